@@ -1,0 +1,3 @@
+"""Train language models fast, with noise-contrastive estimation."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Options, progress and tables. The only place that imports typer and rich."""

@@ -1,0 +1,44 @@
+"""The `nce-lm` command. Nothing here imports torch until a command needs it."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from nce_lm import __version__
+from nce_lm.cli import evaluate, train
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nce-lm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train language models fast, with noise-contrastive estimation.
+
+    \b
+      nce-lm train corpus.txt
+      nce-lm eval
+    """
+
+
+def main() -> None:
+    # --time counts Python's own start-up, which has been all computation.
+    app(prog_name="nce-lm", obj=time.monotonic() - time.process_time())

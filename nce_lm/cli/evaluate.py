@@ -1,0 +1,68 @@
+import os
+import stat
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from nce_lm.cli import options
+from nce_lm.cli.results import print_evaluations, print_json
+from nce_lm.cli.terminal import log, reporting
+from nce_lm.config.schema import Config
+from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
+from nce_lm.runs.folder import RunFolder, latest_run
+
+
+def command(
+    invocation: typer.Context,
+    text: Annotated[
+        list[str] | None,
+        Argument(help="Files, folders or -. Default: the held-out text."),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        Option("--model", "-m", metavar="DIR", help="Default: the latest run under runs/."),
+    ] = None,
+    context: options.Context = None,
+    encoding: options.Encoding = None,
+    errors: options.Errors = None,
+    field: options.Field = None,
+    no_oov_penalty: options.NoOovPenalty = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure a model's exact perplexity.
+
+    \b
+      nce-lm eval -m runs/news test.txt
+    """
+    with reporting(quiet) as progress:
+        settings = options.with_options(Config(), invocation.params)
+        sources = find_sources(text or ())
+        refuse_rereading(sources)
+        run = RunFolder(model) if model else latest_run()
+        if not model:
+            log.info(f"Using the latest run, {run.path}")
+        if not sources and _has_piped_input():
+            log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
+        from nce_lm.scoring.stored_run import evaluate_run
+
+        chosen_context = settings.model.context if context else None
+        evaluation = asdict(evaluate_run(run, sources, settings, chosen_context, progress))
+    if json:
+        print_json(evaluation)
+    else:
+        print_evaluations({"": evaluation})
+
+
+def _has_piped_input() -> bool:
+    with suppress(OSError):
+        mode = os.fstat(0).st_mode
+        return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return False

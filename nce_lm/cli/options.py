@@ -1,0 +1,66 @@
+"""The options that commands share, and how any option becomes a setting."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, get_args
+
+from typer import Option
+
+from nce_lm.config.schema import Config
+from nce_lm.config.settings import KEYS, updated
+
+# Each parameter's setting. The schema checks the values, so that every way in gets one message.
+_SETTINGS = {
+    "encoding": "input.encoding",
+    "errors": "input.errors",
+    "field": "input.field",
+    "tokenizer": "text.tokenizer",
+    "lowercase": "text.lowercase",
+    "unk": "text.unk",
+    "min_count": "vocabulary.min_count",
+    "max_vocab": "vocabulary.max_size",
+    "vocab": "vocabulary.file",
+    "arch": "model.arch",
+    "context": "model.context",
+    "dim": "model.dim",
+    "objective": "objective.name",
+    "noise": "noise.name",
+    "noise_samples": "noise.samples",
+    "epochs": "train.epochs",
+    "time": "train.time",
+    "seed": "train.seed",
+    "device": "runtime.device",
+    "precision": "runtime.precision",
+    "threads": "runtime.threads",
+}
+
+
+def with_options(config: Config, parameters: Mapping[str, Any]) -> Config:
+    for name, key in _SETTINGS.items():
+        if parameters.get(name) is not None:
+            config = updated(config, {key: parameters[name]}, f"--{name.replace('_', '-')}")
+    if parameters.get("no_oov_penalty"):
+        config = updated(config, {"eval.oov_penalty": False})
+    return config
+
+
+def choice(name: str, help: str) -> Any:
+    """An option whose help lists the values that the schema allows."""
+    return Option(f"--{name}", metavar="NAME", help=f"{help}: {', '.join(_values(name))}.")
+
+
+def _values(name: str) -> tuple[str, ...]:
+    return get_args(KEYS[_SETTINGS[name]])
+
+
+Context = Annotated[str | None, choice("context", "What a history spans")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The text's encoding, if not UTF-8.")]
+Errors = Annotated[str | None, choice("errors", "On unreadable lines")]
+Field = Annotated[str | None, Option(metavar="NAME", help="Read JSON Lines: the text's field.")]
+NoOovPenalty = Annotated[
+    bool | None, Option("--no-oov-penalty", help="Score unseen words as plain <unk>.")
+]
+Device = Annotated[str | None, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str | None, choice("precision", "Of matrix products")]
+Threads = Annotated[int | None, Option(metavar="N", help="Default: every allowed core.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]

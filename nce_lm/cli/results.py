@@ -1,0 +1,28 @@
+"""Standard output."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+_ROWS = {
+    "perplexity": ("perplexity", ",.2f"),
+    "perplexity_known": ("  without OOV", ",.2f"),
+    "bits_per_byte": ("bits per byte", ".4f"),
+    "tokens": ("tokens", ","),
+    "oov": ("  OOV", ","),
+    "lines": ("lines", ","),
+    "log_z_mean": ("ln Z, mean", ".3f"),
+    "log_z_sd": ("  deviation", ".3f"),
+}
+
+
+def print_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(value))
+
+
+def print_evaluations(columns: Mapping[str, Mapping[str, float]]) -> None:
+    """A column for each text, under its name if it has one."""
+    if any(columns):
+        print(" " * 13 + "".join(f" {name:>13}" for name in columns))
+    for key, (label, style) in _ROWS.items():
+        print(f"{label:<13}" + "".join(f" {row[key]:>13{style}}" for row in columns.values()))

@@ -1,0 +1,116 @@
+"""Standard error: messages, progress, and the exit status of a failure."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column
+from rich.text import Text
+
+from nce_lm import units
+from nce_lm.errors import Interrupted, NceLmError
+from nce_lm.progress import SILENT, Progress, Update
+from nce_lm.runtime.signals import on_stop_signal
+
+log = logging.getLogger("nce_lm")
+
+
+@contextmanager
+def reporting(quiet: bool) -> Iterator[Progress]:
+    """Shows a command's messages and progress, and turns its failures into exit statuses."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    handler = _Messages(console)
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    try:
+        with on_stop_signal(_interrupt):
+            yield SILENT if quiet else _Bars(console) if console.is_interactive else _Lines()
+    except Interrupted as stop:
+        log.critical(str(stop))
+        raise typer.Exit(stop.exit_status) from None
+    except NceLmError as error:
+        log.error(str(error))
+        raise typer.Exit(error.exit_status) from None
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        log.error(f"{where}{error.strerror or error}. Check the disk's free space and permissions.")
+        raise typer.Exit(1) from None
+    finally:
+        log.removeHandler(handler)
+
+
+def _interrupt(signal_number: int) -> None:
+    raise Interrupted(signal_number)
+
+
+class _Messages(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        labels = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
+        label = labels.get(record.levelno, ("", ""))
+        # Names come from users' files, and must not be able to steer a terminal.
+        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.getMessage())
+        with suppress(OSError):  # a closed log must not end the work
+            if self._console.is_interactive:
+                self._console.print(Text.assemble(label, message))
+            else:
+                print(label[0] + message, file=sys.stderr, flush=True)
+
+
+class _Bars(Progress):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    @contextmanager
+    def task(self, label: str, total: float | None) -> Iterator[Update]:
+        whole = Column(no_wrap=True)
+        with bars.Progress(
+            bars.TextColumn("{task.description}", markup=False, table_column=whole),
+            bars.BarColumn(None, table_column=Column(ratio=1)),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.fields[detail]}", markup=False, table_column=whole),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as display:
+            task, began = display.add_task(label, total=total, detail=""), time.monotonic()
+            yield lambda done, detail="": display.update(
+                task, completed=done, detail=_with_time_left(detail, done, total, began)
+            )
+
+
+class _Lines(Progress):
+    """For a log file: a line now and then, further apart as the work goes on."""
+
+    @contextmanager
+    def task(self, label: str, total: float | None) -> Iterator[Update]:
+        began = time.monotonic()
+        due = began + 5
+
+        def update(done: float, detail: str = "") -> None:
+            nonlocal due
+            now = time.monotonic()
+            if now >= due:
+                due = now + min(max(10, (now - began) / 5), 600)
+                share = f" {done / total:4.0%}" if total else ""
+                log.info(f"{label}{share}  {_with_time_left(detail, done, total, began)}")
+
+        yield update
+
+
+def _with_time_left(detail: str, done: float, total: float | None, began: float) -> str:
+    elapsed = time.monotonic() - began
+    if not total or not 0 < done < total or elapsed < 1:
+        return detail
+    return f"{detail}  {units.duration(elapsed * (total - done) / done)} left".strip()

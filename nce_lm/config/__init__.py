@@ -1,0 +1,1 @@
+"""Typed settings, from presets, YAML files and options."""

@@ -1,0 +1,145 @@
+"""Every setting, with its type and its range. `None` leaves the choice to the plan."""
+
+import codecs
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+
+@dataclass(frozen=True)
+class Within:
+    """The range of a number, ends included."""
+
+    low: float
+    high: float
+
+    def __call__(self, value: float) -> float:
+        if not self.low <= value <= self.high:
+            raise ValueError(f"it must be between {self.low:,} and {self.high:,}.")
+        return value
+
+
+def _duration(value: str) -> str:
+    if not 0 < seconds_in(value) < math.inf:
+        raise ValueError("it must be a duration such as 90s, 15m, 2h or 1h30m.")
+    return value
+
+
+def seconds_in(duration: str) -> float:
+    """The seconds in "90", "90s" or "1h30m"; NaN for anything else."""
+    part = r"(\d+(?:\.\d+)?|\.\d+) ?(d|h|min|m|s|$) ?"
+    if not re.fullmatch(f"(?:{part}){{1,4}}", duration):
+        return math.nan
+    units = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+    return sum(float(number) * units[unit] for number, unit in re.findall(part, duration))
+
+
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError("it must be a text encoding such as latin-1, cp1252 or gb18030.") from None
+    return codecs.lookup(value).name
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", value):
+        raise ValueError("it must be auto, cpu, cuda or cuda:N.")
+    return value
+
+
+def _unknown_word(value: str) -> str:
+    if value.split() != [value] or value in ("<s>", "</s>") or not value.isprintable():
+        raise ValueError("it must be one word, other than <s> and </s>.")
+    return value
+
+
+Context = Literal["line", "stream"]
+Rate = Annotated[float, Within(1e-9, 1e9)]
+Decay = Annotated[float, Within(0, 10)]
+Share = Annotated[float, Within(0, 0.95)]
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    """How files become text. It describes the files, so a model does not pass it on."""
+
+    encoding: Annotated[str, _encoding] = "utf-8"
+    errors: Literal["strict", "replace", "skip"] = "strict"
+    field: str | None = None
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """How text becomes tokens."""
+
+    tokenizer: str = "whitespace"
+    lowercase: bool = False
+    unk: Annotated[str, _unknown_word] = "<unk>"
+
+
+@dataclass(frozen=True)
+class VocabularyConfig:
+    min_count: Annotated[int, Within(1, 10**12)] = 2
+    max_size: Annotated[int, Within(3, 2**31 - 1)] | None = None
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    arch: Literal["lstm"] = "lstm"
+    context: Context = "line"
+    dim: Annotated[int, Within(1, 65536)] | None = None
+    layers: Annotated[int, Within(1, 64)] = 1
+    dropout: Share | None = None
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    name: Literal["binary", "ranking", "softmax"] = "ranking"
+
+
+@dataclass(frozen=True)
+class NoiseConfig:
+    name: Literal["unigram", "uniform", "log-uniform"] = "unigram"
+    samples: Annotated[int, Within(1, 2**20)] | None = None
+    power: Annotated[float, Within(0, 2)] = 1.0
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: Annotated[float, Within(1e-6, 10**6)] | None = None
+    time: Annotated[str, _duration] | None = None
+    seed: Annotated[int, Within(0, 2**63 - 1)] = 0
+    sequences: Annotated[int, Within(1, 65536)] | None = None
+    window: Annotated[int, Within(1, 65536)] | None = None
+    learning_rate: Rate | None = None
+    row_learning_rate: Rate | None = None
+    weight_decay: Decay | None = None
+    row_weight_decay: Decay | None = None
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    oov_penalty: bool = True
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    device: Annotated[str, _device] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: Annotated[int, Within(1, 1024)] | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    input: InputConfig = field(default_factory=InputConfig)
+    text: TextConfig = field(default_factory=TextConfig)
+    vocabulary: VocabularyConfig = field(default_factory=VocabularyConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    noise: NoiseConfig = field(default_factory=NoiseConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)

@@ -1,0 +1,116 @@
+"""A file of clean text: what the reader makes, and what tokenizers and held-out text start from."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from nce_lm.corpus.chunks import safe_cut
+from nce_lm.files import atomic
+
+_BLOCK_BYTES = 1 << 20
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class CleanText:
+    """Each span of the file is a document: a history never runs from one into the next."""
+
+    file: BinaryIO
+    spans: list[Span] = field(default_factory=list)
+
+    @classmethod
+    def whole(cls, file: BinaryIO) -> "CleanText":
+        return cls(file, [Span(0, file.seek(0, 2))])
+
+    @property
+    def size(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+    def read(self, start: int, length: int) -> bytes:
+        self.file.seek(start)
+        return self.file.read(length)
+
+    def documents(self) -> Iterator[Iterator[bytes]]:
+        """The blocks of each document. One that was cut out of a line is made a line."""
+        return map(self._blocks, self.spans)
+
+    def blocks(self) -> Iterator[bytes]:
+        return (block for document in self.documents() for block in document)
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as draft, draft.open("wb") as file:
+            file.writelines(self.blocks())
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for document in self.documents():
+            for block in document:
+                digest.update(block)
+            digest.update(b"\n")  # a blank line, which no document holds
+        return digest.hexdigest()
+
+    def sample(self, budget: int, parts: int) -> "CleanText":
+        """At most `budget` bytes, in up to `parts` blocks spread evenly over the whole file."""
+        if self.size <= budget:
+            return self
+        total = self.spans[-1].end
+        block = budget // parts
+        long_line = min(budget // 4, max(8 * block, 4096))
+        spans: list[Span] = []
+        left = budget
+        for part in range(parts):
+            # Long lines overdraw a block's share, and the next blocks make up for it.
+            share = left - (parts - 1 - part) * block
+            middle = (2 * part + 1) * total // (2 * parts)
+            if share > 0:
+                after = spans[-1].end if spans else 0
+                start = self._boundary(max(after, middle - block // 2), long_line)
+                end = self._boundary(start + share, long_line)
+                if end - start > left:
+                    end = self._last_line_end(start, start + left)
+                if start < end:
+                    spans.append(Span(start, end))
+                    left -= end - start
+        return replace(self, spans=spans)
+
+    def without(self, part: "CleanText") -> "CleanText":
+        spans = []
+        for start, end in self.spans:
+            for hole in part.spans:
+                if hole.start < end and start < hole.end:
+                    spans.append(Span(start, hole.start))
+                    start = hole.end
+            spans.append(Span(start, end))
+        return replace(self, spans=[span for span in spans if span.start < span.end])
+
+    def _boundary(self, offset: int, reach: int) -> int:
+        """The next start of a line or, if none is within reach, the start of a word near by."""
+        data = self.read(offset - 1, reach) if offset else b"\n"
+        if (newline := data.find(b"\n")) >= 0:
+            return offset + newline
+        return self._word_start(offset, min(offset + 128, self.spans[-1].end))
+
+    def _last_line_end(self, start: int, end: int) -> int:
+        if newline := self.read(start, end - start).rfind(b"\n") + 1:
+            return start + newline
+        return self._word_start(start, end - 1) if end - start > 8 else start
+
+    def _word_start(self, low: int, high: int) -> int:
+        data = self.read(low, high - low + 4)
+        if len(data) <= high - low:
+            return self.spans[-1].end
+        cut = safe_cut(data, 0, high - low)
+        return low + cut + (data[cut] in b" \n")
+
+    def _blocks(self, span: Span) -> Iterator[bytes]:
+        for start in range(span.start, span.end, _BLOCK_BYTES):
+            block = self.read(start, min(_BLOCK_BYTES, span.end - start))
+            if start + _BLOCK_BYTES >= span.end and not block.endswith(b"\n"):
+                block = block.removesuffix(b" ") + b"\n"
+            yield block

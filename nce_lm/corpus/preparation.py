@@ -1,0 +1,162 @@
+"""From a user's files to a corpus that is ready to train on, by way of the cache."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nce_lm import units
+from nce_lm.config.schema import Config
+from nce_lm.corpus import cache
+from nce_lm.corpus.clean_text import CleanText
+from nce_lm.corpus.counting import Counter
+from nce_lm.corpus.encoding import EncodedText, encode
+from nce_lm.corpus.reading.cleaning import Damage
+from nce_lm.corpus.reading.reader import name_of, read, warn_of_damage
+from nce_lm.corpus.reading.sources import Source
+from nce_lm.corpus.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
+from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, Vocabulary
+from nce_lm.corpus.word_list import read_word_list
+from nce_lm.errors import NceLmError
+from nce_lm.files import write_json, write_text
+from nce_lm.progress import SILENT, Progress
+
+# Held-out text is measured in bytes, so that it is the same text for every tokenizer.
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT_BYTES = 200_000
+MIN_BYTES_TO_HOLD_OUT = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    text: EncodedText
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    held_out: Path | None  # clean text
+    key: str  # names the text and the settings that it was prepared with
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """All that decides the result, besides the text."""
+
+    config: Config
+    hold_out: bool
+    definition: str | None
+    word_list: list[str] | None
+
+    def key(self) -> str:
+        text, vocabulary = self.config.text, self.config.vocabulary
+        return cache.key_of(
+            [self.definition or text.tokenizer, text.lowercase, text.unk],
+            [vocabulary.min_count, vocabulary.max_size, self.word_list],
+            self.hold_out,
+        )
+
+
+def prepare(
+    sources: Sequence[Source],
+    config: Config,
+    *,
+    hold_out: bool,
+    workers: int = 1,
+    progress: Progress = SILENT,
+) -> Corpus:
+    word_list = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
+    recipe = _Recipe(config, hold_out, find_definition(config.text, config.vocabulary), word_list)
+    with cache.using_cache() as folder:
+        fingerprint = cache.fingerprint(sources)
+        shortcut_key = cache.key_of(fingerprint, asdict(config.input), recipe.key())
+        match fingerprint and cache.read_shortcut(shortcut_key):
+            case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
+                entry := cache.find_entry(key)
+            ):
+                warn_of_damage(Damage(replaced, skipped), sources)
+                log.info(f"Found the prepared corpus in the cache, {folder}")
+                return _load(entry, config)
+        with read(sources, config.input, workers, progress, folder) as (text, damage):
+            _refuse_too_small(text, sources, hold_out)
+            key = cache.key_of(text.digest(), recipe.key())
+            if not cache.find_entry(key):
+                with cache.new_entry(key) as draft:
+                    _build(text, recipe, draft, workers, progress)
+        if fingerprint and fingerprint == cache.fingerprint(sources):
+            counts = [damage.replaced_bytes, damage.skipped_lines]
+            cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
+        log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
+        return _load(folder / key, config)
+
+
+def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
+    needed = MIN_BYTES_TO_HOLD_OUT if hold_out else 1
+    if not text.size:
+        raise NceLmError(
+            f"{name_of(sources)} is empty: found 0 words. "
+            f"Training needs at least {MIN_BYTES_TO_HOLD_OUT:,} bytes of text, or one word with "
+            "--valid."
+        )
+    if text.size < needed:
+        words = len(b"".join(text.blocks()).split())
+        raise NceLmError(
+            f"{name_of(sources)} is too small to train on and hold text out: found {words:,} "
+            f"words in {units.size(text.size)}, and at least {needed:,} bytes are needed. "
+            "Add text, or give held-out text with --valid."
+        )
+
+
+def _build(
+    text: CleanText, recipe: _Recipe, folder: Path, workers: int, progress: Progress
+) -> None:
+    config = recipe.config
+    if recipe.hold_out:
+        budget = min(int(HELD_OUT_SHARE * text.size), MAX_HELD_OUT_BYTES)
+        held_out = text.sample(budget, parts=min(100, 1 + budget // 500))
+        held_out.save(folder / "held-out.txt")
+        text = text.without(held_out)
+    definition = recipe.definition or learn_definition(
+        config.text, config.vocabulary, text, progress
+    )
+    tokenizer = make_tokenizer(config.text, definition)
+    listed = tokenizer.inventory or None
+    if recipe.word_list:
+        listed = [tokenizer.fold_case(word) for word in recipe.word_list]
+    counter = Counter()
+    with (folder / "ids.int32").open("wb+") as file:
+        encoded = encode(text, tokenizer, counter.number, file, workers, progress)
+        with progress.task("Building the vocabulary", None):
+            vocabulary = counter.vocabulary(tokenizer.unk, config.vocabulary, listed)
+            counter.renumber(file, vocabulary)
+    np.save(folder / "documents.npy", encoded.documents)
+    write_text(folder / "vocabulary.tsv", vocabulary.table())
+    if definition:
+        write_text(folder / "tokenizer.json", definition)
+    facts = {"bytes": text.size, "folded": vocabulary.folded, "long_words": counter.long_words()}
+    write_json(folder / "facts.json", facts)
+
+
+def _load(folder: Path, config: Config) -> Corpus:
+    facts = json.loads((folder / "facts.json").read_bytes())
+    if count := facts["long_words"]:
+        log.warning(
+            f"{count:,} of the corpus's words are over {MAX_WORD_LENGTH} characters long (URLs, "
+            "base64, or a script without spaces?) and count as unknown words. "
+            "--tokenizer bpe or char would split them."
+        )
+    definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
+    tokenizer = make_tokenizer(
+        config.text, definition.read_bytes().decode() if definition.exists() else None
+    )
+    table = (folder / "vocabulary.tsv").read_bytes().decode()
+    ids = np.memmap(folder / "ids.int32", np.int32, "r")
+    return Corpus(
+        EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
+        tokenizer,
+        Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
+        held_out if held_out.exists() else None,
+        folder.name,
+    )

@@ -1,0 +1,1 @@
+"""The one reader: any supported source to clean text."""

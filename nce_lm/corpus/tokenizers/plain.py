@@ -1,0 +1,27 @@
+"""The tokenizers that follow a rule and learn nothing."""
+
+import regex
+
+from nce_lm.corpus.marks import SPACE
+from nce_lm.corpus.tokenizers.base import Tokenizer
+
+# Marks and joiners belong to a word: Hindi, Tamil and Persian words would fall apart without them.
+_WORD = r"[\p{L}\p{M}\p{N}\p{Pc}\u200c\u200d\u2060\u00ad]+"
+_SYMBOL = r"[^ \n](?:\p{M}|\p{Emoji_Modifier}|\u200d\p{So}?)*"
+
+
+class Whitespace(Tokenizer):
+    def _split(self, text: str) -> list[str]:
+        # The pieces of a long line, and only they, have spaces at their ends.
+        text = text.replace("\n", " \n ").strip(" ")
+        return text.split(" ") if text else []
+
+
+class Words(Tokenizer):
+    def _split(self, text: str) -> list[str]:
+        return regex.findall(rf"{self._marks_pattern}|{_WORD}|{_SYMBOL}|\n", text)
+
+
+class Characters(Tokenizer):
+    def _split(self, text: str) -> list[str]:
+        return regex.findall(rf"(?s){self._marks_pattern}|.", text.replace(" ", SPACE))

@@ -1,0 +1,105 @@
+"""The words that a model knows, by falling count."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import VocabularyConfig
+from nce_lm.corpus.marks import END, LINE_END, START
+
+MAX_WORD_LENGTH = 100
+# The id of a word that the vocabulary lacks, in text to be scored. A literal <unk> is not one.
+OUT_OF_VOCABULARY = -1
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: list[str]
+    counts: NDArray[np.int64]
+    unk: str
+    folded: int  # how many distinct words of the corpus `unk` stands for
+
+    @classmethod
+    def build(
+        cls,
+        tokens: Iterable[str],
+        counts: Iterable[int],
+        unk: str,
+        config: VocabularyConfig,
+        listed: Collection[str] | None = None,
+    ) -> "Vocabulary":
+        """From a corpus's distinct tokens. A `listed` vocabulary takes no account of min_count."""
+        seen = dict(zip(tokens, counts, strict=True))
+        total = sum(seen.values())
+        ends = seen.pop(LINE_END, 0)
+        seen.pop(unk, None)
+        if listed is None:
+            kept = {word: count for word, count in seen.items() if count >= config.min_count}
+        else:
+            kept = {word: seen.get(word, 0) for word in listed}
+        words = _ranked({w: count for w, count in kept.items() if w != unk and _is_word(w)})
+        kept = {word: kept[word] for word in words[: (config.max_size or 2**31) - 2]}
+        folded = len(seen) - sum(count > 0 for count in kept.values())
+        kept |= {unk: total - ends - sum(kept.values()), END: ends}
+        words = _ranked(kept)
+        return cls(words, np.array([kept[word] for word in words], np.int64), unk, folded)
+
+    @classmethod
+    def from_table(cls, table: str, unk: str, folded: int) -> "Vocabulary":
+        fields = table.split()
+        vocabulary = cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
+        if len(fields) % 2 or not {unk, END} <= set(vocabulary.words):
+            raise ValueError("the vocabulary is incomplete")
+        return vocabulary
+
+    def table(self) -> str:
+        """A line for each word: the word, a tab and its count."""
+        return "".join(map("{}\t{}\n".format, self.words, self.counts.tolist()))
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @cached_property
+    def end_id(self) -> int:
+        return self.words.index(END)
+
+    @cached_property
+    def unk_id(self) -> int:
+        return self.words.index(self.unk)
+
+    @property
+    def oov_divisor(self) -> int:
+        """An out-of-vocabulary word has the probability of `unk`, divided by this."""
+        return max(self.folded, len(self))
+
+    def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
+        lookup = self._ids.get
+        return np.array([lookup(token, OUT_OF_VOCABULARY) for token in tokens], np.int32)
+
+    def known(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The ids, with that of `unk` for each word that is out of vocabulary."""
+        return np.where(ids == OUT_OF_VOCABULARY, np.int32(self.unk_id), ids)
+
+    def unigram(self) -> NDArray[np.float64]:
+        """Relative frequencies. An unseen entry counts as half a token, or as less where so many
+        are unseen that they would take over 1% of the mass.
+        """
+        unseen = np.count_nonzero(self.counts == 0)
+        floor = min(0.5, 0.01 * self.counts.sum() / max(unseen, 1))
+        weights: NDArray[np.float64] = np.maximum(self.counts, floor)
+        return weights / float(weights.sum())
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {LINE_END if word == END else word: i for i, word in enumerate(self.words)}
+
+
+def _is_word(token: str) -> bool:
+    return len(token) <= MAX_WORD_LENGTH and token not in (START, END) and " " not in token
+
+
+def _ranked(counts: dict[str, int]) -> list[str]:
+    return sorted(sorted(counts), key=counts.__getitem__, reverse=True)  # stable, so ties by word

@@ -1,0 +1,33 @@
+"""Failures that a user can act on. Each message names the cause and the way out."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class NceLmError(Exception):
+    """Bad input or a failed run."""
+
+    exit_status = 1
+
+
+class ConfigError(NceLmError):
+    """Bad usage or configuration."""
+
+    exit_status = 2
+
+
+class Interrupted(BaseException):
+    """A signal ended the work. Like KeyboardInterrupt, it passes `except Exception`."""
+
+    def __init__(self, signal_number: int, consequence: str = "") -> None:
+        name = signal.Signals(signal_number).name
+        super().__init__(f"Stopped by {name}. {consequence}".strip())
+        self.exit_status = 128 + signal_number
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,1 @@
+"""Histories to hidden vectors, and the table of word vectors."""

@@ -1,0 +1,1 @@
+"""Scores of targets and noise words to losses."""

@@ -1,0 +1,1 @@
+"""Dense and row-sparse updates, and the schedule."""

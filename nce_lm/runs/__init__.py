@@ -1,0 +1,1 @@
+"""Run folders: what training leaves, and all that using a model needs."""

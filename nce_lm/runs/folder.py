@@ -1,0 +1,146 @@
+"""Where a run's files are, and how a run folder is made and found."""
+
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nce_lm.errors import NceLmError
+from nce_lm.files import write_json
+
+FORMAT_VERSION = 1
+KIND = "language-model"
+RUNS = Path("runs")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.yaml"
+        self.vocabulary = path / "vocabulary.tsv"
+        self.tokenizer = path / "tokenizer.json"
+        self.metrics = path / "metrics.jsonl"
+        self.best = path / "best.safetensors"
+        self.last = path / "last.safetensors"
+        self.report = path / "report.json"  # there once training has finished
+
+    def text(self, split: str) -> Path:
+        """The copy, as clean text, of the "valid" or the "test" text."""
+        return self.path / f"{split}.txt"
+
+    def check_usable(self, overwrite: bool) -> None:
+        """Refuses a folder that cannot be written, or where writing would lose something."""
+        _check_writable(self.path)
+        if self._holds_a_run():
+            if not overwrite:
+                raise NceLmError(
+                    f"{self.path} already holds a run. Choose another --out, or add --overwrite."
+                )
+        elif taken := [file.name for file in self._files() if file.exists()]:
+            raise NceLmError(
+                f"{self.path} is not a run folder, and a run would replace its {taken[0]}. "
+                "Choose another --out."
+            )
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        """Removes an earlier run's files, and no others, and marks the folder as a run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for file in self._files():
+            if file != self.manifest:
+                file.unlink(missing_ok=True)
+        write_json(self.manifest, {"format_version": FORMAT_VERSION, "kind": KIND, **facts})
+
+    def read_manifest(self) -> dict[str, Any]:
+        if not self.manifest.is_file():
+            problem = "has no run.json" if self.path.exists() else "does not exist"
+            raise NceLmError(
+                f"{self.path} is not a run folder: it {problem}. "
+                "Give --model a folder that `nce-lm train` made."
+            )
+        with self.reading(self.manifest):
+            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
+            refuse_newer_format(manifest["format_version"], self.path)
+            if manifest["kind"] != KIND:
+                raise NceLmError(f"{self.path} holds {manifest['kind']}, not a language model.")
+        return manifest
+
+    def log_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+
+    @contextmanager
+    def reading(self, file: Path) -> Iterator[None]:
+        """Blames any failure on that file."""
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            state = "damaged" if file.exists() else "missing"
+            raise NceLmError(
+                f"{file} is {state} ({getattr(error, 'strerror', None) or error}). "
+                "Copy the whole run folder again, or train anew."
+            ) from None
+
+    def _holds_a_run(self) -> bool:
+        with suppress(OSError, ValueError, TypeError):
+            return "format_version" in json.loads(self.manifest.read_bytes())
+        return False
+
+    def _files(self) -> list[Path]:
+        """With the report first, so that a half-cleared run never looks finished."""
+        model = [self.best, self.last, self.config, self.vocabulary, self.tokenizer]
+        texts = [self.text("valid"), self.text("test")]
+        return [self.report, self.metrics, *model, *texts, self.manifest]
+
+
+def refuse_newer_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise NceLmError(
+            f"{path} is in format version {version}, and this nce-lm reads up to version "
+            f"{FORMAT_VERSION}. Upgrade nce-lm."
+        )
+
+
+def check_can_make_run() -> None:
+    _check_writable(RUNS)
+
+
+def new_run(corpus: Path | None) -> RunFolder:
+    """A folder under runs/ that no other process has taken, named after the corpus and the time."""
+    label = re.sub(r"\W+", "-", corpus.name.partition(".")[0] if corpus else "stdin")[:40]
+    name = f"{label or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    RUNS.mkdir(exist_ok=True)
+    for attempt in count(1):
+        path = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return RunFolder(path)
+
+
+def latest_run() -> RunFolder:
+    """The language model under runs/ that finished last."""
+    runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
+    if finished := [run for run in runs if run.report.is_file()]:
+        return max(finished, key=lambda run: run.report.stat().st_mtime_ns)
+    unfinished = [run.path for run in runs if run.best.is_file()]
+    raise NceLmError(
+        f"there is no finished run under {RUNS}/. Make one with `nce-lm train CORPUS`, or name "
+        "one with --model" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
+    )
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise NceLmError(
+            f"cannot write to the output folder {path}: {error.strerror}. Choose another --out."
+        ) from None

@@ -1,0 +1,61 @@
+"""A model together with the rules that it reads text by, stored in and loaded from a run folder."""
+
+from dataclasses import dataclass
+
+import torch
+
+from nce_lm import __version__
+from nce_lm.config import loading
+from nce_lm.config.schema import Config
+from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
+from nce_lm.corpus.vocabulary import Vocabulary
+from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.files import write_text
+from nce_lm.models.language_model import LanguageModel
+from nce_lm.runs.checkpoints import load_checkpoint
+from nce_lm.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    config: Config
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    model: LanguageModel
+
+    def begin_run(self, run: RunFolder, corpus_key: str) -> None:
+        """Writes everything but the weights."""
+        run.begin(
+            {"written_by": __version__, "corpus": corpus_key, "folded": self.vocabulary.folded}
+        )
+        write_text(run.config, loading.dump(self.config))
+        write_text(run.vocabulary, self.vocabulary.table())
+        if self.tokenizer.definition:
+            write_text(run.tokenizer, self.tokenizer.definition)
+
+    @classmethod
+    def load(cls, run: RunFolder, device: torch.device) -> "TrainedModel":
+        """With the weights that did best on the held-out text."""
+        manifest = run.read_manifest()
+        with run.reading(run.manifest):
+            folded = int(manifest["folded"])
+        if not run.best.exists() and not run.report.exists():
+            raise NceLmError(f"{run.path} has no checkpoint yet. Wait for one, or train again.")
+        with run.reading(run.config):
+            try:
+                config = loading.read(run.config)
+            except ConfigError as error:
+                raise ValueError(error) from None
+            if config.model.dim is None:
+                raise ValueError("it has no model.dim")
+        with run.reading(run.tokenizer):
+            needed = needs_definition(config.text)
+            definition = run.tokenizer.read_bytes().decode() if needed else None
+            tokenizer = make_tokenizer(config.text, definition)
+        with run.reading(run.vocabulary):
+            table = run.vocabulary.read_bytes().decode()
+            vocabulary = Vocabulary.from_table(table, tokenizer.unk, folded)
+        with run.reading(run.best):
+            model = LanguageModel(config.model, len(vocabulary))
+            load_checkpoint(model, run.best)
+        return cls(config, tokenizer, vocabulary, model.to(device).eval())

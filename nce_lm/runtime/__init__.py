@@ -1,0 +1,1 @@
+"""Devices, precision, cores and memory."""

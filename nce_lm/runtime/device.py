@@ -1,0 +1,133 @@
+"""Chooses where, and in what precision, tensors are computed."""
+
+import logging
+import os
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import RuntimeConfig
+from nce_lm.errors import NceLmError
+from nce_lm.runtime import hardware
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype = torch.float32  # of matrix products; weights and sums stay fp32
+    threads: int = 1
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def describe(self) -> str:
+        if self.is_cpu:
+            return f"cpu, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+        return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def generator(self, seed: int) -> torch.Generator | None:
+        if self.device.type == "meta":
+            return None
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def tensor(self, array: NDArray[Any]) -> torch.Tensor:
+        """The array on the device, without waiting for the copy."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def memory(self) -> int:
+        if self.is_cpu:
+            return hardware.allowed_memory()
+        return int(torch.cuda.get_device_properties(self.device).total_memory)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def measure_flops(self) -> float:
+        """The FLOP/s of a matrix product of about the size that training uses."""
+        rows, width = (1024, 256) if self.is_cpu else (8192, 1024)
+        left = torch.ones(rows, width, device=self.device, dtype=self.dtype)
+        right = torch.ones(width, width, device=self.device, dtype=self.dtype)
+        seconds = []
+        for _ in range(8):
+            start = time.perf_counter()
+            left @ right
+            self.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return 2 * rows * width * width / min(seconds)
+
+
+def set_up(config: RuntimeConfig, *, training: bool) -> Runtime:
+    """Resolves `auto`, and readies torch. Only training trades exactness for speed unasked."""
+    device = _choose_device(config.device)
+    threads = config.threads or hardware.allowed_cores()
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # saturated gates make denormals, which are very slow
+    hardware.keep_freed_memory()
+    if config.precision == "auto":
+        bf16 = training and _is_fast_at_bf16(device)
+    else:
+        bf16 = config.precision == "bf16"
+        if bf16 and not _is_fast_at_bf16(device):
+            log.warning("this device has no fast bf16: --precision fp32 will be much quicker.")
+    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, threads)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto":
+        if not count and _has_nvidia_gpu():
+            log.warning(f"this machine has a GPU, but {_why_no_cuda()} Running on the CPU.")
+        return torch.device("cuda", 0) if count else torch.device("cpu")
+    if not count:
+        raise NceLmError(f"--device {name}: {_why_no_cuda()} Or use --device cpu.")
+    index = int(name.partition(":")[2] or 0)
+    if index >= count:
+        raise NceLmError(f"--device {name}: there are only cuda:0 to cuda:{count - 1}.")
+    return torch.device("cuda", index)
+
+
+def _has_nvidia_gpu() -> bool:
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden_on_purpose and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return (
+            f"torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build (https://pytorch.org/get-started)."
+        )
+    return (
+        f"torch {torch.__version__} finds no GPU that it can use. "
+        f"Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}."
+    )
+
+
+def _is_fast_at_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    # AMX machines have AVX512-BF16 too. Without it bf16 is emulated, many times slower than fp32.
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

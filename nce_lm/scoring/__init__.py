@@ -1,0 +1,1 @@
+"""Normalised log-probabilities of text, and their totals."""

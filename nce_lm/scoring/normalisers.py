@@ -1,0 +1,62 @@
+"""Ways to find ln Z(h): exactly, or from a fixed sample of the vocabulary."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nce_lm.models.language_model import LanguageModel
+from nce_lm.objectives.partition import log_partition
+from nce_lm.runtime.device import Runtime
+
+
+class Normaliser(Protocol):
+    def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor: ...
+
+
+class Exact:
+    def __init__(self, model: LanguageModel, runtime: Runtime) -> None:
+        self.model = model
+        self.dtype = runtime.dtype
+
+    def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
+        offsets = self.model.offsets(slice(None))
+        return log_partition(hidden, self.model.words.weight, offsets, self.dtype)
+
+
+class Shortlist:
+    """Ẑ = exp s(y) + Σ exp s(w) / π(w), over the listed words w other than the target y.
+
+    The list is a systematic sample that holds w with probability π(w). ln Ẑ reads slightly low.
+    """
+
+    def __init__(
+        self, model: LanguageModel, unigram: NDArray[np.float64], size: int, runtime: Runtime
+    ) -> None:
+        self.model = model
+        self.dtype = runtime.dtype
+        inclusion = inclusion_probabilities(unigram, size)
+        listed = np.diff(np.floor(np.cumsum(inclusion) + 0.5), prepend=0) > 0
+        self.words = runtime.tensor(np.flatnonzero(listed))
+        self.weights = runtime.tensor(np.where(listed, 1 / inclusion, 0).astype(np.float32))
+
+    def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
+        offsets = self.model.offsets(self.words) + self.weights[self.words].log()
+        log_sum = log_partition(hidden, self.model.words(self.words), offsets, self.dtype)
+        # A listed target is in that sum with its weight, and should be there exactly once.
+        peak = torch.maximum(log_sum, target_scores)
+        target = (target_scores - peak).exp()
+        others = ((log_sum - peak).exp() - self.weights[targets] * target).clamp(min=0)
+        return peak + (target + others).log()
+
+
+def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    """π = min(1, c·u) with Σπ = size, for a `unigram` in falling order."""
+    if size >= len(unigram):
+        return np.ones_like(unigram)
+    tails = np.cumsum(unigram[::-1])[::-1][:size]
+    scales = (size - np.arange(size)) / tails  # c, if the words before each one are certain
+    scale: float = scales[np.argmax(scales * unigram[:size] <= 1)]
+    return np.minimum(1, scale * unigram)

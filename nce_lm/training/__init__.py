@@ -1,0 +1,1 @@
+"""The plan for a budget, the step, and the loop."""

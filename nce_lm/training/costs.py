@@ -1,0 +1,70 @@
+"""Estimates of the time and the memory that a plan needs."""
+
+from nce_lm import units
+from nce_lm.config.schema import Config
+from nce_lm.errors import NceLmError
+from nce_lm.runtime.device import Runtime
+
+_EFFICIENCY = 0.8  # of the device's speed at a plain matrix product
+_CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
+_CPU_SECONDS_PER_SCORE = 5e-10
+_ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
+_FIXED_BYTES = 400e6  # Python and torch
+
+
+class Speed:
+    """Seconds for a piece of work, from one timed matrix product."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._is_cpu = runtime.is_cpu
+        self._flops = _EFFICIENCY * runtime.measure_flops()
+
+    def training(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
+        if plan.objective.name == "softmax":  # the backward pass computes the scores again
+            scoring = 4 * self._scoring(plan, vocabulary_size)
+        else:
+            assert plan.noise.samples
+            columns = min(plan.noise.samples, vocabulary_size)
+            scoring = 3 * self._scoring(plan, columns * 0.55 if self._is_cpu else columns)
+        fixed = _CPU_SECONDS_PER_TOKEN
+        if not self._is_cpu:
+            fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
+        return tokens * (6 * _network_weights(plan) / self._flops + scoring + fixed)
+
+    def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
+        network = 2 * _network_weights(plan) / self._flops
+        return tokens * (network + self._scoring(plan, vocabulary_size))
+
+    def _scoring(self, plan: Config, words: float) -> float:
+        assert plan.model.dim
+        return words * (2 * plan.model.dim / self._flops + self._is_cpu * _CPU_SECONDS_PER_SCORE)
+
+
+def batch_tokens(plan: Config) -> int:
+    assert plan.train.window and plan.train.sequences
+    return plan.train.window * plan.train.sequences
+
+
+def refuse_if_too_large(plan: Config, vocabulary_size: int, memory: int) -> None:
+    assert plan.model.dim and plan.noise.samples
+    dim, batch = plan.model.dim, batch_tokens(plan)
+    softmax = plan.objective.name == "softmax"
+    # The softmax has dense gradients. Loading the best checkpoint maps a second table.
+    tables = 6 if softmax else 2
+    needs = {
+        "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
+        "--dim or model.layers": 24 * _network_weights(plan),
+        "train.sequences or train.window": 100 * batch * dim * plan.model.layers,
+        "-k or train.sequences": 0 if softmax else 16 * (batch + dim) * plan.noise.samples,
+    }
+    if (total := _FIXED_BYTES + sum(needs.values())) > memory:
+        raise NceLmError(
+            f"training would need about {units.size(total)} of memory for {vocabulary_size:,} "
+            f"words at width {dim:,}, and there is {units.size(memory)}. "
+            f"Lower {max(needs, key=needs.__getitem__)}."
+        )
+
+
+def _network_weights(plan: Config) -> int:
+    assert plan.model.dim
+    return (8 * plan.model.layers + 2) * plan.model.dim**2

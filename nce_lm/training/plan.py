@@ -1,0 +1,107 @@
+"""Fits the settings that the user left open to the corpus, the device and the budget."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from nce_lm import units
+from nce_lm.config.schema import Config, seconds_in
+from nce_lm.config.settings import updated, value_of
+from nce_lm.runtime.device import Runtime
+from nce_lm.training.costs import Speed, refuse_if_too_large
+
+_WIDTHS = 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
+_WINDOW = 32
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with nothing left open but one of the two budgets
+    epochs: float  # an estimate under a time limit
+    seconds: float  # an estimate
+    checkpoints: int
+
+    def describe_budget(self) -> str:
+        epochs = f"{self.epochs:.3g} epoch{'s' * (self.epochs != 1)}"
+        if self.epochs == self.config.train.epochs:
+            return f"{epochs}, about {units.duration(self.seconds)}"
+        return f"{self.config.train.time} in all, about {epochs}"
+
+
+def make_plan(
+    config: Config, tokens: int, vocabulary_size: int, runtime: Runtime, elapsed: float = 0.0
+) -> Plan:
+    """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say."""
+    speed = Speed(runtime)
+
+    def fitted(epochs: float) -> Config:
+        return _fitted(config, tokens, vocabulary_size, epochs, runtime)
+
+    def seconds(epochs: float) -> float:
+        return speed.training(fitted(epochs), vocabulary_size, epochs * tokens)
+
+    most = config.train.epochs
+    if most is None:
+        most = _useful_epochs(tokens) if config.train.time else _default_epochs(tokens)
+    epochs = most
+    if config.train.time:
+        left = seconds_in(config.train.time) - elapsed
+        if left <= 0:
+            log.warning(
+                f"starting up and reading the corpus used all of --time {config.train.time}, so "
+                "the model will be nearly untrained. Allow more time."
+            )
+        while seconds(epochs) > left and epochs * tokens > 1000:
+            epochs *= 0.95
+    plan = updated(fitted(epochs), {"train.epochs": most})
+    refuse_if_too_large(plan, vocabulary_size, runtime.memory())
+    trained = epochs * tokens
+    checkpoints = max(_clamp(trained / 500_000, 4, 20), min(trained / 20e6, 200))
+    return Plan(plan, epochs, seconds(epochs), round(checkpoints))
+
+
+def _default_epochs(tokens: int) -> float:
+    return _clamp(round(10 * (1e6 / tokens) ** 0.7), 1, 20)
+
+
+def _useful_epochs(tokens: int) -> float:
+    """More passes than this only learn the corpus by heart, however much time there is."""
+    return 40
+
+
+def _fitted(
+    config: Config, tokens: int, vocabulary_size: int, epochs: float, runtime: Runtime
+) -> Config:
+    def settle(key: str, choice: float) -> float:
+        """The user's value for the key, or else the choice, to three figures if a fraction."""
+        nonlocal config
+        if value_of(config, key) is None:
+            rounded = choice if isinstance(choice, int) else float(f"{choice:.3g}")
+            config = updated(config, {key: rounded})
+        return float(value_of(config, key))
+
+    trained = epochs * tokens
+    dim = settle("model.dim", _width(trained, vocabulary_size, runtime))
+    settle("model.dropout", _clamp(0.08 * math.log2(epochs / 2), 0, 0.5))
+    settle("noise.samples", 1024 if vocabulary_size > 20000 else 512)
+    window = settle("train.window", _WINDOW)
+    batch = 2 ** round(math.log2(_clamp(1024 * (trained / 10e6) ** 0.35, 256, 8192)))
+    sequences = settle("train.sequences", max(1, round(batch / window)))
+    steps = max(trained / (window * sequences), 1)
+    length = min(1, (steps / 2000) ** -0.25)
+    rate = settle("train.learning_rate", 9e-3 * length * (128 / dim) ** 0.5)
+    row_rate = settle("train.row_learning_rate", 3e-2 * length)
+    memory = max(0.5 * steps / max(epochs, 1) ** 0.4, 100)
+    settle("train.weight_decay", min(1 / (rate * memory), 10))
+    settle("train.row_weight_decay", min(1 / (row_rate * memory), 10))
+    return config
+
+
+def _width(trained: float, vocabulary_size: int, runtime: Runtime) -> int:
+    return 128
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
