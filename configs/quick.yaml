@@ -1,1 +1,3 @@
-train: {epochs: 1}
+# A first look at any corpus: the best model that one minute allows.
+train:
+  time: 60s

@@ -73,7 +73,9 @@ class CleanText:
                 start = self._boundary(max(after, middle - block // 2), long_line)
                 end = self._boundary(start + share, long_line)
                 if end - start > left:
-                    end = self._last_line_end(start, start + left)
+                    end = start + self.read(start, left).rfind(b"\n") + 1
+                    if end == start and not spans:  # better part of a line than nothing
+                        end = self._word_start(start + left // 2, start + left - 1)
                 if start < end:
                     spans.append(Span(start, end))
                     left -= end - start
@@ -95,11 +97,6 @@ class CleanText:
         if (newline := data.find(b"\n")) >= 0:
             return offset + newline
         return self._word_start(offset, min(offset + 128, self.spans[-1].end))
-
-    def _last_line_end(self, start: int, end: int) -> int:
-        if newline := self.read(start, end - start).rfind(b"\n") + 1:
-            return start + newline
-        return self._word_start(start, end - 1) if end - start > 8 else start
 
     def _word_start(self, low: int, high: int) -> int:
         data = self.read(low, high - low + 4)

@@ -5,12 +5,13 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from nce_lm.corpus.clean_text import CleanText
 from nce_lm.errors import NceLmError
 from nce_lm.files import write_json
 
@@ -31,10 +32,6 @@ class RunFolder:
         self.last = path / "last.safetensors"
         self.report = path / "report.json"  # there once training has finished
 
-    def text(self, split: str) -> Path:
-        """The copy, as clean text, of the "valid" or the "test" text."""
-        return self.path / f"{split}.txt"
-
     def check_usable(self, overwrite: bool) -> None:
         """Refuses a folder that cannot be written, or where writing would lose something."""
         _check_writable(self.path)
@@ -49,13 +46,27 @@ class RunFolder:
                 "Choose another --out."
             )
 
-    def begin(self, facts: dict[str, Any]) -> None:
-        """Removes an earlier run's files, and no others, and marks the folder as a run."""
+    def begin(self, facts: dict[str, Any], texts: Mapping[str, CleanText]) -> None:
+        """Removes an earlier run's files, and no others, and copies the held-out texts in."""
         self.path.mkdir(parents=True, exist_ok=True)
         for file in self._files():
             if file != self.manifest:
                 file.unlink(missing_ok=True)
-        write_json(self.manifest, {"format_version": FORMAT_VERSION, "kind": KIND, **facts})
+        sizes = {split: sum(map(len, text.blocks())) for split, text in texts.items()}
+        identity = {"format_version": FORMAT_VERSION, "kind": KIND}
+        write_json(self.manifest, {**identity, **facts, "text_bytes": sizes})
+        for split, text in texts.items():
+            text.save(self._text(split))
+
+    @contextmanager
+    def open_text(self, split: str) -> Iterator[CleanText]:
+        """The copy of the "valid" or the "test" text."""
+        with ExitStack() as stack:
+            with self.reading(self._text(split)):
+                text = CleanText.whole(stack.enter_context(self._text(split).open("rb")))
+                if text.size != self.read_manifest()["text_bytes"][split]:
+                    raise ValueError("its size has changed")
+            yield text
 
     def read_manifest(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -87,6 +98,9 @@ class RunFolder:
                 "Copy the whole run folder again, or train anew."
             ) from None
 
+    def _text(self, split: str) -> Path:
+        return self.path / f"{split}.txt"
+
     def _holds_a_run(self) -> bool:
         with suppress(OSError, ValueError, TypeError):
             return "format_version" in json.loads(self.manifest.read_bytes())
@@ -95,7 +109,7 @@ class RunFolder:
     def _files(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
         model = [self.best, self.last, self.config, self.vocabulary, self.tokenizer]
-        texts = [self.text("valid"), self.text("test")]
+        texts = [self._text("valid"), self._text("test")]
         return [self.report, self.metrics, *model, *texts, self.manifest]
 
 

@@ -1,5 +1,6 @@
 """A model together with the rules that it reads text by, stored in and loaded from a run folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from nce_lm import __version__
 from nce_lm.config import loading
 from nce_lm.config.schema import Config
+from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import ConfigError, NceLmError
@@ -23,11 +25,10 @@ class TrainedModel:
     vocabulary: Vocabulary
     model: LanguageModel
 
-    def begin_run(self, run: RunFolder, corpus_key: str) -> None:
+    def begin_run(self, run: RunFolder, corpus_key: str, texts: Mapping[str, CleanText]) -> None:
         """Writes everything but the weights."""
-        run.begin(
-            {"written_by": __version__, "corpus": corpus_key, "folded": self.vocabulary.folded}
-        )
+        facts = {"written_by": __version__, "corpus": corpus_key, "folded": self.vocabulary.folded}
+        run.begin(facts, texts)
         write_text(run.config, loading.dump(self.config))
         write_text(run.vocabulary, self.vocabulary.table())
         if self.tokenizer.definition:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from nce_lm.config.schema import Config, Context
-from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.held_out import encode_for_scoring, read_for_scoring
 from nce_lm.corpus.reading.reader import name_of
 from nce_lm.corpus.reading.sources import Source
@@ -35,9 +34,7 @@ def evaluate_run(
             reading = read_for_scoring(sources, config.input, runtime.threads, progress)
             text, name = stack.enter_context(reading), name_of(sources)
         else:
-            stack.enter_context(run.reading(run.text("valid")))
-            text = CleanText.whole(stack.enter_context(run.text("valid").open("rb")))
-            name = "the held-out text"
+            text, name = stack.enter_context(run.open_text("valid")), "the held-out text"
         encoded = encode_for_scoring(
             text, name, trained.tokenizer, trained.vocabulary, runtime.threads, progress
         )

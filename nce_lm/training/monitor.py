@@ -80,7 +80,7 @@ class Monitor:
         save_checkpoint(self._model, self._run, self.steps, is_best)
         if is_best:
             self.best_step, self._best_perplexity = self.steps, self._perplexity
-        self.log(valid_perplexity=self._perplexity, valid_exact=False)
+        self.log(valid_perplexity=self._perplexity)
         began, self._clock = self._clock, time.monotonic()
         return self._clock - began
 

@@ -32,6 +32,8 @@ class Step:
         self.model = model
         self.runtime = runtime
         self.objective = plan.objective.name
+        # Gamma cancels out of the other losses, where Adam would move it on rounding errors.
+        model.gamma.requires_grad_(self.objective == "binary")
         self.noise = NOISES[plan.noise.name](unigram, plan.noise, runtime.device)
         self.samples = plan.noise.samples
         self.dense = Adam(model.parameters(), train.weight_decay or 0.0)

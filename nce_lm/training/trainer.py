@@ -91,9 +91,7 @@ def train(
         # Only now, when nothing can be refused any more, is an earlier run replaced.
         run = RunFolder(job.out) if job.out else new_run(sources[0].path)
         run.check_usable(job.overwrite)
-        trained.begin_run(run, corpus.key)
-        for split, text in texts.items():
-            text.save(run.text(split))
+        trained.begin_run(run, corpus.key, texts)
 
     session = _Session(run, corpus, plan, trained, runtime, progress)
     held_out = {split: session.encode(split) for split in paths if split in texts}
@@ -111,8 +109,8 @@ class _Session:
 
     def encode(self, split: str) -> EncodedText:
         corpus = self.corpus
-        with self.run.text(split).open("rb") as file:
-            text, name = CleanText.whole(file), f"the {split} text"
+        with self.run.open_text(split) as text:
+            name = "the test text" if split == "test" else "the held-out text"
             return encode_for_scoring(
                 text, name, corpus.tokenizer, corpus.vocabulary, self.runtime.threads
             )
@@ -122,9 +120,9 @@ class _Session:
         vocabulary, runtime = self.corpus.vocabulary, self.runtime
         assert config.train.window and config.train.sequences
         self._announce(held_out)
-        with self.run.text("valid").open("rb") as file:
+        with self.run.open_text("valid") as valid:
             share = _WATCHED_TOKENS / len(held_out["valid"].ids)
-            watched = encode_sample(CleanText.whole(file), share, self.corpus.tokenizer, vocabulary)
+            watched = encode_sample(valid, share, self.corpus.tokenizer, vocabulary)
         unigram = vocabulary.unigram()
         shortlist = Shortlist(model, unigram, _SHORTLIST_SIZE, runtime)
         estimate = self._evaluator(runtime, shortlist)

@@ -75,6 +75,5 @@ def _wide_encodings(head: bytes) -> Iterable[str]:
     """The UTF-16 and UTF-32 byte orders in which `head` reads as words with white space."""
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         text = head.decode(encoding, "replace")[:-1]
-        words = text.split()
-        if len(words) > 1 and "\ufffd" not in text and "\0" not in text:
+        if (" " in text or "\n" in text) and "\ufffd" not in text and "\0" not in text:
             yield encoding

@@ -1,0 +1,135 @@
+"""What the sections share: the setting, the timers and the layout of results."""
+
+import os
+import platform
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+import nce_lm
+from nce_lm import units
+from nce_lm.config import loading
+from nce_lm.config.schema import Config, RuntimeConfig
+from nce_lm.corpus.batches import batches
+from nce_lm.corpus.preparation import Corpus, prepare
+from nce_lm.corpus.reading.sources import find_sources
+from nce_lm.models.language_model import LanguageModel
+from nce_lm.runtime import hardware
+from nce_lm.runtime.device import Runtime, set_up
+from nce_lm.training.plan import make_plan
+from nce_lm.training.step import Step
+
+NCE_LM = [sys.executable, "-m", "nce_lm"]
+
+
+class Bench:
+    def __init__(self, corpus: Path, epochs: float, seconds: float, scratch: Path) -> None:
+        self.train, self.valid, self.test = (
+            corpus / f"{split}.txt" for split in ("train", "valid", "test")
+        )
+        self.epochs = epochs
+        self.seconds = seconds
+        self.scratch = scratch
+        self.runtime = set_up(RuntimeConfig(), training=True)
+        # Every word is kept, as the peers keep it.
+        self.config = loading.load(None, ["vocabulary.min_count=1", f"train.epochs={epochs}"])
+
+    def empty_the_cache(self) -> Path:
+        os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
+        return Path(folder)
+
+    def prepare(self, path: Path, *assignments: str) -> Corpus:
+        self.empty_the_cache()
+        config = loading.load(None, ["vocabulary.min_count=1", *assignments])
+        return prepare(find_sources([path]), config, hold_out=False, workers=self.runtime.threads)
+
+    def plan(self, corpus: Corpus) -> Config:
+        """The default settings for this corpus and the budget."""
+        shape = len(corpus.text.ids), len(corpus.vocabulary)
+        return make_plan(self.config, *shape, self.runtime).config
+
+    def stepper(self, corpus: Corpus, plan: Config) -> Callable[[], object]:
+        """A function that fetches a batch and trains on it, as the trainer does."""
+        assert plan.train.window and plan.train.sequences
+        unigram = corpus.vocabulary.unigram()
+        model = LanguageModel.untrained(plan.model, unigram, 0).to(self.runtime.device)
+        step = Step(model, unigram, plan, self.runtime)
+        shape = plan.train.window, plan.train.sequences
+        data = batches(corpus.text, corpus.vocabulary.end_id, "line", *shape, seed=0)
+        return lambda: step(next(data), 0.5)
+
+    def seconds_per_call(self, call: Callable[[], object]) -> float:
+        """The median over about `seconds`, after a call to warm up."""
+        times: list[float] = []
+        while sum(times[1:]) < self.seconds or len(times) < 3:
+            start = time.perf_counter()
+            call()
+            self.runtime.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    seconds: float
+    memory: int  # the peak over the process and its workers, with mapped files
+    own_memory: int  # the same without mapped files, such as the ids and the libraries
+
+
+def execute(command: Sequence[object], stdin: Path | None = None) -> Finished:
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+") as errors,
+        (stdin or Path(os.devnull)).open("rb") as source,
+    ):
+        start = time.perf_counter()
+        process = psutil.Popen(list(map(str, command)), stdin=source, stdout=output, stderr=errors)
+        memory = own_memory = 0
+        while process.poll() is None:
+            total, own = _memory_of(process)
+            memory, own_memory = max(memory, total), max(own_memory, own)
+            time.sleep(0.05)
+        seconds = time.perf_counter() - start
+        if process.returncode:
+            errors.seek(0)
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.read()}")
+        output.seek(0)
+        return Finished(output.read(), seconds, memory, own_memory)
+
+
+def show(label: str, figures: str) -> None:
+    print(f"{label:<34}{figures}", flush=True)
+
+
+def describe_machine(runtime: Runtime) -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, TypeError):
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    return (
+        f"{name} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{units.size(hardware.allowed_memory())}; {runtime.describe()}, "
+        f"{runtime.measure_flops() / 1e9:,.0f} GFLOP/s\n"
+        f"nce-lm {nce_lm.__version__}, torch {torch.__version__}, "
+        f"Python {platform.python_version()}"
+    )
+
+
+def _memory_of(process: psutil.Process) -> tuple[int, int]:
+    """Pages that workers share with their parent are counted for each, which errs high."""
+    total = own = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            usage = member.memory_info()
+            total += usage.rss
+            own += usage.rss - getattr(usage, "shared", 0)
+    return total, own

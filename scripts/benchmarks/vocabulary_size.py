@@ -1,0 +1,31 @@
+"""the time of a step on Zipf text, with the same network and k, as the vocabulary grows"""
+
+import statistics
+
+import numpy as np
+
+from benchmarks.harness import Bench, show
+from nce_lm.corpus.preparation import Corpus
+
+_SIZES = 10_000, 1_000_000
+_LINES, _LINE_WORDS = 200_000, 20
+
+
+def run(bench: Bench) -> None:
+    plan = bench.plan(bench.prepare(bench.train))
+    steppers = [bench.stepper(_zipf_corpus(bench, size), plan) for size in _SIZES]
+    rounds = [[bench.seconds_per_call(stepper) for stepper in steppers] for _ in range(3)]
+    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    for size, seconds in zip(_SIZES, times, strict=True):
+        show(f"V = {size:,}", f"{seconds * 1e3:.1f} ms, {seconds / times[0]:.2f}x")
+
+
+def _zipf_corpus(bench: Bench, size: int) -> Corpus:
+    weights = 1 / np.arange(1, size - 1)
+    words = np.random.default_rng(0).choice(
+        len(weights), (_LINES, _LINE_WORDS), p=weights / weights.sum()
+    )
+    text, word_list = bench.scratch / "zipf.txt", bench.scratch / "zipf-words.txt"
+    np.savetxt(text, words, "%d")
+    np.savetxt(word_list, np.arange(len(weights)), "%d")
+    return bench.prepare(text, f"vocabulary.file={word_list}")

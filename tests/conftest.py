@@ -1,0 +1,43 @@
+import logging
+
+import pytest
+import torch
+from helpers import Chain, run_cli
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCE_LM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, cache and random state."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NCE_LM_CACHE", str(tmp_path / "cache"))
+    logging.getLogger("nce_lm").setLevel(logging.INFO)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def chain():
+    return Chain()
+
+
+@pytest.fixture(scope="session")
+def chain_files(chain, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chain")
+    for seed, (name, lines) in enumerate([("train", 6000), ("valid", 600), ("small", 400)]):
+        (folder / f"{name}.txt").write_text(chain.text(lines, seed))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(chain_files, tmp_path_factory):
+    """A finished run. Copy it before changing it."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
+    run_cli("train", *files, "--dim", 32, "--epochs", 1, "--out", run).succeeded()
+    return run

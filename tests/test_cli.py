@@ -1,0 +1,147 @@
+"""The commands as a shell sees them."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, SAMPLE, TINY, run_cli, run_process, write
+
+from nce_lm.scoring.evaluation import Evaluator
+
+
+def test_train_then_a_bare_eval():
+    trained = run_cli("train", SAMPLE, *TINY, "--test", SAMPLE).succeeded()
+    assert trained.err.index("Budget 0.2 epochs, about") < trained.err.index("Exact evaluation")
+    assert "\x1b" not in trained.err
+    (run,) = Path("runs").iterdir()
+    evaluated = run_cli("eval").succeeded()
+    assert str(run) in evaluated.err
+    perplexity = json.loads((run / "report.json").read_text())["valid"]["perplexity"]
+    assert f"{perplexity:,.2f}" in trained.out
+    assert f"{perplexity:,.2f}" in evaluated.out
+
+
+def test_json_prints_the_report_and_quiet_prints_nothing_else(chain_files):
+    outcome = run_cli(
+        "train", chain_files / "small.txt", *TINY, "--out", "run", "--json", "--quiet"
+    )
+    assert outcome.json() == json.loads(Path("run/report.json").read_text())
+    assert outcome.err == ""
+
+
+def test_eval_takes_the_latest_finished_run(trained):
+    run_cli("eval").refused(1, "no finished run", "nce-lm train")
+    for name, finished in (("b-old", 1), ("a-new", 2), ("c-unfinished", 3)):
+        shutil.copytree(trained, f"runs/{name}")
+        os.utime(f"runs/{name}/report.json", (finished, finished))
+    Path("runs/c-unfinished/report.json").unlink()
+    assert "runs/a-new" in run_cli("eval").succeeded().err
+
+
+def test_eval_reads_standard_input_only_when_asked(trained):
+    ignored = run_process("eval", "-m", trained, "--json", stdin=b"w1 w2\n")
+    assert ignored.json()["lines"] == 600
+    assert "nce-lm eval -" in ignored.err
+    assert run_process("eval", "-m", trained, "--json", "-", stdin=b"w1 w2\n").json()["tokens"] == 3
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(trained):
+    shutil.copytree(trained, "run")
+    write("mine", "run/notes.txt")
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    run_cli("train", SAMPLE, "--out", "run").refused(1, "already holds a run", "--overwrite")
+    run_cli("train", write(b"\xff"), "--out", "run", "--overwrite").refused(1, "not UTF-8")
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    options = "--out", "run", "--overwrite", "--valid", "run/valid.txt", "--json"
+    assert run_cli("train", SAMPLE, *TINY, *options).json()["valid"]["lines"] == 600
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def test_a_users_own_files_are_never_replaced():
+    write("mine", "data/valid.txt")
+    run_cli("train", SAMPLE, "--out", "data", "--overwrite").refused(1, "not a run", "valid.txt")
+    assert Path("data/valid.txt").read_text() == "mine"
+
+
+def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda *_: "now")
+    for _ in range(2):
+        run_cli("train", SAMPLE, *TINY).succeeded()
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["sample-now", "sample-now-2"]
+
+
+@pytest.mark.parametrize("keep", [None, 0, 0.5])
+@pytest.mark.parametrize(
+    "name", ["run.json", "config.yaml", "vocabulary.tsv", "best.safetensors", "valid.txt"]
+)
+def test_a_damaged_run_folder_gets_a_message(name, keep, trained):
+    path = shutil.copytree(trained, Path("run")) / name
+    data = path.read_bytes()
+    path.unlink()
+    if keep is not None:
+        path.write_bytes(data[: int(len(data) * keep)])
+    run_cli("eval", "-m", "run").refused(1, name)
+
+
+def test_a_newer_format_gets_a_message(trained):
+    shutil.copytree(trained, "run")
+    write('{"format_version": 2}', "run/run.json")
+    run_cli("eval", "-m", "run").refused(1, "format version 2", "Upgrade")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits(number, chain_files):
+    command = [*COMMAND, "train", chain_files / "train.txt", "--epochs", "2000", "--dim", "8"]
+    with subprocess.Popen([*command, "--out", "run"], stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not Path("run/metrics.jsonl").exists():
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert "saved in run" in process.communicate(timeout=60)[1]
+    assert process.returncode == 128 + number
+    run_cli("eval", "-m", "run").succeeded()
+
+
+def test_the_run_is_usable_if_the_closing_evaluation_is_interrupted(monkeypatch):
+    real = Evaluator.__call__
+
+    def interrupted(evaluator, *arguments):
+        if evaluator.normaliser is None:
+            signal.raise_signal(signal.SIGINT)
+        return real(evaluator, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "__call__", interrupted)
+        run_cli("train", SAMPLE, *TINY).refused(130, "SIGINT")
+    run_cli("eval").succeeded()
+
+
+def test_a_terminal_gets_a_progress_display(chain_files):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "train", chain_files / "small.txt", *TINY, "--out", "[red]run"]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+    os.close(ours)
+    assert process.returncode == 0
+    for shown in ("━", "tok/s", "loss", "valid ppl", "[red]run"):
+        assert shown in screen.decode()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "x", "--dim", "0"], ["eval"]])
+def test_help_and_usage_errors_do_not_wait_for_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "nce_lm", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
+    assert "typer" in imports
+    assert "torch" not in imports

@@ -1,0 +1,218 @@
+"""Whole runs: what they learn, and what they leave."""
+
+import json
+import math
+import random
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, SAMPLE, TINY, run_cli, settings, write
+from safetensors.torch import load_file
+
+from nce_lm.config import loading
+from nce_lm.config.settings import KEYS, updated, value_of
+from nce_lm.runs import checkpoints
+from nce_lm.runtime.device import Runtime
+from nce_lm.training.budget import Budget
+from nce_lm.training.plan import make_plan
+from nce_lm.training.step import Step
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("objective", "noise"),
+    [
+        ("ranking", "unigram"),
+        ("binary", "uniform"),
+        ("ranking", "log-uniform"),
+        ("softmax", "unigram"),
+    ],
+)
+def test_perplexity_approaches_the_entropy_of_a_markov_chain(objective, noise, chain, chain_files):
+    files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
+    options = "--objective", objective, "--noise", noise, "--dim", 48, "--epochs", 4, "--json"
+    valid = run_cli("train", *files, *options).json()["valid"]
+    entropy = chain.perplexity((chain_files / "valid.txt").read_text())
+    assert 0.995 * entropy < valid["perplexity"] < 1.04 * entropy
+    if objective == "binary":
+        assert abs(valid["log_z_mean"]) < 0.05
+
+
+def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, monkeypatch):
+    monkeypatch.setattr("nce_lm.corpus.batches.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("nce_lm.corpus.batches.ROUND_BLOCKS", 64)
+    shuffled = chain_files / "train.txt"
+    ordered = write("".join(sorted(shuffled.read_text().splitlines(keepends=True))))
+    options = "--valid", chain_files / "valid.txt", "--dim", 32, "--epochs", 1, "--json"
+    first, second = (run_cli("train", path, *options).json() for path in (shuffled, ordered))
+    assert second["valid"]["perplexity"] == pytest.approx(first["valid"]["perplexity"], rel=0.03)
+
+
+def test_a_stream_model_uses_the_line_before():
+    rng = random.Random(0)
+    topics = [0]
+    for _ in range(8000):
+        topics.append((topics[-1] + rng.choice([1, 2])) % 8)
+    path = write("".join(f"w{topic}\n" for topic in topics))
+    options = "--dim", 32, "--epochs", 10, "--json"
+    line = run_cli("train", path, *options).json()["valid"]["perplexity"]
+    stream = run_cli("train", path, *options, "--context", "stream").json()["valid"]["perplexity"]
+    assert line == pytest.approx(8**0.5, rel=0.05)
+    assert stream == pytest.approx(2**0.5, rel=0.1)
+    assert run_cli("eval", "--json").json()["perplexity"] == pytest.approx(stream)
+    assert run_cli("eval", "--json", "--context", "line").json()["perplexity"] > 0.95 * line
+
+
+@pytest.mark.parametrize("context", ["line", "stream"])
+def test_one_very_long_line_is_trained_on_and_scored_whole(context):
+    path = write("a b c d " * 10_000)
+    report = run_cli(
+        "train", path, "--context", context, "--dim", 16, "--epochs", 1, "--json"
+    ).json()
+    assert report["tokens_trained"] >= report["corpus_tokens"] > 37_000
+    evaluation = run_cli("eval", path, "--json").json()
+    assert (evaluation["tokens"], evaluation["lines"]) == (40_001, 1)
+    assert evaluation["perplexity"] < 1.1
+
+
+def test_the_seed_and_the_stored_configuration_fix_the_weights(chain_files):
+    def weights(name, *options):
+        run_cli("train", chain_files / "small.txt", "--out", name, *options).succeeded()
+        return torch.cat([x.flatten() for x in load_file(f"{name}/last.safetensors").values()])
+
+    options = "--dim", 16, "--epochs", 3, "--set", "model.dropout=0.2"
+    first = weights("first", *options)
+    assert torch.equal(first, weights("again", *options))
+    assert torch.equal(first, weights("copy", "--config", "first/config.yaml"))
+    assert not torch.equal(first, weights("other", *options, "--seed", 1))
+
+
+def test_the_run_folder_holds_what_it_promises(trained):
+    report = json.loads((trained / "report.json").read_text())
+    promised = "valid test vocabulary_size parameters tokens_trained tokens_per_second seconds"
+    assert {*promised.split(), "device", "precision", "config"} <= set(report)
+    assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
+    assert report["parameters"] == 11 * 32 + 10 * 32**2 + 5 * 32 + 1
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 1
+    rows = metrics_of(trained)
+    assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
+    assert rows[-1]["tokens"] == report["tokens_trained"]
+    assert rows[-1]["loss"] < rows[0]["loss"]
+    assert rows[-1]["valid_perplexity"] == pytest.approx(report["valid"]["perplexity"], rel=1e-3)
+    assert not list(trained.glob(".*"))
+
+
+def test_the_best_checkpoint_is_the_one_that_is_reported_and_used():
+    unregularised = [f"--set={key}=0" for key in KEYS if key.endswith(("decay", "dropout"))]
+    options = "--epochs", 40, "--dim", 64, "--out", "run", "--json", *unregularised
+    report = run_cli("train", SAMPLE, *options).json()
+    curve = [row["valid_perplexity"] for row in metrics_of("run") if "valid_perplexity" in row]
+    assert report["best_step"] < report["steps"]
+    assert report["valid"]["perplexity"] == pytest.approx(min(curve), rel=1e-4)
+    assert run_cli("eval", "-m", "run", "--json").json() == pytest.approx(report["valid"])
+
+
+def test_a_non_finite_loss_stops_the_run_and_is_never_saved(chain_files, monkeypatch):
+    real = Step.__call__
+
+    def diverging(step, batch, factor):
+        if Path("run/last.safetensors").exists():
+            step.model.words.weight[0] = math.nan
+        return real(step, batch, factor)
+
+    monkeypatch.setattr(Step, "__call__", diverging)
+    outcome = run_cli("train", chain_files / "train.txt", *TINY, "--out", "run")
+    outcome.refused(1, "diverged", "train.learning_rate", "earlier checkpoints")
+    for name in ("best", "last"):
+        assert all(x.isfinite().all() for x in load_file(f"run/{name}.safetensors").values())
+    assert not Path("run/report.json").exists()
+
+
+def test_an_absurd_rate_ends_in_advice(chain_files):
+    rates = "--set", "train.learning_rate=1e9", "--set", "train.row_learning_rate=1e9"
+    run_cli("train", chain_files / "train.txt", *TINY, *rates).refused(1, "diverged", "Nothing")
+    assert not list(Path("runs").rglob("*.safetensors"))
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoint_whole(chain_files, monkeypatch):
+    real = checkpoints.save_file
+
+    def filling_disk(tensors, path, metadata):
+        if Path("run/last.safetensors").exists():
+            path.write_bytes(b"half")
+            raise OSError(28, "No space left on device")
+        real(tensors, path, metadata)
+
+    monkeypatch.setattr(checkpoints, "save_file", filling_disk)
+    run_cli("train", chain_files / "train.txt", *TINY, "--out", "run").refused(1, "No space left")
+    assert load_file("run/last.safetensors")
+    run_cli("eval", "-m", "run").succeeded()
+
+
+def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoint(monkeypatch):
+    now = 104.0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    plan = settings("train.time=24s", "train.epochs=1", "train.window=10", "train.sequences=1")
+    budget = Budget(plan, corpus_tokens=1000, started=100)
+    now = 109.0
+    assert (budget.spent(1), budget.spent(50), budget.spent(100)) == (0.25, 0.5, 1)
+    budget.reserve(2)
+    now = 122.0
+    assert budget.spent(1) == 1
+
+
+def test_a_time_limit_that_is_already_spent_still_leaves_a_model(chain_files):
+    outcome = run_cli("train", chain_files / "train.txt", "--time", "0.0001s", "--json")
+    assert outcome.json()["steps"] == 1
+    assert "Allow more time" in outcome.err
+
+
+def plan_for(*assignments, tokens=10**6, size=10**4):
+    return make_plan(settings(*assignments), tokens, size, CPU)
+
+
+def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkeypatch):
+    plans = []
+    for flops, objective in ((1e9, "softmax"), (1e14, "binary")):
+        monkeypatch.setattr(Runtime, "measure_flops", lambda _, flops=flops: flops)
+        plan = plan_for(f"objective.name={objective}")
+        plans.append((updated(plan.config, {"objective.name": "ranking"}), plan.checkpoints))
+    assert plans[0] == plans[1]
+    assert plan_for("noise.samples=3").config.model == plans[0][0].model
+
+
+def test_the_plan_suits_the_corpus_and_the_budget(monkeypatch):
+    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)
+    small, large = (plan_for(tokens=tokens).config for tokens in (10**5, 10**9))
+    assert small.model.dim < large.model.dim
+    assert small.model.dropout > large.model.dropout == 0
+    assert small.train.epochs > large.train.epochs == 1
+    short, long = (plan_for(f"train.time={limit}", tokens=10**9) for limit in ("60s", "10h"))
+    assert short.config.model.dim < long.config.model.dim
+    assert 30 < short.seconds <= 60
+
+
+@pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])
+@pytest.mark.parametrize("budget", ["train.seed=0", "train.epochs=1e-6", "train.time=30d"])
+def test_any_plan_is_complete_and_valid(tokens, budget):
+    config = plan_for(budget, tokens=tokens).config
+    planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]
+    assert {key for key in planned if value_of(config, key) is None} <= {"train.time"}
+    assert loading.read(write(loading.dump(config))) == config
+
+
+@pytest.mark.parametrize(
+    ("options", "setting"),
+    [
+        ("--dim 65536 --set model.layers=64", "--dim"),
+        ("-k 1000000 --set train.sequences=60000 --dim 2", "-k"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_training(options, setting):
+    run_cli("train", SAMPLE, *options.split()).refused(1, "of memory", f"Lower {setting}")
+    assert not Path("runs").exists()
