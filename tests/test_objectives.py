@@ -32,6 +32,7 @@ def test_known_losses_when_model_data_and_noise_agree(k):
 def test_merged_draws_equal_the_plain_loss_on_every_draw(name, scale):
     target, noise = scale * torch.randn(9), scale * torch.randn(9, 5)
     counts = torch.tensor([3, 1, 0, 2, 1])
+    noise[:, 2] = noise[:, 0]
     merged = value_and_gradients(lambda y, n: LOSSES[name](y, n, counts.float()), target, noise)
     for loss in (PLAIN[name], LOSSES[name]):
         plain = value_and_gradients(

@@ -307,6 +307,7 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     monkeypatch.setattr(sources, "BUFFER_BYTES", rng.randint(1, 200))
     monkeypatch.setattr(reader, "CHUNK_BYTES", rng.randint(64, 500))
     monkeypatch.setattr(encoding, "TASK_BYTES", rng.randint(1, 2000))
+    monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", rng.choice([1, 30, 1000]))
     if "bpe" not in tokenizer:
         monkeypatch.setattr(encoding, "SEGMENT_BYTES", rng.randint(128, 500))
     split = prepared(path, tokenizer, hold_out=True, workers=rng.randint(1, 3))

@@ -23,6 +23,7 @@ PLAN = [
     "train.row_learning_rate=0.03",
     "train.weight_decay=0.5",
     "train.row_weight_decay=0.2",
+    "train.activation_penalty=0.1",
 ]
 OBJECTIVES = ["binary", "ranking", "softmax"]
 aten = torch.ops.aten
@@ -59,6 +60,7 @@ class PlainTrainer:
         ]
         self.adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99))
         self.squares = [[] for _ in self.table]
+        self.owed = np.zeros(len(self.table))
 
     def __call__(self, batch):
         inputs, targets, starts = map(torch.from_numpy, batch)
@@ -78,14 +80,17 @@ class PlainTrainer:
             else:
                 labels = (torch.arange(41) == 0).float().expand_as(logits)
                 loss = 41 * functional.binary_cross_entropy_with_logits(logits, labels)
+        loss = loss + 0.1 * (hidden**2).mean()
         loss.backward()
         self.adam.step()
         self.adam.zero_grad()
+        self.owed += 0.03 * 0.2
         for row in touched:
             gradient = self.table.grad[row]
             self.squares[row].insert(0, gradient.square().mean().item())
             mean = np.average(self.squares[row], weights=0.99 ** np.arange(len(self.squares[row])))
-            self.table.data[row] *= 1 - 0.03 * 0.2
+            self.table.data[row] *= np.exp(-self.owed[row])
+            self.owed[row] = 0
             self.table.data[row] -= 0.03 * gradient / (mean**0.5 + 1e-9)
         self.table.grad = None
         return loss.detach()

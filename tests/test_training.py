@@ -108,7 +108,9 @@ def test_the_run_folder_holds_what_it_promises(trained):
 
 
 def test_the_best_checkpoint_is_the_one_that_is_reported_and_used():
-    unregularised = [f"--set={key}=0" for key in KEYS if key.endswith(("decay", "dropout"))]
+    unregularised = [
+        f"--set={key}=0" for key in KEYS if key.endswith(("decay", "dropout", "n_penalty"))
+    ]
     options = "--epochs", 40, "--dim", 64, "--out", "run", "--json", *unregularised
     report = run_cli("train", SAMPLE, *options).json()
     curve = [row["valid_perplexity"] for row in metrics_of("run") if "valid_perplexity" in row]

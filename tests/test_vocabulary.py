@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import prepared, words_of, write
 
-from nce_lm.corpus import counting
+from nce_lm.corpus import counting, encoding
 from nce_lm.errors import NceLmError
 
 TEXT = "b a c c\nd c a b\né x\n"
@@ -62,11 +62,18 @@ def test_unseen_entries_get_a_little_probability():
     assert unigram[vocabulary.counts == 0].sum() < 0.01
 
 
-def test_absurdly_long_words_are_unknown(caplog):
-    corpus = prepared(write(f"{'a' * 100} {'b' * 101} {'b' * 101} {'c' * 999}\n"))
-    assert words_of(corpus) == ["a" * 100, "<unk>", "<unk>", "<unk>", "</s>"]
+@pytest.mark.parametrize("task_bytes", [1, 10**6])
+def test_absurdly_long_words_are_unknown(task_bytes, caplog, monkeypatch):
+    monkeypatch.setattr(encoding, "TASK_BYTES", task_bytes)
+    monkeypatch.setattr(encoding, "SEGMENT_BYTES", 400)
+    corpus = prepared(write(f"{'b' * 101} {'c' * 250}\n{'b' * 101} {'a' * 100}\n" * 2))
+    assert words_of(corpus) == ["<unk>", "<unk>", "</s>", "<unk>", "a" * 100, "</s>"] * 2
     assert corpus.vocabulary.folded == 2
-    assert "3 of the corpus's words are over 100 characters" in caplog.text
+    assert "6 of the corpus's words are over 100 characters" in caplog.text
+
+
+def test_a_word_longer_than_a_segment_is_one_unknown_word():
+    assert words_of(prepared(write(f"a {'b' * 10**6} c\n"))) == ["a", "<unk>", "c", "</s>"]
 
 
 def test_limits_and_bad_word_lists(monkeypatch):

@@ -118,6 +118,7 @@ class TrainConfig:
     row_learning_rate: Rate | None = None
     weight_decay: Decay | None = None
     row_weight_decay: Decay | None = None
+    activation_penalty: Decay | None = None
 
 
 @dataclass(frozen=True)

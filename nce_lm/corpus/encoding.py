@@ -1,17 +1,17 @@
 """Tokenises clean text, on every core, into a file of 32-bit ids."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.corpus.chunks import split_chunks
+from nce_lm.corpus.chunks import Chunk, split_chunks
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
@@ -20,13 +20,16 @@ from nce_lm.runtime.workers import batched_by_size, parallel_map
 
 # A longer line reaches the tokenizer in pieces. Subword tokens can depend on where it is cut,
 # so this is part of what a stored model means.
-SEGMENT_BYTES = 1 << 17
-TASK_BYTES = 1 << 21
+SEGMENT_BYTES = 1 << 15
+TASK_BYTES = 1 << 20
+# A worker starts a new table at this size, so that many workers need little memory.
+MAX_WORKER_TOKENS = 300_000
 
 _LONG_WORD = "long word "  # with a space, so that it is no token
+_BLOCK_IDS = 1 << 20
 
-# Gives ids to distinct tokens. It is also told how often each occurs.
-Numbering = Callable[[list[str], NDArray[np.int64]], NDArray[np.int32]]
+# Gives ids to tokens. It may be asked about the same token again.
+Numbering = Callable[[list[str]], NDArray[np.int32]]
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,8 @@ class EncodedText:
     documents: NDArray[np.int64]  # where each one starts in `ids`
     byte_count: int  # of the clean text
 
-
-@dataclass(frozen=True)
-class _Task:
-    """A worker's result, numbered by its own small table so that few strings travel."""
-
-    tokens: list[str]
-    counts: NDArray[np.int64]
-    ids: NDArray[np.int32]
-    documents: list[int]
-    byte_count: int
+    def blocks(self) -> Iterator[NDArray[np.int32]]:
+        return (self.ids[at : at + _BLOCK_IDS] for at in range(0, len(self.ids), _BLOCK_IDS))
 
 
 def encode(
@@ -56,15 +51,18 @@ def encode(
     progress: Progress = SILENT,
 ) -> EncodedText:
     """Writes the ids of a text that is not empty to `file`, and maps it."""
+    translations: defaultdict[int, NDArray[np.int32]] = defaultdict(lambda: np.zeros(0, np.int32))
     documents: list[int] = []
     token_count = byte_count = 0
-    batches = batched_by_size(_segments(text), lambda segment: len(segment[1]), TASK_BYTES)
+    batches = batched_by_size(_segments(text), lambda segment: len(segment[1].data), TASK_BYTES)
     with progress.task("Tokenising", text.size) as update:
-        for task in parallel_map(partial(_tokenise, tokenizer), batches, workers):
-            file.write(numbering(task.tokens, task.counts).take(task.ids).data)
-            documents += [token_count + start for start in task.documents]
-            token_count += len(task.ids)
-            byte_count += task.byte_count
+        for result in parallel_map(_Worker(tokenizer), batches, workers):
+            earlier = translations[result.worker][: result.first_new_id]
+            translations[result.worker] = np.append(earlier, numbering(result.new_tokens))
+            file.write(translations[result.worker].take(result.ids).data)
+            documents += [token_count + start for start in result.documents]
+            token_count += len(result.ids)
+            byte_count += result.byte_count
             update(byte_count, f"{token_count:,} tokens")
     file.flush()
     return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
@@ -74,27 +72,51 @@ def is_long_word(token: str) -> bool:
     return token.startswith(_LONG_WORD)
 
 
-def _segments(text: CleanText) -> Iterator[tuple[bool, bytes]]:
+def _segments(text: CleanText) -> Iterator[tuple[bool, Chunk]]:
     for document in text.documents():
         for index, chunk in enumerate(split_chunks(document, SEGMENT_BYTES)):
-            yield index == 0, chunk.data
+            yield index == 0, chunk
 
 
-def _tokenise(tokenizer: Tokenizer, segments: list[tuple[bool, bytes]]) -> _Task:
-    table: defaultdict[str, int] = defaultdict(count().__next__)
-    parts: list[NDArray[np.int32]] = []
-    documents, token_count = [], 0
-    for opens_document, data in segments:
-        if opens_document:
-            documents.append(token_count)
-        tokens = tokenizer.split(data.decode())
-        parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
-        token_count += len(tokens)
-    ids = np.concatenate(parts)
-    tokens = [token if len(token) <= MAX_WORD_LENGTH else _stand_in(token) for token in table]
-    return _Task(tokens, np.bincount(ids), ids, documents, sum(len(data) for _, data in segments))
+@dataclass(frozen=True)
+class _Result:
+    worker: int
+    ids: NDArray[np.int32]  # by that worker's own table
+    first_new_id: int
+    new_tokens: list[str]
+    documents: list[int]
+    byte_count: int
 
 
-def _stand_in(token: str) -> str:
-    """A short name, so that absurd words can be counted without being kept."""
-    return _LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()
+class _Worker:
+    """Each process numbers tokens with a table of its own, and sends a token's text only once."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._table: dict[str, int] = {}
+
+    def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
+        if not 0 < len(self._table) < MAX_WORKER_TOKENS:
+            self._table = defaultdict(count().__next__)
+        table, known = self._table, len(self._table)
+        parts: list[NDArray[np.int32]] = []
+        documents, token_count = [], 0
+        for opens_document, chunk in segments:
+            if opens_document:
+                documents.append(token_count)
+            tokens = self._tokenizer.split(chunk.data.decode(), chunk.opens_line)
+            parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
+            token_count += len(tokens)
+        new = list(islice(reversed(table), len(table) - known))[::-1]
+        if max(map(len, new), default=0) > MAX_WORD_LENGTH:
+            new = [self._shortened(token) for token in new]
+        byte_count = sum(len(chunk.data) for _, chunk in segments)
+        return _Result(os.getpid(), np.concatenate(parts), known, new, documents, byte_count)
+
+    def _shortened(self, token: str) -> str:
+        """Gives an absurd word a short name, so that it can be counted without being kept."""
+        if len(token) <= MAX_WORD_LENGTH:
+            return token
+        index = self._table.pop(token)
+        self._table[f"{_LONG_WORD}{index}"] = index  # the table's length must stay the next id
+        return _LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.encoding import EncodedText, encode, is_long_word
-from nce_lm.corpus.marks import LINE_END
 from nce_lm.corpus.reading.reader import name_of, read
 from nce_lm.corpus.reading.sources import Source
 from nce_lm.corpus.tokenizers import Tokenizer
@@ -57,7 +55,7 @@ def encode_sample(
     """Like `encode_for_scoring`, for about that share of the text, and with no warning."""
     sample = text.sample(int(share * text.size), parts=20)
     with tempfile.TemporaryFile() as file:
-        return encode(sample, tokenizer, lambda tokens, _: vocabulary.ids_of(tokens), file)
+        return encode(sample, tokenizer, vocabulary.ids_of, file)
 
 
 def encode_for_scoring(
@@ -69,46 +67,39 @@ def encode_for_scoring(
     progress: Progress = SILENT,
 ) -> EncodedText:
     """Ids in a temporary file, with `OUT_OF_VOCABULARY` for the words that are not known."""
-    coverage = _Coverage(vocabulary)
+    unknown_words: set[str] = set()
+
+    def number(tokens: list[str]) -> NDArray[np.int32]:
+        ids = vocabulary.ids_of(tokens)
+        noted = np.flatnonzero(ids == OUT_OF_VOCABULARY)[: _SAMPLE_SIZE - len(unknown_words)]
+        unknown_words.update(tokens[index] for index in noted)
+        return ids
+
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
-        encoded = encode(text, tokenizer, coverage.number, file, workers, progress)
-    if coverage.unknown > HIGH_OOV_RATE * coverage.words:
+        encoded = encode(text, tokenizer, number, file, workers, progress)
+    words = sum(np.count_nonzero(ids != vocabulary.end_id) for ids in encoded.blocks())
+    unknown = sum(np.count_nonzero(ids == OUT_OF_VOCABULARY) for ids in encoded.blocks())
+    if unknown > HIGH_OOV_RATE * words:
         log.warning(
-            f"{coverage.unknown / coverage.words:.0%} of the words in {name} are out of "
-            f"vocabulary. The likely cause is {coverage.likely_cause()}."
+            f"{unknown / words:.0%} of the words in {name} are out of vocabulary. "
+            f"The likely cause is {_likely_cause(unknown_words, vocabulary)}."
         )
     return encoded
 
 
-class _Coverage:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.words = self.unknown = 0
-        self._sample: Counter[str] = Counter()
-
-    def number(self, tokens: list[str], counts: NDArray[np.int64]) -> NDArray[np.int32]:
-        ids = self.vocabulary.ids_of(tokens)
-        unknown = np.flatnonzero(ids == OUT_OF_VOCABULARY)
-        self.words += int(counts[[token != LINE_END for token in tokens]].sum())
-        self.unknown += int(counts[unknown].sum())
-        for index in unknown[: _SAMPLE_SIZE - len(self._sample)]:
-            self._sample[tokens[index]] += int(counts[index])
-        return ids
-
-    def likely_cause(self) -> str:
-
-        caseless = {word.lower() for word in self.vocabulary.words}
-        causes: defaultdict[str, float] = defaultdict(float)
-        for word, count in self._sample.items():
-            parts = regex.findall(r"[\w\p{M}]+", word.lower())
-            if is_long_word(word):
-                causes[_LONG] += count
-            elif regex.search(_UNSPACED, word):
-                causes[_NO_SPACES] += count
-            elif word.lower() in caseless:
-                causes[_CASE] += count
-            elif parts and caseless.issuperset(parts):
-                causes[_PUNCTUATION] += count
-            else:
-                causes[_OTHER] += count / 2  # any text has some, so prefer a cause with a cure
-        return max(causes, key=causes.__getitem__)
+def _likely_cause(unknown_words: set[str], vocabulary: Vocabulary) -> str:
+    caseless = {word.lower() for word in vocabulary.words}
+    votes = dict.fromkeys((_NO_SPACES, _LONG, _CASE, _PUNCTUATION, _OTHER), 0.0)
+    for word in unknown_words:
+        parts = regex.findall(r"[\w\p{M}]+", word.lower())
+        if is_long_word(word):
+            votes[_LONG] += 1
+        elif regex.search(_UNSPACED, word):
+            votes[_NO_SPACES] += 1
+        elif word.lower() in caseless:
+            votes[_CASE] += 1
+        elif parts and caseless.issuperset(parts):
+            votes[_PUNCTUATION] += 1
+        else:
+            votes[_OTHER] += 0.5  # any text has some of these, so prefer a cause with a cure
+    return max(votes, key=votes.__getitem__)

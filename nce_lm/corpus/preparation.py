@@ -12,8 +12,8 @@ from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.corpus import cache
 from nce_lm.corpus.clean_text import CleanText
-from nce_lm.corpus.counting import Counter
-from nce_lm.corpus.encoding import EncodedText, encode
+from nce_lm.corpus.counting import Census
+from nce_lm.corpus.encoding import EncodedText, encode, is_long_word
 from nce_lm.corpus.reading.cleaning import Damage
 from nce_lm.corpus.reading.reader import name_of, read, warn_of_damage
 from nce_lm.corpus.reading.sources import Source
@@ -125,17 +125,19 @@ def _build(
     listed = tokenizer.inventory or None
     if recipe.word_list:
         listed = [tokenizer.fold_case(word) for word in recipe.word_list]
-    counter = Counter()
+    census = Census()
     with (folder / "ids.int32").open("wb+") as file:
-        encoded = encode(text, tokenizer, counter.number, file, workers, progress)
+        encoded = encode(text, tokenizer, census.number, file, workers, progress)
         with progress.task("Building the vocabulary", None):
-            vocabulary = counter.vocabulary(tokenizer.unk, config.vocabulary, listed)
-            counter.renumber(file, vocabulary)
+            counts = census.counts(file)
+            vocabulary = Vocabulary.build(counts, tokenizer.unk, config.vocabulary, listed)
+            census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
     write_text(folder / "vocabulary.tsv", vocabulary.table())
     if definition:
         write_text(folder / "tokenizer.json", definition)
-    facts = {"bytes": text.size, "folded": vocabulary.folded, "long_words": counter.long_words()}
+    long_words = sum(counts[token] for token in filter(is_long_word, counts))
+    facts = {"bytes": text.size, "folded": vocabulary.folded, "long_words": long_words}
     write_json(folder / "facts.json", facts)
 
 

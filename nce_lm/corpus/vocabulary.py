@@ -1,6 +1,7 @@
 """The words that a model knows, by falling count."""
 
-from collections.abc import Collection, Iterable
+from bisect import bisect
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,33 +26,36 @@ class Vocabulary:
     @classmethod
     def build(
         cls,
-        tokens: Iterable[str],
-        counts: Iterable[int],
+        counts: Mapping[str, int],
         unk: str,
         config: VocabularyConfig,
         listed: Collection[str] | None = None,
     ) -> "Vocabulary":
-        """From a corpus's distinct tokens. A `listed` vocabulary takes no account of min_count."""
-        seen = dict(zip(tokens, counts, strict=True))
-        total = sum(seen.values())
-        ends = seen.pop(LINE_END, 0)
-        seen.pop(unk, None)
+        """From a corpus's counts. A `listed` vocabulary takes no account of min_count."""
         if listed is None:
-            kept = {word: count for word, count in seen.items() if count >= config.min_count}
+            words = [word for word, count in counts.items() if count >= config.min_count]
         else:
-            kept = {word: seen.get(word, 0) for word in listed}
-        words = _ranked({w: count for w, count in kept.items() if w != unk and _is_word(w)})
-        kept = {word: kept[word] for word in words[: (config.max_size or 2**31) - 2]}
-        folded = len(seen) - sum(count > 0 for count in kept.values())
-        kept |= {unk: total - ends - sum(kept.values()), END: ends}
-        words = _ranked(kept)
-        return cls(words, np.array([kept[word] for word in words], np.int64), unk, folded)
+            words = list(set(listed))
+        marks = {START, END, LINE_END, unk}
+        words = sorted(
+            w for w in words if len(w) <= MAX_WORD_LENGTH and " " not in w and w not in marks
+        )
+        frequencies = np.array([counts.get(word, 0) for word in words], np.int64)
+        order = np.argsort(-frequencies, kind="stable")[: (config.max_size or 2**31) - 2]
+        words, kept = [words[index] for index in order.tolist()], frequencies[order].tolist()
+        folded = len(counts) - int(np.count_nonzero(kept)) - (LINE_END in counts) - (unk in counts)
+        ends = counts.get(LINE_END, 0)
+        for mark, count in ((END, ends), (unk, sum(counts.values()) - ends - sum(kept))):
+            rank = bisect(range(len(words)), (-count, mark), key=lambda i: (-kept[i], words[i]))
+            words.insert(rank, mark)
+            kept.insert(rank, count)
+        return cls(words, np.array(kept, np.int64), unk, folded)
 
     @classmethod
     def from_table(cls, table: str, unk: str, folded: int) -> "Vocabulary":
         fields = table.split()
         vocabulary = cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
-        if len(fields) % 2 or not {unk, END} <= set(vocabulary.words):
+        if len(fields) % 2 or unk not in vocabulary.words or END not in vocabulary.words:
             raise ValueError("the vocabulary is incomplete")
         return vocabulary
 
@@ -94,12 +98,6 @@ class Vocabulary:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {LINE_END if word == END else word: i for i, word in enumerate(self.words)}
-
-
-def _is_word(token: str) -> bool:
-    return len(token) <= MAX_WORD_LENGTH and token not in (START, END) and " " not in token
-
-
-def _ranked(counts: dict[str, int]) -> list[str]:
-    return sorted(sorted(counts), key=counts.__getitem__, reverse=True)  # stable, so ties by word
+        ids = dict(zip(self.words, range(len(self)), strict=True))
+        ids[LINE_END] = ids.pop(END)
+        return ids

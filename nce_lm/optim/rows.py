@@ -10,24 +10,32 @@ EPSILON = 1e-9
 
 
 class RowRmsProp:
-    """RMSProp with one running mean square for each row. A row ages only when it is touched."""
+    """RMSProp with one running mean square for each row, which ages only when it is touched.
+
+    Weight decay is owed by every row at every step, and paid when the row is next touched. So
+    rare words, which overfit first, shrink as fast as frequent ones.
+    """
 
     def __init__(self, table: Tensor, weight_decay: float) -> None:
         self.table = table
         self.weight_decay = weight_decay
-        # The second column is the running mean of 1, which corrects the first one's bias.
-        self.moments = table.new_zeros(len(table), 2)
+        self.decay_due = 0.0
+        # The mean square; the same mean of 1, which corrects its bias; and the decay paid.
+        self.state = table.new_zeros(len(table), 3)
 
     def step(self, ids: Tensor, gradients: Tensor, rate: float) -> None:
         """An id that repeats must have the same, whole gradient each time."""
-        moments = self.moments.index_select(0, ids).mul_(BETA)
-        squares = torch.linalg.vector_norm(gradients, dim=1).square_()
-        moments[:, 0].add_(squares, alpha=(1 - BETA) / gradients.shape[1])
-        moments[:, 1].add_(1 - BETA)
-        spread = (moments[:, :1] / moments[:, 1:]).sqrt_().add_(EPSILON)
-        rows = self.table.index_select(0, ids).mul_(1 - rate * self.weight_decay)
-        self.table.index_copy_(0, ids, rows.addcdiv_(gradients, spread, value=-rate))
-        self.moments.index_copy_(0, ids, moments)
+        self.decay_due += rate * self.weight_decay
+        state = self.state.index_select(0, ids)
+        square, weight, paid = state.split(1, dim=1)
+        norm = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        square.mul_(BETA).addcmul_(norm, norm, value=(1 - BETA) / gradients.shape[1])
+        weight.mul_(BETA).add_(1 - BETA)
+        rows = self.table.index_select(0, ids).mul_((paid - self.decay_due).exp_())
+        rows.addcdiv_(gradients, (square / weight).sqrt_().add_(EPSILON), value=-rate)
+        paid.fill_(self.decay_due)
+        self.table.index_copy_(0, ids, rows)
+        self.state.index_copy_(0, ids, state)
 
 
 def sum_by_row(

@@ -82,25 +82,35 @@ def _fitted(
             config = updated(config, {key: rounded})
         return float(value_of(config, key))
 
-    trained = epochs * tokens
-    dim = settle("model.dim", _width(trained, vocabulary_size, runtime))
-    settle("model.dropout", _clamp(0.08 * math.log2(epochs / 2), 0, 0.5))
-    settle("noise.samples", 1024 if vocabulary_size > 20000 else 512)
+    trained, passes = epochs * tokens, max(epochs, 1)
+    dim = settle("model.dim", _width(trained, passes, vocabulary_size, runtime))
+    # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
+    crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
+    overfitting = crowding * math.log(passes)
+    settle("model.dropout", min(0.06 * overfitting, 0.5))
+    settle("train.activation_penalty", min(0.1 * overfitting, 1.0))
+    settle("noise.samples", 512 if runtime.is_cpu and dim <= 256 else 2048)
+
     window = settle("train.window", _WINDOW)
-    batch = 2 ** round(math.log2(_clamp(1024 * (trained / 10e6) ** 0.35, 256, 8192)))
+    batch = 2 ** round(math.log2(_clamp(1024 * (trained / 5e6) ** 0.3, 256, 8192)))
     sequences = settle("train.sequences", max(1, round(batch / window)))
     steps = max(trained / (window * sequences), 1)
-    length = min(1, (steps / 2000) ** -0.25)
-    rate = settle("train.learning_rate", 9e-3 * length * (128 / dim) ** 0.5)
-    row_rate = settle("train.row_learning_rate", 3e-2 * length)
-    memory = max(0.5 * steps / max(epochs, 1) ** 0.4, 100)
+
+    calm = min(1, (2000 / steps) ** 0.25)
+    rate = settle("train.learning_rate", 9e-3 * calm * (128 / dim) ** 0.5)
+    row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
+    # Weight decay is set by the number of steps that it takes to forget an update.
+    memory = max(0.5 * steps / passes**0.6, 100)
     settle("train.weight_decay", min(1 / (rate * memory), 10))
     settle("train.row_weight_decay", min(1 / (row_rate * memory), 10))
     return config
 
 
-def _width(trained: float, vocabulary_size: int, runtime: Runtime) -> int:
-    return 128
+def _width(trained: float, passes: float, vocabulary_size: int, runtime: Runtime) -> int:
+    """About the width that does best in the time that it takes, if its table fits with ease."""
+    ideal = 90 * (trained / 3e6) ** 0.25 * passes**0.2
+    fitting = [dim for dim in _WIDTHS if 16 * dim * vocabulary_size < runtime.memory()]
+    return min(fitting or _WIDTHS[:1], key=lambda dim: abs(math.log(dim / ideal)))
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -36,6 +36,7 @@ class Step:
         model.gamma.requires_grad_(self.objective == "binary")
         self.noise = NOISES[plan.noise.name](unigram, plan.noise, runtime.device)
         self.samples = plan.noise.samples
+        self.activation_penalty = train.activation_penalty
         self.dense = Adam(model.parameters(), train.weight_decay or 0.0)
         self.rows = RowRmsProp(model.words.weight, train.row_weight_decay or 0.0)
         self.rates = train.learning_rate, train.row_learning_rate
@@ -61,7 +62,10 @@ class Step:
             hidden, self.state = self.model(inputs.long(), starts, self.state, self.generator)
         hidden, targets = hidden.flatten(0, 1), targets.flatten().long()
         losses = self._softmax if self.objective == "softmax" else self._nce
-        return losses(hidden, targets).mean()
+        loss = losses(hidden, targets).mean()
+        if self.activation_penalty:
+            loss = loss + self.activation_penalty * hidden.float().square().mean()
+        return loss
 
     def _nce(self, hidden: Tensor, targets: Tensor) -> Tensor:
         words, counts = self.noise.draw(self.samples, self.generator), None

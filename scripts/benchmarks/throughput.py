@@ -82,8 +82,9 @@ class PytorchNce(Peer):
 
         super().__init__(corpus, plan)
         self.samples = plan.noise.samples
-        noise = torch.from_numpy(corpus.vocabulary.unigram()).float()
+        noise = torch.from_numpy(corpus.vocabulary.unigram())  # in fp32 it fails its sum check
         self.output = IndexLinear(self.dim, self.size, noise=noise, noise_ratio=self.samples)
+        self.output.float()
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9, fused=True)]

@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus.chunks import Chunk
 from nce_lm.corpus.marks import END, START
@@ -35,6 +37,8 @@ class Damage:
 def clean(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
     damage = Damage()
     _, opens, closes = raw.chunk
+    if config.field is None and opens and closes and _is_clean(raw.chunk.data):
+        return raw.chunk, damage
     lines = _decoded_lines(raw, config, damage)
     if config.field is not None:
         lines = list(_field_lines(lines, raw, config, damage))
@@ -58,6 +62,20 @@ def clean_line(line: str, opens: bool = True, closes: bool = True) -> str:
     if closes:
         return words.removesuffix(END).rstrip()
     return f"{words.rstrip()} " if line[-1:].isspace() else words
+
+
+def _is_clean(data: bytes) -> bool:
+    """A quick test that saves going line by line. It may say no to lines that are clean."""
+    codes = np.frombuffer(data, np.uint8)
+    blank = codes <= ord(" ")
+    if blank[0] or (blank[1:] & blank[:-1]).any() or ((codes < ord(" ")) & (codes != 10)).any():
+        return False
+    if (codes[np.flatnonzero(codes[1:] == ord(">"))] == ord("s")).any():  # <s> or </s>
+        return False
+    if data.isascii():
+        return True
+    text = data.decode(errors="surrogateescape").replace("\n", " ")
+    return text.isprintable() and unicodedata.is_normalized("NFC", text)
 
 
 def _decoded_lines(raw: RawChunk, config: InputConfig, damage: Damage) -> list[str]:

@@ -26,7 +26,8 @@ class Tokenizer(ABC):
     def fold_case(self, text: str) -> str:
         return text.lower() if self.config.lowercase else text
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str, opens_line: bool = True) -> list[str]:
+        """`opens_line` is false for the later pieces of a line that was cut."""
         return self._split(self.fold_case(text))
 
     @abstractmethod

@@ -11,6 +11,11 @@ _SYMBOL = r"[^ \n](?:\p{M}|\p{Emoji_Modifier}|\u200d\p{So}?)*"
 
 
 class Whitespace(Tokenizer):
+    def split(self, text: str, opens_line: bool = True) -> list[str]:
+        tokens = super().split(text)
+        # A word that was cut is far too long to be known, and its first piece has counted for it.
+        return tokens if opens_line or text[0] in " \n" else tokens[1:]
+
     def _split(self, text: str) -> list[str]:
         # The pieces of a long line, and only they, have spaces at their ends.
         text = text.replace("\n", " \n ").strip(" ")

@@ -1,0 +1,35 @@
+"""The code and the docs say the same."""
+
+import ast
+import re
+from pathlib import Path
+
+from nce_lm.config import loading
+from nce_lm.config.settings import KEYS
+
+ROOT = Path(__file__).parents[1]
+
+
+def first_column(page):
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    return [name.strip("/") for cell in cells for name in re.findall("`(.*?)`", cell)]
+
+
+def test_every_key_and_preset_is_documented():
+    assert first_column("configuration.md") == [*loading.presets(), *KEYS]
+
+
+def test_imports_run_one_way_as_the_docs_say():
+    layers = first_column("architecture.md")
+    for path in (ROOT / "nce_lm").rglob("*.py"):
+        layer = path.relative_to(ROOT / "nce_lm").parts[0].removesuffix(".py")
+        if layer.startswith("__"):
+            continue
+        forbidden = [f"nce_lm.{later}" for later in layers[layers.index(layer) + 1 :]]
+        forbidden += ["torch"] if layer in ("cli", "config", "corpus") else []
+        forbidden += ["typer", "rich"] if layer != "cli" else []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = [prefix + alias.name for alias in node.names]
+                assert not [name for name in names if name.startswith(tuple(forbidden))], path
