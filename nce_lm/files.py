@@ -1,8 +1,9 @@
-"""Writes that leave either the old file or the whole new one."""
+"""Writes that leave either the old file or the whole new one, and checks on files."""
 
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,3 +30,13 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def checksum(path: Path) -> int:
+    """CRC-32 of the file. Of one over 128 MiB, only that much is read, spread over it."""
+    size, crc = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for offset in range(0, size, (1 + (size >> 27)) << 20):
+            file.seek(offset)
+            crc = zlib.crc32(file.read(1 << 20), crc)
+    return crc

@@ -95,7 +95,7 @@ def random_model(config, unigram):
 class Chain:
     """A second-order Markov chain, so that a model needs its memory. State 0 ends a line."""
 
-    def __init__(self, size=10):
+    def __init__(self, size=7):
         self.transitions = np.random.default_rng(7).dirichlet(np.full(size, 0.3), (size, size))
         self.transitions[..., 0] = self.transitions[..., 0] * 0.5 + 0.05
         self.transitions[0, 0] = [0, *[1] * (size - 1)]  # no blank lines

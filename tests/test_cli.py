@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import COMMAND, SAMPLE, TINY, run_cli, run_process, write
 
 from nce_lm.scoring.evaluation import Evaluator
@@ -67,8 +68,36 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(traine
 
 def test_a_users_own_files_are_never_replaced():
     write("mine", "data/valid.txt")
-    run_cli("train", SAMPLE, "--out", "data", "--overwrite").refused(1, "not a run", "valid.txt")
+    run_cli("train", SAMPLE, "--out", "data", "--overwrite").refused(
+        1, "not a run's file", "valid.txt"
+    )
     assert Path("data/valid.txt").read_text() == "mine"
+
+
+def test_overwrite_spares_a_users_file_that_has_a_runs_name(trained):
+    shutil.copytree(trained, "run")
+    write("mine", "run/test.txt")
+    run_cli("train", SAMPLE, "--out", "run", "--overwrite").refused(1, "run/test.txt")
+    assert Path("run/test.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("option", ["--valid", "--test", "--out", "--vocab", "--tokenizer", "-q"])
+def test_an_empty_name_does_not_mean_the_working_folder(option):
+    run_cli("train", SAMPLE, option, "").refused(2, "empty")
+
+
+def test_running_out_of_memory_gets_advice_and_spares_the_earlier_run(trained, monkeypatch):
+    shutil.copytree(trained, "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "zeros_like", lambda _: torch.empty(2**55))
+        run_cli("train", SAMPLE, "--out", "run", "--overwrite").refused(1, "out of memory", "--dim")
+    run_cli("eval", "-m", "run").succeeded()
+
+
+def test_an_edited_vocabulary_is_noticed(trained):
+    path = shutil.copytree(trained, Path("run")) / "vocabulary.tsv"
+    path.write_text("".join(sorted(path.read_text().splitlines(keepends=True))))
+    run_cli("eval", "-m", "run").refused(1, "vocabulary.tsv", "changed")
 
 
 def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):

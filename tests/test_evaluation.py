@@ -106,7 +106,7 @@ def test_an_unseen_word_costs_more_than_a_literal_unk(trained):
 
     literal, unseen = evaluate("w1 <unk> w2\n"), evaluate("w1 gibberé w2\n")
     assert (literal["oov"], unseen["oov"], unseen["tokens"], unseen["lines"]) == (0, 1, 4, 1)
-    assert unseen["perplexity"] == pytest.approx(literal["perplexity"] * 11 ** (1 / 4))
+    assert unseen["perplexity"] == pytest.approx(literal["perplexity"] * 8 ** (1 / 4))
     assert unseen["bits_per_byte"] == pytest.approx(4 * math.log2(unseen["perplexity"]) / 15)
     plain = evaluate("w1 gibberé w2\n", "--no-oov-penalty")
     assert plain["perplexity"] == pytest.approx(literal["perplexity"])

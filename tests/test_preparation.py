@@ -1,5 +1,6 @@
 """Held-out text and the cache."""
 
+import io
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 from helpers import prepared, words_of, write
 
 from nce_lm.corpus import cache, preparation
+from nce_lm.corpus.clean_text import CleanText, Span
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.errors import NceLmError
 
@@ -20,7 +22,7 @@ def numbered_lines(lengths):
 
 
 @pytest.mark.parametrize(
-    ("length", "lines"), [(1, 400), (8, 60), (8, 5000), (300, 200), (1500, 40), (60_000, 1)]
+    ("length", "lines"), [(1, 400), (8, 60), (8, 5000), (300, 200), (1500, 150), (60_000, 1)]
 )
 def test_held_out_text_is_spread_over_the_corpus_and_apart_from_it(length, lines):
     rng = random.Random(0)
@@ -33,7 +35,7 @@ def test_held_out_text_is_spread_over_the_corpus_and_apart_from_it(length, lines
     assert sorted(trained + held_out.split()) == sorted(everything)
     assert not set(held_out.split()) & set(corpus.vocabulary.words)
     assert 0.02 < len(held_out) / path.stat().st_size <= 0.0505
-    if length <= 300:
+    if length <= 1500:
         assert set(held_out.splitlines()) <= set(text)
     if len(everything) > 10_000:
         assert len({int(word[1:]) * 3 // len(everything) for word in held_out.split()}) == 3
@@ -55,6 +57,24 @@ def test_holding_out_from_one_line_without_spaces(size):
     held_out = corpus.held_out.read_text().replace("\n", "")
     assert held_out
     assert sorted("".join(words_of(corpus)).replace("</s>", "") + held_out) == sorted(line)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sample_is_never_empty_or_over_budget_and_loses_nothing(seed):
+    rng = random.Random(seed)
+    for _ in range(30):
+        length, glue = rng.choice([1, 10, 500, 9000]), rng.choice([" ", "é"])
+        words = [f"w{index}" for index in range(rng.choice([300, 3000, 20_000]))]
+        data = "".join(w + ("\n" if rng.random() < 1 / length else glue) for w in words).encode()
+        data += b"end\n"
+        text = CleanText(io.BytesIO(data), [Span(0, len(data))])
+        budget = int(len(data) * rng.choice([0.05, 0.5, 0.99]))
+        sample = text.sample(budget, rng.randint(1, 1 + budget // 100))
+        assert 0 < sample.size <= budget
+        assert sample.size + text.without(sample).size == len(data)
+        for part in (sample, text.without(sample)):
+            lines = b"".join(part.blocks()).decode().splitlines()
+            assert all(line and line == line.strip() for line in lines)
 
 
 @pytest.fixture

@@ -20,7 +20,9 @@ from helpers import TINY, prepared, run_cli, run_process, words_of, write
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus import encoding
+from nce_lm.corpus.chunks import Chunk
 from nce_lm.corpus.reading import reader, sources
+from nce_lm.corpus.reading.cleaning import RawChunk, clean
 from nce_lm.errors import NceLmError
 
 if sys.version_info >= (3, 14):
@@ -201,6 +203,8 @@ MESSAGES = {
     "only blank lines": (b"\n \n", "empty"),
     "too small": (b"one two three\n", "3 words", "1,000 bytes", "--valid"),
     "json lines": (RECORDS, "JSON Lines", "--field", "'id', 'text'"),
+    "json lines after an empty record": ("{}\n" + RECORDS, "JSON Lines", "'id', 'text'"),
+    "weights": (b"\x10" + bytes(7) + b'{"a"', "run folders"),
     "long json record": (json.dumps({"url": "", "body": CLEAN * 99}), "--field", "'url', 'body'"),
     "json array": (json.dumps([{"text": CLEAN}], indent=1), "one JSON document", "jq"),
 }
@@ -319,6 +323,16 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     expected = "".join(f"{line}\n" for line in map(_plainly_cleaned, lines) if line)
     with reader.read(sources.find_sources([path]), InputConfig()) as (text, _):
         assert b"".join(text.blocks()).decode() == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(seed):
+    rng = random.Random(seed)
+    for _ in range(2000):
+        text = "".join(rng.choices([*ATOMS, *BLANKS, "\n", "\ufeff", "\x1c"], k=4)) + "\n"
+        raw = RawChunk(Chunk(text.encode()), "source", "utf-8", 1)
+        lines = map(_plainly_cleaned, text.replace("\ufeff", "").split("\n"))
+        assert clean(raw, InputConfig())[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
 
 
 @pytest.mark.parametrize("size", [64, 65, 66, 67, 131])

@@ -68,6 +68,21 @@ def test_a_stream_model_uses_the_line_before():
     assert run_cli("eval", "--json", "--context", "line").json()["perplexity"] > 0.95 * line
 
 
+def test_a_copied_text_keeps_its_files_apart():
+    for index, line in enumerate(SAMPLE.read_text().splitlines()[:20]):
+        write(line, f"valid/{index}")
+    options = "--context", "stream", "--valid", "valid", "--epochs", 3, "--json"
+    report = run_cli("train", SAMPLE, *options).json()
+    for text in ([], ["valid"], ["valid", "--context", "line"]):
+        assert run_cli("eval", *text, "--json").json() == pytest.approx(report["valid"], rel=1e-5)
+
+
+def test_a_model_worse_than_the_unigram_gets_a_warning():
+    rates = "--set", "train.learning_rate=0.5", "--set", "train.row_learning_rate=0.5"
+    assert "frequencies alone" in run_cli("train", SAMPLE, "--epochs", 3, *rates).succeeded().err
+    assert "frequencies alone" not in run_cli("train", SAMPLE, "--epochs", 3).succeeded().err
+
+
 @pytest.mark.parametrize("context", ["line", "stream"])
 def test_one_very_long_line_is_trained_on_and_scored_whole(context):
     path = write("a b c d " * 10_000)
@@ -97,7 +112,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     promised = "valid test vocabulary_size parameters tokens_trained tokens_per_second seconds"
     assert {*promised.split(), "device", "precision", "config"} <= set(report)
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
-    assert report["parameters"] == 11 * 32 + 10 * 32**2 + 5 * 32 + 1
+    assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1
     assert json.loads((trained / "run.json").read_text())["format_version"] == 1
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)

@@ -24,7 +24,13 @@ def command(
     ] = None,
     model: Annotated[
         Path | None,
-        Option("--model", "-m", metavar="DIR", help="Default: the latest run under runs/."),
+        Option(
+            "--model",
+            "-m",
+            metavar="DIR",
+            parser=options.folder,
+            help="Default: the latest run under runs/.",
+        ),
     ] = None,
     context: options.Context = None,
     encoding: options.Encoding = None,

@@ -1,9 +1,10 @@
 """The options that commands share, and how any option becomes a setting."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import BadParameter, Option
 
 from nce_lm.config.schema import Config
 from nce_lm.config.settings import KEYS, updated
@@ -41,6 +42,13 @@ def with_options(config: Config, parameters: Mapping[str, Any]) -> Config:
     if parameters.get("no_oov_penalty"):
         config = updated(config, {"eval.oov_penalty": False})
     return config
+
+
+def folder(value: str) -> Path:
+    """Path("") would mean the working folder."""
+    if not value:
+        raise BadParameter("it is empty. Is a shell variable unset?")
+    return Path(value)
 
 
 def choice(name: str, help: str) -> Any:

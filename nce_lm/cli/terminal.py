@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,7 +39,10 @@ def reporting(quiet: bool) -> Iterator[Progress]:
         raise typer.Exit(error.exit_status) from None
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        log.error(f"{where}{error.strerror or error}. Check the disk's free space and permissions.")
+        log.error(
+            f"{where}{error.strerror or error}. Check the free space and the permissions of the "
+            f"run folder and of the temporary folder, {tempfile.gettempdir()} (TMPDIR)."
+        )
         raise typer.Exit(1) from None
     finally:
         log.removeHandler(handler)

@@ -18,7 +18,9 @@ def command(
     corpus: Annotated[list[str], Argument(help="Files, folders, or - for standard input.")],
     valid: Annotated[Text, Option(metavar="FILE", help="Default: held out of the corpus.")] = None,
     test: Annotated[Text, Option(metavar="FILE", help="Also evaluated at the end.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Default: new, under runs/.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", parser=options.folder, help="Default: new, under runs/.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     epochs: Annotated[float | None, Option(metavar="N", help="Passes; may be a fraction.")] = None,
     time: Annotated[Text, Option(metavar="90s", help="Wall-clock limit: 90s, 15m, 2h.")] = None,

@@ -28,16 +28,19 @@ def _duration(value: str) -> str:
 
 def seconds_in(duration: str) -> float:
     """The seconds in "90", "90s" or "1h30m"; NaN for anything else."""
-    part = r"(\d+(?:\.\d+)?|\.\d+) ?(d|h|min|m|s|$) ?"
+    part = r"(\d+(?:\.\d+)?|\.\d+) ?(d|h|min|m|s) ?"
+    if not re.search("[a-z]", duration):
+        duration += "s"
     if not re.fullmatch(f"(?:{part}){{1,4}}", duration):
         return math.nan
-    units = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+    units = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
     return sum(float(number) * units[unit] for number, unit in re.findall(part, duration))
 
 
 def _encoding(value: str) -> str:
     try:
         "a".encode(value)
+        codecs.getincrementaldecoder(value)("surrogateescape").decode(b"")
     except (LookupError, ValueError):
         raise ValueError("it must be a text encoding such as latin-1, cp1252 or gb18030.") from None
     return codecs.lookup(value).name

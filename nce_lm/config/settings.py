@@ -26,7 +26,7 @@ def updated(config: Config, values: Mapping[str, object], origin: str = "") -> C
         try:
             checked = _checked(value, KEYS[key])
         except ValueError as error:
-            shown = "empty" if value is None else f"{value!r:.80}"
+            shown = "empty" if value in (None, "") else f"{value!r:.80}"
             raise ConfigError(f"{where}{key} cannot be {shown}: {error}") from None
         section, name = key.split(".")
         changed = dataclasses.replace(getattr(config, section), **{name: checked})
@@ -39,6 +39,13 @@ def refuse_contradictions(config: Config) -> None:
         raise ConfigError(
             f"noise.power applies to unigram noise, not to {config.noise.name}. Leave it out."
         )
+    if config.vocabulary.file and config.vocabulary.max_size:
+        raise ConfigError("--vocab fixes the words, so --max-vocab cannot apply. Give only one.")
+    if config.vocabulary.file and config.text.tokenizer == "bpe":
+        raise ConfigError(
+            "--tokenizer bpe learns its own vocabulary, so --vocab cannot apply. To reuse another "
+            "run's subwords, give its tokenizer.json to --tokenizer."
+        )
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -50,7 +57,7 @@ def _checked(value: object, hint: Any) -> object:
     arguments = get_args(hint)
     if NoneType in arguments:
         return None if value is None else _checked(value, arguments[0])
-    if value is None:
+    if value is None or value == "":
         raise ValueError("give it a value, or leave it out.")
     if get_origin(hint) is Annotated:
         base, check = arguments

@@ -11,7 +11,6 @@ import os
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from typing import Any
 
 from nce_lm.corpus.reading.sources import Source
 from nce_lm.errors import NceLmError
-from nce_lm.files import write_json
+from nce_lm.files import checksum, write_json
 
 # Part of every name. Raise it when the same input would be prepared differently.
 FORMAT_VERSION = 1
@@ -113,21 +112,11 @@ def new_entry(key: str) -> Iterator[Path]:
 
 def _manifest_of(folder: Path) -> dict[str, Any]:
     files = {
-        path.name: [path.stat().st_size, _checksum(path)]
+        path.name: [path.stat().st_size, checksum(path)]
         for path in folder.iterdir()
         if path.name != _MANIFEST and not path.name.startswith(".")
     }
     return {"format_version": FORMAT_VERSION, "files": files}
-
-
-def _checksum(path: Path) -> int:
-    """Of the whole file, or of 64 to 128 MiB spread over a larger one, so that it stays quick."""
-    size, checksum = path.stat().st_size, 0
-    with path.open("rb") as file:
-        for offset in range(0, size, max(1, size >> 26) << 20):
-            file.seek(offset)
-            checksum = zlib.crc32(file.read(1 << 20), checksum)
-    return checksum
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

@@ -1,8 +1,10 @@
 """A file of clean text: what the reader makes, and what tokenizers and held-out text start from."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -10,6 +12,7 @@ from nce_lm.corpus.chunks import safe_cut
 from nce_lm.files import atomic
 
 _BLOCK_BYTES = 1 << 20
+_LONG_LINE_BYTES = 1 << 14  # a sample may cut a longer line
 
 
 class Span(NamedTuple):
@@ -25,8 +28,11 @@ class CleanText:
     spans: list[Span] = field(default_factory=list)
 
     @classmethod
-    def whole(cls, file: BinaryIO) -> "CleanText":
-        return cls(file, [Span(0, file.seek(0, 2))])
+    @contextmanager
+    def load(cls, path: Path, lengths: Iterable[int]) -> Iterator["CleanText"]:
+        """Opens what `save` wrote, given what it returned."""
+        with path.open("rb") as file:
+            yield cls(file, list(starmap(Span, pairwise([0, *accumulate(lengths)]))))
 
     @property
     def size(self) -> int:
@@ -43,9 +49,10 @@ class CleanText:
     def blocks(self) -> Iterator[bytes]:
         return (block for document in self.documents() for block in document)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path) -> list[int]:
+        """Returns the length of each document, which the file itself does not show."""
         with atomic(path) as draft, draft.open("wb") as file:
-            file.writelines(self.blocks())
+            return [sum(map(file.write, document)) for document in self.documents()]
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -61,7 +68,7 @@ class CleanText:
             return self
         total = self.spans[-1].end
         block = budget // parts
-        long_line = min(budget // 4, max(8 * block, 4096))
+        long_line = min(budget, total // 2, _LONG_LINE_BYTES)
         spans: list[Span] = []
         left = budget
         for part in range(parts):
@@ -93,6 +100,7 @@ class CleanText:
 
     def _boundary(self, offset: int, reach: int) -> int:
         """The next start of a line or, if none is within reach, the start of a word near by."""
+        offset = min(offset, self.spans[-1].end)
         data = self.read(offset - 1, reach) if offset else b"\n"
         if (newline := data.find(b"\n")) >= 0:
             return offset + newline

@@ -30,8 +30,8 @@ _PUNCTUATION = (
     "punctuation attached to words. Split it off as in the corpus, or train with --tokenizer words"
 )
 _OTHER = (
-    "another language or domain, or too small a corpus. Train on more text like this, "
-    "or with --tokenizer bpe"
+    "another language or domain, or a small vocabulary. Train on more text like this, with a "
+    "lower --min-count, or with --tokenizer bpe"
 )
 
 log = logging.getLogger(__name__)

@@ -38,6 +38,7 @@ class Corpus:
     tokenizer: Tokenizer
     vocabulary: Vocabulary
     held_out: Path | None  # clean text
+    held_out_lengths: list[int]
     key: str  # names the text and the settings that it was prepared with
 
 
@@ -113,10 +114,11 @@ def _build(
     text: CleanText, recipe: _Recipe, folder: Path, workers: int, progress: Progress
 ) -> None:
     config = recipe.config
+    lengths = []
     if recipe.hold_out:
         budget = min(int(HELD_OUT_SHARE * text.size), MAX_HELD_OUT_BYTES)
         held_out = text.sample(budget, parts=min(100, 1 + budget // 500))
-        held_out.save(folder / "held-out.txt")
+        lengths = held_out.save(folder / "held-out.txt")
         text = text.without(held_out)
     definition = recipe.definition or learn_definition(
         config.text, config.vocabulary, text, progress
@@ -137,7 +139,12 @@ def _build(
     if definition:
         write_text(folder / "tokenizer.json", definition)
     long_words = sum(counts[token] for token in filter(is_long_word, counts))
-    facts = {"bytes": text.size, "folded": vocabulary.folded, "long_words": long_words}
+    facts = {
+        "bytes": text.size,
+        "folded": vocabulary.folded,
+        "long_words": long_words,
+        "held_out_lengths": lengths,
+    }
     write_json(folder / "facts.json", facts)
 
 
@@ -160,5 +167,6 @@ def _load(folder: Path, config: Config) -> Corpus:
         tokenizer,
         Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
         held_out if held_out.exists() else None,
+        facts["held_out_lengths"],
         folder.name,
     )

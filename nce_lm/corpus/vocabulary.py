@@ -54,10 +54,7 @@ class Vocabulary:
     @classmethod
     def from_table(cls, table: str, unk: str, folded: int) -> "Vocabulary":
         fields = table.split()
-        vocabulary = cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
-        if len(fields) % 2 or unk not in vocabulary.words or END not in vocabulary.words:
-            raise ValueError("the vocabulary is incomplete")
-        return vocabulary
+        return cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
 
     def table(self) -> str:
         """A line for each word: the word, a tab and its count."""

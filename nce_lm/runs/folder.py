@@ -6,14 +6,14 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.errors import NceLmError
-from nce_lm.files import write_json
+from nce_lm.files import checksum, write_json, write_text
 
 FORMAT_VERSION = 1
 KIND = "language-model"
@@ -35,37 +35,50 @@ class RunFolder:
     def check_usable(self, overwrite: bool) -> None:
         """Refuses a folder that cannot be written, or where writing would lose something."""
         _check_writable(self.path)
-        if self._holds_a_run():
-            if not overwrite:
-                raise NceLmError(
-                    f"{self.path} already holds a run. Choose another --out, or add --overwrite."
-                )
-        elif taken := [file.name for file in self._files() if file.exists()]:
+        earlier = self._earlier_files()
+        if earlier and not overwrite:
             raise NceLmError(
-                f"{self.path} is not a run folder, and a run would replace its {taken[0]}. "
-                "Choose another --out."
+                f"{self.path} already holds a run. Choose another --out, or add --overwrite."
             )
+        inputs = [self.vocabulary, self.tokenizer, self._text("valid"), self._text("test")]
+        for file in (*self._outputs(), *inputs):
+            if file.exists() and file not in earlier:
+                raise NceLmError(
+                    f"{file} is not a run's file, and a run could replace it. "
+                    "Move it, or choose another --out."
+                )
 
-    def begin(self, facts: dict[str, Any], texts: Mapping[str, CleanText]) -> None:
-        """Removes an earlier run's files, and no others, and copies the held-out texts in."""
+    def begin(
+        self, facts: dict[str, Any], files: Mapping[Path, str], texts: Mapping[str, CleanText]
+    ) -> None:
+        """Removes an earlier run's files, and writes those that will never change."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for file in self._files():
+        for file in self._earlier_files():
             if file != self.manifest:
                 file.unlink(missing_ok=True)
-        sizes = {split: sum(map(len, text.blocks())) for split, text in texts.items()}
-        identity = {"format_version": FORMAT_VERSION, "kind": KIND}
-        write_json(self.manifest, {**identity, **facts, "text_bytes": sizes})
-        for split, text in texts.items():
-            text.save(self._text(split))
+        names = [file.name for file in (*files, *map(self._text, texts))]
+        manifest = {"format_version": FORMAT_VERSION, "kind": KIND, **facts}
+        # Claim the names first, so that --overwrite can clear up after a crash.
+        write_json(self.manifest, manifest | {"checksums": dict.fromkeys(names)})
+        for file, content in files.items():
+            write_text(file, content)
+        manifest["documents"] = {
+            split: text.save(self._text(split)) for split, text in texts.items()
+        }
+        manifest["checksums"] = {name: checksum(self.path / name) for name in names}
+        write_json(self.manifest, manifest)
+
+    def read_checked(self, file: Path) -> str:
+        self._check(file)
+        return file.read_bytes().decode()
 
     @contextmanager
     def open_text(self, split: str) -> Iterator[CleanText]:
         """The copy of the "valid" or the "test" text."""
-        with ExitStack() as stack:
-            with self.reading(self._text(split)):
-                text = CleanText.whole(stack.enter_context(self._text(split).open("rb")))
-                if text.size != self.read_manifest()["text_bytes"][split]:
-                    raise ValueError("its size has changed")
+        self._check(self._text(split))
+        with self.reading(self.manifest):
+            lengths = self.read_manifest()["documents"][split]
+        with CleanText.load(self._text(split), lengths) as text:
             yield text
 
     def read_manifest(self) -> dict[str, Any]:
@@ -101,16 +114,24 @@ class RunFolder:
     def _text(self, split: str) -> Path:
         return self.path / f"{split}.txt"
 
-    def _holds_a_run(self) -> bool:
-        with suppress(OSError, ValueError, TypeError):
-            return "format_version" in json.loads(self.manifest.read_bytes())
-        return False
+    def _check(self, file: Path) -> None:
+        with self.reading(self.manifest):
+            expected = self.read_manifest()["checksums"][file.name]
+        with self.reading(file):
+            if checksum(file) != expected:
+                raise ValueError("it has changed since training")
 
-    def _files(self) -> list[Path]:
+    def _outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        model = [self.best, self.last, self.config, self.vocabulary, self.tokenizer]
-        texts = [self._text("valid"), self._text("test")]
-        return [self.report, self.metrics, *model, *texts, self.manifest]
+        return [self.report, self.metrics, self.best, self.last, self.config, self.manifest]
+
+    def _earlier_files(self) -> list[Path]:
+        """Those of the run that is here, if there is one."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = json.loads(self.manifest.read_bytes())
+            if manifest["format_version"]:
+                return self._outputs() + [self.path / Path(n).name for n in manifest["checksums"]]
+        return []
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

@@ -28,11 +28,11 @@ class TrainedModel:
     def begin_run(self, run: RunFolder, corpus_key: str, texts: Mapping[str, CleanText]) -> None:
         """Writes everything but the weights."""
         facts = {"written_by": __version__, "corpus": corpus_key, "folded": self.vocabulary.folded}
-        run.begin(facts, texts)
-        write_text(run.config, loading.dump(self.config))
-        write_text(run.vocabulary, self.vocabulary.table())
+        files = {run.vocabulary: self.vocabulary.table()}
         if self.tokenizer.definition:
-            write_text(run.tokenizer, self.tokenizer.definition)
+            files[run.tokenizer] = self.tokenizer.definition
+        run.begin(facts, files, texts)
+        write_text(run.config, loading.dump(self.config))
 
     @classmethod
     def load(cls, run: RunFolder, device: torch.device) -> "TrainedModel":
@@ -49,13 +49,11 @@ class TrainedModel:
                 raise ValueError(error) from None
             if config.model.dim is None:
                 raise ValueError("it has no model.dim")
-        with run.reading(run.tokenizer):
-            needed = needs_definition(config.text)
-            definition = run.tokenizer.read_bytes().decode() if needed else None
-            tokenizer = make_tokenizer(config.text, definition)
-        with run.reading(run.vocabulary):
-            table = run.vocabulary.read_bytes().decode()
-            vocabulary = Vocabulary.from_table(table, tokenizer.unk, folded)
+        definition = run.read_checked(run.tokenizer) if needs_definition(config.text) else None
+        tokenizer = make_tokenizer(config.text, definition)
+        vocabulary = Vocabulary.from_table(run.read_checked(run.vocabulary), tokenizer.unk, folded)
+        if tokenizer.unk not in vocabulary.words:
+            raise NceLmError(f"{run.config} has been changed: put text.unk back as it was.")
         with run.reading(run.best):
             model = LanguageModel(config.model, len(vocabulary))
             load_checkpoint(model, run.best)

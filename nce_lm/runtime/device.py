@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,10 @@ class Runtime:
             return hardware.allowed_memory()
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 
+    def free_memory(self) -> int:
+        """Other programs may be sharing a GPU."""
+        return self.memory() if self.is_cpu else torch.cuda.mem_get_info(self.device)[0]
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -83,7 +88,11 @@ def set_up(config: RuntimeConfig, *, training: bool) -> Runtime:
     threads = config.threads or hardware.allowed_cores()
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # saturated gates make denormals, which are very slow
+    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # the tokenizers library's pool
     hardware.keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # or an "fp32" LSTM has a 10-bit mantissa
     if config.precision == "auto":
         bf16 = training and _is_fast_at_bf16(device)
     else:
@@ -91,6 +100,20 @@ def set_up(config: RuntimeConfig, *, training: bool) -> Runtime:
         if bf16 and not _is_fast_at_bf16(device):
             log.warning("this device has no fast bf16: --precision fp32 will be much quicker.")
     return Runtime(device, torch.bfloat16 if bf16 else torch.float32, threads)
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in str(error):
+            raise NceLmError(
+                "out of memory. Free some, choose another --device, or train with a lower --dim, "
+                "--max-vocab, -k or train.sequences."
+            ) from None
+        raise
 
 
 def _choose_device(name: str) -> torch.device:

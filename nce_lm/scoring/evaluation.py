@@ -82,5 +82,15 @@ class Evaluator:
         )
 
 
+def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
+    """What an untrained model's `perplexity_known` is."""
+    costs = -np.log(vocabulary.unigram())
+    nats = tokens = 0.0
+    for ids in text.blocks():
+        known = ids[ids != OUT_OF_VOCABULARY]
+        nats, tokens = nats + costs[known].sum(), tokens + len(known)
+    return math.exp(nats / tokens)
+
+
 def _exp(x: float) -> float:
     return math.inf if x > _LARGEST_LOG else math.exp(x)

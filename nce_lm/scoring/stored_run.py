@@ -1,5 +1,6 @@
 """Evaluates a stored run."""
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,10 +13,13 @@ from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import set_up
+from nce_lm.runtime.device import explaining_lack_of_memory, set_up
 from nce_lm.scoring.evaluation import Evaluation, Evaluator
 
+log = logging.getLogger(__name__)
 
+
+@explaining_lack_of_memory()
 def evaluate_run(
     run: RunFolder,
     sources: Sequence[Source],
@@ -29,6 +33,8 @@ def evaluate_run(
     """
     runtime = set_up(config.runtime, training=False)
     trained = TrainedModel.load(run, runtime.device)
+    if config.eval.oov_penalty and not trained.config.eval.oov_penalty:
+        log.info("To match this run's own report, add --no-oov-penalty.")
     with ExitStack() as stack:
         if sources:
             reading = read_for_scoring(sources, config.input, runtime.threads, progress)

@@ -56,7 +56,7 @@ def make_plan(
         while seconds(epochs) > left and epochs * tokens > 1000:
             epochs *= 0.95
     plan = updated(fitted(epochs), {"train.epochs": most})
-    refuse_if_too_large(plan, vocabulary_size, runtime.memory())
+    refuse_if_too_large(plan, vocabulary_size, runtime.free_memory())
     trained = epochs * tokens
     checkpoints = max(_clamp(trained / 500_000, 4, 20), min(trained / 20e6, 200))
     return Plan(plan, epochs, seconds(epochs), round(checkpoints))
@@ -88,7 +88,7 @@ def _fitted(
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = crowding * math.log(passes)
     settle("model.dropout", min(0.06 * overfitting, 0.5))
-    settle("train.activation_penalty", min(0.1 * overfitting, 1.0))
+    settle("train.activation_penalty", min(0.07 * overfitting, 0.5))
     settle("noise.samples", 512 if runtime.is_cpu and dim <= 256 else 2048)
 
     window = settle("train.window", _WINDOW)
@@ -100,7 +100,7 @@ def _fitted(
     rate = settle("train.learning_rate", 9e-3 * calm * (128 / dim) ** 0.5)
     row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
     # Weight decay is set by the number of steps that it takes to forget an update.
-    memory = max(0.5 * steps / passes**0.6, 100)
+    memory = max(0.9 * steps / passes**0.5, 100)
     settle("train.weight_decay", min(1 / (rate * memory), 10))
     settle("train.row_weight_decay", min(1 / (row_rate * memory), 10))
     return config

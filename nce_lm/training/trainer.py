@@ -24,8 +24,8 @@ from nce_lm.progress import SILENT, Progress
 from nce_lm.runs.checkpoints import load_checkpoint
 from nce_lm.runs.folder import FORMAT_VERSION, RunFolder, check_can_make_run, new_run
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import Runtime, set_up
-from nce_lm.scoring.evaluation import Evaluator
+from nce_lm.runtime.device import Runtime, explaining_lack_of_memory, set_up
+from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
 from nce_lm.scoring.normalisers import Shortlist
 from nce_lm.training.budget import Budget
 from nce_lm.training.costs import Speed, batch_tokens
@@ -52,6 +52,7 @@ class Job:
     overwrite: bool = False
 
 
+@explaining_lack_of_memory()
 def train(
     job: Job, config: Config, progress: Progress = SILENT, started: float | None = None
 ) -> dict[str, Any]:
@@ -71,7 +72,9 @@ def train(
     with ExitStack() as stack:
         # These are small, so a mistake in one should not wait for the corpus.
         texts = {
-            split: stack.enter_context(read_for_scoring(found, config.input, runtime.threads))
+            split: stack.enter_context(
+                read_for_scoring(found, config.input, runtime.threads, progress)
+            )
             for split, found in given.items()
         }
         hold_out = "valid" not in texts
@@ -79,7 +82,8 @@ def train(
             sources, config, hold_out=hold_out, workers=runtime.threads, progress=progress
         )
         if corpus.held_out:
-            texts["valid"] = CleanText.whole(stack.enter_context(corpus.held_out.open("rb")))
+            opened = CleanText.load(corpus.held_out, corpus.held_out_lengths)
+            texts["valid"] = stack.enter_context(opened)
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         plan = make_plan(config, *shape, runtime, time.monotonic() - started)
         model = LanguageModel.untrained(
@@ -88,14 +92,15 @@ def train(
         trained = TrainedModel(
             plan.config, corpus.tokenizer, corpus.vocabulary, model.to(runtime.device)
         )
-        # Only now, when nothing can be refused any more, is an earlier run replaced.
+        step = Step(model, corpus.vocabulary.unigram(), plan.config, runtime)
+        # Only now, with the corpus read and the model in memory, is an earlier run replaced.
         run = RunFolder(job.out) if job.out else new_run(sources[0].path)
         run.check_usable(job.overwrite)
         trained.begin_run(run, corpus.key, texts)
 
     session = _Session(run, corpus, plan, trained, runtime, progress)
     held_out = {split: session.encode(split) for split in paths if split in texts}
-    return session.close(session.fit(held_out, started), held_out)
+    return session.close(session.fit(step, held_out, started), held_out)
 
 
 @dataclass(frozen=True)
@@ -112,10 +117,10 @@ class _Session:
         with self.run.open_text(split) as text:
             name = "the test text" if split == "test" else "the held-out text"
             return encode_for_scoring(
-                text, name, corpus.tokenizer, corpus.vocabulary, self.runtime.threads
+                text, name, corpus.tokenizer, corpus.vocabulary, self.runtime.threads, self.progress
             )
 
-    def fit(self, held_out: dict[str, EncodedText], started: float) -> Monitor:
+    def fit(self, step: Step, held_out: dict[str, EncodedText], started: float) -> Monitor:
         config, model, text = self.plan.config, self.trained.model, self.corpus.text
         vocabulary, runtime = self.corpus.vocabulary, self.runtime
         assert config.train.window and config.train.sequences
@@ -123,10 +128,8 @@ class _Session:
         with self.run.open_text("valid") as valid:
             share = _WATCHED_TOKENS / len(held_out["valid"].ids)
             watched = encode_sample(valid, share, self.corpus.tokenizer, vocabulary)
-        unigram = vocabulary.unigram()
-        shortlist = Shortlist(model, unigram, _SHORTLIST_SIZE, runtime)
+        shortlist = Shortlist(model, vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
         estimate = self._evaluator(runtime, shortlist)
-        step = Step(model, unigram, config, runtime)
         shape = config.train.window, config.train.sequences
         data = batches(text, vocabulary.end_id, config.model.context, *shape, config.train.seed)
         monitor = Monitor(
@@ -172,6 +175,12 @@ class _Session:
             with self.progress.task(f"Evaluating {split}", len(text.ids)) as update:
                 report[split] = asdict(self._evaluator(runtime)(text, update))
             write_json(self.run.report, report)
+        unigram = unigram_perplexity(held_out["valid"], self.corpus.vocabulary)
+        if report["valid"]["perplexity_known"] > 1.05 * unigram:
+            log.warning(
+                f"on known words the model is worse than their frequencies alone ({unigram:,.1f}). "
+                "Lower the learning rates, or check that the held-out text is like the corpus."
+            )
         return report
 
     def _evaluator(self, runtime: Runtime, shortlist: Shortlist | None = None) -> Evaluator:

@@ -70,12 +70,17 @@ class Bench:
     def seconds_per_call(self, call: Callable[[], object]) -> float:
         """The median over about `seconds`, after a call to warm up."""
         times: list[float] = []
-        while sum(times[1:]) < self.seconds or len(times) < 3:
+        while sum(times[1:]) < self.seconds or len(times) < 2:
             start = time.perf_counter()
             call()
             self.runtime.synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times[1:])
+
+    def seconds_in_turns(self, *calls: Callable[[], object]) -> list[float]:
+        """For each call. They take turns, so that a machine's slow spells fall on all alike."""
+        rounds = [[self.seconds_per_call(call) for call in calls] for _ in range(3)]
+        return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -96,29 +96,47 @@ class PytorchNce(Peer):
         return self.output(targets, hidden)
 
 
+class NetworkAlone(Peer):
+    """No output layer and no word updates: what any trainer of this network has to spend."""
+
+    def __init__(self, corpus: Corpus, plan: Config) -> None:
+        super().__init__(corpus, plan)
+        self.embedding.requires_grad_(False)
+
+    def logits_per_token(self) -> int:
+        return 8 * self.dim
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return hidden.square().mean()
+
+
 def run(bench: Bench) -> None:
     corpus = bench.prepare(bench.train)
     plan = bench.plan(corpus)
-    ours = batch_tokens(plan) / bench.seconds_per_call(bench.stepper(corpus, plan))
-    show(
-        "nce-lm",
-        f"{ours:7,.0f} tokens/s at its default batch of {batch_tokens(plan):,}; "
-        f"V = {len(corpus.vocabulary):,}, width {plan.model.dim}, k = {plan.noise.samples:,}",
-    )
+    ours, batch = bench.stepper(corpus, plan), batch_tokens(plan)
+    print(f"V = {len(corpus.vocabulary):,}, width {plan.model.dim}, k = {plan.noise.samples:,}")
     peers = {
         "full softmax": FullSoftmax,
         "adaptive softmax": AdaptiveSoftmax,
         "pytorch-nce": PytorchNce,
+        "the network alone, a ceiling": NetworkAlone,
     }
     for name, kind in peers.items():
         if kind is PytorchNce and not importlib.util.find_spec("nce"):
             show(name, "skipped: not installed")
             continue
-        speeds = _speeds(bench, corpus, kind(corpus, plan).to(bench.runtime.device))
+        peer = kind(corpus, plan).to(bench.runtime.device)
+        speeds = _speeds(bench, corpus, peer)
         fastest = max(speeds, key=speeds.__getitem__)
-        speed = speeds[fastest]
-        show(name, f"{speed:7,.0f} tokens/s at {fastest:,}; nce-lm is {ours / speed:.1f}x as fast")
-        show("", "; ".join(f"{batch:,}: {speed:,.0f}" for batch, speed in speeds.items()))
+        theirs = _stepper(bench, corpus, peer, fastest // _WINDOW)
+        our_seconds, their_seconds = bench.seconds_in_turns(ours, theirs)
+        our_speed, their_speed = batch / our_seconds, fastest / their_seconds
+        show(
+            name,
+            f"{their_speed:,.0f} tokens/s at a batch of {fastest:,}; nce-lm {our_speed:,.0f} at "
+            f"{batch:,}, {our_speed / their_speed:.2f}x",
+        )
+        show("  by batch size", "; ".join(f"{n:,}: {speed:,.0f}" for n, speed in speeds.items()))
 
 
 def _speeds(bench: Bench, corpus: Corpus, peer: Peer) -> dict[int, float]:

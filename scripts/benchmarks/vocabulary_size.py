@@ -1,7 +1,5 @@
 """the time of a step on Zipf text, with the same network and k, as the vocabulary grows"""
 
-import statistics
-
 import numpy as np
 
 from benchmarks.harness import Bench, show
@@ -14,8 +12,7 @@ _LINES, _LINE_WORDS = 200_000, 20
 def run(bench: Bench) -> None:
     plan = bench.plan(bench.prepare(bench.train))
     steppers = [bench.stepper(_zipf_corpus(bench, size), plan) for size in _SIZES]
-    rounds = [[bench.seconds_per_call(stepper) for stepper in steppers] for _ in range(3)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    times = bench.seconds_in_turns(*steppers)
     for size, seconds in zip(_SIZES, times, strict=True):
         show(f"V = {size:,}", f"{seconds * 1e3:.1f} ms, {seconds / times[0]:.2f}x")
 

@@ -125,7 +125,7 @@ def _field_lines(
                 if config.errors != "skip":
                     raise NceLmError(
                         f"{raw.source}, line {number} {error}. "
-                        "Check --field, or pass over such records with --errors skip."
+                        "--field applies to every file given; --errors skip skips bad records."
                     ) from None
                 damage.skipped_lines += 1
 

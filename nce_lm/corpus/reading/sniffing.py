@@ -17,6 +17,7 @@ _BINARY_FORMATS = (
     (rb".{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
     (rb"PAR1\x15", "a Parquet file", "Export it as JSON Lines, and use --field."),
+    (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
 )
 
@@ -48,19 +49,18 @@ def refuse_json(head: bytes, name: str) -> None:
     """Refuses JSON that was given without --field, whose syntax would be learnt as words."""
     text = head[:65536].decode(errors="replace").lstrip("\ufeff \t\r\n")
     key = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
-    if not re.match(rf"(\[\s*)?\{{\s*{key}", text):
-        return
-    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
-    if text.startswith("[") or lines[0] == "{":
+    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{key}", text):
         raise NceLmError(
             f"{name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
             "example with jq -c '.[]', and name the text's field with --field."
         )
-    if 2 * sum(line.startswith("{") for line in lines) >= len(lines):
+    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
+    records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
+    if records and 2 * len(records) >= len(lines):
         try:
-            fields = list(json.loads(lines[0]))
+            fields = list(json.loads(records[0]))
         except (ValueError, RecursionError):  # the record runs on past the head
-            fields = re.findall(key, lines[0])
+            fields = re.findall(key, records[0])
         raise NceLmError(
             f"{name} seems to be JSON Lines. Name the text's field with --field. "
             f"Its fields are: {listed(fields)}."

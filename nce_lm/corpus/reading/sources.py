@@ -34,6 +34,8 @@ def find_sources(paths: Iterable[str | Path]) -> list[Source]:
     """Expands folders and checks every file, so that a bad path fails before any long work."""
     sources: list[Source] = []
     for path in paths:
+        if not path:
+            raise ConfigError("a file name is empty. Is a shell variable unset?")
         if str(path) == "-":
             sources.append(_standard_input())
         elif found := list(_expand(Path(path), frozenset())):
