@@ -1,4 +1,8 @@
-"""Fits the settings that the user left open to the corpus, the device and the budget."""
+"""Fits the settings that the user left open to the corpus, the device and the budget.
+
+The constants were chosen on validation text, for English corpora of 0.1 to 16 million words on a
+CPU. Beyond that they are extrapolations.
+"""
 
 import logging
 import math
@@ -12,13 +16,15 @@ from nce_lm.training.costs import Speed, refuse_if_too_large
 
 _WIDTHS = 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _WINDOW = 32
+# More passes than this only learn a corpus by heart, however much time there is.
+_USEFUL_EPOCHS = 40
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with nothing left open but one of the two budgets
+    config: Config  # with nothing left open
     epochs: float  # an estimate under a time limit
     seconds: float  # an estimate
     checkpoints: int
@@ -44,7 +50,7 @@ def make_plan(
 
     most = config.train.epochs
     if most is None:
-        most = _useful_epochs(tokens) if config.train.time else _default_epochs(tokens)
+        most = _USEFUL_EPOCHS if config.train.time else _default_epochs(tokens)
     epochs = most
     if config.train.time:
         left = seconds_in(config.train.time) - elapsed
@@ -63,12 +69,7 @@ def make_plan(
 
 
 def _default_epochs(tokens: int) -> float:
-    return _clamp(round(10 * (1e6 / tokens) ** 0.7), 1, 20)
-
-
-def _useful_epochs(tokens: int) -> float:
-    """More passes than this only learn the corpus by heart, however much time there is."""
-    return 40
+    return _clamp(round(8 * (1e6 / tokens) ** 0.7), 1, 20)
 
 
 def _fitted(
@@ -86,9 +87,9 @@ def _fitted(
     dim = settle("model.dim", _width(trained, passes, vocabulary_size, runtime))
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
-    overfitting = crowding * math.log(passes)
-    settle("model.dropout", min(0.06 * overfitting, 0.5))
-    settle("train.activation_penalty", min(0.07 * overfitting, 0.5))
+    overfitting = max(crowding * math.log(passes) - 0.5, 0)
+    settle("model.dropout", min(0.065 * overfitting, 0.5))
+    settle("train.activation_penalty", min(0.08 * overfitting, 0.5))
     settle("noise.samples", 512 if runtime.is_cpu and dim <= 256 else 2048)
 
     window = settle("train.window", _WINDOW)
