@@ -2,7 +2,7 @@ import logging
 
 import pytest
 import torch
-from helpers import Chain, run_cli
+from helpers import PLAIN_CPU, Chain, run_cli
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,5 +39,5 @@ def trained(chain_files, tmp_path_factory):
     """A finished run. Copy it before changing it."""
     run = tmp_path_factory.mktemp("trained") / "run"
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
-    run_cli("train", *files, "--dim", 32, "--epochs", 1, "--out", run).succeeded()
+    run_cli("train", *files, "--dim", 32, "--epochs", 1, "--out", run, *PLAIN_CPU).succeeded()
     return run

@@ -19,6 +19,7 @@ from nce_lm.runtime.device import Runtime
 COMMAND = [sys.executable, "-m", "nce_lm"]
 CPU = Runtime(torch.device("cpu"))
 SAMPLE = Path(__file__).parents[1] / "data" / "sample.txt"
+PLAIN_CPU = "--device", "cpu", "--precision", "fp32"
 TINY = "--dim", "8", "--epochs", "0.2"
 
 

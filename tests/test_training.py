@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, SAMPLE, TINY, run_cli, settings, write
+from helpers import CPU, PLAIN_CPU, SAMPLE, TINY, run_cli, settings, write
 from safetensors.torch import load_file
 
 from nce_lm.config import loading
@@ -100,7 +100,7 @@ def test_the_seed_and_the_stored_configuration_fix_the_weights(chain_files):
         run_cli("train", chain_files / "small.txt", "--out", name, *options).succeeded()
         return torch.cat([x.flatten() for x in load_file(f"{name}/last.safetensors").values()])
 
-    options = "--dim", 16, "--epochs", 3, "--set", "model.dropout=0.2"
+    options = "--dim", 16, "--epochs", 3, "--set", "model.dropout=0.2", "--device", "cpu"
     first = weights("first", *options)
     assert torch.equal(first, weights("again", *options))
     assert torch.equal(first, weights("copy", "--config", "first/config.yaml"))
@@ -126,7 +126,7 @@ def test_the_best_checkpoint_is_the_one_that_is_reported_and_used():
     unregularised = [
         f"--set={key}=0" for key in KEYS if key.endswith(("decay", "dropout", "n_penalty"))
     ]
-    options = "--epochs", 40, "--dim", 64, "--out", "run", "--json", *unregularised
+    options = "--epochs", 40, "--dim", 64, "--out", "run", "--json", *unregularised, *PLAIN_CPU
     report = run_cli("train", SAMPLE, *options).json()
     curve = [row["valid_perplexity"] for row in metrics_of("run") if "valid_perplexity" in row]
     assert report["best_step"] < report["steps"]
@@ -178,8 +178,10 @@ def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoi
     budget = Budget(plan, corpus_tokens=1000, started=100)
     now = 109.0
     assert (budget.spent(1), budget.spent(50), budget.spent(100)) == (0.25, 0.5, 1)
+    assert budget.affords_checkpoint()
     budget.reserve(2)
     now = 122.0
+    assert not budget.affords_checkpoint()
     assert budget.spent(1) == 1
 
 

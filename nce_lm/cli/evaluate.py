@@ -13,7 +13,8 @@ from nce_lm.cli.results import print_evaluations, print_json
 from nce_lm.cli.terminal import log, reporting
 from nce_lm.config.schema import Config
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
-from nce_lm.runs.folder import RunFolder, latest_run
+from nce_lm.runs.folder import RunFolder
+from nce_lm.runs.locating import latest_run
 
 
 def command(

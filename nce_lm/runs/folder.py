@@ -1,13 +1,10 @@
-"""Where a run's files are, and how a run folder is made and found."""
+"""Where a run's files are, and the checks on them."""
 
 import json
 import os
-import re
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,6 @@ from nce_lm.files import checksum, write_json, write_text
 
 FORMAT_VERSION = 1
 KIND = "language-model"
-RUNS = Path("runs")
 
 
 class RunFolder:
@@ -34,7 +30,7 @@ class RunFolder:
 
     def check_usable(self, overwrite: bool) -> None:
         """Refuses a folder that cannot be written, or where writing would lose something."""
-        _check_writable(self.path)
+        check_writable(self.path)
         earlier = self._earlier_files()
         if earlier and not overwrite:
             raise NceLmError(
@@ -142,36 +138,7 @@ def refuse_newer_format(version: int, path: Path) -> None:
         )
 
 
-def check_can_make_run() -> None:
-    _check_writable(RUNS)
-
-
-def new_run(corpus: Path | None) -> RunFolder:
-    """A folder under runs/ that no other process has taken, named after the corpus and the time."""
-    label = re.sub(r"\W+", "-", corpus.name.partition(".")[0] if corpus else "stdin")[:40]
-    name = f"{label or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
-    RUNS.mkdir(exist_ok=True)
-    for attempt in count(1):
-        path = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
-        with suppress(FileExistsError):
-            path.mkdir()
-            break
-    return RunFolder(path)
-
-
-def latest_run() -> RunFolder:
-    """The language model under runs/ that finished last."""
-    runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
-    if finished := [run for run in runs if run.report.is_file()]:
-        return max(finished, key=lambda run: run.report.stat().st_mtime_ns)
-    unfinished = [run.path for run in runs if run.best.is_file()]
-    raise NceLmError(
-        f"there is no finished run under {RUNS}/. Make one with `nce-lm train CORPUS`, or name "
-        "one with --model" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
-    )
-
-
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     try:
         existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=existing).close()

@@ -33,7 +33,7 @@ def fit(
             monitor.add(step(next(batches), rate_factor(spent)))
             before, spent = spent, max(spent, budget.spent(monitor.steps))
             stopping = spent == 1 or bool(signals)
-            if stopping or _crossed(before, spent, checkpoints):
+            if stopping or (_crossed(before, spent, checkpoints) and budget.affords_checkpoint()):
                 budget.reserve(monitor.checkpoint())
             elif _crossed(before, spent, _METRICS_ROWS):
                 monitor.collect()

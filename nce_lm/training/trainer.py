@@ -1,44 +1,27 @@
 """A whole run: from the user's files to a run folder and its report."""
 
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.config.settings import refuse_contradictions
-from nce_lm.corpus.batches import batches
 from nce_lm.corpus.clean_text import CleanText
-from nce_lm.corpus.encoding import EncodedText
-from nce_lm.corpus.held_out import encode_for_scoring, encode_sample, read_for_scoring
-from nce_lm.corpus.preparation import Corpus, prepare
+from nce_lm.corpus.held_out import read_for_scoring
+from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
-from nce_lm.errors import Interrupted
-from nce_lm.files import write_json
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.progress import SILENT, Progress
-from nce_lm.runs.checkpoints import load_checkpoint
-from nce_lm.runs.folder import FORMAT_VERSION, RunFolder, check_can_make_run, new_run
+from nce_lm.runs.folder import RunFolder, check_writable
+from nce_lm.runs.locating import RUNS, new_run
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import Runtime, explaining_lack_of_memory, set_up
-from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
-from nce_lm.scoring.normalisers import Shortlist
-from nce_lm.training.budget import Budget
-from nce_lm.training.costs import Speed, batch_tokens
-from nce_lm.training.loop import fit
-from nce_lm.training.monitor import Monitor
-from nce_lm.training.plan import Plan, make_plan
+from nce_lm.runtime.device import explaining_lack_of_memory, set_up
+from nce_lm.training.plan import make_plan
+from nce_lm.training.session import Session
 from nce_lm.training.step import Step
-
-# Validation during training is an estimate, from this much text and this many words.
-_WATCHED_TOKENS = 20_000
-_SHORTLIST_SIZE = 4096
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,7 +49,7 @@ def train(
     if job.out:
         RunFolder(job.out).check_usable(job.overwrite)
     else:
-        check_can_make_run()
+        check_writable(RUNS)
     runtime = set_up(config.runtime, training=True)
 
     with ExitStack() as stack:
@@ -98,119 +81,6 @@ def train(
         run.check_usable(job.overwrite)
         trained.begin_run(run, corpus.key, texts)
 
-    session = _Session(run, corpus, plan, trained, runtime, progress)
+    session = Session(run, corpus, plan, trained, runtime, progress)
     held_out = {split: session.encode(split) for split in paths if split in texts}
     return session.close(session.fit(step, held_out, started), held_out)
-
-
-@dataclass(frozen=True)
-class _Session:
-    run: RunFolder
-    corpus: Corpus
-    plan: Plan
-    trained: TrainedModel
-    runtime: Runtime
-    progress: Progress
-
-    def encode(self, split: str) -> EncodedText:
-        corpus = self.corpus
-        with self.run.open_text(split) as text:
-            name = "the test text" if split == "test" else "the held-out text"
-            return encode_for_scoring(
-                text, name, corpus.tokenizer, corpus.vocabulary, self.runtime.threads, self.progress
-            )
-
-    def fit(self, step: Step, held_out: dict[str, EncodedText], started: float) -> Monitor:
-        config, model, text = self.plan.config, self.trained.model, self.corpus.text
-        vocabulary, runtime = self.corpus.vocabulary, self.runtime
-        assert config.train.window and config.train.sequences
-        self._announce(held_out)
-        with self.run.open_text("valid") as valid:
-            share = _WATCHED_TOKENS / len(held_out["valid"].ids)
-            watched = encode_sample(valid, share, self.corpus.tokenizer, vocabulary)
-        shortlist = Shortlist(model, vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
-        estimate = self._evaluator(runtime, shortlist)
-        shape = config.train.window, config.train.sequences
-        data = batches(text, vocabulary.end_id, config.model.context, *shape, config.train.seed)
-        monitor = Monitor(
-            model, self.run, lambda: estimate(watched).perplexity, batch_tokens(config), started
-        )
-        budget = Budget(config, len(text.ids), started)
-        with self.progress.task("Training", 1) as update:
-            signal = fit(step, data, budget, monitor, self.plan.checkpoints, update)
-        if signal:
-            raise Interrupted(signal, f"The model so far is saved in {self.run.path}")
-        return monitor
-
-    def close(self, monitor: Monitor, held_out: dict[str, EncodedText]) -> dict[str, Any]:
-        """Evaluates exactly. A report is written first, so that the run counts as finished."""
-        config, model, size = self.plan.config, self.trained.model, len(self.corpus.vocabulary)
-        report: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "run": str(self.run.path),
-            "valid": None,
-            "test": None,
-            "vocabulary_size": size,
-            "parameters": model.parameter_count(),
-            "corpus_tokens": len(self.corpus.text.ids),
-            "tokens_trained": monitor.tokens,
-            "steps": monitor.steps,
-            "best_step": monitor.best_step,
-            "tokens_per_second": monitor.tokens_per_second,
-            "seconds": monitor.seconds,
-            "device": str(self.runtime.device),
-            "precision": self.runtime.precision,
-            "threads": self.runtime.threads,
-            "config": asdict(config),
-        }
-        write_json(self.run.report, report)
-        runtime = set_up(config.runtime, training=False)
-        tokens = sum(len(text.ids) for text in held_out.values())
-        seconds = units.duration(Speed(runtime).evaluation(config, size, tokens))
-        log.info(f"The model is ready in {self.run.path}. Exact evaluation takes about {seconds}.")
-        if monitor.best_step != monitor.steps:
-            log.info(f"It did best at step {monitor.best_step:,} of {monitor.steps:,}.")
-            load_checkpoint(model, self.run.best)
-        for split, text in held_out.items():
-            with self.progress.task(f"Evaluating {split}", len(text.ids)) as update:
-                report[split] = asdict(self._evaluator(runtime)(text, update))
-            write_json(self.run.report, report)
-        unigram = unigram_perplexity(held_out["valid"], self.corpus.vocabulary)
-        if report["valid"]["perplexity_known"] > 1.05 * unigram:
-            log.warning(
-                f"on known words the model is worse than their frequencies alone ({unigram:,.1f}). "
-                "Lower the learning rates, or check that the held-out text is like the corpus."
-            )
-        return report
-
-    def _evaluator(self, runtime: Runtime, shortlist: Shortlist | None = None) -> Evaluator:
-        config, trained = self.plan.config, self.trained
-        return Evaluator(
-            trained.model,
-            trained.vocabulary,
-            config.model.context,
-            runtime,
-            config.eval.oov_penalty,
-            shortlist,
-        )
-
-    def _announce(self, held_out: dict[str, EncodedText]) -> None:
-        config, corpus = self.plan.config, self.corpus
-        model = config.model
-        source = "held out" if corpus.held_out else "for validation"
-        objective = "the full softmax"
-        if config.objective.name != "softmax":
-            objective = (
-                f"{config.objective.name} NCE with {config.noise.samples:,} "
-                f"{config.noise.name} noise words"
-            )
-        for label, line in {
-            "Corpus": f"{len(corpus.text.ids):,} tokens, a vocabulary of "
-            f"{len(corpus.vocabulary):,}; {len(held_out['valid'].ids):,} {source}",
-            "Model": f"{model.arch}, {model.layers} x {model.dim}, dropout {model.dropout:g}, "
-            f"{self.trained.model.parameter_count():,} parameters",
-            "Loss": objective,
-            "Budget": f"{self.plan.describe_budget()} on {self.runtime.describe()}",
-            "Run": str(self.run.path),
-        }.items():
-            log.info(f"{label:<7}{line}")
