@@ -90,9 +90,10 @@ def test_form_gives_the_ids_of_the_clean_file(form, monkeypatch):
             json.dumps({"text": CLEAN.replace(" ", "\u2028")}, ensure_ascii=False),
             "input.field=text",
         ),
+        (RECORDS.replace('"}', '\\u0000"}'), "input.field=text"),
         (gzip.compress(RECORDS.encode("utf-16")), "input.field=text"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_option_gives_the_ids_of_the_clean_file(content, assignment):
     assert words_of(prepared(write(content), assignment)) == WORDS
@@ -234,6 +235,11 @@ def test_bad_record_gets_a_message_or_is_skipped(record, caplog):
     outcome.refused(1, "corpus.txt, line 61", BAD_RECORDS[record], "--errors skip")
     assert words_of(prepared(path, "input.field=text", "input.errors=skip")) == WORDS * 2
     assert "skipped 1 unreadable line." in caplog.text
+
+
+def test_a_json_array_is_named_even_with_a_field():
+    path = write(json.dumps([{"text": CLEAN}]))
+    run_cli("train", path, "--field", "text").refused(1, "one JSON document", "jq")
 
 
 def test_text_that_only_looks_like_something_else_is_read():

@@ -5,7 +5,7 @@ from nce_lm.config.schema import Config
 from nce_lm.errors import NceLmError
 from nce_lm.runtime.device import Runtime
 
-_EFFICIENCY = 0.8  # of the device's speed at a plain matrix product
+_EFFICIENCY = 0.65  # of the device's speed at a plain matrix product
 _CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
 _CPU_SECONDS_PER_SCORE = 5e-10
 _ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels

@@ -120,7 +120,7 @@ def _field_lines(
     for number, record in enumerate(records, raw.line):
         if record := record.lstrip("\ufeff").strip():
             try:
-                yield from _field_of(record, config, damage).split("\n")
+                yield from _field_of(record, config, damage).replace("\0", " ").split("\n")
             except ValueError as error:
                 if config.errors != "skip":
                     raise NceLmError(

@@ -46,8 +46,7 @@ def decode(
         head, blocks = _peek(_transcode(blocks, encoding), source)
     if source.size is not None and b"\r" in head and b"\n" not in head:
         blocks = (block.replace(b"\r", b"\n") for block in blocks)
-    if config.field is None:
-        sniffing.refuse_json(head, source.name)
+    sniffing.refuse_json(head, source.name, config.field)
     return encoding, blocks
 
 

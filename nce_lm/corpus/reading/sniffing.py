@@ -45,8 +45,8 @@ def refuse_non_text(head: bytes, name: str) -> None:
     )
 
 
-def refuse_json(head: bytes, name: str) -> None:
-    """Refuses JSON that was given without --field, whose syntax would be learnt as words."""
+def refuse_json(head: bytes, name: str, field: str | None) -> None:
+    """Refuses JSON whose syntax would be learnt as words: any but JSON Lines with a field."""
     text = head[:65536].decode(errors="replace").lstrip("\ufeff \t\r\n")
     key = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
     if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{key}", text):
@@ -56,7 +56,7 @@ def refuse_json(head: bytes, name: str) -> None:
         )
     lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
     records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
-    if records and 2 * len(records) >= len(lines):
+    if field is None and records and 2 * len(records) >= len(lines):
         try:
             fields = list(json.loads(records[0]))
         except (ValueError, RecursionError):  # the record runs on past the head

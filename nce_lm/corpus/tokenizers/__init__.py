@@ -1,5 +1,6 @@
 """Clean text to tokens."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from nce_lm.config.schema import TextConfig, VocabularyConfig
@@ -23,6 +24,7 @@ _BPE = "bpe"
 _BPE_SAMPLE_BYTES = 16 << 20
 
 
+@lru_cache(maxsize=1)  # a large definition takes seconds to load
 def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
     if definition is None:
         return _PLAIN[config.tokenizer](config)
@@ -63,6 +65,7 @@ def learn_definition(
     sample = plain.fold_case(b"".join(text.sample(_BPE_SAMPLE_BYTES, 1024).blocks()).decode())
     for mark in (plain.unk, START, END):
         sample = sample.replace(f" {mark}", "").replace(f"\n{mark}", "\n")
-    size = vocabulary.max_size or min(max(text.size // 500, 2000), 32000)
+    # Scripts with thousands of characters need room for merges too.
+    size = vocabulary.max_size or min(max(text.size // 500, 2 * len(set(sample)), 2000), 32000)
     with progress.task("Learning subwords", None):
         return subword.learn_bpe(sample.split("\n"), size - 2, vocabulary.min_count)

@@ -1,6 +1,7 @@
 """Subword tokenizers: the only module that knows the `tokenizers` library."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,7 @@ from nce_lm.errors import ConfigError, NceLmError
 MIN_BPE_SIZE = 300
 MAX_DEFINITION_BYTES = 256 << 20
 
+_BLANK = re.compile(r"\s")  # what str.split takes for white space
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # No merge crosses these units. Their length is bounded for scripts that have no spaces.
 _BPE_UNIT = (
@@ -44,8 +46,7 @@ class Subwords(Tokenizer):
         if isinstance(backend.model, models.BPE):
             backend.model.dropout = None
         self._names = {
-            index: regex.sub(r"[\s\x1c-\x1f]", SPACE, token)
-            for token, index in backend.get_vocab().items()
+            index: _BLANK.sub(SPACE, token) for token, index in backend.get_vocab().items()
         }
         unused = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
         if (unknown := _unknown_id(backend, definition)) is not None:
