@@ -108,7 +108,7 @@ class _Lines(Progress):
             if now >= due:
                 due = now + min(max(10, (now - began) / 5), 600)
                 share = f" {done / total:4.0%}" if total else ""
-                log.info(f"{label}{share}  {_with_time_left(detail, done, total, began)}")
+                log.info(f"{label}{share}  {_with_time_left(detail, done, total, began)}".strip())
 
         yield update
 

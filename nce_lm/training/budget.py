@@ -17,7 +17,7 @@ class Budget:
 
     def reserve(self, seconds: float) -> None:
         """Keeps time for the last checkpoint, given how long one has taken."""
-        self._reserved = max(self._reserved, 1.25 * seconds)
+        self._reserved = max(self._reserved, 1.5 * seconds)
         self._next_affordable = time.monotonic() + 15 * seconds
 
     def affords_checkpoint(self) -> bool:
