@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,18 @@ def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
 def test_auto_takes_bf16_only_for_training_where_it_is_fast(fast, training, precision, monkeypatch):
     monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: fast)
     assert device.set_up(RuntimeConfig("cpu"), training=training).precision == precision
+
+
+@pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.4, 1)])
+def test_busy_cores_get_one_warning(waiting, warnings, monkeypatch, caplog):
+    now = 0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    monkeypatch.setattr(hardware, "seconds_kept_waiting", lambda: waiting * now)
+    alarm = device.ContentionAlarm(device.Runtime(torch.device("cpu"), threads=2))
+    while now < 60:
+        now += 1
+        alarm.check()
+    assert caplog.text.count("Fewer --threads") == warnings
 
 
 def test_workers_keep_the_order_and_read_little_ahead():

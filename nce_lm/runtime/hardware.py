@@ -33,6 +33,11 @@ def allowed_memory(root: Path = _ROOT) -> int:
     return min(limits)
 
 
+def seconds_kept_waiting(root: Path = _ROOT) -> float:
+    """How long the main thread has been ready to run with no core to run on; 0 if not known."""
+    return sum(_numbers(root / "proc/self", "schedstat")[1:2]) / 1e9
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning a step's buffers to the system, to be faulted in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

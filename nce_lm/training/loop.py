@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nce_lm.corpus.batches import Tokens
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.progress import Update
+from nce_lm.runtime.device import ContentionAlarm
 from nce_lm.runtime.signals import on_stop_signal
 from nce_lm.training.budget import Budget
 from nce_lm.training.monitor import Monitor
@@ -27,6 +28,7 @@ def fit(
     Returns the signal's number, if there was one.
     """
     signals: list[int] = []
+    contention = ContentionAlarm(step.runtime)
     spent, stopping = 0.0, False
     with on_stop_signal(signals.append):
         while not stopping:
@@ -42,6 +44,7 @@ def fit(
                 monitor.collect()
             else:
                 continue
+            contention.check()
             update(spent, monitor.summary())
     return signals[0] if signals else None
 
