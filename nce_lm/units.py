@@ -3,7 +3,7 @@
 
 def duration(seconds: float) -> str:
     if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 9.5 else f"{seconds:.1f} s"
+        return f"{seconds:.0f} s" if seconds >= 9.5 else f"{max(seconds, 0.1):.1f} s"
     if seconds < 100 * 60:
         return f"{seconds / 60:.0f} min" if seconds >= 570 else f"{seconds / 60:.1f} min"
     return f"{seconds / 3600:,.1f} h"

@@ -1,4 +1,6 @@
+import io
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -82,6 +84,16 @@ def test_workers_keep_the_order_and_read_little_ahead():
     assert [next(results) for _ in range(20)] == list(range(100, 80, -1))
     assert len(list(items)) > 70
     results.close()
+
+
+def test_workers_do_not_touch_their_parents_streams(monkeypatch):
+    class Stream(io.StringIO):
+        def flush(self):
+            Path(f"flushed-by-{os.getpid()}").touch()
+
+    monkeypatch.setattr(sys, "stderr", Stream())
+    assert list(parallel_map(abs, [-1, -2], workers=2)) == [1, 2]
+    assert [path.name for path in Path().glob("flushed-*")] == [f"flushed-by-{os.getpid()}"]
 
 
 def test_a_killed_worker_gets_a_message():

@@ -69,6 +69,9 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The progress display's thread may have held a stream's lock at the fork, and flushing that
+    # stream at exit would then wait for ever.
+    sys.stdout = sys.stderr = os.fdopen(2, "w", closefd=False)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked thread pool would hang
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
