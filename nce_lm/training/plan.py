@@ -1,8 +1,4 @@
-"""Fits the settings that the user left open to the corpus, the device and the budget.
-
-The constants were chosen on validation text, for English corpora of 0.1 to 16 million words on a
-CPU. Beyond that they are extrapolations.
-"""
+"""Fits the settings that the user left open to the corpus, the device and the budget."""
 
 import logging
 import math
