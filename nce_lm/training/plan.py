@@ -10,7 +10,8 @@ from nce_lm.config.settings import updated, value_of
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.costs import Speed, refuse_if_too_large
 
-_WIDTHS = 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
+# Below the first, a step is mostly fixed costs, so a narrower model saves little time.
+_WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _WINDOW = 32
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
