@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -25,7 +25,7 @@ class CleanText:
     """Each span of the file is a document: a history never runs from one into the next."""
 
     file: BinaryIO
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Span]
 
     @classmethod
     @contextmanager

@@ -47,6 +47,7 @@ class Census:
 
 
 def _blocks(file: BinaryIO) -> Iterator[NDArray[np.int32]]:
+    """Read, not mapped as `EncodedText.blocks` are, so that the ids never become resident."""
     file.seek(0)
     while block := file.read(_BLOCK_BYTES):
         yield np.frombuffer(block, np.int32)

@@ -69,13 +69,12 @@ def train(
             texts["valid"] = stack.enter_context(opened)
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         plan = make_plan(config, *shape, runtime, time.monotonic() - started)
-        model = LanguageModel.untrained(
-            plan.config.model, corpus.vocabulary.unigram(), config.train.seed
-        )
+        unigram = corpus.vocabulary.unigram()
+        model = LanguageModel.untrained(plan.config.model, unigram, config.train.seed)
         trained = TrainedModel(
             plan.config, corpus.tokenizer, corpus.vocabulary, model.to(runtime.device)
         )
-        step = Step(model, corpus.vocabulary.unigram(), plan.config, runtime)
+        step = Step(model, unigram, plan.config, runtime)
         # Only now, with the corpus read and the model in memory, is an earlier run replaced.
         run = RunFolder(job.out) if job.out else new_run(sources[0].path)
         run.check_usable(job.overwrite)
