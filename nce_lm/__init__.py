@@ -1,3 +1,27 @@
 """Train language models fast, with noise-contrastive estimation."""
 
-__version__ = "0.1.0"
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nce_lm.errors import ConfigError, NceLmError
+
+if TYPE_CHECKING:
+    from nce_lm.objectives.layer import NceOutput
+    from nce_lm.objectives.nce import nce_loss
+
+__version__ = "0.2.0"
+
+__all__ = ["ConfigError", "NceLmError", "NceOutput", "nce_loss"]
+
+# These need torch, which `nce-lm --help` must not wait for.
+_MODULES = {"NceOutput": "objectives.layer", "nce_loss": "objectives.nce"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nce_lm' has no attribute {name!r}")
+    return getattr(import_module(f"nce_lm.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

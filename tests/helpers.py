@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import subprocess
 import sys
@@ -6,20 +7,36 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.functional import logsigmoid
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
 from nce_lm.config import loading
+from nce_lm.config.schema import ModelConfig
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.objectives.nce import LOSSES
 from nce_lm.runtime.device import Runtime
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
 CPU = Runtime(torch.device("cpu"))
-SAMPLE = Path(__file__).parents[1] / "data" / "sample.txt"
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "data" / "sample.txt"
 PLAIN_CPU = "--device", "cpu", "--precision", "fp32"
+# Every valid pair of objective and sampling method, as assignments.
+SAMPLERS = [
+    ("noise.name=batch", "noise.shared=yes"),
+    ("noise.name=bigram", "noise.shared=no"),
+    *(
+        (f"noise.name={name}", f"noise.shared={shared}")
+        for name in ("unigram", "uniform", "log-uniform")
+        for shared in ("yes", "no")
+    ),
+]
+NCE_PAIRS = [(f"objective.name={name}", *sampler) for name in LOSSES for sampler in SAMPLERS]
+PAIRS = [*NCE_PAIRS, ("objective.name=softmax", "noise.shared=yes")]
 TINY = "--dim", "8", "--epochs", "0.2"
 
 
@@ -54,11 +71,24 @@ def run_process(*arguments, stdin=b"", env=None):
     return Outcome(result.returncode, result.stdout.decode(), result.stderr.decode())
 
 
+def example(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def write(content, name="corpus.txt"):
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def model_config(arch="lstm", **more):
+    layers = 1 if arch == "log-bilinear" else 2
+    span = None if arch in ("lstm", "gru") else 4
+    return ModelConfig(**{"arch": arch, "dim": 8, "layers": layers, "span": span} | more)
 
 
 def settings(*assignments):
@@ -88,16 +118,33 @@ def random_model(config, unigram):
     """Unlike an untrained model, one whose every weight matters."""
     model = LanguageModel.untrained(config, unigram, seed=0)
     generator = torch.Generator().manual_seed(1)
-    for weight in (model.words.weight, *model.parameters()):
+    for weight in (*(table.weight for table in model.tables), *model.parameters()):
         weight.data.normal_(0, 0.4, generator=generator)
     return model
+
+
+def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):
+    """Straight from the formulas, with a column for every draw."""
+    k = noise.shape[1]
+    y, n = (x - np.log(ratio or k) for x in (target - target_log_q, noise - noise_log_q))
+    log_z = torch.cat([target[:, None], n.where(~hits, -torch.inf)], 1).logsumexp(1)
+    losses = {
+        "binary": -logsigmoid(y) - (ratio or k) * logsigmoid(-n).mean(1),
+        "ranking": -torch.cat([y[:, None], n], 1).log_softmax(1)[:, 0],
+        "sampled-softmax": log_z - target,
+    }
+    return losses[name] + penalty * log_z**2
 
 
 class Chain:
     """A second-order Markov chain, so that a model needs its memory. State 0 ends a line."""
 
-    def __init__(self, size=7):
-        self.transitions = np.random.default_rng(7).dirichlet(np.full(size, 0.3), (size, size))
+    def __init__(self, size=7, log_linear=False):
+        random = np.random.default_rng(7)
+        self.transitions = random.dirichlet(np.full(size, 0.3), (size, size))
+        if log_linear:  # the two words do not interact, so even log-bilinear can learn it
+            first, second = random.dirichlet(np.ones(size), (2, size))
+            self.transitions = first[:, None] * second * size
         self.transitions[..., 0] = self.transitions[..., 0] * 0.5 + 0.05
         self.transitions[0, 0] = [0, *[1] * (size - 1)]  # no blank lines
         self.transitions /= self.transitions.sum(-1, keepdims=True)

@@ -122,8 +122,8 @@ def test_a_damaged_run_folder_gets_a_message(name, keep, trained):
 
 def test_a_newer_format_gets_a_message(trained):
     shutil.copytree(trained, "run")
-    write('{"format_version": 2}', "run/run.json")
-    run_cli("eval", "-m", "run").refused(1, "format version 2", "Upgrade")
+    write('{"format_version": 99}', "run/run.json")
+    run_cli("eval", "-m", "run").refused(1, "format version 99", "Upgrade")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

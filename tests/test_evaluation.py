@@ -10,6 +10,7 @@ from helpers import CPU, encoded, random_model, run_cli, write, zipf
 from nce_lm.config.schema import ModelConfig
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.objectives import partition
+from nce_lm.objectives.words import word_scores
 from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.scoring import histories
@@ -79,7 +80,7 @@ def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
     hidden, _ = model(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:
         vectors = vector.expand(len(words), -1)
-        scores = model.scores(vectors, words)
+        scores = word_scores(vectors, words, model.lookup)
         total = (scores - Exact(model, CPU)(vectors, words, scores)).exp().sum()
         assert total.item() == pytest.approx(1, abs=1e-5)
 

@@ -4,13 +4,29 @@ import torch
 from helpers import CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
-from nce_lm.noise import NOISES
+from nce_lm.noise import NOISES, Statistics
+from nce_lm.noise.bigram import BIGRAM_SHARE
 from nce_lm.noise.unigram import alias_table
 
 SIZE = 200
 RANKS = np.arange(SIZE)
+ORDER = np.random.default_rng(0).permutation(SIZE)  # a library's user numbers words in any order
 
 
+def make(name, corpus, **settings):
+    return NOISES[name](corpus, NoiseConfig(name, **settings), CPU.device)
+
+
+def assert_drawn_from(q, draws):
+    """A chi-squared test, within four standard deviations."""
+    words, counts = draws.words.flatten(), draws.counts
+    observed = np.bincount(words, counts, len(q))
+    np.testing.assert_allclose(draws.log_q.flatten().exp(), q[words], rtol=1e-5)
+    statistic = ((observed - observed.sum() * q) ** 2 / (observed.sum() * q)).sum()
+    assert abs(statistic - (len(q) - 1)) < 4 * (2 * (len(q) - 1)) ** 0.5
+
+
+@pytest.mark.parametrize(("shared", "samples"), [(True, 1_000_000), (False, 5000)])
 @pytest.mark.parametrize(
     ("name", "power", "expected"),
     [
@@ -20,14 +36,45 @@ RANKS = np.arange(SIZE)
         ("log-uniform", 1, np.log((RANKS + 2) / (RANKS + 1)) / np.log(SIZE + 1)),
     ],
 )
-def test_draws_pass_a_chi_squared_test_against_the_q_that_the_loss_uses(name, power, expected):
-    noise = NOISES[name](zipf(SIZE), NoiseConfig(name, power=power), CPU.device)
-    q = noise.log_prob(torch.arange(SIZE)).double().exp().numpy()
-    np.testing.assert_allclose(q, expected, rtol=1e-6)
-    draws = 1_000_000
-    observed = np.bincount(noise.draw(draws, CPU.generator(0)).numpy(), minlength=SIZE)
-    statistic = ((observed - draws * q) ** 2 / (draws * q)).sum()
-    assert abs(statistic - (SIZE - 1)) < 4 * (2 * (SIZE - 1)) ** 0.5
+def test_draws_follow_the_q_that_the_loss_uses(name, power, expected, shared, samples):
+    noise = make(name, Statistics(zipf(SIZE)[ORDER]), samples=samples, power=power, shared=shared)
+    draws = noise(torch.arange(SIZE), None, CPU.generator(0))
+    assert (draws.counts.sum() if shared else draws.words.numel()) == 1_000_000
+    np.testing.assert_allclose(draws.target_log_q.exp(), expected[ORDER], rtol=1e-5)
+    assert_drawn_from(expected[ORDER], draws)
+
+
+@pytest.mark.parametrize("length", [1, 2, 30_000])
+@pytest.mark.parametrize("previous", [0, 7, SIZE - 2, SIZE - 1])
+def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
+    steps = np.random.default_rng(0).choice(SIZE, length, p=zipf(SIZE))
+    ids = (steps.cumsum() % (SIZE - 1)).astype(np.int32)  # the last word is never seen
+    followers = np.bincount(ids[1:][ids[:-1] == previous], minlength=SIZE)
+    expected = BIGRAM_SHARE * np.maximum(followers - 1, 0) / max(followers.sum(), 1)
+    expected += (1 - expected.sum()) * zipf(SIZE)
+    noise = make("bigram", Statistics(zipf(SIZE), ids), samples=2000)
+    draws = noise(torch.arange(SIZE), torch.full((SIZE,), previous), CPU.generator(0))
+    np.testing.assert_allclose(draws.target_log_q.exp(), expected, rtol=1e-5)
+    assert_drawn_from(expected, draws)
+
+
+def test_bigrams_of_a_long_corpus_are_counted_all_over_it(monkeypatch):
+    monkeypatch.setattr("nce_lm.noise.bigram._BLOCK_TOKENS", 4)
+    noise = make("bigram", Statistics(zipf(SIZE), RANKS.repeat(100).astype(np.int32)), samples=1)
+    words = torch.arange(SIZE)
+    assert (noise.log_q(words, words).exp() > 0.1).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_batch_noise_is_the_other_sequences_targets(merges):
+    targets = torch.from_numpy(np.random.default_rng(0).choice(SIZE, (2000, 20), p=zipf(SIZE)))
+    noise = make("batch", Statistics(zipf(SIZE)))
+    noise.merges = merges
+    draws = noise(targets, None, None)
+    for own in (0, 19):
+        others = np.bincount(np.delete(targets.numpy(), own, 1).flatten(), minlength=SIZE)
+        assert (np.bincount(draws.words, draws.counts[own], SIZE) == others).all()
+        assert_drawn_from(zipf(SIZE), draws._replace(counts=draws.counts[own]))
 
 
 def distributions():

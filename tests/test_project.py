@@ -2,12 +2,11 @@
 
 import ast
 import re
-from pathlib import Path
+
+from helpers import ROOT
 
 from nce_lm.config import loading
 from nce_lm.config.settings import KEYS
-
-ROOT = Path(__file__).parents[1]
 
 
 def first_column(page):

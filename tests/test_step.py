@@ -1,38 +1,56 @@
 """The training step against a plain, dense one; and what it must never do."""
 
 import copy
+import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_model, settings, zipf
+from helpers import CPU, NCE_PAIRS, PAIRS, plain_loss, random_model, settings, zipf
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nce_lm.corpus.batches import Tokens
-from nce_lm.noise import NOISES
+from nce_lm.noise import Statistics
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.step import Step
 
 PLAN = [
     "model.dim=8",
+    "model.layers=1",
     "noise.samples=40",
+    "noise.shared=yes",
     "train.learning_rate=0.01",
     "train.row_learning_rate=0.03",
     "train.weight_decay=0.5",
     "train.row_weight_decay=0.2",
     "train.activation_penalty=0.1",
 ]
-OBJECTIVES = ["binary", "ranking", "softmax"]
+OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
+NETWORKS = [
+    ("model.arch=gru", "model.layers=2"),
+    ("model.arch=transformer", "model.layers=2", "model.span=9"),
+    ("model.arch=log-bilinear", "model.span=3"),
+]
+VARIANTS = [
+    ("model.tied=no",),
+    ("model.tied=no", "objective.name=softmax"),
+    ("objective.name=binary", "objective.gamma=2"),
+    ("objective.name=binary", "objective.noise_ratio=2.5"),
+    ("objective.name=binary", "objective.noise_ratio=1", "noise.name=batch"),
+    *((f"objective.name={name}", "objective.log_z_penalty=0.1") for name in OBJECTIVES[1:]),
+]
 aten = torch.ops.aten
 
 
 def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
-    return Step(model, zipf(size), plan, runtime)
+    ids = np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
+    return Step(model, Statistics(zipf(size), ids), plan, runtime)
 
 
 def random_batch(size, seed):
@@ -44,12 +62,13 @@ def random_batch(size, seed):
 
 
 class PlainTrainer:
-    """A dense table, all V scores, every draw in a column of its own, and torch's AdamW."""
+    """Dense tables, all V scores, every draw in a column of its own, and torch's AdamW."""
 
     def __init__(self, step):
         self.model = model = copy.deepcopy(step.model)
-        self.table = model.words.weight.requires_grad_()
-        self.noise, self.objective = step.noise, step.objective
+        self.tables = [table.weight.requires_grad_() for table in model.tables]
+        self.noise, self.objective = copy.copy(step.noise), step.objective
+        self.noise.merges = False
         self.generator = CPU.generator(0).set_state(step.generator.get_state())
         groups = [
             {
@@ -59,56 +78,71 @@ class PlainTrainer:
             for decays in (True, False)
         ]
         self.adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99))
-        self.squares = [[] for _ in self.table]
-        self.owed = np.zeros(len(self.table))
+        self.squares = defaultdict(list)
+        self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
         inputs, targets, starts = map(torch.from_numpy, batch)
-        targets, model = targets.flatten().long(), self.model
-        hidden = model.network(self.table[inputs], starts, (), None)[0].flatten(0, 1)
-        scores = hidden @ self.table.T + model.log_unigram - model.gamma
-        touched = range(len(self.table))
-        if self.objective == "softmax":
-            loss = functional.cross_entropy(scores, targets)
+        inputs, targets, model = inputs.long(), targets.long(), self.model
+        hidden = model.network(self.tables[0][inputs], starts, (), None)[0]
+        scores = (hidden @ self.tables[-1].T + model.log_unigram - model.gamma).flatten(0, 1)
+        penalty, ratio = self.objective.log_z_penalty, self.objective.noise_ratio
+        if self.objective.name == "softmax":
+            words = torch.arange(scores.shape[1])
+            loss = functional.cross_entropy(scores, targets.flatten())
+            loss = loss + penalty * scores.logsumexp(1).square().mean()
         else:
-            draws = self.noise.draw(40, self.generator)
-            touched = {*inputs.flatten().tolist(), *targets.tolist(), *draws.tolist()}
-            delta = scores - (40 * self.noise.log_prob(torch.arange(len(self.table))).exp()).log()
-            logits = torch.cat([delta.gather(1, targets[:, None]), delta[:, draws]], 1)
-            if self.objective == "ranking":
-                loss = -logits.log_softmax(1)[:, 0].mean()
-            else:
-                labels = (torch.arange(41) == 0).float().expand_as(logits)
-                loss = 41 * functional.binary_cross_entropy_with_logits(logits, labels)
+            words, target_log_q, log_q = self.draw(inputs, targets)
+            target, noise = scores.gather(1, targets.view(-1, 1))[:, 0], scores.gather(1, words)
+            sides = target, noise, target_log_q, log_q, words == targets.view(-1, 1)
+            loss = plain_loss(self.objective.name, penalty, *sides, ratio).mean()
         loss = loss + 0.1 * (hidden**2).mean()
         loss.backward()
         self.adam.step()
         self.adam.zero_grad()
-        self.owed += 0.03 * 0.2
-        for row in touched:
-            gradient = self.table.grad[row]
-            self.squares[row].insert(0, gradient.square().mean().item())
-            mean = np.average(self.squares[row], weights=0.99 ** np.arange(len(self.squares[row])))
-            self.table.data[row] *= np.exp(-self.owed[row])
-            self.owed[row] = 0
-            self.table.data[row] -= 0.03 * gradient / (mean**0.5 + 1e-9)
-        self.table.grad = None
+        touched = [{*inputs.flatten().tolist()} for _ in self.tables[1:]]
+        touched.append({*targets.flatten().tolist(), *words.flatten().tolist()})
+        touched[0] |= {*inputs.flatten().tolist()}
+        self.update_rows(touched)
         return loss.detach()
 
+    def draw(self, inputs, targets):
+        """A row of words for each token, and ln q of the targets and of those words."""
+        draws = self.noise(targets, inputs, self.generator)
+        words, log_q = draws.words, draws.log_q
+        if self.noise.config.name == "batch":
+            words = torch.stack([targets[:, torch.arange(4) != own].flatten() for own in range(4)])
+            log_q = self.model.log_unigram[words]
+        words, log_q = (x.expand(6, 4, -1).flatten(0, 1) for x in (words, log_q))
+        return words, draws.target_log_q.flatten(), log_q
 
-@pytest.mark.parametrize("fixed_shapes", [False, True])
-@pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_the_step_equals_a_plain_dense_reference(objective, noise, fixed_shapes):
-    step = make_step(120, f"objective.name={objective}", f"noise.name={noise}")
-    step.fixed_shapes = fixed_shapes
-    plain = PlainTrainer(step)
+    def update_rows(self, touched):
+        self.owed += 0.03 * 0.2
+        for index, table in enumerate(self.tables):
+            for row in touched[index]:
+                gradient, squares = table.grad[row], self.squares[index, row]
+                squares.insert(0, gradient.square().mean().item())
+                mean = np.average(squares, weights=0.99 ** np.arange(len(squares)))
+                table.data[row] *= np.exp(-self.owed[index, row])
+                self.owed[index, row] = 0
+                table.data[row] -= 0.03 * gradient / (mean**0.5 + 1e-9)
+            table.grad = None
+
+
+@pytest.mark.parametrize("merges", [False, True])
+@pytest.mark.parametrize("choices", PAIRS + VARIANTS, ids=" ".join)
+def test_the_step_equals_a_plain_dense_reference(choices, merges):
+    step = make_step(120, *choices)
+    step.noise.merges = merges
+    plain, gamma = PlainTrainer(step), step.model.gamma.item()
     for seed in range(4):
         batch = random_batch(120, seed)
         torch.testing.assert_close(step(batch, 1.0), plain(batch), rtol=1e-4, atol=1e-5)
     ours, theirs = step.model.state_dict(), plain.model.state_dict()
-    assert (ours["gamma"] != make_step(120).model.gamma) == (objective == "binary")
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    learnt = re.search("binary|penalty", str(choices)) and "objective.gamma=2" not in choices
+    assert (ours["gamma"] != gamma) == bool(learnt)
+    assert (gamma == 2) == ("objective.gamma=2" in choices)
 
 
 class Recorder(TorchDispatchMode):
@@ -138,12 +172,11 @@ def whole_table_operators(step, size):
     return found
 
 
-@pytest.mark.parametrize("fixed_shapes", [False, True])
-@pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize("objective", ["binary", "ranking"])
-def test_no_operation_reads_or_writes_a_whole_table(objective, noise, fixed_shapes):
-    step = make_step(50_000, f"objective.name={objective}", f"noise.name={noise}")
-    step.fixed_shapes = fixed_shapes
+@pytest.mark.parametrize("merges", [False, True])
+@pytest.mark.parametrize("choices", [*NCE_PAIRS, ("model.tied=no",)], ids=" ".join)
+def test_no_operation_reads_or_writes_a_whole_table(choices, merges):
+    step = make_step(50_000, *choices)
+    step.noise.merges = merges
     assert whole_table_operators(step, 50_000) == set()
 
 
@@ -151,12 +184,10 @@ def test_that_check_catches_the_softmax():
     assert whole_table_operators(make_step(50_000, "objective.name=softmax"), 50_000)
 
 
-@pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(objective, noise):
+@pytest.mark.parametrize("choices", PAIRS + VARIANTS + NETWORKS, ids=" ".join)
+def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
     """On `meta` there are no values, so whatever would wait for one raises."""
-    choices = f"objective.name={objective}", f"noise.name={noise}", "model.dropout=0.1"
-    step = make_step(120, *choices, "model.layers=2", runtime=Runtime(torch.device("meta")))
+    step = make_step(120, *choices, "model.dropout=0.1", runtime=Runtime(torch.device("meta")))
     step(random_batch(120, 0), 1.0)
     traces = []
     for seed in (1, 2):
@@ -172,10 +203,10 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(objective, n
     assert traces[0] == traces[1]
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_bf16_follows_fp32_and_keeps_fp32_weights(objective):
+@pytest.mark.parametrize("choices", PAIRS + NETWORKS, ids=" ".join)
+def test_bf16_follows_fp32_and_keeps_fp32_weights(choices):
     bf16 = Runtime(CPU.device, torch.bfloat16)
-    steps = [make_step(120, f"objective.name={objective}", runtime=r) for r in (CPU, bf16)]
+    steps = [make_step(120, *choices, runtime=r) for r in (CPU, bf16)]
     for seed in range(3):
         exact, rounded = (step(random_batch(120, seed), 1.0).item() for step in steps)
         assert rounded != exact
@@ -184,10 +215,10 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(objective):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_the_step_on_a_gpu_never_waits_for_it(objective):
+@pytest.mark.parametrize("choices", PAIRS + NETWORKS, ids=" ".join)
+def test_the_step_on_a_gpu_never_waits_for_it(choices):
     runtime = Runtime(torch.device("cuda", 0), torch.bfloat16)
-    step = make_step(120, f"objective.name={objective}", "model.dropout=0.1", runtime=runtime)
+    step = make_step(120, *choices, "model.dropout=0.1", runtime=runtime)
     first = step(random_batch(120, 0), 1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:

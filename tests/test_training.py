@@ -6,12 +6,14 @@ import random
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import CPU, PLAIN_CPU, SAMPLE, TINY, run_cli, settings, write
+from helpers import CPU, PAIRS, PLAIN_CPU, SAMPLE, TINY, Chain, run_cli, settings, write
 from safetensors.torch import load_file
 
 from nce_lm.config import loading
+from nce_lm.config.combinations import refuse_contradictions
 from nce_lm.config.settings import KEYS, updated, value_of
 from nce_lm.runs import checkpoints
 from nce_lm.runtime.device import Runtime
@@ -24,23 +26,73 @@ def metrics_of(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("objective", "noise"),
-    [
-        ("ranking", "unigram"),
-        ("binary", "uniform"),
-        ("ranking", "log-uniform"),
-        ("softmax", "unigram"),
-    ],
-)
-def test_perplexity_approaches_the_entropy_of_a_markov_chain(objective, noise, chain, chain_files):
+@pytest.mark.parametrize("objective", ["binary", "ranking", "softmax"])
+def test_perplexity_approaches_the_entropy_of_a_markov_chain(objective, chain, chain_files):
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
-    options = "--objective", objective, "--noise", noise, "--dim", 48, "--epochs", 4, "--json"
+    options = "--objective", objective, "--dim", 48, "--epochs", 4, "--out", "run", "--json"
     valid = run_cli("train", *files, *options).json()["valid"]
     entropy = chain.perplexity((chain_files / "valid.txt").read_text())
     assert 0.995 * entropy < valid["perplexity"] < 1.04 * entropy
+    last = metrics_of("run")[-1]
+    assert last["gamma"] == load_file("run/last.safetensors")["gamma"]
+    assert (last["gamma"] != 0) == (objective == "binary")
+    assert last["log_z_mean"] == pytest.approx(valid["log_z_mean"], abs=0.01)
     if objective == "binary":
         assert abs(valid["log_z_mean"]) < 0.05
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        *PAIRS,
+        *((f"model.arch={arch}",) for arch in ("gru", "transformer", "log-bilinear")),
+        ("model.tied=no",),
+        ("objective.name=binary", "objective.noise_ratio=1"),
+    ],
+    ids=" ".join,
+)
+def test_every_choice_closes_half_the_gap_from_the_unigram_to_the_entropy(
+    choices, chain, chain_files
+):
+    corpus, valid = chain_files / "train.txt", chain_files / "valid.txt"
+    if "model.arch=log-bilinear" in choices:
+        chain = Chain(log_linear=True)
+        corpus, valid = write(chain.text(6000, 0)), write(chain.text(600, 1), "valid.txt")
+    options = "--valid", valid, "--dim", 24, "--epochs", 1, "--out", "run", "--json"
+    assignments = (f"--set={choice}" for choice in choices)
+    report = run_cli("train", corpus, *options, *assignments).json()
+    counts = np.bincount([int(w[1:]) for w in valid.read_text().replace("\n", " w0 ").split()])
+    unigram = -np.average(np.log(counts / counts.sum()), weights=counts)
+    entropy = math.log(chain.perplexity(valid.read_text()))
+    assert entropy - 0.005 < math.log(report["valid"]["perplexity"]) < (unigram + entropy) / 2
+    assert run_cli("eval", "-m", "run", "--json").json() == pytest.approx(report["valid"])
+    refuse_contradictions(loading.read(Path("run/config.yaml")))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("--noise bigram --set noise.shared=true", "previous word"),
+        ("--noise bigram --set noise.power=0.75", "noise.power"),
+        ("--noise batch -k 10", "-k cannot apply"),
+        ("--noise batch --set noise.power=0.75", "noise.power"),
+        ("--noise batch --set noise.shared=false", "own targets"),
+        ("--noise batch --set train.sequences=1", "other sequences"),
+        ("--objective softmax --noise bigram", "draws no noise"),
+        ("--objective binary --set objective.log_z_penalty=0.1", "by itself"),
+        ("--set objective.noise_ratio=2", "--objective binary"),
+        ("--set objective.gamma=0", "cancels out"),
+        ("--arch gru --set model.span=3", "no such limit"),
+        ("--arch log-bilinear --set model.layers=2", "one linear map"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(options, reason):
+    run_cli("train", SAMPLE, *options.split()).refused(2, reason)
+
+
+def test_softmax_says_that_it_ignores_the_noise():
+    options = "--objective", "softmax", "--noise", "uniform"
+    assert "no effect" in run_cli("train", SAMPLE, *TINY, *options).succeeded().err
 
 
 def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, monkeypatch):
@@ -113,7 +165,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     assert {*promised.split(), "device", "precision", "config"} <= set(report)
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
     assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 1
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 2
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
@@ -221,7 +273,7 @@ def test_the_plan_suits_the_corpus_and_the_budget(monkeypatch):
 def test_any_plan_is_complete_and_valid(tokens, budget):
     config = plan_for(budget, tokens=tokens).config
     planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]
-    assert {key for key in planned if value_of(config, key) is None} <= {"train.time"}
+    assert {key for key in planned if value_of(config, key) is None} <= {"train.time", "model.span"}
     assert loading.read(write(loading.dump(config))) == config
 
 

@@ -29,7 +29,7 @@ def command(
     objective: Annotated[Text, options.choice("objective", "The loss")] = None,
     noise: Annotated[Text, options.choice("noise", "The noise")] = None,
     noise_samples: Annotated[
-        Count, Option("--noise-samples", "-k", metavar="K", help="Noise words for each batch.")
+        Count, Option("--noise-samples", "-k", metavar="K", help="How many noise words.")
     ] = None,
     context: options.Context = None,
     tokenizer: Annotated[

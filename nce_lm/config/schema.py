@@ -91,23 +91,39 @@ class VocabularyConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    arch: Literal["lstm"] = "lstm"
+    arch: Literal["lstm", "gru", "transformer", "log-bilinear"] = "lstm"
     context: Context = "line"
     dim: Annotated[int, Within(1, 65536)] | None = None
-    layers: Annotated[int, Within(1, 64)] = 1
+    layers: Annotated[int, Within(1, 64)] | None = None
+    span: Annotated[int, Within(1, 8192)] | None = None
+    tied: bool = True
     dropout: Share | None = None
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["binary", "ranking", "softmax"] = "ranking"
+    name: Literal["binary", "ranking", "sampled-softmax", "softmax"] = "ranking"
+    noise_ratio: Annotated[float, Within(1e-6, 10**9)] | None = None
+    gamma: Annotated[float, Within(-50, 50)] | None = None
+    log_z_penalty: Decay = 0.0
+
+    @property
+    def sets_z(self) -> bool:
+        """Whether the loss drives Z towards 1."""
+        return self.name == "binary" or self.log_z_penalty > 0
+
+    @property
+    def learns_gamma(self) -> bool:
+        """Where gamma cancels out of the loss, an optimizer would move it on rounding errors."""
+        return self.sets_z and self.gamma is None
 
 
 @dataclass(frozen=True)
 class NoiseConfig:
-    name: Literal["unigram", "uniform", "log-uniform"] = "unigram"
+    name: Literal["unigram", "uniform", "log-uniform", "bigram", "batch"] = "unigram"
     samples: Annotated[int, Within(1, 2**20)] | None = None
     power: Annotated[float, Within(0, 2)] = 1.0
+    shared: bool | None = None
 
 
 @dataclass(frozen=True)

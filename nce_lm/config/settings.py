@@ -34,20 +34,6 @@ def updated(config: Config, values: Mapping[str, object], origin: str = "") -> C
     return config
 
 
-def refuse_contradictions(config: Config) -> None:
-    if config.noise.power != 1 and config.noise.name != "unigram":
-        raise ConfigError(
-            f"noise.power applies to unigram noise, not to {config.noise.name}. Leave it out."
-        )
-    if config.vocabulary.file and config.vocabulary.max_size:
-        raise ConfigError("--vocab fixes the words, so --max-vocab cannot apply. Give only one.")
-    if config.vocabulary.file and config.text.tokenizer == "bpe":
-        raise ConfigError(
-            "--tokenizer bpe learns its own vocabulary, so --vocab cannot apply. To reuse another "
-            "run's subwords, give its tokenizer.json to --tokenizer."
-        )
-
-
 def value_of(config: Config, key: str) -> Any:
     section, name = key.split(".")
     return getattr(getattr(config, section), name)

@@ -85,16 +85,20 @@ class Vocabulary:
         return np.where(ids == OUT_OF_VOCABULARY, np.int32(self.unk_id), ids)
 
     def unigram(self) -> NDArray[np.float64]:
-        """Relative frequencies. An unseen entry counts as half a token, or as less where so many
-        are unseen that they would take over 1% of the mass.
-        """
-        unseen = np.count_nonzero(self.counts == 0)
-        floor = min(0.5, 0.01 * self.counts.sum() / max(unseen, 1))
-        weights: NDArray[np.float64] = np.maximum(self.counts, floor)
-        return weights / float(weights.sum())
+        return unigram_of(self.counts)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         ids = dict(zip(self.words, range(len(self)), strict=True))
         ids[LINE_END] = ids.pop(END)
         return ids
+
+
+def unigram_of(counts: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.float64]:
+    """Relative frequencies. An unseen entry counts as half a token, or as less where so many are
+    unseen that they would take over 1% of the mass.
+    """
+    unseen = counts == 0
+    floor = min(0.5, counts[~unseen].min(), 0.01 * counts.sum() / max(np.count_nonzero(unseen), 1))
+    weights: NDArray[np.float64] = np.where(unseen, floor, counts).astype(np.float64)
+    return weights / float(weights.sum())

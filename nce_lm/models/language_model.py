@@ -1,16 +1,21 @@
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nce_lm.config.schema import ModelConfig
-from nce_lm.models.lstm import Lstm
+from nce_lm.models.log_bilinear import LogBilinear
 from nce_lm.models.network import Network, State
+from nce_lm.models.recurrent import Gru, Lstm
 from nce_lm.models.table import Table
+from nce_lm.models.transformer import Transformer
 
-NETWORKS: dict[str, Callable[[ModelConfig], Network]] = {"lstm": Lstm}
+NETWORKS: dict[str, type[Network]] = {
+    "lstm": Lstm,
+    "gru": Gru,
+    "transformer": Transformer,
+    "log-bilinear": LogBilinear,
+}
 
 _INITIAL_SCALE = 0.05
 
@@ -18,8 +23,8 @@ _INITIAL_SCALE = 0.05
 class LanguageModel(nn.Module):
     """Scores the word w after a history h as s(w, h) = ln u(w) + hidden(h) · vector(w) - gamma.
 
-    u is the unigram distribution, so the untrained model is the unigram model, with Z = 1. One
-    table gives the vectors of both the history and the word.
+    u is the unigram distribution, so the untrained model is the unigram model, with Z = 1. If it is
+    tied, one table gives the vectors of both the history and the word.
     """
 
     log_unigram: Tensor
@@ -29,6 +34,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         assert config.dim
         self.words = Table(vocabulary_size, config.dim)
+        self.untied_words = None if config.tied else Table(vocabulary_size, config.dim)
         self.network = NETWORKS[config.arch](config)
         self.gamma = nn.Parameter(torch.zeros(()))
         self.register_buffer("log_unigram", torch.empty(vocabulary_size))
@@ -41,9 +47,15 @@ class LanguageModel(nn.Module):
             torch.default_generator.manual_seed(seed)
             model = cls(config, len(unigram))
             bound = _INITIAL_SCALE * 3**0.5
-            model.words.weight.uniform_(-bound, bound)
+            for table in model.tables:
+                table.weight.uniform_(-bound, bound)
         model.log_unigram.copy_(torch.from_numpy(np.log(unigram)))
         return model
+
+    @property
+    def tables(self) -> list[Table]:
+        """The history's first, and the predicted word's last."""
+        return [self.words, self.untied_words] if self.untied_words else [self.words]
 
     def forward(
         self,
@@ -56,14 +68,15 @@ class LanguageModel(nn.Module):
         hidden: tuple[Tensor, State] = self.network(self.words(inputs), starts, state, generator)
         return hidden
 
-    def offsets(self, words: Tensor | slice) -> Tensor:
-        """The part of each word's score that does not depend on the history."""
-        return self.log_unigram[words] - self.gamma
+    def lookup(self, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The vectors of predicted words, and the parts of their scores that need no history.
 
-    def scores(self, hidden: Tensor, words: Tensor) -> Tensor:
-        """s for each hidden vector and the word beside it, in fp32."""
-        vectors: Tensor = self.words(words)
-        return (hidden * vectors).sum(-1) + self.offsets(words)
+        With no words, those of the whole vocabulary, which takes no gradient.
+        """
+        if words is None:
+            return self.tables[-1].weight, self.log_unigram - self.gamma
+        return self.tables[-1](words), self.log_unigram[words] - self.gamma
 
     def parameter_count(self) -> int:
-        return self.words.weight.numel() + sum(weight.numel() for weight in self.parameters())
+        weights = (*self.parameters(), *(table.weight for table in self.tables))
+        return sum(weight.numel() for weight in weights)

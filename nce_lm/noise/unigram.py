@@ -4,26 +4,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.config.schema import NoiseConfig
-from nce_lm.noise.base import Noise
+from nce_lm.noise.base import ContextFree, Statistics
 
 
-class Unigram(Noise):
+class Unigram(ContextFree):
     """Word frequencies to a power, drawn in O(1) by the alias method."""
 
-    def __init__(
-        self, unigram: NDArray[np.float64], config: NoiseConfig, device: torch.device
-    ) -> None:
-        weights = unigram**config.power
-        probabilities = weights / weights.sum()
-        super().__init__(probabilities, device)
-        self._keep, self._alias = (
-            torch.from_numpy(column).to(device) for column in alias_table(probabilities)
-        )
+    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
+        super().__init__(corpus, config, device)
+        table = alias_table(self._probabilities(corpus))
+        self._keep, self._alias = (torch.from_numpy(column).to(device) for column in table)
 
-    def draw(self, count: int, generator: torch.Generator | None) -> Tensor:
-        point = self._uniform(count, generator) * self.size
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
+        point = self._uniform(shape, generator) * self.size
         cell = point.long().clamp_(max=self.size - 1)
         return torch.where(point - cell < self._keep[cell], cell, self._alias[cell])
+
+    def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]:
+        weights = corpus.unigram**self.config.power
+        return weights / float(weights.sum())
 
 
 def alias_table(

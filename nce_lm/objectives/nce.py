@@ -1,34 +1,146 @@
-"""NCE's losses on bare scores, one for each token.
-
-Each takes Δ(w) = s(w, h) - ln(k·q(w)) of the target, [tokens], and of the noise words,
-[tokens, columns]. `counts` is how many draws each column stands for, if not one; a column with
-none must repeat another. A noise word that equals the target stays in: masking it would bias the
-estimate.
-"""
+"""NCE's losses on bare scores. The trainer and the output layer both use these."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+from nce_lm.config.combinations import refuse_contradictions
+from nce_lm.config.schema import Config
+from nce_lm.config.settings import updated
+from nce_lm.errors import ConfigError
 
 
-def binary(target: Tensor, noise: Tensor, counts: Tensor | None = None) -> Tensor:
-    """Tells each word apart as data or noise (Gutmann and Hyvärinen). Drives Z towards 1."""
-    return softplus(-target) + _weighted_sum(softplus(noise), counts)
+@dataclass(frozen=True)
+class Contrast:
+    """Targets beside their noise, as Δ = s - ln(ratio · q)."""
+
+    target_scores: Tensor
+    target: Tensor
+    noise: Tensor  # with one more axis, the columns
+    weights: Tensor | None  # of the columns, which add up to the ratio; 1 each if None
+    hits: Tensor | None
+
+    @cached_property
+    def log_z(self) -> Tensor:
+        """ln Ẑ. The target counts exactly once, and the noise stands for every other word."""
+        others = self.noise if self.hits is None else self.noise.masked_fill(self.hits, -torch.inf)
+        return self.log_total(self.target_scores, others)
+
+    def total(self, terms: Tensor) -> Tensor:
+        if self.weights is None:
+            return terms.sum(-1)
+        return terms @ self.weights if self.weights.dim() == 1 else (terms * self.weights).sum(-1)
+
+    def log_total(self, first: Tensor, terms: Tensor) -> Tensor:
+        # Unlike logsumexp, this leaves autograd the exponentials, so they are computed only once.
+        peak = torch.maximum(first.detach(), terms.detach().amax(-1))
+        total = self.total((terms - peak.unsqueeze(-1)).exp_()) + (first - peak).exp()
+        return total.log() + peak
 
 
-def ranking(target: Tensor, noise: Tensor, counts: Tensor | None = None) -> Tensor:
+def binary(contrast: Contrast) -> Tensor:
+    """Tells each sample apart as data or noise (Gutmann and Hyvärinen). Drives Z towards 1."""
+    return softplus(-contrast.target) + contrast.total(softplus(contrast.noise))
+
+
+def ranking(contrast: Contrast) -> Tensor:
     """Picks the target from among the noise (Ma and Collins). Leaves Z free."""
-    # Unlike logsumexp, this leaves autograd the exponentials, so they are computed only once.
-    peak = noise.detach().amax(-1)
-    total = _weighted_sum((noise - peak.unsqueeze(-1)).exp_(), counts)
-    return softplus(total.log() + peak - target)
+    return contrast.log_total(contrast.target, contrast.noise) - contrast.target
 
 
-def _weighted_sum(terms: Tensor, counts: Tensor | None) -> Tensor:
-    return terms.sum(-1) if counts is None else terms @ counts
+def sampled_softmax(contrast: Contrast) -> Tensor:
+    """The likelihood with Z from importance sampling. Biased at any finite k."""
+    return contrast.log_z - contrast.target_scores
 
 
-LOSSES: dict[str, Loss] = {"binary": binary, "ranking": ranking}
+LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
+    "binary": binary,
+    "ranking": ranking,
+    "sampled-softmax": sampled_softmax,
+}
+
+
+def nce_loss(
+    target_scores: Tensor,
+    noise_scores: Tensor,
+    target_log_q: Tensor,
+    noise_log_q: Tensor,
+    objective: str = "binary",
+    *,
+    counts: Tensor | None = None,
+    hits: Tensor | None = None,
+    noise_ratio: float | None = None,
+    log_z_penalty: float = 0.0,
+) -> Tensor:
+    """The loss of each target, in at least fp32, from any model's unnormalised log-probabilities.
+
+    Args:
+        target_scores: the model's scores of the data, of any shape.
+        noise_scores: its scores of the noise, with one more axis at the end: k draws from q.
+            Other axes broadcast, so a model with no context can give just [k].
+        target_log_q: ln q of the data.
+        noise_log_q: ln q of the noise. It broadcasts against `noise_scores`.
+        objective: "binary", "ranking" or "sampled-softmax".
+        counts: how many draws each column stands for, if not one. Zero leaves a column out.
+        hits: where a draw equals its target. It is used only for Ẑ, in "sampled-softmax" and the
+            penalty, and discrete data needs it there. NCE itself keeps such draws.
+        noise_ratio: for "binary", the noise samples for each target, if not k. Any positive
+            number will do: the draws are weighted to stand for that many.
+        log_z_penalty: the loss gains this times (ln Ẑ)². Not for "binary".
+    """
+    _check(objective, noise_ratio, log_z_penalty)
+    _check_shapes(
+        target_scores,
+        noise_scores=noise_scores,
+        target_log_q=target_log_q,
+        noise_log_q=noise_log_q,
+        counts=counts,
+        hits=hits,
+    )
+    dtype = torch.promote_types(target_scores.dtype, torch.float32)
+    target_scores, columns = target_scores.to(dtype), noise_scores.shape[-1]
+    weights = None if counts is None else counts.to(dtype).expand(*counts.shape[:-1], columns)
+    ratio = target_scores.new_full((), columns) if weights is None else weights.sum(-1)
+    if noise_ratio is not None:
+        weights = target_scores.new_ones(columns) if weights is None else weights
+        weights = weights * (noise_ratio / ratio).unsqueeze(-1)
+        ratio = target_scores.new_full((), noise_ratio)
+    shift = noise_log_q.to(dtype) + ratio.log().unsqueeze(-1)
+    if weights is not None:
+        shift = torch.where(weights > 0, shift, torch.inf)
+    target = target_scores - target_log_q - ratio.log()
+    noise = (noise_scores - shift).to(dtype)
+    contrast = Contrast(target_scores, target, noise, weights, hits)
+    # Autocast would round the sum over the columns, which is a matrix product.
+    with torch.autocast("cpu" if noise.is_meta else noise.device.type, enabled=False):
+        loss = LOSSES[objective](contrast)
+        return loss + log_z_penalty * contrast.log_z.square() if log_z_penalty else loss
+
+
+@lru_cache
+def _check(objective: str, noise_ratio: float | None, log_z_penalty: float) -> None:
+    values = {"name": objective, "noise_ratio": noise_ratio, "log_z_penalty": log_z_penalty}
+    refuse_contradictions(updated(Config(), {f"objective.{k}": v for k, v in values.items()}))
+    if objective not in LOSSES:
+        raise ConfigError(f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.")
+
+
+def _check_shapes(target_scores: Tensor, **others: Tensor | None) -> None:
+    """Broadcasting would turn a stray axis into a wrong loss, in silence."""
+    noise = others["noise_scores"]
+    columns = noise.shape[-1] if noise is not None and noise.dim() else 0
+    for name, tensor in others.items():
+        if tensor is None:
+            continue
+        shape = [*target_scores.shape] + [columns] * (name != "target_log_q")
+        ends = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if not columns or tensor.dim() > len(shape) or any(a not in (1, b) for a, b in ends):
+            raise ConfigError(
+                f"target_scores is {list(target_scores.shape)} with k = {columns}, so {name} "
+                f"should be {shape} or broadcast to that, and k at least 1. It is "
+                f"{list(tensor.shape)}."
+            )

@@ -12,7 +12,7 @@ from nce_lm.corpus.clean_text import CleanText
 from nce_lm.errors import NceLmError
 from nce_lm.files import checksum, write_json, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "language-model"
 
 

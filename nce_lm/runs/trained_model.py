@@ -13,7 +13,7 @@ from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.files import write_text
-from nce_lm.models.language_model import LanguageModel
+from nce_lm.models.language_model import NETWORKS, LanguageModel
 from nce_lm.runs.checkpoints import load_checkpoint
 from nce_lm.runs.folder import RunFolder
 
@@ -47,8 +47,10 @@ class TrainedModel:
                 config = loading.read(run.config)
             except ConfigError as error:
                 raise ValueError(error) from None
-            if config.model.dim is None:
-                raise ValueError("it has no model.dim")
+            sizes = ["dim", "layers"] + ["span"] * bool(NETWORKS[config.model.arch].defaults.span)
+            for size in sizes:
+                if getattr(config.model, size) is None:
+                    raise ValueError(f"it has no model.{size}")
         definition = run.read_checked(run.tokenizer) if needs_definition(config.text) else None
         tokenizer = make_tokenizer(config.text, definition)
         vocabulary = Vocabulary.from_table(run.read_checked(run.vocabulary), tokenizer.unk, folded)

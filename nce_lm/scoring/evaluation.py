@@ -10,6 +10,7 @@ from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.objectives.words import word_scores
 from nce_lm.progress import Update, ignore
 from nce_lm.runtime.device import Runtime
 from nce_lm.scoring.histories import hidden_vectors
@@ -55,7 +56,7 @@ class Evaluator:
         nats = known_nats = log_z_sum = log_z_squares = 0.0
         for hidden, ids in hidden_vectors(model, text, vocabulary, self.context, runtime):
             targets = runtime.tensor(vocabulary.known(ids)).long()
-            scores = model.scores(hidden, targets)
+            scores = word_scores(hidden, targets, model.lookup)
             log_z = normaliser(hidden, targets, scores).cpu().double().numpy()
             costs = log_z - scores.cpu().numpy()
             known = ids != OUT_OF_VOCABULARY

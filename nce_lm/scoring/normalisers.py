@@ -22,8 +22,7 @@ class Exact:
         self.dtype = runtime.dtype
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        offsets = self.model.offsets(slice(None))
-        return log_partition(hidden, self.model.words.weight, offsets, self.dtype)
+        return log_partition(hidden, *self.model.lookup(), self.dtype)
 
 
 class Shortlist:
@@ -43,8 +42,9 @@ class Shortlist:
         self.weights = runtime.tensor(np.where(listed, 1 / inclusion, 0).astype(np.float32))
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        offsets = self.model.offsets(self.words) + self.weights[self.words].log()
-        log_sum = log_partition(hidden, self.model.words(self.words), offsets, self.dtype)
+        vectors, offsets = self.model.lookup(self.words)
+        offsets = offsets + self.weights[self.words].log()
+        log_sum = log_partition(hidden, vectors, offsets, self.dtype)
         # A listed target is in that sum with its weight, and should be there exactly once.
         peak = torch.maximum(log_sum, target_scores)
         target = (target_scores - peak).exp()

@@ -3,12 +3,14 @@
 from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.errors import NceLmError
+from nce_lm.models.language_model import NETWORKS
 from nce_lm.runtime.device import Runtime
 
 _EFFICIENCY = 0.65  # of the device's speed at a plain matrix product
 _CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
 _CPU_SECONDS_PER_SCORE = 5e-10
 _ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
+_GATHER_COST = 50  # a noise word of one token, in columns of a shared product
 _FIXED_BYTES = 400e6  # Python and torch
 
 
@@ -23,9 +25,12 @@ class Speed:
         if plan.objective.name == "softmax":  # the backward pass computes the scores again
             scoring = 4 * self._scoring(plan, vocabulary_size)
         else:
-            assert plan.noise.samples
-            columns = min(plan.noise.samples, vocabulary_size)
-            scoring = 3 * self._scoring(plan, columns * 0.55 if self._is_cpu else columns)
+            columns: float = noise_samples(plan)
+            if not plan.noise.shared:
+                columns *= _GATHER_COST
+            elif self._is_cpu:  # repeated words are merged
+                columns = 0.55 * min(columns, vocabulary_size)
+            scoring = 3 * self._scoring(plan, columns)
         fixed = _CPU_SECONDS_PER_TOKEN
         if not self._is_cpu:
             fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
@@ -45,17 +50,28 @@ def batch_tokens(plan: Config) -> int:
     return plan.train.window * plan.train.sequences
 
 
+def noise_samples(plan: Config) -> int:
+    """k"""
+    assert plan.train.window
+    if plan.noise.name == "batch":
+        return batch_tokens(plan) - plan.train.window
+    return plan.noise.samples or 0
+
+
 def refuse_if_too_large(plan: Config, vocabulary_size: int, memory: int) -> None:
-    assert plan.model.dim and plan.noise.samples
+    assert plan.model.dim and plan.model.layers
     dim, batch = plan.model.dim, batch_tokens(plan)
     softmax = plan.objective.name == "softmax"
     # The softmax has dense gradients. Loading the best checkpoint maps a second table.
-    tables = 6 if softmax else 2
+    tables = (6 if softmax else 2) + 2 * (not plan.model.tied)
+    per_draw = 16 * (batch + dim) if plan.noise.shared else 16 * batch * (dim + 8)
+    remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim
     needs = {
         "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
         "--dim or model.layers": 24 * _network_weights(plan),
+        "model.span": remembered * plan.model.layers,
         "train.sequences or train.window": 100 * batch * dim * plan.model.layers,
-        "-k or train.sequences": 0 if softmax else 16 * (batch + dim) * plan.noise.samples,
+        "-k or train.sequences": 0 if softmax else per_draw * noise_samples(plan),
     }
     if (total := _FIXED_BYTES + sum(needs.values())) > memory:
         raise NceLmError(
@@ -67,4 +83,4 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, memory: int) -> None
 
 def _network_weights(plan: Config) -> int:
     assert plan.model.dim
-    return (8 * plan.model.layers + 2) * plan.model.dim**2
+    return NETWORKS[plan.model.arch].squares(plan.model) * plan.model.dim**2

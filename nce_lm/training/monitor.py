@@ -12,6 +12,7 @@ from nce_lm.errors import NceLmError
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.runs.checkpoints import save_checkpoint
 from nce_lm.runs.folder import RunFolder
+from nce_lm.scoring.evaluation import Evaluation
 
 
 class Monitor:
@@ -19,7 +20,7 @@ class Monitor:
         self,
         model: LanguageModel,
         run: RunFolder,
-        validate: Callable[[], float],
+        validate: Callable[[], Evaluation],
         batch_tokens: int,
         started: float,
     ) -> None:
@@ -68,19 +69,23 @@ class Monitor:
 
     def log(self, **more: Any) -> None:
         row = {"step": self.steps, "tokens": self.tokens, "seconds": round(self.seconds, 3)}
-        self._run.log_metrics({**row, "loss": self._loss, **more})
+        gamma = self._finite(self._model.gamma.item(), "gamma")
+        self._run.log_metrics({**row, "loss": self._loss, "gamma": gamma, **more})
 
     def checkpoint(self) -> float:
         """Validates and saves. Returns the seconds that it took."""
         self.collect()
         for weight in self._model.state_dict().values():
             self._finite(float(weight.sum()), "a weight")
-        self._perplexity = self._finite(self._validate(), "the held-out perplexity")
+        valid = self._validate()
+        self._perplexity = self._finite(valid.perplexity, "the held-out perplexity")
         is_best = self._perplexity < self._best_perplexity
         save_checkpoint(self._model, self._run, self.steps, is_best)
         if is_best:
             self.best_step, self._best_perplexity = self.steps, self._perplexity
-        self.log(valid_perplexity=self._perplexity)
+        self.log(
+            valid_perplexity=valid.perplexity, log_z_mean=valid.log_z_mean, log_z_sd=valid.log_z_sd
+        )
         began, self._clock = self._clock, time.monotonic()
         return self._clock - began
 

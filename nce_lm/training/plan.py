@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.config.settings import updated, value_of
+from nce_lm.models.language_model import NETWORKS
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.costs import Speed, refuse_if_too_large
 
@@ -81,22 +82,33 @@ def _fitted(
         return float(value_of(config, key))
 
     trained, passes = epochs * tokens, max(epochs, 1)
+    network = NETWORKS[config.model.arch].defaults
+    settle("model.layers", network.layers)
+    if network.span:
+        settle("model.span", network.span)
     dim = settle("model.dim", _width(trained, passes, vocabulary_size, runtime))
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = max(crowding * math.log(passes) - 0.5, 0)
-    settle("model.dropout", min(0.065 * overfitting, 0.5))
+    settle("model.dropout", min(0.065 * network.dropout * overfitting, 0.5))
     settle("train.activation_penalty", min(0.08 * overfitting, 0.5))
-    settle("noise.samples", 512 if runtime.is_cpu and dim <= 256 else 2048)
+    shared = settle("noise.shared", config.noise.name != "bigram")
+    if config.noise.name != "batch":
+        # In one pass, time is better spent on more text. After that, on more noise.
+        many = 2048 if dim > 256 or not runtime.is_cpu else 512 if passes == 1 else 1024
+        settle("noise.samples", many if shared else 25)
 
     window = settle("train.window", _WINDOW)
     batch = 2 ** round(math.log2(_clamp(1024 * (trained / 5e6) ** 0.3, 256, 8192)))
-    sequences = settle("train.sequences", max(1, round(batch / window)))
+    fewest = 2 if config.noise.name == "batch" else 1
+    sequences = settle("train.sequences", max(fewest, round(batch / window)))
     steps = max(trained / (window * sequences), 1)
 
     calm = min(1, (2000 / steps) ** 0.25)
-    rate = settle("train.learning_rate", 9e-3 * calm * (128 / dim) ** 0.5)
-    row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
+    rate = settle("train.learning_rate", 9e-3 * network.learning_rate * calm * (128 / dim) ** 0.5)
+    row_rate = settle(
+        "train.row_learning_rate", 3e-2 * network.row_learning_rate * calm / passes**0.2
+    )
     # Weight decay is set by the number of steps that it takes to forget an update.
     memory = max(0.9 * steps / passes**0.5, 100)
     settle("train.weight_decay", min(1 / (rate * memory), 10))

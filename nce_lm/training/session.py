@@ -19,7 +19,7 @@ from nce_lm.runtime.device import Runtime, set_up
 from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
 from nce_lm.scoring.normalisers import Shortlist
 from nce_lm.training.budget import Budget
-from nce_lm.training.costs import Speed, batch_tokens
+from nce_lm.training.costs import Speed, batch_tokens, noise_samples
 from nce_lm.training.loop import fit
 from nce_lm.training.monitor import Monitor
 from nce_lm.training.plan import Plan
@@ -61,9 +61,7 @@ class Session:
         estimate = self._evaluator(runtime, shortlist)
         shape = config.train.window, config.train.sequences
         data = batches(text, vocabulary.end_id, config.model.context, *shape, config.train.seed)
-        monitor = Monitor(
-            model, self.run, lambda: estimate(watched).perplexity, batch_tokens(config), started
-        )
+        monitor = Monitor(model, self.run, lambda: estimate(watched), batch_tokens(config), started)
         budget = Budget(config, len(text.ids), started)
         with self.progress.task("Training", 1) as update:
             signal = fit(step, data, budget, monitor, self.plan.checkpoints, update)
@@ -130,8 +128,8 @@ class Session:
         objective = "the full softmax"
         if config.objective.name != "softmax":
             objective = (
-                f"{config.objective.name} NCE with {config.noise.samples:,} "
-                f"{config.noise.name} noise words"
+                f"{config.objective.name}, with {noise_samples(config):,} {config.noise.name} "
+                f"noise words for each {'batch' if config.noise.shared else 'token'}"
             )
         for label, line in {
             "Corpus": f"{len(corpus.text.ids):,} tokens, a vocabulary of "

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nce_lm.config.combinations import refuse_contradictions
 from nce_lm.config.schema import Config
-from nce_lm.config.settings import refuse_contradictions
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.held_out import read_for_scoring
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.noise import Statistics
 from nce_lm.progress import SILENT, Progress
 from nce_lm.runs.folder import RunFolder, check_writable
 from nce_lm.runs.locating import RUNS, new_run
@@ -74,7 +75,7 @@ def train(
         trained = TrainedModel(
             plan.config, corpus.tokenizer, corpus.vocabulary, model.to(runtime.device)
         )
-        step = Step(model, unigram, plan.config, runtime)
+        step = Step(model, Statistics(unigram, corpus.text.ids), plan.config, runtime)
         # Only now, with the corpus read and the model in memory, is an earlier run replaced.
         run = RunFolder(job.out) if job.out else new_run(sources[0].path)
         run.check_usable(job.overwrite)

@@ -23,6 +23,7 @@ from nce_lm.corpus.batches import batches
 from nce_lm.corpus.preparation import Corpus, prepare
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.noise import Statistics
 from nce_lm.runtime import hardware
 from nce_lm.runtime.device import Runtime, set_up
 from nce_lm.training.plan import make_plan
@@ -62,7 +63,7 @@ class Bench:
         assert plan.train.window and plan.train.sequences
         unigram = corpus.vocabulary.unigram()
         model = LanguageModel.untrained(plan.model, unigram, 0).to(self.runtime.device)
-        step = Step(model, unigram, plan, self.runtime)
+        step = Step(model, Statistics(unigram, corpus.text.ids), plan, self.runtime)
         shape = plan.train.window, plan.train.sequences
         data = batches(corpus.text, corpus.vocabulary.end_id, "line", *shape, seed=0)
         return lambda: step(next(data), 0.5)
