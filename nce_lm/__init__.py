@@ -6,15 +6,32 @@ from typing import TYPE_CHECKING, Any
 from nce_lm.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
+    from nce_lm.api import Model, Score, load, train
     from nce_lm.objectives.layer import NceOutput
     from nce_lm.objectives.nce import nce_loss
+    from nce_lm.scoring.evaluation import Evaluation
 
 __version__ = "0.2.0"
 
-__all__ = ["ConfigError", "NceLmError", "NceOutput", "nce_loss"]
+__all__ = [
+    "ConfigError",
+    "Evaluation",
+    "Model",
+    "NceLmError",
+    "NceOutput",
+    "Score",
+    "load",
+    "nce_loss",
+    "train",
+]
 
 # These need torch, which `nce-lm --help` must not wait for.
-_MODULES = {"NceOutput": "objectives.layer", "nce_loss": "objectives.nce"}
+_MODULES = {
+    **dict.fromkeys(["Model", "Score", "load", "train"], "api"),
+    "Evaluation": "scoring.evaluation",
+    "NceOutput": "objectives.layer",
+    "nce_loss": "objectives.nce",
+}
 
 
 def __getattr__(name: str) -> Any:

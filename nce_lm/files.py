@@ -33,10 +33,15 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def checksum(path: Path) -> int:
-    """CRC-32 of the file. Of one over 128 MiB, only that much is read, spread over it."""
-    size, crc = path.stat().st_size, 0
+    """CRC-32"""
+    crc = 0
     with path.open("rb") as file:
-        for offset in range(0, size, (1 + (size >> 27)) << 20):
-            file.seek(offset)
-            crc = zlib.crc32(file.read(1 << 20), crc)
+        for part in checked_parts(path.stat().st_size):
+            file.seek(part.start)
+            crc = zlib.crc32(file.read(part.stop - part.start), crc)
     return crc
+
+
+def checked_parts(size: int) -> Iterator[slice]:
+    """What a checksum covers. Of over 128 MiB it is only that much, spread over the whole."""
+    return (slice(at, at + (1 << 20)) for at in range(0, size, (1 + (size >> 27)) << 20))

@@ -1,8 +1,9 @@
 import logging
+from functools import cache
 
 import pytest
 import torch
-from helpers import PLAIN_CPU, Chain, run_cli
+from helpers import PLAIN_CPU, SAMPLE, Chain, run_cli
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,3 +42,17 @@ def trained(chain_files, tmp_path_factory):
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
     run_cli("train", *files, "--dim", 32, "--epochs", 1, "--out", run, *PLAIN_CPU).succeeded()
     return run
+
+
+@pytest.fixture(scope="session")
+def sample_run(tmp_path_factory):
+    """A function from options to a finished run on real prose, which is trained only once."""
+
+    @cache
+    def train(*options):
+        run = tmp_path_factory.mktemp("sample") / "run"
+        small = "--dim", 16, "--epochs", 5
+        run_cli("train", SAMPLE, *small, *options, "--out", run, *PLAIN_CPU).succeeded()
+        return run
+
+    return train

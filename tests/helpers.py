@@ -43,8 +43,12 @@ TINY = "--dim", "8", "--epochs", "0.2"
 @dataclass
 class Outcome:
     status: int
-    out: str
+    data: bytes
     err: str
+
+    @property
+    def out(self):
+        return self.data.decode()
 
     def succeeded(self):
         assert self.status == 0, self.err
@@ -62,13 +66,13 @@ class Outcome:
 
 def run_cli(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return Outcome(result.exit_code, result.stdout, result.stderr)
+    return Outcome(result.exit_code, result.stdout_bytes, result.stderr)
 
 
 def run_process(*arguments, stdin=b"", env=None):
     command = [*COMMAND, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=120)
-    return Outcome(result.returncode, result.stdout.decode(), result.stderr.decode())
+    return Outcome(result.returncode, result.stdout, result.stderr.decode())
 
 
 def example(name):

@@ -16,6 +16,7 @@ import torch
 from helpers import COMMAND, SAMPLE, TINY, run_cli, run_process, write
 
 from nce_lm.scoring.evaluation import Evaluator
+from nce_lm.scoring.normalisers import Shortlist
 
 
 def test_train_then_a_bare_eval():
@@ -142,7 +143,7 @@ def test_the_run_is_usable_if_the_closing_evaluation_is_interrupted(monkeypatch)
     real = Evaluator.__call__
 
     def interrupted(evaluator, *arguments):
-        if evaluator.normaliser is None:
+        if not isinstance(evaluator.normaliser, Shortlist):
             signal.raise_signal(signal.SIGINT)
         return real(evaluator, *arguments)
 

@@ -56,7 +56,8 @@ def plain_evaluation(sequences):
 @pytest.mark.parametrize("batch", [1, 7, 64, 300, 8192])
 @pytest.mark.parametrize("context", ["line", "stream"])
 def test_evaluation_equals_a_plain_one_at_any_batch_size(context, batch, monkeypatch):
-    monkeypatch.setattr(histories, "BATCH_TOKENS", batch)
+    monkeypatch.setattr(histories, "STRETCH_TOKENS", batch)
+    monkeypatch.setattr(histories, "BATCH_TOKENS", 20)
     monkeypatch.setattr(partition, "_CPU_BLOCK", (50, 16))
     lines = random_lines(batch)
     files = [np.concatenate(lines[a:b]) for a, b in ((0, 15), (15, 16), (16, 18), (18, 40))]

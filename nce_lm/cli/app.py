@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import evaluate, train
+from nce_lm.cli import evaluate, filter, generate, info, rescore, score, train
 
 app = typer.Typer(
     add_completion=False,
@@ -17,6 +17,11 @@ app = typer.Typer(
 )
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("score")(score.command)
+app.command("filter")(filter.command)
+app.command("rescore")(rescore.command)
+app.command("generate")(generate.command)
+app.command("info")(info.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,6 +41,7 @@ def _root(
     \b
       nce-lm train corpus.txt
       nce-lm eval
+      echo "a line to score" | nce-lm score
     """
 
 

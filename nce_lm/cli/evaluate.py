@@ -2,19 +2,17 @@ import os
 import stat
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from nce_lm.cli import options
 from nce_lm.cli.results import print_evaluations, print_json
 from nce_lm.cli.terminal import log, reporting
 from nce_lm.config.schema import Config
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
-from nce_lm.runs.folder import RunFolder
-from nce_lm.runs.locating import latest_run
+from nce_lm.runs.locating import find_run
 
 
 def command(
@@ -23,16 +21,7 @@ def command(
         list[str] | None,
         Argument(help="Files, folders or -. Default: the held-out text."),
     ] = None,
-    model: Annotated[
-        Path | None,
-        Option(
-            "--model",
-            "-m",
-            metavar="DIR",
-            parser=options.folder,
-            help="Default: the latest run under runs/.",
-        ),
-    ] = None,
+    model: options.Model = None,
     context: options.Context = None,
     encoding: options.Encoding = None,
     errors: options.Errors = None,
@@ -53,15 +42,14 @@ def command(
         settings = options.with_options(Config(), invocation.params)
         sources = find_sources(text or ())
         refuse_rereading(sources)
-        run = RunFolder(model) if model else latest_run()
-        if not model:
-            log.info(f"Using the latest run, {run.path}")
+        run = find_run(model)
         if not sources and _has_piped_input():
             log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
-        from nce_lm.scoring.stored_run import evaluate_run
+        from nce_lm.scoring.stored_run import StoredRun
 
         chosen_context = settings.model.context if context else None
-        evaluation = asdict(evaluate_run(run, sources, settings, chosen_context, progress))
+        stored = StoredRun(run, settings.runtime)
+        evaluation = asdict(stored.evaluate(sources, settings, chosen_context, progress))
     if json:
         print_json(evaluation)
     else:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
+from nce_lm.config import schema
 from nce_lm.config.schema import Config
 from nce_lm.config.settings import KEYS, updated
+from nce_lm.errors import suggest
 
 # Each parameter's setting. The schema checks the values, so that every way in gets one message.
 _SETTINGS = {
@@ -44,7 +46,7 @@ def with_options(config: Config, parameters: Mapping[str, Any]) -> Config:
     return config
 
 
-def folder(value: str) -> Path:
+def path(value: str) -> Path:
     """Path("") would mean the working folder."""
     if not value:
         raise BadParameter("it is empty. Is a shell variable unset?")
@@ -56,10 +58,36 @@ def choice(name: str, help: str) -> Any:
     return Option(f"--{name}", metavar="NAME", help=f"{help}: {', '.join(_values(name))}.")
 
 
+def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
+    """The same for an option that is no setting, and so has to check its own value."""
+
+    def checked(value: str) -> str:
+        if value not in values:
+            raise BadParameter(f"there is no {value!r}. {suggest(value, values)}")
+        return value
+
+    return Option(flag, metavar="NAME", parser=checked, help=f"{help}: {', '.join(values)}.")
+
+
 def _values(name: str) -> tuple[str, ...]:
     return get_args(KEYS[_SETTINGS[name]])
 
 
+Model = Annotated[
+    Path | None,
+    Option(
+        "--model", "-m", metavar="DIR", parser=path, help="Default: the latest run under runs/."
+    ),
+]
+Against = Annotated[
+    Path | None,
+    Option(metavar="DIR", parser=path, help="Use the cross-entropy difference from this model."),
+]
+Texts = Annotated[list[str] | None, Argument(help="Files or folders. Default: standard input.")]
+LogZ = Annotated[
+    str | None,
+    one_of("--log-z", get_args(schema.LogZ), "How to normalise; by default it suits the model"),
+]
 Context = Annotated[str | None, choice("context", "What a history spans")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The text's encoding, if not UTF-8.")]
 Errors = Annotated[str | None, choice("errors", "On unreadable lines")]

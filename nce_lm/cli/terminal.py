@@ -1,11 +1,12 @@
 """Standard error: messages, progress, and the exit status of a failure."""
 
 import logging
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import typer
 from rich import progress as bars
@@ -22,15 +23,25 @@ log = logging.getLogger("nce_lm")
 
 
 @contextmanager
-def reporting(quiet: bool) -> Iterator[Progress]:
-    """Shows a command's messages and progress, and turns its failures into exit statuses."""
+def reporting(quiet: bool, *, streams: bool = False) -> Iterator[Progress]:
+    """Shows a command's messages and progress, and turns its failures into exit statuses.
+
+    If it `streams` its results, a bar must not be drawn over them.
+    """
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     handler = _Messages(console)
     log.addHandler(handler)
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
-        with on_stop_signal(_interrupt):
-            yield SILENT if quiet else _Bars(console) if console.is_interactive else _Lines()
+        with on_stop_signal(_interrupt), ExitStack() as displays:
+            if quiet or (streams and console.is_interactive and sys.stdout.isatty()):
+                yield SILENT
+            elif console.is_interactive:
+                yield _Bars(console, displays, delay=2 * streams)
+            else:
+                yield _Lines()
+    except BrokenPipeError:  # as under `| head`, which has all that it wants
+        raise typer.Exit(128 + signal.SIGPIPE) from None
     except Interrupted as stop:
         log.critical(str(stop))
         raise typer.Exit(stop.exit_status) from None
@@ -48,6 +59,11 @@ def reporting(quiet: bool) -> Iterator[Progress]:
         log.removeHandler(handler)
 
 
+def printable(text: str) -> str:
+    """Names come from users' files, and must not be able to steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def _interrupt(signal_number: int) -> None:
     raise Interrupted(signal_number)
 
@@ -60,8 +76,7 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         labels = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
         label = labels.get(record.levelno, ("", ""))
-        # Names come from users' files, and must not be able to steer a terminal.
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.getMessage())
+        message = printable(record.getMessage())
         with suppress(OSError):  # a closed log must not end the work
             if self._console.is_interactive:
                 self._console.print(Text.assemble(label, message))
@@ -70,13 +85,15 @@ class _Messages(logging.Handler):
 
 
 class _Bars(Progress):
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, displays: ExitStack, delay: float) -> None:
         self._console = console
+        self._displays = displays
+        self._delay = delay
 
     @contextmanager
     def task(self, label: str, total: float | None) -> Iterator[Update]:
         whole = Column(no_wrap=True)
-        with bars.Progress(
+        display = bars.Progress(
             bars.TextColumn("{task.description}", markup=False, table_column=whole),
             bars.BarColumn(None, table_column=Column(ratio=1)),
             bars.TaskProgressColumn(),
@@ -87,11 +104,21 @@ class _Bars(Progress):
             refresh_per_second=4,
             redirect_stdout=False,
             redirect_stderr=False,
-        ) as display:
-            task, began = display.add_task(label, total=total, detail=""), time.monotonic()
-            yield lambda done, detail="": display.update(
-                task, completed=done, detail=_with_time_left(detail, done, total, began)
-            )
+        )
+        task, began = display.add_task(label, total=total, detail=""), time.monotonic()
+
+        def update(done: float, detail: str = "") -> None:
+            display.update(task, completed=done, detail=_with_time_left(detail, done, total, began))
+            if time.monotonic() - began >= self._delay:
+                display.start()
+
+        # A task in a generator that was abandoned never reaches its own `finally`.
+        self._displays.callback(display.live.stop)
+        try:
+            update(0)
+            yield update
+        finally:
+            display.live.stop()
 
 
 class _Lines(Progress):

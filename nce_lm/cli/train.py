@@ -19,7 +19,7 @@ def command(
     valid: Annotated[Text, Option(metavar="FILE", help="Default: held out of the corpus.")] = None,
     test: Annotated[Text, Option(metavar="FILE", help="Also evaluated at the end.")] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", parser=options.folder, help="Default: new, under runs/.")
+        Path | None, Option(metavar="DIR", parser=options.path, help="Default: new, under runs/.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     epochs: Annotated[float | None, Option(metavar="N", help="Passes; may be a fraction.")] = None,

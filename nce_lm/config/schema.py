@@ -59,6 +59,7 @@ def _unknown_word(value: str) -> str:
 
 
 Context = Literal["line", "stream"]
+LogZ = Literal["exact", "shortlist", "mean"]
 Rate = Annotated[float, Within(1e-9, 1e9)]
 Decay = Annotated[float, Within(0, 10)]
 Share = Annotated[float, Within(0, 0.95)]

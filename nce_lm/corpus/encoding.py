@@ -68,6 +68,12 @@ def encode(
     return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
 
 
+def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
+    """The tokens of clean text that is in memory, in parts, exactly as `encode` finds them."""
+    for chunk in split_chunks([text], SEGMENT_BYTES):
+        yield tokenizer.split(chunk.data.decode(), chunk.opens_line)
+
+
 def is_long_word(token: str) -> bool:
     return token.startswith(_LONG_WORD)
 

@@ -4,6 +4,7 @@ from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,8 +78,7 @@ class Vocabulary:
         return max(self.folded, len(self))
 
     def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
-        lookup = self._ids.get
-        return np.array([lookup(token, OUT_OF_VOCABULARY) for token in tokens], np.int32)
+        return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
 
     def known(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
         """The ids, with that of `unk` for each word that is out of vocabulary."""

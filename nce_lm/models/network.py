@@ -67,4 +67,6 @@ def ages_of(starts: Tensor, last_ages: Tensor | None) -> Tensor:
 
 def last_steps(x: Tensor, count: int) -> Tensor:
     """Of [steps, sequences, dim], with zeros in front if there are too few. For a state."""
-    return functional.pad(x.detach(), (0, 0, 0, 0, count - len(x), 0))
+    if len(x) < count:
+        x = functional.pad(x, (0, 0, 0, 0, count - len(x), 0))
+    return x[len(x) - count :].detach()

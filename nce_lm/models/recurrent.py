@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nce_lm.config.schema import ModelConfig
-from nce_lm.models.network import Defaults, Network, State, zero_projection
+from nce_lm.models.network import Network, State, zero_projection
 
 # Far enough down for a sigmoid, and its gradient, to be exactly zero.
 _SHUT = -1e4
@@ -115,4 +115,3 @@ class Lstm(_Recurrent):
 
 class Gru(_Recurrent):
     layer = _GruLayer
-    defaults = Defaults()

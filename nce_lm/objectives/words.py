@@ -27,7 +27,7 @@ def sampled_losses(
     if draws.words.dim() == 1:
         products = hidden @ vectors.to(hidden.dtype).T
     else:
-        products = (hidden.unsqueeze(-2) @ vectors.to(hidden.dtype).mT).squeeze(-2)
+        products = (hidden.unsqueeze(-2) * vectors).sum(-1)
     estimates_z = objective.name == "sampled-softmax" or objective.log_z_penalty
     return nce_loss(
         word_scores(hidden, targets, lookup),

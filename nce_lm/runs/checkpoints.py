@@ -3,13 +3,16 @@
 import os
 import shutil
 import stat
+import zlib
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from nce_lm.errors import NceLmError
-from nce_lm.files import atomic
+from nce_lm.files import atomic, checked_parts
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.runs.folder import FORMAT_VERSION, RunFolder, refuse_newer_format
 
@@ -18,7 +21,8 @@ def save_checkpoint(model: LanguageModel, run: RunFolder, step: int, is_best: bo
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     try:
         with atomic(run.last) as draft:
-            save_file(tensors, draft, {"format_version": str(FORMAT_VERSION), "step": str(step)})
+            facts = {"format_version": FORMAT_VERSION, "step": step, "checksum": _checksum(tensors)}
+            save_file(tensors, draft, {key: str(value) for key, value in facts.items()})
             draft.chmod(stat.S_IMODE(run.manifest.stat().st_mode))  # the library ignores the umask
         if is_best:
             with atomic(run.best) as draft:
@@ -36,11 +40,23 @@ def load_checkpoint(model: LanguageModel, path: Path) -> None:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             refuse_newer_format(int(metadata["format_version"]), path)
-            model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if "checksum" in metadata and metadata["checksum"] != str(_checksum(tensors)):
+                raise ValueError("its weights have changed since they were saved")
+            model.load_state_dict(tensors)
     except SafetensorError as error:
         raise ValueError(error) from None
     except RuntimeError:
         raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        data = tensors[name].reshape(-1).view(torch.uint8).numpy()
+        for part in checked_parts(len(data)):
+            crc = zlib.crc32(data[part].data, crc)
+    return crc
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -91,6 +91,12 @@ class RunFolder:
                 raise NceLmError(f"{self.path} holds {manifest['kind']}, not a language model.")
         return manifest
 
+    def read_report(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        with self.reading(self.report):
+            report = json.loads(self.report.read_bytes()) if self.report.exists() else {}
+            return {**report}
+
     def log_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")

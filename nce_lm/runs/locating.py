@@ -1,5 +1,6 @@
 """The run folder to use when the user names none."""
 
+import logging
 import re
 import time
 from contextlib import suppress
@@ -10,6 +11,8 @@ from nce_lm.errors import NceLmError
 from nce_lm.runs.folder import RunFolder
 
 RUNS = Path("runs")
+
+log = logging.getLogger(__name__)
 
 
 def new_run(corpus: Path | None) -> RunFolder:
@@ -25,8 +28,16 @@ def new_run(corpus: Path | None) -> RunFolder:
     return RunFolder(path)
 
 
-def latest_run() -> RunFolder:
-    """The language model under runs/ that finished last."""
+def find_run(path: Path | None) -> RunFolder:
+    """That run or, by default, the language model under runs/ that finished last."""
+    run = RunFolder(path) if path else _latest_run()
+    run.read_manifest()
+    if not path:
+        log.info(f"Using the latest run, {run.path}")
+    return run
+
+
+def _latest_run() -> RunFolder:
     runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
     if finished := [run for run in runs if run.report.is_file()]:
         return max(finished, key=lambda run: run.report.stat().st_mtime_ns)

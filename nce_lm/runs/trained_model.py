@@ -1,6 +1,6 @@
 """A model together with the rules that it reads text by, stored in and loaded from a run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,8 @@ from nce_lm import __version__
 from nce_lm.config import loading
 from nce_lm.config.schema import Config
 from nce_lm.corpus.clean_text import CleanText
+from nce_lm.corpus.reading.reader import name_of
+from nce_lm.corpus.reading.sources import Source
 from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import ConfigError, NceLmError
@@ -25,9 +27,20 @@ class TrainedModel:
     vocabulary: Vocabulary
     model: LanguageModel
 
-    def begin_run(self, run: RunFolder, corpus_key: str, texts: Mapping[str, CleanText]) -> None:
+    def begin_run(
+        self,
+        run: RunFolder,
+        corpus_key: str,
+        sources: Sequence[Source],
+        texts: Mapping[str, CleanText],
+    ) -> None:
         """Writes everything but the weights."""
-        facts = {"written_by": __version__, "corpus": corpus_key, "folded": self.vocabulary.folded}
+        facts = {
+            "written_by": __version__,
+            "corpus": corpus_key,
+            "sources": name_of(sources),
+            "folded": self.vocabulary.folded,
+        }
         files = {run.vocabulary: self.vocabulary.table()}
         if self.tokenizer.definition:
             files[run.tokenizer] = self.tokenizer.definition

@@ -1,10 +1,13 @@
-"""Perplexity and the other totals over a text."""
+"""The probability of each token of a text, and perplexity and the other totals over them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
@@ -14,6 +17,7 @@ from nce_lm.objectives.words import word_scores
 from nce_lm.progress import Update, ignore
 from nce_lm.runtime.device import Runtime
 from nce_lm.scoring.histories import hidden_vectors
+from nce_lm.scoring.moments import Moments
 from nce_lm.scoring.normalisers import Exact, Normaliser
 
 _LARGEST_LOG = 700.0  # a little more, and exp overflows
@@ -31,6 +35,12 @@ class Evaluation:
     log_z_sd: float
 
 
+class ScoredTokens(NamedTuple):
+    places: NDArray[np.intp]  # in the text
+    log_probs: NDArray[np.float64]
+    log_z: NDArray[np.float64]
+
+
 @dataclass(frozen=True)
 class Evaluator:
     model: LanguageModel
@@ -41,46 +51,47 @@ class Evaluator:
     normaliser: Normaliser | None = None  # exact, unless another is given
 
     def __call__(self, text: EncodedText, update: Update = ignore) -> Evaluation:
+        log_z = Moments()
+        oov = lines = 0
+        nats = known_nats = 0.0
         was_training = self.model.training
+        self.model.eval()
         try:
-            with torch.no_grad():
-                self.model.eval()
-                return self._evaluate(text, update)
+            for scored in self.score_tokens(text):
+                ids = text.ids[scored.places]
+                known = ids != OUT_OF_VOCABULARY
+                oov += int(np.count_nonzero(~known))
+                lines += int(np.count_nonzero(ids == self.vocabulary.end_id))
+                nats -= float(scored.log_probs.sum())
+                known_nats -= float(scored.log_probs[known].sum())
+                log_z.add(scored.log_z)
+                update(log_z.count)
         finally:
             self.model.train(was_training)
+        return Evaluation(
+            perplexity=perplexity_of(nats, log_z.count),
+            perplexity_known=perplexity_of(known_nats, max(log_z.count - oov, 1)),
+            bits_per_byte=nats / math.log(2) / text.byte_count,
+            tokens=log_z.count,
+            oov=oov,
+            lines=lines,
+            log_z_mean=log_z.mean,
+            log_z_sd=log_z.sd,
+        )
 
-    def _evaluate(self, text: EncodedText, update: Update) -> Evaluation:
+    @torch.no_grad()
+    def score_tokens(self, text: EncodedText) -> Iterator[ScoredTokens]:
+        """Every token once, in any order. The model must be in evaluation mode."""
         model, vocabulary, runtime = self.model, self.vocabulary, self.runtime
         normaliser = self.normaliser or Exact(model, runtime)
-        tokens = oov = lines = 0
-        nats = known_nats = log_z_sum = log_z_squares = 0.0
-        for hidden, ids in hidden_vectors(model, text, vocabulary, self.context, runtime):
+        penalty = math.log(vocabulary.oov_divisor) if self.oov_penalty else 0.0
+        for hidden, places in hidden_vectors(model, text, vocabulary, self.context, runtime):
+            ids = text.ids[places]
             targets = runtime.tensor(vocabulary.known(ids)).long()
             scores = word_scores(hidden, targets, model.lookup)
             log_z = normaliser(hidden, targets, scores).cpu().double().numpy()
-            costs = log_z - scores.cpu().numpy()
-            known = ids != OUT_OF_VOCABULARY
-            tokens += len(ids)
-            oov += int(np.count_nonzero(~known))
-            lines += int(np.count_nonzero(ids == vocabulary.end_id))
-            nats += float(costs.sum())
-            known_nats += float(costs[known].sum())
-            log_z_sum += float(log_z.sum())
-            log_z_squares += float(np.square(log_z).sum())
-            update(tokens)
-        if self.oov_penalty:
-            nats += oov * math.log(vocabulary.oov_divisor)
-        log_z_mean = log_z_sum / tokens
-        return Evaluation(
-            perplexity=_exp(nats / tokens),
-            perplexity_known=_exp(known_nats / max(tokens - oov, 1)),
-            bits_per_byte=nats / math.log(2) / text.byte_count,
-            tokens=tokens,
-            oov=oov,
-            lines=lines,
-            log_z_mean=log_z_mean,
-            log_z_sd=math.sqrt(max(log_z_squares / tokens - log_z_mean**2, 0)),
-        )
+            log_probs = scores.cpu().numpy() - log_z - penalty * (ids == OUT_OF_VOCABULARY)
+            yield ScoredTokens(places, log_probs, log_z)
 
 
 def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
@@ -93,5 +104,7 @@ def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
     return math.exp(nats / tokens)
 
 
-def _exp(x: float) -> float:
-    return math.inf if x > _LARGEST_LOG else math.exp(x)
+def perplexity_of(nats: float, tokens: int) -> float:
+    if not tokens:
+        return math.nan
+    return math.inf if nats / tokens > _LARGEST_LOG else math.exp(nats / tokens)

@@ -1,23 +1,25 @@
 """Runs the network over a text of any length, with lines of any length, in bounded memory."""
 
+import heapq
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.config.schema import Context
-from nce_lm.corpus.batches import Tokens, tokens_between
+from nce_lm.corpus.batches import tokens_between
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.models.network import State
 from nce_lm.runtime.device import Runtime
 
-BATCH_TOKENS = 8192
+STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
+BATCH_TOKENS = 4096
 
-_MAX_SEQUENCES = 64
+_MAX_SEQUENCES = 256
+_PADDING = -1
 
 
 def hidden_vectors(
@@ -26,44 +28,49 @@ def hidden_vectors(
     vocabulary: Vocabulary,
     context: Context,
     runtime: Runtime,
-) -> Iterator[tuple[Tensor, NDArray[np.int32]]]:
-    """The hidden vector before each token, with that token's id, a batch at a time, in order."""
+) -> Iterator[tuple[Tensor, NDArray[np.intp]]]:
+    """The hidden vector before each token, with that token's place in the text, in any order."""
+    start = 0
     state: State = ()
-    for start in range(0, len(text.ids), BATCH_TOKENS):
-        tokens = tokens_between(text, start, start + BATCH_TOKENS, vocabulary.end_id, context)
-        tokens = tokens._replace(inputs=vocabulary.known(tokens.inputs))
-        # The first history may have begun in the batch before, and the last may go on in the next.
-        # Those between are whole, so they can run side by side.
-        starts = np.flatnonzero(tokens.starts)
-        first, last = starts[[0, -1]] if len(starts) else (0, 0)
-        order = np.arange(len(tokens.inputs))
-        hidden = []
-        if first:
-            hidden.append(_run(model, tokens, order[:first, None], state, runtime)[0][:, 0])
-        if first < last:
-            places, real = _side_by_side(starts)
-            vectors = _run(model, tokens, places.T, (), runtime)[0]
-            hidden.append(vectors.transpose(0, 1)[runtime.tensor(real)])
-        vectors, state = _run(model, tokens, order[last:, None], state, runtime)
-        yield torch.cat([*hidden, vectors[:, 0]]), tokens.targets
+    while start < len(text.ids):
+        tokens = tokens_between(text, start, start + STRETCH_TOKENS + 1, vocabulary.end_id, context)
+        inputs = vocabulary.known(tokens.inputs)
+        ends = np.flatnonzero(tokens.starts[1:]) + 1
+        if len(inputs) <= STRETCH_TOKENS or not len(ends):
+            ends = np.append(ends, min(len(inputs), STRETCH_TOKENS))
+        if tokens.starts[0]:
+            state = ()
+        else:  # a history too long for one stretch goes on alone, from its state
+            ends = ends[:1]
+        layout = _side_by_side(ends)
+        window = max(BATCH_TOKENS // layout.shape[1], 1)
+        for step in range(0, len(layout), window):
+            places = layout[step : step + window]
+            words, starts = runtime.tensor(inputs[places]), runtime.tensor(tokens.starts[places])
+            with runtime.autocast():
+                hidden, state = model(words.long(), starts, state)
+            real = np.flatnonzero(places != _PADDING)
+            hidden = hidden.flatten(0, 1)
+            if len(real) < len(hidden):
+                hidden = hidden.index_select(0, runtime.tensor(real))
+            yield hidden, start + places.ravel()[real]
+        start += int(ends[-1])
 
 
-def _side_by_side(starts: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-    """Deals the histories between `starts` into rows of about one length.
-
-    Returns each cell's place in the text, and whether the cell is real or padding.
+def _side_by_side(ends: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Packs histories into [steps, sequences] places: the longest first, each into the shortest
+    sequence so far, which leaves almost no padding.
     """
-    first, last = starts[[0, -1]]
-    rows = min(_MAX_SEQUENCES, (last - first) // np.diff(starts).max())
-    edges = np.unique(starts[starts.searchsorted(np.linspace(first, last, rows + 1))])
-    places = edges[:-1, None] + np.arange(np.diff(edges).max())
-    return places.clip(max=last), places < edges[1:, None]
-
-
-def _run(
-    model: LanguageModel, tokens: Tokens, places: NDArray[np.intp], state: State, runtime: Runtime
-) -> tuple[Tensor, State]:
-    inputs, starts = runtime.tensor(tokens.inputs[places]), runtime.tensor(tokens.starts[places])
-    with runtime.autocast():
-        hidden, state = model(inputs.long(), starts, state)
-    return hidden, state
+    lengths = np.diff(ends, prepend=0)
+    sequences = int(min(_MAX_SEQUENCES, ends[-1] // lengths.max()))
+    filled = [(0, sequence) for sequence in range(sequences)]
+    cells = np.empty_like(lengths)  # where each history starts in the flattened layout
+    order = np.argsort(-lengths, kind="stable")
+    for history, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        step, sequence = filled[0]
+        heapq.heapreplace(filled, (step + length, sequence))
+        cells[history] = step * sequences + sequence
+    places = np.arange(ends[-1])
+    layout = np.full(max(filled)[0] * sequences, _PADDING)
+    layout[np.repeat(cells - (ends - lengths) * sequences, lengths) + places * sequences] = places
+    return layout.reshape(-1, sequences)

@@ -1,4 +1,7 @@
-"""Ways to find ln Z(h): exactly, or from a fixed sample of the vocabulary."""
+"""Ways to find ln Z(h): exactly, from a fixed sample of the vocabulary, or as a constant.
+
+Each holds the weights as they were when it was made.
+"""
 
 from typing import Protocol
 
@@ -18,11 +21,12 @@ class Normaliser(Protocol):
 
 class Exact:
     def __init__(self, model: LanguageModel, runtime: Runtime) -> None:
-        self.model = model
+        self.vectors, offsets = model.lookup()
+        self.offsets = offsets.detach()
         self.dtype = runtime.dtype
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        return log_partition(hidden, *self.model.lookup(), self.dtype)
+        return log_partition(hidden, self.vectors, self.offsets, self.dtype)
 
 
 class Shortlist:
@@ -34,22 +38,30 @@ class Shortlist:
     def __init__(
         self, model: LanguageModel, unigram: NDArray[np.float64], size: int, runtime: Runtime
     ) -> None:
-        self.model = model
         self.dtype = runtime.dtype
         inclusion = inclusion_probabilities(unigram, size)
         listed = np.diff(np.floor(np.cumsum(inclusion) + 0.5), prepend=0) > 0
         self.words = runtime.tensor(np.flatnonzero(listed))
         self.weights = runtime.tensor(np.where(listed, 1 / inclusion, 0).astype(np.float32))
+        vectors, offsets = model.lookup()
+        self.vectors = vectors[self.words]
+        self.offsets = offsets.detach()[self.words] + self.weights[self.words].log()
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        vectors, offsets = self.model.lookup(self.words)
-        offsets = offsets + self.weights[self.words].log()
-        log_sum = log_partition(hidden, vectors, offsets, self.dtype)
+        log_sum = log_partition(hidden, self.vectors, self.offsets, self.dtype)
         # A listed target is in that sum with its weight, and should be there exactly once.
         peak = torch.maximum(log_sum, target_scores)
         target = (target_scores - peak).exp()
         others = ((log_sum - peak).exp() - self.weights[targets] * target).clamp(min=0)
         return peak + (target + others).log()
+
+
+class Constant:
+    def __init__(self, log_z: float) -> None:
+        self.log_z = log_z
+
+    def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
+        return torch.full_like(target_scores, self.log_z)
 
 
 def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:

@@ -25,7 +25,7 @@ class Speed:
         if plan.objective.name == "softmax":  # the backward pass computes the scores again
             scoring = 4 * self._scoring(plan, vocabulary_size)
         else:
-            columns: float = noise_samples(plan)
+            columns: float = _noise_samples(plan)
             if not plan.noise.shared:
                 columns *= _GATHER_COST
             elif self._is_cpu:  # repeated words are merged
@@ -50,7 +50,7 @@ def batch_tokens(plan: Config) -> int:
     return plan.train.window * plan.train.sequences
 
 
-def noise_samples(plan: Config) -> int:
+def _noise_samples(plan: Config) -> int:
     """k"""
     assert plan.train.window
     if plan.noise.name == "batch":
@@ -71,7 +71,7 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, memory: int) -> None
         "--dim or model.layers": 24 * _network_weights(plan),
         "model.span": remembered * plan.model.layers,
         "train.sequences or train.window": 100 * batch * dim * plan.model.layers,
-        "-k or train.sequences": 0 if softmax else per_draw * noise_samples(plan),
+        "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
     if (total := _FIXED_BYTES + sum(needs.values())) > memory:
         raise NceLmError(

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from nce_lm import units
+from nce_lm.config.descriptions import describe_loss, describe_network
 from nce_lm.corpus.batches import batches
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.held_out import encode_for_scoring, encode_sample
@@ -16,10 +17,11 @@ from nce_lm.runs.checkpoints import load_checkpoint
 from nce_lm.runs.folder import FORMAT_VERSION, RunFolder
 from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.device import Runtime, set_up
-from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
-from nce_lm.scoring.normalisers import Shortlist
+from nce_lm.scoring.calibration import Calibrator
+from nce_lm.scoring.evaluation import Evaluation, Evaluator, unigram_perplexity
+from nce_lm.scoring.normalisers import Normaliser, Shortlist
 from nce_lm.training.budget import Budget
-from nce_lm.training.costs import Speed, batch_tokens, noise_samples
+from nce_lm.training.costs import Speed, batch_tokens
 from nce_lm.training.loop import fit
 from nce_lm.training.monitor import Monitor
 from nce_lm.training.plan import Plan
@@ -57,11 +59,14 @@ class Session:
         with self.run.open_text("valid") as valid:
             share = _WATCHED_TOKENS / len(held_out["valid"].ids)
             watched = encode_sample(valid, share, self.corpus.tokenizer, vocabulary)
-        shortlist = Shortlist(model, vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
-        estimate = self._evaluator(runtime, shortlist)
+
+        def estimate() -> Evaluation:
+            shortlist = Shortlist(model, vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
+            return self._evaluator(runtime, shortlist)(watched)
+
         shape = config.train.window, config.train.sequences
         data = batches(text, vocabulary.end_id, config.model.context, *shape, config.train.seed)
-        monitor = Monitor(model, self.run, lambda: estimate(watched), batch_tokens(config), started)
+        monitor = Monitor(model, self.run, estimate, batch_tokens(config), started)
         budget = Budget(config, len(text.ids), started)
         with self.progress.task("Training", 1) as update:
             signal = fit(step, data, budget, monitor, self.plan.checkpoints, update)
@@ -77,6 +82,7 @@ class Session:
             "run": str(self.run.path),
             "valid": None,
             "test": None,
+            "calibration": None,
             "vocabulary_size": size,
             "parameters": model.parameter_count(),
             "corpus_tokens": len(self.corpus.text.ids),
@@ -99,8 +105,11 @@ class Session:
             log.info(f"It did best at step {monitor.best_step:,} of {monitor.steps:,}.")
             load_checkpoint(model, self.run.best)
         for split, text in held_out.items():
+            calibrator = Calibrator(self.trained, runtime) if split == "valid" else None
             with self.progress.task(f"Evaluating {split}", len(text.ids)) as update:
-                report[split] = asdict(self._evaluator(runtime)(text, update))
+                report[split] = asdict(self._evaluator(runtime, calibrator)(text, update))
+            if calibrator:
+                report["calibration"] = asdict(calibrator.result())
             write_json(self.run.report, report)
         unigram = unigram_perplexity(held_out["valid"], self.corpus.vocabulary)
         if report["valid"]["perplexity_known"] > 1.05 * unigram:
@@ -110,7 +119,7 @@ class Session:
             )
         return report
 
-    def _evaluator(self, runtime: Runtime, shortlist: Shortlist | None = None) -> Evaluator:
+    def _evaluator(self, runtime: Runtime, normaliser: Normaliser | None) -> Evaluator:
         config, trained = self.plan.config, self.trained
         return Evaluator(
             trained.model,
@@ -118,25 +127,17 @@ class Session:
             config.model.context,
             runtime,
             config.eval.oov_penalty,
-            shortlist,
+            normaliser,
         )
 
     def _announce(self, held_out: dict[str, EncodedText]) -> None:
         config, corpus = self.plan.config, self.corpus
-        model = config.model
         source = "held out" if corpus.held_out else "for validation"
-        objective = "the full softmax"
-        if config.objective.name != "softmax":
-            objective = (
-                f"{config.objective.name}, with {noise_samples(config):,} {config.noise.name} "
-                f"noise words for each {'batch' if config.noise.shared else 'token'}"
-            )
         for label, line in {
             "Corpus": f"{len(corpus.text.ids):,} tokens, a vocabulary of "
             f"{len(corpus.vocabulary):,}; {len(held_out['valid'].ids):,} {source}",
-            "Model": f"{model.arch}, {model.layers} x {model.dim}, dropout {model.dropout:g}, "
-            f"{self.trained.model.parameter_count():,} parameters",
-            "Loss": objective,
+            "Model": describe_network(config.model, self.trained.model.parameter_count()),
+            "Loss": describe_loss(config),
             "Budget": f"{self.plan.describe_budget()} on {self.runtime.describe()}",
             "Run": str(self.run.path),
         }.items():

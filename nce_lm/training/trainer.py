@@ -79,7 +79,7 @@ def train(
         # Only now, with the corpus read and the model in memory, is an earlier run replaced.
         run = RunFolder(job.out) if job.out else new_run(sources[0].path)
         run.check_usable(job.overwrite)
-        trained.begin_run(run, corpus.key, texts)
+        trained.begin_run(run, corpus.key, sources, texts)
 
     session = Session(run, corpus, plan, trained, runtime, progress)
     held_out = {split: session.encode(split) for split in paths if split in texts}

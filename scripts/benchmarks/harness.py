@@ -1,5 +1,7 @@
 """What the sections share: the setting, the timers and the layout of results."""
 
+import argparse
+import json
 import os
 import platform
 import re
@@ -11,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -32,6 +35,18 @@ from nce_lm.training.step import Step
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
 
+@dataclass(frozen=True)
+class Trained:
+    report: dict[str, Any]
+    memory: int
+
+
+def check_corpus(parser: argparse.ArgumentParser, corpus: Path) -> None:
+    for name in ("train.txt", "valid.txt", "test.txt"):
+        if not (corpus / name).is_file():
+            parser.error(f"{corpus} has no {name}")
+
+
 class Bench:
     def __init__(self, corpus: Path, epochs: float, seconds: float, scratch: Path) -> None:
         self.train, self.valid, self.test = (
@@ -47,6 +62,15 @@ class Bench:
     def empty_the_cache(self) -> Path:
         os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
         return Path(folder)
+
+    def train_model(self, *options: object) -> Trained:
+        """By the command line, from raw text."""
+        self.empty_the_cache()
+        texts = [self.train, "--valid", self.valid, "--test", self.test]
+        out = tempfile.mkdtemp(dir=self.scratch)
+        settings = ["--min-count", 1, "--epochs", self.epochs, "--out", out, *options]
+        finished = execute([*NCE_LM, "train", *texts, *settings, "--json"])
+        return Trained(json.loads(finished.output), finished.memory)
 
     def prepare(self, path: Path, *assignments: str) -> Corpus:
         self.empty_the_cache()
@@ -104,7 +128,8 @@ def execute(command: Sequence[object], stdin: Path | None = None) -> Finished:
         while process.poll() is None:
             total, own = _memory_of(process)
             memory, own_memory = max(memory, total), max(own_memory, own)
-            time.sleep(0.05)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.05)
         seconds = time.perf_counter() - start
         if process.returncode:
             errors.seek(0)

@@ -8,6 +8,7 @@ import json
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,7 @@ from nce_lm.corpus.reading.sniffing import listed
 from nce_lm.errors import NceLmError
 
 
-@dataclass(frozen=True)
-class RawChunk:
+class RawChunk(NamedTuple):
     chunk: Chunk
     source: str
     encoding: str
@@ -35,10 +35,16 @@ class Damage:
 
 
 def clean(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
+    data, opens, closes = raw.chunk
+    if config.field is None and opens and closes and _is_clean(data):
+        return raw.chunk, Damage()
+    return clean_lines(raw, config)
+
+
+def clean_lines(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
+    """`clean` without its quick test, which does not pay for a single line."""
     damage = Damage()
     _, opens, closes = raw.chunk
-    if config.field is None and opens and closes and _is_clean(raw.chunk.data):
-        return raw.chunk, damage
     lines = _decoded_lines(raw, config, damage)
     if config.field is not None:
         lines = list(_field_lines(lines, raw, config, damage))
@@ -47,6 +53,15 @@ def clean(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
     else:
         text = clean_line(lines[0], opens, closes)
     return raw.chunk._replace(data=text.encode()), damage
+
+
+def clean_string(text: str, name: str) -> bytes:
+    """Text that comes from a program or the command line, and not from a file."""
+    try:
+        lines = map(clean_line, text.replace("\0", " ").split("\n"))
+        return "".join([f"{line}\n" for line in lines if line]).encode()
+    except UnicodeEncodeError:
+        raise NceLmError(f"{name} is not valid Unicode. Is it in another encoding?") from None
 
 
 def clean_line(line: str, opens: bool = True, closes: bool = True) -> str:

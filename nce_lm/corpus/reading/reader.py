@@ -36,7 +36,7 @@ def read(
     sizes = [source.size for source in sources]
     total = None if None in sizes else sum(filter(None, sizes))
     with tempfile.TemporaryFile(dir=folder) as file:
-        writer = _Writer(file)
+        writer = Joiner(file)
         with progress.task("Reading", total) as update:
             chunks = _raw_chunks(sources, config, update)
             batches = batched_by_size(chunks, lambda raw: len(raw.chunk.data), CHUNK_BYTES // 2)
@@ -96,7 +96,7 @@ def _clean_batch(config: InputConfig, batch: list[RawChunk]) -> list[tuple[bool,
     return [(raw.line == 1 and raw.chunk.opens_line, *clean(raw, config)) for raw in batch]
 
 
-class _Writer:
+class Joiner:
     """Joins cleaned chunks, and the pieces of long lines, into documents."""
 
     def __init__(self, file: BinaryIO) -> None:

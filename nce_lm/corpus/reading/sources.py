@@ -2,11 +2,17 @@
 
 import os
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
+from nce_lm import units
 from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.progress import Progress
 
 BUFFER_BYTES = 1 << 20
 
@@ -15,6 +21,7 @@ BUFFER_BYTES = 1 << 20
 class Source:
     path: Path | None  # None is standard input
     size: int | None  # None unless it is a regular file
+    copy: BinaryIO | None = None  # of what can be read only once, to be read in its place
 
     @property
     def name(self) -> str:
@@ -22,6 +29,10 @@ class Source:
 
     def blocks(self) -> Iterator[bytes]:
         """The bytes as they arrive: a pipe is not waited on to fill a buffer."""
+        if self.copy:
+            self.copy.seek(0)
+            yield from iter(partial(self.copy.read, BUFFER_BYTES), b"")
+            return
         try:
             with open(self.path or 0, "rb", buffering=0, closefd=self.path is not None) as file:
                 while block := file.read(BUFFER_BYTES):
@@ -43,6 +54,27 @@ def find_sources(paths: Iterable[str | Path]) -> list[Source]:
         else:
             raise NceLmError(f"the folder {path} has no files to read (hidden ones are left out).")
     return sources
+
+
+@contextmanager
+def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
+    """A source that gives the same bytes twice. A pipe is copied to the temporary folder."""
+    if source.path is None or source.size is None:
+        with tempfile.TemporaryFile() as copy:
+            with progress.task("Reading", source.size) as update:
+                for block in source.blocks():
+                    copy.write(block)
+                    update(copy.tell(), units.size(copy.tell()))
+            yield Source(source.path, copy.tell(), copy)
+        return
+    before = source.path.stat()
+    yield source
+    after = source.path.stat()
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise NceLmError(
+            f"{source.name} changed while it was being read, so the output is not to be trusted. "
+            "Run the command again when the file is complete."
+        )
 
 
 def refuse_rereading(sources: Iterable[Source]) -> None:

@@ -30,5 +30,12 @@ class Tokenizer(ABC):
         """`opens_line` is false for the later pieces of a line that was cut."""
         return self._split(self.fold_case(text))
 
+    def join(self, tokens: list[str]) -> str:
+        """One line of text. Subwords can spell any byte, so control codes are made spaces."""
+        return " ".join(regex.sub(r"\p{Cc}", " ", self._join(tokens)).split())
+
+    def _join(self, tokens: list[str]) -> str:
+        return " ".join(tokens)
+
     @abstractmethod
     def _split(self, text: str) -> list[str]: ...

@@ -19,6 +19,8 @@ class Whitespace(Tokenizer):
     def _split(self, text: str) -> list[str]:
         # The pieces of a long line, and only they, have spaces at their ends.
         text = text.replace("\n", " \n ").strip(" ")
+        if "  " in text:  # blank lines
+            text = text.replace("  ", " ")
         return text.split(" ") if text else []
 
 
@@ -28,5 +30,8 @@ class Words(Tokenizer):
 
 
 class Characters(Tokenizer):
+    def _join(self, tokens: list[str]) -> str:
+        return "".join(tokens).replace(SPACE, " ")
+
     def _split(self, text: str) -> list[str]:
         return regex.findall(rf"(?s){self._marks_pattern}|.", text.replace(" ", SPACE))

@@ -4,6 +4,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,19 @@ class Subwords(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subwords, (self.config, self.definition)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: index for index, name in self._names.items()}
+
+    def _join(self, tokens: list[str]) -> str:
+        text = ""
+        for is_subword, group in groupby(tokens, self._ids.__contains__):
+            if is_subword:
+                text += self._backend.decode([self._ids[token] for token in group], False)
+            else:
+                text += f" {' '.join(group)} "
+        return text
 
     def _split(self, text: str) -> list[str]:
         parts = regex.split(f" ?({self._marks_pattern}|{LINE_END})", text)

@@ -1,0 +1,76 @@
+import math
+from typing import Any
+
+import typer
+
+from nce_lm import units
+from nce_lm.cli import options
+from nce_lm.cli.results import print_evaluations, print_json
+from nce_lm.cli.terminal import printable, reporting
+from nce_lm.config.descriptions import describe_loss, describe_network
+from nce_lm.config.schema import Config
+from nce_lm.runs.locating import find_run
+
+
+def command(
+    invocation: typer.Context,
+    model: options.Model = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Show what a model is and how well it does.
+
+    \b
+      nce-lm info -m runs/news
+    """
+    with reporting(quiet):
+        settings = options.with_options(Config(), invocation.params)
+        run = find_run(model)
+        from nce_lm.scoring.stored_run import StoredRun
+
+        stored = StoredRun(run, settings.runtime)
+        facts = stored.describe()
+    if json:
+        print_json(facts)
+        return
+    for label, line in _summary(facts, stored.trained.config).items():
+        print(f"{label:<9}{printable(line)}")
+    if evaluations := {split: facts[split] for split in ("valid", "test") if facts[split]}:
+        print()
+        print_evaluations(evaluations)
+    _print_errors(facts["calibration"], facts["default_log_z"])
+
+
+def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:
+    trained = "unfinished; this is its best checkpoint so far"
+    if facts["finished"]:
+        trained = (
+            f"{facts['tokens_trained']:,} tokens in "
+            f"{units.duration(facts['seconds'])} on {facts['device']}, {facts['precision']}"
+        )
+    source = f" from {facts['sources']}" if facts["sources"] else ""
+    case = ", lower-cased" if config.text.lowercase else ""
+    return {
+        "Run": facts["run"],
+        "Corpus": f"{facts['corpus_tokens']:,} tokens{source}",
+        "Text": f"{config.text.tokenizer} tokens{case}, a vocabulary of "
+        f"{facts['vocabulary_size']:,}, {config.model.context} context",
+        "Model": describe_network(config.model, facts["parameters"]),
+        "Loss": describe_loss(config),
+        "Trained": trained,
+    }
+
+
+def _print_errors(measured: dict[str, Any], default: str) -> None:
+    errors = {
+        "exact": (0, 0),
+        "shortlist": (measured["shortlist_error_mean"], measured["shortlist_error_sd"]),
+        "mean": (0, measured["log_z_sd"]),
+    }
+    print(f"\nError on {measured['tokens']:,} held-out tokens")
+    print(f"{'--log-z':<13}{'in perplexity':>14}{'in a token (sd)':>18}")
+    for name, (bias, deviation) in errors.items():
+        note = "  the default" if name == default else ""
+        print(f"{name:<13}{math.expm1(bias):>+14.2%}{deviation:>13.3f} nats{note}")

@@ -1,0 +1,21 @@
+"""A plan's settings as people read them."""
+
+from nce_lm.config.schema import Config, ModelConfig
+
+
+def describe_network(model: ModelConfig, parameters: int) -> str:
+    parts = [model.arch, f"{model.layers} x {model.dim}"]
+    parts += [f"span {model.span}"] if model.span else []
+    parts += [] if model.tied else ["untied"]
+    return ", ".join([*parts, f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"])
+
+
+def describe_loss(plan: Config) -> str:
+    objective, noise = plan.objective, plan.noise
+    penalty = f", ln Z penalty {objective.log_z_penalty:g}" if objective.log_z_penalty else ""
+    if objective.name == "softmax":
+        return f"the full softmax{penalty}"
+    if noise.name == "batch":
+        return f"{objective.name}, with the other sequences' words as noise{penalty}"
+    each = "token" if noise.shared is False else "batch"
+    return f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}{penalty}"

@@ -1,0 +1,1 @@
+"""Lines in, answers out: score, filter and rescore, and their formats."""

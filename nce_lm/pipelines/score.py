@@ -1,0 +1,139 @@
+"""`nce-lm score`: an answer for every line, in each format."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY
+from nce_lm.errors import NceLmError
+from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
+from nce_lm.scoring.evaluation import perplexity_of
+from nce_lm.scoring.scorer import LN_10, Scores
+
+_PIECES_PER_WRITE = 1 << 16
+
+
+def score(pipeline: Pipeline, format_name: str, key: str, write: Write) -> None:
+    """`key` names the answer that is added to a JSON record."""
+    outputs = {
+        "log10": _log10(pipeline),
+        "perplexity": _perplexity(pipeline),
+        "jsonl": _json_lines(pipeline, key),
+        "kenlm": _kenlm(pipeline),
+        "surprisal": _surprisal(pipeline),
+    }
+    for text in outputs[format_name]:
+        write(text.encode())
+
+
+def _log10(pipeline: Pipeline) -> Iterator[str]:
+    for _, _, scores, against in pipeline.scored():
+        values = scores.differences(against) if against else scores.log_probs / LN_10
+        yield "".join(f"{value:.6f}\n" for value in values.tolist())
+
+
+def _perplexity(pipeline: Pipeline) -> Iterator[str]:
+    for _, _, scores, against in pipeline.scored():
+        values = 10 ** scores.differences(against) if against else scores.perplexities
+        yield "".join(f"{value:.7g}\n" for value in values.tolist())
+
+
+def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
+    for scored in pipeline.scored():
+        answers = _objects(scored.scores)
+        if scored.against:
+            differences = scored.scores.differences(scored.against).tolist()
+            for answer, other, difference in zip(
+                answers, _objects(scored.against), differences, strict=True
+            ):
+                answer |= {"against": other, "difference": round(difference, 6)}
+        lines: list[str] = []
+        try:
+            for index, (record, answer) in enumerate(zip(scored.records, answers, strict=True)):
+                if record.text is None:
+                    lines.append("null\n")
+                elif pipeline.input.field is None:
+                    lines.append(json.dumps(answer) + "\n")
+                else:
+                    lines.append(_with_answer(scored, index, key, answer))
+        finally:
+            yield "".join(lines)
+
+
+def _objects(scores: Scores) -> list[dict[str, Any]]:
+    columns = scores.log_probs / LN_10, scores.perplexities, scores.token_counts, scores.oov_counts
+    return [
+        {"log10_prob": round(a, 6), "perplexity": float(f"{b:.7g}"), "tokens": c, "oov": d}
+        for a, b, c, d in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+
+
+def _with_answer(scored: Scored, index: int, key: str, answer: dict[str, Any]) -> str:
+    """Spliced in, since parsing and writing would change the record's numbers and escapes."""
+    record = scored.records[index].data.replace(b"\0", b"\xff").decode(errors="replace")
+    record, entry = record.lstrip("\ufeff").strip(), json.dumps({key: answer})
+    if record and key in json.loads(record, strict=False):
+        raise NceLmError(
+            f"{scored.batch.source.name}, line {scored.batch.first_line + index} already has the "
+            f"key {key!r}. Choose another with --name."
+        )
+    return f"{record[:-1]}, {entry[1:]}\n" if record else f"{entry}\n"
+
+
+def _kenlm(pipeline: Pipeline) -> Iterator[str]:
+    evaluator = pipeline.scorer.evaluator
+    reach, vocabulary = evaluator.model.network.reach or math.inf, evaluator.vocabulary
+    tokens = oov = 0
+    nats = known_nats = 0.0
+
+    def pieces(scores: Scores) -> Iterator[str]:
+        nonlocal tokens, oov, nats, known_nats
+        for total, unknown, row in zip(
+            scores.log_probs.tolist(), scores.oov_counts.tolist(), _rows(scores), strict=True
+        ):
+            history = 0
+            for word, index, log_prob in () if math.isnan(total) else row:
+                number = 0 if index in (OUT_OF_VOCABULARY, vocabulary.unk_id) else index + 1
+                yield f"{word}={number} {min(history + 1, reach) + 1} {log_prob / LN_10:.6f}\t"
+                history = 0 if index == vocabulary.end_id else history + 1
+                tokens, nats = tokens + 1, nats - log_prob
+                known_nats -= 0 if index == OUT_OF_VOCABULARY else log_prob
+            oov += unknown
+            yield f"Total: {total / LN_10:.6f} OOV: {unknown}\n"
+
+    for scored in pipeline.scored():
+        yield from _joined(pieces(scored.scores))
+    yield (
+        f"Perplexity including OOVs:\t{perplexity_of(nats, tokens):.6f}\n"
+        f"Perplexity excluding OOVs:\t{perplexity_of(known_nats, tokens - oov):.6f}\n"
+        f"OOVs:\t{oov}\nTokens:\t{tokens}\n"
+    )
+
+
+def _surprisal(pipeline: Pipeline) -> Iterator[str]:
+    yield "sentence_id\ttoken_id\ttoken\tsurprisal\n"
+    sentences = count(1)
+    for scored in pipeline.scored():
+        yield from _joined(
+            f"{sentence}\t{place}\t{word}\t{-log_prob / math.log(2):.6f}\n"
+            for row, sentence in zip(_rows(scored.scores), sentences, strict=False)
+            for place, (word, _, log_prob) in enumerate(row, 1)
+        )
+
+
+def _rows(scores: Scores) -> Iterator[Iterator[tuple[str, int, float]]]:
+    """For each record, its tokens with their ids and their log-probabilities."""
+    ids, log_probs = map(int, scores.ids), map(float, scores.token_log_probs)
+    tokens = zip(scores.tokens(), ids, log_probs, strict=True)
+    for length in scores.token_counts.tolist():
+        yield (row := islice(tokens, length))
+        deque(row, 0)  # whatever the caller left unread
+
+
+def _joined(pieces: Iterator[str]) -> Iterator[str]:
+    """Few enough at a time that one very long line needs little memory."""
+    while text := "".join(islice(pieces, _PIECES_PER_WRITE)):
+        yield text

@@ -1,0 +1,48 @@
+"""Measures, for one model, how far the quick ways to find ln Z are from the exact one."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nce_lm.runs.trained_model import TrainedModel
+from nce_lm.runtime.device import Runtime
+from nce_lm.scoring.moments import Moments
+from nce_lm.scoring.normalisers import Exact, Shortlist
+
+SHORTLIST_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """In nats, over held-out tokens."""
+
+    tokens: int
+    log_z_mean: float
+    log_z_sd: float
+    shortlist_size: int
+    shortlist_error_mean: float
+    shortlist_error_sd: float
+
+
+class Calibrator:
+    """An exact normaliser that also tries the shortlist, so that one evaluation serves both."""
+
+    def __init__(self, trained: TrainedModel, runtime: Runtime) -> None:
+        self._size = min(SHORTLIST_SIZE, len(trained.vocabulary))
+        self._exact = Exact(trained.model, runtime)
+        self._shortlist = None
+        if self._size < len(trained.vocabulary):
+            unigram = trained.vocabulary.unigram()
+            self._shortlist = Shortlist(trained.model, unigram, self._size, runtime)
+        self._log_z, self._errors = Moments(), Moments()
+
+    def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
+        log_z = self._exact(hidden, targets, target_scores)
+        estimate = self._shortlist(hidden, targets, target_scores) if self._shortlist else log_z
+        self._log_z.add(log_z.cpu().double().numpy())
+        self._errors.add((estimate - log_z).cpu().double().numpy())
+        return log_z
+
+    def result(self) -> Calibration:
+        log_z, errors = self._log_z, self._errors
+        return Calibration(log_z.count, log_z.mean, log_z.sd, self._size, errors.mean, errors.sd)

@@ -1,0 +1,86 @@
+"""Samples text from a model's exact probabilities."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nce_lm.config.sampling import Sampling
+from nce_lm.corpus.coverage import Coverage
+from nce_lm.corpus.encoding import split_tokens
+from nce_lm.corpus.marks import LINE_END
+from nce_lm.corpus.reading.cleaning import clean_string
+from nce_lm.models.network import State
+from nce_lm.scoring.scorer import refuse_non_finite
+from nce_lm.scoring.stored_run import StoredRun
+
+_MAX_SEQUENCES = 64
+_MAX_SCORES = 1 << 22
+_PROMPT_WINDOW = 64
+
+
+def generate(stored: StoredRun, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """Lines that begin with the prompt. Each has its own random numbers, whatever the count."""
+    tokenizer, vocabulary = stored.trained.tokenizer, stored.trained.vocabulary
+    parts = split_tokens(clean_string(prompt.replace("\n", " "), "the prompt"), tokenizer)
+    tokens = [token for part in parts for token in part if token != LINE_END]
+    coverage = Coverage(vocabulary)
+    coverage.count(ids := coverage.ids_of(tokens))
+    coverage.warn("the prompt")
+    history = np.append(vocabulary.end_id, vocabulary.known(ids))
+    seed = np.random.SeedSequence(sampling.seed)
+    randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
+    sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
+    while batch := list(islice(randoms, sequences)):
+        for line in _continuations(stored, history, batch, sampling):
+            yield tokenizer.join([*tokens, *(vocabulary.words[word] for word in line)])
+
+
+@torch.no_grad()
+def _continuations(
+    stored: StoredRun,
+    history: NDArray[np.int64],
+    randoms: list[np.random.Generator],
+    sampling: Sampling,
+) -> list[list[int]]:
+    model, vocabulary, runtime = stored.trained.model, stored.trained.vocabulary, stored.runtime
+    vectors, offsets = model.lookup()
+    if sampling.no_unk:
+        offsets[vocabulary.unk_id] = -math.inf
+    lines: list[list[int]] = [[] for _ in randoms]
+    inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
+    state: State = ()
+    for _ in range(sampling.max_tokens):
+        for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
+            with runtime.autocast():
+                hidden, state = model(words, words == vocabulary.end_id, state)
+        scores = torch.addmm(offsets, hidden[-1, runtime.tensor(going)].float(), vectors.T)
+        refuse_non_finite(float(scores.max()), stored.run.path)
+        points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
+        inputs = np.full((1, len(lines)), vocabulary.end_id)
+        inputs[0, going] = choose(scores, points, sampling).cpu().numpy()
+        going = np.flatnonzero(inputs[0] != vocabulary.end_id)
+        for line in going:
+            lines[line].append(int(inputs[0, line]))
+        if not len(going):
+            break
+    return lines
+
+
+def choose(scores: Tensor, points: Tensor, sampling: Sampling) -> Tensor:
+    """A word for each row of scores, given a column of points that are uniform in [0, 1)."""
+    if sampling.temperature == 0:
+        return scores.argmax(1)
+    scores = scores.double() - scores.amax(1, keepdim=True)
+    weights, order = (scores / sampling.temperature).exp_(), None
+    if sampling.top_p < 1:
+        weights, order = weights.sort(dim=1, descending=True, stable=True)
+    sums = weights.cumsum(1)
+    # The nucleus is the fewest words that hold top_p of the mass.
+    mass = sums.gather(1, torch.searchsorted(sums, sampling.top_p * sums[:, -1:]))
+    chosen = torch.searchsorted(sums, (1 - points) * mass)
+    return (chosen if order is None else order.gather(1, chosen))[:, 0]

@@ -1,0 +1,38 @@
+"""The peer n-gram model, through KenLM's own programs."""
+
+import re
+import shutil
+from pathlib import Path
+
+from benchmarks.harness import Finished, execute
+
+MISSING = "skipped: lmplz, build_binary and query are not on PATH"
+
+
+def is_installed() -> bool:
+    return all(map(shutil.which, ("lmplz", "build_binary", "query")))
+
+
+class KenLm:
+    def __init__(self, corpus: Path, scratch: Path) -> None:
+        self._scratch = scratch
+        arpa, self._binary = scratch / "model.arpa", scratch / "model.binary"
+        options = ["-o", 5, "-S", "20%", "-T", scratch, "--discount_fallback", "--arpa", arpa]
+        self.seconds = execute(["lmplz", *options], self._renamed(corpus)).seconds
+        self.seconds += execute(["build_binary", arpa, self._binary]).seconds
+        arpa.unlink()
+
+    def query(self, text: Path, verbosity: str = "sentence") -> Finished:
+        return execute(["query", "-v", verbosity, self._binary], self._renamed(text))
+
+    def perplexity(self, text: Path) -> float:
+        return float(re.findall(r"including OOVs:\s*(\S+)", self.query(text, "summary").output)[0])
+
+    def log10_probs(self, text: Path) -> list[float]:
+        return [float(total) for total in re.findall(r"Total: (\S+)", self.query(text).output)]
+
+    def _renamed(self, text: Path) -> Path:
+        """lmplz refuses a literal <unk>."""
+        with text.open("rb") as source, (copy := self._scratch / "kenlm.txt").open("wb") as file:
+            file.writelines(line.replace(b"<unk>", b"<rare>") for line in source)
+        return copy

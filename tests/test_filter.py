@@ -1,0 +1,190 @@
+"""`filter` and `rescore`."""
+
+import gzip
+import io
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SAMPLE, run_cli, run_process, write
+
+import nce_lm
+from nce_lm.corpus.reading import records
+from nce_lm.pipelines import filter as filtering
+from nce_lm.pipelines import selection
+
+GOOD, BAD = "w1 w2", "blorf snee é"
+
+
+@pytest.fixture(scope="module")
+def limit(trained):
+    """A perplexity between GOOD's and BAD's."""
+    good, bad = (score.perplexity for score in nce_lm.load(trained).score([GOOD, BAD]))
+    assert bad > 4 * good
+    return 2 * good
+
+
+@pytest.mark.parametrize("criterion", ["--max-perplexity", "--keep"])
+@pytest.mark.parametrize(
+    ("encoding", "end", "options"),
+    [
+        ("utf-8", "\r\n", []),
+        ("utf-8", "\r", []),
+        ("latin-1", "\n", ["--encoding", "latin-1"]),
+        ("utf-16", "\r\n", []),
+    ],
+)
+def test_lines_pass_byte_for_byte(encoding, end, options, criterion, trained, limit):
+    lines = [BAD + end, f"  {GOOD}\xa0\t{end}", BAD + end, f"<s> {GOOD}"]
+    path = write(gzip.compress("".join(lines).encode(encoding)))
+    options = [*options, criterion, "50%" if criterion == "--keep" else limit, "--rejected", "bad"]
+    outcome = run_cli("filter", "-m", trained, path, *options).succeeded()
+    assert outcome.data == "".join(lines[1::2]).encode(encoding)
+    assert Path("bad").read_bytes() == "".join(lines[::2]).encode(encoding)
+    assert "Kept 2 of 4 lines" in outcome.err
+
+
+def test_files_stay_apart_and_unreadable_lines_are_dropped_or_kept_as_they_are(trained):
+    files = write(b"w1 \xff\nw1", "a"), write("w2\n", "b")
+    options = "filter", "-m", trained, *files, "--keep", "100%", "--rejected", "bad"
+    assert run_cli(*options, "--errors", "skip").succeeded().data == b"w1\nw2\n"
+    assert Path("bad").read_bytes() == b"w1 \xff\n"
+    assert run_cli(*options, "--errors", "replace").succeeded().data == b"w1 \xff\nw1\nw2\n"
+
+
+def test_records_are_judged_by_their_field(trained, limit):
+    lines = [f'{{"a": "{BAD}",  "t": "{GOOD}\\n{GOOD}"}}\n', f'{{"t": "{BAD}"}}\n', "oops\n"]
+    options = "filter", "-m", trained, write("".join(lines)), "--field", "t"
+    assert run_cli(*options, "--errors=skip", "--max-perplexity", limit).out == lines[0]
+    assert run_cli(*options, "--errors=skip", "--min-perplexity", limit).out == lines[1]
+    stopped = run_cli(*options, "--min-perplexity", 1)
+    assert (stopped.status, stopped.out) == (1, "".join(lines[:2]))
+
+
+@pytest.mark.parametrize("against", [False, True])
+def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(against, sample_run, monkeypatch):
+    monkeypatch.setattr(records, "BATCH_BYTES", 500)
+    monkeypatch.setattr(selection, "BLOCK_VALUES", 7)
+    lines = sorted({line for line in SAMPLE.read_text().splitlines() if line})[:80]
+    options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
+    options += ["--against", sample_run("--arch=gru")] if against else []
+    values = np.array(run_cli("score", *options, "--format", "perplexity").out.split(), float)
+    kept = run_cli("filter", *options, "--keep", "30%").succeeded()
+    assert kept.out.splitlines() == [lines[at] for at in np.sort(values.argsort()[:24])]
+    cutoff = re.search("Kept 24 of 80 lines .30.0%., with the cut-off (.*)", kept.err)[1]
+    assert run_cli("filter", *options, *cutoff.split()).out == kept.out
+    if not against:
+        low = np.sort(values)[4:6].mean()
+        both = run_cli("filter", *options, "--keep", "30%", "--min-perplexity", low)
+        assert both.out.splitlines() == [lines[at] for at in np.sort(values.argsort()[5:29])]
+
+
+@pytest.mark.parametrize(("share", "count"), [("0%", 0), ("25 %", 3), ("100%", 10)])
+def test_keep_is_exact_among_equal_lines(share, count, trained):
+    outcome = run_cli("filter", "-m", trained, write("w1\n" * 10), "--keep", share)
+    assert outcome.succeeded().out == "w1\n" * count
+    assert run_cli("filter", "-m", trained, write(""), "--keep", share).succeeded().out == ""
+
+
+def test_keep_spools_a_pipe(trained):
+    stdin = gzip.compress(f"{BAD}\n{GOOD}\n".encode())
+    assert run_process("filter", "-m", trained, "--keep", "50%", stdin=stdin).out == f"{GOOD}\n"
+
+
+def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatch):
+    def lowest(*arguments):
+        write("w3\n" * 5)
+        return selection.lowest(*arguments)
+
+    monkeypatch.setattr(filtering, "lowest", lowest)
+    outcome = run_cli("filter", "-m", trained, write("w1\nw2\n"), "--keep", "50%")
+    assert outcome.status == 1
+    assert "changed while" in outcome.err
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
+    monkeypatch.setattr(selection, "BLOCK_VALUES", 16)
+    random = np.random.default_rng(seed)
+    close = 1 + np.arange(5) * 2.0**-52
+    pool = [*random.normal(0, 100, 10), *close, *-close, 0.0, -0.0, 1e-300, math.inf, math.nan]
+    values = random.choice(pool, 60)
+    available = np.count_nonzero(~np.isnan(values))
+    for count in {0, 1, available, *random.integers(available, size=4).tolist()}:
+        best = selection.lowest(io.BytesIO(values.tobytes()), count)
+        picked = np.concatenate([best.pick(part) for part in np.split(values, 6)])
+        assert np.flatnonzero(picked).tolist() == sorted(values.argsort(kind="stable")[:count])
+        assert ((values <= best.cutoff) == (values <= values[picked].max(initial=-math.inf))).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "reason"),
+    [
+        ("", 2, "which lines"),
+        ("--keep 30", 2, "% sign"),
+        ("--keep 130%", 2, "to 100%"),
+        ("--max-perplexity nan", 2, "finite"),
+        ("--min-perplexity 9 --max-perplexity 3", 2, "no line could pass"),
+        ("--max-difference 0", 2, "--against"),
+        ("--against x --max-perplexity 9", 2, "--max-difference"),
+        ("--keep 5% --rejected ./corpus.txt", 2, "both an input and --rejected"),
+        ("--keep 5% --rejected no/folder", 1, "cannot write to no/folder"),
+    ],
+)
+def test_bad_usage_is_refused_and_loses_nothing(options, status, reason, trained):
+    run_cli("filter", "-m", trained, write("w1\n"), *options.split()).refused(status, reason)
+    assert Path("corpus.txt").read_text() == "w1\n"
+
+
+def rescored(run, content, *options):
+    """The output with X for each score, and the scores."""
+    out = run_cli("rescore", "-m", run, write(content), *options).succeeded().data.decode("latin-1")
+    number = r"-?\d+\.\d{6}|nan"
+    return re.sub(number, "X", out), [float(found) for found in re.findall(number, out)]
+
+
+def test_kaldi_gets_a_cost_in_nats_for_each_key(trained):
+    content = f"b-2 {GOOD}\na-1\n\na-2\t<s> {GOOD} </s>\r\na-3 "
+    out, costs = rescored(trained, content, "--format", "kaldi")
+    assert out == "b-2\tX\na-1\tX\n\na-2\tX\na-3\tX\n"
+    scores = nce_lm.load(trained).score([GOOD, "", GOOD, ""])
+    assert costs == pytest.approx([-score.log_prob for score in scores], abs=1e-5)
+
+
+def test_moses_gets_one_more_feature_and_keeps_the_rest(trained):
+    content = (
+        f"0 ||| {GOOD} ||| LM0= -12.3 TM0= -1 -2 ||| -8.5 ||| 0-0 1-1\n"
+        f"0 |||  ||| LM0= -1 ||| -9\n1|||{BAD}|||LM0= 0\n"
+    )
+    options = "--format", "moses", "--encoding", "latin-1"
+    out, scores = rescored(trained, content.encode("latin-1"), *options)
+    assert out == re.sub(r"(-2|= -1(?= )|= 0)", r"\1 NCELM0= X", content).replace(
+        "TM0= -1 NCELM0= X", "TM0= -1"
+    )
+    expected = nce_lm.load(trained).score([GOOD, "", BAD])
+    assert scores == pytest.approx([score.log_prob for score in expected], abs=1e-5)
+    assert " Mine= X " in rescored(trained, content, "--format=moses", "--name", "Mine")[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "status", "reason"),
+    [
+        ("a w1", "", 2, "--format"),
+        ("a w1", "--format moses", 1, "line 1 is not 'id ||| words"),
+        ("0 ||| w1 ||| A= 1", "--format kaldi", 1, "--format moses"),
+        ("0 ||| w1 ||| NCELM0= 1", "--format moses", 1, "another --name"),
+        ("0 ||| w1 ||| A= 1", "--format moses --name a|b", 2, "one word"),
+        ("a w1", "--format kaldi --name A", 2, "only --format moses"),
+    ],
+)
+def test_a_wrong_list_or_option_is_refused(content, options, status, reason, trained):
+    run_cli("rescore", "-m", trained, write(content), *options.split()).refused(status, reason)
+
+
+def test_a_skipped_hypothesis_keeps_its_place(trained):
+    content = b"oops\n0 ||| \xff ||| A= 1\n0 ||| w1 ||| A= 1\n"
+    out, scores = rescored(trained, content, "--format", "moses", "--errors", "skip")
+    assert out == content.decode("latin-1").replace("= 1", "= 1 NCELM0= X")
+    assert np.isnan(scores).tolist() == [True, False]
