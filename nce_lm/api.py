@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
@@ -45,6 +46,19 @@ class Score:
         return perplexity_of(-self.log_prob, self.tokens)
 
 
+@contextmanager
+def _in_default_modes() -> Iterator[None]:
+    """Whatever autocast and gradient modes the caller is in."""
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        explaining_lack_of_memory(),
+    ):
+        yield
+
+
 class Model:
     """A trained language model, from `train` or `load`."""
 
@@ -60,6 +74,7 @@ class Model:
         """The run folder."""
         return self._stored.run.path
 
+    @_in_default_modes()
     def info(self) -> dict[str, Any]:
         """What `nce-lm info --json` prints."""
         return self._stored.describe()
@@ -72,6 +87,7 @@ class Model:
     def score(
         self, text: Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
     ) -> list[Score]: ...
+    @_in_default_modes()
     def score(
         self, text: str | Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
     ) -> Score | list[Score]:
@@ -84,13 +100,13 @@ class Model:
         scorer, results = self._scorers[log_z, oov_penalty], list[Score]()
         texts = _cleaned([text] if isinstance(text, str) else text)
         for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
-            with explaining_lack_of_memory():
-                scores = scorer(batch)
+            scores = scorer(batch)
             columns = scores.log_probs, scores.token_counts, scores.oov_counts
             results += map(Score, *(column.tolist() for column in columns))
         scorer.coverage.warn("the text")
         return results[0] if isinstance(text, str) else results
 
+    @_in_default_modes()
     def evaluate(
         self,
         *files: PathLike,
@@ -107,6 +123,7 @@ class Model:
         config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
         return self._stored.evaluate(find_sources(_names(files)), config, context)
 
+    @_in_default_modes()
     def generate(
         self,
         prompt: str = "",
@@ -137,6 +154,7 @@ def load(
     return Model(StoredRun(run, _with_callers_threads(config).runtime))
 
 
+@_in_default_modes()
 def train(
     corpus: PathLike | Iterable[PathLike],
     *,

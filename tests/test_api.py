@@ -51,6 +51,14 @@ def test_the_callers_threads_are_left_alone(trained):
     torch.set_num_threads(before)
 
 
+def test_the_callers_autocast_and_gradient_mode_have_no_say(trained):
+    model = nce_lm.load(trained)
+    plain = model.score("w1 w2"), model.evaluate()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert (model.score("w1 w2"), model.evaluate()) == plain
+        assert nce_lm.train(SAMPLE, settings={"train.epochs": 0.1}).info()["finished"]
+
+
 def test_mistakes_raise_errors_with_the_reason(trained):
     model = nce_lm.load(trained)
     for call, error, reason in [

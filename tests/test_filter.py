@@ -88,8 +88,20 @@ def test_keep_is_exact_among_equal_lines(share, count, trained):
     assert run_cli("filter", "-m", trained, write(""), "--keep", share).succeeded().out == ""
 
 
+def test_keeping_nothing_reports_no_cutoff(trained):
+    options = "--keep", "5%", "--min-perplexity", 1
+    assert run_cli("filter", "-m", trained, write("w1\n"), *options).err.endswith("(0.0%)\n")
+
+
+def test_two_encodings_cannot_share_an_output(trained):
+    files = write("w1\n", "a"), write("w1\n".encode("utf-16"), "b")
+    run_cli("filter", "-m", trained, *files, "--keep", "100%").refused(1, "b is in utf-16")
+
+
 def test_keep_spools_a_pipe(trained):
     stdin = gzip.compress(f"{BAD}\n{GOOD}\n".encode())
+    one_line = run_process("filter", "-m", trained, "--keep", "100%", stdin=b"w1\rw2\r")
+    assert "1 of 1 lines" in one_line.err
     assert run_process("filter", "-m", trained, "--keep", "50%", stdin=stdin).out == f"{GOOD}\n"
 
 
@@ -130,6 +142,7 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
         ("--max-difference 0", 2, "--against"),
         ("--against x --max-perplexity 9", 2, "--max-difference"),
         ("--keep 5% --rejected ./corpus.txt", 2, "both an input and --rejected"),
+        ("--keep 5% --rejected -", 2, "needs a file"),
         ("--keep 5% --rejected no/folder", 1, "cannot write to no/folder"),
     ],
 )
@@ -188,3 +201,8 @@ def test_a_skipped_hypothesis_keeps_its_place(trained):
     out, scores = rescored(trained, content, "--format", "moses", "--errors", "skip")
     assert out == content.decode("latin-1").replace("= 1", "= 1 NCELM0= X")
     assert np.isnan(scores).tolist() == [True, False]
+
+
+def test_a_key_ends_at_any_space(trained):
+    plain = rescored(trained, "a w1 w2", "--format", "kaldi")
+    assert rescored(trained, "a\xa0w1\u3000w2", "--format", "kaldi") == plain

@@ -74,6 +74,8 @@ def test_tokens_are_joined_into_the_text_that_they_came_from(kind, sample_run):
     tokenizer = TrainedModel.load(RunFolder(run), torch.device("cpu")).tokenizer
     for line in filter(None, map(clean_line, [*SAMPLE.read_text().split("\n"), "a <unk> 灯台, é"])):
         assert tokenizer.join(tokenizer.split(line)) == line
+    whole = generated(run, "the lam ", "-n", 20, "--max-tokens", 3, "--seed", 0)
+    assert {line.split()[1] for line in whole} == {"lam"}
     lines = generated(run, "-n", 20, "--temperature", 50, "--seed", 0)
     assert len(lines) == 20
     assert not any(code in "".join(lines) for code in "\0\r\x1b")

@@ -65,12 +65,13 @@ def test_padding_changes_neither_the_loss_nor_a_gradient(objective):
         ({"objective": "binary", "shared": False, "gamma": 2.0}, torch.optim.Adam, True),
         ({"objective": "sampled-softmax", "noise": "uniform"}, torch.optim.Adamax, False),
         ({"sparse": True, "power": 0.5}, torch.optim.Adagrad, False),
+        ({"sparse": True, "objective": "binary"}, torch.optim.SparseAdam, False),
     ],
 )
 def test_it_learns_with_ordinary_optimizers(settings, optimizer, mixed):
     truth = (torch.randn(4, 6) + COUNTS.clamp(min=1).log() / 2).softmax(1)
     layer = NceOutput(4, COUNTS, **settings)
-    optimizer = optimizer(layer.parameters(), lr=0.5 if layer.sparse else 0.1)
+    optimizer = optimizer(layer.parameters(), lr=0.5 if optimizer is torch.optim.Adagrad else 0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
     for _ in range(300):
         with torch.autocast("cpu", enabled=mixed):
@@ -92,9 +93,11 @@ def test_it_can_be_copied_saved_and_moved(to):
     first = random_layer("binary")
     hidden, targets = torch.randn(7, 4), torch.randint(6, (7,))
     first(hidden, targets)
-    layer = NceOutput(4, COUNTS, "binary")
+    layer = NceOutput(4, torch.ones(6), "binary")
     layer.load_state_dict(first.state_dict())
-    assert torch.equal(layer.log_probs(hidden), first.log_probs(hidden))
+    assert torch.equal(layer.log_probs(hidden.double()), first.log_probs(hidden))
+    losses = [(torch.manual_seed(0), each(hidden, targets))[1] for each in (first, layer)]
+    torch.testing.assert_close(*losses)
     layer, hidden = copy.deepcopy(first).to(to), hidden.to(to)
     layer(hidden, targets.to(hidden.device)).backward()
     assert (layer.weight.grad.dtype, layer.weight.grad.device) == (hidden.dtype, hidden.device)

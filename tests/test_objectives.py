@@ -51,6 +51,17 @@ def test_a_loss_is_fp32_under_autocast_and_for_bf16_scores(name):
     torch.testing.assert_close(mixed, nce_loss(*(x.float() for x in inputs), name, counts=counts))
 
 
+@pytest.mark.parametrize("name", LOSSES)
+def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
+    target, noise, counts = torch.randn(3), torch.randn(3, 4), torch.tensor([[1], [2], [0]])
+    log_q = torch.full((3, 4), -2.0, dtype=torch.float64)
+    loss = nce_loss(target, noise, -2.0, -2.0, name, counts=counts)
+    torch.testing.assert_close(
+        loss, nce_loss(target, noise, log_q[:, 0], log_q, name, counts=counts)
+    )
+    assert (loss.abs() < 1e-6).tolist() == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("shapes", "settings", "message"),
     [

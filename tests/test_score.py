@@ -287,6 +287,13 @@ def test_every_command_explains_a_bad_run_folder(command, trained):
     refused("Upgrade")
 
 
+@pytest.mark.parametrize("key", ["tokens_trained", "perplexity", "log_z_sd", "shortlist_size"])
+def test_info_explains_a_report_that_lacks_a_figure(key, trained):
+    report = shutil.copytree(trained, Path("run")) / "report.json"
+    report.write_text(report.read_text().replace(f'"{key}"', '"other"'))
+    run_cli("info", "-m", "run").refused(1, "report.json is damaged")
+
+
 @pytest.mark.parametrize(
     "command", ["score", "filter --max-perplexity 1e9", "rescore --format kaldi"]
 )

@@ -90,9 +90,10 @@ def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(options, r
     run_cli("train", SAMPLE, *options.split()).refused(2, reason)
 
 
-def test_softmax_says_that_it_ignores_the_noise():
-    options = "--objective", "softmax", "--noise", "uniform"
-    assert "no effect" in run_cli("train", SAMPLE, *TINY, *options).succeeded().err
+@pytest.mark.parametrize("options", [[], ["--noise", "uniform"], ["-k", 5]])
+def test_softmax_says_that_it_ignores_the_noise(options):
+    outcome = run_cli("train", SAMPLE, *TINY, "--objective", "softmax", *options).succeeded()
+    assert ("no effect" in outcome.err) == bool(options)
 
 
 def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, monkeypatch):
@@ -252,7 +253,12 @@ def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkey
     for flops, objective in ((1e9, "softmax"), (1e14, "binary")):
         monkeypatch.setattr(Runtime, "measure_flops", lambda _, flops=flops: flops)
         plan = plan_for(f"objective.name={objective}")
-        plans.append((updated(plan.config, {"objective.name": "ranking"}), plan.checkpoints))
+        plans.append(
+            (
+                updated(plan.config, {"objective.name": "ranking", "noise.samples": 9}),
+                plan.checkpoints,
+            )
+        )
     assert plans[0] == plans[1]
     assert plan_for("noise.samples=3").config.model == plans[0][0].model
 

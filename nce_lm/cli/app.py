@@ -1,5 +1,7 @@
 """The `nce-lm` command. Nothing here imports torch until a command needs it."""
 
+import atexit
+import gc
 import time
 from typing import Annotated
 
@@ -46,5 +48,9 @@ def _root(
 
 
 def main() -> None:
+    # Collecting among torch's many objects, as it loads and again at exit, takes a quarter of a
+    # short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # --time counts Python's own start-up, which has been all computation.
     app(prog_name="nce-lm", obj=time.monotonic() - time.process_time())

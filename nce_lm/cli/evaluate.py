@@ -8,7 +8,7 @@ import typer
 from typer import Argument
 
 from nce_lm.cli import options
-from nce_lm.cli.results import print_evaluations, print_json
+from nce_lm.cli.results import evaluation_table, print_json
 from nce_lm.cli.terminal import log, reporting
 from nce_lm.config.schema import Config
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
@@ -53,7 +53,7 @@ def command(
     if json:
         print_json(evaluation)
     else:
-        print_evaluations({"": evaluation})
+        print(evaluation_table({"": evaluation}))
 
 
 def _has_piped_input() -> bool:

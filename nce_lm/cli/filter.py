@@ -9,6 +9,7 @@ from typer import Option
 from nce_lm.cli import options
 from nce_lm.cli.streams import cannot_write, open_pipeline, write_out, write_to
 from nce_lm.cli.terminal import reporting
+from nce_lm.errors import ConfigError
 from nce_lm.pipelines.criteria import Criteria
 
 Bound = float | None
@@ -48,6 +49,10 @@ def command(
     with reporting(quiet, streams=True) as progress, ExitStack() as stack:
         bounds = min_perplexity, max_perplexity, max_difference
         criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
+        if rejected == Path("-"):
+            raise ConfigError(
+                "--rejected needs a file: standard output has the lines that are kept."
+            )
         pipeline = open_pipeline(text, invocation.params, progress)
         from nce_lm.pipelines.filter import filter_lines
 

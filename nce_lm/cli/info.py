@@ -5,7 +5,8 @@ import typer
 
 from nce_lm import units
 from nce_lm.cli import options
-from nce_lm.cli.results import print_evaluations, print_json
+from nce_lm.cli.results import evaluation_table, print_json
+from nce_lm.cli.streams import write_out
 from nce_lm.cli.terminal import printable, reporting
 from nce_lm.config.descriptions import describe_loss, describe_network
 from nce_lm.config.schema import Config
@@ -32,15 +33,16 @@ def command(
 
         stored = StoredRun(run, settings.runtime)
         facts = stored.describe()
+        with run.reading(run.report):
+            summary = _summary(facts, stored.trained.config)
+            parts = ["\n".join(f"{label:<9}{printable(line)}" for label, line in summary.items())]
+            if evaluations := {name: facts[name] for name in ("valid", "test") if facts[name]}:
+                parts.append(evaluation_table(evaluations))
+            parts.append(_errors(facts["calibration"], facts["default_log_z"]))
+        if not json:
+            write_out("\n\n".join(parts).encode() + b"\n")
     if json:
         print_json(facts)
-        return
-    for label, line in _summary(facts, stored.trained.config).items():
-        print(f"{label:<9}{printable(line)}")
-    if evaluations := {split: facts[split] for split in ("valid", "test") if facts[split]}:
-        print()
-        print_evaluations(evaluations)
-    _print_errors(facts["calibration"], facts["default_log_z"])
 
 
 def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:
@@ -63,14 +65,17 @@ def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:
     }
 
 
-def _print_errors(measured: dict[str, Any], default: str) -> None:
+def _errors(measured: dict[str, Any], default: str) -> str:
     errors = {
         "exact": (0, 0),
         "shortlist": (measured["shortlist_error_mean"], measured["shortlist_error_sd"]),
         "mean": (0, measured["log_z_sd"]),
     }
-    print(f"\nError on {measured['tokens']:,} held-out tokens")
-    print(f"{'--log-z':<13}{'in perplexity':>14}{'in a token (sd)':>18}")
+    rows = [
+        f"Error on {measured['tokens']:,} held-out tokens",
+        f"{'--log-z':<13}{'in perplexity':>14}{'in a token (sd)':>18}",
+    ]
     for name, (bias, deviation) in errors.items():
         note = "  the default" if name == default else ""
-        print(f"{name:<13}{math.expm1(bias):>+14.2%}{deviation:>13.3f} nats{note}")
+        rows.append(f"{name:<13}{math.expm1(bias):>+14.2%}{deviation:>13.3f} nats{note}")
+    return "\n".join(rows)

@@ -20,9 +20,9 @@ def print_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(value))
 
 
-def print_evaluations(columns: Mapping[str, Mapping[str, float]]) -> None:
+def evaluation_table(columns: Mapping[str, Mapping[str, float]]) -> str:
     """A column for each text, under its name if it has one."""
-    if any(columns):
-        print(" " * 13 + "".join(f" {name:>13}" for name in columns))
+    rows = [" " * 13 + "".join(f" {name:>13}" for name in columns)] if any(columns) else []
     for key, (label, style) in _ROWS.items():
-        print(f"{label:<13}" + "".join(f" {row[key]:>13{style}}" for row in columns.values()))
+        rows.append(f"{label:<13}" + "".join(f" {x[key]:>13{style}}" for x in columns.values()))
+    return "\n".join(rows)

@@ -5,7 +5,7 @@ import typer
 from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.results import print_evaluations, print_json
+from nce_lm.cli.results import evaluation_table, print_json
 from nce_lm.cli.terminal import reporting
 from nce_lm.config import loading
 
@@ -73,4 +73,4 @@ def command(
     if json:
         print_json(report)
     else:
-        print_evaluations({split: report[split] for split in ("valid", "test") if report[split]})
+        print(evaluation_table({name: report[name] for name in ("valid", "test") if report[name]}))

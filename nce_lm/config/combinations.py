@@ -25,12 +25,12 @@ def refuse_contradictions(config: Config) -> None:
         (
             model.span and model.arch in ("lstm", "gru"),
             f"model.span limits how far back a network looks, and {model.arch} has no such limit. "
-            "Leave it out, or choose --arch transformer or log-bilinear.",
+            "Use --set model.span=null, or choose --arch transformer or log-bilinear.",
         ),
         (
             model.arch == "log-bilinear" and (model.layers or 1) > 1,
-            "log-bilinear is one linear map, so model.layers cannot apply. Raise model.span or "
-            "--dim instead.",
+            "log-bilinear is one linear map, so model.layers cannot apply. Set it to null, and "
+            "raise model.span or --dim instead.",
         ),
         (
             objective.noise_ratio and not is_binary,
@@ -59,17 +59,18 @@ def refuse_contradictions(config: Config) -> None:
         (
             noise.name == "bigram" and noise.shared,
             "bigram noise depends on each token's previous word, so a batch cannot share it. "
-            "Leave noise.shared out, or choose --noise unigram.",
+            "Use --set noise.shared=null, or choose --noise unigram.",
         ),
         (
             noise.name == "batch" and noise.shared is False,
             "batch noise is the batch's own targets, so it cannot be drawn for each token. "
-            "Leave noise.shared out, or choose --noise unigram.",
+            "Use --set noise.shared=null, or choose --noise unigram.",
         ),
         (
             noise.name == "batch" and noise.samples,
             "batch noise is all the targets of the other sequences, so -k cannot apply. Leave it "
-            "out, and set train.sequences or train.window to change their number.",
+            "out (over a --config file: --set noise.samples=null). train.sequences and "
+            "train.window set their number.",
         ),
         (
             noise.name == "batch" and config.train.sequences == 1,
@@ -79,5 +80,5 @@ def refuse_contradictions(config: Config) -> None:
     ):
         if contradicts:
             raise ConfigError(reason)
-    if is_softmax and (noise.name != "unigram" or noise.power != 1):
-        log.warning("softmax draws no noise, so --noise and noise.power have no effect.")
+    if is_softmax and (noise.name != "unigram" or noise.power != 1 or noise.samples):
+        log.warning("softmax draws no noise, so --noise, -k and noise.power have no effect.")

@@ -7,6 +7,7 @@ import regex
 from numpy.typing import NDArray
 
 from nce_lm.corpus.encoding import is_long_word
+from nce_lm.corpus.marks import END, START
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY, Vocabulary
 
 HIGH_OOV_RATE = 0.1
@@ -62,6 +63,8 @@ def _likely_cause(unknown_words: set[str], vocabulary: Vocabulary) -> str:
         parts = regex.findall(r"[\w\p{M}]+", word.lower())
         if is_long_word(word) or len(word) > MAX_WORD_LENGTH:
             votes[_LONG] += 1
+        elif word in (START, END):
+            votes[_OTHER] += 0.5
         elif regex.search(_UNSPACED, word):
             votes[_NO_SPACES] += 1
         elif word.lower() in caseless:

@@ -1,6 +1,6 @@
 """An output layer for anyone's PyTorch model."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class NceOutput(nn.Module):
         log_z_penalty: as in `nce_loss`.
         gamma: a fixed log-normaliser. By default it is learnt, where it affects the loss.
         ignore_index: the target that marks padding.
-        sparse: gives `weight` and `bias` sparse gradients, as `nn.Embedding` can. Without it, the
+        sparse: gives every parameter sparse gradients, as `nn.Embedding` can. Without it, the
             optimizer's step still costs O(V).
     """
 
@@ -61,6 +61,8 @@ class NceOutput(nn.Module):
         sparse: bool = False,
     ) -> None:
         super().__init__()
+        if samples is None and objective != "softmax":
+            samples = 512 if shared else 25
         settings = {
             "model.dim": dim,
             "objective.name": objective,
@@ -68,7 +70,7 @@ class NceOutput(nn.Module):
             "objective.log_z_penalty": log_z_penalty,
             "objective.gamma": gamma,
             "noise.name": noise,
-            "noise.samples": (512 if shared else 25) if samples is None else samples,
+            "noise.samples": samples,
             "noise.shared": shared,
             "noise.power": power,
         }
@@ -85,11 +87,12 @@ class NceOutput(nn.Module):
         self._noise: Noise | None = None
         size = len(self._unigram)
         self.weight = nn.Parameter(torch.empty(size, dim).normal_(0, 0.1 * dim**-0.5))
-        self.bias = nn.Parameter(torch.zeros(size, 1))  # a column, so that it can be sparse too
+        # These two are matrices so that they can be looked up, with sparse gradients, as rows.
+        self.bias = nn.Parameter(torch.zeros(size, 1))
         if self._config.objective.learns_gamma:
-            self.gamma = nn.Parameter(torch.zeros(()))
+            self.gamma = nn.Parameter(torch.zeros(1, 1))
         else:
-            self.register_buffer("gamma", torch.tensor(float(gamma or 0)))
+            self.register_buffer("gamma", torch.full((1, 1), float(gamma or 0)))
         self.register_buffer("log_unigram", torch.tensor(np.log(self._unigram)).to(self.bias))
 
     def forward(
@@ -112,8 +115,8 @@ class NceOutput(nn.Module):
     def log_probs(self, hidden: Tensor) -> Tensor:
         """Exact, for every word: [..., V]."""
         offsets = self.bias.squeeze(1) + self.log_unigram
-        scores = functional.linear(hidden, self.weight).to(_at_least_fp32(offsets)) + offsets
-        return scores.log_softmax(-1)
+        scores = functional.linear(hidden.to(self.weight.dtype), self.weight)
+        return (scores.to(_at_least_fp32(offsets)) + offsets).log_softmax(-1)
 
     def extra_repr(self) -> str:
         objective, noise = self._config.objective, self._config.noise
@@ -143,11 +146,18 @@ class NceOutput(nn.Module):
         return losses.where(real, 0)
 
     def _lookup(self, words: Tensor) -> tuple[Tensor, Tensor]:
-        vectors, bias = (
-            functional.embedding(words, table, sparse=self.sparse).to(_at_least_fp32(table))
-            for table in (self.weight, self.bias)
+        lookups = (words, self.weight), (words, self.bias), (words.new_zeros(()), self.gamma)
+        vectors, bias, gamma = (
+            functional.embedding(ids, table, sparse=self.sparse).to(_at_least_fp32(table))
+            for ids, table in lookups
         )
-        return vectors, bias.squeeze(-1) + self.log_unigram[words] - self.gamma
+        return vectors, (bias - gamma).squeeze(-1) + self.log_unigram[words]
+
+    def _load_from_state_dict(self, *arguments: Any, **more: Any) -> None:
+        """The noise follows the unigram distribution that is loaded."""
+        super()._load_from_state_dict(*arguments, **more)
+        if not self.log_unigram.is_meta:
+            self._unigram, self._noise = self.log_unigram.cpu().double().softmax(0).numpy(), None
 
     def _noise_on(self, device: torch.device) -> Noise:
         """Its tables are not buffers, because `.half()` would round them."""

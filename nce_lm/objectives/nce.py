@@ -67,8 +67,8 @@ LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
 def nce_loss(
     target_scores: Tensor,
     noise_scores: Tensor,
-    target_log_q: Tensor,
-    noise_log_q: Tensor,
+    target_log_q: Tensor | float,
+    noise_log_q: Tensor | float,
     objective: str = "binary",
     *,
     counts: Tensor | None = None,
@@ -81,11 +81,13 @@ def nce_loss(
     Args:
         target_scores: the model's scores of the data, of any shape.
         noise_scores: its scores of the noise, with one more axis at the end: k draws from q.
-            Other axes broadcast, so a model with no context can give just [k].
+            Other axes broadcast, so a model with no context can give just [k]. One draw for each
+            of N targets is [N, 1].
         target_log_q: ln q of the data.
         noise_log_q: ln q of the noise. It broadcasts against `noise_scores`.
         objective: "binary", "ranking" or "sampled-softmax".
-        counts: how many draws each column stands for, if not one. Zero leaves a column out.
+        counts: how many draws each column stands for, if not one. Zero leaves out a column,
+            whose score must still be a number.
         hits: where a draw equals its target. It is used only for Ẑ, in "sampled-softmax" and the
             penalty, and discrete data needs it there. NCE itself keeps such draws.
         noise_ratio: for "binary", the noise samples for each target, if not k. Any positive
@@ -93,6 +95,13 @@ def nce_loss(
         log_z_penalty: the loss gains this times (ln Ẑ)². Not for "binary".
     """
     _check(objective, noise_ratio, log_z_penalty)
+    dtype = torch.promote_types(target_scores.dtype, torch.float32)
+    target_log_q, noise_log_q = (
+        log_q.to(dtype)
+        if isinstance(log_q, Tensor)
+        else target_scores.new_full((), log_q, dtype=dtype)
+        for log_q in (target_log_q, noise_log_q)
+    )
     _check_shapes(
         target_scores,
         noise_scores=noise_scores,
@@ -101,15 +110,15 @@ def nce_loss(
         counts=counts,
         hits=hits,
     )
-    dtype = torch.promote_types(target_scores.dtype, torch.float32)
     target_scores, columns = target_scores.to(dtype), noise_scores.shape[-1]
     weights = None if counts is None else counts.to(dtype).expand(*counts.shape[:-1], columns)
     ratio = target_scores.new_full((), columns) if weights is None else weights.sum(-1)
+    ratio = ratio.clamp(min=1e-20)  # a target with no noise has no loss
     if noise_ratio is not None:
         weights = target_scores.new_ones(columns) if weights is None else weights
         weights = weights * (noise_ratio / ratio).unsqueeze(-1)
         ratio = target_scores.new_full((), noise_ratio)
-    shift = noise_log_q.to(dtype) + ratio.log().unsqueeze(-1)
+    shift = noise_log_q + ratio.log().unsqueeze(-1)
     if weights is not None:
         shift = torch.where(weights > 0, shift, torch.inf)
     target = target_scores - target_log_q - ratio.log()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nce_lm.corpus.reading.records import Batch, read_batches
 from nce_lm.corpus.reading.sources import rereadable
+from nce_lm.errors import NceLmError
 from nce_lm.pipelines.criteria import Criteria
 from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.pipelines.selection import lowest
@@ -39,6 +40,8 @@ def filter_lines(
     measure = "difference" if pipeline.against else "perplexity"
     bounds = {f"--min-{measure}": criteria.low, f"--max-{measure}": high}
     cutoff = " ".join(f"{name} {x!r}" for name, x in bounds.items() if math.isfinite(x))
+    if high == -math.inf:  # no number would mean "keep nothing"
+        cutoff = ""
     total = kept.count + rejected.count
     log.info(
         f"Kept {kept.count:,} of {total:,} lines ({kept.count / max(total, 1):.1%})"
@@ -48,7 +51,13 @@ def filter_lines(
 
 def _values(pipeline: Pipeline) -> Iterator[tuple[Batch, NDArray[np.float64]]]:
     """Lower is better, and NaN is a line that was skipped."""
+    encoding = None
     for batch, _, scores, against in pipeline.scored():
+        if (encoding := encoding or batch.layout.encoding) != batch.layout.encoding:
+            raise NceLmError(
+                f"{batch.source.name} is in {batch.layout.encoding} and the lines before it in "
+                f"{encoding}, so one output cannot hold both. Filter them apart."
+            )
         yield batch, scores.differences(against) if against else scores.perplexities
 
 

@@ -33,8 +33,9 @@ def rescore_moses(pipeline: Pipeline, name: str, write: Write) -> None:
 def _key_and_words(line: bytes) -> tuple[bytes, bytes]:
     if line.count(_SEPARATOR) > 1:
         raise ValueError("has ||| between its fields, so it needs --format moses")
-    key, words, *_ = *line.removeprefix(BOM_UTF8).split(maxsplit=1), b"", b""
-    return key, words
+    text = line.removeprefix(BOM_UTF8).decode(errors="surrogateescape")  # for Unicode's spaces
+    key, words, *_ = *text.split(maxsplit=1), "", ""
+    return key.encode(errors="surrogateescape"), words.encode(errors="surrogateescape")
 
 
 def _hypothesis(feature: bytes, line: bytes) -> bytes:

@@ -32,11 +32,15 @@ def generate(stored: StoredRun, prompt: str, sampling: Sampling) -> Iterator[str
     coverage.count(ids := coverage.ids_of(tokens))
     coverage.warn("the prompt")
     history = np.append(vocabulary.end_id, vocabulary.known(ids))
+    barred = np.zeros(len(vocabulary), bool)
+    if tokens and prompt[-1].isspace():  # its last word is whole, and a subword must not extend it
+        barred[:] = [not tokenizer.puts_space_between(tokens[-1], w) for w in vocabulary.words]
+        barred[vocabulary.end_id] = False
     seed = np.random.SeedSequence(sampling.seed)
     randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
     sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
     while batch := list(islice(randoms, sequences)):
-        for line in _continuations(stored, history, batch, sampling):
+        for line in _continuations(stored, history, barred, batch, sampling):
             yield tokenizer.join([*tokens, *(vocabulary.words[word] for word in line)])
 
 
@@ -44,6 +48,7 @@ def generate(stored: StoredRun, prompt: str, sampling: Sampling) -> Iterator[str
 def _continuations(
     stored: StoredRun,
     history: NDArray[np.int64],
+    barred_first: NDArray[np.bool_],
     randoms: list[np.random.Generator],
     sampling: Sampling,
 ) -> list[list[int]]:
@@ -54,11 +59,13 @@ def _continuations(
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     state: State = ()
-    for _ in range(sampling.max_tokens):
+    for step in range(sampling.max_tokens):
         for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
             with runtime.autocast():
                 hidden, state = model(words, words == vocabulary.end_id, state)
         scores = torch.addmm(offsets, hidden[-1, runtime.tensor(going)].float(), vectors.T)
+        if step == 0:
+            scores.masked_fill_(runtime.tensor(barred_first), -math.inf)
         refuse_non_finite(float(scores.max()), stored.run.path)
         points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
         inputs = np.full((1, len(lines)), vocabulary.end_id)

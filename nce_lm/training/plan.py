@@ -93,7 +93,7 @@ def _fitted(
     settle("model.dropout", min(0.065 * network.dropout * overfitting, 0.5))
     settle("train.activation_penalty", min(0.08 * overfitting, 0.5))
     shared = settle("noise.shared", config.noise.name != "bigram")
-    if config.noise.name != "batch":
+    if config.noise.name != "batch" and config.objective.name != "softmax":
         # In one pass, time is better spent on more text. After that, on more noise.
         many = 2048 if dim > 256 or not runtime.is_cpu else 512 if passes == 1 else 1024
         settle("noise.samples", many if shared else 25)

@@ -36,7 +36,7 @@ class Damage:
 
 def clean(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
     data, opens, closes = raw.chunk
-    if config.field is None and opens and closes and _is_clean(data):
+    if config.field is None and opens and closes and is_clean(data):
         return raw.chunk, Damage()
     return clean_lines(raw, config)
 
@@ -79,7 +79,7 @@ def clean_line(line: str, opens: bool = True, closes: bool = True) -> str:
     return f"{words.rstrip()} " if line[-1:].isspace() else words
 
 
-def _is_clean(data: bytes) -> bool:
+def is_clean(data: bytes) -> bool:
     """A quick test that saves going line by line. It may say no to lines that are clean."""
     codes = np.frombuffer(data, np.uint8)
     blank = codes <= ord(" ")

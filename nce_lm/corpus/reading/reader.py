@@ -13,7 +13,7 @@ from nce_lm.corpus.chunks import Chunk, split_chunks
 from nce_lm.corpus.clean_text import CleanText, Span
 from nce_lm.corpus.reading.cleaning import Damage, RawChunk, clean
 from nce_lm.corpus.reading.decoding import decode
-from nce_lm.corpus.reading.sources import Source
+from nce_lm.corpus.reading.sources import Source, total_length
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.runtime.workers import batched_by_size, parallel_map
@@ -33,11 +33,9 @@ def read(
     folder: Path | None = None,
 ) -> Iterator[tuple[CleanText, Damage]]:
     """Yields the sources' text, a document for each, in a temporary file under `folder`."""
-    sizes = [source.size for source in sources]
-    total = None if None in sizes else sum(filter(None, sizes))
     with tempfile.TemporaryFile(dir=folder) as file:
         writer = Joiner(file)
-        with progress.task("Reading", total) as update:
+        with progress.task("Reading", total_length(sources)) as update:
             chunks = _raw_chunks(sources, config, update)
             batches = batched_by_size(chunks, lambda raw: len(raw.chunk.data), CHUNK_BYTES // 2)
             for batch in parallel_map(partial(_clean_batch, config), batches, workers):

@@ -9,10 +9,10 @@ import numpy as np
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus.chunks import Chunk, split_chunks
-from nce_lm.corpus.reading.cleaning import Damage, RawChunk, clean, clean_lines
+from nce_lm.corpus.reading.cleaning import Damage, RawChunk, clean, clean_lines, is_clean
 from nce_lm.corpus.reading.decoding import Layout, unpack
 from nce_lm.corpus.reading.reader import CHUNK_BYTES, MAX_RECORD_BYTES, Joiner, warn_of_damage
-from nce_lm.corpus.reading.sources import Source
+from nce_lm.corpus.reading.sources import Source, total_length
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
 
@@ -40,8 +40,6 @@ def read_batches(
     sources: Sequence[Source], config: InputConfig, label: str, progress: Progress = SILENT
 ) -> Iterator[Batch]:
     """The whole lines that have arrived. Nothing waits for a batch to fill."""
-    sizes = [source.size for source in sources]
-    total = None if None in sizes else sum(filter(None, sizes))
     limit = MAX_LINE_BYTES if config.field is None else MAX_RECORD_BYTES
     read = lines_done = 0
 
@@ -51,7 +49,7 @@ def read_batches(
             read += len(block)
             yield block
 
-    with progress.task(label, total) as update:
+    with progress.task(label, total_length(sources)) as update:
         for source in sources:
             number, done = 1, read
             layout, blocks = unpack(source, counted(source.blocks()), config)
@@ -77,6 +75,9 @@ def read_records(
     """The lines before a bad one are all given before the error is raised."""
     damage = Damage()
     for batch in read_batches(sources, config, "Scoring", progress):
+        if not extract and config.field is None and _is_clean_text(batch):
+            yield batch, [Record(line[:-1], line) for line in batch.lines]
+            continue
         records: list[Record] = []
         try:
             for number, line in enumerate(batch.lines, batch.first_line):
@@ -87,6 +88,12 @@ def read_records(
             if records:
                 yield batch, records
     warn_of_damage(damage, sources)
+
+
+def _is_clean_text(batch: Batch) -> bool:
+    data = b"".join(batch.lines)
+    is_plain = batch.layout.encoding == "utf-8" and len(data) <= CHUNK_BYTES
+    return is_plain and data.endswith(b"\n") and is_clean(data)
 
 
 def _text_of(

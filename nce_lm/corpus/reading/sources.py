@@ -24,6 +24,11 @@ class Source:
     copy: BinaryIO | None = None  # of what can be read only once, to be read in its place
 
     @property
+    def length(self) -> int | None:
+        """In bytes, where that is known."""
+        return os.fstat(self.copy.fileno()).st_size if self.copy else self.size
+
+    @property
     def name(self) -> str:
         return "standard input" if self.path is None else str(self.path)
 
@@ -65,7 +70,8 @@ def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
                 for block in source.blocks():
                     copy.write(block)
                     update(copy.tell(), units.size(copy.tell()))
-            yield Source(source.path, copy.tell(), copy)
+            copy.flush()
+            yield Source(source.path, source.size, copy)
         return
     before = source.path.stat()
     yield source
@@ -75,6 +81,11 @@ def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
             f"{source.name} changed while it was being read, so the output is not to be trusted. "
             "Run the command again when the file is complete."
         )
+
+
+def total_length(sources: Iterable[Source]) -> int | None:
+    lengths = [source.length for source in sources]
+    return None if None in lengths else sum(filter(None, lengths))
 
 
 def refuse_rereading(sources: Iterable[Source]) -> None:

@@ -34,6 +34,9 @@ class Tokenizer(ABC):
         """One line of text. Subwords can spell any byte, so control codes are made spaces."""
         return " ".join(regex.sub(r"\p{Cc}", " ", self._join(tokens)).split())
 
+    def puts_space_between(self, first: str, second: str) -> bool:
+        return self._join([first, second]).startswith(self._join([first]).rstrip() + " ")
+
     def _join(self, tokens: list[str]) -> str:
         return " ".join(tokens)
 
