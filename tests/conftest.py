@@ -1,9 +1,21 @@
 import logging
+import os
 from functools import cache
 
 import pytest
 import torch
 from helpers import PLAIN_CPU, SAMPLE, Chain, run_cli
+
+from nce_lm.runtime.hardware import allowed_cores
+
+
+def pytest_configure():
+    """Gives each parallel worker its own cores, since threads that share them crawl."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        share = cores[int(worker.removeprefix("gw")) % len(cores) :: count]
+        os.sched_setaffinity(0, share[: max(allowed_cores() // count, 1)])
+        torch.set_num_threads(allowed_cores())
 
 
 @pytest.fixture(scope="session", autouse=True)

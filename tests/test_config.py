@@ -47,7 +47,7 @@ def test_ordinary_variations_of_a_file(content):
         ("dropout: 0.1", ["Did you mean 'model.dropout'?"]),
         ("objective: binary", ["objective.name"]),
         ("model:\n  dim: [1, 2]", ["cannot hold a list"]),
-        ("model:\n  layers:", ["model.layers cannot be empty"]),
+        ("model:\n  arch:", ["model.arch cannot be empty"]),
         ("model:\n\tdim: 8", ["not valid YAML", "line 2"]),
         ("just text", ["sections"]),
         (b"a: \xff", ["UTF-8"]),

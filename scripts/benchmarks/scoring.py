@@ -1,5 +1,6 @@
 """`score`: its speed, its errors and its decisions, with the model of the quality section"""
 
+import logging
 import random
 import statistics
 import string
@@ -26,6 +27,7 @@ _LONG_TOKENS = 1_000_000
 
 
 def run(bench: Bench) -> None:
+    logging.getLogger("nce_lm").setLevel(logging.ERROR)  # of gibberish and of `mean`, as intended
     trained = quality.default_model(bench)
     folder = Path(trained.report["run"])
     stored = StoredRun(RunFolder(folder), RuntimeConfig())
