@@ -15,13 +15,11 @@ State = tuple[Tensor, ...]
 
 @dataclass(frozen=True)
 class Defaults:
-    """What suits a network. The factors scale the plan's choices, which suit the LSTM."""
+    """What suits a network. The rate is a factor on the plan's, which suits the LSTM."""
 
     layers: int = 1
     span: int | None = None
     learning_rate: float = 1.0
-    row_learning_rate: float = 1.0
-    dropout: float = 1.0
 
 
 class Network(nn.Module, ABC):

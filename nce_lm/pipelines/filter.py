@@ -33,7 +33,7 @@ def filter_lines(
 
     if criteria.share is None:
         for batch, values in _values(pipeline):
-            sort_out(batch, (criteria.low <= values) & (values <= criteria.high))
+            sort_out(batch, _within_bounds(values, criteria))
         high = criteria.high
     else:
         high = min(criteria.high, _keep_share(pipeline, criteria, sort_out))
@@ -61,6 +61,10 @@ def _values(pipeline: Pipeline) -> Iterator[tuple[Batch, NDArray[np.float64]]]:
         yield batch, scores.differences(against) if against else scores.perplexities
 
 
+def _within_bounds(values: NDArray[np.float64], criteria: Criteria) -> NDArray[np.bool_]:
+    return (criteria.low <= values) & (values <= criteria.high)
+
+
 def _keep_share(
     pipeline: Pipeline, criteria: Criteria, sort_out: Callable[[Batch, NDArray[np.bool_]], None]
 ) -> float:
@@ -71,7 +75,7 @@ def _keep_share(
         file = stack.enter_context(tempfile.TemporaryFile())
         scored = passing = 0
         for _, values in _values(replace(pipeline, sources=sources)):
-            passes = (criteria.low <= values) & (values <= criteria.high)
+            passes = _within_bounds(values, criteria)
             scored += int(np.count_nonzero(~np.isnan(values)))
             passing += int(np.count_nonzero(passes))
             file.write(np.where(passes, values, np.nan).data)

@@ -1,6 +1,6 @@
 """Ways to find ln Z(h): exactly, from a fixed sample of the vocabulary, or as a constant.
 
-Each holds the weights as they were when it was made.
+Each reads the weights when it is made, so make a new one after they change.
 """
 
 from typing import Protocol

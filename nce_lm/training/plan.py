@@ -90,7 +90,7 @@ def _fitted(
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = max(crowding * math.log(passes) - 0.5, 0)
-    settle("model.dropout", min(0.065 * network.dropout * overfitting, 0.5))
+    settle("model.dropout", min(0.065 * overfitting, 0.5))
     settle("train.activation_penalty", min(0.08 * overfitting, 0.5))
     shared = settle("noise.shared", config.noise.name != "bigram")
     if config.noise.name != "batch" and config.objective.name != "softmax":
@@ -106,9 +106,7 @@ def _fitted(
 
     calm = min(1, (2000 / steps) ** 0.25)
     rate = settle("train.learning_rate", 9e-3 * network.learning_rate * calm * (128 / dim) ** 0.5)
-    row_rate = settle(
-        "train.row_learning_rate", 3e-2 * network.row_learning_rate * calm / passes**0.2
-    )
+    row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
     # Weight decay is set by the number of steps that it takes to forget an update.
     memory = max(0.9 * steps / passes**0.5, 100)
     settle("train.weight_decay", min(1 / (rate * memory), 10))

@@ -48,18 +48,14 @@ def clean_lines(raw: RawChunk, config: InputConfig) -> tuple[Chunk, Damage]:
     lines = _decoded_lines(raw, config, damage)
     if config.field is not None:
         lines = list(_field_lines(lines, raw, config, damage))
-    if opens and closes:
-        text = "".join([f"{line}\n" for line in map(clean_line, lines) if line])
-    else:
-        text = clean_line(lines[0], opens, closes)
+    text = _clean_text(lines) if opens and closes else clean_line(lines[0], opens, closes)
     return raw.chunk._replace(data=text.encode()), damage
 
 
 def clean_string(text: str, name: str) -> bytes:
     """Text that comes from a program or the command line, and not from a file."""
     try:
-        lines = map(clean_line, text.replace("\0", " ").split("\n"))
-        return "".join([f"{line}\n" for line in lines if line]).encode()
+        return _clean_text(_split_string(text)).encode()
     except UnicodeEncodeError:
         raise NceLmError(f"{name} is not valid Unicode. Is it in another encoding?") from None
 
@@ -91,6 +87,14 @@ def is_clean(data: bytes) -> bool:
         return True
     text = data.decode(errors="surrogateescape").replace("\n", " ")
     return text.isprintable() and unicodedata.is_normalized("NFC", text)
+
+
+def _clean_text(lines: list[str]) -> str:
+    return "".join([f"{line}\n" for line in map(clean_line, lines) if line])
+
+
+def _split_string(text: str) -> list[str]:
+    return text.replace("\0", " ").split("\n")
 
 
 def _decoded_lines(raw: RawChunk, config: InputConfig, damage: Damage) -> list[str]:
@@ -135,7 +139,7 @@ def _field_lines(
     for number, record in enumerate(records, raw.line):
         if record := record.lstrip("\ufeff").strip():
             try:
-                yield from _field_of(record, config, damage).replace("\0", " ").split("\n")
+                yield from _split_string(_field_of(record, config, damage))
             except ValueError as error:
                 if config.errors != "skip":
                     raise NceLmError(
