@@ -12,7 +12,7 @@ import torch
 from nce_lm.config import loading
 from nce_lm.config.sampling import Sampling
 from nce_lm.config.schema import Config, Context, LogZ
-from nce_lm.config.settings import updated
+from nce_lm.config.settings import checked, updated
 from nce_lm.corpus.reading.cleaning import clean_string
 from nce_lm.corpus.reading.records import BATCH_BYTES
 from nce_lm.corpus.reading.sources import find_sources
@@ -24,7 +24,8 @@ from nce_lm.scoring.evaluation import Evaluation, perplexity_of
 from nce_lm.scoring.generation import generate
 from nce_lm.scoring.scorer import LN_10, Scorer
 from nce_lm.scoring.stored_run import StoredRun
-from nce_lm.training import trainer
+from nce_lm.training.job import Job
+from nce_lm.training.language import trainer
 
 PathLike = str | os.PathLike[str]
 
@@ -162,6 +163,8 @@ def train(
     test: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    init_from: PathLike | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Model:
@@ -171,13 +174,18 @@ def train(
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
     if not files:
         raise ConfigError("the corpus is an empty list. Name at least one file.")
-    if out == "":
-        raise ConfigError("out is empty. Name a folder, or leave it out.")
+    for name, folder in (("out", out), ("init_from", init_from)):
+        if folder == "":
+            raise ConfigError(f"{name} is empty. Name a folder, or leave it out.")
     valid, test, config = (None if x is None else os.fspath(x) for x in (valid, test, config))
-    chosen = _with_callers_threads(updated(loading.load(config), settings or {}))
-    job = trainer.Job(_names(files), valid, test, Path(out) if out else None, overwrite)
-    run = find_run(Path(trainer.train(job, chosen)["run"]))
-    return Model(StoredRun(run, chosen.runtime))
+    target, parent = (Path(folder) if folder else None for folder in (out, init_from))
+    choices = loading.choices(config) | checked(settings or {})
+    runtime = _with_callers_threads(updated(Config(), choices)).runtime
+    choices["runtime.threads"] = runtime.threads
+    report = trainer.train(
+        Job(_names(files), choices, valid, test, target, overwrite, resume, parent)
+    )
+    return Model(StoredRun(find_run(target or Path(report["run"])), runtime))
 
 
 def _names(files: Iterable[PathLike]) -> list[str]:

@@ -2,25 +2,46 @@
 
 import json
 import os
-import secrets
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+_DRAFT = ".nce-lm-"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is on disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    # In a folder of its own, which also catches any temporary file of the writer's.
+    draft = Path(tempfile.mkdtemp(".tmp", _DRAFT, path.parent), path.name)
     try:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+        _sync_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Nothing else may be writing there."""
+    for draft in folder.glob(f"{_DRAFT}*.tmp"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename outlast a power cut, on the file systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

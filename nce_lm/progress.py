@@ -17,8 +17,8 @@ class Progress:
     """Shows nothing. The command line has subclasses that do."""
 
     @contextmanager
-    def task(self, label: str, total: float | None) -> Iterator[Update]:
-        """Yields a function to call with how much of `total` is done."""
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
+        """Yields a function to call with how much of `total` is done. `start` was done before."""
         yield ignore
 
 

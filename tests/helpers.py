@@ -1,24 +1,35 @@
 import importlib.util
+import itertools
 import json
+import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from safetensors.numpy import load_file
 from torch.nn.functional import logsigmoid
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
 from nce_lm.config import loading
-from nce_lm.config.schema import ModelConfig
+from nce_lm.config.schema import Config, ModelConfig
+from nce_lm.config.settings import updated
+from nce_lm.corpus.batches import Tokens
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.noise import Statistics
 from nce_lm.objectives.nce import LOSSES
 from nce_lm.runtime.device import Runtime
+from nce_lm.training.language.learner import LanguageLearner
+from nce_lm.training.language.step import Step
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
 CPU = Runtime(torch.device("cpu"))
@@ -37,6 +48,22 @@ SAMPLERS = [
 ]
 NCE_PAIRS = [(f"objective.name={name}", *sampler) for name in LOSSES for sampler in SAMPLERS]
 PAIRS = [*NCE_PAIRS, ("objective.name=softmax", "noise.shared=yes")]
+PLAN = [
+    "model.dim=8",
+    "model.layers=1",
+    "noise.samples=40",
+    "noise.shared=yes",
+    "train.learning_rate=0.01",
+    "train.row_learning_rate=0.03",
+    "train.weight_decay=0.5",
+    "train.row_weight_decay=0.2",
+    "train.activation_penalty=0.1",
+]
+NETWORK_CHOICES = [
+    ("model.arch=gru", "model.layers=2"),
+    ("model.arch=transformer", "model.layers=2", "model.span=9"),
+    ("model.arch=log-bilinear", "model.span=3"),
+]
 TINY = "--dim", "8", "--epochs", "0.2"
 
 
@@ -75,6 +102,11 @@ def run_process(*arguments, stdin=b"", env=None):
     return Outcome(result.returncode, result.stdout, result.stderr.decode())
 
 
+def torchrun(*arguments):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return [sys.executable, *launcher, "--nproc-per-node=2", *map(str, arguments)]
+
+
 def example(name):
     spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
@@ -96,7 +128,7 @@ def model_config(arch="lstm", **more):
 
 
 def settings(*assignments):
-    return loading.load(None, assignments)
+    return updated(Config(), loading.choices(None, assignments))
 
 
 def prepared(paths, *assignments, hold_out=False, workers=1):
@@ -125,6 +157,21 @@ def random_model(config, unigram):
     for weight in (*(table.weight for table in model.tables), *model.parameters()):
         weight.data.normal_(0, 0.4, generator=generator)
     return model
+
+
+def make_step(size, *assignments, runtime=CPU):
+    plan = settings(*PLAN, *assignments)
+    model = random_model(plan.model, zipf(size)).to(runtime.device)
+    ids = np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
+    return Step(model, Statistics(zipf(size), ids), plan, runtime)
+
+
+def random_batch(size, seed):
+    random = np.random.default_rng(seed)
+    inputs, targets = random.choice(size, (2, 6, 4), p=zipf(size)).astype(np.int32)
+    starts = random.random((6, 4)) < 0.2
+    starts[0] = True
+    return Tokens(inputs, targets, starts)
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):
@@ -170,3 +217,39 @@ class Chain:
             states = np.array([0, 0, *(int(word[1:]) for word in line.split()), 0])
             costs += list(-np.log(self.transitions[states[:-2], states[1:-1], states[2:]]))
         return float(np.exp(np.mean(costs)))
+
+
+def same_weights(first, second, names=("last", "best")):
+    """Bit for bit."""
+    one, other = (
+        [
+            {key: array.tobytes() for key, array in load_file(f"{run}/{name}.safetensors").items()}
+            for name in names
+        ]
+        for run in (first, second)
+    )
+    return one == other
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def wait_for(path, process):
+    while not Path(path).exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+
+
+@contextmanager
+def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
+    """Sends this process a signal during that step."""
+    real, taken = learner.learn, itertools.count(1)
+
+    def learn(self, spent):
+        if next(taken) == steps:
+            signal.raise_signal(number)
+        return real(self, spent)
+
+    with mock.patch.object(learner, "learn", learn):
+        yield

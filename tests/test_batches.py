@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from helpers import encoded
 
-from nce_lm.corpus import batches as module
-from nce_lm.corpus.batches import batches
+from nce_lm.corpus import order
+from nce_lm.corpus.batches import Position, batches
 
 END = 0
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_TOKENS", 64)
-    monkeypatch.setattr(module, "ROUND_BLOCKS", 32)
+    monkeypatch.setattr(order, "BLOCK_TOKENS", 64)
+    monkeypatch.setattr(order, "ROUND_BLOCKS", 32)
 
 
 def corpus(size, line_length):
@@ -24,8 +24,9 @@ def corpus(size, line_length):
     return ids
 
 
-def take(ids, count, context="line", seed=0, documents=(0,), shape=(8, 4)):
-    taken = list(islice(batches(encoded(ids, documents), END, context, *shape, seed), count))
+def take(ids, count, context="line", seed=0, documents=(0,), shape=(8, 4), share=(0, 1)):
+    data = batches(encoded(ids, documents), END, context, *shape, seed, share)
+    taken = [batch for batch, _ in islice(data, count)]
     assert {array.shape for batch in taken for array in batch} == {shape}
     return [np.concatenate(arrays) for arrays in zip(*taken, strict=True)]
 
@@ -74,3 +75,21 @@ def test_the_order_follows_the_seed_and_changes_with_the_epoch():
 
 def test_a_corpus_smaller_than_a_batch_is_repeated():
     assert np.bincount(take([1, 2, END], 3)[1].flat).tolist() == [32, 32, 32]
+
+
+@pytest.mark.parametrize("context", ["line", "stream"])
+@pytest.mark.parametrize("share", [(0, 1), (2, 3)])
+@pytest.mark.parametrize("size", [3, 40, 700, 5000])
+def test_batches_go_on_from_any_position(size, share, context):
+    arguments = encoded(corpus(size, 5)), END, context, 8, 4, 7, share
+    whole = list(islice(batches(*arguments), 13 + size // 25))
+    for index, position in enumerate([Position(), *(position for _, position in whole[:-3])]):
+        np.testing.assert_equal(list(islice(batches(*arguments, position), 3)), whole[index:][:3])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_read_disjoint_shares_that_cover_the_corpus(ranks):
+    ids = corpus(32 * 3000, 5)
+    shares = [take(ids, 2900 // ranks, share=(rank, ranks))[1] for rank in range(ranks)]
+    words = np.concatenate([share[share != END] for share in shares])
+    assert len(set(words)) == len(words) > 0.96 * np.count_nonzero(ids)

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -14,9 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import COMMAND, SAMPLE, TINY, run_cli, run_process, write
-
-from nce_lm.scoring.evaluation import Evaluator
-from nce_lm.scoring.normalisers import Shortlist
 
 
 def test_train_then_a_bare_eval():
@@ -91,7 +87,9 @@ def test_running_out_of_memory_gets_advice_and_spares_the_earlier_run(trained, m
     shutil.copytree(trained, "run")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "zeros_like", lambda _: torch.empty(2**55))
-        run_cli("train", SAMPLE, "--out", "run", "--overwrite").refused(1, "out of memory", "--dim")
+        for options, setting in ((["--dim", 1024], "lower --dim"), (["-k", 9999], "lower -k")):
+            outcome = run_cli("train", SAMPLE, *options, "--out", "run", "--overwrite")
+            outcome.refused(1, "out of memory", setting)
     run_cli("eval", "-m", "run").succeeded()
 
 
@@ -125,32 +123,6 @@ def test_a_newer_format_gets_a_message(trained):
     shutil.copytree(trained, "run")
     write('{"format_version": 99}', "run/run.json")
     run_cli("eval", "-m", "run").refused(1, "format version 99", "Upgrade")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits(number, chain_files):
-    command = [*COMMAND, "train", chain_files / "train.txt", "--epochs", "2000", "--dim", "8"]
-    with subprocess.Popen([*command, "--out", "run"], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not Path("run/metrics.jsonl").exists():
-            time.sleep(0.05)
-        process.send_signal(number)
-        assert "saved in run" in process.communicate(timeout=60)[1]
-    assert process.returncode == 128 + number
-    run_cli("eval", "-m", "run").succeeded()
-
-
-def test_the_run_is_usable_if_the_closing_evaluation_is_interrupted(monkeypatch):
-    real = Evaluator.__call__
-
-    def interrupted(evaluator, *arguments):
-        if not isinstance(evaluator.normaliser, Shortlist):
-            signal.raise_signal(signal.SIGINT)
-        return real(evaluator, *arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "__call__", interrupted)
-        run_cli("train", SAMPLE, *TINY).refused(130, "SIGINT")
-    run_cli("eval").succeeded()
 
 
 def test_a_terminal_gets_a_progress_display(chain_files):

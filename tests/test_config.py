@@ -31,7 +31,7 @@ YAML = (
     ids=range(9),
 )
 def test_ordinary_variations_of_a_file(content):
-    config = loading.load(str(write(content)))
+    config = loading.read(write(content))
     assert (config.train.learning_rate, config.train.time) == (0.001, "90s")
     assert (config.input.field, config.text.lowercase) == ("no", True)
 
@@ -103,12 +103,12 @@ def test_options_win_over_set_which_wins_over_the_file():
 
 def test_a_dumped_configuration_reads_back():
     config = settings("train.learning_rate=1e-7", "input.field=~", "text.unk=#", "train.time=90")
-    assert loading.load(str(write(loading.dump(config)))) == config
+    assert loading.read(write(loading.dump(config))) == config
 
 
 @pytest.mark.parametrize("name", loading.presets())
 def test_presets_train(name):
-    assert loading.load(name) != settings()
+    assert loading.choices(name)
     run_cli("train", SAMPLE, "--config", name, *TINY).succeeded()
 
 

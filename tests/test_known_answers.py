@@ -159,7 +159,7 @@ def test_batch_noise_recovers_the_chance_of_a_repeated_word(name):
     for _ in range(20_000):
         words.append(words[-1] if rng.random() < 0.3 else rng.randrange(50))
     noise = NOISES["batch"](Statistics(np.full(50, 1 / 50)), NoiseConfig("batch"), CPU.device)
-    data = batches(encoded(words), -1, "stream", window=32, sequences=10, seed=0)
+    data = (x for x, _ in batches(encoded(words), -1, "stream", window=32, sequences=10, seed=0))
     steps = [
         [torch.from_numpy(ids).long() for ids in batch[:2]] for batch in itertools.islice(data, 62)
     ]

@@ -106,11 +106,12 @@ def test_rescoring_for_moses(follow, chain):
 
 
 def test_measuring_surprisal(follow, chain):
-    likeliest = chain.transitions[1, 2, 1:].argmax() + 1
-    write(f"w1 w2 w{likeliest} w1\nw1 w2 oops\n", "stimuli.txt")
+    second = chain.transitions[0, 1, 1:].argmax() + 1  # a start that the model has often seen
+    third = chain.transitions[1, second, 1:].argmax() + 1
+    write(f"w1 w{second} w{third} w1\nw1 w2 oops\n", "stimuli.txt")
     follow("Measure surprisal")
     (_, _, expected), (_, word, odd) = map(str.split, lines_of("third.txt"))
-    assert float(expected) == pytest.approx(-np.log2(chain.transitions[1, 2, likeliest]), abs=0.5)
+    assert float(expected) == pytest.approx(-np.log2(chain.transitions[1, second, third]), abs=0.5)
     assert (word, float(odd) > 10) == ("oops", True)
 
 

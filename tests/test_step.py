@@ -7,34 +7,23 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, NCE_PAIRS, PAIRS, plain_loss, random_model, settings, zipf
+from helpers import (
+    CPU,
+    NCE_PAIRS,
+    NETWORK_CHOICES,
+    PAIRS,
+    make_step,
+    plain_loss,
+    random_batch,
+)
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nce_lm.corpus.batches import Tokens
-from nce_lm.noise import Statistics
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.step import Step
 
-PLAN = [
-    "model.dim=8",
-    "model.layers=1",
-    "noise.samples=40",
-    "noise.shared=yes",
-    "train.learning_rate=0.01",
-    "train.row_learning_rate=0.03",
-    "train.weight_decay=0.5",
-    "train.row_weight_decay=0.2",
-    "train.activation_penalty=0.1",
-]
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
-NETWORKS = [
-    ("model.arch=gru", "model.layers=2"),
-    ("model.arch=transformer", "model.layers=2", "model.span=9"),
-    ("model.arch=log-bilinear", "model.span=3"),
-]
 VARIANTS = [
     ("model.tied=no",),
     ("model.tied=no", "objective.name=softmax"),
@@ -44,21 +33,6 @@ VARIANTS = [
     *((f"objective.name={name}", "objective.log_z_penalty=0.1") for name in OBJECTIVES[1:]),
 ]
 aten = torch.ops.aten
-
-
-def make_step(size, *assignments, runtime=CPU):
-    plan = settings(*PLAN, *assignments)
-    model = random_model(plan.model, zipf(size)).to(runtime.device)
-    ids = np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
-    return Step(model, Statistics(zipf(size), ids), plan, runtime)
-
-
-def random_batch(size, seed):
-    random = np.random.default_rng(seed)
-    inputs, targets = random.choice(size, (2, 6, 4), p=zipf(size)).astype(np.int32)
-    starts = random.random((6, 4)) < 0.2
-    starts[0] = True
-    return Tokens(inputs, targets, starts)
 
 
 class PlainTrainer:
@@ -184,7 +158,11 @@ def test_that_check_catches_the_softmax():
     assert whole_table_operators(make_step(50_000, "objective.name=softmax"), 50_000)
 
 
-@pytest.mark.parametrize("choices", PAIRS + VARIANTS + NETWORKS, ids=" ".join)
+@pytest.mark.parametrize(
+    "choices",
+    VARIANTS + [(*network, *pair) for network in [(), *NETWORK_CHOICES] for pair in PAIRS],
+    ids=" ".join,
+)
 def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
     """On `meta` there are no values, so whatever would wait for one raises."""
     step = make_step(120, *choices, "model.dropout=0.1", runtime=Runtime(torch.device("meta")))
@@ -203,7 +181,7 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
     assert traces[0] == traces[1]
 
 
-@pytest.mark.parametrize("choices", PAIRS + NETWORKS, ids=" ".join)
+@pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_bf16_follows_fp32_and_keeps_fp32_weights(choices):
     bf16 = Runtime(CPU.device, torch.bfloat16)
     steps = [make_step(120, *choices, runtime=r) for r in (CPU, bf16)]
@@ -212,20 +190,6 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(choices):
         assert rounded != exact
         assert rounded == pytest.approx(exact, rel=0.02)
     assert {weight.dtype for weight in steps[1].model.state_dict().values()} == {torch.float32}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("choices", PAIRS + NETWORKS, ids=" ".join)
-def test_the_step_on_a_gpu_never_waits_for_it(choices):
-    runtime = Runtime(torch.device("cuda", 0), torch.bfloat16)
-    step = make_step(120, *choices, "model.dropout=0.1", runtime=runtime)
-    first = step(random_batch(120, 0), 1.0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        losses = [step(random_batch(120, 0), 1.0) for _ in range(20)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert losses[-1] < first
 
 
 def test_the_schedule_rises_holds_and_falls_to_zero():

@@ -9,21 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, PAIRS, PLAIN_CPU, SAMPLE, TINY, Chain, run_cli, settings, write
+from helpers import CPU, PAIRS, PLAIN_CPU, SAMPLE, TINY, Chain, metrics_of, run_cli, settings, write
 from safetensors.torch import load_file
 
 from nce_lm.config import loading
 from nce_lm.config.combinations import refuse_contradictions
 from nce_lm.config.settings import KEYS, updated, value_of
-from nce_lm.runs import checkpoints
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.budget import Budget
-from nce_lm.training.plan import make_plan
-from nce_lm.training.step import Step
-
-
-def metrics_of(run):
-    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+from nce_lm.training.language.plan import make_plan
+from nce_lm.training.language.step import Step
 
 
 @pytest.mark.parametrize("objective", ["binary", "ranking", "softmax"])
@@ -97,8 +92,8 @@ def test_softmax_says_that_it_ignores_the_noise(options):
 
 
 def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, monkeypatch):
-    monkeypatch.setattr("nce_lm.corpus.batches.BLOCK_TOKENS", 128)
-    monkeypatch.setattr("nce_lm.corpus.batches.ROUND_BLOCKS", 64)
+    monkeypatch.setattr("nce_lm.corpus.order.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("nce_lm.corpus.order.ROUND_BLOCKS", 64)
     shuffled = chain_files / "train.txt"
     ordered = write("".join(sorted(shuffled.read_text().splitlines(keepends=True))))
     options = "--valid", chain_files / "valid.txt", "--dim", 32, "--epochs", 1, "--json"
@@ -166,7 +161,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     assert {*promised.split(), "device", "precision", "config"} <= set(report)
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
     assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 2
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 3
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
@@ -209,32 +204,17 @@ def test_an_absurd_rate_ends_in_advice(chain_files):
     assert not list(Path("runs").rglob("*.safetensors"))
 
 
-def test_a_failed_save_leaves_the_earlier_checkpoint_whole(chain_files, monkeypatch):
-    real = checkpoints.save_file
-
-    def filling_disk(tensors, path, metadata):
-        if Path("run/last.safetensors").exists():
-            path.write_bytes(b"half")
-            raise OSError(28, "No space left on device")
-        real(tensors, path, metadata)
-
-    monkeypatch.setattr(checkpoints, "save_file", filling_disk)
-    run_cli("train", chain_files / "train.txt", *TINY, "--out", "run").refused(1, "No space left")
-    assert load_file("run/last.safetensors")
-    run_cli("eval", "-m", "run").succeeded()
-
-
 def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoint(monkeypatch):
     now = 104.0
     monkeypatch.setattr(time, "monotonic", lambda: now)
     plan = settings("train.time=24s", "train.epochs=1", "train.window=10", "train.sequences=1")
-    budget = Budget(plan, corpus_tokens=1000, started=100)
+    budget = Budget(plan, epoch_steps=100, started=100)
     now = 109.0
     assert (budget.spent(1), budget.spent(50), budget.spent(100)) == (0.25, 0.5, 1)
-    assert budget.affords_checkpoint()
+    assert budget.affords_validation()
     budget.reserve(2)
     now = 122.0
-    assert not budget.affords_checkpoint()
+    assert not budget.affords_validation()
     assert budget.spent(1) == 1
 
 
@@ -256,7 +236,7 @@ def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkey
         plans.append(
             (
                 updated(plan.config, {"objective.name": "ranking", "noise.samples": 9}),
-                plan.checkpoints,
+                plan.validations,
             )
         )
     assert plans[0] == plans[1]

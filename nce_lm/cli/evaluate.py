@@ -8,11 +8,12 @@ import typer
 from typer import Argument
 
 from nce_lm.cli import options
-from nce_lm.cli.results import evaluation_table, print_json
+from nce_lm.cli.results import evaluation_table, print_result
 from nce_lm.cli.terminal import log, reporting
-from nce_lm.config.schema import Config
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
+from nce_lm.errors import ConfigError
 from nce_lm.runs.locating import find_run
+from nce_lm.runtime.place import find_place
 
 
 def command(
@@ -38,22 +39,24 @@ def command(
     \b
       nce-lm eval -m runs/news test.txt
     """
-    with reporting(quiet) as progress:
-        settings = options.with_options(Config(), invocation.params)
+    with reporting(quiet, ranked=True) as progress:
+        settings = options.settings(invocation.params)
         sources = find_sources(text or ())
         refuse_rereading(sources)
-        run = find_run(model)
+        run, place = find_run(model), find_place()
+        if place.ranks > 1 and any(source.size is None or not source.path for source in sources):
+            raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
         if not sources and _has_piped_input():
             log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
+        from nce_lm.runtime.device import running
         from nce_lm.scoring.stored_run import StoredRun
 
         chosen_context = settings.model.context if context else None
-        stored = StoredRun(run, settings.runtime)
-        evaluation = asdict(stored.evaluate(sources, settings, chosen_context, progress))
-    if json:
-        print_json(evaluation)
-    else:
-        print(evaluation_table({"": evaluation}))
+        with running(settings.runtime, place, training=False) as runtime:
+            stored = StoredRun(run, settings.runtime, runtime.ranks)
+            evaluation = asdict(stored.evaluate(sources, settings, chosen_context, progress))
+        if place.rank == 0:
+            print_result(evaluation, json, evaluation_table({"": evaluation}))
 
 
 def _has_piped_input() -> bool:

@@ -7,7 +7,6 @@ from nce_lm.cli import options
 from nce_lm.cli.streams import write_out
 from nce_lm.cli.terminal import reporting
 from nce_lm.config.sampling import Sampling
-from nce_lm.config.schema import Config
 from nce_lm.runs.locating import find_run
 
 
@@ -38,7 +37,7 @@ def command(
       nce-lm generate -m runs/news --count 5 "the bank said"
     """
     with reporting(quiet, streams=True) as progress:
-        settings = options.with_options(Config(), invocation.params)
+        settings = options.settings(invocation.params)
         sampling = Sampling(count, temperature, top_p, max_tokens, sampling_seed, no_unk)
         run = find_run(model)
         from nce_lm.scoring.generation import generate

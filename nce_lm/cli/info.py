@@ -5,8 +5,7 @@ import typer
 
 from nce_lm import units
 from nce_lm.cli import options
-from nce_lm.cli.results import evaluation_table, print_json
-from nce_lm.cli.streams import write_out
+from nce_lm.cli.results import evaluation_table, print_result
 from nce_lm.cli.terminal import printable, reporting
 from nce_lm.config.descriptions import describe_loss, describe_network
 from nce_lm.config.schema import Config
@@ -27,7 +26,7 @@ def command(
       nce-lm info -m runs/news
     """
     with reporting(quiet):
-        settings = options.with_options(Config(), invocation.params)
+        settings = options.settings(invocation.params)
         run = find_run(model)
         from nce_lm.scoring.stored_run import StoredRun
 
@@ -39,10 +38,7 @@ def command(
             if evaluations := {name: facts[name] for name in ("valid", "test") if facts[name]}:
                 parts.append(evaluation_table(evaluations))
             parts.append(_errors(facts["calibration"], facts["default_log_z"]))
-        if not json:
-            write_out("\n\n".join(parts).encode() + b"\n")
-    if json:
-        print_json(facts)
+        print_result(facts, json, "\n\n".join(parts))
 
 
 def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from nce_lm.config import schema
 from nce_lm.config.schema import Config
-from nce_lm.config.settings import KEYS, updated
+from nce_lm.config.settings import KEYS, checked, updated
 from nce_lm.errors import suggest
 
 # Each parameter's setting. The schema checks the values, so that every way in gets one message.
@@ -37,13 +37,19 @@ _SETTINGS = {
 }
 
 
-def with_options(config: Config, parameters: Mapping[str, Any]) -> Config:
+def choices(parameters: Mapping[str, Any]) -> dict[str, object]:
+    """The settings that the options give."""
+    chosen: dict[str, object] = {}
     for name, key in _SETTINGS.items():
         if parameters.get(name) is not None:
-            config = updated(config, {key: parameters[name]}, f"--{name.replace('_', '-')}")
+            chosen |= checked({key: parameters[name]}, f"--{name.replace('_', '-')}")
     if parameters.get("no_oov_penalty"):
-        config = updated(config, {"eval.oov_penalty": False})
-    return config
+        chosen["eval.oov_penalty"] = False
+    return chosen
+
+
+def settings(parameters: Mapping[str, Any]) -> Config:
+    return updated(Config(), choices(parameters))
 
 
 def path(value: str) -> Path:
@@ -61,12 +67,12 @@ def choice(name: str, help: str) -> Any:
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
     """The same for an option that is no setting, and so has to check its own value."""
 
-    def checked(value: str) -> str:
+    def parsed(value: str) -> str:
         if value not in values:
             raise BadParameter(f"there is no {value!r}. {suggest(value, values)}")
         return value
 
-    return Option(flag, metavar="NAME", parser=checked, help=f"{help}: {', '.join(values)}.")
+    return Option(flag, metavar="NAME", parser=parsed, help=f"{help}: {', '.join(values)}.")
 
 
 def _values(name: str) -> tuple[str, ...]:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+
+from nce_lm.cli.streams import write_out
 
 _ROWS = {
     "perplexity": ("perplexity", ",.2f"),
@@ -16,8 +17,8 @@ _ROWS = {
 }
 
 
-def print_json(value: Mapping[str, Any]) -> None:
-    print(json.dumps(value))
+def print_result(value: object, as_json: bool, text: str) -> None:
+    write_out((json.dumps(value) if as_json else text).encode() + b"\n")
 
 
 def evaluation_table(columns: Mapping[str, Mapping[str, float]]) -> str:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from nce_lm.cli import options
-from nce_lm.cli.terminal import log
-from nce_lm.config.schema import Config
+from nce_lm.cli.terminal import discard_output, log
 from nce_lm.corpus.reading.sources import Source, find_sources, refuse_rereading
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
@@ -24,7 +23,7 @@ def open_pipeline(
     texts: Sequence[str] | None, parameters: Mapping[str, Any], progress: Progress
 ) -> "Pipeline":
     """Checks all that it can before it waits for torch."""
-    settings = options.with_options(Config(), parameters)
+    settings = options.settings(parameters)
     sources = find_sources(texts or ["-"])
     refuse_rereading(sources)
     _refuse_writing_to_inputs(sources, parameters.get("rejected"))
@@ -51,8 +50,7 @@ def write_out(data: bytes) -> None:
     try:
         write_to(sys.stdout.buffer, "standard output", data)
     except (BrokenPipeError, NceLmError):
-        # Python would try to flush the rest at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())
         raise
 
 

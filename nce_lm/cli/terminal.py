@@ -1,12 +1,14 @@
 """Standard error: messages, progress, and the exit status of a failure."""
 
 import logging
+import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TextIO, cast
 
 import typer
 from rich import progress as bars
@@ -17,22 +19,30 @@ from rich.text import Text
 from nce_lm import units
 from nce_lm.errors import Interrupted, NceLmError
 from nce_lm.progress import SILENT, Progress, Update
+from nce_lm.runtime.place import find_place
 from nce_lm.runtime.signals import on_stop_signal
 
 log = logging.getLogger("nce_lm")
 
 
 @contextmanager
-def reporting(quiet: bool, *, streams: bool = False) -> Iterator[Progress]:
+def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> Iterator[Progress]:
     """Shows a command's messages and progress, and turns its failures into exit statuses.
 
-    If it `streams` its results, a bar must not be drawn over them.
+    If it `streams` its results, a bar must not be drawn over them. If it is `ranked`, rank 0
+    speaks for all under torchrun, and the others show only their failures.
     """
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    console = Console(
+        file=cast(TextIO, _Lenient(sys.stderr)), markup=False, emoji=False, highlight=False
+    )
     handler = _Messages(console)
     log.addHandler(handler)
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
+        if ranked and (rank := find_place().rank):
+            log.setLevel(logging.ERROR)
+            handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
+            quiet = True
         with on_stop_signal(_interrupt), ExitStack() as displays:
             if quiet or (streams and console.is_interactive and sys.stdout.isatty()):
                 yield SILENT
@@ -64,8 +74,35 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def discard_output(descriptor: int) -> None:
+    """For a stream that has failed: Python would try to flush the rest at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def _interrupt(signal_number: int) -> None:
     raise Interrupted(signal_number)
+
+
+class _Lenient:
+    """A closed terminal or log must not end the work, so what it cannot take is dropped."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            if self._stream:
+                self._stream.write(text)
+                self._stream.flush()
+        except OSError:
+            with suppress(OSError):
+                discard_output(self.fileno())
+
+    def flush(self) -> None:
+        pass
 
 
 class _Messages(logging.Handler):
@@ -76,12 +113,11 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         labels = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
         label = labels.get(record.levelno, ("", ""))
-        message = printable(record.getMessage())
-        with suppress(OSError):  # a closed log must not end the work
-            if self._console.is_interactive:
-                self._console.print(Text.assemble(label, message))
-            else:
-                print(label[0] + message, file=sys.stderr, flush=True)
+        message = printable(self.format(record))
+        if self._console.is_interactive:
+            self._console.print(Text.assemble(label, message))
+        else:
+            self._console.file.write(f"{label[0]}{message}\n")
 
 
 class _Bars(Progress):
@@ -91,7 +127,7 @@ class _Bars(Progress):
         self._delay = delay
 
     @contextmanager
-    def task(self, label: str, total: float | None) -> Iterator[Update]:
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
         whole = Column(no_wrap=True)
         display = bars.Progress(
             bars.TextColumn("{task.description}", markup=False, table_column=whole),
@@ -108,14 +144,15 @@ class _Bars(Progress):
         task, began = display.add_task(label, total=total, detail=""), time.monotonic()
 
         def update(done: float, detail: str = "") -> None:
-            display.update(task, completed=done, detail=_with_time_left(detail, done, total, began))
+            detail = _with_time_left(detail, start, done, total, began)
+            display.update(task, completed=done, detail=detail)
             if time.monotonic() - began >= self._delay:
                 display.start()
 
         # A task in a generator that was abandoned never reaches its own `finally`.
         self._displays.callback(display.live.stop)
         try:
-            update(0)
+            update(start)
             yield update
         finally:
             display.live.stop()
@@ -125,7 +162,7 @@ class _Lines(Progress):
     """For a log file: a line now and then, further apart as the work goes on."""
 
     @contextmanager
-    def task(self, label: str, total: float | None) -> Iterator[Update]:
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
         began = time.monotonic()
         due = began + 5
 
@@ -135,13 +172,16 @@ class _Lines(Progress):
             if now >= due:
                 due = now + min(max(10, (now - began) / 5), 600)
                 share = f" {done / total:4.0%}" if total else ""
-                log.info(f"{label}{share}  {_with_time_left(detail, done, total, began)}".strip())
+                detail = _with_time_left(detail, start, done, total, began)
+                log.info(f"{label}{share}  {detail}".strip())
 
         yield update
 
 
-def _with_time_left(detail: str, done: float, total: float | None, began: float) -> str:
+def _with_time_left(
+    detail: str, start: float, done: float, total: float | None, began: float
+) -> str:
     elapsed = time.monotonic() - began
-    if not total or not 0 < done < total or elapsed < 1:
+    if not total or not start < done < total or elapsed < 1:
         return detail
-    return f"{detail}  {units.duration(elapsed * (total - done) / done)} left".strip()
+    return f"{detail}  {units.duration(elapsed * (total - done) / (done - start))} left".strip()

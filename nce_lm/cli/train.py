@@ -1,3 +1,4 @@
+import time as clock
 from pathlib import Path
 from typing import Annotated
 
@@ -5,9 +6,11 @@ import typer
 from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.results import evaluation_table, print_json
+from nce_lm.cli.results import evaluation_table, print_result
 from nce_lm.cli.terminal import reporting
 from nce_lm.config import loading
+from nce_lm.runtime.place import find_place
+from nce_lm.training.job import Job
 
 Text = str | None
 Count = int | None
@@ -22,6 +25,12 @@ def command(
         Path | None, Option(metavar="DIR", parser=options.path, help="Default: new, under runs/.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out, or start it.")
+    ] = False,
+    init_from: Annotated[
+        Path | None, Option(metavar="RUN", parser=options.path, help="Train that model further.")
+    ] = None,
     epochs: Annotated[float | None, Option(metavar="N", help="Passes; may be a fraction.")] = None,
     time: Annotated[Text, Option(metavar="90s", help="Wall-clock limit: 90s, 15m, 2h.")] = None,
     arch: Annotated[Text, options.choice("arch", "The network")] = None,
@@ -64,13 +73,13 @@ def command(
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news
     """
-    with reporting(quiet) as progress:
-        settings = options.with_options(loading.load(config, assignments or ()), invocation.params)
-        from nce_lm.training.trainer import Job, train
+    with reporting(quiet, ranked=True) as progress:
+        choices = loading.choices(config, assignments or ()) | options.choices(invocation.params)
+        place, started = find_place(), invocation.obj or clock.monotonic()
+        job = Job(corpus, choices, valid, test, out, overwrite, resume, init_from, place, started)
+        from nce_lm.training.language.trainer import train
 
-        job = Job(corpus, valid, test, out, overwrite)
-        report = train(job, settings, progress, started=invocation.obj)
-    if json:
-        print_json(report)
-    else:
-        print(evaluation_table({name: report[name] for name in ("valid", "test") if report[name]}))
+        report = train(job, progress)
+        if place.rank == 0:
+            measured = {name: report[name] for name in ("valid", "test") if report[name]}
+            print_result(report, json, evaluation_table(measured))

@@ -1,13 +1,13 @@
 """Reads and writes configurations as YAML, and finds the presets."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import yaml
 
+from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
 from nce_lm.config.schema import Config
-from nce_lm.config.settings import KEYS, updated
+from nce_lm.config.settings import KEYS, checked, updated
 from nce_lm.errors import ConfigError, suggest
 
 MAX_BYTES = 1 << 20
@@ -24,19 +24,27 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load(name: str | None = None, assignments: Iterable[str] = ()) -> Config:
-    """The defaults, then a preset or a file, then `section.key=value` assignments."""
-    config = Config() if name is None else read(_find(name))
+def choices(name: str | None = None, assignments: Iterable[str] = ()) -> dict[str, object]:
+    """The settings in a preset or a file, and over them `section.key=value` assignments."""
+    chosen = {} if name is None else _read_choices(_find(name))
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise ConfigError(f"--set {assignment}: write it as section.key=value.")
         value = value.strip()
-        config = updated(config, {key.strip(): None if value in ("", "null") else value}, "--set")
-    return config
+        chosen |= checked({key.strip(): None if value in ("", "null") else value}, "--set")
+    return chosen
 
 
-def read(path: Path) -> Config:
+def read(path: Path, kind: Kind = LANGUAGE_MODEL) -> Config:
+    return updated(kind.defaults, _read_choices(path))
+
+
+def dump(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
+    return yaml.safe_dump(kind.sections(config), sort_keys=False, allow_unicode=True)
+
+
+def _read_choices(path: Path) -> dict[str, object]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -52,18 +60,14 @@ def read(path: Path) -> Config:
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise ConfigError(f"{path} is not valid YAML in UTF-8: {problem}") from None
-    config, seen = Config(), set[str]()
+    chosen, seen = dict[str, object](), set[str]()
     for key, value, where in _entries(root, path):
         if key in seen:
             raise ConfigError(f"{where}: '{key}' is given twice. Keep one.")
         seen.add(key)
         if key not in _SECTIONS or value is not None:
-            config = updated(config, {key: value}, where)
-    return config
-
-
-def dump(config: Config) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+            chosen |= checked({key: value}, where)
+    return chosen
 
 
 def _find(name: str) -> Path:

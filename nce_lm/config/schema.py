@@ -151,6 +151,7 @@ class RuntimeConfig:
     device: Annotated[str, _device] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: Annotated[int, Within(1, 1024)] | None = None
+    checkpoint_every: Annotated[str, _duration] = "5m"
 
 
 @dataclass(frozen=True)

@@ -19,19 +19,25 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 def updated(config: Config, values: Mapping[str, object], origin: str = "") -> Config:
     """`config` with those keys changed. Values may be text, as a file or an option gives them."""
+    for key, value in checked(values, origin).items():
+        section, name = key.split(".")
+        changed = dataclasses.replace(getattr(config, section), **{name: value})
+        config = dataclasses.replace(config, **{section: changed})
+    return config
+
+
+def checked(values: Mapping[str, object], origin: str = "") -> dict[str, object]:
+    """Each value as its key's type."""
+    result, where = {}, f"{origin}: " if origin else ""
     for key, value in values.items():
-        where = f"{origin}: " if origin else ""
         if key not in KEYS:
             raise ConfigError(f"{where}there is no setting '{key}'. {_suggest_key(key)}")
         try:
-            checked = _checked(value, KEYS[key])
+            result[key] = _checked(value, KEYS[key])
         except ValueError as error:
             shown = "empty" if value in (None, "") else f"{value!r:.80}"
             raise ConfigError(f"{where}{key} cannot be {shown}: {error}") from None
-        section, name = key.split(".")
-        changed = dataclasses.replace(getattr(config, section), **{name: checked})
-        config = dataclasses.replace(config, **{section: changed})
-    return config
+    return result
 
 
 def value_of(config: Config, key: str) -> Any:

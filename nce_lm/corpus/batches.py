@@ -1,8 +1,8 @@
 """Training batches: one shape, no padding, and text from all over the corpus in a seeded order.
 
-The corpus is cut into blocks at line ends. A round takes blocks in a random order, shuffles their
-lines if those are independent, and lays the result out in parallel sequences. Each batch is the
-next window of those sequences, so a line may run on into the next batch.
+A round's blocks are cut at line ends, their lines are shuffled if those are independent, and the
+result is laid out in parallel sequences. Each batch is the next window of those sequences, so a
+line may run on into the next batch.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context
+from nce_lm.corpus import order
 from nce_lm.corpus.encoding import EncodedText
-
-BLOCK_TOKENS = 2048
-ROUND_BLOCKS = 512
 
 
 class Tokens(NamedTuple):
@@ -40,64 +38,81 @@ def tokens_between(
     return Tokens(inputs, targets, starts)
 
 
+class Position(NamedTuple):
+    """Where the next batch is: that many steps into the sequences that start at that token."""
+
+    round: int = 0
+    token: int = 0
+    step: int = 0
+
+
 def batches(
-    text: EncodedText, end_id: int, context: Context, window: int, sequences: int, seed: int
-) -> Iterator[Tokens]:
-    """Endless. Every token is a target once in each epoch."""
+    text: EncodedText,
+    end_id: int,
+    context: Context,
+    window: int,
+    sequences: int,
+    seed: int,
+    share: tuple[int, int] = (0, 1),
+    position: Position = Position(),  # noqa: B008
+) -> Iterator[tuple[Tokens, Position]]:
+    """Endless, each with the position after it. Every token is a target once in each epoch, for
+    one rank: `share` is the rank and their number.
+    """
     waiting: list[Tokens] = []
-    for tokens in _rounds(text, end_id, context, seed):
-        tokens = concatenate([*waiting, tokens])
+    skipped = position.token
+    for number in count(position.round):
+        latest = _read_round(text, end_id, context, seed, number, share)
+        if not latest:
+            continue
+        tokens = concatenate([*waiting, Tokens._make(array[skipped:] for array in latest)])
         length = len(tokens.targets) // (window * sequences) * window
-        waiting = [Tokens._make(array[length * sequences :] for array in tokens)]
+        waiting, skipped = [Tokens._make(array[length * sequences :] for array in tokens)], 0
+        if not length:
+            continue
         columns = Tokens._make(
             np.ascontiguousarray(array[: length * sequences].reshape(sequences, length).T)
             for array in tokens
         )
         columns.starts[:1] = True
-        for step in range(0, length, window):
-            yield Tokens._make(array[step : step + window] for array in columns)
+        for step in range(position.step, length, window):
+            batch = Tokens._make(array[step : step + window] for array in columns)
+            yield batch, position._replace(step=step + window)
+        position = Position(number, len(latest.targets) - len(waiting[0].targets))
 
 
 def concatenate(parts: list[Tokens]) -> Tokens:
     return Tokens._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _rounds(text: EncodedText, end_id: int, context: Context, seed: int) -> Iterator[Tokens]:
-    for epoch in count():
-        random = np.random.default_rng([seed, epoch])
-        shift = int(random.integers(BLOCK_TOKENS))  # so that each epoch cuts elsewhere
-        blocks = -(-(len(text.ids) + shift) // BLOCK_TOKENS)
-        rounds = -(-blocks // ROUND_BLOCKS)
-        # Each round takes one block from each of ROUND_BLOCKS equal stretches of the corpus,
-        # which needs no table of blocks, and gives a sorted corpus's parts their due shares.
-        turns = random.integers(rounds, size=ROUND_BLOCKS)
-        for round_ in random.permutation(rounds):
-            chosen = np.arange(ROUND_BLOCKS) * rounds + (turns + round_) % rounds
-            parts = []
-            for block in random.permutation(chosen[chosen < blocks]).tolist():
-                start, stop = (
-                    _cut(text.ids, edge * BLOCK_TOKENS - shift, end_id)
-                    for edge in (block, block + 1)
-                )
-                if start < stop:
-                    parts.append(tokens_between(text, start, stop, end_id, context))
-                    parts[-1].starts[0] = True
-            if parts:
-                tokens = concatenate(parts)
-                yield _shuffle_lines(tokens, random) if context == "line" else tokens
+def _read_round(
+    text: EncodedText, end_id: int, context: Context, seed: int, number: int, share: tuple[int, int]
+) -> Tokens | None:
+    parts = []
+    for span in order.blocks_of_round(len(text.ids), seed, number, share).tolist():
+        start, stop = (_cut(text.ids, edge, end_id) for edge in span)
+        if start < stop:
+            parts.append(tokens_between(text, start, stop, end_id, context))
+            parts[-1].starts[0] = True
+    if not parts:
+        return None
+    random = np.random.default_rng([seed, number, *share])
+    return _shuffle_lines(concatenate(parts), random) if context == "line" else concatenate(parts)
 
 
 def _cut(ids: NDArray[np.int32], position: int, end_id: int) -> int:
     """The first start of a line within a block of `position`, or `position` if there is none."""
     if not 0 < position < len(ids):
         return min(max(position, 0), len(ids))
-    return position + int(np.argmax(ids[position - 1 : position - 1 + BLOCK_TOKENS] == end_id))
+    return position + int(
+        np.argmax(ids[position - 1 : position - 1 + order.BLOCK_TOKENS] == end_id)
+    )
 
 
 def _shuffle_lines(tokens: Tokens, random: np.random.Generator) -> Tokens:
     starts = np.flatnonzero(tokens.starts)
-    order = random.permutation(len(starts))
-    lengths = np.diff(starts, append=len(tokens.starts))[order]
-    places = np.repeat(starts[order] - (lengths.cumsum() - lengths), lengths)
+    shuffled = random.permutation(len(starts))
+    lengths = np.diff(starts, append=len(tokens.starts))[shuffled]
+    places = np.repeat(starts[shuffled] - (lengths.cumsum() - lengths), lengths)
     places += np.arange(len(places))
     return Tokens._make(array[places] for array in tokens)

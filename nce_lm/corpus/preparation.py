@@ -4,21 +4,25 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.corpus import cache
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.counting import Census
+from nce_lm.corpus.coverage import HIGH_OOV_RATE
 from nce_lm.corpus.encoding import EncodedText, encode, is_long_word
 from nce_lm.corpus.reading.cleaning import Damage
 from nce_lm.corpus.reading.reader import name_of, read, warn_of_damage
 from nce_lm.corpus.reading.sources import Source
 from nce_lm.corpus.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
-from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, Vocabulary
+from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY, Vocabulary, unigram_of
 from nce_lm.corpus.word_list import read_word_list
 from nce_lm.errors import NceLmError
 from nce_lm.files import write_json, write_text
@@ -39,7 +43,30 @@ class Corpus:
     vocabulary: Vocabulary
     held_out: Path | None  # clean text
     held_out_lengths: list[int]
+    has_own_vocabulary: bool
     key: str  # names the text and the settings that it was prepared with
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """In this text. A vocabulary from another run has that run's counts."""
+        if self.has_own_vocabulary:
+            return self.vocabulary.counts
+        size = len(self.vocabulary)
+        return sum(
+            (np.bincount(ids, minlength=size) for ids in self.text.blocks()),
+            np.zeros(size, np.int64),
+        )
+
+    @property
+    def unigram(self) -> NDArray[np.float64]:
+        return unigram_of(self.counts)
+
+
+class Lexicon(NamedTuple):
+    """How another run reads text."""
+
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -50,6 +77,7 @@ class _Recipe:
     hold_out: bool
     definition: str | None
     word_list: list[str] | None
+    vocabulary: Vocabulary | None = None
 
     def key(self) -> str:
         text, vocabulary = self.config.text, self.config.vocabulary
@@ -57,6 +85,7 @@ class _Recipe:
             [self.definition or text.tokenizer, text.lowercase, text.unk],
             [vocabulary.min_count, vocabulary.max_size, self.word_list],
             self.hold_out,
+            *([self.vocabulary.table(), self.vocabulary.folded] if self.vocabulary else []),
         )
 
 
@@ -65,11 +94,15 @@ def prepare(
     config: Config,
     *,
     hold_out: bool,
+    lexicon: Lexicon | None = None,
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> Corpus:
-    word_list = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
-    recipe = _Recipe(config, hold_out, find_definition(config.text, config.vocabulary), word_list)
+    if lexicon:
+        recipe = _Recipe(config, hold_out, lexicon.tokenizer.definition, None, lexicon.vocabulary)
+    else:
+        words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
+        recipe = _Recipe(config, hold_out, find_definition(config.text, config.vocabulary), words)
     with cache.using_cache() as folder:
         fingerprint = cache.fingerprint(sources)
         shortcut_key = cache.key_of(fingerprint, asdict(config.input), recipe.key())
@@ -91,6 +124,16 @@ def prepare(
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
         log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
         return _load(folder / key, config)
+
+
+def open_prepared(key: str, config: Config) -> Corpus:
+    """What another rank has prepared."""
+    if not (entry := cache.find_entry(key)):
+        raise NceLmError(
+            f"the corpus that rank 0 prepared is not in this machine's {cache.cache_folder()}. "
+            "Set NCE_LM_CACHE to a folder that all the machines share."
+        )
+    return _load(entry, config)
 
 
 def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
@@ -124,15 +167,12 @@ def _build(
         config.text, config.vocabulary, text, progress
     )
     tokenizer = make_tokenizer(config.text, definition)
-    listed = tokenizer.inventory or None
-    if recipe.word_list:
-        listed = [tokenizer.fold_case(word) for word in recipe.word_list]
     census = Census()
     with (folder / "ids.int32").open("wb+") as file:
         encoded = encode(text, tokenizer, census.number, file, workers, progress)
         with progress.task("Building the vocabulary", None):
             counts = census.counts(file)
-            vocabulary = Vocabulary.build(counts, tokenizer.unk, config.vocabulary, listed)
+            vocabulary = recipe.vocabulary or _build_vocabulary(counts, tokenizer, recipe)
             census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
     write_text(folder / "vocabulary.tsv", vocabulary.table())
@@ -145,7 +185,17 @@ def _build(
         "long_words": long_words,
         "held_out_lengths": lengths,
     }
+    if recipe.vocabulary:
+        unknown = np.array([*counts.values()])[vocabulary.ids_of(counts) == OUT_OF_VOCABULARY]
+        facts["oov"] = int(unknown.sum())
     write_json(folder / "facts.json", facts)
+
+
+def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Recipe) -> Vocabulary:
+    listed = tokenizer.inventory or None
+    if recipe.word_list:
+        listed = [tokenizer.fold_case(word) for word in recipe.word_list]
+    return Vocabulary.build(counts, tokenizer.unk, recipe.config.vocabulary, listed)
 
 
 def _load(folder: Path, config: Config) -> Corpus:
@@ -162,11 +212,17 @@ def _load(folder: Path, config: Config) -> Corpus:
     )
     table = (folder / "vocabulary.tsv").read_bytes().decode()
     ids = np.memmap(folder / "ids.int32", np.int32, "r")
+    if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
+        log.warning(
+            f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
+            f"only as {tokenizer.unk}. If the text is tokenised alike, a new model may do better."
+        )
     return Corpus(
         EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
         tokenizer,
         Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
         held_out if held_out.exists() else None,
         facts["held_out_lengths"],
+        "oov" not in facts,
         folder.name,
     )

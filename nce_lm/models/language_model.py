@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -51,6 +53,12 @@ class LanguageModel(nn.Module):
                 table.weight.uniform_(-bound, bound)
         model.log_unigram.copy_(torch.from_numpy(np.log(unigram)))
         return model
+
+    def load_weights(self, weights: Mapping[str, NDArray[np.float32]]) -> None:
+        try:
+            self.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
+        except RuntimeError:
+            raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
 
     @property
     def tables(self) -> list[Table]:

@@ -1,5 +1,6 @@
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +18,20 @@ class Adam:
     def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
         self.weights = list(weights)
         self.weight_decay = weight_decay
-        self.steps = 0
+        self.steps = np.zeros((), np.int64)
         self.means = [torch.zeros_like(weight) for weight in self.weights]
         self.squares = [torch.zeros_like(weight) for weight in self.weights]
+
+    def state(self) -> dict[str, Tensor]:
+        """Its own tensors, so that writing to them restores it."""
+        state = {f"mean.{index}": mean for index, mean in enumerate(self.means)}
+        state |= {f"square.{index}": square for index, square in enumerate(self.squares)}
+        return state | {"steps": torch.from_numpy(self.steps)}
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         self.steps += 1
-        mean_bias, square_bias = (1 - beta**self.steps for beta in BETAS)
+        mean_bias, square_bias = (1 - beta ** int(self.steps) for beta in BETAS)
         for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
             if (gradient := weight.grad) is None:
                 continue

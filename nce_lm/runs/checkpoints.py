@@ -1,59 +1,99 @@
-"""A model's weights as safetensors."""
+"""Weights, and the state that training needs to go on from them, as safetensors.
 
+A checkpoint is several files, and is written so that a kill at any moment leaves a whole one: the
+state goes first, under its step's number, and the weights name that step.
+"""
+
+import json
 import os
 import shutil
 import stat
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.numpy import save_file
 
-from nce_lm.errors import NceLmError
 from nce_lm.files import atomic, checked_parts
-from nce_lm.models.language_model import LanguageModel
 from nce_lm.runs.folder import FORMAT_VERSION, RunFolder, refuse_newer_format
 
+Arrays = dict[str, NDArray[Any]]
 
-def save_checkpoint(model: LanguageModel, run: RunFolder, step: int, is_best: bool) -> None:
-    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+@dataclass(frozen=True)
+class Stored:
+    """One file. Its facts are any JSON values."""
+
+    arrays: Arrays
+    facts: dict[str, Any]
+
+
+def save_checkpoint(run: RunFolder, weights: Stored, state: Stored, is_best: bool) -> None:
+    kept = run.state(weights.facts["step"])
+    with run.writing("a checkpoint"):
+        with atomic(kept) as draft:
+            _write(state, draft, run)
+        try:
+            with atomic(run.last) as draft:
+                _write(weights, draft, run)
+                if is_best:
+                    with atomic(run.best) as link:
+                        _link_or_copy(draft, link)
+        except OSError:
+            if run.last.exists() or not run.best.exists():
+                kept.unlink()
+            raise
+        remove_states(run, but=kept)
+
+
+def load_checkpoint(run: RunFolder) -> tuple[Stored, Stored]:
+    """The latest weights, and their state."""
+    # The very first checkpoint may have got no further than `best`.
+    weights = read_stored(run, run.last if run.last.exists() else run.best)
+    with run.reading(run.last):
+        state = run.state(weights.facts["step"])
+    return weights, read_stored(run, state)
+
+
+def read_stored(run: RunFolder, path: Path, *, facts_only: bool = False) -> Stored:
+    with run.reading(path):
+        try:
+            with safe_open(path, "np") as file:
+                facts = {key: json.loads(text) for key, text in (file.metadata() or {}).items()}
+                refuse_newer_format(facts["format_version"], path)
+                names = [] if facts_only else file.keys()
+                arrays = {name: file.get_tensor(name) for name in names}
+        except SafetensorError as error:
+            raise ValueError(error) from None
+        if arrays and "checksum" in facts and facts["checksum"] != _checksum(arrays):
+            raise ValueError("its weights have changed since they were saved")
+    return Stored(arrays, facts)
+
+
+def remove_states(run: RunFolder, but: Path | None = None) -> None:
+    for path in run.states():
+        if path != but:
+            path.unlink()
+
+
+def _write(stored: Stored, path: Path, run: RunFolder) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in stored.arrays.items()}
+    facts = {"format_version": FORMAT_VERSION, "checksum": _checksum(arrays), **stored.facts}
     try:
-        with atomic(run.last) as draft:
-            facts = {"format_version": FORMAT_VERSION, "step": step, "checksum": _checksum(tensors)}
-            save_file(tensors, draft, {key: str(value) for key, value in facts.items()})
-            draft.chmod(stat.S_IMODE(run.manifest.stat().st_mode))  # the library ignores the umask
-        if is_best:
-            with atomic(run.best) as draft:
-                _link_or_copy(run.last, draft)
-    except (SafetensorError, OSError) as error:
-        raise NceLmError(
-            f"cannot save a checkpoint in {run.path} ({error}). Any earlier one is whole. "
-            "Make room there, or choose another --out."
-        ) from None
-
-
-def load_checkpoint(model: LanguageModel, path: Path) -> None:
-    """Raises ValueError if the file is damaged, or holds some other model."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            refuse_newer_format(int(metadata["format_version"]), path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if "checksum" in metadata and metadata["checksum"] != str(_checksum(tensors)):
-                raise ValueError("its weights have changed since they were saved")
-            model.load_state_dict(tensors)
+        save_file(arrays, path, {key: json.dumps(value) for key, value in facts.items()})
     except SafetensorError as error:
-        raise ValueError(error) from None
-    except RuntimeError:
-        raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
+        raise OSError(error) from None
+    path.chmod(stat.S_IMODE(run.manifest.stat().st_mode))  # the library ignores the umask
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
+def _checksum(arrays: Arrays) -> int:
     crc = 0
-    for name in sorted(tensors):
-        data = tensors[name].reshape(-1).view(torch.uint8).numpy()
+    for name in sorted(arrays):
+        data = arrays[name].reshape(-1).view(np.uint8)
         for part in checked_parts(len(data)):
             crc = zlib.crc32(data[part].data, crc)
     return crc

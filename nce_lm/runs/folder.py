@@ -12,8 +12,8 @@ from nce_lm.corpus.clean_text import CleanText
 from nce_lm.errors import NceLmError
 from nce_lm.files import checksum, write_json, write_text
 
-FORMAT_VERSION = 2
-KIND = "language-model"
+FORMAT_VERSION = 3
+RESUMABLE_SINCE = 3
 
 
 class RunFolder:
@@ -28,13 +28,28 @@ class RunFolder:
         self.last = path / "last.safetensors"
         self.report = path / "report.json"  # there once training has finished
 
+    def state(self, step: int) -> Path:
+        """What training needs, besides the weights, to go on from that step."""
+        return self.path / f"training-state-{step:d}.safetensors"
+
+    def states(self) -> list[Path]:
+        return sorted(self.path.glob("training-state-*.safetensors"))
+
+    def splits(self) -> list[str]:
+        """The held-out texts that it has copies of."""
+        with self.reading(self.manifest):
+            return [x for x in ("valid", "test") if x in self.read_manifest()["documents"]]
+
+    def has_progress(self) -> bool:
+        return self.best.exists() or self.last.exists() or self.report.exists()
+
     def check_usable(self, overwrite: bool) -> None:
-        """Refuses a folder that cannot be written, or where writing would lose something."""
-        check_writable(self.path)
+        """Refuses a folder where writing would lose something."""
         earlier = self._earlier_files()
         if earlier and not overwrite:
             raise NceLmError(
-                f"{self.path} already holds a run. Choose another --out, or add --overwrite."
+                f"{self.path} already holds a run. Choose another --out, or add --resume to "
+                "continue it or --overwrite to replace it."
             )
         inputs = [self.vocabulary, self.tokenizer, self._text("valid"), self._text("test")]
         for file in (*self._outputs(), *inputs):
@@ -48,12 +63,11 @@ class RunFolder:
         self, facts: dict[str, Any], files: Mapping[Path, str], texts: Mapping[str, CleanText]
     ) -> None:
         """Removes an earlier run's files, and writes those that will never change."""
-        self.path.mkdir(parents=True, exist_ok=True)
         for file in self._earlier_files():
             if file != self.manifest:
                 file.unlink(missing_ok=True)
         names = [file.name for file in (*files, *map(self._text, texts))]
-        manifest = {"format_version": FORMAT_VERSION, "kind": KIND, **facts}
+        manifest = {"format_version": FORMAT_VERSION, **facts}
         # Claim the names first, so that --overwrite can clear up after a crash.
         write_json(self.manifest, manifest | {"checksums": dict.fromkeys(names)})
         for file, content in files.items():
@@ -77,18 +91,16 @@ class RunFolder:
         with CleanText.load(self._text(split), lengths) as text:
             yield text
 
-    def read_manifest(self) -> dict[str, Any]:
+    def read_manifest(self, option: str = "--model") -> dict[str, Any]:
         if not self.manifest.is_file():
             problem = "has no run.json" if self.path.exists() else "does not exist"
             raise NceLmError(
                 f"{self.path} is not a run folder: it {problem}. "
-                "Give --model a folder that `nce-lm train` made."
+                f"Give {option} a folder that `nce-lm train` made."
             )
         with self.reading(self.manifest):
             manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
             refuse_newer_format(manifest["format_version"], self.path)
-            if manifest["kind"] != KIND:
-                raise NceLmError(f"{self.path} holds {manifest['kind']}, not a language model.")
         return manifest
 
     def read_report(self) -> dict[str, Any]:
@@ -97,9 +109,15 @@ class RunFolder:
             report = json.loads(self.report.read_bytes()) if self.report.exists() else {}
             return {**report}
 
-    def log_metrics(self, row: dict[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
+    @contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NceLmError(
+                f"cannot save {what} in {self.path} ({error.strerror or error}). Any earlier "
+                "checkpoint is whole. Make room there, and continue with --resume."
+            ) from None
 
     @contextmanager
     def reading(self, file: Path) -> Iterator[None]:
@@ -125,7 +143,8 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        return [self.report, self.metrics, self.best, self.last, self.config, self.manifest]
+        weights = self.last, self.best, *self.states()
+        return [self.report, *weights, self.metrics, self.config, self.manifest]
 
     def _earlier_files(self) -> list[Path]:
         """Those of the run that is here, if there is one."""

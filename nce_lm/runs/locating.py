@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from nce_lm.config.kinds import KINDS, LANGUAGE_MODEL, Kind
 from nce_lm.errors import NceLmError
 from nce_lm.runs.folder import RunFolder
 
@@ -28,21 +29,39 @@ def new_run(corpus: Path | None) -> RunFolder:
     return RunFolder(path)
 
 
-def find_run(path: Path | None) -> RunFolder:
-    """That run or, by default, the language model under runs/ that finished last."""
-    run = RunFolder(path) if path else _latest_run()
-    run.read_manifest()
+def find_run(
+    path: Path | None, kind: Kind | None = LANGUAGE_MODEL, option: str = "--model"
+) -> RunFolder:
+    """That run or, by default, the one under runs/ that finished last. None takes any kind."""
+    run = RunFolder(path) if path else _latest_run(kind)
+    manifest = run.read_manifest(option)
+    with run.reading(run.manifest):
+        found = KINDS[manifest["kind"]]
+    if kind and found is not kind:
+        raise NceLmError(
+            f"{run.path} holds {found.label}, not {kind.label}. "
+            f"Give {option} a folder that `{kind.command}` made."
+        )
     if not path:
         log.info(f"Using the latest run, {run.path}")
     return run
 
 
-def _latest_run() -> RunFolder:
+def _latest_run(kind: Kind | None) -> RunFolder:
     runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
+    runs = [run for run in runs if not kind or _may_hold(run, kind)]
     if finished := [run for run in runs if run.report.is_file()]:
         return max(finished, key=lambda run: run.report.stat().st_mtime_ns)
     unfinished = [run.path for run in runs if run.best.is_file()]
+    command = (kind or LANGUAGE_MODEL).command
     raise NceLmError(
-        f"there is no finished run under {RUNS}/. Make one with `nce-lm train CORPUS`, or name "
+        f"there is no finished run under {RUNS}/. Make one with `{command} CORPUS`, or name "
         "one with --model" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
     )
+
+
+def _may_hold(run: RunFolder, kind: Kind) -> bool:
+    """A damaged run may: it is reported, rather than passed over for an older one."""
+    with suppress(NceLmError):
+        return bool(run.read_manifest().get("kind", kind.name) == kind.name)
+    return True

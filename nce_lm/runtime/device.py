@@ -2,19 +2,29 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.errors import NceLmError
+from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.runtime import hardware
+from nce_lm.runtime.place import Place
+from nce_lm.runtime.ranks import Ranks
+from nce_lm.runtime.workers import ahead
+
+Batch = TypeVar("Batch")
+
+ONE_RANK = Ranks()
+_PREFETCHED_BATCHES = 32
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +33,8 @@ log = logging.getLogger(__name__)
 class Runtime:
     device: torch.device
     dtype: torch.dtype = torch.float32  # of matrix products; weights and sums stay fp32
-    threads: int = 1
+    threads: int = 1  # of this rank
+    ranks: Ranks = ONE_RANK
 
     @property
     def precision(self) -> str:
@@ -33,31 +44,49 @@ class Runtime:
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    @property
+    def arithmetic(self) -> str:
+        """What random and recurrent states depend on."""
+        return f"{self.device.type} in {self.precision}"
+
     def describe(self) -> str:
         if self.is_cpu:
-            return f"cpu, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
-        return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
+            one = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+        else:
+            one = f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
+        return one if self.ranks.count == 1 else f"{self.ranks.count} ranks like {one}"
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
-    def generator(self, seed: int) -> torch.Generator | None:
+    def generator(self, *seeds: int) -> torch.Generator | None:
+        """Each rank's is its own."""
         if self.device.type == "meta":
             return None
+        (seed,) = np.random.SeedSequence([self.ranks.rank, *seeds]).generate_state(1).tolist()
         return torch.Generator(self.device).manual_seed(seed)
 
-    def tensor(self, array: NDArray[Any]) -> torch.Tensor:
+    def tensor(self, array: NDArray[Any] | torch.Tensor) -> torch.Tensor:
         """The array on the device, without waiting for the copy."""
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return self.pinned(array).to(self.device, non_blocking=True)
+
+    def pinned(self, array: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+        """The array in host memory that the device can read by itself."""
+        tensor = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+        if self.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.device):  # or another thread would take memory on cuda:0
+            return tensor.pin_memory()
+
+    def prefetched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Made while an accelerator works. A CPU has no core to spare for that."""
+        return batches if self.is_cpu else ahead(batches, _PREFETCHED_BATCHES)
 
     def memory(self) -> int:
         if self.is_cpu:
-            return hardware.allowed_memory()
+            return hardware.allowed_memory() // self.ranks.local_count
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 
     def free_memory(self) -> int:
@@ -98,10 +127,23 @@ class ContentionAlarm:
             self._began, self._waited = time.monotonic(), waited
 
 
-def set_up(config: RuntimeConfig, *, training: bool) -> Runtime:
+@contextmanager
+def running(config: RuntimeConfig, place: Place, *, training: bool) -> Iterator[Runtime]:
+    """Sets up, together with the job's other ranks."""
+    runtime = set_up(config, training=training, ranks=Ranks(place))
+    with runtime.ranks.connected(runtime.device):
+        if len(kinds := set(runtime.ranks.gather(runtime.arithmetic))) > 1:
+            raise NceLmError(
+                f"the ranks must compute alike, and some use {' and some '.join(sorted(kinds))}. "
+                "Give --device and --precision."
+            )
+        yield runtime
+
+
+def set_up(config: RuntimeConfig, *, training: bool, ranks: Ranks = ONE_RANK) -> Runtime:
     """Resolves `auto`, and readies torch. Only training trades exactness for speed unasked."""
-    device = _choose_device(config.device)
-    threads = config.threads or hardware.allowed_cores()
+    device = _choose_device(config.device, ranks)
+    threads = config.threads or max(hardware.allowed_cores() // ranks.local_count, 1)
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # saturated gates make denormals, which are very slow
     os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # the tokenizers library's pool
@@ -115,34 +157,44 @@ def set_up(config: RuntimeConfig, *, training: bool) -> Runtime:
         bf16 = config.precision == "bf16"
         if bf16 and not _is_fast_at_bf16(device):
             log.warning("this device has no fast bf16: --precision fp32 will be much quicker.")
-    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, threads)
+    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, threads, ranks)
 
 
 @contextmanager
-def explaining_lack_of_memory() -> Iterator[None]:
+def explaining_lack_of_memory(settings: str = "--dim or --max-vocab") -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # On a CPU, torch raises a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in str(error):
+        # On a CPU, and in cuBLAS and cuDNN, torch raises a plain RuntimeError.
+        if isinstance(error, MemoryError) or re.search("(?i)alloc|out of memory", str(error)):
             raise NceLmError(
-                "out of memory. Free some, choose another --device, or train with a lower --dim, "
-                "--max-vocab, -k or train.sequences."
+                "out of memory. Free some, choose another --device, or train with a lower "
+                f"{settings}."
             ) from None
         raise
 
 
-def _choose_device(name: str) -> torch.device:
+def _choose_device(name: str, ranks: Ranks) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        if not count and _has_nvidia_gpu():
+    if name == "auto" and not count:
+        if _has_nvidia_gpu():
             log.warning(f"this machine has a GPU, but {_why_no_cuda()} Running on the CPU.")
-        return torch.device("cuda", 0) if count else torch.device("cpu")
+        return torch.device("cpu")
     if not count:
         raise NceLmError(f"--device {name}: {_why_no_cuda()} Or use --device cpu.")
-    index = int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or ranks.local_rank)
+    if ranks.local_count > 1 and ":" in name:
+        raise ConfigError(
+            f"--device {name} would put every rank on one GPU. Use --device cuda, and choose the "
+            "GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if ranks.local_count > 1 and index >= count:
+        raise NceLmError(
+            f"each rank needs a GPU, and this machine has {count} for {ranks.local_count} ranks. "
+            "Lower torchrun's --nproc-per-node, or use --device cpu."
+        )
     if index >= count:
         raise NceLmError(f"--device {name}: there are only cuda:0 to cuda:{count - 1}.")
     return torch.device("cuda", index)

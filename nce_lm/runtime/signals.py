@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handle` with the number of any SIGINT or SIGTERM that arrives meanwhile."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    """Calls `handle` with the number of any signal that asks the program to stop meanwhile."""
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.signal(number, lambda n, _: handle(n)) for number in numbers}
     try:
         yield

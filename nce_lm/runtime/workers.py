@@ -1,4 +1,4 @@
-"""Spreads Python work over processes."""
+"""Spreads Python work over processes and threads."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -48,6 +48,18 @@ def parallel_map(
         pool.shutdown(cancel_futures=True)
 
 
+def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """The items of an endless iterator, which a thread makes that many before they are needed."""
+    pool = ThreadPoolExecutor(1)
+    pending = deque(pool.submit(items.__next__) for _ in range(count))
+    try:
+        while True:
+            pending.append(pool.submit(items.__next__))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def batched_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], size: int
 ) -> Iterator[list[Item]]:
@@ -67,7 +79,8 @@ def batched_by_size(
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # the parent's to handle
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The progress display's thread may have held a stream's lock at the fork, and flushing that
     # stream at exit would then wait for ever.

@@ -29,6 +29,7 @@ class Calibrator:
 
     def __init__(self, trained: TrainedModel, runtime: Runtime) -> None:
         self._size = min(SHORTLIST_SIZE, len(trained.vocabulary))
+        self._ranks = runtime.ranks
         self._exact = Exact(trained.model, runtime)
         self._shortlist = None
         if self._size < len(trained.vocabulary):
@@ -44,5 +45,5 @@ class Calibrator:
         return log_z
 
     def result(self) -> Calibration:
-        log_z, errors = self._log_z, self._errors
+        log_z, errors = (sum(self._ranks.gather(x), Moments()) for x in (self._log_z, self._errors))
         return Calibration(log_z.count, log_z.mean, log_z.sd, self._size, errors.mean, errors.sd)

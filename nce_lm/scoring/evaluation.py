@@ -15,6 +15,7 @@ from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.objectives.words import word_scores
 from nce_lm.progress import Update, ignore
+from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.device import Runtime
 from nce_lm.scoring.histories import hidden_vectors
 from nce_lm.scoring.moments import Moments
@@ -50,8 +51,16 @@ class Evaluator:
     oov_penalty: bool = True
     normaliser: Normaliser | None = None  # exact, unless another is given
 
+    @classmethod
+    def of(
+        cls, trained: TrainedModel, runtime: Runtime, normaliser: Normaliser | None = None
+    ) -> "Evaluator":
+        """With the model's own settings."""
+        context, penalty = trained.config.model.context, trained.config.eval.oov_penalty
+        return cls(trained.model, trained.vocabulary, context, runtime, penalty, normaliser)
+
     def __call__(self, text: EncodedText, update: Update = ignore) -> Evaluation:
-        log_z = Moments()
+        log_z, ranks = Moments(), self.runtime.ranks
         oov = lines = 0
         nats = known_nats = 0.0
         was_training = self.model.training
@@ -65,9 +74,13 @@ class Evaluator:
                 nats -= float(scored.log_probs.sum())
                 known_nats -= float(scored.log_probs[known].sum())
                 log_z.add(scored.log_z)
-                update(log_z.count)
+                update(log_z.count * ranks.count)
         finally:
             self.model.train(was_training)
+        log_z = sum(ranks.gather(log_z), Moments())
+        oov, lines, nats, known_nats = map(
+            sum, zip(*ranks.gather((oov, lines, nats, known_nats)), strict=True)
+        )
         return Evaluation(
             perplexity=perplexity_of(nats, log_z.count),
             perplexity_known=perplexity_of(known_nats, max(log_z.count - oov, 1)),
@@ -81,11 +94,18 @@ class Evaluator:
 
     @torch.no_grad()
     def score_tokens(self, text: EncodedText) -> Iterator[ScoredTokens]:
-        """Every token once, in any order. The model must be in evaluation mode."""
+        """Every token once, in any order, on one of the ranks. Each runs the whole network, since a
+        history cannot be cut and ln Z is most of the work. The model must be in evaluation mode.
+        """
         model, vocabulary, runtime = self.model, self.vocabulary, self.runtime
         normaliser = self.normaliser or Exact(model, runtime)
         penalty = math.log(vocabulary.oov_divisor) if self.oov_penalty else 0.0
         for hidden, places in hidden_vectors(model, text, vocabulary, self.context, runtime):
+            if runtime.ranks.count > 1:
+                own = slice(runtime.ranks.rank, None, runtime.ranks.count)
+                hidden, places = hidden[own], places[own]
+                if not len(places):
+                    continue
             ids = text.ids[places]
             targets = runtime.tensor(vocabulary.known(ids)).long()
             scores = word_scores(hidden, targets, model.lookup)

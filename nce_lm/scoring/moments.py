@@ -18,6 +18,11 @@ class Moments:
         self._sum += float(values.sum())
         self._squares += float(np.square(values).sum())
 
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(
+            self.count + other.count, self._sum + other._sum, self._squares + other._squares
+        )
+
     @property
     def mean(self) -> float:
         return self._sum / self.count

@@ -4,10 +4,11 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, get_args
 
+from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.schema import Config, Context, LogZ, RuntimeConfig
 from nce_lm.corpus.held_out import encode_for_scoring, encode_sample, read_for_scoring
 from nce_lm.corpus.reading.reader import name_of
@@ -16,7 +17,8 @@ from nce_lm.errors import ConfigError, suggest
 from nce_lm.progress import SILENT, Progress
 from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import explaining_lack_of_memory, set_up
+from nce_lm.runtime.device import ONE_RANK, explaining_lack_of_memory, set_up
+from nce_lm.runtime.ranks import Ranks
 from nce_lm.scoring.calibration import SHORTLIST_SIZE, Calibration, Calibrator
 from nce_lm.scoring.evaluation import Evaluation, Evaluator
 from nce_lm.scoring.normalisers import Constant, Exact, Normaliser, Shortlist
@@ -32,9 +34,9 @@ log = logging.getLogger(__name__)
 
 class StoredRun:
     @explaining_lack_of_memory()
-    def __init__(self, run: RunFolder, runtime: RuntimeConfig) -> None:
+    def __init__(self, run: RunFolder, runtime: RuntimeConfig, ranks: Ranks = ONE_RANK) -> None:
         self.run = run
-        self.runtime = set_up(runtime, training=False)
+        self.runtime = set_up(runtime, training=False, ranks=ranks)
         self.trained = TrainedModel.load(run, self.runtime.device)
         self.report = run.read_report()
 
@@ -53,7 +55,7 @@ class StoredRun:
         with self.run.open_text("valid") as text:
             share = _CALIBRATION_BYTES / text.size
             sample = encode_sample(text, share, trained.tokenizer, trained.vocabulary)
-        self._evaluator(trained.config.model.context, False, calibrator)(sample)
+        Evaluator.of(trained, self.runtime, calibrator)(sample)
         refuse_non_finite(calibrator.result().log_z_mean, self.run.path)
         return calibrator.result()
 
@@ -110,12 +112,14 @@ class StoredRun:
             "sources": manifest.get("sources"),
             "vocabulary_size": len(self.trained.vocabulary),
             "parameters": self.trained.model.parameter_count(),
-            "corpus_tokens": int(self.trained.vocabulary.counts.sum()),
+            "corpus_tokens": manifest.get(
+                "corpus_tokens", int(self.trained.vocabulary.counts.sum())
+            ),
             "valid": self.report.get("valid"),
             "test": self.report.get("test"),
             "default_log_z": self.default_log_z,
             "calibration": asdict(self.calibration),
-            "config": asdict(self.trained.config),
+            "config": LANGUAGE_MODEL.sections(self.trained.config),
         }
 
     def _normaliser(self, name: str) -> Normaliser:
@@ -146,5 +150,5 @@ class StoredRun:
     def _evaluator(
         self, context: Context, oov_penalty: bool, normaliser: Normaliser | None = None
     ) -> Evaluator:
-        model, vocabulary = self.trained.model, self.trained.vocabulary
-        return Evaluator(model, vocabulary, context, self.runtime, oov_penalty, normaliser)
+        evaluator = Evaluator.of(self.trained, self.runtime, normaliser)
+        return replace(evaluator, context=context, oov_penalty=oov_penalty)

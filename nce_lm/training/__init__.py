@@ -1,1 +1,1 @@
-"""The plan for a budget, the step, and the loop."""
+"""What every kind of run shares: its start, its budget, its loop and its checkpoints."""

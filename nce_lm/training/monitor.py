@@ -1,35 +1,31 @@
-"""Watches training: keeps the metrics, validates, and saves checkpoints."""
+"""Watches training: keeps the metrics, validates, and saves and restores checkpoints."""
 
+import logging
 import math
 import time
-from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nce_lm.errors import NceLmError
-from nce_lm.models.language_model import LanguageModel
-from nce_lm.runs.checkpoints import save_checkpoint
+from nce_lm.runs.checkpoints import Stored, load_checkpoint, read_stored, save_checkpoint
 from nce_lm.runs.folder import RunFolder
-from nce_lm.scoring.evaluation import Evaluation
+from nce_lm.runs.metrics import append_metrics, rewind_metrics
+from nce_lm.runtime.device import Runtime
+from nce_lm.training.learner import Learner
+
+log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(
-        self,
-        model: LanguageModel,
-        run: RunFolder,
-        validate: Callable[[], Evaluation],
-        batch_tokens: int,
-        started: float,
-    ) -> None:
+    def __init__(self, learner: Learner, run: RunFolder, runtime: Runtime, started: float) -> None:
         self.steps = self.best_step = 0
-        self._model = model
+        self.spent = 0.0
+        self.runtime = runtime
+        self.started = started  # as if all the run's attempts had been one command
+        self._learner = learner
         self._run = run
-        self._validate = validate
-        self._batch_tokens = batch_tokens
-        self._started = started
         self._losses: list[Tensor] = []
         self._loss = self._perplexity = self._best_perplexity = math.inf
         self._training_seconds = 0.0
@@ -37,7 +33,7 @@ class Monitor:
 
     @property
     def tokens(self) -> int:
-        return self.steps * self._batch_tokens
+        return self.steps * self._learner.step_tokens
 
     @property
     def tokens_per_second(self) -> float:
@@ -46,8 +42,7 @@ class Monitor:
 
     @property
     def seconds(self) -> float:
-        """Since the command started."""
-        return time.monotonic() - self._started
+        return time.monotonic() - self.started
 
     def add(self, loss: Tensor) -> None:
         self.steps += 1
@@ -64,30 +59,68 @@ class Monitor:
         self._training_seconds += self._clock
 
     def summary(self) -> str:
-        valid = f"  valid ppl ~{self._perplexity:,.1f}" if self.best_step else ""
+        valid = f"  valid ppl ~{self._perplexity:,.1f}" if self._perplexity < math.inf else ""
         return f"{self.tokens_per_second:,.0f} tok/s  loss {self._loss:.3f}{valid}"
 
-    def log(self, **more: Any) -> None:
+    def log(self, **more: float) -> None:
         row = {"step": self.steps, "tokens": self.tokens, "seconds": round(self.seconds, 3)}
-        gamma = self._finite(self._model.gamma.item(), "gamma")
-        self._run.log_metrics({**row, "loss": self._loss, "gamma": gamma, **more})
+        watched = {name: self._finite(value, name) for name, value in self._learner.watch().items()}
+        if self.runtime.ranks.is_leader:
+            append_metrics(self._run, {**row, "loss": self._loss, **watched, **more})
 
-    def checkpoint(self) -> float:
-        """Validates and saves. Returns the seconds that it took."""
+    def checkpoint(self, validates: bool) -> float:
+        """Returns the seconds that it took.
+
+        Only validated weights compete to be the best, so that a clock or a signal has no say in it.
+        """
         self.collect()
-        for weight in self._model.state_dict().values():
-            self._finite(float(weight.sum()), "a weight")
-        valid = self._validate()
-        self._perplexity = self._finite(valid.perplexity, "the held-out perplexity")
-        is_best = self._perplexity < self._best_perplexity
-        save_checkpoint(self._model, self._run, self.steps, is_best)
+        valid = self._learner.validate() if validates else {}
+        perplexity = math.inf
+        if valid:
+            perplexity = self._finite(valid["valid_perplexity"], "the held-out perplexity")
+            self._perplexity = perplexity
+        is_best = perplexity < self._best_perplexity or self._best_perplexity == math.inf
+        facts = {"step": self.steps} | ({"valid_perplexity": perplexity} if valid else {})
+        progress = {
+            "spent": self.spent,
+            "seconds": self.seconds,
+            "training_seconds": self._training_seconds,
+            "loss": self._loss,
+            "arithmetic": self.runtime.arithmetic,
+        }
+        state = Stored(self._learner.state(), progress)
+        self.runtime.ranks.lead(lambda: self._save(facts, state, is_best))
         if is_best:
-            self.best_step, self._best_perplexity = self.steps, self._perplexity
-        self.log(
-            valid_perplexity=valid.perplexity, log_z_mean=valid.log_z_mean, log_z_sd=valid.log_z_sd
-        )
+            self.best_step, self._best_perplexity = self.steps, perplexity
+        self.log(**valid)
         began, self._clock = self._clock, time.monotonic()
         return self._clock - began
+
+    def resume(self) -> None:
+        run = self._run
+        weights, state = load_checkpoint(run)
+        best = read_stored(run, run.best, facts_only=True).facts
+        self.steps, self.best_step = weights.facts["step"], best["step"]
+        self._best_perplexity = best.get("valid_perplexity", math.inf)
+        with run.reading(run.state(self.steps)):
+            facts = state.facts
+            self.spent, self._loss = facts["spent"], facts["loss"]
+            self._training_seconds = facts["training_seconds"]
+            is_same = facts["arithmetic"] == self.runtime.arithmetic
+            self._learner.restore(weights.arrays, state.arrays, is_same)
+        if not is_same:
+            log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
+        # The time between the last checkpoint and a kill was used too.
+        used = self.runtime.ranks.lead(lambda: rewind_metrics(run, self.steps))
+        self.started -= max(facts["seconds"], used)
+        self._clock = time.monotonic()
+
+    def _save(self, facts: dict[str, float], state: Stored, is_best: bool) -> None:
+        weights = self._learner.weights()
+        with np.errstate(all="ignore"):
+            for array in weights.values():
+                self._finite(float(array.sum()), "a weight")
+        save_checkpoint(self._run, Stored(weights, facts), state, is_best)
 
     def _finite(self, value: float, what: str) -> float:
         if math.isfinite(value):
@@ -95,6 +128,5 @@ class Monitor:
         kept = f"{self._run.path} keeps its earlier checkpoints"
         raise NceLmError(
             f"training diverged: {what} is {value} (not finite) at step {self.steps:,}. "
-            f"{kept if self.best_step else 'Nothing was saved'}. Lower train.learning_rate and "
-            "train.row_learning_rate with --set, or try --precision fp32."
+            f"{kept if self.best_step else 'Nothing was saved'}. {self._learner.remedy}"
         )

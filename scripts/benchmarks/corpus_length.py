@@ -14,13 +14,14 @@ _COPIES = 10
 _TRAINED_TOKENS = 1_200_000
 _PREPARE = """
 import sys, time
+from pathlib import Path
 from nce_lm.config import loading
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.runtime.hardware import allowed_cores
 
 start = time.perf_counter()
-sources, config = find_sources(sys.argv[1:2]), loading.load(sys.argv[2])
+sources, config = find_sources(sys.argv[1:2]), loading.read(Path(sys.argv[2]))
 corpus = prepare(sources, config, hold_out=False, workers=allowed_cores())
 print(time.perf_counter() - start, len(corpus.text.ids))
 """

@@ -22,6 +22,7 @@ import nce_lm
 from nce_lm import units
 from nce_lm.config import loading
 from nce_lm.config.schema import Config, RuntimeConfig
+from nce_lm.config.settings import updated
 from nce_lm.corpus.batches import batches
 from nce_lm.corpus.preparation import Corpus, prepare
 from nce_lm.corpus.reading.sources import find_sources
@@ -29,8 +30,8 @@ from nce_lm.models.language_model import LanguageModel
 from nce_lm.noise import Statistics
 from nce_lm.runtime import hardware
 from nce_lm.runtime.device import Runtime, set_up
-from nce_lm.training.plan import make_plan
-from nce_lm.training.step import Step
+from nce_lm.training.language.plan import make_plan
+from nce_lm.training.language.step import Step
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
@@ -57,7 +58,7 @@ class Bench:
         self.scratch = scratch
         self.runtime = set_up(RuntimeConfig(), training=True)
         # Every word is kept, as the peers keep it.
-        self.config = loading.load(None, ["vocabulary.min_count=1", f"train.epochs={epochs}"])
+        self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": epochs})
 
     def empty_the_cache(self) -> Path:
         os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
@@ -74,7 +75,7 @@ class Bench:
 
     def prepare(self, path: Path, *assignments: str) -> Corpus:
         self.empty_the_cache()
-        config = loading.load(None, ["vocabulary.min_count=1", *assignments])
+        config = updated(self.config, loading.choices(None, assignments))
         return prepare(find_sources([path]), config, hold_out=False, workers=self.runtime.threads)
 
     def plan(self, corpus: Corpus) -> Config:
@@ -90,7 +91,7 @@ class Bench:
         step = Step(model, Statistics(unigram, corpus.text.ids), plan, self.runtime)
         shape = plan.train.window, plan.train.sequences
         data = batches(corpus.text, corpus.vocabulary.end_id, "line", *shape, seed=0)
-        return lambda: step(next(data), 0.5)
+        return lambda: step(next(data)[0], 0.5)
 
     def seconds_per_call(self, call: Callable[[], object]) -> float:
         """The median over about `seconds`, after a call to warm up."""

@@ -11,7 +11,7 @@ from nce_lm.config.schema import Config
 from nce_lm.corpus.batches import batches
 from nce_lm.corpus.preparation import Corpus
 from nce_lm.models.language_model import NETWORKS
-from nce_lm.training.costs import batch_tokens
+from nce_lm.training.language.costs import batch_tokens
 
 _WINDOW = 32
 _SEQUENCES = 16, 32, 64, 128, 256, 512, 1024, 2048
@@ -110,14 +110,16 @@ class NetworkAlone(Peer):
         return hidden.square().mean()
 
 
+SOFTMAXES = {"full softmax": FullSoftmax, "adaptive softmax": AdaptiveSoftmax}
+
+
 def run(bench: Bench) -> None:
     corpus = bench.prepare(bench.train)
     plan = bench.plan(corpus)
     ours, batch = bench.stepper(corpus, plan), batch_tokens(plan)
     print(f"V = {len(corpus.vocabulary):,}, width {plan.model.dim}, k = {plan.noise.samples:,}")
     peers = {
-        "full softmax": FullSoftmax,
-        "adaptive softmax": AdaptiveSoftmax,
+        **SOFTMAXES,
         "pytorch-nce": PytorchNce,
         "the network alone, a ceiling": NetworkAlone,
     }
@@ -126,9 +128,9 @@ def run(bench: Bench) -> None:
             show(name, "skipped: not installed")
             continue
         peer = kind(corpus, plan).to(bench.runtime.device)
-        speeds = _speeds(bench, corpus, peer)
+        speeds = speeds_of(bench, corpus, peer)
         fastest = max(speeds, key=speeds.__getitem__)
-        theirs = _stepper(bench, corpus, peer, fastest // _WINDOW)
+        theirs = peer_stepper(bench, corpus, peer, fastest)
         our_seconds, their_seconds = bench.seconds_in_turns(ours, theirs)
         our_speed, their_speed = batch / our_seconds, fastest / their_seconds
         show(
@@ -139,7 +141,7 @@ def run(bench: Bench) -> None:
         show("  by batch size", "; ".join(f"{n:,}: {speed:,.0f}" for n, speed in speeds.items()))
 
 
-def _speeds(bench: Bench, corpus: Corpus, peer: Peer) -> dict[int, float]:
+def speeds_of(bench: Bench, corpus: Corpus, peer: Peer) -> dict[int, float]:
     """By batch size, doubling it while it fits in memory and has not clearly stopped paying."""
     speeds: dict[int, float] = {}
     for sequences in _SEQUENCES:
@@ -149,18 +151,18 @@ def _speeds(bench: Bench, corpus: Corpus, peer: Peer) -> dict[int, float]:
             and batch * peer.logits_per_token() * _BYTES_PER_LOGIT > bench.runtime.memory() / 2
         ):
             break
-        speeds[batch] = batch / bench.seconds_per_call(_stepper(bench, corpus, peer, sequences))
+        speeds[batch] = batch / bench.seconds_per_call(peer_stepper(bench, corpus, peer, batch))
         if batch >= 4 * max(speeds, key=speeds.__getitem__):
             break
     return speeds
 
 
-def _stepper(bench: Bench, corpus: Corpus, peer: Peer, sequences: int) -> Callable[[], None]:
-    data = batches(corpus.text, corpus.vocabulary.end_id, "line", _WINDOW, sequences, seed=0)
+def peer_stepper(bench: Bench, corpus: Corpus, peer: Peer, batch: int) -> Callable[[], None]:
+    data = batches(corpus.text, corpus.vocabulary.end_id, "line", _WINDOW, batch // _WINDOW, seed=0)
     optimizers = peer.optimizers()
 
     def step() -> None:
-        inputs, targets, starts = map(bench.runtime.tensor, next(data))
+        inputs, targets, starts = map(bench.runtime.tensor, next(data)[0])
         with bench.runtime.autocast():
             hidden, _ = peer.network(peer.embedding(inputs.long()), starts, (), None)
             loss = peer.loss(hidden, targets.long())

@@ -11,13 +11,13 @@ _LINES, _LINE_WORDS = 200_000, 20
 
 def run(bench: Bench) -> None:
     plan = bench.plan(bench.prepare(bench.train))
-    steppers = [bench.stepper(_zipf_corpus(bench, size), plan) for size in _SIZES]
+    steppers = [bench.stepper(zipf_corpus(bench, size), plan) for size in _SIZES]
     times = bench.seconds_in_turns(*steppers)
     for size, seconds in zip(_SIZES, times, strict=True):
         show(f"V = {size:,}", f"{seconds * 1e3:.1f} ms, {seconds / times[0]:.2f}x")
 
 
-def _zipf_corpus(bench: Bench, size: int) -> Corpus:
+def zipf_corpus(bench: Bench, size: int) -> Corpus:
     weights = 1 / np.arange(1, size - 1)
     words = np.random.default_rng(0).choice(
         len(weights), (_LINES, _LINE_WORDS), p=weights / weights.sum()

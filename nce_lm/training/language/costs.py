@@ -18,7 +18,7 @@ class Speed:
     """Seconds for a piece of work, from one timed matrix product."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._is_cpu = runtime.is_cpu
+        self._is_cpu, self._ranks = runtime.is_cpu, runtime.ranks.count
         self._flops = _EFFICIENCY * runtime.measure_flops()
 
     def training(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
@@ -28,13 +28,14 @@ class Speed:
             columns: float = _noise_samples(plan)
             if not plan.noise.shared:
                 columns *= _GATHER_COST
-            elif self._is_cpu:  # repeated words are merged
+            elif self._is_cpu and self._ranks == 1:  # repeated words are merged
                 columns = 0.55 * min(columns, vocabulary_size)
             scoring = 3 * self._scoring(plan, columns)
         fixed = _CPU_SECONDS_PER_TOKEN
         if not self._is_cpu:
             fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
-        return tokens * (6 * _network_weights(plan) / self._flops + scoring + fixed)
+        # Every rank updates the rows of all, so only the arithmetic is shared out.
+        return tokens * ((6 * _network_weights(plan) / self._flops + scoring) / self._ranks + fixed)
 
     def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
         network = 2 * _network_weights(plan) / self._flops
@@ -58,27 +59,33 @@ def _noise_samples(plan: Config) -> int:
     return plan.noise.samples or 0
 
 
-def refuse_if_too_large(plan: Config, vocabulary_size: int, memory: int) -> None:
+def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) -> str:
+    """Returns the settings behind the greatest need of memory."""
     assert plan.model.dim and plan.model.layers
-    dim, batch = plan.model.dim, batch_tokens(plan)
+    dim, ranks, memory = plan.model.dim, runtime.ranks.count, runtime.free_memory()
+    batch = batch_tokens(plan) // ranks
     softmax = plan.objective.name == "softmax"
     # The softmax has dense gradients. Loading the best checkpoint maps a second table.
     tables = (6 if softmax else 2) + 2 * (not plan.model.tied)
     per_draw = 16 * (batch + dim) if plan.noise.shared else 16 * batch * (dim + 8)
-    remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim
+    remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim // ranks
     needs = {
         "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
         "--dim or model.layers": 24 * _network_weights(plan),
         "model.span": remembered * plan.model.layers,
-        "train.sequences or train.window": 100 * batch * dim * plan.model.layers,
+        "train.sequences or train.window": batch
+        * dim
+        * (100 * plan.model.layers + 40 * (ranks - 1)),
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
+    hungriest = max(needs, key=needs.__getitem__)
     if (total := _FIXED_BYTES + sum(needs.values())) > memory:
         raise NceLmError(
             f"training would need about {units.size(total)} of memory for {vocabulary_size:,} "
             f"words at width {dim:,}, and there is {units.size(memory)}. "
-            f"Lower {max(needs, key=needs.__getitem__)}."
+            f"Lower {hungriest}."
         )
+    return hungriest
 
 
 def _network_weights(plan: Config) -> int:

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.config.settings import updated, value_of
+from nce_lm.errors import ConfigError
 from nce_lm.models.language_model import NETWORKS
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.costs import Speed, refuse_if_too_large
+from nce_lm.training.language.costs import Speed, refuse_if_too_large
 
 # Below the first, a step is mostly fixed costs, so a narrower model saves little time.
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
+_ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
 _WINDOW = 32
+_FURTHER_RATE = 0.3
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
 
@@ -25,7 +28,8 @@ class Plan:
     config: Config  # with nothing left open
     epochs: float  # an estimate under a time limit
     seconds: float  # an estimate
-    checkpoints: int
+    validations: int
+    hungriest: str  # the settings to lower if memory runs out
 
     def describe_budget(self) -> str:
         epochs = f"{self.epochs:.3g} epoch{'s' * (self.epochs != 1)}"
@@ -35,13 +39,22 @@ class Plan:
 
 
 def make_plan(
-    config: Config, tokens: int, vocabulary_size: int, runtime: Runtime, elapsed: float = 0.0
+    config: Config,
+    tokens: int,
+    vocabulary_size: int,
+    runtime: Runtime,
+    elapsed: float = 0.0,
+    *,
+    is_further: bool = False,
 ) -> Plan:
-    """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say."""
+    """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say.
+
+    A model that is trained further should keep what it knows.
+    """
     speed = Speed(runtime)
 
     def fitted(epochs: float) -> Config:
-        return _fitted(config, tokens, vocabulary_size, epochs, runtime)
+        return _fitted(config, tokens, vocabulary_size, epochs, runtime, is_further)
 
     def seconds(epochs: float) -> float:
         return speed.training(fitted(epochs), vocabulary_size, epochs * tokens)
@@ -60,10 +73,10 @@ def make_plan(
         while seconds(epochs) > left and epochs * tokens > 1000:
             epochs *= 0.95
     plan = updated(fitted(epochs), {"train.epochs": most})
-    refuse_if_too_large(plan, vocabulary_size, runtime.free_memory())
+    hungriest = refuse_if_too_large(plan, vocabulary_size, runtime)
     trained = epochs * tokens
-    checkpoints = max(_clamp(trained / 500_000, 4, 20), min(trained / 20e6, 200))
-    return Plan(plan, epochs, seconds(epochs), round(checkpoints))
+    validations = max(_clamp(trained / 500_000, 4, 20), min(trained / 20e6, 200))
+    return Plan(plan, epochs, seconds(epochs), round(validations), hungriest)
 
 
 def _default_epochs(tokens: int) -> float:
@@ -71,7 +84,12 @@ def _default_epochs(tokens: int) -> float:
 
 
 def _fitted(
-    config: Config, tokens: int, vocabulary_size: int, epochs: float, runtime: Runtime
+    config: Config,
+    tokens: int,
+    vocabulary_size: int,
+    epochs: float,
+    runtime: Runtime,
+    is_further: bool,
 ) -> Config:
     def settle(key: str, choice: float) -> float:
         """The user's value for the key, or else the choice, to three figures if a fraction."""
@@ -99,12 +117,21 @@ def _fitted(
         settle("noise.samples", many if shared else 25)
 
     window = settle("train.window", _WINDOW)
-    batch = 2 ** round(math.log2(_clamp(1024 * (trained / 5e6) ** 0.3, 256, 8192)))
-    fewest = 2 if config.noise.name == "batch" else 1
-    sequences = settle("train.sequences", max(fewest, round(batch / window)))
+    ranks, fewest = runtime.ranks.count, 2 if config.noise.name == "batch" else 1
+    each = max(fewest, round(_batch(trained, runtime) / window / ranks))
+    sequences = settle("train.sequences", each * ranks)
+    if sequences % ranks or sequences < fewest * ranks:
+        raise ConfigError(
+            f"train.sequences is {sequences:.0f}, and {ranks} ranks need equal shares of at least "
+            f"{fewest}. Set it to a multiple of {ranks}, or to null."
+        )
     steps = max(trained / (window * sequences), 1)
 
     calm = min(1, (2000 / steps) ** 0.25)
+    if is_further:
+        calm *= _FURTHER_RATE
+        settle("train.weight_decay", 0.0)
+        settle("train.row_weight_decay", 0.0)
     rate = settle("train.learning_rate", 9e-3 * network.learning_rate * calm * (128 / dim) ** 0.5)
     row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
     # Weight decay is set by the number of steps that it takes to forget an update.
@@ -117,8 +144,25 @@ def _fitted(
 def _width(trained: float, passes: float, vocabulary_size: int, runtime: Runtime) -> int:
     """About the width that does best in the time that it takes, if its table fits with ease."""
     ideal = 90 * (trained / 3e6) ** 0.25 * passes**0.2
-    fitting = [dim for dim in _WIDTHS if 16 * dim * vocabulary_size < runtime.memory()]
+    widths: tuple[int, ...] = _WIDTHS
+    if not runtime.is_cpu:  # a step of a narrow network is all launches
+        ideal, widths = 2.5 * ideal, _ACCELERATOR_WIDTHS
+    fitting = [dim for dim in widths if 16 * dim * vocabulary_size < runtime.memory()]
     return min(fitting or _WIDTHS[:1], key=lambda dim: abs(math.log(dim / ideal)))
+
+
+def _batch(trained: float, runtime: Runtime) -> int:
+    """In tokens, over all ranks. An accelerator's is as large as still leaves enough steps."""
+    ideal = 1024 * (trained / 5e6) ** 0.3
+    if runtime.is_cpu:
+        ideal = _clamp(ideal, 256, 8192)
+    else:
+        ideal = _clamp(
+            min(4 * ideal * runtime.ranks.count**0.5, trained / 2000),
+            256,
+            16384 * runtime.ranks.count,
+        )
+    return int(2 ** round(math.log2(ideal)))
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -1,0 +1,1 @@
+"""Trains a language model: its plan, its step, and its closing evaluation."""
