@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from helpers import PLAIN_CPU, SAMPLE, Chain, run_cli
+from helpers import PLAIN_CPU, SAMPLE, SMALL_VECTORS, Chain, run_cli, topic_text
 
 from nce_lm.runtime.hardware import allowed_cores
 
@@ -65,6 +65,26 @@ def sample_run(tmp_path_factory):
         run = tmp_path_factory.mktemp("sample") / "run"
         small = "--dim", 16, "--epochs", 5
         run_cli("train", SAMPLE, *small, *options, "--out", run, *PLAIN_CPU).succeeded()
+        return run
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def topics(tmp_path_factory):
+    path = tmp_path_factory.mktemp("topics") / "topics.txt"
+    path.write_text(topic_text())
+    return path
+
+
+@pytest.fixture(scope="session")
+def vector_run(topics, tmp_path_factory):
+    """The same for word vectors."""
+
+    @cache
+    def train(*options):
+        run = tmp_path_factory.mktemp("vectors") / "run"
+        run_cli("vectors", "train", topics, *SMALL_VECTORS, *options, "--out", run).succeeded()
         return run
 
     return train

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 from torch.nn.functional import logsigmoid
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
@@ -64,6 +66,7 @@ NETWORK_CHOICES = [
     ("model.arch=transformer", "model.layers=2", "model.span=9"),
     ("model.arch=log-bilinear", "model.span=3"),
 ]
+SMALL_VECTORS = "--dim", 20, "--epochs", 5, "--subsample", 0, "--threads", 1, "--device", "cpu"
 TINY = "--dim", "8", "--epochs", "0.2"
 
 
@@ -185,6 +188,31 @@ def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ra
         "sampled-softmax": log_z - target,
     }
     return losses[name] + penalty * log_z**2
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
+        self.calls.append((operator, tensors))
+        return result
+
+
+def topic_text(lines=3000, seed=0):
+    """Each line keeps to one of five topics, whose words share a stem, among common words."""
+    random, stems = np.random.default_rng(seed), ["river", "stone", "cloud", "plant", "music"]
+    words = (
+        [
+            f"{stem}{'abcdefghijkl'[word]}" if word < 12 else f"the{word}"
+            for word in random.integers(16, size=10)
+        ]
+        for stem in random.choice(stems, lines)
+    )
+    return "".join(" ".join(line) + "\n" for line in words)
 
 
 class Chain:

@@ -11,6 +11,7 @@ from helpers import (
     ROOT,
     SAMPLE,
     make_step,
+    metrics_of,
     random_batch,
     run_cli,
     stopping_after,
@@ -103,3 +104,10 @@ def test_running_out_of_memory_names_the_setting():
 def test_ranks_step_together_over_nccl():
     outcome = subprocess.run(torchrun(ROOT / "tests" / "ranked.py", "cuda"), capture_output=True)
     assert outcome.returncode == 0, outcome.stderr.decode()
+
+
+@pytest.mark.parametrize("options", [(), ("--arch", "cbow", "--subwords", "3-5")])
+def test_word_vectors_learn_as_on_the_cpu(options, vector_run):
+    runs = (vector_run(*options, "--device", device) for device in ("cpu", "cuda"))
+    cpu, gpu = (sum(row["loss"] for row in metrics_of(run)[-30:]) for run in runs)
+    assert gpu == pytest.approx(cpu, rel=0.03)

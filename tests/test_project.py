@@ -25,7 +25,7 @@ def test_imports_run_one_way_as_the_docs_say():
         if layer.startswith("__"):
             continue
         forbidden = [f"nce_lm.{later}" for later in layers[layers.index(layer) + 1 :]]
-        forbidden += ["torch"] if layer in ("cli", "config", "corpus") else []
+        forbidden += ["torch"] if layer in ("cli", "config", "corpus", "vectors") else []
         forbidden += ["typer", "rich"] if layer != "cli" else []
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -12,13 +12,12 @@ from helpers import (
     NCE_PAIRS,
     NETWORK_CHOICES,
     PAIRS,
+    Recorder,
     make_step,
     plain_loss,
     random_batch,
 )
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.runtime.device import Runtime
@@ -117,18 +116,6 @@ def test_the_step_equals_a_plain_dense_reference(choices, merges):
     learnt = re.search("binary|penalty", str(choices)) and "objective.gamma=2" not in choices
     assert (ours["gamma"] != gamma) == bool(learnt)
     assert (gamma == 2) == ("objective.gamma=2" in choices)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
-        self.calls.append((operator, tensors))
-        return result
 
 
 def whole_table_operators(step, size):

@@ -9,6 +9,7 @@ import typer
 
 from nce_lm import __version__
 from nce_lm.cli import evaluate, filter, generate, info, rescore, score, train
+from nce_lm.cli.vectors import app as vectors
 
 app = typer.Typer(
     add_completion=False,
@@ -24,6 +25,7 @@ app.command("filter")(filter.command)
 app.command("rescore")(rescore.command)
 app.command("generate")(generate.command)
 app.command("info")(info.command)
+app.add_typer(vectors.app, name="vectors")
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,12 +40,13 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train language models fast, with noise-contrastive estimation.
+    """Train language models and word vectors fast, with noise-contrastive estimation.
 
     \b
       nce-lm train corpus.txt
       nce-lm eval
       echo "a line to score" | nce-lm score
+      nce-lm vectors train corpus.txt
     """
 
 

@@ -7,8 +7,15 @@ from nce_lm import units
 from nce_lm.cli import options
 from nce_lm.cli.results import evaluation_table, print_result
 from nce_lm.cli.terminal import printable, reporting
-from nce_lm.config.descriptions import describe_loss, describe_network
+from nce_lm.config.descriptions import (
+    describe_loss,
+    describe_network,
+    describe_vector_loss,
+    describe_vectors,
+)
+from nce_lm.config.kinds import WORD_VECTORS
 from nce_lm.config.schema import Config
+from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.locating import find_run
 
 
@@ -27,21 +34,38 @@ def command(
     """
     with reporting(quiet):
         settings = options.settings(invocation.params)
-        run = find_run(model)
+        run = find_run(model, None)
+        if run.read_manifest()["kind"] == WORD_VECTORS.name:
+            _show_vectors(run, json)
+            return
         from nce_lm.scoring.stored_run import StoredRun
 
         stored = StoredRun(run, settings.runtime)
         facts = stored.describe()
         with run.reading(run.report):
-            summary = _summary(facts, stored.trained.config)
-            parts = ["\n".join(f"{label:<9}{printable(line)}" for label, line in summary.items())]
+            config = stored.trained.config
+            network = describe_network(config.model, facts["parameters"])
+            context = f", {config.model.context} context"
+            parts = [_summary(facts, config, context, network, describe_loss(config))]
             if evaluations := {name: facts[name] for name in ("valid", "test") if facts[name]}:
                 parts.append(evaluation_table(evaluations))
             parts.append(_errors(facts["calibration"], facts["default_log_z"]))
         print_result(facts, json, "\n\n".join(parts))
 
 
-def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:
+def _show_vectors(run: RunFolder, as_json: bool) -> None:
+    from nce_lm.runs.setup import read_setup
+
+    setup = read_setup(run)
+    facts, config = setup.describe(run), setup.config
+    with run.reading(run.report):
+        summary = _summary(
+            facts, config, "", describe_vectors(config), describe_vector_loss(config)
+        )
+    print_result(facts, as_json, summary)
+
+
+def _summary(facts: dict[str, Any], config: Config, context: str, model: str, loss: str) -> str:
     trained = "unfinished; this is its best checkpoint so far"
     if facts["finished"]:
         trained = (
@@ -50,15 +74,16 @@ def _summary(facts: dict[str, Any], config: Config) -> dict[str, str]:
         )
     source = f" from {facts['sources']}" if facts["sources"] else ""
     case = ", lower-cased" if config.text.lowercase else ""
-    return {
+    lines = {
         "Run": facts["run"],
         "Corpus": f"{facts['corpus_tokens']:,} tokens{source}",
         "Text": f"{config.text.tokenizer} tokens{case}, a vocabulary of "
-        f"{facts['vocabulary_size']:,}, {config.model.context} context",
-        "Model": describe_network(config.model, facts["parameters"]),
-        "Loss": describe_loss(config),
+        f"{facts['vocabulary_size']:,}{context}",
+        "Model": model,
+        "Loss": loss,
         "Trained": trained,
     }
+    return "\n".join(f"{label:<9}{printable(line)}" for label, line in lines.items())
 
 
 def _errors(measured: dict[str, Any], default: str) -> str:

@@ -31,6 +31,11 @@ _SETTINGS = {
     "epochs": "train.epochs",
     "time": "train.time",
     "seed": "train.seed",
+    "vector_arch": "vectors.arch",
+    "vector_objective": "vectors.objective",
+    "window": "vectors.window",
+    "subsample": "vectors.subsample",
+    "subwords": "vectors.subwords",
     "device": "runtime.device",
     "precision": "runtime.precision",
     "threads": "runtime.threads",
@@ -42,7 +47,7 @@ def choices(parameters: Mapping[str, Any]) -> dict[str, object]:
     chosen: dict[str, object] = {}
     for name, key in _SETTINGS.items():
         if parameters.get(name) is not None:
-            chosen |= checked({key: parameters[name]}, f"--{name.replace('_', '-')}")
+            chosen |= checked({key: parameters[name]}, _flag(name))
     if parameters.get("no_oov_penalty"):
         chosen["eval.oov_penalty"] = False
     return chosen
@@ -61,7 +66,7 @@ def path(value: str) -> Path:
 
 def choice(name: str, help: str) -> Any:
     """An option whose help lists the values that the schema allows."""
-    return Option(f"--{name}", metavar="NAME", help=f"{help}: {', '.join(_values(name))}.")
+    return Option(_flag(name), metavar="NAME", help=f"{help}: {', '.join(_values(name))}.")
 
 
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
@@ -75,6 +80,10 @@ def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
     return Option(flag, metavar="NAME", parser=parsed, help=f"{help}: {', '.join(values)}.")
 
 
+def _flag(name: str) -> str:
+    return "--" + name.removeprefix("vector_").replace("_", "-")
+
+
 def _values(name: str) -> tuple[str, ...]:
     return get_args(KEYS[_SETTINGS[name]])
 
@@ -83,6 +92,16 @@ Model = Annotated[
     Path | None,
     Option(
         "--model", "-m", metavar="DIR", parser=path, help="Default: the latest run under runs/."
+    ),
+]
+Vectors = Annotated[
+    Path | None,
+    Option(
+        "--model",
+        "-m",
+        metavar="DIR|FILE",
+        parser=path,
+        help="A run, or a word2vec or GloVe file. Default: the latest run.",
     ),
 ]
 Against = Annotated[

@@ -19,3 +19,16 @@ def describe_loss(plan: Config) -> str:
         return f"{objective.name}, with the other sequences' words as noise{penalty}"
     each = "token" if noise.shared is False else "batch"
     return f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}{penalty}"
+
+
+def describe_vectors(plan: Config) -> str:
+    settings = plan.vectors
+    subwords = f", subwords {settings.subwords}" if settings.subwords else ""
+    return f"{settings.arch}, {plan.model.dim} dimensions, window {settings.window}{subwords}"
+
+
+def describe_vector_loss(plan: Config) -> str:
+    return (
+        f"{plan.vectors.objective}, {plan.noise.samples} {plan.noise.name} noise words a pair, "
+        f"subsample {plan.vectors.subsample or 0:g}"
+    )

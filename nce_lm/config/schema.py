@@ -58,6 +58,18 @@ def _unknown_word(value: str) -> str:
     return value
 
 
+def _subwords(value: str) -> str:
+    if not ngram_lengths(value):
+        raise ValueError("it must be the shortest and the longest length, from 1 to 20, as in 3-6.")
+    return value
+
+
+def ngram_lengths(value: str | None) -> range:
+    """Of "3-6" or "4"; empty for anything else."""
+    match = re.fullmatch(r"([1-9]|1[0-9]|20)(?:-([1-9]|1[0-9]|20))?", value or "")
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
 Context = Literal["line", "stream"]
 LogZ = Literal["exact", "shortlist", "mean"]
 Rate = Annotated[float, Within(1e-9, 1e9)]
@@ -142,6 +154,18 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class VectorsConfig:
+    arch: Literal["skipgram", "cbow"] = "skipgram"
+    objective: Literal["binary", "negative"] = "binary"
+    window: Annotated[int, Within(1, 1000)] = 5
+    subsample: Annotated[float, Within(0, 1)] | None = None
+    subwords: Annotated[str, _subwords] | None = None
+    context_weight: Annotated[float, Within(0, 10)] | None = None
+    draws: Annotated[int, Within(1, 4096)] | None = None
+    step_tokens: Annotated[int, Within(1, 2**28)] | None = None
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     oov_penalty: bool = True
 
@@ -163,5 +187,6 @@ class Config:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     noise: NoiseConfig = field(default_factory=NoiseConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    vectors: VectorsConfig = field(default_factory=VectorsConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)

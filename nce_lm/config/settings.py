@@ -26,6 +26,11 @@ def updated(config: Config, values: Mapping[str, object], origin: str = "") -> C
     return config
 
 
+def settled(config: Config, values: Mapping[str, object]) -> Config:
+    """`config` with those values for the keys that it leaves open."""
+    return updated(config, {key: x for key, x in values.items() if value_of(config, key) is None})
+
+
 def checked(values: Mapping[str, object], origin: str = "") -> dict[str, object]:
     """Each value as its key's type."""
     result, where = {}, f"{origin}: " if origin else ""

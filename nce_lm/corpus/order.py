@@ -1,10 +1,35 @@
 """The order in which training takes a corpus: a pure function, so that it can start anywhere."""
 
+from functools import lru_cache, partial
+
 import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank
+
+
+class Walk:
+    """Takes the blocks' tokens in that order, any number at a time."""
+
+    def __init__(self, tokens: int, seed: int) -> None:
+        self.place = 0, 0  # a round, and how many of its tokens have been taken
+        self._round = lru_cache(1)(partial(blocks_of_round, tokens, seed))
+
+    def take(self, tokens: int) -> NDArray[np.int64]:
+        """As starts and ends."""
+        parts = []
+        while tokens:
+            number, taken = self.place
+            spans = self._round(number)
+            lengths = spans[:, 1] - spans[:, 0]
+            before, total = (lengths.cumsum() - lengths)[:, None], int(lengths.sum())
+            stop = min(taken + tokens, total)
+            spans = spans[:, :1] + (np.array([taken, stop]) - before).clip(0, lengths[:, None])
+            parts.append(spans[spans[:, 0] < spans[:, 1]])
+            tokens -= stop - taken
+            self.place = (number, stop) if stop < total else (number + 1, 0)
+        return np.concatenate(parts)
 
 
 def blocks_of_round(

@@ -139,10 +139,9 @@ def open_prepared(key: str, config: Config) -> Corpus:
 def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
     needed = MIN_BYTES_TO_HOLD_OUT if hold_out else 1
     if not text.size:
+        least = f"{needed:,} bytes of text, or one word with --valid" if hold_out else "some text"
         raise NceLmError(
-            f"{name_of(sources)} is empty: found 0 words. "
-            f"Training needs at least {MIN_BYTES_TO_HOLD_OUT:,} bytes of text, or one word with "
-            "--valid."
+            f"{name_of(sources)} is empty: found 0 words. Training needs at least {least}."
         )
     if text.size < needed:
         words = len(b"".join(text.blocks()).split())

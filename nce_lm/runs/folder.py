@@ -40,12 +40,20 @@ class RunFolder:
         with self.reading(self.manifest):
             return [x for x in ("valid", "test") if x in self.read_manifest()["documents"]]
 
+    def files(self) -> list[Path]:
+        """Those of the run that is here, if there is one."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = json.loads(self.manifest.read_bytes())
+            if manifest["format_version"]:
+                return self._outputs() + [self.path / Path(n).name for n in manifest["checksums"]]
+        return []
+
     def has_progress(self) -> bool:
         return self.best.exists() or self.last.exists() or self.report.exists()
 
     def check_usable(self, overwrite: bool) -> None:
         """Refuses a folder where writing would lose something."""
-        earlier = self._earlier_files()
+        earlier = self.files()
         if earlier and not overwrite:
             raise NceLmError(
                 f"{self.path} already holds a run. Choose another --out, or add --resume to "
@@ -63,7 +71,7 @@ class RunFolder:
         self, facts: dict[str, Any], files: Mapping[Path, str], texts: Mapping[str, CleanText]
     ) -> None:
         """Removes an earlier run's files, and writes those that will never change."""
-        for file in self._earlier_files():
+        for file in self.files():
             if file != self.manifest:
                 file.unlink(missing_ok=True)
         names = [file.name for file in (*files, *map(self._text, texts))]
@@ -145,14 +153,6 @@ class RunFolder:
         """With the report first, so that a half-cleared run never looks finished."""
         weights = self.last, self.best, *self.states()
         return [self.report, *weights, self.metrics, self.config, self.manifest]
-
-    def _earlier_files(self) -> list[Path]:
-        """Those of the run that is here, if there is one."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            manifest = json.loads(self.manifest.read_bytes())
-            if manifest["format_version"]:
-                return self._outputs() + [self.path / Path(n).name for n in manifest["checksums"]]
-        return []
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

@@ -34,6 +34,20 @@ class Setup:
             run.begin(own | facts, files, texts)
             write_text(run.config, loading.dump(self.config, kind))
 
+    def describe(self, run: RunFolder) -> dict[str, Any]:
+        """The report, and what holds even for a run that has none yet."""
+        manifest, report = run.read_manifest(), run.read_report()
+        return report | {
+            "format_version": manifest["format_version"],
+            "kind": manifest["kind"],
+            "run": str(run.path),
+            "finished": bool(report),
+            "sources": manifest.get("sources"),
+            "vocabulary_size": len(self.vocabulary),
+            "corpus_tokens": manifest.get("corpus_tokens", int(self.vocabulary.counts.sum())),
+            "config": KINDS[manifest["kind"]].sections(self.config),
+        }
+
 
 def read_setup(run: RunFolder) -> Setup:
     """Of a run that has a checkpoint."""

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, get_args
 
-from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.schema import Config, Context, LogZ, RuntimeConfig
 from nce_lm.corpus.held_out import encode_for_scoring, encode_sample, read_for_scoring
 from nce_lm.corpus.reading.reader import name_of
@@ -103,23 +102,12 @@ class StoredRun:
         return Scorer(evaluator, self.trained.tokenizer, self.run.path)
 
     def describe(self) -> dict[str, Any]:
-        """The report, and what holds even for a run that has none yet."""
-        manifest = self.run.read_manifest()
-        return self.report | {
-            "format_version": manifest["format_version"],
-            "run": str(self.run.path),
-            "finished": bool(self.report),
-            "sources": manifest.get("sources"),
-            "vocabulary_size": len(self.trained.vocabulary),
+        return self.trained.describe(self.run) | {
             "parameters": self.trained.model.parameter_count(),
-            "corpus_tokens": manifest.get(
-                "corpus_tokens", int(self.trained.vocabulary.counts.sum())
-            ),
             "valid": self.report.get("valid"),
             "test": self.report.get("test"),
             "default_log_z": self.default_log_z,
             "calibration": asdict(self.calibration),
-            "config": LANGUAGE_MODEL.sections(self.trained.config),
         }
 
     def _normaliser(self, name: str) -> Normaliser:

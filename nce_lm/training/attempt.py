@@ -21,7 +21,7 @@ from nce_lm.corpus.reading.reader import name_of
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
 from nce_lm.files import remove_drafts, write_json
 from nce_lm.progress import Progress
-from nce_lm.runs.checkpoints import Arrays, read_stored, remove_states
+from nce_lm.runs.checkpoints import read_stored, remove_states
 from nce_lm.runs.folder import RunFolder, check_writable
 from nce_lm.runs.locating import RUNS, find_run, new_run
 from nce_lm.runs.lock import locked
@@ -29,6 +29,7 @@ from nce_lm.runs.setup import Setup, read_setup
 from nce_lm.runtime.device import Runtime, explaining_lack_of_memory, running
 from nce_lm.training import continuation
 from nce_lm.training.job import Job
+from nce_lm.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -59,18 +60,12 @@ class Attempt:
         """Empty unless training has finished already."""
         return self.run.read_report() if self.is_resumed else {}
 
-    @contextmanager
-    def parent_weights(self) -> Iterator[Arrays | None]:
-        """Those of --init-from, if the run starts from them now."""
+    def begin(self, plan: Config, learner: Learner) -> None:
+        """Replaces any earlier run, which is why the learner must be in memory by now."""
         if self._parent:
-            run = self._parent[0]
-            with run.reading(run.best):
-                yield read_stored(run, run.best).arrays
-        else:
-            yield None
-
-    def begin(self, plan: Config) -> None:
-        """Replaces any earlier run, so call it only once the new one is sure to start."""
+            parent = self._parent[0]
+            with parent.reading(parent.best):
+                learner.load_weights(read_stored(parent, parent.best).arrays)
         if not self.is_resumed:
             run, corpus, job = self.run, self.corpus, self.job
             facts = {
@@ -146,7 +141,8 @@ class Attempt:
         for split, found in given.items():
             reading = read_for_scoring(found, config.input, workers, self.progress)
             texts[split] = self._stack.enter_context(reading)
-        hold_out, lexicon = "valid" not in texts, self._parent and self._parent[1]
+        hold_out = self.kind.validates and "valid" not in texts
+        lexicon = self._parent and self._parent[1]
         if self._stored:
             manifest = self.run.read_manifest()
             hold_out = manifest.get("held_out", hold_out)
@@ -169,6 +165,7 @@ class Attempt:
 
 @contextmanager
 def attempting(job: Job, kind: Kind, progress: Progress) -> Iterator[Attempt]:
+    kind.refuse_foreign(job.choices)
     config = updated(kind.defaults, job.choices).runtime
     with (
         explaining_lack_of_memory(),

@@ -31,9 +31,9 @@ def inherited_config(stored: Config, job: Job, kind: Kind) -> Config:
             f"--init-from {job.init_from} fixes the tokenizer, the vocabulary and the network, "
             f"but {changes}. Leave that out."
         )
-    defaults, loss = _section(kind, "model.context"), _section(kind, "objective.")
-    if job.choices.get("objective.name", stored.objective.name) == stored.objective.name:
-        defaults += loss
+    defaults = list(kind.inherited_keys)
+    if _changes(stored, job.choices, ["objective.name"]):  # the old one's settings may not fit it
+        defaults = [key for key in defaults if not key.startswith("objective.")]
     kept, inherited = ({key: value_of(stored, key) for key in keys} for keys in (fixed, defaults))
     return updated(kind.defaults, {**inherited, **job.choices, **kept})
 

@@ -19,11 +19,15 @@ class Learner(ABC):
     def weights(self) -> Arrays: ...
 
     @abstractmethod
+    def load_weights(self, weights: Arrays) -> None:
+        """Raises ValueError if they are another model's."""
+
+    @abstractmethod
     def state(self) -> Arrays:
         """All else that the next steps depend on, on every rank."""
 
     @abstractmethod
-    def restore(self, weights: Arrays, state: Arrays, is_same_arithmetic: bool) -> None:
+    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
         """On another kind of device, or in another precision, some of the state is of no use."""
 
     def watch(self) -> dict[str, float]:

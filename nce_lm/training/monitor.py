@@ -102,12 +102,14 @@ class Monitor:
         best = read_stored(run, run.best, facts_only=True).facts
         self.steps, self.best_step = weights.facts["step"], best["step"]
         self._best_perplexity = best.get("valid_perplexity", math.inf)
+        with run.reading(run.last):
+            self._learner.load_weights(weights.arrays)
         with run.reading(run.state(self.steps)):
             facts = state.facts
             self.spent, self._loss = facts["spent"], facts["loss"]
             self._training_seconds = facts["training_seconds"]
             is_same = facts["arithmetic"] == self.runtime.arithmetic
-            self._learner.restore(weights.arrays, state.arrays, is_same)
+            self._learner.restore(state.arrays, is_same)
         if not is_same:
             log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
         # The time between the last checkpoint and a kill was used too.

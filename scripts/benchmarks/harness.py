@@ -49,12 +49,15 @@ def check_corpus(parser: argparse.ArgumentParser, corpus: Path) -> None:
 
 
 class Bench:
-    def __init__(self, corpus: Path, epochs: float, seconds: float, scratch: Path) -> None:
+    def __init__(
+        self, corpus: Path, epochs: float, seconds: float, seeds: int, scratch: Path
+    ) -> None:
         self.train, self.valid, self.test = (
             corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
         self.epochs = epochs
         self.seconds = seconds
+        self.seeds = range(seeds)
         self.scratch = scratch
         self.runtime = set_up(RuntimeConfig(), training=True)
         # Every word is kept, as the peers keep it.

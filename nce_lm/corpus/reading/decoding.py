@@ -71,10 +71,7 @@ def unpack(
     source: Source, blocks: Iterator[bytes], config: InputConfig
 ) -> tuple[Layout, Iterator[bytes]]:
     """The blocks with any compression undone. Refuses what is not text."""
-    head, blocks = _peek(blocks, source)
-    for _ in range(_MAX_PACKINGS):
-        if kind := compression_of(head):
-            head, blocks = _peek(decompress(blocks, kind, source.name), source)
+    head, blocks = decompressed(source, blocks)
     sniffing.refuse_known_binary(head, source.name)
     mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
     encoding = _MARKS.get(mark, config.encoding).removesuffix("-sig")
@@ -90,6 +87,15 @@ def unpack(
     ends_with_cr = source.size is not None and b"\r" in head and b"\n" not in head
     sniffing.refuse_json(head, source.name, config.field)
     return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr), blocks
+
+
+def decompressed(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The start of the data, and all of its blocks."""
+    head, blocks = _peek(blocks, source)
+    for _ in range(_MAX_PACKINGS):
+        if kind := compression_of(head):
+            head, blocks = _peek(decompress(blocks, kind, source.name), source)
+    return head, blocks
 
 
 def _peek(blocks: Iterator[bytes], source: Source) -> tuple[bytes, Iterator[bytes]]:

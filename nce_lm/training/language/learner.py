@@ -44,6 +44,9 @@ class LanguageLearner(Learner):
     def weights(self) -> Arrays:
         return _arrays(self._trained.model.state_dict())
 
+    def load_weights(self, weights: Arrays) -> None:
+        self._trained.model.load_weights(weights)
+
     def state(self) -> Arrays:
         step = self.step
         assert step.generator
@@ -54,10 +57,9 @@ class LanguageLearner(Learner):
             state |= {f"rank{rank}.{name}": array for name, array in arrays.items()}
         return state
 
-    def restore(self, weights: Arrays, state: Arrays, is_same_arithmetic: bool) -> None:
+    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
         step, runtime, prefix = self.step, self._runtime, f"rank{self._runtime.ranks.rank}."
         assert step.generator
-        step.model.load_weights(weights)
         for name, tensor in step.optimizer_state().items():
             tensor.copy_(torch.from_numpy(state[name].reshape(tensor.shape)))
         self._position = Position(*state[prefix + "position"].tolist())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in
-from nce_lm.config.settings import updated, value_of
+from nce_lm.config.settings import settled, updated, value_of
 from nce_lm.errors import ConfigError
 from nce_lm.models.language_model import NETWORKS
 from nce_lm.runtime.device import Runtime
@@ -94,9 +94,8 @@ def _fitted(
     def settle(key: str, choice: float) -> float:
         """The user's value for the key, or else the choice, to three figures if a fraction."""
         nonlocal config
-        if value_of(config, key) is None:
-            rounded = choice if isinstance(choice, int) else float(f"{choice:.3g}")
-            config = updated(config, {key: rounded})
+        rounded = choice if isinstance(choice, int) else float(f"{choice:.3g}")
+        config = settled(config, {key: rounded})
         return float(value_of(config, key))
 
     trained, passes = epochs * tokens, max(epochs, 1)

@@ -50,14 +50,11 @@ def _train(attempt: Attempt) -> dict[str, Any]:
         model = LanguageModel.untrained(
             config.model, corpus.vocabulary.unigram(), config.train.seed
         )
-        with attempt.parent_weights() as weights:
-            if weights:
-                model.load_weights(weights)
         trained = TrainedModel(
             config, corpus.tokenizer, corpus.vocabulary, model.to(runtime.device)
         )
         learner = LanguageLearner(trained, corpus, runtime)
-        attempt.begin(config)
+        attempt.begin(config, learner)
         held_out = _encode(attempt, attempt.run.splits())
         _announce(attempt, plan, model, len(held_out["valid"].ids))
         with attempt.run.open_text("valid") as valid:

@@ -1,0 +1,1 @@
+"""`nce-lm vectors` and its commands."""

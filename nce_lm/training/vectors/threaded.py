@@ -1,0 +1,61 @@
+"""Runs the kernel on every core."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nce_lm.runtime.device import Runtime
+from nce_lm.training.vectors import kernel
+from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem
+from nce_lm.training.vectors.simd import as_rows, padded_zeros
+
+# Makes a piece of text when it is called, and has a seed for that piece's noise.
+Piece = tuple[Callable[[], NDArray[np.int32]], int]
+
+
+class Threaded:
+    def __init__(self, problem: Problem, dim: int, runtime: Runtime) -> None:
+        tables = [padded_zeros(len(rates), dim) for rates in problem.rates]
+        self.inputs, self.contexts = (torch.from_numpy(table[:, :dim]) for table in tables)
+        self.pieces = 8 * runtime.threads  # small ones, so that no core waits long for another
+        self._problem, self._dim, self._runtime = problem, dim, runtime
+        self._pool = ThreadPoolExecutor(runtime.threads)
+        self._model = kernel.Model(
+            as_rows(tables[0]),
+            as_rows(tables[1]),
+            problem.bags.starts,
+            problem.bags.rows,
+            problem.offsets,
+            *problem.rates,
+            problem.end_id,
+            problem.is_cbow,
+            problem.window,
+            problem.ratio,
+        )
+        torch.set_num_threads(1)  # its own pool would fight these threads for the cores
+
+    def __call__(self, pieces: Sequence[Piece], rate: float) -> Tensor:
+        totals = self._pool.map(partial(self._learn_piece, rate), pieces)
+        loss, pairs = map(sum, zip(*totals, strict=True))
+        return torch.tensor(loss / max(pairs, 1))
+
+    def learn(
+        self, words: NDArray[np.int32], noise: NDArray[np.int32], rate: float
+    ) -> tuple[float, float]:
+        around = BLOCK_WORDS + 2 * self._problem.window
+        sizes = around, around, BLOCK_WORDS, noise.shape[1]
+        scratch = kernel.Scratch(*(as_rows(padded_zeros(rows, self._dim)) for rows in sizes))
+        totals: tuple[float, float] = kernel.learn(self._model, scratch, words, noise, rate)
+        return totals
+
+    def _learn_piece(self, rate: float, piece: Piece) -> tuple[float, float]:
+        text, seed = piece
+        words = text()
+        shape = -(-len(words) // BLOCK_WORDS), self._problem.draws
+        noise = self._problem.noise.draw(shape, self._runtime.generator(seed))
+        return self.learn(words, noise.int().numpy(), rate)

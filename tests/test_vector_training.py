@@ -1,0 +1,161 @@
+"""Whole runs of `vectors train`."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    SAMPLE,
+    SMALL_VECTORS,
+    TINY,
+    metrics_of,
+    run_cli,
+    same_weights,
+    stopping_after,
+    topic_text,
+    write,
+)
+from safetensors.numpy import load_file
+
+from nce_lm.training.vectors import learner
+from nce_lm.training.vectors.batched import Batched
+from nce_lm.training.vectors.learner import VectorLearner
+from nce_lm.vectors.stored import open_vectors
+from nce_lm.vectors.word_vectors import unit
+
+
+def train(corpus, *options, out="run"):
+    return run_cli("vectors", "train", corpus, *SMALL_VECTORS, *options, "--out", out, "--json")
+
+
+def separation(run):
+    """How much closer the least alike words of one topic are than the most alike of two."""
+    vectors = open_vectors(Path(run))
+    rows = [row for row, word in enumerate(vectors.words) if not word.startswith("the")]
+    stems, matrix = np.array([vectors.words[row][:5] for row in rows]), unit(vectors.matrix[rows])
+    cosines, same = matrix @ matrix.T, stems[:, None] == stems
+    return cosines[same].min() - cosines[~same].max()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--arch cbow",
+        "--objective negative --noise uniform -k 2",
+        "--subwords 3-5 --noise log-uniform",
+        "--arch cbow --subwords 4 --window 2",
+    ],
+)
+def test_both_paths_learn_the_topics_equally_well(options, topics, monkeypatch):
+    train(topics, *options.split(), out="kernel").succeeded()
+    monkeypatch.setattr(learner, "Threaded", Batched)
+    train(topics, *options.split(), out="batched").succeeded()
+    assert separation("kernel") > 0.5
+    assert separation("batched") > separation("kernel") - 0.1
+    first, second = ([row["loss"] for row in metrics_of(run)] for run in ("kernel", "batched"))
+    assert np.mean(second[-30:]) == pytest.approx(np.mean(first[-30:]), rel=0.03)
+    assert first[-1] < first[0]
+
+
+def test_several_threads_learn_too():
+    train(write(topic_text(20_000)), "--threads", 3, "--epochs", 3).succeeded()
+    assert separation("run") > 0.5
+
+
+def test_nce_learns_normalised_probabilities():
+    """Which is what sets it apart from negative sampling."""
+    pairs = {"a x": 6000, "a y": 2000, "b x": 1000, "b y": 3000}
+    lines = np.random.default_rng(0).permutation(np.repeat(list(pairs), list(pairs.values())))
+    options = "--epochs", 10, "--set", "noise.power=0.3", "--tokenizer", "whitespace"
+    train(write("\n".join(lines)), *options).succeeded()
+    words = Path("run/vocabulary.tsv").read_text().split()[::2]
+    weights, rows = load_file("run/best.safetensors"), [words.index(word) for word in "abxy"]
+    scores = weights["words.weight"][rows] @ weights["contexts.weight"][rows].T
+    learnt = np.exp(scores) * np.array([8, 4, 7, 5]) / 24
+    truth = [[0, 0, 3 / 4, 1 / 4], [0, 0, 1 / 4, 3 / 4], [6 / 7, 1 / 7, 0, 0], [2 / 5, 3 / 5, 0, 0]]
+    np.testing.assert_allclose(learnt, truth, atol=0.04)
+
+
+def test_one_thread_and_a_seed_fix_the_vectors_even_across_a_stop(topics):
+    options = "--subwords", "3-4", "--subsample", 0.01, "--resume"
+    report = train(topics, *options, out="whole").json()
+    for steps in (1, 30):
+        with stopping_after(steps, VectorLearner, signal.SIGINT):
+            train(topics, *options).refused(130, "saved in run")
+        run_cli("vectors", "nearest", "rivera", "-m", "run").succeeded()
+    train(topics, *options, "--window", 3).refused(2, "vectors.window was 5 and is now 3")
+    assert train(topics, *options).json()["steps"] == report["steps"]
+    assert same_weights("whole", "run")
+    assert train(topics, *options, out="whole").json() == report
+    train(topics, "--config", "whole/config.yaml", "--subsample", 0.01, out="copy").succeeded()
+    assert same_weights("whole", "copy")
+    train(topics, *options, "--seed", 1, out="other").succeeded()
+    assert not same_weights("whole", "other")
+
+
+def test_init_from_goes_on_from_a_runs_vectors(vector_run):
+    parent = vector_run("--subwords", "3-5")
+    train(write("rivera riverb novel\n"), "--init-from", parent).succeeded()
+    assert separation("run") == pytest.approx(separation(parent), abs=0.05)
+    assert not same_weights("run", parent)
+    train(SAMPLE, "--init-from", parent, "--arch", "cbow", out="x").refused(2, "vectors.arch")
+
+
+def test_the_defaults_and_the_report():
+    outcome = run_cli("vectors", "train", SAMPLE, "--dim", 20).succeeded()
+    (run,) = Path("runs").iterdir()
+    report = json.loads((run / "report.json").read_text())
+    assert report["config"]["text"]["tokenizer"] == "words"
+    assert report["config"]["vocabulary"]["min_count"] == 5
+    assert "objective" not in report["config"]
+    assert f"{len(open_vectors(run).words)} vectors in {run}" in outcome.out
+    assert "skipgram, 20 dimensions" in run_cli("info").succeeded().out
+    assert run_cli("info", "--json").json().items() >= report.items()
+
+
+def test_each_command_takes_the_latest_run_that_it_can_use(trained, vector_run):
+    shutil.copytree(vector_run(), "runs/vectors", copy_function=shutil.copy)
+    run_cli("eval").refused(1, "no finished run", "nce-lm train")
+    shutil.copytree(trained, "runs/lm")
+    assert "runs/lm" in run_cli("eval").succeeded().err
+    assert "runs/vectors" in run_cli("vectors", "nearest", "rivera").succeeded().err
+    run_cli("score", SAMPLE, "-m", "runs/vectors").refused(1, "holds word vectors")
+    run_cli("train", SAMPLE, "--out", "runs/vectors", "--resume").refused(1, "holds word vectors")
+    train(SAMPLE, "--init-from", trained).refused(1, "holds a language model")
+
+
+def test_vectors_that_are_not_finite_are_never_written(topics):
+    train(topics, "--set", "train.row_learning_rate=1e9").refused(1, "diverged", "Nothing was")
+    assert not list(Path("run").glob("*.safetensors"))
+
+
+def test_a_word_that_fills_the_text_does_not_blow_up():
+    train(write("a a a a a a a a b\n" * 3000 + "c a\n" * 5), "--window", 20, "-k", 20).succeeded()
+    assert np.abs(open_vectors(Path("run")).matrix).max() < 100
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "status", "reason"),
+    [
+        ("", "", 1, "is empty"),
+        ("a b c\n", "", 1, "lower --min-count from 5"),
+        ("a\nb\n" * 9, "", 1, "no line has two words"),
+        ("a b\n" * 9, "--subwords 6-3", 2, "as in 3-6"),
+        ("a b\n" * 9, "--arch lstm", 2, "--arch: vectors.arch cannot be 'lstm'"),
+        ("a b\n" * 9, "--subsample nan", 2, "between 0 and 1"),
+        ("a b\n" * 9, "--noise bigram", 2, "for language models"),
+        ("a b\n" * 9, "--dim 5000", 2, "at most 2,048"),
+        ("a b\n" * 9, "--set model.dropout=0.1", 2, "a setting of `nce-lm train`"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(text, options, status, reason):
+    train(write(text), *options.split()).refused(status, reason)
+    assert not Path("run").exists()
+
+
+def test_a_language_model_refuses_the_vectors_settings():
+    run_cli("train", SAMPLE, *TINY, "--set", "vectors.window=3").refused(2, "vectors train")
