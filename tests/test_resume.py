@@ -177,11 +177,14 @@ def test_resume_refuses_another_corpus_or_vocabulary_and_says_which(corpus, word
 
 
 def test_the_corpus_may_move_and_the_cache_may_go():
-    train(out="whole").succeeded()
-    stop(4)
+    words = write(SAMPLE.read_text().replace(" ", "\n"), "words")
+    train("--vocab", words, out="whole").succeeded()
+    stop(4, "--vocab", words)
     shutil.rmtree("cache")
     shutil.move("run", "moved")
-    train(corpus=shutil.copy(SAMPLE, "elsewhere.txt"), out="moved").succeeded()
+    train(
+        "--vocab", words.rename("renamed"), corpus=shutil.copy(SAMPLE, "elsewhere.txt"), out="moved"
+    ).succeeded()
     assert same_weights("whole", "moved")
 
 
@@ -241,6 +244,7 @@ def test_a_run_that_started_from_another_resumes_without_it(sample_run):
     corpus = write("".join(SAMPLE.read_text().splitlines(keepends=True)[30:]).upper())
     assert "outside the vocabulary" in train(*options, corpus=corpus, out="whole").succeeded().err
     stop(4, *options, corpus=corpus)
+    train(*options, "--init-from", "other", corpus=corpus).refused(2, "with --init-from parent")
     shutil.rmtree("parent")
     train(*options, corpus=corpus).succeeded()
     assert same_weights("whole", "run")

@@ -10,10 +10,10 @@ from helpers import CPU, Recorder, settings, zipf
 
 from nce_lm.corpus import order
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.vectors import batched, kernel
+from nce_lm.training.vectors import kernel
 from nce_lm.training.vectors.batched import Batched
-from nce_lm.training.vectors.plan import keep_probabilities, make_plan
-from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem
+from nce_lm.training.vectors.plan import make_plan
+from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem, keep_probabilities
 from nce_lm.training.vectors.threaded import Threaded
 from nce_lm.vectors import subwords
 from nce_lm.vectors.subwords import Subwords
@@ -30,9 +30,9 @@ MODELS = [
 
 def make(engine, *choices, runtime=CPU, dim=DIM):
     *assignments, lengths = choices
-    plan = make_plan(settings("noise.power=0.5", "vectors.subsample=0", *assignments), 10**5, CPU)
-    bags = Subwords.of(WORDS, lengths).bags(WORDS, own_rows=True)
     counts = (zipf(SIZE) * 200_000).astype(np.int64)
+    plan = make_plan(settings("noise.power=0.5", "vectors.subsample=0", *assignments), counts, CPU)
+    bags = Subwords.of(WORDS, lengths).bags(WORDS, own_rows=True)
     problem = Problem.of(plan, counts, (END, UNK), bags, runtime)
     made, generator = engine(problem, dim, runtime), torch.Generator().manual_seed(0)
     for table in (made.inputs, made.contexts):
@@ -63,9 +63,9 @@ def window_of(problem, words, place):
     }
 
 
-def plain_update(problem, inputs, contexts, words, noise, rate):
+def plain_update(problem, inputs, contexts, words, noise, rate, batch=BLOCK_WORDS):
     """One pair at a time. A block reads the words' and the noise's rows as they were before it."""
-    (input_rates, context_rates), (starts, rows) = problem.rates, problem.bags
+    (input_rates, context_rates), (starts, rows) = problem.rates(batch), problem.bags
 
     def chance(hidden, word, table):
         return 1 / (1 + np.exp(-(hidden @ table[word] + problem.offsets[word])))
@@ -110,15 +110,12 @@ def test_the_kernels_update_equals_a_plain_references(choices, length):
 
 
 @pytest.mark.parametrize("choices", MODELS, ids=str)
-def test_at_a_small_rate_a_batch_follows_the_same_gradient_and_has_the_same_loss(
-    choices, monkeypatch
-):
-    monkeypatch.setattr(batched, "_MOST_PULL", np.inf)
+def test_at_a_small_rate_a_batch_follows_the_same_gradient_and_has_the_same_loss(choices):
     problem, engine = make(Batched, *choices)
     words, noise = random_text(problem, engine.size)
     words[BLOCK_WORDS - 1 : BLOCK_WORDS + 1] = words[-engine.size // 3 :] = END
     before, expected = tables_of(engine), tables_of(engine)
-    plain_update(problem, *expected, words, noise, 3e-4)
+    plain_update(problem, *expected, words, noise, 3e-4, engine.size)
     engine.learn(torch.from_numpy(words).long(), torch.from_numpy(noise).long(), 3e-4)
     for ours, theirs, old in zip(tables_of(engine), expected, before, strict=True):
         assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs - old)
@@ -183,7 +180,7 @@ def test_a_walk_takes_each_token_once_an_epoch_and_goes_on_from_its_place(tokens
     walk, places = order.Walk(tokens, seed=3), []
     while len(places) < 2 * tokens:
         other = order.Walk(tokens, seed=3)
-        other.place = walk.place
+        other.taken = walk.taken
         spans = walk.take(37)
         assert (spans == other.take(37)).all()
         places += [place for span in spans for place in range(*span)]

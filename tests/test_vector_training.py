@@ -159,3 +159,27 @@ def test_what_cannot_be_trained_is_refused(text, options, status, reason):
 
 def test_a_language_model_refuses_the_vectors_settings():
     run_cli("train", SAMPLE, *TINY, "--set", "vectors.window=3").refused(2, "vectors train")
+
+
+def test_weight_decay_shrinks_a_row_as_its_penalty_says():
+    """No text moves the row of a word that has a line to itself."""
+    corpus = write("a b\n" * 2000 + "alone\n" * 499)
+    for decay in (0, 10):
+        options = "--set", f"vectors.weight_decay={decay}", "--set", "train.row_learning_rate=0.02"
+        train(corpus, *options, out=str(decay)).succeeded()
+    row = Path("0/vocabulary.tsv").read_text().split()[::2].index("alone")
+    free, decayed = (load_file(f"{run}/best.safetensors")["words.weight"][row] for run in (0, 10))
+    assert decayed / free == pytest.approx(np.exp(-10 * 0.02 / 2 * 5), rel=0.02)
+
+
+@pytest.mark.parametrize("options", ["", "--arch cbow", "--window 1", "--subwords 3-6"])
+def test_the_defaults_do_not_collapse_on_a_small_corpus(options):
+    run_cli("vectors", "train", SAMPLE, "--dim", 20, *options.split(), "--out", "run").succeeded()
+    matrix = open_vectors(Path("run")).matrix
+    variances = np.linalg.svd(matrix, compute_uv=False) ** 2
+    assert variances[0] < 0.5 * variances.sum()
+    assert 0.3 < np.linalg.norm(matrix, axis=1).mean() < 10
+
+
+def test_a_time_limit_that_is_already_spent_gets_a_warning(topics):
+    assert "Allow more time" in train(topics, "--time", "0.0001s").succeeded().err

@@ -94,6 +94,7 @@ def test_export_never_replaces_its_inputs(vector_run):
     vectors("export", "-m", "run", "--out", "run/vocabulary.tsv").refused(2, "a run's files")
     vectors("export", "-m", "run", "--out", write("rivera"), "--words", "corpus.txt").refused(2)
     vectors("export", "-m", "run", "--format", "projector").refused(2, "--out")
+    vectors("export", "-m", "run", "--out", "v.xz").refused(2, "Use .gz")
     vectors("export", "-m", "run", "--out", "run").refused(1, "cannot write to run")
     vectors("export", "-m", "run", "--out", "/dev/full").refused(1, "No space")
     vectors("export", "-m", "run", "--out", "run/vectors.txt").succeeded()
@@ -208,7 +209,7 @@ def test_a_bad_set_gets_a_message(text, reason, vector_run):
 def test_a_sum_may_be_spelt_in_several_ways(vector_run):
     expected = nearest(vector_run(), "rivera", "-", "riverb", "+", "stonea")
     assert {word[:5] for word in expected} == {"stone"}
-    for spelling in ("rivera - riverb + stonea", "rivera-riverb+stonea"):
+    for spelling in ("rivera - riverb + stonea", "rivera-riverb+stonea", "rivera -riverb +stonea"):
         assert nearest(vector_run(), spelling) == expected
     vectors("nearest", "rivera", "+", "-m", vector_run()).refused(2, "needs a word after")
 

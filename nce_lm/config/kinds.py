@@ -62,7 +62,12 @@ WORD_VECTORS = Kind(
     validates=False,
     defaults=updated(
         Config(),
-        {"text.tokenizer": "words", "vocabulary.min_count": 5, "runtime.precision": "fp32"},
+        {
+            "text.tokenizer": "words",
+            "noise.power": 0.75,
+            "vocabulary.min_count": 5,
+            "runtime.precision": "fp32",
+        },
     ),
     keys=_keys(
         *(*_TEXT, "vectors.", "model.dim"),
@@ -71,6 +76,6 @@ WORD_VECTORS = Kind(
         *("runtime.device", "runtime.threads", "runtime.checkpoint_every"),
     ),
     shape_keys=("model.dim", "vectors.arch", "vectors.objective", "vectors.subwords"),
-    inherited_keys=("vectors.window", "vectors.subsample", "noise.samples"),
+    inherited_keys=("vectors.window", "vectors.context_weight", "noise.samples"),
 )
 KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS)}

@@ -160,6 +160,7 @@ class VectorsConfig:
     window: Annotated[int, Within(1, 1000)] = 5
     subsample: Annotated[float, Within(0, 1)] | None = None
     subwords: Annotated[str, _subwords] | None = None
+    weight_decay: Annotated[float, Within(0, 1000)] | None = None
     context_weight: Annotated[float, Within(0, 10)] | None = None
     draws: Annotated[int, Within(1, 4096)] | None = None
     step_tokens: Annotated[int, Within(1, 2**28)] | None = None

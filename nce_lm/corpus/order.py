@@ -1,35 +1,10 @@
 """The order in which training takes a corpus: a pure function, so that it can start anywhere."""
 
-from functools import lru_cache, partial
-
 import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank
-
-
-class Walk:
-    """Takes the blocks' tokens in that order, any number at a time."""
-
-    def __init__(self, tokens: int, seed: int) -> None:
-        self.place = 0, 0  # a round, and how many of its tokens have been taken
-        self._round = lru_cache(1)(partial(blocks_of_round, tokens, seed))
-
-    def take(self, tokens: int) -> NDArray[np.int64]:
-        """As starts and ends."""
-        parts = []
-        while tokens:
-            number, taken = self.place
-            spans = self._round(number)
-            lengths = spans[:, 1] - spans[:, 0]
-            before, total = (lengths.cumsum() - lengths)[:, None], int(lengths.sum())
-            stop = min(taken + tokens, total)
-            spans = spans[:, :1] + (np.array([taken, stop]) - before).clip(0, lengths[:, None])
-            parts.append(spans[spans[:, 0] < spans[:, 1]])
-            tokens -= stop - taken
-            self.place = (number, stop) if stop < total else (number + 1, 0)
-        return np.concatenate(parts)
 
 
 def blocks_of_round(
@@ -52,3 +27,27 @@ def blocks_of_round(
     # The odd blocks go to each rank in turn.
     starts = starts[(rank + number) % ranks :: ranks]
     return np.stack([starts, starts + BLOCK_TOKENS], 1).clip(0, tokens)
+
+
+class Walk:
+    """Takes the tokens of those blocks in their order, any number at a time."""
+
+    def __init__(self, tokens: int, seed: int) -> None:
+        self.tokens, self.taken = tokens, 0  # `taken` may be set forward
+        self._seed = seed
+        self._number, self._start = 0, 0  # of the current round, and the tokens before it
+        self._spans = blocks_of_round(tokens, seed, 0)
+
+    def take(self, count: int) -> NDArray[np.int64]:
+        """As starts and ends."""
+        parts, stop = [], self.taken + count
+        while True:
+            lengths = np.diff(self._spans)
+            ends = self._start + lengths.cumsum(0)
+            wanted = (np.array([self.taken, stop]) - (ends - lengths)).clip(0, lengths)
+            parts.append((self._spans[:, :1] + wanted)[wanted[:, 0] < wanted[:, 1]])
+            if (end := self._start + int(lengths.sum())) >= stop:
+                self.taken = stop
+                return np.concatenate(parts)
+            self._number, self._start = self._number + 1, end
+            self._spans = blocks_of_round(self.tokens, self._seed, self._number)

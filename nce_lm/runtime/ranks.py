@@ -101,7 +101,7 @@ class Ranks:
         except RuntimeError as error:
             raise NceLmError(
                 f"another rank has stopped, and its output says why ({_first_line(error)}). "
-                "Any checkpoint is whole: continue with --resume."
+                "Any checkpoint that was saved is whole."
             ) from None
 
 

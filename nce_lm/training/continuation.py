@@ -7,6 +7,7 @@ from nce_lm.config.schema import Config
 from nce_lm.config.settings import updated, value_of
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.tokenizers import BUILT_IN
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.runs.folder import RESUMABLE_SINCE, RunFolder
 from nce_lm.runs.setup import Setup
@@ -14,8 +15,14 @@ from nce_lm.training.job import Job
 
 
 def resumed_config(stored: Config, job: Job, kind: Kind, run: RunFolder) -> Config:
-    """The stored settings. Only where it runs, and how the files are decoded, may change."""
-    fixed = [key for key in kind.keys if not key.startswith(("input.", "runtime."))]
+    """The stored settings. Only where it runs may change, and the files' names and encoding:
+    what is in them is checked later.
+    """
+    movable = ["input.", "runtime."]
+    for key in ("vocabulary.file", "text.tokenizer"):
+        if all(_names_file(key, x) for x in (value_of(stored, key), job.choices.get(key))):
+            movable.append(key)
+    fixed = [key for key in kind.keys if not key.startswith(tuple(movable))]
     if changes := _changes(stored, job.choices, fixed):
         raise ConfigError(_cannot_resume(run, changes))
     runtime = {key: value_of(kind.defaults, key) for key in _section(kind, "runtime.")}
@@ -41,8 +48,9 @@ def inherited_config(stored: Config, job: Job, kind: Kind) -> Config:
 def refuse_unresumable(run: RunFolder, job: Job) -> None:
     manifest = run.read_manifest()
     further = f"To train its model further, give --init-from {run.path} and a new --out."
-    if job.init_from and not manifest.get("init_from"):
-        raise ConfigError(_cannot_resume(run, "it was started without --init-from"))
+    if job.init_from and str(job.init_from) != (parent := manifest.get("init_from")):
+        start = f"with --init-from {parent}" if parent else "without --init-from"
+        raise ConfigError(_cannot_resume(run, f"it was started {start}"))
     if run.report.exists():
         return
     if manifest["format_version"] < RESUMABLE_SINCE:
@@ -78,6 +86,10 @@ def refuse_changed_text(
     else:
         change = "the corpus has changed, in its words, their order or its files' order"
     raise NceLmError(_cannot_resume(run, change))
+
+
+def _names_file(key: str, value: object) -> bool:
+    return bool(value) and (key == "vocabulary.file" or value not in BUILT_IN)
 
 
 def _section(kind: Kind, *prefixes: str) -> list[str]:

@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from nce_lm.config.schema import Config
+from nce_lm import units
+from nce_lm.config.schema import Config, seconds_in
 from nce_lm.errors import Interrupted
 from nce_lm.progress import Update
 from nce_lm.runs.folder import FORMAT_VERSION
@@ -29,6 +30,11 @@ def fit(attempt: Attempt, learner: Learner, plan: Config, validations: int = 1) 
     if attempt.is_resumed:
         monitor.resume()
         log.info(f"Resuming at step {monitor.steps:,}, with {monitor.spent:.0%} done")
+    elif plan.train.time and monitor.seconds > 0.9 * seconds_in(plan.train.time):
+        log.warning(
+            f"starting up and reading the corpus took {units.duration(monitor.seconds)} of --time "
+            f"{plan.train.time}, so the model will be nearly untrained. Allow more time."
+        )
     budget = Budget(plan, corpus_tokens / learner.step_tokens, monitor.started, monitor.spent)
     with attempt.progress.task("Training", 1, monitor.spent) as update:
         signal = _loop(learner, budget, monitor, validations, update)

@@ -24,8 +24,12 @@ def parse_queries(arguments: Sequence[str], vectors: WordVectors) -> list[Query]
     for token in " ".join(arguments).split():
         if vectors.find(token) is None:
             token = unicodedata.normalize("NFC", token)
-        is_sum = re.fullmatch(r"[^-+]+([-+][^-+]+)+", token) and "+" in token
-        tokens += re.split("([-+])", token) if is_sum and vectors.find(token) is None else [token]
+        # A hyphen alone is more likely part of a word.
+        is_sum = "+" in token.rstrip("+") or (tokens and token.startswith("-"))
+        if is_sum and vectors.find(token) is None:
+            tokens += filter(None, re.split("([-+])", token))
+        else:
+            tokens.append(token)
     queries: list[Query] = []
     rest = iter(tokens)
     for token in rest:

@@ -47,7 +47,8 @@ def _analogies(lines: dict[int, str], path: str) -> Analogies:
         else:
             raise NceLmError(
                 f"{path}, line {number} is {line!r:.60}. A set has four words on each line, under "
-                "lines such as ': capitals'; or two words and a score, and no other columns."
+                "lines such as ': capitals'; or two words and a score, and no other columns "
+                "(for SimLex-999.txt: cut -f1,2,4)."
             )
     return result
 

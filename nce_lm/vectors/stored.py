@@ -18,7 +18,7 @@ from nce_lm.vectors.word_vectors import Matrix, WordVectors
 
 def open_vectors(path: Path | None) -> WordVectors:
     """By default, those of the latest run."""
-    if path and path.exists() and not path.is_dir():
+    if path and not path.is_dir():
         return read_vectors(path)
     run = find_run(path, None)
     setup = read_setup(run)

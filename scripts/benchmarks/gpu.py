@@ -16,7 +16,7 @@ from nce_lm.training.language.plan import make_plan
 
 _SIZES = 50_000, 250_000, 1_000_000
 _TOKENS = 10**9
-_WARM_UP_STEPS = 3
+_STEPS = 10  # between two waits for the device
 
 
 def run(bench: Bench) -> None:
@@ -52,8 +52,6 @@ def _measure_peer(
 def _measure(bench: Bench, step: Callable[[], object], batch: int) -> tuple[float, str]:
     gc.collect()  # the model before this one
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(_WARM_UP_STEPS):
-        step()
-    speed = batch / bench.seconds_per_call(step)
+    speed = _STEPS * batch / bench.seconds_per_call(lambda: [step() for _ in range(_STEPS)])
     memory = units.size(torch.cuda.max_memory_allocated())
     return speed, f"{speed:,.0f} tokens/s at a batch of {batch:,}, peak {memory}"

@@ -75,6 +75,10 @@ def _refuse_unfit(out: Path | None, layout: str, inputs: list[Path | None]) -> N
         raise ConfigError("--format projector makes two files. Name a folder with --out.")
     if not out and layout == "binary" and sys.stdout and sys.stdout.isatty():
         raise ConfigError("--format binary is not for a terminal. Name a file with --out.")
+    if out and out.suffix in (".bz2", ".xz", ".zst", ".zip"):
+        raise ConfigError(
+            f"cannot write {out.suffix}. Use .gz, or pipe the output to a compressor."
+        )
     if out and out.is_file():
         from nce_lm.runs.folder import RunFolder
 

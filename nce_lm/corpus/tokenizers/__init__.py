@@ -12,7 +12,14 @@ from nce_lm.corpus.tokenizers.plain import Characters, Whitespace, Words
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.progress import Progress
 
-__all__ = ["Tokenizer", "find_definition", "learn_definition", "make_tokenizer", "needs_definition"]
+__all__ = [
+    "BUILT_IN",
+    "Tokenizer",
+    "find_definition",
+    "learn_definition",
+    "make_tokenizer",
+    "needs_definition",
+]
 
 _PLAIN: dict[str, type[Whitespace | Words | Characters]] = {
     "whitespace": Whitespace,
@@ -20,6 +27,7 @@ _PLAIN: dict[str, type[Whitespace | Words | Characters]] = {
     "char": Characters,
 }
 _BPE = "bpe"
+BUILT_IN = *_PLAIN, _BPE
 # The trainer's memory grows with its text, so it gets a sample.
 _BPE_SAMPLE_BYTES = 16 << 20
 
@@ -40,7 +48,7 @@ def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | N
     name = config.tokenizer
     if name == _BPE and (vocabulary.max_size or subword.MIN_BPE_SIZE) < subword.MIN_BPE_SIZE:
         raise ConfigError(f"--tokenizer bpe needs a --max-vocab of {subword.MIN_BPE_SIZE} or more.")
-    if name in _PLAIN or name == _BPE:
+    if name in BUILT_IN:
         return None
     if name.startswith("hf:"):
         definition = subword.download_definition(name.removeprefix("hf:"))
@@ -49,7 +57,7 @@ def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | N
     elif path.exists() or path.suffix:
         definition = subword.read_definition(path)
     else:
-        choices = [*_PLAIN, _BPE, "hf:NAME", "tokenizer.json"]
+        choices = [*BUILT_IN, "hf:NAME", "tokenizer.json"]
         raise ConfigError(f"--tokenizer {name}: no such kind or file. {suggest(name, choices)}")
     make_tokenizer(config, definition)
     return definition

@@ -1,6 +1,5 @@
 """Fits the settings that the user left open to the corpus, the device and the budget."""
 
-import logging
 import math
 from dataclasses import dataclass
 
@@ -19,8 +18,6 @@ _WINDOW = 32
 _FURTHER_RATE = 0.3
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,11 +62,6 @@ def make_plan(
     epochs = most
     if config.train.time:
         left = seconds_in(config.train.time) - elapsed
-        if left <= 0:
-            log.warning(
-                f"starting up and reading the corpus used all of --time {config.train.time}, so "
-                "the model will be nearly untrained. Allow more time."
-            )
         while seconds(epochs) > left and epochs * tokens > 1000:
             epochs *= 0.95
     plan = updated(fitted(epochs), {"train.epochs": most})

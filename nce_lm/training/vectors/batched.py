@@ -14,9 +14,6 @@ from nce_lm.training.vectors.threaded import Piece
 
 _MOST_WORDS = 1 << 15
 _EPOCH_BATCHES = 1000  # at least, unless that leaves a batch under a block
-# A row's changes in a batch are all made from where it stood, so a frequent one would overshoot.
-# Its rate factor times its expected count in a batch is kept under this.
-_MOST_PULL = 8.0
 
 
 class Batched:
@@ -32,11 +29,7 @@ class Batched:
         self._bag_sizes = np.diff(problem.bags.starts)
         # Room for the rows of a batch's bags. One that has more is cut short.
         self._entries = max(round(self.size * counts[0].sum() / words), int(self._bag_sizes.max()))
-        limits = (_MOST_PULL * words / self.size / np.maximum(x, 1) for x in counts)
-        self._input_rates, self._context_rates = (
-            runtime.tensor(np.minimum(rates, limit).astype(np.float32)[:, None])
-            for rates, limit in zip(problem.rates, limits, strict=True)
-        )
+        self.rates = [runtime.tensor(x[:, None]) for x in problem.rates(self.size)]
         self._starts, self._rows = (runtime.tensor(x).long() for x in problem.bags)
         self._offsets = runtime.tensor(problem.offsets)
         distances = torch.arange(-problem.window, problem.window + 1, device=device).abs()
@@ -54,6 +47,7 @@ class Batched:
 
     def learn(self, words: Tensor, noise: Tensor, rate: float) -> Tensor:
         """Returns the loss and the number of pairs."""
+        input_rates, context_rates = self.rates
         owners, rows, is_real, sizes = self._bags(words)
         vectors = self.inputs.new_zeros(len(words), self.inputs.shape[1])
         vectors.index_add_(0, owners, self.inputs[rows] * is_real).div_(sizes)
@@ -61,11 +55,9 @@ class Batched:
         contexts = self.contexts[targets].requires_grad_()
         loss, pairs = self._loss(words, noise, vectors.requires_grad_(), contexts)
         of_vectors, of_contexts = torch.autograd.grad(loss, [vectors, contexts])
-        changes = of_vectors[owners].mul_(self._input_rates[rows] * is_real)
+        changes = of_vectors[owners].mul_(input_rates[rows] * is_real)
         self.inputs.index_add_(0, rows, changes, alpha=-rate)
-        self.contexts.index_add_(
-            0, targets, of_contexts * self._context_rates[targets], alpha=-rate
-        )
+        self.contexts.index_add_(0, targets, of_contexts * context_rates[targets], alpha=-rate)
         return torch.stack([loss.detach(), pairs])
 
     def _loss(

@@ -45,8 +45,12 @@ class Scratch(NamedTuple):
 
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": True, "error_model": "numpy"}
-# For what only compiled code calls: wrappers for Python would double the time to compile.
-_inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def _inner(function: Callable[..., Any]) -> Any:
+    """For what only compiled code calls: wrappers for Python would slow the compilation."""
+    return numba.njit(**_OPTIONS, **_UNWRAPPED)(function)
 
 
 def _compiled(function: Callable[..., Any]) -> Any:

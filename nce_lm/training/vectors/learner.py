@@ -20,6 +20,7 @@ from nce_lm.training.vectors.threaded import Threaded
 from nce_lm.vectors.subwords import Subwords
 
 _INITIAL_NORM = 0.6  # word2vec's tenth of this only delays learning
+_DECAYS_IN_EPOCH = 8  # each is a pass over the tables
 
 
 class VectorLearner(Learner):
@@ -38,6 +39,7 @@ class VectorLearner(Learner):
         bound = _INITIAL_NORM * (3 / dim) ** 0.5
         self.engine.inputs.uniform_(-bound, bound, generator=runtime.generator(plan.train.seed))
         self._rate, self._seed = plan.train.row_learning_rate, plan.train.seed
+        self._weight_decay = plan.vectors.weight_decay or 0.0
         self._walk = Walk(len(corpus.text.ids), plan.train.seed)
         keep = (problem.keep * 2**31).astype(np.uint32)
         ids = np.asarray(corpus.text.ids)
@@ -49,7 +51,8 @@ class VectorLearner(Learner):
 
     def learn(self, spent: float) -> Tensor:
         # The place in the text is the whole random state.
-        random = np.random.default_rng([self._seed, *self._walk.place])
+        random = np.random.default_rng([self._seed, self._walk.taken])
+        rate, decays = self._rate * (1 - spent), self._decays_so_far()
         count = max(min(self.engine.pieces, self.step_tokens // BLOCK_TOKENS), 1)
         sizes = np.diff(np.linspace(0, self.step_tokens, count + 1).round()).astype(int)
         seeds = random.integers(2**63, size=(count, 2)).tolist()
@@ -57,14 +60,18 @@ class VectorLearner(Learner):
             (partial(self._subsample, self._walk.take(size), seed=first), second)
             for size, (first, second) in zip(sizes.tolist(), seeds, strict=True)
         ]
-        return self.engine(pieces, self._rate * (1 - spent))
+        if due := self._weight_decay * (self._decays_so_far() - decays) / _DECAYS_IN_EPOCH:
+            tables = self.engine.inputs, self.engine.contexts
+            for table, factors in zip(tables, self.engine.rates, strict=True):
+                table.mul_((-due * rate * factors).exp_())
+        return self.engine(pieces, rate)
 
     def weights(self) -> Arrays:
         tables = {name: table.cpu().numpy() for name, table in self._tables().items()}
         return tables | {"ngrams.keys": self.subwords.keys}
 
     def state(self) -> Arrays:
-        return {"position": np.array(self._walk.place)}
+        return {"position": np.array(self._walk.taken)}
 
     def load_weights(self, weights: Arrays) -> None:
         for name, table in self._tables().items():
@@ -73,8 +80,10 @@ class VectorLearner(Learner):
             table.copy_(torch.from_numpy(weights[name]))
 
     def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        number, offset = state["position"].tolist()
-        self._walk.place = number, offset
+        self._walk.taken = int(state["position"])
+
+    def _decays_so_far(self) -> int:
+        return self._walk.taken * _DECAYS_IN_EPOCH // self._walk.tokens
 
     def _tables(self) -> dict[str, Tensor]:
         words, ngrams = self.engine.inputs.tensor_split([len(self.engine.contexts)])

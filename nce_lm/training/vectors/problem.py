@@ -10,10 +10,16 @@ from nce_lm.corpus.vocabulary import unigram_of
 from nce_lm.noise import NOISES, Statistics
 from nce_lm.noise.base import ContextFree
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.vectors.plan import keep_probabilities, rate_factors
 from nce_lm.vectors.subwords import Bags
 
 BLOCK_WORDS = 32  # that share their noise
+
+# A row that is seen this often in an epoch learns at the rate itself.
+_PIVOT_COUNT = 500
+_RATE_POWER, _MOST_RATE = 0.4, 3.0
+# A row's changes in a batch are all made from where it stood, so a frequent one would overshoot.
+# Its factor times its expected count in a batch is kept under this.
+_MOST_PULL = 4.0
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,21 @@ class Problem:
             kept,
         )
 
-    @property
-    def rates(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Factors on the rate, for the input rows and for the context rows."""
-        return rate_factors(self.input_counts), rate_factors(self.context_counts)
+    def rates(self, batch_words: int) -> list[NDArray[np.float32]]:
+        """Factors on the rate, for the input rows and for the context rows.
+
+        A rare row has few steps to get there, and a frequent one has many to average over.
+        """
+        batches, factors = self.context_counts.sum() / batch_words, []
+        for counts in (self.input_counts + 1, self.context_counts + 1):
+            most = np.minimum(_MOST_RATE, _MOST_PULL * batches / counts)
+            factors.append(np.minimum((_PIVOT_COUNT / counts) ** _RATE_POWER, most))
+        return [factor.astype(np.float32) for factor in factors]
+
+
+def keep_probabilities(counts: NDArray[np.int64], threshold: float) -> NDArray[np.float64]:
+    """word2vec's subsampling. A threshold of 0 keeps every word."""
+    if not threshold:
+        return np.ones(len(counts))
+    ratios: NDArray[np.float64] = threshold * counts.sum() / np.maximum(counts, 1)
+    return (np.sqrt(ratios) + ratios).clip(max=1)

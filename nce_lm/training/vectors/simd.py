@@ -43,7 +43,7 @@ class _Row(types.Type):
 
     def __init__(self, table: Any) -> None:
         self.lines = ir.ArrayType(_LINE, table.dtype.size // _LINE_BYTES)
-        super().__init__(f"Row({self.lines.count})")  # type: ignore[no-untyped-call]
+        super().__init__(f"Row({self.lines.count})")
 
 
 @register_model(_Row)

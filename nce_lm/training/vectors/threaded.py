@@ -20,7 +20,9 @@ Piece = tuple[Callable[[], NDArray[np.int32]], int]
 
 class Threaded:
     def __init__(self, problem: Problem, dim: int, runtime: Runtime) -> None:
-        tables = [padded_zeros(len(rates), dim) for rates in problem.rates]
+        rates = problem.rates(BLOCK_WORDS)
+        tables = [padded_zeros(len(factors), dim) for factors in rates]
+        self.rates = [torch.from_numpy(factors[:, None]) for factors in rates]
         self.inputs, self.contexts = (torch.from_numpy(table[:, :dim]) for table in tables)
         self.pieces = 8 * runtime.threads  # small ones, so that no core waits long for another
         self._problem, self._dim, self._runtime = problem, dim, runtime
@@ -31,7 +33,8 @@ class Threaded:
             problem.bags.starts,
             problem.bags.rows,
             problem.offsets,
-            *problem.rates,
+            rates[0],
+            rates[1],
             problem.end_id,
             problem.is_cbow,
             problem.window,
@@ -40,7 +43,9 @@ class Threaded:
         torch.set_num_threads(1)  # its own pool would fight these threads for the cores
 
     def __call__(self, pieces: Sequence[Piece], rate: float) -> Tensor:
-        totals = self._pool.map(partial(self._learn_piece, rate), pieces)
+        # The piece that compiles the kernel comes alone, and Ctrl-C reaches only this thread.
+        work = partial(self._learn_piece, rate)
+        totals = self._pool.map(work, pieces) if len(pieces) > 1 else map(work, pieces)
         loss, pairs = map(sum, zip(*totals, strict=True))
         return torch.tensor(loss / max(pairs, 1))
 
