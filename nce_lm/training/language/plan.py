@@ -15,7 +15,6 @@ from nce_lm.training.language.costs import Speed, refuse_if_too_large
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
 _WINDOW = 32
-_FURTHER_RATE = 0.3
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
 
@@ -59,6 +58,7 @@ def make_plan(
     most = config.train.epochs
     if most is None:
         most = _USEFUL_EPOCHS if config.train.time else _default_epochs(tokens)
+        most = max(most // 8, 1) if is_further else most
     epochs = most
     if config.train.time:
         left = seconds_in(config.train.time) - elapsed
@@ -99,6 +99,8 @@ def _fitted(
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = max(crowding * math.log(passes) - 0.5, 0)
+    gentleness = 0.3 if is_further else 1
+    overfitting *= gentleness
     settle("model.dropout", min(0.065 * overfitting, 0.5))
     settle("train.activation_penalty", min(0.08 * overfitting, 0.5))
     shared = settle("noise.shared", config.noise.name != "bigram")
@@ -118,12 +120,12 @@ def _fitted(
         )
     steps = max(trained / (window * sequences), 1)
 
-    calm = min(1, (2000 / steps) ** 0.25)
+    calm = gentleness * min(1, (2000 / steps) ** 0.25)
     if is_further:
-        calm *= _FURTHER_RATE
         settle("train.weight_decay", 0.0)
         settle("train.row_weight_decay", 0.0)
-    rate = settle("train.learning_rate", 9e-3 * network.learning_rate * calm * (128 / dim) ** 0.5)
+    peak = 4.5e-3 if is_further else 9e-3
+    rate = settle("train.learning_rate", peak * network.learning_rate * calm * (128 / dim) ** 0.5)
     row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
     # Weight decay is set by the number of steps that it takes to forget an update.
     memory = max(0.9 * steps / passes**0.5, 100)
