@@ -180,7 +180,7 @@ def test_eval_gives_gensims_figures(foreign, monkeypatch):
     assert f"accuracy {accuracy:6.1%}" in vectors("eval", "analogies", "-m", "v").out
 
 
-@pytest.mark.parametrize("separator", ["\t", ",", " ", ", "])
+@pytest.mark.parametrize("separator", ["\t", ",", " ", ", ", ";"])
 @pytest.mark.parametrize(
     "header", ["", "# a comment\n", "Word 1,Word 2,Human (mean)\n", "a b c d\n"]
 )
@@ -200,7 +200,12 @@ def test_a_set_that_is_not_covered_has_no_figure(text, figure):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [("# no\n", "empty"), ("a b 1\na b\n", "line 2"), (": s\na b c d\na b c\n", "line 3")],
+    [
+        ("# no\n", "empty"),
+        ("a b 1\na b\n", "line 2"),
+        ("a b 1.5 checked\n", "no other columns"),
+        (": s\na b c d\na b c\n", "line 3"),
+    ],
 )
 def test_a_bad_set_gets_a_message(text, reason, vector_run):
     vectors("eval", write(text), "-m", vector_run()).refused(1, reason)
@@ -220,6 +225,12 @@ def test_an_unknown_word_gets_close_spellings_and_the_others_their_answers(vecto
     assert outcome.out.count("\tstone") == 3
     assert "Did you mean 'rivera'" in outcome.err
     assert "Did you mean 'clouda'" in outcome.err
+
+
+def test_a_frequent_word_is_suggested_before_a_rare_one_that_is_a_little_closer():
+    words = ["king", *(f"w{rank}" for rank in range(999)), "kim"]
+    model = write("".join(f"{word} 1 0\n" for word in words), "v")
+    vectors("nearest", "kimg", "-m", model).refused(1, "Did you mean 'king' or 'kim'?")
 
 
 def test_words_stay_text():

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -68,7 +69,13 @@ def nearest(vectors: WordVectors, query: Query, count: int) -> list[tuple[str, f
 
 def _suggestion(word: str, vectors: WordVectors) -> str:
     close = [other for other in vectors.words if other.lower() == word.lower()]
-    close += difflib.get_close_matches(word, vectors.words, 3, 0.7)
+    rank = {other: row for row, other in enumerate(vectors.words, 1)}
+
+    def unlikeliness(other: str) -> float:
+        """A slip is more often of a frequent word."""
+        return 0.04 * math.log(rank[other]) - difflib.SequenceMatcher(None, word, other).ratio()
+
+    close += sorted(difflib.get_close_matches(word, vectors.words, 50, 0.7), key=unlikeliness)
     if close:
         return f"Did you mean {' or '.join(map(repr, list(dict.fromkeys(close))[:3]))}?"
     return "Vectors trained with --subwords 3-6, or a lower --min-count, know more words."

@@ -1,12 +1,16 @@
 """Reads sets of analogies and of similarities, and tells them apart by their lines."""
 
 import csv
+import logging
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nce_lm.corpus.word_list import read_lines
 from nce_lm.errors import NceLmError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ def read_set(path: str) -> Analogies | Similarities:
     lines = {
         number: line.strip()
         for number, line in enumerate(read_lines(path, "an evaluation set"), 1)
-        if line.strip() and not line.lstrip().startswith("#")
+        if line.strip().strip(",;") and not line.lstrip().startswith("#")
     }
     if not lines:
         raise NceLmError(f"{path} is empty. It needs analogies, or pairs of words with scores.")
@@ -41,7 +45,7 @@ def _analogies(lines: dict[int, str], path: str) -> Analogies:
     for number, line in lines.items():
         if line.startswith(":") and len(line.split()) != 4:
             section = line[1:].strip()
-        elif len(words := line.split()) == 4:
+        elif len(words := line.split()) == 4 and not re.search(r"\s\d+\.\d+(\s|$)", line):
             result.questions.append(tuple(words))
             result.sections.append(section)
         else:
@@ -59,7 +63,9 @@ def _similarities(lines: dict[int, str], path: str) -> Similarities:
         if pair := _pair(line):
             result.pairs.append(pair[:2])
             result.scores.append(pair[2])
-        elif index:  # the first may be a header
+        elif not index:
+            log.info(f"Taking line {number} of {path} for a header: {line!r:.60}")
+        else:
             raise NceLmError(
                 f"{path}, line {number} is {line!r:.60}. It should be two words and a score, "
                 "separated by tabs, commas or spaces."
@@ -68,8 +74,9 @@ def _similarities(lines: dict[int, str], path: str) -> Similarities:
 
 
 def _pair(line: str) -> tuple[str, str, float] | None:
-    # Only commas have quotes around them: elsewhere, a quotation mark may be a word.
-    for rows in ([line.split("\t")], csv.reader([line]), [line.split()]):
+    # Only a spreadsheet's columns are quoted: elsewhere, a quotation mark may be a word.
+    sheets = (csv.reader([line.rstrip(mark)], delimiter=mark) for mark in ",;")
+    for rows in ([line.split("\t")], *sheets, [line.split()]):
         with suppress(ValueError, csv.Error):
             first, second, score = map(str.strip, next(iter(rows)))
             if math.isfinite(float(score)):

@@ -27,7 +27,6 @@ def command(
 
         contents = [read_set(path) for path in sets]
         vectors = open_vectors(model)
-        width = max(len(printable(path)) for path in sets)
         for path, items in zip(sets, contents, strict=True):
             result = evaluate(vectors, items)
             if result["coverage"] < _LOW_COVERAGE:
@@ -35,12 +34,10 @@ def command(
                     f"the vectors cover only {result['coverage']:.0%} of {path}, so its figure "
                     "says little. Is it in their language? More text would cover more."
                 )
-            print_result(
-                {"set": path} | result, json, f"{printable(path):<{width}}  {_row(result)}"
-            )
+            print_result({"set": path} | result, json, f"{_row(result)}  {printable(path)}")
 
 
 def _row(result: dict[str, Any]) -> str:
     name, style = ("accuracy", "6.1%") if "accuracy" in result else ("spearman", "6.3f")
     figure = f"{'none':>6}" if result[name] is None else f"{result[name]:{style}}"
-    return f"{name} {figure}  on {result['coverage']:4.0%} of {result['items']:,}"
+    return f"{name} {figure}  on {result['coverage']:4.0%} of {result['items']:<6,}"

@@ -17,6 +17,8 @@ from nce_lm.training.vectors.simd import as_rows, padded_zeros
 # Makes a piece of text when it is called, and has a seed for that piece's noise.
 Piece = tuple[Callable[[], NDArray[np.int32]], int]
 
+_NOISE_USES = 4  # by blocks that lie far apart: drawing for each would take a tenth of the time
+
 
 class Threaded:
     def __init__(self, problem: Problem, dim: int, runtime: Runtime) -> None:
@@ -61,6 +63,7 @@ class Threaded:
     def _learn_piece(self, rate: float, piece: Piece) -> tuple[float, float]:
         text, seed = piece
         words = text()
-        shape = -(-len(words) // BLOCK_WORDS), self._problem.draws
+        blocks, draws = -(-len(words) // BLOCK_WORDS), self._problem.draws
+        shape = min(blocks, max(blocks // _NOISE_USES, 64)), draws
         noise = self._problem.noise.draw(shape, self._runtime.generator(seed))
-        return self.learn(words, noise.int().numpy(), rate)
+        return self.learn(words, np.resize(noise.int().numpy(), (blocks, draws)), rate)
