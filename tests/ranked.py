@@ -11,8 +11,9 @@ from torch import distributed
 
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.corpus.batches import Tokens
-from nce_lm.runtime.device import ONE_RANK, running
+from nce_lm.runtime.device import ONE_RANK
 from nce_lm.runtime.place import find_place
+from nce_lm.runtime.start import running
 
 
 def check_identical_weights(runtime):

@@ -21,7 +21,7 @@ from helpers import (
 import nce_lm
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.noise import Draws
-from nce_lm.runtime.device import set_up
+from nce_lm.runtime.start import set_up
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

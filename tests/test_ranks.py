@@ -22,7 +22,7 @@ from helpers import (
 
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import NceLmError
-from nce_lm.runtime import device, hardware
+from nce_lm.runtime import hardware, start
 from nce_lm.runtime.place import Place
 from nce_lm.runtime.ranks import Ranks
 
@@ -119,18 +119,18 @@ def test_the_leaders_failure_ends_the_others_without_torchruns_help():
 def test_the_cores_and_the_memory_are_divided_among_the_local_ranks(monkeypatch):
     monkeypatch.setattr(hardware, "allowed_cores", lambda: 13)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    runtime = device.set_up(RuntimeConfig("cpu"), training=True, ranks=Ranks(Place(5, 8, 1, 4)))
+    runtime = start.set_up(RuntimeConfig("cpu"), training=True, ranks=Ranks(Place(5, 8, 1, 4)))
     assert (runtime.threads, runtime.memory()) == (3, hardware.allowed_memory() // 4)
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert str(device._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
+    assert str(start._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
     with pytest.raises(NceLmError, match="every rank on one GPU"):
-        device._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))
+        start._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))
     with pytest.raises(NceLmError, match="--nproc-per-node"):
-        device._choose_device("cuda", Ranks(Place(2, 3, 2, 3)))
+        start._choose_device("cuda", Ranks(Place(2, 3, 2, 3)))
 
 
 def test_a_nonsensical_environment_is_refused(monkeypatch):

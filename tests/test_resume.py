@@ -264,6 +264,6 @@ def test_init_from_refuses_what_it_cannot_do(options, status, reason, trained):
     run_cli("train", SAMPLE, "--init-from", "parent", *options).refused(status, reason)
 
 
-@pytest.mark.parametrize("run", sorted((ROOT / "tests" / "stored").glob("v[12]-*")))
+@pytest.mark.parametrize("run", sorted((ROOT / "tests" / "stored").glob("v[0-9]*")))
 def test_any_released_run_can_be_trained_further(run):
     run_cli("train", SAMPLE, "--init-from", run, *TINY[2:]).succeeded()

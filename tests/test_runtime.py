@@ -10,7 +10,7 @@ from helpers import SAMPLE, run_cli, write
 
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import NceLmError
-from nce_lm.runtime import device, hardware
+from nce_lm.runtime import contention, device, hardware, start
 from nce_lm.runtime.workers import parallel_map
 
 V1 = "3:cpu,cpuacct:/job\n2:memory:/job"
@@ -52,8 +52,8 @@ def test_a_missing_device_is_an_error(trained):
 
 def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(device, "_has_nvidia_gpu", lambda: True)
-    assert device.set_up(RuntimeConfig(), training=True).is_cpu
+    monkeypatch.setattr(start, "_has_nvidia_gpu", lambda: True)
+    assert start.set_up(RuntimeConfig(), training=True).is_cpu
     assert "this machine has a GPU, but torch" in caplog.text
 
 
@@ -62,8 +62,8 @@ def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     [(True, True, "bf16"), (False, True, "fp32"), (True, False, "fp32")],
 )
 def test_auto_takes_bf16_only_for_training_where_it_is_fast(fast, training, precision, monkeypatch):
-    monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: fast)
-    assert device.set_up(RuntimeConfig("cpu"), training=training).precision == precision
+    monkeypatch.setattr(start, "_is_fast_at_bf16", lambda _: fast)
+    assert start.set_up(RuntimeConfig("cpu"), training=training).precision == precision
 
 
 @pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.4, 1)])
@@ -71,7 +71,7 @@ def test_busy_cores_get_one_warning(waiting, warnings, monkeypatch, caplog):
     now = 0
     monkeypatch.setattr(time, "monotonic", lambda: now)
     monkeypatch.setattr(hardware, "seconds_kept_waiting", lambda: waiting * now)
-    alarm = device.ContentionAlarm(device.Runtime(torch.device("cpu"), threads=2))
+    alarm = contention.ContentionAlarm(device.Runtime(torch.device("cpu"), threads=2))
     while now < 60:
         now += 1
         alarm.check()

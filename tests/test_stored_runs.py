@@ -1,17 +1,24 @@
 """Run folders from every released format still open, and give the figures that they gave."""
 
 import json
+import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, SAMPLE, TINY, run_cli
 
 import nce_lm
+from nce_lm.vectors.stored import open_vectors
 
-pytestmark = pytest.mark.parametrize(
-    "run", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name
-)
+STORED = ROOT / "tests" / "stored"
 
 
+def each(pattern):
+    return pytest.mark.parametrize("run", sorted(STORED.glob(pattern)), ids=lambda path: path.name)
+
+
+@each("v[0-9]*")
 def test_a_stored_run_gives_its_reported_figures(run):
     report = json.loads((run / "report.json").read_text())
     evaluation = run_cli("eval", "-m", run, "--json").json()
@@ -21,6 +28,7 @@ def test_a_stored_run_gives_its_reported_figures(run):
     assert "the default" in run_cli("info", "-m", run).succeeded().out
 
 
+@each("v[0-9]*")
 def test_a_stored_run_scores_and_generates(run):
     model = nce_lm.load(run)
     score = model.score((run / "valid.txt").read_text())
@@ -28,7 +36,26 @@ def test_a_stored_run_scores_and_generates(run):
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
 
+@each("v[0-9]*")
 def test_a_stored_configuration_still_trains(run):
     stored = json.loads((run / "report.json").read_text())["config"]
     report = run_cli("train", SAMPLE, "--config", run / "config.yaml", *TINY, "--json").json()
     assert stored["noise"].items() <= report["config"]["noise"].items()
+
+
+@each("vectors-*")
+def test_stored_vectors_are_the_ones_that_were_exported(run):
+    """The last of the words was never seen, so its vector rests on the n-grams' hashes."""
+    run_cli("vectors", "export", "-m", run, "--words", run / "words.txt", "--out", "v").succeeded()
+    ours, expected = open_vectors(Path("v")), open_vectors(run / "expected.txt")
+    assert ours.words == expected.words
+    np.testing.assert_allclose(ours.matrix, expected.matrix, atol=1e-6)
+
+
+@each("unfinished-*")
+def test_a_stored_checkpoint_resumes(run):
+    shutil.copytree(run, "run")
+    command = ["vectors"] * ("vectors" in run.name) + ["train", STORED / "corpus.txt"]
+    outcome = run_cli(*command, "--out", "run", "--resume", "--device", "cpu", "--json")
+    assert outcome.json()["steps"] > 5
+    assert "Resuming at step 5" in outcome.err

@@ -48,7 +48,7 @@ def command(
             raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
         if not sources and _has_piped_input():
             log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
-        from nce_lm.runtime.device import running
+        from nce_lm.runtime.start import running
         from nce_lm.scoring.stored_run import StoredRun
 
         chosen_context = settings.model.context if context else None

@@ -1,28 +1,25 @@
 """From a user's files to a corpus that is ready to train on, by way of the cache."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.corpus import cache
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.counting import Census
-from nce_lm.corpus.coverage import HIGH_OOV_RATE
-from nce_lm.corpus.encoding import EncodedText, encode, is_long_word
+from nce_lm.corpus.encoding import encode, is_long_word
+from nce_lm.corpus.prepared import Corpus, load_prepared
 from nce_lm.corpus.reading.cleaning import Damage
 from nce_lm.corpus.reading.reader import name_of, read, warn_of_damage
 from nce_lm.corpus.reading.sources import Source
 from nce_lm.corpus.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
-from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY, Vocabulary, unigram_of
+from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.corpus.word_list import read_word_list
 from nce_lm.errors import NceLmError
 from nce_lm.files import write_json, write_text
@@ -34,32 +31,6 @@ MAX_HELD_OUT_BYTES = 200_000
 MIN_BYTES_TO_HOLD_OUT = 1000
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Corpus:
-    text: EncodedText
-    tokenizer: Tokenizer
-    vocabulary: Vocabulary
-    held_out: Path | None  # clean text
-    held_out_lengths: list[int]
-    has_own_vocabulary: bool
-    key: str  # names the text and the settings that it was prepared with
-
-    @cached_property
-    def counts(self) -> NDArray[np.int64]:
-        """In this text. A vocabulary from another run has that run's counts."""
-        if self.has_own_vocabulary:
-            return self.vocabulary.counts
-        size = len(self.vocabulary)
-        return sum(
-            (np.bincount(ids, minlength=size) for ids in self.text.blocks()),
-            np.zeros(size, np.int64),
-        )
-
-    @property
-    def unigram(self) -> NDArray[np.float64]:
-        return unigram_of(self.counts)
 
 
 class Lexicon(NamedTuple):
@@ -112,7 +83,7 @@ def prepare(
             ):
                 warn_of_damage(Damage(replaced, skipped), sources)
                 log.info(f"Found the prepared corpus in the cache, {folder}")
-                return _load(entry, config)
+                return load_prepared(entry, config)
         with read(sources, config.input, workers, progress, folder) as (text, damage):
             _refuse_too_small(text, sources, hold_out)
             key = cache.key_of(text.digest(), recipe.key())
@@ -123,17 +94,7 @@ def prepare(
             counts = [damage.replaced_bytes, damage.skipped_lines]
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
         log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
-        return _load(folder / key, config)
-
-
-def open_prepared(key: str, config: Config) -> Corpus:
-    """What another rank has prepared."""
-    if not (entry := cache.find_entry(key)):
-        raise NceLmError(
-            f"the corpus that rank 0 prepared is not in this machine's {cache.cache_folder()}. "
-            "Set NCE_LM_CACHE to a folder that all the machines share."
-        )
-    return _load(entry, config)
+        return load_prepared(folder / key, config)
 
 
 def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
@@ -195,33 +156,3 @@ def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Rec
     if recipe.word_list:
         listed = [tokenizer.fold_case(word) for word in recipe.word_list]
     return Vocabulary.build(counts, tokenizer.unk, recipe.config.vocabulary, listed)
-
-
-def _load(folder: Path, config: Config) -> Corpus:
-    facts = json.loads((folder / "facts.json").read_bytes())
-    if count := facts["long_words"]:
-        log.warning(
-            f"{count:,} of the corpus's words are over {MAX_WORD_LENGTH} characters long (URLs, "
-            "base64, or a script without spaces?) and count as unknown words. "
-            "--tokenizer bpe or char would split them."
-        )
-    definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
-    tokenizer = make_tokenizer(
-        config.text, definition.read_bytes().decode() if definition.exists() else None
-    )
-    table = (folder / "vocabulary.tsv").read_bytes().decode()
-    ids = np.memmap(folder / "ids.int32", np.int32, "r")
-    if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
-        log.warning(
-            f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
-            f"only as {tokenizer.unk}. If the text is tokenised alike, a new model may do better."
-        )
-    return Corpus(
-        EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
-        tokenizer,
-        Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
-        held_out if held_out.exists() else None,
-        facts["held_out_lengths"],
-        "oov" not in facts,
-        folder.name,
-    )

@@ -16,8 +16,9 @@ from nce_lm.errors import ConfigError, suggest
 from nce_lm.progress import SILENT, Progress
 from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import ONE_RANK, explaining_lack_of_memory, set_up
+from nce_lm.runtime.device import ONE_RANK, explaining_lack_of_memory
 from nce_lm.runtime.ranks import Ranks
+from nce_lm.runtime.start import set_up
 from nce_lm.scoring.calibration import SHORTLIST_SIZE, Calibration, Calibrator
 from nce_lm.scoring.evaluation import Evaluation, Evaluator
 from nce_lm.scoring.normalisers import Constant, Exact, Normaliser, Shortlist

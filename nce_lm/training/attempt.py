@@ -16,7 +16,8 @@ from nce_lm.config.schema import Config
 from nce_lm.config.settings import updated
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.held_out import read_for_scoring
-from nce_lm.corpus.preparation import Corpus, Lexicon, open_prepared, prepare
+from nce_lm.corpus.preparation import Lexicon, prepare
+from nce_lm.corpus.prepared import Corpus, open_prepared
 from nce_lm.corpus.reading.reader import name_of
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
 from nce_lm.files import remove_drafts, write_json
@@ -26,7 +27,8 @@ from nce_lm.runs.folder import RunFolder, check_writable
 from nce_lm.runs.locating import RUNS, find_run, new_run
 from nce_lm.runs.lock import locked
 from nce_lm.runs.setup import Setup, read_setup
-from nce_lm.runtime.device import Runtime, explaining_lack_of_memory, running
+from nce_lm.runtime.device import Runtime, explaining_lack_of_memory
+from nce_lm.runtime.start import running
 from nce_lm.training import continuation
 from nce_lm.training.job import Job
 from nce_lm.training.learner import Learner

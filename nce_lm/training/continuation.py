@@ -6,7 +6,7 @@ from nce_lm.config.kinds import Kind
 from nce_lm.config.schema import Config
 from nce_lm.config.settings import updated, value_of
 from nce_lm.corpus.clean_text import CleanText
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.corpus.tokenizers import BUILT_IN
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.runs.folder import RESUMABLE_SINCE, RunFolder

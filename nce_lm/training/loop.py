@@ -8,7 +8,7 @@ from nce_lm.config.schema import Config, seconds_in
 from nce_lm.errors import Interrupted
 from nce_lm.progress import Update
 from nce_lm.runs.folder import FORMAT_VERSION
-from nce_lm.runtime.device import ContentionAlarm
+from nce_lm.runtime.contention import ContentionAlarm
 from nce_lm.runtime.signals import on_stop_signal
 from nce_lm.training.attempt import Attempt
 from nce_lm.training.budget import Budget

@@ -24,12 +24,14 @@ from nce_lm.config import loading
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.config.settings import updated
 from nce_lm.corpus.batches import batches
-from nce_lm.corpus.preparation import Corpus, prepare
+from nce_lm.corpus.preparation import prepare
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.noise import Statistics
 from nce_lm.runtime import hardware
-from nce_lm.runtime.device import Runtime, set_up
+from nce_lm.runtime.device import Runtime
+from nce_lm.runtime.start import set_up
 from nce_lm.training.language.plan import make_plan
 from nce_lm.training.language.step import Step
 

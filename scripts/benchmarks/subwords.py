@@ -3,10 +3,11 @@
 from benchmarks import vectors
 from benchmarks.harness import Bench
 
+# Its Python interface takes no seed, but its threads make every run differ.
 _FASTTEXT = """
 import fasttext
 model = fasttext.train_unsupervised({corpus!r}, "skipgram", dim=100, ws=5, minCount=5, neg=5,
-                                    minn=3, maxn=6, epoch=5, thread={threads}, seed={seed})
+                                    minn=3, maxn=6, epoch=5, thread={threads})
 with open({out!r}, "wb") as file:
     file.write(b"%d 100\\n" % len(model.words))
     for word in model.words:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from benchmarks.harness import Bench, show
 from nce_lm.config.schema import Config
 from nce_lm.corpus.batches import batches
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.models.language_model import NETWORKS
 from nce_lm.training.language.costs import batch_tokens
 

@@ -8,7 +8,7 @@ from nce_lm import units
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.runs.checkpoints import read_stored
 from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime.device import set_up
+from nce_lm.runtime.start import set_up
 from nce_lm.scoring.calibration import Calibrator
 from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
 from nce_lm.training.attempt import Attempt

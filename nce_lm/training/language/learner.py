@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nce_lm.corpus.batches import Position, batches
 from nce_lm.corpus.encoding import EncodedText
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.noise import Statistics
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.runs.checkpoints import Arrays

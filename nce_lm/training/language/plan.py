@@ -150,11 +150,8 @@ def _batch(trained: float, runtime: Runtime) -> int:
     if runtime.is_cpu:
         ideal = _clamp(ideal, 256, 8192)
     else:
-        ideal = _clamp(
-            min(4 * ideal * runtime.ranks.count**0.5, trained / 2000),
-            256,
-            16384 * runtime.ranks.count,
-        )
+        ranks = runtime.ranks.count
+        ideal = _clamp(min(4 * ideal * ranks**0.5, trained / 2000), 256, 16384 * ranks)
     return int(2 ** round(math.log2(ideal)))
 
 

@@ -1,7 +1,7 @@
 """A whole run: from the user's files to a language model and its report."""
 
-import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from nce_lm.config.descriptions import describe_loss, describe_network
@@ -21,8 +21,6 @@ from nce_lm.training.loop import fit
 
 _WATCHED_TOKENS = 20_000  # of the held-out text, during training
 
-log = logging.getLogger(__name__)
-
 
 def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
     """Returns the run's report."""
@@ -32,8 +30,8 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
         with attempt.run.reading(attempt.run.report):
             unmeasured = [split for split in attempt.run.splits() if not report[split]]
         if unmeasured:
-            corpus, model = attempt.corpus, TrainedModel.load(attempt.run, attempt.runtime.device)
-            trained = TrainedModel(attempt.config, corpus.tokenizer, corpus.vocabulary, model.model)
+            stored = TrainedModel.load(attempt.run, attempt.runtime.device)
+            trained = replace(stored, config=attempt.config)
             close(attempt, trained, report, _encode(attempt, unmeasured))
         return report
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nce_lm.config.schema import Config, ngram_lengths
 from nce_lm.corpus.order import BLOCK_TOKENS, Walk
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.runs.checkpoints import Arrays
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.learner import Learner

@@ -16,7 +16,7 @@ MAX_DIM = 2048  # the kernel is unrolled for its width, and would take minutes t
 _USEFUL_EPOCHS = 4
 _FEWEST_STEPS = 100  # so that the rate falls smoothly
 _THREAD_TOKENS = 1 << 18  # in a step: a fraction of a second
-_ACCELERATOR_TOKENS = 1 << 21
+_ACCELERATOR_STEP_TOKENS = 1 << 21
 
 
 def make_plan(
@@ -28,7 +28,7 @@ def make_plan(
         raise ConfigError(f"word vectors can have at most {MAX_DIM:,} dimensions. Lower --dim.")
     usual = min(max(round(5 * (16e6 / tokens) ** 0.4), 1), 30)
     epochs = config.train.epochs or (_USEFUL_EPOCHS * usual if config.train.time else usual)
-    most = _THREAD_TOKENS * runtime.threads if runtime.is_cpu else _ACCELERATOR_TOKENS
+    most = _THREAD_TOKENS * runtime.threads if runtime.is_cpu else _ACCELERATOR_STEP_TOKENS
     # A small corpus has no text to spare, and too little to hold its vectors up against decay.
     subsample = settings.subsample
     if subsample is None:

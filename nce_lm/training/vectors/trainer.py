@@ -9,7 +9,7 @@ import torch
 from nce_lm.config.descriptions import describe_vector_loss, describe_vectors
 from nce_lm.config.kinds import WORD_VECTORS
 from nce_lm.config.schema import Config
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.prepared import Corpus
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.runtime.device import explaining_lack_of_memory
