@@ -75,10 +75,12 @@ def _similarities(lines: dict[int, str], path: str) -> Similarities:
 
 def _pair(line: str) -> tuple[str, str, float] | None:
     # Only a spreadsheet's columns are quoted: elsewhere, a quotation mark may be a word.
-    sheets = (csv.reader([line.rstrip(mark)], delimiter=mark) for mark in ",;")
-    for rows in ([line.split("\t")], *sheets, [line.split()]):
+    for mark in ("\t", ",", ";", None):
         with suppress(ValueError, csv.Error):
-            first, second, score = map(str.strip, next(iter(rows)))
+            fields = line.split(mark)
+            if mark in (",", ";"):
+                fields = next(csv.reader([line.rstrip(mark)], delimiter=mark))
+            first, second, score = map(str.strip, fields)
             if math.isfinite(float(score)):
                 return first, second, float(score)
     return None
