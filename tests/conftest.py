@@ -18,6 +18,11 @@ def pytest_configure():
         torch.set_num_threads(allowed_cores())
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and the workers must agree on the tests' names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
