@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from nce_lm.config import loading
 from nce_lm.config.combinations import refuse_contradictions
+from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.settings import KEYS, updated, value_of
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.budget import Budget
@@ -172,7 +173,9 @@ def test_the_run_folder_holds_what_it_promises(trained):
 
 def test_the_best_checkpoint_is_the_one_that_is_reported_and_used():
     unregularised = [
-        f"--set={key}=0" for key in KEYS if key.endswith(("decay", "dropout", "n_penalty"))
+        f"--set={key}=0"
+        for key in LANGUAGE_MODEL.keys
+        if key.endswith(("decay", "dropout", "n_penalty"))
     ]
     options = "--epochs", 40, "--dim", 64, "--out", "run", "--json", *unregularised, *PLAIN_CPU
     report = run_cli("train", SAMPLE, *options).json()

@@ -70,7 +70,8 @@ def test_nce_learns_normalised_probabilities():
     """Which is what sets it apart from negative sampling."""
     pairs = {"a x": 6000, "a y": 2000, "b x": 1000, "b y": 3000}
     lines = np.random.default_rng(0).permutation(np.repeat(list(pairs), list(pairs.values())))
-    options = "--epochs", 10, "--set", "noise.power=0.3", "--tokenizer", "whitespace"
+    # With so few rows, the usual rate would leave them jittering by 5%.
+    options = "--epochs", 100, "--set", "noise.power=0.3", "--set", "train.row_learning_rate=0.003"
     train(write("\n".join(lines)), *options).succeeded()
     words = Path("run/vocabulary.tsv").read_text().split()[::2]
     weights, rows = load_file("run/best.safetensors"), [words.index(word) for word in "abxy"]
