@@ -25,6 +25,7 @@ _SETTINGS = {
     "arch": "model.arch",
     "context": "model.context",
     "dim": "model.dim",
+    "ngrams": "model.ngrams",
     "objective": "objective.name",
     "noise": "noise.name",
     "noise_samples": "noise.samples",

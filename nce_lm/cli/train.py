@@ -22,6 +22,7 @@ def command(
     time: training.Time = None,
     arch: Annotated[Text, options.choice("arch", "The network")] = None,
     dim: Annotated[Count, Option(metavar="N", help="The network's width.")] = None,
+    ngrams: Annotated[Count, Option(metavar="N", help="The longest counted; 0 for none.")] = None,
     objective: Annotated[Text, options.choice("objective", "The loss")] = None,
     noise: Annotated[Text, options.choice("noise", "The noise")] = None,
     noise_samples: Annotated[

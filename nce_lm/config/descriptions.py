@@ -7,6 +7,7 @@ def describe_network(model: ModelConfig, parameters: int) -> str:
     parts = [model.arch, f"{model.layers} x {model.dim}"]
     parts += [f"span {model.span}"] if model.span else []
     parts += [] if model.tied else ["untied"]
+    parts += [f"{model.ngrams}-gram counts"] if model.ngrams else []
     return ", ".join([*parts, f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"])
 
 

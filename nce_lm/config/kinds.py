@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nce_lm.config.schema import Config
-from nce_lm.config.settings import KEYS, updated, value_of
+from nce_lm.config.settings import keys_under, updated, value_of
 from nce_lm.errors import ConfigError
 
 
@@ -39,10 +39,6 @@ class Kind:
         return sections
 
 
-def _keys(*prefixes: str) -> tuple[str, ...]:
-    return tuple(key for key in KEYS if key.startswith(prefixes))
-
-
 _TEXT = "input.", "text.", "vocabulary."
 
 LANGUAGE_MODEL = Kind(
@@ -51,9 +47,9 @@ LANGUAGE_MODEL = Kind(
     command="nce-lm train",
     validates=True,
     defaults=Config(),
-    keys=_keys(*_TEXT, "model.", "objective.", "noise.", "train.", "eval.", "runtime."),
-    shape_keys=("model.arch", "model.dim", "model.layers", "model.span", "model.tied"),
-    inherited_keys=_keys("model.context", "objective."),
+    keys=keys_under(*_TEXT, "model.", "objective.", "noise.", "train.", "eval.", "runtime."),
+    shape_keys=tuple(f"model.{x}" for x in ("arch", "dim", "layers", "span", "tied", "ngrams")),
+    inherited_keys=keys_under("model.context", "objective."),
 )
 WORD_VECTORS = Kind(
     name="word-vectors",
@@ -69,7 +65,7 @@ WORD_VECTORS = Kind(
             "runtime.precision": "fp32",
         },
     ),
-    keys=_keys(
+    keys=keys_under(
         *(*_TEXT, "vectors.", "model.dim"),
         *("noise.name", "noise.samples", "noise.power"),
         *("train.epochs", "train.time", "train.seed", "train.row_learning_rate"),

@@ -64,6 +64,12 @@ def _subwords(value: str) -> str:
     return value
 
 
+def _ngram_order(value: int) -> int:
+    if not (value == 0 or 2 <= value <= 8):
+        raise ValueError("it must be from 2 to 8, or 0 for no counts.")
+    return value
+
+
 def ngram_lengths(value: str | None) -> range:
     """Of "3-6" or "4"; empty for anything else."""
     match = re.fullmatch(r"([1-9]|1[0-9]|20)(?:-([1-9]|1[0-9]|20))?", value or "")
@@ -110,6 +116,7 @@ class ModelConfig:
     layers: Annotated[int, Within(1, 64)] | None = None
     span: Annotated[int, Within(1, 8192)] | None = None
     tied: bool = True
+    ngrams: Annotated[int, _ngram_order] | None = None
     dropout: Share | None = None
 
 
@@ -151,6 +158,7 @@ class TrainConfig:
     weight_decay: Decay | None = None
     row_weight_decay: Decay | None = None
     activation_penalty: Decay | None = None
+    counted_tokens: Annotated[int, Within(1, 250_000_000)] | None = None
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ def checked(values: Mapping[str, object], origin: str = "") -> dict[str, object]
     return result
 
 
+def keys_under(*prefixes: str) -> tuple[str, ...]:
+    return tuple(key for key in KEYS if key.startswith(prefixes))
+
+
 def value_of(config: Config, key: str) -> Any:
     section, name = key.split(".")
     return getattr(getattr(config, section), name)

@@ -23,6 +23,7 @@ class Tokens(NamedTuple):
     inputs: NDArray[np.int32]  # the word before each target; </s> also serves as <s>
     targets: NDArray[np.int32]
     starts: NDArray[np.bool_]  # where the history is forgotten
+    places: NDArray[np.intp]  # of the targets in the text
 
 
 def tokens_between(
@@ -30,12 +31,13 @@ def tokens_between(
 ) -> Tokens:
     targets = np.asarray(text.ids[start:stop])
     inputs = np.insert(targets[:-1], 0, text.ids[start - 1] if start else end_id)
+    places = np.arange(start, start + len(targets))
     if context == "line":
-        return Tokens(inputs, targets, inputs == end_id)
+        return Tokens(inputs, targets, inputs == end_id, places)
     starts = np.zeros(len(targets), bool)
     first, last = text.documents.searchsorted([start, stop])
     starts[text.documents[first:last] - start] = True
-    return Tokens(inputs, targets, starts)
+    return Tokens(inputs, targets, starts, places)
 
 
 class Position(NamedTuple):

@@ -6,11 +6,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nce_lm.config.schema import ModelConfig
+from nce_lm.models.gate import Gate
 from nce_lm.models.log_bilinear import LogBilinear
 from nce_lm.models.network import Network, State
 from nce_lm.models.recurrent import Gru, Lstm
 from nce_lm.models.table import Table
 from nce_lm.models.transformer import Transformer
+from nce_lm.ngrams.counting import Counts
+from nce_lm.ngrams.table import NgramTable
 
 NETWORKS: dict[str, type[Network]] = {
     "lstm": Lstm,
@@ -26,10 +29,12 @@ class LanguageModel(nn.Module):
     """Scores the word w after a history h as s(w, h) = ln u(w) + hidden(h) · vector(w) - gamma.
 
     u is the unigram distribution, so the untrained model is the unigram model, with Z = 1. If it is
-    tied, one table gives the vectors of both the history and the word.
+    tied, one table gives the vectors of both the history and the word. With n-gram counts, a
+    gate shares the probability out between those and the softmax of these scores.
     """
 
     log_unigram: Tensor
+    ngrams: NgramTable  # if there is a gate
 
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         """The weights are left to be loaded. `untrained` makes a new model."""
@@ -38,6 +43,7 @@ class LanguageModel(nn.Module):
         self.words = Table(vocabulary_size, config.dim)
         self.untied_words = None if config.tied else Table(vocabulary_size, config.dim)
         self.network = NETWORKS[config.arch](config)
+        self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
         self.gamma = nn.Parameter(torch.zeros(()))
         self.register_buffer("log_unigram", torch.empty(vocabulary_size))
 
@@ -59,6 +65,10 @@ class LanguageModel(nn.Module):
             self.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
         except RuntimeError:
             raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
+
+    def use_counts(self, counts: Counts, end_id: int, device: torch.device) -> None:
+        assert self.gate
+        self.ngrams = NgramTable(counts, self.gate.order, end_id, len(self.log_unigram), device)
 
     @property
     def tables(self) -> list[Table]:

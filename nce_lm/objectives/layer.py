@@ -143,7 +143,7 @@ class NceOutput(nn.Module):
             else:
                 draws = self._noise_on(hidden.device)(targets, None, None)
                 losses = sampled_losses(hidden, targets, draws, self._lookup, objective)
-        return losses.where(real, 0)
+        return losses.each.where(real, 0)
 
     def _lookup(self, words: Tensor) -> tuple[Tensor, Tensor]:
         lookups = (words, self.weight), (words, self.bias), (words.new_zeros(()), self.gamma)

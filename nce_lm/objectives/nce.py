@@ -13,6 +13,8 @@ from nce_lm.config.schema import Config
 from nce_lm.config.settings import updated
 from nce_lm.errors import ConfigError
 
+_LOWEST_PEAK = -1e30  # of a target with no noise
+
 
 @dataclass(frozen=True)
 class Contrast:
@@ -22,24 +24,30 @@ class Contrast:
     target: Tensor
     noise: Tensor  # with one more axis, the columns
     weights: Tensor | None  # of the columns, which add up to the ratio; 1 each if None
-    hits: Tensor | None
+    hits: Callable[[], Tensor | None]  # only Ẑ needs them
 
     @cached_property
     def log_z(self) -> Tensor:
         """ln Ẑ. The target counts exactly once, and the noise stands for every other word."""
-        others = self.noise if self.hits is None else self.noise.masked_fill(self.hits, -torch.inf)
-        return self.log_total(self.target_scores, others)
+        return self.log_total(self.target_scores, self.hits())
+
+    @cached_property
+    def _exponentials(self) -> tuple[Tensor, Tensor]:
+        """Of the noise less its peak. Unlike logsumexp's, autograd need not compute them again."""
+        peak = self.noise.detach().amax(-1).clamp_(min=_LOWEST_PEAK)
+        return (self.noise - peak.unsqueeze(-1)).exp_(), peak
 
     def total(self, terms: Tensor) -> Tensor:
         if self.weights is None:
             return terms.sum(-1)
         return terms @ self.weights if self.weights.dim() == 1 else (terms * self.weights).sum(-1)
 
-    def log_total(self, first: Tensor, terms: Tensor) -> Tensor:
-        # Unlike logsumexp, this leaves autograd the exponentials, so they are computed only once.
-        peak = torch.maximum(first.detach(), terms.detach().amax(-1))
-        total = self.total((terms - peak.unsqueeze(-1)).exp_()) + (first - peak).exp()
-        return total.log() + peak
+    def log_total(self, first: Tensor, left_out: Tensor | None = None) -> Tensor:
+        """ln(exp first + Σ exp noise)"""
+        terms, peak = self._exponentials
+        total = self.total(terms if left_out is None else terms.where(~left_out, 0))
+        logarithm = total.clamp(min=torch.finfo(total.dtype).tiny).log() + peak
+        return torch.logaddexp(first, logarithm.where(total != 0, -torch.inf))
 
 
 def binary(contrast: Contrast) -> Tensor:
@@ -49,7 +57,7 @@ def binary(contrast: Contrast) -> Tensor:
 
 def ranking(contrast: Contrast) -> Tensor:
     """Picks the target from among the noise (Ma and Collins). Leaves Z free."""
-    return contrast.log_total(contrast.target, contrast.noise) - contrast.target
+    return contrast.log_total(contrast.target) - contrast.target
 
 
 def sampled_softmax(contrast: Contrast) -> Tensor:
@@ -110,7 +118,22 @@ def nce_loss(
         counts=counts,
         hits=hits,
     )
-    target_scores, columns = target_scores.to(dtype), noise_scores.shape[-1]
+    sides = target_scores.to(dtype), noise_scores, target_log_q, noise_log_q
+    contrast = contrast_of(*sides, counts, lambda: hits, noise_ratio)
+    return loss_of(contrast, objective, log_z_penalty)
+
+
+def contrast_of(
+    target_scores: Tensor,
+    noise_scores: Tensor,
+    target_log_q: Tensor,
+    noise_log_q: Tensor,
+    counts: Tensor | None,
+    hits: Callable[[], Tensor | None],
+    noise_ratio: float | None,
+) -> Contrast:
+    """From `nce_loss`'s arguments, in the precision of the targets' scores."""
+    dtype, columns = target_scores.dtype, noise_scores.shape[-1]
     weights = None if counts is None else counts.to(dtype).expand(*counts.shape[:-1], columns)
     ratio = target_scores.new_full((), columns) if weights is None else weights.sum(-1)
     ratio = ratio.clamp(min=1e-20)  # a target with no noise has no loss
@@ -123,7 +146,11 @@ def nce_loss(
         shift = torch.where(weights > 0, shift, torch.inf)
     target = target_scores - target_log_q - ratio.log()
     noise = (noise_scores - shift).to(dtype)
-    contrast = Contrast(target_scores, target, noise, weights, hits)
+    return Contrast(target_scores, target, noise, weights, hits)
+
+
+def loss_of(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor:
+    noise = contrast.noise
     # Autocast would round the sum over the columns, which is a matrix product.
     with torch.autocast("cpu" if noise.is_meta else noise.device.type, enabled=False):
         loss = LOSSES[objective](contrast)

@@ -36,10 +36,10 @@ def save_checkpoint(run: RunFolder, weights: Stored, state: Stored, is_best: boo
     kept = run.state(weights.facts["step"])
     with run.writing("a checkpoint"):
         with atomic(kept) as draft:
-            _write(state, draft, run)
+            write_stored(state, draft, run)
         try:
             with atomic(run.last) as draft:
-                _write(weights, draft, run)
+                write_stored(weights, draft, run)
                 if is_best:
                     with atomic(run.best) as link:
                         _link_or_copy(draft, link)
@@ -69,9 +69,14 @@ def read_stored(run: RunFolder, path: Path, *, facts_only: bool = False) -> Stor
                 arrays = {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise ValueError(error) from None
-        if arrays and "checksum" in facts and facts["checksum"] != _checksum(arrays):
-            raise ValueError("its weights have changed since they were saved")
+        if arrays:
+            refuse_changed(Stored(arrays, facts))
     return Stored(arrays, facts)
+
+
+def refuse_changed(stored: Stored) -> None:
+    if "checksum" in stored.facts and stored.facts["checksum"] != _checksum(stored.arrays):
+        raise ValueError("its weights have changed since they were saved")
 
 
 def remove_states(run: RunFolder, but: Path | None = None) -> None:
@@ -80,7 +85,7 @@ def remove_states(run: RunFolder, but: Path | None = None) -> None:
             path.unlink()
 
 
-def _write(stored: Stored, path: Path, run: RunFolder) -> None:
+def write_stored(stored: Stored, path: Path, run: RunFolder) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in stored.arrays.items()}
     facts = {"format_version": FORMAT_VERSION, "checksum": _checksum(arrays), **stored.facts}
     try:

@@ -12,7 +12,7 @@ from nce_lm.corpus.clean_text import CleanText
 from nce_lm.errors import NceLmError
 from nce_lm.files import checksum, write_json, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RESUMABLE_SINCE = 3
 
 
@@ -23,6 +23,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.vocabulary = path / "vocabulary.tsv"
         self.tokenizer = path / "tokenizer.json"
+        self.ngrams = path / "ngrams.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.best = path / "best.safetensors"
         self.last = path / "last.safetensors"
@@ -152,7 +153,7 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
         weights = self.last, self.best, *self.states()
-        return [self.report, *weights, self.metrics, self.config, self.manifest]
+        return [self.report, *weights, self.ngrams, self.metrics, self.config, self.manifest]
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

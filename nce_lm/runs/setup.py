@@ -6,8 +6,9 @@ from typing import Any
 
 from nce_lm import __version__
 from nce_lm.config import loading
-from nce_lm.config.kinds import KINDS, Kind
+from nce_lm.config.kinds import KINDS, LANGUAGE_MODEL, Kind
 from nce_lm.config.schema import Config
+from nce_lm.config.settings import settled
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.corpus.vocabulary import Vocabulary
@@ -61,6 +62,8 @@ def read_setup(run: RunFolder) -> Setup:
             config = loading.read(run.config, kind)
         except ConfigError as error:
             raise ValueError(error) from None
+    if kind is LANGUAGE_MODEL:  # before format 4 there were no counts, and no such key
+        config = settled(config, {"model.ngrams": 0})
     definition = run.read_checked(run.tokenizer) if needs_definition(config.text) else None
     tokenizer = make_tokenizer(config.text, definition)
     vocabulary = Vocabulary.from_table(run.read_checked(run.vocabulary), tokenizer.unk, folded)

@@ -6,6 +6,7 @@ import torch
 
 from nce_lm.models.language_model import NETWORKS, LanguageModel
 from nce_lm.runs.checkpoints import read_stored
+from nce_lm.runs.counts import load_counts
 from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.setup import Setup, read_setup
 
@@ -26,4 +27,6 @@ class TrainedModel(Setup):
         with run.reading(run.best):
             model = LanguageModel(config, len(setup.vocabulary))
             model.load_weights(read_stored(run, run.best).arrays)
+        if config.ngrams:
+            model.use_counts(load_counts(run), setup.vocabulary.end_id, device)
         return cls(setup.config, setup.tokenizer, setup.vocabulary, model.to(device).eval())

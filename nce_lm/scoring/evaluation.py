@@ -1,18 +1,21 @@
 """The probability of each token of a text, and perplexity and the other totals over them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.models.gate import Mixture
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.ngrams.keys import words_before
 from nce_lm.objectives.words import word_scores
 from nce_lm.progress import Update, ignore
 from nce_lm.runs.trained_model import TrainedModel
@@ -40,6 +43,7 @@ class ScoredTokens(NamedTuple):
     places: NDArray[np.intp]  # in the text
     log_probs: NDArray[np.float64]
     log_z: NDArray[np.float64]
+    mixture: Mixture | None  # if the model has counts
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,12 @@ class Evaluator:
         context, penalty = trained.config.model.context, trained.config.eval.oov_penalty
         return cls(trained.model, trained.vocabulary, context, runtime, penalty, normaliser)
 
-    def __call__(self, text: EncodedText, update: Update = ignore) -> Evaluation:
+    def __call__(
+        self,
+        text: EncodedText,
+        update: Update = ignore,
+        observe: Callable[[Mixture], None] | None = None,
+    ) -> Evaluation:
         log_z, ranks = Moments(), self.runtime.ranks
         oov = lines = 0
         nats = known_nats = 0.0
@@ -74,6 +83,8 @@ class Evaluator:
                 nats -= float(scored.log_probs.sum())
                 known_nats -= float(scored.log_probs[known].sum())
                 log_z.add(scored.log_z)
+                if observe and scored.mixture:
+                    observe(scored.mixture)
                 update(log_z.count * ranks.count)
         finally:
             self.model.train(was_training)
@@ -109,9 +120,18 @@ class Evaluator:
             ids = text.ids[places]
             targets = runtime.tensor(vocabulary.known(ids)).long()
             scores = word_scores(hidden, targets, model.lookup)
-            log_z = normaliser(hidden, targets, scores).cpu().double().numpy()
-            log_probs = scores.cpu().numpy() - log_z - penalty * (ids == OUT_OF_VOCABULARY)
-            yield ScoredTokens(places, log_probs, log_z)
+            log_z, mixture = normaliser(hidden, targets, scores), None
+            if model.gate:
+                before = words_before(text.ids, places, model.ngrams.lengths, vocabulary.end_id)
+                evidence = model.ngrams.evidence(runtime.tensor(vocabulary.known(before)), targets)
+                mixture = model.gate(hidden, evidence, scores - log_z)
+            log_probs = _doubles(mixture.log_probs if mixture else scores - log_z)
+            log_probs -= penalty * (ids == OUT_OF_VOCABULARY)
+            yield ScoredTokens(places, log_probs, _doubles(log_z), mixture)
+
+
+def _doubles(tensor: Tensor) -> NDArray[np.float64]:
+    return tensor.cpu().double().numpy()
 
 
 def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:

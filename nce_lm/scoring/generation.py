@@ -14,7 +14,9 @@ from nce_lm.corpus.coverage import Coverage
 from nce_lm.corpus.encoding import split_tokens
 from nce_lm.corpus.marks import LINE_END
 from nce_lm.corpus.reading.cleaning import clean_string
+from nce_lm.models.language_model import LanguageModel
 from nce_lm.models.network import State
+from nce_lm.runtime.device import Runtime
 from nce_lm.scoring.scorer import refuse_non_finite
 from nce_lm.scoring.stored_run import StoredRun
 
@@ -53,29 +55,49 @@ def _continuations(
     sampling: Sampling,
 ) -> list[list[int]]:
     model, vocabulary, runtime = stored.trained.model, stored.trained.vocabulary, stored.runtime
-    vectors, offsets = model.lookup()
-    if sampling.no_unk:
-        offsets[vocabulary.unk_id] = -math.inf
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     state: State = ()
+    before = inputs[:0:-1]  # every word so far, the latest first
     for step in range(sampling.max_tokens):
         for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
             with runtime.autocast():
                 hidden, state = model(words, words == vocabulary.end_id, state)
-        scores = torch.addmm(offsets, hidden[-1, runtime.tensor(going)].float(), vectors.T)
+        scores = next_word_scores(
+            model, hidden[-1, runtime.tensor(going)], before[:, going], runtime
+        )
+        if sampling.no_unk:
+            scores[:, vocabulary.unk_id] = -math.inf
         if step == 0:
             scores.masked_fill_(runtime.tensor(barred_first), -math.inf)
         refuse_non_finite(float(scores.max()), stored.run.path)
         points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
         inputs = np.full((1, len(lines)), vocabulary.end_id)
         inputs[0, going] = choose(scores, points, sampling).cpu().numpy()
+        before = np.concatenate([inputs, before])
         going = np.flatnonzero(inputs[0] != vocabulary.end_id)
         for line in going:
             lines[line].append(int(inputs[0, line]))
         if not len(going):
             break
     return lines
+
+
+def next_word_scores(
+    model: LanguageModel, hidden: Tensor, before: NDArray[np.int64], runtime: Runtime
+) -> Tensor:
+    """[histories, V]: log-probabilities, but for a constant in each row."""
+    vectors, offsets = model.lookup()
+    scores = torch.addmm(offsets, hidden.float(), vectors.T)
+    if not model.gate:
+        return scores
+    table, latest = model.ngrams, before[: model.ngrams.lengths]
+    padding = (0, table.lengths - len(latest)), (0, 0)
+    words = runtime.tensor(np.pad(latest, padding, constant_values=table.end_id))
+    # The shares do not depend on the word, so any will do.
+    log_shares = model.gate(hidden, table.evidence(words, words[0]), scores[:, 0]).log_shares
+    counted = table.spread(words, log_shares[:, 1:].exp(), torch.zeros_like(scores))
+    return torch.logaddexp(scores.log_softmax(1) + log_shares[:, :1], counted.log_())
 
 
 def choose(scores: Tensor, points: Tensor, sampling: Sampling) -> Tensor:

@@ -14,19 +14,39 @@ from nce_lm.models.language_model import LanguageModel
 from nce_lm.objectives.partition import log_partition
 from nce_lm.runtime.device import Runtime
 
+# Loading the compiled kernel takes about as long as it saves on this many scores.
+_SCORES_BEFORE_THE_KERNEL = 5e8
+
 
 class Normaliser(Protocol):
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor: ...
 
 
+class _LogSum:
+    """ln Σ exp s, over the words of a table."""
+
+    def __init__(self, vectors: Tensor, offsets: Tensor, runtime: Runtime) -> None:
+        self._table, self._runtime = (vectors, offsets.detach()), runtime
+        self._scores = 0
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        runtime = self._runtime
+        self._scores += len(hidden) * len(self._table[0])
+        suits_kernel = runtime.is_cpu and runtime.precision == "fp32" and len(hidden) >= 256
+        if suits_kernel and self._scores > _SCORES_BEFORE_THE_KERNEL:
+            from nce_lm.scoring.kernel import quick_log_partition
+
+            if (log_sum := quick_log_partition(hidden, *self._table, runtime.threads)) is not None:
+                return log_sum
+        return log_partition(hidden, *self._table, runtime.dtype)
+
+
 class Exact:
     def __init__(self, model: LanguageModel, runtime: Runtime) -> None:
-        self.vectors, offsets = model.lookup()
-        self.offsets = offsets.detach()
-        self.dtype = runtime.dtype
+        self.log_sum = _LogSum(*model.lookup(), runtime)
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        return log_partition(hidden, self.vectors, self.offsets, self.dtype)
+        return self.log_sum(hidden)
 
 
 class Shortlist:
@@ -38,17 +58,16 @@ class Shortlist:
     def __init__(
         self, model: LanguageModel, unigram: NDArray[np.float64], size: int, runtime: Runtime
     ) -> None:
-        self.dtype = runtime.dtype
         inclusion = inclusion_probabilities(unigram, size)
         listed = np.diff(np.floor(np.cumsum(inclusion) + 0.5), prepend=0) > 0
         self.words = runtime.tensor(np.flatnonzero(listed))
         self.weights = runtime.tensor(np.where(listed, 1 / inclusion, 0).astype(np.float32))
         vectors, offsets = model.lookup()
-        self.vectors = vectors[self.words]
-        self.offsets = offsets.detach()[self.words] + self.weights[self.words].log()
+        offsets = offsets[self.words] + self.weights[self.words].log()
+        self.log_sum = _LogSum(vectors[self.words], offsets, runtime)
 
     def __call__(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        log_sum = log_partition(hidden, self.vectors, self.offsets, self.dtype)
+        log_sum = self.log_sum(hidden)
         # A listed target is in that sum with its weight, and should be there exactly once.
         peak = torch.maximum(log_sum, target_scores)
         target = (target_scores - peak).exp()

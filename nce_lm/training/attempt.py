@@ -44,7 +44,7 @@ class Attempt:
         self._stack = stack
         self._texts: dict[str, CleanText] = {}
         self._sources = find_sources(job.corpus)
-        self._parent: tuple[RunFolder, Setup] | None = None  # of a new run
+        self.parent: tuple[RunFolder, Setup] | None = None  # of a new run
         self._stored: Setup | None = None  # of one that is resumed
         self.is_resumed = runtime.ranks.lead(self._take_folder)
         self.config = self._settle_config()
@@ -64,8 +64,8 @@ class Attempt:
 
     def begin(self, plan: Config, learner: Learner) -> None:
         """Replaces any earlier run, which is why the learner must be in memory by now."""
-        if self._parent:
-            parent = self._parent[0]
+        if self.parent:
+            parent = self.parent[0]
             with parent.reading(parent.best):
                 learner.load_weights(read_stored(parent, parent.best).arrays)
         if not self.is_resumed:
@@ -83,7 +83,7 @@ class Attempt:
 
     def announce(self, held_out: str, model: str, loss: str, budget: str) -> None:
         tokens, size = len(self.corpus.text.ids), len(self.corpus.vocabulary)
-        start = f", from {self._parent[0].path}" if self._parent else ""
+        start = f", from {self.parent[0].path}" if self.parent else ""
         for label, line in {
             "Corpus": f"{tokens:,} tokens, a vocabulary of {size:,}{held_out}",
             "Model": model + start,
@@ -129,8 +129,8 @@ class Attempt:
             return continuation.resumed_config(self._stored.config, job, kind, self.run)
         if job.init_from:
             run = find_run(job.init_from, kind, "--init-from")
-            self._parent = run, read_setup(run)
-            return continuation.inherited_config(self._parent[1].config, job, kind)
+            self.parent = run, read_setup(run)
+            return continuation.inherited_config(self.parent[1].config, job, kind)
         return updated(kind.defaults, job.choices)
 
     def _prepare(self) -> Corpus:
@@ -144,7 +144,7 @@ class Attempt:
             reading = read_for_scoring(found, config.input, workers, self.progress)
             texts[split] = self._stack.enter_context(reading)
         hold_out = self.kind.validates and "valid" not in texts
-        lexicon = self._parent and self._parent[1]
+        lexicon = self.parent and self.parent[1]
         if self._stored:
             manifest = self.run.read_manifest()
             hold_out = manifest.get("held_out", hold_out)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from nce_lm.config.kinds import Kind
 from nce_lm.config.schema import Config
-from nce_lm.config.settings import updated, value_of
+from nce_lm.config.settings import keys_under, updated, value_of
 from nce_lm.corpus.clean_text import CleanText
 from nce_lm.corpus.prepared import Corpus
 from nce_lm.corpus.tokenizers import BUILT_IN
@@ -25,14 +25,14 @@ def resumed_config(stored: Config, job: Job, kind: Kind, run: RunFolder) -> Conf
     fixed = [key for key in kind.keys if not key.startswith(tuple(movable))]
     if changes := _changes(stored, job.choices, fixed):
         raise ConfigError(_cannot_resume(run, changes))
-    runtime = {key: value_of(kind.defaults, key) for key in _section(kind, "runtime.")}
+    runtime = {key: value_of(kind.defaults, key) for key in keys_under("runtime.")}
     free = {key: value for key, value in job.choices.items() if key not in fixed}
     return updated(stored, runtime | free)
 
 
 def inherited_config(stored: Config, job: Job, kind: Kind) -> Config:
     """The text's and the network's settings are fixed. The context and the loss are defaults."""
-    fixed = [*_section(kind, "text.", "vocabulary."), *kind.shape_keys]
+    fixed = [*keys_under("text.", "vocabulary."), *kind.shape_keys]
     if changes := _changes(stored, job.choices, fixed):
         raise ConfigError(
             f"--init-from {job.init_from} fixes the tokenizer, the vocabulary and the network, "
@@ -90,10 +90,6 @@ def refuse_changed_text(
 
 def _names_file(key: str, value: object) -> bool:
     return bool(value) and (key == "vocabulary.file" or value not in BUILT_IN)
-
-
-def _section(kind: Kind, *prefixes: str) -> list[str]:
-    return [key for key in kind.keys if key.startswith(prefixes)]
 
 
 def _changes(stored: Config, choices: Mapping[str, object], keys: Iterable[str]) -> str:

@@ -1,23 +1,30 @@
 """A language model as the loop sees it."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nce_lm.corpus.batches import Position, batches
+from nce_lm.corpus.batches import Position, Tokens, batches
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.prepared import Corpus
+from nce_lm.models.gate import Mixture
+from nce_lm.ngrams.keys import words_before
 from nce_lm.noise import Statistics
 from nce_lm.optim.schedule import rate_factor
 from nce_lm.runs.checkpoints import Arrays
 from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.device import Runtime
+from nce_lm.scoring.correction import correct
 from nce_lm.scoring.evaluation import Evaluator
 from nce_lm.scoring.normalisers import Shortlist
 from nce_lm.training.language.costs import batch_tokens
+from nce_lm.training.language.counts import counted_part
 from nce_lm.training.language.step import Step
 from nce_lm.training.learner import Learner
 
@@ -77,9 +84,12 @@ class LanguageLearner(Learner):
     def validate(self) -> dict[str, float]:
         trained, runtime = self._trained, self._runtime
         shortlist = Shortlist(trained.model, trained.vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
-        valid = Evaluator.of(trained, runtime, shortlist)(self.watched)
+        mixtures: list[Mixture] = []
+        valid = Evaluator.of(trained, runtime, shortlist)(self.watched, observe=mixtures.append)
+        gate = trained.model.gate
+        saved = correct(gate, mixtures, runtime.ranks) if gate else 0.0
         return {
-            "valid_perplexity": valid.perplexity,
+            "valid_perplexity": valid.perplexity * math.exp(-saved / valid.tokens),
             "log_z_mean": valid.log_z_mean,
             "log_z_sd": valid.log_z_sd,
         }
@@ -93,8 +103,15 @@ class LanguageLearner(Learner):
         data = batches(
             self._text, end_id, plan.model.context, *shape, plan.train.seed, share, self._position
         )
-        pinned = (([*map(self._runtime.pinned, batch)], position) for batch, position in data)
-        return self._runtime.prefetched(pinned)
+        return self._runtime.prefetched((self._batch_of(x), position) for x, position in data)
+
+    def _batch_of(self, tokens: Tokens) -> list[Tensor]:
+        plan, arrays = self._trained.config, list[NDArray[Any]](tokens[:3])
+        if plan.model.ngrams:
+            end_id, places = self._trained.vocabulary.end_id, tokens.places
+            arrays.append(words_before(self._text.ids, places, plan.model.ngrams - 1, end_id))
+            arrays.append(counted_part(self._text, plan).includes(places))
+        return [*map(self._runtime.pinned, arrays)]
 
 
 def _statistics(trained: TrainedModel, corpus: Corpus) -> Statistics:

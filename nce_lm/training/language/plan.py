@@ -95,6 +95,8 @@ def _fitted(
     settle("model.layers", network.layers)
     if network.span:
         settle("model.span", network.span)
+    if settle("model.ngrams", 5):
+        settle("train.counted_tokens", min(tokens, 20_000_000))
     dim = settle("model.dim", _width(trained, passes, vocabulary_size, runtime))
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)

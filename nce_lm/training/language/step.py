@@ -15,7 +15,13 @@ from nce_lm.optim.adam import Adam
 from nce_lm.optim.rows import RowRmsProp, sum_at_first_places, sum_by_row
 from nce_lm.runtime.device import Runtime
 
-Batch = Iterable[NDArray[Any] | Tensor]  # the arrays of `Tokens`
+# Inputs, targets and starts. With counts, also the words before each target, and whether it is
+# counted.
+Batch = Iterable[NDArray[Any] | Tensor]
+
+# The softmax learns from each token as far as the mixture relies on it there, and at least this
+# much. Otherwise the counts, which are good from the start, would leave it little to learn from.
+_LEAST_RELIANCE = float(__import__("os").environ.get("AL", 0.3))
 
 
 class Step:
@@ -41,9 +47,8 @@ class Step:
 
     def __call__(self, batch: Batch, rate_factor: float) -> Tensor:
         """Learns from the batch. Returns its mean loss, still on the device."""
-        loss = self.loss(batch)
-        loss.backward()
-        loss = loss.detach()
+        loss, whole = self.losses(batch)
+        whole.backward()
         self.runtime.ranks.average(
             [loss, *(x.grad for x in self.dense.weights if x.grad is not None)]
         )
@@ -59,20 +64,29 @@ class Step:
         parts["dense"] = self.dense.state()
         return {f"{part}.{name}": x for part, state in parts.items() for name, x in state.items()}
 
-    def loss(self, batch: Batch) -> Tensor:
-        inputs, targets, starts = map(self.runtime.tensor, batch)
+    def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The objective's, to be shown, and the one to learn from, which adds the gate's."""
+        inputs, targets, starts, *counted = map(self.runtime.tensor, batch)
         inputs, targets, lookup = inputs.long(), targets.long(), self.model.lookup
         with self.runtime.autocast():
             hidden, self.state = self.model(inputs, starts, self.state, self.generator)
         if self.objective.name == "softmax":
             penalty = self.objective.log_z_penalty
-            loss = softmax_losses(hidden, targets, self.noise.size, lookup, penalty).mean()
+            losses = softmax_losses(hidden, targets, self.noise.size, lookup, penalty)
         else:
             draws = self.noise(targets, inputs, self.generator)
-            loss = sampled_losses(hidden, targets, draws, lookup, self.objective).mean()
+            losses = sampled_losses(hidden, targets, draws, lookup, self.objective)
+        shown = whole = losses.each.mean()
+        if gate := self.model.gate:
+            before, is_counted = counted
+            evidence = self.model.ngrams.evidence(before, targets, is_counted)
+            mixture = gate(hidden, evidence, losses.log_probs())
+            weights = _LEAST_RELIANCE + (1 - _LEAST_RELIANCE) * mixture.reliance
+            whole = (weights * losses.each - mixture.log_probs).mean()
         if self.activation_penalty:
-            loss = loss + self.activation_penalty * hidden.float().square().mean()
-        return loss
+            cost = self.activation_penalty * hidden.float().square().mean()
+            shown, whole = shown + cost, whole + cost
+        return shown.detach(), whole
 
     def _of_all_ranks(self, lookups: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """A GPU adds up repeated ids in no fixed order, and ranks that did so apart would drift

@@ -10,11 +10,13 @@ from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.held_out import encode_for_scoring, encode_sample
 from nce_lm.models.language_model import LanguageModel
 from nce_lm.progress import SILENT, Progress
+from nce_lm.runs.counts import load_counts, save_counts
 from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.device import explaining_lack_of_memory
 from nce_lm.training.attempt import Attempt, attempting
 from nce_lm.training.job import Job
 from nce_lm.training.language.closing import close
+from nce_lm.training.language.counts import new_counts
 from nce_lm.training.language.learner import LanguageLearner
 from nce_lm.training.language.plan import Plan, make_plan
 from nce_lm.training.loop import fit
@@ -52,7 +54,7 @@ def _train(attempt: Attempt) -> dict[str, Any]:
             config, corpus.tokenizer, corpus.vocabulary, model.to(runtime.device)
         )
         learner = LanguageLearner(trained, corpus, runtime)
-        attempt.begin(config, learner)
+        _begin(attempt, trained, learner)
         held_out = _encode(attempt, attempt.run.splits())
         _announce(attempt, plan, model, len(held_out["valid"].ids))
         with attempt.run.open_text("valid") as valid:
@@ -64,6 +66,21 @@ def _train(attempt: Attempt) -> dict[str, Any]:
     attempt.write_report(report)  # so that the run is usable before the evaluation ends
     close(attempt, trained, report, held_out)
     return report
+
+
+def _begin(attempt: Attempt, trained: TrainedModel, learner: LanguageLearner) -> None:
+    """Counts first, so that a failure there leaves an earlier run as it was."""
+    config, runtime, counts = trained.config, attempt.runtime, None
+    if config.model.ngrams and not attempt.is_resumed and runtime.ranks.is_leader:
+        parent = attempt.parent[0] if attempt.parent else None
+        counts = new_counts(attempt.corpus, config, runtime.threads, parent, attempt.progress)
+    attempt.begin(config, learner)
+    if config.model.ngrams:
+        run = attempt.run
+        runtime.ranks.lead(lambda: save_counts(run, counts) if counts else None)
+        trained.model.use_counts(
+            counts or load_counts(run), trained.vocabulary.end_id, runtime.device
+        )
 
 
 def _encode(attempt: Attempt, splits: list[str]) -> dict[str, EncodedText]:

@@ -4,13 +4,12 @@ It takes the words a block at a time. A block shares its noise, so most of the w
 matrix products on rows that are in the cache, and each row of the tables is fetched only once.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.runtime.compiling import compiled
 from nce_lm.training.vectors.simd import add_scaled, dot, load, prefetch, store, zeros
 
 Rows = NDArray[np.void]
@@ -44,20 +43,7 @@ class Scratch(NamedTuple):
     noise: Rows
 
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": True, "error_model": "numpy"}
-_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-def _inner(function: Callable[..., Any]) -> Any:
-    """For what only compiled code calls: wrappers for Python would slow the compilation."""
-    return numba.njit(**_OPTIONS, **_UNWRAPPED)(function)
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # there is no folder that it can write to
-        return numba.njit(**_OPTIONS)(function)
+_compiled, _inner = compiled(fastmath=True), compiled(fastmath=True, is_inner=True)
 
 
 @_compiled
