@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nce_lm.objectives.nce import nce_loss
     from nce_lm.scoring.evaluation import Evaluation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ConfigError",

@@ -2,7 +2,8 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class NceLmError(Exception):
@@ -24,6 +25,18 @@ class Interrupted(BaseException):
         name = signal.Signals(signal_number).name
         super().__init__(f"Stopped by {name}. {consequence}".strip())
         self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def needing_extra(extra: str, package: str, user: str) -> Iterator[None]:
+    """Around the import of something that only that extra makes possible."""
+    try:
+        yield
+    except ImportError as error:
+        raise NceLmError(
+            f"{user} needs {package} ({error}). Install it with `pip install {package}`, or with "
+            f"`pip install '.[{extra}]'` in a clone of nce-lm."
+        ) from None
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

@@ -9,6 +9,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
+def epochs(count: float) -> str:
+    return f"{count:.3g} epoch{'s' * (count != 1)}"
+
+
 def size(byte_count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if byte_count >= scale:

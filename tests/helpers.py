@@ -1,11 +1,13 @@
 import importlib.util
 import itertools
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -22,11 +24,12 @@ from nce_lm.cli.app import app
 from nce_lm.config import loading
 from nce_lm.config.schema import Config, ModelConfig
 from nce_lm.config.settings import updated
-from nce_lm.corpus.batches import Tokens
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
+from nce_lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.ngrams.keys import words_before
 from nce_lm.noise import Statistics
 from nce_lm.objectives.nce import LOSSES
 from nce_lm.runtime.device import Runtime
@@ -65,6 +68,7 @@ NETWORK_CHOICES = [
     ("model.arch=gru", "model.layers=2"),
     ("model.arch=transformer", "model.layers=2", "model.span=9"),
     ("model.arch=log-bilinear", "model.span=3"),
+    ("model.ngrams=3",),
 ]
 SMALL_VECTORS = "--dim", 20, "--epochs", 5, "--subsample", 0, "--threads", 1, "--device", "cpu"
 TINY = "--dim", "8", "--epochs", "0.2"
@@ -103,6 +107,20 @@ def run_process(*arguments, stdin=b"", env=None):
     command = [*COMMAND, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=120)
     return Outcome(result.returncode, result.stdout, result.stderr.decode())
+
+
+def on_terminal(*arguments, env=None):
+    """The exit status, and what standard error drew."""
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "80"} | (env or {})
+    command, screen = [*COMMAND, *arguments], b""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        with suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+    os.close(ours)
+    return process.returncode, screen.decode()
 
 
 def torchrun(*arguments):
@@ -162,19 +180,26 @@ def random_model(config, unigram):
     return model
 
 
+def zipf_ids(size):
+    return np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
+
+
 def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
-    ids = np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
+    ids = zipf_ids(size)
+    if plan.model.ngrams:
+        model.use_counts(count_ngrams(ids, Counted(3000, 3000), 3, 0, size), 0, runtime.device)
     return Step(model, Statistics(zipf(size), ids), plan, runtime)
 
 
 def random_batch(size, seed):
-    random = np.random.default_rng(seed)
-    inputs, targets = random.choice(size, (2, 6, 4), p=zipf(size)).astype(np.int32)
+    random, ids = np.random.default_rng(seed), zipf_ids(size)
+    places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
     starts[0] = True
-    return Tokens(inputs, targets, starts)
+    before, is_counted = words_before(ids, places, 2, 0), random.random((6, 4)) < 0.8
+    return ids[places - 1], ids[places], starts, before, is_counted
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):

@@ -10,7 +10,6 @@ from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.corpus.batches import Tokens
 from nce_lm.runtime.device import ONE_RANK
 from nce_lm.runtime.place import find_place
 from nce_lm.runtime.start import running
@@ -38,7 +37,7 @@ def check_one_large_batch(runtime):
     half, whole = (make_step(120, "objective.name=softmax", runtime=r) for r in (runtime, alone))
     for seed in range(3):
         batch = random_batch(120, seed)
-        own = Tokens._make(np.ascontiguousarray(x[:, runtime.ranks.rank :: 2]) for x in batch)
+        own = [np.ascontiguousarray(x[..., runtime.ranks.rank :: 2]) for x in batch]
         torch.testing.assert_close(half(own, 1.0), whole(batch, 1.0))
     ours, theirs = half.model.state_dict(), whole.model.state_dict()
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)

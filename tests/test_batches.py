@@ -28,7 +28,9 @@ def take(ids, count, context="line", seed=0, documents=(0,), shape=(8, 4), share
     data = batches(encoded(ids, documents), END, context, *shape, seed, share)
     taken = [batch for batch, _ in islice(data, count)]
     assert {array.shape for batch in taken for array in batch} == {shape}
-    return [np.concatenate(arrays) for arrays in zip(*taken, strict=True)]
+    *arrays, places = (np.concatenate(arrays) for arrays in zip(*taken, strict=True))
+    assert (ids[places] == arrays[1]).all()
+    return arrays
 
 
 @pytest.mark.parametrize("context", ["line", "stream"])

@@ -2,17 +2,13 @@
 
 import json
 import os
-import pty
 import shutil
-import subprocess
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import COMMAND, SAMPLE, TINY, run_cli, run_process, write
+from helpers import SAMPLE, TINY, on_terminal, run_cli, run_process, write
 
 
 def test_train_then_a_bare_eval():
@@ -108,7 +104,15 @@ def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):
 
 @pytest.mark.parametrize("keep", [None, 0, 0.5])
 @pytest.mark.parametrize(
-    "name", ["run.json", "config.yaml", "vocabulary.tsv", "best.safetensors", "valid.txt"]
+    "name",
+    [
+        "run.json",
+        "config.yaml",
+        "vocabulary.tsv",
+        "best.safetensors",
+        "ngrams.safetensors",
+        "valid.txt",
+    ],
 )
 def test_a_damaged_run_folder_gets_a_message(name, keep, trained):
     path = shutil.copytree(trained, Path("run")) / name
@@ -126,24 +130,7 @@ def test_a_newer_format_gets_a_message(trained):
 
 
 def test_a_terminal_gets_a_progress_display(chain_files):
-    ours, theirs = pty.openpty()
-    command = [*COMMAND, "train", chain_files / "small.txt", *TINY, "--out", "[red]run"]
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
-        os.close(theirs)
-        screen = b""
-        with suppress(OSError):
-            while data := os.read(ours, 4096):
-                screen += data
-    os.close(ours)
-    assert process.returncode == 0
+    status, screen = on_terminal("train", chain_files / "small.txt", *TINY, "--out", "[red]run")
+    assert status == 0
     for shown in ("━", "tok/s", "loss", "valid ppl", "[red]run"):
-        assert shown in screen.decode()
-
-
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "x", "--dim", "0"], ["eval"]])
-def test_help_and_usage_errors_do_not_wait_for_torch(arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "nce_lm", *arguments]
-    imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
-    assert "typer" in imports
-    assert "torch" not in imports
+        assert shown in screen

@@ -1,3 +1,4 @@
+import copy
 import math
 import random
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from nce_lm.runs.folder import RunFolder
 from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.scoring import histories
 from nce_lm.scoring.evaluation import Evaluator
+from nce_lm.scoring.kernel import quick_log_partition
 from nce_lm.scoring.normalisers import Exact, Shortlist, inclusion_probabilities
 
 SIZE, END, UNK = 40, 0, 1
@@ -100,6 +102,34 @@ def test_the_shortlist_follows_its_formula(size):
     weights[:, shortlist.words] = torch.tensor(1 / inclusion).float()[shortlist.words]
     expected = (weights.fill_diagonal_(1) * scores.exp()).sum(1).log()
     torch.testing.assert_close(shortlist(hidden, targets, scores.diagonal()), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (1030, 700), (5, 40_001)])
+def test_the_kernel_gives_the_exact_sum(tokens, size, threads):
+    hidden, vectors, offsets = torch.randn(tokens, 9), torch.randn(size, 9), torch.randn(size) - 9
+    offsets[1::7] = -500
+    expected = (hidden.double() @ vectors.double().T + offsets).logsumexp(1).float()
+    before = torch.get_num_threads()
+    found = quick_log_partition(hidden, vectors, offsets, threads)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("gamma", [0, 200, -200, math.nan])
+def test_a_long_evaluation_turns_to_the_kernel_where_that_is_safe(gamma, monkeypatch):
+    model = copy.deepcopy(MODEL)
+    model.gamma.data.fill_(gamma)
+    text, results = encoded(np.concatenate(random_lines(0))), []
+    plain = asdict(Evaluator(model, VOCABULARY, "line", CPU)(text))
+    monkeypatch.setattr("nce_lm.scoring.normalisers._SCORES_BEFORE_THE_KERNEL", 0)
+    monkeypatch.setattr(
+        "nce_lm.scoring.kernel.quick_log_partition",
+        lambda *arguments: results.append(quick_log_partition(*arguments)) or results[-1],
+    )
+    quick = asdict(Evaluator(model, VOCABULARY, "line", CPU)(text))
+    assert quick == pytest.approx(plain, rel=1e-5, nan_ok=True)
+    assert {result is not None for result in results} == {gamma == 0}
 
 
 def test_an_unseen_word_costs_more_than_a_literal_unk(trained):

@@ -173,7 +173,9 @@ def test_batch_noise_recovers_the_chance_of_a_repeated_word(name):
             return vectors[ids], offset.expand(ids.shape)
 
         return sum(
-            sampled_losses(bonus * vectors[inputs], *rest, lookup, ObjectiveConfig(name)).mean()
+            sampled_losses(
+                bonus * vectors[inputs], *rest, lookup, ObjectiveConfig(name)
+            ).each.mean()
             for inputs, *rest in steps
         )
 

@@ -27,6 +27,7 @@ def test_imports_run_one_way_as_the_docs_say():
         forbidden = [f"nce_lm.{later}" for later in layers[layers.index(layer) + 1 :]]
         forbidden += ["torch"] if layer in ("cli", "config", "corpus", "vectors") else []
         forbidden += ["typer", "rich"] if layer != "cli" else []
+        forbidden += ["matplotlib", "tensorboard"] if layer != "charts" else []
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

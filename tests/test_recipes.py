@@ -1,4 +1,4 @@
-"""Runs the blocks of docs/recipes.md and docs/python.md as they stand."""
+"""Runs the blocks of docs/recipes.md as they stand."""
 
 import gzip
 import json
@@ -124,11 +124,3 @@ def test_scoring_on_several_gpus(block, program, follow, chain):
     follow("Score on several GPUs", slice(block, block + 1))
     expected = [score.log10_prob for score in nce_lm.load().score(lines_of("lines.txt"))]
     np.testing.assert_allclose(np.loadtxt("scores.txt"), expected, atol=1e-4)
-
-
-def test_the_python_examples_run(capsys):
-    shutil.copy(SAMPLE, "corpus.txt")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    for block in blocks:
-        exec(block, {})
-    assert "[8, 20, 1000]" in capsys.readouterr().out

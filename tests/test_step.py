@@ -30,6 +30,7 @@ VARIANTS = [
     ("objective.name=binary", "objective.noise_ratio=2.5"),
     ("objective.name=binary", "objective.noise_ratio=1", "noise.name=batch"),
     *((f"objective.name={name}", "objective.log_z_penalty=0.1") for name in OBJECTIVES[1:]),
+    *((f"objective.name={name}", "model.ngrams=3") for name in OBJECTIVES),
 ]
 aten = torch.ops.aten
 
@@ -55,22 +56,32 @@ class PlainTrainer:
         self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
-        inputs, targets, starts = map(torch.from_numpy, batch)
+        inputs, targets, starts, *counted = map(torch.from_numpy, batch)
         inputs, targets, model = inputs.long(), targets.long(), self.model
         hidden = model.network(self.tables[0][inputs], starts, (), None)[0]
         scores = (hidden @ self.tables[-1].T + model.log_unigram - model.gamma).flatten(0, 1)
         penalty, ratio = self.objective.log_z_penalty, self.objective.noise_ratio
         if self.objective.name == "softmax":
             words = torch.arange(scores.shape[1])
-            loss = functional.cross_entropy(scores, targets.flatten())
-            loss = loss + penalty * scores.logsumexp(1).square().mean()
+            losses = functional.cross_entropy(scores, targets.flatten(), reduction="none")
+            chances = (-losses).exp()
+            losses = losses + penalty * scores.logsumexp(1).square()
         else:
             words, target_log_q, log_q = self.draw(inputs, targets)
             target, noise = scores.gather(1, targets.view(-1, 1))[:, 0], scores.gather(1, words)
             sides = target, noise, target_log_q, log_q, words == targets.view(-1, 1)
-            loss = plain_loss(self.objective.name, penalty, *sides, ratio).mean()
-        loss = loss + 0.1 * (hidden**2).mean()
-        loss.backward()
+            losses = plain_loss(self.objective.name, penalty, *sides, ratio)
+            chances = (-plain_loss("sampled-softmax", 0, *sides)).exp()
+        loss = losses.mean() + 0.1 * (hidden**2).mean()
+        if model.gate:
+            # The mixture's likelihood, with the objective's gradient for the softmax's.
+            evidence = model.ngrams.evidence(counted[0], targets, counted[1])
+            shares = model.gate(hidden, evidence, torch.zeros(6, 4)).log_shares.exp().flatten(0, 1)
+            chances = chances.detach() * (0.5 * (losses.detach() - losses)).exp()
+            parts = torch.cat([chances[:, None], evidence.probabilities.flatten(0, 1)], 1)
+            (loss - 0.5 * losses.mean() - (shares * parts).sum(1).log().mean()).backward()
+        else:
+            loss.backward()
         self.adam.step()
         self.adam.zero_grad()
         touched = [{*inputs.flatten().tolist()} for _ in self.tables[1:]]
@@ -134,7 +145,9 @@ def whole_table_operators(step, size):
 
 
 @pytest.mark.parametrize("merges", [False, True])
-@pytest.mark.parametrize("choices", [*NCE_PAIRS, ("model.tied=no",)], ids=" ".join)
+@pytest.mark.parametrize(
+    "choices", [*NCE_PAIRS, ("model.tied=no",), ("model.ngrams=3",)], ids=" ".join
+)
 def test_no_operation_reads_or_writes_a_whole_table(choices, merges):
     step = make_step(50_000, *choices)
     step.noise.merges = merges
@@ -164,7 +177,7 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
         ]
         assert [op for op in on_host if op != aten.lift_fresh.default] == [
             aten._to_copy.default
-        ] * 3
+        ] * 5
     assert traces[0] == traces[1]
 
 

@@ -36,6 +36,13 @@ def test_a_stored_run_scores_and_generates(run):
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
 
+@each("v[4-9]*")
+def test_a_stored_run_gives_the_scores_that_it_gave(run):
+    printed = run_cli("score", "-m", run, STORED / "corpus.txt").succeeded().out
+    expected = np.loadtxt(run / "expected.txt")
+    np.testing.assert_allclose(np.array(printed.split(), float), expected, rtol=1e-4)
+
+
 @each("v[0-9]*")
 def test_a_stored_configuration_still_trains(run):
     stored = json.loads((run / "report.json").read_text())["config"]

@@ -21,12 +21,14 @@ from nce_lm.training.budget import Budget
 from nce_lm.training.language.plan import make_plan
 from nce_lm.training.language.step import Step
 
+BARE = "--ngrams", 0  # where the counts alone would pass the test
+
 
 @pytest.mark.parametrize("objective", ["binary", "ranking", "softmax"])
 def test_perplexity_approaches_the_entropy_of_a_markov_chain(objective, chain, chain_files):
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
     options = "--objective", objective, "--dim", 48, "--epochs", 4, "--out", "run", "--json"
-    valid = run_cli("train", *files, *options).json()["valid"]
+    valid = run_cli("train", *files, *options, *BARE).json()["valid"]
     entropy = chain.perplexity((chain_files / "valid.txt").read_text())
     assert 0.995 * entropy < valid["perplexity"] < 1.04 * entropy
     last = metrics_of("run")[-1]
@@ -56,7 +58,7 @@ def test_every_choice_closes_half_the_gap_from_the_unigram_to_the_entropy(
         corpus, valid = write(chain.text(6000, 0)), write(chain.text(600, 1), "valid.txt")
     options = "--valid", valid, "--dim", 24, "--epochs", 1, "--out", "run", "--json"
     assignments = (f"--set={choice}" for choice in choices)
-    report = run_cli("train", corpus, *options, *assignments).json()
+    report = run_cli("train", corpus, *options, *BARE, *assignments).json()
     counts = np.bincount([int(w[1:]) for w in valid.read_text().replace("\n", " w0 ").split()])
     unigram = -np.average(np.log(counts / counts.sum()), weights=counts)
     entropy = math.log(chain.perplexity(valid.read_text()))
@@ -98,7 +100,7 @@ def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, mo
     shuffled = chain_files / "train.txt"
     ordered = write("".join(sorted(shuffled.read_text().splitlines(keepends=True))))
     options = "--valid", chain_files / "valid.txt", "--dim", 32, "--epochs", 1, "--json"
-    first, second = (run_cli("train", path, *options).json() for path in (shuffled, ordered))
+    first, second = (run_cli("train", path, *options, *BARE).json() for path in (shuffled, ordered))
     assert second["valid"]["perplexity"] == pytest.approx(first["valid"]["perplexity"], rel=0.03)
 
 
@@ -128,7 +130,10 @@ def test_a_copied_text_keeps_its_files_apart():
 
 def test_a_model_worse_than_the_unigram_gets_a_warning():
     rates = "--set", "train.learning_rate=0.5", "--set", "train.row_learning_rate=0.5"
-    assert "frequencies alone" in run_cli("train", SAMPLE, "--epochs", 3, *rates).succeeded().err
+    assert (
+        "frequencies alone"
+        in run_cli("train", SAMPLE, "--epochs", 3, *rates, *BARE).succeeded().err
+    )
     assert "frequencies alone" not in run_cli("train", SAMPLE, "--epochs", 3).succeeded().err
 
 
@@ -161,8 +166,9 @@ def test_the_run_folder_holds_what_it_promises(trained):
     promised = "valid test vocabulary_size parameters tokens_trained tokens_per_second seconds"
     assert {*promised.split(), "device", "precision", "config"} <= set(report)
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
-    assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 3
+    gate = (12 + 32 + 1) * 32 + 33 * 9
+    assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1 + gate
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 4
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
@@ -257,12 +263,28 @@ def test_the_plan_suits_the_corpus_and_the_budget(monkeypatch):
     assert 30 < short.seconds <= 60
 
 
+def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
+    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)
+    monkeypatch.setattr(Runtime, "memory", lambda _: 16 << 30)
+
+    def counts(tokens, *assignments):
+        config = plan_for(*assignments, tokens=tokens).config
+        return config.model.ngrams, config.train.counted_tokens
+
+    assert counts(10**5) == counts(10**8) == counts(10**9, "train.time=60s") == (5, 20_000_000)
+    assert counts(10**9) == (0, None)
+    assert counts(10**9, "model.ngrams=4") == (4, 20_000_000)
+    assert counts(10**7, "train.time=3.5s") == (4, 20_000_000)
+    assert counts(10**7, "train.time=1s") == (3, pytest.approx(5_000_000))
+
+
 @pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])
 @pytest.mark.parametrize("budget", ["train.seed=0", "train.epochs=1e-6", "train.time=30d"])
 def test_any_plan_is_complete_and_valid(tokens, budget):
     config = plan_for(budget, tokens=tokens).config
+    unused = {"train.time", "model.span", "" if config.model.ngrams else "train.counted_tokens"}
     planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]
-    assert {key for key in planned if value_of(config, key) is None} <= {"train.time", "model.span"}
+    assert {key for key in planned if value_of(config, key) is None} <= unused
     assert loading.read(write(loading.dump(config))) == config
 
 

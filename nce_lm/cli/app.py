@@ -8,23 +8,24 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import evaluate, filter, generate, info, rescore, score, train
+from nce_lm.cli import evaluate, filter, generate, info, plot, rescore, score, train
+from nce_lm.cli.help import Command
 from nce_lm.cli.vectors import app as vectors
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("train")(train.command)
-app.command("eval")(evaluate.command)
-app.command("score")(score.command)
-app.command("filter")(filter.command)
-app.command("rescore")(rescore.command)
-app.command("generate")(generate.command)
-app.command("info")(info.command)
+app.command("train", cls=Command)(train.command)
+app.command("eval", cls=Command)(evaluate.command)
+app.command("score", cls=Command)(score.command)
+app.command("filter", cls=Command)(filter.command)
+app.command("rescore", cls=Command)(rescore.command)
+app.command("generate", cls=Command)(generate.command)
+app.command("info", cls=Command)(info.command)
+app.command("plot", cls=Command)(plot.command)
 app.add_typer(vectors.app, name="vectors")
 
 
@@ -40,13 +41,10 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train language models and word vectors fast, with noise-contrastive estimation.
+    """Train language models and word vectors fast, by NCE.
 
     \b
-      nce-lm train corpus.txt
-      nce-lm eval
-      echo "a line to score" | nce-lm score
-      nce-lm vectors train corpus.txt
+      nce-lm train corpus.txt && nce-lm eval
     """
 
 

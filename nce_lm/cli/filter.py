@@ -44,7 +44,7 @@ def command(
     """Pass on the lines that a model likes.
 
     \b
-      nce-lm filter -m runs/news --field text --keep 30% crawl.jsonl.gz > clean.jsonl
+      nce-lm filter --field text --keep 30% crawl.jsonl.gz > clean.jsonl
     """
     with reporting(quiet, streams=True) as progress, ExitStack() as stack:
         bounds = min_perplexity, max_perplexity, max_difference

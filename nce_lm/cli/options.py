@@ -40,6 +40,7 @@ _SETTINGS = {
     "device": "runtime.device",
     "precision": "runtime.precision",
     "threads": "runtime.threads",
+    "tensorboard": "runtime.tensorboard",
 }
 
 
@@ -67,7 +68,7 @@ def path(value: str) -> Path:
 
 def choice(name: str, help: str) -> Any:
     """An option whose help lists the values that the schema allows."""
-    return Option(_flag(name), metavar="NAME", help=f"{help}: {', '.join(_values(name))}.")
+    return _listing(_flag(name), get_args(KEYS[_SETTINGS[name]]), help)
 
 
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
@@ -78,15 +79,16 @@ def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
             raise BadParameter(f"there is no {value!r}. {suggest(value, values)}")
         return value
 
-    return Option(flag, metavar="NAME", parser=parsed, help=f"{help}: {', '.join(values)}.")
+    return _listing(flag, values, help, parser=parsed)
+
+
+def _listing(flag: str, values: tuple[str, ...], help: str, **more: Any) -> Any:
+    help = f"{help}: {', '.join(values)}."
+    return Option(flag, metavar="NAME", help=help, autocompletion=lambda: list(values), **more)
 
 
 def _flag(name: str) -> str:
     return "--" + name.removeprefix("vector_").replace("_", "-")
-
-
-def _values(name: str) -> tuple[str, ...]:
-    return get_args(KEYS[_SETTINGS[name]])
 
 
 Model = Annotated[

@@ -22,7 +22,7 @@ def command(
     time: training.Time = None,
     arch: Annotated[Text, options.choice("arch", "The network")] = None,
     dim: Annotated[Count, Option(metavar="N", help="The network's width.")] = None,
-    ngrams: Annotated[Count, Option(metavar="N", help="The longest counted; 0 for none.")] = None,
+    ngrams: Annotated[Count, Option(metavar="N", help="Order of the counts; 0 for none.")] = None,
     objective: Annotated[Text, options.choice("objective", "The loss")] = None,
     noise: Annotated[Text, options.choice("noise", "The noise")] = None,
     noise_samples: Annotated[
@@ -49,12 +49,11 @@ def command(
     device: options.Device = None,
     precision: options.Precision = None,
     threads: options.Threads = None,
+    tensorboard: training.TensorBoard = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Train a language model.
-
-    What you leave out is fitted to the corpus, the device and the budget.
+    """Train a language model. What you leave out is fitted to the budget.
 
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news

@@ -9,11 +9,21 @@ from typer import Argument, Option
 
 from nce_lm.cli import options
 from nce_lm.config import loading
+from nce_lm.config.settings import KEYS
 from nce_lm.runtime.place import find_place
 from nce_lm.training.job import Job
 
 Text = str | None
 Count = int | None
+
+
+def _presets() -> list[str]:
+    return list(loading.presets())
+
+
+def _keys() -> list[str]:
+    return list(KEYS)
+
 
 Corpus = Annotated[list[str], Argument(help="Files, folders, or - for standard input.")]
 Out = Annotated[
@@ -30,10 +40,14 @@ Lowercase = Annotated[bool | None, Option("--lowercase", help="Ignore letter cas
 MaxVocab = Annotated[Count, Option(metavar="N", help="The largest vocabulary.")]
 Vocab = Annotated[Text, Option(metavar="FILE", help="A fixed list of words.")]
 Unk = Annotated[Text, Option(metavar="TOKEN", help="How the text spells <unk>.")]
-Config = Annotated[Text, Option(metavar="NAME|FILE", help="A preset or a YAML file.")]
-Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as noise.power=0.75.")
+Config = Annotated[
+    Text, Option(metavar="NAME|FILE", help="A preset or a YAML file.", autocompletion=_presets)
 ]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Such as noise.power=0.75.", autocompletion=_keys),
+]
+TensorBoard = Annotated[bool | None, Option("--tensorboard", help="Also log for TensorBoard.")]
 Seed = Annotated[Count, Option(metavar="N", help="Default: 0.")]
 
 

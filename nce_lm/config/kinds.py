@@ -69,7 +69,7 @@ WORD_VECTORS = Kind(
         *(*_TEXT, "vectors.", "model.dim"),
         *("noise.name", "noise.samples", "noise.power"),
         *("train.epochs", "train.time", "train.seed", "train.row_learning_rate"),
-        *("runtime.device", "runtime.threads", "runtime.checkpoint_every"),
+        *("runtime.device", "runtime.threads", "runtime.checkpoint_every", "runtime.tensorboard"),
     ),
     shape_keys=("model.dim", "vectors.arch", "vectors.objective", "vectors.subwords"),
     inherited_keys=("vectors.window", "vectors.context_weight", "noise.samples"),

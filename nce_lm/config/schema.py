@@ -185,6 +185,7 @@ class RuntimeConfig:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: Annotated[int, Within(1, 1024)] | None = None
     checkpoint_every: Annotated[str, _duration] = "5m"
+    tensorboard: bool = False
 
 
 @dataclass(frozen=True)

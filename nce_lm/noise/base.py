@@ -57,7 +57,8 @@ class ContextFree(Noise):
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
-        self.log_probabilities = np.log(self._probabilities(corpus))
+        self.probabilities = self._probabilities(corpus)
+        self.log_probabilities = np.log(self.probabilities)
         self.log_q = torch.from_numpy(self.log_probabilities).to(device, torch.float32)
 
     def __call__(

@@ -12,7 +12,7 @@ class Unigram(ContextFree):
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
-        table = alias_table(self._probabilities(corpus))
+        table = alias_table(self.probabilities)
         self._keep, self._alias = (torch.from_numpy(column).to(device) for column in table)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:

@@ -15,6 +15,8 @@ from nce_lm.files import checksum, write_json, write_text
 FORMAT_VERSION = 4
 RESUMABLE_SINCE = 3
 
+_EVENTS = "events.out.tfevents.nce-lm."
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -35,6 +37,10 @@ class RunFolder:
 
     def states(self) -> list[Path]:
         return sorted(self.path.glob("training-state-*.safetensors"))
+
+    def new_events(self) -> Path:
+        """For TensorBoard, which reads such files in the order of their names."""
+        return self.path / f"{_EVENTS}{len(self._events()):06d}"
 
     def splits(self) -> list[str]:
         """The held-out texts that it has copies of."""
@@ -140,6 +146,9 @@ class RunFolder:
                 "Copy the whole run folder again, or train anew."
             ) from None
 
+    def _events(self) -> list[Path]:
+        return sorted(self.path.glob(f"{_EVENTS}*"))
+
     def _text(self, split: str) -> Path:
         return self.path / f"{split}.txt"
 
@@ -153,7 +162,8 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
         weights = self.last, self.best, *self.states()
-        return [self.report, *weights, self.ngrams, self.metrics, self.config, self.manifest]
+        logs = self.metrics, *self._events()
+        return [self.report, *weights, self.ngrams, *logs, self.config, self.manifest]
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

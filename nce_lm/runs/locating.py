@@ -33,7 +33,7 @@ def find_run(
     path: Path | None, kind: Kind | None = LANGUAGE_MODEL, option: str = "--model"
 ) -> RunFolder:
     """That run or, by default, the one under runs/ that finished last. None takes any kind."""
-    run = RunFolder(path) if path else _latest_run(kind)
+    run = RunFolder(path) if path else _latest_run(kind, option)
     manifest = run.read_manifest(option)
     with run.reading(run.manifest):
         found = KINDS[manifest["kind"]]
@@ -47,7 +47,7 @@ def find_run(
     return run
 
 
-def _latest_run(kind: Kind | None) -> RunFolder:
+def _latest_run(kind: Kind | None, option: str) -> RunFolder:
     runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
     runs = [run for run in runs if not kind or _may_hold(run, kind)]
     if finished := [run for run in runs if run.report.is_file()]:
@@ -55,8 +55,8 @@ def _latest_run(kind: Kind | None) -> RunFolder:
     unfinished = [run.path for run in runs if run.best.is_file()]
     command = (kind or LANGUAGE_MODEL).command
     raise NceLmError(
-        f"there is no finished run under {RUNS}/. Make one with `{command} CORPUS`, or name "
-        "one with --model" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
+        f"there is no finished run under {RUNS}/. Make one with `{command} CORPUS`, or give "
+        f"{option} one" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nce_lm import units
 from nce_lm.errors import NceLmError
 from nce_lm.runtime import hardware
 from nce_lm.runtime.ranks import Ranks
@@ -85,6 +86,13 @@ class Runtime:
     def free_memory(self) -> int:
         """Other programs may be sharing a GPU."""
         return self.memory() if self.is_cpu else torch.cuda.mem_get_info(self.device)[0]
+
+    def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
+        if needed > (memory := self.free_memory()):
+            raise NceLmError(
+                f"training would need about {units.size(needed)} of memory for {what}, and there "
+                f"is {units.size(memory)}. Lower {settings}."
+            )
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -102,6 +102,14 @@ class StoredRun:
         evaluator = self._evaluator("line", oov_penalty, normaliser)
         return Scorer(evaluator, self.trained.tokenizer, self.run.path)
 
+    def warn_if_trained_on(self, sources: Sequence[Source]) -> None:
+        name, has_counts = name_of(sources), self.trained.config.model.ngrams
+        if has_counts and sources[0].path and name == self.run.read_manifest().get("sources"):
+            log.warning(
+                f"{self.run.path} has counted the n-grams of {name}, so it finds all of that text "
+                "likely, junk too. To judge a model's own corpus, train it with --ngrams 0."
+            )
+
     def describe(self) -> dict[str, Any]:
         return self.trained.describe(self.run) | {
             "parameters": self.trained.model.parameter_count(),

@@ -20,6 +20,7 @@ from nce_lm.corpus.preparation import Lexicon, prepare
 from nce_lm.corpus.prepared import Corpus, open_prepared
 from nce_lm.corpus.reading.reader import name_of
 from nce_lm.corpus.reading.sources import find_sources, refuse_rereading
+from nce_lm.errors import needing_extra
 from nce_lm.files import remove_drafts, write_json
 from nce_lm.progress import Progress
 from nce_lm.runs.checkpoints import read_stored, remove_states
@@ -169,6 +170,9 @@ class Attempt:
 def attempting(job: Job, kind: Kind, progress: Progress) -> Iterator[Attempt]:
     kind.refuse_foreign(job.choices)
     config = updated(kind.defaults, job.choices).runtime
+    if config.tensorboard:
+        with needing_extra("tensorboard", "tensorboard", "--tensorboard"):
+            import nce_lm.charts.board  # noqa: F401
     with (
         explaining_lack_of_memory(),
         running(config, job.place, training=True) as runtime,

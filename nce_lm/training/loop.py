@@ -26,7 +26,7 @@ def fit(attempt: Attempt, learner: Learner, plan: Config, validations: int = 1) 
     report has. A signal raises Interrupted, once a checkpoint is saved.
     """
     run, runtime, corpus_tokens = attempt.run, attempt.runtime, len(attempt.corpus.text.ids)
-    monitor = Monitor(learner, run, runtime, attempt.job.started)
+    monitor = Monitor(learner, run, runtime, attempt.job.started, plan.runtime.tensorboard)
     if attempt.is_resumed:
         monitor.resume()
         log.info(f"Resuming at step {monitor.steps:,}, with {monitor.spent:.0%} done")

@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from nce_lm.errors import NceLmError
 from nce_lm.runs.checkpoints import Stored, load_checkpoint, read_stored, save_checkpoint
 from nce_lm.runs.folder import RunFolder
-from nce_lm.runs.metrics import append_metrics, rewind_metrics
+from nce_lm.runs.metrics import Row, append_metrics, rewind_metrics
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.learner import Learner
 
@@ -19,13 +21,20 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, learner: Learner, run: RunFolder, runtime: Runtime, started: float) -> None:
+    def __init__(
+        self, learner: Learner, run: RunFolder, runtime: Runtime, started: float, tensorboard: bool
+    ) -> None:
         self.steps = self.best_step = 0
         self.spent = 0.0
         self.runtime = runtime
         self.started = started  # as if all the run's attempts had been one command
         self._learner = learner
         self._run = run
+        self._logs: list[Callable[[Row], None]] = [partial(append_metrics, run)]
+        if tensorboard:
+            from nce_lm.charts.board import Board
+
+            self._logs.append(Board(run).add)
         self._losses: list[Tensor] = []
         self._loss = self._perplexity = self._best_perplexity = math.inf
         self._training_seconds = 0.0
@@ -65,8 +74,8 @@ class Monitor:
     def log(self, **more: float) -> None:
         row = {"step": self.steps, "tokens": self.tokens, "seconds": round(self.seconds, 3)}
         watched = {name: self._finite(value, name) for name, value in self._learner.watch().items()}
-        if self.runtime.ranks.is_leader:
-            append_metrics(self._run, {**row, "loss": self._loss, **watched, **more})
+        for write in self._logs if self.runtime.ranks.is_leader else ():
+            write({**row, "loss": self._loss, **watched, **more})
 
     def checkpoint(self, validates: bool) -> float:
         """Returns the seconds that it took.

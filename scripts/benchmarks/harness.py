@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,17 @@ from nce_lm import units
 from nce_lm.config import loading
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.config.settings import updated
-from nce_lm.corpus.batches import batches
 from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.prepared import Corpus
 from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.models.language_model import LanguageModel
-from nce_lm.noise import Statistics
+from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime import hardware
 from nce_lm.runtime.device import Runtime
 from nce_lm.runtime.start import set_up
+from nce_lm.training.language.counts import new_counts
+from nce_lm.training.language.learner import LanguageLearner
 from nce_lm.training.language.plan import make_plan
-from nce_lm.training.language.step import Step
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
@@ -50,31 +51,35 @@ def check_corpus(parser: argparse.ArgumentParser, corpus: Path) -> None:
             parser.error(f"{corpus} has no {name}")
 
 
+@dataclass(eq=False)
 class Bench:
-    def __init__(
-        self, corpus: Path, epochs: float, seconds: float, seeds: int, scratch: Path
-    ) -> None:
+    corpus: Path
+    scratch: Path
+    epochs: float | None  # None leaves them to the plan
+    seconds: float = 0  # for each timing
+    repeats: int = 1
+    times: Sequence[float] = ()  # limits to train under
+
+    def __post_init__(self) -> None:
         self.train, self.valid, self.test = (
-            corpus / f"{split}.txt" for split in ("train", "valid", "test")
+            self.corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
-        self.epochs = epochs
-        self.seconds = seconds
-        self.seeds = range(seeds)
-        self.scratch = scratch
+        self.seeds = range(self.repeats)
         self.runtime = set_up(RuntimeConfig(), training=True)
         # Every word is kept, as the peers keep it.
-        self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": epochs})
+        self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": self.epochs})
 
     def empty_the_cache(self) -> Path:
         os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
         return Path(folder)
 
     def train_model(self, *options: object) -> Trained:
-        """By the command line, from raw text."""
+        """By the command line, from raw text, for the bench's epochs unless given a time."""
         self.empty_the_cache()
         texts = [self.train, "--valid", self.valid, "--test", self.test]
         out = tempfile.mkdtemp(dir=self.scratch)
-        settings = ["--min-count", 1, "--epochs", self.epochs, "--out", out, *options]
+        epochs = ["--epochs", self.epochs] if self.epochs and "--time" not in options else []
+        settings = ["--min-count", 1, *epochs, "--out", out, *options]
         finished = execute([*NCE_LM, "train", *texts, *settings, "--json"])
         return Trained(json.loads(finished.output), finished.memory)
 
@@ -83,20 +88,21 @@ class Bench:
         config = updated(self.config, loading.choices(None, assignments))
         return prepare(find_sources([path]), config, hold_out=False, workers=self.runtime.threads)
 
-    def plan(self, corpus: Corpus) -> Config:
-        """The default settings for this corpus and the budget."""
+    def plan(self, corpus: Corpus, *assignments: str) -> Config:
+        """The default settings for this corpus and the budget, but for those."""
+        config = updated(self.config, loading.choices(None, assignments))
         shape = len(corpus.text.ids), len(corpus.vocabulary)
-        return make_plan(self.config, *shape, self.runtime).config
+        return make_plan(config, *shape, self.runtime).config
 
     def stepper(self, corpus: Corpus, plan: Config) -> Callable[[], object]:
         """A function that fetches a batch and trains on it, as the trainer does."""
-        assert plan.train.window and plan.train.sequences
-        unigram = corpus.vocabulary.unigram()
-        model = LanguageModel.untrained(plan.model, unigram, 0).to(self.runtime.device)
-        step = Step(model, Statistics(unigram, corpus.text.ids), plan, self.runtime)
-        shape = plan.train.window, plan.train.sequences
-        data = batches(corpus.text, corpus.vocabulary.end_id, "line", *shape, seed=0)
-        return lambda: step(next(data)[0], 0.5)
+        vocabulary, runtime = corpus.vocabulary, self.runtime
+        model = LanguageModel.untrained(plan.model, vocabulary.unigram(), 0).to(runtime.device)
+        if plan.model.ngrams:
+            counts = new_counts(corpus, plan, runtime.threads)
+            model.use_counts(counts, vocabulary.end_id, runtime.device)
+        trained = TrainedModel(plan, corpus.tokenizer, vocabulary, model)
+        return partial(LanguageLearner(trained, corpus, runtime).learn, 0.7)
 
     def seconds_per_call(self, call: Callable[[], object]) -> float:
         """The median over about `seconds`, after a call to warm up."""

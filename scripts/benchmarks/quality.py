@@ -9,7 +9,7 @@ from nce_lm import units
 
 def run(bench: Bench) -> None:
     ours = default_model(bench)
-    show(f"nce-lm --epochs {bench.epochs:g}", describe(ours))
+    show(f"nce-lm {budget(bench)}", describe(ours))
     if not kenlm.is_installed():
         show("KenLM 5-gram", kenlm.MISSING)
         return
@@ -33,10 +33,15 @@ def peer_model(bench: Bench) -> kenlm.KenLm:
     return kenlm.KenLm(bench.train, bench.scratch)
 
 
+def budget(bench: Bench) -> str:
+    return f"--epochs {bench.epochs:g}" if bench.epochs else "with no budget"
+
+
 def describe(trained: Trained) -> str:
     report = trained.report
     valid, test = (report[split]["perplexity"] for split in ("valid", "test"))
     return (
         f"valid {valid:.1f}, test {test:.1f}, {report['seconds']:.0f} s, "
-        f"{report['tokens_per_second']:,.0f} tokens/s, peak {units.size(trained.memory)}"
+        f"width {report['config']['model']['dim']}, {report['tokens_trained']:,} tokens at "
+        f"{report['tokens_per_second']:,.0f}/s, peak {units.size(trained.memory)}"
     )

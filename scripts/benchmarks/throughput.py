@@ -1,4 +1,4 @@
-"""training tokens a second with the same network, each peer at its fastest batch size"""
+"""training tokens a second with one network and no counts, each peer at its fastest batch size"""
 
 import importlib.util
 from collections.abc import Callable
@@ -115,7 +115,7 @@ SOFTMAXES = {"full softmax": FullSoftmax, "adaptive softmax": AdaptiveSoftmax}
 
 def run(bench: Bench) -> None:
     corpus = bench.prepare(bench.train)
-    plan = bench.plan(corpus)
+    plan = bench.plan(corpus, "model.ngrams=0")
     ours, batch = bench.stepper(corpus, plan), batch_tokens(plan)
     print(f"V = {len(corpus.vocabulary):,}, width {plan.model.dim}, k = {plan.noise.samples:,}")
     peers = {
@@ -162,7 +162,7 @@ def peer_stepper(bench: Bench, corpus: Corpus, peer: Peer, batch: int) -> Callab
     optimizers = peer.optimizers()
 
     def step() -> None:
-        inputs, targets, starts = map(bench.runtime.tensor, next(data)[0])
+        inputs, targets, starts = map(bench.runtime.tensor, next(data)[0][:3])
         with bench.runtime.autocast():
             hidden, _ = peer.network(peer.embedding(inputs.long()), starts, (), None)
             loss = peer.loss(hidden, targets.long())

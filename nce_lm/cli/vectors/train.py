@@ -51,6 +51,7 @@ def command(
     field: options.Field = None,
     device: options.Device = None,
     threads: options.Threads = None,
+    tensorboard: training.TensorBoard = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:

@@ -9,12 +9,21 @@ from nce_lm.config.settings import settled, updated, value_of
 from nce_lm.errors import ConfigError
 from nce_lm.models.language_model import NETWORKS
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.language.costs import Speed, refuse_if_too_large
+from nce_lm.training.language.costs import (
+    BYTES_PER_NGRAM,
+    SECONDS_PER_NGRAM,
+    Speed,
+    counted_ngrams,
+    refuse_if_too_large,
+)
 
 # Below the first, a step is mostly fixed costs, so a narrower model saves little time.
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
 _WINDOW = 32
+_ORDER = 5
+# The most keeps the counts to about half a gigabyte, however long the corpus.
+_FEWEST_COUNTED, _MOST_COUNTED = 1_000_000, 20_000_000
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
 
@@ -28,7 +37,7 @@ class Plan:
     hungriest: str  # the settings to lower if memory runs out
 
     def describe_budget(self) -> str:
-        epochs = f"{self.epochs:.3g} epoch{'s' * (self.epochs != 1)}"
+        epochs = units.epochs(self.epochs)
         if self.epochs == self.config.train.epochs:
             return f"{epochs}, about {units.duration(self.seconds)}"
         return f"{self.config.train.time} in all, about {epochs}"
@@ -47,28 +56,47 @@ def make_plan(
 
     A model that is trained further should keep what it knows.
     """
-    speed = Speed(runtime)
+    speed, memory = Speed(runtime), runtime.memory()
+    left = seconds_in(config.train.time) - elapsed if config.train.time else math.inf
 
     def fitted(epochs: float) -> Config:
-        return _fitted(config, tokens, vocabulary_size, epochs, runtime, is_further)
+        counted = _with_counts(config, tokens, min(epochs, 1) * tokens, left / 2, memory / 4)
+        return _fitted(counted, tokens, vocabulary_size, epochs, runtime, memory, is_further)
 
     def seconds(epochs: float) -> float:
-        return speed.training(fitted(epochs), vocabulary_size, epochs * tokens)
+        plan = fitted(epochs)
+        counting = SECONDS_PER_NGRAM * counted_ngrams(plan, tokens)
+        return counting + speed.training(plan, vocabulary_size, epochs * tokens)
 
     most = config.train.epochs
     if most is None:
         most = _USEFUL_EPOCHS if config.train.time else _default_epochs(tokens)
         most = max(most // 8, 1) if is_further else most
     epochs = most
-    if config.train.time:
-        left = seconds_in(config.train.time) - elapsed
-        while seconds(epochs) > left and epochs * tokens > 1000:
-            epochs *= 0.95
+    while (needed := seconds(epochs)) > left and epochs * tokens > 1000:
+        epochs *= 0.5 if needed > 20 * left else 0.95
     plan = updated(fitted(epochs), {"train.epochs": most})
-    hungriest = refuse_if_too_large(plan, vocabulary_size, runtime)
+    hungriest = refuse_if_too_large(plan, tokens, vocabulary_size, runtime)
     trained = epochs * tokens
     validations = max(_clamp(trained / 500_000, 4, 20), min(trained / 20e6, 200))
-    return Plan(plan, epochs, seconds(epochs), round(validations), hungriest)
+    return Plan(plan, epochs, needed, round(validations), hungriest)
+
+
+def _with_counts(config: Config, tokens: int, read: float, seconds: float, memory: float) -> Config:
+    """Counts that fit in that time and memory, for a network that will `read` so many tokens.
+
+    Short n-grams of much text are worth more than long ones of little.
+    """
+    affordable = min(seconds / SECONDS_PER_NGRAM, memory / BYTES_PER_NGRAM)
+    wanted = min(tokens, config.train.counted_tokens or _MOST_COUNTED)
+    lengths = int(_clamp(affordable / wanted, 2, _ORDER - 1))
+    # Counts of a small part of a corpus have little to tell a network that reads far more of it.
+    config = settled(config, {"model.ngrams": 0 if read > 10 * wanted else lengths + 1})
+    if not (order := config.model.ngrams):
+        return config
+    counted = max(affordable / (order - 1), _FEWEST_COUNTED)
+    counted = int(counted) if counted < wanted else _MOST_COUNTED
+    return settled(config, {"train.counted_tokens": counted})
 
 
 def _default_epochs(tokens: int) -> float:
@@ -81,6 +109,7 @@ def _fitted(
     vocabulary_size: int,
     epochs: float,
     runtime: Runtime,
+    memory: int,
     is_further: bool,
 ) -> Config:
     def settle(key: str, choice: float) -> float:
@@ -95,9 +124,7 @@ def _fitted(
     settle("model.layers", network.layers)
     if network.span:
         settle("model.span", network.span)
-    if settle("model.ngrams", 5):
-        settle("train.counted_tokens", min(tokens, 20_000_000))
-    dim = settle("model.dim", _width(trained, passes, vocabulary_size, runtime))
+    dim = settle("model.dim", _width(trained, passes, memory / vocabulary_size, runtime))
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = max(crowding * math.log(passes) - 0.5, 0)
@@ -130,19 +157,19 @@ def _fitted(
     rate = settle("train.learning_rate", peak * network.learning_rate * calm * (128 / dim) ** 0.5)
     row_rate = settle("train.row_learning_rate", 3e-2 * calm / passes**0.2)
     # Weight decay is set by the number of steps that it takes to forget an update.
-    memory = max(0.9 * steps / passes**0.5, 100)
-    settle("train.weight_decay", min(1 / (rate * memory), 10))
-    settle("train.row_weight_decay", min(1 / (row_rate * memory), 10))
+    horizon = max(0.9 * steps / passes**0.5, 100)
+    settle("train.weight_decay", min(1 / (rate * horizon), 10))
+    settle("train.row_weight_decay", min(1 / (row_rate * horizon), 10))
     return config
 
 
-def _width(trained: float, passes: float, vocabulary_size: int, runtime: Runtime) -> int:
+def _width(trained: float, passes: float, bytes_per_word: float, runtime: Runtime) -> int:
     """About the width that does best in the time that it takes, if its table fits with ease."""
     ideal = 90 * (trained / 3e6) ** 0.25 * passes**0.2
     widths: tuple[int, ...] = _WIDTHS
     if not runtime.is_cpu:  # a step of a narrow network is all launches
         ideal, widths = 2.5 * ideal, _ACCELERATOR_WIDTHS
-    fitting = [dim for dim in widths if 16 * dim * vocabulary_size < runtime.memory()]
+    fitting = [dim for dim in widths if 16 * dim < bytes_per_word]
     return min(fitting or _WIDTHS[:1], key=lambda dim: abs(math.log(dim / ideal)))
 
 

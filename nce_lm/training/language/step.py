@@ -21,7 +21,7 @@ Batch = Iterable[NDArray[Any] | Tensor]
 
 # The softmax learns from each token as far as the mixture relies on it there, and at least this
 # much. Otherwise the counts, which are good from the start, would leave it little to learn from.
-_LEAST_RELIANCE = float(__import__("os").environ.get("AL", 0.3))
+_LEAST_RELIANCE = 0.5
 
 
 class Step:

@@ -78,9 +78,8 @@ def _begin(attempt: Attempt, trained: TrainedModel, learner: LanguageLearner) ->
     if config.model.ngrams:
         run = attempt.run
         runtime.ranks.lead(lambda: save_counts(run, counts) if counts else None)
-        trained.model.use_counts(
-            counts or load_counts(run), trained.vocabulary.end_id, runtime.device
-        )
+        counts = counts or load_counts(run)
+        trained.model.use_counts(counts, trained.vocabulary.end_id, runtime.device)
 
 
 def _encode(attempt: Attempt, splits: list[str]) -> dict[str, EncodedText]:

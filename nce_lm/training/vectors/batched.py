@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nce_lm.runtime.device import Runtime
-from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem
-from nce_lm.training.vectors.threaded import Piece
+from nce_lm.training.vectors.problem import BLOCK_WORDS, Piece, Problem
 
 _MOST_WORDS = 1 << 15
 _EPOCH_BATCHES = 1000  # at least, unless that leaves a batch under a block

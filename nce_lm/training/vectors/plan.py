@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.config.settings import settled
-from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.errors import ConfigError
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.vectors.problem import keep_probabilities
 
@@ -56,8 +55,5 @@ def make_plan(
 
 def refuse_if_too_large(rows: int, dim: int, runtime: Runtime) -> None:
     """The tables are copied to be saved."""
-    if (needed := 2 * 4 * rows * dim) > (memory := runtime.free_memory()):
-        raise NceLmError(
-            f"training would need about {units.size(needed)} of memory for {rows:,} rows of "
-            f"{dim:,} dimensions, and there is {units.size(memory)}. Lower --dim or --max-vocab."
-        )
+    what = f"{rows:,} rows of {dim:,} dimensions"
+    runtime.refuse_if_over_memory(2 * 4 * rows * dim, what, "--dim or --max-vocab")

@@ -1,5 +1,6 @@
 """All that both ways of training need to know, worked out from the plan and the corpus's counts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,9 @@ from nce_lm.noise import NOISES, Statistics
 from nce_lm.noise.base import ContextFree
 from nce_lm.runtime.device import Runtime
 from nce_lm.vectors.subwords import Bags
+
+# Makes a piece of text when it is called, and has a seed for that piece's noise.
+Piece = tuple[Callable[[], NDArray[np.int32]], int]
 
 BLOCK_WORDS = 32  # that share their noise
 

@@ -1,6 +1,6 @@
 """Runs the kernel on every core."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,11 +11,8 @@ from torch import Tensor
 
 from nce_lm.runtime.device import Runtime
 from nce_lm.training.vectors import kernel
-from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem
+from nce_lm.training.vectors.problem import BLOCK_WORDS, Piece, Problem
 from nce_lm.training.vectors.simd import as_rows, padded_zeros
-
-# Makes a piece of text when it is called, and has a seed for that piece's noise.
-Piece = tuple[Callable[[], NDArray[np.int32]], int]
 
 _NOISE_USES = 4  # by blocks that lie far apart: drawing for each would take a tenth of the time
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nce_lm import units
 from nce_lm.config.descriptions import describe_vector_loss, describe_vectors
 from nce_lm.config.kinds import WORD_VECTORS
 from nce_lm.config.schema import Config
@@ -53,7 +54,7 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
 
 
 def _budget(plan: Config) -> str:
-    epochs = f"{plan.train.epochs:.3g} epoch{'s' * (plan.train.epochs != 1)}"
+    epochs = units.epochs(plan.train.epochs or 0)
     return f"{plan.train.time} in all, and at most {epochs}," if plan.train.time else epochs
 
 

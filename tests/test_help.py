@@ -1,0 +1,68 @@
+"""Help, completion and colour."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import typer
+from helpers import COMMAND, on_terminal, run_cli
+
+from nce_lm.cli.app import app
+
+
+def commands_under(command, *path):
+    yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands_under(child, *path, name)
+
+
+COMMANDS = dict(commands_under(typer.main.get_command(app)))
+
+
+@pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
+def test_help_fits_a_screen_with_an_example_and_every_options_name(path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = run_cli(*path, "--help").succeeded().out
+    assert len(shown.splitlines()) <= 24
+    assert max(map(len, shown.splitlines())) <= 80
+    assert re.search(rf"^    .*nce-lm {' '.join(path)}", shown, re.MULTILINE)
+    options = [x for x in COMMANDS[path].params if x.param_type_name == "option"]
+    assert {option.opts[0] for option in options} <= set(re.findall(r"--[\w-]+", shown))
+    if "More, which" in shown:
+        whole = "".join(run_cli(*path, "--help-all").succeeded().out.split())
+        assert all("".join(option.help.split()) in whole for option in options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("sc", ["score"]),
+        ("vectors ex", ["export"]),
+        ("train x --ob", ["--objective"]),
+        ("train x --arch l", ["lstm", "log-bilinear"]),
+        ("train x --config r", ["raw-text"]),
+        ("train x --set noise.p", ["noise.power"]),
+        ("score --log-z s", ["shortlist"]),
+    ],
+)
+def test_a_shell_is_offered_completions(typed, offered):
+    words = {"COMP_WORDS": f"nce-lm {typed}", "COMP_CWORD": str(len(typed.split()))}
+    env = os.environ | words | {"_NCE_LM_COMPLETE": "complete_bash"}
+    assert subprocess.check_output(COMMAND, env=env, text=True).split() == offered
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "x", "--dim", "0"], ["eval"]])
+def test_help_and_usage_errors_do_not_wait_for_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "nce_lm", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
+    assert "typer" in imports
+    assert "torch" not in imports
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_no_color_is_obeyed(no_color):
+    shown = on_terminal("eval", env={"NO_COLOR": no_color})[1]
+    assert "no finished run" in shown
+    assert bool(re.search(r"\x1b\[[\d;]*3\dm", shown)) != bool(no_color)
