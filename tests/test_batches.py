@@ -29,7 +29,7 @@ def take(ids, count, context="line", seed=0, documents=(0,), shape=(8, 4), share
     taken = [batch for batch, _ in islice(data, count)]
     assert {array.shape for batch in taken for array in batch} == {shape}
     *arrays, places = (np.concatenate(arrays) for arrays in zip(*taken, strict=True))
-    assert (ids[places] == arrays[1]).all()
+    assert (np.take(ids, places) == arrays[1]).all()
     return arrays
 
 

@@ -102,7 +102,7 @@ def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):
     assert sorted(path.name for path in Path("runs").iterdir()) == ["sample-now", "sample-now-2"]
 
 
-@pytest.mark.parametrize("keep", [None, 0, 0.5])
+@pytest.mark.parametrize("keep", [None, 0, 0.2])
 @pytest.mark.parametrize(
     "name",
     [

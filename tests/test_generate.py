@@ -21,7 +21,8 @@ def generated(run, *options):
 def test_lines_come_as_often_as_their_scores_say(arch, chain_files):
     settings = {"model.arch": arch, "model.dim": 16, "train.epochs": 1}
     model = nce_lm.train(chain_files / "train.txt", settings=settings)
-    lines, counts = zip(*Counter(model.generate(count=4000, seed=0)).most_common(8), strict=True)
+    drawn = model.generate(count=4000, max_tokens=8, seed=0)
+    lines, counts = zip(*Counter(drawn).most_common(8), strict=True)
     expected = 4000 * np.exp([score.log_prob for score in model.score(lines)])
     assert (abs(counts - expected) < 4 * expected**0.5).all()
 
@@ -64,8 +65,8 @@ def test_the_prompt_is_the_history(trained, chain):
 
 
 def test_the_unknown_word_can_be_left_out(sample_run):
-    assert "<unk>" in "".join(generated(sample_run(), "-n", 5, "--seed", 0))
-    assert "<unk>" not in "".join(generated(sample_run(), "-n", 5, "--seed", 0, "--no-unk"))
+    assert "<unk>" in "".join(generated(sample_run(), "-n", 30, "--seed", 0))
+    assert "<unk>" not in "".join(generated(sample_run(), "-n", 30, "--seed", 0, "--no-unk"))
 
 
 @pytest.mark.parametrize("kind", ["whitespace", "char", "bpe"])

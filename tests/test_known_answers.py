@@ -29,7 +29,7 @@ def table_losses(scores, q, words, counts, objective):
     def lookup(ids):
         return scores[ids, None], torch.zeros(ids.shape, dtype=scores.dtype)
 
-    return sampled_losses(torch.ones_like(scores[:, None]), targets, draws, lookup, objective)
+    return sampled_losses(torch.ones_like(scores[:, None]), targets, draws, lookup, objective).each
 
 
 def expected_binary(scores, q, k, **settings):

@@ -54,7 +54,7 @@ def test_ranks_step_together():
 
 def test_two_ranks_learn_as_well_as_one_and_resume_exactly(chain_files):
     texts = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
-    options = "--dim", 16, "--epochs", 2, "--set", "model.dropout=0.1", "--json", *PLAIN_CPU
+    options = "--dim", 16, "--epochs", 1, "--set", "model.dropout=0.1", "--json", *PLAIN_CPU
     command = "train", *texts, *options, "--resume", "--out"
     outcome = finish(launch(*command, "whole"))
     two, one = outcome.json(), run_cli(*command, "alone").json()

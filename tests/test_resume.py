@@ -103,10 +103,10 @@ def test_a_finished_run_reports_and_changes_nothing():
 def test_resume_finishes_the_closing_evaluation(monkeypatch):
     real = Evaluator.__call__
 
-    def interrupted(evaluator, *arguments):
+    def interrupted(evaluator, *arguments, **options):
         if not isinstance(evaluator.normaliser, Shortlist):
             signal.raise_signal(signal.SIGINT)
-        return real(evaluator, *arguments)
+        return real(evaluator, *arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Evaluator, "__call__", interrupted)
@@ -216,7 +216,7 @@ def test_an_unfinished_run_without_a_state_is_told_the_way_on():
 
 
 def test_init_from_starts_with_the_runs_weights_and_words(sample_run):
-    parent = sample_run("--tokenizer", "bpe", "--arch", "gru", "--objective", "binary")
+    parent = sample_run("--tokenizer=bpe", "--arch=gru", "--objective=binary", "--ngrams=0")
     still = "--set", "train.learning_rate=1e-9", "--set", "train.row_learning_rate=1e-9"
     options = "--init-from", parent, "--valid", parent / "valid.txt", "--epochs", 1, *still
     report = run_cli("train", write("Other words ☃\n"), *options, "--out", "run", "--json").json()

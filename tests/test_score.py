@@ -209,7 +209,7 @@ def test_against_gives_the_cross_entropy_difference(sample_run):
 def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     for module in ("calibration", "stored_run"):
         monkeypatch.setattr(f"nce_lm.scoring.{module}.SHORTLIST_SIZE", 20)
-    run_cli("train", SAMPLE, "--epochs", 20, "--out", "run", *PLAIN_CPU).succeeded()
+    run_cli("train", SAMPLE, "--epochs", 20, "--ngrams", 0, "--out", "run", *PLAIN_CPU).succeeded()
     monkeypatch.setattr("nce_lm.scoring.stored_run._SHORTLIST_BIAS", 0)
 
     def nats(*options):

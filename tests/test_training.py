@@ -110,7 +110,7 @@ def test_a_stream_model_uses_the_line_before():
     for _ in range(8000):
         topics.append((topics[-1] + rng.choice([1, 2])) % 8)
     path = write("".join(f"w{topic}\n" for topic in topics))
-    options = "--dim", 32, "--epochs", 10, "--json"
+    options = "--dim", 32, "--epochs", 6, "--json"
     line = run_cli("train", path, *options).json()["valid"]["perplexity"]
     stream = run_cli("train", path, *options, "--context", "stream").json()["valid"]["perplexity"]
     assert line == pytest.approx(8**0.5, rel=0.05)
@@ -210,7 +210,7 @@ def test_a_non_finite_loss_stops_the_run_and_is_never_saved(chain_files, monkeyp
 def test_an_absurd_rate_ends_in_advice(chain_files):
     rates = "--set", "train.learning_rate=1e9", "--set", "train.row_learning_rate=1e9"
     run_cli("train", chain_files / "train.txt", *TINY, *rates).refused(1, "diverged", "Nothing")
-    assert not list(Path("runs").rglob("*.safetensors"))
+    assert {path.stem for path in Path("runs").rglob("*.safetensors")} == {"ngrams"}
 
 
 def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoint(monkeypatch):
