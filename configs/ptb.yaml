@@ -5,4 +5,4 @@ model:
   context: stream
   dim: 256
 train:
-  epochs: 14
+  epochs: 12

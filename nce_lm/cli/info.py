@@ -93,7 +93,7 @@ def _errors(measured: dict[str, Any], default: str) -> str:
         "mean": (0, measured["log_z_sd"]),
     }
     rows = [
-        f"Error on {measured['tokens']:,} held-out tokens",
+        f"The softmax's error on {measured['tokens']:,} held-out tokens",
         f"{'--log-z':<13}{'in perplexity':>14}{'in a token (sd)':>18}",
     ]
     for name, (bias, deviation) in errors.items():

@@ -100,7 +100,7 @@ def _with_counts(config: Config, tokens: int, read: float, seconds: float, memor
 
 
 def _default_epochs(tokens: int) -> float:
-    return _clamp(round(8 * (1e6 / tokens) ** 0.7), 1, 20)
+    return _clamp(round(5 * (1e6 / tokens) ** 0.7), 1, 20)
 
 
 def _fitted(
@@ -140,7 +140,8 @@ def _fitted(
 
     window = settle("train.window", _WINDOW)
     ranks, fewest = runtime.ranks.count, 2 if config.noise.name == "batch" else 1
-    each = max(fewest, round(_batch(trained, runtime) / window / ranks))
+    batch = _batch(trained, bool(config.model.ngrams), runtime)
+    each = max(fewest, round(batch / window / ranks))
     sequences = settle("train.sequences", each * ranks)
     if sequences % ranks or sequences < fewest * ranks:
         raise ConfigError(
@@ -173,11 +174,11 @@ def _width(trained: float, passes: float, bytes_per_word: float, runtime: Runtim
     return min(fitting or _WIDTHS[:1], key=lambda dim: abs(math.log(dim / ideal)))
 
 
-def _batch(trained: float, runtime: Runtime) -> int:
+def _batch(trained: float, has_counts: bool, runtime: Runtime) -> int:
     """In tokens, over all ranks. An accelerator's is as large as still leaves enough steps."""
     ideal = 1024 * (trained / 5e6) ** 0.3
-    if runtime.is_cpu:
-        ideal = _clamp(ideal, 256, 8192)
+    if runtime.is_cpu:  # the gate adds to a step's fixed costs
+        ideal = _clamp(ideal * (1.4 if has_counts else 1), 256, 8192)
     else:
         ranks = runtime.ranks.count
         ideal = _clamp(min(4 * ideal * ranks**0.5, trained / 2000), 256, 16384 * ranks)
