@@ -27,8 +27,10 @@ def test_the_curves_are_the_metrics(against, trained, vector_run):
     assert len(draw_curves({"vectors": runs["vectors"]}, against).axes) == 1
 
 
-def test_a_bare_plot_draws_the_latest_run(trained):
-    shutil.copytree(trained, "runs/one")
+def test_a_bare_plot_draws_the_latest_run_though_it_is_unfinished(trained):
+    shutil.copytree(trained, "runs/two")
+    shutil.copytree(trained, "runs/one", ignore=shutil.ignore_patterns("report.json"))
+    Path("runs/one/metrics.jsonl").touch()
     assert "runs/one" in run_cli("plot").succeeded().err
     assert imread("curves.png").std() > 0.05
 
@@ -54,7 +56,7 @@ def test_a_run_in_progress_is_drawn_as_far_as_it_is_whole(trained):
 
 
 def test_mistakes_get_advice(trained):
-    run_cli("plot").refused(1, "no finished run")
+    run_cli("plot").refused(1, "has trained yet")
     run_cli("plot", "nowhere").refused(1, "does not exist")
     run_cli("plot", trained, "--out", "x.jpg").refused(2, ".png or .svg")
     run_cli("plot", trained, "--out", "no/x.png").refused(1, "cannot write no/x.png")

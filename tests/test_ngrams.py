@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import CPU, PLAIN_CPU, SAMPLE, TINY, Chain, run_cli, write, zipf
+from safetensors.numpy import load_file
 
 import nce_lm
 from nce_lm.models.gate import Gate
 from nce_lm.ngrams import counting
-from nce_lm.ngrams.counting import Counted, count_ngrams, merged
+from nce_lm.ngrams.counting import Counted, Counts, count_ngrams, merged
 from nce_lm.ngrams.keys import context_keys, words_before
 from nce_lm.ngrams.table import Evidence, NgramTable
 from nce_lm.runs.counts import load_counts
@@ -172,11 +173,34 @@ def test_a_changed_count_is_noticed(trained):
     run_cli("eval", "-m", "run").refused(1, "ngrams.safetensors", "changed")
 
 
-def test_judging_a_models_own_corpus_gets_a_warning(sample_run):
+@pytest.mark.parametrize("command", [["eval"], ["score"], ["filter", "--keep", "50%"]])
+def test_judging_a_models_own_corpus_gets_a_warning(command, sample_run, trained, chain_files):
+    copy = write(SAMPLE.read_text())
     for run, text, warns in (
-        (sample_run(), SAMPLE, True),
-        (sample_run(), write("the lamp\n"), False),
-        (sample_run("--ngrams", 0), SAMPLE, False),
+        (sample_run(), copy, True),
+        (sample_run(), sample_run() / "valid.txt", False),
+        (sample_run("--tokenizer=char"), sample_run("--tokenizer=char") / "valid.txt", False),
+        (trained, chain_files / "small.txt", False),  # new text, with hardly a new n-gram
+        (sample_run("--ngrams", 0), copy, False),
     ):
-        outcome = run_cli("filter", "-m", run, "--keep", "50%", text).succeeded()
-        assert ("--ngrams 0" in outcome.err) == warns
+        outcome = run_cli(*command, "-m", run, text).succeeded()
+        assert outcome.err.count("--ngrams 0") == warns
+
+
+def test_held_out_text_that_a_parent_counted_does_not_correct_the_gate():
+    run_cli("train", SAMPLE, "--valid", write("new words\n"), *TINY, "--out", "old").succeeded()
+    outcome = run_cli("train", SAMPLE, "--init-from", "old", "--out", "new").succeeded()
+    assert "much of the held-out text is in the model's n-gram counts" in outcome.err
+    old, new = (load_file(f"{run}/best.safetensors") for run in ("old", "new"))
+    np.testing.assert_array_equal(old["gate.corrections"], new["gate.corrections"])
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(1270, 200), (100_000, 50_000), (10**7, 10**6)])
+def test_about_as_many_tokens_are_counted_as_were_allowed(tokens, most):
+    assert sum(map(len, Counted(tokens, most).spans())) == pytest.approx(most, rel=1e-3)
+
+
+def test_merged_counts_cannot_overflow():
+    halves = (Counts(np.array([key, 2**63 - 1]), np.int32([0, 2**30])) for key in (5, 6))
+    with pytest.raises(nce_lm.ConfigError, match="counted_tokens"):
+        merged(*halves)

@@ -48,6 +48,7 @@ def test_a_stored_configuration_still_trains(run):
     stored = json.loads((run / "report.json").read_text())["config"]
     report = run_cli("train", SAMPLE, "--config", run / "config.yaml", *TINY, "--json").json()
     assert stored["noise"].items() <= report["config"]["noise"].items()
+    assert report["config"]["model"]["ngrams"] == stored["model"].get("ngrams", 0)
 
 
 @each("vectors-*")

@@ -6,7 +6,7 @@ from typer import Argument, Option
 from nce_lm.cli import options
 from nce_lm.cli.terminal import log, printable, reporting
 from nce_lm.errors import ConfigError, NceLmError, needing_extra
-from nce_lm.runs.locating import find_run
+from nce_lm.runs.locating import find_run, latest_trained
 from nce_lm.runs.metrics import read_metrics
 
 
@@ -32,7 +32,8 @@ def command(
         if out.suffix.lower() not in (".png", ".svg"):
             raise ConfigError(f"--out {out}: the name must end in .png or .svg.")
         curves = {}
-        for run in [find_run(path, None, "plot") for path in runs or (None,)]:
+        for path in runs or [latest_trained()]:
+            run = find_run(path, None, "plot")
             if not (rows := read_metrics(run)):
                 raise NceLmError(f"{run.path} has no metrics yet. Wait until it has trained a bit.")
             curves[printable(str(run.path))] = rows

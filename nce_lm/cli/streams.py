@@ -38,7 +38,6 @@ def open_pipeline(
     scorers = []
     for run in runs:
         stored = StoredRun(run, settings.runtime)
-        stored.warn_if_trained_on(sources)
         scorers.append(stored.scorer(parameters["log_z"], settings.eval.oov_penalty))
     if not texts and os.isatty(0):
         log.info("Reading lines from the keyboard. End with Ctrl-D.")

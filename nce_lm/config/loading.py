@@ -14,6 +14,8 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 
 _SECTIONS = {key.partition(".")[0] for key in KEYS}
+# Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
+_STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
 
 
 def presets() -> dict[str, Path]:
@@ -27,6 +29,8 @@ def presets() -> dict[str, Path]:
 def choices(name: str | None = None, assignments: Iterable[str] = ()) -> dict[str, object]:
     """The settings in a preset or a file, and over them `section.key=value` assignments."""
     chosen = {} if name is None else _read_choices(_find(name))
+    if chosen.keys() >= _STORED_KEYS:  # before format 4 a run had no counts, and no such key
+        chosen.setdefault("model.ngrams", 0)
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:

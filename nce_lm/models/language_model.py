@@ -28,7 +28,7 @@ _INITIAL_SCALE = 0.05
 class LanguageModel(nn.Module):
     """Scores the word w after a history h as s(w, h) = ln u(w) + hidden(h) · vector(w) - gamma.
 
-    u is the unigram distribution, so the untrained model is the unigram model, with Z = 1. If it is
+    u is the unigram distribution, so the untrained softmax is the unigram model, with Z = 1. If
     tied, one table gives the vectors of both the history and the word. With n-gram counts, a
     gate shares the probability out between those and the softmax of these scores.
     """

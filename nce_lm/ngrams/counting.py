@@ -1,5 +1,6 @@
 """Counts n-grams by sorting their keys."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -7,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nce_lm.errors import ConfigError
 from nce_lm.ngrams.keys import context_keys
 from nce_lm.progress import Update, ignore
 
-_STRETCH = 1 << 16  # a corpus that is too long is counted in stretches of this many tokens
+_STRETCH = 1 << 16  # a corpus that is too long is counted in stretches of up to this many tokens
 _KEYS_AT_ONCE = 1 << 18
 _LAST_KEY = 2**63 - 1
 
@@ -27,15 +29,19 @@ class Counted(NamedTuple):
     most: int
 
     def includes(self, places: NDArray[np.intp]) -> NDArray[np.bool_]:
-        return places % _STRETCH < self._length
+        return places % self._stretch < self._length
 
     def spans(self) -> list[range]:
-        starts = range(0, self.tokens, _STRETCH)
+        starts = range(0, self.tokens, self._stretch)
         return [range(start, min(start + self._length, self.tokens)) for start in starts]
 
     @property
+    def _stretch(self) -> int:
+        return math.ceil(self.tokens / math.ceil(self.tokens / _STRETCH))
+
+    @property
     def _length(self) -> int:
-        return min(-(-_STRETCH * self.most // self.tokens), _STRETCH)
+        return min(math.ceil(self._stretch * self.most / self.tokens), self._stretch)
 
 
 def count_ngrams(
@@ -67,12 +73,19 @@ def count_ngrams(
 
 def merged(first: Counts, second: Counts) -> Counts:
     """The larger of each n-gram's counts, so that text which both have seen counts once."""
-    keys = np.concatenate([first.keys[:-1], second.keys[:-1]])
-    order = np.argsort(keys, kind="stable")
-    keys, counts = keys[order], np.concatenate([np.diff(first.sums), np.diff(second.sums)])[order]
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-    sums = np.append(0, np.maximum.reduceat(counts, starts)).cumsum(dtype=np.int32)
-    return Counts(np.append(keys[starts], _LAST_KEY), sums)
+    more_keys, more_counts = second.keys[:-1], np.diff(second.sums)
+    counts = np.diff(first.sums, prepend=first.sums[0])  # of the key before each
+    places = np.searchsorted(first.keys, more_keys)
+    is_new = first.keys[places] != more_keys
+    np.maximum.at(counts, places[~is_new] + 1, more_counts[~is_new])
+    counts = np.insert(counts, places[is_new] + 1, more_counts[is_new])
+    if counts.sum(dtype=np.int64) > np.iinfo(np.int32).max:
+        raise ConfigError(
+            "with those of --init-from, there are too many n-grams to count. "
+            "Lower train.counted_tokens."
+        )
+    keys = np.insert(first.keys, places[is_new], more_keys[is_new])
+    return Counts(keys, np.cumsum(counts, out=counts))
 
 
 def _without_repeats(keys: NDArray[np.int64]) -> Counts:

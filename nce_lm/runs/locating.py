@@ -47,6 +47,19 @@ def find_run(
     return run
 
 
+def latest_trained() -> Path:
+    """The run under runs/ that took a step last, whether it has finished or not."""
+    runs = [RunFolder(path) for path in sorted(RUNS.glob("*"))]
+    if not (begun := [run for run in runs if run.metrics.is_file()]):
+        raise NceLmError(
+            f"no run under {RUNS}/ has trained yet. Start one with `nce-lm train CORPUS`, or name "
+            "a run folder."
+        )
+    path = max(begun, key=lambda run: run.metrics.stat().st_mtime_ns).path
+    log.info(f"Using the latest run, {path}")
+    return path
+
+
 def _latest_run(kind: Kind | None, option: str) -> RunFolder:
     runs = [RunFolder(manifest.parent) for manifest in sorted(RUNS.glob("*/run.json"))]
     runs = [run for run in runs if not kind or _may_hold(run, kind)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nce_lm.models.gate import Gate, Mixture
 from nce_lm.runtime.ranks import Ranks
+from nce_lm.scoring.overlap import Overlap
 
 _SHARPNESSES = 1.0, 0.8, 0.5, 0.0
 _ROUNDS = 10
@@ -23,6 +24,10 @@ def correct(gate: Gate, mixtures: list[Mixture], ranks: Ranks) -> float:
     own = [[tensor.cpu() for tensor in mixture] for mixture in mixtures]
     batches = [batch for share in ranks.gather(own) for batch in share]
     mixture = Mixture._make(map(torch.cat, zip(*batches, strict=True)))
+    overlap = Overlap()
+    overlap.add(mixture)
+    if overlap.is_large:  # such text would teach it to trust the counts alone
+        return 0.0
     groups = torch.eye(len(gate.corrections), dtype=torch.float64)[mixture.matched]
     # Against the present probabilities, so that the likelihood is the gain.
     ratios = (mixture.log_parts.double() - mixture.log_probs.unsqueeze(1)).exp()

@@ -135,7 +135,7 @@ def _doubles(tensor: Tensor) -> NDArray[np.float64]:
 
 
 def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
-    """What an untrained model's `perplexity_known` is."""
+    """The `perplexity_known` of the words' frequencies alone."""
     costs = -np.log(vocabulary.unigram())
     nats = tokens = 0.0
     for ids in text.blocks():

@@ -17,6 +17,7 @@ from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.errors import NceLmError
 from nce_lm.scoring.evaluation import Evaluator
+from nce_lm.scoring.overlap import Overlap
 
 LN_10 = math.log(10)
 
@@ -65,6 +66,7 @@ class Scorer:
     def __init__(self, evaluator: Evaluator, tokenizer: Tokenizer, run: Path) -> None:
         self.evaluator = evaluator
         self.coverage = Coverage(evaluator.vocabulary)
+        self._overlap = Overlap()
         self._tokenizer = tokenizer
         self._run = run
 
@@ -81,6 +83,8 @@ class Scorer:
         encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
         for scored in self.evaluator.score_tokens(encoded):
             log_probs[scored.places] = scored.log_probs
+            self._overlap.add(scored.mixture)
+        self._overlap.warn(f"the text that {self._run} is scoring")
         refuse_non_finite(float(log_probs.sum()), self._run)
         log_probs[edges[:-1][[text is None for text in texts]]] = math.nan
         return Scores(text, self._tokenizer, ids, log_probs, edges)

@@ -22,6 +22,7 @@ from nce_lm.runtime.start import set_up
 from nce_lm.scoring.calibration import SHORTLIST_SIZE, Calibration, Calibrator
 from nce_lm.scoring.evaluation import Evaluation, Evaluator
 from nce_lm.scoring.normalisers import Constant, Exact, Normaliser, Shortlist
+from nce_lm.scoring.overlap import Overlap
 from nce_lm.scoring.scorer import Scorer, refuse_non_finite
 
 _CALIBRATION_BYTES = 50_000
@@ -86,8 +87,10 @@ class StoredRun:
         evaluator = self._evaluator(
             context or trained.config.model.context, config.eval.oov_penalty
         )
+        overlap = Overlap()
         with progress.task("Evaluating", len(encoded.ids)) as update:
-            evaluation = evaluator(encoded, update)
+            evaluation = evaluator(encoded, update, overlap.add)
+        overlap.warn(name)
         refuse_non_finite(evaluation.perplexity, self.run.path)
         return evaluation
 
@@ -101,14 +104,6 @@ class StoredRun:
             )
         evaluator = self._evaluator("line", oov_penalty, normaliser)
         return Scorer(evaluator, self.trained.tokenizer, self.run.path)
-
-    def warn_if_trained_on(self, sources: Sequence[Source]) -> None:
-        name, has_counts = name_of(sources), self.trained.config.model.ngrams
-        if has_counts and sources[0].path and name == self.run.read_manifest().get("sources"):
-            log.warning(
-                f"{self.run.path} has counted the n-grams of {name}, so it finds all of that text "
-                "likely, junk too. To judge a model's own corpus, train it with --ngrams 0."
-            )
 
     def describe(self) -> dict[str, Any]:
         return self.trained.describe(self.run) | {
@@ -129,7 +124,7 @@ class StoredRun:
                 size, bias = self.calibration.shortlist_size, self.calibration.shortlist_error_mean
                 if abs(bias) > _SHORTLIST_BIAS:
                     log.warning(
-                        f"with the shortlist, the held-out perplexity of {path} is off by "
+                        f"with the shortlist, the held-out perplexity of {path} may be off by "
                         f"{math.expm1(bias):+.1%}. If that matters, use --log-z exact."
                     )
             return Shortlist(trained.model, trained.vocabulary.unigram(), size, self.runtime)
@@ -138,8 +133,8 @@ class StoredRun:
         deviation = self.calibration.log_z_sd
         if deviation > _SELF_NORMALISED_SD or not trained.config.objective.sets_z:
             log.warning(
-                f"{path} is not self-normalised: with --log-z mean, each token's score is off by "
-                f"about {deviation:.2f} nats. Use --log-z shortlist, or train with --objective "
+                f"{path} is not self-normalised: with --log-z mean, each token's score may be off "
+                f"by about {deviation:.2f} nats. Use --log-z shortlist, or train with --objective "
                 "binary."
             )
         return Constant(self.calibration.log_z_mean)

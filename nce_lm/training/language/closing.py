@@ -11,8 +11,11 @@ from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.start import set_up
 from nce_lm.scoring.calibration import Calibrator
 from nce_lm.scoring.evaluation import Evaluator, unigram_perplexity
+from nce_lm.scoring.overlap import Overlap
 from nce_lm.training.attempt import Attempt
 from nce_lm.training.language.costs import Speed
+
+SPLIT_NAMES = {"valid": "the held-out text", "test": "the test text"}
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +35,10 @@ def close(
         trained.model.load_weights(read_stored(run, run.best).arrays)
     for split, text in texts.items():
         calibrator = Calibrator(trained, runtime) if split == "valid" else None
+        evaluator, overlap = Evaluator.of(trained, runtime, calibrator), Overlap()
         with attempt.progress.task(f"Evaluating {split}", len(text.ids)) as update:
-            report[split] = asdict(Evaluator.of(trained, runtime, calibrator)(text, update))
+            report[split] = asdict(evaluator(text, update, overlap.add))
+        overlap.warn(SPLIT_NAMES[split])
         if calibrator:
             report["calibration"] = asdict(calibrator.result())
             _warn_if_useless(report[split], unigram_perplexity(text, trained.vocabulary))

@@ -70,7 +70,7 @@ def make_plan(
 
     most = config.train.epochs
     if most is None:
-        most = _USEFUL_EPOCHS if config.train.time else _default_epochs(tokens)
+        most = _USEFUL_EPOCHS if config.train.time else _default_epochs(config, tokens)
         most = max(most // 8, 1) if is_further else most
     epochs = most
     while (needed := seconds(epochs)) > left and epochs * tokens > 1000:
@@ -99,8 +99,9 @@ def _with_counts(config: Config, tokens: int, read: float, seconds: float, memor
     return settled(config, {"train.counted_tokens": counted})
 
 
-def _default_epochs(tokens: int) -> float:
-    return _clamp(round(5 * (1e6 / tokens) ** 0.7), 1, 20)
+def _default_epochs(config: Config, tokens: int) -> float:
+    of_a_million = 8 if config.model.ngrams == 0 else 5  # counts give a head start
+    return _clamp(round(of_a_million * (1e6 / tokens) ** 0.7), 1, 20)
 
 
 def _fitted(

@@ -15,7 +15,7 @@ from nce_lm.runs.trained_model import TrainedModel
 from nce_lm.runtime.device import explaining_lack_of_memory
 from nce_lm.training.attempt import Attempt, attempting
 from nce_lm.training.job import Job
-from nce_lm.training.language.closing import close
+from nce_lm.training.language.closing import SPLIT_NAMES, close
 from nce_lm.training.language.counts import new_counts
 from nce_lm.training.language.learner import LanguageLearner
 from nce_lm.training.language.plan import Plan, make_plan
@@ -86,7 +86,7 @@ def _encode(attempt: Attempt, splits: list[str]) -> dict[str, EncodedText]:
     corpus, workers, texts = attempt.corpus, attempt.runtime.threads, {}
     for split in splits:
         with attempt.run.open_text(split) as text:
-            name = "the test text" if split == "test" else "the held-out text"
+            name = SPLIT_NAMES[split]
             texts[split] = encode_for_scoring(
                 text, name, corpus.tokenizer, corpus.vocabulary, workers, attempt.progress
             )
