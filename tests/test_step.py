@@ -160,7 +160,7 @@ def test_that_check_catches_the_softmax():
 
 @pytest.mark.parametrize(
     "choices",
-    VARIANTS + [(*network, *pair) for network in [(), *NETWORK_CHOICES] for pair in PAIRS],
+    [*VARIANTS, *NETWORK_CHOICES, *PAIRS, *(("model.ngrams=3", *pair) for pair in PAIRS)],
     ids=" ".join,
 )
 def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):

@@ -57,7 +57,7 @@ def test_every_choice_closes_half_the_gap_from_the_unigram_to_the_entropy(
         chain = Chain(log_linear=True)
         corpus, valid = write(chain.text(6000, 0)), write(chain.text(600, 1), "valid.txt")
     options = "--valid", valid, "--dim", 24, "--epochs", 1, "--out", "run", "--json"
-    assignments = (f"--set={choice}" for choice in choices)
+    assignments = (f"--set={choice}" for choice in (*choices, "train.sequences=16"))
     report = run_cli("train", corpus, *options, *BARE, *assignments).json()
     counts = np.bincount([int(w[1:]) for w in valid.read_text().replace("\n", " w0 ").split()])
     unigram = -np.average(np.log(counts / counts.sum()), weights=counts)

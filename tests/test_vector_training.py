@@ -53,6 +53,7 @@ def separation(run):
 def test_both_paths_learn_the_topics_equally_well(options, topics, monkeypatch):
     train(topics, *options.split(), out="kernel").succeeded()
     monkeypatch.setattr(learner, "Threaded", Batched)
+    monkeypatch.setattr("nce_lm.training.vectors.batched._EPOCH_BATCHES", 300)
     train(topics, *options.split(), out="batched").succeeded()
     assert separation("kernel") > 0.5
     assert separation("batched") > separation("kernel") - 0.1
