@@ -107,6 +107,15 @@ def test_the_whole_models_probabilities_sum_to_one(prompt, trained):
     assert sum(2**-x for x in bits) == pytest.approx(1, abs=1e-3)
 
 
+def test_a_constant_normaliser_leaves_the_held_out_perplexity_as_it_is(sample_run):
+    run = sample_run("--epochs", 20)
+    model, text = nce_lm.load(run), (run / "valid.txt").read_text()
+    exact, quick = (model.score(text, log_z=name).perplexity for name in ("exact", "mean"))
+    assert quick == pytest.approx(exact, rel=1e-4)
+    measured = model.info()["calibration"]
+    assert abs(measured["log_z_constant"] - measured["log_z_mean"]) > 0.01
+
+
 def test_the_correction_finds_the_shares_that_made_the_text():
     gate, parts = Gate(4, 2).eval(), torch.multinomial(torch.tensor([1.0, 6, 3]), 20_000, True)
     chances = torch.eye(3)[parts] + 1e-6  # each token could come from only one part

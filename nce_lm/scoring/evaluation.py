@@ -1,7 +1,7 @@
 """The probability of each token of a text, and perplexity and the other totals over them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ class Evaluator:
         self,
         text: EncodedText,
         update: Update = ignore,
-        observe: Callable[[Mixture], None] | None = None,
+        observers: Sequence[Callable[[Mixture], None]] = (),
     ) -> Evaluation:
         log_z, ranks = Moments(), self.runtime.ranks
         oov = lines = 0
@@ -83,8 +83,9 @@ class Evaluator:
                 nats -= float(scored.log_probs.sum())
                 known_nats -= float(scored.log_probs[known].sum())
                 log_z.add(scored.log_z)
-                if observe and scored.mixture:
-                    observe(scored.mixture)
+                if scored.mixture:
+                    for observe in observers:
+                        observe(scored.mixture)
                 update(log_z.count * ranks.count)
         finally:
             self.model.train(was_training)

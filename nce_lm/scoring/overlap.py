@@ -17,13 +17,12 @@ class Overlap:
         self._tokens = self._never = self._once = 0
         self._has_warned = False
 
-    def add(self, mixture: Mixture | None) -> None:
-        if mixture:
-            by_count, alike = mixture.log_parts[..., 1:].isfinite().chunk(2, -1)
-            is_repeated, is_known = by_count[..., -1], alike[..., -1]
-            self._tokens += is_known.numel()
-            self._never += int((~is_known).sum())
-            self._once += int((is_known & ~is_repeated).sum())
+    def add(self, mixture: Mixture) -> None:
+        by_count, alike = mixture.log_parts[..., 1:].isfinite().chunk(2, -1)
+        is_repeated, is_known = by_count[..., -1], alike[..., -1]
+        self._tokens += is_known.numel()
+        self._never += int((~is_known).sum())
+        self._once += int((is_known & ~is_repeated).sum())
 
     @property
     def is_large(self) -> bool:

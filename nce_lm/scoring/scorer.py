@@ -83,7 +83,8 @@ class Scorer:
         encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
         for scored in self.evaluator.score_tokens(encoded):
             log_probs[scored.places] = scored.log_probs
-            self._overlap.add(scored.mixture)
+            if scored.mixture:
+                self._overlap.add(scored.mixture)
         self._overlap.warn(f"the text that {self._run} is scoring")
         refuse_non_finite(float(log_probs.sum()), self._run)
         log_probs[edges[:-1][[text is None for text in texts]]] = math.nan

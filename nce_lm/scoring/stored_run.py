@@ -50,13 +50,14 @@ class StoredRun:
         """From the report, or from a sample of the held-out text if the report has none."""
         with self.run.reading(self.run.report):
             if stored := self.report.get("calibration"):
+                stored = {"log_z_constant": stored["log_z_mean"]} | stored  # before format 4
                 return Calibration(**{key: value + 0 for key, value in stored.items()})
         log.info("Measuring ln Z on the held-out text")
         trained, calibrator = self.trained, Calibrator(self.trained, self.runtime)
         with self.run.open_text("valid") as text:
             share = _CALIBRATION_BYTES / text.size
             sample = encode_sample(text, share, trained.tokenizer, trained.vocabulary)
-        Evaluator.of(trained, self.runtime, calibrator)(sample)
+        Evaluator.of(trained, self.runtime, calibrator)(sample, observers=[calibrator.observe])
         refuse_non_finite(calibrator.result().log_z_mean, self.run.path)
         return calibrator.result()
 
@@ -89,7 +90,7 @@ class StoredRun:
         )
         overlap = Overlap()
         with progress.task("Evaluating", len(encoded.ids)) as update:
-            evaluation = evaluator(encoded, update, overlap.add)
+            evaluation = evaluator(encoded, update, [overlap.add])
         overlap.warn(name)
         refuse_non_finite(evaluation.perplexity, self.run.path)
         return evaluation
@@ -137,7 +138,7 @@ class StoredRun:
                 f"by about {deviation:.2f} nats. Use --log-z shortlist, or train with --objective "
                 "binary."
             )
-        return Constant(self.calibration.log_z_mean)
+        return Constant(self.calibration.log_z_constant)
 
     def _evaluator(
         self, context: Context, oov_penalty: bool, normaliser: Normaliser | None = None

@@ -29,7 +29,7 @@ print(time.perf_counter() - start, len(corpus.text.ids))
 
 def run(bench: Bench) -> None:
     settings = bench.scratch / "settings.yaml"
-    plan = bench.plan(bench.prepare(bench.train))
+    plan = bench.plan(bench.prepare(bench.train), "model.ngrams=0")  # counts grow, up to a limit
     settings.write_text(loading.dump(updated(plan, {"train.epochs": None})))
     for layout, line_end in (("lines", b"\n"), ("one line", b" ")):
         one, many = (_measure(bench, settings, copies, line_end) for copies in (1, _COPIES))

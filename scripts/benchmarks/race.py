@@ -32,7 +32,7 @@ def run(bench: Bench) -> None:
     peers = {name: point for name, point in peers.items() if point}
     for name, (seconds, perplexity) in peers.items():
         soonest = min((time for time, ours in ours if ours <= perplexity), default=None)
-        share = f"by {soonest:.0f} s, in 1/{seconds / soonest:.1f} of that" if soonest else "never"
+        share = f"by {soonest:.0f} s, {seconds / soonest:.1f}x as fast" if soonest else "never"
         show(name, f"test {perplexity:.1f} in {seconds:,.0f} s; nce-lm is there {share}")
     FOLDER.mkdir(parents=True, exist_ok=True)
     figures = {"nce-lm": sorted(ours), "peers": peers}

@@ -10,7 +10,7 @@ _LINES, _LINE_WORDS = 200_000, 20
 
 
 def run(bench: Bench) -> None:
-    plan = bench.plan(bench.prepare(bench.train))
+    plan = bench.plan(bench.prepare(bench.train), "model.ngrams=0")
     steppers = [bench.stepper(zipf_corpus(bench, size), plan) for size in _SIZES]
     times = bench.seconds_in_turns(*steppers)
     for size, seconds in zip(_SIZES, times, strict=True):

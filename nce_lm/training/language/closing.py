@@ -36,8 +36,9 @@ def close(
     for split, text in texts.items():
         calibrator = Calibrator(trained, runtime) if split == "valid" else None
         evaluator, overlap = Evaluator.of(trained, runtime, calibrator), Overlap()
+        observers = [overlap.add, calibrator.observe] if calibrator else [overlap.add]
         with attempt.progress.task(f"Evaluating {split}", len(text.ids)) as update:
-            report[split] = asdict(evaluator(text, update, overlap.add))
+            report[split] = asdict(evaluator(text, update, observers))
         overlap.warn(SPLIT_NAMES[split])
         if calibrator:
             report["calibration"] = asdict(calibrator.result())

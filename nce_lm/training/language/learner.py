@@ -85,7 +85,7 @@ class LanguageLearner(Learner):
         trained, runtime = self._trained, self._runtime
         shortlist = Shortlist(trained.model, trained.vocabulary.unigram(), _SHORTLIST_SIZE, runtime)
         mixtures: list[Mixture] = []
-        valid = Evaluator.of(trained, runtime, shortlist)(self.watched, observe=mixtures.append)
+        valid = Evaluator.of(trained, runtime, shortlist)(self.watched, observers=[mixtures.append])
         gate = trained.model.gate
         saved = correct(gate, mixtures, runtime.ranks) if gate else 0.0
         return {
