@@ -35,10 +35,10 @@ def open_pipeline(
     from nce_lm.pipelines.pipeline import Pipeline
     from nce_lm.scoring.stored_run import StoredRun
 
-    scorers = []
-    for run in runs:
-        stored = StoredRun(run, settings.runtime)
-        scorers.append(stored.scorer(parameters["log_z"], settings.eval.oov_penalty))
+    scorers = [
+        StoredRun(run, settings.runtime).scorer(parameters["log_z"], settings.eval.oov_penalty)
+        for run in runs
+    ]
     if not texts and os.isatty(0):
         log.info("Reading lines from the keyboard. End with Ctrl-D.")
     return Pipeline(sources, settings.input, scorers[0], scorers[1] if against else None, progress)

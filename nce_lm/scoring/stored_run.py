@@ -58,8 +58,9 @@ class StoredRun:
             share = _CALIBRATION_BYTES / text.size
             sample = encode_sample(text, share, trained.tokenizer, trained.vocabulary)
         Evaluator.of(trained, self.runtime, calibrator)(sample, observers=[calibrator.observe])
-        refuse_non_finite(calibrator.result().log_z_mean, self.run.path)
-        return calibrator.result()
+        measured = calibrator.result()
+        refuse_non_finite(measured.log_z_mean, self.run.path)
+        return measured
 
     @explaining_lack_of_memory()
     def evaluate(
