@@ -7,9 +7,9 @@ from nce_lm.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
     from nce_lm.api import Model, Score, load, train
-    from nce_lm.objectives.layer import NceOutput
-    from nce_lm.objectives.nce import nce_loss
-    from nce_lm.scoring.evaluation import Evaluation
+    from nce_lm.engine.evaluation import Evaluation
+    from nce_lm.nn.layer import NceOutput
+    from nce_lm.nn.objectives import nce_loss
 
 __version__ = "0.3.0"
 
@@ -28,9 +28,9 @@ __all__ = [
 # These need torch, which `nce-lm --help` must not wait for.
 _MODULES = {
     **dict.fromkeys(["Model", "Score", "load", "train"], "api"),
-    "Evaluation": "scoring.evaluation",
-    "NceOutput": "objectives.layer",
-    "nce_loss": "objectives.nce",
+    "Evaluation": "engine.evaluation",
+    "NceOutput": "nn.layer",
+    "nce_loss": "nn.objectives",
 }
 
 

@@ -3,29 +3,29 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, overload
 
 import torch
 
-from nce_lm.config import loading
-from nce_lm.config.sampling import Sampling
-from nce_lm.config.schema import Config, Context, LogZ
-from nce_lm.config.settings import checked, updated
-from nce_lm.corpus.reading.cleaning import clean_string
-from nce_lm.corpus.reading.records import BATCH_BYTES
-from nce_lm.corpus.reading.sources import find_sources
-from nce_lm.errors import ConfigError
-from nce_lm.runs.locating import find_run
-from nce_lm.runtime.device import explaining_lack_of_memory
-from nce_lm.runtime.workers import batched_by_size
-from nce_lm.scoring.evaluation import Evaluation, perplexity_of
-from nce_lm.scoring.generation import generate
-from nce_lm.scoring.scorer import LN_10, Scorer
-from nce_lm.scoring.stored_run import StoredRun
-from nce_lm.training.job import Job
-from nce_lm.training.language import trainer
+from nce_lm.config.kinds import LANGUAGE_MODEL
+from nce_lm.config.names import python_names
+from nce_lm.config.schema import Config, Context, LogZ, RuntimeConfig, Sampling, checked, updated
+from nce_lm.engine.evaluation import Evaluation, evaluate
+from nce_lm.engine.sampling import generate
+from nce_lm.engine.scoring import Engine, Scorer
+from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.nn.device import choose_runtime, computing_on
+from nce_lm.run import Run, find_run
+from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
+from nce_lm.text.sources import Source, find_sources
+from nce_lm.training import language
+from nce_lm.training.job import Job, read_choices
+from nce_lm.units import LN_10, perplexity_of
+from nce_lm.workers import batched_by_size
 
 PathLike = str | os.PathLike[str]
 
@@ -47,24 +47,14 @@ class Score:
         return perplexity_of(-self.log_prob, self.tokens)
 
 
-@contextmanager
-def _in_default_modes() -> Iterator[None]:
-    """Whatever autocast and gradient modes the caller is in."""
-    with (
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        explaining_lack_of_memory(),
-    ):
-        yield
-
-
 class Model:
     """A trained language model, from `train` or `load`."""
 
-    def __init__(self, stored: StoredRun) -> None:
-        self._stored = stored
+    def __init__(self, run: Run, config: RuntimeConfig) -> None:
+        runtime = choose_runtime(replace(config, threads=config.threads or torch.get_num_threads()))
+        self._computing = partial(computing_on, runtime.device, config.threads)
+        with self._computing():
+            self._engine = Engine.load(run, runtime)
         self._scorers: dict[tuple[LogZ | None, bool], Scorer] = {}
 
     def __repr__(self) -> str:
@@ -73,12 +63,12 @@ class Model:
     @property
     def path(self) -> Path:
         """The run folder."""
-        return self._stored.run.path
+        return self._engine.run.path
 
-    @_in_default_modes()
     def info(self) -> dict[str, Any]:
         """What `nce-lm info --json` prints."""
-        return self._stored.describe()
+        with _as_a_guest(), self._computing():
+            return self._engine.describe()
 
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -88,7 +78,6 @@ class Model:
     def score(
         self, text: Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
     ) -> list[Score]: ...
-    @_in_default_modes()
     def score(
         self, text: str | Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
     ) -> Score | list[Score]:
@@ -96,18 +85,18 @@ class Model:
 
         A text of several lines gets the sum over them, each from a fresh start.
         """
-        if (log_z, oov_penalty) not in self._scorers:
-            self._scorers[log_z, oov_penalty] = self._stored.scorer(log_z, oov_penalty)
-        scorer, results = self._scorers[log_z, oov_penalty], list[Score]()
-        texts = _cleaned([text] if isinstance(text, str) else text)
-        for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
-            scores = scorer(batch)
-            columns = scores.log_probs, scores.token_counts, scores.oov_counts
-            results += map(Score, *(column.tolist() for column in columns))
-        scorer.coverage.warn("the text")
+        with _as_a_guest(), self._computing():
+            if (log_z, oov_penalty) not in self._scorers:
+                self._scorers[log_z, oov_penalty] = Scorer(self._engine, log_z, oov_penalty)
+            scorer, results = self._scorers[log_z, oov_penalty], list[Score]()
+            texts = _cleaned([text] if isinstance(text, str) else text)
+            for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
+                scores = scorer(batch)
+                columns = scores.log_probs, scores.token_counts, scores.oov_counts
+                results += map(Score, *(column.tolist() for column in columns))
+            scorer.coverage.warn("the text")
         return results[0] if isinstance(text, str) else results
 
-    @_in_default_modes()
     def evaluate(
         self,
         *files: PathLike,
@@ -121,10 +110,10 @@ class Model:
         for key in settings or {}:
             if not key.startswith(("input.", "eval.")):
                 raise ConfigError(f"evaluate takes only input.* and eval.* settings, not {key!r}.")
-        config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
-        return self._stored.evaluate(find_sources(_names(files)), config, context)
+        with _as_a_guest(context="model.context"), self._computing():
+            config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
+            return evaluate(self._engine, find_sources(files), config, context)
 
-    @_in_default_modes()
     def generate(
         self,
         prompt: str = "",
@@ -137,8 +126,9 @@ class Model:
         no_unk: bool = False,
     ) -> list[str]:
         """As `nce-lm generate`: `count` lines that begin with the prompt."""
-        sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
-        return list(generate(self._stored, prompt, sampling))
+        with _as_a_guest(), self._computing():
+            sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
+            return list(generate(self._engine, prompt, sampling))
 
 
 def load(
@@ -148,17 +138,20 @@ def load(
     precision: str = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Opens a run folder; by default, the latest finished run under runs/."""
+    """Opens a run folder; by default, the latest finished run under runs/.
+
+    It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
+    """
     chosen = {"device": device, "precision": precision, "threads": threads}
-    config = updated(Config(), {f"runtime.{key}": value for key, value in chosen.items()})
-    run = find_run(None if path is None else Path(path))
-    return Model(StoredRun(run, _with_callers_threads(config).runtime))
+    with _as_a_guest(**{name: f"runtime.{name}" for name in chosen}):
+        config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
+        return Model(find_run(None if path is None else Path(path)), config.runtime)
 
 
-@_in_default_modes()
 def train(
-    corpus: PathLike | Iterable[PathLike],
+    corpus: PathLike | Iterable[PathLike] | None = None,
     *,
+    sentences: Iterable[str | Iterable[str]] | None = None,
     valid: PathLike | None = None,
     test: PathLike | None = None,
     out: PathLike | None = None,
@@ -168,33 +161,73 @@ def train(
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Model:
-    """As `nce-lm train`. `config` is a preset or a YAML file, and `settings` stands for `--set`:
+    """As `nce-lm train`, on the files in `corpus` or on `sentences`: strings or lists of tokens,
+    which are read once. `config` is a preset or a YAML file, and `settings` stands for `--set`:
     `{"train.time": "10m", "model.arch": "gru"}`.
     """
-    files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
-    if not files:
-        raise ConfigError("the corpus is an empty list. Name at least one file.")
-    for name, folder in (("out", out), ("init_from", init_from)):
-        if folder == "":
-            raise ConfigError(f"{name} is empty. Name a folder, or leave it out.")
-    valid, test, config = (None if x is None else os.fspath(x) for x in (valid, test, config))
-    target, parent = (Path(folder) if folder else None for folder in (out, init_from))
-    choices = loading.choices(config) | checked(settings or {})
-    runtime = _with_callers_threads(updated(Config(), choices)).runtime
-    choices["runtime.threads"] = runtime.threads
-    report = trainer.train(
-        Job(_names(files), choices, valid, test, target, overwrite, resume, parent)
-    )
-    return Model(StoredRun(find_run(target or Path(report["run"])), runtime))
+    with _as_a_guest():
+        for name, folder in (("out", out), ("init_from", init_from)):
+            if folder == "":
+                raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
+        valid, test, config = (None if x is None else os.fspath(x) for x in (valid, test, config))
+        target, parent = (Path(folder) if folder else None for folder in (out, init_from))
+        choices = read_choices(config) | checked(settings or {})
+        runtime = updated(Config(), choices).runtime
+        choices["runtime.threads"] = runtime.threads or torch.get_num_threads()
+        sources = _sources(corpus, sentences)
+        job = Job(LANGUAGE_MODEL, sources, choices, valid, test, target, overwrite, resume, parent)
+        report = language.train(job)
+        return Model(find_run(target or Path(report["run"])), runtime)
 
 
-def _names(files: Iterable[PathLike]) -> list[str]:
-    return [os.fspath(file) for file in files]
+@contextmanager
+def _as_a_guest(**arguments: str) -> Iterator[None]:
+    """Whatever autocast and gradient modes the caller is in, and with messages in its terms."""
+    with (
+        python_names(**arguments),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
-def _with_callers_threads(config: Config) -> Config:
-    """A library must not undo its caller's `torch.set_num_threads`."""
-    return updated(config, {"runtime.threads": config.runtime.threads or torch.get_num_threads()})
+def _sources(
+    corpus: PathLike | Iterable[PathLike] | None, sentences: Iterable[str | Iterable[str]] | None
+) -> list[Source]:
+    if sentences is not None and corpus is None:
+        if isinstance(sentences, str | bytes | os.PathLike):
+            raise ConfigError(
+                "`sentences` takes many sentences, not one string. Give a file as `corpus`."
+            )
+        return [Source("sentences", sentences=starmap(_line_of, enumerate(sentences)))]
+    if sentences is not None or corpus is None:
+        raise ConfigError("give either `corpus`, which names files, or `sentences`.")
+    if not (files := [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)):
+        raise ConfigError("`corpus` is an empty list. Name at least one file.")
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        raise ConfigError("`corpus` names files. Give lists of tokens as `sentences`.")
+    return find_sources(files)
+
+
+def _line_of(index: int, sentence: str | Iterable[str]) -> bytes:
+    name = f"sentence {index}"
+    if not isinstance(sentence, str):
+        is_list = isinstance(sentence, Iterable) and not isinstance(sentence, bytes | Mapping)
+        tokens: list[Any] = list(sentence) if is_list else [sentence]
+        for token in tokens:
+            if not isinstance(token, str):
+                raise TypeError(
+                    f"`sentences` takes strings or lists of strings, and {name} has {token!r:.60}."
+                )
+            if len(token.split()) > 1:
+                raise NceLmError(
+                    f"{name} has the token {token!r:.60}, which its white space would cut in two. "
+                    "Join its parts, for example with _, or give the sentence as a string."
+                )
+        sentence = " ".join(" ".join(tokens).split())  # a token may be a line break
+    return encode_string(sentence, name) + b"\n"
 
 
 def _cleaned(texts: Iterable[str]) -> Iterator[bytes]:

@@ -1,9 +1,12 @@
-"""Failures that a user can act on. Each message names the cause and the way out."""
+"""Messages for users. Each names the cause and the way out, as the command line spells it."""
 
 import difflib
+import logging
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger("nce_lm")
 
 
 class NceLmError(Exception):
@@ -44,3 +47,12 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def cannot_write(name: object, error: OSError) -> NceLmError:
+    return NceLmError(f"cannot write to {name}: {error.strerror}. Send the output elsewhere.")
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not be able to steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,5 +1,17 @@
 """Quantities as people read them."""
 
+import math
+
+LN_10 = math.log(10)
+
+_LARGEST_LOG = 700.0  # a little more, and exp overflows
+
+
+def perplexity_of(nats: float, tokens: int) -> float:
+    if not tokens:
+        return math.nan
+    return math.inf if nats / tokens > _LARGEST_LOG else math.exp(nats / tokens)
+
 
 def duration(seconds: float) -> str:
     if seconds < 100:

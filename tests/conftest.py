@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import PLAIN_CPU, SAMPLE, SMALL_VECTORS, Chain, run_cli, topic_text
 
-from nce_lm.runtime.hardware import allowed_cores
+from nce_lm.system import allowed_cores
 
 
 def pytest_configure():

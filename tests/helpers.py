@@ -21,20 +21,19 @@ from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
-from nce_lm.config import loading
-from nce_lm.config.schema import Config, ModelConfig
-from nce_lm.config.settings import updated
-from nce_lm.corpus.encoding import EncodedText
-from nce_lm.corpus.preparation import prepare
-from nce_lm.corpus.reading.sources import find_sources
-from nce_lm.models.language_model import LanguageModel
-from nce_lm.ngrams.counting import Counted, count_ngrams
-from nce_lm.ngrams.keys import words_before
-from nce_lm.noise import Statistics
-from nce_lm.objectives.nce import LOSSES
-from nce_lm.runtime.device import Runtime
-from nce_lm.training.language.learner import LanguageLearner
-from nce_lm.training.language.step import Step
+from nce_lm.cli.options import assigned
+from nce_lm.config.loading import read_settings
+from nce_lm.config.schema import Config, ModelConfig, updated
+from nce_lm.ngrams import Counted, count_ngrams, words_before
+from nce_lm.nn.device import Runtime
+from nce_lm.nn.model import Batch, LanguageModel
+from nce_lm.nn.noise import Statistics
+from nce_lm.nn.objectives import LOSSES
+from nce_lm.text.corpus import prepare
+from nce_lm.text.encoding import EncodedText
+from nce_lm.text.sources import find_sources
+from nce_lm.training.language import LanguageLearner
+from nce_lm.training.step import Step
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
 CPU = Runtime(torch.device("cpu"))
@@ -149,7 +148,11 @@ def model_config(arch="lstm", **more):
 
 
 def settings(*assignments):
-    return updated(Config(), loading.choices(None, assignments))
+    return updated(Config(), assigned(assignments))
+
+
+def read_config(path):
+    return updated(Config(), read_settings(path))
 
 
 def prepared(paths, *assignments, hold_out=False, workers=1):
@@ -173,7 +176,7 @@ def zipf(size):
 
 def random_model(config, unigram):
     """Unlike an untrained model, one whose every weight matters."""
-    model = LanguageModel.untrained(config, unigram, seed=0)
+    model = LanguageModel(config, unigram, seed=0)
     generator = torch.Generator().manual_seed(1)
     for weight in (*(table.weight for table in model.tables), *model.parameters()):
         weight.data.normal_(0, 0.4, generator=generator)
@@ -187,9 +190,10 @@ def zipf_ids(size):
 def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
+    model.use_gamma(plan.objective)
     ids = zipf_ids(size)
     if plan.model.ngrams:
-        model.use_counts(count_ngrams(ids, Counted(3000, 3000), 3, 0, size), 0, runtime.device)
+        model.use_counts(count_ngrams(ids, Counted(3000, 3000), 3, 0, size), 0)
     return Step(model, Statistics(zipf(size), ids), plan, runtime)
 
 
@@ -199,7 +203,7 @@ def random_batch(size, seed):
     starts = random.random((6, 4)) < 0.2
     starts[0] = True
     before, is_counted = words_before(ids, places, 2, 0), random.random((6, 4)) < 0.8
-    return ids[places - 1], ids[places], starts, before, is_counted
+    return Batch(*map(torch.from_numpy, (ids[places - 1], starts, ids[places], before, is_counted)))
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):

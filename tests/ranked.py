@@ -4,15 +4,14 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import torch
 from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.runtime.device import ONE_RANK
-from nce_lm.runtime.place import find_place
-from nce_lm.runtime.start import running
+from nce_lm.nn.device import ONE_RANK, running
+from nce_lm.nn.model import Batch
+from nce_lm.system import find_place
 
 
 def check_identical_weights(runtime):
@@ -37,7 +36,7 @@ def check_one_large_batch(runtime):
     half, whole = (make_step(120, "objective.name=softmax", runtime=r) for r in (runtime, alone))
     for seed in range(3):
         batch = random_batch(120, seed)
-        own = [np.ascontiguousarray(x[..., runtime.ranks.rank :: 2]) for x in batch]
+        own = Batch(*(x[..., runtime.ranks.rank :: 2].contiguous() for x in batch[:5]))
         torch.testing.assert_close(half(own, 1.0), whole(batch, 1.0))
     ours, theirs = half.model.state_dict(), whole.model.state_dict()
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)

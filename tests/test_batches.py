@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from helpers import encoded
 
-from nce_lm.corpus import order
-from nce_lm.corpus.batches import Position, batches
+from nce_lm.training import batches as order
+from nce_lm.training.batches import Position, batches
 
 END = 0
 

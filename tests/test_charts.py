@@ -10,7 +10,7 @@ from helpers import SAMPLE, SMALL_VECTORS, metrics_of, run_cli, stopping_after, 
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nce_lm.charts.curves import draw_curves
+from nce_lm.charts import draw_curves
 
 
 def texts_of(svg):
@@ -65,7 +65,11 @@ def test_mistakes_get_advice(trained):
 
 @pytest.mark.parametrize("package", ["matplotlib", "tensorboard"])
 def test_a_missing_extra_is_named_before_any_work(package, trained, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith((package, "nce_lm.charts."))]:
+    for name in [
+        name
+        for name in sys.modules
+        if name.startswith((package, "nce_lm.charts", "nce_lm.training.board"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
     command = ["plot", trained] if package == "matplotlib" else ["train", SAMPLE, "--tensorboard"]

@@ -1,14 +1,14 @@
 from typing import get_args
 
 import pytest
-from helpers import SAMPLE, TINY, run_cli, settings, write
+from helpers import SAMPLE, TINY, read_config, run_cli, settings, write
 
-from nce_lm.config import loading
-from nce_lm.config.schema import seconds_in
-from nce_lm.config.settings import KEYS
-from nce_lm.models.language_model import NETWORKS
-from nce_lm.noise import NOISES
-from nce_lm.objectives.nce import LOSSES
+from nce_lm.config.loading import dump_settings, presets
+from nce_lm.config.schema import KEYS, seconds_in
+from nce_lm.nn.networks import NETWORKS
+from nce_lm.nn.noise import NOISES
+from nce_lm.nn.objectives import LOSSES
+from nce_lm.training.job import read_choices
 
 YAML = (
     "train:\n  learning_rate: 0.001\n  time: 90s\ninput:\n  field: 'no'\ntext:\n  lowercase: true\n"
@@ -31,7 +31,7 @@ YAML = (
     ids=range(9),
 )
 def test_ordinary_variations_of_a_file(content):
-    config = loading.read(write(content))
+    config = read_config(write(content))
     assert (config.train.learning_rate, config.train.time) == (0.001, "90s")
     assert (config.input.field, config.text.lowercase) == ("no", True)
 
@@ -103,12 +103,12 @@ def test_options_win_over_set_which_wins_over_the_file():
 
 def test_a_dumped_configuration_reads_back():
     config = settings("train.learning_rate=1e-7", "input.field=~", "text.unk=#", "train.time=90")
-    assert loading.read(write(loading.dump(config))) == config
+    assert read_config(write(dump_settings(config))) == config
 
 
-@pytest.mark.parametrize("name", loading.presets())
+@pytest.mark.parametrize("name", presets())
 def test_presets_train(name):
-    assert loading.choices(name)
+    assert read_choices(name)
     run_cli("train", SAMPLE, "--config", name, *TINY).succeeded()
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, SAMPLE, write
 
-from nce_lm.config import loading
+from nce_lm.training.job import read_choices
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PYTHON = shlex.quote(sys.executable)
@@ -89,7 +89,7 @@ def test_the_python_examples_run(page, files, capsys):
 @each_page_with("yaml")
 def test_the_configurations_load(page):
     for block in blocks_of(page, "yaml"):
-        assert loading.choices(str(write(block, "settings.yaml")))
+        assert read_choices(str(write(block, "settings.yaml")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

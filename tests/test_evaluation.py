@@ -2,6 +2,7 @@ import copy
 import math
 import random
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,19 +10,23 @@ import torch
 from helpers import CPU, encoded, random_model, run_cli, write, zipf
 
 from nce_lm.config.schema import ModelConfig
-from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
-from nce_lm.objectives import partition
-from nce_lm.objectives.words import word_scores
-from nce_lm.runs.folder import RunFolder
-from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.scoring import histories
-from nce_lm.scoring.evaluation import Evaluator
-from nce_lm.scoring.kernel import quick_log_partition
-from nce_lm.scoring.normalisers import Exact, Shortlist, inclusion_probabilities
+from nce_lm.engine import scoring
+from nce_lm.engine.evaluation import add_up
+from nce_lm.engine.scoring import Engine
+from nce_lm.nn import softmax
+from nce_lm.nn.exponentials import quick_log_partition
+from nce_lm.nn.softmax import Exact, Shortlist, inclusion_probabilities
+from nce_lm.run import Run
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 
 SIZE, END, UNK = 40, 0, 1
 VOCABULARY = Vocabulary(["</s>", "<unk>", *map(str, range(2, SIZE))], np.ones(SIZE), "<unk>", 77)
 MODEL = random_model(ModelConfig(dim=8, layers=2, dropout=0.5), zipf(SIZE))
+
+
+def evaluation_of(text, context="line", model=MODEL):
+    engine = Engine(SimpleNamespace(vocabulary=VOCABULARY), model.eval(), CPU)
+    return asdict(add_up(engine, text, engine.score_tokens(text, Exact(model, CPU), context, True)))
 
 
 def random_lines(seed):
@@ -36,7 +41,7 @@ def plain_evaluation(sequences):
     for ids in sequences:
         targets = torch.tensor([UNK if word == OUT_OF_VOCABULARY else word for word in ids])
         inputs = targets.roll(1)[:, None]
-        hidden = model(inputs, torch.arange(len(ids))[:, None] == 0)[0][:, 0]
+        hidden = model.read(inputs, torch.arange(len(ids))[:, None] == 0)[0][:, 0]
         scores = (hidden @ model.words.weight.T + model.log_unigram - model.gamma).double()
         costs += (-scores.log_softmax(1)[range(len(ids)), targets]).tolist()
         log_zs += scores.logsumexp(1).tolist()
@@ -58,33 +63,29 @@ def plain_evaluation(sequences):
 @pytest.mark.parametrize("batch", [1, 7, 64, 300, 8192])
 @pytest.mark.parametrize("context", ["line", "stream"])
 def test_evaluation_equals_a_plain_one_at_any_batch_size(context, batch, monkeypatch):
-    monkeypatch.setattr(histories, "STRETCH_TOKENS", batch)
-    monkeypatch.setattr(histories, "BATCH_TOKENS", 20)
-    monkeypatch.setattr(partition, "_CPU_BLOCK", (50, 16))
+    monkeypatch.setattr(scoring, "STRETCH_TOKENS", batch)
+    monkeypatch.setattr(scoring, "BATCH_TOKENS", 20)
+    monkeypatch.setattr(softmax, "_CPU_BLOCK", (50, 16))
     lines = random_lines(batch)
     files = [np.concatenate(lines[a:b]) for a, b in ((0, 15), (15, 16), (16, 18), (18, 40))]
     text = encoded(np.concatenate(files), np.cumsum([0, *map(len, files[:-1])]))
-    evaluation = Evaluator(MODEL.train(), VOCABULARY, context, CPU)(text)
-    assert MODEL.training
     expected = plain_evaluation(lines if context == "line" else files)
-    assert asdict(evaluation) == pytest.approx(expected, rel=1e-5)
+    assert evaluation_of(text, context) == pytest.approx(expected, rel=1e-5)
 
 
 def test_independent_lines_can_come_in_any_order():
     lines = random_lines(0)
-    evaluate = Evaluator(MODEL, VOCABULARY, "line", CPU)
-    forward, backward = (asdict(evaluate(encoded(np.concatenate(x)))) for x in (lines, lines[::-1]))
+    forward, backward = (evaluation_of(encoded(np.concatenate(x))) for x in (lines, lines[::-1]))
     assert forward == pytest.approx(backward, rel=1e-6)
 
 
 def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
-    model = TrainedModel.load(RunFolder(trained), CPU.device).model
+    model = Engine.load(Run(trained), CPU).model
     words = torch.arange(len(model.log_unigram))
-    hidden, _ = model(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
+    hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:
         vectors = vector.expand(len(words), -1)
-        scores = word_scores(vectors, words, model.lookup)
-        total = (scores - Exact(model, CPU)(vectors, words, scores)).exp().sum()
+        total = Exact(model, CPU)(vectors, words).log_probs.exp().sum()
         assert total.item() == pytest.approx(1, abs=1e-5)
 
 
@@ -101,7 +102,7 @@ def test_the_shortlist_follows_its_formula(size):
     weights = torch.zeros(SIZE, SIZE)
     weights[:, shortlist.words] = torch.tensor(1 / inclusion).float()[shortlist.words]
     expected = (weights.fill_diagonal_(1) * scores.exp()).sum(1).log()
-    torch.testing.assert_close(shortlist(hidden, targets, scores.diagonal()), expected)
+    torch.testing.assert_close(shortlist(hidden, targets).log_z, expected)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -121,13 +122,13 @@ def test_a_long_evaluation_turns_to_the_kernel_where_that_is_safe(gamma, monkeyp
     model = copy.deepcopy(MODEL)
     model.gamma.data.fill_(gamma)
     text, results = encoded(np.concatenate(random_lines(0))), []
-    plain = asdict(Evaluator(model, VOCABULARY, "line", CPU)(text))
-    monkeypatch.setattr("nce_lm.scoring.normalisers._SCORES_BEFORE_THE_KERNEL", 0)
+    plain = evaluation_of(text, model=model)
+    monkeypatch.setattr("nce_lm.nn.softmax._SCORES_BEFORE_THE_KERNEL", 0)
     monkeypatch.setattr(
-        "nce_lm.scoring.kernel.quick_log_partition",
+        "nce_lm.nn.exponentials.quick_log_partition",
         lambda *arguments: results.append(quick_log_partition(*arguments)) or results[-1],
     )
-    quick = asdict(Evaluator(model, VOCABULARY, "line", CPU)(text))
+    quick = evaluation_of(text, model=model)
     assert quick == pytest.approx(plain, rel=1e-5, nan_ok=True)
     assert {result is not None for result in results} == {gamma == 0}
 

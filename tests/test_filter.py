@@ -11,9 +11,9 @@ import pytest
 from helpers import SAMPLE, run_cli, run_process, write
 
 import nce_lm
-from nce_lm.corpus.reading import records
 from nce_lm.pipelines import filter as filtering
-from nce_lm.pipelines import selection
+from nce_lm.pipelines.filter import lowest
+from nce_lm.text import lines as reader
 
 GOOD, BAD = "w1 w2", "blorf snee é"
 
@@ -65,8 +65,8 @@ def test_records_are_judged_by_their_field(trained, limit):
 
 @pytest.mark.parametrize("against", [False, True])
 def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(against, sample_run, monkeypatch):
-    monkeypatch.setattr(records, "BATCH_BYTES", 500)
-    monkeypatch.setattr(selection, "BLOCK_VALUES", 7)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 500)
+    monkeypatch.setattr(filtering, "_BLOCK_VALUES", 7)
     lines = sorted({line for line in SAMPLE.read_text().splitlines() if line})[:80]
     options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
     options += ["--against", sample_run("--arch=gru")] if against else []
@@ -106,11 +106,11 @@ def test_keep_spools_a_pipe(trained):
 
 
 def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatch):
-    def lowest(*arguments):
+    def changing(*arguments):
         write("w3\n" * 5)
-        return selection.lowest(*arguments)
+        return lowest(*arguments)
 
-    monkeypatch.setattr(filtering, "lowest", lowest)
+    monkeypatch.setattr(filtering, "lowest", changing)
     outcome = run_cli("filter", "-m", trained, write("w1\nw2\n"), "--keep", "50%")
     assert outcome.status == 1
     assert "changed while" in outcome.err
@@ -118,14 +118,14 @@ def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatc
 
 @pytest.mark.parametrize("seed", range(8))
 def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
-    monkeypatch.setattr(selection, "BLOCK_VALUES", 16)
+    monkeypatch.setattr(filtering, "_BLOCK_VALUES", 16)
     random = np.random.default_rng(seed)
     close = 1 + np.arange(5) * 2.0**-52
     pool = [*random.normal(0, 100, 10), *close, *-close, 0.0, -0.0, 1e-300, math.inf, math.nan]
     values = random.choice(pool, 60)
     available = np.count_nonzero(~np.isnan(values))
     for count in {0, 1, available, *random.integers(available, size=4).tolist()}:
-        best = selection.lowest(io.BytesIO(values.tobytes()), count)
+        best = lowest(io.BytesIO(values.tobytes()), count)
         picked = np.concatenate([best.pick(part) for part in np.split(values, 6)])
         assert np.flatnonzero(picked).tolist() == sorted(values.argsort(kind="stable")[:count])
         assert ((values <= best.cutoff) == (values <= values[picked].max(initial=-math.inf))).all()

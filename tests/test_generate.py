@@ -6,11 +6,10 @@ import torch
 from helpers import SAMPLE, run_cli
 
 import nce_lm
-from nce_lm.config.sampling import Sampling
-from nce_lm.corpus.reading.cleaning import clean_line
-from nce_lm.runs.folder import RunFolder
-from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.scoring.generation import choose
+from nce_lm.config.schema import Sampling
+from nce_lm.engine.sampling import choose
+from nce_lm.run import Run
+from nce_lm.text.lines import clean_line
 
 
 def generated(run, *options):
@@ -72,7 +71,7 @@ def test_the_unknown_word_can_be_left_out(sample_run):
 @pytest.mark.parametrize("kind", ["whitespace", "char", "bpe"])
 def test_tokens_are_joined_into_the_text_that_they_came_from(kind, sample_run):
     run = sample_run(f"--tokenizer={kind}")
-    tokenizer = TrainedModel.load(RunFolder(run), torch.device("cpu")).tokenizer
+    tokenizer = Run(run).tokenizer
     for line in filter(None, map(clean_line, [*SAMPLE.read_text().split("\n"), "a <unk> 灯台, é"])):
         assert tokenizer.join(tokenizer.split(line)) == line
     whole = generated(run, "the lam ", "-n", 20, "--max-tokens", 3, "--seed", 0)

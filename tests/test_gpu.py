@@ -20,14 +20,20 @@ from helpers import (
 
 import nce_lm
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.noise import Draws
-from nce_lm.runtime.start import set_up
+from nce_lm.nn.device import choose_runtime, computing_on
+from nce_lm.nn.noise import Draws
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def cuda(precision):
-    return set_up(RuntimeConfig("cuda", precision, torch.get_num_threads()), training=True)
+    return choose_runtime(RuntimeConfig("cuda", precision), training=True)
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    with computing_on(torch.device("cuda", 0), None):
+        yield
 
 
 class Copied:

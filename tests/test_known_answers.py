@@ -11,9 +11,9 @@ from helpers import CPU, encoded, example
 
 from nce_lm import nce_loss
 from nce_lm.config.schema import NoiseConfig, ObjectiveConfig
-from nce_lm.corpus.batches import batches
-from nce_lm.noise import NOISES, Draws, Statistics
-from nce_lm.objectives.words import sampled_losses
+from nce_lm.nn.noise import NOISES, Draws, Statistics
+from nce_lm.nn.objectives import by_noise
+from nce_lm.training.batches import batches
 
 densities = example("densities")
 DATA = torch.tensor([0.5, 0.3, 0.15, 0.05], dtype=torch.float64)
@@ -29,7 +29,7 @@ def table_losses(scores, q, words, counts, objective):
     def lookup(ids):
         return scores[ids, None], torch.zeros(ids.shape, dtype=scores.dtype)
 
-    return sampled_losses(torch.ones_like(scores[:, None]), targets, draws, lookup, objective).each
+    return by_noise(torch.ones_like(scores[:, None]), targets, draws, lookup, objective).losses
 
 
 def expected_binary(scores, q, k, **settings):
@@ -173,9 +173,7 @@ def test_batch_noise_recovers_the_chance_of_a_repeated_word(name):
             return vectors[ids], offset.expand(ids.shape)
 
         return sum(
-            sampled_losses(
-                bonus * vectors[inputs], *rest, lookup, ObjectiveConfig(name)
-            ).each.mean()
+            by_noise(bonus * vectors[inputs], *rest, lookup, ObjectiveConfig(name)).losses.mean()
             for inputs, *rest in steps
         )
 

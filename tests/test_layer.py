@@ -110,7 +110,7 @@ def test_it_can_be_copied_saved_and_moved(to):
         (lambda: NceOutput(4, [1, -1]), "none negative"),
         (lambda: NceOutput(4, [0, 0]), "not all zero"),
         (lambda: NceOutput(4, COUNTS, noise="bigram"), "does not see"),
-        (lambda: NceOutput(4, COUNTS, samples=0), "noise.samples"),
+        (lambda: NceOutput(4, COUNTS, samples=0), "`samples` cannot be 0"),
         (lambda: NceOutput(4, COUNTS, gamma=9), "cancels out"),
         (lambda: NceOutput(4, COUNTS)(torch.zeros(3, 5, 4), torch.zeros(5, 3).long()), "5, 3, 4"),
         (lambda: NceOutput(4, COUNTS)(torch.zeros(4), torch.tensor(0), "avg"), "no reduction"),

@@ -4,17 +4,17 @@ from helpers import CPU, model_config, random_model, zipf
 from torch import nn
 from torch.nn import functional
 
-from nce_lm.models import transformer
-from nce_lm.models.dropout import dropout
-from nce_lm.models.language_model import NETWORKS, LanguageModel
-from nce_lm.objectives.words import word_scores
+from nce_lm.nn import networks
+from nce_lm.nn.model import LanguageModel
+from nce_lm.nn.networks import NETWORKS, dropout
+from nce_lm.nn.softmax import word_scores
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("arch", NETWORKS)
 def test_an_untrained_model_is_the_unigram_model(arch, tied):
-    model = LanguageModel.untrained(model_config(arch, tied=tied), zipf(50), seed=0)
-    hidden, _ = model(torch.arange(50)[:, None], torch.zeros(50, 1, dtype=torch.bool))
+    model = LanguageModel(model_config(arch, tied=tied), zipf(50), seed=0)
+    hidden, _ = model.read(torch.arange(50)[:, None], torch.zeros(50, 1, dtype=torch.bool))
     probabilities = word_scores(hidden[:, 0], torch.arange(50), model.lookup).exp()
     torch.testing.assert_close(probabilities, torch.tensor(zipf(50)).float())
     matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() > 1)
@@ -73,8 +73,8 @@ PLAIN = {"transformer": plain_transformer, "log-bilinear": plain_log_bilinear}
 
 @pytest.mark.parametrize("arch", NETWORKS)
 def test_packed_histories_equal_each_one_alone_in_a_plain_network(arch, monkeypatch):
-    monkeypatch.setattr(transformer, "_BLOCK", 6)
-    monkeypatch.setattr(transformer, "_HEAD_WIDTH", 8)
+    monkeypatch.setattr(networks, "_QUERY_BLOCK", 6)
+    monkeypatch.setattr(networks, "_HEAD_WIDTH", 8)
     network = random_model(model_config(arch), zipf(9)).network
     x, starts = torch.randn(20, 3, 8, requires_grad=True), torch.rand(20, 3) < 0.15
     starts[0], plain = True, PLAIN.get(arch, plain_recurrent)
@@ -94,9 +94,9 @@ def test_the_state_carries_a_history_into_the_next_window(arch, window):
     inputs, starts = torch.randint(9, (20, 3)), torch.rand(20, 3) < 0.1
     state, parts = (), []
     for part in zip(inputs.split(window), starts.split(window), strict=True):
-        hidden, state = model(*part, state)
+        hidden, state = model.read(*part, state)
         parts.append(hidden)
-    torch.testing.assert_close(torch.cat(parts), model(inputs, starts)[0])
+    torch.testing.assert_close(torch.cat(parts), model.read(inputs, starts)[0])
 
 
 @pytest.mark.parametrize("span", [1, 3])

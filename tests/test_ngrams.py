@@ -12,14 +12,20 @@ from helpers import CPU, PLAIN_CPU, SAMPLE, TINY, Chain, run_cli, write, zipf
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.models.gate import Gate
-from nce_lm.ngrams import counting
-from nce_lm.ngrams.counting import Counted, Counts, count_ngrams, merged
-from nce_lm.ngrams.keys import context_keys, words_before
-from nce_lm.ngrams.table import Evidence, NgramTable
-from nce_lm.runs.counts import load_counts
-from nce_lm.runs.folder import RunFolder
-from nce_lm.scoring.correction import correct
+from nce_lm import ngrams
+from nce_lm.engine.calibration import correct_gate
+from nce_lm.engine.scoring import stored_counts
+from nce_lm.ngrams import (
+    Counted,
+    Counts,
+    NgramTable,
+    context_keys,
+    count_ngrams,
+    merged,
+    words_before,
+)
+from nce_lm.nn.model import Gate, Mixture
+from nce_lm.run import Run
 
 END = 1
 
@@ -63,8 +69,8 @@ def assert_evidence(evidence, expected):
 @pytest.mark.parametrize(("size", "order"), [(3, 8), (8, 2), (15, 4), (16, 5)])
 def test_the_evidence_is_that_of_plain_counts(size, order, most, monkeypatch):
     """For new text; and for training text, of counts made without that very token."""
-    monkeypatch.setattr(counting, "_STRETCH", 64)
-    monkeypatch.setattr(counting, "_KEYS_AT_ONCE", 50)
+    monkeypatch.setattr(ngrams, "_STRETCH", 64)
+    monkeypatch.setattr(ngrams, "_KEYS_AT_ONCE", 50)
     ids, new, counted = random_ids(size, 0), random_ids(size, 1), Counted(400, most)
     counts = count_ngrams(ids, counted, order, END, size, threads=2)
     table, places = NgramTable(counts, order, END, size, CPU.device), np.arange(400)
@@ -119,15 +125,15 @@ def test_a_constant_normaliser_leaves_the_held_out_perplexity_as_it_is(sample_ru
 def test_the_correction_finds_the_shares_that_made_the_text():
     gate, parts = Gate(4, 2).eval(), torch.multinomial(torch.tensor([1.0, 6, 3]), 20_000, True)
     chances = torch.eye(3)[parts] + 1e-6  # each token could come from only one part
-    evidence = Evidence(torch.ones(20_000, 2), chances[:, 1:])
 
     @torch.no_grad()
     def mixture():
-        return gate(torch.randn(20_000, 4), evidence, chances[:, 0].log())
+        shares = gate(torch.randn(20_000, 4), torch.ones(20_000, 2))
+        return Mixture((shares.log_shares + chances.log()).logsumexp(1), chances.log(), shares)
 
     before = mixture()
-    saved = correct(gate, [before], CPU.ranks)
-    assert mixture().log_shares[0].exp().tolist() == pytest.approx([0.1, 0.6, 0.3], abs=0.01)
+    saved = correct_gate(gate, [before], CPU.ranks)
+    assert mixture().shares.log_shares[0].exp().tolist() == pytest.approx([0.1, 0.6, 0.3], abs=0.01)
     assert saved == pytest.approx(float((mixture().log_probs - before.log_probs).sum()), rel=1e-3)
     gate.train()
     torch.testing.assert_close(mixture().log_probs, before.log_probs)
@@ -159,7 +165,7 @@ def test_a_corpus_that_repeats_itself_does_not_fool_the_gate():
 def test_a_model_trained_further_keeps_its_parents_counts(trained):
     other = write(Chain(log_linear=True).text(500, 0))
     run_cli("train", other, "--init-from", trained, "--epochs", 0.1, "--out", "run").succeeded()
-    old, new = (set(load_counts(RunFolder(path)).keys) for path in (trained, Path("run")))
+    old, new = (set(stored_counts(Run(path)).keys) for path in (trained, Path("run")))
     assert old < new
     run_cli("train", other, "--init-from", trained, "--ngrams", 0).refused(2, "model.ngrams")
 

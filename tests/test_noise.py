@@ -4,9 +4,7 @@ import torch
 from helpers import CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
-from nce_lm.noise import NOISES, Statistics
-from nce_lm.noise.bigram import BIGRAM_SHARE
-from nce_lm.noise.unigram import alias_table
+from nce_lm.nn.noise import BIGRAM_SHARE, NOISES, Statistics, alias_table
 
 SIZE = 200
 RANKS = np.arange(SIZE)
@@ -59,7 +57,7 @@ def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
 
 
 def test_bigrams_of_a_long_corpus_are_counted_all_over_it(monkeypatch):
-    monkeypatch.setattr("nce_lm.noise.bigram._BLOCK_TOKENS", 4)
+    monkeypatch.setattr("nce_lm.nn.noise._BLOCK_TOKENS", 4)
     noise = make("bigram", Statistics(zipf(SIZE), RANKS.repeat(100).astype(np.int32)), samples=1)
     words = torch.arange(SIZE)
     assert (noise.log_q(words, words).exp() > 0.1).float().mean() > 0.95

@@ -5,9 +5,9 @@ import torch
 from helpers import plain_loss
 
 from nce_lm import ConfigError, nce_loss
-from nce_lm.objectives import partition
-from nce_lm.objectives.nce import LOSSES
-from nce_lm.objectives.partition import log_partition
+from nce_lm.nn import softmax
+from nce_lm.nn.objectives import LOSSES
+from nce_lm.nn.softmax import log_partition
 
 VARIANTS = [(name, 0) for name in LOSSES] + [("ranking", 0.3), ("sampled-softmax", 0.3)]
 
@@ -72,7 +72,7 @@ def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
         ([(9,), (5,), (9,), (5, 1)], {}, "noise_log_q"),
         ([(9,), (9, 5), (9,), (5,)], {"objective": "rankin"}, "Did you mean 'ranking'"),
         ([(9,), (9, 5), (9,), (5,)], {"objective": "softmax"}, "takes no noise"),
-        ([(9,), (9, 5), (9,), (5,)], {"noise_ratio": 0}, "noise_ratio cannot be"),
+        ([(9,), (9, 5), (9,), (5,)], {"noise_ratio": 0}, "`noise_ratio` cannot be"),
         ([(9,), (9, 5), (9,), (5,)], {"log_z_penalty": 1}, "by itself"),
     ],
 )
@@ -83,7 +83,7 @@ def test_a_call_that_makes_no_sense_is_refused(shapes, settings, message):
 
 @pytest.mark.parametrize("scale", [1, 30])
 def test_blockwise_partition_equals_logsumexp(scale, monkeypatch):
-    monkeypatch.setattr(partition, "_CPU_BLOCK", (4, 7))
+    monkeypatch.setattr(softmax, "_CPU_BLOCK", (4, 7))
     inputs = scale * torch.randn(10, 6), torch.randn(30, 6), scale * torch.randn(30)
     torch.testing.assert_close(
         value_and_gradients(log_partition, *inputs),

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 from helpers import prepared, words_of, write
 
-from nce_lm.corpus import cache, preparation
-from nce_lm.corpus.clean_text import CleanText, Span
-from nce_lm.corpus.reading.sources import find_sources
 from nce_lm.errors import NceLmError
+from nce_lm.text import cache
+from nce_lm.text import corpus as preparation
+from nce_lm.text.clean import CleanText, Span
+from nce_lm.text.sources import find_sources
 
 
 def numbered_lines(lengths):
@@ -90,7 +91,7 @@ def test_second_run_reads_nothing_and_repeats_the_warnings(settled, monkeypatch,
     path = write(b"a b\n\xff\n")
     prepared(path, "input.errors=skip")
     caplog.clear()
-    forbid(monkeypatch, "read")
+    forbid(monkeypatch, "read_text")
     assert words_of(prepared(path, "input.errors=skip", "model.dim=8")) == ["a", "b", "</s>"]
     assert "skipped 1" in caplog.text
     assert os.environ["NCE_LM_CACHE"] in caplog.text

@@ -5,8 +5,8 @@ import re
 
 from helpers import ROOT
 
-from nce_lm.config import loading
-from nce_lm.config.settings import KEYS
+from nce_lm.config.loading import presets
+from nce_lm.config.schema import KEYS
 
 
 def first_column(page):
@@ -15,7 +15,7 @@ def first_column(page):
 
 
 def test_every_key_and_preset_is_documented():
-    assert first_column("configuration.md") == [*loading.presets(), *KEYS]
+    assert first_column("configuration.md") == [*presets(), *KEYS]
 
 
 def test_imports_run_one_way_as_the_docs_say():

@@ -20,11 +20,13 @@ from helpers import (
     wait_for,
 )
 
+from nce_lm import system
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import NceLmError
-from nce_lm.runtime import hardware, start
-from nce_lm.runtime.place import Place
-from nce_lm.runtime.ranks import Ranks
+from nce_lm.nn import device
+from nce_lm.nn.device import choose_runtime
+from nce_lm.nn.ranks import Ranks
+from nce_lm.system import Place
 
 
 def launch(*arguments):
@@ -117,20 +119,19 @@ def test_the_leaders_failure_ends_the_others_without_torchruns_help():
 
 
 def test_the_cores_and_the_memory_are_divided_among_the_local_ranks(monkeypatch):
-    monkeypatch.setattr(hardware, "allowed_cores", lambda: 13)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    runtime = start.set_up(RuntimeConfig("cpu"), training=True, ranks=Ranks(Place(5, 8, 1, 4)))
-    assert (runtime.threads, runtime.memory()) == (3, hardware.allowed_memory() // 4)
+    monkeypatch.setattr(device, "allowed_cores", lambda: 13)
+    runtime = choose_runtime(RuntimeConfig("cpu"), training=True, ranks=Ranks(Place(5, 8, 1, 4)))
+    assert (runtime.threads, runtime.memory()) == (3, system.allowed_memory() // 4)
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert str(start._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
+    assert str(device._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
     with pytest.raises(NceLmError, match="every rank on one GPU"):
-        start._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))
+        device._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))
     with pytest.raises(NceLmError, match="--nproc-per-node"):
-        start._choose_device("cuda", Ranks(Place(2, 3, 2, 3)))
+        device._choose_device("cuda", Ranks(Place(2, 3, 2, 3)))
 
 
 def test_a_nonsensical_environment_is_refused(monkeypatch):

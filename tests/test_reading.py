@@ -19,11 +19,11 @@ import pytest
 from helpers import TINY, prepared, run_cli, run_process, words_of, write
 
 from nce_lm.config.schema import InputConfig
-from nce_lm.corpus import encoding
-from nce_lm.corpus.chunks import Chunk
-from nce_lm.corpus.reading import reader, sources
-from nce_lm.corpus.reading.cleaning import RawChunk, clean
 from nce_lm.errors import NceLmError
+from nce_lm.text import encoding, sources
+from nce_lm.text import lines as reader
+from nce_lm.text.clean import Chunk
+from nce_lm.text.lines import RawChunk
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -327,7 +327,7 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     assert split.text.documents.tolist() == whole.text.documents.tolist()
     assert split.held_out.read_bytes() == whole.held_out.read_bytes()
     expected = "".join(f"{line}\n" for line in map(_plainly_cleaned, lines) if line)
-    with reader.read(sources.find_sources([path]), InputConfig()) as (text, _):
+    with reader.read_text(sources.find_sources([path]), InputConfig()) as (text, _):
         assert b"".join(text.blocks()).decode() == expected
 
 
@@ -336,9 +336,9 @@ def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(see
     rng = random.Random(seed)
     for _ in range(2000):
         text = "".join(rng.choices([*ATOMS, *BLANKS, "\n", "\ufeff", "\x1c"], k=4)) + "\n"
-        raw = RawChunk(Chunk(text.encode()), "source", "utf-8", 1)
+        raw = RawChunk(Chunk(text.encode()), "source", 1, InputConfig())
         lines = map(_plainly_cleaned, text.replace("\ufeff", "").split("\n"))
-        assert clean(raw, InputConfig())[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
+        assert reader.clean(raw)[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
 
 
 @pytest.mark.parametrize("size", [64, 65, 66, 67, 131])

@@ -21,9 +21,8 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.scoring.evaluation import Evaluator
-from nce_lm.scoring.normalisers import Shortlist
-from nce_lm.training.language.learner import LanguageLearner
+from nce_lm.nn.softmax import Exact
+from nce_lm.training.language import LanguageLearner
 
 SMALL = "--dim", 8, "--epochs", 3, "--set", "train.sequences=4", *PLAIN_CPU
 
@@ -101,15 +100,8 @@ def test_a_finished_run_reports_and_changes_nothing():
 
 
 def test_resume_finishes_the_closing_evaluation(monkeypatch):
-    real = Evaluator.__call__
-
-    def interrupted(evaluator, *arguments, **options):
-        if not isinstance(evaluator.normaliser, Shortlist):
-            signal.raise_signal(signal.SIGINT)
-        return real(evaluator, *arguments, **options)
-
     with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "__call__", interrupted)
+        patch.setattr(Exact, "log_z", lambda *_: signal.raise_signal(signal.SIGINT))
         train("--test", SAMPLE).refused(130, "SIGINT")
     run_cli("eval", "-m", "run").succeeded()
     resumed, whole = (train("--test", SAMPLE, out=out).json() for out in ("run", "whole"))

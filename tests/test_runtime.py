@@ -8,10 +8,13 @@ import pytest
 import torch
 from helpers import SAMPLE, run_cli, write
 
+from nce_lm import system
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import NceLmError
-from nce_lm.runtime import contention, device, hardware, start
-from nce_lm.runtime.workers import parallel_map
+from nce_lm.nn import device
+from nce_lm.nn.device import choose_runtime
+from nce_lm.training.loop import ContentionAlarm
+from nce_lm.workers import parallel_map
 
 V1 = "3:cpu,cpuacct:/job\n2:memory:/job"
 
@@ -32,7 +35,7 @@ def test_cores_follow_the_affinity_and_the_quota(membership, files, cores, monke
     write(membership, "proc/self/cgroup")
     for name, content in files.items():
         write(content, f"sys/fs/cgroup/{name}")
-    assert hardware.allowed_cores(Path()) == cores
+    assert system.allowed_cores(Path()) == cores
 
 
 @pytest.mark.parametrize(
@@ -42,7 +45,7 @@ def test_cores_follow_the_affinity_and_the_quota(membership, files, cores, monke
 def test_memory_follows_the_limit(membership, name):
     write(membership, "proc/self/cgroup")
     write("123456\n", f"sys/fs/cgroup/{name}")
-    assert hardware.allowed_memory(Path()) == 123456
+    assert system.allowed_memory(Path()) == 123456
 
 
 def test_a_missing_device_is_an_error(trained):
@@ -52,8 +55,8 @@ def test_a_missing_device_is_an_error(trained):
 
 def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(start, "_has_nvidia_gpu", lambda: True)
-    assert start.set_up(RuntimeConfig(), training=True).is_cpu
+    monkeypatch.setattr(device, "_has_nvidia_gpu", lambda: True)
+    assert choose_runtime(RuntimeConfig(), training=True).is_cpu
     assert "this machine has a GPU, but torch" in caplog.text
 
 
@@ -62,16 +65,16 @@ def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     [(True, True, "bf16"), (False, True, "fp32"), (True, False, "fp32")],
 )
 def test_auto_takes_bf16_only_for_training_where_it_is_fast(fast, training, precision, monkeypatch):
-    monkeypatch.setattr(start, "_is_fast_at_bf16", lambda _: fast)
-    assert start.set_up(RuntimeConfig("cpu"), training=training).precision == precision
+    monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: fast)
+    assert choose_runtime(RuntimeConfig("cpu"), training=training).precision == precision
 
 
 @pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.4, 1)])
 def test_busy_cores_get_one_warning(waiting, warnings, monkeypatch, caplog):
     now = 0
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    monkeypatch.setattr(hardware, "seconds_kept_waiting", lambda: waiting * now)
-    alarm = contention.ContentionAlarm(device.Runtime(torch.device("cpu"), threads=2))
+    monkeypatch.setattr("nce_lm.training.loop.seconds_kept_waiting", lambda: waiting * now)
+    alarm = ContentionAlarm(device.Runtime(torch.device("cpu"), threads=2))
     while now < 60:
         now += 1
         alarm.check()

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 from helpers import COMMAND, PLAIN_CPU, ROOT, SAMPLE, run_cli, run_process, write
 
-from nce_lm.corpus.reading import records
+from nce_lm.text import lines as reader
 
 LINES = ["w1 w2 w3", "", "w4 zzz w1 <unk>", "w2"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -120,7 +120,7 @@ def test_a_score_depends_on_neither_neighbours_nor_batch_nor_threads(arch, sampl
     lines += ["".join(lines).replace("\n", " ") + "\n"]
     together = numbers(run, "".join(lines), "--threads", 2)
     order = np.random.default_rng(0).permutation(len(lines))
-    monkeypatch.setattr(records, "BATCH_BYTES", 300)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 300)
     apart = numbers(run, "".join(lines[index] for index in order), "--threads", 1)
     np.testing.assert_allclose(apart, together[order], rtol=1e-6, atol=2e-6)
 
@@ -141,17 +141,17 @@ def test_a_score_depends_on_neither_neighbours_nor_batch_nor_threads(arch, sampl
 )
 def test_forms_of_the_same_text_get_the_same_answers(content, trained, monkeypatch):
     expected = numbers(trained, TEXT)
-    monkeypatch.setattr(records, "BATCH_BYTES", 7)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 7)
     np.testing.assert_allclose(numbers(trained, content), expected, atol=1e-5)
 
 
 def test_a_very_long_line_is_cleaned_in_pieces_and_has_a_limit(trained, monkeypatch):
     text = "w1\n<s>  " + "w1  w2\tw3 " * 100 + "</s>\nw2\n"
     expected = answers(trained, text)
-    monkeypatch.setattr(records, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(reader, "CHUNK_BYTES", 64)
     assert answers(trained, text) == expected
-    monkeypatch.setattr(records, "BATCH_BYTES", 64)
-    monkeypatch.setattr(records, "MAX_LINE_BYTES", 500)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 64)
+    monkeypatch.setattr(reader, "MAX_LINE_BYTES", 500)
     outcome = run_cli("score", "-m", trained, "lines.txt")
     assert (outcome.status, len(outcome.out.split())) == (1, 1)
     assert "line 2 is over" in outcome.err
@@ -207,10 +207,10 @@ def test_against_gives_the_cross_entropy_difference(sample_run):
 
 
 def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
-    for module in ("calibration", "stored_run"):
-        monkeypatch.setattr(f"nce_lm.scoring.{module}.SHORTLIST_SIZE", 20)
+    for module in ("calibration", "scoring"):
+        monkeypatch.setattr(f"nce_lm.engine.{module}.SHORTLIST_SIZE", 20)
     run_cli("train", SAMPLE, "--epochs", 20, "--ngrams", 0, "--out", "run", *PLAIN_CPU).succeeded()
-    monkeypatch.setattr("nce_lm.scoring.stored_run._SHORTLIST_BIAS", 0)
+    monkeypatch.setattr("nce_lm.engine.scoring._SHORTLIST_BIAS", 0)
 
     def nats(*options):
         rows = answers("run", Path("run/valid.txt").read_text(), "--format=surprisal", *options)
@@ -312,11 +312,11 @@ def test_a_program_that_waits_gets_its_answer_and_a_closed_pipe_ends_quietly(com
 
 
 def test_memory_does_not_grow_with_the_input(trained, monkeypatch):
-    monkeypatch.setattr(records, "BATCH_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.corpus.reading.sources.BUFFER_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.corpus.reading.decoding._HEAD_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.corpus.coverage._SAMPLE_SIZE", 100)
-    monkeypatch.setattr("nce_lm.cli.score.write_out", len)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 20_000)
+    monkeypatch.setattr("nce_lm.text.sources.BUFFER_BYTES", 20_000)
+    monkeypatch.setattr("nce_lm.text.sources._HEAD_BYTES", 20_000)
+    monkeypatch.setattr("nce_lm.text.vocabulary._SAMPLE_SIZE", 100)
+    monkeypatch.setattr("nce_lm.cli.streams.write_out", len)
     peaks = []
     for count in (1, 2000, 16_000):
         path = write("".join(f"w1 {random.random()} {random.random()}\n" for _ in range(count)))

@@ -19,8 +19,8 @@ from helpers import (
 )
 from torch.nn import functional
 
-from nce_lm.optim.schedule import rate_factor
-from nce_lm.runtime.device import Runtime
+from nce_lm.nn.device import Runtime
+from nce_lm.training.step import rate_factor
 
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
 VARIANTS = [
@@ -56,7 +56,7 @@ class PlainTrainer:
         self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
-        inputs, targets, starts, *counted = map(torch.from_numpy, batch)
+        inputs, starts, targets, *counted = batch
         inputs, targets, model = inputs.long(), targets.long(), self.model
         hidden = model.network(self.tables[0][inputs], starts, (), None)[0]
         scores = (hidden @ self.tables[-1].T + model.log_unigram - model.gamma).flatten(0, 1)
@@ -75,8 +75,8 @@ class PlainTrainer:
         loss = losses.mean() + 0.1 * (hidden**2).mean()
         if model.gate:
             # The mixture's likelihood, with the objective's gradient for the softmax's.
-            evidence = model.ngrams.evidence(counted[0], targets, counted[1])
-            shares = model.gate(hidden, evidence, torch.zeros(6, 4)).log_shares.exp().flatten(0, 1)
+            evidence = model.counts.evidence(counted[0], targets, counted[1])
+            shares = model.gate(hidden, evidence.masses).log_shares.exp().flatten(0, 1)
             chances = chances.detach() * (0.5 * (losses.detach() - losses)).exp()
             parts = torch.cat([chances[:, None], evidence.probabilities.flatten(0, 1)], 1)
             (loss - 0.5 * losses.mean() - (shares * parts).sum(1).log().mean()).backward()

@@ -28,7 +28,7 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.runs import lock
+from nce_lm.training import job
 
 OPTIONS = "--dim", "8", "--set", "train.sequences=4", *PLAIN_CPU, "--threads", "1"
 
@@ -80,7 +80,7 @@ def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(monkeypatch)
 
 
 def test_a_real_kill_frees_the_folder_and_a_living_run_keeps_it(monkeypatch):
-    monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(job, "LOCK_SECONDS", 0.2)
     command = [*COMMAND, *arguments(20), "--set", "runtime.checkpoint_every=0.001"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_for("run/last.safetensors", process)

@@ -9,17 +9,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, PAIRS, PLAIN_CPU, SAMPLE, TINY, Chain, metrics_of, run_cli, settings, write
+from helpers import (
+    CPU,
+    PAIRS,
+    PLAIN_CPU,
+    SAMPLE,
+    TINY,
+    Chain,
+    metrics_of,
+    read_config,
+    run_cli,
+    settings,
+    write,
+)
 from safetensors.torch import load_file
 
-from nce_lm.config import loading
-from nce_lm.config.combinations import refuse_contradictions
-from nce_lm.config.kinds import LANGUAGE_MODEL
-from nce_lm.config.settings import KEYS, updated, value_of
-from nce_lm.runtime.device import Runtime
-from nce_lm.training.budget import Budget
-from nce_lm.training.language.plan import make_plan
-from nce_lm.training.language.step import Step
+from nce_lm.config.kinds import LANGUAGE_MODEL, refuse_contradictions
+from nce_lm.config.loading import dump_settings
+from nce_lm.config.schema import KEYS, updated, value_of
+from nce_lm.nn.device import Runtime
+from nce_lm.training.loop import Budget
+from nce_lm.training.plan import make_plan
+from nce_lm.training.step import Step
 
 BARE = "--ngrams", 0  # where the counts alone would pass the test
 
@@ -64,7 +75,7 @@ def test_every_choice_closes_half_the_gap_from_the_unigram_to_the_entropy(
     entropy = math.log(chain.perplexity(valid.read_text()))
     assert entropy - 0.005 < math.log(report["valid"]["perplexity"]) < (unigram + entropy) / 2
     assert run_cli("eval", "-m", "run", "--json").json() == pytest.approx(report["valid"])
-    refuse_contradictions(loading.read(Path("run/config.yaml")))
+    refuse_contradictions(read_config(Path("run/config.yaml")))
 
 
 @pytest.mark.parametrize(
@@ -95,8 +106,8 @@ def test_softmax_says_that_it_ignores_the_noise(options):
 
 
 def test_a_sorted_corpus_trains_as_well_as_a_shuffled_one(chain, chain_files, monkeypatch):
-    monkeypatch.setattr("nce_lm.corpus.order.BLOCK_TOKENS", 128)
-    monkeypatch.setattr("nce_lm.corpus.order.ROUND_BLOCKS", 64)
+    monkeypatch.setattr("nce_lm.training.batches.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("nce_lm.training.batches.ROUND_BLOCKS", 64)
     shuffled = chain_files / "train.txt"
     ordered = write("".join(sorted(shuffled.read_text().splitlines(keepends=True))))
     options = "--valid", chain_files / "valid.txt", "--dim", 32, "--epochs", 1, "--json"
@@ -285,7 +296,7 @@ def test_any_plan_is_complete_and_valid(tokens, budget):
     unused = {"train.time", "model.span", "" if config.model.ngrams else "train.counted_tokens"}
     planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]
     assert {key for key in planned if value_of(config, key) is None} <= unused
-    assert loading.read(write(loading.dump(config))) == config
+    assert read_config(write(dump_settings(config))) == config
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,14 @@ import pytest
 import torch
 from helpers import CPU, Recorder, settings, zipf
 
-from nce_lm.corpus import order
-from nce_lm.runtime.device import Runtime
-from nce_lm.training.vectors import kernel
-from nce_lm.training.vectors.batched import Batched
-from nce_lm.training.vectors.plan import make_plan
-from nce_lm.training.vectors.problem import BLOCK_WORDS, Problem, keep_probabilities
-from nce_lm.training.vectors.threaded import Threaded
-from nce_lm.vectors import subwords
+from nce_lm.nn.device import Runtime
+from nce_lm.training import batches as order
+from nce_lm.vectors import kernel, subwords
+from nce_lm.vectors.batched import Batched
+from nce_lm.vectors.problem import BLOCK_WORDS, Problem, keep_probabilities
 from nce_lm.vectors.subwords import Subwords
+from nce_lm.vectors.threaded import Threaded
+from nce_lm.vectors.trainer import plan_vectors
 
 END, UNK, SIZE, DIM = 0, 1, 40, 20
 WORDS = [f"{index * 7919:x}"[: 1 + index % 5] + "é" * (index % 3) for index in range(SIZE)]
@@ -31,7 +30,9 @@ MODELS = [
 def make(engine, *choices, runtime=CPU, dim=DIM):
     *assignments, lengths = choices
     counts = (zipf(SIZE) * 200_000).astype(np.int64)
-    plan = make_plan(settings("noise.power=0.5", "vectors.subsample=0", *assignments), counts, CPU)
+    plan = plan_vectors(
+        settings("noise.power=0.5", "vectors.subsample=0", *assignments), counts, CPU
+    )
     bags = Subwords.of(WORDS, lengths).bags(WORDS, own_rows=True)
     problem = Problem.of(plan, counts, (END, UNK), bags, runtime)
     made, generator = engine(problem, dim, runtime), torch.Generator().manual_seed(0)

@@ -20,11 +20,11 @@ from helpers import (
 )
 from safetensors.numpy import load_file
 
-from nce_lm.training.vectors import learner
-from nce_lm.training.vectors.batched import Batched
-from nce_lm.training.vectors.learner import VectorLearner
-from nce_lm.vectors.stored import open_vectors
-from nce_lm.vectors.word_vectors import unit
+from nce_lm.vectors import trainer
+from nce_lm.vectors.batched import Batched
+from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.space import unit
+from nce_lm.vectors.trainer import VectorLearner
 
 
 def train(corpus, *options, out="run"):
@@ -52,8 +52,8 @@ def separation(run):
 )
 def test_both_paths_learn_the_topics_equally_well(options, topics, monkeypatch):
     train(topics, *options.split(), out="kernel").succeeded()
-    monkeypatch.setattr(learner, "Threaded", Batched)
-    monkeypatch.setattr("nce_lm.training.vectors.batched._EPOCH_BATCHES", 300)
+    monkeypatch.setattr(trainer, "Threaded", Batched)
+    monkeypatch.setattr("nce_lm.vectors.batched._EPOCH_BATCHES", 300)
     train(topics, *options.split(), out="batched").succeeded()
     assert separation("kernel") > 0.5
     assert separation("batched") > separation("kernel") - 0.1

@@ -11,8 +11,8 @@ from gensim.models import KeyedVectors
 from helpers import run_cli, write
 from safetensors.numpy import load_file
 
-from nce_lm.vectors import evaluation
-from nce_lm.vectors.stored import open_vectors
+from nce_lm.vectors import sets
+from nce_lm.vectors.formats import open_vectors
 
 SUBWORDS = "--subwords", "3-5"
 
@@ -149,8 +149,8 @@ def test_a_bad_file_of_vectors_gets_a_message(content, reason):
 
 
 def test_eval_gives_gensims_figures(foreign, monkeypatch):
-    monkeypatch.setattr(evaluation, "ANALOGY_WORDS", 170)
-    monkeypatch.setattr(evaluation, "_BLOCK_QUESTIONS", 64)
+    monkeypatch.setattr(sets, "ANALOGY_WORDS", 170)
+    monkeypatch.setattr(sets, "_BLOCK_QUESTIONS", 64)
     random, questions = np.random.default_rng(1), []
     for section in ("one", "two"):
         questions.append(f": {section}")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from helpers import prepared, words_of, write
 
-from nce_lm.corpus import counting, encoding
 from nce_lm.errors import NceLmError
+from nce_lm.text import encoding
 
 TEXT = "b a c c\nd c a b\né x\n"
 
@@ -80,6 +80,6 @@ def test_limits_and_bad_word_lists(monkeypatch):
     for content, message in ((b"\n", "lists no words"), (b"a\n\xe9\n", "line 2 is not UTF-8")):
         with pytest.raises(NceLmError, match=message):
             prepared(write(TEXT), f"vocabulary.file={write(content, 'words.txt')}")
-    monkeypatch.setattr(counting, "MAX_DISTINCT_WORDS", 5)
+    monkeypatch.setattr(encoding, "MAX_DISTINCT_WORDS", 5)
     with pytest.raises(NceLmError, match="more than 5 distinct words.*--tokenizer bpe"):
         prepared(write(TEXT))

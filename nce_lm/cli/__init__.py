@@ -1,1 +1,1 @@
-"""Options, progress and tables. The only place that imports typer and rich."""
+"""Options, progress and tables: a thin layer that imports torch only when a command needs it."""

@@ -1,4 +1,4 @@
-"""The `nce-lm` command. Nothing here imports torch until a command needs it."""
+"""The `nce-lm` command."""
 
 import atexit
 import gc
@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import evaluate, filter, generate, info, plot, rescore, score, train
-from nce_lm.cli.help import Command
-from nce_lm.cli.vectors import app as vectors
+from nce_lm.cli import models, streams, train, vectors
+from nce_lm.cli.options import Command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,15 +17,28 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("train", cls=Command)(train.command)
-app.command("eval", cls=Command)(evaluate.command)
-app.command("score", cls=Command)(score.command)
-app.command("filter", cls=Command)(filter.command)
-app.command("rescore", cls=Command)(rescore.command)
-app.command("generate", cls=Command)(generate.command)
-app.command("info", cls=Command)(info.command)
-app.command("plot", cls=Command)(plot.command)
-app.add_typer(vectors.app, name="vectors")
+app.command("train", cls=Command)(train.language_model)
+app.command("eval", cls=Command)(models.evaluate)
+app.command("score", cls=Command)(streams.score)
+app.command("filter", cls=Command)(streams.filter)
+app.command("rescore", cls=Command)(streams.rescore)
+app.command("generate", cls=Command)(models.generate)
+app.command("info", cls=Command)(models.info)
+app.command("plot", cls=Command)(models.plot)
+
+_vectors = typer.Typer(
+    no_args_is_help=True,
+    help="""Train, export, measure and query word vectors.
+
+    \b
+      nce-lm vectors train corpus.txt && nce-lm vectors nearest king
+    """,
+)
+_vectors.command("train", cls=Command)(train.word_vectors)
+_vectors.command("export", cls=Command)(vectors.export)
+_vectors.command("eval", cls=Command)(vectors.evaluate)
+_vectors.command("nearest", cls=Command)(vectors.nearest)
+app.add_typer(_vectors, name="vectors")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,57 +1,77 @@
-"""The options that commands share, and how any option becomes a setting."""
+"""The options that commands share, how an option becomes a setting, and their help."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from textwrap import wrap
 from typing import Annotated, Any, get_args
 
 from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand
 
 from nce_lm.config import schema
-from nce_lm.config.schema import Config
-from nce_lm.config.settings import KEYS, checked, updated
-from nce_lm.errors import suggest
+from nce_lm.config.names import SETTINGS, flag_of
+from nce_lm.config.schema import KEYS, Config, checked, updated
+from nce_lm.errors import ConfigError, suggest
 
-# Each parameter's setting. The schema checks the values, so that every way in gets one message.
-_SETTINGS = {
-    "encoding": "input.encoding",
-    "errors": "input.errors",
-    "field": "input.field",
-    "tokenizer": "text.tokenizer",
-    "lowercase": "text.lowercase",
-    "unk": "text.unk",
-    "min_count": "vocabulary.min_count",
-    "max_vocab": "vocabulary.max_size",
-    "vocab": "vocabulary.file",
-    "arch": "model.arch",
-    "context": "model.context",
-    "dim": "model.dim",
-    "ngrams": "model.ngrams",
-    "objective": "objective.name",
-    "noise": "noise.name",
-    "noise_samples": "noise.samples",
-    "epochs": "train.epochs",
-    "time": "train.time",
-    "seed": "train.seed",
-    "vector_arch": "vectors.arch",
-    "vector_objective": "vectors.objective",
-    "window": "vectors.window",
-    "subsample": "vectors.subsample",
-    "subwords": "vectors.subwords",
-    "device": "runtime.device",
-    "precision": "runtime.precision",
-    "threads": "runtime.threads",
-    "tensorboard": "runtime.tensorboard",
-}
+_ALL = "--help-all"
+_MOST_ROWS = 12
+# A command with more options than that gives only the names of these.
+_FOLDED = """
+    --overwrite --init-from --arch --dim --ngrams --objective --noise --noise-samples --subsample
+    --context --lowercase --min-count --max-vocab --vocab --unk --seed --log-z --encoding --errors
+    --no-oov-penalty --device --precision --threads --tensorboard --json --quiet
+"""
+
+
+class Command(TyperCommand):
+    """Its help fits a screen."""
+
+    def get_help_option_names(self, ctx: Any) -> list[str]:
+        return [*super().get_help_option_names(ctx), _ALL]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[_ALL] = _ALL in args
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows, folded = [], []
+        folds = len(self.params) > _MOST_ROWS and not ctx.meta.get(_ALL)
+        for parameter in self.params:
+            name = parameter.opts[0]
+            if folds and name in _FOLDED.split():
+                folded.append(name)
+            elif parameter.param_type_name == "argument":
+                rows.append((name.upper(), getattr(parameter, "help", "")))
+            elif row := parameter.get_help_record(ctx):
+                rows.append(row)
+        with formatter.section("Arguments and options"):
+            formatter.write_dl(rows)
+        if folded:
+            with formatter.section(f"More, which {_ALL} explains"):
+                # The formatter itself would break a name at its hyphens.
+                for line in wrap(" ".join(folded), formatter.width - 2, break_on_hyphens=False):
+                    formatter.write_text(line)
 
 
 def choices(parameters: Mapping[str, Any]) -> dict[str, object]:
-    """The settings that the options give."""
+    """The settings that the options give. The schema checks them, as it does every way in."""
     chosen: dict[str, object] = {}
-    for name, key in _SETTINGS.items():
+    for name, key in SETTINGS.items():
         if parameters.get(name) is not None:
-            chosen |= checked({key: parameters[name]}, _flag(name))
+            chosen |= checked({key: parameters[name]}, flag_of(name))
     if parameters.get("no_oov_penalty"):
         chosen["eval.oov_penalty"] = False
+    return chosen
+
+
+def assigned(assignments: Iterable[str]) -> dict[str, object]:
+    """The settings that `--set` gives."""
+    chosen: dict[str, object] = {}
+    for assignment in assignments:
+        key, equals, value = map(str.strip, assignment.partition("="))
+        if not equals:
+            raise ConfigError(f"--set {assignment}: write it as section.key=value.")
+        chosen |= checked({key: None if value in ("", "null") else value}, "--set")
     return chosen
 
 
@@ -68,7 +88,7 @@ def path(value: str) -> Path:
 
 def choice(name: str, help: str) -> Any:
     """An option whose help lists the values that the schema allows."""
-    return _listing(_flag(name), get_args(KEYS[_SETTINGS[name]]), help)
+    return _listing(flag_of(name), get_args(KEYS[SETTINGS[name]]), help)
 
 
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
@@ -85,10 +105,6 @@ def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
 def _listing(flag: str, values: tuple[str, ...], help: str, **more: Any) -> Any:
     help = f"{help}: {', '.join(values)}."
     return Option(flag, metavar="NAME", help=help, autocompletion=lambda: list(values), **more)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.removeprefix("vector_").replace("_", "-")
 
 
 Model = Annotated[

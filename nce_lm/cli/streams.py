@@ -1,73 +1,171 @@
-"""What the commands that stream share: their inputs, their models and their outputs."""
+"""`score`, `filter` and `rescore`."""
 
 import os
+import re
 import stat
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.terminal import discard_output, log
-from nce_lm.corpus.reading.sources import Source, find_sources, refuse_rereading
-from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.cli.terminal import reporting, write_out, write_to
+from nce_lm.errors import ConfigError, cannot_write, log
+from nce_lm.pipelines import score as scoring
+from nce_lm.pipelines.filter import Criteria, filter_lines
+from nce_lm.pipelines.rescore import rescore_kaldi, rescore_moses
+from nce_lm.pipelines.score import Pipeline, open_pipeline
 from nce_lm.progress import Progress
-from nce_lm.runs.locating import find_run
+from nce_lm.text.sources import Source, find_sources
 
-if TYPE_CHECKING:
-    from nce_lm.pipelines.pipeline import Pipeline
-
-
-def open_pipeline(
-    texts: Sequence[str] | None, parameters: Mapping[str, Any], progress: Progress
-) -> "Pipeline":
-    """Checks all that it can before it waits for torch."""
-    settings = options.settings(parameters)
-    sources = find_sources(texts or ["-"])
-    refuse_rereading(sources)
-    _refuse_writing_to_inputs(sources, parameters.get("rejected"))
-    runs = [find_run(parameters["model"])]
-    if against := parameters.get("against"):
-        runs.append(find_run(against))
-        if runs[0].path.samefile(against):
-            raise ConfigError(f"--model and --against are both {against}. Name two runs.")
-    from nce_lm.pipelines.pipeline import Pipeline
-    from nce_lm.scoring.stored_run import StoredRun
-
-    scorers = [
-        StoredRun(run, settings.runtime).scorer(parameters["log_z"], settings.eval.oov_penalty)
-        for run in runs
-    ]
-    if not texts and os.isatty(0):
-        log.info("Reading lines from the keyboard. End with Ctrl-D.")
-    return Pipeline(sources, settings.input, scorers[0], scorers[1] if against else None, progress)
+FORMATS = "log10", "perplexity", "jsonl", "kenlm", "surprisal"
+Bound = float | None
 
 
-def write_out(data: bytes) -> None:
-    if sys.stdout is None:
-        raise NceLmError("standard output is closed. Send it to a file or a pipe.")
-    try:
-        write_to(sys.stdout.buffer, "standard output", data)
-    except (BrokenPipeError, NceLmError):
-        discard_output(sys.stdout.fileno())
-        raise
+def score(
+    invocation: typer.Context,
+    text: options.Texts = None,
+    model: options.Model = None,
+    format: Annotated[
+        str | None, options.one_of("--format", FORMATS, "The first is the default")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
+    ] = None,
+    against: options.Against = None,
+    log_z: options.LogZ = None,
+    encoding: options.Encoding = None,
+    errors: options.Errors = None,
+    field: options.Field = None,
+    no_oov_penalty: options.NoOovPenalty = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Score each line.
+
+    \b
+      nce-lm score -m runs/news --format perplexity lines.txt
+    """
+    with reporting(quiet, streams=True) as progress:
+        format = format or ("jsonl" if json else "log10")
+        if json and format != "jsonl":
+            raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
+        if against and format in ("kenlm", "surprisal"):
+            raise ConfigError(
+                f"--against compares whole lines, and --format {format} lists one model's tokens. "
+                "Choose log10, perplexity or jsonl."
+            )
+        if name is not None and not (name and field and format == "jsonl"):
+            raise ConfigError(
+                "--name is the key that is added to JSON records. It needs --field and "
+                "--format jsonl, and cannot be empty."
+            )
+        with _pipeline(text, invocation.params, progress) as pipeline:
+            scoring.score(pipeline, format, name or "nce_lm", write_out)
 
 
-def write_to(file: BinaryIO, name: str, data: bytes) -> None:
-    try:
-        rest = memoryview(data)
-        while rest:  # an unbuffered file may take only a part
-            rest = rest[file.write(rest) :]
-        file.flush()
-    except OSError as error:
-        if isinstance(error, BrokenPipeError) and name == "standard output":
-            raise
-        raise cannot_write(name, error) from None
+def filter(
+    invocation: typer.Context,
+    text: options.Texts = None,
+    model: options.Model = None,
+    keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
+    max_perplexity: Annotated[Bound, Option(metavar="X", help="Drop lines above this.")] = None,
+    min_perplexity: Annotated[
+        Bound, Option(metavar="X", help="Drop lines below this, such as repetitive junk.")
+    ] = None,
+    against: options.Against = None,
+    max_difference: Annotated[
+        Bound, Option(metavar="X", help="With --against: 0 keeps what --model likes better.")
+    ] = None,
+    rejected: Annotated[
+        Path | None, Option(metavar="FILE", parser=options.path, help="For the dropped lines.")
+    ] = None,
+    log_z: options.LogZ = None,
+    encoding: options.Encoding = None,
+    errors: options.Errors = None,
+    field: options.Field = None,
+    no_oov_penalty: options.NoOovPenalty = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Pass on the lines that a model likes.
+
+    \b
+      nce-lm filter --field text --keep 30% crawl.jsonl.gz > clean.jsonl
+    """
+    with reporting(quiet, streams=True) as progress, ExitStack() as stack:
+        bounds = min_perplexity, max_perplexity, max_difference
+        criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
+        if rejected == Path("-"):
+            raise ConfigError(
+                "--rejected needs a file: standard output has the lines that are kept."
+            )
+        pipeline = stack.enter_context(_pipeline(text, invocation.params, progress))
+        reject = None
+        if rejected:
+            try:
+                file = stack.enter_context(rejected.open("wb", buffering=0))
+            except OSError as error:
+                raise cannot_write(rejected, error) from None
+            reject = partial(write_to, file, str(rejected))
+        filter_lines(pipeline, criteria, write_out, reject)
 
 
-def cannot_write(name: object, error: OSError) -> NceLmError:
-    return NceLmError(f"cannot write to {name}: {error.strerror}. Send the output elsewhere.")
+def rescore(
+    invocation: typer.Context,
+    format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
+    nbest: Annotated[str | None, Argument(help="An n-best list. Default: standard input.")] = None,
+    model: options.Model = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Moses's feature. Default: NCELM0.")
+    ] = None,
+    log_z: options.LogZ = None,
+    encoding: options.Encoding = None,
+    errors: options.Errors = None,
+    no_oov_penalty: options.NoOovPenalty = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Score an n-best list for Kaldi or Moses.
+
+    \b
+      nce-lm rescore -m runs/news --format kaldi words_text > lm_cost
+    """
+    with reporting(quiet, streams=True) as progress:
+        if name is not None and format == "kaldi":
+            raise ConfigError("--name is a feature's name, and only --format moses has features.")
+        name = "NCELM0" if name is None else name.removesuffix("=")
+        if not (re.fullmatch(r"[^\s|=]+", name) and name.isprintable()):
+            raise ConfigError("--name must be one word, with no | or = in it.")
+        with _pipeline(None if nbest is None else [nbest], invocation.params, progress) as pipeline:
+            if format == "kaldi":
+                rescore_kaldi(pipeline, write_out)
+            else:
+                rescore_moses(pipeline, name, write_out)
+
+
+@contextmanager
+def _pipeline(
+    texts: Sequence[str] | None, given: Mapping[str, Any], progress: Progress
+) -> Iterator[Pipeline]:
+    settings, sources = options.settings(given), find_sources(texts or ["-"])
+    _refuse_writing_to_inputs(sources, given.get("rejected"))
+    models = given["model"], given.get("against")
+    with open_pipeline(sources, settings, *models, given["log_z"], progress) as pipeline:
+        if not texts and os.isatty(0):
+            log.info("Reading lines from the keyboard. End with Ctrl-D.")
+        yield pipeline
 
 
 def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) -> None:

@@ -1,25 +1,37 @@
-"""Standard error: messages, progress, and the exit status of a failure."""
+"""Standard output for results; standard error for messages, progress and failures."""
 
+import json
 import logging
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 import typer
+from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 from rich.text import Text
 
-from nce_lm.cli.displays import Bars, Lines
-from nce_lm.errors import Interrupted, NceLmError
-from nce_lm.progress import SILENT, Progress
-from nce_lm.runtime.place import find_place
-from nce_lm.runtime.signals import on_stop_signal
+from nce_lm import units
+from nce_lm.errors import Interrupted, NceLmError, cannot_write, log, printable
+from nce_lm.progress import SILENT, Progress, Update
+from nce_lm.system import find_place, on_stop_signal
 
-log = logging.getLogger("nce_lm")
+_ROWS = {
+    "perplexity": ("perplexity", ",.2f"),
+    "perplexity_known": ("  without OOV", ",.2f"),
+    "bits_per_byte": ("bits per byte", ".4f"),
+    "tokens": ("tokens", ","),
+    "oov": ("  OOV", ","),
+    "lines": ("lines", ","),
+    "log_z_mean": ("ln Z, mean", ".3f"),
+    "log_z_sd": ("  deviation", ".3f"),
+}
 
 
 @contextmanager
@@ -44,9 +56,9 @@ def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> It
             if quiet or (streams and console.is_interactive and sys.stdout.isatty()):
                 yield SILENT
             elif console.is_interactive:
-                yield Bars(console, displays, delay=2 * streams)
+                yield _Bars(console, displays, delay=2 * streams)
             else:
-                yield Lines()
+                yield _Lines()
     except BrokenPipeError:  # as under `| head`, which has all that it wants
         raise typer.Exit(128 + signal.SIGPIPE) from None
     except Interrupted as stop:
@@ -66,12 +78,41 @@ def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> It
         log.removeHandler(handler)
 
 
-def printable(text: str) -> str:
-    """Names come from users' files, and must not be able to steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def print_result(value: object, as_json: bool, text: str) -> None:
+    write_out((json.dumps(value) if as_json else text).encode() + b"\n")
 
 
-def discard_output(descriptor: int) -> None:
+def evaluation_table(columns: Mapping[str, Mapping[str, float]]) -> str:
+    """A column for each text, under its name if it has one."""
+    rows = [" " * 13 + "".join(f" {name:>13}" for name in columns)] if any(columns) else []
+    for key, (label, style) in _ROWS.items():
+        rows.append(f"{label:<13}" + "".join(f" {x[key]:>13{style}}" for x in columns.values()))
+    return "\n".join(rows)
+
+
+def write_out(data: bytes) -> None:
+    if sys.stdout is None:
+        raise NceLmError("standard output is closed. Send it to a file or a pipe.")
+    try:
+        write_to(sys.stdout.buffer, "standard output", data)
+    except (BrokenPipeError, NceLmError):
+        _discard_output(sys.stdout.fileno())
+        raise
+
+
+def write_to(file: BinaryIO, name: str, data: bytes) -> None:
+    try:
+        rest = memoryview(data)
+        while rest:  # an unbuffered file may take only a part
+            rest = rest[file.write(rest) :]
+        file.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) and name == "standard output":
+            raise
+        raise cannot_write(name, error) from None
+
+
+def _discard_output(descriptor: int) -> None:
     """For a stream that has failed: Python would try to flush the rest at exit, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
@@ -96,7 +137,7 @@ class _Lenient:
                 self._stream.flush()
         except OSError:
             with suppress(OSError):
-                discard_output(self.fileno())
+                _discard_output(self.fileno())
 
     def flush(self) -> None:
         pass
@@ -115,3 +156,70 @@ class _Messages(logging.Handler):
             self._console.print(Text.assemble(label, message))
         else:
             self._console.file.write(f"{label[0]}{message}\n")
+
+
+class _Bars(Progress):
+    def __init__(self, console: Console, displays: ExitStack, delay: float) -> None:
+        self._console = console
+        self._displays = displays
+        self._delay = delay
+
+    @contextmanager
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
+        whole = Column(no_wrap=True)
+        display = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False, table_column=whole),
+            bars.BarColumn(None, table_column=Column(ratio=1)),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.fields[detail]}", markup=False, table_column=whole),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task, began = display.add_task(label, total=total, detail=""), time.monotonic()
+
+        def update(done: float, detail: str = "") -> None:
+            detail = _with_time_left(detail, start, done, total, began)
+            display.update(task, completed=done, detail=detail)
+            if time.monotonic() - began >= self._delay:
+                display.start()
+
+        # A task in a generator that was abandoned never reaches its own `finally`.
+        self._displays.callback(display.live.stop)
+        try:
+            update(start)
+            yield update
+        finally:
+            display.live.stop()
+
+
+class _Lines(Progress):
+    """For a log file: a line now and then, further apart as the work goes on."""
+
+    @contextmanager
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
+        began = time.monotonic()
+        due = began + 5
+
+        def update(done: float, detail: str = "") -> None:
+            nonlocal due
+            now = time.monotonic()
+            if now >= due:
+                due = now + min(max(10, (now - began) / 5), 600)
+                share = f" {done / total:4.0%}" if total else ""
+                detail = _with_time_left(detail, start, done, total, began)
+                log.info(f"{label}{share}  {detail}".strip())
+
+        yield update
+
+
+def _with_time_left(
+    detail: str, start: float, done: float, total: float | None, began: float
+) -> str:
+    elapsed = time.monotonic() - began
+    if not total or not start < done < total or elapsed < 1:
+        return detail
+    return f"{detail}  {units.duration(elapsed * (total - done) / (done - start))} left".strip()

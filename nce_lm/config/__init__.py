@@ -1,1 +1,1 @@
-"""Typed settings, from presets, YAML files and options."""
+"""Typed settings, from presets, YAML files, options and Python."""

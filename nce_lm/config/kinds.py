@@ -1,12 +1,11 @@
-"""The kinds of run, and the settings that each has."""
+"""The kinds of run: the settings that each has, which of them go together, and how they read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nce_lm.config.schema import Config
-from nce_lm.config.settings import keys_under, updated, value_of
-from nce_lm.errors import ConfigError
+from nce_lm.config.schema import Config, ModelConfig, keys_under, updated, value_of
+from nce_lm.errors import ConfigError, log
 
 
 @dataclass(frozen=True)
@@ -75,3 +74,111 @@ WORD_VECTORS = Kind(
     inherited_keys=("vectors.window", "vectors.context_weight", "noise.samples"),
 )
 KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS)}
+
+
+def refuse_contradictions(config: Config) -> None:
+    vocabulary, model = config.vocabulary, config.model
+    objective, noise = config.objective, config.noise
+    is_binary, is_softmax = objective.name == "binary", objective.name == "softmax"
+    for contradicts, reason in (
+        (
+            vocabulary.file and vocabulary.max_size,
+            "--vocab fixes the words, so --max-vocab cannot apply. Give only one.",
+        ),
+        (
+            vocabulary.file and config.text.tokenizer == "bpe",
+            "--tokenizer bpe learns its own vocabulary, so --vocab cannot apply. To reuse another "
+            "run's subwords, give its tokenizer.json to --tokenizer.",
+        ),
+        (
+            model.span and model.arch in ("lstm", "gru"),
+            f"model.span limits how far back a network looks, and {model.arch} has no such limit. "
+            "Set model.span to null, or choose --arch transformer or log-bilinear.",
+        ),
+        (
+            model.arch == "log-bilinear" and (model.layers or 1) > 1,
+            "log-bilinear is one linear map, so model.layers cannot apply. Set it to null, and "
+            "raise model.span or --dim instead.",
+        ),
+        (
+            objective.noise_ratio and not is_binary,
+            "objective.noise_ratio is the prior odds of binary's classifier, and "
+            f"{objective.name} has none. Leave it out, or choose --objective binary.",
+        ),
+        (
+            objective.gamma is not None and not objective.sets_z,
+            f"objective.gamma cancels out of {objective.name}. Leave it out, choose --objective "
+            "binary, or set objective.log_z_penalty.",
+        ),
+        (
+            objective.log_z_penalty and is_binary,
+            "binary drives ln Z to zero by itself, so objective.log_z_penalty cannot apply. "
+            "Leave it out, or choose another --objective.",
+        ),
+        (
+            is_softmax and (noise.name in ("bigram", "batch") or noise.shared is False),
+            "softmax sums over every word and draws no noise. Leave out --noise and noise.shared, "
+            "or choose another --objective.",
+        ),
+        (
+            noise.power != 1 and noise.name != "unigram",
+            f"noise.power applies to unigram noise, not to {noise.name}. Leave it out.",
+        ),
+        (
+            noise.name == "bigram" and noise.shared,
+            "bigram noise depends on each token's previous word, so a batch cannot share it. "
+            "Set noise.shared to null, or choose --noise unigram.",
+        ),
+        (
+            noise.name == "batch" and noise.shared is False,
+            "batch noise is the batch's own targets, so it cannot be drawn for each token. "
+            "Set noise.shared to null, or choose --noise unigram.",
+        ),
+        (
+            noise.name == "batch" and noise.samples,
+            "batch noise is all the targets of the other sequences, so -k cannot apply. Leave it "
+            "out or, over a --config file, set noise.samples to null. train.sequences and "
+            "train.window set their number.",
+        ),
+        (
+            noise.name == "batch" and config.train.sequences == 1,
+            "batch noise is the targets of the other sequences, and train.sequences is 1. Raise "
+            "it, or choose --noise unigram.",
+        ),
+    ):
+        if contradicts:
+            raise ConfigError(reason)
+    if is_softmax and (noise.name != "unigram" or noise.power != 1 or noise.samples):
+        log.warning("softmax draws no noise, so --noise, -k and noise.power have no effect.")
+
+
+def describe_network(model: ModelConfig, parameters: int) -> str:
+    parts = [model.arch, f"{model.layers} x {model.dim}"]
+    parts += [f"span {model.span}"] if model.span else []
+    parts += [] if model.tied else ["untied"]
+    parts += [f"{model.ngrams}-gram counts"] if model.ngrams else []
+    return ", ".join([*parts, f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"])
+
+
+def describe_loss(plan: Config) -> str:
+    objective, noise = plan.objective, plan.noise
+    penalty = f", ln Z penalty {objective.log_z_penalty:g}" if objective.log_z_penalty else ""
+    if objective.name == "softmax":
+        return f"the full softmax{penalty}"
+    if noise.name == "batch":
+        return f"{objective.name}, with the other sequences' words as noise{penalty}"
+    each = "token" if noise.shared is False else "batch"
+    return f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}{penalty}"
+
+
+def describe_vectors(plan: Config) -> str:
+    settings = plan.vectors
+    subwords = f", subwords {settings.subwords}" if settings.subwords else ""
+    return f"{settings.arch}, {plan.model.dim} dimensions, window {settings.window}{subwords}"
+
+
+def describe_vector_loss(plan: Config) -> str:
+    return (
+        f"{plan.vectors.objective}, {plan.noise.samples} {plan.noise.name} noise words a pair, "
+        f"subsample {plan.vectors.subsample or 0:g}"
+    )

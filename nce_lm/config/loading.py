@@ -1,21 +1,18 @@
-"""Reads and writes configurations as YAML, and finds the presets."""
+"""Reads and writes settings as YAML, and finds the presets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
 from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
-from nce_lm.config.schema import Config
-from nce_lm.config.settings import KEYS, checked, updated
+from nce_lm.config.schema import KEYS, Config, checked
 from nce_lm.errors import ConfigError, suggest
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 
 _SECTIONS = {key.partition(".")[0] for key in KEYS}
-# Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
-_STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
 
 
 def presets() -> dict[str, Path]:
@@ -26,29 +23,17 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def choices(name: str | None = None, assignments: Iterable[str] = ()) -> dict[str, object]:
-    """The settings in a preset or a file, and over them `section.key=value` assignments."""
-    chosen = {} if name is None else _read_choices(_find(name))
-    if chosen.keys() >= _STORED_KEYS:  # before format 4 a run had no counts, and no such key
-        chosen.setdefault("model.ngrams", 0)
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise ConfigError(f"--set {assignment}: write it as section.key=value.")
-        value = value.strip()
-        chosen |= checked({key.strip(): None if value in ("", "null") else value}, "--set")
-    return chosen
+def find_settings(name: str) -> Path:
+    """A file, or else a preset."""
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    known = presets()
+    if name not in known:
+        raise ConfigError(f"--config {name}: no such file or preset. {suggest(name, known)}")
+    return known[name]
 
 
-def read(path: Path, kind: Kind = LANGUAGE_MODEL) -> Config:
-    return updated(kind.defaults, _read_choices(path))
-
-
-def dump(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
-    return yaml.safe_dump(kind.sections(config), sort_keys=False, allow_unicode=True)
-
-
-def _read_choices(path: Path) -> dict[str, object]:
+def read_settings(path: Path) -> dict[str, object]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -74,13 +59,8 @@ def _read_choices(path: Path) -> dict[str, object]:
     return chosen
 
 
-def _find(name: str) -> Path:
-    if Path(name).exists() and not Path(name).is_dir():
-        return Path(name)
-    known = presets()
-    if name not in known:
-        raise ConfigError(f"--config {name}: no such file or preset. {suggest(name, known)}")
-    return known[name]
+def dump_settings(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
+    return yaml.safe_dump(kind.sections(config), sort_keys=False, allow_unicode=True)
 
 
 def _refuse_deep_nesting(data: bytes, path: Path) -> None:

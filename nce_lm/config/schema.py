@@ -1,23 +1,33 @@
 """Every setting, with its type and its range. `None` leaves the choice to the plan."""
 
 import codecs
+import difflib
 import math
 import re
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_type_hints
+
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
+
+from nce_lm.errors import ConfigError, suggest
 
 
-@dataclass(frozen=True)
-class Within:
-    """The range of a number, ends included."""
-
-    low: float
-    high: float
-
-    def __call__(self, value: float) -> float:
-        if not self.low <= value <= self.high:
-            raise ValueError(f"it must be between {self.low:,} and {self.high:,}.")
+def _within(low: float, high: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if not low <= value <= high:
+            raise ValueError(f"it must be between {low:,} and {high:,}.")
         return value
+
+    return AfterValidator(check)
+
+
+def _without_exponent(text: str) -> str | float:
+    """1e6 is a whole number too."""
+    return float(text) if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", text) else text
 
 
 def _duration(value: str) -> str:
@@ -78,16 +88,18 @@ def ngram_lengths(value: str | None) -> range:
 
 Context = Literal["line", "stream"]
 LogZ = Literal["exact", "shortlist", "mean"]
-Rate = Annotated[float, Within(1e-9, 1e9)]
-Decay = Annotated[float, Within(0, 10)]
-Share = Annotated[float, Within(0, 0.95)]
+Whole = Annotated[int, BeforeValidator(_without_exponent)]
+Duration = Annotated[str, AfterValidator(_duration)]
+Rate = Annotated[float, _within(1e-9, 1e9)]
+Decay = Annotated[float, _within(0, 10)]
+Share = Annotated[float, _within(0, 0.95)]
 
 
 @dataclass(frozen=True)
 class InputConfig:
     """How files become text. It describes the files, so a model does not pass it on."""
 
-    encoding: Annotated[str, _encoding] = "utf-8"
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     errors: Literal["strict", "replace", "skip"] = "strict"
     field: str | None = None
 
@@ -98,13 +110,13 @@ class TextConfig:
 
     tokenizer: str = "whitespace"
     lowercase: bool = False
-    unk: Annotated[str, _unknown_word] = "<unk>"
+    unk: Annotated[str, AfterValidator(_unknown_word)] = "<unk>"
 
 
 @dataclass(frozen=True)
 class VocabularyConfig:
-    min_count: Annotated[int, Within(1, 10**12)] = 2
-    max_size: Annotated[int, Within(3, 2**31 - 1)] | None = None
+    min_count: Annotated[Whole, _within(1, 10**12)] = 2
+    max_size: Annotated[Whole, _within(3, 2**31 - 1)] | None = None
     file: str | None = None
 
 
@@ -112,19 +124,19 @@ class VocabularyConfig:
 class ModelConfig:
     arch: Literal["lstm", "gru", "transformer", "log-bilinear"] = "lstm"
     context: Context = "line"
-    dim: Annotated[int, Within(1, 65536)] | None = None
-    layers: Annotated[int, Within(1, 64)] | None = None
-    span: Annotated[int, Within(1, 8192)] | None = None
+    dim: Annotated[Whole, _within(1, 65536)] | None = None
+    layers: Annotated[Whole, _within(1, 64)] | None = None
+    span: Annotated[Whole, _within(1, 8192)] | None = None
     tied: bool = True
-    ngrams: Annotated[int, _ngram_order] | None = None
+    ngrams: Annotated[Whole, AfterValidator(_ngram_order)] | None = None
     dropout: Share | None = None
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
     name: Literal["binary", "ranking", "sampled-softmax", "softmax"] = "ranking"
-    noise_ratio: Annotated[float, Within(1e-6, 10**9)] | None = None
-    gamma: Annotated[float, Within(-50, 50)] | None = None
+    noise_ratio: Annotated[float, _within(1e-6, 10**9)] | None = None
+    gamma: Annotated[float, _within(-50, 50)] | None = None
     log_z_penalty: Decay = 0.0
 
     @property
@@ -141,37 +153,37 @@ class ObjectiveConfig:
 @dataclass(frozen=True)
 class NoiseConfig:
     name: Literal["unigram", "uniform", "log-uniform", "bigram", "batch"] = "unigram"
-    samples: Annotated[int, Within(1, 2**20)] | None = None
-    power: Annotated[float, Within(0, 2)] = 1.0
+    samples: Annotated[Whole, _within(1, 2**20)] | None = None
+    power: Annotated[float, _within(0, 2)] = 1.0
     shared: bool | None = None
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: Annotated[float, Within(1e-6, 10**6)] | None = None
-    time: Annotated[str, _duration] | None = None
-    seed: Annotated[int, Within(0, 2**63 - 1)] = 0
-    sequences: Annotated[int, Within(1, 65536)] | None = None
-    window: Annotated[int, Within(1, 65536)] | None = None
+    epochs: Annotated[float, _within(1e-6, 10**6)] | None = None
+    time: Duration | None = None
+    seed: Annotated[Whole, _within(0, 2**63 - 1)] = 0
+    sequences: Annotated[Whole, _within(1, 65536)] | None = None
+    window: Annotated[Whole, _within(1, 65536)] | None = None
     learning_rate: Rate | None = None
     row_learning_rate: Rate | None = None
     weight_decay: Decay | None = None
     row_weight_decay: Decay | None = None
     activation_penalty: Decay | None = None
-    counted_tokens: Annotated[int, Within(1, 250_000_000)] | None = None
+    counted_tokens: Annotated[Whole, _within(1, 250_000_000)] | None = None
 
 
 @dataclass(frozen=True)
 class VectorsConfig:
     arch: Literal["skipgram", "cbow"] = "skipgram"
     objective: Literal["binary", "negative"] = "binary"
-    window: Annotated[int, Within(1, 1000)] = 5
-    subsample: Annotated[float, Within(0, 1)] | None = None
-    subwords: Annotated[str, _subwords] | None = None
-    weight_decay: Annotated[float, Within(0, 1000)] | None = None
-    context_weight: Annotated[float, Within(0, 10)] | None = None
-    draws: Annotated[int, Within(1, 4096)] | None = None
-    step_tokens: Annotated[int, Within(1, 2**28)] | None = None
+    window: Annotated[Whole, _within(1, 1000)] = 5
+    subsample: Annotated[float, _within(0, 1)] | None = None
+    subwords: Annotated[str, AfterValidator(_subwords)] | None = None
+    weight_decay: Annotated[float, _within(0, 1000)] | None = None
+    context_weight: Annotated[float, _within(0, 10)] | None = None
+    draws: Annotated[Whole, _within(1, 4096)] | None = None
+    step_tokens: Annotated[Whole, _within(1, 2**28)] | None = None
 
 
 @dataclass(frozen=True)
@@ -181,22 +193,128 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    device: Annotated[str, _device] = "auto"
+    device: Annotated[str, AfterValidator(_device)] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    threads: Annotated[int, Within(1, 1024)] | None = None
-    checkpoint_every: Annotated[str, _duration] = "5m"
+    threads: Annotated[Whole, _within(1, 1024)] | None = None
+    checkpoint_every: Duration = "5m"
     tensorboard: bool = False
 
 
 @dataclass(frozen=True)
 class Config:
-    input: InputConfig = field(default_factory=InputConfig)
-    text: TextConfig = field(default_factory=TextConfig)
-    vocabulary: VocabularyConfig = field(default_factory=VocabularyConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
-    noise: NoiseConfig = field(default_factory=NoiseConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    vectors: VectorsConfig = field(default_factory=VectorsConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    input: InputConfig = InputConfig()
+    text: TextConfig = TextConfig()
+    vocabulary: VocabularyConfig = VocabularyConfig()
+    model: ModelConfig = ModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    noise: NoiseConfig = NoiseConfig()
+    train: TrainConfig = TrainConfig()
+    vectors: VectorsConfig = VectorsConfig()
+    eval: EvalConfig = EvalConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How `generate` draws text."""
+
+    count: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    max_tokens: int = 200
+    seed: int | None = None
+    no_unk: bool = False
+
+    def __post_init__(self) -> None:
+        for option, is_valid, rule in (
+            ("count", self.count >= 0, "0 or more"),
+            ("temperature", 0 <= self.temperature < math.inf, "a finite number, 0 or more"),
+            ("top-p", 0 < self.top_p <= 1, "above 0, and at most 1"),
+            ("max-tokens", self.max_tokens >= 1, "1 or more"),
+            ("seed", (self.seed or 0) >= 0, "0 or more"),
+        ):
+            if not is_valid:
+                raise ConfigError(f"--{option} must be {rule}.")
+
+
+KEYS: dict[str, Any] = {
+    f"{section}.{name}": hint
+    for section, schema in get_type_hints(Config).items()
+    for name, hint in get_type_hints(schema, include_extras=True).items()
+}
+# By how the type of pydantic's error begins.
+_REASONS = {
+    "int": "it must be a whole number.",
+    "float": "it must be a number.",
+    "bool": "it must be true or false.",
+}
+
+
+def updated(config: Config, values: Mapping[str, object], origin: str = "") -> Config:
+    """`config` with those keys changed. Values may be text, as a file or an option gives them."""
+    for key, value in checked(values, origin).items():
+        section, name = key.split(".")
+        changed = replace(getattr(config, section), **{name: value})
+        config = replace(config, **{section: changed})
+    return config
+
+
+def settled(config: Config, values: Mapping[str, object]) -> Config:
+    """`config` with those values for the keys that it leaves open."""
+    return updated(config, {key: x for key, x in values.items() if value_of(config, key) is None})
+
+
+def checked(values: Mapping[str, object], origin: str = "") -> dict[str, object]:
+    """Each value as its key's type."""
+    result, where = {}, f"{origin}: " if origin else ""
+    for key, value in values.items():
+        if key not in KEYS:
+            raise ConfigError(f"{where}there is no setting '{key}'. {_suggest_key(key)}")
+        try:
+            result[key] = _checked(key, value)
+        except ValueError as error:
+            shown = "empty" if value in (None, "") else f"{value!r:.80}"
+            raise ConfigError(f"{where}{key} cannot be {shown}: {error}") from None
+    return result
+
+
+def keys_under(*prefixes: str) -> tuple[str, ...]:
+    return tuple(key for key in KEYS if key.startswith(prefixes))
+
+
+def values_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: value_of(config, key) for key in keys}
+
+
+def value_of(config: Config, key: str) -> Any:
+    return attrgetter(key)(config)
+
+
+def _checked(key: str, value: object) -> object:
+    if value == "" or (value is None and NoneType not in get_args(KEYS[key])):
+        raise ValueError("give it a value, or leave it out.")
+    try:
+        return _validator(key).validate_python(None if value is None else str(value))
+    except ValidationError as failure:
+        (error,) = failure.errors()
+    if error["type"] == "literal_error":
+        raise ValueError(f"no such choice. {suggest(str(value), get_args(KEYS[key]))}")
+    reason = _REASONS.get(error["type"].partition("_")[0], f"{error['msg']}.")
+    raise ValueError(error.get("ctx", {}).get("error", reason))
+
+
+@cache
+def _validator(key: str) -> TypeAdapter[object]:
+    return TypeAdapter(KEYS[key])
+
+
+def _suggest_key(key: str) -> str:
+    """The keys of a bare section, or the nearest key, even if it is in another section."""
+    if inside := [known for known in KEYS if known.startswith(f"{key}.")]:
+        return f"It is a section, with the keys {', '.join(inside)}."
+
+    def likeness(known: str) -> float:
+        pairs = ((key, known), (key.rpartition(".")[2], known.rpartition(".")[2]))
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return f"Did you mean '{max(KEYS, key=likeness)}'?"

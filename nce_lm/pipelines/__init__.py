@@ -1,1 +1,1 @@
-"""Lines in, answers out: score, filter and rescore, and their formats."""
+"""Records in, answers out: score, filter and rescore. They import torch only to load a model."""

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from functools import partial
 
-from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.pipelines.score import Pipeline, Write
 
 _SEPARATOR = b"|||"
 

@@ -1,19 +1,84 @@
-"""`nce-lm score`: an answer for every line, in each format."""
+"""Records beside their scores, a batch at a time, and `nce-lm score`'s formats for them."""
+
+from __future__ import annotations
 
 import json
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY
-from nce_lm.errors import NceLmError
-from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
-from nce_lm.scoring.evaluation import perplexity_of
-from nce_lm.scoring.scorer import LN_10, Scores
+from nce_lm.config.schema import Config, InputConfig
+from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.progress import SILENT, Progress
+from nce_lm.run import find_run
+from nce_lm.text.lines import Extract, Lines, Record, read_records
+from nce_lm.text.sources import Source, name_of
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
+from nce_lm.units import LN_10, perplexity_of
 
+if TYPE_CHECKING:
+    from nce_lm.engine.scoring import Scorer, Scores
+
+# Takes a batch's output, and passes it on at once.
+Write = Callable[[bytes], object]
+
+# Endless input cannot wait for its end to be warned about.
+_WORDS_BEFORE_A_WARNING = 20_000
 _PIECES_PER_WRITE = 1 << 16
+
+
+class Scored(NamedTuple):
+    batch: Lines
+    records: list[Record]
+    scores: Scores
+    against: Scores | None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    sources: Sequence[Source]
+    input: InputConfig
+    scorer: Scorer
+    against: Scorer | None = None
+    progress: Progress = SILENT
+
+    def scored(self, extract: Extract | None = None) -> Iterator[Scored]:
+        coverage, name = self.scorer.coverage, name_of(self.sources)
+        for batch, records in read_records(self.sources, self.input, self.progress, extract):
+            texts = [record.text for record in records]
+            scores = self.scorer(texts), self.against(texts) if self.against else None
+            yield Scored(batch, records, *scores)
+            if coverage.words >= _WORDS_BEFORE_A_WARNING:
+                coverage.warn(name)
+        coverage.warn(name)
+
+
+@contextmanager
+def open_pipeline(
+    sources: Sequence[Source],
+    config: Config,
+    model: Path | None,
+    against: Path | None = None,
+    log_z: str | None = None,
+    progress: Progress = SILENT,
+) -> Iterator[Pipeline]:
+    """Checks all that it can before it waits for torch."""
+    runs = [find_run(model), *([find_run(against)] if against else [])]
+    if against and runs[0].path.samefile(against):
+        raise ConfigError(f"--model and --against are both {against}. Name two runs.")
+    from nce_lm.engine.scoring import Engine, Scorer
+    from nce_lm.nn.device import running
+
+    with running(config.runtime) as runtime:
+        scorers = [
+            Scorer(Engine.load(run, runtime), log_z, config.eval.oov_penalty) for run in runs
+        ]
+        yield Pipeline(sources, config.input, scorers[0], scorers[1] if against else None, progress)
 
 
 def score(pipeline: Pipeline, format_name: str, key: str, write: Write) -> None:
@@ -84,8 +149,8 @@ def _with_answer(scored: Scored, index: int, key: str, answer: dict[str, Any]) -
 
 
 def _kenlm(pipeline: Pipeline) -> Iterator[str]:
-    evaluator = pipeline.scorer.evaluator
-    reach, vocabulary = evaluator.model.network.reach or math.inf, evaluator.vocabulary
+    engine = pipeline.scorer.engine
+    reach, vocabulary = engine.model.network.reach or math.inf, engine.run.vocabulary
     tokens = oov = 0
     nats = known_nats = 0.0
 

@@ -1,1 +1,1 @@
-"""What every kind of run shares: its start, its budget, its loop and its checkpoints."""
+"""From a job to a finished run: its start, its plan, its steps and its loop."""

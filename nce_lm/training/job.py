@@ -1,17 +1,56 @@
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+"""What the user asked for, and all that is settled before a model exists: the folder, the settings
+and the corpus. Only rank 0 reads the user's files, and only it writes.
+"""
 
-from nce_lm.errors import ConfigError
-from nce_lm.runtime.place import ALONE, Place
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import chain, count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+
+from nce_lm.config.kinds import Kind, refuse_contradictions
+from nce_lm.config.loading import dump_settings, find_settings, read_settings
+from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
+from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
+from nce_lm.progress import Progress
+from nce_lm.run import (
+    BEST,
+    CONFIG,
+    LAST,
+    MANIFEST,
+    REPORT,
+    RUNS,
+    TOKENIZER,
+    VOCABULARY,
+    Run,
+    find_run,
+)
+from nce_lm.system import ALONE, Place, remove_drafts
+from nce_lm.text.clean import CleanText
+from nce_lm.text.corpus import Corpus, open_prepared, prepare
+from nce_lm.text.lines import read_for_scoring
+from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
+from nce_lm.text.tokenizers import BUILT_IN
+from nce_lm.upgrade import upgrade_settings
+
+if TYPE_CHECKING:
+    from nce_lm.nn.device import Runtime
+
+# A run that has just been killed may need a moment to let go of its folder.
+LOCK_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class Job:
-    """What the user asked for."""
-
-    corpus: Sequence[str]
+    kind: Kind
+    corpus: Sequence[Source]
     # Only the settings that were given: the others may come from an earlier run.
     choices: Mapping[str, object]
     valid: str | None = None
@@ -23,7 +62,12 @@ class Job:
     place: Place = ALONE
     started: float = field(default_factory=time.monotonic)  # a time limit runs from here
 
+    @property
+    def config(self) -> Config:
+        return updated(self.kind.defaults, self.choices)
+
     def __post_init__(self) -> None:
+        self.kind.refuse_foreign(self.choices)
         if self.resume and not self.out:
             raise ConfigError("--resume continues the run in --out. Add --out DIR.")
         if self.resume and self.overwrite:
@@ -33,3 +77,291 @@ class Job:
                 f"--init-from and --out are both {self.out}, so a failure would lose that run. "
                 "Choose another --out, or continue an unfinished run with --resume alone."
             )
+
+
+@dataclass(frozen=True)
+class Training:
+    """A job that is ready to be planned."""
+
+    job: Job
+    runtime: "Runtime"
+    progress: Progress
+    config: Config
+    corpus: Corpus
+    held_out: Mapping[str, CleanText]  # by split, on rank 0
+    resumed: Run | None
+    parent: Run | None  # of a new run
+
+
+def read_choices(name: str | None) -> dict[str, object]:
+    """The settings in a preset or a file, which may be an older run's."""
+    return {} if name is None else upgrade_settings(read_settings(find_settings(name)))
+
+
+@contextmanager
+def preparing(job: Job, runtime: "Runtime", progress: Progress) -> Iterator[Training]:
+    if job.config.runtime.tensorboard:
+        with needing_extra("tensorboard", "tensorboard", "--tensorboard"):
+            import nce_lm.training.board  # noqa: F401
+    ranks, resumed, parent = runtime.ranks, None, None
+    with ExitStack() as stack:
+        if ranks.lead(lambda: _take_folder(job, stack)):
+            resumed = find_run(job.out, job.kind, "--out")
+            config = _resumed_config(job, resumed)
+        elif job.init_from:
+            parent = find_run(job.init_from, job.kind, "--init-from")
+            config = _inherited_config(job, parent)
+        else:
+            config = job.config
+        refuse_contradictions(config)
+        held_out, corpus = {}, None
+        if ranks.is_leader:
+            workers = runtime.threads * ranks.local_count  # the other ranks are waiting
+            # These are small, so a mistake in one should not wait for the corpus.
+            for split, sources in _held_out_sources(job).items():
+                reading = read_for_scoring(sources, config.input, workers, progress)
+                held_out[split] = stack.enter_context(reading)
+            corpus = _prepare_corpus(job, config, resumed, parent, workers, progress)
+            if resumed:
+                _refuse_changed_text(resumed, corpus, held_out)
+            elif corpus.held_out:
+                opened = CleanText.load(corpus.held_out, corpus.held_out_lengths)
+                held_out["valid"] = stack.enter_context(opened)
+        key = ranks.gather(corpus and corpus.key)[0]
+        corpus = corpus or open_prepared(str(key), config)
+        yield Training(job, runtime, progress, config, corpus, held_out, resumed, parent)
+
+
+@contextmanager
+def beginning(training: Training, plan: Config) -> Iterator[Run]:
+    """Writes a new run's first files. That replaces any earlier run, so the model should be in
+    memory by now.
+    """
+    if training.resumed:
+        yield training.resumed
+        return
+    job, corpus, ranks = training.job, training.corpus, training.runtime.ranks
+    manifest = {
+        "kind": job.kind.name,
+        "folded": corpus.vocabulary.folded,
+        "corpus": corpus.key,
+        "corpus_tokens": len(corpus.text.ids),
+        "held_out": corpus.held_out is not None,
+        "sources": name_of(job.corpus),
+        "init_from": job.init_from and str(job.init_from),
+        "ranks": ranks.count,
+    }
+    files = {CONFIG: dump_settings(plan, job.kind), VOCABULARY: corpus.vocabulary.table()}
+    if corpus.tokenizer.definition:
+        files[TOKENIZER] = corpus.tokenizer.definition
+    with ExitStack() as stack:
+        run = Run(job.out or ranks.lead(lambda: _take_new_folder(job.corpus[0], stack)))
+        ranks.lead(lambda: run.begin(manifest, files, training.held_out))
+        run.tokenizer, run.vocabulary = corpus.tokenizer, corpus.vocabulary  # slow to read again
+        yield run
+
+
+def announce(
+    training: Training, run: Run, held_out: str, model: str, loss: str, budget: str
+) -> None:
+    tokens, size = len(training.corpus.text.ids), len(training.corpus.vocabulary)
+    for label, line in {
+        "Corpus": f"{tokens:,} tokens, a vocabulary of {size:,}{held_out}",
+        "Model": model + (f", from {training.parent.path}" if training.parent else ""),
+        "Loss": loss,
+        "Budget": f"{budget} on {training.runtime.describe()}",
+        "Run": str(run.path),
+    }.items():
+        log.info(f"{label:<7}{line}")
+
+
+def _resumed_config(job: Job, run: Run) -> Config:
+    """The stored settings. Only where it runs may change, and the files' names and encoding:
+    what is in them is checked later.
+    """
+    _refuse_unresumable(job, run)
+    movable = ["input.", "runtime."]
+    for key in ("vocabulary.file", "text.tokenizer"):
+        if all(_names_file(key, x) for x in (value_of(run.config, key), job.choices.get(key))):
+            movable.append(key)
+    fixed = [key for key in job.kind.keys if not key.startswith(tuple(movable))]
+    if changes := _changes(run.config, job.choices, fixed):
+        raise ConfigError(_cannot_resume(run, changes))
+    free = {key: value for key, value in job.choices.items() if key not in fixed}
+    return updated(run.config, values_of(job.kind.defaults, keys_under("runtime.")) | free)
+
+
+def _inherited_config(job: Job, parent: Run) -> Config:
+    """The text's and the network's settings are fixed. The context and the loss are defaults."""
+    fixed = [*keys_under("text.", "vocabulary."), *job.kind.shape_keys]
+    if changes := _changes(parent.config, job.choices, fixed):
+        raise ConfigError(
+            f"--init-from {job.init_from} fixes the tokenizer, the vocabulary and the network, "
+            f"but {changes}. Leave that out."
+        )
+    defaults = list(job.kind.inherited_keys)
+    if _changes(parent.config, job.choices, ["objective.name"]):  # the old one's may not fit it
+        defaults = [key for key in defaults if not key.startswith("objective.")]
+    inherited, kept = values_of(parent.config, defaults), values_of(parent.config, fixed)
+    return updated(job.kind.defaults, {**inherited, **job.choices, **kept})
+
+
+def _held_out_sources(job: Job) -> dict[str, list[Source]]:
+    paths = {"valid": job.valid, "test": job.test}
+    given = {split: find_sources([path]) for split, path in paths.items() if path is not None}
+    refuse_rereading(chain(job.corpus, *given.values()))
+    return given
+
+
+def _prepare_corpus(
+    job: Job,
+    config: Config,
+    resumed: Run | None,
+    parent: Run | None,
+    workers: int,
+    progress: Progress,
+) -> Corpus:
+    hold_out = job.kind.validates and job.valid is None
+    if resumed:
+        if resumed.manifest["held_out"] is not None:
+            hold_out = resumed.manifest["held_out"]
+        parent = resumed if resumed.manifest["init_from"] else None  # it has its parent's words
+    lexicon = (parent.tokenizer, parent.vocabulary) if parent else None
+    return prepare(
+        job.corpus, config, hold_out=hold_out, lexicon=lexicon, workers=workers, progress=progress
+    )
+
+
+def _take_folder(job: Job, stack: ExitStack) -> bool:
+    """Refuses one where writing would lose something. Returns whether there is a run to resume."""
+    path = job.out or RUNS
+    try:
+        existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise NceLmError(
+            f"cannot write to the output folder {path}: {error.strerror}. Choose another --out."
+        ) from None
+    if not job.out:
+        return False
+    stack.enter_context(_locked(path))
+    remove_drafts(path)
+    run = Run(path)
+    if job.resume and run.has(MANIFEST) and run.has(BEST, LAST, REPORT):
+        return True
+    if (earlier := run.files()) and not (job.overwrite or job.resume):
+        raise NceLmError(
+            f"{path} already holds a run. Choose another --out, or add --resume to continue it or "
+            "--overwrite to replace it."
+        )
+    copies = [path / name for name in (VOCABULARY, TOKENIZER, "valid.txt", "test.txt")]
+    for file in (*run.outputs(), *copies):
+        if file.exists() and file not in earlier:
+            raise NceLmError(
+                f"{file} is not a run's file, and a run could replace it. "
+                "Move it, or choose another --out."
+            )
+    return False
+
+
+def _take_new_folder(corpus: Source, stack: ExitStack) -> Path:
+    """One under runs/ that no other process has taken, named after the corpus and the time."""
+    name = corpus.path.name if corpus.path else "sentences" if corpus.sentences else "stdin"
+    label = re.sub(r"\W+", "-", name.partition(".")[0])[:40]
+    name = f"{label or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    RUNS.mkdir(exist_ok=True)
+    for number in count(1):
+        path = RUNS / (name if number == 1 else f"{name}-{number}")
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    stack.enter_context(_locked(path))
+    return path
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and removes it again if it stays empty.
+
+    The system drops the lock when its process dies, so there is never one to clear by hand.
+    """
+    is_new, path = not folder.exists(), folder / ".lock"
+    lock = filelock.FileLock(path, LOCK_SECONDS, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise NceLmError(
+            f"another run is writing to {folder}. Wait for it, stop it, or choose another --out."
+        ) from None
+    except OSError as error:
+        log.warning(f"cannot lock {folder} ({error.strerror}). Keep other runs out of it yourself.")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _refuse_unresumable(job: Job, run: Run) -> None:
+    with run.reading(MANIFEST):
+        parent, ranks, _ = (run.manifest[key] for key in ("init_from", "ranks", "held_out"))
+    further = f"To train its model further, give --init-from {run.path} and a new --out."
+    if job.init_from and str(job.init_from) != parent:
+        start = f"with --init-from {parent}" if parent else "without --init-from"
+        raise ConfigError(_cannot_resume(run, f"it was started {start}"))
+    if run.has(REPORT):
+        return
+    if not ranks:
+        raise NceLmError(f"{run.path} is from a release that saved no training state. {further}")
+    if ranks != job.place.ranks:
+        raise ConfigError(
+            f"{run.path} was started with {ranks} rank{'s' * (ranks != 1)}, and this job has "
+            f"{job.place.ranks}. Each rank has its own share of the text and its own random "
+            f"state, so resume with {ranks}. {further}"
+        )
+
+
+def _refuse_changed_text(run: Run, corpus: Corpus, given: Mapping[str, CleanText]) -> None:
+    for split, text in given.items():
+        if split not in run.splits() or (split == "valid" and corpus.held_out):
+            raise ConfigError(_cannot_resume(run, f"it was started without --{split}"))
+        with run.open_text(split) as copy:
+            if copy.digest() != text.digest():
+                change = f"the --{split} text differs from the run's copy, {split}.txt"
+                raise NceLmError(_cannot_resume(run, change))
+    before, now = run.vocabulary, corpus.vocabulary
+    if corpus.key == run.manifest.get("corpus"):
+        return
+    tokens = run.manifest["corpus_tokens"], len(corpus.text.ids)
+    if corpus.tokenizer.definition != run.tokenizer.definition:
+        change = "the tokenizer has changed, or the corpus that it is learnt from"
+    elif tokens[0] != tokens[1]:
+        change = "the corpus has changed: it had {:,} tokens, and has {:,}".format(*tokens)
+    elif words := sorted(set(before.words) ^ set(now.words)):
+        change = f"the corpus or its vocabulary has changed: only one of them has {words[0]!r}"
+    else:
+        change = "the corpus has changed, in its words, their order or its files' order"
+    raise NceLmError(_cannot_resume(run, change))
+
+
+def _names_file(key: str, value: object) -> bool:
+    return bool(value) and (key == "vocabulary.file" or value not in BUILT_IN)
+
+
+def _changes(stored: Config, choices: Mapping[str, object], keys: Iterable[str]) -> str:
+    return "; ".join(
+        f"{key} was {'not set' if before is None else before} and is now {choices[key]}"
+        for key in keys
+        if choices.get(key) not in (None, before := value_of(stored, key))
+    )
+
+
+def _cannot_resume(run: Run, change: str) -> str:
+    return (
+        f"cannot resume {run.path}: {change}. Put that back, or choose a new --out, "
+        f"where --init-from {run.path} would start from its model."
+    )

@@ -1,97 +1,310 @@
-"""The training loop."""
+"""The training loop, for every kind of run: its budget, its checkpoints and its metrics."""
 
-import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from nce_lm import units
-from nce_lm.config.schema import Config, seconds_in
-from nce_lm.errors import Interrupted
-from nce_lm.progress import Update
-from nce_lm.runs.folder import FORMAT_VERSION
-from nce_lm.runtime.contention import ContentionAlarm
-from nce_lm.runtime.signals import on_stop_signal
-from nce_lm.training.attempt import Attempt
-from nce_lm.training.budget import Budget
-from nce_lm.training.learner import Learner
-from nce_lm.training.monitor import Monitor
+import numpy as np
+import torch
+from torch import Tensor
 
-_COLLECT_EVERY_STEPS = 20
+from nce_lm import units
+from nce_lm.checkpoint import Arrays, Tensors, read_facts
+from nce_lm.config.schema import Config, seconds_in
+from nce_lm.errors import Interrupted, NceLmError, log
+from nce_lm.nn.device import Runtime
+from nce_lm.run import BEST, LAST, STATE, Row, Run
+from nce_lm.system import on_stop_signal, seconds_kept_waiting
+from nce_lm.training.job import Training
+from nce_lm.upgrade import FORMAT_VERSION
+
+_READ_EVERY_STEPS = 20
 _METRICS_ROWS = 200
 
-log = logging.getLogger(__name__)
+
+class Learner(ABC):
+    """A model with its optimizer and its place in the text: all that the loop needs to know."""
+
+    step_tokens: int  # over all ranks
+    remedy: str  # for training that diverges
+
+    @abstractmethod
+    def learn(self, spent: float) -> Tensor:
+        """Takes a step, when that share of the budget has gone. The loss stays on the device."""
+
+    @abstractmethod
+    def weights(self) -> Arrays: ...
+
+    @abstractmethod
+    def load_weights(self, weights: Arrays) -> None:
+        """Raises ValueError if they are another model's."""
+
+    @abstractmethod
+    def state(self) -> Arrays:
+        """All else that the next steps depend on, on every rank."""
+
+    @abstractmethod
+    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
+        """On another kind of device, or in another precision, some of the state is of no use."""
+
+    def watch(self) -> dict[str, float]:
+        """More figures for every row of the metrics."""
+        return {}
 
 
-def fit(attempt: Attempt, learner: Learner, plan: Config, validations: int = 1) -> dict[str, Any]:
+@dataclass
+class Status:
+    started: float  # as if the run had never been stopped
+    steps: int = 0
+    spent: float = 0.0  # of the budget, from 0 to 1
+    training_seconds: float = 0.0  # in the steps alone
+    loss: float = math.inf  # smoothed
+    perplexity: float = math.inf  # at the latest validation
+    best_step: int = 0
+    best_perplexity: float = math.inf
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
+def fit(
+    training: Training,
+    run: Run,
+    learner: Learner,
+    plan: Config,
+    validate: Callable[[], Row] = dict,
+    validations: int = 1,
+) -> dict[str, Any]:
     """Trains from where the run stands until its budget is spent, and returns the facts that every
     report has. A signal raises Interrupted, once a checkpoint is saved.
+
+    `validate` gives figures from held-out text, whose `valid_perplexity` picks the best weights.
     """
-    run, runtime, corpus_tokens = attempt.run, attempt.runtime, len(attempt.corpus.text.ids)
-    monitor = Monitor(learner, run, runtime, attempt.job.started, plan.runtime.tensorboard)
-    if attempt.is_resumed:
-        monitor.resume()
-        log.info(f"Resuming at step {monitor.steps:,}, with {monitor.spent:.0%} done")
-    elif plan.train.time and monitor.seconds > 0.9 * seconds_in(plan.train.time):
+    job, runtime, corpus = training.job, training.runtime, training.corpus
+    status = (
+        _restored(run, learner, runtime, job.started) if training.resumed else Status(job.started)
+    )
+    if training.resumed:
+        log.info(f"Resuming at step {status.steps:,}, with {status.spent:.0%} done")
+    elif plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):
         log.warning(
-            f"starting up and reading the corpus took {units.duration(monitor.seconds)} of --time "
+            f"starting up and reading the corpus took {units.duration(status.seconds)} of --time "
             f"{plan.train.time}, so the model will be nearly untrained. Allow more time."
         )
-    budget = Budget(plan, corpus_tokens / learner.step_tokens, monitor.started, monitor.spent)
-    with attempt.progress.task("Training", 1, monitor.spent) as update:
-        signal = _loop(learner, budget, monitor, validations, update)
+    try:
+        signal = _loop(training, run, learner, plan, status, validate, validations)
+    except FloatingPointError as error:
+        kept = (
+            f"{run.path} keeps its earlier checkpoints" if status.best_step else "Nothing was saved"
+        )
+        raise NceLmError(
+            f"training diverged: {error} (not finite) at step {status.steps:,}. {kept}. "
+            + learner.remedy
+        ) from None
     if signal:
-        more = "--resume" if attempt.job.out else f"--resume --out {run.path}"
+        more = "--resume" if job.out else f"--resume --out {run.path}"
         raise Interrupted(
             signal, f"The run is saved in {run.path}. To go on, repeat the command with {more}"
         )
+    tokens = status.steps * learner.step_tokens
     return {
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
-        "vocabulary_size": len(attempt.corpus.vocabulary),
-        "corpus_tokens": corpus_tokens,
-        "tokens_trained": monitor.tokens,
-        "steps": monitor.steps,
-        "best_step": monitor.best_step,
-        "tokens_per_second": monitor.tokens_per_second,
-        "seconds": monitor.seconds,
+        "vocabulary_size": len(corpus.vocabulary),
+        "corpus_tokens": len(corpus.text.ids),
+        "tokens_trained": tokens,
+        "steps": status.steps,
+        "best_step": status.best_step,
+        "tokens_per_second": tokens / status.training_seconds,
+        "seconds": status.seconds,
         "device": str(runtime.device),
         "precision": runtime.precision,
         "threads": runtime.threads,
         "ranks": runtime.ranks.count,
-        "config": attempt.kind.sections(plan),
+        "config": job.kind.sections(plan),
     }
 
 
 def _loop(
-    learner: Learner, budget: Budget, monitor: Monitor, validations: int, update: Update
+    training: Training,
+    run: Run,
+    learner: Learner,
+    plan: Config,
+    status: Status,
+    validate: Callable[[], Row],
+    validations: int,
 ) -> int:
-    """Ends on a checkpoint. Returns the number of the signal that stopped it, or 0."""
-    signals, signal = [0], 0.0
-    ranks, contention = monitor.runtime.ranks, ContentionAlarm(monitor.runtime)
-    with on_stop_signal(signals.append):
-        while monitor.spent < 1 and not signal:
-            before = monitor.spent
-            monitor.add(learner.learn(before))
+    """Moves `status` on, and ends on a checkpoint. Returns the signal that stopped it, or 0."""
+    runtime, ranks = training.runtime, training.runtime.ranks
+    epoch_steps = len(training.corpus.text.ids) / learner.step_tokens
+    logs = _logs(run, plan) if ranks.is_leader else []
+    budget, contention = (
+        Budget(plan, epoch_steps, status.started, status.spent),
+        ContentionAlarm(runtime),
+    )
+    signals, signal, losses, clock = [0], 0.0, list[Tensor](), time.monotonic()
+    with (
+        training.progress.task("Training", 1, status.spent) as update,
+        on_stop_signal(signals.append),
+    ):
+        while status.spent < 1 and not signal:
+            before = status.spent
+            losses.append(learner.learn(before))
+            status.steps += 1
             # Clocks and signals differ from rank to rank, and all must take the same branch.
-            monitor.spent, signal, is_overdue, is_hurried = ranks.most(
-                max(before, budget.spent(monitor.steps)),
+            status.spent, signal, is_overdue, is_hurried = ranks.most(
+                max(before, budget.spent(status.steps)),
                 max(signals),
                 budget.needs_checkpoint(),
                 not budget.affords_validation(),
             )
-            after = monitor.spent
-            validates = after == 1 or (_crossed(before, after, validations) and not is_hurried)
-            if validates or signal or is_overdue:
-                budget.reserve(monitor.checkpoint(validates))
-            elif _crossed(before, after, _METRICS_ROWS):
-                monitor.collect()
-                monitor.log()
-            elif monitor.steps % _COLLECT_EVERY_STEPS == 0:
-                monitor.collect()
-            else:
+            validates = status.spent == 1 or (
+                _crossed(before, status.spent, validations) and not is_hurried
+            )
+            saves = validates or signal or is_overdue
+            records = saves or _crossed(before, status.spent, _METRICS_ROWS)
+            if not records and status.steps % _READ_EVERY_STEPS:
                 continue
+
+            # Reading the losses back is the only time that the device is waited for.
+            loss, losses = _finite(float(torch.stack(losses).mean()), "the loss"), []
+            status.loss = loss if status.loss == math.inf else 0.7 * status.loss + 0.3 * loss
+            now = time.monotonic()
+            status.training_seconds, clock = status.training_seconds + now - clock, now
+
+            # Only validated weights compete to be the best, so that no clock or signal has a say.
+            figures, perplexity = validate() if validates else {}, math.inf
+            if figures:
+                perplexity = _finite(figures["valid_perplexity"], "the held-out perplexity")
+                status.perplexity = perplexity
+            if saves:
+                is_best = perplexity < status.best_perplexity or status.best_perplexity == math.inf
+                _save(run, learner, runtime, status, perplexity, is_best)
+                if is_best:
+                    status.best_step, status.best_perplexity = status.steps, perplexity
+                clock = time.monotonic()
+                budget.reserve(clock - now)
+
+            tokens = status.steps * learner.step_tokens
+            if records:
+                row = {"step": status.steps, "tokens": tokens, "seconds": round(status.seconds, 3)}
+                watched = {name: _finite(value, name) for name, value in learner.watch().items()}
+                for write in logs:
+                    write({**row, "loss": status.loss, **watched, **figures})
             contention.check()
-            update(after, monitor.summary())
+            valid = f"  valid ppl ~{status.perplexity:,.1f}" if status.perplexity < math.inf else ""
+            speed = tokens / status.training_seconds
+            update(status.spent, f"{speed:,.0f} tok/s  loss {status.loss:.3f}{valid}")
         return int(ranks.most(max(signals))[0])
+
+
+class Budget:
+    """How much of the training is done, by steps or by the clock: whichever is further on."""
+
+    def __init__(self, plan: Config, epoch_steps: float, started: float, spent: float = 0) -> None:
+        """A resumed run has `spent` some already, and `started` that much earlier."""
+        epochs, limit = plan.train.epochs, plan.train.time
+        self.steps = math.ceil(epochs * epoch_steps) if epochs else math.inf
+        self.deadline = started + seconds_in(limit) if limit else math.inf
+        self._interval = seconds_in(plan.runtime.checkpoint_every)
+        self._spent_before, self._reserved = spent, 0.0
+        self._began = self._saved = self._next_affordable = time.monotonic()
+
+    def reserve(self, seconds: float) -> None:
+        """Keeps time for the last checkpoint, given how long one has just taken."""
+        self._reserved = max(self._reserved, 1.5 * seconds)
+        self._saved = time.monotonic()
+        self._next_affordable = self._saved + 15 * seconds
+
+    def affords_validation(self) -> bool:
+        """A time limit is for training, so a large model is validated less often under one."""
+        return self.deadline == math.inf or time.monotonic() >= self._next_affordable
+
+    def needs_checkpoint(self) -> bool:
+        return time.monotonic() - self._saved >= self._interval
+
+    def spent(self, steps: int) -> float:
+        """From 0 to 1. Without a time limit, it does not depend on the clock."""
+        available = self.deadline - self._reserved - self._began
+        share = (time.monotonic() - self._began) / available if available > 0 else 1.0
+        by_clock = 1.0 if share >= 1 else self._spent_before + (1 - self._spent_before) * share
+        return min(1.0, max(steps / self.steps, by_clock))
+
+
+class ContentionAlarm:
+    """Warns, once, if other work has the cores: threads that wait for each other crawl."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._armed = runtime.is_cpu and runtime.threads > 1
+        self._began, self._waited = time.monotonic(), seconds_kept_waiting()
+
+    def check(self) -> None:
+        if self._armed and (elapsed := time.monotonic() - self._began) > 10:
+            waited = seconds_kept_waiting()
+            if waited - self._waited > 0.15 * elapsed:
+                log.warning("other work is using these cores. Fewer --threads may be much faster.")
+                self._armed = False
+            self._began, self._waited = time.monotonic(), waited
+
+
+def _save(
+    run: Run, learner: Learner, runtime: Runtime, status: Status, perplexity: float, is_best: bool
+) -> None:
+    facts = {"step": status.steps} | (
+        {"valid_perplexity": perplexity} if perplexity < math.inf else {}
+    )
+    progress = {
+        key: getattr(status, key) for key in ("spent", "seconds", "training_seconds", "loss")
+    }
+    state = Tensors(learner.state(), progress | {"arithmetic": runtime.arithmetic})
+
+    def save() -> None:
+        weights = learner.weights()
+        with np.errstate(all="ignore"):
+            for array in weights.values():
+                _finite(float(array.sum()), "a weight")
+        run.save_checkpoint(Tensors(weights, facts), state, is_best)
+
+    runtime.ranks.lead(save)
+
+
+def _restored(run: Run, learner: Learner, runtime: Runtime, started: float) -> Status:
+    """Puts the learner back where its latest checkpoint was."""
+    # The very first checkpoint may have got no further than `best`.
+    with run.reading(latest := LAST if run.has(LAST) else BEST):
+        weights = run.tensors(latest)
+        steps = weights.facts["step"]
+        learner.load_weights(weights.arrays)
+    with run.reading(BEST):
+        best = read_facts(run.path / BEST)
+        best_step, best_perplexity = best["step"], best.get("valid_perplexity", math.inf)
+    # The time between the last checkpoint and a kill was used too.
+    with run.reading(STATE.format(steps)):
+        state, facts = run.tensors(STATE.format(steps))
+        learner.restore(state, facts["arithmetic"] == runtime.arithmetic)
+        progress = facts["spent"], facts["training_seconds"], facts["loss"]
+        seconds = max(facts["seconds"], runtime.ranks.lead(lambda: run.rewind_metrics(steps)))
+    if facts["arithmetic"] != runtime.arithmetic:
+        log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
+    return Status(started - seconds, steps, *progress, math.inf, best_step, best_perplexity)
+
+
+def _logs(run: Run, plan: Config) -> list[Callable[[Row], None]]:
+    if not plan.runtime.tensorboard:
+        return [run.append_metrics]
+    from nce_lm.training.board import Board
+
+    return [run.append_metrics, Board(run).add]
+
+
+def _finite(value: float, what: str) -> float:
+    if not math.isfinite(value):
+        raise FloatingPointError(f"{what} is {value}")
+    return value
 
 
 def _crossed(before: float, after: float, parts: int) -> bool:

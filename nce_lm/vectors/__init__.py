@@ -1,1 +1,1 @@
-"""Word vectors in use: their files, their neighbours and their measures. It needs no torch."""
+"""Word vectors: their training, their files and their use. Only training needs torch."""

@@ -8,21 +8,13 @@ import torch
 
 from benchmarks import quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.config.schema import Config, RuntimeConfig
-from nce_lm.config.settings import updated
-from nce_lm.corpus.reading.sources import find_sources
-from nce_lm.noise import NOISES, Statistics
-from nce_lm.runs.folder import RunFolder
-from nce_lm.runtime.device import Runtime
-from nce_lm.scoring.stored_run import StoredRun
-from nce_lm.training.language.costs import batch_tokens, network_weights
 
 _WIDTHS = 64, 128, 256, 512
 
 
 def run(bench: Bench) -> None:
     report = quality.default_model(bench).report
-    stored, sources = StoredRun(RunFolder(Path(report["run"])), RuntimeConfig()), [bench.test]
+    stored, sources = StoredRun(Run(Path(report["run"])), RuntimeConfig()), [bench.test]
     plan, size = stored.trained.config, len(stored.trained.vocabulary)
     flops = 2 * (network_weights(plan) + size * plan.model.dim) * report["test"]["tokens"]
     rate, share = _against_products(

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm import units
-from nce_lm.config import loading
-from nce_lm.config.settings import updated
 
 _COPIES = 10
 # Long enough to get into a second round of batches.
@@ -17,11 +15,11 @@ import sys, time
 from pathlib import Path
 from nce_lm.config import loading
 from nce_lm.corpus.preparation import prepare
-from nce_lm.corpus.reading.sources import find_sources
+from nce_lm.text.sources import find_sources
 from nce_lm.runtime.hardware import allowed_cores
 
 start = time.perf_counter()
-sources, config = find_sources(sys.argv[1:2]), loading.read(Path(sys.argv[2]))
+sources, config = find_sources(sys.argv[1:2]), read_config(Path(sys.argv[2]))
 corpus = prepare(sources, config, hold_out=False, workers=allowed_cores())
 print(time.perf_counter() - start, len(corpus.text.ids))
 """
@@ -30,7 +28,7 @@ print(time.perf_counter() - start, len(corpus.text.ids))
 def run(bench: Bench) -> None:
     settings = bench.scratch / "settings.yaml"
     plan = bench.plan(bench.prepare(bench.train), "model.ngrams=0")  # counts grow, up to a limit
-    settings.write_text(loading.dump(updated(plan, {"train.epochs": None})))
+    settings.write_text(dump_settings(updated(plan, {"train.epochs": None})))
     for layout, line_end in (("lines", b"\n"), ("one line", b" ")):
         one, many = (_measure(bench, settings, copies, line_end) for copies in (1, _COPIES))
         for label, style, small, large in zip(

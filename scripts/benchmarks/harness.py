@@ -21,20 +21,7 @@ import torch
 
 import nce_lm
 from nce_lm import units
-from nce_lm.config import loading
-from nce_lm.config.schema import Config, RuntimeConfig
-from nce_lm.config.settings import updated
-from nce_lm.corpus.preparation import prepare
-from nce_lm.corpus.prepared import Corpus
-from nce_lm.corpus.reading.sources import find_sources
-from nce_lm.models.language_model import LanguageModel
-from nce_lm.runs.trained_model import TrainedModel
-from nce_lm.runtime import hardware
-from nce_lm.runtime.device import Runtime
-from nce_lm.runtime.start import set_up
-from nce_lm.training.language.counts import new_counts
-from nce_lm.training.language.learner import LanguageLearner
-from nce_lm.training.language.plan import make_plan
+from nce_lm import system
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
@@ -65,7 +52,7 @@ class Bench:
             self.corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
         self.seeds = range(self.repeats)
-        self.runtime = set_up(RuntimeConfig(), training=True)
+        self.runtime = choose_runtime(RuntimeConfig(), training=True)
         # Every word is kept, as the peers keep it.
         self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": self.epochs})
 
@@ -85,21 +72,21 @@ class Bench:
 
     def prepare(self, path: Path, *assignments: str) -> Corpus:
         self.empty_the_cache()
-        config = updated(self.config, loading.choices(None, assignments))
+        config = updated(self.config, assigned(assignments))
         return prepare(find_sources([path]), config, hold_out=False, workers=self.runtime.threads)
 
     def plan(self, corpus: Corpus, *assignments: str) -> Config:
         """The default settings for this corpus and the budget, but for those."""
-        config = updated(self.config, loading.choices(None, assignments))
+        config = updated(self.config, assigned(assignments))
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         return make_plan(config, *shape, self.runtime).config
 
     def stepper(self, corpus: Corpus, plan: Config) -> Callable[[], object]:
         """A function that fetches a batch and trains on it, as the trainer does."""
         vocabulary, runtime = corpus.vocabulary, self.runtime
-        model = LanguageModel.untrained(plan.model, vocabulary.unigram(), 0).to(runtime.device)
+        model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
         if plan.model.ngrams:
-            counts = new_counts(corpus, plan, runtime.threads)
+            counts = count_corpus(corpus, plan, runtime.threads)
             model.use_counts(counts, vocabulary.end_id, runtime.device)
         trained = TrainedModel(plan, corpus.tokenizer, vocabulary, model)
         return partial(LanguageLearner(trained, corpus, runtime).learn, 0.7)
@@ -160,7 +147,7 @@ def describe_machine(runtime: Runtime) -> str:
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     return (
         f"{name} ({torch.backends.cpu.get_cpu_capability()}), "
-        f"{units.size(hardware.allowed_memory())}; {runtime.describe()}, "
+        f"{units.size(system.allowed_memory())}; {runtime.describe()}, "
         f"{runtime.measure_flops() / 1e9:,.0f} GFLOP/s\n"
         f"nce-lm {nce_lm.__version__}, torch {torch.__version__}, "
         f"Python {platform.python_version()}"

@@ -2,7 +2,6 @@
 
 from benchmarks import quality
 from benchmarks.harness import Bench, show
-from nce_lm.models.language_model import NETWORKS
 
 
 def run(bench: Bench) -> None:

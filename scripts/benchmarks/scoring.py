@@ -16,12 +16,6 @@ from numpy.typing import NDArray
 
 from benchmarks import kenlm, quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.config.schema import InputConfig, RuntimeConfig
-from nce_lm.corpus.reading.sources import find_sources
-from nce_lm.pipelines.pipeline import Pipeline
-from nce_lm.pipelines.score import score
-from nce_lm.runs.folder import RunFolder
-from nce_lm.scoring.stored_run import StoredRun
 
 _LONG_TOKENS = 1_000_000
 
@@ -30,7 +24,7 @@ def run(bench: Bench) -> None:
     logging.getLogger("nce_lm").setLevel(logging.ERROR)  # of gibberish and of `mean`, as intended
     trained = quality.default_model(bench)
     folder = Path(trained.report["run"])
-    stored = StoredRun(RunFolder(folder), RuntimeConfig())
+    stored = StoredRun(Run(folder), RuntimeConfig())
     peer = quality.peer_model(bench) if kenlm.is_installed() else None
     lines = [line for line in bench.test.read_text("utf-8").split("\n") if line.split()]
     tokens = sum(len(line.split()) + 1 for line in lines)

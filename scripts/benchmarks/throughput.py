@@ -7,11 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Bench, show
-from nce_lm.config.schema import Config
-from nce_lm.corpus.batches import batches
-from nce_lm.corpus.prepared import Corpus
-from nce_lm.models.language_model import NETWORKS
-from nce_lm.training.language.costs import batch_tokens
 
 _WINDOW = 32
 _SEQUENCES = 16, 32, 64, 128, 256, 512, 1024, 2048

@@ -11,10 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.vectors.evaluation import evaluate
-from nce_lm.vectors.sets import read_set
-from nce_lm.vectors.stored import open_vectors
-from nce_lm.vectors.word_vectors import WordVectors
 
 MATCH = 0.01
 

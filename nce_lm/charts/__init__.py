@@ -1,1 +1,0 @@
-"""A run's metrics as pictures, and for TensorBoard. Each needs an extra."""

@@ -1,1 +1,0 @@
-"""`nce-lm vectors` and its commands."""

@@ -1,1 +1,0 @@
-"""Bytes to clean text, to tokens, to a memory-mapped file of ids, to batches."""

@@ -1,1 +1,0 @@
-"""The one reader: any supported source to clean text."""

@@ -1,0 +1,113 @@
+"""Perplexity, and the other totals over a text."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nce_lm.config.schema import Config, Context
+from nce_lm.engine.calibration import Moments, Overlap, ScoredTokens
+from nce_lm.engine.scoring import Engine
+from nce_lm.errors import log
+from nce_lm.progress import SILENT, Progress, Update, ignore
+from nce_lm.run import SPLITS
+from nce_lm.text.encoding import EncodedText, encode_for_scoring
+from nce_lm.text.lines import read_for_scoring
+from nce_lm.text.sources import Source, name_of
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.units import perplexity_of
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The figures that `nce-lm eval` reports."""
+
+    perplexity: float
+    perplexity_known: float
+    bits_per_byte: float
+    tokens: int
+    oov: int
+    lines: int
+    log_z_mean: float
+    log_z_sd: float
+
+
+def evaluate(
+    engine: Engine,
+    sources: Sequence[Source],
+    config: Config,
+    context: Context | None = None,
+    progress: Progress = SILENT,
+) -> Evaluation:
+    """Exactly, on the sources or, with none, on the run's held-out text.
+
+    Of `config`, only `input` and `eval` count. The rest is the model's own.
+    """
+    run, workers = engine.run, engine.runtime.threads
+    if config.eval.oov_penalty and not run.config.eval.oov_penalty:
+        log.info("To match this run's own report, add --no-oov-penalty.")
+    name = name_of(sources) if sources else SPLITS["valid"]
+    with (
+        read_for_scoring(sources, config.input, workers, progress)
+        if sources
+        else run.open_text("valid") as text
+    ):
+        encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers, progress)
+    context = context or run.config.model.context
+    scored = engine.score_tokens(
+        encoded, engine.normaliser("exact"), context, config.eval.oov_penalty
+    )
+    with progress.task("Evaluating", len(encoded.ids)) as update:
+        evaluation = add_up(engine, encoded, scored, name, update)
+    engine.refuse_non_finite(evaluation.perplexity)
+    return evaluation
+
+
+def add_up(
+    engine: Engine,
+    text: EncodedText,
+    tokens: Iterable[ScoredTokens],
+    name: str | None = None,
+    update: Update = ignore,
+) -> Evaluation:
+    """Over all the ranks. A text with a name gets a warning if the model has counted it."""
+    log_z, overlap, ranks = Moments(), Overlap(), engine.runtime.ranks
+    oov = lines = 0
+    nats = known_nats = 0.0
+    for scored in tokens:
+        ids = text.ids[scored.places]
+        known = ids != OUT_OF_VOCABULARY
+        oov += int(np.count_nonzero(~known))
+        lines += int(np.count_nonzero(ids == engine.run.vocabulary.end_id))
+        nats -= float(scored.log_probs.sum())
+        known_nats -= float(scored.log_probs[known].sum())
+        log_z.add(scored.prediction.softmax.log_z)
+        overlap.add(scored.prediction.mixture)
+        update(log_z.count * ranks.count)
+    if name:
+        overlap.warn(name)
+    log_z = sum(ranks.gather(log_z), Moments())
+    oov, lines, nats, known_nats = map(
+        sum, zip(*ranks.gather((oov, lines, nats, known_nats)), strict=True)
+    )
+    return Evaluation(
+        perplexity=perplexity_of(nats, log_z.count),
+        perplexity_known=perplexity_of(known_nats, max(log_z.count - oov, 1)),
+        bits_per_byte=nats / math.log(2) / text.byte_count,
+        tokens=log_z.count,
+        oov=oov,
+        lines=lines,
+        log_z_mean=log_z.mean,
+        log_z_sd=log_z.sd,
+    )
+
+
+def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
+    """The `perplexity_known` of the words' frequencies alone."""
+    costs = -np.log(vocabulary.unigram())
+    nats = tokens = 0.0
+    for ids in text.blocks():
+        known = ids[ids != OUT_OF_VOCABULARY]
+        nats, tokens = nats + costs[known].sum(), tokens + len(known)
+    return math.exp(nats / tokens)

@@ -1,0 +1,96 @@
+"""Samples text from a model's exact probabilities."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nce_lm.config.schema import Sampling
+from nce_lm.engine.scoring import Engine
+from nce_lm.nn.networks import State
+from nce_lm.text.clean import LINE_END
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.lines import clean_string
+from nce_lm.text.vocabulary import Coverage
+
+_MAX_SEQUENCES = 64
+_MAX_SCORES = 1 << 22
+_PROMPT_WINDOW = 64
+
+
+def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """Lines that begin with the prompt. Each has its own random numbers, whatever the count."""
+    tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
+    parts = split_tokens(clean_string(prompt.replace("\n", " "), "the prompt"), tokenizer)
+    tokens = [token for part in parts for token in part if token != LINE_END]
+    coverage = Coverage(vocabulary)
+    coverage.count(ids := coverage.ids_of(tokens))
+    coverage.warn("the prompt")
+    history = np.append(vocabulary.end_id, vocabulary.known(ids))
+    barred = np.zeros(len(vocabulary), bool)
+    if tokens and prompt[-1].isspace():  # its last word is whole, and a subword must not extend it
+        barred[:] = [not tokenizer.puts_space_between(tokens[-1], w) for w in vocabulary.words]
+        barred[vocabulary.end_id] = False
+    seed = np.random.SeedSequence(sampling.seed)
+    randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
+    sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
+    while batch := list(islice(randoms, sequences)):
+        for line in _continuations(engine, history, barred, batch, sampling):
+            yield tokenizer.join([*tokens, *(vocabulary.words[word] for word in line)])
+
+
+@torch.no_grad()
+def _continuations(
+    engine: Engine,
+    history: NDArray[np.int64],
+    barred_first: NDArray[np.bool_],
+    randoms: list[np.random.Generator],
+    sampling: Sampling,
+) -> list[list[int]]:
+    model, vocabulary, runtime = engine.model, engine.run.vocabulary, engine.runtime
+    lines: list[list[int]] = [[] for _ in randoms]
+    inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
+    state: State = ()
+    # For the counts: the latest words first, and before the line's start, its end mark.
+    reach = engine.run.config.model.ngrams or 0
+    before = np.pad(inputs[::-1], ((0, reach), (0, 0)), "edge")[:reach]
+    for step in range(sampling.max_tokens):
+        for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
+            hidden, state = model.read(words, words == vocabulary.end_id, state, runtime.dtype)
+        scores = model.next_log_probs(
+            hidden[-1, runtime.tensor(going)], runtime.tensor(before[:, going])
+        )
+        if sampling.no_unk:
+            scores[:, vocabulary.unk_id] = -math.inf
+        if step == 0:
+            scores.masked_fill_(runtime.tensor(barred_first), -math.inf)
+        engine.refuse_non_finite(float(scores.max()))
+        points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
+        inputs = np.full((1, len(lines)), vocabulary.end_id)
+        inputs[0, going] = choose(scores, points, sampling).cpu().numpy()
+        before = np.concatenate([inputs, before])[:reach]
+        going = np.flatnonzero(inputs[0] != vocabulary.end_id)
+        for line in going:
+            lines[line].append(int(inputs[0, line]))
+        if not len(going):
+            break
+    return lines
+
+
+def choose(scores: Tensor, points: Tensor, sampling: Sampling) -> Tensor:
+    """A word for each row of scores, given a column of points that are uniform in [0, 1)."""
+    if sampling.temperature == 0:
+        return scores.argmax(1)
+    scores = scores.double() - scores.amax(1, keepdim=True)
+    weights, order = (scores / sampling.temperature).exp_(), None
+    if sampling.top_p < 1:
+        weights, order = weights.sort(dim=1, descending=True, stable=True)
+    sums = weights.cumsum(1)
+    # The nucleus is the fewest words that hold top_p of the mass.
+    mass = sums.gather(1, torch.searchsorted(sums, sampling.top_p * sums[:, -1:]))
+    chosen = torch.searchsorted(sums, (1 - points) * mass)
+    return (chosen if order is None else order.gather(1, chosen))[:, 0]

@@ -1,1 +1,0 @@
-"""Histories to hidden vectors, and the table of word vectors."""

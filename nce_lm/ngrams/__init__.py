@@ -1,1 +1,0 @@
-"""Counts of a corpus's n-grams, which the network takes as features."""

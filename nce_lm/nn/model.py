@@ -1,0 +1,236 @@
+"""The language model: a softmax over a network's scores, mixed with n-gram counts by a gate."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nce_lm.checkpoint import Arrays
+from nce_lm.config.schema import ModelConfig, ObjectiveConfig
+from nce_lm.ngrams import Counts, NgramTable
+from nce_lm.nn.networks import NETWORKS, State
+from nce_lm.nn.softmax import Softmax
+
+_INITIAL_SCALE = 0.05
+_GATE_WIDTH = 32
+_FIRST_PREFERENCE = 1.5  # for the softmax, whose share starts at about a half
+_SHUT = -1e4
+
+
+class Batch(NamedTuple):
+    """Histories, as [window, sequences], and the words to be predicted after them."""
+
+    inputs: Tensor
+    starts: Tensor  # where the history is forgotten
+    targets: Tensor
+    before: Tensor | None = None  # for the counts: each target's latest words, from `words_before`
+    is_counted: Tensor | None = None  # in training: the targets to leave out of their own counts
+    places: Tensor | None = None  # in the flattened window, if only these have targets
+
+    def to(self, device: torch.device) -> "Batch":
+        batch = Batch._make(x if x is None else x.to(device, non_blocking=True) for x in self)
+        return batch._replace(inputs=batch.inputs.long(), targets=batch.targets.long())
+
+
+class Shares(NamedTuple):
+    """What the gate gives to each part: the softmax, and then each distribution of the counts."""
+
+    log_shares: Tensor
+    logits: Tensor  # before they are corrected
+    exists: Tensor
+    matched: Tensor  # how many of the history's contexts the corpus has
+
+
+class Mixture(NamedTuple):
+    log_probs: Tensor
+    log_parts: Tensor  # each target's log-probability under each part
+    shares: Shares
+
+    @property
+    def reliance(self) -> Tensor:
+        """How much of a target's probability comes from the softmax. It takes no gradient."""
+        of_softmax = self.shares.log_shares[..., 0] + self.log_parts[..., 0]
+        return (of_softmax - self.log_probs).detach().exp()
+
+
+class Prediction(NamedTuple):
+    hidden: Tensor
+    state: State
+    softmax: Softmax
+    mixture: Mixture | None  # if the model has counts
+
+    @property
+    def log_probs(self) -> Tensor:
+        return (self.mixture or self.softmax).log_probs
+
+
+class LanguageModel(nn.Module):
+    """p(w | h) = Σ_i π_i(h) · p_i(w | h), with the shares π from the gate.
+
+    p₀ is the softmax of s(w, h) = ln u(w) + hidden(h) · vector(w) - gamma, and the other parts come
+    from the counts. Without counts, p is p₀. u is the unigram distribution, so the untrained
+    softmax is the unigram model, with Z = 1.
+    """
+
+    log_unigram: Tensor
+    counts: NgramTable  # if there is a gate
+
+    def __init__(self, config: ModelConfig, unigram: NDArray[np.float64], seed: int | None) -> None:
+        """With no seed, the tables are left to be loaded."""
+        super().__init__()
+        assert config.dim
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed or 0)
+            self.words = Table(len(unigram), config.dim)
+            self.untied_words = None if config.tied else Table(len(unigram), config.dim)
+            self.network = NETWORKS[config.arch](config)
+            self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
+            for table in self.tables if seed is not None else ():
+                table.weight.uniform_(-_INITIAL_SCALE * 3**0.5, _INITIAL_SCALE * 3**0.5)
+        self.gamma = nn.Parameter(torch.zeros(()))
+        self.register_buffer("log_unigram", torch.from_numpy(np.log(unigram)).float())
+
+    def forward(
+        self,
+        batch: Batch,
+        normalise: Callable[[Tensor, Tensor], Softmax],
+        state: State = (),
+        dtype: torch.dtype = torch.float32,
+        generator: torch.Generator | None = None,
+    ) -> Prediction:
+        """Of the targets. `normalise` gives p₀: by NCE in training, or else a `Normaliser`."""
+        hidden, state = self.read(batch.inputs, batch.starts, state, dtype, generator)
+        if batch.places is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, batch.places)
+        softmax = normalise(hidden, batch.targets)
+        if not self.gate:
+            return Prediction(hidden, state, softmax, None)
+        assert batch.before is not None
+        evidence = self.counts.evidence(batch.before, batch.targets, batch.is_counted)
+        shares = self.gate(hidden, evidence.masses)
+        log_parts = torch.cat([softmax.log_probs.unsqueeze(-1), evidence.probabilities.log()], -1)
+        log_probs = (shares.log_shares + log_parts).logsumexp(-1)
+        return Prediction(hidden, state, softmax, Mixture(log_probs, log_parts, shares))
+
+    def next_log_probs(self, hidden: Tensor, before: Tensor) -> Tensor:
+        """`forward` for every word at once, [histories, V]. It lists the words after each context,
+        since looking up all V would be slow.
+        """
+        vectors, offsets = self.lookup()
+        softmax = torch.addmm(offsets, hidden.float(), vectors.T).log_softmax(1)
+        if not self.gate:
+            return softmax
+        before = before[: self.counts.lengths]
+        masses = self.counts.evidence(before, before[0]).masses  # any word gives the same
+        log_shares = self.gate(hidden, masses).log_shares
+        counted = self.counts.spread(before, log_shares[:, 1:].exp(), torch.zeros_like(softmax))
+        return torch.logaddexp(log_shares[:, :1] + softmax, counted.log_())
+
+    def read(
+        self,
+        inputs: Tensor,
+        starts: Tensor,
+        state: State = (),
+        dtype: torch.dtype = torch.float32,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, State]:
+        """hidden(h) after each of [window, sequences] words, and the next state."""
+        # Inside a caller's own autocast, a cache would keep the first step's weights for ever.
+        mixed = partial(torch.autocast, inputs.device.type, dtype, cache_enabled=False)
+        with nullcontext() if dtype == torch.float32 else mixed():
+            hidden, state = self.network(self.words(inputs), starts, state, generator)
+        return hidden, state
+
+    def lookup(self, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """vector(w), and ln u(w) - gamma. With no words, those of all, which take no gradient."""
+        if words is None:
+            return self.tables[-1].weight, self.log_unigram - self.gamma
+        return self.tables[-1](words), self.log_unigram[words] - self.gamma
+
+    @property
+    def tables(self) -> list["Table"]:
+        """The history's first, and the predicted word's last. If tied, they are one."""
+        return [self.words, self.untied_words] if self.untied_words else [self.words]
+
+    def load_weights(self, weights: Arrays) -> None:
+        try:
+            self.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
+        except RuntimeError:
+            raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
+
+    def use_counts(self, counts: Counts, end_id: int) -> None:
+        """They go to the device that the model is on."""
+        assert self.gate
+        size, device = len(self.log_unigram), self.log_unigram.device
+        self.counts = NgramTable(counts, self.gate.order, end_id, size, device)
+
+    def use_gamma(self, objective: ObjectiveConfig) -> None:
+        """Learnt, fixed or left as it is."""
+        self.gamma.requires_grad_(objective.learns_gamma)
+        if objective.gamma is not None:
+            self.gamma.fill_(objective.gamma)
+
+    def parameter_count(self) -> int:
+        weights = (*self.parameters(), *(table.weight for table in self.tables))
+        return sum(weight.numel() for weight in weights)
+
+
+class Gate(nn.Module):
+    """Shares out the next word's probability, from the hidden vector and from how much the corpus
+    knows of the history.
+    """
+
+    sharpness: Tensor
+    corrections: Tensor
+
+    def __init__(self, dim: int, order: int) -> None:
+        super().__init__()
+        self.order = order
+        lengths, parts = order - 1, 2 * order - 1
+        self.of_counts = nn.Linear(3 * lengths, _GATE_WIDTH)
+        self.of_hidden = nn.Linear(dim, _GATE_WIDTH, bias=False)
+        self.output = nn.Linear(_GATE_WIDTH, parts)
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+        nn.init.constant_(self.output.bias[:1], _FIRST_PREFERENCE)
+        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("corrections", torch.zeros(order, parts))
+
+    def forward(self, hidden: Tensor, masses: Tensor) -> Shares:
+        repeats, kinds = masses.chunk(2, -1)
+        totals, matched = repeats + kinds, (kinds > 0).sum(-1)
+        features = [totals.log1p() / 4, kinds.log1p() / 4, kinds / totals.clamp(min=1)]
+        inner = self.of_counts(torch.cat(features, -1)) + self.of_hidden(hidden.float())
+        logits = corrected = self.output(inner.relu())
+        if not self.training:  # the correction is for new text
+            corrected = self.sharpness * logits + self.corrections[matched]
+        exists = functional.pad(masses, (1, 0), value=1) > 0
+        return Shares(corrected.where(exists, _SHUT).log_softmax(-1), logits, exists, matched)
+
+
+class Table(nn.Module):
+    """A vector for each word. Autograd sees only the rows that were looked up, never the table."""
+
+    weight: Tensor
+
+    def __init__(self, rows: int, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.empty(rows, dim))
+        self._lookups: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = self.weight.index_select(0, ids.flatten())
+        if self.training and torch.is_grad_enabled():
+            self._lookups.append((ids.flatten(), rows.requires_grad_()))
+        return rows.view(*ids.shape, -1)
+
+    def take_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """The ids and the gradient of each lookup since the last call. Ids may repeat."""
+        lookups, self._lookups = self._lookups, []
+        return [(ids, rows.grad) for ids, rows in lookups if rows.grad is not None]

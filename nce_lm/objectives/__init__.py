@@ -1,1 +1,0 @@
-"""Scores of targets and noise words to losses."""

@@ -1,1 +1,0 @@
-"""Dense and row-sparse updates, and the schedule."""

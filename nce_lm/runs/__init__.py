@@ -1,1 +1,0 @@
-"""Run folders: what training leaves, and all that using a model needs."""

@@ -1,1 +1,0 @@
-"""Devices, precision, cores and memory."""

@@ -1,1 +1,0 @@
-"""Normalised log-probabilities of text, and their totals."""

@@ -1,0 +1,176 @@
+"""What the operating system allows and needs: cores, memory, signals and safe writes."""
+
+import ctypes
+import json
+import math
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nce_lm.errors import ConfigError
+
+_ROOT = Path("/")
+_DRAFT = ".nce-lm-"
+_PLACE_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+
+
+class Place(NamedTuple):
+    """Which of a job's processes this one is."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0  # on this machine
+    local_ranks: int = 1
+
+
+ALONE = Place()
+
+
+def find_place() -> Place:
+    """As torchrun gave it."""
+    if not all(name in os.environ for name in _PLACE_VARIABLES):
+        return ALONE
+    values = [os.environ[name] for name in _PLACE_VARIABLES]
+    if all(map(str.isdecimal, values)):
+        place = Place(*map(int, values))
+        if place.rank < place.ranks and place.local_rank < place.local_ranks:
+            return place
+    given = ", ".join(map("{}={}".format, _PLACE_VARIABLES, values))
+    raise ConfigError(f"{given} describe no rank. Unset them, or start the job with torchrun.")
+
+
+def allowed_cores(root: Path = _ROOT) -> int:
+    """The cores in the affinity mask, capped by any cgroup quota."""
+    if hasattr(os, "sched_getaffinity"):
+        limits = [len(os.sched_getaffinity(0))]
+    else:
+        limits = [os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        match _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        ):
+            case [quota, period] if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def allowed_memory(root: Path = _ROOT) -> int:
+    """Physical memory in bytes, capped by any cgroup limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _control_groups(root, "memory"):
+        limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def seconds_kept_waiting(root: Path = _ROOT) -> float:
+    """How long the main thread has been ready to run with no core to run on; 0 if not known."""
+    return sum(_numbers(root / "proc/self", "schedstat")[1:2]) / 1e9
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning a step's buffers to the system, to be faulted in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, version 1 or 2, and their ancestors, which bind it too."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, name = membership.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(name.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The integers in those files: none if one is absent or says "max"."""
+    try:
+        return [int(word) for name in names for word in (folder / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle` with the number of any signal that asks the program to stop meanwhile."""
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    before = {number: signal.signal(number, lambda n, _: handle(n)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` once it is on disk."""
+    # In a folder of its own, which also catches any temporary file of the writer's.
+    draft = Path(tempfile.mkdtemp(".tmp", _DRAFT, path.parent), path.name)
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+        _sync_folder(path.parent)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Nothing else may be writing there."""
+    for draft in folder.glob(f"{_DRAFT}*.tmp"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename outlast a power cut, on the file systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def checksum(path: Path) -> int:
+    """CRC-32"""
+    crc = 0
+    with path.open("rb") as file:
+        for part in checked_parts(path.stat().st_size):
+            file.seek(part.start)
+            crc = zlib.crc32(file.read(part.stop - part.start), crc)
+    return crc
+
+
+def checked_parts(size: int) -> Iterator[slice]:
+    """What a checksum covers. Of over 128 MiB it is only that much, spread over the whole."""
+    return (slice(at, at + (1 << 20)) for at in range(0, size, (1 + (size >> 27)) << 20))

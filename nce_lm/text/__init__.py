@@ -1,0 +1,1 @@
+"""Sources to lines, to tokens, to a mapped file of ids."""

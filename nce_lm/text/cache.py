@@ -1,0 +1,134 @@
+"""Keeps prepared corpora between runs.
+
+An entry is named after the text and the settings that made it, is built under another name, and
+appears by one rename. A shortcut leads to it from the files' sizes and times, so that unchanged
+files need not be read to find it.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nce_lm.errors import NceLmError
+from nce_lm.system import checksum, write_json
+from nce_lm.text.sources import Source
+
+# Part of every name. Raise it when the same input would be prepared differently.
+FORMAT_VERSION = 1
+# A file written this recently could change again without its timestamps showing it.
+SETTLING_SECONDS = 2.0
+
+_MANIFEST = "manifest.json"
+_ABANDONED_SECONDS = 7 * 86400
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("NCE_LM_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nce-lm"
+
+
+@contextmanager
+def using_cache() -> Iterator[Path]:
+    """Yields the folder, and explains any failure to write there."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise NceLmError(
+            f"cannot write to the cache in {folder}: {error.strerror}. "
+            "Make room there, or set NCE_LM_CACHE to another folder."
+        ) from None
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, *parts]).encode()).hexdigest()[:32]
+
+
+def fingerprint(sources: Sequence[Source]) -> str | None:
+    """Changes whenever the files do. None if that cannot be promised, as for a pipe."""
+    states = []
+    for source in sources:
+        if source.path is None or source.size is None:
+            return None
+        status = source.path.stat()
+        if abs(time.time() - status.st_ctime) < SETTLING_SECONDS:
+            return None
+        # Unlike mtime, ctime cannot be set back.
+        times = status.st_mtime_ns, status.st_ctime_ns
+        states.append((str(source.path.resolve()), status.st_ino, status.st_size, *times))
+    return key_of(states)
+
+
+def read_shortcut(key: str) -> dict[str, Any] | None:
+    return _read_json(cache_folder() / f"{key}.json")
+
+
+def write_shortcut(key: str, shortcut: dict[str, Any]) -> None:
+    write_json(cache_folder() / f"{key}.json", shortcut)
+
+
+def find_entry(key: str) -> Path | None:
+    """The entry's folder, if it is there and whole."""
+    folder = cache_folder() / key
+    with suppress(OSError):
+        if _read_json(folder / _MANIFEST) == _manifest_of(folder):
+            return folder
+    return None
+
+
+@contextmanager
+def new_entry(key: str) -> Iterator[Path]:
+    """Yields an empty folder, which becomes the entry unless another process was first."""
+    _remove_abandoned_drafts()
+    draft = Path(tempfile.mkdtemp(prefix="draft-", dir=cache_folder()))
+    try:
+        (folder := draft / "entry").mkdir()  # unlike mkdtemp's, its mode follows the umask
+        yield folder
+        for path in folder.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        write_json(folder / _MANIFEST, _manifest_of(folder))
+        entry = cache_folder() / key
+        if entry.exists() and not find_entry(key):
+            with suppress(FileNotFoundError):
+                entry.rename(draft / "damaged")
+        try:
+            folder.rename(entry)
+        except OSError:
+            if not find_entry(key):
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _manifest_of(folder: Path) -> dict[str, Any]:
+    files = {
+        path.name: [path.stat().st_size, checksum(path)]
+        for path in folder.iterdir()
+        if path.name != _MANIFEST and not path.name.startswith(".")
+    }
+    return {"format_version": FORMAT_VERSION, "files": files}
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _remove_abandoned_drafts() -> None:
+    for draft in cache_folder().glob("draft-*/entry"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(draft.parent)

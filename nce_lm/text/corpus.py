@@ -1,0 +1,221 @@
+"""From a user's files to a corpus that is ready to train on, by way of the cache."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm import units
+from nce_lm.config.schema import Config
+from nce_lm.errors import NceLmError, log
+from nce_lm.progress import SILENT, Progress
+from nce_lm.system import write_json, write_text
+from nce_lm.text import cache
+from nce_lm.text.clean import CleanText
+from nce_lm.text.encoding import Census, EncodedText, encode
+from nce_lm.text.lines import Damage, read_text
+from nce_lm.text.sources import Source, name_of
+from nce_lm.text.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
+from nce_lm.text.vocabulary import (
+    HIGH_OOV_RATE,
+    LONG_WORD,
+    MAX_WORD_LENGTH,
+    OUT_OF_VOCABULARY,
+    Vocabulary,
+    read_word_list,
+    unigram_of,
+)
+
+# Held-out text is measured in bytes, so that it is the same text for every tokenizer.
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT_BYTES = 200_000
+MIN_BYTES_TO_HOLD_OUT = 1000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    text: EncodedText
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    held_out: Path | None  # clean text
+    held_out_lengths: list[int]
+    has_own_vocabulary: bool
+    key: str  # names the text and the settings that it was prepared with
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """In this text. A vocabulary from another run has that run's counts."""
+        if self.has_own_vocabulary:
+            return self.vocabulary.counts
+        size = len(self.vocabulary)
+        return sum(
+            (np.bincount(ids, minlength=size) for ids in self.text.blocks()),
+            np.zeros(size, np.int64),
+        )
+
+    @property
+    def unigram(self) -> NDArray[np.float64]:
+        return unigram_of(self.counts)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """All that decides the result, besides the text."""
+
+    config: Config
+    hold_out: bool
+    definition: str | None
+    word_list: list[str] | None
+    vocabulary: Vocabulary | None = None
+
+    def key(self) -> str:
+        text, vocabulary = self.config.text, self.config.vocabulary
+        return cache.key_of(
+            [self.definition or text.tokenizer, text.lowercase, text.unk],
+            [vocabulary.min_count, vocabulary.max_size, self.word_list],
+            self.hold_out,
+            *([self.vocabulary.table(), self.vocabulary.folded] if self.vocabulary else []),
+        )
+
+
+def prepare(
+    sources: Sequence[Source],
+    config: Config,
+    *,
+    hold_out: bool,
+    lexicon: tuple[Tokenizer, Vocabulary] | None = None,
+    workers: int = 1,
+    progress: Progress = SILENT,
+) -> Corpus:
+    """`lexicon` is another run's, to read the text with."""
+    if lexicon:
+        recipe = _Recipe(config, hold_out, lexicon[0].definition, None, lexicon[1])
+    else:
+        words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
+        recipe = _Recipe(config, hold_out, find_definition(config.text, config.vocabulary), words)
+    with cache.using_cache() as folder:
+        fingerprint = cache.fingerprint(sources)
+        shortcut_key = cache.key_of(fingerprint, asdict(config.input), recipe.key())
+        match fingerprint and cache.read_shortcut(shortcut_key):
+            case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
+                entry := cache.find_entry(key)
+            ):
+                Damage(replaced, skipped).warn(sources)
+                log.info(f"Found the prepared corpus in the cache, {folder}")
+                return _load(entry, config)
+        with read_text(sources, config.input, workers, progress, folder) as (text, damage):
+            _refuse_too_small(text, sources, hold_out)
+            key = cache.key_of(text.digest(), recipe.key())
+            if not cache.find_entry(key):
+                with cache.new_entry(key) as draft:
+                    _build(text, recipe, draft, workers, progress)
+        if fingerprint and fingerprint == cache.fingerprint(sources):
+            counts = [damage.replaced_bytes, damage.skipped_lines]
+            cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
+        log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
+        return _load(folder / key, config)
+
+
+def open_prepared(key: str, config: Config) -> Corpus:
+    """What another rank has prepared."""
+    if not (entry := cache.find_entry(key)):
+        raise NceLmError(
+            f"the corpus that rank 0 prepared is not in this machine's {cache.cache_folder()}. "
+            "Set NCE_LM_CACHE to a folder that all the machines share."
+        )
+    return _load(entry, config)
+
+
+def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
+    needed = MIN_BYTES_TO_HOLD_OUT if hold_out else 1
+    if not text.size:
+        least = f"{needed:,} bytes of text, or one word with --valid" if hold_out else "some text"
+        raise NceLmError(
+            f"{name_of(sources)} is empty: found 0 words. Training needs at least {least}."
+        )
+    if text.size < needed:
+        words = len(b"".join(text.blocks()).split())
+        raise NceLmError(
+            f"{name_of(sources)} is too small to train on and hold text out: found {words:,} "
+            f"words in {units.size(text.size)}, and at least {needed:,} bytes are needed. "
+            "Add text, or give held-out text with --valid."
+        )
+
+
+def _build(
+    text: CleanText, recipe: _Recipe, folder: Path, workers: int, progress: Progress
+) -> None:
+    config = recipe.config
+    lengths = []
+    if recipe.hold_out:
+        budget = min(int(HELD_OUT_SHARE * text.size), MAX_HELD_OUT_BYTES)
+        held_out = text.sample(budget, parts=min(100, 1 + budget // 500))
+        lengths = held_out.save(folder / "held-out.txt")
+        text = text.without(held_out)
+    definition = recipe.definition or learn_definition(
+        config.text, config.vocabulary, text, progress
+    )
+    tokenizer = make_tokenizer(config.text, definition)
+    census = Census()
+    with (folder / "ids.int32").open("wb+") as file:
+        encoded = encode(text, tokenizer, census.number, file, workers, progress)
+        with progress.task("Building the vocabulary", None):
+            counts = census.counts(file)
+            vocabulary = recipe.vocabulary or _build_vocabulary(counts, tokenizer, recipe)
+            census.renumber(file, vocabulary)
+    np.save(folder / "documents.npy", encoded.documents)
+    write_text(folder / "vocabulary.tsv", vocabulary.table())
+    if definition:
+        write_text(folder / "tokenizer.json", definition)
+    long_words = sum(count for token, count in counts.items() if token.startswith(LONG_WORD))
+    facts = {
+        "bytes": text.size,
+        "folded": vocabulary.folded,
+        "long_words": long_words,
+        "held_out_lengths": lengths,
+    }
+    if recipe.vocabulary:
+        unknown = np.array([*counts.values()])[vocabulary.ids_of(counts) == OUT_OF_VOCABULARY]
+        facts["oov"] = int(unknown.sum())
+    write_json(folder / "facts.json", facts)
+
+
+def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Recipe) -> Vocabulary:
+    listed = tokenizer.inventory or None
+    if recipe.word_list:
+        listed = [tokenizer.fold_case(word) for word in recipe.word_list]
+    return Vocabulary.build(counts, tokenizer.unk, recipe.config.vocabulary, listed)
+
+
+def _load(folder: Path, config: Config) -> Corpus:
+    facts = json.loads((folder / "facts.json").read_bytes())
+    if count := facts["long_words"]:
+        log.warning(
+            f"{count:,} of the corpus's words are over {MAX_WORD_LENGTH} characters long (URLs, "
+            "base64, or a script without spaces?) and count as unknown words. "
+            "--tokenizer bpe or char would split them."
+        )
+    definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
+    tokenizer = make_tokenizer(
+        config.text, definition.read_bytes().decode() if definition.exists() else None
+    )
+    table = (folder / "vocabulary.tsv").read_bytes().decode()
+    ids = np.memmap(folder / "ids.int32", np.int32, "r")
+    if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
+        log.warning(
+            f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
+            f"only as {tokenizer.unk}. If the text is tokenised alike, a new model may do better."
+        )
+    return Corpus(
+        EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
+        tokenizer,
+        Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
+        held_out if held_out.exists() else None,
+        facts["held_out_lengths"],
+        "oov" not in facts,
+        folder.name,
+    )

@@ -1,0 +1,210 @@
+"""Tokenises clean text, on every core, into a file of 32-bit ids."""
+
+import hashlib
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import Context
+from nce_lm.errors import NceLmError
+from nce_lm.progress import SILENT, Progress
+from nce_lm.text.clean import Chunk, CleanText, split_chunks
+from nce_lm.text.tokenizers import Tokenizer
+from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Coverage, Vocabulary
+from nce_lm.workers import batched_by_size, parallel_map
+
+# A longer line reaches the tokenizer in pieces. Subword tokens can depend on where it is cut,
+# so this is part of what a stored model means.
+SEGMENT_BYTES = 1 << 15
+TASK_BYTES = 1 << 20
+# A worker starts a new table at this size, so that many workers need little memory.
+MAX_WORKER_TOKENS = 300_000
+MAX_DISTINCT_WORDS = 50_000_000
+
+_BLOCK_IDS = 1 << 20
+
+# Gives ids to tokens. It may be asked about the same token again.
+Numbering = Callable[[list[str]], NDArray[np.int32]]
+
+
+class Tokens(NamedTuple):
+    """Arrays of one shape: [tokens], or [window, sequences] in a batch."""
+
+    inputs: NDArray[np.int32]  # the word before each target; </s> also serves as <s>
+    targets: NDArray[np.int32]
+    starts: NDArray[np.bool_]  # where the history is forgotten
+    places: NDArray[np.intp]  # of the targets in the text
+
+
+@dataclass(frozen=True)
+class EncodedText:
+    ids: NDArray[np.int32]  # memory-mapped; every line ends with the id of </s>
+    documents: NDArray[np.int64]  # where each one starts in `ids`
+    byte_count: int  # of the clean text
+
+    def blocks(self) -> Iterator[NDArray[np.int32]]:
+        return (self.ids[at : at + _BLOCK_IDS] for at in range(0, len(self.ids), _BLOCK_IDS))
+
+    def tokens(self, start: int, stop: int, end_id: int, context: Context) -> Tokens:
+        targets = np.asarray(self.ids[start:stop])
+        inputs = np.insert(targets[:-1], 0, self.ids[start - 1] if start else end_id)
+        places = np.arange(start, start + len(targets))
+        if context == "line":
+            return Tokens(inputs, targets, inputs == end_id, places)
+        starts = np.zeros(len(targets), bool)
+        first, last = self.documents.searchsorted([start, stop])
+        starts[self.documents[first:last] - start] = True
+        return Tokens(inputs, targets, starts, places)
+
+
+def encode(
+    text: CleanText,
+    tokenizer: Tokenizer,
+    numbering: Numbering,
+    file: BinaryIO,
+    workers: int = 1,
+    progress: Progress = SILENT,
+) -> EncodedText:
+    """Writes the ids of a text that is not empty to `file`, and maps it."""
+    translations: defaultdict[int, NDArray[np.int32]] = defaultdict(lambda: np.zeros(0, np.int32))
+    documents: list[int] = []
+    token_count = byte_count = 0
+    batches = batched_by_size(_segments(text), lambda segment: len(segment[1].data), TASK_BYTES)
+    with progress.task("Tokenising", text.size) as update:
+        for result in parallel_map(_Worker(tokenizer), batches, workers):
+            earlier = translations[result.worker][: result.first_new_id]
+            translations[result.worker] = np.append(earlier, numbering(result.new_tokens))
+            file.write(translations[result.worker].take(result.ids).data)
+            documents += [token_count + start for start in result.documents]
+            token_count += len(result.ids)
+            byte_count += result.byte_count
+            update(byte_count, f"{token_count:,} tokens")
+    file.flush()
+    return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
+
+
+def encode_for_scoring(
+    text: CleanText,
+    name: str,
+    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
+    workers: int = 1,
+    progress: Progress = SILENT,
+) -> EncodedText:
+    """Ids in a temporary file, with `OUT_OF_VOCABULARY` for the words that are not known."""
+    coverage = Coverage(vocabulary)
+    with tempfile.TemporaryFile() as file:  # the mapping outlives it
+        encoded = encode(text, tokenizer, coverage.ids_of, file, workers, progress)
+    for ids in encoded.blocks():
+        coverage.count(ids)
+    coverage.warn(name)
+    return encoded
+
+
+def encode_sample(
+    text: CleanText, share: float, tokenizer: Tokenizer, vocabulary: Vocabulary
+) -> EncodedText:
+    """Like `encode_for_scoring`, for about that share of the text, and with no warning."""
+    sample = text.sample(int(share * text.size), parts=20)
+    with tempfile.TemporaryFile() as file:
+        return encode(sample, tokenizer, vocabulary.ids_of, file)
+
+
+def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
+    """The tokens of clean text that is in memory, in parts, exactly as `encode` finds them."""
+    for chunk in split_chunks([text], SEGMENT_BYTES):
+        yield tokenizer.split(chunk.data.decode(), chunk.opens_line)
+
+
+class Census:
+    """Numbers tokens in order of appearance, until the counts are known and can rank them."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[str, int] = defaultdict(count().__next__)
+
+    def number(self, tokens: list[str]) -> NDArray[np.int32]:
+        ids = np.fromiter(map(self._ids.__getitem__, tokens), np.int32, len(tokens))
+        if len(self._ids) > MAX_DISTINCT_WORDS:
+            raise NceLmError(
+                f"the corpus has more than {MAX_DISTINCT_WORDS:,} distinct words, which is the "
+                "limit. Use --tokenizer bpe, or --tokenizer words with --lowercase."
+            )
+        return ids
+
+    def counts(self, file: BinaryIO) -> dict[str, int]:
+        """Of each token in a file of these ids."""
+        counts = np.zeros(len(self._ids), np.int64)
+        for ids in _blocks(file):
+            np.add.at(counts, ids, 1)
+        return dict(zip(self._ids, counts.tolist(), strict=True))
+
+    def renumber(self, file: BinaryIO, vocabulary: Vocabulary) -> None:
+        """Rewrites a file of these ids, in place, with the vocabulary's."""
+        final = vocabulary.known(vocabulary.ids_of(self._ids))
+        for ids in _blocks(file):
+            file.seek(-ids.nbytes, 1)
+            file.write(final.take(ids).data)
+
+
+def _blocks(file: BinaryIO) -> Iterator[NDArray[np.int32]]:
+    """Read, not mapped as `EncodedText.blocks` are, so that the ids never become resident."""
+    file.seek(0)
+    while block := file.read(4 * _BLOCK_IDS):
+        yield np.frombuffer(block, np.int32)
+
+
+def _segments(text: CleanText) -> Iterator[tuple[bool, Chunk]]:
+    for document in text.documents():
+        for index, chunk in enumerate(split_chunks(document, SEGMENT_BYTES)):
+            yield index == 0, chunk
+
+
+@dataclass(frozen=True)
+class _Result:
+    worker: int
+    ids: NDArray[np.int32]  # by that worker's own table
+    first_new_id: int
+    new_tokens: list[str]
+    documents: list[int]
+    byte_count: int
+
+
+class _Worker:
+    """Each process numbers tokens with a table of its own, and sends a token's text only once."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._table: dict[str, int] = {}
+
+    def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
+        if not 0 < len(self._table) < MAX_WORKER_TOKENS:
+            self._table = defaultdict(count().__next__)
+        table, known = self._table, len(self._table)
+        parts: list[NDArray[np.int32]] = []
+        documents, token_count = [], 0
+        for opens_document, chunk in segments:
+            if opens_document:
+                documents.append(token_count)
+            tokens = self._tokenizer.split(chunk.data.decode(), chunk.opens_line)
+            parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
+            token_count += len(tokens)
+        new = list(islice(reversed(table), len(table) - known))[::-1]
+        if max(map(len, new), default=0) > MAX_WORD_LENGTH:
+            new = [self._shortened(token) for token in new]
+        byte_count = sum(len(chunk.data) for _, chunk in segments)
+        return _Result(os.getpid(), np.concatenate(parts), known, new, documents, byte_count)
+
+    def _shortened(self, token: str) -> str:
+        """Gives an absurd word a short name, so that it can be counted without being kept."""
+        if len(token) <= MAX_WORD_LENGTH:
+            return token
+        index = self._table.pop(token)
+        self._table[f"{LONG_WORD}{index}"] = index  # the table's length must stay the next id
+        return LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()

@@ -1,0 +1,352 @@
+"""Finds the files that a user names, and opens them: unpacked, and with their encoding known."""
+
+import bz2
+import codecs
+import json
+import lzma
+import os
+import re
+import stat
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from nce_lm import units
+from nce_lm.config.schema import InputConfig
+from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.progress import Progress
+from nce_lm.workers import batched_by_size
+
+BUFFER_BYTES = 1 << 20
+
+_HEAD_BYTES = 1 << 20
+_MAX_PACKINGS = 3
+_KEEP_INVALID = "nce-lm-invalid"
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is pzstd's opening frame
+}
+_EXPORT = "Export it as plain text first."
+_UNPACK = "Unpack it, and give the folder."
+_BINARY_FORMATS = (
+    (rb"%PDF-\d", "a PDF file", "Extract its text first, for example with pdftotext."),
+    (rb"PK\x03\x04.{0,4000}(\[Content_Types\]|word/)", "a Word or Office file (zip)", _EXPORT),
+    (rb"\xd0\xcf\x11\xe0", "a Word or Office file", _EXPORT),
+    (rb"\{\\rtf1", "an RTF document", _EXPORT),
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb".{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
+    (rb"PAR1\x15", "a Parquet file", "Export it as JSON Lines, and use --field."),
+    (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
+)
+
+# Bytes that cannot be decoded come out as invalid UTF-8, so that `--errors` is applied in one
+# place, where line numbers are known. "surrogateescape" itself fails on UTF-16.
+codecs.register_error(_KEEP_INVALID, lambda e: ("\udcff" * (e.end - e.start), e.end))
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    name: str
+    path: Path | None = None
+    size: int | None = None  # of a regular file
+    copy: BinaryIO | None = None  # of what can be read only once, to be read in its place
+    sentences: Iterator[bytes] | None = None  # a program's own: UTF-8 text, whatever it looks like
+
+    @property
+    def is_file(self) -> bool:
+        """Anything else can be read only once."""
+        return self.path is not None and self.size is not None
+
+    def blocks(self) -> Iterator[bytes]:
+        """The bytes as they arrive: a pipe is not waited on to fill a buffer."""
+        if self.copy:
+            self.copy.seek(0)
+            yield from iter(partial(self.copy.read, BUFFER_BYTES), b"")
+            return
+        with _reading(self.name):
+            if self.sentences:
+                yield from map(b"".join, batched_by_size(self.sentences, len, BUFFER_BYTES))
+                return
+            with open(self.path or 0, "rb", buffering=0, closefd=self.path is not None) as file:
+                yield from iter(partial(file.read, BUFFER_BYTES), b"")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a source spells its text."""
+
+    encoding: str
+    mark: bytes = b""  # its byte-order mark, if it cannot be read without one
+    ends_with_cr: bool = False
+
+    @cached_property
+    def line_ends(self) -> tuple[bytes, ...]:
+        return tuple(end.encode(self.encoding) for end in ("\r\n" if self.ends_with_cr else "\n"))
+
+    def to_utf8(self, line: bytes) -> bytes:
+        """One line, without its end."""
+        if line.endswith(self.line_ends):
+            line = line[: -len(self.line_ends[0])]
+        if self.encoding == "utf-8":
+            return line
+        return line.decode(self.encoding, _KEEP_INVALID).encode(errors="surrogateescape")
+
+    def blocks_to_utf8(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        """With LF line ends."""
+        if self.encoding != "utf-8":
+            texts = codecs.iterdecode(blocks, self.encoding, _KEEP_INVALID)
+            blocks = (text.encode(errors="surrogateescape") for text in texts)
+        return (block.replace(b"\r", b"\n") for block in blocks) if self.ends_with_cr else blocks
+
+    def from_utf8(self, data: bytes) -> bytes:
+        """Back in a legacy encoding, so that it matches the user's other files."""
+        if self.encoding.startswith("utf-"):
+            return data
+        return data.decode(errors="replace").encode(self.encoding, "replace")
+
+
+def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
+    """Expands folders and checks every file, so that a bad path fails before any long work."""
+    sources: list[Source] = []
+    for path in (os.fspath(path) for path in paths):
+        if not path:
+            raise ConfigError("a file name is empty. Is a shell variable unset?")
+        if path == "-":
+            with _reading(name := "standard input"):
+                status = os.fstat(0)
+            sources.append(
+                Source(name, size=status.st_size if stat.S_ISREG(status.st_mode) else None)
+            )
+        elif found := list(_expand(Path(path), frozenset())):
+            sources += found
+        else:
+            raise NceLmError(f"the folder {path} has no files to read (hidden ones are left out).")
+    refuse_rereading(sources)
+    return sources
+
+
+def refuse_rereading(sources: Iterable[Source]) -> None:
+    pipes = [source for source in sources if not source.is_file]
+    for source in pipes:
+        if pipes.count(source) > 1:
+            raise ConfigError(f"{source.name} can be read only once. Save it to a file first.")
+
+
+def name_of(sources: Sequence[Source]) -> str:
+    return sources[0].name + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
+
+
+def total_size(sources: Iterable[Source]) -> int | None:
+    sizes = [os.fstat(x.copy.fileno()).st_size if x.copy else x.size for x in sources]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+@contextmanager
+def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
+    """A source that gives the same bytes twice. A pipe is copied to the temporary folder."""
+    if source.path is None or source.size is None:
+        with tempfile.TemporaryFile() as copy:
+            with progress.task("Reading", source.size) as update:
+                for block in source.blocks():
+                    copy.write(block)
+                    update(copy.tell(), units.size(copy.tell()))
+            copy.flush()
+            yield replace(source, copy=copy)
+        return
+    before = source.path.stat()
+    yield source
+    after = source.path.stat()
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise NceLmError(
+            f"{source.name} changed while it was being read, so the output is not to be trusted. "
+            "Run the command again when the file is complete."
+        )
+
+
+def open_text(
+    source: Source, config: InputConfig, count: Callable[[int], object] = bool
+) -> tuple[Layout, Iterator[bytes]]:
+    """The source's blocks, unpacked but not decoded. Refuses what is not text. `count` is given
+    the size of each block as it is stored.
+    """
+
+    def counted() -> Iterator[bytes]:
+        for block in source.blocks():
+            count(len(block))
+            yield block
+
+    if source.sentences:
+        return Layout("utf-8"), counted()
+    head, blocks = unpack(source, counted())
+    for pattern, what, advice in _BINARY_FORMATS:
+        if re.match(pattern, head, re.DOTALL):
+            raise NceLmError(f"{source.name} seems to be {what}, not text. {advice}")
+    if not head:
+        return Layout("utf-8"), blocks
+    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+    encoding = _MARKS.get(mark, config.encoding).removesuffix("-sig")
+    if not encoding.startswith(("utf-16", "utf-32")):
+        _refuse_non_text(head[:65536], source.name)
+    elif not encoding.endswith(("-le", "-be")):
+        raise NceLmError(
+            f"{source.name} has no byte-order mark. Use --encoding {encoding}-le or {encoding}-be."
+        )
+    text = head.decode(encoding, "replace")
+    _refuse_json(text[:65536].lstrip("\ufeff \t\r\n"), source.name, config.field)
+    ends_with_cr = source.size is not None and "\r" in text and "\n" not in text
+    return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr), blocks
+
+
+def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The start of the data, and all of its blocks, with any compression undone."""
+    head, blocks = _peek(blocks, source)
+    for _ in range(_MAX_PACKINGS):
+        if kinds := [kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, head)]:
+            head, blocks = _peek(_decompress(blocks, kinds[0], source.name), source)
+    return head, blocks
+
+
+def listed(fields: Iterable[str]) -> str:
+    return ", ".join(f"{field!r:.60}" for field in list(fields)[:30]) or "none"
+
+
+def _expand(path: Path, ancestors: frozenset[Path]) -> Iterator[Source]:
+    with _reading(str(path)):
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode):
+            path.open("rb").close()
+            yield Source(str(path), path, status.st_size)
+        elif not stat.S_ISDIR(status.st_mode):
+            yield Source(str(path), path)
+        elif (folder := path.resolve()) not in ancestors:  # links can form a loop
+            for child in sorted(path.iterdir(), key=os.fsencode):
+                if not child.name.startswith("."):
+                    yield from _expand(child, ancestors | {folder})
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NceLmError(
+            f"cannot read {name}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def _peek(blocks: Iterator[bytes], source: Source) -> tuple[bytes, Iterator[bytes]]:
+    """The first megabyte, and all the blocks again. A pipe is waited on for one line only."""
+    head = bytearray()
+    for block in blocks:
+        head += block
+        if len(head) >= _HEAD_BYTES or (source.size is None and b"\n" in block):
+            break
+    return bytes(head[:_HEAD_BYTES]), chain([bytes(head)], blocks)
+
+
+def _decompress(blocks: Iterator[bytes], kind: str, name: str) -> Iterator[bytes]:
+    """Unpacks one stream or several joined ones, a bounded block at a time.
+
+    `bz2.open`, `lzma.open` and xopen all stop in silence at a damaged second stream.
+    """
+    advice = "Download or compress it again."
+    stream = None
+    for data in blocks:
+        while data or (stream and not stream.needs_input):
+            if stream is None:
+                if not (data := data.lstrip(b"\0")):  # padding between streams
+                    break
+                stream = _decompressor(kind)
+            try:
+                unpacked = stream.decompress(data, BUFFER_BYTES)
+            except Exception as error:  # each library has a class of its own
+                raise NceLmError(
+                    f"{name} is incomplete or damaged {kind} data ({error}). {advice}"
+                ) from None
+            if unpacked:
+                yield unpacked
+            data, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
+    if stream:
+        raise NceLmError(f"{name} is incomplete: its {kind} data is truncated. {advice}")
+
+
+def _decompressor(kind: str) -> Any:
+    if kind != "zstd":
+        return {"gzip": _Gzip, "bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}[kind]()
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # Large dumps are often made with `zstd --long=31`.
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+class _Gzip:
+    """zlib's decompressor, with the interface of the others."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(wbits=31)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        unpacked = self._stream.decompress(self._stream.unconsumed_tail + data, max_length)
+        self.needs_input = len(unpacked) < max_length
+        self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
+        return unpacked
+
+
+def _refuse_non_text(head: bytes, name: str) -> None:
+    """Refuses bytes that have too many control codes to be UTF-8 or a legacy encoding."""
+    controls = len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head))
+    if controls < max(4, len(head) // 50) or b"\0" not in head:
+        return
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        text = head.decode(encoding, "replace")[:-1]
+        if (" " in text or "\n" in text) and "\ufffd" not in text and "\0" not in text:
+            raise NceLmError(
+                f"{name} seems to be {encoding[:6].upper()} with no byte-order mark. "
+                f"Read it with --encoding {encoding}."
+            )
+    raise NceLmError(
+        f"{name} seems to be a binary file, not text. Leave it out or, if it is UTF-16 with no "
+        "byte-order mark, use --encoding utf-16-le."
+    )
+
+
+def _refuse_json(text: str, name: str, field: str | None) -> None:
+    """Refuses JSON whose syntax would be learnt as words: any but JSON Lines with a field."""
+    key = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
+    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{key}", text):
+        raise NceLmError(
+            f"{name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
+            "example with jq -c '.[]', and name the text's field with --field."
+        )
+    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
+    records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
+    if field is None and records and 2 * len(records) >= len(lines):
+        try:
+            fields = list(json.loads(records[0]))
+        except (ValueError, RecursionError):  # the record runs on past the head
+            fields = re.findall(key, records[0])
+        raise NceLmError(
+            f"{name} seems to be JSON Lines. Name the text's field with --field. "
+            f"Its fields are: {listed(fields)}."
+        )

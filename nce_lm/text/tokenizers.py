@@ -1,0 +1,283 @@
+"""Clean text to tokens: by a rule, or by subwords from the `tokenizers` library."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import regex
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from nce_lm.config.schema import TextConfig, VocabularyConfig
+from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.progress import Progress
+from nce_lm.text.clean import END, LINE_END, SPACE, START, CleanText
+
+MIN_BPE_SIZE = 300
+MAX_DEFINITION_BYTES = 256 << 20
+# The trainer's memory grows with its text, so it gets a sample.
+_BPE_SAMPLE_BYTES = 16 << 20
+
+# Marks and joiners belong to a word: Hindi, Tamil and Persian words would fall apart without them.
+_WORD = r"[\p{L}\p{M}\p{N}\p{Pc}\u200c\u200d\u2060\u00ad]+"
+_SYMBOL = r"[^ \n](?:\p{M}|\p{Emoji_Modifier}|\u200d\p{So}?)*"
+_BLANK = re.compile(r"\s")  # what str.split takes for white space
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+# No merge crosses these units. Their length is bounded for scripts that have no spaces.
+_BPE_UNIT = (
+    rf"{SPACE}?(?:[\p{{L}}\p{{M}}\u200c\u200d]{{1,32}}|\p{{N}}{{1,3}}"
+    rf"|[^{SPACE}\p{{L}}\p{{M}}\p{{N}}]{{1,32}})"
+)
+
+
+class Tokenizer(ABC):
+    """Splits clean text into tokens, none of which holds white space but `LINE_END`."""
+
+    # Tokens that belong in the vocabulary whether or not the corpus has them.
+    inventory: Sequence[str] = ()
+    # The `tokenizer.json` that is needed, beside the configuration, to make it again.
+    definition: str | None = None
+
+    def __init__(self, config: TextConfig) -> None:
+        self.config = config
+        self.unk = self.fold_case(config.unk)
+        # `--unk UNK` must not cut SUNK in two.
+        unk = regex.escape(self.unk)
+        unk = rf"(?<!\w){unk}(?!\w)" if self.unk.isalnum() else unk
+        self._marks_pattern = f"{unk}|{START}|{END}"
+
+    def fold_case(self, text: str) -> str:
+        return text.lower() if self.config.lowercase else text
+
+    def split(self, text: str, opens_line: bool = True) -> list[str]:
+        """`opens_line` is false for the later pieces of a line that was cut."""
+        return self._split(self.fold_case(text))
+
+    def join(self, tokens: list[str]) -> str:
+        """One line of text. Subwords can spell any byte, so control codes are made spaces."""
+        return " ".join(regex.sub(r"\p{Cc}", " ", self._join(tokens)).split())
+
+    def puts_space_between(self, first: str, second: str) -> bool:
+        return self._join([first, second]).startswith(self._join([first]).rstrip() + " ")
+
+    def _join(self, tokens: list[str]) -> str:
+        return " ".join(tokens)
+
+    @abstractmethod
+    def _split(self, text: str) -> list[str]: ...
+
+
+class Whitespace(Tokenizer):
+    def split(self, text: str, opens_line: bool = True) -> list[str]:
+        tokens = super().split(text)
+        # A word that was cut is far too long to be known, and its first piece has counted for it.
+        return tokens if opens_line or text[0] in " \n" else tokens[1:]
+
+    def _split(self, text: str) -> list[str]:
+        # The pieces of a long line, and only they, have spaces at their ends.
+        text = text.replace("\n", " \n ").strip(" ")
+        if "  " in text:  # blank lines
+            text = text.replace("  ", " ")
+        return text.split(" ") if text else []
+
+
+class Words(Tokenizer):
+    def _split(self, text: str) -> list[str]:
+        return regex.findall(rf"{self._marks_pattern}|{_WORD}|{_SYMBOL}|\n", text)
+
+
+class Characters(Tokenizer):
+    def _join(self, tokens: list[str]) -> str:
+        return "".join(tokens).replace(SPACE, " ")
+
+    def _split(self, text: str) -> list[str]:
+        return regex.findall(rf"(?s){self._marks_pattern}|.", text.replace(" ", SPACE))
+
+
+class Pieces(Tokenizer):
+    """Subwords, as a `tokenizer.json` defines them."""
+
+    def __init__(self, config: TextConfig, definition: str) -> None:
+        super().__init__(config)
+        self.definition = definition
+        try:
+            self._backend = backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing more specific
+            raise NceLmError(
+                f"the tokenizer {config.tokenizer} is damaged, or not a tokenizer.json that the "
+                f"tokenizers library {tokenizers.__version__} can read ({error})."
+            ) from None
+        # Each of these would change the text in silence.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        if isinstance(backend.model, models.BPE):
+            backend.model.dropout = None
+        self._names = {
+            index: _BLANK.sub(SPACE, token) for token, index in backend.get_vocab().items()
+        }
+        unused = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        if (unknown := _unknown_id(backend, definition)) is not None:
+            self._names[unknown] = START  # which is never in a vocabulary
+        self.inventory = [name for i, name in self._names.items() if name and i not in unused]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pieces, (self.config, self.definition)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: index for index, name in self._names.items()}
+
+    def _join(self, tokens: list[str]) -> str:
+        text = ""
+        for is_subword, group in groupby(tokens, self._ids.__contains__):
+            if is_subword:
+                text += self._backend.decode([self._ids[token] for token in group], False)
+            else:
+                text += f" {' '.join(group)} "
+        return text
+
+    def _split(self, text: str) -> list[str]:
+        parts = regex.split(f" ?({self._marks_pattern}|{LINE_END})", text)
+        try:
+            encodings = self._backend.encode_batch_fast(parts[::2], add_special_tokens=False)
+        except Exception as error:
+            raise NceLmError(f"the tokenizer {self.config.tokenizer} failed: {error}") from None
+        tokens: list[str] = []
+        for index, encoding in enumerate(encodings):
+            tokens += map(self._names.__getitem__, encoding.ids)
+            tokens += parts[2 * index + 1 : 2 * index + 2]
+        return tokens
+
+
+_PLAIN: dict[str, type[Whitespace | Words | Characters]] = {
+    "whitespace": Whitespace,
+    "words": Words,
+    "char": Characters,
+}
+_BPE = "bpe"
+BUILT_IN = *_PLAIN, _BPE
+
+
+@lru_cache(maxsize=1)  # a large definition takes seconds to load
+def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
+    if definition is None:
+        return _PLAIN[config.tokenizer](config)
+    return Pieces(config, definition)
+
+
+def needs_definition(config: TextConfig) -> bool:
+    return config.tokenizer not in _PLAIN
+
+
+def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | None:
+    """The `tokenizer.json` that the settings name, if any. Refuses settings that cannot work."""
+    name = config.tokenizer
+    if name == _BPE and (vocabulary.max_size or MIN_BPE_SIZE) < MIN_BPE_SIZE:
+        raise ConfigError(f"--tokenizer bpe needs a --max-vocab of {MIN_BPE_SIZE} or more.")
+    if name in BUILT_IN:
+        return None
+    if name.startswith("hf:"):
+        definition = _download_definition(name.removeprefix("hf:"))
+    elif (path := Path(name)).is_dir():
+        definition = _read_definition(path / "tokenizer.json")
+    elif path.exists() or path.suffix:
+        definition = _read_definition(path)
+    else:
+        choices = [*BUILT_IN, "hf:NAME", "tokenizer.json"]
+        raise ConfigError(f"--tokenizer {name}: no such kind or file. {suggest(name, choices)}")
+    make_tokenizer(config, definition)
+    return definition
+
+
+def learn_definition(
+    config: TextConfig, vocabulary: VocabularyConfig, text: CleanText, progress: Progress
+) -> str | None:
+    """The `tokenizer.json` learnt from the text, if the settings ask for that."""
+    if config.tokenizer != _BPE:
+        return None
+    plain = Whitespace(config)
+    sample = plain.fold_case(b"".join(text.sample(_BPE_SAMPLE_BYTES, 1024).blocks()).decode())
+    for mark in (plain.unk, START, END):
+        sample = sample.replace(f" {mark}", "").replace(f"\n{mark}", "\n")
+    # Scripts with thousands of characters need room for merges too.
+    size = vocabulary.max_size or min(max(text.size // 500, 2 * len(set(sample)), 2000), 32000)
+    with progress.task("Learning subwords", None):
+        return _learn_bpe(sample.split("\n"), size - 2, vocabulary.min_count)
+
+
+def _learn_bpe(lines: Iterable[str], size: int, min_count: int) -> str:
+    """The definition of at most `size` tokens: whole characters and their merges, with bytes to
+    spell any other character, so that no text is out of vocabulary.
+    """
+    lines = list(lines)
+    size -= len(_BYTE_TOKENS)
+    # Left to itself, the trainer breaks ties between rare characters at random.
+    characters = Counter(SPACE + "".join(lines).replace(" ", SPACE))
+    ranked = sorted(characters, key=lambda c: (c != SPACE, -characters[c], c))
+    alphabet = [c for c in ranked[: size * 3 // 4] if characters[c] >= min_count or c == SPACE]
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Metaspace(SPACE),
+            pre_tokenizers.Split(tokenizers.Regex(_BPE_UNIT), "isolated"),
+        ]
+    )
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(SPACE)])
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=min_count,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    backend.train_from_iterator(lines, trainer)
+    definition = json.loads(backend.to_str())
+    model = definition["model"]
+    model["vocab"] |= {token: i for i, token in enumerate(_BYTE_TOKENS, len(model["vocab"]))}
+    model["byte_fallback"] = True
+    return json.dumps(definition, ensure_ascii=False)
+
+
+def _read_definition(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_DEFINITION_BYTES + 1)
+        if len(data) > MAX_DEFINITION_BYTES:
+            raise NceLmError(f"{path} is over the 256 MiB limit for a tokenizer.json.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise NceLmError(f"cannot read the tokenizer {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise NceLmError(f"{path} is not UTF-8 text, so it is not a tokenizer.json.") from None
+
+
+def _download_definition(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        path = hf_hub_download(name, "tokenizer.json")
+    except HFValidationError:
+        raise ConfigError(f"hf:{name} is not a model's name, as hf:owner/model is.") from None
+    except Exception as error:  # its HTTP client, and so its errors, differ between versions
+        cause = str(error).strip().partition("\n")[0]
+        raise NceLmError(
+            f"cannot get the tokenizer.json of {name} from Hugging Face ({cause}). Check the name "
+            "and the connection, or download that file and give its path to --tokenizer."
+        ) from None
+    return _read_definition(Path(path))
+
+
+def _unknown_id(backend: tokenizers.Tokenizer, definition: str) -> int | None:
+    if token := getattr(backend.model, "unk_token", None):
+        found: int | None = backend.token_to_id(token)
+    else:
+        found = json.loads(definition)["model"].get("unk_id")
+    return found

@@ -1,0 +1,184 @@
+"""The words that a model knows, by falling count, and how well they cover a text."""
+
+from bisect import bisect
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import VocabularyConfig
+from nce_lm.errors import NceLmError, log
+from nce_lm.text.clean import END, LINE_END, START
+from nce_lm.text.lines import read_list
+
+MAX_WORD_LENGTH = 100
+# The id of a word that the vocabulary lacks, in text to be scored. A literal <unk> is not one.
+OUT_OF_VOCABULARY = -1
+# How a word that is too long is named while it is counted. It has a space, so it is no token.
+LONG_WORD = "long word "
+HIGH_OOV_RATE = 0.1
+
+_SAMPLE_SIZE = 20_000
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}].{5}"
+_NO_SPACES = "a script written without spaces. Train with --tokenizer char or bpe"
+_LONG = "absurdly long words, or " + _NO_SPACES
+_CASE = "letter case. Match the model's case, or train with --lowercase"
+_PUNCTUATION = (
+    "punctuation attached to words. Split it off as in the corpus, or train with --tokenizer words"
+)
+_OTHER = (
+    "another language or domain, or a small vocabulary. Train on more text like this, with a "
+    "lower --min-count, or with --tokenizer bpe"
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: list[str]
+    counts: NDArray[np.int64]
+    unk: str
+    folded: int  # how many distinct words of the corpus `unk` stands for
+
+    @classmethod
+    def build(
+        cls,
+        counts: Mapping[str, int],
+        unk: str,
+        config: VocabularyConfig,
+        listed: Collection[str] | None = None,
+    ) -> "Vocabulary":
+        """From a corpus's counts. A `listed` vocabulary takes no account of min_count."""
+        if listed is None:
+            words = [word for word, count in counts.items() if count >= config.min_count]
+        else:
+            words = list(set(listed))
+        marks = {START, END, LINE_END, unk}
+        words = sorted(
+            w for w in words if len(w) <= MAX_WORD_LENGTH and " " not in w and w not in marks
+        )
+        frequencies = np.array([counts.get(word, 0) for word in words], np.int64)
+        order = np.argsort(-frequencies, kind="stable")[: (config.max_size or 2**31) - 2]
+        words, kept = [words[index] for index in order.tolist()], frequencies[order].tolist()
+        folded = len(counts) - int(np.count_nonzero(kept)) - (LINE_END in counts) - (unk in counts)
+        ends = counts.get(LINE_END, 0)
+        for mark, count in ((END, ends), (unk, sum(counts.values()) - ends - sum(kept))):
+            rank = bisect(range(len(words)), (-count, mark), key=lambda i: (-kept[i], words[i]))
+            words.insert(rank, mark)
+            kept.insert(rank, count)
+        return cls(words, np.array(kept, np.int64), unk, folded)
+
+    @classmethod
+    def from_table(cls, table: str, unk: str, folded: int) -> "Vocabulary":
+        fields = table.split()
+        return cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
+
+    def table(self) -> str:
+        """A line for each word: the word, a tab and its count."""
+        return "".join(map("{}\t{}\n".format, self.words, self.counts.tolist()))
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @cached_property
+    def end_id(self) -> int:
+        return self.words.index(END)
+
+    @cached_property
+    def unk_id(self) -> int:
+        return self.words.index(self.unk)
+
+    @property
+    def oov_divisor(self) -> int:
+        """An out-of-vocabulary word has the probability of `unk`, divided by this."""
+        return max(self.folded, len(self))
+
+    def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
+        return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
+
+    def known(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The ids, with that of `unk` for each word that is out of vocabulary."""
+        return np.where(ids == OUT_OF_VOCABULARY, np.int32(self.unk_id), ids)
+
+    def unigram(self) -> NDArray[np.float64]:
+        return unigram_of(self.counts)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        ids = dict(zip(self.words, range(len(self)), strict=True))
+        ids[LINE_END] = ids.pop(END)
+        return ids
+
+
+def unigram_of(counts: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.float64]:
+    """Relative frequencies. An unseen entry counts as half a token, or as less where so many are
+    unseen that they would take over 1% of the mass.
+    """
+    unseen = counts == 0
+    floor = min(0.5, counts[~unseen].min(), 0.01 * counts.sum() / max(np.count_nonzero(unseen), 1))
+    weights: NDArray[np.float64] = np.where(unseen, floor, counts).astype(np.float64)
+    return weights / float(weights.sum())
+
+
+def read_word_list(path: str, option: str = "--vocab") -> list[str]:
+    """The first field of each line."""
+    lines = read_list(path, "a word list")
+    words = [fields[0] for line in lines if (fields := line.split(maxsplit=1))]
+    if "<eps>" in words:  # Kaldi's words.txt
+        words = [word for word in words if word not in ("<eps>", "#0")]
+    if not words:
+        raise NceLmError(f"{option} {path} lists no words. It needs one word on each line.")
+    return words
+
+
+class Coverage:
+    """Numbers the tokens of a text to be scored, and warns if many are unknown."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.words = 0
+        self._vocabulary = vocabulary
+        self._unknown = 0
+        self._sample: set[str] = set()
+        self._has_warned = False
+
+    def ids_of(self, tokens: list[str]) -> NDArray[np.int32]:
+        ids = self._vocabulary.ids_of(tokens)
+        noted = np.flatnonzero(ids == OUT_OF_VOCABULARY)[: _SAMPLE_SIZE - len(self._sample)]
+        self._sample.update(tokens[index][: MAX_WORD_LENGTH + 1] for index in noted)
+        return ids
+
+    def count(self, ids: NDArray[np.int32]) -> None:
+        self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
+        self._unknown += int(np.count_nonzero(ids == OUT_OF_VOCABULARY))
+
+    def warn(self, name: str) -> None:
+        """If there is cause, and only once."""
+        if self._unknown > HIGH_OOV_RATE * self.words and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{self._unknown / self.words:.0%} of the words in {name} are out of vocabulary. "
+                f"The likely cause is {_likely_cause(self._sample, self._vocabulary)}."
+            )
+
+
+def _likely_cause(unknown_words: set[str], vocabulary: Vocabulary) -> str:
+    caseless = {word.lower() for word in vocabulary.words}
+    votes = dict.fromkeys((_NO_SPACES, _LONG, _CASE, _PUNCTUATION, _OTHER), 0.0)
+    for word in unknown_words:
+        parts = regex.findall(r"[\w\p{M}]+", word.lower())
+        if word.startswith(LONG_WORD) or len(word) > MAX_WORD_LENGTH:
+            votes[_LONG] += 1
+        elif word in (START, END):
+            votes[_OTHER] += 0.5
+        elif regex.search(_UNSPACED, word):
+            votes[_NO_SPACES] += 1
+        elif word.lower() in caseless:
+            votes[_CASE] += 1
+        elif parts and caseless.issuperset(parts):
+            votes[_PUNCTUATION] += 1
+        else:
+            votes[_OTHER] += 0.5  # any text has some of these, so prefer a cause with a cure
+    return max(votes, key=votes.__getitem__)

@@ -1,0 +1,104 @@
+"""Estimates of the time and the memory that a plan needs."""
+
+from nce_lm.config.schema import Config
+from nce_lm.nn.device import Runtime
+from nce_lm.nn.networks import NETWORKS
+
+SECONDS_PER_NGRAM = 5e-8  # to count and to store
+BYTES_PER_NGRAM = 12
+
+_EFFICIENCY = 0.65  # of the device's speed at a plain matrix product
+_CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
+_CPU_SECONDS_PER_STEP = 5e-3  # Python, and threads that wait for each other
+_CPU_SECONDS_PER_CONTEXT = 1.2e-6  # searching the counts, and the gate
+_CPU_SECONDS_PER_SCORE = 5e-10
+_ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
+_GATHER_COST = 50  # a noise word of one token, in columns of a shared product
+_FIXED_BYTES = 400e6  # Python and torch
+
+
+class Speed:
+    """Seconds for a piece of work, from one timed matrix product."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._is_cpu, self._ranks = runtime.is_cpu, runtime.ranks.count
+        self._flops = _EFFICIENCY * runtime.measure_flops()
+
+    def training(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
+        if plan.objective.name == "softmax":  # the backward pass computes the scores again
+            scoring = 4 * self._scoring(plan, vocabulary_size)
+        else:
+            columns: float = _noise_samples(plan)
+            if not plan.noise.shared:
+                columns *= _GATHER_COST
+            elif self._is_cpu and self._ranks == 1:  # repeated words are merged
+                columns = 0.55 * min(columns, vocabulary_size)
+            scoring = 3 * self._scoring(plan, columns)
+        fixed = _CPU_SECONDS_PER_TOKEN + _CPU_SECONDS_PER_STEP / batch_tokens(plan)
+        fixed += _CPU_SECONDS_PER_CONTEXT * _contexts(plan)
+        if not self._is_cpu:
+            fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
+        # Every rank updates the rows of all, so only the arithmetic is shared out.
+        return tokens * ((6 * network_weights(plan) / self._flops + scoring) / self._ranks + fixed)
+
+    def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
+        network = 2 * network_weights(plan) / self._flops
+        return tokens * (network + self._scoring(plan, vocabulary_size))
+
+    def _scoring(self, plan: Config, words: float) -> float:
+        assert plan.model.dim
+        return words * (2 * plan.model.dim / self._flops + self._is_cpu * _CPU_SECONDS_PER_SCORE)
+
+
+def batch_tokens(plan: Config) -> int:
+    assert plan.train.window and plan.train.sequences
+    return plan.train.window * plan.train.sequences
+
+
+def _contexts(plan: Config) -> int:
+    """That each token is looked up with."""
+    return max((plan.model.ngrams or 0) - 1, 0)
+
+
+def counted_ngrams(plan: Config, tokens: int) -> int:
+    """With their repeats."""
+    return _contexts(plan) * min(plan.train.counted_tokens or 0, tokens)
+
+
+def _noise_samples(plan: Config) -> int:
+    """k"""
+    assert plan.train.window
+    if plan.noise.name == "batch":
+        return batch_tokens(plan) - plan.train.window
+    return plan.noise.samples or 0
+
+
+def refuse_if_too_large(plan: Config, tokens: int, vocabulary_size: int, runtime: Runtime) -> str:
+    """Returns the settings behind the greatest need of memory."""
+    assert plan.model.dim and plan.model.layers
+    dim, ranks = plan.model.dim, runtime.ranks.count
+    batch = batch_tokens(plan) // ranks
+    softmax = plan.objective.name == "softmax"
+    # The softmax has dense gradients. Loading the best checkpoint maps a second table.
+    tables = (6 if softmax else 2) + 2 * (not plan.model.tied)
+    per_draw = 16 * (batch + dim) if plan.noise.shared else 16 * batch * (dim + 8)
+    remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim // ranks
+    needs = {
+        "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
+        "--dim or model.layers": 24 * network_weights(plan),
+        "model.span": remembered * plan.model.layers,
+        "train.sequences or train.window": batch
+        * dim
+        * (100 * plan.model.layers + 40 * (ranks - 1)),
+        "train.counted_tokens or --ngrams": BYTES_PER_NGRAM * counted_ngrams(plan, tokens),
+        "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
+    }
+    largest = max(needs, key=needs.__getitem__)
+    what = f"{vocabulary_size:,} words at width {dim:,}"
+    runtime.refuse_if_over_memory(_FIXED_BYTES + sum(needs.values()), what, largest)
+    return largest
+
+
+def network_weights(plan: Config) -> int:
+    assert plan.model.dim
+    return NETWORKS[plan.model.arch].squares(plan.model) * plan.model.dim**2

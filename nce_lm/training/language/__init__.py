@@ -1,1 +1,0 @@
-"""Trains a language model: its plan, its step, and its closing evaluation."""

@@ -1,0 +1,201 @@
+"""One step of training, in plain torch, on any device. With NCE, nothing in it is O(V)."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nce_lm.config.schema import Config
+from nce_lm.nn.device import Runtime
+from nce_lm.nn.model import Batch, LanguageModel, Prediction
+from nce_lm.nn.networks import State
+from nce_lm.nn.noise import NOISES, Statistics
+from nce_lm.nn.objectives import by_every_word, by_noise
+from nce_lm.nn.softmax import Softmax
+
+# The softmax learns from each token as far as the mixture relies on it there, and at least this
+# much. Otherwise the counts, which are good from the start, would leave it little to learn from.
+_LEAST_RELIANCE = 0.5
+# Shares of the budget, over which the rates rise and fall.
+_WARM_UP, _COOL_DOWN = 0.02, 0.6
+
+
+class Step:
+    def __init__(
+        self, model: LanguageModel, corpus: Statistics, plan: Config, runtime: Runtime
+    ) -> None:
+        train = plan.train
+        assert train.learning_rate and train.row_learning_rate
+        self.model = model
+        self.runtime = runtime
+        self.objective = plan.objective
+        self.noise = NOISES[plan.noise.name](corpus, plan.noise, runtime.device)
+        self.noise.merges &= runtime.ranks.count == 1  # ranks exchange tensors of one shape
+        self.activation_penalty = train.activation_penalty
+        self.dense = Adam(model.parameters(), train.weight_decay or 0.0)
+        self.rows = [RowRmsProp(t.weight, train.row_weight_decay or 0.0) for t in model.tables]
+        self.rates = train.learning_rate, train.row_learning_rate
+        self.generator = runtime.generator(train.seed)
+        self.state: State = ()
+
+    def __call__(self, batch: Batch, rate_factor: float) -> Tensor:
+        """Learns from the batch. Returns the objective's mean loss, still on the device."""
+        batch = batch.to(self.runtime.device)
+        normalise = partial(self._by_objective, batch.inputs)
+        prediction = self.model(batch, normalise, self.state, self.runtime.dtype, self.generator)
+        self.state = prediction.state
+        shown, loss = self.losses(prediction)
+        loss.backward()
+        self.runtime.ranks.average(
+            [shown, *(x.grad for x in self.dense.weights if x.grad is not None)]
+        )
+        self.dense.step(self.rates[0] * rate_factor)
+        for table, rows in zip(self.model.tables, self.rows, strict=True):
+            lookups = self._of_all_ranks(table.take_gradients())
+            ids, gradients = _sum_by_row(lookups, fixed_shapes=not self.noise.merges)
+            rows.step(ids, gradients, self.rates[1] * rate_factor)
+        return shown
+
+    def losses(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
+        """The objective's, to be shown, and the one to learn from, which adds the gate's."""
+        hidden, _, softmax, mixture = prediction
+        assert softmax.losses is not None
+        shown = whole = softmax.losses.mean()
+        if mixture:
+            weights = _LEAST_RELIANCE + (1 - _LEAST_RELIANCE) * mixture.reliance
+            whole = (weights * softmax.losses - mixture.log_probs).mean()
+        if self.activation_penalty:
+            cost = self.activation_penalty * hidden.float().square().mean()
+            shown, whole = shown + cost, whole + cost
+        return shown.detach(), whole
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Their own tensors, so that writing to them restores them."""
+        parts = {f"table{index}": rows.state() for index, rows in enumerate(self.rows)}
+        parts["dense"] = self.dense.state()
+        return {f"{part}.{name}": x for part, state in parts.items() for name, x in state.items()}
+
+    def _by_objective(self, inputs: Tensor, hidden: Tensor, targets: Tensor) -> Softmax:
+        lookup, objective = self.model.lookup, self.objective
+        if objective.name == "softmax":
+            return by_every_word(hidden, targets, self.noise.size, lookup, objective.log_z_penalty)
+        return by_noise(
+            hidden, targets, self.noise(targets, inputs, self.generator), lookup, objective
+        )
+
+    def _of_all_ranks(self, lookups: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """A GPU adds up repeated ids in no fixed order, and ranks that did so apart would drift
+        apart. So each rank adds up its own first, and all then add the same numbers, rank by rank.
+        """
+        ranks = self.runtime.ranks
+        if ranks.count == 1:
+            return lookups
+        ids = torch.cat([ids for ids, _ in lookups])
+        ordered = ids.sort().values
+        # The first of each id has its sum, and its repeats have zeros.
+        sums = _summed(lookups, torch.searchsorted(ordered, ids), len(ids))
+        shares = sums.div_(ranks.count).to(self.runtime.dtype)
+        return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
+
+
+def rate_factor(progress: float) -> float:
+    """The share of the peak rate when `progress` of the budget, from 0 to 1, is spent."""
+    return max(0.0, min(0.05 + progress / _WARM_UP, 1.0, (1 - progress) / _COOL_DOWN))
+
+
+class Adam:
+    """AdamW for the dense weights; only matrices decay.
+
+    Making any `torch.optim` optimizer imports the compiler, which takes longer than preparing
+    a small corpus.
+    """
+
+    betas, epsilon = (0.9, 0.99), 1e-8
+
+    def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
+        self.weights = list(weights)
+        self.weight_decay = weight_decay
+        self.steps = np.zeros((), np.int64)
+        self.means = [torch.zeros_like(weight) for weight in self.weights]
+        self.squares = [torch.zeros_like(weight) for weight in self.weights]
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"mean.{index}": mean for index, mean in enumerate(self.means)}
+        state |= {f"square.{index}": square for index, square in enumerate(self.squares)}
+        return state | {"steps": torch.from_numpy(self.steps)}
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        self.steps += 1
+        mean_bias, square_bias = (1 - beta ** int(self.steps) for beta in self.betas)
+        for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
+            if (gradient := weight.grad) is None:
+                continue
+            weight.grad = None
+            mean.lerp_(gradient, 1 - self.betas[0])
+            square.lerp_(gradient.square(), 1 - self.betas[1])
+            if weight.dim() > 1:
+                weight.mul_(1 - rate * self.weight_decay)
+            spread = square.sqrt().add_(self.epsilon * square_bias**0.5)
+            weight.addcdiv_(mean, spread, value=-rate * square_bias**0.5 / mean_bias)
+
+
+class RowRmsProp:
+    """RMSProp with one running mean square for each row, which ages only when it is touched.
+
+    Weight decay is owed by every row at every step, and paid when the row is next touched. So
+    rare words, which overfit first, shrink as fast as frequent ones.
+    """
+
+    beta, epsilon = 0.99, 1e-9
+
+    def __init__(self, table: Tensor, weight_decay: float) -> None:
+        self.table = table
+        self.weight_decay = weight_decay
+        self.decay_due = np.zeros(())
+        # The mean square; the same mean of 1, which corrects its bias; and the decay paid.
+        self.rows = table.new_zeros(len(table), 3)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"rows": self.rows, "decay_due": torch.from_numpy(self.decay_due)}
+
+    def step(self, ids: Tensor, gradients: Tensor, rate: float) -> None:
+        """An id that repeats must have the same, whole gradient each time."""
+        self.decay_due += rate * self.weight_decay
+        due, state = float(self.decay_due), self.rows.index_select(0, ids)
+        square, weight, paid = state.split(1, dim=1)
+        norm = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        square.mul_(self.beta).addcmul_(norm, norm, value=(1 - self.beta) / gradients.shape[1])
+        weight.mul_(self.beta).add_(1 - self.beta)
+        rows = self.table.index_select(0, ids).mul_((paid - due).exp_())
+        rows.addcdiv_(gradients, (square / weight).sqrt_().add_(self.epsilon), value=-rate)
+        paid.fill_(due)
+        self.table.index_copy_(0, ids, rows)
+        self.rows.index_copy_(0, ids, state)
+
+
+def _sum_by_row(
+    lookups: Sequence[tuple[Tensor, Tensor]], *, fixed_shapes: bool
+) -> tuple[Tensor, Tensor]:
+    """Adds up the gradients of each id.
+
+    With `fixed_shapes` every id keeps its place and carries its sum, since how many are distinct
+    is known only on the device.
+    """
+    ids = torch.cat([ids for ids, _ in lookups])
+    if fixed_shapes:
+        slots = torch.searchsorted(ids.sort().values, ids)
+    else:
+        ids, slots = ids.unique(return_inverse=True)
+    sums = _summed(lookups, slots, len(ids))
+    return ids, sums.index_select(0, slots) if fixed_shapes else sums
+
+
+def _summed(lookups: Sequence[tuple[Tensor, Tensor]], slots: Tensor, count: int) -> Tensor:
+    sums = lookups[0][1].new_zeros(count, lookups[0][1].shape[1], dtype=torch.float32)
+    parts = slots.split([len(gradients) for _, gradients in lookups])
+    for part, (_, gradients) in zip(parts, lookups, strict=True):
+        sums.index_add_(0, part, gradients.float())
+    return sums

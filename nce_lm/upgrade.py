@@ -1,0 +1,52 @@
+"""The one place that knows the older formats. The rest of the program sees only today's."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nce_lm.errors import NceLmError
+
+FORMAT_VERSION = 4
+
+# Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
+_STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
+
+
+class Stored(NamedTuple):
+    """What a run says of itself. `format_version` stays that of its files."""
+
+    manifest: dict[str, Any]
+    settings: dict[str, object]
+    report: dict[str, Any]  # empty until the run has finished
+
+
+def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
+    """As today's release would have written it. No file is changed."""
+    manifest, settings, report = stored
+    version = manifest["format_version"]
+    if version < 2:
+        manifest = {"sources": None} | manifest
+    if version < 3:
+        tokens = sum(map(int, read_vocabulary().split()[1::2]))
+        # `held_out` was not recorded, and there was no training state to resume from.
+        unrecorded = {"corpus_tokens": tokens, "held_out": None, "init_from": None, "ranks": None}
+        manifest = unrecorded | manifest
+    if version < 4 and (calibration := report.get("calibration")):
+        constant = {"log_z_constant": calibration["log_z_mean"]}
+        report = report | {"calibration": calibration | constant}
+    return Stored(manifest, upgrade_settings(settings), report)
+
+
+def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
+    """A config.yaml has no version, and may be given to --config without its folder."""
+    if settings.keys() >= _STORED_KEYS:  # before format 4 there were no counts
+        return {"model.ngrams": 0, **settings}
+    return settings
+
+
+def refuse_newer_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise NceLmError(
+            f"{path} is in format version {version}, and this nce-lm reads up to version "
+            f"{FORMAT_VERSION}. Upgrade nce-lm."
+        )

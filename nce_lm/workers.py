@@ -1,0 +1,118 @@
+"""Spreads work over processes and threads, and compiles the loops that threads run."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from nce_lm.errors import NceLmError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_work: Callable[[Any], Any]
+
+
+def parallel_map(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """Like `map`: in order, and reading only a few items ahead."""
+    items = iter(items)
+    first = list(islice(items, workers))
+    if len(first) <= 1:
+        yield from map(work, chain(first, items))
+        return
+    # A fork starts at once, and does not run the caller's script again as a spawn does.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(len(first), context, _start_worker, (work,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in chain(first, items):
+            pending.append(pool.submit(_call, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise NceLmError(
+            "a worker process was killed, probably for lack of memory. Try fewer --threads."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """The items of an endless iterator, which a thread makes that many before they are needed."""
+    pool = ThreadPoolExecutor(1)
+    pending = deque(pool.submit(items.__next__) for _ in range(count))
+    try:
+        while True:
+            pending.append(pool.submit(items.__next__))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def batched_by_size(
+    items: Iterable[Item], size_of: Callable[[Item], int], size: int
+) -> Iterator[list[Item]]:
+    """Groups small items, so that each trip to a worker is worth its cost."""
+    batch: list[Item] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += size_of(item)
+        if total >= size:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def compiled(*, fastmath: bool | set[str], is_inner: bool = False) -> Callable[[Any], Any]:
+    """By numba. Threads can run such a function side by side. Only compiled code can call an
+    inner one, which spares compiling wrappers for Python.
+    """
+    import numba  # which is slow to load
+
+    options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
+    if is_inner:
+        options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.njit(cache=not is_inner, **options)(function)
+        except RuntimeError:  # there is no folder that it can write to
+            return numba.njit(**options)(function)
+
+    return decorate
+
+
+def _start_worker(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # the parent's to handle
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The progress display's thread may have held a stream's lock at the fork, and flushing that
+    # stream at exit would then wait for ever.
+    sys.stdout = sys.stderr = os.fdopen(2, "w", closefd=False)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked thread pool would hang
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _work(item)
