@@ -175,8 +175,11 @@ def train(
         runtime = updated(Config(), choices).runtime
         choices["runtime.threads"] = runtime.threads or torch.get_num_threads()
         sources = _sources(corpus, sentences)
-        job = Job(LANGUAGE_MODEL, sources, choices, valid, test, target, overwrite, resume, parent)
-        report = language.train(job)
+        job = Job(LANGUAGE_MODEL, sources, choices, target, overwrite, resume, parent, valid, test)
+        try:
+            report = language.train(job)
+        except _CallersError as carrier:
+            raise carrier.args[0] from None
         return Model(find_run(target or Path(report["run"])), runtime)
 
 
@@ -201,7 +204,7 @@ def _sources(
             raise ConfigError(
                 "`sentences` takes many sentences, not one string. Give a file as `corpus`."
             )
-        return [Source("sentences", sentences=starmap(_line_of, enumerate(sentences)))]
+        return [Source("sentences", sentences=_lines_of(sentences))]
     if sentences is not None or corpus is None:
         raise ConfigError("give either `corpus`, which names files, or `sentences`.")
     if not (files := [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)):
@@ -209,6 +212,17 @@ def _sources(
     if not all(isinstance(file, str | os.PathLike) for file in files):
         raise ConfigError("`corpus` names files. Give lists of tokens as `sentences`.")
     return find_sources(files)
+
+
+class _CallersError(BaseException):
+    """Carries a failure of the caller's own iterable past those who would explain it as theirs."""
+
+
+def _lines_of(sentences: Iterable[str | Iterable[str]]) -> Iterator[bytes]:
+    try:
+        yield from starmap(_line_of, enumerate(sentences))
+    except Exception as error:
+        raise _CallersError(error) from None
 
 
 def _line_of(index: int, sentence: str | Iterable[str]) -> bytes:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import typer
 from safetensors.numpy import load_file
 from torch.nn.functional import logsigmoid
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,13 +22,14 @@ from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
-from nce_lm.cli.options import assigned
+from nce_lm.cli.train import assigned
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, ModelConfig, updated
 from nce_lm.ngrams import Counted, count_ngrams, words_before
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.model import Batch, LanguageModel
-from nce_lm.nn.noise import Statistics
+from nce_lm.nn.networks import NETWORKS
+from nce_lm.nn.noise import NOISES, ContextFree, Statistics
 from nce_lm.nn.objectives import LOSSES
 from nce_lm.text.corpus import prepare
 from nce_lm.text.encoding import EncodedText
@@ -40,13 +42,14 @@ CPU = Runtime(torch.device("cpu"))
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample.txt"
 PLAIN_CPU = "--device", "cpu", "--precision", "fp32"
+CONTEXT_FREE = [name for name, noise in NOISES.items() if issubclass(noise, ContextFree)]
 # Every valid pair of objective and sampling method, as assignments.
 SAMPLERS = [
     ("noise.name=batch", "noise.shared=yes"),
     ("noise.name=bigram", "noise.shared=no"),
     *(
         (f"noise.name={name}", f"noise.shared={shared}")
-        for name in ("unigram", "uniform", "log-uniform")
+        for name in CONTEXT_FREE
         for shared in ("yes", "no")
     ),
 ]
@@ -63,14 +66,32 @@ PLAN = [
     "train.row_weight_decay=0.2",
     "train.activation_penalty=0.1",
 ]
+
+
+def shape_of(arch):
+    span = 4 if NETWORKS[arch].defaults.span else None
+    return {"layers": 1 if arch == "log-bilinear" else 2, "span": span}
+
+
 NETWORK_CHOICES = [
-    ("model.arch=gru", "model.layers=2"),
-    ("model.arch=transformer", "model.layers=2", "model.span=9"),
-    ("model.arch=log-bilinear", "model.span=3"),
+    *(
+        (f"model.arch={arch}", *(f"model.{key}={x}" for key, x in shape_of(arch).items() if x))
+        for arch in NETWORKS
+        if arch != "lstm"
+    ),
     ("model.ngrams=3",),
 ]
 SMALL_VECTORS = "--dim", 20, "--epochs", 5, "--subsample", 0, "--threads", 1, "--device", "cpu"
 TINY = "--dim", "8", "--epochs", "0.2"
+
+
+def commands_under(command, *path):
+    yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands_under(child, *path, name)
+
+
+COMMANDS = dict(commands_under(typer.main.get_command(app)))
 
 
 @dataclass
@@ -142,9 +163,7 @@ def write(content, name="corpus.txt"):
 
 
 def model_config(arch="lstm", **more):
-    layers = 1 if arch == "log-bilinear" else 2
-    span = None if arch in ("lstm", "gru") else 4
-    return ModelConfig(**{"arch": arch, "dim": 8, "layers": layers, "span": span} | more)
+    return ModelConfig(**{"arch": arch, "dim": 8} | shape_of(arch) | more)
 
 
 def settings(*assignments):
@@ -201,7 +220,6 @@ def random_batch(size, seed):
     random, ids = np.random.default_rng(seed), zipf_ids(size)
     places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
-    starts[0] = True
     before, is_counted = words_before(ids, places, 2, 0), random.random((6, 4)) < 0.8
     return Batch(*map(torch.from_numpy, (ids[places - 1], starts, ids[places], before, is_counted)))
 

@@ -34,6 +34,8 @@ STAND_INS = {
         case "$*" in *race*) only=race;; *) only=preparation;; esac
         exec {PYTHON} {ROOT}/scripts/benchmark "$@" --only $only \\
             --epochs 0.3 --times 1 --seeds 1""",
+    "scripts/fit-plan": f'exec {PYTHON} {ROOT}/scripts/fit-plan "$@" --shares 1 --epochs 0.3',
+    "bin/python": f'exec {PYTHON} "$@"',
     "scripts/study": f'exec {PYTHON} {ROOT}/scripts/study "$@" --help',
     # .ci/run itself installs and tests, and the rest would download or never end.
     **dict.fromkeys(["scripts/install", "scripts/test", "bin/pip", "bin/tensorboard"], "true"),

@@ -6,19 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import typer
-from helpers import COMMAND, on_terminal, run_cli
-
-from nce_lm.cli.app import app
-
-
-def commands_under(command, *path):
-    yield path, command
-    for name, child in getattr(command, "commands", {}).items():
-        yield from commands_under(child, *path, name)
-
-
-COMMANDS = dict(commands_under(typer.main.get_command(app)))
+from helpers import COMMAND, COMMANDS, on_terminal, run_cli
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)

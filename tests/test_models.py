@@ -68,7 +68,12 @@ def plain_transformer(network, x):
     return network.projection(norm(x))
 
 
-PLAIN = {"transformer": plain_transformer, "log-bilinear": plain_log_bilinear}
+PLAIN = {
+    "lstm": plain_recurrent,
+    "gru": plain_recurrent,
+    "transformer": plain_transformer,
+    "log-bilinear": plain_log_bilinear,
+}
 
 
 @pytest.mark.parametrize("arch", NETWORKS)
@@ -77,7 +82,7 @@ def test_packed_histories_equal_each_one_alone_in_a_plain_network(arch, monkeypa
     monkeypatch.setattr(networks, "_HEAD_WIDTH", 8)
     network = random_model(model_config(arch), zipf(9)).network
     x, starts = torch.randn(20, 3, 8, requires_grad=True), torch.rand(20, 3) < 0.15
-    starts[0], plain = True, PLAIN.get(arch, plain_recurrent)
+    starts[0], plain = True, PLAIN[arch]
     histories = x.transpose(0, 1).flatten(0, 1).tensor_split(starts.T.flatten().nonzero()[1:, 0])
     alone = torch.cat([plain(network, history) for history in histories])
     results = [
@@ -100,7 +105,7 @@ def test_the_state_carries_a_history_into_the_next_window(arch, window):
 
 
 @pytest.mark.parametrize("span", [1, 3])
-@pytest.mark.parametrize("arch", ["transformer", "log-bilinear"])
+@pytest.mark.parametrize("arch", [x for x in NETWORKS if NETWORKS[x].defaults.span])
 def test_a_network_sees_as_far_back_as_it_says(arch, span):
     network = random_model(model_config(arch, span=span), zipf(9)).network
     x = torch.randn(20, 1, 8, requires_grad=True)

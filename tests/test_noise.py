@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, zipf
+from helpers import CONTEXT_FREE, CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.nn.noise import BIGRAM_SHARE, NOISES, Statistics, alias_table
@@ -40,6 +40,13 @@ def test_draws_follow_the_q_that_the_loss_uses(name, power, expected, shared, sa
     assert (draws.counts.sum() if shared else draws.words.numel()) == 1_000_000
     np.testing.assert_allclose(draws.target_log_q.exp(), expected[ORDER], rtol=1e-5)
     assert_drawn_from(expected[ORDER], draws)
+
+
+@pytest.mark.parametrize("name", CONTEXT_FREE)
+def test_every_noise_draws_from_the_positive_q_that_it_states(name):
+    noise = make(name, Statistics(zipf(SIZE)[ORDER]), samples=1_000_000, shared=True)
+    assert (noise.probabilities.sum(), noise.probabilities.min() > 0) == (pytest.approx(1), True)
+    assert_drawn_from(noise.probabilities, noise(torch.arange(SIZE), None, CPU.generator(0)))
 
 
 @pytest.mark.parametrize("length", [1, 2, 30_000])

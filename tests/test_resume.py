@@ -259,3 +259,9 @@ def test_init_from_refuses_what_it_cannot_do(options, status, reason, trained):
 @pytest.mark.parametrize("run", sorted((ROOT / "tests" / "stored").glob("v[0-9]*")))
 def test_any_released_run_can_be_trained_further(run):
     run_cli("train", SAMPLE, "--init-from", run, *TINY[2:]).succeeded()
+
+
+def test_a_fixed_gamma_wins_over_the_parents(sample_run):
+    options = "--init-from", sample_run("--objective=binary"), "--set", "objective.gamma=2"
+    run_cli("train", SAMPLE, *options, "--epochs", 0.2, "--out", "run").succeeded()
+    assert {row["gamma"] for row in metrics_of("run")} == {2}

@@ -14,12 +14,16 @@ from helpers import (
     PAIRS,
     Recorder,
     make_step,
+    model_config,
     plain_loss,
     random_batch,
+    random_model,
+    zipf,
 )
 from torch.nn import functional
 
 from nce_lm.nn.device import Runtime
+from nce_lm.nn.networks import NETWORKS
 from nce_lm.training.step import rate_factor
 
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
@@ -31,6 +35,8 @@ VARIANTS = [
     ("objective.name=binary", "objective.noise_ratio=1", "noise.name=batch"),
     *((f"objective.name={name}", "objective.log_z_penalty=0.1") for name in OBJECTIVES[1:]),
     *((f"objective.name={name}", "model.ngrams=3") for name in OBJECTIVES),
+    ("model.layers=2", "model.dropout=0.3"),
+    ("model.layers=2", "model.dropout=0.3", "model.ngrams=3"),
 ]
 aten = torch.ops.aten
 
@@ -52,13 +58,15 @@ class PlainTrainer:
             for decays in (True, False)
         ]
         self.adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99))
-        self.squares = defaultdict(list)
+        self.squares, self.state = defaultdict(list), ()
         self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
         inputs, starts, targets, *counted = batch
         inputs, targets, model = inputs.long(), targets.long(), self.model
-        hidden = model.network(self.tables[0][inputs], starts, (), None)[0]
+        hidden, self.state = model.network(
+            self.tables[0][inputs], starts, self.state, self.generator
+        )
         scores = (hidden @ self.tables[-1].T + model.log_unigram - model.gamma).flatten(0, 1)
         penalty, ratio = self.objective.log_z_penalty, self.objective.noise_ratio
         if self.objective.name == "softmax":
@@ -127,6 +135,64 @@ def test_the_step_equals_a_plain_dense_reference(choices, merges):
     learnt = re.search("binary|penalty", str(choices)) and "objective.gamma=2" not in choices
     assert (ours["gamma"] != gamma) == bool(learnt)
     assert (gamma == 2) == ("objective.gamma=2" in choices)
+
+
+@pytest.mark.parametrize("arch", NETWORKS)
+def test_a_networks_gradient_with_a_carried_state_dropout_and_two_layers(arch):
+    network = random_model(model_config(arch, dim=4, dropout=0.3), zipf(9)).network.double()
+    x, starts = torch.randn(10, 2, 4, dtype=torch.float64), torch.zeros(10, 2, dtype=torch.bool)
+    starts[7, 0] = True
+    _, state = network(x[:5], starts[:5], (), None)
+    names, weights = zip(*network.named_parameters(), strict=True)
+
+    def hidden(x, *weights, state=state, seed=0):
+        arguments = x, starts[5:], state, CPU.generator(seed)
+        return torch.func.functional_call(
+            network, dict(zip(names, weights, strict=True)), arguments
+        )[0]
+
+    inputs = x[5:].clone().requires_grad_(), *weights
+    assert torch.autograd.gradcheck(hidden, inputs, fast_mode=True)
+    assert not torch.allclose(hidden(*inputs), hidden(*inputs, state=()))
+    assert not torch.allclose(hidden(*inputs), hidden(*inputs, seed=1))
+    assert not any(tensor.requires_grad for tensor in state)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("tied", ["yes", "no"])
+def test_the_optimizers_get_the_slope_of_the_loss(objective, tied):
+    """By finite differences, in a second window, so with a carried state."""
+    choices = (
+        f"objective.name={objective}",
+        f"model.tied={tied}",
+        "model.layers=2",
+        "model.dropout=0.3",
+    )
+    step = make_step(30, *choices)
+    model, slopes = step.model.double(), {}
+    step.dense.step = lambda _: (
+        slopes.update({w: w.grad for w in model.parameters() if w.requires_grad})
+        or model.zero_grad()
+    )
+    for rows, words in zip(step.rows, model.tables, strict=True):
+        rows.step = lambda ids, sums, _, table=words.weight: slopes.update(
+            {table: torch.zeros_like(table).index_add_(0, ids, sums.double())}
+        )
+    step(random_batch(30, 0), 1.0)
+    state, random = step.state, step.generator.get_state()
+
+    def loss():
+        step.state = state
+        step.generator.set_state(random)
+        return step(random_batch(30, 1), 1.0).item()
+
+    loss()
+    for weight, slope in [*slopes.items()]:
+        nudge = 1e-4 * torch.randn_like(weight)
+        losses = [(weight.data.add_(nudge, alpha=sign), loss())[1] for sign in (1, -2, 1)]
+        assert (losses[0] - losses[1]) / 2 == pytest.approx(
+            (slope * nudge).sum().item(), rel=0.01, abs=2e-8
+        )
 
 
 def whole_table_operators(step, size):

@@ -34,7 +34,7 @@ def make(engine, *choices, runtime=CPU, dim=DIM):
         settings("noise.power=0.5", "vectors.subsample=0", *assignments), counts, CPU
     )
     bags = Subwords.of(WORDS, lengths).bags(WORDS, own_rows=True)
-    problem = Problem.of(plan, counts, (END, UNK), bags, runtime)
+    problem = Problem(plan, counts, (END, UNK), bags, runtime)
     made, generator = engine(problem, dim, runtime), torch.Generator().manual_seed(0)
     for table in (made.inputs, made.contexts):
         table.copy_(0.4 * torch.randn(table.shape, generator=generator))

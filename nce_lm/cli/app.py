@@ -9,7 +9,7 @@ import typer
 
 from nce_lm import __version__
 from nce_lm.cli import models, streams, train, vectors
-from nce_lm.cli.options import Command
+from nce_lm.cli.options import ShortHelp
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,14 +17,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("train", cls=Command)(train.language_model)
-app.command("eval", cls=Command)(models.evaluate)
-app.command("score", cls=Command)(streams.score)
-app.command("filter", cls=Command)(streams.filter)
-app.command("rescore", cls=Command)(streams.rescore)
-app.command("generate", cls=Command)(models.generate)
-app.command("info", cls=Command)(models.info)
-app.command("plot", cls=Command)(models.plot)
+app.command("train", cls=ShortHelp)(train.language_model)
+app.command("eval", cls=ShortHelp)(models.evaluate)
+app.command("score", cls=ShortHelp)(streams.score)
+app.command("filter", cls=ShortHelp)(streams.filter)
+app.command("rescore", cls=ShortHelp)(streams.rescore)
+app.command("generate", cls=ShortHelp)(models.generate)
+app.command("info", cls=ShortHelp)(models.info)
+app.command("plot", cls=ShortHelp)(models.plot)
 
 _vectors = typer.Typer(
     no_args_is_help=True,
@@ -34,10 +34,10 @@ _vectors = typer.Typer(
       nce-lm vectors train corpus.txt && nce-lm vectors nearest king
     """,
 )
-_vectors.command("train", cls=Command)(train.word_vectors)
-_vectors.command("export", cls=Command)(vectors.export)
-_vectors.command("eval", cls=Command)(vectors.evaluate)
-_vectors.command("nearest", cls=Command)(vectors.nearest)
+_vectors.command("train", cls=ShortHelp)(train.word_vectors)
+_vectors.command("export", cls=ShortHelp)(vectors.export)
+_vectors.command("eval", cls=ShortHelp)(vectors.evaluate)
+_vectors.command("nearest", cls=ShortHelp)(vectors.nearest)
 app.add_typer(_vectors, name="vectors")
 
 

@@ -1,17 +1,26 @@
-"""The options that commands share, how an option becomes a setting, and their help."""
+"""How a function becomes a command: the options that stand for settings, and the help."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+import time
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from pathlib import Path
 from textwrap import wrap
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
+import typer
 from typer import Argument, BadParameter, Option
 from typer.core import TyperCommand
 
+from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
-from nce_lm.config.names import SETTINGS, flag_of
+from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
-from nce_lm.errors import ConfigError, suggest
+from nce_lm.errors import suggest
+from nce_lm.progress import Progress
+
+READING = "--encoding --errors --field"
+SCORING = "--no-oov-penalty --device --precision --threads"
 
 _ALL = "--help-all"
 _MOST_ROWS = 12
@@ -23,8 +32,54 @@ _FOLDED = """
 """
 
 
-class Command(TyperCommand):
-    """Its help fits a screen."""
+class Call(NamedTuple):
+    """What every command gets besides its own arguments."""
+
+    choices: dict[str, object]  # the settings that its options give
+    progress: Progress
+    started: float
+
+    @property
+    def config(self) -> Config:
+        return updated(Config(), self.choices)
+
+
+def command(
+    flags: str = "",
+    table: Mapping[str, Setting] = OPTIONS,
+    *,
+    streams: bool = False,
+    ranked: bool = False,
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a function those options of the table, and --quiet, and runs it under `reporting`.
+    Its first parameter takes the `Call`.
+    """
+    settings = {flag.removeprefix("--").replace("-", "_"): flag for flag in flags.split()}
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
+        def run(invocation: typer.Context, quiet: bool, **given: Any) -> None:
+            with reporting(quiet, streams=streams, ranked=ranked) as progress:
+                choices: dict[str, object] = {}
+                for name, flag in settings.items():
+                    if (value := given.pop(name)) is not None:
+                        value = False if flag.startswith("--no-") else value
+                        choices |= checked({table[flag].key: value}, flag)
+                function(Call(choices, progress, invocation.obj or time.monotonic()), **given)
+
+        hints = {name: _option(flag, table[flag]) for name, flag in settings.items()}
+        hints |= {"quiet": Quiet, "invocation": typer.Context}
+        own = [*inspect.signature(function).parameters.values()][1:]
+        keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY, default=None)
+        more = [keyword(name, annotation=hint) for name, hint in hints.items()]
+        run.__dict__["__signature__"] = inspect.Signature([*own, *more])
+        return run
+
+    return decorate
+
+
+class ShortHelp(TyperCommand):
+    """Help that fits a screen."""
 
     def get_help_option_names(self, ctx: Any) -> list[str]:
         return [*super().get_help_option_names(ctx), _ALL]
@@ -53,32 +108,6 @@ class Command(TyperCommand):
                     formatter.write_text(line)
 
 
-def choices(parameters: Mapping[str, Any]) -> dict[str, object]:
-    """The settings that the options give. The schema checks them, as it does every way in."""
-    chosen: dict[str, object] = {}
-    for name, key in SETTINGS.items():
-        if parameters.get(name) is not None:
-            chosen |= checked({key: parameters[name]}, flag_of(name))
-    if parameters.get("no_oov_penalty"):
-        chosen["eval.oov_penalty"] = False
-    return chosen
-
-
-def assigned(assignments: Iterable[str]) -> dict[str, object]:
-    """The settings that `--set` gives."""
-    chosen: dict[str, object] = {}
-    for assignment in assignments:
-        key, equals, value = map(str.strip, assignment.partition("="))
-        if not equals:
-            raise ConfigError(f"--set {assignment}: write it as section.key=value.")
-        chosen |= checked({key: None if value in ("", "null") else value}, "--set")
-    return chosen
-
-
-def settings(parameters: Mapping[str, Any]) -> Config:
-    return updated(Config(), choices(parameters))
-
-
 def path(value: str) -> Path:
     """Path("") would mean the working folder."""
     if not value:
@@ -86,13 +115,8 @@ def path(value: str) -> Path:
     return Path(value)
 
 
-def choice(name: str, help: str) -> Any:
-    """An option whose help lists the values that the schema allows."""
-    return _listing(flag_of(name), get_args(KEYS[SETTINGS[name]]), help)
-
-
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:
-    """The same for an option that is no setting, and so has to check its own value."""
+    """An option that is no setting, and so has to check its own value."""
 
     def parsed(value: str) -> str:
         if value not in values:
@@ -107,20 +131,20 @@ def _listing(flag: str, values: tuple[str, ...], help: str, **more: Any) -> Any:
     return Option(flag, metavar="NAME", help=help, autocompletion=lambda: list(values), **more)
 
 
+def _option(flag: str, setting: Setting) -> Any:
+    """The schema checks its value, so that every way in gets one message."""
+    if not setting.value:
+        return Annotated[bool | None, Option(flag, help=setting.help)]
+    if not setting.help.endswith("."):
+        return Annotated[str | None, _listing(flag, get_args(KEYS[setting.key]), setting.help)]
+    flags = [flag, "-k"] if flag == "--noise-samples" else [flag]
+    return Annotated[str | None, Option(*flags, metavar=setting.value, help=setting.help)]
+
+
 Model = Annotated[
     Path | None,
     Option(
         "--model", "-m", metavar="DIR", parser=path, help="Default: the latest run under runs/."
-    ),
-]
-Vectors = Annotated[
-    Path | None,
-    Option(
-        "--model",
-        "-m",
-        metavar="DIR|FILE",
-        parser=path,
-        help="A run, or a word2vec or GloVe file. Default: the latest run.",
     ),
 ]
 Against = Annotated[
@@ -132,15 +156,5 @@ LogZ = Annotated[
     str | None,
     one_of("--log-z", get_args(schema.LogZ), "How to normalise; by default it suits the model"),
 ]
-Context = Annotated[str | None, choice("context", "What a history spans")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="The text's encoding, if not UTF-8.")]
-Errors = Annotated[str | None, choice("errors", "On unreadable lines")]
-Field = Annotated[str | None, Option(metavar="NAME", help="Read JSON Lines: the text's field.")]
-NoOovPenalty = Annotated[
-    bool | None, Option("--no-oov-penalty", help="Score unseen words as plain <unk>.")
-]
-Device = Annotated[str | None, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str | None, choice("precision", "Of matrix products")]
-Threads = Annotated[int | None, Option(metavar="N", help="Default: every allowed core.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]

@@ -3,31 +3,31 @@
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.terminal import reporting, write_out, write_to
+from nce_lm.cli.options import READING, SCORING, Call, command
+from nce_lm.cli.terminal import write_out, write_to
 from nce_lm.errors import ConfigError, cannot_write, log
 from nce_lm.pipelines import score as scoring
 from nce_lm.pipelines.filter import Criteria, filter_lines
 from nce_lm.pipelines.rescore import rescore_kaldi, rescore_moses
 from nce_lm.pipelines.score import Pipeline, open_pipeline
-from nce_lm.progress import Progress
 from nce_lm.text.sources import Source, find_sources
 
 FORMATS = "log10", "perplexity", "jsonl", "kenlm", "surprisal"
 Bound = float | None
 
 
+@command(f"{READING} {SCORING}", streams=True)
 def score(
-    invocation: typer.Context,
+    call: Call,
     text: options.Texts = None,
     model: options.Model = None,
     format: Annotated[
@@ -38,41 +38,33 @@ def score(
     ] = None,
     against: options.Against = None,
     log_z: options.LogZ = None,
-    encoding: options.Encoding = None,
-    errors: options.Errors = None,
-    field: options.Field = None,
-    no_oov_penalty: options.NoOovPenalty = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    threads: options.Threads = None,
     json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
-    quiet: options.Quiet = False,
 ) -> None:
     """Score each line.
 
     \b
       nce-lm score -m runs/news --format perplexity lines.txt
     """
-    with reporting(quiet, streams=True) as progress:
-        format = format or ("jsonl" if json else "log10")
-        if json and format != "jsonl":
-            raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
-        if against and format in ("kenlm", "surprisal"):
-            raise ConfigError(
-                f"--against compares whole lines, and --format {format} lists one model's tokens. "
-                "Choose log10, perplexity or jsonl."
-            )
-        if name is not None and not (name and field and format == "jsonl"):
-            raise ConfigError(
-                "--name is the key that is added to JSON records. It needs --field and "
-                "--format jsonl, and cannot be empty."
-            )
-        with _pipeline(text, invocation.params, progress) as pipeline:
-            scoring.score(pipeline, format, name or "nce_lm", write_out)
+    format = format or ("jsonl" if json else "log10")
+    if json and format != "jsonl":
+        raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
+    if against and format in ("kenlm", "surprisal"):
+        raise ConfigError(
+            f"--against compares whole lines, and --format {format} lists one model's tokens. "
+            "Choose log10, perplexity or jsonl."
+        )
+    if name is not None and not (name and call.config.input.field and format == "jsonl"):
+        raise ConfigError(
+            "--name is the key that is added to JSON records. It needs --field and "
+            "--format jsonl, and cannot be empty."
+        )
+    with _pipeline(call, text, model, against, log_z) as pipeline:
+        scoring.score(pipeline, format, name or "nce_lm", write_out)
 
 
+@command(f"{READING} {SCORING}", streams=True)
 def filter(
-    invocation: typer.Context,
+    call: Call,
     text: options.Texts = None,
     model: options.Model = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
@@ -88,40 +80,29 @@ def filter(
         Path | None, Option(metavar="FILE", parser=options.path, help="For the dropped lines.")
     ] = None,
     log_z: options.LogZ = None,
-    encoding: options.Encoding = None,
-    errors: options.Errors = None,
-    field: options.Field = None,
-    no_oov_penalty: options.NoOovPenalty = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    threads: options.Threads = None,
-    quiet: options.Quiet = False,
 ) -> None:
     """Pass on the lines that a model likes.
 
     \b
       nce-lm filter --field text --keep 30% crawl.jsonl.gz > clean.jsonl
     """
-    with reporting(quiet, streams=True) as progress, ExitStack() as stack:
-        bounds = min_perplexity, max_perplexity, max_difference
-        criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
-        if rejected == Path("-"):
-            raise ConfigError(
-                "--rejected needs a file: standard output has the lines that are kept."
-            )
-        pipeline = stack.enter_context(_pipeline(text, invocation.params, progress))
-        reject = None
-        if rejected:
-            try:
-                file = stack.enter_context(rejected.open("wb", buffering=0))
-            except OSError as error:
-                raise cannot_write(rejected, error) from None
-            reject = partial(write_to, file, str(rejected))
-        filter_lines(pipeline, criteria, write_out, reject)
+    bounds = min_perplexity, max_perplexity, max_difference
+    criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
+    if rejected == Path("-"):
+        raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
+    with _pipeline(call, text, model, against, log_z, rejected) as pipeline:
+        try:
+            file = rejected.open("wb", buffering=0) if rejected else None
+        except OSError as error:
+            raise cannot_write(rejected, error) from None
+        with file or nullcontext():
+            reject = partial(write_to, file, str(rejected)) if file else None
+            filter_lines(pipeline, criteria, write_out, reject)
 
 
+@command(f"--encoding --errors {SCORING}", streams=True)
 def rescore(
-    invocation: typer.Context,
+    call: Call,
     format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
     nbest: Annotated[str | None, Argument(help="An n-best list. Default: standard input.")] = None,
     model: options.Model = None,
@@ -129,40 +110,36 @@ def rescore(
         str | None, Option("--name", metavar="NAME", help="Moses's feature. Default: NCELM0.")
     ] = None,
     log_z: options.LogZ = None,
-    encoding: options.Encoding = None,
-    errors: options.Errors = None,
-    no_oov_penalty: options.NoOovPenalty = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    threads: options.Threads = None,
-    quiet: options.Quiet = False,
 ) -> None:
     """Score an n-best list for Kaldi or Moses.
 
     \b
       nce-lm rescore -m runs/news --format kaldi words_text > lm_cost
     """
-    with reporting(quiet, streams=True) as progress:
-        if name is not None and format == "kaldi":
-            raise ConfigError("--name is a feature's name, and only --format moses has features.")
-        name = "NCELM0" if name is None else name.removesuffix("=")
-        if not (re.fullmatch(r"[^\s|=]+", name) and name.isprintable()):
-            raise ConfigError("--name must be one word, with no | or = in it.")
-        with _pipeline(None if nbest is None else [nbest], invocation.params, progress) as pipeline:
-            if format == "kaldi":
-                rescore_kaldi(pipeline, write_out)
-            else:
-                rescore_moses(pipeline, name, write_out)
+    if name is not None and format == "kaldi":
+        raise ConfigError("--name is a feature's name, and only --format moses has features.")
+    name = "NCELM0" if name is None else name.removesuffix("=")
+    if not (re.fullmatch(r"[^\s|=]+", name) and name.isprintable()):
+        raise ConfigError("--name must be one word, with no | or = in it.")
+    with _pipeline(call, None if nbest is None else [nbest], model, None, log_z) as pipeline:
+        if format == "kaldi":
+            rescore_kaldi(pipeline, write_out)
+        else:
+            rescore_moses(pipeline, name, write_out)
 
 
 @contextmanager
 def _pipeline(
-    texts: Sequence[str] | None, given: Mapping[str, Any], progress: Progress
+    call: Call,
+    texts: Sequence[str] | None,
+    model: Path | None,
+    against: Path | None,
+    log_z: str | None,
+    rejected: Path | None = None,
 ) -> Iterator[Pipeline]:
-    settings, sources = options.settings(given), find_sources(texts or ["-"])
-    _refuse_writing_to_inputs(sources, given.get("rejected"))
-    models = given["model"], given.get("against")
-    with open_pipeline(sources, settings, *models, given["log_z"], progress) as pipeline:
+    sources = find_sources(texts or ["-"])
+    _refuse_writing_to_inputs(sources, rejected)
+    with open_pipeline(sources, call.config, model, against, log_z, call.progress) as pipeline:
         if not texts and os.isatty(0):
             log.info("Reading lines from the keyboard. End with Ctrl-D.")
         yield pipeline

@@ -1,37 +1,33 @@
 """`train` and `vectors train`."""
 
-import time
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from nce_lm import units
 from nce_lm.cli import options
-from nce_lm.cli.terminal import evaluation_table, print_result, reporting
+from nce_lm.cli.options import READING, SCORING, Call, command
+from nce_lm.cli.terminal import evaluation_table, print_result
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.loading import presets
-from nce_lm.config.schema import KEYS
-from nce_lm.errors import printable
+from nce_lm.config.names import VECTOR_OPTIONS
+from nce_lm.config.schema import KEYS, checked
+from nce_lm.errors import ConfigError, printable
+from nce_lm.run import SPLITS
 from nce_lm.system import find_place
 from nce_lm.text.sources import find_sources
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job
 
+_BUDGET = "--epochs --time --seed --tensorboard"
+_TEXT = f"--tokenizer --lowercase --min-count --max-vocab --vocab --unk {READING}"
+_MODEL = "--arch --dim --objective --noise --noise-samples"
+
 Text = str | None
-Count = int | None
-
-
-def _presets() -> list[str]:
-    return list(presets())
-
-
-def _keys() -> list[str]:
-    return list(KEYS)
-
-
 Corpus = Annotated[list[str], Argument(help="Files, folders, or - for standard input.")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", parser=options.path, help="Default: new, under runs/.")
@@ -41,25 +37,26 @@ Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or 
 InitFrom = Annotated[
     Path | None, Option(metavar="RUN", parser=options.path, help="Train that model further.")
 ]
-Epochs = Annotated[float | None, Option(metavar="N", help="Passes; may be a fraction.")]
-Time = Annotated[Text, Option(metavar="90s", help="Wall-clock limit: 90s, 15m, 2h.")]
-Lowercase = Annotated[bool | None, Option("--lowercase", help="Ignore letter case.")]
-MaxVocab = Annotated[Count, Option(metavar="N", help="The largest vocabulary.")]
-Vocab = Annotated[Text, Option(metavar="FILE", help="A fixed list of words.")]
-Unk = Annotated[Text, Option(metavar="TOKEN", help="How the text spells <unk>.")]
-Config = Annotated[
-    Text, Option(metavar="NAME|FILE", help="A preset or a YAML file.", autocompletion=_presets)
+File = Annotated[
+    Text,
+    Option(
+        metavar="NAME|FILE", help="A preset or a YAML file.", autocompletion=lambda: [*presets()]
+    ),
 ]
 Assignments = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Such as noise.power=0.75.", autocompletion=_keys),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Such as noise.power=0.75.",
+        autocompletion=lambda: [*KEYS],
+    ),
 ]
-TensorBoard = Annotated[bool | None, Option("--tensorboard", help="Also log for TensorBoard.")]
-Seed = Annotated[Count, Option(metavar="N", help="Default: 0.")]
 
 
+@command(f"{_BUDGET} {_MODEL} --ngrams --context {_TEXT} {SCORING}", ranked=True)
 def language_model(
-    invocation: typer.Context,
+    call: Call,
     corpus: Corpus,
     valid: Annotated[Text, Option(metavar="FILE", help="Default: held out of the corpus.")] = None,
     test: Annotated[Text, Option(metavar="FILE", help="Also evaluated at the end.")] = None,
@@ -67,125 +64,76 @@ def language_model(
     overwrite: Overwrite = False,
     resume: Resume = False,
     init_from: InitFrom = None,
-    epochs: Epochs = None,
-    time: Time = None,
-    arch: Annotated[Text, options.choice("arch", "The network")] = None,
-    dim: Annotated[Count, Option(metavar="N", help="The network's width.")] = None,
-    ngrams: Annotated[Count, Option(metavar="N", help="Order of the counts; 0 for none.")] = None,
-    objective: Annotated[Text, options.choice("objective", "The loss")] = None,
-    noise: Annotated[Text, options.choice("noise", "The noise")] = None,
-    noise_samples: Annotated[
-        Count, Option("--noise-samples", "-k", metavar="K", help="How many noise words.")
-    ] = None,
-    context: options.Context = None,
-    tokenizer: Annotated[
-        Text, Option(metavar="NAME", help="whitespace, words, char, bpe, FILE or hf:NAME.")
-    ] = None,
-    lowercase: Lowercase = None,
-    min_count: Annotated[
-        Count, Option(metavar="N", help="Rarer words are unknown. Default: 2.")
-    ] = None,
-    max_vocab: MaxVocab = None,
-    vocab: Vocab = None,
-    unk: Unk = None,
-    config: Config = None,
+    config: File = None,
     assignments: Assignments = None,
-    seed: Seed = None,
-    encoding: options.Encoding = None,
-    errors: options.Errors = None,
-    field: options.Field = None,
-    no_oov_penalty: options.NoOovPenalty = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    threads: options.Threads = None,
-    tensorboard: TensorBoard = None,
     json: options.Json = False,
-    quiet: options.Quiet = False,
 ) -> None:
     """Train a language model. What you leave out is fitted to the budget.
 
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news
     """
-    with reporting(quiet, ranked=True) as progress:
-        job = _job_of(invocation, LANGUAGE_MODEL)
-        from nce_lm.training.language import train
+    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, out, overwrite, resume, init_from)
+    from nce_lm.training.language import train
 
-        report = train(job, progress)
-        if job.place.rank == 0:
-            measured = {name: report[name] for name in ("valid", "test") if report[name]}
-            print_result(report, json, evaluation_table(measured))
+    report = train(replace(job, valid=valid, test=test), call.progress)
+    if job.place.rank == 0:
+        print_result(report, json, evaluation_table({x: report[x] for x in SPLITS if report[x]}))
 
 
+@command(
+    f"{_BUDGET} {_MODEL} --window --subsample --subwords {_TEXT} --device --threads",
+    VECTOR_OPTIONS,
+    ranked=True,
+)
 def word_vectors(
-    invocation: typer.Context,
+    call: Call,
     corpus: Corpus,
     out: Out = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
     init_from: InitFrom = None,
-    epochs: Epochs = None,
-    time: Time = None,
-    vector_arch: Annotated[Text, options.choice("vector_arch", "The model")] = None,
-    dim: Annotated[Count, Option(metavar="N", help="Default: 100.")] = None,
-    window: Annotated[Count, Option(metavar="N", help="Words on each side. Default: 5.")] = None,
-    subsample: Annotated[
-        float | None, Option(metavar="T", help="Thin out words more frequent than T; 0 for none.")
-    ] = None,
-    subwords: Annotated[
-        Text, Option(metavar="3-6", help="Character n-grams, so that any word gets a vector.")
-    ] = None,
-    vector_objective: Annotated[Text, options.choice("vector_objective", "The loss")] = None,
-    noise: Annotated[Text, Option(metavar="NAME", help="unigram, uniform or log-uniform.")] = None,
-    noise_samples: Annotated[
-        Count, Option("--noise-samples", "-k", metavar="K", help="For each pair. Default: 5.")
-    ] = None,
-    tokenizer: Annotated[
-        Text, Option(metavar="NAME", help="words, whitespace, char, bpe, FILE or hf:NAME.")
-    ] = None,
-    lowercase: Lowercase = None,
-    min_count: Annotated[
-        Count, Option(metavar="N", help="Rarer words are left out. Default: 5.")
-    ] = None,
-    max_vocab: MaxVocab = None,
-    vocab: Vocab = None,
-    unk: Unk = None,
-    config: Config = None,
+    config: File = None,
     assignments: Assignments = None,
-    seed: Seed = None,
-    encoding: options.Encoding = None,
-    errors: options.Errors = None,
-    field: options.Field = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    tensorboard: TensorBoard = None,
     json: options.Json = False,
-    quiet: options.Quiet = False,
 ) -> None:
     """Train word vectors.
 
     \b
       nce-lm vectors train corpus.txt --lowercase --subwords 3-6
     """
-    with reporting(quiet, ranked=True) as progress:
-        job = _job_of(invocation, WORD_VECTORS)
-        from nce_lm.vectors.trainer import train_vectors
+    job = _job(call, WORD_VECTORS, corpus, config, assignments, out, overwrite, resume, init_from)
+    from nce_lm.vectors.trainer import train_vectors
 
-        report = train_vectors(job, progress)
-        summary = (
-            f"{report['vocabulary_size'] - 2:,} vectors in {printable(report['run'])}, "
-            f"trained in {units.duration(report['seconds'])}"
-        )
-        print_result(report, json, summary)
+    report = train_vectors(job, call.progress)
+    summary = (
+        f"{report['vocabulary_size'] - 2:,} vectors in {printable(report['run'])}, "
+        f"trained in {units.duration(report['seconds'])}"
+    )
+    print_result(report, json, summary)
 
 
-def _job_of(invocation: typer.Context, kind: Kind) -> "Job":
+def assigned(assignments: Iterable[str]) -> dict[str, object]:
+    """The settings that `--set` gives."""
+    chosen: dict[str, object] = {}
+    for assignment in assignments:
+        key, equals, value = map(str.strip, assignment.partition("="))
+        if not equals:
+            raise ConfigError(f"--set {assignment}: write it as section.key=value.")
+        chosen |= checked({key: None if value in ("", "null") else value}, "--set")
+    return chosen
+
+
+def _job(
+    call: Call,
+    kind: Kind,
+    corpus: list[str],
+    config: Text,
+    assignments: list[str] | None,
+    *folders: Any,
+) -> "Job":
     from nce_lm.training.job import Job, read_choices
 
-    given = invocation.params
-    choices = read_choices(given["config"]) | options.assigned(given["assignments"] or ())
-    choices |= options.choices(given)
-    keys = "valid", "test", "out", "overwrite", "resume", "init_from"
-    named = {key: given[key] for key in keys if key in given}
-    place, started = find_place(), invocation.obj or time.monotonic()
-    return Job(kind, find_sources(given["corpus"]), choices, **named, place=place, started=started)
+    choices = read_choices(config) | assigned(assignments or ()) | call.choices
+    job = Job(kind, find_sources(corpus), choices, *folders)
+    return replace(job, place=find_place(), started=call.started)

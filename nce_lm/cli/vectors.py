@@ -7,14 +7,28 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.terminal import print_result, reporting, write_out
+from nce_lm.cli.options import Call, command
+from nce_lm.cli.terminal import print_result, write_out
 from nce_lm.errors import ConfigError, NceLmError, printable
 from nce_lm.vectors import formats, space
 from nce_lm.vectors import sets as evaluation
 
+Vectors = Annotated[
+    Path | None,
+    Option(
+        "--model",
+        "-m",
+        metavar="DIR|FILE",
+        parser=options.path,
+        help="A run, or a word2vec or GloVe file. Default: the latest run.",
+    ),
+]
 
+
+@command(streams=True)
 def export(
-    model: options.Vectors = None,
+    call: Call,
+    model: Vectors = None,
     layout: Annotated[str | None, options.one_of("--format", formats.LAYOUTS, "The layout")] = None,
     out: Annotated[
         Path | None,
@@ -27,7 +41,6 @@ def export(
     words: Annotated[
         str | None, Option(metavar="FILE", help="Only these, one on each line.")
     ] = None,
-    quiet: options.Quiet = False,
 ) -> None:
     """Write a run's vectors for other tools.
 
@@ -36,36 +49,36 @@ def export(
     \b
       nce-lm vectors export --format binary --out vectors.bin
     """
-    with reporting(quiet, streams=True):
-        out = None if str(out) == "-" else out
-        layout = layout or ("binary" if out and ".bin" in out.suffixes[-2:] else "text")
-        if not out and layout == "binary" and sys.stdout and sys.stdout.isatty():
-            raise ConfigError("--format binary is not for a terminal. Name a file with --out.")
-        formats.export(model, layout, out, words, write_out)
+    out = None if str(out) == "-" else out
+    layout = layout or ("binary" if out and ".bin" in out.suffixes[-2:] else "text")
+    if not out and layout == "binary" and sys.stdout and sys.stdout.isatty():
+        raise ConfigError("--format binary is not for a terminal. Name a file with --out.")
+    formats.export(model, layout, out, words, write_out)
 
 
+@command()
 def evaluate(
+    call: Call,
     sets: Annotated[list[str], Argument(help="Files of analogies, or of word pairs with scores.")],
-    model: options.Vectors = None,
+    model: Vectors = None,
     json: options.Json = False,
-    quiet: options.Quiet = False,
 ) -> None:
     """Measure vectors on analogy and similarity sets.
 
     \b
       nce-lm vectors eval questions-words.txt wordsim353.tsv
     """
-    with reporting(quiet):
-        for result in evaluation.measure(model, sets):
-            print_result(result, json, f"{_row(result)}  {printable(result['set'])}")
+    for result in evaluation.measure(model, sets):
+        print_result(result, json, f"{_row(result)}  {printable(result['set'])}")
 
 
+@command()
 def nearest(
+    call: Call,
     words: Annotated[list[str], Argument(help="Words, or sums of words.")],
-    model: options.Vectors = None,
+    model: Vectors = None,
     count: Annotated[int, Option("--count", "-n", metavar="N", min=1, help="Default: 10.")] = 10,
     json: options.Json = False,
-    quiet: options.Quiet = False,
 ) -> None:
     """Show the nearest words, by cosine.
 
@@ -73,24 +86,23 @@ def nearest(
       nce-lm vectors nearest paris
       nce-lm vectors nearest king - man + woman
     """
-    with reporting(quiet):
-        vectors = formats.open_vectors(model)
-        queries, unknown = space.parse_queries(words, vectors), []
-        for query in queries:
-            try:
-                found = space.nearest(vectors, query, count)
-            except NceLmError as error:  # the other queries still get their answers
-                unknown.append(str(error))
-                continue
-            rows = [f"{cosine:.3f}\t{printable(word)}" for word, cosine in found]
-            if len(queries) > 1:
-                rows = [printable(space.describe_query(query)), *rows, ""]
-            neighbours = [{"word": word, "cosine": cosine} for word, cosine in found]
-            print_result(
-                {"query": space.describe_query(query), "nearest": neighbours}, json, "\n".join(rows)
-            )
-        if unknown:
-            raise NceLmError(" ".join(unknown))
+    vectors = formats.open_vectors(model)
+    queries, unknown = space.parse_queries(words, vectors), []
+    for query in queries:
+        try:
+            found = space.nearest(vectors, query, count)
+        except NceLmError as error:  # the other queries still get their answers
+            unknown.append(str(error))
+            continue
+        rows = [f"{cosine:.3f}\t{printable(word)}" for word, cosine in found]
+        if len(queries) > 1:
+            rows = [printable(space.describe_query(query)), *rows, ""]
+        neighbours = [{"word": word, "cosine": cosine} for word, cosine in found]
+        print_result(
+            {"query": space.describe_query(query), "nearest": neighbours}, json, "\n".join(rows)
+        )
+    if unknown:
+        raise NceLmError(" ".join(unknown))
 
 
 def _row(result: dict[str, Any]) -> str:

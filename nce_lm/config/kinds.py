@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nce_lm.config.schema import Config, ModelConfig, keys_under, updated, value_of
+from nce_lm.config.schema import (
+    Config,
+    NoiseConfig,
+    RuntimeConfig,
+    TextConfig,
+    VocabularyConfig,
+    keys_under,
+    value_of,
+)
 from nce_lm.errors import ConfigError, log
 
 
@@ -55,14 +63,11 @@ WORD_VECTORS = Kind(
     label="word vectors",
     command="nce-lm vectors train",
     validates=False,
-    defaults=updated(
-        Config(),
-        {
-            "text.tokenizer": "words",
-            "noise.power": 0.75,
-            "vocabulary.min_count": 5,
-            "runtime.precision": "fp32",
-        },
+    defaults=Config(
+        text=TextConfig(tokenizer="words"),
+        vocabulary=VocabularyConfig(min_count=5),
+        noise=NoiseConfig(power=0.75),
+        runtime=RuntimeConfig(precision="fp32"),
     ),
     keys=keys_under(
         *(*_TEXT, "vectors.", "model.dim"),
@@ -152,33 +157,27 @@ def refuse_contradictions(config: Config) -> None:
         log.warning("softmax draws no noise, so --noise, -k and noise.power have no effect.")
 
 
-def describe_network(model: ModelConfig, parameters: int) -> str:
+def describe(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
+    """The model and the loss, as people read them."""
+    model, objective, noise, vectors = plan.model, plan.objective, plan.noise, plan.vectors
+    if kind is WORD_VECTORS:
+        subwords = f", subwords {vectors.subwords}" if vectors.subwords else ""
+        return (
+            f"{vectors.arch}, {model.dim} dimensions, window {vectors.window}{subwords}",
+            f"{vectors.objective}, {noise.samples} {noise.name} noise words a pair, "
+            f"subsample {vectors.subsample or 0:g}",
+        )
     parts = [model.arch, f"{model.layers} x {model.dim}"]
     parts += [f"span {model.span}"] if model.span else []
     parts += [] if model.tied else ["untied"]
     parts += [f"{model.ngrams}-gram counts"] if model.ngrams else []
-    return ", ".join([*parts, f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"])
-
-
-def describe_loss(plan: Config) -> str:
-    objective, noise = plan.objective, plan.noise
-    penalty = f", ln Z penalty {objective.log_z_penalty:g}" if objective.log_z_penalty else ""
+    parts += [f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"]
     if objective.name == "softmax":
-        return f"the full softmax{penalty}"
-    if noise.name == "batch":
-        return f"{objective.name}, with the other sequences' words as noise{penalty}"
-    each = "token" if noise.shared is False else "batch"
-    return f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}{penalty}"
-
-
-def describe_vectors(plan: Config) -> str:
-    settings = plan.vectors
-    subwords = f", subwords {settings.subwords}" if settings.subwords else ""
-    return f"{settings.arch}, {plan.model.dim} dimensions, window {settings.window}{subwords}"
-
-
-def describe_vector_loss(plan: Config) -> str:
-    return (
-        f"{plan.vectors.objective}, {plan.noise.samples} {plan.noise.name} noise words a pair, "
-        f"subsample {plan.vectors.subsample or 0:g}"
-    )
+        loss = "the full softmax"
+    elif noise.name == "batch":
+        loss = f"{objective.name}, with the other sequences' words as noise"
+    else:
+        each = "token" if noise.shared is False else "batch"
+        loss = f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}"
+    penalty = f", ln Z penalty {objective.log_z_penalty:g}" if objective.log_z_penalty else ""
+    return ", ".join(parts), loss + penalty

@@ -1,4 +1,4 @@
-"""What the command line calls each setting, and the same in a Python caller's terms.
+"""The options that stand for settings, and what a Python caller has in place of each option.
 
 A message is written once, with the command line's options. The Python API translates it.
 """
@@ -8,53 +8,67 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import fields
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from nce_lm.config.schema import KEYS, LogZ, Sampling
 from nce_lm.errors import Interrupted, NceLmError, log
 
-# By the name of the commands' parameter.
-SETTINGS = {
-    "encoding": "input.encoding",
-    "errors": "input.errors",
-    "field": "input.field",
-    "tokenizer": "text.tokenizer",
-    "lowercase": "text.lowercase",
-    "unk": "text.unk",
-    "min_count": "vocabulary.min_count",
-    "max_vocab": "vocabulary.max_size",
-    "vocab": "vocabulary.file",
-    "arch": "model.arch",
-    "context": "model.context",
-    "dim": "model.dim",
-    "ngrams": "model.ngrams",
-    "objective": "objective.name",
-    "noise": "noise.name",
-    "noise_samples": "noise.samples",
-    "epochs": "train.epochs",
-    "time": "train.time",
-    "seed": "train.seed",
-    "vector_arch": "vectors.arch",
-    "vector_objective": "vectors.objective",
-    "window": "vectors.window",
-    "subsample": "vectors.subsample",
-    "subwords": "vectors.subwords",
-    "device": "runtime.device",
-    "precision": "runtime.precision",
-    "threads": "runtime.threads",
-    "tensorboard": "runtime.tensorboard",
+
+class Setting(NamedTuple):
+    key: str
+    value: str  # how help shows it. A switch has none
+    help: str  # with no full stop, the schema's choices are listed after it
+
+
+OPTIONS = {
+    "--encoding": Setting("input.encoding", "NAME", "The text's encoding, if not UTF-8."),
+    "--errors": Setting("input.errors", "NAME", "On unreadable lines"),
+    "--field": Setting("input.field", "NAME", "Read JSON Lines: the text's field."),
+    "--tokenizer": Setting(
+        "text.tokenizer", "NAME", "whitespace, words, char, bpe, FILE or hf:NAME."
+    ),
+    "--lowercase": Setting("text.lowercase", "", "Ignore letter case."),
+    "--unk": Setting("text.unk", "TOKEN", "How the text spells <unk>."),
+    "--min-count": Setting("vocabulary.min_count", "N", "Rarer words are unknown. Default: 2."),
+    "--max-vocab": Setting("vocabulary.max_size", "N", "The largest vocabulary."),
+    "--vocab": Setting("vocabulary.file", "FILE", "A fixed list of words."),
+    "--arch": Setting("model.arch", "NAME", "The network"),
+    "--context": Setting("model.context", "NAME", "What a history spans"),
+    "--dim": Setting("model.dim", "N", "The network's width."),
+    "--ngrams": Setting("model.ngrams", "N", "Order of the counts; 0 for none."),
+    "--objective": Setting("objective.name", "NAME", "The loss"),
+    "--noise": Setting("noise.name", "NAME", "The noise"),
+    "--noise-samples": Setting("noise.samples", "K", "How many noise words."),
+    "--epochs": Setting("train.epochs", "N", "Passes; may be a fraction."),
+    "--time": Setting("train.time", "90s", "Wall-clock limit: 90s, 15m, 2h."),
+    "--seed": Setting("train.seed", "N", "Default: 0."),
+    "--no-oov-penalty": Setting("eval.oov_penalty", "", "Score unseen words as plain <unk>."),
+    "--device": Setting("runtime.device", "NAME", "auto, cpu, cuda or cuda:N."),
+    "--precision": Setting("runtime.precision", "NAME", "Of matrix products"),
+    "--threads": Setting("runtime.threads", "N", "Default: every allowed core."),
+    "--tensorboard": Setting("runtime.tensorboard", "", "Also log for TensorBoard."),
+}
+VECTOR_OPTIONS = OPTIONS | {
+    "--tokenizer": Setting(
+        "text.tokenizer", "NAME", "words, whitespace, char, bpe, FILE or hf:NAME."
+    ),
+    "--min-count": Setting("vocabulary.min_count", "N", "Rarer words are left out. Default: 5."),
+    "--arch": Setting("vectors.arch", "NAME", "The model"),
+    "--dim": Setting("model.dim", "N", "Default: 100."),
+    "--objective": Setting("vectors.objective", "NAME", "The loss"),
+    "--noise": Setting("noise.name", "NAME", "unigram, uniform or log-uniform."),
+    "--noise-samples": Setting("noise.samples", "K", "For each pair. Default: 5."),
+    "--window": Setting("vectors.window", "N", "Words on each side. Default: 5."),
+    "--subsample": Setting(
+        "vectors.subsample", "T", "Thin out words above this frequency; 0 for none."
+    ),
+    "--subwords": Setting("vectors.subwords", "3-6", "Character n-grams: any word gets a vector."),
 }
 
-
-def flag_of(name: str) -> str:
-    return "--" + name.removeprefix("vector_").replace("_", "-")
-
-
+_ARGUMENTS = "valid", "test", "out", "init_from", "config", "log_z", *vars(Sampling())
 _PYTHON_NAMES = {
-    **{flag_of(name): key for name, key in SETTINGS.items() if not key.startswith("vectors.")},
-    **{flag_of(name): name for name in ("valid", "test", "out", "init_from", "config", "log_z")},
-    **{flag_of(field.name): field.name for field in fields(Sampling)},
+    **{flag: setting.key for flag, setting in OPTIONS.items()},
+    **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},
     "-k": "noise.samples",
     "--model": "path",
     "--set": "settings",

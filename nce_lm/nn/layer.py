@@ -13,16 +13,11 @@ from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, updated
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES, ContextFree, Noise, Statistics
-from nce_lm.nn.objectives import by_every_word, by_noise
+from nce_lm.nn.objectives import ARGUMENTS, by_every_word, by_noise
 from nce_lm.text.vocabulary import unigram_of
 
-_KEYS = {
-    "dim": "model.dim",
-    "objective": "objective.name",
-    "noise": "noise.name",
-    **{name: f"noise.{name}" for name in ("samples", "shared", "power")},
-    **{name: f"objective.{name}" for name in ("noise_ratio", "log_z_penalty", "gamma")},
-}
+_KEYS = ARGUMENTS | {"gamma": "objective.gamma", "dim": "model.dim", "noise": "noise.name"}
+_KEYS |= {name: f"noise.{name}" for name in ("samples", "shared", "power")}
 
 
 class NceOutput(nn.Module):
@@ -70,7 +65,7 @@ class NceOutput(nn.Module):
         super().__init__()
         if samples is None and objective != "softmax":
             samples = 512 if shared else UNSHARED_SAMPLES
-        values = dim, objective, noise, samples, shared, power, noise_ratio, log_z_penalty, gamma
+        values = objective, noise_ratio, log_z_penalty, gamma, dim, noise, samples, shared, power
         with python_names(**_KEYS):
             self._config = updated(Config(), dict(zip(_KEYS.values(), values, strict=True)))
             if not issubclass(NOISES[noise], ContextFree):

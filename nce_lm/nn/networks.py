@@ -58,39 +58,53 @@ class Network(nn.Module, ABC):
         return dropout(x, self.dropout if self.training else 0.0, generator)
 
 
-class _RecurrentLayer(nn.Module):
-    """A recurrent layer that can forget in mid-window, and still runs as one kernel.
+class _Recurrent(Network):
+    """Recurrent layers, and a projection of their output together with the last word's vector.
 
-    The kernels cannot reset a state. But one more input, a flag whose weight shuts the gates,
-    leaves nothing of the state before.
+    The kernels cannot reset a state in mid-window. But one more input, a flag whose weight shuts
+    the gates, leaves nothing of the state before.
     """
 
     blocks: ClassVar[int]  # of dim rows in each weight
     shut_blocks: ClassVar[int]  # the first ones
     states: ClassVar[int]
 
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        bound, rows = dim**-0.5, self.blocks * dim
-        self.input_weight = nn.Parameter(torch.empty(rows, dim).uniform_(-bound, bound))
-        self.hidden_weight = nn.Parameter(torch.empty(rows, dim).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(rows))
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        assert config.dim and config.layers
+        self.layers: Any = nn.ModuleList(
+            _Gates(self.blocks * config.dim, config.dim) for _ in range(config.layers)
+        )
+        self.projection = zero_projection(2 * config.dim, config.dim)
 
-    def forward(self, x: Tensor, starts: Tensor, state: State) -> State:
+    @classmethod
+    def squares(cls, config: ModelConfig) -> int:
+        assert config.layers
+        return 2 * cls.blocks * config.layers + 2
+
+    def forward(
+        self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
+    ) -> tuple[Tensor, State]:
+        y = x = self._drop(x, generator)
+        remembered: list[Tensor] = []
+        for index, layer in enumerate(self.layers):
+            output, *last = self._run(layer, y, starts, state[len(remembered) :][: self.states])
+            output = self._drop(output, generator)
+            y = y + output if index else output
+            remembered += (tensor.detach() for tensor in last)
+        return self.projection(torch.cat([x.to(y.dtype), y], -1)), tuple(remembered)
+
+    def _run(self, layer: "_Gates", x: Tensor, starts: Tensor, state: State) -> State:
         kind = x.device.type
         mixed = kind != "meta" and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if mixed else x.dtype
         _, sequences, dim = x.shape
         flags = 1 if kind == "cpu" else 8  # tensor cores need multiples of 8
         x = torch.cat([x.to(dtype), starts.unsqueeze(-1).expand(-1, -1, flags).to(dtype)], -1)
-        shut = self.bias.new_full((self.shut_blocks * dim, flags), _SHUT)
-        shut = functional.pad(shut, (0, 0, 0, len(self.bias) - len(shut)))
-        weights = [
-            torch.cat([self.input_weight, shut], 1),
-            self.hidden_weight,
-            self.bias,
-            torch.zeros_like(self.bias),
-        ]
+        shut = layer.bias.new_full((self.shut_blocks * dim, flags), _SHUT)
+        shut = functional.pad(shut, (0, 0, 0, len(layer.bias) - len(shut)))
+        input_weight = torch.cat([layer.input_weight, shut], 1)
+        weights = [input_weight, layer.hidden_weight, layer.bias, torch.zeros_like(layer.bias)]
         state = state or (x.new_zeros(1, sequences, dim),) * self.states
         # cuDNN wants its weights in one block.
         block = torch.cat([weight.flatten() for weight in weights]).to(dtype)
@@ -105,7 +119,7 @@ class _RecurrentLayer(nn.Module):
         """The outputs, and then the last state."""
 
 
-class _LstmLayer(_RecurrentLayer):
+class Lstm(_Recurrent):
     """The flag leaves the state at exactly zero, so the word under it, <s>, goes unseen."""
 
     blocks, shut_blocks, states = 4, 4, 2
@@ -114,7 +128,7 @@ class _LstmLayer(_RecurrentLayer):
         return torch.lstm(x, state, weights, True, 1, 0.0, self.training, False, False)
 
 
-class _GruLayer(_RecurrentLayer):
+class Gru(_Recurrent):
     """The flag shuts the reset and update gates, so the state comes from the word under it."""
 
     blocks, shut_blocks, states = 3, 2, 1
@@ -123,41 +137,13 @@ class _GruLayer(_RecurrentLayer):
         return torch.gru(x, state[0], weights, True, 1, 0.0, self.training, False, False)
 
 
-class _Recurrent(Network):
-    """Recurrent layers, and a projection of their output together with the last word's vector."""
-
-    layer: ClassVar[type[_RecurrentLayer]]
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        assert config.dim and config.layers
-        self.layers = nn.ModuleList(self.layer(config.dim) for _ in range(config.layers))
-        self.projection = zero_projection(2 * config.dim, config.dim)
-
-    @classmethod
-    def squares(cls, config: ModelConfig) -> int:
-        assert config.layers
-        return 2 * cls.layer.blocks * config.layers + 2
-
-    def forward(
-        self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
-    ) -> tuple[Tensor, State]:
-        y = x = self._drop(x, generator)
-        remembered: list[Tensor] = []
-        for index, layer in enumerate(self.layers):
-            output, *last = layer(y, starts, state[len(remembered) :][: self.layer.states])
-            output = self._drop(output, generator)
-            y = y + output if index else output
-            remembered += (tensor.detach() for tensor in last)
-        return self.projection(torch.cat([x.to(y.dtype), y], -1)), tuple(remembered)
-
-
-class Lstm(_Recurrent):
-    layer = _LstmLayer
-
-
-class Gru(_Recurrent):
-    layer = _GruLayer
+class _Gates(nn.Module):
+    def __init__(self, rows: int, dim: int) -> None:
+        super().__init__()
+        bound = dim**-0.5
+        self.input_weight = nn.Parameter(torch.empty(rows, dim).uniform_(-bound, bound))
+        self.hidden_weight = nn.Parameter(torch.empty(rows, dim).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(rows))
 
 
 class Transformer(Network):

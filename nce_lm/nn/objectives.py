@@ -15,6 +15,13 @@ from nce_lm.errors import ConfigError
 from nce_lm.nn.noise import Draws
 from nce_lm.nn.softmax import Lookup, Softmax, log_partition, word_scores
 
+# The keys that the arguments of `nce_loss` stand for.
+ARGUMENTS = {
+    "objective": "objective.name",
+    "noise_ratio": "objective.noise_ratio",
+    "log_z_penalty": "objective.log_z_penalty",
+}
+
 _LOWEST_PEAK = -1e30  # of a target with no noise
 
 
@@ -197,12 +204,9 @@ def _loss_of(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor
 
 @lru_cache
 def _check(objective: str, noise_ratio: float | None, log_z_penalty: float) -> None:
-    keys = {name: f"objective.{name}" for name in ("noise_ratio", "log_z_penalty")}
-    values = zip(
-        ("objective.name", *keys.values()), (objective, noise_ratio, log_z_penalty), strict=True
-    )
-    with python_names(objective="objective.name", **keys):
-        refuse_contradictions(updated(Config(), dict(values)))
+    values = {"name": objective, "noise_ratio": noise_ratio, "log_z_penalty": log_z_penalty}
+    with python_names(**ARGUMENTS):
+        refuse_contradictions(updated(Config(), {f"objective.{k}": v for k, v in values.items()}))
     if objective not in LOSSES:
         raise ConfigError(f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.")
 

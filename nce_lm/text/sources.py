@@ -248,8 +248,8 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise NceLmError(
-            f"cannot read {name}: {error.strerror or error}. Check the path and its permissions."
-        ) from error
+            f"cannot read {name}: {error.strerror}. Check the path and its permissions."
+        ) from None
 
 
 def _peek(blocks: Iterator[bytes], source: Source) -> tuple[bytes, Iterator[bytes]]:

@@ -53,12 +53,12 @@ class Job:
     corpus: Sequence[Source]
     # Only the settings that were given: the others may come from an earlier run.
     choices: Mapping[str, object]
-    valid: str | None = None
-    test: str | None = None
     out: Path | None = None
     overwrite: bool = False
     resume: bool = False
     init_from: Path | None = None
+    valid: str | None = None
+    test: str | None = None
     place: Place = ALONE
     started: float = field(default_factory=time.monotonic)  # a time limit runs from here
 
@@ -159,20 +159,6 @@ def beginning(training: Training, plan: Config) -> Iterator[Run]:
         ranks.lead(lambda: run.begin(manifest, files, training.held_out))
         run.tokenizer, run.vocabulary = corpus.tokenizer, corpus.vocabulary  # slow to read again
         yield run
-
-
-def announce(
-    training: Training, run: Run, held_out: str, model: str, loss: str, budget: str
-) -> None:
-    tokens, size = len(training.corpus.text.ids), len(training.corpus.vocabulary)
-    for label, line in {
-        "Corpus": f"{tokens:,} tokens, a vocabulary of {size:,}{held_out}",
-        "Model": model + (f", from {training.parent.path}" if training.parent else ""),
-        "Loss": loss,
-        "Budget": f"{budget} on {training.runtime.describe()}",
-        "Run": str(run.path),
-    }.items():
-        log.info(f"{label:<7}{line}")
 
 
 def _resumed_config(job: Job, run: Run) -> Config:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.checkpoint import Arrays
-from nce_lm.config.kinds import describe_loss, describe_network
 from nce_lm.config.schema import Config
 from nce_lm.engine.calibration import Calibrator, correct_gate
 from nce_lm.engine.evaluation import add_up, unigram_perplexity
@@ -32,8 +31,8 @@ from nce_lm.text.corpus import Corpus
 from nce_lm.text.encoding import EncodedText, Tokens, encode_for_scoring, encode_sample
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.costs import Speed, batch_tokens
-from nce_lm.training.job import Job, Training, announce, beginning, preparing
-from nce_lm.training.loop import Learner, fit
+from nce_lm.training.job import Job, Training, beginning, preparing
+from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import make_plan
 from nce_lm.training.step import Step, rate_factor
 
@@ -87,17 +86,11 @@ def _train(training: Training) -> dict[str, Any]:
         with run.open_text("valid") as valid:
             share = _VALIDATION_TOKENS / valid_tokens
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
-        announce(
-            training,
-            run,
-            f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}",
-            describe_network(config.model, model.parameter_count()),
-            describe_loss(config),
-            plan.describe_budget(),
-        )
+        held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
+        announce(training, run, config, learner, plan.describe_budget(), held_out)
         validate = partial(_validate, Engine(run, model, runtime), sample)
         report = fit(training, run, learner, config, validate, plan.validations)
-        report |= dict.fromkeys([*SPLITS, "calibration"]) | {"parameters": model.parameter_count()}
+        report |= dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(lambda: run.save_report(report))  # so the run is usable before it is evaluated
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
@@ -134,7 +127,7 @@ class LanguageLearner(Learner):
         unigram = corpus.unigram
         if plan.noise.name != "batch":
             unigram = (corpus.vocabulary.unigram() + unigram) / 2
-        self.step_tokens = batch_tokens(plan)
+        self.parameters, self.step_tokens = model.parameter_count(), batch_tokens(plan)
         self.step = Step(model, Statistics(unigram, corpus.text.ids), plan, runtime)
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
         self._position = Position()

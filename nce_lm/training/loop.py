@@ -3,7 +3,8 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.checkpoint import Arrays, Tensors, read_facts
+from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.errors import Interrupted, NceLmError, log
 from nce_lm.nn.device import Runtime
@@ -28,6 +30,7 @@ _METRICS_ROWS = 200
 class Learner(ABC):
     """A model with its optimizer and its place in the text: all that the loop needs to know."""
 
+    parameters: int
     step_tokens: int  # over all ranks
     remedy: str  # for training that diverges
 
@@ -71,6 +74,18 @@ class Status:
         return time.monotonic() - self.started
 
 
+def announce(
+    training: Training, run: Run, plan: Config, learner: Learner, budget: str, held_out: str = ""
+) -> None:
+    tokens, size = len(training.corpus.text.ids), len(training.corpus.vocabulary)
+    model, loss = describe(plan, training.job.kind, learner.parameters)
+    log.info(f"Corpus {tokens:,} tokens, a vocabulary of {size:,}{held_out}")
+    log.info(f"Model  {model}" + (f", from {training.parent.path}" if training.parent else ""))
+    log.info(f"Loss   {loss}")
+    log.info(f"Budget {budget} on {training.runtime.describe()}")
+    log.info(f"Run    {run.path}")
+
+
 def fit(
     training: Training,
     run: Run,
@@ -85,86 +100,28 @@ def fit(
     `validate` gives figures from held-out text, whose `valid_perplexity` picks the best weights.
     """
     job, runtime, corpus = training.job, training.runtime, training.corpus
-    status = (
-        _restored(run, learner, runtime, job.started) if training.resumed else Status(job.started)
-    )
-    if training.resumed:
-        log.info(f"Resuming at step {status.steps:,}, with {status.spent:.0%} done")
-    elif plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):
-        log.warning(
-            f"starting up and reading the corpus took {units.duration(status.seconds)} of --time "
-            f"{plan.train.time}, so the model will be nearly untrained. Allow more time."
-        )
-    try:
-        signal = _loop(training, run, learner, plan, status, validate, validations)
-    except FloatingPointError as error:
-        kept = (
-            f"{run.path} keeps its earlier checkpoints" if status.best_step else "Nothing was saved"
-        )
-        raise NceLmError(
-            f"training diverged: {error} (not finite) at step {status.steps:,}. {kept}. "
-            + learner.remedy
-        ) from None
-    if signal:
-        more = "--resume" if job.out else f"--resume --out {run.path}"
-        raise Interrupted(
-            signal, f"The run is saved in {run.path}. To go on, repeat the command with {more}"
-        )
-    tokens = status.steps * learner.step_tokens
-    return {
-        "format_version": FORMAT_VERSION,
-        "run": str(run.path),
-        "vocabulary_size": len(corpus.vocabulary),
-        "corpus_tokens": len(corpus.text.ids),
-        "tokens_trained": tokens,
-        "steps": status.steps,
-        "best_step": status.best_step,
-        "tokens_per_second": tokens / status.training_seconds,
-        "seconds": status.seconds,
-        "device": str(runtime.device),
-        "precision": runtime.precision,
-        "threads": runtime.threads,
-        "ranks": runtime.ranks.count,
-        "config": job.kind.sections(plan),
-    }
-
-
-def _loop(
-    training: Training,
-    run: Run,
-    learner: Learner,
-    plan: Config,
-    status: Status,
-    validate: Callable[[], Row],
-    validations: int,
-) -> int:
-    """Moves `status` on, and ends on a checkpoint. Returns the signal that stopped it, or 0."""
-    runtime, ranks = training.runtime, training.runtime.ranks
-    epoch_steps = len(training.corpus.text.ids) / learner.step_tokens
-    logs = _logs(run, plan) if ranks.is_leader else []
-    budget, contention = (
-        Budget(plan, epoch_steps, status.started, status.spent),
-        ContentionAlarm(runtime),
-    )
+    status = _first_status(training, learner, plan)
+    budget = Budget(plan, len(corpus.text.ids) / learner.step_tokens, status.started, status.spent)
+    logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
     signals, signal, losses, clock = [0], 0.0, list[Tensor](), time.monotonic()
     with (
         training.progress.task("Training", 1, status.spent) as update,
         on_stop_signal(signals.append),
+        _explaining_divergence(run, status, learner.remedy),
     ):
         while status.spent < 1 and not signal:
             before = status.spent
             losses.append(learner.learn(before))
             status.steps += 1
             # Clocks and signals differ from rank to rank, and all must take the same branch.
-            status.spent, signal, is_overdue, is_hurried = ranks.most(
+            status.spent, signal, is_overdue, is_hurried = runtime.ranks.most(
                 max(before, budget.spent(status.steps)),
                 max(signals),
                 budget.needs_checkpoint(),
                 not budget.affords_validation(),
             )
-            validates = status.spent == 1 or (
-                _crossed(before, status.spent, validations) and not is_hurried
-            )
+            is_due = _crossed(before, status.spent, validations) and not is_hurried
+            validates = is_due or status.spent == 1
             saves = validates or signal or is_overdue
             records = saves or _crossed(before, status.spent, _METRICS_ROWS)
             if not records and status.steps % _READ_EVERY_STEPS:
@@ -199,7 +156,28 @@ def _loop(
             valid = f"  valid ppl ~{status.perplexity:,.1f}" if status.perplexity < math.inf else ""
             speed = tokens / status.training_seconds
             update(status.spent, f"{speed:,.0f} tok/s  loss {status.loss:.3f}{valid}")
-        return int(ranks.most(max(signals))[0])
+        (signal,) = runtime.ranks.most(max(signals))
+    if signal:
+        more = "--resume" if job.out else f"--resume --out {run.path}"
+        advice = f"The run is saved in {run.path}. To go on, repeat the command with {more}"
+        raise Interrupted(int(signal), advice)
+    return {
+        "format_version": FORMAT_VERSION,
+        "run": str(run.path),
+        "vocabulary_size": len(corpus.vocabulary),
+        "corpus_tokens": len(corpus.text.ids),
+        "tokens_trained": status.steps * learner.step_tokens,
+        "steps": status.steps,
+        "best_step": status.best_step,
+        "tokens_per_second": status.steps * learner.step_tokens / status.training_seconds,
+        "seconds": status.seconds,
+        "device": str(runtime.device),
+        "precision": runtime.precision,
+        "threads": runtime.threads,
+        "ranks": runtime.ranks.count,
+        "config": job.kind.sections(plan),
+        "parameters": learner.parameters,
+    }
 
 
 class Budget:
@@ -272,8 +250,17 @@ def _save(
     runtime.ranks.lead(save)
 
 
-def _restored(run: Run, learner: Learner, runtime: Runtime, started: float) -> Status:
-    """Puts the learner back where its latest checkpoint was."""
+def _first_status(training: Training, learner: Learner, plan: Config) -> Status:
+    """For a run that is resumed, it also puts the learner back where its last checkpoint was."""
+    started, runtime = training.job.started, training.runtime
+    if not (run := training.resumed):
+        status = Status(started)
+        if plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):
+            log.warning(
+                f"starting up and reading the corpus took {units.duration(status.seconds)} of "
+                f"--time {plan.train.time}, so the model will be nearly untrained. Allow more time."
+            )
+        return status
     # The very first checkpoint may have got no further than `best`.
     with run.reading(latest := LAST if run.has(LAST) else BEST):
         weights = run.tensors(latest)
@@ -282,14 +269,15 @@ def _restored(run: Run, learner: Learner, runtime: Runtime, started: float) -> S
     with run.reading(BEST):
         best = read_facts(run.path / BEST)
         best_step, best_perplexity = best["step"], best.get("valid_perplexity", math.inf)
-    # The time between the last checkpoint and a kill was used too.
     with run.reading(STATE.format(steps)):
         state, facts = run.tensors(STATE.format(steps))
         learner.restore(state, facts["arithmetic"] == runtime.arithmetic)
         progress = facts["spent"], facts["training_seconds"], facts["loss"]
+        # The time between the last checkpoint and a kill was used too.
         seconds = max(facts["seconds"], runtime.ranks.lead(lambda: run.rewind_metrics(steps)))
     if facts["arithmetic"] != runtime.arithmetic:
         log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
+    log.info(f"Resuming at step {steps:,}, with {facts['spent']:.0%} done")
     return Status(started - seconds, steps, *progress, math.inf, best_step, best_perplexity)
 
 
@@ -299,6 +287,19 @@ def _logs(run: Run, plan: Config) -> list[Callable[[Row], None]]:
     from nce_lm.training.board import Board
 
     return [run.append_metrics, Board(run).add]
+
+
+@contextmanager
+def _explaining_divergence(run: Run, status: Status, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        kept = (
+            f"{run.path} keeps its earlier checkpoints" if status.best_step else "Nothing was saved"
+        )
+        raise NceLmError(
+            f"training diverged: {error} (not finite) at step {status.steps:,}. {kept}. {remedy}"
+        ) from None
 
 
 def _finite(value: float, what: str) -> float:

@@ -1,7 +1,6 @@
 """All that both ways of training need to know, worked out from the plan and the corpus's counts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,59 +24,36 @@ _RATE_POWER, _MOST_RATE = 0.4, 3.0
 _MOST_PULL = 4.0
 
 
-@dataclass(frozen=True)
 class Problem:
     """The odds that w is data rather than noise are exp(hidden · contexts[w] + offsets[w])."""
 
-    is_cbow: bool
-    window: int
-    ratio: int  # the noise words that each pair stands against
-    draws: int  # for a block
-    end_id: int
-    keep: NDArray[np.float64]  # each word's chance of being trained on
-    noise: ContextFree
-    offsets: NDArray[np.float32]
-    bags: Bags
-    input_counts: NDArray[np.float64]  # of each row in an epoch, after subsampling
-    context_counts: NDArray[np.float64]
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         plan: Config,
         counts: NDArray[np.int64],
         marks: tuple[int, int],
         bags: Bags,
         runtime: Runtime,
-    ) -> "Problem":
+    ) -> None:
         """`marks` are the ids of </s>, which ends a window, and of <unk>, which is passed over."""
-        settings, ratio = plan.vectors, plan.noise.samples
-        assert ratio and settings.draws and settings.subsample is not None
-        counts = counts.copy()
+        settings, counts = plan.vectors, counts.copy()
+        assert plan.noise.samples and settings.draws and settings.subsample is not None
+        self.is_cbow, self.window, self.bags = settings.arch == "cbow", settings.window, bags
+        self.ratio = plan.noise.samples  # the noise words that each pair stands against
+        self.draws = settings.draws  # for a block
+        self.end_id = marks[0]
         counts[list(marks)] = 0
-        keep = keep_probabilities(counts, settings.subsample)
-        keep[list(marks)] = 1, 0
-        kept = counts * keep
+        self.keep = keep_probabilities(counts, settings.subsample)
+        self.keep[list(marks)] = 1, 0
+        # Of each row in an epoch, after subsampling.
+        self.context_counts = kept = counts * self.keep
+        self.input_counts = np.bincount(bags.rows, np.repeat(kept, np.diff(bags.starts)))
         unigram = unigram_of(kept)
         noise = NOISES[plan.noise.name](Statistics(unigram), plan.noise, runtime.device)
         assert isinstance(noise, ContextFree)
-        offsets = np.zeros(len(counts), np.float32)
+        self.noise, self.offsets = noise, np.zeros(len(counts), np.float32)
         if settings.objective == "binary":
-            offsets[:] = np.log(unigram / ratio) - noise.log_probabilities
-        input_counts = np.bincount(bags.rows, np.repeat(kept, np.diff(bags.starts)))
-        return cls(
-            settings.arch == "cbow",
-            settings.window,
-            ratio,
-            settings.draws,
-            marks[0],
-            keep,
-            noise,
-            offsets,
-            bags,
-            input_counts.astype(np.float64),
-            kept,
-        )
+            self.offsets[:] = np.log(unigram / self.ratio) - noise.log_probabilities
 
     def rates(self, batch_words: int) -> list[NDArray[np.float32]]:
         """Factors on the rate, for the input rows and for the context rows.

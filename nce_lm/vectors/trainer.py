@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.checkpoint import Arrays
-from nce_lm.config.kinds import describe_vector_loss, describe_vectors
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.device import Runtime, computing_on, explaining_lack_of_memory, running
@@ -19,8 +18,8 @@ from nce_lm.progress import SILENT, Progress
 from nce_lm.run import BEST
 from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
-from nce_lm.training.job import Job, Training, announce, beginning, preparing
-from nce_lm.training.loop import Learner, fit
+from nce_lm.training.job import Job, Training, beginning, preparing
+from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import FURTHER, Rule, to_three_figures
 from nce_lm.vectors import kernel
 from nce_lm.vectors.batched import Batched
@@ -83,9 +82,8 @@ def _train(training: Training, plan: Config) -> dict[str, Any]:
     if plan.train.time:
         budget = f"{plan.train.time} in all, and at most {budget},"
     with beginning(training, plan) as run:
-        announce(training, run, "", describe_vectors(plan), describe_vector_loss(plan), budget)
+        announce(training, run, plan, learner, budget)
         report = fit(training, run, learner, plan)
-        report["parameters"] = learner.engine.inputs.numel() + learner.engine.contexts.numel()
         run.save_report(report)
     return report
 
@@ -137,8 +135,9 @@ class VectorLearner(Learner):
         )
         bags = self.subwords.bags(vocabulary.words, own_rows=True)
         marks = vocabulary.end_id, vocabulary.unk_id
-        problem = Problem.of(plan, corpus.counts, marks, bags, runtime)
+        problem = Problem(plan, corpus.counts, marks, bags, runtime)
         self.engine = (Threaded if runtime.is_cpu else Batched)(problem, dim, runtime)
+        self.parameters = rows * dim
         bound = _INITIAL_NORM * (3 / dim) ** 0.5
         self.engine.inputs.uniform_(-bound, bound, generator=runtime.generator(plan.train.seed))
         self._rate, self._seed = plan.train.row_learning_rate, plan.train.seed

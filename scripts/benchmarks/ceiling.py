@@ -2,23 +2,28 @@
 
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from benchmarks import quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
+from nce_lm.config.schema import Config, updated
+from nce_lm.engine.evaluation import evaluate
+from nce_lm.nn.device import Runtime
+from nce_lm.nn.noise import NOISES, Statistics
+from nce_lm.text.sources import find_sources
+from nce_lm.training.costs import batch_tokens, network_weights
 
 _WIDTHS = 64, 128, 256, 512
 
 
 def run(bench: Bench) -> None:
-    report = quality.default_model(bench).report
-    stored, sources = StoredRun(Run(Path(report["run"])), RuntimeConfig()), [bench.test]
-    plan, size = stored.trained.config, len(stored.trained.vocabulary)
+    trained = quality.default_model(bench)
+    report, engine, sources = trained.report, bench.load(trained), find_sources([bench.test])
+    plan, size = engine.run.config, len(engine.run.vocabulary)
     flops = 2 * (network_weights(plan) + size * plan.model.dim) * report["test"]["tokens"]
     rate, share = _against_products(
-        bench, stored.runtime, lambda: stored.evaluate(find_sources(sources), Config()), flops
+        bench, engine.runtime, lambda: evaluate(engine, sources, Config()), flops
     )
     whole = flops / execute([*NCE_LM, "eval", "-m", report["run"], bench.test]).seconds
     show(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm import units
+from nce_lm.config.loading import dump_settings
+from nce_lm.config.schema import updated
 
 _COPIES = 10
 # Long enough to get into a second round of batches.
@@ -13,13 +15,14 @@ _TRAINED_TOKENS = 1_200_000
 _PREPARE = """
 import sys, time
 from pathlib import Path
-from nce_lm.config import loading
-from nce_lm.corpus.preparation import prepare
+from nce_lm.config.loading import read_settings
+from nce_lm.config.schema import Config, updated
+from nce_lm.system import allowed_cores
+from nce_lm.text.corpus import prepare
 from nce_lm.text.sources import find_sources
-from nce_lm.runtime.hardware import allowed_cores
 
 start = time.perf_counter()
-sources, config = find_sources(sys.argv[1:2]), read_config(Path(sys.argv[2]))
+sources, config = find_sources(sys.argv[1:2]), updated(Config(), read_settings(Path(sys.argv[2])))
 corpus = prepare(sources, config, hold_out=False, workers=allowed_cores())
 print(time.perf_counter() - start, len(corpus.text.ids))
 """

@@ -9,6 +9,10 @@ from benchmarks.harness import Bench, show
 from benchmarks.throughput import SOFTMAXES, Peer, peer_stepper, speeds_of
 from benchmarks.vocabulary_size import zipf_corpus
 from nce_lm import units
+from nce_lm.config.schema import Config
+from nce_lm.text.corpus import Corpus
+from nce_lm.training.costs import batch_tokens
+from nce_lm.training.plan import make_plan
 
 _SIZES = 50_000, 250_000, 1_000_000
 _TOKENS = 10**9

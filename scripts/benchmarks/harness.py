@@ -21,7 +21,17 @@ import torch
 
 import nce_lm
 from nce_lm import units
-from nce_lm import system
+from nce_lm.cli.train import assigned
+from nce_lm.config.schema import Config, RuntimeConfig, updated
+from nce_lm.engine.scoring import Engine
+from nce_lm.nn.device import Runtime, choose_runtime, running
+from nce_lm.nn.model import LanguageModel
+from nce_lm.run import Run
+from nce_lm.system import allowed_memory
+from nce_lm.text.corpus import Corpus, prepare
+from nce_lm.text.sources import find_sources
+from nce_lm.training.language import LanguageLearner, count_corpus
+from nce_lm.training.plan import make_plan
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
@@ -52,7 +62,8 @@ class Bench:
             self.corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
         self.seeds = range(self.repeats)
-        self.runtime = choose_runtime(RuntimeConfig(), training=True)
+        self._running = running(RuntimeConfig(), training=True)  # for as long as the bench lasts
+        self.runtime = self._running.__enter__()
         # Every word is kept, as the peers keep it.
         self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": self.epochs})
 
@@ -85,11 +96,19 @@ class Bench:
         """A function that fetches a batch and trains on it, as the trainer does."""
         vocabulary, runtime = corpus.vocabulary, self.runtime
         model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
+        model.use_gamma(plan.objective)
         if plan.model.ngrams:
-            counts = count_corpus(corpus, plan, runtime.threads)
-            model.use_counts(counts, vocabulary.end_id, runtime.device)
-        trained = TrainedModel(plan, corpus.tokenizer, vocabulary, model)
-        return partial(LanguageLearner(trained, corpus, runtime).learn, 0.7)
+            model.use_counts(count_corpus(corpus, plan, runtime.threads), vocabulary.end_id)
+        return partial(LanguageLearner(model, corpus, plan, runtime).learn, 0.7)
+
+    def load(self, trained: Trained) -> Engine:
+        return Engine.load(Run(Path(trained.report["run"])), choose_runtime(RuntimeConfig()))
+
+    def autocast(self) -> torch.autocast:
+        """For a peer, so that it has the precision that nce-lm trains in."""
+        return torch.autocast(
+            self.runtime.device.type, torch.bfloat16, self.runtime.precision == "bf16"
+        )
 
     def seconds_per_call(self, call: Callable[[], object]) -> float:
         """The median over about `seconds`, after a call to warm up."""
@@ -147,7 +166,7 @@ def describe_machine(runtime: Runtime) -> str:
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     return (
         f"{name} ({torch.backends.cpu.get_cpu_capability()}), "
-        f"{units.size(system.allowed_memory())}; {runtime.describe()}, "
+        f"{units.size(allowed_memory())}; {runtime.describe()}, "
         f"{runtime.measure_flops() / 1e9:,.0f} GFLOP/s\n"
         f"nce-lm {nce_lm.__version__}, torch {torch.__version__}, "
         f"Python {platform.python_version()}"

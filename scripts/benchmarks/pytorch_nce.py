@@ -45,7 +45,7 @@ def _epoch_seconds(bench: Bench) -> float:
     for batch in torch.randperm(len(lines)).split(_SENTENCES):
         words = nn.utils.rnn.pad_sequence([lines[i] for i in batch], True, -1).to(device)
         is_real, words = words[:, 1:] >= 0, words.clamp(min=0)
-        with bench.runtime.autocast():
+        with bench.autocast():
             hidden = nn.functional.dropout(network(embedding(words[:, :-1]))[0], _DROPOUT)
             loss = output(words[:, 1:].contiguous(), hidden)[is_real].mean()
         loss.backward()

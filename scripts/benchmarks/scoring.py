@@ -16,6 +16,10 @@ from numpy.typing import NDArray
 
 from benchmarks import kenlm, quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
+from nce_lm.config.schema import InputConfig
+from nce_lm.engine.scoring import Engine, Scorer
+from nce_lm.pipelines.score import Pipeline, score
+from nce_lm.text.sources import find_sources
 
 _LONG_TOKENS = 1_000_000
 
@@ -24,7 +28,7 @@ def run(bench: Bench) -> None:
     logging.getLogger("nce_lm").setLevel(logging.ERROR)  # of gibberish and of `mean`, as intended
     trained = quality.default_model(bench)
     folder = Path(trained.report["run"])
-    stored = StoredRun(Run(folder), RuntimeConfig())
+    engine = bench.load(trained)
     peer = quality.peer_model(bench) if kenlm.is_installed() else None
     lines = [line for line in bench.test.read_text("utf-8").split("\n") if line.split()]
     tokens = sum(len(line.split()) + 1 for line in lines)
@@ -33,15 +37,15 @@ def run(bench: Bench) -> None:
 
     speeds = {}
     for log_z in ("exact", "shortlist", "mean"):
-        log10, seconds = _score(stored, _write(bench, "test", lines), log_z)
+        log10, seconds = _score(engine, _write(bench, "test", lines), log_z)
         perplexity, speeds[log_z] = 10 ** (-log10.sum() / tokens), tokens / seconds
         show(
             f"--log-z {log_z}",
             f"{speeds[log_z]:,.0f} tokens/s, {speeds[log_z] / speeds['exact']:.1f}x exact; "
             f"perplexity {perplexity / trained.report['test']['perplexity'] - 1:+.3%} from eval's",
         )
-    network, batch = _fastest_network(bench, stored)
-    ours, bare = bench.seconds_in_turns(lambda: _score(stored, long, "mean"), network)
+    network, batch = _fastest_network(bench, engine)
+    ours, bare = bench.seconds_in_turns(lambda: _score(engine, long, "mean"), network)
     ours, bare = copies * tokens / ours, batch / bare
     show("--log-z mean, on a long text", f"{ours:,.0f} tokens/s")
     show("the bare network, at its best", f"{bare:,.0f} tokens/s; mean reaches {ours / bare:.0%}")
@@ -57,7 +61,7 @@ def run(bench: Bench) -> None:
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
     show("one line, with start-up", f"{ours:.2f} s, {ours / bare:.2f}x `import torch`")
 
-    judges = {"nce-lm": lambda path: _score(stored, path, stored.default_log_z)[0]}
+    judges = {"nce-lm": lambda path: _score(engine, path, engine.default_log_z)[0]}
     if peer:
         judges["KenLM"] = lambda path: np.array(peer.log10_probs(path))
     for name, judge in judges.items():
@@ -86,9 +90,9 @@ def _decisions(bench: Bench, lines: list[str], judge: Callable[[Path], NDArray[n
     )
 
 
-def _score(stored: StoredRun, text: Path, log_z: str) -> tuple[NDArray[np.float64], float]:
+def _score(engine: Engine, text: Path, log_z: str) -> tuple[NDArray[np.float64], float]:
     """The printed scores, and the seconds from the text to them."""
-    pipeline = Pipeline(find_sources([text]), InputConfig(), stored.scorer(log_z))
+    pipeline = Pipeline(find_sources([text]), InputConfig(), Scorer(engine, log_z))
     printed: list[bytes] = []
     start = time.perf_counter()
     score(pipeline, "log10", "", printed.append)
@@ -96,12 +100,12 @@ def _score(stored: StoredRun, text: Path, log_z: str) -> tuple[NDArray[np.float6
     return np.array(b"".join(printed).split(), float), seconds
 
 
-def _fastest_network(bench: Bench, stored: StoredRun) -> tuple[Callable[[], object], int]:
+def _fastest_network(bench: Bench, engine: Engine) -> tuple[Callable[[], object], int]:
     """A forward pass over ready vectors, with no padding, and the tokens that it covers."""
-    model, device = stored.trained.model, stored.runtime.device
+    model, device = engine.model, engine.runtime.device
 
     def forward(window: int, sequences: int) -> tuple[Callable[[], object], int]:
-        x = torch.randn(window, sequences, stored.trained.config.model.dim, device=device) / 10
+        x = torch.randn(window, sequences, engine.run.config.model.dim, device=device) / 10
         starts = torch.zeros(window, sequences, dtype=torch.bool, device=device)
         return torch.no_grad()(lambda: model.network(x, starts, (), None)), window * sequences
 

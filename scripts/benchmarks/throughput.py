@@ -7,6 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Bench, show
+from nce_lm.config.schema import Config
+from nce_lm.nn.networks import NETWORKS
+from nce_lm.text.corpus import Corpus
+from nce_lm.training.batches import batches
+from nce_lm.training.costs import batch_tokens
 
 _WINDOW = 32
 _SEQUENCES = 16, 32, 64, 128, 256, 512, 1024, 2048
@@ -158,7 +163,7 @@ def peer_stepper(bench: Bench, corpus: Corpus, peer: Peer, batch: int) -> Callab
 
     def step() -> None:
         inputs, targets, starts = map(bench.runtime.tensor, next(data)[0][:3])
-        with bench.runtime.autocast():
+        with bench.autocast():
             hidden, _ = peer.network(peer.embedding(inputs.long()), starts, (), None)
             loss = peer.loss(hidden, targets.long())
         loss.backward()

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
+from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.sets import figures_of, read_set
+from nce_lm.vectors.space import WordVectors
 
 MATCH = 0.01
 
@@ -44,7 +47,7 @@ def is_missing(*peers: str) -> bool:
 
 def measure(seconds: float, vectors: WordVectors) -> Result:
     folder = Path(importlib.util.find_spec("gensim").origin).parent / "test" / "test_data"
-    results = [evaluate(vectors, read_set(str(folder / name))) for name in _SETS]
+    results = [figures_of(vectors, read_set(str(folder / name))) for name in _SETS]
     return Result(seconds, *(x.get("accuracy", x.get("spearman")) or 0.0 for x in results))
 
 

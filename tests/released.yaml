@@ -1,0 +1,149 @@
+# What programs may rely on. A release adds to this file, and nothing ever leaves it.
+commands:
+  nce-lm: --version --install-completion --show-completion
+  nce-lm train: --valid --test --out --overwrite --resume --init-from --epochs --time --arch --dim
+    --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
+    --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --no-oov-penalty
+    --device --precision --threads --tensorboard --json --quiet -q
+  nce-lm eval: --model -m --context --encoding --errors --field --no-oov-penalty --device
+    --precision --threads --json --quiet -q
+  nce-lm score: --model -m --format --name --against --log-z --encoding --errors --field
+    --no-oov-penalty --device --precision --threads --json --quiet -q
+  nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
+    --rejected --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
+    --quiet -q
+  nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
+    --precision --threads --quiet -q
+  nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
+    --precision --threads --quiet -q
+  nce-lm info: --model -m --device --threads --json --quiet -q
+  nce-lm plot: --out --x --quiet -q
+  nce-lm vectors: ""
+  nce-lm vectors train: --out --overwrite --resume --init-from --epochs --time --arch --dim --window
+    --subsample --subwords --objective --noise --noise-samples -k --tokenizer --lowercase
+    --min-count --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --device
+    --threads --tensorboard --json --quiet -q
+  nce-lm vectors export: --model -m --format --out --words --quiet -q
+  nce-lm vectors eval: --model -m --json --quiet -q
+  nce-lm vectors nearest: --model -m --count -n --json --quiet -q
+defaults:
+  input.encoding: "utf-8"
+  input.errors: "strict"
+  input.field: null
+  text.tokenizer: "whitespace"
+  text.lowercase: false
+  text.unk: "<unk>"
+  vocabulary.min_count: 2
+  vocabulary.max_size: null
+  vocabulary.file: null
+  model.arch: "lstm"
+  model.context: "line"
+  model.dim: null
+  model.layers: null
+  model.span: null
+  model.tied: true
+  model.ngrams: null
+  model.dropout: null
+  objective.name: "ranking"
+  objective.noise_ratio: null
+  objective.gamma: null
+  objective.log_z_penalty: 0.0
+  noise.name: "unigram"
+  noise.samples: null
+  noise.power: 1.0
+  noise.shared: null
+  train.epochs: null
+  train.time: null
+  train.seed: 0
+  train.sequences: null
+  train.window: null
+  train.learning_rate: null
+  train.row_learning_rate: null
+  train.weight_decay: null
+  train.row_weight_decay: null
+  train.activation_penalty: null
+  train.counted_tokens: null
+  vectors.arch: "skipgram"
+  vectors.objective: "binary"
+  vectors.window: 5
+  vectors.subsample: null
+  vectors.subwords: null
+  vectors.weight_decay: null
+  vectors.context_weight: null
+  vectors.draws: null
+  vectors.step_tokens: null
+  eval.oov_penalty: true
+  runtime.device: "auto"
+  runtime.precision: "auto"
+  runtime.threads: null
+  runtime.checkpoint_every: "5m"
+  runtime.tensorboard: false
+choices:
+  input.errors: strict replace skip
+  model.arch: lstm gru transformer log-bilinear
+  model.context: line stream
+  objective.name: binary ranking sampled-softmax softmax
+  noise.name: unigram uniform log-uniform bigram batch
+  vectors.arch: skipgram cbow
+  vectors.objective: binary negative
+  runtime.precision: auto fp32 bf16
+json:
+  train corpus.txt --test t.txt --dim 8 --epochs 0.2 --out lm: format_version run vocabulary_size
+    corpus_tokens tokens_trained steps best_step tokens_per_second seconds device precision threads
+    ranks config valid.perplexity valid.perplexity_known valid.bits_per_byte valid.tokens valid.oov
+    valid.lines valid.log_z_mean valid.log_z_sd test.perplexity test.perplexity_known
+    test.bits_per_byte test.tokens test.oov test.lines test.log_z_mean test.log_z_sd
+    calibration.tokens calibration.log_z_mean calibration.log_z_sd calibration.shortlist_size
+    calibration.shortlist_error_mean calibration.shortlist_error_sd calibration.log_z_constant
+    parameters
+  eval -m lm: perplexity perplexity_known bits_per_byte tokens oov lines log_z_mean log_z_sd
+  info -m lm: format_version run vocabulary_size corpus_tokens tokens_trained steps best_step
+    tokens_per_second seconds device precision threads ranks config valid.perplexity
+    valid.perplexity_known valid.bits_per_byte valid.tokens valid.oov valid.lines valid.log_z_mean
+    valid.log_z_sd test.perplexity test.perplexity_known test.bits_per_byte test.tokens test.oov
+    test.lines test.log_z_mean test.log_z_sd calibration.tokens calibration.log_z_mean
+    calibration.log_z_sd calibration.shortlist_size calibration.shortlist_error_mean
+    calibration.shortlist_error_sd calibration.log_z_constant parameters kind finished sources
+    default_log_z
+  score -m lm t.txt: log10_prob perplexity tokens oov
+  score -m lm t.jsonl --field text --against other: text nce_lm.log10_prob nce_lm.perplexity
+    nce_lm.tokens nce_lm.oov nce_lm.against.log10_prob nce_lm.against.perplexity
+    nce_lm.against.tokens nce_lm.against.oov nce_lm.difference
+  vectors train corpus.txt --dim 20 --epochs 1 --out vv: format_version run vocabulary_size
+    corpus_tokens tokens_trained steps best_step tokens_per_second seconds device precision threads
+    ranks config parameters
+  info -m vv: format_version run vocabulary_size corpus_tokens tokens_trained steps best_step
+    tokens_per_second seconds device precision threads ranks config parameters kind finished sources
+  vectors nearest the -m vv: query nearest.word nearest.cosine
+  vectors eval an.txt -m vv: set accuracy coverage covered items sections
+  vectors eval si.txt -m vv: set spearman coverage covered items
+files:
+  lm/run.json: format_version kind written_by folded corpus corpus_tokens held_out sources init_from
+    ranks documents checksums
+  lm/metrics.jsonl: step tokens seconds loss gamma valid_perplexity log_z_mean log_z_sd
+signatures:
+  train: (corpus, *, valid=None, test=None, out=None, overwrite=False, resume=False, init_from=None,
+    config=None, settings=None)
+  load: (path=None, *, device='auto', precision='auto', threads=None)
+  nce_loss: (target_scores, noise_scores, target_log_q, noise_log_q, objective='binary', *,
+    counts=None, hits=None, noise_ratio=None, log_z_penalty=0.0)
+  NceOutput: (dim, counts, objective='ranking', noise='unigram', samples=None, *, shared=True,
+    power=1.0, noise_ratio=None, log_z_penalty=0.0, gamma=None, ignore_index=-100, sparse=False)
+  NceOutput.forward: (hidden, targets, reduction='mean')
+  NceOutput.log_prob: (hidden, targets)
+  NceOutput.log_probs: (hidden)
+  Model.score: (text, *, log_z=None, oov_penalty=True)
+  Model.evaluate: (*files, context=None, settings=None)
+  Model.generate: (prompt='', count=1, *, temperature=1.0, top_p=1.0, max_tokens=200, seed=None,
+    no_unk=False)
+  Model.info: ()
+  Score: (log_prob, tokens, oov)
+  Evaluation: (perplexity, perplexity_known, bits_per_byte, tokens, oov, lines, log_z_mean,
+    log_z_sd)
+names: __version__ NceLmError ConfigError Model.path Score.log10_prob Score.perplexity
+presets: ptb quick raw-text
+formats:
+  score --format: log10 perplexity jsonl kenlm surprisal
+  score --log-z: exact shortlist mean
+  rescore --format: kaldi moses
+  vectors export --format: text binary glove projector
