@@ -112,7 +112,8 @@ class Model:
                 raise ConfigError(f"evaluate takes only input.* and eval.* settings, not {key!r}.")
         with _as_a_guest(context="model.context"), self._computing():
             config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
-            return evaluate(self._engine, find_sources(files), config, context)
+            sources = find_sources(_file(file, "files") for file in files)
+            return evaluate(self._engine, sources, config, context)
 
     def generate(
         self,
@@ -169,7 +170,8 @@ def train(
         for name, folder in (("out", out), ("init_from", init_from)):
             if folder == "":
                 raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
-        valid, test, config = (None if x is None else os.fspath(x) for x in (valid, test, config))
+        files = {"valid": valid, "test": test, "config": config}
+        valid, test, config = (None if x is None else _file(x, name) for name, x in files.items())
         target, parent = (Path(folder) if folder else None for folder in (out, init_from))
         choices = read_choices(config) | checked(settings or {})
         runtime = updated(Config(), choices).runtime
@@ -178,9 +180,10 @@ def train(
         job = Job(LANGUAGE_MODEL, sources, choices, target, overwrite, resume, parent, valid, test)
         try:
             report = language.train(job)
+            return Model(find_run(target or Path(report["run"])), runtime)
         except _CallersError as carrier:
-            raise carrier.args[0] from None
-        return Model(find_run(target or Path(report["run"])), runtime)
+            failure: Exception = carrier.args[0]
+    raise failure  # out here, it keeps its own cause
 
 
 @contextmanager
@@ -211,7 +214,17 @@ def _sources(
         raise ConfigError("`corpus` is an empty list. Name at least one file.")
     if not all(isinstance(file, str | os.PathLike) for file in files):
         raise ConfigError("`corpus` names files. Give lists of tokens as `sentences`.")
+    if all(isinstance(x, str) and " " in x and not os.path.lexists(x) for x in files):
+        raise ConfigError(
+            f"`corpus` names files, and there is no {files[0]!r:.60}. Give text as `sentences`."
+        )
     return find_sources(files)
+
+
+def _file(value: object, argument: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"`{argument}` takes a file's name, not a {type(value).__name__}.")
+    return os.fsdecode(value)
 
 
 class _CallersError(BaseException):

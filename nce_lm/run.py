@@ -56,9 +56,13 @@ class Run:
     def manifest(self) -> dict[str, Any]:
         return self._stored.manifest
 
-    @property
+    @cached_property
     def report(self) -> dict[str, Any]:
-        return self._stored.report
+        """Read apart, since a model can be used even if this is damaged."""
+        stored = self._stored
+        with self.reading(REPORT):
+            report = json.loads((self.path / REPORT).read_bytes()) if self.has(REPORT) else {}
+            return self._upgraded(stored._replace(report={**report})).report
 
     @cached_property
     def config(self) -> Config:
@@ -225,7 +229,7 @@ class Run:
         """Blames any failure on that file."""
         try:
             yield
-        except (OSError, ValueError, LookupError, TypeError, ConfigError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, ConfigError) as error:
             raise NceLmError(
                 f"{self.path / name} is {'damaged' if self.has(name) else 'missing'} "
                 f"({getattr(error, 'strerror', None) or error}). "
@@ -243,10 +247,11 @@ class Run:
     def _stored(self) -> Stored:
         with self.reading(CONFIG):
             settings = read_settings(self.path / CONFIG)
-        with self.reading(REPORT):
-            report = json.loads((self.path / REPORT).read_bytes()) if self.has(REPORT) else {}
-            stored = Stored(self._manifest_as_written, settings, {**report})
-            return upgrade(stored, partial(self._read, VOCABULARY))
+        with self.reading(MANIFEST):
+            return self._upgraded(Stored(self._manifest_as_written, settings, {}))
+
+    def _upgraded(self, stored: Stored) -> Stored:
+        return upgrade(stored, partial(self._read, VOCABULARY))
 
     def _read(self, name: str) -> str:
         return self._checked(name).read_bytes().decode()

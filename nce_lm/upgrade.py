@@ -24,13 +24,11 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
     """As today's release would have written it. No file is changed."""
     manifest, settings, report = stored
     version = manifest["format_version"]
-    if version < 2:
-        manifest = {"sources": None} | manifest
-    if version < 3:
-        tokens = sum(map(int, read_vocabulary().split()[1::2]))
-        # `held_out` was not recorded, and there was no training state to resume from.
-        unrecorded = {"corpus_tokens": tokens, "held_out": None, "init_from": None, "ranks": None}
-        manifest = unrecorded | manifest
+    manifest = {"sources": None} | manifest  # not recorded in format 1
+    if "corpus_tokens" not in manifest:
+        manifest["corpus_tokens"] = sum(map(int, read_vocabulary().split()[1::2]))
+    if version < 3:  # there was no training state to resume from
+        manifest = {"held_out": None, "init_from": None, "ranks": None} | manifest
     if version < 4 and (calibration := report.get("calibration")):
         constant = {"log_z_constant": calibration["log_z_mean"]}
         report = report | {"calibration": calibration | constant}

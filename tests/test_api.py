@@ -116,11 +116,11 @@ def test_sentences_are_not_consumed_by_a_call_that_cannot_work(trained):
 def test_a_failure_in_the_callers_iterable_is_the_callers(error):
     def sentences():
         yield "a b"
-        raise error
+        raise error from EOFError()
 
     with pytest.raises(type(error)) as raised:
         nce_lm.train(sentences=sentences())
-    assert raised.value is error
+    assert raised.value is error and isinstance(error.__cause__, EOFError)
     assert not Path("runs").exists()
 
 
@@ -144,6 +144,11 @@ def test_mistakes_raise_errors_with_the_reason(trained):
         (lambda: nce_lm.train(), nce_lm.ConfigError, "either `corpus`"),
         (lambda: nce_lm.train(SAMPLE, sentences=[]), nce_lm.ConfigError, "either `corpus`"),
         (lambda: nce_lm.train([["a", "b"]]), nce_lm.ConfigError, "as `sentences`"),
+        (lambda: nce_lm.train(["a b", "c d"]), nce_lm.ConfigError, "as `sentences`"),
+        (lambda: nce_lm.train(SAMPLE, valid=["a b"]), TypeError, "`valid` takes a file"),
+        (lambda: nce_lm.train(""), nce_lm.ConfigError, r"is empty\.$"),
+        (lambda: nce_lm.train(sentences=[["a --out b"]]), nce_lm.NceLmError, "'a --out b'"),
+        (lambda: nce_lm.load("go to null.txt"), nce_lm.NceLmError, "go to null.txt"),
         (lambda: nce_lm.train(sentences="a.txt"), nce_lm.ConfigError, "as `corpus`"),
         (lambda: nce_lm.train(sentences=[]), nce_lm.NceLmError, "sentences is empty"),
         (lambda: nce_lm.train(sentences=["a", None]), TypeError, "sentence 1 has None"),

@@ -121,3 +121,10 @@ def test_every_choice_in_the_schema_exists():
     assert set(get_args(KEYS["model.arch"])) == set(NETWORKS)
     assert set(get_args(KEYS["noise.name"])) == set(NOISES)
     assert set(get_args(KEYS["objective.name"])) == {*LOSSES, "softmax"}
+
+
+def test_a_whole_number_may_be_spelt_as_any_number():
+    for text in ("50", "50.", ".5e2", "５０"):
+        assert settings(f"model.dim={text}").model.dim == 50
+    for text, reason in (("1e30", "between"), ("1e400", "whole"), ("1.5", "whole"), ("x", "whole")):
+        run_cli("train", SAMPLE, "--dim", text).refused(2, reason)

@@ -73,10 +73,11 @@ def language_model(
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news
     """
-    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, out, overwrite, resume, init_from)
+    folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
+    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, valid=valid, test=test, **folders)
     from nce_lm.training.language import train
 
-    report = train(replace(job, valid=valid, test=test), call.progress)
+    report = train(job, call.progress)
     if job.place.rank == 0:
         print_result(report, json, evaluation_table({x: report[x] for x in SPLITS if report[x]}))
 
@@ -102,7 +103,8 @@ def word_vectors(
     \b
       nce-lm vectors train corpus.txt --lowercase --subwords 3-6
     """
-    job = _job(call, WORD_VECTORS, corpus, config, assignments, out, overwrite, resume, init_from)
+    folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
+    job = _job(call, WORD_VECTORS, corpus, config, assignments, **folders)
     from nce_lm.vectors.trainer import train_vectors
 
     report = train_vectors(job, call.progress)
@@ -130,10 +132,11 @@ def _job(
     corpus: list[str],
     config: Text,
     assignments: list[str] | None,
-    *folders: Any,
+    **more: Any,
 ) -> "Job":
+    """`more` is the rest of a Job's fields."""
     from nce_lm.training.job import Job, read_choices
 
     choices = read_choices(config) | assigned(assignments or ()) | call.choices
-    job = Job(kind, find_sources(corpus), choices, *folders)
-    return replace(job, place=find_place(), started=call.started)
+    job = Job(kind, [], choices, place=find_place(), started=call.started, **more)
+    return replace(job, corpus=find_sources(corpus))  # mistakes in the usage come first

@@ -56,7 +56,7 @@ VECTOR_OPTIONS = OPTIONS | {
     "--arch": Setting("vectors.arch", "NAME", "The model"),
     "--dim": Setting("model.dim", "N", "Default: 100."),
     "--objective": Setting("vectors.objective", "NAME", "The loss"),
-    "--noise": Setting("noise.name", "NAME", "unigram, uniform or log-uniform."),
+    "--noise": Setting("noise.name", "NAME", "Any that needs no history. Default: unigram."),
     "--noise-samples": Setting("noise.samples", "K", "For each pair. Default: 5."),
     "--window": Setting("vectors.window", "N", "Words on each side. Default: 5."),
     "--subsample": Setting(
@@ -76,12 +76,20 @@ _PYTHON_NAMES = {
     "--overwrite": "overwrite=True",
     "--no-oov-penalty": "eval.oov_penalty=False",
 }
-_WORDS = {"`nce-lm train CORPUS`": "`train`", "`nce-lm train`": "`train`", " to null": " to None"}
+_PHRASES = {
+    r"`nce-lm train(?: CORPUS)?`": "`train`",
+    r"(?<= to )null(?=[,.](?: |$))": "None",
+    r"(?<=repeat the )command": "call",
+    r" Is a shell variable unset\?": "",
+}
 # What may follow an option as its value. Anything else is the rest of the sentence.
 _CHOICES = [x for hint in (*KEYS.values(), LogZ) for x in get_args(hint) if isinstance(x, str)]
-_VALUE = "|".join([*_CHOICES, r"words|char|bpe|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR"])
+_VALUE = "|".join(
+    [*_CHOICES, r"words|char|bpe|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR|[\w./-]*/[\w./-]*\w"]
+)
+# What is in quotes is the user's own text.
 _NAME = re.compile(
-    rf"(?<![^\s(])(?:(--[a-z-]+|-k)(?: ({_VALUE}))?|([a-z]+\.[a-z_]+))(?![\w/-]|\.\w)"
+    rf"(?<![^\s(])(?:'.*?'|(--[a-z-]+|-k)(?: ({_VALUE}))?|([a-z]+\.[a-z_]+))(?![\w/-]|\.\w)"
 )
 
 _arguments: ContextVar[Mapping[str, str] | None] = ContextVar("arguments", default=None)
@@ -113,8 +121,8 @@ def _translated(message: str, arguments: Mapping[str, str]) -> str:
             return f"`{name}`"
         return f"`{name}={value}`" if value.isdecimal() else f'`{name}="{value}"`'
 
-    for words, python in _WORDS.items():
-        message = message.replace(words, python)
+    for phrase, python in _PHRASES.items():
+        message = re.sub(phrase, python, message)
     return _NAME.sub(in_python, message)
 
 

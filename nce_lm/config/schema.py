@@ -5,6 +5,7 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
@@ -25,9 +26,15 @@ def _within(low: float, high: float) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _without_exponent(text: str) -> str | float:
-    """1e6 is a whole number too."""
-    return float(text) if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", text) else text
+def _as_number(text: str) -> int | float:
+    """Python's spellings, so 1e6 is a whole number too."""
+    with suppress(ValueError):
+        return int(text)
+    try:
+        number = float(text)
+    except ValueError:
+        return math.nan
+    return int(number) if number.is_integer() else number
 
 
 def _duration(value: str) -> str:
@@ -88,7 +95,7 @@ def ngram_lengths(value: str | None) -> range:
 
 Context = Literal["line", "stream"]
 LogZ = Literal["exact", "shortlist", "mean"]
-Whole = Annotated[int, BeforeValidator(_without_exponent)]
+Whole = Annotated[int, BeforeValidator(_as_number)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Rate = Annotated[float, _within(1e-9, 1e9)]
 Decay = Annotated[float, _within(0, 10)]
@@ -245,6 +252,7 @@ KEYS: dict[str, Any] = {
 # By how the type of pydantic's error begins.
 _REASONS = {
     "int": "it must be a whole number.",
+    "finite": "it must be a whole number.",
     "float": "it must be a number.",
     "bool": "it must be true or false.",
 }

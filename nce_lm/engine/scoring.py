@@ -47,7 +47,7 @@ class Engine:
     @classmethod
     def load(cls, run: Run, runtime: Runtime) -> "Engine":
         """With the weights that did best on the held-out text."""
-        config, vocabulary = run.config.model, run.vocabulary
+        config, vocabulary, _ = run.config.model, run.vocabulary, run.report  # each is checked
         with run.reading(CONFIG):
             for size in ["dim", "layers"] + ["span"] * bool(NETWORKS[config.arch].defaults.span):
                 if getattr(config, size) is None:

@@ -51,7 +51,8 @@ class Network(nn.Module, ABC):
         self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
     ) -> tuple[Tensor, State]:
         """`x` and the output are [window, sequences, dim]. Where `starts` is true, nothing that
-        came before may affect the output.
+        came before may affect the output. The state is empty at first, and is returned detached.
+        `ages_of` and `last_steps` help to keep one.
         """
 
     def _drop(self, x: Tensor, generator: torch.Generator | None) -> Tensor:

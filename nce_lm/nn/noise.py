@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ class Draws(NamedTuple):
 
 class Noise(ABC):
     """A distribution q over the vocabulary, positive everywhere, that draws on its device."""
+
+    is_shared: ClassVar[bool] = True  # by a batch's tokens, unless the settings say otherwise
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         self.size = len(corpus.unigram)
@@ -82,7 +84,9 @@ class ContextFree(Noise):
 
     @abstractmethod
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """Independent words."""
+        """Independent words, on the device. It runs at every step, so it may index a table of V
+        entries that `__init__` has put there, but must not go over one.
+        """
 
     @abstractmethod
     def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]: ...
@@ -136,6 +140,8 @@ class Bigram(Noise):
 
     The discount drops the pairs seen once: they are most of the table, and say little of new text.
     """
+
+    is_shared = False
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)

@@ -88,7 +88,7 @@ def _train(training: Training) -> dict[str, Any]:
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
-        validate = partial(_validate, Engine(run, model, runtime), sample)
+        validate = partial(_validate_and_correct_gate, Engine(run, model, runtime), sample)
         report = fit(training, run, learner, config, validate, plan.validations)
         report |= dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(lambda: run.save_report(report))  # so the run is usable before it is evaluated
@@ -187,8 +187,7 @@ class LanguageLearner(Learner):
         return Batch(*map(self._runtime.pinned, arrays))
 
 
-def _validate(engine: Engine, sample: EncodedText) -> Row:
-    """It also corrects the gate."""
+def _validate_and_correct_gate(engine: Engine, sample: EncodedText) -> Row:
     run, model = engine.run, engine.model.eval()
     shortlist = Shortlist(model, run.vocabulary.unigram(), _VALIDATION_WORDS, engine.runtime)
     context, oov_penalty = run.config.model.context, run.config.eval.oov_penalty

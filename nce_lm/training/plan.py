@@ -9,7 +9,7 @@ from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
 from nce_lm.errors import ConfigError
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
-from nce_lm.nn.noise import UNSHARED_SAMPLES
+from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES
 from nce_lm.training.costs import (
     BYTES_PER_NGRAM,
     SECONDS_PER_NGRAM,
@@ -172,7 +172,7 @@ def _with_sizes(
     network = NETWORKS[config.model.arch].defaults
     sizes = {"model.dim": dim, "model.layers": network.layers, "model.span": network.span}
     sizes |= {"train.window": window, "train.sequences": sequences}
-    config = settled(config, sizes | {"noise.shared": config.noise.name != "bigram"})
+    config = settled(config, sizes | {"noise.shared": NOISES[config.noise.name].is_shared})
     if config.noise.name == "batch" or config.objective.name == "softmax":
         return config
     # In one pass, time is better spent on more text. After that, on more noise.

@@ -14,6 +14,7 @@ from nce_lm.checkpoint import Arrays
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.device import Runtime, computing_on, explaining_lack_of_memory, running
+from nce_lm.nn.noise import NOISES, ContextFree
 from nce_lm.progress import SILENT, Progress
 from nce_lm.run import BEST
 from nce_lm.text.corpus import Corpus
@@ -48,9 +49,9 @@ def train_vectors(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
     """Returns the run's report."""
     if job.place.ranks > 1:
         raise ConfigError("word vectors are trained by one process. Run it without torchrun.")
-    if (noise := job.choices.get("noise.name")) in ("bigram", "batch"):
+    if not issubclass(NOISES[noise := job.config.noise.name], ContextFree):
         raise ConfigError(f"{noise} noise is for language models. Choose --noise unigram.")
-    if noise not in (None, "unigram"):  # the default power is unigram noise's
+    if noise != "unigram":  # the default power is unigram noise's
         job = replace(job, choices={"noise.power": 1.0, **job.choices})
     with (
         running(job.config.runtime, training=True) as runtime,
