@@ -13,13 +13,24 @@ import torch
 
 from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.names import python_names
-from nce_lm.config.schema import Config, Context, LogZ, RuntimeConfig, Sampling, checked, updated
+from nce_lm.config.schema import (
+    Config,
+    Context,
+    LogZ,
+    RuntimeConfig,
+    Sampling,
+    checked,
+    size_limit,
+    updated,
+)
 from nce_lm.engine.evaluation import Evaluation, evaluate
+from nce_lm.engine.export import export
 from nce_lm.engine.sampling import generate
 from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.device import choose_runtime, computing_on
-from nce_lm.run import Run, find_run
+from nce_lm.stored.finding import find_run
+from nce_lm.stored.run import Run
 from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
 from nce_lm.text.sources import Source, find_sources
 from nce_lm.training import language
@@ -55,14 +66,14 @@ class Model:
         self._computing = partial(computing_on, runtime.device, config.threads)
         with self._computing():
             self._engine = Engine.load(run, runtime)
-        self._scorers: dict[tuple[LogZ | None, bool], Scorer] = {}
+        self._scorers: dict[tuple[LogZ | None, bool, bool], Scorer] = {}
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
 
     @property
     def path(self) -> Path:
-        """The run folder."""
+        """The run folder, or the exported file."""
         return self._engine.run.path
 
     def info(self) -> dict[str, Any]:
@@ -72,23 +83,38 @@ class Model:
 
     @overload
     def score(  # type: ignore[overload-overlap]
-        self, text: str, *, log_z: LogZ | None = None, oov_penalty: bool = True
+        self,
+        text: str,
+        *,
+        log_z: LogZ | None = None,
+        oov_penalty: bool = True,
+        leave_out: bool = False,
     ) -> Score: ...
     @overload
     def score(
-        self, text: Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
+        self,
+        text: Iterable[str],
+        *,
+        log_z: LogZ | None = None,
+        oov_penalty: bool = True,
+        leave_out: bool = False,
     ) -> list[Score]: ...
     def score(
-        self, text: str | Iterable[str], *, log_z: LogZ | None = None, oov_penalty: bool = True
+        self,
+        text: str | Iterable[str],
+        *,
+        log_z: LogZ | None = None,
+        oov_penalty: bool = True,
+        leave_out: bool = False,
     ) -> Score | list[Score]:
         """As `nce-lm score`, for one text or, much faster, for many at once.
 
         A text of several lines gets the sum over them, each from a fresh start.
         """
         with _as_a_guest(), self._computing():
-            if (log_z, oov_penalty) not in self._scorers:
-                self._scorers[log_z, oov_penalty] = Scorer(self._engine, log_z, oov_penalty)
-            scorer, results = self._scorers[log_z, oov_penalty], list[Score]()
+            if (options := (log_z, oov_penalty, leave_out)) not in self._scorers:
+                self._scorers[options] = Scorer(self._engine, *options)
+            scorer, results = self._scorers[options], list[Score]()
             texts = _cleaned([text] if isinstance(text, str) else text)
             for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
                 scores = scorer(batch)
@@ -131,6 +157,14 @@ class Model:
             sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
             return list(generate(self._engine, prompt, sampling))
 
+    def export(
+        self, out: PathLike, *, max_size: str | int | None = None, valid: PathLike | None = None
+    ) -> dict[str, Any]:
+        """As `nce-lm export`. `max_size` is bytes, or a text such as "100MB"."""
+        with _as_a_guest(), self._computing():
+            sources = find_sources([] if valid is None else [_file(valid, "valid")])
+            return export(self._engine, Path(out), size_limit(max_size), sources)
+
 
 def load(
     path: PathLike | None = None,
@@ -139,7 +173,7 @@ def load(
     precision: str = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Opens a run folder; by default, the latest finished run under runs/.
+    """Opens a run folder or an exported file; by default, the latest finished run under runs/.
 
     It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
     """

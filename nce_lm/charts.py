@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nce_lm.errors import ConfigError, NceLmError, log, printable
-from nce_lm.run import Row, find_run, latest_trained
+from nce_lm.stored.finding import find_run, latest_trained
+from nce_lm.stored.run import Row
 from nce_lm.system import atomic
 
 # Okabe and Ito's, which the colour-blind can tell apart.

@@ -10,10 +10,13 @@ import sys
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import xxhash
 
 from nce_lm.errors import ConfigError
 
@@ -125,7 +128,7 @@ def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is on disk."""
     # In a folder of its own, which also catches any temporary file of the writer's.
-    draft = Path(tempfile.mkdtemp(".tmp", _DRAFT, path.parent), path.name)
+    draft = Path(tempfile.mkdtemp(".tmp", _draft_of(path.name), path.parent), path.name)
     try:
         yield draft
         with draft.open("rb+") as file:
@@ -136,10 +139,14 @@ def atomic(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft.parent, ignore_errors=True)
 
 
-def remove_drafts(folder: Path) -> None:
-    """Those that a killed process left. Nothing else may be writing there."""
-    for draft in folder.glob(f"{_DRAFT}*.tmp"):
+def remove_drafts(folder: Path, name: str = "") -> None:
+    """Those that a killed process left, of that file or of all. Nothing may be writing them."""
+    for draft in folder.glob(f"{_draft_of(name) if name else _DRAFT}*.tmp"):
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(name: str) -> str:
+    return f"{_DRAFT}{checksum_of([os.fsencode(name)])}-"
 
 
 def _sync_folder(folder: Path) -> None:
@@ -157,20 +164,38 @@ def write_text(path: Path, text: str) -> None:
         draft.write_bytes(text.encode())
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+    write_text(path, as_json(value))
 
 
-def checksum(path: Path) -> int:
-    """CRC-32"""
+def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum_of(iter(partial(file.read, 1 << 20), b""))
+
+
+def matches(path: Path, expected: str | int) -> bool:
+    """Older formats have a number: the CRC-32 of a sample."""
+    if isinstance(expected, str):
+        return checksum(path) == expected
     crc = 0
     with path.open("rb") as file:
-        for part in checked_parts(path.stat().st_size):
+        for part in sampled_parts(path.stat().st_size):
             file.seek(part.start)
             crc = zlib.crc32(file.read(part.stop - part.start), crc)
-    return crc
+    return crc == expected
 
 
-def checked_parts(size: int) -> Iterator[slice]:
-    """What a checksum covers. Of over 128 MiB it is only that much, spread over the whole."""
+def sampled_parts(size: int) -> Iterator[slice]:
+    """Of over 128 MiB it is only that much, spread over the whole."""
     return (slice(at, at + (1 << 20)) for at in range(0, size, (1 + (size >> 27)) << 20))

@@ -1,10 +1,13 @@
 """Quantities as people read them."""
 
 import math
+import re
+from decimal import Decimal
 
 LN_10 = math.log(10)
 
 _LARGEST_LOG = 700.0  # a little more, and exp overflows
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 def perplexity_of(nats: float, tokens: int) -> float:
@@ -30,3 +33,20 @@ def size(byte_count: float) -> str:
         if byte_count >= scale:
             return f"{byte_count / scale:,.1f} {unit}"
     return f"{byte_count:.0f} bytes"
+
+
+def size_at_least(byte_count: int) -> str:
+    """Rounded up, as `bytes_in` reads it."""
+    unit = next((unit for unit in ("GB", "MB") if byte_count >= _UNITS[unit[0].lower()]), "kB")
+    return f"{math.ceil(100 * byte_count / _UNITS[unit[0].lower()]) / 100:g}{unit}"
+
+
+def bytes_in(size: str) -> int:
+    """Of "100MB", "1.5 GiB" or "2500"; 0 for anything else."""
+    match = re.fullmatch(
+        r"(\d{1,15}\.?\d{0,15}|\.\d{1,15}) ?(?:([kmgt])(i?))?b?", size.strip().lower()
+    )
+    if not match:
+        return 0
+    scale = 1024 ** (1 + "kmgt".index(match[2])) if match[3] else _UNITS.get(match[2], 1)
+    return int(Decimal(match[1]) * scale)

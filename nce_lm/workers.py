@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -32,20 +32,19 @@ def parallel_map(
     # A fork starts at once, and does not run the caller's script again as a spawn does.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(len(first), context, _start_worker, (work,))
-    pending: deque[Future[Result]] = deque()
     try:
-        for item in chain(first, items):
-            pending.append(pool.submit(_call, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from _in_order(pool, _call, chain(first, items), 2 * workers)
     except BrokenProcessPool:
         raise NceLmError(
             "a worker process was killed, probably for lack of memory. Try fewer --threads."
         ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+
+def threaded_map(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """The same in threads, for work that lets go of the interpreter's lock."""
+    yield from _in_order(ThreadPoolExecutor(threads), work, items, threads)
 
 
 def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
@@ -76,7 +75,7 @@ def batched_by_size(
         yield batch
 
 
-def compiled(*, fastmath: bool | set[str], is_inner: bool = False) -> Callable[[Any], Any]:
+def compiled(*, fastmath: bool | set[str] = False, is_inner: bool = False) -> Callable[[Any], Any]:
     """By numba. Threads can run such a function side by side. Only compiled code can call an
     inner one, which spares compiling wrappers for Python.
     """
@@ -93,6 +92,38 @@ def compiled(*, fastmath: bool | set[str], is_inner: bool = False) -> Callable[[
             return numba.njit(**options)(function)
 
     return decorate
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """For a small step of a compiled loop. It counts no references, and so can make no array."""
+    import numba
+
+    options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Writes LLVM code. Callers leave out its first parameter, which numba's annotations lack."""
+    from numba import extending
+
+    defined: Callable[..., Any] = extending.intrinsic(function)
+    return defined
+
+
+def _in_order(
+    pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[Result]:
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:

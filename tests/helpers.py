@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +26,8 @@ from nce_lm.cli.app import app
 from nce_lm.cli.train import assigned
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, ModelConfig, updated
-from nce_lm.ngrams import Counted, count_ngrams, words_before
+from nce_lm.ngrams.counting import count_ngrams
+from nce_lm.ngrams.evidence import evidence_of
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.networks import NETWORKS
@@ -206,22 +208,26 @@ def zipf_ids(size):
     return np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
 
 
+@cache
+def zipf_counts(size):
+    return count_ngrams(zipf_ids(size), 3, 0, size)
+
+
 def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
     model.use_gamma(plan.objective)
-    ids = zipf_ids(size)
-    if plan.model.ngrams:
-        model.use_counts(count_ngrams(ids, Counted(3000, 3000), 3, 0, size), 0)
-    return Step(model, Statistics(zipf(size), ids), plan, runtime)
+    return Step(model, Statistics(zipf(size), zipf_counts(size).pairs()), plan, runtime)
 
 
 def random_batch(size, seed):
     random, ids = np.random.default_rng(seed), zipf_ids(size)
     places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
-    before, is_counted = words_before(ids, places, 2, 0), random.random((6, 4)) < 0.8
-    return Batch(*map(torch.from_numpy, (ids[places - 1], starts, ids[places], before, is_counted)))
+    counts = zipf_counts(size)
+    found = counts.without_tokens(counts.look_up_places(ids, places), random.random(24) < 0.8)
+    evidence = evidence_of(found).reshape(6, 4, 5, 2)
+    return Batch(*map(torch.from_numpy, (ids[places - 1], starts, ids[places], evidence)))
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):

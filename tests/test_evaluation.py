@@ -16,7 +16,7 @@ from nce_lm.engine.scoring import Engine
 from nce_lm.nn import softmax
 from nce_lm.nn.exponentials import quick_log_partition
 from nce_lm.nn.softmax import Exact, Shortlist, inclusion_probabilities
-from nce_lm.run import Run
+from nce_lm.stored.run import Run
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 
 SIZE, END, UNK = 40, 0, 1

@@ -8,7 +8,7 @@ from helpers import SAMPLE, run_cli
 import nce_lm
 from nce_lm.config.schema import Sampling
 from nce_lm.engine.sampling import choose
-from nce_lm.run import Run
+from nce_lm.stored.run import Run
 from nce_lm.text.lines import clean_line
 
 

@@ -1,221 +1,249 @@
-"""The counts against plain dictionaries, and the model that takes them as features."""
+"""The counts against plain dictionaries."""
 
 import math
-import shutil
 from collections import Counter, defaultdict
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
-import torch
-from helpers import CPU, PLAIN_CPU, SAMPLE, TINY, Chain, run_cli, write, zipf
-from safetensors.numpy import load_file
+from helpers import ROOT, zipf
 
 import nce_lm
-from nce_lm import ngrams
-from nce_lm.engine.calibration import correct_gate
 from nce_lm.engine.scoring import stored_counts
-from nce_lm.ngrams import (
-    Counted,
-    Counts,
-    NgramTable,
-    context_keys,
-    count_ngrams,
-    merged,
-    words_before,
-)
-from nce_lm.nn.model import Gate, Mixture
-from nce_lm.run import Run
+from nce_lm.ngrams import counting, hashed, packing, trie
+from nce_lm.ngrams.counting import Counted, count_ngrams, merged
+from nce_lm.ngrams.evidence import NONE, Ngrams, evidence_of, without_records
+from nce_lm.ngrams.pruning import Ranking, with_floors
+from nce_lm.stored.run import Run
+from nce_lm.text.encoding import split_tokens
+from nce_lm.workers import compiled
 
 END = 1
+SHAPES = [(2, 3), (3, 8), (8, 2), (15, 4), (16, 5), (3000, 7)]
+each_shape = pytest.mark.parametrize(("size", "order"), SHAPES)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that a short text crosses every kind of boundary."""
+    for name, value in {"_STRETCH": 64, "_DEALT_AT_ONCE": 90, "_PART": 8}.items():
+        monkeypatch.setattr(counting, name, value)
+    monkeypatch.setattr(trie, "_LISTED_AT_ONCE", 37)
+    monkeypatch.setattr(hashed, "_LISTED_AT_ONCE", 37)
 
 
 def random_ids(size, seed, tokens=400):
-    return np.random.default_rng(seed).choice(size, tokens, p=zipf(size)).astype(np.int32)
+    ids = np.random.default_rng(seed).choice(size, tokens, p=zipf(size))
+    return np.append(ids[1:], END).astype(np.int32)
 
 
-def context_at(ids, place, length):
-    line = [END, *ids[:place].tolist()][::-1]
-    return length, tuple(line[: line.index(END) + 1][:length])
+def context_at(ids, place, length, end=END):
+    line = [end, *ids[:place].tolist()][::-1]
+    return tuple(line[: line.index(end) + 1][:length][::-1])
 
 
-def plain_counts(ids, places, order):
-    counts = defaultdict(Counter)
+def plain_counts(ids, order, is_counted=lambda place, second: True, end=END):
+    """`second` is the place of the n-gram's second word."""
+    return Counter(
+        (*context, ids[place])
+        for place in range(len(ids))
+        for context in {context_at(ids, place, length, end) for length in range(1, order)}
+        if is_counted(place, place + 1 - len(context))
+    )
+
+
+def as_dictionary(counts):
+    rows = [(*row,) for part in counts.listed() for row in part.words.T.tolist()]
+    assert rows == sorted(set(rows))
+    numbers = [count for part in counts.listed() for count in part.counts.tolist()]
+    ngrams = ((tuple(x for x in row if x != NONE), n) for row, n in zip(rows, numbers, strict=True))
+    return Counter({ngram: count for ngram, count in ngrams if len(ngram) > 1})
+
+
+def plain_evidence(counts, ids, places, order, is_kept=lambda ngram, count: True):
+    followers, pruned = defaultdict(Counter), Counter()
+    for ngram, count in counts.items():
+        if is_kept(ngram, count):
+            followers[ngram[:-1]][ngram[-1]] = count
+        elif len(ngram) == 2 or is_kept(ngram[:-1], counts[ngram[:-1]]):
+            pruned[ngram[:-1]] += count
+    rows = []
     for place in places:
-        for length in range(1, order):
-            counts[context_at(ids, place, length)][ids[place]] += 1
-    return counts
+        contexts = [context_at(ids, place, length) for length in range(1, order)]
+        found = [followers[context] for context in contexts]
+        parts = [x - Counter(x.keys()) for x in found] + [Counter(x.keys()) for x in found]
+        rows.append([x.total() for x in parts] + [x[ids[place]] / max(x.total(), 1) for x in parts])
+        rows[-1] += [pruned[context] for context in contexts]
+    return np.reshape(rows, (len(rows), 5, order - 1))
 
 
-def plain_evidence(counts, ids, place, order):
-    found = [counts[context_at(ids, place, length)] for length in range(1, order)]
-    parts = [words - Counter(words.keys()) for words in found]
-    parts += [Counter(words.keys()) for words in found]
-    return [x.total() for x in parts], [x[ids[place]] / max(x.total(), 1) for x in parts]
+def assert_evidence(found, expected):
+    np.testing.assert_allclose(evidence_of(found), expected, rtol=1e-6)
 
 
-def evidence_of(table, ids, places, is_counted=None):
-    before = torch.from_numpy(words_before(ids, places, table.lengths, END))
-    return table.evidence(before, torch.from_numpy(ids[places]), is_counted)
+@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 1000])
+def test_a_packed_column_gives_its_numbers_back(length):
+    random = np.random.default_rng(length)
+    widths = random.integers(33, size=length // 64 + 1).repeat(64)[:length]
+    numbers = (2**32 - 1) - random.integers(2**widths)
+    with ExitStack() as stack:
+        packer = packing.Packer(stack, None)
+        for part in np.array_split(numbers, 7):
+            packer.add(part)
+        heads, bits = packer.finish()
+    assert [read(heads.ctypes.data, bits.ctypes.data, at) for at in range(length)] == [*numbers]
 
 
-def assert_evidence(evidence, expected):
-    masses, probabilities = zip(*expected, strict=True)
-    np.testing.assert_array_equal(evidence.masses, masses)
-    np.testing.assert_allclose(evidence.probabilities, probabilities, rtol=1e-6)
+@compiled()
+def read(heads, bits, index):
+    return packing.read(heads, bits, index)
 
 
 @pytest.mark.parametrize("most", [400, 150])
-@pytest.mark.parametrize(("size", "order"), [(3, 8), (8, 2), (15, 4), (16, 5)])
-def test_the_evidence_is_that_of_plain_counts(size, order, most, monkeypatch):
-    """For new text; and for training text, of counts made without that very token."""
-    monkeypatch.setattr(ngrams, "_STRETCH", 64)
-    monkeypatch.setattr(ngrams, "_KEYS_AT_ONCE", 50)
-    ids, new, counted = random_ids(size, 0), random_ids(size, 1), Counted(400, most)
-    counts = count_ngrams(ids, counted, order, END, size, threads=2)
-    table, places = NgramTable(counts, order, END, size, CPU.device), np.arange(400)
-    included = set(np.flatnonzero(counted.includes(places)))
-    assert len(included) == pytest.approx(most, rel=0.1)
-    plain = plain_counts(ids, included, order)
+@each_shape
+def test_the_counts_are_those_of_a_dictionary(size, order, most):
+    ids, new, places = random_ids(size, 0), random_ids(size, 1), np.arange(400)
+    included = Counted(400, most).includes(places)
+    assert included.sum() == pytest.approx(most, rel=0.1)
+    counts = count_ngrams(ids, order, END, size, most, threads=2)
+    plain = plain_counts(ids, order, lambda _, second: included[second])
+    assert as_dictionary(counts) == plain
+    assert_evidence(found := counts.look_up(new), plain_evidence(plain, new, places, order))
+    for at in places[::19]:
+        context = context_at(new, at, 2 if order > 2 else 1)
+        expected = sorted((x[-1], n) for x, n in plain.items() if x[:-1] == context)
+        if number := found.kinds[min(order - 2, 1), at]:
+            listed = counts.followers(found.context[min(order - 2, 1), at])
+            assert [*zip(*listed, strict=True)] == expected
+        assert number == len(expected)
+
+    # Training text, from any places, is judged by counts made without that very token.
+    some = np.random.default_rng(0).permutation([*places[::41], 1, 42, 43, 399])
+    found = counts.look_up_places(ids, some)
     assert_evidence(
-        evidence_of(table, new, places), [plain_evidence(plain, new, at, order) for at in places]
+        counts.without_tokens(found, included[some + 1 - found.length]),
+        np.concatenate(
+            [
+                plain_evidence(without, ids, [at], order)
+                for at in some
+                for without in [
+                    plain_counts(ids, order, lambda p, s, at=at: included[s] and p != at)
+                ]
+            ]
+        ),
     )
-    some = places[::23]
+
+
+@pytest.mark.parametrize("ids", [[END], [0, END], [0] * 300 + [END], [0, END] * 200, [0, 0]])
+def test_odd_texts_are_counted(ids):
+    ids = np.int32(ids)
+    assert as_dictionary(count_ngrams(ids, 4, END, 3)) == plain_counts(ids, 4)
+
+
+def test_a_huge_vocabulary_is_counted():
+    ids = random_ids(50, 0)
+    ids[ids > 5] += 2_200_000
+    counts = count_ngrams(ids, 4, END, 2_200_050)
+    assert_evidence(counts.look_up(ids), plain_evidence(plain_counts(ids, 4), ids, range(400), 4))
+
+
+@each_shape
+def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
+    ids = random_ids(size, 0)
+    counts, line_ends = count_ngrams(ids, order, END, size), np.flatnonzero(ids == END) + 1
+    ends = np.unique([*line_ends[::3], 400])
+    found = without_records(counts.look_up(ids), line_ends, ends)
+    for start, end in [*zip([0, *ends], ends, strict=False)][::4]:
+        plain = plain_counts(np.delete(ids, range(start, end)), order)
+        expected = plain_evidence(plain, ids, range(start, end), order)
+        np.testing.assert_allclose(evidence_of(found)[start:end], expected, rtol=1e-6)
+
+
+def test_a_line_that_was_not_counted_takes_nothing_away():
+    counts = count_ngrams(np.int32([0, 2, 3, END]), 3, END, 5)
+    found = counts.look_up(np.int32([0, 2, 4, END]))
+    assert_evidence(without_records(found, np.array([4]), np.array([4])), evidence_of(found))
+
+
+@each_shape
+def test_merged_counts_are_the_larger_of_each(size, order):
+    texts = random_ids(size, 0), random_ids(size, 1, 150)
+    one, other = (count_ngrams(ids, order, END, size) for ids in texts)
+    plain = plain_counts(texts[0], order) | plain_counts(texts[1], order)
+    assert as_dictionary(merged(one, other)) == as_dictionary(merged(other, one)) == plain
     assert_evidence(
-        evidence_of(table, ids, some, torch.from_numpy(counted.includes(some))),
-        [plain_evidence(plain_counts(ids, included - {at}, order), ids, at, order) for at in some],
+        merged(one, other).look_up(texts[1]), plain_evidence(plain, texts[1], range(150), order)
     )
 
 
-def test_merged_counts_are_the_larger_of_each():
-    texts = random_ids(9, 0), random_ids(9, 1)
-    first, second = (count_ngrams(ids, Counted(400, 400), 3, END, 9) for ids in texts)
-    one, other = (plain_counts(ids, range(400), 3) for ids in texts)
-    plain = defaultdict(Counter, {key: one[key] | other[key] for key in [*one, *other]})
-    table, places = NgramTable(merged(first, second), 3, END, 9, CPU.device), np.arange(400)
-    expected = [plain_evidence(plain, texts[0], at, 3) for at in places]
-    assert_evidence(evidence_of(table, texts[0], places), expected)
+def test_counts_up_to_the_limit_are_kept_and_more_are_refused():
+    def having(word):
+        listed = Ngrams(np.int32([[word], [word]]), np.array([3_900_000_000]))
+        return trie.build_trie([listed], np.ones(3, int), 3, END, counts_prefixes=True)
 
-
-def test_contexts_collide_no_more_than_chance_says():
-    """These 4 million have 42 bits, so about 2 should."""
-    pairs = torch.cartesian_prod(torch.arange(2, 2002), torch.arange(2, 2002)).T
-    assert len(np.unique(context_keys(pairs, END, 200_000)[1])) > 4_000_000 - 12
-
-
-@pytest.mark.parametrize("prompt", ["", "w1", "w2 w1 w3", "w1 oops w4 w4 w4 w6"])
-def test_the_whole_models_probabilities_sum_to_one(prompt, trained):
-    words = [*(f"w{index}" for index in range(1, 7)), "<unk>", ""]
-    text = write("".join(f"{prompt} {word}\n" for word in words))
-    rows = run_cli("score", "-m", trained, text, "--format", "surprisal").out.splitlines()[1:]
-    place = str(len(prompt.split()) + 1)
-    bits = [float(row.split("\t")[3]) for row in rows if row.split("\t")[1] == place]
-    assert sum(2**-x for x in bits) == pytest.approx(1, abs=1e-3)
-
-
-def test_a_constant_normaliser_leaves_the_held_out_perplexity_as_it_is(sample_run):
-    run = sample_run("--epochs", 20)
-    model, text = nce_lm.load(run), (run / "valid.txt").read_text()
-    exact, quick = (model.score(text, log_z=name).perplexity for name in ("exact", "mean"))
-    assert quick == pytest.approx(exact, rel=1e-4)
-    measured = model.info()["calibration"]
-    assert abs(measured["log_z_constant"] - measured["log_z_mean"]) > 0.01
-
-
-def test_the_correction_finds_the_shares_that_made_the_text():
-    gate, parts = Gate(4, 2).eval(), torch.multinomial(torch.tensor([1.0, 6, 3]), 20_000, True)
-    chances = torch.eye(3)[parts] + 1e-6  # each token could come from only one part
-
-    @torch.no_grad()
-    def mixture():
-        shares = gate(torch.randn(20_000, 4), torch.ones(20_000, 2))
-        return Mixture((shares.log_shares + chances.log()).logsumexp(1), chances.log(), shares)
-
-    before = mixture()
-    saved = correct_gate(gate, [before], CPU.ranks)
-    assert mixture().shares.log_shares[0].exp().tolist() == pytest.approx([0.1, 0.6, 0.3], abs=0.01)
-    assert saved == pytest.approx(float((mixture().log_probs - before.log_probs).sum()), rel=1e-3)
-    gate.train()
-    torch.testing.assert_close(mixture().log_probs, before.log_probs)
-
-
-def test_counts_reach_a_chains_entropy_long_before_the_network_can(chain, chain_files):
-    files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
-    test = write(chain.text(600, 9))
-    options = "--test", test, "--dim", 4, "--epochs", 0.5, "--json"
-    counted, bare = (
-        run_cli("train", *files, *options, *more).json()["test"]["perplexity"]
-        for more in ([], ["--ngrams", 0])
-    )
-    entropy = chain.perplexity(test.read_text())
-    assert 0.995 * entropy < counted < 1.03 * entropy < 0.9 * bare
-
-
-def test_a_corpus_that_repeats_itself_does_not_fool_the_gate():
-    lines = SAMPLE.read_text().splitlines(keepends=True)
-    corpus, valid = write("".join(lines[:60]) * 5), write("".join(lines[60:]), "valid.txt")
-    options = "--valid", valid, "--dim", 16, "--epochs", 1, "--json", *PLAIN_CPU
-    counted, bare = (
-        run_cli("train", corpus, *options, *more).json()["valid"]["perplexity"]
-        for more in ([], ["--ngrams", 0])
-    )
-    assert counted < 1.05 * bare
-
-
-def test_a_model_trained_further_keeps_its_parents_counts(trained):
-    other = write(Chain(log_linear=True).text(500, 0))
-    run_cli("train", other, "--init-from", trained, "--epochs", 0.1, "--out", "run").succeeded()
-    old, new = (set(stored_counts(Run(path)).keys) for path in (trained, Path("run")))
-    assert old < new
-    run_cli("train", other, "--init-from", trained, "--ngrams", 0).refused(2, "model.ngrams")
-
-
-def test_without_counts_none_are_stored(trained):
-    shutil.copytree(trained, "run")
-    run_cli("train", SAMPLE, *TINY, "--ngrams", 0, "--out", "run", "--overwrite").succeeded()
-    assert not Path("run/ngrams.safetensors").exists()
-    assert math.isfinite(nce_lm.load("run").score("the lamp").log_prob)
-
-
-@pytest.mark.parametrize("order", [1, 9, -1])
-def test_an_impossible_order_is_refused(order):
-    run_cli("train", SAMPLE, "--ngrams", order).refused(2, "2 to 8")
-
-
-def test_a_changed_count_is_noticed(trained):
-    path = shutil.copytree(trained, Path("run")) / "ngrams.safetensors"
-    path.write_bytes(path.read_bytes()[:-9] + b"\x55" * 9)
-    run_cli("eval", "-m", "run").refused(1, "ngrams.safetensors", "changed")
-
-
-@pytest.mark.parametrize("command", [["eval"], ["score"], ["filter", "--keep", "50%"]])
-def test_judging_a_models_own_corpus_gets_a_warning(command, sample_run, trained, chain_files):
-    copy = write(SAMPLE.read_text())
-    for run, text, warns in (
-        (sample_run(), copy, True),
-        (sample_run(), sample_run() / "valid.txt", False),
-        (sample_run("--tokenizer=char"), sample_run("--tokenizer=char") / "valid.txt", False),
-        (trained, chain_files / "small.txt", False),  # new text, with hardly a new n-gram
-        (sample_run("--ngrams", 0), copy, False),
-    ):
-        outcome = run_cli(*command, "-m", run, text).succeeded()
-        assert outcome.err.count("--ngrams 0") == warns
-
-
-def test_held_out_text_that_a_parent_counted_does_not_correct_the_gate():
-    run_cli("train", SAMPLE, "--valid", write("new words\n"), *TINY, "--out", "old").succeeded()
-    outcome = run_cli("train", SAMPLE, "--init-from", "old", "--out", "new").succeeded()
-    assert "much of the held-out text is in the model's n-gram counts" in outcome.err
-    old, new = (load_file(f"{run}/best.safetensors") for run in ("old", "new"))
-    np.testing.assert_array_equal(old["gate.corrections"], new["gate.corrections"])
-
-
-@pytest.mark.parametrize(("tokens", "most"), [(1270, 200), (100_000, 50_000), (10**7, 10**6)])
-def test_about_as_many_tokens_are_counted_as_were_allowed(tokens, most):
-    assert sum(map(len, Counted(tokens, most).spans())) == pytest.approx(most, rel=1e-3)
-
-
-def test_merged_counts_cannot_overflow():
-    halves = (Counts(np.array([key, 2**63 - 1]), np.int32([0, 2**30])) for key in (5, 6))
+    assert as_dictionary(merged(having(0), having(0))) == {(0, 0): 3_900_000_000}
     with pytest.raises(nce_lm.ConfigError, match="counted_tokens"):
-        merged(*halves)
+        merged(having(0), having(2))
+
+
+@pytest.mark.parametrize("share", [0.7, 0.3, 0.05])
+def test_floors_prune_the_rarest_and_the_longest_first(share):
+    ids, places = random_ids(9, 0), np.arange(400)
+    whole, plain = count_ngrams(ids, 4, END, 9), plain_counts(ids, 4)
+    counts = with_floors(whole, share * whole.byte_count)
+    floors = counts.floors.tolist()
+    assert floors == sorted(floors) and floors[4] - 1 <= floors[2] and floors[4] > 1
+    assert counts.ngrams <= share * sum(whole.sizes)
+
+    def is_kept(ngram, count):
+        return count >= floors[len(ngram)]
+
+    assert as_dictionary(counts) == {x: n for x, n in plain.items() if is_kept(x, n)}
+    assert_evidence(counts.look_up(ids), plain_evidence(plain, ids, places, 4, is_kept))
+    left = evidence_of(counts.without_tokens(counts.look_up(ids), np.ones(400, bool)))
+    for at in places[::23]:
+        own = {(*context_at(ids, at, length), ids[at]) for length in (1, 2, 3)}
+        (expected,) = plain_evidence(plain - Counter(own), ids, [at], 4, is_kept)
+        np.testing.assert_allclose(left[at, :4], expected[:4], rtol=1e-6)
+
+
+def test_the_best_ngrams_are_those_that_stolckes_criterion_gives():
+    ids = random_ids(15, 0)
+    plain, ranking = plain_counts(ids, 4), Ranking(count_ngrams(ids, 4, END, 15))
+    worth = {}
+
+    def chance(ngram):
+        if len(ngram) == 1:
+            return (sum(n for x, n in plain.items() if x[:-1] == ngram) + 1) / (400 + 15)
+        alike = [n for x, n in plain.items() if len(x) == len(ngram)]
+        discount = (alike.count(1) + 1) / (alike.count(1) + 2 * alike.count(2) + 3)
+        after = [n for x, n in plain.items() if x[:-1] == ngram[:-1]]
+        own, rest = plain[ngram] - discount, discount * len(after) * chance(ngram[1:])
+        worth[ngram] = own * math.log1p(own / rest)
+        return (own + rest) / sum(after)
+
+    for ngram in plain:
+        chance(ngram)
+    best = {x: max(worth[y] for y in plain if y[: len(x)] == x) for x in plain}
+    for count in (0, 30, 200, len(plain)):
+        kept = as_dictionary(ranking.best(count))
+        assert count - 15 <= len(kept) <= count and kept.items() <= plain.items()
+        lost = [best[x] for x in plain if x not in kept]
+        assert max(lost, default=0) < 1.001 * min(map(best.get, kept), default=math.inf)
+
+
+def test_the_counts_of_format_4_are_listed_and_looked_up_as_todays():
+    run = Run(ROOT / "tests/stored/v4-counts")
+    old, vocabulary = stored_counts(run), run.vocabulary
+    text = (ROOT / "tests/stored/corpus.txt").read_bytes()
+    ids = np.concatenate(
+        [vocabulary.known(vocabulary.ids_of(x)) for x in split_tokens(text, run.tokenizer)]
+    )
+    new = trie.build_trie(old.listed(), old.floors, old.size, old.end_id)
+    assert new.ngrams > 100
+    assert_evidence(new.look_up(ids), evidence_of(old.look_up(ids)))
+    shares = np.random.default_rng(0).random((len(ids), 2 * old.order - 2), np.float32)
+    np.testing.assert_allclose(*(x.spread(x.look_up(ids), shares) for x in (old, new)), rtol=1e-6)
+    ends = np.flatnonzero(ids == old.end_id) + 1
+    first, second = (without_records(x.look_up(ids), ends, ends) for x in (old, new))
+    assert_evidence(first, evidence_of(second))

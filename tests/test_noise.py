@@ -4,6 +4,7 @@ import torch
 from helpers import CONTEXT_FREE, CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
+from nce_lm.ngrams.counting import count_ngrams
 from nce_lm.nn.noise import BIGRAM_SHARE, NOISES, Statistics, alias_table
 
 SIZE = 200
@@ -57,17 +58,11 @@ def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
     followers = np.bincount(ids[1:][ids[:-1] == previous], minlength=SIZE)
     expected = BIGRAM_SHARE * np.maximum(followers - 1, 0) / max(followers.sum(), 1)
     expected += (1 - expected.sum()) * zipf(SIZE)
-    noise = make("bigram", Statistics(zipf(SIZE), ids), samples=2000)
+    pairs = count_ngrams(ids, 2, SIZE - 1, SIZE).pairs()
+    noise = make("bigram", Statistics(zipf(SIZE), pairs), samples=2000)
     draws = noise(torch.arange(SIZE), torch.full((SIZE,), previous), CPU.generator(0))
     np.testing.assert_allclose(draws.target_log_q.exp(), expected, rtol=1e-5)
     assert_drawn_from(expected, draws)
-
-
-def test_bigrams_of_a_long_corpus_are_counted_all_over_it(monkeypatch):
-    monkeypatch.setattr("nce_lm.nn.noise._BLOCK_TOKENS", 4)
-    noise = make("bigram", Statistics(zipf(SIZE), RANKS.repeat(100).astype(np.int32)), samples=1)
-    words = torch.arange(SIZE)
-    assert (noise.log_q(words, words).exp() > 0.1).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("merges", [False, True])

@@ -39,6 +39,7 @@ def test_an_installed_wheel_works_outside_the_checkout():
     assert list(site.glob("nce_lm-*/licenses/LICENSE"))
     before = set(site.rglob("*"))
     env = {"PATH": f"{Path('env/bin').resolve()}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1"}
+    env["NUMBA_CACHE_DIR"] = str(Path("compiled").resolve())
     used = subprocess.run(
         ["sh", "-ec", _USE, "sh", SAMPLE], env=os.environ | env, stdout=subprocess.PIPE, check=True
     )

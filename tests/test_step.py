@@ -62,7 +62,7 @@ class PlainTrainer:
         self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
-        inputs, starts, targets, *counted = batch
+        inputs, starts, targets, evidence, _ = batch
         inputs, targets, model = inputs.long(), targets.long(), self.model
         hidden, self.state = model.network(
             self.tables[0][inputs], starts, self.state, self.generator
@@ -83,10 +83,9 @@ class PlainTrainer:
         loss = losses.mean() + 0.1 * (hidden**2).mean()
         if model.gate:
             # The mixture's likelihood, with the objective's gradient for the softmax's.
-            evidence = model.counts.evidence(counted[0], targets, counted[1])
-            shares = model.gate(hidden, evidence.masses).log_shares.exp().flatten(0, 1)
+            shares = model.gate(hidden, evidence).log_shares.exp().flatten(0, 1)
             chances = chances.detach() * (0.5 * (losses.detach() - losses)).exp()
-            parts = torch.cat([chances[:, None], evidence.probabilities.flatten(0, 1)], 1)
+            parts = torch.cat([chances[:, None], evidence[:, :, 2:4].reshape(24, 4)], 1)
             (loss - 0.5 * losses.mean() - (shares * parts).sum(1).log().mean()).backward()
         else:
             loss.backward()

@@ -1,4 +1,4 @@
-"""`eval`, `generate`, `info` and `plot`."""
+"""`eval`, `generate`, `export`, `info` and `plot`."""
 
 import math
 import os
@@ -20,9 +20,10 @@ from nce_lm.config.kinds import (
     WORD_VECTORS,
     describe,
 )
-from nce_lm.config.schema import Config, Sampling
+from nce_lm.config.schema import Config, Sampling, size_limit
 from nce_lm.errors import ConfigError, log, needing_extra, printable
-from nce_lm.run import REPORT, SPLITS, Run, find_run
+from nce_lm.stored.finding import find_run
+from nce_lm.stored.run import REPORT, SPLITS, Run
 from nce_lm.system import ALONE, Place, find_place
 from nce_lm.text.sources import find_sources
 
@@ -90,14 +91,55 @@ def generate(
             update(done)
 
 
+@command(f"{READING} --device --threads")
+def export(
+    call: Call,
+    out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
+    model: options.Model = None,
+    max_size: Annotated[
+        str | None, Option(metavar="100MB", help="Prune and compress it to fit.")
+    ] = None,
+    valid: Annotated[
+        str | None, Option(metavar="FILE", help="To judge it by. Default: the held-out text.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Save a model as one small file, which every -m takes.
+
+    \b
+      nce-lm export -m runs/news --max-size 100MB --out news.ncelm
+    """
+    limit, sources = size_limit(max_size), find_sources([] if valid is None else [valid])
+    if out == Path("-"):
+        raise ConfigError("a model is mapped from a file, so --out cannot be -. Name a file.")
+    run = find_run(model)
+    from nce_lm.engine.export import export
+
+    with _loaded(run, call.config) as engine:
+        facts = export(engine, out, limit, sources, call.config.input, call.progress)
+    summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
+    if facts["ngrams_before"]:
+        summary += f", with {facts['ngrams']:,} of {facts['ngrams_before']:,} n-grams"
+    table = evaluation_table({name: facts[name] for name in ("before", "after")})
+    print_result(facts, json, f"{summary}\n\n{table}")
+
+
 @command("--device --threads")
-def info(call: Call, model: options.Model = None, json: options.Json = False) -> None:
+def info(
+    call: Call,
+    model: options.Model = None,
+    verify: Annotated[bool, Option("--verify", help="Check every byte of it.")] = False,
+    json: options.Json = False,
+) -> None:
     """Show what a model is and how well it does.
 
     \b
       nce-lm info -m runs/news
     """
     run = find_run(model, None)
+    if verify:
+        run.verify()
+        log.info(f"Checked {run.path}: no file has changed.")
     if run.kind is WORD_VECTORS:
         facts = run.describe()
     else:
@@ -163,6 +205,8 @@ def _summary(facts: dict[str, Any], run: Run) -> str:
         )
     source = f" from {facts['sources']}" if facts["sources"] else ""
     case = ", lower-cased" if config.text.lowercase else ""
+    if (repeats := facts.get("repeats") or 0) >= 0.005:
+        source += f", {repeats:.0%} of which was repeats"
     lines = {
         "Run": facts["run"],
         "Corpus": f"{facts['corpus_tokens']:,} tokens{source}",

@@ -144,17 +144,22 @@ def _option(flag: str, setting: Setting) -> Any:
 Model = Annotated[
     Path | None,
     Option(
-        "--model", "-m", metavar="DIR", parser=path, help="Default: the latest run under runs/."
+        "--model",
+        "-m",
+        metavar="PATH",
+        parser=path,
+        help="A run or a file. Default: the latest run.",
     ),
 ]
 Against = Annotated[
     Path | None,
-    Option(metavar="DIR", parser=path, help="Use the cross-entropy difference from this model."),
+    Option(metavar="PATH", parser=path, help="Use the cross-entropy difference from this model."),
 ]
 Texts = Annotated[list[str] | None, Argument(help="Files or folders. Default: standard input.")]
 LogZ = Annotated[
     str | None,
     one_of("--log-z", get_args(schema.LogZ), "How to normalise; by default it suits the model"),
 ]
+LeaveOut = Annotated[bool, Option("--leave-out", help="Judge the model's own corpus as new text.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]

@@ -37,6 +37,7 @@ def score(
         str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
     ] = None,
     against: options.Against = None,
+    leave_out: options.LeaveOut = False,
     log_z: options.LogZ = None,
     json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
@@ -58,7 +59,7 @@ def score(
             "--name is the key that is added to JSON records. It needs --field and "
             "--format jsonl, and cannot be empty."
         )
-    with _pipeline(call, text, model, against, log_z) as pipeline:
+    with _pipeline(call, text, model, against, log_z, leave_out) as pipeline:
         scoring.score(pipeline, format, name or "nce_lm", write_out)
 
 
@@ -79,6 +80,7 @@ def filter(
     rejected: Annotated[
         Path | None, Option(metavar="FILE", parser=options.path, help="For the dropped lines.")
     ] = None,
+    leave_out: options.LeaveOut = False,
     log_z: options.LogZ = None,
 ) -> None:
     """Pass on the lines that a model likes.
@@ -90,7 +92,7 @@ def filter(
     criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
     if rejected == Path("-"):
         raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
-    with _pipeline(call, text, model, against, log_z, rejected) as pipeline:
+    with _pipeline(call, text, model, against, log_z, leave_out, rejected) as pipeline:
         try:
             file = rejected.open("wb", buffering=0) if rejected else None
         except OSError as error:
@@ -135,11 +137,14 @@ def _pipeline(
     model: Path | None,
     against: Path | None,
     log_z: str | None,
+    leave_out: bool = False,
     rejected: Path | None = None,
 ) -> Iterator[Pipeline]:
     sources = find_sources(texts or ["-"])
     _refuse_writing_to_inputs(sources, rejected)
-    with open_pipeline(sources, call.config, model, against, log_z, call.progress) as pipeline:
+    with open_pipeline(
+        sources, call.config, model, against, log_z, leave_out, call.progress
+    ) as pipeline:
         if not texts and os.isatty(0):
             log.info("Reading lines from the keyboard. End with Ctrl-D.")
         yield pipeline

@@ -41,6 +41,10 @@ def read_settings(path: Path) -> dict[str, object]:
         raise ConfigError(f"cannot read the configuration {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the 1 MiB limit for a configuration. Is it the corpus?")
+    return parse_settings(data, path)
+
+
+def parse_settings(data: bytes, path: Path) -> dict[str, object]:
     try:
         _refuse_deep_nesting(data, path)
         # Values stay text until the schema says what they are: to YAML, `1e-3` is a string

@@ -65,13 +65,14 @@ VECTOR_OPTIONS = OPTIONS | {
     "--subwords": Setting("vectors.subwords", "3-6", "Character n-grams: any word gets a vector."),
 }
 
-_ARGUMENTS = "valid", "test", "out", "init_from", "config", "log_z", *vars(Sampling())
+_ARGUMENTS = "valid", "test", "out", "init_from", "config", "log_z", "max_size", *vars(Sampling())
 _PYTHON_NAMES = {
     **{flag: setting.key for flag, setting in OPTIONS.items()},
     **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},
     "-k": "noise.samples",
     "--model": "path",
     "--set": "settings",
+    "--leave-out": "leave_out=True",
     "--resume": "resume=True",
     "--overwrite": "overwrite=True",
     "--no-oov-penalty": "eval.oov_penalty=False",

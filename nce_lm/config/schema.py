@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
 
+from nce_lm import units
 from nce_lm.errors import ConfigError, suggest
 
 
@@ -52,6 +53,12 @@ def seconds_in(duration: str) -> float:
         return math.nan
     units = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
     return sum(float(number) * units[unit] for number, unit in re.findall(part, duration))
+
+
+def size_limit(max_size: str | int | None) -> int | None:
+    if max_size is not None and not units.bytes_in(str(max_size)):
+        raise ConfigError(f"--max-size cannot be {max_size!r}: it must be a size such as 100MB.")
+    return None if max_size is None else units.bytes_in(str(max_size))
 
 
 def _encoding(value: str) -> str:
@@ -177,7 +184,8 @@ class TrainConfig:
     weight_decay: Decay | None = None
     row_weight_decay: Decay | None = None
     activation_penalty: Decay | None = None
-    counted_tokens: Annotated[Whole, _within(1, 250_000_000)] | None = None
+    counted_tokens: Annotated[Whole, _within(1, 4_000_000_000)] | None = None
+    repeats: Literal["thin", "keep"] = "thin"
 
 
 @dataclass(frozen=True)

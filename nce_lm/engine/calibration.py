@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nce_lm.errors import log
 from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Gate, LanguageModel, Mixture, Prediction, Shares
+from nce_lm.nn.model import Batch, Gate, LanguageModel, Mixture, Prediction, Shares
 from nce_lm.nn.ranks import Ranks
 from nce_lm.nn.softmax import Shortlist
 from nce_lm.text.vocabulary import Vocabulary
@@ -32,7 +32,7 @@ _LEAST_SHARE = 0.2
 class ScoredTokens(NamedTuple):
     places: NDArray[np.intp]  # in the text
     log_probs: NDArray[np.float64]  # with any penalty for unknown words
-    targets: Tensor
+    batch: Batch
     prediction: Prediction
 
 
@@ -94,7 +94,7 @@ class Calibrator:
         hidden, _, softmax, mixture = scored.prediction
         estimate = softmax.log_z
         if self._shortlist:
-            estimate = self._shortlist.log_z(hidden, scored.targets, softmax.scores)
+            estimate = self._shortlist.log_z(hidden, scored.batch.targets, softmax.scores)
         self._log_z.add(softmax.log_z)
         self._errors.add(estimate - softmax.log_z)
         if mixture:
@@ -139,7 +139,7 @@ class Overlap:
             log.warning(
                 f"much of {name} is in the model's n-gram counts, so it seems far more likely than "
                 "new text, junk too. Use text that the model has not seen or, to judge a model's "
-                "own corpus, train it with --ngrams 0."
+                "own corpus, score or filter it with --leave-out."
             )
 
 

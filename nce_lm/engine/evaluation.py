@@ -7,16 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from nce_lm.config.schema import Config, Context
-from nce_lm.engine.calibration import Moments, Overlap, ScoredTokens
+from nce_lm.engine.calibration import (
+    Calibration,
+    Calibrator,
+    Moments,
+    Overlap,
+    ScoredTokens,
+    correct_gate,
+)
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
+from nce_lm.nn.softmax import Shortlist
 from nce_lm.progress import SILENT, Progress, Update, ignore
-from nce_lm.run import SPLITS
+from nce_lm.stored.run import SPLITS
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.units import perplexity_of
+
+_QUICK_WORDS = 4096  # that an estimate takes ln Z from
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,39 @@ def evaluate(
         evaluation = add_up(engine, encoded, scored, name, update)
     engine.refuse_non_finite(evaluation.perplexity)
     return evaluation
+
+
+def measure(
+    engine: Engine, text: EncodedText, name: str, progress: Progress, *, calibrates: bool = False
+) -> tuple[Evaluation, Calibration | None]:
+    """Exactly, under the run's own settings."""
+    config, exact = engine.run.config, engine.normaliser("exact")
+    scored = engine.score_tokens(text, exact, config.model.context, config.eval.oov_penalty)
+    calibrator = (
+        Calibrator(engine.model, engine.run.vocabulary, engine.runtime) if calibrates else None
+    )
+    with progress.task(f"Evaluating {name}", len(text.ids)) as update:
+        figures = add_up(
+            engine, text, map(calibrator.add, scored) if calibrator else scored, name, update
+        )
+    return figures, calibrator.result() if calibrator else None
+
+
+def estimate(engine: Engine, text: EncodedText) -> dict[str, float]:
+    """Corrects the gate on the text, and returns quick figures for the model that results."""
+    run, model, was_training = engine.run, engine.model, engine.model.training
+    shortlist = Shortlist(model.eval(), run.vocabulary.unigram(), _QUICK_WORDS, engine.runtime)
+    context, oov_penalty = run.config.model.context, run.config.eval.oov_penalty
+    scored = list(engine.score_tokens(text, shortlist, context, oov_penalty))
+    valid = add_up(engine, text, scored)
+    mixtures = [x.prediction.mixture for x in scored if x.prediction.mixture]
+    saved = correct_gate(model.gate, mixtures, engine.runtime.ranks) if model.gate else 0.0
+    model.train(was_training)
+    return {
+        "valid_perplexity": valid.perplexity * math.exp(-saved / valid.tokens),
+        "log_z_mean": valid.log_z_mean,
+        "log_z_sd": valid.log_z_sd,
+    }
 
 
 def add_up(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nce_lm.config.schema import Sampling
 from nce_lm.engine.scoring import Engine
+from nce_lm.ngrams.evidence import evidence_of
 from nce_lm.nn.networks import State
 from nce_lm.text.clean import LINE_END
 from nce_lm.text.encoding import split_tokens
@@ -20,6 +21,7 @@ from nce_lm.text.vocabulary import Coverage
 _MAX_SEQUENCES = 64
 _MAX_SCORES = 1 << 22
 _PROMPT_WINDOW = 64
+_REACH = 7  # of the longest context that counts can have
 
 
 def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
@@ -55,15 +57,11 @@ def _continuations(
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     state: State = ()
-    # For the counts: the latest words first, and before the line's start, its end mark.
-    reach = engine.run.config.model.ngrams or 0
-    before = np.pad(inputs[::-1], ((0, reach), (0, 0)), "edge")[:reach]
+    latest = inputs[-_REACH:]
     for step in range(sampling.max_tokens):
         for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
             hidden, state = model.read(words, words == vocabulary.end_id, state, runtime.dtype)
-        scores = model.next_log_probs(
-            hidden[-1, runtime.tensor(going)], runtime.tensor(before[:, going])
-        )
+        scores = next_log_probs(engine, hidden[-1, runtime.tensor(going)], latest[:, going])
         if sampling.no_unk:
             scores[:, vocabulary.unk_id] = -math.inf
         if step == 0:
@@ -72,13 +70,26 @@ def _continuations(
         points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
         inputs = np.full((1, len(lines)), vocabulary.end_id)
         inputs[0, going] = choose(scores, points, sampling).cpu().numpy()
-        before = np.concatenate([inputs, before])[:reach]
+        latest = np.concatenate([latest, inputs])[-_REACH:]
         going = np.flatnonzero(inputs[0] != vocabulary.end_id)
         for line in going:
             lines[line].append(int(inputs[0, line]))
         if not len(going):
             break
     return lines
+
+
+def next_log_probs(engine: Engine, hidden: Tensor, latest: NDArray[np.int64]) -> Tensor:
+    """Of every word, after each history's [words, histories] latest words."""
+    counts, tensor = engine.counts, engine.runtime.tensor
+    if not counts:
+        return engine.model.next_log_probs(hidden, None, tensor)
+    text = np.pad(latest.T, ((0, 0), (0, 1)))  # any word will do after each
+    places = np.arange(len(latest), text.size, len(latest) + 1)
+    found = counts.look_up_places(text.ravel().astype(np.int32), places)
+    return engine.model.next_log_probs(
+        hidden, tensor(evidence_of(found)), lambda x: tensor(counts.spread(found, x.cpu().numpy()))
+    )
 
 
 def choose(scores: Tensor, points: Tensor, sampling: Sampling) -> Tensor:

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import Context, LogZ
 from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Calibrator, Overlap, ScoredTokens
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
-from nce_lm.ngrams import Counts, words_before
+from nce_lm.ngrams.evidence import Counts, Found, evidence_of, without_records
+from nce_lm.ngrams.hashed import Hashed
+from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.networks import NETWORKS, State
 from nce_lm.nn.softmax import Constant, Exact, Normaliser, Shortlist
-from nce_lm.run import BEST, CONFIG, COUNTS, REPORT, Run
+from nce_lm.stored.run import BEST, CONFIG, COUNTS, REPORT, Run
 from nce_lm.text.clean import END, LINE_END
 from nce_lm.text.encoding import EncodedText, Tokens, encode_sample, split_tokens
 from nce_lm.text.tokenizers import Tokenizer
@@ -42,30 +44,36 @@ _SHORTLIST_BIAS = 0.03
 class Engine:
     run: Run
     model: LanguageModel  # in evaluation mode
+    counts: Counts | None
     runtime: Runtime
 
     @classmethod
     def load(cls, run: Run, runtime: Runtime) -> "Engine":
         """With the weights that did best on the held-out text."""
-        config, vocabulary, _ = run.config.model, run.vocabulary, run.report  # each is checked
+        config, vocabulary, report = run.config.model, run.vocabulary, run.report
         with run.reading(CONFIG):
             for size in ["dim", "layers"] + ["span"] * bool(NETWORKS[config.arch].defaults.span):
                 if getattr(config, size) is None:
                     raise ValueError(f"it has no model.{size}")
         with run.reading(BEST):
             model = LanguageModel(config, vocabulary.unigram(), seed=None)
-            model.load_weights(run.tensors(BEST).arrays)
-        model.to(runtime.device).eval()
-        if config.ngrams:
-            model.use_counts(stored_counts(run), vocabulary.end_id)
-        return cls(run, model, runtime)
+            weights, facts = run.tensors(BEST)
+            if facts["step"] != report.get("best_step", facts["step"]):
+                raise ValueError("it is from another step than report.json names")
+            model.load_weights(weights)
+        return cls(run, model.to(runtime.device).eval(), stored_counts(run), runtime)
 
     @torch.no_grad()
     def score_tokens(
-        self, text: EncodedText, normaliser: Normaliser, context: Context, oov_penalty: bool
+        self,
+        text: EncodedText,
+        normaliser: Normaliser,
+        context: Context,
+        oov_penalty: bool,
+        found: Found | None = None,
     ) -> Iterator[ScoredTokens]:
         """Every token once, in any order, on one of the ranks. Each runs the whole network, since a
-        history cannot be cut and ln Z is most of the work.
+        history cannot be cut and ln Z is most of the work. `found` stands in for the counts.
         """
         model, vocabulary, runtime = self.model, self.run.vocabulary, self.runtime
         penalty = math.log(vocabulary.oov_divisor) if oov_penalty else 0.0
@@ -75,13 +83,17 @@ class Engine:
                 runtime.ranks.rank :: runtime.ranks.count
             ]
             places, ids = window.places.ravel()[own], window.targets.ravel()[own]
-            arrays = {"inputs": window.inputs, "targets": ids}
-            if model.gate:
-                arrays["before"] = words_before(
-                    text.ids, places, model.counts.lengths, vocabulary.end_id
+            evidence = None
+            if self.counts:
+                evidence = evidence_of(
+                    Found._make(array[:, places] for array in found)
+                    if found
+                    else self.counts.look_up_places(text.ids, places, vocabulary.unk_id)
                 )
             batch = Batch(
-                **{name: runtime.pinned(vocabulary.known(x)) for name, x in arrays.items()},
+                inputs=runtime.pinned(vocabulary.known(window.inputs)),
+                targets=runtime.pinned(vocabulary.known(ids)),
+                evidence=None if evidence is None else runtime.pinned(evidence),
                 starts=runtime.pinned(window.starts),
                 places=runtime.pinned(np.ascontiguousarray(own)),
             ).to(runtime.device)
@@ -89,7 +101,7 @@ class Engine:
             state = prediction.state
             log_probs = prediction.log_probs.cpu().double().numpy()
             log_probs -= penalty * (ids == OUT_OF_VOCABULARY)
-            yield ScoredTokens(places, log_probs, batch.targets, prediction)
+            yield ScoredTokens(places, log_probs, batch, prediction)
 
     def normaliser(self, name: str) -> Normaliser:
         """As `--log-z` names it, with a warning if it is far off."""
@@ -202,11 +214,18 @@ class Scores:
 class Scorer:
     """Scores records, each from a fresh start."""
 
-    def __init__(self, engine: Engine, log_z: str | None = None, oov_penalty: bool = True) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        log_z: str | None = None,
+        oov_penalty: bool = True,
+        leaves_out: bool = False,
+    ) -> None:
+        """With `leaves_out`, each record is scored as if it had not been counted."""
         self.engine = engine
         self.coverage = Coverage(engine.run.vocabulary)
         self._normaliser = engine.normaliser(log_z or engine.default_log_z)
-        self._oov_penalty = oov_penalty
+        self._oov_penalty, self._leaves_out = oov_penalty, leaves_out
         self._overlap = Overlap()
         if engine.run.config.model.context == "stream":
             log.warning(
@@ -227,18 +246,28 @@ class Scorer:
         edges = np.append(0, line_ends[last_lines])
         log_probs = np.empty(len(ids))
         encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
-        for scored in engine.score_tokens(encoded, self._normaliser, "line", self._oov_penalty):
+        found = None
+        if self._leaves_out and engine.counts:
+            found = engine.counts.look_up(run.vocabulary.known(ids))
+            found = without_records(found, line_ends, edges[1:])
+        for scored in engine.score_tokens(
+            encoded, self._normaliser, "line", self._oov_penalty, found
+        ):
             log_probs[scored.places] = scored.log_probs
             self._overlap.add(scored.prediction.mixture)
-        self._overlap.warn(f"the text that {run.path} is scoring")
+        if not found:
+            self._overlap.warn(f"the text that {run.path} is scoring")
         engine.refuse_non_finite(float(log_probs.sum()))
         log_probs[edges[:-1][[text is None for text in texts]]] = math.nan
         return Scores(text, run.tokenizer, ids, log_probs, edges)
 
 
-def stored_counts(run: Run) -> Counts:
+def stored_counts(run: Run) -> Counts | None:
+    if not (order := run.config.model.ngrams):
+        return None
+    arrays, size, end_id = run.tensors(COUNTS).arrays, len(run.vocabulary), run.vocabulary.end_id
     with run.reading(COUNTS):
-        return Counts(**run.tensors(COUNTS).arrays)
+        return Hashed(arrays, order, size, end_id) if "keys" in arrays else Trie(arrays, end_id)
 
 
 def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple[Tokens, bool]]:

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nce_lm.checkpoint import Arrays
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
-from nce_lm.ngrams import Counts, NgramTable
 from nce_lm.nn.networks import NETWORKS, State
 from nce_lm.nn.softmax import Softmax
+from nce_lm.stored.tensors import Arrays
 
 _INITIAL_SCALE = 0.05
 _GATE_WIDTH = 32
@@ -29,8 +28,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     starts: Tensor  # where the history is forgotten
     targets: Tensor
-    before: Tensor | None = None  # for the counts: each target's latest words, from `words_before`
-    is_counted: Tensor | None = None  # in training: the targets to leave out of their own counts
+    evidence: Tensor | None = None  # what the counts say of each target, from `evidence_of`
     places: Tensor | None = None  # in the flattened window, if only these have targets
 
     def to(self, device: torch.device) -> "Batch":
@@ -79,7 +77,6 @@ class LanguageModel(nn.Module):
     """
 
     log_unigram: Tensor
-    counts: NgramTable  # if there is a gate
 
     def __init__(self, config: ModelConfig, unigram: NDArray[np.float64], seed: int | None) -> None:
         """With no seed, the tables are left to be loaded."""
@@ -111,26 +108,22 @@ class LanguageModel(nn.Module):
         softmax = normalise(hidden, batch.targets)
         if not self.gate:
             return Prediction(hidden, state, softmax, None)
-        assert batch.before is not None
-        evidence = self.counts.evidence(batch.before, batch.targets, batch.is_counted)
-        shares = self.gate(hidden, evidence.masses)
-        log_parts = torch.cat([softmax.log_probs.unsqueeze(-1), evidence.probabilities.log()], -1)
-        log_probs = (shares.log_shares + log_parts).logsumexp(-1)
-        return Prediction(hidden, state, softmax, Mixture(log_probs, log_parts, shares))
+        assert batch.evidence is not None
+        mixture = self.gate.mix(hidden, batch.evidence, softmax.log_probs)
+        return Prediction(hidden, state, softmax, mixture)
 
-    def next_log_probs(self, hidden: Tensor, before: Tensor) -> Tensor:
-        """`forward` for every word at once, [histories, V]. It lists the words after each context,
-        since looking up all V would be slow.
+    def next_log_probs(
+        self, hidden: Tensor, evidence: Tensor | None, spread: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`forward` for every word at once, [histories, V], given any word's evidence. `spread`
+        adds up the counts' distributions by their shares, since looking up all V would be slow.
         """
         vectors, offsets = self.lookup()
         softmax = torch.addmm(offsets, hidden.float(), vectors.T).log_softmax(1)
         if not self.gate:
             return softmax
-        before = before[: self.counts.lengths]
-        masses = self.counts.evidence(before, before[0]).masses  # any word gives the same
-        log_shares = self.gate(hidden, masses).log_shares
-        counted = self.counts.spread(before, log_shares[:, 1:].exp(), torch.zeros_like(softmax))
-        return torch.logaddexp(log_shares[:, :1] + softmax, counted.log_())
+        log_shares = self.gate(hidden, evidence).log_shares
+        return torch.logaddexp(log_shares[:, :1] + softmax, spread(log_shares[:, 1:].exp()).log_())
 
     def read(
         self,
@@ -164,12 +157,6 @@ class LanguageModel(nn.Module):
         except RuntimeError:
             raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
 
-    def use_counts(self, counts: Counts, end_id: int) -> None:
-        """They go to the device that the model is on."""
-        assert self.gate
-        size, device = len(self.log_unigram), self.log_unigram.device
-        self.counts = NgramTable(counts, self.gate.order, end_id, size, device)
-
     def use_gamma(self, objective: ObjectiveConfig) -> None:
         """Learnt, fixed or left as it is."""
         self.gamma.requires_grad_(objective.learns_gamma)
@@ -191,7 +178,6 @@ class Gate(nn.Module):
 
     def __init__(self, dim: int, order: int) -> None:
         super().__init__()
-        self.order = order
         lengths, parts = order - 1, 2 * order - 1
         self.of_counts = nn.Linear(3 * lengths, _GATE_WIDTH)
         self.of_hidden = nn.Linear(dim, _GATE_WIDTH, bias=False)
@@ -202,16 +188,28 @@ class Gate(nn.Module):
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("corrections", torch.zeros(order, parts))
 
-    def forward(self, hidden: Tensor, masses: Tensor) -> Shares:
-        repeats, kinds = masses.chunk(2, -1)
+    def forward(self, hidden: Tensor, evidence: Tensor) -> Shares:
+        """Pruned n-grams are taken to have been seen once each, as most were. The gate then sees
+        what it saw before pruning, and their part of a share goes to the other parts.
+        """
+        repeats, kept, _, _, pruned = evidence.unbind(-2)
+        kinds = kept + pruned
         totals, matched = repeats + kinds, (kinds > 0).sum(-1)
         features = [totals.log1p() / 4, kinds.log1p() / 4, kinds / totals.clamp(min=1)]
         inner = self.of_counts(torch.cat(features, -1)) + self.of_hidden(hidden.float())
-        logits = corrected = self.output(inner.relu())
+        left = (kept.clamp(min=1) / kinds.clamp(min=1)).log()
+        logits = corrected = self.output(inner.relu()) + functional.pad(
+            left, (left.shape[-1] + 1, 0)
+        )
         if not self.training:  # the correction is for new text
             corrected = self.sharpness * logits + self.corrections[matched]
-        exists = functional.pad(masses, (1, 0), value=1) > 0
+        exists = functional.pad(evidence[..., :2, :].flatten(-2), (1, 0), value=1) > 0
         return Shares(corrected.where(exists, _SHUT).log_softmax(-1), logits, exists, matched)
+
+    def mix(self, hidden: Tensor, evidence: Tensor, softmax_log_probs: Tensor) -> Mixture:
+        shares, counted = self(hidden, evidence), evidence[..., 2:4, :].flatten(-2).log()
+        log_parts = torch.cat([softmax_log_probs.unsqueeze(-1), counted], -1)
+        return Mixture((shares.log_shares + log_parts).logsumexp(-1), log_parts, shares)
 
 
 class Table(nn.Module):

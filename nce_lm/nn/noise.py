@@ -19,8 +19,6 @@ UNSHARED_SAMPLES = 25  # k by default, where each token has noise of its own
 _COLUMN_MULTIPLE = 16
 # The rest is unigram noise, which a word that never followed this one needs to be learnt about.
 BIGRAM_SHARE = 0.5
-# Any positive q is correct, so a long corpus is only sampled, in this many blocks of this size.
-_BLOCKS, _BLOCK_TOKENS = 256, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,8 @@ class Statistics:
     """What noise may know of the corpus."""
 
     unigram: NDArray[np.float64]
-    ids: NDArray[np.int32] | None = None
+    # For bigram noise: each distinct pair as first · V + second, rising, and its count.
+    pairs: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
 
 
 class Draws(NamedTuple):
@@ -145,9 +144,9 @@ class Bigram(Noise):
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
-        assert corpus.ids is not None
+        assert corpus.pairs is not None
         self._unigram = Unigram(corpus, config, device)
-        pairs, counts = _count_pairs(corpus.ids, self.size)
+        pairs, counts = corpus.pairs
         totals = np.bincount(pairs // self.size, counts, self.size)
         pairs, counts = pairs[counts > 1], counts[counts > 1] - 1
         masses = BIGRAM_SHARE * counts / totals[pairs // self.size]
@@ -249,11 +248,3 @@ def _padded(words: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     padding = -len(words) % _COLUMN_MULTIPLE
     words = torch.cat([words, words[:1].expand(padding)])
     return words, functional.pad(counts.float(), (0, padding))
-
-
-def _count_pairs(ids: NDArray[np.int32], size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each distinct pair as first · size + second, in order, and its count."""
-    stride = max(_BLOCK_TOKENS, -(-len(ids) // _BLOCKS))
-    blocks = (ids[start : start + _BLOCK_TOKENS + 1] for start in range(0, len(ids), stride))
-    pairs = np.concatenate([block[:-1].astype(np.int64) * size + block[1:] for block in blocks])
-    return np.unique(pairs, return_counts=True)

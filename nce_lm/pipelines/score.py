@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nce_lm.config.schema import Config, InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
-from nce_lm.run import find_run
+from nce_lm.stored.finding import find_run
 from nce_lm.text.lines import Extract, Lines, Record, read_records
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
@@ -65,6 +65,7 @@ def open_pipeline(
     model: Path | None,
     against: Path | None = None,
     log_z: str | None = None,
+    leave_out: bool = False,
     progress: Progress = SILENT,
 ) -> Iterator[Pipeline]:
     """Checks all that it can before it waits for torch."""
@@ -76,7 +77,8 @@ def open_pipeline(
 
     with running(config.runtime) as runtime:
         scorers = [
-            Scorer(Engine.load(run, runtime), log_z, config.eval.oov_penalty) for run in runs
+            Scorer(Engine.load(run, runtime), log_z, config.eval.oov_penalty, leave_out)
+            for run in runs
         ]
         yield Pipeline(sources, config.input, scorers[0], scorers[1] if against else None, progress)
 

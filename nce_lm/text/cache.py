@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from nce_lm.errors import NceLmError
-from nce_lm.system import checksum, write_json
+from nce_lm.system import checksum, matches, write_json
 from nce_lm.text.sources import Source
 
 # Part of every name. Raise it when the same input would be prepared differently.
@@ -79,8 +79,12 @@ def write_shortcut(key: str, shortcut: dict[str, Any]) -> None:
 def find_entry(key: str) -> Path | None:
     """The entry's folder, if it is there and whole."""
     folder = cache_folder() / key
-    with suppress(OSError):
-        if _read_json(folder / _MANIFEST) == _manifest_of(folder):
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        files = (_read_json(folder / _MANIFEST) or {})["files"]
+        if {path.name for path in _files_of(folder)} == set(files) and all(
+            (folder / name).stat().st_size == size and matches(folder / name, expected)
+            for name, (size, expected) in dict(files).items()
+        ):
             return folder
     return None
 
@@ -111,12 +115,12 @@ def new_entry(key: str) -> Iterator[Path]:
 
 
 def _manifest_of(folder: Path) -> dict[str, Any]:
-    files = {
-        path.name: [path.stat().st_size, checksum(path)]
-        for path in folder.iterdir()
-        if path.name != _MANIFEST and not path.name.startswith(".")
-    }
+    files = {path.name: [path.stat().st_size, checksum(path)] for path in _files_of(folder)}
     return {"format_version": FORMAT_VERSION, "files": files}
+
+
+def _files_of(folder: Path) -> list[Path]:
+    return [x for x in folder.iterdir() if x.name != _MANIFEST and not x.name.startswith(".")]
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from nce_lm.text import cache
 from nce_lm.text.clean import CleanText
 from nce_lm.text.encoding import Census, EncodedText, encode
 from nce_lm.text.lines import Damage, read_text
+from nce_lm.text.repeats import thinned
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
 from nce_lm.text.vocabulary import (
@@ -44,6 +46,7 @@ class Corpus:
     held_out: Path | None  # clean text
     held_out_lengths: list[int]
     has_own_vocabulary: bool
+    repeats: float | None  # the share of the text as it was given that repeats an earlier line
     key: str  # names the text and the settings that it was prepared with
 
     @cached_property
@@ -68,6 +71,7 @@ class _Recipe:
 
     config: Config
     hold_out: bool
+    thins: bool
     definition: str | None
     word_list: list[str] | None
     vocabulary: Vocabulary | None = None
@@ -79,6 +83,7 @@ class _Recipe:
             [vocabulary.min_count, vocabulary.max_size, self.word_list],
             self.hold_out,
             *([self.vocabulary.table(), self.vocabulary.folded] if self.vocabulary else []),
+            *(["thinned"] if self.thins else []),
         )
 
 
@@ -87,16 +92,19 @@ def prepare(
     config: Config,
     *,
     hold_out: bool,
+    thins: bool = False,
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> Corpus:
     """`lexicon` is another run's, to read the text with."""
     if lexicon:
-        recipe = _Recipe(config, hold_out, lexicon[0].definition, None, lexicon[1])
+        recipe = _Recipe(config, hold_out, thins, lexicon[0].definition, None, lexicon[1])
     else:
         words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
-        recipe = _Recipe(config, hold_out, find_definition(config.text, config.vocabulary), words)
+        recipe = _Recipe(
+            config, hold_out, thins, find_definition(config.text, config.vocabulary), words
+        )
     with cache.using_cache() as folder:
         fingerprint = cache.fingerprint(sources)
         shortcut_key = cache.key_of(fingerprint, asdict(config.input), recipe.key())
@@ -111,8 +119,12 @@ def prepare(
             _refuse_too_small(text, sources, hold_out)
             key = cache.key_of(text.digest(), recipe.key())
             if not cache.find_entry(key):
-                with cache.new_entry(key) as draft:
-                    _build(text, recipe, draft, workers, progress)
+                with cache.new_entry(key) as draft, ExitStack() as stack:
+                    facts: dict[str, object] = {}
+                    if thins:
+                        kept, facts["repeats"] = stack.enter_context(thinned(text, draft, progress))
+                        text, facts["dropped"] = kept, 1 - kept.size / text.size
+                    _build(text, recipe, facts, draft, workers, progress)
         if fingerprint and fingerprint == cache.fingerprint(sources):
             counts = [damage.replaced_bytes, damage.skipped_lines]
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
@@ -147,7 +159,12 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
 
 
 def _build(
-    text: CleanText, recipe: _Recipe, folder: Path, workers: int, progress: Progress
+    text: CleanText,
+    recipe: _Recipe,
+    facts: dict[str, object],
+    folder: Path,
+    workers: int,
+    progress: Progress,
 ) -> None:
     config = recipe.config
     lengths = []
@@ -172,7 +189,7 @@ def _build(
     if definition:
         write_text(folder / "tokenizer.json", definition)
     long_words = sum(count for token, count in counts.items() if token.startswith(LONG_WORD))
-    facts = {
+    facts = facts | {
         "bytes": text.size,
         "folded": vocabulary.folded,
         "long_words": long_words,
@@ -199,6 +216,13 @@ def _load(folder: Path, config: Config) -> Corpus:
             "base64, or a script without spaces?) and count as unknown words. "
             "--tokenizer bpe or char would split them."
         )
+    if facts.get("dropped"):
+        (log.warning if facts["dropped"] > 0.1 else log.info)(
+            f"{facts['repeats']:.0%} of the corpus repeats earlier lines, which would spoil the "
+            "model and flatter its perplexity. Only short or very common lines keep their copies, "
+            f"which leaves {1 - facts['dropped']:.0%} of the text. To train on all of it, set "
+            "train.repeats to keep."
+        )
     definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
     tokenizer = make_tokenizer(
         config.text, definition.read_bytes().decode() if definition.exists() else None
@@ -217,5 +241,6 @@ def _load(folder: Path, config: Config) -> Corpus:
         held_out if held_out.exists() else None,
         facts["held_out_lengths"],
         "oov" not in facts,
+        facts.get("repeats"),
         folder.name,
     )

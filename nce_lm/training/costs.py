@@ -4,8 +4,8 @@ from nce_lm.config.schema import Config
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
 
-SECONDS_PER_NGRAM = 5e-8  # to count and to store
-BYTES_PER_NGRAM = 12
+SECONDS_PER_NGRAM = 3e-8  # to count and to store, with their repeats
+SECONDS_TO_MERGE = 2e-7  # for each n-gram of either side
 
 _EFFICIENCY = 0.65  # of the device's speed at a plain matrix product
 _CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
@@ -73,7 +73,7 @@ def _noise_samples(plan: Config) -> int:
     return plan.noise.samples or 0
 
 
-def refuse_if_too_large(plan: Config, tokens: int, vocabulary_size: int, runtime: Runtime) -> str:
+def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) -> str:
     """Returns the settings behind the greatest need of memory."""
     assert plan.model.dim and plan.model.layers
     dim, ranks = plan.model.dim, runtime.ranks.count
@@ -90,7 +90,6 @@ def refuse_if_too_large(plan: Config, tokens: int, vocabulary_size: int, runtime
         "train.sequences or train.window": batch
         * dim
         * (100 * plan.model.layers + 40 * (ranks - 1)),
-        "train.counted_tokens or --ngrams": BYTES_PER_NGRAM * counted_ngrams(plan, tokens),
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
     largest = max(needs, key=needs.__getitem__)

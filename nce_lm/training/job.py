@@ -16,29 +16,19 @@ from typing import TYPE_CHECKING
 import filelock
 
 from nce_lm.config.kinds import Kind, refuse_contradictions
-from nce_lm.config.loading import dump_settings, find_settings, read_settings
+from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.progress import Progress
-from nce_lm.run import (
-    BEST,
-    CONFIG,
-    LAST,
-    MANIFEST,
-    REPORT,
-    RUNS,
-    TOKENIZER,
-    VOCABULARY,
-    Run,
-    find_run,
-)
+from nce_lm.stored.finding import find_run
+from nce_lm.stored.run import BEST, LAST, MANIFEST, REPORT, RUNS, TOKENIZER, VOCABULARY, Run
+from nce_lm.stored.upgrade import upgrade_settings
 from nce_lm.system import ALONE, Place, remove_drafts
 from nce_lm.text.clean import CleanText
 from nce_lm.text.corpus import Corpus, open_prepared, prepare
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
 from nce_lm.text.tokenizers import BUILT_IN
-from nce_lm.upgrade import upgrade_settings
 
 if TYPE_CHECKING:
     from nce_lm.nn.device import Runtime
@@ -146,17 +136,18 @@ def beginning(training: Training, plan: Config) -> Iterator[Run]:
         "folded": corpus.vocabulary.folded,
         "corpus": corpus.key,
         "corpus_tokens": len(corpus.text.ids),
+        "repeats": corpus.repeats,
         "held_out": corpus.held_out is not None,
         "sources": name_of(job.corpus),
         "init_from": job.init_from and str(job.init_from),
         "ranks": ranks.count,
     }
-    files = {CONFIG: dump_settings(plan, job.kind), VOCABULARY: corpus.vocabulary.table()}
+    files = {VOCABULARY: corpus.vocabulary.table()}
     if corpus.tokenizer.definition:
         files[TOKENIZER] = corpus.tokenizer.definition
     with ExitStack() as stack:
         run = Run(job.out or ranks.lead(lambda: _take_new_folder(job.corpus[0], stack)))
-        ranks.lead(lambda: run.begin(manifest, files, training.held_out))
+        ranks.lead(lambda: run.begin(manifest, plan, files, training.held_out))
         run.tokenizer, run.vocabulary = corpus.tokenizer, corpus.vocabulary  # slow to read again
         yield run
 
@@ -214,7 +205,13 @@ def _prepare_corpus(
         parent = resumed if resumed.manifest["init_from"] else None  # it has its parent's words
     lexicon = (parent.tokenizer, parent.vocabulary) if parent else None
     return prepare(
-        job.corpus, config, hold_out=hold_out, lexicon=lexicon, workers=workers, progress=progress
+        job.corpus,
+        config,
+        hold_out=hold_out,
+        thins=job.kind.validates and config.train.repeats == "thin",
+        lexicon=lexicon,
+        workers=workers,
+        progress=progress,
     )
 
 

@@ -1,10 +1,9 @@
 """Trains a language model: from the user's files to a run folder and its report."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,19 +13,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm import units
-from nce_lm.checkpoint import Arrays
 from nce_lm.config.schema import Config
-from nce_lm.engine.calibration import Calibrator, correct_gate
-from nce_lm.engine.evaluation import add_up, unigram_perplexity
+from nce_lm.engine.evaluation import estimate, measure, unigram_perplexity
 from nce_lm.engine.scoring import Engine, stored_counts
 from nce_lm.errors import log
-from nce_lm.ngrams import Counted, Counts, count_ngrams, merged, words_before
+from nce_lm.ngrams.counting import Counted, count_ngrams, merged
+from nce_lm.ngrams.evidence import Counts, evidence_of
+from nce_lm.ngrams.pruning import with_floors
+from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.device import Runtime, choose_runtime, explaining_lack_of_memory, running
 from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.noise import Statistics
-from nce_lm.nn.softmax import Shortlist
 from nce_lm.progress import SILENT, Progress
-from nce_lm.run import BEST, REPORT, SPLITS, Row, Run
+from nce_lm.stored.run import BEST, REPORT, SPLITS, Row, Run
+from nce_lm.stored.tensors import Arrays
+from nce_lm.system import allowed_memory
+from nce_lm.text.cache import using_cache
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.encoding import EncodedText, Tokens, encode_for_scoring, encode_sample
 from nce_lm.training.batches import Position, batches
@@ -36,8 +38,9 @@ from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import make_plan
 from nce_lm.training.step import Step, rate_factor
 
-# Validation during training is an estimate, on this many tokens and from this many words.
-_VALIDATION_TOKENS, _VALIDATION_WORDS = 20_000, 4096
+_VALIDATION_TOKENS = 20_000  # during training
+_COUNTS_SHARE = 0.5  # of the memory, at most
+_PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
 
 
 def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
@@ -52,16 +55,25 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
             texts = _encode(training, run, [x for x in run.splits() if not run.report[x]])
         if not texts:
             return run.report
-        return _evaluate(training, run, Engine.load(run, runtime).model, run.report, texts)
+        return _evaluate(training, Engine.load(run, runtime), run.report, texts)
 
 
 def _train(training: Training) -> dict[str, Any]:
     job, corpus, runtime, parent = training.job, training.corpus, training.runtime, training.parent
     vocabulary, ranks = corpus.vocabulary, runtime.ranks
     shape = len(corpus.text.ids), len(vocabulary)
+    inherited = stored_counts(parent) if parent else None
     elapsed = 0 if training.resumed else time.monotonic() - job.started
+    ngrams = inherited.ngrams if inherited else 0
     plan = ranks.lead(
-        lambda: make_plan(training.config, *shape, runtime, elapsed, is_further=bool(job.init_from))
+        lambda: make_plan(
+            training.config,
+            *shape,
+            runtime,
+            elapsed,
+            is_further=bool(job.init_from),
+            inherited=ngrams,
+        )
     )
     config = plan.config
     with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
@@ -70,16 +82,17 @@ def _train(training: Training) -> dict[str, Any]:
             with parent.reading(BEST):
                 model.load_weights(parent.tensors(BEST).arrays)
         model.to(runtime.device).use_gamma(config.objective)
-        learner = LanguageLearner(model, corpus, config, runtime)
 
         # Counts come first, so that a failure there leaves an earlier run as it was.
-        counts = None
+        new = None
         if model.gate and ranks.is_leader and not training.resumed:
-            counts = count_corpus(corpus, config, runtime.threads, parent, training.progress)
+            threads = runtime.threads * ranks.local_count  # the other ranks are waiting
+            new = count_corpus(corpus, config, threads, inherited, training.progress)
         run = stack.enter_context(beginning(training, config))
-        if model.gate:
-            ranks.lead(lambda: run.save_counts(counts._asdict()) if counts else None)
-            model.use_counts(counts or stored_counts(run), vocabulary.end_id)
+        ranks.lead(lambda: run.save_counts(new.arrays) if new else None)
+        new = inherited = None  # their files can go
+        engine = Engine(run, model, stored_counts(run), runtime)
+        learner = LanguageLearner(model, engine.counts, corpus, config, runtime)
 
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
@@ -88,30 +101,47 @@ def _train(training: Training) -> dict[str, Any]:
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
-        validate = partial(_validate_and_correct_gate, Engine(run, model, runtime), sample)
+        validate = partial(estimate, engine, sample)
         report = fit(training, run, learner, config, validate, plan.validations)
-        report |= dict.fromkeys([*SPLITS, "calibration"])
-        ranks.lead(lambda: run.save_report(report))  # so the run is usable before it is evaluated
+        report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
+        ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
-        return _evaluate(training, run, model, report, texts)
+        return _evaluate(training, engine, report, texts)
 
 
 def count_corpus(
     corpus: Corpus,
     plan: Config,
     threads: int,
-    parent: Run | None = None,
+    inherited: Counts | None = None,
     progress: Progress = SILENT,
-) -> Counts:
+) -> Trie:
     """A model that is trained further keeps its parent's counts too."""
-    assert plan.model.ngrams and plan.train.counted_tokens
+    order, most = plan.model.ngrams, plan.train.counted_tokens
+    assert order and most
     ids, vocabulary = corpus.text.ids, corpus.vocabulary
-    counted = Counted(len(ids), plan.train.counted_tokens)
-    shape = plan.model.ngrams, vocabulary.end_id, len(vocabulary)
-    with progress.task("Counting", 1) as update:
-        counts = count_ngrams(ids, counted, *shape, threads, update)
-        return merged(stored_counts(parent), counts) if parent else counts
+    if most < len(ids):
+        log.info(
+            f"Counting {most / len(ids):.0%} of the corpus, in stretches from all over it. "
+            "A longer --time or a higher train.counted_tokens would count more."
+        )
+    with using_cache() as folder:
+        with progress.task("Counting", 1) as update:
+            shape = order, vocabulary.end_id, len(vocabulary)
+            counts = count_ngrams(ids, *shape, most, threads, folder, update)
+        if inherited:
+            with progress.task("Merging the counts", None):
+                counts = merged(inherited, counts, folder)
+        if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
+            with progress.task("Pruning", None):
+                counts = with_floors(counts, room, folder)
+            floors = (f"{n}-grams {x}" for n, x in enumerate(counts.floors.tolist()) if x > 1)
+            log.warning(
+                f"the counts would take {units.size(size)}, over half of the memory, so the rarest "
+                f"n-grams are pruned. The lowest counts that are kept: {', '.join(floors)}."
+            )
+    return counts
 
 
 class LanguageLearner(Learner):
@@ -120,7 +150,12 @@ class LanguageLearner(Learner):
     )
 
     def __init__(
-        self, model: LanguageModel, corpus: Corpus, plan: Config, runtime: Runtime
+        self,
+        model: LanguageModel,
+        counts: Counts | None,
+        corpus: Corpus,
+        plan: Config,
+        runtime: Runtime,
     ) -> None:
         # With another run's vocabulary, the model expects other frequencies than the text has.
         # Batch noise is the text itself. Any other must also push down the words that it lacks.
@@ -128,7 +163,9 @@ class LanguageLearner(Learner):
         if plan.noise.name != "batch":
             unigram = (corpus.vocabulary.unigram() + unigram) / 2
         self.parameters, self.step_tokens = model.parameter_count(), batch_tokens(plan)
-        self.step = Step(model, Statistics(unigram, corpus.text.ids), plan, runtime)
+        pairs = _pairs_of(counts, corpus, runtime.threads) if plan.noise.name == "bigram" else None
+        self.step = Step(model, Statistics(unigram, pairs), plan, runtime)
+        self._counts = counts
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
         self._position = Position()
 
@@ -179,68 +216,57 @@ class LanguageLearner(Learner):
         return self._runtime.prefetched((self._batch_of(x), position) for x, position in data)
 
     def _batch_of(self, tokens: Tokens) -> Batch:
-        ids, end_id = self._corpus.text.ids, self._corpus.vocabulary.end_id
         arrays: list[NDArray[Any]] = [tokens.inputs, tokens.starts, tokens.targets]
-        if (order := self._plan.model.ngrams) and (most := self._plan.train.counted_tokens):
-            arrays.append(words_before(ids, tokens.places, order - 1, end_id))
-            arrays.append(Counted(len(ids), most).includes(tokens.places))
+        if (counts := self._counts) and (most := self._plan.train.counted_tokens):
+            ids, places = self._corpus.text.ids, tokens.places.ravel()
+            found = counts.look_up_places(ids, places)
+            is_counted = Counted(len(ids), most).includes(places + 1 - found.length)
+            evidence = evidence_of(counts.without_tokens(found, is_counted))
+            arrays.append(evidence.reshape(*tokens.places.shape, *evidence.shape[1:]))
         return Batch(*map(self._runtime.pinned, arrays))
 
 
-def _validate_and_correct_gate(engine: Engine, sample: EncodedText) -> Row:
-    run, model = engine.run, engine.model.eval()
-    shortlist = Shortlist(model, run.vocabulary.unigram(), _VALIDATION_WORDS, engine.runtime)
-    context, oov_penalty = run.config.model.context, run.config.eval.oov_penalty
-    scored = list(engine.score_tokens(sample, shortlist, context, oov_penalty))
-    valid = add_up(engine, sample, scored)
-    mixtures = [x.prediction.mixture for x in scored if x.prediction.mixture]
-    saved = correct_gate(model.gate, mixtures, engine.runtime.ranks) if model.gate else 0.0
-    model.train()
-    return {
-        "valid_perplexity": valid.perplexity * math.exp(-saved / valid.tokens),
-        "log_z_mean": valid.log_z_mean,
-        "log_z_sd": valid.log_z_sd,
-    }
+def _pairs_of(
+    counts: Counts | None, corpus: Corpus, threads: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """From the model's counts, if it has today's."""
+    if isinstance(counts, Trie):
+        return counts.pairs()
+    shape = 2, corpus.vocabulary.end_id, len(corpus.vocabulary)
+    with using_cache() as folder:
+        return count_ngrams(corpus.text.ids, *shape, _PAIRED_TOKENS, threads, folder).pairs()
 
 
 def _evaluate(
     training: Training,
-    run: Run,
-    model: LanguageModel,
+    engine: Engine,
     report: dict[str, Any],
     texts: dict[str, EncodedText],
 ) -> dict[str, Any]:
     """The report with the model's exact figures on those texts. Each is stored as it comes."""
+    run = engine.run
     config, vocabulary = run.config, run.vocabulary
     runtime = choose_runtime(training.config.runtime, training.runtime.ranks)
-    engine = Engine(run, model, runtime)
+    engine = replace(engine, runtime=runtime)
     tokens = sum(len(text.ids) for text in texts.values()) / runtime.ranks.count
     seconds = units.duration(Speed(runtime).evaluation(config, len(vocabulary), tokens))
     log.info(f"The model is ready in {run.path}. Exact evaluation takes about {seconds}.")
     if report["best_step"] != report["steps"]:
         log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
     for split, text in texts.items():
-        calibrator = Calibrator(model, vocabulary, runtime) if split == "valid" else None
-        exact = engine.normaliser("exact")
-        scored = engine.score_tokens(text, exact, config.model.context, config.eval.oov_penalty)
-        with training.progress.task(f"Evaluating {split}", len(text.ids)) as update:
-            figures = add_up(
-                engine,
-                text,
-                map(calibrator.add, scored) if calibrator else scored,
-                SPLITS[split],
-                update,
-            )
+        figures, calibration = measure(
+            engine, text, SPLITS[split], training.progress, calibrates=split == "valid"
+        )
         report = report | {split: asdict(figures)}
-        if calibrator:
-            report["calibration"] = asdict(calibrator.result())
+        if calibration:
+            report["calibration"] = asdict(calibration)
             if figures.perplexity_known > 1.05 * (unigram := unigram_perplexity(text, vocabulary)):
                 log.warning(
                     "on known words the model is worse than their frequencies alone "
                     f"({unigram:,.1f}). Lower the learning rates, or check that the held-out text "
                     "is like the corpus."
                 )
-        runtime.ranks.lead(partial(run.save_report, report))
+        report = runtime.ranks.lead(partial(run.save_report, report))
     return report
 
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from nce_lm import units
-from nce_lm.checkpoint import Arrays, Tensors, read_facts
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.errors import Interrupted, NceLmError, log
 from nce_lm.nn.device import Runtime
-from nce_lm.run import BEST, LAST, STATE, Row, Run
+from nce_lm.stored.run import BEST, LAST, STATE, Row, Run
+from nce_lm.stored.tensors import Arrays, Tensors, read_facts
+from nce_lm.stored.upgrade import FORMAT_VERSION
 from nce_lm.system import on_stop_signal, seconds_kept_waiting
 from nce_lm.training.job import Training
-from nce_lm.upgrade import FORMAT_VERSION
 
 _READ_EVERY_STEPS = 20
 _METRICS_ROWS = 200

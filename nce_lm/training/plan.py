@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
 from nce_lm.errors import ConfigError
+from nce_lm.ngrams.counting import MOST_TOKENS
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES
 from nce_lm.training.costs import (
-    BYTES_PER_NGRAM,
     SECONDS_PER_NGRAM,
+    SECONDS_TO_MERGE,
     Speed,
     batch_tokens,
     counted_ngrams,
@@ -61,8 +62,7 @@ _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
 _WINDOW = 32
 _ORDER = 5
-# The most keeps the counts to about half a gigabyte, however long the corpus.
-_FEWEST_COUNTED, _MOST_COUNTED = 1_000_000, 20_000_000
+_FEWEST_COUNTED = 1_000_000
 # More passes than this only learn a corpus by heart, however much time there is.
 _USEFUL_EPOCHS = 40
 _SHORT_RUN = 2000  # steps
@@ -92,13 +92,21 @@ def make_plan(
     elapsed: float = 0.0,
     *,
     is_further: bool = False,
+    inherited: int = 0,
 ) -> Plan:
-    """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say."""
+    """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say.
+
+    A model that is trained further has `inherited` so many n-grams.
+    """
     speed, memory = Speed(runtime), runtime.memory()
     left = seconds_in(config.train.time) - elapsed if config.train.time else math.inf
+    merging, per_ngram = SECONDS_TO_MERGE * inherited, SECONDS_PER_NGRAM
+    per_ngram += SECONDS_TO_MERGE / 2 if inherited else 0  # about half are distinct
 
     def fitted(epochs: float) -> Config:
-        counted = _with_counts(config, tokens, min(epochs, 1) * tokens, left / 2, memory / 4)
+        counted = _with_counts(
+            config, tokens, min(epochs, 1) * tokens, (left - merging) / 2 / per_ngram
+        )
         return _with_rates(
             _with_sizes(counted, tokens, vocabulary_size, epochs, runtime, memory),
             tokens,
@@ -109,7 +117,7 @@ def make_plan(
 
     def seconds(epochs: float) -> float:
         plan = fitted(epochs)
-        counting = SECONDS_PER_NGRAM * counted_ngrams(plan, tokens)
+        counting = merging + per_ngram * counted_ngrams(plan, tokens)
         return counting + speed.training(plan, vocabulary_size, epochs * tokens)
 
     most = config.train.epochs
@@ -121,7 +129,7 @@ def make_plan(
     while (needed := seconds(epochs)) > left and epochs * tokens > 1000:
         epochs *= 0.5 if needed > 20 * left else 0.95
     plan = updated(fitted(epochs), {"train.epochs": most})
-    memory_settings = refuse_if_too_large(plan, tokens, vocabulary_size, runtime)
+    memory_settings = refuse_if_too_large(plan, vocabulary_size, runtime)
     trained = epochs * tokens
     validations = max(
         clamp(trained / _VALIDATION_TOKENS, 4, 20), min(trained / _LONG_VALIDATION_TOKENS, 200)
@@ -129,20 +137,19 @@ def make_plan(
     return Plan(plan, epochs, needed, round(validations), memory_settings)
 
 
-def _with_counts(config: Config, tokens: int, read: float, seconds: float, memory: float) -> Config:
-    """Counts that fit in that time and memory, for a network that will `read` so many tokens.
+def _with_counts(config: Config, tokens: int, read: float, affordable: float) -> Config:
+    """Counts of as many n-grams as are `affordable`, for a network that will `read` so many tokens.
 
     Short n-grams of much text are worth more than long ones of little.
     """
-    affordable = min(seconds / SECONDS_PER_NGRAM, memory / BYTES_PER_NGRAM)
-    wanted = min(tokens, config.train.counted_tokens or _MOST_COUNTED)
+    wanted = min(tokens, config.train.counted_tokens or MOST_TOKENS)
     lengths = int(clamp(affordable / wanted, 2, _ORDER - 1))
     # Counts of a small part of a corpus have little to tell a network that reads far more of it.
     config = settled(config, {"model.ngrams": 0 if read > 10 * wanted else lengths + 1})
     if not (order := config.model.ngrams):
         return config
     counted = max(affordable / (order - 1), _FEWEST_COUNTED)
-    counted = int(counted) if counted < wanted else _MOST_COUNTED
+    counted = int(counted) if counted < wanted else MOST_TOKENS
     return settled(config, {"train.counted_tokens": counted})
 
 

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.checkpoint import Arrays
 from nce_lm.config.kinds import WORD_VECTORS
 from nce_lm.config.schema import ngram_lengths
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
-from nce_lm.run import BEST, Run, find_run
+from nce_lm.stored.exported import is_exported
+from nce_lm.stored.finding import find_run
+from nce_lm.stored.run import BEST, Run
+from nce_lm.stored.tensors import Arrays
 from nce_lm.system import atomic
 from nce_lm.text.clean import SPACE
 from nce_lm.text.sources import find_sources, unpack
@@ -33,7 +35,7 @@ _BLOCK_ROWS = 1024
 
 def open_vectors(path: Path | None) -> WordVectors:
     """By default, those of the latest run."""
-    if path and not path.is_dir():
+    if path and not (path.is_dir() or is_exported(path)):
         return _read_file(path)
     run = find_run(path, None)
     vocabulary = run.vocabulary

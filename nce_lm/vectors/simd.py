@@ -4,15 +4,16 @@ numba's own loops over a row go through memory, and check for overlap each time.
 part of a table's type, so each operation is compiled to straight-line code for the CPU at hand.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 from numpy.typing import NDArray
+
+from nce_lm.workers import intrinsic
 
 LANES = 16  # a cache line, so that no two rows share one
 
@@ -20,9 +21,6 @@ _FAST = ("fast",)
 _INT = ir.IntType(32)
 _LINE = ir.VectorType(ir.FloatType(), LANES)
 _LINE_BYTES = 4 * LANES
-
-# Callers leave out an intrinsic's first parameter, which numba's own annotations do not know.
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 
 def padded_zeros(rows: int, dim: int) -> NDArray[np.float32]:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm import units
-from nce_lm.checkpoint import Arrays
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.device import Runtime, computing_on, explaining_lack_of_memory, running
 from nce_lm.nn.noise import NOISES, ContextFree
 from nce_lm.progress import SILENT, Progress
-from nce_lm.run import BEST
+from nce_lm.stored.run import BEST
+from nce_lm.stored.tensors import Arrays
 from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
 from nce_lm.training.job import Job, Training, beginning, preparing

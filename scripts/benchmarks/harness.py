@@ -26,7 +26,7 @@ from nce_lm.config.schema import Config, RuntimeConfig, updated
 from nce_lm.engine.scoring import Engine
 from nce_lm.nn.device import Runtime, choose_runtime, running
 from nce_lm.nn.model import LanguageModel
-from nce_lm.run import Run
+from nce_lm.stored.run import Run
 from nce_lm.system import allowed_memory
 from nce_lm.text.corpus import Corpus, prepare
 from nce_lm.text.sources import find_sources

@@ -3,8 +3,8 @@
 import json
 import math
 import os
+import secrets
 import shutil
-import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from nce_lm import __version__
-from nce_lm.checkpoint import Arrays, Tensors, read_tensors, write_tensors
-from nce_lm.config.kinds import KINDS, LANGUAGE_MODEL, Kind
-from nce_lm.config.loading import read_settings
-from nce_lm.config.schema import Config, updated
+from nce_lm.config.kinds import KINDS, Kind
+from nce_lm.config.loading import dump_settings, parse_settings
+from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.system import atomic, checksum, write_json, write_text
+from nce_lm.stored.tensors import Arrays, Tensors, read_tensors, write_tensors
+from nce_lm.stored.upgrade import FORMAT_VERSION, Stored, refuse_newer_format, upgrade
+from nce_lm.system import as_json, atomic, checksum, checksum_of, matches, write_json, write_text
 from nce_lm.text.clean import CleanText
 from nce_lm.text.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.text.vocabulary import Vocabulary
-from nce_lm.upgrade import FORMAT_VERSION, Stored, refuse_newer_format, upgrade
 
 RUNS = Path("runs")
 
@@ -42,7 +42,11 @@ Row = dict[str, float]
 
 
 class Run:
-    """Reads each file when it is first needed, checked and upgraded."""
+    """Reads each file when it is first needed, checked and upgraded.
+
+    The manifest has the checksums of the files that never change, and a random id that the others
+    repeat. So a file from another run is noticed, as well as one that has changed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,12 +65,21 @@ class Run:
         """Read apart, since a model can be used even if this is damaged."""
         stored = self._stored
         with self.reading(REPORT):
-            report = json.loads((self.path / REPORT).read_bytes()) if self.has(REPORT) else {}
+            report = json.loads(self._bytes(REPORT)) if self.has(REPORT) else {}
+            if self._id and report.get("calibration"):
+                sealed = report.get("checksums", {}).get("calibration")
+                _expect(sealed == _seal(report["calibration"], self._id))
             return self._upgraded(stored._replace(report={**report})).report
 
     @cached_property
     def config(self) -> Config:
-        return updated(self.kind.defaults, self._stored.settings)
+        config = updated(self.kind.defaults, self._stored.settings)
+        for key, value in self.manifest.get("fixed", {}).items():
+            if value_of(config, key) != value:
+                raise NceLmError(
+                    f"{self.path / CONFIG} has been changed: put {key} back to {json.dumps(value)}."
+                )
+        return config
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -97,7 +110,39 @@ class Run:
 
     def tensors(self, name: str) -> Tensors:
         with self.reading(name):
-            return read_tensors(self.path / name, mapped=name == COUNTS)
+            tensors = read_tensors(self.path / name)
+            if tensors.facts.get("run") != self._id:
+                raise ValueError("it belongs to another run")
+        return tensors
+
+    def verify(self) -> None:
+        """Reads every file, and raises NceLmError at the first that is not as it was written."""
+        for name in self.manifest["checksums"]:
+            self._checked(name)
+        needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
+        for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
+            facts = self.tensors(name).facts
+            if self.report and (key := {BEST: "best_step", LAST: "steps"}.get(name)):
+                with self.reading(name):
+                    _expect(facts["step"] == self.report[key], "it is from another step")
+        if not self._id:
+            log.warning(
+                f"{self.path} is in format {self.manifest['format_version']}, whose checksums "
+                "cover only its texts and a sample of its tensors. `nce-lm export` makes a file "
+                "that is checked whole."
+            )
+            return
+        with self.reading(MANIFEST):
+            _expect(self._bytes(MANIFEST) == as_json(self._manifest_as_written).encode())
+        if self.has(REPORT):
+            with self.reading(REPORT):
+                metrics = self.report["checksums"]["metrics"]
+                _expect(
+                    self._bytes(REPORT)
+                    == as_json(_sealed_report(self.report, self._id, metrics)).encode()
+                )
+            with self.reading(METRICS):
+                _expect(matches(self.path / METRICS, metrics))
 
     def metrics(self) -> list[Row]:
         """But for any row that is torn."""
@@ -119,11 +164,11 @@ class Run:
                 x: self.manifest[x] for x in ("format_version", "kind", "sources", "corpus_tokens")
             }
         return (
-            self.report
+            {key: value for key, value in self.report.items() if key != "checksums"}
             | facts
             | {
                 "run": str(self.path),
-                "finished": bool(self.report),
+                "finished": "steps" in self.report,
                 "vocabulary_size": len(self.vocabulary),
                 "config": self.kind.sections(self.config),
             }
@@ -151,11 +196,21 @@ class Run:
         return sorted(self.path.glob(name.format("*")))
 
     def begin(
-        self, manifest: dict[str, Any], files: Mapping[str, str], texts: Mapping[str, CleanText]
+        self,
+        manifest: dict[str, Any],
+        config: Config,
+        files: Mapping[str, str],
+        texts: Mapping[str, CleanText],
     ) -> None:
         """Removes an earlier run's files, and writes those that will never change."""
-        names = [*(name for name in files if name != CONFIG), *(f"{x}.txt" for x in texts)]
-        manifest = {"format_version": FORMAT_VERSION, "written_by": __version__, **manifest}
+        kind = KINDS[manifest["kind"]]
+        files = {CONFIG: dump_settings(config, kind), **files}
+        names = [*files, *(f"{split}.txt" for split in texts)]
+        # Those that scores depend on. The others may be edited.
+        fixed = [
+            x for x in kind.keys if x in (*keys_under("text.", "model.context"), *kind.shape_keys)
+        ]
+        manifest = _new_manifest(manifest | {"fixed": values_of(config, fixed)})
         with self.writing("the run"):
             for file in self.files():
                 if file.name != MANIFEST:
@@ -168,7 +223,7 @@ class Run:
                 split: text.save(self.path / f"{split}.txt") for split, text in texts.items()
             }
             manifest["checksums"] = {name: checksum(self.path / name) for name in names}
-            write_json(self.path / MANIFEST, manifest)
+            write_json(self.path / MANIFEST, _sealed_manifest(manifest))
 
     def save_counts(self, counts: Arrays) -> None:
         with self.writing("the n-gram counts"), atomic(self.path / COUNTS) as draft:
@@ -195,12 +250,26 @@ class Run:
             for path in set(self.numbered(STATE)) - {kept}:
                 path.unlink()
 
-    def save_report(self, report: dict[str, Any]) -> None:
-        """The run then counts as finished, and needs its training state no more."""
+    def save_report(self, report: dict[str, Any]) -> dict[str, Any]:
+        """Returns it as it is stored. The run then counts as finished, and needs its training
+        state no more.
+        """
         with self.writing("the report"):
+            metrics = checksum(self.path / METRICS) if self.has(METRICS) else ""
+            report = _sealed_report(report, self._id, metrics)
             write_json(self.path / REPORT, report)
             for path in self.numbered(STATE):
                 path.unlink()
+        return report
+
+    def records_with(self, figures: dict[str, Any]) -> dict[str, str]:
+        """The manifest and the report of a new model that is made from this one."""
+        kept = {key: x for key, x in self.manifest.items() if key not in ("documents", "checksums")}
+        manifest = _sealed_manifest(_new_manifest(kept))
+        report = _sealed_report(
+            self.report | figures | {"format_version": FORMAT_VERSION}, manifest["id"]
+        )
+        return {MANIFEST: json.dumps(manifest), REPORT: json.dumps(report)}
 
     def append_metrics(self, row: Row) -> None:
         with self.writing("the metrics"), (self.path / METRICS).open("a") as file:
@@ -230,28 +299,40 @@ class Run:
         try:
             yield
         except (OSError, ValueError, LookupError, TypeError, AttributeError, ConfigError) as error:
-            raise NceLmError(
-                f"{self.path / name} is {'damaged' if self.has(name) else 'missing'} "
-                f"({getattr(error, 'strerror', None) or error}). "
-                "Copy the whole run folder again, or train anew."
-            ) from None
+            raise self.damage(name, getattr(error, "strerror", None) or error) from None
+
+    def damage(self, name: str, cause: object) -> NceLmError:
+        return NceLmError(
+            f"{self.path / name} is {'damaged' if self.has(name) else 'missing'} ({cause}). "
+            "Copy the whole run folder again, or train anew."
+        )
+
+    @property
+    def _id(self) -> str | None:
+        """Older formats have none."""
+        return self._manifest_as_written.get("id")
 
     @cached_property
     def _manifest_as_written(self) -> dict[str, Any]:
         with self.reading(MANIFEST):
-            manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
+            manifest: dict[str, Any] = json.loads(self._bytes(MANIFEST))
             refuse_newer_format(manifest["format_version"], self.path)
+            if manifest["format_version"] >= 5 or "id" in manifest:
+                _expect(manifest == _sealed_manifest(manifest))
         return manifest
 
     @cached_property
     def _stored(self) -> Stored:
         with self.reading(CONFIG):
-            settings = read_settings(self.path / CONFIG)
+            settings = parse_settings(self._bytes(CONFIG), self.path / CONFIG)
         with self.reading(MANIFEST):
             return self._upgraded(Stored(self._manifest_as_written, settings, {}))
 
     def _upgraded(self, stored: Stored) -> Stored:
         return upgrade(stored, partial(self._read, VOCABULARY))
+
+    def _bytes(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
 
     def _read(self, name: str) -> str:
         return self._checked(name).read_bytes().decode()
@@ -260,71 +341,37 @@ class Run:
         with self.reading(MANIFEST):
             expected = self._manifest_as_written["checksums"][name]
         with self.reading(name):
-            if checksum(self.path / name) != expected:
-                raise ValueError("it has changed since training")
+            _expect(matches(self.path / name, expected))
         return self.path / name
 
     def _write_tensors(self, path: Path, tensors: Tensors) -> None:
-        write_tensors(path, tensors, stat.S_IMODE((self.path / MANIFEST).stat().st_mode))
+        write_tensors(path, Tensors(tensors.arrays, tensors.facts | {"run": self._id}))
 
 
-def find_run(
-    path: Path | None,
-    kind: Kind | None = LANGUAGE_MODEL,
-    option: str = "--model",
-    *,
-    needs_weights: bool = True,
-) -> Run:
-    """That run or, by default, the one under runs/ that finished last. None takes any kind."""
-    run = Run(path) if path else _latest_finished(kind, option)
-    if not (run.path / MANIFEST).is_file():
-        problem = "has no run.json" if run.path.exists() else "does not exist"
-        raise NceLmError(
-            f"{run.path} is not a run folder: it {problem}. "
-            f"Give {option} a folder that `nce-lm train` made."
-        )
-    if run.kind is not kind and kind:
-        raise NceLmError(
-            f"{run.path} holds {run.kind.label}, not {kind.label}. "
-            f"Give {option} a folder that `{kind.command}` made."
-        )
-    if needs_weights and not run.has(BEST, LAST, REPORT):
-        raise NceLmError(f"{run.path} has no checkpoint yet. Wait for one, or train again.")
-    if not path:
-        log.info(f"Using the latest run, {run.path}")
-    return run
+def _new_manifest(facts: dict[str, Any]) -> dict[str, Any]:
+    new = {"format_version": FORMAT_VERSION, "written_by": __version__, "id": secrets.token_hex(8)}
+    return new | facts | new
 
 
-def latest_trained() -> Path:
-    """The run under runs/ that took a step last, whether it has finished or not."""
-    if not (begun := sorted(RUNS.glob(f"*/{METRICS}"))):
-        raise NceLmError(
-            f"no run under {RUNS}/ has trained yet. Start one with `nce-lm train CORPUS`, or name "
-            "a run folder."
-        )
-    path = max(begun, key=lambda metrics: metrics.stat().st_mtime_ns).parent
-    log.info(f"Using the latest run, {path}")
-    return path
+def _sealed_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: value for key, value in manifest.items() if key != "checksum"}
+    return facts | {"checksum": _seal(facts)}
 
 
-def _latest_finished(kind: Kind | None, option: str) -> Run:
-    runs = [Run(manifest.parent) for manifest in sorted(RUNS.glob(f"*/{MANIFEST}"))]
-    runs = [run for run in runs if not kind or _may_hold(run, kind)]
-    if finished := [run for run in runs if run.has(REPORT)]:
-        return max(finished, key=lambda run: (run.path / REPORT).stat().st_mtime_ns)
-    unfinished = [run.path for run in runs if run.has(BEST)]
-    command = (kind or LANGUAGE_MODEL).command
-    raise NceLmError(
-        f"there is no finished run under {RUNS}/. Make one with `{command} CORPUS`, or give "
-        f"{option} one" + (f", such as the unfinished {unfinished[-1]}." if unfinished else ".")
-    )
+def _sealed_report(report: dict[str, Any], run_id: str | None, metrics: str = "") -> dict[str, Any]:
+    """The calibration has a checksum to itself, since scores depend on nothing else here."""
+    report = {key: value for key, value in report.items() if key != "checksums"}
+    checksums = {"calibration": _seal(report.get("calibration"), run_id), "metrics": metrics}
+    return report | {"checksums": checksums | {"report": _seal(report, metrics, run_id)}}
 
 
-def _may_hold(run: Run, kind: Kind) -> bool:
-    """A damaged run may: it is reported, rather than passed over for an older one."""
-    with suppress(NceLmError):
-        return run.kind is kind
-    return True
+def _seal(*values: object) -> str:
+    return checksum_of([json.dumps(values, sort_keys=True).encode()])
+
+
+def _expect(holds: bool, otherwise: str = "it has changed, or belongs to another run") -> None:
+    if not holds:
+        raise ValueError(otherwise)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -1,4 +1,6 @@
-"""The one place that knows the older formats. The rest of the program sees only today's."""
+"""The one place that knows the older formats. The rest of the program sees only today's, but for
+the counts and the checksums of format 4, which cannot be converted quickly.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nce_lm.errors import NceLmError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
 _STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
@@ -37,8 +39,8 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
 
 def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
     """A config.yaml has no version, and may be given to --config without its folder."""
-    if settings.keys() >= _STORED_KEYS:  # before format 4 there were no counts
-        return {"model.ngrams": 0, **settings}
+    if settings.keys() >= _STORED_KEYS:  # counts came with format 4, and thinning with 5
+        return {"model.ngrams": 0, "train.repeats": "keep", **settings}
     return settings
 
 

@@ -1,0 +1,243 @@
+"""Counts a corpus of any length on every core, in bounded memory.
+
+Each place in the text starts one longest n-gram. The places are dealt into parts by their first
+words, by way of a file. Each part is then sorted by itself, and the parts in turn are the trie.
+"""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.errors import ConfigError
+from nce_lm.ngrams.evidence import NONE, Counts, Ngrams, Numbers
+from nce_lm.ngrams.packing import prefetch_fixed
+from nce_lm.ngrams.trie import Trie, build_trie
+from nce_lm.progress import Update, ignore
+from nce_lm.workers import compiled, threaded_map
+
+MOST_TOKENS = 4_000_000_000  # a trie's sums have 32 bits
+
+_STRETCH = 1 << 16  # a part of a corpus is counted in stretches of up to this many tokens
+_DEALT_AT_ONCE = 1 << 19
+_PART = 1 << 17  # places, unless that would make too many parts
+_MOST_PARTS = 4096
+_SAMPLES_PER_PART = 32
+_DIGIT_BITS = 10
+_PREFETCHED = 16
+_DEALING = 0.25  # of the time
+
+
+class Counted(NamedTuple):
+    """Which places of a corpus are counted: all, or about `most`, from all over it.
+
+    An n-gram's place is that of its second word, since its first may be the start of a line.
+    """
+
+    tokens: int
+    most: int
+
+    def includes(self, places: Numbers) -> NDArray[np.bool_]:
+        if self.most >= self.tokens:
+            return np.ones(places.shape, bool)
+        stretch = math.ceil(self.tokens / math.ceil(self.tokens / _STRETCH))
+        return places % stretch < math.ceil(stretch * self.most / self.tokens)
+
+
+def count_ngrams(
+    ids: NDArray[np.int32],
+    order: int,
+    end_id: int,
+    size: int,
+    most: int = MOST_TOKENS,
+    threads: int = 1,
+    folder: Path | None = None,
+    update: Update = ignore,
+) -> Trie:
+    """Of up to `order` words, at the `most` places that `Counted` gives. The temporary files go
+    into `folder`, and `update` is told the share that is done.
+    """
+    ids, counted = np.asarray(ids).view(), Counted(len(ids), most)
+    ids.flags.writeable = False  # as a mapped file is, so that one compiled version serves
+    ngrams_at = partial(_ngrams_at, ids, end_id)
+    key_words = min(order, 63 // size.bit_length())
+
+    def keys_at(places: Numbers) -> Numbers:
+        keys = np.zeros(len(places), np.int64)
+        for words in ngrams_at(key_words, places):
+            keys = keys << size.bit_length() | words + 1
+        return keys
+
+    parts = min(math.ceil(min(counted) / _PART), _MOST_PARTS)
+    sample = np.random.default_rng(0).integers(len(ids), size=parts * _SAMPLES_PER_PART)
+    bounds = np.unique(np.sort(keys_at(sample))[::_SAMPLES_PER_PART])  # where each part starts
+    starts = np.arange(0, len(ids), _DEALT_AT_ONCE)
+
+    def deal(start: int) -> tuple[NDArray[np.int32], Numbers]:
+        places = np.arange(start, min(start + _DEALT_AT_ONCE, len(ids)))
+        places = places[counted.includes(places)]
+        dealt: tuple[NDArray[np.int32], Numbers] = _dealt(places - start, keys_at(places), bounds)
+        return dealt
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        edges = np.empty((len(starts), len(bounds) + 1), np.int64)  # of each part, in bytes
+        for index, (places, firsts) in enumerate(threaded_map(deal, starts.tolist(), threads)):
+            edges[index] = file.tell() + 4 * firsts
+            file.write(places.data)
+            update(_DEALING * (index + 1) / len(starts))
+        file.flush()
+
+        def count(part: int) -> Ngrams:
+            """A phrase that fills more than a part is counted a piece at a time."""
+            result = Ngrams(np.zeros((order, 0), np.int32), np.zeros(0, np.int64))
+            waiting, total = list[Numbers](), 0
+            for start, (first, last) in zip(starts, edges[:, part : part + 2], strict=True):
+                data = os.pread(file.fileno(), last - first, first)
+                waiting.append(start + np.frombuffer(data, np.int32).astype(np.int64))
+                total += len(waiting[-1])
+                if total > max(4 * _PART, len(result.counts)) or start == starts[-1]:
+                    words = ngrams_at(order, np.concatenate(waiting))
+                    result = combined([result, Ngrams(words, np.ones(total, np.int64))], adds=True)
+                    waiting, total = [], 0
+            return result
+
+        def listed() -> Iterator[Ngrams]:
+            for done, ngrams in enumerate(threaded_map(count, range(len(bounds)), threads), 1):
+                yield ngrams
+                update(_DEALING + (1 - _DEALING) * done / len(bounds))
+
+        floors = np.ones(order + 1, np.int64)
+        return build_trie(listed(), floors, size, end_id, folder, counts_prefixes=True)
+
+
+def merged(first: Counts, second: Counts, folder: Path | None = None) -> Trie:
+    """The larger of each n-gram's counts, so that text which both have seen counts once."""
+
+    def listed() -> Iterator[Ngrams]:
+        sources = [(x for x in counts.listed() if len(x.counts)) for counts in (first, second)]
+        heads, totals = {source: next(source) for source in sources}, np.zeros(first.order + 1)
+        while heads:
+            # Whatever comes later from either is beyond the lower of their last n-grams.
+            lowest = min(heads, key=lambda source: heads[source].words[:, -1].tolist())
+            both = combined(list(heads.values()), adds=False)
+            end = (both.words == heads.pop(lowest).words[:, -1:]).all(0).argmax() + 1
+            lengths = (both.words[:, :end] != NONE).sum(0)
+            totals += np.bincount(lengths, both.counts[:end], len(totals))
+            if totals.max() > MOST_TOKENS:
+                raise ConfigError(
+                    "with those of --init-from, there are too many n-grams to count. "
+                    "Lower train.counted_tokens."
+                )
+            yield Ngrams(both.words[:, :end].copy(), both.counts[:end])
+            rest = Ngrams(both.words[:, end:], both.counts[end:])
+            heads = {source: rest if len(rest.counts) else next(source, rest) for source in heads}
+            heads[lowest] = next(lowest, Ngrams(rest.words[:, :0], rest.counts[:0]))
+            heads = {source: head for source, head in heads.items() if len(head.counts)}
+
+    return build_trie(
+        listed(), np.ones(first.order + 1, np.int64), first.size, first.end_id, folder
+    )
+
+
+def combined(parts: list[Ngrams], adds: bool) -> Ngrams:
+    """In order. The counts of equal n-grams are added, or else the largest is taken."""
+    words, counts = (np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True))
+    words = np.ascontiguousarray(words)
+    return Ngrams(*_distinct(words, counts, _dictionary_order(words), adds))
+
+
+@compiled()
+def _dictionary_order(words: NDArray[np.int32]) -> NDArray[np.uint32]:
+    """A radix sort. numpy's own sort is several times slower on some processors."""
+    order = np.arange(words.shape[1], dtype=np.uint32)
+    keys, spare = np.empty(len(order), np.uint64), np.empty(len(order), np.uint64)
+    starts = np.empty(1 << _DIGIT_BITS, np.uint32)
+    for row in range(len(words) - 1, -1, -1):
+        column, least, most, bits = words[row], 1 << 31, 0, 0
+        for word in column:
+            least, most = min(least, word), max(most, word)
+        while max(most - least, 0) >> bits:
+            bits += 1
+        for index in range(len(order)):
+            keys[index] = (column[order[index]] - least) << 32 | order[index]
+        for shift in range(32, 32 + bits, _DIGIT_BITS):
+            low, mask, total = np.uint64(shift), np.uint64(len(starts) - 1), 0
+            starts.fill(0)
+            for key in keys:
+                starts[key >> low & mask] += 1
+            for digit in range(len(starts)):
+                starts[digit], total = total, total + starts[digit]
+            for key in keys:
+                spare[starts[key >> low & mask]] = key
+                starts[key >> low & mask] += 1
+            keys, spare = spare, keys
+        for index in range(len(order)):
+            order[index] = keys[index]
+    return order
+
+
+@compiled()
+def _distinct(
+    words: NDArray[np.int32], counts: Numbers, order: NDArray[np.uint32], adds: bool
+) -> tuple[NDArray[np.int32], Numbers]:
+    ordered, is_new = np.empty_like(words), np.zeros(len(order), np.bool_)
+    for row in range(len(words)):
+        column, previous = words[row], NONE - 1
+        for index in range(len(order)):
+            ordered[row, index] = word = column[order[index]]
+            is_new[index], previous = is_new[index] | (word != previous), word
+    totals, firsts, size = np.zeros(len(order), np.int64), np.empty(len(order), np.uint32), 0
+    for index in range(len(order)):
+        size += is_new[index]
+        total, count, firsts[size - 1] = totals[size - 1], counts[order[index]], index
+        totals[size - 1] = total + count if adds else max(total, count)
+    distinct = np.empty((len(words), size), np.int32)
+    for row in range(len(words)):
+        for index in range(size):
+            distinct[row, index] = ordered[row, firsts[index]]
+    return distinct, totals[:size]
+
+
+@compiled()
+def _ngrams_at(
+    ids: NDArray[np.int32], end_id: int, order: int, places: Numbers
+) -> NDArray[np.int32]:
+    """[order, places], each up to the end of its line."""
+    words, address = np.empty((order, len(places)), np.int32), np.int64(ids.ctypes.data)
+    for index, place in enumerate(places):
+        coming = places[min(index + _PREFETCHED, len(places) - 1)]
+        prefetch_fixed(address, 32, coming - 1)
+        prefetch_fixed(address, 32, coming + order - 2)
+        words[0, index], goes_on = ids[place - 1] if place else end_id, True
+        for at in range(1, order):
+            word = ids[min(place + at, len(ids)) - 1]
+            words[at, index] = word if goes_on else NONE
+            goes_on &= (word != end_id) & (place + at < len(ids))
+    return words
+
+
+@compiled()
+def _dealt(places: Numbers, keys: Numbers, bounds: Numbers) -> tuple[NDArray[np.int32], Numbers]:
+    """The places by the part that their keys fall in, and where each part starts."""
+    parts, size = np.zeros(len(keys), np.int32), len(bounds)
+    while size > 1:  # a binary search with no branch, for all the keys in step
+        half = size >> 1
+        for index in range(len(keys)):
+            parts[index] += half & (bounds[parts[index] + half] - keys[index] - 1) >> 63
+        size -= half
+    starts = np.zeros(len(bounds) + 2, np.int64)
+    for part in parts:
+        starts[part + 2] += 1
+    for part in range(len(bounds)):
+        starts[part + 2] += starts[part + 1]
+    dealt = np.empty(len(places), np.int32)
+    for index, part in enumerate(parts):
+        dealt[starts[part + 1]] = places[index]
+        starts[part + 1] += 1
+    return dealt, starts[:-1]

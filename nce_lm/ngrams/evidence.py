@@ -1,0 +1,133 @@
+"""What counts say of the next word, however they are stored.
+
+A context is the latest words, and never reaches back beyond the start of its line. Each context
+gives two distributions: its words by their counts less one, and all of them alike. Every absolute
+discount is a blend of those two.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NONE = -1  # in place of a word, an n-gram or a context
+
+Numbers = NDArray[np.int64]
+
+
+class Found(NamedTuple):
+    """For each length of context, and each token: [order - 1, tokens]."""
+
+    times: Numbers  # that the token followed the context
+    total: Numbers  # the same for all words
+    kinds: Numbers  # how many words did
+    pruned: Numbers  # the times that are missing from `total`
+    length: Numbers  # of the context, which may be cut short by its line's start
+    context: Numbers  # a number for the context, or NONE
+    ngram: Numbers  # a number for the context with the token, or NONE
+
+
+class Ngrams(NamedTuple):
+    """A stretch of a list in dictionary order, where an n-gram comes before its extensions."""
+
+    words: NDArray[np.int32]  # [order, n-grams], with NONE after the end of a short one
+    counts: Numbers
+
+
+class Counts(ABC):
+    order: int
+    size: int  # of the vocabulary
+    end_id: int
+    ngrams: int  # how many are distinct
+    floors: Numbers  # for n-grams of 0, 1, 2… words: any with a lower count were pruned
+
+    @abstractmethod
+    def look_up(self, ids: NDArray[np.int32]) -> Found:
+        """Of running text, which begins at the start of a line."""
+
+    @abstractmethod
+    def followers(self, context: int) -> tuple[Numbers, Numbers]:
+        """The words that followed a context that was found, rising, and their counts."""
+
+    @abstractmethod
+    def listed(self) -> Iterator[Ngrams]:
+        """All, in order."""
+
+    def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Found:
+        """Of any tokens of a text. A negative id is an unknown word."""
+        order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
+        places = places.ravel()[order]
+        # A token that does not follow the one before it is led in by its own context.
+        lengths = np.where(np.diff(places, prepend=-1) == 1, 1, self.order)
+        ends = lengths.cumsum() - 1
+        wanted = (places - ends).repeat(lengths) + np.arange(lengths.sum())
+        text = np.where(wanted < 0, self.end_id, ids.take(wanted, mode="clip"))
+        found = self.look_up(np.where(text < 0, unk_id, text))
+        ends[order] = ends.copy()
+        return Found._make(array.take(ends, 1) for array in found)
+
+    def spread(self, found: Found, shares: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
+        spread = np.zeros((len(shares), self.size), np.float32)
+        for length, token in np.argwhere(found.kinds).tolist():
+            words, counts = self.followers(found.context[length, token])
+            by_count, alike = shares[token, length :: self.order - 1]
+            repeats = max(counts.sum() - len(words), 1)
+            spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
+        return spread
+
+    def without_tokens(self, found: Found, is_counted: NDArray[np.bool_]) -> Found:
+        """As if each token alone had not been counted. So training text looks as new text will."""
+        own = is_counted & (found.context != NONE)
+        is_lost = own & (found.times == self.floors[found.length + 1])
+        times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
+        total, occurrences = found.total - found.times + times, found.total + found.pruned - own
+        pruned = np.where(occurrences < self.floors[found.length], 0, occurrences - total)
+        return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
+
+
+def without_records(found: Found, line_ends: Numbers, record_ends: Numbers) -> Found:
+    """As if each record's own lines had not been counted. The ends are places among the tokens.
+
+    A line that has an n-gram which the counts lack was never counted, and so takes nothing away.
+    """
+    lines, records = (
+        np.arange(len(ends)).repeat(np.diff(ends, prepend=0)) for ends in (line_ends, record_ends)
+    )
+    is_lacking = ((found.times == 0) & (found.pruned == 0) & (found.context != NONE)).any(0)
+    is_counted = np.bincount(lines, is_lacking)[lines] == 0
+    times, total, kinds, pruned = (array.copy() for array in found[:4])
+    for row in range(len(times)):
+        ngram, context = (_groups(records, x[row]) for x in (found.ngram, found.context))
+        copies = np.bincount(ngram, is_counted)[ngram].astype(np.int64)
+        taken = np.minimum(copies, times[row])
+        portion = is_counted / np.maximum(copies, 1)  # so that an n-gram is summed only once
+        total[row] -= _sums(context, portion * taken)
+        kinds[row] -= _sums(context, portion * (taken > 0) * (taken == times[row]))
+        pruned[row] -= np.minimum(_sums(context, is_counted & (times[row] == 0)), pruned[row])
+        times[row] -= taken
+    return found._replace(times=times, total=total, kinds=kinds, pruned=pruned)
+
+
+def evidence_of(found: Found) -> NDArray[np.float32]:
+    """[tokens, 5, order - 1]: the masses of the two distributions before they are normalised, the
+    token's probability under each, and the mass that was pruned.
+    """
+    seen = np.minimum(found.times, 1)
+    rows = found.total - found.kinds, found.kinds, found.times - seen, seen, found.pruned
+    evidence = np.array(rows, np.float32)
+    evidence[2:4] /= np.maximum(evidence[:2], 1)
+    return np.ascontiguousarray(evidence.transpose(2, 0, 1))
+
+
+def _groups(records: Numbers, numbers: Numbers) -> Numbers:
+    """One number for each distinct pair."""
+    return np.unique(records * (numbers.max() + 2) + numbers, return_inverse=True)[1]
+
+
+def _sums(groups: Numbers, values: NDArray[Any]) -> Numbers:
+    """Over each one's group."""
+    sums: Numbers = np.rint(np.bincount(groups, values)).astype(np.int64)[groups]
+    return sums

@@ -1,0 +1,125 @@
+"""Columns of whole numbers below 2³², in as few bits as still let any one be read at once.
+
+A column is cut into blocks of 64 numbers. Each block has a head, which holds its least number and
+where its bits start, and keeps only the differences from that number. So a block of width w takes
+w words of 64 bits, and its width is the distance to the next block's start.
+
+Compiled code reaches a column by its address, so that a whole trie is one small argument.
+"""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numpy.typing import NDArray
+
+from nce_lm.workers import compiled, inlined, intrinsic
+
+BLOCK = 64
+
+
+@intrinsic
+def _load(_: Any, address: Any) -> Any:
+    """The 8 bytes there, aligned or not."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], ir.IntType(64).as_pointer()), align=1)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        number, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(values[0], pointer), number(0), number(3), number(1)])
+
+    return types.void(types.int64), generate
+
+
+@inlined
+def read_fixed(bits: int, width: int, index: int) -> int:
+    """From a column whose numbers all have that width, and which so needs no heads."""
+    at = index * width
+    number: int = _load(bits + (at >> 3)) >> (at & 7) & ((1 << width) - 1)
+    return number
+
+
+@inlined
+def read(heads: int, bits: int, index: int) -> int:
+    at = heads + 8 * (index >> 6)
+    head, following = _load(at), _load(at + 8)
+    start = head & 0xFFFFFFFF
+    width = (following & 0xFFFFFFFF) - start
+    number: int = (head >> 32 & 0xFFFFFFFF) + read_fixed(bits + 8 * start, width, index & 63)
+    return number
+
+
+@inlined
+def prefetch_fixed(bits: int, width: int, index: int) -> None:
+    """Starts to bring a number into the cache."""
+    _prefetch(bits + (index * width >> 3))
+
+
+@inlined
+def prefetch(heads: int, bits: int, index: int) -> None:
+    at = heads + 8 * (index >> 6)
+    start = _load(at) & 0xFFFFFFFF
+    prefetch_fixed(bits + 8 * start, (_load(at + 8) & 0xFFFFFFFF) - start, index & 63)
+
+
+class Packer:
+    """Writes a column to files with no name, which vanish however the process ends."""
+
+    def __init__(self, stack: ExitStack, folder: Path | None, width: int = 0) -> None:
+        """With a width, the column is fixed."""
+        self._files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2)]  # noqa: SIM115
+        self._width, self._start, self._rest = width, 0, np.zeros(0, np.int64)
+
+    def add(self, numbers: NDArray[np.int64]) -> None:
+        numbers = np.concatenate([self._rest, numbers])
+        whole = len(numbers) // BLOCK * BLOCK
+        heads, bits = _pack(numbers[:whole].reshape(-1, BLOCK), self._width, self._start)
+        self._start, self._rest = self._start + len(bits), numbers[whole:].copy()
+        self._files[0].write(b"" if self._width else heads.data)
+        self._files[1].write(bits.data)
+
+    def finish(self) -> list[NDArray[np.int64]]:
+        """The heads and the bits, mapped. Each has a word to spare for the last read."""
+        self.add(self._rest[-1:].repeat(BLOCK - len(self._rest)))
+        for file in self._files:
+            file.write(np.int64(self._start).tobytes())
+            file.flush()
+        return [np.memmap(file, np.int64, "r") for file in self._files]
+
+
+@compiled()
+def _pack(
+    blocks: NDArray[np.int64], fixed: int, start: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    heads, bits = np.empty(len(blocks), np.int64), np.empty(32 * len(blocks), np.int64)
+    used = 0
+    for index in range(len(blocks)):
+        block, least, width = blocks[index], 0, fixed
+        if not fixed:
+            least = most = block[0]
+            for number in block:
+                least, most = min(least, number), max(most, number)
+            while (most - least) >> width:
+                width += 1
+        heads[index] = least << 32 | (start + used)
+        word = filled = 0
+        for number in block:
+            word |= (number - least) << filled
+            filled += width
+            if filled >= 64:
+                bits[used], used, filled = word, used + 1, filled - 64
+                word = (number - least) >> (width - filled)
+    return heads, bits[:used]

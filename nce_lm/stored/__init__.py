@@ -1,0 +1,1 @@
+"""What is kept on disk: run folders, exported models, and their older formats."""

@@ -1,0 +1,157 @@
+"""A model as one file: the files of a run that scoring needs, packed, with quantised tables."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.errors import NceLmError
+from nce_lm.stored.run import BEST, COUNTS, Run
+from nce_lm.stored.tensors import Arrays, Tensors, read_tensors
+from nce_lm.text.clean import CleanText
+
+BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest words to the rarest
+
+# The distance between levels that suits a normal distribution best, in standard deviations.
+_STEPS = {4: 0.335, 2: 0.996}
+_KIND = "nce-lm model"
+
+Matrix = NDArray[np.float32]
+
+
+class Exported(Run):
+    """It reads as the run did, but has no held-out text and no metrics."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not is_exported(path):
+            raise NceLmError(
+                f"{path} is not a model. Name a run's folder, or a file that `nce-lm export` made."
+            )
+
+    def has(self, *names: str) -> bool:
+        return any(key.partition("/")[0] in names for key in self._arrays)
+
+    def tensors(self, name: str) -> Tensors:
+        arrays = _under(name, self._arrays)
+        if name == BEST:
+            arrays = unpacked_weights(arrays, self.vocabulary.unigram())
+        return Tensors(arrays, {"step": self.report.get("best_step")})
+
+    def splits(self) -> list[str]:
+        return []
+
+    @contextmanager
+    def open_text(self, split: str) -> Iterator[CleanText]:
+        raise NceLmError(
+            f"{self.path} is an exported model, and has no held-out text. Name a text."
+        )
+
+    def files(self) -> list[Path]:
+        return [self.path]
+
+    def metrics(self) -> list[dict[str, float]]:
+        raise NceLmError(f"{self.path} is an exported model, and has no metrics. Name its run.")
+
+    def verify(self) -> None:
+        """Opening it has checked every byte."""
+
+    def damage(self, name: str, cause: object) -> NceLmError:
+        return NceLmError(f"{self.path} is damaged ({cause}). Copy it again, or export it anew.")
+
+    def _bytes(self, name: str) -> bytes:
+        return zlib.decompress(self._arrays[name].data)
+
+    def _read(self, name: str) -> str:
+        return self._bytes(name).decode()
+
+    @cached_property
+    def _arrays(self) -> Arrays:
+        with self.reading(""):
+            return read_tensors(self.path).arrays
+
+
+def is_exported(path: Path) -> bool:
+    """By how it begins, so that a damaged one is still known for what it is."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return b'"kind":"\\"%b' % _KIND.encode() in file.read(100)
+    return False
+
+
+def packed_files(files: Mapping[str, str]) -> Arrays:
+    return {x: np.frombuffer(zlib.compress(files[x].encode(), 9), np.uint8) for x in files}
+
+
+def as_one_file(files: Arrays, weights: Arrays, counts: Arrays) -> Tensors:
+    """Of the packed files and weights."""
+    arrays = files | _prefixed(BEST, weights) | _prefixed(COUNTS, counts)
+    return Tensors(arrays, {"kind": _KIND})
+
+
+def packed_weights(weights: Arrays, tiers: list[int]) -> Arrays:
+    """`tiers` has the ids at which the tables go down to the next of `BITS`."""
+    packed: Arrays = {}
+    for name, array in weights.items():
+        if name.endswith("words.weight"):
+            for bits, rows in zip(BITS, np.split(array, tiers), strict=True):
+                packed |= _prefixed(f"{name}/{bits}", _quantised(rows, bits))
+        elif name != "log_unigram":  # the vocabulary has it
+            is_matrix = name.startswith("network.") and array.ndim > 1
+            packed[name] = array.astype(np.float16) if is_matrix else array
+    return packed
+
+
+def unpacked_weights(packed: Arrays, unigram: NDArray[np.float64]) -> Arrays:
+    weights = {"log_unigram": np.log(unigram).astype(np.float32)}
+    for name in {key.partition("/")[0] for key in packed}:
+        if name in packed:
+            weights[name] = packed[name].astype(np.float32)
+        else:
+            tiers = (_restored(_under(f"{name}/{bits}", packed), bits) for bits in BITS)
+            weights[name] = np.concatenate(list(tiers))
+    return weights
+
+
+def _quantised(rows: Matrix, bits: int) -> Arrays:
+    """A row is the mean of its tier, plus its own scale times levels that lie evenly around zero.
+    A byte holds levels from as many equal parts of the row as fit.
+    """
+    mean = rows.sum(0) / np.float32(max(len(rows), 1))
+    if not bits:
+        return {"mean": mean, "codes": np.zeros((len(rows), 0), np.uint8)}
+    rows, top, parts = rows - mean, (1 << bits) - 1, 8 // bits
+    steps = np.abs(rows).max(1, keepdims=True) * (2 / top)
+    if bits in _STEPS:
+        steps = np.minimum(steps, _STEPS[bits] * np.sqrt(np.square(rows).mean(1, keepdims=True)))
+    codes = np.rint(rows / np.maximum(steps, 1e-30) + top / 2).clip(0, top)
+    levels = codes - top / 2
+    scales = (levels * rows).sum(1) / np.square(levels).sum(1)
+    codes = np.pad(codes.astype(np.uint8), ((0, 0), (0, -len(mean) % parts)))
+    shifted = [part << bits * index for index, part in enumerate(np.split(codes, parts, 1))]
+    return {"mean": mean, "codes": np.bitwise_or.reduce(shifted), "scales": scales}
+
+
+def _restored(tier: Arrays, bits: int) -> Matrix:
+    mean, codes, top = tier["mean"], tier["codes"], (1 << bits) - 1
+    if not bits:
+        return np.tile(mean, (len(codes), 1))
+    parts: list[Any] = [codes >> shift & top for shift in range(0, 8, bits)]
+    levels = np.hstack(parts)[:, : len(mean)] - np.float32(top / 2)
+    rows: Matrix = mean + tier["scales"][:, None] * levels
+    return rows
+
+
+def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    start = f"{prefix}/"
+    return {key.removeprefix(start): x for key, x in arrays.items() if key.startswith(start)}

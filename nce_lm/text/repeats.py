@@ -1,0 +1,166 @@
+"""Thins out a corpus that repeats itself.
+
+A copy of a line teaches a model that long contexts never fail, and a held-out line whose copy is
+trained on measures nothing. But `yes` comes again by nature. So a line stays only once unless it
+is plain enough to have been written twice, or is one of the very commonest. Those lines keep
+their share: where the whole corpus comes four times over, they keep a quarter of their copies.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from nce_lm.progress import SILENT, Progress
+from nce_lm.text.clean import Chunk, CleanText, Span, split_chunks
+
+LEAST_SHARE = 0.02  # of the bytes. Fewer copies than that are left alone
+PLAIN_BITS = 96  # about 28 letters of English
+COMMON_SHARE, COMMON_COPIES = 0.05, 10
+FEWEST_BYTES = 1000  # a corpus is kept whole rather than cut to less
+
+_CHUNK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 21
+_KEYS_AT_ONCE = 1 << 20
+_LENGTH_BITS = 12  # a line's key is its hash, and then its length
+
+Numbers = NDArray[np.int64]
+
+
+class _Census(NamedTuple):
+    keys: Numbers  # of the lines that come more than once, rising
+    copies: Numbers
+    distinct: int  # lines
+    usual_copies: int  # the median, over the bytes of the distinct lines
+    share: float  # of the bytes, in lines that have come before
+
+
+@contextmanager
+def thinned(
+    text: CleanText, folder: Path | None = None, progress: Progress = SILENT
+) -> Iterator[tuple[CleanText, float]]:
+    """Yields what is left, and the share of the text that repeats an earlier line."""
+    with tempfile.TemporaryFile(dir=folder) as keys, tempfile.TemporaryFile(dir=folder) as file:
+        with progress.task("Finding repeats", text.size) as update:
+            for done, chunk_keys in _keys_of(text):
+                keys.write(chunk_keys.data)
+                update(done)
+            census = _census(keys, folder)
+        if census.share > LEAST_SHARE:
+            with progress.task("Thinning repeats", None):
+                kept = _write_thinned(text, keys, census, file)
+            if FEWEST_BYTES <= kept.size < (1 - LEAST_SHARE) * text.size:
+                text = kept
+        yield text, round(census.share, 4)
+
+
+def _chunks(document: Iterator[bytes]) -> Iterator[tuple[Chunk, list[bytes]]]:
+    """Each with its lines, or with itself if it is a piece of one."""
+    for chunk in split_chunks(document, _CHUNK_BYTES):
+        yield chunk, chunk.data.split(b"\n")[: -1 if chunk.closes_line else None]
+
+
+def _keys_of(text: CleanText) -> Iterator[tuple[int, Numbers]]:
+    """Of the lines that end in each chunk, with the bytes that have been read."""
+    done, longest = 0, (1 << _LENGTH_BITS) - 1
+    for document in text.documents():
+        for chunk, lines in _chunks(document):
+            done += len(chunk.data)
+            hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64, len(lines))
+            lengths = np.fromiter(map(len, lines), np.int64, len(lines)) + 1
+            if chunk.opens_line:
+                earlier = 0
+            else:
+                earlier, lengths[0] = xxhash.xxh3_64_intdigest(lines[0], earlier), longest
+                hashes[0] = earlier
+            if chunk.closes_line:
+                yield done, hashes.view(np.int64) << _LENGTH_BITS | lengths.clip(max=longest)
+            else:
+                earlier = int(hashes[0])
+
+
+def _census(file: BinaryIO, folder: Path | None) -> _Census:
+    file.flush()
+    lines = np.memmap(file, np.int64, "r")
+    with tempfile.TemporaryFile(dir=folder) as copy:  # mapped, as memory may not hold them all
+        copy.write(lines.data)
+        copy.flush()
+        keys = np.asarray(np.memmap(copy, np.int64, "r+"))
+    keys.sort()
+    repeated, counts, start, distinct, single_bytes = [], [], 0, 0, 0
+    while start < len(keys):
+        stop = keys.searchsorted(keys[start : start + _KEYS_AT_ONCE][-1], "right")
+        part = keys[start : start + _KEYS_AT_ONCE]
+        firsts = np.flatnonzero(np.append(True, part[1:] != part[:-1]))
+        copies = np.diff(firsts, append=stop - start)
+        repeated.append(part[firsts[copies > 1]])
+        counts.append(copies[copies > 1])
+        single_bytes += _lengths(part[firsts[copies == 1]]).sum()
+        start, distinct = stop, distinct + len(firsts)
+    keys, copies = np.concatenate(repeated), np.concatenate(counts)
+    values, weights = np.append(1, copies), np.append(single_bytes, _lengths(keys))
+    usual = int(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    return _Census(keys, copies, distinct, usual, float(1 - weights.sum() / (values @ weights)))
+
+
+def _lengths(keys: Numbers) -> Numbers:
+    return keys & (1 << _LENGTH_BITS) - 1
+
+
+def _write_thinned(text: CleanText, keys: BinaryIO, census: _Census, file: BinaryIO) -> CleanText:
+    """Of a line's copies, the first ones stay."""
+    costs, lines_keys = _byte_costs(text), np.memmap(keys, np.int64, "r")
+    natural = np.maximum(np.rint(census.copies / census.usual_copies), 1)
+    is_common = natural >= max(COMMON_SHARE * census.distinct, COMMON_COPIES)
+    seen, spans, first = np.zeros(len(natural), np.int64), [], 0
+    for document in text.documents():
+        start = file.tell()
+        for chunk, lines in _chunks(document):
+            chunk_keys = lines_keys[first : first + len(lines)]
+            first += len(lines) * chunk.closes_line
+            entries = census.keys.searchsorted(chunk_keys).clip(max=len(natural) - 1)
+            (repeated,) = np.nonzero(census.keys[entries] == chunk_keys)
+            entries, is_kept = entries[repeated], np.ones(len(lines), bool)
+            earlier = seen[entries] + _earlier_equals(entries)
+            is_kept[repeated] = earlier < np.where(is_common[entries], natural[entries], 1)
+            doubtful = repeated[~is_kept[repeated] & (earlier < natural[entries])]
+            if chunk.opens_line and chunk.closes_line:
+                is_kept[doubtful] = _bits([lines[at] for at in doubtful], costs) <= PLAIN_BITS
+            np.add.at(seen, entries, int(chunk.closes_line))
+            if is_kept.any():
+                file.write(b"\n".join(compress(lines, is_kept)) + b"\n" * chunk.closes_line)
+        spans += [Span(start, file.tell())] * (file.tell() > start)
+    return CleanText(file, spans)
+
+
+def _earlier_equals(values: Numbers) -> Numbers:
+    """How many equal values come before each."""
+    order = values.argsort(kind="stable")
+    earlier = np.empty_like(order)
+    earlier[order] = np.arange(len(order)) - values[order].searchsorted(values[order])
+    return earlier
+
+
+def _byte_costs(text: CleanText) -> NDArray[np.float64]:
+    """The bits that each byte takes after each other, in the distinct lines of a sample."""
+    lines = set(b"".join(text.sample(_SAMPLE_BYTES, 64).blocks()).splitlines(keepends=True))
+    counts = np.bincount(_byte_pairs(b"".join(lines)), minlength=1 << 16).reshape(256, 256) + 0.01
+    costs: NDArray[np.float64] = np.log2(counts.sum(1, keepdims=True) / counts).ravel()
+    return costs
+
+
+def _bits(lines: list[bytes], costs: NDArray[np.float64]) -> NDArray[np.float64]:
+    totals = costs[_byte_pairs(b"\n".join([*lines, b""]))].cumsum()
+    ends = np.cumsum([len(line) + 1 for line in lines], dtype=np.int64)
+    return np.diff(totals[ends - 1], prepend=0)
+
+
+def _byte_pairs(lines: bytes) -> NDArray[np.int32]:
+    data = np.frombuffer(b"\n" + lines, np.uint8).astype(np.int32)
+    return data[:-1] << 8 | data[1:]

@@ -1,0 +1,62 @@
+"""A corpus that repeats itself."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import PLAIN_CPU, SAMPLE, TINY, run_cli, same_weights, write
+
+from nce_lm.text import repeats
+from nce_lm.text.clean import CleanText
+
+LINES = [" ".join(line.split()) for line in SAMPLE.read_text().splitlines() if len(line) > 45]
+
+
+def thinned(*documents):
+    texts = ["".join(f"{line}\n" for line in lines).encode() for lines in documents]
+    with (
+        CleanText.load(write(b"".join(texts)), map(len, texts)) as text,
+        repeats.thinned(text) as (kept, share),
+    ):
+        return [b"".join(x).decode().splitlines() for x in kept.documents()], share
+
+
+@pytest.mark.parametrize("size", [64, 1 << 20])
+def test_copies_of_a_corpus_become_one(size, monkeypatch):
+    """The small size cuts most lines into pieces."""
+    monkeypatch.setattr(repeats, "_CHUNK_BYTES", size)
+    monkeypatch.setattr(repeats, "_KEYS_AT_ONCE", size // 20)
+    lines = [*LINES, "yes", "no", "yes", "thank you", "yes"]
+    assert thinned(lines * 4) == thinned(*[lines] * 4) == ([lines], pytest.approx(0.75, abs=0.01))
+    assert thinned(lines) == ([lines], pytest.approx(0, abs=0.01))
+    assert thinned(LINES[:50], LINES[30:])[0] == [LINES[:50], LINES[50:]]
+
+
+def test_lines_that_come_again_by_nature_keep_their_share():
+    greeting = "good morning and thank you for calling , how may i help you today ?"
+    natural = [*LINES, *["yes", "thank you"] * 8, *[greeting] * 12]
+    copied = np.random.default_rng(0).permutation([*natural, *LINES[:20] * 3]).tolist()
+    (kept,), _ = thinned(copied)
+    assert Counter(kept) == Counter(natural)
+
+
+def test_a_chains_lines_are_all_natural(chain):
+    lines = chain.text(3000, 0).splitlines()
+    assert thinned(lines) == ([lines], pytest.approx(0.15, abs=0.12))
+
+
+def test_a_corpus_is_not_thinned_to_nothing():
+    assert thinned(LINES[:2] * 100)[0] == [LINES[:2] * 100]
+
+
+def test_four_copies_give_one_copys_model_and_say_so():
+    four, options = write(SAMPLE.read_text() * 4), (*TINY, *PLAIN_CPU, "--json")
+    one = run_cli("train", SAMPLE, *options, "--out", "one").json()
+    for _ in range(2):  # the second time, from the cache
+        outcome = run_cli("train", four, *options, "--out", "four", "--overwrite")
+        assert "75% of the corpus repeats earlier lines" in outcome.err
+    assert (outcome.json()["valid"], outcome.json()["repeats"]) == (one["valid"], 0.75)
+    assert same_weights("one", "four")
+    assert "75% of which was repeats" in run_cli("info", "-m", "four").out
+    kept = run_cli("train", four, *options, "--set", "train.repeats=keep").json()
+    assert kept["corpus_tokens"] > 3.8 * one["corpus_tokens"]
