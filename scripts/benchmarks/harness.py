@@ -39,7 +39,7 @@ NCE_LM = [sys.executable, "-m", "nce_lm"]
 @dataclass(frozen=True)
 class Trained:
     report: dict[str, Any]
-    memory: int
+    memory: int  # without mapped files
 
 
 def check_corpus(parser: argparse.ArgumentParser, corpus: Path) -> None:
@@ -55,7 +55,7 @@ class Bench:
     epochs: float | None  # None leaves them to the plan
     seconds: float = 0  # for each timing
     repeats: int = 1
-    times: Sequence[float] = ()  # limits to train under
+    times: Sequence[str] = ()  # limits to train under
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (
@@ -71,15 +71,21 @@ class Bench:
         os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
         return Path(folder)
 
-    def train_model(self, *options: object) -> Trained:
-        """By the command line, from raw text, for the bench's epochs unless given a time."""
+    def train_model(self, *options: object, corpus: Path | None = None) -> Trained:
+        """By the command line, from raw text, for the bench's epochs unless given a budget.
+        Another corpus holds out a part of itself.
+        """
         self.empty_the_cache()
-        texts = [self.train, "--valid", self.valid, "--test", self.test]
+        texts = [corpus] if corpus else [self.train, "--valid", self.valid]
         out = tempfile.mkdtemp(dir=self.scratch)
         epochs = ["--epochs", self.epochs] if self.epochs and "--time" not in options else []
-        settings = ["--min-count", 1, *epochs, "--out", out, *options]
+        settings = ["--test", self.test, "--min-count", 1, *epochs, "--out", out, *options]
         finished = execute([*NCE_LM, "train", *texts, *settings, "--json"])
-        return Trained(json.loads(finished.output), finished.memory)
+        return Trained(json.loads(finished.output), finished.own_memory)
+
+    def write(self, name: str, lines: list[str]) -> Path:
+        (path := self.scratch / f"{name}.txt").write_text("\n".join(lines) + "\n", "utf-8")
+        return path
 
     def prepare(self, path: Path, *assignments: str) -> Corpus:
         self.empty_the_cache()
@@ -97,9 +103,8 @@ class Bench:
         vocabulary, runtime = corpus.vocabulary, self.runtime
         model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
         model.use_gamma(plan.objective)
-        if plan.model.ngrams:
-            model.use_counts(count_corpus(corpus, plan, runtime.threads), vocabulary.end_id)
-        return partial(LanguageLearner(model, corpus, plan, runtime).learn, 0.7)
+        counts = count_corpus(corpus, plan, runtime.threads) if plan.model.ngrams else None
+        return partial(LanguageLearner(model, counts, corpus, plan, runtime).learn, 0.7)
 
     def load(self, trained: Trained) -> Engine:
         return Engine.load(Run(Path(trained.report["run"])), choose_runtime(RuntimeConfig()))

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness import Finished, execute
@@ -14,16 +16,22 @@ def is_installed() -> bool:
 
 
 class KenLm:
-    def __init__(self, corpus: Path, scratch: Path) -> None:
-        self._scratch = scratch
-        arpa, self._binary = scratch / "model.arpa", scratch / "model.binary"
+    def __init__(
+        self,
+        corpus: Path,
+        scratch: Path,
+        pruning: Sequence[object] = (),
+        layout: Sequence[object] = (),
+    ) -> None:
+        self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
+        arpa, self.binary = scratch / "model.arpa", scratch / "model.binary"
         options = ["-o", 5, "-S", "20%", "-T", scratch, "--discount_fallback", "--arpa", arpa]
-        self.seconds = execute(["lmplz", *options], self._renamed(corpus)).seconds
-        self.seconds += execute(["build_binary", arpa, self._binary]).seconds
+        self.seconds = execute(["lmplz", *options, *pruning], self._renamed(corpus)).seconds
+        self.seconds += execute(["build_binary", *layout, arpa, self.binary]).seconds
         arpa.unlink()
 
     def query(self, text: Path, verbosity: str = "sentence") -> Finished:
-        return execute(["query", "-v", verbosity, self._binary], self._renamed(text))
+        return execute(["query", "-v", verbosity, self.binary], self._renamed(text))
 
     def perplexity(self, text: Path) -> float:
         return float(re.findall(r"including OOVs:\s*(\S+)", self.query(text, "summary").output)[0])
