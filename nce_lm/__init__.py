@@ -25,7 +25,7 @@ __all__ = [
     "train",
 ]
 
-# These need torch, which `nce-lm --help` must not wait for.
+# Each is imported when it is first used, since some need torch.
 _MODULES = {
     **dict.fromkeys(["Model", "Score", "load", "train"], "api"),
     "Evaluation": "engine.evaluation",

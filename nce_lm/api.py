@@ -1,18 +1,19 @@
 """Training and using a model from Python, as the command line does."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import starmap
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise, starmap
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
-import torch
+import numpy as np
 
 from nce_lm.config.kinds import LANGUAGE_MODEL
-from nce_lm.config.names import python_names
+from nce_lm.config.names import PythonNames
 from nce_lm.config.schema import (
     Config,
     Context,
@@ -23,18 +24,15 @@ from nce_lm.config.schema import (
     size_limit,
     updated,
 )
+from nce_lm.engine.backend import Parts
 from nce_lm.engine.evaluation import Evaluation, evaluate
-from nce_lm.engine.export import export
-from nce_lm.engine.sampling import generate
-from nce_lm.engine.scoring import Engine, Scorer
+from nce_lm.engine.scoring import Engine, Scorer, needs_torch, tokens_of
 from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.nn.device import choose_runtime, computing_on
 from nce_lm.stored.finding import find_run
 from nce_lm.stored.run import Run
+from nce_lm.system import allowed_cores
 from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
 from nce_lm.text.sources import Source, find_sources
-from nce_lm.training import language
-from nce_lm.training.job import Job, read_choices
 from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import batched_by_size
 
@@ -48,6 +46,22 @@ class Score:
     log_prob: float  # the natural logarithm
     tokens: int
     oov: int
+    # Its tokens' figures as float64, its clean text and the tokenizer.
+    _source: ClassVar[tuple[Any, ...]] = b"", b"", None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self) | {"words": self.words, "token_log_probs": self.token_log_probs}
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The tokens as the tokenizer found them, with `</s>` after each line."""
+        return list(tokens_of(*self._source[1:]))
+
+    @cached_property
+    def token_log_probs(self) -> list[float]:
+        """The natural logarithm for each of `words`."""
+        log_probs: list[float] = np.frombuffer(self._source[0]).tolist()
+        return log_probs
 
     @property
     def log10_prob(self) -> float:
@@ -59,14 +73,19 @@ class Score:
 
 
 class Model:
-    """A trained language model, from `train` or `load`."""
+    """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
     def __init__(self, run: Run, config: RuntimeConfig) -> None:
-        runtime = choose_runtime(replace(config, threads=config.threads or torch.get_num_threads()))
-        self._computing = partial(computing_on, runtime.device, config.threads)
-        with self._computing():
-            self._engine = Engine.load(run, runtime)
+        self._config, self._location = config, run.path.absolute()
+        self._engine = Engine(run, Parts.of(run), config.threads or _usual_threads())
+        if needs_torch(run, config):
+            self._engine = self._torch_engine
+        with self._as_a_guest(self._engine):
+            _ = self._engine.backend  # now, so that forked workers need not each make it
         self._scorers: dict[tuple[LogZ | None, bool, bool], Scorer] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._location, self._config)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
@@ -78,7 +97,7 @@ class Model:
 
     def info(self) -> dict[str, Any]:
         """What `nce-lm info --json` prints."""
-        with _as_a_guest(), self._computing():
+        with self._as_a_guest(self._engine):
             return self._engine.describe()
 
     @overload
@@ -107,21 +126,22 @@ class Model:
         oov_penalty: bool = True,
         leave_out: bool = False,
     ) -> Score | list[Score]:
-        """As `nce-lm score`, for one text or, much faster, for many at once.
+        """As `nce-lm score`, for one text or for many, which share the threads.
 
         A text of several lines gets the sum over them, each from a fresh start.
         """
-        with _as_a_guest(), self._computing():
-            if (options := (log_z, oov_penalty, leave_out)) not in self._scorers:
-                self._scorers[options] = Scorer(self._engine, *options)
-            scorer, results = self._scorers[options], list[Score]()
-            texts = _cleaned([text] if isinstance(text, str) else text)
-            for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
-                scores = scorer(batch)
-                columns = scores.log_probs, scores.token_counts, scores.oov_counts
-                results += map(Score, *(column.tolist() for column in columns))
+        with self._as_a_guest(self._engine):
+            if not (scorer := self._scorers.get(options := (log_z, oov_penalty, leave_out))):
+                scorer = self._scorers[options] = Scorer(self._engine, *options)
+            result: Score | list[Score]
+            if not isinstance(text, str):
+                result = list(_scores(scorer, _cleaned(text)))
+            elif quick := scorer.quickly(data := clean_string(text, "text 0") or b"\n"):
+                result = _score(*quick, data, scorer.tokenizer)
+            else:
+                (result,) = _scores(scorer, [data])
             scorer.coverage.warn("the text")
-        return results[0] if isinstance(text, str) else results
+        return result
 
     def evaluate(
         self,
@@ -136,7 +156,7 @@ class Model:
         for key in settings or {}:
             if not key.startswith(("input.", "eval.")):
                 raise ConfigError(f"evaluate takes only input.* and eval.* settings, not {key!r}.")
-        with _as_a_guest(context="model.context"), self._computing():
+        with self._as_a_guest(self._engine, context="model.context"):
             config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
             sources = find_sources(_file(file, "files") for file in files)
             return evaluate(self._engine, sources, config, context)
@@ -153,17 +173,33 @@ class Model:
         no_unk: bool = False,
     ) -> list[str]:
         """As `nce-lm generate`: `count` lines that begin with the prompt."""
-        with _as_a_guest(), self._computing():
+        from nce_lm.engine.sampling import generate
+
+        with self._as_a_guest(self._torch_engine):
             sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
-            return list(generate(self._engine, prompt, sampling))
+            return list(generate(self._torch_engine, prompt, sampling))
 
     def export(
         self, out: PathLike, *, max_size: str | int | None = None, valid: PathLike | None = None
     ) -> dict[str, Any]:
         """As `nce-lm export`. `max_size` is bytes, or a text such as "100MB"."""
-        with _as_a_guest(), self._computing():
+        from nce_lm.engine.export import export
+
+        with self._as_a_guest(self._torch_engine):
             sources = find_sources([] if valid is None else [_file(valid, "valid")])
-            return export(self._engine, Path(out), size_limit(max_size), sources)
+            return export(self._torch_engine, Path(out), size_limit(max_size), sources)
+
+    @cached_property
+    def _torch_engine(self) -> Engine:
+        from nce_lm.nn.device import choose_runtime
+
+        config = replace(self._config, threads=self._engine.threads)
+        return replace(self._engine, runtime=choose_runtime(config))
+
+    def _as_a_guest(self, engine: Engine, **arguments: str) -> AbstractContextManager[None]:
+        if not engine.runtime:
+            return PythonNames(**arguments)
+        return _with_torch(engine.runtime.device, self._config.threads, **arguments)
 
 
 def load(
@@ -178,7 +214,7 @@ def load(
     It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
     """
     chosen = {"device": device, "precision": precision, "threads": threads}
-    with _as_a_guest(**{name: f"runtime.{name}" for name in chosen}):
+    with PythonNames(**{name: f"runtime.{name}" for name in chosen}):
         config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
         return Model(find_run(None if path is None else Path(path)), config.runtime)
 
@@ -200,7 +236,10 @@ def train(
     which are read once. `config` is a preset or a YAML file, and `settings` stands for `--set`:
     `{"train.time": "10m", "model.arch": "gru"}`.
     """
-    with _as_a_guest():
+    from nce_lm.training import language
+    from nce_lm.training.job import Job, read_choices
+
+    with _with_torch():
         for name, folder in (("out", out), ("init_from", init_from)):
             if folder == "":
                 raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
@@ -209,7 +248,7 @@ def train(
         target, parent = (Path(folder) if folder else None for folder in (out, init_from))
         choices = read_choices(config) | checked(settings or {})
         runtime = updated(Config(), choices).runtime
-        choices["runtime.threads"] = runtime.threads or torch.get_num_threads()
+        choices["runtime.threads"] = runtime.threads or _usual_threads()
         sources = _sources(corpus, sentences)
         job = Job(LANGUAGE_MODEL, sources, choices, target, overwrite, resume, parent, valid, test)
         try:
@@ -221,16 +260,58 @@ def train(
 
 
 @contextmanager
-def _as_a_guest(**arguments: str) -> Iterator[None]:
+def _with_torch(device: Any = None, threads: int | None = None, **arguments: str) -> Iterator[None]:
     """Whatever autocast and gradient modes the caller is in, and with messages in its terms."""
+    import torch
+
+    from nce_lm.nn.device import computing_on
+
     with (
-        python_names(**arguments),
+        PythonNames(**arguments),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
         torch.inference_mode(False),
         torch.enable_grad(),
+        computing_on(device, threads) if device else nullcontext(),
     ):
         yield
+
+
+def _usual_threads() -> int:
+    """As many as torch uses, or would use."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.get_num_threads())
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return (chosen.isdecimal() and int(chosen)) or allowed_cores()
+
+
+def _unpickled(path: Path, config: RuntimeConfig) -> Model:
+    """A pool sends the model with every task, and each worker opens it only once."""
+    with PythonNames():
+        return _opened(find_run(path).path, path.stat().st_mtime_ns, config)
+
+
+@lru_cache(maxsize=4)
+def _opened(path: Path, changed: int, config: RuntimeConfig) -> Model:
+    return Model(find_run(path), config)
+
+
+def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:
+    for batch in batched_by_size(texts, lambda data: len(data) + 1, BATCH_BYTES):
+        scores = scorer(batch)
+        columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
+        figures = scores.token_log_probs.tobytes()
+        parts = (figures[8 * a : 8 * b] for a, b in pairwise(scores.edges.tolist()))
+        for *sums, part, text in zip(*columns, parts, batch, strict=True):
+            yield _score(*sums, part, text or b"\n", scores.tokenizer)
+
+
+def _score(*figures: Any) -> Score:
+    """From its fields and then its source. A frozen class's own way is slow."""
+    fields = (score := object.__new__(Score)).__dict__
+    fields["log_prob"], fields["tokens"], fields["oov"] = figures[:3]
+    fields["_source"] = figures[3:]
+    return score
 
 
 def _sources(

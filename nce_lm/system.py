@@ -11,7 +11,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from nce_lm.errors import ConfigError
 
 _ROOT = Path("/")
 _DRAFT = ".nce-lm-"
+_OTHER_GPUS = "/dev/kfd", "/dev/dxg", "/dev/nvmap"
 _PLACE_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
@@ -78,12 +79,33 @@ def seconds_kept_waiting(root: Path = _ROOT) -> float:
     return sum(_numbers(root / "proc/self", "schedstat")[1:2]) / 1e9
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from returning a step's buffers to the system, to be faulted in again."""
+def may_have_gpu() -> bool:
+    """Of any kind that torch could use: NVIDIA's, AMD's, or one under WSL."""
+    return has_nvidia_gpu() or (not _hides_gpus() and any(map(os.path.exists, _OTHER_GPUS)))
+
+
+def has_nvidia_gpu() -> bool:
+    return not _hides_gpus() and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _hides_gpus() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+@contextmanager
+def tuned_for(threads: int) -> Iterator[None]:
+    """Sizes the tokenizers library's pool, and stops glibc from returning a step's buffers to the
+    system, to be faulted in again. The second lasts.
+    """
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 256 << 20)
         mallopt(mmap_threshold, 32 << 20)
+    with ExitStack() as stack:
+        if "RAYON_NUM_THREADS" not in os.environ:
+            os.environ["RAYON_NUM_THREADS"] = str(threads)
+            stack.callback(os.environ.pop, "RAYON_NUM_THREADS", None)
+        yield
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -96,11 +96,16 @@ def compiled(*, fastmath: bool | set[str] = False, is_inner: bool = False) -> Ca
 
 def inlined(function: Callable[..., Any]) -> Any:
     """For a small step of a compiled loop. It counts no references, and so can make no array."""
+    return outlined(forceinline=True)(function)
+
+
+def outlined(signature: object = None, **options: Any) -> Callable[[Any], Any]:
+    """The same for a large step, which is compiled only once however many places call it."""
     import numba
 
-    options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)
+    options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    decorate: Callable[[Any], Any] = numba.njit(signature, error_model="numpy", **options)
+    return decorate
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, SAMPLE, TINY, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.config.names import python_names
+from nce_lm.config.names import PythonNames
 
 SHORT = {"model.dim": 8, "train.epochs": 0.2}
 
@@ -197,6 +197,6 @@ def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
             nodes = [*ast.walk(ast.parse(path.read_text()))]
             docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
             texts = [x.value for x in nodes if isinstance(x, ast.Constant) and x not in docstrings]
-            with pytest.raises(nce_lm.NceLmError) as raised, python_names():
+            with pytest.raises(nce_lm.NceLmError) as raised, PythonNames():
                 raise nce_lm.NceLmError(" ".join(x for x in texts if isinstance(x, str)))
             assert set(re.findall(r"--[a-z][\w-]*", str(raised.value))) <= torchruns, path

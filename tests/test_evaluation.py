@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import CPU, encoded, random_model, run_cli, write, zipf
+from nce_lm.nn.exponentials import quick_log_partition
 
 from nce_lm.config.schema import ModelConfig
 from nce_lm.engine import scoring
 from nce_lm.engine.evaluation import add_up
 from nce_lm.engine.scoring import Engine
 from nce_lm.nn import softmax
-from nce_lm.nn.exponentials import quick_log_partition
 from nce_lm.nn.softmax import Exact, Shortlist, inclusion_probabilities
 from nce_lm.stored.run import Run
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary

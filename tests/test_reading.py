@@ -153,7 +153,7 @@ def test_standard_input_in_the_c_locale():
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     arguments = "--min-count", 1, "--valid", write(CLEAN, "é v.txt"), "--out", "é run", *TINY
     run_process("train", "-", *arguments, stdin=lzma.compress(DATA), env=env).succeeded()
-    expected = prepared(write(CLEAN)).vocabulary.table()
+    expected = prepared(write(CLEAN)).vocabulary.table.decode()
     assert Path("é run/vocabulary.tsv").read_bytes() == expected.encode()
 
 
@@ -322,7 +322,7 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
         monkeypatch.setattr(encoding, "SEGMENT_BYTES", rng.randint(128, 500))
     split = prepared(path, tokenizer, hold_out=True, workers=rng.randint(1, 3))
 
-    assert split.vocabulary.table() == whole.vocabulary.table()
+    assert split.vocabulary.table.decode() == whole.vocabulary.table.decode()
     assert split.text.ids.tolist() == whole.text.ids.tolist()
     assert split.text.documents.tolist() == whole.text.documents.tolist()
     assert split.held_out.read_bytes() == whole.held_out.read_bytes()

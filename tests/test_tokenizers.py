@@ -51,7 +51,7 @@ def test_bpe_learns_nothing_from_held_out_text():
     held_out = corpus.held_out.read_text().splitlines()
     rest = [line for line in SAMPLE.read_text().splitlines() if line not in held_out]
     alone = prepared(write("\n".join(rest)), "text.tokenizer=bpe")
-    assert corpus.vocabulary.table() == alone.vocabulary.table()
+    assert corpus.vocabulary.table.decode() == alone.vocabulary.table.decode()
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe"])

@@ -48,7 +48,7 @@ def test_kaldi_word_list_fixes_the_words_but_not_the_counts(encoding):
 
 def test_a_runs_vocabulary_is_a_word_list():
     first = prepared(write(TEXT + "#0\n"))
-    write(first.vocabulary.table(), "vocabulary.tsv")
+    write(first.vocabulary.table.decode(), "vocabulary.tsv")
     second = prepared(write("other text\n"), "vocabulary.file=vocabulary.tsv")
     assert sorted(second.vocabulary.words) == sorted(first.vocabulary.words)
 

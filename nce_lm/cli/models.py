@@ -3,11 +3,10 @@
 import math
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,15 +19,14 @@ from nce_lm.config.kinds import (
     WORD_VECTORS,
     describe,
 )
-from nce_lm.config.schema import Config, Sampling, size_limit
+from nce_lm.config.schema import Sampling, size_limit
+from nce_lm.engine import evaluation
+from nce_lm.engine.scoring import engines
 from nce_lm.errors import ConfigError, log, needing_extra, printable
 from nce_lm.stored.finding import find_run
 from nce_lm.stored.run import REPORT, SPLITS, Run
-from nce_lm.system import ALONE, Place, find_place
+from nce_lm.system import find_place
 from nce_lm.text.sources import find_sources
-
-if TYPE_CHECKING:
-    from nce_lm.engine.scoring import Engine
 
 
 @command(f"--context {READING} {SCORING}", ranked=True)
@@ -51,13 +49,11 @@ def evaluate(
         raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
     if not sources and _has_piped_input():
         log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
-    from nce_lm.engine.evaluation import evaluate
-
     context = call.config.model.context if "model.context" in call.choices else None
-    with _loaded(run, call.config, place) as engine:
-        evaluation = asdict(evaluate(engine, sources, call.config, context, call.progress))
+    with engines([run], call.config.runtime, place) as (engine,):
+        figures = asdict(evaluation.evaluate(engine, sources, call.config, context, call.progress))
     if place.rank == 0:
-        print_result(evaluation, json, evaluation_table({"": evaluation}))
+        print_result(figures, json, evaluation_table({"": figures}))
 
 
 @command("--device --precision --threads", streams=True)
@@ -85,7 +81,10 @@ def generate(
     run = find_run(model)
     from nce_lm.engine.sampling import generate
 
-    with _loaded(run, call.config) as engine, call.progress.task("Generating", count) as update:
+    with (
+        engines([run], call.config.runtime, with_torch=True) as (engine,),
+        call.progress.task("Generating", count) as update,
+    ):
         for done, line in enumerate(generate(engine, prompt, sampling), 1):
             write_out(f"{line}\n".encode())
             update(done)
@@ -115,7 +114,7 @@ def export(
     run = find_run(model)
     from nce_lm.engine.export import export
 
-    with _loaded(run, call.config) as engine:
+    with engines([run], call.config.runtime, with_torch=True) as (engine,):
         facts = export(engine, out, limit, sources, call.config.input, call.progress)
     summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
     if facts["ngrams_before"]:
@@ -139,11 +138,11 @@ def info(
     run = find_run(model, None)
     if verify:
         run.verify()
-        log.info(f"Checked {run.path}: no file has changed.")
+        log.info(f"Checked {run.path}, and found no change.")
     if run.kind is WORD_VECTORS:
         facts = run.describe()
     else:
-        with _loaded(run, call.config) as engine:
+        with engines([run], call.config.runtime) as (engine,):
             facts = engine.describe()
     with run.reading(REPORT):
         parts = [_summary(facts, run)]
@@ -176,15 +175,6 @@ def plot(
     with needing_extra("plot", "matplotlib", "`nce-lm plot`"):
         from nce_lm.charts import plot
     plot(runs or (), x or "seconds", out)
-
-
-@contextmanager
-def _loaded(run: Run, settings: Config, place: Place = ALONE) -> Iterator["Engine"]:
-    from nce_lm.engine.scoring import Engine
-    from nce_lm.nn.device import running
-
-    with running(settings.runtime, place) as runtime:
-        yield Engine.load(run, runtime)
 
 
 def _has_piped_input() -> bool:
@@ -223,13 +213,17 @@ def _errors(measured: dict[str, Any], default: str) -> str:
     errors = {
         "exact": (0, 0),
         "shortlist": (measured["shortlist_error_mean"], measured["shortlist_error_sd"]),
+        "learnt": (measured["learnt_error_mean"], measured["learnt_error_sd"]),
         "mean": (0, measured["log_z_sd"]),
     }
     rows = [
-        f"The softmax's error on {measured['tokens']:,} held-out tokens",
+        f"The error on {measured['tokens']:,} held-out tokens",
         f"{'--log-z':<13}{'in perplexity':>14}{'in a token (sd)':>18}",
     ]
     for name, (bias, deviation) in errors.items():
         note = "  the default" if name == default else ""
-        rows.append(f"{name:<13}{math.expm1(bias):>+14.2%}{deviation:>13.3f} nats{note}")
+        if bias is not None:
+            rows.append(f"{name:<13}{math.expm1(bias):>+14.2%}{deviation:>13.3f} nats{note}")
+    if (line := measured["learnt_line_error_sd"]) is not None:
+        rows.append(f"With learnt, a line's perplexity is off by {math.expm1(line):.1%} (sd).")
     return "\n".join(rows)

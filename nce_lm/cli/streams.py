@@ -59,7 +59,8 @@ def score(
             "--name is the key that is added to JSON records. It needs --field and "
             "--format jsonl, and cannot be empty."
         )
-    with _pipeline(call, text, model, against, log_z, leave_out) as pipeline:
+    is_careful = format == "surprisal"
+    with _pipeline(call, text, model, against, log_z, leave_out, is_careful=is_careful) as pipeline:
         scoring.score(pipeline, format, name or "nce_lm", write_out)
 
 
@@ -139,11 +140,13 @@ def _pipeline(
     log_z: str | None,
     leave_out: bool = False,
     rejected: Path | None = None,
+    *,
+    is_careful: bool = False,
 ) -> Iterator[Pipeline]:
     sources = find_sources(texts or ["-"])
     _refuse_writing_to_inputs(sources, rejected)
     with open_pipeline(
-        sources, call.config, model, against, log_z, leave_out, call.progress
+        sources, call.config, model, against, log_z, leave_out, call.progress, is_careful=is_careful
     ) as pipeline:
         if not texts and os.isatty(0):
             log.info("Reading lines from the keyboard. End with Ctrl-D.")

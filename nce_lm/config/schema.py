@@ -101,7 +101,7 @@ def ngram_lengths(value: str | None) -> range:
 
 
 Context = Literal["line", "stream"]
-LogZ = Literal["exact", "shortlist", "mean"]
+LogZ = Literal["exact", "shortlist", "learnt", "mean"]
 Whole = Annotated[int, BeforeValidator(_as_number)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Rate = Annotated[float, _within(1e-9, 1e9)]

@@ -1,39 +1,25 @@
-"""What is measured or fitted on held-out tokens: the errors of a quick ln Z, and the gate's
-correction.
+"""What is measured on tokens as they are scored: the errors of a quick ln Z, and whether the model
+has counted them.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from nce_lm.config.schema import Context
+from nce_lm.engine.backend import Answers, Backend, Parts, Way
 from nce_lm.errors import log
-from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, Gate, LanguageModel, Mixture, Prediction, Shares
-from nce_lm.nn.ranks import Ranks
-from nce_lm.nn.softmax import Shortlist
-from nce_lm.text.vocabulary import Vocabulary
+from nce_lm.text.encoding import EncodedText
 
 SHORTLIST_SIZE = 8192
 
 _HALVINGS = 24
-_SHARPNESSES = 1.0, 0.8, 0.5, 0.0
-_ROUNDS = 10
-# Imagined tokens that agree with the gate, so that a short text moves it little.
-_PRIOR_TOKENS = 10
 _FEWEST_TOKENS = 50
 _LEAST_SHARE = 0.2
-
-
-class ScoredTokens(NamedTuple):
-    places: NDArray[np.intp]  # in the text
-    log_probs: NDArray[np.float64]  # with any penalty for unknown words
-    batch: Batch
-    prediction: Prediction
 
 
 @dataclass
@@ -44,8 +30,8 @@ class Moments:
     _sum: float = 0.0
     _squares: float = 0.0
 
-    def add(self, tensor: Tensor) -> None:
-        values = tensor.cpu().double().numpy()
+    def add(self, numbers: NDArray[Any]) -> None:
+        values = numbers.astype(np.float64)
         self.count += len(values)
         self._sum += float(values.sum())
         self._squares += float(np.square(values).sum())
@@ -75,38 +61,65 @@ class Calibration:
     shortlist_error_mean: float
     shortlist_error_sd: float
     log_z_constant: float  # the one that leaves the perplexity as it is
+    # For a model with a head: the error in a token's cost, and in a line's cost for each token.
+    learnt_error_mean: float | None = None
+    learnt_error_sd: float | None = None
+    learnt_line_error_sd: float | None = None
 
 
 class Calibrator:
-    """Tries the quick ways on tokens that were normalised exactly."""
+    """Tries the quick ways on a text, beside the exact one."""
 
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, runtime: Runtime) -> None:
-        self._size, self._ranks = min(SHORTLIST_SIZE, len(vocabulary)), runtime.ranks
-        self._shortlist = None
-        if self._size < len(vocabulary):
-            self._shortlist = Shortlist(model, vocabulary.unigram(), self._size, runtime)
-        self._log_z, self._errors = Moments(), Moments()
-        self._mixed: list[Tensor] = []
+    def __init__(
+        self, backend: Backend, parts: Parts, text: EncodedText, context: Context, penalty: float
+    ) -> None:
+        self._backend, self._parts, self._size = (
+            backend,
+            parts,
+            min(SHORTLIST_SIZE, len(parts.vocabulary)),
+        )
+        ways = [Way("exact", penalty)]
+        if self._size < len(parts.vocabulary):
+            ways.append(Way("shortlist", penalty, self._size))
+        if parts.head:
+            ways.append(Way("learnt", penalty))
+        self._answers = {way.log_z: backend.answers(text, way, context) for way in ways}
+        self._line_ends = np.flatnonzero(text.ids == parts.vocabulary.end_id)
+        self._log_z, self._shortlist, self._learnt = Moments(), Moments(), Moments()
+        self._lines = np.zeros(len(self._line_ends))  # the head's error in each
+        self._mixed: list[NDArray[np.float32]] = []
 
-    @torch.no_grad()
-    def add(self, scored: ScoredTokens) -> ScoredTokens:
-        """Hands them back, so that one pass can serve an evaluation too."""
-        hidden, _, softmax, mixture = scored.prediction
-        estimate = softmax.log_z
-        if self._shortlist:
-            estimate = self._shortlist.log_z(hidden, scored.batch.targets, softmax.scores)
-        self._log_z.add(softmax.log_z)
-        self._errors.add(estimate - softmax.log_z)
-        if mixture:
-            self._mixed.append(torch.stack([softmax.log_z, mixture.reliance]).cpu())
-        return scored
+    def exact_answers(self) -> Iterator[Answers]:
+        """So that one pass can serve an evaluation too."""
+        for exact in self._answers["exact"]:
+            quick = {name: next(x) for name, x in self._answers.items() if name != "exact"}
+            self._log_z.add(exact.log_zs)
+            self._shortlist.add(quick.get("shortlist", exact).log_zs - exact.log_zs)
+            if "learnt" in quick:
+                self._learnt.add(errors := exact.log_probs - quick["learnt"].log_probs)
+                np.add.at(self._lines, self._line_ends.searchsorted(np.r_[exact.places]), errors)
+            if self._parts.counts:
+                self._mixed.append(np.array([exact.log_zs, exact.reliances]))
+            yield exact
 
     def result(self) -> Calibration:
-        log_z, errors = (sum(self._ranks.gather(x), Moments()) for x in (self._log_z, self._errors))
-        mixed = [part for share in self._ranks.gather(self._mixed) for part in share]
-        constant = _fair_constant(*torch.cat(mixed, 1).double()) if mixed else log_z.mean
-        shortlist = self._size, errors.mean, errors.sd
-        return Calibration(log_z.count, log_z.mean, log_z.sd, *shortlist, constant)
+        gather, moments = self._backend.gather, (self._log_z, self._shortlist, self._learnt)
+        log_z, shortlist, learnt = (sum(gather(x), Moments()) for x in moments)
+        mixed = [part for share in gather(self._mixed) for part in share]
+        constant = _fair_constant(*np.hstack(mixed).astype(float)) if mixed else log_z.mean
+        lines = np.sum(gather(self._lines), 0) / np.diff(self._line_ends, prepend=-1)
+        return Calibration(
+            *(
+                log_z.count,
+                log_z.mean,
+                log_z.sd,
+                self._size,
+                shortlist.mean,
+                shortlist.sd,
+                constant,
+            ),
+            *((learnt.mean, learnt.sd, float(lines.std())) if learnt.count else ()),
+        )
 
 
 class Overlap:
@@ -119,14 +132,12 @@ class Overlap:
         self._tokens = self._never = self._once = 0
         self._has_warned = False
 
-    def add(self, mixture: Mixture | None) -> None:
-        if not mixture or self._has_warned:
-            return
-        by_count, alike = mixture.log_parts[..., 1:].isfinite().chunk(2, -1)
-        is_repeated, is_known = by_count[..., -1], alike[..., -1]
-        self._tokens += is_known.numel()
-        self._never += int((~is_known).sum())
-        self._once += int((is_known & ~is_repeated).sum())
+    def add(self, tokens: int, never: int, once: int) -> bool:
+        """Returns whether it would warn."""
+        self._tokens += tokens
+        self._never += never
+        self._once += once
+        return self._once > self._never and self.is_large and not self._has_warned
 
     @property
     def is_large(self) -> bool:
@@ -143,55 +154,14 @@ class Overlap:
             )
 
 
-def correct_gate(gate: Gate, mixtures: list[Mixture], ranks: Ranks) -> float:
-    """Fits the gate's sharpness and corrections to all ranks' tokens. Returns the nats saved.
-
-    The gate learns on text that the network may know by heart, that may repeat itself, or that may
-    differ from the text to come. A few dozen numbers make up for all three.
-    """
-    own = [[tensor.cpu() for tensor in (*mixture[:2], *mixture.shares)] for mixture in mixtures]
-    batches = [batch for share in ranks.gather(own) for batch in share]
-    log_probs, log_parts, *rest = map(torch.cat, zip(*batches, strict=True))
-    shares, overlap = Shares._make(rest), Overlap()
-    overlap.add(Mixture(log_probs, log_parts, shares))
-    if overlap.is_large:  # such text would teach it to trust the counts alone
-        return 0.0
-    groups = torch.eye(len(gate.corrections), dtype=torch.float64)[shares.matched]
-    # Against the present probabilities, so that the likelihood is the gain.
-    ratios = (log_parts.double() - log_probs.unsqueeze(1)).exp()
-    best = -math.inf
-    for sharpness in _SHARPNESSES:
-        logits = (sharpness * shares.logits.double()).where(shares.exists, -math.inf)
-        gain, factors = _fitted(logits.softmax(1), ratios, groups)
-        if not gain > best:
-            break
-        best = gain
-        gate.sharpness.fill_(sharpness)
-        gate.corrections.copy_(factors.log())
-    return best
-
-
-def _fitted(shares: Tensor, ratios: Tensor, groups: Tensor) -> tuple[float, Tensor]:
-    """Scales each part's share until it is the share of the tokens that the part accounts for."""
-    factors, scaled = shares.new_ones(groups.shape[1], shares.shape[1]), shares
-    for _ in range(_ROUNDS):
-        earned, given = groups.T @ _normalised(scaled * ratios), groups.T @ scaled
-        factors = (earned + _PRIOR_TOKENS) / (given / factors + _PRIOR_TOKENS)
-        scaled = _normalised(shares * (groups @ factors))
-    return float((scaled * ratios).sum(1).log().sum()), factors
-
-
-def _normalised(rows: Tensor) -> Tensor:
-    return rows / rows.sum(1, keepdim=True)
-
-
-def _fair_constant(log_z: Tensor, reliance: Tensor) -> float:
+def _fair_constant(log_z: NDArray[np.float64], reliance: NDArray[np.float64]) -> float:
     """The mean would flatter a mixture: the counts make up for a softmax that reads too low, and
     nothing holds back one that reads too high.
     """
-    low, high, rest = float(log_z.min()), float(log_z.max()), (1 - reliance).clamp(min=0)
+    low, high, rest = float(log_z.min()), float(log_z.max()), (1 - reliance).clip(min=0)
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
-        gain = (rest + reliance * (log_z - middle).exp()).log().sum()
+        with np.errstate(all="ignore"):
+            gain = np.log(rest + reliance * np.exp(log_z - middle)).sum()
         low, high = (middle, high) if gain > 0 else (low, middle)
     return (low + high) / 2

@@ -7,17 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nce_lm.config.schema import Config, Context
-from nce_lm.engine.calibration import (
-    Calibration,
-    Calibrator,
-    Moments,
-    Overlap,
-    ScoredTokens,
-    correct_gate,
-)
+from nce_lm.engine.backend import Answers, Backend
+from nce_lm.engine.calibration import Calibration, Moments, Overlap
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
-from nce_lm.nn.softmax import Shortlist
 from nce_lm.progress import SILENT, Progress, Update, ignore
 from nce_lm.stored.run import SPLITS
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
@@ -25,8 +18,6 @@ from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.units import perplexity_of
-
-_QUICK_WORDS = 4096  # that an estimate takes ln Z from
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ def evaluate(
 
     Of `config`, only `input` and `eval` count. The rest is the model's own.
     """
-    run, workers = engine.run, engine.runtime.threads
+    run, workers = engine.run, engine.threads
     if config.eval.oov_penalty and not run.config.eval.oov_penalty:
         log.info("To match this run's own report, add --no-oov-penalty.")
     name = name_of(sources) if sources else SPLITS["valid"]
@@ -65,11 +56,9 @@ def evaluate(
     ):
         encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers, progress)
     context = context or run.config.model.context
-    scored = engine.score_tokens(
-        encoded, engine.normaliser("exact"), context, config.eval.oov_penalty
-    )
+    answers = engine.backend.answers(encoded, engine.way("exact", config.eval.oov_penalty), context)
     with progress.task("Evaluating", len(encoded.ids)) as update:
-        evaluation = add_up(engine, encoded, scored, name, update)
+        evaluation = add_up(engine.backend, run.vocabulary, encoded, answers, name, update)
     engine.refuse_non_finite(evaluation.perplexity)
     return evaluation
 
@@ -78,61 +67,42 @@ def measure(
     engine: Engine, text: EncodedText, name: str, progress: Progress, *, calibrates: bool = False
 ) -> tuple[Evaluation, Calibration | None]:
     """Exactly, under the run's own settings."""
-    config, exact = engine.run.config, engine.normaliser("exact")
-    scored = engine.score_tokens(text, exact, config.model.context, config.eval.oov_penalty)
-    calibrator = (
-        Calibrator(engine.model, engine.run.vocabulary, engine.runtime) if calibrates else None
-    )
+    config, calibrator = engine.run.config, engine.calibrator(text) if calibrates else None
+    way = engine.way("exact", config.eval.oov_penalty)
+    answers = engine.backend.answers(text, way, config.model.context)
     with progress.task(f"Evaluating {name}", len(text.ids)) as update:
-        figures = add_up(
-            engine, text, map(calibrator.add, scored) if calibrator else scored, name, update
-        )
+        answers = calibrator.exact_answers() if calibrator else answers
+        figures = add_up(engine.backend, engine.run.vocabulary, text, answers, name, update)
     return figures, calibrator.result() if calibrator else None
 
 
-def estimate(engine: Engine, text: EncodedText) -> dict[str, float]:
-    """Corrects the gate on the text, and returns quick figures for the model that results."""
-    run, model, was_training = engine.run, engine.model, engine.model.training
-    shortlist = Shortlist(model.eval(), run.vocabulary.unigram(), _QUICK_WORDS, engine.runtime)
-    context, oov_penalty = run.config.model.context, run.config.eval.oov_penalty
-    scored = list(engine.score_tokens(text, shortlist, context, oov_penalty))
-    valid = add_up(engine, text, scored)
-    mixtures = [x.prediction.mixture for x in scored if x.prediction.mixture]
-    saved = correct_gate(model.gate, mixtures, engine.runtime.ranks) if model.gate else 0.0
-    model.train(was_training)
-    return {
-        "valid_perplexity": valid.perplexity * math.exp(-saved / valid.tokens),
-        "log_z_mean": valid.log_z_mean,
-        "log_z_sd": valid.log_z_sd,
-    }
-
-
 def add_up(
-    engine: Engine,
+    backend: Backend,
+    vocabulary: Vocabulary,
     text: EncodedText,
-    tokens: Iterable[ScoredTokens],
+    answers: Iterable[Answers],
     name: str | None = None,
     update: Update = ignore,
 ) -> Evaluation:
     """Over all the ranks. A text with a name gets a warning if the model has counted it."""
-    log_z, overlap, ranks = Moments(), Overlap(), engine.runtime.ranks
+    log_z, overlap = Moments(), Overlap()
     oov = lines = 0
     nats = known_nats = 0.0
-    for scored in tokens:
-        ids = text.ids[scored.places]
+    for some in answers:
+        ids = text.ids[some.places]
         known = ids != OUT_OF_VOCABULARY
         oov += int(np.count_nonzero(~known))
-        lines += int(np.count_nonzero(ids == engine.run.vocabulary.end_id))
-        nats -= float(scored.log_probs.sum())
-        known_nats -= float(scored.log_probs[known].sum())
-        log_z.add(scored.prediction.softmax.log_z)
-        overlap.add(scored.prediction.mixture)
-        update(log_z.count * ranks.count)
+        lines += int(np.count_nonzero(ids == vocabulary.end_id))
+        nats -= float(some.log_probs.sum())
+        known_nats -= float(some.log_probs[known].sum())
+        log_z.add(some.log_zs)
+        overlap.add(len(ids), some.never, some.once)
+        update(log_z.count * backend.ranks)
     if name:
         overlap.warn(name)
-    log_z = sum(ranks.gather(log_z), Moments())
+    log_z = sum(backend.gather(log_z), Moments())
     oov, lines, nats, known_nats = map(
-        sum, zip(*ranks.gather((oov, lines, nats, known_nats)), strict=True)
+        sum, zip(*backend.gather((oov, lines, nats, known_nats)), strict=True)
     )
     return Evaluation(
         perplexity=perplexity_of(nats, log_z.count),

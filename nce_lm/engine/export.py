@@ -5,7 +5,6 @@ import tempfile
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +15,13 @@ import numpy as np
 from nce_lm import units
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import InputConfig
-from nce_lm.engine.evaluation import estimate, measure
+from nce_lm.engine.evaluation import measure
+from nce_lm.engine.fitting import estimate, fit_head, plan_head
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, cannot_write, log
+from nce_lm.ngrams.assembly import build_trie
 from nce_lm.ngrams.pruning import Ranking
-from nce_lm.ngrams.trie import Trie, build_trie
+from nce_lm.ngrams.trie import Trie
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.exported import (
     BITS,
@@ -40,12 +41,13 @@ _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
 # The squared error that each bit saves, as a row goes up to 8, 4 and 2 bits.
 _GAINS = np.array([0.0029, 0.053, 0.44])
 _VECTOR_STEP = 0.7  # each trial gives the vectors this much of the room that they had before
-_SLACK = 600  # bytes, for the figures and offsets that are known only at the end
+_SLACK = 700  # bytes, for the figures and offsets that are known only at the end
 
 
 class _Choice(NamedTuple):
     weights: Arrays  # packed
     counts: Trie | None
+    head: Arrays
 
 
 def export(
@@ -65,7 +67,7 @@ def export(
         with read_for_scoring(valid, reading, 1, progress) if valid else _held_out(engine) as clean:
             text = encode_sample(clean, _TEXT_BYTES / clean.size, run.tokenizer, run.vocabulary)
         packer = _Packer(engine, text, path.parent, progress)
-        choice = packer.best_within(max_size or math.inf)
+        choice = packer.with_new_head(packer.best_within(max_size or math.inf))
         before = run.report.get("valid") if not valid and text.byte_count == clean.size else None
         before = before or asdict(measure(engine, text, name, progress)[0])
         after, calibration = measure(
@@ -87,9 +89,15 @@ class _Packer:
 
     def __init__(self, engine: Engine, text: EncodedText, folder: Path, progress: Progress) -> None:
         self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
-        self._weights = {name: x.cpu().numpy() for name, x in engine.model.state_dict().items()}
-        run = engine.run
-        files = {CONFIG: dump_settings(run.config), VOCABULARY: run.vocabulary.table()}
+        run, (model, vocabulary, weights, *_) = engine.run, engine.parts
+        self._weights = unpacked_weights(weights, vocabulary.unigram())
+        self._head_plan = plan_head(
+            model.dim or 0, run.report.get("tokens_trained") or len(text.ids)
+        )
+        shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
+        # It stands in for the head until the rest is chosen.
+        self._blank = {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
+        files = {CONFIG: dump_settings(run.config), VOCABULARY: run.vocabulary.table.decode()}
         if run.tokenizer.definition:
             files[TOKENIZER] = run.tokenizer.definition
         self._files = packed_files(files)
@@ -97,7 +105,7 @@ class _Packer:
 
     @cached_property
     def counts(self) -> Trie | None:
-        counts = self._engine.counts
+        counts = self._engine.parts.counts
         if counts is None or isinstance(counts, Trie):
             return counts
         with self._progress.task("Converting the counts", None):
@@ -105,10 +113,10 @@ class _Packer:
             return build_trie(counts.listed(), *shape, self._folder)
 
     def best_within(self, size: float) -> _Choice:
-        whole = _Choice(self._vectors(math.inf), self.counts)
+        whole = _Choice(self._vectors(math.inf), self.counts, self._blank)
         if self._size(whole) <= size:
             return whole
-        least = _Choice(self._vectors(0), self._pruned(0))
+        least = whole._replace(weights=self._vectors(0), counts=self._pruned(0))
         if (room := size - self._size(least)) < 0:
             smallest = units.size_at_least(self._size(least))
             raise ConfigError(
@@ -119,7 +127,9 @@ class _Packer:
         with self._progress.task("Trying sizes", None):
             vectors, counts = self._best_split(room)
             weights = self._vectors(vectors)
-            while (excess := self._size(choice := _Choice(weights, counts)) - size) > 0:
+            while (
+                excess := self._size(choice := _Choice(weights, counts, self._blank)) - size
+            ) > 0:
                 if counts and counts.ngrams:
                     counts = self._pruned(self._bytes_of(counts) - 1.02 * excess - 200)
                 else:
@@ -127,20 +137,29 @@ class _Packer:
         if not counts:
             return choice
         with self._progress.task("Fitting the gate", None):
-            engine = self.engine_of(choice)
-            estimate(engine, self._text)
-        fitted = {x: y.cpu().numpy() for x, y in engine.model.state_dict().items() if "gate" in x}
-        return _Choice(weights | fitted, counts)
+            reference = self.engine_of(choice).reference
+            estimate(reference, self._engine.run.config, self._text)
+        fitted = {
+            x: y.cpu().numpy() for x, y in reference.model.state_dict().items() if "gate" in x
+        }
+        return choice._replace(weights=weights | fitted)
+
+    def with_new_head(self, choice: _Choice) -> _Choice:
+        """A run's own has seen far more text, and serves while every vector has 8 bits."""
+        head = self._engine.parts.head
+        is_whole = len(choice.weights["words.weight/8/codes"]) == len(self._importance)
+        if not (head and is_whole and head["vectors"].shape == self._blank["vectors"].shape):
+            with self._progress.task("Fitting ln Z", None):
+                head = fit_head(self.engine_of(choice).reference, self._text.ids, self._head_plan)
+        return choice._replace(head=head)
 
     def engine_of(self, choice: _Choice) -> Engine:
-        model = deepcopy(self._engine.model)
-        model.load_weights(unpacked_weights(choice.weights, self._engine.run.vocabulary.unigram()))
-        return replace(self._engine, model=model, counts=choice.counts)
+        return replace(self._engine, parts=self._engine.parts._replace(**choice._asdict()))
 
     def file_of(self, choice: _Choice, figures: dict[str, Any]) -> Tensors:
         records = packed_files(self._engine.run.records_with(figures))
         counts = choice.counts.arrays if choice.counts else {}
-        return as_one_file(self._files | records, choice.weights, counts)
+        return as_one_file(self._files | records, choice.weights, choice.head, counts)
 
     def _best_split(self, room: float) -> tuple[float, Trie | None]:
         """The bytes for the vectors, and counts that about fill the rest. The vectors get less and
@@ -152,8 +171,9 @@ class _Packer:
         best: tuple[float, float, Trie | None] = math.inf, vectors, None
         vectors = min(vectors, _VECTOR_STEP * room)
         while True:
-            choice = _Choice(self._vectors(vectors), self._pruned(room - vectors))
-            perplexity = estimate(self.engine_of(choice), self._text)["valid_perplexity"]
+            choice = _Choice(self._vectors(vectors), self._pruned(room - vectors), self._blank)
+            reference, config = self.engine_of(choice).reference, self._engine.run.config
+            perplexity = estimate(reference, config, self._text)["valid_perplexity"]
             log.debug(f"{vectors / 1e6:.1f} MB of vectors: {perplexity:.2f}")
             if not perplexity < best[0]:
                 break
@@ -170,7 +190,7 @@ class _Packer:
         return packed_weights(self._weights, self._tiers(price))
 
     def _vector_bytes(self, price: float) -> int:
-        dim, tables = self._weights["words.weight"].shape[1], len(self._engine.model.tables)
+        dim, tables = self._weights["words.weight"].shape[1], 2 - self._engine.parts.config.tied
         rows = np.diff(self._tiers(price), prepend=0)
         return tables * sum(
             int(n) * (-(-dim * x // 8) + 4) for n, x in zip(rows, BITS, strict=False)

@@ -53,7 +53,11 @@ def _continuations(
     randoms: list[np.random.Generator],
     sampling: Sampling,
 ) -> list[list[int]]:
-    model, vocabulary, runtime = engine.model, engine.run.vocabulary, engine.runtime
+    model, runtime, vocabulary = (
+        engine.reference.model,
+        engine.reference.runtime,
+        engine.run.vocabulary,
+    )
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     state: State = ()
@@ -81,13 +85,17 @@ def _continuations(
 
 def next_log_probs(engine: Engine, hidden: Tensor, latest: NDArray[np.int64]) -> Tensor:
     """Of every word, after each history's [words, histories] latest words."""
-    counts, tensor = engine.counts, engine.runtime.tensor
+    counts, model, tensor = (
+        engine.parts.counts,
+        engine.reference.model,
+        engine.reference.runtime.tensor,
+    )
     if not counts:
-        return engine.model.next_log_probs(hidden, None, tensor)
+        return model.next_log_probs(hidden, None, tensor)
     text = np.pad(latest.T, ((0, 0), (0, 1)))  # any word will do after each
     places = np.arange(len(latest), text.size, len(latest) + 1)
     found = counts.look_up_places(text.ravel().astype(np.int32), places)
-    return engine.model.next_log_probs(
+    return model.next_log_probs(
         hidden, tensor(evidence_of(found)), lambda x: tensor(counts.spread(found, x.cpu().numpy()))
     )
 

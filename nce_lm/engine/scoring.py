@@ -1,162 +1,137 @@
-"""A run's model, loaded, and the probabilities that it gives to text of any length."""
+"""A run's model, loaded, and the probabilities that it gives to records of any length."""
 
-import heapq
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from nce_lm.config.schema import Context, LogZ
-from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Calibrator, Overlap, ScoredTokens
+from nce_lm.config.schema import LogZ, RuntimeConfig
+from nce_lm.engine.backend import Backend, Parts, Way
+from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Calibrator, Overlap
+from nce_lm.engine.compiled import ARCHITECTURES, SHORT_TEXT_BYTES, Compiled
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
-from nce_lm.ngrams.evidence import Counts, Found, evidence_of, without_records
-from nce_lm.ngrams.hashed import Hashed
-from nce_lm.ngrams.trie import Trie
-from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel
-from nce_lm.nn.networks import NETWORKS, State
-from nce_lm.nn.softmax import Constant, Exact, Normaliser, Shortlist
-from nce_lm.stored.run import BEST, CONFIG, COUNTS, REPORT, Run
+from nce_lm.ngrams.evidence import without_records
+from nce_lm.stored.run import BEST, REPORT, Run
+from nce_lm.system import ALONE, Place, allowed_cores, may_have_gpu, tuned_for
 from nce_lm.text.clean import END, LINE_END
-from nce_lm.text.encoding import EncodedText, Tokens, encode_sample, split_tokens
-from nce_lm.text.tokenizers import Tokenizer
+from nce_lm.text.encoding import EncodedText, encode_sample, split_tokens
+from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Coverage
 from nce_lm.units import LN_10
 
-STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
-BATCH_TOKENS = 4096
+if TYPE_CHECKING:
+    from nce_lm.engine.reference import Reference
+    from nce_lm.nn.device import Runtime
 
-_MAX_SEQUENCES = 256
-_PADDING = -1
 _CALIBRATION_BYTES = 50_000
 # Beyond these, in nats, a quick ln Z gets a warning.
 _SELF_NORMALISED_SD = 0.5
-_SHORTLIST_BIAS = 0.03
+_LARGEST_BIAS = 0.03
+_NOT_LEARNT = "log_unigram", "gate.sharpness", "gate.corrections"
 
 
 @dataclass(frozen=True)
 class Engine:
     run: Run
-    model: LanguageModel  # in evaluation mode
-    counts: Counts | None
-    runtime: Runtime
+    parts: Parts
+    threads: int
+    runtime: "Runtime | None" = None  # if torch is at hand
 
     @classmethod
-    def load(cls, run: Run, runtime: Runtime) -> "Engine":
-        """With the weights that did best on the held-out text."""
-        config, vocabulary, report = run.config.model, run.vocabulary, run.report
-        with run.reading(CONFIG):
-            for size in ["dim", "layers"] + ["span"] * bool(NETWORKS[config.arch].defaults.span):
-                if getattr(config, size) is None:
-                    raise ValueError(f"it has no model.{size}")
-        with run.reading(BEST):
-            model = LanguageModel(config, vocabulary.unigram(), seed=None)
-            weights, facts = run.tensors(BEST)
-            if facts["step"] != report.get("best_step", facts["step"]):
-                raise ValueError("it is from another step than report.json names")
-            model.load_weights(weights)
-        return cls(run, model.to(runtime.device).eval(), stored_counts(run), runtime)
+    def load(cls, run: Run, runtime: "Runtime") -> "Engine":
+        return cls(run, Parts.of(run), runtime.threads, runtime)
 
-    @torch.no_grad()
-    def score_tokens(
-        self,
-        text: EncodedText,
-        normaliser: Normaliser,
-        context: Context,
-        oov_penalty: bool,
-        found: Found | None = None,
-    ) -> Iterator[ScoredTokens]:
-        """Every token once, in any order, on one of the ranks. Each runs the whole network, since a
-        history cannot be cut and ln Z is most of the work. `found` stands in for the counts.
-        """
-        model, vocabulary, runtime = self.model, self.run.vocabulary, self.runtime
-        penalty = math.log(vocabulary.oov_divisor) if oov_penalty else 0.0
-        state: State = ()
-        for window, continues in _windows(text, vocabulary.end_id, context):
-            own = np.flatnonzero(window.places != _PADDING)[
-                runtime.ranks.rank :: runtime.ranks.count
-            ]
-            places, ids = window.places.ravel()[own], window.targets.ravel()[own]
-            evidence = None
-            if self.counts:
-                evidence = evidence_of(
-                    Found._make(array[:, places] for array in found)
-                    if found
-                    else self.counts.look_up_places(text.ids, places, vocabulary.unk_id)
-                )
-            batch = Batch(
-                inputs=runtime.pinned(vocabulary.known(window.inputs)),
-                targets=runtime.pinned(vocabulary.known(ids)),
-                evidence=None if evidence is None else runtime.pinned(evidence),
-                starts=runtime.pinned(window.starts),
-                places=runtime.pinned(np.ascontiguousarray(own)),
-            ).to(runtime.device)
-            prediction = model(batch, normaliser, state if continues else (), runtime.dtype)
-            state = prediction.state
-            log_probs = prediction.log_probs.cpu().double().numpy()
-            log_probs -= penalty * (ids == OUT_OF_VOCABULARY)
-            yield ScoredTokens(places, log_probs, batch, prediction)
+    @cached_property
+    def backend(self) -> Backend:
+        """The machine code, wherever it serves."""
+        runtime = self.runtime
+        if runtime and not (
+            self.parts.config.arch in ARCHITECTURES
+            and (runtime.arithmetic, runtime.ranks.count) == ("cpu in fp32", 1)
+        ):
+            return self.reference
+        with self.run.reading(BEST):
+            return Compiled(self.parts, self.threads)
 
-    def normaliser(self, name: str) -> Normaliser:
+    @cached_property
+    def reference(self) -> "Reference":
+        from nce_lm.engine.reference import Reference
+
+        assert self.runtime
+        with self.run.reading(BEST):
+            return Reference(self.parts, self.runtime)
+
+    def way(self, name: str, oov_penalty: bool) -> Way:
         """As `--log-z` names it, with a warning if it is far off."""
-        run = self.run
+        run, penalty = self.run, self.run.vocabulary.oov_penalty * oov_penalty
         if name == "exact":
-            return Exact(self.model, self.runtime)
+            return Way("exact", penalty)
+        measured = self.calibration if name == "mean" else self._stored_calibration
         if name == "shortlist":
-            size = SHORTLIST_SIZE
-            if run.report.get("calibration"):  # it is not worth measuring only to warn
-                size, bias = self.calibration.shortlist_size, self.calibration.shortlist_error_mean
-                if abs(bias) > _SHORTLIST_BIAS:
-                    log.warning(
-                        f"with the shortlist, the held-out perplexity of {run.path} may be off by "
-                        f"{math.expm1(bias):+.1%}. If that matters, use --log-z exact."
-                    )
-            return Shortlist(self.model, run.vocabulary.unigram(), size, self.runtime)
-        if name != "mean":
+            self._warn_of("the shortlist", measured and measured.shortlist_error_mean)
+            return Way(
+                "shortlist", penalty, measured.shortlist_size if measured else SHORTLIST_SIZE
+            )
+        if name == "learnt":
+            if not self.parts.head:
+                raise ConfigError(
+                    f"{run.path} has no head for --log-z learnt, since it is unfinished or from "
+                    "an earlier release. `nce-lm export` fits one. Or use --log-z shortlist."
+                )
+            self._warn_of("its learnt ln Z", measured and measured.learnt_error_mean)
+            return Way("learnt", penalty)
+        if name != "mean" or not measured:
             raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
-        deviation = self.calibration.log_z_sd
-        if deviation > _SELF_NORMALISED_SD or not run.config.objective.sets_z:
+        if measured.log_z_sd > _SELF_NORMALISED_SD or not run.config.objective.sets_z:
             log.warning(
                 f"{run.path} is not self-normalised: with --log-z mean, each token's score may be "
-                f"off by about {deviation:.2f} nats. Use --log-z shortlist, or train with "
+                f"off by about {measured.log_z_sd:.2f} nats. Use --log-z shortlist, or train with "
                 "--objective binary."
             )
-        return Constant(self.model, self.calibration.log_z_constant)
+        return Way("mean", penalty, constant=measured.log_z_constant)
 
     @property
     def default_log_z(self) -> LogZ:
+        return "learnt" if self.parts.head else self.careful_log_z
+
+    @property
+    def careful_log_z(self) -> LogZ:
+        """For when each token's own figure matters."""
         return "exact" if len(self.run.vocabulary) <= 1.5 * SHORTLIST_SIZE else "shortlist"
 
     @cached_property
     def calibration(self) -> Calibration:
         """From the report, or from a sample of the held-out text if the report has none."""
-        run = self.run
-        with run.reading(REPORT):
-            if stored := run.report.get("calibration"):
-                return Calibration(**{key: value + 0 for key, value in stored.items()})
+        if self._stored_calibration:
+            return self._stored_calibration
         log.info("Measuring ln Z on the held-out text")
-        with run.open_text("valid") as text:
-            sample = encode_sample(
-                text, _CALIBRATION_BYTES / text.size, run.tokenizer, run.vocabulary
-            )
-        calibrator = Calibrator(self.model, run.vocabulary, self.runtime)
-        for scored in self.score_tokens(
-            sample, self.normaliser("exact"), run.config.model.context, False
-        ):
-            calibrator.add(scored)
+        with (run := self.run).open_text("valid") as text:
+            share = _CALIBRATION_BYTES / text.size
+            calibrator = self.calibrator(encode_sample(text, share, run.tokenizer, run.vocabulary))
+        deque(calibrator.exact_answers(), 0)
         measured = calibrator.result()
         self.refuse_non_finite(measured.log_z_mean)
         return measured
 
+    def calibrator(self, text: EncodedText) -> Calibrator:
+        penalty = self.run.vocabulary.oov_penalty * self.run.config.eval.oov_penalty
+        return Calibrator(self.backend, self.parts, text, self.parts.config.context, penalty)
+
     def describe(self) -> dict[str, Any]:
+        config, weights = self.parts.config, self.parts.weights
+        dense = (
+            x for name, x in weights.items() if "words." not in name and name not in _NOT_LEARNT
+        )
+        tables = (2 - config.tied) * len(self.run.vocabulary) * (config.dim or 0)
         return self.run.describe() | {
-            "parameters": self.model.parameter_count(),
+            "parameters": tables + sum(array.size for array in dense),
             "valid": self.run.report.get("valid"),
             "test": self.run.report.get("test"),
             "default_log_z": self.default_log_z,
@@ -169,6 +144,43 @@ class Engine:
                 f"a score is {value}: the weights in {self.run.path} are damaged or have diverged. "
                 "Copy the run folder again, or train anew."
             )
+
+    @cached_property
+    def _stored_calibration(self) -> Calibration | None:
+        with self.run.reading(REPORT):
+            stored = self.run.report.get("calibration") or {}
+            figures = {key: value + 0 for key, value in stored.items() if value is not None}
+            return Calibration(**figures) if stored else None
+
+    def _warn_of(self, way: str, bias: float | None) -> None:
+        if bias and abs(bias) > _LARGEST_BIAS:
+            log.warning(
+                f"with {way}, the held-out perplexity of {self.run.path} may be off by "
+                f"{math.expm1(bias):+.1%}. If that matters, use --log-z exact."
+            )
+
+
+def needs_torch(run: Run, config: RuntimeConfig) -> bool:
+    return (
+        run.config.model.arch not in ARCHITECTURES
+        or config.precision == "bf16"
+        or (may_have_gpu() if config.device == "auto" else config.device != "cpu")
+    )
+
+
+@contextmanager
+def engines(
+    runs: Sequence[Run], config: RuntimeConfig, place: Place = ALONE, *, with_torch: bool = False
+) -> Iterator[list[Engine]]:
+    """For a whole command, which may tune the process."""
+    if with_torch or place.ranks > 1 or any(needs_torch(run, config) for run in runs):
+        from nce_lm.nn.device import running
+
+        with running(config, place) as runtime:
+            yield [Engine.load(run, runtime) for run in runs]
+    else:
+        with tuned_for(threads := config.threads or allowed_cores()):
+            yield [Engine(run, Parts.of(run), threads) for run in runs]
 
 
 @dataclass(frozen=True)
@@ -200,8 +212,7 @@ class Scores:
 
     def tokens(self) -> Iterator[str]:
         """Split again on demand: as strings, a long line's tokens would fill the memory."""
-        tokens = chain.from_iterable(split_tokens(self.text, self.tokenizer))
-        return (END if token == LINE_END else token for token in tokens)
+        return tokens_of(self.text, self.tokenizer)
 
     def differences(self, against: "Scores") -> NDArray[np.float64]:
         """Moore and Lewis's cross-entropy difference, in log₁₀ units for each of these tokens.
@@ -211,8 +222,13 @@ class Scores:
         return (against.log_probs - self.log_probs) / (LN_10 * self.token_counts)
 
 
+def tokens_of(text: bytes, tokenizer: Tokenizer) -> Iterator[str]:
+    tokens = chain.from_iterable(split_tokens(text, tokenizer))
+    return (END if token == LINE_END else token for token in tokens)
+
+
 class Scorer:
-    """Scores records, each from a fresh start."""
+    """Scores records, each from a fresh start. Several threads may use one at once."""
 
     def __init__(
         self,
@@ -222,11 +238,15 @@ class Scorer:
         leaves_out: bool = False,
     ) -> None:
         """With `leaves_out`, each record is scored as if it had not been counted."""
-        self.engine = engine
-        self.coverage = Coverage(engine.run.vocabulary)
-        self._normaliser = engine.normaliser(log_z or engine.default_log_z)
-        self._oov_penalty, self._leaves_out = oov_penalty, leaves_out
-        self._overlap = Overlap()
+        self.engine, self._backend = engine, engine.backend
+        self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
+        self._name = f"the text that {engine.run.path} is scoring"
+        self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
+        self._left_out = engine.parts.counts if leaves_out else None
+        self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
+        if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
+            self._compiled = self._backend
+            self._short = None if self._left_out else self._backend.for_short_texts(self._way)
         if engine.run.config.model.context == "stream":
             log.warning(
                 f"{engine.run.path} was trained with --context stream, but each line is scored "
@@ -236,74 +256,53 @@ class Scorer:
 
     def __call__(self, texts: Sequence[bytes | None]) -> Scores:
         """Of one or more clean texts. One with no line is scored as a blank line."""
-        engine, run = self.engine, self.engine.run
         records = [text or b"\n" for text in texts]
-        text = b"".join(records)
-        ids = np.concatenate([*map(self.coverage.ids_of, split_tokens(text, run.tokenizer))])
-        self.coverage.count(ids)
-        line_ends = np.flatnonzero(ids == run.vocabulary.end_id) + 1
         last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
-        edges = np.append(0, line_ends[last_lines])
-        log_probs = np.empty(len(ids))
-        encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
-        found = None
-        if self._leaves_out and engine.counts:
-            found = engine.counts.look_up(run.vocabulary.known(ids))
+        scores = self.lines(b"".join(records), last_lines)
+        scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan
+        return scores
+
+    def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
+        """Of clean text. Each line is a record, or the records end at the `last_lines`."""
+        vocabulary, ids, found = self.engine.run.vocabulary, self._ids_of(text), None
+        line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
+        edges, log_probs = np.append(0, line_ends[last_lines]), np.empty(len(ids))
+        if self._left_out:
+            found = self._left_out.look_up(vocabulary.known(ids))
             found = without_records(found, line_ends, edges[1:])
-        for scored in engine.score_tokens(
-            encoded, self._normaliser, "line", self._oov_penalty, found
-        ):
-            log_probs[scored.places] = scored.log_probs
-            self._overlap.add(scored.prediction.mixture)
+        encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
+        for some in self._backend.answers(encoded, self._way, "line", found):
+            log_probs[some.places] = some.log_probs
+            self._overlap.add(len(some.log_probs), some.never, some.once)
         if not found:
-            self._overlap.warn(f"the text that {run.path} is scoring")
-        engine.refuse_non_finite(float(log_probs.sum()))
-        log_probs[edges[:-1][[text is None for text in texts]]] = math.nan
-        return Scores(text, run.tokenizer, ids, log_probs, edges)
+            self._overlap.warn(self._name)
+        self.engine.refuse_non_finite(float(log_probs.sum()))
+        return Scores(text, self.tokenizer, ids, log_probs, edges)
 
+    def quickly(self, text: bytes) -> tuple[float, int, int, bytes] | None:
+        """One record's log-probability, tokens and unknown words, and its tokens' figures as
+        float64, with as little Python as can be. None if it has to take the long way.
+        """
+        if not self._short or len(folded := self._folded(text)) > SHORT_TEXT_BYTES:
+            return None
+        total, log_probs, tokens, oov, never, once = self._short(folded)
+        self.engine.refuse_non_finite(total)
+        if self._overlap.add(tokens, never, once):
+            self._overlap.warn(self._name)
+        self.coverage.words += tokens - text.count(b"\n")
+        self.coverage.unknown += oov
+        if oov and self.coverage.is_due:
+            deque(map(self.coverage.ids_of, split_tokens(text, self.tokenizer)), 0)
+        return total, tokens, oov, log_probs
 
-def stored_counts(run: Run) -> Counts | None:
-    if not (order := run.config.model.ngrams):
-        return None
-    arrays, size, end_id = run.tensors(COUNTS).arrays, len(run.vocabulary), run.vocabulary.end_id
-    with run.reading(COUNTS):
-        return Hashed(arrays, order, size, end_id) if "keys" in arrays else Trie(arrays, end_id)
+    def _ids_of(self, text: bytes) -> NDArray[np.int32]:
+        coverage, tokens = self.coverage, split_tokens(text, self.tokenizer)
+        by_python = map(coverage.ids_of, tokens)
+        ids = self._compiled.numbered(self._folded(text)) if self._compiled else None
+        coverage.count(ids := np.concatenate([*by_python]) if ids is None else ids)
+        if coverage.is_due:  # the warning's cause is told from the unknown words
+            deque(by_python, 0)
+        return ids
 
-
-def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple[Tokens, bool]]:
-    """The text as padded batches, each with whether it goes on from the state of the one before."""
-    start = 0
-    while start < len(text.ids):
-        tokens = text.tokens(start, start + STRETCH_TOKENS + 1, end_id, context)
-        ends = np.flatnonzero(tokens.starts[1:]) + 1
-        if len(tokens.starts) <= STRETCH_TOKENS or not len(ends):
-            ends = np.append(ends, min(len(tokens.starts), STRETCH_TOKENS))
-        if not tokens.starts[0]:  # a history too long for one stretch goes on alone
-            ends = ends[:1]
-        layout = _side_by_side(ends)
-        steps = max(BATCH_TOKENS // layout.shape[1], 1)
-        for step in range(0, len(layout), steps):
-            cells = layout[step : step + steps]
-            window = Tokens._make(array[cells] for array in tokens)
-            window.places[cells == _PADDING] = _PADDING
-            yield window, step > 0 or not tokens.starts[0]
-        start += int(ends[-1])
-
-
-def _side_by_side(ends: NDArray[np.intp]) -> NDArray[np.intp]:
-    """Packs histories into [steps, sequences] places: the longest first, each into the shortest
-    sequence so far, which leaves almost no padding.
-    """
-    lengths = np.diff(ends, prepend=0)
-    sequences = int(min(_MAX_SEQUENCES, ends[-1] // lengths.max()))
-    filled = [(0, sequence) for sequence in range(sequences)]
-    cells = np.empty_like(lengths)  # where each history starts in the flattened layout
-    order = np.argsort(-lengths, kind="stable")
-    for history, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        step, sequence = filled[0]
-        heapq.heapreplace(filled, (step + length, sequence))
-        cells[history] = step * sequences + sequence
-    places = np.arange(ends[-1])
-    layout = np.full(max(filled)[0] * sequences, _PADDING)
-    layout[np.repeat(cells - (ends - lengths) * sequences, lengths) + places * sequences] = places
-    return layout.reshape(-1, sequences)
+    def _folded(self, text: bytes) -> bytes:
+        return text.decode().lower().encode() if self.tokenizer.config.lowercase else text

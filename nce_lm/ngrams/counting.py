@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError
+from nce_lm.ngrams.assembly import build_trie
 from nce_lm.ngrams.evidence import NONE, Counts, Ngrams, Numbers
 from nce_lm.ngrams.packing import prefetch_fixed
-from nce_lm.ngrams.trie import Trie, build_trie
+from nce_lm.ngrams.trie import Trie
 from nce_lm.progress import Update, ignore
 from nce_lm.workers import compiled, threaded_map
 
@@ -232,12 +233,12 @@ def _dealt(places: Numbers, keys: Numbers, bounds: Numbers) -> tuple[NDArray[np.
             parts[index] += half & (bounds[parts[index] + half] - keys[index] - 1) >> 63
         size -= half
     starts = np.zeros(len(bounds) + 2, np.int64)
-    for part in parts:
-        starts[part + 2] += 1
+    for index in range(len(parts)):
+        starts[parts[index] + 2] += 1
     for part in range(len(bounds)):
         starts[part + 2] += starts[part + 1]
     dealt = np.empty(len(places), np.int32)
-    for index, part in enumerate(parts):
-        dealt[starts[part + 1]] = places[index]
-        starts[part + 1] += 1
+    for index in range(len(parts)):
+        dealt[starts[parts[index] + 1]] = places[index]
+        starts[parts[index] + 1] += 1
     return dealt, starts[:-1]

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.ngrams.counting import combined
 from nce_lm.ngrams.evidence import NONE, Counts, Found, Ngrams, Numbers
 from nce_lm.stored.tensors import Arrays
 
@@ -47,6 +46,8 @@ class Hashed(Counts):
 
     def listed(self) -> Iterator[Ngrams]:
         """A hash cannot be turned back into words, but an n-gram is the context of longer ones."""
+        from nce_lm.ngrams.counting import combined  # which needs numba
+
         roots = np.arange(self.size, dtype=np.int32)[None]
         first, last = self._spans(roots)
         totals = (self._sums[last] - self._sums[first]).astype(np.int64)

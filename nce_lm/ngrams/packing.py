@@ -24,8 +24,8 @@ BLOCK = 64
 
 
 @intrinsic
-def _load(_: Any, address: Any) -> Any:
-    """The 8 bytes there, aligned or not."""
+def eight_bytes(_: Any, address: Any) -> Any:
+    """As one number, whether the address is aligned or not."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(builder.inttoptr(values[0], ir.IntType(64).as_pointer()), align=1)
@@ -48,14 +48,14 @@ def _prefetch(_: Any, address: Any) -> Any:
 def read_fixed(bits: int, width: int, index: int) -> int:
     """From a column whose numbers all have that width, and which so needs no heads."""
     at = index * width
-    number: int = _load(bits + (at >> 3)) >> (at & 7) & ((1 << width) - 1)
+    number: int = eight_bytes(bits + (at >> 3)) >> (at & 7) & ((1 << width) - 1)
     return number
 
 
 @inlined
 def read(heads: int, bits: int, index: int) -> int:
     at = heads + 8 * (index >> 6)
-    head, following = _load(at), _load(at + 8)
+    head, following = eight_bytes(at), eight_bytes(at + 8)
     start = head & 0xFFFFFFFF
     width = (following & 0xFFFFFFFF) - start
     number: int = (head >> 32 & 0xFFFFFFFF) + read_fixed(bits + 8 * start, width, index & 63)
@@ -71,8 +71,8 @@ def prefetch_fixed(bits: int, width: int, index: int) -> None:
 @inlined
 def prefetch(heads: int, bits: int, index: int) -> None:
     at = heads + 8 * (index >> 6)
-    start = _load(at) & 0xFFFFFFFF
-    prefetch_fixed(bits + 8 * start, (_load(at + 8) & 0xFFFFFFFF) - start, index & 63)
+    start = eight_bytes(at) & 0xFFFFFFFF
+    prefetch_fixed(bits + 8 * start, (eight_bytes(at + 8) & 0xFFFFFFFF) - start, index & 63)
 
 
 class Packer:

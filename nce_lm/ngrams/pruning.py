@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.ngrams.assembly import build_trie
 from nce_lm.ngrams.evidence import NONE, Ngrams, Numbers
-from nce_lm.ngrams.trie import BEFORE, FIRSTS, SIZE, Trie, build_trie, span_of, total_of, word_at
+from nce_lm.ngrams.search import span_of, total_of, word_at
+from nce_lm.ngrams.trie import BEFORE, FIRSTS, SIZE, Trie
 from nce_lm.workers import compiled, inlined
 
 _HIGHEST_FLOOR = 256

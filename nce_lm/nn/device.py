@@ -1,13 +1,11 @@
 """Where, in what precision and with how many threads tensors are computed."""
 
-import os
 import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +16,7 @@ from nce_lm import units
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.nn.ranks import Ranks
-from nce_lm.system import ALONE, Place, allowed_cores, allowed_memory, keep_freed_memory
+from nce_lm.system import ALONE, Place, allowed_cores, allowed_memory, has_nvidia_gpu, tuned_for
 from nce_lm.workers import ahead
 
 Item = TypeVar("Item")
@@ -117,11 +115,11 @@ def running(
 ) -> Iterator[Runtime]:
     """For a whole command or run: tunes the process, and joins the job's other ranks."""
     runtime = choose_runtime(config, Ranks(place), training=training)
-    keep_freed_memory()
-    with computing_on(runtime.device, runtime.threads), ExitStack() as stack:
-        if "RAYON_NUM_THREADS" not in os.environ:  # the tokenizers library's pool
-            os.environ["RAYON_NUM_THREADS"] = str(runtime.threads)
-            stack.callback(os.environ.pop, "RAYON_NUM_THREADS", None)
+    with (
+        tuned_for(runtime.threads),
+        computing_on(runtime.device, runtime.threads),
+        ExitStack() as stack,
+    ):
         stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
         torch.set_flush_denormal(True)  # saturated gates make denormals, which are very slow
         stack.enter_context(runtime.ranks.connected(runtime.device))
@@ -182,7 +180,7 @@ def _choose_device(name: str, ranks: Ranks) -> torch.device:
         return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto" and not count:
-        if _has_nvidia_gpu():
+        if has_nvidia_gpu():
             log.warning(f"this machine has a GPU, but {_why_no_cuda()} Running on the CPU.")
         return torch.device("cpu")
     if not count:
@@ -201,11 +199,6 @@ def _choose_device(name: str, ranks: Ranks) -> torch.device:
     if index >= count:
         raise NceLmError(f"--device {name}: there are only cuda:0 to cuda:{count - 1}.")
     return torch.device("cuda", index)
-
-
-def _has_nvidia_gpu() -> bool:
-    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden_on_purpose and any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _why_no_cuda() -> str:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
 from nce_lm.nn.networks import NETWORKS, State
 from nce_lm.nn.softmax import Softmax
-from nce_lm.stored.tensors import Arrays
+from nce_lm.stored.tensors import MISMATCH, Arrays
 
 _INITIAL_SCALE = 0.05
 _GATE_WIDTH = 32
@@ -155,7 +155,7 @@ class LanguageModel(nn.Module):
         try:
             self.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
         except RuntimeError:
-            raise ValueError("it does not match config.yaml and vocabulary.tsv") from None
+            raise ValueError(MISMATCH) from None
 
     def use_gamma(self, objective: ObjectiveConfig) -> None:
         """Learnt, fixed or left as it is."""

@@ -1,5 +1,5 @@
 """The softmax of the network's scores, and the ways to find its ln Z: exactly, from a fixed sample
-of the vocabulary, or as a constant. Training estimates it from the noise instead.
+of the vocabulary, from a fitted head, or as a constant. Training estimates it from the noise.
 """
 
 import math
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.nn.device import Runtime
+from nce_lm.stored.tensors import Arrays
 
 # From words to their vectors, and the parts of their scores that need no history.
 Lookup = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -22,8 +23,6 @@ Lookup = Callable[[Tensor], tuple[Tensor, Tensor]]
 # (tokens, words). On a CPU a block of scores should stay in the cache.
 _CPU_BLOCK = 512, 1024
 _ACCELERATOR_BLOCK = 4096, 16384
-# Loading the compiled kernel takes about as long as it saves on this many scores.
-_SCORES_BEFORE_THE_KERNEL = 5e8
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,10 @@ class Normaliser(ABC):
 class Exact(Normaliser):
     def __init__(self, model: OutputTable, runtime: Runtime) -> None:
         super().__init__(model)
-        self.log_sum = _LogSum(*model.lookup(), runtime)
+        self._table, self._dtype = model.lookup(), runtime.dtype
 
     def log_z(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        return self.log_sum(hidden)
+        return log_partition(hidden, *self._table, self._dtype)
 
 
 class Shortlist(Normaliser):
@@ -78,25 +77,34 @@ class Shortlist(Normaliser):
     The list is a systematic sample that holds w with probability π(w). ln Ẑ reads slightly low.
     """
 
-    def __init__(
-        self, model: OutputTable, unigram: NDArray[np.float64], size: int, runtime: Runtime
-    ) -> None:
+    def __init__(self, model: OutputTable, weights: NDArray[np.float32], runtime: Runtime) -> None:
+        """The weights are from `shortlist_weights`."""
         super().__init__(model)
-        inclusion = inclusion_probabilities(unigram, size)
-        listed = np.diff(np.floor(np.cumsum(inclusion) + 0.5), prepend=0) > 0
-        self.words = runtime.tensor(np.flatnonzero(listed))
-        self.weights = runtime.tensor(np.where(listed, 1 / inclusion, 0).astype(np.float32))
+        self.words, self.weights = runtime.tensor(np.flatnonzero(weights)), runtime.tensor(weights)
         vectors, offsets = model.lookup()
-        offsets = offsets[self.words] + self.weights[self.words].log()
-        self.log_sum = _LogSum(vectors[self.words], offsets, runtime)
+        self._table = vectors[self.words], offsets[self.words] + self.weights[self.words].log()
+        self._dtype = runtime.dtype
 
     def log_z(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
-        log_sum = self.log_sum(hidden)
+        log_sum = log_partition(hidden, *self._table, self._dtype)
         # A listed target is in that sum with its weight, and should be there exactly once.
         peak = torch.maximum(log_sum, target_scores)
         target = (target_scores - peak).exp()
         others = ((log_sum - peak).exp() - self.weights[targets] * target).clamp(min=0)
         return peak + (target + others).log()
+
+
+class Learnt(Normaliser):
+    """Z is the sum over a few made-up words, which were fitted to stand in for all the real ones.
+    Like the true Z, it is never less than the target's own term.
+    """
+
+    def __init__(self, model: OutputTable, head: Arrays, runtime: Runtime) -> None:
+        super().__init__(model)
+        self._table = runtime.tensor(head["vectors"]), runtime.tensor(head["offsets"])
+
+    def log_z(self, hidden: Tensor, targets: Tensor, target_scores: Tensor) -> Tensor:
+        return torch.maximum(log_partition(hidden, *self._table), target_scores)
 
 
 class Constant(Normaliser):
@@ -114,16 +122,6 @@ def word_scores(hidden: Tensor, words: Tensor, lookup: Lookup) -> Tensor:
     return (hidden * vectors).sum(-1) + offsets
 
 
-def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:
-    """π = min(1, c·u) with Σπ = size, for a `unigram` in falling order."""
-    if size >= len(unigram):
-        return np.ones_like(unigram)
-    tails = np.cumsum(unigram[::-1])[::-1][:size]
-    scales = (size - np.arange(size)) / tails  # c, if the words before each one are certain
-    scale: float = scales[np.argmax(scales * unigram[:size] <= 1)]
-    return np.minimum(1, scale * unigram)
-
-
 def log_partition(
     hidden: Tensor, vectors: Tensor, offsets: Tensor, dtype: torch.dtype = torch.float32
 ) -> Tensor:
@@ -134,25 +132,6 @@ def log_partition(
     """
     apply: Callable[..., Tensor] = _LogPartition.apply
     return apply(hidden.to(vectors.dtype), vectors, offsets, dtype)
-
-
-class _LogSum:
-    """ln Σ exp s, over the words of a table."""
-
-    def __init__(self, vectors: Tensor, offsets: Tensor, runtime: Runtime) -> None:
-        self._table, self._runtime = (vectors, offsets.detach()), runtime
-        self._scores = 0
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        runtime = self._runtime
-        self._scores += len(hidden) * len(self._table[0])
-        suits_kernel = runtime.is_cpu and runtime.precision == "fp32" and len(hidden) >= 256
-        if suits_kernel and self._scores > _SCORES_BEFORE_THE_KERNEL:
-            from nce_lm.nn.exponentials import quick_log_partition
-
-            if (log_sum := quick_log_partition(hidden, *self._table, runtime.threads)) is not None:
-                return log_sum
-        return log_partition(hidden, *self._table, runtime.dtype)
 
 
 class _LogPartition(torch.autograd.Function):

@@ -158,7 +158,7 @@ def _keep_share(
         best = lowest(file, min(int(criteria.share * scored + Fraction(1, 2)), passing))
         file.seek(0)
         for batch in read_batches(sources, pipeline.input, "Writing", pipeline.progress):
-            sort_out(batch, best.pick(np.frombuffer(file.read(8 * len(batch.lines)))))
+            sort_out(batch, best.pick(np.frombuffer(file.read(8 * len(batch.ends)))))
     return best.cutoff
 
 

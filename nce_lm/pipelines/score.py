@@ -1,7 +1,5 @@
 """Records beside their scores, a batch at a time, and `nce-lm score`'s formats for them."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import deque
@@ -10,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nce_lm.config.schema import Config, InputConfig
+from nce_lm.engine.scoring import Scorer, Scores, engines
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.finding import find_run
@@ -20,9 +19,6 @@ from nce_lm.text.lines import Extract, Lines, Record, read_records
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.units import LN_10, perplexity_of
-
-if TYPE_CHECKING:
-    from nce_lm.engine.scoring import Scorer, Scores
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]
@@ -34,7 +30,7 @@ _PIECES_PER_WRITE = 1 << 16
 
 class Scored(NamedTuple):
     batch: Lines
-    records: list[Record]
+    records: list[Record]  # none if the lines were clean as they stood
     scores: Scores
     against: Scores | None
 
@@ -49,10 +45,11 @@ class Pipeline:
 
     def scored(self, extract: Extract | None = None) -> Iterator[Scored]:
         coverage, name = self.scorer.coverage, name_of(self.sources)
+        scorers = [self.scorer, *filter(None, [self.against])]
         for batch, records in read_records(self.sources, self.input, self.progress, extract):
-            texts = [record.text for record in records]
-            scores = self.scorer(texts), self.against(texts) if self.against else None
-            yield Scored(batch, records, *scores)
+            texts = [record.text for record in records or ()]
+            ours, *other = (x(texts) if texts else x.lines(batch.data) for x in scorers)
+            yield Scored(batch, records or [], ours, other[0] if other else None)
             if coverage.words >= _WORDS_BEFORE_A_WARNING:
                 coverage.warn(name)
         coverage.warn(name)
@@ -67,18 +64,17 @@ def open_pipeline(
     log_z: str | None = None,
     leave_out: bool = False,
     progress: Progress = SILENT,
+    *,
+    is_careful: bool = False,
 ) -> Iterator[Pipeline]:
-    """Checks all that it can before it waits for torch."""
+    """`is_careful` says that each token's own figure matters, which changes the default `log_z`."""
     runs = [find_run(model), *([find_run(against)] if against else [])]
     if against and runs[0].path.samefile(against):
         raise ConfigError(f"--model and --against are both {against}. Name two runs.")
-    from nce_lm.engine.scoring import Engine, Scorer
-    from nce_lm.nn.device import running
-
-    with running(config.runtime) as runtime:
+    with engines(runs, config.runtime) as loaded:
+        options = config.eval.oov_penalty, leave_out
         scorers = [
-            Scorer(Engine.load(run, runtime), log_z, config.eval.oov_penalty, leave_out)
-            for run in runs
+            Scorer(x, log_z or (x.careful_log_z if is_careful else None), *options) for x in loaded
         ]
         yield Pipeline(sources, config.input, scorers[0], scorers[1] if against else None, progress)
 
@@ -99,13 +95,13 @@ def score(pipeline: Pipeline, format_name: str, key: str, write: Write) -> None:
 def _log10(pipeline: Pipeline) -> Iterator[str]:
     for _, _, scores, against in pipeline.scored():
         values = scores.differences(against) if against else scores.log_probs / LN_10
-        yield "".join(f"{value:.6f}\n" for value in values.tolist())
+        yield "%.6f\n" * len(values) % tuple(values.tolist())
 
 
 def _perplexity(pipeline: Pipeline) -> Iterator[str]:
     for _, _, scores, against in pipeline.scored():
         values = 10 ** scores.differences(against) if against else scores.perplexities
-        yield "".join(f"{value:.7g}\n" for value in values.tolist())
+        yield "%.7g\n" * len(values) % tuple(values.tolist())
 
 
 def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
@@ -119,8 +115,8 @@ def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
                 answer |= {"against": other, "difference": round(difference, 6)}
         lines: list[str] = []
         try:
-            for index, (record, answer) in enumerate(zip(scored.records, answers, strict=True)):
-                if record.text is None:
+            for index, answer in enumerate(answers):
+                if scored.records and scored.records[index].text is None:
                     lines.append("null\n")
                 elif pipeline.input.field is None:
                     lines.append(json.dumps(answer) + "\n")
@@ -152,7 +148,7 @@ def _with_answer(scored: Scored, index: int, key: str, answer: dict[str, Any]) -
 
 def _kenlm(pipeline: Pipeline) -> Iterator[str]:
     engine = pipeline.scorer.engine
-    reach, vocabulary = engine.model.network.reach or math.inf, engine.run.vocabulary
+    reach, vocabulary = engine.backend.reach or math.inf, engine.run.vocabulary
     tokens = oov = 0
     nats = known_nats = 0.0
 

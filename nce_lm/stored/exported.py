@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError
-from nce_lm.stored.run import BEST, COUNTS, Run
+from nce_lm.stored.run import BEST, COUNTS, HEAD, Run
 from nce_lm.stored.tensors import Arrays, Tensors, read_tensors
 from nce_lm.text.clean import CleanText
 
@@ -38,10 +38,13 @@ class Exported(Run):
         return any(key.partition("/")[0] in names for key in self._arrays)
 
     def tensors(self, name: str) -> Tensors:
-        arrays = _under(name, self._arrays)
+        arrays, facts = self.packed(name)
         if name == BEST:
             arrays = unpacked_weights(arrays, self.vocabulary.unigram())
-        return Tensors(arrays, {"step": self.report.get("best_step")})
+        return Tensors(arrays, facts)
+
+    def packed(self, name: str) -> Tensors:
+        return Tensors(_under(name, self._arrays), {"step": self.report.get("best_step")})
 
     def splits(self) -> list[str]:
         return []
@@ -89,9 +92,9 @@ def packed_files(files: Mapping[str, str]) -> Arrays:
     return {x: np.frombuffer(zlib.compress(files[x].encode(), 9), np.uint8) for x in files}
 
 
-def as_one_file(files: Arrays, weights: Arrays, counts: Arrays) -> Tensors:
+def as_one_file(files: Arrays, weights: Arrays, head: Arrays, counts: Arrays) -> Tensors:
     """Of the packed files and weights."""
-    arrays = files | _prefixed(BEST, weights) | _prefixed(COUNTS, counts)
+    arrays = files | _prefixed(BEST, weights) | _prefixed(HEAD, head) | _prefixed(COUNTS, counts)
     return Tensors(arrays, {"kind": _KIND})
 
 
@@ -109,14 +112,21 @@ def packed_weights(weights: Arrays, tiers: list[int]) -> Arrays:
 
 
 def unpacked_weights(packed: Arrays, unigram: NDArray[np.float64]) -> Arrays:
+    """Any that are not packed stay as they are."""
     weights = {"log_unigram": np.log(unigram).astype(np.float32)}
     for name in {key.partition("/")[0] for key in packed}:
         if name in packed:
-            weights[name] = packed[name].astype(np.float32)
+            weights[name] = packed[name].astype(np.float32, copy=False)
         else:
-            tiers = (_restored(_under(f"{name}/{bits}", packed), bits) for bits in BITS)
-            weights[name] = np.concatenate(list(tiers))
+            weights[name] = np.concatenate([_restored(*x) for x in tiers_of(packed, name)])
     return weights
+
+
+def tiers_of(packed: Arrays, table: str) -> list[tuple[Arrays, int]]:
+    """Each with its bits. A table that is not packed is one tier."""
+    if table in packed:
+        return [({"codes": packed[table]}, 32)]
+    return [(_under(f"{table}/{bits}", packed), bits) for bits in BITS]
 
 
 def _quantised(rows: Matrix, bits: int) -> Arrays:

@@ -31,6 +31,7 @@ VOCABULARY = "vocabulary.tsv"
 TOKENIZER = "tokenizer.json"
 COUNTS = "ngrams.safetensors"
 BEST = "best.safetensors"
+HEAD = "log-z.safetensors"  # for the best weights
 LAST = "last.safetensors"
 STATE = "training-state-{}.safetensors"  # what training needs to go on from that step's weights
 METRICS = "metrics.jsonl"
@@ -90,10 +91,16 @@ class Run:
     def vocabulary(self) -> Vocabulary:
         with self.reading(MANIFEST):
             folded = int(self.manifest["folded"])
-        vocabulary = Vocabulary.from_table(self._read(VOCABULARY), self.tokenizer.unk, folded)
-        if vocabulary.unk not in vocabulary.words:
-            raise NceLmError(f"{self.path / CONFIG} has been changed: put text.unk back as it was.")
-        return vocabulary
+        vocabulary = Vocabulary(self._read(VOCABULARY).encode(), self.tokenizer.unk, folded)
+        with suppress(ValueError):
+            vocabulary.index(vocabulary.unk)
+            return vocabulary
+        raise NceLmError(f"{self.path / CONFIG} has been changed: put text.unk back as it was.")
+
+    @property
+    def has_head(self) -> bool:
+        """Or should have."""
+        return self.has(HEAD) or bool((self.report.get("calibration") or {}).get("learnt_error_sd"))
 
     def splits(self) -> list[str]:
         """The held-out texts that it has copies of."""
@@ -115,11 +122,16 @@ class Run:
                 raise ValueError("it belongs to another run")
         return tensors
 
+    def packed(self, name: str) -> Tensors:
+        """As they lie in the file. Only an exported model packs any."""
+        return self.tensors(name)
+
     def verify(self) -> None:
         """Reads every file, and raises NceLmError at the first that is not as it was written."""
         for name in self.manifest["checksums"]:
             self._checked(name)
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
+        needed |= {HEAD} if self.has_head else set()
         for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
             facts = self.tensors(name).facts
             if self.report and (key := {BEST: "best_step", LAST: "steps"}.get(name)):
@@ -188,7 +200,7 @@ class Run:
 
     def outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        names = REPORT, LAST, BEST, STATE, COUNTS, METRICS, EVENTS, CONFIG, MANIFEST
+        names = REPORT, HEAD, LAST, BEST, STATE, COUNTS, METRICS, EVENTS, CONFIG, MANIFEST
         return [path for name in names for path in self.numbered(name)]
 
     def numbered(self, name: str) -> list[Path]:
@@ -228,6 +240,10 @@ class Run:
     def save_counts(self, counts: Arrays) -> None:
         with self.writing("the n-gram counts"), atomic(self.path / COUNTS) as draft:
             self._write_tensors(draft, Tensors(counts, {}))
+
+    def save_head(self, head: Arrays) -> None:
+        with self.writing("the head for ln Z"), atomic(self.path / HEAD) as draft:
+            self._write_tensors(draft, Tensors(head, {}))
 
     def save_checkpoint(self, weights: Tensors, state: Tensors, is_best: bool) -> None:
         """A kill at any moment leaves a whole one: the state goes first, under its step's number,

@@ -17,6 +17,8 @@ from nce_lm.system import checksum_of, sampled_parts
 
 Arrays = dict[str, NDArray[Any]]
 
+MISMATCH = "it does not match config.yaml and vocabulary.tsv"
+
 _LINE = 64  # bytes in a cache line
 
 

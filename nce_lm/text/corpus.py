@@ -82,7 +82,7 @@ class _Recipe:
             [self.definition or text.tokenizer, text.lowercase, text.unk],
             [vocabulary.min_count, vocabulary.max_size, self.word_list],
             self.hold_out,
-            *([self.vocabulary.table(), self.vocabulary.folded] if self.vocabulary else []),
+            *([self.vocabulary.table.decode(), self.vocabulary.folded] if self.vocabulary else []),
             *(["thinned"] if self.thins else []),
         )
 
@@ -185,7 +185,7 @@ def _build(
             vocabulary = recipe.vocabulary or _build_vocabulary(counts, tokenizer, recipe)
             census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
-    write_text(folder / "vocabulary.tsv", vocabulary.table())
+    write_text(folder / "vocabulary.tsv", vocabulary.table.decode())
     if definition:
         write_text(folder / "tokenizer.json", definition)
     long_words = sum(count for token, count in counts.items() if token.startswith(LONG_WORD))
@@ -237,7 +237,7 @@ def _load(folder: Path, config: Config) -> Corpus:
     return Corpus(
         EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
         tokenizer,
-        Vocabulary.from_table(table, tokenizer.unk, facts["folded"]),
+        Vocabulary(table.encode(), tokenizer.unk, facts["folded"]),
         held_out if held_out.exists() else None,
         facts["held_out_lengths"],
         "oov" not in facts,

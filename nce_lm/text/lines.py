@@ -7,11 +7,13 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
@@ -21,7 +23,7 @@ from nce_lm.text.sources import Layout, Source, find_sources, listed, name_of, o
 from nce_lm.workers import batched_by_size, parallel_map
 
 CHUNK_BYTES = 1 << 20
-BATCH_BYTES = 1 << 18
+BATCH_BYTES = 1 << 19
 MAX_RECORD_BYTES = 64 << 20
 MAX_LINE_BYTES = 256 << 20
 MAX_LIST_BYTES = 1 << 30
@@ -64,7 +66,13 @@ class Lines:
     source: Source
     layout: Layout
     first_line: int  # counted from 1
-    lines: list[bytes]  # byte for byte, with their ends
+    data: bytes  # byte for byte
+    ends: NDArray[np.intp]  # of each line
+
+    @cached_property
+    def lines(self) -> list[bytes]:
+        """With their ends."""
+        return [self.data[a:b] for a, b in pairwise([0, *self.ends.tolist()])]
 
 
 @contextmanager
@@ -108,13 +116,15 @@ def read_records(
     config: InputConfig,
     progress: Progress = SILENT,
     extract: Extract | None = None,
-) -> Iterator[tuple[Lines, list[Record]]]:
-    """The lines before a bad one are all given before the error is raised."""
+) -> Iterator[tuple[Lines, list[Record] | None]]:
+    """A batch that is clean text as it stands needs no records. The lines before a bad one are all
+    given before the error is raised.
+    """
     damage = Damage()
     for batch in read_batches(sources, config, "Scoring", progress):
         as_read = replace(config, encoding=batch.layout.encoding)
         if not extract and config.field is None and _is_clean_batch(batch):
-            yield batch, [Record(line[:-1], line) for line in batch.lines]
+            yield batch, None
             continue
         records: list[Record] = []
         try:
@@ -138,11 +148,11 @@ def read_batches(
         for source in sources:
             number, done = 1, read.total
             layout, blocks = open_text(source, config, read.add)
-            for lines, waiting in _split_lines(blocks, layout):
-                if lines:
-                    yield Lines(source, layout, number, lines)
-                number, lines_done = number + len(lines), lines_done + len(lines)
-                done += sum(map(len, lines))  # which runs ahead if the source is compressed
+            for data, ends, waiting in _split_lines(blocks, layout):
+                if data:
+                    yield Lines(source, layout, number, data, ends)
+                number, lines_done = number + len(ends), lines_done + len(ends)
+                done += len(data)  # which runs ahead if the source is compressed
                 update(min(done, read.total), f"{lines_done:,} lines")
                 if waiting > limit:
                     raise NceLmError(
@@ -173,6 +183,8 @@ def read_list(path: str, what: str) -> list[str]:
 
 def clean_string(text: str, name: str) -> bytes:
     """Text that comes from a program or the command line, and not from a file."""
+    if text.isprintable():  # so it is one line, and this is the same but sooner
+        return f"{line}\n".encode() if (line := clean_line(text)) else b""
     return encode_string(_clean_text(_split_string(text)), name)
 
 
@@ -234,8 +246,10 @@ def _clean_batch(batch: list[RawChunk]) -> list[tuple[bool, Chunk, Damage]]:
     return [(raw.line == 1 and raw.chunk.opens_line, *clean(raw)) for raw in batch]
 
 
-def _split_lines(blocks: Iterator[bytes], layout: Layout) -> Iterator[tuple[list[bytes], int]]:
-    """The lines that each stretch completes, and the length of the line that it leaves open."""
+def _split_lines(
+    blocks: Iterator[bytes], layout: Layout
+) -> Iterator[tuple[bytes, NDArray[np.intp], int]]:
+    """The lines that each stretch completes, their ends, and the length of the one left open."""
     width = len(layout.line_ends[0])
     unit = np.dtype(f"u{width}")
     line_ends = np.frombuffer(b"".join(layout.line_ends), unit)
@@ -245,16 +259,17 @@ def _split_lines(blocks: Iterator[bytes], layout: Layout) -> Iterator[tuple[list
             searched = len(waiting) // width * width
             waiting += block[start : start + BATCH_BYTES]
             codes = np.frombuffer(waiting[searched : len(waiting) // width * width], unit)
-            ends = (searched + width * (np.flatnonzero(np.isin(codes, line_ends)) + 1)).tolist()
-            lines = [bytes(waiting[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
-            del waiting[: ends[-1] if ends else 0]
-            yield lines, len(waiting)
+            is_end = (codes == line_ends[0]) | (codes == line_ends[-1])
+            ends = searched + width * (np.flatnonzero(is_end) + 1)
+            data = bytes(waiting[: ends[-1] if len(ends) else 0])
+            del waiting[: len(data)]
+            yield data, ends, len(waiting)
     if waiting:
-        yield [bytes(waiting)], 0
+        yield bytes(waiting), np.array([len(waiting)]), 0
 
 
 def _is_clean_batch(batch: Lines) -> bool:
-    data = b"".join(batch.lines)
+    data = batch.data
     is_plain = batch.layout.encoding == "utf-8" and len(data) <= CHUNK_BYTES
     return is_plain and data.endswith(b"\n") and _is_clean(data)
 

@@ -1,5 +1,6 @@
 """The words that a model knows, by falling count, and how well they cover a text."""
 
+import math
 from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -38,8 +39,7 @@ _OTHER = (
 
 @dataclass(frozen=True)
 class Vocabulary:
-    words: list[str]
-    counts: NDArray[np.int64]
+    table: bytes  # a line for each word: the word, a tab and its count. Scoring needs no more
     unk: str
     folded: int  # how many distinct words of the corpus `unk` stands for
 
@@ -69,32 +69,35 @@ class Vocabulary:
             rank = bisect(range(len(words)), (-count, mark), key=lambda i: (-kept[i], words[i]))
             words.insert(rank, mark)
             kept.insert(rank, count)
-        return cls(words, np.array(kept, np.int64), unk, folded)
+        return cls("".join(map("{}\t{}\n".format, words, kept)).encode(), unk, folded)
 
-    @classmethod
-    def from_table(cls, table: str, unk: str, folded: int) -> "Vocabulary":
-        fields = table.split()
-        return cls(fields[::2], np.array(fields[1::2], np.int64), unk, folded)
+    @cached_property
+    def words(self) -> list[str]:
+        return self.table.decode().split()[::2]
 
-    def table(self) -> str:
-        """A line for each word: the word, a tab and its count."""
-        return "".join(map("{}\t{}\n".format, self.words, self.counts.tolist()))
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        return np.array(self.table.split()[1::2], np.int64)
 
     def __len__(self) -> int:
-        return len(self.words)
+        return self._size
 
     @cached_property
     def end_id(self) -> int:
-        return self.words.index(END)
+        return self.index(END)
 
     @cached_property
     def unk_id(self) -> int:
-        return self.words.index(self.unk)
+        return self.index(self.unk)
+
+    def index(self, word: str) -> int:
+        """Raises ValueError if it is not there."""
+        return self.table.count(b"\n", 0, (b"\n" + self.table).index(f"\n{word}\t".encode()))
 
     @property
-    def oov_divisor(self) -> int:
-        """An out-of-vocabulary word has the probability of `unk`, divided by this."""
-        return max(self.folded, len(self))
+    def oov_penalty(self) -> float:
+        """An out-of-vocabulary word has the log-probability of `unk`, less this."""
+        return math.log(max(self.folded, len(self)))
 
     def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
         return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
@@ -105,6 +108,10 @@ class Vocabulary:
 
     def unigram(self) -> NDArray[np.float64]:
         return unigram_of(self.counts)
+
+    @cached_property
+    def _size(self) -> int:
+        return self.table.count(b"\n")
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -123,6 +130,25 @@ def unigram_of(counts: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.fl
     return weights / float(weights.sum())
 
 
+def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    """π = min(1, c·u) with Σπ = size, for a `unigram` in falling order."""
+    if size >= len(unigram):
+        return np.ones_like(unigram)
+    tails = np.cumsum(unigram[::-1])[::-1][:size]
+    scales = (size - np.arange(size)) / tails  # c, if the words before each one are certain
+    scale: float = scales[np.argmax(scales * unigram[:size] <= 1)]
+    return np.minimum(1, scale * unigram)
+
+
+def shortlist_weights(
+    unigram: NDArray[np.float64], size: int, phase: float = 0.5
+) -> NDArray[np.float32]:
+    """1/π for the words of a systematic sample, and 0 for the others. `phase` picks the sample."""
+    inclusion = inclusion_probabilities(unigram, size)
+    listed = np.diff(np.floor(np.cumsum(inclusion) + phase), prepend=0) > 0
+    return np.where(listed, 1 / inclusion, 0).astype(np.float32)
+
+
 def read_word_list(path: str, option: str = "--vocab") -> list[str]:
     """The first field of each line."""
     lines = read_list(path, "a word list")
@@ -138,9 +164,8 @@ class Coverage:
     """Numbers the tokens of a text to be scored, and warns if many are unknown."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.words = 0
+        self.words = self.unknown = 0
         self._vocabulary = vocabulary
-        self._unknown = 0
         self._sample: set[str] = set()
         self._has_warned = False
 
@@ -152,14 +177,19 @@ class Coverage:
 
     def count(self, ids: NDArray[np.int32]) -> None:
         self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
-        self._unknown += int(np.count_nonzero(ids == OUT_OF_VOCABULARY))
+        self.unknown += int(np.count_nonzero(ids == OUT_OF_VOCABULARY))
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it would warn."""
+        return self.unknown > HIGH_OOV_RATE * self.words and not self._has_warned
 
     def warn(self, name: str) -> None:
         """If there is cause, and only once."""
-        if self._unknown > HIGH_OOV_RATE * self.words and not self._has_warned:
+        if self.is_due:
             self._has_warned = True
             log.warning(
-                f"{self._unknown / self.words:.0%} of the words in {name} are out of vocabulary. "
+                f"{self.unknown / self.words:.0%} of the words in {name} are out of vocabulary. "
                 f"The likely cause is {_likely_cause(self._sample, self._vocabulary)}."
             )
 

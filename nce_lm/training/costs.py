@@ -1,6 +1,7 @@
 """Estimates of the time and the memory that a plan needs."""
 
 from nce_lm.config.schema import Config
+from nce_lm.engine.fitting import HEAD_BATCH, QUICK_WORDS, HeadPlan
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
 
@@ -13,6 +14,7 @@ _CPU_SECONDS_PER_STEP = 5e-3  # Python, and threads that wait for each other
 _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # searching the counts, and the gate
 _CPU_SECONDS_PER_SCORE = 5e-10
 _ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
+_SECONDS_PER_HEAD_STEP = 7e-4
 _GATHER_COST = 50  # a noise word of one token, in columns of a shared product
 _FIXED_BYTES = 400e6  # Python and torch
 
@@ -44,6 +46,13 @@ class Speed:
     def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
         network = 2 * network_weights(plan) / self._flops
         return tokens * (network + self._scoring(plan, vocabulary_size))
+
+    def head(self, plan: Config, vocabulary_size: int, head: HeadPlan) -> float:
+        if vocabulary_size <= head.words:
+            return 0.0
+        examples = self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), head.tokens)
+        step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring(plan, head.words)
+        return examples + head.tokens * _CPU_SECONDS_PER_TOKEN + head.steps * step
 
     def _scoring(self, plan: Config, words: float) -> float:
         assert plan.model.dim

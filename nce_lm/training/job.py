@@ -142,7 +142,7 @@ def beginning(training: Training, plan: Config) -> Iterator[Run]:
         "init_from": job.init_from and str(job.init_from),
         "ranks": ranks.count,
     }
-    files = {VOCABULARY: corpus.vocabulary.table()}
+    files = {VOCABULARY: corpus.vocabulary.table.decode()}
     if corpus.tokenizer.definition:
         files[TOKENIZER] = corpus.tokenizer.definition
     with ExitStack() as stack:

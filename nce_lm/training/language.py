@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.config.schema import Config
-from nce_lm.engine.evaluation import estimate, measure, unigram_perplexity
-from nce_lm.engine.scoring import Engine, stored_counts
+from nce_lm.engine.backend import Parts, stored_counts
+from nce_lm.engine.evaluation import measure, unigram_perplexity
+from nce_lm.engine.fitting import estimate, fit_head
+from nce_lm.engine.reference import Reference
+from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
 from nce_lm.ngrams.counting import Counted, count_ngrams, merged
 from nce_lm.ngrams.evidence import Counts, evidence_of
@@ -38,6 +42,8 @@ from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import make_plan
 from nce_lm.training.step import Step, rate_factor
 
+Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
+
 _VALIDATION_TOKENS = 20_000  # during training
 _COUNTS_SHARE = 0.5  # of the memory, at most
 _PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
@@ -55,7 +61,7 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
             texts = _encode(training, run, [x for x in run.splits() if not run.report[x]])
         if not texts:
             return run.report
-        return _evaluate(training, Engine.load(run, runtime), run.report, texts)
+        return _evaluate(training, run.report, texts, run.path)
 
 
 def _train(training: Training) -> dict[str, Any]:
@@ -75,7 +81,7 @@ def _train(training: Training) -> dict[str, Any]:
             inherited=ngrams,
         )
     )
-    config = plan.config
+    config, new = plan.config, None
     with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
         model = LanguageModel(config.model, vocabulary.unigram(), config.train.seed)
         if parent:
@@ -83,16 +89,18 @@ def _train(training: Training) -> dict[str, Any]:
                 model.load_weights(parent.tensors(BEST).arrays)
         model.to(runtime.device).use_gamma(config.objective)
 
-        # Counts come first, so that a failure there leaves an earlier run as it was.
-        new = None
+        # What needs most memory comes first, so that a failure leaves an earlier run as it was.
+        counts = stored_counts(training.resumed) if training.resumed else None
+        threads = runtime.threads * ranks.local_count  # the other ranks are waiting
         if model.gate and ranks.is_leader and not training.resumed:
-            threads = runtime.threads * ranks.local_count  # the other ranks are waiting
-            new = count_corpus(corpus, config, threads, inherited, training.progress)
+            counts = new = count_corpus(corpus, config, threads, inherited, training.progress)
+        pairs = ranks.lead(lambda: pairs_for(config, counts, corpus, threads))
+        learner = LanguageLearner(model, corpus, pairs, config, runtime)
         run = stack.enter_context(beginning(training, config))
         ranks.lead(lambda: run.save_counts(new.arrays) if new else None)
-        new = inherited = None  # their files can go
-        engine = Engine(run, model, stored_counts(run), runtime)
-        learner = LanguageLearner(model, engine.counts, corpus, config, runtime)
+        new = inherited = pairs = None  # their files can go
+        learner.counts = counts = stored_counts(run)
+        reference = Reference(Parts(config.model, vocabulary, {}, counts), runtime, model)
 
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
@@ -101,13 +109,17 @@ def _train(training: Training) -> dict[str, Any]:
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
-        validate = partial(estimate, engine, sample)
-        report = fit(training, run, learner, config, validate, plan.validations)
-        report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
-        ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
+        validate = partial(estimate, reference, config, sample)
+        report = fit(training, run, learner, config, validate, plan.validations, plan.head_seconds)
+        began = time.monotonic()
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
-        return _evaluate(training, engine, report, texts)
+        with training.progress.task("Fitting ln Z", None):
+            ranks.lead(lambda: run.save_head(fit_head(reference, corpus.text.ids, plan.head)))
+        report["seconds"] += time.monotonic() - began
+        report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
+        ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
+        return _evaluate(training, report, texts, run.path)
 
 
 def count_corpus(
@@ -152,8 +164,8 @@ class LanguageLearner(Learner):
     def __init__(
         self,
         model: LanguageModel,
-        counts: Counts | None,
         corpus: Corpus,
+        pairs: Pairs | None,
         plan: Config,
         runtime: Runtime,
     ) -> None:
@@ -163,9 +175,8 @@ class LanguageLearner(Learner):
         if plan.noise.name != "batch":
             unigram = (corpus.vocabulary.unigram() + unigram) / 2
         self.parameters, self.step_tokens = model.parameter_count(), batch_tokens(plan)
-        pairs = _pairs_of(counts, corpus, runtime.threads) if plan.noise.name == "bigram" else None
         self.step = Step(model, Statistics(unigram, pairs), plan, runtime)
-        self._counts = counts
+        self.counts: Counts | None = None  # to be given before the first step
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
         self._position = Position()
 
@@ -217,7 +228,7 @@ class LanguageLearner(Learner):
 
     def _batch_of(self, tokens: Tokens) -> Batch:
         arrays: list[NDArray[Any]] = [tokens.inputs, tokens.starts, tokens.targets]
-        if (counts := self._counts) and (most := self._plan.train.counted_tokens):
+        if (counts := self.counts) and (most := self._plan.train.counted_tokens):
             ids, places = self._corpus.text.ids, tokens.places.ravel()
             found = counts.look_up_places(ids, places)
             is_counted = Counted(len(ids), most).includes(places + 1 - found.length)
@@ -226,10 +237,10 @@ class LanguageLearner(Learner):
         return Batch(*map(self._runtime.pinned, arrays))
 
 
-def _pairs_of(
-    counts: Counts | None, corpus: Corpus, threads: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """From the model's counts, if it has today's."""
+def pairs_for(plan: Config, counts: Counts | None, corpus: Corpus, threads: int) -> Pairs | None:
+    """For bigram noise. They come from the model's counts, if it has today's."""
+    if plan.noise.name != "bigram":
+        return None
     if isinstance(counts, Trie):
         return counts.pairs()
     shape = 2, corpus.vocabulary.end_id, len(corpus.vocabulary)
@@ -239,15 +250,15 @@ def _pairs_of(
 
 def _evaluate(
     training: Training,
-    engine: Engine,
     report: dict[str, Any],
     texts: dict[str, EncodedText],
+    folder: Path,
 ) -> dict[str, Any]:
     """The report with the model's exact figures on those texts. Each is stored as it comes."""
-    run = engine.run
+    run = Run(folder)  # afresh, since it has changed
     config, vocabulary = run.config, run.vocabulary
     runtime = choose_runtime(training.config.runtime, training.runtime.ranks)
-    engine = replace(engine, runtime=runtime)
+    engine = Engine.load(run, runtime)
     tokens = sum(len(text.ids) for text in texts.values()) / runtime.ranks.count
     seconds = units.duration(Speed(runtime).evaluation(config, len(vocabulary), tokens))
     log.info(f"The model is ready in {run.path}. Exact evaluation takes about {seconds}.")

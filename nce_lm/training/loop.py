@@ -93,15 +93,18 @@ def fit(
     plan: Config,
     validate: Callable[[], Row] = dict,
     validations: int = 1,
+    afterwards: float = 0,
 ) -> dict[str, Any]:
     """Trains from where the run stands until its budget is spent, and returns the facts that every
     report has. A signal raises Interrupted, once a checkpoint is saved.
 
     `validate` gives figures from held-out text, whose `valid_perplexity` picks the best weights.
+    That many seconds of a time limit are left for `afterwards`.
     """
     job, runtime, corpus = training.job, training.runtime, training.corpus
     status = _first_status(training, learner, plan)
     budget = Budget(plan, len(corpus.text.ids) / learner.step_tokens, status.started, status.spent)
+    budget.deadline -= afterwards
     logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
     signals, signal, losses, clock = [0], 0.0, list[Tensor](), time.monotonic()
     with (

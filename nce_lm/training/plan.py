@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
+from nce_lm.engine.fitting import HeadPlan, plan_head
 from nce_lm.errors import ConfigError
 from nce_lm.ngrams.counting import MOST_TOKENS
 from nce_lm.nn.device import Runtime
@@ -76,6 +77,8 @@ class Plan:
     seconds: float  # an estimate
     validations: int
     memory_settings: str  # those to lower if memory runs out
+    head: HeadPlan
+    head_seconds: float  # an estimate
 
     def describe_budget(self) -> str:
         epochs = units.epochs(self.epochs)
@@ -118,7 +121,8 @@ def make_plan(
     def seconds(epochs: float) -> float:
         plan = fitted(epochs)
         counting = merging + per_ngram * counted_ngrams(plan, tokens)
-        return counting + speed.training(plan, vocabulary_size, epochs * tokens)
+        head = speed.head(plan, vocabulary_size, plan_head(plan.model.dim or 0, epochs * tokens))
+        return counting + speed.training(plan, vocabulary_size, epochs * tokens) + head
 
     most = config.train.epochs
     if most is None:
@@ -134,7 +138,9 @@ def make_plan(
     validations = max(
         clamp(trained / _VALIDATION_TOKENS, 4, 20), min(trained / _LONG_VALIDATION_TOKENS, 200)
     )
-    return Plan(plan, epochs, needed, round(validations), memory_settings)
+    head = plan_head(plan.model.dim or 0, trained)
+    head_seconds = speed.head(plan, vocabulary_size, head)
+    return Plan(plan, epochs, needed, round(validations), memory_settings, head, head_seconds)
 
 
 def _with_counts(config: Config, tokens: int, read: float, affordable: float) -> Config:

@@ -1,0 +1,342 @@
+"""The backend for a CPU: lays a model out for the machine code, and shares work among threads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import Context
+from nce_lm.engine.backend import Answers, Backend, Parts, Way
+from nce_lm.native import layout
+from nce_lm.native.building import machine_code
+from nce_lm.native.layout import CHUNK, GATE_WIDTH, PADDING, PANEL, Job, Weights, padded
+from nce_lm.ngrams.evidence import Found
+from nce_lm.ngrams.trie import Trie
+from nce_lm.stored.exported import tiers_of
+from nce_lm.stored.tensors import MISMATCH
+from nce_lm.text.encoding import EncodedText
+from nce_lm.text.vocabulary import shortlist_weights
+
+ARCHITECTURES = "lstm", "log-bilinear"
+SHORT_TEXT_BYTES = 2048
+
+_PREPARED_WORDS, _PREPARED_BYTES = 4096, 8 << 20
+# In multiplications: less is not worth a thread, and more would keep Ctrl-C waiting.
+_LEAST_WORK, _MOST_WORK = 3e7, 2e10
+_MOST_TOKENS = 1 << 18  # at once, for each thread
+_LEAST_BYTES = 1 << 16  # for a thread to number
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Floats = NDArray[np.float32]
+
+
+class Compiled(Backend):
+    """Tables and counts are read where they are mapped. Only the small matrices are copied."""
+
+    def __init__(self, parts: Parts, threads: int) -> None:
+        """Raises ValueError if the parts do not fit each other."""
+        config, vocabulary = parts.config, parts.vocabulary
+        assert config.dim
+        self.reach, self._parts, self._threads = config.span, parts, threads
+        self._kept: list[NDArray[Any]] = []  # whatever the records point to
+        self._ways: dict[Way, Weights] = {}
+        self._weights = weights = Weights(dim=config.dim, width=padded(config.dim))
+        weights.size, weights.end_id = len(vocabulary), vocabulary.end_id
+        weights.unk_id, weights.slot_count = vocabulary.unk_id, 3 * len(vocabulary) // 2 + 1
+        weights.spellings = self._address(np.frombuffer(vocabulary.table + PADDING, np.uint8))
+        weights.spellings_length = len(vocabulary.table)
+        weights.slots = self._cell(np.zeros(weights.slot_count, np.int64))
+        self._unused = {name.partition("/")[0] for name in parts.weights}
+        self._lay_out_tables()
+        if config.arch == "lstm":
+            self._lay_out_lstm()
+        else:
+            self._lay_out_log_bilinear()
+        if config.ngrams:
+            self._lay_out_gate(config.ngrams)
+        if self._unused:
+            raise ValueError(MISMATCH)
+        self._run = machine_code()
+        worker = _Worker(weights)
+        for worker.job.task in (layout.INDEX, layout.PREPARE):
+            self._run(*worker.records, b"", 0)
+
+    def answers(
+        self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
+    ) -> Iterator[Answers]:
+        weights, ids = self._weights_for(way), np.ascontiguousarray(text.ids, np.int32)
+        squares = 10 * weights.layers + weights.span
+        work = weights.width * (squares * weights.width + weights.terms) + 4000
+        threads = int(min(self._threads, 1 + len(ids) * work / _LEAST_WORK))
+        workers = [_Worker(weights) for _ in range(threads)]
+        stride = threads * padded(int(min(_MOST_WORK / work + 1, _MOST_TOKENS)), CHUNK)
+        histories = text.documents.tolist() if context == "stream" else [0]
+        for history, end in pairwise([*histories, len(ids)]):
+            for worker in workers:
+                worker.job.history = history if context == "stream" else -1
+            for first in range(history, end, stride):
+                yield self._stretch(workers, ids, slice(first, min(first + stride, end)), found)
+
+    def numbered(self, text: bytes) -> NDArray[np.int32]:
+        """The ids of clean text's words, as the whitespace tokenizer finds them."""
+
+        def number(piece: bytes) -> NDArray[np.int32]:
+            ids = np.empty(len(piece), np.int32)
+            job = Job(task=layout.NUMBER, ids=_cell_of(ids))
+            self._run(addressof(self._weights), addressof(job), piece + PADDING, len(piece))
+            return ids[: job.tokens]
+
+        shares = min(self._threads, 1 + len(text) // _LEAST_BYTES)
+        cuts = {text.find(b"\n", len(text) * share // shares) + 1 for share in range(1, shares)}
+        pieces = [text[a:b] for a, b in pairwise(sorted({0, *cuts, len(text)}))]
+        return np.concatenate(_side_by_side(number, pieces))
+
+    def for_short_texts(self, way: Way) -> Callable[[bytes], tuple[Any, ...]] | None:
+        """All in one call, from clean text of up to `SHORT_TEXT_BYTES` to the sum of its tokens'
+        log-probabilities, their bytes, and the counts of tokens, unknown words, `never` and `once`.
+        """
+        if self._weights.order and not self._weights.levels:
+            return None
+        weights, run, idle = self._weights_for(way), self._run, list[_ShortWorker]()
+
+        def score(text: bytes) -> tuple[Any, ...]:
+            try:  # with no lock, which a fork could leave held
+                worker = idle.pop()
+            except IndexError:
+                worker = _ShortWorker(weights)
+            run(*worker.records, text + PADDING, len(text))
+            job = worker.job
+            tokens = job.tokens
+            result = (
+                job.total,
+                worker.log_probs[:tokens].tobytes(),
+                tokens,
+                job.oov,
+                job.never,
+                job.once,
+            )
+            idle.append(worker)
+            return result
+
+        return score
+
+    def _stretch(
+        self, workers: list["_Worker"], ids: NDArray[np.int32], places: slice, found: Found | None
+    ) -> Answers:
+        count, counts, given = places.stop - places.start, self._parts.counts, None
+        log_probs, (log_zs, reliances) = np.empty(count), np.empty((2, count), np.float32)
+        if found:
+            given = np.array([array[:, places] for array in found]).T.copy()
+        elif counts and not self._weights.levels:
+            wanted = np.arange(places.start, places.stop)
+            given = np.array(counts.look_up_places(ids, wanted, self._weights.unk_id)).T.copy()
+
+        def score(share: int) -> Job:
+            job = workers[share].job
+            first, last = (count * x // len(workers) for x in (share, share + 1))
+            job.task, job.ids = layout.SCORE, _cell_of(ids)
+            job.first, job.last = places.start + first, places.start + last
+            job.found = 0 if given is None else _cell_of(given[first:])
+            job.log_probs, job.log_zs, job.reliances = (
+                _cell_of(array[first:]) for array in (log_probs, log_zs, reliances)
+            )
+            self._run(*workers[share].records, b"", 0)
+            return job
+
+        jobs = _side_by_side(score, range(len(workers)))
+        never, once = sum(job.never for job in jobs), sum(job.once for job in jobs)
+        return Answers(places, log_probs, log_zs, reliances, never, once)
+
+    def _weights_for(self, way: Way) -> Weights:
+        if way in self._ways:
+            return self._ways[way]
+        weights, head = Weights.from_buffer_copy(self._weights), self._parts.head
+        weights.log_z = getattr(layout, way.log_z.upper())
+        weights.penalty, weights.constant = way.penalty, way.constant
+        if way.log_z == "exact":
+            weights.terms = weights.size
+        elif way.log_z == "shortlist":
+            factors = shortlist_weights(self._parts.vocabulary.unigram(), way.shortlist_size)
+            words = np.flatnonzero(factors).astype(np.int32)
+            weights.listed = self._cell(np.append(words, np.log(factors[words]).view(np.int32)))
+            weights.terms, weights.list_weights = len(words), self._cell(factors)
+        elif way.log_z == "learnt":
+            assert head
+            weights.terms = len(head["offsets"])
+            weights.head = self._matrix(self._wide(head["vectors"]), head["offsets"][:, None])
+        return self._ways.setdefault(way, weights)
+
+    def _lay_out_tables(self) -> None:
+        weights, parts = self._weights, self._parts
+        weights.input_table = weights.output_table = self._table("words.weight")
+        if not parts.config.tied:
+            weights.output_table = self._table("untied_words.weight")
+        if "log_unigram" in parts.weights:
+            weights.log_unigram = self._cell(self._weight("log_unigram", weights.size))
+        else:
+            weights.log_unigram = self._cell(np.log(parts.vocabulary.unigram()).astype(np.float32))
+        weights.gamma = float(self._weight("gamma"))
+
+    def _table(self, name: str) -> int:
+        """Its tiers, and then a row that says where the last one ends."""
+        tiers, dim, first = tiers_of(self._parts.weights, name), self._weights.dim, 0
+        rows = np.zeros((len(tiers) + 1, layout.TIER_FIELDS), np.int64)
+        for row, (tier, bits) in zip(rows, tiers, strict=False):
+            size, count = -(-dim * bits // 8), len(tier["codes"])
+            codes = _shaped(tier["codes"].view(np.uint8), count, size)
+            row[: layout.SCALES] = first, bits, self._address(codes), size
+            if bits < 32:
+                row[layout.CENTRE] = self._cell(_floats(tier["mean"], dim))
+            if 0 < bits < 32:
+                row[layout.SCALES] = self._cell(_floats(tier["scales"], count))
+            first += count
+        if first != self._weights.size:
+            raise ValueError(MISMATCH)
+        rows[-1, layout.FIRST] = first
+        self._unused.discard(name)
+        return self._cell(rows)
+
+    def _lay_out_lstm(self) -> None:
+        weights = self._weights
+        dim, width, weights.layers = weights.dim, weights.width, self._parts.config.layers
+        scales = np.array([-1, -1, -2, -1], np.float32)[:, None]  # a sigmoid or a tanh follows
+
+        def gates(layer: int, name: str, *depth: int) -> Floats:
+            """Transposed, with each of the four a width wide."""
+            array = self._weight(f"network.layers.{layer}.{name}", 4 * dim, *depth)
+            return self._wide(scales * array.T.reshape(-1, 4, dim)).reshape(-1, 4 * width)
+
+        projection = self._wide(self._weight("network.projection.weight", dim, 2 * dim).T)
+        bias, layers = (
+            self._wide(self._weight("network.projection.bias", dim)),
+            range(weights.layers),
+        )
+        inputs = [np.hstack([gates(x, "input_weight", dim), projection[:dim]]) for x in layers]
+        weights.inputs = self._panels(*inputs)
+        weights.inputs_start = self._cell(np.pad(bias, (4 * width, 0)))
+        weights.recurrent = self._panels(*(gates(x, "hidden_weight", dim) for x in layers))
+        weights.recurrent_start = self._matrix(*(gates(x, "bias") for x in layers))
+        weights.projection = self._panels(projection[dim:])
+        weights.prepared_count = min(weights.size, _PREPARED_WORDS, _PREPARED_BYTES // (20 * width))
+        self._kept.append(prepared := _aligned(weights.prepared_count * 5 * width))
+        weights.prepared = _cell_of(prepared)
+
+    def _lay_out_log_bilinear(self) -> None:
+        weights = self._weights
+        dim, weights.span = weights.dim, self._parts.config.span
+        projection = self._weight("network.projection.weight", dim, weights.span * dim)
+        weights.projection = self._panels(*np.split(self._wide(projection.T), weights.span))
+        weights.projection_start = self._cell(
+            self._wide(self._weight("network.projection.bias", dim))
+        )
+
+    def _lay_out_gate(self, order: int) -> None:
+        """Biases and corrections become columns, which meet rows of ones and zeros."""
+        weights, counts, lengths, parts = (
+            self._weights,
+            self._parts.counts,
+            order - 1,
+            2 * order - 1,
+        )
+        weights.order = order
+        weights.levels = self._cell(counts.levels) if isinstance(counts, Trie) else 0
+        weights.gate_inner = self._matrix(
+            self._wide(self._weight("gate.of_hidden.weight", GATE_WIDTH, weights.dim)),
+            self._weight("gate.of_counts.bias", GATE_WIDTH)[:, None],
+            self._weight("gate.of_counts.weight", GATE_WIDTH, 3 * lengths),
+        )
+        sharpness, bias = self._weight("gate.sharpness"), self._weight("gate.output.bias", parts)
+        weights.gate_output = self._matrix(
+            sharpness * self._weight("gate.output.weight", parts, GATE_WIDTH),
+            (sharpness * bias + self._weight("gate.corrections", order, parts)).T,
+            sharpness * np.eye(parts, lengths, -order, np.float32),
+        )
+
+    def _weight(self, name: str, *shape: int) -> Floats:
+        if name not in self._parts.weights:
+            raise ValueError(MISMATCH)
+        self._unused.discard(name)
+        return _floats(self._parts.weights[name], *shape)
+
+    def _wide(self, array: Floats) -> Floats:
+        """With zeros from the dimension to the width."""
+        return _padded_to(self._weights.width, array)
+
+    def _panels(self, *matrices: Floats) -> int:
+        columns = padded(matrices[0].shape[1], PANEL)
+        panels = _padded_to(columns, np.array(matrices)).reshape(
+            len(matrices), -1, columns // PANEL, PANEL
+        )
+        self._kept.append(memory := _aligned(panels.size))
+        memory[:] = panels.swapaxes(1, 2).ravel()
+        return _cell_of(memory)
+
+    def _matrix(self, *side_by_side: Floats) -> int:
+        return self._cell(np.hstack(side_by_side).astype(np.float32))
+
+    def _address(self, array: NDArray[Any]) -> int:
+        self._kept.append(array := np.ascontiguousarray(array))
+        return array.ctypes.data
+
+    def _cell(self, array: NDArray[Any]) -> int:
+        return self._address(np.require(array, requirements="A")) // 4
+
+
+class _Worker:
+    """A job with its room."""
+
+    def __init__(self, weights: Weights) -> None:
+        sizes = {name: padded(size) for name, size in layout.room_of(weights).items()}
+        self.job, self._room, self._weights = Job(), _aligned(sum(sizes.values())), weights
+        self.records, cell = (addressof(weights), addressof(self.job)), _cell_of(self._room)
+        for name, size in sizes.items():
+            setattr(self.job, name, cell)
+            cell += size
+
+
+class _ShortWorker(_Worker):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        job, self._arrays = self.job, np.empty((4, SHORT_TEXT_BYTES))
+        job.task, job.history, self.log_probs = layout.SCORE_TEXT, -1, self._arrays[0].data
+        job.log_probs, job.ids, job.log_zs, job.reliances = map(_cell_of, self._arrays)
+
+
+def _side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """A thread for each. None outlives the call, so a fork never finds a pool without its own."""
+    if len(items) == 1:
+        return [work(items[0])]
+    with ThreadPoolExecutor(len(items) - 1) as pool:
+        others = pool.map(work, items[1:])
+        return [work(items[0]), *others]
+
+
+def _aligned(count: int) -> Floats:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(count + layout.LANES, np.float32)
+    return memory[-_cell_of(memory) % layout.LANES :][:count]
+
+
+def _cell_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data // 4
+
+
+def _padded_to(width: int, array: Floats) -> Floats:
+    wide = np.zeros((*array.shape[:-1], width), np.float32)
+    wide[..., : array.shape[-1]] = array
+    return wide
+
+
+def _floats(array: NDArray[Any], *shape: int) -> Floats:
+    return _shaped(array, *shape).astype(np.float32, copy=False)
+
+
+def _shaped(array: NDArray[Any], *shape: int) -> NDArray[Any]:
+    if array.shape != shape:
+        raise ValueError(MISMATCH)
+    return array

@@ -1,0 +1,154 @@
+"""The backend that runs the torch model: for GPUs, bf16, several ranks and the other networks. It
+is also what the machine code is tested against.
+"""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import Context
+from nce_lm.engine.backend import Answers, Backend, Item, Parts, Way
+from nce_lm.ngrams.evidence import Found, evidence_of
+from nce_lm.nn.device import Runtime
+from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction
+from nce_lm.nn.networks import State
+from nce_lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
+from nce_lm.stored.exported import unpacked_weights
+from nce_lm.text.encoding import EncodedText, Tokens
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, shortlist_weights
+
+STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
+BATCH_TOKENS = 4096
+
+_MAX_SEQUENCES = 256
+_PADDING = -1
+
+
+class Reference(Backend):
+    def __init__(self, parts: Parts, runtime: Runtime, model: LanguageModel | None = None) -> None:
+        """A model that is given stands in for the parts' weights."""
+        if not model:
+            unigram = parts.vocabulary.unigram()
+            model = LanguageModel(parts.config, unigram, seed=None)
+            model.load_weights(unpacked_weights(parts.weights, unigram))
+            model.to(runtime.device).eval()
+        self.parts, self.runtime, self.model = parts, runtime, model
+        self.ranks, self.reach = runtime.ranks.count, model.network.reach
+        self._normalisers: dict[Way, Normaliser] = {}
+
+    def answers(
+        self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
+    ) -> Iterator[Answers]:
+        if way not in self._normalisers:
+            self._normalisers[way] = self.normaliser(way)
+        for places, prediction in self.predictions(text, self._normalisers[way], context, found):
+            yield answers_of(text, places, prediction, way.penalty)
+
+    def gather(self, value: Item) -> list[Item]:
+        return self.runtime.ranks.gather(value)
+
+    def normaliser(self, way: Way) -> Normaliser:
+        """For the weights as they are now."""
+        if way.log_z == "exact":
+            return Exact(self.model, self.runtime)
+        if way.log_z == "shortlist":
+            weights = shortlist_weights(self.parts.vocabulary.unigram(), way.shortlist_size)
+            return Shortlist(self.model, weights, self.runtime)
+        if way.log_z == "mean":
+            return Constant(self.model, way.constant)
+        assert self.parts.head
+        return Learnt(self.model, self.parts.head, self.runtime)
+
+    @torch.no_grad()
+    def predictions(
+        self,
+        text: EncodedText,
+        normaliser: Normaliser,
+        context: Context,
+        found: Found | None = None,
+    ) -> Iterator[tuple[NDArray[np.intp], Prediction]]:
+        """With their tokens' places. Each rank runs the whole network, since a history cannot be
+        cut and ln Z is most of the work.
+        """
+        counts, vocabulary, runtime = self.parts.counts, self.parts.vocabulary, self.runtime
+        state: State = ()
+        for window, continues in _windows(text, vocabulary.end_id, context):
+            own = np.flatnonzero(window.places != _PADDING)[runtime.ranks.rank :: self.ranks]
+            places, ids = window.places.ravel()[own], window.targets.ravel()[own]
+            evidence = None
+            if counts:
+                evidence = evidence_of(
+                    Found._make(array[:, places] for array in found)
+                    if found
+                    else counts.look_up_places(text.ids, places, vocabulary.unk_id)
+                )
+            batch = Batch(
+                inputs=runtime.pinned(vocabulary.known(window.inputs)),
+                targets=runtime.pinned(vocabulary.known(ids)),
+                evidence=None if evidence is None else runtime.pinned(evidence),
+                starts=runtime.pinned(window.starts),
+                places=runtime.pinned(np.ascontiguousarray(own)),
+            ).to(runtime.device)
+            prediction = self.model(batch, normaliser, state if continues else (), runtime.dtype)
+            state = prediction.state
+            yield places, prediction
+
+
+def answers_of(
+    text: EncodedText, places: NDArray[np.intp], prediction: Prediction, penalty: float
+) -> Answers:
+    log_probs = prediction.log_probs.cpu().double().numpy()
+    log_probs -= penalty * (text.ids[places] == OUT_OF_VOCABULARY)
+    log_zs = prediction.softmax.log_z.float().cpu().numpy()
+    if not (mixture := prediction.mixture):
+        return Answers(places, log_probs, log_zs, np.ones_like(log_zs))
+    return Answers(places, log_probs, log_zs, mixture.reliance.cpu().numpy(), *novelty_of(mixture))
+
+
+def novelty_of(mixture: Mixture) -> tuple[int, int]:
+    """`Answers.never` and `Answers.once`."""
+    by_count, alike = mixture.log_parts[..., 1:].isfinite().chunk(2, -1)
+    is_repeated, is_known = by_count[..., -1], alike[..., -1]
+    return int((~is_known).sum()), int((is_known & ~is_repeated).sum())
+
+
+def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple[Tokens, bool]]:
+    """The text as padded batches, each with whether it goes on from the state of the one before."""
+    start = 0
+    while start < len(text.ids):
+        tokens = text.tokens(start, start + STRETCH_TOKENS + 1, end_id, context)
+        ends = np.flatnonzero(tokens.starts[1:]) + 1
+        if len(tokens.starts) <= STRETCH_TOKENS or not len(ends):
+            ends = np.append(ends, min(len(tokens.starts), STRETCH_TOKENS))
+        if not tokens.starts[0]:  # a history too long for one stretch goes on alone
+            ends = ends[:1]
+        layout = _side_by_side(ends)
+        steps = max(BATCH_TOKENS // layout.shape[1], 1)
+        for step in range(0, len(layout), steps):
+            cells = layout[step : step + steps]
+            window = Tokens._make(array[cells] for array in tokens)
+            window.places[cells == _PADDING] = _PADDING
+            yield window, step > 0 or not tokens.starts[0]
+        start += int(ends[-1])
+
+
+def _side_by_side(ends: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Packs histories into [steps, sequences] places: the longest first, each into the shortest
+    sequence so far, which leaves almost no padding.
+    """
+    lengths = np.diff(ends, prepend=0)
+    sequences = int(min(_MAX_SEQUENCES, ends[-1] // lengths.max()))
+    filled = [(0, sequence) for sequence in range(sequences)]
+    cells = np.empty_like(lengths)  # where each history starts in the flattened layout
+    order = np.argsort(-lengths, kind="stable")
+    for history, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        step, sequence = filled[0]
+        heapq.heapreplace(filled, (step + length, sequence))
+        cells[history] = step * sequences + sequence
+    places = np.arange(ends[-1])
+    layout = np.full(max(filled)[0] * sequences, _PADDING)
+    layout[np.repeat(cells - (ends - lengths) * sequences, lengths) + places * sequences] = places
+    return layout.reshape(-1, sequences)

@@ -1,0 +1,1 @@
+"""The scorer for a CPU, as machine code that needs neither torch nor numba to run."""

@@ -1,0 +1,127 @@
+"""Compiles the scorer once for each kind of processor, keeps the machine code, and loads it.
+
+numba takes as long to import as all the rest of a short command. So it only compiles, and later
+commands load the result with llvmlite alone.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from ctypes import CFUNCTYPE, addressof, c_char_p, c_int, c_int64, c_void_p
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite
+import numpy as np
+from llvmlite import binding as llvm
+
+from nce_lm.errors import log
+from nce_lm.native.layout import Job, Weights
+from nce_lm.system import atomic, checksum_of, remove_drafts
+from nce_lm.text.cache import cache_folder
+
+# Takes the addresses of a `Weights` and a `Job`, and a text with its length.
+Run = Callable[[int, int, bytes, int], object]
+
+_HERE = Path(__file__).parent
+_SOURCES = "native/*.py", "ngrams/packing.py", "ngrams/search.py", "ngrams/trie.py", "workers.py"
+_ENTRANCE = "run"
+_CHECKSUM_BYTES = 16
+_kept: list[object] = []  # what the machine code lives in
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+
+
+def target() -> Target:
+    """This processor, unless numba's own variables name another."""
+    cpu = os.environ.get("NUMBA_CPU_NAME")
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else None)
+    if features is None:
+        features = llvm.get_host_cpu_features().flatten()
+    return Target(cpu or llvm.get_host_cpu_name(), features)
+
+
+@cache
+def machine_code() -> Run:
+    """A call lets go of the interpreter's lock."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    loader.add_object_file(llvm.ObjectFileRef.from_data(_object_code()))
+    loader.finalize_object()
+    # numba's functions take two more arguments, for a result and for an exception.
+    signature = CFUNCTYPE(c_int, *[c_void_p] * 4, c_char_p, c_int64)
+    _kept.extend([loader, unused := c_int64()])
+    entrance = signature(loader.get_function_address(_ENTRANCE))
+    return partial(entrance, addressof(unused), addressof(unused))
+
+
+def _object_code() -> bytes:
+    sources = [path.read_bytes() for x in _SOURCES for path in sorted(_HERE.parent.glob(x))]
+    key = checksum_of([*sources, repr((target(), llvmlite.__version__)).encode()])
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    folders = [Path(chosen)] if chosen else [_HERE / "__pycache__", cache_folder()]
+    paths = [folder / f"scorer-{key}.bin" for folder in folders]
+    if code := _stored(paths):
+        return code
+    with ExitStack() as stack:
+        path = next((path for path in paths if _locked(path, stack)), None)
+        if code := _stored(paths):  # another process has compiled it meanwhile
+            return code
+        log.info("Compiling the scorer for this processor. That is done once, in under a minute.")
+        code = _compiled()
+        with suppress(OSError):
+            if path:
+                remove_drafts(path.parent, path.name)
+                with atomic(path) as draft:
+                    draft.write_bytes(checksum_of([code]).encode() + code)
+        if not _stored(paths):
+            log.warning(
+                f"cannot keep the compiled scorer in {folders[-1]}, so it will be compiled again. "
+                "Set NUMBA_CACHE_DIR to a folder that can be written to."
+            )
+    return code
+
+
+def _stored(paths: list[Path]) -> bytes | None:
+    for path in paths:
+        with suppress(OSError):
+            data = path.read_bytes()
+            if data[:_CHECKSUM_BYTES] == checksum_of([code := data[_CHECKSUM_BYTES:]]).encode():
+                return code
+    return None
+
+
+def _locked(path: Path, stack: ExitStack) -> bool:
+    """Waits for any other process that is compiling. False if the folder is read-only."""
+    from filelock import FileLock
+
+    with suppress(OSError, NotImplementedError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(path.with_suffix(".lock")))
+        return os.access(path.parent, os.W_OK)
+    return False
+
+
+def _compiled() -> bytes:
+    import numba
+
+    from nce_lm.native.predicting import run
+    from nce_lm.workers import outlined
+
+    records = (numba.from_dtype(np.dtype(x)) for x in (Weights, Job))
+    function: Any = outlined((*records, numba.int64, numba.int64))(run)
+    (result,) = function.overloads.values()
+    module = llvm.parse_assembly(result.library.get_llvm_str())
+    module.get_function(result.fndesc.mangled_name).name = _ENTRANCE
+    code: bytes = _machine().emit_object(module)
+    return code
+
+
+def _machine() -> Any:
+    cpu, features = target()
+    return llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=3, jit=True)
