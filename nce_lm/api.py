@@ -13,7 +13,7 @@ from typing import Any, ClassVar, overload
 import numpy as np
 
 from nce_lm.config.kinds import LANGUAGE_MODEL
-from nce_lm.config.names import PythonNames
+from nce_lm.config.names import python_names
 from nce_lm.config.schema import (
     Config,
     Context,
@@ -33,6 +33,7 @@ from nce_lm.stored.run import Run
 from nce_lm.system import allowed_cores
 from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
 from nce_lm.text.sources import Source, find_sources
+from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import batched_by_size
 
@@ -130,18 +131,16 @@ class Model:
 
         A text of several lines gets the sum over them, each from a fresh start.
         """
+        scorer = self._scorers.get(options := (log_z, oov_penalty, leave_out))
+        if scorer and isinstance(text, str):
+            data = clean_string(text, "text 0") or b"\n"
+            if figures := scorer.quickly(data):
+                return _score(figures, data, scorer.tokenizer)
         with self._as_a_guest(self._engine):
-            if not (scorer := self._scorers.get(options := (log_z, oov_penalty, leave_out))):
-                scorer = self._scorers[options] = Scorer(self._engine, *options)
-            result: Score | list[Score]
-            if not isinstance(text, str):
-                result = list(_scores(scorer, _cleaned(text)))
-            elif quick := scorer.quickly(data := clean_string(text, "text 0") or b"\n"):
-                result = _score(*quick, data, scorer.tokenizer)
-            else:
-                (result,) = _scores(scorer, [data])
+            scorer = scorer or self._scorers.setdefault(options, Scorer(self._engine, *options))
+            results = list(_scores(scorer, _cleaned([text] if isinstance(text, str) else text)))
             scorer.coverage.warn("the text")
-        return result
+        return results[0] if isinstance(text, str) else results
 
     def evaluate(
         self,
@@ -198,7 +197,7 @@ class Model:
 
     def _as_a_guest(self, engine: Engine, **arguments: str) -> AbstractContextManager[None]:
         if not engine.runtime:
-            return PythonNames(**arguments)
+            return python_names(**arguments)
         return _with_torch(engine.runtime.device, self._config.threads, **arguments)
 
 
@@ -214,7 +213,7 @@ def load(
     It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
     """
     chosen = {"device": device, "precision": precision, "threads": threads}
-    with PythonNames(**{name: f"runtime.{name}" for name in chosen}):
+    with python_names(**{name: f"runtime.{name}" for name in chosen}):
         config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
         return Model(find_run(None if path is None else Path(path)), config.runtime)
 
@@ -267,7 +266,7 @@ def _with_torch(device: Any = None, threads: int | None = None, **arguments: str
     from nce_lm.nn.device import computing_on
 
     with (
-        PythonNames(**arguments),
+        python_names(**arguments),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
         torch.inference_mode(False),
@@ -287,7 +286,7 @@ def _usual_threads() -> int:
 
 def _unpickled(path: Path, config: RuntimeConfig) -> Model:
     """A pool sends the model with every task, and each worker opens it only once."""
-    with PythonNames():
+    with python_names():
         return _opened(find_run(path).path, path.stat().st_mtime_ns, config)
 
 
@@ -302,15 +301,15 @@ def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:
         columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
         figures = scores.token_log_probs.tobytes()
         parts = (figures[8 * a : 8 * b] for a, b in pairwise(scores.edges.tolist()))
-        for *sums, part, text in zip(*columns, parts, batch, strict=True):
-            yield _score(*sums, part, text or b"\n", scores.tokenizer)
+        for row, text in zip(zip(*columns, parts, strict=True), batch, strict=True):
+            yield _score(row, text or b"\n", scores.tokenizer)
 
 
-def _score(*figures: Any) -> Score:
-    """From its fields and then its source. A frozen class's own way is slow."""
-    fields = (score := object.__new__(Score)).__dict__
-    fields["log_prob"], fields["tokens"], fields["oov"] = figures[:3]
-    fields["_source"] = figures[3:]
+def _score(figures: tuple[Any, ...], text: bytes, tokenizer: Tokenizer) -> Score:
+    """A frozen class's own way is slow."""
+    own = (score := object.__new__(Score)).__dict__
+    own["log_prob"], own["tokens"], own["oov"], each = figures
+    own["_source"] = each, text, tokenizer
     return score
 
 

@@ -36,6 +36,7 @@ from nce_lm.nn.objectives import LOSSES
 from nce_lm.text.corpus import prepare
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.sources import find_sources
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.language import LanguageLearner
 from nce_lm.training.step import Step
 
@@ -188,6 +189,11 @@ def words_of(corpus):
 
 def encoded(ids, documents=(0,)):
     return EncodedText(np.array(ids, np.int32), np.array(documents), byte_count=len(ids))
+
+
+def vocabulary_of(words, counts=None, folded=0):
+    rows = zip(words, np.ones(len(words)) if counts is None else counts, strict=True)
+    return Vocabulary("".join(f"{w}\t{n:.0f}\n" for w, n in rows).encode(), "<unk>", folded)
 
 
 def zipf(size):

@@ -36,7 +36,7 @@ def check_one_large_batch(runtime):
     half, whole = (make_step(120, "objective.name=softmax", runtime=r) for r in (runtime, alone))
     for seed in range(3):
         batch = random_batch(120, seed)
-        own = Batch(*(x[..., runtime.ranks.rank :: 2].contiguous() for x in batch[:5]))
+        own = Batch(*(x[:, runtime.ranks.rank :: 2].contiguous() for x in batch[:4]))
         torch.testing.assert_close(half(own, 1.0), whole(batch, 1.0))
     ours, theirs = half.model.state_dict(), whole.model.state_dict()
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)

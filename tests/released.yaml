@@ -7,16 +7,18 @@ commands:
     --device --precision --threads --tensorboard --json --quiet -q
   nce-lm eval: --model -m --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
-  nce-lm score: --model -m --format --name --against --log-z --encoding --errors --field
+  nce-lm export: --model -m --out --max-size --valid --encoding --errors --field --device --threads
+    --json --quiet -q
+  nce-lm score: --model -m --format --name --against --leave-out --log-z --encoding --errors --field
     --no-oov-penalty --device --precision --threads --json --quiet -q
   nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
-    --rejected --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
+    --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
     --precision --threads --quiet -q
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
-  nce-lm info: --model -m --device --threads --json --quiet -q
+  nce-lm info: --model -m --verify --device --threads --json --quiet -q
   nce-lm plot: --out --x --quiet -q
   nce-lm vectors: ""
   nce-lm vectors train: --out --overwrite --resume --init-from --epochs --time --arch --dim --window
@@ -63,6 +65,7 @@ defaults:
   train.row_weight_decay: null
   train.activation_penalty: null
   train.counted_tokens: null
+  train.repeats: "thin"
   vectors.arch: "skipgram"
   vectors.objective: "binary"
   vectors.window: 5
@@ -84,6 +87,7 @@ choices:
   model.context: line stream
   objective.name: binary ranking sampled-softmax softmax
   noise.name: unigram uniform log-uniform bigram batch
+  train.repeats: thin keep
   vectors.arch: skipgram cbow
   vectors.objective: binary negative
   runtime.precision: auto fp32 bf16
@@ -95,7 +99,9 @@ json:
     test.bits_per_byte test.tokens test.oov test.lines test.log_z_mean test.log_z_sd
     calibration.tokens calibration.log_z_mean calibration.log_z_sd calibration.shortlist_size
     calibration.shortlist_error_mean calibration.shortlist_error_sd calibration.log_z_constant
-    parameters
+    calibration.learnt_error_mean calibration.learnt_error_sd calibration.learnt_line_error_sd
+    parameters repeats
+  export -m lm --out m.ncelm: path bytes ngrams ngrams_before before.perplexity after.perplexity
   eval -m lm: perplexity perplexity_known bits_per_byte tokens oov lines log_z_mean log_z_sd
   info -m lm: format_version run vocabulary_size corpus_tokens tokens_trained steps best_step
     tokens_per_second seconds device precision threads ranks config valid.perplexity
@@ -132,7 +138,8 @@ signatures:
   NceOutput.forward: (hidden, targets, reduction='mean')
   NceOutput.log_prob: (hidden, targets)
   NceOutput.log_probs: (hidden)
-  Model.score: (text, *, log_z=None, oov_penalty=True)
+  Model.score: (text, *, log_z=None, oov_penalty=True, leave_out=False)
+  Model.export: (out, *, max_size=None, valid=None)
   Model.evaluate: (*files, context=None, settings=None)
   Model.generate: (prompt='', count=1, *, temperature=1.0, top_p=1.0, max_tokens=200, seed=None,
     no_unk=False)
@@ -141,9 +148,10 @@ signatures:
   Evaluation: (perplexity, perplexity_known, bits_per_byte, tokens, oov, lines, log_z_mean,
     log_z_sd)
 names: __version__ NceLmError ConfigError Model.path Score.log10_prob Score.perplexity
-presets: ptb quick raw-text
+  Score.words Score.token_log_probs
+presets: fast ptb quick raw-text
 formats:
   score --format: log10 perplexity jsonl kenlm surprisal
-  score --log-z: exact shortlist mean
+  score --log-z: exact shortlist learnt mean
   rescore --format: kaldi moses
   vectors export --format: text binary glove projector

@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, SAMPLE, TINY, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.config.names import PythonNames
+from nce_lm.config.names import python_names
 
 SHORT = {"model.dim": 8, "train.epochs": 0.2}
 
@@ -70,11 +70,12 @@ def test_the_process_is_left_as_it_was(threads, trained, monkeypatch):
     monkeypatch.delenv("RAYON_NUM_THREADS", raising=False)
     before, seen = process_state(), []
     with monkeypatch.context() as patch:
-        patch.setattr("nce_lm.nn.device.keep_freed_memory", pytest.fail)
+        patch.setattr("nce_lm.nn.device.tuned_for", pytest.fail)
         model = nce_lm.load(trained, threads=threads)
         assert process_state() == before
+        model.score(["w1"]), model.evaluate(), model.generate(), model.info()
+        model = nce_lm.load(trained, threads=threads, precision="bf16")  # which torch runs
         model.score(seen.append(torch.get_num_threads()) or line for line in ["w1"])
-        model.evaluate(), model.generate(), model.info()
     assert seen == [threads or before["threads"]]
     nce_lm.train(SAMPLE, settings=SHORT | {"runtime.threads": threads})
     assert process_state() == before
@@ -124,8 +125,8 @@ def test_a_failure_in_the_callers_iterable_is_the_callers(error):
     assert not Path("runs").exists()
 
 
-def test_the_callers_autocast_and_gradient_mode_have_no_say(trained):
-    model = nce_lm.load(trained)
+def test_the_callers_autocast_and_gradient_mode_have_no_say(sample_run):
+    model = nce_lm.load(sample_run("--arch=gru"))
     plain = model.score("w1 w2"), model.evaluate()
     with torch.inference_mode(), torch.autocast("cpu"):
         assert (model.score("w1 w2"), model.evaluate()) == plain
@@ -197,6 +198,6 @@ def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
             nodes = [*ast.walk(ast.parse(path.read_text()))]
             docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
             texts = [x.value for x in nodes if isinstance(x, ast.Constant) and x not in docstrings]
-            with pytest.raises(nce_lm.NceLmError) as raised, PythonNames():
+            with pytest.raises(nce_lm.NceLmError) as raised, python_names():
                 raise nce_lm.NceLmError(" ".join(x for x in texts if isinstance(x, str)))
             assert set(re.findall(r"--[a-z][\w-]*", str(raised.value))) <= torchruns, path

@@ -57,7 +57,7 @@ def each_page_with(language):
 def files():
     """Those that the examples name."""
     text = SAMPLE.read_text() + "the king , the man and the woman\n" * 6
-    splits = [f"data/{x}/{y}" for x in ("ptb", "mix") for y in ("train", "valid", "test")]
+    splits = [f"data/{x}/{y}" for x in ("ptb", "mix", "books") for y in ("train", "valid", "test")]
     for name in ("corpus", "dev", "test", "legal", *splits):
         write(text, f"{name}.txt")
     write(gzip.compress(text.encode()), "news.txt.gz")

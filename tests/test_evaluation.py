@@ -1,32 +1,31 @@
-import copy
 import math
 import random
 from dataclasses import asdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, encoded, random_model, run_cli, write, zipf
-from nce_lm.nn.exponentials import quick_log_partition
+from helpers import CPU, encoded, random_model, run_cli, vocabulary_of, write, zipf
 
 from nce_lm.config.schema import ModelConfig
-from nce_lm.engine import scoring
+from nce_lm.engine import reference
+from nce_lm.engine.backend import Parts, Way
 from nce_lm.engine.evaluation import add_up
-from nce_lm.engine.scoring import Engine
+from nce_lm.engine.reference import Reference
 from nce_lm.nn import softmax
-from nce_lm.nn.softmax import Exact, Shortlist, inclusion_probabilities
+from nce_lm.nn.softmax import Exact, Shortlist
 from nce_lm.stored.run import Run
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, inclusion_probabilities, shortlist_weights
 
 SIZE, END, UNK = 40, 0, 1
-VOCABULARY = Vocabulary(["</s>", "<unk>", *map(str, range(2, SIZE))], np.ones(SIZE), "<unk>", 77)
+VOCABULARY = vocabulary_of(["</s>", "<unk>", *map(str, range(2, SIZE))])
 MODEL = random_model(ModelConfig(dim=8, layers=2, dropout=0.5), zipf(SIZE))
 
 
-def evaluation_of(text, context="line", model=MODEL):
-    engine = Engine(SimpleNamespace(vocabulary=VOCABULARY), model.eval(), CPU)
-    return asdict(add_up(engine, text, engine.score_tokens(text, Exact(model, CPU), context, True)))
+def evaluation_of(text, context="line"):
+    backend = Reference(Parts(None, VOCABULARY, {}), CPU, MODEL.eval())
+    answers = backend.answers(text, Way("exact", math.log(77)), context)
+    return asdict(add_up(backend, VOCABULARY, text, answers))
 
 
 def random_lines(seed):
@@ -63,8 +62,8 @@ def plain_evaluation(sequences):
 @pytest.mark.parametrize("batch", [1, 7, 64, 300, 8192])
 @pytest.mark.parametrize("context", ["line", "stream"])
 def test_evaluation_equals_a_plain_one_at_any_batch_size(context, batch, monkeypatch):
-    monkeypatch.setattr(scoring, "STRETCH_TOKENS", batch)
-    monkeypatch.setattr(scoring, "BATCH_TOKENS", 20)
+    monkeypatch.setattr(reference, "STRETCH_TOKENS", batch)
+    monkeypatch.setattr(reference, "BATCH_TOKENS", 20)
     monkeypatch.setattr(softmax, "_CPU_BLOCK", (50, 16))
     lines = random_lines(batch)
     files = [np.concatenate(lines[a:b]) for a, b in ((0, 15), (15, 16), (16, 18), (18, 40))]
@@ -80,7 +79,7 @@ def test_independent_lines_can_come_in_any_order():
 
 
 def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
-    model = Engine.load(Run(trained), CPU).model
+    model = Reference(Parts.of(Run(trained)), CPU).model
     words = torch.arange(len(model.log_unigram))
     hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:
@@ -95,7 +94,7 @@ def test_the_shortlist_follows_its_formula(size):
     assert inclusion.sum() == pytest.approx(size)
     scale = inclusion[-1] / zipf(SIZE)[-1]
     np.testing.assert_allclose(inclusion, np.minimum(1, scale * zipf(SIZE)))
-    shortlist = Shortlist(MODEL.eval(), zipf(SIZE), size, CPU)
+    shortlist = Shortlist(MODEL.eval(), shortlist_weights(zipf(SIZE), size), CPU)
     assert len(shortlist.words) == size
     hidden, targets = torch.randn(SIZE, 8), torch.arange(SIZE)
     scores = hidden @ MODEL.words.weight.T + MODEL.log_unigram - MODEL.gamma
@@ -103,34 +102,6 @@ def test_the_shortlist_follows_its_formula(size):
     weights[:, shortlist.words] = torch.tensor(1 / inclusion).float()[shortlist.words]
     expected = (weights.fill_diagonal_(1) * scores.exp()).sum(1).log()
     torch.testing.assert_close(shortlist(hidden, targets).log_z, expected)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (1030, 700), (5, 40_001)])
-def test_the_kernel_gives_the_exact_sum(tokens, size, threads):
-    hidden, vectors, offsets = torch.randn(tokens, 9), torch.randn(size, 9), torch.randn(size) - 9
-    offsets[1::7] = -500
-    expected = (hidden.double() @ vectors.double().T + offsets).logsumexp(1).float()
-    before = torch.get_num_threads()
-    found = quick_log_partition(hidden, vectors, offsets, threads)
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
-    assert torch.get_num_threads() == before
-
-
-@pytest.mark.parametrize("gamma", [0, 200, -200, math.nan])
-def test_a_long_evaluation_turns_to_the_kernel_where_that_is_safe(gamma, monkeypatch):
-    model = copy.deepcopy(MODEL)
-    model.gamma.data.fill_(gamma)
-    text, results = encoded(np.concatenate(random_lines(0))), []
-    plain = evaluation_of(text, model=model)
-    monkeypatch.setattr("nce_lm.nn.softmax._SCORES_BEFORE_THE_KERNEL", 0)
-    monkeypatch.setattr(
-        "nce_lm.nn.exponentials.quick_log_partition",
-        lambda *arguments: results.append(quick_log_partition(*arguments)) or results[-1],
-    )
-    quick = evaluation_of(text, model=model)
-    assert quick == pytest.approx(plain, rel=1e-5, nan_ok=True)
-    assert {result is not None for result in results} == {gamma == 0}
 
 
 def test_an_unseen_word_costs_more_than_a_literal_unk(trained):

@@ -126,10 +126,11 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_file_and_nothing_else(trained,
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    size = export(trained).json()["bytes"] - 4000
     for place in ("os.fsync", "nce_lm.ngrams.packing.Packer.add"):
         with monkeypatch.context() as patch:
             patch.setattr(place, full)
-            export(trained, "--max-size", "25kB", out=earlier).refused(1, "No space left")
+            export(trained, "--max-size", size, out=earlier).refused(1, "No space left")
         assert ([*Path("out").iterdir()], earlier.read_text()) == ([earlier], "earlier")
 
 

@@ -11,8 +11,8 @@ from helpers import CPU, PLAIN_CPU, ROOT, SAMPLE, TINY, Chain, run_cli, write
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.engine.calibration import correct_gate
-from nce_lm.engine.scoring import stored_counts
+from nce_lm.engine.backend import stored_counts
+from nce_lm.engine.fitting import correct_gate
 from nce_lm.nn.model import Gate, Mixture
 from nce_lm.stored.run import Run
 

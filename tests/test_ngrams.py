@@ -9,8 +9,9 @@ import pytest
 from helpers import ROOT, zipf
 
 import nce_lm
-from nce_lm.engine.scoring import stored_counts
+from nce_lm.engine.backend import stored_counts
 from nce_lm.ngrams import counting, hashed, packing, trie
+from nce_lm.ngrams.assembly import build_trie
 from nce_lm.ngrams.counting import Counted, count_ngrams, merged
 from nce_lm.ngrams.evidence import NONE, Ngrams, evidence_of, without_records
 from nce_lm.ngrams.pruning import Ranking, with_floors
@@ -179,7 +180,7 @@ def test_merged_counts_are_the_larger_of_each(size, order):
 def test_counts_up_to_the_limit_are_kept_and_more_are_refused():
     def having(word):
         listed = Ngrams(np.int32([[word], [word]]), np.array([3_900_000_000]))
-        return trie.build_trie([listed], np.ones(3, int), 3, END, counts_prefixes=True)
+        return build_trie([listed], np.ones(3, int), 3, END, counts_prefixes=True)
 
     assert as_dictionary(merged(having(0), having(0))) == {(0, 0): 3_900_000_000}
     with pytest.raises(nce_lm.ConfigError, match="counted_tokens"):
@@ -239,7 +240,7 @@ def test_the_counts_of_format_4_are_listed_and_looked_up_as_todays():
     ids = np.concatenate(
         [vocabulary.known(vocabulary.ids_of(x)) for x in split_tokens(text, run.tokenizer)]
     )
-    new = trie.build_trie(old.listed(), old.floors, old.size, old.end_id)
+    new = build_trie(old.listed(), old.floors, old.size, old.end_id)
     assert new.ngrams > 100
     assert_evidence(new.look_up(ids), evidence_of(old.look_up(ids)))
     shares = np.random.default_rng(0).random((len(ids), 2 * old.order - 2), np.float32)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from helpers import ROOT, SAMPLE, write
 
+from nce_lm.native.building import machine_code
+
 _USE = """
 nce-lm --version
 nce-lm train "$1" --config quick --dim 8 --epochs 0.2 --out run
@@ -40,6 +42,9 @@ def test_an_installed_wheel_works_outside_the_checkout():
     before = set(site.rglob("*"))
     env = {"PATH": f"{Path('env/bin').resolve()}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1"}
     env["NUMBA_CACHE_DIR"] = str(Path("compiled").resolve())
+    machine_code()  # which is handed on, to save compiling it again
+    for code in (ROOT / "nce_lm/native/__pycache__").glob("scorer-*.bin"):
+        write(code.read_bytes(), Path("compiled", code.name))
     used = subprocess.run(
         ["sh", "-ec", _USE, "sh", SAMPLE], env=os.environ | env, stdout=subprocess.PIPE, check=True
     )

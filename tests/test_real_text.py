@@ -75,8 +75,18 @@ def test_the_reference_sums_to_one(splits):
 
 @pytest.mark.parametrize(("settings", "bound"), [({}, 0.85), ({"model.ngrams": 0}, 1.3)], ids=str)
 def test_a_short_run_beats_a_5_gram_and_the_network_alone_comes_near(settings, bound, splits):
+    """And its learnt ln Z holds, on junk too."""
     train, valid, test = splits
     files = [write("\n".join(map(" ".join, x)), name) for x, name in ((valid, "v"), (test, "t"))]
     settings = settings | {"train.epochs": 6, "model.dim": 48, "noise.samples": 256}
     model = nce_lm.train(sentences=train, valid=files[0], test=files[1], settings=settings)
     assert model.info()["test"]["perplexity"] < bound * KneserNey(train).perplexity(test)
+    rng, lines = random.Random(0), [line for line in test if len(line) > 10]
+    for text, most in (
+        (lines, 0.01),
+        ([rng.sample(line, len(line)) for line in lines], 0.05),
+        ([[rng.choice(line)] * 20 for line in lines], 0.05),
+    ):
+        exact, learnt = (model.score(map(" ".join, text), log_z=x) for x in ("exact", "learnt"))
+        errors = [a.log_prob - b.log_prob for a, b in zip(exact, learnt, strict=True)]
+        assert abs(sum(errors)) < most * sum(score.tokens for score in exact)

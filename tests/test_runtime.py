@@ -55,7 +55,7 @@ def test_a_missing_device_is_an_error(trained):
 
 def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(device, "_has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(device, "has_nvidia_gpu", lambda: True)
     assert choose_runtime(RuntimeConfig(), training=True).is_cpu
     assert "this machine has a GPU, but torch" in caplog.text
 

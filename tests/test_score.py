@@ -210,7 +210,7 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     for module in ("calibration", "scoring"):
         monkeypatch.setattr(f"nce_lm.engine.{module}.SHORTLIST_SIZE", 20)
     run_cli("train", SAMPLE, "--epochs", 20, "--ngrams", 0, "--out", "run", *PLAIN_CPU).succeeded()
-    monkeypatch.setattr("nce_lm.engine.scoring._SHORTLIST_BIAS", 0)
+    monkeypatch.setattr("nce_lm.engine.scoring._LARGEST_BIAS", 0)
 
     def nats(*options):
         rows = answers("run", Path("run/valid.txt").read_text(), "--format=surprisal", *options)
@@ -218,11 +218,14 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
 
     facts, exact = run_cli("info", "-m", "run", "--json").json(), nats("--log-z", "exact")
     measured, errors = facts["calibration"], nats() - exact
-    assert (facts["default_log_z"], measured["shortlist_size"]) == ("shortlist", 20)
+    assert (facts["default_log_z"], measured["shortlist_size"]) == ("learnt", 20)
     assert errors.std() == pytest.approx(measured["shortlist_error_sd"], rel=1e-3)
     assert errors.mean() == pytest.approx(measured["shortlist_error_mean"], rel=1e-3)
     assert f"{math.expm1(errors.mean()):+.2%}" in run_cli("info", "-m", "run").out
     assert "--log-z exact" in run_cli("score", "-m", "run", "lines.txt").err
+    errors = nats("--log-z", "learnt") - exact
+    expected = measured["learnt_error_mean"], measured["learnt_error_sd"]
+    assert (errors.mean(), errors.std()) == pytest.approx(expected, abs=1e-5)
     errors = nats("--log-z", "mean") - exact
     assert (errors.mean(), errors.std()) == pytest.approx((0, measured["log_z_sd"]), abs=1e-4)
     Path("run/report.json").unlink()

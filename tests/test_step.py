@@ -242,7 +242,7 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
         ]
         assert [op for op in on_host if op != aten.lift_fresh.default] == [
             aten._to_copy.default
-        ] * 5
+        ] * 4
     assert traces[0] == traces[1]
 
 

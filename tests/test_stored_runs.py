@@ -31,7 +31,7 @@ def test_a_stored_run_gives_its_reported_figures(run):
 @each("v[0-9]*")
 def test_a_stored_run_scores_and_generates(run):
     model = nce_lm.load(run)
-    score = model.score((run / "valid.txt").read_text())
+    score = model.score((run / "valid.txt").read_text(), log_z="exact")
     assert score.perplexity == pytest.approx(model.evaluate(context="line").perplexity)
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
@@ -40,6 +40,12 @@ def test_a_stored_run_scores_and_generates(run):
 def test_a_stored_run_gives_the_scores_that_it_gave(run):
     printed = run_cli("score", "-m", run, STORED / "corpus.txt").succeeded().out
     expected = np.loadtxt(run / "expected.txt")
+    np.testing.assert_allclose(np.array(printed.split(), float), expected, rtol=1e-4)
+
+
+def test_a_stored_file_gives_the_scores_that_it_gave():
+    printed = run_cli("score", "-m", STORED / "exported-v5.ncelm", STORED / "corpus.txt").out
+    expected = np.loadtxt(STORED / "exported-v5.txt")
     np.testing.assert_allclose(np.array(printed.split(), float), expected, rtol=1e-4)
 
 

@@ -5,7 +5,8 @@ A message is written once, with the command line's options. The Python API trans
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, get_args
 
@@ -96,23 +97,20 @@ _NAME = re.compile(
 _arguments: ContextVar[Mapping[str, str] | None] = ContextVar("arguments", default=None)
 
 
-class PythonNames:
+@contextmanager
+def python_names(**arguments: str) -> Iterator[None]:
     """Meanwhile, errors and logs name Python's arguments. `arguments` gives the key that each of
     the caller's stands for; other settings go by their keys.
-
-    A generator would do, but would take a tenth of the time that a line takes to score.
     """
-
-    def __init__(self, **arguments: str) -> None:
-        self._by_key = arguments and {key: name for name, key in arguments.items()}
-
-    def __enter__(self) -> None:
-        self._token = _arguments.set(self._by_key)
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        _arguments.reset(self._token)
-        if error and isinstance(error, NceLmError | Interrupted):
-            error.args = (_translated(str(error), self._by_key),)
+    by_key = {key: name for name, key in arguments.items()}
+    token = _arguments.set(by_key)
+    try:
+        yield
+    except (NceLmError, Interrupted) as error:
+        error.args = (_translated(str(error), by_key),)
+        raise
+    finally:
+        _arguments.reset(token)
 
 
 def _translated(message: str, arguments: Mapping[str, str]) -> str:

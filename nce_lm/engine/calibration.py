@@ -132,12 +132,10 @@ class Overlap:
         self._tokens = self._never = self._once = 0
         self._has_warned = False
 
-    def add(self, tokens: int, never: int, once: int) -> bool:
-        """Returns whether it would warn."""
+    def add(self, tokens: int, never: int, once: int) -> None:
         self._tokens += tokens
         self._never += never
         self._once += once
-        return self._once > self._never and self.is_large and not self._has_warned
 
     @property
     def is_large(self) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import addressof
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import Context
 from nce_lm.engine.backend import Answers, Backend, Parts, Way
 from nce_lm.native import layout
-from nce_lm.native.building import machine_code
+from nce_lm.native.building import machine_code, records_of
 from nce_lm.native.layout import CHUNK, GATE_WIDTH, PADDING, PANEL, Job, Weights, padded
 from nce_lm.ngrams.evidence import Found
 from nce_lm.ngrams.trie import Trie
@@ -22,8 +21,8 @@ from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import shortlist_weights
 
 ARCHITECTURES = "lstm", "log-bilinear"
-SHORT_TEXT_BYTES = 2048
 
+_SHORT_TEXT_BYTES = 1 << 14
 _PREPARED_WORDS, _PREPARED_BYTES = 4096, 8 << 20
 # In multiplications: less is not worth a thread, and more would keep Ctrl-C waiting.
 _LEAST_WORK, _MOST_WORK = 3e7, 2e10
@@ -33,6 +32,8 @@ _LEAST_BYTES = 1 << 16  # for a thread to number
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Floats = NDArray[np.float32]
+# A log-probability, the tokens and the unknown words, and each token's log-probability as float64.
+Figures = tuple[float, int, int, bytes | bytearray]
 
 
 class Compiled(Backend):
@@ -45,6 +46,7 @@ class Compiled(Backend):
         self.reach, self._parts, self._threads = config.span, parts, threads
         self._kept: list[NDArray[Any]] = []  # whatever the records point to
         self._ways: dict[Way, Weights] = {}
+        self._idle: dict[Way, list[_Worker]] = {}
         self._weights = weights = Weights(dim=config.dim, width=padded(config.dim))
         weights.size, weights.end_id = len(vocabulary), vocabulary.end_id
         weights.unk_id, weights.slot_count = vocabulary.unk_id, 3 * len(vocabulary) // 2 + 1
@@ -73,22 +75,24 @@ class Compiled(Backend):
         squares = 10 * weights.layers + weights.span
         work = weights.width * (squares * weights.width + weights.terms) + 4000
         threads = int(min(self._threads, 1 + len(ids) * work / _LEAST_WORK))
-        workers = [_Worker(weights) for _ in range(threads)]
+        idle = self._idle.setdefault(way, [])
+        workers = [_one_of(idle, _Worker, weights) for _ in range(threads)]
         stride = threads * padded(int(min(_MOST_WORK / work + 1, _MOST_TOKENS)), CHUNK)
         histories = text.documents.tolist() if context == "stream" else [0]
         for history, end in pairwise([*histories, len(ids)]):
             for worker in workers:
-                worker.job.history = history if context == "stream" else -1
+                worker.job.history, worker.job.done = history if context == "stream" else -1, 0
             for first in range(history, end, stride):
                 yield self._stretch(workers, ids, slice(first, min(first + stride, end)), found)
+        idle += workers
 
     def numbered(self, text: bytes) -> NDArray[np.int32]:
         """The ids of clean text's words, as the whitespace tokenizer finds them."""
 
         def number(piece: bytes) -> NDArray[np.int32]:
-            ids = np.empty(len(piece), np.int32)
-            job = Job(task=layout.NUMBER, ids=_cell_of(ids))
-            self._run(addressof(self._weights), addressof(job), piece + PADDING, len(piece))
+            ids, room = np.empty(len(piece), np.int32), np.empty(4 * CHUNK, np.int64)
+            job = Job(task=layout.NUMBER, ids=_cell_of(ids), searches=_cell_of(room))
+            self._run(*records_of(self._weights, job), piece + PADDING, len(piece))
             return ids[: job.tokens]
 
         shares = min(self._threads, 1 + len(text) // _LEAST_BYTES)
@@ -96,32 +100,20 @@ class Compiled(Backend):
         pieces = [text[a:b] for a, b in pairwise(sorted({0, *cuts, len(text)}))]
         return np.concatenate(_side_by_side(number, pieces))
 
-    def for_short_texts(self, way: Way) -> Callable[[bytes], tuple[Any, ...]] | None:
-        """All in one call, from clean text of up to `SHORT_TEXT_BYTES` to the sum of its tokens'
-        log-probabilities, their bytes, and the counts of tokens, unknown words, `never` and `once`.
-        """
+    def for_short_texts(self, way: Way) -> Callable[[bytes], Figures | None] | None:
+        """A function that scores clean text in one call. It gives None for one that is too long."""
         if self._weights.order and not self._weights.levels:
             return None
         weights, run, idle = self._weights_for(way), self._run, list[_ShortWorker]()
 
-        def score(text: bytes) -> tuple[Any, ...]:
-            try:  # with no lock, which a fork could leave held
-                worker = idle.pop()
-            except IndexError:
-                worker = _ShortWorker(weights)
-            run(*worker.records, text + PADDING, len(text))
-            job = worker.job
-            tokens = job.tokens
-            result = (
-                job.total,
-                worker.log_probs[:tokens].tobytes(),
-                tokens,
-                job.oov,
-                job.never,
-                job.once,
-            )
+        def score(text: bytes) -> Figures | None:
+            if (length := len(text)) > _SHORT_TEXT_BYTES:
+                return None
+            job = (worker := _one_of(idle, _ShortWorker, weights)).job
+            run(*worker.records, text + PADDING, length)
+            figures = job.total, (tokens := job.tokens), job.oov, worker.log_probs[: 8 * tokens]
             idle.append(worker)
-            return result
+            return figures
 
         return score
 
@@ -293,7 +285,7 @@ class _Worker:
     def __init__(self, weights: Weights) -> None:
         sizes = {name: padded(size) for name, size in layout.room_of(weights).items()}
         self.job, self._room, self._weights = Job(), _aligned(sum(sizes.values())), weights
-        self.records, cell = (addressof(weights), addressof(self.job)), _cell_of(self._room)
+        self.records, cell = records_of(weights, self.job), _cell_of(self._room)
         for name, size in sizes.items():
             setattr(self.job, name, cell)
             cell += size
@@ -302,9 +294,21 @@ class _Worker:
 class _ShortWorker(_Worker):
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
-        job, self._arrays = self.job, np.empty((4, SHORT_TEXT_BYTES))
-        job.task, job.history, self.log_probs = layout.SCORE_TEXT, -1, self._arrays[0].data
-        job.log_probs, job.ids, job.log_zs, job.reliances = map(_cell_of, self._arrays)
+        job, self._arrays = self.job, np.empty((3, _SHORT_TEXT_BYTES), np.int32)
+        job.task, job.history, self.log_probs = (
+            layout.SCORE_TEXT,
+            -1,
+            bytearray(8 * _SHORT_TEXT_BYTES),
+        )
+        job.ids, job.log_zs, job.reliances = map(_cell_of, self._arrays)
+        job.log_probs = _cell_of(np.frombuffer(self.log_probs))
+
+
+def _one_of(idle: list[Item], make: Callable[[Weights], Item], weights: Weights) -> Item:
+    try:  # with no lock, which a fork could leave held
+        return idle.pop()
+    except IndexError:
+        return make(weights)
 
 
 def _side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

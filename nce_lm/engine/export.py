@@ -118,7 +118,7 @@ class _Packer:
             return whole
         least = whole._replace(weights=self._vectors(0), counts=self._pruned(0))
         if (room := size - self._size(least)) < 0:
-            smallest = units.size_at_least(self._size(least))
+            smallest = units.size_at_least(self._size(least) + 50)  # a new id packs differently
             raise ConfigError(
                 f"the smallest file that holds this model's words and network takes {smallest}, "
                 f"and would be a poor model. Raise --max-size to at least {smallest}, or train "

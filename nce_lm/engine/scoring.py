@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import LogZ, RuntimeConfig
 from nce_lm.engine.backend import Backend, Parts, Way
 from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Calibrator, Overlap
-from nce_lm.engine.compiled import ARCHITECTURES, SHORT_TEXT_BYTES, Compiled
+from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.ngrams.evidence import without_records
 from nce_lm.stored.run import BEST, REPORT, Run
@@ -75,7 +75,7 @@ class Engine:
             return Way("exact", penalty)
         measured = self.calibration if name == "mean" else self._stored_calibration
         if name == "shortlist":
-            self._warn_of("the shortlist", measured and measured.shortlist_error_mean)
+            self._warn_of("the shortlist", measured.shortlist_error_mean if measured else 0)
             return Way(
                 "shortlist", penalty, measured.shortlist_size if measured else SHORTLIST_SIZE
             )
@@ -85,7 +85,7 @@ class Engine:
                     f"{run.path} has no head for --log-z learnt, since it is unfinished or from "
                     "an earlier release. `nce-lm export` fits one. Or use --log-z shortlist."
                 )
-            self._warn_of("its learnt ln Z", measured and measured.learnt_error_mean)
+            self._warn_of("its learnt ln Z", measured.learnt_error_mean if measured else 0)
             return Way("learnt", penalty)
         if name != "mean" or not measured:
             raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
@@ -240,7 +240,7 @@ class Scorer:
         """With `leaves_out`, each record is scored as if it had not been counted."""
         self.engine, self._backend = engine, engine.backend
         self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
-        self._name = f"the text that {engine.run.path} is scoring"
+        self._lowercases, self._calls = engine.run.config.text.lowercase, 0
         self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
         self._left_out = engine.parts.counts if leaves_out else None
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
@@ -275,25 +275,21 @@ class Scorer:
             log_probs[some.places] = some.log_probs
             self._overlap.add(len(some.log_probs), some.never, some.once)
         if not found:
-            self._overlap.warn(self._name)
+            self._overlap.warn(f"the text that {self.engine.run.path} is scoring")
         self.engine.refuse_non_finite(float(log_probs.sum()))
         return Scores(text, self.tokenizer, ids, log_probs, edges)
 
-    def quickly(self, text: bytes) -> tuple[float, int, int, bytes] | None:
-        """One record's log-probability, tokens and unknown words, and its tokens' figures as
-        float64, with as little Python as can be. None if it has to take the long way.
+    def quickly(self, text: bytes) -> Figures | None:
+        """For one short record, with as little Python as can be.
+
+        None if it has to take the long way. So do calls 1, 2, 4, 8 and so on, which are enough to
+        tell whether a warning is due.
         """
-        if not self._short or len(folded := self._folded(text)) > SHORT_TEXT_BYTES:
+        self._calls = calls = self._calls + 1
+        if not (self._short and calls & calls - 1):
             return None
-        total, log_probs, tokens, oov, never, once = self._short(folded)
-        self.engine.refuse_non_finite(total)
-        if self._overlap.add(tokens, never, once):
-            self._overlap.warn(self._name)
-        self.coverage.words += tokens - text.count(b"\n")
-        self.coverage.unknown += oov
-        if oov and self.coverage.is_due:
-            deque(map(self.coverage.ids_of, split_tokens(text, self.tokenizer)), 0)
-        return total, tokens, oov, log_probs
+        figures = self._short(self._folded(text) if self._lowercases else text)
+        return figures if figures and figures[0] > -math.inf else None
 
     def _ids_of(self, text: bytes) -> NDArray[np.int32]:
         coverage, tokens = self.coverage, split_tokens(text, self.tokenizer)
@@ -305,4 +301,4 @@ class Scorer:
         return ids
 
     def _folded(self, text: bytes) -> bytes:
-        return text.decode().lower().encode() if self.tokenizer.config.lowercase else text
+        return text.decode().lower().encode() if self._lowercases else text

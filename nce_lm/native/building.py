@@ -7,8 +7,8 @@ commands load the result with llvmlite alone.
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from ctypes import CFUNCTYPE, addressof, c_char_p, c_int, c_int64, c_void_p
-from functools import cache, partial
+from ctypes import CFUNCTYPE, byref, c_int, c_int64
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +21,8 @@ from nce_lm.native.layout import Job, Weights
 from nce_lm.system import atomic, checksum_of, remove_drafts
 from nce_lm.text.cache import cache_folder
 
-# Takes the addresses of a `Weights` and a `Job`, and a text with its length.
-Run = Callable[[int, int, bytes, int], object]
+# Takes the `records_of` a job, and a text with its length.
+Run = Callable[..., object]
 
 _HERE = Path(__file__).parent
 _SOURCES = "native/*.py", "ngrams/packing.py", "ngrams/search.py", "ngrams/trie.py", "workers.py"
@@ -53,11 +53,15 @@ def machine_code() -> Run:
     loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     loader.add_object_file(llvm.ObjectFileRef.from_data(_object_code()))
     loader.finalize_object()
-    # numba's functions take two more arguments, for a result and for an exception.
-    signature = CFUNCTYPE(c_int, *[c_void_p] * 4, c_char_p, c_int64)
-    _kept.extend([loader, unused := c_int64()])
-    entrance = signature(loader.get_function_address(_ENTRANCE))
-    return partial(entrance, addressof(unused), addressof(unused))
+    _kept.append(loader)
+    # With no types declared, ctypes spends no time on them.
+    entrance: Run = CFUNCTYPE(c_int)(loader.get_function_address(_ENTRANCE))
+    return entrance
+
+
+def records_of(weights: Weights, job: Job) -> tuple[object, ...]:
+    """numba's functions take two more arguments, for a result and for an exception."""
+    return tuple(map(byref, (c_int64(), c_int64(), weights, job)))
 
 
 def _object_code() -> bytes:
@@ -114,7 +118,7 @@ def _compiled() -> bytes:
     from nce_lm.workers import outlined
 
     records = (numba.from_dtype(np.dtype(x)) for x in (Weights, Job))
-    function: Any = outlined((*records, numba.int64, numba.int64))(run)
+    function: Any = outlined((*records, numba.int64, numba.int32))(run)
     (result,) = function.overloads.values()
     module = llvm.parse_assembly(result.library.get_llvm_str())
     module.get_function(result.fndesc.mangled_name).name = _ENTRANCE

@@ -35,7 +35,7 @@ def _polynomial(function: Any, degree: int, low: float, high: float) -> list[flo
     return [float(x) for x in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
-_EXP2 = [*_polynomial(lambda x: np.expm1(x * math.log(2)) / x, 5, -0.5, 0.5), 1.0]
+_EXP2 = [*_polynomial(lambda x: np.expm1(x * math.log(2)) / x, 4, -0.5, 0.501), 1.0]
 _LOG1P = [*_polynomial(lambda x: np.log1p(x) / x, 8, 0.5**0.5 - 1, 2**0.5 - 1), 0.0]
 
 
@@ -43,7 +43,8 @@ def _pointer(builder: Any, cell: Any) -> Any:
     return builder.inttoptr(builder.shl(cell, _LONG(2)), _FLOAT.as_pointer())
 
 
-def _rows(builder: Any, cell: Any, stride: Any, count: int) -> list[Any]:
+def _rows(builder: Any, cell_and_stride: Any, count: int) -> list[Any]:
+    cell, stride = cell_and_stride
     first = _pointer(builder, cell)
     return [builder.gep(first, [builder.mul(stride, _LONG(row))]) for row in range(count)]
 
@@ -112,28 +113,19 @@ def _define(function: Any, arity: int, generate: Any) -> Any:
         return generate(builder, *vectors)
 
     def typer(first: Any, second: Any = None, third: Any = None) -> Any:
-        is_ours = _LANES in (first, second, third) or function is spread
-        return _LANES if is_ours else None
+        return _LANES if _LANES in (first, second, third) else None
 
     extending.type_callable(function)(lambda _: typer)
     for kinds in product((_Lanes, types.Number), repeat=arity):
-        if _Lanes in kinds or function is spread:
+        if _Lanes in kinds:
             extending.lower_builtin(function, *kinds)(lower)
     return function
 
 
 def _on_lanes(generate: Any) -> Any:
-    def function(*_: Any) -> None:
-        raise NotImplementedError("only compiled code can call it")
-
-    return _define(function, generate.__code__.co_argcount - 1, generate)
+    return _define(generate, generate.__code__.co_argcount - 1, generate)
 
 
-def spread(number: Any) -> Any:
-    raise NotImplementedError("only compiled code can call it")
-
-
-_define(spread, 1, lambda _, x: x)
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     for _prefix in ("", "i"):
         _generate = partial(getattr(ir.IRBuilder, _instruction), flags=_FUSED)
@@ -176,6 +168,11 @@ def log(builder: Any, x: Any) -> Any:
 
 
 @intrinsic
+def spread(_: Any, number: Any) -> Any:
+    return _LANES(types.float32), lambda _, builder, __, x: _spread(builder, x[0])
+
+
+@intrinsic
 def load(_: Any, cell: Any) -> Any:
     return _LANES(types.int64), lambda _, builder, __, x: _load(builder, _pointer(builder, x[0]))
 
@@ -206,7 +203,7 @@ def transpose(_: Any, panel: Any, rows: Any, stride: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         half, to = LANES // 2, _pointer(builder, values[0])
-        square = [_load(builder, row) for row in _rows(builder, *values[1:], LANES)]
+        square = [_load(builder, row) for row in _rows(builder, values[1:], LANES)]
         zips = [[at + i + j for i in range(half) for j in (0, LANES)] for at in (0, half)]
         for _ in range(half.bit_length()):
             pairs = zip(square[:half], square[half:], strict=True)
@@ -268,7 +265,7 @@ def _tile(height: int, vectors: int) -> Any:
     def tile(_: Any, out: Any, start: Any, left: Any, right: Any, depth: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             outs, starts, lefts = (
-                _rows(builder, *cgutils.unpack_tuple(builder, x), height) for x in values[:3]
+                _rows(builder, cgutils.unpack_tuple(builder, x), height) for x in values[:3]
             )
             panel, places = _pointer(builder, values[3]), range(0, vectors * LANES, LANES)
             sums = {

@@ -75,11 +75,11 @@ def room_of(weights: Weights) -> dict[str, int]:
         "products": 5 * rows * width,
         "sums": 4 * rows * width,
         "own_found": 16 * (rows + 8) * order,
-        "searches": 6 * (rows + 8),
+        "searches": 16 * (rows + 8),
         "columns": CHUNK * (width + 1 + 3 * order),
         "block": PANEL * (width + LANES),
         "inner": PANEL * PANEL,
-        "logits": PANEL * 2 * order,
+        "logits": PANEL * GATE_WIDTH,
         "counts": PANEL * 4 * order,
         "zeros": PANEL,
     }

@@ -6,8 +6,6 @@ vector, a row of ones for the biases, and what the gate is told of the counts.
 
 from typing import Any
 
-import numpy as np
-
 from nce_lm.native.lanes import (
     array,
     at_least,
@@ -39,7 +37,7 @@ from nce_lm.native.layout import (
     SHORTLIST,
 )
 from nce_lm.native.reading import (
-    prefetch_vector,
+    prefetch_all,
     prepare,
     read_log_bilinear,
     read_lstm,
@@ -48,12 +46,12 @@ from nce_lm.native.reading import (
     write_vector,
 )
 from nce_lm.native.spelling import index, number
-from nce_lm.ngrams.packing import prefetch_fixed
-from nce_lm.ngrams.search import FIELDS, KINDS, PRUNED, TIMES, TOTAL, look_up_some
+from nce_lm.ngrams.search import FIELDS, KINDS, PRUNED, SCRATCH_ROWS, TIMES, TOTAL, look_up_some
 from nce_lm.ngrams.trie import LEVEL_FIELDS
 from nce_lm.workers import inlined, outlined
 
 _SHUT = -1e4
+_GRID = 1.5 * 2**20  # rounds to 32 binary places, so that sums are the same in any order
 # The rows of `job.counts`, each for every length of context.
 _REPEATS, _KEPT, _LATER_TIMES, _PRUNED = range(4)
 
@@ -82,10 +80,8 @@ def _score(weights: Any, job: Any) -> None:
             read_lstm(weights, job, first, min(job.first - first, CHUNK))
     for first in range(job.first, job.last, CHUNK):
         count = min(job.last - first, CHUNK)
-        for place in range(first, first + count):
-            word = word_at(weights, job, place)
-            prefetch_vector(weights.output_table, word)
-            prefetch_fixed(4 * weights.log_unigram, 32, word)
+        if count <= PANEL:
+            prefetch_all(weights, job, first, count)
         found = _found(weights, job, first, count) if weights.order else 0
         if weights.layers:
             read_lstm(weights, job, first, count)
@@ -117,7 +113,7 @@ def _found(weights: Any, job: Any, first: int, count: int) -> int:
         array(words, (count,)),
         weights.end_id,
         array(longs(job.own_found), (count, lengths, FIELDS)),
-        array(longs(job.searches), (3, count)),
+        array(longs(job.searches), (SCRATCH_ROWS, CHUNK + 8)),
     )
     own: int = job.own_found + (lead + 1) * size
     return own
@@ -194,7 +190,7 @@ def _block_of(weights: Any, job: Any, start: int, terms: int) -> tuple[int, int]
     for row in range(terms):
         word, offset, to = start + row, -weights.gamma, job.block + row * (width + LANES)
         if weights.log_z == SHORTLIST:
-            word = np.int64(ints(weights.listed)[word])
+            word = ints(weights.listed)[word]
             offset += floats(weights.listed)[weights.terms + start + row]  # ln of its weight
         write_vector(weights, weights.output_table, word, to)
         floats(to)[width] = offset + floats(weights.log_unigram)[word]
@@ -215,7 +211,8 @@ def _finish(weights: Any, job: Any, first: int, start: int, count: int, found: i
     place, summed = first + start - job.first, job.total
     for token in range(count):
         penalty = weights.penalty * (ints(job.ids)[first + start + token] < 0)
-        doubles(job.log_probs)[place + token] = log_prob = floats(scores)[token] - penalty
+        log_prob = floats(scores)[token] - penalty + _GRID - _GRID
+        doubles(job.log_probs)[place + token] = log_prob
         floats(job.log_zs)[place + token] = floats(log_zs)[token]
         floats(job.reliances)[place + token] = floats(reliances)[token]
         summed += log_prob
@@ -264,10 +261,10 @@ def _gate(weights: Any, job: Any, columns: int, count: int) -> None:
                 if_positive((matched - many) * (matched - many), 0, 1),
             )
     depth = weights.width + 1 + 3 * lengths
-    _layer(job, job.inner, (weights.gate_inner, depth), columns, GATE_WIDTH, depth, count)
+    _layer(job, job.logits, (weights.gate_inner, depth), columns, GATE_WIDTH, depth, count)
     for token in range(0, count, LANES):
-        for at in range(job.inner + token, extras, PANEL):
-            store(at, at_least(load(at), 0))
+        for at in range(token, GATE_WIDTH * PANEL, PANEL):
+            store(job.inner + at, at_least(load(job.logits + at), 0))
     depth = GATE_WIDTH + order + lengths
     _layer(job, job.logits, (weights.gate_output, depth), job.inner, order + lengths, depth, count)
 

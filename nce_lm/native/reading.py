@@ -25,7 +25,8 @@ from nce_lm.workers import inlined, outlined
 def word_at(weights: Any, job: Any, place: int) -> int:
     """As the model sees it. A line ends just before the text."""
     word = ints(job.ids)[place] if place >= 0 else weights.end_id
-    return np.int64(word if word >= 0 else weights.unk_id)
+    known: int = word if word >= 0 else weights.unk_id
+    return known
 
 
 @inlined
@@ -42,24 +43,50 @@ def _tier_of(table: int, word: int) -> Any:
 
 
 @inlined
-def prefetch_vector(table: int, word: int) -> None:
+def _prefetch_vector(table: int, word: int) -> None:
     tier = _tier_of(table, word)
     row = tier[CODES] + (word - tier[FIRST]) * tier[ROW_BYTES]
-    for at in range(0, tier[ROW_BYTES], 64):
-        prefetch_fixed(row, 8, at)
+    prefetch_fixed(row, 8, 0)
+    prefetch_fixed(row, 8, tier[ROW_BYTES] - 1)
+
+
+@inlined
+def _prefetch_target(weights: Any, job: Any, place: int) -> None:
+    word = word_at(weights, job, place)
+    _prefetch_vector(weights.output_table, word)
+    prefetch_fixed(4 * weights.log_unigram, 32, word)
+
+
+@inlined
+def prefetch_all(weights: Any, job: Any, first: int, count: int) -> None:
+    """For a few tokens, whose look-ups in the counts would leave the memory idle."""
+    for place in range(first, first + count):
+        _prefetch_target(weights, job, place)
+        word = word_at(weights, job, place)
+        if word >= weights.prepared_count:
+            _prefetch_vector(weights.input_table, word)
+        else:
+            for at in range(5 * word * weights.width, 5 * (word + 1) * weights.width, LANES):
+                prefetch_fixed(4 * weights.prepared, 32, at)
+
+
+@inlined
+def write_vector(weights: Any, table: int, word: int, to: int) -> None:
+    """What lies between the dimension and the width is left as it is, which is zero."""
+    tier = longs(table)
+    if tier[BITS] == 32 and weights.dim == weights.width:
+        _copy(to, (tier[CODES] >> 2) + word * weights.width, weights.width)
+    else:
+        _unpack_vector(weights, table, word, to)
 
 
 @outlined()
-def write_vector(weights: Any, table: int, word: int, to: int) -> None:
-    """What lies between the dimension and the width is left as it is, which is zero."""
+def _unpack_vector(weights: Any, table: int, word: int, to: int) -> None:
     tier, dim, out = _tier_of(table, word), weights.dim, floats(to)
     row, bits, size = word - tier[FIRST], tier[BITS], tier[ROW_BYTES]
     codes, centre = tier[CODES] + row * size, floats(tier[CENTRE])
     if bits == 32:
-        whole = dim & -LANES
-        for at in range(0, whole, LANES):
-            store(to + at, load((codes >> 2) + at))
-        for at in range(whole, dim):
+        for at in range(dim):
             out[at] = floats(codes >> 2)[at]
     elif not bits:
         for at in range(dim):
@@ -102,14 +129,14 @@ def read_lstm(weights: Any, job: Any, first: int, count: int) -> None:
         word = word_at(weights, job, first + token - 1)
         if word < weights.prepared_count:
             rows[token] = weights.prepared + 5 * word * width
-            for at in range(0, 5 * width, LANES):
-                prefetch_fixed(4 * rows[token], 32, at)
         else:
-            write_vector(weights, weights.input_table, word, job.vectors + fresh * width)
+            _prefetch_vector(weights.input_table, word)
+            ints(job.words)[fresh] = word
             rows[token], fresh = job.products + 5 * fresh * width, fresh + 1
+    for row in range(fresh):
+        word = ints(job.words)[row]
+        write_vector(weights, weights.input_table, word, job.vectors + row * width)
     _multiply_inputs(weights, job, job.products, fresh)
-    for token in range(count):
-        _copy(job.hidden + token * width, rows[token] + 4 * width, width)
     stack = job.stack, width
     for layer in range(weights.layers):
         if layer:
@@ -118,7 +145,9 @@ def read_lstm(weights: Any, job: Any, first: int, count: int) -> None:
             multiply(products, (weights.inputs_start, 0), stack, inputs, count, dim, 4 * width)
             for token in range(count):
                 rows[token] = job.products + 5 * token * width
-        _recur(weights, job, layer, steps, count)
+        _recur(weights, job, layer, steps, first, count)
+        for token in range(0 if layer else count):
+            _copy(job.hidden + token * width, rows[token] + 4 * width, width)
         for at in range(0, count * width, LANES):
             output = load(job.outputs + width + at)
             store(job.stack + at, output + load(job.stack + at) if layer else output)
@@ -150,7 +179,7 @@ def _sort_by_step(weights: Any, job: Any, first: int, count: int) -> int:
 
 
 @inlined
-def _recur(weights: Any, job: Any, layer: int, steps: int, count: int) -> None:
+def _recur(weights: Any, job: Any, layer: int, steps: int, first: int, count: int) -> None:
     """One layer. Row t + 1 of `job.outputs` and of `job.cells` is that after token t."""
     width, dim, outputs, cells = weights.width, weights.dim, job.outputs, job.cells
     order, starts, rows = ints(job.order), ints(job.starts), longs(job.rows)
@@ -163,12 +192,16 @@ def _recur(weights: Any, job: Any, layer: int, steps: int, count: int) -> None:
             store(outputs + at, spread(0))
             store(cells + at, spread(0))
     for step in range(1, steps):
-        first, lines = starts[step], starts[step + 1] - starts[step]
+        start, lines = starts[step], starts[step + 1] - starts[step]
         for line in range(lines):
-            _copy(job.vectors + line * width, outputs + order[first + line] * width, width)
+            token = order[start + line]
+            _copy(job.vectors + line * width, outputs + token * width, width)
+            for at in range(0, 5 * width, LANES):
+                prefetch_fixed(4 * rows[token], 32, at)
         multiply((job.sums, 4 * width), bias, (job.vectors, width), matrix, lines, dim, 4 * width)
         for line in range(lines):
-            token = order[first + line]
+            token = order[start + line]
+            _prefetch_target(weights, job, first + token)  # here the wait is hidden by arithmetic
             for at in range(0, width, LANES):
                 sums, inputs, old = (
                     job.sums + 4 * line * width + at,
@@ -185,7 +218,7 @@ def _recur(weights: Any, job: Any, layer: int, steps: int, count: int) -> None:
                 store(sums, leave)
         # In a loop of its own, since one long chain of steps would leave the processor idle.
         for line in range(lines):
-            row = (order[first + line] + 1) * width
+            row = (order[start + line] + 1) * width
             for at in range(0, width, LANES):
                 squashed, leave = (
                     exp(-2 * load(cells + row + at)),
@@ -202,6 +235,7 @@ def read_log_bilinear(weights: Any, job: Any, first: int, count: int) -> None:
     hidden, start = (job.hidden, width), (weights.projection_start, 0)
     for token in range(count):
         reaches[token] = True
+        _prefetch_target(weights, job, first + token)
     for back in range(weights.span):
         for token in range(count):
             place, to = first + token - back, job.vectors + token * width

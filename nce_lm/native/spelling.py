@@ -6,11 +6,9 @@ are found at the first try.
 
 from typing import Any
 
-import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
-
-from nce_lm.native.lanes import ints, longs, matches, octets
-from nce_lm.ngrams.packing import eight_bytes
+from nce_lm.native.lanes import array, ints, longs, matches, octets
+from nce_lm.native.layout import CHUNK
+from nce_lm.ngrams.packing import bit_length, eight_bytes, prefetch_fixed
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.workers import inlined, outlined
 
@@ -35,25 +33,34 @@ def index(weights: Any) -> None:
 def number(weights: Any, job: Any, text: int, length: int) -> None:
     """Of whole lines. Writes `job.ids`, and counts the tokens."""
     ids, end, tokens, oov = ints(job.ids), text + length, 0, 0
+    # For each word of a batch: its token, its address, its size and its slot.
+    batch, slots = array(longs(job.searches), (CHUNK, 4)), longs(weights.slots)
     while text < end:
-        size = _distance(text, _SPACE, _NEWLINE)
-        if size:
-            ids[tokens] = word = _id_of(weights, text, size)
-            tokens, oov = tokens + 1, oov + (word == OUT_OF_VOCABULARY)
-        if octets(text)[size] == _NEWLINE:
-            ids[tokens] = weights.end_id
-            tokens += 1
-        text += size + 1
+        count = 0
+        while text < end and count < CHUNK:
+            size = _distance(text, _SPACE, _NEWLINE)
+            word, slot = batch[count], _slot_of(weights, text, size)
+            word[0], word[1], word[2], word[3] = tokens, text, size, slot
+            prefetch_fixed(4 * weights.slots, 64, slot)
+            count, tokens = count + (size > 0), tokens + (size > 0)
+            ids[tokens] = weights.end_id  # which a next word overwrites
+            tokens += octets(text)[size] == _NEWLINE
+            text += size + 1
+        for at in range(count):
+            prefetch_fixed(weights.spellings, 8, slots[batch[at, 3]] >> 32)
+        for at in range(count):
+            ids[batch[at, 0]] = found = _id_of(weights, batch[at, 1], batch[at, 2], batch[at, 3])
+            oov += found == OUT_OF_VOCABULARY
     job.tokens, job.oov = tokens, oov
 
 
 @inlined
-def _id_of(weights: Any, word: int, size: int) -> int:
-    slots, slot = longs(weights.slots), _slot_of(weights, word, size)
+def _id_of(weights: Any, word: int, size: int, slot: int) -> int:
+    slots = longs(weights.slots)
     while slots[slot]:
         at = slots[slot] >> 32
         if at + size < weights.spellings_length and _is_spelt(weights.spellings + at, word, size):
-            return np.int64(slots[slot] & 0xFFFFFFFF) - 1
+            return int(slots[slot] & 0xFFFFFFFF) - 1
         slot = slot + 1 if slot + 1 < weights.slot_count else 0
     return OUT_OF_VOCABULARY
 
@@ -99,5 +106,5 @@ def _distance(text: int, one: int, other: int) -> int:
     while not found:
         at += 16
         found = matches(text + at, one) | matches(text + at, other)
-    distance: int = at + trailing_zeros(found)
+    distance: int = at + bit_length(found & -found) - 1
     return distance

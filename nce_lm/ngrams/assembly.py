@@ -50,7 +50,8 @@ def build_trie(
             for level, row in enumerate(packers)
             for name, array in zip(COLUMNS, (x for p in row for x in p.finish()), strict=True)
         }
-    return Trie(arrays | {"sizes": sizes[:order], "floors": floors}, end_id)
+    facts = {"sizes": sizes[:order], "floors": floors, "is_whole": np.array([counts_prefixes], int)}
+    return Trie(arrays | facts, end_id)
 
 
 @compiled()

@@ -44,6 +44,30 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@intrinsic
+def bit_length(_: Any, number: Any) -> Any:
+    """Of one that is not negative."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(ir.IntType(64)(64), builder.ctlz(values[0], cgutils.false_bit))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def sign_mask(_: Any, number: Any) -> Any:
+    """All ones if it is negative, or else zero. An empty piece of assembly hides that from LLVM,
+    which would turn what is done with it into a branch that cannot be predicted.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.IntType(64)
+        mask = builder.ashr(values[0], kind(63))
+        return builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [mask], side_effect=False)
+
+    return types.int64(types.int64), generate
+
+
 @inlined
 def read_fixed(bits: int, width: int, index: int) -> int:
     """From a column whose numbers all have that width, and which so needs no heads."""
@@ -63,9 +87,28 @@ def read(heads: int, bits: int, index: int) -> int:
 
 
 @inlined
+def read_step(heads: int, bits: int, index: int) -> tuple[int, int]:
+    """A number, and how much more the next one is."""
+    if index & 63 == 63:
+        number = read(heads, bits, index)
+        return number, read(heads, bits, index + 1) - number
+    at = heads + 8 * (index >> 6)
+    head, following = eight_bytes(at), eight_bytes(at + 8)
+    start = head & 0xFFFFFFFF
+    block, width = bits + 8 * start, (following & 0xFFFFFFFF) - start
+    number = read_fixed(block, width, index & 63)
+    return (head >> 32 & 0xFFFFFFFF) + number, read_fixed(block, width, (index & 63) + 1) - number
+
+
+@inlined
 def prefetch_fixed(bits: int, width: int, index: int) -> None:
     """Starts to bring a number into the cache."""
     _prefetch(bits + (index * width >> 3))
+
+
+@inlined
+def prefetch_head(heads: int, index: int) -> None:
+    _prefetch(heads + 8 * (index >> 6))
 
 
 @inlined

@@ -4,12 +4,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.ngrams.evidence import NONE, Numbers
-from nce_lm.ngrams.packing import prefetch, prefetch_fixed, read, read_fixed
-from nce_lm.ngrams.trie import BEFORE, FIRSTS, SUMS, WIDTH, WORDS
+from nce_lm.ngrams.packing import (
+    bit_length,
+    prefetch,
+    prefetch_fixed,
+    prefetch_head,
+    read,
+    read_fixed,
+    read_step,
+    sign_mask,
+)
+from nce_lm.ngrams.trie import BEFORE, FIRSTS, IS_WHOLE, SUMS, WIDTH, WORDS
 from nce_lm.workers import compiled, inlined
 
 TIMES, TOTAL, KINDS, PRUNED, LENGTH, CONTEXT, NGRAM, FIELDS = range(8)  # of a `Found`
-_TOKENS_AT_ONCE = 128  # whose searches take turns, so that their waits for memory overlap
+SCRATCH_ROWS = 8
+_TOKENS_AT_ONCE = 256  # whose searches take turns, so that their waits for memory overlap
 
 
 @inlined
@@ -38,7 +48,7 @@ def look_up(levels: Numbers, ids: NDArray[np.int32], end_id: int, found: Numbers
     """Fills `found`, [tokens, order - 1, FIELDS], for all but the first token. That one must be
     the end of a line, or have been filled before.
     """
-    scratch = np.empty((3, _TOKENS_AT_ONCE), np.int64)
+    scratch = np.empty((SCRATCH_ROWS, _TOKENS_AT_ONCE), np.int64)
     for start in range(1, len(ids), _TOKENS_AT_ONCE):
         some = slice(start - 1, start + _TOKENS_AT_ONCE)
         look_up_some(levels, ids[some], end_id, found[some], scratch)
@@ -48,7 +58,7 @@ def look_up(levels: Numbers, ids: NDArray[np.int32], end_id: int, found: Numbers
 def look_up_some(
     levels: Numbers, ids: NDArray[np.int32], end_id: int, found: Numbers, scratch: Numbers
 ) -> None:
-    """The same for a few, with three rows of scratch as long as they are."""
+    """The same for a few, with rows of scratch that are as long as they are, and at least 64."""
     for level in range(len(levels) - 1):
         _look_up_level(levels, level, ids, end_id, found, scratch)
 
@@ -62,12 +72,12 @@ def _look_up_level(
     found: Numbers,
     scratch: Numbers,
 ) -> None:
-    """For contexts of that level. Each loop asks for the memory that the next one reads."""
-    own, below = levels[level], levels[level + 1]
+    """For contexts of that level. Each loop asks for the memory that the next one reads, and none
+    branches on what it has read.
+    """
+    own, below, tokens = levels[level], levels[level + 1], scratch[0]
     firsts, sums = (own[FIRSTS], own[FIRSTS + 1]), (below[SUMS], below[SUMS + 1])
-    words, before, width = below[WORDS], own[BEFORE], below[WIDTH]
-    tokens, lows, sizes = scratch[0], scratch[1], scratch[2]  # of the searches that go on
-    count = 0
+    before, lows, count = own[BEFORE], scratch[1], 0
     for at in range(len(ids) - 1):
         cell, context, length = found[at + 1, level], ids[at], 1
         if level:
@@ -76,51 +86,85 @@ def _look_up_level(
         cell[TIMES], cell[TOTAL], cell[KINDS], cell[PRUNED] = 0, 0, 0, 0
         cell[LENGTH], cell[CONTEXT], cell[NGRAM], tokens[count] = length, context, NONE, at + 1
         count += context != NONE
-    for i in range(count):
-        prefetch(*firsts, found[tokens[i], level, CONTEXT] - before)
-    for i in range(count):
-        cell = found[tokens[i], level]
-        low, high = read(*firsts, cell[CONTEXT] - before), read(*firsts, cell[CONTEXT] - before + 1)
-        # A context's words are distinct, so a word is no further in than its id.
-        lows[i], sizes[i], cell[KINDS] = low, min(high - low, ids[tokens[i]] + 1), high - low
-        prefetch_fixed(words, width, low + (sizes[i] >> 1))
-    for i in range(count):
-        prefetch(*sums, lows[i])
-        prefetch(*sums, lows[i] + found[tokens[i], level, KINDS])
+    for i in range(0 if level else count):
+        prefetch(*firsts, ids[tokens[i] - 1])
+        prefetch(own[SUMS], own[SUMS + 1], ids[tokens[i] - 1])
     for i in range(count):
         at, cell = tokens[i], found[tokens[i], level]
-        cell[TOTAL] = read(*sums, lows[i] + cell[KINDS]) - read(*sums, lows[i]) + cell[KINDS]
-        occurrences = found[at - 1, level - 1, TIMES]
-        if not level:
-            occurrences = total_of(levels, 0, cell[CONTEXT], cell[CONTEXT] + 1)
-        cell[PRUNED] = max(occurrences - cell[TOTAL], 0)
-    while count:
-        searches, count = count, 0
-        for i in range(searches):
-            at, low, size = tokens[i], lows[i], sizes[i]
-            middle = low + (size >> 1)
-            difference = ids[at] - read_fixed(words, width, middle)
-            # With no branch: the masks are all ones, or zero.
-            is_above, is_there = -difference >> 63, -((difference == 0) & (size > 0))
-            found[at, level, NGRAM] = middle | ~is_there
-            low += (middle + 1 - low) & is_above
-            size = (size + is_above) >> 1
-            tokens[count], lows[count], sizes[count] = at, low, size
-            prefetch_fixed(words, width, low + (size >> 1))
-            count += (size > 0) & (difference != 0)
-    for at in range(len(ids) - 1):
-        tokens[count] = at + 1
-        count += found[at + 1, level, NGRAM] != NONE
-    for i in range(count):
-        prefetch(*sums, found[tokens[i], level, NGRAM])
-    for i in range(count):
+        lows[i], cell[KINDS] = read_step(*firsts, cell[CONTEXT] - before)
+        if level:
+            cell[TOTAL] = found[at - 1, level - 1, TIMES]
+        else:
+            cell[TOTAL] = read_step(own[SUMS], own[SUMS + 1], cell[CONTEXT])[1]
+    if not own[IS_WHOLE]:
+        for i in range(count):
+            prefetch(*sums, lows[i])
+            prefetch(*sums, lows[i] + found[tokens[i], level, KINDS])
+        for i in range(count):
+            cell = found[tokens[i], level]
+            total = read(*sums, lows[i] + cell[KINDS]) - read(*sums, lows[i]) + cell[KINDS]
+            cell[TOTAL], cell[PRUNED] = total, max(cell[TOTAL] - total, 0)
+    unread = _search(below, level, ids, found, count, scratch)
+    for i in range(unread):
+        prefetch(*sums, found[tokens[i], level, NGRAM] - below[BEFORE])
+    for at in range(len(ids) if level + 2 < len(levels) else 0):  # for the next level
+        node = max(found[at, level, NGRAM] - below[BEFORE], 0) if at else 0
+        prefetch(below[FIRSTS], below[FIRSTS + 1], node)
+    for i in range(unread):
         cell = found[tokens[i], level]
-        cell[TIMES] = read(*sums, cell[NGRAM] + 1) - read(*sums, cell[NGRAM]) + 1
-        cell[NGRAM] += below[BEFORE]
+        cell[TIMES] = read_step(*sums, cell[NGRAM] - below[BEFORE])[1] + 1
     for at in range(len(ids) - 1):
         if not found[at + 1, level, LENGTH]:  # the shorter context reached its line's start
             for field in range(FIELDS):
                 found[at + 1, level, field] = found[at + 1, level - 1, field]
+
+
+@inlined
+def _search(
+    below: Numbers, level: int, ids: NDArray[np.int32], found: Numbers, count: int, scratch: Numbers
+) -> int:
+    """Looks for each listed token among its context's followers. Lists those that were found and
+    whose counts have yet to be read, and returns how many they are.
+
+    The searches halve their steps together, and each joins in when the step is short enough.
+    """
+    tokens, lows, lengths, starts = scratch[0], scratch[1], scratch[2], scratch[3]
+    places, nodes, strides, wanted = scratch[4], scratch[5], scratch[6], scratch[7]
+    words, width = below[WORDS], below[WIDTH]
+    for steps in range(width + 1):
+        starts[steps] = 0
+    for i in range(count):  # a context's words are distinct, so a word is no further in than its id
+        lengths[i] = min(found[tokens[i], level, KINDS] - 1, ids[tokens[i]])
+        starts[bit_length(max(lengths[i], 0))] += 1
+    longer = 0
+    for steps in range(width, -1, -1):
+        starts[steps], longer = longer, longer + starts[steps]
+    for i in range(count):
+        steps = bit_length(max(lengths[i], 0))
+        at, starts[steps] = starts[steps], starts[steps] + 1
+        places[at], wanted[at] = tokens[i], ids[tokens[i]]
+        # After a first stride of its own, what is left is a power of two.
+        nodes[at], strides[at] = lows[i], lengths[i] + 1 - (1 << steps >> 1)
+        prefetch_fixed(words, width, lows[i] + strides[at])
+    for steps in range(width, 0, -1):
+        following = 1 << steps >> 2
+        for i in range(starts[steps]):
+            is_beyond = sign_mask(wanted[i] - read_fixed(words, width, nodes[i] + strides[i]))
+            nodes[i] = node = nodes[i] + (strides[i] & ~is_beyond)
+            strides[i] = following
+            prefetch_fixed(words, width, node + following)
+    unread = 0
+    for i in range(count):
+        cell, node = found[places[i], level], nodes[i]
+        is_there = sign_mask((read_fixed(words, width, node) ^ wanted[i]) - 1 & -cell[KINDS])
+        # The only follower has the whole total, and followers with no repeats have 1 each.
+        is_plain = (cell[KINDS] == 1) | (cell[KINDS] == cell[TOTAL])
+        cell[NGRAM] = node + below[BEFORE] | ~is_there
+        cell[TIMES], tokens[unread] = cell[TOTAL] - cell[KINDS] + 1 & is_there, places[i]
+        unread += is_there & 1 - is_plain
+        prefetch_head(below[SUMS], node & is_there & is_plain - 1)
+        prefetch_head(below[FIRSTS], node & is_there if level + 1 < found.shape[1] else 0)
+    return unread
 
 
 @compiled()

@@ -6,6 +6,8 @@ side by side in the next level. Level 0 has every word of the vocabulary, at its
   firsts  where its followers start in the next level
   sums    the running sum of the counts, so that one subtraction gives a count or a context's
           total. Above level 0, each count goes in less one, since most are 1.
+
+A trie `is_whole` if every context's count is the total of its followers', which saves reading that.
 """
 
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ from nce_lm.ngrams.evidence import NONE, Counts, Found, Ngrams, Numbers
 from nce_lm.stored.tensors import Arrays
 
 # Compiled code sees a trie as a row of these for each level, and then the columns' addresses.
-SIZE, BEFORE, WIDTH, WORDS, FIRSTS, SUMS, LEVEL_FIELDS = 0, 1, 2, 4, 5, 7, 9
+SIZE, BEFORE, WIDTH, IS_WHOLE, WORDS, FIRSTS, SUMS, LEVEL_FIELDS = 0, 1, 2, 3, 5, 6, 8, 10
 COLUMNS = [f"{name}.{part}" for name in ("words", "firsts", "sums") for part in ("heads", "bits")]
 _LISTED_AT_ONCE = 1 << 18
 
@@ -31,7 +33,7 @@ class Trie(Counts):
         self.order, self.size, self.ngrams = len(self.sizes), self.sizes[0], sum(self.sizes[1:])
         self.levels = np.array(
             [
-                [size, sum(self.sizes[:level]), word_width(self.size)]
+                [size, sum(self.sizes[:level]), word_width(self.size), arrays["is_whole"][0]]
                 + [arrays[f"{level}.{column}"].ctypes.data for column in COLUMNS]
                 for level, size in enumerate(self.sizes)
             ]

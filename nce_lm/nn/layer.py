@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nce_lm.config.kinds import refuse_contradictions
-from nce_lm.config.names import PythonNames
+from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, updated
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES, ContextFree, Noise, Statistics
@@ -66,7 +66,7 @@ class NceOutput(nn.Module):
         if samples is None and objective != "softmax":
             samples = 512 if shared else UNSHARED_SAMPLES
         values = objective, noise_ratio, log_z_penalty, gamma, dim, noise, samples, shared, power
-        with PythonNames(**_KEYS):
+        with python_names(**_KEYS):
             self._config = updated(Config(), dict(zip(_KEYS.values(), values, strict=True)))
             if not issubclass(NOISES[noise], ContextFree):
                 raise ConfigError(

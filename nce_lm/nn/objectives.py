@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from nce_lm.config.kinds import refuse_contradictions
-from nce_lm.config.names import PythonNames
+from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, ObjectiveConfig, updated
 from nce_lm.errors import ConfigError
 from nce_lm.nn.noise import Draws
@@ -205,7 +205,7 @@ def _loss_of(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor
 @lru_cache
 def _check(objective: str, noise_ratio: float | None, log_z_penalty: float) -> None:
     values = {"name": objective, "noise_ratio": noise_ratio, "log_z_penalty": log_z_penalty}
-    with PythonNames(**ARGUMENTS):
+    with python_names(**ARGUMENTS):
         refuse_contradictions(updated(Config(), {f"objective.{k}": v for k, v in values.items()}))
     if objective not in LOSSES:
         raise ConfigError(f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.")

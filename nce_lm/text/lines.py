@@ -183,8 +183,9 @@ def read_list(path: str, what: str) -> list[str]:
 
 def clean_string(text: str, name: str) -> bytes:
     """Text that comes from a program or the command line, and not from a file."""
-    if text.isprintable():  # so it is one line, and this is the same but sooner
-        return f"{line}\n".encode() if (line := clean_line(text)) else b""
+    line = text.strip()
+    if line.isascii() and line.isprintable() and "  " not in line and "s>" not in line:
+        return (line and line + "\n").encode()  # the same, but sooner
     return encode_string(_clean_text(_split_string(text)), name)
 
 

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -30,7 +31,7 @@ from nce_lm.stored.run import Run
 from nce_lm.system import allowed_memory
 from nce_lm.text.corpus import Corpus, prepare
 from nce_lm.text.sources import find_sources
-from nce_lm.training.language import LanguageLearner, count_corpus
+from nce_lm.training.language import LanguageLearner, count_corpus, pairs_for
 from nce_lm.training.plan import make_plan
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
@@ -56,6 +57,8 @@ class Bench:
     seconds: float = 0  # for each timing
     repeats: int = 1
     times: Sequence[str] = ()  # limits to train under
+    unseen: Path | None = None  # a long text to score
+    earlier: str | None = None  # a commit to compare with
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (
@@ -104,7 +107,9 @@ class Bench:
         model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
         model.use_gamma(plan.objective)
         counts = count_corpus(corpus, plan, runtime.threads) if plan.model.ngrams else None
-        return partial(LanguageLearner(model, counts, corpus, plan, runtime).learn, 0.7)
+        pairs = pairs_for(plan, counts, corpus, runtime.threads)
+        (learner := LanguageLearner(model, corpus, pairs, plan, runtime)).counts = counts
+        return partial(learner.learn, 0.7)
 
     def load(self, trained: Trained) -> Engine:
         return Engine.load(Run(Path(trained.report["run"])), choose_runtime(RuntimeConfig()))
@@ -159,6 +164,14 @@ def execute(command: Sequence[object], stdin: Path | None = None) -> Finished:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.read()}")
         output.seek(0)
         return Finished(output.read(), seconds, memory, own_memory)
+
+
+def seconds_of(command: Sequence[object], stdin: Path) -> float:
+    """Unlike `execute`, it takes no time from the command to watch its memory."""
+    with stdin.open("rb") as source, tempfile.TemporaryFile() as output:
+        start = time.perf_counter()
+        subprocess.run([*map(str, command)], stdin=source, stdout=output, stderr=output, check=True)
+        return time.perf_counter() - start
 
 
 def show(label: str, figures: str) -> None:

@@ -29,6 +29,11 @@ def default_model(bench: Bench) -> Trained:
 
 
 @cache
+def scoring_models(bench: Bench) -> dict[str, Trained]:
+    return {"fast": bench.train_model("--config", "fast"), "default": default_model(bench)}
+
+
+@cache
 def peer_model(bench: Bench) -> kenlm.KenLm:
     return kenlm.KenLm(bench.train, bench.scratch)
 

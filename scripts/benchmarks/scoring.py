@@ -1,119 +1,156 @@
-"""`score`: its speed, its errors and its decisions, with the model of the quality section"""
+"""tokens a second from text to printed scores, without start-up; and start-up and memory"""
 
-import logging
-import random
+import importlib.util
+import io
+import json
 import statistics
-import string
+import subprocess
 import sys
+import tarfile
 import time
-from collections.abc import Callable
-from itertools import cycle, islice
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+import psutil
 
+import nce_lm
 from benchmarks import kenlm, quality
-from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.config.schema import InputConfig
-from nce_lm.engine.scoring import Engine, Scorer
-from nce_lm.pipelines.score import Pipeline, score
-from nce_lm.text.sources import find_sources
+from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
+from nce_lm import units
 
-_LONG_TOKENS = 1_000_000
+_WORDS = 5_000_000
+_ROUNDS = 5
+_LINES_PER_TURN = 5000
+_PROCESSES = 8
+_HOLD = """
+import sys, nce_lm.api
+if sys.argv[1:]:
+    model = nce_lm.load(sys.argv[1], threads=1)
+    for line in open(sys.argv[2], encoding="utf-8"):
+        model.score(line)
+print(flush=True)
+sys.stdin.read()
+"""
 
 
 def run(bench: Bench) -> None:
-    logging.getLogger("nce_lm").setLevel(logging.ERROR)  # of gibberish and of `mean`, as intended
-    trained = quality.default_model(bench)
-    folder = Path(trained.report["run"])
-    engine = bench.load(trained)
+    lines, threads = _unseen_lines(bench), bench.runtime.threads
+    models = {name: x.report for name, x in quality.scoring_models(bench).items()}
     peer = quality.peer_model(bench) if kenlm.is_installed() else None
-    lines = [line for line in bench.test.read_text("utf-8").split("\n") if line.split()]
-    tokens = sum(len(line.split()) + 1 for line in lines)
-    copies = -(-_LONG_TOKENS // tokens)
-    long, one = _write(bench, "long", lines * copies), _write(bench, "one", lines[:1])
 
-    speeds = {}
-    for log_z in ("exact", "shortlist", "mean"):
-        log10, seconds = _score(engine, _write(bench, "test", lines), log_z)
-        perplexity, speeds[log_z] = 10 ** (-log10.sum() / tokens), tokens / seconds
-        show(
-            f"--log-z {log_z}",
-            f"{speeds[log_z]:,.0f} tokens/s, {speeds[log_z] / speeds['exact']:.1f}x exact; "
-            f"perplexity {perplexity / trained.report['test']['perplexity'] - 1:+.3%} from eval's",
-        )
-    network, batch = _fastest_network(bench, engine)
-    ours, bare = bench.seconds_in_turns(lambda: _score(engine, long, "mean"), network)
-    ours, bare = copies * tokens / ours, batch / bare
-    show("--log-z mean, on a long text", f"{ours:,.0f} tokens/s")
-    show("the bare network, at its best", f"{bare:,.0f} tokens/s; mean reaches {ours / bare:.0%}")
+    def speed(command: Sequence[object], share: int = 1) -> Callable[[], float]:
+        some = lines[: len(lines) // share]
+        long, tokens = bench.write(f"share-{share}", some), sum(len(x.split()) + 1 for x in some)
+        return lambda: tokens / (seconds_of(command, long) - seconds_of(command, one))
+
+    def scoring(name: str, *options: object) -> list[object]:
+        return [*NCE_LM, "score", "-m", models[name]["run"], *options]
+
+    one, timers = bench.write("one", lines[:1]), {}
     if peer:
-        longer = _write(bench, "longer", lines * copies * 10)
-        seconds = peer.query(longer).seconds - peer.query(one).seconds
-        show("KenLM's query", f"{10 * copies * tokens / seconds:,.0f} tokens/s")
+        timers["KenLM's query"] = speed(["query", "-v", "sentence", peer.binary])
+    for name, report in models.items():
+        size = sum(x.stat().st_size for x in Path(report["run"]).glob("[bn]*.safetensors"))
+        show(name, f"{quality.describe(quality.scoring_models(bench)[name])}, {units.size(size)}")
+    timers["fast, 1 thread"] = speed(scoring("fast", "--threads", 1))
+    timers[f"fast, {threads} threads"] = speed(scoring("fast"))
+    timers[f"default, {threads} threads"] = speed(scoring("default"))
+    timers["  --log-z shortlist"] = speed(scoring("default", "--log-z", "shortlist"), 25)
+    timers["  --log-z exact"] = speed(scoring("default", "--log-z", "exact"), 400)
+    if bench.earlier:
+        timers[f"  at {bench.earlier}"] = speed(_earlier_scorer(bench, models["default"]), 25)
+    speeds = _in_turns(list(timers.values()))
+    for label, tokens in zip(timers, speeds, strict=True):
+        ratio = f", {tokens / speeds[0]:.3g}x query" if peer else ""
+        show(label, f"{tokens:,.0f} tokens/s{ratio}")
+
+    if peer and importlib.util.find_spec("kenlm"):
+        _one_line_at_a_time(lines, models["fast"]["run"], peer.binary)
     else:
-        show("KenLM's query", kenlm.MISSING)
+        show("KenLM", "skipped: it needs its programs on PATH, and the kenlm module")
+    commands = [sys.executable, "-c", "import torch"], *map(scoring, models)
+    bare, *ours = _in_turns([partial(seconds_of, x, one) for x in commands])
+    few = bench.write("few", lines[:20_000])
+    for name, seconds in zip(models, ours, strict=True):
+        show(
+            f"{name}, one line",
+            f"{seconds:.2f} s with start-up, {seconds / bare:.2f}x `import torch`",
+        )
+        alone, many = (
+            _memory(count, models[name]["run"], few) - _memory(count) for count in (1, _PROCESSES)
+        )
+        show(
+            f"{name}, {_PROCESSES} processes",
+            f"{units.size(many)} beyond their interpreters, {many / alone:.2f}x one's",
+        )
 
-    commands = [*NCE_LM, "score", "-m", folder], [sys.executable, "-c", "import torch"]
-    rounds = [[execute(command, one).seconds for command in commands] for _ in range(7)]
-    ours, bare = map(statistics.median, zip(*rounds, strict=True))
-    show("one line, with start-up", f"{ours:.2f} s, {ours / bare:.2f}x `import torch`")
 
-    judges = {"nce-lm": lambda path: _score(engine, path, engine.default_log_z)[0]}
-    if peer:
-        judges["KenLM"] = lambda path: np.array(peer.log10_probs(path))
-    for name, judge in judges.items():
-        show(name, _decisions(bench, lines, judge))
+def _unseen_lines(bench: Bench) -> list[str]:
+    """A short text is repeated, which lets caches flatter every scorer."""
+    lines, words = [], 0
+    with (bench.unseen or bench.test).open(encoding="utf-8") as file:
+        for line in cycle(filter(str.strip, file)):
+            lines.append(line.strip().replace("<unk>", "<rare>"))
+            if (words := words + len(line.split())) >= _WORDS:
+                break
+    return lines
 
 
-def _decisions(bench: Bench, lines: list[str], judge: Callable[[Path], NDArray[np.float64]]) -> str:
-    rng, originals, swapped = random.Random(0), [], []
-    for words in map(str.split, lines):
-        if places := [at for at in range(len(words) - 1) if words[at] != words[at + 1]]:
-            at = rng.choice(places)
-            originals.append(" ".join(words))
-            swapped.append(" ".join([*words[:at], words[at + 1], words[at], *words[at + 2 :]]))
-    invented = [
-        " ".join("".join(rng.choices(string.ascii_lowercase, k=7)) for _ in range(length))
-        for length in islice(cycle(range(3, 30)), 100)
+def _in_turns(timers: Sequence[Callable[[], float]], rounds: int = _ROUNDS) -> list[float]:
+    figures = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*figures, strict=True)]
+
+
+def _one_line_at_a_time(lines: list[str], ours: str, theirs: Path) -> None:
+    def speed(score: Callable[[str], object], starts: cycle) -> float:
+        some, began = lines[next(starts) :][:_LINES_PER_TURN], time.perf_counter()
+        for line in some:
+            score(line)
+        return len(some) / (time.perf_counter() - began)
+
+    models = nce_lm.load(ours), importlib.import_module("kenlm").Model(str(theirs))
+    starts = range(0, len(lines), _LINES_PER_TURN)
+    fast, peer = _in_turns([partial(speed, x.score, cycle(starts)) for x in models], len(starts))
+    show("fast, a line at a time", f"{fast:,.0f} lines/s, {fast / peer:.2f}x the kenlm module")
+
+
+def _memory(count: int, *arguments: object) -> int:
+    """Of so many processes together, with each shared page counted once."""
+    command = [sys.executable, "-c", _HOLD, *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with ExitStack() as stack:
+        processes = [stack.enter_context(psutil.Popen(command, **pipes)) for _ in range(count)]
+        for process in processes:
+            process.stdout.readline()
+        return sum(process.memory_full_info().pss for process in processes)
+
+
+def _earlier_scorer(bench: Bench, report: dict) -> list[object]:
+    """That commit's `score`, with a model of the same shape. Its speed does not depend on how long
+    it has been trained.
+    """
+    archive = subprocess.check_output(
+        ["git", "-C", Path(__file__).parents[2], "archive", bench.earlier]
+    )
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(code := bench.scratch / "earlier", filter="data")
+    command, shape = (
+        ["env", f"PYTHONPATH={code}", sys.executable, "-P", "-m", "nce_lm"],
+        report["config"]["model"],
+    )
+    options = [
+        "--dim",
+        shape["dim"],
+        "--ngrams",
+        shape["ngrams"],
+        "--min-count",
+        1,
+        "--epochs",
+        0.01,
     ]
-    texts = originals, swapped, invented
-    real, broken, gibberish = (
-        judge(_write(bench, "judged", text)) / [len(line.split()) + 1 for line in text]
-        for text in texts
-    )
-    return (
-        f"prefers the original to a swap in {np.mean(real > broken):.1%} of {len(real):,} pairs; "
-        f"{np.mean(real > gibberish.max()):.1%} of lines beat the best of 100 invented ones"
-    )
-
-
-def _score(engine: Engine, text: Path, log_z: str) -> tuple[NDArray[np.float64], float]:
-    """The printed scores, and the seconds from the text to them."""
-    pipeline = Pipeline(find_sources([text]), InputConfig(), Scorer(engine, log_z))
-    printed: list[bytes] = []
-    start = time.perf_counter()
-    score(pipeline, "log10", "", printed.append)
-    seconds = time.perf_counter() - start
-    return np.array(b"".join(printed).split(), float), seconds
-
-
-def _fastest_network(bench: Bench, engine: Engine) -> tuple[Callable[[], object], int]:
-    """A forward pass over ready vectors, with no padding, and the tokens that it covers."""
-    model, device = engine.model, engine.runtime.device
-
-    def forward(window: int, sequences: int) -> tuple[Callable[[], object], int]:
-        x = torch.randn(window, sequences, engine.run.config.model.dim, device=device) / 10
-        starts = torch.zeros(window, sequences, dtype=torch.bool, device=device)
-        return torch.no_grad()(lambda: model.network(x, starts, (), None)), window * sequences
-
-    shapes = (32, 64), (32, 128), (16, 256), (32, 256), (32, 1024)
-    passes = [forward(*shape) for shape in shapes]
-    return max(passes, key=lambda call: call[1] / bench.seconds_per_call(call[0]))
-
-
-def _write(bench: Bench, name: str, lines: list[str]) -> Path:
-    (path := bench.scratch / f"{name}.txt").write_text("\n".join(lines) + "\n", "utf-8")
-    return path
+    texts = [bench.train, "--valid", bench.scratch / "one.txt", "--out", code / "run"]
+    trained = execute([*command, "train", *texts, *options, "--json"])
+    return [*command, "score", "-m", json.loads(trained.output)["run"]]
