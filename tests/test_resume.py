@@ -21,7 +21,6 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.nn.softmax import Exact
 from nce_lm.training.language import LanguageLearner
 
 SMALL = "--dim", 8, "--epochs", 3, "--set", "train.sequences=4", *PLAIN_CPU
@@ -101,7 +100,9 @@ def test_a_finished_run_reports_and_changes_nothing():
 
 def test_resume_finishes_the_closing_evaluation(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Exact, "log_z", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            "nce_lm.engine.evaluation.add_up", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
         train("--test", SAMPLE).refused(130, "SIGINT")
     run_cli("eval", "-m", "run").succeeded()
     resumed, whole = (train("--test", SAMPLE, out=out).json() for out in ("run", "whole"))

@@ -179,7 +179,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
     gate = (12 + 32 + 1) * 32 + 33 * 9
     assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1 + gate
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 4
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 5
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
@@ -282,11 +282,11 @@ def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
         config = plan_for(*assignments, tokens=tokens).config
         return config.model.ngrams, config.train.counted_tokens
 
-    assert counts(10**5) == counts(10**8) == counts(10**9, "train.time=60s") == (5, 20_000_000)
-    assert counts(10**9) == (0, None)
-    assert counts(10**9, "model.ngrams=4") == (4, 20_000_000)
-    assert counts(10**7, "train.time=3.5s") == (4, 20_000_000)
-    assert counts(10**7, "train.time=1s") == (3, pytest.approx(5_000_000))
+    assert counts(10**5) == counts(10**9) == (5, 4 * 10**9)
+    assert counts(10**11) == (0, None)
+    assert counts(10**11, "model.ngrams=4") == (4, 4 * 10**9)
+    assert counts(10**8, "train.time=20s") == (4, 4 * 10**9)
+    assert counts(10**9, "train.time=60s") == (3, pytest.approx(5 * 10**8))
 
 
 @pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])

@@ -176,7 +176,7 @@ class Run:
                 x: self.manifest[x] for x in ("format_version", "kind", "sources", "corpus_tokens")
             }
         return (
-            {key: value for key, value in self.report.items() if key != "checksums"}
+            self.report
             | facts
             | {
                 "run": str(self.path),
