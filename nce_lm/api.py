@@ -86,7 +86,7 @@ class Model:
         self._scorers: dict[tuple[LogZ | None, bool, bool], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._location, self._config)
+        return _unpickled, (self._location, _identity(self._engine.run), self._config)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
@@ -284,15 +284,16 @@ def _usual_threads() -> int:
     return (chosen.isdecimal() and int(chosen)) or allowed_cores()
 
 
-def _unpickled(path: Path, config: RuntimeConfig) -> Model:
-    """A pool sends the model with every task, and each worker opens it only once."""
+@lru_cache(maxsize=4)  # a pool sends the model with every task
+def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
     with python_names():
-        return _opened(find_run(path).path, path.stat().st_mtime_ns, config)
+        if _identity(run := find_run(path)) != identity:
+            raise NceLmError(f"{path} has been replaced since the model was loaded. Load it again.")
+        return Model(run, config)
 
 
-@lru_cache(maxsize=4)
-def _opened(path: Path, changed: int, config: RuntimeConfig) -> Model:
-    return Model(find_run(path), config)
+def _identity(run: Run) -> tuple[object, ...]:
+    return run.manifest.get("id"), run.report.get("best_step")
 
 
 def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:

@@ -203,6 +203,14 @@ def test_a_model_gives_one_answer_in_any_thread_or_process(options, sample_run, 
         ]
 
 
+def test_a_pickled_model_does_not_turn_into_another(trained):
+    nce_lm.load(trained).export("m.ncelm")
+    pickled = pickle.dumps(nce_lm.load("m.ncelm"))
+    nce_lm.load(trained).export("m.ncelm")
+    with pytest.raises(nce_lm.NceLmError, match="has been replaced"):
+        pickle.loads(pickled)
+
+
 def test_a_score_has_each_tokens_figure(trained):
     score = nce_lm.load(trained).score("w1 oops\nw2", log_z="exact")
     rows = run_cli("score", "-m", trained, write("w1 oops\nw2"), "--format=surprisal").out

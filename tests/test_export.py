@@ -94,6 +94,8 @@ def test_a_pruned_models_probabilities_sum_to_one(trained):
     assert 0 < facts["ngrams"] < 0.7 * facts["ngrams_before"]
     text = write("".join(f"w2 w1 w3 {x}\n" for x in [*(f"w{n}" for n in range(1, 7)), "<unk>", ""]))
     rows = run_cli("score", "-m", "m.ncelm", text, "--format", "surprisal").out.splitlines()
+    assert "are pruned" in run_cli("score", "-m", "m.ncelm", text, "--leave-out").err
+    assert "are pruned" not in run_cli("score", "-m", trained, text, "--leave-out").err
     bits = [float(row.split("\t")[3]) for row in rows if row.split("\t")[1] == "4"]
     assert sum(2**-x for x in bits) == pytest.approx(1, abs=1e-3)
 
@@ -109,6 +111,7 @@ def test_an_export_replaces_nothing_that_is_needed(trained, vector_run):
     run, valid = shutil.copytree(trained, Path("run")), write("w1 w2\n")
     for out in (run / "best.safetensors", valid):
         export(run, "--valid", valid, out=out).refused(2, "would replace")
+    export(run, out=valid).refused(2, "no model")
     export(run, out=run).refused(2, "is a folder")
     export(run, out="no/folder").refused(1, "cannot write")
     export(vector_run()).refused(1, "holds word vectors")

@@ -209,7 +209,22 @@ def test_against_gives_the_cross_entropy_difference(sample_run):
 def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     for module in ("calibration", "scoring"):
         monkeypatch.setattr(f"nce_lm.engine.{module}.SHORTLIST_SIZE", 20)
-    run_cli("train", SAMPLE, "--epochs", 20, "--ngrams", 0, "--out", "run", *PLAIN_CPU).succeeded()
+    monkeypatch.setattr(
+        "nce_lm.engine.compiled._MOST_WORK", 1.6e7
+    )  # so that the ways' paces differ
+    run_cli(
+        "train",
+        SAMPLE,
+        "--valid",
+        SAMPLE,
+        "--epochs",
+        20,
+        "--ngrams",
+        0,
+        "--out",
+        "run",
+        *PLAIN_CPU,
+    ).succeeded()
     monkeypatch.setattr("nce_lm.engine.scoring._LARGEST_BIAS", 0)
 
     def nats(*options):

@@ -75,9 +75,7 @@ class Backend(ABC):
     def answers(
         self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
     ) -> Iterator[Answers]:
-        """Every token once, on one of the ranks, in an order that does not depend on the way.
-        `found` stands in for the counts.
-        """
+        """Every token once, on one of the ranks, in any order. `found` stands in for the counts."""
 
     def gather(self, value: Item) -> list[Item]:
         """From every rank."""

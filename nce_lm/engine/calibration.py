@@ -2,10 +2,9 @@
 has counted them.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,34 +19,6 @@ SHORTLIST_SIZE = 8192
 _HALVINGS = 24
 _FEWEST_TOKENS = 50
 _LEAST_SHARE = 0.2
-
-
-@dataclass
-class Moments:
-    """The mean and the standard deviation of values that come in batches."""
-
-    count: int = 0
-    _sum: float = 0.0
-    _squares: float = 0.0
-
-    def add(self, numbers: NDArray[Any]) -> None:
-        values = numbers.astype(np.float64)
-        self.count += len(values)
-        self._sum += float(values.sum())
-        self._squares += float(np.square(values).sum())
-
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(
-            self.count + other.count, self._sum + other._sum, self._squares + other._squares
-        )
-
-    @property
-    def mean(self) -> float:
-        return self._sum / self.count
-
-    @property
-    def sd(self) -> float:
-        return math.sqrt(max(self._squares / self.count - self.mean * self.mean, 0))
 
 
 @dataclass(frozen=True)
@@ -67,59 +38,42 @@ class Calibration:
     learnt_line_error_sd: float | None = None
 
 
-class Calibrator:
-    """Tries the quick ways on a text, beside the exact one."""
+def calibrate(
+    backend: Backend,
+    parts: Parts,
+    text: EncodedText,
+    context: Context,
+    exact: Iterable[Answers],
+    penalty: float,
+) -> Calibration:
+    """Tries the quick ways on a text that has had those exact answers, under that penalty."""
 
-    def __init__(
-        self, backend: Backend, parts: Parts, text: EncodedText, context: Context, penalty: float
-    ) -> None:
-        self._backend, self._parts, self._size = (
-            backend,
-            parts,
-            min(SHORTLIST_SIZE, len(parts.vocabulary)),
-        )
-        ways = [Way("exact", penalty)]
-        if self._size < len(parts.vocabulary):
-            ways.append(Way("shortlist", penalty, self._size))
-        if parts.head:
-            ways.append(Way("learnt", penalty))
-        self._answers = {way.log_z: backend.answers(text, way, context) for way in ways}
-        self._line_ends = np.flatnonzero(text.ids == parts.vocabulary.end_id)
-        self._log_z, self._shortlist, self._learnt = Moments(), Moments(), Moments()
-        self._lines = np.zeros(len(self._line_ends))  # the head's error in each
-        self._mixed: list[NDArray[np.float32]] = []
+    def by_place(answers: Iterable[Answers]) -> NDArray[np.float64]:
+        """The log-probabilities, ln Z and the reliances, from all the ranks."""
+        figures = np.empty((3, len(text.ids)))
+        for some in chain.from_iterable(backend.gather(list(answers))):
+            figures[:, some.places] = some[1:4]
+        return figures
 
-    def exact_answers(self) -> Iterator[Answers]:
-        """So that one pass can serve an evaluation too."""
-        for exact in self._answers["exact"]:
-            quick = {name: next(x) for name, x in self._answers.items() if name != "exact"}
-            self._log_z.add(exact.log_zs)
-            self._shortlist.add(quick.get("shortlist", exact).log_zs - exact.log_zs)
-            if "learnt" in quick:
-                self._learnt.add(errors := exact.log_probs - quick["learnt"].log_probs)
-                np.add.at(self._lines, self._line_ends.searchsorted(np.r_[exact.places]), errors)
-            if self._parts.counts:
-                self._mixed.append(np.array([exact.log_zs, exact.reliances]))
-            yield exact
-
-    def result(self) -> Calibration:
-        gather, moments = self._backend.gather, (self._log_z, self._shortlist, self._learnt)
-        log_z, shortlist, learnt = (sum(gather(x), Moments()) for x in moments)
-        mixed = [part for share in gather(self._mixed) for part in share]
-        constant = _fair_constant(*np.hstack(mixed).astype(float)) if mixed else log_z.mean
-        lines = np.sum(gather(self._lines), 0) / np.diff(self._line_ends, prepend=-1)
-        return Calibration(
-            *(
-                log_z.count,
-                log_z.mean,
-                log_z.sd,
-                self._size,
-                shortlist.mean,
-                shortlist.sd,
-                constant,
-            ),
-            *((learnt.mean, learnt.sd, float(lines.std())) if learnt.count else ()),
-        )
+    size = min(SHORTLIST_SIZE, len(parts.vocabulary))
+    log_probs, log_zs, reliances = by_place(exact)
+    errors, learnt = np.zeros(1), []
+    if size < len(parts.vocabulary):
+        errors = by_place(backend.answers(text, Way("shortlist", 0, size), context))[1] - log_zs
+    if parts.head:
+        each = log_probs - by_place(backend.answers(text, Way("learnt", penalty), context))[0]
+        edges = np.append(0, np.flatnonzero(text.ids == parts.vocabulary.end_id) + 1)
+        learnt = [
+            each.mean(),
+            each.std(),
+            (np.add.reduceat(each, edges[:-1]) / np.diff(edges)).std(),
+        ]
+    constant = _fair_constant(log_zs, reliances) if parts.counts else log_zs.mean()
+    return Calibration(
+        *(len(log_zs), float(log_zs.mean()), float(log_zs.std())),
+        *(size, float(errors.mean()), float(errors.std())),
+        *map(float, [constant, *learnt]),
+    )
 
 
 class Overlap:

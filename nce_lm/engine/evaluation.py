@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import tee
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nce_lm.config.schema import Config, Context
 from nce_lm.engine.backend import Answers, Backend
-from nce_lm.engine.calibration import Calibration, Moments, Overlap
+from nce_lm.engine.calibration import Calibration, Overlap
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
 from nce_lm.progress import SILENT, Progress, Update, ignore
@@ -32,6 +35,34 @@ class Evaluation:
     lines: int
     log_z_mean: float
     log_z_sd: float
+
+
+@dataclass
+class _Moments:
+    """The mean and the standard deviation of values that come in batches."""
+
+    count: int = 0
+    _sum: float = 0.0
+    _squares: float = 0.0
+
+    def add(self, numbers: NDArray[Any]) -> None:
+        values = numbers.astype(np.float64)
+        self.count += len(values)
+        self._sum += float(values.sum())
+        self._squares += float(np.square(values).sum())
+
+    def __add__(self, other: "_Moments") -> "_Moments":
+        return _Moments(
+            self.count + other.count, self._sum + other._sum, self._squares + other._squares
+        )
+
+    @property
+    def mean(self) -> float:
+        return self._sum / self.count
+
+    @property
+    def sd(self) -> float:
+        return math.sqrt(max(self._squares / self.count - self.mean * self.mean, 0))
 
 
 def evaluate(
@@ -67,13 +98,12 @@ def measure(
     engine: Engine, text: EncodedText, name: str, progress: Progress, *, calibrates: bool = False
 ) -> tuple[Evaluation, Calibration | None]:
     """Exactly, under the run's own settings."""
-    config, calibrator = engine.run.config, engine.calibrator(text) if calibrates else None
+    config = engine.run.config
     way = engine.way("exact", config.eval.oov_penalty)
-    answers = engine.backend.answers(text, way, config.model.context)
+    answers, *kept = tee(engine.backend.answers(text, way, config.model.context), 1 + calibrates)
     with progress.task(f"Evaluating {name}", len(text.ids)) as update:
-        answers = calibrator.exact_answers() if calibrator else answers
         figures = add_up(engine.backend, engine.run.vocabulary, text, answers, name, update)
-    return figures, calibrator.result() if calibrator else None
+        return figures, engine.calibrated(text, way, *kept) if calibrates else None
 
 
 def add_up(
@@ -85,7 +115,7 @@ def add_up(
     update: Update = ignore,
 ) -> Evaluation:
     """Over all the ranks. A text with a name gets a warning if the model has counted it."""
-    log_z, overlap = Moments(), Overlap()
+    log_z, overlap = _Moments(), Overlap()
     oov = lines = 0
     nats = known_nats = 0.0
     for some in answers:
@@ -100,7 +130,7 @@ def add_up(
         update(log_z.count * backend.ranks)
     if name:
         overlap.warn(name)
-    log_z = sum(backend.gather(log_z), Moments())
+    log_z = sum(backend.gather(log_z), _Moments())
     oov, lines, nats, known_nats = map(
         sum, zip(*backend.gather((oov, lines, nats, known_nats)), strict=True)
     )

@@ -26,6 +26,7 @@ from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.exported import (
     BITS,
     as_one_file,
+    is_exported,
     packed_files,
     packed_weights,
     unpacked_weights,
@@ -248,6 +249,8 @@ def _writing(path: Path, inputs: list[Path]) -> Iterator[None]:
         not path.is_file() or any(x.exists() and path.samefile(x) for x in inputs)
     ):
         raise ConfigError(f"--out {path} would replace something that is needed. Name a new file.")
+    if path.exists() and path.stat().st_size and not (is_exported(path) or path.suffix == ".ncelm"):
+        raise ConfigError(f"--out {path} would replace a file that is no model. Name a new file.")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
         remove_drafts(path.parent, path.name)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import LogZ, RuntimeConfig
-from nce_lm.engine.backend import Backend, Parts, Way
-from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Calibrator, Overlap
+from nce_lm.engine.backend import Answers, Backend, Parts, Way
+from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
 from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.ngrams.evidence import without_records
@@ -114,15 +114,15 @@ class Engine:
         log.info("Measuring ln Z on the held-out text")
         with (run := self.run).open_text("valid") as text:
             share = _CALIBRATION_BYTES / text.size
-            calibrator = self.calibrator(encode_sample(text, share, run.tokenizer, run.vocabulary))
-        deque(calibrator.exact_answers(), 0)
-        measured = calibrator.result()
+            sample = encode_sample(text, share, run.tokenizer, run.vocabulary)
+        answers = self.backend.answers(sample, Way("exact"), self.parts.config.context)
+        measured = self.calibrated(sample, Way("exact"), answers)
         self.refuse_non_finite(measured.log_z_mean)
         return measured
 
-    def calibrator(self, text: EncodedText) -> Calibrator:
-        penalty = self.run.vocabulary.oov_penalty * self.run.config.eval.oov_penalty
-        return Calibrator(self.backend, self.parts, text, self.parts.config.context, penalty)
+    def calibrated(self, text: EncodedText, exact: Way, answers: Iterable[Answers]) -> Calibration:
+        context = self.parts.config.context
+        return calibrate(self.backend, self.parts, text, context, answers, exact.penalty)
 
     def describe(self) -> dict[str, Any]:
         config, weights = self.parts.config, self.parts.weights
@@ -242,6 +242,7 @@ class Scorer:
         self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
         self._lowercases, self._calls = engine.run.config.text.lowercase, 0
         self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
+        self._knows_of_pruning = False
         self._left_out = engine.parts.counts if leaves_out else None
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
         if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
@@ -269,6 +270,13 @@ class Scorer:
         edges, log_probs = np.append(0, line_ends[last_lines]), np.empty(len(ids))
         if self._left_out:
             found = self._left_out.look_up(vocabulary.known(ids))
+            if not self._knows_of_pruning and found.pruned.any():
+                self._knows_of_pruning = True
+                log.warning(
+                    f"the counts of {self.engine.run.path} are pruned, so --leave-out cannot tell "
+                    "which lines were counted, and is too harsh on the others. Use it only on the "
+                    "model's own corpus, or with a model that is not pruned."
+                )
             found = without_records(found, line_ends, edges[1:])
         encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
         for some in self._backend.answers(encoded, self._way, "line", found):

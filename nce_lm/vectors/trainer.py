@@ -85,8 +85,7 @@ def _train(training: Training, plan: Config) -> dict[str, Any]:
     with beginning(training, plan) as run:
         announce(training, run, plan, learner, budget)
         report = fit(training, run, learner, plan)
-        run.save_report(report)
-    return report
+        return run.save_report(report)
 
 
 def plan_vectors(
