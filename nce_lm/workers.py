@@ -47,6 +47,24 @@ def threaded_map(
     yield from _in_order(ThreadPoolExecutor(threads), work, items, threads)
 
 
+def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, with two items under way at once. If the items fail, the earlier ones are still
+    answered.
+    """
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        submitted = (pool.submit(work, item) for item in items)
+        while True:
+            try:
+                pending.extend(islice(submitted, 2 - len(pending)))
+            except Exception:
+                yield from (future.result() for future in pending)
+                raise
+            if not pending:
+                return
+            yield pending.popleft().result()
+
+
 def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
     """The items of an endless iterator, which a thread makes that many before they are needed."""
     pool = ThreadPoolExecutor(1)

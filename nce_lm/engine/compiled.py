@@ -72,8 +72,7 @@ class Compiled(Backend):
         self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
     ) -> Iterator[Answers]:
         weights, ids = self._weights_for(way), np.ascontiguousarray(text.ids, np.int32)
-        squares = 10 * weights.layers + weights.span
-        work = weights.width * (squares * weights.width + weights.terms) + 4000
+        work = self.work(way)
         threads = int(min(self._threads, 1 + len(ids) * work / _LEAST_WORK))
         idle = self._idle.setdefault(way, [])
         workers = [_one_of(idle, _Worker, weights) for _ in range(threads)]
@@ -85,6 +84,12 @@ class Compiled(Backend):
             for first in range(history, end, stride):
                 yield self._stretch(workers, ids, slice(first, min(first + stride, end)), found)
         idle += workers
+
+    def work(self, way: Way) -> int:
+        """For a token, in multiplications or as long as they take."""
+        weights = self._weights_for(way)
+        squares = 10 * weights.layers + weights.span
+        return int(weights.width * (squares * weights.width + weights.terms) + 10_000)
 
     def numbered(self, text: bytes) -> NDArray[np.int32]:
         """The ids of clean text's words, as the whitespace tokenizer finds them."""

@@ -34,6 +34,7 @@ _CALIBRATION_BYTES = 50_000
 # Beyond these, in nats, a quick ln Z gets a warning.
 _SELF_NORMALISED_SD = 0.5
 _LARGEST_BIAS = 0.03
+_LIGHT_WORK = 100_000  # multiplications for a token, for each thread
 _NOT_LEARNT = "log_unigram", "gate.sharpness", "gate.corrections"
 
 
@@ -254,6 +255,13 @@ class Scorer:
                 "from a fresh start, which it seldom saw. A model trained with --context line is "
                 "better at that."
             )
+
+    @property
+    def waits_on_python(self) -> bool:
+        """Whether it is so fast that its threads would idle while a batch is read and printed."""
+        if not isinstance(self._backend, Compiled) or self.engine.threads == 1:
+            return False
+        return self._backend.work(self._way) < _LIGHT_WORK * self.engine.threads
 
     def __call__(self, texts: Sequence[bytes | None]) -> Scores:
         """Of one or more clean texts. One with no line is scored as a blank line."""

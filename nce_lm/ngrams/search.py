@@ -19,6 +19,7 @@ from nce_lm.workers import compiled, inlined
 
 TIMES, TOTAL, KINDS, PRUNED, LENGTH, CONTEXT, NGRAM, FIELDS = range(8)  # of a `Found`
 SCRATCH_ROWS = 8
+_FEW_SEARCHES = 24  # leave the memory idle
 _TOKENS_AT_ONCE = 256  # whose searches take turns, so that their waits for memory overlap
 
 
@@ -148,6 +149,10 @@ def _search(
         prefetch_fixed(words, width, lows[i] + strides[at])
     for steps in range(width, 0, -1):
         following = 1 << steps >> 2
+        if starts[steps] < _FEW_SEARCHES and following * width > 256:  # both ways, a step ahead
+            for i in range(starts[steps]):
+                prefetch_fixed(words, width, nodes[i] + following)
+                prefetch_fixed(words, width, nodes[i] + strides[i] + following)
         for i in range(starts[steps]):
             is_beyond = sign_mask(wanted[i] - read_fixed(words, width, nodes[i] + strides[i]))
             nodes[i] = node = nodes[i] + (strides[i] & ~is_beyond)

@@ -16,9 +16,10 @@ from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.finding import find_run
 from nce_lm.text.lines import Extract, Lines, Record, read_records
-from nce_lm.text.sources import Source, name_of
+from nce_lm.text.sources import Source, name_of, total_size
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.units import LN_10, perplexity_of
+from nce_lm.workers import overlapped
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]
@@ -46,10 +47,18 @@ class Pipeline:
     def scored(self, extract: Extract | None = None) -> Iterator[Scored]:
         coverage, name = self.scorer.coverage, name_of(self.sources)
         scorers = [self.scorer, *filter(None, [self.against])]
-        for batch, records in read_records(self.sources, self.input, self.progress, extract):
+        batches = read_records(self.sources, self.input, self.progress, extract)
+
+        def score(read: tuple[Lines, list[Record] | None]) -> Scored:
+            batch, records = read
             texts = [record.text for record in records or ()]
             ours, *other = (x(texts) if texts else x.lines(batch.data) for x in scorers)
-            yield Scored(batch, records or [], ours, other[0] if other else None)
+            return Scored(batch, records or [], ours, other[0] if other else None)
+
+        # A pipe is not read ahead, since its writer may be waiting for an answer.
+        overlaps = total_size(self.sources) and all(x.waits_on_python for x in scorers)
+        for scored in overlapped(score, batches) if overlaps else map(score, batches):
+            yield scored
             if coverage.words >= _WORDS_BEFORE_A_WARNING:
                 coverage.warn(name)
         coverage.warn(name)
