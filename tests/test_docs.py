@@ -27,6 +27,7 @@ STAND_INS = {
         case $1 in --*) exec {PYTHON} -m nce_lm --help;; esac
         exec {PYTHON} -m nce_lm "$@" $more""",
     "bin/torchrun": f"""
+        case "$*" in *--nnodes*) exit;; esac  # here it would be the same as the first
         while [ "$1" != -m ]; do shift; done
         exec {PYTHON} -m torch.distributed.run --standalone --local-addr=127.0.0.1 \\
             --nproc-per-node=2 "$@" {SHORT} --device cpu""",

@@ -104,8 +104,8 @@ class HeadPlan(NamedTuple):
 
 def plan_head(dim: int, tokens_trained: float) -> HeadPlan:
     """It takes a few hundredths of the time that the training took."""
-    tokens = min(max(tokens_trained / 30, 2000), max(_MOST_NUMBERS / dim, 50_000), 400_000)
-    steps = min(max(tokens_trained**0.5, 100), 3000)
+    tokens = min(max(tokens_trained / 30, 1000), max(_MOST_NUMBERS / dim, 50_000), 400_000)
+    steps = min(max(tokens_trained**0.5, 30), 3000)
     return HeadPlan(min(max(5 * dim // 4, 24), 256), int(tokens), int(steps))
 
 
