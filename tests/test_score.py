@@ -192,6 +192,16 @@ def test_a_bad_line_stops_after_the_lines_before_it_or_gets_a_null(content, fiel
     assert "skipped 1" in run_cli("score", "-m", trained, "lines.txt", *options).err
 
 
+@pytest.mark.parametrize("bad", [b"w1 \xff\n", b"w1 " * 200 + b"\n"])
+def test_reading_ahead_loses_no_line_before_a_bad_one(bad, trained, monkeypatch):
+    monkeypatch.setattr(reader, "BATCH_BYTES", 64)
+    monkeypatch.setattr(reader, "MAX_LINE_BYTES", 500)
+    good = TEXT * 20
+    outcome = run_cli("score", "-m", trained, write(good.encode() + bad * 2), "--threads", 2)
+    assert (outcome.status, outcome.out.split()) == (1, answers(trained, good, "--threads", 1))
+    assert "line 81" in outcome.err
+
+
 def test_against_gives_the_cross_entropy_difference(sample_run):
     ours, other, text = sample_run(), sample_run("--tokenizer=char"), "the sea\n\nThe lamp\n"
     first, second = objects(ours, text), objects(other, text)
