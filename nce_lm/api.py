@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any, ClassVar, overload
@@ -35,7 +35,7 @@ from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
 from nce_lm.text.sources import Source, find_sources
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.units import LN_10, perplexity_of
-from nce_lm.workers import batched_by_size
+from nce_lm.workers import batched_by_size, cached_property
 
 PathLike = str | os.PathLike[str]
 
@@ -77,7 +77,7 @@ class Model:
     """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
     def __init__(self, run: Run, config: RuntimeConfig) -> None:
-        self._config, self._location = config, run.path.absolute()
+        self._config = config
         self._engine = Engine(run, Parts.of(run), config.threads or _usual_threads())
         if needs_torch(run, config):
             self._engine = self._torch_engine
@@ -86,7 +86,8 @@ class Model:
         self._scorers: dict[tuple[LogZ | None, bool, bool], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._location, _identity(self._engine.run), self._config)
+        run = self._engine.run
+        return _unpickled, (run.location, _identity(run), self._config)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"

@@ -1,5 +1,6 @@
 """Spreads work over processes and threads, and compiles the loops that threads run."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,18 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _work: Callable[[Any], Any]
+
+
+class cached_property(functools.cached_property[Result]):  # noqa: TID251
+    """Python 3.11's has one lock for all instances, which a fork can leave held for ever. With
+    this one, threads that race all get the first value.
+    """
+
+    def __get__(self, instance: Any, owner: Any = None) -> Result:  # type: ignore[override]
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: Result = vars(instance).setdefault(self.attrname, self.func(instance))
+        return value
 
 
 def parallel_map(

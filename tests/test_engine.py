@@ -9,6 +9,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -201,6 +202,38 @@ def test_a_model_gives_one_answer_in_any_thread_or_process(options, sample_run, 
         assert [(x, x.words, x.token_log_probs) for x in scores] == [
             (x, x.words, x.token_log_probs) for x in expected
         ]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_does_not_wait_for_another_threads_work(trained, monkeypatch):
+    model, entered, forked = nce_lm.load(trained), threading.Event(), threading.Event()
+
+    def slow_in_a_thread(*_):
+        if threading.current_thread() is not threading.main_thread():
+            entered.set()
+            forked.wait()
+        return ["word"]
+
+    monkeypatch.setattr("nce_lm.api.tokens_of", slow_in_a_thread)
+    child = multiprocessing.get_context("fork").Process(target=lambda: model.score("a").words)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(lambda: model.score("a").words)
+        entered.wait(30)
+        child.start()
+        forked.set()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_model_finds_its_files_after_the_program_changes_folder(trained, monkeypatch):
+    shutil.copytree(trained, "run")
+    model, expected = nce_lm.load("run"), nce_lm.load("run").evaluate()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert model.evaluate() == expected
+    assert model.export("m.ncelm")["before"]["perplexity"] == pytest.approx(expected.perplexity)
+    assert model.path == Path("run")
 
 
 def test_a_pickled_model_does_not_turn_into_another(trained):

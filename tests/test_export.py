@@ -78,10 +78,13 @@ def test_an_older_or_unfinished_run_is_exported(name):
 def test_any_size_from_the_smallest_is_met(options, sample_run):
     model = nce_lm.load(sample_run(*options))
     whole = model.export("m.ncelm")
-    with pytest.raises(nce_lm.ConfigError, match="`max_size` to at least") as refusal:
-        model.export("m.ncelm", max_size=1000)
+    advice = set()
+    for _ in range(20):  # each draws another id
+        with pytest.raises(nce_lm.ConfigError, match="`max_size` to at least") as refusal:
+            model.export("m.ncelm", max_size=1000)
+        advice.add(re.search(r"at least (\S+),", str(refusal.value))[1])
     assert Path("m.ncelm").stat().st_size == whole["bytes"]
-    least = units.bytes_in(re.search(r"at least (\S+),", str(refusal.value))[1])
+    (least,) = map(units.bytes_in, advice)
     for size in np.linspace(least, whole["bytes"], 4).astype(int).tolist():
         facts = model.export("m.ncelm", max_size=size)
         assert 0.85 * size < facts["bytes"] <= size

@@ -6,7 +6,6 @@ from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,12 +36,13 @@ from nce_lm.system import atomic, remove_drafts
 from nce_lm.text.encoding import EncodedText, encode_sample
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
+from nce_lm.workers import cached_property
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
 # The squared error that each bit saves, as a row goes up to 8, 4 and 2 bits.
 _GAINS = np.array([0.0029, 0.053, 0.44])
 _VECTOR_STEP = 0.7  # each trial gives the vectors this much of the room that they had before
-_SLACK = 700  # bytes, for the figures and offsets that are known only at the end
+_SLACK = 1200  # bytes, for the figures and offsets that are known only at the end
 
 
 class _Choice(NamedTuple):
@@ -119,7 +119,7 @@ class _Packer:
             return whole
         least = whole._replace(weights=self._vectors(0), counts=self._pruned(0))
         if (room := size - self._size(least)) < 0:
-            smallest = units.size_at_least(self._size(least) + 50)  # a new id packs differently
+            smallest = units.size_at_least(self._size(least))
             raise ConfigError(
                 f"the smallest file that holds this model's words and network takes {smallest}, "
                 f"and would be a poor model. Raise --max-size to at least {smallest}, or train "
@@ -158,7 +158,8 @@ class _Packer:
         return replace(self._engine, parts=self._engine.parts._replace(**choice._asdict()))
 
     def file_of(self, choice: _Choice, figures: dict[str, Any]) -> Tensors:
-        records = packed_files(self._engine.run.records_with(figures))
+        # Not compressed, or the size would depend on the random id.
+        records = packed_files(self._engine.run.records_with(figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
         return as_one_file(self._files | records, choice.weights, choice.head, counts)
 

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -25,6 +24,7 @@ from nce_lm.text.encoding import EncodedText, encode_sample, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Coverage
 from nce_lm.units import LN_10
+from nce_lm.workers import cached_property
 
 if TYPE_CHECKING:
     from nce_lm.engine.reference import Reference

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from nce_lm.config.schema import Config, ObjectiveConfig, updated
 from nce_lm.errors import ConfigError
 from nce_lm.nn.noise import Draws
 from nce_lm.nn.softmax import Lookup, Softmax, log_partition, word_scores
+from nce_lm.workers import cached_property
 
 # The keys that the arguments of `nce_loss` stand for.
 ARGUMENTS = {

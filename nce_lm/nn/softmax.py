@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nce_lm.nn.device import Runtime
 from nce_lm.stored.tensors import Arrays
+from nce_lm.workers import cached_property
 
 # From words to their vectors, and the parts of their scores that need no history.
 Lookup = Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from nce_lm.errors import NceLmError
 from nce_lm.stored.run import BEST, COUNTS, HEAD, Run
 from nce_lm.stored.tensors import Arrays, Tensors, read_tensors
 from nce_lm.text.clean import CleanText
+from nce_lm.workers import cached_property
 
 BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest words to the rarest
 
@@ -56,7 +56,7 @@ class Exported(Run):
         )
 
     def files(self) -> list[Path]:
-        return [self.path]
+        return [self.location]
 
     def metrics(self) -> list[dict[str, float]]:
         raise NceLmError(f"{self.path} is an exported model, and has no metrics. Name its run.")
@@ -76,7 +76,7 @@ class Exported(Run):
     @cached_property
     def _arrays(self) -> Arrays:
         with self.reading(""):
-            return read_tensors(self.path).arrays
+            return read_tensors(self.location).arrays
 
 
 def is_exported(path: Path) -> bool:
@@ -88,8 +88,8 @@ def is_exported(path: Path) -> bool:
     return False
 
 
-def packed_files(files: Mapping[str, str]) -> Arrays:
-    return {x: np.frombuffer(zlib.compress(files[x].encode(), 9), np.uint8) for x in files}
+def packed_files(files: Mapping[str, str], level: int = 9) -> Arrays:
+    return {x: np.frombuffer(zlib.compress(files[x].encode(), level), np.uint8) for x in files}
 
 
 def as_one_file(files: Arrays, weights: Arrays, head: Arrays, counts: Arrays) -> Tensors:

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from nce_lm.system import as_json, atomic, checksum, checksum_of, matches, write
 from nce_lm.text.clean import CleanText
 from nce_lm.text.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.text.vocabulary import Vocabulary
+from nce_lm.workers import cached_property
 
 RUNS = Path("runs")
 
@@ -50,7 +51,8 @@ class Run:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path  # as the user knows it
+        self.location = path.absolute()  # a program may change its folder meanwhile
 
     @cached_property
     def kind(self) -> Kind:
@@ -117,7 +119,7 @@ class Run:
 
     def tensors(self, name: str) -> Tensors:
         with self.reading(name):
-            tensors = read_tensors(self.path / name)
+            tensors = read_tensors(self.location / name)
             if tensors.facts.get("run") != self._id:
                 raise ValueError("it belongs to another run")
         return tensors
@@ -154,13 +156,13 @@ class Run:
                     == as_json(_sealed_report(self.report, self._id, metrics)).encode()
                 )
             with self.reading(METRICS):
-                _expect(matches(self.path / METRICS, metrics))
+                _expect(matches(self.location / METRICS, metrics))
 
     def metrics(self) -> list[Row]:
         """But for any row that is torn."""
         rows = []
         with self.reading(METRICS):
-            lines = (self.path / METRICS).read_bytes().splitlines() if self.has(METRICS) else []
+            lines = (self.location / METRICS).read_bytes().splitlines() if self.has(METRICS) else []
         for line in lines:
             with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
                 row = json.loads(line)
@@ -188,14 +190,16 @@ class Run:
 
     def has(self, *names: str) -> bool:
         """Any of them."""
-        return any((self.path / name).exists() for name in names)
+        return any((self.location / name).exists() for name in names)
 
     def files(self) -> list[Path]:
         """Those of the run that is here, if there is one."""
         with suppress(OSError, ValueError, LookupError, TypeError):
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            manifest = json.loads((self.location / MANIFEST).read_bytes())
             if manifest["format_version"]:
-                return self.outputs() + [self.path / Path(x).name for x in manifest["checksums"]]
+                return self.outputs() + [
+                    self.location / Path(x).name for x in manifest["checksums"]
+                ]
         return []
 
     def outputs(self) -> list[Path]:
@@ -205,7 +209,7 @@ class Run:
 
     def numbered(self, name: str) -> list[Path]:
         """The files that are here, with anything in place of the name's {}."""
-        return sorted(self.path.glob(name.format("*")))
+        return sorted(self.location.glob(name.format("*")))
 
     def begin(
         self,
@@ -228,36 +232,36 @@ class Run:
                 if file.name != MANIFEST:
                     file.unlink(missing_ok=True)
             # Claim the names first, so that --overwrite can clear up after a crash.
-            write_json(self.path / MANIFEST, manifest | {"checksums": dict.fromkeys(names)})
+            write_json(self.location / MANIFEST, manifest | {"checksums": dict.fromkeys(names)})
             for name, content in files.items():
-                write_text(self.path / name, content)
+                write_text(self.location / name, content)
             manifest["documents"] = {
-                split: text.save(self.path / f"{split}.txt") for split, text in texts.items()
+                split: text.save(self.location / f"{split}.txt") for split, text in texts.items()
             }
-            manifest["checksums"] = {name: checksum(self.path / name) for name in names}
-            write_json(self.path / MANIFEST, _sealed_manifest(manifest))
+            manifest["checksums"] = {name: checksum(self.location / name) for name in names}
+            write_json(self.location / MANIFEST, _sealed_manifest(manifest))
 
     def save_counts(self, counts: Arrays) -> None:
-        with self.writing("the n-gram counts"), atomic(self.path / COUNTS) as draft:
+        with self.writing("the n-gram counts"), atomic(self.location / COUNTS) as draft:
             self._write_tensors(draft, Tensors(counts, {}))
 
     def save_head(self, head: Arrays) -> None:
-        with self.writing("the head for ln Z"), atomic(self.path / HEAD) as draft:
+        with self.writing("the head for ln Z"), atomic(self.location / HEAD) as draft:
             self._write_tensors(draft, Tensors(head, {}))
 
     def save_checkpoint(self, weights: Tensors, state: Tensors, is_best: bool) -> None:
         """A kill at any moment leaves a whole one: the state goes first, under its step's number,
         and the weights name that step.
         """
-        kept = self.path / STATE.format(weights.facts["step"])
+        kept = self.location / STATE.format(weights.facts["step"])
         with self.writing("a checkpoint"):
             with atomic(kept) as draft:
                 self._write_tensors(draft, state)
             try:
-                with atomic(self.path / LAST) as draft:
+                with atomic(self.location / LAST) as draft:
                     self._write_tensors(draft, weights)
                     if is_best:
-                        with atomic(self.path / BEST) as link:
+                        with atomic(self.location / BEST) as link:
                             _link_or_copy(draft, link)
             except OSError:
                 if self.has(LAST) or not self.has(BEST):
@@ -271,9 +275,9 @@ class Run:
         state no more.
         """
         with self.writing("the report"):
-            metrics = checksum(self.path / METRICS) if self.has(METRICS) else ""
+            metrics = checksum(self.location / METRICS) if self.has(METRICS) else ""
             report = _sealed_report(report, self._id, metrics)
-            write_json(self.path / REPORT, report)
+            write_json(self.location / REPORT, report)
             for path in self.numbered(STATE):
                 path.unlink()
         return report
@@ -288,7 +292,7 @@ class Run:
         return {MANIFEST: json.dumps(manifest), REPORT: json.dumps(report)}
 
     def append_metrics(self, row: Row) -> None:
-        with self.writing("the metrics"), (self.path / METRICS).open("a") as file:
+        with self.writing("the metrics"), (self.location / METRICS).open("a") as file:
             file.write(json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> float:
@@ -296,7 +300,7 @@ class Run:
         rows = self.metrics()
         with self.writing("the metrics"):
             kept = (json.dumps(row) + "\n" for row in rows if row["step"] <= step)
-            write_text(self.path / METRICS, "".join(kept))
+            write_text(self.location / METRICS, "".join(kept))
         return max((row["seconds"] for row in rows), default=0.0)
 
     @contextmanager
@@ -348,7 +352,7 @@ class Run:
         return upgrade(stored, partial(self._read, VOCABULARY))
 
     def _bytes(self, name: str) -> bytes:
-        return (self.path / name).read_bytes()
+        return (self.location / name).read_bytes()
 
     def _read(self, name: str) -> str:
         return self._checked(name).read_bytes().decode()
@@ -357,8 +361,8 @@ class Run:
         with self.reading(MANIFEST):
             expected = self._manifest_as_written["checksums"][name]
         with self.reading(name):
-            _expect(matches(self.path / name, expected))
-        return self.path / name
+            _expect(matches(self.location / name, expected))
+        return self.location / name
 
     def _write_tensors(self, path: Path, tensors: Tensors) -> None:
         write_tensors(path, Tensors(tensors.arrays, tensors.facts | {"run": self._id}))

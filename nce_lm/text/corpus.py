@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +30,7 @@ from nce_lm.text.vocabulary import (
     read_word_list,
     unigram_of,
 )
+from nce_lm.workers import cached_property
 
 # Held-out text is measured in bytes, so that it is the same text for every tokenizer.
 HELD_OUT_SHARE = 0.05

@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,7 +19,7 @@ from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.text.clean import END, START, Chunk, CleanText, Span, split_chunks
 from nce_lm.text.sources import Layout, Source, find_sources, listed, name_of, open_text, total_size
-from nce_lm.workers import batched_by_size, parallel_map
+from nce_lm.workers import batched_by_size, cached_property, parallel_map
 
 CHUNK_BYTES = 1 << 20
 BATCH_BYTES = 1 << 19

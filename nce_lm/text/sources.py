@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +22,7 @@ from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
-from nce_lm.workers import batched_by_size
+from nce_lm.workers import batched_by_size, cached_property
 
 BUFFER_BYTES = 1 << 20
 

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from nce_lm.config.schema import TextConfig, VocabularyConfig
 from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.progress import Progress
 from nce_lm.text.clean import END, LINE_END, SPACE, START, CleanText
+from nce_lm.workers import cached_property
 
 MIN_BPE_SIZE = 300
 MAX_DEFINITION_BYTES = 256 << 20

@@ -4,7 +4,6 @@ import math
 from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 
 import numpy as np
@@ -15,6 +14,7 @@ from nce_lm.config.schema import VocabularyConfig
 from nce_lm.errors import NceLmError, log
 from nce_lm.text.clean import END, LINE_END, START
 from nce_lm.text.lines import read_list
+from nce_lm.workers import cached_property
 
 MAX_WORD_LENGTH = 100
 # The id of a word that the vocabulary lacks, in text to be scored. A literal <unk> is not one.

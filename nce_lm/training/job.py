@@ -237,11 +237,11 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
             f"{path} already holds a run. Choose another --out, or add --resume to continue it or "
             "--overwrite to replace it."
         )
-    copies = [path / name for name in (VOCABULARY, TOKENIZER, "valid.txt", "test.txt")]
+    copies = [run.location / name for name in (VOCABULARY, TOKENIZER, "valid.txt", "test.txt")]
     for file in (*run.outputs(), *copies):
         if file.exists() and file not in earlier:
             raise NceLmError(
-                f"{file} is not a run's file, and a run could replace it. "
+                f"{path / file.name} is not a run's file, and a run could replace it. "
                 "Move it, or choose another --out."
             )
     return False

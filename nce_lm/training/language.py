@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import make_plan
 from nce_lm.training.step import Step, rate_factor
+from nce_lm.workers import cached_property
 
 Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
 

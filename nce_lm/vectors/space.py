@@ -6,12 +6,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.workers import cached_property
 
 Matrix = NDArray[np.float32]
 Query = list[tuple[int, str]]  # signs and words
