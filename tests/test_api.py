@@ -136,7 +136,7 @@ def test_the_callers_autocast_and_gradient_mode_have_no_say(sample_run):
 def test_mistakes_raise_errors_with_the_reason(trained):
     model = nce_lm.load(trained)
     for call, error, reason in [
-        (lambda: nce_lm.load("nowhere"), nce_lm.NceLmError, "does not exist"),
+        (lambda: nce_lm.load("no.ncelm"), nce_lm.NceLmError, "no.ncelm does not exist"),
         (lambda: nce_lm.train([]), nce_lm.ConfigError, "empty"),
         (lambda: nce_lm.train(SAMPLE, settings={"dim": 8}), nce_lm.ConfigError, "model.dim"),
         (lambda: model.score("w1", log_z="exakt"), nce_lm.ConfigError, "'exact'"),

@@ -23,11 +23,8 @@ def find_run(
     if run.path.is_file():
         run = Exported(run.path)
     elif not (run.path / MANIFEST).is_file():
-        problem = "has no run.json" if run.path.exists() else "does not exist"
-        raise NceLmError(
-            f"{run.path} is not a run folder: it {problem}. "
-            f"Give {option} a folder that `nce-lm train` made."
-        )
+        problem = "has no run.json, so it is no run" if run.path.exists() else "does not exist"
+        raise NceLmError(f"{run.path} {problem}. Give {option} a folder that `nce-lm train` made.")
     if run.kind is not kind and kind:
         raise NceLmError(
             f"{run.path} holds {run.kind.label}, not {kind.label}. "

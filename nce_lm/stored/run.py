@@ -322,10 +322,21 @@ class Run:
             raise self.damage(name, getattr(error, "strerror", None) or error) from None
 
     def damage(self, name: str, cause: object) -> NceLmError:
+        if self._is_replaced():
+            return NceLmError(
+                f"{self.path} has been replaced since the model was loaded. Load it again."
+            )
         return NceLmError(
             f"{self.path / name} is {'damaged' if self.has(name) else 'missing'} ({cause}). "
             "Copy the whole run folder again, or train anew."
         )
+
+    def _is_replaced(self) -> bool:
+        """Whether another run has begun in the folder since its manifest was read."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            read = vars(self)["_manifest_as_written"]
+            return bool(json.loads(self._bytes(MANIFEST))["id"] != read.get("id"))
+        return False
 
     @property
     def _id(self) -> str | None:
