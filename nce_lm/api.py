@@ -289,7 +289,7 @@ def _usual_threads() -> int:
 def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
     with python_names():
         if _identity(run := find_run(path)) != identity:
-            raise NceLmError(f"{path} has been replaced since the model was loaded. Load it again.")
+            raise run.replacement()
         return Model(run, config)
 
 

@@ -195,7 +195,7 @@ class Run:
     def files(self) -> list[Path]:
         """Those of the run that is here, if there is one."""
         with suppress(OSError, ValueError, LookupError, TypeError):
-            manifest = json.loads((self.location / MANIFEST).read_bytes())
+            manifest = self._manifest_on_disk()
             if manifest["format_version"]:
                 return self.outputs() + [
                     self.location / Path(x).name for x in manifest["checksums"]
@@ -323,19 +323,22 @@ class Run:
 
     def damage(self, name: str, cause: object) -> NceLmError:
         if self._is_replaced():
-            return NceLmError(
-                f"{self.path} has been replaced since the model was loaded. Load it again."
-            )
+            return self.replacement()
         return NceLmError(
             f"{self.path / name} is {'damaged' if self.has(name) else 'missing'} ({cause}). "
             "Copy the whole run folder again, or train anew."
+        )
+
+    def replacement(self) -> NceLmError:
+        return NceLmError(
+            f"{self.path} has been replaced since the model was loaded. Load it again."
         )
 
     def _is_replaced(self) -> bool:
         """Whether another run has begun in the folder since its manifest was read."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             read = vars(self)["_manifest_as_written"]
-            return bool(json.loads(self._bytes(MANIFEST))["id"] != read.get("id"))
+            return bool(self._manifest_on_disk()["id"] != read.get("id"))
         return False
 
     @property
@@ -346,7 +349,7 @@ class Run:
     @cached_property
     def _manifest_as_written(self) -> dict[str, Any]:
         with self.reading(MANIFEST):
-            manifest: dict[str, Any] = json.loads(self._bytes(MANIFEST))
+            manifest: dict[str, Any] = self._manifest_on_disk()
             refuse_newer_format(manifest["format_version"], self.path)
             if manifest["format_version"] >= 5 or "id" in manifest:
                 _expect(manifest == _sealed_manifest(manifest))
@@ -361,6 +364,10 @@ class Run:
 
     def _upgraded(self, stored: Stored) -> Stored:
         return upgrade(stored, partial(self._read, VOCABULARY))
+
+    def _manifest_on_disk(self) -> Any:
+        """As it is now, unchecked."""
+        return json.loads(self._bytes(MANIFEST))
 
     def _bytes(self, name: str) -> bytes:
         return (self.location / name).read_bytes()

@@ -270,7 +270,7 @@ def _first_status(training: Training, learner: Learner, plan: Config) -> Status:
         steps = weights.facts["step"]
         learner.load_weights(weights.arrays)
     with run.reading(BEST):
-        best = read_facts(run.path / BEST)
+        best = read_facts(run.location / BEST)
         best_step, best_perplexity = best["step"], best.get("valid_perplexity", math.inf)
     with run.reading(STATE.format(steps)):
         state, facts = run.tensors(STATE.format(steps))
