@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
-from itertools import pairwise, starmap
+from functools import lru_cache, partial
+from itertools import compress, pairwise, repeat, starmap
 from pathlib import Path
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Literal, get_args, overload
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from nce_lm.config.schema import (
     size_limit,
     updated,
 )
-from nce_lm.engine.backend import Parts
 from nce_lm.engine.evaluation import Evaluation, evaluate
-from nce_lm.engine.scoring import Engine, Scorer, needs_torch, tokens_of
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.stored.finding import find_run
+from nce_lm.engine.opening import engine_of, needs_torch
+from nce_lm.engine.scoring import Engine, Scorer, tokens_of
+from nce_lm.engine.stepping import FRAGMENT, Speller, Stepper
+from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.stored.finding import find_model
 from nce_lm.stored.run import Run
 from nce_lm.system import allowed_cores
 from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
@@ -38,6 +39,8 @@ from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import batched_by_size, cached_property
 
 PathLike = str | os.PathLike[str]
+Format = Literal["ncelm", "arpa"]
+Advance = Callable[[Hashable, str | bytes], tuple[float, Hashable, int]]
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,8 @@ class Score:
     log_prob: float  # the natural logarithm
     tokens: int
     oov: int
-    # Its tokens' figures as float64, its clean text and the tokenizer.
-    _source: ClassVar[tuple[Any, ...]] = b"", b"", None
+    # Its tokens' figures as float64, its clean text, the tokenizer, and which tokens count.
+    _source: ClassVar[tuple[Any, ...]] = b"", b"", None, None
 
     def __getstate__(self) -> dict[str, Any]:
         return asdict(self) | {"words": self.words, "token_log_probs": self.token_log_probs}
@@ -56,13 +59,16 @@ class Score:
     @cached_property
     def words(self) -> list[str]:
         """The tokens as the tokenizer found them, with `</s>` after each line."""
-        return list(tokens_of(*self._source[1:]))
+        return list(compress(tokens_of(*self._source[1:3]), self._scored))
 
     @cached_property
     def token_log_probs(self) -> list[float]:
         """The natural logarithm for each of `words`."""
-        log_probs: list[float] = np.frombuffer(self._source[0]).tolist()
-        return log_probs
+        return list(compress(np.frombuffer(self._source[0]).tolist(), self._scored))
+
+    @property
+    def _scored(self) -> Iterable[bool]:
+        return repeat(True) if self._source[3] is None else self._source[3]
 
     @property
     def log10_prob(self) -> float:
@@ -70,7 +76,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        return perplexity_of(-self.log_prob, self.tokens)
+        return perplexity_of(-self.log_prob, max(self.tokens, 1))
 
 
 class Model:
@@ -78,12 +84,12 @@ class Model:
 
     def __init__(self, run: Run, config: RuntimeConfig) -> None:
         self._config = config
-        self._engine = Engine(run, Parts.of(run), config.threads or _usual_threads())
+        self._engine = engine_of(run, config.threads or _usual_threads())
         if needs_torch(run, config):
             self._engine = self._torch_engine
         with self._as_a_guest(self._engine):
             _ = self._engine.backend  # now, so that forked workers need not each make it
-        self._scorers: dict[tuple[LogZ | None, bool, bool], Scorer] = {}
+        self._scorers: dict[tuple[LogZ | None, bool, bool, bool, bool], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._engine.run
@@ -91,6 +97,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
+
+    def __contains__(self, word: str | bytes) -> bool:
+        """Whether it has tokens for the word, other than `<unk>`."""
+        return self._speller.knows(word)
 
     @property
     def path(self) -> Path:
@@ -110,6 +120,8 @@ class Model:
         log_z: LogZ | None = None,
         oov_penalty: bool = True,
         leave_out: bool = False,
+        bos: bool = True,
+        eos: bool = True,
     ) -> Score: ...
     @overload
     def score(
@@ -119,6 +131,8 @@ class Model:
         log_z: LogZ | None = None,
         oov_penalty: bool = True,
         leave_out: bool = False,
+        bos: bool = True,
+        eos: bool = True,
     ) -> list[Score]: ...
     def score(
         self,
@@ -127,12 +141,15 @@ class Model:
         log_z: LogZ | None = None,
         oov_penalty: bool = True,
         leave_out: bool = False,
+        bos: bool = True,
+        eos: bool = True,
     ) -> Score | list[Score]:
         """As `nce-lm score`, for one text or for many, which share the threads.
 
-        A text of several lines gets the sum over them, each from a fresh start.
+        A text of several lines gets the sum over them, each from a fresh start. Without `bos`
+        or `eos`, it is a fragment that lacks its start or its end.
         """
-        scorer = self._scorers.get(options := (log_z, oov_penalty, leave_out))
+        scorer = self._scorers.get(options := (log_z, oov_penalty, leave_out, bos, eos))
         if scorer and isinstance(text, str):
             data = clean_string(text, "text 0") or b"\n"
             if figures := scorer.quickly(data):
@@ -142,6 +159,24 @@ class Model:
             results = list(_scores(scorer, _cleaned([text] if isinstance(text, str) else text)))
             scorer.coverage.warn("the text")
         return results[0] if isinstance(text, str) else results
+
+    def start(self, *, bos: bool = True) -> Hashable:
+        """The state at the start of a line or, without `bos`, of a fragment."""
+        start: Hashable = self._stepper.start
+        return start if bos else FRAGMENT
+
+    def advance(self, state: Hashable, word: str) -> tuple[float, Hashable]:
+        """The word's natural log-probability, and the state after it. "</s>" ends the line, and
+        the words of a line add up to its `score`.
+        """
+        return self._advance(state, word)[:2]
+
+    def next_words(self, prefix: str = "", count: int = 10) -> list[tuple[str, float]]:
+        """The likeliest words after those that begin a line, with their exact probabilities."""
+        if count < 0:
+            raise ConfigError("`count` must be 0 or more.")
+        with self._as_a_guest(self._engine):
+            return self._stepper.next_words(prefix, count)
 
     def evaluate(
         self,
@@ -180,14 +215,41 @@ class Model:
             return list(generate(self._torch_engine, prompt, sampling))
 
     def export(
-        self, out: PathLike, *, max_size: str | int | None = None, valid: PathLike | None = None
+        self,
+        out: PathLike,
+        *,
+        format: Format | None = None,
+        order: int | None = None,
+        max_size: str | int | None = None,
+        valid: PathLike | None = None,
     ) -> dict[str, Any]:
         """As `nce-lm export`. `max_size` is bytes, or a text such as "100MB"."""
-        from nce_lm.engine.export import export
-
         with self._as_a_guest(self._torch_engine):
             sources = find_sources([] if valid is None else [_file(valid, "valid")])
-            return export(self._torch_engine, Path(out), size_limit(max_size), sources)
+            export = exporter(Path(out), format, order)
+            return export(self._torch_engine, max_size=size_limit(max_size), valid=sources)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._engine.run)
+
+    @cached_property
+    def _stepper(self) -> Stepper:
+        with self._as_a_guest(self._engine):
+            return Stepper(self._engine, self._speller)
+
+    @cached_property
+    def _advance(self) -> Advance:
+        """With nothing around it unless torch is at work, since decoders call it without end."""
+        advance = self._stepper.advance
+        if not needs_torch(self._engine.run, RuntimeConfig(device="cpu")):
+            return advance
+
+        def as_a_guest(state: Hashable, word: str | bytes) -> tuple[float, Hashable, int]:
+            with self._as_a_guest(self._engine):
+                return advance(state, word)
+
+        return as_a_guest
 
     @cached_property
     def _torch_engine(self) -> Engine:
@@ -216,7 +278,7 @@ def load(
     chosen = {"device": device, "precision": precision, "threads": threads}
     with python_names(**{name: f"runtime.{name}" for name in chosen}):
         config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
-        return Model(find_run(None if path is None else Path(path)), config.runtime)
+        return Model(find_model(None if path is None else Path(path)), config.runtime)
 
 
 def train(
@@ -229,6 +291,7 @@ def train(
     overwrite: bool = False,
     resume: bool = False,
     init_from: PathLike | None = None,
+    add_words: bool = False,
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Model:
@@ -250,13 +313,30 @@ def train(
         runtime = updated(Config(), choices).runtime
         choices["runtime.threads"] = runtime.threads or _usual_threads()
         sources = _sources(corpus, sentences)
-        job = Job(LANGUAGE_MODEL, sources, choices, target, overwrite, resume, parent, valid, test)
+        rest = target, overwrite, resume, parent, valid, test, add_words
+        job = Job(LANGUAGE_MODEL, sources, choices, *rest)
         try:
             report = language.train(job)
-            return Model(find_run(target or Path(report["run"])), runtime)
+            return Model(find_model(target or Path(report["run"])), runtime)
         except _CallersError as carrier:
             failure: Exception = carrier.args[0]
     raise failure  # out here, it keeps its own cause
+
+
+def exporter(out: Path, format: str | None, order: int | None) -> Callable[..., dict[str, Any]]:
+    """Of that format or, by default, of the one that the name suggests."""
+    format = format or ("arpa" if ".arpa" in out.suffixes else "ncelm")
+    if format not in get_args(Format):
+        raise ConfigError(f"--format cannot be {format!r}. {suggest(format, get_args(Format))}")
+    if format == "arpa":
+        from nce_lm.arpa.converting import export_arpa
+
+        return partial(export_arpa, path=out, order=order)
+    if order is not None:
+        raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
+    from nce_lm.engine.export import export
+
+    return partial(export, path=out)
 
 
 @contextmanager
@@ -288,7 +368,7 @@ def _usual_threads() -> int:
 @lru_cache(maxsize=4)  # a pool sends the model with every task
 def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
     with python_names():
-        if _identity(run := find_run(path)) != identity:
+        if _identity(run := find_model(path)) != identity:
             raise run.replacement()
         return Model(run, config)
 
@@ -302,16 +382,19 @@ def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:
         scores = scorer(batch)
         columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
         figures = scores.token_log_probs.tobytes()
-        parts = (figures[8 * a : 8 * b] for a, b in pairwise(scores.edges.tolist()))
-        for row, text in zip(zip(*columns, parts, strict=True), batch, strict=True):
-            yield _score(row, text or b"\n", scores.tokenizer)
+        rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), batch, strict=True)
+        for row, (a, b), text in rows:
+            scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
+            yield _score((*row, figures[8 * a : 8 * b]), text or b"\n", scores.tokenizer, scored)
 
 
-def _score(figures: tuple[Any, ...], text: bytes, tokenizer: Tokenizer) -> Score:
+def _score(
+    figures: tuple[Any, ...], text: bytes, tokenizer: Tokenizer, scored: Any = None
+) -> Score:
     """A frozen class's own way is slow."""
     own = (score := object.__new__(Score)).__dict__
     own["log_prob"], own["tokens"], own["oov"], each = figures
-    own["_source"] = each, text, tokenizer
+    own["_source"] = each, text, tokenizer, scored
     return score
 
 

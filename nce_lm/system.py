@@ -1,7 +1,10 @@
 """What the operating system allows and needs: cores, memory, signals and safe writes."""
 
+import bz2
 import ctypes
+import gzip
 import json
+import lzma
 import math
 import os
 import shutil
@@ -13,8 +16,9 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import xxhash
 
@@ -159,6 +163,26 @@ def atomic(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)
     finally:
         shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def compressing(path: Path, ending: str) -> IO[bytes]:
+    """Opens it to be written, compressed as that ending of a name says."""
+    match ending.lower():
+        case ".zip" | ".7z" | ".lz4":
+            raise ConfigError(f"cannot write {ending}. Use .gz, .bz2, .xz or .zst.")
+        case ".gz":
+            return cast(IO[bytes], gzip.GzipFile(path, "wb", compresslevel=3, mtime=0))
+        case ".bz2":
+            return bz2.open(path, "wb")
+        case ".xz":
+            return lzma.open(path, "wb", preset=1)
+        case ".zst" | ".zstd":
+            return cast(IO[bytes], zstd().open(path, "wb"))
+    return path.open("wb")
+
+
+def zstd() -> Any:
+    return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def remove_drafts(folder: Path, name: str = "") -> None:

@@ -187,6 +187,15 @@ def words_of(corpus):
     return [corpus.vocabulary.words[index] for index in corpus.text.ids]
 
 
+def walked(model, line, bos=True):
+    """Each word's log-probability and then the end mark's, a step at a time."""
+    state, log_probs = model.start(bos=bos), []
+    for word in [*line.split(), "</s>"]:
+        log_prob, state = model.advance(state, word)
+        log_probs.append(log_prob)
+    return log_probs
+
+
 def encoded(ids, documents=(0,)):
     return EncodedText(np.array(ids, np.int32), np.array(documents), byte_count=len(ids))
 

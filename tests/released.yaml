@@ -2,20 +2,22 @@
 commands:
   nce-lm: --version --install-completion --show-completion
   nce-lm train: --valid --test --out --overwrite --resume --init-from --epochs --time --arch --dim
-    --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
+    --add-words --reverse --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
     --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --no-oov-penalty
     --device --precision --threads --tensorboard --json --quiet -q
   nce-lm eval: --model -m --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
   nce-lm export: --model -m --out --max-size --valid --encoding --errors --field --device --threads
-    --json --quiet -q
+    --format --order --json --quiet -q
+  nce-lm interpolate: --out --valid --weights --encoding --errors --field --no-oov-penalty --device
+    --threads --json --quiet -q
   nce-lm score: --model -m --format --name --against --leave-out --log-z --encoding --errors --field
-    --no-oov-penalty --device --precision --threads --json --quiet -q
+    --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
   nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
     --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
-    --precision --threads --quiet -q
+    --scores --costs --references --weight --word-bonus --best --json --precision --threads --quiet -q
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
   nce-lm info: --model -m --verify --device --threads --json --quiet -q
@@ -35,6 +37,7 @@ defaults:
   text.tokenizer: "whitespace"
   text.lowercase: false
   text.unk: "<unk>"
+  text.reverse: false
   vocabulary.min_count: 2
   vocabulary.max_size: null
   vocabulary.file: null
@@ -129,7 +132,7 @@ files:
   lm/metrics.jsonl: step tokens seconds loss gamma valid_perplexity log_z_mean log_z_sd
 signatures:
   train: (corpus, *, valid=None, test=None, out=None, overwrite=False, resume=False, init_from=None,
-    config=None, settings=None)
+    add_words=False, config=None, settings=None)
   load: (path=None, *, device='auto', precision='auto', threads=None)
   nce_loss: (target_scores, noise_scores, target_log_q, noise_log_q, objective='binary', *,
     counts=None, hits=None, noise_ratio=None, log_z_penalty=0.0)
@@ -138,8 +141,11 @@ signatures:
   NceOutput.forward: (hidden, targets, reduction='mean')
   NceOutput.log_prob: (hidden, targets)
   NceOutput.log_probs: (hidden)
-  Model.score: (text, *, log_z=None, oov_penalty=True, leave_out=False)
-  Model.export: (out, *, max_size=None, valid=None)
+  Model.score: (text, *, log_z=None, oov_penalty=True, leave_out=False, bos=True, eos=True)
+  Model.start: (*, bos=True)
+  Model.advance: (state, word)
+  Model.next_words: (prefix='', count=10)
+  Model.export: (out, *, format=None, order=None, max_size=None, valid=None)
   Model.evaluate: (*files, context=None, settings=None)
   Model.generate: (prompt='', count=1, *, temperature=1.0, top_p=1.0, max_tokens=200, seed=None,
     no_unk=False)

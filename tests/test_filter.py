@@ -1,4 +1,4 @@
-"""`filter` and `rescore`."""
+"""`filter`."""
 
 import gzip
 import io
@@ -149,60 +149,3 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
 def test_bad_usage_is_refused_and_loses_nothing(options, status, reason, trained):
     run_cli("filter", "-m", trained, write("w1\n"), *options.split()).refused(status, reason)
     assert Path("corpus.txt").read_text() == "w1\n"
-
-
-def rescored(run, content, *options):
-    """The output with X for each score, and the scores."""
-    out = run_cli("rescore", "-m", run, write(content), *options).succeeded().data.decode("latin-1")
-    number = r"-?\d+\.\d{6}|nan"
-    return re.sub(number, "X", out), [float(found) for found in re.findall(number, out)]
-
-
-def test_kaldi_gets_a_cost_in_nats_for_each_key(trained):
-    content = f"b-2 {GOOD}\na-1\n\na-2\t<s> {GOOD} </s>\r\na-3 "
-    out, costs = rescored(trained, content, "--format", "kaldi")
-    assert out == "b-2\tX\na-1\tX\n\na-2\tX\na-3\tX\n"
-    scores = nce_lm.load(trained).score([GOOD, "", GOOD, ""])
-    assert costs == pytest.approx([-score.log_prob for score in scores], abs=1e-5)
-
-
-def test_moses_gets_one_more_feature_and_keeps_the_rest(trained):
-    content = (
-        f"0 ||| {GOOD} ||| LM0= -12.3 TM0= -1 -2 ||| -8.5 ||| 0-0 1-1\n"
-        f"0 |||  ||| LM0= -1 ||| -9\n1|||{BAD}|||LM0= 0\n"
-    )
-    options = "--format", "moses", "--encoding", "latin-1"
-    out, scores = rescored(trained, content.encode("latin-1"), *options)
-    assert out == re.sub(r"(-2|= -1(?= )|= 0)", r"\1 NCELM0= X", content).replace(
-        "TM0= -1 NCELM0= X", "TM0= -1"
-    )
-    expected = nce_lm.load(trained).score([GOOD, "", BAD])
-    assert scores == pytest.approx([score.log_prob for score in expected], abs=1e-5)
-    assert " Mine= X " in rescored(trained, content, "--format=moses", "--name", "Mine")[0]
-
-
-@pytest.mark.parametrize(
-    ("content", "options", "status", "reason"),
-    [
-        ("a w1", "", 2, "--format"),
-        ("a w1", "--format moses", 1, "line 1 is not 'id ||| words"),
-        ("0 ||| w1 ||| A= 1", "--format kaldi", 1, "--format moses"),
-        ("0 ||| w1 ||| NCELM0= 1", "--format moses", 1, "another --name"),
-        ("0 ||| w1 ||| A= 1", "--format moses --name a|b", 2, "one word"),
-        ("a w1", "--format kaldi --name A", 2, "only --format moses"),
-    ],
-)
-def test_a_wrong_list_or_option_is_refused(content, options, status, reason, trained):
-    run_cli("rescore", "-m", trained, write(content), *options.split()).refused(status, reason)
-
-
-def test_a_skipped_hypothesis_keeps_its_place(trained):
-    content = b"oops\n0 ||| \xff ||| A= 1\n0 ||| w1 ||| A= 1\n"
-    out, scores = rescored(trained, content, "--format", "moses", "--errors", "skip")
-    assert out == content.decode("latin-1").replace("= 1", "= 1 NCELM0= X")
-    assert np.isnan(scores).tolist() == [True, False]
-
-
-def test_a_key_ends_at_any_space(trained):
-    plain = rescored(trained, "a w1 w2", "--format", "kaldi")
-    assert rescored(trained, "a\xa0w1\u3000w2", "--format", "kaldi") == plain

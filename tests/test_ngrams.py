@@ -171,9 +171,13 @@ def test_merged_counts_are_the_larger_of_each(size, order):
     texts = random_ids(size, 0), random_ids(size, 1, 150)
     one, other = (count_ngrams(ids, order, END, size) for ids in texts)
     plain = plain_counts(texts[0], order) | plain_counts(texts[1], order)
-    assert as_dictionary(merged(one, other)) == as_dictionary(merged(other, one)) == plain
+    same = np.arange(size, dtype=np.int32)
+    assert (
+        as_dictionary(merged(one, other, same)) == as_dictionary(merged(other, one, same)) == plain
+    )
     assert_evidence(
-        merged(one, other).look_up(texts[1]), plain_evidence(plain, texts[1], range(150), order)
+        merged(one, other, same).look_up(texts[1]),
+        plain_evidence(plain, texts[1], range(150), order),
     )
 
 
@@ -182,9 +186,10 @@ def test_counts_up_to_the_limit_are_kept_and_more_are_refused():
         listed = Ngrams(np.int32([[word], [word]]), np.array([3_900_000_000]))
         return build_trie([listed], np.ones(3, int), 3, END, counts_prefixes=True)
 
-    assert as_dictionary(merged(having(0), having(0))) == {(0, 0): 3_900_000_000}
+    same = np.arange(3, dtype=np.int32)
+    assert as_dictionary(merged(having(0), having(0), same)) == {(0, 0): 3_900_000_000}
     with pytest.raises(nce_lm.ConfigError, match="counted_tokens"):
-        merged(having(0), having(2))
+        merged(having(0), having(2), same)
 
 
 @pytest.mark.parametrize("share", [0.7, 0.3, 0.05])

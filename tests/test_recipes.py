@@ -86,11 +86,14 @@ def test_selecting_in_domain_data(follow, chain):
 def test_rescoring_for_kaldi(follow, chain):
     (line,) = long_lines(chain, 1, 5)
     write(f"a-1 {shuffled(line)}\na-2 {line}\n", "words_text")
-    write("a-1 20\na-2 21\n", "old_cost")
+    for name, costs in {"lmwt.lmonly": (20, 21), "lmwt.nolm": (3, 4), "acwt": (70, 80)}.items():
+        write("a-1 {}\na-2 {}\n".format(*costs), name)
+    write(f"a {line}\n", "text")
     follow("Rescore for Kaldi")
-    costs = {key: float(cost) for key, cost in map(str.split, lines_of("lm_cost"))}
-    expected = 0.25 * 21 - 0.75 * nce_lm.load().score(line).log_prob
+    costs = {key: float(cost) for key, cost in map(str.split, lines_of("lmwt.new"))}
+    expected = 4 + 0.25 * 21 - 0.75 * nce_lm.load().score(line).log_prob
     assert costs["a-1"] > costs["a-2"] == pytest.approx(expected, rel=1e-5)
+    assert lines_of("best.txt") == lines_of("text")
 
 
 def test_rescoring_for_moses(follow, chain):

@@ -94,7 +94,7 @@ def test_export_never_replaces_its_inputs(vector_run):
     vectors("export", "-m", "run", "--out", "run/vocabulary.tsv").refused(2, "a run's files")
     vectors("export", "-m", "run", "--out", write("rivera"), "--words", "corpus.txt").refused(2)
     vectors("export", "-m", "run", "--format", "projector").refused(2, "--out")
-    vectors("export", "-m", "run", "--out", "v.xz").refused(2, "Use .gz")
+    vectors("export", "-m", "run", "--out", "v.zip").refused(2, "Use .gz")
     vectors("export", "-m", "run", "--out", "run").refused(1, "cannot write to run")
     vectors("export", "-m", "run", "--out", "/dev/full").refused(1, "No space")
     vectors("export", "-m", "run", "--out", "run/vectors.txt").succeeded()

@@ -24,6 +24,7 @@ app.command("filter", cls=ShortHelp)(streams.filter)
 app.command("rescore", cls=ShortHelp)(streams.rescore)
 app.command("generate", cls=ShortHelp)(models.generate)
 app.command("export", cls=ShortHelp)(models.export)
+app.command("interpolate", cls=ShortHelp)(models.interpolate)
 app.command("info", cls=ShortHelp)(models.info)
 app.command("plot", cls=ShortHelp)(models.plot)
 

@@ -1,4 +1,4 @@
-"""`eval`, `generate`, `export`, `info` and `plot`."""
+"""`eval`, `generate`, `export`, `interpolate`, `info` and `plot`."""
 
 import math
 import os
@@ -6,24 +6,26 @@ import stat
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
 from nce_lm import units
+from nce_lm.api import Format, exporter
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out
 from nce_lm.config.kinds import (
     LANGUAGE_MODEL,
+    MIXTURE,
     WORD_VECTORS,
     describe,
 )
 from nce_lm.config.schema import Sampling, size_limit
-from nce_lm.engine import evaluation
-from nce_lm.engine.scoring import engines
+from nce_lm.engine import evaluation, interpolation
+from nce_lm.engine.opening import engines
 from nce_lm.errors import ConfigError, log, needing_extra, printable
-from nce_lm.stored.finding import find_run
+from nce_lm.stored.finding import find_model, find_run
 from nce_lm.stored.run import REPORT, SPLITS, Run
 from nce_lm.system import find_place
 from nce_lm.text.sources import find_sources
@@ -44,7 +46,7 @@ def evaluate(
       nce-lm eval -m runs/news test.txt
     """
     sources = find_sources(text or ())
-    run, place = find_run(model), find_place()
+    run, place = find_model(model), find_place()
     if place.ranks > 1 and not all(source.is_file for source in sources):
         raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
     if not sources and _has_piped_input():
@@ -78,7 +80,7 @@ def generate(
       nce-lm generate -m runs/news --count 5 "the bank said"
     """
     sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
-    run = find_run(model)
+    run = find_model(model)
     from nce_lm.engine.sampling import generate
 
     with (
@@ -95,6 +97,10 @@ def export(
     call: Call,
     out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
     model: options.Model = None,
+    format: Annotated[
+        str | None, options.one_of("--format", get_args(Format), "By default, as it is named")
+    ] = None,
+    order: Annotated[int | None, Option(metavar="N", help="Of an ARPA file. Default: 3.")] = None,
     max_size: Annotated[
         str | None, Option(metavar="100MB", help="Prune and compress it to fit.")
     ] = None,
@@ -103,24 +109,52 @@ def export(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Save a model as one small file, which every -m takes.
+    """Save a model as one small file, which every -m takes, or as ARPA.
 
     \b
       nce-lm export -m runs/news --max-size 100MB --out news.ncelm
     """
     limit, sources = size_limit(max_size), find_sources([] if valid is None else [valid])
     if out == Path("-"):
-        raise ConfigError("a model is mapped from a file, so --out cannot be -. Name a file.")
-    run = find_run(model)
-    from nce_lm.engine.export import export
-
+        raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
+    run, export = find_model(model), exporter(out, format, order)
     with engines([run], call.config.runtime, with_torch=True) as (engine,):
-        facts = export(engine, out, limit, sources, call.config.input, call.progress)
+        facts = export(
+            engine, max_size=limit, valid=sources, reading=call.config.input, progress=call.progress
+        )
     summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
+    if "order" in facts:
+        return print_result(facts, json, summary + _arpa(facts))
     if facts["ngrams_before"]:
         summary += f", with {facts['ngrams']:,} of {facts['ngrams_before']:,} n-grams"
     table = evaluation_table({name: facts[name] for name in ("before", "after")})
-    print_result(facts, json, f"{summary}\n\n{table}")
+    return print_result(facts, json, f"{summary}\n\n{table}")
+
+
+@command(f"{READING} --no-oov-penalty --device --threads")
+def interpolate(
+    call: Call,
+    models: Annotated[
+        list[Path], Argument(parser=options.path, help="Runs, exported, ARPA or KenLM files.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", parser=options.path, help="A new folder.")],
+    valid: Annotated[
+        str | None, Option(metavar="FILE", help="Text of the domain, to fit the weights to.")
+    ] = None,
+    weights: Annotated[
+        list[str] | None, Option(metavar="0.7,0.3", help="Or give them, one for each model.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Mix models into one, which every -m takes.
+
+    \b
+      nce-lm interpolate runs/web runs/legal --valid legal-dev.txt --out runs/mixed
+    """
+    sources = find_sources([] if valid is None else [valid])
+    given = options.numbers("--weights", weights)
+    report = interpolation.interpolate(models, out, sources, given, call.config, call.progress)
+    print_result(report, json, _mixture(report, Run(out)))
 
 
 @command("--device --threads")
@@ -145,12 +179,14 @@ def info(
         with engines([run], call.config.runtime) as (engine,):
             facts = engine.describe()
     with run.reading(REPORT):
+        if run.kind is MIXTURE:
+            return print_result(facts, json, _mixture(facts, run))
         parts = [_summary(facts, run)]
         if evaluations := {name: facts[name] for name in SPLITS if facts.get(name)}:
             parts.append(evaluation_table(evaluations))
         if "calibration" in facts:
             parts.append(_errors(facts["calibration"], facts["default_log_z"]))
-    print_result(facts, json, "\n\n".join(parts))
+    return print_result(facts, json, "\n\n".join(parts))
 
 
 @command()
@@ -207,6 +243,26 @@ def _summary(facts: dict[str, Any], run: Run) -> str:
         "Trained": trained,
     }
     return "\n".join(f"{label:<9}{printable(line)}" for label, line in lines.items())
+
+
+def _arpa(facts: dict[str, Any]) -> str:
+    counts = (f"{x:,} {n}-grams" for n, x in enumerate(facts["ngrams_by_order"], 1))
+    text = f", with {', '.join(counts)}"
+    if facts["perplexity"]:
+        text += f"\nPerplexity {facts['perplexity']:,.2f}, with unknown words as <unk>"
+    if facts["perplexity_kneser_ney"]:
+        text += f"; unpruned Kneser-Ney gives {facts['perplexity_kneser_ney']:,.2f}"
+    return text
+
+
+def _mixture(report: dict[str, Any], run: Run) -> str:
+    rows = [f"{run.path} is a mixture, with a vocabulary of {report['vocabulary_size']:,}", ""]
+    rows.append(f"weight{'perplexity':>12}  part")
+    for index, part in enumerate(run.manifest["parts"]):
+        alone = f"{report['perplexities'][index]:,.2f}" if report["valid"] else ""
+        rows.append(f"{part['weight']:.4f}{alone:>12}  {part['source']}")
+    table = f"\n\n{evaluation_table({'valid': report['valid']})}" if report["valid"] else ""
+    return "\n".join(map(printable, rows)) + table
 
 
 def _errors(measured: dict[str, Any], default: str) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from pathlib import Path
 from textwrap import wrap
@@ -16,7 +16,7 @@ from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
-from nce_lm.errors import suggest
+from nce_lm.errors import ConfigError, suggest
 from nce_lm.progress import Progress
 
 READING = "--encoding --errors --field"
@@ -26,9 +26,9 @@ _ALL = "--help-all"
 _MOST_ROWS = 12
 # A command with more options than that gives only the names of these.
 _FOLDED = """
-    --overwrite --init-from --arch --dim --ngrams --objective --noise --noise-samples --subsample
-    --context --lowercase --min-count --max-vocab --vocab --unk --seed --log-z --encoding --errors
-    --no-oov-penalty --device --precision --threads --tensorboard --json --quiet
+    --overwrite --init-from --add-words --arch --dim --ngrams --objective --noise --noise-samples
+    --subsample --context --reverse --lowercase --min-count --max-vocab --vocab --unk --seed --log-z
+    --encoding --errors --no-oov-penalty --device --precision --threads --tensorboard --json --quiet
 """
 
 
@@ -113,6 +113,15 @@ def path(value: str) -> Path:
     if not value:
         raise BadParameter("it is empty. Is a shell variable unset?")
     return Path(value)
+
+
+def numbers(flag: str, values: Sequence[str] | None) -> list[float]:
+    """From an option that is given for each, or once with commas between them."""
+    try:
+        return [float(x) for value in values or () for x in value.replace(",", " ").split() or [""]]
+    except ValueError:
+        given = " ".join(values or ())
+        raise ConfigError(f"{flag} cannot be {given!r:.60}: give numbers, as in 0.7,0.3.") from None
 
 
 def one_of(flag: str, values: tuple[str, ...], help: str) -> Any:

@@ -54,7 +54,7 @@ Assignments = Annotated[
 ]
 
 
-@command(f"{_BUDGET} {_MODEL} --ngrams --context {_TEXT} {SCORING}", ranked=True)
+@command(f"{_BUDGET} {_MODEL} --ngrams --context --reverse {_TEXT} {SCORING}", ranked=True)
 def language_model(
     call: Call,
     corpus: Corpus,
@@ -64,6 +64,9 @@ def language_model(
     overwrite: Overwrite = False,
     resume: Resume = False,
     init_from: InitFrom = None,
+    add_words: Annotated[
+        bool, Option("--add-words", help="With --init-from: learn the corpus's new words too.")
+    ] = False,
     config: File = None,
     assignments: Assignments = None,
     json: options.Json = False,
@@ -74,7 +77,8 @@ def language_model(
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news
     """
     folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
-    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, valid=valid, test=test, **folders)
+    more = {"valid": valid, "test": test, "add_words": add_words}
+    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, **folders, **more)
     from nce_lm.training.language import train
 
     report = train(job, call.progress)

@@ -46,7 +46,7 @@ class Kind:
         return sections
 
 
-_TEXT = "input.", "text.", "vocabulary."
+_TEXT = "input.", "text.tokenizer", "text.lowercase", "text.unk", "vocabulary."
 
 LANGUAGE_MODEL = Kind(
     name="language-model",
@@ -54,7 +54,9 @@ LANGUAGE_MODEL = Kind(
     command="nce-lm train",
     validates=True,
     defaults=Config(),
-    keys=keys_under(*_TEXT, "model.", "objective.", "noise.", "train.", "eval.", "runtime."),
+    keys=keys_under(
+        *_TEXT, "text.reverse", "model.", "objective.", "noise.", "train.", "eval.", "runtime."
+    ),
     shape_keys=tuple(f"model.{x}" for x in ("arch", "dim", "layers", "span", "tied", "ngrams")),
     inherited_keys=keys_under("model.context", "objective."),
 )
@@ -78,7 +80,17 @@ WORD_VECTORS = Kind(
     shape_keys=("model.dim", "vectors.arch", "vectors.objective", "vectors.subwords"),
     inherited_keys=("vectors.window", "vectors.context_weight", "noise.samples"),
 )
-KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS)}
+MIXTURE = Kind(
+    name="mixture",
+    label="a mixture",
+    command="nce-lm interpolate",
+    validates=True,
+    defaults=Config(),
+    keys=keys_under("text.", "eval."),
+    shape_keys=(),
+    inherited_keys=(),
+)
+KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE)}
 
 
 def refuse_contradictions(config: Config) -> None:
@@ -94,6 +106,10 @@ def refuse_contradictions(config: Config) -> None:
             vocabulary.file and config.text.tokenizer == "bpe",
             "--tokenizer bpe learns its own vocabulary, so --vocab cannot apply. To reuse another "
             "run's subwords, give its tokenizer.json to --tokenizer.",
+        ),
+        (
+            config.text.reverse and model.context == "stream",
+            "--reverse reads each line by itself, so --context stream cannot apply. Give only one.",
         ),
         (
             model.span and model.arch in ("lstm", "gru"),
@@ -170,6 +186,7 @@ def describe(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
     parts = [model.arch, f"{model.layers} x {model.dim}"]
     parts += [f"span {model.span}"] if model.span else []
     parts += [] if model.tied else ["untied"]
+    parts += ["right to left"] if plan.text.reverse else []
     parts += [f"{model.ngrams}-gram counts"] if model.ngrams else []
     parts += [f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"]
     if objective.name == "softmax":

@@ -29,6 +29,7 @@ OPTIONS = {
     ),
     "--lowercase": Setting("text.lowercase", "", "Ignore letter case."),
     "--unk": Setting("text.unk", "TOKEN", "How the text spells <unk>."),
+    "--reverse": Setting("text.reverse", "", "Read each line from its end."),
     "--min-count": Setting("vocabulary.min_count", "N", "Rarer words are unknown. Default: 2."),
     "--max-vocab": Setting("vocabulary.max_size", "N", "The largest vocabulary."),
     "--vocab": Setting("vocabulary.file", "FILE", "A fixed list of words."),
@@ -65,7 +66,8 @@ VECTOR_OPTIONS = OPTIONS | {
     "--subwords": Setting("vectors.subwords", "3-6", "Character n-grams: any word gets a vector."),
 }
 
-_ARGUMENTS = "valid", "test", "out", "init_from", "config", "log_z", "max_size", *vars(Sampling())
+_ARGUMENTS = ["valid", "test", "out", "init_from", "config", "log_z", "max_size", "format", "order"]
+_ARGUMENTS += vars(Sampling())
 _PYTHON_NAMES = {
     **{flag: setting.key for flag, setting in OPTIONS.items()},
     **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},
@@ -74,6 +76,7 @@ _PYTHON_NAMES = {
     "--set": "settings",
     "--leave-out": "leave_out=True",
     "--resume": "resume=True",
+    "--add-words": "add_words=True",
     "--overwrite": "overwrite=True",
     "--no-oov-penalty": "eval.oov_penalty=False",
 }
@@ -87,7 +90,10 @@ _PHRASES = {
 # What may follow an option as its value. Anything else is the rest of the sentence.
 _CHOICES = [x for hint in (*KEYS.values(), LogZ) for x in get_args(hint) if isinstance(x, str)]
 _VALUE = "|".join(
-    [*_CHOICES, r"words|char|bpe|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR|[\w./-]*/[\w./-]*\w"]
+    [
+        *_CHOICES,
+        r"words|char|bpe|arpa|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR|[\w./-]*/[\w./-]*\w",
+    ]
 )
 # What is in quotes is the user's own text.
 _NAME = re.compile(

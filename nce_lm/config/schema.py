@@ -125,6 +125,7 @@ class TextConfig:
     tokenizer: str = "whitespace"
     lowercase: bool = False
     unk: Annotated[str, AfterValidator(_unknown_word)] = "<unk>"
+    reverse: bool = False
 
 
 @dataclass(frozen=True)

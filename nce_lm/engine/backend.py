@@ -1,8 +1,9 @@
 """A model's stored parts, and the one interface behind which machine code or torch runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,13 @@ from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
 Item = TypeVar("Item")
+# What a backend remembers of a history. It is immutable and hashable.
+State = Any
+# From a state and a token to its log-probability, the next state, and the length of the longest
+# n-gram that the counts have for it. After the end of a line comes the start of the next.
+Step = Callable[[State, int], tuple[float, State, int]]
+
+FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or `advance`."
 
 
 class Parts(NamedTuple):
@@ -70,6 +78,7 @@ class Answers(NamedTuple):
 class Backend(ABC):
     ranks = 1
     reach: int | None  # the most words of a history that the network sees
+    start: State  # of a line
 
     @abstractmethod
     def answers(
@@ -77,9 +86,27 @@ class Backend(ABC):
     ) -> Iterator[Answers]:
         """Every token once, on one of the ranks, in any order. `found` stands in for the counts."""
 
+    @abstractmethod
+    def stepper(self, way: Way) -> Step:
+        """For one token at a time. Several threads may use it at once."""
+
+    @abstractmethod
+    def next_log_probs(self, state: State) -> NDArray[np.floating]:
+        """Exactly, of every token."""
+
     def gather(self, value: Item) -> list[Item]:
         """From every rank."""
         return [value]
+
+
+def in_order(backend: Backend, answers: Iterable[Answers], tokens: int) -> Answers:
+    """All that the ranks have answered for a text of that many tokens."""
+    figures: Any = np.empty((3, tokens))
+    never = once = 0
+    for some in chain.from_iterable(backend.gather(list(answers))):
+        figures[:, some.places] = some[1:4]
+        never, once = never + some.never, once + some.once
+    return Answers(slice(0, tokens), figures[0], figures[1], figures[2], never, once)
 
 
 def stored_counts(run: Run) -> Counts | None:

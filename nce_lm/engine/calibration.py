@@ -4,13 +4,12 @@ has counted them.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context
-from nce_lm.engine.backend import Answers, Backend, Parts, Way
+from nce_lm.engine.backend import Answers, Backend, Parts, Way, in_order
 from nce_lm.errors import log
 from nce_lm.text.encoding import EncodedText
 
@@ -50,10 +49,7 @@ def calibrate(
 
     def by_place(answers: Iterable[Answers]) -> NDArray[np.float64]:
         """The log-probabilities, ln Z and the reliances, from all the ranks."""
-        figures = np.empty((3, len(text.ids)))
-        for some in chain.from_iterable(backend.gather(list(answers))):
-            figures[:, some.places] = some[1:4]
-        return figures
+        return np.array(in_order(backend, answers, len(text.ids))[1:4])
 
     size = min(SHORTLIST_SIZE, len(parts.vocabulary))
     log_probs, log_zs, reliances = by_place(exact)

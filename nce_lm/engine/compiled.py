@@ -9,16 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context
-from nce_lm.engine.backend import Answers, Backend, Parts, Way
+from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Parts, State, Step, Way
+from nce_lm.errors import NceLmError
 from nce_lm.native import layout
 from nce_lm.native.building import machine_code, records_of
 from nce_lm.native.layout import CHUNK, GATE_WIDTH, PADDING, PANEL, Job, Weights, padded
 from nce_lm.ngrams.evidence import Found
 from nce_lm.ngrams.trie import Trie
-from nce_lm.stored.exported import tiers_of
+from nce_lm.stored.exported import tiers_of, unpacked_weights
 from nce_lm.stored.tensors import MISMATCH
+from nce_lm.system import checksum_of
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import shortlist_weights
+from nce_lm.workers import cached_property
 
 ARCHITECTURES = "lstm", "log-bilinear"
 
@@ -63,6 +66,12 @@ class Compiled(Backend):
             self._lay_out_gate(config.ngrams)
         if self._unused:
             raise ValueError(MISMATCH)
+        weights.latest = max(weights.order - 1, weights.span, 1)
+        # A state is the LSTM's memory, the latest words, and a mark of whose it is.
+        bias = parts.weights["network.projection.bias"].tobytes()
+        self._mark = bytes.fromhex(checksum_of([vocabulary.table, bias]))
+        latest = np.full(weights.latest, weights.end_id, np.int32).tobytes()
+        self.start = bytes(8 * weights.layers * weights.width) + latest + self._mark
         self._run = machine_code()
         worker = _Worker(weights)
         for worker.job.task in (layout.INDEX, layout.PREPARE):
@@ -84,6 +93,60 @@ class Compiled(Backend):
             for first in range(history, end, stride):
                 yield self._stretch(workers, ids, slice(first, min(first + stride, end)), found)
         idle += workers
+
+    def stepper(self, way: Way) -> Step:
+        weights, start, mark, run = self._weights_for(way), self.start, self._mark, self._run
+        size, end_id, idle = len(start), weights.end_id, list[_StepWorker]()
+        is_hashed = weights.order and not weights.levels
+
+        def step(state: State, word: int) -> tuple[float, State, int]:
+            if not (type(state) is bytes and len(state) == size and state.endswith(mark)):
+                raise NceLmError(FOREIGN_STATE)
+            try:  # `_one_of`, but a call would be a tenth of the time
+                worker = idle.pop()
+            except IndexError:
+                worker = _StepWorker(weights, start)
+            if is_hashed:
+                worker.give(self._found_after(state, word))
+            run(*worker.records, state, word)
+            job = worker.job
+            result = job.total, start if word == end_id else worker.state(), job.matched
+            idle.append(worker)
+            return result
+
+        return step
+
+    def next_log_probs(self, state: State) -> Floats:
+        """The machine code gives the hidden vector and the gate's logits."""
+        weights, counts = self._weights_for(Way("mean")), self._parts.counts
+        worker, found = _StepWorker(weights, self.start), None
+        if counts:
+            worker.give(found := self._found_after(state, 0))
+        self._run(*worker.records, state, 0)
+        vectors, offsets = self._output_table
+        scores = vectors @ worker.room("hidden")[: weights.dim] + offsets
+        scores -= scores.max()
+        scores -= np.log(np.exp(scores).sum(dtype=np.float64))
+        if not (counts and found):
+            return scores
+        exists = np.concatenate([[True], (found.total > found.kinds)[:, 0], found.kinds[:, 0] > 0])
+        logits = np.where(exists, worker.room("logits")[::PANEL][: len(exists)], -np.inf)
+        logits -= np.logaddexp.reduce(logits)
+        counted = counts.spread(found, np.exp(logits[None, 1:]))[0]
+        scores += logits[0]
+        seen = np.flatnonzero(counted)
+        scores[seen] = np.logaddexp(scores[seen], np.log(counted[seen]))
+        return scores
+
+    @cached_property
+    def _output_table(self) -> tuple[Floats, Floats]:
+        weights = unpacked_weights(self._parts.weights, self._parts.vocabulary.unigram())
+        return weights.get("untied_words.weight", weights["words.weight"]), weights["log_unigram"]
+
+    def _found_after(self, state: State, word: int) -> Found:
+        assert self._parts.counts
+        latest = np.frombuffer(state[: -len(self._mark)], np.int32)[-self._weights.latest :]
+        return self._parts.counts.look_up_after(latest.tolist(), word, self._weights.unk_id)
 
     def work(self, way: Way) -> int:
         """For a token, in multiplications or as long as they take."""
@@ -294,6 +357,23 @@ class _Worker:
         for name, size in sizes.items():
             setattr(self.job, name, cell)
             cell += size
+
+    def room(self, name: str) -> Floats:
+        return self._room[getattr(self.job, name) - _cell_of(self._room) :]
+
+
+class _StepWorker(_Worker):
+    def __init__(self, weights: Weights, start: bytes) -> None:
+        super().__init__(weights)
+        job, self._arrays = self.job, np.empty((4, padded(weights.latest + 1)), np.int32)
+        job.task, job.history, job.matched = layout.STEP, -1, 1
+        job.ids, job.log_probs, job.log_zs, job.reliances = map(_cell_of, self._arrays)
+        state = np.frombuffer(start, np.int32).copy()
+        job.state, self.state = _cell_of(state), state.data.tobytes
+
+    def give(self, found: Found) -> None:
+        self._found = np.array(found).T.copy()
+        self.job.found = _cell_of(self._found)
 
 
 class _ShortWorker(_Worker):

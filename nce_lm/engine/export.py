@@ -3,19 +3,21 @@
 import math
 import tempfile
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nce_lm import units
-from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import InputConfig
 from nce_lm.engine.evaluation import measure
 from nce_lm.engine.fitting import estimate, fit_head, plan_head
+from nce_lm.engine.foreign import is_foreign
+from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, cannot_write, log
 from nce_lm.ngrams.assembly import build_trie
@@ -30,7 +32,7 @@ from nce_lm.stored.exported import (
     packed_weights,
     unpacked_weights,
 )
-from nce_lm.stored.run import CONFIG, SPLITS, TOKENIZER, VOCABULARY
+from nce_lm.stored.run import BEST, COUNTS, HEAD, SPLITS
 from nce_lm.stored.tensors import Arrays, Tensors, size_of, write_tensors
 from nce_lm.system import atomic, remove_drafts
 from nce_lm.text.encoding import EncodedText, encode_sample
@@ -51,6 +53,13 @@ class _Choice(NamedTuple):
     head: Arrays
 
 
+class _Packed(NamedTuple):
+    engine: Engine
+    file: Callable[[dict[str, Any]], Tensors]  # given the figures for its report
+    ngrams: int
+    ngrams_before: int
+
+
 def export(
     engine: Engine,
     path: Path,
@@ -62,27 +71,96 @@ def export(
     """Returns what `export --json` prints. The model is judged on `valid`, or else on the run's
     held-out text.
     """
-    run = engine.run
-    name = name_of(valid) if valid else SPLITS["valid"]
-    with _writing(path, [*run.files(), *(x.path for x in valid if x.path)]):
-        with read_for_scoring(valid, reading, 1, progress) if valid else _held_out(engine) as clean:
-            text = encode_sample(clean, _TEXT_BYTES / clean.size, run.tokenizer, run.vocabulary)
-        packer = _Packer(engine, text, path.parent, progress)
-        choice = packer.with_new_head(packer.best_within(max_size or math.inf))
-        before = run.report.get("valid") if not valid and text.byte_count == clean.size else None
+    with writing(path, engine, valid, ".ncelm"):
+        text, name, before = judging_text(engine, valid, reading, progress)
+        pack = _packed_mixture if isinstance(engine, MixedEngine) else _packed
+        packed = pack(engine, text, max_size or math.inf, path.parent, progress)
         before = before or asdict(measure(engine, text, name, progress)[0])
         after, calibration = measure(
-            packer.engine_of(choice), text, name, progress, calibrates=True
+            packed.engine, text, name, progress, calibrates=pack is _packed
         )
         engine.refuse_non_finite(after.perplexity)
-        assert calibration
-        facts = {"ngrams": choice.counts.ngrams if choice.counts else 0}
-        facts |= {"ngrams_before": packer.counts.ngrams if packer.counts else 0}
-        figures = {"valid": asdict(after), "test": None, "calibration": asdict(calibration)}
+        figures = {"valid": asdict(after), "test": None}
+        figures |= {"calibration": asdict(calibration) if calibration else None}
         with atomic(path) as draft:
-            write_tensors(draft, packer.file_of(choice, figures))
+            write_tensors(draft, packed.file(figures))
+    facts = {"ngrams": packed.ngrams, "ngrams_before": packed.ngrams_before}
     facts |= {"bytes": path.stat().st_size}
     return {"path": str(path), **facts, "before": before, "after": figures["valid"]}
+
+
+def judging_text(
+    engine: Engine, valid: Sequence[Source], reading: InputConfig, progress: Progress
+) -> tuple[EncodedText, str, dict[str, Any] | None]:
+    """With its name, and the model's figures on it if they are stored."""
+    run = engine.run
+    if not (valid or "valid" in run.splits()):
+        raise ConfigError(
+            f"{run.path} has no held-out text to judge the new file by. Add --valid, or export "
+            "from the run's folder."
+        )
+    with (
+        read_for_scoring(valid, reading, 1, progress) if valid else run.open_text("valid") as clean
+    ):
+        text = encode_sample(clean, _TEXT_BYTES / clean.size, run.tokenizer, run.vocabulary)
+    if valid:
+        return text, name_of(valid), None
+    return text, SPLITS["valid"], run.report.get("valid") if text.byte_count == clean.size else None
+
+
+def _packed(
+    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress
+) -> _Packed:
+    packer = _Packer(engine, text, folder, progress)
+    choice = packer.with_new_head(packer.best_within(size))
+    ngrams = (counts.ngrams if counts else 0 for counts in (choice.counts, packer.counts))
+    return _Packed(packer.engine_of(choice), partial(packer.file_of, choice), *ngrams)
+
+
+def _packed_mixture(
+    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress
+) -> _Packed:
+    """Beyond the least that each part needs, they share the bytes by their weights."""
+    assert isinstance(engine, MixedEngine)
+    run, files, packers = engine.run, packed_files(engine.run.texts()), []
+    for member, part in zip(engine.own_members(), engine.backend.parts, strict=True):
+        own = replace(text, ids=part.ids[run.vocabulary.known(text.ids)])
+        packers.append(_Packer(member, own, folder, progress))
+    names = [part["file"] for part in run.manifest["parts"]]
+
+    def file_of(parts: list[Tensors], figures: dict[str, Any]) -> Tensors:
+        records = packed_files(run.records_with(figures), level=0)
+        return as_one_file(
+            files | records, {x: y.arrays for x, y in zip(names, parts, strict=True)}
+        )
+
+    leasts = [packer.file_of(packer.least, {}) for packer in packers]
+    room, weight = _room_beyond(size_of(file_of(leasts, {})) + _SLACK * (len(names) + 1), size), 1.0
+    chosen: dict[int, _Choice] = {}
+    # The smallest goes first, and leaves what it does not need to the others.
+    for index in sorted(range(len(names)), key=lambda x: packers[x].size(packers[x].whole)):
+        packer, share = packers[index], min((engine.weights[index] + 1e-9) / max(weight, 1e-9), 1)
+        least = packer.size(packer.least)
+        chosen[index] = choice = packer.with_new_head(packer.best_within(least + share * room))
+        room, weight = room + least - packer.size(choice), weight - engine.weights[index]
+    choices = [(packer, chosen[index]) for index, packer in enumerate(packers)]
+    ngrams = (sum(x.counts.ngrams for x in some if x.counts) for some in (chosen.values(), packers))
+    packed = engine.with_members([packer.engine_of(choice) for packer, choice in choices])
+    unmeasured = dict.fromkeys([*SPLITS, "calibration"])
+    return _Packed(
+        packed, partial(file_of, [x.file_of(y, unmeasured) for x, y in choices]), *ngrams
+    )
+
+
+def _room_beyond(least: int, size: float) -> float:
+    if size < least:
+        smallest = units.size_at_least(least)
+        raise ConfigError(
+            f"the smallest file that holds this model's words and network takes {smallest}, and "
+            f"would be a poor model. Raise --max-size to at least {smallest}, or train with a "
+            "lower --max-vocab or --dim."
+        )
+    return size - least
 
 
 class _Packer:
@@ -98,10 +176,7 @@ class _Packer:
         shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
         # It stands in for the head until the rest is chosen.
         self._blank = {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
-        files = {CONFIG: dump_settings(run.config), VOCABULARY: run.vocabulary.table.decode()}
-        if run.tokenizer.definition:
-            files[TOKENIZER] = run.tokenizer.definition
-        self._files = packed_files(files)
+        self._files = packed_files(run.texts())
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
 
     @cached_property
@@ -113,24 +188,22 @@ class _Packer:
             shape = counts.floors, counts.size, counts.end_id
             return build_trie(counts.listed(), *shape, self._folder)
 
+    @cached_property
+    def whole(self) -> _Choice:
+        return _Choice(self._vectors(math.inf), self.counts, self._blank)
+
+    @cached_property
+    def least(self) -> _Choice:
+        return _Choice(self._vectors(0), self._pruned(0), self._blank)
+
     def best_within(self, size: float) -> _Choice:
-        whole = _Choice(self._vectors(math.inf), self.counts, self._blank)
-        if self._size(whole) <= size:
-            return whole
-        least = whole._replace(weights=self._vectors(0), counts=self._pruned(0))
-        if (room := size - self._size(least)) < 0:
-            smallest = units.size_at_least(self._size(least))
-            raise ConfigError(
-                f"the smallest file that holds this model's words and network takes {smallest}, "
-                f"and would be a poor model. Raise --max-size to at least {smallest}, or train "
-                "with a lower --max-vocab or --dim."
-            )
+        if self.size(self.whole) <= size:
+            return self.whole
+        room = _room_beyond(self.size(self.least), size)
         with self._progress.task("Trying sizes", None):
             vectors, counts = self._best_split(room)
             weights = self._vectors(vectors)
-            while (
-                excess := self._size(choice := _Choice(weights, counts, self._blank)) - size
-            ) > 0:
+            while (excess := self.size(choice := _Choice(weights, counts, self._blank)) - size) > 0:
                 if counts and counts.ngrams:
                     counts = self._pruned(self._bytes_of(counts) - 1.02 * excess - 200)
                 else:
@@ -161,7 +234,9 @@ class _Packer:
         # Not compressed, or the size would depend on the random id.
         records = packed_files(self._engine.run.records_with(figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
-        return as_one_file(self._files | records, choice.weights, choice.head, counts)
+        return as_one_file(
+            self._files | records, {BEST: choice.weights, HEAD: choice.head, COUNTS: counts}
+        )
 
     def _best_split(self, room: float) -> tuple[float, Trie | None]:
         """The bytes for the vectors, and counts that about fill the rest. The vectors get less and
@@ -182,7 +257,7 @@ class _Packer:
             best, vectors = (perplexity, vectors, choice.counts), _VECTOR_STEP * vectors
         return best[1], self._pruned(room - best[1])
 
-    def _size(self, choice: _Choice) -> int:
+    def size(self, choice: _Choice) -> int:
         return size_of(self.file_of(choice, {})) + _SLACK
 
     def _vectors(self, room: float) -> Arrays:
@@ -232,25 +307,20 @@ class _Packer:
             return Ranking(self.counts)
 
 
-def _held_out(engine: Engine) -> Any:
-    if "valid" not in engine.run.splits():
-        raise ConfigError(
-            f"{engine.run.path} has no held-out text to judge the new file by. Add --valid, or "
-            "export from the run's folder."
-        )
-    return engine.run.open_text("valid")
-
-
 @contextmanager
-def _writing(path: Path, inputs: list[Path]) -> Iterator[None]:
-    """Fails at once where it would fail in the end."""
+def writing(path: Path, engine: Engine, valid: Sequence[Source], ending: str) -> Iterator[None]:
+    """Fails at once where it would fail in the end. Only a model of that kind is replaced."""
+    inputs = [*engine.run.files(), *(x.path for x in valid if x.path)]
+    is_model = is_exported if ending == ".ncelm" else is_foreign
     if path.is_dir():
-        raise ConfigError(f"--out {path} is a folder. Name a file, such as {path / 'model.ncelm'}.")
+        raise ConfigError(
+            f"--out {path} is a folder. Name a file, such as {path / 'model'}{ending}."
+        )
     if path.exists() and (
         not path.is_file() or any(x.exists() and path.samefile(x) for x in inputs)
     ):
         raise ConfigError(f"--out {path} would replace something that is needed. Name a new file.")
-    if path.exists() and path.stat().st_size and not (is_exported(path) or path.suffix == ".ncelm"):
+    if path.exists() and path.stat().st_size and not (ending in path.suffixes or is_model(path)):
         raise ConfigError(f"--out {path} would replace a file that is no model. Name a new file.")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()

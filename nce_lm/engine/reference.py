@@ -4,13 +4,15 @@ is also what the machine code is tested against.
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context
-from nce_lm.engine.backend import Answers, Backend, Item, Parts, Way
+from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Item, Parts, Step, Way
+from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import Found, evidence_of
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction
@@ -27,6 +29,14 @@ _MAX_SEQUENCES = 256
 _PADDING = -1
 
 
+@dataclass(frozen=True)
+class _History:
+    """The network has read all but the last of its words."""
+
+    words: tuple[int, ...]
+    memory: State = field(default=(), compare=False)
+
+
 class Reference(Backend):
     def __init__(self, parts: Parts, runtime: Runtime, model: LanguageModel | None = None) -> None:
         """A model that is given stands in for the parts' weights."""
@@ -38,6 +48,7 @@ class Reference(Backend):
         self.parts, self.runtime, self.model = parts, runtime, model
         self.ranks, self.reach = runtime.ranks.count, model.network.reach
         self._normalisers: dict[Way, Normaliser] = {}
+        self.start = _History((parts.vocabulary.end_id,))
 
     def answers(
         self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
@@ -46,6 +57,51 @@ class Reference(Backend):
             self._normalisers[way] = self.normaliser(way)
         for places, prediction in self.predictions(text, self._normalisers[way], context, found):
             yield answers_of(text, places, prediction, way.penalty)
+
+    def stepper(self, way: Way) -> Step:
+        normaliser, vocabulary = self.normaliser(way), self.parts.vocabulary
+
+        def step(state: _History, word: int) -> tuple[float, _History, int]:
+            known = vocabulary.unk_id if word == OUT_OF_VOCABULARY else word
+            prediction, found = self._predict(state, known, normaliser)
+            following = _History((*state.words, known), prediction.state)
+            return (
+                float(prediction.log_probs) - way.penalty * (word == OUT_OF_VOCABULARY),
+                self.start if word == vocabulary.end_id else following,
+                int(found.longest()[0]) if found else 1,
+            )
+
+        return step
+
+    def next_log_probs(self, state: _History) -> NDArray[np.float32]:
+        prediction, found = self._predict(state, 0, Constant(self.model, 0))
+        return self.all_log_probs(prediction.hidden, found)[0].cpu().numpy()
+
+    @torch.no_grad()
+    def all_log_probs(self, hidden: torch.Tensor, found: Found | None) -> torch.Tensor:
+        """[histories, V], given what the counts say of any word after each."""
+        counts, tensor = self.parts.counts, self.runtime.tensor
+        if not (counts and found):
+            return self.model.next_log_probs(hidden, None, tensor)
+        return self.model.next_log_probs(
+            hidden,
+            tensor(evidence_of(found)),
+            lambda x: tensor(counts.spread(found, x.cpu().numpy())),
+        )
+
+    @torch.no_grad()
+    def _predict(
+        self, state: _History, word: int, normaliser: Normaliser
+    ) -> tuple[Prediction, Found | None]:
+        if not isinstance(state, _History):
+            raise NceLmError(FOREIGN_STATE)
+        counts, tensor = self.parts.counts, self.runtime.tensor
+        found = counts.look_up_after(state.words, word) if counts else None
+        arrays = [[state.words[-1]]], [[len(state.words) == 1]], [word]
+        inputs, starts, targets = (tensor(np.array(x)) for x in arrays)
+        evidence = tensor(evidence_of(found)) if found else None
+        batch = Batch(inputs, starts, targets, evidence, places=tensor(np.zeros(1, np.int64)))
+        return self.model(batch, normaliser, state.memory, self.runtime.dtype), found
 
     def gather(self, value: Item) -> list[Item]:
         return self.runtime.ranks.gather(value)

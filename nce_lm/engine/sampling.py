@@ -1,7 +1,7 @@
 """Samples text from a model's exact probabilities."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.config.schema import Sampling
+from nce_lm.engine.backend import Way
+from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
-from nce_lm.ngrams.evidence import evidence_of
 from nce_lm.nn.networks import State
 from nce_lm.text.clean import LINE_END
 from nce_lm.text.encoding import split_tokens
@@ -23,18 +24,24 @@ _MAX_SCORES = 1 << 22
 _PROMPT_WINDOW = 64
 _REACH = 7  # of the longest context that counts can have
 
+# Reads [words, lines] more, and gives every word's log-probability after the lines that go on.
+_Read = Callable[[NDArray[np.int64], NDArray[np.intp]], Tensor]
+
 
 def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
-    """Lines that begin with the prompt. Each has its own random numbers, whatever the count."""
+    """Lines that begin with the prompt or, if the model reads backwards, end with it. Each has its
+    own random numbers, whatever the count.
+    """
     tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
     parts = split_tokens(clean_string(prompt.replace("\n", " "), "the prompt"), tokenizer)
     tokens = [token for part in parts for token in part if token != LINE_END]
     coverage = Coverage(vocabulary)
     coverage.count(ids := coverage.ids_of(tokens))
     coverage.warn("the prompt")
-    history = np.append(vocabulary.end_id, vocabulary.known(ids))
+    way = -1 if tokenizer.config.reverse else 1
+    history = np.append(vocabulary.end_id, vocabulary.known(ids)[::way])
     barred = np.zeros(len(vocabulary), bool)
-    if tokens and prompt[-1].isspace():  # its last word is whole, and a subword must not extend it
+    if tokens and prompt[-1].isspace() and way > 0:  # a subword must not extend a whole word
         barred[:] = [not tokenizer.puts_space_between(tokens[-1], w) for w in vocabulary.words]
         barred[vocabulary.end_id] = False
     seed = np.random.SeedSequence(sampling.seed)
@@ -42,7 +49,7 @@ def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
     sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
     while batch := list(islice(randoms, sequences)):
         for line in _continuations(engine, history, barred, batch, sampling):
-            yield tokenizer.join([*tokens, *(vocabulary.words[word] for word in line)])
+            yield tokenizer.join([*tokens[::way], *(vocabulary.words[x] for x in line)][::way])
 
 
 @torch.no_grad()
@@ -53,19 +60,15 @@ def _continuations(
     randoms: list[np.random.Generator],
     sampling: Sampling,
 ) -> list[list[int]]:
-    model, runtime, vocabulary = (
-        engine.reference.model,
-        engine.reference.runtime,
-        engine.run.vocabulary,
+    runtime, vocabulary = engine.runtime, engine.run.vocabulary
+    assert runtime
+    read = (
+        _mixed_reader(engine, len(randoms)) if isinstance(engine, MixedEngine) else _reader(engine)
     )
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
-    state: State = ()
-    latest = inputs[-_REACH:]
     for step in range(sampling.max_tokens):
-        for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
-            hidden, state = model.read(words, words == vocabulary.end_id, state, runtime.dtype)
-        scores = next_log_probs(engine, hidden[-1, runtime.tensor(going)], latest[:, going])
+        scores = read(inputs, going)
         if sampling.no_unk:
             scores[:, vocabulary.unk_id] = -math.inf
         if step == 0:
@@ -74,7 +77,6 @@ def _continuations(
         points = runtime.tensor(np.array([[randoms[line].random()] for line in going]))
         inputs = np.full((1, len(lines)), vocabulary.end_id)
         inputs[0, going] = choose(scores, points, sampling).cpu().numpy()
-        latest = np.concatenate([latest, inputs])[-_REACH:]
         going = np.flatnonzero(inputs[0] != vocabulary.end_id)
         for line in going:
             lines[line].append(int(inputs[0, line]))
@@ -83,21 +85,44 @@ def _continuations(
     return lines
 
 
+def _reader(engine: Engine) -> _Read:
+    model, runtime = engine.reference.model, engine.reference.runtime
+    state: State = ()
+    latest: list[NDArray[np.int64]] = []
+
+    def read(inputs: NDArray[np.int64], going: NDArray[np.intp]) -> Tensor:
+        nonlocal state, latest
+        for words in runtime.tensor(inputs).split(_PROMPT_WINDOW):
+            starts = words == engine.run.vocabulary.end_id
+            hidden, state = model.read(words, starts, state, runtime.dtype)
+        latest = [*latest, *inputs][-_REACH:]
+        return next_log_probs(engine, hidden[-1, runtime.tensor(going)], np.array(latest)[:, going])
+
+    return read
+
+
+def _mixed_reader(engine: MixedEngine, lines: int) -> _Read:
+    backend, runtime = engine.stepping_backend, engine.runtime
+    step, states = backend.stepper(Way("learnt")), [backend.start] * lines
+
+    def read(inputs: NDArray[np.int64], going: NDArray[np.intp]) -> Tensor:
+        assert runtime
+        for line in going:
+            for word in inputs[:, line].tolist():
+                states[line] = step(states[line], word)[1]
+        return runtime.tensor(np.array([backend.next_log_probs(states[line]) for line in going]))
+
+    return read
+
+
 def next_log_probs(engine: Engine, hidden: Tensor, latest: NDArray[np.int64]) -> Tensor:
     """Of every word, after each history's [words, histories] latest words."""
-    counts, model, tensor = (
-        engine.parts.counts,
-        engine.reference.model,
-        engine.reference.runtime.tensor,
-    )
-    if not counts:
-        return model.next_log_probs(hidden, None, tensor)
-    text = np.pad(latest.T, ((0, 0), (0, 1)))  # any word will do after each
-    places = np.arange(len(latest), text.size, len(latest) + 1)
-    found = counts.look_up_places(text.ravel().astype(np.int32), places)
-    return model.next_log_probs(
-        hidden, tensor(evidence_of(found)), lambda x: tensor(counts.spread(found, x.cpu().numpy()))
-    )
+    found = None
+    if counts := engine.parts.counts:
+        text = np.pad(latest.T, ((0, 0), (0, 1)))  # any word will do after each
+        places = np.arange(len(latest), text.size, len(latest) + 1)
+        found = counts.look_up_places(text.ravel().astype(np.int32), places)
+    return engine.reference.all_log_probs(hidden, found)
 
 
 def choose(scores: Tensor, points: Tensor, sampling: Sampling) -> Tensor:

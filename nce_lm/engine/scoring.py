@@ -3,24 +3,22 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.config.schema import LogZ, RuntimeConfig
+from nce_lm.config.schema import LogZ
 from nce_lm.engine.backend import Answers, Backend, Parts, Way
 from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
 from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
-from nce_lm.ngrams.evidence import without_records
+from nce_lm.ngrams.evidence import Counts, without_records
 from nce_lm.stored.run import BEST, REPORT, Run
-from nce_lm.system import ALONE, Place, allowed_cores, may_have_gpu, tuned_for
 from nce_lm.text.clean import END, LINE_END
-from nce_lm.text.encoding import EncodedText, encode_sample, split_tokens
+from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Coverage
 from nce_lm.units import LN_10
@@ -62,6 +60,13 @@ class Engine:
             return Compiled(self.parts, self.threads)
 
     @cached_property
+    def stepping_backend(self) -> Backend:
+        """For a word at a time, where a GPU would only wait."""
+        if self.parts.config.arch not in ARCHITECTURES or isinstance(self.backend, Compiled):
+            return self.backend
+        return replace(self, runtime=None).backend
+
+    @cached_property
     def reference(self) -> "Reference":
         from nce_lm.engine.reference import Reference
 
@@ -97,6 +102,20 @@ class Engine:
                 "--objective binary."
             )
         return Way("mean", penalty, constant=measured.log_z_constant)
+
+    def first_log_probs(self, ids: NDArray[np.int32], way: Way) -> NDArray[np.float64]:
+        """Of tokens that have no history, not even the start of a line."""
+        log_probs = self._log_unigram[self.run.vocabulary.known(ids)]
+        return np.where(ids == OUT_OF_VOCABULARY, log_probs - way.penalty, log_probs)
+
+    @property
+    def order(self) -> int:
+        """Of the longest n-grams that were counted."""
+        return self.parts.config.ngrams or 1
+
+    @property
+    def counts_to_leave_out(self) -> Counts | None:
+        return self.parts.counts
 
     @property
     def default_log_z(self) -> LogZ:
@@ -147,6 +166,10 @@ class Engine:
             )
 
     @cached_property
+    def _log_unigram(self) -> NDArray[np.float64]:
+        return np.log(self.run.vocabulary.unigram())
+
+    @cached_property
     def _stored_calibration(self) -> Calibration | None:
         with self.run.reading(REPORT):
             stored = self.run.report.get("calibration") or {}
@@ -161,29 +184,6 @@ class Engine:
             )
 
 
-def needs_torch(run: Run, config: RuntimeConfig) -> bool:
-    return (
-        run.config.model.arch not in ARCHITECTURES
-        or config.precision == "bf16"
-        or (may_have_gpu() if config.device == "auto" else config.device != "cpu")
-    )
-
-
-@contextmanager
-def engines(
-    runs: Sequence[Run], config: RuntimeConfig, place: Place = ALONE, *, with_torch: bool = False
-) -> Iterator[list[Engine]]:
-    """For a whole command, which may tune the process."""
-    if with_torch or place.ranks > 1 or any(needs_torch(run, config) for run in runs):
-        from nce_lm.nn.device import running
-
-        with running(config, place) as runtime:
-            yield [Engine.load(run, runtime) for run in runs]
-    else:
-        with tuned_for(threads := config.threads or allowed_cores()):
-            yield [Engine(run, Parts.of(run), threads) for run in runs]
-
-
 @dataclass(frozen=True)
 class Scores:
     """Of a batch of records. One that was skipped has a single token, with a score of NaN."""
@@ -193,6 +193,7 @@ class Scores:
     ids: NDArray[np.int32]
     token_log_probs: NDArray[np.float64]
     edges: NDArray[np.intp]  # of the records, among the tokens
+    unscored_id: int | None = None  # of the end mark, if it is there only to part the lines
 
     @cached_property
     def log_probs(self) -> NDArray[np.float64]:
@@ -200,7 +201,9 @@ class Scores:
 
     @property
     def token_counts(self) -> NDArray[np.intp]:
-        return np.diff(self.edges)
+        if self.unscored_id is None:
+            return np.diff(self.edges)
+        return np.add.reduceat(self.ids != self.unscored_id, self.edges[:-1], dtype=np.intp)
 
     @property
     def oov_counts(self) -> NDArray[np.intp]:
@@ -209,7 +212,7 @@ class Scores:
     @property
     def perplexities(self) -> NDArray[np.float64]:
         with np.errstate(over="ignore"):
-            return np.exp(-self.log_probs / self.token_counts)
+            return np.exp(-self.log_probs / self._divisors)
 
     def tokens(self) -> Iterator[str]:
         """Split again on demand: as strings, a long line's tokens would fill the memory."""
@@ -220,7 +223,12 @@ class Scores:
 
         One count divides both sides, so the other model may have another tokenizer.
         """
-        return (against.log_probs - self.log_probs) / (LN_10 * self.token_counts)
+        return (against.log_probs - self.log_probs) / (LN_10 * self._divisors)
+
+    @property
+    def _divisors(self) -> NDArray[np.intp]:
+        """A blank fragment has no token."""
+        return np.maximum(self.token_counts, 1)
 
 
 def tokens_of(text: bytes, tokenizer: Tokenizer) -> Iterator[str]:
@@ -237,18 +245,27 @@ class Scorer:
         log_z: str | None = None,
         oov_penalty: bool = True,
         leaves_out: bool = False,
+        bos: bool = True,
+        eos: bool = True,
     ) -> None:
-        """With `leaves_out`, each record is scored as if it had not been counted."""
+        """With `leaves_out`, each record is scored as if it had not been counted. Without `bos` or
+        `eos`, each line is a fragment that lacks its start or its end.
+        """
+        if leaves_out and not (bos and eos):
+            raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
+        self._reverses = engine.run.config.text.reverse
+        self._opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
         self.engine, self._backend = engine, engine.backend
         self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
         self._lowercases, self._calls = engine.run.config.text.lowercase, 0
         self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
         self._knows_of_pruning = False
-        self._left_out = engine.parts.counts if leaves_out else None
+        self._left_out = engine.counts_to_leave_out if leaves_out else None
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
         if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
             self._compiled = self._backend
-            self._short = None if self._left_out else self._backend.for_short_texts(self._way)
+            if bos and eos and not (self._left_out or self._reverses):
+                self._short = self._backend.for_short_texts(self._way)
         if engine.run.config.model.context == "stream":
             log.warning(
                 f"{engine.run.path} was trained with --context stream, but each line is scored "
@@ -273,9 +290,33 @@ class Scorer:
 
     def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
         """Of clean text. Each line is a record, or the records end at the `last_lines`."""
-        vocabulary, ids, found = self.engine.run.vocabulary, self._ids_of(text), None
+        vocabulary, ids = self.engine.run.vocabulary, self._ids_of(text)
         line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
-        edges, log_probs = np.append(0, line_ends[last_lines]), np.empty(len(ids))
+        edges = np.append(0, line_ends[last_lines])
+        order = mirrored(line_ends) if self._reverses else slice(None)
+        if self._opens:
+            log_probs = self._log_probs(ids[order], line_ends, edges[1:])[order]
+        else:
+            log_probs = self._of_fragments(ids[order], line_ends)[order]
+        self.engine.refuse_non_finite(float(log_probs.sum()))
+        if self._closes:
+            return Scores(text, self.tokenizer, ids, log_probs, edges)
+        log_probs[line_ends - 1] = 0
+        return Scores(text, self.tokenizer, ids, log_probs, edges, vocabulary.end_id)
+
+    def _of_fragments(
+        self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
+        """Each comes after an unknown word, and its first token goes by its frequency alone."""
+        starts = np.append(0, line_ends[:-1])
+        led_in = np.insert(ids, starts, self.engine.run.vocabulary.unk_id)
+        log_probs = np.delete(self._log_probs(led_in), starts + np.arange(len(starts)))
+        log_probs[starts] = self.engine.first_log_probs(ids[starts], self._way)
+        return log_probs
+
+    def _log_probs(self, ids: NDArray[np.int32], *ends: NDArray[np.intp]) -> NDArray[np.float64]:
+        """In the order that the model reads. The `ends` are those of the lines and the records."""
+        vocabulary, log_probs, found = self.engine.run.vocabulary, np.empty(len(ids)), None
         if self._left_out:
             found = self._left_out.look_up(vocabulary.known(ids))
             if not self._knows_of_pruning and found.pruned.any():
@@ -285,15 +326,14 @@ class Scorer:
                     "which lines were counted, and is too harsh on the others. Use it only on the "
                     "model's own corpus, or with a model that is not pruned."
                 )
-            found = without_records(found, line_ends, edges[1:])
-        encoded = EncodedText(ids, np.zeros(1, np.int64), len(text))
+            found = without_records(found, *ends)
+        encoded = EncodedText(ids, np.zeros(1, np.int64), 0)
         for some in self._backend.answers(encoded, self._way, "line", found):
             log_probs[some.places] = some.log_probs
             self._overlap.add(len(some.log_probs), some.never, some.once)
         if not found:
             self._overlap.warn(f"the text that {self.engine.run.path} is scoring")
-        self.engine.refuse_non_finite(float(log_probs.sum()))
-        return Scores(text, self.tokenizer, ids, log_probs, edges)
+        return log_probs
 
     def quickly(self, text: bytes) -> Figures | None:
         """For one short record, with as little Python as can be.

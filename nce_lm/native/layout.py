@@ -13,7 +13,7 @@ CHUNK = 256  # tokens that go through the stages together
 GATE_WIDTH = 32
 PADDING = bytes(16)  # after any text, since it is read that many bytes at a time
 
-INDEX, NUMBER, PREPARE, SCORE, SCORE_TEXT = range(5)  # the tasks
+INDEX, NUMBER, PREPARE, SCORE, SCORE_TEXT, STEP = range(6)  # the tasks
 EXACT, SHORTLIST, LEARNT, MEAN = range(4)
 # A table of vectors is a row of these for each stretch of words that has one precision.
 FIRST, BITS, CODES, ROW_BYTES, SCALES, CENTRE, TIER_FIELDS = range(7)
@@ -34,6 +34,7 @@ class Weights(Structure):
         *_whole("layers span"),  # an LSTM has the first, and a log-bilinear network the second
         *_whole("inputs inputs_start recurrent recurrent_start projection projection_start"),
         *_whole("prepared prepared_count"),  # the commonest words' products with `inputs`
+        *_whole("latest"),  # how many words a step's state has, after the LSTM's memory
         *_whole("order levels gate_inner gate_output"),
         *_whole("log_z terms"),  # Z has so many: all the words, the listed ones or the head's
         *_whole("listed list_weights head"),
@@ -53,6 +54,7 @@ class Job(Structure):
         *_whole("log_probs log_zs reliances"),
         *_whole("tokens oov never once"),  # the last two are for `Overlap`
         ("total", c_double),
+        *_whole("matched"),  # the length of the longest n-gram that a step found
         *_whole("done state"),  # how far the LSTM has read, and what it remembers there
         *_whole("words order starts rows vectors products sums outputs cells stack hidden"),
         *_whole("own_found searches scores normalisers peaks columns block inner logits counts"),

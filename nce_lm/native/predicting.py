@@ -35,6 +35,7 @@ from nce_lm.native.layout import (
     PREPARE,
     SCORE,
     SHORTLIST,
+    STEP,
 )
 from nce_lm.native.reading import (
     prefetch_all,
@@ -46,7 +47,16 @@ from nce_lm.native.reading import (
     write_vector,
 )
 from nce_lm.native.spelling import index, number
-from nce_lm.ngrams.search import FIELDS, KINDS, PRUNED, SCRATCH_ROWS, TIMES, TOTAL, look_up_some
+from nce_lm.ngrams.search import (
+    FIELDS,
+    KINDS,
+    LENGTH,
+    PRUNED,
+    SCRATCH_ROWS,
+    TIMES,
+    TOTAL,
+    look_up_some,
+)
 from nce_lm.ngrams.trie import LEVEL_FIELDS
 from nce_lm.workers import inlined, outlined
 
@@ -61,12 +71,28 @@ def run(weights: Any, job: Any, text: int, length: int) -> None:
         index(weights)
     elif job.task == PREPARE:
         prepare(weights, job)
+    elif job.task == STEP:
+        _step(weights, job, text >> 2, length)
     else:
         if job.task != SCORE:
             number(weights, job, text, length)
             job.first, job.last, job.done = 0, job.tokens, 0
         if job.task != NUMBER:
             _score(weights, job)
+
+
+@inlined
+def _step(weights: Any, job: Any, state: int, word: int) -> None:
+    """Scores one word after that state, and leaves the next in `job.state`."""
+    memory, latest, ids = 2 * weights.layers * weights.width, weights.latest, ints(job.ids)
+    for at in range(0, memory, LANES):
+        store(job.state + at, load(state + at))
+    for at in range(latest):
+        ids[at] = min(ints(state + memory)[at], weights.size - 1)
+    ids[latest], job.first, job.last, job.done = word, latest, latest + 1, latest
+    _score(weights, job)
+    for at in range(latest):
+        ints(job.state + memory)[at] = word_at(weights, job, at + 1)
 
 
 @outlined()
@@ -235,7 +261,10 @@ def _note_counts(weights: Any, job: Any, found: int, count: int) -> None:
             counts[_KEPT * row + at], counts[_PRUNED * row + at] = cell[KINDS], cell[PRUNED]
             counts[_LATER_TIMES * row + at] = times - 1
         never, once = never + (times == 0), once + (times == 1)
-    job.never, job.once = job.never + never, job.once + once
+    job.never, job.once, job.matched = job.never + never, job.once + once, 1
+    for length in range(lengths):
+        cell = longs(found + 2 * length * FIELDS)
+        job.matched = cell[LENGTH] + 1 if cell[TIMES] else job.matched
 
 
 @inlined

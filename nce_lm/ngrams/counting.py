@@ -117,11 +117,17 @@ def count_ngrams(
         return build_trie(listed(), floors, size, end_id, folder, counts_prefixes=True)
 
 
-def merged(first: Counts, second: Counts, folder: Path | None = None) -> Trie:
-    """The larger of each n-gram's counts, so that text which both have seen counts once."""
+def merged(
+    first: Counts, second: Counts, places: NDArray[np.int32], folder: Path | None = None
+) -> Trie:
+    """The larger of each n-gram's counts, so that text which both have seen counts once. `places`
+    has the second's ids for the first's words, and must be rising.
+    """
+    renumbered = np.append(places, np.int32(NONE))
 
     def listed() -> Iterator[Ngrams]:
-        sources = [(x for x in counts.listed() if len(x.counts)) for counts in (first, second)]
+        earlier = (Ngrams(renumbered[words], counts) for words, counts in first.listed())
+        sources = [(x for x in ngrams if len(x.counts)) for ngrams in (earlier, second.listed())]
         heads, totals = {source: next(source) for source in sources}, np.zeros(first.order + 1)
         while heads:
             # Whatever comes later from either is beyond the lower of their last n-grams.
@@ -142,7 +148,7 @@ def merged(first: Counts, second: Counts, folder: Path | None = None) -> Trie:
             heads = {source: head for source, head in heads.items() if len(head.counts)}
 
     return build_trie(
-        listed(), np.ones(first.order + 1, np.int64), first.size, first.end_id, folder
+        listed(), np.ones(first.order + 1, np.int64), second.size, second.end_id, folder
     )
 
 

@@ -6,7 +6,7 @@ discount is a blend of those two.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,11 @@ class Found(NamedTuple):
     length: Numbers  # of the context, which may be cut short by its line's start
     context: Numbers  # a number for the context, or NONE
     ngram: Numbers  # a number for the context with the token, or NONE
+
+    def longest(self) -> Numbers:
+        """For each token, the words in the longest n-gram that was counted."""
+        lengths: Numbers = 1 + (self.length * (self.times > 0)).max(0)
+        return lengths
 
 
 class Ngrams(NamedTuple):
@@ -52,8 +57,8 @@ class Counts(ABC):
         """The words that followed a context that was found, rising, and their counts."""
 
     @abstractmethod
-    def listed(self) -> Iterator[Ngrams]:
-        """All, in order."""
+    def listed(self, order: int | None = None) -> Iterator[Ngrams]:
+        """All, or those of up to that many words, in order."""
 
     def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Found:
         """Of any tokens of a text. A negative id is an unknown word."""
@@ -67,6 +72,10 @@ class Counts(ABC):
         found = self.look_up(np.where(text < 0, unk_id, text))
         ends[order] = ends.copy()
         return Found._make(array.take(ends, 1) for array in found)
+
+    def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Found:
+        text = np.array([*history[-self.order :], word], np.int32)
+        return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
 
     def spread(self, found: Found, shares: NDArray[np.float32]) -> NDArray[np.float32]:
         """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""

@@ -44,17 +44,18 @@ class Hashed(Counts):
         last = self._keys.searchsorted(self._keys[context] | self._word_mask)
         return self._keys[context:last] & self._word_mask, np.diff(self._sums[context : last + 1])
 
-    def listed(self) -> Iterator[Ngrams]:
+    def listed(self, order: int | None = None) -> Iterator[Ngrams]:
         """A hash cannot be turned back into words, but an n-gram is the context of longer ones."""
         from nce_lm.ngrams.counting import combined  # which needs numba
 
+        order = order or self.order
         roots = np.arange(self.size, dtype=np.int32)[None]
         first, last = self._spans(roots)
         totals = (self._sums[last] - self._sums[first]).astype(np.int64)
         cuts = np.flatnonzero(np.diff(totals.cumsum() // _LISTED_AT_ONCE)) + 1
         for words, counts in zip(np.split(roots, cuts, 1), np.split(totals, cuts), strict=True):
             levels = [Ngrams(words, counts)]
-            while len(words) < self.order:
+            while len(words) < order:
                 first, last = self._spans(words)
                 kinds = (last - first) * ((words[-1] != self.end_id) | (len(words) == 1))
                 places = (last - kinds.cumsum()).repeat(kinds) + np.arange(kinds.sum())
@@ -63,7 +64,7 @@ class Hashed(Counts):
                 counts = (self._sums[places + 1] - self._sums[places]).astype(np.int64)
                 levels.append(Ngrams(words, counts))
             padded = (
-                Ngrams(np.pad(x, ((0, self.order - len(x)), (0, 0)), constant_values=NONE), counts)
+                Ngrams(np.pad(x, ((0, order - len(x)), (0, 0)), constant_values=NONE), counts)
                 for x, counts in levels
             )
             yield combined(list(padded), adds=True)

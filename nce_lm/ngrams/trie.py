@@ -57,8 +57,8 @@ class Trie(Counts):
         words, counts = followers(self.levels, level, context - self.levels[level, BEFORE])
         return words, counts
 
-    def listed(self) -> Iterator[Ngrams]:
-        return (ngrams for ngrams, _ in self.numbered())
+    def listed(self, order: int | None = None) -> Iterator[Ngrams]:
+        return (ngrams for ngrams, _ in self.numbered(order))
 
     def pairs(self) -> tuple[Numbers, Numbers]:
         """Each bigram as its first word · V + its second, and its count."""

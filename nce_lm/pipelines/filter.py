@@ -81,7 +81,7 @@ def filter_lines(
         high = criteria.high
     else:
         high = min(criteria.high, _keep_share(pipeline, criteria, sort_out))
-    measure = "difference" if pipeline.against else "perplexity"
+    measure = "difference" if pipeline.others else "perplexity"
     bounds = {f"--min-{measure}": criteria.low, f"--max-{measure}": high}
     cutoff = " ".join(f"{name} {x!r}" for name, x in bounds.items() if math.isfinite(x))
     if high == -math.inf:  # no number would mean "keep nothing"
@@ -134,7 +134,7 @@ def _values(pipeline: Pipeline) -> Iterator[tuple[Lines, NDArray[np.float64]]]:
                 f"{batch.source.name} is in {batch.layout.encoding} and the lines before it in "
                 f"{encoding}, so one output cannot hold both. Filter them apart."
             )
-        yield batch, scores.differences(against) if against else scores.perplexities
+        yield batch, scores.differences(*against) if against else scores.perplexities
 
 
 def _within_bounds(values: NDArray[np.float64], criteria: Criteria) -> NDArray[np.bool_]:

@@ -1,51 +1,240 @@
-"""`nce-lm rescore`: n-best lists, as Kaldi and Moses write and read them."""
+"""`nce-lm rescore`'s whole job: joins a list to its scores and references, and chooses the best."""
 
-from codecs import BOM_UTF8
-from functools import partial
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from nce_lm.pipelines.score import Pipeline, Write
+import numpy as np
+from numpy.typing import NDArray
 
-_SEPARATOR = b"|||"
+from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.pipelines.nbest import Layout, Moses, number_in, scored_lines
+from nce_lm.pipelines.score import Pipeline
+from nce_lm.pipelines.tuning import Lists
+from nce_lm.text import sources
+from nce_lm.text.lines import clean_line, read_records
+from nce_lm.text.sources import Source, name_of
+from nce_lm.workers import cached_property
 
-
-def rescore_kaldi(pipeline: Pipeline, write: Write) -> None:
-    for batch, records, scores, _ in pipeline.scored(lambda line: _key_and_words(line)[1]):
-        lines = []
-        for record, log_prob in zip(records, scores.log_probs.tolist(), strict=True):
-            key = _key_and_words(record.data)[0]
-            lines.append(b"%b\t%.6f\n" % (key, -log_prob) if key else b"\n")
-        write(batch.layout.from_utf8(b"".join(lines)))
-
-
-def rescore_moses(pipeline: Pipeline, name: str, write: Write) -> None:
-    feature = name.encode() + b"="
-    for batch, records, scores, _ in pipeline.scored(partial(_hypothesis, feature)):
-        lines = []
-        for record, log_prob in zip(records, scores.log_probs.tolist(), strict=True):
-            fields = record.data.removeprefix(BOM_UTF8).removesuffix(b"\r").split(_SEPARATOR)
-            if len(fields) > 2:
-                end = len(fields[2].rstrip())
-                fields[2] = b"%b %b %.6f%b" % (fields[2][:end], feature, log_prob, fields[2][end:])
-            lines.append(_SEPARATOR.join(fields) + b"\n")
-        write(batch.layout.from_utf8(b"".join(lines)))
+_FEWEST_LISTS, _MOSTLY = 10, 0.9  # for the order of the lists to tell scores from costs
 
 
-def _key_and_words(line: bytes) -> tuple[bytes, bytes]:
-    if line.count(_SEPARATOR) > 1:
-        raise ValueError("has ||| between its fields, so it needs --format moses")
-    text = line.removeprefix(BOM_UTF8).decode(errors="surrogateescape")  # for Unicode's spaces
-    key, words, *_ = *text.split(maxsplit=1), "", ""
-    return key.encode(errors="surrogateescape"), words.encode(errors="surrogateescape")
+@dataclass(frozen=True)
+class Request:
+    scores: Sequence[Source]
+    costs: Sequence[Source]
+    references: Sequence[Source]
+    weights: Sequence[float]  # none, or one for each model
+    word_bonus: float | None
+    models: int
+
+    def __post_init__(self) -> None:
+        if len(self.weights) not in (0, self.models):
+            raise ConfigError(
+                f"--weight is given {len(self.weights)} times and -m {self.models}. Give a weight "
+                "for each model."
+            )
+        if not all(map(math.isfinite, [*self.weights, self.word_bonus or 0])):
+            raise ConfigError("--weight and --word-bonus must be finite numbers.")
+
+    @property
+    def weighs(self) -> bool:
+        given = self.scores, self.costs, self.references, self.weights
+        return any(given) or self.word_bonus is not None
 
 
-def _hypothesis(feature: bytes, line: bytes) -> bytes:
-    fields = line.split(_SEPARATOR)
-    if not line.removeprefix(BOM_UTF8).strip():
-        return b""
-    if len(fields) < 3:
-        raise ValueError(
-            "is not 'id ||| words ||| features ||| total'. For 'key words', use --format kaldi"
+class Hypothesis(NamedTuple):
+    line: bytes
+    key: str
+    utterance: str  # empty for a line that is blank or was skipped
+    words: list[str]
+    own_score: float
+    log_probs: list[float]
+
+
+@dataclass(frozen=True)
+class Reranked:
+    layout: Layout
+    encoding: sources.Layout
+    lines: list[Hypothesis]
+    lists: Lists
+    weights: NDArray[np.float64]  # of the models, and then the bonus
+    figures: dict[str, Any]  # what `--json` prints, given references
+
+    @cached_property
+    def best(self) -> dict[str, str]:
+        """As they were written, by utterance."""
+        hypotheses = [x for x in self.lines if x.utterance]
+        chosen = (hypotheses[index] for index in self.lists.best(self.weights))
+        words = {x.utterance: self.layout.words(x.line).decode(errors="replace") for x in chosen}
+        return {utterance: " ".join(text.split()) for utterance, text in words.items()}
+
+    def best_lines(self) -> bytes:
+        lines = (f"{utterance} {words}".rstrip() + "\n" for utterance, words in self.best.items())
+        return self.encoding.from_utf8("".join(lines).encode())
+
+    def weighed_lines(self) -> bytes:
+        totals = iter(self.lists.totals(self.weights).tolist())
+        lines = (
+            self.layout.scored(x.line, x.log_probs, next(totals) if x.utterance else None) + b"\n"
+            for x in self.lines
         )
-    if feature in fields[2].split():
-        raise ValueError(f"already has the feature {feature.decode()} (choose another --name)")
-    return fields[1]
+        return self.encoding.from_utf8(b"".join(lines))
+
+
+def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
+    """Fits the weights that are not given, if there are references."""
+    # These are read first, so that a mistake in one need not wait for the scoring.
+    tables = [(1, x, _scores_in(x, pipeline)) for x in request.scores]
+    tables += [(-1, x, _scores_in(x, pipeline)) for x in request.costs]
+    references = [text for x in request.references for _, text in _lines_in(x, pipeline)]
+    lines, encoding = _read_list(pipeline, layout)
+    hypotheses, name = [x for x in lines if x.utterance], name_of(pipeline.sources)
+    if not hypotheses and references:
+        raise NceLmError(f"{name} has no hypotheses. Is it the n-best list?")
+    own_scores, keys = np.array([x.own_score for x in hypotheses]), [x.key for x in hypotheses]
+    for sign, source, table in tables:
+        _match(keys, name, table, source.name, "key", [x.key for x in lines])
+        own_scores += sign * np.array([table[key] for key in keys])
+    numbers = {key: n for n, key in enumerate(dict.fromkeys(x.utterance for x in hypotheses))}
+    features = [[*x.log_probs, len(x.words)] for x in hypotheses]
+    lists = Lists(
+        np.array([numbers[x.utterance] for x in hypotheses], np.intp),
+        own_scores,
+        np.reshape(features, (len(hypotheses), request.models + 1)),
+    )
+    if tables:
+        _warn_of_sign(lists)
+    if not request.references:
+        if tables and not request.weights:
+            log.warning("the weight is 1, which is seldom the best. Fit it with --references.")
+        weights = np.array([*(request.weights or [1] * request.models), request.word_bonus or 0])
+        return Reranked(layout, encoding, lines, lists, weights, {})
+    truths = _by_utterance(references, numbers, name_of(request.references), layout)
+    _match(numbers, name, truths, name_of(request.references), "utterance")
+    errors = _errors(hypotheses, truths := {key: truths[key] for key in numbers})
+    if not (words := sum(map(len, truths.values()))):
+        raise NceLmError(f"{name_of(request.references)} has no words, so it gives no error rate.")
+    given = request.weights or [None] * request.models
+    *fitted, bonus = (weights := lists.fit(errors, [*given, request.word_bonus])).tolist()
+    figures = {
+        "weight": fitted if request.models > 1 else fitted[0],
+        "word_bonus": bonus,
+        "wer": errors[lists.best(weights)].sum() / words,
+        "wer_before": errors[lists.best(0 * weights)].sum() / words,
+        "wer_oracle": errors[lists.highest(-errors)].sum() / words,
+        "words": words,
+        "utterances": len(numbers),
+    }
+    return Reranked(layout, encoding, lines, lists, weights, figures)
+
+
+def _read_list(pipeline: Pipeline, layout: Layout) -> tuple[list[Hypothesis], sources.Layout]:
+    lines, seen, encoding = [], set[str](), sources.Layout("utf-8")
+    for batch, records, rows in scored_lines(pipeline, layout):
+        encoding = batch.layout
+        for number, (record, row) in enumerate(zip(records, rows, strict=True), batch.first_line):
+            key = clean_line(layout.key(record.data).decode(errors="replace"))
+            if not key or record.text is None:
+                lines.append(Hypothesis(record.data, key, "", [], 0, row))
+                continue
+            with _blaming(batch.source.name, number):
+                utterance, own = layout.utterance(key), layout.own_score(record.data)
+                if key in seen and key != utterance:
+                    raise ValueError(f"repeats the key {key!r:.60}. Give each hypothesis its own")
+            seen.add(key)
+            words = record.text.decode().split()
+            lines.append(Hypothesis(record.data, key, utterance, words, own, row))
+    return lines, encoding
+
+
+def _lines_in(source: Source, pipeline: Pipeline) -> Iterator[tuple[int, str]]:
+    """Clean, each with its number."""
+    for batch, records in read_records([source], pipeline.input, extract=bytes):
+        for number, record in enumerate(records or (), batch.first_line):
+            yield number, (record.text or b"").decode().strip()
+
+
+def _scores_in(source: Source, pipeline: Pipeline) -> dict[str, float]:
+    table: dict[str, float] = {}
+    for number, line in _lines_in(source, pipeline):
+        key, _, value = line.partition(" ")
+        with _blaming(source.name, number):
+            if key in table:
+                raise ValueError(f"repeats the key {key!r:.60}. Keep one")
+            if key:
+                table[key] = number_in(value, "score")
+    return table
+
+
+def _by_utterance(
+    lines: list[str], utterances: Collection[str], name: str, layout: Layout
+) -> dict[str, list[str]]:
+    """Moses's references have no keys: line n, from 0, is that of the id n."""
+    rows = [line.split() for line in lines]
+    if isinstance(layout, Moses) and not {row[0] for row in rows if row} >= set(utterances):
+        while len(rows) > len(utterances) and not rows[-1]:
+            rows.pop()
+        return {str(number): row for number, row in enumerate(rows)}
+    table: dict[str, list[str]] = {}
+    for number, row in enumerate(rows, 1):
+        words = clean_line(" ".join(row[1:])).split()
+        if row and table.setdefault(row[0], words) != words:
+            raise NceLmError(f"{name}, line {number} repeats the key {row[0]!r:.60}. Keep one.")
+    return table
+
+
+def _match(
+    keys: Collection[str],
+    name: str,
+    table: Collection[str],
+    other: str,
+    what: str,
+    skipped: Collection[str] = (),
+) -> None:
+    if missing := [key for key in keys if key not in table]:
+        has = f"Its first is {next(iter(table))!r:.60}" if table else "It has none"
+        raise NceLmError(
+            f"{other} lacks {len(missing):,} of the {what}s in {name}, such as {missing[0]!r:.60}. "
+            f"{has}. Are the two from the same decoding?"
+        )
+    if extra := sorted(set(table) - {*keys, *skipped}):
+        log.warning(
+            f"{name} lacks {len(extra):,} of the {what}s in {other}, such as {extra[0]!r:.60}. "
+            "They are left out."
+        )
+
+
+def _errors(hypotheses: list[Hypothesis], truths: dict[str, list[str]]) -> NDArray[np.int64]:
+    from rapidfuzz.distance.Levenshtein import distance
+
+    sides = [x.words for x in hypotheses], truths.values()
+    texts = [" ".join(w for words in side for w in words if w[0] not in "<[") for side in sides]
+    cases = {(text.islower(), text.isupper()) for text in texts if text.lower() != text.upper()}
+    fold = str.casefold if len(cases) > 1 else str
+    if len(cases) > 1:
+        log.warning("the list and the references differ in letter case, so errors ignore it.")
+    folded = {key: [*map(fold, words)] for key, words in truths.items()}
+    return np.array([distance([*map(fold, x.words)], folded[x.utterance]) for x in hypotheses])
+
+
+def _warn_of_sign(lists: Lists) -> None:
+    """A list starts with the recogniser's best."""
+    firsts, own = lists.highest(np.zeros(len(lists.own_scores))), lists.own_scores
+    best, worst = own[lists.highest(own)], own[lists.highest(-own)]
+    is_worst = (own[firsts] == worst)[best > worst]
+    if len(is_worst) >= _FEWEST_LISTS and is_worst.mean() > _MOSTLY:
+        log.warning(
+            "by the recogniser's figures, nearly every list starts with its worst hypothesis. "
+            "Higher is better in --scores, and lower in --costs. Are they swapped?"
+        )
+
+
+@contextmanager
+def _blaming(name: str, line: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise NceLmError(f"{name}, line {line} {error}.") from None

@@ -1,28 +1,36 @@
 """Records beside their scores, a batch at a time, and `nce-lm score`'s formats for them."""
 
+import io
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import lru_cache
+from itertools import combinations, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nce_lm.config.schema import Config, InputConfig
-from nce_lm.engine.scoring import Scorer, Scores, engines
+from nce_lm.engine.opening import engines
+from nce_lm.engine.scoring import Engine, Scorer, Scores
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.finding import find_run
+from nce_lm.stored.finding import find_model
+from nce_lm.text.clean import END
 from nce_lm.text.lines import Extract, Lines, Record, read_records
 from nce_lm.text.sources import Source, name_of, total_size
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
+from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import overlapped
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]
+_Token = tuple[str, int, float]  # with its id and its log-probability
 
 # Endless input cannot wait for its end to be warned about.
 _WORDS_BEFORE_A_WARNING = 20_000
@@ -33,7 +41,7 @@ class Scored(NamedTuple):
     batch: Lines
     records: list[Record]  # none if the lines were clean as they stood
     scores: Scores
-    against: Scores | None
+    others: list[Scores]  # by any further models
 
 
 @dataclass(frozen=True)
@@ -41,19 +49,19 @@ class Pipeline:
     sources: Sequence[Source]
     input: InputConfig
     scorer: Scorer
-    against: Scorer | None = None
+    others: Sequence[Scorer] = ()
     progress: Progress = SILENT
 
     def scored(self, extract: Extract | None = None) -> Iterator[Scored]:
         coverage, name = self.scorer.coverage, name_of(self.sources)
-        scorers = [self.scorer, *filter(None, [self.against])]
+        scorers = [self.scorer, *self.others]
         batches = read_records(self.sources, self.input, self.progress, extract)
 
         def score(read: tuple[Lines, list[Record] | None]) -> Scored:
             batch, records = read
             texts = [record.text for record in records or ()]
-            ours, *other = (x(texts) if texts else x.lines(batch.data) for x in scorers)
-            return Scored(batch, records or [], ours, other[0] if other else None)
+            ours, *others = (x(texts) if texts else x.lines(batch.data) for x in scorers)
+            return Scored(batch, records or [], ours, others)
 
         # A pipe is not read ahead, since its writer may be waiting for an answer.
         overlaps = total_size(self.sources) and all(x.waits_on_python for x in scorers)
@@ -68,34 +76,27 @@ class Pipeline:
 def open_pipeline(
     sources: Sequence[Source],
     config: Config,
-    model: Path | None,
-    against: Path | None = None,
-    log_z: str | None = None,
-    leave_out: bool = False,
+    models: Sequence[Path | None],
+    make_scorer: Callable[[Engine], Scorer],
     progress: Progress = SILENT,
-    *,
-    is_careful: bool = False,
 ) -> Iterator[Pipeline]:
-    """`is_careful` says that each token's own figure matters, which changes the default `log_z`."""
-    runs = [find_run(model), *([find_run(against)] if against else [])]
-    if against and runs[0].path.samefile(against):
-        raise ConfigError(f"--model and --against are both {against}. Name two runs.")
+    runs = [find_model(model) for model in models]
+    for one, other in combinations(runs, 2):
+        if one.path.samefile(other.path):
+            raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
     with engines(runs, config.runtime) as loaded:
-        options = config.eval.oov_penalty, leave_out
-        scorers = [
-            Scorer(x, log_z or (x.careful_log_z if is_careful else None), *options) for x in loaded
-        ]
-        yield Pipeline(sources, config.input, scorers[0], scorers[1] if against else None, progress)
+        scorer, *others = map(make_scorer, loaded)
+        yield Pipeline(sources, config.input, scorer, others, progress)
 
 
-def score(pipeline: Pipeline, format_name: str, key: str, write: Write) -> None:
-    """`key` names the answer that is added to a JSON record."""
+def score(pipeline: Pipeline, format_name: str, key: str, by: str, write: Write) -> None:
+    """`key` names the answer that is added to a JSON record. Surprisal is `by` word or token."""
     outputs = {
         "log10": _log10(pipeline),
         "perplexity": _perplexity(pipeline),
         "jsonl": _json_lines(pipeline, key),
         "kenlm": _kenlm(pipeline),
-        "surprisal": _surprisal(pipeline),
+        "surprisal": _surprisal(pipeline, by == "word"),
     }
     for text in outputs[format_name]:
         write(text.encode())
@@ -103,23 +104,23 @@ def score(pipeline: Pipeline, format_name: str, key: str, write: Write) -> None:
 
 def _log10(pipeline: Pipeline) -> Iterator[str]:
     for _, _, scores, against in pipeline.scored():
-        values = scores.differences(against) if against else scores.log_probs / LN_10
+        values = scores.differences(*against) if against else scores.log_probs / LN_10
         yield "%.6f\n" * len(values) % tuple(values.tolist())
 
 
 def _perplexity(pipeline: Pipeline) -> Iterator[str]:
     for _, _, scores, against in pipeline.scored():
-        values = 10 ** scores.differences(against) if against else scores.perplexities
+        values = 10 ** scores.differences(*against) if against else scores.perplexities
         yield "%.7g\n" * len(values) % tuple(values.tolist())
 
 
 def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
     for scored in pipeline.scored():
         answers = _objects(scored.scores)
-        if scored.against:
-            differences = scored.scores.differences(scored.against).tolist()
+        for against in scored.others:
+            differences = scored.scores.differences(against).tolist()
             for answer, other, difference in zip(
-                answers, _objects(scored.against), differences, strict=True
+                answers, _objects(against), differences, strict=True
             ):
                 answer |= {"against": other, "difference": round(difference, 6)}
         lines: list[str] = []
@@ -185,24 +186,53 @@ def _kenlm(pipeline: Pipeline) -> Iterator[str]:
     )
 
 
-def _surprisal(pipeline: Pipeline) -> Iterator[str]:
-    yield "sentence_id\ttoken_id\ttoken\tsurprisal\n"
-    sentences = count(1)
+def _surprisal(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
+    yield "sentence_id\ttoken_id\ttoken\tsurprisal" + "\toov" * by_word + "\n"
+    sentences, known = count(1), ("\t0", "\t1") if by_word else ("", "")
     for scored in pipeline.scored():
         yield from _joined(
-            f"{sentence}\t{place}\t{word}\t{-log_prob / math.log(2):.6f}\n"
-            for row, sentence in zip(_rows(scored.scores), sentences, strict=False)
-            for place, (word, _, log_prob) in enumerate(row, 1)
+            f"{sentence}\t{place}\t{word}\t{-log_prob / math.log(2):.6f}"
+            f"{known[index == OUT_OF_VOCABULARY]}\n"
+            for row, sentence in zip(_rows(scored.scores, by_word), sentences, strict=False)
+            for place, (word, index, log_prob) in enumerate(row, 1)
         )
 
 
-def _rows(scores: Scores) -> Iterator[Iterator[tuple[str, int, float]]]:
-    """For each record, its tokens with their ids and their log-probabilities."""
+def _rows(scores: Scores, by_word: bool = False) -> Iterator[Iterator[_Token]]:
+    """For each record, its tokens, or its words as they were written."""
     ids, log_probs = map(int, scores.ids), map(float, scores.token_log_probs)
     tokens = zip(scores.tokens(), ids, log_probs, strict=True)
-    for length in scores.token_counts.tolist():
-        yield (row := islice(tokens, length))
-        deque(row, 0)  # whatever the caller left unread
+    words = _words_of(scores)
+    for length in np.diff(scores.edges).tolist():
+        row = islice(tokens, length)
+        listed = _joined_into(words, row) if by_word else row
+        yield (token for token in listed if token[1] != scores.unscored_id)
+        deque(listed, 0)  # whatever the caller left unread
+
+
+def _words_of(scores: Scores) -> Iterator[tuple[str, list[str]]]:
+    """Each with its tokens, and with the end mark after each line."""
+    split = lru_cache(1 << 16)(scores.tokenizer.split_word)
+    for line in io.BytesIO(scores.text):
+        for place, match in enumerate(re.finditer(r"[^ \n]+", line.decode())):
+            yield match[0], split(match[0], not place)
+        yield END, [END]
+
+
+def _joined_into(words: Iterator[tuple[str, list[str]]], row: Iterator[_Token]) -> Iterator[_Token]:
+    """A word has the lowest id of its tokens, and so is unknown if any of them is."""
+    for first in row:
+        word, spelling = next(words)
+        while not spelling:  # the tokenizer drops it
+            yield word, OUT_OF_VOCABULARY, 0.0
+            word, spelling = next(words)
+        tokens, ids, log_probs = zip(first, *islice(row, len(spelling) - 1), strict=True)
+        if len(word) <= MAX_WORD_LENGTH and list(tokens) != spelling:
+            raise NceLmError(
+                f"the model's tokenizer joins {word!r} to a word beside it, so it has no surprisal "
+                "of its own. Use --by token."
+            )
+        yield word, min(ids), sum(log_probs)
 
 
 def _joined(pieces: Iterator[str]) -> Iterator[str]:

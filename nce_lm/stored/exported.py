@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError
 from nce_lm.stored.run import BEST, COUNTS, HEAD, Run
-from nce_lm.stored.tensors import Arrays, Tensors, read_tensors
+from nce_lm.stored.tensors import Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.text.clean import CleanText
 from nce_lm.workers import cached_property
 
@@ -27,8 +27,12 @@ Matrix = NDArray[np.float32]
 class Exported(Run):
     """It reads as the run did, but has no held-out text and no metrics."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, arrays: Arrays | None = None) -> None:
+        """`arrays` are those of one part, if the file holds a mixture."""
         super().__init__(path)
+        if arrays:
+            self._arrays = arrays
+            return
         if not is_exported(path):
             raise NceLmError(
                 f"{path} is not a model. Name a run's folder, or a file that `nce-lm export` made."
@@ -79,6 +83,22 @@ class Exported(Run):
             return read_tensors(self.location).arrays
 
 
+def part_of(mixture: Run, name: str) -> Run | Path:
+    """A model of ours, or else a file for KenLM to read."""
+    if isinstance(mixture, Exported):
+        return Exported(mixture.path, mixture.packed(name).arrays)
+    return Exported(path) if is_exported(path := mixture.checked(name)) else path
+
+
+def copy_as_one_file(run: Run, path: Path) -> None:
+    """With nothing quantised or pruned that was not before."""
+    head, counts = (run.packed(x).arrays if run.has(x) else {} for x in (HEAD, COUNTS))
+    files = packed_files(run.texts() | run.records_with({}))
+    write_tensors(
+        path, as_one_file(files, {BEST: run.packed(BEST).arrays, HEAD: head, COUNTS: counts})
+    )
+
+
 def is_exported(path: Path) -> bool:
     """By how it begins, so that a damaged one is still known for what it is."""
     with suppress(OSError):
@@ -92,10 +112,11 @@ def packed_files(files: Mapping[str, str], level: int = 9) -> Arrays:
     return {x: np.frombuffer(zlib.compress(files[x].encode(), level), np.uint8) for x in files}
 
 
-def as_one_file(files: Arrays, weights: Arrays, head: Arrays, counts: Arrays) -> Tensors:
-    """Of the packed files and weights."""
-    arrays = files | _prefixed(BEST, weights) | _prefixed(HEAD, head) | _prefixed(COUNTS, counts)
-    return Tensors(arrays, {"kind": _KIND})
+def as_one_file(files: Arrays, tensor_files: Mapping[str, Arrays]) -> Tensors:
+    """Of the packed files, and the tensors of the others."""
+    for name, arrays in tensor_files.items():
+        files = files | _prefixed(name, arrays)
+    return Tensors(files, {"kind": _KIND})
 
 
 def packed_weights(weights: Arrays, tiers: list[int]) -> Arrays:

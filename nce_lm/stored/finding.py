@@ -3,10 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
+from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
 from nce_lm.errors import NceLmError, log
 from nce_lm.stored.exported import Exported
 from nce_lm.stored.run import BEST, LAST, MANIFEST, METRICS, REPORT, RUNS, Run
+
+
+def find_model(path: Path | None, option: str = "--model") -> Run:
+    """Anything that scores text."""
+    return find_run(path, LANGUAGE_MODEL, option, other=MIXTURE)
 
 
 def find_run(
@@ -14,18 +19,19 @@ def find_run(
     kind: Kind | None = LANGUAGE_MODEL,
     option: str = "--model",
     *,
+    other: Kind | None = None,
     needs_weights: bool = True,
 ) -> Run:
     """That run or exported model or, by default, the run under runs/ that finished last. With no
-    kind, any will do.
+    kind, any will do, and so will the `other`.
     """
-    run = Run(path) if path else _latest_finished(kind, option)
+    run = Run(path) if path else _latest_finished(kind, other, option)
     if run.path.is_file():
         run = Exported(run.path)
     elif not (run.path / MANIFEST).is_file():
         problem = "has no run.json, so it is no run" if run.path.exists() else "does not exist"
         raise NceLmError(f"{run.path} {problem}. Give {option} a folder that `nce-lm train` made.")
-    if run.kind is not kind and kind:
+    if run.kind not in (kind, other) and kind:
         raise NceLmError(
             f"{run.path} holds {run.kind.label}, not {kind.label}. "
             f"Give {option} a folder that `{kind.command}` made."
@@ -49,9 +55,9 @@ def latest_trained() -> Path:
     return path
 
 
-def _latest_finished(kind: Kind | None, option: str) -> Run:
+def _latest_finished(kind: Kind | None, other: Kind | None, option: str) -> Run:
     runs = [Run(manifest.parent) for manifest in sorted(RUNS.glob(f"*/{MANIFEST}"))]
-    runs = [run for run in runs if not kind or _may_hold(run, kind)]
+    runs = [run for run in runs if not kind or _may_hold(run, kind, other)]
     if finished := [run for run in runs if run.has(REPORT)]:
         return max(finished, key=lambda run: (run.path / REPORT).stat().st_mtime_ns)
     unfinished = [run.path for run in runs if run.has(BEST)]
@@ -62,8 +68,8 @@ def _latest_finished(kind: Kind | None, option: str) -> Run:
     )
 
 
-def _may_hold(run: Run, kind: Kind) -> bool:
+def _may_hold(run: Run, *kinds: Kind | None) -> bool:
     """A damaged run may: it is reported, rather than passed over for an older one."""
     with suppress(NceLmError):
-        return run.kind is kind
+        return run.kind in kinds
     return True

@@ -5,14 +5,14 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nce_lm import __version__
-from nce_lm.config.kinds import KINDS, Kind
+from nce_lm.config.kinds import KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log
@@ -111,7 +111,7 @@ class Run:
 
     @contextmanager
     def open_text(self, split: str) -> Iterator[CleanText]:
-        path = self._checked(f"{split}.txt")
+        path = self.checked(f"{split}.txt")
         with self.reading(MANIFEST):
             lengths = self.manifest["documents"][split]
         with CleanText.load(path, lengths) as text:
@@ -131,9 +131,10 @@ class Run:
     def verify(self) -> None:
         """Reads every file, and raises NceLmError at the first that is not as it was written."""
         for name in self.manifest["checksums"]:
-            self._checked(name)
+            self.checked(name)
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
         needed |= {HEAD} if self.has_head else set()
+        needed = set() if self.kind is MIXTURE else needed
         for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
             facts = self.tensors(name).facts
             if self.report and (key := {BEST: "best_step", LAST: "steps"}.get(name)):
@@ -156,7 +157,7 @@ class Run:
                     == as_json(_sealed_report(self.report, self._id, metrics)).encode()
                 )
             with self.reading(METRICS):
-                _expect(matches(self.location / METRICS, metrics))
+                _expect(self.kind is MIXTURE or matches(self.location / METRICS, metrics))
 
     def metrics(self) -> list[Row]:
         """But for any row that is torn."""
@@ -182,7 +183,7 @@ class Run:
             | facts
             | {
                 "run": str(self.path),
-                "finished": "steps" in self.report,
+                "finished": "steps" in self.report or self.kind is MIXTURE,
                 "vocabulary_size": len(self.vocabulary),
                 "config": self.kind.sections(self.config),
             }
@@ -215,10 +216,12 @@ class Run:
         self,
         manifest: dict[str, Any],
         config: Config,
-        files: Mapping[str, str],
+        files: Mapping[str, str | Callable[[Path], object]],
         texts: Mapping[str, CleanText],
     ) -> None:
-        """Removes an earlier run's files, and writes those that will never change."""
+        """Removes an earlier run's files, and writes those that will never change: each from its
+        text, or by its function.
+        """
         kind = KINDS[manifest["kind"]]
         files = {CONFIG: dump_settings(config, kind), **files}
         names = [*files, *(f"{split}.txt" for split in texts)]
@@ -234,7 +237,11 @@ class Run:
             # Claim the names first, so that --overwrite can clear up after a crash.
             write_json(self.location / MANIFEST, manifest | {"checksums": dict.fromkeys(names)})
             for name, content in files.items():
-                write_text(self.location / name, content)
+                if isinstance(content, str):
+                    write_text(self.location / name, content)
+                else:
+                    with atomic(self.location / name) as draft:
+                        content(draft)
             manifest["documents"] = {
                 split: text.save(self.location / f"{split}.txt") for split, text in texts.items()
             }
@@ -281,6 +288,11 @@ class Run:
             for path in self.numbered(STATE):
                 path.unlink()
         return report
+
+    def texts(self) -> dict[str, str]:
+        """The files that say how it reads."""
+        files = {CONFIG: dump_settings(self.config, self.kind)}
+        return files | lexicon_files(self.tokenizer, self.vocabulary)
 
     def records_with(self, figures: dict[str, Any]) -> dict[str, str]:
         """The manifest and the report of a new model that is made from this one."""
@@ -373,9 +385,9 @@ class Run:
         return (self.location / name).read_bytes()
 
     def _read(self, name: str) -> str:
-        return self._checked(name).read_bytes().decode()
+        return self.checked(name).read_bytes().decode()
 
-    def _checked(self, name: str) -> Path:
+    def checked(self, name: str) -> Path:
         with self.reading(MANIFEST):
             expected = self._manifest_as_written["checksums"][name]
         with self.reading(name):
@@ -384,6 +396,11 @@ class Run:
 
     def _write_tensors(self, path: Path, tensors: Tensors) -> None:
         write_tensors(path, Tensors(tensors.arrays, tensors.facts | {"run": self._id}))
+
+
+def lexicon_files(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, str]:
+    files = {VOCABULARY: vocabulary.table.decode(), TOKENIZER: tokenizer.definition}
+    return {name: text for name, text in files.items() if text}
 
 
 def _new_manifest(facts: dict[str, Any]) -> dict[str, Any]:

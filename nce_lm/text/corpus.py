@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,7 @@ class Corpus:
     has_own_vocabulary: bool
     repeats: float | None  # the share of the text as it was given that repeats an earlier line
     key: str  # names the text and the settings that it was prepared with
+    identity: str  # the same, but for a vocabulary that grew: as if it had been given whole
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -75,6 +76,7 @@ class _Recipe:
     definition: str | None
     word_list: list[str] | None
     vocabulary: Vocabulary | None = None
+    adds_words: bool = False
 
     def key(self) -> str:
         text, vocabulary = self.config.text, self.config.vocabulary
@@ -84,6 +86,8 @@ class _Recipe:
             self.hold_out,
             *([self.vocabulary.table.decode(), self.vocabulary.folded] if self.vocabulary else []),
             *(["thinned"] if self.thins else []),
+            *(["reversed"] if text.reverse else []),
+            *(["grown"] if self.adds_words else []),
         )
 
 
@@ -94,12 +98,15 @@ def prepare(
     hold_out: bool,
     thins: bool = False,
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
+    adds_words: bool = False,
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> Corpus:
-    """`lexicon` is another run's, to read the text with."""
+    """`lexicon` is another run's, to read the text with. `adds_words` lets it grow."""
     if lexicon:
-        recipe = _Recipe(config, hold_out, thins, lexicon[0].definition, None, lexicon[1])
+        recipe = _Recipe(
+            config, hold_out, thins, lexicon[0].definition, None, lexicon[1], adds_words
+        )
     else:
         words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
         recipe = _Recipe(
@@ -117,14 +124,14 @@ def prepare(
                 return _load(entry, config)
         with read_text(sources, config.input, workers, progress, folder) as (text, damage):
             _refuse_too_small(text, sources, hold_out)
-            key = cache.key_of(text.digest(), recipe.key())
+            key = cache.key_of(digest := text.digest(), recipe.key())
             if not cache.find_entry(key):
                 with cache.new_entry(key) as draft, ExitStack() as stack:
                     facts: dict[str, object] = {}
                     if thins:
                         kept, facts["repeats"] = stack.enter_context(thinned(text, draft, progress))
                         text, facts["dropped"] = kept, 1 - kept.size / text.size
-                    _build(text, recipe, facts, draft, workers, progress)
+                    _build(text, digest, recipe, facts, draft, workers, progress)
         if fingerprint and fingerprint == cache.fingerprint(sources):
             counts = [damage.replaced_bytes, damage.skipped_lines]
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
@@ -160,6 +167,7 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
 
 def _build(
     text: CleanText,
+    digest: str,
     recipe: _Recipe,
     facts: dict[str, object],
     folder: Path,
@@ -182,7 +190,7 @@ def _build(
         encoded = encode(text, tokenizer, census.number, file, workers, progress)
         with progress.task("Building the vocabulary", None):
             counts = census.counts(file)
-            vocabulary = recipe.vocabulary or _build_vocabulary(counts, tokenizer, recipe)
+            vocabulary = _build_vocabulary(counts, tokenizer, recipe)
             census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
     write_text(folder / "vocabulary.tsv", vocabulary.table.decode())
@@ -198,10 +206,19 @@ def _build(
     if recipe.vocabulary:
         unknown = np.array([*counts.values()])[vocabulary.ids_of(counts) == OUT_OF_VOCABULARY]
         facts["oov"] = int(unknown.sum())
+    if recipe.adds_words:
+        given = replace(recipe, vocabulary=vocabulary, adds_words=False)
+        facts["identity"] = cache.key_of(digest, given.key())
     write_json(folder / "facts.json", facts)
 
 
 def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Recipe) -> Vocabulary:
+    if inherited := recipe.vocabulary:
+        if not recipe.adds_words:
+            return inherited
+        config = recipe.config.vocabulary
+        own = Vocabulary.build(counts, tokenizer.unk, replace(config, max_size=None))
+        return inherited.with_words_of(own, config.max_size)
     listed = tokenizer.inventory or None
     if recipe.word_list:
         listed = [tokenizer.fold_case(word) for word in recipe.word_list]
@@ -232,7 +249,8 @@ def _load(folder: Path, config: Config) -> Corpus:
     if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
         log.warning(
             f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
-            f"only as {tokenizer.unk}. If the text is tokenised alike, a new model may do better."
+            f"only as {tokenizer.unk}. If the text is tokenised alike, "
+            f"{'lower --min-count' if 'identity' in facts else 'give --add-words'}."
         )
     return Corpus(
         EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
@@ -243,4 +261,5 @@ def _load(folder: Path, config: Config) -> Corpus:
         "oov" not in facts,
         facts.get("repeats"),
         folder.name,
+        facts.get("identity", folder.name),
     )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import Context
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
-from nce_lm.text.clean import Chunk, CleanText, split_chunks
+from nce_lm.text.clean import LINE_END, Chunk, CleanText, split_chunks
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Coverage, Vocabulary
 from nce_lm.workers import batched_by_size, parallel_map
@@ -72,7 +72,9 @@ def encode(
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> EncodedText:
-    """Writes the ids of a text that is not empty to `file`, and maps it."""
+    """Writes the ids of a text that is not empty to `file`, in the order that the model reads
+    them, and maps it.
+    """
     translations: defaultdict[int, NDArray[np.int32]] = defaultdict(lambda: np.zeros(0, np.int32))
     documents: list[int] = []
     token_count = byte_count = 0
@@ -87,7 +89,17 @@ def encode(
             byte_count += result.byte_count
             update(byte_count, f"{token_count:,} tokens")
     file.flush()
+    if tokenizer.config.reverse:
+        _reverse_lines(np.memmap(file, np.int32, "r+"), numbering([LINE_END])[0])
     return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
+
+
+def mirrored(line_ends: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Where each token is once its line is reversed. An end mark stays last."""
+    lengths = np.diff(line_ends, prepend=0)
+    places = (2 * line_ends - lengths - 2).repeat(lengths) - np.arange(line_ends[-1])
+    places[line_ends - 1] = line_ends - 1
+    return places
 
 
 def encode_for_scoring(
@@ -158,6 +170,19 @@ def _blocks(file: BinaryIO) -> Iterator[NDArray[np.int32]]:
     file.seek(0)
     while block := file.read(4 * _BLOCK_IDS):
         yield np.frombuffer(block, np.int32)
+
+
+def _reverse_lines(ids: NDArray[np.int32], end_id: int) -> None:
+    """In place, a block at a time. A line that blocks share is turned from both of its ends."""
+    start = 0
+    for at in range(0, len(ids), _BLOCK_IDS):
+        if len(ends := at + 1 + np.flatnonzero(ids[at : at + _BLOCK_IDS] == end_id)):
+            line = ids[start : ends[0] - 1]
+            for done in range(0, half := len(line) // 2, _BLOCK_IDS):
+                head, tail = (x[done:half][:_BLOCK_IDS] for x in (line, line[::-1]))
+                head[:], tail[:] = tail.copy(), head.copy()
+            others, start = ids[ends[0] - 1 : ends[-1]], ends[-1]
+            others[:] = others[mirrored(ends - ends[0] + 1)]
 
 
 def _segments(text: CleanText) -> Iterator[tuple[bool, Chunk]]:

@@ -7,7 +7,6 @@ import lzma
 import os
 import re
 import stat
-import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
+from nce_lm.system import zstd
 from nce_lm.workers import batched_by_size, cached_property
 
 BUFFER_BYTES = 1 << 20
@@ -291,12 +291,8 @@ def _decompress(blocks: Iterator[bytes], kind: str, name: str) -> Iterator[bytes
 def _decompressor(kind: str) -> Any:
     if kind != "zstd":
         return {"gzip": _Gzip, "bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}[kind]()
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
     # Large dumps are often made with `zstd --long=31`.
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+    return zstd().ZstdDecompressor(options={zstd().DecompressionParameter.window_log_max: 31})
 
 
 class _Gzip:

@@ -44,6 +44,7 @@ class Tokenizer(ABC):
     inventory: Sequence[str] = ()
     # The `tokenizer.json` that is needed, beside the configuration, to make it again.
     definition: str | None = None
+    gives_words = True  # or else parts of words
 
     def __init__(self, config: TextConfig) -> None:
         self.config = config
@@ -60,12 +61,20 @@ class Tokenizer(ABC):
         """`opens_line` is false for the later pieces of a line that was cut."""
         return self._split(self.fold_case(text))
 
+    def split_word(self, word: str, opens_line: bool) -> list[str]:
+        """The tokens that it has in a line. They may differ at the line's start."""
+        return self.split(word) if opens_line else self.split(f"a {word}")[self._tokens_in_a :]
+
     def join(self, tokens: list[str]) -> str:
         """One line of text. Subwords can spell any byte, so control codes are made spaces."""
         return " ".join(regex.sub(r"\p{Cc}", " ", self._join(tokens)).split())
 
     def puts_space_between(self, first: str, second: str) -> bool:
         return self._join([first, second]).startswith(self._join([first]).rstrip() + " ")
+
+    @cached_property
+    def _tokens_in_a(self) -> int:
+        return len(self.split("a"))
 
     def _join(self, tokens: list[str]) -> str:
         return " ".join(tokens)
@@ -94,6 +103,8 @@ class Words(Tokenizer):
 
 
 class Characters(Tokenizer):
+    gives_words = False
+
     def _join(self, tokens: list[str]) -> str:
         return "".join(tokens).replace(SPACE, " ")
 
@@ -103,6 +114,8 @@ class Characters(Tokenizer):
 
 class Pieces(Tokenizer):
     """Subwords, as a `tokenizer.json` defines them."""
+
+    gives_words = False
 
     def __init__(self, config: TextConfig, definition: str) -> None:
         super().__init__(config)

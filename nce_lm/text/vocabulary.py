@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Literal
 
 import numpy as np
 import regex
@@ -24,6 +25,7 @@ LONG_WORD = "long word "
 HIGH_OOV_RATE = 0.1
 
 _SAMPLE_SIZE = 20_000
+_STRAY_SHARE = 0.005
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}].{5}"
 _NO_SPACES = "a script written without spaces. Train with --tokenizer char or bpe"
 _LONG = "absurdly long words, or " + _NO_SPACES
@@ -69,7 +71,38 @@ class Vocabulary:
             rank = bisect(range(len(words)), (-count, mark), key=lambda i: (-kept[i], words[i]))
             words.insert(rank, mark)
             kept.insert(rank, count)
-        return cls("".join(map("{}\t{}\n".format, words, kept)).encode(), unk, folded)
+        return cls.of(words, kept, unk, folded)
+
+    @classmethod
+    def of(cls, words: Iterable[str], counts: Iterable[int], unk: str, folded: int) -> "Vocabulary":
+        return cls("".join(map("{}\t{}\n".format, words, counts)).encode(), unk, folded)
+
+    @classmethod
+    def of_shares(
+        cls, words: list[str], shares: NDArray[np.float64], unk: str, folded: int
+    ) -> "Vocabulary":
+        """In any order, and with no corpus: they are counted as if in a very large one."""
+        order = np.argsort(-shares, kind="stable")
+        counts = np.ceil(shares[order] / shares.sum() * 1e12).astype(np.int64).clip(min=1)
+        return cls.of([words[index] for index in order], counts.tolist(), unk, folded)
+
+    def with_words_of(self, other: "Vocabulary", most: int | None = None) -> "Vocabulary":
+        """The other's new words, up to `most` in all, go in by their counts. These keep their
+        counts, and so their order.
+        """
+        is_new = (self.ids_of(other.words) == OUT_OF_VOCABULARY) & (other.counts > 0)
+        is_new[other.end_id] = False
+        new = np.flatnonzero(is_new)[: max((most or 2**31) - len(self), 0)]
+        words = self.words + [other.words[index] for index in new]
+        counts = np.append(self.counts, other.counts[new])
+        order = np.argsort(-counts, kind="stable")
+        return self.of([words[index] for index in order], counts[order], self.unk, self.folded)
+
+    def places_in(self, other: "Vocabulary") -> NDArray[np.int32]:
+        """Each word's id there, or `OUT_OF_VOCABULARY`."""
+        ids = other.ids_of(self.words)
+        ids[[self.end_id, self.unk_id]] = other.end_id, other.unk_id
+        return ids
 
     @cached_property
     def words(self) -> list[str]:
@@ -78,6 +111,9 @@ class Vocabulary:
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         return np.array(self.table.split()[1::2], np.int64)
+
+    def __contains__(self, token: str) -> bool:
+        return token in self._ids
 
     def __len__(self) -> int:
         return self._size
@@ -89,6 +125,15 @@ class Vocabulary:
     @cached_property
     def unk_id(self) -> int:
         return self.index(self.unk)
+
+    @cached_property
+    def case(self) -> Literal["lower", "upper"] | None:
+        """That of the words which were seen, but for a few such as the Penn Treebank's N."""
+        seen = [w for w, n in zip(self.words, self.counts, strict=True) if n and w[0] != "<"]
+        upper, lower = sum(w != w.lower() for w in seen), sum(w != w.upper() for w in seen)
+        if min(upper, lower) > max(1, _STRAY_SHARE * len(seen)) or upper == lower:
+            return None
+        return "lower" if lower > upper else "upper"
 
     def index(self, word: str) -> int:
         """Raises ValueError if it is not there."""

@@ -21,7 +21,17 @@ from nce_lm.config.schema import Config, keys_under, updated, value_of, values_o
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.progress import Progress
 from nce_lm.stored.finding import find_run
-from nce_lm.stored.run import BEST, LAST, MANIFEST, REPORT, RUNS, TOKENIZER, VOCABULARY, Run
+from nce_lm.stored.run import (
+    BEST,
+    LAST,
+    MANIFEST,
+    REPORT,
+    RUNS,
+    TOKENIZER,
+    VOCABULARY,
+    Run,
+    lexicon_files,
+)
 from nce_lm.stored.upgrade import upgrade_settings
 from nce_lm.system import ALONE, Place, remove_drafts
 from nce_lm.text.clean import CleanText
@@ -49,6 +59,7 @@ class Job:
     init_from: Path | None = None
     valid: str | None = None
     test: str | None = None
+    add_words: bool = False
     place: Place = ALONE
     started: float = field(default_factory=time.monotonic)  # a time limit runs from here
 
@@ -62,6 +73,10 @@ class Job:
             raise ConfigError("--resume continues the run in --out. Add --out DIR.")
         if self.resume and self.overwrite:
             raise ConfigError("--resume keeps a run and --overwrite replaces it. Give only one.")
+        if self.add_words and not self.init_from:
+            raise ConfigError(
+                "--add-words adds to another model's words. Name it with --init-from."
+            )
         if self.out and self.init_from and self.out.resolve() == self.init_from.resolve():
             raise ConfigError(
                 f"--init-from and --out are both {self.out}, so a failure would lose that run. "
@@ -134,7 +149,7 @@ def beginning(training: Training, plan: Config) -> Iterator[Run]:
     manifest = {
         "kind": job.kind.name,
         "folded": corpus.vocabulary.folded,
-        "corpus": corpus.key,
+        "corpus": corpus.identity,
         "corpus_tokens": len(corpus.text.ids),
         "repeats": corpus.repeats,
         "held_out": corpus.held_out is not None,
@@ -142,9 +157,7 @@ def beginning(training: Training, plan: Config) -> Iterator[Run]:
         "init_from": job.init_from and str(job.init_from),
         "ranks": ranks.count,
     }
-    files = {VOCABULARY: corpus.vocabulary.table.decode()}
-    if corpus.tokenizer.definition:
-        files[TOKENIZER] = corpus.tokenizer.definition
+    files = lexicon_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
         run = Run(job.out or ranks.lead(lambda: _take_new_folder(job.corpus[0], stack)))
         ranks.lead(lambda: run.begin(manifest, plan, files, training.held_out))
@@ -171,6 +184,15 @@ def _resumed_config(job: Job, run: Run) -> Config:
 def _inherited_config(job: Job, parent: Run) -> Config:
     """The text's and the network's settings are fixed. The context and the loss are defaults."""
     fixed = [*keys_under("text.", "vocabulary."), *job.kind.shape_keys]
+    if job.add_words:
+        if parent.tokenizer.definition:
+            raise ConfigError(
+                f"the subwords of {job.init_from} already spell new words, so --add-words cannot "
+                "apply. Leave it out."
+            )
+        fixed = [key for key in fixed if not key.startswith("vocabulary.")]
+        if job.config.vocabulary.file:
+            raise ConfigError("--add-words takes the corpus's words, so --vocab cannot apply.")
     if changes := _changes(parent.config, job.choices, fixed):
         raise ConfigError(
             f"--init-from {job.init_from} fixes the tokenizer, the vocabulary and the network, "
@@ -210,6 +232,7 @@ def _prepare_corpus(
         hold_out=hold_out,
         thins=job.kind.validates and config.train.repeats == "thin",
         lexicon=lexicon,
+        adds_words=job.add_words and not resumed,
         workers=workers,
         progress=progress,
     )
@@ -317,7 +340,7 @@ def _refuse_changed_text(run: Run, corpus: Corpus, given: Mapping[str, CleanText
                 change = f"the --{split} text differs from the run's copy, {split}.txt"
                 raise NceLmError(_cannot_resume(run, change))
     before, now = run.vocabulary, corpus.vocabulary
-    if corpus.key == run.manifest.get("corpus"):
+    if corpus.identity == run.manifest.get("corpus"):
         return
     tokens = run.manifest["corpus_tokens"], len(corpus.text.ids)
     if corpus.tokenizer.definition != run.tokenizer.definition:

@@ -35,6 +35,7 @@ from nce_lm.system import allowed_memory
 from nce_lm.text.cache import using_cache
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.encoding import EncodedText, Tokens, encode_for_scoring, encode_sample
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.costs import Speed, batch_tokens
 from nce_lm.training.job import Job, Training, beginning, preparing
@@ -69,9 +70,8 @@ def _train(training: Training) -> dict[str, Any]:
     job, corpus, runtime, parent = training.job, training.corpus, training.runtime, training.parent
     vocabulary, ranks = corpus.vocabulary, runtime.ranks
     shape = len(corpus.text.ids), len(vocabulary)
-    inherited = stored_counts(parent) if parent else None
     elapsed = 0 if training.resumed else time.monotonic() - job.started
-    ngrams = inherited.ngrams if inherited else 0
+    ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
     plan = ranks.lead(
         lambda: make_plan(
             training.config,
@@ -87,19 +87,19 @@ def _train(training: Training) -> dict[str, Any]:
         model = LanguageModel(config.model, vocabulary.unigram(), config.train.seed)
         if parent:
             with parent.reading(BEST):
-                model.load_weights(parent.tensors(BEST).arrays)
+                model.load_weights(_inherited_weights(parent, vocabulary))
         model.to(runtime.device).use_gamma(config.objective)
 
         # What needs most memory comes first, so that a failure leaves an earlier run as it was.
         counts = stored_counts(training.resumed) if training.resumed else None
         threads = runtime.threads * ranks.local_count  # the other ranks are waiting
         if model.gate and ranks.is_leader and not training.resumed:
-            counts = new = count_corpus(corpus, config, threads, inherited, training.progress)
+            counts = new = count_corpus(corpus, config, threads, parent, training.progress)
         pairs = ranks.lead(lambda: pairs_for(config, counts, corpus, threads))
         learner = LanguageLearner(model, corpus, pairs, config, runtime)
         run = stack.enter_context(beginning(training, config))
         ranks.lead(lambda: run.save_counts(new.arrays) if new else None)
-        new = inherited = pairs = None  # their files can go
+        new = pairs = None  # their files can go
         learner.counts = counts = stored_counts(run)
         reference = Reference(Parts(config.model, vocabulary, {}, counts), runtime, model)
 
@@ -123,11 +123,22 @@ def _train(training: Training) -> dict[str, Any]:
         return _evaluate(training, report, texts, run.path)
 
 
+def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
+    """A word that is new starts as the `<unk>` that it was to the parent."""
+    weights = parent.tensors(BEST).arrays
+    if not (added := len(vocabulary) - len(parent.vocabulary)):
+        return weights
+    log.info(f"Added {added:,} word{'s' * (added > 1)} to the vocabulary of {parent.path}")
+    rows = parent.vocabulary.known(vocabulary.places_in(parent.vocabulary))
+    tables = {name: x[rows] for name, x in weights.items() if name.endswith("words.weight")}
+    return weights | tables | {"log_unigram": np.log(vocabulary.unigram()).astype(np.float32)}
+
+
 def count_corpus(
     corpus: Corpus,
     plan: Config,
     threads: int,
-    inherited: Counts | None = None,
+    parent: Run | None = None,
     progress: Progress = SILENT,
 ) -> Trie:
     """A model that is trained further keeps its parent's counts too."""
@@ -143,9 +154,9 @@ def count_corpus(
         with progress.task("Counting", 1) as update:
             shape = order, vocabulary.end_id, len(vocabulary)
             counts = count_ngrams(ids, *shape, most, threads, folder, update)
-        if inherited:
+        if parent and (inherited := stored_counts(parent)):
             with progress.task("Merging the counts", None):
-                counts = merged(inherited, counts, folder)
+                counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
         if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
             with progress.task("Pruning", None):
                 counts = with_floors(counts, room, folder)

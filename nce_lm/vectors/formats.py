@@ -1,24 +1,22 @@
 """Vectors from a run of any kind, and in word2vec's and GloVe's files, compressed or not."""
 
 import codecs
-import gzip
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.config.kinds import WORD_VECTORS
+from nce_lm.config.kinds import MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import ngram_lengths
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
 from nce_lm.stored.exported import is_exported
 from nce_lm.stored.finding import find_run
 from nce_lm.stored.run import BEST, Run
 from nce_lm.stored.tensors import Arrays
-from nce_lm.system import atomic
+from nce_lm.system import atomic, compressing
 from nce_lm.text.clean import SPACE
 from nce_lm.text.sources import find_sources, unpack
 from nce_lm.text.vocabulary import read_word_list
@@ -38,6 +36,8 @@ def open_vectors(path: Path | None) -> WordVectors:
     if path and not (path.is_dir() or is_exported(path)):
         return _read_file(path)
     run = find_run(path, None)
+    if run.kind is MIXTURE:
+        raise NceLmError(f"{run.path} is a mixture, and has no one table. Name one of its parts.")
     vocabulary = run.vocabulary
     kept = np.delete(np.arange(len(vocabulary)), [vocabulary.end_id, vocabulary.unk_id])
     words = [vocabulary.words[row] for row in kept.tolist()]
@@ -199,10 +199,6 @@ def _binary_records(data: _Buffer, dim: int) -> Iterator[tuple[bytes, bytes]]:
 def _refuse_unfit(out: Path | None, layout: str, inputs: list[Path | None]) -> None:
     if not out and layout == "projector":
         raise ConfigError("--format projector makes two files. Name a folder with --out.")
-    if out and out.suffix in (".bz2", ".xz", ".zst", ".zip"):
-        raise ConfigError(
-            f"cannot write {out.suffix}. Use .gz, or pipe the output to a compressor."
-        )
     if out and out.is_file():
         in_a_run = [path.resolve() for path in Run(out.resolve().parent).files()]
         if out.resolve() in [*in_a_run, *(path.resolve() for path in inputs if path)]:
@@ -215,8 +211,7 @@ def _save(path: Path, blocks: Iterable[bytes]) -> None:
         is_special = path.exists() and not path.is_file()
         path.parent.mkdir(parents=True, exist_ok=True)
         target = nullcontext(path) if is_special else atomic(path.resolve())
-        opening = partial(gzip.GzipFile, compresslevel=1, mtime=0) if path.suffix == ".gz" else open
-        with target as draft, opening(draft, "wb") as file:
+        with target as draft, compressing(draft, path.suffix) as file:
             file.writelines(blocks)
     except OSError as error:
         raise cannot_write(path, error) from None

@@ -59,6 +59,9 @@ class Bench:
     times: Sequence[str] = ()  # limits to train under
     unseen: Path | None = None  # a long text to score
     earlier: str | None = None  # a commit to compare with
+    speech: Path | None = None  # n-best lists
+    audio: Path | None = None  # recordings
+    other: Path | None = None  # a second corpus
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (

@@ -22,12 +22,15 @@ class KenLm:
         scratch: Path,
         pruning: Sequence[object] = (),
         layout: Sequence[object] = (),
+        order: int = 5,
     ) -> None:
         self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         arpa, self.binary = scratch / "model.arpa", scratch / "model.binary"
-        options = ["-o", 5, "-S", "20%", "-T", scratch, "--discount_fallback", "--arpa", arpa]
+        options = ["-o", order, "-S", "20%", "-T", scratch, "--discount_fallback", "--arpa", arpa]
         self.seconds = execute(["lmplz", *options, *pruning], self._renamed(corpus)).seconds
         self.seconds += execute(["build_binary", *layout, arpa, self.binary]).seconds
+        with arpa.open("rb") as file:
+            self.ngrams = sum(map(int, re.findall(rb"ngram \d=(\d+)", file.read(200))))
         arpa.unlink()
 
     def query(self, text: Path, verbosity: str = "sentence") -> Finished:

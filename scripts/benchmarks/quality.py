@@ -29,8 +29,12 @@ def default_model(bench: Bench) -> Trained:
 
 
 @cache
+def fast_model(bench: Bench) -> Trained:
+    return bench.train_model("--config", "fast")
+
+
 def scoring_models(bench: Bench) -> dict[str, Trained]:
-    return {"fast": bench.train_model("--config", "fast"), "default": default_model(bench)}
+    return {"fast": fast_model(bench), "default": default_model(bench)}
 
 
 @cache

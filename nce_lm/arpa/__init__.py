@@ -1,0 +1,1 @@
+"""A model as back-off n-grams, for tools that read only ARPA files."""

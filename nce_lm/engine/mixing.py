@@ -1,0 +1,225 @@
+"""A mixture of whole models, whose vocabularies may differ.
+
+Its vocabulary has the words of all. A part's `<unk>` stands for those that the part lacks and for
+those that all lack, and its probability is shared out among them by their frequencies. So every
+part sums to one over the same words, and so does the mixture.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.config.schema import Context, LogZ
+from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Parts, State, Step, Way, in_order
+from nce_lm.engine.foreign import Foreign
+from nce_lm.engine.scoring import Engine
+from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.ngrams.evidence import Counts, Found
+from nce_lm.stored.exported import part_of
+from nce_lm.stored.run import Run
+from nce_lm.text.encoding import EncodedText
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.workers import cached_property
+
+Member = Engine | Foreign
+
+_STRETCH_TOKENS = 1 << 15
+
+
+def vocabulary_of(member: Member) -> Vocabulary:
+    return member.vocabulary if isinstance(member, Foreign) else member.run.vocabulary
+
+
+def joint_vocabulary(members: Sequence[Member], unk: str) -> Vocabulary:
+    """A word's frequency is the mean over the parts that have it."""
+    shares: dict[str, list[float]] = {}
+    for own in map(vocabulary_of, members):
+        for word, share in zip(own.words, own.unigram().tolist(), strict=True):
+            shares.setdefault(unk if word == own.unk else word, []).append(share)
+    means = {word: sum(each) / len(each) for word, each in shares.items()}
+    # KenLM's <unk> is any one unseen word, and ours is all of them.
+    own_ones = [vocabulary_of(x) for x in members if isinstance(x, Engine)]
+    means[unk] = min((x.unigram()[x.unk_id] for x in own_ones), default=means[unk])
+    folded = max((x.folded for x in own_ones), default=0)
+    return Vocabulary.of_shares([*means], np.array([*means.values()]), unk, folded)
+
+
+class Widened(Backend):
+    """A part, over the mixture's vocabulary. It is given no penalty."""
+
+    def __init__(self, member: Member, joint: Vocabulary, *, steps: bool = False) -> None:
+        self._member, own = member, vocabulary_of(member)
+        if isinstance(member, Foreign):
+            self._backend: Backend = member
+        else:
+            self._backend = member.stepping_backend if steps else member.backend
+        self._ways: dict[Way, Way] = {}
+        self.start, self.reach = self._backend.start, self._backend.reach
+        self.ids = own.known(joint.places_in(own))
+        shares = np.where(self.ids == own.unk_id, joint.unigram(), 0)
+        self.log_shares = np.log(np.where(shares, shares / shares.sum(), 1))
+
+    def answers(
+        self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
+    ) -> Iterator[Answers]:
+        own = EncodedText(self.ids[text.ids], text.documents, text.byte_count)
+        answers = self._backend.answers(own, self._own(way), context)
+        whole = in_order(self._backend, answers, len(text.ids))
+        yield whole._replace(log_probs=whole.log_probs + self.log_shares[text.ids])
+
+    def stepper(self, way: Way) -> Step:
+        own, ids, log_shares = self._backend.stepper(self._own(way)), self.ids, self.log_shares
+
+        def step(state: State, word: int) -> tuple[float, State, int]:
+            log_prob, state, matched = own(state, ids.item(word))
+            return log_prob + log_shares.item(word), state, matched
+
+        return step
+
+    def next_log_probs(self, state: State) -> NDArray[np.float64]:
+        return np.asarray(self._backend.next_log_probs(state)[self.ids] + self.log_shares)
+
+    def _own(self, way: Way) -> Way:
+        if isinstance(member := self._member, Foreign):
+            return way
+        if way not in self._ways:  # so that it warns only once
+            name = member.default_log_z if way.log_z == "learnt" else way.log_z
+            self._ways[way] = member.way(name, oov_penalty=False)
+        return self._ways[way]
+
+
+class Mixed(Backend):
+    def __init__(self, parts: list[Widened], weights: Sequence[float], joint: Vocabulary) -> None:
+        self.parts, self._joint = parts, joint
+        with np.errstate(divide="ignore"):
+            self._log_weights = np.log(weights)
+        reaches = [part.reach for part in parts]
+        self.reach = None if None in reaches else max(filter(None, reaches))
+        self.start = tuple(part.start for part in parts)
+
+    def answers(
+        self, text: EncodedText, way: Way, context: Context = "line", found: Found | None = None
+    ) -> Iterator[Answers]:
+        for each in self.answers_of_parts(text, way, context):
+            yield self.mixed(each)
+
+    def answers_of_parts(
+        self, text: EncodedText, way: Way, context: Context = "line"
+    ) -> Iterator[list[Answers]]:
+        """For some whole histories at a time."""
+        edges = [*text.documents.tolist(), len(text.ids)]
+        if context == "line":
+            ends = np.flatnonzero(text.ids == self._joint.end_id) + 1
+            edges = [0, *ends[np.diff(ends // _STRETCH_TOKENS, append=-1) != 0].tolist()]
+        for first, last in pairwise(edges):
+            ids = text.ids[first:last]
+            stretch = EncodedText(self._joint.known(ids), np.zeros(1, np.int64), 0)
+            penalties = way.penalty * (ids == OUT_OF_VOCABULARY)
+            yield [
+                some._replace(places=slice(first, last), log_probs=some.log_probs - penalties)
+                for part in self.parts
+                for some in part.answers(stretch, way, context)
+            ]
+
+    def mixed(self, each: list[Answers]) -> Answers:
+        """The other figures are those of the part that knows the text best."""
+        log_probs = self._mix([some.log_probs for some in each])
+        return max(each, key=lambda x: x.log_probs.sum())._replace(log_probs=log_probs)
+
+    def stepper(self, way: Way) -> Step:
+        steps, unk_id = [part.stepper(way) for part in self.parts], self._joint.unk_id
+
+        def step(state: State, word: int) -> tuple[float, State, int]:
+            if not (isinstance(state, tuple) and len(state) == len(steps)):
+                raise NceLmError(FOREIGN_STATE)
+            known, penalty = (unk_id, way.penalty) if word == OUT_OF_VOCABULARY else (word, 0)
+            each = (own(x, known) for own, x in zip(steps, state, strict=True))
+            log_probs, states, matched = zip(*each, strict=True)
+            return float(self._mix(log_probs)) - penalty, states, max(matched)
+
+        return step
+
+    def next_log_probs(self, state: State) -> NDArray[np.float64]:
+        return self._mix([x.next_log_probs(own) for x, own in zip(self.parts, state, strict=True)])
+
+    def _mix(self, log_probs: Sequence[Any]) -> NDArray[np.float64]:
+        mixed: NDArray[np.float64] = np.logaddexp.reduce(
+            np.transpose(log_probs) + self._log_weights, -1
+        )
+        return mixed
+
+
+@dataclass(frozen=True)
+class MixedEngine(Engine):
+    """`--log-z` applies to each part. Under `learnt`, one that has no head uses its default."""
+
+    @cached_property
+    def members(self) -> list[Member]:
+        def member(part: Run | Path) -> Member:
+            if isinstance(part, Path):
+                return Foreign(part, str(self.run.path / part.name))
+            return Engine(part, Parts.of(part), self.threads, self.runtime)
+
+        return [member(part_of(self.run, part["file"])) for part in self.run.manifest["parts"]]
+
+    def with_members(self, members: Sequence[Member]) -> "MixedEngine":
+        vars(other := replace(self))["members"] = [*members]
+        return other
+
+    def own_members(self) -> list[Engine]:
+        """For an export, which only they can go into."""
+        for member, part in zip(self.members, self.run.manifest["parts"], strict=True):
+            if isinstance(member, Foreign):
+                raise ConfigError(
+                    f"{self.run.path} cannot be exported, since only KenLM reads its part "
+                    f"{part['source']}. Copy the folder, which holds all that the mixture needs."
+                )
+        return [member for member in self.members if isinstance(member, Engine)]
+
+    @property
+    def weights(self) -> list[float]:
+        return [part["weight"] for part in self.run.manifest["parts"]]
+
+    @cached_property
+    def backend(self) -> Mixed:
+        return self._mixed(steps=False)
+
+    @cached_property
+    def stepping_backend(self) -> Mixed:
+        return self._mixed(steps=True) if self.runtime else self.backend
+
+    def way(self, name: str, oov_penalty: bool) -> Way:
+        for known in get_args(LogZ):
+            if name == known:
+                return Way(known, self.run.vocabulary.oov_penalty * oov_penalty)
+        raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
+
+    @property
+    def order(self) -> int:
+        return max(member.order for member in self.members)
+
+    @property
+    def counts_to_leave_out(self) -> Counts:
+        raise ConfigError(
+            f"{self.run.path} is a mixture, and has no one corpus for --leave-out. Use the part "
+            "that was trained on this text."
+        )
+
+    @property
+    def default_log_z(self) -> LogZ:
+        return "learnt"
+
+    def describe(self) -> dict[str, Any]:
+        return self.run.describe() | {
+            "parts": self.run.manifest["parts"],
+            "default_log_z": "learnt",
+        }
+
+    def _mixed(self, steps: bool) -> Mixed:
+        joint = self.run.vocabulary
+        return Mixed([Widened(x, joint, steps=steps) for x in self.members], self.weights, joint)

@@ -1,0 +1,141 @@
+"""The `kenlm` module's names, so that a script needs to change only its import and its model.
+
+Scores are log₁₀, as there.
+"""
+
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from nce_lm import api
+from nce_lm.engine.stepping import FRAGMENT
+from nce_lm.errors import NceLmError
+from nce_lm.text.clean import END
+from nce_lm.units import LN_10
+from nce_lm.workers import cached_property
+
+__all__ = [
+    "ARPALoadComplain",
+    "Config",
+    "FullScoreReturn",
+    "LanguageModel",
+    "LoadMethod",
+    "Model",
+    "State",
+]
+
+LoadMethod = IntEnum(
+    "LoadMethod", "LAZY POPULATE_OR_LAZY POPULATE_OR_READ READ PARALLEL_READ", start=0
+)
+ARPALoadComplain = IntEnum("ARPALoadComplain", "ALL EXPENSIVE NONE", start=0)
+
+
+@dataclass
+class Config:
+    """It has no effect: a model is always mapped, and in silence."""
+
+    load_method: int = LoadMethod.POPULATE_OR_READ
+    show_progress: bool = True
+    arpa_complain: int = ARPALoadComplain.ALL
+
+
+class FullScoreReturn(NamedTuple):
+    log_prob: float
+    ngram_length: int
+    oov: bool
+
+
+class State:
+    """What a model remembers of the words so far. A new one is the null context."""
+
+    __slots__ = ("_own",)
+
+    def __init__(self) -> None:
+        self._own: Hashable = FRAGMENT
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, State) and self._own == other._own
+
+    def __hash__(self) -> int:
+        return hash(self._own)
+
+    def __copy__(self) -> "State":
+        (copy := State())._own = self._own
+        return copy
+
+    def __deepcopy__(self, memo: object = None) -> "State":
+        return self.__copy__()
+
+
+class _UnreadableError(NceLmError, OSError):
+    """The `kenlm` module raises an OSError."""
+
+
+class Model:
+    """A run's folder, an exported file or a mixture."""
+
+    def __init__(self, path: api.PathLike | bytes, config: Config | None = None) -> None:
+        self.path = os.fsencode(os.path.abspath(path))  # noqa: PTH100
+        try:
+            self._model = api.load(os.fsdecode(path), device="cpu")
+        except NceLmError as error:
+            raise _UnreadableError(str(error)) from None
+        self.order = self._model._engine.order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
+    def __repr__(self) -> str:
+        return f"<Model from {os.path.basename(self.path)!r}>"  # noqa: PTH119
+
+    def __contains__(self, word: str | bytes) -> bool:
+        return word in ("<s>", b"<s>") or word in self._model
+
+    def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+        line = _line_of(sentence)
+        eos = eos or line.rstrip().endswith(END)
+        return self._model.score(line, bos=bos, eos=eos).log_prob / LN_10
+
+    def perplexity(self, sentence: str | bytes) -> float:
+        """For each word and the end mark, whatever the model's tokens are."""
+        perplexity: float = 10 ** (-self.score(sentence) / (len(_line_of(sentence).split()) + 1))
+        return perplexity
+
+    def full_scores(
+        self, sentence: str | bytes, bos: bool = True, eos: bool = True
+    ) -> Iterator[tuple[float, int, bool]]:
+        """For each word: its score, the length of the n-gram found, and whether it is unknown."""
+        state, words = self._model.start(bos=bos), _line_of(sentence).split()
+        for most, word in enumerate(words + [END] * bool(eos), 1 + bool(bos)):
+            log_prob, state, length = self._advance(state, word)
+            yield log_prob / LN_10, min(length, most), word not in self
+
+    def BeginSentenceWrite(self, state: State) -> None:
+        state._own = self._model.start()
+
+    def NullContextWrite(self, state: State) -> None:
+        state._own = FRAGMENT
+
+    def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
+        log_prob, out_state._own, _ = self._advance(in_state._own, word)
+        return log_prob / LN_10
+
+    def BaseFullScore(
+        self, in_state: State, word: str | bytes, out_state: State
+    ) -> FullScoreReturn:
+        log_prob, out_state._own, length = self._advance(in_state._own, word)
+        return FullScoreReturn(log_prob / LN_10, length, word not in self)
+
+    @cached_property
+    def _advance(self) -> api.Advance:
+        return self._model._advance
+
+
+LanguageModel = Model
+
+
+def _line_of(sentence: str | bytes) -> str:
+    text = sentence.decode(errors="replace") if isinstance(sentence, bytes) else sentence
+    return text.replace("\n", " ")

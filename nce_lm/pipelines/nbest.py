@@ -1,0 +1,182 @@
+"""N-best lists, as Kaldi and Moses write and read them, and the scores of their hypotheses."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.engine.scoring import Scorer, Scores
+from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.pipelines.score import Pipeline, Write
+from nce_lm.text.lines import Lines, Record
+
+_SEPARATOR = b"|||"
+_FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout
+
+
+class Layout(ABC):
+    """Lines are in UTF-8. A ValueError completes "line 7 …"."""
+
+    @abstractmethod
+    def words(self, line: bytes) -> bytes: ...
+
+    @abstractmethod
+    def key(self, line: bytes) -> bytes:
+        """Empty for a blank line."""
+
+    @abstractmethod
+    def utterance(self, key: str) -> str: ...
+
+    @abstractmethod
+    def own_score(self, line: bytes) -> float:
+        """The decoder's, if the list has it."""
+
+    @abstractmethod
+    def scored(self, line: bytes, log_probs: Sequence[float], total: float | None = None) -> bytes:
+        """The output for a line, given each model's score, and perhaps their weighted total."""
+
+
+class Kaldi(Layout):
+    def words(self, line: bytes) -> bytes:
+        if line.count(_SEPARATOR) > 1:
+            raise ValueError("has ||| between its fields, so it needs --format moses")
+        return self._fields(line)[1]
+
+    def key(self, line: bytes) -> bytes:
+        return self._fields(line)[0]
+
+    def utterance(self, key: str) -> str:
+        if not (match := re.fullmatch(r"(.+)-\d+", key)):
+            raise ValueError(
+                f"has the key {key!r:.60}. It must be the utterance's name, a hyphen and a number"
+            )
+        return match[1]
+
+    def own_score(self, line: bytes) -> float:
+        return 0.0
+
+    def scored(self, line: bytes, log_probs: Sequence[float], total: float | None = None) -> bytes:
+        costs = (b"%.6f" % -x for x in (log_probs if total is None else [total]))
+        return b"\t".join([key, *costs]) if (key := self.key(line)) else b""
+
+    def _fields(self, line: bytes) -> list[bytes]:
+        text = line.removeprefix(BOM_UTF8).decode(errors="surrogateescape")  # for Unicode's spaces
+        return [x.encode(errors="surrogateescape") for x in (*text.split(maxsplit=1), "", "")]
+
+
+@dataclass(frozen=True)
+class Moses(Layout):
+    features: list[bytes]  # a name and = for each model
+
+    @classmethod
+    def with_features(cls, names: Sequence[str] | None, models: int) -> "Moses":
+        names = [x.removesuffix("=") for x in names or map("NCELM{}".format, range(models))]
+        if not all(re.fullmatch(r"[^\s|=]+", name) and name.isprintable() for name in names):
+            raise ConfigError("--name must be one word, with no | or = in it.")
+        if not len(set(names)) == len(names) == models:
+            raise ConfigError("give --name once for each model, and each another name.")
+        return cls([f"{name}=".encode() for name in names])
+
+    def words(self, line: bytes) -> bytes:
+        if not line.removeprefix(BOM_UTF8).strip():
+            return b""
+        if len(fields := self._fields(line)) < 3:
+            raise ValueError(
+                "is not 'id ||| words ||| features ||| total'. For 'key words', use --format kaldi"
+            )
+        for feature in set(self.features) & set(fields[2].split()):
+            raise ValueError(f"already has the feature {feature.decode()} (choose another --name)")
+        return fields[1]
+
+    def key(self, line: bytes) -> bytes:
+        return self._fields(line)[0].strip()
+
+    def utterance(self, key: str) -> str:
+        return key
+
+    def own_score(self, line: bytes) -> float:
+        return number_in(b"".join(self._fields(line)[3:4]).decode(errors="replace"), "total")
+
+    def scored(self, line: bytes, log_probs: Sequence[float], total: float | None = None) -> bytes:
+        if len(fields := self._fields(line)) > 2:
+            end = len(fields[2].rstrip())
+            added = b"".join(b" %b %.6f" % x for x in zip(self.features, log_probs, strict=True))
+            fields[2] = fields[2][:end] + added + fields[2][end:]
+            if total is not None:
+                fields[3] = b" %.6f" % total + b" " * (len(fields) > 4)
+        return _SEPARATOR.join(fields)
+
+    def _fields(self, line: bytes) -> list[bytes]:
+        """Bars inside a word are no separator, unless the line has no others."""
+        line = line.removeprefix(BOM_UTF8).removesuffix(b"\r")
+        fields = re.split(rb"(?<!\S)\|\|\||\|\|\|(?!\S)", line)
+        return fields if len(fields) > 2 else line.split(_SEPARATOR)
+
+
+class MatchingCase(Scorer):
+    """A recogniser's letter case is a convention, which need not be that of the model's corpus."""
+
+    _has_warned = False
+
+    def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
+        run, written = self.engine.run, text.decode()
+        if run.config.text.lowercase:
+            return super().lines(text, last_lines)
+        if not (case := run.vocabulary.case):
+            self._refuse_capitals(written)
+        elif (fold := getattr(str, case))(written) != written:
+            text = re.sub(r"\S+", lambda x: self._matched(x[0], fold(x[0])), written).encode()
+        return super().lines(text, last_lines)
+
+    def _matched(self, word: str, folded: str) -> str:
+        run = self.engine.run
+        if word == folded or word in run.vocabulary:
+            return word
+        if folded.lower() == run.vocabulary.unk.lower():
+            return run.vocabulary.unk
+        if not self._has_warned and (folded in run.vocabulary or not run.tokenizer.gives_words):
+            self._has_warned = True
+            log.warning(
+                f"the list has words in another letter case than {run.path} knows, such as "
+                f"{word!r:.60}. They are scored in {run.vocabulary.case} case."
+            )
+        return folded
+
+    def _refuse_capitals(self, text: str) -> None:
+        run = self.engine.run
+        text = re.sub(r"<\S+>", "", text)
+        if text.isupper() and sum(map(str.isupper, text)) >= _FEWEST_CAPITALS:
+            raise NceLmError(
+                f"the list is in capitals, and {run.path} tells one letter case from the other, so "
+                "its scores would be nonsense. Use a model that was trained with --lowercase."
+            )
+
+
+def scored_lines(
+    pipeline: Pipeline, layout: Layout
+) -> Iterator[tuple[Lines, list[Record], list[list[float]]]]:
+    """With each model's log-probability of each line."""
+    for batch, records, scores, others in pipeline.scored(layout.words):
+        rows: Any = np.array([x.log_probs for x in (scores, *others)]).T.tolist()
+        yield batch, records, rows
+
+
+def add_scores(pipeline: Pipeline, layout: Layout, write: Write) -> None:
+    for batch, records, rows in scored_lines(pipeline, layout):
+        lines = (layout.scored(x.data, row) + b"\n" for x, row in zip(records, rows, strict=True))
+        write(batch.layout.from_utf8(b"".join(lines)))
+
+
+def number_in(text: str, name: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"has {text.strip()!r:.60} as its {name}, which is not a finite number")
