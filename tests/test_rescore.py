@@ -147,8 +147,8 @@ def test_it_fits_the_weights_and_gives_the_rates_that_they_give(lists, trained):
 
 def test_the_fit_suits_any_scale_and_keeps_what_is_given():
     draw = np.random.default_rng(0)
-    errors, utterances = draw.integers(5, size=3000), draw.permutation(np.arange(3000) // 10)
-    own, useful, useless, lengths = draw.normal(size=(4, 3000)) - np.outer([1, 1, 0, 0], errors)
+    errors, utterances = draw.integers(5, size=20_000), draw.permutation(np.arange(20_000) // 10)
+    own, useful, useless, lengths = draw.normal(size=(4, 20_000)) - np.outer([1, 1, 0, 0], errors)
     for scale in (1e-3, 1e3):
         lists = Lists(utterances, scale * own, np.array([useful, useless, lengths]).T)
         np.testing.assert_allclose(lists.fit(errors, [None] * 3) / scale, [1, 0, 0], atol=0.35)

@@ -139,9 +139,8 @@ class Backoff:
             shorter = self.chances[level - 1][listing.suffixes[level]]
             rest, shorter_rest = (x[contexts] for x in self._rests(level))
             weight = (rest + own) / (shorter_rest + shorter)
-            loss = own * np.log(own / shorter / weight) + rest * np.log(
-                rest / shorter_rest / weight
-            )
+            loss = own * np.log(own / shorter / weight)
+            loss += rest * np.log(rest / shorter_rest / weight)
             worths.append(shares[contexts] * loss)
             shares = shares[contexts] * own
         for level in range(listing.order - 1, 0, -1):

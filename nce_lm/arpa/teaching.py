@@ -72,9 +72,8 @@ class Teacher:
         usual = self._tensor((own + spare / len(own))[:_PROPOSED_WORDS]).float()
         unexplained = self._tensor(tallies.counts[0] * tallies.discounted(1).spare).float()
         for contexts, hidden in self._histories(tallies.listing, 1, _CONTEXTS_AT_ONCE // 16):
-            chances = sum(torch.addmm(offsets, x, vectors.T).softmax(1) for x in hidden) / len(
-                hidden
-            )
+            each = (torch.addmm(offsets, x, vectors.T).softmax(1) for x in hidden)
+            chances = sum(each) / len(hidden)
             worths = (chances / usual).log_().mul_(chances).mul_(unexplained[contexts, None])
             places, words = (worths > _LEAST_WORTH).nonzero().T.cpu().numpy()
             found.append(np.array([contexts[places], words]))

@@ -44,7 +44,7 @@ def export(
 ) -> None:
     """Write a run's vectors for other tools.
 
-    The default format is text, or binary if the name ends in .bin. A name in .gz is compressed.
+    The default format is text, or binary if the name ends in .bin. One in .gz or .xz is compressed.
 
     \b
       nce-lm vectors export --format binary --out vectors.bin

@@ -3,7 +3,9 @@
 import mmap
 import os
 import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from nce_lm.config.schema import Context
 from nce_lm.engine.backend import Answers, Backend, State, Step, Way
 from nce_lm.errors import NceLmError, needing_extra
 from nce_lm.ngrams.evidence import Found
+from nce_lm.text.cache import using_cache
 from nce_lm.text.clean import END, START, split_chunks
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.sources import Source, unpack
@@ -35,20 +38,17 @@ class Foreign(Backend):
         config = kenlm.Config()
         config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
         try:
-            self._model = model = kenlm.Model(os.fsencode(path), config)
+            with _plain(path, name) as plain:
+                self._model = model = kenlm.Model(os.fsencode(plain), config)
+                listed = _words_in(plain, name)
         except (OSError, ValueError) as error:
             cause = str(error).rpartition("'. ")[2].rpartition("Exception. ")[2].strip("() \n")
-            raise NceLmError(
-                f"KenLM cannot read {name} ({cause:.300}). Copy it again or, if it is compressed, "
-                "unpack it."
-            ) from None
+            raise NceLmError(f"KenLM cannot read {name} ({cause:.300}). Copy it again.") from None
         self.order, self.reach, self._new_state = model.order, model.order - 1, kenlm.State
         self.start, null = kenlm.State(), kenlm.State()
         model.BeginSentenceWrite(self.start)
         model.NullContextWrite(null)
-        self._words = sorted(
-            {END, _UNK, *filter(model.__contains__, _words_in(path, name))} - {START}
-        )
+        self._words = sorted({END, _UNK, *filter(model.__contains__, listed)} - {START})
         unigram = np.exp(self.next_log_probs(null))
         self.vocabulary = Vocabulary.of_shares(self._words, unigram, _UNK, 0)
         self._words = self.vocabulary.words
@@ -89,6 +89,20 @@ def is_foreign(path: Path) -> bool:
 def _unpacked(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
     source = Source(name, path, path.stat().st_size)
     return unpack(source, source.blocks())
+
+
+@contextmanager
+def _plain(path: Path, name: str) -> Iterator[Path]:
+    """The file, or an unpacked copy: most builds of the module read no compression."""
+    head, blocks = _unpacked(path, name)
+    with path.open("rb") as file:
+        if file.read(len(head)) == head:
+            yield path
+            return
+    with using_cache() as folder, tempfile.NamedTemporaryFile(dir=folder) as copy:
+        copy.writelines(blocks)
+        copy.flush()
+        yield Path(copy.name)
 
 
 def _words_in(path: Path, name: str) -> list[str]:
