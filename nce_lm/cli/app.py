@@ -9,9 +9,10 @@ import typer
 
 from nce_lm import __version__
 from nce_lm.cli import models, streams, train, vectors
-from nce_lm.cli.options import ShortHelp
+from nce_lm.cli.options import ShortGroupHelp, ShortHelp
 
 app = typer.Typer(
+    cls=ShortGroupHelp,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -109,7 +109,7 @@ def export(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Save a model as one small file, which every -m takes, or as ARPA.
+    """Save a model as one small file, or as ARPA.
 
     \b
       nce-lm export -m runs/news --max-size 100MB --out news.ncelm
@@ -149,7 +149,7 @@ def interpolate(
     """Mix models into one, which every -m takes.
 
     \b
-      nce-lm interpolate runs/web runs/legal --valid legal-dev.txt --out runs/mixed
+      nce-lm interpolate runs/web runs/legal --valid dev.txt --out runs/mixed
     """
     sources = find_sources([] if valid is None else [valid])
     given = options.numbers("--weights", weights)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 import typer
 from typer import Argument, BadParameter, Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
@@ -106,6 +106,15 @@ class ShortHelp(TyperCommand):
                 # The formatter itself would break a name at its hyphens.
                 for line in wrap(" ".join(folded), formatter.width - 2, break_on_hyphens=False):
                     formatter.write_text(line)
+
+
+class ShortGroupHelp(TyperGroup):
+    """The commands, and only the names of the options."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        self.format_commands(ctx, formatter)
+        with formatter.section("Options"):
+            formatter.write_text(" ".join(max(x.opts, key=len) for x in self.get_params(ctx)))
 
 
 def path(value: str) -> Path:

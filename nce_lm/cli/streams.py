@@ -149,7 +149,7 @@ def rescore(
     """Rescore an n-best list for Kaldi or Moses.
 
     \b
-      nce-lm rescore --format kaldi dev.nbest --scores dev.scores --references dev.ref
+      nce-lm rescore --format kaldi nbest --scores scores --references text
     """
     paths: Sequence[Path | None] = models or [None]
     if name and format == "kaldi":

@@ -67,7 +67,7 @@ VECTOR_OPTIONS = OPTIONS | {
 }
 
 _ARGUMENTS = ["valid", "test", "out", "init_from", "config", "log_z", "max_size", "format", "order"]
-_ARGUMENTS += vars(Sampling())
+_ARGUMENTS += ["weights", *vars(Sampling())]
 _PYTHON_NAMES = {
     **{flag: setting.key for flag, setting in OPTIONS.items()},
     **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},

@@ -99,6 +99,9 @@ class Ranks:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            if self._on_device is None:  # gloo's threads would abort an interpreter that is ending
+                self._on_host = None
+                distributed.destroy_process_group()
             raise NceLmError(
                 f"another rank has stopped, and its output says why ({_first_line(error)}). "
                 "Any checkpoint that was saved is whole."
