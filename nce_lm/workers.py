@@ -78,6 +78,30 @@ def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
             yield pending.popleft().result()
 
 
+class Crew:
+    """Threads for short rounds of work that lets go of the interpreter's lock. They sleep between
+    rounds, and the caller takes whatever they have not begun. So a busy core delays little.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._helpers, self._pool = threads - 1, ThreadPoolExecutor(threads)
+
+    def do(self, jobs: Iterable[Callable[[], object]]) -> None:
+        waiting = iter(list(jobs))
+
+        def work() -> None:
+            for job in waiting:
+                job()
+
+        futures = [self._pool.submit(work) for _ in range(self._helpers)]
+        try:
+            work()
+        finally:  # no job may outlive the memory that it works in
+            for future in futures:
+                if not future.cancel():
+                    future.result()
+
+
 def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
     """The items of an endless iterator, which a thread makes that many before they are needed."""
     pool = ThreadPoolExecutor(1)

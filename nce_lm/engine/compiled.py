@@ -12,8 +12,18 @@ from nce_lm.config.schema import Context
 from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Parts, State, Step, Way
 from nce_lm.errors import NceLmError
 from nce_lm.native import layout
-from nce_lm.native.building import machine_code, records_of
-from nce_lm.native.layout import CHUNK, GATE_WIDTH, PADDING, PANEL, Job, Weights, padded
+from nce_lm.native.building import SCORER, machine_code, records_of
+from nce_lm.native.layout import (
+    CHUNK,
+    GATE_WIDTH,
+    PADDING,
+    PANEL,
+    Job,
+    Weights,
+    aligned,
+    cell_of,
+    padded,
+)
 from nce_lm.ngrams.evidence import Found
 from nce_lm.ngrams.trie import Trie
 from nce_lm.stored.exported import tiers_of, unpacked_weights
@@ -72,7 +82,7 @@ class Compiled(Backend):
         self._mark = bytes.fromhex(checksum_of([vocabulary.table, bias]))
         latest = np.full(weights.latest, weights.end_id, np.int32).tobytes()
         self.start = bytes(8 * weights.layers * weights.width) + latest + self._mark
-        self._run = machine_code()
+        self._run = machine_code(SCORER)
         worker = _Worker(weights)
         for worker.job.task in (layout.INDEX, layout.PREPARE):
             self._run(*worker.records, b"", 0)
@@ -159,7 +169,7 @@ class Compiled(Backend):
 
         def number(piece: bytes) -> NDArray[np.int32]:
             ids, room = np.empty(len(piece), np.int32), np.empty(4 * CHUNK, np.int64)
-            job = Job(task=layout.NUMBER, ids=_cell_of(ids), searches=_cell_of(room))
+            job = Job(task=layout.NUMBER, ids=cell_of(ids), searches=cell_of(room))
             self._run(*records_of(self._weights, job), piece + PADDING, len(piece))
             return ids[: job.tokens]
 
@@ -199,11 +209,11 @@ class Compiled(Backend):
         def score(share: int) -> Job:
             job = workers[share].job
             first, last = (count * x // len(workers) for x in (share, share + 1))
-            job.task, job.ids = layout.SCORE, _cell_of(ids)
+            job.task, job.ids = layout.SCORE, cell_of(ids)
             job.first, job.last = places.start + first, places.start + last
-            job.found = 0 if given is None else _cell_of(given[first:])
+            job.found = 0 if given is None else cell_of(given[first:])
             job.log_probs, job.log_zs, job.reliances = (
-                _cell_of(array[first:]) for array in (log_probs, log_zs, reliances)
+                cell_of(array[first:]) for array in (log_probs, log_zs, reliances)
             )
             self._run(*workers[share].records, b"", 0)
             return job
@@ -283,8 +293,8 @@ class Compiled(Backend):
         weights.recurrent_start = self._matrix(*(gates(x, "bias") for x in layers))
         weights.projection = self._panels(projection[dim:])
         weights.prepared_count = min(weights.size, _PREPARED_WORDS, _PREPARED_BYTES // (20 * width))
-        self._kept.append(prepared := _aligned(weights.prepared_count * 5 * width))
-        weights.prepared = _cell_of(prepared)
+        self._kept.append(prepared := aligned(weights.prepared_count * 5 * width))
+        weights.prepared = cell_of(prepared)
 
     def _lay_out_log_bilinear(self) -> None:
         weights = self._weights
@@ -332,9 +342,9 @@ class Compiled(Backend):
         panels = _padded_to(columns, np.array(matrices)).reshape(
             len(matrices), -1, columns // PANEL, PANEL
         )
-        self._kept.append(memory := _aligned(panels.size))
+        self._kept.append(memory := aligned(panels.size))
         memory[:] = panels.swapaxes(1, 2).ravel()
-        return _cell_of(memory)
+        return cell_of(memory)
 
     def _matrix(self, *side_by_side: Floats) -> int:
         return self._cell(np.hstack(side_by_side).astype(np.float32))
@@ -352,14 +362,14 @@ class _Worker:
 
     def __init__(self, weights: Weights) -> None:
         sizes = {name: padded(size) for name, size in layout.room_of(weights).items()}
-        self.job, self._room, self._weights = Job(), _aligned(sum(sizes.values())), weights
-        self.records, cell = records_of(weights, self.job), _cell_of(self._room)
+        self.job, self._room, self._weights = Job(), aligned(sum(sizes.values())), weights
+        self.records, cell = records_of(weights, self.job), cell_of(self._room)
         for name, size in sizes.items():
             setattr(self.job, name, cell)
             cell += size
 
     def room(self, name: str) -> Floats:
-        return self._room[getattr(self.job, name) - _cell_of(self._room) :]
+        return self._room[getattr(self.job, name) - cell_of(self._room) :]
 
 
 class _StepWorker(_Worker):
@@ -367,13 +377,13 @@ class _StepWorker(_Worker):
         super().__init__(weights)
         job, self._arrays = self.job, np.empty((4, padded(weights.latest + 1)), np.int32)
         job.task, job.history, job.matched = layout.STEP, -1, 1
-        job.ids, job.log_probs, job.log_zs, job.reliances = map(_cell_of, self._arrays)
+        job.ids, job.log_probs, job.log_zs, job.reliances = map(cell_of, self._arrays)
         state = np.frombuffer(start, np.int32).copy()
-        job.state, self.state = _cell_of(state), state.data.tobytes
+        job.state, self.state = cell_of(state), state.data.tobytes
 
     def give(self, found: Found) -> None:
         self._found = np.array(found).T.copy()
-        self.job.found = _cell_of(self._found)
+        self.job.found = cell_of(self._found)
 
 
 class _ShortWorker(_Worker):
@@ -385,8 +395,8 @@ class _ShortWorker(_Worker):
             -1,
             bytearray(8 * _SHORT_TEXT_BYTES),
         )
-        job.ids, job.log_zs, job.reliances = map(_cell_of, self._arrays)
-        job.log_probs = _cell_of(np.frombuffer(self.log_probs))
+        job.ids, job.log_zs, job.reliances = map(cell_of, self._arrays)
+        job.log_probs = cell_of(np.frombuffer(self.log_probs))
 
 
 def _one_of(idle: list[Item], make: Callable[[Weights], Item], weights: Weights) -> Item:
@@ -403,16 +413,6 @@ def _side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list
     with ThreadPoolExecutor(len(items) - 1) as pool:
         others = pool.map(work, items[1:])
         return [work(items[0]), *others]
-
-
-def _aligned(count: int) -> Floats:
-    """Zeros that start on a cache line."""
-    memory = np.zeros(count + layout.LANES, np.float32)
-    return memory[-_cell_of(memory) % layout.LANES :][:count]
-
-
-def _cell_of(array: NDArray[Any]) -> int:
-    return array.ctypes.data // 4
 
 
 def _padded_to(width: int, array: Floats) -> Floats:

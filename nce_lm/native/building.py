@@ -1,4 +1,4 @@
-"""Compiles the scorer once for each kind of processor, keeps the machine code, and loads it.
+"""Compiles a program once for each kind of processor, keeps the machine code, and loads it.
 
 numba takes as long to import as all the rest of a short command. So it only compiles, and later
 commands load the result with llvmlite alone.
@@ -7,8 +7,9 @@ commands load the result with llvmlite alone.
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from ctypes import CFUNCTYPE, byref, c_int, c_int64
+from ctypes import CFUNCTYPE, Structure, byref, c_int, c_int32, c_int64
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,17 +19,28 @@ from llvmlite import binding as llvm
 
 from nce_lm.errors import log
 from nce_lm.native.layout import Job, Weights
+from nce_lm.native.workspace import Learning, Share
 from nce_lm.system import atomic, checksum_of, remove_drafts
 from nce_lm.text.cache import cache_folder
 
-# Takes the `records_of` a job, and a text with its length.
+# Takes the `records_of` its first two arguments, and then the others.
 Run = Callable[..., object]
 
 _HERE = Path(__file__).parent
-_SOURCES = "native/*.py", "ngrams/packing.py", "ngrams/search.py", "ngrams/trie.py", "workers.py"
+_SHARED = "lanes layout ../ngrams/packing ../ngrams/search ../ngrams/trie ../workers"
 _ENTRANCE = "run"
 _CHECKSUM_BYTES = 16
 _kept: list[object] = []  # what the machine code lives in
+
+
+class Program(NamedTuple):
+    name: str
+    sources: str  # the first has the function `run`
+    arguments: tuple[type, ...]
+
+
+SCORER = Program("scorer", "predicting reading spelling", (Weights, Job, c_int64, c_int32))
+TRAINER = Program("trainer", "learning contrasting updating workspace", (Learning, Share, c_int32))
 
 
 class Target(NamedTuple):
@@ -46,12 +58,12 @@ def target() -> Target:
 
 
 @cache
-def machine_code() -> Run:
+def machine_code(program: Program) -> Run:
     """A call lets go of the interpreter's lock."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    loader.add_object_file(llvm.ObjectFileRef.from_data(_object_code()))
+    loader.add_object_file(llvm.ObjectFileRef.from_data(_object_code(program)))
     loader.finalize_object()
     _kept.append(loader)
     # With no types declared, ctypes spends no time on them.
@@ -59,25 +71,27 @@ def machine_code() -> Run:
     return entrance
 
 
-def records_of(weights: Weights, job: Job) -> tuple[object, ...]:
+def records_of(shared: Structure, own: Structure) -> tuple[object, ...]:
     """numba's functions take two more arguments, for a result and for an exception."""
-    return tuple(map(byref, (c_int64(), c_int64(), weights, job)))
+    return tuple(map(byref, (c_int64(), c_int64(), shared, own)))
 
 
-def _object_code() -> bytes:
-    sources = [path.read_bytes() for x in _SOURCES for path in sorted(_HERE.parent.glob(x))]
+def _object_code(program: Program) -> bytes:
+    sources = [(_HERE / f"{x}.py").read_bytes() for x in f"{program.sources} {_SHARED}".split()]
     key = checksum_of([*sources, repr((target(), llvmlite.__version__)).encode()])
     chosen = os.environ.get("NUMBA_CACHE_DIR")
     folders = [Path(chosen)] if chosen else [_HERE / "__pycache__", cache_folder()]
-    paths = [folder / f"scorer-{key}.bin" for folder in folders]
+    paths = [folder / f"{program.name}-{key}.bin" for folder in folders]
     if code := _stored(paths):
         return code
     with ExitStack() as stack:
         path = next((path for path in paths if _locked(path, stack)), None)
         if code := _stored(paths):  # another process has compiled it meanwhile
             return code
-        log.info("Compiling the scorer for this processor. That is done once, in under a minute.")
-        code = _compiled()
+        log.info(
+            f"Compiling the {program.name} for this processor, once. It takes under a minute."
+        )
+        code = _compiled(program)
         with suppress(OSError):
             if path:
                 remove_drafts(path.parent, path.name)
@@ -85,8 +99,8 @@ def _object_code() -> bytes:
                     draft.write_bytes(checksum_of([code]).encode() + code)
         if not _stored(paths):
             log.warning(
-                f"cannot keep the compiled scorer in {folders[-1]}, so it will be compiled again. "
-                "Set NUMBA_CACHE_DIR to a folder that can be written to."
+                f"cannot keep the compiled {program.name} in {folders[-1]}, so it will be compiled "
+                "again. Set NUMBA_CACHE_DIR to a folder that can be written to."
             )
     return code
 
@@ -111,14 +125,13 @@ def _locked(path: Path, stack: ExitStack) -> bool:
     return False
 
 
-def _compiled() -> bytes:
+def _compiled(program: Program) -> bytes:
     import numba
 
-    from nce_lm.native.predicting import run
     from nce_lm.workers import outlined
 
-    records = (numba.from_dtype(np.dtype(x)) for x in (Weights, Job))
-    function: Any = outlined((*records, numba.int64, numba.int32))(run)
+    run = import_module(f"{__package__}.{program.sources.split()[0]}").run
+    function: Any = outlined(tuple(numba.from_dtype(np.dtype(x)) for x in program.arguments))(run)
     (result,) = function.overloads.values()
     module = llvm.parse_assembly(result.library.get_llvm_str())
     module.get_function(result.fndesc.mangled_name).name = _ENTRANCE

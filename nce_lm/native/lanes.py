@@ -18,12 +18,13 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from nce_lm.native.building import target
-from nce_lm.native.layout import LANES, PANEL
+from nce_lm.native.layout import HASH_FACTORS, LANES, PANEL
 from nce_lm.workers import inlined, intrinsic, outlined
 
 _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
-_SUMS_IN_REGISTERS = 16 if "+avx512f" in target().features else 4
+_SUMS_IN_REGISTERS = 24 if "+avx512f" in target().features else 6
+_DEPTH, _HEIGHT = 256, 192  # of the blocks of a product, which stay in the caches
 _FUSED = ("contract",)
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in the lowest bits
 _LARGEST_POWER = 60.0  # of two. A product of two results is still neither infinite nor denormal
@@ -185,16 +186,35 @@ def store(_: Any, cell: Any, value: Any) -> Any:
     return types.void(types.int64, _LANES), generate
 
 
-@intrinsic
-def total(_: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (vector,) = values
-        while half := vector.type.count // 2:
-            halves = (_pick(builder, vector, vector, range(at, at + half)) for at in (0, half))
-            vector = builder.fadd(*halves)
-        return builder.extract_element(vector, _INT(0))
+def _across(combine: Any) -> Any:
+    def reduced(_: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            (vector,) = values
+            while half := vector.type.count // 2:
+                halves = (_pick(builder, vector, vector, range(at, at + half)) for at in (0, half))
+                vector = combine(builder, *halves)
+            return builder.extract_element(vector, _INT(0))
 
-    return types.float32(_LANES), generate
+        return types.float32(_LANES), generate
+
+    return intrinsic(reduced)
+
+
+total, highest = _across(ir.IRBuilder.fadd), _across(at_least)
+
+
+@intrinsic
+def scattered(_: Any, first: Any) -> Any:
+    """For each of the 16 whole numbers from that one on, a hash of it between 0 and 1."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bits = _spread(builder, builder.trunc(values[0], _INT))
+        bits = builder.add(bits, ir.Constant(_INTS, list(range(LANES))))
+        for factor in HASH_FACTORS:
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, _all(16))), _all(factor))
+        return builder.fmul(builder.sitofp(builder.lshr(bits, _all(8)), _FLOATS), _all(2.0**-24))
+
+    return _LANES(types.int64), generate
 
 
 @intrinsic
@@ -260,9 +280,11 @@ def array(_: Any, numbers: Any, shape: Any) -> Any:
 
 
 def _tile(height: int, vectors: int) -> Any:
-    """So many rows and vectors of a product, whose sums stay in registers."""
+    """So many rows and vectors of a product, whose sums stay in registers. `steps` lead to the
+    left's next column and to the right's next row.
+    """
 
-    def tile(_: Any, out: Any, start: Any, left: Any, right: Any, depth: Any) -> Any:
+    def tile(_: Any, out: Any, start: Any, left: Any, right: Any, steps: Any, depth: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             outs, starts, lefts = (
                 _rows(builder, cgutils.unpack_tuple(builder, x), height) for x in values[:3]
@@ -272,11 +294,13 @@ def _tile(height: int, vectors: int) -> Any:
                 (row, at): cgutils.alloca_once_value(builder, _load(builder, starts[row], at))
                 for row, at in product(range(height), places)
             }
-            with cgutils.for_range(builder, values[4]) as loop:
-                line = builder.gep(panel, [builder.mul(loop.index, _LONG(PANEL))])
+            strides = cgutils.unpack_tuple(builder, values[4])
+            with cgutils.for_range(builder, values[5]) as loop:
+                across, down = (builder.mul(loop.index, stride) for stride in strides)
+                line = builder.gep(panel, [down])
                 rights = {at: _load(builder, line, at) for at in places}
                 for row in range(height):
-                    factor = _spread(builder, builder.load(builder.gep(lefts[row], [loop.index])))
+                    factor = _spread(builder, builder.load(builder.gep(lefts[row], [across])))
                     for at in places:
                         added = _add_product(
                             builder, builder.load(sums[row, at]), factor, rights[at]
@@ -286,23 +310,29 @@ def _tile(height: int, vectors: int) -> Any:
                 _store(builder, builder.load(result), outs[row], at)
 
         rows = types.UniTuple(types.int64, 2)
-        return types.void(rows, rows, rows, types.int64, types.int64), generate
+        return types.void(rows, rows, rows, types.int64, rows, types.int64), generate
 
     return intrinsic(tile)
 
 
-def _strip(height: int) -> Any:
-    """So many rows of a product with one panel."""
-    most = min(_SUMS_IN_REGISTERS // height, PANEL // LANES)
+def _widest(height: int) -> int:
+    return min(1 << (_SUMS_IN_REGISTERS // height).bit_length() - 1, PANEL // LANES)
+
+
+def _strip(height: int, most: int) -> Any:
+    """So many rows of a product, at most so many vectors at a time."""
     sizes = most, min(most, 2), 1
     wide, middling, narrow = (_tile(height, size) for size in sizes)
 
     @inlined
-    def strip(out: Any, start: Any, left: Any, right: int, depth: int, width: int) -> None:
+    def strip(
+        out: Any, start: Any, left: Any, right: int, steps: Any, depth: int, width: int
+    ) -> None:
         at = 0
         while at < width:
-            arguments = (out[0] + at, out[1]), (start[0] + at, start[1]), left, right + at, depth
-            if width - at > (sizes[0] - 1) * LANES:
+            to, first = (out[0] + at, out[1]), (start[0] + at, start[1])
+            arguments = to, first, left, right + at, steps, depth
+            if sizes[0] == 1 or width - at > (sizes[0] - 1) * LANES:
                 wide(*arguments)
                 at += sizes[0] * LANES
             elif width - at > (sizes[1] - 1) * LANES:
@@ -315,7 +345,9 @@ def _strip(height: int) -> Any:
     return strip
 
 
-_four, _two, _one = _strip(4), _strip(2), _strip(1)
+_four, _two, _one = (_strip(height, _widest(height)) for height in (4, 2, 1))
+_by_six, _by_four, _by_two, _by_one = (_strip(height, _widest(6)) for height in (6, 4, 2, 1))
+_WIDTH = _widest(6) * LANES
 
 
 @outlined("void(UniTuple(i8, 2), UniTuple(i8, 2), UniTuple(i8, 2), i8, i8, i8, i8)")
@@ -330,7 +362,8 @@ def multiply(
         while row < rows:
             to = out[0] + row * out[1] + at, out[1]
             first = start[0] + row * start[1] + at, start[1]
-            arguments = to, first, (left[0] + row * left[1], left[1]), panel, depth, columns
+            factors = left[0] + row * left[1], left[1]
+            arguments = to, first, factors, panel, (1, PANEL), depth, columns
             if rows - row >= 4:
                 _four(*arguments)
                 row += 4
@@ -340,3 +373,34 @@ def multiply(
             else:
                 _one(*arguments)
                 row += 1
+
+
+@outlined()
+def multiply_rows(
+    out: Any, start: Any, left: Any, right: Any, rows: int, depth: int, width: int
+) -> None:
+    """The same for a right that lies in plain rows. The left has a third number, the distance
+    between its columns, and so may be a transpose.
+    """
+    for done in range(0, depth, _DEPTH):
+        steps, some, sums = (left[2], right[1]), min(depth - done, _DEPTH), out if done else start
+        for top in range(0, rows, _HEIGHT):
+            for at in range(0, width, _WIDTH):
+                row, end, line = top, min(top + _HEIGHT, rows), right[0] + done * right[1] + at
+                while row < end:
+                    to = out[0] + row * out[1] + at, out[1]
+                    first = sums[0] + row * sums[1] + at, sums[1]
+                    factors = left[0] + row * left[1] + done * left[2], left[1]
+                    arguments = to, first, factors, line, steps, some, min(width - at, _WIDTH)
+                    if end - row >= 6 and end - row != 8:  # two rows alone would wait on their sums
+                        _by_six(*arguments)
+                        row += 6
+                    elif end - row >= 4:
+                        _by_four(*arguments)
+                        row += 4
+                    elif end - row >= 2:
+                        _by_two(*arguments)
+                        row += 2
+                    else:
+                        _by_one(*arguments)
+                        row += 1

@@ -7,10 +7,14 @@ is multiplied from the right is stored in *panels*: its first 64 columns, row by
 from ctypes import Structure, c_double, c_float, c_int64
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 LANES = 16  # floats in a vector, which a processor may take in several parts
 PANEL = 64
 CHUNK = 256  # tokens that go through the stages together
 GATE_WIDTH = 32
+HASH_FACTORS = 0x45D9F3B, 0x2C1B3C6D, 0x297A2D39  # odd, with their bits well mixed
 PADDING = bytes(16)  # after any text, since it is read that many bytes at a time
 
 INDEX, NUMBER, PREPARE, SCORE, SCORE_TEXT, STEP = range(6)  # the tasks
@@ -64,6 +68,16 @@ class Job(Structure):
 
 def padded(count: int, unit: int = LANES) -> int:
     return -(-count // unit) * unit
+
+
+def cell_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data // 4
+
+
+def aligned(count: int) -> NDArray[np.float32]:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(count + LANES, np.float32)
+    return memory[-cell_of(memory) % LANES :][:count]
 
 
 def room_of(weights: Weights) -> dict[str, int]:

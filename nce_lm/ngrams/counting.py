@@ -44,11 +44,16 @@ class Counted(NamedTuple):
     tokens: int
     most: int
 
-    def includes(self, places: Numbers) -> NDArray[np.bool_]:
+    def pattern(self) -> tuple[int, int]:
+        """The length of a stretch and how many of its first places are counted, or 0 for all."""
         if self.most >= self.tokens:
-            return np.ones(places.shape, bool)
+            return 0, 0
         stretch = math.ceil(self.tokens / math.ceil(self.tokens / _STRETCH))
-        return places % stretch < math.ceil(stretch * self.most / self.tokens)
+        return stretch, math.ceil(stretch * self.most / self.tokens)
+
+    def includes(self, places: Numbers) -> NDArray[np.bool_]:
+        stretch, counted = self.pattern()
+        return places % stretch < counted if stretch else np.ones(places.shape, bool)
 
 
 def count_ngrams(

@@ -28,10 +28,16 @@ class Adam:
         state |= {f"square.{index}": square for index, square in enumerate(self.squares)}
         return state | {"steps": torch.from_numpy(self.steps)}
 
-    @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def advance(self, rate: float) -> tuple[float, float, float]:
+        """Counts a step. Returns its factor of decay, and its rate and epsilon without bias."""
         self.steps += 1
         mean_bias, square_bias = (1 - beta ** int(self.steps) for beta in self.betas)
+        spread = square_bias**0.5
+        return 1 - rate * self.weight_decay, rate * spread / mean_bias, self.epsilon * spread
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        shrinking, rate, epsilon = self.advance(rate)
         for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
             if (gradient := weight.grad) is None:
                 continue
@@ -39,9 +45,8 @@ class Adam:
             mean.lerp_(gradient, 1 - self.betas[0])
             square.lerp_(gradient.square(), 1 - self.betas[1])
             if weight.dim() > 1:
-                weight.mul_(1 - rate * self.weight_decay)
-            spread = square.sqrt().add_(self.epsilon * square_bias**0.5)
-            weight.addcdiv_(mean, spread, value=-rate * square_bias**0.5 / mean_bias)
+                weight.mul_(shrinking)
+            weight.addcdiv_(mean, square.sqrt().add_(epsilon), value=-rate)
 
 
 class RowRmsProp:
@@ -63,10 +68,14 @@ class RowRmsProp:
     def state(self) -> dict[str, Tensor]:
         return {"rows": self.rows, "decay_due": torch.from_numpy(self.decay_due)}
 
+    def advance(self, rate: float) -> float:
+        """Returns the decay that is due from the start up to this step."""
+        self.decay_due += rate * self.weight_decay
+        return float(self.decay_due)
+
     def step(self, ids: Tensor, gradients: Tensor, rate: float) -> None:
         """An id that repeats must have the same, whole gradient each time."""
-        self.decay_due += rate * self.weight_decay
-        due, state = float(self.decay_due), self.rows.index_select(0, ids)
+        due, state = self.advance(rate), self.rows.index_select(0, ids)
         square, weight, paid = state.split(1, dim=1)
         norm = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
         square.mul_(self.beta).addcmul_(norm, norm, value=(1 - self.beta) / gradients.shape[1])

@@ -21,12 +21,12 @@ from nce_lm.engine.fitting import estimate, fit_head
 from nce_lm.engine.reference import Reference
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
-from nce_lm.ngrams.counting import Counted, count_ngrams, merged
-from nce_lm.ngrams.evidence import Counts, evidence_of
+from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
+from nce_lm.ngrams.evidence import Counts
 from nce_lm.ngrams.pruning import with_floors
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.device import Runtime, choose_runtime, explaining_lack_of_memory, running
-from nce_lm.nn.model import Batch, LanguageModel
+from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.run import BEST, REPORT, SPLITS, Row, Run
@@ -34,14 +34,15 @@ from nce_lm.stored.tensors import Arrays
 from nce_lm.system import allowed_memory
 from nce_lm.text.cache import using_cache
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoding import EncodedText, Tokens, encode_for_scoring, encode_sample
+from nce_lm.text.encoding import EncodedText, encode_for_scoring, encode_sample
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.costs import Speed, batch_tokens
+from nce_lm.training.fused import FusedStep, can_fuse
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import make_plan
-from nce_lm.training.step import Step, rate_factor
+from nce_lm.training.step import Step, batch_of, rate_factor
 from nce_lm.workers import cached_property
 
 Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -194,7 +195,7 @@ class LanguageLearner(Learner):
 
     def learn(self, spent: float) -> Tensor:
         batch, self._position = next(self._batches)
-        return self.step(batch, rate_factor(spent))
+        return (self._fused or self.step)(batch, rate_factor(spent))
 
     def watch(self) -> Row:
         return {"gamma": self.step.model.gamma.item()}
@@ -230,23 +231,24 @@ class LanguageLearner(Learner):
             step.generator = runtime.generator(self._plan.train.seed, *self._position)
 
     @cached_property
-    def _batches(self) -> Iterator[tuple[Batch, Position]]:
+    def _fused(self) -> FusedStep | None:
+        counts, plan = self.counts, self._plan
+        if can_fuse(plan, self._runtime) and (counts is None or isinstance(counts, Trie)):
+            return FusedStep(self.step, plan, self._corpus.text.ids, counts)
+        return None
+
+    @cached_property
+    def _batches(self) -> Iterator[tuple[Any, Position]]:
         train, context, ranks = self._plan.train, self._plan.model.context, self._runtime.ranks
         assert train.window and train.sequences
         text, end_id = self._corpus.text, self._corpus.vocabulary.end_id
         shape, share = (train.window, train.sequences // ranks.count), (ranks.rank, ranks.count)
         data = batches(text, end_id, context, *shape, train.seed, share, self._position)
-        return self._runtime.prefetched((self._batch_of(x), position) for x, position in data)
-
-    def _batch_of(self, tokens: Tokens) -> Batch:
-        arrays: list[NDArray[Any]] = [tokens.inputs, tokens.starts, tokens.targets]
-        if (counts := self.counts) and (most := self._plan.train.counted_tokens):
-            ids, places = self._corpus.text.ids, tokens.places.ravel()
-            found = counts.look_up_places(ids, places)
-            is_counted = Counted(len(ids), most).includes(places + 1 - found.length)
-            evidence = evidence_of(counts.without_tokens(found, is_counted))
-            arrays.append(evidence.reshape(*tokens.places.shape, *evidence.shape[1:]))
-        return Batch(*map(self._runtime.pinned, arrays))
+        if self._fused:
+            return data
+        counted = Counted(len(text.ids), train.counted_tokens or MOST_TOKENS)
+        more = text.ids, self.counts, counted, self._runtime
+        return self._runtime.prefetched((batch_of(x, *more), position) for x, position in data)
 
 
 def pairs_for(plan: Config, counts: Counts | None, corpus: Corpus, threads: int) -> Pairs | None:

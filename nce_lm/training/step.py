@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.config.schema import Config
+from nce_lm.ngrams.counting import Counted
+from nce_lm.ngrams.evidence import Counts, evidence_of
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.model import Batch, LanguageModel, Prediction
 from nce_lm.nn.networks import State
@@ -14,10 +19,11 @@ from nce_lm.nn.noise import NOISES, Statistics
 from nce_lm.nn.objectives import by_every_word, by_noise
 from nce_lm.nn.optimizers import Adam, RowRmsProp
 from nce_lm.nn.softmax import Softmax
+from nce_lm.text.encoding import Tokens
 
 # The softmax learns from each token as far as the mixture relies on it there, and at least this
 # much. Otherwise the counts, which are good from the start, would leave it little to learn from.
-_LEAST_RELIANCE = 0.5
+LEAST_RELIANCE = 0.5
 # Shares of the budget, over which the rates rise and fall.
 _WARM_UP, _COOL_DOWN = 0.02, 0.6
 
@@ -64,7 +70,7 @@ class Step:
         assert softmax.losses is not None
         shown = whole = softmax.losses.mean()
         if mixture:
-            weights = _LEAST_RELIANCE + (1 - _LEAST_RELIANCE) * mixture.reliance
+            weights = LEAST_RELIANCE + (1 - LEAST_RELIANCE) * mixture.reliance
             whole = (weights * softmax.losses - mixture.log_probs).mean()
         if self.activation_penalty:
             cost = self.activation_penalty * hidden.float().square().mean()
@@ -98,6 +104,22 @@ class Step:
         sums = _summed(lookups, torch.searchsorted(ordered, ids), len(ids))
         shares = sums.div_(ranks.count).to(self.runtime.dtype)
         return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
+
+
+def batch_of(
+    tokens: Tokens,
+    corpus: NDArray[np.int32],
+    counts: Counts | None,
+    counted: Counted,
+    runtime: Runtime,
+) -> Batch:
+    """With what the counts would say of each token if it had not been counted."""
+    arrays: list[NDArray[Any]] = [tokens.inputs, tokens.starts, tokens.targets]
+    if counts:
+        found = counts.look_up_places(corpus, places := tokens.places.ravel())
+        found = counts.without_tokens(found, counted.includes(places + 1 - found.length))
+        arrays.append(evidence_of(found).reshape(*tokens.places.shape, -1, counts.order - 1))
+    return Batch(*map(runtime.pinned, arrays))
 
 
 def rate_factor(progress: float) -> float:
