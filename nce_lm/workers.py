@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -130,12 +131,39 @@ def batched_by_size(
         yield batch
 
 
+class _Stopwatch:
+    """The time that this process has spent on compiling, which a time limit leaves out."""
+
+    def __init__(self) -> None:
+        self.seconds, self._depth, self._began = 0.0, 0, 0.0
+
+    def __enter__(self, *_: object) -> None:
+        self._began = self._began if self._depth else time.monotonic()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        self.seconds += 0 if self._depth else time.monotonic() - self._began
+
+
+COMPILING = _Stopwatch()
+
+
+@functools.cache
+def _numba() -> Any:
+    import numba  # which is slow to load
+    from numba.core import event
+
+    calls = {"on_start": COMPILING.__enter__, "on_end": COMPILING.__exit__}
+    event.register("numba:compile", type("Timing", (event.Listener,), calls)())
+    return numba
+
+
 def compiled(*, fastmath: bool | set[str] = False, is_inner: bool = False) -> Callable[[Any], Any]:
     """By numba. Threads can run such a function side by side. Only compiled code can call an
     inner one, which spares compiling wrappers for Python.
     """
-    import numba  # which is slow to load
-
+    numba = _numba()
     options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
     if is_inner:
         options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}

@@ -159,13 +159,15 @@ def test_workers_compile_once_in_a_read_only_package_for_the_plainest_processor(
 def test_damaged_machine_code_is_compiled_again(monkeypatch, caplog):
     monkeypatch.setenv("NUMBA_CACHE_DIR", "codes")
     codes = [b"third", b"second", b"first"]
-    monkeypatch.setattr(building, "_compiled", codes.pop)
-    assert building._object_code() == building._object_code() == b"first"
+    monkeypatch.setattr(building, "_compiled", lambda _: codes.pop())
+    assert (
+        building._object_code(building.SCORER) == building._object_code(building.SCORER) == b"first"
+    )
     (path,) = Path("codes").glob("*.bin")
     path.write_bytes(path.read_bytes()[:-1])
-    assert building._object_code() == b"second"
+    assert building._object_code(building.SCORER) == b"second"
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(path / "nowhere"))
-    assert building._object_code() == b"third"
+    assert building._object_code(building.SCORER) == b"third"
     assert "Set NUMBA_CACHE_DIR" in caplog.text
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from helpers import ROOT, SAMPLE, write
 
-from nce_lm.native.building import machine_code
+from nce_lm.native.building import SCORER, machine_code
 
 _USE = """
 nce-lm --version
@@ -42,7 +42,7 @@ def test_an_installed_wheel_works_outside_the_checkout():
     before = set(site.rglob("*"))
     env = {"PATH": f"{Path('env/bin').resolve()}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1"}
     env["NUMBA_CACHE_DIR"] = str(Path("compiled").resolve())
-    machine_code()  # which is handed on, to save compiling it again
+    machine_code(SCORER)  # which is handed on, to save compiling it again
     for code in (ROOT / "nce_lm/native/__pycache__").glob("scorer-*.bin"):
         write(code.read_bytes(), Path("compiled", code.name))
     used = subprocess.run(

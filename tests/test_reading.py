@@ -331,6 +331,23 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
         assert b"".join(text.blocks()).decode() == expected
 
 
+@pytest.mark.parametrize("lowercase", ["yes", "no"])
+def test_compiled_code_numbers_words_as_python_does(lowercase, monkeypatch):
+    rng = random.Random(0)
+    lines = [_messy_line(rng) for _ in range(300)] + ["ΟΔΟΣ İ Ab ab abc " * 4000]
+    lines += [f"a {'x' * size} b" for size in (100, 101, 101, 70_000, 101)]
+    paths = write("\n".join(lines)), write("\n".join(lines[::-2]), "other.txt")
+    monkeypatch.setattr(encoding, "TASK_BYTES", 500)
+    monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", 20)
+    found = []
+    for least in (0, 1 << 30):
+        monkeypatch.setenv("NCE_LM_CACHE", f"cache-{least}")
+        monkeypatch.setattr(encoding, "COMPILED_BYTES", least)
+        corpus = prepared([*paths], f"text.lowercase={lowercase}", workers=2)
+        found.append((corpus.vocabulary, corpus.text.ids.tolist(), corpus.text.documents.tolist()))
+    assert found[0] == found[1]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(seed):
     rng = random.Random(seed)

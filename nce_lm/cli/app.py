@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import models, streams, train, vectors
+from nce_lm.cli import machine, models, streams, train, vectors
 from nce_lm.cli.options import ShortGroupHelp, ShortHelp
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ app.command("export", cls=ShortHelp)(models.export)
 app.command("interpolate", cls=ShortHelp)(models.interpolate)
 app.command("info", cls=ShortHelp)(models.info)
 app.command("plot", cls=ShortHelp)(models.plot)
+app.command("check", cls=ShortHelp)(machine.check)
 
 _vectors = typer.Typer(
     no_args_is_help=True,

@@ -24,7 +24,7 @@ from nce_lm.stored.tensors import Arrays
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import Vocabulary, shortlist_weights
 
-QUICK_WORDS = 4096  # that an estimate takes ln Z from
+QUICK_TOKENS, QUICK_WORDS = 20_000, 4096  # that an estimate is of, and takes ln Z from
 HEAD_BATCH = 512
 
 _SHARPNESSES = 1.0, 0.8, 0.5, 0.0

@@ -42,6 +42,7 @@ class Engine:
     parts: Parts
     threads: int
     runtime: "Runtime | None" = None  # if torch is at hand
+    may_compile: bool = True
 
     @classmethod
     def load(cls, run: Run, runtime: "Runtime") -> "Engine":
@@ -52,7 +53,8 @@ class Engine:
         """The machine code, wherever it serves."""
         runtime = self.runtime
         if runtime and not (
-            self.parts.config.arch in ARCHITECTURES
+            self.may_compile
+            and self.parts.config.arch in ARCHITECTURES
             and (runtime.arithmetic, runtime.ranks.count) == ("cpu in fp32", 1)
         ):
             return self.reference

@@ -22,6 +22,7 @@ from nce_lm.native.layout import Job, Weights
 from nce_lm.native.workspace import Learning, Share
 from nce_lm.system import atomic, checksum_of, remove_drafts
 from nce_lm.text.cache import cache_folder
+from nce_lm.workers import COMPILING, outlined
 
 # Takes the `records_of` its first two arguments, and then the others.
 Run = Callable[..., object]
@@ -84,13 +85,11 @@ def _object_code(program: Program) -> bytes:
     paths = [folder / f"{program.name}-{key}.bin" for folder in folders]
     if code := _stored(paths):
         return code
-    with ExitStack() as stack:
+    with COMPILING, ExitStack() as stack:
         path = next((path for path in paths if _locked(path, stack)), None)
         if code := _stored(paths):  # another process has compiled it meanwhile
             return code
-        log.info(
-            f"Compiling the {program.name} for this processor, once. It takes under a minute."
-        )
+        log.info(f"Compiling the {program.name} for this processor, once. It takes under a minute.")
         code = _compiled(program)
         with suppress(OSError):
             if path:
@@ -127,8 +126,6 @@ def _locked(path: Path, stack: ExitStack) -> bool:
 
 def _compiled(program: Program) -> bytes:
     import numba
-
-    from nce_lm.workers import outlined
 
     run = import_module(f"{__package__}.{program.sources.split()[0]}").run
     function: Any = outlined(tuple(numba.from_dtype(np.dtype(x)) for x in program.arguments))(run)

@@ -117,7 +117,7 @@ def running(
     runtime = choose_runtime(config, Ranks(place), training=training)
     with (
         tuned_for(runtime.threads),
-        computing_on(runtime.device, runtime.threads),
+        computing_on(runtime.device, runtime.threads, runtime.dtype),
         ExitStack() as stack,
     ):
         stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
@@ -132,17 +132,23 @@ def running(
 
 
 @contextmanager
-def computing_on(device: torch.device, threads: int | None) -> Iterator[None]:
+def computing_on(
+    device: torch.device, threads: int | None, dtype: torch.dtype = torch.float32
+) -> Iterator[None]:
     """Sets torch up meanwhile, and then puts back what it found."""
     with ExitStack() as stack, explaining_lack_of_memory():
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if device.type == "cuda":
-            cudnn = torch.backends.cudnn
+            cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
             stack.enter_context(torch.cuda.device(device))
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False  # or an "fp32" LSTM has a 10-bit mantissa
+            # With it, an "fp32" LSTM has a 10-bit mantissa. Without, bf16 loses the tensor cores.
+            cudnn.allow_tf32 = dtype != torch.float32
+            # cuDNN's attention plans again for each new shape.
+            stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
         yield
 
 

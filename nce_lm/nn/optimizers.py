@@ -38,15 +38,17 @@ class Adam:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         shrinking, rate, epsilon = self.advance(rate)
-        for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
-            if (gradient := weight.grad) is None:
-                continue
+        rows = zip(self.weights, self.means, self.squares, strict=True)
+        learnt = [(x, x.grad, mean, square) for x, mean, square in rows if x.grad is not None]
+        weights, gradients, means, squares = map(list, zip(*learnt, strict=True))
+        # A GPU launches each of these once for all the weights.
+        torch._foreach_lerp_(means, gradients, 1 - self.betas[0])
+        torch._foreach_lerp_(squares, torch._foreach_pow(gradients, 2), 1 - self.betas[1])
+        torch._foreach_mul_(weights, [shrinking if x.dim() > 1 else 1.0 for x in weights])
+        torch._foreach_add_(spreads := torch._foreach_sqrt(squares), epsilon)
+        torch._foreach_addcdiv_(weights, means, spreads, -rate)
+        for weight in weights:
             weight.grad = None
-            mean.lerp_(gradient, 1 - self.betas[0])
-            square.lerp_(gradient.square(), 1 - self.betas[1])
-            if weight.dim() > 1:
-                weight.mul_(shrinking)
-            weight.addcdiv_(mean, square.sqrt().add_(epsilon), value=-rate)
 
 
 class RowRmsProp:

@@ -187,7 +187,7 @@ def _build(
     tokenizer = make_tokenizer(config.text, definition)
     census = Census()
     with (folder / "ids.int32").open("wb+") as file:
-        encoded = encode(text, tokenizer, census.number, file, workers, progress)
+        encoded = encode(text, tokenizer, census.number, file, workers, progress, may_compile=True)
         with progress.task("Building the vocabulary", None):
             counts = census.counts(file)
             vocabulary = _build_vocabulary(counts, tokenizer, recipe)

@@ -3,10 +3,11 @@
 import hashlib
 import os
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import accumulate, count, islice
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from nce_lm.config.schema import Context
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.text.clean import LINE_END, Chunk, CleanText, split_chunks
-from nce_lm.text.tokenizers import Tokenizer
+from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Coverage, Vocabulary
-from nce_lm.workers import batched_by_size, parallel_map
+from nce_lm.workers import batched_by_size, parallel_map, threaded_map
 
 # A longer line reaches the tokenizer in pieces. Subword tokens can depend on where it is cut,
 # so this is part of what a stored model means.
@@ -27,6 +28,7 @@ TASK_BYTES = 1 << 20
 # A worker starts a new table at this size, so that many workers need little memory.
 MAX_WORKER_TOKENS = 300_000
 MAX_DISTINCT_WORDS = 50_000_000
+COMPILED_BYTES = 1 << 23  # a shorter corpus is read before numba would have loaded
 
 _BLOCK_IDS = 1 << 20
 
@@ -71,6 +73,7 @@ def encode(
     file: BinaryIO,
     workers: int = 1,
     progress: Progress = SILENT,
+    may_compile: bool = False,
 ) -> EncodedText:
     """Writes the ids of a text that is not empty to `file`, in the order that the model reads
     them, and maps it.
@@ -79,8 +82,12 @@ def encode(
     documents: list[int] = []
     token_count = byte_count = 0
     batches = batched_by_size(_segments(text), lambda segment: len(segment[1].data), TASK_BYTES)
+    if may_compile and isinstance(tokenizer, Whitespace) and text.size >= COMPILED_BYTES:
+        results = threaded_map(_CompiledWorker(tokenizer), batches, workers)
+    else:
+        results = parallel_map(_Worker(tokenizer), batches, workers)
     with progress.task("Tokenising", text.size) as update:
-        for result in parallel_map(_Worker(tokenizer), batches, workers):
+        for result in results:
             earlier = translations[result.worker][: result.first_new_id]
             translations[result.worker] = np.append(earlier, numbering(result.new_tokens))
             file.write(translations[result.worker].take(result.ids).data)
@@ -213,23 +220,51 @@ class _Worker:
             self._table = defaultdict(count().__next__)
         table, known = self._table, len(self._table)
         parts: list[NDArray[np.int32]] = []
-        documents, token_count = [], 0
-        for opens_document, chunk in segments:
-            if opens_document:
-                documents.append(token_count)
+        for _, chunk in segments:
             tokens = self._tokenizer.split(chunk.data.decode(), chunk.opens_line)
             parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
-            token_count += len(tokens)
         new = list(islice(reversed(table), len(table) - known))[::-1]
-        if max(map(len, new), default=0) > MAX_WORD_LENGTH:
-            new = [self._shortened(token) for token in new]
-        byte_count = sum(len(chunk.data) for _, chunk in segments)
-        return _Result(os.getpid(), np.concatenate(parts), known, new, documents, byte_count)
+        for index, token in enumerate(new, known):
+            if len(token) > MAX_WORD_LENGTH:  # the table's length must stay the next id
+                table[f"{LONG_WORD}{index}"] = table.pop(token)
+        return _result(os.getpid(), segments, parts, known, new)
 
-    def _shortened(self, token: str) -> str:
-        """Gives an absurd word a short name, so that it can be counted without being kept."""
-        if len(token) <= MAX_WORD_LENGTH:
-            return token
-        index = self._table.pop(token)
-        self._table[f"{LONG_WORD}{index}"] = index  # the table's length must stay the next id
-        return LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()
+
+class _CompiledWorker:
+    """The same in threads, for text that is already split into words."""
+
+    def __init__(self, tokenizer: Whitespace) -> None:
+        from nce_lm.text.interning import Interner
+
+        self._tokenizer, self._table = tokenizer, Interner()
+
+    def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
+        (table := self._table).make_room(MAX_WORKER_TOKENS)
+        known, parts = table.count, []
+        for _, (data, opens_line, _) in segments:
+            if self._tokenizer.config.lowercase:
+                data = self._tokenizer.fold_case(data.decode()).encode()
+            parts.append(table.numbers(data, opens_line))
+        return _result(threading.get_ident(), segments, parts, known, table.words_from(known))
+
+
+def _result(
+    worker: int,
+    segments: list[tuple[bool, Chunk]],
+    parts: list[NDArray[np.int32]],
+    known: int,
+    new: list[str],
+) -> _Result:
+    starts = accumulate(map(len, parts), initial=0)
+    documents = [start for (opens, _), start in zip(segments, starts, strict=False) if opens]
+    if max(map(len, new), default=0) > MAX_WORD_LENGTH:
+        new = [*map(_shortened, new)]
+    byte_count = sum(len(chunk.data) for _, chunk in segments)
+    return _Result(worker, np.concatenate(parts), known, new, documents, byte_count)
+
+
+def _shortened(token: str) -> str:
+    """Gives an absurd word a short name, so that it can be counted without being kept."""
+    if len(token) <= MAX_WORD_LENGTH:
+        return token
+    return LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()

@@ -1,9 +1,10 @@
 """Estimates of the time and the memory that a plan needs."""
 
 from nce_lm.config.schema import Config
-from nce_lm.engine.fitting import HEAD_BATCH, QUICK_WORDS, HeadPlan
+from nce_lm.engine.fitting import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
+from nce_lm.training.fused import can_fuse, shares_of
 
 SECONDS_PER_NGRAM = 3e-8  # to count and to store, with their repeats
 SECONDS_TO_MERGE = 2e-7  # for each n-gram of either side
@@ -13,6 +14,10 @@ _CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
 _CPU_SECONDS_PER_STEP = 5e-3  # Python, and threads that wait for each other
 _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # searching the counts, and the gate
 _CPU_SECONDS_PER_SCORE = 5e-10
+_FUSED_EFFICIENCY = 1.1  # torch's product is the quicker on Intel's processors, and not on AMD's
+_FUSED_SECONDS_PER_TOKEN, _FUSED_SECONDS_PER_CONTEXT, _FUSED_SECONDS_PER_STEP = 8e-7, 2e-7, 4e-4
+_WITHOUT_REPEATS = 0.75  # of the network's work, when a word that recurs is read once
+_DISTINCT_NOISE = 0.55
 _ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
 _SECONDS_PER_HEAD_STEP = 7e-4
 _GATHER_COST = 50  # a noise word of one token, in columns of a shared product
@@ -24,9 +29,11 @@ class Speed:
 
     def __init__(self, runtime: Runtime) -> None:
         self._is_cpu, self._ranks = runtime.is_cpu, runtime.ranks.count
-        self._flops = _EFFICIENCY * runtime.measure_flops()
+        self._runtime, self._flops = runtime, _EFFICIENCY * runtime.measure_flops()
 
     def training(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
+        if can_fuse(plan, self._runtime):
+            return tokens * self._fused(plan, vocabulary_size)
         if plan.objective.name == "softmax":  # the backward pass computes the scores again
             scoring = 4 * self._scoring(plan, vocabulary_size)
         else:
@@ -34,7 +41,7 @@ class Speed:
             if not plan.noise.shared:
                 columns *= _GATHER_COST
             elif self._is_cpu and self._ranks == 1:  # repeated words are merged
-                columns = 0.55 * min(columns, vocabulary_size)
+                columns = _DISTINCT_NOISE * min(columns, vocabulary_size)
             scoring = 3 * self._scoring(plan, columns)
         fixed = _CPU_SECONDS_PER_TOKEN + _CPU_SECONDS_PER_STEP / batch_tokens(plan)
         fixed += _CPU_SECONDS_PER_CONTEXT * _contexts(plan)
@@ -47,12 +54,25 @@ class Speed:
         network = 2 * network_weights(plan) / self._flops
         return tokens * (network + self._scoring(plan, vocabulary_size))
 
+    def validation(self, plan: Config, vocabulary_size: int) -> float:
+        scoring = self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), QUICK_TOKENS)
+        return scoring + QUICK_TOKENS * _CPU_SECONDS_PER_TOKEN
+
     def head(self, plan: Config, vocabulary_size: int, head: HeadPlan) -> float:
         if vocabulary_size <= head.words:
             return 0.0
         examples = self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), head.tokens)
         step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring(plan, head.words)
         return examples + head.tokens * _CPU_SECONDS_PER_TOKEN + head.steps * step
+
+    def _fused(self, plan: Config, vocabulary_size: int) -> float:
+        assert plan.model.dim
+        threads, columns = self._runtime.threads, min(_noise_samples(plan), vocabulary_size)
+        weights = network_weights(plan) * (1 if plan.model.dropout else _WITHOUT_REPEATS)
+        products = 6 * (weights + _DISTINCT_NOISE * columns * plan.model.dim)
+        alone = products * threads * _EFFICIENCY / _FUSED_EFFICIENCY / self._flops
+        alone += _FUSED_SECONDS_PER_TOKEN + _FUSED_SECONDS_PER_CONTEXT * _contexts(plan)
+        return alone / shares_of(plan, threads) + _FUSED_SECONDS_PER_STEP / batch_tokens(plan)
 
     def _scoring(self, plan: Config, words: float) -> float:
         assert plan.model.dim

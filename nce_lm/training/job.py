@@ -39,6 +39,7 @@ from nce_lm.text.corpus import Corpus, open_prepared, prepare
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
 from nce_lm.text.tokenizers import BUILT_IN
+from nce_lm.workers import COMPILING
 
 if TYPE_CHECKING:
     from nce_lm.nn.device import Runtime
@@ -61,7 +62,17 @@ class Job:
     test: str | None = None
     add_words: bool = False
     place: Place = ALONE
-    started: float = field(default_factory=time.monotonic)  # a time limit runs from here
+    started: float = field(default_factory=time.monotonic)
+    compiled_before: float = field(default_factory=lambda: COMPILING.seconds)
+
+    @property
+    def compiling(self) -> float:
+        return COMPILING.seconds - self.compiled_before
+
+    @property
+    def timed_from(self) -> float:
+        """Where a time limit starts, so that a machine's first run gets as good a model as any."""
+        return self.started + self.compiling
 
     @property
     def config(self) -> Config:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,22 @@ from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.engine.backend import Parts, stored_counts
 from nce_lm.engine.evaluation import measure, unigram_perplexity
-from nce_lm.engine.fitting import estimate, fit_head
+from nce_lm.engine.fitting import QUICK_TOKENS, estimate, fit_head
 from nce_lm.engine.reference import Reference
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
+from nce_lm.native.building import TRAINER, machine_code
 from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
 from nce_lm.ngrams.evidence import Counts
 from nce_lm.ngrams.pruning import with_floors
 from nce_lm.ngrams.trie import Trie
-from nce_lm.nn.device import Runtime, choose_runtime, explaining_lack_of_memory, running
+from nce_lm.nn.device import (
+    Runtime,
+    choose_runtime,
+    computing_on,
+    explaining_lack_of_memory,
+    running,
+)
 from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
 from nce_lm.progress import SILENT, Progress
@@ -41,13 +48,13 @@ from nce_lm.training.costs import Speed, batch_tokens
 from nce_lm.training.fused import FusedStep, can_fuse
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
-from nce_lm.training.plan import make_plan
+from nce_lm.training.plan import Plan, make_plan
 from nce_lm.training.step import Step, batch_of, rate_factor
 from nce_lm.workers import cached_property
 
 Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
 
-_VALIDATION_TOKENS = 20_000  # during training
+_WIDEST_IN_FP32 = 256  # beyond it, torch spends a step on products, which fast bf16 halves
 _COUNTS_SHARE = 0.5  # of the memory, at most
 _PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
 
@@ -68,22 +75,9 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
 
 
 def _train(training: Training) -> dict[str, Any]:
-    job, corpus, runtime, parent = training.job, training.corpus, training.runtime, training.parent
-    vocabulary, ranks = corpus.vocabulary, runtime.ranks
-    shape = len(corpus.text.ids), len(vocabulary)
-    elapsed = 0 if training.resumed else time.monotonic() - job.started
-    ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
-    plan = ranks.lead(
-        lambda: make_plan(
-            training.config,
-            *shape,
-            runtime,
-            elapsed,
-            is_further=bool(job.init_from),
-            inherited=ngrams,
-        )
-    )
-    config, new = plan.config, None
+    training, plan = _planned(training)
+    corpus, runtime, parent = training.corpus, training.runtime, training.parent
+    vocabulary, ranks, config, new = corpus.vocabulary, runtime.ranks, plan.config, None
     with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
         model = LanguageModel(config.model, vocabulary.unigram(), config.train.seed)
         if parent:
@@ -107,12 +101,15 @@ def _train(training: Training) -> dict[str, Any]:
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
         with run.open_text("valid") as valid:
-            share = _VALIDATION_TOKENS / valid_tokens
+            share = QUICK_TOKENS / valid_tokens
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
+        if counts:  # any compiling is done before the clock is read
+            counts.look_up(sample.ids[:1].clip(0))
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
         validate = partial(estimate, reference, config, sample)
-        report = fit(training, run, learner, config, validate, plan.validations, plan.head_seconds)
+        seconds = plan.head_seconds, plan.validation_seconds
+        report = fit(training, run, learner, config, validate, plan.validations, *seconds)
         began = time.monotonic()
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
@@ -122,6 +119,29 @@ def _train(training: Training) -> dict[str, Any]:
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
         return _evaluate(training, report, texts, run.path)
+
+
+def _planned(training: Training) -> tuple[Training, Plan]:
+    """`--precision auto` means fp32 where the machine code serves, unless the network is wide."""
+    job, corpus, parent = training.job, training.corpus, training.parent
+    ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
+
+    def plan_for(runtime: Runtime) -> Plan:
+        elapsed = 0 if training.resumed else time.monotonic() - job.timed_from
+        shape = len(corpus.text.ids), len(corpus.vocabulary)
+        more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
+        return runtime.ranks.lead(
+            lambda: make_plan(training.config, *shape, runtime, elapsed, **more)
+        )
+
+    runtime, exact = training.runtime, replace(training.runtime, dtype=torch.float32)
+    if runtime != exact and training.config.runtime.precision == "auto":
+        config = plan_for(exact).config
+        if can_fuse(config, exact) and (config.model.dim or 0) <= _WIDEST_IN_FP32:
+            runtime = exact
+    if can_fuse(training.config, runtime):
+        machine_code(TRAINER)  # before the budget is shared out
+    return replace(training, runtime=runtime), plan_for(runtime)
 
 
 def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
@@ -181,6 +201,7 @@ class LanguageLearner(Learner):
         pairs: Pairs | None,
         plan: Config,
         runtime: Runtime,
+        may_compile: bool = True,
     ) -> None:
         # With another run's vocabulary, the model expects other frequencies than the text has.
         # Batch noise is the text itself. Any other must also push down the words that it lacks.
@@ -191,7 +212,8 @@ class LanguageLearner(Learner):
         self.step = Step(model, Statistics(unigram, pairs), plan, runtime)
         self.counts: Counts | None = None  # to be given before the first step
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
-        self._position = Position()
+        self._position, self._may_fuse = Position(), may_compile and can_fuse(plan, runtime)
+        self.minds_busy_cores = not self._may_fuse
 
     def learn(self, spent: float) -> Tensor:
         batch, self._position = next(self._batches)
@@ -232,9 +254,9 @@ class LanguageLearner(Learner):
 
     @cached_property
     def _fused(self) -> FusedStep | None:
-        counts, plan = self.counts, self._plan
-        if can_fuse(plan, self._runtime) and (counts is None or isinstance(counts, Trie)):
-            return FusedStep(self.step, plan, self._corpus.text.ids, counts)
+        """An unfinished run of format 4 has counts that the machine code cannot read."""
+        if self._may_fuse and (self.counts is None or isinstance(self.counts, Trie)):
+            return FusedStep(self.step, self._plan, self._corpus.text.ids, self.counts)
         return None
 
     @cached_property
@@ -279,9 +301,10 @@ def _evaluate(
     if report["best_step"] != report["steps"]:
         log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
     for split, text in texts.items():
-        figures, calibration = measure(
-            engine, text, SPLITS[split], training.progress, calibrates=split == "valid"
-        )
+        with computing_on(runtime.device, None, runtime.dtype):
+            figures, calibration = measure(
+                engine, text, SPLITS[split], training.progress, calibrates=split == "valid"
+            )
         report = report | {split: asdict(figures)}
         if calibration:
             report["calibration"] = asdict(calibration)

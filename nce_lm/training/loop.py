@@ -33,6 +33,7 @@ class Learner(ABC):
     parameters: int
     step_tokens: int  # over all ranks
     remedy: str  # for training that diverges
+    minds_busy_cores = True
 
     @abstractmethod
     def learn(self, spent: float) -> Tensor:
@@ -94,17 +95,19 @@ def fit(
     validate: Callable[[], Row] = dict,
     validations: int = 1,
     afterwards: float = 0,
+    validating: float = 0,
 ) -> dict[str, Any]:
     """Trains from where the run stands until its budget is spent, and returns the facts that every
     report has. A signal raises Interrupted, once a checkpoint is saved.
 
     `validate` gives figures from held-out text, whose `valid_perplexity` picks the best weights.
-    That many seconds of a time limit are left for `afterwards`.
+    It should take about `validating` seconds, and a time limit leaves so many for `afterwards`.
     """
     job, runtime, corpus = training.job, training.runtime, training.corpus
     status = _first_status(training, learner, plan)
     budget = Budget(plan, len(corpus.text.ids) / learner.step_tokens, status.started, status.spent)
     budget.deadline -= afterwards
+    budget.reserve(validating)
     logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
     signals, signal, losses, clock = [0], 0.0, list[Tensor](), time.monotonic()
     with (
@@ -155,7 +158,8 @@ def fit(
                 watched = {name: _finite(value, name) for name, value in learner.watch().items()}
                 for write in logs:
                     write({**row, "loss": status.loss, **watched, **figures})
-            contention.check()
+            if learner.minds_busy_cores:
+                contention.check()
             valid = f"  valid ppl ~{status.perplexity:,.1f}" if status.perplexity < math.inf else ""
             speed = tokens / status.training_seconds
             update(status.spent, f"{speed:,.0f} tok/s  loss {status.loss:.3f}{valid}")
@@ -196,7 +200,7 @@ class Budget:
         self._began = self._saved = self._next_affordable = time.monotonic()
 
     def reserve(self, seconds: float) -> None:
-        """Keeps time for the last checkpoint, given how long one has just taken."""
+        """Keeps time for the last checkpoint, given how long one takes."""
         self._reserved = max(self._reserved, 1.5 * seconds)
         self._saved = time.monotonic()
         self._next_affordable = self._saved + 15 * seconds
@@ -255,7 +259,9 @@ def _save(
 
 def _first_status(training: Training, learner: Learner, plan: Config) -> Status:
     """For a run that is resumed, it also puts the learner back where its last checkpoint was."""
-    started, runtime = training.job.started, training.runtime
+    started, runtime = training.job.timed_from, training.runtime
+    if plan.train.time and training.job.compiling > 1:
+        log.info(f"Compiling took {units.duration(training.job.compiling)}, on top of --time.")
     if not (run := training.resumed):
         status = Status(started)
         if plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):

@@ -20,6 +20,7 @@ from nce_lm.training.costs import (
     counted_ngrams,
     refuse_if_too_large,
 )
+from nce_lm.training.fused import can_fuse
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ RULES = {
     "epochs": Rule(5, {"tokens": (1e6, -0.7)}, 1, 20),
     "epochs-without-counts": Rule(8, {"tokens": (1e6, -0.7)}, 1, 20),
     "width": Rule(90, {"trained": (3e6, 0.25), "passes": (1, 0.2)}),
+    # The most, where a time limit cuts the epochs short and the machine code trains.
+    "timed-width": Rule(36, {"trained": (1e6, 0.42), "passes": (1, 0.35)}),
     "batch": Rule(1024, {"trained": (5e6, 0.3)}),  # in tokens
     "dropout": Rule(0.065, {"overfitting": (1, 1)}, high=0.5),
     "activation-penalty": Rule(0.08, {"overfitting": (1, 1)}, high=0.5),
@@ -58,10 +61,13 @@ RULES = {
 # On the rates and regularisers of a model that is trained further: it should keep what it knows.
 FURTHER = 0.3
 
-# Below the first, a step is mostly fixed costs, so a narrower model saves little time.
+# Below the first, a step in torch is mostly fixed costs, so a narrower model saves little time.
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
+_NARROW_WIDTHS = 16, 32, 48
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
 _WINDOW = 32
+_TOKENS_PER_THREAD = 256  # in a batch, if that leaves enough steps
+_COUNTING_SHARE = 0.7  # of a time limit, at most
 _ORDER = 5
 _FEWEST_COUNTED = 1_000_000
 # More passes than this only learn a corpus by heart, however much time there is.
@@ -79,6 +85,7 @@ class Plan:
     memory_settings: str  # those to lower if memory runs out
     head: HeadPlan
     head_seconds: float  # an estimate
+    validation_seconds: float  # an estimate
 
     def describe_budget(self) -> str:
         epochs = units.epochs(self.epochs)
@@ -106,17 +113,18 @@ def make_plan(
     merging, per_ngram = SECONDS_TO_MERGE * inherited, SECONDS_PER_NGRAM
     per_ngram += SECONDS_TO_MERGE / 2 if inherited else 0  # about half are distinct
 
+    most = config.train.epochs
+    if most is None:
+        rule = RULES["epochs-without-counts" if config.model.ngrams == 0 else "epochs"]
+        most = _USEFUL_EPOCHS if config.train.time else round(rule(tokens=tokens))
+        most = max(most // 8, 1) if is_further else most
+
     def fitted(epochs: float) -> Config:
-        counted = _with_counts(
-            config, tokens, min(epochs, 1) * tokens, (left - merging) / 2 / per_ngram
-        )
-        return _with_rates(
-            _with_sizes(counted, tokens, vocabulary_size, epochs, runtime, memory),
-            tokens,
-            vocabulary_size,
-            epochs,
-            is_further,
-        )
+        affordable = _COUNTING_SHARE * (left - merging) / per_ngram
+        counted = _with_counts(config, tokens, min(epochs, 1) * tokens, affordable)
+        is_hurried = epochs < most and can_fuse(config, runtime)
+        sized = _with_sizes(counted, tokens, vocabulary_size, epochs, runtime, memory, is_hurried)
+        return _with_rates(sized, tokens, vocabulary_size, epochs, is_further)
 
     def seconds(epochs: float) -> float:
         plan = fitted(epochs)
@@ -124,11 +132,6 @@ def make_plan(
         head = speed.head(plan, vocabulary_size, plan_head(plan.model.dim or 0, epochs * tokens))
         return counting + speed.training(plan, vocabulary_size, epochs * tokens) + head
 
-    most = config.train.epochs
-    if most is None:
-        rule = RULES["epochs-without-counts" if config.model.ngrams == 0 else "epochs"]
-        most = _USEFUL_EPOCHS if config.train.time else round(rule(tokens=tokens))
-        most = max(most // 8, 1) if is_further else most
     epochs = most
     while (needed := seconds(epochs)) > left and epochs * tokens > 1000:
         epochs *= 0.5 if needed > 20 * left else 0.95
@@ -140,7 +143,8 @@ def make_plan(
     )
     head = plan_head(plan.model.dim or 0, trained)
     head_seconds = speed.head(plan, vocabulary_size, head)
-    return Plan(plan, epochs, needed, round(validations), memory_settings, head, head_seconds)
+    pauses = head_seconds, speed.validation(plan, vocabulary_size)
+    return Plan(plan, epochs, needed, round(validations), memory_settings, head, *pauses)
 
 
 def _with_counts(config: Config, tokens: int, read: float, affordable: float) -> Config:
@@ -160,13 +164,23 @@ def _with_counts(config: Config, tokens: int, read: float, affordable: float) ->
 
 
 def _with_sizes(
-    config: Config, tokens: int, vocabulary_size: int, epochs: float, runtime: Runtime, memory: int
+    config: Config,
+    tokens: int,
+    vocabulary_size: int,
+    epochs: float,
+    runtime: Runtime,
+    memory: int,
+    is_hurried: bool,
 ) -> Config:
     trained, passes, ranks = epochs * tokens, max(epochs, 1), runtime.ranks.count
     width, batch = RULES["width"](trained=trained, passes=passes), RULES["batch"](trained=trained)
     widths: tuple[int, ...] = _WIDTHS
-    if runtime.is_cpu:  # the gate adds to a step's fixed costs
-        batch = clamp(batch * (1.4 if config.model.ngrams else 1), 256, 8192)
+    if is_hurried:
+        width = min(width, RULES["timed-width"](trained=trained, passes=passes))
+        widths = _NARROW_WIDTHS + widths
+    if runtime.is_cpu:
+        shared_out = min(_TOKENS_PER_THREAD * runtime.threads, trained / _SHORT_RUN)
+        batch = clamp(max(batch, shared_out), 256, 8192)
     else:  # a narrow step is all launches, and a batch is as large as still leaves enough steps
         width, widths = 2.5 * width, _ACCELERATOR_WIDTHS
         batch = clamp(min(4 * batch * ranks**0.5, trained / _SHORT_RUN), 256, 16384 * ranks)

@@ -1,0 +1,151 @@
+"""`nce-lm check`: trains and scores on made-up text, and holds each device to plain torch."""
+
+import logging
+import platform
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nce_lm import __version__, api, units
+from nce_lm.config.schema import Config, RuntimeConfig, updated
+from nce_lm.engine.scoring import Engine, Scorer
+from nce_lm.errors import log
+from nce_lm.native.building import SCORER, TRAINER, machine_code
+from nce_lm.nn.device import Runtime, choose_runtime, running
+from nce_lm.nn.model import LanguageModel
+from nce_lm.progress import Progress
+from nce_lm.stored.run import Run
+from nce_lm.system import allowed_cores, allowed_memory
+from nce_lm.text.corpus import prepare
+from nce_lm.text.sources import find_sources
+from nce_lm.training.language import LanguageLearner, count_corpus
+
+LINES, WIDTH = 50_000, 128
+_WORDS, _LINE_WORDS, _CLASSES = 10_000, 20, 50
+_STEPS = 5
+_HELD_OUT = 0.01
+# How far each figure may be from the reference's, as a share of it.
+TOLERANCES = {"losses": 1e-3, "perplexity": 0.05, "scores": 1e-3}
+_PLAIN = Runtime(torch.device("cpu"))
+
+
+@dataclass
+class Result:
+    device: str
+    name: str
+    training: str = ""  # the threads and the precision
+    trained_per_second: float | None = None
+    scored_per_second: float | None = None
+    perplexity: float | None = None
+    differences: dict[str, float] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def machine() -> dict[str, str]:
+    cuda = torch.version.cuda
+    return {
+        "nce-lm": __version__,
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "torch": f"{torch.__version__}, " + (f"for CUDA {cuda}" if cuda else "without CUDA"),
+        "libraries": ", ".join(f"{x} {version(x)}" for x in ("numpy", "numba", "llvmlite")),
+        "allowed": f"{allowed_cores()} cores and {units.size(allowed_memory())}",
+    }
+
+
+def check(config: RuntimeConfig, progress: Progress) -> list[Result]:
+    """The CPU comes first, and then the device that is named, or every GPU."""
+    chosen = choose_runtime(config)
+    count = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
+    devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(count)), str(chosen.device)])
+    for program in (TRAINER, SCORER):
+        machine_code(program)
+    results = [Result(device, _name_of(device)) for device in devices]
+    with tempfile.TemporaryDirectory() as folder, _quietly():
+        texts = _write_texts(Path(folder))
+        for result in results:
+            try:
+                with progress.task(f"Checking {result.device}", None):
+                    _measure(result, results[0], replace(config, device=result.device), *texts)
+            except Exception as error:  # whatever a driver raises belongs in the report
+                result.problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return results
+
+
+def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, valid: Path) -> None:
+    settings = {f"runtime.{key}": value for key, value in vars(config).items()}
+    settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32}
+    model = api.train(train, valid=valid, out=train.parent / result.device, settings=settings)
+    report = (run := Run(model.path)).report or {}
+    result.trained_per_second = report["tokens_per_second"]
+    result.training = f"{report['precision']}, with --threads {report['threads']}"
+    result.perplexity = perplexity = report["valid"]["perplexity"]
+    with running(replace(config, precision="fp32")) as runtime:
+        losses = _losses(run.config, train, runtime)
+        scorer, text = Scorer(Engine.load(run, runtime)), train.read_bytes()
+        scores = scorer.lines(valid.read_bytes()).log_probs
+        began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
+        result.scored_per_second = float(tokens / (time.perf_counter() - began))
+        plain = Scorer(replace(Engine.load(run, _PLAIN), may_compile=False))
+        pairs = {"losses": losses, "scores": (scores, plain.lines(valid.read_bytes()).log_probs)}
+    if cpu is not result and cpu.perplexity:
+        pairs["perplexity"] = np.array(perplexity), np.array(cpu.perplexity)
+    result.differences = {name: float(abs(x / y - 1).max()) for name, (x, y) in pairs.items()}
+    if wrong := [name for name, x in result.differences.items() if not x <= TOLERANCES[name]]:
+        result.problem = f"it differs too much from the reference in its {' and '.join(wrong)}"
+
+
+def _losses(plan: Config, train: Path, runtime: Runtime) -> tuple[np.ndarray, np.ndarray]:
+    """Of the first steps there, and by the plain step on the CPU, with the same noise. A GPU draws
+    other random numbers, and batch noise needs none.
+    """
+    plan = updated(plan, {"model.dropout": 0} | ({} if runtime.is_cpu else {"noise.name": "batch"}))
+    corpus = prepare(find_sources([train]), plan, hold_out=False, thins=True)
+    counts, losses = count_corpus(corpus, plan, runtime.threads), []
+    for where, may_compile in ((runtime, True), (_PLAIN, False)):
+        model = LanguageModel(plan.model, corpus.vocabulary.unigram(), 0).to(where.device)
+        model.use_gamma(plan.objective)
+        learner = LanguageLearner(model, corpus, None, plan, where, may_compile)
+        learner.counts = counts
+        losses.append(np.array([float(learner.learn(0.1)) for _ in range(_STEPS)]))
+    return losses[0], losses[1]
+
+
+def _write_texts(folder: Path) -> tuple[Path, Path]:
+    """Each word's class leans on that of the word before, and words follow Zipf's law in it."""
+    random, shape = np.random.default_rng(0), (LINES, _LINE_WORDS)
+    classes = random.geometric(0.3, shape).cumsum(1) % _CLASSES
+    ranks = ((_WORDS // _CLASSES) ** random.random(shape)).astype(int)
+    paths = folder / "train.txt", folder / "valid.txt"
+    parts = np.split(ranks * _CLASSES + classes, [int((1 - _HELD_OUT) * LINES)])
+    for path, lines in zip(paths, parts, strict=True):
+        np.savetxt(path, lines, "%d")
+    return paths
+
+
+def _name_of(device: str) -> str:
+    if device != "cpu":
+        facts = torch.cuda.get_device_properties(device)
+        return f"{facts.name}, {units.size(facts.total_memory)}"
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What a run says of its text is of no use here."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
