@@ -13,16 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.linalg import norm
 
 from nce_lm import __version__, api, units
-from nce_lm.config.schema import Config, RuntimeConfig, updated
+from nce_lm.config.schema import RuntimeConfig, updated
 from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import log
 from nce_lm.native.building import SCORER, TRAINER, machine_code
 from nce_lm.nn.device import Runtime, choose_runtime, running
 from nce_lm.nn.model import LanguageModel
 from nce_lm.progress import Progress
-from nce_lm.stored.run import Run
+from nce_lm.stored.run import BEST, Run
 from nce_lm.system import allowed_cores, allowed_memory
 from nce_lm.text.corpus import prepare
 from nce_lm.text.sources import find_sources
@@ -33,7 +34,7 @@ _WORDS, _LINE_WORDS, _CLASSES = 10_000, 20, 50
 _STEPS = 5
 _HELD_OUT = 0.01
 # How far each figure may be from the reference's, as a share of it.
-TOLERANCES = {"losses": 1e-3, "perplexity": 0.05, "scores": 1e-3}
+TOLERANCES = {"updates": 0.02, "perplexity": 0.05, "scores": 1e-3}
 _PLAIN = Runtime(torch.device("cpu"))
 
 
@@ -88,34 +89,38 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
     result.training = f"{report['precision']}, with --threads {report['threads']}"
     result.perplexity = perplexity = report["valid"]["perplexity"]
     with running(replace(config, precision="fp32")) as runtime:
-        losses = _losses(run.config, train, runtime)
+        updates = _updates(run, train, runtime)
         scorer, text = Scorer(Engine.load(run, runtime)), train.read_bytes()
         scores = scorer.lines(valid.read_bytes()).log_probs
         began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
         result.scored_per_second = float(tokens / (time.perf_counter() - began))
         plain = Scorer(replace(Engine.load(run, _PLAIN), may_compile=False))
-        pairs = {"losses": losses, "scores": (scores, plain.lines(valid.read_bytes()).log_probs)}
+        pairs = {"updates": updates, "scores": (scores, plain.lines(valid.read_bytes()).log_probs)}
     if cpu is not result and cpu.perplexity:
         pairs["perplexity"] = np.array(perplexity), np.array(cpu.perplexity)
-    result.differences = {name: float(abs(x / y - 1).max()) for name, (x, y) in pairs.items()}
+    result.differences = {name: float(norm(x - y) / norm(y)) for name, (x, y) in pairs.items()}
     if wrong := [name for name, x in result.differences.items() if not x <= TOLERANCES[name]]:
         result.problem = f"it differs too much from the reference in its {' and '.join(wrong)}"
 
 
-def _losses(plan: Config, train: Path, runtime: Runtime) -> tuple[np.ndarray, np.ndarray]:
-    """Of the first steps there, and by the plain step on the CPU, with the same noise. A GPU draws
-    other random numbers, and batch noise needs none.
+def _updates(run: Run, train: Path, runtime: Runtime) -> tuple[np.ndarray, np.ndarray]:
+    """To the run's weights in a few more steps there, and in as many plain ones on the CPU. A GPU
+    draws other random numbers, and batch noise needs none.
     """
-    plan = updated(plan, {"model.dropout": 0} | ({} if runtime.is_cpu else {"noise.name": "batch"}))
+    noise = {} if runtime.is_cpu else {"noise.name": "batch"}
+    plan, before = updated(run.config, {"model.dropout": 0, **noise}), run.tensors(BEST).arrays
     corpus = prepare(find_sources([train]), plan, hold_out=False, thins=True)
-    counts, losses = count_corpus(corpus, plan, runtime.threads), []
+    counts, updates = count_corpus(corpus, plan, runtime.threads), []
     for where, may_compile in ((runtime, True), (_PLAIN, False)):
         model = LanguageModel(plan.model, corpus.vocabulary.unigram(), 0).to(where.device)
         model.use_gamma(plan.objective)
         learner = LanguageLearner(model, corpus, None, plan, where, may_compile)
         learner.counts = counts
-        losses.append(np.array([float(learner.learn(0.1)) for _ in range(_STEPS)]))
-    return losses[0], losses[1]
+        learner.load_weights(before)
+        for _ in range(_STEPS):
+            learner.learn(0.9)
+        updates.append(np.concatenate([x - before[k] for k, x in learner.weights().items()], None))
+    return updates[0], updates[1]
 
 
 def _write_texts(folder: Path) -> tuple[Path, Path]:

@@ -21,14 +21,14 @@ def test_a_sound_machine_passes_and_is_described():
     (cpu,) = report["devices"]
     assert report["passed"] and torch.__version__ in report["machine"]["torch"]
     assert min(cpu["trained_per_second"], cpu["scored_per_second"]) > 0
-    assert 0 < max(cpu["differences"].values()) < 1e-4
+    assert 0 < max(cpu["differences"].values()) < 1e-3
 
 
 def test_a_device_that_errs_or_fails_is_reported(monkeypatch):
     monkeypatch.setattr(fused, "LEAST_RELIANCE", -1.0)
     outcome = run_cli("check", "--device", "cpu", "--precision", "fp32")
     assert (outcome.status, "check failed on cpu" in outcome.err) == (1, True)
-    assert "FAILED   it differs too much from the reference in its losses" in outcome.out
+    assert "FAILED   it differs too much from the reference in its updates" in outcome.out
     monkeypatch.setattr(checking.api, "train", lambda *_, **__: 1 / 0)
     (cpu,) = json.loads(run_cli("check", "--device", "cpu", "--json").out)["devices"]
     assert cpu["problem"].startswith("ZeroDivisionError")

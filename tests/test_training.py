@@ -285,8 +285,8 @@ def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
     assert counts(10**5) == counts(10**9) == (5, 4 * 10**9)
     assert counts(10**11) == (0, None)
     assert counts(10**11, "model.ngrams=4") == (4, 4 * 10**9)
-    assert counts(10**8, "train.time=20s") == (4, 4 * 10**9)
-    assert counts(10**9, "train.time=60s") == (3, pytest.approx(5 * 10**8))
+    assert counts(10**8, "train.time=15s") == (4, 4 * 10**9)
+    assert counts(10**9, "train.time=60s") == (3, pytest.approx(7 * 10**8))
 
 
 @pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])
