@@ -175,6 +175,8 @@ class Model:
         """The likeliest words after those that begin a line, with their exact probabilities."""
         if count < 0:
             raise ConfigError("`count` must be 0 or more.")
+        if not isinstance(prefix, str):
+            raise TypeError("`prefix` is one string, with spaces between its words.")
         with self._as_a_guest(self._engine):
             return self._stepper.next_words(prefix, count)
 

@@ -1,15 +1,17 @@
 """`nce-lm check`: trains and scores on made-up text, and holds each device to plain torch."""
 
 import logging
+import os
 import platform
 import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -41,7 +43,7 @@ _PLAIN = Runtime(torch.device("cpu"))
 @dataclass
 class Result:
     device: str
-    name: str
+    name: str = ""
     training: str = ""  # the threads and the precision
     trained_per_second: float | None = None
     scored_per_second: float | None = None
@@ -68,8 +70,8 @@ def check(config: RuntimeConfig, progress: Progress) -> list[Result]:
     devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(count)), str(chosen.device)])
     for program in (TRAINER, SCORER):
         machine_code(program)
-    results = [Result(device, _name_of(device)) for device in devices]
-    with tempfile.TemporaryDirectory() as folder, _quietly():
+    results = [Result(device) for device in devices]
+    with tempfile.TemporaryDirectory() as folder, _aside(folder):
         texts = _write_texts(Path(folder))
         for result in results:
             try:
@@ -81,8 +83,10 @@ def check(config: RuntimeConfig, progress: Progress) -> list[Result]:
 
 
 def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, valid: Path) -> None:
+    result.name = _name_of(result.device)
     settings = {f"runtime.{key}": value for key, value in vars(config).items()}
     settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32}
+    settings |= {"noise.samples": 512}
     model = api.train(train, valid=valid, out=train.parent / result.device, settings=settings)
     report = (run := Run(model.path)).report or {}
     result.trained_per_second = report["tokens_per_second"]
@@ -95,15 +99,18 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
         began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
         result.scored_per_second = float(tokens / (time.perf_counter() - began))
         plain = Scorer(replace(Engine.load(run, _PLAIN), may_compile=False))
-        pairs = {"updates": updates, "scores": (scores, plain.lines(valid.read_bytes()).log_probs)}
+        expected = plain.lines(valid.read_bytes()).log_probs
+    pairs = {"updates": updates, "scores": [(scores, expected)]}
     if cpu is not result and cpu.perplexity:
-        pairs["perplexity"] = np.array(perplexity), np.array(cpu.perplexity)
-    result.differences = {name: float(norm(x - y) / norm(y)) for name, (x, y) in pairs.items()}
+        pairs["perplexity"] = [(np.array(perplexity), np.array(cpu.perplexity))]
+    for name, each in pairs.items():
+        shares = [norm(x - y) / norm(y) for x, y in each if y.any()]
+        result.differences[name] = float(np.max(shares))
     if wrong := [name for name, x in result.differences.items() if not x <= TOLERANCES[name]]:
         result.problem = f"it differs too much from the reference in its {' and '.join(wrong)}"
 
 
-def _updates(run: Run, train: Path, runtime: Runtime) -> tuple[np.ndarray, np.ndarray]:
+def _updates(run: Run, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, np.ndarray]]:
     """To the run's weights in a few more steps there, and in as many plain ones on the CPU. A GPU
     draws other random numbers, and batch noise needs none.
     """
@@ -119,8 +126,8 @@ def _updates(run: Run, train: Path, runtime: Runtime) -> tuple[np.ndarray, np.nd
         learner.load_weights(before)
         for _ in range(_STEPS):
             learner.learn(0.9)
-        updates.append(np.concatenate([x - before[k] for k, x in learner.weights().items()], None))
-    return updates[0], updates[1]
+        updates.append([x - before[name] for name, x in learner.weights().items()])
+    return [*zip(*updates, strict=True)]
 
 
 def _write_texts(folder: Path) -> tuple[Path, Path]:
@@ -146,11 +153,10 @@ def _name_of(device: str) -> str:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """What a run says of its text is of no use here."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
+def _aside(folder: str) -> Iterator[None]:
+    """The made-up text is kept out of the user's cache, and what a run says of it out of sight."""
+    with ExitStack() as stack:
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        stack.enter_context(mock.patch.dict(os.environ, NCE_LM_CACHE=folder))
         yield
-    finally:
-        log.setLevel(level)

@@ -7,12 +7,14 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from nce_lm import api
+from nce_lm import api, kenlm
 from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END
 from nce_lm.units import LN_10
 
 __all__ = ["FlashlightLM", "PyctcdecodeLM"]
+
+Given = api.Model | kenlm.Model | api.PathLike
 
 _USUAL_LENGTH = 6  # of a word, in pyctcdecode's own penalty on unknown ones
 _LEAST_ORDER = 3
@@ -41,7 +43,8 @@ _Flashlight = _base("flashlight.lib.text.decoder", "LM", "flashlight-text")
 class _Words:
     """A model as a decoder spells its words, which may be in capitals."""
 
-    def __init__(self, model: api.Model | api.PathLike) -> None:
+    def __init__(self, model: Given) -> None:
+        model = model._model if isinstance(model, kenlm.Model) else model
         self.model = model if isinstance(model, api.Model) else api.load(model, device="cpu")
         self.run, self.start = self.model._engine.run, self.model.start()
         self._advance, self._fold = self.model._advance, self.run.tokenizer.fold_case
@@ -64,7 +67,7 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
 
     def __init__(
         self,
-        model: api.Model | api.PathLike,
+        model: Given,
         alpha: float = 0.5,
         beta: float = 1.5,
         unk_score_offset: float = -10.0,
@@ -72,6 +75,8 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
         unigrams: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(unigrams, str):
+            raise NceLmError("`unigrams` is a list of words, not a file's name or one string.")
         self._words = words = _Words(model)
         self.alpha, self.beta = alpha, beta
         self.unk_score_offset, self.score_boundary = unk_score_offset, score_boundary
@@ -118,7 +123,7 @@ class FlashlightLM(_Flashlight):  # type: ignore[misc, valid-type]
     those of its KenLM class are. `dictionary` is the decoder's, or a list of its words.
     """
 
-    def __init__(self, model: api.Model | api.PathLike, dictionary: Any) -> None:
+    def __init__(self, model: Given, dictionary: Any) -> None:
         super().__init__()
         self._words, self._local = _Words(model), threading.local()
         self._entry = getattr(dictionary, "get_entry", None) or dictionary.__getitem__

@@ -7,12 +7,13 @@ import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import total_ordering
 from typing import Any, NamedTuple
 
 from nce_lm import api
 from nce_lm.engine.stepping import FRAGMENT
 from nce_lm.errors import NceLmError
-from nce_lm.text.clean import END
+from nce_lm.text.clean import END, START
 from nce_lm.units import LN_10
 from nce_lm.workers import cached_property
 
@@ -47,6 +48,7 @@ class FullScoreReturn(NamedTuple):
     oov: bool
 
 
+@total_ordering
 class State:
     """What a model remembers of the words so far. A new one is the null context."""
 
@@ -57,6 +59,10 @@ class State:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, State) and self._own == other._own
+
+    def __lt__(self, other: "State") -> bool:
+        """In an order with no meaning, so that a heap can break its ties."""
+        return hash(self) < hash(other)
 
     def __hash__(self) -> int:
         return hash(self._own)
@@ -94,20 +100,21 @@ class Model:
         return word in ("<s>", b"<s>") or word in self._model
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
-        line = _line_of(sentence)
-        eos = eos or line.rstrip().endswith(END)
+        line, bos, eos = _without_marks(sentence, bos, eos)
         return self._model.score(line, bos=bos, eos=eos).log_prob / LN_10
 
     def perplexity(self, sentence: str | bytes) -> float:
         """For each word and the end mark, whatever the model's tokens are."""
-        perplexity: float = 10 ** (-self.score(sentence) / (len(_line_of(sentence).split()) + 1))
+        words = _without_marks(sentence, True, True)[0].split()
+        perplexity: float = 10 ** (-self.score(sentence) / (len(words) + 1))
         return perplexity
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
         """For each word: its score, the length of the n-gram found, and whether it is unknown."""
-        state, words = self._model.start(bos=bos), _line_of(sentence).split()
+        line, bos, eos = _without_marks(sentence, bos, eos)
+        state, words = self._model.start(bos=bos), line.split()
         for most, word in enumerate(words + [END] * bool(eos), 1 + bool(bos)):
             log_prob, state, length = self._advance(state, word)
             yield log_prob / LN_10, min(length, most), word not in self
@@ -136,6 +143,9 @@ class Model:
 LanguageModel = Model
 
 
-def _line_of(sentence: str | bytes) -> str:
+def _without_marks(sentence: str | bytes, bos: bool, eos: bool) -> tuple[str, bool, bool]:
+    """A mark that is spelt out stands for its argument."""
     text = sentence.decode(errors="replace") if isinstance(sentence, bytes) else sentence
-    return text.replace("\n", " ")
+    line = text.replace("\n", " ").strip()
+    bare = line.removeprefix(START).removesuffix(END)
+    return bare, bos or line.startswith(START), eos or line.endswith(END)

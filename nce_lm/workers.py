@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from importlib import import_module
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -151,9 +152,7 @@ COMPILING = _Stopwatch()
 
 @functools.cache
 def _numba() -> Any:
-    import numba  # which is slow to load
-    from numba.core import event
-
+    numba, event = map(import_module, ("numba", "numba.core.event"))  # which are slow to load
     calls = {"on_start": COMPILING.__enter__, "on_end": COMPILING.__exit__}
     event.register("numba:compile", type("Timing", (event.Listener,), calls)())
     return numba

@@ -72,6 +72,15 @@ def test_its_calls_agree_with_each_other_and_with_the_model(bos, eos, run):
     assert model.perplexity(line) == pytest.approx(nce_lm.load(run).score(line).perplexity)
 
 
+def test_marks_that_are_spelt_out_count_once_and_states_can_be_sorted(run):
+    model, marked = kenlm.Model(run), f"<s> {LINE} </s>"
+    assert model.score(marked) == model.score(marked, False, False) == model.score(LINE)
+    assert [*model.full_scores(marked)] == [*model.full_scores(LINE)]
+    assert model.perplexity(marked) == model.perplexity(LINE)
+    model.BeginSentenceWrite(start := kenlm.State())
+    assert sorted([start, kenlm.State()]) == sorted([kenlm.State(), start])
+
+
 def test_the_ngram_that_is_found_is_the_longest_in_the_corpus(run):
     held_out = (run / "valid.txt").read_text().splitlines()
     lines = [x for x in SAMPLE.read_text().splitlines() if x not in held_out]
@@ -100,7 +109,9 @@ def test_pyctcdecode_mends_what_was_misheard(capitals, run):
 
 def test_pyctcdecode_scores_as_its_own_class_would(run):
     words = nce_lm.load(run)._engine.run.vocabulary.words
-    ours, theirs = PyctcdecodeLM(run), LanguageModel(kenlm.Model(run), words)
+    ours, theirs = PyctcdecodeLM(kenlm.Model(run)), LanguageModel(kenlm.Model(run), words)
+    with pytest.raises(nce_lm.NceLmError, match="list of words"):
+        PyctcdecodeLM(run, unigrams="words.txt")
     for start in ("kee", "keeper", "keepers", "xylophones"):
         assert ours.score_partial_token(start) == pytest.approx(theirs.score_partial_token(start))
     model, state = nce_lm.load(run), ours.get_start_state()

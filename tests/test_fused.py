@@ -1,21 +1,36 @@
 """The compiled training step against the plain one."""
 
+import time
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, PLAN, encoded, random_model, settings, zipf, zipf_ids
+from helpers import (
+    CPU,
+    PLAIN_CPU,
+    PLAN,
+    SAMPLE,
+    encoded,
+    random_model,
+    run_cli,
+    settings,
+    zipf,
+    zipf_ids,
+)
 
+import nce_lm
 from nce_lm.native.layout import HASH_FACTORS
 from nce_lm.ngrams.counting import Counted, count_ngrams
 from nce_lm.ngrams.pruning import with_floors
-from nce_lm.nn import networks
+from nce_lm.nn import device, networks
 from nce_lm.nn.noise import Statistics
+from nce_lm.training import language
 from nce_lm.training.batches import batches
 from nce_lm.training.fused import FusedStep, can_fuse
 from nce_lm.training.step import Step, batch_of
+from nce_lm.workers import COMPILING
 
 SIZE = 60
 IDS = zipf_ids(SIZE)
@@ -96,3 +111,32 @@ def test_masks_are_even_and_independent():
     draws = uniforms(2**31 - 5000, (4000, 64))
     assert abs((draws < 0.3).mean(0) - 0.3).max() < 0.03
     assert abs(np.corrcoef(np.hstack([draws[1:], draws[:-1]]).T) - np.eye(128)).max() < 0.08
+
+
+def test_a_callers_default_precision_does_not_reach_the_machine_code():
+    torch.set_default_dtype(torch.float16)
+    try:
+        model = nce_lm.train(SAMPLE, settings={"model.dim": 16, "train.epochs": 1})
+        assert torch.get_default_dtype() == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert model.evaluate().perplexity < model.info()["vocabulary_size"]
+
+
+@pytest.mark.parametrize(("dim", "precision"), [(16, "fp32"), (272, "bf16"), (24, "bf16")])
+def test_fast_bf16_is_left_to_networks_that_torch_trains_sooner(dim, precision, monkeypatch):
+    monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: True)
+    options = "--dim", dim, "--epochs", 0.01, "--device", "cpu", "--set", "train.sequences=1"
+    assert run_cli("train", SAMPLE, *options, "--json").json()["precision"] == precision
+
+
+def test_compiling_comes_on_top_of_a_time_limit(monkeypatch):
+    def slowly(_):
+        monkeypatch.setattr(COMPILING, "seconds", COMPILING.seconds + 100)
+        monkeypatch.setattr(time, "monotonic", lambda real=time.monotonic: real() + 100)
+
+    monkeypatch.setattr(language, "machine_code", slowly)
+    options = "--time", "90s", "--epochs", 2, "--dim", 16, *PLAIN_CPU, "--json"
+    outcome = run_cli("train", SAMPLE, *options)
+    assert outcome.json()["tokens_trained"] >= 2 * outcome.json()["corpus_tokens"]
+    assert "on top of --time" in outcome.err

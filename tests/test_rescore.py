@@ -155,6 +155,14 @@ def test_the_fit_suits_any_scale_and_keeps_what_is_given():
         assert lists.fit(errors, [None, 0.5, -2])[1:].tolist() == [0.5, -2]
 
 
+def test_what_would_be_misread_is_named(lists, trained):
+    write("".join(f"{n} ||| w1 w2 ||| A= 1 ||| -1\n" for n in range(3)), "moses")
+    moses = "rescore", "-m", trained, "--format", "moses", "moses", "--references"
+    run_cli(*moses, write("0 w1\n1 w1\n3 w1\n")).refused(1, "lacks 1 of the utterances", "'2'")
+    run_cli(*moses, "one", "--references", "other").refused(2, "--references once")
+    assert "the model alone" in run_cli("rescore", "-m", trained, *JOB[:3], "--best").err
+
+
 def test_moses_lists_have_their_own_totals_and_plain_references(lists, trained):
     rows = [(n, *x) for n, (_, heard) in enumerate(lists.values()) for x in heard]
     write("".join("{} ||| {} ||| A= 1 ||| {}\n".format(*row) for row in rows), "moses")

@@ -118,7 +118,8 @@ class Backoff:
 
     def chances_of(self, rows: Rows) -> Floats:
         """Of any n-grams. NONE may stand before the start of a line."""
-        listing, chances = self.listing, np.take(self.chances[0], rows[-1])
+        listing = self.listing
+        chances: NDArray[np.float64] = np.take(self.chances[0], rows[-1])
         for level in range(1, min(len(rows), listing.order)):
             contexts = listing.find(rows[-level - 1 : -1])
             places = listing.extend(level, contexts, rows[-1])

@@ -133,7 +133,7 @@ def rescore(
     ] = None,
     costs: Annotated[Files, Option(metavar="FILE", help="The same, negated. They add up.")] = None,
     references: Annotated[
-        str | None, Option(metavar="FILE", help="Fit the weights, and print the error rate.")
+        Files, Option(metavar="FILE", help="Fit the weights, and print the error rate.")
     ] = None,
     weights: Annotated[
         list[str] | None, Option("--weight", metavar="W", help="Once for each model.")
@@ -159,9 +159,11 @@ def rescore(
         raise ConfigError(
             "a Moses list has the decoder's totals in it, so leave out --scores and --costs."
         )
-    if json and references is None:
+    if len(references or ()) > 1:
+        raise ConfigError("a word error rate has one reference. Give --references once.")
+    if json and not references:
         raise ConfigError("--json prints the error rates, and needs --references.")
-    files = scores or [], costs or [], [] if references is None else [references]
+    files = scores or [], costs or [], references or []
     sources = [find_sources(names) for names in files]
     refuse_rereading(chain(find_sources(["-" if nbest is None else nbest]), *sources))
     given = options.numbers("--weight", weights)

@@ -256,7 +256,7 @@ class Scorer:
         if leaves_out and not (bos and eos):
             raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
         self._reverses = engine.run.config.text.reverse
-        self._opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
+        self.opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
         self.engine, self._backend = engine, engine.backend
         self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
         self._lowercases, self._calls = engine.run.config.text.lowercase, 0
@@ -296,7 +296,7 @@ class Scorer:
         line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
         edges = np.append(0, line_ends[last_lines])
         order = mirrored(line_ends) if self._reverses else slice(None)
-        if self._opens:
+        if self.opens:
             log_probs = self._log_probs(ids[order], line_ends, edges[1:])[order]
         else:
             log_probs = self._of_fragments(ids[order], line_ends)[order]

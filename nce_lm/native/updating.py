@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.native.lanes import floats, ints, load, multiply_rows, spread, store, total
+from nce_lm.native.lanes import floats, ints, load, longs, multiply_rows, spread, store, total
 from nce_lm.native.layout import HASH_FACTORS, LANES
 from nce_lm.ngrams.packing import prefetch_fixed
 from nce_lm.workers import inlined, outlined
@@ -163,11 +163,10 @@ def _sum_by_row(learning: Any, share: Any) -> int:
             if (key * HASH_FACTORS[2] & 0xFFFFFFFF) * learning.shares >> 32 != share.index:
                 continue
             number = number_of(key, share.summed_keys, count, share.slots, learning.slot_count)
-            if number == count:
-                count += 1
-                copy(row(share.sums, number), row(share.d_vectors, entry) + away, dim)
+            if number == count:  # a word's first gradient takes in the others
+                longs(share.sums)[number], count = row(share.d_vectors, entry) + away, count + 1
             else:
-                add(row(share.sums, number), row(share.d_vectors, entry) + away, dim, 1.0)
+                add(longs(share.sums)[number], row(share.d_vectors, entry) + away, dim, 1.0)
     return count
 
 
@@ -179,7 +178,7 @@ def _rms_prop(learning: Any, share: Any, count: int) -> None:
         table = learning.output_table if key & 1 else learning.input_table
         ask_for(table.vectors + (key >> 1) * dim, dim)
         ask_for(table.state + (key >> 1) * 3, 1)
-        word, gradient = keys[number] >> 1, row(share.sums, number)
+        word, gradient = keys[number] >> 1, longs(share.sums)[number]
         table = learning.output_table if keys[number] & 1 else learning.input_table
         state, vector = floats(table.state + 3 * word), table.vectors + word * dim
         state[0] = memory * state[0] + (1 - memory) * dot(gradient, gradient, dim) / dim

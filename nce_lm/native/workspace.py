@@ -64,9 +64,9 @@ class Share(Structure):
         *_of(c_int64, "input_entries columns"),  # the noise has so many distinct words
         ("loss", c_double),
         *_of(c_int64, "dense_gradients entries keys slots inputs targets offsets shifts counts"),
-        *_of(c_int64, "text readers found searches summed_keys"),
+        *_of(c_int64, "text readers found searches summed_keys sums"),
         *_of(Matrix, "vectors products gates outputs cells dropped hidden flipped_noise scores"),
-        *_of(Matrix, "features presences chances inner logits sums"),
+        *_of(Matrix, "features presences chances inner logits"),
         *_of(Matrix, "d_vectors d_products d_outputs d_cells d_hidden d_inner"),
     ]
 
@@ -90,7 +90,7 @@ def room_of(learning: Learning, sequences: int) -> dict[str, int | tuple[int, in
         "found": 16 * (LOOKED_UP + 1) * order,
         "searches": 16 * LOOKED_UP,
         "summed_keys": entries * learning.shares,
-        "sums": (entries * learning.shares, dim),
+        "sums": 2 * entries * learning.shares,
         "vectors d_vectors": (entries, dim),
         "products d_products": (tokens, 5 * dim),  # with the input weights and the projection
         "gates": (tokens, 4 * dim),

@@ -137,6 +137,8 @@ def computing_on(
 ) -> Iterator[None]:
     """Sets torch up meanwhile, and then puts back what it found."""
     with ExitStack() as stack, explaining_lack_of_memory():
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

@@ -107,6 +107,8 @@ def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
     )
     if tables:
         _warn_of_sign(lists)
+    elif not isinstance(layout, Moses):
+        log.warning("the model alone is choosing. Give the recogniser's --scores or --costs too.")
     if not request.references:
         if tables and not request.weights:
             log.warning("the weight is 1, which is seldom the best. Fit it with --references.")
@@ -117,7 +119,7 @@ def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
     errors = _errors(hypotheses, truths := {key: truths[key] for key in numbers})
     if not (words := sum(map(len, truths.values()))):
         raise NceLmError(f"{name_of(request.references)} has no words, so it gives no error rate.")
-    given = request.weights or [None] * request.models
+    given: Sequence[float | None] = [*request.weights] or [None] * request.models
     *fitted, bonus = (weights := lists.fit(errors, [*given, request.word_bonus])).tolist()
     figures = {
         "weight": fitted if request.models > 1 else fitted[0],
@@ -174,7 +176,9 @@ def _by_utterance(
 ) -> dict[str, list[str]]:
     """Moses's references have no keys: line n, from 0, is that of the id n."""
     rows = [line.split() for line in lines]
-    if isinstance(layout, Moses) and not {row[0] for row in rows if row} >= set(utterances):
+    firsts = [row[0] for row in rows if row]
+    has_keys = len(set(firsts)) == len(firsts) > 1 and all(map(str.isdecimal, firsts))
+    if isinstance(layout, Moses) and not (has_keys or set(firsts) >= set(utterances)):
         while len(rows) > len(utterances) and not rows[-1]:
             rows.pop()
         return {str(number): row for number, row in enumerate(rows)}

@@ -159,7 +159,7 @@ def _with_answer(scored: Scored, index: int, key: str, answer: dict[str, Any]) -
 def _kenlm(pipeline: Pipeline) -> Iterator[str]:
     engine = pipeline.scorer.engine
     reach, vocabulary = engine.backend.reach or math.inf, engine.run.vocabulary
-    tokens = oov = 0
+    first, tokens, oov = 0 if pipeline.scorer.opens else -1, 0, 0
     nats = known_nats = 0.0
 
     def pieces(scores: Scores) -> Iterator[str]:
@@ -167,11 +167,11 @@ def _kenlm(pipeline: Pipeline) -> Iterator[str]:
         for total, unknown, row in zip(
             scores.log_probs.tolist(), scores.oov_counts.tolist(), _rows(scores), strict=True
         ):
-            history = 0
+            history = first
             for word, index, log_prob in () if math.isnan(total) else row:
                 number = 0 if index in (OUT_OF_VOCABULARY, vocabulary.unk_id) else index + 1
                 yield f"{word}={number} {min(history + 1, reach) + 1} {log_prob / LN_10:.6f}\t"
-                history = 0 if index == vocabulary.end_id else history + 1
+                history = first if index == vocabulary.end_id else history + 1
                 tokens, nats = tokens + 1, nats - log_prob
                 known_nats -= 0 if index == OUT_OF_VOCABULARY else log_prob
             oov += unknown

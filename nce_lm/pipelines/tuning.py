@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # Of the choice, against how much the totals vary within a list. At 0 the errors are simply counted.
-_TEMPERATURES = 0.3, 0.1, 0.03, 0.0
+_SOFT, _HARD = (0.3, 0.1), (0.03, 0.0)
+_LUCK = 0.005  # of the errors
 _FIRST_WEIGHTS = 2.0 ** np.arange(-6, 7)
 _FIRST_BONUSES = 0, -1, 1, -4, 4
 _STEPS = 2.0 ** -np.arange(8)
@@ -42,24 +43,29 @@ class Lists:
         """Those that are None. The last feature is the length, and only its weight may be negative.
 
         The count of errors is a rough staircase, whose lowest step is partly luck. So the search
-        begins on the errors that a soft choice would make, and hardens it by degrees.
+        begins on the errors that a soft choice would make, and hardens it by degrees. If that
+        gains no more than luck would, the soft weights stay, since they do better on other sets.
         """
         is_free, none = np.array([x is None for x in given]), np.array([x or 0.0 for x in given])
         spreads = np.array([self._spread(x) for x in (self.own_scores, *self._features.T)])
         units = is_free * (spreads[0] or 1) / np.where(spreads[1:], spreads[1:], np.inf)
         if not units.any():
             return none
-        losses = [partial(self._expected, errors[self._order], x) for x in _TEMPERATURES]
+        losses = {x: partial(self._expected, errors[self._order], x) for x in _SOFT + _HARD}
         firsts = (
             none + units * size * np.append(np.ones(len(units) - 1), bonus / 4)
             for size, bonus in product(_FIRST_WEIGHTS, _FIRST_BONUSES)
         )
-        weights = min(firsts, key=losses[1])
+        weights = min(firsts, key=losses[_SOFT[-1]])
         units *= max((abs(weights) / np.where(units, units, np.inf)).max(), _FIRST_WEIGHTS[0])
-        for loss in losses:
-            weights = _descend(loss, weights, units)
-        rounded = np.where(is_free, [float(f"{x:.{_FIGURES}g}") for x in weights], weights)
-        return min(rounded, weights, none, key=losses[-1])
+        found, counted = [], losses[0]
+        for temperatures in (_SOFT, _HARD):
+            for temperature in temperatures:
+                weights = _descend(losses[temperature], weights, units)
+            rounded = np.where(is_free, [float(f"{x:.{_FIGURES}g}") for x in weights], weights)
+            found.append(min(none, rounded, weights, key=counted))
+        soft, hard = found
+        return hard if counted(hard) < (1 - _LUCK) * counted(soft) else soft
 
     def _expected(self, errors: NDArray[np.int64], temperature: float, weights: Floats) -> float:
         """The errors are in the lists' order."""

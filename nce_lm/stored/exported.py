@@ -35,7 +35,8 @@ class Exported(Run):
             return
         if not is_exported(path):
             raise NceLmError(
-                f"{path} is not a model. Name a run's folder, or a file that `nce-lm export` made."
+                f"{path} is not a model. Name a run's folder, or a file that `nce-lm export` made. "
+                "An ARPA or KenLM file serves only as a part for `nce-lm interpolate`."
             )
 
     def has(self, *names: str) -> bool:

@@ -247,10 +247,12 @@ def _load(folder: Path, config: Config) -> Corpus:
     table = (folder / "vocabulary.tsv").read_bytes().decode()
     ids = np.memmap(folder / "ids.int32", np.int32, "r")
     if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
+        cure = (
+            "lower --min-count or raise --max-vocab" if "identity" in facts else "give --add-words"
+        )
         log.warning(
             f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
-            f"only as {tokenizer.unk}. If the text is tokenised alike, "
-            f"{'lower --min-count' if 'identity' in facts else 'give --add-words'}."
+            f"only as {tokenizer.unk}. If the text is tokenised alike, {cure}."
         )
     return Corpus(
         EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),

@@ -121,6 +121,9 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) ->
         * (100 * plan.model.layers + 40 * (ranks - 1)),
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
+    if can_fuse(plan, runtime):  # each thread has its own gradients and its own copy of the noise
+        each = 4 * network_weights(plan) + 12 * dim * _noise_samples(plan)
+        needs["--threads, --dim or -k"] = shares_of(plan, runtime.threads) * each
     largest = max(needs, key=needs.__getitem__)
     what = f"{vocabulary_size:,} words at width {dim:,}"
     runtime.refuse_if_over_memory(_FIXED_BYTES + sum(needs.values()), what, largest)

@@ -64,7 +64,8 @@ class FusedStep:
     ) -> None:
         assert isinstance(step.noise, ContextFree)
         model, objective, train = step.model, plan.objective, plan.train
-        self._step, self._noise, self._kept = step, step.noise, [corpus, counts]
+        self._step, self._noise = step, step.noise
+        self._kept: list[object] = [corpus, counts]  # the machine code has their addresses
         self._learning = learning = Learning(
             dim=plan.model.dim,
             log_unigram=_cell(model.log_unigram),
@@ -110,10 +111,10 @@ class FusedStep:
         learning, step = self._learning, self._step
         if learning.dropout:
             learning.seed = int(torch.randint(2**31, (), generator=step.generator))
-        noise = self._noise.draw((learning.samples,), step.generator)
+        noise = self._noise.draw((learning.samples,), step.generator).long().contiguous().numpy()
         learning.inputs, learning.targets = cell_of(batch.inputs), cell_of(batch.targets)
         learning.starts, learning.places = batch.starts.ctypes.data, cell_of(batch.places)
-        learning.noise, learning.row_rate = _cell(noise), step.rates[1] * rate_factor
+        learning.noise, learning.row_rate = cell_of(noise), step.rates[1] * rate_factor
         adam = step.dense.advance(step.rates[0] * rate_factor)
         learning.shrinking, learning.dense_rate, learning.dense_epsilon = adam
         for rows in step.rows:
@@ -153,8 +154,8 @@ class FusedStep:
         for index, (first, last) in enumerate(pairwise(edges)):
             shares.append(share := Share(index=index, first=first, sequences=last - first))
             for (name, shape), size in zip(shapes.items(), sizes, strict=True):
-                is_matrix = isinstance(shape, tuple)
-                setattr(share, name, Matrix(cell, size // shape[0]) if is_matrix else cell)
+                place = Matrix(cell, stride_of(shape[1])) if isinstance(shape, tuple) else cell
+                setattr(share, name, place)
                 cell += size
         return shares
 
@@ -164,7 +165,7 @@ class FusedStep:
 
 
 def _cell(tensor: Tensor) -> int:
-    assert tensor.is_contiguous()
+    assert tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32
     return tensor.data_ptr() // 4
 
 

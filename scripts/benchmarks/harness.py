@@ -1,6 +1,7 @@
 """What the sections share: the setting, the timers and the layout of results."""
 
 import argparse
+import io
 import json
 import os
 import platform
@@ -8,11 +9,12 @@ import re
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,8 +33,10 @@ from nce_lm.stored.run import Run
 from nce_lm.system import allowed_memory
 from nce_lm.text.corpus import Corpus, prepare
 from nce_lm.text.sources import find_sources
+from nce_lm.training.fused import can_fuse
 from nce_lm.training.language import LanguageLearner, count_corpus, pairs_for
 from nce_lm.training.plan import make_plan
+from nce_lm.workers import cached_property
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 
@@ -77,7 +81,16 @@ class Bench:
         os.environ["NCE_LM_CACHE"] = folder = tempfile.mkdtemp(dir=self.scratch)
         return Path(folder)
 
-    def train_model(self, *options: object, corpus: Path | None = None) -> Trained:
+    @cached_property
+    def earlier_command(self) -> list[object]:
+        git = "git", "-C", Path(__file__).parents[2], "archive", self.earlier
+        with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(git))) as tar:
+            tar.extractall(code := self.scratch / "earlier", filter="data")
+        return ["env", f"PYTHONPATH={code}", sys.executable, "-P", "-m", "nce_lm"]
+
+    def train_model(
+        self, *options: object, corpus: Path | None = None, command: Sequence[object] = NCE_LM
+    ) -> Trained:
         """By the command line, from raw text, for the bench's epochs unless given a budget.
         Another corpus holds out a part of itself.
         """
@@ -86,7 +99,7 @@ class Bench:
         out = tempfile.mkdtemp(dir=self.scratch)
         epochs = ["--epochs", self.epochs] if self.epochs and "--time" not in options else []
         settings = ["--test", self.test, "--min-count", 1, *epochs, "--out", out, *options]
-        finished = execute([*NCE_LM, "train", *texts, *settings, "--json"])
+        finished = execute([*command, "train", *texts, *settings, "--json"])
         return Trained(json.loads(finished.output), finished.own_memory)
 
     def write(self, name: str, lines: list[str]) -> Path:
@@ -104,9 +117,12 @@ class Bench:
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         return make_plan(config, *shape, self.runtime).config
 
-    def stepper(self, corpus: Corpus, plan: Config) -> Callable[[], object]:
+    def stepper(self, corpus: Corpus, plan: Config, threads: int = 0) -> Callable[[], object]:
         """A function that fetches a batch and trains on it, as the trainer does."""
         vocabulary, runtime = corpus.vocabulary, self.runtime
+        runtime = replace(runtime, threads=threads or runtime.threads)
+        if can_fuse(plan, exact := replace(runtime, dtype=torch.float32)):
+            runtime = exact
         model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
         model.use_gamma(plan.objective)
         counts = count_corpus(corpus, plan, runtime.threads) if plan.model.ngrams else None

@@ -18,9 +18,14 @@ def run(bench: Bench) -> None:
         if time == "none":
             ours.append(_median(quality.budget(bench), [quality.default_model(bench)]))
             continue
+        if time.startswith("earlier:"):
+            options = "--time", f"{time.partition(':')[2]}s"
+            trained = bench.train_model(*options, command=bench.earlier_command)
+            show(f"{bench.earlier} {' '.join(options)}", quality.describe(trained))
+            continue
         limit = float(time[:-1]) * peers["KenLM 5-gram"][0] if time[-1] == "x" else float(time)
         repeats = len(bench.seeds) if limit < _REPEATED_UNDER else 1
-        options = "--time", f"{int(limit)}s"
+        options = "--time", f"{limit:.{1 if limit < 10 else 0}f}s"
         runs = [bench.train_model(*options, "--seed", seed) for seed in range(repeats)]
         ours.append(_median(" ".join(options), runs))
     for name, (seconds, perplexity) in peers.items():

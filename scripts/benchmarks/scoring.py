@@ -1,12 +1,10 @@
 """tokens a second from text to printed scores, without start-up; and start-up and memory"""
 
 import importlib.util
-import io
 import json
 import statistics
 import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -132,25 +130,8 @@ def _earlier_scorer(bench: Bench, report: dict) -> list[object]:
     """That commit's `score`, with a model of the same shape. Its speed does not depend on how long
     it has been trained.
     """
-    archive = subprocess.check_output(
-        ["git", "-C", Path(__file__).parents[2], "archive", bench.earlier]
-    )
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(code := bench.scratch / "earlier", filter="data")
-    command, shape = (
-        ["env", f"PYTHONPATH={code}", sys.executable, "-P", "-m", "nce_lm"],
-        report["config"]["model"],
-    )
-    options = [
-        "--dim",
-        shape["dim"],
-        "--ngrams",
-        shape["ngrams"],
-        "--min-count",
-        1,
-        "--epochs",
-        0.01,
-    ]
-    texts = [bench.train, "--valid", bench.scratch / "one.txt", "--out", code / "run"]
+    command, shape = bench.earlier_command, report["config"]["model"]
+    options = "--dim", shape["dim"], "--ngrams", shape["ngrams"], "--min-count", 1, "--epochs", 0.01
+    texts = bench.train, "--valid", bench.scratch / "one.txt", "--out", bench.scratch / "old-run"
     trained = execute([*command, "train", *texts, *options, "--json"])
     return [*command, "score", "-m", json.loads(trained.output)["run"]]
