@@ -25,6 +25,7 @@ from nce_lm.training.job import Training
 
 _READ_EVERY_STEPS = 20
 _METRICS_ROWS = 200
+_LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.5  # of a time limit, which training gets in any case
 
 
 class Learner(ABC):
@@ -195,6 +196,8 @@ class Budget:
         epochs, limit = plan.train.epochs, plan.train.time
         self.steps = math.ceil(epochs * epoch_steps) if epochs else math.inf
         self.deadline = started + seconds_in(limit) if limit else math.inf
+        # The first moments of training are worth far more than being a little late.
+        self._least = min(_LEAST_SHARE * seconds_in(limit), _LEAST_SECONDS) if limit else 0
         self._interval = seconds_in(plan.runtime.checkpoint_every)
         self._spent_before, self._reserved = spent, 0.0
         self._began = self._saved = self._next_affordable = time.monotonic()
@@ -214,7 +217,7 @@ class Budget:
 
     def spent(self, steps: int) -> float:
         """From 0 to 1. Without a time limit, it does not depend on the clock."""
-        available = self.deadline - self._reserved - self._began
+        available = max(self.deadline - self._reserved - self._began, self._least)
         share = (time.monotonic() - self._began) / available if available > 0 else 1.0
         by_clock = 1.0 if share >= 1 else self._spent_before + (1 - self._spent_before) * share
         return min(1.0, max(steps / self.steps, by_clock))

@@ -96,7 +96,8 @@ def decode(
         ),
         "fast": decoder(PyctcdecodeLM(model)),
     }
-    alone = sum(errors_and_seconds(decoder().decode, at)[0] for at in places)
+    plain = decoder()
+    alone = sum(errors_and_seconds(plain.decode, at)[0] for at in places)
     show("no model", f"{alone / words:.2%} of {words:,} words")
     trials = []
     for alpha, beta in product(_ALPHAS, _BETAS):
