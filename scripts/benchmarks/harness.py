@@ -1,6 +1,7 @@
 """What the sections share: the setting, the timers and the layout of results."""
 
 import argparse
+import atexit
 import io
 import json
 import os
@@ -13,7 +14,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,8 +73,8 @@ class Bench:
             self.corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
         self.seeds = range(self.repeats)
-        self._running = running(RuntimeConfig(), training=True)  # for as long as the bench lasts
-        self.runtime = self._running.__enter__()
+        atexit.register((stack := ExitStack()).close)
+        self.runtime = stack.enter_context(running(RuntimeConfig(), training=True))
         # Every word is kept, as the peers keep it.
         self.config = updated(Config(), {"vocabulary.min_count": 1, "train.epochs": self.epochs})
 

@@ -1,6 +1,7 @@
 """word error rates of rescored n-best lists, beside KenLM's and in its time to train"""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,15 @@ def run(bench: Bench) -> None:
     gain = kenlms_gain(bench, peer)
     limit = f"{int(peer.seconds)}s"
     ours(bench, f"--time {limit}", gain, bench.train_model("--time", limit).report["run"])
-    both = (bench.train_model("--time", _EACH_WAY, *x).report["run"] for x in ([], ["--reverse"]))
-    ours(bench, f"{_EACH_WAY} each way", gain, *both)
+    ours(bench, f"{_EACH_WAY} each way", gain, *both_ways(bench))
+
+
+def both_ways(bench: Bench) -> list[str]:
+    """Side by side, each on half of the cores."""
+    options = "--time", _EACH_WAY, "--threads", max(bench.runtime.threads // 2, 1)
+    with ThreadPoolExecutor(2) as pool:
+        trained = pool.map(lambda more: bench.train_model(*options, *more), ([], ["--reverse"]))
+        return [x.report["run"] for x in trained]
 
 
 def ours(bench: Bench, label: str, peers_gain: float, *runs: object) -> None:
