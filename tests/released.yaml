@@ -22,6 +22,7 @@ commands:
     --precision --threads --quiet -q
   nce-lm info: --model -m --verify --device --threads --json --quiet -q
   nce-lm plot: --out --x --quiet -q
+  nce-lm check: --device --precision --threads --json --quiet -q
   nce-lm vectors: ""
   nce-lm vectors train: --out --overwrite --resume --init-from --epochs --time --arch --dim --window
     --subsample --subwords --objective --noise --noise-samples -k --tokenizer --lowercase
