@@ -94,6 +94,16 @@ def test_a_state_is_a_value_and_belongs_to_its_model(model, trained):
             model.advance(wrong, "the")
 
 
+def test_a_step_does_not_depend_on_the_step_before(sample_run):
+    model, steps = nce_lm.load(sample_run()), {}
+    state = model.start()
+    for word in SAMPLE.read_text().replace("\n", " oops </s> ").split()[:400]:
+        steps[state, word] = answer = model.advance(state, word)
+        state = answer[1]
+    for (state, word), answer in sorted(steps.items(), key=lambda x: x[0][1]):
+        assert model.advance(state, word) == answer
+
+
 def test_threads_can_step_at_once(trained, chain):
     model, lines = nce_lm.load(trained), chain.text(200, 3).splitlines()
     with ThreadPoolExecutor(4) as pool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from nce_lm.config.schema import Context
 from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Parts, State, Step, Way
 from nce_lm.errors import NceLmError
 from nce_lm.native import layout
-from nce_lm.native.building import SCORER, machine_code, records_of
+from nce_lm.native.building import SCORER, Run, machine_code, records_of
 from nce_lm.native.layout import (
     CHUNK,
     GATE_WIDTH,
@@ -105,7 +106,7 @@ class Compiled(Backend):
         idle += workers
 
     def stepper(self, way: Way) -> Step:
-        weights, start, mark, run = self._weights_for(way), self.start, self._mark, self._run
+        weights, start, mark = self._weights_for(way), self.start, self._mark
         size, end_id, idle = len(start), weights.end_id, list[_StepWorker]()
         is_hashed = weights.order and not weights.levels
 
@@ -115,10 +116,10 @@ class Compiled(Backend):
             try:  # `_one_of`, but a call would be a tenth of the time
                 worker = idle.pop()
             except IndexError:
-                worker = _StepWorker(weights, start)
+                worker = _StepWorker(weights, start, self._run)
             if is_hashed:
                 worker.give(self._found_after(state, word))
-            run(*worker.records, state, word)
+            worker.run(state, word)
             job = worker.job
             result = job.total, start if word == end_id else worker.state(), job.matched
             idle.append(worker)
@@ -129,10 +130,10 @@ class Compiled(Backend):
     def next_log_probs(self, state: State) -> Floats:
         """The machine code gives the hidden vector and the gate's logits."""
         weights, counts = self._weights_for(Way("mean")), self._parts.counts
-        worker, found = _StepWorker(weights, self.start), None
+        worker, found = _StepWorker(weights, self.start, self._run), None
         if counts:
             worker.give(found := self._found_after(state, 0))
-        self._run(*worker.records, state, 0)
+        worker.run(state, 0)
         vectors, offsets = self._output_table
         scores = vectors @ worker.room("hidden")[: weights.dim] + offsets
         scores -= scores.max()
@@ -373,8 +374,9 @@ class _Worker:
 
 
 class _StepWorker(_Worker):
-    def __init__(self, weights: Weights, start: bytes) -> None:
+    def __init__(self, weights: Weights, start: bytes, run: Run) -> None:
         super().__init__(weights)
+        self.run = partial(run, *self.records)
         job, self._arrays = self.job, np.empty((4, padded(weights.latest + 1)), np.int32)
         job.task, job.history, job.matched = layout.STEP, -1, 1
         job.ids, job.log_probs, job.log_zs, job.reliances = map(cell_of, self._arrays)

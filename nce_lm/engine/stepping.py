@@ -70,10 +70,12 @@ class Stepper:
 
     def advance(self, state: State, word: str | bytes) -> tuple[float, State, int]:
         """As a backend's `Step`, for all the word's tokens."""
-        if state == FRAGMENT:
+        if type(state) is str and state == FRAGMENT:  # bytes take long to differ from a string
             return self._open_fragment(word)
+        if len(ids := self._ids_of(word, state == self.start)) == 1:
+            return self._step(state, ids[0])
         total, matched = 0.0, 1
-        for index in self._ids_of(word, state == self.start):
+        for index in ids:
             log_prob, state, matched = self._step(state, index)
             total += log_prob
         return total, state, matched

@@ -59,6 +59,7 @@ class Job(Structure):
         *_whole("tokens oov never once"),  # the last two are for `Overlap`
         ("total", c_double),
         *_whole("matched"),  # the length of the longest n-gram that a step found
+        *_whole("recent"),  # what the last step found, if this one goes on from it
         *_whole("done state"),  # how far the LSTM has read, and what it remembers there
         *_whole("words order starts rows vectors products sums outputs cells stack hidden"),
         *_whole("own_found searches scores normalisers peaks columns block inner logits counts"),

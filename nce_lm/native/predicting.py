@@ -88,7 +88,9 @@ def _step(weights: Any, job: Any, state: int, word: int) -> None:
     for at in range(0, memory, LANES):
         store(job.state + at, load(state + at))
     for at in range(latest):
-        ids[at] = min(ints(state + memory)[at], weights.size - 1)
+        before = min(ints(state + memory)[at], weights.size - 1)
+        job.recent *= before == word_at(weights, job, at + 1)
+        ids[at] = before
     ids[latest], job.first, job.last, job.done = word, latest, latest + 1, latest
     _score(weights, job)
     for at in range(latest):
@@ -129,9 +131,15 @@ def _found(weights: Any, job: Any, first: int, count: int) -> int:
         given: int = job.found + (first - job.first) * size
         return given
     lead, words = 0, ints(job.words)
-    while lead < lengths and word_at(weights, job, first - lead - 1) != weights.end_id:
-        lead += 1
-    words[0], count = weights.end_id, count + lead + 1
+    if job.recent:
+        for at in range(lengths * FIELDS):
+            longs(job.own_found)[at] = longs(job.recent)[at]
+        words[0] = word_at(weights, job, first - 1)
+    else:
+        while lead < lengths and word_at(weights, job, first - lead - 1) != weights.end_id:
+            lead += 1
+        words[0] = weights.end_id
+    count += lead + 1
     for at in range(1, count):
         words[at] = word_at(weights, job, first - lead + at - 1)
     look_up_some(
@@ -142,6 +150,7 @@ def _found(weights: Any, job: Any, first: int, count: int) -> int:
         array(longs(job.searches), (SCRATCH_ROWS, CHUNK + 8)),
     )
     own: int = job.own_found + (lead + 1) * size
+    job.recent = own if job.task == STEP else 0
     return own
 
 
