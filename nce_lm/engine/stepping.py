@@ -15,6 +15,7 @@ from nce_lm.errors import NceLmError, log
 from nce_lm.stored.run import Run
 from nce_lm.text.clean import END, START
 from nce_lm.text.lines import clean_string
+from nce_lm.text.tokenizers import Whitespace
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.workers import cached_property
 
@@ -67,15 +68,19 @@ class Stepper:
         self._tokenizer, self._vocabulary = engine.run.tokenizer, engine.run.vocabulary
         self.start, self._step = self._backend.start, self._backend.stepper(self._way)
         self._ids_of = speller.ids_of
+        self._known: dict[str | bytes, int] = {}  # words that need no spelling
+        if isinstance(self._tokenizer, Whitespace):
+            fold, words = self._tokenizer.fold_case, enumerate(self._vocabulary.words)
+            self._known = {word: index for index, word in words if fold(word) == word}
 
     def advance(self, state: State, word: str | bytes) -> tuple[float, State, int]:
         """As a backend's `Step`, for all the word's tokens."""
         if type(state) is str and state == FRAGMENT:  # bytes take long to differ from a string
             return self._open_fragment(word)
-        if len(ids := self._ids_of(word, state == self.start)) == 1:
-            return self._step(state, ids[0])
+        if (known := self._known.get(word)) is not None:
+            return self._step(state, known)
         total, matched = 0.0, 1
-        for index in ids:
+        for index in self._ids_of(word, state == self.start):
             log_prob, state, matched = self._step(state, index)
             total += log_prob
         return total, state, matched

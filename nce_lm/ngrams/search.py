@@ -132,13 +132,17 @@ def _search(
     tokens, lows, lengths, starts = scratch[0], scratch[1], scratch[2], scratch[3]
     places, nodes, strides, wanted = scratch[4], scratch[5], scratch[6], scratch[7]
     words, width = below[WORDS], below[WIDTH]
-    for steps in range(width + 1):
-        starts[steps] = 0
+    longest = 0
     for i in range(count):  # a context's words are distinct, so a word is no further in than its id
         lengths[i] = min(found[tokens[i], level, KINDS] - 1, ids[tokens[i]])
+        longest = max(longest, lengths[i])
+    most = bit_length(longest)
+    for steps in range(most + 1):
+        starts[steps] = 0
+    for i in range(count):
         starts[bit_length(max(lengths[i], 0))] += 1
     longer = 0
-    for steps in range(width, -1, -1):
+    for steps in range(most, -1, -1):
         starts[steps], longer = longer, longer + starts[steps]
     for i in range(count):
         steps = bit_length(max(lengths[i], 0))
@@ -147,7 +151,7 @@ def _search(
         # After a first stride of its own, what is left is a power of two.
         nodes[at], strides[at] = lows[i], lengths[i] + 1 - (1 << steps >> 1)
         prefetch_fixed(words, width, lows[i] + strides[at])
-    for steps in range(width, 0, -1):
+    for steps in range(most, 0, -1):
         following = 1 << steps >> 2
         if starts[steps] < _FEW_SEARCHES and following * width > 256:  # both ways, a step ahead
             for i in range(starts[steps]):

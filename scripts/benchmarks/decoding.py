@@ -48,6 +48,9 @@ def base_score(bench: Bench, fast: str, peer: Path) -> None:
 
     theirs, turns = importlib.import_module("kenlm"), []
     timers = partial(speed, ours, ours.Model(fast)), partial(speed, theirs, theirs.Model(str(peer)))
+    with peer.open("rb") as binary:  # or KenLM would be timed on the disk
+        while binary.read(1 << 24):
+            pass
     with (bench.unseen or bench.test).open(encoding="utf-8") as file:
         while len(turns) < _TURNS and (lines := [*islice(file, _LINES_PER_TURN)]):
             turns.append([timer([[*x.split(), "</s>"] for x in lines]) for timer in timers])
