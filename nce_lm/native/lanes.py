@@ -23,7 +23,7 @@ from nce_lm.workers import inlined, intrinsic, outlined
 
 _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
-_SUMS_IN_REGISTERS = 24 if "+avx512f" in target().features else 6
+_SUMS_IN_REGISTERS = 16 if "+avx512f" in target().features else 4
 _DEPTH, _HEIGHT = 256, 192  # of the blocks of a product, which stay in the caches
 _FUSED = ("contract",)
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in the lowest bits
@@ -315,10 +315,6 @@ def _tile(height: int, vectors: int) -> Any:
     return intrinsic(tile)
 
 
-def _widest(height: int) -> int:
-    return min(1 << (_SUMS_IN_REGISTERS // height).bit_length() - 1, PANEL // LANES)
-
-
 def _strip(height: int, most: int) -> Any:
     """So many rows of a product, at most so many vectors at a time."""
     sizes = most, min(most, 2), 1
@@ -332,7 +328,7 @@ def _strip(height: int, most: int) -> Any:
         while at < width:
             to, first = (out[0] + at, out[1]), (start[0] + at, start[1])
             arguments = to, first, left, right + at, steps, depth
-            if sizes[0] == 1 or width - at > (sizes[0] - 1) * LANES:
+            if width - at > (sizes[0] - 1) * LANES:
                 wide(*arguments)
                 at += sizes[0] * LANES
             elif width - at > (sizes[1] - 1) * LANES:
@@ -345,9 +341,9 @@ def _strip(height: int, most: int) -> Any:
     return strip
 
 
-_four, _two, _one = (_strip(height, _widest(height)) for height in (4, 2, 1))
-_by_six, _by_four, _by_two, _by_one = (_strip(height, _widest(6)) for height in (6, 4, 2, 1))
-_WIDTH = _widest(6) * LANES
+_four, _two, _one = (_strip(x, min(_SUMS_IN_REGISTERS // x, PANEL // LANES)) for x in (4, 2, 1))
+# One vector wide on every processor, so that none can write beyond a narrow matrix's rows.
+_by_six, _by_four, _by_two, _by_one = (_tile(height, 1) for height in (6, 4, 2, 1))
 
 
 @outlined("void(UniTuple(i8, 2), UniTuple(i8, 2), UniTuple(i8, 2), i8, i8, i8, i8)")
@@ -385,13 +381,13 @@ def multiply_rows(
     for done in range(0, depth, _DEPTH):
         steps, some, sums = (left[2], right[1]), min(depth - done, _DEPTH), out if done else start
         for top in range(0, rows, _HEIGHT):
-            for at in range(0, width, _WIDTH):
+            for at in range(0, width, LANES):
                 row, end, line = top, min(top + _HEIGHT, rows), right[0] + done * right[1] + at
                 while row < end:
                     to = out[0] + row * out[1] + at, out[1]
                     first = sums[0] + row * sums[1] + at, sums[1]
                     factors = left[0] + row * left[1] + done * left[2], left[1]
-                    arguments = to, first, factors, line, steps, some, min(width - at, _WIDTH)
+                    arguments = to, first, factors, line, steps, some
                     if end - row >= 6 and end - row != 8:  # two rows alone would wait on their sums
                         _by_six(*arguments)
                         row += 6
