@@ -3,11 +3,10 @@
 import logging
 import os
 import platform
-import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -22,7 +21,7 @@ from nce_lm.config.schema import RuntimeConfig, updated
 from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import log
 from nce_lm.native.building import SCORER, TRAINER, machine_code
-from nce_lm.nn.device import Runtime, choose_runtime, running
+from nce_lm.nn.device import Runtime, choose_runtime, processor_name, running
 from nce_lm.nn.model import LanguageModel
 from nce_lm.progress import Progress
 from nce_lm.stored.run import BEST, Run
@@ -143,13 +142,10 @@ def _write_texts(folder: Path) -> tuple[Path, Path]:
 
 
 def _name_of(device: str) -> str:
-    if device != "cpu":
-        facts = torch.cuda.get_device_properties(device)
-        return f"{facts.name}, {units.size(facts.total_memory)}"
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+    if device == "cpu":
+        return processor_name()
+    facts = torch.cuda.get_device_properties(device)
+    return f"{facts.name}, {units.size(facts.total_memory)}"
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class _Words:
     def __init__(self, model: Given) -> None:
         model = model._model if isinstance(model, kenlm.Model) else model
         self.model = model if isinstance(model, api.Model) else api.load(model, device="cpu")
-        self.run, self.start = self.model._engine.run, self.model.start()
+        self.run = self.model._engine.run
         self._advance, self._fold = self.model._advance, self.run.tokenizer.fold_case
         if case := self.run.vocabulary.case:
             self._fold = getattr(str, case)

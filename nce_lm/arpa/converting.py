@@ -115,7 +115,6 @@ def _of_model(
         blend = lesson.fitted(_ngrams_of(ids[:_FITTED_TOKENS], order, vocabulary.end_id))
         improved = ranked(lesson.blended(blend))
         after = improved.best(improved.ngrams).perplexity(rows)
-    log.debug(f"{blend}: {before:.2f} to {after:.2f}")
     return improved if after < before else ranked(plain), before
 
 

@@ -55,7 +55,7 @@ class Engine:
         if runtime and not (
             self.may_compile
             and self.parts.config.arch in ARCHITECTURES
-            and (runtime.arithmetic, runtime.ranks.count) == ("cpu in fp32", 1)
+            and runtime.suits_machine_code
         ):
             return self.reference
         with self.run.reading(BEST):

@@ -186,6 +186,12 @@ def store(_: Any, cell: Any, value: Any) -> Any:
     return types.void(types.int64, _LANES), generate
 
 
+@inlined
+def copy(to: int, cell: int, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(to + at, load(cell + at))
+
+
 def _across(combine: Any) -> Any:
     def reduced(_: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -315,19 +321,18 @@ def _tile(height: int, vectors: int) -> Any:
     return intrinsic(tile)
 
 
-def _strip(height: int, most: int) -> Any:
-    """So many rows of a product, at most so many vectors at a time."""
+def _strip(height: int) -> Any:
+    """So many rows of a product with one panel."""
+    most = min(_SUMS_IN_REGISTERS // height, PANEL // LANES)
     sizes = most, min(most, 2), 1
     wide, middling, narrow = (_tile(height, size) for size in sizes)
 
     @inlined
-    def strip(
-        out: Any, start: Any, left: Any, right: int, steps: Any, depth: int, width: int
-    ) -> None:
+    def strip(out: Any, start: Any, left: Any, right: int, depth: int, width: int) -> None:
         at = 0
         while at < width:
             to, first = (out[0] + at, out[1]), (start[0] + at, start[1])
-            arguments = to, first, left, right + at, steps, depth
+            arguments = to, first, left, right + at, (1, PANEL), depth
             if width - at > (sizes[0] - 1) * LANES:
                 wide(*arguments)
                 at += sizes[0] * LANES
@@ -341,7 +346,7 @@ def _strip(height: int, most: int) -> Any:
     return strip
 
 
-_four, _two, _one = (_strip(x, min(_SUMS_IN_REGISTERS // x, PANEL // LANES)) for x in (4, 2, 1))
+_four, _two, _one = _strip(4), _strip(2), _strip(1)
 # One vector wide on every processor, so that none can write beyond a narrow matrix's rows.
 _by_six, _by_four, _by_two, _by_one = (_tile(height, 1) for height in (6, 4, 2, 1))
 
@@ -358,8 +363,7 @@ def multiply(
         while row < rows:
             to = out[0] + row * out[1] + at, out[1]
             first = start[0] + row * start[1] + at, start[1]
-            factors = left[0] + row * left[1], left[1]
-            arguments = to, first, factors, panel, (1, PANEL), depth, columns
+            arguments = to, first, (left[0] + row * left[1], left[1]), panel, depth, columns
             if rows - row >= 4:
                 _four(*arguments)
                 row += 4

@@ -6,6 +6,7 @@ from typing import Any
 from nce_lm.native.contrasting import consult_counts, contrast, place_of
 from nce_lm.native.lanes import (
     at_least,
+    copy,
     exp,
     floats,
     if_positive,
@@ -26,7 +27,6 @@ from nce_lm.native.updating import (
     blame,
     blame_bias,
     clear,
-    copy,
     forward,
     number_of,
     row,

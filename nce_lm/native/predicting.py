@@ -9,6 +9,7 @@ from typing import Any
 from nce_lm.native.lanes import (
     array,
     at_least,
+    copy,
     doubles,
     exp,
     floats,
@@ -85,8 +86,7 @@ def run(weights: Any, job: Any, text: int, length: int) -> None:
 def _step(weights: Any, job: Any, state: int, word: int) -> None:
     """Scores one word after that state, and leaves the next in `job.state`."""
     memory, latest, ids = 2 * weights.layers * weights.width, weights.latest, ints(job.ids)
-    for at in range(0, memory, LANES):
-        store(job.state + at, load(state + at))
+    copy(job.state, state, memory)
     for at in range(latest):
         before = min(ints(state + memory)[at], weights.size - 1)
         job.recent *= before == word_at(weights, job, at + 1)

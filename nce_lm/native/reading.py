@@ -4,7 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.native.lanes import exp, floats, ints, load, longs, multiply, octets, spread, store
+from nce_lm.native.lanes import (
+    copy,
+    exp,
+    floats,
+    ints,
+    load,
+    longs,
+    multiply,
+    octets,
+    spread,
+    store,
+)
 from nce_lm.native.layout import (
     BITS,
     CENTRE,
@@ -75,7 +86,7 @@ def write_vector(weights: Any, table: int, word: int, to: int) -> None:
     """What lies between the dimension and the width is left as it is, which is zero."""
     tier = longs(table)
     if tier[BITS] == 32 and weights.dim == weights.width:
-        _copy(to, (tier[CODES] >> 2) + word * weights.width, weights.width)
+        copy(to, (tier[CODES] >> 2) + word * weights.width, weights.width)
     else:
         _unpack_vector(weights, table, word, to)
 
@@ -147,7 +158,7 @@ def read_lstm(weights: Any, job: Any, first: int, count: int) -> None:
                 rows[token] = job.products + 5 * token * width
         _recur(weights, job, layer, steps, first, count)
         for token in range(0 if layer else count):
-            _copy(job.hidden + token * width, rows[token] + 4 * width, width)
+            copy(job.hidden + token * width, rows[token] + 4 * width, width)
         for at in range(0, count * width, LANES):
             output = load(job.outputs + width + at)
             store(job.stack + at, output + load(job.stack + at) if layer else output)
@@ -185,8 +196,8 @@ def _recur(weights: Any, job: Any, layer: int, steps: int, first: int, count: in
     order, starts, rows = ints(job.order), ints(job.starts), longs(job.rows)
     state, bias = job.state + 2 * layer * width, (weights.recurrent_start + 4 * layer * width, 0)
     matrix = weights.recurrent + layer * _panels(dim, 4 * width)
-    _copy(outputs, state, width)
-    _copy(cells, state + width, width)
+    copy(outputs, state, width)
+    copy(cells, state + width, width)
     for place in range(starts[1]):
         for at in range((order[place] + 1) * width, (order[place] + 2) * width, LANES):
             store(outputs + at, spread(0))
@@ -195,7 +206,7 @@ def _recur(weights: Any, job: Any, layer: int, steps: int, first: int, count: in
         start, lines = starts[step], starts[step + 1] - starts[step]
         for line in range(lines):
             token = order[start + line]
-            _copy(job.vectors + line * width, outputs + token * width, width)
+            copy(job.vectors + line * width, outputs + token * width, width)
             for at in range(0, 5 * width, LANES):
                 prefetch_fixed(4 * rows[token], 32, at)
         multiply((job.sums, 4 * width), bias, (job.vectors, width), matrix, lines, dim, 4 * width)
@@ -225,8 +236,8 @@ def _recur(weights: Any, job: Any, layer: int, steps: int, first: int, count: in
                     load(job.sums + 4 * line * width + at),
                 )
                 store(outputs + row + at, (1 - squashed) / ((1 + leave) * (1 + squashed)))
-    _copy(state, outputs + count * width, width)
-    _copy(state + width, cells + count * width, width)
+    copy(state, outputs + count * width, width)
+    copy(state + width, cells + count * width, width)
 
 
 @outlined()
@@ -254,9 +265,3 @@ def read_log_bilinear(weights: Any, job: Any, first: int, count: int) -> None:
 def _panels(depth: int, width: int) -> int:
     """The cells that a matrix takes."""
     return depth * (width + PANEL - 1 & -PANEL)
-
-
-@inlined
-def _copy(to: int, source: int, width: int) -> None:
-    for at in range(0, width, LANES):
-        store(to + at, load(source + at))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.native.lanes import floats, ints, load, longs, multiply_rows, spread, store, total
+from nce_lm.native.lanes import copy, floats, ints, load, longs, multiply_rows, spread, store, total
 from nce_lm.native.layout import HASH_FACTORS, LANES
 from nce_lm.ngrams.packing import prefetch_fixed
 from nce_lm.workers import inlined, outlined
@@ -28,12 +28,6 @@ def rows(matrix: Any, first: int) -> tuple[int, int]:
 def clear(cell: int, count: int) -> None:
     for at in range(cell, cell + count, LANES):
         store(at, spread(0))
-
-
-@inlined
-def copy(to: int, cell: int, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(to + at, load(cell + at))
 
 
 @inlined

@@ -1,11 +1,13 @@
 """Where, in what precision and with how many threads tensors are computed."""
 
+import platform
 import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,6 +46,10 @@ class Runtime:
     def arithmetic(self) -> str:
         """What random and recurrent states depend on."""
         return f"{self.device.type} in {self.precision}"
+
+    @property
+    def suits_machine_code(self) -> bool:
+        return (self.arithmetic, self.ranks.count) == ("cpu in fp32", 1)
 
     def describe(self) -> str:
         if self.is_cpu:
@@ -152,6 +158,13 @@ def computing_on(
             stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
             cuda.enable_cudnn_sdp(False)
         yield
+
+
+def processor_name() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def choose_runtime(

@@ -42,7 +42,7 @@ def can_fuse(config: Config, runtime: Runtime) -> bool:
     """Settings that are still open count as the plan will settle them."""
     model, noise = config.model, config.noise
     return (
-        (runtime.arithmetic, runtime.ranks.count) == ("cpu in fp32", 1)
+        runtime.suits_machine_code
         and (model.arch, model.layers or 1, (model.dim or 0) % LANES) == ("lstm", 1, 0)
         and config.objective.name in workspace.OBJECTIVES
         and issubclass(NOISES[noise.name], ContextFree)

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import platform
-import re
 import statistics
 import subprocess
 import sys
@@ -28,7 +27,7 @@ from nce_lm import units
 from nce_lm.cli.train import assigned
 from nce_lm.config.schema import Config, RuntimeConfig, updated
 from nce_lm.engine.scoring import Engine
-from nce_lm.nn.device import Runtime, choose_runtime, running
+from nce_lm.nn.device import Runtime, choose_runtime, processor_name, running
 from nce_lm.nn.model import LanguageModel
 from nce_lm.stored.run import Run
 from nce_lm.system import allowed_memory
@@ -199,11 +198,8 @@ def show(label: str, figures: str) -> None:
 
 
 def describe_machine(runtime: Runtime) -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, TypeError):
-        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     return (
-        f"{name} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{processor_name()}, "
         f"{units.size(allowed_memory())}; {runtime.describe()}, "
         f"{runtime.measure_flops() / 1e9:,.0f} GFLOP/s\n"
         f"nce-lm {nce_lm.__version__}, torch {torch.__version__}, "
