@@ -29,7 +29,7 @@ from nce_lm.config.schema import Config, ModelConfig, updated
 from nce_lm.ngrams.counting import count_ngrams
 from nce_lm.ngrams.evidence import evidence_of
 from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel
+from nce_lm.nn.model import Batch, LanguageModel, clues_of
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, ContextFree, Statistics
 from nce_lm.nn.objectives import LOSSES
@@ -241,8 +241,9 @@ def random_batch(size, seed):
     starts = random.random((6, 4)) < 0.2
     counts = zipf_counts(size)
     found = counts.without_tokens(counts.look_up_places(ids, places), random.random(24) < 0.8)
-    evidence = evidence_of(found).reshape(6, 4, 5, 2)
-    return Batch(*map(torch.from_numpy, (ids[places - 1], starts, ids[places], evidence)))
+    clues = clues_of(evidence_of(found)).reshape(6, 4, -1)
+    inputs, targets = ids[[places - 1, places]].astype(np.int64)
+    return Batch(*map(torch.from_numpy, (inputs, starts, targets, clues)))
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):
@@ -261,12 +262,13 @@ def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ra
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.whole = [], []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
         self.calls.append((operator, tensors))
+        self.whole.append((operator, args, kwargs or {}, result))
         return result
 
 

@@ -85,6 +85,7 @@ defaults:
   runtime.threads: null
   runtime.checkpoint_every: "5m"
   runtime.tensorboard: false
+  runtime.cuda_graphs: false
 choices:
   input.errors: strict replace skip
   model.arch: lstm gru transformer log-bilinear

@@ -22,6 +22,7 @@ import nce_lm
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.nn.device import choose_runtime, computing_on
 from nce_lm.nn.noise import Draws
+from nce_lm.training.graphs import GraphedStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -69,6 +70,16 @@ def test_the_step_never_waits_for_the_device(choices):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses[-1] < first
+
+
+@pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
+def test_a_cuda_graph_of_the_step_equals_the_step(choices):
+    steps = [make_step(120, *choices, "model.ngrams=3", runtime=cuda("fp32")) for _ in range(2)]
+    plain, replayed = (
+        torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(8)])
+        for step in (steps[0], GraphedStep(steps[1]))
+    )
+    torch.testing.assert_close(replayed, plain, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("arch", ["lstm", "gru", "transformer", "log-bilinear"])

@@ -51,7 +51,7 @@ def test_the_correction_finds_the_shares_that_made_the_text():
 
     @torch.no_grad()
     def mixture():
-        shares = gate(torch.randn(20_000, 4), torch.ones(20_000, 5, 1))
+        shares = gate(torch.randn(20_000, 4), torch.ones(20_000, 8))
         return Mixture((shares.log_shares + chances.log()).logsumexp(1), chances.log(), shares)
 
     before = mixture()

@@ -21,9 +21,12 @@ from helpers import (
     zipf,
 )
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
+from nce_lm.training import graphs
 from nce_lm.training.step import rate_factor
 
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
@@ -39,6 +42,8 @@ VARIANTS = [
     ("model.layers=2", "model.dropout=0.3", "model.ngrams=3"),
 ]
 aten = torch.ops.aten
+# torch has no kernel on `meta` for a rate that is a tensor. It works in place, so it needs none.
+torch.library.impl("aten::_fused_adamw_.tensor_lr", "Meta", lambda *_, **__: None)
 
 
 class PlainTrainer:
@@ -62,7 +67,7 @@ class PlainTrainer:
         self.owed = np.zeros((len(self.tables), len(self.tables[0])))
 
     def __call__(self, batch):
-        inputs, starts, targets, evidence, _ = batch
+        inputs, starts, targets, clues, _ = batch
         inputs, targets, model = inputs.long(), targets.long(), self.model
         hidden, self.state = model.network(
             self.tables[0][inputs], starts, self.state, self.generator
@@ -83,9 +88,9 @@ class PlainTrainer:
         loss = losses.mean() + 0.1 * (hidden**2).mean()
         if model.gate:
             # The mixture's likelihood, with the objective's gradient for the softmax's.
-            shares = model.gate(hidden, evidence).log_shares.exp().flatten(0, 1)
+            shares = model.gate(hidden, clues).log_shares.exp().flatten(0, 1)
             chances = chances.detach() * (0.5 * (losses.detach() - losses)).exp()
-            parts = torch.cat([chances[:, None], evidence[:, :, 2:4].reshape(24, 4)], 1)
+            parts = torch.cat([chances[:, None], clues[..., -4:].exp().reshape(24, 4)], 1)
             (loss - 0.5 * losses.mean() - (shares * parts).sum(1).log().mean()).backward()
         else:
             loss.backward()
@@ -242,8 +247,55 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
         ]
         assert [op for op in on_host if op != aten.lift_fresh.default] == [
             aten._to_copy.default
-        ] * 4
+        ] * 5
     assert traces[0] == traces[1]
+
+
+def test_the_accelerator_step_of_the_default_model_has_few_operators():
+    """Views launch nothing. The CPU's LSTM is one operator each way, as cuDNN's is."""
+    step, launches = make_step(120, "model.ngrams=3", "train.activation_penalty=0"), []
+
+    class Counting(TorchDispatchMode):  # a Recorder holds the gradients, so autograd copies them
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            launches.append(not operator.is_view and operator is not aten._unsafe_view.default)
+            return operator(*args, **(kwargs or {}))
+
+    step.noise.merges, batch = False, random_batch(120, 0)
+    step(batch, 1.0)
+    with Counting():
+        step(batch, 1.0)
+    assert 100 < sum(launches) <= 135
+
+
+def recorded_on_the_cpu(work, _):
+    """As a CUDA graph: numbers and addresses stay as they were recorded, and no Python runs."""
+    with Recorder() as recorder:
+        work()
+    has_run = iter([True])  # by being recorded
+
+    def replay():
+        for operator, args, kwargs, result in [] if next(has_run, False) else recorder.whole:
+            if not operator.is_view:
+                with torch.set_grad_enabled(operator is aten.mkldnn_rnn_layer.default):
+                    found = operator(*tree_map_only(torch.Tensor, lambda x: x.data, args), **kwargs)
+                for place, new in zip(tree_leaves(result), tree_leaves(found), strict=True):
+                    if place is not None and place.data_ptr() != new.data_ptr():
+                        place.data.copy_(new)
+
+    return replay
+
+
+@pytest.mark.parametrize("choices", [*NETWORK_CHOICES, *PAIRS], ids=" ".join)
+def test_a_replayed_step_equals_the_plain_one(choices, monkeypatch):
+    monkeypatch.setattr(graphs, "recorded", recorded_on_the_cpu)
+    steps = [make_step(120, *choices, "model.dropout=0.1", "model.ngrams=3") for _ in range(2)]
+    steps[0].noise.merges = steps[1].noise.merges = False
+    plain, replayed = (
+        torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(7)])
+        for step in (steps[0], graphs.GraphedStep(steps[1]))
+    )
+    torch.testing.assert_close(replayed, plain)
+    torch.testing.assert_close(steps[1].model.state_dict(), steps[0].model.state_dict())
 
 
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)

@@ -214,6 +214,7 @@ class RuntimeConfig:
     threads: Annotated[Whole, _within(1, 1024)] | None = None
     checkpoint_every: Duration = "5m"
     tensorboard: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)

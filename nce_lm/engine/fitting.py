@@ -196,6 +196,7 @@ def _stand_ins(
     batches = random.integers(len(hidden), size=(plan.steps, HEAD_BATCH))
     for step, rows in enumerate(torch.from_numpy(batches).to(hidden.device)):
         errors(rows).square().mean().backward()
-        adam.step(rate * min(1, (step + 1) / 30, 1.5 * (1 - step / plan.steps)))
+        factor = min(1, (step + 1) / 30, 1.5 * (1 - step / plan.steps))
+        adam.step(hidden.new_tensor(adam.advance(rate * factor)))
     made_up = matrix.detach() @ whitening.T
     return made_up, bias.detach() - made_up @ mean

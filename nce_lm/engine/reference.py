@@ -15,7 +15,7 @@ from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Item, Parts, 
 from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import Found, evidence_of
 from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction
+from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction, clues_of
 from nce_lm.nn.networks import State
 from nce_lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
 from nce_lm.stored.exported import unpacked_weights
@@ -85,7 +85,7 @@ class Reference(Backend):
             return self.model.next_log_probs(hidden, None, tensor)
         return self.model.next_log_probs(
             hidden,
-            tensor(evidence_of(found)),
+            tensor(clues_of(evidence_of(found))),
             lambda x: tensor(counts.spread(found, x.cpu().numpy())),
         )
 
@@ -99,8 +99,8 @@ class Reference(Backend):
         found = counts.look_up_after(state.words, word) if counts else None
         arrays = [[state.words[-1]]], [[len(state.words) == 1]], [word]
         inputs, starts, targets = (tensor(np.array(x)) for x in arrays)
-        evidence = tensor(evidence_of(found)) if found else None
-        batch = Batch(inputs, starts, targets, evidence, places=tensor(np.zeros(1, np.int64)))
+        clues = tensor(clues_of(evidence_of(found))) if found else None
+        batch = Batch(inputs, starts, targets, clues, places=tensor(np.zeros(1, np.int64)))
         return self.model(batch, normaliser, state.memory, self.runtime.dtype), found
 
     def gather(self, value: Item) -> list[Item]:
@@ -144,7 +144,7 @@ class Reference(Backend):
             batch = Batch(
                 inputs=runtime.pinned(vocabulary.known(window.inputs)),
                 targets=runtime.pinned(vocabulary.known(ids)),
-                evidence=None if evidence is None else runtime.pinned(evidence),
+                clues=None if evidence is None else runtime.pinned(clues_of(evidence)),
                 starts=runtime.pinned(window.starts),
                 places=runtime.pinned(np.ascontiguousarray(own)),
             ).to(runtime.device)

@@ -17,6 +17,7 @@ State = tuple[Tensor, ...]
 
 # Far enough down for a sigmoid, and its gradient, to be exactly zero.
 _SHUT = -1e4
+_FLAGS = 8  # copies of one, on a GPU: tensor cores need multiples of 8
 _HEAD_WIDTH = 32
 # Queries attend a block at a time, so that a long input needs no square matrix.
 _QUERY_BLOCK = 64
@@ -69,6 +70,8 @@ class _Recurrent(Network):
     blocks: ClassVar[int]  # of dim rows in each weight
     shut_blocks: ClassVar[int]  # the first ones
     states: ClassVar[int]
+    flag_weight: Tensor
+    second_bias: Tensor  # which the kernels want
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -77,6 +80,10 @@ class _Recurrent(Network):
             _Gates(self.blocks * config.dim, config.dim) for _ in range(config.layers)
         )
         self.projection = zero_projection(2 * config.dim, config.dim)
+        flag_weight = torch.zeros(self.blocks * config.dim, _FLAGS)
+        flag_weight[: self.shut_blocks * config.dim] = _SHUT
+        self.register_buffer("flag_weight", flag_weight, persistent=False)
+        self.register_buffer("second_bias", torch.zeros(len(flag_weight)), persistent=False)
 
     @classmethod
     def squares(cls, config: ModelConfig) -> int:
@@ -100,12 +107,10 @@ class _Recurrent(Network):
         mixed = kind != "meta" and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if mixed else x.dtype
         _, sequences, dim = x.shape
-        flags = 1 if kind == "cpu" else 8  # tensor cores need multiples of 8
+        flags = 1 if kind == "cpu" else _FLAGS
         x = torch.cat([x.to(dtype), starts.unsqueeze(-1).expand(-1, -1, flags).to(dtype)], -1)
-        shut = layer.bias.new_full((self.shut_blocks * dim, flags), _SHUT)
-        shut = functional.pad(shut, (0, 0, 0, len(layer.bias) - len(shut)))
-        input_weight = torch.cat([layer.input_weight, shut], 1)
-        weights = [input_weight, layer.hidden_weight, layer.bias, torch.zeros_like(layer.bias)]
+        input_weight = torch.cat([layer.input_weight, self.flag_weight[:, :flags]], 1)
+        weights = [input_weight, layer.hidden_weight, layer.bias, self.second_bias]
         state = state or (x.new_zeros(1, sequences, dim),) * self.states
         # cuDNN wants its weights in one block.
         block = torch.cat([weight.flatten() for weight in weights]).to(dtype)

@@ -96,13 +96,14 @@ class Unigram(ContextFree):
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
-        table = alias_table(self.probabilities)
-        self._keep, self._alias = (torch.from_numpy(column).to(device) for column in table)
+        keep, alias = alias_table(self.probabilities)
+        table = keep + np.arange(self.size), alias
+        self._kept_to, self._alias = (torch.from_numpy(column).to(device) for column in table)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
         point = self._uniform(shape, generator) * self.size
-        cell = point.long().clamp_(max=self.size - 1)
-        return torch.where(point - cell < self._keep[cell], cell, self._alias[cell])
+        cell = point.long()  # never the size: a product with less than 1 cannot round up to it
+        return torch.where(point < self._kept_to[cell], cell, self._alias[cell])
 
     def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]:
         weights = corpus.unigram**self.config.power

@@ -1,5 +1,6 @@
 """The losses: on bare scores, and for a model that scores a word as hidden · vector + offset."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -39,7 +40,7 @@ class Contrast:
     @cached_property
     def log_z(self) -> Tensor:
         """ln Ẑ. The target counts exactly once, and the noise stands for every other word."""
-        return self.log_total(self.target_scores, self.hits())
+        return self.target_scores + self.surprisal(self.target_scores, self.hits())
 
     @cached_property
     def _exponentials(self) -> tuple[Tensor, Tensor]:
@@ -52,12 +53,12 @@ class Contrast:
             return terms.sum(-1)
         return terms @ self.weights if self.weights.dim() == 1 else (terms * self.weights).sum(-1)
 
-    def log_total(self, first: Tensor, left_out: Tensor | None = None) -> Tensor:
-        """ln(exp first + Σ exp noise)"""
+    def surprisal(self, first: Tensor, left_out: Tensor | None = None) -> Tensor:
+        """ln(exp first + Σ exp noise) - first"""
         terms, peak = self._exponentials
-        total = self.total(terms if left_out is None else terms.where(~left_out, 0))
-        logarithm = total.clamp(min=torch.finfo(total.dtype).tiny).log() + peak
-        return torch.logaddexp(first, logarithm.where(total != 0, -torch.inf))
+        total = self.total(terms if left_out is None else terms.masked_fill(left_out, 0))
+        lead = (total + torch.finfo(total.dtype).tiny).log() + peak - first
+        return softplus(lead if left_out is None else lead.masked_fill(total == 0, -torch.inf))
 
 
 def binary(contrast: Contrast) -> Tensor:
@@ -67,12 +68,12 @@ def binary(contrast: Contrast) -> Tensor:
 
 def ranking(contrast: Contrast) -> Tensor:
     """Picks the target from among the noise (Ma and Collins). Leaves Z free."""
-    return contrast.log_total(contrast.target) - contrast.target
+    return contrast.surprisal(contrast.target)
 
 
 def sampled_softmax(contrast: Contrast) -> Tensor:
     """The likelihood with Z from importance sampling. Biased at any finite k."""
-    return contrast.log_z - contrast.target_scores
+    return contrast.surprisal(contrast.target_scores, contrast.hits())
 
 
 LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
@@ -99,7 +100,7 @@ def by_noise(
         draws.target_log_q,
         draws.log_q - offsets,
         draws.counts,
-        lambda: draws.words.int() == targets.int().unsqueeze(-1),
+        lambda: draws.words == targets.unsqueeze(-1),
         objective.noise_ratio,
     )
     losses = _loss_of(contrast, objective.name, objective.log_z_penalty)
@@ -181,17 +182,16 @@ def _contrast_of(
     """From `nce_loss`'s arguments, in the precision of the targets' scores."""
     dtype, columns = target_scores.dtype, noise_scores.shape[-1]
     weights = None if counts is None else counts.to(dtype).expand(*counts.shape[:-1], columns)
-    ratio = target_scores.new_full((), columns) if weights is None else weights.sum(-1)
-    ratio = ratio.clamp(min=1e-20)  # a target with no noise has no loss
-    if noise_ratio is not None:
+    if weights is None and noise_ratio is None:
+        target_shift, shift = target_log_q + math.log(columns), noise_log_q + math.log(columns)
+    else:
         weights = target_scores.new_ones(columns) if weights is None else weights
-        weights = weights * (noise_ratio / ratio).unsqueeze(-1)
-        ratio = target_scores.new_full((), noise_ratio)
-    shift = noise_log_q + ratio.log().unsqueeze(-1)
-    if weights is not None:
-        shift = torch.where(weights > 0, shift, torch.inf)
-    target = target_scores - target_log_q - ratio.log()
-    noise = (noise_scores - shift).to(dtype)
+        ratio = weights.sum(-1, keepdim=True).clamp(min=1e-20)  # with no noise there is no loss
+        if noise_ratio is not None:
+            weights, ratio = weights * (noise_ratio / ratio), ratio.new_full((1,), noise_ratio)
+        target_shift = target_log_q + ratio.log().squeeze(-1)
+        shift = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)
+    target, noise = target_scores - target_shift, (noise_scores - shift).to(dtype)
     return Contrast(target_scores, target, noise, weights, hits)
 
 

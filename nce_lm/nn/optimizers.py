@@ -1,6 +1,12 @@
-"""One optimizer for dense weights, and one for the rows of a table."""
+"""One optimizer for dense weights, and one for the rows of a table.
 
+`advance` counts a step on the host, and returns the figures that change from step to step. `step`
+takes them as a tensor on the device, so that a CUDA graph of it stays right.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,27 +34,25 @@ class Adam:
         state |= {f"square.{index}": square for index, square in enumerate(self.squares)}
         return state | {"steps": torch.from_numpy(self.steps)}
 
-    def advance(self, rate: float) -> tuple[float, float, float]:
-        """Counts a step. Returns its factor of decay, and its rate and epsilon without bias."""
+    def advance(self, rate: float) -> list[float]:
         self.steps += 1
-        mean_bias, square_bias = (1 - beta ** int(self.steps) for beta in self.betas)
-        spread = square_bias**0.5
-        return 1 - rate * self.weight_decay, rate * spread / mean_bias, self.epsilon * spread
+        return [rate, int(self.steps)]
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        shrinking, rate, epsilon = self.advance(rate)
-        rows = zip(self.weights, self.means, self.squares, strict=True)
-        learnt = [(x, x.grad, mean, square) for x, mean, square in rows if x.grad is not None]
-        weights, gradients, means, squares = map(list, zip(*learnt, strict=True))
-        # A GPU launches each of these once for all the weights.
-        torch._foreach_lerp_(means, gradients, 1 - self.betas[0])
-        torch._foreach_lerp_(squares, torch._foreach_pow(gradients, 2), 1 - self.betas[1])
-        torch._foreach_mul_(weights, [shrinking if x.dim() > 1 else 1.0 for x in weights])
-        torch._foreach_add_(spreads := torch._foreach_sqrt(squares), epsilon)
-        torch._foreach_addcdiv_(weights, means, spreads, -rate)
-        for weight in weights:
-            weight.grad = None
+    def step(self, figures: Tensor) -> None:
+        (rate, steps), (beta1, beta2) = figures, self.betas
+        settings: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "eps": self.epsilon}
+        settings |= {"lr": rate, "amsgrad": False, "maximize": False}
+        groups = defaultdict(list)
+        for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
+            if weight.grad is not None:
+                decay = self.weight_decay if weight.dim() > 1 else 0.0
+                groups[decay].append((weight, weight.grad, mean, square, steps))
+                weight.grad = None
+        for decay, group in groups.items():
+            weights, gradients, means, squares, counts = map(list, zip(*group, strict=True))
+            tensors = weights, gradients, means, squares
+            torch._fused_adamw_(*tensors, [], counts, weight_decay=decay, **settings)
 
 
 class RowRmsProp:
@@ -70,20 +74,20 @@ class RowRmsProp:
     def state(self) -> dict[str, Tensor]:
         return {"rows": self.rows, "decay_due": torch.from_numpy(self.decay_due)}
 
-    def advance(self, rate: float) -> float:
-        """Returns the decay that is due from the start up to this step."""
+    def advance(self, rate: float) -> list[float]:
+        """Minus the rate, what a row's state keeps of itself, and what is added to that."""
         self.decay_due += rate * self.weight_decay
-        return float(self.decay_due)
+        return [-rate, self.beta, self.beta, 0, 0, 1 - self.beta, float(self.decay_due)]
 
-    def step(self, ids: Tensor, gradients: Tensor, rate: float) -> None:
+    def step(self, ids: Tensor, gradients: Tensor, figures: Tensor) -> None:
         """An id that repeats must have the same, whole gradient each time."""
-        due, state = self.advance(rate), self.rows.index_select(0, ids)
+        descent, kept, added = figures.split([1, 3, 3])
+        before = self.rows.index_select(0, ids)
+        state = torch.addcmul(added, before, kept)
         square, weight, paid = state.split(1, dim=1)
         norm = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
-        square.mul_(self.beta).addcmul_(norm, norm, value=(1 - self.beta) / gradients.shape[1])
-        weight.mul_(self.beta).add_(1 - self.beta)
-        rows = self.table.index_select(0, ids).mul_((paid - due).exp_())
-        rows.addcdiv_(gradients, (square / weight).sqrt_().add_(self.epsilon), value=-rate)
-        paid.fill_(due)
+        square.addcmul_(norm, norm, value=(1 - self.beta) / gradients.shape[1])
+        rows = self.table.index_select(0, ids).mul_((before[:, 2:] - paid).exp_())
+        rows.addcmul_(gradients, descent / (square / weight).sqrt_().add_(self.epsilon))
         self.table.index_copy_(0, ids, rows)
         self.rows.index_copy_(0, ids, state)

@@ -115,10 +115,13 @@ class FusedStep:
         learning.inputs, learning.targets = cell_of(batch.inputs), cell_of(batch.targets)
         learning.starts, learning.places = batch.starts.ctypes.data, cell_of(batch.places)
         learning.noise, learning.row_rate = cell_of(noise), step.rates[1] * rate_factor
-        adam = step.dense.advance(step.rates[0] * rate_factor)
-        learning.shrinking, learning.dense_rate, learning.dense_epsilon = adam
+        rate, steps = (adam := step.dense).advance(step.rates[0] * rate_factor)
+        mean_bias, square_bias = (1 - beta**steps for beta in adam.betas)
+        learning.shrinking = 1 - rate * adam.weight_decay
+        learning.dense_rate = rate * square_bias**0.5 / mean_bias
+        learning.dense_epsilon = adam.epsilon * square_bias**0.5
         for rows in step.rows:
-            learning.decay_due = rows.advance(learning.row_rate)
+            learning.decay_due = rows.advance(learning.row_rate)[-1]
         for jobs in self._rounds:
             self._crew.do(jobs)
         return torch.tensor(sum(share.loss for share in self._shares))

@@ -46,6 +46,7 @@ from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.costs import Speed, batch_tokens
 from nce_lm.training.fused import FusedStep, can_fuse
+from nce_lm.training.graphs import GraphedStep
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import Plan, make_plan
@@ -214,10 +215,15 @@ class LanguageLearner(Learner):
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
         self._position, self._may_fuse = Position(), may_compile and can_fuse(plan, runtime)
         self.minds_busy_cores = not self._may_fuse
+        self._graphed = None
+        if plan.runtime.cuda_graphs and (runtime.is_cpu or runtime.ranks.count > 1):
+            log.warning("runtime.cuda_graphs is for a job on one GPU, so it has no effect here.")
+        elif plan.runtime.cuda_graphs:
+            self._graphed = GraphedStep(self.step)
 
     def learn(self, spent: float) -> Tensor:
         batch, self._position = next(self._batches)
-        return (self._fused or self.step)(batch, rate_factor(spent))
+        return (self._fused or self._graphed or self.step)(batch, rate_factor(spent))
 
     def watch(self) -> Row:
         return {"gamma": self.step.model.gamma.item()}

@@ -13,7 +13,7 @@ from nce_lm.config.schema import Config
 from nce_lm.ngrams.counting import Counted
 from nce_lm.ngrams.evidence import Counts, evidence_of
 from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel, Prediction
+from nce_lm.nn.model import Batch, LanguageModel, Prediction, clues_of
 from nce_lm.nn.networks import State
 from nce_lm.nn.noise import NOISES, Statistics
 from nce_lm.nn.objectives import by_every_word, by_noise
@@ -48,7 +48,16 @@ class Step:
 
     def __call__(self, batch: Batch, rate_factor: float) -> Tensor:
         """Learns from the batch. Returns the objective's mean loss, still on the device."""
-        batch = batch.to(self.runtime.device)
+        return self.learn(batch.to(self.runtime.device), self.advance(rate_factor))
+
+    def advance(self, rate_factor: float) -> Tensor:
+        """Counts a step, and returns the optimizers' figures for it."""
+        dense = self.dense.advance(self.rates[0] * rate_factor)
+        alike = [rows.advance(self.rates[1] * rate_factor) for rows in self.rows]
+        return self.runtime.tensor(np.array(dense + alike[0], np.float32))
+
+    def learn(self, batch: Batch, figures: Tensor) -> Tensor:
+        """The device's part of a step: the same operators on the same shapes every time."""
         normalise = partial(self._by_objective, batch.inputs)
         prediction = self.model(batch, normalise, self.state, self.runtime.dtype, self.generator)
         self.state = prediction.state
@@ -57,11 +66,11 @@ class Step:
         self.runtime.ranks.average(
             [shown, *(x.grad for x in self.dense.weights if x.grad is not None)]
         )
-        self.dense.step(self.rates[0] * rate_factor)
+        self.dense.step(figures[:2])
         for table, rows in zip(self.model.tables, self.rows, strict=True):
             lookups = self._of_all_ranks(table.take_gradients())
             ids, gradients = _sum_by_row(lookups, fixed_shapes=not self.noise.merges)
-            rows.step(ids, gradients, self.rates[1] * rate_factor)
+            rows.step(ids, gradients, figures[2:])
         return shown
 
     def losses(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
@@ -114,11 +123,12 @@ def batch_of(
     runtime: Runtime,
 ) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
-    arrays: list[NDArray[Any]] = [tokens.inputs, tokens.starts, tokens.targets]
+    inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
+    arrays: list[NDArray[Any]] = [inputs, tokens.starts, targets]
     if counts:
         found = counts.look_up_places(corpus, places := tokens.places.ravel())
         found = counts.without_tokens(found, counted.includes(places + 1 - found.length))
-        arrays.append(evidence_of(found).reshape(*tokens.places.shape, -1, counts.order - 1))
+        arrays.append(clues_of(evidence_of(found)).reshape(*tokens.places.shape, -1))
     return Batch(*map(runtime.pinned, arrays))
 
 
