@@ -32,10 +32,11 @@ from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.stored.finding import find_model
 from nce_lm.stored.run import Run
 from nce_lm.system import allowed_cores
-from nce_lm.text.lines import BATCH_BYTES, clean_string, encode_string
+from nce_lm.text.cleaning import clean_string, encode_string
+from nce_lm.text.records import BATCH_BYTES
 from nce_lm.text.sources import Source, find_sources
 from nce_lm.text.tokenizers import Tokenizer
-from nce_lm.units import LN_10, perplexity_of
+from nce_lm.units import LN_2, LN_10, perplexity_of
 from nce_lm.workers import batched_by_size, cached_property
 
 PathLike = str | os.PathLike[str]
@@ -54,7 +55,12 @@ class Score:
     _source: ClassVar[tuple[Any, ...]] = b"", b"", None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return asdict(self) | {"words": self.words, "token_log_probs": self.token_log_probs}
+        derived = "words", "token_log_probs", "bits_per_byte"
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
+    @cached_property
+    def bits_per_byte(self) -> float:
+        return -self.log_prob / LN_2 / max(len(self._source[1]), 1)
 
     @cached_property
     def words(self) -> list[str]:
@@ -93,7 +99,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._engine.run
-        return _unpickled, (run.location, _identity(run), self._config)
+        return _unpickled, (run.location, run.identity, self._config)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
@@ -370,13 +376,9 @@ def _usual_threads() -> int:
 @lru_cache(maxsize=4)  # a pool sends the model with every task
 def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
     with python_names():
-        if _identity(run := find_model(path)) != identity:
+        if (run := find_model(path)).identity != identity:
             raise run.replacement()
         return Model(run, config)
-
-
-def _identity(run: Run) -> tuple[object, ...]:
-    return run.manifest.get("id"), run.report.get("best_step")
 
 
 def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:

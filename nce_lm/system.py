@@ -24,6 +24,8 @@ import xxhash
 
 from nce_lm.errors import ConfigError
 
+COMPRESSED = ".gz", ".bz2", ".xz", ".zst", ".zstd"
+
 _ROOT = Path("/")
 _DRAFT = ".nce-lm-"
 _OTHER_GPUS = "/dev/kfd", "/dev/dxg", "/dev/nvmap"
@@ -185,10 +187,17 @@ def zstd() -> Any:
     return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
-def remove_drafts(folder: Path, name: str = "") -> None:
+def drafts_in(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_DRAFT}*.tmp"))
+
+
+def remove_drafts(
+    folder: Path, name: str = "", listing: Callable[[Path], list[Path]] = drafts_in
+) -> None:
     """Those that a killed process left, of that file or of all. Nothing may be writing them."""
-    for draft in folder.glob(f"{_draft_of(name) if name else _DRAFT}*.tmp"):
-        shutil.rmtree(draft, ignore_errors=True)
+    for draft in listing(folder):
+        if not name or draft.name.startswith(_draft_of(name)):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _draft_of(name: str) -> str:

@@ -2,9 +2,11 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
+from itertools import accumulate
 
-LN_10 = math.log(10)
+LN_2, LN_10 = math.log(2), math.log(10)
 
 _LARGEST_LOG = 700.0  # a little more, and exp overflows
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -50,3 +52,10 @@ def bytes_in(size: str) -> int:
         return 0
     scale = 1024 ** (1 + "kmgt".index(match[2])) if match[3] else _UNITS.get(match[2], 1)
     return int(Decimal(match[1]) * scale)
+
+
+def cut_to_width(text: str, columns: int) -> str:
+    """Of a terminal, where some characters take two."""
+    widths = accumulate(1 + (unicodedata.east_asian_width(x) in "WF") for x in text)
+    fitting = sum(width < columns for width in widths)
+    return text if fitting == len(text) else f"{text[:fitting]}…"

@@ -12,8 +12,9 @@ commands:
   nce-lm interpolate: --out --valid --weights --encoding --errors --field --no-oov-penalty --device
     --threads --json --quiet -q
   nce-lm score: --model -m --format --name --against --leave-out --log-z --encoding --errors --field
-    --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
+    --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
   nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
+    --by --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device

@@ -27,8 +27,8 @@ from nce_lm.native import building
 from nce_lm.ngrams.counting import count_ngrams
 from nce_lm.ngrams.pruning import Ranking
 from nce_lm.stored.exported import packed_weights
+from nce_lm.text.cleaning import clean_string
 from nce_lm.text.encoding import split_tokens
-from nce_lm.text.lines import clean_string
 from nce_lm.text.tokenizers import Whitespace
 
 WAYS = Way("exact", 2), Way("shortlist", 0, 30), Way("learnt", 1), Way("mean", constant=0.7)

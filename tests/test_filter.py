@@ -1,7 +1,6 @@
 """`filter`."""
 
 import gzip
-import io
 import math
 import re
 from pathlib import Path
@@ -11,9 +10,9 @@ import pytest
 from helpers import SAMPLE, run_cli, run_process, write
 
 import nce_lm
-from nce_lm.pipelines import filter as filtering
-from nce_lm.pipelines.filter import lowest
-from nce_lm.text import lines as reader
+from nce_lm.pipelines import ranking
+from nce_lm.pipelines.filter import Criteria
+from nce_lm.text import records as reader
 
 GOOD, BAD = "w1 w2", "blorf snee é"
 
@@ -66,7 +65,7 @@ def test_records_are_judged_by_their_field(trained, limit):
 @pytest.mark.parametrize("against", [False, True])
 def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(against, sample_run, monkeypatch):
     monkeypatch.setattr(reader, "BATCH_BYTES", 500)
-    monkeypatch.setattr(filtering, "_BLOCK_VALUES", 7)
+    monkeypatch.setattr(ranking, "_BLOCK_VALUES", 7)
     lines = sorted({line for line in SAMPLE.read_text().splitlines() if line})[:80]
     options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
     options += ["--against", sample_run("--arch=gru")] if against else []
@@ -106,11 +105,11 @@ def test_keep_spools_a_pipe(trained):
 
 
 def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatch):
-    def changing(*arguments):
+    def changing(*arguments, cuts=Criteria.cuts):
         write("w3\n" * 5)
-        return lowest(*arguments)
+        return cuts(*arguments)
 
-    monkeypatch.setattr(filtering, "lowest", changing)
+    monkeypatch.setattr(Criteria, "cuts", changing)
     outcome = run_cli("filter", "-m", trained, write("w1\nw2\n"), "--keep", "50%")
     assert outcome.status == 1
     assert "changed while" in outcome.err
@@ -118,15 +117,17 @@ def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatc
 
 @pytest.mark.parametrize("seed", range(8))
 def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
-    monkeypatch.setattr(filtering, "_BLOCK_VALUES", 16)
+    monkeypatch.setattr(ranking, "_BLOCK_VALUES", 16)
     random = np.random.default_rng(seed)
     close = 1 + np.arange(5) * 2.0**-52
     pool = [*random.normal(0, 100, 10), *close, *-close, 0.0, -0.0, 1e-300, math.inf, math.nan]
     values = random.choice(pool, 60)
     available = np.count_nonzero(~np.isnan(values))
     for count in {0, 1, available, *random.integers(available, size=4).tolist()}:
-        best = lowest(io.BytesIO(values.tobytes()), count)
-        picked = np.concatenate([best.pick(part) for part in np.split(values, 6)])
+        parts = np.split(values, 3)
+        files = [write(part.tobytes(), str(at)) for at, part in enumerate(parts)]
+        best = ranking.Ranking(files).cut(count)
+        picked = np.concatenate([best.within(20 * n, 20).takes(parts[n], 0) for n in range(3)])
         assert np.flatnonzero(picked).tolist() == sorted(values.argsort(kind="stable")[:count])
         assert ((values <= best.cutoff) == (values <= values[picked].max(initial=-math.inf))).all()
 

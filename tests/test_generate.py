@@ -9,7 +9,7 @@ import nce_lm
 from nce_lm.config.schema import Sampling
 from nce_lm.engine.sampling import choose
 from nce_lm.stored.run import Run
-from nce_lm.text.lines import clean_line
+from nce_lm.text.cleaning import clean_line
 
 
 def generated(run, *options):

@@ -23,7 +23,7 @@ from nce_lm.errors import NceLmError
 from nce_lm.text import encoding, sources
 from nce_lm.text import lines as reader
 from nce_lm.text.clean import Chunk
-from nce_lm.text.lines import RawChunk
+from nce_lm.text.cleaning import RawChunk
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -19,7 +19,8 @@ import numpy as np
 import pytest
 from helpers import COMMAND, PLAIN_CPU, ROOT, SAMPLE, run_cli, run_process, write
 
-from nce_lm.text import lines as reader
+from nce_lm.text import cleaning
+from nce_lm.text import records as reader
 
 LINES = ["w1 w2 w3", "", "w4 zzz w1 <unk>", "w2"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -148,7 +149,8 @@ def test_forms_of_the_same_text_get_the_same_answers(content, trained, monkeypat
 def test_a_very_long_line_is_cleaned_in_pieces_and_has_a_limit(trained, monkeypatch):
     text = "w1\n<s>  " + "w1  w2\tw3 " * 100 + "</s>\nw2\n"
     expected = answers(trained, text)
-    monkeypatch.setattr(reader, "CHUNK_BYTES", 64)
+    for module in (reader, cleaning):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 64)
     assert answers(trained, text) == expected
     monkeypatch.setattr(reader, "BATCH_BYTES", 64)
     monkeypatch.setattr(reader, "MAX_LINE_BYTES", 500)

@@ -50,9 +50,10 @@ def command(
     *,
     streams: bool = False,
     ranked: bool = False,
+    folds: str = "",
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a function those options of the table, and --quiet, and runs it under `reporting`.
-    Its first parameter takes the `Call`.
+    Its first parameter takes the `Call`. Short help gives only the names of those that it `folds`.
     """
     settings = {flag.removeprefix("--").replace("-", "_"): flag for flag in flags.split()}
 
@@ -73,6 +74,7 @@ def command(
         keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY, default=None)
         more = [keyword(name, annotation=hint) for name, hint in hints.items()]
         run.__dict__["__signature__"] = inspect.Signature([*own, *more])
+        run.__dict__["folded"] = f"{_FOLDED} {folds}".split()
         return run
 
     return decorate
@@ -93,7 +95,7 @@ class ShortHelp(TyperCommand):
         folds = len(self.params) > _MOST_ROWS and not ctx.meta.get(_ALL)
         for parameter in self.params:
             name = parameter.opts[0]
-            if folds and name in _FOLDED.split():
+            if folds and name in vars(self.callback)["folded"]:
                 folded.append(name)
             elif parameter.param_type_name == "argument":
                 rows.append((name.upper(), getattr(parameter, "help", "")))

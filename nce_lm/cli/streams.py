@@ -1,9 +1,8 @@
 """`score`, `filter` and `rescore`."""
 
 import os
-import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,26 +15,36 @@ from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
 from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import ConfigError, cannot_write, log
+from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
-from nce_lm.pipelines.filter import Criteria, filter_lines
+from nce_lm.pipelines.filter import Criteria, filter_records
+from nce_lm.pipelines.measures import MEASURES, refuse_if_incomparable
 from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
+from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
 from nce_lm.pipelines.rescore import Request, rerank
-from nce_lm.pipelines.score import Pipeline, open_pipeline
+from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards, identity
+from nce_lm.system import COMPRESSED, compressing
 from nce_lm.text.sources import Source, find_sources, refuse_rereading
 
-FORMATS = "log10", "perplexity", "jsonl", "kenlm", "surprisal"
 Bound = float | None
 Files = list[str] | None
+Out = Annotated[
+    Path | None,
+    Option(metavar="DIR", parser=options.path, help="A file for each input. It resumes."),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace other files in --out.")]
 
 
-@command(f"{READING} {SCORING}", streams=True)
+@command(f"{READING} {SCORING}", streams=True, folds="--name --by --no-bos --no-eos")
 def score(
     call: Call,
     text: options.Texts = None,
     model: options.Model = None,
     format: Annotated[
-        str | None, options.one_of("--format", FORMATS, "The first is the default")
+        str | None, options.one_of("--format", scoring.FORMATS, "The first is the default")
     ] = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
     name: Annotated[
         str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
     ] = None,
@@ -54,46 +63,84 @@ def score(
     \b
       nce-lm score -m runs/news --format perplexity lines.txt
     """
-    format = format or ("jsonl" if json else "log10")
-    if json and format != "jsonl":
+    has_fields, penalty = call.config.input.field is not None, call.config.eval.oov_penalty
+    if json and format not in (None, "jsonl"):
         raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
+    format = "jsonl" if json else format
+    format = "records" if out and has_fields and format in (None, "jsonl") else format or "log10"
+    refuse_if_incomparable(format, against is not None)
     if against and format in ("kenlm", "surprisal"):
         raise ConfigError(
             f"--against compares whole lines, and --format {format} lists one model's tokens. "
             "Choose log10, perplexity or jsonl."
         )
-    if name is not None and not (name and call.config.input.field and format == "jsonl"):
+    if format == "records" and not has_fields:
         raise ConfigError(
-            "--name is the key that is added to JSON records. It needs --field and "
-            "--format jsonl, and cannot be empty."
+            "--format records adds fields to records. Name their text's with --field."
+        )
+    if name is not None and not (name and has_fields and format in ("jsonl", "records")):
+        raise ConfigError(
+            "--name is the key that is added to records. It needs --field and --format jsonl or "
+            "records, and cannot be empty."
         )
     if by and format != "surprisal":
         raise ConfigError("--by chooses the rows of a table. Add --format surprisal.")
 
     def scorer(engine: Engine) -> Scorer:
         way = log_z or (engine.careful_log_z if format == "surprisal" else None)
-        return Scorer(engine, way, call.config.eval.oov_penalty, leave_out, not no_bos, not no_eos)
+        return Scorer(engine, way, penalty, leave_out, not no_bos, not no_eos)
 
-    with _pipeline(call, text, [model, *[against] * bool(against)], scorer) as pipeline:
-        scoring.score(pipeline, format, name or "nce_lm", by or "token", write_out)
+    def work(pipeline: Pipeline, _: int, writes: Sequence[Write | None]) -> list[int]:
+        assert writes[0]
+        scoring.score(pipeline, format, name or "nce_lm", by or "token", writes[0])
+        return []
+
+    shards = find_shards(text or [], [out]) if out else {}
+    sources = [*shards.values()] or find_sources(text or ["-"])
+    with _pipeline(call, sources, [model, *[against] * bool(against)], scorer) as pipeline:
+        if not out:
+            work(pipeline, 0, [_write_out])
+            return
+        names = [_as_text(x) if has_fields and format != "records" else x for x in shards]
+        chosen = _by_option(format=format, name=name, by=by, no_bos=no_bos, no_eos=no_eos)
+        settings = _by_option(log_z=log_z, no_oov_penalty=not penalty, leave_out=leave_out)
+        Folders(pipeline, names, out, [out], settings, chosen, overwrite).write(work)
 
 
-@command(f"{READING} {SCORING}", streams=True)
+@command(
+    f"{READING} {SCORING}",
+    streams=True,
+    folds="--max-perplexity --min-perplexity --max-difference --leave-out",
+)
 def filter(
     call: Call,
     text: options.Texts = None,
     model: options.Model = None,
+    by: Annotated[str | None, options.one_of("--by", MEASURES, "Rank by")] = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
-    max_perplexity: Annotated[Bound, Option(metavar="X", help="Drop lines above this.")] = None,
-    min_perplexity: Annotated[
-        Bound, Option(metavar="X", help="Drop lines below this, such as repetitive junk.")
+    high: Annotated[Bound, Option("--max", metavar="X", help="Drop lines above this.")] = None,
+    low: Annotated[
+        Bound, Option("--min", metavar="X", help="Drop lines below this, such as repetitive junk.")
     ] = None,
+    preview: Annotated[
+        bool, Option("--preview", help="Only show a histogram and a few lines.")
+    ] = False,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    buckets: Annotated[
+        int | None, Option(metavar="N", help="Split by rank, into folders 1 to N of --out.")
+    ] = None,
+    rejected: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH", parser=options.path, help="For what is dropped. A folder with --out."
+        ),
+    ] = None,
+    max_perplexity: Annotated[Bound, Option(metavar="X", help="--max, for perplexity.")] = None,
+    min_perplexity: Annotated[Bound, Option(metavar="X", help="--min, for perplexity.")] = None,
     against: options.Against = None,
     max_difference: Annotated[
         Bound, Option(metavar="X", help="With --against: 0 keeps what --model likes better.")
-    ] = None,
-    rejected: Annotated[
-        Path | None, Option(metavar="FILE", parser=options.path, help="For the dropped lines.")
     ] = None,
     leave_out: options.LeaveOut = False,
     log_z: options.LogZ = None,
@@ -101,22 +148,39 @@ def filter(
     """Pass on the lines that a model likes.
 
     \b
-      nce-lm filter --field text --keep 30% crawl.jsonl.gz > clean.jsonl
+      nce-lm filter --field text --keep 30% shards/ --out clean/
     """
-    bounds = min_perplexity, max_perplexity, max_difference
-    criteria = Criteria.from_options(*bounds, keep, has_against=against is not None)
+    bounds = _by_option(min=low, min_perplexity=min_perplexity, max_perplexity=max_perplexity)
+    bounds |= _by_option(max=high, max_difference=max_difference)
+    criteria = Criteria.from_options(by or MEASURES[0], against is not None, bounds, keep, buckets)
+    if not preview:
+        criteria.refuse_if_open()
+    if buckets and not (out or preview):
+        raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
     if rejected == Path("-"):
         raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
-    penalty = call.config.eval.oov_penalty
+    penalty, models = call.config.eval.oov_penalty, [model, *[against] * bool(against)]
     scorer = partial(Scorer, log_z=log_z, oov_penalty=penalty, leaves_out=leave_out)
-    with _pipeline(call, text, [model, *[against] * bool(against)], scorer, rejected) as pipeline:
-        try:
-            file = rejected.open("wb", buffering=0) if rejected else None
-        except OSError as error:
-            raise cannot_write(rejected, error) from None
-        with file or nullcontext():
-            reject = partial(write_to, file, str(rejected)) if file else None
-            filter_lines(pipeline, criteria, write_out, reject)
+    shards = find_shards(text or [], [out, rejected or out]) if out else {}
+    sources = [*shards.values()] or find_sources(text or ["-"])
+    with ExitStack() as stack:
+        pipeline = stack.enter_context(_pipeline(call, sources, models, scorer, rejected))
+        destination: Destination
+        if out:
+            folders = [out / str(n + 1) for n in range(buckets)] if buckets else [out]
+            settings = _by_option(by=criteria.by, log_z=log_z, leave_out=leave_out)
+            settings |= _by_option(no_oov_penalty=not penalty)
+            chosen = _by_option(keep=str(criteria.share), buckets=buckets)
+            chosen |= {"a bound": repr((criteria.low, criteria.high))}
+            rest = [*folders, rejected], settings, chosen, overwrite or preview
+            destination = Folders(pipeline, [*shards], out, *rest)
+        else:
+            reject = stack.enter_context(_opened(rejected)) if rejected and not preview else None
+            destination = Streams(pipeline, [] if preview else [_write_out, reject], stack)
+        if preview:
+            print_result(None, False, previewing.preview(criteria, destination))
+        else:
+            filter_records(criteria, destination)
 
 
 @command(f"--encoding --errors {SCORING}", streams=True)
@@ -165,11 +229,12 @@ def rescore(
         raise ConfigError("--json prints the error rates, and needs --references.")
     files = scores or [], costs or [], references or []
     sources = [find_sources(names) for names in files]
-    refuse_rereading(chain(find_sources(["-" if nbest is None else nbest]), *sources))
+    lists = find_sources(["-" if nbest is None else nbest])
+    refuse_rereading(chain(lists, *sources))
     given = options.numbers("--weight", weights)
     request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths))
     scorer = partial(MatchingCase, log_z=log_z, oov_penalty=call.config.eval.oov_penalty)
-    with _pipeline(call, None if nbest is None else [nbest], paths, scorer) as pipeline:
+    with _pipeline(call, lists, paths, scorer) as pipeline:
         if not (best or request.weighs):
             add_scores(pipeline, layout, write_out)
             return
@@ -200,35 +265,54 @@ def _error_rates(figures: dict[str, Any]) -> list[str]:
 @contextmanager
 def _pipeline(
     call: Call,
-    texts: Sequence[str] | None,
+    sources: Sequence[Source],
     models: Sequence[Path | None],
     scorer: Callable[[Engine], Scorer],
     rejected: Path | None = None,
 ) -> Iterator[Pipeline]:
-    sources = find_sources(texts or ["-"])
     _refuse_writing_to_inputs(sources, rejected)
     with open_pipeline(sources, call.config, models, scorer, call.progress) as pipeline:
-        if not texts and os.isatty(0):
+        if sources[0].path is None and os.isatty(0):
             log.info("Reading lines from the keyboard. End with Ctrl-D.")
         yield pipeline
 
 
 def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) -> None:
     """Appending to an input would never end, and replacing one would lose it."""
-    inputs = {_identity(source.path or 0): source.name for source in sources}
-    output, other = _identity(1), rejected and _identity(rejected)
-    for identity, name in ((output, "the output"), (other, "--rejected")):
-        if identity and identity in inputs:
-            raise ConfigError(
-                f"{inputs[identity]} is both an input and {name}. Write to a new file."
-            )
+    inputs = {identity(source.path or 0): source.name for source in sources}
+    output, other = identity(1), rejected and identity(rejected)
+    for file, name in ((output, "the output"), (other, "--rejected")):
+        if file and file in inputs:
+            raise ConfigError(f"{inputs[file]} is both an input and {name}. Write to a new file.")
     if output and output == other:
         raise ConfigError(f"{rejected} is both the output and --rejected. Name two files.")
 
 
-def _identity(file: Path | int) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = os.stat(file)  # noqa: PTH116
-        if stat.S_ISREG(status.st_mode):
-            return status.st_dev, status.st_ino
-    return None
+def _by_option(**values: Any) -> dict[str, Any]:
+    return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+
+
+def _as_text(name: Path) -> Path:
+    """For the figures alone: shard.jsonl.gz gives shard.jsonl.txt.gz."""
+    if name.suffix.lower() in COMPRESSED:
+        return name.with_suffix(f".txt{name.suffix}")
+    return name.with_name(f"{name.name}.txt")
+
+
+def _write_out(data: bytes) -> None:
+    if data == b"PAR1" and os.isatty(1):
+        raise ConfigError("the output is Parquet. Send it to a file with >, or add --out DIR.")
+    write_out(data)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Write]:
+    """Compressed as its name says."""
+    try:
+        with compressing(path, path.suffix) as file:
+            is_plain = path.suffix.lower() not in COMPRESSED
+            yield partial(write_to, file, str(path)) if is_plain else file.write
+    except BrokenPipeError:  # of standard output
+        raise
+    except OSError as error:
+        raise cannot_write(path, error) from None

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, BinaryIO, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 import typer
 from rich import progress as bars
@@ -100,7 +100,7 @@ def write_out(data: bytes) -> None:
         raise
 
 
-def write_to(file: BinaryIO, name: str, data: bytes) -> None:
+def write_to(file: IO[bytes], name: str, data: bytes) -> None:
     try:
         rest = memoryview(data)
         while rest:  # an unbuffered file may take only a part

@@ -23,7 +23,7 @@ class Setting(NamedTuple):
 OPTIONS = {
     "--encoding": Setting("input.encoding", "NAME", "The text's encoding, if not UTF-8."),
     "--errors": Setting("input.errors", "NAME", "On unreadable lines"),
-    "--field": Setting("input.field", "NAME", "Read JSON Lines: the text's field."),
+    "--field": Setting("input.field", "NAME", "The text's, in JSON Lines, Parquet, CSV or TSV."),
     "--tokenizer": Setting(
         "text.tokenizer", "NAME", "whitespace, words, char, bpe, FILE or hf:NAME."
     ),

@@ -15,8 +15,8 @@ from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
 from nce_lm.nn.networks import State
 from nce_lm.text.clean import LINE_END
+from nce_lm.text.cleaning import clean_string
 from nce_lm.text.encoding import split_tokens
-from nce_lm.text.lines import clean_string
 from nce_lm.text.vocabulary import Coverage
 
 _MAX_SEQUENCES = 64

@@ -21,7 +21,7 @@ from nce_lm.text.clean import END, LINE_END
 from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Coverage
-from nce_lm.units import LN_10
+from nce_lm.units import LN_2, LN_10
 from nce_lm.workers import cached_property
 
 if TYPE_CHECKING:
@@ -195,6 +195,7 @@ class Scores:
     ids: NDArray[np.int32]
     token_log_probs: NDArray[np.float64]
     edges: NDArray[np.intp]  # of the records, among the tokens
+    last_lines: NDArray[np.intp] | slice  # of the records, among the lines
     unscored_id: int | None = None  # of the end mark, if it is there only to part the lines
 
     @cached_property
@@ -210,6 +211,16 @@ class Scores:
     @property
     def oov_counts(self) -> NDArray[np.intp]:
         return np.add.reduceat(self.ids == OUT_OF_VOCABULARY, self.edges[:-1], dtype=np.intp)
+
+    @cached_property
+    def byte_counts(self) -> NDArray[np.intp]:
+        """Of the clean text, with one for each line end."""
+        ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n")) + 1
+        return np.diff(ends[self.last_lines], prepend=0)
+
+    @property
+    def bits(self) -> NDArray[np.float64]:
+        return -self.log_probs / LN_2
 
     @property
     def perplexities(self) -> NDArray[np.float64]:
@@ -283,7 +294,11 @@ class Scorer:
         return self._backend.work(self._way) < _LIGHT_WORK * self.engine.threads
 
     def __call__(self, texts: Sequence[bytes | None]) -> Scores:
-        """Of one or more clean texts. One with no line is scored as a blank line."""
+        """Of clean texts. One with no line is scored as a blank line."""
+        if not texts:
+            none = np.zeros(0, np.intp)
+            ids, edges = none.astype(np.int32), np.zeros(1, np.intp)
+            return Scores(b"", self.tokenizer, ids, np.zeros(0), edges, none)
         records = [text or b"\n" for text in texts]
         last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
         scores = self.lines(b"".join(records), last_lines)
@@ -302,9 +317,9 @@ class Scorer:
             log_probs = self._of_fragments(ids[order], line_ends)[order]
         self.engine.refuse_non_finite(float(log_probs.sum()))
         if self._closes:
-            return Scores(text, self.tokenizer, ids, log_probs, edges)
+            return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines)
         log_probs[line_ends - 1] = 0
-        return Scores(text, self.tokenizer, ids, log_probs, edges, vocabulary.end_id)
+        return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines, vocabulary.end_id)
 
     def _of_fragments(
         self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]

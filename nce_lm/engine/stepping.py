@@ -14,7 +14,7 @@ from nce_lm.engine.scoring import Engine
 from nce_lm.errors import NceLmError, log
 from nce_lm.stored.run import Run
 from nce_lm.text.clean import END, START
-from nce_lm.text.lines import clean_string
+from nce_lm.text.cleaning import clean_string
 from nce_lm.text.tokenizers import Whitespace
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.workers import cached_property

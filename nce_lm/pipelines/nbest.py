@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from nce_lm.engine.scoring import Scorer, Scores
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.pipelines.score import Pipeline, Write
-from nce_lm.text.lines import Lines, Record
+from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.text.records import Batch, Texts
 
 _SEPARATOR = b"|||"
 _FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout
@@ -160,16 +160,16 @@ class MatchingCase(Scorer):
 
 def scored_lines(
     pipeline: Pipeline, layout: Layout
-) -> Iterator[tuple[Lines, list[Record], list[list[float]]]]:
+) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
     """With each model's log-probability of each line."""
-    for batch, records, scores, others in pipeline.scored(layout.words):
+    for batch, texts, scores, others in pipeline.scored(layout.words):
         rows: Any = np.array([x.log_probs for x in (scores, *others)]).T.tolist()
-        yield batch, records, rows
+        yield batch, texts, rows
 
 
 def add_scores(pipeline: Pipeline, layout: Layout, write: Write) -> None:
-    for batch, records, rows in scored_lines(pipeline, layout):
-        lines = (layout.scored(x.data, row) + b"\n" for x, row in zip(records, rows, strict=True))
+    for batch, _, rows in scored_lines(pipeline, layout):
+        lines = (layout.scored(*x) + b"\n" for x in zip(batch.contents(), rows, strict=False))
         write(batch.layout.from_utf8(b"".join(lines)))
 
 

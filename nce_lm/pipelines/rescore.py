@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.pipelines.nbest import Layout, Moses, number_in, scored_lines
-from nce_lm.pipelines.score import Pipeline
+from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
 from nce_lm.text import sources
-from nce_lm.text.lines import clean_line, read_records
+from nce_lm.text.cleaning import clean_line
+from nce_lm.text.records import read_records
 from nce_lm.text.sources import Source, name_of
 from nce_lm.workers import cached_property
 
@@ -135,28 +136,30 @@ def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
 
 def _read_list(pipeline: Pipeline, layout: Layout) -> tuple[list[Hypothesis], sources.Layout]:
     lines, seen, encoding = [], set[str](), sources.Layout("utf-8")
-    for batch, records, rows in scored_lines(pipeline, layout):
+    for batch, texts, rows in scored_lines(pipeline, layout):
         encoding = batch.layout
-        for number, (record, row) in enumerate(zip(records, rows, strict=True), batch.first_line):
-            key = clean_line(layout.key(record.data).decode(errors="replace"))
-            if not key or record.text is None:
-                lines.append(Hypothesis(record.data, key, "", [], 0, row))
+        for number, line, text, row in zip(
+            batch.numbers, batch.contents(), texts, rows, strict=False
+        ):
+            key = clean_line(layout.key(line).decode(errors="replace"))
+            if not key or text is None:
+                lines.append(Hypothesis(line, key, "", [], 0, row))
                 continue
             with _blaming(batch.source.name, number):
-                utterance, own = layout.utterance(key), layout.own_score(record.data)
+                utterance, own = layout.utterance(key), layout.own_score(line)
                 if key in seen and key != utterance:
                     raise ValueError(f"repeats the key {key!r:.60}. Give each hypothesis its own")
             seen.add(key)
-            words = record.text.decode().split()
-            lines.append(Hypothesis(record.data, key, utterance, words, own, row))
+            words = text.decode().split()
+            lines.append(Hypothesis(line, key, utterance, words, own, row))
     return lines, encoding
 
 
 def _lines_in(source: Source, pipeline: Pipeline) -> Iterator[tuple[int, str]]:
     """Clean, each with its number."""
-    for batch, records in read_records([source], pipeline.input, extract=bytes):
-        for number, record in enumerate(records or (), batch.first_line):
-            yield number, (record.text or b"").decode().strip()
+    for batch, texts in read_records([source], pipeline.input, extract=bytes):
+        for number, text in zip(batch.numbers, texts or (), strict=False):
+            yield number, (text or b"").decode().strip()
 
 
 def _scores_in(source: Source, pipeline: Pipeline) -> dict[str, float]:

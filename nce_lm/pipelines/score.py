@@ -1,104 +1,50 @@
-"""Records beside their scores, a batch at a time, and `nce-lm score`'s formats for them."""
+"""`nce-lm score`'s formats."""
 
 import io
 import json
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from functools import lru_cache
-from itertools import combinations, count, islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nce_lm.config.schema import Config, InputConfig
-from nce_lm.engine.opening import engines
-from nce_lm.engine.scoring import Engine, Scorer, Scores
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.finding import find_model
+from nce_lm.engine.scoring import Scores
+from nce_lm.errors import NceLmError
+from nce_lm.pipelines.measures import measured
+from nce_lm.pipelines.outputs import Output, with_columns
+from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.text.clean import END
-from nce_lm.text.lines import Extract, Lines, Record, read_records
-from nce_lm.text.sources import Source, name_of, total_size
+from nce_lm.text.cleaning import parsed
+from nce_lm.text.records import Batch, Columns, Lines, Rows
+from nce_lm.text.sources import Layout
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
-from nce_lm.units import LN_10, perplexity_of
-from nce_lm.workers import overlapped
+from nce_lm.units import LN_2, LN_10, perplexity_of
 
-# Takes a batch's output, and passes it on at once.
-Write = Callable[[bytes], object]
+FORMATS = "log10", "perplexity", "bits-per-byte", "junk", "jsonl", "records", "kenlm", "surprisal"
+
 _Token = tuple[str, int, float]  # with its id and its log-probability
 
-# Endless input cannot wait for its end to be warned about.
-_WORDS_BEFORE_A_WARNING = 20_000
 _PIECES_PER_WRITE = 1 << 16
 
 
-class Scored(NamedTuple):
-    batch: Lines
-    records: list[Record]  # none if the lines were clean as they stood
-    scores: Scores
-    others: list[Scores]  # by any further models
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    sources: Sequence[Source]
-    input: InputConfig
-    scorer: Scorer
-    others: Sequence[Scorer] = ()
-    progress: Progress = SILENT
-
-    def scored(self, extract: Extract | None = None) -> Iterator[Scored]:
-        coverage, name = self.scorer.coverage, name_of(self.sources)
-        scorers = [self.scorer, *self.others]
-        batches = read_records(self.sources, self.input, self.progress, extract)
-
-        def score(read: tuple[Lines, list[Record] | None]) -> Scored:
-            batch, records = read
-            texts = [record.text for record in records or ()]
-            ours, *others = (x(texts) if texts else x.lines(batch.data) for x in scorers)
-            return Scored(batch, records or [], ours, others)
-
-        # A pipe is not read ahead, since its writer may be waiting for an answer.
-        overlaps = total_size(self.sources) and all(x.waits_on_python for x in scorers)
-        for scored in overlapped(score, batches) if overlaps else map(score, batches):
-            yield scored
-            if coverage.words >= _WORDS_BEFORE_A_WARNING:
-                coverage.warn(name)
-        coverage.warn(name)
-
-
-@contextmanager
-def open_pipeline(
-    sources: Sequence[Source],
-    config: Config,
-    models: Sequence[Path | None],
-    make_scorer: Callable[[Engine], Scorer],
-    progress: Progress = SILENT,
-) -> Iterator[Pipeline]:
-    runs = [find_model(model) for model in models]
-    for one, other in combinations(runs, 2):
-        if one.path.samefile(other.path):
-            raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
-    with engines(runs, config.runtime) as loaded:
-        scorer, *others = map(make_scorer, loaded)
-        yield Pipeline(sources, config.input, scorer, others, progress)
-
-
 def score(pipeline: Pipeline, format_name: str, key: str, by: str, write: Write) -> None:
-    """`key` names the answer that is added to a JSON record. Surprisal is `by` word or token."""
+    """`key` names the answer that is added to a record. Surprisal is `by` word or token."""
+    if format_name == "records":
+        _write_records(pipeline, key, write)
+        return
     outputs = {
         "log10": _log10(pipeline),
-        "perplexity": _perplexity(pipeline),
         "jsonl": _json_lines(pipeline, key),
         "kenlm": _kenlm(pipeline),
         "surprisal": _surprisal(pipeline, by == "word"),
     }
-    for text in outputs[format_name]:
+    for text in outputs.get(format_name) or _measure(pipeline, format_name):
         write(text.encode())
 
 
@@ -108,52 +54,105 @@ def _log10(pipeline: Pipeline) -> Iterator[str]:
         yield "%.6f\n" * len(values) % tuple(values.tolist())
 
 
-def _perplexity(pipeline: Pipeline) -> Iterator[str]:
-    for _, _, scores, against in pipeline.scored():
-        values = 10 ** scores.differences(*against) if against else scores.perplexities
+def _measure(pipeline: Pipeline, by: str) -> Iterator[str]:
+    for _, values in measured(pipeline.scored(), by):
+        values = 10**values if pipeline.others and by == "perplexity" else values
         yield "%.7g\n" * len(values) % tuple(values.tolist())
 
 
 def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
-    for scored in pipeline.scored():
-        answers = _objects(scored.scores)
-        for against in scored.others:
-            differences = scored.scores.differences(against).tolist()
-            for answer, other, difference in zip(
-                answers, _objects(against), differences, strict=True
-            ):
-                answer |= {"against": other, "difference": round(difference, 6)}
+    for scored in pipeline.scored(is_whole=True):
         lines: list[str] = []
         try:
-            for index, answer in enumerate(answers):
-                if scored.records and scored.records[index].text is None:
-                    lines.append("null\n")
-                elif pipeline.input.field is None:
-                    lines.append(json.dumps(answer) + "\n")
-                else:
-                    lines.append(_with_answer(scored, index, key, answer))
+            if pipeline.input.field is None:
+                lines += (json.dumps(answer) + "\n" for answer in _answers(scored))
+            else:
+                lines += _with_answers(scored, key, keeps_skipped=False)
         finally:
             yield "".join(lines)
 
 
-def _objects(scores: Scores) -> list[dict[str, Any]]:
-    columns = scores.log_probs / LN_10, scores.perplexities, scores.token_counts, scores.oov_counts
-    return [
-        {"log10_prob": round(a, 6), "perplexity": float(f"{b:.7g}"), "tokens": c, "oov": d}
-        for a, b, c, d in zip(*(column.tolist() for column in columns), strict=True)
-    ]
+def _write_records(pipeline: Pipeline, key: str, write: Write) -> None:
+    with closing(Output(write)) as output:
+        for scored in pipeline.scored(is_whole=True):
+            batch, skipped = scored.batch, np.isnan(scored.scores.log_probs)
+            if isinstance(batch, Rows | Columns):
+                figures = _figures(scored.scores, f"{key}_")
+                for against in scored.others:
+                    figures |= _figures(against, f"{key}_against_")
+                    figures[f"{key}_difference"] = scored.scores.differences(against).round(6)
+                batch = with_columns(batch, figures, skipped)
+            else:
+                lines = [x.encode() for x in _with_answers(scored, key, keeps_skipped=True)]
+                ends = np.cumsum([*map(len, lines)])
+                batch = Lines(batch.source, Layout("utf-8"), batch.numbers, b"".join(lines), ends)
+            output.add(batch, np.ones_like(skipped))
 
 
-def _with_answer(scored: Scored, index: int, key: str, answer: dict[str, Any]) -> str:
-    """Spliced in, since parsing and writing would change the record's numbers and escapes."""
-    record = scored.records[index].data.replace(b"\0", b"\xff").decode(errors="replace")
-    record, entry = record.lstrip("\ufeff").strip(), json.dumps({key: answer})
-    if record and key in json.loads(record, strict=False):
-        raise NceLmError(
-            f"{scored.batch.source.name}, line {scored.batch.first_line + index} already has the "
-            f"key {key!r}. Choose another with --name."
-        )
-    return f"{record[:-1]}, {entry[1:]}\n" if record else f"{entry}\n"
+def _figures(scores: Scores, prefix: str = "") -> dict[str, NDArray[Any]]:
+    figures = {
+        "log10_prob": (scores.log_probs / LN_10).round(6),
+        "perplexity": np.array([float(f"{x:.7g}") for x in scores.perplexities.tolist()]),
+        "tokens": scores.token_counts,
+        "oov": scores.oov_counts,
+        "bits_per_byte": (scores.bits / scores.byte_counts).round(6),
+    }
+    return {prefix + name: column for name, column in figures.items()}
+
+
+def _answers(scored: Scored) -> list[dict[str, Any] | None]:
+    def objects(scores: Scores) -> list[dict[str, Any]]:
+        figures = _figures(scores)
+        rows = zip(*(column.tolist() for column in figures.values()), strict=True)
+        return [dict(zip(figures, row, strict=True)) for row in rows]
+
+    answers = objects(scored.scores)
+    for against in scored.others:
+        differences = scored.scores.differences(against).round(6).tolist()
+        for answer, other, difference in zip(answers, objects(against), differences, strict=True):
+            answer |= {"against": other, "difference": difference}
+    return [None if math.isnan(answer["log10_prob"]) else answer for answer in answers]
+
+
+def _with_answers(scored: Scored, key: str, keeps_skipped: bool) -> Iterator[str]:
+    """Spliced in, since parsing and writing would change a record's numbers and escapes."""
+    batch, name = scored.batch, json.dumps(key)
+    for number, record, answer in zip(
+        batch.numbers, _as_json(batch), _answers(scored), strict=False
+    ):
+        entry = f"{name}: {json.dumps(answer)}"
+        if answer is None and not keeps_skipped:
+            yield "null\n"
+        elif not record:
+            yield f"{{{entry}}}\n"
+        elif answer is not None and key not in record and "\\u" not in record:  # it cannot clash
+            yield f"{record[:-1]}, {entry}}}\n"
+        elif (keys := _keys_of(record)) is None:
+            yield f"{record}\n"
+        elif key in keys:
+            raise NceLmError(
+                f"{batch.source.name}, line {number} already has the key {key!r}. Choose another "
+                "with --name."
+            )
+        else:
+            yield f"{record[:-1]}{', ' * bool(keys)}{entry}}}\n"
+
+
+def _keys_of(record: str) -> list[str] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := parsed(record), dict):
+            return list(fields)
+    return None
+
+
+def _as_json(batch: Batch) -> Iterator[str]:
+    if isinstance(batch, Columns):
+        return (json.dumps(row, default=str) for row in batch.table.rows.to_pylist())
+    if isinstance(batch, Rows):
+        rows = ([cell.decode(errors="replace") for cell in row] for row in batch.cells)
+        return (json.dumps(dict(zip(batch.header.names, row, strict=False))) for row in rows)
+    records = (x.replace(b"\0", b"\xff").decode(errors="replace") for x in batch.contents())
+    return (record.lstrip("\ufeff").strip() for record in records)
 
 
 def _kenlm(pipeline: Pipeline) -> Iterator[str]:
@@ -191,7 +190,7 @@ def _surprisal(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
     sentences, known = count(1), ("\t0", "\t1") if by_word else ("", "")
     for scored in pipeline.scored():
         yield from _joined(
-            f"{sentence}\t{place}\t{word}\t{-log_prob / math.log(2):.6f}"
+            f"{sentence}\t{place}\t{word}\t{-log_prob / LN_2:.6f}"
             f"{known[index == OUT_OF_VOCABULARY]}\n"
             for row, sentence in zip(_rows(scored.scores, by_word), sentences, strict=False)
             for place, (word, index, log_prob) in enumerate(row, 1)

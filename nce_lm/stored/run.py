@@ -354,6 +354,11 @@ class Run:
         return False
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        """Tells its model from any other, wherever it is kept."""
+        return self.manifest.get("id"), self.report.get("best_step"), self.report.get("seconds")
+
+    @property
     def _id(self) -> str | None:
         """Older formats have none."""
         return self._manifest_as_written.get("id")

@@ -16,8 +16,9 @@ from nce_lm.progress import SILENT, Progress
 from nce_lm.system import write_json, write_text
 from nce_lm.text import cache
 from nce_lm.text.clean import CleanText
+from nce_lm.text.cleaning import Damage
 from nce_lm.text.encoding import Census, EncodedText, encode
-from nce_lm.text.lines import Damage, read_text
+from nce_lm.text.lines import read_text
 from nce_lm.text.repeats import thinned
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer

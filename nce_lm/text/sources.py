@@ -22,6 +22,7 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
 from nce_lm.system import zstd
+from nce_lm.text.fields import listed, names_in
 from nce_lm.workers import batched_by_size, cached_property
 
 BUFFER_BYTES = 1 << 20
@@ -42,6 +43,8 @@ _SIGNATURES = {
     "xz": rb"\xfd7zXZ\x00",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is pzstd's opening frame
 }
+_ENDINGS = {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
+_PARQUET = rb"PAR1\x15"
 _EXPORT = "Export it as plain text first."
 _UNPACK = "Unpack it, and give the folder."
 _BINARY_FORMATS = (
@@ -52,7 +55,8 @@ _BINARY_FORMATS = (
     (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
     (rb".{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
-    (rb"PAR1\x15", "a Parquet file", "Export it as JSON Lines, and use --field."),
+    (_PARQUET, "a Parquet file", _EXPORT),
+    (rb"ARROW1\0|\xff{4}.{3}\0", "an Arrow file", "Save it as Parquet, and use --field."),
     (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
 )
@@ -75,6 +79,13 @@ class Source:
         """Anything else can be read only once."""
         return self.path is not None and self.size is not None
 
+    @property
+    def packing(self) -> str | None:
+        """A file's compression, as the ending that such a file's name should have."""
+        assert self.path
+        with _reading(self.name), self.path.open("rb") as file:
+            return _ENDINGS.get(_packing_of(file.read(16)))
+
     def blocks(self) -> Iterator[bytes]:
         """The bytes as they arrive: a pipe is not waited on to fill a buffer."""
         if self.copy:
@@ -96,6 +107,7 @@ class Layout:
     encoding: str
     mark: bytes = b""  # its byte-order mark, if it cannot be read without one
     ends_with_cr: bool = False
+    head: str = ""  # how it begins, with LF line ends
 
     @cached_property
     def line_ends(self) -> tuple[bytes, ...]:
@@ -121,6 +133,9 @@ class Layout:
         if self.encoding.startswith("utf-"):
             return data
         return data.decode(errors="replace").encode(self.encoding, "replace")
+
+
+PARQUET = Layout("utf-8")
 
 
 def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
@@ -182,10 +197,13 @@ def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
 
 
 def open_text(
-    source: Source, config: InputConfig, count: Callable[[int], object] = bool
+    source: Source,
+    config: InputConfig,
+    count: Callable[[int], object] = bool,
+    takes_tables: bool = False,
 ) -> tuple[Layout, Iterator[bytes]]:
     """The source's blocks, unpacked but not decoded. Refuses what is not text. `count` is given
-    the size of each block as it is stored.
+    the size of each block as it is stored. If it `takes_tables`, the layout may be PARQUET.
     """
 
     def counted() -> Iterator[bytes]:
@@ -196,6 +214,8 @@ def open_text(
     if source.sentences:
         return Layout("utf-8"), counted()
     head, blocks = unpack(source, counted())
+    if takes_tables and re.match(_PARQUET, head):
+        return PARQUET, blocks
     for pattern, what, advice in _BINARY_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             raise NceLmError(f"{source.name} seems to be {what}, not text. {advice}")
@@ -212,20 +232,21 @@ def open_text(
     text = head.decode(encoding, "replace")
     _refuse_json(text[:65536].lstrip("\ufeff \t\r\n"), source.name, config.field)
     ends_with_cr = source.size is not None and "\r" in text and "\n" not in text
-    return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr), blocks
+    text = text[:65536].replace("\r", "\n") if ends_with_cr else text[:65536]
+    return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr, text), blocks
 
 
 def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     """The start of the data, and all of its blocks, with any compression undone."""
     head, blocks = _peek(blocks, source)
     for _ in range(_MAX_PACKINGS):
-        if kinds := [kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, head)]:
-            head, blocks = _peek(_decompress(blocks, kinds[0], source.name), source)
+        if kind := _packing_of(head):
+            head, blocks = _peek(_decompress(blocks, kind, source.name), source)
     return head, blocks
 
 
-def listed(fields: Iterable[str]) -> str:
-    return ", ".join(f"{field!r:.60}" for field in list(fields)[:30]) or "none"
+def _packing_of(head: bytes) -> str:
+    return next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, head)), "")
 
 
 def _expand(path: Path, ancestors: frozenset[Path]) -> Iterator[Source]:
@@ -339,7 +360,7 @@ def _refuse_json(text: str, name: str, field: str | None) -> None:
     records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
     if field is None and records and 2 * len(records) >= len(lines):
         try:
-            fields = list(json.loads(records[0]))
+            fields = list(names_in(json.loads(records[0])))
         except (ValueError, RecursionError):  # the record runs on past the head
             fields = re.findall(key, records[0])
         raise NceLmError(

@@ -32,7 +32,7 @@ class GraphedStep:
         figures = step.advance(rate_factor)
         if self._replay:
             for place, tensor in zip((*self._batch, self._figures), (*batch, figures), strict=True):
-                if place is not None:
+                if place is not None and tensor is not None:
                     place.copy_(tensor, non_blocking=True)
         else:
             self._batch, self._figures = batch.to(step.runtime.device), figures

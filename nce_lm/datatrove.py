@@ -1,0 +1,65 @@
+"""A filter for datatrove's pipelines."""
+
+import math
+from typing import Any, Literal
+
+from nce_lm.api import Model, PathLike, load
+from nce_lm.errors import ConfigError, needing_extra, suggest
+
+with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
+    from datatrove.data import Document
+    from datatrove.pipeline.filters.base_filter import BaseFilter
+
+_MEASURES = "perplexity", "bits-per-byte"
+
+
+class NceLmFilter(BaseFilter):  # type: ignore[misc]
+    """Keeps the documents that `nce-lm filter --by BY --min MIN --max MAX` would keep.
+
+    Args:
+        model: a run folder or an exported file, at a path that every worker can read.
+        by: "perplexity" or "bits-per-byte".
+        min, max: the bounds, ends included. With neither, it only adds the figures.
+        key: of the figures in each document's metadata. None adds nothing.
+        threads: of each worker.
+        exclusion_writer, batch_size: as for datatrove's own filters.
+    """
+
+    name = "nce-lm"
+
+    def __init__(
+        self,
+        model: PathLike | Model,
+        *,
+        by: Literal["perplexity", "bits-per-byte"] = "perplexity",
+        min: float = -math.inf,
+        max: float = math.inf,
+        key: str | None = "nce_lm",
+        threads: int = 1,
+        exclusion_writer: Any = None,
+        batch_size: int = 256,
+    ) -> None:
+        super().__init__(exclusion_writer, batch_size)
+        if by not in _MEASURES:
+            raise ConfigError(f"`by` cannot be {by!r}. {suggest(by, _MEASURES)}")
+        if not min <= max:
+            raise ConfigError("`min` is above `max`, so no document could pass.")
+        # Opened now, so that a wrong path fails before any job is queued. It pickles as its path.
+        self._model = (
+            model if isinstance(model, Model) else load(model, device="cpu", threads=threads)
+        )
+        self.model, self.by, self.min, self.max, self.key = str(self._model.path), by, min, max, key
+
+    def filter(self, doc: Document) -> bool | tuple[bool, str]:
+        return self.filter_batch([doc])[0]
+
+    def filter_batch(self, batch: list[Document]) -> list[bool | tuple[bool, str]]:
+        verdicts: list[bool | tuple[bool, str]] = []
+        for doc, score in zip(batch, self._model.score([x.text for x in batch]), strict=True):
+            if self.key:
+                names = "log10_prob", "perplexity", "tokens", "oov", "bits_per_byte"
+                doc.metadata[self.key] = {name: getattr(score, name) for name in names}
+            value = getattr(score, self.by.replace("-", "_"))
+            reason = f"{'low' if value < self.min else 'high'}_{self.by.replace('-', '_')}"
+            verdicts.append(self.min <= value <= self.max or (False, reason))
+        return verdicts

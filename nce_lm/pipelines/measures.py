@@ -1,0 +1,69 @@
+"""The figures that records are ranked by. Lower is better, and NaN is a record that was skipped."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.engine.scoring import Scores
+from nce_lm.errors import ConfigError
+from nce_lm.pipelines.pipeline import Scored
+
+Values = NDArray[np.float64]
+
+MEASURES = "perplexity", "bits-per-byte", "junk"
+
+# Of `junk`. They were chosen on English web lines that people had labelled.
+_LINE_BITS = 40  # that every line is charged, so that a short one has more to prove
+_REACH = 4  # lines on each side, each with half the weight of the one before
+_NEIGHBOURS_SHARE = 0.7
+
+
+def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
+    """Against another model, perplexity gives way to the difference."""
+    if by == "junk":
+        for _, of_source in groupby(batches, lambda scored: id(scored.batch.source)):
+            yield from _junk(of_source)
+        return
+    for scored in batches:
+        _, _, scores, against = scored
+        if by == "perplexity":
+            yield scored, scores.differences(*against) if against else scores.perplexities
+        else:
+            yield scored, (scores.bits - sum(x.bits for x in against)) / scores.byte_counts
+
+
+def refuse_if_incomparable(by: str, has_against: bool) -> None:
+    if by == "junk" and has_against:
+        raise ConfigError("junk is measured by one model. With --against, choose bits-per-byte.")
+
+
+def are_blank(scores: Scores) -> NDArray[np.bool_]:
+    blank: NDArray[np.bool_] = (scores.byte_counts == 1) & ~np.isnan(scores.log_probs)
+    return blank
+
+
+def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Values]]:
+    """A geometric mean of a line's bits per byte and of those of the lines around it, since menus
+    and listings come in runs. Blank and skipped lines are nobody's neighbours.
+    """
+    nothing = before = np.zeros((2, _REACH))
+    waiting: deque[tuple[Scored, Values, NDArray[np.bool_]]] = deque()
+    for latest in chain(batches, [None]):
+        if latest:
+            sizes = latest.scores.byte_counts
+            waiting.append((latest, np.array([latest.scores.bits + _LINE_BITS, sizes]), sizes > 1))
+        while waiting and (not latest or sum(x[2].sum() for x in [*waiting][1:]) >= _REACH):
+            lines = np.hstack([before, *(x[:, is_text] for _, x, is_text in waiting), nothing])
+            scored, (bits, sizes), is_text = waiting.popleft()
+            values, count = bits / sizes, int(is_text.sum())
+            near: Any = sum(
+                0.5 ** abs(shift - _REACH) * lines[:, shift : shift + count]
+                for shift in range(2 * _REACH + 1)
+            )
+            values[is_text] *= (np.divide(*near) / values[is_text]) ** _NEIGHBOURS_SHARE
+            before = lines[:, count : count + _REACH]
+            yield scored, values

@@ -1,0 +1,79 @@
+"""Records beside their scores, a batch at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+from nce_lm.config.schema import Config, InputConfig
+from nce_lm.engine.opening import engines
+from nce_lm.engine.scoring import Engine, Scorer, Scores
+from nce_lm.errors import ConfigError
+from nce_lm.progress import SILENT, Progress
+from nce_lm.stored.finding import find_model
+from nce_lm.text.records import Batch, Extract, Lines, Texts, read_records
+from nce_lm.text.sources import Source, name_of, total_size
+from nce_lm.workers import overlapped
+
+# Takes a batch's output, and passes it on at once.
+Write = Callable[[bytes], object]
+
+# Endless input cannot wait for its end to be warned about.
+_WORDS_BEFORE_A_WARNING = 20_000
+
+
+class Scored(NamedTuple):
+    batch: Batch
+    texts: Texts  # none if the lines were clean as they stood
+    scores: Scores
+    others: list[Scores]  # by any further models
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    sources: Sequence[Source]
+    input: InputConfig
+    scorer: Scorer
+    others: Sequence[Scorer] = ()
+    progress: Progress = SILENT
+
+    def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
+        """Unless it `is_whole`, a table's batches may have only the text."""
+        coverage, name = self.scorer.coverage, name_of(self.sources)
+        scorers = [self.scorer, *self.others]
+        batches = read_records(self.sources, self.input, self.progress, extract, is_whole)
+
+        def score(read: tuple[Batch, Texts | None]) -> Scored:
+            batch, texts = read
+            if texts is None and isinstance(batch, Lines):
+                ours, *others = (scorer.lines(batch.data) for scorer in scorers)
+            else:
+                ours, *others = (scorer(texts or []) for scorer in scorers)
+            return Scored(batch, texts or [], ours, others)
+
+        # A pipe is not read ahead, since its writer may be waiting for an answer.
+        overlaps = total_size(self.sources) and all(x.waits_on_python for x in scorers)
+        for scored in overlapped(score, batches) if overlaps else map(score, batches):
+            yield scored
+            if coverage.words >= _WORDS_BEFORE_A_WARNING:
+                coverage.warn(name)
+        coverage.warn(name)
+
+
+@contextmanager
+def open_pipeline(
+    sources: Sequence[Source],
+    config: Config,
+    models: Sequence[Path | None],
+    make_scorer: Callable[[Engine], Scorer],
+    progress: Progress = SILENT,
+) -> Iterator[Pipeline]:
+    runs = [find_model(model) for model in models]
+    for one, other in combinations(runs, 2):
+        if one.path.samefile(other.path):
+            raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
+    with engines(runs, config.runtime) as loaded:
+        scorer, *others = map(make_scorer, loaded)
+        yield Pipeline(sources, config.input, scorer, others, progress)

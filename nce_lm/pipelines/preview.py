@@ -1,0 +1,102 @@
+"""`nce-lm filter --preview`: what a cut-off would do, as a histogram and a few lines."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nce_lm.errors import NceLmError, printable
+from nce_lm.pipelines.filter import Criteria, describe, ranked_values
+from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.ranking import Ranking
+from nce_lm.pipelines.shards import Destination
+from nce_lm.text.cleaning import Damage
+from nce_lm.text.records import read_batches
+from nce_lm.text.sources import name_of
+from nce_lm.units import cut_to_width
+
+_BINS = 12
+_TAIL = 0.005  # of the lines at each end, which share the outer bins
+_LINES = 3  # from each place
+_LARGEST = float(np.finfo(float).max)  # blank lines have infinity
+
+
+def preview(criteria: Criteria, destination: Destination) -> str:
+    files = destination.values(partial(ranked_values, criteria.by))
+    ranking, cuts = Ranking(files, high=_LARGEST), criteria.cuts(files)
+    if not ranking.count:
+        raise NceLmError(f"{name_of(destination.pipeline.sources)} has no text to show.")
+    high = min(cuts[-1].highest if criteria.share is not None else math.inf, criteria.high)
+    places = {"Best": (-math.inf, 1), "Worst": (math.inf, -1)}
+    if math.isfinite(criteria.low):
+        places["Dropped, just under the lower bound"] = np.nextafter(criteria.low, -math.inf), -1
+        places["Kept, just over it"] = criteria.low, 1
+    if math.isfinite(high):
+        places["Kept, just under the cut-off"] = high, -1
+        places["Dropped, just over it"] = np.nextafter(high, math.inf), 1
+    elif not math.isfinite(criteria.low):
+        places["In the middle"] = ranking.at(ranking.count // 2)[0], 1
+    places["Worst"] = places.pop("Worst")
+    examples = {title: _nearest(ranking, *place) for title, place in places.items()}
+    texts = _texts_at({at for x in examples.values() for at in x.values()}, destination.pipeline)
+    width = max(shutil.get_terminal_size().columns, 60)
+    rows = [*_histogram(ranking, criteria, high, width)]
+    for title, found in examples.items():
+        shown = (f"{x:10.4g}  {printable(texts[at])}" for x, at in sorted(found.items()))
+        rows += ["", title, *(cut_to_width(row, width) for row in shown)] if found else []
+    kept = start = 0
+    for block in replace(ranking, low=criteria.low, high=criteria.high).blocks():
+        kept, start = kept + int(cuts[-1].takes(block, start).sum()), start + len(block)
+    return "\n".join([*rows, "", describe(criteria, kept, start, cuts, "Would keep")])
+
+
+def _histogram(ranking: Ranking, criteria: Criteria, high: float, width: int) -> Iterator[str]:
+    tail = int(_TAIL * ranking.count)
+    ends = ranking.at(tail)[0], ranking.at(ranking.count - 1 - tail)[0]
+    edges = (np.linspace if criteria.has_against or ends[0] <= 0 else np.geomspace)(
+        *ends, _BINS + 1
+    )[1:-1]
+    bounds = [x for x in (np.nextafter(criteria.low, -math.inf), high) if math.isfinite(x)]
+    for bound in bounds:  # it takes the place of an edge, so that no bin is on both sides of it
+        edges = np.delete(edges, np.abs(edges - bound).argmin())
+    edges = np.unique([*edges, *bounds, math.inf])
+    counts = np.zeros(len(edges), np.int64)
+    for block in ranking.blocks():
+        counts += np.bincount(edges.searchsorted(block[~np.isnan(block)]), minlength=len(edges))
+    yield f"{criteria.measure + ' up to':>19} {'lines':>12} {'so far':>7}"
+    for edge, count, total in zip(edges, counts, counts.cumsum() / ranking.count, strict=True):
+        bar = ("█" if criteria.low <= edge <= high else "░") * math.ceil(
+            (width - 43) * count / counts.max()
+        )
+        label = f"{edge:.4g}" if edge < math.inf else "more"
+        yield f"{label:>19} {count:12,} {total:7.1%}  {bar}".rstrip()
+
+
+def _nearest(ranking: Ranking, value: float, direction: int) -> dict[float, int]:
+    """The first few distinct values from there on, upwards or downwards, each with a place."""
+    found: dict[float, int] = {}
+    start = 0
+    for block in ranking.blocks():
+        places = np.flatnonzero(direction * block >= direction * value)
+        _, firsts = np.unique(direction * block[places], return_index=True)
+        found = {float(block[at]): start + int(at) for at in places[firsts[:_LINES]]} | found
+        start += len(block)
+    return {x: found[x] for x in sorted(found, reverse=direction < 0)[:_LINES]}
+
+
+def _texts_at(places: set[int], pipeline: Pipeline) -> dict[int, str]:
+    texts, start = dict[int, str](), 0
+    for batch in read_batches(
+        pipeline.sources, pipeline.input, "Reading", pipeline.progress, False
+    ):
+        if wanted := [at for at in places if 0 <= at - start < len(batch.numbers)]:
+            own = [*batch.texts(pipeline.input, Damage())]
+            texts |= {
+                at: " ".join((own[at - start] or b"")[:2000].decode(errors="ignore").split())
+                for at in wanted
+            }
+        start += len(batch.numbers)
+    return texts

@@ -1,0 +1,295 @@
+"""Where a pipeline's output goes: to streams, or to a folder with a file for each input.
+
+In a folder, a file appears whole or not at all, and only after a receipt for it. So a file with a
+receipt that still holds is finished, and a file with none is somebody else's.
+"""
+
+import json
+import os
+import stat
+import tempfile
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
+from nce_lm.pipelines.measures import Values
+from nce_lm.pipelines.outputs import refuse_unlike_sources
+from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.progress import Progress, Update
+from nce_lm.system import (
+    COMPRESSED,
+    as_json,
+    atomic,
+    checksum_of,
+    compressing,
+    drafts_in,
+    remove_drafts,
+    write_json,
+)
+from nce_lm.text.sources import Source, find_sources, rereadable, total_size
+
+Result = TypeVar("Result")
+Measure = Callable[[Pipeline], Iterable[Values]]
+# Writes the shard of that number, and returns how many records each output got.
+Work = Callable[[Pipeline, int, Sequence[Write | None]], list[int]]
+
+STATE = ".nce-lm"
+_FORMAT_VERSION = 1
+_KEPT = "json", "values"  # for each shard: the receipt, and the values that it is ranked by
+
+
+class Destination(ABC):
+    pipeline: Pipeline
+
+    @abstractmethod
+    def values(self, measure: Measure) -> list[Path]:
+        """A file of float64 for each shard. The shards can be read again afterwards."""
+
+    @abstractmethod
+    def write(self, work: Work, decided: Sequence[object] = ()) -> list[list[int]]:
+        """`decided` is, for each shard, whatever the other shards have to do with its output."""
+
+
+@dataclass
+class Streams(Destination):
+    """All the sources are one shard."""
+
+    pipeline: Pipeline
+    writes: Sequence[Write | None]
+    stack: ExitStack
+
+    def values(self, measure: Measure) -> list[Path]:
+        sources, progress = self.pipeline.sources, self.pipeline.progress
+        sources = [self.stack.enter_context(rereadable(source, progress)) for source in sources]
+        self.pipeline = replace(self.pipeline, sources=sources)
+        if self.writes and len(sources) > 1:  # now, and not when all has been scored
+            refuse_unlike_sources(sources, self.pipeline.input)
+        path = Path(self.stack.enter_context(tempfile.TemporaryDirectory()), "values")
+        _save(measure(self.pipeline), path)
+        return [path]
+
+    def write(self, work: Work, decided: Sequence[object] = ()) -> list[list[int]]:
+        return [work(self.pipeline, 0, self.writes)]
+
+
+def find_shards(paths: Sequence[str], outputs: Iterable[Path]) -> dict[Path, Source]:
+    """By their outputs' names: a file's own, or its path inside the folder that was given. Where
+    two would have one name, all have their paths from the folder that they share.
+    """
+    found, outputs = [], [folder.resolve() for folder in outputs]
+    for path in paths or ["-"]:
+        root = Path(path).resolve()
+        inner = [folder for folder in outputs if root in folder.parents]
+        for source in find_sources([path]):
+            if not (source.path and source.is_file):
+                raise ConfigError(
+                    f"--out writes a file for each input file, and {source.name} is no file. "
+                    "Save it to one, or leave out --out."
+                )
+            name = source.path.relative_to(path) if root.is_dir() else Path(source.path.name)
+            if not any(folder in (root / name).parents for folder in inner):
+                found.append((name, source, Path(os.path.abspath(source.path))))  # noqa: PTH100
+    if not found:
+        raise NceLmError(f"{paths[0]} has no files to read, other than earlier outputs.")
+    if len({name for name, _, _ in found}) == len({path for _, _, path in found}):
+        return {name: source for name, source, _ in found}
+    shared = os.path.commonpath([path.parent for _, _, path in found])
+    return {path.relative_to(shared): source for _, source, path in found}
+
+
+@dataclass(frozen=True)
+class Folders(Destination):
+    """Several processes may work on one folder. They share out the shards that both were given."""
+
+    pipeline: Pipeline
+    names: Sequence[Path]  # of the outputs of the pipeline's sources
+    out: Path
+    folders: Sequence[Path | None]  # for each output
+    scoring: Mapping[str, object]  # the options that the scores depend on
+    choices: Mapping[str, object]  # and any others that the output does
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        inputs = {identity(x.path): x.name for x in self.pipeline.sources if x.path}
+        targets = [path for name in self.names for path in self._targets(name)]
+        for target in targets:
+            if source := inputs.get(identity(target)):
+                raise ConfigError(
+                    f"{source} would be replaced by its output. Choose another --out."
+                )
+        if len({path.resolve() for path in targets}) < len(targets):
+            raise ConfigError(
+                "--out and --rejected would write to the same files. Name two folders."
+            )
+        for name in self.names:
+            self._refuse_loss(name)
+        try:
+            (self.out / STATE).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise cannot_write(self.out, error) from None
+
+    def values(self, measure: Measure) -> list[Path]:
+        def scored(pipeline: Pipeline, number: int) -> Path:
+            path, receipt = (self._own(self.names[number], x) for x in ("values", "scored"))
+            facts = as_json([_FORMAT_VERSION, self._scoring, _state_of(pipeline.sources[0])])
+            if not (path.exists() and receipt.exists() and receipt.read_bytes() == facts.encode()):
+                receipt.unlink(missing_ok=True)
+                with _writing(path) as draft, rereadable(pipeline.sources[0], pipeline.progress):
+                    _save(measure(pipeline), draft)
+                receipt.write_bytes(facts.encode())
+            return path
+
+        return self._each("Scoring", scored)
+
+    def write(self, work: Work, decided: Sequence[object] = ()) -> list[list[int]]:
+        done = 0
+
+        def written(pipeline: Pipeline, number: int) -> list[int]:
+            nonlocal done
+            name, source = self.names[number], pipeline.sources[0]
+            facts = {"format_version": _FORMAT_VERSION, "name": str(name), **self._settings}
+            facts |= {"input": _state_of(source), "decided": repr(decided[number : number + 1])}
+            earlier, targets = self._receipt(name), self._targets(name)
+            if facts.items() <= earlier.items() and all(path.is_file() for path in targets):
+                done += 1
+                return list(earlier["counts"])
+            self._refuse_loss(name)
+            with ExitStack() as stack:
+                drafts = [x and stack.enter_context(_writing(x / name)) for x in self.folders]
+                with ExitStack() as files, rereadable(source, pipeline.progress):
+                    ending = name.suffix if name.suffix.lower() in COMPRESSED else source.packing
+                    writes = [
+                        files.enter_context(compressing(x, ending or "")) if x else None
+                        for x in drafts
+                    ]
+                    counts = work(pipeline, number, [x.write if x else None for x in writes])
+                for path in {*targets, *self._earlier_targets(earlier)}:
+                    path.unlink(missing_ok=True)
+                write_json(self._own(name, "json"), facts | {"counts": counts})
+            return counts
+
+        counts = self._each("Writing" if decided else "Scoring", written)
+        finished = f"; {done:,} had been finished before" if done else ""
+        log.info(f"Wrote {len(counts) - done:,} of {len(counts):,} shards to {self.out}{finished}")
+        return counts
+
+    def _each(self, label: str, work: Callable[[Pipeline, int], Result]) -> list[Result]:
+        """A shard that another process has taken is left to the last, and then waited for."""
+        results: dict[int, Result] = {}
+        sources, done, listing = self.pipeline.sources, 0, cache(drafts_in)
+        waiting = deque((number, False) for number in range(len(sources)))
+        with self.pipeline.progress.task(label, total_size(sources)) as update:
+            while waiting:
+                number, waits = waiting.popleft()
+                lock = filelock.FileLock(self._own(self.names[number], "lock"))
+                part = _Part(update, done, f"shard {len(results) + 1:,} of {len(sources):,}")
+                try:
+                    with lock.acquire(blocking=waits):
+                        name = self.names[number]
+                        for path in (*self._targets(name), *(self._own(name, x) for x in _KEPT)):
+                            remove_drafts(path.parent, path.name, listing)
+                        own = replace(self.pipeline, sources=[sources[number]], progress=part)
+                        results[number] = work(own, number)
+                    done += sources[number].size or 0
+                except filelock.Timeout:
+                    waiting.append((number, True))
+        return [results[number] for number in range(len(sources))]
+
+    @property
+    def _scoring(self) -> dict[str, object]:
+        scorers = self.pipeline.scorer, *self.pipeline.others
+        models = [list(scorer.engine.run.identity) for scorer in scorers]
+        reading = {f"--{key}": value for key, value in asdict(self.pipeline.input).items()}
+        return {"the model": models, **reading, **self.scoring}
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        folders = [os.path.relpath(folder, self.out) for folder in self.folders if folder]
+        return {"settings": {**self._scoring, **self.choices}, "folders": folders}
+
+    def _targets(self, name: Path) -> list[Path]:
+        return [folder / name for folder in self.folders if folder]
+
+    def _earlier_targets(self, receipt: Mapping[str, Any]) -> list[Path]:
+        """Those inside the folder, such as buckets that there no longer are."""
+        folders = [x for x in receipt.get("folders", ()) if x == "." or x.isdecimal()]
+        return [self.out / folder / receipt["name"] for folder in folders]
+
+    def _own(self, name: Path, ending: str) -> Path:
+        return self.out / STATE / f"{checksum_of([os.fsencode(name)])}.{ending}"
+
+    def _receipt(self, name: Path) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            receipt = dict(json.loads(self._own(name, "json").read_bytes()))
+            if receipt.get("format_version") == _FORMAT_VERSION and receipt.get("name") == str(
+                name
+            ):
+                return receipt
+        return {}
+
+    def _refuse_loss(self, name: Path) -> None:
+        if self.overwrite:
+            return
+        existing = [folder for folder in self.folders if folder and os.path.lexists(folder / name)]
+        receipt, way_out = self._receipt(name), "Choose another --out, or add --overwrite."
+        for folder in existing:
+            if os.path.relpath(folder, self.out) not in receipt.get("folders", ()):
+                raise NceLmError(f"{folder / name} exists, and is not from this command. {way_out}")
+        if written := [path for path in self._earlier_targets(receipt) if path.exists()]:
+            before, now = receipt["settings"], self._settings["settings"]
+            if changed := [key for key in now if now[key] != before.get(key)]:
+                raise NceLmError(f"{written[0]} was made before {changed[0]} changed. {way_out}")
+
+
+def identity(file: Path | int) -> tuple[int, int] | None:
+    """Of a regular file, under whatever name."""
+    with suppress(OSError):
+        status = os.stat(file)  # noqa: PTH116
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None
+
+
+@dataclass(frozen=True)
+class _Part(Progress):
+    """Shows a shard's tasks as a part of the whole."""
+
+    update: Update
+    start: float
+    detail: str
+
+    @contextmanager
+    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
+        yield lambda done, detail="": self.update(self.start + done, self.detail)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as draft:
+            yield draft
+    except OSError as error:
+        raise NceLmError(
+            f"cannot write to {path}: {error.strerror}. The shards that were finished are whole. "
+            "Put that right, and repeat the command."
+        ) from None
+
+
+def _state_of(source: Source) -> list[int]:
+    assert source.path
+    status = source.path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _save(values: Iterable[Values], path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(block.data for block in values)

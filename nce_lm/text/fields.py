@@ -1,0 +1,51 @@
+"""What `--field` names in a record. In `a.b`, b is inside a, unless the record has a key "a.b"."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+_MOST_LISTED = 30
+
+
+def path_to(record: object, field: str) -> list[str] | None:
+    """The keys that lead to it. At each level, the longest key that fits wins."""
+    end = len(field)
+    while isinstance(record, Mapping) and end > 0:
+        if (key := field[:end]) in record:
+            rest = [] if end == len(field) else path_to(record[key], field[end + 1 :])
+            if rest is not None:
+                return [key, *rest]
+        end = field.rfind(".", 0, end)
+    return None
+
+
+def value_in(record: Any, field: str) -> Any:
+    """None if it has none."""
+    for key in (path := path_to(record, field)) or ():
+        record = record[key]
+    return record if path else None
+
+
+def values_in(records: list[Any], field: str) -> list[Any]:
+    """Sooner than one by one. A record that lacks it may raise."""
+    if "." in field:
+        return [value_in(record, field) for record in records]
+    return [record[field] for record in records]
+
+
+def lacking(record: Mapping[str, object], field: str) -> str:
+    """Completes "line 7 …"."""
+    problem = "has no text in the field" if path_to(record, field) else "has no field"
+    return f"{problem} {field!r}. Its fields are: {listed(names_in(record))}"
+
+
+def names_in(record: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    for key, value in record.items():
+        if value and isinstance(value, Mapping) and prefix.count(".") < _MOST_LISTED:
+            yield from names_in(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def listed(fields: Iterable[str]) -> str:
+    return ", ".join(f"{field!r:.60}" for field in islice(fields, _MOST_LISTED)) or "none"
