@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import pickle
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from helpers import SAMPLE, run_cli, run_process, write
 import nce_lm
 from nce_lm.pipelines import ranking
 from nce_lm.pipelines.filter import Criteria
+from nce_lm.pipelines.measures import MEASURES
 from nce_lm.text import records as reader
 
 GOOD, BAD = "w1 w2", "blorf snee é"
@@ -62,21 +64,25 @@ def test_records_are_judged_by_their_field(trained, limit):
     assert (stopped.status, stopped.out) == (1, "".join(lines[:2]))
 
 
-@pytest.mark.parametrize("against", [False, True])
-def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(against, sample_run, monkeypatch):
+@pytest.mark.parametrize(
+    ("by", "against"), [*((by, False) for by in MEASURES), *((by, True) for by in MEASURES[:2])]
+)
+def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(
+    by, against, sample_run, monkeypatch
+):
     monkeypatch.setattr(reader, "BATCH_BYTES", 500)
     monkeypatch.setattr(ranking, "_BLOCK_VALUES", 7)
     lines = sorted({line for line in SAMPLE.read_text().splitlines() if line})[:80]
     options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
     options += ["--against", sample_run("--arch=gru")] if against else []
-    values = np.array(run_cli("score", *options, "--format", "perplexity").out.split(), float)
-    kept = run_cli("filter", *options, "--keep", "30%").succeeded()
+    values = np.array(run_cli("score", *options, "--format", by).out.split(), float)
+    kept = run_cli("filter", *options, "--by", by, "--keep", "30%").succeeded()
     assert kept.out.splitlines() == [lines[at] for at in np.sort(values.argsort()[:24])]
     cutoff = re.search("Kept 24 of 80 lines .30.0%., with the cut-off (.*)", kept.err)[1]
     assert run_cli("filter", *options, *cutoff.split()).out == kept.out
     if not against:
         low = np.sort(values)[4:6].mean()
-        both = run_cli("filter", *options, "--keep", "30%", "--min-perplexity", low)
+        both = run_cli("filter", *options, "--by", by, "--keep", "30%", "--min", low)
         assert both.out.splitlines() == [lines[at] for at in np.sort(values.argsort()[5:29])]
 
 
@@ -140,6 +146,10 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
         ("--keep 130%", 2, "to 100%"),
         ("--max-perplexity nan", 2, "finite"),
         ("--min-perplexity 9 --max-perplexity 3", 2, "no line could pass"),
+        ("--by junk --max-perplexity 9", 2, "--max or --min"),
+        ("--by junk --against x --max 9", 2, "one model"),
+        ("--buckets 3", 2, "--out"),
+        ("--buckets 1 --out o", 2, "from 2"),
         ("--max-difference 0", 2, "--against"),
         ("--against x --max-perplexity 9", 2, "--max-difference"),
         ("--keep 5% --rejected ./corpus.txt", 2, "both an input and --rejected"),
@@ -150,3 +160,61 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
 def test_bad_usage_is_refused_and_loses_nothing(options, status, reason, trained):
     run_cli("filter", "-m", trained, write("w1\n"), *options.split()).refused(status, reason)
     assert Path("corpus.txt").read_text() == "w1\n"
+
+
+def test_bits_per_byte_is_what_eval_gives(sample_run):
+    path, run = write("  the  kéeper\u00a0lit the lamp \r\n"), sample_run()
+    expected = run_cli("eval", "-m", run, path, "--json").json()["bits_per_byte"]
+    options = "score", "-m", run, path, "--log-z", "exact"
+    score = nce_lm.load(run).score(path.read_text(), log_z="exact")
+    found = (
+        float(run_cli(*options, "--format", "bits-per-byte").out),
+        run_cli(*options, "--json").json()["bits_per_byte"],
+        pickle.loads(pickle.dumps(score)).bits_per_byte,
+    )
+    assert found == pytest.approx([expected] * 3, rel=1e-5)
+
+
+@pytest.mark.parametrize("batch_bytes", [9, 100, 10_000])
+def test_junk_is_its_formula_within_each_file(batch_bytes, trained, chain, monkeypatch):
+    monkeypatch.setattr(reader, "BATCH_BYTES", batch_bytes)
+    parts, expected = [chain.text(count, count).splitlines() for count in (30, 2)], []
+    for lines in parts:
+        bits = [40 - x.log_prob / math.log(2) for x in nce_lm.load(trained).score(lines)]
+        sizes = [len(line) + 1 for line in lines]
+        for at in range(len(lines)):
+            weights = [0.5 ** abs(n - at) * (abs(n - at) <= 4) for n in range(len(lines))]
+            near = np.dot(weights, bits) / np.dot(weights, sizes)
+            expected.append((bits[at] / sizes[at]) ** 0.3 * near**0.7)
+    files = [write("\n\n".join(x) + "\n\n", str(len(x))) for x in parts]  # blanks change nothing
+    found = run_cli("score", "-m", trained, *files, "--format", "junk").succeeded().out.split()
+    assert [*map(float, found[::2])] == pytest.approx(expected, rel=1e-5)
+
+
+def test_blank_records_rank_last(trained):
+    path = write(f'{{"t": ""}}\n\n{{"t": "{BAD}"}}\n')
+    outcome = run_cli("filter", "-m", trained, path, "--field", "t", "--keep", "34%")
+    assert outcome.succeeded().out == f'{{"t": "{BAD}"}}\n'
+
+
+def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):
+    options = write(f"{GOOD}\n{BAD}\n"), "--max", limit, "--rejected", "bad.gz"
+    run_cli("filter", "-m", trained, *options).succeeded()
+    assert gzip.decompress(Path("bad.gz").read_bytes()).decode() == f"{BAD}\n"
+
+
+def test_a_preview_shows_the_lines_at_the_ends_and_around_the_cut(trained, chain):
+    lines = sorted({x for x in chain.text(400, 3).splitlines() if len(x) < 50})[:99]
+    lines.append("[red]\x1b[2J" + "東" * 90)
+    ranked = sorted(lines, key=lambda line: nce_lm.load(trained).score(line).perplexity)
+    options = "filter", "-m", trained, write("\n".join(lines * 2)), "--keep", "30%"
+    shown = run_cli(*options, "--preview", "--rejected", "bad").succeeded().out
+    histogram, *groups, summary = (x.splitlines() for x in shown.split("\n\n"))
+    texts = [[row[12:] for row in group[1:]] for group in groups]
+    assert texts[:3] == [ranked[:3], ranked[27:30], ranked[30:33]]
+    assert texts[3][-1].startswith("[red]\\x1b[2J東") and texts[3][-1].endswith("…")
+    counts = [sum(int(x.split()[1]) for x in histogram if bar in x) for bar in "█░"]
+    assert counts == [60, 140]
+    assert summary[0].replace("Would keep", "Kept") in run_cli(*options).err
+    assert not Path("bad").exists()
+    assert "In the middle" in run_cli(*options[:-2], "--preview").succeeded().out

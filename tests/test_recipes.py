@@ -8,16 +8,19 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from helpers import COMMAND, ROOT, SAMPLE, Chain, write
+from helpers import COMMAND, ROOT, SAMPLE, Chain, run_cli, write
 
 import nce_lm
 
 RECIPES = {
-    section.partition("\n")[0]: re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    section.partition("\n")[0]: re.findall(r"```(?:sh|python)\n(.*?)```", section, re.DOTALL)
     for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
 }
 
@@ -54,24 +57,66 @@ def shuffled(line):
 
 def test_no_recipe_is_left_out():
     source = Path(__file__).read_text()
-    assert [title for title in RECIPES if f'follow("{title}"' not in source] == []
+    assert [title for title in RECIPES if f'("{title}"' not in source] == []
 
 
-def test_filtering_a_crawl(follow):
+def write_crawl(*names):
+    """Three good records and seven others in each."""
     prose = [line for line in SAMPLE.read_text().splitlines() if line]
-    write("\n".join(prose[20:] * 3), "trusted.txt")
-    for shard in (0, 1):
+    write("\n".join(prose[40:] * 3), "trusted.txt")
+    for shard, name in enumerate(names):
         good = [" ".join(prose[at : at + 3]) for at in range(10 * shard, 10 * shard + 7, 3)]
         junk = [random.Random(seed).randbytes(90).hex(" ", 3) for seed in range(7)]
         records = [json.dumps({"good": text in good, "text": text}) for text in junk + good]
-        write(gzip.compress("\n".join(records).encode()), f"shard-{shard}.jsonl.gz")
+        write(gzip.compress("\n".join(records).encode()), name)
+
+
+def records_in(folder):
+    files = sorted(Path(folder).glob("*.gz"))
+    return [
+        json.loads(x) for file in files for x in gzip.decompress(file.read_bytes()).splitlines()
+    ]
+
+
+def test_filtering_a_crawl(follow):
+    write_crawl("shards/0.jsonl.gz", "shards/1.jsonl.gz", "later.jsonl.gz")
     follow("Filter a crawl")
-    first, second, dropped = (
-        [json.loads(line)["good"] for line in lines_of(f"{name}.jsonl")]
-        for name in ("clean-0", "clean-1", "dropped")
-    )
-    assert (first, set(second), dropped) == ([True] * 3, {True}, [False] * 7)
-    assert [list(json.loads(line))[-1] for line in lines_of("scored.jsonl")] == ["nce_lm"] * 10
+    kept, dropped = ([x["good"] for x in records_in(folder)] for folder in ("clean", "dropped"))
+    later = {json.loads(line)["good"] for line in lines_of("later-clean.jsonl")}
+    assert (kept, later, dropped) == ([True] * 6, {True}, [False] * 14)
+    assert [list(record)[-1] for record in records_in("scored")] == ["nce_lm"] * 20
+
+
+def test_finding_junk_lines(follow):
+    prose = [line for line in SAMPLE.read_text().splitlines() if len(line) > 40]
+    write("\n".join(prose[6:]), "trusted.txt")
+    write("\n".join(["Home", "the", "| Log in |", *prose[:6], "© 2011"]), "lines.txt")
+    follow("Find junk lines")
+    assert lines_of("prose.txt") == prose[:6]
+
+
+@pytest.mark.parametrize(
+    ("title", "library"),
+    [
+        ("Filter with datatrove", "datatrove"),
+        ("Filter with Hugging Face datasets", "datasets"),
+        ("Filter with Ray Data", "ray"),
+    ],
+)
+def test_filtering_on_several_workers(title, library, sample_run):
+    if not find_spec(library):
+        pytest.skip("needs scripts/install dev,engines")
+    write_crawl(*(f"shards/{n}.jsonl.gz" for n in range(4)))
+    nce_lm.load(sample_run("--tokenizer", "char")).export("model.ncelm")
+    command = "-m", "model.ncelm", "--field", "text", "--by", "bits-per-byte", "--max", 3, "shards"
+    expected = sorted(json.loads(x)["text"] for x in run_cli("filter", *command).out.splitlines())
+    assert 0 < len(expected) <= 12
+    start = "import ray; ray.init(num_cpus=4, include_dashboard=False)\n" * (library == "ray")
+    script = write(start + RECIPES[title][0], "recipe.py")
+    env = os.environ | {"HF_HOME": "hf", "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run([sys.executable, script], env=env, timeout=300, check=True)
+    kept = records_in("clean") or pq.read_table("clean").to_pylist()
+    assert sorted(record["text"] for record in kept) == expected
 
 
 def test_selecting_in_domain_data(follow, chain):

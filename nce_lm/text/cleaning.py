@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from pydantic_core import from_json
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
@@ -99,17 +99,34 @@ def clean_record(raw: RawChunk, total: Damage) -> bytes | None:
 
 def clean_quickly(records: list[bytes], field: str | None) -> list[bytes] | None:
     """`clean_record` for many at once. None if any is large or has anything wrong with it."""
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(UnicodeError, TypeError):
         if field is not None:
-            records = [*map(str.encode, values_in([*map(from_json, records)], field))]
-        texts = [record + b"\n" for record in records]
-        if not texts or max(map(len, texts)) > 2 * CHUNK_BYTES:
+            b"".join(records).decode()  # the parser does not check the fields that it passes over
+            records = [*map(str.encode, values_in(records, field) or ())]
+        if not records or max(map(len, records)) > 2 * CHUNK_BYTES:
             return None
-        if is_clean(joined := b"".join(texts)):
+        texts = [record + b"\n" for record in records]
+        if is_clean(data := b"".join(texts)):
             return texts
-        if b"\0" not in joined:
-            return [_clean_text(record.decode().split("\n")).encode() for record in records]
+        if b"\0" not in data:
+            lines = io.BytesIO(data).readlines()
+            for index in _doubtful_lines(data):
+                lines[index] = f"{clean_line(lines[index][:-1].decode())}\n".encode()
+            edges = accumulate((text.count(b"\n") for text in texts), initial=0)
+            return [b"".join(filter(b"\n".__ne__, lines[a:b])) for a, b in pairwise(edges)]
     return None
+
+
+def _doubtful_lines(data: bytes) -> list[int]:
+    """Every other line is blank or clean."""
+    codes = np.frombuffer(data, np.int8)  # so that what is not ASCII counts as a control code
+    is_end, is_space = codes == ord("\n"), codes == ord(" ")
+    doubtful = (codes < ord(" ")) ^ is_end
+    doubtful[0] |= is_space[0]
+    doubtful[1:] |= is_space[1:] & (codes[:-1] <= ord(" ")) | is_end[1:] & is_space[:-1]
+    doubtful[1:] |= (codes[1:] == ord(">")) & (codes[:-1] == ord("s"))
+    starts = np.append(0, np.flatnonzero(is_end[:-1]) + 1)
+    return [*map(int, np.flatnonzero(np.logical_or.reduceat(doubtful, starts)))]
 
 
 def parsed(record: str) -> object:

@@ -1,8 +1,12 @@
 """What `--field` names in a record. In `a.b`, b is inside a, unless the record has a key "a.b"."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import islice
 from typing import Any
+
+import msgspec
 
 _MOST_LISTED = 30
 
@@ -26,11 +30,19 @@ def value_in(record: Any, field: str) -> Any:
     return record if path else None
 
 
-def values_in(records: list[Any], field: str) -> list[Any]:
-    """Sooner than one by one. A record that lacks it may raise."""
-    if "." in field:
-        return [value_in(record, field) for record in records]
-    return [record[field] for record in records]
+def values_in(records: list[bytes], field: str) -> list[Any] | None:
+    """Of strict JSON, far sooner than by the json module. None if any is not."""
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        if "." in field:
+            return [value_in(record, field) for record in map(msgspec.json.decode, records)]
+        return [record.value for record in map(_decoder_of(field).decode, records)]
+    return None
+
+
+@cache
+def _decoder_of(field: str) -> msgspec.json.Decoder[Any]:
+    kind = msgspec.defstruct("Record", [("value", str)], rename={"value": field}, gc=False)
+    return msgspec.json.Decoder(kind)
 
 
 def lacking(record: Mapping[str, object], field: str) -> str:

@@ -19,8 +19,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 import nce_lm
 from nce_lm import units
@@ -66,6 +68,7 @@ class Bench:
     speech: Path | None = None  # n-best lists
     audio: Path | None = None  # recordings
     other: Path | None = None  # a second corpus
+    labelled: Path | None = None  # web lines
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (
@@ -191,6 +194,13 @@ def seconds_of(command: Sequence[object], stdin: Path) -> float:
         start = time.perf_counter()
         subprocess.run([*map(str, command)], stdin=source, stdout=output, stderr=output, check=True)
         return time.perf_counter() - start
+
+
+def auc(values: NDArray[Any], is_junk: NDArray[np.bool_]) -> float:
+    """The chance that junk has a higher value than other text. A tie counts as a half."""
+    others = np.sort(values[~is_junk])
+    below = [others.searchsorted(values[is_junk], side) for side in ("left", "right")]
+    return float(np.mean(below) / len(others))
 
 
 def show(label: str, figures: str) -> None:

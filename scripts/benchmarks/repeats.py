@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import kenlm
-from benchmarks.harness import NCE_LM, Bench, execute, show
+from benchmarks.harness import NCE_LM, Bench, auc, execute, show
 
 _MOST_LINES = 50_000
 _JUNK_SHARE = 0.01
@@ -47,5 +47,4 @@ def _with_junk(lines: list[str], share: float) -> tuple[list[str], NDArray[np.bo
 
 def _auc(model: str, text: Path, is_junk: NDArray[np.bool_], options: list[str]) -> float:
     scored = execute([*NCE_LM, "score", "-m", model, "--format", "perplexity", *options, text])
-    values = np.array(scored.output.split(), float)
-    return float(np.sort(values[~is_junk]).searchsorted(values[is_junk]).mean() / (~is_junk).sum())
+    return auc(np.array(scored.output.split(), float), is_junk)
