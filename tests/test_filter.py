@@ -195,6 +195,10 @@ def test_blank_records_rank_last(trained):
     path = write(f'{{"t": ""}}\n\n{{"t": "{BAD}"}}\n')
     outcome = run_cli("filter", "-m", trained, path, "--field", "t", "--keep", "34%")
     assert outcome.succeeded().out == f'{{"t": "{BAD}"}}\n'
+    options = "filter", "-m", trained, path, "--field", "t", "--keep", "100%", "--max", 1e30
+    for more in ([], ["--preview"]):
+        outcome = run_cli(*options, *more)
+        assert re.search(r"3 of 3 lines.* --max-perplexity [\d.]+\n", outcome.out + outcome.err)
 
 
 def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import COMMAND, run_cli, write
 
-from nce_lm.engine.scoring import Scorer
+from nce_lm.pipelines.pipeline import Pipeline
 
 
 def files_in(folder):
@@ -77,7 +77,7 @@ def test_a_second_run_does_only_what_is_missing_or_changed(command, shards, trai
     again, fresh = (run_cli(*options, "--out", out).succeeded() for out in ("out", "fresh"))
     assert files_in("out") == files_in("fresh")
     assert again.err.partition("Kept")[2] == fresh.err.partition("Kept")[2]
-    monkeypatch.delattr(Scorer, "lines")
+    monkeypatch.delattr(Pipeline, "scored")
     assert "Wrote 0 of 5" in run_cli(*options, "--out", "out").err
 
 
@@ -96,12 +96,22 @@ def test_nothing_is_replaced_unasked(shards, trained, sample_run):
     run_cli(*options, "-m", sample_run(), "--out", "o").refused(1, "the model changed")
     shutil.copytree(trained, "moved")
     assert "Wrote 0" in run_cli(*options, "-m", "moved", "--out", "o").err
+    other = write("w1\n", "other/0.txt")
+    run_cli(*options[:3], other, *options[4:], "--out", "o").refused(1, "was made from")
+    run_cli(*options[:3], other, *options[4:], "--out", "a.txt").refused(2, "looks like a file")
+    run_cli(*options[:3], ".", *options[4:], "--out", "other").refused(2, "is an input")
+    write("mine", "o/0.txt"), write("w1\n", "in/0.txt")
+    run_cli(*options, "--out", "o").refused(1, "o/0.txt has changed")
+    run_cli(*options, "--buckets", 2, "--out", "b").succeeded()
+    run_cli(*options[:3], "b/1", *options[4:], "--out", "b", "--overwrite").refused(2, "replaced")
 
 
 def test_a_bad_shard_leaves_no_output_of_its_own(shards, trained):
     write(b"w1\n\xff\n", "in/2.txt")
     run_cli("score", "-m", trained, shards, "--out", "out").refused(1, "in/2.txt, line 2")
     assert sorted(files_in("out")) == ["0.txt", "1.txt"]
+    again = run_cli("score", "-m", trained, shards, "--out", "out", "--errors", "skip")
+    assert "Wrote 2 of 4" in again.succeeded().err
 
 
 def test_kills_among_a_hundred_shards_and_then_two_commands_give_one_runs_bytes(trained, chain):

@@ -45,7 +45,7 @@ FORMS = {
     "tsv": delimited(ROWS, delimiter="\t", lineterminator="\n"),
     "all quoted": "\ufeff" + delimited(ROWS, delimiter=";", quoting=csv.QUOTE_ALL).rstrip(),
     "utf-16": delimited(ROWS, delimiter="\t").encode("utf-16"),
-    "titled": "A crawl\n\n" + delimited([["id", " Text", "note"], [], *ROWS[1:], []]),
+    "titled": "A crawl\n\n" + delimited([["id", " Text", "note"], [], *ROWS[1:], [""] * 3]),
     "gzip": gzip.compress(delimited(ROWS).encode()),
     "parquet": parquet({"text": [x or None for x in TEXTS]}, row_group_size=2),
     "gzipped parquet": gzip.compress(parquet({"text": pa.array(TEXTS).dictionary_encode()})),
@@ -75,6 +75,7 @@ def test_random_cells_are_read_as_the_csv_module_wrote_them(seed, monkeypatch):
     rng, pieces = random.Random(seed), [*'ab ,;"\n', "é", "\r\n", "<s>", "</s>", "e\u0301", "\xa0"]
     monkeypatch.setattr(records, "BATCH_BYTES", rng.randint(1, 60))
     rows = [["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in "abc"] for _ in range(80)]
+    rows = [row for row in rows if "".join(row).strip(" \r\n")]
     path = write(delimited([["a", "text", "c"], *rows], delimiter=",;\t"[seed % 3]))
     batches = list(records.read_batches(find_sources([path]), InputConfig(field="text"), ""))
     assert [[x.decode() for x in row] for batch in batches for row in batch.cells] == rows
@@ -87,8 +88,23 @@ def test_random_cells_are_read_as_the_csv_module_wrote_them(seed, monkeypatch):
 
 def test_quotations_in_tsv_that_quotes_nothing_are_text():
     lines = ['"Go," he said', '"It opens here', "goes on", 'and ends."', '"Never closed']
-    path = write("id\ttext\n" + "".join(f"1\t{line}\n" for line in lines))
+    path = write("id\ttext\n" + "".join(f"1\t{line}\n\n" for line in lines))
     assert text_of(path).decode().splitlines() == lines
+    assert text_of(write('id\ttext\n1\t"quoted, and\n\tindented"\n')) == b"quoted, and\nindented\n"
+
+
+def test_added_columns_suit_one_column_and_doubled_carriage_returns(trained):
+    options = write("text\r\r\nw1\r\r\n"), "--field", "text", "--format", "records"
+    rows = csv.DictReader(run_cli("score", "-m", trained, *options).out.split("\r\r\n"))
+    assert [(row["text"], row["nce_lm_tokens"]) for row in rows] == [("w1", "2")]
+
+
+def test_sparks_timestamps_pass_whatever_their_year(trained):
+    columns = {"text": ["w1"], "until": [datetime.datetime(9999, 12, 31)]}
+    data = parquet(columns, use_deprecated_int96_timestamps=True, store_schema=False)
+    outcome = run_cli("filter", "-m", trained, write(data), "--field", "text", "--keep", "100%")
+    kept = pq.ParquetFile(io.BytesIO(outcome.data), coerce_int96_timestamp_unit="us")
+    assert (kept.read().to_pydict(), kept.schema.column(1).physical_type) == (columns, "INT96")
 
 
 @pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8-sig", ","), ("utf-16", "\t")])
@@ -133,7 +149,7 @@ def test_parquet_keeps_its_columns_its_metadata_and_its_codec(trained):
 
 def test_skipped_records_stay_with_no_score(trained):
     files = {
-        "a.jsonl": '{"id": 1}\n{}\noops\n',
+        "a.jsonl": 'cut, text, a\n{"id": 1}\n{}\n\n',
         "b.csv": b"id,text\n1,\xff\n",
         "c.parquet": parquet({"text": [b"\xff", b"w1"]}),
     }
@@ -142,7 +158,10 @@ def test_skipped_records_stay_with_no_score(trained):
         "score", "-m", trained, *(write(x, name) for name, x in files.items()), *options
     )
     assert "a.jsonl: skipped 3" in outcome.succeeded().err
-    assert Path("out/a.jsonl").read_text() == '{"id": 1, "nce_lm": null}\n{"nce_lm": null}\noops\n'
+    assert (
+        Path("out/a.jsonl").read_text()
+        == 'cut, text, a\n{"id": 1, "nce_lm": null}\n{"nce_lm": null}\n\n'
+    )
     assert Path("out/b.csv").read_bytes().endswith(b"\n1,\xff,,,,,\n")
     assert pq.read_table("out/c.parquet")["nce_lm_tokens"].to_pylist() == [None, 2]
 
@@ -156,12 +175,13 @@ def test_skipped_records_stay_with_no_score(trained):
         (FORMS["a.b struct"], "a", "no text in the field 'a'"),
         (FORMS["parquet"], None, "--field. Its fields are: 'text'"),
         (FORMS["parquet"][:-20], "text", "damaged Parquet"),
+        ("id,kind,body\n1,text,w1\n", "text", "no column 'text'"),
         ("text,text\nw1,w2\n", "text", "2 columns named"),
         ("id,text\n\n1,w1, w2\n", "text", "line 3 has 3 cells"),
         ('id,text\n1,"w1\n2,w2\n', "text", "line 2 opens a quote"),
         (b"id,text\n1,caf\xe9\n", "text", "line 2 has the byte 0xE9"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 @pytest.mark.parametrize("command", ["score", "eval"])
 def test_a_bad_table_is_refused_with_its_cause(command, data, field, reason, trained):

@@ -13,10 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.pipelines.measures import Values, are_blank, measured, refuse_if_incomparable
+from nce_lm.pipelines.measures import (
+    Values,
+    are_blank,
+    measured,
+    refuse_if_incomparable,
+    value_of_blank,
+)
 from nce_lm.pipelines.outputs import Output
 from nce_lm.pipelines.pipeline import Pipeline, Write
-from nce_lm.pipelines.ranking import Cut, Ranking, bounded
+from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.text.records import Batch, read_batches
 
@@ -79,19 +85,22 @@ class Criteria:
         options = " ".join(f"{name} {x!r}" for name, x in bounds.items() if math.isfinite(x))
         return f"--by {self.by} " * (not ending) + options if options and high > -math.inf else ""
 
-    def cuts(self, files: Sequence[Path]) -> list[Cut]:
+    def ranking(self, files: Sequence[Path], pipeline: Pipeline) -> Ranking:
+        return Ranking(files, self.low, self.high, value_of_blank(pipeline, self.by))
+
+    def cuts(self, ranking: Ranking) -> list[Cut]:
         """Where each bucket ends. The last takes all that is kept."""
-        ranking, buckets = Ranking(files, self.low, self.high), self.buckets or 1
-        kept = ranking.count
+        kept, buckets = ranking.count, self.buckets or 1
         if self.share is not None:
-            kept = min(int(self.share * Ranking(files).count + Fraction(1, 2)), kept)
+            kept = min(int(self.share * Ranking(ranking.files).count + Fraction(1, 2)), kept)
         return [ranking.cut(-(-kept * number // buckets)) for number in range(1, buckets + 1)]
 
 
 def filter_records(criteria: Criteria, destination: Destination) -> None:
     """The destination's outputs are the buckets, and then the one for what is rejected."""
     files = destination.values(partial(ranked_values, criteria.by)) if criteria.ranks else []
-    cuts = criteria.cuts(files) if files else []
+    ranking = criteria.ranking(files, destination.pipeline)
+    cuts = criteria.cuts(ranking) if files else []
     sizes = [file.stat().st_size // 8 for file in files]
     starts = zip(accumulate([0, *sizes]), sizes, strict=False)
     own_cuts = [[cut.within(*place) for cut in cuts] for place in starts]
@@ -101,7 +110,7 @@ def filter_records(criteria: Criteria, destination: Destination) -> None:
         with ExitStack() as stack:
             outputs = [stack.enter_context(closing(Output(write))) for write in writes]
             for batch, values in batches:
-                values = bounded(values, criteria.low, criteria.high)
+                values = ranking.bounded(values)
                 takers = [x.takes(values, start) for x in own_cuts[shard]] if files else []
                 places = np.logical_not(takers or [~np.isnan(values)]).sum(0)
                 for place, output in enumerate(outputs):
@@ -111,25 +120,25 @@ def filter_records(criteria: Criteria, destination: Destination) -> None:
 
     decided = [[cut[:2] for cut in each] for each in own_cuts]
     *counts, rejected = np.sum(destination.write(sort_out, decided), 0).tolist()
-    for number, (count, cut) in enumerate(
-        zip(counts, cuts if criteria.buckets else [], strict=False), 1
-    ):
-        log.info(f"Bucket {number} has {count:,} lines" + _cutoff(criteria, cut.cutoff))
-    log.info(describe(criteria, sum(counts), sum(counts) + rejected, cuts))
+    for line in summary(criteria, counts, sum(counts) + rejected, cuts, "Kept"):
+        log.info(line)
 
 
-def describe(
-    criteria: Criteria, kept: int, total: int, cuts: Sequence[Cut], verb: str = "Kept"
-) -> str:
-    high = cuts[-1].cutoff if criteria.share is not None else math.inf
+def summary(
+    criteria: Criteria, counts: Sequence[int], total: int, cuts: Sequence[Cut], verb: str
+) -> Iterator[str]:
+    """`counts` are the buckets'."""
+    for number, cut in enumerate(cuts if criteria.buckets else ()):
+        yield f"Bucket {number + 1} has {counts[number]:,} lines{_cutoff(criteria, cut.cutoff)}"
+    kept, high = sum(counts), cuts[-1].cutoff if criteria.share is not None else math.inf
     share = kept / max(total, 1)
-    return f"{verb} {kept:,} of {total:,} lines ({share:.1%}){_cutoff(criteria, high)}"
+    yield f"{verb} {kept:,} of {total:,} lines ({share:.1%}){_cutoff(criteria, high)}"
 
 
 def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Values]:
     """A blank record comes last."""
     for scored, values in measured(pipeline.scored(), by):
-        yield np.where(are_blank(scored.scores), np.inf, values)
+        yield np.where(are_blank(scored.scores), BLANK, values)
 
 
 def measured_batches(

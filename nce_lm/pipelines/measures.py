@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nce_lm.engine.scoring import Scores
 from nce_lm.errors import ConfigError
-from nce_lm.pipelines.pipeline import Scored
+from nce_lm.pipelines.pipeline import Pipeline, Scored
 
 Values = NDArray[np.float64]
 
@@ -29,11 +29,18 @@ def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Value
             yield from _junk(of_source)
         return
     for scored in batches:
-        _, _, scores, against = scored
-        if by == "perplexity":
-            yield scored, scores.differences(*against) if against else scores.perplexities
-        else:
-            yield scored, (scores.bits - sum(x.bits for x in against)) / scores.byte_counts
+        yield scored, _alone(by, scored.scores, *scored.others)
+
+
+def value_of_blank(pipeline: Pipeline, by: str) -> float:
+    return float(_alone(by, *(x([b""]) for x in (pipeline.scorer, *pipeline.others)))[0])
+
+
+def _alone(by: str, scores: Scores, *against: Scores) -> Values:
+    if by == "perplexity":
+        return scores.differences(*against) if against else scores.perplexities
+    bits = scores.bits - sum(x.bits for x in against) + _LINE_BITS * (by == "junk")
+    return bits / scores.byte_counts
 
 
 def refuse_if_incomparable(by: str, has_against: bool) -> None:

@@ -71,7 +71,13 @@ def with_columns(
     if isinstance(batch, Columns):
         return replace(batch, table=batch.table.with_columns(columns, empty))
     delimiter, encoding = batch.header.delimiter.decode(), batch.layout.encoding
-    width, ends = len(batch.header.names), [x.encode(encoding) for x in ("\r\n", "\n", "\r", "")]
+    width, ends = (
+        len(batch.header.names),
+        [x.encode(encoding) for x in ("\r\r\n", "\r\n", "\n", "\r", "")],
+    )
+
+    if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
+        raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
 
     def extended(line: bytes, cells: int, more: list[str]) -> bytes:
         end = next(end for end in ends if line.endswith(end))

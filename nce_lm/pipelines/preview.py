@@ -3,15 +3,14 @@
 import math
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from nce_lm.errors import NceLmError, printable
-from nce_lm.pipelines.filter import Criteria, describe, ranked_values
+from nce_lm.pipelines.filter import Criteria, ranked_values, summary
 from nce_lm.pipelines.pipeline import Pipeline
-from nce_lm.pipelines.ranking import Ranking
+from nce_lm.pipelines.ranking import BLANK, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.text.cleaning import Damage
 from nce_lm.text.records import read_batches
@@ -21,15 +20,16 @@ from nce_lm.units import cut_to_width
 _BINS = 12
 _TAIL = 0.005  # of the lines at each end, which share the outer bins
 _LINES = 3  # from each place
-_LARGEST = float(np.finfo(float).max)  # blank lines have infinity
 
 
 def preview(criteria: Criteria, destination: Destination) -> str:
     files = destination.values(partial(ranked_values, criteria.by))
-    ranking, cuts = Ranking(files, high=_LARGEST), criteria.cuts(files)
+    passing = criteria.ranking(files, destination.pipeline)
+    ranking, cuts = Ranking(files, high=BLANK / 2), criteria.cuts(passing)
     if not ranking.count:
         raise NceLmError(f"{name_of(destination.pipeline.sources)} has no text to show.")
     high = min(cuts[-1].highest if criteria.share is not None else math.inf, criteria.high)
+    high = math.inf if high == BLANK else high
     places = {"Best": (-math.inf, 1), "Worst": (math.inf, -1)}
     if math.isfinite(criteria.low):
         places["Dropped, just under the lower bound"] = np.nextafter(criteria.low, -math.inf), -1
@@ -47,10 +47,12 @@ def preview(criteria: Criteria, destination: Destination) -> str:
     for title, found in examples.items():
         shown = (f"{x:10.4g}  {printable(texts[at])}" for x, at in sorted(found.items()))
         rows += ["", title, *(cut_to_width(row, width) for row in shown)] if found else []
-    kept = start = 0
-    for block in replace(ranking, low=criteria.low, high=criteria.high).blocks():
-        kept, start = kept + int(cuts[-1].takes(block, start).sum()), start + len(block)
-    return "\n".join([*rows, "", describe(criteria, kept, start, cuts, "Would keep")])
+    taken, start = np.zeros(len(cuts), np.int64), 0
+    for block in passing.blocks():
+        taken += [cut.takes(block, start).sum() for cut in cuts]
+        start += len(block)
+    counts = np.diff(taken, prepend=0).tolist()
+    return "\n".join([*rows, "", *summary(criteria, counts, start, cuts, "Would keep")])
 
 
 def _histogram(ranking: Ranking, criteria: Criteria, high: float, width: int) -> Iterator[str]:

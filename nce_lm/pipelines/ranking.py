@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from nce_lm.pipelines.measures import Values
 from nce_lm.workers import cached_property
 
+BLANK = float(np.finfo(float).max)  # stands for a blank record's value, so that it comes last
+
 _BLOCK_VALUES = 1 << 18
 _DIGITS = 1 << 16
 
@@ -40,6 +42,7 @@ class Ranking:
     files: Sequence[Path]
     low: float = -math.inf
     high: float = math.inf
+    blank: float = BLANK  # the value that the bounds judge a blank record by
 
     @cached_property
     def count(self) -> int:
@@ -50,19 +53,25 @@ class Ranking:
         for path in self.files:
             with path.open("rb") as file:
                 while len(block := np.frombuffer(file.read(8 * _BLOCK_VALUES))):
-                    yield bounded(block, self.low, self.high)
+                    yield self.bounded(block)
+
+    def bounded(self, values: Values) -> Values:
+        judged = np.where(values == BLANK, self.blank, values)
+        return np.where((self.low <= judged) & (judged <= self.high), values + 0.0, np.nan)  # no -0
 
     def cut(self, count: int) -> Cut:
         """That takes so many of the lowest."""
         if not count:
             return Cut(-math.inf, -1, -math.inf)
         (highest, ties), following, start, last = self.at(count - 1), math.inf, 0, -1
+        largest = -math.inf
         for block in self.blocks():
             tied = np.flatnonzero(block == highest)
             last = start + int(tied[ties]) if 0 <= ties < len(tied) else last
             ties, start = ties - len(tied), start + len(block)
             following = float(block[block > highest].min(initial=following))
-        return Cut(highest, last, _between(highest, following))
+            largest = float(block[block < BLANK].max(initial=largest))
+        return Cut(highest, last, _between(largest if highest == BLANK else highest, following))
 
     def at(self, rank: int) -> tuple[float, int]:
         """The value of that rank, from 0, and how many equal ones are before it. Each pass over the
@@ -80,10 +89,6 @@ class Ranking:
             digit = int(counts.cumsum().searchsorted(rank, "right"))
             found, rank = found * _DIGITS + digit, rank - int(counts[:digit].sum())
         return float(_in_order(np.array([found - (1 << 63)])).view(np.float64)[0]), rank
-
-
-def bounded(values: Values, low: float, high: float) -> Values:
-    return np.where((low <= values) & (values <= high), values + 0.0, np.nan)  # with no -0.0
 
 
 def _in_order(bits: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -124,7 +125,7 @@ def _with_answers(scored: Scored, key: str, keeps_skipped: bool) -> Iterator[str
         if answer is None and not keeps_skipped:
             yield "null\n"
         elif not record:
-            yield f"{{{entry}}}\n"
+            yield "\n" if keeps_skipped else f"{{{entry}}}\n"
         elif answer is not None and key not in record and "\\u" not in record:  # it cannot clash
             yield f"{record[:-1]}, {entry}}}\n"
         elif (keys := _keys_of(record)) is None:
@@ -147,10 +148,18 @@ def _keys_of(record: str) -> list[str] | None:
 
 def _as_json(batch: Batch) -> Iterator[str]:
     if isinstance(batch, Columns):
-        return (json.dumps(row, default=str) for row in batch.table.rows.to_pylist())
+        try:
+            return (x.decode() for x in [*map(msgspec.json.encode, batch.table.rows.to_pylist())])
+        except (OverflowError, TypeError, ValueError) as error:
+            raise NceLmError(
+                f"{batch.source.name} has a value that JSON cannot hold ({error}). Use --format "
+                "records, which writes Parquet."
+            ) from None
     if isinstance(batch, Rows):
         rows = ([cell.decode(errors="replace") for cell in row] for row in batch.cells)
-        return (json.dumps(dict(zip(batch.header.names, row, strict=False))) for row in rows)
+        names = batch.header.names
+        names = [f"{x}.{at}" if x in names[:at] else x for at, x in enumerate(names)]
+        return (json.dumps(dict(zip(names, row, strict=False))) for row in rows)
     records = (x.replace(b"\0", b"\xff").decode(errors="replace") for x in batch.contents())
     return (record.lstrip("\ufeff").strip() for record in records)
 

@@ -43,6 +43,7 @@ Work = Callable[[Pipeline, int, Sequence[Write | None]], list[int]]
 
 STATE = ".nce-lm"
 _FORMAT_VERSION = 1
+_FILES = *COMPRESSED, ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet"
 _KEPT = "json", "values"  # for each shard: the receipt, and the values that it is ranked by
 
 
@@ -97,6 +98,18 @@ def find_shards(paths: Sequence[str], outputs: Iterable[Path]) -> dict[Path, Sou
             name = source.path.relative_to(path) if root.is_dir() else Path(source.path.name)
             if not any(folder in (root / name).parents for folder in inner):
                 found.append((name, source, Path(os.path.abspath(source.path))))  # noqa: PTH100
+            elif not (outputs[0] / STATE).is_dir():
+                raise ConfigError(
+                    f"{source.name} is an input, and in a folder for outputs. Name another."
+                )
+    for folder in outputs:
+        if folder.name == "-" or (
+            len(found) == 1 and folder.suffix in _FILES and not folder.is_dir()
+        ):
+            raise ConfigError(
+                f"--out and its --rejected name folders, and {folder.name} looks like a file. "
+                "For one file, leave out --out and use >. For a folder of that name, make it first."
+            )
     if not found:
         raise NceLmError(f"{paths[0]} has no files to read, other than earlier outputs.")
     if len({name for name, _, _ in found}) == len({path for _, _, path in found}):
@@ -120,7 +133,8 @@ class Folders(Destination):
     def __post_init__(self) -> None:
         inputs = {identity(x.path): x.name for x in self.pipeline.sources if x.path}
         targets = [path for name in self.names for path in self._targets(name)]
-        for target in targets:
+        earlier = [x for name in self.names for x in self._earlier_targets(self._receipt(name))]
+        for target in targets + earlier:
             if source := inputs.get(identity(target)):
                 raise ConfigError(
                     f"{source} would be replaced by its output. Choose another --out."
@@ -129,8 +143,8 @@ class Folders(Destination):
             raise ConfigError(
                 "--out and --rejected would write to the same files. Name two folders."
             )
-        for name in self.names:
-            self._refuse_loss(name)
+        for name, shard in zip(self.names, self.pipeline.sources, strict=True):
+            self._refuse_loss(name, shard, is_replacing=False)
         try:
             (self.out / STATE).mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -161,7 +175,7 @@ class Folders(Destination):
             if facts.items() <= earlier.items() and all(path.is_file() for path in targets):
                 done += 1
                 return list(earlier["counts"])
-            self._refuse_loss(name)
+            self._refuse_loss(name, source, is_replacing=True)
             with ExitStack() as stack:
                 drafts = [x and stack.enter_context(_writing(x / name)) for x in self.folders]
                 with ExitStack() as files, rereadable(source, pipeline.progress):
@@ -173,12 +187,18 @@ class Folders(Destination):
                     counts = work(pipeline, number, [x.write if x else None for x in writes])
                 for path in {*targets, *self._earlier_targets(earlier)}:
                     path.unlink(missing_ok=True)
-                write_json(self._own(name, "json"), facts | {"counts": counts})
+                sizes = [draft.stat().st_size for draft in drafts if draft]
+                facts |= {"source": _path_of(source), "counts": counts, "sizes": sizes}
+                write_json(self._own(name, "json"), facts)
             return counts
 
         counts = self._each("Writing" if decided else "Scoring", written)
         finished = f"; {done:,} had been finished before" if done else ""
         log.info(f"Wrote {len(counts) - done:,} of {len(counts):,} shards to {self.out}{finished}")
+        if decided and (others := len([*(self.out / STATE).glob("*.json")]) - len(counts)):
+            log.warning(
+                f"{self.out} also has the outputs of {others:,} other shards, ranked apart."
+            )
         return counts
 
     def _each(self, label: str, work: Callable[[Pipeline, int], Result]) -> list[Result]:
@@ -227,15 +247,17 @@ class Folders(Destination):
         return self.out / STATE / f"{checksum_of([os.fsencode(name)])}.{ending}"
 
     def _receipt(self, name: Path) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, LookupError):
             receipt = dict(json.loads(self._own(name, "json").read_bytes()))
             if receipt.get("format_version") == _FORMAT_VERSION and receipt.get("name") == str(
                 name
             ):
+                if receipt["settings"]["--errors"] == "strict":  # so the shard had none
+                    receipt["settings"]["--errors"] = self.pipeline.input.errors
                 return receipt
         return {}
 
-    def _refuse_loss(self, name: Path) -> None:
+    def _refuse_loss(self, name: Path, source: Source, is_replacing: bool) -> None:
         if self.overwrite:
             return
         existing = [folder for folder in self.folders if folder and os.path.lexists(folder / name)]
@@ -247,6 +269,11 @@ class Folders(Destination):
             before, now = receipt["settings"], self._settings["settings"]
             if changed := [key for key in now if now[key] != before.get(key)]:
                 raise NceLmError(f"{written[0]} was made before {changed[0]} changed. {way_out}")
+            if receipt["source"] != _path_of(source) and receipt["input"] != _state_of(source):
+                raise NceLmError(f"{written[0]} was made from {receipt['source']}. {way_out}")
+        for folder in existing if is_replacing else ():
+            if (folder / name).stat().st_size not in receipt["sizes"]:
+                raise NceLmError(f"{folder / name} has changed since it was written. {way_out}")
 
 
 def identity(file: Path | int) -> tuple[int, int] | None:
@@ -282,6 +309,11 @@ def _writing(path: Path) -> Iterator[Path]:
             f"cannot write to {path}: {error.strerror}. The shards that were finished are whole. "
             "Put that right, and repeat the command."
         ) from None
+
+
+def _path_of(source: Source) -> str:
+    assert source.path
+    return str(source.path.resolve())
 
 
 def _state_of(source: Source) -> list[int]:

@@ -12,7 +12,7 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError
 from nce_lm.text.fields import listed
 
-_DELIMITERS = "\t,;|"
+_DELIMITERS = ",\t;|"
 _MOST_TITLES = 20  # lines above the header
 _QUOTED = rb'"((?:[^"]++|"")*+)'
 _UNCLOSED = re.compile(_QUOTED + rb"\Z")
@@ -36,20 +36,24 @@ def find_header(head: str, name: str, config: InputConfig) -> Header | None:
     lines = head.lstrip("\ufeff").split("\n", _MOST_TITLES)[:_MOST_TITLES]
     if head.lstrip("\ufeff \t\r\n")[:1] in ("", "{"):
         return None
-    guesses = []
+    if not is_named_as_table(name) and any(line.startswith('{"') for line in lines):
+        return None
+    delimiters, widest = sorted(_DELIMITERS, key=lambda x: x != "\t" or ".tsv" not in name), [""]
     for number, line in enumerate(lines, 1):
-        splits = {x: _names_in(line, x.encode()) for x in _DELIMITERS}
-        for delimiter, names in sorted(splits.items(), key=lambda x: -len(x[1])):
-            if (column := _column_of(config.field, names, name)) is not None:
+        splits = sorted(
+            ((x, _names_in(line, x.encode())) for x in delimiters), key=lambda x: -len(x[1])
+        )
+        for delimiter, names in splits:
+            is_header = number == 1 or _filled(widest) < max(
+                _filled(names), 2
+            )  # a title is narrower
+            if is_header and (column := _column_of(config.field, names, name)) is not None:
                 return Header(delimiter.encode(), names, column, number)
-            guesses.append(names)
-    usual = max(guesses[: len(_DELIMITERS)], key=len)
-    if is_named_as_table(name):
-        usual = usual if sum(map(bool, usual)) > 1 else max(guesses, key=len)
-    elif len(usual) < 2 or config.errors == "skip" or any(x.startswith("{") for x in lines):
+        widest = widest if _filled(widest) > 1 else max(widest, splits[0][1], key=_filled)
+    if not is_named_as_table(name) and (len(widest) < 2 or config.errors == "skip"):
         return None
     raise NceLmError(
-        f"{name} has no column {config.field!r}. By its header, its columns are: {listed(usual)}. "
+        f"{name} has no column {config.field!r}. By its header, its columns are: {listed(widest)}. "
         "--field applies to every file given."
     )
 
@@ -91,8 +95,13 @@ def split_rows(
 
 def _is_rows(quoted: bytes, delimiter: bytes, width: int) -> bool:
     """Much TSV quotes nothing, and there a quotation may open in one row and close in a later."""
-    breaks = quoted.count(b"\n")
-    return delimiter == b"\t" and 0 < breaks * (width - 1) == quoted.count(delimiter)
+    if delimiter != b"\t" or b"\n\t" in quoted:  # which is an indented line
+        return False
+    return 0 < len(re.findall(rb"(?:\r*\n)+", quoted)) * (width - 1) == quoted.count(delimiter)
+
+
+def _filled(names: list[str]) -> int:
+    return sum(map(bool, names))
 
 
 def _names_in(line: str, delimiter: bytes) -> list[str]:

@@ -29,7 +29,7 @@ class Table:
 
     rows: Any
     path: list[str]  # to the text
-    codec: str
+    options: dict[str, Any]  # to write them as they were
     share: float  # of the file, up to their end
 
     @property
@@ -66,7 +66,9 @@ def read_tables(
     """At least one. Unless it `is_whole`, only the text's column is read."""
     with (
         _reading(name),
-        pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False) as opened,
+        pq.ParquetFile(
+            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
+        ) as opened,
     ):
         schema, facts = opened.schema_arrow, opened.metadata
         path = _path_in(schema, field, name)
@@ -75,21 +77,25 @@ def read_tables(
         # A dictionary stores repeated text once, so the rows may be larger than this says.
         each = sum(group.total_byte_size for group in groups) / max(facts.num_rows, 1)
         size, done = int(min(batch_bytes / (each + 1) + 1, _MOST_ROWS)), 0
-        codec, columns = _CODECS.get(codec, codec), None if is_whole else path[:1]
+        # Spark's timestamps, whose years would overflow as nanoseconds.
+        has_int96 = any(column.physical_type == "INT96" for column in opened.schema)
+        options = {"compression": _CODECS.get(codec, codec)}
+        options["use_deprecated_int96_timestamps"] = has_int96
+        columns = None if is_whole else path[:1]
         for rows in opened.iter_batches(size, columns=columns, use_threads=False):
             done += len(rows)
             yield Table(
-                rows.replace_schema_metadata(schema.metadata), path, codec, done / facts.num_rows
+                rows.replace_schema_metadata(schema.metadata), path, options, done / facts.num_rows
             )
         if not done:
-            yield Table(pa.RecordBatch.from_pylist([], schema), path, codec, 1)
+            yield Table(pa.RecordBatch.from_pylist([], schema), path, options, 1)
 
 
 class Writer:
     """Gathers rows into groups of a useful size."""
 
     def __init__(self, write: Callable[[bytes], object], like: Table) -> None:
-        self._writer = pq.ParquetWriter(_Sink(write), like.schema, compression=like.codec)
+        self._writer = pq.ParquetWriter(_Sink(write), like.schema, **like.options)
         self._waiting: list[Any] = []
         self._size = 0
 

@@ -168,7 +168,7 @@ class Opened:
                 )
 
     def _rows(self, header: Header) -> Iterator[Rows]:
-        """Blank lines are no rows."""
+        """Blank lines are no rows, and nor are a spreadsheet's empty ones."""
         waiting: list[bytes] = []
         number, heading, name = 1, b"", self.source.name
         for batch in chain(self._lines(), [None]):
@@ -185,7 +185,7 @@ class Opened:
                 for lines, cells in split_rows(
                     data, header.delimiter, len(header.names), not batch
                 ):
-                    if len(cells) > 1 or cells[0].strip() or b'"' in waiting[at]:
+                    if any(map(bytes.strip, cells)) or (len(cells) == 1 and b'"' in waiting[at]):
                         numbers.append(number + at)
                         rows.lines.append(b"".join(waiting[at : at + lines]))
                         rows.cells.append(cells)

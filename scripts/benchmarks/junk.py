@@ -1,8 +1,9 @@
 """how well each figure finds web lines that people labelled as junk (AUC)"""
 
 import json
-from collections import Counter
-from itertools import islice
+from collections import Counter, defaultdict
+from functools import partial
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -24,16 +25,17 @@ def run(bench: Bench) -> None:
         own = _train(bench, crawl, "--epochs", 2)
         plain = {"length": -np.array([*map(len, lines)]), "repeats": repeats}
         # Each half of the pages is judged by a model of the other half's good lines.
-        halves = []
-        for half in (0, 1):
-            clean = [x for x, y in zip(lines, ~is_junk & (pages % 2 == half), strict=True) if y]
-            halves.append(_figures(bench, bench.write("clean", clean), crawl, own))
-        found = {key: np.where(pages % 2, halves[0][key], halves[1][key]) for key in halves[0]}
+        found = defaultdict(partial(np.zeros, len(lines)))
+        for half in (pages % 2 == 0, pages % 2 == 1):
+            clean = bench.write("clean", [*compress(lines, ~is_junk & ~half)])
+            judged = bench.write("half", [*compress(lines, half)])
+            for name, values in _figures(bench, clean, judged, own).items():
+                found[name][half] = values
         _show(f"{folder.name}, {len(lines):,} lines", plain | found, is_junk)
         if folder.name == "en":
             with bench.train.open(encoding="utf-8") as file:
-                clean = [line.rstrip() for line in islice(file, _CLEAN_LINES)]
-            found = _figures(bench, bench.write("clean", clean), crawl, own)
+                clean = bench.write("clean", [x.rstrip() for x in islice(file, _CLEAN_LINES)])
+            found |= _figures(bench, clean, crawl, own)
             _show("en, by the corpus's model", plain | found, is_junk)
 
 
