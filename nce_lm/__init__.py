@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from nce_lm.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
-    from nce_lm.api import Model, Score, load, train
+    from nce_lm.api import Model, Score, load, load_vectors, train, train_vectors
     from nce_lm.engine.evaluation import Evaluation
     from nce_lm.nn.layer import NceOutput
     from nce_lm.nn.objectives import nce_loss
+    from nce_lm.vectors.public import Vectors
 
 __version__ = "0.3.0"
 
@@ -20,14 +21,18 @@ __all__ = [
     "NceLmError",
     "NceOutput",
     "Score",
+    "Vectors",
     "load",
+    "load_vectors",
     "nce_loss",
     "train",
+    "train_vectors",
 ]
 
 # Each is imported when it is first used, since some need torch.
 _MODULES = {
-    **dict.fromkeys(["Model", "Score", "load", "train"], "api"),
+    **dict.fromkeys(["Model", "Score", "load", "load_vectors", "train", "train_vectors"], "api"),
+    "Vectors": "vectors.public",
     "Evaluation": "engine.evaluation",
     "NceOutput": "nn.layer",
     "nce_loss": "nn.objectives",

@@ -6,17 +6,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
-from itertools import compress, pairwise, repeat, starmap
+from itertools import chain, compress, islice, pairwise, repeat, starmap
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, overload
 
 import numpy as np
 
-from nce_lm.config.kinds import LANGUAGE_MODEL
+from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import (
     Config,
     Context,
+    InputConfig,
     LogZ,
     RuntimeConfig,
     Sampling,
@@ -29,17 +30,21 @@ from nce_lm.engine.opening import engine_of, needs_torch
 from nce_lm.engine.scoring import Engine, Scorer, tokens_of
 from nce_lm.engine.stepping import FRAGMENT, Speller, Stepper
 from nce_lm.errors import ConfigError, NceLmError, suggest
-from nce_lm.stored.finding import find_model
+from nce_lm.stored.finding import find_model, find_run
 from nce_lm.stored.run import Run
 from nce_lm.system import allowed_cores
 from nce_lm.text.cleaning import clean_string, encode_string
 from nce_lm.text.records import BATCH_BYTES
-from nce_lm.text.sources import Source, find_sources
+from nce_lm.text.sources import PathLike, Source, find_sources
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.units import LN_2, LN_10, perplexity_of
+from nce_lm.vectors.importing import open_vectors
+from nce_lm.vectors.public import Vectors
 from nce_lm.workers import batched_by_size, cached_property
 
-PathLike = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from nce_lm.training.job import Job
+
 Format = Literal["ncelm", "arpa"]
 Advance = Callable[[Hashable, str | bytes], tuple[float, Hashable, int]]
 
@@ -112,6 +117,11 @@ class Model:
     def path(self) -> Path:
         """The run folder, or the exported file."""
         return self._engine.run.path
+
+    @cached_property
+    def vectors(self) -> Vectors:
+        """Its table of input words."""
+        return load_vectors(self._engine.run.location)
 
     def info(self) -> dict[str, Any]:
         """What `nce-lm info --json` prints."""
@@ -308,26 +318,106 @@ def train(
     `{"train.time": "10m", "model.arch": "gru"}`.
     """
     from nce_lm.training import language
-    from nce_lm.training.job import Job, read_choices
 
     with _with_torch():
-        for name, folder in (("out", out), ("init_from", init_from)):
-            if folder == "":
-                raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
-        files = {"valid": valid, "test": test, "config": config}
-        valid, test, config = (None if x is None else _file(x, name) for name, x in files.items())
-        target, parent = (Path(folder) if folder else None for folder in (out, init_from))
-        choices = read_choices(config) | checked(settings or {})
-        runtime = updated(Config(), choices).runtime
-        choices["runtime.threads"] = runtime.threads or _usual_threads()
-        sources = _sources(corpus, sentences)
-        rest = target, overwrite, resume, parent, valid, test, add_words
-        job = Job(LANGUAGE_MODEL, sources, choices, *rest)
-        try:
-            report = language.train(job)
-            return Model(find_model(target or Path(report["run"])), runtime)
-        except _CallersError as carrier:
-            failure: Exception = carrier.args[0]
+        folders = out, overwrite, resume, init_from
+        job = _job(LANGUAGE_MODEL, corpus, sentences, *folders, config, settings)
+        files = {"valid": valid, "test": test}
+        valid, test = (None if x is None else _file(x, name) for name, x in files.items())
+        job = replace(job, valid=valid, test=test, add_words=add_words)
+        return Model(find_model(_trained(language.train, job)), job.config.runtime)
+
+
+def train_vectors(
+    corpus: PathLike | Iterable[PathLike] | None = None,
+    *,
+    sentences: Iterable[str | Iterable[str]] | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    init_from: PathLike | Vectors | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Vectors:
+    """As `nce-lm vectors train`, with the arguments of `train`. If the `sentences` are lists, their
+    words stay as they are.
+    """
+    from nce_lm.vectors import trainer
+
+    with python_names():
+        init_from = init_from.path if isinstance(init_from, Vectors) else init_from
+        are_lists = False
+        if sentences is not None and not isinstance(sentences, str | bytes | os.PathLike):
+            first = [*islice(sentences := iter(sentences), 1)]
+            sentences, are_lists = (
+                chain(first, sentences),
+                not all(isinstance(x, str) for x in first),
+            )
+        folders = out, overwrite, resume, init_from
+        job = _job(WORD_VECTORS, corpus, sentences, *folders, config, settings)
+        if are_lists and not (job.init_from and job.init_from.is_dir()):
+            job = replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
+        return load_vectors(_trained(trainer.train_vectors, job))
+
+
+def load_vectors(
+    path: PathLike | None = None, *, encoding: str = "utf-8", errors: str = "strict"
+) -> Vectors:
+    """Opens a run of any kind, an exported model, or a file of word2vec's, GloVe's or fastText's;
+    by default, the latest finished run under runs/. The other arguments are for a file's words.
+    """
+    with python_names(encoding="input.encoding", errors="input.errors"):
+        reading = updated(Config(), {"input.encoding": encoding, "input.errors": errors}).input
+        found = find_run(None, None).path if path is None else Path(_file(path, "path"))
+        return _vectors_at(found.absolute(), reading)
+
+
+def _vectors_at(path: Path, reading: InputConfig) -> Vectors:
+    return Vectors(
+        path, open_vectors(path, reading), (_vectors_again, (path, reading, _stamp(path)))
+    )
+
+
+@lru_cache(maxsize=4)  # a pool sends them with every task
+def _vectors_again(path: Path, reading: InputConfig, stamp: object) -> Vectors:
+    if _stamp(path) != stamp:
+        raise NceLmError(f"{path} has been replaced since its vectors were loaded. Load it again.")
+    return _vectors_at(path, reading)
+
+
+def _stamp(path: Path) -> object:
+    return Run(path).identity if path.is_dir() else path.stat().st_size
+
+
+def _job(
+    kind: Kind,
+    corpus: PathLike | Iterable[PathLike] | None,
+    sentences: Iterable[str | Iterable[str]] | None,
+    out: PathLike | None,
+    overwrite: bool,
+    resume: bool,
+    init_from: PathLike | None,
+    config: PathLike | None,
+    settings: Mapping[str, object] | None,
+) -> "Job":
+    from nce_lm.training.job import Job, read_choices
+
+    for name, folder in (("out", out), ("init_from", init_from)):
+        if folder == "":
+            raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
+    target, parent = (Path(folder) if folder else None for folder in (out, init_from))
+    choices = read_choices(None if config is None else _file(config, "config"))
+    choices |= checked(settings or {})
+    return Job(kind, _sources(corpus, sentences), choices, target, overwrite, resume, parent)
+
+
+def _trained(work: Callable[["Job"], dict[str, Any]], job: "Job") -> Path:
+    threads = job.config.runtime.threads or _usual_threads()
+    try:
+        report = work(replace(job, choices={**job.choices, "runtime.threads": threads}))
+        return job.out or Path(report["run"])
+    except _CallersError as carrier:
+        failure: Exception = carrier.args[0]
     raise failure  # out here, it keeps its own cause
 
 

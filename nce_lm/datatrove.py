@@ -3,8 +3,9 @@
 import math
 from typing import Any, Literal
 
-from nce_lm.api import Model, PathLike, load
+from nce_lm.api import Model, load
 from nce_lm.errors import ConfigError, needing_extra, suggest
+from nce_lm.text.sources import PathLike
 
 with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document

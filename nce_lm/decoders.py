@@ -10,11 +10,12 @@ from typing import Any
 from nce_lm import api, kenlm
 from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END
+from nce_lm.text.sources import PathLike
 from nce_lm.units import LN_10
 
 __all__ = ["FlashlightLM", "PyctcdecodeLM"]
 
-Given = api.Model | kenlm.Model | api.PathLike
+Given = api.Model | kenlm.Model | PathLike
 
 _USUAL_LENGTH = 6  # of a word, in pyctcdecode's own penalty on unknown ones
 _LEAST_ORDER = 3

@@ -14,6 +14,7 @@ from nce_lm import api
 from nce_lm.engine.stepping import FRAGMENT
 from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END, START
+from nce_lm.text.sources import PathLike
 from nce_lm.units import LN_10
 from nce_lm.workers import cached_property
 
@@ -82,7 +83,7 @@ class _UnreadableError(NceLmError, OSError):
 class Model:
     """A run's folder, an exported file or a mixture."""
 
-    def __init__(self, path: api.PathLike | bytes, config: Config | None = None) -> None:
+    def __init__(self, path: PathLike | bytes, config: Config | None = None) -> None:
         self.path = os.fsencode(os.path.abspath(path))  # noqa: PTH100
         try:
             self._model = api.load(os.fsdecode(path), device="cpu")

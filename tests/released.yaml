@@ -26,18 +26,19 @@ commands:
   nce-lm check: --device --precision --threads --json --quiet -q
   nce-lm vectors: ""
   nce-lm vectors train: --out --overwrite --resume --init-from --epochs --time --arch --dim --window
-    --subsample --subwords --objective --noise --noise-samples -k --tokenizer --lowercase
+    --subsample --subwords --phrases --objective --noise --noise-samples -k --tokenizer --lowercase
     --min-count --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --device
     --threads --tensorboard --json --quiet -q
-  nce-lm vectors export: --model -m --format --out --words --quiet -q
-  nce-lm vectors eval: --model -m --json --quiet -q
-  nce-lm vectors nearest: --model -m --count -n --json --quiet -q
+  nce-lm vectors export: --model -m --format --out --words --encoding --errors --quiet -q
+  nce-lm vectors eval: --model -m --encoding --errors --json --quiet -q
+  nce-lm vectors nearest: --model -m --encoding --errors --count -n --json --quiet -q
 defaults:
   input.encoding: "utf-8"
   input.errors: "strict"
   input.field: null
   text.tokenizer: "whitespace"
   text.lowercase: false
+  text.phrases: false
   text.unk: "<unk>"
   text.reverse: false
   vocabulary.min_count: 2

@@ -5,7 +5,8 @@ from helpers import CONTEXT_FREE, CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.nn.noise import BIGRAM_SHARE, NOISES, Statistics, alias_table
+from nce_lm.nn.distributions import alias_table
+from nce_lm.nn.noise import BIGRAM_SHARE, NOISES, Statistics
 
 SIZE = 200
 RANKS = np.arange(SIZE)

@@ -25,7 +25,7 @@ from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import NceLmError
 from nce_lm.nn import device
 from nce_lm.nn.device import choose_runtime
-from nce_lm.nn.ranks import Ranks
+from nce_lm.nn.processor import Ranks
 from nce_lm.system import Place
 
 

@@ -332,7 +332,8 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
 
 
 @pytest.mark.parametrize("lowercase", ["yes", "no"])
-def test_compiled_code_numbers_words_as_python_does(lowercase, monkeypatch):
+@pytest.mark.parametrize("tokenizer", ["whitespace", "words"])
+def test_compiled_code_numbers_words_as_python_does(tokenizer, lowercase, monkeypatch):
     rng = random.Random(0)
     lines = [_messy_line(rng) for _ in range(300)] + ["ΟΔΟΣ İ Ab ab abc " * 4000]
     lines += [f"a {'x' * size} b" for size in (100, 101, 101, 70_000, 101)]
@@ -343,7 +344,9 @@ def test_compiled_code_numbers_words_as_python_does(lowercase, monkeypatch):
     for least in (0, 1 << 30):
         monkeypatch.setenv("NCE_LM_CACHE", f"cache-{least}")
         monkeypatch.setattr(encoding, "COMPILED_BYTES", least)
-        corpus = prepared([*paths], f"text.lowercase={lowercase}", workers=2)
+        corpus = prepared(
+            [*paths], f"text.lowercase={lowercase}", f"text.tokenizer={tokenizer}", workers=2
+        )
         found.append((corpus.vocabulary, corpus.text.ids.tolist(), corpus.text.documents.tolist()))
     assert found[0] == found[1]
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, SAMPLE, TINY, run_cli
 
 import nce_lm
-from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.importing import open_vectors
 
 STORED = ROOT / "tests" / "stored"
 

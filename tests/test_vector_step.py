@@ -2,17 +2,17 @@
 
 from itertools import product
 
-import numba
 import numpy as np
 import pytest
 import torch
 from helpers import CPU, Recorder, settings, zipf
 
+from nce_lm.native.blocks import BLOCK_WORDS
 from nce_lm.nn.device import Runtime
 from nce_lm.training import batches as order
-from nce_lm.vectors import kernel, subwords
+from nce_lm.vectors import subwords, threaded
 from nce_lm.vectors.batched import Batched
-from nce_lm.vectors.problem import BLOCK_WORDS, Problem, keep_probabilities
+from nce_lm.vectors.problem import Problem, keep_probabilities
 from nce_lm.vectors.subwords import Subwords
 from nce_lm.vectors.threaded import Threaded
 from nce_lm.vectors.trainer import plan_vectors
@@ -22,22 +22,29 @@ WORDS = [f"{index * 7919:x}"[: 1 + index % 5] + "é" * (index % 3) for index in 
 MODELS = [
     (f"vectors.arch={arch}", f"vectors.objective={objective}", f"vectors.window={window}", lengths)
     for arch, (objective, window, lengths) in product(
-        ["skipgram", "cbow"], [("binary", 5, range(0)), ("negative", 2, range(2, 4))]
+        ["skipgram", "cbow"],
+        [("binary", 5, range(0)), ("negative", 2, range(2, 4)), ("binary", 31, range(0))],
     )
 ]
 
 
+CORPUS = np.random.default_rng(0).integers(SIZE, size=300_000).astype(np.int32)
+COUNTS = (zipf(SIZE) * 200_000).astype(np.int64)
+
+
 def make(engine, *choices, runtime=CPU, dim=DIM):
     *assignments, lengths = choices
-    counts = (zipf(SIZE) * 200_000).astype(np.int64)
-    plan = plan_vectors(
-        settings("noise.power=0.5", "vectors.subsample=0", *assignments), counts, CPU
-    )
+    config = settings("noise.power=0.5", "vectors.subsample=0", *assignments)
     bags = Subwords.of(WORDS, lengths).bags(WORDS, own_rows=True)
-    problem = Problem(plan, counts, (END, UNK), bags, runtime)
-    made, generator = engine(problem, dim, runtime), torch.Generator().manual_seed(0)
-    for table in (made.inputs, made.contexts):
-        table.copy_(0.4 * torch.randn(table.shape, generator=generator))
+    problem = Problem(plan_vectors(config, COUNTS, CPU), CORPUS, COUNTS, (END, UNK), bags)
+    made, random = (
+        engine(problem, dim, runtime if engine is Batched else 1),
+        np.random.default_rng(0),
+    )
+    sizes = len(problem.input_counts), SIZE
+    made.load(
+        *(random.normal(0, 0.4 * (DIM / dim) ** 0.5, (x, dim)).astype(np.float32) for x in sizes)
+    )
     return problem, made
 
 
@@ -49,7 +56,7 @@ def random_text(problem, length, seed=0):
 
 
 def tables_of(engine):
-    return [table.cpu().double().numpy() for table in (engine.inputs, engine.contexts)]
+    return [table.astype(np.float64) for table in engine.tables()]
 
 
 def window_of(problem, words, place):
@@ -65,7 +72,7 @@ def window_of(problem, words, place):
 
 
 def plain_update(problem, inputs, contexts, words, noise, rate, batch=BLOCK_WORDS):
-    """One pair at a time. A block reads the words' and the noise's rows as they were before it."""
+    """One pair at a time. A block reads the rows as they were before it."""
     (input_rates, context_rates), (starts, rows) = problem.rates(batch), problem.bags
 
     def chance(hidden, word, table):
@@ -87,27 +94,40 @@ def plain_update(problem, inputs, contexts, words, noise, rate, batch=BLOCK_WORD
                     contexts[word] += context_rates[word] * error * hidden
                 examples.append((hidden, change, targets, zip(bags, sources.values(), strict=True)))
         for hidden, change, targets, sources in examples:
-            before = contexts.copy()
             for at, weight in targets.items():
-                error = rate * weight * (1 - chance(hidden, words[at], before))
-                change += error * before[words[at]]
+                error = rate * weight * (1 - chance(hidden, words[at], old_contexts))
+                change += error * old_contexts[words[at]]
                 contexts[words[at]] += context_rates[words[at]] * error * hidden
             for bag, weight in sources:
                 for row in bag:
                     inputs[row] += input_rates[row] * weight * change
 
 
-@pytest.mark.parametrize("length", [1, 32, 150])
+@pytest.mark.parametrize(("length", "dim"), [(1, 1), (48, 300), (150, DIM)])
 @pytest.mark.parametrize("choices", MODELS, ids=str)
-def test_the_kernels_update_equals_a_plain_references(choices, length):
-    problem, engine = make(Threaded, *choices)
+def test_the_kernels_update_equals_a_plain_references(choices, length, dim, monkeypatch):
+    monkeypatch.setattr(threaded, "_LONGEST_PERIOD", 1)
+    problem, engine = make(Threaded, *choices, dim=dim)
     words, noise = random_text(problem, length)
     before, expected = tables_of(engine), tables_of(engine)
     plain_update(problem, *expected, words, noise, 0.05)
     engine.learn(words, noise, 0.05)
     for ours, theirs, old in zip(tables_of(engine), expected, before, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
-        assert (np.abs(ours - old).max() > 0.01) == (length > 1)
+        assert (np.abs(ours - old).max() > 0.001) == (length > 1)
+
+
+@pytest.mark.parametrize("arch", ["skipgram", "cbow"])
+def test_frequent_words_pass_on_to_their_ngrams_all_that_they_owe(arch):
+    problem, engine = make(Threaded, f"vectors.arch={arch}", range(2, 4))
+    words, noise = random_text(problem, 2000)
+    before, expected = tables_of(engine), tables_of(engine)
+    plain_update(problem, *expected, words, noise, 1e-4)
+    engine.learn(words, noise, 1e-4)
+    assert engine.state()["memos"][1::2].any()
+    engine.learn(words, noise, 0)
+    for ours, theirs, old in zip(tables_of(engine), expected, before, strict=True):
+        assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs - old)
 
 
 @pytest.mark.parametrize("choices", MODELS, ids=str)
@@ -135,35 +155,28 @@ def test_batches_have_one_shape_read_nothing_back_and_drop_no_word(choices):
     problem, engine = make(Batched, *choices, runtime=Runtime(torch.device("meta")))
     traces = []
     for length in (5, 30):
-        words = random_text(problem, length)[0]
         with Recorder() as recorder:
-            assert engine([(words.copy, 0)], 0.1).is_meta
+            assert engine([(np.array([[0, length]]), 0)], 0.1).is_meta
         traces.append([(op, [x.shape for x in tensors]) for op, tensors in recorder.calls])
         on_host = [
             op for op, tensors in recorder.calls if any(x.is_cpu and x.dim() for x in tensors)
         ]
-        assert len(on_host) == 2  # the words, and their copy to the device
+        assert len(on_host) == 4  # the words and the noise, and their copies to the device
     assert traces[0] == traces[1]
     longest = np.full(1000, np.diff(problem.bags.starts).argmax() or 2, np.int32)
     assert sum(np.count_nonzero(batch) for batch in engine._batches(longest)) == 1000
 
 
-def test_the_kernels_sigmoid_is_close_and_never_overflows():
-    points = np.array([-1e30, -40, *np.linspace(-17, 17, 301), 40, 1e30], np.float32)
-    exact = torch.from_numpy(points).double().sigmoid()
-    sigmoid = numba.njit(kernel._sigmoid.py_func)
-    assert [sigmoid(x) for x in points] == pytest.approx(exact.tolist(), abs=1e-5)
-
-
-def test_subsampling_keeps_word2vecs_share_of_each_word():
-    counts = np.array([0, 0, 9000, 900, 100])
-    keep = keep_probabilities(counts, 0.01)
-    assert keep[2:] == pytest.approx([(90**0.5 + 1) / 90, (9**0.5 + 1) / 9, 1])
-    ids = np.random.default_rng(0).integers(2, 5, 300_000).astype(np.int32)
-    spans = np.array([[0, 100_000], [100_000, 300_000]])
-    kept = kernel.subsample(ids, spans, (keep * 2**31).astype(np.uint32), END, 5)
-    assert np.bincount(kept)[2:] / np.bincount(ids)[2:] == pytest.approx(keep[2:], rel=0.03)
-    assert np.count_nonzero(kept == END) == 2
+def test_subsampling_keeps_word2vecs_share_of_each_word_and_noise_follows_q():
+    keep = keep_probabilities(np.array([9000, 900, 100]), 0.01)
+    assert keep == pytest.approx([(90**0.5 + 1) / 90, (9**0.5 + 1) / 9, 1])
+    problem, _ = make(Threaded, "vectors.subsample=0.01", range(0))
+    words, noise = problem.sample(np.array([[0, 100_000], [100_000, 300_000]]), 5)
+    kept, given = np.bincount(words), np.bincount(CORPUS)
+    assert (kept[END], kept[UNK]) == (given[END] + 2, 0)
+    assert kept[2:] / given[2:] == pytest.approx(keep_probabilities(COUNTS[2:], 0.01), rel=0.06)
+    q = problem.context_counts[2:] ** 0.5
+    assert np.bincount(noise.ravel())[2:] / noise.size == pytest.approx(q / q.sum(), rel=0.1)
 
 
 @pytest.mark.parametrize("objective", ["binary", "negative"])

@@ -1,13 +1,19 @@
 """Whole runs of `vectors train`."""
 
 import json
+import re
 import shutil
 import signal
+import subprocess
+import sys
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import (
+    CPU,
     SAMPLE,
     SMALL_VECTORS,
     TINY,
@@ -20,9 +26,11 @@ from helpers import (
 )
 from safetensors.numpy import load_file
 
+import nce_lm
+from nce_lm.text import phrases
 from nce_lm.vectors import trainer
 from nce_lm.vectors.batched import Batched
-from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.importing import open_vectors
 from nce_lm.vectors.space import unit
 from nce_lm.vectors.trainer import VectorLearner
 
@@ -52,7 +60,7 @@ def separation(run):
 )
 def test_both_paths_learn_the_topics_equally_well(options, topics, monkeypatch):
     train(topics, *options.split(), out="kernel").succeeded()
-    monkeypatch.setattr(trainer, "Threaded", Batched)
+    monkeypatch.setattr(trainer, "Threaded", lambda problem, dim, _: Batched(problem, dim, CPU))
     monkeypatch.setattr("nce_lm.vectors.batched._EPOCH_BATCHES", 300)
     train(topics, *options.split(), out="batched").succeeded()
     assert separation("kernel") > 0.5
@@ -99,12 +107,61 @@ def test_one_thread_and_a_seed_fix_the_vectors_even_across_a_stop(topics):
     assert not same_weights("whole", "other")
 
 
-def test_init_from_goes_on_from_a_runs_vectors(vector_run):
-    parent = vector_run("--subwords", "3-5")
-    train(write("rivera riverb novel\n"), "--init-from", parent).succeeded()
-    assert separation("run") == pytest.approx(separation(parent), abs=0.05)
-    assert not same_weights("run", parent)
-    train(SAMPLE, "--init-from", parent, "--arch", "cbow", out="x").refused(2, "vectors.arch")
+@pytest.mark.parametrize("origin", ["run", "subwords", "file"])
+def test_growing_adds_a_word_beside_its_like_and_keeps_the_old_ones(origin, vector_run):
+    parent = vector_run(*("--subwords", "3-5") * (origin == "subwords"))
+    if origin == "file":
+        old = nce_lm.load_vectors(parent).to_gensim()
+        old.vectors = 0.01 * old.vectors + 0.003  # another tool's have another length and mean
+        old.save_word2vec_format(parent := Path("old.bin"), binary=True)
+    corpus = write(topic_text(300, 1).replace("rivera", "novel") + "rare stonea\n")
+    options = corpus, "--init-from", parent, "--epochs", 30, "--resume"
+    assert "Adding 1 word to" in train(*options).succeeded().err
+    old, new = map(nce_lm.load_vectors, (parent, "run"))
+    assert {*new.words} == {*old.words, "novel"}
+    assert np.linalg.norm(new[old.words] - old.matrix) < 0.25 * np.linalg.norm(old.matrix)
+    assert {word[:5] for word, _ in new.nearest("novel", count=5)} == {"river"}
+    with stopping_after(20, VectorLearner):
+        train(*options, out="stopped").refused(143)
+    train(*options, out="stopped").succeeded()
+    assert (nce_lm.load_vectors("stopped").matrix == new.matrix).all()
+    train(SAMPLE, "--init-from", parent, "--dim", 9, out="x").refused(2, "model.dim was 20")
+
+
+def test_phrases_are_joined_alike_in_training_growing_queries_and_sentences():
+    text = topic_text().replace("rivera", "New York").replace("stonea", "new")
+    train(write(text), "--phrases", "--lowercase").succeeded()
+    vectors = nce_lm.load_vectors("run")
+    assert {word for word in vectors if re.search("_|new|york", word)} == {"new_york", "new"}
+    assert (vectors["New York"] == vectors["new_york"]).all()
+    assert vectors.nearest("new york")[0][0].startswith("river")
+    found = run_cli("vectors", "nearest", "-m", "run", "New", "York", "--json").json()
+    assert found["query"] == "new_york"
+    whole, listed, joined, apart = vectors.embed(
+        ["New York", ["new", "york"], "new_york", "york new"]
+    )
+    assert whole.tolist() == listed.tolist() == joined.tolist() != apart.tolist()
+    train(write("new york novel\n" * 9), "--init-from", "run", out="grown").succeeded()
+    assert {*nce_lm.load_vectors("grown")} - {*vectors} == {"novel"}
+
+
+def test_pairs_are_counted_across_blocks(monkeypatch):
+    monkeypatch.setattr(phrases, "_BLOCK_IDS", 7)
+    ids, may_join = np.random.default_rng(0).integers(6, size=500), np.arange(6) > 0
+    expected = Counter(6 * a + b for a, b in pairwise(ids) if a and b)
+    assert dict(zip(*phrases._count_pairs(ids, may_join), strict=True)) == expected
+
+
+def test_python_trains_and_uses_vectors_without_torch_or_numba(topics):
+    program = f"""
+import sys, nce_lm
+lines = [line.replace("rivera", "u.s.").split() for line in open({str(topics)!r})]
+vectors = nce_lm.train_vectors(sentences=iter(lines), settings={{"model.dim": 20}})
+found = vectors.nearest("u.s.")[0][0][:5], vectors.embed("u.s. riverb").shape
+print(*found, *{{"torch", "numba"}} & {{*sys.modules}})
+"""
+    nce_lm.train_vectors(topics, settings={"train.epochs": 0.01})  # so that it is compiled
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "river (20,)\n"
 
 
 def test_the_defaults_and_the_report():
@@ -150,6 +207,7 @@ def test_a_word_that_fills_the_text_does_not_blow_up():
         ("a b\n" * 9, "--arch lstm", 2, "--arch: vectors.arch cannot be 'lstm'"),
         ("a b\n" * 9, "--subsample nan", 2, "between 0 and 1"),
         ("a b\n" * 9, "--noise bigram", 2, "for language models"),
+        ("a b\n" * 9, "--phrases --tokenizer bpe", 2, "whole words"),
         ("a b\n" * 9, "--dim 5000", 2, "at most 2,048"),
         ("a b\n" * 9, "--set model.dropout=0.1", 2, "a setting of `nce-lm train`"),
     ],
@@ -165,7 +223,7 @@ def test_a_language_model_refuses_the_vectors_settings():
 
 def test_weight_decay_shrinks_a_row_as_its_penalty_says():
     """No text moves the row of a word that has a line to itself."""
-    corpus = write("a b\n" * 2000 + "alone\n" * 499)
+    corpus = write("a b\n" * 3000 + "alone\n" * 499)
     for decay in (0, 10):
         options = "--set", f"vectors.weight_decay={decay}", "--set", "train.row_learning_rate=0.02"
         train(corpus, *options, out=str(decay)).succeeded()

@@ -2,17 +2,21 @@
 
 import gzip
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from gensim.models import KeyedVectors
+from gensim.models import FastText, KeyedVectors
+from gensim.models.fasttext import load_facebook_model, save_facebook_model
 from helpers import run_cli, write
 from safetensors.numpy import load_file
 
+import nce_lm
 from nce_lm.vectors import sets
-from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.importing import open_vectors
 
 SUBWORDS = "--subwords", "3-5"
 
@@ -87,6 +91,7 @@ def test_subwords_give_a_word_that_was_never_seen_a_vector(vector_run):
     outcome = vectors("export", "-m", run, "--words", words, "--format", "glove").succeeded()
     assert [line.split()[0] for line in outcome.out.splitlines()] == ["rivera", "stones"]
     assert "1 of the words, such as '☃☃'" in outcome.err
+    vectors("nearest", "東京", "-m", run).refused(1, "None of its character n-grams")
 
 
 def test_export_never_replaces_its_inputs(vector_run):
@@ -94,6 +99,7 @@ def test_export_never_replaces_its_inputs(vector_run):
     vectors("export", "-m", "run", "--out", "run/vocabulary.tsv").refused(2, "a run's files")
     vectors("export", "-m", "run", "--out", write("rivera"), "--words", "corpus.txt").refused(2)
     vectors("export", "-m", "run", "--format", "projector").refused(2, "--out")
+    vectors("export", "-m", "run", "--out", "v.npy").refused(2, "as .npy", "--format")
     vectors("export", "-m", "run", "--out", "v.zip").refused(2, "Use .gz")
     vectors("export", "-m", "run", "--out", "run").refused(1, "cannot write to run")
     vectors("export", "-m", "run", "--out", "/dev/full").refused(1, "No space")
@@ -136,7 +142,9 @@ def test_binary_vectors_may_hold_any_bytes():
         (b"just some prose\n", "Give a run folder"),
         (b"3 2\na 1 2\nb 3 4\n", "first line says 3"),
         (b"2 3\na 1 2 3\nb 3 4\n", "vector 2 of"),
-        (b"a 1.5 2.5\nb 1.5 2.5 3.5\n", "vector 2 of"),
+        (b"3 2\ncaf\xe9 1 0\ncaf\xe8 0 1\ntea 1 1\n", "--encoding"),
+        (b"PK\3\4\0\0", "Unzip it"),
+        (pickle.dumps(KeyedVectors(2)), "save_word2vec_format"),
         (b"a 1 2\nb nan 4\n", "not finite"),
         (b"a 1 2\nb 1e99 4\n", "not finite"),
         (b"2 2\na \0\0\0\0\0\0\0\0\nb \0\0\0", "ends in the middle"),
@@ -216,6 +224,9 @@ def test_a_sum_may_be_spelt_in_several_ways(vector_run):
     assert {word[:5] for word in expected} == {"stone"}
     for spelling in ("rivera - riverb + stonea", "rivera-riverb+stonea", "rivera -riverb +stonea"):
         assert nearest(vector_run(), spelling) == expected
+    model = write("king 1 1\nman 1 0\nnun 0 1\nqueen -1 1\n", "v")
+    assert nearest(model, "king", "-man", "-nun") == nearest(model, "king - man - nun")
+    assert "queen" in vectors("nearest", "king", "-mv", "-n3").out
     vectors("nearest", "rivera", "+", "-m", vector_run()).refused(2, "needs a word after")
 
 
@@ -242,3 +253,91 @@ def test_vectors_need_no_report(vector_run):
     run = shutil.copytree(vector_run(), Path("run"))
     (run / "report.json").write_text("{")
     assert "river" in run_cli("vectors", "nearest", "-m", run, "rivera").succeeded().out
+
+
+@pytest.mark.parametrize("header", ["", "4 2\n"])
+def test_a_word_is_all_that_stands_before_its_numbers(header):
+    rows = "web 2.0 0 1\n  1 2\ncafe\u0301 1 0\nnew_york 1 1\n"
+    ours = nce_lm.load_vectors(write(header + rows, "v"))
+    assert ours[["web 2.0", " ", "café"]].tolist() == [[0, 1], [1, 2], [1, 0]]
+    assert nearest("v", "café")["new_york"] == pytest.approx(0.5**0.5)
+    listed = write("new york\ncafé\t7\nold york\n")
+    outcome = vectors("export", "-m", "v", "--words", listed, "--format", "glove")
+    assert (outcome.out, "'old york'" in outcome.err) == ("cafe\u0301 1 0\nnew_york 1 1\n", True)
+
+
+def test_a_files_encoding_can_be_named():
+    path = write(b"3 2\ncaf\xe9 1 0\ncaf\xe8 0 1\ntea 1 1\n")
+    assert nce_lm.load_vectors(path, encoding="cp1252").words == ["café", "cafè", "tea"]
+    assert nearest(path, "café", "--encoding", "latin-1") == pytest.approx(
+        {"tea": 0.5**0.5, "cafè": 0}
+    )
+    assert nce_lm.load_vectors(path, errors="skip").words == ["tea"]
+
+
+@pytest.mark.parametrize("options", [(), SUBWORDS])
+@pytest.mark.parametrize("peer", ["gensim", "fasttext"])
+def test_a_fasttext_export_gives_our_vectors_in_other_tools(peer, options, vector_run):
+    ours = nce_lm.load_vectors(vector_run(*options))
+    outcome = vectors("export", "-m", ours.path, "--format", "fasttext", "--out", "v.bin")
+    if peer == "gensim":
+        theirs = load_facebook_model("v.bin").wv
+        found = theirs.most_similar("rivera")
+    else:
+        theirs = pytest.importorskip("fasttext").load_model("v.bin")
+        found = [pair[::-1] for pair in theirs.get_nearest_neighbors("rivera")]
+    np.testing.assert_allclose([theirs[word] for word in ours], ours.matrix, atol=1e-5)
+    assert dict(found) == pytest.approx(dict(ours.nearest("rivera")), abs=1e-5)
+    assert ("hashed buckets" in outcome.err) == bool(options)
+    if options:
+        assert np.corrcoef(theirs["riverab"], ours["riverab"])[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("shortest", [1, 3])
+def test_fasttexts_models_are_read(shortest):
+    words = ["naïve", "東京", "😀a", "plain", "x"]
+    model = FastText([words] * 9, vector_size=7, min_n=shortest, max_n=4, bucket=101, workers=1)
+    save_facebook_model(model, "v.bin")
+    data, words = Path("v.bin").read_bytes(), [*words, "naïf", "京都"]
+    for path in ("v.bin", write(gzip.compress(data))):
+        np.testing.assert_allclose(nce_lm.load_vectors(path)[words], model.wv[words], atol=1e-6)
+    for size in (70, 100, len(data) // 2):
+        vectors("nearest", "x", "-m", write(data[:size])).refused(1, "cannot read the fastText")
+
+
+def test_the_python_object_agrees_with_gensims(vector_run, trained):
+    ours = nce_lm.load_vectors(vector_run())
+    theirs = ours.to_gensim()
+    expected = theirs.most_similar(["rivera", "stonea"], ["riverb"], topn=4)
+    found = ours.nearest(["rivera", "stonea"], minus=["riverb"], count=4)
+    assert dict(found) == pytest.approx(dict(expected), abs=1e-5)
+    assert ours.nearest(ours["rivera"], count=3)[1:] == ours.nearest("rivera", count=2)
+    assert ours.similarity("rivera", "stonea") == pytest.approx(
+        theirs.similarity("rivera", "stonea"), abs=1e-6
+    )
+    assert ("rivera" in ours, "nile" in ours, len(ours)) == (True, False, len(theirs))
+    with pytest.raises(KeyError, match="Did you mean 'rivera'"):
+        ours["RIVERA"]
+    assert str(ours.path / "vectors.safetensors") in [
+        x.path for x in psutil.Process().memory_maps()
+    ]
+    assert len(data := pickle.dumps(ours)) < 1000
+    assert pickle.loads(data).words == ours.words
+    assert (nce_lm.load(trained).vectors.matrix == open_vectors(trained).matrix).all()
+
+
+def test_sentences_are_embedded_by_smooth_inverse_frequency(vector_run):
+    ours = nce_lm.load_vectors(vector_run())
+    fields = (ours.path / "vocabulary.tsv").read_text().split()
+    counts = dict(zip(fields[::2], map(int, fields[1::2]), strict=True))
+    shares = np.array([counts[word] for word in ours]) / sum(counts[word] for word in ours)
+    weighted = ours.matrix * (1e-3 / (1e-3 + shares))[:, None]
+    common = shares @ weighted / np.linalg.norm(shares @ weighted)
+    mean = weighted[[ours.words.index(x) for x in ("the12", "rivera", "rivera")]].mean(0)
+    found = ours.embed(["the12 rivera,\nnile rivera", "nile", ""])
+    np.testing.assert_allclose(found[0], mean - mean @ common * common, atol=1e-5)
+    assert (found[1:].any(), ours.embed([]).shape, ours.embed([""]).shape) == (
+        False,
+        (0, 20),
+        (1, 20),
+    )

@@ -41,7 +41,7 @@ _vectors = typer.Typer(
 _vectors.command("train", cls=ShortHelp)(train.word_vectors)
 _vectors.command("export", cls=ShortHelp)(vectors.export)
 _vectors.command("eval", cls=ShortHelp)(vectors.evaluate)
-_vectors.command("nearest", cls=ShortHelp)(vectors.nearest)
+_vectors.command("nearest", cls=vectors.SignedWords)(vectors.nearest)
 app.add_typer(_vectors, name="vectors")
 
 

@@ -35,7 +35,7 @@ Out = Annotated[
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
 Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
 InitFrom = Annotated[
-    Path | None, Option(metavar="RUN", parser=options.path, help="Train that model further.")
+    Path | None, Option(metavar="PATH", parser=options.path, help="Train that model further.")
 ]
 File = Annotated[
     Text,
@@ -87,9 +87,10 @@ def language_model(
 
 
 @command(
-    f"{_BUDGET} {_MODEL} --window --subsample --subwords {_TEXT} --device --threads",
+    f"{_BUDGET} {_MODEL} --window --subsample --subwords --phrases {_TEXT} --device --threads",
     VECTOR_OPTIONS,
     ranked=True,
+    folds="--window",
 )
 def word_vectors(
     call: Call,

@@ -1,17 +1,23 @@
 """`vectors export`, `eval` and `nearest`."""
 
+import os
+import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from nce_lm.cli import options
-from nce_lm.cli.options import Call, command
+from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
 from nce_lm.errors import ConfigError, NceLmError, printable
-from nce_lm.vectors import formats, space
+from nce_lm.vectors import exporting, space
 from nce_lm.vectors import sets as evaluation
+from nce_lm.vectors.importing import open_vectors
+
+_OF_FILE = "--encoding --errors"
 
 Vectors = Annotated[
     Path | None,
@@ -20,16 +26,18 @@ Vectors = Annotated[
         "-m",
         metavar="DIR|FILE",
         parser=options.path,
-        help="A run, or a word2vec or GloVe file. Default: the latest run.",
+        help="A run, or a file of vectors. Default: the latest run.",
     ),
 ]
 
 
-@command(streams=True)
+@command(_OF_FILE, streams=True)
 def export(
     call: Call,
     model: Vectors = None,
-    layout: Annotated[str | None, options.one_of("--format", formats.LAYOUTS, "The layout")] = None,
+    layout: Annotated[
+        str | None, options.one_of("--format", exporting.LAYOUTS, "The layout")
+    ] = None,
     out: Annotated[
         Path | None,
         Option(
@@ -50,13 +58,20 @@ def export(
       nce-lm vectors export --format binary --out vectors.bin
     """
     out = None if str(out) == "-" else out
-    layout = layout or ("binary" if out and ".bin" in out.suffixes[-2:] else "text")
-    if not out and layout == "binary" and sys.stdout and sys.stdout.isatty():
-        raise ConfigError("--format binary is not for a terminal. Name a file with --out.")
-    formats.export(model, layout, out, words, write_out)
+    layout = exporting.layout_for(out, layout, [model, Path(words) if words else None])
+    if not out and layout in ("binary", "fasttext") and sys.stdout and sys.stdout.isatty():
+        raise ConfigError(f"--format {layout} is not for a terminal. Name a file with --out.")
+    wanted = None if words is None else exporting.read_wanted(words)
+    vectors = open_vectors(model, call.config.input)
+    vectors = exporting.only(vectors, wanted, str(words)) if wanted else vectors
+    if out:
+        exporting.save(vectors, layout, out)
+        return
+    for block in exporting.encoded(vectors, layout):
+        write_out(block)
 
 
-@command()
+@command(_OF_FILE)
 def evaluate(
     call: Call,
     sets: Annotated[list[str], Argument(help="Files of analogies, or of word pairs with scores.")],
@@ -68,11 +83,23 @@ def evaluate(
     \b
       nce-lm vectors eval questions-words.txt wordsim353.tsv
     """
-    for result in evaluation.measure(model, sets):
+    for result in evaluation.measure(partial(open_vectors, model, call.config.input), sets):
         print_result(result, json, f"{_row(result)}  {printable(result['set'])}")
 
 
-@command()
+class SignedWords(ShortHelp):
+    """Takes the -man of `king -man +woman` for a word, and not for `-m an`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        def is_word(argument: str) -> bool:
+            option = re.fullmatch(r"-q*(?:h|n\d*|m(.*))?|--.*", argument)
+            is_option = option and ("/" in argument or os.path.lexists(option[1] or "."))
+            return argument[:1] == "-" and not is_option
+
+        return super().parse_args(ctx, [f" {x}" if is_word(x) else x for x in args])
+
+
+@command(_OF_FILE)
 def nearest(
     call: Call,
     words: Annotated[list[str], Argument(help="Words, or sums of words.")],
@@ -86,7 +113,7 @@ def nearest(
       nce-lm vectors nearest paris
       nce-lm vectors nearest king - man + woman
     """
-    vectors = formats.open_vectors(model)
+    vectors = open_vectors(model, call.config.input)
     queries, unknown = space.parse_queries(words, vectors), []
     for query in queries:
         try:

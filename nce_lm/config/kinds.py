@@ -26,6 +26,7 @@ class Kind:
     keys: tuple[str, ...]
     shape_keys: tuple[str, ...]  # those that the weights depend on, besides the text's
     inherited_keys: tuple[str, ...]  # defaults for a run that starts from another
+    grows: bool = False  # whether such a run always takes in its corpus's words
 
     def refuse_foreign(self, choices: Mapping[str, object]) -> None:
         """A setting that would be ignored is a mistake."""
@@ -72,13 +73,19 @@ WORD_VECTORS = Kind(
         runtime=RuntimeConfig(precision="fp32"),
     ),
     keys=keys_under(
-        *(*_TEXT, "vectors.", "model.dim"),
+        *(*_TEXT, "text.phrases", "vectors.", "model.dim"),
         *("noise.name", "noise.samples", "noise.power"),
         *("train.epochs", "train.time", "train.seed", "train.row_learning_rate"),
         *("runtime.device", "runtime.threads", "runtime.checkpoint_every", "runtime.tensorboard"),
     ),
     shape_keys=("model.dim", "vectors.arch", "vectors.objective", "vectors.subwords"),
-    inherited_keys=("vectors.window", "vectors.context_weight", "noise.samples"),
+    inherited_keys=(
+        "vectors.window",
+        "vectors.context_weight",
+        "noise.samples",
+        "vocabulary.min_count",
+    ),
+    grows=True,
 )
 MIXTURE = Kind(
     name="mixture",
@@ -86,7 +93,7 @@ MIXTURE = Kind(
     command="nce-lm interpolate",
     validates=True,
     defaults=Config(),
-    keys=keys_under("text.", "eval."),
+    keys=keys_under("text.tokenizer", "text.lowercase", "text.unk", "text.reverse", "eval."),
     shape_keys=(),
     inherited_keys=(),
 )
@@ -106,6 +113,10 @@ def refuse_contradictions(config: Config) -> None:
             vocabulary.file and config.text.tokenizer == "bpe",
             "--tokenizer bpe learns its own vocabulary, so --vocab cannot apply. To reuse another "
             "run's subwords, give its tokenizer.json to --tokenizer.",
+        ),
+        (
+            config.text.phrases and config.text.tokenizer not in ("words", "whitespace"),
+            "--phrases joins whole words. Choose --tokenizer words or whitespace, or leave it out.",
         ),
         (
             config.text.reverse and model.context == "stream",

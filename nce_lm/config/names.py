@@ -59,6 +59,7 @@ VECTOR_OPTIONS = OPTIONS | {
     "--objective": Setting("vectors.objective", "NAME", "The loss"),
     "--noise": Setting("noise.name", "NAME", "Any that needs no history. Default: unigram."),
     "--noise-samples": Setting("noise.samples", "K", "For each pair. Default: 5."),
+    "--phrases": Setting("text.phrases", "", "Join collocations, such as new_york."),
     "--window": Setting("vectors.window", "N", "Words on each side. Default: 5."),
     "--subsample": Setting(
         "vectors.subsample", "T", "Thin out words above this frequency; 0 for none."
@@ -69,7 +70,7 @@ VECTOR_OPTIONS = OPTIONS | {
 _ARGUMENTS = ["valid", "test", "out", "init_from", "config", "log_z", "max_size", "format", "order"]
 _ARGUMENTS += ["weights", *vars(Sampling())]
 _PYTHON_NAMES = {
-    **{flag: setting.key for flag, setting in OPTIONS.items()},
+    **{flag: setting.key for flag, setting in (VECTOR_OPTIONS | OPTIONS).items()},
     **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},
     "-k": "noise.samples",
     "--model": "path",
@@ -82,6 +83,7 @@ _PYTHON_NAMES = {
 }
 _PHRASES = {
     r"`nce-lm train(?: CORPUS)?`": "`train`",
+    r"`(?:nce-lm )?vectors train`": "`train_vectors`",
     r"`nce-lm export`": "`export`",
     r"(?<= to )null(?=[,.](?: |$))": "None",
     r"(?<=repeat the )command": "call",
@@ -92,7 +94,7 @@ _CHOICES = [x for hint in (*KEYS.values(), LogZ) for x in get_args(hint) if isin
 _VALUE = "|".join(
     [
         *_CHOICES,
-        r"words|char|bpe|arpa|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR|[\w./-]*/[\w./-]*\w",
+        r"3-6|words|char|bpe|arpa|cpu|cuda(?::\d+)?|utf-[\w-]+|\d+|NAME|DIR|[\w./-]*/[\w./-]*\w",
     ]
 )
 # What is in quotes is the user's own text.

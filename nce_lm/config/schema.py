@@ -126,6 +126,7 @@ class TextConfig:
     lowercase: bool = False
     unk: Annotated[str, AfterValidator(_unknown_word)] = "<unk>"
     reverse: bool = False
+    phrases: bool = False
 
 
 @dataclass(frozen=True)

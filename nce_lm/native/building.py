@@ -18,6 +18,7 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from nce_lm.errors import log
+from nce_lm.native.blocks import Piece, Tables
 from nce_lm.native.layout import Job, Weights
 from nce_lm.native.workspace import Learning, Share
 from nce_lm.system import atomic, checksum_of, remove_drafts
@@ -42,6 +43,7 @@ class Program(NamedTuple):
 
 SCORER = Program("scorer", "predicting reading spelling", (Weights, Job, c_int64, c_int32))
 TRAINER = Program("trainer", "learning contrasting updating workspace", (Learning, Share, c_int32))
+EMBEDDER = Program("vector trainer", "embedding blocks updating", (Tables, Piece, c_int32))
 
 
 class Target(NamedTuple):
@@ -82,7 +84,7 @@ def _object_code(program: Program) -> bytes:
     key = checksum_of([*sources, repr((target(), llvmlite.__version__)).encode()])
     chosen = os.environ.get("NUMBA_CACHE_DIR")
     folders = [Path(chosen)] if chosen else [_HERE / "__pycache__", cache_folder()]
-    paths = [folder / f"{program.name}-{key}.bin" for folder in folders]
+    paths = [folder / f"{program.name.split()[0]}-{key}.bin" for folder in folders]
     if code := _stored(paths):
         return code
     with COMPILING, ExitStack() as stack:

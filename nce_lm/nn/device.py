@@ -14,21 +14,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nce_lm import units
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.nn.ranks import Ranks
-from nce_lm.system import ALONE, Place, allowed_cores, allowed_memory, has_nvidia_gpu, tuned_for
+from nce_lm.nn.processor import ONE_RANK, Processor, Ranks, explaining_lack_of_memory
+from nce_lm.nn.ranks import JoinedRanks
+from nce_lm.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
 from nce_lm.workers import ahead
 
 Item = TypeVar("Item")
 
-ONE_RANK = Ranks()
 _PREFETCHED_BATCHES = 32
 
 
 @dataclass(frozen=True)
-class Runtime:
+class Runtime(Processor):
     device: torch.device
     dtype: torch.dtype = torch.float32  # of matrix products; weights and sums stay fp32
     threads: int = 1  # of this rank
@@ -39,13 +38,8 @@ class Runtime:
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     @property
-    def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
-
-    @property
-    def arithmetic(self) -> str:
-        """What random and recurrent states depend on."""
-        return f"{self.device.type} in {self.precision}"
+    def name(self) -> str:
+        return str(self.device)
 
     @property
     def suits_machine_code(self) -> bool:
@@ -53,7 +47,7 @@ class Runtime:
 
     def describe(self) -> str:
         if self.is_cpu:
-            one = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+            one = super().describe()
         else:
             one = f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
         return one if self.ranks.count == 1 else f"{self.ranks.count} ranks like {one}"
@@ -83,19 +77,12 @@ class Runtime:
 
     def memory(self) -> int:
         if self.is_cpu:
-            return allowed_memory() // self.ranks.local_count
+            return super().memory()
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 
     def free_memory(self) -> int:
         """Other programs may be sharing a GPU."""
         return self.memory() if self.is_cpu else torch.cuda.mem_get_info(self.device)[0]
-
-    def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
-        if needed > (memory := self.free_memory()):
-            raise NceLmError(
-                f"training would need about {units.size(needed)} of memory for {what}, and there "
-                f"is {units.size(memory)}. Lower {settings}."
-            )
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -120,7 +107,8 @@ def running(
     config: RuntimeConfig, place: Place = ALONE, *, training: bool = False
 ) -> Iterator[Runtime]:
     """For a whole command or run: tunes the process, and joins the job's other ranks."""
-    runtime = choose_runtime(config, Ranks(place), training=training)
+    ranks = JoinedRanks(place) if place.ranks > 1 else ONE_RANK
+    runtime = choose_runtime(config, ranks, training=training)
     with (
         tuned_for(runtime.threads),
         computing_on(runtime.device, runtime.threads, runtime.dtype),
@@ -128,7 +116,8 @@ def running(
     ):
         stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
         torch.set_flush_denormal(True)  # saturated gates make denormals, which are very slow
-        stack.enter_context(runtime.ranks.connected(runtime.device))
+        if isinstance(ranks, JoinedRanks):
+            stack.enter_context(ranks.connected(runtime.device))
         if len(kinds := set(runtime.ranks.gather(runtime.arithmetic))) > 1:
             raise NceLmError(
                 f"the ranks must compute alike, and some use {' and some '.join(sorted(kinds))}. "
@@ -180,20 +169,6 @@ def choose_runtime(
         if bf16 and not _is_fast_at_bf16(device):
             log.warning("this device has no fast bf16: --precision fp32 will be much quicker.")
     return Runtime(device, torch.bfloat16 if bf16 else torch.float32, threads, ranks)
-
-
-@contextmanager
-def explaining_lack_of_memory(settings: str = "--dim or --max-vocab") -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # On a CPU, and in cuBLAS and cuDNN, torch raises a plain RuntimeError.
-        if isinstance(error, MemoryError) or re.search("(?i)alloc|out of memory", str(error)):
-            raise NceLmError(
-                "out of memory. Free some, choose another --device, or train with a lower "
-                f"{settings}."
-            ) from None
-        raise
 
 
 def _choose_device(name: str, ranks: Ranks) -> torch.device:

@@ -1,8 +1,7 @@
 """Distributions that can draw words and give their own log-probabilities."""
 
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nce_lm.config.schema import NoiseConfig
+from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
 
 UNSHARED_SAMPLES = 25  # k by default, where each token has noise of its own
 
@@ -67,9 +67,12 @@ class ContextFree(Noise):
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
-        self.probabilities = self._probabilities(corpus)
+        self.probabilities = DISTRIBUTIONS[config.name](corpus.unigram, config.power)
         self.log_probabilities = np.log(self.probabilities)
         self.log_q = torch.from_numpy(self.log_probabilities).to(device, torch.float32)
+        keep, alias = alias_table(self.probabilities)
+        table = keep + np.arange(self.size), alias
+        self._kept_to, self._alias = (torch.from_numpy(column).to(device) for column in table)
 
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
@@ -81,58 +84,11 @@ class ContextFree(Noise):
             words, counts = _padded(*words.unique(return_counts=True))
         return Draws(words, self.log_q[words], self.log_q[targets], counts)
 
-    @abstractmethod
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """Independent words, on the device. It runs at every step, so it may index a table of V
-        entries that `__init__` has put there, but must not go over one.
-        """
-
-    @abstractmethod
-    def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]: ...
-
-
-class Unigram(ContextFree):
-    """Word frequencies to a power, drawn in O(1) by the alias method."""
-
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        super().__init__(corpus, config, device)
-        keep, alias = alias_table(self.probabilities)
-        table = keep + np.arange(self.size), alias
-        self._kept_to, self._alias = (torch.from_numpy(column).to(device) for column in table)
-
-    def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
+        """Independent words, each in O(1) by the alias method."""
         point = self._uniform(shape, generator) * self.size
         cell = point.long()  # never the size: a product with less than 1 cannot round up to it
         return torch.where(point < self._kept_to[cell], cell, self._alias[cell])
-
-    def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]:
-        weights = corpus.unigram**self.config.power
-        return weights / float(weights.sum())
-
-
-class Uniform(ContextFree):
-    def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        # torch.randint's remainder of 32 bits would favour the low ids of a large vocabulary.
-        return (self._uniform(shape, generator) * self.size).long().clamp_(max=self.size - 1)
-
-    def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]:
-        return np.full(self.size, 1 / self.size)
-
-
-class LogUniform(ContextFree):
-    """Zipf's law by frequency rank r: ln((r + 2) / (r + 1)) / ln(V + 1)."""
-
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        self._by_rank = np.argsort(-corpus.unigram, kind="stable")
-        self._words = torch.from_numpy(self._by_rank).to(device)
-        super().__init__(corpus, config, device)
-
-    def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        ranks = (self._uniform(shape, generator) * math.log1p(self.size)).expm1()
-        return self._words[ranks.long().clamp_(max=self.size - 1)]
-
-    def _probabilities(self, corpus: Statistics) -> NDArray[np.float64]:
-        return np.log1p(1 / (self._by_rank.argsort() + 1)) / math.log1p(self.size)
 
 
 class Bigram(Noise):
@@ -146,7 +102,7 @@ class Bigram(Noise):
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
         assert corpus.pairs is not None
-        self._unigram = Unigram(corpus, config, device)
+        self._unigram = ContextFree(corpus, replace(config, name="unigram"), device)
         pairs, counts = corpus.pairs
         totals = np.bincount(pairs // self.size, counts, self.size)
         pairs, counts = pairs[counts > 1], counts[counts > 1] - 1
@@ -212,36 +168,10 @@ class InBatch(Noise):
 
 
 NOISES: dict[str, type[Noise]] = {
-    "unigram": Unigram,
-    "uniform": Uniform,
-    "log-uniform": LogUniform,
+    **dict.fromkeys(DISTRIBUTIONS, ContextFree),
     "bigram": Bigram,
     "batch": InBatch,
 }
-
-
-def alias_table(
-    probabilities: NDArray[np.float64],
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """For each of V equal cells, the share that its own word keeps, and who gets the rest.
-
-    This is Vose's sweep without the loop. Lay the light words' deficits end to end, and likewise
-    the heavy words' surpluses: a heavy word fills each deficit that starts within its surplus, and
-    what it overpays is made up by the next heavy word.
-    """
-    keep = probabilities * len(probabilities)
-    alias = np.arange(len(keep))
-    light, heavy = np.flatnonzero(keep < 1), np.flatnonzero(keep >= 1)
-    if len(light) and len(heavy):
-        deficits = np.concatenate([[0], np.cumsum(1 - keep[light])])
-        surpluses = np.cumsum(keep[heavy] - 1)
-        alias[light] = heavy[
-            surpluses.searchsorted(deficits[:-1], "right").clip(max=len(heavy) - 1)
-        ]
-        paid = deficits[deficits.searchsorted(surpluses).clip(max=len(light))]
-        keep[heavy] = 1 - (paid - surpluses)
-        alias[heavy[:-1]] = heavy[1:]
-    return keep, alias
 
 
 def _padded(words: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,37 +1,30 @@
-"""What the processes of one job tell each other. Every rank must make the same calls in turn."""
+"""Several ranks, joined by torch.distributed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from nce_lm.errors import NceLmError
-from nce_lm.system import ALONE, Place
-
-Value = TypeVar("Value")
+from nce_lm.nn.processor import Ranks, Value
+from nce_lm.system import Place
 
 # A process that dies is noticed at once. These limits are for a machine that falls silent.
 STEP_TIMEOUT = timedelta(minutes=10)
 LEADER_TIMEOUT = timedelta(hours=6)  # it may be preparing a very large corpus
 
 
-class Ranks:
-    """With one rank, each call just hands back what it was given."""
-
-    def __init__(self, place: Place = ALONE) -> None:
-        self.rank, self.count, self.local_rank, self.local_count = place
-        self.is_leader = self.rank == 0
+class JoinedRanks(Ranks):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
         self._on_host: Any = None
         self._on_device: Any = None
 
     @contextmanager
     def connected(self, device: torch.device) -> Iterator[None]:
-        if self.count == 1:
-            yield
-            return
         try:
             distributed.init_process_group("gloo", timeout=STEP_TIMEOUT)
         except (RuntimeError, ValueError) as error:
@@ -48,45 +41,33 @@ class Ranks:
         distributed.destroy_process_group()
 
     def lead(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does the work while the others wait, and all get its result."""
         result: list[Any] = [work() if self.is_leader else None]
-        if self.count > 1:
-            with self._talking():
-                distributed.broadcast_object_list(result, 0, self._on_host)
+        with self._talking():
+            distributed.broadcast_object_list(result, 0, self._on_host)
         value: Value = result[0]
         return value
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value."""
         values = [value] * self.count
-        if self.count > 1:
-            with self._talking():
-                distributed.all_gather_object(values, value, self._on_host)
+        with self._talking():
+            distributed.all_gather_object(values, value, self._on_host)
         return values
 
     def most(self, *numbers: float) -> list[float]:
-        """The largest of each over the ranks. It is quick, and does not wait for the device."""
-        if self.count == 1:
-            return list(numbers)
         largest = torch.tensor(numbers, dtype=torch.float64)
         with self._talking():
             distributed.all_reduce(largest, distributed.ReduceOp.MAX)
         return largest.tolist()
 
     def average(self, tensors: list[Tensor]) -> None:
-        """Replaces each tensor by its mean over the ranks, in one message."""
-        if self.count > 1:
-            flat = torch.cat([tensor.flatten() for tensor in tensors])
-            with self._talking():
-                distributed.all_reduce(flat, group=self._on_device)
-            means = flat.div_(self.count).split([tensor.numel() for tensor in tensors])
-            for tensor, mean in zip(tensors, means, strict=True):
-                tensor.copy_(mean.view_as(tensor))
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        with self._talking():
+            distributed.all_reduce(flat, group=self._on_device)
+        means = flat.div_(self.count).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
+            tensor.copy_(mean.view_as(tensor))
 
     def gather_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        """Each rank's tensor. They must have one shape."""
-        if self.count == 1:
-            return (tensor,)
         parts = tensor.new_empty(self.count, *tensor.shape).unbind()
         with self._talking():
             distributed.all_gather(list(parts), tensor, self._on_device)

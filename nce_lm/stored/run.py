@@ -30,9 +30,11 @@ MANIFEST = "run.json"
 CONFIG = "config.yaml"
 VOCABULARY = "vocabulary.tsv"
 TOKENIZER = "tokenizer.json"
+PHRASES = "phrases.json"
 COUNTS = "ngrams.safetensors"
 BEST = "best.safetensors"
 HEAD = "log-z.safetensors"  # for the best weights
+VECTORS = "vectors.safetensors"  # word vectors as they are used
 LAST = "last.safetensors"
 STATE = "training-state-{}.safetensors"  # what training needs to go on from that step's weights
 METRICS = "metrics.jsonl"
@@ -87,7 +89,8 @@ class Run:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         text = self.config.text
-        return make_tokenizer(text, self._read(TOKENIZER) if needs_definition(text) else None)
+        name = PHRASES if text.phrases else TOKENIZER
+        return make_tokenizer(text, self._read(name) if needs_definition(text) else None)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -134,6 +137,7 @@ class Run:
             self.checked(name)
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
         needed |= {HEAD} if self.has_head else set()
+        needed |= {VECTORS} if self.has(VECTORS) else set()
         needed = set() if self.kind is MIXTURE else needed
         for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
             facts = self.tensors(name).facts
@@ -205,7 +209,7 @@ class Run:
 
     def outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        names = REPORT, HEAD, LAST, BEST, STATE, COUNTS, METRICS, EVENTS, CONFIG, MANIFEST
+        names = REPORT, HEAD, VECTORS, LAST, BEST, STATE, COUNTS, METRICS, EVENTS, CONFIG, MANIFEST
         return [path for name in names for path in self.numbered(name)]
 
     def numbered(self, name: str) -> list[Path]:
@@ -255,6 +259,10 @@ class Run:
     def save_head(self, head: Arrays) -> None:
         with self.writing("the head for ln Z"), atomic(self.location / HEAD) as draft:
             self._write_tensors(draft, Tensors(head, {}))
+
+    def save_vectors(self, vectors: Arrays) -> None:
+        with self.writing("the vectors"), atomic(self.location / VECTORS) as draft:
+            self._write_tensors(draft, Tensors(vectors, {}))
 
     def save_checkpoint(self, weights: Tensors, state: Tensors, is_best: bool) -> None:
         """A kill at any moment leaves a whole one: the state goes first, under its step's number,
@@ -404,7 +412,8 @@ class Run:
 
 
 def lexicon_files(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, str]:
-    files = {VOCABULARY: vocabulary.table.decode(), TOKENIZER: tokenizer.definition}
+    name = PHRASES if tokenizer.config.phrases else TOKENIZER
+    files = {VOCABULARY: vocabulary.table.decode(), name: tokenizer.definition}
     return {name: text for name, text in files.items() if text}
 
 

@@ -19,6 +19,7 @@ from nce_lm.text.clean import CleanText
 from nce_lm.text.cleaning import Damage
 from nce_lm.text.encoding import Census, EncodedText, encode
 from nce_lm.text.lines import read_text
+from nce_lm.text.phrases import find_phrases
 from nce_lm.text.repeats import thinned
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
@@ -88,6 +89,7 @@ class _Recipe:
             *([self.vocabulary.table.decode(), self.vocabulary.folded] if self.vocabulary else []),
             *(["thinned"] if self.thins else []),
             *(["reversed"] if text.reverse else []),
+            *(["phrases"] if text.phrases else []),
             *(["grown"] if self.adds_words else []),
         )
 
@@ -185,6 +187,8 @@ def _build(
     definition = recipe.definition or learn_definition(
         config.text, config.vocabulary, text, progress
     )
+    if config.text.phrases and not definition:
+        definition = find_phrases(config.text, config.vocabulary.min_count, text, workers, progress)
     tokenizer = make_tokenizer(config.text, definition)
     census = Census()
     with (folder / "ids.int32").open("wb+") as file:
@@ -208,7 +212,7 @@ def _build(
         unknown = np.array([*counts.values()])[vocabulary.ids_of(counts) == OUT_OF_VOCABULARY]
         facts["oov"] = int(unknown.sum())
     if recipe.adds_words:
-        given = replace(recipe, vocabulary=vocabulary, adds_words=False)
+        given = replace(recipe, vocabulary=vocabulary, definition=definition, adds_words=False)
         facts["identity"] = cache.key_of(digest, given.key())
     write_json(folder / "facts.json", facts)
 

@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, count, islice
+from itertools import accumulate, chain, count, islice
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from nce_lm.config.schema import Context
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.text.clean import LINE_END, Chunk, CleanText, split_chunks
-from nce_lm.text.tokenizers import Tokenizer, Whitespace
+from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
 from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Coverage, Vocabulary
 from nce_lm.workers import batched_by_size, parallel_map, threaded_map
 
@@ -82,7 +82,7 @@ def encode(
     documents: list[int] = []
     token_count = byte_count = 0
     batches = batched_by_size(_segments(text), lambda segment: len(segment[1].data), TASK_BYTES)
-    if may_compile and isinstance(tokenizer, Whitespace) and text.size >= COMPILED_BYTES:
+    if may_compile and isinstance(tokenizer, Whitespace | Words) and text.size >= COMPILED_BYTES:
         results = threaded_map(_CompiledWorker(tokenizer), batches, workers)
     else:
         results = parallel_map(_Worker(tokenizer), batches, workers)
@@ -231,21 +231,47 @@ class _Worker:
 
 
 class _CompiledWorker:
-    """The same in threads, for text that is already split into words."""
+    """The same in threads, for tokens that lie between spaces."""
 
-    def __init__(self, tokenizer: Whitespace) -> None:
+    def __init__(self, tokenizer: Whitespace | Words) -> None:
         from nce_lm.text.interning import Interner
 
-        self._tokenizer, self._table = tokenizer, Interner()
+        self._tokenizer, self._table, self._splits = tokenizer, Interner(), _Splits()
 
     def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
         (table := self._table).make_room(MAX_WORKER_TOKENS)
-        known, parts = table.count, []
+        known, parts, splits_words = table.count, [], isinstance(self._tokenizer, Words)
         for _, (data, opens_line, _) in segments:
             if self._tokenizer.config.lowercase:
                 data = self._tokenizer.fold_case(data.decode()).encode()
-            parts.append(table.numbers(data, opens_line))
-        return _result(threading.get_ident(), segments, parts, known, table.words_from(known))
+            parts.append(table.numbers(data, opens_line or splits_words))
+        new = table.words_from(known)
+        if splits_words:
+            known, new = self._splits.add(new, self._tokenizer, is_fresh=not known)
+            parts = [*map(self._splits.tokens_of, parts)]
+        return _result(threading.get_ident(), segments, parts, known, new)
+
+
+class _Splits(threading.local):
+    """The tokens of each distinct word, so that it is split only once."""
+
+    def add(self, words: list[str], tokenizer: Tokenizer, is_fresh: bool) -> tuple[int, list[str]]:
+        """Returns how many tokens were known before, and the new ones."""
+        if is_fresh:
+            self._table: dict[str, int] = defaultdict(count().__next__)
+            self._ends, self._tokens = np.zeros(1, np.intp), np.zeros(0, np.int32)
+        table, known = self._table, len(self._table)
+        split = [[word] if word.isalpha() else tokenizer.split(word) for word in words]
+        numbers = np.fromiter(map(table.__getitem__, chain.from_iterable(split)), np.int32)
+        ends = len(self._tokens) + np.cumsum([*map(len, split)], dtype=np.intp)
+        self._ends, self._tokens = np.append(self._ends, ends), np.append(self._tokens, numbers)
+        return known, list(islice(reversed(table), len(table) - known))[::-1]
+
+    def tokens_of(self, words: NDArray[np.int32]) -> NDArray[np.int32]:
+        ends = self._ends.take(words + 1)
+        sizes = ends - self._ends.take(words)
+        places = (ends - sizes.cumsum()).repeat(sizes)
+        return np.asarray(self._tokens.take(places + np.arange(len(places))))
 
 
 def _result(

@@ -25,6 +25,8 @@ from nce_lm.system import zstd
 from nce_lm.text.fields import listed, names_in
 from nce_lm.workers import batched_by_size, cached_property
 
+PathLike = str | os.PathLike[str]
+
 BUFFER_BYTES = 1 << 20
 
 _HEAD_BYTES = 1 << 20
@@ -138,7 +140,7 @@ class Layout:
 PARQUET = Layout("utf-8")
 
 
-def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
+def find_sources(paths: Iterable[PathLike]) -> list[Source]:
     """Expands folders and checks every file, so that a bad path fails before any long work."""
     sources: list[Source] = []
     for path in (os.fspath(path) for path in paths):

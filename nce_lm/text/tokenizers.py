@@ -4,7 +4,8 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -42,7 +43,7 @@ class Tokenizer(ABC):
 
     # Tokens that belong in the vocabulary whether or not the corpus has them.
     inventory: Sequence[str] = ()
-    # The `tokenizer.json` that is needed, beside the configuration, to make it again.
+    # The subwords or the phrases that are needed, beside the configuration, to make it again.
     definition: str | None = None
     gives_words = True  # or else parts of words
 
@@ -100,6 +101,35 @@ class Whitespace(Tokenizer):
 class Words(Tokenizer):
     def _split(self, text: str) -> list[str]:
         return regex.findall(rf"{self._marks_pattern}|{_WORD}|{_SYMBOL}|\n", text)
+
+
+class Phrased(Tokenizer):
+    """Words, with each pair that the definition lists joined into one, from left to right."""
+
+    def __init__(self, config: TextConfig, definition: str) -> None:
+        super().__init__(config)
+        self.definition = definition
+        self._words = make_tokenizer(replace(config, phrases=False), None)
+        self._followers: dict[str, set[str]] = {}
+        for first, second in json.loads(definition)["phrases"]:
+            self._followers.setdefault(first, set()).add(second)
+
+    def split(self, text: str, opens_line: bool = True) -> list[str]:
+        return self.joined(self._words.split(text, opens_line))
+
+    def joined(self, words: Iterable[str]) -> list[str]:
+        tokens: list[str] = []
+        followers: Container[str] = ()
+        for word in words:
+            if word in followers:
+                tokens[-1], followers = f"{tokens[-1]}_{word}", ()
+            else:
+                tokens.append(word)
+                followers = self._followers.get(word, ())
+        return tokens
+
+    def _split(self, text: str) -> list[str]:
+        return self.split(text)
 
 
 class Characters(Tokenizer):
@@ -183,11 +213,11 @@ BUILT_IN = *_PLAIN, _BPE
 def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
     if definition is None:
         return _PLAIN[config.tokenizer](config)
-    return Pieces(config, definition)
+    return (Phrased if config.phrases else Pieces)(config, definition)
 
 
 def needs_definition(config: TextConfig) -> bool:
-    return config.tokenizer not in _PLAIN
+    return config.phrases or config.tokenizer not in _PLAIN
 
 
 def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | None:

@@ -6,12 +6,12 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 import filelock
 
@@ -19,12 +19,14 @@ from nce_lm.config.kinds import Kind, refuse_contradictions
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
+from nce_lm.nn.processor import Processor
 from nce_lm.progress import Progress
 from nce_lm.stored.finding import find_run
 from nce_lm.stored.run import (
     BEST,
     LAST,
     MANIFEST,
+    PHRASES,
     REPORT,
     RUNS,
     TOKENIZER,
@@ -38,11 +40,11 @@ from nce_lm.text.clean import CleanText
 from nce_lm.text.corpus import Corpus, open_prepared, prepare
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
-from nce_lm.text.tokenizers import BUILT_IN
+from nce_lm.text.tokenizers import BUILT_IN, Pieces, Tokenizer
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.workers import COMPILING
 
-if TYPE_CHECKING:
-    from nce_lm.nn.device import Runtime
+Where = TypeVar("Where", bound=Processor)
 
 # A run that has just been killed may need a moment to let go of its folder.
 LOCK_SECONDS = 3.0
@@ -95,12 +97,23 @@ class Job:
             )
 
 
+class Origin(Protocol):
+    """What a new run takes from the one that it starts from, besides the weights."""
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+
 @dataclass(frozen=True)
-class Training:
+class Training(Generic[Where]):
     """A job that is ready to be planned."""
 
     job: Job
-    runtime: "Runtime"
+    runtime: Where
     progress: Progress
     config: Config
     corpus: Corpus
@@ -115,18 +128,30 @@ def read_choices(name: str | None) -> dict[str, object]:
 
 
 @contextmanager
-def preparing(job: Job, runtime: "Runtime", progress: Progress) -> Iterator[Training]:
+def preparing(
+    job: Job,
+    runtime: Where,
+    progress: Progress,
+    read_origin: Callable[[Path], Origin] | None = None,
+) -> Iterator[Training[Where]]:
+    """`read_origin` opens an `--init-from` that is no run."""
     if job.config.runtime.tensorboard:
         with needing_extra("tensorboard", "tensorboard", "--tensorboard"):
             import nce_lm.training.board  # noqa: F401
     ranks, resumed, parent = runtime.ranks, None, None
+    origin: Origin | None = None
     with ExitStack() as stack:
         if ranks.lead(lambda: _take_folder(job, stack)):
             resumed = find_run(job.out, job.kind, "--out")
             config = _resumed_config(job, resumed)
         elif job.init_from:
-            parent = find_run(job.init_from, job.kind, "--init-from")
-            config = _inherited_config(job, parent)
+            if read_origin and not job.init_from.is_dir():
+                origin = read_origin(job.init_from)
+            else:
+                origin = parent = find_run(job.init_from, job.kind, "--init-from")
+            if job.kind.grows and origin.tokenizer.gives_words and not job.config.vocabulary.file:
+                job = replace(job, add_words=True)
+            config = _inherited_config(job, origin)
         else:
             config = job.config
         refuse_contradictions(config)
@@ -137,7 +162,7 @@ def preparing(job: Job, runtime: "Runtime", progress: Progress) -> Iterator[Trai
             for split, sources in _held_out_sources(job).items():
                 reading = read_for_scoring(sources, config.input, workers, progress)
                 held_out[split] = stack.enter_context(reading)
-            corpus = _prepare_corpus(job, config, resumed, parent, workers, progress)
+            corpus = _prepare_corpus(job, config, resumed, origin, workers, progress)
             if resumed:
                 _refuse_changed_text(resumed, corpus, held_out)
             elif corpus.held_out:
@@ -149,7 +174,7 @@ def preparing(job: Job, runtime: "Runtime", progress: Progress) -> Iterator[Trai
 
 
 @contextmanager
-def beginning(training: Training, plan: Config) -> Iterator[Run]:
+def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
     """Writes a new run's first files. That replaces any earlier run, so the model should be in
     memory by now.
     """
@@ -192,11 +217,11 @@ def _resumed_config(job: Job, run: Run) -> Config:
     return updated(run.config, values_of(job.kind.defaults, keys_under("runtime.")) | free)
 
 
-def _inherited_config(job: Job, parent: Run) -> Config:
+def _inherited_config(job: Job, parent: Origin) -> Config:
     """The text's and the network's settings are fixed. The context and the loss are defaults."""
     fixed = [*keys_under("text.", "vocabulary."), *job.kind.shape_keys]
     if job.add_words:
-        if parent.tokenizer.definition:
+        if isinstance(parent.tokenizer, Pieces):
             raise ConfigError(
                 f"the subwords of {job.init_from} already spell new words, so --add-words cannot "
                 "apply. Leave it out."
@@ -227,7 +252,7 @@ def _prepare_corpus(
     job: Job,
     config: Config,
     resumed: Run | None,
-    parent: Run | None,
+    parent: Origin | None,
     workers: int,
     progress: Progress,
 ) -> Corpus:
@@ -271,7 +296,9 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
             f"{path} already holds a run. Choose another --out, or add --resume to continue it or "
             "--overwrite to replace it."
         )
-    copies = [run.location / name for name in (VOCABULARY, TOKENIZER, "valid.txt", "test.txt")]
+    copies = [
+        run.location / name for name in (VOCABULARY, TOKENIZER, PHRASES, "valid.txt", "test.txt")
+    ]
     for file in (*run.outputs(), *copies):
         if file.exists() and file not in earlier:
             raise NceLmError(

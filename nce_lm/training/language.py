@@ -30,11 +30,11 @@ from nce_lm.nn.device import (
     Runtime,
     choose_runtime,
     computing_on,
-    explaining_lack_of_memory,
     running,
 )
 from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
+from nce_lm.nn.processor import explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.run import BEST, REPORT, SPLITS, Row, Run
 from nce_lm.stored.tensors import Arrays
@@ -75,7 +75,7 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
         return _evaluate(training, run.report, texts, run.path)
 
 
-def _train(training: Training) -> dict[str, Any]:
+def _train(training: Training[Runtime]) -> dict[str, Any]:
     training, plan = _planned(training)
     corpus, runtime, parent = training.corpus, training.runtime, training.parent
     vocabulary, ranks, config, new = corpus.vocabulary, runtime.ranks, plan.config, None
@@ -122,7 +122,7 @@ def _train(training: Training) -> dict[str, Any]:
         return _evaluate(training, report, texts, run.path)
 
 
-def _planned(training: Training) -> tuple[Training, Plan]:
+def _planned(training: Training[Runtime]) -> tuple[Training[Runtime], Plan]:
     """`--precision auto` means fp32 where the machine code serves, unless the network is wide."""
     job, corpus, parent = training.job, training.corpus, training.parent
     ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
@@ -291,7 +291,7 @@ def pairs_for(plan: Config, counts: Counts | None, corpus: Corpus, threads: int)
 
 
 def _evaluate(
-    training: Training,
+    training: Training[Runtime],
     report: dict[str, Any],
     texts: dict[str, EncodedText],
     folder: Path,
@@ -324,7 +324,7 @@ def _evaluate(
     return report
 
 
-def _encode(training: Training, run: Run, splits: list[str]) -> dict[str, EncodedText]:
+def _encode(training: Training[Runtime], run: Run, splits: list[str]) -> dict[str, EncodedText]:
     texts, workers = {}, training.runtime.threads
     for split in splits:
         with run.open_text(split) as text:

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from nce_lm import units
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.errors import Interrupted, NceLmError, log
-from nce_lm.nn.device import Runtime
+from nce_lm.nn.processor import Processor
 from nce_lm.stored.run import BEST, LAST, STATE, Row, Run
 from nce_lm.stored.tensors import Arrays, Tensors, read_facts
 from nce_lm.stored.upgrade import FORMAT_VERSION
@@ -37,8 +35,8 @@ class Learner(ABC):
     minds_busy_cores = True
 
     @abstractmethod
-    def learn(self, spent: float) -> Tensor:
-        """Takes a step, when that share of the budget has gone. The loss stays on the device."""
+    def learn(self, spent: float) -> Any:
+        """Takes a step, when that share of the budget has gone. The loss may stay on a device."""
 
     @abstractmethod
     def weights(self) -> Arrays: ...
@@ -77,7 +75,12 @@ class Status:
 
 
 def announce(
-    training: Training, run: Run, plan: Config, learner: Learner, budget: str, held_out: str = ""
+    training: Training[Any],
+    run: Run,
+    plan: Config,
+    learner: Learner,
+    budget: str,
+    held_out: str = "",
 ) -> None:
     tokens, size = len(training.corpus.text.ids), len(training.corpus.vocabulary)
     model, loss = describe(plan, training.job.kind, learner.parameters)
@@ -89,7 +92,7 @@ def announce(
 
 
 def fit(
-    training: Training,
+    training: Training[Any],
     run: Run,
     learner: Learner,
     plan: Config,
@@ -110,7 +113,7 @@ def fit(
     budget.deadline -= afterwards
     budget.reserve(validating)
     logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
-    signals, signal, losses, clock = [0], 0.0, list[Tensor](), time.monotonic()
+    signals, signal, losses, clock = [0], 0.0, list[Any](), time.monotonic()
     with (
         training.progress.task("Training", 1, status.spent) as update,
         on_stop_signal(signals.append),
@@ -135,7 +138,7 @@ def fit(
                 continue
 
             # Reading the losses back is the only time that the device is waited for.
-            loss, losses = _finite(float(torch.stack(losses).mean()), "the loss"), []
+            loss, losses = _finite(float(sum(losses)) / len(losses), "the loss"), []
             status.loss = loss if status.loss == math.inf else 0.7 * status.loss + 0.3 * loss
             now = time.monotonic()
             status.training_seconds, clock = status.training_seconds + now - clock, now
@@ -179,7 +182,7 @@ def fit(
         "best_step": status.best_step,
         "tokens_per_second": status.steps * learner.step_tokens / status.training_seconds,
         "seconds": status.seconds,
-        "device": str(runtime.device),
+        "device": runtime.name,
         "precision": runtime.precision,
         "threads": runtime.threads,
         "ranks": runtime.ranks.count,
@@ -226,7 +229,7 @@ class Budget:
 class ContentionAlarm:
     """Warns, once, if other work has the cores: threads that wait for each other crawl."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Processor) -> None:
         self._armed = runtime.is_cpu and runtime.threads > 1
         self._began, self._waited = time.monotonic(), seconds_kept_waiting()
 
@@ -240,7 +243,7 @@ class ContentionAlarm:
 
 
 def _save(
-    run: Run, learner: Learner, runtime: Runtime, status: Status, perplexity: float, is_best: bool
+    run: Run, learner: Learner, runtime: Processor, status: Status, perplexity: float, is_best: bool
 ) -> None:
     facts = {"step": status.steps} | (
         {"valid_perplexity": perplexity} if perplexity < math.inf else {}
@@ -260,7 +263,7 @@ def _save(
     runtime.ranks.lead(save)
 
 
-def _first_status(training: Training, learner: Learner, plan: Config) -> Status:
+def _first_status(training: Training[Any], learner: Learner, plan: Config) -> Status:
     """For a run that is resumed, it also puts the learner back where its last checkpoint was."""
     started, runtime = training.job.timed_from, training.runtime
     if plan.train.time and training.job.compiling > 1:

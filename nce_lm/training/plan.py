@@ -1,7 +1,6 @@
 """Fits the settings that the user left open to the corpus, the device and the budget."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nce_lm import units
@@ -21,21 +20,7 @@ from nce_lm.training.costs import (
     refuse_if_too_large,
 )
 from nce_lm.training.fused import can_fuse
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A power law: `value`, times each quantity over its reference to its power, within bounds."""
-
-    value: float
-    powers: Mapping[str, tuple[float, float]]  # a reference and a power, for each quantity
-    low: float = 0
-    high: float = math.inf
-
-    def __call__(self, **quantities: float) -> float:
-        factors = ((quantities[name] / at) ** power for name, (at, power) in self.powers.items())
-        return clamp(self.value * math.prod(factors), self.low, self.high)
-
+from nce_lm.training.rules import Rule, clamp, to_three_figures
 
 # scripts/fit-plan fits these. The quantities are:
 #   tokens       in the corpus
@@ -234,11 +219,3 @@ def _with_rates(
         for part in ("", "row_")
     }
     return settled(config, to_three_figures(decays))
-
-
-def to_three_figures(values: Mapping[str, float]) -> dict[str, float]:
-    return {key: float(f"{value:.3g}") for key, value in values.items()}
-
-
-def clamp(value: float, low: float, high: float) -> float:
-    return min(max(value, low), high)

@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from nce_lm.native.blocks import BLOCK_WORDS
 from nce_lm.nn.device import Runtime
-from nce_lm.vectors.problem import BLOCK_WORDS, Piece, Problem
+from nce_lm.vectors.problem import Matrix, Problem, Solver, Spans
 
 _MOST_WORDS = 1 << 15
 _EPOCH_BATCHES = 1000  # at least, unless that leaves a batch under a block
 
 
-class Batched:
+class Batched(Solver):
     pieces = 1
 
     def __init__(self, problem: Problem, dim: int, runtime: Runtime) -> None:
@@ -34,15 +35,26 @@ class Batched:
         distances = torch.arange(-problem.window, problem.window + 1, device=device).abs()
         self._weights = (problem.window + 1 - distances) * (distances > 0) / problem.window
 
-    def __call__(self, pieces: Sequence[Piece], rate: float) -> Tensor:
-        totals = torch.zeros(2, device=self._runtime.device)
-        for text, seed in pieces:
-            generator = self._runtime.generator(seed)
-            shape = self.size // BLOCK_WORDS, self._problem.draws
-            for words in self._batches(text()):
-                noise = self._problem.noise.draw(shape, generator)
-                totals += self.learn(self._runtime.tensor(words).long(), noise, rate)
+    def __call__(self, pieces: Sequence[Spans], rate: float) -> Tensor:
+        totals, tensor = torch.zeros(2, device=self._runtime.device), self._runtime.tensor
+        for piece in pieces:
+            text, noise = self._problem.sample(*piece)
+            blocks = np.arange(self.size // BLOCK_WORDS)
+            for number, words in enumerate(self._batches(text)):
+                drawn = noise.take(number * len(blocks) + blocks, 0, mode="wrap")
+                totals += self.learn(tensor(words).long(), tensor(drawn).long(), rate)
         return totals[0] / totals[1].clamp(min=1)
+
+    def shrink(self, amount: float) -> None:
+        for table, factors in zip((self.inputs, self.contexts), self.rates, strict=True):
+            table.mul_((-amount * factors).exp_())
+
+    def tables(self) -> tuple[Matrix, Matrix]:
+        return self.inputs.cpu().numpy(), self.contexts.cpu().numpy()
+
+    def load(self, inputs: Matrix, contexts: Matrix) -> None:
+        self.inputs.copy_(torch.from_numpy(inputs))
+        self.contexts.copy_(torch.from_numpy(contexts))
 
     def learn(self, words: Tensor, noise: Tensor, rate: float) -> Tensor:
         """Returns the loss and the number of pairs."""

@@ -1,20 +1,24 @@
 """All that both ways of training need to know, worked out from the plan and the corpus's counts."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Config
-from nce_lm.nn.device import Runtime
-from nce_lm.nn.noise import NOISES, ContextFree, Statistics
+from nce_lm.native.blocks import BLOCK_WORDS, SAMPLE, Piece, Tables
+from nce_lm.native.building import EMBEDDER, machine_code, records_of
+from nce_lm.native.layout import cell_of
+from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
+from nce_lm.stored.tensors import Arrays
 from nce_lm.text.vocabulary import unigram_of
 from nce_lm.vectors.subwords import Bags
 
-# Makes a piece of text when it is called, and has a seed for that piece's noise.
-Piece = tuple[Callable[[], NDArray[np.int32]], int]
-
-BLOCK_WORDS = 32  # that share their noise
+Matrix = NDArray[np.float32]
+Ids = NDArray[np.int32]
+Spans = tuple[NDArray[np.int64], int]  # starts and ends in the corpus, and a seed for them
 
 # A row that is seen this often in an epoch learns at the rate itself.
 _PIVOT_COUNT = 500
@@ -30,12 +34,15 @@ class Problem:
     def __init__(
         self,
         plan: Config,
+        corpus: NDArray[np.int32],
         counts: NDArray[np.int64],
         marks: tuple[int, int],
         bags: Bags,
-        runtime: Runtime,
+        evidence: NDArray[np.float64] | None = None,
     ) -> None:
-        """`marks` are the ids of </s>, which ends a window, and of <unk>, which is passed over."""
+        """`marks` are the ids of </s>, which ends a window, and of <unk>, which is passed over.
+        `evidence` is how often the input rows' and the context rows' words were seen before.
+        """
         settings, counts = plan.vectors, counts.copy()
         assert plan.noise.samples and settings.draws and settings.subsample is not None
         self.is_cbow, self.window, self.bags = settings.arch == "cbow", settings.window, bags
@@ -43,17 +50,46 @@ class Problem:
         self.draws = settings.draws  # for a block
         self.end_id = marks[0]
         counts[list(marks)] = 0
-        self.keep = keep_probabilities(counts, settings.subsample)
-        self.keep[list(marks)] = 1, 0
+        keep = keep_probabilities(counts, settings.subsample)
+        keep[list(marks)] = 1, 0
         # Of each row in an epoch, after subsampling.
-        self.context_counts = kept = counts * self.keep
-        self.input_counts = np.bincount(bags.rows, np.repeat(kept, np.diff(bags.starts)))
+        self.context_counts = kept = counts * keep
+        self.input_counts = bags.totals(kept)
+        self._freedom: Sequence[Any] = 1, 1
+        if evidence is not None:  # a row moves as far as the new text is a part of all that it saw
+            passes = max(plan.train.epochs or 1, 1)  # which must not count as more text
+            sides = (bags.totals(counts), bags.totals(evidence[0])), (counts, evidence[1])
+            self._freedom = [(new + 1e-9) / (new + 1e-9 + passes * old) for new, old in sides]
         unigram = unigram_of(kept)
-        noise = NOISES[plan.noise.name](Statistics(unigram), plan.noise, runtime.device)
-        assert isinstance(noise, ContextFree)
-        self.noise, self.offsets = noise, np.zeros(len(counts), np.float32)
+        noise = DISTRIBUTIONS[plan.noise.name](unigram, plan.noise.power)
+        self.offsets = np.zeros(len(counts), np.float32)
         if settings.objective == "binary":
-            self.offsets[:] = np.log(unigram / self.ratio) - noise.log_probabilities
+            self.offsets[:] = np.log(unigram / self.ratio / noise)
+        own, aliases = alias_table(noise)
+        self._kept: list[object] = []
+        self.tables = Tables(
+            window=self.window, draws=self.draws, end_id=self.end_id, size=len(own)
+        )
+        self.lend(corpus=corpus, keep=(keep * 2**30).astype(np.int32))
+        self.lend(kept_to=own + np.arange(len(own)), aliases=aliases.astype(np.int32))
+
+    def lend(self, **arrays: NDArray[Any]) -> None:
+        """To the machine code, which knows them by their addresses."""
+        self._kept += arrays.values()
+        for name, array in arrays.items():
+            assert array.flags.c_contiguous
+            setattr(self.tables, name, cell_of(array))
+
+    def sample(self, spans: NDArray[np.int64], seed: int) -> tuple[Ids, Ids]:
+        """The words of those spans that subsampling keeps, and a row of noise for each block."""
+        most, spans = int(np.diff(spans).sum()) + len(spans) + 1, np.ascontiguousarray(spans)
+        words, noise = (
+            np.empty(most, np.int32),
+            np.empty((most // BLOCK_WORDS + 1, self.draws), np.int32),
+        )
+        piece = Piece(cell_of(spans), len(spans), seed, cell_of(words), 0, cell_of(noise))
+        machine_code(EMBEDDER)(*records_of(self.tables, piece), SAMPLE)
+        return words[: piece.count], noise[: -(-piece.count // BLOCK_WORDS)]
 
     def rates(self, batch_words: int) -> list[NDArray[np.float32]]:
         """Factors on the rate, for the input rows and for the context rows.
@@ -64,7 +100,32 @@ class Problem:
         for counts in (self.input_counts + 1, self.context_counts + 1):
             most = np.minimum(_MOST_RATE, _MOST_PULL * batches / counts)
             factors.append(np.minimum((_PIVOT_COUNT / counts) ** _RATE_POWER, most))
-        return [factor.astype(np.float32) for factor in factors]
+        return [(x * y).astype(np.float32) for x, y in zip(factors, self._freedom, strict=True)]
+
+
+class Solver(ABC):
+    """Holds the two tables, and learns from text."""
+
+    pieces: int  # that a step's text should come in
+
+    @abstractmethod
+    def __call__(self, pieces: Sequence[Spans], rate: float) -> Any:
+        """Returns the mean loss, which may stay on a device."""
+
+    @abstractmethod
+    def shrink(self, amount: float) -> None:
+        """Weight decay: multiplies each row by exp(-amount · its factor on the rate)."""
+
+    @abstractmethod
+    def tables(self) -> tuple[Matrix, Matrix]:
+        """The inputs and the contexts."""
+
+    @abstractmethod
+    def load(self, inputs: Matrix, contexts: Matrix) -> None: ...
+
+    def state(self) -> Arrays:
+        """Its own arrays, so that writing to them restores them."""
+        return {}
 
 
 def keep_probabilities(counts: NDArray[np.int64], threshold: float) -> NDArray[np.float64]:

@@ -3,10 +3,9 @@
 import csv
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError, log
 from nce_lm.text.lines import read_list
-from nce_lm.vectors.formats import open_vectors
 from nce_lm.vectors.space import WordVectors, unit
 
 ANALOGY_WORDS = 30_000
@@ -37,10 +35,10 @@ class Similarities:
     scores: list[float] = field(default_factory=list)
 
 
-def measure(model: Path | None, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
+def measure(load: Callable[[], WordVectors], paths: Sequence[str]) -> Iterator[dict[str, Any]]:
     """The figures for each set."""
     sets = [read_set(path) for path in paths]
-    vectors = open_vectors(model)
+    vectors = load()
     for path, items in zip(paths, sets, strict=True):
         result = figures_of(vectors, items)
         if result["coverage"] < _LOW_COVERAGE:

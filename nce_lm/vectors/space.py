@@ -6,46 +6,153 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.text.clean import SPACE
+from nce_lm.text.tokenizers import Phrased, Tokenizer
+from nce_lm.vectors.subwords import Bags
 from nce_lm.workers import cached_property
 
 Matrix = NDArray[np.float32]
 Query = list[tuple[int, str]]  # signs and words
 
 _SIGNS = {"+": 1, "-": -1, "−": -1}
+_SMOOTHING = 1e-3  # the frequency at which a word has half its weight in a sentence
+_LIKELY_TOP_COUNT = 10**8
+_MOST_COMPARED = 100_000  # words, for a suggestion
+
+
+class UnknownWord(NceLmError, KeyError):
+    """Its advice is slow to work out, and a program that catches it never asks."""
+
+    def __init__(self, word: str, advise: Callable[[], str] = str) -> None:
+        super().__init__(word)
+        self._advise = advise
+
+    def __str__(self) -> str:
+        return f"{self.args[0]!r} is not in the vocabulary. {self._advise()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnknownWord, self.args
+
+
+class Ngrams(Protocol):
+    @property
+    def lengths(self) -> range: ...
+    def rows_of(self, words: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[Any]]: ...
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Vectors for words that were never seen, from their character n-grams."""
+
+    ngrams: Ngrams
+    table: Matrix
+    centre: Matrix | float = 0.0
+    scale: float = 1.0
+
+    def guess(self, words: Sequence[str]) -> Matrix:
+        """Zeros where the spelling tells nothing."""
+        means = Bags.of(*self.ngrams.rows_of(words), len(words), False).means(self.table)
+        return np.where(means.any(1, keepdims=True), (means - self.centre) * self.scale, means)
 
 
 @dataclass(frozen=True)
 class WordVectors:
     words: list[str]  # by falling frequency
     matrix: Matrix
-    fold_case: Callable[[str], str] = str
-    # Vectors for words that it lacks, from their spelling; zeros where that tells nothing.
-    guess: Callable[[Sequence[str]], Matrix] | None = None
+    known_counts: NDArray[np.int64] | None = None
+    tokenizer: Tokenizer | None = None  # a run's
+    spelling: Spelling | None = None
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """A file has none, so they are guessed by Zipf's law."""
+        if self.known_counts is None:
+            return _LIKELY_TOP_COUNT // np.arange(1, len(self.words) + 1)
+        return self.known_counts
+
+    def normalised(self, word: str) -> str:
+        word = unicodedata.normalize("NFC", word)
+        return self.tokenizer.fold_case(word) if self.tokenizer else word
 
     def find(self, word: str) -> int | None:
-        return self._rows.get(self.fold_case(word))
+        """A phrase may have spaces where it is stored with _ or ▁."""
+        if word in self._rows and not self.tokenizer:
+            return self._rows[word]
+        word = self.normalised(word)
+        spellings = word, *(joint.join(word.split()) for joint in ("_", SPACE))
+        return next((self._rows[x] for x in spellings if x in self._rows), None)
+
+    def vector(self, word: str) -> Matrix:
+        if (row := self.find(word)) is not None:
+            return np.asarray(self.matrix[row])
+        if (guess := self._guesses([self.normalised(word)])).any():
+            return np.asarray(guess[0])
+        raise UnknownWord(word, partial(_suggestion, word, self))
 
     def chosen(self, words: Sequence[str]) -> tuple["WordVectors", list[str]]:
         """Only those words, with any that were guessed last; and those that have no vector."""
-        words = list(dict.fromkeys(map(self.fold_case, words)))
-        rows = sorted(self._rows[word] for word in words if word in self._rows)
-        unseen = np.array([word for word in words if word not in self._rows], object)
-        guesses = np.zeros((len(unseen), self.matrix.shape[1]), np.float32)
-        if self.guess:
-            guesses = self.guess(unseen.tolist())
-        guessed = guesses.any(1)
+        places = {self.normalised(word): self.find(word) for word in words}
+        rows = sorted({row for row in places.values() if row is not None})
+        unseen = np.array([word for word, row in places.items() if row is None], object)
+        guessed = (guesses := self._guesses(unseen.tolist())).any(1)
         found = [self.words[row] for row in rows] + unseen[guessed].tolist()
         matrix = np.concatenate([self.matrix[rows], guesses[guessed]])
         return WordVectors(found, matrix), unseen[~guessed].tolist()
 
+    def embed(self, sentences: Sequence[list[str]]) -> Matrix:
+        """Arora et al.'s smooth inverse frequency. The direction that is taken out is that of the
+        mean sentence, so that no sentence's vector depends on the others.
+        """
+        tokens = [token for sentence in sentences for token in sentence]
+        owners = np.arange(len(sentences)).repeat([*map(len, sentences)])
+        numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+        rows = np.array([self._row_in_text(token) for token in numbers], np.intp)
+        table = self.matrix[rows] * self._weights[rows, None]
+        table[rows < 0] = self._guesses([*compress(numbers, rows < 0)])
+        places = np.where(table.any(1), np.arange(len(table)), -1)[[numbers[x] for x in tokens]]
+        means = Bags.of(owners, places, len(sentences), False).means(table)
+        means -= np.outer(means @ self._common, self._common)
+        return means
+
+    @cached_property
+    def lengths(self) -> Matrix:
+        return norms(self.matrix)
+
+    def _row_in_text(self, token: str) -> int:
+        """A file does not say whether its text was in lower case."""
+        otherwise = -1 if self.tokenizer else self._rows.get(token.lower(), -1)
+        return self._rows.get(token, otherwise)
+
+    def _guesses(self, words: list[str]) -> Matrix:
+        if self.spelling:
+            return self.spelling.guess(["_".join(word.split()) for word in words])
+        return np.zeros((len(words), self.matrix.shape[1]), np.float32)
+
+    @cached_property
+    def _weights(self) -> Matrix:
+        weights = _SMOOTHING / (_SMOOTHING + self.counts / max(self.counts.sum(), 1))
+        return np.asarray(weights, np.float32)
+
+    @cached_property
+    def _common(self) -> Matrix:
+        shares = (self.counts * self._weights).astype(np.float32)
+        return np.asarray(unit(shares[None] @ self.matrix)[0])
+
     @cached_property
     def _rows(self) -> dict[str, int]:
-        return {word: row for row, word in enumerate(self.words)}
+        rows = dict(zip(self.words, range(len(self.words)), strict=True))
+        for row, word in enumerate(self.words):
+            if not word.isascii():
+                rows.setdefault(unicodedata.normalize("NFC", word), row)
+        return rows
 
 
 def norms(matrix: Matrix) -> Matrix:
@@ -61,7 +168,7 @@ def unit(matrix: Matrix) -> Matrix:
 def parse_queries(arguments: Sequence[str], vectors: WordVectors) -> list[Query]:
     """Words that no sign joins are separate queries. A sign alone is a word like any other."""
     tokens: list[str] = []
-    for token in " ".join(arguments).split():
+    for token in _phrases_in(arguments, vectors):
         if vectors.find(token) is None:
             token = unicodedata.normalize("NFC", token)
         # A hyphen alone is more likely part of a word.
@@ -84,37 +191,53 @@ def parse_queries(arguments: Sequence[str], vectors: WordVectors) -> list[Query]
     return queries
 
 
+def _phrases_in(arguments: Sequence[str], vectors: WordVectors) -> list[str]:
+    """A known phrase stays whole, and a run joins words as it did in its text."""
+    words = [
+        word
+        for argument in arguments
+        for word in ([argument.strip()] if vectors.find(argument) is not None else argument.split())
+    ]
+    if isinstance(vectors.tokenizer, Phrased):
+        return vectors.tokenizer.joined(map(vectors.normalised, words))
+    return words
+
+
 def describe_query(query: Query) -> str:
     return " ".join(f"{'+' if sign > 0 else '-'} {word}" for sign, word in query)[2:]
 
 
-def nearest(vectors: WordVectors, query: Query, count: int) -> list[tuple[str, float]]:
+def nearest(
+    vectors: WordVectors, query: Query, count: int, start: Matrix | None = None
+) -> list[tuple[str, float]]:
     """By cosine with the sum of the words' unit vectors. Those words are left out."""
     target = np.zeros((1, vectors.matrix.shape[1]), np.float32)
+    target += 0 if start is None else unit(start[None])
     given = []
     for sign, word in query:
-        chosen, missing = vectors.chosen([word])
-        if missing:
-            raise NceLmError(f"{word!r} is not in the vocabulary. {_suggestion(word, vectors)}")
+        target += sign * unit(vectors.vector(word)[None])
         if (row := vectors.find(word)) is None:
             log.info(f"{word!r} is not in the vocabulary, so its vector is from its spelling.")
         else:
             given.append(row)
-        target += sign * unit(chosen.matrix)
-    cosines = vectors.matrix @ unit(target)[0] / norms(vectors.matrix)
-    rows = np.argsort(-cosines, kind="stable")[: count + len(given)].tolist()
+    cosines = vectors.matrix @ unit(target)[0] / vectors.lengths
+    wanted = min(count + len(given), len(cosines))
+    rows = np.flatnonzero(cosines >= np.partition(cosines, -wanted)[-wanted])
+    rows = rows[np.argsort(-cosines[rows], kind="stable")][:wanted].tolist()
     return [(vectors.words[row], float(cosines[row])) for row in rows if row not in given][:count]
 
 
 def _suggestion(word: str, vectors: WordVectors) -> str:
     close = [other for other in vectors.words if other.lower() == word.lower()]
-    rank = {other: row for row, other in enumerate(vectors.words, 1)}
+    rank = {other: row for row, other in enumerate(vectors.words[:_MOST_COMPARED], 1)}
 
     def unlikeliness(other: str) -> float:
         """A slip is more often of a frequent word."""
         return 0.04 * math.log(rank[other]) - difflib.SequenceMatcher(None, word, other).ratio()
 
-    close += sorted(difflib.get_close_matches(word, vectors.words, 50, 0.7), key=unlikeliness)
+    close += sorted(difflib.get_close_matches(word, rank, 50, 0.7), key=unlikeliness)
     if close:
         return f"Did you mean {' or '.join(map(repr, list(dict.fromkeys(close))[:3]))}?"
-    return "Vectors trained with --subwords 3-6, or a lower --min-count, know more words."
+    if vectors.spelling:
+        return "None of its character n-grams is known either. Train on text that has some."
+    return "Vectors trained with subwords, or a lower minimum count, know more words."

@@ -1,7 +1,7 @@
 """A word as a bag of rows: its own, and one for each of its character n-grams."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ MAX_NGRAMS = 2_000_000
 
 # Stored models depend on these: they are 64-bit FNV-1a's, applied to code points.
 _BASIS, _PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_BLOCK_WORDS = 4096
+_BLOCK_WORDS = 1024
 
 
 class Bags(NamedTuple):
@@ -18,6 +18,22 @@ class Bags(NamedTuple):
 
     starts: NDArray[np.int32]
     rows: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, owners: NDArray[np.intp], rows: NDArray[Any], words: int, own_rows: bool) -> "Bags":
+        """From each n-gram's word and row, or -1. With `own_rows`, word w also has row w, and the
+        n-grams' rows come after the words'.
+        """
+        owners, rows = owners[rows >= 0], rows[rows >= 0]
+        if own_rows:
+            own = np.arange(words)
+            owners, rows = np.append(own, owners), np.append(own, rows + words)
+        starts = np.append(0, np.bincount(owners, minlength=words).cumsum())
+        return cls(starts.astype(np.int32), rows[owners.argsort(kind="stable")].astype(np.int32))
+
+    def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
+        """For each row, the sum over the words that have it."""
+        return np.bincount(self.rows, np.repeat(counts, np.diff(self.starts)))
 
     def means(self, table: NDArray[np.float32]) -> NDArray[np.float32]:
         """Zeros for an empty bag."""
@@ -43,34 +59,45 @@ class Subwords(NamedTuple):
     @classmethod
     def of(cls, words: Sequence[str], lengths: range) -> "Subwords":
         """If there are too many, those that the most words have."""
-        keys, counts = np.unique(_ngrams(words, lengths)[1], return_counts=True)
+        keys, counts = np.unique(ngrams_of(words, lengths)[1], return_counts=True)
         if len(keys) > MAX_NGRAMS:
             keys = keys[np.sort(np.argsort(-counts, kind="stable")[:MAX_NGRAMS])]
         return cls(lengths, keys)
 
+    def with_ngrams_of(self, words: Sequence[str]) -> "Subwords":
+        return self._replace(keys=np.union1d(self.keys, self.of(words, self.lengths).keys))
+
+    def rows_of(self, words: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The word and the row of each n-gram, or -1 if it has none."""
+        owners, keys = ngrams_of(words, self.lengths)
+        order = keys.argsort()  # a search in order stays in the cache
+        rows = np.empty(len(keys), np.intp)
+        rows[order] = self.keys.searchsorted(keys[order])
+        return owners, np.where(np.append(self.keys, np.uint64(0))[rows] == keys, rows, -1)
+
     def bags(self, words: Sequence[str], *, own_rows: bool) -> Bags:
-        """With `own_rows`, word w also has row w, and the n-grams' rows come after the words'."""
-        owners, keys = _ngrams(words, self.lengths)
-        rows = self.keys.searchsorted(keys)
-        known = np.append(self.keys, np.uint64(0))[rows] == keys
-        owners, rows = owners[known], rows[known]
-        if own_rows:
-            own = np.arange(len(words))
-            owners, rows = np.append(own, owners), np.append(own, rows + len(words))
-        starts = np.append(0, np.bincount(owners, minlength=len(words)).cumsum())
-        return Bags(starts.astype(np.int32), rows[owners.argsort(kind="stable")].astype(np.int32))
+        return Bags.of(*self.rows_of(words), len(words), own_rows)
 
 
-def _ngrams(words: Sequence[str], lengths: range) -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
+def _add_code(hashes: NDArray[Any], codes: NDArray[np.uint32]) -> NDArray[Any]:
+    return np.asarray((hashes ^ codes) * _PRIME)
+
+
+def ngrams_of(
+    words: Sequence[str],
+    lengths: range,
+    basis: np.unsignedinteger[Any] = _BASIS,
+    add_code: Callable[[NDArray[Any], NDArray[np.uint32]], NDArray[Any]] = _add_code,
+) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """The word and the hash of each n-gram of each "<word>"."""
     text = "".join(f"<{word}>" for word in words) if lengths else ""
     codes = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
     owner_of = np.repeat(np.arange(len(words)), [len(word) + 2 if text else 0 for word in words])
-    hashes = np.full(len(codes), _BASIS)
+    hashes = np.full(len(codes), basis)
     owners, keys = [owner_of[:0]], [hashes[:0]]
     for length in range(1, lengths.stop):
         last_codes, last_owners = codes[length - 1 :], owner_of[length - 1 :]
-        hashes = (hashes[: len(last_codes)] ^ last_codes) * _PRIME
+        hashes = add_code(hashes[: len(last_codes)], last_codes)
         if length in lengths:
             inside = owner_of[: len(last_owners)] == last_owners
             owners.append(last_owners[inside])

@@ -1,34 +1,35 @@
 """Trains word vectors: from the user's files to a run folder and its report."""
 
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from nce_lm import units
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.nn.device import Runtime, computing_on, explaining_lack_of_memory, running
-from nce_lm.nn.noise import NOISES, ContextFree
+from nce_lm.native.building import EMBEDDER, machine_code
+from nce_lm.nn.distributions import DISTRIBUTIONS
+from nce_lm.nn.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.run import BEST
-from nce_lm.stored.tensors import Arrays
+from nce_lm.stored.tensors import MISMATCH, Arrays
+from nce_lm.system import allowed_cores, may_have_gpu, tuned_for
 from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
-from nce_lm.training.plan import FURTHER, Rule, to_three_figures
-from nce_lm.vectors import kernel
-from nce_lm.vectors.batched import Batched
-from nce_lm.vectors.problem import Problem, keep_probabilities
+from nce_lm.training.rules import Rule, to_three_figures
+from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
+from nce_lm.vectors.growing import FileOrigin, grown, random_rows
+from nce_lm.vectors.problem import Problem, Solver, keep_probabilities
 from nce_lm.vectors.subwords import Subwords
 from nce_lm.vectors.threaded import Threaded
 
-MAX_DIM = 2048  # the kernel is unrolled for its width, and would take minutes to compile
+MAX_DIM = 2048
 
 # More than this many times the usual passes add nothing, however much time there is.
 _USEFUL_EPOCHS = 4
@@ -37,7 +38,7 @@ _THREAD_TOKENS = 1 << 18  # in a step: a fraction of a second
 _ACCELERATOR_STEP_TOKENS = 1 << 21
 # With less text, batches must be too small to keep a GPU busy, so `auto` stays with the kernel.
 _ACCELERATOR_TOKENS = 64_000_000
-_INITIAL_NORM = 0.6  # word2vec's tenth of this only delays learning
+_GROWING_EPOCHS, _GROWING_DECAY = 5, 4  # new words learn quickly among words that are settled
 _DECAYS_IN_EPOCH = 8  # each is a pass over the tables
 _EPOCHS = Rule(5, {"tokens": (16e6, -0.4)}, 1, 30)
 # A small corpus has no text to spare, and too little to hold its vectors up against decay.
@@ -49,53 +50,63 @@ def train_vectors(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
     """Returns the run's report."""
     if job.place.ranks > 1:
         raise ConfigError("word vectors are trained by one process. Run it without torchrun.")
-    if not issubclass(NOISES[noise := job.config.noise.name], ContextFree):
+    if (noise := job.config.noise.name) not in DISTRIBUTIONS:
         raise ConfigError(f"{noise} noise is for language models. Choose --noise unigram.")
     if noise != "unigram":  # the default power is unigram noise's
         job = replace(job, choices={"noise.power": 1.0, **job.choices})
-    with (
-        running(job.config.runtime, training=True) as runtime,
-        preparing(job, runtime, progress) as training,
-    ):
+    wanted, read_origin = job.config.runtime, cache(partial(FileOrigin, config=job.config))
+    processor: Processor = Cores(wanted.threads or allowed_cores())
+    with tuned_for(processor.threads), ExitStack() as stack:
+        if wanted.device.startswith("cuda"):  # a missing one is refused before any reading
+            processor = _with_torch(job, stack)
+        training = stack.enter_context(preparing(job, processor, progress, read_origin))
         if training.resumed and training.resumed.report:
             return training.resumed.report
-        corpus, config = training.corpus, training.config
+        corpus, config, start = training.corpus, training.config, {}
         _refuse_if_no_pairs(corpus, config)
-        if config.runtime.device == "auto" and len(corpus.text.ids) < _ACCELERATOR_TOKENS:
-            runtime = replace(runtime, device=torch.device("cpu"))
-        plan = plan_vectors(config, corpus.counts, runtime, is_further=bool(job.init_from))
-        # torch's own pool would fight the kernel's threads for the cores.
-        with (
-            computing_on(runtime.device, 1),
-            explaining_lack_of_memory("--dim, --max-vocab or --window"),
+        if (
+            wanted.device == "auto"
+            and len(corpus.text.ids) >= _ACCELERATOR_TOKENS
+            and may_have_gpu()
         ):
-            return _train(replace(training, runtime=runtime), plan)
+            training = replace(training, runtime=_with_torch(job, stack))
+        plan = plan_vectors(config, corpus.counts, training.runtime, is_further=bool(job.init_from))
+        stack.enter_context(explaining_lack_of_memory("--dim, --max-vocab or --window"))
+        if training.resumed:
+            start = training.resumed.tensors(BEST).arrays
+        elif job.init_from:
+            start = grown(training.parent or read_origin(job.init_from), corpus.vocabulary, plan)
+        return _train(training, plan, start)
 
 
-def _train(training: Training, plan: Config) -> dict[str, Any]:
-    learner = VectorLearner(plan, training.corpus, training.runtime)
-    with training.progress.task("Compiling the kernel, once for each width", None):
-        learner.compile()
-    if parent := training.parent:
-        with parent.reading(BEST):
-            learner.load_weights(parent.tensors(BEST).arrays)
+def _with_torch(job: Job, stack: ExitStack) -> Processor:
+    from nce_lm.nn.device import running
+
+    return stack.enter_context(running(job.config.runtime, training=True))
+
+
+def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[str, Any]:
+    machine_code(EMBEDDER)  # before the budget is shared out
+    learner = VectorLearner(plan, training.corpus, training.runtime, start)
     budget = units.epochs(plan.train.epochs or 0)
     if plan.train.time:
         budget = f"{plan.train.time} in all, and at most {budget},"
     with beginning(training, plan) as run:
         announce(training, run, plan, learner, budget)
         report = fit(training, run, learner, plan)
+        run.save_vectors(composed(learner.weights(), run.vocabulary, plan))
         return run.save_report(report)
 
 
 def plan_vectors(
-    config: Config, counts: NDArray[np.int64], runtime: Runtime, *, is_further: bool = False
+    config: Config, counts: NDArray[np.int64], runtime: Processor, *, is_further: bool = False
 ) -> Config:
-    """`counts` are the words' in the corpus. Vectors that are trained further should move less."""
+    """`counts` are the words' in the corpus."""
     settings, tokens = config.vectors, int(counts.sum())
     if (config.model.dim or 0) > MAX_DIM:
         raise ConfigError(f"word vectors can have at most {MAX_DIM:,} dimensions. Lower --dim.")
     usual = round(_EPOCHS(tokens=tokens))
+    usual = min(usual, _GROWING_EPOCHS) if is_further else usual
     epochs = config.train.epochs or (_USEFUL_EPOCHS * usual if config.train.time else usual)
     most = _THREAD_TOKENS * runtime.threads if runtime.is_cpu else _ACCELERATOR_STEP_TOKENS
     subsample = _SUBSAMPLE(tokens=tokens) if settings.subsample is None else settings.subsample
@@ -103,11 +114,10 @@ def plan_vectors(
     is_cbow = settings.arch == "cbow"
     decay = (6 if is_cbow else 2 * (settings.window + 1)) * _DECAY_SHARE(kept=kept)
     rounded = {
-        "train.row_learning_rate": (0.15 if is_cbow else 0.05) * (FURTHER if is_further else 1),
+        "train.row_learning_rate": 0.15 if is_cbow else 0.05,
         "vectors.subsample": subsample,
-        "vectors.weight_decay": 0
-        if is_further
-        else min(decay, 24) / (4 if settings.subwords else 1),
+        "vectors.weight_decay": (_GROWING_DECAY if is_further else min(decay, 24))
+        / (4 if settings.subwords else 1),
     }
     exact = {
         "model.dim": 100,
@@ -122,75 +132,82 @@ def plan_vectors(
 
 class VectorLearner(Learner):
     remedy = "Lower train.row_learning_rate with --set."
+    minds_busy_cores = False
 
-    def __init__(self, plan: Config, corpus: Corpus, runtime: Runtime) -> None:
-        dim, vocabulary = plan.model.dim, corpus.vocabulary
+    def __init__(self, plan: Config, corpus: Corpus, runtime: Processor, start: Arrays) -> None:
+        """`start` has the weights to begin with, or is empty."""
+        dim, vocabulary, lengths = (
+            plan.model.dim,
+            corpus.vocabulary,
+            ngram_lengths(plan.vectors.subwords),
+        )
         assert dim and plan.vectors.step_tokens and plan.train.row_learning_rate
-        self.step_tokens = plan.vectors.step_tokens
-        self.subwords = Subwords.of(vocabulary.words, ngram_lengths(plan.vectors.subwords))
-        rows = 2 * len(vocabulary) + len(self.subwords.keys)
+        self.step_tokens, self._size = plan.vectors.step_tokens, len(vocabulary)
+        subwords = (
+            Subwords(lengths, start["ngrams.keys"])
+            if start
+            else Subwords.of(vocabulary.words, lengths)
+        )
+        self._fixed = {name: start[name] for name in (CENTRE, EVIDENCE, SCALE) if name in start}
+        self._fixed["ngrams.keys"] = subwords.keys
+        rows = 2 * len(vocabulary) + len(subwords.keys)
         needed = 2 * 4 * rows * dim  # the tables are copied to be saved
         runtime.refuse_if_over_memory(
             needed, f"{rows:,} rows of {dim:,} dimensions", "--dim or --max-vocab"
         )
-        bags = self.subwords.bags(vocabulary.words, own_rows=True)
-        marks = vocabulary.end_id, vocabulary.unk_id
-        problem = Problem(plan, corpus.counts, marks, bags, runtime)
-        self.engine = (Threaded if runtime.is_cpu else Batched)(problem, dim, runtime)
-        self.parameters = rows * dim
-        bound = _INITIAL_NORM * (3 / dim) ** 0.5
-        self.engine.inputs.uniform_(-bound, bound, generator=runtime.generator(plan.train.seed))
+        bags = subwords.bags(vocabulary.words, own_rows=True)
+        marks, ids = (vocabulary.end_id, vocabulary.unk_id), np.asarray(corpus.text.ids)
+        problem = Problem(plan, ids, corpus.counts, marks, bags, start.get(EVIDENCE))
+        self.solver, self.parameters = solver_for(problem, dim, runtime), rows * dim
         self._rate, self._seed = plan.train.row_learning_rate, plan.train.seed
         self._weight_decay = plan.vectors.weight_decay or 0.0
-        self._walk = Walk(len(corpus.text.ids), plan.train.seed)
-        keep = (problem.keep * 2**31).astype(np.uint32)
-        ids = np.asarray(corpus.text.ids)
-        self._subsample = partial(kernel.subsample, ids, keep=keep, end_id=problem.end_id)
+        self._walk = Walk(len(ids), plan.train.seed)
+        if start:
+            self.load_weights(start)
+        else:
+            inputs = random_rows(rows - len(vocabulary), dim, plan.train.seed)
+            self.solver.load(inputs, np.zeros((len(vocabulary), dim), np.float32))
 
-    def compile(self) -> None:
-        """By a step on no text."""
-        self.engine([(partial(self._subsample, np.zeros((1, 2), np.int64), seed=0), 0)], 0.0)
-
-    def learn(self, spent: float) -> Tensor:
+    def learn(self, spent: float) -> Any:
         # The place in the text is the whole random state.
         random = np.random.default_rng([self._seed, self._walk.taken])
         rate, decays = self._rate * (1 - spent), self._decays_so_far()
-        count = max(min(self.engine.pieces, self.step_tokens // BLOCK_TOKENS), 1)
+        count = max(min(self.solver.pieces, self.step_tokens // BLOCK_TOKENS), 1)
         sizes = np.diff(np.linspace(0, self.step_tokens, count + 1).round()).astype(int)
-        seeds = random.integers(2**63, size=(count, 2)).tolist()
-        pieces = [
-            (partial(self._subsample, self._walk.take(size), seed=first), second)
-            for size, (first, second) in zip(sizes.tolist(), seeds, strict=True)
-        ]
+        pieces = [(self._walk.take(size), int(random.integers(2**63))) for size in sizes.tolist()]
         if due := self._weight_decay * (self._decays_so_far() - decays) / _DECAYS_IN_EPOCH:
-            tables = self.engine.inputs, self.engine.contexts
-            for table, factors in zip(tables, self.engine.rates, strict=True):
-                table.mul_((-due * rate * factors).exp_())
-        return self.engine(pieces, rate)
+            self.solver.shrink(due * rate)
+        return self.solver(pieces, rate)
 
     def weights(self) -> Arrays:
-        tables = {name: table.cpu().numpy() for name, table in self._tables().items()}
-        return tables | {"ngrams.keys": self.subwords.keys}
+        inputs, contexts = self.solver.tables()
+        tables = {"words.weight": inputs[: self._size], "ngrams.weight": inputs[self._size :]}
+        return tables | {"contexts.weight": contexts} | self._fixed
 
     def state(self) -> Arrays:
-        return {"position": np.array(self._walk.taken)}
+        return {"position": np.array(self._walk.taken)} | self.solver.state()
 
     def load_weights(self, weights: Arrays) -> None:
-        for name, table in self._tables().items():
-            if weights[name].shape != table.shape:
-                raise ValueError("it does not match config.yaml and vocabulary.tsv")
-            table.copy_(torch.from_numpy(weights[name]))
+        if any(weights[name].shape != table.shape for name, table in self.weights().items()):
+            raise ValueError(MISMATCH)
+        inputs = np.concatenate([weights["words.weight"], weights["ngrams.weight"]])
+        self.solver.load(inputs, weights["contexts.weight"])
 
     def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
         self._walk.taken = int(state["position"])
+        for name, array in self.solver.state().items():
+            array[:] = state.get(name, 0)  # a GPU has none, and nor had format 4
 
     def _decays_so_far(self) -> int:
         return self._walk.taken * _DECAYS_IN_EPOCH // self._walk.tokens
 
-    def _tables(self) -> dict[str, Tensor]:
-        words, ngrams = self.engine.inputs.tensor_split([len(self.engine.contexts)])
-        contexts = self.engine.contexts
-        return {"words.weight": words, "ngrams.weight": ngrams, "contexts.weight": contexts}
+
+def solver_for(problem: Problem, dim: int, runtime: Any) -> Solver:
+    if runtime.is_cpu:
+        return Threaded(problem, dim, runtime.threads)
+    from nce_lm.vectors.batched import Batched
+
+    return Batched(problem, dim, runtime)
 
 
 def _refuse_if_no_pairs(corpus: Corpus, config: Config) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.vectors.formats import open_vectors
+from nce_lm.vectors.importing import open_vectors
 from nce_lm.vectors.sets import figures_of, read_set
 from nce_lm.vectors.space import WordVectors
 

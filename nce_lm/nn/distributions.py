@@ -1,0 +1,56 @@
+"""The noise distributions that need no history, as numbers. Word vectors use them without torch."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Probabilities = NDArray[np.float64]
+
+
+def _unigram(unigram: Probabilities, power: float) -> Probabilities:
+    weights = unigram**power
+    return weights / float(weights.sum())
+
+
+def _uniform(unigram: Probabilities, power: float) -> Probabilities:
+    return np.full(len(unigram), 1 / len(unigram))
+
+
+def _log_uniform(unigram: Probabilities, power: float) -> Probabilities:
+    """Zipf's law by frequency rank r: ln((r + 2) / (r + 1)) / ln(V + 1)."""
+    ranks = np.argsort(-unigram, kind="stable").argsort()
+    return np.log1p(1 / (ranks + 1)) / math.log1p(len(unigram))
+
+
+# q, from the words' frequencies and noise.power. It must be positive for every word.
+DISTRIBUTIONS: dict[str, Callable[[Probabilities, float], Probabilities]] = {
+    "unigram": _unigram,
+    "uniform": _uniform,
+    "log-uniform": _log_uniform,
+}
+
+
+def alias_table(
+    probabilities: NDArray[np.float64],
+) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """For each of V equal cells, the share that its own word keeps, and who gets the rest.
+
+    This is Vose's sweep without the loop. Lay the light words' deficits end to end, and likewise
+    the heavy words' surpluses: a heavy word fills each deficit that starts within its surplus, and
+    what it overpays is made up by the next heavy word.
+    """
+    keep = probabilities * len(probabilities)
+    alias = np.arange(len(keep))
+    light, heavy = np.flatnonzero(keep < 1), np.flatnonzero(keep >= 1)
+    if len(light) and len(heavy):
+        deficits = np.concatenate([[0], np.cumsum(1 - keep[light])])
+        surpluses = np.cumsum(keep[heavy] - 1)
+        alias[light] = heavy[
+            surpluses.searchsorted(deficits[:-1], "right").clip(max=len(heavy) - 1)
+        ]
+        paid = deficits[deficits.searchsorted(surpluses).clip(max=len(light))]
+        keep[heavy] = 1 - (paid - surpluses)
+        alias[heavy[:-1]] = heavy[1:]
+    return keep, alias

@@ -1,0 +1,59 @@
+"""From a run's weights to the vectors that it gives."""
+
+import numpy as np
+
+from nce_lm.config.kinds import MIXTURE, WORD_VECTORS
+from nce_lm.config.schema import Config, ngram_lengths
+from nce_lm.errors import NceLmError
+from nce_lm.stored.run import BEST, VECTORS, Run
+from nce_lm.stored.tensors import MISMATCH, Arrays
+from nce_lm.text.vocabulary import Vocabulary
+from nce_lm.vectors.space import Spelling, WordVectors
+from nce_lm.vectors.subwords import Subwords
+
+# Weights that only a run with --init-from has. With the first two, its vectors stay comparable.
+CENTRE, SCALE, EVIDENCE = "centre", "scale", "evidence"
+
+
+def vectors_of(run: Run) -> WordVectors:
+    """A language model's are its table of input words."""
+    if run.kind is MIXTURE:
+        raise NceLmError(f"{run.path} is a mixture, and has no one table. Name one of its parts.")
+    vocabulary, spelling = run.vocabulary, None
+    kept, lengths = _real_words(vocabulary), ngram_lengths(run.config.vectors.subwords)
+    with run.reading(BEST):
+        if lengths or not run.has(VECTORS):
+            weights = run.tensors(BEST).arrays
+            if len(weights["words.weight"]) != len(vocabulary):
+                raise ValueError(MISMATCH)
+        if run.kind is not WORD_VECTORS:
+            made = {"matrix": weights["words.weight"][kept]}
+        elif run.has(VECTORS):
+            made = run.tensors(VECTORS).arrays
+        else:  # it is unfinished, or from an earlier release
+            made = composed(weights, vocabulary, run.config)
+        if lengths:
+            subwords, scale = Subwords(lengths, weights["ngrams.keys"]), weights.get(SCALE, 1)
+            spelling = Spelling(subwords, weights["ngrams.weight"], made[CENTRE], float(scale))
+    words = [vocabulary.words[row] for row in kept]
+    return WordVectors(words, made["matrix"], vocabulary.counts[kept], run.tokenizer, spelling)
+
+
+def composed(weights: Arrays, vocabulary: Vocabulary, config: Config) -> Arrays:
+    """Training gives every vector a large common part, which only blurs their cosines."""
+    subwords = Subwords(ngram_lengths(config.vectors.subwords), weights["ngrams.keys"])
+    kept = _real_words(vocabulary)
+    matrix = weights["words.weight"][kept]
+    if len(subwords.keys):
+        bags = subwords.bags([vocabulary.words[row] for row in kept], own_rows=False)
+        sizes = np.diff(bags.starts).astype(np.float32)[:, None]
+        matrix = (matrix + sizes * bags.means(weights["ngrams.weight"])) / (sizes + 1)
+    if config.vectors.context_weight:
+        matrix += config.vectors.context_weight * weights["contexts.weight"][kept]
+    centre = weights.get(CENTRE, matrix.mean(0, np.float64).astype(np.float32))
+    return {"matrix": (matrix - centre) * weights.get(SCALE, 1), CENTRE: centre}
+
+
+def _real_words(vocabulary: Vocabulary) -> list[int]:
+    marks = vocabulary.end_id, vocabulary.unk_id
+    return [row for row in range(len(vocabulary)) if row not in marks]

@@ -1,0 +1,117 @@
+"""Writes vectors for other tools, compressed or not."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from nce_lm.errors import ConfigError, NceLmError, cannot_write, log, suggest
+from nce_lm.stored.run import Run
+from nce_lm.system import atomic, compressing
+from nce_lm.text.clean import SPACE
+from nce_lm.text.lines import read_list
+from nce_lm.vectors import fasttext
+from nce_lm.vectors.space import Matrix, WordVectors
+
+LAYOUTS = "text", "binary", "glove", "projector", "fasttext"
+
+_BLOCK_ROWS = 1024
+_OTHER_ENDINGS = {".npy", ".npz", ".pkl", ".pickle", ".kv", ".model", ".pt", ".h5", ".ftz"}
+_OTHER_ENDINGS |= {".parquet", ".json", ".jsonl", ".csv", ".safetensors"}
+
+
+def layout_for(out: Path | None, layout: str | None, inputs: list[Path | None]) -> str:
+    """That one or, by default, the one that the name suggests. Refuses an unfit `out`."""
+    endings = {ending.lower() for ending in out.suffixes[-2:]} if out else set()
+    if not layout and (other := endings & _OTHER_ENDINGS):
+        raise ConfigError(
+            f"cannot write vectors as {other.pop()}. Name a --format ({', '.join(LAYOUTS)}), or "
+            "save nce_lm.load_vectors(PATH).matrix from Python."
+        )
+    layout = layout or ("binary" if ".bin" in endings else "text")
+    if layout not in LAYOUTS:
+        raise ConfigError(f"--format cannot be {layout!r}. {suggest(layout, LAYOUTS)}")
+    if not out and layout == "projector":
+        raise ConfigError("--format projector makes two files. Name a folder with --out.")
+    if out and out.is_file():
+        in_a_run = [path.resolve() for path in Run(out.resolve().parent).files()]
+        if out.resolve() in [*in_a_run, *(path.resolve() for path in inputs if path)]:
+            raise ConfigError(f"{out} is an input, or one of a run's files. Choose another --out.")
+    return layout
+
+
+def read_wanted(path: str) -> list[str]:
+    """A word or a phrase on each line. A count or an id after it is passed over."""
+    lines = (re.sub(r"\t.*| [-+\d.]+$", "", x.strip()) for x in read_list(path, "a word list"))
+    if not (words := [line for line in lines if line]):
+        raise NceLmError(f"--words {path} lists no words. It needs one word on each line.")
+    return words
+
+
+def only(vectors: WordVectors, wanted: list[str], name: str) -> WordVectors:
+    chosen, missing = vectors.chosen(wanted)
+    if not chosen.words:
+        raise NceLmError(f"no word of {name} has a vector. Check their case and spelling.")
+    if missing:
+        advice = " With `vectors train --subwords 3-6`, nearly any word has one."
+        log.warning(
+            f"{len(missing):,} of the words, such as {missing[0]!r}, have no vector and are left "
+            f"out.{'' if vectors.spelling else advice}"
+        )
+    return chosen
+
+
+def save(vectors: WordVectors, layout: str, out: Path) -> None:
+    if layout == "projector":  # with one column, the metadata must have no header
+        _save(out / "vectors.tsv", (_lines(_spelt(x, b"\t")) for _, x in _blocks(vectors)))
+        _save(out / "metadata.tsv", (_lines(names) for names, _ in _blocks(vectors)))
+    else:
+        _save(out, encoded(vectors, layout))
+    log.info(f"Wrote {len(vectors.words):,} vectors to {out}")
+
+
+def as_token(word: str) -> str:
+    return re.sub(r"[\s\0]", SPACE, word)
+
+
+def _save(path: Path, blocks: Iterable[bytes]) -> None:
+    """A file is replaced whole or not at all. A pipe or a device is written to."""
+    try:
+        is_special = path.exists() and not path.is_file()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        target = nullcontext(path) if is_special else atomic(path.resolve())
+        with target as draft, compressing(draft, path.suffix) as file:
+            file.writelines(blocks)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def encoded(vectors: WordVectors, layout: str) -> Iterator[bytes]:
+    """The blocks of one file."""
+    if layout == "fasttext":
+        yield from fasttext.encoded(replace(vectors, words=[*map(as_token, vectors.words)]))
+        return
+    if layout != "glove":
+        yield b"%d %d\n" % vectors.matrix.shape
+    for words, matrix in _blocks(vectors):
+        if layout == "binary":
+            rows = [row.astype("<f4").tobytes() for row in matrix]
+        else:
+            rows = _spelt(matrix, b" ")
+        yield b"".join(b"%b %b\n" % record for record in zip(words, rows, strict=True))
+
+
+def _blocks(vectors: WordVectors) -> Iterator[tuple[list[bytes], Matrix]]:
+    for start in range(0, len(vectors.words), _BLOCK_ROWS):
+        rows = slice(start, start + _BLOCK_ROWS)
+        yield [as_token(x).encode() for x in vectors.words[rows]], vectors.matrix[rows]
+
+
+def _spelt(matrix: Matrix, separator: bytes) -> list[bytes]:
+    template = separator.join([b"%.7g"] * matrix.shape[1])
+    return [template % tuple(row) for row in matrix.tolist()]
+
+
+def _lines(lines: list[bytes]) -> bytes:
+    return b"\n".join(lines) + b"\n"
