@@ -161,7 +161,7 @@ names: __version__ NceLmError ConfigError Model.path Score.log10_prob Score.perp
   Score.words Score.token_log_probs
 presets: fast ptb quick raw-text
 formats:
-  score --format: log10 perplexity jsonl kenlm surprisal
+  score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal
   score --log-z: exact shortlist learnt mean
   rescore --format: kaldi moses
-  vectors export --format: text binary glove projector
+  vectors export --format: text binary glove projector fasttext

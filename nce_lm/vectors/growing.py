@@ -44,7 +44,7 @@ class FileOrigin:
         self._matrix = vectors.matrix[[*rows.values()]]
 
     def weights(self) -> Arrays:
-        """A file has no context rows. They are guessed from the words' own, and are free to move."""
+        """A file has no context rows, so they are guessed, and are free to move."""
         mean = self._matrix.mean(0, np.float64).astype(np.float32)
         scale = norms(self._matrix - mean).mean() / np.float32(_USUAL_NORM)
         rows = np.pad((self._matrix - mean) / scale, ((0, 2), (0, 0)))

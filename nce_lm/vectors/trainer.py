@@ -40,7 +40,7 @@ _ACCELERATOR_STEP_TOKENS = 1 << 21
 _ACCELERATOR_TOKENS = 64_000_000
 _GROWING_EPOCHS, _GROWING_DECAY = 5, 4  # new words learn quickly among words that are settled
 _DECAYS_IN_EPOCH = 8  # each is a pass over the tables
-_EPOCHS = Rule(5, {"tokens": (16e6, -0.4)}, 1, 30)
+_EPOCHS = Rule(5, {"tokens": (16e6, -0.4)}, 4, 30)
 # A small corpus has no text to spare, and too little to hold its vectors up against decay.
 _SUBSAMPLE = Rule(1e-4, {"tokens": (3e6, -1)}, 1e-4, 1)
 _DECAY_SHARE = Rule(1, {"kept": (5e5, 0.75)}, high=1)

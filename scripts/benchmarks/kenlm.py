@@ -43,7 +43,7 @@ class KenLm:
         return [float(total) for total in re.findall(r"Total: (\S+)", self.query(text).output)]
 
     def _renamed(self, text: Path) -> Path:
-        """lmplz refuses a literal <unk>."""
+        """lmplz refuses a literal <unk>, <s> or </s>."""
         with text.open("rb") as source, (copy := self._scratch / "kenlm.txt").open("wb") as file:
-            file.writelines(line.replace(b"<unk>", b"<rare>") for line in source)
+            file.writelines(re.sub(rb"<(?:unk|/?s)>", b"<rare>", line) for line in source)
         return copy

@@ -1,16 +1,14 @@
 """analogies, WordSim-353 and SimLex-999, beside gensim's skip-gram"""
 
 from benchmarks import vectors
-from benchmarks.harness import Bench, show
+from benchmarks.harness import Bench
 
 
 def run(bench: Bench) -> None:
     if vectors.is_missing("gensim"):
         return
     vectors.compile_kernel(bench)
-    theirs = vectors.gensim(bench, "gensim", "sg=1, sample=1e-4")
+    theirs = vectors.skipgram_of_gensim(bench)
     vectors.race(theirs, lambda epochs: vectors.ours(bench, "--epochs", epochs), (2, 3, 4, 6))
     vectors.ours(bench, "--time", f"{theirs.seconds:.0f}s")
-    one, all_cores = vectors.ours(bench, "--threads", 1), vectors.ours(bench)
-    show(f"  {bench.runtime.threads} threads against 1", f"{one.seconds / all_cores.seconds:.2f}x")
     vectors.gensim(bench, "gensim, rate 0.05, centred", "sg=1, sample=1e-4, alpha=0.05", True)

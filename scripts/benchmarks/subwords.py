@@ -22,5 +22,5 @@ def run(bench: Bench) -> None:
     vectors.race(
         vectors.mean_of("fastText", (vectors.peer(bench, _FASTTEXT, seed) for seed in bench.seeds)),
         lambda epochs: vectors.ours(bench, "--subwords", "3-6", "--epochs", epochs),
-        (2, 3, 5, 8),
+        (3, 4, 5, 6, 8),
     )

@@ -1,10 +1,12 @@
 """What the sections on word vectors share. All times run from raw text to saved vectors."""
 
 import importlib.util
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +16,6 @@ from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm.vectors.importing import open_vectors
 from nce_lm.vectors.sets import figures_of, read_set
 from nce_lm.vectors.space import WordVectors
-
-MATCH = 0.01
 
 _SETS = "questions-words.txt", "wordsim353.tsv", "simlex999.txt"  # gensim ships them
 _GENSIM = """
@@ -58,12 +58,12 @@ def mean_of(label: str, results: Iterable[Result]) -> Result:
 
 
 def ours(bench: Bench, *options: object) -> Result:
-    def train(seed: int, *budget: object) -> Result:
+    def train(seed: int) -> Result:
         bench.empty_the_cache()
-        with tempfile.TemporaryDirectory(dir=bench.scratch) as out:
-            settings = "--tokenizer", "whitespace", "--seed", seed, "--out", out, *options, *budget
-            finished = execute([*NCE_LM, "vectors", "train", bench.train, *settings])
-            return measure(finished.seconds, open_vectors(Path(out)))
+        shutil.rmtree(out := bench.scratch / "vectors", ignore_errors=True)
+        settings = "--tokenizer", "whitespace", "--seed", seed, "--out", out, *options
+        finished = execute([*NCE_LM, "vectors", "train", bench.train, *settings])
+        return measure(finished.seconds, open_vectors(out))
 
     return mean_of(" ".join(map(str, ["nce-lm", *options])), map(train, bench.seeds))
 
@@ -88,11 +88,18 @@ def gensim(bench: Bench, label: str, settings: str, centred: bool = False) -> Re
     return mean_of(label, (peer(bench, _GENSIM, seed, settings, centred) for seed in bench.seeds))
 
 
+@cache
+def skipgram_of_gensim(bench: Bench) -> Result:
+    result = gensim(bench, "gensim", "sg=1, sample=1e-4")
+    (bench.scratch / "peer.vectors").rename(bench.scratch / "skipgram.bin")
+    return result
+
+
 def race(theirs: Result, train: Callable[[float], Result], budgets: Iterable[float]) -> None:
     """Raises the epochs until all three figures match the peer's."""
     for epochs in budgets:
         result = train(epochs)
-        if all(mine >= other - MATCH for mine, other in zip(result[1:], theirs[1:], strict=True)):
+        if all(mine >= other for mine, other in zip(result[1:], theirs[1:], strict=True)):
             show("  matched on all three", f"{theirs.seconds / result.seconds:.1f}x as fast")
             return
     show("  not matched", "")
