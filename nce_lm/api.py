@@ -100,7 +100,7 @@ class Model:
             self._engine = self._torch_engine
         with self._as_a_guest(self._engine):
             _ = self._engine.backend  # now, so that forked workers need not each make it
-        self._scorers: dict[tuple[LogZ | None, bool, bool, bool, bool], Scorer] = {}
+        self._scorers: dict[tuple[object, ...], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._engine.run
@@ -138,6 +138,8 @@ class Model:
         leave_out: bool = False,
         bos: bool = True,
         eos: bool = True,
+        context: Context = "line",
+        memory: bool = True,
     ) -> Score: ...
     @overload
     def score(
@@ -149,6 +151,8 @@ class Model:
         leave_out: bool = False,
         bos: bool = True,
         eos: bool = True,
+        context: Context = "line",
+        memory: bool = True,
     ) -> list[Score]: ...
     def score(
         self,
@@ -159,18 +163,23 @@ class Model:
         leave_out: bool = False,
         bos: bool = True,
         eos: bool = True,
+        context: Context = "line",
+        memory: bool = True,
     ) -> Score | list[Score]:
         """As `nce-lm score`, for one text or for many, which share the threads.
 
-        A text of several lines gets the sum over them, each from a fresh start. Without `bos`
-        or `eos`, it is a fragment that lacks its start or its end.
+        A text of several lines gets the sum over them, each from a fresh start unless the
+        `context` is "stream". Without `bos` or `eos`, it is a fragment that lacks its start or its
+        end.
         """
-        scorer = self._scorers.get(options := (log_z, oov_penalty, leave_out, bos, eos))
+        scorer = self._scorers.get(
+            options := (log_z, oov_penalty, leave_out, bos, eos, context, memory)
+        )
         if scorer and isinstance(text, str):
             data = clean_string(text, "text 0") or b"\n"
             if figures := scorer.quickly(data):
                 return _score(figures, data, scorer.tokenizer)
-        with self._as_a_guest(self._engine):
+        with self._as_a_guest(self._engine, context="model.context"):
             scorer = scorer or self._scorers.setdefault(options, Scorer(self._engine, *options))
             results = list(_scores(scorer, _cleaned([text] if isinstance(text, str) else text)))
             scorer.coverage.warn("the text")
@@ -200,6 +209,7 @@ class Model:
         self,
         *files: PathLike,
         context: Context | None = None,
+        memory: bool = True,
         settings: Mapping[str, object] | None = None,
     ) -> Evaluation:
         """As `nce-lm eval`: exact, on those files or, with none, on the held-out text.
@@ -210,7 +220,8 @@ class Model:
             if not key.startswith(("input.", "eval.")):
                 raise ConfigError(f"evaluate takes only input.* and eval.* settings, not {key!r}.")
         with self._as_a_guest(self._engine, context="model.context"):
-            config = updated(Config(), {**(settings or {}), "model.context": context or "line"})
+            history = {"model.context": context or "line", "model.memory": memory}
+            config = updated(Config(), {**(settings or {}), **history})
             sources = find_sources(_file(file, "files") for file in files)
             return evaluate(self._engine, sources, config, context)
 

@@ -2,19 +2,19 @@
 commands:
   nce-lm: --version --install-completion --show-completion
   nce-lm train: --valid --test --out --overwrite --resume --init-from --epochs --time --arch --dim
-    --add-words --reverse --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
+    --add-words --no-memory --reverse --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
     --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --no-oov-penalty
     --device --precision --threads --tensorboard --json --quiet -q
-  nce-lm eval: --model -m --context --encoding --errors --field --no-oov-penalty --device
+  nce-lm eval: --model -m --no-memory --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
   nce-lm export: --model -m --out --max-size --valid --encoding --errors --field --device --threads
     --format --order --json --quiet -q
   nce-lm interpolate: --out --valid --weights --encoding --errors --field --no-oov-penalty --device
     --threads --json --quiet -q
   nce-lm score: --model -m --format --name --against --leave-out --log-z --encoding --errors --field
-    --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
+    --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
   nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
-    --by --max --min --preview --out --overwrite --buckets
+    --context --no-memory --by --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
@@ -52,6 +52,7 @@ defaults:
   model.tied: true
   model.ngrams: null
   model.dropout: null
+  model.memory: null
   objective.name: "ranking"
   objective.noise_ratio: null
   objective.gamma: null

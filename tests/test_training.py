@@ -135,8 +135,12 @@ def test_a_copied_text_keeps_its_files_apart():
         write(line, f"valid/{index}")
     options = "--context", "stream", "--valid", "valid", "--epochs", 3, "--json"
     report = run_cli("train", SAMPLE, *options).json()
-    for text in ([], ["valid"], ["valid", "--context", "line"]):
+    for text in ([], ["valid"]):
         assert run_cli("eval", *text, "--json").json() == pytest.approx(report["valid"], rel=1e-5)
+    apart, lines = (
+        run_cli("eval", *x, "--json").json() for x in (["--no-memory"], ["--context=line"])
+    )
+    assert apart == pytest.approx(lines, rel=1e-5)
 
 
 def test_a_model_worse_than_the_unigram_gets_a_warning():

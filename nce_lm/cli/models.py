@@ -31,7 +31,7 @@ from nce_lm.system import find_place
 from nce_lm.text.sources import find_sources
 
 
-@command(f"--context {READING} {SCORING}", ranked=True)
+@command(f"--context --no-memory {READING} {SCORING}", ranked=True)
 def evaluate(
     call: Call,
     text: Annotated[

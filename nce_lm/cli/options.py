@@ -29,6 +29,7 @@ _FOLDED = """
     --overwrite --init-from --add-words --arch --dim --ngrams --objective --noise --noise-samples
     --subsample --context --reverse --lowercase --min-count --max-vocab --vocab --unk --seed --log-z
     --encoding --errors --no-oov-penalty --device --precision --threads --tensorboard --json --quiet
+    --no-memory
 """
 
 

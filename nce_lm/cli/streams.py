@@ -35,7 +35,11 @@ Out = Annotated[
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace other files in --out.")]
 
 
-@command(f"{READING} {SCORING}", streams=True, folds="--name --by --no-bos --no-eos")
+@command(
+    f"--context --no-memory {READING} {SCORING}",
+    streams=True,
+    folds="--name --by --no-bos --no-eos",
+)
 def score(
     call: Call,
     text: options.Texts = None,
@@ -88,7 +92,7 @@ def score(
 
     def scorer(engine: Engine) -> Scorer:
         way = log_z or (engine.careful_log_z if format == "surprisal" else None)
-        return Scorer(engine, way, penalty, leave_out, not no_bos, not no_eos)
+        return Scorer(engine, way, penalty, leave_out, not no_bos, not no_eos, **_history(call))
 
     def work(pipeline: Pipeline, _: int, writes: Sequence[Write | None]) -> list[int]:
         assert writes[0]
@@ -103,12 +107,14 @@ def score(
             return
         names = [_as_text(x) if has_fields and format != "records" else x for x in shards]
         chosen = _by_option(format=format, name=name, by=by, no_bos=no_bos, no_eos=no_eos)
-        settings = _by_option(log_z=log_z, no_oov_penalty=not penalty, leave_out=leave_out)
+        settings = _by_option(
+            log_z=log_z, no_oov_penalty=not penalty, **_history(call), leave_out=leave_out
+        )
         Folders(pipeline, names, out, [out], settings, chosen, overwrite).write(work)
 
 
 @command(
-    f"{READING} {SCORING}",
+    f"--context --no-memory {READING} {SCORING}",
     streams=True,
     folds="--max-perplexity --min-perplexity --max-difference --leave-out",
 )
@@ -160,7 +166,9 @@ def filter(
     if rejected == Path("-"):
         raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
     penalty, models = call.config.eval.oov_penalty, [model, *[against] * bool(against)]
-    scorer = partial(Scorer, log_z=log_z, oov_penalty=penalty, leaves_out=leave_out)
+    scorer = partial(
+        Scorer, log_z=log_z, oov_penalty=penalty, leaves_out=leave_out, **_history(call)
+    )
     shards = find_shards(text or [], [out, rejected or out]) if out else {}
     sources = [*shards.values()] or find_sources(text or ["-"])
     with ExitStack() as stack:
@@ -169,7 +177,7 @@ def filter(
         if out:
             folders = [out / str(n + 1) for n in range(buckets)] if buckets else [out]
             settings = _by_option(by=criteria.by, log_z=log_z, leave_out=leave_out)
-            settings |= _by_option(no_oov_penalty=not penalty)
+            settings |= _by_option(no_oov_penalty=not penalty, **_history(call))
             chosen = _by_option(keep=str(criteria.share), buckets=buckets)
             chosen |= {"a bound": repr((criteria.low, criteria.high))}
             rest = [*folders, rejected], settings, chosen, overwrite or preview
@@ -286,6 +294,10 @@ def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) 
             raise ConfigError(f"{inputs[file]} is both an input and {name}. Write to a new file.")
     if output and output == other:
         raise ConfigError(f"{rejected} is both the output and --rejected. Name two files.")
+
+
+def _history(call: Call) -> dict[str, Any]:
+    return {"context": call.config.model.context, "memory": call.config.model.memory is not False}
 
 
 def _by_option(**values: Any) -> dict[str, Any]:

@@ -54,7 +54,9 @@ Assignments = Annotated[
 ]
 
 
-@command(f"{_BUDGET} {_MODEL} --ngrams --context --reverse {_TEXT} {SCORING}", ranked=True)
+@command(
+    f"{_BUDGET} {_MODEL} --ngrams --no-memory --context --reverse {_TEXT} {SCORING}", ranked=True
+)
 def language_model(
     call: Call,
     corpus: Corpus,

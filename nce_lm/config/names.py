@@ -37,6 +37,7 @@ OPTIONS = {
     "--context": Setting("model.context", "NAME", "What a history spans"),
     "--dim": Setting("model.dim", "N", "The network's width."),
     "--ngrams": Setting("model.ngrams", "N", "Order of the counts; 0 for none."),
+    "--no-memory": Setting("model.memory", "", "With --context stream: no memory of its words."),
     "--objective": Setting("objective.name", "NAME", "The loss"),
     "--noise": Setting("noise.name", "NAME", "The noise"),
     "--noise-samples": Setting("noise.samples", "K", "How many noise words."),
@@ -79,6 +80,7 @@ _PYTHON_NAMES = {
     "--resume": "resume=True",
     "--add-words": "add_words=True",
     "--overwrite": "overwrite=True",
+    "--no-memory": "memory=False",
     "--no-oov-penalty": "eval.oov_penalty=False",
 }
 _PHRASES = {

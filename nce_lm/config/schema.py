@@ -146,6 +146,7 @@ class ModelConfig:
     tied: bool = True
     ngrams: Annotated[Whole, AfterValidator(_ngram_order)] | None = None
     dropout: Share | None = None
+    memory: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,7 +32,7 @@ from nce_lm.stored.tensors import MISMATCH
 from nce_lm.system import checksum_of
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import shortlist_weights
-from nce_lm.workers import cached_property
+from nce_lm.workers import batched_by_size, cached_property
 
 ARCHITECTURES = "lstm", "log-bilinear"
 
@@ -97,12 +97,25 @@ class Compiled(Backend):
         idle = self._idle.setdefault(way, [])
         workers = [_one_of(idle, _Worker, weights) for _ in range(threads)]
         stride = threads * padded(int(min(_MOST_WORK / work + 1, _MOST_TOKENS)), CHUNK)
-        histories = text.documents.tolist() if context == "stream" else [0]
-        for history, end in pairwise([*histories, len(ids)]):
-            for worker in workers:
-                worker.job.history, worker.job.done = history if context == "stream" else -1, 0
-            for first in range(history, end, stride):
-                yield self._stretch(workers, ids, slice(first, min(first + stride, end)), found)
+
+        def histories(crew: list[_Worker], edges: list[int]) -> Iterator[Answers]:
+            for history, end in pairwise(edges):
+                for worker in crew:
+                    worker.job.history, worker.job.done = history if context == "stream" else -1, 0
+                for first in range(history, end, stride):
+                    yield self._stretch(crew, ids, slice(first, min(first + stride, end)), found)
+
+        edges = [*(text.documents.tolist() if context == "stream" else [0]), len(ids)]
+        for spans in batched_by_size(pairwise(edges), lambda x: x[1] - x[0], stride):
+            some = [spans[0][0], *(end for _, end in spans)]
+            if max(np.diff(some)) * 2 * threads > some[-1] - some[0]:
+                yield from histories(workers, some)
+                continue
+            # Short histories are shared out whole.
+            cuts = np.searchsorted(some, np.linspace(some[0], some[-1], threads + 1))
+            shares = zip(workers, pairwise(cuts), strict=True)
+            tasks = [histories([worker], some[a : b + 1]) for worker, (a, b) in shares]
+            yield from chain.from_iterable(_side_by_side(list, tasks))
         idle += workers
 
     def stepper(self, way: Way) -> Step:

@@ -1,7 +1,7 @@
 """Perplexity, and the other totals over a text."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
 from typing import Any
@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Config, Context
-from nce_lm.engine.backend import Answers, Backend
+from nce_lm.engine.backend import Answers, Backend, Way, in_order
 from nce_lm.engine.calibration import Calibration, Overlap
+from nce_lm.engine.memory import remembered
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import log
 from nce_lm.progress import SILENT, Progress, Update, ignore
@@ -74,21 +75,24 @@ def evaluate(
 ) -> Evaluation:
     """Exactly, on the sources or, with none, on the run's held-out text.
 
-    Of `config`, only `input` and `eval` count. The rest is the model's own.
+    Of `config`, only `input`, `eval` and `model.memory` count. The rest is the model's own.
     """
     run, workers = engine.run, engine.threads
     if config.eval.oov_penalty and not run.config.eval.oov_penalty:
         log.info("To match this run's own report, add --no-oov-penalty.")
+    context = context or run.config.model.context
     name = name_of(sources) if sources else SPLITS["valid"]
     with (
-        read_for_scoring(sources, config.input, workers, progress)
+        read_for_scoring(sources, config.input, workers, progress, context)
         if sources
         else run.open_text("valid") as text
     ):
         encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers, progress)
-    context = context or run.config.model.context
-    answers = engine.backend.answers(encoded, engine.way("exact", config.eval.oov_penalty), context)
+    way = engine.way("exact", config.eval.oov_penalty)
+    context, remembers = engine.reading(context, config.model.memory is not False)
+    answers = engine.backend.answers(encoded, way, context)
     with progress.task("Evaluating", len(encoded.ids)) as update:
+        answers = _with_memory(engine, encoded, way, answers, update) if remembers else answers
         evaluation = add_up(engine.backend, run.vocabulary, encoded, answers, name, update)
     engine.refuse_non_finite(evaluation.perplexity)
     return evaluation
@@ -100,10 +104,30 @@ def measure(
     """Exactly, under the run's own settings."""
     config = engine.run.config
     way = engine.way("exact", config.eval.oov_penalty)
+    answers: Iterable[Answers]
     answers, *kept = tee(engine.backend.answers(text, way, config.model.context), 1 + calibrates)
     with progress.task(f"Evaluating {name}", len(text.ids)) as update:
+        if engine.reading(config.model.context)[1]:
+            answers = _with_memory(engine, text, way, answers, update)
         figures = add_up(engine.backend, engine.run.vocabulary, text, answers, name, update)
         return figures, engine.calibrated(text, way, *kept) if calibrates else None
+
+
+def _with_memory(
+    engine: Engine, text: EncodedText, way: Way, answers: Iterable[Answers], update: Update
+) -> Iterator[Answers]:
+    """It needs them in order, so one rank answers for all."""
+
+    def counted() -> Iterator[Answers]:
+        done = 0
+        for some in answers:
+            update(done := done + len(some.log_probs) * engine.backend.ranks)
+            yield some
+
+    whole = in_order(engine.backend, counted(), len(text.ids))
+    if not engine.runtime or engine.runtime.ranks.is_leader:
+        more = text.documents, engine.run.vocabulary.unk_id, way.penalty
+        yield whole._replace(log_probs=remembered(text.ids, whole.log_probs, *more))
 
 
 def add_up(

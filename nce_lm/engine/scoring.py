@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, get_args
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.config.schema import LogZ
+from nce_lm.config.schema import Context, LogZ
 from nce_lm.engine.backend import Answers, Backend, Parts, Way
 from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
 from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
+from nce_lm.engine.memory import REACH, remembered
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.ngrams.evidence import Counts, without_records
 from nce_lm.stored.run import BEST, REPORT, Run
@@ -33,6 +35,7 @@ _CALIBRATION_BYTES = 50_000
 _SELF_NORMALISED_SD = 0.5
 _LARGEST_BIAS = 0.03
 _LIGHT_WORK = 100_000  # multiplications for a token, for each thread
+_WARMING_TOKENS = 1024  # that a network reads again, to go on with a file after a batch
 _NOT_LEARNT = "log_unigram", "gate.sharpness", "gate.corrections"
 
 
@@ -104,6 +107,14 @@ class Engine:
                 "--objective binary."
             )
         return Way("mean", penalty, constant=measured.log_z_constant)
+
+    def reading(self, context: Context, memory: bool = True) -> tuple[Context, bool]:
+        """The network's context, and whether the memory is used. Beside a memory, a network that
+        was trained on lines still reads each by itself.
+        """
+        own = self.run.config.model
+        remembers = bool(context == "stream" and memory and own.memory)
+        return own.context if context == "stream" and own.memory else context, remembers
 
     def first_log_probs(self, ids: NDArray[np.int32], way: Way) -> NDArray[np.float64]:
         """Of tokens that have no history, not even the start of a line."""
@@ -196,6 +207,7 @@ class Scores:
     token_log_probs: NDArray[np.float64]
     edges: NDArray[np.intp]  # of the records, among the tokens
     last_lines: NDArray[np.intp] | slice  # of the records, among the lines
+    repetitions: NDArray[np.float64] | None = None  # of each record's cost, what the memory saves
     unscored_id: int | None = None  # of the end mark, if it is there only to part the lines
 
     @cached_property
@@ -260,10 +272,24 @@ class Scorer:
         leaves_out: bool = False,
         bos: bool = True,
         eos: bool = True,
+        context: Context = "line",
+        memory: bool = True,
     ) -> None:
         """With `leaves_out`, each record is scored as if it had not been counted. Without `bos` or
-        `eos`, each line is a fragment that lacks its start or its end.
+        `eos`, each line is a fragment that lacks its start or its end. In a stream, a record's
+        lines are one history.
         """
+        if context not in get_args(Context):
+            raise ConfigError(
+                f"--context cannot be {context!r}. {suggest(context, get_args(Context))}"
+            )
+        if context == "stream" and not (bos and eos):
+            raise ConfigError("--context stream takes whole lines, with their starts and ends.")
+        self.context, (self._network_context, self.remembers) = (
+            context,
+            engine.reading(context, memory),
+        )
+        self._trail: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
         if leaves_out and not (bos and eos):
             raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
         self._reverses = engine.run.config.text.reverse
@@ -277,14 +303,19 @@ class Scorer:
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
         if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
             self._compiled = self._backend
-            if bos and eos and not (self._left_out or self._reverses):
+            if bos and eos and context == "line" and not (self._left_out or self._reverses):
                 self._short = self._backend.for_short_texts(self._way)
-        if engine.run.config.model.context == "stream":
+        if engine.run.config.model.context == "stream" != context:
             log.warning(
                 f"{engine.run.path} was trained with --context stream, but each line is scored "
-                "from a fresh start, which it seldom saw. A model trained with --context line is "
-                "better at that."
+                "from a fresh start, which it seldom saw. Score with --context stream too, or "
+                "train with --context line."
             )
+
+    def continuing(self) -> "Scorer":
+        """For one file, in one thread. All that it is given is one history."""
+        (scorer := copy(self))._trail = np.zeros(0, np.int32), np.zeros(0)
+        return scorer
 
     @property
     def waits_on_python(self) -> bool:
@@ -298,7 +329,15 @@ class Scorer:
         if not texts:
             none = np.zeros(0, np.intp)
             ids, edges = none.astype(np.int32), np.zeros(1, np.intp)
-            return Scores(b"", self.tokenizer, ids, np.zeros(0), edges, none)
+            return Scores(
+                b"",
+                self.tokenizer,
+                ids,
+                np.zeros(0),
+                edges,
+                none,
+                np.zeros(0) if self.remembers else None,
+            )
         records = [text or b"\n" for text in texts]
         last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
         scores = self.lines(b"".join(records), last_lines)
@@ -311,6 +350,12 @@ class Scorer:
         line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
         edges = np.append(0, line_ends[last_lines])
         order = mirrored(line_ends) if self._reverses else slice(None)
+        if self.context == "stream":
+            plain, log_probs = (x[order] for x in self._of_documents(ids[order], line_ends, edges))
+            self.engine.refuse_non_finite(float(plain.sum()))
+            costs = [np.add.reduceat(x, edges[:-1]) - 1e-9 for x in (log_probs, plain)]
+            saved = 1 - costs[0] / costs[1] if self.remembers else None
+            return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines, saved)
         if self.opens:
             log_probs = self._log_probs(ids[order], line_ends, edges[1:])[order]
         else:
@@ -319,7 +364,26 @@ class Scorer:
         if self._closes:
             return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines)
         log_probs[line_ends - 1] = 0
-        return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines, vocabulary.end_id)
+        return Scores(
+            text, self.tokenizer, ids, log_probs, edges, last_lines, None, vocabulary.end_id
+        )
+
+    def _of_documents(
+        self, ids: NDArray[np.int32], line_ends: NDArray[np.intp], edges: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Without the memory, and with any."""
+        before, known = self._trail or (ids[:0], np.zeros(0))
+        documents = edges[:1] if self._trail else edges[:-1]
+        is_warmed = self._network_context == "stream" and not self._left_out
+        lead = before[-_WARMING_TOKENS:] if is_warmed else ids[:0]
+        plain = self._log_probs(np.append(lead, ids), line_ends, edges[1:], documents=documents)
+        whole = np.append(before, ids), np.append(known, plain := plain[len(lead) :])
+        if self._trail:
+            self._trail = whole[0][-REACH:], whole[1][-REACH:]
+        if not self.remembers:
+            return plain, plain
+        unk_id = self.engine.run.vocabulary.unk_id
+        return plain, remembered(*whole, documents, unk_id, self._way.penalty)[len(before) :]
 
     def _of_fragments(
         self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]
@@ -331,7 +395,12 @@ class Scorer:
         log_probs[starts] = self.engine.first_log_probs(ids[starts], self._way)
         return log_probs
 
-    def _log_probs(self, ids: NDArray[np.int32], *ends: NDArray[np.intp]) -> NDArray[np.float64]:
+    def _log_probs(
+        self,
+        ids: NDArray[np.int32],
+        *ends: NDArray[np.intp],
+        documents: NDArray[np.intp] | None = None,
+    ) -> NDArray[np.float64]:
         """In the order that the model reads. The `ends` are those of the lines and the records."""
         vocabulary, log_probs, found = self.engine.run.vocabulary, np.empty(len(ids)), None
         if self._left_out:
@@ -344,8 +413,8 @@ class Scorer:
                     "model's own corpus, or with a model that is not pruned."
                 )
             found = without_records(found, *ends)
-        encoded = EncodedText(ids, np.zeros(1, np.int64), 0)
-        for some in self._backend.answers(encoded, self._way, "line", found):
+        encoded = EncodedText(ids, np.zeros(1, np.int64) if documents is None else documents, 0)
+        for some in self._backend.answers(encoded, self._way, self._network_context, found):
             log_probs[some.places] = some.log_probs
             self._overlap.add(len(some.log_probs), some.never, some.once)
         if not found:

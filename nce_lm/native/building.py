@@ -20,6 +20,7 @@ from llvmlite import binding as llvm
 from nce_lm.errors import log
 from nce_lm.native.blocks import Piece, Tables
 from nce_lm.native.layout import Job, Weights
+from nce_lm.native.recent import Recalled, Text
 from nce_lm.native.workspace import Learning, Share
 from nce_lm.system import atomic, checksum_of, remove_drafts
 from nce_lm.text.cache import cache_folder
@@ -44,6 +45,7 @@ class Program(NamedTuple):
 SCORER = Program("scorer", "predicting reading spelling", (Weights, Job, c_int64, c_int32))
 TRAINER = Program("trainer", "learning contrasting updating workspace", (Learning, Share, c_int32))
 EMBEDDER = Program("vector trainer", "embedding blocks updating", (Tables, Piece, c_int32))
+MEMORY = Program("memory", "recalling recent", (Text, Recalled))
 
 
 class Target(NamedTuple):

@@ -21,12 +21,13 @@ from nce_lm.pipelines.measures import (
     value_of_blank,
 )
 from nce_lm.pipelines.outputs import Output
-from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.text.records import Batch, read_batches
 
 MOST_BUCKETS = 100
+MOST_REPETITION = 0.4  # of a record's cost that the memory saves. Prose has about a twentieth
 
 Bound = float | None
 
@@ -137,7 +138,7 @@ def summary(
 
 def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Values]:
     """A blank record comes last."""
-    for scored, values in measured(pipeline.scored(), by):
+    for scored, values in _judged(pipeline.scored(), by):
         yield np.where(are_blank(scored.scores), BLANK, values)
 
 
@@ -146,7 +147,7 @@ def measured_batches(
 ) -> Iterator[tuple[Batch, Values]]:
     """With the values that are in that file, or else with new ones."""
     if not file:
-        yield from ((x.batch, values) for x, values in measured(pipeline.scored(is_whole=True), by))
+        yield from ((x.batch, values) for x, values in _judged(pipeline.scored(is_whole=True), by))
         return
     with file.open("rb") as stored:
         for batch in read_batches(pipeline.sources, pipeline.input, "Writing", pipeline.progress):
@@ -158,6 +159,14 @@ def measured_batches(
                     "be trusted. Run the command again when the file is complete."
                 )
             yield batch, values
+
+
+def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
+    """A memory makes a page that repeats itself seem the best, so here it is made the worst."""
+    for scored, values in measured(batches, by):
+        if (saved := scored.scores.repetitions) is not None:
+            values = np.where((saved > MOST_REPETITION) & ~np.isnan(values), np.inf, values)
+        yield scored, values
 
 
 def _cutoff(criteria: Criteria, high: float) -> str:

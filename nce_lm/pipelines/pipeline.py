@@ -45,8 +45,14 @@ class Pipeline:
         scorers = [self.scorer, *self.others]
         batches = read_records(self.sources, self.input, self.progress, extract, is_whole)
 
+        are_files = self.scorer.context == "stream" and self.input.field is None
+        source = None
+
         def score(read: tuple[Batch, Texts | None]) -> Scored:
+            nonlocal source, scorers
             batch, texts = read
+            if are_files and batch.source is not source:
+                source, scorers = batch.source, [scorer.continuing() for scorer in scorers]
             if texts is None and isinstance(batch, Lines):
                 ours, *others = (scorer.lines(batch.data) for scorer in scorers)
             else:
@@ -54,7 +60,9 @@ class Pipeline:
             return Scored(batch, texts or [], ours, others)
 
         # A pipe is not read ahead, since its writer may be waiting for an answer.
-        overlaps = total_size(self.sources) and all(x.waits_on_python for x in scorers)
+        overlaps = (
+            total_size(self.sources) and not are_files and all(x.waits_on_python for x in scorers)
+        )
         for scored in overlapped(score, batches) if overlaps else map(score, batches):
             yield scored
             if coverage.words >= _WORDS_BEFORE_A_WARNING:

@@ -98,6 +98,8 @@ def _figures(scores: Scores, prefix: str = "") -> dict[str, NDArray[Any]]:
         "oov": scores.oov_counts,
         "bits_per_byte": (scores.bits / scores.byte_counts).round(6),
     }
+    if scores.repetitions is not None:
+        figures["repetition"] = scores.repetitions.round(6)
     return {prefix + name: column for name, column in figures.items()}
 
 

@@ -39,8 +39,8 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
 
 def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
     """A config.yaml has no version, and may be given to --config without its folder."""
-    if settings.keys() >= _STORED_KEYS:  # counts came with format 4, and thinning with 5
-        return {"model.ngrams": 0, "train.repeats": "keep", **settings}
+    if settings.keys() >= _STORED_KEYS:  # counts came with format 4, and the others with 5
+        return {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False, **settings}
     return settings
 
 

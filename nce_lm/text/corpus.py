@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import units
-from nce_lm.config.schema import Config
+from nce_lm.config.schema import Config, Context
 from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress
 from nce_lm.system import write_json, write_text
@@ -100,6 +100,7 @@ def prepare(
     *,
     hold_out: bool,
     thins: bool = False,
+    context: Context = "line",
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
     adds_words: bool = False,
     workers: int = 1,
@@ -117,7 +118,7 @@ def prepare(
         )
     with cache.using_cache() as folder:
         fingerprint = cache.fingerprint(sources)
-        shortcut_key = cache.key_of(fingerprint, asdict(config.input), recipe.key())
+        shortcut_key = cache.key_of(fingerprint, asdict(config.input), context, recipe.key())
         match fingerprint and cache.read_shortcut(shortcut_key):
             case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
                 entry := cache.find_entry(key)
@@ -125,7 +126,7 @@ def prepare(
                 Damage(replaced, skipped).warn(sources)
                 log.info(f"Found the prepared corpus in the cache, {folder}")
                 return _load(entry, config)
-        with read_text(sources, config.input, workers, progress, folder) as (text, damage):
+        with read_text(sources, config.input, workers, progress, folder, context) as (text, damage):
             _refuse_too_small(text, sources, hold_out)
             key = cache.key_of(digest := text.digest(), recipe.key())
             if not cache.find_entry(key):

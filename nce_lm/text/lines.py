@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from nce_lm.config.schema import InputConfig
+from nce_lm.config.schema import Context, InputConfig
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.text.clean import Chunk, CleanText, Span, split_chunks
@@ -27,12 +27,15 @@ def read_text(
     workers: int = 1,
     progress: Progress = SILENT,
     folder: Path | None = None,
+    context: Context = "line",
 ) -> Iterator[tuple[CleanText, Damage]]:
-    """Yields the sources' text, a document for each, in a temporary file under `folder`."""
+    """Yields the sources' text, in a temporary file under `folder`. Each source is a document or,
+    for a stream, each record.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
         writer, starts = Joiner(file), []
         with progress.task("Reading", total_size(sources)) as update:
-            chunks = _raw_chunks(sources, config, update, writer.damage)
+            chunks = _raw_chunks(sources, config, update, writer.damage, context)
             batches = batched_by_size(chunks, lambda raw: len(raw.chunk.data), CHUNK_BYTES // 2)
             for batch in parallel_map(_clean_batch, batches, workers):
                 for opens_document, chunk, damage in batch:
@@ -46,9 +49,13 @@ def read_text(
 
 @contextmanager
 def read_for_scoring(
-    sources: Sequence[Source], config: InputConfig, workers: int = 1, progress: Progress = SILENT
+    sources: Sequence[Source],
+    config: InputConfig,
+    workers: int = 1,
+    progress: Progress = SILENT,
+    context: Context = "line",
 ) -> Iterator[CleanText]:
-    with read_text(sources, config, workers, progress) as (text, _):
+    with read_text(sources, config, workers, progress, None, context) as (text, _):
         if not text.size:
             raise NceLmError(
                 f"{name_of(sources)} is empty: found 0 words, and evaluating needs at least 1."
@@ -77,12 +84,16 @@ def read_list(path: str, what: str) -> list[str]:
 
 
 def _raw_chunks(
-    sources: Sequence[Source], config: InputConfig, update: Update, damage: Damage
+    sources: Sequence[Source], config: InputConfig, update: Update, damage: Damage, context: Context
 ) -> Iterator[RawChunk]:
     done = 0
     for source in sources:
         opened = Opened(source, InputConfig() if source.sentences else config)
-        for raw in _of_table(opened, damage) if opened.is_table else _of_lines(opened):
+        if context == "stream" and opened.config.field is not None:
+            chunks = _of_records(opened, damage)
+        else:
+            chunks = _of_table(opened, damage) if opened.is_table else _of_lines(opened)
+        for raw in chunks:
             update(done + opened.read)
             yield raw
         done += opened.read
@@ -111,6 +122,13 @@ def _of_table(opened: Opened, damage: Damage) -> Iterator[RawChunk]:
     for number, batch in enumerate(opened.batches(), 1):
         text = b"".join(filter(None, batch.texts(opened.config, damage)))
         yield RawChunk(Chunk(text), opened.source.name, number, opened.config, is_clean=True)
+
+
+def _of_records(opened: Opened, damage: Damage) -> Iterator[RawChunk]:
+    """Each is a first line, and so starts a document."""
+    for batch in opened.batches():
+        for text in filter(None, batch.texts(opened.config, damage)):
+            yield RawChunk(Chunk(text), opened.source.name, 1, opened.config, is_clean=True)
 
 
 def _clean_batch(batch: list[RawChunk]) -> list[tuple[bool, Chunk, Damage]]:

@@ -17,7 +17,7 @@ import filelock
 
 from nce_lm.config.kinds import Kind, refuse_contradictions
 from nce_lm.config.loading import find_settings, read_settings
-from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
+from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.nn.processor import Processor
 from nce_lm.progress import Progress
@@ -160,7 +160,9 @@ def preparing(
             workers = runtime.threads * ranks.local_count  # the other ranks are waiting
             # These are small, so a mistake in one should not wait for the corpus.
             for split, sources in _held_out_sources(job).items():
-                reading = read_for_scoring(sources, config.input, workers, progress)
+                reading = read_for_scoring(
+                    sources, config.input, workers, progress, _context_of(config, resumed)
+                )
                 held_out[split] = stack.enter_context(reading)
             corpus = _prepare_corpus(job, config, resumed, origin, workers, progress)
             if resumed:
@@ -267,11 +269,17 @@ def _prepare_corpus(
         config,
         hold_out=hold_out,
         thins=job.kind.validates and config.train.repeats == "thin",
+        context=_context_of(config, resumed),
         lexicon=lexicon,
         adds_words=job.add_words and not resumed,
         workers=workers,
         progress=progress,
     )
+
+
+def _context_of(config: Config, resumed: Run | None) -> Context:
+    """That the text is read for. Up to format 4, a record was no document of its own."""
+    return "line" if resumed and resumed.manifest["format_version"] < 5 else config.model.context
 
 
 def _take_folder(job: Job, stack: ExitStack) -> bool:

@@ -141,6 +141,7 @@ def _with_counts(config: Config, tokens: int, read: float, affordable: float) ->
     lengths = int(clamp(affordable / wanted, 2, _ORDER - 1))
     # Counts of a small part of a corpus have little to tell a network that reads far more of it.
     config = settled(config, {"model.ngrams": 0 if read > 10 * wanted else lengths + 1})
+    config = settled(config, {"model.memory": config.model.ngrams != 0})
     if not (order := config.model.ngrams):
         return config
     counted = max(affordable / (order - 1), _FEWEST_COUNTED)

@@ -69,6 +69,7 @@ class Bench:
     audio: Path | None = None  # recordings
     other: Path | None = None  # a second corpus
     labelled: Path | None = None  # web lines
+    blimp: Path | None = None  # minimal pairs
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (

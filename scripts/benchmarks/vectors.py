@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import NCE_LM, Bench, execute, show
+from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
 from nce_lm.vectors.importing import open_vectors
 from nce_lm.vectors.sets import figures_of, read_set
 from nce_lm.vectors.space import WordVectors
@@ -62,8 +62,8 @@ def ours(bench: Bench, *options: object) -> Result:
         bench.empty_the_cache()
         shutil.rmtree(out := bench.scratch / "vectors", ignore_errors=True)
         settings = "--tokenizer", "whitespace", "--seed", seed, "--out", out, *options
-        finished = execute([*NCE_LM, "vectors", "train", bench.train, *settings])
-        return measure(finished.seconds, open_vectors(out))
+        seconds = seconds_of([*NCE_LM, "vectors", "train", bench.train, *settings], bench.test)
+        return measure(seconds, open_vectors(out))
 
     return mean_of(" ".join(map(str, ["nce-lm", *options])), map(train, bench.seeds))
 
@@ -77,11 +77,13 @@ def peer(bench: Bench, program: str, seed: int, more: str = "", centred: bool = 
     """Runs a program that leaves its vectors in the file `out`."""
     out = bench.scratch / "peer.vectors"
     facts = {"corpus": str(bench.train), "out": str(out), "threads": bench.runtime.threads}
-    finished = execute([sys.executable, "-c", program.format(seed=seed, more=more, **facts)])
+    seconds = seconds_of(
+        [sys.executable, "-c", program.format(seed=seed, more=more, **facts)], bench.test
+    )
     vectors = open_vectors(out)
     if centred:
         vectors = replace(vectors, matrix=vectors.matrix - vectors.matrix.mean(0))
-    return measure(finished.seconds, vectors)
+    return measure(seconds, vectors)
 
 
 def gensim(bench: Bench, label: str, settings: str, centred: bool = False) -> Result:
