@@ -25,10 +25,12 @@ from nce_lm.native.lanes import (
     transpose,
 )
 from nce_lm.native.layout import LANES, PANEL
-from nce_lm.native.updating import add, ask_for, clear
+from nce_lm.native.updating import add, clear
+from nce_lm.ngrams.packing import prefetcher
 from nce_lm.workers import inlined, outlined
 
 _MEASURED_BLOCKS = 64  # one in this many has its loss measured
+_claim = prefetcher(writes=True)
 
 
 def run(tables: Any, piece: Any, task: int) -> None:
@@ -142,7 +144,7 @@ def _find_errors(
             out, zeros, left, (piece.columns + first, PANEL), rows, tables.dim, end - first
         )
         for row in range(top, top + rows):
-            ask_for(tables.contexts + ints(words + BLOCK_WORDS - reach)[row] * width, width)
+            _ask_for(tables.contexts + ints(words + BLOCK_WORDS - reach)[row] * width, width)
             for at in range(first, end, LANES):
                 cell = piece.errors + row * PANEL + at
                 if tables.is_cbow:
@@ -157,7 +159,7 @@ def _find_errors(
     multiply_rows(out, zeros, left, (piece.columns, PANEL), tables.draws, tables.dim, BLOCK_WORDS)
     share = tables.ratio / tables.draws
     for draw in range(tables.draws):
-        ask_for(tables.contexts + ints(noise + tables.draws)[draw] * width, width)
+        _ask_for(tables.contexts + ints(noise + tables.draws)[draw] * width, width)
         for at in range(0, BLOCK_WORDS, LANES):
             cell, weights = out[0] + draw * PANEL + at, load(piece.pairs + at) * share
             odds = exp(load(cell) + offsets[ints(noise)[draw]])
@@ -265,10 +267,16 @@ def _change_bag(tables: Any, word: int, change: int) -> None:
 
 
 @inlined
+def _ask_for(cell: int, count: int) -> None:
+    for at in range(cell, cell + count, LANES):
+        _claim(4 * at)
+
+
+@inlined
 def _ask_for_word(tables: Any, word: int) -> None:
     slot, width = ints(tables.slots)[word], tables.width
     if slot >= 0:
-        ask_for(tables.memos + 2 * slot * width, 2 * width)
+        _ask_for(tables.memos + 2 * slot * width, 2 * width)
     if slot < 0 or ints(tables.uses_left)[slot] <= 0:
         for entry in range(ints(tables.bag_starts)[word], ints(tables.bag_starts)[word + 1]):
-            ask_for(tables.inputs + ints(tables.bag_rows)[entry] * width, width)
+            _ask_for(tables.inputs + ints(tables.bag_rows)[entry] * width, width)

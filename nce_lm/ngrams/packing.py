@@ -33,15 +33,21 @@ def eight_bytes(_: Any, address: Any) -> Any:
     return types.int64(types.int64), generate
 
 
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def prefetcher(writes: bool) -> Any:
+    """Starts to bring an address into the cache and, if it `writes`, out of other cores'."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         number, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [builder.inttoptr(values[0], pointer), number(0), number(3), number(1)])
+        builder.call(
+            hint, [builder.inttoptr(values[0], pointer), *map(number, (int(writes), 3, 1))]
+        )
 
-    return types.void(types.int64), generate
+    return intrinsic(lambda _, address: (types.void(types.int64), generate))
+
+
+_prefetch = prefetcher(writes=False)
 
 
 @intrinsic
