@@ -29,7 +29,7 @@ from nce_lm.engine.evaluation import Evaluation, evaluate
 from nce_lm.engine.opening import engine_of, needs_torch
 from nce_lm.engine.scoring import Engine, Scorer, tokens_of
 from nce_lm.engine.stepping import FRAGMENT, Speller, Stepper
-from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.stored.finding import find_model, find_run
 from nce_lm.stored.run import Run
 from nce_lm.system import allowed_cores
@@ -56,11 +56,12 @@ class Score:
     log_prob: float  # the natural logarithm
     tokens: int
     oov: int
+    repetition: ClassVar[float | None] = None  # the share of its cost that a memory saves
     # Its tokens' figures as float64, its clean text, the tokenizer, and which tokens count.
     _source: ClassVar[tuple[Any, ...]] = b"", b"", None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "words", "token_log_probs", "bits_per_byte"
+        derived = "words", "token_log_probs", "bits_per_byte", "repetition"
         return asdict(self) | {name: getattr(self, name) for name in derived}
 
     @cached_property
@@ -366,7 +367,10 @@ def train_vectors(
             )
         folders = out, overwrite, resume, init_from
         job = _job(WORD_VECTORS, corpus, sentences, *folders, config, settings)
-        if are_lists and not (job.init_from and job.init_from.is_dir()):
+        if are_lists and job.init_from and job.init_from.is_dir():
+            if (name := find_run(job.init_from, None).config.text.tokenizer) != "whitespace":
+                log.warning(f"{job.init_from} splits words by `{name}`, and so will split these.")
+        elif are_lists:
             job = replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
         return load_vectors(_trained(trainer.train_vectors, job))
 
@@ -397,7 +401,7 @@ def _vectors_again(path: Path, reading: InputConfig, stamp: object) -> Vectors:
 
 
 def _stamp(path: Path) -> object:
-    return Run(path).identity if path.is_dir() else path.stat().st_size
+    return Run(path).identity if path.is_dir() else (path.stat().st_size, path.stat().st_mtime_ns)
 
 
 def _job(
@@ -488,9 +492,12 @@ def _scores(scorer: Scorer, texts: Iterable[bytes]) -> Iterator[Score]:
         columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
         figures = scores.token_log_probs.tobytes()
         rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), batch, strict=True)
-        for row, (a, b), text in rows:
+        for index, (row, (a, b), text) in enumerate(rows):
             scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
-            yield _score((*row, figures[8 * a : 8 * b]), text or b"\n", scores.tokenizer, scored)
+            score = _score((*row, figures[8 * a : 8 * b]), text or b"\n", scores.tokenizer, scored)
+            if scores.repetitions is not None:
+                vars(score)["repetition"] = scores.repetitions.item(index)
+            yield score
 
 
 def _score(

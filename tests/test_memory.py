@@ -107,6 +107,8 @@ def test_a_page_that_repeats_one_phrase_is_filtered_out_first(sample_run):
         json.loads(x)["nce_lm"] for x in run_cli("score", *options, "--json").out.splitlines()
     ]
     assert [answer["repetition"] > 0.4 for answer in answers] == [True, False, False]
+    scores = nce_lm.load(sample_run()).score(pages, context="stream")
+    assert [round(x.repetition, 6) for x in scores] == [x["repetition"] for x in answers]
     assert min(answers, key=lambda answer: answer["perplexity"]) is answers[0]
     for criterion in (["--keep", "67%"], ["--max", 1e9]):
         assert run_cli("filter", *options, *criterion).out == "".join(lines[1:])

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -311,7 +312,8 @@ def test_the_python_object_agrees_with_gensims(vector_run, trained):
     expected = theirs.most_similar(["rivera", "stonea"], ["riverb"], topn=4)
     found = ours.nearest(["rivera", "stonea"], minus=["riverb"], count=4)
     assert dict(found) == pytest.approx(dict(expected), abs=1e-5)
-    assert ours.nearest(ours["rivera"], count=3)[1:] == ours.nearest("rivera", count=2)
+    assert ours.nearest([ours["rivera"]], count=3)[1:] == ours.nearest("rivera", count=2)
+    assert ours.nearest(ours.embed("nile")) == []
     assert ours.similarity("rivera", "stonea") == pytest.approx(
         theirs.similarity("rivera", "stonea"), abs=1e-6
     )
@@ -323,6 +325,12 @@ def test_the_python_object_agrees_with_gensims(vector_run, trained):
     ]
     assert len(data := pickle.dumps(ours)) < 1000
     assert pickle.loads(data).words == ours.words
+    ours.words.sort()
+    assert ours.nearest(["rivera", "stonea"], minus="riverb", count=4) == found
+    data = pickle.dumps(nce_lm.load_vectors(write("a 1 0\n")))
+    os.utime(write("a 0 1\n"), (1, 1))
+    with pytest.raises(nce_lm.NceLmError, match="has been replaced"):
+        pickle.loads(data)
     assert (nce_lm.load(trained).vectors.matrix == open_vectors(trained).matrix).all()
 
 

@@ -28,6 +28,7 @@ from nce_lm.text.records import Batch, read_batches
 
 MOST_BUCKETS = 100
 MOST_REPETITION = 0.4  # of a record's cost that the memory saves. Prose has about a twentieth
+_FEWEST_REPEATING = 10  # tokens. A shorter line may be cheap by chance
 
 Bound = float | None
 
@@ -163,10 +164,14 @@ def measured_batches(
 
 def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
     """A memory makes a page that repeats itself seem the best, so here it is made the worst."""
+    count = 0
     for scored, values in measured(batches, by):
         if (saved := scored.scores.repetitions) is not None:
-            values = np.where((saved > MOST_REPETITION) & ~np.isnan(values), np.inf, values)
+            repeats = (saved > MOST_REPETITION) & (scored.scores.token_counts >= _FEWEST_REPEATING)
+            values, count = np.where(repeats, np.inf, values), count + int(repeats.sum())
         yield scored, values
+    if count:
+        log.info(f"{count:,} ranked last for repeating themselves, or the lines before them")
 
 
 def _cutoff(criteria: Criteria, high: float) -> str:

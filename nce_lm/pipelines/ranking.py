@@ -71,7 +71,7 @@ class Ranking:
             ties, start = ties - len(tied), start + len(block)
             following = float(block[block > highest].min(initial=following))
             largest = float(block[block < BLANK].max(initial=largest))
-        return Cut(highest, last, _between(largest if highest >= BLANK else highest, following))
+        return Cut(highest, last, _between(largest if highest == BLANK else highest, following))
 
     def at(self, rank: int) -> tuple[float, int]:
         """The value of that rank, from 0, and how many equal ones are before it. Each pass over the

@@ -257,7 +257,7 @@ def _load(folder: Path, config: Config) -> Corpus:
             "lower --min-count or raise --max-vocab" if "identity" in facts else "give --add-words"
         )
         log.warning(
-            f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is learnt "
+            f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is read "
             f"only as {tokenizer.unk}. If the text is tokenised alike, {cure}."
         )
     return Corpus(

@@ -19,9 +19,10 @@ from nce_lm.text.sources import PathLike
 from nce_lm.text.tokenizers import Phrased, Words
 from nce_lm.vectors import exporting, sets, space
 from nce_lm.vectors.space import Matrix, WordVectors
-from nce_lm.workers import batched_by_size
+from nce_lm.workers import batched_by_size, cached_property
 
 Sentence = str | Iterable[str]
+Terms = str | Matrix | Iterable[str | Matrix]
 
 _BATCH_TOKENS = 1 << 18
 
@@ -44,10 +45,10 @@ class Vectors:
         return f"<{len(self):,} vectors of {self.matrix.shape[1]} dimensions from {self.path}>"
 
     def __len__(self) -> int:
-        return len(self.words)
+        return len(self._space.words)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.words)
+        return iter(self._space.words)
 
     def __contains__(self, word: object) -> bool:
         """Whether it is in the vocabulary. With subwords, other words have vectors too."""
@@ -59,10 +60,10 @@ class Vectors:
         matrix = np.array(rows, np.float32).reshape(-1, self.matrix.shape[1])
         return matrix[0] if isinstance(words, str) else matrix
 
-    @property
+    @cached_property
     def words(self) -> list[str]:
-        """By falling frequency."""
-        return self._space.words
+        """By falling frequency. It is a copy, so sorting it does no harm to the queries."""
+        return list(self._space.words)
 
     @property
     def matrix(self) -> Matrix:
@@ -70,25 +71,15 @@ class Vectors:
         return self._space.matrix
 
     def nearest(
-        self,
-        words: str | Iterable[str] | Matrix = (),
-        minus: str | Iterable[str] = (),
-        count: int = 10,
+        self, words: Terms = (), minus: Terms = (), count: int = 10
     ) -> list[tuple[str, float]]:
         """The words nearest to a sum of unit vectors, with their cosines, leaving out the sum's
-        own. `words` may also be one vector.
+        own. A vector may stand for a word.
         """
-        is_vector = isinstance(words, np.ndarray) and words.dtype.kind == "f"
-        start = np.array(words, np.float32) if is_vector else None
-        plus = [] if is_vector else _listed(words)
-        query = [(1, word) for word in plus] + [(-1, word) for word in _listed(minus)]
-        if count < 0 or not (query or is_vector):
+        query = [(1, x) for x in self._terms(words)] + [(-1, x) for x in self._terms(minus)]
+        if count < 0 or not query:
             raise ConfigError("`nearest` needs at least one word, and a `count` of 0 or more.")
-        if start is not None and (
-            start.shape != self.matrix.shape[1:] or not np.isfinite(start).all()
-        ):
-            raise ConfigError(f"a vector must be {self.matrix.shape[1]} finite numbers.")
-        return space.nearest(self._space, query, count, start)
+        return space.nearest(self._space, query, count)
 
     def similarity(self, first: str, second: str) -> float:
         """The cosine."""
@@ -121,9 +112,18 @@ class Vectors:
         except ImportError as error:
             raise NceLmError(f"`to_gensim` needs gensim ({error}). Install it with pip.") from None
         keyed = KeyedVectors(self.matrix.shape[1])
-        keyed.add_vectors(self.words, self.matrix)
+        keyed.add_vectors(self._space.words, self.matrix)
         keyed.expandos["count"] = self._space.counts.copy()
         return keyed
+
+    def _terms(self, terms: Any) -> list[Any]:
+        if isinstance(terms, np.ndarray) and terms.dtype.kind == "f" and terms.ndim == 1:
+            if len(terms) != self.matrix.shape[1] or not np.isfinite(terms).all():
+                raise ConfigError(f"a vector must be {self.matrix.shape[1]} finite numbers.")
+            return [terms.astype(np.float32)]
+        if isinstance(terms, Iterable) and not isinstance(terms, str | bytes):
+            return [term for each in terms for term in self._terms(each)]
+        return _listed(terms)
 
     def _tokens_of(self, sentence: Sentence, index: int) -> list[str]:
         tokenizer = self._space.tokenizer or Words(TextConfig())

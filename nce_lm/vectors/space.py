@@ -105,7 +105,8 @@ class WordVectors:
         guessed = (guesses := self._guesses(unseen.tolist())).any(1)
         found = [self.words[row] for row in rows] + unseen[guessed].tolist()
         matrix = np.concatenate([self.matrix[rows], guesses[guessed]])
-        return WordVectors(found, matrix), unseen[~guessed].tolist()
+        counts = np.append(self.counts[rows], np.ones(guessed.sum(), np.int64))
+        return WordVectors(found, matrix, counts, None, self.spelling), unseen[~guessed].tolist()
 
     def embed(self, sentences: Sequence[list[str]]) -> Matrix:
         """Arora et al.'s smooth inverse frequency. The direction that is taken out is that of the
@@ -208,18 +209,22 @@ def describe_query(query: Query) -> str:
 
 
 def nearest(
-    vectors: WordVectors, query: Query, count: int, start: Matrix | None = None
+    vectors: WordVectors, query: Sequence[tuple[int, str | Matrix]], count: int
 ) -> list[tuple[str, float]]:
-    """By cosine with the sum of the words' unit vectors. Those words are left out."""
+    """By cosine with the sum of the unit vectors. Its words are left out. Nothing is near zero."""
     target = np.zeros((1, vectors.matrix.shape[1]), np.float32)
-    target += 0 if start is None else unit(start[None])
     given = []
     for sign, word in query:
+        if not isinstance(word, str):
+            target += sign * unit(word[None])
+            continue
         target += sign * unit(vectors.vector(word)[None])
         if (row := vectors.find(word)) is None:
             log.info(f"{word!r} is not in the vocabulary, so its vector is from its spelling.")
         else:
             given.append(row)
+    if not (target.any() or given):
+        return []
     cosines = vectors.matrix @ unit(target)[0] / vectors.lengths
     wanted = min(count + len(given), len(cosines))
     rows = np.flatnonzero(cosines >= np.partition(cosines, -wanted)[-wanted])
