@@ -158,22 +158,14 @@ def _numba() -> Any:
     return numba
 
 
-def compiled(*, fastmath: bool | set[str] = False, is_inner: bool = False) -> Callable[[Any], Any]:
-    """By numba. Threads can run such a function side by side. Only compiled code can call an
-    inner one, which spares compiling wrappers for Python.
-    """
+def compiled(function: Callable[..., Any]) -> Any:
+    """By numba. Threads can run such a function side by side."""
     numba = _numba()
-    options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
-    if is_inner:
-        options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(cache=not is_inner, **options)(function)
-        except RuntimeError:  # there is no folder that it can write to
-            return numba.njit(**options)(function)
-
-    return decorate
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # there is no folder that it can write to
+        return numba.njit(**options)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -95,7 +95,7 @@ def test_a_packed_column_gives_its_numbers_back(length):
     assert [read(heads.ctypes.data, bits.ctypes.data, at) for at in range(length)] == [*numbers]
 
 
-@compiled()
+@compiled
 def read(heads, bits, index):
     return packing.read(heads, bits, index)
 

@@ -48,7 +48,7 @@ def arpa_text(model: Backoff, vocabulary: Vocabulary) -> Iterator[bytes]:
     yield b"\n\\end\\\n"
 
 
-@compiled()
+@compiled
 def _rows(rows: NDArray[np.int32], figures: Floats, spellings: Bytes, starts: Numbers) -> Bytes:
     """A weight of NaN is left out."""
     size = 2 * _NUMBER_BYTES * rows.shape[1]

@@ -17,7 +17,7 @@ from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import ConfigError, cannot_write, log
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
-from nce_lm.pipelines.filter import Criteria, filter_records
+from nce_lm.pipelines.filter import Bound, Criteria, filter_records
 from nce_lm.pipelines.measures import MEASURES, refuse_if_incomparable
 from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
 from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
@@ -26,7 +26,6 @@ from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards, 
 from nce_lm.system import COMPRESSED, compressing
 from nce_lm.text.sources import Source, find_sources, refuse_rereading
 
-Bound = float | None
 Files = list[str] | None
 Out = Annotated[
     Path | None,

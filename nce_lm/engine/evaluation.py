@@ -21,7 +21,7 @@ from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
-from nce_lm.units import perplexity_of
+from nce_lm.units import LN_2, perplexity_of
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def add_up(
     return Evaluation(
         perplexity=perplexity_of(nats, log_z.count),
         perplexity_known=perplexity_of(known_nats, max(log_z.count - oov, 1)),
-        bits_per_byte=nats / math.log(2) / text.byte_count,
+        bits_per_byte=nats / LN_2 / text.byte_count,
         tokens=log_z.count,
         oov=oov,
         lines=lines,

@@ -54,7 +54,7 @@ def build_trie(
     return Trie(arrays | facts, end_id)
 
 
-@compiled()
+@compiled
 def _add_nodes(
     words: NDArray[np.int32],
     counts: Numbers,

@@ -164,7 +164,7 @@ def combined(parts: list[Ngrams], adds: bool) -> Ngrams:
     return Ngrams(*_distinct(words, counts, _dictionary_order(words), adds))
 
 
-@compiled()
+@compiled
 def _dictionary_order(words: NDArray[np.int32]) -> NDArray[np.uint32]:
     """A radix sort. numpy's own sort is several times slower on some processors."""
     order = np.arange(words.shape[1], dtype=np.uint32)
@@ -194,7 +194,7 @@ def _dictionary_order(words: NDArray[np.int32]) -> NDArray[np.uint32]:
     return order
 
 
-@compiled()
+@compiled
 def _distinct(
     words: NDArray[np.int32], counts: Numbers, order: NDArray[np.uint32], adds: bool
 ) -> tuple[NDArray[np.int32], Numbers]:
@@ -216,7 +216,7 @@ def _distinct(
     return distinct, totals[:size]
 
 
-@compiled()
+@compiled
 def _ngrams_at(
     ids: NDArray[np.int32], end_id: int, order: int, places: Numbers
 ) -> NDArray[np.int32]:
@@ -234,7 +234,7 @@ def _ngrams_at(
     return words
 
 
-@compiled()
+@compiled
 def _dealt(places: Numbers, keys: Numbers, bounds: Numbers) -> tuple[NDArray[np.int32], Numbers]:
     """The places by the part that their keys fall in, and where each part starts."""
     parts, size = np.zeros(len(keys), np.int32), len(bounds)

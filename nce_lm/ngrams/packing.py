@@ -149,7 +149,7 @@ class Packer:
         return [np.memmap(file, np.int64, "r") for file in self._files]
 
 
-@compiled()
+@compiled
 def _pack(
     blocks: NDArray[np.int64], fixed: int, start: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

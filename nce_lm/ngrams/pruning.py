@@ -70,7 +70,7 @@ def _lengths(words: NDArray[np.int32]) -> Numbers:
     return lengths
 
 
-@compiled()
+@compiled
 def _grade(levels: Numbers, grades: NDArray[np.uint16]) -> None:
     size = levels[0, SIZE]
     unigram = np.empty(size, np.float32)

@@ -44,7 +44,7 @@ def total_of(levels: Numbers, level: int, first: int, last: int) -> int:
     return total
 
 
-@compiled()
+@compiled
 def look_up(levels: Numbers, ids: NDArray[np.int32], end_id: int, found: Numbers) -> None:
     """Fills `found`, [tokens, order - 1, FIELDS], for all but the first token. That one must be
     the end of a line, or have been filled before.
@@ -176,7 +176,7 @@ def _search(
     return unread
 
 
-@compiled()
+@compiled
 def followers(levels: Numbers, level: int, node: int) -> Numbers:
     first, last = span_of(levels, level, FIRSTS, node, node + 1)
     followers = np.empty((2, last - first), np.int64)
@@ -186,7 +186,7 @@ def followers(levels: Numbers, level: int, node: int) -> Numbers:
     return followers
 
 
-@compiled()
+@compiled
 def list_ngrams(
     levels: Numbers, cursors: Numbers, words: NDArray[np.int32], counts: Numbers, numbers: Numbers
 ) -> None:

@@ -68,8 +68,7 @@ class ContextFree(Noise):
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
         self.probabilities = DISTRIBUTIONS[config.name](corpus.unigram, config.power)
-        self.log_probabilities = np.log(self.probabilities)
-        self.log_q = torch.from_numpy(self.log_probabilities).to(device, torch.float32)
+        self.log_q = torch.from_numpy(np.log(self.probabilities)).to(device, torch.float32)
         keep, alias = alias_table(self.probabilities)
         table = keep + np.arange(self.size), alias
         self._kept_to, self._alias = (torch.from_numpy(column).to(device) for column in table)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.errors import ConfigError, log
 from nce_lm.pipelines.measures import (
     Values,
     are_blank,
@@ -25,6 +25,7 @@ from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.text.records import Batch, read_batches
+from nce_lm.text.sources import changed_while_read
 
 MOST_BUCKETS = 100
 MOST_REPETITION = 0.4  # of a record's cost that the memory saves. Prose has about a twentieth
@@ -152,13 +153,9 @@ def measured_batches(
         return
     with file.open("rb") as stored:
         for batch in read_batches(pipeline.sources, pipeline.input, "Writing", pipeline.progress):
-            if len(values := np.frombuffer(stored.read(8 * len(batch.numbers)))) < len(
-                batch.numbers
-            ):
-                raise NceLmError(
-                    f"{batch.source.name} changed while it was being read, so the output is not to "
-                    "be trusted. Run the command again when the file is complete."
-                )
+            values = np.frombuffer(stored.read(8 * len(batch.numbers)))
+            if len(values) < len(batch.numbers):
+                raise changed_while_read(batch.source)
             yield batch, values
 
 

@@ -41,7 +41,7 @@ class Interner(threading.local):
         return spellings.tobytes().decode().split(" ")[:-1]
 
 
-@compiled()
+@compiled
 def _intern(
     text: NDArray[np.uint8],
     slots: NDArray[np.int32],

@@ -192,10 +192,14 @@ def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
     yield source
     after = source.path.stat()
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise NceLmError(
-            f"{source.name} changed while it was being read, so the output is not to be trusted. "
-            "Run the command again when the file is complete."
-        )
+        raise changed_while_read(source)
+
+
+def changed_while_read(source: Source) -> NceLmError:
+    return NceLmError(
+        f"{source.name} changed while it was being read, so the output is not to be trusted. "
+        "Run the command again when the file is complete."
+    )
 
 
 def open_text(

@@ -194,14 +194,14 @@ def shortlist_weights(
     return np.where(listed, 1 / inclusion, 0).astype(np.float32)
 
 
-def read_word_list(path: str, option: str = "--vocab") -> list[str]:
+def read_word_list(path: str) -> list[str]:
     """The first field of each line."""
     lines = read_list(path, "a word list")
     words = [fields[0] for line in lines if (fields := line.split(maxsplit=1))]
     if "<eps>" in words:  # Kaldi's words.txt
         words = [word for word in words if word not in ("<eps>", "#0")]
     if not words:
-        raise NceLmError(f"{option} {path} lists no words. It needs one word on each line.")
+        raise NceLmError(f"--vocab {path} lists no words. It needs one word on each line.")
     return words
 
 

@@ -46,11 +46,11 @@ def composed(weights: Arrays, vocabulary: Vocabulary, config: Config) -> Arrays:
     matrix = weights["words.weight"][kept]
     if len(subwords.keys):
         bags = subwords.bags([vocabulary.words[row] for row in kept], own_rows=False)
-        sizes = np.diff(bags.starts).astype(np.float32)[:, None]
-        matrix = (matrix + sizes * bags.means(weights["ngrams.weight"])) / (sizes + 1)
+        sums, sizes = bags.sums(weights["ngrams.weight"])
+        matrix = (matrix + sums) / (sizes + 1)
     if config.vectors.context_weight:
         matrix += config.vectors.context_weight * weights["contexts.weight"][kept]
-    centre = weights.get(CENTRE, matrix.mean(0, np.float64).astype(np.float32))
+    centre = weights[CENTRE] if CENTRE in weights else matrix.mean(0, np.float64).astype(np.float32)
     return {"matrix": (matrix - centre) * weights.get(SCALE, 1), CENTRE: centre}
 
 

@@ -141,6 +141,4 @@ def _report_change(vectors: WordVectors, before: Spelling, after: Spelling) -> N
 
 def _sums(buckets: Buckets, words: list[str], table: Matrix) -> tuple[Matrix, Matrix]:
     """Of each word's buckets, and their number."""
-    bags = Bags.of(*buckets.rows_of(words), len(words), False)
-    sizes = np.diff(bags.starts).astype(np.float32)[:, None]
-    return bags.means(table) * sizes, sizes
+    return Bags.of(*buckets.rows_of(words), len(words), False).sums(table)

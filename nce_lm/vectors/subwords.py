@@ -35,6 +35,11 @@ class Bags(NamedTuple):
         """For each row, the sum over the words that have it."""
         return np.bincount(self.rows, np.repeat(counts, np.diff(self.starts)))
 
+    def sums(self, table: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Of each bag's rows, and their number as a column."""
+        sizes = np.diff(self.starts).astype(np.float32)[:, None]
+        return self.means(table) * sizes, sizes
+
     def means(self, table: NDArray[np.float32]) -> NDArray[np.float32]:
         """Zeros for an empty bag."""
         sizes = np.diff(self.starts)
