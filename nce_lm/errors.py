@@ -1,6 +1,7 @@
 """Messages for users. Each names the cause and the way out, as the command line spells it."""
 
 import difflib
+import errno
 import logging
 import signal
 from collections.abc import Iterable, Iterator
@@ -47,6 +48,19 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def remedy(error: OSError) -> str:
+    """For a folder that could not be written to."""
+    for numbers, advice in (
+        ((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there"),
+        ((errno.EACCES, errno.EPERM, errno.EROFS), "It is read-only to you: make it writable"),
+        ((errno.ENOENT,), "Something has been deleted there: let nothing remove files meanwhile"),
+        ((errno.ENOTDIR, errno.EEXIST, errno.EISDIR), "Move the file that is in the way"),
+    ):
+        if error.errno in numbers:
+            return advice
+    return "Check that disk"
 
 
 def cannot_write(name: object, error: OSError) -> NceLmError:

@@ -216,7 +216,7 @@ def test_a_fork_does_not_wait_for_another_threads_work(trained, monkeypatch):
             forked.wait()
         return ["word"]
 
-    monkeypatch.setattr("nce_lm.api.tokens_of", slow_in_a_thread)
+    monkeypatch.setattr("nce_lm.api.scores.tokens_of", slow_in_a_thread)
     child = multiprocessing.get_context("fork").Process(target=lambda: model.score("a").words)
     with ThreadPoolExecutor(1) as threads:
         threads.submit(lambda: model.score("a").words)
@@ -260,7 +260,7 @@ def test_a_score_has_each_tokens_figure(trained):
     _, _, words, bits = zip(*map(str.split, rows.splitlines()[1:]), strict=True)
     assert score.words == list(words) == ["w1", "oops", "</s>", "w2", "</s>"]
     assert score.token_log_probs == pytest.approx(-math.log(2) * np.array(bits, float), abs=1e-5)
-    assert dataclasses.astuple(score) == (sum(score.token_log_probs), 5, 1)
+    assert dataclasses.astuple(score)[:3] == (sum(score.token_log_probs), 5, 1)
 
 
 def test_learnt_is_the_default_where_there_is_a_head_but_not_for_surprisal(sample_run):

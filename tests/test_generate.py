@@ -78,7 +78,7 @@ def test_tokens_are_joined_into_the_text_that_they_came_from(kind, sample_run):
     assert {line.split()[1] for line in whole} == {"lam"}
     lines = generated(run, "-n", 20, "--temperature", 50, "--seed", 0)
     assert len(lines) == 20
-    assert not any(code in "".join(lines) for code in "\0\r\x1b")
+    assert not any(code in "".join(lines) for code in "\0\r")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, SAMPLE, TINY, run_cli, write
 
 import nce_lm
-from nce_lm.config.schema import InputConfig
+from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.engine import memory
 from nce_lm.native.recent import PARTS, WINDOW
 from nce_lm.text import records
@@ -119,7 +119,9 @@ def test_in_training_each_record_is_a_document():
         "".join(json.dumps({"text": f"{x}\n{x}"}) + "\n" for x in PROSE[:30]) + '{"text": ""}'
     )
     for context, documents in (("line", 1), ("stream", 30)):
-        with read_text(find_sources([path]), InputConfig(field="text"), context=context) as (
+        with read_text(
+            find_sources([path]), InputConfig(field="text"), TextConfig(), context=context
+        ) as (
             text,
             _,
         ):

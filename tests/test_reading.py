@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, prepared, run_cli, run_process, words_of, write
 
-from nce_lm.config.schema import InputConfig
+from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.errors import NceLmError
 from nce_lm.text import encoding, sources
 from nce_lm.text import lines as reader
@@ -327,7 +327,7 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     assert split.text.documents.tolist() == whole.text.documents.tolist()
     assert split.held_out.read_bytes() == whole.held_out.read_bytes()
     expected = "".join(f"{line}\n" for line in map(_plainly_cleaned, lines) if line)
-    with reader.read_text(sources.find_sources([path]), InputConfig()) as (text, _):
+    with reader.read_text(sources.find_sources([path]), InputConfig(), TextConfig()) as (text, _):
         assert b"".join(text.blocks()).decode() == expected
 
 

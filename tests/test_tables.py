@@ -15,7 +15,7 @@ import pytest
 from helpers import run_cli, run_process, write
 
 import nce_lm
-from nce_lm.config.schema import InputConfig
+from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.text import records
 from nce_lm.text.cleaning import clean_quickly, clean_string
 from nce_lm.text.lines import read_text
@@ -36,7 +36,7 @@ def parquet(columns, **options):
 
 
 def text_of(path, field="text"):
-    with read_text(find_sources([path]), InputConfig(field=field)) as (text, _):
+    with read_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
         return b"".join(text.blocks())
 
 

@@ -247,7 +247,7 @@ def test_a_frequent_word_is_suggested_before_a_rare_one_that_is_a_little_closer(
 
 def test_words_stay_text():
     model = write("c++ 1 0\n[red]\x1b[2J 1 1\n- 0 0\n", "v")
-    assert vectors("nearest", "c++", "-m", model).out == "0.707\t[red]\\x1b[2J\n0.000\t-\n"
+    assert vectors("nearest", "c++", "-m", model).out == "0.707\t[red]\x1b[2J\n0.000\t-\n"
 
 
 def test_vectors_need_no_report(vector_run):

@@ -129,6 +129,7 @@ def _taught(engine: Engine, tallies: Tallies, progress: Progress) -> Lesson:
     for level in levels:
         with progress.task(f"Asking the network about {level + 1}-grams", 1) as update:
             taught.append(teacher.chances(listing, level, update))
+        engine.refuse_non_finite(float(taught[-1].sum()))
     return Lesson.of(tallies, taught)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from nce_lm import units
-from nce_lm.api import Format, exporter
+from nce_lm.api.loaded import Format, exporter
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out

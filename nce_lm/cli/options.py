@@ -2,7 +2,9 @@
 
 import inspect
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
 from textwrap import wrap
@@ -16,20 +18,21 @@ from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
-from nce_lm.errors import ConfigError, suggest
+from nce_lm.errors import ConfigError, log, suggest
 from nce_lm.progress import Progress
 
-READING = "--encoding --errors --field"
+READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"
 
 _ALL = "--help-all"
+_REPEATED = "repeated"
 _MOST_ROWS = 12
 # A command with more options than that gives only the names of these.
 _FOLDED = """
     --overwrite --init-from --add-words --arch --dim --ngrams --objective --noise --noise-samples
     --subsample --context --reverse --lowercase --min-count --max-vocab --vocab --unk --seed --log-z
     --encoding --errors --no-oov-penalty --device --precision --threads --tensorboard --json --quiet
-    --no-memory
+    --no-memory --plain
 """
 
 
@@ -62,6 +65,8 @@ def command(
         @wraps(function)
         def run(invocation: typer.Context, quiet: bool, **given: Any) -> None:
             with reporting(quiet, streams=streams, ranked=ranked) as progress:
+                for flag, last in invocation.meta[_REPEATED]:
+                    warn_of_repeat(flag, last)
                 choices: dict[str, object] = {}
                 for name, flag in settings.items():
                     if (value := given.pop(name)) is not None:
@@ -89,6 +94,14 @@ class ShortHelp(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[_ALL] = _ALL in args
+        ctx.meta[_REPEATED] = []
+        with suppress(Exception):  # the real parsing explains it
+            values, _, given = self.make_parser(ctx).parse_args([*args])
+            ctx.meta[_REPEATED] = [
+                (option.opts[0], values[option.name or ""])
+                for option, times in Counter(given).items()
+                if times > 1 and not (option.multiple or getattr(option, "is_flag", False))
+            ]
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -118,6 +131,12 @@ class ShortGroupHelp(TyperGroup):
         self.format_commands(ctx, formatter)
         with formatter.section("Options"):
             formatter.write_text(" ".join(max(x.opts, key=len) for x in self.get_params(ctx)))
+
+
+def warn_of_repeat(name: str, last: str) -> None:
+    log.warning(
+        f"{name} is given more than once, and takes one value. Only the last, {last}, is used."
+    )
 
 
 def path(value: str) -> Path:

@@ -66,7 +66,7 @@ def score(
     \b
       nce-lm score -m runs/news --format perplexity lines.txt
     """
-    has_fields, penalty = call.config.input.field is not None, call.config.eval.oov_penalty
+    has_fields, asked = call.config.input.field is not None, _scoring(call, log_z, leave_out)
     if json and format not in (None, "jsonl"):
         raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
     format = "jsonl" if json else format
@@ -91,7 +91,7 @@ def score(
 
     def scorer(engine: Engine) -> Scorer:
         way = log_z or (engine.careful_log_z if format == "surprisal" else None)
-        return Scorer(engine, way, penalty, leave_out, not no_bos, not no_eos, **_history(call))
+        return partial(Scorer, engine, **asked)(log_z=way, bos=not no_bos, eos=not no_eos)
 
     def work(pipeline: Pipeline, _: int, writes: Sequence[Write | None]) -> list[int]:
         assert writes[0]
@@ -106,10 +106,7 @@ def score(
             return
         names = [_as_text(x) if has_fields and format != "records" else x for x in shards]
         chosen = _by_option(format=format, name=name, by=by, no_bos=no_bos, no_eos=no_eos)
-        settings = _by_option(
-            log_z=log_z, no_oov_penalty=not penalty, **_history(call), leave_out=leave_out
-        )
-        Folders(pipeline, names, out, [out], settings, chosen, overwrite).write(work)
+        Folders(pipeline, names, out, [out], _by_option(**asked), chosen, overwrite).write(work)
 
 
 @command(
@@ -164,10 +161,8 @@ def filter(
         raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
     if rejected == Path("-"):
         raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
-    penalty, models = call.config.eval.oov_penalty, [model, *[against] * bool(against)]
-    scorer = partial(
-        Scorer, log_z=log_z, oov_penalty=penalty, leaves_out=leave_out, **_history(call)
-    )
+    asked, models = _scoring(call, log_z, leave_out), [model, *[against] * bool(against)]
+    scorer = partial(Scorer, **asked)
     shards = find_shards(text or [], [out, rejected or out]) if out else {}
     sources = [*shards.values()] or find_sources(text or ["-"])
     with ExitStack() as stack:
@@ -175,8 +170,7 @@ def filter(
         destination: Destination
         if out:
             folders = [out / str(n + 1) for n in range(buckets)] if buckets else [out]
-            settings = _by_option(by=criteria.by, log_z=log_z, leave_out=leave_out)
-            settings |= _by_option(no_oov_penalty=not penalty, **_history(call))
+            settings = _by_option(by=criteria.by, **asked)
             chosen = _by_option(keep=str(criteria.share), buckets=buckets)
             chosen |= {"a bound": repr((criteria.low, criteria.high))}
             rest = [*folders, rejected], settings, chosen, overwrite or preview
@@ -190,7 +184,7 @@ def filter(
             filter_records(criteria, destination)
 
 
-@command(f"--encoding --errors {SCORING}", streams=True)
+@command(f"--context --no-memory --encoding --errors {SCORING}", streams=True)
 def rescore(
     call: Call,
     format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
@@ -240,7 +234,7 @@ def rescore(
     refuse_rereading(chain(lists, *sources))
     given = options.numbers("--weight", weights)
     request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths))
-    scorer = partial(MatchingCase, log_z=log_z, oov_penalty=call.config.eval.oov_penalty)
+    scorer = partial(MatchingCase, **_scoring(call, log_z))
     with _pipeline(call, lists, paths, scorer) as pipeline:
         if not (best or request.weighs):
             add_scores(pipeline, layout, write_out)
@@ -295,12 +289,23 @@ def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) 
         raise ConfigError(f"{rejected} is both the output and --rejected. Name two files.")
 
 
-def _history(call: Call) -> dict[str, Any]:
-    return {"context": call.config.model.context, "memory": call.config.model.memory is not False}
+def _scoring(call: Call, log_z: str | None, leave_out: bool = False) -> dict[str, Any]:
+    """A Scorer's arguments."""
+    config = call.config
+    history = {"context": config.model.context, "memory": config.model.memory is not False}
+    return {
+        "log_z": log_z,
+        "oov_penalty": config.eval.oov_penalty,
+        "leave_out": leave_out,
+    } | history
 
 
 def _by_option(**values: Any) -> dict[str, Any]:
-    return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+    negated = {"oov_penalty": "no_oov_penalty", "memory": "no_memory"}
+    return {
+        f"--{negated.get(name, name).replace('_', '-')}": not value if name in negated else value
+        for name, value in values.items()
+    }
 
 
 def _as_text(name: Path) -> Path:

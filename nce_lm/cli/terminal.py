@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from nce_lm.errors import Interrupted, NceLmError, cannot_write, log, printable
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.system import find_place, on_stop_signal
 
+_CONTROL_CODE = re.compile(rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
 _ROWS = {
     "perplexity": ("perplexity", ",.2f"),
     "perplexity_known": ("  without OOV", ",.2f"),
@@ -91,8 +93,11 @@ def evaluation_table(columns: Mapping[str, Mapping[str, float]]) -> str:
 
 
 def write_out(data: bytes) -> None:
+    """Unchanged, except that users' text must not be able to steer a terminal."""
     if sys.stdout is None:
         raise NceLmError("standard output is closed. Send it to a file or a pipe.")
+    if sys.stdout.isatty():
+        data = _CONTROL_CODE.sub(lambda code: printable(code[0].decode()).encode(), data)
     try:
         write_to(sys.stdout.buffer, "standard output", data)
     except (BrokenPipeError, NceLmError):

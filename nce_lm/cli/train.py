@@ -129,6 +129,8 @@ def assigned(assignments: Iterable[str]) -> dict[str, object]:
         key, equals, value = map(str.strip, assignment.partition("="))
         if not equals:
             raise ConfigError(f"--set {assignment}: write it as section.key=value.")
+        if key in chosen:
+            options.warn_of_repeat(f"--set {key}", value)
         chosen |= checked({key: None if value in ("", "null") else value}, "--set")
     return chosen
 

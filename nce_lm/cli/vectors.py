@@ -13,6 +13,7 @@ from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
 from nce_lm.errors import ConfigError, NceLmError, printable
+from nce_lm.text.vocabulary import read_entries
 from nce_lm.vectors import exporting, space
 from nce_lm.vectors import sets as evaluation
 from nce_lm.vectors.importing import open_vectors
@@ -61,7 +62,7 @@ def export(
     layout = exporting.layout_for(out, layout, [model, Path(words) if words else None])
     if not out and layout in ("binary", "fasttext") and sys.stdout and sys.stdout.isatty():
         raise ConfigError(f"--format {layout} is not for a terminal. Name a file with --out.")
-    wanted = None if words is None else exporting.read_wanted(words)
+    wanted = None if words is None else read_entries(words, "--words")
     vectors = open_vectors(model, call.config.input)
     vectors = exporting.only(vectors, wanted, str(words)) if wanted else vectors
     if out:
@@ -121,9 +122,9 @@ def nearest(
         except NceLmError as error:  # the other queries still get their answers
             unknown.append(str(error))
             continue
-        rows = [f"{cosine:.3f}\t{printable(word)}" for word, cosine in found]
+        rows = [f"{cosine:.3f}\t{word}" for word, cosine in found]
         if len(queries) > 1:
-            rows = [printable(space.describe_query(query)), *rows, ""]
+            rows = [space.describe_query(query), *rows, ""]
         neighbours = [{"word": word, "cosine": cosine} for word, cosine in found]
         print_result(
             {"query": space.describe_query(query), "nearest": neighbours}, json, "\n".join(rows)

@@ -47,7 +47,8 @@ class Kind:
         return sections
 
 
-_TEXT = "input.", "text.tokenizer", "text.lowercase", "text.unk", "vocabulary."
+_TOKENS = "text.tokenizer", "text.lowercase", "text.normalise", "text.unk"
+_TEXT = "input.", *_TOKENS, "vocabulary."
 
 LANGUAGE_MODEL = Kind(
     name="language-model",
@@ -93,7 +94,7 @@ MIXTURE = Kind(
     command="nce-lm interpolate",
     validates=True,
     defaults=Config(),
-    keys=keys_under("text.tokenizer", "text.lowercase", "text.unk", "text.reverse", "eval."),
+    keys=keys_under(*_TOKENS, "text.reverse", "eval."),
     shape_keys=(),
     inherited_keys=(),
 )

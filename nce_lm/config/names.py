@@ -24,6 +24,7 @@ OPTIONS = {
     "--encoding": Setting("input.encoding", "NAME", "The text's encoding, if not UTF-8."),
     "--errors": Setting("input.errors", "NAME", "On unreadable lines"),
     "--field": Setting("input.field", "NAME", "The text's, in JSON Lines, Parquet, CSV or TSV."),
+    "--plain": Setting("input.plain", "", "Read it as plain text, whatever it looks like."),
     "--tokenizer": Setting(
         "text.tokenizer", "NAME", "whitespace, words, char, bpe, FILE or hf:NAME."
     ),
@@ -80,6 +81,7 @@ _PYTHON_NAMES = {
     "--resume": "resume=True",
     "--add-words": "add_words=True",
     "--overwrite": "overwrite=True",
+    "--plain": "input.plain=True",
     "--no-memory": "memory=False",
     "--no-oov-penalty": "eval.oov_penalty=False",
 }

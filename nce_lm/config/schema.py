@@ -116,6 +116,7 @@ class InputConfig:
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     errors: Literal["strict", "replace", "skip"] = "strict"
     field: str | None = None
+    plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class TextConfig:
 
     tokenizer: str = "whitespace"
     lowercase: bool = False
+    normalise: bool = True
     unk: Annotated[str, AfterValidator(_unknown_word)] = "<unk>"
     reverse: bool = False
     phrases: bool = False

@@ -45,12 +45,17 @@ class Parts(NamedTuple):
                     raise ValueError(f"it has no model.{size}")
         with run.reading(BEST):
             weights, facts = run.packed(BEST)
+            if weights["network.projection.bias"].shape != (config.dim,):  # before it is allocated
+                raise ValueError(MISMATCH)
             if facts["step"] != report.get("best_step", facts["step"]):
                 raise ValueError("it is from another step than report.json names")
         if run.has_head:
             with run.reading(HEAD):
                 head = run.tensors(HEAD).arrays
-                if head["vectors"].shape != (len(head["offsets"]), config.dim):
+                head = {x: head[x].astype(np.float32, copy=False) for x in ("vectors", "offsets")}
+                if head["vectors"].shape != (*head["offsets"].shape, config.dim) or not (
+                    head["offsets"].ndim == 1 <= len(head["offsets"])
+                ):
                     raise ValueError(MISMATCH)
         return cls(config, vocabulary, weights, stored_counts(run), head)
 

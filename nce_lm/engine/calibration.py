@@ -4,6 +4,7 @@ has counted them.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from nce_lm.text.encoding import EncodedText
 
 SHORTLIST_SIZE = 8192
 
+_WORST_ERROR = 700  # nats, whose exponential is still a number
 _HALVINGS = 24
 _FEWEST_TOKENS = 50
 _LEAST_SHARE = 0.2
@@ -35,6 +37,15 @@ class Calibration:
     learnt_error_mean: float | None = None
     learnt_error_sd: float | None = None
     learnt_line_error_sd: float | None = None
+
+    @classmethod
+    def parsed(cls, stored: dict[str, Any]) -> "Calibration":
+        """Raises ValueError or TypeError if a figure is missing, or cannot be right."""
+        own = cls(**{key: value + 0 for key, value in stored.items() if value is not None})
+        errors = [value or 0 for key, value in vars(own).items() if "error" in key]
+        if not (range(own.shortlist_size) and all(abs(error) < _WORST_ERROR for error in errors)):
+            raise ValueError("its calibration is impossible")
+        return own
 
 
 def calibrate(

@@ -63,10 +63,8 @@ class Compiled(Backend):
         self._idle: dict[Way, list[_Worker]] = {}
         self._weights = weights = Weights(dim=config.dim, width=padded(config.dim))
         weights.size, weights.end_id = len(vocabulary), vocabulary.end_id
-        weights.unk_id, weights.slot_count = vocabulary.unk_id, 3 * len(vocabulary) // 2 + 1
-        weights.spellings = self._address(np.frombuffer(vocabulary.table + PADDING, np.uint8))
-        weights.spellings_length = len(vocabulary.table)
-        weights.slots = self._cell(np.zeros(weights.slot_count, np.int64))
+        weights.unk_id = vocabulary.unk_id
+        self._lay_out_spellings()
         self._unused = {name.partition("/")[0] for name in parts.weights}
         self._lay_out_tables()
         if config.arch == "lstm":
@@ -254,6 +252,15 @@ class Compiled(Backend):
             weights.terms = len(head["offsets"])
             weights.head = self._matrix(self._wide(head["vectors"]), head["offsets"][:, None])
         return self._ways.setdefault(way, weights)
+
+    def _lay_out_spellings(self) -> None:
+        weights, synonyms = self._weights, self._parts.vocabulary.synonyms
+        table = self._parts.vocabulary.table + "".join(f"{x}\t\n" for x in synonyms).encode()
+        weights.spellings = self._address(np.frombuffer(table + PADDING, np.uint8))
+        weights.spellings_length, weights.synonym_count = len(table), len(synonyms)
+        weights.synonyms = self._cell(np.array([*synonyms.values()], np.int64))
+        weights.slot_count = 3 * (weights.size + len(synonyms)) // 2 + 1
+        weights.slots = self._cell(np.zeros(weights.slot_count, np.int64))
 
     def _lay_out_tables(self) -> None:
         weights, parts = self._weights, self._parts

@@ -83,7 +83,7 @@ def evaluate(
     context = context or run.config.model.context
     name = name_of(sources) if sources else SPLITS["valid"]
     with (
-        read_for_scoring(sources, config.input, workers, progress, context)
+        read_for_scoring(sources, config.input, run.config.text, workers, progress, context)
         if sources
         else run.open_text("valid") as text
     ):

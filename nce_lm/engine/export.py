@@ -14,7 +14,7 @@ import numpy as np
 
 from nce_lm import units
 from nce_lm.config.schema import InputConfig
-from nce_lm.engine.evaluation import measure
+from nce_lm.engine.evaluation import Evaluation, measure
 from nce_lm.engine.fitting import estimate, fit_head, plan_head
 from nce_lm.engine.foreign import is_foreign
 from nce_lm.engine.mixing import MixedEngine
@@ -32,9 +32,9 @@ from nce_lm.stored.exported import (
     packed_weights,
     unpacked_weights,
 )
-from nce_lm.stored.run import BEST, COUNTS, HEAD, SPLITS
+from nce_lm.stored.run import BEST, COUNTS, HEAD, REPORT, SPLITS
 from nce_lm.stored.tensors import Arrays, Tensors, size_of, write_tensors
-from nce_lm.system import atomic, remove_drafts
+from nce_lm.system import COMPRESSED, atomic, remove_drafts
 from nce_lm.text.encoding import EncodedText, encode_sample
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
@@ -100,12 +100,16 @@ def judging_text(
             "from the run's folder."
         )
     with (
-        read_for_scoring(valid, reading, 1, progress) if valid else run.open_text("valid") as clean
+        read_for_scoring(valid, reading, run.config.text, 1, progress)
+        if valid
+        else run.open_text("valid") as clean
     ):
         text = encode_sample(clean, _TEXT_BYTES / clean.size, run.tokenizer, run.vocabulary)
     if valid:
         return text, name_of(valid), None
-    return text, SPLITS["valid"], run.report.get("valid") if text.byte_count == clean.size else None
+    with run.reading(REPORT):
+        stored = run.report.get("valid") if text.byte_count == clean.size else None
+        return text, SPLITS["valid"], stored and asdict(Evaluation(**stored))
 
 
 def _packed(
@@ -170,9 +174,9 @@ class _Packer:
         self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
         run, (model, vocabulary, weights, *_) = engine.run, engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
-        self._head_plan = plan_head(
-            model.dim or 0, run.report.get("tokens_trained") or len(text.ids)
-        )
+        with run.reading(REPORT):
+            trained = run.report.get("tokens_trained") or len(text.ids)
+            self._head_plan = plan_head(model.dim or 0, trained)
         shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
         # It stands in for the head until the rest is chosen.
         self._blank = {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
@@ -312,6 +316,11 @@ def writing(path: Path, engine: Engine, valid: Sequence[Source], ending: str) ->
     """Fails at once where it would fail in the end. Only a model of that kind is replaced."""
     inputs = [*engine.run.files(), *(x.path for x in valid if x.path)]
     is_model = is_exported if ending == ".ncelm" else is_foreign
+    if ending == ".ncelm" and path.suffix.lower() in (*COMPRESSED, ".zip"):
+        raise ConfigError(
+            f"a model is mapped, so it cannot be compressed as {path.suffix}. Name it "
+            f"{path.with_suffix('')}, and use --max-size for a smaller one."
+        )
     if path.is_dir():
         raise ConfigError(
             f"--out {path} is a folder. Name a file, such as {path / 'model'}{ending}."

@@ -61,10 +61,11 @@ def interpolate(
             members = [own.get(path) or Foreign(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
         joint = joint_vocabulary(members, tokenizer.unk)
+        joint = replace(joint, has_synonyms=tokenizer.config.normalise)
         texts, report = {}, dict[str, Any](valid=None, test=None)
         if valid:
-            whole = stack.enter_context(read_for_scoring(valid, config.input, 1, progress))
-            texts["valid"] = whole.sample(_TEXT_BYTES, 100)
+            whole = read_for_scoring(valid, config.input, tokenizer.config, 1, progress)
+            texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
             text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
             way = Way("exact", joint.oov_penalty * config.eval.oov_penalty)
             with progress.task("Evaluating", len(text.ids)) as update:

@@ -33,7 +33,8 @@ def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
     own random numbers, whatever the count.
     """
     tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
-    parts = split_tokens(clean_string(prompt.replace("\n", " "), "the prompt"), tokenizer)
+    text = tokenizer.normalised(clean_string(prompt.replace("\n", " "), "the prompt"))
+    parts = split_tokens(text, tokenizer)
     tokens = [token for part in parts for token in part if token != LINE_END]
     coverage = Coverage(vocabulary)
     coverage.count(ids := coverage.ids_of(tokens))

@@ -185,9 +185,8 @@ class Engine:
     @cached_property
     def _stored_calibration(self) -> Calibration | None:
         with self.run.reading(REPORT):
-            stored = self.run.report.get("calibration") or {}
-            figures = {key: value + 0 for key, value in stored.items() if value is not None}
-            return Calibration(**figures) if stored else None
+            stored = self.run.report.get("calibration")
+            return Calibration.parsed(stored) if stored else None
 
     def _warn_of(self, way: str, bias: float | None) -> None:
         if bias and abs(bias) > _LARGEST_BIAS:
@@ -269,13 +268,13 @@ class Scorer:
         engine: Engine,
         log_z: str | None = None,
         oov_penalty: bool = True,
-        leaves_out: bool = False,
+        leave_out: bool = False,
         bos: bool = True,
         eos: bool = True,
         context: Context = "line",
         memory: bool = True,
     ) -> None:
-        """With `leaves_out`, each record is scored as if it had not been counted. Without `bos` or
+        """With `leave_out`, each record is scored as if it had not been counted. Without `bos` or
         `eos`, each line is a fragment that lacks its start or its end. In a stream, a record's
         lines are one history.
         """
@@ -285,12 +284,10 @@ class Scorer:
             )
         if context == "stream" and not (bos and eos):
             raise ConfigError("--context stream takes whole lines, with their starts and ends.")
-        self.context, (self._network_context, self.remembers) = (
-            context,
-            engine.reading(context, memory),
-        )
+        self.context = context
+        self._network_context, self.remembers = engine.reading(context, memory)
         self._trail: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
-        if leaves_out and not (bos and eos):
+        if leave_out and not (bos and eos):
             raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
         self._reverses = engine.run.config.text.reverse
         self.opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
@@ -299,7 +296,7 @@ class Scorer:
         self._lowercases, self._calls = engine.run.config.text.lowercase, 0
         self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
         self._knows_of_pruning = False
-        self._left_out = engine.counts_to_leave_out if leaves_out else None
+        self._left_out = engine.counts_to_leave_out if leave_out else None
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
         if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
             self._compiled = self._backend
@@ -327,18 +324,10 @@ class Scorer:
     def __call__(self, texts: Sequence[bytes | None]) -> Scores:
         """Of clean texts. One with no line is scored as a blank line."""
         if not texts:
-            none = np.zeros(0, np.intp)
-            ids, edges = none.astype(np.int32), np.zeros(1, np.intp)
-            return Scores(
-                b"",
-                self.tokenizer,
-                ids,
-                np.zeros(0),
-                edges,
-                none,
-                np.zeros(0) if self.remembers else None,
-            )
-        records = [text or b"\n" for text in texts]
+            ids, edges, none = np.zeros(0, np.int32), np.zeros(1, np.intp), np.zeros(0)
+            repetitions = none if self.remembers else None
+            return Scores(b"", self.tokenizer, ids, none, edges, edges[:0], repetitions)
+        records = [self.tokenizer.normalised(text or b"") or b"\n" for text in texts]
         last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
         scores = self.lines(b"".join(records), last_lines)
         scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan
@@ -443,4 +432,4 @@ class Scorer:
         return ids
 
     def _folded(self, text: bytes) -> bytes:
-        return text.decode().lower().encode() if self._lowercases else text
+        return self.tokenizer.fold_case(text.decode()).encode() if self._lowercases else text

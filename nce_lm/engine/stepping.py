@@ -45,7 +45,8 @@ class Speller:
         if word == END:
             return (self._vocabulary.end_id,)
         # Beside another word, since a line's own marks are dropped from its ends.
-        words = clean_string(f"a {word} a".replace("\n", " "), "the word").decode().split()[1:-1]
+        text = clean_string(f"a {word} a".replace("\n", " "), "the word")
+        words = self._tokenizer.normalised(text).decode().split()[1:-1]
         opening = opens_line and words[:1] == [START]
         split = self._tokenizer.split_word
         tokens = [

@@ -19,8 +19,9 @@ _MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 @outlined()
 def index(weights: Any) -> None:
     slots, at = longs(weights.slots), 0
-    for word in range(weights.size):
+    for line in range(weights.size + weights.synonym_count):
         spelling = weights.spellings + at
+        word = line if line < weights.size else longs(weights.synonyms)[line - weights.size]
         if word != weights.end_id:  # spelt out in a line, it is just an unknown word
             slot = _slot_of(weights, spelling, _distance(spelling, _TAB, _NEWLINE))
             while slots[slot]:

@@ -39,7 +39,7 @@ class Ranking:
 
     def __init__(self, trie: Trie) -> None:
         self._trie, self._grades = trie, np.zeros(sum(trie.sizes), np.uint16)
-        _grade(trie.levels, self._grades)
+        _grade(trie.checked_levels, self._grades)
         parts = np.array_split(self._grades[trie.size :], 1 + len(self._grades) // (1 << 22))
         census = sum(np.bincount(part, minlength=_GRADES + 1) for part in parts)
         self._at_least = np.cumsum(np.asarray(census)[::-1])[::-1]

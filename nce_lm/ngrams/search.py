@@ -14,7 +14,7 @@ from nce_lm.ngrams.packing import (
     read_step,
     sign_mask,
 )
-from nce_lm.ngrams.trie import BEFORE, FIRSTS, IS_WHOLE, SUMS, WIDTH, WORDS
+from nce_lm.ngrams.trie import BEFORE, FIRSTS, IS_WHOLE, SIZE, SUMS, WIDTH, WORDS
 from nce_lm.workers import compiled, inlined
 
 TIMES, TOTAL, KINDS, PRUNED, LENGTH, CONTEXT, NGRAM, FIELDS = range(8)  # of a `Found`
@@ -92,7 +92,9 @@ def _look_up_level(
         prefetch(own[SUMS], own[SUMS + 1], ids[tokens[i] - 1])
     for i in range(count):
         at, cell = tokens[i], found[tokens[i], level]
-        lows[i], cell[KINDS] = read_step(*firsts, cell[CONTEXT] - before)
+        low, kinds = read_step(*firsts, cell[CONTEXT] - before)
+        lows[i] = low = min(low, below[SIZE])  # whatever a file says
+        cell[KINDS] = max(min(kinds, below[SIZE] - low), 0)
         if level:
             cell[TOTAL] = found[at - 1, level - 1, TIMES]
         else:
@@ -179,11 +181,36 @@ def _search(
 @compiled
 def followers(levels: Numbers, level: int, node: int) -> Numbers:
     first, last = span_of(levels, level, FIRSTS, node, node + 1)
+    last = max(min(last, levels[level + 1, SIZE]), first)
     followers = np.empty((2, last - first), np.int64)
     for at in range(first, last):
-        followers[0, at - first] = word_at(levels, level + 1, at)
+        followers[0, at - first] = min(word_at(levels, level + 1, at), levels[0, SIZE] - 1)
         followers[1, at - first] = total_of(levels, level + 1, at, at + 1)
     return followers
+
+
+@compiled
+def is_sound(levels: Numbers) -> bool:
+    """Whether each n-gram has one context and a count, and a context's words rise."""
+    for level in range(1, len(levels)):
+        end = 0
+        for context in range(levels[level - 1, SIZE]):
+            first, last = span_of(levels, level - 1, FIRSTS, context, context + 1)
+            if not end == first <= last <= levels[level, SIZE]:
+                return False
+            least_word, end = 0, last
+            for node in range(first, last):
+                word = word_at(levels, level, node)
+                if not least_word <= word < levels[0, SIZE]:
+                    return False
+                if total_of(levels, level, node, node + 1) < 1:
+                    return False
+                least_word = word + 1
+            if total_of(levels, level - 1, context, context + 1) < (last > first):
+                return False
+        if end != levels[level, SIZE]:
+            return False
+    return True
 
 
 @compiled

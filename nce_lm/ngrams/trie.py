@@ -15,8 +15,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import NONE, Counts, Found, Ngrams, Numbers
 from nce_lm.stored.tensors import Arrays
+from nce_lm.workers import cached_property
 
 # Compiled code sees a trie as a row of these for each level, and then the columns' addresses.
 SIZE, BEFORE, WIDTH, IS_WHOLE, WORDS, FIRSTS, SUMS, LEVEL_FIELDS = 0, 1, 2, 3, 5, 6, 8, 10
@@ -28,6 +30,8 @@ class Trie(Counts):
     """Its compiled code is imported late, since the scorer has a copy and needs no numba."""
 
     def __init__(self, arrays: Arrays, end_id: int) -> None:
+        """Raises ValueError if reading a column could leave its memory."""
+        _check_layout(arrays)
         self.arrays, self.end_id, self.floors = arrays, end_id, arrays["floors"]
         self.sizes: list[int] = arrays["sizes"].tolist()
         self.order, self.size, self.ngrams = len(self.sizes), self.sizes[0], sum(self.sizes[1:])
@@ -42,6 +46,20 @@ class Trie(Counts):
     @property
     def byte_count(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
+
+    @cached_property
+    def checked_levels(self) -> Numbers:
+        """For walking all of it. A look-up stays within bounds whatever the numbers are, so that
+        scoring need not wait for this.
+        """
+        from nce_lm.ngrams.search import is_sound
+
+        if not is_sound(self.levels):
+            raise NceLmError(
+                "the model's n-gram counts are damaged: they are out of order. Copy it again, or "
+                "train anew."
+            )
+        return self.levels
 
     def look_up(self, ids: NDArray[np.int32]) -> Found:
         from nce_lm.ngrams.search import FIELDS, look_up
@@ -72,7 +90,7 @@ class Trie(Counts):
         """Those of up to that many words, each with its number: the shortest have the lowest."""
         from nce_lm.ngrams.search import list_ngrams
 
-        levels = self.levels[:order]
+        levels = self.checked_levels[:order]
         cursors = np.zeros(len(levels), np.int64)
         while cursors.sum() < levels[:, SIZE].sum():
             count = min(levels[:, SIZE].sum() - cursors.sum(), _LISTED_AT_ONCE)
@@ -84,3 +102,20 @@ class Trie(Counts):
 
 def word_width(size: int) -> int:
     return max(size - 1, 1).bit_length()
+
+
+def _check_layout(arrays: Arrays) -> None:
+    """See `packing`: each block of 64 numbers needs its head, and as many words as its width."""
+    sizes = arrays["sizes"].tolist()
+    is_sound = all(x.dtype == np.int64 and x.ndim == 1 for x in arrays.values())
+    is_sound = is_sound and min(sizes) >= 0 and len(arrays["floors"]) == len(sizes) + 1
+    for level, size in enumerate(sizes if is_sound else ()):
+        blocks = size // 64 + 1
+        is_sound &= not level or len(arrays[f"{level}.words.bits"]) > blocks * word_width(sizes[0])
+        for column in ("firsts", "sums"):
+            starts = arrays[f"{level}.{column}.heads"].view(np.uint32)[::2]
+            is_sound &= len(starts) > blocks and starts[-1] < len(arrays[f"{level}.{column}.bits"])
+            is_sound &= np.diff(starts).max(initial=0) <= 32 and starts[0] == 0
+            is_sound &= starts.max(initial=0) == starts[-1]
+    if not is_sound:
+        raise ValueError("its columns do not fit each other")

@@ -5,16 +5,20 @@ import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.engine.scoring import Scorer, Scores
+from nce_lm.engine.scoring import Engine, Scorer, Scores
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.pipelines.pipeline import Pipeline, Write
-from nce_lm.text.records import Batch, Texts
+from nce_lm.text.cleaning import clean_line
+from nce_lm.text.records import Batch, Texts, read_records
+from nce_lm.text.sources import name_of
 
 _SEPARATOR = b"|||"
 _FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout
@@ -122,7 +126,9 @@ class Moses(Layout):
 class MatchingCase(Scorer):
     """A recogniser's letter case is a convention, which need not be that of the model's corpus."""
 
-    _has_warned = False
+    def __init__(self, engine: Engine, **options: Any) -> None:
+        super().__init__(engine, **options)
+        self._warned_of: list[str] = []  # its copies share this
 
     def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
         run, written = self.engine.run, text.decode()
@@ -140,8 +146,8 @@ class MatchingCase(Scorer):
             return word
         if folded.lower() == run.vocabulary.unk.lower():
             return run.vocabulary.unk
-        if not self._has_warned and (folded in run.vocabulary or not run.tokenizer.gives_words):
-            self._has_warned = True
+        if not self._warned_of and (folded in run.vocabulary or not run.tokenizer.gives_words):
+            self._warned_of.append(word)
             log.warning(
                 f"the list has words in another letter case than {run.path} knows, such as "
                 f"{word!r:.60}. They are scored in {run.vocabulary.case} case."
@@ -162,15 +168,55 @@ def scored_lines(
     pipeline: Pipeline, layout: Layout
 ) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
     """With each model's log-probability of each line."""
+    if pipeline.scorer.context == "stream":
+        yield from _scored_in_turn(pipeline, layout)
+        return
     for batch, texts, scores, others in pipeline.scored(layout.words):
         rows: Any = np.array([x.log_probs for x in (scores, *others)]).T.tolist()
         yield batch, texts, rows
+
+
+def _scored_in_turn(
+    pipeline: Pipeline, layout: Layout
+) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
+    """A hypothesis goes on from the first hypotheses of the utterances before it in its file."""
+    source, current, seen = None, "", set[str]()
+    records = read_records(pipeline.sources, pipeline.input, pipeline.progress, layout.words)
+    for batch, texts in records:
+        if batch.source is not source:
+            source, current = batch.source, ""
+            before = after = [scorer.continuing() for scorer in (pipeline.scorer, *pipeline.others)]
+        rows = []
+        for number, line, text in zip(batch.numbers, batch.contents(), texts or (), strict=False):
+            key, is_first = clean_line(layout.key(line).decode(errors="replace")), False
+            with blaming(source.name, number):
+                if key and text is not None and (utterance := layout.utterance(key)) != current:
+                    if utterance in seen:
+                        raise ValueError(
+                            f"goes back to the utterance {utterance!r:.60}. For --context stream, "
+                            "keep each one's hypotheses together, in the order of speaking"
+                        )
+                    seen.add(current := utterance)
+                    before, is_first = after, True
+            scorers = [*map(copy, before)]
+            rows.append([scorer([text]).log_probs.item() for scorer in scorers])
+            after = scorers if is_first else after
+        yield batch, texts or [], rows
+    pipeline.scorer.coverage.warn(name_of(pipeline.sources))
 
 
 def add_scores(pipeline: Pipeline, layout: Layout, write: Write) -> None:
     for batch, _, rows in scored_lines(pipeline, layout):
         lines = (layout.scored(*x) + b"\n" for x in zip(batch.contents(), rows, strict=False))
         write(batch.layout.from_utf8(b"".join(lines)))
+
+
+@contextmanager
+def blaming(name: str, line: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise NceLmError(f"{name}, line {line} {error}.") from None
 
 
 def number_in(text: str, name: str) -> float:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.pipelines.nbest import Layout, Moses, number_in, scored_lines
+from nce_lm.pipelines.nbest import Layout, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
 from nce_lm.text import sources
@@ -145,7 +144,7 @@ def _read_list(pipeline: Pipeline, layout: Layout) -> tuple[list[Hypothesis], so
             if not key or text is None:
                 lines.append(Hypothesis(line, key, "", [], 0, row))
                 continue
-            with _blaming(batch.source.name, number):
+            with blaming(batch.source.name, number):
                 utterance, own = layout.utterance(key), layout.own_score(line)
                 if key in seen and key != utterance:
                     raise ValueError(f"repeats the key {key!r:.60}. Give each hypothesis its own")
@@ -166,7 +165,7 @@ def _scores_in(source: Source, pipeline: Pipeline) -> dict[str, float]:
     table: dict[str, float] = {}
     for number, line in _lines_in(source, pipeline):
         key, _, value = line.partition(" ")
-        with _blaming(source.name, number):
+        with blaming(source.name, number):
             if key in table:
                 raise ValueError(f"repeats the key {key!r:.60}. Keep one")
             if key:
@@ -237,11 +236,3 @@ def _warn_of_sign(lists: Lists) -> None:
             "by the recogniser's figures, nearly every list starts with its worst hypothesis. "
             "Higher is better in --scores, and lower in --costs. Are they swapped?"
         )
-
-
-@contextmanager
-def _blaming(name: str, line: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise NceLmError(f"{name}, line {line} {error}.") from None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError
 from nce_lm.stored.run import BEST, COUNTS, HEAD, Run
-from nce_lm.stored.tensors import Arrays, Tensors, read_tensors, write_tensors
+from nce_lm.stored.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.text.clean import CleanText
 from nce_lm.workers import cached_property
 
@@ -20,6 +20,7 @@ BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest word
 # The distance between levels that suits a normal distribution best, in standard deviations.
 _STEPS = {4: 0.335, 2: 0.996}
 _KIND = "nce-lm model"
+_MOST_TEXT_BYTES = 1 << 30
 
 Matrix = NDArray[np.float32]
 
@@ -49,7 +50,11 @@ class Exported(Run):
         return Tensors(arrays, facts)
 
     def packed(self, name: str) -> Tensors:
-        return Tensors(_under(name, self._arrays), {"step": self.report.get("best_step")})
+        arrays = _under(name, self._arrays)
+        if name == BEST:
+            with self.reading(name):
+                _check_tables(arrays, len(self.vocabulary), self.config.model.dim or 0)
+        return Tensors(arrays, {"step": self.report.get("best_step")})
 
     def splits(self) -> list[str]:
         return []
@@ -73,10 +78,16 @@ class Exported(Run):
         return NceLmError(f"{self.path} is damaged ({cause}). Copy it again, or export it anew.")
 
     def _bytes(self, name: str) -> bytes:
-        return zlib.decompress(self._arrays[name].data)
+        unpacker = zlib.decompressobj()
+        with suppress(zlib.error):
+            data = unpacker.decompress(self._arrays[name].data, _MOST_TEXT_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"its {name} cannot be unpacked")
+        return data
 
     def _read(self, name: str) -> str:
-        return self._bytes(name).decode()
+        with self.reading(name):
+            return self._bytes(name).decode()
 
     @cached_property
     def _arrays(self) -> Arrays:
@@ -149,6 +160,22 @@ def tiers_of(packed: Arrays, table: str) -> list[tuple[Arrays, int]]:
     if table in packed:
         return [({"codes": packed[table]}, 32)]
     return [(_under(f"{table}/{bits}", packed), bits) for bits in BITS]
+
+
+def _check_tables(packed: Arrays, size: int, dim: int) -> None:
+    """Raises ValueError unless each has a vector for every word."""
+    for table in {key.partition("/")[0] for key in packed if "words." in key}:
+        tiers = tiers_of(packed, table)
+        for tier, bits in tiers:
+            rows = len(codes := tier["codes"])
+            shapes = {"codes": (rows, dim if bits == 32 else -(-dim * bits // 8))}
+            shapes |= {"mean": (dim,)} if bits < 32 else {}
+            shapes |= {"scales": (rows,)} if 0 < bits < 32 else {}
+            is_typed = codes.dtype == (np.float32 if bits == 32 else np.uint8)
+            if not is_typed or shapes != {name: x.shape for name, x in tier.items()}:
+                raise ValueError(MISMATCH)
+        if sum(len(tier["codes"]) for tier, _ in tiers) != size:
+            raise ValueError(MISMATCH)
 
 
 def _quantised(rows: Matrix, bits: int) -> Arrays:

@@ -15,7 +15,7 @@ from nce_lm import __version__
 from nce_lm.config.kinds import KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
-from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.errors import ConfigError, NceLmError, log, remedy
 from nce_lm.stored.tensors import Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.stored.upgrade import FORMAT_VERSION, Stored, refuse_newer_format, upgrade
 from nce_lm.system import as_json, atomic, checksum, checksum_of, matches, write_json, write_text
@@ -41,6 +41,8 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.out.tfevents.nce-lm.{}"
 REPORT = "report.json"  # there once training has finished
 SPLITS = {"valid": "the held-out text", "test": "the test text"}
+
+_MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 Row = dict[str, float]
 
@@ -96,7 +98,9 @@ class Run:
     def vocabulary(self) -> Vocabulary:
         with self.reading(MANIFEST):
             folded = int(self.manifest["folded"])
-        vocabulary = Vocabulary(self._read(VOCABULARY).encode(), self.tokenizer.unk, folded)
+        text, unk = self._read(VOCABULARY), self.tokenizer.unk
+        with self.reading(VOCABULARY):
+            vocabulary = Vocabulary.parsed(text, unk, folded, self.config.text.normalise)
         with suppress(ValueError):
             vocabulary.index(vocabulary.unk)
             return vocabulary
@@ -328,9 +332,15 @@ class Run:
         try:
             yield
         except OSError as error:
+            advice = (
+                f"Any earlier checkpoint is whole. {remedy(error)}, and continue with --resume."
+            )
+            if not self.location.is_dir():
+                advice = (
+                    "The folder has been deleted or moved meanwhile. Put it back, or train anew."
+                )
             raise NceLmError(
-                f"cannot save {what} in {self.path} ({error.strerror or error}). Any earlier "
-                "checkpoint is whole. Make room there, and continue with --resume."
+                f"cannot save {what} in {self.path} ({error.strerror or error}). {advice}"
             ) from None
 
     @contextmanager
@@ -338,7 +348,7 @@ class Run:
         """Blames any failure on that file."""
         try:
             yield
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, ConfigError) as error:
+        except (OSError, ConfigError, *_MISREADINGS) as error:
             raise self.damage(name, getattr(error, "strerror", None) or error) from None
 
     def damage(self, name: str, cause: object) -> NceLmError:

@@ -12,6 +12,7 @@ FORMAT_VERSION = 5
 
 # Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
 _STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
+_OLD_TEXT: dict[str, object] = {"text.normalise": False}
 
 
 class Stored(NamedTuple):
@@ -34,13 +35,16 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
     if version < 4 and (calibration := report.get("calibration")):
         constant = {"log_z_constant": calibration["log_z_mean"]}
         report = report | {"calibration": calibration | constant}
-    return Stored(manifest, upgrade_settings(settings), report)
+    if version < 5:
+        manifest["documents_are_files"] = True  # even in a stream of records
+    return Stored(manifest, _OLD_TEXT | upgrade_settings(settings), report)
 
 
 def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
     """A config.yaml has no version, and may be given to --config without its folder."""
     if settings.keys() >= _STORED_KEYS:  # counts came with format 4, and the others with 5
-        return {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False, **settings}
+        older = {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False}
+        return _OLD_TEXT | older | settings
     return settings
 
 

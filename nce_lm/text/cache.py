@@ -8,15 +8,15 @@ files need not be read to find it.
 import hashlib
 import json
 import os
+import secrets
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nce_lm.errors import NceLmError
+from nce_lm.errors import NceLmError, remedy
 from nce_lm.system import checksum, matches, write_json
 from nce_lm.text.sources import Source
 
@@ -45,7 +45,7 @@ def using_cache() -> Iterator[Path]:
     except OSError as error:
         raise NceLmError(
             f"cannot write to the cache in {folder}: {error.strerror}. "
-            "Make room there, or set NCE_LM_CACHE to another folder."
+            f"{remedy(error)}, or set NCE_LM_CACHE to another folder."
         ) from None
 
 
@@ -92,10 +92,12 @@ def find_entry(key: str) -> Path | None:
 @contextmanager
 def new_entry(key: str) -> Iterator[Path]:
     """Yields an empty folder, which becomes the entry unless another process was first."""
-    _remove_abandoned_drafts()
-    draft = Path(tempfile.mkdtemp(prefix="draft-", dir=cache_folder()))
+    draft = cache_folder() / f"draft-{secrets.token_hex(8)}"
+    lock = _lock_of(draft)
+    with suppress(OSError):  # a file system with no locks
+        lock.acquire()
     try:
-        (folder := draft / "entry").mkdir()  # unlike mkdtemp's, its mode follows the umask
+        (folder := draft / "entry").mkdir(parents=True)
         yield folder
         for path in folder.iterdir():
             with path.open("rb+") as file:
@@ -111,7 +113,17 @@ def new_entry(key: str) -> Iterator[Path]:
             if not find_entry(key):
                 raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _remove(draft, lock)
+
+
+def remove_abandoned_drafts() -> None:
+    """The system drops a draft's lock when its process dies. With no locks, age has to tell."""
+    for draft in (entry.parent for entry in cache_folder().glob("draft-*/entry")):
+        with suppress(OSError):
+            lock = _lock_of(draft)
+            if time.time() - draft.stat().st_mtime < _ABANDONED_SECONDS:
+                lock.acquire(blocking=False)
+            _remove(draft, lock)
 
 
 def _manifest_of(folder: Path) -> dict[str, Any]:
@@ -131,8 +143,14 @@ def _read_json(path: Path) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _remove_abandoned_drafts() -> None:
-    for draft in cache_folder().glob("draft-*/entry"):
-        with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(draft.parent)
+def _lock_of(draft: Path) -> Any:
+    from filelock import FileLock  # which scoring need not wait for
+
+    return FileLock(draft.with_suffix(".lock"), fallback_to_soft=False)
+
+
+def _remove(draft: Path, lock: Any) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
+    lock.release()

@@ -51,7 +51,7 @@ def clean_string(text: str, name: str) -> bytes:
     line = text.strip()
     if line.isascii() and line.isprintable() and "  " not in line and "s>" not in line:
         return (line and line + "\n").encode()  # the same, but sooner
-    return encode_string(_clean_text(_split_string(text)), name)
+    return encode_string(clean_lines(_split_string(text)), name)
 
 
 def encode_string(text: str, name: str) -> bytes:
@@ -65,7 +65,7 @@ def clean(raw: RawChunk) -> tuple[Chunk, Damage]:
     data, opens, closes = raw.chunk
     if raw.is_clean or (raw.config.field is None and opens and closes and is_clean(data)):
         return raw.chunk, Damage()
-    return _clean_lines(raw)
+    return _clean_slowly(raw)
 
 
 def clean_line(line: str, opens: bool = True, closes: bool = True) -> str:
@@ -83,6 +83,10 @@ def clean_line(line: str, opens: bool = True, closes: bool = True) -> str:
     return f"{words.rstrip()} " if line[-1:].isspace() else words
 
 
+def clean_lines(lines: list[str]) -> str:
+    return "".join([f"{line}\n" for line in map(clean_line, lines) if line])
+
+
 def clean_record(raw: RawChunk, total: Damage) -> bytes | None:
     """No line, one, or a field's several. None if it is skipped."""
     if raw.config.field is None and len(raw.chunk.data) > CHUNK_BYTES:  # in pieces, to spare memory
@@ -91,7 +95,7 @@ def clean_record(raw: RawChunk, total: Damage) -> bytes | None:
             joiner.write(*clean(raw._replace(chunk=piece)))
         text, damage = file.getvalue(), joiner.damage
     else:
-        (text, _, _), damage = _clean_lines(raw)
+        (text, _, _), damage = _clean_slowly(raw)
     total.replaced_bytes += damage.replaced_bytes
     total.skipped_lines += min(damage.skipped_lines, 1)
     return None if damage.skipped_lines else text
@@ -148,19 +152,15 @@ def is_clean(data: bytes) -> bool:
     return text.isprintable() and unicodedata.is_normalized("NFC", text)
 
 
-def _clean_lines(raw: RawChunk) -> tuple[Chunk, Damage]:
+def _clean_slowly(raw: RawChunk) -> tuple[Chunk, Damage]:
     """`clean` without its quick test, which does not pay for a single line."""
     damage = Damage()
     _, opens, closes = raw.chunk
     lines = _decoded_lines(raw, damage)
     if raw.config.field is not None:
         lines = list(_field_lines(lines, raw, damage))
-    text = _clean_text(lines) if opens and closes else clean_line(lines[0], opens, closes)
+    text = clean_lines(lines) if opens and closes else clean_line(lines[0], opens, closes)
     return raw.chunk._replace(data=text.encode()), damage
-
-
-def _clean_text(lines: list[str]) -> str:
-    return "".join([f"{line}\n" for line in map(clean_line, lines) if line])
 
 
 def _split_string(text: str) -> list[str]:

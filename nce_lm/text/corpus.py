@@ -15,7 +15,7 @@ from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress
 from nce_lm.system import write_json, write_text
 from nce_lm.text import cache
-from nce_lm.text.clean import CleanText
+from nce_lm.text.clean import LINE_END, CleanText
 from nce_lm.text.cleaning import Damage
 from nce_lm.text.encoding import Census, EncodedText, encode
 from nce_lm.text.lines import read_text
@@ -38,6 +38,8 @@ from nce_lm.workers import cached_property
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_BYTES = 200_000
 MIN_BYTES_TO_HOLD_OUT = 1000
+
+_LONG_WORD_BYTES = 30
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class _Recipe:
             *([self.vocabulary.table.decode(), self.vocabulary.folded] if self.vocabulary else []),
             *(["thinned"] if self.thins else []),
             *(["reversed"] if text.reverse else []),
+            *(["normalised"] if text.normalise else []),
             *(["phrases"] if text.phrases else []),
             *(["grown"] if self.adds_words else []),
         )
@@ -117,6 +120,7 @@ def prepare(
             config, hold_out, thins, find_definition(config.text, config.vocabulary), words
         )
     with cache.using_cache() as folder:
+        cache.remove_abandoned_drafts()
         fingerprint = cache.fingerprint(sources)
         shortcut_key = cache.key_of(fingerprint, asdict(config.input), context, recipe.key())
         match fingerprint and cache.read_shortcut(shortcut_key):
@@ -126,7 +130,8 @@ def prepare(
                 Damage(replaced, skipped).warn(sources)
                 log.info(f"Found the prepared corpus in the cache, {folder}")
                 return _load(entry, config)
-        with read_text(sources, config.input, workers, progress, folder, context) as (text, damage):
+        reading = read_text(sources, config.input, config.text, workers, progress, folder, context)
+        with reading as (text, damage):
             _refuse_too_small(text, sources, hold_out)
             key = cache.key_of(digest := text.digest(), recipe.key())
             if not cache.find_entry(key):
@@ -169,6 +174,21 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
         )
 
 
+def _refuse_unspaced(counts: dict[str, int], vocabulary: Vocabulary, size: int) -> None:
+    """Where a line is one word, or words are very long, and they never recur."""
+    words = sum(counts.values()) - (lines := counts[LINE_END])
+    if size < MIN_BYTES_TO_HOLD_OUT or 1.1 * lines < words > size / _LONG_WORD_BYTES:
+        return
+    rows = zip(vocabulary.words, vocabulary.counts.tolist(), strict=True)
+    unusable = (n for x, n in rows if x == vocabulary.unk or (n == 1 and len(x) > _LONG_WORD_BYTES))
+    if sum(unusable) > 0.9 * words:
+        raise NceLmError(
+            f"the corpus seems to have no spaces: its {words:,} word{'s' * (words > 1)} in "
+            f"{units.size(size)} hardly recur, or are too long, so there is nothing to learn. For "
+            "DNA, or a script without spaces, use --tokenizer char or --tokenizer bpe."
+        )
+
+
 def _build(
     text: CleanText,
     digest: str,
@@ -197,6 +217,8 @@ def _build(
         with progress.task("Building the vocabulary", None):
             counts = census.counts(file)
             vocabulary = _build_vocabulary(counts, tokenizer, recipe)
+            if tokenizer.gives_words and not (recipe.vocabulary or recipe.word_list):
+                _refuse_unspaced(counts, vocabulary, text.size)
             census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
     write_text(folder / "vocabulary.tsv", vocabulary.table.decode())
@@ -227,7 +249,7 @@ def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Rec
         return inherited.with_words_of(own, config.max_size)
     listed = tokenizer.inventory or None
     if recipe.word_list:
-        listed = [tokenizer.fold_case(word) for word in recipe.word_list]
+        listed = [tokenizer.spelling_of(word) for word in recipe.word_list]
     return Vocabulary.build(counts, tokenizer.unk, recipe.config.vocabulary, listed)
 
 
@@ -263,7 +285,7 @@ def _load(folder: Path, config: Config) -> Corpus:
     return Corpus(
         EncodedText(ids, np.load(folder / "documents.npy"), facts["bytes"]),
         tokenizer,
-        Vocabulary(table.encode(), tokenizer.unk, facts["folded"]),
+        Vocabulary(table.encode(), tokenizer.unk, facts["folded"], config.text.normalise),
         held_out if held_out.exists() else None,
         facts["held_out_lengths"],
         "oov" not in facts,

@@ -6,11 +6,11 @@ The csv module cannot say which bytes were a row's, and a filter must pass those
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError
 from nce_lm.text.fields import listed
+from nce_lm.text.lookalikes import is_named_as_table
 
 _DELIMITERS = ",\t;|"
 _MOST_TITLES = 20  # lines above the header
@@ -24,10 +24,6 @@ class Header:
     names: list[str]
     column: int  # the text's
     lines: int  # that it takes, with any titles above it
-
-
-def is_named_as_table(name: str) -> bool:
-    return bool({".csv", ".tsv"} & {*PurePath(name.lower()).suffixes[-2:]})
 
 
 def find_header(head: str, name: str, config: InputConfig) -> Header | None:

@@ -5,14 +5,16 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from nce_lm.config.schema import Context, InputConfig
+from nce_lm.config.schema import Context, InputConfig, TextConfig
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.text.clean import Chunk, CleanText, Span, split_chunks
 from nce_lm.text.cleaning import CHUNK_BYTES, MAX_RECORD_BYTES, Damage, Joiner, RawChunk, clean
+from nce_lm.text.normalising import visible_chunk
 from nce_lm.text.records import Opened
 from nce_lm.text.sources import Source, find_sources, name_of, open_text, total_size
 from nce_lm.workers import batched_by_size, parallel_map
@@ -24,6 +26,7 @@ MAX_LIST_BYTES = 1 << 30
 def read_text(
     sources: Sequence[Source],
     config: InputConfig,
+    rules: TextConfig,
     workers: int = 1,
     progress: Progress = SILENT,
     folder: Path | None = None,
@@ -37,7 +40,7 @@ def read_text(
         with progress.task("Reading", total_size(sources)) as update:
             chunks = _raw_chunks(sources, config, update, writer.damage, context)
             batches = batched_by_size(chunks, lambda raw: len(raw.chunk.data), CHUNK_BYTES // 2)
-            for batch in parallel_map(_clean_batch, batches, workers):
+            for batch in parallel_map(partial(_clean_batch, rules.normalise), batches, workers):
                 for opens_document, chunk, damage in batch:
                     if opens_document:
                         starts.append(file.tell())
@@ -51,11 +54,12 @@ def read_text(
 def read_for_scoring(
     sources: Sequence[Source],
     config: InputConfig,
+    rules: TextConfig,
     workers: int = 1,
     progress: Progress = SILENT,
     context: Context = "line",
 ) -> Iterator[CleanText]:
-    with read_text(sources, config, workers, progress, None, context) as (text, _):
+    with read_text(sources, config, rules, workers, progress, None, context) as (text, _):
         if not text.size:
             raise NceLmError(
                 f"{name_of(sources)} is empty: found 0 words, and evaluating needs at least 1."
@@ -131,5 +135,9 @@ def _of_records(opened: Opened, damage: Damage) -> Iterator[RawChunk]:
             yield RawChunk(Chunk(text), opened.source.name, 1, opened.config, is_clean=True)
 
 
-def _clean_batch(batch: list[RawChunk]) -> list[tuple[bool, Chunk, Damage]]:
-    return [(raw.line == 1 and raw.chunk.opens_line, *clean(raw)) for raw in batch]
+def _clean_batch(normalises: bool, batch: list[RawChunk]) -> list[tuple[bool, Chunk, Damage]]:
+    """Each with whether it opens a document."""
+    return [
+        (raw.line == 1 and chunk.opens_line, visible_chunk(chunk) if normalises else chunk, damage)
+        for raw, (chunk, damage) in zip(batch, map(clean, batch), strict=True)
+    ]

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import InputConfig
-from nce_lm.errors import NceLmError, log
+from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.text.clean import Chunk
 from nce_lm.text.cleaning import (
@@ -26,7 +26,8 @@ from nce_lm.text.cleaning import (
     clean_record,
     is_clean,
 )
-from nce_lm.text.delimited import Header, find_header, is_named_as_table, split_rows
+from nce_lm.text.delimited import Header, find_header, split_rows
+from nce_lm.text.lookalikes import warn_of_columns
 from nce_lm.text.sources import PARQUET, Layout, Source, open_text, total_size
 from nce_lm.workers import cached_property
 
@@ -131,16 +132,21 @@ class Opened:
 
     def __init__(self, source: Source, config: InputConfig, is_list: bool = False) -> None:
         """An n-best list is lines, whatever its name."""
-        self.source, self.config, self.read = source, config, 0  # bytes, as they are stored
-        self.layout, self.blocks = open_text(source, config, self._count, takes_tables=not is_list)
-        self._header = None
+        if config.plain and config.field is not None:
+            raise ConfigError("--plain reads lines of text, and --field records. Give only one.")
+        self.source, self.config, self._header = source, config, None
+        self._stored, self._unpacked, self._used = 0, 0, 1.0
+        self.layout, blocks = open_text(source, config, self._count, takes_tables=not is_list)
+        self.blocks = map(self._count_unpacked, blocks)
         if config.field is not None:
             self._header = find_header(self.layout.head, source.name, config)
-        elif is_named_as_table(source.name) and not is_list and self.layout is not PARQUET:
-            log.warning(
-                f"{source.name} is read as plain text, with all its columns. Name the text's with "
-                "--field."
-            )
+        elif not (is_list or config.plain or self.layout is PARQUET):
+            warn_of_columns(self.layout.head, source.name)
+
+    @property
+    def read(self) -> int:
+        """The bytes, as they are stored, of what has been given so far."""
+        return int(self._stored * self._used)
 
     @property
     def is_table(self) -> bool:
@@ -153,12 +159,18 @@ class Opened:
         return self._rows(self._header) if self._header else self._lines()
 
     def _count(self, size: int) -> None:
-        self.read += size
+        self._stored += size
+
+    def _count_unpacked(self, block: bytes) -> bytes:
+        self._unpacked += len(block)
+        return block
 
     def _lines(self) -> Iterator[Lines]:
         number, limit = 1, MAX_LINE_BYTES if self.config.field is None else MAX_RECORD_BYTES
+        given = 0
         for data, ends, waiting in _split_lines(self.blocks, self.layout):
             if data:
+                self._used = (given := given + len(data)) / self._unpacked
                 numbers = range(number, number := number + len(ends))
                 yield Lines(self.source, self.layout, numbers, data, ends)
             if waiting > limit:
@@ -211,11 +223,11 @@ class Opened:
             if not self.source.is_file or self.source.packing:  # its index is at its end
                 file = stack.enter_context(tempfile.TemporaryFile())
                 file.writelines(self.blocks)
-            number, size = 1, self.source.size or self.read
+            number, self._stored = 1, self.source.size or self._stored
             for table in read_tables(
                 file, self.source.name, self.config.field, is_whole, BATCH_BYTES
             ):
-                self.read = int(table.share * size)
+                self._used = table.share
                 numbers = range(number, number := number + len(table.rows))
                 yield Columns(self.source, self.layout, numbers, table)
 

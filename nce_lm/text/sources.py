@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import json
 import lzma
 import os
 import re
@@ -10,7 +9,7 @@ import stat
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -22,7 +21,12 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
 from nce_lm.system import zstd
-from nce_lm.text.fields import listed, names_in
+from nce_lm.text.lookalikes import (
+    PARQUET_START,
+    refuse_json,
+    refuse_non_text,
+    refuse_other_formats,
+)
 from nce_lm.workers import batched_by_size, cached_property
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +35,8 @@ BUFFER_BYTES = 1 << 20
 
 _HEAD_BYTES = 1 << 20
 _MAX_PACKINGS = 3
+_PACKED_BYTES = 1 << 14  # are unpacked at a time, so that the count of them is a true share
+_PADDING = b"\0\x1a \t\r\n"  # which tapes, editors and `echo` leave after a compressed stream
 _KEEP_INVALID = "nce-lm-invalid"
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     codecs.BOM_UTF8: "utf-8",
@@ -46,22 +52,6 @@ _SIGNATURES = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is pzstd's opening frame
 }
 _ENDINGS = {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
-_PARQUET = rb"PAR1\x15"
-_EXPORT = "Export it as plain text first."
-_UNPACK = "Unpack it, and give the folder."
-_BINARY_FORMATS = (
-    (rb"%PDF-\d", "a PDF file", "Extract its text first, for example with pdftotext."),
-    (rb"PK\x03\x04.{0,4000}(\[Content_Types\]|word/)", "a Word or Office file (zip)", _EXPORT),
-    (rb"\xd0\xcf\x11\xe0", "a Word or Office file", _EXPORT),
-    (rb"\{\\rtf1", "an RTF document", _EXPORT),
-    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
-    (rb".{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
-    (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
-    (_PARQUET, "a Parquet file", _EXPORT),
-    (rb"ARROW1\0|\xff{4}.{3}\0", "an Arrow file", "Save it as Parquet, and use --field."),
-    (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
-)
 
 # Bytes that cannot be decoded come out as invalid UTF-8, so that `--errors` is applied in one
 # place, where line numbers are known. "surrogateescape" itself fails on UTF-16.
@@ -155,7 +145,9 @@ def find_sources(paths: Iterable[PathLike]) -> list[Source]:
         elif found := list(_expand(Path(path), frozenset())):
             sources += found
         else:
-            raise NceLmError(f"the folder {path} has no files to read (hidden ones are left out).")
+            raise NceLmError(
+                f"the folder {path} has no files to read (hidden ones and runs are left out)."
+            )
     refuse_rereading(sources)
     return sources
 
@@ -213,30 +205,35 @@ def open_text(
     """
 
     def counted() -> Iterator[bytes]:
+        size = 0
         for block in source.blocks():
-            count(len(block))
-            yield block
+            size = size or (
+                _PACKED_BYTES if source.size and _packing_of(block) else len(block) + BUFFER_BYTES
+            )
+            for start in range(0, len(block), size):
+                count(len(piece := block[start : start + size]))
+                yield piece
 
     if source.sentences:
         return Layout("utf-8"), counted()
     head, blocks = unpack(source, counted())
-    if takes_tables and re.match(_PARQUET, head):
+    if takes_tables and not config.plain and re.match(PARQUET_START, head):
         return PARQUET, blocks
-    for pattern, what, advice in _BINARY_FORMATS:
-        if re.match(pattern, head, re.DOTALL):
-            raise NceLmError(f"{source.name} seems to be {what}, not text. {advice}")
+    if not config.plain:
+        refuse_other_formats(head, source.name)
     if not head:
         return Layout("utf-8"), blocks
     mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
     encoding = _MARKS.get(mark, config.encoding).removesuffix("-sig")
     if not encoding.startswith(("utf-16", "utf-32")):
-        _refuse_non_text(head[:65536], source.name)
+        refuse_non_text(head[:65536], source.name)
     elif not encoding.endswith(("-le", "-be")):
         raise NceLmError(
             f"{source.name} has no byte-order mark. Use --encoding {encoding}-le or {encoding}-be."
         )
     text = head.decode(encoding, "replace")
-    _refuse_json(text[:65536].lstrip("\ufeff \t\r\n"), source.name, config.field)
+    if not config.plain:
+        refuse_json(text[:65536].lstrip("\ufeff \t\r\n"), source.name, config.field)
     ends_with_cr = source.size is not None and "\r" in text and "\n" not in text
     text = text[:65536].replace("\r", "\n") if ends_with_cr else text[:65536]
     return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr, text), blocks
@@ -247,11 +244,14 @@ def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[byt
     head, blocks = _peek(blocks, source)
     for _ in range(_MAX_PACKINGS):
         if kind := _packing_of(head):
-            head, blocks = _peek(_decompress(blocks, kind, source.name), source)
+            blocks = _decompress(blocks, kind, source.name)
+            if source.size is not None:  # a pipe's writer may be waiting for an answer
+                blocks = map(b"".join, batched_by_size(blocks, len, BUFFER_BYTES))
+            head, blocks = _peek(blocks, source)
     return head, blocks
 
 
-def _packing_of(head: bytes) -> str:
+def _packing_of(head: bytes | bytearray) -> str:
     return next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, head)), "")
 
 
@@ -265,8 +265,14 @@ def _expand(path: Path, ancestors: frozenset[Path]) -> Iterator[Source]:
             yield Source(str(path), path)
         elif (folder := path.resolve()) not in ancestors:  # links can form a loop
             for child in sorted(path.iterdir(), key=os.fsencode):
-                if not child.name.startswith("."):
+                if not (child.name.startswith(".") or _is_run(child)):
                     yield from _expand(child, ancestors | {folder})
+
+
+def _is_run(folder: Path) -> bool:
+    with suppress(OSError), (folder / "run.json").open("rb") as manifest:
+        return b'"format_version"' in manifest.read(4096)
+    return False
 
 
 @contextmanager
@@ -280,11 +286,14 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _peek(blocks: Iterator[bytes], source: Source) -> tuple[bytes, Iterator[bytes]]:
-    """The first megabyte, and all the blocks again. A pipe is waited on for one line only."""
+    """The first megabyte, and all the blocks again. A pipe is waited on for one line only, and
+    compressed data for no more than shows it to be so.
+    """
     head = bytearray()
     for block in blocks:
         head += block
-        if len(head) >= _HEAD_BYTES or (source.size is None and b"\n" in block):
+        is_enough = len(head) >= _HEAD_BYTES or _packing_of(head)
+        if is_enough or (source.size is None and b"\n" in block):
             break
     return bytes(head[:_HEAD_BYTES]), chain([bytes(head)], blocks)
 
@@ -299,7 +308,7 @@ def _decompress(blocks: Iterator[bytes], kind: str, name: str) -> Iterator[bytes
     for data in blocks:
         while data or (stream and not stream.needs_input):
             if stream is None:
-                if not (data := data.lstrip(b"\0")):  # padding between streams
+                if not (data := data.lstrip(_PADDING)):
                     break
                 stream = _decompressor(kind)
             try:
@@ -334,42 +343,3 @@ class _Gzip:
         self.needs_input = len(unpacked) < max_length
         self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
         return unpacked
-
-
-def _refuse_non_text(head: bytes, name: str) -> None:
-    """Refuses bytes that have too many control codes to be UTF-8 or a legacy encoding."""
-    controls = len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head))
-    if controls < max(4, len(head) // 50) or b"\0" not in head:
-        return
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        text = head.decode(encoding, "replace")[:-1]
-        if (" " in text or "\n" in text) and "\ufffd" not in text and "\0" not in text:
-            raise NceLmError(
-                f"{name} seems to be {encoding[:6].upper()} with no byte-order mark. "
-                f"Read it with --encoding {encoding}."
-            )
-    raise NceLmError(
-        f"{name} seems to be a binary file, not text. Leave it out or, if it is UTF-16 with no "
-        "byte-order mark, use --encoding utf-16-le."
-    )
-
-
-def _refuse_json(text: str, name: str, field: str | None) -> None:
-    """Refuses JSON whose syntax would be learnt as words: any but JSON Lines with a field."""
-    key = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
-    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{key}", text):
-        raise NceLmError(
-            f"{name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
-            "example with jq -c '.[]', and name the text's field with --field."
-        )
-    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
-    records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
-    if field is None and records and 2 * len(records) >= len(lines):
-        try:
-            fields = list(names_in(json.loads(records[0])))
-        except (ValueError, RecursionError):  # the record runs on past the head
-            fields = re.findall(key, records[0])
-        raise NceLmError(
-            f"{name} seems to be JSON Lines. Name the text's field with --field. "
-            f"Its fields are: {listed(fields)}."
-        )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
@@ -19,6 +20,7 @@ from nce_lm.config.schema import TextConfig, VocabularyConfig
 from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.progress import Progress
 from nce_lm.text.clean import END, LINE_END, SPACE, START, CleanText
+from nce_lm.text.normalising import APOSTROPHES, lowered, visible, without_invisibles
 from nce_lm.workers import cached_property
 
 MIN_BPE_SIZE = 300
@@ -56,7 +58,18 @@ class Tokenizer(ABC):
         self._marks_pattern = f"{unk}|{START}|{END}"
 
     def fold_case(self, text: str) -> str:
-        return text.lower() if self.config.lowercase else text
+        if not self.config.lowercase:
+            return text
+        return lowered(text) if self.config.normalise else text.lower()
+
+    def spelling_of(self, word: str) -> str:
+        """As the vocabulary would have it."""
+        word = without_invisibles(word).strip() if self.config.normalise else word
+        return self.fold_case(unicodedata.normalize("NFC", word))
+
+    def normalised(self, text: bytes) -> bytes:
+        """Clean text, by this model's rules."""
+        return visible(text) if self.config.normalise else text
 
     def split(self, text: str, opens_line: bool = True) -> list[str]:
         """`opens_line` is false for the later pieces of a line that was cut."""
@@ -67,8 +80,8 @@ class Tokenizer(ABC):
         return self.split(word) if opens_line else self.split(f"a {word}")[self._tokens_in_a :]
 
     def join(self, tokens: list[str]) -> str:
-        """One line of text. Subwords can spell any byte, so control codes are made spaces."""
-        return " ".join(regex.sub(r"\p{Cc}", " ", self._join(tokens)).split())
+        """One line of text. Subwords can spell any byte, even a line break."""
+        return " ".join(self._join(tokens).replace("\0", " ").split())
 
     def puts_space_between(self, first: str, second: str) -> bool:
         return self._join([first, second]).startswith(self._join([first]).rstrip() + " ")
@@ -178,6 +191,14 @@ class Pieces(Tokenizer):
     def _ids(self) -> dict[str, int]:
         return {name: index for index, name in self._names.items()}
 
+    @cached_property
+    def _apostrophes(self) -> list[tuple[str, str]]:
+        """Each that the subwords could spell only in bytes, with one that they have."""
+        known = [mark for mark in APOSTROPHES if mark in self._ids]
+        if not (known and self.config.normalise and _BYTE_TOKENS[0] in self._ids):
+            return []
+        return [(mark, known[0]) for mark in APOSTROPHES if mark not in known]
+
     def _join(self, tokens: list[str]) -> str:
         text = ""
         for is_subword, group in groupby(tokens, self._ids.__contains__):
@@ -188,6 +209,8 @@ class Pieces(Tokenizer):
         return text
 
     def _split(self, text: str) -> list[str]:
+        for unknown, known in self._apostrophes:
+            text = text.replace(unknown, known)
         parts = regex.split(f" ?({self._marks_pattern}|{LINE_END})", text)
         try:
             encodings = self._backend.encode_batch_fast(parts[::2], add_special_tokens=False)
@@ -311,10 +334,12 @@ def _download_definition(name: str) -> str:
     except HFValidationError:
         raise ConfigError(f"hf:{name} is not a model's name, as hf:owner/model is.") from None
     except Exception as error:  # its HTTP client, and so its errors, differ between versions
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())[:600]
         raise NceLmError(
             f"cannot get the tokenizer.json of {name} from Hugging Face ({cause}). Check the name "
-            "and the connection, or download that file and give its path to --tokenizer."
+            "and the connection. For a gated or private model, get access on its page, and log in "
+            "with `hf auth login` or HF_TOKEN. Or download that file, and give its path to "
+            "--tokenizer."
         ) from None
     return _read_definition(Path(path))
 

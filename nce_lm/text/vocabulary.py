@@ -1,9 +1,10 @@
 """The words that a model knows, by falling count, and how well they cover a text."""
 
 import math
+import re
 from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Literal
 
@@ -15,6 +16,7 @@ from nce_lm.config.schema import VocabularyConfig
 from nce_lm.errors import NceLmError, log
 from nce_lm.text.clean import END, LINE_END, START
 from nce_lm.text.lines import read_list
+from nce_lm.text.normalising import APOSTROPHES, respellings
 from nce_lm.workers import cached_property
 
 MAX_WORD_LENGTH = 100
@@ -44,6 +46,15 @@ class Vocabulary:
     table: bytes  # a line for each word: the word, a tab and its count. Scoring needs no more
     unk: str
     folded: int  # how many distinct words of the corpus `unk` stands for
+    has_synonyms: bool = False  # whether a word also stands for its `respellings`
+
+    @classmethod
+    def parsed(cls, text: str, unk: str, folded: int, has_synonyms: bool) -> "Vocabulary":
+        """Of a stored table, which machine code will walk. Raises ValueError if it is none."""
+        is_table = re.fullmatch(r"(?:\S++\t[0-9]{1,18}+\n)++", text)
+        if not (is_table and (text.startswith(f"{END}\t") or f"\n{END}\t" in text)):
+            raise ValueError(f"it is not a word and a count on each line, with {END} among them")
+        return cls(text.encode(), unk, folded, has_synonyms)
 
     @classmethod
     def build(
@@ -90,17 +101,19 @@ class Vocabulary:
         """The other's new words, up to `most` in all, go in by their counts. These keep their
         counts, and so their order.
         """
-        is_new = (self.ids_of(other.words) == OUT_OF_VOCABULARY) & (other.counts > 0)
-        is_new[other.end_id] = False
+        is_new = (other.places_in(self) == OUT_OF_VOCABULARY) & (other.counts > 0)
         new = np.flatnonzero(is_new)[: max((most or 2**31) - len(self), 0)]
         words = self.words + [other.words[index] for index in new]
         counts = np.append(self.counts, other.counts[new])
         order = np.argsort(-counts, kind="stable")
-        return self.of([words[index] for index in order], counts[order], self.unk, self.folded)
+        grown = self.of([words[index] for index in order], counts[order], self.unk, self.folded)
+        return replace(self, table=grown.table)
 
     def places_in(self, other: "Vocabulary") -> NDArray[np.int32]:
         """Each word's id there, or `OUT_OF_VOCABULARY`."""
         ids = other.ids_of(self.words)
+        if other.synonyms:
+            ids[[word in other.synonyms for word in self.words]] = OUT_OF_VOCABULARY
         ids[[self.end_id, self.unk_id]] = other.end_id, other.unk_id
         return ids
 
@@ -135,6 +148,21 @@ class Vocabulary:
             return None
         return "lower" if lower > upper else "upper"
 
+    @cached_property
+    def synonyms(self) -> dict[str, int]:
+        """Spellings that it lacks, each with the id of the word that stands for it."""
+        if not self.has_synonyms:
+            return {}
+        table, marks = self.table, [mark.encode() for mark in APOSTROPHES]
+        places = sorted(x.start() for mark in marks for x in re.finditer(mark, table))
+        ids, index, start = dict[str, int](), 0, 0
+        for place in places:  # without splitting the whole table, which would delay every command
+            before, start = start, table.rfind(b"\n", 0, place) + 1
+            index += table.count(b"\n", before, start)
+            ids[table[start : table.index(b"\t", place)].decode()] = index
+        commonest_last = reversed(ids.items())
+        return {x: at for word, at in commonest_last for x in respellings(word) if x not in ids}
+
     def index(self, word: str) -> int:
         """Raises ValueError if it is not there."""
         return self.table.count(b"\n", 0, (b"\n" + self.table).index(f"\n{word}\t".encode()))
@@ -162,6 +190,7 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         ids = dict(zip(self.words, range(len(self)), strict=True))
         ids[LINE_END] = ids.pop(END)
+        ids.update(self.synonyms)
         return ids
 
 
@@ -194,15 +223,18 @@ def shortlist_weights(
     return np.where(listed, 1 / inclusion, 0).astype(np.float32)
 
 
+def read_entries(path: str, option: str) -> list[str]:
+    """The lines of a word list, each of which starts with a word."""
+    lines = [line.strip() for line in read_list(path, "a word list") if line.strip()]
+    if any(line.split()[0] == "<eps>" for line in lines):  # Kaldi's words.txt
+        lines = [line for line in lines if line.split()[0] not in ("<eps>", "#0")]
+    if not lines:
+        raise NceLmError(f"{option} {path} lists no words. It needs one word on each line.")
+    return lines
+
+
 def read_word_list(path: str) -> list[str]:
-    """The first field of each line."""
-    lines = read_list(path, "a word list")
-    words = [fields[0] for line in lines if (fields := line.split(maxsplit=1))]
-    if "<eps>" in words:  # Kaldi's words.txt
-        words = [word for word in words if word not in ("<eps>", "#0")]
-    if not words:
-        raise NceLmError(f"--vocab {path} lists no words. It needs one word on each line.")
-    return words
+    return [line.split()[0] for line in read_entries(path, "--vocab")]
 
 
 class Coverage:

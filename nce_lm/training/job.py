@@ -160,8 +160,9 @@ def preparing(
             workers = runtime.threads * ranks.local_count  # the other ranks are waiting
             # These are small, so a mistake in one should not wait for the corpus.
             for split, sources in _held_out_sources(job).items():
+                context = _context_of(config, resumed)
                 reading = read_for_scoring(
-                    sources, config.input, workers, progress, _context_of(config, resumed)
+                    sources, config.input, config.text, workers, progress, context
                 )
                 held_out[split] = stack.enter_context(reading)
             corpus = _prepare_corpus(job, config, resumed, origin, workers, progress)
@@ -278,8 +279,8 @@ def _prepare_corpus(
 
 
 def _context_of(config: Config, resumed: Run | None) -> Context:
-    """That the text is read for. Up to format 4, a record was no document of its own."""
-    return "line" if resumed and resumed.manifest["format_version"] < 5 else config.model.context
+    """That the text is read for."""
+    return "line" if resumed and "documents_are_files" in resumed.manifest else config.model.context
 
 
 def _take_folder(job: Job, stack: ExitStack) -> bool:

@@ -10,7 +10,6 @@ from nce_lm.errors import ConfigError, NceLmError, cannot_write, log, suggest
 from nce_lm.stored.run import Run
 from nce_lm.system import atomic, compressing
 from nce_lm.text.clean import SPACE
-from nce_lm.text.lines import read_list
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.space import Matrix, WordVectors
 
@@ -41,15 +40,18 @@ def layout_for(out: Path | None, layout: str | None, inputs: list[Path | None]) 
     return layout
 
 
-def read_wanted(path: str) -> list[str]:
-    """A word or a phrase on each line. A count or an id after it is passed over."""
-    lines = (re.sub(r"\t.*| [-+\d.]+$", "", x.strip()) for x in read_list(path, "a word list"))
-    if not (words := [line for line in lines if line]):
-        raise NceLmError(f"--words {path} lists no words. It needs one word on each line.")
-    return words
-
-
-def only(vectors: WordVectors, wanted: list[str], name: str) -> WordVectors:
+def only(vectors: WordVectors, entries: list[str], name: str) -> WordVectors:
+    """Each line of a word list is a phrase that has a vector, or else its first word."""
+    wanted, cut = [], []
+    for entry in entries:
+        phrase = re.sub(r"\t.*| +[-+\d.]+$", "", entry)  # without a count or an id
+        wanted.append(phrase if vectors.find(phrase) is not None else phrase.split()[0])
+        cut += [phrase] * (wanted[-1] != phrase)
+    if cut:
+        log.warning(
+            f"{len(cut):,} of the lines of {name}, such as {cut[0]!r:.60}, are no phrase with a "
+            "vector, so each stands for its first word. `vectors train --phrases` learns phrases."
+        )
     chosen, missing = vectors.chosen(wanted)
     if not chosen.words:
         raise NceLmError(f"no word of {name} has a vector. Check their case and spelling.")

@@ -49,7 +49,7 @@ def _add_bytes(hashes: NDArray[Any], codes: NDArray[np.uint32]) -> NDArray[Any]:
 
 def read_model(data: Any, decode: Any) -> WordVectors:
     """Of a mapped file. `decode` gives a word's text, or None to leave it out. Damage raises
-    ValueError or struct.error.
+    ValueError, OverflowError or struct.error.
     """
     _, version, dim, *_, size, shortest, longest, _, _ = _SETTINGS.unpack_from(data)
     entries, count, _, _, pruned = _WORDS.unpack_from(data, _SETTINGS.size)

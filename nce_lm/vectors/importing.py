@@ -58,7 +58,7 @@ def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
         return fasttext.read_model(data, partial(_decoded, name=source.name, reading=reading))
-    except (ValueError, struct.error) as error:
+    except (ValueError, OverflowError, struct.error) as error:
         raise NceLmError(
             f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
             "its .vec file."

@@ -128,7 +128,9 @@ class Vectors:
     def _tokens_of(self, sentence: Sentence, index: int) -> list[str]:
         tokenizer = self._space.tokenizer or Words(TextConfig())
         if isinstance(sentence, str):
-            parts = split_tokens(clean_string(sentence, f"sentence {index}"), tokenizer)
+            parts = split_tokens(
+                tokenizer.normalised(clean_string(sentence, f"sentence {index}")), tokenizer
+            )
             tokens = [token for part in parts for token in part]
         else:
             tokens = [*map(self._space.normalised, _listed(sentence))]

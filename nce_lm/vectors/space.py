@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.text.clean import SPACE
+from nce_lm.text.normalising import respellings, without_invisibles
 from nce_lm.text.tokenizers import Phrased, Tokenizer
 from nce_lm.vectors.subwords import Bags
 from nce_lm.workers import cached_property
@@ -79,15 +80,18 @@ class WordVectors:
         return self.known_counts
 
     def normalised(self, word: str) -> str:
-        word = unicodedata.normalize("NFC", word)
-        return self.tokenizer.fold_case(word) if self.tokenizer else word
+        if self.tokenizer:
+            return self.tokenizer.spelling_of(word)
+        return unicodedata.normalize("NFC", without_invisibles(word))
 
     def find(self, word: str) -> int | None:
         """A phrase may have spaces where it is stored with _ or ▁."""
         if word in self._rows and not self.tokenizer:
             return self._rows[word]
         word = self.normalised(word)
-        spellings = word, *(joint.join(word.split()) for joint in ("_", SPACE))
+        spellings = [word, *(joint.join(word.split()) for joint in ("_", SPACE))]
+        if not self.tokenizer or self.tokenizer.config.normalise:
+            spellings += respellings(word)
         return next((self._rows[x] for x in spellings if x in self._rows), None)
 
     def vector(self, word: str) -> Matrix:
@@ -129,8 +133,9 @@ class WordVectors:
 
     def _row_in_text(self, token: str) -> int:
         """A file does not say whether its text was in lower case."""
-        otherwise = -1 if self.tokenizer else self._rows.get(token.lower(), -1)
-        return self._rows.get(token, otherwise)
+        if (row := self._rows.get(token)) is None and (row := self.find(token)) is None:
+            return -1 if self.tokenizer else self._rows.get(token.lower(), -1)
+        return row
 
     def _guesses(self, words: list[str]) -> Matrix:
         if self.spelling:
