@@ -3,6 +3,6 @@ vocabulary:
   min_count: 1
 model:
   context: stream
-  dim: 256
+  dim: 320
 train:
-  epochs: 12
+  epochs: 22

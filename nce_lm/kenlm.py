@@ -14,6 +14,7 @@ from nce_lm import api
 from nce_lm.engine.stepping import FRAGMENT
 from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END, START
+from nce_lm.text.normalising import without_invisibles
 from nce_lm.text.sources import PathLike
 from nce_lm.units import LN_10
 from nce_lm.workers import cached_property
@@ -106,7 +107,7 @@ class Model:
 
     def perplexity(self, sentence: str | bytes) -> float:
         """For each word and the end mark, whatever the model's tokens are."""
-        words = _without_marks(sentence, True, True)[0].split()
+        words = self._words_of(_without_marks(sentence, True, True)[0])
         perplexity: float = 10 ** (-self.score(sentence) / (len(words) + 1))
         return perplexity
 
@@ -115,7 +116,7 @@ class Model:
     ) -> Iterator[tuple[float, int, bool]]:
         """For each word: its score, the length of the n-gram found, and whether it is unknown."""
         line, bos, eos = _without_marks(sentence, bos, eos)
-        state, words = self._model.start(bos=bos), line.split()
+        state, words = self._model.start(bos=bos), self._words_of(line)
         for most, word in enumerate(words + [END] * bool(eos), 1 + bool(bos)):
             log_prob, state, length = self._advance(state, word)
             yield log_prob / LN_10, min(length, most), word not in self
@@ -135,6 +136,10 @@ class Model:
     ) -> FullScoreReturn:
         log_prob, out_state._own, length = self._advance(in_state._own, word)
         return FullScoreReturn(log_prob / LN_10, length, word not in self)
+
+    def _words_of(self, line: str) -> list[str]:
+        is_lax = self._model._engine.run.config.text.normalise
+        return (without_invisibles(line) if is_lax else line).split()
 
     @cached_property
     def _advance(self) -> api.Advance:

@@ -152,6 +152,12 @@ def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("NCE_LM_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nce-lm"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is on disk."""

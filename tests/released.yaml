@@ -1,23 +1,30 @@
 # What programs may rely on. A release adds to this file, and nothing ever leaves it.
 commands:
   nce-lm: --version --install-completion --show-completion
-  nce-lm train: --valid --test --out --overwrite --resume --init-from --epochs --time --arch --dim
+  nce-lm train: --plain
+    --valid --test --out --overwrite --resume --init-from --epochs --time --arch --dim
     --add-words --no-memory --reverse --ngrams --objective --noise --noise-samples -k --context --tokenizer --lowercase --min-count
     --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --no-oov-penalty
     --device --precision --threads --tensorboard --json --quiet -q
-  nce-lm eval: --model -m --no-memory --context --encoding --errors --field --no-oov-penalty --device
+  nce-lm eval: --plain
+    --model -m --no-memory --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
-  nce-lm export: --model -m --out --max-size --valid --encoding --errors --field --device --threads
+  nce-lm export: --plain
+    --model -m --out --max-size --valid --encoding --errors --field --device --threads
     --format --order --json --quiet -q
-  nce-lm interpolate: --out --valid --weights --encoding --errors --field --no-oov-penalty --device
+  nce-lm interpolate: --plain
+    --out --valid --weights --encoding --errors --field --no-oov-penalty --device
     --threads --json --quiet -q
-  nce-lm score: --model -m --format --name --against --leave-out --log-z --encoding --errors --field
+  nce-lm score: --plain
+    --model -m --format --name --against --leave-out --log-z --encoding --errors --field
     --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
-  nce-lm filter: --model -m --keep --max-perplexity --min-perplexity --against --max-difference
+  nce-lm filter: --plain
+    --model -m --keep --max-perplexity --min-perplexity --against --max-difference
     --context --no-memory --by --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
-  nce-lm rescore: --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
+  nce-lm rescore: --context --no-memory
+    --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
     --scores --costs --references --weight --word-bonus --best --json --precision --threads --quiet -q
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
@@ -25,7 +32,8 @@ commands:
   nce-lm plot: --out --x --quiet -q
   nce-lm check: --device --precision --threads --json --quiet -q
   nce-lm vectors: ""
-  nce-lm vectors train: --out --overwrite --resume --init-from --epochs --time --arch --dim --window
+  nce-lm vectors train: --plain
+    --out --overwrite --resume --init-from --epochs --time --arch --dim --window
     --subsample --subwords --phrases --objective --noise --noise-samples -k --tokenizer --lowercase
     --min-count --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --device
     --threads --tensorboard --json --quiet -q
@@ -36,6 +44,8 @@ defaults:
   input.encoding: "utf-8"
   input.errors: "strict"
   input.field: null
+  input.plain: false
+  text.normalise: true
   text.tokenizer: "whitespace"
   text.lowercase: false
   text.phrases: false
@@ -52,6 +62,7 @@ defaults:
   model.tied: true
   model.ngrams: null
   model.dropout: null
+  model.input_dropout: null
   model.memory: null
   objective.name: "ranking"
   objective.noise_ratio: null
@@ -146,7 +157,8 @@ signatures:
   NceOutput.forward: (hidden, targets, reduction='mean')
   NceOutput.log_prob: (hidden, targets)
   NceOutput.log_probs: (hidden)
-  Model.score: (text, *, log_z=None, oov_penalty=True, leave_out=False, bos=True, eos=True)
+  Model.score: (text, *, log_z=None, oov_penalty=True, leave_out=False, bos=True, eos=True,
+    context='line', memory=True, errors='strict')
   Model.start: (*, bos=True)
   Model.advance: (state, word)
   Model.next_words: (prefix='', count=10)

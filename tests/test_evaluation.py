@@ -13,9 +13,10 @@ from nce_lm.engine.backend import Parts, Way
 from nce_lm.engine.evaluation import add_up
 from nce_lm.engine.reference import Reference
 from nce_lm.nn import softmax
+from nce_lm.nn.distributions import inclusion_probabilities, shortlist_weights
 from nce_lm.nn.softmax import Exact, Shortlist
 from nce_lm.stored.run import Run
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, inclusion_probabilities, shortlist_weights
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 
 SIZE, END, UNK = 40, 0, 1
 VOCABULARY = vocabulary_of(["</s>", "<unk>", *map(str, range(2, SIZE))])

@@ -40,6 +40,7 @@ CASES = [
     "model.ngrams=5 model.context=stream model.dim=80 train.window=24",
     "model.ngrams=8 model.tied=no noise.name=uniform noise.samples=1",
     "model.ngrams=3 model.dropout=0.3 train.activation_penalty=0.5 train.counted_tokens=2000",
+    "model.ngrams=0 model.dropout=0.1 model.input_dropout=0.5",
     "model.ngrams=2 objective.name=binary objective.noise_ratio=2.5 noise.name=log-uniform",
     "model.ngrams=0 objective.name=binary objective.gamma=2 model.dim=32",
     "model.ngrams=4 objective.name=sampled-softmax objective.log_z_penalty=0.1 pruned",

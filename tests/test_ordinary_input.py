@@ -19,6 +19,7 @@ import pytest
 from helpers import COMMAND, ROOT, SAMPLE, TINY, prepared, run_cli, walked, words_of, write
 
 import nce_lm
+from nce_lm import kenlm
 from nce_lm.config.schema import InputConfig
 from nce_lm.progress import Progress
 from nce_lm.text import cache
@@ -44,6 +45,9 @@ def test_invisible_characters_change_no_score(tokenizer, sample_run):
     for _ in range(3):  # the third call takes the short way
         assert asdict(model.score(MARKED)) == asdict(model.score(PLAIN))
     assert sum(walked(model, MARKED)) == pytest.approx(sum(walked(model, PLAIN)))
+    module = kenlm.Model(run)
+    assert module.perplexity(MARKED) == module.perplexity(PLAIN)
+    assert [*module.full_scores(MARKED)] == [*module.full_scores(PLAIN)]
     assert model.generate(MARKED, seed=0) == model.generate(PLAIN, seed=0)
 
 
@@ -55,16 +59,16 @@ def test_invisible_characters_change_no_corpus_but_joiners_spell():
 
 
 def test_a_model_from_before_those_rules_keeps_its_scores():
-    for run in sorted((ROOT / "tests/stored").glob("*/run.json")):
-        if json.loads(run.read_text())["kind"] == "language-model":
-            model = nce_lm.load(run.parent)
-            assert model.score("th\xade").log_prob != model.score("the").log_prob
+    for run in (ROOT / "tests/stored").glob("v[0-9]*"):
+        marked, plain = nce_lm.load(run).score(["th\xade", "the"])
+        assert (marked == plain) == (run.name == "v5-normalised")
 
 
 @pytest.mark.parametrize("tokenizer", ["whitespace", "words", "char", "bpe"])
 @pytest.mark.parametrize(("known", "other"), ["'’", "’'"])
 def test_an_apostrophe_stands_for_one_that_the_model_lacks(tokenizer, known, other):
     text = SAMPLE.read_text().replace("'", known) + f"we don{known}t go\nthey don{known}t\n" * 4
+    text += f"the keeper{other}s lamp\n" * 3
     options = "--tokenizer", tokenizer, "--valid", write(text[:200], "valid.txt"), "--out", "run"
     run_cli("train", write(text), *TINY, *options).succeeded()
     model, ours, theirs = nce_lm.load("run"), f"we don{known}t", f"we don{other}t"
@@ -83,6 +87,14 @@ def test_a_mixture_of_models_with_either_apostrophe_sums_to_one():
     chances = dict(nce_lm.load("both").next_words("the sea", 10**6))
     assert {"don't", "don’t"} <= chances.keys()
     assert sum(chances.values()) == pytest.approx(1, abs=1e-5)
+    run_cli("eval", "-m", "both").refused(1, "has no held-out text. Name a text")
+
+
+def test_a_mixture_has_the_newer_rules_in_either_order(sample_run):
+    parts = [ROOT / "tests/stored/v4-counts", sample_run()]
+    for order in (parts, parts[::-1]):
+        run_cli("interpolate", *order, "--weights", "1,1", "--out", "both").succeeded()
+        assert scores("both", MARKED).out == scores("both", PLAIN).out
 
 
 def test_lower_case_makes_one_word_of_a_dotted_i():
@@ -98,7 +110,7 @@ def conllu(number, sentence):
 @pytest.mark.parametrize(
     ("header", "line", "phrases"),
     [
-        ("", "utt-{:04} {}".format, ["Kaldi", "cut -d"]),
+        ("", "utt-{:04} {}".format, ["Kaldi", "sed -E"]),
         ("", "103-1240-{:04} {}".format, ["Kaldi"]),
         ("", "sw02001-A_{:06}-001156\t{}".format, ["Kaldi"]),
         ("", conllu, ["CoNLL-U", "# text"]),
@@ -108,15 +120,21 @@ def conllu(number, sentence):
         ("id\ttext\n", "{}\t{}".format, ["TSV", "--field"]),
     ],
 )
-def test_columns_get_a_warning_unless_they_are_the_text(header, line, phrases, sample_run):
+def test_columns_get_a_warning_unless_they_are_the_text(
+    header, line, phrases, sample_run, monkeypatch
+):
     text = header + "".join(f"{line(at, x)}\n" for at, x in enumerate(SENTENCES * 20))
-    warnings = run_cli("train", write(text), *TINY).succeeded().err, scores(sample_run(), text).err
+    monkeypatch.setattr(cache, "SETTLING_SECONDS", 0)
+    write(text)
+    warnings = [run_cli("train", "corpus.txt", *TINY).succeeded().err for _ in range(2)]
+    warnings.append(scores(sample_run(), text).err)
     assert all(phrase in err for phrase in [*phrases, "--plain"] for err in warnings)
     assert "seems to be" not in scores(sample_run(), text, "--plain").err
 
 
 @pytest.mark.parametrize(
-    "line", ["{}. {}", "19{:02} {}", "well, {1}, he said", "# {1}", "1:{} {}", "2024-01-1{} {}"]
+    "line",
+    ["{}. {}", "19{:02} {}", "well, {1}, he said", "# {1}", "1:{} {}", "2024-01-1{} {}", "{}th {}"],
 )
 def test_prose_gets_no_such_warning(line, sample_run):
     text = "".join(line.format(*x) + "\n" for x in enumerate(SENTENCES))
@@ -200,13 +218,13 @@ def test_control_codes_are_kept_in_a_pipe_and_escaped_on_a_terminal():
     assert word in run_cli("vectors", "nearest", "-m", "run", "the", "-n", 9999).out
     assert word in scores("run", word, "--format", "kenlm").out
     ours, theirs = pty.openpty()
-    command = [*COMMAND, "score", "-m", "run", "--format", "surprisal", "lines.txt"]
-    subprocess.run(command, stdout=theirs, check=True)
-    assert b"\t\\x1b[31mred\\x9b\t" in os.read(ours, 4096)
+    for command in ("score --format surprisal", "score --format kenlm", "filter --keep 100%"):
+        arguments = *command.split(), "-m", "run", "lines.txt"
+        subprocess.run([*COMMAND, *arguments], stdout=theirs, check=True)
+        assert b"\\x1b[31mred\\x9b" in os.read(ours, 4096)
 
 
-def test_a_run_inside_the_corpuss_folder_is_no_text(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("NCE_LM_CACHE", str(tmp_path_factory.mktemp("cache")))
+def test_a_run_or_the_cache_inside_the_corpuss_folder_is_no_text():
     write(SAMPLE.read_text())
     command = "train", ".", *TINY, "--resume", "--json", "--out"
     first, again, other = (run_cli(*command, out).json() for out in ("runs/a", "runs/a", "b"))
@@ -271,6 +289,7 @@ def test_a_column_with_missing_values_gives_a_table_of_every_figure(sample_run):
 
 def test_a_word_list_is_read_as_it_was_released_and_knows_phrases():
     vectors = write("cat 1 0\ndog 0 1\nnew 1 1\nnew_york 2 1\n#0 1 2\n", "vectors")
+    run_cli("vectors", "export", "-m", vectors, "--words", write('{"cat": 1}')).refused(1, "JSON")
     words = write("<eps> 0\n#0 1\ncat 2\ndog NOUN\nnew york 7\n", "words")
     outcome = run_cli("vectors", "export", "-m", vectors, "--words", words, "--format", "glove")
     assert outcome.out.split()[::3] == ["cat", "dog", "new_york"]
@@ -290,4 +309,27 @@ def test_hypotheses_in_a_stream_follow_the_first_ones_before_them(sample_run):
                 expected.append(-sum(whole.token_log_probs[-len(line.split()) - 1 :]))
         assert costs == pytest.approx(expected, abs=1e-4)
     outcome = run_cli(*command, write(text + "u0-7 the sea\n"))
-    outcome.refused(1, "line 8 goes back to the utterance 'u0'")
+    assert "line 8 goes back to the utterance 'u0'" in outcome.err
+    assert (outcome.status, len(outcome.out.splitlines())) == (1, 7)
+
+
+def test_error_rates_take_no_notice_of_invisible_differences(sample_run):
+    files = write(f"u-1 {PLAIN} don't\n", "list"), "--references", write(f"u {MARKED} don’t\n")
+    command = "rescore", "-m", sample_run(), "--format", "kaldi", "--json"
+    assert run_cli(*command, *files).json()["wer"] == 0
+
+
+def test_a_listed_word_is_trained_in_whichever_apostrophe_the_corpus_has():
+    listed = write("we\ndon't\n", "list")
+    corpus = prepared(write("we don’t\ndon’t don't\n"), f"vocabulary.file={listed}")
+    assert words_of(corpus) == ["we", "don't", "</s>", "don't", "don't", "</s>"]
+    assert corpus.vocabulary.table.startswith(b"don't\t3\n")
+
+
+def test_a_files_words_are_found_and_grown_in_any_of_their_spellings():
+    file = write("cafe\u0301 1 0\ndon’t 0 1\nla\xadmp 1 1\n", "vectors")
+    pairs = write("café\tlamp\t5\ndon't\tcafé\t1\n", "pairs")
+    assert run_cli("vectors", "eval", "-m", file, pairs, "--json").json()["coverage"] == 1
+    assert all(word in nce_lm.load_vectors(file) for word in ("café", "don't", "lamp"))
+    grown = nce_lm.train_vectors(sentences=[["café", "don't", "lamp", "new"]] * 9, init_from=file)
+    assert sorted(grown.words) == ["café", "don’t", "lamp", "new"]

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import PLAIN_CPU, SAMPLE, TINY, run_cli, same_weights, write
+from helpers import PLAIN_CPU, SAMPLE, TINY, run_cli, same_weights, topic_text, write
 
 from nce_lm.text import repeats
 from nce_lm.text.clean import CleanText
@@ -60,3 +60,16 @@ def test_four_copies_give_one_copys_model_and_say_so():
     assert "75% of which was repeats" in run_cli("info", "-m", "four").out
     kept = run_cli("train", four, *options, "--set", "train.repeats=keep").json()
     assert kept["corpus_tokens"] > 3.8 * one["corpus_tokens"]
+
+
+@pytest.mark.parametrize("share", [0.3, 0.5])
+def test_scattered_repeats_do_not_flatter_the_held_out_figure(share):
+    random, distinct = np.random.default_rng(0), topic_text(600).splitlines()
+    copies = random.choice(distinct, int(len(distinct) * share / (1 - share)))
+    corpus = write("\n".join(random.permutation([*distinct, *copies])))
+    options = "--test", write(topic_text(100, 1), "test.txt"), "--dim", 16, "--epochs", 8, "--json"
+    ours, clean = (
+        run_cli("train", x, *options).json() for x in (corpus, write("\n".join(distinct), "clean"))
+    )
+    assert ours["valid"]["perplexity"] == pytest.approx(ours["test"]["perplexity"], rel=0.1)
+    assert ours["test"]["perplexity"] == pytest.approx(clean["test"]["perplexity"], rel=0.05)

@@ -271,7 +271,7 @@ def test_the_plan_suits_the_corpus_and_the_budget(monkeypatch):
     monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)
     small, large = (plan_for(tokens=tokens).config for tokens in (10**5, 10**9))
     assert small.model.dim < large.model.dim
-    assert small.model.dropout > large.model.dropout == 0
+    assert small.model.input_dropout > small.model.dropout > large.model.dropout == 0
     assert small.train.epochs > large.train.epochs == 1
     short, long = (plan_for(f"train.time={limit}", tokens=10**9) for limit in ("60s", "10h"))
     assert short.config.model.dim < long.config.model.dim

@@ -125,6 +125,9 @@ def test_growing_adds_a_word_beside_its_like_and_keeps_the_old_ones(origin, vect
         train(*options, out="stopped").refused(143)
     train(*options, out="stopped").succeeded()
     assert (nce_lm.load_vectors("stopped").matrix == new.matrix).all()
+    unbudgeted = nce_lm.train_vectors(corpus, init_from=parent)
+    assert "novel" in unbudgeted.words
+    assert np.linalg.norm(unbudgeted[old.words] - old.matrix) < 0.25 * np.linalg.norm(old.matrix)
     train(SAMPLE, "--init-from", parent, "--dim", 9, out="x").refused(2, "model.dim was 20")
 
 

@@ -7,7 +7,8 @@ from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nce_lm.api.loaded import Model, file_name, load_vectors, usual_threads, with_torch
+from nce_lm.api.guest import file_name, usual_threads, with_torch
+from nce_lm.api.loaded import Model, load_vectors
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import (

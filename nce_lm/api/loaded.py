@@ -1,14 +1,14 @@
 """Loading and using a model or word vectors from Python."""
 
-import os
-import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, overload
+from typing import Any, overload
 
+from nce_lm.api.formats import Format, exporter
+from nce_lm.api.guest import file_name, usual_threads, with_torch
 from nce_lm.api.scores import Errors, Score, score_of, scores_of
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import (
@@ -25,20 +25,15 @@ from nce_lm.engine.evaluation import Evaluation, evaluate
 from nce_lm.engine.opening import engine_of, needs_torch
 from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.engine.stepping import FRAGMENT, Speller, Stepper
-from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.stored.finding import find_model, find_run
 from nce_lm.stored.run import Run
-from nce_lm.system import allowed_cores
 from nce_lm.text.cleaning import clean_string
 from nce_lm.text.sources import PathLike, find_sources
 from nce_lm.vectors.importing import open_vectors
 from nce_lm.vectors.public import Vectors
 from nce_lm.workers import cached_property
 
-if TYPE_CHECKING:
-    pass
-
-Format = Literal["ncelm", "arpa"]
 Advance = Callable[[Hashable, str | bytes], tuple[float, Hashable, int]]
 
 
@@ -131,7 +126,7 @@ class Model:
             options := (log_z, oov_penalty, leave_out, bos, eos, context, memory)
         )
         if scorer and isinstance(text, str):
-            data = scorer.tokenizer.normalised(clean_string(text, "text 0")) or b"\n"
+            data = scorer.tokenizer.visible(clean_string(text, "text 0")) or b"\n"
             if figures := scorer.quickly(data):
                 return score_of(figures, data, scorer.tokenizer)
         with self._as_a_guest(self._engine, context="model.context"):
@@ -294,57 +289,9 @@ def _stamp(path: Path) -> object:
     return Run(path).identity if path.is_dir() else (path.stat().st_size, path.stat().st_mtime_ns)
 
 
-def exporter(out: Path, format: str | None, order: int | None) -> Callable[..., dict[str, Any]]:
-    """Of that format or, by default, of the one that the name suggests."""
-    format = format or ("arpa" if ".arpa" in out.suffixes else "ncelm")
-    if format not in get_args(Format):
-        raise ConfigError(f"--format cannot be {format!r}. {suggest(format, get_args(Format))}")
-    if format == "arpa":
-        from nce_lm.arpa.converting import export_arpa
-
-        return partial(export_arpa, path=out, order=order)
-    if order is not None:
-        raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
-    from nce_lm.engine.export import export
-
-    return partial(export, path=out)
-
-
-@contextmanager
-def with_torch(device: Any = None, threads: int | None = None, **arguments: str) -> Iterator[None]:
-    """Whatever autocast and gradient modes the caller is in, and with messages in its terms."""
-    import torch
-
-    from nce_lm.nn.device import computing_on
-
-    with (
-        python_names(**arguments),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        computing_on(device, threads) if device else nullcontext(),
-    ):
-        yield
-
-
-def usual_threads() -> int:
-    """As many as torch uses, or would use."""
-    if torch := sys.modules.get("torch"):
-        return int(torch.get_num_threads())
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    return (chosen.isdecimal() and int(chosen)) or allowed_cores()
-
-
 @lru_cache(maxsize=4)  # a pool sends the model with every task
 def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
     with python_names():
         if (run := find_model(path)).identity != identity:
             raise run.replacement()
         return Model(run, config)
-
-
-def file_name(value: object, argument: str) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"`{argument}` takes a file's name, not a {type(value).__name__}.")
-    return os.fsdecode(value)

@@ -1,9 +1,10 @@
 """Scores as Python's callers get them."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import compress, pairwise, repeat
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
@@ -14,9 +15,6 @@ from nce_lm.text.records import BATCH_BYTES
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.units import LN_2, LN_10, perplexity_of
 from nce_lm.workers import batched_by_size, cached_property
-
-if TYPE_CHECKING:
-    pass
 
 Errors = Literal["strict", "skip"]
 
@@ -61,17 +59,16 @@ class Score:
 def scores_of(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Score]:
     if errors not in get_args(Errors):
         raise ConfigError(f"`errors` cannot be {errors!r}. {suggest(errors, get_args(Errors))}")
-    cleaned = _cleaned(texts, scorer.tokenizer, skips=errors == "skip")
+    cleaned = _cleaned(texts, skips=errors == "skip")
     for batch in batched_by_size(cleaned, lambda data: len(data or b"") + 1, BATCH_BYTES):
         scores = scorer(batch)
         columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
-        figures = scores.token_log_probs.tobytes()
-        rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), batch, strict=True)
+        figures, sizes = scores.token_log_probs.tobytes(), scores.byte_counts.tolist()
+        own = map(io.BytesIO(scores.text).read, sizes)  # as they were scored
+        rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), own, strict=True)
         for index, (row, (a, b), text) in enumerate(rows):
             scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
-            score = score_of(
-                (*row, figures[8 * a : 8 * b]), text or b"\n", scores.tokenizer, scored
-            )
+            score = score_of((*row, figures[8 * a : 8 * b]), text, scores.tokenizer, scored)
             if scores.repetitions is not None:
                 vars(score)["repetition"] = scores.repetitions.item(index)
             yield score
@@ -87,7 +84,7 @@ def score_of(
     return score
 
 
-def _cleaned(texts: Iterable[str], tokenizer: Tokenizer, skips: bool) -> Iterator[bytes | None]:
+def _cleaned(texts: Iterable[str], skips: bool) -> Iterator[bytes | None]:
     for index, text in enumerate(texts):
         try:
             if not isinstance(text, str):
@@ -95,7 +92,7 @@ def _cleaned(texts: Iterable[str], tokenizer: Tokenizer, skips: bool) -> Iterato
                     f"score takes strings, and text {index} is of type {type(text).__name__}. "
                     'For a score of NaN where a text is missing, give errors="skip".'
                 )
-            data = tokenizer.normalised(clean_string(text, f"text {index}"))
+            data = clean_string(text, f"text {index}")
         except (TypeError, NceLmError):
             if not skips:
                 raise

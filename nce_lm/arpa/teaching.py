@@ -17,10 +17,10 @@ from nce_lm.arpa.smoothing import Tallies
 from nce_lm.engine.backend import Way
 from nce_lm.engine.reference import Reference
 from nce_lm.ngrams.evidence import Numbers
+from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.networks import State
 from nce_lm.nn.softmax import word_scores
 from nce_lm.progress import Update
-from nce_lm.text.vocabulary import shortlist_weights
 
 _SEQUENCES, _SAMPLED_WORDS = 1024, 2048  # at each step of sampling
 _LEAD_IN = 2  # words, before a context of one. A longer context has one

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from nce_lm import units
-from nce_lm.api.loaded import Format, exporter
+from nce_lm.api.formats import Format, exporter, learns_anything
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out
@@ -118,7 +118,8 @@ def export(
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     run, export = find_model(model), exporter(out, format, order)
-    with engines([run], call.config.runtime, with_torch=True) as (engine,):
+    with_torch = learns_anything(run, out, format, limit)
+    with engines([run], call.config.runtime, with_torch=with_torch) as (engine,):
         facts = export(
             engine, max_size=limit, valid=sources, reading=call.config.input, progress=call.progress
         )

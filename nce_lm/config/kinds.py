@@ -200,7 +200,8 @@ def describe(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
     parts += [] if model.tied else ["untied"]
     parts += ["right to left"] if plan.text.reverse else []
     parts += [f"{model.ngrams}-gram counts"] if model.ngrams else []
-    parts += [f"dropout {model.dropout or 0:g}", f"{parameters:,} parameters"]
+    dropouts = " and ".join(f"{rate:g}" for rate in dict.fromkeys(model.dropouts))
+    parts += [f"dropout {dropouts}", f"{parameters:,} parameters"]
     if objective.name == "softmax":
         loss = "the full softmax"
     elif noise.name == "batch":

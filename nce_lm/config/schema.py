@@ -148,7 +148,14 @@ class ModelConfig:
     tied: bool = True
     ngrams: Annotated[Whole, AfterValidator(_ngram_order)] | None = None
     dropout: Share | None = None
+    input_dropout: Share | None = None
     memory: bool | None = None
+
+    @property
+    def dropouts(self) -> tuple[float, float]:
+        """On the input vectors, and on each layer's output."""
+        rate = self.dropout or 0.0
+        return rate if self.input_dropout is None else self.input_dropout, rate
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,11 @@ from nce_lm.native.layout import (
 )
 from nce_lm.ngrams.evidence import Found
 from nce_lm.ngrams.trie import Trie
+from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.stored.exported import tiers_of, unpacked_weights
 from nce_lm.stored.tensors import MISMATCH
 from nce_lm.system import checksum_of
 from nce_lm.text.encoding import EncodedText
-from nce_lm.text.vocabulary import shortlist_weights
 from nce_lm.workers import batched_by_size, cached_property
 
 ARCHITECTURES = "lstm", "log-bilinear"
@@ -254,12 +254,12 @@ class Compiled(Backend):
         return self._ways.setdefault(way, weights)
 
     def _lay_out_spellings(self) -> None:
-        weights, synonyms = self._weights, self._parts.vocabulary.synonyms
-        table = self._parts.vocabulary.table + "".join(f"{x}\t\n" for x in synonyms).encode()
+        weights, respellings = self._weights, self._parts.vocabulary.respellings
+        table = self._parts.vocabulary.table + "".join(f"{x}\t\n" for x in respellings).encode()
         weights.spellings = self._address(np.frombuffer(table + PADDING, np.uint8))
-        weights.spellings_length, weights.synonym_count = len(table), len(synonyms)
-        weights.synonyms = self._cell(np.array([*synonyms.values()], np.int64))
-        weights.slot_count = 3 * (weights.size + len(synonyms)) // 2 + 1
+        weights.spellings_length, weights.respelling_count = len(table), len(respellings)
+        weights.respellings = self._cell(np.array([*respellings.values()], np.int64))
+        weights.slot_count = 3 * (weights.size + len(respellings)) // 2 + 1
         weights.slots = self._cell(np.zeros(weights.slot_count, np.int64))
 
     def _lay_out_tables(self) -> None:

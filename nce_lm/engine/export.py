@@ -8,20 +8,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.engine.evaluation import Evaluation, measure
-from nce_lm.engine.fitting import estimate, fit_head, plan_head
 from nce_lm.engine.foreign import is_foreign
 from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, cannot_write, log
-from nce_lm.ngrams.assembly import build_trie
-from nce_lm.ngrams.pruning import Ranking
 from nce_lm.ngrams.trie import Trie
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.exported import (
@@ -39,6 +36,12 @@ from nce_lm.text.encoding import EncodedText, encode_sample
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
 from nce_lm.workers import cached_property
+
+# What needs torch or numba is imported late: a whole model with a head needs neither.
+if TYPE_CHECKING:
+    from nce_lm.engine.fitting import HeadPlan
+    from nce_lm.engine.reference import Reference
+    from nce_lm.ngrams.pruning import Ranking
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
 # The squared error that each bit saves, as a row goes up to 8, 4 and 2 bits.
@@ -172,15 +175,9 @@ class _Packer:
 
     def __init__(self, engine: Engine, text: EncodedText, folder: Path, progress: Progress) -> None:
         self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
-        run, (model, vocabulary, weights, *_) = engine.run, engine.parts
+        _, vocabulary, weights, *_ = engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
-        with run.reading(REPORT):
-            trained = run.report.get("tokens_trained") or len(text.ids)
-            self._head_plan = plan_head(model.dim or 0, trained)
-        shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
-        # It stands in for the head until the rest is chosen.
-        self._blank = {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
-        self._files = packed_files(run.texts())
+        self._files = packed_files(engine.run.texts())
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
 
     @cached_property
@@ -188,6 +185,8 @@ class _Packer:
         counts = self._engine.parts.counts
         if counts is None or isinstance(counts, Trie):
             return counts
+        from nce_lm.ngrams.assembly import build_trie
+
         with self._progress.task("Converting the counts", None):
             shape = counts.floors, counts.size, counts.end_id
             return build_trie(counts.listed(), *shape, self._folder)
@@ -215,8 +214,7 @@ class _Packer:
         if not counts:
             return choice
         with self._progress.task("Fitting the gate", None):
-            reference = self.engine_of(choice).reference
-            estimate(reference, self._engine.run.config, self._text)
+            self._estimate(reference := self.engine_of(choice).reference)
         fitted = {
             x: y.cpu().numpy() for x, y in reference.model.state_dict().items() if "gate" in x
         }
@@ -226,7 +224,9 @@ class _Packer:
         """A run's own has seen far more text, and serves while every vector has 8 bits."""
         head = self._engine.parts.head
         is_whole = len(choice.weights["words.weight/8/codes"]) == len(self._importance)
-        if not (head and is_whole and head["vectors"].shape == self._blank["vectors"].shape):
+        if not (head and is_whole):
+            from nce_lm.engine.fitting import fit_head
+
             with self._progress.task("Fitting ln Z", None):
                 head = fit_head(self.engine_of(choice).reference, self._text.ids, self._head_plan)
         return choice._replace(head=head)
@@ -253,13 +253,37 @@ class _Packer:
         vectors = min(vectors, _VECTOR_STEP * room)
         while True:
             choice = _Choice(self._vectors(vectors), self._pruned(room - vectors), self._blank)
-            reference, config = self.engine_of(choice).reference, self._engine.run.config
-            perplexity = estimate(reference, config, self._text)["valid_perplexity"]
+            perplexity = self._estimate(self.engine_of(choice).reference)
             log.debug(f"{vectors / 1e6:.1f} MB of vectors: {perplexity:.2f}")
             if not perplexity < best[0]:
                 break
             best, vectors = (perplexity, vectors, choice.counts), _VECTOR_STEP * vectors
         return best[1], self._pruned(room - best[1])
+
+    def _estimate(self, reference: "Reference") -> float:
+        """The perplexity, once the gate has been corrected."""
+        from nce_lm.engine.fitting import estimate
+
+        return estimate(reference, self._engine.run.config, self._text)["valid_perplexity"]
+
+    @cached_property
+    def _head_plan(self) -> "HeadPlan":
+        from nce_lm.engine.fitting import plan_head
+
+        run, head = self._engine.run, self._engine.parts.head
+        with run.reading(REPORT):
+            trained = run.report.get("tokens_trained") or len(self._text.ids)
+            plan = plan_head(run.config.model.dim or 0, trained)
+        return plan._replace(words=len(head["offsets"])) if head else plan
+
+    @cached_property
+    def _blank(self) -> Arrays:
+        """It stands in for the head until the rest is chosen."""
+        model, vocabulary, _, _, head = self._engine.parts
+        if head:
+            return head
+        shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
+        return {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
 
     def size(self, choice: _Choice) -> int:
         return size_of(self.file_of(choice, {})) + _SLACK
@@ -305,7 +329,9 @@ class _Packer:
         return self._ranking.best(0, self._folder).byte_count
 
     @cached_property
-    def _ranking(self) -> Ranking:
+    def _ranking(self) -> "Ranking":
+        from nce_lm.ngrams.pruning import Ranking
+
         assert self.counts
         with self._progress.task("Ranking the n-grams", None):
             return Ranking(self.counts)

@@ -15,13 +15,14 @@ from nce_lm.engine.backend import Way
 from nce_lm.engine.calibration import Overlap
 from nce_lm.engine.evaluation import add_up
 from nce_lm.engine.reference import Reference, answers_of, novelty_of
+from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.model import Gate, Mixture, Shares
 from nce_lm.nn.optimizers import Adam
 from nce_lm.nn.processor import ONE_RANK, Ranks
 from nce_lm.nn.softmax import Shortlist
 from nce_lm.stored.tensors import Arrays
 from nce_lm.text.encoding import EncodedText
-from nce_lm.text.vocabulary import Vocabulary, shortlist_weights
+from nce_lm.text.vocabulary import Vocabulary
 
 QUICK_TOKENS, QUICK_WORDS = 20_000, 4096  # that an estimate is of, and takes ln Z from
 HEAD_BATCH = 512

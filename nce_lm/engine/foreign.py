@@ -3,7 +3,6 @@
 import mmap
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
@@ -17,7 +16,7 @@ from nce_lm.config.schema import Context
 from nce_lm.engine.backend import Answers, Backend, State, Step, Way
 from nce_lm.errors import NceLmError, needing_extra
 from nce_lm.ngrams.evidence import Found
-from nce_lm.text.cache import using_cache
+from nce_lm.text.cache import new_draft, using_cache
 from nce_lm.text.clean import END, START, split_chunks
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.sources import Source, unpack
@@ -99,10 +98,10 @@ def _plain(path: Path, name: str) -> Iterator[Path]:
         if file.read(len(head)) == head:
             yield path
             return
-    with using_cache() as folder, tempfile.NamedTemporaryFile(dir=folder) as copy:
-        copy.writelines(blocks)
-        copy.flush()
-        yield Path(copy.name)
+    with using_cache(), new_draft() as folder:
+        with (folder / "model").open("wb") as copy:
+            copy.writelines(blocks)
+        yield folder / "model"
 
 
 def _words_in(path: Path, name: str) -> list[str]:

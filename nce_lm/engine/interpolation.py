@@ -61,7 +61,7 @@ def interpolate(
             members = [own.get(path) or Foreign(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
         joint = joint_vocabulary(members, tokenizer.unk)
-        joint = replace(joint, has_synonyms=tokenizer.config.normalise)
+        joint = replace(joint, takes_respellings=tokenizer.config.normalise)
         texts, report = {}, dict[str, Any](valid=None, test=None)
         if valid:
             whole = read_for_scoring(valid, config.input, tokenizer.config, 1, progress)
@@ -147,7 +147,8 @@ def _trained(path: Path) -> Run:
 def _common_tokenizer(members: dict[Path, Member]) -> Tokenizer:
     """Parts share out the probability of one next token, so all must cut a line alike."""
     own = {path: x.run.tokenizer for path, x in members.items() if isinstance(x, Engine)}
-    first = max(own, key=lambda path: own[path].config.lowercase, default=next(iter(members)))
+    rules = {path: (x.config.lowercase, x.config.normalise) for path, x in own.items()}
+    first = max(own, key=rules.__getitem__, default=next(iter(members)))
     tokenizer = own.get(first) or make_tokenizer(TextConfig(), None)
     settings, words = tokenizer.config, vocabulary_of(members[first])
     cases = {vocabulary_of(member).case: path for path, member in members.items()}

@@ -15,12 +15,13 @@ from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Item, Parts, 
 from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import Found, evidence_of
 from nce_lm.nn.device import Runtime
+from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction, clues_of
 from nce_lm.nn.networks import State
 from nce_lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
 from nce_lm.stored.exported import unpacked_weights
 from nce_lm.text.encoding import EncodedText, Tokens
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, shortlist_weights
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 
 STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
 BATCH_TOKENS = 4096

@@ -16,8 +16,8 @@ from nce_lm.engine.scoring import Engine
 from nce_lm.nn.networks import State
 from nce_lm.text.clean import LINE_END
 from nce_lm.text.cleaning import clean_string
+from nce_lm.text.coverage import Coverage
 from nce_lm.text.encoding import split_tokens
-from nce_lm.text.vocabulary import Coverage
 
 _MAX_SEQUENCES = 64
 _MAX_SCORES = 1 << 22
@@ -33,7 +33,7 @@ def generate(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
     own random numbers, whatever the count.
     """
     tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
-    text = tokenizer.normalised(clean_string(prompt.replace("\n", " "), "the prompt"))
+    text = tokenizer.visible(clean_string(prompt.replace("\n", " "), "the prompt"))
     parts = split_tokens(text, tokenizer)
     tokens = [token for part in parts for token in part if token != LINE_END]
     coverage = Coverage(vocabulary)

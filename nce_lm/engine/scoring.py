@@ -20,9 +20,10 @@ from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.ngrams.evidence import Counts, without_records
 from nce_lm.stored.run import BEST, REPORT, Run
 from nce_lm.text.clean import END, LINE_END
+from nce_lm.text.coverage import Coverage
 from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Coverage
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.units import LN_2, LN_10
 from nce_lm.workers import cached_property
 
@@ -327,7 +328,7 @@ class Scorer:
             ids, edges, none = np.zeros(0, np.int32), np.zeros(1, np.intp), np.zeros(0)
             repetitions = none if self.remembers else None
             return Scores(b"", self.tokenizer, ids, none, edges, edges[:0], repetitions)
-        records = [self.tokenizer.normalised(text or b"") or b"\n" for text in texts]
+        records = [self.tokenizer.visible(text or b"") or b"\n" for text in texts]
         last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
         scores = self.lines(b"".join(records), last_lines)
         scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan

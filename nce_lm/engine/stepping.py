@@ -46,7 +46,7 @@ class Speller:
             return (self._vocabulary.end_id,)
         # Beside another word, since a line's own marks are dropped from its ends.
         text = clean_string(f"a {word} a".replace("\n", " "), "the word")
-        words = self._tokenizer.normalised(text).decode().split()[1:-1]
+        words = self._tokenizer.visible(text).decode().split()[1:-1]
         opening = opens_line and words[:1] == [START]
         split = self._tokenizer.split_word
         tokens = [

@@ -22,8 +22,7 @@ from nce_lm.native.blocks import Piece, Tables
 from nce_lm.native.layout import Job, Weights
 from nce_lm.native.recent import Recalled, Text
 from nce_lm.native.workspace import Learning, Share
-from nce_lm.system import atomic, checksum_of, remove_drafts
-from nce_lm.text.cache import cache_folder
+from nce_lm.system import atomic, cache_folder, checksum_of, remove_drafts
 from nce_lm.workers import COMPILING, outlined
 
 # Takes the `records_of` its first two arguments, and then the others.

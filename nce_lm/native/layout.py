@@ -33,7 +33,7 @@ class Weights(Structure):
     _fields_ = [
         *_whole("size end_id unk_id"),
         *_whole("spellings spellings_length slots slot_count"),  # vocabulary.tsv and its index
-        *_whole("synonyms synonym_count"),  # the ids of more spellings, which follow those
+        *_whole("respellings respelling_count"),  # the ids of more spellings, which follow those
         *_whole("dim width"),  # the width is the dimension in whole vectors
         *_whole("input_table output_table log_unigram"),
         *_whole("layers span"),  # an LSTM has the first, and a log-bilinear network the second

@@ -65,7 +65,7 @@ def _list_entries(learning: Any, share: Any) -> None:
     count = 0
     for token in range(tokens):
         key = 2 * ints(learning.inputs)[place_of(learning, share, token)]
-        entry = count if learning.dropout else number_of(key, share.keys, count, *slots)
+        entry = count if learning.input_dropout else number_of(key, share.keys, count, *slots)
         ints(share.inputs)[token], ints(share.keys)[entry] = entry, key
         count += entry == count
     share.input_entries = count
@@ -110,7 +110,7 @@ def _vector_of(learning: Any, key: int) -> int:
 @outlined()
 def _drop(learning: Any, share: Any, x: Any, to: Any, first: int, count: int, layer: int) -> None:
     """Of so many tokens. A mask is a hash of its place in the batch, and so is never stored."""
-    rate, dim = learning.dropout, learning.dim
+    rate, dim = learning.dropout if layer else learning.input_dropout, learning.dim
     for index in range(count):
         place = learning.seed + (2 * place_of(learning, share, first + index) + layer) * dim
         for at in range(0, dim, LANES):
@@ -122,7 +122,7 @@ def _drop(learning: Any, share: Any, x: Any, to: Any, first: int, count: int, la
 def _through_inputs(learning: Any, share: Any) -> None:
     count, first = share.input_entries, (0, learning.dim)
     vectors, products = rows(share.vectors, 0), rows(share.products, 0)
-    if learning.dropout:
+    if learning.input_dropout:
         _drop(learning, share, vectors, vectors, 0, count, 0)
     forward(learning.input_weight, first, vectors, (learning.bias.plain.cell, 0), products, count)
     bias, last = (learning.projection_bias.plain.cell, 0), _fifth(learning, products)
@@ -142,7 +142,7 @@ def _back_to_inputs(learning: Any, share: Any) -> None:
     blame(learning, share, learning.projection, first, vectors, d_hidden, count)
     blame_bias(learning, share, learning.bias, d_gates, count)
     blame_bias(learning, share, learning.projection_bias, d_hidden, count)
-    if learning.dropout:
+    if learning.input_dropout:
         _drop(learning, share, d_vectors, d_vectors, 0, count, 0)
 
 

@@ -19,9 +19,9 @@ _MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 @outlined()
 def index(weights: Any) -> None:
     slots, at = longs(weights.slots), 0
-    for line in range(weights.size + weights.synonym_count):
+    for line in range(weights.size + weights.respelling_count):
         spelling = weights.spellings + at
-        word = line if line < weights.size else longs(weights.synonyms)[line - weights.size]
+        word = line if line < weights.size else longs(weights.respellings)[line - weights.size]
         if word != weights.end_id:  # spelt out in a line, it is just an unknown word
             slot = _slot_of(weights, spelling, _distance(spelling, _TAB, _NEWLINE))
             while slots[slot]:

@@ -53,7 +53,8 @@ class Learning(Structure):
         *_of(c_int64, "shares distance slot_count"),  # the shares' rooms lie that far apart
         *_of(c_int64, "objective"),
         *_of(c_double, "noise_ratio log_z_penalty activation_penalty least_reliance"),
-        *_of(c_float, "dropout mean_rate square_rate shrinking dense_rate dense_epsilon"),
+        *_of(c_float, "input_dropout dropout"),
+        *_of(c_float, "mean_rate square_rate shrinking dense_rate dense_epsilon"),
         *_of(c_float, "row_memory row_rate row_epsilon decay_due"),
     ]
 

@@ -54,3 +54,22 @@ def alias_table(
         keep[heavy] = 1 - (paid - surpluses)
         alias[heavy[:-1]] = heavy[1:]
     return keep, alias
+
+
+def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    """π = min(1, c·u) with Σπ = size, for a `unigram` in falling order."""
+    if size >= len(unigram):
+        return np.ones_like(unigram)
+    tails = np.cumsum(unigram[::-1])[::-1][:size]
+    scales = (size - np.arange(size)) / tails  # c, if the words before each one are certain
+    scale: float = scales[np.argmax(scales * unigram[:size] <= 1)]
+    return np.minimum(1, scale * unigram)
+
+
+def shortlist_weights(
+    unigram: NDArray[np.float64], size: int, phase: float = 0.5
+) -> NDArray[np.float32]:
+    """1/π for the words of a systematic sample, and 0 for the others. `phase` picks the sample."""
+    inclusion = inclusion_probabilities(unigram, size)
+    listed = np.diff(np.floor(np.cumsum(inclusion) + phase), prepend=0) > 0
+    return np.where(listed, 1 / inclusion, 0).astype(np.float32)

@@ -40,7 +40,7 @@ class Network(nn.Module, ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.dropout = config.dropout or 0.0
+        self.input_dropout, self.dropout = config.dropouts
 
     @classmethod
     @abstractmethod
@@ -55,6 +55,9 @@ class Network(nn.Module, ABC):
         came before may affect the output. The state is empty at first, and is returned detached.
         `ages_of` and `last_steps` help to keep one.
         """
+
+    def _drop_inputs(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
+        return dropout(x, self.input_dropout if self.training else 0.0, generator)
 
     def _drop(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
         return dropout(x, self.dropout if self.training else 0.0, generator)
@@ -93,7 +96,7 @@ class _Recurrent(Network):
     def forward(
         self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
     ) -> tuple[Tensor, State]:
-        y = x = self._drop(x, generator)
+        y = x = self._drop_inputs(x, generator)
         remembered: list[Tensor] = []
         for index, layer in enumerate(self.layers):
             output, *last = self._run(layer, y, starts, state[len(remembered) :][: self.states])
@@ -182,7 +185,7 @@ class Transformer(Network):
     ) -> tuple[Tensor, State]:
         ages = ages_of(starts, state[0] if state else None)
         remembered = [ages[-1]]
-        x = self._drop(_normalised(x), generator)
+        x = self._drop_inputs(_normalised(x), generator)
         for index, layer in enumerate(self.layers, 1):
             queries, memory = layer.attention(_normalised(x)).tensor_split([x.shape[-1]], -1)
             if state:
@@ -249,7 +252,7 @@ class LogBilinear(Network):
         kept = self.span - 1
         ages = ages_of(starts, state[0] if state else None)
         words = torch.cat(
-            [state[1] if state else last_steps(x[:0], kept), self._drop(x, generator)]
+            [state[1] if state else last_steps(x[:0], kept), self._drop_inputs(x, generator)]
         )
         context = [
             words[kept - back : len(words) - back] * (ages >= back).unsqueeze(-1).to(x.dtype)

@@ -4,6 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -18,13 +19,13 @@ from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.text.cleaning import clean_line
 from nce_lm.text.records import Batch, Texts, read_records
-from nce_lm.text.sources import name_of
+from nce_lm.text.sources import Source, name_of
 
 _SEPARATOR = b"|||"
 _FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout
 
 
-class Layout(ABC):
+class ListFormat(ABC):
     """Lines are in UTF-8. A ValueError completes "line 7 …"."""
 
     @abstractmethod
@@ -46,7 +47,7 @@ class Layout(ABC):
         """The output for a line, given each model's score, and perhaps their weighted total."""
 
 
-class Kaldi(Layout):
+class Kaldi(ListFormat):
     def words(self, line: bytes) -> bytes:
         if line.count(_SEPARATOR) > 1:
             raise ValueError("has ||| between its fields, so it needs --format moses")
@@ -75,7 +76,7 @@ class Kaldi(Layout):
 
 
 @dataclass(frozen=True)
-class Moses(Layout):
+class Moses(ListFormat):
     features: list[bytes]  # a name and = for each model
 
     @classmethod
@@ -128,7 +129,7 @@ class MatchingCase(Scorer):
 
     def __init__(self, engine: Engine, **options: Any) -> None:
         super().__init__(engine, **options)
-        self._warned_of: list[str] = []  # its copies share this
+        self._seen = Counter[str]()  # its copies share this
 
     def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
         run, written = self.engine.run, text.decode()
@@ -146,8 +147,10 @@ class MatchingCase(Scorer):
             return word
         if folded.lower() == run.vocabulary.unk.lower():
             return run.vocabulary.unk
-        if not self._warned_of and (folded in run.vocabulary or not run.tokenizer.gives_words):
-            self._warned_of.append(word)
+        if not self._seen["warnings"] and (
+            folded in run.vocabulary or not run.tokenizer.gives_words
+        ):
+            self._seen["warnings"] += 1
             log.warning(
                 f"the list has words in another letter case than {run.path} knows, such as "
                 f"{word!r:.60}. They are scored in {run.vocabulary.case} case."
@@ -157,7 +160,9 @@ class MatchingCase(Scorer):
     def _refuse_capitals(self, text: str) -> None:
         run = self.engine.run
         text = re.sub(r"<\S+>", "", text)
-        if text.isupper() and sum(map(str.isupper, text)) >= _FEWEST_CAPITALS:
+        self._seen["small"] += text != text.upper()
+        self._seen["capitals"] += 0 if self._seen["small"] else sum(map(str.isupper, text))
+        if self._seen["capitals"] >= _FEWEST_CAPITALS:
             raise NceLmError(
                 f"the list is in capitals, and {run.path} tells one letter case from the other, so "
                 "its scores would be nonsense. Use a model that was trained with --lowercase."
@@ -165,7 +170,7 @@ class MatchingCase(Scorer):
 
 
 def scored_lines(
-    pipeline: Pipeline, layout: Layout
+    pipeline: Pipeline, layout: ListFormat
 ) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
     """With each model's log-probability of each line."""
     if pipeline.scorer.context == "stream":
@@ -177,35 +182,48 @@ def scored_lines(
 
 
 def _scored_in_turn(
-    pipeline: Pipeline, layout: Layout
+    pipeline: Pipeline, layout: ListFormat
 ) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
-    """A hypothesis goes on from the first hypotheses of the utterances before it in its file."""
-    source, current, seen = None, "", set[str]()
+    history = None
     records = read_records(pipeline.sources, pipeline.input, pipeline.progress, layout.words)
     for batch, texts in records:
-        if batch.source is not source:
-            source, current = batch.source, ""
-            before = after = [scorer.continuing() for scorer in (pipeline.scorer, *pipeline.others)]
-        rows = []
-        for number, line, text in zip(batch.numbers, batch.contents(), texts or (), strict=False):
-            key, is_first = clean_line(layout.key(line).decode(errors="replace")), False
-            with blaming(source.name, number):
-                if key and text is not None and (utterance := layout.utterance(key)) != current:
-                    if utterance in seen:
-                        raise ValueError(
-                            f"goes back to the utterance {utterance!r:.60}. For --context stream, "
-                            "keep each one's hypotheses together, in the order of speaking"
-                        )
-                    seen.add(current := utterance)
-                    before, is_first = after, True
-            scorers = [*map(copy, before)]
-            rows.append([scorer([text]).log_probs.item() for scorer in scorers])
-            after = scorers if is_first else after
-        yield batch, texts or [], rows
+        if not history or batch.source is not history.source:
+            history = _History(batch.source, [pipeline.scorer, *pipeline.others])
+        rows, lines = [], zip(batch.numbers, batch.contents(), texts or (), strict=False)
+        try:
+            for number, line, text in lines:
+                key = clean_line(layout.key(line).decode(errors="replace"))
+                with blaming(batch.source.name, number):
+                    utterance = layout.utterance(key) if key and text is not None else None
+                    rows.append(history.log_probs(utterance, text))
+        finally:
+            yield batch, texts or [], rows
     pipeline.scorer.coverage.warn(name_of(pipeline.sources))
 
 
-def add_scores(pipeline: Pipeline, layout: Layout, write: Write) -> None:
+class _History:
+    """A hypothesis goes on from the first hypotheses of the utterances before it in its file."""
+
+    def __init__(self, source: Source, scorers: list[Scorer]) -> None:
+        self.source, self._current, self._seen = source, "", set[str]()
+        self._before = self._after = [scorer.continuing() for scorer in scorers]
+
+    def log_probs(self, utterance: str | None, text: bytes | None) -> list[float]:
+        if utterance is None or utterance == self._current:
+            scorers = [*map(copy, self._before)]
+        elif utterance in self._seen:
+            raise ValueError(
+                f"goes back to the utterance {utterance!r:.60}. For --context stream, keep each "
+                "one's hypotheses together, in the order of speaking"
+            )
+        else:
+            self._seen.add(utterance)
+            self._current, self._before = utterance, self._after
+            scorers = self._after = [*map(copy, self._before)]
+        return [scorer([text]).log_probs.item() for scorer in scorers]
+
+
+def add_scores(pipeline: Pipeline, layout: ListFormat, write: Write) -> None:
     for batch, _, rows in scored_lines(pipeline, layout):
         lines = (layout.scored(*x) + b"\n" for x in zip(batch.contents(), rows, strict=False))
         write(batch.layout.from_utf8(b"".join(lines)))

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.pipelines.nbest import Layout, Moses, blaming, number_in, scored_lines
+from nce_lm.pipelines.nbest import ListFormat, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
 from nce_lm.text import sources
 from nce_lm.text.cleaning import clean_line
+from nce_lm.text.normalising import comparable
 from nce_lm.text.records import read_records
 from nce_lm.text.sources import Source, name_of
 from nce_lm.workers import cached_property
@@ -56,7 +57,7 @@ class Hypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class Reranked:
-    layout: Layout
+    layout: ListFormat
     encoding: sources.Layout
     lines: list[Hypothesis]
     lists: Lists
@@ -84,7 +85,7 @@ class Reranked:
         return self.encoding.from_utf8(b"".join(lines))
 
 
-def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
+def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked:
     """Fits the weights that are not given, if there are references."""
     # These are read first, so that a mistake in one need not wait for the scoring.
     tables = [(1, x, _scores_in(x, pipeline)) for x in request.scores]
@@ -133,7 +134,7 @@ def rerank(pipeline: Pipeline, layout: Layout, request: Request) -> Reranked:
     return Reranked(layout, encoding, lines, lists, weights, figures)
 
 
-def _read_list(pipeline: Pipeline, layout: Layout) -> tuple[list[Hypothesis], sources.Layout]:
+def _read_list(pipeline: Pipeline, layout: ListFormat) -> tuple[list[Hypothesis], sources.Layout]:
     lines, seen, encoding = [], set[str](), sources.Layout("utf-8")
     for batch, texts, rows in scored_lines(pipeline, layout):
         encoding = batch.layout
@@ -174,7 +175,7 @@ def _scores_in(source: Source, pipeline: Pipeline) -> dict[str, float]:
 
 
 def _by_utterance(
-    lines: list[str], utterances: Collection[str], name: str, layout: Layout
+    lines: list[str], utterances: Collection[str], name: str, layout: ListFormat
 ) -> dict[str, list[str]]:
     """Moses's references have no keys: line n, from 0, is that of the id n."""
     rows = [line.split() for line in lines]
@@ -222,8 +223,12 @@ def _errors(hypotheses: list[Hypothesis], truths: dict[str, list[str]]) -> NDArr
     fold = str.casefold if len(cases) > 1 else str
     if len(cases) > 1:
         log.warning("the list and the references differ in letter case, so errors ignore it.")
-    folded = {key: [*map(fold, words)] for key, words in truths.items()}
-    return np.array([distance([*map(fold, x.words)], folded[x.utterance]) for x in hypotheses])
+
+    def compared(words: list[str]) -> list[str]:
+        return fold(comparable(" ".join(words))).split()
+
+    folded = {key: compared(words) for key, words in truths.items()}
+    return np.array([distance(compared(x.words), folded[x.utterance]) for x in hypotheses])
 
 
 def _warn_of_sign(lists: Lists) -> None:

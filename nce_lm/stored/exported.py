@@ -120,7 +120,7 @@ def is_exported(path: Path) -> bool:
     return False
 
 
-def packed_files(files: Mapping[str, str], level: int = 9) -> Arrays:
+def packed_files(files: Mapping[str, str], level: int = 6) -> Arrays:
     return {x: np.frombuffer(zlib.compress(files[x].encode(), level), np.uint8) for x in files}
 
 
@@ -168,6 +168,7 @@ def _check_tables(packed: Arrays, size: int, dim: int) -> None:
         tiers = tiers_of(packed, table)
         for tier, bits in tiers:
             rows = len(codes := tier["codes"])
+            shapes: dict[str, tuple[int, ...]]
             shapes = {"codes": (rows, dim if bits == 32 else -(-dim * bits // 8))}
             shapes |= {"mean": (dim,)} if bits < 32 else {}
             shapes |= {"scales": (rows,)} if 0 < bits < 32 else {}

@@ -118,6 +118,8 @@ class Run:
 
     @contextmanager
     def open_text(self, split: str) -> Iterator[CleanText]:
+        if split not in self.splits():
+            raise NceLmError(f"{self.path} has no held-out text. Name a text.")
         path = self.checked(f"{split}.txt")
         with self.reading(MANIFEST):
             lengths = self.manifest["documents"][split]

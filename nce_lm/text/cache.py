@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from nce_lm.errors import NceLmError, remedy
-from nce_lm.system import checksum, matches, write_json
+from nce_lm.system import cache_folder, checksum, matches, write_json
 from nce_lm.text.sources import Source
 
 # Part of every name. Raise it when the same input would be prepared differently.
@@ -27,12 +27,6 @@ SETTLING_SECONDS = 2.0
 
 _MANIFEST = "manifest.json"
 _ABANDONED_SECONDS = 7 * 86400
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("NCE_LM_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nce-lm"
 
 
 @contextmanager
@@ -92,12 +86,8 @@ def find_entry(key: str) -> Path | None:
 @contextmanager
 def new_entry(key: str) -> Iterator[Path]:
     """Yields an empty folder, which becomes the entry unless another process was first."""
-    draft = cache_folder() / f"draft-{secrets.token_hex(8)}"
-    lock = _lock_of(draft)
-    with suppress(OSError):  # a file system with no locks
-        lock.acquire()
-    try:
-        (folder := draft / "entry").mkdir(parents=True)
+    with new_draft() as draft:
+        (folder := draft / "entry").mkdir()
         yield folder
         for path in folder.iterdir():
             with path.open("rb+") as file:
@@ -112,13 +102,25 @@ def new_entry(key: str) -> Iterator[Path]:
         except OSError:
             if not find_entry(key):
                 raise
+
+
+@contextmanager
+def new_draft() -> Iterator[Path]:
+    """A temporary folder that does not outlast a kill for long."""
+    remove_abandoned_drafts()
+    lock = _lock_of(draft := cache_folder() / f"draft-{secrets.token_hex(8)}")
+    with suppress(OSError):  # a file system with no locks
+        lock.acquire()
+    try:
+        draft.mkdir(parents=True)
+        yield draft
     finally:
         _remove(draft, lock)
 
 
 def remove_abandoned_drafts() -> None:
     """The system drops a draft's lock when its process dies. With no locks, age has to tell."""
-    for draft in (entry.parent for entry in cache_folder().glob("draft-*/entry")):
+    for draft in filter(Path.is_dir, cache_folder().glob("draft-*")):
         with suppress(OSError):
             lock = _lock_of(draft)
             if time.time() - draft.stat().st_mtime < _ABANDONED_SECONDS:

@@ -1,9 +1,11 @@
 """From a user's files to a corpus that is ready to train on, by way of the cache."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +15,19 @@ from nce_lm import units
 from nce_lm.config.schema import Config, Context
 from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress
-from nce_lm.system import write_json, write_text
+from nce_lm.system import cache_folder, write_json, write_text
 from nce_lm.text import cache
 from nce_lm.text.clean import LINE_END, CleanText
 from nce_lm.text.cleaning import Damage
+from nce_lm.text.coverage import HIGH_OOV_RATE
 from nce_lm.text.encoding import Census, EncodedText, encode
 from nce_lm.text.lines import read_text
 from nce_lm.text.phrases import find_phrases
+from nce_lm.text.records import Opened
 from nce_lm.text.repeats import thinned
 from nce_lm.text.sources import Source, name_of
 from nce_lm.text.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
 from nce_lm.text.vocabulary import (
-    HIGH_OOV_RATE,
     LONG_WORD,
     MAX_WORD_LENGTH,
     OUT_OF_VOCABULARY,
@@ -128,6 +131,7 @@ def prepare(
                 entry := cache.find_entry(key)
             ):
                 Damage(replaced, skipped).warn(sources)
+                Opened(sources[0], config.input)  # for any warning of what it seems to be
                 log.info(f"Found the prepared corpus in the cache, {folder}")
                 return _load(entry, config)
         reading = read_text(sources, config.input, config.text, workers, progress, folder, context)
@@ -152,7 +156,7 @@ def open_prepared(key: str, config: Config) -> Corpus:
     """What another rank has prepared."""
     if not (entry := cache.find_entry(key)):
         raise NceLmError(
-            f"the corpus that rank 0 prepared is not in this machine's {cache.cache_folder()}. "
+            f"the corpus that rank 0 prepared is not in this machine's {cache_folder()}. "
             "Set NCE_LM_CACHE to a folder that all the machines share."
         )
     return _load(entry, config)
@@ -250,7 +254,14 @@ def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Rec
     listed = tokenizer.inventory or None
     if recipe.word_list:
         listed = [tokenizer.spelling_of(word) for word in recipe.word_list]
-    return Vocabulary.build(counts, tokenizer.unk, recipe.config.vocabulary, listed)
+    build = partial(Vocabulary.build, unk=tokenizer.unk, config=recipe.config.vocabulary)
+    if not (recipe.word_list and tokenizer.config.normalise):
+        return build(counts, listed=listed)
+    # The list may spell with another apostrophe than the corpus does.
+    first, merged = replace(build(counts, listed=listed), takes_respellings=True), Counter[str]()
+    for word, count in counts.items():
+        merged[first.words[first.respellings[word]] if word in first.respellings else word] += count
+    return replace(build(merged, listed=listed), takes_respellings=True)
 
 
 def _load(folder: Path, config: Config) -> Corpus:

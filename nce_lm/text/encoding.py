@@ -17,8 +17,9 @@ from nce_lm.config.schema import Context
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
 from nce_lm.text.clean import LINE_END, Chunk, CleanText, split_chunks
+from nce_lm.text.coverage import Coverage
 from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
-from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Coverage, Vocabulary
+from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
 from nce_lm.workers import batched_by_size, parallel_map, threaded_map
 
 # A longer line reaches the tokenizer in pieces. Subword tokens can depend on where it is cut,

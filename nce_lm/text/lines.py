@@ -14,6 +14,7 @@ from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress, Update
 from nce_lm.text.clean import Chunk, CleanText, Span, split_chunks
 from nce_lm.text.cleaning import CHUNK_BYTES, MAX_RECORD_BYTES, Damage, Joiner, RawChunk, clean
+from nce_lm.text.lookalikes import is_json
 from nce_lm.text.normalising import visible_chunk
 from nce_lm.text.records import Opened
 from nce_lm.text.sources import Source, find_sources, name_of, open_text, total_size
@@ -72,6 +73,10 @@ def read_list(path: str, what: str) -> list[str]:
     lines: list[str] = []
     for source in find_sources([path]):
         data, (layout, blocks) = bytearray(), open_text(source, InputConfig())
+        if is_json(layout.head):
+            raise NceLmError(
+                f"{source.name} seems to be JSON. Write {what} as lines of plain text."
+            )
         for block in layout.blocks_to_utf8(blocks):
             data += block
             if len(data) > MAX_LIST_BYTES:

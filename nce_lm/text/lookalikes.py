@@ -8,6 +8,11 @@ from nce_lm.errors import NceLmError, log
 from nce_lm.text.fields import listed, names_in
 
 PARQUET_START = rb"PAR1\x15"
+ARCHIVES = {
+    rb"PK(\x03\x04|\x05\x06)": "a zip archive",
+    rb".{257}ustar(\x00|  \x00)": "a tar archive",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive",
+}
 
 _PLAIN = "If it is the text itself, give --plain."
 _EXPORT = "Export it as plain text first."
@@ -17,14 +22,13 @@ _BINARY_FORMATS = (
     (rb"PK\x03\x04.{0,4000}(\[Content_Types\]|word/)", "a Word or Office file (zip)", _EXPORT),
     (rb"\xd0\xcf\x11\xe0", "a Word or Office file", _EXPORT),
     (rb"\{\\rtf1", "an RTF document", _EXPORT),
-    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
-    (rb".{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
-    (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
+    *((pattern, what, _UNPACK) for pattern, what in ARCHIVES.items()),
     (PARQUET_START, "a Parquet file", _EXPORT),
     (rb"ARROW1\0|\xff{4}.{3}\0", "an Arrow file", "Save it as Parquet, and use --field."),
     (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
 )
+_KEY = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'  # in JSON
 _LINES = 40  # that are looked at
 _FEWEST_LINES = 3
 # What nearly every line of such a file matches, what it is, and the way to its text.
@@ -41,7 +45,7 @@ _LAYOUTS = (
     ),
 )
 # Kaldi's ids are distinct, and have a digit and more than a number.
-_UTTERANCE = r"(?=\S*\d)(?=\S*([^\d\s.:-]|\d-\d+-\d{4}))\w[\w.-]{2,}(?=[ \t]|$)"
+_UTTERANCE = r"(?=\S*\d)(?=\S*([^\d\s.:-]|\d-\d+-\d{4}))\w[\w.-]{3,}(?=[ \t]|$)"
 _COLUMN = r'"?(?:[^\W\d][\w.-]*(?: [\w.-]+){0,2})?"?'
 
 
@@ -64,7 +68,10 @@ def warn_of_columns(head: str, name: str) -> None:
     elif len(lines) < _FEWEST_LINES:
         return
     elif _has_utterance_ids(lines):
-        found = "Kaldi's `text`, with an id before each line", "Drop the ids with cut -d' ' -f2-"
+        found = (
+            "Kaldi's `text`, with an id before each line",
+            "Drop the ids with sed -E 's/^[^[:space:]]+//'",
+        )
     else:
         fitting = (x[1:] for x in _LAYOUTS if all(re.fullmatch(x[0], line) for line in lines))
         if all(line[0] == "#" for line in lines) or not (found := next(fitting, ("", "")))[0]:
@@ -106,21 +113,25 @@ def refuse_non_text(head: bytes, name: str) -> None:
     )
 
 
-def refuse_json(text: str, name: str, field: str | None) -> None:
+def is_json(head: str) -> bool:
+    return bool(re.match(rf"[\ufeff\s]*(\[\s*)?\{{\s*{_KEY}", head))
+
+
+def refuse_json(head: str, name: str, field: str | None) -> None:
     """Refuses JSON whose syntax would be learnt as words: any but JSON Lines with a field."""
-    key = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
-    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{key}", text):
+    text = head.lstrip("\ufeff \t\r\n")
+    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{_KEY}", text):
         raise NceLmError(
             f"{name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
             "example with jq -c '.[]', and name the text's field with --field. " + _PLAIN
         )
     lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
-    records = [line for line in lines if re.match(rf"\{{\s*{key}", line)]
+    records = [line for line in lines if re.match(rf"\{{\s*{_KEY}", line)]
     if field is None and records and 2 * len(records) > len(lines):
         try:
             fields = list(names_in(json.loads(records[0])))
         except (ValueError, RecursionError):  # the record runs on past the head
-            fields = re.findall(key, records[0])
+            fields = re.findall(_KEY, records[0])
         raise NceLmError(
             f"{name} seems to be JSON Lines. Name the text's field with --field. "
             f"Its fields are: {listed(fields)}. {_PLAIN}"

@@ -23,14 +23,28 @@ def without_invisibles(text: str) -> str:
     return _INVISIBLE.sub("", text.replace(_WORD_SEPARATOR, " "))
 
 
-def has_invisibles(data: bytes) -> bool:
+def plain_spelling(word: str) -> str:
+    return unicodedata.normalize("NFC", without_invisibles(word).strip())
+
+
+def comparable(text: str) -> str:
+    """With nothing left that these rules take for no difference."""
+    return text if text.isascii() else re.sub(f"[{APOSTROPHES}]", "'", plain_spelling(text))
+
+
+def with_straight_apostrophes(text: str) -> str:
+    """Inside words, so that quotation marks stay in pairs."""
+    return re.sub(r"(?<=\w)’(?=\w)", "'", text) if "’" in text else text
+
+
+def _has_invisibles(data: bytes) -> bool:
     return not data.isascii() and bool(_INVISIBLE.search(data.decode()))
 
 
 def visible_chunk(chunk: Chunk) -> Chunk:
     """Clean text, and still clean without them."""
     data, opens, closes = chunk
-    if not has_invisibles(data):
+    if not _has_invisibles(data):
         return chunk
     text = without_invisibles(data.decode())
     text = clean_lines(text.split("\n")) if opens and closes else clean_line(text, opens, closes)
@@ -49,7 +63,7 @@ def lowered(text: str) -> str:
     return unicodedata.normalize("NFC", text.lower().replace(_DOTTED_I, "i"))
 
 
-def respellings(word: str) -> list[str]:
+def with_other_apostrophes(word: str) -> list[str]:
     """With each of the other apostrophes, if it has any."""
     spellings = (re.sub(f"[{APOSTROPHES}]", mark, word) for mark in APOSTROPHES)
     return [spelling for spelling in spellings if spelling != word]

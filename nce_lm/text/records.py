@@ -27,7 +27,7 @@ from nce_lm.text.cleaning import (
     is_clean,
 )
 from nce_lm.text.delimited import Header, find_header, split_rows
-from nce_lm.text.lookalikes import warn_of_columns
+from nce_lm.text.lookalikes import refuse_json, warn_of_columns
 from nce_lm.text.sources import PARQUET, Layout, Source, open_text, total_size
 from nce_lm.workers import cached_property
 
@@ -138,6 +138,8 @@ class Opened:
         self._stored, self._unpacked, self._used = 0, 0, 1.0
         self.layout, blocks = open_text(source, config, self._count, takes_tables=not is_list)
         self.blocks = map(self._count_unpacked, blocks)
+        if not config.plain:
+            refuse_json(self.layout.head, source.name, config.field)
         if config.field is not None:
             self._header = find_header(self.layout.head, source.name, config)
         elif not (is_list or config.plain or self.layout is PARQUET):

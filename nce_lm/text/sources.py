@@ -20,10 +20,9 @@ from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.progress import Progress
-from nce_lm.system import zstd
+from nce_lm.system import cache_folder, zstd
 from nce_lm.text.lookalikes import (
     PARQUET_START,
-    refuse_json,
     refuse_non_text,
     refuse_other_formats,
 )
@@ -232,8 +231,6 @@ def open_text(
             f"{source.name} has no byte-order mark. Use --encoding {encoding}-le or {encoding}-be."
         )
     text = head.decode(encoding, "replace")
-    if not config.plain:
-        refuse_json(text[:65536].lstrip("\ufeff \t\r\n"), source.name, config.field)
     ends_with_cr = source.size is not None and "\r" in text and "\n" not in text
     text = text[:65536].replace("\r", "\n") if ends_with_cr else text[:65536]
     return Layout(encoding, b"" if encoding == "utf-8" else mark, ends_with_cr, text), blocks
@@ -265,11 +262,14 @@ def _expand(path: Path, ancestors: frozenset[Path]) -> Iterator[Source]:
             yield Source(str(path), path)
         elif (folder := path.resolve()) not in ancestors:  # links can form a loop
             for child in sorted(path.iterdir(), key=os.fsencode):
-                if not (child.name.startswith(".") or _is_run(child)):
+                if not (child.name.startswith(".") or _is_ours(child)):
                     yield from _expand(child, ancestors | {folder})
 
 
-def _is_run(folder: Path) -> bool:
+def _is_ours(folder: Path) -> bool:
+    """A run or the cache, which may lie among the files that they are made from."""
+    if folder.is_dir() and folder.resolve() == cache_folder().resolve():
+        return True
     with suppress(OSError), (folder / "run.json").open("rb") as manifest:
         return b'"format_version"' in manifest.read(4096)
     return False

@@ -3,7 +3,6 @@
 import json
 import re
 import unicodedata
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ from nce_lm.config.schema import TextConfig, VocabularyConfig
 from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.progress import Progress
 from nce_lm.text.clean import END, LINE_END, SPACE, START, CleanText
-from nce_lm.text.normalising import APOSTROPHES, lowered, visible, without_invisibles
+from nce_lm.text.normalising import lowered, plain_spelling, visible, with_straight_apostrophes
 from nce_lm.workers import cached_property
 
 MIN_BPE_SIZE = 300
@@ -40,7 +39,7 @@ _BPE_UNIT = (
 )
 
 
-class Tokenizer(ABC):
+class Tokenizer:
     """Splits clean text into tokens, none of which holds white space but `LINE_END`."""
 
     # Tokens that belong in the vocabulary whether or not the corpus has them.
@@ -64,16 +63,26 @@ class Tokenizer(ABC):
 
     def spelling_of(self, word: str) -> str:
         """As the vocabulary would have it."""
-        word = without_invisibles(word).strip() if self.config.normalise else word
-        return self.fold_case(unicodedata.normalize("NFC", word))
+        is_lax = self.config.normalise
+        return self.fold_case(
+            plain_spelling(word) if is_lax else unicodedata.normalize("NFC", word)
+        )
 
-    def normalised(self, text: bytes) -> bytes:
+    def folded(self, text: str) -> str:
+        """As it is cut. Where an apostrophe is a token by itself, the vocabulary cannot tell which
+        word it was in, so there is only one kind.
+        """
+        if self.config.normalise and self.config.tokenizer in ("words", "char", _BPE):
+            text = with_straight_apostrophes(text)
+        return self.fold_case(text)
+
+    def visible(self, text: bytes) -> bytes:
         """Clean text, by this model's rules."""
         return visible(text) if self.config.normalise else text
 
     def split(self, text: str, opens_line: bool = True) -> list[str]:
         """`opens_line` is false for the later pieces of a line that was cut."""
-        return self._split(self.fold_case(text))
+        return self._split(self.folded(text))
 
     def split_word(self, word: str, opens_line: bool) -> list[str]:
         """The tokens that it has in a line. They may differ at the line's start."""
@@ -93,8 +102,12 @@ class Tokenizer(ABC):
     def _join(self, tokens: list[str]) -> str:
         return " ".join(tokens)
 
-    @abstractmethod
-    def _split(self, text: str) -> list[str]: ...
+    def _split(self, text: str) -> list[str]:
+        # The pieces of a long line, and only they, have spaces at their ends.
+        text = text.replace("\n", " \n ").strip(" ")
+        if "  " in text:  # blank lines
+            text = text.replace("  ", " ")
+        return text.split(" ") if text else []
 
 
 class Whitespace(Tokenizer):
@@ -102,13 +115,6 @@ class Whitespace(Tokenizer):
         tokens = super().split(text)
         # A word that was cut is far too long to be known, and its first piece has counted for it.
         return tokens if opens_line or text[0] in " \n" else tokens[1:]
-
-    def _split(self, text: str) -> list[str]:
-        # The pieces of a long line, and only they, have spaces at their ends.
-        text = text.replace("\n", " \n ").strip(" ")
-        if "  " in text:  # blank lines
-            text = text.replace("  ", " ")
-        return text.split(" ") if text else []
 
 
 class Words(Tokenizer):
@@ -140,9 +146,6 @@ class Phrased(Tokenizer):
                 tokens.append(word)
                 followers = self._followers.get(word, ())
         return tokens
-
-    def _split(self, text: str) -> list[str]:
-        return self.split(text)
 
 
 class Characters(Tokenizer):
@@ -191,14 +194,6 @@ class Pieces(Tokenizer):
     def _ids(self) -> dict[str, int]:
         return {name: index for index, name in self._names.items()}
 
-    @cached_property
-    def _apostrophes(self) -> list[tuple[str, str]]:
-        """Each that the subwords could spell only in bytes, with one that they have."""
-        known = [mark for mark in APOSTROPHES if mark in self._ids]
-        if not (known and self.config.normalise and _BYTE_TOKENS[0] in self._ids):
-            return []
-        return [(mark, known[0]) for mark in APOSTROPHES if mark not in known]
-
     def _join(self, tokens: list[str]) -> str:
         text = ""
         for is_subword, group in groupby(tokens, self._ids.__contains__):
@@ -209,8 +204,6 @@ class Pieces(Tokenizer):
         return text
 
     def _split(self, text: str) -> list[str]:
-        for unknown, known in self._apostrophes:
-            text = text.replace(unknown, known)
         parts = regex.split(f" ?({self._marks_pattern}|{LINE_END})", text)
         try:
             encodings = self._backend.encode_batch_fast(parts[::2], add_special_tokens=False)
@@ -270,7 +263,7 @@ def learn_definition(
     if config.tokenizer != _BPE:
         return None
     plain = Whitespace(config)
-    sample = plain.fold_case(b"".join(text.sample(_BPE_SAMPLE_BYTES, 1024).blocks()).decode())
+    sample = plain.folded(b"".join(text.sample(_BPE_SAMPLE_BYTES, 1024).blocks()).decode())
     for mark in (plain.unk, START, END):
         sample = sample.replace(f" {mark}", "").replace(f"\n{mark}", "\n")
     # Scripts with thousands of characters need room for merges too.

@@ -68,7 +68,7 @@ class Speed:
     def _fused(self, plan: Config, vocabulary_size: int) -> float:
         assert plan.model.dim
         threads, columns = self._runtime.threads, min(_noise_samples(plan), vocabulary_size)
-        weights = network_weights(plan) * (1 if plan.model.dropout else _WITHOUT_REPEATS)
+        weights = network_weights(plan) * (1 if plan.model.dropouts[0] else _WITHOUT_REPEATS)
         products = 6 * (weights + _DISTINCT_NOISE * columns * plan.model.dim)
         alone = products * threads * _EFFICIENCY / _FUSED_EFFICIENCY / self._flops
         alone += _FUSED_SECONDS_PER_TOKEN + _FUSED_SECONDS_PER_CONTEXT * _contexts(plan)

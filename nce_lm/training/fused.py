@@ -79,12 +79,12 @@ class FusedStep:
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=step.activation_penalty or 0,
             least_reliance=LEAST_RELIANCE,
-            dropout=plan.model.dropout or 0,
             mean_rate=1 - step.dense.betas[0],
             square_rate=1 - step.dense.betas[1],
             row_memory=step.rows[0].beta,
             row_epsilon=step.rows[0].epsilon,
         )
+        learning.input_dropout, learning.dropout = plan.model.dropouts
         tables = [Table(_cell(x.table), _cell(x.rows)) for x in step.rows]
         learning.input_table, learning.output_table = tables[0], tables[-1]
         if counts:
@@ -109,7 +109,7 @@ class FusedStep:
     def __call__(self, batch: Tokens, rate_factor: float) -> Tensor:
         """As `Step`'s, but it looks the counts up itself."""
         learning, step = self._learning, self._step
-        if learning.dropout:
+        if learning.input_dropout or learning.dropout:
             learning.seed = int(torch.randint(2**31, (), generator=step.generator))
         noise = self._noise.draw((learning.samples,), step.generator).long().contiguous().numpy()
         learning.inputs, learning.targets = cell_of(batch.inputs), cell_of(batch.targets)

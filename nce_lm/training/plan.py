@@ -36,6 +36,9 @@ RULES = {
     "timed-width": Rule(36, {"trained": (1e6, 0.42), "passes": (1, 0.35)}),
     "batch": Rule(1024, {"trained": (5e6, 0.3)}),  # in tokens
     "dropout": Rule(0.065, {"overfitting": (1, 1)}, high=0.5),
+    # An LSTM does better with more of that on its input, and less on its output.
+    "lstm-input-dropout": Rule(0.105, {"overfitting": (1, 1)}, high=0.6),
+    "lstm-dropout": Rule(0.036, {"overfitting": (1, 1)}, high=0.35),
     "activation-penalty": Rule(0.08, {"overfitting": (1, 1)}, high=0.5),
     "rate": Rule(9e-3, {"length": (1, -0.25), "dim": (128, -0.5)}),
     "row-rate": Rule(3e-2, {"length": (1, -0.25), "passes": (1, -0.2)}),
@@ -189,7 +192,8 @@ def _with_sizes(
     if config.noise.name == "batch" or config.objective.name == "softmax":
         return config
     # In one pass, time is better spent on more text. After that, on more noise.
-    many = 2048 if dim > 256 or not runtime.is_cpu else 512 if passes == 1 else 1024
+    many = 512 if passes == 1 else 1024 if is_hurried else 2048
+    many = 2048 if dim > 256 or not runtime.is_cpu else many
     return settled(config, {"noise.samples": many if config.noise.shared else UNSHARED_SAMPLES})
 
 
@@ -205,8 +209,10 @@ def _with_rates(
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = further * max(crowding * math.log(passes) - 0.5, 0)
     factor = NETWORKS[config.model.arch].defaults.learning_rate * (further / 2 if is_further else 1)
-    rates = {
-        "model.dropout": RULES["dropout"](overfitting=overfitting),
+    is_split = config.model.arch == "lstm" and config.model.dropout is None
+    dropouts = {"model.dropout": "lstm-dropout", "model.input_dropout": "lstm-input-dropout"}
+    rules = dropouts if is_split else {"model.dropout": "dropout"}
+    rates = {key: RULES[name](overfitting=overfitting) for key, name in rules.items()} | {
         "train.activation_penalty": RULES["activation-penalty"](overfitting=overfitting),
         "train.learning_rate": factor * RULES["rate"](length=length, dim=dim),
         "train.row_learning_rate": further * RULES["row-rate"](length=length, passes=passes),

@@ -42,9 +42,10 @@ def layout_for(out: Path | None, layout: str | None, inputs: list[Path | None]) 
 
 def only(vectors: WordVectors, entries: list[str], name: str) -> WordVectors:
     """Each line of a word list is a phrase that has a vector, or else its first word."""
-    wanted, cut = [], []
+    wanted, cut, spaced = [], [], {word for word in vectors.words if " " in word}
     for entry in entries:
-        phrase = re.sub(r"\t.*| +[-+\d.]+$", "", entry)  # without a count or an id
+        uncounted = re.sub(r"\t.*| +[-+\d.]+$", "", entry)  # or without its id
+        phrase = entry if entry in spaced else uncounted
         wanted.append(phrase if vectors.find(phrase) is not None else phrase.split()[0])
         cut += [phrase] * (wanted[-1] != phrase)
     if cut:

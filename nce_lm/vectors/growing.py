@@ -10,6 +10,7 @@ from nce_lm.errors import ConfigError, log
 from nce_lm.stored.run import BEST, Run
 from nce_lm.stored.tensors import Arrays
 from nce_lm.text.clean import END, START
+from nce_lm.text.normalising import plain_spelling
 from nce_lm.text.tokenizers import find_definition, make_tokenizer
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
@@ -27,20 +28,21 @@ class FileOrigin:
     """A file of vectors, as if it were a run with the new run's way of reading text."""
 
     def __init__(self, path: Path, config: Config) -> None:
-        vectors = open_vectors(path)
         if config.text.tokenizer == "bpe":
             raise ConfigError(f"--tokenizer bpe would learn other tokens than those of {path}.")
+        vectors = open_vectors(path)
         shape = {"model.dim": vectors.matrix.shape[1], "vectors.subwords": None}
         self.path, self.config = path, updated(config, shape | {"vectors.context_weight": 0})
         definition = find_definition(config.text, config.vocabulary)
         self.tokenizer = make_tokenizer(replace(config.text, phrases=False), definition)
         rows: dict[str, int] = {}
         for row, word in enumerate(vectors.words):
-            rows.setdefault(as_token(word), row)
+            rows.setdefault(as_token(plain_spelling(word) or word), row)
         for mark in (START, END, self.tokenizer.unk, ""):
             rows.pop(mark, None)
         words, counts = [*rows, END, self.tokenizer.unk], vectors.counts[[*rows.values()]]
-        self.vocabulary = Vocabulary.of(words, [*counts.tolist(), 0, 0], self.tokenizer.unk, 0)
+        vocabulary = Vocabulary.of(words, [*counts.tolist(), 0, 0], self.tokenizer.unk, 0)
+        self.vocabulary = replace(vocabulary, takes_respellings=config.text.normalise)
         self._matrix = vectors.matrix[[*rows.values()]]
 
     def weights(self) -> Arrays:

@@ -16,6 +16,7 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
 from nce_lm.stored.exported import is_exported
 from nce_lm.stored.finding import find_run
+from nce_lm.text.lookalikes import ARCHIVES
 from nce_lm.text.sources import Source, find_sources, unpack
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.composing import vectors_of
@@ -26,8 +27,7 @@ _CUT_WORD_BYTES = 49  # word2vec cuts a word at this length or a greater, even i
 _FORMATS = "Give a run folder, or a file in word2vec's, GloVe's or fastText's format."
 _IN_GENSIM = "Load it in gensim, and call save_word2vec_format on it, or on its .wv."
 _OTHER_FORMATS = (
-    (rb"PK\x03\x04", "a zip archive", "Unzip it, and give one of its files."),
-    (rb".{257}ustar", "a tar archive", "Unpack it, and give one of its files."),
+    *((x, what, "Unpack it, and give one of its files.") for x, what in ARCHIVES.items()),
     (rb"\x80[\x02-\x05]", "a pickle, such as gensim's save writes", _IN_GENSIM),
     (rb"\x93NUMPY", "a numpy array, which has no words", f"Is it part of a model? {_IN_GENSIM}"),
 )

@@ -129,7 +129,7 @@ class Vectors:
         tokenizer = self._space.tokenizer or Words(TextConfig())
         if isinstance(sentence, str):
             parts = split_tokens(
-                tokenizer.normalised(clean_string(sentence, f"sentence {index}")), tokenizer
+                tokenizer.visible(clean_string(sentence, f"sentence {index}")), tokenizer
             )
             tokens = [token for part in parts for token in part]
         else:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError, log
 from nce_lm.text.lines import read_list
+from nce_lm.text.normalising import comparable
 from nce_lm.vectors.space import WordVectors, unit
 
 ANALOGY_WORDS = 30_000
@@ -154,14 +155,16 @@ def _accuracy(vectors: WordVectors, items: Analogies) -> dict[str, Any]:
 
 def _caseless(words: Sequence[str]) -> dict[str, int]:
     """The row of each word's most frequent form."""
-    return {words[row].upper(): row for row in reversed(range(len(words)))}
+    return {comparable(words[row]).upper(): row for row in reversed(range(len(words)))}
 
 
 def _look_up(
     index: dict[str, int], items: Sequence[Sequence[str]], width: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
     """Which items have all their words there, and those items' rows."""
-    rows = np.array([[index.get(word.upper(), -1) for word in item] for item in items], np.intp)
+    rows = np.array(
+        [[index.get(comparable(word).upper(), -1) for word in item] for item in items], np.intp
+    )
     rows = rows.reshape(-1, width)
     covered = np.all(rows >= 0, 1)
     return covered, rows[covered]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.text.clean import SPACE
-from nce_lm.text.normalising import respellings, without_invisibles
+from nce_lm.text.normalising import plain_spelling, with_other_apostrophes
 from nce_lm.text.tokenizers import Phrased, Tokenizer
 from nce_lm.vectors.subwords import Bags
 from nce_lm.workers import cached_property
@@ -80,9 +80,7 @@ class WordVectors:
         return self.known_counts
 
     def normalised(self, word: str) -> str:
-        if self.tokenizer:
-            return self.tokenizer.spelling_of(word)
-        return unicodedata.normalize("NFC", without_invisibles(word))
+        return self.tokenizer.spelling_of(word) if self.tokenizer else plain_spelling(word) or word
 
     def find(self, word: str) -> int | None:
         """A phrase may have spaces where it is stored with _ or ▁."""
@@ -91,7 +89,7 @@ class WordVectors:
         word = self.normalised(word)
         spellings = [word, *(joint.join(word.split()) for joint in ("_", SPACE))]
         if not self.tokenizer or self.tokenizer.config.normalise:
-            spellings += respellings(word)
+            spellings += with_other_apostrophes(word)
         return next((self._rows[x] for x in spellings if x in self._rows), None)
 
     def vector(self, word: str) -> Matrix:
@@ -157,7 +155,7 @@ class WordVectors:
         rows = dict(zip(self.words, range(len(self.words)), strict=True))
         for row, word in enumerate(self.words):
             if not word.isascii():
-                rows.setdefault(unicodedata.normalize("NFC", word), row)
+                rows.setdefault(plain_spelling(word) or word, row)
         return rows
 
 

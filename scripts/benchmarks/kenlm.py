@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ class KenLm:
         self.seconds += execute(["build_binary", *layout, arpa, self.binary]).seconds
         with arpa.open("rb") as file:
             self.ngrams = sum(map(int, re.findall(rb"ngram \d=(\d+)", file.read(200))))
+        self.trie_bytes = _quantised_size(arpa)
         arpa.unlink()
 
     def query(self, text: Path, verbosity: str = "sentence") -> Finished:
@@ -47,3 +49,11 @@ class KenLm:
         with text.open("rb") as source, (copy := self._scratch / "kenlm.txt").open("wb") as file:
             file.writelines(re.sub(rb"<(?:unk|/?s)>", b"<rare>", line) for line in source)
         return copy
+
+
+def _quantised_size(arpa: Path) -> int:
+    """With no output, build_binary works out each layout's size, less the words' spellings."""
+    command = "build_binary", "-a", "64", "-q", "8", "-b", "8", arpa
+    table = subprocess.run(command, capture_output=True, text=True).stderr
+    unit, size = re.findall(r"type +(\w+)", table)[0], re.findall(r"trie +(\d+)", table)[-1]
+    return int(size) << 10 * ["B", "kB", "MB", "GB"].index(unit)

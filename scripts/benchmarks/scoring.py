@@ -35,14 +35,12 @@ sys.stdin.read()
 
 
 def run(bench: Bench) -> None:
-    lines, threads = _unseen_lines(bench), bench.runtime.threads
+    lines, threads = unseen_lines(bench), bench.runtime.threads
     models = {name: x.report for name, x in quality.scoring_models(bench).items()}
     peer = quality.peer_model(bench) if kenlm.is_installed() else None
 
     def speed(command: Sequence[object], share: int = 1) -> Callable[[], float]:
-        some = lines[: len(lines) // share]
-        long, tokens = bench.write(f"share-{share}", some), sum(len(x.split()) + 1 for x in some)
-        return lambda: tokens / (seconds_of(command, long) - seconds_of(command, one))
+        return timer_of(bench, command, lines[: len(lines) // share])
 
     def scoring(name: str, *options: object) -> list[object]:
         return [*NCE_LM, "score", "-m", models[name]["run"], *options]
@@ -60,7 +58,7 @@ def run(bench: Bench) -> None:
     timers["  --log-z exact"] = speed(scoring("default", "--log-z", "exact"), 400)
     if bench.earlier:
         timers[f"  at {bench.earlier}"] = speed(_earlier_scorer(bench, models["default"]), 25)
-    speeds = _in_turns(list(timers.values()))
+    speeds = in_turns(list(timers.values()))
     for label, tokens in zip(timers, speeds, strict=True):
         ratio = f", {tokens / speeds[0]:.3g}x query" if peer else ""
         show(label, f"{tokens:,.0f} tokens/s{ratio}")
@@ -70,7 +68,7 @@ def run(bench: Bench) -> None:
     else:
         show("KenLM", "skipped: it needs its programs on PATH, and the kenlm module")
     commands = [sys.executable, "-c", "import torch"], *map(scoring, models)
-    bare, *ours = _in_turns([partial(seconds_of, x, one) for x in commands])
+    bare, *ours = in_turns([partial(seconds_of, x, one) for x in commands])
     few = bench.write("few", lines[:20_000])
     for name, seconds in zip(models, ours, strict=True):
         show(
@@ -86,7 +84,14 @@ def run(bench: Bench) -> None:
         )
 
 
-def _unseen_lines(bench: Bench) -> list[str]:
+def timer_of(bench: Bench, command: Sequence[object], lines: list[str]) -> Callable[[], float]:
+    """A function that gives the command's tokens a second, without its start-up."""
+    long, one = bench.write(f"lines-{len(lines)}", lines), bench.write("one", lines[:1])
+    tokens = sum(len(line.split()) + 1 for line in lines)
+    return lambda: tokens / (seconds_of(command, long) - seconds_of(command, one))
+
+
+def unseen_lines(bench: Bench) -> list[str]:
     """A short text is repeated, which lets caches flatter every scorer."""
     lines, words = [], 0
     with (bench.unseen or bench.test).open(encoding="utf-8") as file:
@@ -97,7 +102,7 @@ def _unseen_lines(bench: Bench) -> list[str]:
     return lines
 
 
-def _in_turns(timers: Sequence[Callable[[], float]], rounds: int = _ROUNDS) -> list[float]:
+def in_turns(timers: Sequence[Callable[[], float]], rounds: int = _ROUNDS) -> list[float]:
     figures = [[timer() for timer in timers] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*figures, strict=True)]
 
@@ -111,7 +116,7 @@ def _one_line_at_a_time(lines: list[str], ours: str, theirs: Path) -> None:
 
     models = nce_lm.load(ours), importlib.import_module("kenlm").Model(str(theirs))
     starts = range(0, len(lines), _LINES_PER_TURN)
-    fast, peer = _in_turns([partial(speed, x.score, cycle(starts)) for x in models], len(starts))
+    fast, peer = in_turns([partial(speed, x.score, cycle(starts)) for x in models], len(starts))
     show("fast, a line at a time", f"{fast:,.0f} lines/s, {fast / peer:.2f}x the kenlm module")
 
 
