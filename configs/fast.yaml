@@ -1,5 +1,5 @@
-# For scoring speed: a network one vector wide, whose two tables make up for that, beside 4-grams.
+# For scoring speed: a narrow network, whose two tables make up for that, beside 4-grams.
 model:
-  dim: 16
+  narrow: true
   tied: false
   ngrams: 4

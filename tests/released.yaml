@@ -57,6 +57,7 @@ defaults:
   model.arch: "lstm"
   model.context: "line"
   model.dim: null
+  model.narrow: false
   model.layers: null
   model.span: null
   model.tied: true

@@ -39,7 +39,9 @@ STAND_INS = {
     "bin/python": f'exec {PYTHON} "$@"',
     "scripts/study": f'exec {PYTHON} {ROOT}/scripts/study "$@" --help',
     # .ci/run itself installs and tests, and the rest would download or never end.
-    **dict.fromkeys(["scripts/install", "scripts/test", "bin/pip", "bin/tensorboard"], "true"),
+    **dict.fromkeys(
+        ["scripts/install", "scripts/get-ptb", "scripts/test", "bin/pip", "bin/tensorboard"], "true"
+    ),
     **dict.fromkeys([".venv/bin/activate", ".venv/bin/python"], "true"),
 }
 

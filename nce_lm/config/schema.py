@@ -143,6 +143,7 @@ class ModelConfig:
     arch: Literal["lstm", "gru", "transformer", "log-bilinear"] = "lstm"
     context: Context = "line"
     dim: Annotated[Whole, _within(1, 65536)] | None = None
+    narrow: bool = False
     layers: Annotated[Whole, _within(1, 64)] | None = None
     span: Annotated[Whole, _within(1, 8192)] | None = None
     tied: bool = True

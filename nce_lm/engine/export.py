@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from nce_lm.ngrams.pruning import Ranking
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
+_CHECKED_WORK = 5 * 10**9  # bytes of text times words of vocabulary: about a second
 # The squared error that each bit saves, as a row goes up to 8, 4 and 2 bits.
 _GAINS = np.array([0.0029, 0.053, 0.44])
 _VECTOR_STEP = 0.7  # each trial gives the vectors this much of the room that they had before
@@ -75,7 +76,10 @@ def export(
     held-out text.
     """
     with writing(path, engine, valid, ".ncelm"):
-        text, name, before = judging_text(engine, valid, reading, progress)
+        most = _TEXT_BYTES
+        if engine.parts.head and not (max_size or valid):  # nothing is fitted, so a check will do
+            most = min(max(_CHECKED_WORK // len(engine.run.vocabulary), most // 20), most)
+        text, name, before = judging_text(engine, valid, reading, progress, most)
         pack = _packed_mixture if isinstance(engine, MixedEngine) else _packed
         packed = pack(engine, text, max_size or math.inf, path.parent, progress)
         before = before or asdict(measure(engine, text, name, progress)[0])
@@ -93,7 +97,11 @@ def export(
 
 
 def judging_text(
-    engine: Engine, valid: Sequence[Source], reading: InputConfig, progress: Progress
+    engine: Engine,
+    valid: Sequence[Source],
+    reading: InputConfig,
+    progress: Progress,
+    most_bytes: int = _TEXT_BYTES,
 ) -> tuple[EncodedText, str, dict[str, Any] | None]:
     """With its name, and the model's figures on it if they are stored."""
     run = engine.run
@@ -107,7 +115,7 @@ def judging_text(
         if valid
         else run.open_text("valid") as clean
     ):
-        text = encode_sample(clean, _TEXT_BYTES / clean.size, run.tokenizer, run.vocabulary)
+        text = encode_sample(clean, most_bytes / clean.size, run.tokenizer, run.vocabulary)
     if valid:
         return text, name_of(valid), None
     with run.reading(REPORT):

@@ -53,6 +53,7 @@ FURTHER = 0.3
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _NARROW_WIDTHS = 16, 32, 48
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
+_LONG_CORPUS = 50_000_000  # tokens, of which a network of width 16 can hold too little
 _WINDOW = 32
 _TOKENS_PER_THREAD = 256  # in a batch, if that leaves enough steps
 _COUNTING_SHARE = 0.7  # of a time limit, at most
@@ -173,6 +174,8 @@ def _with_sizes(
     else:  # a narrow step is all launches, and a batch is as large as still leaves enough steps
         width, widths = 2.5 * width, _ACCELERATOR_WIDTHS
         batch = clamp(min(4 * batch * ranks**0.5, trained / _SHORT_RUN), 256, 16384 * ranks)
+    if config.model.narrow:
+        widths = (16,) if tokens < _LONG_CORPUS else (32,)
     fitting = [dim for dim in widths if 16 * dim * vocabulary_size < memory] or _WIDTHS[:1]
     dim = config.model.dim or min(fitting, key=lambda dim: abs(math.log(dim / width)))
 

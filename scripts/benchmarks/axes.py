@@ -26,7 +26,7 @@ def run(bench: Bench) -> None:
     peer, time = quality.peer_model(bench), bench.times[0]
     limit = f"{float(time[:-1]) * peer.seconds if time[-1] == 'x' else float(time):.1f}s"
     folder, file = bench.empty_the_cache() / "run", bench.scratch / "fast.ncelm"
-    train = "train", bench.train, "--valid", bench.valid, "--min-count", 1, "--out", folder
+    train = "train", bench.train, "--min-count", 1, "--out", folder
     commands = (
         [*train, "--config", "fast", "--time", limit],
         ["export", "-m", folder, "--out", file],
