@@ -345,7 +345,7 @@ def test_memory_does_not_grow_with_the_input(trained, monkeypatch):
     monkeypatch.setattr(reader, "BATCH_BYTES", 20_000)
     monkeypatch.setattr("nce_lm.text.sources.BUFFER_BYTES", 20_000)
     monkeypatch.setattr("nce_lm.text.sources._HEAD_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.text.vocabulary._SAMPLE_SIZE", 100)
+    monkeypatch.setattr("nce_lm.text.coverage._SAMPLE_SIZE", 100)
     monkeypatch.setattr("nce_lm.cli.streams.write_out", len)
     peaks = []
     for count in (1, 2000, 16_000):

@@ -144,7 +144,7 @@ def test_binary_vectors_may_hold_any_bytes():
         (b"3 2\na 1 2\nb 3 4\n", "first line says 3"),
         (b"2 3\na 1 2 3\nb 3 4\n", "vector 2 of"),
         (b"3 2\ncaf\xe9 1 0\ncaf\xe8 0 1\ntea 1 1\n", "--encoding"),
-        (b"PK\3\4\0\0", "Unzip it"),
+        (b"PK\3\4\0\0", "Unpack it"),
         (pickle.dumps(KeyedVectors(2)), "save_word2vec_format"),
         (b"a 1 2\nb nan 4\n", "not finite"),
         (b"a 1 2\nb 1e99 4\n", "not finite"),
