@@ -57,30 +57,33 @@ def remembered(
     documents: NDArray[np.int64],
     unk_id: int,
     penalty: float,
+    lead: int = 0,
 ) -> NDArray[np.float64]:
     """The log-probabilities with the memory. An unknown word is `<unk>` there, and keeps its
-    `penalty`.
+    `penalty`. The `lead` is so many first tokens, which are only remembered.
     """
     penalties = penalty * (ids == OUT_OF_VOCABULARY)
-    mixed, known = np.empty(len(ids)), np.where(ids == OUT_OF_VOCABULARY, unk_id, ids)
-    for places, recall in recalls(known, plain := log_probs + penalties, documents):
+    mixed, known = np.zeros(len(ids)), np.where(ids == OUT_OF_VOCABULARY, unk_id, ids)
+    for places, recall in recalls(known, plain := log_probs + penalties, documents, lead):
         terms = zip(GATE.T[:, :, None], recall.features(), strict=True)
         odds = np.exp(sum(weights * feature for weights, feature in terms)) * (recall.totals > 0)
         # In float64, since the model's probability may be too small for less.
         own = np.exp(plain[places].clip(-700))
         mixed[places] = np.log((own + (odds * recall.probabilities).sum(0)) / (1 + odds.sum(0)))
-    mixed -= penalties
-    return mixed
+    return (mixed - penalties)[lead:]
 
 
 def recalls(
-    ids: NDArray[np.int32], log_probs: NDArray[np.float64], documents: NDArray[np.int64]
+    ids: NDArray[np.int32],
+    log_probs: NDArray[np.float64],
+    documents: NDArray[np.int64],
+    lead: int = 0,
 ) -> Iterator[tuple[slice, Recall]]:
-    """For the whole text, a piece at a time. `documents` are where each starts."""
+    """For all the text after its `lead`, a piece at a time. `documents` are where each starts."""
     stretches = (
         (max(start, first - REACH), first, min(first + LONGEST - REACH, end))
         for start, end in pairwise([*documents.tolist(), len(ids)])
-        for first in range(start, end, LONGEST - REACH)
+        for first in range(max(start, lead), end, LONGEST - REACH)
     )
     ids, chances = np.ascontiguousarray(ids, np.int32), np.exp(log_probs, dtype=np.float32)
     surprisals = np.roll(-log_probs, 1).astype(np.float32)

@@ -373,7 +373,7 @@ class Scorer:
         if not self.remembers:
             return plain, plain
         unk_id = self.engine.run.vocabulary.unk_id
-        return plain, remembered(*whole, documents, unk_id, self._way.penalty)[len(before) :]
+        return plain, remembered(*whole, documents, unk_id, self._way.penalty, len(before))
 
     def _of_fragments(
         self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]
