@@ -70,7 +70,8 @@ def remembered(
         # In float64, since the model's probability may be too small for less.
         own = np.exp(plain[places].clip(-700))
         mixed[places] = np.log((own + (odds * recall.probabilities).sum(0)) / (1 + odds.sum(0)))
-    return (mixed - penalties)[lead:]
+    mixed -= penalties
+    return mixed[lead:]
 
 
 def recalls(
