@@ -242,6 +242,9 @@ def test_the_next_run_removes_what_a_killed_one_left_in_the_cache():
         prepared(SAMPLE)
         assert list(Path("cache").resolve().glob("draft-*/entry")) == [living]
     assert not list(Path("cache").glob("draft-*"))
+    mine = write("a user's own", "cache/draft-notes/entry")
+    prepared(SAMPLE)
+    assert mine.exists()
 
 
 @pytest.mark.parametrize(("length", "count"), [(60, 2), (60, 1), (12, 2), (5000, 2)])
@@ -311,6 +314,12 @@ def test_hypotheses_in_a_stream_follow_the_first_ones_before_them(sample_run):
     outcome = run_cli(*command, write(text + "u0-7 the sea\n"))
     assert "line 8 goes back to the utterance 'u0'" in outcome.err
     assert (outcome.status, len(outcome.out.splitlines())) == (1, 7)
+
+
+def test_capitals_are_refused_even_after_other_text():
+    run_cli("train", write(SAMPLE.read_text().title()), *TINY, "--out", "run").succeeded()
+    write("u-1 the lamp\n", "lists/a"), write(f"v-1 {PLAIN.upper() * 9}\n", "lists/b")
+    assert "in capitals" in run_cli("rescore", "-m", "run", "--format", "kaldi", "lists").err
 
 
 def test_error_rates_take_no_notice_of_invisible_differences(sample_run):

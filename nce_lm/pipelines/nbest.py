@@ -160,9 +160,10 @@ class MatchingCase(Scorer):
     def _refuse_capitals(self, text: str) -> None:
         run = self.engine.run
         text = re.sub(r"<\S+>", "", text)
+        capitals = sum(map(str.isupper, text)) if text.isupper() else 0
         self._seen["small"] += text != text.upper()
-        self._seen["capitals"] += 0 if self._seen["small"] else sum(map(str.isupper, text))
-        if self._seen["capitals"] >= _FEWEST_CAPITALS:
+        self._seen["capitals"] += 0 if self._seen["small"] else capitals  # a stream comes by lines
+        if max(capitals, self._seen["capitals"]) >= _FEWEST_CAPITALS:
             raise NceLmError(
                 f"the list is in capitals, and {run.path} tells one letter case from the other, so "
                 "its scores would be nonsense. Use a model that was trained with --lowercase."

@@ -120,7 +120,8 @@ def new_draft() -> Iterator[Path]:
 
 def remove_abandoned_drafts() -> None:
     """The system drops a draft's lock when its process dies. With no locks, age has to tell."""
-    for draft in filter(Path.is_dir, cache_folder().glob("draft-*")):
+    # The folder may hold the user's own things too, so a name must be just what `new_draft` gives.
+    for draft in filter(Path.is_dir, cache_folder().glob("draft-" + "[0-9a-f]" * 16)):
         with suppress(OSError):
             lock = _lock_of(draft)
             if time.time() - draft.stat().st_mtime < _ABANDONED_SECONDS:
