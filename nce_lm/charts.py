@@ -15,9 +15,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nce_lm.errors import ConfigError, NceLmError, log, printable
+from nce_lm.outputs import Target
 from nce_lm.stored.finding import find_run, latest_trained
 from nce_lm.stored.run import Row
-from nce_lm.system import atomic
 
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
@@ -37,13 +37,15 @@ _PANELS = (
 )
 
 
-def plot(paths: Sequence[Path], against: str, out: Path) -> None:
+def plot(paths: Sequence[Path], against: str, out: Path, overwrite: bool = False) -> None:
     """`against` is a key of the metrics. With no paths, it draws the run that trained last."""
     if out.suffix.lower() not in (".png", ".svg"):
         raise ConfigError(f"--out {out}: the name must end in .png or .svg.")
-    curves = {}
+    curves, files = {}, list[Path]()
     for path in paths or [latest_trained()]:
-        if not (rows := find_run(path, None, "plot", needs_weights=False).metrics()):
+        run = find_run(path, None, "plot", needs_weights=False)
+        files += run.files()
+        if not (rows := run.metrics()):
             raise NceLmError(f"{path} has no metrics yet. Wait until it has trained a bit.")
         curves[printable(str(path))] = rows
     fonts = _fonts_for("".join(curves), must_draw=out.suffix.lower() != ".svg")
@@ -51,13 +53,8 @@ def plot(paths: Sequence[Path], against: str, out: Path) -> None:
     with as_text, rc_context({"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure = draw_curves(curves, against)
-        try:
-            with atomic(out) as draft:
-                figure.savefig(draft, dpi=120)
-        except OSError as error:
-            raise NceLmError(
-                f"cannot write {out}: {error.strerror}. Choose another --out."
-            ) from None
+        with Target(out, "chart", files, overwrite).writing() as draft:
+            figure.savefig(draft, format=out.suffix[1:].lower(), dpi=120)
     log.info(f"Wrote {out}")
 
 

@@ -115,7 +115,7 @@ def _updates(run: Run, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, 
     """
     noise = {} if runtime.is_cpu else {"noise.name": "batch"}
     plan, before = updated(run.config, {"model.dropout": 0, **noise}), run.tensors(BEST).arrays
-    corpus = prepare(find_sources([train]), plan, hold_out=False, thins=True)
+    corpus = prepare(find_sources([train]), plan, hold_out=False, thins="near")
     counts, updates = count_corpus(corpus, plan, runtime.threads), []
     for where, may_compile in ((runtime, True), (_PLAIN, False)):
         model = LanguageModel(plan.model, corpus.vocabulary.unigram(), 0).to(where.device)

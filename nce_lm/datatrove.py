@@ -1,17 +1,19 @@
 """A filter for datatrove's pipelines."""
 
 import math
-from typing import Any, Literal
+from typing import Any
+
+import numpy as np
 
 from nce_lm.api import Model, load
-from nce_lm.errors import ConfigError, needing_extra, suggest
+from nce_lm.api.scores import Measure, refuse_unknown_measure
+from nce_lm.engine.judging import within
+from nce_lm.errors import ConfigError, needing_extra
 from nce_lm.text.sources import PathLike
 
 with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document
     from datatrove.pipeline.filters.base_filter import BaseFilter
-
-_MEASURES = "perplexity", "bits-per-byte"
 
 
 class NceLmFilter(BaseFilter):  # type: ignore[misc]
@@ -32,7 +34,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         self,
         model: PathLike | Model,
         *,
-        by: Literal["perplexity", "bits-per-byte"] = "perplexity",
+        by: Measure = "perplexity",
         min: float = -math.inf,
         max: float = math.inf,
         key: str | None = "nce_lm",
@@ -41,8 +43,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         batch_size: int = 256,
     ) -> None:
         super().__init__(exclusion_writer, batch_size)
-        if by not in _MEASURES:
-            raise ConfigError(f"`by` cannot be {by!r}. {suggest(by, _MEASURES)}")
+        refuse_unknown_measure(by)
         if not min <= max:
             raise ConfigError("`min` is above `max`, so no document could pass.")
         # Opened now, so that a wrong path fails before any job is queued. It pickles as its path.
@@ -56,11 +57,12 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
 
     def filter_batch(self, batch: list[Document]) -> list[bool | tuple[bool, str]]:
         verdicts: list[bool | tuple[bool, str]] = []
-        for doc, score in zip(batch, self._model.score([x.text for x in batch]), strict=True):
+        judged = self._model._judged([x.text for x in batch], self.by, "line", "strict")
+        for doc, (score, value) in zip(batch, judged, strict=True):
             if self.key:
                 names = "log10_prob", "perplexity", "tokens", "oov", "bits_per_byte"
                 doc.metadata[self.key] = {name: getattr(score, name) for name in names}
-            value = getattr(score, self.by.replace("-", "_"))
             reason = f"{'low' if value < self.min else 'high'}_{self.by.replace('-', '_')}"
-            verdicts.append(self.min <= value <= self.max or (False, reason))
+            reason = "repetitive" if value == math.inf else reason
+            verdicts.append(bool(within(np.array(value), self.min, self.max)) or (False, reason))
         return verdicts

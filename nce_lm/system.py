@@ -1,4 +1,4 @@
-"""What the operating system allows and needs: cores, memory, signals and safe writes."""
+"""What the system offers: cores, memory, signals, compression, checksums."""
 
 import bz2
 import ctypes
@@ -7,14 +7,12 @@ import json
 import lzma
 import math
 import os
-import shutil
 import signal
 import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -27,7 +25,6 @@ from nce_lm.errors import ConfigError
 COMPRESSED = ".gz", ".bz2", ".xz", ".zst", ".zstd"
 
 _ROOT = Path("/")
-_DRAFT = ".nce-lm-"
 _OTHER_GPUS = "/dev/kfd", "/dev/dxg", "/dev/nvmap"
 _PLACE_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
@@ -158,21 +155,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nce-lm"
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once it is on disk."""
-    # In a folder of its own, which also catches any temporary file of the writer's.
-    draft = Path(tempfile.mkdtemp(".tmp", _draft_of(path.name), path.parent), path.name)
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-        _sync_folder(path.parent)
-    finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
-
-
 def compressing(path: Path, ending: str) -> IO[bytes]:
     """Opens it to be written, compressed as that ending of a name says."""
     match ending.lower():
@@ -193,44 +175,8 @@ def zstd() -> Any:
     return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
-def drafts_in(folder: Path) -> list[Path]:
-    return list(folder.glob(f"{_DRAFT}*.tmp"))
-
-
-def remove_drafts(
-    folder: Path, name: str = "", listing: Callable[[Path], list[Path]] = drafts_in
-) -> None:
-    """Those that a killed process left, of that file or of all. Nothing may be writing them."""
-    for draft in listing(folder):
-        if not name or draft.name.startswith(_draft_of(name)):
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-def _draft_of(name: str) -> str:
-    return f"{_DRAFT}{checksum_of([os.fsencode(name)])}-"
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename outlast a power cut, on the file systems that can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as draft:
-        draft.write_bytes(text.encode())
-
-
 def as_json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, as_json(value))
 
 
 def checksum_of(parts: Iterable[bytes | memoryview]) -> str:

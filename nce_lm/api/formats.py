@@ -1,31 +1,47 @@
 """The formats that a model is exported in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from nce_lm.errors import ConfigError, suggest
+from nce_lm.outputs import Target
+from nce_lm.stored.exported import is_exported
 from nce_lm.stored.run import Run
+from nce_lm.text.sources import Source
 
 Format = Literal["ncelm", "arpa"]
 
 
-def exporter(out: Path, format: str | None, order: int | None) -> Callable[..., dict[str, Any]]:
+def exporter(
+    run: Run,
+    out: Path,
+    format: str | None,
+    order: int | None,
+    valid: Sequence[Source],
+    overwrite: bool,
+) -> Callable[..., dict[str, Any]]:
     """Of that format or, by default, of the one that the name suggests."""
+    if out.exists() and not out.is_file():
+        raise ConfigError(f"--out {out} is a folder or a device. Name a file.")
+    made_from = [*run.files(), *(source.origin for source in valid)]
     if _format_of(out, format) == "arpa":
         from nce_lm.arpa.converting import export_arpa
 
-        return partial(export_arpa, path=out, order=order)
+        target = Target(out, "ARPA file", made_from, overwrite)
+        return partial(export_arpa, target=target, order=order, valid=valid)
     if order is not None:
         raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
     from nce_lm.engine.export import export
 
-    return partial(export, path=out)
+    return partial(
+        export, target=Target(out, "model", made_from, overwrite, is_exported), valid=valid
+    )
 
 
 def learns_anything(run: Run, out: Path, format: str | None, max_size: int | None) -> bool:
-    """Whether such an export needs torch, which takes longer to load than the rest does to run."""
+    """Whether an export that keeps the rare n-grams needs torch, which is slow to load."""
     return bool(max_size) or not run.has_head or _format_of(out, format) == "arpa"
 
 

@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from nce_lm.api.formats import Format, exporter
 from nce_lm.api.guest import file_name, usual_threads, with_torch
-from nce_lm.api.scores import Errors, Score, score_of, scores_of
+from nce_lm.api.scores import Errors, Measure, Score, judged, score_of, scores_of
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import (
     Config,
@@ -135,6 +135,23 @@ class Model:
             scorer.coverage.warn("the text")
         return results[0] if isinstance(text, str) else results
 
+    def judge(
+        self,
+        texts: Iterable[str],
+        *,
+        by: Measure = "perplexity",
+        context: Context = "line",
+        errors: Errors = "strict",
+    ) -> list[float]:
+        """The figures that `nce-lm filter` ranks those texts by. Lower is better.
+
+        Unlike a `score`, they do not favour the model's own corpus, and a text that only repeats
+        itself gets infinity.
+        """
+        if isinstance(texts, str):
+            raise TypeError("`texts` is many strings. Put a single one in a list.")
+        return [value for _, value in self._judged(texts, by, context, errors)]
+
     def start(self, *, bos: bool = True) -> Hashable:
         """The state at the start of a line or, without `bos`, of a fragment."""
         start: Hashable = self._stepper.start
@@ -201,12 +218,25 @@ class Model:
         order: int | None = None,
         max_size: str | int | None = None,
         valid: PathLike | None = None,
+        keep_rare: bool = False,
+        overwrite: bool = False,
     ) -> dict[str, Any]:
         """As `nce-lm export`. `max_size` is bytes, or a text such as "100MB"."""
         with self._as_a_guest(self._torch_engine):
             sources = find_sources([] if valid is None else [file_name(valid, "valid")])
-            export = exporter(Path(out), format, order)
-            return export(self._torch_engine, max_size=size_limit(max_size), valid=sources)
+            export = exporter(self._engine.run, Path(out), format, order, sources, overwrite)
+            return export(self._torch_engine, max_size=size_limit(max_size), keep_rare=keep_rare)
+
+    def _judged(
+        self, texts: Iterable[str], by: Measure, context: Context, errors: Errors
+    ) -> list[tuple[Score, float]]:
+        options = None, True, None, True, True, context, True
+        with self._as_a_guest(self._engine, context="model.context"):
+            if options not in self._scorers:
+                self._scorers[options] = Scorer(self._engine, *options)
+            results = list(judged(self._scorers[options], texts, by, errors))
+            self._scorers[options].coverage.warn("the text")
+        return results
 
     @cached_property
     def _speller(self) -> Speller:

@@ -3,12 +3,13 @@
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import compress, pairwise, repeat
+from itertools import chain, compress, pairwise, repeat
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from nce_lm.engine.scoring import Scorer, tokens_of
+from nce_lm.engine.judging import are_repetitive, figures_of
+from nce_lm.engine.scoring import Scorer, Scores, tokens_of
 from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.text.cleaning import clean_string
 from nce_lm.text.records import BATCH_BYTES
@@ -17,6 +18,7 @@ from nce_lm.units import LN_2, LN_10, perplexity_of
 from nce_lm.workers import batched_by_size, cached_property
 
 Errors = Literal["strict", "skip"]
+Measure = Literal["perplexity", "bits-per-byte"]
 
 
 def _derived(figure: Callable[[Any], float | None]) -> Any:
@@ -57,21 +59,42 @@ class Score:
 
 
 def scores_of(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Score]:
+    return chain.from_iterable(map(_each, _in_batches(scorer, texts, errors)))
+
+
+def judged(
+    scorer: Scorer, texts: Iterable[str], by: Measure, errors: Errors
+) -> Iterator[tuple[Score, float]]:
+    """Each with the figure that a filter ranks it by."""
+    refuse_unknown_measure(by)
+    for scores in _in_batches(scorer, texts, errors):
+        values = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
+        yield from zip(_each(scores), values.tolist(), strict=True)
+
+
+def refuse_unknown_measure(by: str) -> None:
+    if by not in get_args(Measure):
+        raise ConfigError(f"`by` cannot be {by!r}. {suggest(by, get_args(Measure))}")
+
+
+def _in_batches(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Scores]:
     if errors not in get_args(Errors):
         raise ConfigError(f"`errors` cannot be {errors!r}. {suggest(errors, get_args(Errors))}")
     cleaned = _cleaned(texts, skips=errors == "skip")
-    for batch in batched_by_size(cleaned, lambda data: len(data or b"") + 1, BATCH_BYTES):
-        scores = scorer(batch)
-        columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
-        figures, sizes = scores.token_log_probs.tobytes(), scores.byte_counts.tolist()
-        own = map(io.BytesIO(scores.text).read, sizes)  # as they were scored
-        rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), own, strict=True)
-        for index, (row, (a, b), text) in enumerate(rows):
-            scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
-            score = score_of((*row, figures[8 * a : 8 * b]), text, scores.tokenizer, scored)
-            if scores.repetitions is not None:
-                vars(score)["repetition"] = scores.repetitions.item(index)
-            yield score
+    return map(scorer, batched_by_size(cleaned, lambda data: len(data or b"") + 1, BATCH_BYTES))
+
+
+def _each(scores: Scores) -> Iterator[Score]:
+    columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
+    figures, sizes = scores.token_log_probs.tobytes(), scores.byte_counts.tolist()
+    own = map(io.BytesIO(scores.text).read, sizes)  # as they were scored
+    rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), own, strict=True)
+    for index, (row, (a, b), text) in enumerate(rows):
+        scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
+        score = score_of((*row, figures[8 * a : 8 * b]), text, scores.tokenizer, scored)
+        if scores.repetitions is not None:
+            vars(score)["repetition"] = scores.repetitions.item(index)
+        yield score
 
 
 def score_of(

@@ -18,15 +18,16 @@ from nce_lm.arpa.smoothing import Tallies
 from nce_lm.arpa.teaching import Teacher, sample_text
 from nce_lm.arpa.writing import arpa_text
 from nce_lm.config.schema import InputConfig
-from nce_lm.engine.export import judging_text, writing
+from nce_lm.engine.export import judging_text, sample_for, without_rare
 from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, log
 from nce_lm.ngrams.counting import count_ngrams
 from nce_lm.ngrams.evidence import NONE, Counts
 from nce_lm.ngrams.trie import Trie
+from nce_lm.outputs import Target
 from nce_lm.progress import SILENT, Progress
-from nce_lm.system import allowed_memory, atomic, compressing
+from nce_lm.system import allowed_memory, compressing
 from nce_lm.text.sources import Source
 from nce_lm.workers import cached_property
 
@@ -35,6 +36,7 @@ Ids = NDArray[np.int32]
 _USUAL_ORDER, _KENLM_ORDERS, _MOST_ORDER = 3, range(2, 7), 8
 _SAMPLED_TOKENS = 100_000, 10_000_000  # twice the corpus, within these
 _BYTES_PER_NGRAM = 200  # of memory
+_IDS = 1 << 16  # that are looked up at once
 _FITTED_TOKENS = 20_000
 _TRIES_TO_FILL, _FULL = 4, 0.97
 
@@ -64,26 +66,31 @@ class _Ranked:
 
 def export_arpa(
     engine: Engine,
-    path: Path,
+    target: Target,
     order: int | None = None,
     max_size: int | None = None,
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
     progress: Progress = SILENT,
+    keep_rare: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints."""
-    run, vocabulary, ids = engine.run, engine.run.vocabulary, None
+    run, path, ids, whole = engine.run, target.path, None, engine
     order = _checked_order(engine, order)
-    with writing(path, engine, valid, ".arpa"):
-        compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
+    compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
+    with target.writing() as draft:
+        engine = engine if keep_rare else without_rare(engine, draft.parent, progress)
+        _refuse_if_too_large(engine, order)
+        vocabulary = engine.run.vocabulary
         if valid or run.splits():
-            ids = vocabulary.known(judging_text(engine, valid, reading, progress)[0].ids)
+            with judging_text(engine, valid, reading, progress) as (text, _):
+                ids = vocabulary.known(sample_for(engine, text).ids)
         else:
             log.info(f"{run.path} has no held-out text. With --valid, its network would help.")
         convert = _of_mixture if isinstance(engine, MixedEngine) else _of_model
-        ranked, plain = convert(engine, order, ids, path.parent, progress)
-        with atomic(path) as draft, progress.task("Writing", None):
-            model = _written_within(max_size or math.inf, ranked, engine, draft)
+        ranked, plain = convert(engine, whole, order, ids, draft.parent, progress)
+        with progress.task("Writing", None):
+            model = _written_within(max_size or math.inf, ranked, engine, draft, path.suffix)
     if not run.tokenizer.gives_words:
         log.info("Its words are the model's subwords, so text for it must be cut into those.")
     counts = [len(keys) + (not level) for level, keys in enumerate(model.listing.keys)]
@@ -96,9 +103,9 @@ def export_arpa(
 
 
 def _of_model(
-    engine: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
 ) -> tuple[_Ranked, float | None]:
-    """And the perplexity that the counts alone would give."""
+    """And the perplexity that the counts alone would give. `whole` still has the rare n-grams."""
     vocabulary = engine.run.vocabulary
     counts = engine.parts.counts or _sampled_counts(engine, order, folder, progress)
     with progress.task("Smoothing", None):
@@ -110,7 +117,7 @@ def _of_model(
     before = plain.perplexity(rows := _ngrams_of(ids, order, vocabulary.end_id))
     if not plain.listing.ngrams:
         return ranked(plain), before
-    lesson = _taught(engine, tallies, progress)
+    lesson = _taught(engine, whole, tallies, progress)
     with progress.task("Blending", None):
         blend = lesson.fitted(_ngrams_of(ids[:_FITTED_TOKENS], order, vocabulary.end_id))
         improved = ranked(lesson.blended(blend))
@@ -118,12 +125,19 @@ def _of_model(
     return improved if after < before else ranked(plain), before
 
 
-def _taught(engine: Engine, tallies: Tallies, progress: Progress) -> Lesson:
+def _taught(engine: Engine, whole: Engine, tallies: Tallies, progress: Progress) -> Lesson:
     way, counted = engine.way(engine.default_log_z, oov_penalty=False), tallies.listing
     teacher, levels = Teacher(engine.reference, way, tallies), range(1, counted.order)
     with progress.task("Finding new bigrams", 1) as update:
         rows = [[counted.rows(level)] for level in levels]
-        rows[0].append(teacher.new_bigrams(update))
+        new = teacher.new_bigrams(update)
+        if counts := whole.parts.counts:  # none that was left out may come back
+            own = engine.run.vocabulary.places_in(whole.run.vocabulary)[new].T.ravel()
+            times = (
+                counts.look_up(x).times[0, 1::2] for x in np.split(own, range(_IDS, len(own), _IDS))
+            )
+            new = new[:, np.concatenate([*times]) == 0]
+        rows[0].append(new)
         listing = Listing.of(counted.size, counted.end_id, rows)
         tallies, taught = tallies.within(listing), [np.zeros(counted.size)]
     for level in levels:
@@ -143,15 +157,17 @@ def _sampled_counts(engine: Engine, order: int, folder: Path, progress: Progress
 
 
 def _of_mixture(
-    engine: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
 ) -> tuple[_Ranked, None]:
     """Any n-gram that a part lists gets the mixture of the parts' probabilities."""
-    assert isinstance(engine, MixedEngine)
+    assert isinstance(engine, MixedEngine) and isinstance(whole, MixedEngine)
     joint, parts = engine.run.vocabulary, engine.backend.parts
     models, rows = [], [list[Rows]() for _ in range(1, order)]
-    for member, part in zip(engine.own_members(), parts, strict=True):
+    for member, uncut, part in zip(engine.own_members(), whole.own_members(), parts, strict=True):
         own = min(order, member.parts.config.ngrams or order)
-        ranked, _ = _of_model(member, own, None if ids is None else part.ids[ids], folder, progress)
+        ranked, _ = _of_model(
+            member, uncut, own, None if ids is None else part.ids[ids], folder, progress
+        )
         models.append(model := ranked.best(ranked.ngrams))
         for level in range(1, own):
             rows[level - 1].append(
@@ -167,11 +183,13 @@ def _of_mixture(
     return _Ranked(Backoff(listing, chances), joint.unigram(), listing.ngrams), None
 
 
-def _written_within(size: float, ranked: _Ranked, engine: Engine, path: Path) -> Backoff:
+def _written_within(
+    size: float, ranked: _Ranked, engine: Engine, path: Path, ending: str
+) -> Backoff:
     """How well it compresses is known only once it is written."""
 
     def write(count: float) -> tuple[Backoff, int]:
-        with compressing(path, path.suffix) as file:
+        with compressing(path, ending) as file:
             file.writelines(arpa_text(model := ranked.best(count), engine.run.vocabulary))
         return model, path.stat().st_size
 
@@ -199,22 +217,24 @@ def _checked_order(engine: Engine, order: int | None) -> int:
             f"{run.path} reads each line from its end, and an ARPA file is read from the start. "
             "Export a model that was trained without --reverse."
         )
-    members = engine.own_members() if isinstance(engine, MixedEngine) else [engine]
-    most = max(x.parts.config.ngrams or _MOST_ORDER for x in members)
+    most = max(x.parts.config.ngrams or _MOST_ORDER for x in engine.own_members())
     order = min(_USUAL_ORDER, most) if order is None else order
     if not 1 <= order <= most:
         cause = f", since {run.path} has no longer counts" if most < _MOST_ORDER else ""
         raise ConfigError(f"--order must be from 1 to {most}{cause}.")
     if order not in _KENLM_ORDERS:
         log.warning("KenLM, as it is usually built, reads only orders from 2 to 6.")
-    tries = [x.parts.counts for x in members if isinstance(x.parts.counts, Trie)]
+    return order
+
+
+def _refuse_if_too_large(engine: Engine, order: int) -> None:
+    tries = [x.parts.counts for x in engine.own_members() if isinstance(x.parts.counts, Trie)]
     if (needed := _BYTES_PER_NGRAM * sum(sum(x.sizes[:order]) for x in tries)) > allowed_memory():
         raise ConfigError(
             f"an ARPA file of order {order} would need about {units.size(needed)} of memory to "
             "make, which is more than there is. Lower --order, or first export with a --max-size "
             "and convert that file."
         )
-    return order
 
 
 def _ngrams_of(ids: Ids, order: int, end_id: int) -> Rows:

@@ -107,6 +107,10 @@ def export(
     valid: Annotated[
         str | None, Option(metavar="FILE", help="To judge it by. Default: the held-out text.")
     ] = None,
+    keep_rare: Annotated[
+        bool, Option("--keep-rare", help="Also the n-grams of single lines: it gives them away.")
+    ] = False,
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
     """Save a model as one small file, or as ARPA.
@@ -117,11 +121,15 @@ def export(
     limit, sources = size_limit(max_size), find_sources([] if valid is None else [valid])
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
-    run, export = find_model(model), exporter(out, format, order)
-    with_torch = learns_anything(run, out, format, limit)
+    export = exporter(run := find_model(model), out, format, order, sources, overwrite)
+    with_torch = not keep_rare or learns_anything(run, out, format, limit)
     with engines([run], call.config.runtime, with_torch=with_torch) as (engine,):
         facts = export(
-            engine, max_size=limit, valid=sources, reading=call.config.input, progress=call.progress
+            engine,
+            max_size=limit,
+            keep_rare=keep_rare,
+            reading=call.config.input,
+            progress=call.progress,
         )
     summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
     if "order" in facts:
@@ -145,6 +153,7 @@ def interpolate(
     weights: Annotated[
         list[str] | None, Option(metavar="0.7,0.3", help="Or give them, one for each model.")
     ] = None,
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
     """Mix models into one, which every -m takes.
@@ -154,7 +163,9 @@ def interpolate(
     """
     sources = find_sources([] if valid is None else [valid])
     given = options.numbers("--weights", weights)
-    report = interpolation.interpolate(models, out, sources, given, call.config, call.progress)
+    report = interpolation.interpolate(
+        models, out, sources, given, call.config, call.progress, overwrite
+    )
     print_result(report, json, _mixture(report, Run(out)))
 
 
@@ -203,6 +214,7 @@ def plot(
     x: Annotated[
         str | None, options.one_of("--x", ("seconds", "tokens"), "The first is the default")
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Draw learning curves, even of a run in progress.
 
@@ -211,7 +223,7 @@ def plot(
     """
     with needing_extra("plot", "matplotlib", "`nce-lm plot`"):
         from nce_lm.charts import plot
-    plot(runs or (), x or "seconds", out)
+    plot(runs or (), x or "seconds", out, overwrite)
 
 
 def _has_piped_input() -> bool:

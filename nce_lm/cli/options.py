@@ -201,5 +201,6 @@ LogZ = Annotated[
     one_of("--log-z", get_args(schema.LogZ), "How to normalise; by default it suits the model"),
 ]
 LeaveOut = Annotated[bool, Option("--leave-out", help="Judge the model's own corpus as new text.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is not its own.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]

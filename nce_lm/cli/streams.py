@@ -14,7 +14,8 @@ from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
 from nce_lm.engine.scoring import Engine, Scorer
-from nce_lm.errors import ConfigError, cannot_write, log
+from nce_lm.errors import ConfigError, log
+from nce_lm.outputs import Target, identity
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
 from nce_lm.pipelines.filter import Bound, Criteria, filter_records
@@ -22,7 +23,7 @@ from nce_lm.pipelines.measures import MEASURES, refuse_if_incomparable
 from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
 from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
 from nce_lm.pipelines.rescore import Request, rerank
-from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards, identity
+from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards
 from nce_lm.system import COMPRESSED, compressing
 from nce_lm.text.sources import Source, find_sources, refuse_rereading
 
@@ -31,7 +32,6 @@ Out = Annotated[
     Path | None,
     Option(metavar="DIR", parser=options.path, help="A file for each input. It resumes."),
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace other files in --out.")]
 
 
 @command(
@@ -47,7 +47,7 @@ def score(
         str | None, options.one_of("--format", scoring.FORMATS, "The first is the default")
     ] = None,
     out: Out = None,
-    overwrite: Overwrite = False,
+    overwrite: options.Overwrite = False,
     name: Annotated[
         str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
     ] = None,
@@ -121,14 +121,12 @@ def filter(
     by: Annotated[str | None, options.one_of("--by", MEASURES, "Rank by")] = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
     high: Annotated[Bound, Option("--max", metavar="X", help="Drop lines above this.")] = None,
-    low: Annotated[
-        Bound, Option("--min", metavar="X", help="Drop lines below this, such as repetitive junk.")
-    ] = None,
+    low: Annotated[Bound, Option("--min", metavar="X", help="Drop lines below this.")] = None,
     preview: Annotated[
         bool, Option("--preview", help="Only show a histogram and a few lines.")
     ] = False,
     out: Out = None,
-    overwrite: Overwrite = False,
+    overwrite: options.Overwrite = False,
     buckets: Annotated[
         int | None, Option(metavar="N", help="Split by rank, into folders 1 to N of --out.")
     ] = None,
@@ -144,7 +142,14 @@ def filter(
     max_difference: Annotated[
         Bound, Option(metavar="X", help="With --against: 0 keeps what --model likes better.")
     ] = None,
-    leave_out: options.LeaveOut = False,
+    leave_out: Annotated[
+        bool | None,
+        Option(
+            "--leave-out/--no-leave-out",
+            help="Take all lines for the model's own, or none. By default it finds out.",
+            show_default=False,
+        ),
+    ] = None,
     log_z: options.LogZ = None,
 ) -> None:
     """Pass on the lines that a model likes.
@@ -176,7 +181,10 @@ def filter(
             rest = [*folders, rejected], settings, chosen, overwrite or preview
             destination = Folders(pipeline, [*shards], out, *rest)
         else:
-            reject = stack.enter_context(_opened(rejected)) if rejected and not preview else None
+            reject = None
+            if rejected and not preview:
+                target = Target(rejected, "file of rejected lines", pipeline.made_from, overwrite)
+                reject = stack.enter_context(_opened(target))
             destination = Streams(pipeline, [] if preview else [_write_out, reject], stack)
         if preview:
             print_result(None, False, previewing.preview(criteria, destination))
@@ -289,7 +297,7 @@ def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) 
         raise ConfigError(f"{rejected} is both the output and --rejected. Name two files.")
 
 
-def _scoring(call: Call, log_z: str | None, leave_out: bool = False) -> dict[str, Any]:
+def _scoring(call: Call, log_z: str | None, leave_out: bool | None = False) -> dict[str, Any]:
     """A Scorer's arguments."""
     config = call.config
     history = {"context": config.model.context, "memory": config.model.memory is not False}
@@ -322,13 +330,9 @@ def _write_out(data: bytes) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Write]:
+def _opened(target: Target) -> Iterator[Write]:
     """Compressed as its name says."""
-    try:
-        with compressing(path, path.suffix) as file:
-            is_plain = path.suffix.lower() not in COMPRESSED
-            yield partial(write_to, file, str(path)) if is_plain else file.write
-    except BrokenPipeError:  # of standard output
-        raise
-    except OSError as error:
-        raise cannot_write(path, error) from None
+    path = target.path
+    with target.writing() as draft, compressing(draft, path.suffix) as file:
+        is_plain = path.suffix.lower() not in COMPRESSED
+        yield partial(write_to, file, str(path)) if is_plain else file.write

@@ -85,7 +85,11 @@ def language_model(
 
     report = train(job, call.progress)
     if job.place.rank == 0:
-        print_result(report, json, evaluation_table({x: report[x] for x in SPLITS if report[x]}))
+        text = evaluation_table({x: report[x] for x in SPLITS if report[x]})
+        if old := report.get("old_valid"):
+            figures = (f"{old[x]['perplexity']:,.2f} {x}" for x in ("before", "after"))
+            text += f"\n\nPerplexity on the old model's held-out text: {', '.join(figures)}"
+        print_result(report, json, text)
 
 
 @command(

@@ -13,6 +13,7 @@ from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
 from nce_lm.errors import ConfigError, NceLmError, printable
+from nce_lm.stored.finding import find_run
 from nce_lm.text.vocabulary import read_entries
 from nce_lm.vectors import exporting, space
 from nce_lm.vectors import sets as evaluation
@@ -50,6 +51,7 @@ def export(
     words: Annotated[
         str | None, Option(metavar="FILE", help="Only these, one on each line.")
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run's vectors for other tools.
 
@@ -59,14 +61,16 @@ def export(
       nce-lm vectors export --format binary --out vectors.bin
     """
     out = None if str(out) == "-" else out
-    layout = exporting.layout_for(out, layout, [model, Path(words) if words else None])
+    layout = exporting.layout_for(out, layout)
     if not out and layout in ("binary", "fasttext") and sys.stdout and sys.stdout.isatty():
         raise ConfigError(f"--format {layout} is not for a terminal. Name a file with --out.")
     wanted = None if words is None else read_entries(words, "--words")
+    model = model or find_run(None, None).path
     vectors = open_vectors(model, call.config.input)
     vectors = exporting.only(vectors, wanted, str(words)) if wanted else vectors
     if out:
-        exporting.save(vectors, layout, out)
+        inputs = [model, Path(words)] if words else [model]
+        exporting.save(vectors, layout, out, inputs, overwrite)
         return
     for block in exporting.encoded(vectors, layout):
         write_out(block)

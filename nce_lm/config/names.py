@@ -81,6 +81,7 @@ _PYTHON_NAMES = {
     "--resume": "resume=True",
     "--add-words": "add_words=True",
     "--overwrite": "overwrite=True",
+    "--keep-rare": "keep_rare=True",
     "--plain": "input.plain=True",
     "--no-memory": "memory=False",
     "--no-oov-penalty": "eval.oov_penalty=False",

@@ -15,6 +15,7 @@ from nce_lm.ngrams.trie import Trie
 from nce_lm.stored.run import BEST, CONFIG, COUNTS, HEAD, Run
 from nce_lm.stored.tensors import MISMATCH, Arrays
 from nce_lm.text.encoding import EncodedText
+from nce_lm.text.unknown import spelling_log_probs
 from nce_lm.text.vocabulary import Vocabulary
 
 Item = TypeVar("Item")
@@ -64,9 +65,13 @@ class Way(NamedTuple):
     """How a score becomes a log-probability."""
 
     log_z: LogZ
-    penalty: float = 0.0  # in nats, on a word that is out of vocabulary
+    spells: bool = False  # whether a word that is out of vocabulary pays for its spelling
     shortlist_size: int = 0
     constant: float = 0.0  # for `mean`
+
+    def spelling(self, ids: NDArray[np.int32]) -> NDArray[np.float64]:
+        """What is added to each token's log-probability."""
+        return self.spells * spelling_log_probs(ids)
 
 
 class Answers(NamedTuple):
@@ -76,8 +81,7 @@ class Answers(NamedTuple):
     log_probs: NDArray[np.float64]
     log_zs: NDArray[np.float32]
     reliances: NDArray[np.float32]  # how much of each probability comes from the softmax
-    never: int = 0  # how many of their longest n-grams were never counted,
-    once: int = 0  # and how many just once
+    longest: NDArray[np.int32]  # the count of each one's longest n-gram, or 2 if that is less
 
 
 class Backend(ABC):
@@ -106,12 +110,12 @@ class Backend(ABC):
 
 def in_order(backend: Backend, answers: Iterable[Answers], tokens: int) -> Answers:
     """All that the ranks have answered for a text of that many tokens."""
-    figures: Any = np.empty((3, tokens))
-    never = once = 0
+    kinds = np.float64, np.float32, np.float32, np.int32
+    figures: Any = [np.empty(tokens, kind) for kind in kinds]
     for some in chain.from_iterable(backend.gather(list(answers))):
-        figures[:, some.places] = some[1:4]
-        never, once = never + some.never, once + some.once
-    return Answers(slice(0, tokens), figures[0], figures[1], figures[2], never, once)
+        for whole, part in zip(figures, some[1:], strict=True):
+            whole[some.places] = part
+    return Answers(slice(0, tokens), *figures)
 
 
 def stored_counts(run: Run) -> Counts | None:

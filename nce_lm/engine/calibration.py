@@ -54,9 +54,9 @@ def calibrate(
     text: EncodedText,
     context: Context,
     exact: Iterable[Answers],
-    penalty: float,
+    spells: bool,
 ) -> Calibration:
-    """Tries the quick ways on a text that has had those exact answers, under that penalty."""
+    """Tries the quick ways on a text that has had those exact answers."""
 
     def by_place(answers: Iterable[Answers]) -> NDArray[np.float64]:
         """The log-probabilities, ln Z and the reliances, from all the ranks."""
@@ -66,9 +66,9 @@ def calibrate(
     log_probs, log_zs, reliances = by_place(exact)
     errors, learnt = np.zeros(1), []
     if size < len(parts.vocabulary):
-        errors = by_place(backend.answers(text, Way("shortlist", 0, size), context))[1] - log_zs
+        errors = by_place(backend.answers(text, Way("shortlist", False, size), context))[1] - log_zs
     if parts.head:
-        each = log_probs - by_place(backend.answers(text, Way("learnt", penalty), context))[0]
+        each = log_probs - by_place(backend.answers(text, Way("learnt", spells), context))[0]
         edges = np.append(0, np.flatnonzero(text.ids == parts.vocabulary.end_id) + 1)
         learnt = [
             each.mean(),
@@ -93,10 +93,10 @@ class Overlap:
         self._tokens = self._never = self._once = 0
         self._has_warned = False
 
-    def add(self, tokens: int, never: int, once: int) -> None:
-        self._tokens += tokens
-        self._never += never
-        self._once += once
+    def add(self, longest: NDArray[np.int32]) -> None:
+        self._tokens += len(longest)
+        self._never += int(np.count_nonzero(longest == 0))
+        self._once += int(np.count_nonzero(longest == 1))
 
     @property
     def is_large(self) -> bool:
@@ -108,8 +108,7 @@ class Overlap:
             self._has_warned = True
             log.warning(
                 f"much of {name} is in the model's n-gram counts, so it seems far more likely than "
-                "new text, junk too. Use text that the model has not seen or, to judge a model's "
-                "own corpus, score or filter it with --leave-out."
+                "new text. To measure it as new text, give `score` --leave-out."
             )
 
 

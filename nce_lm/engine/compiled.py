@@ -212,34 +212,33 @@ class Compiled(Backend):
     ) -> Answers:
         count, counts, given = places.stop - places.start, self._parts.counts, None
         log_probs, (log_zs, reliances) = np.empty(count), np.empty((2, count), np.float32)
+        longest = np.zeros(count, np.int32)
         if found:
             given = np.array([array[:, places] for array in found]).T.copy()
         elif counts and not self._weights.levels:
             wanted = np.arange(places.start, places.stop)
             given = np.array(counts.look_up_places(ids, wanted, self._weights.unk_id)).T.copy()
 
-        def score(share: int) -> Job:
+        def score(share: int) -> None:
             job = workers[share].job
             first, last = (count * x // len(workers) for x in (share, share + 1))
             job.task, job.ids = layout.SCORE, cell_of(ids)
             job.first, job.last = places.start + first, places.start + last
             job.found = 0 if given is None else cell_of(given[first:])
-            job.log_probs, job.log_zs, job.reliances = (
-                cell_of(array[first:]) for array in (log_probs, log_zs, reliances)
+            job.log_probs, job.log_zs, job.reliances, job.longest = (
+                cell_of(array[first:]) for array in (log_probs, log_zs, reliances, longest)
             )
             self._run(*workers[share].records, b"", 0)
-            return job
 
-        jobs = _side_by_side(score, range(len(workers)))
-        never, once = sum(job.never for job in jobs), sum(job.once for job in jobs)
-        return Answers(places, log_probs, log_zs, reliances, never, once)
+        _side_by_side(score, range(len(workers)))
+        return Answers(places, log_probs, log_zs, reliances, longest)
 
     def _weights_for(self, way: Way) -> Weights:
         if way in self._ways:
             return self._ways[way]
         weights, head = Weights.from_buffer_copy(self._weights), self._parts.head
         weights.log_z = getattr(layout, way.log_z.upper())
-        weights.penalty, weights.constant = way.penalty, way.constant
+        weights.spells, weights.constant = way.spells, way.constant
         if way.log_z == "exact":
             weights.terms = weights.size
         elif way.log_z == "shortlist":
@@ -259,6 +258,7 @@ class Compiled(Backend):
         weights.spellings = self._address(np.frombuffer(table + PADDING, np.uint8))
         weights.spellings_length, weights.respelling_count = len(table), len(respellings)
         weights.respellings = self._cell(np.array([*respellings.values()], np.int64))
+        weights.byte_rows, weights.byte_log_probs = map(self._cell, self._parts.vocabulary.spelling)
         weights.slot_count = 3 * (weights.size + len(respellings)) // 2 + 1
         weights.slots = self._cell(np.zeros(weights.slot_count, np.int64))
 

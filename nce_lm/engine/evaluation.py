@@ -20,7 +20,7 @@ from nce_lm.stored.run import SPLITS
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.units import LN_2, perplexity_of
 
 
@@ -126,7 +126,7 @@ def _with_memory(
 
     whole = in_order(engine.backend, counted(), len(text.ids))
     if not engine.runtime or engine.runtime.ranks.is_leader:
-        more = text.documents, engine.run.vocabulary.unk_id, way.penalty
+        more = text.documents, engine.run.vocabulary.unk_id, way.spelling(text.ids)
         yield whole._replace(log_probs=remembered(text.ids, whole.log_probs, *more))
 
 
@@ -144,13 +144,13 @@ def add_up(
     nats = known_nats = 0.0
     for some in answers:
         ids = text.ids[some.places]
-        known = ids != OUT_OF_VOCABULARY
+        known = ids >= 0
         oov += int(np.count_nonzero(~known))
         lines += int(np.count_nonzero(ids == vocabulary.end_id))
         nats -= float(some.log_probs.sum())
         known_nats -= float(some.log_probs[known].sum())
         log_z.add(some.log_zs)
-        overlap.add(len(ids), some.never, some.once)
+        overlap.add(some.longest)
         update(log_z.count * backend.ranks)
     if name:
         overlap.warn(name)
@@ -175,6 +175,6 @@ def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
     costs = -np.log(vocabulary.unigram())
     nats = tokens = 0.0
     for ids in text.blocks():
-        known = ids[ids != OUT_OF_VOCABULARY]
+        known = ids[ids >= 0]
         nats, tokens = nats + costs[known].sum(), tokens + len(known)
     return math.exp(nats / tokens)

@@ -1,7 +1,6 @@
 """`nce-lm export`: the best model that fits into one file of a given size."""
 
 import math
-import tempfile
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,24 +13,24 @@ import numpy as np
 
 from nce_lm import units
 from nce_lm.config.schema import InputConfig
-from nce_lm.engine.evaluation import Evaluation, measure
-from nce_lm.engine.foreign import is_foreign
+from nce_lm.engine.evaluation import measure
 from nce_lm.engine.mixing import MixedEngine
 from nce_lm.engine.scoring import Engine
-from nce_lm.errors import ConfigError, cannot_write, log
+from nce_lm.errors import ConfigError, log
 from nce_lm.ngrams.trie import Trie
+from nce_lm.outputs import Target
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.exported import (
     BITS,
     as_one_file,
-    is_exported,
     packed_files,
     packed_weights,
     unpacked_weights,
 )
 from nce_lm.stored.run import BEST, COUNTS, HEAD, REPORT, SPLITS
 from nce_lm.stored.tensors import Arrays, Tensors, size_of, write_tensors
-from nce_lm.system import COMPRESSED, atomic, remove_drafts
+from nce_lm.system import COMPRESSED
+from nce_lm.text.clean import CleanText
 from nce_lm.text.encoding import EncodedText, encode_sample
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
@@ -60,50 +59,59 @@ class _Choice(NamedTuple):
 class _Packed(NamedTuple):
     engine: Engine
     file: Callable[[dict[str, Any]], Tensors]  # given the figures for its report
-    ngrams: int
-    ngrams_before: int
 
 
 def export(
     engine: Engine,
-    path: Path,
+    target: Target,
     max_size: int | None = None,
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
     progress: Progress = SILENT,
+    keep_rare: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints. The model is judged on `valid`, or else on the run's
     held-out text.
     """
-    with writing(path, engine, valid, ".ncelm"):
-        most = _TEXT_BYTES
-        if engine.parts.head and not (max_size or valid):  # nothing is fitted, so a check will do
-            most = min(max(_CHECKED_WORK // len(engine.run.vocabulary), most // 20), most)
-        text, name, before = judging_text(engine, valid, reading, progress, most)
+    if (path := target.path).suffix.lower() in (*COMPRESSED, ".zip"):
+        raise ConfigError(
+            f"a model is mapped, so it cannot be compressed as {path.suffix}. Name it "
+            f"{path.with_suffix('')}, and use --max-size for a smaller one."
+        )
+    with target.writing() as draft, judging_text(engine, valid, reading, progress) as (clean, name):
+        safe = engine if keep_rare else without_rare(engine, draft.parent, progress)
+        text = sample_for(safe, clean)
         pack = _packed_mixture if isinstance(engine, MixedEngine) else _packed
-        packed = pack(engine, text, max_size or math.inf, path.parent, progress)
-        before = before or asdict(measure(engine, text, name, progress)[0])
+        packed = pack(safe, text, max_size or math.inf, draft.parent, progress, not keep_rare)
+        if engine.parts.head and not (max_size or valid):  # a check will do
+            most = max(_CHECKED_WORK // len(engine.run.vocabulary), _TEXT_BYTES // 20)
+        else:
+            most = _TEXT_BYTES
+        before = measure(engine, sample_for(engine, clean, most), name, progress)[0]
         after, calibration = measure(
-            packed.engine, text, name, progress, calibrates=pack is _packed
+            packed.engine, sample_for(safe, clean, most), name, progress, calibrates=pack is _packed
         )
         engine.refuse_non_finite(after.perplexity)
         figures = {"valid": asdict(after), "test": None}
         figures |= {"calibration": asdict(calibration) if calibration else None}
-        with atomic(path) as draft:
-            write_tensors(draft, packed.file(figures))
-    facts = {"ngrams": packed.ngrams, "ngrams_before": packed.ngrams_before}
-    facts |= {"bytes": path.stat().st_size}
-    return {"path": str(path), **facts, "before": before, "after": figures["valid"]}
+        write_tensors(draft, packed.file(figures))
+        facts = {"ngrams": _ngrams_of(packed.engine), "ngrams_before": _ngrams_of(engine)}
+        facts |= {"bytes": draft.stat().st_size}
+    return {"path": str(path), **facts, "before": asdict(before), "after": figures["valid"]}
 
 
+def without_rare(engine: Engine, folder: Path, progress: Progress) -> Engine:
+    from nce_lm.engine.redacting import redacted
+
+    with progress.task("Leaving out what only one line has", None):
+        return redacted(engine, folder)
+
+
+@contextmanager
 def judging_text(
-    engine: Engine,
-    valid: Sequence[Source],
-    reading: InputConfig,
-    progress: Progress,
-    most_bytes: int = _TEXT_BYTES,
-) -> tuple[EncodedText, str, dict[str, Any] | None]:
-    """With its name, and the model's figures on it if they are stored."""
+    engine: Engine, valid: Sequence[Source], reading: InputConfig, progress: Progress
+) -> Iterator[tuple[CleanText, str]]:
+    """With its name."""
     run = engine.run
     if not (valid or "valid" in run.splits()):
         raise ConfigError(
@@ -113,34 +121,37 @@ def judging_text(
     with (
         read_for_scoring(valid, reading, run.config.text, 1, progress)
         if valid
-        else run.open_text("valid") as clean
-    ):
-        text = encode_sample(clean, most_bytes / clean.size, run.tokenizer, run.vocabulary)
-    if valid:
-        return text, name_of(valid), None
-    with run.reading(REPORT):
-        stored = run.report.get("valid") if text.byte_count == clean.size else None
-        return text, SPLITS["valid"], stored and asdict(Evaluation(**stored))
+        else run.open_text("valid")
+    ) as clean:
+        yield clean, name_of(valid) if valid else SPLITS["valid"]
+
+
+def sample_for(engine: Engine, text: CleanText, most_bytes: int = _TEXT_BYTES) -> EncodedText:
+    share = min(most_bytes, _TEXT_BYTES) / text.size
+    return encode_sample(text, share, engine.run.tokenizer, engine.run.vocabulary)
+
+
+def _ngrams_of(engine: Engine) -> int:
+    return sum(x.parts.counts.ngrams for x in engine.own_members() if x.parts.counts)
 
 
 def _packed(
-    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress
+    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress, is_cut: bool
 ) -> _Packed:
-    packer = _Packer(engine, text, folder, progress)
+    packer = _Packer(engine, text, folder, progress, is_cut)
     choice = packer.with_new_head(packer.best_within(size))
-    ngrams = (counts.ngrams if counts else 0 for counts in (choice.counts, packer.counts))
-    return _Packed(packer.engine_of(choice), partial(packer.file_of, choice), *ngrams)
+    return _Packed(packer.engine_of(choice), partial(packer.file_of, choice))
 
 
 def _packed_mixture(
-    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress
+    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress, is_cut: bool
 ) -> _Packed:
     """Beyond the least that each part needs, they share the bytes by their weights."""
     assert isinstance(engine, MixedEngine)
     run, files, packers = engine.run, packed_files(engine.run.texts()), []
     for member, part in zip(engine.own_members(), engine.backend.parts, strict=True):
         own = replace(text, ids=part.ids[run.vocabulary.known(text.ids)])
-        packers.append(_Packer(member, own, folder, progress))
+        packers.append(_Packer(member, own, folder, progress, is_cut))
     names = [part["file"] for part in run.manifest["parts"]]
 
     def file_of(parts: list[Tensors], figures: dict[str, Any]) -> Tensors:
@@ -159,12 +170,9 @@ def _packed_mixture(
         chosen[index] = choice = packer.with_new_head(packer.best_within(least + share * room))
         room, weight = room + least - packer.size(choice), weight - engine.weights[index]
     choices = [(packer, chosen[index]) for index, packer in enumerate(packers)]
-    ngrams = (sum(x.counts.ngrams for x in some if x.counts) for some in (chosen.values(), packers))
     packed = engine.with_members([packer.engine_of(choice) for packer, choice in choices])
     unmeasured = dict.fromkeys([*SPLITS, "calibration"])
-    return _Packed(
-        packed, partial(file_of, [x.file_of(y, unmeasured) for x, y in choices]), *ngrams
-    )
+    return _Packed(packed, partial(file_of, [x.file_of(y, unmeasured) for x, y in choices]))
 
 
 def _room_beyond(least: int, size: float) -> float:
@@ -181,7 +189,11 @@ def _room_beyond(least: int, size: float) -> float:
 class _Packer:
     """Shares a file's bytes out between the vectors and the counts."""
 
-    def __init__(self, engine: Engine, text: EncodedText, folder: Path, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, text: EncodedText, folder: Path, progress: Progress, is_cut: bool
+    ) -> None:
+        """If it `is_cut`, the engine has lost n-grams or words since it was fitted."""
+        self._is_cut = is_cut
         self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
         _, vocabulary, weights, *_ = engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
@@ -193,11 +205,10 @@ class _Packer:
         counts = self._engine.parts.counts
         if counts is None or isinstance(counts, Trie):
             return counts
-        from nce_lm.ngrams.assembly import build_trie
+        from nce_lm.ngrams.assembly import as_trie
 
         with self._progress.task("Converting the counts", None):
-            shape = counts.floors, counts.size, counts.end_id
-            return build_trie(counts.listed(), *shape, self._folder)
+            return as_trie(counts, self._folder)
 
     @cached_property
     def whole(self) -> _Choice:
@@ -209,7 +220,7 @@ class _Packer:
 
     def best_within(self, size: float) -> _Choice:
         if self.size(self.whole) <= size:
-            return self.whole
+            return self._refitted(self.whole) if self._is_cut else self.whole
         room = _room_beyond(self.size(self.least), size)
         with self._progress.task("Trying sizes", None):
             vectors, counts = self._best_split(room)
@@ -219,14 +230,17 @@ class _Packer:
                     counts = self._pruned(self._bytes_of(counts) - 1.02 * excess - 200)
                 else:
                     weights = self._vectors(vectors := vectors - excess)
-        if not counts:
+        return self._refitted(choice)
+
+    def _refitted(self, choice: _Choice) -> _Choice:
+        if not choice.counts:
             return choice
         with self._progress.task("Fitting the gate", None):
             self._estimate(reference := self.engine_of(choice).reference)
         fitted = {
             x: y.cpu().numpy() for x, y in reference.model.state_dict().items() if "gate" in x
         }
-        return choice._replace(weights=weights | fitted)
+        return choice._replace(weights=choice.weights | fitted)
 
     def with_new_head(self, choice: _Choice) -> _Choice:
         """A run's own has seen far more text, and serves while every vector has 8 bits."""
@@ -343,31 +357,3 @@ class _Packer:
         assert self.counts
         with self._progress.task("Ranking the n-grams", None):
             return Ranking(self.counts)
-
-
-@contextmanager
-def writing(path: Path, engine: Engine, valid: Sequence[Source], ending: str) -> Iterator[None]:
-    """Fails at once where it would fail in the end. Only a model of that kind is replaced."""
-    inputs = [*engine.run.files(), *(x.path for x in valid if x.path)]
-    is_model = is_exported if ending == ".ncelm" else is_foreign
-    if ending == ".ncelm" and path.suffix.lower() in (*COMPRESSED, ".zip"):
-        raise ConfigError(
-            f"a model is mapped, so it cannot be compressed as {path.suffix}. Name it "
-            f"{path.with_suffix('')}, and use --max-size for a smaller one."
-        )
-    if path.is_dir():
-        raise ConfigError(
-            f"--out {path} is a folder. Name a file, such as {path / 'model'}{ending}."
-        )
-    if path.exists() and (
-        not path.is_file() or any(x.exists() and path.samefile(x) for x in inputs)
-    ):
-        raise ConfigError(f"--out {path} would replace something that is needed. Name a new file.")
-    if path.exists() and path.stat().st_size and not (ending in path.suffixes or is_model(path)):
-        raise ConfigError(f"--out {path} would replace a file that is no model. Name a new file.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-        remove_drafts(path.parent, path.name)
-        yield
-    except OSError as error:
-        raise cannot_write(path, error) from None

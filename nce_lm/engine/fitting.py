@@ -14,7 +14,7 @@ from nce_lm.config.schema import Config
 from nce_lm.engine.backend import Way
 from nce_lm.engine.calibration import Overlap
 from nce_lm.engine.evaluation import add_up
-from nce_lm.engine.reference import Reference, answers_of, novelty_of
+from nce_lm.engine.reference import Reference, answers_of, longest_of
 from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.model import Gate, Mixture, Shares
 from nce_lm.nn.optimizers import Adam
@@ -39,11 +39,11 @@ _MOST_NUMBERS = 1 << 25  # in the hidden vectors that a head is fitted to
 def estimate(reference: Reference, config: Config, text: EncodedText) -> dict[str, float]:
     """Corrects the gate on the text, and returns quick figures for the model that results."""
     model, vocabulary = reference.model, reference.parts.vocabulary
-    was_training, penalty = model.training, vocabulary.oov_penalty * config.eval.oov_penalty
+    was_training = model.training
     model.eval()
-    shortlist = reference.normaliser(Way("shortlist", shortlist_size=QUICK_WORDS))
+    shortlist = reference.normaliser(way := Way("shortlist", config.eval.oov_penalty, QUICK_WORDS))
     predicted = list(reference.predictions(text, shortlist, config.model.context))
-    valid = add_up(reference, vocabulary, text, (answers_of(text, *x, penalty) for x in predicted))
+    valid = add_up(reference, vocabulary, text, (answers_of(text, *x, way) for x in predicted))
     mixtures = [x.mixture for _, x in predicted if x.mixture]
     saved = correct_gate(model.gate, mixtures, reference.runtime.ranks) if model.gate else 0.0
     model.train(was_training)
@@ -64,7 +64,7 @@ def correct_gate(gate: Gate, mixtures: list[Mixture], ranks: Ranks) -> float:
     batches = [batch for share in ranks.gather(own) for batch in share]
     log_probs, log_parts, *rest = map(torch.cat, zip(*batches, strict=True))
     shares, overlap = Shares._make(rest), Overlap()
-    overlap.add(len(log_probs), *novelty_of(Mixture(log_probs, log_parts, shares)))
+    overlap.add(longest_of(log_parts))
     if overlap.is_large:  # such text would teach it to trust the counts alone
         return 0.0
     groups = torch.eye(len(gate.corrections), dtype=torch.float64)[shares.matched]

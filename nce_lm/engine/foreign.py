@@ -63,7 +63,8 @@ class Foreign(Backend):
             if index == end_id:
                 self._model.BeginSentenceWrite(state)
         zeros = np.zeros(len(log_probs), np.float32)
-        yield Answers(slice(0, len(zeros)), LN_10 * np.array(log_probs), zeros, zeros)
+        others = zeros, zeros, zeros.view(np.int32)
+        yield Answers(slice(0, len(zeros)), LN_10 * np.array(log_probs), *others)
 
     def stepper(self, way: Way) -> Step:
         def step(state: State, word: int) -> tuple[float, State, int]:

@@ -21,12 +21,12 @@ from nce_lm.engine.mixing import Member, Mixed, Widened, joint_vocabulary, vocab
 from nce_lm.engine.opening import engines
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
+from nce_lm.outputs import make_folder, remove_drafts
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.exported import copy_as_one_file, is_exported
 from nce_lm.stored.finding import find_model
-from nce_lm.stored.run import MANIFEST, Run, lexicon_files
+from nce_lm.stored.run import MANIFEST, NEXT, Run, lexicon_files
 from nce_lm.stored.upgrade import FORMAT_VERSION
-from nce_lm.system import remove_drafts
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, name_of
@@ -46,6 +46,7 @@ def interpolate(
     weights: Sequence[float] | None,
     config: Config,
     progress: Progress = SILENT,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Returns the mixture's report."""
     if len(paths) < 2:
@@ -53,7 +54,7 @@ def interpolate(
     if not (valid or weights):
         raise ConfigError("give text to fit the weights to as --valid, or give them as --weights.")
     weights = _normalised(weights, len(paths)) if weights else None
-    _refuse_losing(out, [*paths, *(x.path for x in valid if x.path)])
+    _refuse_losing(out, [*paths, *(x.path for x in valid if x.path)], overwrite)
     runs = {path: _trained(path) for path in paths if not is_foreign(path)}
     with engines([*runs.values()], config.runtime) as loaded, ExitStack() as stack:
         own = dict(zip(runs, loaded, strict=True))
@@ -67,26 +68,32 @@ def interpolate(
             whole = read_for_scoring(valid, config.input, tokenizer.config, 1, progress)
             texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
             text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
-            way = Way("exact", joint.oov_penalty * config.eval.oov_penalty)
+            way = Way("exact", config.eval.oov_penalty)
             with progress.task("Evaluating", len(text.ids)) as update:
                 weights, figures = _measured(
                     members, joint, text, way, weights, name_of(valid), update
                 )
             report |= figures
         assert weights
-        parts, files = _stored_parts(paths, members, weights)
+        parts, copies = _stored_parts(paths, members, weights)
         manifest = {"kind": MIXTURE.name, "folded": joint.folded, "parts": parts}
         manifest |= {"sources": None, "corpus_tokens": None}
         settings = replace(Config(), text=tokenizer.config, eval=config.eval)
+        read = [x for path in paths for x in (runs[path].files() if path in runs else [path])]
+        made_from = [*read, *(x.origin for x in valid)]
         try:
-            out.mkdir(parents=True, exist_ok=True)
+            make_folder(out, made_from)
         except OSError as error:
             raise cannot_write(out, error) from None
         remove_drafts(out)
+        Run(out).move_up()
+        stack.callback((run := Run(out, is_next=True)).remove_if_useless)
         with progress.task("Copying the parts", None):
-            Run(out).begin(manifest, settings, lexicon_files(tokenizer, joint) | files, texts)
-    facts = {"format_version": FORMAT_VERSION, "run": str(out), "vocabulary_size": len(joint)}
-    return Run(out).save_report(facts | {"weights": weights} | report)
+            run.begin(
+                manifest, settings, lexicon_files(tokenizer, joint) | copies, texts, made_from
+            )
+        facts = {"format_version": FORMAT_VERSION, "run": str(out), "vocabulary_size": len(joint)}
+        return run.save_report(facts | {"weights": weights} | report)
 
 
 def fit_weights(log_probs: NDArray[np.float64]) -> list[float]:
@@ -192,12 +199,14 @@ def _stored_parts(
     return parts, files
 
 
-def _refuse_losing(out: Path, inputs: list[Path]) -> None:
-    """Only an earlier mixture is replaced."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+def _refuse_losing(out: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Only an earlier mixture is replaced or, if the user says so, a run."""
+    if not out.exists() or (out.is_dir() and {x.name for x in out.iterdir()} <= {NEXT}):
         return
-    if not (out / MANIFEST).is_file() or Run(out).kind is not MIXTURE:
-        raise ConfigError(f"--out {out} is there already, and is no mixture. Name a new folder.")
+    is_run = (run := Run(out)).has(MANIFEST)
+    if not (is_run and (overwrite or run.kind is MIXTURE)):
+        way_out = "Name a new folder" + ", or add --overwrite" * is_run
+        raise ConfigError(f"--out {out} is there already, and is no mixture. {way_out}.")
     for path in inputs:
         if out.resolve() in (path.resolve(), path.resolve().parent):
             raise ConfigError(f"--out {out} would replace {path}. Name a new folder.")

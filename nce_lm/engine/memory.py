@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from nce_lm.native.building import MEMORY, machine_code, records_of
 from nce_lm.native.layout import cell_of
 from nce_lm.native.recent import LONGEST, NODE_CELLS, PARTS, WINDOW, Recalled, Text
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.workers import batched_by_size
 
 Floats = NDArray[np.float32]
@@ -56,21 +55,20 @@ def remembered(
     log_probs: NDArray[np.float64],
     documents: NDArray[np.int64],
     unk_id: int,
-    penalty: float,
+    spelling: NDArray[np.float64],
     lead: int = 0,
 ) -> NDArray[np.float64]:
-    """The log-probabilities with the memory. An unknown word is `<unk>` there, and keeps its
-    `penalty`. The `lead` is so many first tokens, which are only remembered.
+    """The log-probabilities with the memory. An unknown word is `<unk>` there, and still pays for
+    its `spelling`. The `lead` is so many first tokens, which are only remembered.
     """
-    penalties = penalty * (ids == OUT_OF_VOCABULARY)
-    mixed, known = np.zeros(len(ids)), np.where(ids == OUT_OF_VOCABULARY, unk_id, ids)
-    for places, recall in recalls(known, plain := log_probs + penalties, documents, lead):
+    mixed, known = np.zeros(len(ids)), np.where(ids < 0, unk_id, ids)
+    for places, recall in recalls(known, plain := log_probs - spelling, documents, lead):
         terms = zip(GATE.T[:, :, None], recall.features(), strict=True)
         odds = np.exp(sum(weights * feature for weights, feature in terms)) * (recall.totals > 0)
         # In float64, since the model's probability may be too small for less.
         own = np.exp(plain[places].clip(-700))
         mixed[places] = np.log((own + (odds * recall.probabilities).sum(0)) / (1 + odds.sum(0)))
-    mixed -= penalties
+    mixed += spelling
     return mixed[lead:]
 
 

@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import Context, LogZ
 from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Parts, State, Step, Way, in_order
 from nce_lm.engine.foreign import Foreign
+from nce_lm.engine.leaving_out import AsNew, Ids, Places
 from nce_lm.engine.scoring import Engine
 from nce_lm.errors import ConfigError, NceLmError, suggest
-from nce_lm.ngrams.evidence import Counts, Found
+from nce_lm.ngrams.evidence import Found
 from nce_lm.stored.exported import part_of
 from nce_lm.stored.run import Run
 from nce_lm.text.encoding import EncodedText
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.workers import cached_property
 
 Member = Engine | Foreign
@@ -50,7 +51,7 @@ def joint_vocabulary(members: Sequence[Member], unk: str) -> Vocabulary:
 
 
 class Widened(Backend):
-    """A part, over the mixture's vocabulary. It is given no penalty."""
+    """A part, over the mixture's vocabulary. It is given no unknown word."""
 
     def __init__(self, member: Member, joint: Vocabulary, *, steps: bool = False) -> None:
         self._member, own = member, vocabulary_of(member)
@@ -71,6 +72,17 @@ class Widened(Backend):
         answers = self._backend.answers(own, self._own(way), context)
         whole = in_order(self._backend, answers, len(text.ids))
         yield whole._replace(log_probs=whole.log_probs + self.log_shares[text.ids])
+
+    def leaving_out(self, way: Way, context: Context) -> AsNew:
+        member = self._member
+        own = isinstance(member, Engine) and member.leaving_out(self._own(way), context, False)
+
+        def as_new(ids: Ids, record_ends: Places, documents: Places) -> NDArray[np.float64]:
+            if not own:
+                return next(self.answers(EncodedText(ids, documents, 0), way, context)).log_probs
+            return np.asarray(own(self.ids[ids], record_ends, documents) + self.log_shares[ids])
+
+        return as_new
 
     def stepper(self, way: Way) -> Step:
         own, ids, log_shares = self._backend.stepper(self._own(way)), self.ids, self.log_shares
@@ -119,16 +131,16 @@ class Mixed(Backend):
         for first, last in pairwise(edges):
             ids = text.ids[first:last]
             stretch = EncodedText(self._joint.known(ids), np.zeros(1, np.int64), 0)
-            penalties = way.penalty * (ids == OUT_OF_VOCABULARY)
+            spelling = way.spelling(ids)
             yield [
-                some._replace(places=slice(first, last), log_probs=some.log_probs - penalties)
+                some._replace(places=slice(first, last), log_probs=some.log_probs + spelling)
                 for part in self.parts
                 for some in part.answers(stretch, way, context)
             ]
 
     def mixed(self, each: list[Answers]) -> Answers:
         """The other figures are those of the part that knows the text best."""
-        log_probs = self._mix([some.log_probs for some in each])
+        log_probs = self.mix([some.log_probs for some in each])
         return max(each, key=lambda x: x.log_probs.sum())._replace(log_probs=log_probs)
 
     def stepper(self, way: Way) -> Step:
@@ -137,17 +149,18 @@ class Mixed(Backend):
         def step(state: State, word: int) -> tuple[float, State, int]:
             if not (isinstance(state, tuple) and len(state) == len(steps)):
                 raise NceLmError(FOREIGN_STATE)
-            known, penalty = (unk_id, way.penalty) if word == OUT_OF_VOCABULARY else (word, 0)
+            known = unk_id if word < 0 else word
             each = (own(x, known) for own, x in zip(steps, state, strict=True))
             log_probs, states, matched = zip(*each, strict=True)
-            return float(self._mix(log_probs)) - penalty, states, max(matched)
+            log_prob = self.mix(log_probs) + way.spelling(np.array(word, np.int32))
+            return float(log_prob), states, max(matched)
 
         return step
 
     def next_log_probs(self, state: State) -> NDArray[np.float64]:
-        return self._mix([x.next_log_probs(own) for x, own in zip(self.parts, state, strict=True)])
+        return self.mix([x.next_log_probs(own) for x, own in zip(self.parts, state, strict=True)])
 
-    def _mix(self, log_probs: Sequence[Any]) -> NDArray[np.float64]:
+    def mix(self, log_probs: Sequence[Any]) -> NDArray[np.float64]:
         mixed: NDArray[np.float64] = np.logaddexp.reduce(
             np.transpose(log_probs) + self._log_weights, -1
         )
@@ -196,19 +209,28 @@ class MixedEngine(Engine):
     def way(self, name: str, oov_penalty: bool) -> Way:
         for known in get_args(LogZ):
             if name == known:
-                return Way(known, self.run.vocabulary.oov_penalty * oov_penalty)
+                return Way(known, oov_penalty)
         raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
 
     @property
     def order(self) -> int:
         return max(member.order for member in self.members)
 
-    @property
-    def counts_to_leave_out(self) -> Counts:
-        raise ConfigError(
-            f"{self.run.path} is a mixture, and has no one corpus for --leave-out. Use the part "
-            "that was trained on this text."
-        )
+    def leaving_out(self, way: Way, context: Context, is_corpus: bool) -> AsNew:
+        """Each part leaves out the lines that it has counted."""
+        if is_corpus:
+            raise ConfigError(
+                f"{self.run.path} is a mixture, and has no one corpus for --leave-out. `filter` "
+                "finds each part's own lines unasked."
+            )
+        parts = [part.leaving_out(way, context) for part in self.backend.parts]
+
+        def as_new(ids: Ids, record_ends: Places, documents: Places) -> NDArray[np.float64]:
+            known = self.run.vocabulary.known(ids)
+            each = [part(known, record_ends, documents) for part in parts]
+            return self.backend.mix(each) + way.spelling(ids)
+
+        return as_new
 
     @property
     def default_log_z(self) -> LogZ:

@@ -16,12 +16,11 @@ from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import Found, evidence_of
 from nce_lm.nn.device import Runtime
 from nce_lm.nn.distributions import shortlist_weights
-from nce_lm.nn.model import Batch, LanguageModel, Mixture, Prediction, clues_of
+from nce_lm.nn.model import Batch, LanguageModel, Prediction, clues_of
 from nce_lm.nn.networks import State
 from nce_lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
 from nce_lm.stored.exported import unpacked_weights
 from nce_lm.text.encoding import EncodedText, Tokens
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 
 STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
 BATCH_TOKENS = 4096
@@ -57,17 +56,17 @@ class Reference(Backend):
         if way not in self._normalisers:
             self._normalisers[way] = self.normaliser(way)
         for places, prediction in self.predictions(text, self._normalisers[way], context, found):
-            yield answers_of(text, places, prediction, way.penalty)
+            yield answers_of(text, places, prediction, way)
 
     def stepper(self, way: Way) -> Step:
         normaliser, vocabulary = self.normaliser(way), self.parts.vocabulary
 
         def step(state: _History, word: int) -> tuple[float, _History, int]:
-            known = vocabulary.unk_id if word == OUT_OF_VOCABULARY else word
+            known = vocabulary.unk_id if word < 0 else word
             prediction, found = self._predict(state, known, normaliser)
             following = _History((*state.words, known), prediction.state)
             return (
-                float(prediction.log_probs) - way.penalty * (word == OUT_OF_VOCABULARY),
+                float(prediction.log_probs) + float(way.spelling(np.array(word, np.int32))),
                 self.start if word == vocabulary.end_id else following,
                 int(found.longest()[0]) if found else 1,
             )
@@ -155,21 +154,21 @@ class Reference(Backend):
 
 
 def answers_of(
-    text: EncodedText, places: NDArray[np.intp], prediction: Prediction, penalty: float
+    text: EncodedText, places: NDArray[np.intp], prediction: Prediction, way: Way
 ) -> Answers:
     log_probs = prediction.log_probs.cpu().double().numpy()
-    log_probs -= penalty * (text.ids[places] == OUT_OF_VOCABULARY)
+    log_probs += way.spelling(text.ids[places])
     log_zs = prediction.softmax.log_z.float().cpu().numpy()
     if not (mixture := prediction.mixture):
-        return Answers(places, log_probs, log_zs, np.ones_like(log_zs))
-    return Answers(places, log_probs, log_zs, mixture.reliance.cpu().numpy(), *novelty_of(mixture))
+        return Answers(places, log_probs, log_zs, np.ones_like(log_zs), np.zeros(len(places), "i"))
+    reliances = mixture.reliance.cpu().numpy()
+    return Answers(places, log_probs, log_zs, reliances, longest_of(mixture.log_parts))
 
 
-def novelty_of(mixture: Mixture) -> tuple[int, int]:
-    """`Answers.never` and `Answers.once`."""
-    by_count, alike = mixture.log_parts[..., 1:].isfinite().chunk(2, -1)
-    is_repeated, is_known = by_count[..., -1], alike[..., -1]
-    return int((~is_known).sum()), int((is_known & ~is_repeated).sum())
+def longest_of(log_parts: torch.Tensor) -> NDArray[np.int32]:
+    """`Answers.longest`"""
+    by_count, alike = log_parts[..., 1:].isfinite().int().chunk(2, -1)
+    return (by_count[..., -1] + alike[..., -1]).cpu().numpy()
 
 
 def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple[Tokens, bool]]:

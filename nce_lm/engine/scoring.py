@@ -12,18 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context, LogZ
-from nce_lm.engine.backend import Answers, Backend, Parts, Way
+from nce_lm.engine.backend import Answers, Backend, Parts, Way, in_order
 from nce_lm.engine.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
 from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
+from nce_lm.engine.leaving_out import AsNew, LeavingOut
 from nce_lm.engine.memory import REACH, remembered
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
-from nce_lm.ngrams.evidence import Counts, without_records
 from nce_lm.stored.run import BEST, REPORT, Run
 from nce_lm.text.clean import END, LINE_END
 from nce_lm.text.coverage import Coverage
 from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.units import LN_2, LN_10
 from nce_lm.workers import cached_property
 
@@ -37,6 +36,7 @@ _SELF_NORMALISED_SD = 0.5
 _LARGEST_BIAS = 0.03
 _LIGHT_WORK = 100_000  # multiplications for a token, for each thread
 _WARMING_TOKENS = 1024  # that a network reads again, to go on with a file after a batch
+_ONE_DOCUMENT = np.zeros(1, np.intp)
 _NOT_LEARNT = "log_unigram", "gate.sharpness", "gate.corrections"
 
 
@@ -82,14 +82,14 @@ class Engine:
 
     def way(self, name: str, oov_penalty: bool) -> Way:
         """As `--log-z` names it, with a warning if it is far off."""
-        run, penalty = self.run, self.run.vocabulary.oov_penalty * oov_penalty
+        run = self.run
         if name == "exact":
-            return Way("exact", penalty)
+            return Way("exact", oov_penalty)
         measured = self.calibration if name == "mean" else self._stored_calibration
         if name == "shortlist":
             self._warn_of("the shortlist", measured.shortlist_error_mean if measured else 0)
             return Way(
-                "shortlist", penalty, measured.shortlist_size if measured else SHORTLIST_SIZE
+                "shortlist", oov_penalty, measured.shortlist_size if measured else SHORTLIST_SIZE
             )
         if name == "learnt":
             if not self.parts.head:
@@ -98,7 +98,7 @@ class Engine:
                     "an earlier release. `nce-lm export` fits one. Or use --log-z shortlist."
                 )
             self._warn_of("its learnt ln Z", measured.learnt_error_mean if measured else 0)
-            return Way("learnt", penalty)
+            return Way("learnt", oov_penalty)
         if name != "mean" or not measured:
             raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
         if measured.log_z_sd > _SELF_NORMALISED_SD or not run.config.objective.sets_z:
@@ -107,7 +107,7 @@ class Engine:
                 f"off by about {measured.log_z_sd:.2f} nats. Use --log-z shortlist, or train with "
                 "--objective binary."
             )
-        return Way("mean", penalty, constant=measured.log_z_constant)
+        return Way("mean", oov_penalty, constant=measured.log_z_constant)
 
     def reading(self, context: Context, memory: bool = True) -> tuple[Context, bool]:
         """The network's context, and whether the memory is used. Beside a memory, a network that
@@ -119,17 +119,34 @@ class Engine:
 
     def first_log_probs(self, ids: NDArray[np.int32], way: Way) -> NDArray[np.float64]:
         """Of tokens that have no history, not even the start of a line."""
-        log_probs = self._log_unigram[self.run.vocabulary.known(ids)]
-        return np.where(ids == OUT_OF_VOCABULARY, log_probs - way.penalty, log_probs)
+        return self._log_unigram[self.run.vocabulary.known(ids)] + way.spelling(ids)
+
+    def memorisation(self, corpus: NDArray[np.int32], held_out: NDArray[np.int32]) -> float:
+        """See `LeavingOut`."""
+        if not (counts := self.parts.counts):
+            return 0.0
+        way = Way("learnt") if self.parts.head else Way("shortlist", False, SHORTLIST_SIZE)
+        plain = LeavingOut(self.backend, counts, self.run.vocabulary, way, "line", False, 0, 0)
+        return plain.measure_memorisation(corpus, held_out)
+
+    def own_members(self) -> list["Engine"]:
+        """The single models that it is made of."""
+        return [self]
 
     @property
     def order(self) -> int:
         """Of the longest n-grams that were counted."""
         return self.parts.config.ngrams or 1
 
-    @property
-    def counts_to_leave_out(self) -> Counts | None:
-        return self.parts.counts
+    def leaving_out(self, way: Way, context: Context, is_corpus: bool) -> AsNew | None:
+        if not (counts := self.parts.counts):
+            return None
+        run = self.run
+        words = run.config.vocabulary
+        is_by_count = run.tokenizer.gives_words and not (words.file or run.manifest["init_from"])
+        with run.reading(REPORT):
+            figures = words.min_count * is_by_count, float(run.report.get("memorisation") or 0)
+        return LeavingOut(self.backend, counts, run.vocabulary, way, context, is_corpus, *figures)
 
     @property
     def default_log_z(self) -> LogZ:
@@ -156,7 +173,7 @@ class Engine:
 
     def calibrated(self, text: EncodedText, exact: Way, answers: Iterable[Answers]) -> Calibration:
         context = self.parts.config.context
-        return calibrate(self.backend, self.parts, text, context, answers, exact.penalty)
+        return calibrate(self.backend, self.parts, text, context, answers, exact.spells)
 
     def describe(self) -> dict[str, Any]:
         config, weights = self.parts.config, self.parts.weights
@@ -222,7 +239,7 @@ class Scores:
 
     @property
     def oov_counts(self) -> NDArray[np.intp]:
-        return np.add.reduceat(self.ids == OUT_OF_VOCABULARY, self.edges[:-1], dtype=np.intp)
+        return np.add.reduceat(self.ids < 0, self.edges[:-1], dtype=np.intp)
 
     @cached_property
     def byte_counts(self) -> NDArray[np.intp]:
@@ -269,15 +286,15 @@ class Scorer:
         engine: Engine,
         log_z: str | None = None,
         oov_penalty: bool = True,
-        leave_out: bool = False,
+        leave_out: bool | None = False,
         bos: bool = True,
         eos: bool = True,
         context: Context = "line",
         memory: bool = True,
     ) -> None:
-        """With `leave_out`, each record is scored as if it had not been counted. Without `bos` or
-        `eos`, each line is a fragment that lacks its start or its end. In a stream, a record's
-        lines are one history.
+        """With `leave_out`, each record is scored as if it were new; with None, wherever the model
+        can tell. Without `bos` or `eos`, each line is a fragment that lacks its start or its end.
+        In a stream, a record's lines are one history.
         """
         if context not in get_args(Context):
             raise ConfigError(
@@ -288,7 +305,7 @@ class Scorer:
         self.context = context
         self._network_context, self.remembers = engine.reading(context, memory)
         self._trail: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
-        if leave_out and not (bos and eos):
+        if leave_out is not False and not (bos and eos):
             raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
         self._reverses = engine.run.config.text.reverse
         self.opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
@@ -296,8 +313,9 @@ class Scorer:
         self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
         self._lowercases, self._calls = engine.run.config.text.lowercase, 0
         self._way = engine.way(log_z or engine.default_log_z, oov_penalty)
-        self._knows_of_pruning = False
-        self._left_out = engine.counts_to_leave_out if leave_out else None
+        self._left_out = None
+        if leave_out is not False:
+            self._left_out = engine.leaving_out(self._way, self._network_context, bool(leave_out))
         self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
         if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
             self._compiled = self._backend
@@ -341,13 +359,13 @@ class Scorer:
         edges = np.append(0, line_ends[last_lines])
         order = mirrored(line_ends) if self._reverses else slice(None)
         if self.context == "stream":
-            plain, log_probs = (x[order] for x in self._of_documents(ids[order], line_ends, edges))
+            plain, log_probs = (x[order] for x in self._of_documents(ids[order], edges))
             self.engine.refuse_non_finite(float(plain.sum()))
             costs = [np.add.reduceat(x, edges[:-1]) - 1e-9 for x in (log_probs, plain)]
             saved = 1 - costs[0] / costs[1] if self.remembers else None
             return Scores(text, self.tokenizer, ids, log_probs, edges, last_lines, saved)
         if self.opens:
-            log_probs = self._log_probs(ids[order], line_ends, edges[1:])[order]
+            log_probs = self._log_probs(ids[order], edges[1:])[order]
         else:
             log_probs = self._of_fragments(ids[order], line_ends)[order]
         self.engine.refuse_non_finite(float(log_probs.sum()))
@@ -359,21 +377,21 @@ class Scorer:
         )
 
     def _of_documents(
-        self, ids: NDArray[np.int32], line_ends: NDArray[np.intp], edges: NDArray[np.intp]
+        self, ids: NDArray[np.int32], edges: NDArray[np.intp]
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Without the memory, and with any."""
         before, known = self._trail or (ids[:0], np.zeros(0))
         documents = edges[:1] if self._trail else edges[:-1]
-        is_warmed = self._network_context == "stream" and not self._left_out
-        lead = before[-_WARMING_TOKENS:] if is_warmed else ids[:0]
-        plain = self._log_probs(np.append(lead, ids), line_ends, edges[1:], documents=documents)
+        lead = before[-_WARMING_TOKENS:] if self._network_context == "stream" else ids[:0]
+        ends = len(lead) + edges[not len(lead) :]
+        plain = self._log_probs(np.append(lead, ids), ends, documents)
         whole = np.append(before, ids), np.append(known, plain := plain[len(lead) :])
         if self._trail:
             self._trail = whole[0][-REACH:], whole[1][-REACH:]
         if not self.remembers:
             return plain, plain
-        unk_id = self.engine.run.vocabulary.unk_id
-        return plain, remembered(*whole, documents, unk_id, self._way.penalty, len(before))
+        unk_id, spelling = self.engine.run.vocabulary.unk_id, self._way.spelling(whole[0])
+        return plain, remembered(*whole, documents, unk_id, spelling, len(before))
 
     def _of_fragments(
         self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]
@@ -381,34 +399,24 @@ class Scorer:
         """Each comes after an unknown word, and its first token goes by its frequency alone."""
         starts = np.append(0, line_ends[:-1])
         led_in = np.insert(ids, starts, self.engine.run.vocabulary.unk_id)
-        log_probs = np.delete(self._log_probs(led_in), starts + np.arange(len(starts)))
+        log_probs = np.delete(self._log_probs(led_in, line_ends), starts + np.arange(len(starts)))
         log_probs[starts] = self.engine.first_log_probs(ids[starts], self._way)
         return log_probs
 
     def _log_probs(
         self,
         ids: NDArray[np.int32],
-        *ends: NDArray[np.intp],
-        documents: NDArray[np.intp] | None = None,
+        record_ends: NDArray[np.intp],
+        documents: NDArray[np.intp] = _ONE_DOCUMENT,
     ) -> NDArray[np.float64]:
-        """In the order that the model reads. The `ends` are those of the lines and the records."""
-        vocabulary, log_probs, found = self.engine.run.vocabulary, np.empty(len(ids)), None
+        """In the order that the model reads."""
         if self._left_out:
-            found = self._left_out.look_up(vocabulary.known(ids))
-            if not self._knows_of_pruning and found.pruned.any():
-                self._knows_of_pruning = True
-                log.warning(
-                    f"the counts of {self.engine.run.path} are pruned, so --leave-out cannot tell "
-                    "which lines were counted, and is too harsh on the others. Use it only on the "
-                    "model's own corpus, or with a model that is not pruned."
-                )
-            found = without_records(found, *ends)
-        encoded = EncodedText(ids, np.zeros(1, np.int64) if documents is None else documents, 0)
-        for some in self._backend.answers(encoded, self._way, self._network_context, found):
-            log_probs[some.places] = some.log_probs
-            self._overlap.add(len(some.log_probs), some.never, some.once)
-        if not found:
-            self._overlap.warn(f"the text that {self.engine.run.path} is scoring")
+            return self._left_out(ids, record_ends, documents)
+        text = EncodedText(ids, documents, 0)
+        answers = self._backend.answers(text, self._way, self._network_context)
+        _, log_probs, _, _, longest = in_order(self._backend, answers, len(ids))
+        self._overlap.add(longest)
+        self._overlap.warn(f"the text that {self.engine.run.path} is scoring")
         return log_probs
 
     def quickly(self, text: bytes) -> Figures | None:

@@ -16,7 +16,7 @@ from nce_lm.stored.run import Run
 from nce_lm.text.clean import END, START
 from nce_lm.text.cleaning import clean_string
 from nce_lm.text.tokenizers import Whitespace
-from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
+from nce_lm.text.vocabulary import MAX_WORD_LENGTH
 from nce_lm.workers import cached_property
 
 # The state before a fragment, which has no history at all.
@@ -35,7 +35,7 @@ class Speller:
 
     def knows(self, word: str | bytes) -> bool:
         ids = self.ids_of(word, False)
-        return bool(ids) and OUT_OF_VOCABULARY not in ids and self._vocabulary.unk_id not in ids
+        return bool(ids) and min(ids) >= 0 and self._vocabulary.unk_id not in ids
 
     def _number(self, word: str | bytes, opens_line: bool) -> tuple[int, ...]:
         if isinstance(word, bytes):
@@ -52,7 +52,7 @@ class Speller:
         tokens = [
             x for at, w in enumerate(words[opening:]) for x in split(w, opens_line and not at)
         ]
-        return tuple(self._vocabulary.ids_of(tokens).tolist())
+        return tuple(self._vocabulary.scoring_ids_of(tokens).tolist())
 
 
 class Stepper:

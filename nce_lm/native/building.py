@@ -22,7 +22,8 @@ from nce_lm.native.blocks import Piece, Tables
 from nce_lm.native.layout import Job, Weights
 from nce_lm.native.recent import Recalled, Text
 from nce_lm.native.workspace import Learning, Share
-from nce_lm.system import atomic, cache_folder, checksum_of, remove_drafts
+from nce_lm.outputs import PRIVATE, atomic, make_folder, remove_drafts
+from nce_lm.system import cache_folder, checksum_of
 from nce_lm.workers import COMPILING, outlined
 
 # Takes the `records_of` its first two arguments, and then the others.
@@ -97,7 +98,7 @@ def _object_code(program: Program) -> bytes:
         with suppress(OSError):
             if path:
                 remove_drafts(path.parent, path.name)
-                with atomic(path) as draft:
+                with atomic(path, ()) as draft:
                     draft.write_bytes(checksum_of([code]).encode() + code)
         if not _stored(paths):
             log.warning(
@@ -121,7 +122,7 @@ def _locked(path: Path, stack: ExitStack) -> bool:
     from filelock import FileLock
 
     with suppress(OSError, NotImplementedError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent, PRIVATE if path.parent == cache_folder() else ())
         stack.enter_context(FileLock(path.with_suffix(".lock")))
         return os.access(path.parent, os.W_OK)
     return False

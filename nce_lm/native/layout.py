@@ -34,6 +34,7 @@ class Weights(Structure):
         *_whole("size end_id unk_id"),
         *_whole("spellings spellings_length slots slot_count"),  # vocabulary.tsv and its index
         *_whole("respellings respelling_count"),  # the ids of more spellings, which follow those
+        *_whole("spells byte_rows byte_log_probs"),  # a `Spelling`, and whether it is paid for
         *_whole("dim width"),  # the width is the dimension in whole vectors
         *_whole("input_table output_table log_unigram"),
         *_whole("layers span"),  # an LSTM has the first, and a log-bilinear network the second
@@ -45,7 +46,6 @@ class Weights(Structure):
         *_whole("listed list_weights head"),
         ("gamma", c_float),
         ("constant", c_float),
-        ("penalty", c_double),  # on a word that is out of vocabulary
     ]
 
 
@@ -56,8 +56,8 @@ class Job(Structure):
         *_whole("task ids first last"),  # the tokens from `first` up to `last` are scored
         *_whole("history"),  # where theirs begins, or -1 if every line has its own
         *_whole("found"),  # what the counts say of them, if they are not to be looked up
-        *_whole("log_probs log_zs reliances"),
-        *_whole("tokens oov never once"),  # the last two are for `Overlap`
+        *_whole("log_probs log_zs reliances longest"),  # the last may be 0, if it is not wanted
+        *_whole("tokens oov"),
         ("total", c_double),
         *_whole("matched"),  # the length of the longest n-gram that a step found
         *_whole("recent"),  # what the last step found, if this one goes on from it

@@ -99,7 +99,7 @@ def _step(weights: Any, job: Any, state: int, word: int) -> None:
 
 @outlined()
 def _score(weights: Any, job: Any) -> None:
-    job.never, job.once, job.total = 0, 0, 0.0
+    job.total = 0.0
     if weights.layers:  # it catches up with the part of the history that others have scored
         origin = job.first
         while origin > job.done and not starts_history(weights, job, origin):
@@ -240,13 +240,16 @@ def _finish(weights: Any, job: Any, first: int, start: int, count: int, found: i
         store(scores + at, load(scores + at) - load(log_zs + at))
         store(reliances + at, spread(1))
     if weights.order:
-        _note_counts(weights, job, found + 2 * start * (weights.order - 1) * FIELDS, count)
+        cells = found + 2 * start * (weights.order - 1) * FIELDS
+        _note_counts(weights, job, cells, count, first + start - job.first)
         _gate(weights, job, _panel_of(weights, job, start), count)
         _mix(weights, job, scores, reliances, count)
     place, summed = first + start - job.first, job.total
     for token in range(count):
-        penalty = weights.penalty * (ints(job.ids)[first + start + token] < 0)
-        log_prob = floats(scores)[token] - penalty + _GRID - _GRID
+        at, spelling = first + start + token, 0.0
+        if weights.spells and ints(job.ids)[at] < 0:
+            spelling = floats(job.ids)[at]
+        log_prob = floats(scores)[token] + spelling + _GRID - _GRID
         doubles(job.log_probs)[place + token] = log_prob
         floats(job.log_zs)[place + token] = floats(log_zs)[token]
         floats(job.reliances)[place + token] = floats(reliances)[token]
@@ -255,9 +258,9 @@ def _finish(weights: Any, job: Any, first: int, start: int, count: int, found: i
 
 
 @inlined
-def _note_counts(weights: Any, job: Any, found: int, count: int) -> None:
+def _note_counts(weights: Any, job: Any, found: int, count: int, place: int) -> None:
     lengths, counts = weights.order - 1, floats(job.counts)
-    row, never, once = lengths * PANEL, 0, 0
+    row = lengths * PANEL
     for token in range(count):
         times = 0
         for length in range(lengths):
@@ -269,8 +272,9 @@ def _note_counts(weights: Any, job: Any, found: int, count: int) -> None:
             counts[_REPEATS * row + at] = cell[TOTAL] - cell[KINDS]
             counts[_KEPT * row + at], counts[_PRUNED * row + at] = cell[KINDS], cell[PRUNED]
             counts[_LATER_TIMES * row + at] = times - 1
-        never, once = never + (times == 0), once + (times == 1)
-    job.never, job.once, job.matched = job.never + never, job.once + once, 1
+        if job.longest:
+            ints(job.longest)[place + token] = min(times, 2)
+    job.matched = 1
     for length in range(lengths):
         cell = longs(found + 2 * length * FIELDS)
         job.matched = cell[LENGTH] + 1 if cell[TIMES] else job.matched

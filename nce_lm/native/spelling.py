@@ -6,9 +6,10 @@ are found at the first try.
 
 from typing import Any
 
-from nce_lm.native.lanes import array, ints, longs, matches, octets
+from nce_lm.native.lanes import array, floats, ints, longs, matches, octets
 from nce_lm.native.layout import CHUNK
 from nce_lm.ngrams.packing import bit_length, eight_bytes, prefetch_fixed
+from nce_lm.text.unknown import LONGEST_SPELT, PLAIN_BYTE
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 from nce_lm.workers import inlined, outlined
 
@@ -51,8 +52,23 @@ def number(weights: Any, job: Any, text: int, length: int) -> None:
             prefetch_fixed(weights.spellings, 8, slots[batch[at, 3]] >> 32)
         for at in range(count):
             ids[batch[at, 0]] = found = _id_of(weights, batch[at, 1], batch[at, 2], batch[at, 3])
-            oov += found == OUT_OF_VOCABULARY
+            if found == OUT_OF_VOCABULARY:
+                floats(job.ids)[batch[at, 0]] = _spelt(weights, batch[at, 1], batch[at, 2])
+                oov += 1
     job.tokens, job.oov = tokens, oov
+
+
+@inlined
+def _spelt(weights: Any, word: int, size: int) -> float:
+    """As `Spelling.ids_of`."""
+    if size > LONGEST_SPELT:
+        return PLAIN_BYTE * (size + 1)
+    pair, log_prob = _NEWLINE << 8 | _NEWLINE, 0.0
+    for at in range(size + 1):
+        byte = int(octets(word)[at]) if at < size else _NEWLINE
+        log_prob += floats(weights.byte_log_probs)[ints(weights.byte_rows)[pair] << 8 | byte]
+        pair = (pair & 255) << 8 | byte
+    return log_prob
 
 
 @inlined

@@ -7,10 +7,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.ngrams.evidence import NONE, Ngrams, Numbers
+from nce_lm.ngrams.evidence import NONE, Counts, Ngrams, Numbers
 from nce_lm.ngrams.packing import Packer
 from nce_lm.ngrams.trie import COLUMNS, Trie, word_width
 from nce_lm.workers import compiled
+
+
+def as_trie(counts: Counts, folder: Path | None = None) -> Trie:
+    if isinstance(counts, Trie):
+        return counts
+    return build_trie(counts.listed(), counts.floors, counts.size, counts.end_id, folder)
 
 
 def build_trie(

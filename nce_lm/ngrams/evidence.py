@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 
 NONE = -1  # in place of a word, an n-gram or a context
 
+_FEWEST_COPIED = 6  # n-grams that only one other line has, in a near copy of it
+
 Numbers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 class Found(NamedTuple):
@@ -97,16 +100,29 @@ class Counts(ABC):
         return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
 
 
-def without_records(found: Found, line_ends: Numbers, record_ends: Numbers) -> Found:
-    """As if each record's own lines had not been counted. The ends are places among the tokens.
-
-    A line that has an n-gram which the counts lack was never counted, and so takes nothing away.
+def familiar_lines(longest: NDArray[Any], may_be: Flags, ends: Numbers) -> Flags:
+    """Which lines were counted, or are near copies of one that was. For each token it is given the
+    count of the longest n-gram, and whether its n-grams may all have been counted.
     """
-    lines, records = (
-        np.arange(len(ends)).repeat(np.diff(ends, prepend=0)) for ends in (line_ends, record_ends)
-    )
-    is_lacking = ((found.times == 0) & (found.pruned == 0) & (found.context != NONE)).any(0)
-    is_counted = np.bincount(lines, is_lacking)[lines] == 0
+    starts, lengths = np.append(0, ends[:-1]), np.diff(ends, prepend=0)
+    is_whole: Flags = np.logical_and.reduceat(may_be, starts)
+    once = np.add.reduceat(longest == 1, starts, dtype=np.int32)
+    return is_whole | (once >= np.maximum(lengths / 2, _FEWEST_COPIED))
+
+
+def without_records(
+    found: Found, line_ends: Numbers, record_ends: Numbers, is_corpus: bool = True
+) -> tuple[Found, Flags]:
+    """As if each record's own lines had not been counted, and which tokens are in such lines. The
+    ends are places among the tokens. If the text `is_corpus`, an n-gram that may have been pruned
+    is taken to have been counted.
+    """
+    records = np.arange(len(record_ends)).repeat(np.diff(record_ends, prepend=0))
+    may_be = found.times[-1] > 0
+    if is_corpus:
+        may_be = ((found.times > 0) | (found.pruned > 0) | (found.context == NONE)).all(0)
+    is_counted = familiar_lines(found.times[-1], may_be, line_ends)
+    is_counted = is_counted.repeat(np.diff(line_ends, prepend=0))
     times, total, kinds, pruned = (array.copy() for array in found[:4])
     for row in range(len(times)):
         ngram, context = (_groups(records, x[row]) for x in (found.ngram, found.context))
@@ -117,7 +133,12 @@ def without_records(found: Found, line_ends: Numbers, record_ends: Numbers) -> F
         kinds[row] -= _sums(context, portion * (taken > 0) * (taken == times[row]))
         pruned[row] -= np.minimum(_sums(context, is_counted & (times[row] == 0)), pruned[row])
         times[row] -= taken
-    return found._replace(times=times, total=total, kinds=kinds, pruned=pruned)
+    return found._replace(times=times, total=total, kinds=kinds, pruned=pruned), is_counted
+
+
+def copies_in(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
+    """How often each number comes in its own record."""
+    return np.bincount(groups := _groups(records, numbers))[groups]
 
 
 def evidence_of(found: Found) -> NDArray[np.float32]:
@@ -131,9 +152,9 @@ def evidence_of(found: Found) -> NDArray[np.float32]:
     return np.ascontiguousarray(evidence.transpose(2, 0, 1))
 
 
-def _groups(records: Numbers, numbers: Numbers) -> Numbers:
+def _groups(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
     """One number for each distinct pair."""
-    return np.unique(records * (numbers.max() + 2) + numbers, return_inverse=True)[1]
+    return np.unique(records * (numbers.max(initial=0) + 2) + numbers, return_inverse=True)[1]
 
 
 def _sums(groups: Numbers, values: NDArray[Any]) -> Numbers:

@@ -100,7 +100,7 @@ def _grade(levels: Numbers, grades: NDArray[np.uint16]) -> None:
             for node in range(first, last):
                 suffix = word = word_at(levels, level, node)
                 if level > 1:
-                    low = _search(levels, level - 1, low, high, word)
+                    low = search(levels, level - 1, low, high, word)
                     is_there = low < high and word_at(levels, level - 1, low) == word
                     suffix = low if is_there else 0xFFFFFFFF
                 without = backoff * (chances[suffix] if suffix < len(chances) else unigram[word])
@@ -119,7 +119,7 @@ def _grade(levels: Numbers, grades: NDArray[np.uint16]) -> None:
 
 
 @inlined
-def _search(levels: Numbers, level: int, low: int, high: int, word: int) -> int:
+def search(levels: Numbers, level: int, low: int, high: int, word: int) -> int:
     """The first node from `low` whose word is no lower."""
     while low < high:
         middle = (low + high) >> 1

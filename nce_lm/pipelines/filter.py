@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from nce_lm.engine.judging import Values, are_repetitive
 from nce_lm.errors import ConfigError, log
 from nce_lm.pipelines.measures import (
-    Values,
     are_blank,
     measured,
     refuse_if_incomparable,
@@ -28,8 +28,6 @@ from nce_lm.text.records import Batch, read_batches
 from nce_lm.text.sources import changed_while_read
 
 MOST_BUCKETS = 100
-MOST_REPETITION = 0.4  # of a record's cost that the memory saves. Prose has about a twentieth
-_FEWEST_REPEATING = 10  # tokens. A shorter line may be cheap by chance
 
 Bound = float | None
 
@@ -160,15 +158,12 @@ def measured_batches(
 
 
 def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
-    """A memory makes a page that repeats itself seem the best, so here it is made the worst."""
     count = 0
     for scored, values in measured(batches, by):
-        if (saved := scored.scores.repetitions) is not None:
-            repeats = (saved > MOST_REPETITION) & (scored.scores.token_counts >= _FEWEST_REPEATING)
-            values, count = np.where(repeats, np.inf, values), count + int(repeats.sum())
-        yield scored, values
+        count += int((repeats := are_repetitive(scored.scores)).sum())
+        yield scored, np.where(repeats, np.inf, values)
     if count:
-        log.info(f"{count:,} ranked last for repeating themselves, or the lines before them")
+        log.info(f"{count:,} ranked last for repeating themselves")
 
 
 def _cutoff(criteria: Criteria, high: float) -> str:

@@ -1,4 +1,4 @@
-"""The figures that records are ranked by. Lower is better, and NaN is a record that was skipped."""
+"""The figures of a stream of records, where `junk` also needs each line's neighbours."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -8,39 +8,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.engine.judging import LINE_BITS, Values, are_repetitive, figures_of
 from nce_lm.engine.scoring import Scores
 from nce_lm.errors import ConfigError
 from nce_lm.pipelines.pipeline import Pipeline, Scored
 
-Values = NDArray[np.float64]
-
 MEASURES = "perplexity", "bits-per-byte", "junk"
 
 # Of `junk`. They were chosen on English web lines that people had labelled.
-_LINE_BITS = 40  # that every line is charged, so that a short one has more to prove
 _REACH = 4  # lines on each side, each with half the weight of the one before
 _NEIGHBOURS_SHARE = 0.7
 
 
 def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
-    """Against another model, perplexity gives way to the difference."""
     if by == "junk":
         for _, of_source in groupby(batches, lambda scored: id(scored.batch.source)):
             yield from _junk(of_source)
         return
     for scored in batches:
-        yield scored, _alone(by, scored.scores, *scored.others)
+        yield scored, figures_of(by, scored.scores, *scored.others)
 
 
 def value_of_blank(pipeline: Pipeline, by: str) -> float:
-    return float(_alone(by, *(x([b""]) for x in (pipeline.scorer, *pipeline.others)))[0])
-
-
-def _alone(by: str, scores: Scores, *against: Scores) -> Values:
-    if by == "perplexity":
-        return scores.differences(*against) if against else scores.perplexities
-    bits = scores.bits - sum(x.bits for x in against) + _LINE_BITS * (by == "junk")
-    return bits / scores.byte_counts
+    return float(figures_of(by, *(x([b""]) for x in (pipeline.scorer, *pipeline.others)))[0])
 
 
 def refuse_if_incomparable(by: str, has_against: bool) -> None:
@@ -55,14 +45,15 @@ def are_blank(scores: Scores) -> NDArray[np.bool_]:
 
 def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Values]]:
     """A geometric mean of a line's bits per byte and of those of the lines around it, since menus
-    and listings come in runs. Blank and skipped lines are nobody's neighbours.
+    and listings come in runs. Blank, skipped and repetitive lines are nobody's neighbours.
     """
     nothing = before = np.zeros((2, _REACH))
     waiting: deque[tuple[Scored, Values, NDArray[np.bool_]]] = deque()
     for latest in chain(batches, [None]):
         if latest:
             sizes = latest.scores.byte_counts
-            waiting.append((latest, np.array([latest.scores.bits + _LINE_BITS, sizes]), sizes > 1))
+            is_text = (sizes > 1) & ~are_repetitive(latest.scores)
+            waiting.append((latest, np.array([latest.scores.bits + LINE_BITS, sizes]), is_text))
         while waiting and (not latest or sum(x[2].sum() for x in [*waiting][1:]) >= _REACH):
             lines = np.hstack([before, *(x[:, is_text] for _, x, is_text in waiting), nothing])
             scored, (bits, sizes), is_text = waiting.popleft()

@@ -11,6 +11,7 @@ from nce_lm.config.schema import Config, InputConfig
 from nce_lm.engine.opening import engines
 from nce_lm.engine.scoring import Engine, Scorer, Scores
 from nce_lm.errors import ConfigError
+from nce_lm.outputs import Input
 from nce_lm.progress import SILENT, Progress
 from nce_lm.stored.finding import find_model
 from nce_lm.text.records import Batch, Extract, Lines, Texts, read_records
@@ -38,6 +39,14 @@ class Pipeline:
     scorer: Scorer
     others: Sequence[Scorer] = ()
     progress: Progress = SILENT
+
+    @property
+    def model_files(self) -> list[Path]:
+        return [x for scorer in (self.scorer, *self.others) for x in scorer.engine.run.files()]
+
+    @property
+    def made_from(self) -> list[Input]:
+        return [*(source.origin for source in self.sources), *self.model_files]
 
     def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
         """Unless it `is_whole`, a table's batches may have only the text."""

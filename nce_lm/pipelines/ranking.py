@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.pipelines.measures import Values
+from nce_lm.engine.judging import Values, within
 from nce_lm.workers import cached_property
 
 BLANK = float(np.finfo(float).max)  # stands for a blank record's value, so that it comes last
@@ -57,7 +57,7 @@ class Ranking:
 
     def bounded(self, values: Values) -> Values:
         judged = np.where(values == BLANK, self.blank, values)
-        return np.where((self.low <= judged) & (judged <= self.high), values + 0.0, np.nan)  # no -0
+        return np.where(within(judged, self.low, self.high), values + 0.0, np.nan)  # no -0
 
     def cut(self, count: int) -> Cut:
         """That takes so many of the lowest."""

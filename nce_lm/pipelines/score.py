@@ -179,11 +179,11 @@ def _kenlm(pipeline: Pipeline) -> Iterator[str]:
         ):
             history = first
             for word, index, log_prob in () if math.isnan(total) else row:
-                number = 0 if index in (OUT_OF_VOCABULARY, vocabulary.unk_id) else index + 1
+                number = 0 if index < 0 or index == vocabulary.unk_id else index + 1
                 yield f"{word}={number} {min(history + 1, reach) + 1} {log_prob / LN_10:.6f}\t"
                 history = first if index == vocabulary.end_id else history + 1
                 tokens, nats = tokens + 1, nats - log_prob
-                known_nats -= 0 if index == OUT_OF_VOCABULARY else log_prob
+                known_nats -= 0 if index < 0 else log_prob
             oov += unknown
             yield f"Total: {total / LN_10:.6f} OOV: {unknown}\n"
 
@@ -201,8 +201,7 @@ def _surprisal(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
     sentences, known = count(1), ("\t0", "\t1") if by_word else ("", "")
     for scored in pipeline.scored():
         yield from _joined(
-            f"{sentence}\t{place}\t{word}\t{-log_prob / LN_2:.6f}"
-            f"{known[index == OUT_OF_VOCABULARY]}\n"
+            f"{sentence}\t{place}\t{word}\t{-log_prob / LN_2:.6f}{known[index < 0]}\n"
             for row, sentence in zip(_rows(scored.scores, by_word), sentences, strict=False)
             for place, (word, index, log_prob) in enumerate(row, 1)
         )

@@ -6,7 +6,6 @@ receipt that still holds is finished, and a file with none is somebody else's.
 
 import json
 import os
-import stat
 import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
@@ -19,21 +18,25 @@ from typing import Any, TypeVar
 
 import filelock
 
+from nce_lm.engine.judging import Values
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
-from nce_lm.pipelines.measures import Values
+from nce_lm.outputs import (
+    Input,
+    atomic,
+    drafts_in,
+    file_stamp,
+    files_of_run,
+    identity,
+    is_start_of,
+    make_folder,
+    remove_drafts,
+    write_json,
+    write_text,
+)
 from nce_lm.pipelines.outputs import refuse_unlike_sources
 from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.progress import Progress, Update
-from nce_lm.system import (
-    COMPRESSED,
-    as_json,
-    atomic,
-    checksum_of,
-    compressing,
-    drafts_in,
-    remove_drafts,
-    write_json,
-)
+from nce_lm.system import COMPRESSED, as_json, checksum, checksum_of, compressing
 from nce_lm.text.sources import Source, find_sources, rereadable, total_size
 
 Result = TypeVar("Result")
@@ -42,8 +45,9 @@ Measure = Callable[[Pipeline], Iterable[Values]]
 Work = Callable[[Pipeline, int, Sequence[Write | None]], list[int]]
 
 STATE = ".nce-lm"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # an earlier one's outputs are ours too, but are made again
 _FILES = *COMPRESSED, ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet"
+_WAY_OUT = "Choose another --out, or add --overwrite."
 _KEPT = "json", "values"  # for each shard: the receipt, and the values that it is ranked by
 
 
@@ -132,6 +136,8 @@ class Folders(Destination):
 
     def __post_init__(self) -> None:
         inputs = {identity(x.path): x.name for x in self.pipeline.sources if x.path}
+        runs = [x for folder in self.folders if folder for x in files_of_run(folder)]
+        inputs |= {identity(x): str(x) for x in [*self.pipeline.model_files, *runs] if x.is_file()}
         targets = [path for name in self.names for path in self._targets(name)]
         earlier = [x for name in self.names for x in self._earlier_targets(self._receipt(name))]
         for target in targets + earlier:
@@ -144,9 +150,10 @@ class Folders(Destination):
                 "--out and --rejected would write to the same files. Name two folders."
             )
         for name, shard in zip(self.names, self.pipeline.sources, strict=True):
-            self._refuse_loss(name, shard, is_replacing=False)
+            self._refuse_loss(name, shard)
         try:
-            (self.out / STATE).mkdir(parents=True, exist_ok=True)
+            for folder in filter(None, [self.out, self.out / STATE, *self.folders]):
+                make_folder(folder, self.pipeline.made_from)
         except OSError as error:
             raise cannot_write(self.out, error) from None
 
@@ -156,9 +163,12 @@ class Folders(Destination):
             facts = as_json([_FORMAT_VERSION, self._scoring, _state_of(pipeline.sources[0])])
             if not (path.exists() and receipt.exists() and receipt.read_bytes() == facts.encode()):
                 receipt.unlink(missing_ok=True)
-                with _writing(path) as draft, rereadable(pipeline.sources[0], pipeline.progress):
+                with (
+                    _writing(path, pipeline.made_from) as draft,
+                    rereadable(pipeline.sources[0], pipeline.progress),
+                ):
                     _save(measure(pipeline), draft)
-                receipt.write_bytes(facts.encode())
+                write_text(receipt, facts, pipeline.made_from)
             return path
 
         return self._each("Scoring", scored)
@@ -172,12 +182,17 @@ class Folders(Destination):
             facts = {"format_version": _FORMAT_VERSION, "name": str(name), **self._settings}
             facts |= {"input": _state_of(source), "decided": repr(decided[number : number + 1])}
             earlier, targets = self._receipt(name), self._targets(name)
-            if facts.items() <= earlier.items() and all(path.is_file() for path in targets):
+            if facts.items() <= earlier.items() and all(
+                _is_as_written(x, earlier) for x in targets
+            ):
                 done += 1
                 return list(earlier["counts"])
-            self._refuse_loss(name, source, is_replacing=True)
+            self._refuse_loss(name, source)
+            made_from = pipeline.made_from
             with ExitStack() as stack:
-                drafts = [x and stack.enter_context(_writing(x / name)) for x in self.folders]
+                drafts = [
+                    x and stack.enter_context(_writing(x / name, made_from)) for x in self.folders
+                ]
                 with ExitStack() as files, rereadable(source, pipeline.progress):
                     ending = name.suffix if name.suffix.lower() in COMPRESSED else source.packing
                     writes = [
@@ -185,11 +200,11 @@ class Folders(Destination):
                         for x in drafts
                     ]
                     counts = work(pipeline, number, [x.write if x else None for x in writes])
-                for path in {*targets, *self._earlier_targets(earlier)}:
-                    path.unlink(missing_ok=True)
-                sizes = [draft.stat().st_size for draft in drafts if draft]
-                facts |= {"source": _path_of(source), "counts": counts, "sizes": sizes}
-                write_json(self._own(name, "json"), facts)
+                new = dict(zip(targets, filter(None, drafts), strict=True))
+                self._clear(new, earlier)
+                written = [[*file_stamp(x), checksum(x)] for x in new.values()]
+                facts |= {"source": _path_of(source), "counts": counts, "written": written}
+                write_json(self._own(name, "json"), facts, made_from)
             return counts
 
         counts = self._each("Writing" if decided else "Scoring", written)
@@ -249,40 +264,48 @@ class Folders(Destination):
     def _receipt(self, name: Path) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError, LookupError):
             receipt = dict(json.loads(self._own(name, "json").read_bytes()))
-            if receipt.get("format_version") == _FORMAT_VERSION and receipt.get("name") == str(
-                name
-            ):
+            if receipt["format_version"] <= _FORMAT_VERSION and receipt["name"] == str(name):
                 if receipt["settings"]["--errors"] == "strict":  # so the shard had none
                     receipt["settings"]["--errors"] = self.pipeline.input.errors
                 return receipt
         return {}
 
-    def _refuse_loss(self, name: Path, source: Source, is_replacing: bool) -> None:
+    def _refuse_loss(self, name: Path, source: Source) -> None:
         if self.overwrite:
             return
         existing = [folder for folder in self.folders if folder and os.path.lexists(folder / name)]
-        receipt, way_out = self._receipt(name), "Choose another --out, or add --overwrite."
+        receipt, way_out = self._receipt(name), _WAY_OUT
         for folder in existing:
             if os.path.relpath(folder, self.out) not in receipt.get("folders", ()):
                 raise NceLmError(f"{folder / name} exists, and is not from this command. {way_out}")
         if written := [path for path in self._earlier_targets(receipt) if path.exists()]:
             before, now = receipt["settings"], self._settings["settings"]
+            if receipt["format_version"] < _FORMAT_VERSION:  # its default was another
+                before["--leave-out"] = now["--leave-out"]
             if changed := [key for key in now if now[key] != before.get(key)]:
                 raise NceLmError(f"{written[0]} was made before {changed[0]} changed. {way_out}")
             if receipt["source"] != _path_of(source) and receipt["input"] != _state_of(source):
                 raise NceLmError(f"{written[0]} was made from {receipt['source']}. {way_out}")
-        for folder in existing if is_replacing else ():
-            if (folder / name).stat().st_size not in receipt["sizes"]:
-                raise NceLmError(f"{folder / name} has changed since it was written. {way_out}")
+
+    def _clear(self, drafts: Mapping[Path, Path], receipt: Mapping[str, Any]) -> None:
+        """Removes the earlier outputs. One that was cut short has nothing that its draft lacks."""
+        earlier = [*filter(Path.exists, {*drafts, *self._earlier_targets(receipt)})]
+        for path in earlier:
+            is_spare = self.overwrite or _is_as_written(path, receipt)
+            if not (is_spare or (path in drafts and is_start_of(path, drafts[path]))):
+                raise NceLmError(f"{path} has changed since it was written. {_WAY_OUT}")
+        for path in earlier:
+            path.unlink()
 
 
-def identity(file: Path | int) -> tuple[int, int] | None:
-    """Of a regular file, under whatever name."""
-    with suppress(OSError):
-        status = os.stat(file)  # noqa: PTH116
-        if stat.S_ISREG(status.st_mode):
-            return status.st_dev, status.st_ino
-    return None
+def _is_as_written(path: Path, receipt: Mapping[str, Any]) -> bool:
+    """A copy has another time, so then its bytes have to tell."""
+    if not path.is_file():
+        return False
+    size, time = file_stamp(path)
+    alike = [x for x in receipt.get("written", ()) if x[0] == size]
+    is_same = any(x[1] == time for x in alike) or any(x[2] == checksum(path) for x in alike)
+    return is_same or size in receipt.get("sizes", ())
 
 
 @dataclass(frozen=True)
@@ -299,10 +322,10 @@ class _Part(Progress):
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[Path]:
+def _writing(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as draft:
+        make_folder(path.parent, made_from)
+        with atomic(path, made_from) as draft:
             yield draft
     except OSError as error:
         raise NceLmError(
@@ -318,8 +341,7 @@ def _path_of(source: Source) -> str:
 
 def _state_of(source: Source) -> list[int]:
     assert source.path
-    status = source.path.stat()
-    return [status.st_size, status.st_mtime_ns]
+    return file_stamp(source.path)
 
 
 def _save(values: Iterable[Values], path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError
-from nce_lm.stored.run import BEST, COUNTS, HEAD, Run
+from nce_lm.stored.run import BEST, COUNTS, HEAD, LONE, Run
 from nce_lm.stored.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.text.clean import CleanText
 from nce_lm.workers import cached_property
@@ -104,11 +104,8 @@ def part_of(mixture: Run, name: str) -> Run | Path:
 
 def copy_as_one_file(run: Run, path: Path) -> None:
     """With nothing quantised or pruned that was not before."""
-    head, counts = (run.packed(x).arrays if run.has(x) else {} for x in (HEAD, COUNTS))
-    files = packed_files(run.texts() | run.records_with({}))
-    write_tensors(
-        path, as_one_file(files, {BEST: run.packed(BEST).arrays, HEAD: head, COUNTS: counts})
-    )
+    tensors = {x: run.packed(x).arrays for x in (BEST, HEAD, COUNTS, LONE) if run.has(x)}
+    write_tensors(path, as_one_file(packed_files(run.texts() | run.records_with({})), tensors))
 
 
 def is_exported(path: Path) -> bool:

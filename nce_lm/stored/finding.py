@@ -6,7 +6,7 @@ from pathlib import Path
 from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
 from nce_lm.errors import NceLmError, log
 from nce_lm.stored.exported import Exported
-from nce_lm.stored.run import BEST, LAST, MANIFEST, METRICS, REPORT, RUNS, Run
+from nce_lm.stored.run import BEST, LAST, MANIFEST, METRICS, NEXT, REPORT, RUNS, Run
 
 
 def find_model(path: Path | None, option: str = "--model") -> Run:
@@ -28,7 +28,7 @@ def find_run(
     run = Run(path) if path else _latest_finished(kind, other, option)
     if run.path.is_file():
         run = Exported(run.path)
-    elif not (run.path / MANIFEST).is_file():
+    elif not (run.location / MANIFEST).is_file():
         problem = "has no run.json, so it is no run" if run.path.exists() else "does not exist"
         raise NceLmError(f"{run.path} {problem}. Give {option} a folder that `nce-lm train` made.")
     if run.kind not in (kind, other) and kind:
@@ -45,7 +45,7 @@ def find_run(
 
 def latest_trained() -> Path:
     """The run under runs/ that took a step last, whether it has finished or not."""
-    if not (begun := sorted(RUNS.glob(f"*/{METRICS}"))):
+    if not (begun := [*RUNS.glob(f"*/{METRICS}"), *RUNS.glob(f"*/{NEXT}/{METRICS}")]):
         raise NceLmError(
             f"no run under {RUNS}/ has trained yet. Start one with `nce-lm train CORPUS`, or name "
             "a run folder."
@@ -59,7 +59,7 @@ def _latest_finished(kind: Kind | None, other: Kind | None, option: str) -> Run:
     runs = [Run(manifest.parent) for manifest in sorted(RUNS.glob(f"*/{MANIFEST}"))]
     runs = [run for run in runs if not kind or _may_hold(run, kind, other)]
     if finished := [run for run in runs if run.has(REPORT)]:
-        return max(finished, key=lambda run: (run.path / REPORT).stat().st_mtime_ns)
+        return max(finished, key=lambda run: (run.location / REPORT).stat().st_mtime_ns)
     unfinished = [run.path for run in runs if run.has(BEST)]
     command = (kind or LANGUAGE_MODEL).command
     raise NceLmError(

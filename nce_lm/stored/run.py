@@ -5,20 +5,21 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nce_lm import __version__
 from nce_lm.config.kinds import KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log, remedy
+from nce_lm.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
 from nce_lm.stored.tensors import Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.stored.upgrade import FORMAT_VERSION, Stored, refuse_newer_format, upgrade
-from nce_lm.system import as_json, atomic, checksum, checksum_of, matches, write_json, write_text
+from nce_lm.system import as_json, checksum, checksum_of, matches
 from nce_lm.text.clean import CleanText
 from nce_lm.text.tokenizers import Tokenizer, make_tokenizer, needs_definition
 from nce_lm.text.vocabulary import Vocabulary
@@ -32,6 +33,7 @@ VOCABULARY = "vocabulary.tsv"
 TOKENIZER = "tokenizer.json"
 PHRASES = "phrases.json"
 COUNTS = "ngrams.safetensors"
+LONE = "lone-ngrams.safetensors"  # those that come more than once, but all in one line
 BEST = "best.safetensors"
 HEAD = "log-z.safetensors"  # for the best weights
 VECTORS = "vectors.safetensors"  # word vectors as they are used
@@ -40,8 +42,10 @@ STATE = "training-state-{}.safetensors"  # what training needs to go on from tha
 METRICS = "metrics.jsonl"
 EVENTS = "events.out.tfevents.nce-lm.{}"
 REPORT = "report.json"  # there once training has finished
+NEXT = ".nce-lm-next"  # a folder, for a run that is to replace this one
 SPLITS = {"valid": "the held-out text", "test": "the test text"}
 
+_OF_A_FOLDER = "documents", "checksums", "thins"  # in a manifest
 _MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 Row = dict[str, float]
@@ -54,9 +58,14 @@ class Run:
     repeat. So a file from another run is noticed, as well as one that has changed.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_next: bool = False) -> None:
+        """A run that replaces another lies in `NEXT`. From the moment that it has finished it is
+        the folder's run, even if it has yet to be moved up.
+        """
         self.path = path  # as the user knows it
         self.location = path.absolute()  # a program may change its folder meanwhile
+        if is_next or os.path.exists(self.location / NEXT / REPORT):  # noqa: PTH110
+            self.location /= NEXT
 
     @cached_property
     def kind(self) -> Kind:
@@ -143,7 +152,7 @@ class Run:
             self.checked(name)
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
         needed |= {HEAD} if self.has_head else set()
-        needed |= {VECTORS} if self.has(VECTORS) else set()
+        needed |= set(filter(self.has, (VECTORS, LONE)))
         needed = set() if self.kind is MIXTURE else needed
         for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
             facts = self.tensors(name).facts
@@ -215,8 +224,8 @@ class Run:
 
     def outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        names = REPORT, HEAD, VECTORS, LAST, BEST, STATE, COUNTS, METRICS, EVENTS, CONFIG, MANIFEST
-        return [path for name in names for path in self.numbered(name)]
+        names = REPORT, HEAD, VECTORS, LAST, BEST, STATE, COUNTS, LONE, METRICS, EVENTS, CONFIG
+        return [path for name in (*names, MANIFEST) for path in self.numbered(name)]
 
     def numbered(self, name: str) -> list[Path]:
         """The files that are here, with anything in place of the name's {}."""
@@ -228,6 +237,7 @@ class Run:
         config: Config,
         files: Mapping[str, str | Callable[[Path], object]],
         texts: Mapping[str, CleanText],
+        made_from: Sequence[Input],
     ) -> None:
         """Removes an earlier run's files, and writes those that will never change: each from its
         text, or by its function.
@@ -241,34 +251,35 @@ class Run:
         ]
         manifest = _new_manifest(manifest | {"fixed": values_of(config, fixed)})
         with self.writing("the run"):
+            make_folder(self.location, made_from)
             for file in self.files():
                 if file.name != MANIFEST:
                     file.unlink(missing_ok=True)
             # Claim the names first, so that --overwrite can clear up after a crash.
-            write_json(self.location / MANIFEST, manifest | {"checksums": dict.fromkeys(names)})
+            claim = manifest | {"checksums": dict.fromkeys(names)}
+            write_json(self.location / MANIFEST, claim, made_from)
             for name, content in files.items():
-                if isinstance(content, str):
-                    write_text(self.location / name, content)
-                else:
-                    with atomic(self.location / name) as draft:
+                with self._atomic(name) as draft:
+                    if isinstance(content, str):
+                        draft.write_bytes(content.encode())
+                    else:
                         content(draft)
-            manifest["documents"] = {
-                split: text.save(self.location / f"{split}.txt") for split, text in texts.items()
-            }
+            manifest["documents"] = {}
+            for split, text in texts.items():
+                with self._atomic(f"{split}.txt") as draft:
+                    manifest["documents"][split] = text.save(draft)
             manifest["checksums"] = {name: checksum(self.location / name) for name in names}
-            write_json(self.location / MANIFEST, _sealed_manifest(manifest))
+            write_json(self.location / MANIFEST, _sealed_manifest(manifest), self._readers)
 
-    def save_counts(self, counts: Arrays) -> None:
-        with self.writing("the n-gram counts"), atomic(self.location / COUNTS) as draft:
-            self._write_tensors(draft, Tensors(counts, {}))
+    def restrict(self, made_from: Sequence[Input]) -> None:
+        """Shuts out whoever cannot read those, from its files and so from all that it adds."""
+        restrict(self.location / MANIFEST, made_from, self.location)
+        for file in filter(Path.exists, self.files()):
+            restrict(file, self._readers, self.location)
 
-    def save_head(self, head: Arrays) -> None:
-        with self.writing("the head for ln Z"), atomic(self.location / HEAD) as draft:
-            self._write_tensors(draft, Tensors(head, {}))
-
-    def save_vectors(self, vectors: Arrays) -> None:
-        with self.writing("the vectors"), atomic(self.location / VECTORS) as draft:
-            self._write_tensors(draft, Tensors(vectors, {}))
+    def save(self, name: str, arrays: Arrays) -> None:
+        with self.writing(name), self._atomic(name) as draft:
+            self._write_tensors(draft, Tensors(arrays, {}))
 
     def save_checkpoint(self, weights: Tensors, state: Tensors, is_best: bool) -> None:
         """A kill at any moment leaves a whole one: the state goes first, under its step's number,
@@ -276,13 +287,13 @@ class Run:
         """
         kept = self.location / STATE.format(weights.facts["step"])
         with self.writing("a checkpoint"):
-            with atomic(kept) as draft:
+            with self._atomic(kept.name) as draft:
                 self._write_tensors(draft, state)
             try:
-                with atomic(self.location / LAST) as draft:
+                with self._atomic(LAST) as draft:
                     self._write_tensors(draft, weights)
                     if is_best:
-                        with atomic(self.location / BEST) as link:
+                        with self._atomic(BEST) as link:
                             _link_or_copy(draft, link)
             except OSError:
                 if self.has(LAST) or not self.has(BEST):
@@ -298,10 +309,34 @@ class Run:
         with self.writing("the report"):
             metrics = checksum(self.location / METRICS) if self.has(METRICS) else ""
             report = _sealed_report(report, self._id, metrics)
-            write_json(self.location / REPORT, report)
+            write_json(self.location / REPORT, report, self._readers)
             for path in self.numbered(STATE):
                 path.unlink()
+        self.move_up()
         return report
+
+    def move_up(self) -> None:
+        """Puts a finished run from `NEXT` in the place of the earlier one. It stays whole where it
+        is until that is done, so this can be stopped and repeated.
+        """
+        if self.location.name != NEXT or not self.has(REPORT):
+            return
+        earlier = Run(self.path)
+        earlier.location = folder = self.location.parent
+        with self.writing("the run"):
+            for file in earlier.files():
+                if file.name != MANIFEST:
+                    file.unlink(missing_ok=True)
+            for file in reversed(self.files()):
+                with atomic(folder / file.name, self._readers) as link:
+                    _link_or_copy(file, link)
+            discard(self.location)
+        self.location = folder
+
+    def remove_if_useless(self) -> None:
+        """If it was to replace another, and failed before it had anything to go on from."""
+        if self.location.name == NEXT and not self.has(BEST, LAST, REPORT):
+            discard(self.location)
 
     def texts(self) -> dict[str, str]:
         """The files that say how it reads."""
@@ -310,7 +345,7 @@ class Run:
 
     def records_with(self, figures: dict[str, Any]) -> dict[str, str]:
         """The manifest and the report of a new model that is made from this one."""
-        kept = {key: x for key, x in self.manifest.items() if key not in ("documents", "checksums")}
+        kept = {key: x for key, x in self.manifest.items() if key not in _OF_A_FOLDER}
         manifest = _sealed_manifest(_new_manifest(kept))
         report = _sealed_report(
             self.report | figures | {"format_version": FORMAT_VERSION}, manifest["id"]
@@ -318,15 +353,20 @@ class Run:
         return {MANIFEST: json.dumps(manifest), REPORT: json.dumps(report)}
 
     def append_metrics(self, row: Row) -> None:
-        with self.writing("the metrics"), (self.location / METRICS).open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        with self.writing("the metrics"), self.appending(METRICS) as file:
+            file.write(json.dumps(row).encode() + b"\n")
+
+    def appending(self, name: str) -> BinaryIO:
+        if not self.has(name):
+            write_text(self.location / name, "", self._readers)
+        return (self.location / name).open("ab")
 
     def rewind_metrics(self, step: int) -> float:
         """Drops the rows after that step. Returns the latest time among all."""
         rows = self.metrics()
         with self.writing("the metrics"):
             kept = (json.dumps(row) + "\n" for row in rows if row["step"] <= step)
-            write_text(self.location / METRICS, "".join(kept))
+            write_text(self.location / METRICS, "".join(kept), self._readers)
         return max((row["seconds"] for row in rows), default=0.0)
 
     @contextmanager
@@ -334,10 +374,12 @@ class Run:
         try:
             yield
         except OSError as error:
-            advice = (
-                f"Any earlier checkpoint is whole. {remedy(error)}, and continue with --resume."
-            )
-            if not self.location.is_dir():
+            advice = f"{remedy(error)}, and repeat the command."
+            if self.has(BEST):
+                advice = f"Its last checkpoint is whole. {remedy(error)}, and go on with --resume."
+            if self.location.name == NEXT and not self.has(REPORT):
+                advice = f"The model that it was to replace is unchanged. {advice}"
+            if not self.path.is_dir():
                 advice = (
                     "The folder has been deleted or moved meanwhile. Put it back, or train anew."
                 )
@@ -419,6 +461,14 @@ class Run:
             _expect(matches(self.location / name, expected))
         return self.location / name
 
+    @property
+    def _readers(self) -> list[Path]:
+        """Each file is open to those that the manifest is open to."""
+        return [self.location / MANIFEST]
+
+    def _atomic(self, name: str) -> AbstractContextManager[Path]:
+        return atomic(self.location / name, self._readers)
+
     def _write_tensors(self, path: Path, tensors: Tensors) -> None:
         write_tensors(path, Tensors(tensors.arrays, tensors.facts | {"run": self._id}))
 
@@ -460,3 +510,10 @@ def _link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def to_write(path: Path) -> Run:
+    """Where a new run for that folder goes. A model that is there stays until it has finished."""
+    (earlier := Run(path)).move_up()
+    discard(earlier.location / NEXT)
+    return Run(path, is_next=earlier.has(BEST, LAST, REPORT))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nce_lm.errors import NceLmError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 # Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
 _STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
@@ -37,6 +37,7 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
         report = report | {"calibration": calibration | constant}
     if version < 5:
         manifest["documents_are_files"] = True  # even in a stream of records
+    manifest["thins"] = "exact" if version < 6 else "near"
     return Stored(manifest, _OLD_TEXT | upgrade_settings(settings), report)
 
 

@@ -1,4 +1,4 @@
-"""Keeps prepared corpora between runs.
+"""Keeps prepared corpora between runs, in private and within a bound.
 
 An entry is named after the text and the settings that made it, is built under another name, and
 appears by one rename. A shortcut leads to it from the files' sizes and times, so that unchanged
@@ -16,15 +16,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nce_lm.errors import NceLmError, remedy
-from nce_lm.system import cache_folder, checksum, matches, write_json
+from nce_lm import units
+from nce_lm.errors import ConfigError, NceLmError, remedy
+from nce_lm.outputs import PRIVATE, RECEIPTS, make_folder, restrict, write_json
+from nce_lm.system import cache_folder, checksum, matches
 from nce_lm.text.sources import Source
 
-# Part of every name. Raise it when the same input would be prepared differently.
+# Part of every name, and so of what an unfinished run knows its corpus by.
 FORMAT_VERSION = 1
 # A file written this recently could change again without its timestamps showing it.
 SETTLING_SECONDS = 2.0
 
+USUAL_SIZE = "10GB"
+
+_KEY = "[0-9a-f]" * 32  # the folder may hold the user's own things too
 _MANIFEST = "manifest.json"
 _ABANDONED_SECONDS = 7 * 86400
 
@@ -34,7 +39,7 @@ def using_cache() -> Iterator[Path]:
     """Yields the folder, and explains any failure to write there."""
     folder = cache_folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder, PRIVATE)
         yield folder
     except OSError as error:
         raise NceLmError(
@@ -67,7 +72,7 @@ def read_shortcut(key: str) -> dict[str, Any] | None:
 
 
 def write_shortcut(key: str, shortcut: dict[str, Any]) -> None:
-    write_json(cache_folder() / f"{key}.json", shortcut)
+    write_json(cache_folder() / f"{key}.json", shortcut, PRIVATE)
 
 
 def find_entry(key: str) -> Path | None:
@@ -79,6 +84,8 @@ def find_entry(key: str) -> Path | None:
             (folder / name).stat().st_size == size and matches(folder / name, expected)
             for name, (size, expected) in dict(files).items()
         ):
+            with suppress(OSError):
+                os.utime(folder)  # it is now the last to be dropped
             return folder
     return None
 
@@ -87,12 +94,13 @@ def find_entry(key: str) -> Path | None:
 def new_entry(key: str) -> Iterator[Path]:
     """Yields an empty folder, which becomes the entry unless another process was first."""
     with new_draft() as draft:
-        (folder := draft / "entry").mkdir()
+        (folder := draft / "entry").mkdir(0o700)
         yield folder
         for path in folder.iterdir():
             with path.open("rb+") as file:
+                restrict(path, PRIVATE, folder)
                 os.fsync(file.fileno())
-        write_json(folder / _MANIFEST, _manifest_of(folder))
+        write_json(folder / _MANIFEST, _manifest_of(folder), PRIVATE)
         entry = cache_folder() / key
         if entry.exists() and not find_entry(key):
             with suppress(FileNotFoundError):
@@ -112,7 +120,7 @@ def new_draft() -> Iterator[Path]:
     with suppress(OSError):  # a file system with no locks
         lock.acquire()
     try:
-        draft.mkdir(parents=True)
+        draft.mkdir(0o700)
         yield draft
     finally:
         _remove(draft, lock)
@@ -120,13 +128,41 @@ def new_draft() -> Iterator[Path]:
 
 def remove_abandoned_drafts() -> None:
     """The system drops a draft's lock when its process dies. With no locks, age has to tell."""
-    # The folder may hold the user's own things too, so a name must be just what `new_draft` gives.
     for draft in filter(Path.is_dir, cache_folder().glob("draft-" + "[0-9a-f]" * 16)):
         with suppress(OSError):
             lock = _lock_of(draft)
             if time.time() - draft.stat().st_mtime < _ABANDONED_SECONDS:
                 lock.acquire(blocking=False)
             _remove(draft, lock)
+
+
+def most_bytes() -> int:
+    given = os.environ.get("NCE_LM_CACHE_SIZE") or USUAL_SIZE
+    if not (size := units.bytes_in(given)) and given.strip() != "0":
+        raise ConfigError(f"NCE_LM_CACHE_SIZE cannot be {given!r:.60}. Give a size, such as 10GB.")
+    return size
+
+
+def tidy(in_use: str, room: int) -> None:
+    """Drops the entries that have been unused for longest, until the rest fit, and whatever leads
+    to something that is gone. It also shuts any that were left open to others.
+    """
+    folder, entries = cache_folder(), []
+    for entry in folder.glob(_KEY):
+        with suppress(OSError):
+            if "files" in (_read_json(entry / _MANIFEST) or {}):
+                size = sum(path.stat().st_size for path in entry.iterdir())
+                entries.append((entry.name == in_use, entry.stat().st_mtime_ns, size, entry))
+                restrict(entry, PRIVATE, folder)
+    for is_in_use, _, size, entry in sorted(entries, reverse=True):
+        if (room := room - size) < 0 and not is_in_use:
+            with suppress(OSError), new_draft() as draft:
+                entry.rename(draft / "dropped")
+    links = [(x, "entry") for x in folder.glob(f"{_KEY}.json")]
+    for path, key in links + [(x, "path") for x in folder.glob(f"{RECEIPTS}/*")]:
+        with suppress(OSError, LookupError, TypeError):
+            if not (folder / (_read_json(path) or {})[key]).exists():
+                path.unlink()
 
 
 def _manifest_of(folder: Path) -> dict[str, Any]:
@@ -149,7 +185,7 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 def _lock_of(draft: Path) -> Any:
     from filelock import FileLock  # which scoring need not wait for
 
-    return FileLock(draft.with_suffix(".lock"), fallback_to_soft=False)
+    return FileLock(draft.with_suffix(".lock"), mode=0o600, fallback_to_soft=False)
 
 
 def _remove(draft: Path, lock: Any) -> None:

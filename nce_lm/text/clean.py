@@ -13,8 +13,6 @@ from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from nce_lm.system import atomic
-
 START = "<s>"
 END = "</s>"
 # Tokenizers end a line with this, so that a literal END inside a line is just an unknown word.
@@ -113,7 +111,7 @@ class CleanText:
 
     def save(self, path: Path) -> list[int]:
         """Returns the length of each document, which the file itself does not show."""
-        with atomic(path) as draft, draft.open("wb") as file:
+        with path.open("wb") as file:
             return [sum(map(file.write, document)) for document in self.documents()]
 
     def digest(self) -> str:

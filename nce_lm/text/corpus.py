@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from nce_lm import units
 from nce_lm.config.schema import Config, Context
 from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress
-from nce_lm.system import cache_folder, write_json, write_text
+from nce_lm.system import as_json, cache_folder
 from nce_lm.text import cache
 from nce_lm.text.clean import LINE_END, CleanText
 from nce_lm.text.cleaning import Damage
@@ -43,6 +44,8 @@ MAX_HELD_OUT_BYTES = 200_000
 MIN_BYTES_TO_HOLD_OUT = 1000
 
 _LONG_WORD_BYTES = 30
+
+Thinning = Literal["exact", "near"] | None  # which copies of lines are dropped
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class _Recipe:
 
     config: Config
     hold_out: bool
-    thins: bool
+    thins: Thinning
     definition: str | None
     word_list: list[str] | None
     vocabulary: Vocabulary | None = None
@@ -93,6 +96,7 @@ class _Recipe:
             self.hold_out,
             *([self.vocabulary.table.decode(), self.vocabulary.folded] if self.vocabulary else []),
             *(["thinned"] if self.thins else []),
+            *(["of near copies"] if self.thins == "near" else []),
             *(["reversed"] if text.reverse else []),
             *(["normalised"] if text.normalise else []),
             *(["phrases"] if text.phrases else []),
@@ -105,7 +109,7 @@ def prepare(
     config: Config,
     *,
     hold_out: bool,
-    thins: bool = False,
+    thins: Thinning = None,
     context: Context = "line",
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
     adds_words: bool = False,
@@ -124,7 +128,7 @@ def prepare(
         )
     with cache.using_cache() as folder:
         cache.remove_abandoned_drafts()
-        fingerprint = cache.fingerprint(sources)
+        fingerprint, room = cache.fingerprint(sources), cache.most_bytes()
         shortcut_key = cache.key_of(fingerprint, asdict(config.input), context, recipe.key())
         match fingerprint and cache.read_shortcut(shortcut_key):
             case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
@@ -133,6 +137,7 @@ def prepare(
                 Damage(replaced, skipped).warn(sources)
                 Opened(sources[0], config.input)  # for any warning of what it seems to be
                 log.info(f"Found the prepared corpus in the cache, {folder}")
+                cache.tidy(key, room)
                 return _load(entry, config)
         reading = read_text(sources, config.input, config.text, workers, progress, folder, context)
         with reading as (text, damage):
@@ -142,13 +147,15 @@ def prepare(
                 with cache.new_entry(key) as draft, ExitStack() as stack:
                     facts: dict[str, object] = {}
                     if thins:
-                        kept, facts["repeats"] = stack.enter_context(thinned(text, draft, progress))
+                        thinning = thinned(text, draft, progress, near=thins == "near")
+                        kept, facts["repeats"] = stack.enter_context(thinning)
                         text, facts["dropped"] = kept, 1 - kept.size / text.size
                     _build(text, digest, recipe, facts, draft, workers, progress)
         if fingerprint and fingerprint == cache.fingerprint(sources):
             counts = [damage.replaced_bytes, damage.skipped_lines]
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
         log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
+        cache.tidy(key, room)
         return _load(folder / key, config)
 
 
@@ -225,9 +232,9 @@ def _build(
                 _refuse_unspaced(counts, vocabulary, text.size)
             census.renumber(file, vocabulary)
     np.save(folder / "documents.npy", encoded.documents)
-    write_text(folder / "vocabulary.tsv", vocabulary.table.decode())
+    (folder / "vocabulary.tsv").write_bytes(vocabulary.table)
     if definition:
-        write_text(folder / "tokenizer.json", definition)
+        (folder / "tokenizer.json").write_bytes(definition.encode())
     long_words = sum(count for token, count in counts.items() if token.startswith(LONG_WORD))
     facts = facts | {
         "bytes": text.size,
@@ -241,7 +248,7 @@ def _build(
     if recipe.adds_words:
         given = replace(recipe, vocabulary=vocabulary, definition=definition, adds_words=False)
         facts["identity"] = cache.key_of(digest, given.key())
-    write_json(folder / "facts.json", facts)
+    (folder / "facts.json").write_text(as_json(facts))
 
 
 def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: _Recipe) -> Vocabulary:
@@ -274,10 +281,9 @@ def _load(folder: Path, config: Config) -> Corpus:
         )
     if facts.get("dropped"):
         (log.warning if facts["dropped"] > 0.1 else log.info)(
-            f"{facts['repeats']:.0%} of the corpus repeats earlier lines, which would spoil the "
-            "model and flatter its perplexity. Only short or very common lines keep their copies, "
-            f"which leaves {1 - facts['dropped']:.0%} of the text. To train on all of it, set "
-            "train.repeats to keep."
+            f"{facts['repeats']:.0%} of the corpus repeats earlier lines, exactly or nearly. "
+            f"Thinning them out leaves {1 - facts['dropped']:.0%} of the text. To train on all of "
+            "it, set train.repeats to keep."
         )
     definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
     tokenizer = make_tokenizer(

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from nce_lm.errors import log
 from nce_lm.text.clean import END, START
-from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, OUT_OF_VOCABULARY, Vocabulary
+from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
 
 HIGH_OOV_RATE = 0.1
 
@@ -34,14 +34,14 @@ class Coverage:
         self._has_warned = False
 
     def ids_of(self, tokens: list[str]) -> NDArray[np.int32]:
-        ids = self._vocabulary.ids_of(tokens)
-        noted = np.flatnonzero(ids == OUT_OF_VOCABULARY)[: _SAMPLE_SIZE - len(self._sample)]
+        ids = self._vocabulary.scoring_ids_of(tokens)
+        noted = np.flatnonzero(ids < 0)[: _SAMPLE_SIZE - len(self._sample)]
         self._sample.update(tokens[index][: MAX_WORD_LENGTH + 1] for index in noted)
         return ids
 
     def count(self, ids: NDArray[np.int32]) -> None:
         self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
-        self.unknown += int(np.count_nonzero(ids == OUT_OF_VOCABULARY))
+        self.unknown += int(np.count_nonzero(ids < 0))
 
     @property
     def is_due(self) -> bool:

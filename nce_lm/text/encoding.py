@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import re
+import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, count, islice
 from typing import BinaryIO, NamedTuple
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 from nce_lm.config.schema import Context
 from nce_lm.errors import NceLmError
 from nce_lm.progress import SILENT, Progress
-from nce_lm.text.clean import LINE_END, Chunk, CleanText, split_chunks
+from nce_lm.text.clean import LINE_END, CleanText, split_chunks
 from nce_lm.text.coverage import Coverage
 from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
 from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
@@ -32,6 +34,7 @@ MAX_DISTINCT_WORDS = 50_000_000
 COMPILED_BYTES = 1 << 23  # a shorter corpus is read before numba would have loaded
 
 _BLOCK_IDS = 1 << 20
+_LONGEST_KEPT = 2 * SEGMENT_BYTES
 
 # Gives ids to tokens. It may be asked about the same token again.
 Numbering = Callable[[list[str]], NDArray[np.int32]]
@@ -82,7 +85,7 @@ def encode(
     translations: defaultdict[int, NDArray[np.int32]] = defaultdict(lambda: np.zeros(0, np.int32))
     documents: list[int] = []
     token_count = byte_count = 0
-    batches = batched_by_size(_segments(text), lambda segment: len(segment[1].data), TASK_BYTES)
+    batches = batched_by_size(_segments(text, tokenizer), lambda x: x.size, TASK_BYTES)
     if may_compile and isinstance(tokenizer, Whitespace | Words) and text.size >= COMPILED_BYTES:
         results = threaded_map(_CompiledWorker(tokenizer), batches, workers)
     else:
@@ -118,7 +121,7 @@ def encode_for_scoring(
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> EncodedText:
-    """Ids in a temporary file, with `OUT_OF_VOCABULARY` for the words that are not known."""
+    """Ids in a temporary file, which are negative for the words that are not known."""
     coverage = Coverage(vocabulary)
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
         encoded = encode(text, tokenizer, coverage.ids_of, file, workers, progress)
@@ -134,13 +137,12 @@ def encode_sample(
     """Like `encode_for_scoring`, for about that share of the text, and with no warning."""
     sample = text.sample(int(share * text.size), parts=20)
     with tempfile.TemporaryFile() as file:
-        return encode(sample, tokenizer, vocabulary.ids_of, file)
+        return encode(sample, tokenizer, vocabulary.scoring_ids_of, file)
 
 
 def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
     """The tokens of clean text that is in memory, in parts, exactly as `encode` finds them."""
-    for chunk in split_chunks([text], SEGMENT_BYTES):
-        yield tokenizer.split(chunk.data.decode(), chunk.opens_line)
+    return (tokenizer.split(data.decode()) for data, _ in _cut([text], tokenizer))
 
 
 class Census:
@@ -193,10 +195,39 @@ def _reverse_lines(ids: NDArray[np.int32], end_id: int) -> None:
             others[:] = others[mirrored(ends - ends[0] + 1)]
 
 
-def _segments(text: CleanText) -> Iterator[tuple[bool, Chunk]]:
+class _Segment(NamedTuple):
+    data: bytes
+    size: int  # in the text
+    opens_document: bool
+
+
+def _segments(text: CleanText, tokenizer: Tokenizer) -> Iterator[_Segment]:
     for document in text.documents():
-        for index, chunk in enumerate(split_chunks(document, SEGMENT_BYTES)):
-            yield index == 0, chunk
+        for index, (data, size) in enumerate(_cut(document, tokenizer, _LONGEST_KEPT)):
+            yield _Segment(data, size, index == 0)
+
+
+def _cut(
+    blocks: Iterable[bytes], tokenizer: Tokenizer, longest: int = sys.maxsize
+) -> Iterator[tuple[bytes, int]]:
+    """Pieces for the tokenizer, each with its size in the text. Under `whitespace` no word is cut.
+    Of one that goes on beyond the `longest` bytes, a NUL and a number stand for the rest.
+    """
+    held, size = list[bytes](), 0
+    for data, _, closes_line in split_chunks(blocks, SEGMENT_BYTES):
+        if not isinstance(tokenizer, Whitespace):
+            yield data, len(data)
+            continue
+        if held and (end := re.search(rb"[ \n]", data)):
+            missing = size - sum(map(len, held)) + end.start()
+            held.append(b"\0%d" % missing if missing > end.start() else data[: end.start()])
+            yield b"".join(held), size + end.start()
+            data, held, size = data[end.start() :], [], 0
+        if closes_line:
+            yield data, len(data)
+        else:
+            held += [data] * (size < longest)
+            size += len(data)
 
 
 @dataclass(frozen=True)
@@ -216,13 +247,13 @@ class _Worker:
         self._tokenizer = tokenizer
         self._table: dict[str, int] = {}
 
-    def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
+    def __call__(self, segments: list[_Segment]) -> _Result:
         if not 0 < len(self._table) < MAX_WORKER_TOKENS:
             self._table = defaultdict(count().__next__)
         table, known = self._table, len(self._table)
         parts: list[NDArray[np.int32]] = []
-        for _, chunk in segments:
-            tokens = self._tokenizer.split(chunk.data.decode(), chunk.opens_line)
+        for segment in segments:
+            tokens = self._tokenizer.split(segment.data.decode())
             parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
         new = list(islice(reversed(table), len(table) - known))[::-1]
         for index, token in enumerate(new, known):
@@ -239,13 +270,13 @@ class _CompiledWorker:
 
         self._tokenizer, self._table, self._splits = tokenizer, Interner(), _Splits()
 
-    def __call__(self, segments: list[tuple[bool, Chunk]]) -> _Result:
+    def __call__(self, segments: list[_Segment]) -> _Result:
         (table := self._table).make_room(MAX_WORKER_TOKENS)
         known, parts, splits_words = table.count, [], isinstance(self._tokenizer, Words)
-        for _, (data, opens_line, _) in segments:
+        for data, _, _ in segments:
             if self._tokenizer.config.lowercase:
                 data = self._tokenizer.fold_case(data.decode()).encode()
-            parts.append(table.numbers(data, opens_line or splits_words))
+            parts.append(table.numbers(data))
         new = table.words_from(known)
         if splits_words:
             known, new = self._splits.add(new, self._tokenizer, is_fresh=not known)
@@ -277,16 +308,16 @@ class _Splits(threading.local):
 
 def _result(
     worker: int,
-    segments: list[tuple[bool, Chunk]],
+    segments: list[_Segment],
     parts: list[NDArray[np.int32]],
     known: int,
     new: list[str],
 ) -> _Result:
     starts = accumulate(map(len, parts), initial=0)
-    documents = [start for (opens, _), start in zip(segments, starts, strict=False) if opens]
+    documents = [start for x, start in zip(segments, starts, strict=False) if x.opens_document]
     if max(map(len, new), default=0) > MAX_WORD_LENGTH:
         new = [*map(_shortened, new)]
-    byte_count = sum(len(chunk.data) for _, chunk in segments)
+    byte_count = sum(segment.size for segment in segments)
     return _Result(worker, np.concatenate(parts), known, new, documents, byte_count)
 
 
@@ -294,4 +325,6 @@ def _shortened(token: str) -> str:
     """Gives an absurd word a short name, so that it can be counted without being kept."""
     if len(token) <= MAX_WORD_LENGTH:
         return token
-    return LONG_WORD + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()
+    start, _, missing = token.encode().partition(b"\0")
+    name = hashlib.blake2b(start, digest_size=8).hexdigest()
+    return f"{LONG_WORD}{name} {len(start) + int(missing or 0)}"

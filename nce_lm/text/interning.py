@@ -1,6 +1,5 @@
 """Numbers the words of clean text in compiled code, as `Whitespace` and a dictionary would."""
 
-import re
 import threading
 
 import numpy as np
@@ -12,7 +11,6 @@ _SLOTS = 1 << 20
 _ROOM = 1 << 23  # bytes of spellings
 _SPACE, _NEWLINE = b" \n"
 _MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
-_CUT_WORD = re.compile(rb"[^ \n]*")
 
 
 class Interner(threading.local):
@@ -28,9 +26,8 @@ class Interner(threading.local):
         if self.count >= most_words or self._starts[self.count] > _ROOM // 2:
             self._slots[:] = self.count = 0
 
-    def numbers(self, text: bytes, opens_line: bool) -> NDArray[np.int32]:
-        """A word that was cut has been counted with its first piece."""
-        codes = np.frombuffer(text if opens_line else _CUT_WORD.sub(b"", text, 1), np.uint8)
+    def numbers(self, text: bytes) -> NDArray[np.int32]:
+        codes = np.frombuffer(text, np.uint8)
         numbers = np.empty(len(codes), np.int32)
         table = self._slots, self._starts, self._spellings
         tokens, self.count = _intern(codes, *table, self.count, numbers)

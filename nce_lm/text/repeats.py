@@ -4,12 +4,13 @@ A copy of a line teaches a model that long contexts never fail, and a held-out l
 trained on measures nothing. But `yes` comes again by nature. So a line stays only once unless it
 is plain enough to have been written twice, or is one of the very commonest. Those lines keep
 their share: where the whole corpus comes four times over, they keep a quarter of their copies.
+A line that differs from an earlier one by a word or two does the same harm, and is dropped.
 """
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import compress
+from contextlib import ExitStack, contextmanager
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -21,6 +22,8 @@ from nce_lm.progress import SILENT, Progress
 from nce_lm.text.clean import Chunk, CleanText, Span, split_chunks
 
 LEAST_SHARE = 0.02  # of the bytes. Fewer copies than that are left alone
+LEAST_NEAR = 0.05  # the same for near copies: news and dictionaries have 3% by nature
+LEAST_NEW = 0.02  # With less, the corpus is made of templates, and so new text will be too
 PLAIN_BITS = 96  # about 28 letters of English
 COMMON_SHARE, COMMON_COPIES = 0.05, 10
 FEWEST_BYTES = 1000  # a corpus is kept whole rather than cut to less
@@ -43,10 +46,12 @@ class _Census(NamedTuple):
 
 @contextmanager
 def thinned(
-    text: CleanText, folder: Path | None = None, progress: Progress = SILENT
+    text: CleanText, folder: Path | None = None, progress: Progress = SILENT, near: bool = True
 ) -> Iterator[tuple[CleanText, float]]:
     """Yields what is left, and the share of the text that repeats an earlier line."""
-    with tempfile.TemporaryFile(dir=folder) as keys, tempfile.TemporaryFile(dir=folder) as file:
+    with ExitStack() as stack:
+        keys, file, last = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in "123")
+        size = text.size
         with progress.task("Finding repeats", text.size) as update:
             for done, chunk_keys in _keys_of(text):
                 keys.write(chunk_keys.data)
@@ -57,7 +62,41 @@ def thinned(
                 kept = _write_thinned(text, keys, census, file)
             if FEWEST_BYTES <= kept.size < (1 - LEAST_SHARE) * text.size:
                 text = kept
-        yield text, round(census.share, 4)
+        share = census.share
+        if near:
+            kept = _without_near_copies(text, census.distinct, last, folder, progress)
+            text, share = kept, share + (text.size - kept.size) / size
+        yield text, round(min(share, 1), 4)
+
+
+def _without_near_copies(
+    text: CleanText, lines: int, file: BinaryIO, folder: Path | None, progress: Progress
+) -> CleanText:
+    """The first of each kind stays."""
+    from nce_lm.text.near_copies import near_copies
+
+    stretches, done, starts = [], 0, {span.start for span in text.spans}
+    with tempfile.TemporaryFile(dir=folder) as holes:
+        with progress.task("Finding near copies", text.size) as update:
+            for stretch, found in near_copies(text, _byte_costs(text)[1], lines, folder):
+                stretches.append((stretch, found.nbytes, int(np.diff(found).sum())))
+                holes.write(found.data)
+                update(done := done + stretch.end - stretch.start)
+        left = text.size - sum(dropped for _, _, dropped in stretches)
+        if not max(FEWEST_BYTES, LEAST_NEW * text.size) <= left < (1 - LEAST_NEAR) * text.size:
+            return text
+        holes.seek(0)
+        edges, is_open = [], False
+        for (start, end), size, _ in stretches:
+            edges += [file.tell()] * (start in starts)
+            data, cuts = text.read(start, end - start), np.frombuffer(holes.read(size), np.int64)
+            for index, (a, b) in enumerate(pairwise([0, *(cuts - start).tolist(), len(data)])):
+                if index % 2 == 0 and a < b:
+                    is_open = file.write(data[a:b]) > 0 and data[b - 1] != ord("\n")
+                elif is_open and a < b and data[b - 1] == ord("\n"):  # a long line lost its end
+                    file.seek(-1, 1)
+                    is_open = not file.write(b"\n")
+    return CleanText(file, [Span(a, b) for a, b in pairwise([*edges, file.tell()]) if a < b])
 
 
 def _chunks(document: Iterator[bytes]) -> Iterator[tuple[Chunk, list[bytes]]]:
@@ -115,7 +154,7 @@ def _lengths(keys: Numbers) -> Numbers:
 
 def _write_thinned(text: CleanText, keys: BinaryIO, census: _Census, file: BinaryIO) -> CleanText:
     """Of a line's copies, the first ones stay."""
-    costs, lines_keys = _byte_costs(text), np.memmap(keys, np.int64, "r")
+    (costs, _), lines_keys = _byte_costs(text), np.memmap(keys, np.int64, "r")
     natural = np.maximum(np.rint(census.copies / census.usual_copies), 1)
     is_common = natural >= max(COMMON_SHARE * census.distinct, COMMON_COPIES)
     seen, spans, first = np.zeros(len(natural), np.int64), [], 0
@@ -147,12 +186,14 @@ def _earlier_equals(values: Numbers) -> Numbers:
     return earlier
 
 
-def _byte_costs(text: CleanText) -> NDArray[np.float64]:
-    """The bits that each byte takes after each other, in the distinct lines of a sample."""
+def _byte_costs(text: CleanText) -> tuple[NDArray[np.float64], float]:
+    """The bits that each byte takes after each other, in the distinct lines of a sample, and their
+    mean.
+    """
     lines = set(b"".join(text.sample(_SAMPLE_BYTES, 64).blocks()).splitlines(keepends=True))
-    counts = np.bincount(_byte_pairs(b"".join(lines)), minlength=1 << 16).reshape(256, 256) + 0.01
-    costs: NDArray[np.float64] = np.log2(counts.sum(1, keepdims=True) / counts).ravel()
-    return costs
+    counts = np.bincount(_byte_pairs(b"".join(lines)), minlength=1 << 16).reshape(256, 256)
+    costs = np.log2((counts + 0.01).sum(1, keepdims=True) / (counts + 0.01)).ravel()
+    return costs, float(costs @ counts.ravel() / counts.sum())
 
 
 def _bits(lines: list[bytes], costs: NDArray[np.float64]) -> NDArray[np.float64]:

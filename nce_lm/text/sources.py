@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.outputs import Input
 from nce_lm.progress import Progress
 from nce_lm.system import cache_folder, zstd
 from nce_lm.text.lookalikes import (
@@ -69,6 +70,10 @@ class Source:
     def is_file(self) -> bool:
         """Anything else can be read only once."""
         return self.path is not None and self.size is not None
+
+    @property
+    def origin(self) -> Input:
+        return self.path or (None if self.size is None else 0)
 
     @property
     def packing(self) -> str | None:

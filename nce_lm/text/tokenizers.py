@@ -31,6 +31,7 @@ _BPE_SAMPLE_BYTES = 16 << 20
 _WORD = r"[\p{L}\p{M}\p{N}\p{Pc}\u200c\u200d\u2060\u00ad]+"
 _SYMBOL = r"[^ \n](?:\p{M}|\p{Emoji_Modifier}|\u200d\p{So}?)*"
 _BLANK = re.compile(r"\s")  # what str.split takes for white space
+_REMOVING = re.compile('"Removed"|"CharDelimiterSplit"')  # pre-tokenizers that drop text
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # No merge crosses these units. Their length is bounded for scripts that have no spaces.
 _BPE_UNIT = (
@@ -80,8 +81,7 @@ class Tokenizer:
         """Clean text, by this model's rules."""
         return visible(text) if self.config.normalise else text
 
-    def split(self, text: str, opens_line: bool = True) -> list[str]:
-        """`opens_line` is false for the later pieces of a line that was cut."""
+    def split(self, text: str) -> list[str]:
         return self._split(self.folded(text))
 
     def split_word(self, word: str, opens_line: bool) -> list[str]:
@@ -111,10 +111,7 @@ class Tokenizer:
 
 
 class Whitespace(Tokenizer):
-    def split(self, text: str, opens_line: bool = True) -> list[str]:
-        tokens = super().split(text)
-        # A word that was cut is far too long to be known, and its first piece has counted for it.
-        return tokens if opens_line or text[0] in " \n" else tokens[1:]
+    """What stands between spaces."""
 
 
 class Words(Tokenizer):
@@ -133,8 +130,8 @@ class Phrased(Tokenizer):
         for first, second in json.loads(definition)["phrases"]:
             self._followers.setdefault(first, set()).add(second)
 
-    def split(self, text: str, opens_line: bool = True) -> list[str]:
-        return self.joined(self._words.split(text, opens_line))
+    def split(self, text: str) -> list[str]:
+        return self.joined(self._words.split(text))
 
     def joined(self, words: Iterable[str]) -> list[str]:
         tokens: list[str] = []
@@ -168,6 +165,9 @@ class Pieces(Tokenizer):
         self.definition = definition
         try:
             self._backend = backend = tokenizers.Tokenizer.from_str(definition)
+            parsed = json.loads(definition)
+            if _drops_unknown_characters(parsed["model"]):
+                self._backend = backend = _with_unknown_token(parsed, backend)
         except Exception as error:  # the library raises nothing more specific
             raise NceLmError(
                 f"the tokenizer {config.tokenizer} is damaged, or not a tokenizer.json that the "
@@ -183,9 +183,13 @@ class Pieces(Tokenizer):
             index: _BLANK.sub(SPACE, token) for token, index in backend.get_vocab().items()
         }
         unused = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        if (unknown := _unknown_id(backend, definition)) is not None:
-            self._names[unknown] = START  # which is never in a vocabulary
+        name = getattr(backend.model, "unk_token", None)
+        self._unknown_id = backend.token_to_id(name) if name else parsed["model"].get("unk_id")
+        unused |= self._names.keys() & {self._unknown_id}
         self.inventory = [name for i, name in self._names.items() if name and i not in unused]
+        self._may_remove = bool(
+            parsed.get("normalizer") or _REMOVING.search(json.dumps(parsed.get("pre_tokenizer")))
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pieces, (self.config, self.definition)
@@ -205,15 +209,36 @@ class Pieces(Tokenizer):
 
     def _split(self, text: str) -> list[str]:
         parts = regex.split(f" ?({self._marks_pattern}|{LINE_END})", text)
+        backend, name_of = self._backend, self._names.__getitem__
+        encode = backend.encode_batch if self._may_remove else backend.encode_batch_fast
         try:
-            encodings = self._backend.encode_batch_fast(parts[::2], add_special_tokens=False)
+            encodings = encode(parts[::2], add_special_tokens=False)
         except Exception as error:
             raise NceLmError(f"the tokenizer {self.config.tokenizer} failed: {error}") from None
         tokens: list[str] = []
         for index, encoding in enumerate(encodings):
-            tokens += map(self._names.__getitem__, encoding.ids)
+            part, ids = parts[2 * index], encoding.ids
+            if self._may_remove:
+                tokens += self._with_lost_text(part, encoding)
+            elif self._unknown_id is not None and self._unknown_id in ids:
+                tokens += self._with_lost_text(part, backend.encode(part, None, False, False))
+            else:
+                tokens += map(name_of, ids)
             tokens += parts[2 * index + 1 : 2 * index + 2]
         return tokens
+
+    def _with_lost_text(self, text: str, encoding: tokenizers.Encoding) -> list[str]:
+        """What the tokenizer drops or does not know stays as it is written: an unknown word."""
+        tokens, done, lost_until = list[str](), 0, 0
+        for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if index == self._unknown_id:
+                done, lost_until = min(done, start), end
+                continue
+            if done < (lost_until := max(lost_until, start)):
+                tokens += text[done:lost_until].split()
+            tokens.append(self._names[index])
+            done = max(done, end, lost_until)
+        return tokens + text[done:].split()
 
 
 _PLAIN: dict[str, type[Whitespace | Words | Characters]] = {
@@ -337,9 +362,17 @@ def _download_definition(name: str) -> str:
     return _read_definition(Path(path))
 
 
-def _unknown_id(backend: tokenizers.Tokenizer, definition: str) -> int | None:
-    if token := getattr(backend.model, "unk_token", None):
-        found: int | None = backend.token_to_id(token)
-    else:
-        found = json.loads(definition)["model"].get("unk_id")
-    return found
+def _drops_unknown_characters(model: dict[str, Any]) -> bool:
+    if "merges" not in model or model.get("unk_token"):
+        return False
+    return not (model.get("byte_fallback") and model["vocab"].keys() >= {*_BYTE_TOKENS})
+
+
+def _with_unknown_token(
+    definition: dict[str, Any], backend: tokenizers.Tokenizer
+) -> tokenizers.Tokenizer:
+    """Without one, such a tokenizer would not even say where the characters were."""
+    model, free = definition["model"], max(backend.get_vocab().values(), default=0) + 1
+    added = {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
+    more = {"unk_token": "\0", "vocab": added | model["vocab"] | {"\0": free}}
+    return tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model | more}))

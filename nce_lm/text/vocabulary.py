@@ -1,9 +1,8 @@
 """The words that a model knows, by falling count."""
 
-import math
 import re
 from bisect import bisect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Literal
@@ -16,12 +15,13 @@ from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END, LINE_END, START
 from nce_lm.text.lines import read_list
 from nce_lm.text.normalising import APOSTROPHES, with_other_apostrophes
+from nce_lm.text.unknown import Spelling
 from nce_lm.workers import cached_property
 
 MAX_WORD_LENGTH = 100
-# The id of a word that the vocabulary lacks, in text to be scored. A literal <unk> is not one.
+# For a word that the vocabulary lacks. A literal <unk> is not one.
 OUT_OF_VOCABULARY = -1
-# How a word that is too long is named while it is counted. It has a space, so it is no token.
+# A word that is too long is counted as this, a hash and its size. It has spaces, so it is no token.
 LONG_WORD = "long word "
 
 _STRAY_SHARE = 0.005
@@ -159,17 +159,26 @@ class Vocabulary:
         """Raises ValueError if it is not there."""
         return self.table.count(b"\n", 0, (b"\n" + self.table).index(f"\n{word}\t".encode()))
 
-    @property
-    def oov_penalty(self) -> float:
-        """An out-of-vocabulary word has the log-probability of `unk`, less this."""
-        return math.log(max(self.folded, len(self)))
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling.learnt(self.table)
 
     def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
         return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
 
+    def scoring_ids_of(self, tokens: Sequence[str]) -> NDArray[np.int32]:
+        """One that is out of vocabulary has a negative id, which holds the cost of its spelling."""
+        ids = self.ids_of(tokens)
+        if unknown := [tokens[at] for at in np.flatnonzero(ids < 0).tolist()]:
+            sizes = [
+                int(x.split()[-1]) if x.startswith(LONG_WORD) else len(x.encode()) for x in unknown
+            ]
+            ids[ids < 0] = self.spelling.ids_of([*map(str.encode, unknown)], sizes)
+        return ids
+
     def known(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
         """The ids, with that of `unk` for each word that is out of vocabulary."""
-        return np.where(ids == OUT_OF_VOCABULARY, np.int32(self.unk_id), ids)
+        return np.where(ids < 0, np.int32(self.unk_id), ids)
 
     def unigram(self) -> NDArray[np.float64]:
         return unigram_of(self.counts)

@@ -15,7 +15,7 @@ class Board:
     def __init__(self, run: Run) -> None:
         self._run = run
         # TensorBoard reads the files in the order of their names.
-        self._path = run.path / EVENTS.format(f"{len(run.numbered(EVENTS)):06d}")
+        self._name = EVENTS.format(f"{len(run.numbered(EVENTS)):06d}")
         self._has_begun = False
 
     def add(self, row: Row) -> None:
@@ -25,7 +25,7 @@ class Board:
         if not self._has_begun:  # which hides any later steps of an attempt that was killed
             start = Event(wall_time=now, step=step, session_log=SessionLog(status=SessionLog.START))
             events[:0] = Event(wall_time=now, file_version="brain.Event:2"), start
-        with self._run.writing("TensorBoard's events"), self._path.open("ab") as file:
+        with self._run.writing("TensorBoard's events"), self._run.appending(self._name) as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
         self._has_begun = True

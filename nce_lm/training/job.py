@@ -20,12 +20,14 @@ from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.nn.processor import Processor
+from nce_lm.outputs import Input, make_folder, remove_drafts, restrict
 from nce_lm.progress import Progress
 from nce_lm.stored.finding import find_run
 from nce_lm.stored.run import (
     BEST,
     LAST,
     MANIFEST,
+    NEXT,
     PHRASES,
     REPORT,
     RUNS,
@@ -33,16 +35,17 @@ from nce_lm.stored.run import (
     VOCABULARY,
     Run,
     lexicon_files,
+    to_write,
 )
 from nce_lm.stored.upgrade import upgrade_settings
-from nce_lm.system import ALONE, Place, remove_drafts
+from nce_lm.system import ALONE, Place
 from nce_lm.text.clean import CleanText
-from nce_lm.text.corpus import Corpus, open_prepared, prepare
+from nce_lm.text.corpus import Corpus, Thinning, open_prepared, prepare
 from nce_lm.text.lines import read_for_scoring
 from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
 from nce_lm.text.tokenizers import BUILT_IN, Pieces, Tokenizer
 from nce_lm.text.vocabulary import Vocabulary
-from nce_lm.workers import COMPILING
+from nce_lm.workers import COMPILING, cached_property
 
 Where = TypeVar("Where", bound=Processor)
 
@@ -79,6 +82,21 @@ class Job:
     @property
     def config(self) -> Config:
         return updated(self.kind.defaults, self.choices)
+
+    @cached_property
+    def made_from(self) -> list[Input]:
+        sources = chain(self.corpus, *self.held_out_sources.values())
+        named = [self.config.vocabulary.file, self.config.text.tokenizer, self.init_from]
+        paths = [Path(x) for x in named if x and x not in BUILT_IN]
+        inside = [file for x in paths for file in (*Run(x).files(), x / TOKENIZER)]
+        return [*(x.origin for x in sources), *filter(Path.is_file, paths + inside)]
+
+    @cached_property
+    def held_out_sources(self) -> dict[str, list[Source]]:
+        paths = {"valid": self.valid, "test": self.test}
+        given = {split: find_sources([path]) for split, path in paths.items() if path is not None}
+        refuse_rereading(chain(self.corpus, *given.values()))
+        return given
 
     def __post_init__(self) -> None:
         self.kind.refuse_foreign(self.choices)
@@ -142,7 +160,10 @@ def preparing(
     origin: Origin | None = None
     with ExitStack() as stack:
         if ranks.lead(lambda: _take_folder(job, stack)):
-            resumed = find_run(job.out, job.kind, "--out")
+            assert job.out
+            resumed = Run(job.out, is_next=True)
+            if not resumed.has(BEST, LAST) or resumed.kind is not job.kind:
+                resumed = find_run(job.out, job.kind, "--out")
             config = _resumed_config(job, resumed)
         elif job.init_from:
             if read_origin and not job.init_from.is_dir():
@@ -159,7 +180,7 @@ def preparing(
         if ranks.is_leader:
             workers = runtime.threads * ranks.local_count  # the other ranks are waiting
             # These are small, so a mistake in one should not wait for the corpus.
-            for split, sources in _held_out_sources(job).items():
+            for split, sources in job.held_out_sources.items():
                 context = _context_of(config, resumed)
                 reading = read_for_scoring(
                     sources, config.input, config.text, workers, progress, context
@@ -168,6 +189,7 @@ def preparing(
             corpus = _prepare_corpus(job, config, resumed, origin, workers, progress)
             if resumed:
                 _refuse_changed_text(resumed, corpus, held_out)
+                resumed.restrict(job.made_from)
             elif corpus.held_out:
                 opened = CleanText.load(corpus.held_out, corpus.held_out_lengths)
                 held_out["valid"] = stack.enter_context(opened)
@@ -178,9 +200,7 @@ def preparing(
 
 @contextmanager
 def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
-    """Writes a new run's first files. That replaces any earlier run, so the model should be in
-    memory by now.
-    """
+    """Writes a new run's first files."""
     if training.resumed:
         yield training.resumed
         return
@@ -198,8 +218,11 @@ def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
     }
     files = lexicon_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
-        run = Run(job.out or ranks.lead(lambda: _take_new_folder(job.corpus[0], stack)))
-        ranks.lead(lambda: run.begin(manifest, plan, files, training.held_out))
+        path = job.out or ranks.lead(lambda: _take_new_folder(job, stack))
+        run = Run(path, ranks.lead(lambda: to_write(path).location.name == NEXT))
+        if ranks.is_leader:
+            stack.callback(run.remove_if_useless)
+        ranks.lead(lambda: run.begin(manifest, plan, files, training.held_out, job.made_from))
         run.tokenizer, run.vocabulary = corpus.tokenizer, corpus.vocabulary  # slow to read again
         yield run
 
@@ -244,13 +267,6 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
     return updated(job.kind.defaults, {**inherited, **job.choices, **kept})
 
 
-def _held_out_sources(job: Job) -> dict[str, list[Source]]:
-    paths = {"valid": job.valid, "test": job.test}
-    given = {split: find_sources([path]) for split, path in paths.items() if path is not None}
-    refuse_rereading(chain(job.corpus, *given.values()))
-    return given
-
-
 def _prepare_corpus(
     job: Job,
     config: Config,
@@ -260,7 +276,9 @@ def _prepare_corpus(
     progress: Progress,
 ) -> Corpus:
     hold_out = job.kind.validates and job.valid is None
+    thins: Thinning = "near"
     if resumed:
+        thins = resumed.manifest["thins"]
         if resumed.manifest["held_out"] is not None:
             hold_out = resumed.manifest["held_out"]
         parent = resumed if resumed.manifest["init_from"] else None  # it has its parent's words
@@ -269,7 +287,7 @@ def _prepare_corpus(
         job.corpus,
         config,
         hold_out=hold_out,
-        thins=job.kind.validates and config.train.repeats == "thin",
+        thins=thins if job.kind.validates and config.train.repeats == "thin" else None,
         context=_context_of(config, resumed),
         lexicon=lexicon,
         adds_words=job.add_words and not resumed,
@@ -295,9 +313,10 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
         ) from None
     if not job.out:
         return False
-    stack.enter_context(_locked(path))
-    remove_drafts(path)
-    run = Run(path)
+    stack.enter_context(_locked(path, job.made_from))
+    for folder in (path, path / NEXT):
+        remove_drafts(folder)
+    (run := Run(path)).move_up()
     if job.resume and run.has(MANIFEST) and run.has(BEST, LAST, REPORT):
         return True
     if (earlier := run.files()) and not (job.overwrite or job.resume):
@@ -317,8 +336,9 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
     return False
 
 
-def _take_new_folder(corpus: Source, stack: ExitStack) -> Path:
+def _take_new_folder(job: Job, stack: ExitStack) -> Path:
     """One under runs/ that no other process has taken, named after the corpus and the time."""
+    corpus = job.corpus[0]
     name = corpus.path.name if corpus.path else "sentences" if corpus.sentences else "stdin"
     label = re.sub(r"\W+", "-", name.partition(".")[0])[:40]
     name = f"{label or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -328,17 +348,19 @@ def _take_new_folder(corpus: Source, stack: ExitStack) -> Path:
         with suppress(FileExistsError):
             path.mkdir()
             break
-    stack.enter_context(_locked(path))
+    restrict(path, job.made_from, RUNS)
+    stack.enter_context(_locked(path, job.made_from))
     return path
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path, made_from: Sequence[Input]) -> Iterator[None]:
     """Makes the folder, and removes it again if it stays empty.
 
     The system drops the lock when its process dies, so there is never one to clear by hand.
     """
     is_new, path = not folder.exists(), folder / ".lock"
+    make_folder(folder, made_from)
     lock = filelock.FileLock(path, LOCK_SECONDS, fallback_to_soft=False)
     try:
         lock.acquire()

@@ -16,14 +16,17 @@ from torch import Tensor
 from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.engine.backend import Parts, stored_counts
-from nce_lm.engine.evaluation import measure, unigram_perplexity
+from nce_lm.engine.evaluation import add_up, measure, unigram_perplexity
+from nce_lm.engine.export import sample_for
 from nce_lm.engine.fitting import QUICK_TOKENS, estimate, fit_head
+from nce_lm.engine.redacting import repeated_in
 from nce_lm.engine.reference import Reference
 from nce_lm.engine.scoring import Engine
-from nce_lm.errors import log
+from nce_lm.errors import NceLmError, log
 from nce_lm.native.building import TRAINER, machine_code
 from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
-from nce_lm.ngrams.evidence import Counts
+from nce_lm.ngrams.evidence import NONE, Counts, Ngrams
+from nce_lm.ngrams.lone import repeated_in_one_line
 from nce_lm.ngrams.pruning import with_floors
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.device import (
@@ -36,7 +39,8 @@ from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
 from nce_lm.nn.processor import explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.run import BEST, REPORT, SPLITS, Row, Run
+from nce_lm.stored.finding import find_run
+from nce_lm.stored.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
 from nce_lm.stored.tensors import Arrays
 from nce_lm.system import allowed_memory
 from nce_lm.text.cache import using_cache
@@ -92,9 +96,12 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         if model.gate and ranks.is_leader and not training.resumed:
             counts = new = count_corpus(corpus, config, threads, parent, training.progress)
         pairs = ranks.lead(lambda: pairs_for(config, counts, corpus, threads))
+        is_new = ranks.is_leader and not training.resumed
+        lone = lone_ngrams(corpus, new, threads, parent) if is_new else None
         learner = LanguageLearner(model, corpus, pairs, config, runtime)
         run = stack.enter_context(beginning(training, config))
-        ranks.lead(lambda: run.save_counts(new.arrays) if new else None)
+        ranks.lead(lambda: run.save(COUNTS, new.arrays) if new else None)
+        ranks.lead(lambda: run.save(LONE, lone._asdict()) if lone else None)
         new = pairs = None  # their files can go
         learner.counts = counts = stored_counts(run)
         reference = Reference(Parts(config.model, vocabulary, {}, counts), runtime, model)
@@ -115,7 +122,7 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
         with training.progress.task("Fitting ln Z", None):
-            ranks.lead(lambda: run.save_head(fit_head(reference, corpus.text.ids, plan.head)))
+            ranks.lead(lambda: run.save(HEAD, fit_head(reference, corpus.text.ids, plan.head)))
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
@@ -188,6 +195,19 @@ def count_corpus(
                 f"n-grams are pruned. The lowest counts that are kept: {', '.join(floors)}."
             )
     return counts
+
+
+def lone_ngrams(corpus: Corpus, counts: Trie | None, threads: int, parent: Run | None) -> Ngrams:
+    """Those that `export` could not tell from their counts."""
+    vocabulary = corpus.vocabulary
+    own = repeated_in_one_line(
+        corpus.text.ids, vocabulary.end_id, vocabulary.counts, counts, threads
+    )
+    if not parent:
+        return own
+    words, times = repeated_in(parent)
+    words = np.append(parent.vocabulary.places_in(vocabulary), np.int32(NONE))[words]
+    return Ngrams(np.hstack([words, own.words]), np.append(times, own.counts))
 
 
 class LanguageLearner(Learner):
@@ -314,6 +334,8 @@ def _evaluate(
         report = report | {split: asdict(figures)}
         if calibration:
             report["calibration"] = asdict(calibration)
+            with computing_on(runtime.device, None, runtime.dtype):
+                report["memorisation"] = engine.memorisation(training.corpus.text.ids, text.ids)
             if figures.perplexity_known > 1.05 * (unigram := unigram_perplexity(text, vocabulary)):
                 log.warning(
                     "on known words the model is worse than their frequencies alone "
@@ -321,7 +343,31 @@ def _evaluate(
                     "is like the corpus."
                 )
         report = runtime.ranks.lead(partial(run.save_report, report))
+    if parent := run.manifest["init_from"]:
+        with computing_on(runtime.device, None, runtime.dtype):
+            report["old_valid"] = _on_old_text(Path(parent), engine, training.progress)
+        report = runtime.ranks.lead(partial(run.save_report, report))
     return report
+
+
+def _on_old_text(path: Path, engine: Engine, progress: Progress) -> dict[str, Any] | None:
+    """What adapting has cost: both models' figures on the first one's held-out text."""
+    name, figures = f"the held-out text of {path}", {}
+    try:
+        before = replace(engine, run=(parent := find_run(path)), parts=Parts.of(parent))
+        with parent.open_text("valid") as text:
+            for key, model in (("before", before), ("after", engine)):
+                way = model.way("exact", engine.run.config.eval.oov_penalty)
+                sample, context = sample_for(model, text), parent.config.model.context
+                with progress.task(f"Evaluating {name}", len(sample.ids)) as update:
+                    answers = model.backend.answers(sample, way, context)
+                    figures[key] = asdict(
+                        add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
+                    )
+    except NceLmError:  # it was an exported file, or has gone since
+        log.info(f"{path} has no held-out text here. To see what was forgotten, `eval` old text.")
+        return None
+    return figures
 
 
 def _encode(training: Training[Runtime], run: Run, splits: list[str]) -> dict[str, EncodedText]:

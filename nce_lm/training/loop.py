@@ -170,6 +170,7 @@ def fit(
         (signal,) = runtime.ranks.most(max(signals))
     if signal:
         more = "--resume" if job.out else f"--resume --out {run.path}"
+        more += " in place of --overwrite" * job.overwrite
         advice = f"The run is saved in {run.path}. To go on, repeat the command with {more}"
         raise Interrupted(int(signal), advice)
     return {

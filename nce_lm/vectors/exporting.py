@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log, suggest
+from nce_lm.outputs import Target, make_folder
 from nce_lm.stored.run import Run
-from nce_lm.system import atomic, compressing
+from nce_lm.system import compressing
 from nce_lm.text.clean import SPACE
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.space import Matrix, WordVectors
@@ -20,7 +21,7 @@ _OTHER_ENDINGS = {".npy", ".npz", ".pkl", ".pickle", ".kv", ".model", ".pt", ".h
 _OTHER_ENDINGS |= {".parquet", ".json", ".jsonl", ".csv", ".safetensors"}
 
 
-def layout_for(out: Path | None, layout: str | None, inputs: list[Path | None]) -> str:
+def layout_for(out: Path | None, layout: str | None) -> str:
     """That one or, by default, the one that the name suggests. Refuses an unfit `out`."""
     endings = {ending.lower() for ending in out.suffixes[-2:]} if out else set()
     if not layout and (other := endings & _OTHER_ENDINGS):
@@ -33,10 +34,6 @@ def layout_for(out: Path | None, layout: str | None, inputs: list[Path | None]) 
         raise ConfigError(f"--format cannot be {layout!r}. {suggest(layout, LAYOUTS)}")
     if not out and layout == "projector":
         raise ConfigError("--format projector makes two files. Name a folder with --out.")
-    if out and out.is_file():
-        in_a_run = [path.resolve() for path in Run(out.resolve().parent).files()]
-        if out.resolve() in [*in_a_run, *(path.resolve() for path in inputs if path)]:
-            raise ConfigError(f"{out} is an input, or one of a run's files. Choose another --out.")
     return layout
 
 
@@ -65,29 +62,29 @@ def only(vectors: WordVectors, entries: list[str], name: str) -> WordVectors:
     return chosen
 
 
-def save(vectors: WordVectors, layout: str, out: Path) -> None:
+def save(vectors: WordVectors, layout: str, out: Path, inputs: list[Path], overwrite: bool) -> None:
+    """The `inputs` are files or runs."""
+    files: dict[Path, Iterable[bytes]] = {out: encoded(vectors, layout)}
     if layout == "projector":  # with one column, the metadata must have no header
-        _save(out / "vectors.tsv", (_lines(_spelt(x, b"\t")) for _, x in _blocks(vectors)))
-        _save(out / "metadata.tsv", (_lines(names) for names, _ in _blocks(vectors)))
-    else:
-        _save(out, encoded(vectors, layout))
+        files = {
+            out / "vectors.tsv": (_lines(_spelt(x, b"\t")) for _, x in _blocks(vectors)),
+            out / "metadata.tsv": (_lines(names) for names, _ in _blocks(vectors)),
+        }
+    made_from = [x for path in inputs for x in (Run(path).files() if path.is_dir() else [path])]
+    with ExitStack() as stack:
+        for path, blocks in files.items():
+            try:
+                make_folder(path.parent, made_from)
+            except OSError as error:
+                raise cannot_write(path, error) from None
+            target = Target(path, "export of vectors", made_from, overwrite)
+            with compressing(stack.enter_context(target.writing()), path.suffix) as file:
+                file.writelines(blocks)
     log.info(f"Wrote {len(vectors.words):,} vectors to {out}")
 
 
 def as_token(word: str) -> str:
     return re.sub(r"[\s\0]", SPACE, word)
-
-
-def _save(path: Path, blocks: Iterable[bytes]) -> None:
-    """A file is replaced whole or not at all. A pipe or a device is written to."""
-    try:
-        is_special = path.exists() and not path.is_file()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        target = nullcontext(path) if is_special else atomic(path.resolve())
-        with target as draft, compressing(draft, path.suffix) as file:
-            file.writelines(blocks)
-    except OSError as error:
-        raise cannot_write(path, error) from None
 
 
 def encoded(vectors: WordVectors, layout: str) -> Iterator[bytes]:

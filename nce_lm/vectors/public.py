@@ -99,11 +99,11 @@ class Vectors:
         with python_names():
             return list(sets.measure(lambda: self._space, [os.fspath(x) for x in files]))
 
-    def export(self, out: PathLike, *, format: str | None = None) -> None:
+    def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
         """As `nce-lm vectors export`."""
         with python_names():
-            layout = exporting.layout_for(Path(out), format, [self.path])
-            exporting.save(self._space, layout, Path(out))
+            layout = exporting.layout_for(Path(out), format)
+            exporting.save(self._space, layout, Path(out), [self.path], overwrite)
 
     def to_gensim(self) -> Any:
         """A copy of the known words' vectors as gensim's `KeyedVectors`."""

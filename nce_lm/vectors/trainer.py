@@ -15,7 +15,7 @@ from nce_lm.native.building import EMBEDDER, machine_code
 from nce_lm.nn.distributions import DISTRIBUTIONS
 from nce_lm.nn.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.run import BEST
+from nce_lm.stored.run import BEST, VECTORS
 from nce_lm.stored.tensors import MISMATCH, Arrays
 from nce_lm.system import allowed_cores, may_have_gpu, tuned_for
 from nce_lm.text.corpus import Corpus
@@ -94,7 +94,7 @@ def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[s
     with beginning(training, plan) as run:
         announce(training, run, plan, learner, budget)
         report = fit(training, run, learner, plan)
-        run.save_vectors(composed(learner.weights(), run.vocabulary, plan))
+        run.save(VECTORS, composed(learner.weights(), run.vocabulary, plan))
         return run.save_report(report)
 
 
