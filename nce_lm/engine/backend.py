@@ -12,6 +12,7 @@ from nce_lm.config.schema import Context, LogZ, ModelConfig
 from nce_lm.ngrams.evidence import Counts, Found
 from nce_lm.ngrams.hashed import Hashed
 from nce_lm.ngrams.trie import Trie
+from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.stored.run import BEST, CONFIG, COUNTS, HEAD, Run
 from nce_lm.stored.tensors import MISMATCH, Arrays
 from nce_lm.text.encoding import EncodedText
@@ -34,11 +35,20 @@ class Parts(NamedTuple):
     weights: Arrays  # packed or not
     counts: Counts | None = None
     head: Arrays | None = None
+    # How often it expects each word, if it was trained further and so has left its vocabulary's.
+    usage: NDArray[np.floating] | None = None
+
+    def shortlist(self, size: int, phase: float = 0.5) -> NDArray[np.float32]:
+        if self.usage is None:
+            return shortlist_weights(self.vocabulary.unigram(), size, phase)
+        order = np.argsort(-self.usage, kind="stable")
+        return shortlist_weights(self.usage[order].astype(float), size, phase)[order.argsort()]
 
     @classmethod
     def of(cls, run: Run) -> "Parts":
         """Mapped, with the weights that did best on the held-out text."""
         config, vocabulary, report, head = run.config.model, run.vocabulary, run.report, None
+        usage = None
         with run.reading(CONFIG):
             has_span = config.arch in ("transformer", "log-bilinear")
             for size in ["dim", "layers"] + ["span"] * has_span:
@@ -53,12 +63,18 @@ class Parts(NamedTuple):
         if run.has_head:
             with run.reading(HEAD):
                 head = run.tensors(HEAD).arrays
+                usage = head.get("usage")
+                if usage is not None and (usage.shape != (len(vocabulary),) or not usage.min() > 0):
+                    raise ValueError(MISMATCH)
                 head = {x: head[x].astype(np.float32, copy=False) for x in ("vectors", "offsets")}
                 if head["vectors"].shape != (*head["offsets"].shape, config.dim) or not (
                     head["offsets"].ndim == 1 <= len(head["offsets"])
                 ):
                     raise ValueError(MISMATCH)
-        return cls(config, vocabulary, weights, stored_counts(run), head)
+        return cls(config, vocabulary, weights, stored_counts(run), head, usage)
+
+    def head_file(self, head: Arrays) -> Arrays:
+        return head if self.usage is None else head | {"usage": self.usage.astype(np.float32)}
 
 
 class Way(NamedTuple):

@@ -27,7 +27,6 @@ from nce_lm.native.layout import (
 )
 from nce_lm.ngrams.evidence import Found
 from nce_lm.ngrams.trie import Trie
-from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.stored.exported import tiers_of, unpacked_weights
 from nce_lm.stored.tensors import MISMATCH
 from nce_lm.system import checksum_of
@@ -242,7 +241,7 @@ class Compiled(Backend):
         if way.log_z == "exact":
             weights.terms = weights.size
         elif way.log_z == "shortlist":
-            factors = shortlist_weights(self._parts.vocabulary.unigram(), way.shortlist_size)
+            factors = self._parts.shortlist(way.shortlist_size)
             words = np.flatnonzero(factors).astype(np.int32)
             weights.listed = self._cell(np.append(words, np.log(factors[words]).view(np.int32)))
             weights.terms, weights.list_weights = len(words), self._cell(factors)

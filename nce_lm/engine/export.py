@@ -250,7 +250,7 @@ class _Packer:
             from nce_lm.engine.fitting import fit_head
 
             with self._progress.task("Fitting ln Z", None):
-                head = fit_head(self.engine_of(choice).reference, self._text.ids, self._head_plan)
+                head = fit_head(self.engine_of(choice).reference, [self._text.ids], self._head_plan)
         return choice._replace(head=head)
 
     def engine_of(self, choice: _Choice) -> Engine:
@@ -261,7 +261,8 @@ class _Packer:
         records = packed_files(self._engine.run.records_with(figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
         return as_one_file(
-            self._files | records, {BEST: choice.weights, HEAD: choice.head, COUNTS: counts}
+            self._files | records,
+            {BEST: choice.weights, HEAD: self._engine.parts.head_file(choice.head), COUNTS: counts},
         )
 
     def _best_split(self, room: float) -> tuple[float, Trie | None]:
@@ -295,13 +296,14 @@ class _Packer:
         run, head = self._engine.run, self._engine.parts.head
         with run.reading(REPORT):
             trained = run.report.get("tokens_trained") or len(self._text.ids)
+            trained = max(trained, int(run.vocabulary.counts.sum()))  # if it was trained further
             plan = plan_head(run.config.model.dim or 0, trained)
         return plan._replace(words=len(head["offsets"])) if head else plan
 
     @cached_property
     def _blank(self) -> Arrays:
         """It stands in for the head until the rest is chosen."""
-        model, vocabulary, _, _, head = self._engine.parts
+        model, vocabulary, _, _, head, _ = self._engine.parts
         if head:
             return head
         shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0

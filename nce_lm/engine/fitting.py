@@ -1,8 +1,9 @@
 """What is fitted once the network has learnt: the gate's correction, and the head for ln Z."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from nce_lm.engine.backend import Way
 from nce_lm.engine.calibration import Overlap
 from nce_lm.engine.evaluation import add_up
 from nce_lm.engine.reference import Reference, answers_of, longest_of
-from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.model import Gate, Mixture, Shares
 from nce_lm.nn.optimizers import Adam
 from nce_lm.nn.processor import ONE_RANK, Ranks
@@ -23,6 +23,8 @@ from nce_lm.nn.softmax import Shortlist
 from nce_lm.stored.tensors import Arrays
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
+
+Ids = NDArray[np.int32]
 
 QUICK_TOKENS, QUICK_WORDS = 20_000, 4096  # that an estimate is of, and takes ln Z from
 HEAD_BATCH = 512
@@ -109,8 +111,8 @@ def plan_head(dim: int, tokens_trained: float) -> HeadPlan:
     return HeadPlan(min(max(5 * dim // 4, 24), 256), int(tokens), int(steps))
 
 
-def fit_head(reference: Reference, ids: NDArray[np.int32], plan: HeadPlan) -> Arrays:
-    """Made-up words whose Z is like that of all the real ones, after that text and after junk.
+def fit_head(reference: Reference, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
+    """Made-up words whose Z is like that of all the real ones, after those texts and after junk.
 
     ln Z is the log of a sum of exponentials, and so is this. It errs half as much as a layer of
     as many ReLU units, and grows as ln Z does where it has seen nothing.
@@ -118,22 +120,22 @@ def fit_head(reference: Reference, ids: NDArray[np.int32], plan: HeadPlan) -> Ar
     vectors, offsets = (x.detach() for x in reference.model.lookup())
     if len(offsets) > plan.words:
         random = np.random.default_rng(0)
-        hidden, log_zs = _examples(reference, ids, plan.tokens, random)
+        hidden, log_zs = _examples(reference, texts, plan.tokens, random)
         vectors, offsets = _stand_ins(vectors, offsets, hidden, log_zs, plan, random)
     return {"vectors": vectors.cpu().numpy(), "offsets": offsets.cpu().numpy()}
 
 
 def _examples(
-    reference: Reference, ids: NDArray[np.int32], tokens: int, random: np.random.Generator
+    reference: Reference, texts: Sequence[Ids], tokens: int, random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     """Hidden vectors and their ln Z. Each part has its own shortlist, so their errors cancel."""
     model, vocabulary = reference.model, reference.parts.vocabulary
-    runtime, unigram = replace(reference.runtime, ranks=ONE_RANK), vocabulary.unigram()
-    alone, spans = Reference(reference.parts, runtime, model), _spans(ids, vocabulary, random)
+    runtime = replace(reference.runtime, ranks=ONE_RANK)
+    alone, spans = Reference(reference.parts, runtime, model), _spans(texts, vocabulary, random)
     hidden, log_zs = list[Tensor](), list[Tensor]()
     for left in range(math.ceil(tokens / _SPAN), 0, -_SPANS_PER_SHORTLIST):
         part = np.concatenate([next(spans) for _ in range(min(left, _SPANS_PER_SHORTLIST))])
-        weights = shortlist_weights(unigram, QUICK_WORDS, random.random())
+        weights = reference.parts.shortlist(QUICK_WORDS, random.random())
         text = EncodedText(part.astype(np.int32), np.zeros(1, np.int64), 0)
         for _, prediction in alone.predictions(text, Shortlist(model, weights, runtime), "line"):
             hidden.append(prediction.hidden.float())
@@ -142,11 +144,11 @@ def _examples(
 
 
 def _spans(
-    ids: NDArray[np.int32], vocabulary: Vocabulary, random: np.random.Generator
+    texts: Sequence[Ids], vocabulary: Vocabulary, random: np.random.Generator
 ) -> Iterator[NDArray[np.integer]]:
-    """Stretches of the text. Some are made into the kinds of junk that a filter meets."""
+    """Stretches of the texts in turn. Some are made into the kinds of junk that a filter meets."""
     end, others = vocabulary.end_id, np.empty(_SPAN, np.int64)
-    while True:
+    for ids in cycle(texts):
         start = random.integers(len(ids))
         span = vocabulary.known(ids.take(range(start, start + _SPAN), mode="wrap"))
         kind = random.choice(

@@ -48,7 +48,11 @@ def redacted(engine: Engine, folder: Path) -> Engine:
         counts = without_lone(as_trie(counts, folder), repeated, places, len(new), folder)
     engine = _with_vocabulary(engine, new)
     head = None if is_remade else engine.parts.head
-    return replace(engine, parts=engine.parts._replace(weights=weights, counts=counts, head=head))
+    if (usage := engine.parts.usage) is not None:
+        usage, dropped = usage[kept], usage[is_lone].sum()
+        usage[new.unk_id] += dropped * is_remade
+    parts = engine.parts._replace(weights=weights, counts=counts, head=head, usage=usage)
+    return replace(engine, parts=parts)
 
 
 def repeated_in(run: Run) -> Ngrams:

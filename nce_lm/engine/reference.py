@@ -15,7 +15,6 @@ from nce_lm.engine.backend import FOREIGN_STATE, Answers, Backend, Item, Parts, 
 from nce_lm.errors import NceLmError
 from nce_lm.ngrams.evidence import Found, evidence_of
 from nce_lm.nn.device import Runtime
-from nce_lm.nn.distributions import shortlist_weights
 from nce_lm.nn.model import Batch, LanguageModel, Prediction, clues_of
 from nce_lm.nn.networks import State
 from nce_lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
@@ -111,7 +110,7 @@ class Reference(Backend):
         if way.log_z == "exact":
             return Exact(self.model, self.runtime)
         if way.log_z == "shortlist":
-            weights = shortlist_weights(self.parts.vocabulary.unigram(), way.shortlist_size)
+            weights = self.parts.shortlist(way.shortlist_size)
             return Shortlist(self.model, weights, self.runtime)
         if way.log_z == "mean":
             return Constant(self.model, way.constant)

@@ -77,7 +77,14 @@ def _repeats(ids: NDArray[np.int32], end_id: int, order: int, word_counts: Numbe
     """
     found, count = np.empty((len(ids) // 2 * order + 1, 3), np.int64), 0
     room = np.zeros((6, 4 * LONGEST_LINE), np.int64)
-    places, slots, hashes, keys, times, rounds = room[0], room[1], room[2], room[3], room[4], room[5]
+    places, slots, hashes, keys, times, rounds = (
+        room[0],
+        room[1],
+        room[2],
+        room[3],
+        room[4],
+        room[5],
+    )
     start = turn = 0
     while start < len(ids):
         active = 0

@@ -18,6 +18,9 @@ MEASURES = "perplexity", "bits-per-byte", "junk"
 # Of `junk`. They were chosen on English web lines that people had labelled.
 _REACH = 4  # lines on each side, each with half the weight of the one before
 _NEIGHBOURS_SHARE = 0.7
+# Good neighbours cannot vouch for gibberish: a line is no better than its own bits, over its bytes
+# and these.
+_SPARE_BYTES = 12
 
 
 def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
@@ -63,5 +66,6 @@ def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Values]]:
                 for shift in range(2 * _REACH + 1)
             )
             values[is_text] *= (np.divide(*near) / values[is_text]) ** _NEIGHBOURS_SHARE
+            values = np.maximum(values, (bits - LINE_BITS) / (sizes + _SPARE_BYTES))
             before = lines[:, count : count + _REACH]
             yield scored, values

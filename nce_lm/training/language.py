@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.config.schema import Config
-from nce_lm.engine.backend import Parts, stored_counts
+from nce_lm.engine.backend import Parts, Way, stored_counts
 from nce_lm.engine.evaluation import add_up, measure, unigram_perplexity
 from nce_lm.engine.export import sample_for
 from nce_lm.engine.fitting import QUICK_TOKENS, estimate, fit_head
@@ -61,6 +61,7 @@ Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _WIDEST_IN_FP32 = 256  # beyond it, torch spends a step on products, which fast bf16 halves
 _COUNTS_SHARE = 0.5  # of the memory, at most
+_OLD_BYTES = 400_000
 _PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
 
 
@@ -80,7 +81,7 @@ def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
 
 
 def _train(training: Training[Runtime]) -> dict[str, Any]:
-    training, plan = _planned(training)
+    training, plan = _planned(training, origin := _origin_of(training))
     corpus, runtime, parent = training.corpus, training.runtime, training.parent
     vocabulary, ranks, config, new = corpus.vocabulary, runtime.ranks, plan.config, None
     with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
@@ -104,7 +105,8 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         ranks.lead(lambda: run.save(LONE, lone._asdict()) if lone else None)
         new = pairs = None  # their files can go
         learner.counts = counts = stored_counts(run)
-        reference = Reference(Parts(config.model, vocabulary, {}, counts), runtime, model)
+        parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
+        reference = Reference(parts, runtime, model)
 
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
@@ -122,14 +124,17 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
         with training.progress.task("Fitting ln Z", None):
-            ranks.lead(lambda: run.save(HEAD, fit_head(reference, corpus.text.ids, plan.head)))
+            samples = [corpus.text.ids, *_old_text(origin, corpus)]
+            ranks.lead(
+                lambda: run.save(HEAD, parts.head_file(fit_head(reference, samples, plan.head)))
+            )
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
         return _evaluate(training, report, texts, run.path)
 
 
-def _planned(training: Training[Runtime]) -> tuple[Training[Runtime], Plan]:
+def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[Runtime], Plan]:
     """`--precision auto` means fp32 where the machine code serves, unless the network is wide."""
     job, corpus, parent = training.job, training.corpus, training.parent
     ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
@@ -138,6 +143,7 @@ def _planned(training: Training[Runtime]) -> tuple[Training[Runtime], Plan]:
         elapsed = 0 if training.resumed else time.monotonic() - job.timed_from
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
+        more["inherited_tokens"] = origin.manifest["corpus_tokens"] if origin else 0
         return runtime.ranks.lead(
             lambda: make_plan(training.config, *shape, runtime, elapsed, **more)
         )
@@ -150,6 +156,38 @@ def _planned(training: Training[Runtime]) -> tuple[Training[Runtime], Plan]:
     if can_fuse(training.config, runtime):
         machine_code(TRAINER)  # before the budget is shared out
     return replace(training, runtime=runtime), plan_for(runtime)
+
+
+def _origin_of(training: Training[Runtime]) -> Run | None:
+    """The model that the run started from, if it is still where it was."""
+    if training.resumed and (path := training.resumed.manifest["init_from"]):
+        with suppress(NceLmError):
+            return find_run(Path(path))
+    return training.parent
+
+
+def usage_of(training: Training[Runtime], origin: Run | None) -> NDArray[np.float64] | None:
+    """Half as in the new text, and half as before. By the old frequencies alone, a shortlist would
+    pass over the new domain's commonest words, and ln Z would come out too low.
+    """
+    corpus = training.corpus
+    if corpus.has_own_vocabulary:
+        return None
+    before = corpus.vocabulary.unigram()
+    if origin and (usage := Parts.of(origin).usage) is not None:
+        before = (
+            before + usage[origin.vocabulary.known(corpus.vocabulary.places_in(origin.vocabulary))]
+        ) / 2
+    return np.asarray((corpus.unigram + before / before.sum()) / 2)
+
+
+def _old_text(origin: Run | None, corpus: Corpus) -> list[NDArray[np.int32]]:
+    if not (origin and "valid" in origin.splits()):
+        return []
+    with origin.open_text("valid") as text:
+        return [
+            encode_sample(text, _OLD_BYTES / text.size, corpus.tokenizer, corpus.vocabulary).ids
+        ]
 
 
 def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
@@ -343,30 +381,27 @@ def _evaluate(
                     "is like the corpus."
                 )
         report = runtime.ranks.lead(partial(run.save_report, report))
-    if parent := run.manifest["init_from"]:
+    if run.manifest["init_from"]:
         with computing_on(runtime.device, None, runtime.dtype):
-            report["old_valid"] = _on_old_text(Path(parent), engine, training.progress)
+            report["old_valid"] = _on_old_text(_origin_of(training), engine, training.progress)
         report = runtime.ranks.lead(partial(run.save_report, report))
     return report
 
 
-def _on_old_text(path: Path, engine: Engine, progress: Progress) -> dict[str, Any] | None:
+def _on_old_text(origin: Run | None, engine: Engine, progress: Progress) -> dict[str, Any] | None:
     """What adapting has cost: both models' figures on the first one's held-out text."""
-    name, figures = f"the held-out text of {path}", {}
-    try:
-        before = replace(engine, run=(parent := find_run(path)), parts=Parts.of(parent))
-        with parent.open_text("valid") as text:
-            for key, model in (("before", before), ("after", engine)):
-                way = model.way("exact", engine.run.config.eval.oov_penalty)
-                sample, context = sample_for(model, text), parent.config.model.context
-                with progress.task(f"Evaluating {name}", len(sample.ids)) as update:
-                    answers = model.backend.answers(sample, way, context)
-                    figures[key] = asdict(
-                        add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
-                    )
-    except NceLmError:  # it was an exported file, or has gone since
-        log.info(f"{path} has no held-out text here. To see what was forgotten, `eval` old text.")
+    if not (origin and "valid" in origin.splits()):
+        log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
         return None
+    models = {"before": replace(engine, run=origin, parts=Parts.of(origin)), "after": engine}
+    way, figures = Way("exact", engine.run.config.eval.oov_penalty), {}
+    for key, model in models.items():
+        with origin.open_text("valid") as text:
+            sample = sample_for(model, text)
+        with progress.task("Evaluating the old held-out text", len(sample.ids)) as update:
+            answers = model.backend.answers(sample, way, origin.config.model.context)
+            totals = add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
+        figures[key] = asdict(totals)
     return figures
 
 

@@ -57,6 +57,7 @@ _LONG_CORPUS = 50_000_000  # tokens, of which a network of width 16 can hold too
 _WINDOW = 32
 _TOKENS_PER_THREAD = 256  # in a batch, if that leaves enough steps
 _COUNTING_SHARE = 0.7  # of a time limit, at most
+_HEAD_TOKENS_PER_SECOND = 200_000  # of a time limit
 _ORDER = 5
 _FEWEST_COUNTED = 1_000_000
 # More passes than this only learn a corpus by heart, however much time there is.
@@ -92,10 +93,12 @@ def make_plan(
     *,
     is_further: bool = False,
     inherited: int = 0,
+    inherited_tokens: int = 0,
 ) -> Plan:
     """`elapsed` is how much of a time limit has gone. Without a limit, no timing has a say.
 
-    A model that is trained further has `inherited` so many n-grams.
+    A model that is trained further has `inherited` so many n-grams, from a corpus of
+    `inherited_tokens`.
     """
     speed, memory = Speed(runtime), runtime.memory()
     left = seconds_in(config.train.time) - elapsed if config.train.time else math.inf
@@ -115,10 +118,15 @@ def make_plan(
         sized = _with_sizes(counted, tokens, vocabulary_size, epochs, runtime, memory, is_hurried)
         return _with_rates(sized, tokens, vocabulary_size, epochs, is_further)
 
+    def head_for(plan: Config, epochs: float) -> HeadPlan:
+        """A model that is trained further is as hard to normalise as its long training made it."""
+        affordable = _HEAD_TOKENS_PER_SECOND * left
+        return plan_head(plan.model.dim or 0, epochs * tokens + min(inherited_tokens, affordable))
+
     def seconds(epochs: float) -> float:
         plan = fitted(epochs)
         counting = merging + per_ngram * counted_ngrams(plan, tokens)
-        head = speed.head(plan, vocabulary_size, plan_head(plan.model.dim or 0, epochs * tokens))
+        head = speed.head(plan, vocabulary_size, head_for(plan, epochs))
         return counting + speed.training(plan, vocabulary_size, epochs * tokens) + head
 
     epochs = most
@@ -130,7 +138,7 @@ def make_plan(
     validations = max(
         clamp(trained / _VALIDATION_TOKENS, 4, 20), min(trained / _LONG_VALIDATION_TOKENS, 200)
     )
-    head = plan_head(plan.model.dim or 0, trained)
+    head = head_for(plan, epochs)
     head_seconds = speed.head(plan, vocabulary_size, head)
     pauses = head_seconds, speed.validation(plan, vocabulary_size)
     return Plan(plan, epochs, needed, round(validations), memory_settings, head, *pauses)
