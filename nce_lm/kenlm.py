@@ -16,7 +16,7 @@ from nce_lm.errors import NceLmError
 from nce_lm.text.clean import END, START
 from nce_lm.text.normalising import without_invisibles
 from nce_lm.text.sources import PathLike
-from nce_lm.units import LN_10
+from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import cached_property
 
 __all__ = [
@@ -108,8 +108,7 @@ class Model:
     def perplexity(self, sentence: str | bytes) -> float:
         """For each word and the end mark, whatever the model's tokens are."""
         words = self._words_of(_without_marks(sentence, True, True)[0])
-        perplexity: float = 10 ** (-self.score(sentence) / (len(words) + 1))
-        return perplexity
+        return perplexity_of(-LN_10 * self.score(sentence), len(words) + 1)
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True

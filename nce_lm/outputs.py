@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nce_lm.errors import ConfigError, cannot_write
+from nce_lm.errors import ConfigError, NceLmError, cannot_write
 from nce_lm.system import as_json, cache_folder, checksum_of
 
 # A file, or its descriptor. None is text from a pipe or a program, which could be anybody's secret.
@@ -44,7 +44,7 @@ class Target:
         """Fails at once where writing would fail in the end."""
         path = self.path
         if path.is_dir():
-            raise ConfigError(f"{path} is a folder. Name a file.")
+            raise NceLmError(f"cannot write to {path}: it is a folder. Name a file.")
         if self._is_device:
             return
         if path.exists():

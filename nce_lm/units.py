@@ -8,14 +8,15 @@ from itertools import accumulate
 
 LN_2, LN_10 = math.log(2), math.log(10)
 
-_LARGEST_LOG = 700.0  # a little more, and exp overflows
+# Of a perplexity. A long unknown word can pass it, and must not give a figure that JSON lacks.
+LARGEST_LOG = 300 * LN_10
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 def perplexity_of(nats: float, tokens: int) -> float:
     if not tokens:
         return math.nan
-    return math.inf if nats / tokens > _LARGEST_LOG else math.exp(nats / tokens)
+    return math.exp(min(nats / tokens, LARGEST_LOG)) if math.isfinite(nats) else nats
 
 
 def duration(seconds: float) -> str:

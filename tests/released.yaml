@@ -11,9 +11,9 @@ commands:
     --precision --threads --json --quiet -q
   nce-lm export: --plain
     --model -m --out --max-size --valid --encoding --errors --field --device --threads
-    --format --order --json --quiet -q
+    --keep-rare --overwrite --format --order --json --quiet -q
   nce-lm interpolate: --plain
-    --out --valid --weights --encoding --errors --field --no-oov-penalty --device
+    --out --overwrite --valid --weights --encoding --errors --field --no-oov-penalty --device
     --threads --json --quiet -q
   nce-lm score: --plain
     --model -m --format --name --against --leave-out --log-z --encoding --errors --field
@@ -21,7 +21,7 @@ commands:
   nce-lm filter: --plain
     --model -m --keep --max-perplexity --min-perplexity --against --max-difference
     --context --no-memory --by --max --min --preview --out --overwrite --buckets
-    --rejected --leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
+    --rejected --leave-out --no-leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --context --no-memory
     --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
@@ -29,7 +29,7 @@ commands:
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
   nce-lm info: --model -m --verify --device --threads --json --quiet -q
-  nce-lm plot: --out --x --quiet -q
+  nce-lm plot: --overwrite --out --x --quiet -q
   nce-lm check: --device --precision --threads --json --quiet -q
   nce-lm vectors: ""
   nce-lm vectors train: --plain
@@ -37,7 +37,7 @@ commands:
     --subsample --subwords --phrases --objective --noise --noise-samples -k --tokenizer --lowercase
     --min-count --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --device
     --threads --tensorboard --json --quiet -q
-  nce-lm vectors export: --model -m --format --out --words --encoding --errors --quiet -q
+  nce-lm vectors export: --model -m --format --out --overwrite --words --encoding --errors --quiet -q
   nce-lm vectors eval: --model -m --encoding --errors --json --quiet -q
   nce-lm vectors nearest: --model -m --encoding --errors --count -n --json --quiet -q
 defaults:
@@ -163,7 +163,9 @@ signatures:
   Model.start: (*, bos=True)
   Model.advance: (state, word)
   Model.next_words: (prefix='', count=10)
-  Model.export: (out, *, format=None, order=None, max_size=None, valid=None)
+  Model.export: (out, *, format=None, order=None, max_size=None, valid=None,
+    keep_rare=False, overwrite=False)
+  Model.judge: (texts, *, by='perplexity', context='line', errors='strict')
   Model.evaluate: (*files, context=None, settings=None)
   Model.generate: (prompt='', count=1, *, temperature=1.0, top_p=1.0, max_tokens=200, seed=None,
     no_unk=False)

@@ -110,7 +110,7 @@ def test_the_text_is_what_python_would_print():
 
 
 def test_it_loads_in_kenlm_kaldi_and_pyctcdecode(sample_run):
-    facts = exported(run := sample_run(), "--order", 4)
+    facts = exported(run := sample_run(), "--order", 4, "--keep-rare")
     model = assert_valid()
     assert (model.order, facts["bytes"]) == (4, Path("model.arpa").stat().st_size)
     assert perplexity(model, run / "valid.txt") == pytest.approx(facts["perplexity"], rel=1e-4)
@@ -209,7 +209,7 @@ def test_the_smallest_size_that_it_names_can_be_met(sample_run):
         ("--out m.arpa --order 0", "from 1 to 5"),
         ("--out m.ncelm --order 3", "--format arpa"),
         ("--out m.arpa.zip", "Use .gz"),
-        ("--out corpus.txt --format arpa", "no model"),
+        ("--out corpus.txt --format arpa", "--overwrite"),
     ],
 )
 def test_what_cannot_be_done_is_refused(options, reason, trained):

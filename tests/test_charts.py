@@ -59,7 +59,7 @@ def test_mistakes_get_advice(trained):
     run_cli("plot").refused(1, "has trained yet")
     run_cli("plot", "nowhere").refused(1, "does not exist")
     run_cli("plot", trained, "--out", "x.jpg").refused(2, ".png or .svg")
-    run_cli("plot", trained, "--out", "no/x.png").refused(1, "cannot write no/x.png")
+    run_cli("plot", trained, "--out", "no/x.png").refused(1, "cannot write to no/x.png")
     run_cli("plot", trained, "--x", "token").refused(2, "'tokens'")
 
 

@@ -31,7 +31,12 @@ from nce_lm.text.cleaning import clean_string
 from nce_lm.text.encoding import split_tokens
 from nce_lm.text.tokenizers import Whitespace
 
-WAYS = Way("exact", 2), Way("shortlist", 0, 30), Way("learnt", 1), Way("mean", constant=0.7)
+WAYS = (
+    Way("exact", True),
+    Way("shortlist", False, 30),
+    Way("learnt", True),
+    Way("mean", constant=0.7),
+)
 STORED = ROOT / "tests/stored"
 
 
@@ -62,17 +67,18 @@ def random_case(seed):
     words = draw([3, 100])
     head = {"vectors": rng.normal(size=(words, dim)) / 3, "offsets": rng.normal(size=words) - 3}
     head = {name: array.astype("f") for name, array in head.items()}
-    text = [np.where((rng.random(len(x)) < 0.1) & (x > 0), -1, x) for x in lines(60)]
+    (unknown,) = vocabulary.scoring_ids_of(["unknown"])
+    text = [np.where((rng.random(len(x)) < 0.1) & (x > 0), unknown, x) for x in lines(60)]
     return Parts(config, vocabulary, weights, counts, head), text
 
 
 def answered(backend, lines, way, context="line"):
     documents = np.cumsum([0, *map(len, lines)])[[0, 1, len(lines) // 2]]
     text = encoded(np.concatenate(lines), documents)
-    figures, novelty = np.full((3, len(text.ids)), math.nan), np.zeros(2, int)
+    figures, novelty = np.full((3, len(text.ids)), math.nan), np.full(len(text.ids), -1)
     for answers in backend.answers(text, way, context):
         figures[:, answers.places] = answers[1:4]
-        novelty += answers[4:]
+        novelty[answers.places] = answers.longest
     return figures, novelty.tolist()
 
 
@@ -106,7 +112,7 @@ def test_a_lines_score_is_the_same_to_the_bit_wherever_it_stands(seed, small_sha
     shuffled = [lines[index] for index in order]
     together = answered(Compiled(parts, 5), shuffled, way)[0][0]
     words = [*parts.vocabulary.words, "unknown"]
-    texts = (" ".join(words[x] for x in line[:-1]) + "\n" for line in shuffled)
+    texts = (" ".join(words[max(x, -1)] for x in line[:-1]) + "\n" for line in shuffled)
     apart = [alone.for_short_texts(way)(text.encode()) for text in texts]
     assert b"".join(figures[3] for figures in apart) == together.tobytes()
     assert sum(figures[0] for figures in apart) == together.sum()
@@ -124,7 +130,7 @@ def test_words_get_the_ids_that_python_gives_them(seed, small_shares):
     model = random_model(config := ModelConfig(dim=1, layers=1), vocabulary.unigram())
     weights = {name: x.numpy() for name, x in model.state_dict().items()}
     ids = Compiled(Parts(config, vocabulary, weights), 1 + seed).numbered(text)
-    expected = map(vocabulary.ids_of, split_tokens(text, Whitespace(TextConfig())))
+    expected = map(vocabulary.scoring_ids_of, split_tokens(text, Whitespace(TextConfig())))
     np.testing.assert_array_equal(ids, np.concatenate([*expected]))
 
 
@@ -179,7 +185,7 @@ def test_using_a_model_imports_neither_torch_nor_numba(trained):
         for path in ({str(trained)!r}, "m.ncelm", {str(STORED / "v4-counts")!r}):
             model = nce_lm.load(path, device="cpu")
             model.score("w1"), model.score(["w1"]), model.info(), model.evaluate("text")
-            for command in ("score text", "eval text", "filter text --keep 5%", "info"):
+            for command in ("score text", "eval text", "info"):
                 app([*command.split(), "-m", path, "--device=cpu"], standalone_mode=False)
         assert not {{"torch", "numba"}} & {{*sys.modules}}
     """

@@ -16,22 +16,22 @@ from nce_lm.nn import softmax
 from nce_lm.nn.distributions import inclusion_probabilities, shortlist_weights
 from nce_lm.nn.softmax import Exact, Shortlist
 from nce_lm.stored.run import Run
-from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 
 SIZE, END, UNK = 40, 0, 1
+UNKNOWN = int(np.float32(-math.log(77)).view(np.int32))
 VOCABULARY = vocabulary_of(["</s>", "<unk>", *map(str, range(2, SIZE))])
 MODEL = random_model(ModelConfig(dim=8, layers=2, dropout=0.5), zipf(SIZE))
 
 
 def evaluation_of(text, context="line"):
     backend = Reference(Parts(None, VOCABULARY, {}), CPU, MODEL.eval())
-    answers = backend.answers(text, Way("exact", math.log(77)), context)
+    answers = backend.answers(text, Way("exact", True), context)
     return asdict(add_up(backend, VOCABULARY, text, answers))
 
 
 def random_lines(seed):
     rng = random.Random(seed)
-    words = [OUT_OF_VOCABULARY, *range(1, SIZE)]
+    words = [UNKNOWN, *range(1, SIZE)]
     return [[*rng.choices(words, k=rng.choice([1, 2, 5, 9, 90])), END] for _ in range(40)]
 
 
@@ -39,14 +39,14 @@ def plain_evaluation(sequences):
     """One sequence at a time, with every score in hand."""
     costs, log_zs, model = [], [], MODEL.eval()
     for ids in sequences:
-        targets = torch.tensor([UNK if word == OUT_OF_VOCABULARY else word for word in ids])
+        targets = torch.tensor([UNK if word == UNKNOWN else word for word in ids])
         inputs = targets.roll(1)[:, None]
         hidden = model.read(inputs, torch.arange(len(ids))[:, None] == 0)[0][:, 0]
         scores = (hidden @ model.words.weight.T + model.log_unigram - model.gamma).double()
         costs += (-scores.log_softmax(1)[range(len(ids)), targets]).tolist()
         log_zs += scores.logsumexp(1).tolist()
     ids, costs = np.concatenate(sequences), np.array(costs)
-    oov = ids == OUT_OF_VOCABULARY
+    oov = ids == UNKNOWN
     costs[oov] += math.log(77)
     return {
         "perplexity": math.exp(costs.mean()),
@@ -111,7 +111,7 @@ def test_an_unseen_word_costs_more_than_a_literal_unk(trained):
 
     literal, unseen = evaluate("w1 <unk> w2\n"), evaluate("w1 gibberé w2\n")
     assert (literal["oov"], unseen["oov"], unseen["tokens"], unseen["lines"]) == (0, 1, 4, 1)
-    assert unseen["perplexity"] == pytest.approx(literal["perplexity"] * 8 ** (1 / 4))
+    assert unseen["perplexity"] > literal["perplexity"] * 256 ** (8 / 4)
     assert unseen["bits_per_byte"] == pytest.approx(4 * math.log2(unseen["perplexity"]) / 15)
     plain = evaluate("w1 gibberé w2\n", "--no-oov-penalty")
     assert plain["perplexity"] == pytest.approx(literal["perplexity"])

@@ -51,7 +51,7 @@ def test_quantising_loses_what_theory_says(dim):
 )
 def test_an_exported_model_serves_every_command(options, sample_run):
     run = sample_run(*options)
-    facts, valid = export(run).json(), run / "valid.txt"
+    facts, valid = export(run, "--keep-rare").json(), run / "valid.txt"
     assert facts["bytes"] == Path("m.ncelm").stat().st_size
     assert facts["before"] == nce_lm.load(run).info()["valid"]
     assert facts["after"] == pytest.approx(facts["before"], rel=0.01, abs=0.01)
@@ -69,7 +69,9 @@ def test_an_exported_model_serves_every_command(options, sample_run):
 
 @pytest.mark.parametrize("name", ["v1-bpe-stream", "v2-gru", "v4-counts", "unfinished-v4-counts"])
 def test_an_older_or_unfinished_run_is_exported(name):
-    facts = export(STORED / name).json()
+    safe = export(STORED / name).json()
+    assert safe["ngrams"] <= safe["ngrams_before"] / 2
+    facts = export(STORED / name, "--keep-rare").json()
     assert facts["after"]["perplexity"] == pytest.approx(facts["before"]["perplexity"], rel=0.01)
     assert ("unfinished;" in run_cli("info", "-m", "m.ncelm").succeeded().out) == ("unfin" in name)
 
@@ -113,8 +115,8 @@ def test_sizes_are_read_as_people_write_them():
 def test_an_export_replaces_nothing_that_is_needed(trained, vector_run):
     run, valid = shutil.copytree(trained, Path("run")), write("w1 w2\n")
     for out in (run / "best.safetensors", valid):
-        export(run, "--valid", valid, out=out).refused(2, "would replace")
-    export(run, out=valid).refused(2, "no model")
+        export(run, "--valid", valid, out=out).refused(2, "is an input")
+    export(run, out=valid).refused(2, "not an earlier model")
     export(run, out=run).refused(2, "is a folder")
     export(run, out="no/folder").refused(1, "cannot write")
     export(vector_run()).refused(1, "holds word vectors")
@@ -127,6 +129,7 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_file_and_nothing_else(trained,
     killing = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); "
     killing += "from nce_lm.cli.app import main; main()"
     command = [sys.executable, "-c", killing, "export", "-m", trained, "--out", earlier]
+    command.append("--overwrite")
     assert subprocess.run(command).returncode == -signal.SIGKILL
 
     def full(*_):
@@ -136,7 +139,9 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_file_and_nothing_else(trained,
     for place in ("os.fsync", "nce_lm.ngrams.packing.Packer.add"):
         with monkeypatch.context() as patch:
             patch.setattr(place, full)
-            export(trained, "--max-size", size, out=earlier).refused(1, "No space left")
+            export(trained, "--max-size", size, "--overwrite", out=earlier).refused(
+                1, "No space left"
+            )
         assert ([*Path("out").iterdir()], earlier.read_text()) == ([earlier], "earlier")
 
 
@@ -187,7 +192,7 @@ def test_another_runs_file_is_refused(name, sample_run):
     ("name", "before", "after"),
     [
         ("run.json", '"folded": ', '"folded": 1'),
-        ("run.json", '"format_version": 5', '"format_version": 4'),
+        ("run.json", '"format_version": 6', '"format_version": 4'),
         ("report.json", r'"log_z_constant": -?', '"log_z_constant": 1'),
         ("config.yaml", "lowercase: false", "lowercase: true"),
         ("config.yaml", "context: line", "context: stream"),

@@ -75,7 +75,7 @@ def test_keep_takes_the_best_share_and_its_cutoff_repeats_that(
     lines = sorted({line for line in SAMPLE.read_text().splitlines() if line})[:80]
     options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
     options += ["--against", sample_run("--arch=gru")] if against else []
-    values = np.array(run_cli("score", *options, "--format", by).out.split(), float)
+    values = np.array(run_cli("score", *options, "--leave-out", "--format", by).out.split(), float)
     kept = run_cli("filter", *options, "--by", by, "--keep", "30%").succeeded()
     assert kept.out.splitlines() == [lines[at] for at in np.sort(values.argsort()[:24])]
     cutoff = re.search("Kept 24 of 80 lines .30.0%., with the cut-off (.*)", kept.err)[1]
@@ -209,8 +209,8 @@ def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):
 
 def test_a_preview_shows_the_lines_at_the_ends_and_around_the_cut(trained, chain):
     lines = sorted({x for x in chain.text(400, 3).splitlines() if len(x) < 50})[:99]
-    lines.append("[red]\x1b[2J" + "東" * 90)
-    ranked = sorted(lines, key=lambda line: nce_lm.load(trained).score(line).perplexity)
+    lines.append("[red]\x1b[2J" + "".join(map(chr, range(ord("東"), ord("東") + 90))))
+    ranked = sorted(lines, key=lambda line: nce_lm.load(trained).judge([line]))
     options = "filter", "-m", trained, write("\n".join(lines * 2)), "--keep", "30%"
     shown = run_cli(*options, "--preview", "--rejected", "bad").succeeded().out
     histogram, *groups, summary = (x.splitlines() for x in shown.split("\n\n"))

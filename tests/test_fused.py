@@ -121,7 +121,7 @@ def test_a_callers_default_precision_does_not_reach_the_machine_code():
         assert torch.get_default_dtype() == torch.float16
     finally:
         torch.set_default_dtype(torch.float32)
-    assert model.evaluate().perplexity < model.info()["vocabulary_size"]
+    assert model.evaluate().perplexity_known < model.info()["vocabulary_size"]
 
 
 @pytest.mark.parametrize(("dim", "precision"), [(16, "fp32"), (272, "bf16"), (24, "bf16")])

@@ -66,5 +66,7 @@ def test_any_hypothesis_gets_the_score_of_its_words_as_a_line(layout, sample_run
     listed = write("".join(spelling.format(*x) for x in enumerate(lines)), "list")
     rows = run_cli("rescore", "-m", sample_run(), "--format", layout, listed).out.splitlines()
     ours = [-float(x.split()[1]) if layout == "kaldi" else float(x.split()[-3]) for x in rows]
-    expected = run_cli("score", "-m", sample_run(), write("\n".join(lines) + "\n")).out.split()
+    expected = run_cli(
+        "score", "-m", sample_run(), write("\n".join(lines).lower() + "\n")
+    ).out.split()
     np.testing.assert_allclose(ours, np.array(expected, float) * np.log(10), atol=1e-4)

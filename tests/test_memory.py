@@ -47,7 +47,9 @@ def test_the_whole_sums_to_one(length):
     for ids[-1], chance in enumerate(np.array([1, 2, 3, 4, 5, 6]) / 21):
         log_probs[-1] = math.log(chance) - 3 * (ids[-1] == 5)
         total += math.exp(
-            memory.remembered(np.where(ids == 5, -1, ids), log_probs, start, 5, 3)[-1]
+            memory.remembered(np.where(ids == 5, -1, ids), log_probs, start, 5, -3.0 * (ids == 5))[
+                -1
+            ]
             + 3 * (ids[-1] == 5)
         )
     assert total == pytest.approx(1, abs=1e-5)

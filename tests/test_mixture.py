@@ -112,7 +112,7 @@ def test_an_impossible_order_is_refused(order):
     run_cli("train", SAMPLE, "--ngrams", order).refused(2, "2 to 8")
 
 
-@pytest.mark.parametrize("command", [["eval"], ["score"], ["filter", "--keep", "50%"]])
+@pytest.mark.parametrize("command", [["eval"], ["score"]])
 def test_judging_a_models_own_corpus_gets_a_warning(command, sample_run, trained, chain_files):
     copy = write(SAMPLE.read_text())
     for run, text, warns in (
@@ -162,7 +162,9 @@ def test_leaving_out_finds_junk_in_the_models_own_corpus():
     ).succeeded()
 
     def scores(*more):
-        outcome = run_cli("score", "-m", "run", corpus, "--format", "perplexity", *more)
+        outcome = run_cli(
+            "score", "-m", "run", corpus, "--format=perplexity", "--no-oov-penalty", *more
+        )
         assert ("--leave-out" in outcome.succeeded().err) != bool(more)
         return np.array(outcome.out.split(), float)
 
@@ -170,9 +172,9 @@ def test_leaving_out_finds_junk_in_the_models_own_corpus():
     assert np.median(left / plain) > 1.5
     assert (left[-8:, None] > left[:-8]).mean() > 0.85
     model = nce_lm.load("run")
-    assert [x.perplexity for x in model.score(junk, leave_out=True)] == pytest.approx(
-        left[-8:], 1e-4
-    )
+    assert [
+        x.perplexity for x in model.score(junk, leave_out=True, oov_penalty=False)
+    ] == pytest.approx(left[-8:], 1e-4)
     assert model.score("lamp the of", leave_out=True) == model.score("lamp the of")
     kept = run_cli(
         "filter", "-m", "run", corpus, "--leave-out", "--max-perplexity", np.median(left)

@@ -153,7 +153,7 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
     ids = random_ids(size, 0)
     counts, line_ends = count_ngrams(ids, order, END, size), np.flatnonzero(ids == END) + 1
     ends = np.unique([*line_ends[::3], 400])
-    found = without_records(counts.look_up(ids), line_ends, ends)
+    found, _ = without_records(counts.look_up(ids), line_ends, ends)
     for start, end in [*zip([0, *ends], ends, strict=False)][::4]:
         plain = plain_counts(np.delete(ids, range(start, end)), order)
         expected = plain_evidence(plain, ids, range(start, end), order)
@@ -163,7 +163,7 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
 def test_a_line_that_was_not_counted_takes_nothing_away():
     counts = count_ngrams(np.int32([0, 2, 3, END]), 3, END, 5)
     found = counts.look_up(np.int32([0, 2, 4, END]))
-    assert_evidence(without_records(found, np.array([4]), np.array([4])), evidence_of(found))
+    assert_evidence(without_records(found, np.array([4]), np.array([4]))[0], evidence_of(found))
 
 
 @each_shape
@@ -251,5 +251,5 @@ def test_the_counts_of_format_4_are_listed_and_looked_up_as_todays():
     shares = np.random.default_rng(0).random((len(ids), 2 * old.order - 2), np.float32)
     np.testing.assert_allclose(*(x.spread(x.look_up(ids), shares) for x in (old, new)), rtol=1e-6)
     ends = np.flatnonzero(ids == old.end_id) + 1
-    first, second = (without_records(x.look_up(ids), ends, ends) for x in (old, new))
+    first, second = (without_records(x.look_up(ids), ends, ends)[0] for x in (old, new))
     assert_evidence(first, evidence_of(second))

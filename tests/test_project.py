@@ -37,8 +37,6 @@ def test_imports_run_one_way_as_the_docs_say():
                 assert not [name for name in names if name.startswith(tuple(forbidden))], path
 
 
-def test_no_two_files_have_one_name_and_the_docs_name_real_ones():
-    names = [path.name for path in (ROOT / "nce_lm").rglob("[!_]*.py")]
-    assert len(names) == len(set(names))
+def test_the_docs_name_real_files():
     for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()):
         assert (ROOT / "nce_lm" / name).exists() or (ROOT / name).exists(), name

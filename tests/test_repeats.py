@@ -1,5 +1,6 @@
 """A corpus that repeats itself."""
 
+import textwrap
 from collections import Counter
 
 import numpy as np
@@ -73,3 +74,41 @@ def test_scattered_repeats_do_not_flatter_the_held_out_figure(share):
     )
     assert ours["valid"]["perplexity"] == pytest.approx(ours["test"]["perplexity"], rel=0.1)
     assert ours["test"]["perplexity"] == pytest.approx(clean["test"]["perplexity"], rel=0.05)
+
+
+def edited(line, random):
+    words = line.split()
+    at = random.integers(len(words))
+    words[at : at + random.integers(2)] = ["zebra"] * random.integers(1, 3)
+    return " ".join(words)
+
+
+def test_near_copies_go_and_the_first_of_each_stays():
+    random, lines = np.random.default_rng(0), [x for x in LINES if len(x) > 70]
+    (first, second), share = thinned(lines, [*(edited(x, random) for x in lines), "the very end"])
+    assert (first, second[-1], share) == (lines, "the very end", pytest.approx(0.5, abs=0.04))
+    assert len(second) < 0.15 * len(lines)
+
+
+def test_a_document_that_comes_again_with_other_line_breaks_goes():
+    again = textwrap.wrap(" ".join(LINES), 150)
+    assert len(thinned(LINES, [*again, "the end"])[0][1]) < 0.15 * len(again)
+
+
+def test_near_copies_are_found_in_a_script_without_spaces():
+    random = np.random.default_rng(0)
+    lines = ["".join(map(chr, 0x4E00 + random.zipf(1.3, 40) % 3000)) for _ in range(200)]
+    kept = thinned(lines + [f"{x[:20]}的{x[22:]}" for x in lines])[0][0]
+    assert (kept[:200], len(kept)) == (lines, pytest.approx(200, abs=20))
+
+
+def test_a_corpus_on_one_line_loses_its_repeats_and_stays_a_line():
+    words = np.random.default_rng(0).choice(" ".join(LINES).split(), 20_000)
+    ((kept,),), _ = thinned([" ".join([*words] * 3)])
+    assert kept.startswith(" ".join(words))
+    assert len(kept.split()) < 1.2 * len(words)
+
+
+def test_a_log_of_one_template_is_of_its_own_nature():
+    lines = [f"request {n} was served from the cache of the western region" for n in range(3000)]
+    assert thinned(lines)[0] == [lines]

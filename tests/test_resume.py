@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import (
     PLAIN_CPU,
@@ -266,3 +267,21 @@ def test_a_fixed_gamma_wins_over_the_parents(sample_run):
     options = "--init-from", sample_run("--objective=binary"), "--set", "objective.gamma=2"
     run_cli("train", SAMPLE, *options, "--epochs", 0.2, "--out", "run").succeeded()
     assert {row["gamma"] for row in metrics_of("run")} == {2}
+
+
+def test_an_adapted_model_has_a_good_ln_z_and_says_what_it_forgot(monkeypatch):
+    """The new text is all of words that were rare in the old, which its shortlist passes over."""
+    for name in ("calibration.SHORTLIST_SIZE", "fitting.QUICK_WORDS"):
+        monkeypatch.setattr(f"nce_lm.engine.{name}", 100)
+    random = np.random.default_rng(0)
+    old = [[f"w{x}" for x in random.zipf(1.2, 10) % 1000] for _ in range(6000)]
+    new = [[f"w{x}" for x in random.integers(900, 920, 10)] for _ in range(2000)]
+    parent = nce_lm.train(sentences=old, out="old", settings={"model.dim": 16, "train.epochs": 1})
+    corpus = write("\n".join(map(" ".join, new)))
+    printed = run_cli("train", corpus, "--init-from", "old", "--epochs", 4, "--out", "new").out
+    (model := nce_lm.load("new")).export("new.ncelm")
+    for facts in (model.info(), nce_lm.load("new.ncelm").info()):
+        assert abs(facts["calibration"]["learnt_error_mean"]) < 0.02, facts["run"]
+        assert abs(facts["calibration"]["shortlist_error_mean"]) < 0.02
+    before, after = (x.evaluate("old/valid.txt").perplexity for x in (parent, model))
+    assert f"{before:,.2f} before, {after:,.2f} after" in printed

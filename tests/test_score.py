@@ -141,9 +141,9 @@ def test_a_score_depends_on_neither_neighbours_nor_batch_nor_threads(arch, sampl
     ],
 )
 def test_forms_of_the_same_text_get_the_same_answers(content, trained, monkeypatch):
-    expected = numbers(trained, TEXT)
+    expected = numbers(trained, TEXT, "--no-oov-penalty")
     monkeypatch.setattr(reader, "BATCH_BYTES", 7)
-    np.testing.assert_allclose(numbers(trained, content), expected, atol=1e-5)
+    np.testing.assert_allclose(numbers(trained, content, "--no-oov-penalty"), expected, atol=1e-5)
 
 
 def test_a_very_long_line_is_cleaned_in_pieces_and_has_a_limit(trained, monkeypatch):

@@ -14,16 +14,19 @@ from nce_lm.vectors.importing import open_vectors
 STORED = ROOT / "tests" / "stored"
 
 
-def each(pattern):
-    return pytest.mark.parametrize("run", sorted(STORED.glob(pattern)), ids=lambda path: path.name)
+def each(*patterns):
+    paths = sorted(path for pattern in patterns for path in STORED.glob(pattern))
+    return pytest.mark.parametrize("run", paths, ids=lambda path: path.name)
 
 
 @each("v[0-9]*")
 def test_a_stored_run_gives_its_reported_figures(run):
     report = json.loads((run / "report.json").read_text())
-    evaluation = run_cli("eval", "-m", run, "--json").json()
-    assert evaluation == pytest.approx(report["valid"], rel=1e-4)
-    measured = run_cli("info", "-m", run, "--json").json()["calibration"]
+    evaluation, facts = (run_cli(x, "-m", run, "--json").json() for x in ("eval", "info"))
+    assert evaluation == pytest.approx(facts["valid"], rel=1e-4)
+    known = report["valid"]["perplexity_known"]
+    assert evaluation["perplexity_known"] == pytest.approx(known, rel=1e-4)
+    measured = facts["calibration"]
     assert measured["log_z_sd"] == pytest.approx(report["valid"]["log_z_sd"], rel=1e-3)
     assert "the default" in run_cli("info", "-m", run).succeeded().out
 
@@ -36,17 +39,18 @@ def test_a_stored_run_scores_and_generates(run):
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
 
-@each("v[4-9]*")
-def test_a_stored_run_gives_the_scores_that_it_gave(run):
-    printed = run_cli("score", "-m", run, STORED / "corpus.txt").succeeded().out
-    expected = np.loadtxt(run / "expected.txt")
-    np.testing.assert_allclose(np.array(printed.split(), float), expected, rtol=1e-4)
-
-
-def test_a_stored_file_gives_the_scores_that_it_gave():
-    printed = run_cli("score", "-m", STORED / "exported-v5.ncelm", STORED / "corpus.txt").out
-    expected = np.loadtxt(STORED / "exported-v5.txt")
-    np.testing.assert_allclose(np.array(printed.split(), float), expected, rtol=1e-4)
+@each("v[4-9]*", "mixture-*", "*.ncelm")
+def test_a_stored_model_gives_the_scores_that_it_gave(run):
+    """Up to format 5, an unknown word paid a flat price."""
+    model, expected = (
+        nce_lm.load(run),
+        run / "expected.txt" if run.is_dir() else run.with_suffix(".txt"),
+    )
+    vocabulary, is_flat = model._engine.run.vocabulary, model.info()["format_version"] < 6
+    price = is_flat * np.log10(max(vocabulary.folded, len(vocabulary)))
+    scores = model.score((STORED / "corpus.txt").read_text().splitlines(), oov_penalty=not is_flat)
+    ours = [score.log10_prob - price * score.oov for score in scores]
+    np.testing.assert_allclose(ours, np.loadtxt(expected), rtol=1e-4)
 
 
 @each("v[0-9]*")

@@ -183,7 +183,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
     gate = (12 + 32 + 1) * 32 + 33 * 9
     assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1 + gate
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 5
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 6
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
@@ -225,7 +225,7 @@ def test_a_non_finite_loss_stops_the_run_and_is_never_saved(chain_files, monkeyp
 def test_an_absurd_rate_ends_in_advice(chain_files):
     rates = "--set", "train.learning_rate=1e9", "--set", "train.row_learning_rate=1e9"
     run_cli("train", chain_files / "train.txt", *TINY, *rates).refused(1, "diverged", "Nothing")
-    assert {path.stem for path in Path("runs").rglob("*.safetensors")} == {"ngrams"}
+    assert {path.stem for path in Path("runs").rglob("*.safetensors")} == {"ngrams", "lone-ngrams"}
 
 
 def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoint(monkeypatch):

@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 from helpers import prepared, words_of, write
@@ -32,11 +30,11 @@ def test_order_is_by_falling_count_then_by_word_whatever_the_line_order():
 def test_min_count_and_max_size_fold_words_into_unk():
     corpus = prepared(write(TEXT + "<unk>\n"), "vocabulary.min_count=2")
     assert counts_of(corpus) == [("</s>", 4), ("<unk>", 4), ("c", 3), ("a", 2), ("b", 2)]
-    assert (corpus.vocabulary.folded, corpus.vocabulary.oov_penalty) == (3, math.log(5))
+    assert corpus.vocabulary.folded == 3
     corpus = prepared(write(TEXT), "vocabulary.max_size=4")
     assert counts_of(corpus) == [("<unk>", 5), ("</s>", 3), ("c", 3), ("a", 2)]
     corpus = prepared(write(TEXT), "vocabulary.max_size=3")
-    assert (corpus.vocabulary.folded, corpus.vocabulary.oov_penalty) == (5, math.log(5))
+    assert corpus.vocabulary.folded == 5
     assert np.bincount(corpus.text.ids).tolist() == corpus.vocabulary.counts.tolist()
 
 

@@ -18,12 +18,13 @@ from nce_lm.engine.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.engine.leaving_out import AsNew, LeavingOut
 from nce_lm.engine.memory import REACH, remembered
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
-from nce_lm.stored.run import BEST, REPORT, Run
+from nce_lm.stored.run import BEST, REPORT, SPLITS, Run
 from nce_lm.text.clean import END, LINE_END
 from nce_lm.text.coverage import Coverage
 from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
-from nce_lm.units import LN_2, LN_10
+from nce_lm.text.unknown import spelling_log_probs
+from nce_lm.units import LARGEST_LOG, LN_2, LN_10, perplexity_of
 from nce_lm.workers import cached_property
 
 if TYPE_CHECKING:
@@ -183,11 +184,28 @@ class Engine:
         tables = (2 - config.tied) * len(self.run.vocabulary) * (config.dim or 0)
         return self.run.describe() | {
             "parameters": tables + sum(array.size for array in dense),
-            "valid": self.run.report.get("valid"),
-            "test": self.run.report.get("test"),
+            **{split: self._reported(split) for split in SPLITS},
             "default_log_z": self.default_log_z,
             "calibration": asdict(self.calibration),
         }
+
+    def _reported(self, split: str) -> dict[str, Any] | None:
+        """An older report charged every unknown word alike. Its text says what they cost now."""
+        run = self.run
+        with run.reading(REPORT):
+            figures: dict[str, Any] | None = run.report.get(split)
+            is_flat = run.manifest["format_version"] < 6 and run.config.eval.oov_penalty
+            if not (figures and figures["oov"] and is_flat and split in run.splits()):
+                return figures
+            with run.open_text(split) as clean:
+                text = encode_sample(clean, 1, run.tokenizer, run.vocabulary)
+            flat = figures["oov"] * math.log(max(run.vocabulary.folded, len(run.vocabulary)))
+            more = -float(spelling_log_probs(text.ids).sum()) - flat
+            nats = math.log(figures["perplexity"]) * figures["tokens"]
+            return figures | {
+                "perplexity": perplexity_of(nats + more, figures["tokens"]),
+                "bits_per_byte": figures["bits_per_byte"] + more / LN_2 / text.byte_count,
+            }
 
     def refuse_non_finite(self, value: float) -> None:
         if not math.isfinite(value):
@@ -253,8 +271,7 @@ class Scores:
 
     @property
     def perplexities(self) -> NDArray[np.float64]:
-        with np.errstate(over="ignore"):
-            return np.exp(-self.log_probs / self._divisors)
+        return np.exp(np.minimum(-self.log_probs / self._divisors, LARGEST_LOG))
 
     def tokens(self) -> Iterator[str]:
         """Split again on demand: as strings, a long line's tokens would fill the memory."""

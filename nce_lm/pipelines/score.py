@@ -57,7 +57,7 @@ def _log10(pipeline: Pipeline) -> Iterator[str]:
 
 def _measure(pipeline: Pipeline, by: str) -> Iterator[str]:
     for _, values in measured(pipeline.scored(), by):
-        values = 10**values if pipeline.others and by == "perplexity" else values
+        values = 10 ** values.clip(max=300) if pipeline.others and by == "perplexity" else values
         yield "%.7g\n" * len(values) % tuple(values.tolist())
 
 

@@ -48,7 +48,7 @@ STATE = ".nce-lm"
 _FORMAT_VERSION = 2  # an earlier one's outputs are ours too, but are made again
 _FILES = *COMPRESSED, ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet"
 _WAY_OUT = "Choose another --out, or add --overwrite."
-_KEPT = "json", "values"  # for each shard: the receipt, and the values that it is ranked by
+_KEPT = "json", "values", "scored"  # for each shard: its receipt, its values, and theirs
 
 
 class Destination(ABC):

@@ -143,7 +143,7 @@ def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[
         elapsed = 0 if training.resumed else time.monotonic() - job.timed_from
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
-        more["inherited_tokens"] = origin.manifest["corpus_tokens"] if origin else 0
+        more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
         return runtime.ranks.lead(
             lambda: make_plan(training.config, *shape, runtime, elapsed, **more)
         )

@@ -120,7 +120,7 @@ def make_plan(
 
     def head_for(plan: Config, epochs: float) -> HeadPlan:
         """A model that is trained further is as hard to normalise as its long training made it."""
-        affordable = _HEAD_TOKENS_PER_SECOND * left
+        affordable = _HEAD_TOKENS_PER_SECOND * max(left, 0)
         return plan_head(plan.model.dim or 0, epochs * tokens + min(inherited_tokens, affordable))
 
     def seconds(epochs: float) -> float:

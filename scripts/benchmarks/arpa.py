@@ -15,11 +15,15 @@ def run(bench: Bench) -> None:
 
 
 def compare(bench: Bench, run: str) -> None:
-    peer, out = kenlm.KenLm(bench.train, bench.scratch, order=3), bench.scratch / "ours.arpa"
-    theirs = peer.perplexity(bench.test)
-    show("lmplz -o 3", f"test {theirs:.1f}, {peer.ngrams:,} n-grams, {peer.seconds:.0f} s")
-    export = execute([*NCE_LM, "export", "-m", run, "--out", out, "--order", 3, "--json"])
-    summary = execute(["query", "-v", "summary", out], bench.test).output
-    ours = float(re.findall(r"including OOVs:\s*(\S+)", summary)[0])
-    figures = f"{json.loads(export.output)['ngrams']:,} n-grams, {export.seconds:.0f} s"
-    show("nce-lm export", f"test {ours:.1f} ({ours / theirs - 1:+.1%}), {figures}")
+    for pruning, options in ((("--prune", 0, 1), ()), ((), ("--keep-rare",))):
+        peer = kenlm.KenLm(bench.train, bench.scratch, pruning, order=3)
+        theirs, out = peer.perplexity(bench.test), bench.scratch / "ours.arpa"
+        label = " ".join(["lmplz -o 3", *map(str, pruning)])
+        show(label, f"test {theirs:.1f}, {peer.ngrams:,} n-grams, {peer.seconds:.0f} s")
+        export = execute([*NCE_LM, "export", "-m", run, "--out", out, *options, "--json"])
+        summary = execute(["query", "-v", "summary", out], bench.test).output
+        ours = float(re.findall(r"including OOVs:\s*(\S+)", summary)[0])
+        figures = f"{json.loads(export.output)['ngrams']:,} n-grams, {export.seconds:.0f} s"
+        show(
+            " ".join(["export", *options]), f"test {ours:.1f} ({ours / theirs - 1:+.1%}), {figures}"
+        )

@@ -8,7 +8,7 @@ from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm import units
 from nce_lm.stored.run import COUNTS
 
-_LIMITS = None, "100MB", "75MB", "50MB", "25MB", "12MB"
+_OPTIONS = "--keep-rare", "", "--max-size 25MB", "--max-size 12MB"
 _QUANTISED = "-a", 64, "-q", 8, "-b", 8, "trie"
 
 
@@ -18,12 +18,11 @@ def run(bench: Bench) -> None:
     counts = units.size((folder / COUNTS).stat().st_size)
     show("the run", f"test {report['test']['perplexity']:.1f}, with {counts} of counts")
     series: dict[str, list[pictures.Point]] = {"nce-lm": []}
-    for limit in _LIMITS:
-        options = ["--max-size", limit] if limit else []
+    for options in map(str.split, _OPTIONS):
         seconds = execute([*NCE_LM, "export", "-m", folder, "--out", out, *options]).seconds
         figures = json.loads(execute([*NCE_LM, "eval", "-m", out, bench.test, "--json"]).output)
         series["nce-lm"].append(
-            _shown(f"export {limit or ''}", out, figures["perplexity"], seconds)
+            _shown(" ".join(["export", *options]), out, figures["perplexity"], seconds)
         )
     if kenlm.is_installed():
         peers = {"KenLM, probing": [()], "KenLM, quantised trie": [()]}
