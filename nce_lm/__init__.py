@@ -7,7 +7,7 @@ from nce_lm.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
     from nce_lm.api import Model, Score, load, load_vectors, train, train_vectors
-    from nce_lm.engine.evaluation import Evaluation
+    from nce_lm.inference.evaluation import Evaluation
     from nce_lm.nn.layer import NceOutput
     from nce_lm.nn.objectives import nce_loss
     from nce_lm.vectors.public import Vectors
@@ -33,7 +33,7 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(["Model", "Score", "load", "load_vectors", "train", "train_vectors"], "api"),
     "Vectors": "vectors.public",
-    "Evaluation": "engine.evaluation",
+    "Evaluation": "inference.evaluation",
     "NceOutput": "nn.layer",
     "nce_loss": "nn.objectives",
 }

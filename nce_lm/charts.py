@@ -16,8 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nce_lm.errors import ConfigError, NceLmError, log, printable
 from nce_lm.outputs import Target
-from nce_lm.stored.finding import find_run, latest_trained
-from nce_lm.stored.run import Row
+from nce_lm.storage.finding import find_run, latest_trained
+from nce_lm.storage.run import Row
 
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

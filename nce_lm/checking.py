@@ -18,16 +18,16 @@ from numpy.linalg import norm
 
 from nce_lm import __version__, api, units
 from nce_lm.config.schema import RuntimeConfig, updated
-from nce_lm.engine.scoring import Engine, Scorer
+from nce_lm.core import INSTRUCTION_SET
+from nce_lm.corpus.preparation import prepare
+from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
 from nce_lm.errors import log
-from nce_lm.native.building import SCORER, TRAINER, machine_code
-from nce_lm.nn.device import Runtime, choose_runtime, processor_name, running
+from nce_lm.inference.scoring import Engine, Scorer
 from nce_lm.nn.model import LanguageModel
 from nce_lm.progress import Progress
-from nce_lm.stored.run import BEST, Run
+from nce_lm.sources.files import find_sources
+from nce_lm.storage.run import BEST, Run
 from nce_lm.system import allowed_cores, allowed_memory
-from nce_lm.text.corpus import prepare
-from nce_lm.text.sources import find_sources
 from nce_lm.training.language import LanguageLearner, count_corpus
 
 LINES, WIDTH = 50_000, 128
@@ -57,7 +57,7 @@ def machine() -> dict[str, str]:
         "nce-lm": __version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "torch": f"{torch.__version__}, " + (f"for CUDA {cuda}" if cuda else "without CUDA"),
-        "libraries": ", ".join(f"{x} {version(x)}" for x in ("numpy", "numba", "llvmlite")),
+        "libraries": f"numpy {version('numpy')}, the core for {INSTRUCTION_SET}",
         "allowed": f"{allowed_cores()} cores and {units.size(allowed_memory())}",
     }
 
@@ -67,8 +67,6 @@ def check(config: RuntimeConfig, progress: Progress) -> list[Result]:
     chosen = choose_runtime(config)
     count = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
     devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(count)), str(chosen.device)])
-    for program in (TRAINER, SCORER):
-        machine_code(program)
     results = [Result(device) for device in devices]
     with tempfile.TemporaryDirectory() as folder, _aside(folder):
         texts = _write_texts(Path(folder))
@@ -97,7 +95,7 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
         scores = scorer.lines(valid.read_bytes()).log_probs
         began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
         result.scored_per_second = float(tokens / (time.perf_counter() - began))
-        plain = Scorer(replace(Engine.load(run, _PLAIN), may_compile=False))
+        plain = Scorer(replace(Engine.load(run, _PLAIN), may_use_core=False))
         expected = plain.lines(valid.read_bytes()).log_probs
     pairs = {"updates": updates, "scores": [(scores, expected)]}
     if cpu is not result and cpu.perplexity:
@@ -117,10 +115,10 @@ def _updates(run: Run, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, 
     plan, before = updated(run.config, {"model.dropout": 0, **noise}), run.tensors(BEST).arrays
     corpus = prepare(find_sources([train]), plan, hold_out=False, thins="near")
     counts, updates = count_corpus(corpus, plan, runtime.threads), []
-    for where, may_compile in ((runtime, True), (_PLAIN, False)):
+    for where, may_use_core in ((runtime, True), (_PLAIN, False)):
         model = LanguageModel(plan.model, corpus.vocabulary.unigram(), 0).to(where.device)
         model.use_gamma(plan.objective)
-        learner = LanguageLearner(model, corpus, None, plan, where, may_compile)
+        learner = LanguageLearner(model, corpus, None, plan, where, may_use_core)
         learner.counts = counts
         learner.load_weights(before)
         for _ in range(_STEPS):

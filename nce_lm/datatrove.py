@@ -7,9 +7,9 @@ import numpy as np
 
 from nce_lm.api import Model, load
 from nce_lm.api.scores import Measure, refuse_unknown_measure
-from nce_lm.engine.judging import within
 from nce_lm.errors import ConfigError, needing_extra
-from nce_lm.text.sources import PathLike
+from nce_lm.inference.filter_measures import within
+from nce_lm.sources.files import PathLike
 
 with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document

@@ -9,8 +9,8 @@ from typing import Any
 
 from nce_lm import api, kenlm
 from nce_lm.errors import NceLmError
-from nce_lm.text.clean import END
-from nce_lm.text.sources import PathLike
+from nce_lm.sources.clean import END
+from nce_lm.sources.files import PathLike
 from nce_lm.units import LN_10
 
 __all__ = ["FlashlightLM", "PyctcdecodeLM"]

@@ -11,11 +11,11 @@ from functools import total_ordering
 from typing import Any, NamedTuple
 
 from nce_lm import api
-from nce_lm.engine.stepping import FRAGMENT
 from nce_lm.errors import NceLmError
-from nce_lm.text.clean import END, START
-from nce_lm.text.normalising import without_invisibles
-from nce_lm.text.sources import PathLike
+from nce_lm.inference.states import FRAGMENT
+from nce_lm.sources.clean import END, START
+from nce_lm.sources.files import PathLike
+from nce_lm.sources.normalising import without_invisibles
 from nce_lm.units import LN_10, perplexity_of
 from nce_lm.workers import cached_property
 

@@ -6,6 +6,7 @@ takes the place of nothing but an earlier output of its kind, unless the user sa
 
 import json
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -45,7 +46,7 @@ class Target:
         path = self.path
         if path.is_dir():
             raise NceLmError(f"cannot write to {path}: it is a folder. Name a file.")
-        if self._is_device:
+        if self._is_device or self._descriptor is not None:
             return
         if path.exists():
             refuse_replacing(path, [*self.made_from, *files_of_run(path.resolve().parent)])
@@ -66,6 +67,12 @@ class Target:
             if self._is_device:
                 yield self.path
                 return
+            if self._descriptor is not None:  # opening it by name would empty its file
+                with tempfile.NamedTemporaryFile() as file:
+                    yield Path(file.name)
+                    with open(self._descriptor, "wb", closefd=False) as stream:
+                        shutil.copyfileobj(file, stream)
+                return
             path = self.path.resolve()
             remove_drafts(path.parent, path.name)
             with atomic(path, self.made_from) as draft:
@@ -77,6 +84,12 @@ class Target:
     @property
     def _is_device(self) -> bool:
         return self.path.exists() and not self.path.is_file()
+
+    @property
+    def _descriptor(self) -> int | None:
+        name = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(str(self.path))
+        found = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name or str(self.path))
+        return int(found[1]) if found else None
 
     @property
     def _receipt(self) -> Path:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -84,7 +85,8 @@ def seconds_kept_waiting(root: Path = _ROOT) -> float:
 
 def may_have_gpu() -> bool:
     """Of any kind that torch could use: NVIDIA's, AMD's, or one under WSL."""
-    return has_nvidia_gpu() or (not _hides_gpus() and any(map(os.path.exists, _OTHER_GPUS)))
+    is_there = has_nvidia_gpu() or (not _hides_gpus() and any(map(os.path.exists, _OTHER_GPUS)))
+    return is_there and find_spec("torch") is not None
 
 
 def has_nvidia_gpu() -> bool:

@@ -1,4 +1,4 @@
-"""Spreads work over processes and threads, and compiles the loops that threads run."""
+"""Spreads work over processes and threads."""
 
 import functools
 import multiprocessing
@@ -6,12 +6,10 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from importlib import import_module
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -80,7 +78,7 @@ def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
             yield pending.popleft().result()
 
 
-class Crew:
+class ThreadTeam:
     """Threads for short rounds of work that lets go of the interpreter's lock. They sleep between
     rounds, and the caller takes whatever they have not begun. So a busy core delays little.
     """
@@ -88,12 +86,12 @@ class Crew:
     def __init__(self, threads: int) -> None:
         self._helpers, self._pool = threads - 1, ThreadPoolExecutor(threads)
 
-    def do(self, jobs: Iterable[Callable[[], object]]) -> None:
-        waiting = iter(list(jobs))
+    def map(self, job: Callable[[int], Result], numbers: range) -> list[Result]:
+        waiting, results = iter(numbers), {}
 
         def work() -> None:
-            for job in waiting:
-                job()
+            for number in waiting:
+                results[number] = job(number)
 
         futures = [self._pool.submit(work) for _ in range(self._helpers)]
         try:
@@ -102,6 +100,7 @@ class Crew:
             for future in futures:
                 if not future.cancel():
                     future.result()
+        return [results[number] for number in numbers]
 
 
 def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
@@ -130,64 +129,6 @@ def batched_by_size(
             batch, total = [], 0
     if batch:
         yield batch
-
-
-class _Stopwatch:
-    """The time that this process has spent on compiling, which a time limit leaves out."""
-
-    def __init__(self) -> None:
-        self.seconds, self._depth, self._began = 0.0, 0, 0.0
-
-    def __enter__(self, *_: object) -> None:
-        self._began = self._began if self._depth else time.monotonic()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        self.seconds += 0 if self._depth else time.monotonic() - self._began
-
-
-COMPILING = _Stopwatch()
-
-
-@functools.cache
-def _numba() -> Any:
-    numba, event = map(import_module, ("numba", "numba.core.event"))  # which are slow to load
-    calls = {"on_start": COMPILING.__enter__, "on_end": COMPILING.__exit__}
-    event.register("numba:compile", type("Timing", (event.Listener,), calls)())
-    return numba
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    """By numba. Threads can run such a function side by side."""
-    numba = _numba()
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # there is no folder that it can write to
-        return numba.njit(**options)(function)
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """For a small step of a compiled loop. It counts no references, and so can make no array."""
-    return outlined(forceinline=True)(function)
-
-
-def outlined(signature: object = None, **options: Any) -> Callable[[Any], Any]:
-    """The same for a large step, which is compiled only once however many places call it."""
-    import numba
-
-    options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    decorate: Callable[[Any], Any] = numba.njit(signature, error_model="numpy", **options)
-    return decorate
-
-
-def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Writes LLVM code. Callers leave out its first parameter, which numba's annotations lack."""
-    from numba import extending
-
-    defined: Callable[..., Any] = extending.intrinsic(function)
-    return defined
 
 
 def _in_order(

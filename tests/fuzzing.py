@@ -6,17 +6,24 @@ for is a crash. A command may succeed or refuse, and nothing else.
 
 import faulthandler
 import json
+import os
 import resource
 import sys
 import traceback
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from helpers import run_cli, write
+from helpers import encoded, run_cli, write
 
-from nce_lm.stored import run as runs
-from nce_lm.stored.tensors import Tensors, read_tensors, write_tensors
+from nce_lm.errors import NceLmError
+from nce_lm.inference.backend import LogZMethod, Parts
+from nce_lm.inference.compiled import Compiled
+from nce_lm.ngrams.trie import Trie
+from nce_lm.storage import run as runs
+from nce_lm.storage.exported import Exported
+from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
 MEMORY, SECONDS = 3 << 30, 100
 TEXT = "the lamp is lit\nand the keeper of it is not\n"
@@ -138,11 +145,43 @@ def vectors(random, files):
     yield file.name, "vectors", *pick(random, commands), "-m", "vectors", "--errors", errors
 
 
+@cache
+def parts_of(file):
+    parts = Parts.of(Exported(file))
+    return parts, encoded(parts.vocabulary.lexicon.ids_of(TEXT.encode() + b"the zzz\n"))
+
+
+def arrays(random, files):
+    """What `models` does to the arrays, but straight to the core, which is far quicker."""
+    parts, text = parts_of(pick(random, files))
+    groups = [dict(x) for x in (parts.weights, parts.head, parts.counts.arrays)]
+    group = groups[pick(random, [0, 0, 1, 2, 2, 2])]
+    name = pick(random, [*group])
+    group[name] = np.ascontiguousarray(damaged_array(group[name], random))
+    method = LogZMethod(pick(random, ["learnt", "shortlist", "exact", "mean"]), True, 20)
+    try:
+        with np.errstate(all="ignore"):
+            trie = Trie(groups[2], parts.counts.end_id)
+            backend = Compiled(parts._replace(weights=groups[0], head=groups[1], counts=trie), 1)
+            [*backend.answers(text, method)]
+            backend.stepper(method)(backend.start, 2), trie.followers(2)
+            if group is groups[2]:
+                trie.checked.grade(), [*trie.listed()]
+    except (ValueError, TypeError, LookupError, NceLmError):
+        return 1
+    return 0
+
+
 def main(kind, seed, count, *files):
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    if "libasan" not in os.environ.get("LD_PRELOAD", ""):  # which maps terabytes
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     statuses = []
     for case in range(int(seed), int(seed) + int(count)):
         random = np.random.default_rng(case)
+        if kind == "arrays":
+            write(f"case {case}", "latest")
+            statuses.append(arrays(random, [*map(Path, files)]))
+            continue
         for damaged, *arguments in globals()[kind](random, [*map(Path, files)]):
             write(what := f"case {case}, with {damaged} damaged: {arguments}", "latest")
             faulthandler.dump_traceback_later(SECONDS, exit=True)

@@ -26,17 +26,17 @@ from nce_lm.cli.app import app
 from nce_lm.cli.train import assigned
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, ModelConfig, updated
+from nce_lm.corpus.encoding import EncodedText
+from nce_lm.corpus.preparation import prepare
+from nce_lm.corpus.vocabulary import Vocabulary
+from nce_lm.devices.runtime import Runtime
 from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.ngrams.evidence import evidence_of
-from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel, clues_of
+from nce_lm.ngrams.counts import features_of
+from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, ContextFree, Statistics
 from nce_lm.nn.objectives import LOSSES
-from nce_lm.text.corpus import prepare
-from nce_lm.text.encoding import EncodedText
-from nce_lm.text.sources import find_sources
-from nce_lm.text.vocabulary import Vocabulary
+from nce_lm.sources.files import find_sources
 from nce_lm.training.language import LanguageLearner
 from nce_lm.training.step import Step
 
@@ -241,9 +241,9 @@ def random_batch(size, seed):
     starts = random.random((6, 4)) < 0.2
     counts = zipf_counts(size)
     found = counts.without_tokens(counts.look_up_places(ids, places), random.random(24) < 0.8)
-    clues = clues_of(evidence_of(found)).reshape(6, 4, -1)
+    features = features_of(found).reshape(6, 4, -1)
     inputs, targets = ids[[places - 1, places]].astype(np.int64)
-    return Batch(*map(torch.from_numpy, (inputs, starts, targets, clues)))
+    return Batch(*map(torch.from_numpy, (inputs, starts, targets, features)))
 
 
 def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):

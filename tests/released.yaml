@@ -151,6 +151,13 @@ signatures:
   train: (corpus, *, valid=None, test=None, out=None, overwrite=False, resume=False, init_from=None,
     add_words=False, config=None, settings=None)
   load: (path=None, *, device='auto', precision='auto', threads=None)
+  train_vectors: (corpus=None, *, sentences=None, out=None, overwrite=False, resume=False,
+    init_from=None, config=None, settings=None)
+  load_vectors: (path=None, *, encoding='utf-8', errors='strict')
+  decoders.PyctcdecodeLM: (model, alpha=0.5, beta=1.5, unk_score_offset=-10.0, score_boundary=True,
+    unigrams=None)
+  decoders.FlashlightLM: (model, dictionary)
+  kenlm.Model: (path, config=None)
   nce_loss: (target_scores, noise_scores, target_log_q, noise_log_q, objective='binary', *,
     counts=None, hits=None, noise_ratio=None, log_z_penalty=0.0)
   NceOutput: (dim, counts, objective='ranking', noise='unigram', samples=None, *, shared=True,
@@ -174,7 +181,10 @@ signatures:
   Evaluation: (perplexity, perplexity_known, bits_per_byte, tokens, oov, lines, log_z_mean,
     log_z_sd)
 names: __version__ NceLmError ConfigError Model.path Score.log10_prob Score.perplexity
-  Score.words Score.token_log_probs
+  Score.words Score.token_log_probs Vectors.embed Vectors.evaluate Vectors.export Vectors.matrix
+  Vectors.nearest Vectors.similarity Vectors.to_gensim Vectors.words kenlm.State kenlm.LanguageModel
+  kenlm.Model.score kenlm.Model.perplexity kenlm.Model.full_scores kenlm.Model.BaseScore
+  kenlm.Model.BaseFullScore kenlm.Model.BeginSentenceWrite kenlm.Model.NullContextWrite
 presets: fast ptb quick raw-text
 formats:
   score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal

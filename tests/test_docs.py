@@ -44,11 +44,12 @@ STAND_INS = {
     ),
     **dict.fromkeys([".venv/bin/activate", ".venv/bin/python"], "true"),
 }
+NOT_RUN = "recipes.md", "installing.md"  # they have tests of their own
 
 
 def blocks_of(page, language):
     blocks = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-    return [block for block in blocks if "#SBATCH" not in block and page.name != "recipes.md"]
+    return [block for block in blocks if "#SBATCH" not in block and page.name not in NOT_RUN]
 
 
 def each_page_with(language):

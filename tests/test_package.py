@@ -1,17 +1,16 @@
-"""The wheel, built from the sdist, is the whole product."""
+"""The wheel is the whole product, and uses a model without torch."""
 
 import os
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 from pathlib import Path
 
-from helpers import ROOT, SAMPLE, write
+import pytest
+from helpers import ROOT, SAMPLE, run_cli, write
 
-from nce_lm.native.building import SCORER, machine_code
-
+MODEL = ROOT / "tests/stored/v6-counts"
 _USE = """
 nce-lm --version
 nce-lm train "$1" --config quick --dim 8 --epochs 0.2 --out run
@@ -21,34 +20,38 @@ python -c 'import nce_lm; print(nce_lm.__file__)'
 """
 
 
-def build(target, source):
-    command = [sys.executable, "-m", "hatchling", "build", "-t", target, "-d", Path.cwd() / target]
-    subprocess.run(command, cwd=source, check=True, capture_output=True)
-    return next(Path(target).iterdir())
-
-
 def test_an_installed_wheel_works_outside_the_checkout():
-    with tarfile.open(build("sdist", ROOT)) as archive:
-        archive.extractall("source", filter="data")
-    wheel = build("wheel", next(Path("source").iterdir()))
+    """It takes up the build that scripts/install left, so nothing is compiled again."""
+    pip, path = [sys.executable, "-m", "pip"], f"{sys.prefix}/bin:{os.environ['PATH']}"
+    build = "--no-deps", "--no-build-isolation", "-C", f"build-dir={sys.prefix}/build"
+    subprocess.run([*pip, "wheel", *build, ROOT], check=True, env=os.environ | {"PATH": path})
+    (wheel,) = Path().glob("*.whl")
     venv.create("env")
-    installer = [sys.executable, "-m", "pip", "--python", "env/bin/python", "install"]
+    installer = [*pip, "--python", "env/bin/python", "install"]
     subprocess.run([*installer, "--no-deps", "--no-index", "--no-compile", wheel], check=True)
-    # The dependencies are borrowed. A folder that a .pth names does not bring its own .pth files.
     site = next(Path("env").glob("lib/*/site-packages"))
-    write(sysconfig.get_path("purelib"), site / "dependencies.pth")
     assert (site / "nce_lm/py.typed").exists()
     assert list(site.glob("nce_lm-*/licenses/LICENSE"))
-    before = set(site.rglob("*"))
-    env = {"PATH": f"{Path('env/bin').resolve()}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1"}
-    env["NUMBA_CACHE_DIR"] = str(Path("compiled").resolve())
-    machine_code(SCORER)  # which is handed on, to save compiling it again
-    for code in (ROOT / "nce_lm/native/__pycache__").glob("scorer-*.bin"):
-        write(code.read_bytes(), Path("compiled", code.name))
-    used = subprocess.run(
-        ["sh", "-ec", _USE, "sh", SAMPLE], env=os.environ | env, stdout=subprocess.PIPE, check=True
+    for borrowed in Path(sysconfig.get_path("purelib")).iterdir():
+        if not borrowed.name.startswith("torch") and "nce_lm" not in borrowed.name:
+            (site / borrowed.name).symlink_to(borrowed)
+
+    def shell(script):
+        env = {"PATH": f"{Path('env/bin').resolve()}:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1"}
+        command = ["sh", "-ec", script, "sh", SAMPLE]
+        return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+    expected = run_cli("score", "-m", MODEL, write("the lamp\n")).succeeded().out
+    assert float(shell(f"echo the lamp | nce-lm score -m '{MODEL}'").stdout) == pytest.approx(
+        float(expected)
     )
-    *_, score, module = used.stdout.decode().splitlines()
+    assert "pip install torch" in shell(_USE).stderr and not Path("run").exists()
+
+    for borrowed in Path(sysconfig.get_path("purelib")).glob("torch*"):
+        (site / borrowed.name).symlink_to(borrowed)
+    before, used = set(site.rglob("*")), shell(_USE)
+    assert used.returncode == 0, used.stderr
+    *_, score, module = used.stdout.splitlines()
     assert float(score) < 0
     assert Path(module).is_relative_to(site.resolve())
     assert Path("vectors.txt").read_text().split()[1] == "8"

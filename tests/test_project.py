@@ -27,7 +27,7 @@ def test_imports_run_one_way_as_the_docs_say():
         if layer.startswith("__"):
             continue
         forbidden = [f"nce_lm.{later}" for later in layers[layers.index(layer) + 1 :]]
-        forbidden += ["torch"] if layer in (*layers[: layers.index("nn")], "cli") else []
+        forbidden += ["torch"] if layer in (*layers[: layers.index("devices")], "cli") else []
         forbidden += ["typer", "rich"] if layer != "cli" else []
         forbidden += ["matplotlib", "tensorboard"] if path.stem not in ("charts", "board") else []
         for node in ast.walk(ast.parse(path.read_text())):
@@ -38,5 +38,7 @@ def test_imports_run_one_way_as_the_docs_say():
 
 
 def test_the_docs_name_real_files():
-    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()):
+    for name in re.findall(
+        r"`(\w+/[\w/]+\.(?:py|cpp|h))`", (ROOT / "docs/architecture.md").read_text()
+    ):
         assert (ROOT / "nce_lm" / name).exists() or (ROOT / name).exists(), name

@@ -11,6 +11,7 @@ import yaml
 from helpers import COMMANDS, ROOT, SAMPLE, run_cli, settings, write
 
 import nce_lm
+import nce_lm.decoders
 from nce_lm.config.loading import presets
 from nce_lm.config.schema import Config, value_of, values_of
 
@@ -20,7 +21,9 @@ RELEASED = yaml.safe_load((ROOT / "tests/released.yaml").read_text())
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_has_its_options(command):
     parameters = COMMANDS[tuple(command.split()[1:])].params
-    assert {name for x in parameters for name in x.opts} >= {*RELEASED["commands"][command].split()}
+    assert {name for x in parameters for name in (*x.opts, *x.secondary_opts)} >= {
+        *RELEASED["commands"][command].split()
+    }
 
 
 def test_every_key_has_its_default_and_its_choices():

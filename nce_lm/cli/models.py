@@ -11,7 +11,6 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from nce_lm import units
-from nce_lm.api.formats import Format, exporter, learns_anything
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out
@@ -22,13 +21,15 @@ from nce_lm.config.kinds import (
     describe,
 )
 from nce_lm.config.schema import Sampling, size_limit
-from nce_lm.engine import evaluation, interpolation
-from nce_lm.engine.opening import engines
 from nce_lm.errors import ConfigError, log, needing_extra, printable
-from nce_lm.stored.finding import find_model, find_run
-from nce_lm.stored.run import REPORT, SPLITS, Run
+from nce_lm.export.formats import Format, exporter
+from nce_lm.inference import evaluation, interpolation
+from nce_lm.inference.loading import engines
+from nce_lm.inference.sampling import sample_lines
+from nce_lm.sources.files import find_sources
+from nce_lm.storage.finding import find_model, find_run
+from nce_lm.storage.run import REPORT, SPLITS, Run
 from nce_lm.system import find_place
-from nce_lm.text.sources import find_sources
 
 
 @command(f"--context --no-memory {READING} {SCORING}", ranked=True)
@@ -81,13 +82,11 @@ def generate(
     """
     sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
     run = find_model(model)
-    from nce_lm.engine.sampling import generate
-
     with (
-        engines([run], call.config.runtime, with_torch=True) as (engine,),
+        engines([run], call.config.runtime) as (engine,),
         call.progress.task("Generating", count) as update,
     ):
-        for done, line in enumerate(generate(engine, prompt, sampling), 1):
+        for done, line in enumerate(sample_lines(engine, prompt, sampling), 1):
             write_out(f"{line}\n".encode())
             update(done)
 
@@ -122,8 +121,7 @@ def export(
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     export = exporter(run := find_model(model), out, format, order, sources, overwrite)
-    with_torch = not keep_rare or learns_anything(run, out, format, limit)
-    with engines([run], call.config.runtime, with_torch=with_torch) as (engine,):
+    with engines([run], call.config.runtime) as (engine,):
         facts = export(
             engine,
             max_size=limit,

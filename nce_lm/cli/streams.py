@@ -13,8 +13,8 @@ from typer import Argument, Option
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
-from nce_lm.engine.scoring import Engine, Scorer
 from nce_lm.errors import ConfigError, log
+from nce_lm.inference.scoring import Engine, Scorer
 from nce_lm.outputs import Target, identity
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
@@ -24,8 +24,8 @@ from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
 from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
 from nce_lm.pipelines.rescore import Request, rerank
 from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards
+from nce_lm.sources.files import Source, find_sources, refuse_rereading
 from nce_lm.system import COMPRESSED, compressing
-from nce_lm.text.sources import Source, find_sources, refuse_rereading
 
 Files = list[str] | None
 Out = Annotated[
@@ -90,8 +90,8 @@ def score(
         raise ConfigError("--by chooses the rows of a table. Add --format surprisal.")
 
     def scorer(engine: Engine) -> Scorer:
-        way = log_z or (engine.careful_log_z if format == "surprisal" else None)
-        return partial(Scorer, engine, **asked)(log_z=way, bos=not no_bos, eos=not no_eos)
+        method = log_z or (engine.careful_log_z if format == "surprisal" else None)
+        return partial(Scorer, engine, **asked)(log_z=method, bos=not no_bos, eos=not no_eos)
 
     def work(pipeline: Pipeline, _: int, writes: Sequence[Write | None]) -> list[int]:
         assert writes[0]

@@ -69,6 +69,11 @@ def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> It
     except NceLmError as error:
         log.error(str(error))
         raise typer.Exit(error.exit_status) from None
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        log.error("this needs torch, which a light install lacks. Run `pip install torch`.")
+        raise typer.Exit(1) from None
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         log.error(

@@ -16,9 +16,9 @@ from nce_lm.config.loading import presets
 from nce_lm.config.names import VECTOR_OPTIONS
 from nce_lm.config.schema import KEYS, checked
 from nce_lm.errors import ConfigError, printable
-from nce_lm.stored.run import SPLITS
+from nce_lm.sources.files import find_sources
+from nce_lm.storage.run import SPLITS
 from nce_lm.system import find_place
-from nce_lm.text.sources import find_sources
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job

@@ -12,12 +12,12 @@ from typer import Argument, Option
 from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
+from nce_lm.corpus.vocabulary import read_entries
 from nce_lm.errors import ConfigError, NceLmError, printable
-from nce_lm.stored.finding import find_run
-from nce_lm.text.vocabulary import read_entries
-from nce_lm.vectors import exporting, space
+from nce_lm.storage.finding import find_run
 from nce_lm.vectors import sets as evaluation
-from nce_lm.vectors.importing import open_vectors
+from nce_lm.vectors import space, writers
+from nce_lm.vectors.readers import open_vectors
 
 _OF_FILE = "--encoding --errors"
 
@@ -37,9 +37,7 @@ Vectors = Annotated[
 def export(
     call: Call,
     model: Vectors = None,
-    layout: Annotated[
-        str | None, options.one_of("--format", exporting.LAYOUTS, "The layout")
-    ] = None,
+    layout: Annotated[str | None, options.one_of("--format", writers.LAYOUTS, "The layout")] = None,
     out: Annotated[
         Path | None,
         Option(
@@ -61,18 +59,18 @@ def export(
       nce-lm vectors export --format binary --out vectors.bin
     """
     out = None if str(out) == "-" else out
-    layout = exporting.layout_for(out, layout)
+    layout = writers.layout_for(out, layout)
     if not out and layout in ("binary", "fasttext") and sys.stdout and sys.stdout.isatty():
         raise ConfigError(f"--format {layout} is not for a terminal. Name a file with --out.")
     wanted = None if words is None else read_entries(words, "--words")
     model = model or find_run(None, None).path
     vectors = open_vectors(model, call.config.input)
-    vectors = exporting.only(vectors, wanted, str(words)) if wanted else vectors
+    vectors = writers.only(vectors, wanted, str(words)) if wanted else vectors
     if out:
         inputs = [model, Path(words)] if words else [model]
-        exporting.save(vectors, layout, out, inputs, overwrite)
+        writers.save(vectors, layout, out, inputs, overwrite)
         return
-    for block in exporting.encoded(vectors, layout):
+    for block in writers.encoded(vectors, layout):
         write_out(block)
 
 

@@ -8,20 +8,18 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.errors import ConfigError
-from nce_lm.ngrams.assembly import build_trie
-from nce_lm.ngrams.evidence import NONE, Counts, Ngrams, Numbers
-from nce_lm.ngrams.packing import prefetch_fixed
-from nce_lm.ngrams.trie import Trie
+from nce_lm.ngrams.counts import Counts, Ngrams, Numbers
+from nce_lm.ngrams.trie import Trie, build_trie
 from nce_lm.progress import Update, ignore
-from nce_lm.workers import compiled, threaded_map
+from nce_lm.workers import threaded_map
 
 MOST_TOKENS = 4_000_000_000  # a trie's sums have 32 bits
 
@@ -30,8 +28,6 @@ _DEALT_AT_ONCE = 1 << 19
 _PART = 1 << 17  # places, unless that would make too many parts
 _MOST_PARTS = 4096
 _SAMPLES_PER_PART = 32
-_DIGIT_BITS = 10
-_PREFETCHED = 16
 _DEALING = 0.25  # of the time
 
 
@@ -69,10 +65,11 @@ def count_ngrams(
     """Of up to `order` words, at the `most` places that `Counted` gives. The temporary files go
     into `folder`, and `update` is told the share that is done.
     """
-    ids, counted = np.asarray(ids).view(), Counted(len(ids), most)
-    ids.flags.writeable = False  # as a mapped file is, so that one compiled version serves
-    ngrams_at = partial(_ngrams_at, ids, end_id)
+    ids, counted = np.asarray(ids), Counted(len(ids), most)
     key_words = min(order, 63 // size.bit_length())
+
+    def ngrams_at(length: int, places: Numbers) -> NDArray[np.int32]:
+        return core.ngrams_at(ids, end_id, length, places).reshape(length, -1)
 
     def keys_at(places: Numbers) -> Numbers:
         keys = np.zeros(len(places), np.int64)
@@ -88,8 +85,7 @@ def count_ngrams(
     def deal(start: int) -> tuple[NDArray[np.int32], Numbers]:
         places = np.arange(start, min(start + _DEALT_AT_ONCE, len(ids)))
         places = places[counted.includes(places)]
-        dealt: tuple[NDArray[np.int32], Numbers] = _dealt(places - start, keys_at(places), bounds)
-        return dealt
+        return core.deal(places - start, keys_at(places), bounds)
 
     with tempfile.TemporaryFile(dir=folder) as file:
         edges = np.empty((len(starts), len(bounds) + 1), np.int64)  # of each part, in bytes
@@ -128,10 +124,9 @@ def merged(
     """The larger of each n-gram's counts, so that text which both have seen counts once. `places`
     has the second's ids for the first's words, and must be rising.
     """
-    renumbered = np.append(places, np.int32(NONE))
 
     def listed() -> Iterator[Ngrams]:
-        earlier = (Ngrams(renumbered[words], counts) for words, counts in first.listed())
+        earlier = (ngrams.renumbered(places) for ngrams in first.listed())
         sources = [(x for x in ngrams if len(x.counts)) for ngrams in (earlier, second.listed())]
         heads, totals = {source: next(source) for source in sources}, np.zeros(first.order + 1)
         while heads:
@@ -139,8 +134,7 @@ def merged(
             lowest = min(heads, key=lambda source: heads[source].words[:, -1].tolist())
             both = combined(list(heads.values()), adds=False)
             end = (both.words == heads.pop(lowest).words[:, -1:]).all(0).argmax() + 1
-            lengths = (both.words[:, :end] != NONE).sum(0)
-            totals += np.bincount(lengths, both.counts[:end], len(totals))
+            totals += np.bincount(both.lengths[:end], both.counts[:end], len(totals))
             if totals.max() > MOST_TOKENS:
                 raise ConfigError(
                     "with those of --init-from, there are too many n-grams to count. "
@@ -159,97 +153,6 @@ def merged(
 
 def combined(parts: list[Ngrams], adds: bool) -> Ngrams:
     """In order. The counts of equal n-grams are added, or else the largest is taken."""
-    words, counts = (np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True))
-    words = np.ascontiguousarray(words)
-    return Ngrams(*_distinct(words, counts, _dictionary_order(words), adds))
-
-
-@compiled
-def _dictionary_order(words: NDArray[np.int32]) -> NDArray[np.uint32]:
-    """A radix sort. numpy's own sort is several times slower on some processors."""
-    order = np.arange(words.shape[1], dtype=np.uint32)
-    keys, spare = np.empty(len(order), np.uint64), np.empty(len(order), np.uint64)
-    starts = np.empty(1 << _DIGIT_BITS, np.uint32)
-    for row in range(len(words) - 1, -1, -1):
-        column, least, most, bits = words[row], 1 << 31, 0, 0
-        for word in column:
-            least, most = min(least, word), max(most, word)
-        while max(most - least, 0) >> bits:
-            bits += 1
-        for index in range(len(order)):
-            keys[index] = (column[order[index]] - least) << 32 | order[index]
-        for shift in range(32, 32 + bits, _DIGIT_BITS):
-            low, mask, total = np.uint64(shift), np.uint64(len(starts) - 1), 0
-            starts.fill(0)
-            for key in keys:
-                starts[key >> low & mask] += 1
-            for digit in range(len(starts)):
-                starts[digit], total = total, total + starts[digit]
-            for key in keys:
-                spare[starts[key >> low & mask]] = key
-                starts[key >> low & mask] += 1
-            keys, spare = spare, keys
-        for index in range(len(order)):
-            order[index] = keys[index]
-    return order
-
-
-@compiled
-def _distinct(
-    words: NDArray[np.int32], counts: Numbers, order: NDArray[np.uint32], adds: bool
-) -> tuple[NDArray[np.int32], Numbers]:
-    ordered, is_new = np.empty_like(words), np.zeros(len(order), np.bool_)
-    for row in range(len(words)):
-        column, previous = words[row], NONE - 1
-        for index in range(len(order)):
-            ordered[row, index] = word = column[order[index]]
-            is_new[index], previous = is_new[index] | (word != previous), word
-    totals, firsts, size = np.zeros(len(order), np.int64), np.empty(len(order), np.uint32), 0
-    for index in range(len(order)):
-        size += is_new[index]
-        total, count, firsts[size - 1] = totals[size - 1], counts[order[index]], index
-        totals[size - 1] = total + count if adds else max(total, count)
-    distinct = np.empty((len(words), size), np.int32)
-    for row in range(len(words)):
-        for index in range(size):
-            distinct[row, index] = ordered[row, firsts[index]]
-    return distinct, totals[:size]
-
-
-@compiled
-def _ngrams_at(
-    ids: NDArray[np.int32], end_id: int, order: int, places: Numbers
-) -> NDArray[np.int32]:
-    """[order, places], each up to the end of its line."""
-    words, address = np.empty((order, len(places)), np.int32), np.int64(ids.ctypes.data)
-    for index, place in enumerate(places):
-        coming = places[min(index + _PREFETCHED, len(places) - 1)]
-        prefetch_fixed(address, 32, coming - 1)
-        prefetch_fixed(address, 32, coming + order - 2)
-        words[0, index], goes_on = ids[place - 1] if place else end_id, True
-        for at in range(1, order):
-            word = ids[min(place + at, len(ids)) - 1]
-            words[at, index] = word if goes_on else NONE
-            goes_on &= (word != end_id) & (place + at < len(ids))
-    return words
-
-
-@compiled
-def _dealt(places: Numbers, keys: Numbers, bounds: Numbers) -> tuple[NDArray[np.int32], Numbers]:
-    """The places by the part that their keys fall in, and where each part starts."""
-    parts, size = np.zeros(len(keys), np.int32), len(bounds)
-    while size > 1:  # a binary search with no branch, for all the keys in step
-        half = size >> 1
-        for index in range(len(keys)):
-            parts[index] += half & (bounds[parts[index] + half] - keys[index] - 1) >> 63
-        size -= half
-    starts = np.zeros(len(bounds) + 2, np.int64)
-    for index in range(len(parts)):
-        starts[parts[index] + 2] += 1
-    for part in range(len(bounds)):
-        starts[part + 2] += starts[part + 1]
-    dealt = np.empty(len(places), np.int32)
-    for index in range(len(parts)):
-        dealt[starts[parts[index] + 1]] = places[index]
-        starts[parts[index] + 1] += 1
-    return dealt, starts[:-1]
+    words, counts = Ngrams.joined(parts)
+    ordered, totals = core.combine(np.ascontiguousarray(words), counts, len(words), adds)
+    return Ngrams(ordered.reshape(len(words), -1), totals)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.ngrams.evidence import NONE, Counts, Found, Ngrams, Numbers
-from nce_lm.stored.tensors import Arrays
+from nce_lm.ngrams.counting import combined
+from nce_lm.ngrams.counts import NONE, Counts, Matches, Ngrams, Numbers
+from nce_lm.storage.tensors import Arrays
 
 _MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 _LENGTH_SHIFT = 60
@@ -25,7 +26,7 @@ class Hashed(Counts):
         self.ngrams = len(self._keys) - 1
         self._word_mask = (1 << size.bit_length()) - 1
 
-    def look_up(self, ids: NDArray[np.int32]) -> Found:
+    def look_up(self, ids: NDArray[np.int32]) -> Matches:
         text = np.pad(ids, (self.order - 1, 0), constant_values=self.end_id)
         before = np.array([text[self.order - 1 - back : -back] for back in range(1, self.order)])
         contexts = self._context_keys(before)
@@ -38,7 +39,7 @@ class Hashed(Counts):
         # These n-grams were counted at their last word's place, as a bigram is today.
         pruned, length = np.zeros_like(times), np.ones_like(times)
         numbers = np.where(total, first, len(self._keys) - 1), np.where(times, at, NONE)
-        return Found(times, total, last - first, pruned, length, *numbers)
+        return Matches(times, total, last - first, pruned, length, *numbers)
 
     def followers(self, context: int) -> tuple[Numbers, Numbers]:
         last = self._keys.searchsorted(self._keys[context] | self._word_mask)
@@ -46,8 +47,6 @@ class Hashed(Counts):
 
     def listed(self, order: int | None = None) -> Iterator[Ngrams]:
         """A hash cannot be turned back into words, but an n-gram is the context of longer ones."""
-        from nce_lm.ngrams.counting import combined  # which needs numba
-
         order = order or self.order
         roots = np.arange(self.size, dtype=np.int32)[None]
         first, last = self._spans(roots)

@@ -11,10 +11,10 @@ from torch.nn import functional
 from nce_lm.config.kinds import refuse_contradictions
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, updated
+from nce_lm.corpus.vocabulary import unigram_of
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES, ContextFree, Noise, Statistics
 from nce_lm.nn.objectives import ARGUMENTS, by_every_word, by_noise
-from nce_lm.text.vocabulary import unigram_of
 
 _KEYS = ARGUMENTS | {"gamma": "objective.gamma", "dim": "model.dim", "noise": "noise.name"}
 _KEYS |= {name: f"noise.{name}" for name in ("samples", "shared", "power")}

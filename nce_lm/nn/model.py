@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
+from nce_lm.ngrams.counts import SHUT
 from nce_lm.nn.networks import NETWORKS, State
 from nce_lm.nn.softmax import Softmax
-from nce_lm.stored.tensors import MISMATCH, Arrays
+from nce_lm.storage.tensors import MISMATCH, Arrays
 
 _INITIAL_SCALE = 0.05
 _GATE_WIDTH = 32
 _FIRST_PREFERENCE = 1.5  # for the softmax, whose share starts at about a half
-_SHUT = -1e4
 
 
 class Batch(NamedTuple):
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     starts: Tensor  # where the history is forgotten
     targets: Tensor
-    clues: Tensor | None = None  # what the counts say of each target, from `clues_of`
+    features: Tensor | None = None  # what the counts say of each target, from `features_of`
     places: Tensor | None = None  # in the flattened window, if only these have targets
 
     def to(self, device: torch.device) -> "Batch":
@@ -45,7 +45,7 @@ class Shares(NamedTuple):
 
     @property
     def exists(self) -> Tensor:
-        return self.priors > _SHUT
+        return self.priors > SHUT
 
     @property
     def matched(self) -> Tensor:
@@ -116,22 +116,9 @@ class LanguageModel(nn.Module):
         softmax = normalise(hidden, batch.targets)
         if not self.gate:
             return Prediction(hidden, state, softmax, None)
-        assert batch.clues is not None
-        mixture = self.gate.mix(hidden, batch.clues, softmax.log_probs)
+        assert batch.features is not None
+        mixture = self.gate.mix(hidden, batch.features, softmax.log_probs)
         return Prediction(hidden, state, softmax, mixture)
-
-    def next_log_probs(
-        self, hidden: Tensor, clues: Tensor | None, spread: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """`forward` for every word at once, [histories, V], given any word's clues. `spread`
-        adds up the counts' distributions by their shares, since looking up all V would be slow.
-        """
-        vectors, offsets = self.lookup()
-        softmax = torch.addmm(offsets, hidden.float(), vectors.T).log_softmax(1)
-        if not self.gate:
-            return softmax
-        log_shares = self.gate(hidden, clues).log_shares
-        return torch.logaddexp(log_shares[:, :1] + softmax, spread(log_shares[:, 1:].exp()).log_())
 
     def read(
         self,
@@ -196,41 +183,25 @@ class Gate(nn.Module):
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("corrections", torch.zeros(order, parts))
 
-    def forward(self, hidden: Tensor, clues: Tensor) -> Shares:
-        features, priors, _ = self._apart(clues)
+    def forward(self, hidden: Tensor, features: Tensor) -> Shares:
+        features, priors, _ = self._apart(features)
         inner = self.of_counts(features) + self.of_hidden(hidden.float())
         logits = self.output(inner.relu()) + priors
         shares = Shares(logits, logits, priors, features.chunk(3, -1)[1])
         if not self.training:  # the correction is for new text
             logits = self.sharpness * logits + self.corrections[shares.matched]
-            logits = logits.where(shares.exists, _SHUT)
+            logits = logits.where(shares.exists, SHUT)
         return shares._replace(log_shares=logits.log_softmax(-1))
 
-    def mix(self, hidden: Tensor, clues: Tensor, softmax_log_probs: Tensor) -> Mixture:
-        shares = self(hidden, clues)
-        log_parts = torch.cat([softmax_log_probs.unsqueeze(-1), self._apart(clues)[2]], -1)
+    def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> Mixture:
+        shares = self(hidden, features)
+        log_parts = torch.cat([softmax_log_probs.unsqueeze(-1), self._apart(features)[2]], -1)
         return Mixture((shares.log_shares + log_parts).logsumexp(-1), log_parts, shares)
 
-    def _apart(self, clues: Tensor) -> list[Tensor]:
-        return list(clues.tensor_split([self.of_counts.in_features, 1 - len(self.output.bias)], -1))
-
-
-def clues_of(evidence: NDArray[np.float32]) -> NDArray[np.float32]:
-    """All that the gate needs of `evidence_of`, worked out ahead of the step. Side by side are its
-    input, what it adds to each part's logit, and the token's log-probability in each of the counts.
-
-    Pruned n-grams are taken to have been seen once each, as most were. The gate then sees what it
-    saw before pruning, and their part of a share goes to the other parts.
-    """
-    repeats, kept, by_count, alike, pruned = np.moveaxis(evidence, -2, 0)
-    kinds = kept + pruned
-    totals = repeats + kinds
-    features = np.log1p(totals) / 4, np.log1p(kinds) / 4, kinds / totals.clip(1)
-    with np.errstate(all="ignore"):
-        left = np.where(kept > 0, np.log(kept / kinds), _SHUT)
-        priors = np.zeros_like(left[..., :1]), np.where(repeats > 0, 0, _SHUT), left
-        clues = *features, *priors, np.log(by_count), np.log(alike)
-    return np.concatenate(clues, -1, dtype=np.float32)
+    def _apart(self, features: Tensor) -> list[Tensor]:
+        return list(
+            features.tensor_split([self.of_counts.in_features, 1 - len(self.output.bias)], -1)
+        )
 
 
 class Table(nn.Module):

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nce_lm.nn.device import Runtime
-from nce_lm.stored.tensors import Arrays
+from nce_lm.devices.runtime import Runtime
+from nce_lm.storage.tensors import Arrays
 from nce_lm.workers import cached_property
 
 # From words to their vectors, and the parts of their scores that need no history.

@@ -12,20 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
-from nce_lm.engine.judging import Values, are_repetitive
 from nce_lm.errors import ConfigError, log
+from nce_lm.inference.filter_measures import Values, are_repetitive
 from nce_lm.pipelines.measures import (
     are_blank,
     measured,
     refuse_if_incomparable,
     value_of_blank,
 )
-from nce_lm.pipelines.outputs import Output
 from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
-from nce_lm.text.records import Batch, read_batches
-from nce_lm.text.sources import changed_while_read
+from nce_lm.pipelines.writers import Output
+from nce_lm.sources.files import changed_while_read
+from nce_lm.sources.records import Batch, read_batches
 
 MOST_BUCKETS = 100
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.engine.judging import LINE_BITS, Values, are_repetitive, figures_of
-from nce_lm.engine.scoring import Scores
 from nce_lm.errors import ConfigError
+from nce_lm.inference.filter_measures import LINE_BITS, Values, are_repetitive, figures_of
+from nce_lm.inference.scoring import Scores
 from nce_lm.pipelines.pipeline import Pipeline, Scored
 
 MEASURES = "perplexity", "bits-per-byte", "junk"

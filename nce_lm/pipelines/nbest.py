@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.engine.scoring import Engine, Scorer, Scores
 from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.pipelines.pipeline import Pipeline, Write
-from nce_lm.text.cleaning import clean_line
-from nce_lm.text.records import Batch, Texts, read_records
-from nce_lm.text.sources import Source, name_of
+from nce_lm.sources.cleaning import clean_line
+from nce_lm.sources.files import Source, name_of
+from nce_lm.sources.records import Batch, Texts, read_records
 
 _SEPARATOR = b"|||"
 _FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nce_lm.config.schema import Config, InputConfig
-from nce_lm.engine.opening import engines
-from nce_lm.engine.scoring import Engine, Scorer, Scores
 from nce_lm.errors import ConfigError
+from nce_lm.inference.loading import engines
+from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.outputs import Input
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.finding import find_model
-from nce_lm.text.records import Batch, Extract, Lines, Texts, read_records
-from nce_lm.text.sources import Source, name_of, total_size
+from nce_lm.sources.files import Source, name_of, total_size
+from nce_lm.sources.records import Batch, Extract, Lines, Texts, read_records
+from nce_lm.storage.finding import find_model
 from nce_lm.workers import overlapped
 
 # Takes a batch's output, and passes it on at once.

@@ -12,9 +12,9 @@ from nce_lm.pipelines.filter import Criteria, ranked_values, summary
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.ranking import BLANK, Ranking
 from nce_lm.pipelines.shards import Destination
-from nce_lm.text.cleaning import Damage
-from nce_lm.text.records import read_batches
-from nce_lm.text.sources import name_of
+from nce_lm.sources.cleaning import Damage
+from nce_lm.sources.files import name_of
+from nce_lm.sources.records import read_batches
 from nce_lm.units import cut_to_width
 
 _BINS = 12
@@ -57,10 +57,15 @@ def preview(criteria: Criteria, destination: Destination) -> str:
 
 def _histogram(ranking: Ranking, criteria: Criteria, high: float, width: int) -> Iterator[str]:
     tail = int(_TAIL * ranking.count)
-    ends = ranking.at(tail)[0], ranking.at(ranking.count - 1 - tail)[0]
-    edges = (np.linspace if criteria.has_against or ends[0] <= 0 else np.geomspace)(
-        *ends, _BINS + 1
-    )[1:-1]
+    least, median, most = (
+        ranking.at(x)[0] for x in (tail, ranking.count // 2, ranking.count - 1 - tail)
+    )
+    # Junk can lie so far out that all the other lines would share one bin.
+    if criteria.has_against or least <= 0:
+        edges = np.linspace(least, min(most, median + 3 * (median - least)), _BINS + 1)[1:-1]
+    else:
+        top = np.exp(min(np.log(most), np.log(median) + 3 * np.log(median / least)))
+        edges = np.geomspace(least, top, _BINS + 1)[1:-1]
     bounds = [x for x in (np.nextafter(criteria.low, -math.inf), high) if math.isfinite(x)]
     for bound in bounds:  # it takes the place of an edge, so that no bin is on both sides of it
         edges = np.delete(edges, np.abs(edges - bound).argmin())

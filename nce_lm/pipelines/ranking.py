@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.engine.judging import Values, within
+from nce_lm.inference.filter_measures import Values, within
 from nce_lm.workers import cached_property
 
 BLANK = float(np.finfo(float).max)  # stands for a blank record's value, so that it comes last

@@ -12,11 +12,11 @@ from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.pipelines.nbest import ListFormat, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
-from nce_lm.text import sources
-from nce_lm.text.cleaning import clean_line
-from nce_lm.text.normalising import comparable
-from nce_lm.text.records import read_records
-from nce_lm.text.sources import Source, name_of
+from nce_lm.sources import files
+from nce_lm.sources.cleaning import clean_line
+from nce_lm.sources.files import Source, name_of
+from nce_lm.sources.normalising import comparable
+from nce_lm.sources.records import read_records
 from nce_lm.workers import cached_property
 
 _FEWEST_LISTS, _MOSTLY = 10, 0.9  # for the order of the lists to tell scores from costs
@@ -58,7 +58,7 @@ class Hypothesis(NamedTuple):
 @dataclass(frozen=True)
 class Reranked:
     layout: ListFormat
-    encoding: sources.Layout
+    encoding: files.Layout
     lines: list[Hypothesis]
     lists: Lists
     weights: NDArray[np.float64]  # of the models, and then the bonus
@@ -134,8 +134,8 @@ def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked
     return Reranked(layout, encoding, lines, lists, weights, figures)
 
 
-def _read_list(pipeline: Pipeline, layout: ListFormat) -> tuple[list[Hypothesis], sources.Layout]:
-    lines, seen, encoding = [], set[str](), sources.Layout("utf-8")
+def _read_list(pipeline: Pipeline, layout: ListFormat) -> tuple[list[Hypothesis], files.Layout]:
+    lines, seen, encoding = [], set[str](), files.Layout("utf-8")
     for batch, texts, rows in scored_lines(pipeline, layout):
         encoding = batch.layout
         for number, line, text, row in zip(

@@ -15,16 +15,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.engine.scoring import Scores
+from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.errors import NceLmError
+from nce_lm.inference.scoring import Scores
 from nce_lm.pipelines.measures import measured
-from nce_lm.pipelines.outputs import Output, with_columns
 from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
-from nce_lm.text.clean import END
-from nce_lm.text.cleaning import parsed
-from nce_lm.text.records import Batch, Columns, Lines, Rows
-from nce_lm.text.sources import Layout
-from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
+from nce_lm.pipelines.writers import Output, with_columns
+from nce_lm.sources.clean import END
+from nce_lm.sources.cleaning import parsed
+from nce_lm.sources.files import Layout
+from nce_lm.sources.records import Batch, Columns, Lines, Rows
 from nce_lm.units import LN_2, LN_10, perplexity_of
 
 FORMATS = "log10", "perplexity", "bits-per-byte", "junk", "jsonl", "records", "kenlm", "surprisal"

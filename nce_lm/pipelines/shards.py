@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import filelock
 
-from nce_lm.engine.judging import Values
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
+from nce_lm.inference.filter_measures import Values
 from nce_lm.outputs import (
     Input,
     atomic,
@@ -33,11 +33,11 @@ from nce_lm.outputs import (
     write_json,
     write_text,
 )
-from nce_lm.pipelines.outputs import refuse_unlike_sources
 from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.pipelines.writers import refuse_unlike_sources
 from nce_lm.progress import Progress, Update
+from nce_lm.sources.files import Source, find_sources, rereadable, total_size
 from nce_lm.system import COMPRESSED, as_json, checksum, checksum_of, compressing
-from nce_lm.text.sources import Source, find_sources, rereadable, total_size
 
 Result = TypeVar("Result")
 Measure = Callable[[Pipeline], Iterable[Values]]

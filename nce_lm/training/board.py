@@ -6,7 +6,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nce_lm.stored.run import EVENTS, Row, Run
+from nce_lm.storage.run import EVENTS, Row, Run
 
 
 class Board:

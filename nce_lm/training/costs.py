@@ -1,8 +1,8 @@
 """Estimates of the time and the memory that a plan needs."""
 
 from nce_lm.config.schema import Config
-from nce_lm.engine.fitting import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
-from nce_lm.nn.device import Runtime
+from nce_lm.devices.runtime import Runtime
+from nce_lm.inference.fitting import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.training.fused import can_fuse, shares_of
 

@@ -18,12 +18,18 @@ import filelock
 from nce_lm.config.kinds import Kind, refuse_contradictions
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
+from nce_lm.corpus.preparation import Corpus, Thinning, open_prepared, prepare
+from nce_lm.corpus.tokenizers import BUILT_IN, Pieces, Tokenizer
+from nce_lm.corpus.vocabulary import Vocabulary
+from nce_lm.devices.processor import Processor
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
-from nce_lm.nn.processor import Processor
 from nce_lm.outputs import Input, make_folder, remove_drafts, restrict
 from nce_lm.progress import Progress
-from nce_lm.stored.finding import find_run
-from nce_lm.stored.run import (
+from nce_lm.sources.clean import CleanText
+from nce_lm.sources.files import Source, find_sources, name_of, refuse_rereading
+from nce_lm.sources.lines import read_for_scoring
+from nce_lm.storage.finding import find_run
+from nce_lm.storage.run import (
     BEST,
     LAST,
     MANIFEST,
@@ -37,15 +43,9 @@ from nce_lm.stored.run import (
     lexicon_files,
     to_write,
 )
-from nce_lm.stored.upgrade import upgrade_settings
+from nce_lm.storage.upgrade import upgrade_settings
 from nce_lm.system import ALONE, Place
-from nce_lm.text.clean import CleanText
-from nce_lm.text.corpus import Corpus, Thinning, open_prepared, prepare
-from nce_lm.text.lines import read_for_scoring
-from nce_lm.text.sources import Source, find_sources, name_of, refuse_rereading
-from nce_lm.text.tokenizers import BUILT_IN, Pieces, Tokenizer
-from nce_lm.text.vocabulary import Vocabulary
-from nce_lm.workers import COMPILING, cached_property
+from nce_lm.workers import cached_property
 
 Where = TypeVar("Where", bound=Processor)
 
@@ -68,16 +68,6 @@ class Job:
     add_words: bool = False
     place: Place = ALONE
     started: float = field(default_factory=time.monotonic)
-    compiled_before: float = field(default_factory=lambda: COMPILING.seconds)
-
-    @property
-    def compiling(self) -> float:
-        return COMPILING.seconds - self.compiled_before
-
-    @property
-    def timed_from(self) -> float:
-        """Where a time limit starts, so that a machine's first run gets as good a model as any."""
-        return self.started + self.compiling
 
     @property
     def config(self) -> Config:
@@ -317,7 +307,8 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
     for folder in (path, path / NEXT):
         remove_drafts(folder)
     (run := Run(path)).move_up()
-    if job.resume and run.has(MANIFEST) and run.has(BEST, LAST, REPORT):
+    latest = Run(path, is_next=True) if (path / NEXT / MANIFEST).exists() else run
+    if job.resume and latest.has(MANIFEST) and latest.has(BEST, LAST, REPORT):
         return True
     if (earlier := run.files()) and not (job.overwrite or job.resume):
         raise NceLmError(

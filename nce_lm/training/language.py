@@ -15,38 +15,36 @@ from torch import Tensor
 
 from nce_lm import units
 from nce_lm.config.schema import Config
-from nce_lm.engine.backend import Parts, Way, stored_counts
-from nce_lm.engine.evaluation import add_up, measure, unigram_perplexity
-from nce_lm.engine.export import sample_for
-from nce_lm.engine.fitting import QUICK_TOKENS, estimate, fit_head
-from nce_lm.engine.redacting import repeated_in
-from nce_lm.engine.reference import Reference
-from nce_lm.engine.scoring import Engine
-from nce_lm.errors import NceLmError, log
-from nce_lm.native.building import TRAINER, machine_code
-from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
-from nce_lm.ngrams.evidence import NONE, Counts, Ngrams
-from nce_lm.ngrams.lone import repeated_in_one_line
-from nce_lm.ngrams.pruning import with_floors
-from nce_lm.ngrams.trie import Trie
-from nce_lm.nn.device import (
+from nce_lm.corpus.cache import using_cache
+from nce_lm.corpus.encoding import EncodedText, encode_for_scoring, encode_sample
+from nce_lm.corpus.preparation import Corpus
+from nce_lm.corpus.vocabulary import Vocabulary
+from nce_lm.devices.processor import ONE_RANK, explaining_lack_of_memory
+from nce_lm.devices.runtime import (
     Runtime,
     choose_runtime,
     computing_on,
     running,
 )
+from nce_lm.errors import NceLmError, log
+from nce_lm.export.packing import sample_for
+from nce_lm.export.redaction import repeated_in
+from nce_lm.inference.backend import LogZMethod, Parts, stored_counts
+from nce_lm.inference.evaluation import add_up, measure, unigram_perplexity
+from nce_lm.inference.fitting import QUICK_TOKENS, estimate, fit_head
+from nce_lm.inference.reference import Reference
+from nce_lm.inference.scoring import Engine
+from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
+from nce_lm.ngrams.counts import Counts, Ngrams
+from nce_lm.ngrams.pruning import repeated_in_one_line, with_floors
+from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
-from nce_lm.nn.processor import explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.finding import find_run
-from nce_lm.stored.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
-from nce_lm.stored.tensors import Arrays
+from nce_lm.storage.finding import find_run
+from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
+from nce_lm.storage.tensors import Arrays
 from nce_lm.system import allowed_memory
-from nce_lm.text.cache import using_cache
-from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoding import EncodedText, encode_for_scoring, encode_sample
-from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.costs import Speed, batch_tokens
 from nce_lm.training.fused import FusedStep, can_fuse
@@ -113,11 +111,9 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         with run.open_text("valid") as valid:
             share = QUICK_TOKENS / valid_tokens
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
-        if counts:  # any compiling is done before the clock is read
-            counts.look_up(sample.ids[:1].clip(0))
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
-        validate = partial(estimate, reference, config, sample)
+        validate = partial(_validated, reference, config, sample)
         seconds = plan.head_seconds, plan.validation_seconds
         report = fit(training, run, learner, config, validate, plan.validations, *seconds)
         began = time.monotonic()
@@ -125,9 +121,8 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
             model.eval().load_weights(run.tensors(BEST).arrays)
         with training.progress.task("Fitting ln Z", None):
             samples = [corpus.text.ids, *_old_text(origin, corpus)]
-            ranks.lead(
-                lambda: run.save(HEAD, parts.head_file(fit_head(reference, samples, plan.head)))
-            )
+            alone = Reference(parts, replace(runtime, ranks=ONE_RANK), model)
+            ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, plan.head))))
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
@@ -135,12 +130,12 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
 
 
 def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[Runtime], Plan]:
-    """`--precision auto` means fp32 where the machine code serves, unless the network is wide."""
+    """`--precision auto` means fp32 where the core serves, unless the network is wide."""
     job, corpus, parent = training.job, training.corpus, training.parent
     ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
 
     def plan_for(runtime: Runtime) -> Plan:
-        elapsed = 0 if training.resumed else time.monotonic() - job.timed_from
+        elapsed = 0 if training.resumed else time.monotonic() - job.started
         shape = len(corpus.text.ids), len(corpus.vocabulary)
         more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
         more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
@@ -153,9 +148,14 @@ def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[
         config = plan_for(exact).config
         if can_fuse(config, exact) and (config.model.dim or 0) <= _WIDEST_IN_FP32:
             runtime = exact
-    if can_fuse(training.config, runtime):
-        machine_code(TRAINER)  # before the budget is shared out
     return replace(training, runtime=runtime), plan_for(runtime)
+
+
+def _validated(reference: Reference, config: Config, text: EncodedText) -> Row:
+    """Quick figures, once the gate has been corrected."""
+    figures, gate = estimate(reference, config, text)
+    reference.model.load_state_dict({x: torch.from_numpy(y) for x, y in gate.items()}, strict=False)
+    return figures
 
 
 def _origin_of(training: Training[Runtime]) -> Run | None:
@@ -243,9 +243,9 @@ def lone_ngrams(corpus: Corpus, counts: Trie | None, threads: int, parent: Run |
     )
     if not parent:
         return own
-    words, times = repeated_in(parent)
-    words = np.append(parent.vocabulary.places_in(vocabulary), np.int32(NONE))[words]
-    return Ngrams(np.hstack([words, own.words]), np.append(times, own.counts))
+    return Ngrams.joined(
+        [repeated_in(parent).renumbered(parent.vocabulary.places_in(vocabulary)), own]
+    )
 
 
 class LanguageLearner(Learner):
@@ -260,7 +260,7 @@ class LanguageLearner(Learner):
         pairs: Pairs | None,
         plan: Config,
         runtime: Runtime,
-        may_compile: bool = True,
+        may_use_core: bool = True,
     ) -> None:
         # With another run's vocabulary, the model expects other frequencies than the text has.
         # Batch noise is the text itself. Any other must also push down the words that it lacks.
@@ -271,7 +271,7 @@ class LanguageLearner(Learner):
         self.step = Step(model, Statistics(unigram, pairs), plan, runtime)
         self.counts: Counts | None = None  # to be given before the first step
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
-        self._position, self._may_fuse = Position(), may_compile and can_fuse(plan, runtime)
+        self._position, self._may_fuse = Position(), may_use_core and can_fuse(plan, runtime)
         self.minds_busy_cores = not self._may_fuse
         self._graphed = None
         if plan.runtime.cuda_graphs and (runtime.is_cpu or runtime.ranks.count > 1):
@@ -318,7 +318,7 @@ class LanguageLearner(Learner):
 
     @cached_property
     def _fused(self) -> FusedStep | None:
-        """An unfinished run of format 4 has counts that the machine code cannot read."""
+        """An unfinished run of format 4 has counts that the core cannot read."""
         if self._may_fuse and (self.counts is None or isinstance(self.counts, Trie)):
             return FusedStep(self.step, self._plan, self._corpus.text.ids, self.counts)
         return None
@@ -394,12 +394,12 @@ def _on_old_text(origin: Run | None, engine: Engine, progress: Progress) -> dict
         log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
         return None
     models = {"before": replace(engine, run=origin, parts=Parts.of(origin)), "after": engine}
-    way, figures = Way("exact", engine.run.config.eval.oov_penalty), {}
+    method, figures = LogZMethod("exact", engine.run.config.eval.oov_penalty), {}
     for key, model in models.items():
         with origin.open_text("valid") as text:
             sample = sample_for(model, text)
         with progress.task("Evaluating the old held-out text", len(sample.ids)) as update:
-            answers = model.backend.answers(sample, way, origin.config.model.context)
+            answers = model.backend.answers(sample, method, origin.config.model.context)
             totals = add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
         figures[key] = asdict(totals)
     return figures

@@ -13,11 +13,11 @@ import numpy as np
 from nce_lm import units
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
+from nce_lm.devices.processor import Processor
 from nce_lm.errors import Interrupted, NceLmError, log
-from nce_lm.nn.processor import Processor
-from nce_lm.stored.run import BEST, LAST, STATE, Row, Run
-from nce_lm.stored.tensors import Arrays, Tensors, read_facts
-from nce_lm.stored.upgrade import FORMAT_VERSION
+from nce_lm.storage.run import BEST, LAST, STATE, Row, Run
+from nce_lm.storage.tensors import Arrays, Tensors, read_facts
+from nce_lm.storage.upgrade import FORMAT_VERSION
 from nce_lm.system import on_stop_signal, seconds_kept_waiting
 from nce_lm.training.job import Training
 
@@ -266,9 +266,7 @@ def _save(
 
 def _first_status(training: Training[Any], learner: Learner, plan: Config) -> Status:
     """For a run that is resumed, it also puts the learner back where its last checkpoint was."""
-    started, runtime = training.job.timed_from, training.runtime
-    if plan.train.time and training.job.compiling > 1:
-        log.info(f"Compiling took {units.duration(training.job.compiling)}, on top of --time.")
+    started, runtime = training.job.started, training.runtime
     if not (run := training.resumed):
         status = Status(started)
         if plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):

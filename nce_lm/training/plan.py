@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
-from nce_lm.engine.fitting import HeadPlan, plan_head
+from nce_lm.devices.runtime import Runtime
 from nce_lm.errors import ConfigError
+from nce_lm.inference.fitting import HeadPlan, plan_head
 from nce_lm.ngrams.counting import MOST_TOKENS
-from nce_lm.nn.device import Runtime
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES
 from nce_lm.training.costs import (
@@ -32,7 +32,7 @@ RULES = {
     "epochs": Rule(5, {"tokens": (1e6, -0.7)}, 1, 20),
     "epochs-without-counts": Rule(8, {"tokens": (1e6, -0.7)}, 1, 20),
     "width": Rule(90, {"trained": (3e6, 0.25), "passes": (1, 0.2)}),
-    # The most, where a time limit cuts the epochs short and the machine code trains.
+    # The most, where a time limit cuts the epochs short and the core trains.
     "timed-width": Rule(36, {"trained": (1e6, 0.42), "passes": (1, 0.35)}),
     "batch": Rule(1024, {"trained": (5e6, 0.3)}),  # in tokens
     "dropout": Rule(0.065, {"overfitting": (1, 1)}, high=0.5),

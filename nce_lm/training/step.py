@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm.config.schema import Config
+from nce_lm.corpus.encoding import Tokens
+from nce_lm.devices.runtime import Runtime
 from nce_lm.ngrams.counting import Counted
-from nce_lm.ngrams.evidence import Counts, evidence_of
-from nce_lm.nn.device import Runtime
-from nce_lm.nn.model import Batch, LanguageModel, Prediction, clues_of
+from nce_lm.ngrams.counts import Counts, features_of
+from nce_lm.nn.model import Batch, LanguageModel, Prediction
 from nce_lm.nn.networks import State
 from nce_lm.nn.noise import NOISES, Statistics
 from nce_lm.nn.objectives import by_every_word, by_noise
 from nce_lm.nn.optimizers import Adam, RowRmsProp
 from nce_lm.nn.softmax import Softmax
-from nce_lm.text.encoding import Tokens
 
 # The softmax learns from each token as far as the mixture relies on it there, and at least this
 # much. Otherwise the counts, which are good from the start, would leave it little to learn from.
@@ -128,7 +128,7 @@ def batch_of(
     if counts:
         found = counts.look_up_places(corpus, places := tokens.places.ravel())
         found = counts.without_tokens(found, counted.includes(places + 1 - found.length))
-        arrays.append(clues_of(evidence_of(found)).reshape(*tokens.places.shape, -1))
+        arrays.append(features_of(found).reshape(*tokens.places.shape, -1))
     return Batch(*map(runtime.pinned, arrays))
 
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nce_lm.native.blocks import BLOCK_WORDS
-from nce_lm.nn.device import Runtime
+from nce_lm.core import BLOCK_WORDS
+from nce_lm.devices.runtime import Runtime
 from nce_lm.vectors.problem import Matrix, Problem, Solver, Spans
 
 _MOST_WORDS = 1 << 15

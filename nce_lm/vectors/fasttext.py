@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import log
-from nce_lm.text.clean import END
+from nce_lm.sources.clean import END
 from nce_lm.vectors.space import Matrix, Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 

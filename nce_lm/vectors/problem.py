@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.config.schema import Config
-from nce_lm.native.blocks import BLOCK_WORDS, SAMPLE, Piece, Tables
-from nce_lm.native.building import EMBEDDER, machine_code, records_of
-from nce_lm.native.layout import cell_of
+from nce_lm.corpus.vocabulary import unigram_of
 from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
-from nce_lm.stored.tensors import Arrays
-from nce_lm.text.vocabulary import unigram_of
+from nce_lm.storage.tensors import Arrays
 from nce_lm.vectors.subwords import Bags
 
 Matrix = NDArray[np.float32]
@@ -66,30 +64,16 @@ class Problem:
         if settings.objective == "binary":
             self.offsets[:] = np.log(unigram / self.ratio / noise)
         own, aliases = alias_table(noise)
-        self._kept: list[object] = []
-        self.tables = Tables(
-            window=self.window, draws=self.draws, end_id=self.end_id, size=len(own)
-        )
-        self.lend(corpus=corpus, keep=(keep * 2**30).astype(np.int32))
-        self.lend(kept_to=own + np.arange(len(own)), aliases=aliases.astype(np.int32))
-
-    def lend(self, **arrays: NDArray[Any]) -> None:
-        """To the machine code, which knows them by their addresses."""
-        self._kept += arrays.values()
-        for name, array in arrays.items():
-            assert array.flags.c_contiguous
-            setattr(self.tables, name, cell_of(array))
+        self._corpus = np.asarray(corpus)
+        kept_to = own + np.arange(len(own))
+        self._chances = (keep * 2**30).astype(np.int32), kept_to, aliases.astype(np.int32)
 
     def sample(self, spans: NDArray[np.int64], seed: int) -> tuple[Ids, Ids]:
         """The words of those spans that subsampling keeps, and a row of noise for each block."""
-        most, spans = int(np.diff(spans).sum()) + len(spans) + 1, np.ascontiguousarray(spans)
-        words, noise = (
-            np.empty(most, np.int32),
-            np.empty((most // BLOCK_WORDS + 1, self.draws), np.int32),
+        words, noise = core.subsample(
+            self._corpus, np.ascontiguousarray(spans), seed, self.end_id, self.draws, *self._chances
         )
-        piece = Piece(cell_of(spans), len(spans), seed, cell_of(words), 0, cell_of(noise))
-        machine_code(EMBEDDER)(*records_of(self.tables, piece), SAMPLE)
-        return words[: piece.count], noise[: -(-piece.count // BLOCK_WORDS)]
+        return words, noise.reshape(-1, self.draws)
 
     def rates(self, batch_words: int) -> list[NDArray[np.float32]]:
         """Factors on the rate, for the input rows and for the context rows.

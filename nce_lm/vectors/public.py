@@ -11,13 +11,13 @@ import numpy as np
 
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import TextConfig
+from nce_lm.corpus.encoding import split_tokens
+from nce_lm.corpus.tokenizers import Phrased, Words
 from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.text.clean import LINE_END
-from nce_lm.text.cleaning import clean_string
-from nce_lm.text.encoding import split_tokens
-from nce_lm.text.sources import PathLike
-from nce_lm.text.tokenizers import Phrased, Words
-from nce_lm.vectors import exporting, sets, space
+from nce_lm.sources.clean import LINE_END
+from nce_lm.sources.cleaning import clean_string
+from nce_lm.sources.files import PathLike
+from nce_lm.vectors import sets, space, writers
 from nce_lm.vectors.space import Matrix, WordVectors
 from nce_lm.workers import batched_by_size, cached_property
 
@@ -102,8 +102,8 @@ class Vectors:
     def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
         """As `nce-lm vectors export`."""
         with python_names():
-            layout = exporting.layout_for(Path(out), format)
-            exporting.save(self._space, layout, Path(out), [self.path], overwrite)
+            layout = writers.layout_for(Path(out), format)
+            writers.save(self._space, layout, Path(out), [self.path], overwrite)
 
     def to_gensim(self) -> Any:
         """A copy of the known words' vectors as gensim's `KeyedVectors`."""

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.errors import NceLmError, log
-from nce_lm.text.lines import read_list
-from nce_lm.text.normalising import comparable
+from nce_lm.sources.lines import read_list
+from nce_lm.sources.normalising import comparable
 from nce_lm.vectors.space import WordVectors, unit
 
 ANALOGY_WORDS = 30_000

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.corpus.tokenizers import Phrased, Tokenizer
 from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.text.clean import SPACE
-from nce_lm.text.normalising import plain_spelling, with_other_apostrophes
-from nce_lm.text.tokenizers import Phrased, Tokenizer
+from nce_lm.sources.clean import SPACE
+from nce_lm.sources.normalising import plain_spelling, with_other_apostrophes
 from nce_lm.vectors.subwords import Bags
 from nce_lm.workers import cached_property
 

@@ -10,21 +10,20 @@ from numpy.typing import NDArray
 
 from nce_lm import units
 from nce_lm.config.schema import Config, ngram_lengths, settled
+from nce_lm.corpus.preparation import Corpus
+from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.native.building import EMBEDDER, machine_code
 from nce_lm.nn.distributions import DISTRIBUTIONS
-from nce_lm.nn.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.progress import SILENT, Progress
-from nce_lm.stored.run import BEST, VECTORS
-from nce_lm.stored.tensors import MISMATCH, Arrays
+from nce_lm.storage.run import BEST, VECTORS
+from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.system import allowed_cores, may_have_gpu, tuned_for
-from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.rules import Rule, to_three_figures
 from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
-from nce_lm.vectors.growing import FileOrigin, grown, random_rows
+from nce_lm.vectors.initialisation import FileOrigin, grown, random_rows
 from nce_lm.vectors.problem import Problem, Solver, keep_probabilities
 from nce_lm.vectors.subwords import Subwords
 from nce_lm.vectors.threaded import Threaded
@@ -80,13 +79,12 @@ def train_vectors(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
 
 
 def _with_torch(job: Job, stack: ExitStack) -> Processor:
-    from nce_lm.nn.device import running
+    from nce_lm.devices.runtime import running
 
     return stack.enter_context(running(job.config.runtime, training=True))
 
 
 def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[str, Any]:
-    machine_code(EMBEDDER)  # before the budget is shared out
     learner = VectorLearner(plan, training.corpus, training.runtime, start)
     budget = units.epochs(plan.train.epochs or 0)
     if plan.train.time:

@@ -7,7 +7,6 @@ from benchmarks.harness import Bench
 def run(bench: Bench) -> None:
     if vectors.is_missing("gensim"):
         return
-    vectors.compile_kernel(bench)
     vectors.race(
         vectors.gensim(bench, "gensim", "sg=0, sample=1e-3"),
         lambda epochs: vectors.ours(bench, "--arch", "cbow", "--epochs", epochs),

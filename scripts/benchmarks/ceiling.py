@@ -8,10 +8,10 @@ import torch
 from benchmarks import quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm.config.schema import Config, updated
-from nce_lm.engine.evaluation import evaluate
-from nce_lm.nn.device import Runtime
+from nce_lm.devices.runtime import Runtime
+from nce_lm.inference.evaluation import evaluate
 from nce_lm.nn.noise import NOISES, Statistics
-from nce_lm.text.sources import find_sources
+from nce_lm.sources.files import find_sources
 from nce_lm.training.costs import batch_tokens, network_weights
 
 _WIDTHS = 64, 128, 256, 512

@@ -18,8 +18,8 @@ from pathlib import Path
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, updated
 from nce_lm.system import allowed_cores
-from nce_lm.text.corpus import prepare
-from nce_lm.text.sources import find_sources
+from nce_lm.corpus.preparation import prepare
+from nce_lm.sources.files import find_sources
 
 start = time.perf_counter()
 sources, config = find_sources(sys.argv[1:2]), updated(Config(), read_settings(Path(sys.argv[2])))

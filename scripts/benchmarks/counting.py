@@ -12,7 +12,6 @@ import numpy as np
 from nce_lm.ngrams.counting import count_ngrams
 
 ids, (tokens, end_id, size, threads) = np.memmap(sys.argv[1], np.int32, "r"), map(int, sys.argv[2:])
-count_ngrams(ids[:1000], 5, end_id, size)  # loads the compiled code
 start = time.perf_counter()
 counts = count_ngrams(ids[:tokens], 5, end_id, size, threads=threads)
 print(time.perf_counter() - start, counts.ngrams, counts.byte_count)

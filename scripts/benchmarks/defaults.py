@@ -2,13 +2,12 @@
 
 from benchmarks import vectors
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm.vectors.importing import open_vectors
+from nce_lm.vectors.readers import open_vectors
 
 
 def run(bench: Bench) -> None:
     if vectors.is_missing("gensim"):
         return
-    vectors.compile_kernel(bench)
     theirs = vectors.skipgram_of_gensim(bench)
     one, all_cores = vectors.ours(bench, "--threads", 1), vectors.ours(bench)
     show("  against gensim", f"{theirs.seconds / all_cores.seconds:.1f}x as fast")

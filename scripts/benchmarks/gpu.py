@@ -10,7 +10,7 @@ from benchmarks.throughput import SOFTMAXES, Peer, peer_stepper, speeds_of
 from benchmarks.vocabulary_size import zipf_corpus
 from nce_lm import units
 from nce_lm.config.schema import Config
-from nce_lm.text.corpus import Corpus
+from nce_lm.corpus.preparation import Corpus
 from nce_lm.training.costs import batch_tokens
 from nce_lm.training.plan import make_plan
 

@@ -9,9 +9,11 @@ import platform
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import time
+import venv
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -28,13 +30,13 @@ import nce_lm
 from nce_lm import units
 from nce_lm.cli.train import assigned
 from nce_lm.config.schema import Config, RuntimeConfig, updated
-from nce_lm.engine.scoring import Engine
-from nce_lm.nn.device import Runtime, choose_runtime, processor_name, running
+from nce_lm.corpus.preparation import Corpus, prepare
+from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
+from nce_lm.inference.scoring import Engine
 from nce_lm.nn.model import LanguageModel
-from nce_lm.stored.run import Run
+from nce_lm.sources.files import find_sources
+from nce_lm.storage.run import Run
 from nce_lm.system import allowed_memory
-from nce_lm.text.corpus import Corpus, prepare
-from nce_lm.text.sources import find_sources
 from nce_lm.training.fused import can_fuse
 from nce_lm.training.language import LanguageLearner, count_corpus, pairs_for
 from nce_lm.training.plan import make_plan
@@ -90,7 +92,12 @@ class Bench:
         git = "git", "-C", Path(__file__).parents[2], "archive", self.earlier
         with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(git))) as tar:
             tar.extractall(code := self.scratch / "earlier", filter="data")
-        return ["env", f"PYTHONPATH={code}", sys.executable, "-P", "-m", "nce_lm"]
+        # In an environment of its own, which borrows those of our packages that suit it.
+        venv.create(own := self.scratch / "environment", symlinks=True)
+        site = next(own.glob("lib/*/site-packages"))
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        subprocess.run([own / "bin/python", "-m", "pip", "install", "--quiet", code], check=True)
+        return [own / "bin/python", "-P", "-m", "nce_lm"]
 
     def train_model(
         self, *options: object, corpus: Path | None = None, command: Sequence[object] = NCE_LM

@@ -10,7 +10,7 @@ from rapidfuzz.distance.Levenshtein import distance
 from benchmarks import kenlm, quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm.pipelines.tuning import Lists
-from nce_lm.text.lines import read_list
+from nce_lm.sources.lines import read_list
 from nce_lm.units import LN_10
 
 _FITTED, _MEASURED = "dev-clean", "dev-other"

@@ -7,7 +7,6 @@ from benchmarks.harness import Bench
 def run(bench: Bench) -> None:
     if vectors.is_missing("gensim"):
         return
-    vectors.compile_kernel(bench)
     theirs = vectors.skipgram_of_gensim(bench)
     vectors.race(theirs, lambda epochs: vectors.ours(bench, "--epochs", epochs), (2, 3, 4, 6))
     vectors.ours(bench, "--time", f"{theirs.seconds:.0f}s")

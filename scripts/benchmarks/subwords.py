@@ -18,7 +18,6 @@ with open({out!r}, "wb") as file:
 def run(bench: Bench) -> None:
     if vectors.is_missing("fasttext", "gensim"):
         return
-    vectors.compile_kernel(bench)
     vectors.race(
         vectors.mean_of("fastText", (vectors.peer(bench, _FASTTEXT, seed) for seed in bench.seeds)),
         lambda epochs: vectors.ours(bench, "--subwords", "3-6", "--epochs", epochs),

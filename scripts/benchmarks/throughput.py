@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Bench, show
 from nce_lm.config.schema import Config
+from nce_lm.corpus.preparation import Corpus
 from nce_lm.nn.networks import NETWORKS
-from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import batches
 from nce_lm.training.costs import batch_tokens
 

@@ -3,7 +3,6 @@
 import importlib.util
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
@@ -12,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
-from nce_lm.vectors.importing import open_vectors
+from benchmarks.harness import NCE_LM, Bench, seconds_of, show
+from nce_lm.vectors.readers import open_vectors
 from nce_lm.vectors.sets import figures_of, read_set
 from nce_lm.vectors.space import WordVectors
 
@@ -66,11 +65,6 @@ def ours(bench: Bench, *options: object) -> Result:
         return measure(seconds, open_vectors(out))
 
     return mean_of(" ".join(map(str, ["nce-lm", *options])), map(train, bench.seeds))
-
-
-def compile_kernel(bench: Bench) -> None:
-    out = tempfile.mkdtemp(dir=bench.scratch)
-    execute([*NCE_LM, "vectors", "train", bench.valid, "--epochs", 0.1, "--out", out])
 
 
 def peer(bench: Bench, program: str, seed: int, more: str = "", centred: bool = False) -> Result:

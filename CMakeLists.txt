@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(nce_lm LANGUAGES CXX)
+
+set(NCE_LM_SETS "" CACHE STRING "The instruction sets to build. Default: all of this architecture")
+set(NCE_LM_SANITIZE "" CACHE STRING "Such as address,undefined or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Each set's floats in a vector, its registers, and its flags. nce_lm/core/__init__.py picks one.
+set(plain 4 16)
+set(neon 4 32)
+set(avx2 8 16 -mavx2 -mfma -mbmi -mbmi2 -mprfchw)
+set(avx512 16 32 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mbmi -mbmi2 -mprfchw)
+
+if(NOT NCE_LM_SETS)
+  set(NCE_LM_SETS plain)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND NCE_LM_SETS avx2 avx512)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    list(APPEND NCE_LM_SETS neon)
+  endif()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS nce_lm/core/*.cpp)
+foreach(name IN LISTS NCE_LM_SETS)
+  set(flags ${${name}})
+  list(POP_FRONT flags lanes registers)
+  nanobind_add_module(_${name} NB_STATIC NOMINSIZE ${sources})
+  target_compile_definitions(_${name} PRIVATE
+    NCE_ISA=${name} NCE_MODULE_NAME=_${name} NCE_LANES=${lanes} NCE_REGISTERS=${registers})
+  target_compile_options(_${name} PRIVATE ${flags} -Wall -ffp-contract=fast -fno-math-errno
+    # or GCC would call memcpy for rows of a few floats
+    $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
+  if(NCE_LM_SANITIZE)
+    target_compile_options(_${name} PRIVATE -fsanitize=${NCE_LM_SANITIZE} -fno-sanitize-recover=all
+      -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+    target_link_options(_${name} PRIVATE -fsanitize=${NCE_LM_SANITIZE})
+  endif()
+  if(NOT name STREQUAL plain) # so that clang-tidy reads each file once
+    set_target_properties(_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  endif()
+  install(TARGETS _${name} LIBRARY DESTINATION nce_lm/core)
+endforeach()
+install(DIRECTORY configs/ DESTINATION nce_lm/config/presets)
+set_source_files_properties(nce_lm/core/bindings.cpp PROPERTIES COMPILE_OPTIONS -O1)

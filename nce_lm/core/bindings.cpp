@@ -1,0 +1,279 @@
+// The core as a Python module. `__init__.pyi` has its types.
+//
+// An array arrives as a span over its memory, with no copy, and a vector leaves as a flat array.
+// Whatever holds on to spans keeps their arrays alive. All but the shortest calls release the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+
+#include <numeric>
+
+#include "counting.h"
+#include "embeddings.h"
+#include "memory.h"
+#include "scorer.h"
+#include "text.h"
+#include "trainer.h"
+
+namespace nb = nanobind;
+
+namespace nanobind::detail {
+
+template <class T> struct type_caster<std::span<T>> {
+  NB_TYPE_CASTER(std::span<T>, const_name("numpy.ndarray"))
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    if constexpr (std::is_same_v<T, const uint8_t>) {
+      if (PyBytes_Check(source.ptr())) {
+        const bytes text = borrow<bytes>(source);
+        value = {static_cast<T*>(text.data()), text.size()};
+        return true;
+      }
+    }
+    ndarray<T, c_contig, device::cpu> array;
+    if (PyTuple_Check(source.ptr()))
+      return PyTuple_Size(source.ptr()) == 0;  // () is an empty array
+    if (!try_cast(source, array, false)) return false;
+    value = {array.data(), array.size()};
+    return reinterpret_cast<uintptr_t>(array.data()) % alignof(T) == 0 || value.empty();
+  }
+};
+
+template <class T> struct type_caster<std::vector<T>> {
+  NB_TYPE_CASTER(std::vector<T>, const_name("numpy.ndarray"))
+
+  template <class Policy>
+  static handle from_cpp(Value&& numbers, Policy /*policy*/, cleanup_list* /*cleanup*/) {
+    auto* kept = new Value(std::move(numbers));
+    kept->reserve(1);
+    const capsule owner(kept, [](void* vector) noexcept { delete static_cast<Value*>(vector); });
+    return nanobind::cast(ndarray<numpy, T>(kept->data(), {kept->size()}, owner)).release();
+  }
+};
+
+}  // namespace nanobind::detail
+
+namespace NCE_ISA {
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+namespace {
+
+constexpr nb::call_guard<nb::gil_scoped_release> NO_GIL;
+
+// A field of a Python object, by its name or its place.
+template <class T> T as(nb::handle object) {
+  T value{};
+  require(nb::try_cast(object, value), "an array has the wrong type");
+  return value;
+}
+struct Field {
+  nb::object object;
+  template <class T> operator T() const { return as<T>(object); }
+};
+struct Fields {
+  nb::handle object;
+  template <class Key> Field operator[](Key key) const { return {object[key]}; }
+};
+
+Table table_of(nb::handle rows, i64 size, i64 dim) {
+  vector<Table::Tier> tiers;
+  for (const nb::handle row : rows) {
+    const Fields f{row};
+    tiers.push_back({f[0], f[1], f[2], f[3], f[4]});
+  }
+  return {tiers, size, dim};
+}
+
+nb::object step(Stepper& stepper, nb::handle state, i32 word, In<i64> found) {
+  const auto [log_prob, matched] =
+      stepper.step(PyBytes_Check(state.ptr()) ? as<In<u8>>(state) : In<u8>(), word, found);
+  return nb::make_tuple(log_prob, nb::bytes(stepper.next.data(), stepper.next.size()), matched);
+}
+
+void bind_counts(nb::module_& m) {
+  nb::class_<Trie>(m, "Trie")
+      .def(
+          "__init__",
+          [](Trie* self, In<i64> sizes, const nb::tuple& arrays, bool is_whole, i64 end_id) {
+            vector<In<i64>> columns;
+            for (const nb::handle array : arrays) columns.push_back(as<In<i64>>(array));
+            new (self) Trie(sizes, columns, is_whole, end_id);
+          },
+          nb::keep_alive<1, 3>())
+      .def("look_up", &Trie::look_up_text, NO_GIL)
+      .def("followers", &Trie::followers)
+      .def("find", &Trie::find, NO_GIL)
+      .def("is_sound", &Trie::is_sound, NO_GIL)
+      .def("grade", &grade, NO_GIL)
+      .def("grade_singles", &grade_singles, NO_GIL);
+  nb::class_<TrieWalk>(m, "TrieWalk")
+      .def(nb::init<const Trie&, i64, In<uint16_t>, i64>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 4>())
+      .def("next", &TrieWalk::next, NO_GIL);
+  nb::class_<TrieBuilder>(m, "TrieBuilder")
+      .def(nb::init<i64, i64, bool>())
+      .def("add", &TrieBuilder::add, NO_GIL)
+      .def("finish", &TrieBuilder::finish, NO_GIL)
+      .def("take", &TrieBuilder::take);
+  m.def("ngrams_at", &ngrams_at, NO_GIL)
+      .def("deal", &deal, NO_GIL)
+      .def("combine", &combine, NO_GIL);
+  m.def("repeats_within_lines", &repeats_within_lines, NO_GIL);
+}
+
+void bind_text(nb::module_& m) {
+  nb::class_<WordTable>(m, "WordTable")
+      .def(nb::init<>())
+      .def("__len__", &WordTable::size)
+      .def("byte_count", &WordTable::byte_count)
+      .def("intern", &WordTable::intern, NO_GIL)
+      .def("words_from", &WordTable::words_from);
+  nb::class_<Lexicon>(m, "Lexicon")
+      .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
+           nb::keep_alive<1, 6>(), NO_GIL)
+      .def("ids_of", &Lexicon::ids_of, NO_GIL);
+  m.def("repeat_themselves", &repeat_themselves, NO_GIL).def("near_copies", &near_copies, NO_GIL);
+  m.def("arpa_rows", &arpa_rows, NO_GIL).def("recall", &recall, NO_GIL);
+  m.attr("MEMORY_WINDOW") = MEMORY_WINDOW, m.attr("LONGEST_MEMORY") = LONGEST_MEMORY;
+}
+
+void bind_scorer(nb::module_& m) {
+  nb::class_<Model>(m, "Model")
+      .def(
+          "__init__",
+          [](Model* self, const nb::kwargs& given) {
+            const Fields f{given}, weights{given["weights"]};
+            const Weight weight = [&](const std::string& name, i64 size) {
+              const In<float> numbers = weights[name.c_str()];
+              require(len(numbers) == size);
+              return numbers;
+            };
+            const i64 size = f["size"], dim = f["dim"];
+            new (self) Model(weight, table_of(given["input_table"], size, dim),
+                             table_of(given["output_table"], size, dim), f["trie"], size, dim,
+                             f["layers"], f["span"], f["order"], f["end_id"], f["unk_id"]);
+          },
+          nb::keep_alive<1, 2>());
+  nb::class_<Normaliser>(m, "Normaliser")
+      .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
+  nb::class_<Scorer>(m, "Scorer")
+      .def(nb::init<const Normaliser&>(), nb::keep_alive<1, 2>())
+      .def_ro("latest_words", &Scorer::latest_words)
+      .def_prop_ro("memory_size", &Scorer::memory_size)
+      .def(
+          "score",
+          [](Scorer& self, In<i32> ids, i64 first, i64 history, bool continues, In<i64> found,
+             Out<double> log_probs, Out<float> log_zs, Out<float> reliances, Out<i32> longest,
+             Out<float> hidden) {
+            self.score(ids, first, history, continues, found,
+                       {log_probs, log_zs, reliances, longest, hidden});
+          },
+          NO_GIL)
+      .def("score_text",
+           [](Scorer& self, const Lexicon& lexicon, In<u8> text) {
+             vector<double> log_probs;
+             i64 unknown = 0;
+             {
+               const nb::gil_scoped_release released;
+               const vector<i32> ids = lexicon.ids_of(text);
+               log_probs.resize(ids.size()),
+                   unknown = std::ranges::count_if(ids, [](i32 id) { return id < 0; });
+               self.score(ids, 0, NONE, false, {}, {log_probs, {}, {}, {}, {}});
+             }
+             return nb::make_tuple(std::accumulate(log_probs.begin(), log_probs.end(), 0.0),
+                                   len(log_probs), unknown,
+                                   nb::bytes(log_probs.data(), 8 * log_probs.size()));
+           })
+      .def("read", &Scorer::read, NO_GIL);
+  // The GIL is held, so threads may share one. A state ends with a mark of whose it is.
+  nb::class_<Stepper>(m, "Stepper")
+      .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())
+      .def("start",
+           [](const Stepper& self) { return nb::bytes(self.start.data(), self.start.size()); })
+      .def(
+          "step",
+          [](Stepper& self, nb::handle state, i32 word) { return step(self, state, word, {}); },
+          nb::arg().none(), nb::arg())
+      .def("step_given", &step);
+  m.def("log_partition", &log_partition, NO_GIL);
+}
+
+void bind_trainers(nb::module_& m) {
+  nb::class_<Trainer>(m, "Trainer")
+      .def(
+          "__init__",
+          [](Trainer* self, const nb::kwargs& given) {
+            const Fields f{given};
+            vector<Parameter> parameters;
+            vector<Embedding> tables;
+            for (const nb::handle row : given["parameters"]) {
+              parameters.push_back({.weight = as<Out<float>>(row[0]),
+                                    .mean = as<Out<float>>(row[1]),
+                                    .square = as<Out<float>>(row[2])});
+            }
+            for (const nb::handle row : given["tables"])
+              tables.push_back({as<Out<float>>(row[0]), as<Out<float>>(row[1])});
+            const TrainerSettings settings{f["dim"],
+                                           f["window"],
+                                           f["sequences"],
+                                           f["samples"],
+                                           f["shares"],
+                                           Objective(as<u8>(given["objective"])),
+                                           f["learns_gamma"],
+                                           f["noise_ratio"],
+                                           f["log_z_penalty"],
+                                           f["activation_penalty"],
+                                           f["least_reliance"],
+                                           f["input_dropout"],
+                                           f["dropout"]};
+            new (self) Trainer(settings, std::move(parameters), std::move(tables), f["log_unigram"],
+                               f["log_q"], f["outputs"], f["cells"],
+                               {f["trie"], f["corpus"], f["floors"], f["stretch"], f["counted"]});
+          },
+          nb::keep_alive<1, 2>())
+      .def("set_batch",
+           [](Trainer& self, const nb::kwargs& given) {
+             const Fields f{given};
+             self.set_batch(
+                 {f["inputs"], f["targets"], f["starts"], f["places"], f["noise"], f["seed"]},
+                 {f["mean_rate"], f["square_rate"], f["shrinking"], f["dense_rate"],
+                  f["dense_epsilon"], f["row_memory"], f["row_rate"], f["row_epsilon"],
+                  f["decay_due"]});
+           })
+      .def("learn", &Trainer::learn, NO_GIL)
+      .def("update", &Trainer::update, NO_GIL);
+  nb::class_<WordModel>(m, "WordModel")
+      .def(
+          "__init__",
+          [](WordModel* self, const nb::kwargs& given) {
+            const Fields f{given};
+            const WordModel model{f["dim"],         f["window"],        f["draws"],
+                                  f["end_id"],      f["is_cbow"],       f["ratio"],
+                                  f["inputs"],      f["contexts"],      f["memos"],
+                                  f["input_rates"], f["context_rates"], f["memo_rates"],
+                                  f["offsets"],     f["bag_starts"],    f["bag_rows"],
+                                  f["memo_of"],     f["periods"],       f["uses_left"]};
+            model.check();
+            new (self) WordModel(model);
+          },
+          nb::keep_alive<1, 2>())
+      .def("learn", &WordModel::learn, NO_GIL);
+  m.def("subsample", &subsample, NO_GIL);
+  m.attr("BLOCK_WORDS") = BLOCK_WORDS;
+}
+
+}  // namespace
+}  // namespace NCE_ISA
+
+#define NCE_MODULE(name) NB_MODULE(name, m)  // so that the name is expanded first
+NCE_MODULE(NCE_MODULE_NAME) {
+  nb::set_leak_warnings(false);
+  NCE_ISA::bind_counts(m), NCE_ISA::bind_text(m), NCE_ISA::bind_scorer(m),
+      NCE_ISA::bind_trainers(m);
+  m.attr("LINE") = NCE_ISA::LINE;
+}

@@ -1,0 +1,406 @@
+#include "scorer.h"
+
+#include <bit>
+#include <cmath>
+
+namespace NCE_ISA {
+namespace {
+
+constexpr float SHUT = -1e4;
+constexpr i64 PANEL = 64;  // tokens and words of a block of scores
+enum Figure : u8 { SCORE, LOG_Z, PEAK, RELIANCE, OWN_LOGIT, COUNTED, SHARES, FIGURES };
+
+Weights linear(In<float> weight, In<float> bias, i64 inputs, i64 outputs, float scale = 1) {
+  Weights result(inputs, outputs);
+  for (i64 unit = 0; unit < outputs; ++unit) {
+    result.bias(unit) = bias.empty() ? 0 : scale * bias[unit];
+    for (i64 k = 0; k < inputs; ++k) result.at(k, unit) = scale * weight[unit * inputs + k];
+  }
+  return result;
+}
+
+Weights output_layer(In<float> vectors, In<float> offsets, i64 dim) {
+  Weights words = linear(vectors, offsets, dim, len(offsets));
+  for (i64 unit = len(offsets); unit < padded(len(offsets)); ++unit) words.bias(unit) = -1e30F;
+  return words;
+}
+
+// ln Z over an output layer of that size, for at most a panel of hidden vectors.
+void log_sums(float* out, const Weights& words, i64 size, View hidden, i64 count, View terms) {
+  alignas(64) std::array<float, PANEL> peaks;
+  words.apply(terms, hidden, count);
+  fill(peaks.data(), count), fill(out, count, 1);
+  for (i64 row = 0; row < count; ++row) {
+    Floats most = load(terms[row]);
+    for (i64 at = LANES; at < size; at += LANES) most = at_least(most, load(terms[row] + at));
+    peaks[row] = highest(most);
+  }
+  for (i64 row = 0; row < count; ++row) {
+    Floats sums{};
+    for (i64 at = 0; at < size; at += LANES) sums += exp(load(terms[row] + at) - peaks[row]);
+    out[row] = sum(sums);
+  }
+  for (i64 at = 0; at < count; at += LANES) store(out + at, load(&peaks[at]) + log(load(out + at)));
+}
+
+}  // namespace
+
+Model::Model(const Weight& weight, const Table& input, Table output, const Trie* trie, i64 size,
+             i64 dim, i64 layers, i64 span, i64 order, i64 end_id, i64 unk_id)
+    : network(weight, input, size, dim, layers, span),
+      output(std::move(output)),
+      trie(trie),
+      log_unigram(weight("log_unigram", size)),
+      gamma(weight("gamma", 1)[0]),
+      size(size),
+      order(order),
+      end_id(end_id),
+      unk_id(unk_id) {
+  require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < size && order != 1 &&
+          u64(order) <= MAX_ORDER);
+  require(!trie ||
+          (trie->order() == order && trie->levels[0].size == size && trie->end_id == end_id));
+  if (!order) return;
+  const i64 inputs = 3 * (order - 1), parts = 2 * order - 1;
+  sharpness = weight("gate.sharpness", 1)[0];
+  gate_of_hidden = linear(weight("gate.of_hidden.weight", GATE_WIDTH * dim),
+                          weight("gate.of_counts.bias", GATE_WIDTH), dim, GATE_WIDTH);
+  gate_of_counts =
+      linear(weight("gate.of_counts.weight", GATE_WIDTH * inputs), {}, inputs, GATE_WIDTH);
+  gate_output =
+      linear(weight("gate.output.weight", parts * GATE_WIDTH), {}, GATE_WIDTH, parts, sharpness);
+  const In<float> shifts = weight("gate.corrections", order * parts),
+                  bias = weight("gate.output.bias", parts);
+  corrections = Matrix(order, parts);
+  for (i64 at = 0; at < order * parts; ++at)
+    corrections[at / parts][at % parts] = shifts[at] + sharpness * bias[at % parts];
+}
+
+Normaliser::Normaliser(const Model& model, In<float> head_vectors, In<float> head_offsets,
+                       In<float> shortlist, float constant, bool spells)
+    : model(model),
+      head_size(len(head_offsets)),
+      shortlist(shortlist),
+      constant(constant),
+      spells(spells) {
+  require(len(head_vectors) == head_size * model.network.dim && head_size <= 1 << 16);
+  require(shortlist.empty() || len(shortlist) == model.size);
+  head = output_layer(head_vectors, head_offsets, model.network.dim);
+  for (i32 word = 0; word < model.size && !head_size && std::isnan(constant); ++word) {
+    const float factor = shortlist.empty() ? 1 : shortlist[word];
+    if (factor == 0) continue;
+    listed.push_back(word);
+    offsets.push_back(model.log_unigram[word] - model.gamma + std::log(factor));
+  }
+}
+
+Scorer::Scorer(const Normaliser& normaliser)
+    : latest_words(std::max({normaliser.model.order - 1, normaliser.model.network.span, i64{1}})),
+      normaliser(normaliser),
+      model(normaliser.model),
+      room(model.network),
+      words(latest_words + 1 + CHUNK),
+      starts(len(words)),
+      own_found((MAX_ORDER + CHUNK) * model.order),
+      terms(PANEL, max(normaliser.head_size, PANEL)),
+      columns(Matrix::skewed(model.network.width + 1, CHUNK)),
+      block(PANEL, model.network.dim + 1),
+      features(CHUNK, 3 * MAX_ORDER),
+      presences(CHUNK, LINE),
+      chances(CHUNK, LINE),
+      inner(CHUNK, GATE_WIDTH),
+      logits(CHUNK, LINE),
+      figures(FIGURES, CHUNK) {}
+
+// As the model sees them. A line ends just before the text.
+Chunk Scorer::take(In<i32> ids, i64 first, i64 count, i64 history) {
+  const i64 lead = latest_words + 1;
+  for (i64 at = 0; at < lead + count; ++at) {
+    const i64 place = first - lead + at, id = place < 0 ? model.end_id : ids[place];
+    require(id < model.size, "an id is out of range");
+    words[at] = i32(id < 0 ? model.unk_id : id);
+    starts[at] = history < 0 ? at && words[at - 1] == model.end_id : place == history;
+  }
+  return {&words[lead], &starts[lead], count};
+}
+
+void Scorer::score(In<i32> ids, i64 first, i64 history, bool continues, In<i64> found,
+                   const Results& results) {
+  const i64 last = first + len(results.log_probs), lengths = max<i64>(model.order - 1, 0),
+            dim = model.network.dim;
+  const bool mixes = lengths && results.hidden.empty();
+  require(first >= 0 && last <= len(ids) && history <= first);
+  for (const i64 size : {len(results.log_zs), len(results.reliances), len(results.longest),
+                         (len(results.hidden) + dim - 1) / dim}) {
+    require(!size || size == last - first);
+  }
+  require(len(results.hidden) % dim == 0);
+  require(found.empty() ? model.trie || !mixes || first == last
+                        : found.size_bytes() == (last - first) * lengths * sizeof(Matches));
+  // It catches up with the part of the history that others have scored.
+  i64 origin = first;
+  while (model.network.layers && origin > (continues ? done : 0) &&
+         (history < 0 ? ids[origin - 1] != model.end_id : origin > history))
+    --origin;
+  for (; origin < first; origin += CHUNK)
+    model.network.read(take(ids, origin, min(first - origin, CHUNK), history), room);
+  for (i64 at = 0; first + at < last; at += CHUNK) {
+    const Chunk chunk = take(ids, first + at, min(last - first - at, CHUNK), history);
+    const Matches* counts = !mixes ? nullptr
+                            : found.empty()
+                                ? look_up(chunk)
+                                : reinterpret_cast<const Matches*>(found.data()) + at * lengths;
+    predict(chunk, counts);
+    for (i64 token = 0; token < chunk.count; ++token) {
+      results.log_probs[at + token] = log_prob(token, ids[first + at + token]);
+      if (!results.log_zs.empty()) results.log_zs[at + token] = figures[LOG_Z][token];
+      if (!results.reliances.empty()) results.reliances[at + token] = figures[RELIANCE][token];
+      if (!results.longest.empty())
+        results.longest[at + token] =
+            mixes ? i32(min<i64>(counts[(token + 1) * lengths - 1].times, 2)) : 0;
+      if (!results.hidden.empty())
+        std::copy_n(room.hidden[token], dim, &results.hidden[(at + token) * dim]);
+    }
+  }
+  done = last;
+}
+
+double Scorer::log_prob(i64 token, i32 id) const {
+  constexpr double GRID =
+      0x1.8p20;  // rounds to 32 binary places, so that sums are the same in any order
+  const double spelling = normaliser.spells && id < 0 ? std::bit_cast<float>(id) : 0;
+  return figures[SCORE][token] + spelling + GRID - GRID;
+}
+
+// The first token is led in by its own context.
+const Matches* Scorer::look_up(const Chunk& chunk) {
+  const i64 lengths = model.order - 1;
+  i64 lead = 0;
+  while (lead < lengths - 1 && chunk.words[-lead - 1] != model.end_id) ++lead;
+  std::fill_n(own_found.begin(), lengths, Matches{0, 0, 0, 0, 0, NONE, NONE});
+  model.trie->look_up(chunk.words - lead, lead + chunk.count, &own_found[lengths]);
+  return &own_found[(lead + 1) * lengths];
+}
+
+void Scorer::predict(const Chunk& chunk, const Matches* found) {
+  const i64 count = chunk.count;
+  for (const i32 word : In<i32>(chunk.words, count))
+    model.output.prefetch_word(word), prefetch(&model.log_unigram[word]);
+  model.network.read(chunk, room);
+  for (i64 token = 0; token < count; ++token)
+    model.output.write(chunk.words[token], room.vectors[token]);
+  for (i64 token = 0; token < count; ++token) {
+    const float offset = model.log_unigram[chunk.words[token]] - model.gamma;
+    figures[SCORE][token] =
+        offset + dot(room.hidden[token], room.vectors[token], model.network.width);
+  }
+  if (normaliser.head_size) {
+    normalise_by_head(count);
+  } else {
+    std::isnan(normaliser.constant) ? normalise_by_words(chunk)
+                                    : fill(figures[LOG_Z], count, normaliser.constant);
+  }
+  add(figures[SCORE], figures[LOG_Z], count, -1);
+  found ? mix(found, count) : fill(figures[RELIANCE], count, 1);
+}
+
+void Scorer::normalise_by_head(i64 count) {
+  for (i64 first = 0; first < count; first += PANEL) {
+    log_sums(figures[LOG_Z] + first, normaliser.head, normaliser.head_size, room.hidden.from(first),
+             min(count - first, PANEL), terms);
+  }
+  for (i64 at = 0; at < count; at += LANES) {  // like the true Z, it has at least the target's term
+    store(figures[LOG_Z] + at, at_least(load(figures[LOG_Z] + at), load(figures[SCORE] + at)));
+  }
+}
+
+// Here a lane is a token. Meanwhile the row of ln Z holds sums, scaled down by e to the peaks.
+void Scorer::normalise_by_words(const Chunk& chunk) {
+  const i64 count = chunk.count, dim = model.network.dim, size = len(normaliser.listed);
+  float *sums = figures[LOG_Z], *peaks = figures[PEAK];
+  transpose(columns, room.hidden, count, dim);
+  fill(columns[dim], count, 1), fill(sums, count), copy(peaks, figures[SCORE], count);
+  // The rare words come first, or rounding would lose them.
+  for (i64 start = (size - 1) & -PANEL; start >= 0; start -= PANEL) {
+    const i64 rows = min(size - start, PANEL);
+    for (i64 row = 0; row < rows; ++row) {
+      model.output.write(normaliser.listed[start + row], block[row]);
+      block[row][dim] = normaliser.offsets[start + row];
+    }
+    for (i64 first = 0; first < count; first += PANEL) {
+      const i64 tokens = min(count - first, PANEL);
+      matmul(terms, {}, block, columns.from(0, first), rows, dim + 1, tokens);
+      for (i64 at = 0; at < tokens; at += LANES) {
+        const Floats earlier = load(peaks + first + at);
+        Floats peak = earlier, added{};
+        for (i64 row = 0; row < rows; ++row) peak = at_least(peak, load(terms[row] + at));
+        for (i64 row = 0; row < rows; ++row) added += exp(load(terms[row] + at) - peak);
+        store(sums + first + at, load(sums + first + at) * exp(earlier - peak) + added);
+        store(peaks + first + at, peak);
+      }
+    }
+  }
+  const In<float> shortlist = normaliser.shortlist;
+  for (i64 token = 0; token < count; ++token)
+    figures[SHARES][token] = shortlist.empty() ? 1 : shortlist[chunk.words[token]];
+  for (i64 at = 0; at < count;
+       at += LANES) {  // a listed target is there with its weight, and should be just once
+    const Floats target = exp(load(figures[SCORE] + at) - load(peaks + at));
+    const Floats others = at_least(load(sums + at) - load(figures[SHARES] + at) * target, 0);
+    store(sums + at, load(peaks + at) + log(target + others));
+  }
+}
+
+// Replaces the softmax's log-probabilities with the mixture's, as `Gate` in `nn/model.py` does. The
+// parts are the softmax, each context's words by their counts less one, and then all of them alike.
+void Scorer::mix(const Matches* found, i64 count) {
+  const i64 lengths = model.order - 1, parts = 2 * lengths + 1;
+  for (i64 token = 0; token < count; ++token) {
+    float *feature = features[token], *presence = presences[token], *chance = chances[token];
+    i64 matched = 0;
+    for (i64 at = 0; at < lengths; ++at) {
+      const Matches& own = found[token * lengths + at];
+      const auto kept = float(own.kinds), kinds = float(own.kinds + own.pruned),
+                 repeats = float(own.total - own.kinds);
+      feature[at] = kinds + repeats, feature[lengths + at] = kinds;
+      inner[token][at] = kinds / max(kinds + repeats, 1.0F);
+      presence[1 + at] = repeats > 0, presence[1 + lengths + at] = kept / max(kinds, 1.0F);
+      chance[1 + at] = float(max<i64>(own.times - 1, 0)) / max(repeats, 1.0F);
+      chance[1 + lengths + at] = float(own.times > 0) / max(kept, 1.0F);
+      matched += kinds > 0;
+    }
+    presence[0] = 1;
+    copy(logits[token], model.corrections[matched], parts);
+  }
+  for (i64 token = 0; token < count; ++token) {
+    for (i64 at = 0; at < 2 * lengths; at += LANES)
+      store(features[token] + at, 0.25F * log(1 + load(features[token] + at)));
+    for (i64 at = 0; at < lengths; at += LANES)
+      store(features[token] + 2 * lengths + at, load(inner[token] + at));
+  }
+  model.gate_of_hidden.apply(inner, room.hidden, count);
+  model.gate_of_counts.add_to(inner, inner, features, count);
+  for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
+  model.gate_output.add_to(logits, logits, inner, count);
+  for (i64 token = 0; token < count; ++token) {
+    Floats peaks = splat(SHUT);
+    for (i64 at = 0; at < parts; at += LANES) {
+      const Floats presence = load(presences[token] + at);
+      const Floats logit = if_positive(
+          presence, load(logits[token] + at) + model.sharpness * log(presence), splat(SHUT));
+      store(logits[token] + at, logit), peaks = at_least(logit, peaks);
+    }
+    figures[PEAK][token] = highest(peaks);
+  }
+  for (i64 token = 0; token < count; ++token) {
+    Floats shares{}, counted{};
+    for (i64 at = 0; at < parts; at += LANES) {
+      const Floats share = if_positive(load(presences[token] + at),
+                                       exp(load(logits[token] + at) - figures[PEAK][token]));
+      shares += share, counted += share * load(chances[token] + at);
+    }
+    figures[OWN_LOGIT][token] = logits[token][0] - figures[PEAK][token];
+    figures[SHARES][token] = sum(shares), figures[COUNTED][token] = sum(counted);
+  }
+  for (i64 at = 0; at < count;
+       at += LANES) {  // in logarithms, since the softmax's part may be too small for a float
+    const Floats own = load(figures[OWN_LOGIT] + at) + load(figures[SCORE] + at),
+                 counted = load(figures[COUNTED] + at);
+    const Floats others = if_positive(counted, log(counted), own + SHUT),
+                 larger = at_least(own, others);
+    const Floats part = exp(own - larger), both = part + exp(others - larger);
+    store(figures[SCORE] + at, larger + log(both / load(figures[SHARES] + at)));
+    store(figures[RELIANCE] + at, part / both);
+  }
+}
+
+vector<u8> Scorer::start_state() const {
+  const vector<i32> latest(latest_words, i32(model.end_id));
+  vector<u8> state(4 * (len(room.state) + latest_words) + 24 * max<i64>(model.order - 2, 0));
+  std::memcpy(&state[4 * len(room.state)], latest.data(), 4 * latest_words);
+  return state;
+}
+
+std::pair<double, i64> Scorer::step(Out<u8> state, i32 word, In<i64> given) {
+  const i64 lengths = max<i64>(model.order - 1, 0), memory = 4 * len(room.state),
+            lead = latest_words + 1;
+  require(len(state) == memory + 4 * latest_words + 24 * max<i64>(lengths - 1, 0) &&
+          word < model.size);
+  require(given.size_bytes() == (model.trie ? 0 : lengths * sizeof(Matches)));
+  u8 *latest = state.data() + memory, *nodes = latest + 4 * latest_words;
+  std::copy_n(state.data(), memory, reinterpret_cast<u8*>(room.state.data()));
+  std::memcpy(&words[1], latest, 4 * latest_words);
+  require_within(In<i32>(&words[1], latest_words), 0, model.size);
+  words[lead] = i32(word < 0 ? model.unk_id : word);
+  for (i64 at = 1; at < lead; ++at) starts[at + 1] = words[at] == model.end_id;
+  model.output.prefetch_word(words[lead]);
+  const auto* found = reinterpret_cast<const Matches*>(given.data());
+  if (model.trie) {
+    for (i64 level = 0; level + 1 < lengths; ++level) {
+      Matches& before = own_found[level];
+      const u8* node = nodes + 24 * level;
+      before = {i64(eight_bytes(node) & UINT32_MAX), 0, 0, 0, i64(eight_bytes(node + 8)), NONE,
+                i64(eight_bytes(node + 16))};
+      const Level& own = model.trie->levels[level + 1];
+      const bool is_there = before.ngram >= own.before && before.ngram < own.before + own.size;
+      before.ngram = is_there ? before.ngram : NONE;
+    }
+    model.trie->look_up(&words[lead], 1, &own_found[lengths]);
+    found = &own_found[lengths];
+  }
+  predict({&words[lead], &starts[lead], 1}, lengths ? found : nullptr);
+  std::copy_n(reinterpret_cast<const u8*>(room.state.data()), memory, state.data());
+  std::memcpy(latest, &words[2], 4 * latest_words);
+  i64 matched = 1;
+  for (i64 level = 0; level < lengths; ++level) {
+    const std::array<i64, 3> node{found[level].times, found[level].length, found[level].ngram};
+    if (level + 1 < lengths) std::memcpy(nodes + 24 * level, node.data(), sizeof node);
+    matched = found[level].times ? found[level].length + 1 : matched;
+  }
+  return {log_prob(0, word), matched};
+}
+
+vector<float> Scorer::read(In<i32> latest, Out<float> memories, i64 rows) {
+  const i64 dim = model.network.dim, memory = len(room.state);
+  require(len(latest) == rows * latest_words && len(memories) == rows * memory);
+  vector<float> hidden(rows * dim);
+  for (i64 row = 0; row < rows; ++row) {
+    Chunk chunk = take(latest.subspan(row * latest_words, latest_words), latest_words, 0, NONE);
+    starts[latest_words + 1] = chunk.words[-1] == model.end_id, chunk.count = 1;
+    std::copy_n(memories.data() + row * memory, memory, room.state.data());
+    model.network.read(chunk, room);
+    std::copy_n(room.state.data(), memory, memories.data() + row * memory);
+    std::copy_n(room.hidden[0], dim, &hidden[row * dim]);
+  }
+  return hidden;
+}
+
+Stepper::Stepper(const Normaliser& normaliser, u64 mark)
+    : scorer(normaliser), start(scorer.start_state()), end_id(normaliser.model.end_id) {
+  for (i64 shift = 0; shift < 64; shift += 8) start.push_back(mark >> shift);
+}
+
+std::pair<double, i64> Stepper::step(In<u8> state, i32 word, In<i64> found) {
+  require(len(state) == len(start) &&
+          eight_bytes(state.last(8).data()) == eight_bytes(&start[len(start) - 8]));
+  next.assign(state.begin(), state.end());
+  const auto result = scorer.step(std::span(next).first(len(next) - 8), word, found);
+  if (word == end_id) next = start;
+  return result;
+}
+
+vector<float> log_partition(In<float> hidden, In<float> vectors, In<float> offsets) {
+  require(!offsets.empty() && len(vectors) >= len(offsets) && len(vectors) % len(offsets) == 0);
+  const i64 dim = len(vectors) / len(offsets), count = len(hidden) / dim;
+  const Weights words = output_layer(vectors, offsets, dim);
+  const Matrix terms(PANEL, len(offsets));
+  vector<float> log_zs(padded(count, PANEL));
+  for (i64 first = 0; first < count; first += PANEL) {
+    const View rows{const_cast<float*>(&hidden[first * dim]), dim};
+    log_sums(&log_zs[first], words, len(offsets), rows, min(count - first, PANEL), terms);
+  }
+  log_zs.resize(count);
+  return log_zs;
+}
+
+}  // namespace NCE_ISA

@@ -1,0 +1,1 @@
+"""Where work runs: cores, accelerators and ranks."""

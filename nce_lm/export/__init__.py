@@ -1,0 +1,1 @@
+"""A model written for others: as one file, or as ARPA."""

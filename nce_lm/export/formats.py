@@ -1,0 +1,47 @@
+"""The formats that a model is exported in."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from nce_lm.errors import ConfigError, suggest
+from nce_lm.outputs import Target
+from nce_lm.sources.files import Source
+from nce_lm.storage.exported import is_exported
+from nce_lm.storage.run import Run
+
+Format = Literal["ncelm", "arpa"]
+
+
+def exporter(
+    run: Run,
+    out: Path,
+    format: str | None,
+    order: int | None,
+    valid: Sequence[Source],
+    overwrite: bool,
+) -> Callable[..., dict[str, Any]]:
+    """Of that format or, by default, of the one that the name suggests."""
+    if out.exists() and not out.is_file():
+        raise ConfigError(f"--out {out} is a folder or a device. Name a file.")
+    made_from = [*run.files(), *(source.origin for source in valid)]
+    if _format_of(out, format) == "arpa":
+        from nce_lm.export.arpa import export_arpa
+
+        target = Target(out, "ARPA file", made_from, overwrite)
+        return partial(export_arpa, target=target, order=order, valid=valid)
+    if order is not None:
+        raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
+    from nce_lm.export.packing import export
+
+    return partial(
+        export, target=Target(out, "model", made_from, overwrite, is_exported), valid=valid
+    )
+
+
+def _format_of(out: Path, format: str | None) -> str:
+    format = format or ("arpa" if ".arpa" in out.suffixes else "ncelm")
+    if format not in get_args(Format):
+        raise ConfigError(f"--format cannot be {format!r}. {suggest(format, get_args(Format))}")
+    return format

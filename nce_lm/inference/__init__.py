@@ -1,0 +1,1 @@
+"""A loaded model: scores, states, next words, sampling and mixtures."""

@@ -1,0 +1,47 @@
+"""Turns what is stored into an engine, with torch only where it is needed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from nce_lm.config.kinds import MIXTURE
+from nce_lm.config.schema import RuntimeConfig
+from nce_lm.inference.backend import Parts
+from nce_lm.inference.compiled import ARCHITECTURES
+from nce_lm.inference.mixture import MixedEngine
+from nce_lm.inference.scoring import Engine
+from nce_lm.storage.run import Run
+from nce_lm.system import ALONE, Place, allowed_cores, may_have_gpu, tuned_for
+
+if TYPE_CHECKING:
+    from nce_lm.devices.runtime import Runtime
+
+
+def engine_of(run: Run, threads: int, runtime: "Runtime | None" = None) -> Engine:
+    if run.kind is MIXTURE:
+        return MixedEngine(run, Parts(run.config.model, run.vocabulary, {}), threads, runtime)
+    return Engine(run, Parts.of(run), threads, runtime)
+
+
+def needs_torch(run: Run, config: RuntimeConfig) -> bool:
+    networks = [part["arch"] for part in run.manifest.get("parts", ())] or [run.config.model.arch]
+    return (
+        any(arch and arch not in ARCHITECTURES for arch in networks)
+        or config.precision == "bf16"
+        or (may_have_gpu() if config.device == "auto" else config.device != "cpu")
+    )
+
+
+@contextmanager
+def engines(
+    runs: Sequence[Run], config: RuntimeConfig, place: Place = ALONE
+) -> Iterator[list[Engine]]:
+    """For a whole command, which may tune the process."""
+    if place.ranks > 1 or any(needs_torch(run, config) for run in runs):
+        from nce_lm.devices.runtime import running
+
+        with running(config, place) as runtime:
+            yield [engine_of(run, runtime.threads, runtime) for run in runs]
+    else:
+        with tuned_for(threads := config.threads or allowed_cores()):
+            yield [engine_of(run, threads) for run in runs]

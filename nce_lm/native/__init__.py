@@ -1,1 +1,0 @@
-"""The scorer for a CPU, as machine code that needs neither torch nor numba to run."""

@@ -1,0 +1,196 @@
+"""What counts say of the next word, however they are stored.
+
+A context is the latest words, and never reaches back beyond the start of its line. Each context
+gives two distributions: its words by their counts less one, and all of them alike. Every absolute
+discount is a blend of those two.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NONE = -1  # in place of a word, an n-gram or a context
+
+SHUT = -1e4  # the logit of a part of the mixture that has no words
+_FEWEST_COPIED = 6  # n-grams that only one other line has, in a near copy of it
+
+Numbers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+class Matches(NamedTuple):
+    """For each length of context, and each token: [order - 1, tokens]."""
+
+    times: Numbers  # that the token followed the context
+    total: Numbers  # the same for all words
+    kinds: Numbers  # how many words did
+    pruned: Numbers  # the times that are missing from `total`
+    length: Numbers  # of the context, which may be cut short by its line's start
+    context: Numbers  # a number for the context, or NONE
+    ngram: Numbers  # a number for the context with the token, or NONE
+
+    def longest(self) -> Numbers:
+        """For each token, the words in the longest n-gram that was counted."""
+        lengths: Numbers = 1 + (self.length * (self.times > 0)).max(0)
+        return lengths
+
+
+class Ngrams(NamedTuple):
+    """A stretch of a list in dictionary order, where an n-gram comes before its extensions."""
+
+    words: NDArray[np.int32]  # [order, n-grams], with NONE after the end of a short one
+    counts: Numbers
+
+    @classmethod
+    def joined(cls, parts: Iterable["Ngrams"]) -> "Ngrams":
+        return cls(*(np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True)))
+
+    @property
+    def lengths(self) -> Numbers:
+        return np.asarray((self.words != NONE).sum(0))
+
+    def only(self, is_kept: Flags) -> "Ngrams":
+        return Ngrams(self.words[:, is_kept], self.counts[is_kept])
+
+    def renumbered(self, places: NDArray[np.int32]) -> "Ngrams":
+        return Ngrams(np.append(places, np.int32(NONE))[self.words], self.counts)
+
+
+class Counts(ABC):
+    order: int
+    size: int  # of the vocabulary
+    end_id: int
+    ngrams: int  # how many are distinct
+    floors: Numbers  # for n-grams of 0, 1, 2… words: any with a lower count were pruned
+
+    @abstractmethod
+    def look_up(self, ids: NDArray[np.int32]) -> Matches:
+        """Of running text, which begins at the start of a line."""
+
+    @abstractmethod
+    def followers(self, context: int) -> tuple[Numbers, Numbers]:
+        """The words that followed a context that was found, rising, and their counts."""
+
+    @abstractmethod
+    def listed(self, order: int | None = None) -> Iterator[Ngrams]:
+        """All, or those of up to that many words, in order."""
+
+    def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Matches:
+        """Of any tokens of a text. A negative id is an unknown word."""
+        order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
+        places = places.ravel()[order]
+        # A token that does not follow the one before it is led in by its own context.
+        lengths = np.where(np.diff(places, prepend=-1) == 1, 1, self.order)
+        ends = lengths.cumsum() - 1
+        wanted = (places - ends).repeat(lengths) + np.arange(lengths.sum())
+        text = np.where(wanted < 0, self.end_id, ids.take(wanted, mode="clip"))
+        found = self.look_up(np.where(text < 0, unk_id, text))
+        ends[order] = ends.copy()
+        return Matches._make(array.take(ends, 1) for array in found)
+
+    def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Matches:
+        text = np.array([*history[-self.order :], word], np.int32)
+        return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
+
+    def spread(self, found: Matches, shares: NDArray[np.floating]) -> NDArray[np.float32]:
+        """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
+        spread = np.zeros((len(shares), self.size), np.float32)
+        for length, token in np.argwhere(found.kinds).tolist():
+            words, counts = self.followers(found.context[length, token])
+            by_count, alike = shares[token, length :: self.order - 1]
+            repeats = max(counts.sum() - len(words), 1)
+            spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
+        return spread
+
+    def without_tokens(self, found: Matches, is_counted: NDArray[np.bool_]) -> Matches:
+        """As if each token alone had not been counted. So training text looks as new text will."""
+        own = is_counted & (found.context != NONE)
+        is_lost = own & (found.times == self.floors[found.length + 1])
+        times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
+        total, occurrences = found.total - found.times + times, found.total + found.pruned - own
+        pruned = np.where(occurrences < self.floors[found.length], 0, occurrences - total)
+        return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
+
+
+def familiar_lines(longest: NDArray[Any], may_be: Flags, ends: Numbers) -> Flags:
+    """Which lines were counted, or are near copies of one that was. For each token it is given the
+    count of the longest n-gram, and whether its n-grams may all have been counted.
+    """
+    starts, lengths = np.append(0, ends[:-1]), np.diff(ends, prepend=0)
+    is_whole: Flags = np.logical_and.reduceat(may_be, starts)
+    once = np.add.reduceat(longest == 1, starts, dtype=np.int32)
+    return is_whole | (once >= np.maximum(lengths / 2, _FEWEST_COPIED))
+
+
+def without_records(
+    found: Matches, line_ends: Numbers, record_ends: Numbers, is_corpus: bool = True
+) -> tuple[Matches, Flags]:
+    """As if each record's own lines had not been counted, and which tokens are in such lines. The
+    ends are places among the tokens. If the text `is_corpus`, an n-gram that may have been pruned
+    is taken to have been counted.
+    """
+    records = np.arange(len(record_ends)).repeat(np.diff(record_ends, prepend=0))
+    may_be = found.times[-1] > 0
+    if is_corpus:
+        may_be = ((found.times > 0) | (found.pruned > 0) | (found.context == NONE)).all(0)
+    is_counted = familiar_lines(found.times[-1], may_be, line_ends)
+    is_counted = is_counted.repeat(np.diff(line_ends, prepend=0))
+    times, total, kinds, pruned = (array.copy() for array in found[:4])
+    for row in range(len(times)):
+        ngram, context = (_groups(records, x[row]) for x in (found.ngram, found.context))
+        copies = np.bincount(ngram, is_counted)[ngram].astype(np.int64)
+        taken = np.minimum(copies, times[row])
+        portion = is_counted / np.maximum(copies, 1)  # so that an n-gram is summed only once
+        total[row] -= _sums(context, portion * taken)
+        kinds[row] -= _sums(context, portion * (taken > 0) * (taken == times[row]))
+        pruned[row] -= np.minimum(_sums(context, is_counted & (times[row] == 0)), pruned[row])
+        times[row] -= taken
+    return found._replace(times=times, total=total, kinds=kinds, pruned=pruned), is_counted
+
+
+def copies_in(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
+    """How often each number comes in its own record."""
+    return np.bincount(groups := _groups(records, numbers))[groups]
+
+
+def evidence_of(found: Matches) -> NDArray[np.float32]:
+    """[tokens, 5, order - 1]: the masses of the two distributions before they are normalised, the
+    token's probability under each, and the mass that was pruned.
+    """
+    seen = np.minimum(found.times, 1)
+    rows = found.total - found.kinds, found.kinds, found.times - seen, seen, found.pruned
+    evidence = np.array(rows, np.float32)
+    evidence[2:4] /= np.maximum(evidence[:2], 1)
+    return np.ascontiguousarray(evidence.transpose(2, 0, 1))
+
+
+def features_of(found: Matches) -> NDArray[np.float32]:
+    """All that the gate needs of `evidence_of`, worked out ahead of the step. Side by side are its
+    input, what it adds to each part's logit, and the token's log-probability in each of the counts.
+
+    Pruned n-grams are taken to have been seen once each, as most were. The gate then sees what it
+    saw before pruning, and their part of a share goes to the other parts.
+    """
+    repeats, kept, by_count, alike, pruned = np.moveaxis(evidence_of(found), -2, 0)
+    kinds = kept + pruned
+    totals = repeats + kinds
+    features = np.log1p(totals) / 4, np.log1p(kinds) / 4, kinds / totals.clip(1)
+    with np.errstate(all="ignore"):
+        left = np.where(kept > 0, np.log(kept / kinds), SHUT)
+        priors = np.zeros_like(left[..., :1]), np.where(repeats > 0, 0, SHUT), left
+        log_probs = np.log(by_count), np.log(alike)
+    return np.concatenate([*features, *priors, *log_probs], -1, dtype=np.float32)
+
+
+def _groups(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
+    """One number for each distinct pair."""
+    return np.unique(records * (numbers.max(initial=0) + 2) + numbers, return_inverse=True)[1]
+
+
+def _sums(groups: Numbers, values: NDArray[Any]) -> Numbers:
+    """Over each one's group."""
+    sums: Numbers = np.rint(np.bincount(groups, values)).astype(np.int64)[groups]
+    return sums

@@ -1,0 +1,1 @@
+"""Files, compression, encodings and records, to clean lines."""

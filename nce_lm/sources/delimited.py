@@ -1,0 +1,119 @@
+"""CSV and TSV: finds the header, and where each row and cell ends.
+
+The csv module cannot say which bytes were a row's, and a filter must pass those on.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nce_lm.config.schema import InputConfig
+from nce_lm.errors import NceLmError
+from nce_lm.sources.fields import listed
+from nce_lm.sources.lookalikes import is_named_as_table
+
+_DELIMITERS = ",\t;|"
+_MOST_TITLES = 20  # lines above the header
+_QUOTED = rb'"((?:[^"]++|"")*+)'
+_UNCLOSED = re.compile(_QUOTED + rb"\Z")
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: bytes
+    names: list[str]
+    column: int  # the text's
+    lines: int  # that it takes, with any titles above it
+
+
+def find_header(head: str, name: str, config: InputConfig) -> Header | None:
+    """In the start of a file. None if it is no table, and so should be JSON Lines."""
+    assert config.field
+    lines = head.lstrip("\ufeff").split("\n", _MOST_TITLES)[:_MOST_TITLES]
+    if head.lstrip("\ufeff \t\r\n")[:1] in ("", "{"):
+        return None
+    if not is_named_as_table(name) and any(line.startswith('{"') for line in lines):
+        return None
+    delimiters, widest = sorted(_DELIMITERS, key=lambda x: x != "\t" or ".tsv" not in name), [""]
+    for number, line in enumerate(lines, 1):
+        splits = sorted(
+            ((x, _names_in(line, x.encode())) for x in delimiters), key=lambda x: -len(x[1])
+        )
+        for delimiter, names in splits:
+            is_header = number == 1 or _filled(widest) < max(
+                _filled(names), 2
+            )  # a title is narrower
+            if is_header and (column := _column_of(config.field, names, name)) is not None:
+                return Header(delimiter.encode(), names, column, number)
+        widest = widest if _filled(widest) > 1 else max(widest, splits[0][1], key=_filled)
+    if not is_named_as_table(name) and (len(widest) < 2 or config.errors == "skip"):
+        return None
+    raise NceLmError(
+        f"{name} has no column {config.field!r}. By its header, its columns are: {listed(widest)}. "
+        "--field applies to every file given."
+    )
+
+
+def split_rows(
+    data: bytes, delimiter: bytes, width: int, is_whole: bool
+) -> Iterator[tuple[int, list[bytes]]]:
+    """The lines that each row takes, and its cells. Unless the data `is_whole`, it stops before a
+    row whose quotes are still open. Raises ValueError if CSV ends so.
+    """
+    end_of_cell = rb"(%b|\r*\n|\r*\Z)" % (escaped := re.escape(delimiter))
+    quoted = re.compile(_QUOTED + b'"' + end_of_cell)
+    bare = re.compile(rb"([^%b\n]*+)(%b|\n|\Z)" % (escaped, escaped))
+    start = 0
+    while start < len(data):
+        end = data.find(b"\n", start) + 1 or len(data)
+        if data.find(b'"', start, end) < 0:
+            yield 1, data[start:end].rstrip(b"\r\n").split(delimiter)
+            start = end
+            continue
+        cells, lines, after = [], 1, delimiter
+        while after == delimiter:
+            match = quoted.match(data, start)
+            if match and not _is_rows(match[1], delimiter, width):
+                cells.append(match[1].replace(b'""', b'"'))
+                lines += match[1].count(b"\n")
+            else:
+                if _UNCLOSED.match(data, start):
+                    if not is_whole:
+                        return
+                    if delimiter != b"\t":
+                        raise ValueError("opens a quote that is never closed")
+                match = bare.match(data, start)
+                assert match
+                cells.append(match[1].rstrip(b"\r"))
+            start, after = match.end(), match[2]
+        yield lines, cells
+
+
+def _is_rows(quoted: bytes, delimiter: bytes, width: int) -> bool:
+    """Much TSV quotes nothing, and there a quotation may open in one row and close in a later."""
+    if delimiter != b"\t" or b"\n\t" in quoted:  # which is an indented line
+        return False
+    return 0 < len(re.findall(rb"(?:\r*\n)+", quoted)) * (width - 1) == quoted.count(delimiter)
+
+
+def _filled(names: list[str]) -> int:
+    return sum(map(bool, names))
+
+
+def _names_in(line: str, delimiter: bytes) -> list[str]:
+    try:
+        rows = [*split_rows(line.encode(), delimiter, 0, is_whole=True)]
+    except ValueError:
+        return []
+    return [name.decode().strip(' "\t\xa0') for _, cells in rows for name in cells]
+
+
+def _column_of(field: str, names: list[str], source: str) -> int | None:
+    """A spreadsheet's header may have it in another letter case."""
+    for fold in (str, str.casefold):
+        columns = [at for at, name in enumerate(names) if fold(name) == fold(field.strip())]
+        if len(columns) > 1:
+            raise NceLmError(f"{source} has {len(columns)} columns named {field!r}. Rename one.")
+        if columns:
+            return columns[0]
+    return None

@@ -1,0 +1,1 @@
+"""Runs and exported files, and the upgrade of their older formats."""

@@ -1,1 +1,0 @@
-"""What is kept on disk: run folders, exported models, and their older formats."""

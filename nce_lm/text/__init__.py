@@ -1,1 +1,0 @@
-"""Sources to lines, to tokens, to a mapped file of ids."""

@@ -1,0 +1,127 @@
+"""The compiled training step against the plain one."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    CPU,
+    PLAN,
+    SAMPLE,
+    encoded,
+    random_model,
+    run_cli,
+    settings,
+    zipf,
+    zipf_ids,
+)
+
+import nce_lm
+from nce_lm.devices import runtime as device
+from nce_lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.ngrams.pruning import with_floors
+from nce_lm.nn import networks
+from nce_lm.nn.noise import Statistics
+from nce_lm.training.batches import batches
+from nce_lm.training.fused import FusedStep, can_fuse
+from nce_lm.training.step import Step, batch_of
+
+SIZE = 60
+IDS = zipf_ids(SIZE)
+USUAL = "model.dim=16", "train.window=7", "train.sequences=13", "noise.samples=40"
+CASES = [
+    "model.ngrams=0",
+    "model.ngrams=5 model.context=stream model.dim=80 train.window=24",
+    "model.ngrams=8 model.tied=no noise.name=uniform noise.samples=1",
+    "model.ngrams=3 model.dropout=0.3 train.activation_penalty=0.5 train.counted_tokens=2000",
+    "model.ngrams=0 model.dropout=0.1 model.input_dropout=0.5",
+    "model.ngrams=2 objective.name=binary objective.noise_ratio=2.5 noise.name=log-uniform",
+    "model.ngrams=0 objective.name=binary objective.gamma=2 model.dim=32",
+    "model.ngrams=4 objective.name=sampled-softmax objective.log_z_penalty=0.1 pruned",
+    "model.ngrams=3 objective.name=ranking objective.log_z_penalty=0.1 noise.power=0.75",
+]
+
+
+def uniforms(first, shape):
+    bits = (first + np.arange(np.prod(shape))).astype(np.uint32).reshape(shape)
+    for factor in (0x45D9F3B, 0x2C1B3C6D, 0x297A2D39):
+        bits = (bits ^ bits >> 16) * np.uint32(factor)
+    return (bits >> 8) / 2**24
+
+
+def with_hashed_masks(monkeypatch):
+    layers, seed = count(), [0]
+
+    def dropout(x, rate, generator):
+        if not rate:
+            return x
+        if not (layer := next(layers) % 2):
+            seed[0] = int(torch.randint(2**31, (), generator=generator))
+        draws = uniforms(seed[0], (*x.shape[:2], 2, x.shape[2]))[:, :, layer]
+        return x * torch.from_numpy(draws > rate) / (1 - rate)
+
+    monkeypatch.setattr(networks, "dropout", dropout)
+
+
+def trained(case, threads, steps=4):
+    """With no threads, by the plain step. Returns the losses and all that a checkpoint holds."""
+    plan = settings(*PLAN, *USUAL, *case.removesuffix("pruned").split())
+    assert can_fuse(plan, CPU)
+    model, counts, most = random_model(plan.model, zipf(SIZE)), None, plan.train.counted_tokens
+    model.use_gamma(plan.objective)
+    for weight in model.parameters():
+        weight.data *= 16 / plan.model.dim  # or a wide model's odds would go beyond e⁴¹
+    if plan.model.ngrams:
+        counts = count_ngrams(IDS, plan.model.ngrams, 0, SIZE, most or len(IDS))
+    if case.endswith("pruned"):
+        counts = with_floors(counts, 0.8 * counts.byte_count, None)
+        assert counts.floors.max() > 1
+    step = Step(model, Statistics(zipf(SIZE)), plan, replace(CPU, threads=threads or 1))
+    fused, losses = threads and FusedStep(step, plan, IDS, counts), []
+    data = batches(encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0)
+    for factor in np.linspace(0.2, 0.1, steps):
+        tokens, _ = next(data)
+        batch = batch_of(tokens, IDS, counts, Counted(len(IDS), most or len(IDS)), CPU)
+        losses.append(fused(tokens, factor) if fused else step(batch, factor))
+    state = step.optimizer_state() | dict(enumerate(step.state))
+    return {"losses": torch.stack(losses), **model.state_dict(), **state}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_it_takes_the_plain_steps(case, threads, monkeypatch):
+    with_hashed_masks(monkeypatch)
+    ours, expected = trained(case, threads), trained(case, 0)
+    for name, tensor in expected.items():
+        tolerance = 1e-3 * float(tensor.abs().max()) if "dense" in str(name) else 2e-5
+        np.testing.assert_allclose(ours[name], tensor, 1e-3, tolerance, err_msg=name)
+
+
+def test_threads_give_the_same_bits_every_time():
+    first, second = (trained(CASES[3], 3, steps=60) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_masks_are_even_and_independent():
+    draws = uniforms(2**31 - 5000, (4000, 64))
+    assert abs((draws < 0.3).mean(0) - 0.3).max() < 0.03
+    assert abs(np.corrcoef(np.hstack([draws[1:], draws[:-1]]).T) - np.eye(128)).max() < 0.08
+
+
+def test_a_callers_default_precision_does_not_reach_the_machine_code():
+    torch.set_default_dtype(torch.float16)
+    try:
+        model = nce_lm.train(SAMPLE, settings={"model.dim": 16, "train.epochs": 1})
+        assert torch.get_default_dtype() == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert model.evaluate().perplexity_known < model.info()["vocabulary_size"]
+
+
+@pytest.mark.parametrize(("dim", "precision"), [(16, "fp32"), (272, "bf16"), (24, "bf16")])
+def test_fast_bf16_is_left_to_networks_that_torch_trains_sooner(dim, precision, monkeypatch):
+    monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: True)
+    options = "--dim", dim, "--epochs", 0.01, "--device", "cpu", "--set", "train.sequences=1"
+    assert run_cli("train", SAMPLE, *options, "--json").json()["precision"] == precision

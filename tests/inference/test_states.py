@@ -1,0 +1,152 @@
+"""A word at a time, fragments, and surprisal by word."""
+
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import ROOT, SAMPLE, run_cli, walked, write
+
+import nce_lm
+
+STORED = ROOT / "tests/stored"
+LINES = [*SAMPLE.read_text().splitlines()[:3], "The zwölf <unk> lamp's € <s> lit", "the", ""]
+KINDS = [(), ("--arch=gru",), ("--arch=log-bilinear",), ("--tokenizer=bpe",), ("--tokenizer=char",)]
+
+
+@pytest.fixture(
+    params=[*KINDS, "v2-transformer", "v3-lstm", "v4-counts", "exported-v5.ncelm"], ids=str
+)
+def model(request, sample_run):
+    kind = request.param
+    return nce_lm.load(STORED / kind if isinstance(kind, str) else sample_run(*kind), device="cpu")
+
+
+def test_words_add_up_to_the_line_and_the_next_tokens_to_one(model):
+    for line, bos in product(LINES, (True, False)):
+        steps, whole = walked(model, line, bos), model.score(line, bos=bos)
+        assert sum(steps) == pytest.approx(whole.log_prob, abs=1e-4)
+        open_ended = model.score(line, bos=bos, eos=False)
+        assert open_ended.log_prob == pytest.approx(sum(steps[:-1]), abs=1e-4)
+        assert open_ended.token_log_probs == whole.token_log_probs[:-1]
+        assert (open_ended.words, open_ended.tokens) == (whole.words[:-1], whole.tokens - 1)
+    state = model.advance(model.advance(model.start(), "the")[1], "keeper")[1]
+    chances = np.exp(model._engine.stepping_backend.next_log_probs(state))
+    assert chances.sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_next_words_are_the_likeliest_with_their_exact_probabilities(model):
+    best = model.next_words("the keeper of", count=5)
+    assert [chance for _, chance in best] == sorted((x for _, x in best), reverse=True)
+    tokenizer, vocabulary = model._engine.run.tokenizer, model._engine.run.vocabulary
+    before = len(tokenizer.split("the keeper of"))
+
+    def exactly(word):
+        line = "the keeper of " + word.removesuffix("</s>")
+        figures = model.score(line, log_z="exact", eos=word == "</s>").token_log_probs
+        return math.exp(sum(figures[before:]))
+
+    if tokenizer.gives_words:
+        chances = {word: exactly(word) for word in vocabulary.words}
+        assert dict(best) == pytest.approx({x: chances[x] for x, _ in best}, rel=1e-4)
+        assert best[-1][1] == pytest.approx(sorted(chances.values())[-5], rel=1e-4)
+    else:  # the word must end there too
+        assert len(best) == 5
+        assert all(" " not in word and 0 < x <= exactly(word) * 1.0001 for word, x in best)
+
+
+def test_whole_words_of_characters_have_the_probability_that_they_end():
+    model = nce_lm.train(
+        sentences=["ab ab abc", "ab abc b"] * 200,
+        valid=write("ab ab abc\n"),
+        settings={"text.tokenizer": "char", "model.dim": 8, "train.repeats": "keep"},
+    )
+
+    def chance(text, eos):
+        return math.exp(model.score(text, log_z="exact", eos=eos).log_prob)
+
+    def whole(word):
+        endings = chance(f"ab {word}", True) + chance(f"ab {word}▁", False)
+        return (endings + chance(f"ab {word}<unk>", False)) / chance("ab", False)
+
+    words = ["".join(x) for n in (1, 2, 3) for x in product("abc", repeat=n)]
+    expected = {
+        word: pytest.approx(whole(word), rel=1e-3) for word in sorted(words, key=whole)[-2:]
+    }
+    assert dict(model.next_words("ab", count=2)) == expected
+    assert set(expected) == {"ab", "abc"}
+
+
+def test_a_state_is_a_value_and_belongs_to_its_model(model, trained):
+    start = model.start()
+    first, again = (model.advance(start, "the") for _ in range(2))
+    other = model.advance(start, "keeper")
+    assert first == again
+    assert len({start, first[1], again[1], other[1]}) == 3
+    assert model.advance(first[1], "</s>")[1] == start
+    assert model.advance(pickle.loads(pickle.dumps(first[1])), "sea") == model.advance(
+        first[1], "sea"
+    )
+    for wrong in (nce_lm.load(trained).start(), None, b""):
+        with pytest.raises(nce_lm.NceLmError, match="not a state of this model"):
+            model.advance(wrong, "the")
+
+
+def test_a_step_does_not_depend_on_the_step_before(sample_run):
+    model, steps = nce_lm.load(sample_run()), {}
+    state = model.start()
+    for word in SAMPLE.read_text().replace("\n", " oops </s> ").split()[:400]:
+        steps[state, word] = answer = model.advance(state, word)
+        state = answer[1]
+    for (state, word), answer in sorted(steps.items(), key=lambda x: x[0][1]):
+        assert model.advance(state, word) == answer
+
+
+def test_threads_can_step_at_once(trained, chain):
+    model, lines = nce_lm.load(trained), chain.text(200, 3).splitlines()
+    with ThreadPoolExecutor(4) as pool:
+        stepped = list(pool.map(lambda line: walked(model, line), lines))
+    assert stepped == [score.token_log_probs for score in model.score(lines)]
+
+
+def test_a_fragment_begins_by_the_words_frequencies(trained):
+    model = nce_lm.load(trained)
+    rows = [line.split("\t") for line in (trained / "vocabulary.tsv").read_text().splitlines()]
+    total = sum(int(count) for _, count in rows)
+    for word, count in rows[:-1]:
+        log_prob = model.advance(model.start(bos=False), word)[0]
+        assert log_prob == pytest.approx(math.log(int(count) / total), abs=1e-3)
+
+
+def test_the_command_scores_fragments(trained):
+    model, text = nce_lm.load(trained), write("w1 w2 oops\n\nw3\n")
+    options = "score", "-m", trained, text, "--no-bos", "--no-eos"
+    expected = [sum(walked(model, x, False)[:-1]) / math.log(10) for x in ("w1 w2 oops", "", "w3")]
+    assert np.array(run_cli(*options).out.split(), float) == pytest.approx(expected, abs=1e-5)
+    assert '"perplexity": 1.0, "tokens": 0' in run_cli(*options, "--json").out.splitlines()[1]
+    assert "Tokens:\t4" in run_cli(*options, "--format", "kenlm").out
+    assert "</s>" not in run_cli(*options, "--format", "surprisal").succeeded().out
+    run_cli(*options, "--leave-out").refused(2, "whole lines")
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char", "words", "whitespace"])
+def test_surprisal_by_word_adds_up_each_words_tokens(kind, sample_run):
+    run, text = sample_run(f"--tokenizer={kind}"), write("\n".join(LINES[2:]) + "\n")
+    options = "--format", "surprisal", "--by", "word", "--log-z", "learnt"
+    header, *rows = (
+        x.split("\t") for x in run_cli("score", "-m", run, text, *options).out.splitlines()
+    )
+    assert header == ["sentence_id", "token_id", "token", "surprisal", "oov"]
+    model = nce_lm.load(run)
+    expected = [
+        [str(number), str(place), word, pytest.approx(-log_prob / math.log(2), abs=1e-5), str(oov)]
+        for number, line in enumerate(LINES[2:], 1)
+        for place, (word, log_prob) in enumerate(
+            zip([*line.split(), "</s>"], walked(model, line), strict=True), 1
+        )
+        for oov in [int(word not in model and word != "<unk>")]
+    ]
+    assert [[*row[:3], float(row[3]), row[4]] for row in rows] == expected
+    run_cli("score", "-m", run, text, "--by", "word").refused(2, "--format surprisal")

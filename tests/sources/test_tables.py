@@ -1,0 +1,201 @@
+"""Parquet, CSV, TSV and nested fields, against what the csv module and pyarrow write and read."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import random
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import run_cli, run_process, write
+
+import nce_lm
+from nce_lm.config.schema import InputConfig, TextConfig
+from nce_lm.sources import records
+from nce_lm.sources.cleaning import clean_quickly, clean_string
+from nce_lm.sources.files import find_sources
+from nce_lm.sources.lines import read_text
+
+TEXTS = ["w1 w2", 'blorf, "snee";\té|', "w1 w2\n\nw1  w2", "", '"zork']
+ROWS = [["id", "text", "note"], *([str(n), x, f"a,\n{n}"] for n, x in enumerate(TEXTS))]
+
+
+def delimited(rows, **dialect):
+    csv.writer(file := io.StringIO(), **dialect).writerows(rows)
+    return file.getvalue()
+
+
+def parquet(columns, **options):
+    pq.write_table(pa.table(columns), file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+def text_of(path, field="text"):
+    with read_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
+        return b"".join(text.blocks())
+
+
+FORMS = {
+    "csv": delimited(ROWS),
+    "tsv": delimited(ROWS, delimiter="\t", lineterminator="\n"),
+    "all quoted": "\ufeff" + delimited(ROWS, delimiter=";", quoting=csv.QUOTE_ALL).rstrip(),
+    "utf-16": delimited(ROWS, delimiter="\t").encode("utf-16"),
+    "titled": "A crawl\n\n" + delimited([["id", " Text", "note"], [], *ROWS[1:], [""] * 3]),
+    "gzip": gzip.compress(delimited(ROWS).encode()),
+    "parquet": parquet({"text": [x or None for x in TEXTS]}, row_group_size=2),
+    "gzipped parquet": gzip.compress(parquet({"text": pa.array(TEXTS).dictionary_encode()})),
+    "binary": parquet({"text": pa.array(TEXTS, pa.large_binary())}),
+    "a.b struct": parquet({"a": [{"b": x} if x else None for x in TEXTS]}),
+    "a.b json": "".join(json.dumps({"a": {"b": x}}) + "\n" for x in TEXTS),
+    "a.b key": "".join(json.dumps({"a": {"b": "no"}, "a.b": x}) + "\n" for x in TEXTS),
+    "odd json": "".join(
+        f'{{"n": {"9" * 5000}, "s": "\\ud800", "text": {json.dumps(x)}}}\n' for x in TEXTS
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("batch_bytes", [6, 1000])
+def test_every_form_gives_the_same_text_and_scores(form, batch_bytes, trained, monkeypatch):
+    monkeypatch.setattr(records, "BATCH_BYTES", batch_bytes)
+    path, field = write(FORMS[form], "data"), "a.b" if "a.b" in form else "text"
+    assert text_of(path, field) == clean_string("\n".join(TEXTS), "")
+    found = run_cli("score", "-m", trained, path, "--field", field).succeeded().out.split()
+    expected = [score.log10_prob for score in nce_lm.load(trained).score(TEXTS)]
+    assert [*map(float, found)] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_cells_are_read_as_the_csv_module_wrote_them(seed, monkeypatch):
+    rng, pieces = random.Random(seed), [*'ab ,;"\n', "é", "\r\n", "<s>", "</s>", "e\u0301", "\xa0"]
+    monkeypatch.setattr(records, "BATCH_BYTES", rng.randint(1, 60))
+    rows = [["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in "abc"] for _ in range(80)]
+    rows = [row for row in rows if "".join(row).strip(" \r\n")]
+    path = write(delimited([["a", "text", "c"], *rows], delimiter=",;\t"[seed % 3]))
+    batches = list(records.read_batches(find_sources([path]), InputConfig(field="text"), ""))
+    assert [[x.decode() for x in row] for batch in batches for row in batch.cells] == rows
+    assert (
+        b"".join([batches[0].heading, *(x for y in batches for x in y.lines)]) == path.read_bytes()
+    )
+    cells = [cell for row in rows for cell in row]
+    assert clean_quickly([*map(str.encode, cells)], None) == [clean_string(x, "") for x in cells]
+
+
+def test_quotations_in_tsv_that_quotes_nothing_are_text():
+    lines = ['"Go," he said', '"It opens here', "goes on", 'and ends."', '"Never closed']
+    path = write("id\ttext\n" + "".join(f"1\t{line}\n\n" for line in lines))
+    assert text_of(path).decode().splitlines() == lines
+    assert text_of(write('id\ttext\n1\t"quoted, and\n\tindented"\n')) == b"quoted, and\nindented\n"
+
+
+def test_added_columns_suit_one_column_and_doubled_carriage_returns(trained):
+    options = write("text\r\r\nw1\r\r\n"), "--field", "text", "--format", "records"
+    rows = csv.DictReader(run_cli("score", "-m", trained, *options).out.split("\r\r\n"))
+    assert [(row["text"], row["nce_lm_tokens"]) for row in rows] == [("w1", "2")]
+
+
+def test_sparks_timestamps_pass_whatever_their_year(trained):
+    columns = {"text": ["w1"], "until": [datetime.datetime(9999, 12, 31)]}
+    data = parquet(columns, use_deprecated_int96_timestamps=True, store_schema=False)
+    outcome = run_cli("filter", "-m", trained, write(data), "--field", "text", "--keep", "100%")
+    kept = pq.ParquetFile(io.BytesIO(outcome.data), coerce_int96_timestamp_unit="us")
+    assert (kept.read().to_pydict(), kept.schema.column(1).physical_type) == (columns, "INT96")
+
+
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8-sig", ","), ("utf-16", "\t")])
+def test_rows_pass_as_they_were_under_one_header(encoding, delimiter, trained):
+    def saved(rows):
+        return delimited(rows, delimiter=delimiter).encode(encoding)
+
+    options = "-m", trained, write(saved(ROWS), "a"), write(saved(ROWS[:2]), "b"), "--field", "text"
+    outcome = run_cli("filter", *options, "--keep", "50%", "--rejected", "bad").succeeded()
+    assert outcome.data == saved([ROWS[at] for at in (0, 1, 3, 1)])
+    assert Path("bad").read_bytes() == saved([ROWS[at] for at in (0, 2, 4, 5)])
+    scored = run_cli("score", *options, "--format", "records").succeeded().data.decode(encoding)
+    rows = list(csv.DictReader(io.StringIO(scored, newline=""), delimiter=delimiter))
+    assert [[*row.values()][:3] for row in rows] == [*ROWS[1:], ROWS[1]]
+    objects = map(json.loads, run_cli("score", *options, "--json").out.splitlines())
+    for row, record in zip(rows, objects, strict=True):
+        assert {key: float(row[f"nce_lm_{key}"]) for key in record["nce_lm"]} == record["nce_lm"]
+
+
+def test_parquet_keeps_its_columns_its_metadata_and_its_codec(trained):
+    columns = {
+        "text": pa.array(TEXTS, pa.string_view()),
+        "when": [datetime.datetime(2020, 1, n + 1, tzinfo=datetime.UTC) for n in range(5)],
+        "kind": pa.array([*"abcab"]).dictionary_encode(),
+        "more": [{"ids": [2**60 + n, None]} for n in range(5)],
+    }
+    data = parquet(pa.table(columns, metadata={"made": "here"}), compression="zstd")
+    table, options = pq.read_table(io.BytesIO(data)), ["-m", trained, "--field", "text"]
+    kept = io.BytesIO(run_process("filter", *options, "--keep", "40%", stdin=data).succeeded().data)
+    assert pq.read_table(kept).to_pylist() == table.to_pylist()[0:3:2]
+    assert pq.read_schema(kept).equals(table.schema, check_metadata=True)
+    assert pq.read_metadata(kept).row_group(0).column(0).compression == "ZSTD"
+    files = write(data, "a.parquet"), write(parquet(table[:0]), "empty.parquet")
+    run_cli("score", *options, *files, "--out", "out").succeeded()
+    scored = pq.read_table("out/a.parquet")
+    assert scored.select(table.column_names).to_pylist() == table.to_pylist()
+    expected = [score.perplexity for score in nce_lm.load(trained).score(TEXTS)]
+    assert scored["nce_lm_perplexity"].to_pylist() == pytest.approx(expected, rel=1e-6)
+    assert pq.read_schema("out/empty.parquet") == scored.schema
+    run_cli("score", *options, "out/a.parquet", "--format", "records").refused(1, "--name")
+
+
+def test_skipped_records_stay_with_no_score(trained):
+    files = {
+        "a.jsonl": 'cut, text, a\n{"id": 1}\n{}\n\n',
+        "b.csv": b"id,text\n1,\xff\n",
+        "c.parquet": parquet({"text": [b"\xff", b"w1"]}),
+    }
+    options = "--field", "text", "--errors", "skip", "--json", "--out", "out"
+    outcome = run_cli(
+        "score", "-m", trained, *(write(x, name) for name, x in files.items()), *options
+    )
+    assert "a.jsonl: skipped 3" in outcome.succeeded().err
+    assert (
+        Path("out/a.jsonl").read_text()
+        == 'cut, text, a\n{"id": 1, "nce_lm": null}\n{"nce_lm": null}\n\n'
+    )
+    assert Path("out/b.csv").read_bytes().endswith(b"\n1,\xff,,,,,\n")
+    assert pq.read_table("out/c.parquet")["nce_lm_tokens"].to_pylist() == [None, 2]
+
+
+@pytest.mark.parametrize(
+    ("data", "field", "reason"),
+    [
+        (FORMS["csv"], "body", "its columns are: 'id', 'text', 'note'"),
+        (FORMS["a.b json"], "b", "Its fields are: 'a.b'"),
+        (FORMS["a.b struct"], "text", "Its fields are: 'a.b'"),
+        (FORMS["a.b struct"], "a", "no text in the field 'a'"),
+        (FORMS["parquet"], None, "--field. Its fields are: 'text'"),
+        (FORMS["parquet"][:-20], "text", "damaged Parquet"),
+        ("id,kind,body\n1,text,w1\n", "text", "no column 'text'"),
+        ("text,text\nw1,w2\n", "text", "2 columns named"),
+        ("id,text\n\n1,w1, w2\n", "text", "line 3 has 3 cells"),
+        ('id,text\n1,"w1\n2,w2\n', "text", "line 2 opens a quote"),
+        (b"id,text\n1,caf\xe9\n", "text", "line 2 has the byte 0xE9"),
+    ],
+    ids=range(11),
+)
+@pytest.mark.parametrize("command", ["score", "eval"])
+def test_a_bad_table_is_refused_with_its_cause(command, data, field, reason, trained):
+    options = ["--field", field] if field else []
+    run_cli(command, "-m", trained, write(data, "data"), *options).refused(1, reason)
+
+
+def test_unlike_tables_cannot_share_an_output(trained):
+    files = write(FORMS["csv"], "a"), write(FORMS["parquet"], "b")
+    options = "filter", "-m", trained, *files, "--field", "text", "--keep", "50%"
+    run_cli(*options).refused(1, "b has another format", "--out")
+
+
+def test_parquet_names_its_extra(trained, monkeypatch):
+    monkeypatch.delitem(sys.modules, "nce_lm.sources.parquet", raising=False)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    run_cli("eval", "-m", trained, write(FORMS["parquet"]), "--field", "t").refused(1, "[parquet]")
