@@ -154,20 +154,28 @@ vector<i32> Lexicon::ids_of(In<u8> text) const {
 }
 
 vector<u8> repeat_themselves(In<u8> text, In<i64> sizes) {
-  constexpr i64 FEWEST_BYTES = 20;
+  constexpr i64 FEWEST_BYTES = 20, PROBES = 3;
   vector<u8> verdicts;
-  vector<u64> seen(std::bit_ceil(u64(std::clamp<i64>(len(text), 1, 0x2000))));
+  // A slot's low bits say which record filled it, so the table is never cleared. Each record uses
+  // as many as suit its own size, so that its verdict depends on no other.
+  const auto slots = [](i64 size) { return std::bit_ceil(u64(min<i64>(8 * size, 0x4000))); };
+  vector<u64> seen(slots(len(text)) + PROBES);
   for (const i64 size : sizes) {
     require(size >= 0 && size <= len(text));
     const i64 length = 8 * std::clamp<i64>(size / 64, 1, 4), runs = size - length;
-    i64 fresh = size > FEWEST_BYTES ? 0 : size;
+    const auto record = uint32_t(verdicts.size() + 1);
+    const u64 mask = slots(size) - 1;
+    i64 fresh = size > FEWEST_BYTES ? 0 : size + 1;
     for (i64 at = 0; at < runs && 3 * fresh <= size; ++at) {
-      u64 key = verdicts.size() * GOLDEN;
+      u64 key = 0;
       for (i64 part = 0; part < length; part += 8)
         key = std::rotl(key, 23) ^ eight_bytes(&text[at + part]) * GOLDEN;
-      fresh += std::exchange(seen[mixed(key) >> 48 & (seen.size() - 1)], key) != key;
+      const u64 hash = mixed(key), entry = hash << 32 | record;
+      u64* slot = &seen[hash >> 48 & mask];
+      for (i64 left = PROBES; left && uint32_t(*slot) == record && *slot != entry; --left) ++slot;
+      fresh += std::exchange(*slot, entry) != entry;
     }
-    verdicts.push_back(size > FEWEST_BYTES && 3 * fresh <= size);
+    verdicts.push_back(3 * fresh <= size);
     text = text.subspan(size);
   }
   return verdicts;

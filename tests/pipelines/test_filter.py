@@ -208,7 +208,8 @@ def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):
 
 
 def test_a_preview_shows_the_lines_at_the_ends_and_around_the_cut(trained, chain):
-    lines = sorted({x for x in chain.text(400, 3).splitlines() if len(x) < 50})[:99]
+    lines = sorted({x for x in chain.text(400, 3).splitlines() if len(x) < 50})
+    lines = [x for x in lines if nce_lm.load(trained).judge([x]) < [np.inf]][:99]
     lines.append("[red]\x1b[2J" + "".join(map(chr, range(ord("東"), ord("東") + 90))))
     ranked = sorted(lines, key=lambda line: nce_lm.load(trained).judge([line]))
     options = "filter", "-m", trained, write("\n".join(lines * 2)), "--keep", "30%"
