@@ -47,6 +47,9 @@ inline u64 eight_bytes(const void* address) {
   return number;
 }
 
-inline void prefetch(const void* address) { __builtin_prefetch(address); }
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // or GCC takes a caller that does nothing else to be idle, and drops it
+}
 
 }  // namespace NCE_ISA

@@ -27,6 +27,7 @@ void Table::prefetch_word(i64 word) const {
   const Tier& tier = tier_of(word);
   const i64 size = row_bytes(tier);
   for (i64 at = 0; at < size; at += 64) prefetch(&tier.codes[word * size + at]);
+  if (word < len(tier.scales)) prefetch(&tier.scales[word]);
 }
 
 void Table::write(i64 word, float* __restrict to) const {
@@ -43,7 +44,14 @@ void Table::write(i64 word, float* __restrict to) const {
   const i32 top = (1 << bits) - 1;
   const float scale = tier.scales[word], middle = float(top) / 2, *mean = tier.mean.data();
   for (i64 first = 0, shift = 0; first < count; first += size, shift += bits) {
-    for (i64 at = 0, end = min(size, count - first); at < end; ++at) {
+    i64 at = 0;
+    for (; at + LANES <= min(size, count - first); at += LANES) {
+      Ints some{};
+      for (i64 lane = 0; lane < LANES; ++lane) some[lane] = codes[at + lane];
+      const Floats numbers = __builtin_convertvector(some >> i32(shift) & top, Floats);
+      store(to + first + at, load(mean + first + at) + scale * (numbers - middle));
+    }
+    for (; at < min(size, count - first); ++at) {
       to[first + at] =
           mean[first + at] + scale * (float(i32{codes[at]} >> i32(shift) & top) - middle);
     }

@@ -7,7 +7,7 @@
 namespace NCE_ISA {
 namespace {
 
-constexpr i64 AT_ONCE = 256;  // queries that take turns
+constexpr i64 AT_ONCE = 256, FEW = 24;  // queries that take turns
 
 i64 word_width(i64 size) { return i64(std::bit_width(u64(max<i64>(size - 1, 1)))); }
 
@@ -75,13 +75,15 @@ void Trie::answer(Query* queries, i64 count) const {
     if (!own.before) query.found->total = own.count(context);
     // A context's words are distinct, so a word is no further in than its id.
     query.left = min(query.found->kinds, query.word + 1);
-    prefetch_bits(below.words, below.width, query.node + query.left / 2);
-    if (!is_whole) {
-      below.sums.prefetch_number(query.node);
-      below.sums.prefetch_number(query.node + query.found->kinds);
-    }
     open[opened] = &query;
     opened += query.left > 1;
+  }
+  for (const Query& query : std::span(queries, count)) {
+    prefetch_bits(query.level[1].words, levels[1].width, query.node + query.left / 2);
+  }
+  for (const Query& query : std::span(queries, is_whole ? 0 : count)) {
+    query.level[1].sums.prefetch_number(query.node);
+    query.level[1].sums.prefetch_number(query.node + query.found->kinds);
   }
   for (const Query& query : std::span(queries, is_whole ? 0 : count)) {
     const i64 kept = query.level[1].total(query.node, query.node + query.found->kinds);
@@ -89,6 +91,11 @@ void Trie::answer(Query* queries, i64 count) const {
     query.found->total = kept;
   }
   for (const i64 width = levels[1].width; opened;) {
+    // A few searches leave the memory idle, so they ask for both ways, a step ahead.
+    for (const Query* query : std::span(open.data(), opened < FEW ? opened : 0)) {
+      prefetch_bits(query->level[1].words, width, query->node + query->left / 4);
+      prefetch_bits(query->level[1].words, width, query->node + 3 * query->left / 4);
+    }
     for (Query* query : std::span(open.data(), std::exchange(opened, 0))) {
       const i64 half = query->left / 2, *words = query->level[1].words;
       query->node += half & ((read_bits(words, width, query->node + half) - query->word - 1) >> 63);
