@@ -40,7 +40,7 @@ foreach(name IN LISTS NCE_LM_SETS)
       -O1 -g1 -D_GLIBCXX_ASSERTIONS)
     target_link_options(_${name} PRIVATE -fsanitize=${NCE_LM_SANITIZE})
   endif()
-  if(NOT name STREQUAL plain) # so that clang-tidy reads each file once
+  if(NOT name STREQUAL "plain") # so that clang-tidy reads each file once
     set_target_properties(_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   endif()
   install(TARGETS _${name} LIBRARY DESTINATION nce_lm/core)

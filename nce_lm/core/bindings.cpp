@@ -146,9 +146,10 @@ void bind_scorer(nb::module_& m) {
       .def(
           "__init__",
           [](Model* self, const nb::kwargs& given) {
-            const Fields f{given}, weights{given["weights"]};
+            const Fields f{given};
+            const nb::object weights = given["weights"];
             const Weight weight = [&](const std::string& name, i64 size) {
-              const In<float> numbers = weights[name.c_str()];
+              const auto numbers = as<In<float>>(weights[name.c_str()]);
               require(len(numbers) == size);
               return numbers;
             };

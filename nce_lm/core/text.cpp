@@ -288,7 +288,7 @@ vector<u8> arpa_rows(In<i32> ngrams, In<double> log_probs, In<double> weights, I
   require_within(ngrams, 0, len(starts) - 1), require_within(starts, 0, len(spellings) + 1);
   vector<u8> text;
   const auto write = [&](double number) {  // to six places, and a tab
-    const auto millionths = i64(std::fmin(std::abs(number), 99) * 1e6 + 0.5);
+    const auto millionths = i64(std::llrint(std::fmin(std::abs(number), 99) * 1e6));
     if (number < 0 && millionths) text.push_back('-');
     for (i64 unit = !millionths             ? 1
                     : millionths < 10000000 ? 1000000

@@ -87,7 +87,8 @@ class alignas(64) Trainer::Share {
     for (const auto& share : trainer.shares) {
       for (i64 entry = 0; entry < len(share->entries.keys); ++entry) {
         const i64 key = share->entries.keys[entry] & (len(trainer.tables) == 1 ? ~1 : ~0);
-        if ((i64{uint32_t(key) * HASH_FACTORS[2]} * settings.shares >> 32) != index) continue;
+        const uint32_t hash = uint32_t(key) * HASH_FACTORS[2];
+        if ((hash * settings.shares >> 32) != index) continue;
         const i64 number = summed.number_of(key);  // a word's first gradient takes in the others
         number == len(sums) ? sums.push_back(share->d_vectors[entry])
                             : add(sums[number], share->d_vectors[entry], dim);
@@ -149,7 +150,8 @@ class alignas(64) Trainer::Share {
         const i64 place = batch.places[places[token]];
         i64 first = place;
         while (place != last + 1 && first > place - lengths) {
-          if (--first < 0 || corpus[first] == trie.end_id) break;
+          --first;
+          if (first < 0 || corpus[first] == trie.end_id) break;
         }
         for (last = place; first <= place; ++first) {
           text.push_back(first < 0 ? i32(trie.end_id) : corpus[first]),

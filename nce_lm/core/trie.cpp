@@ -261,7 +261,8 @@ void TrieBuilder::Packer::add(i64 number) {
   i64 filled = 0;
   for (const i64 each : block) {
     word |= u64(each - least) << filled;
-    if ((filled += width) >= 64) {
+    filled += width;
+    if (filled >= 64) {
       packed[1].push_back(i64(word));
       word = u64(each - least) >> (width - (filled -= 64));
     }

@@ -152,10 +152,11 @@ def test_using_a_model_needs_no_torch(trained):
             model = nce_lm.load(path, device="cpu")
             model.score("w1"), model.score(["w1"]), model.info(), model.evaluate("text")
             model.next_words("w1"), model.generate("w1")
-            exports = [f"export --overwrite --out {{x}}" for x in ("n.ncelm", "n.arpa")]
+            exports = [f"export --valid text --overwrite --out {{x}}" for x in ("n.ncelm", "n.arpa")]
             uses = "score text", "filter text --keep 50%", "eval text", "info", "generate"
             for command in (*uses, *exports):
-                app([*command.split(), "-m", path, "--device=cpu"], standalone_mode=False)
+                arguments = [*command.split(), "-m", path, "--device=cpu"]
+                assert not app(arguments, standalone_mode=False), command
         assert "torch" not in sys.modules
     """
     write("w1 w2\n", "text")
