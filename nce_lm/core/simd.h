@@ -15,7 +15,8 @@ constexpr i64 LINE = 16;  // floats in a cache line. Rows are padded to that on 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = i32 __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
-using Unaligned = float __attribute__((vector_size(4 * LANES), aligned(4)));
+// Clang would ignore the alignment in a `using`.
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 
 constexpr i64 padded(i64 count, i64 unit = LINE) { return (count + unit - 1) / unit * unit; }
 
