@@ -70,9 +70,9 @@ def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> It
         log.error(str(error))
         raise typer.Exit(error.exit_status) from None
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if (name := error.name) not in ("torch", "huggingface_hub"):
             raise
-        log.error("this needs torch, which a light install lacks. Run `pip install torch`.")
+        log.error(f"this needs {name}, which a light install lacks. Run `pip install {name}`.")
         raise typer.Exit(1) from None
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
