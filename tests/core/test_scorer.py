@@ -152,7 +152,7 @@ def test_using_a_model_needs_no_torch(trained):
             model = nce_lm.load(path, device="cpu")
             model.score("w1"), model.score(["w1"]), model.info(), model.evaluate("text")
             model.next_words("w1"), model.generate("w1")
-            exports = [f"export --valid text --overwrite --out {{x}}" for x in ("n.ncelm", "n.arpa")]
+            exports = [f"export --valid text --overwrite --out n.{{x}}" for x in ("ncelm", "arpa")]
             uses = "score text", "filter text --keep 50%", "eval text", "info", "generate"
             for command in (*uses, *exports):
                 arguments = [*command.split(), "-m", path, "--device=cpu"]
