@@ -15,7 +15,7 @@ from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus.encoding import EncodedText, encode_sample
 from nce_lm.errors import ConfigError, log
-from nce_lm.export.redaction import redacted
+from nce_lm.export.redaction import redacted, repeated_in
 from nce_lm.inference.evaluation import measure
 from nce_lm.inference.fitting import HeadPlan, estimate, fit_head, plan_head
 from nce_lm.inference.mixture import MixedEngine
@@ -193,8 +193,6 @@ class _Packer:
         _, vocabulary, weights, *_ = engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
         self._files = packed_files(engine.run.texts())
-        # While the rare n-grams are there, a later export must be able to tell them.
-        self._lone = engine.run.tensors(LONE).arrays if engine.run.has(LONE) and not is_cut else {}
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
 
     @cached_property
@@ -247,8 +245,18 @@ class _Packer:
         records = packed_files(self._engine.run.records_with(figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
         head = self._engine.parts.head_file(choice.head)
-        tensors = {BEST: choice.weights, HEAD: head, COUNTS: counts, LONE: self._lone}
-        return as_one_file(self._files | records, tensors)
+        tensors = {BEST: choice.weights, HEAD: head, COUNTS: counts}
+        return as_one_file(self._files | records, tensors | {LONE: self._lone_in(choice.counts)})
+
+    def _lone_in(self, counts: Trie | None) -> Arrays:
+        """While any are in the file, a later export must be able to tell them."""
+        if self._is_cut:
+            return {}
+        lone = repeated_in(self._engine.run)
+        lone = lone.only(
+            (lone.lengths == 1) | (counts.find(lone.words)[1] > 0 if counts else False)
+        )
+        return {name: np.ascontiguousarray(x) for name, x in lone._asdict().items() if x.size}
 
     def _best_split(self, room: float) -> tuple[float, Trie | None]:
         """The bytes for the vectors, and counts that about fill the rest. The vectors get less and

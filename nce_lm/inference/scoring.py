@@ -201,7 +201,7 @@ class Engine:
         run = self.run
         with run.reading(REPORT):
             figures: dict[str, Any] | None = run.report.get(split)
-            is_flat = run.manifest["format_version"] < 6 and run.config.eval.oov_penalty
+            is_flat = run.manifest["reports_flat_penalty"] and run.config.eval.oov_penalty
             if not (figures and figures["oov"] and is_flat and split in run.splits()):
                 return figures
             with run.open_text(split) as clean:

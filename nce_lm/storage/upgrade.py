@@ -37,6 +37,7 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
         report = report | {"calibration": calibration | constant}
     if version < 5:
         manifest["documents_are_files"] = True  # even in a stream of records
+    manifest["reports_flat_penalty"] = version < 6  # for an unknown word, whatever its spelling
     manifest["thins"] = "exact" if version < 6 else "near"
     return Stored(manifest, _OLD_TEXT | upgrade_settings(settings), report)
 
