@@ -45,7 +45,7 @@ REPORT = "report.json"  # there once training has finished
 NEXT = ".nce-lm-next"  # a folder, for a run that is to replace this one
 SPLITS = {"valid": "the held-out text", "test": "the test text"}
 
-_OF_A_FOLDER = "documents", "checksums", "thins"  # in a manifest
+_OF_A_FOLDER = "documents", "checksums", "thins", "reports_flat_penalty"  # in a manifest
 _MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 Row = dict[str, float]
