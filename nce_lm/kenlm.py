@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 
 from nce_lm import api
 from nce_lm.errors import NceLmError
+from nce_lm.inference.backend import Advance
+from nce_lm.inference.scoring import Scorer
 from nce_lm.inference.states import FRAGMENT
 from nce_lm.sources.clean import END, START
+from nce_lm.sources.cleaning import clean_string
 from nce_lm.sources.files import PathLike
 from nce_lm.sources.normalising import without_invisibles
 from nce_lm.units import LN_10, perplexity_of
@@ -102,6 +105,11 @@ class Model:
         return word in ("<s>", b"<s>") or word in self._model
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+        if bos and eos and type(sentence) is str and sentence.isascii():  # the same, but sooner
+            text = clean_string(sentence.replace("\n", " "), "the sentence")
+            if figures := self._scorer.quickly(text or b"\n"):
+                return figures[0] / LN_10
+            return self._model.score([text.decode()])[0].log10_prob
         line, bos, eos = _without_marks(sentence, bos, eos)
         return self._model.score(line, bos=bos, eos=eos).log_prob / LN_10
 
@@ -141,7 +149,11 @@ class Model:
         return (without_invisibles(line) if is_lax else line).split()
 
     @cached_property
-    def _advance(self) -> api.Advance:
+    def _scorer(self) -> Scorer:
+        return self._model._scorer(None, True, False, True, True, "line", True)
+
+    @cached_property
+    def _advance(self) -> Advance:
         return self._model._advance
 
 

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
@@ -54,28 +54,19 @@ def parallel_map(
 
 
 def threaded_map(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = 0
 ) -> Iterator[Result]:
     """The same in threads, for work that lets go of the interpreter's lock."""
-    yield from _in_order(ThreadPoolExecutor(threads), work, items, threads)
+    yield from _in_order(ThreadPoolExecutor(threads), work, items, ahead or threads)
 
 
-def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, with two items under way at once. If the items fail, the earlier ones are still
-    answered.
-    """
-    pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(2) as pool:
-        submitted = (pool.submit(work, item) for item in items)
-        while True:
-            try:
-                pending.extend(islice(submitted, 2 - len(pending)))
-            except Exception:
-                yield from (future.result() for future in pending)
-                raise
-            if not pending:
-                return
-            yield pending.popleft().result()
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """A thread for each. None outlives the call, so a fork never finds a pool without its own."""
+    if len(items) == 1:
+        return [work(items[0])]
+    with ThreadPoolExecutor(len(items) - 1) as pool:
+        others = pool.map(work, items[1:])
+        return [work(items[0]), *others]
 
 
 class ThreadTeam:
@@ -103,18 +94,6 @@ class ThreadTeam:
         return [results[number] for number in numbers]
 
 
-def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
-    """The items of an endless iterator, which a thread makes that many before they are needed."""
-    pool = ThreadPoolExecutor(1)
-    pending = deque(pool.submit(items.__next__) for _ in range(count))
-    try:
-        while True:
-            pending.append(pool.submit(items.__next__))
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 def batched_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], size: int
 ) -> Iterator[list[Item]]:
@@ -134,13 +113,18 @@ def batched_by_size(
 def _in_order(
     pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
+    """If the items fail, the earlier ones are still answered."""
     pending: deque[Future[Result]] = deque()
+    submitted = (pool.submit(work, item) for item in items)
     try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
+        while True:
+            try:
+                pending.extend(islice(submitted, ahead + 1 - len(pending)))
+            except Exception:
+                yield from (future.result() for future in pending)
+                raise
+            if not pending:
+                return
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,6 +1,6 @@
 """Loading and using a model or word vectors from Python."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache
@@ -22,11 +22,13 @@ from nce_lm.config.schema import (
 )
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.export.formats import Format, exporter
+from nce_lm.inference.backend import Advance
 from nce_lm.inference.evaluation import Evaluation, evaluate
 from nce_lm.inference.loading import engine_of, needs_torch
 from nce_lm.inference.sampling import sample_lines
 from nce_lm.inference.scoring import Scorer
 from nce_lm.inference.states import FRAGMENT, Speller, Stepper
+from nce_lm.inference.words import Words
 from nce_lm.sources.cleaning import clean_string
 from nce_lm.sources.files import PathLike, find_sources
 from nce_lm.storage.finding import find_model, find_run
@@ -34,8 +36,6 @@ from nce_lm.storage.run import Run
 from nce_lm.vectors.public import Vectors
 from nce_lm.vectors.readers import open_vectors
 from nce_lm.workers import cached_property
-
-Advance = Callable[[Hashable, str | bytes], tuple[float, Hashable, int]]
 
 
 class Model:
@@ -134,7 +134,7 @@ class Model:
             if figures := scorer.quickly(data):
                 return score_of(figures, data, scorer.tokenizer)
         with self._as_a_guest(context="model.context"):
-            scorer = scorer or self._scorers.setdefault(options, Scorer(self._engine, *options))
+            scorer = self._scorer(*options)
             results = list(scores_of(scorer, [text] if isinstance(text, str) else text, errors))
             scorer.coverage.warn("the text")
         return results[0] if isinstance(text, str) else results
@@ -174,7 +174,7 @@ class Model:
         if not isinstance(prefix, str):
             raise TypeError("`prefix` is one string, with spaces between its words.")
         with self._as_a_guest():
-            return self._stepper.next_words(prefix, count)
+            return self._words.likeliest(prefix, count)
 
     def evaluate(
         self,
@@ -232,13 +232,17 @@ class Model:
     def _judged(
         self, texts: Iterable[str], by: Measure, context: Context, errors: Errors
     ) -> list[tuple[Score, float]]:
-        options = None, True, None, True, True, context, True
-        with self._as_a_guest(context="model.context"):
-            if options not in self._scorers:
-                self._scorers[options] = Scorer(self._engine, *options)
-            results = list(judged(self._scorers[options], texts, by, errors))
-            self._scorers[options].coverage.warn("the text")
+        scorer = self._scorer(None, True, None, True, True, context, True)
+        with self._as_a_guest():
+            results = list(judged(scorer, texts, by, errors))
+            scorer.coverage.warn("the text")
         return results
+
+    def _scorer(self, *options: Any) -> Scorer:
+        if options not in self._scorers:
+            with self._as_a_guest(context="model.context"):
+                self._scorers[options] = Scorer(self._engine, *options)
+        return self._scorers[options]
 
     @cached_property
     def _speller(self) -> Speller:
@@ -250,9 +254,13 @@ class Model:
             return Stepper(self._engine, self._speller)
 
     @cached_property
+    def _words(self) -> Words:
+        return Words(self._stepper)
+
+    @cached_property
     def _advance(self) -> Advance:
         """With nothing around it unless torch is at work, since decoders call it without end."""
-        advance = self._stepper.advance
+        advance = self._stepper.quickest()
         if not needs_torch(self._engine.run, RuntimeConfig(device="cpu")):
             return advance
 

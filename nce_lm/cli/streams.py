@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -112,7 +113,7 @@ def score(
 @command(
     f"--context --no-memory {READING} {SCORING}",
     streams=True,
-    folds="--max-perplexity --min-perplexity --max-difference --leave-out",
+    folds="--max-perplexity --min-perplexity --max-difference --leave-out --buckets",
 )
 def filter(
     call: Call,
@@ -122,6 +123,7 @@ def filter(
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
     high: Annotated[Bound, Option("--max", metavar="X", help="Drop lines above this.")] = None,
     low: Annotated[Bound, Option("--min", metavar="X", help="Drop lines below this.")] = None,
+    lines: Annotated[bool, Option("--lines", help="Judge the lines inside each record.")] = False,
     preview: Annotated[
         bool, Option("--preview", help="Only show a histogram and a few lines.")
     ] = False,
@@ -164,6 +166,8 @@ def filter(
         criteria.refuse_if_open()
     if buckets and not (out or preview):
         raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
+    if lines and call.config.input.field is None:
+        raise ConfigError("--lines judges the lines inside records. Name their text's --field.")
     if rejected == Path("-"):
         raise ConfigError("--rejected needs a file: standard output has the lines that are kept.")
     asked, models = _scoring(call, log_z, leave_out), [model, *[against] * bool(against)]
@@ -172,10 +176,11 @@ def filter(
     sources = [*shards.values()] or find_sources(text or ["-"])
     with ExitStack() as stack:
         pipeline = stack.enter_context(_pipeline(call, sources, models, scorer, rejected))
+        pipeline = replace(pipeline, by_line=lines)
         destination: Destination
         if out:
             folders = [out / str(n + 1) for n in range(buckets)] if buckets else [out]
-            settings = _by_option(by=criteria.by, **asked)
+            settings = _by_option(by=criteria.by, lines=lines or None, **asked)
             chosen = _by_option(keep=str(criteria.share), buckets=buckets)
             chosen |= {"a bound": repr((criteria.low, criteria.high))}
             rest = [*folders, rejected], settings, chosen, overwrite or preview
@@ -192,7 +197,7 @@ def filter(
             filter_records(criteria, destination)
 
 
-@command(f"--context --no-memory --encoding --errors {SCORING}", streams=True)
+@command(f"--context --no-memory --encoding --errors {SCORING}", streams=True, folds="--unit")
 def rescore(
     call: Call,
     format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
@@ -212,6 +217,7 @@ def rescore(
         list[str] | None, Option("--weight", metavar="W", help="Once for each model.")
     ] = None,
     word_bonus: Annotated[Bound, Option(metavar="B", help="Added for each word.")] = None,
+    unit: Annotated[str | None, options.one_of("--unit", ("word", "char"), "Of an error")] = None,
     best: Annotated[bool, Option("--best", help="Print each utterance's best words.")] = False,
     name: Annotated[
         list[str] | None, Option(metavar="NAME", help="Moses's feature. Default: NCELM0.")
@@ -241,7 +247,7 @@ def rescore(
     lists = find_sources(["-" if nbest is None else nbest])
     refuse_rereading(chain(lists, *sources))
     given = options.numbers("--weight", weights)
-    request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths))
+    request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths), unit)
     scorer = partial(MatchingCase, **_scoring(call, log_z))
     with _pipeline(call, lists, paths, scorer) as pipeline:
         if not (best or request.weighs):
@@ -263,8 +269,9 @@ def rescore(
 def _error_rates(figures: dict[str, Any]) -> list[str]:
     weights = figures["weight"] if isinstance(figures["weight"], list) else [figures["weight"]]
     given = " ".join([*(f"--weight {x}" for x in weights), f"--word-bonus {figures['word_bonus']}"])
+    unit = "word" if figures["unit"] == "word" else "character"
     return [
-        f"Word error rate on {figures['words']:,} words in {figures['utterances']:,} utterances",
+        f"{unit.title()} error rate on {figures['words']:,} {unit}s in {figures['utterances']:,} utterances",
         f"  before   {figures['wer_before']:7.2%}",
         f"  rescored {figures['wer']:7.2%}  with {given}",
         f"  oracle   {figures['wer_oracle']:7.2%}",

@@ -8,7 +8,6 @@ from nce_lm.config.schema import (
     Config,
     NoiseConfig,
     RuntimeConfig,
-    TextConfig,
     VocabularyConfig,
     keys_under,
     value_of,
@@ -68,7 +67,6 @@ WORD_VECTORS = Kind(
     command="nce-lm vectors train",
     validates=False,
     defaults=Config(
-        text=TextConfig(tokenizer="words"),
         vocabulary=VocabularyConfig(min_count=5),
         noise=NoiseConfig(power=0.75),
         runtime=RuntimeConfig(precision="fp32"),
@@ -116,7 +114,8 @@ def refuse_contradictions(config: Config) -> None:
             "run's subwords, give its tokenizer.json to --tokenizer.",
         ),
         (
-            config.text.phrases and config.text.tokenizer not in ("words", "whitespace"),
+            config.text.phrases
+            and config.text.tokenizer not in ("auto", "unicode", "words", "whitespace"),
             "--phrases joins whole words. Choose --tokenizer words or whitespace, or leave it out.",
         ),
         (

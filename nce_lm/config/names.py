@@ -26,7 +26,7 @@ OPTIONS = {
     "--field": Setting("input.field", "NAME", "The text's, in JSON Lines, Parquet, CSV or TSV."),
     "--plain": Setting("input.plain", "", "Read it as plain text, whatever it looks like."),
     "--tokenizer": Setting(
-        "text.tokenizer", "NAME", "whitespace, words, char, bpe, FILE or hf:NAME."
+        "text.tokenizer", "NAME", "auto, whitespace, words, bpe, FILE, hf:NAME."
     ),
     "--lowercase": Setting("text.lowercase", "", "Ignore letter case."),
     "--unk": Setting("text.unk", "TOKEN", "How the text spells <unk>."),
@@ -52,9 +52,6 @@ OPTIONS = {
     "--tensorboard": Setting("runtime.tensorboard", "", "Also log for TensorBoard."),
 }
 VECTOR_OPTIONS = OPTIONS | {
-    "--tokenizer": Setting(
-        "text.tokenizer", "NAME", "words, whitespace, char, bpe, FILE or hf:NAME."
-    ),
     "--min-count": Setting("vocabulary.min_count", "N", "Rarer words are left out. Default: 5."),
     "--arch": Setting("vectors.arch", "NAME", "The model"),
     "--dim": Setting("model.dim", "N", "Default: 100."),

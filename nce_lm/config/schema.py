@@ -4,38 +4,24 @@ import codecs
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from operator import attrgetter
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_type_hints
-
-from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from nce_lm import units
 from nce_lm.errors import ConfigError, suggest
 
 
-def _within(low: float, high: float) -> AfterValidator:
+def _within(low: float, high: float) -> Callable[[float], float]:
     def check(value: float) -> float:
         if not low <= value <= high:
             raise ValueError(f"it must be between {low:,} and {high:,}.")
         return value
 
-    return AfterValidator(check)
-
-
-def _as_number(text: str) -> int | float:
-    """Python's spellings, so 1e6 is a whole number too."""
-    with suppress(ValueError):
-        return int(text)
-    try:
-        number = float(text)
-    except ValueError:
-        return math.nan
-    return int(number) if number.is_integer() else number
+    return check
 
 
 def _duration(value: str) -> str:
@@ -102,8 +88,7 @@ def ngram_lengths(value: str | None) -> range:
 
 Context = Literal["line", "stream"]
 LogZ = Literal["exact", "shortlist", "learnt", "mean"]
-Whole = Annotated[int, BeforeValidator(_as_number)]
-Duration = Annotated[str, AfterValidator(_duration)]
+Duration = Annotated[str, _duration]
 Rate = Annotated[float, _within(1e-9, 1e9)]
 Decay = Annotated[float, _within(0, 10)]
 Share = Annotated[float, _within(0, 0.95)]
@@ -113,7 +98,7 @@ Share = Annotated[float, _within(0, 0.95)]
 class InputConfig:
     """How files become text. It describes the files, so a model does not pass it on."""
 
-    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    encoding: Annotated[str, _encoding] = "utf-8"
     errors: Literal["strict", "replace", "skip"] = "strict"
     field: str | None = None
     plain: bool = False
@@ -123,18 +108,18 @@ class InputConfig:
 class TextConfig:
     """How text becomes tokens."""
 
-    tokenizer: str = "whitespace"
+    tokenizer: str = "auto"
     lowercase: bool = False
     normalise: bool = True
-    unk: Annotated[str, AfterValidator(_unknown_word)] = "<unk>"
+    unk: Annotated[str, _unknown_word] = "<unk>"
     reverse: bool = False
     phrases: bool = False
 
 
 @dataclass(frozen=True)
 class VocabularyConfig:
-    min_count: Annotated[Whole, _within(1, 10**12)] = 2
-    max_size: Annotated[Whole, _within(3, 2**31 - 1)] | None = None
+    min_count: Annotated[int, _within(1, 10**12)] = 2
+    max_size: Annotated[int, _within(3, 2**31 - 1)] | None = None
     file: str | None = None
 
 
@@ -142,12 +127,12 @@ class VocabularyConfig:
 class ModelConfig:
     arch: Literal["lstm", "gru", "transformer", "log-bilinear"] = "lstm"
     context: Context = "line"
-    dim: Annotated[Whole, _within(1, 65536)] | None = None
+    dim: Annotated[int, _within(1, 65536)] | None = None
     narrow: bool = False
-    layers: Annotated[Whole, _within(1, 64)] | None = None
-    span: Annotated[Whole, _within(1, 8192)] | None = None
+    layers: Annotated[int, _within(1, 64)] | None = None
+    span: Annotated[int, _within(1, 8192)] | None = None
     tied: bool = True
-    ngrams: Annotated[Whole, AfterValidator(_ngram_order)] | None = None
+    ngrams: Annotated[int, _ngram_order] | None = None
     dropout: Share | None = None
     input_dropout: Share | None = None
     memory: bool | None = None
@@ -180,7 +165,7 @@ class ObjectiveConfig:
 @dataclass(frozen=True)
 class NoiseConfig:
     name: Literal["unigram", "uniform", "log-uniform", "bigram", "batch"] = "unigram"
-    samples: Annotated[Whole, _within(1, 2**20)] | None = None
+    samples: Annotated[int, _within(1, 2**20)] | None = None
     power: Annotated[float, _within(0, 2)] = 1.0
     shared: bool | None = None
 
@@ -189,15 +174,15 @@ class NoiseConfig:
 class TrainConfig:
     epochs: Annotated[float, _within(1e-6, 10**6)] | None = None
     time: Duration | None = None
-    seed: Annotated[Whole, _within(0, 2**63 - 1)] = 0
-    sequences: Annotated[Whole, _within(1, 65536)] | None = None
-    window: Annotated[Whole, _within(1, 65536)] | None = None
+    seed: Annotated[int, _within(0, 2**63 - 1)] = 0
+    sequences: Annotated[int, _within(1, 65536)] | None = None
+    window: Annotated[int, _within(1, 65536)] | None = None
     learning_rate: Rate | None = None
     row_learning_rate: Rate | None = None
     weight_decay: Decay | None = None
     row_weight_decay: Decay | None = None
     activation_penalty: Decay | None = None
-    counted_tokens: Annotated[Whole, _within(1, 4_000_000_000)] | None = None
+    counted_tokens: Annotated[int, _within(1, 4_000_000_000)] | None = None
     repeats: Literal["thin", "keep"] = "thin"
 
 
@@ -205,13 +190,13 @@ class TrainConfig:
 class VectorsConfig:
     arch: Literal["skipgram", "cbow"] = "skipgram"
     objective: Literal["binary", "negative"] = "binary"
-    window: Annotated[Whole, _within(1, 1000)] = 5
+    window: Annotated[int, _within(1, 1000)] = 5
     subsample: Annotated[float, _within(0, 1)] | None = None
-    subwords: Annotated[str, AfterValidator(_subwords)] | None = None
+    subwords: Annotated[str, _subwords] | None = None
     weight_decay: Annotated[float, _within(0, 1000)] | None = None
     context_weight: Annotated[float, _within(0, 10)] | None = None
-    draws: Annotated[Whole, _within(1, 4096)] | None = None
-    step_tokens: Annotated[Whole, _within(1, 2**28)] | None = None
+    draws: Annotated[int, _within(1, 4096)] | None = None
+    step_tokens: Annotated[int, _within(1, 2**28)] | None = None
 
 
 @dataclass(frozen=True)
@@ -221,9 +206,9 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    device: Annotated[str, _device] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    threads: Annotated[Whole, _within(1, 1024)] | None = None
+    threads: Annotated[int, _within(1, 1024)] | None = None
     checkpoint_every: Duration = "5m"
     tensorboard: bool = False
     cuda_graphs: bool = False
@@ -271,13 +256,8 @@ KEYS: dict[str, Any] = {
     for section, schema in get_type_hints(Config).items()
     for name, hint in get_type_hints(schema, include_extras=True).items()
 }
-# By how the type of pydantic's error begins.
-_REASONS = {
-    "int": "it must be a whole number.",
-    "finite": "it must be a whole number.",
-    "float": "it must be a number.",
-    "bool": "it must be true or false.",
-}
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+_TRUTHS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 
 
 def updated(config: Config, values: Mapping[str, object], origin: str = "") -> Config:
@@ -321,21 +301,30 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def _checked(key: str, value: object) -> object:
-    if value == "" or (value is None and NoneType not in get_args(KEYS[key])):
+    is_optional = NoneType in get_args(hint := KEYS[key])
+    if value == "" or (value is None and not is_optional):
         raise ValueError("give it a value, or leave it out.")
-    try:
-        return _validator(key).validate_python(None if value is None else str(value))
-    except ValidationError as failure:
-        (error,) = failure.errors()
-    if error["type"] == "literal_error":
-        raise ValueError(f"no such choice. {suggest(str(value), get_args(KEYS[key]))}")
-    reason = _REASONS.get(error["type"].partition("_")[0], f"{error['msg']}.")
-    raise ValueError(error.get("ctx", {}).get("error", reason))
+    return (
+        None if value is None else _parsed(str(value), get_args(hint)[0] if is_optional else hint)
+    )
 
 
-@cache
-def _validator(key: str) -> TypeAdapter[object]:
-    return TypeAdapter(KEYS[key])
+def _parsed(text: str, hint: Any) -> object:
+    if get_origin(hint) is Annotated:
+        kind, check = get_args(hint)
+        return check(_parsed(text, kind))
+    if get_origin(hint) is Literal and text not in get_args(hint):
+        raise ValueError(f"no such choice. {suggest(text, get_args(hint))}")
+    if hint is bool and text.lower() not in _TRUTHS:
+        raise ValueError("it must be true or false.")
+    if hint not in (int, float):
+        return _TRUTHS[text.lower()] if hint is bool else text
+    with suppress(ValueError, OverflowError):
+        return hint(text)
+    with suppress(ValueError):
+        if float(text).is_integer():  # as 1e6 is
+            return int(float(text))
+    raise ValueError(f"it must be a {'whole ' * (hint is int)}number.")
 
 
 def _suggest_key(key: str) -> str:

@@ -4,15 +4,16 @@
 // Whatever holds on to spans keeps their arrays alive. All but the shortest calls release the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
 #include <numeric>
 
+#include "bpe.h"
 #include "counting.h"
 #include "embeddings.h"
 #include "memory.h"
 #include "scorer.h"
-#include "text.h"
 #include "trainer.h"
 
 namespace nb = nanobind;
@@ -88,10 +89,34 @@ Table table_of(nb::handle rows, i64 size, i64 dim) {
   return {tiers, size, dim};
 }
 
-nb::object step(Stepper& stepper, nb::handle state, i32 word, In<i64> found) {
-  const auto [log_prob, matched] =
-      stepper.step(PyBytes_Check(state.ptr()) ? as<In<u8>>(state) : In<u8>(), word, found);
+In<u8> bytes_in(nb::handle state) {
+  return PyBytes_Check(state.ptr()) ? as<In<u8>>(state) : In<u8>();
+}
+
+nb::object step(Stepper& stepper, nb::handle state, i32 word) {
+  const auto [log_prob, matched] = stepper.step(bytes_in(state), word);
   return nb::make_tuple(log_prob, nb::bytes(stepper.next.data(), stepper.next.size()), matched);
+}
+
+// Decoders call it without end, so only the unusual goes back to Python.
+nb::object advance(Stepper& stepper, const Lexicon& lexicon, nb::handle otherwise, nb::handle state,
+                   nb::handle word) {
+  Text text;
+  const i64 id = nb::try_cast(word, text) ? lexicon.id_of(text) : NONE;
+  if (id == NONE || !stepper.owns(bytes_in(state))) return otherwise(state, word);
+  return step(stepper, state, i32(id));
+}
+
+// The total, the tokens, the unknown words, and each token's figure.
+nb::tuple score_ids(Scorer& scorer, In<i32> ids) {
+  vector<double> each(ids.size());
+  {
+    const nb::gil_scoped_release released;
+    scorer.score(ids, 0, NONE, false, {}, {each, {}, {}, {}, {}});
+  }
+  return nb::make_tuple(std::accumulate(each.begin(), each.end(), 0.0), len(each),
+                        std::ranges::count_if(ids, [](i32 id) { return id < 0; }),
+                        nb::bytes(each.data(), 8 * each.size()));
 }
 
 void bind_counts(nb::module_& m) {
@@ -136,6 +161,24 @@ void bind_text(nb::module_& m) {
       .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
            nb::keep_alive<1, 6>(), NO_GIL)
       .def("ids_of", &Lexicon::ids_of, NO_GIL);
+  nb::class_<Characters>(m, "Characters")
+      .def("__init__", [](Characters* self, const nb::object& classify) {
+        new (self) Characters([classify](i64 first, i64 end) {
+          const nb::gil_scoped_acquire gil;
+          const nb::object block = classify(first, end);
+          const auto kinds = as<In<u8>>(block);
+          return vector<u8>(kinds.begin(), kinds.end());
+        });
+      });
+  nb::class_<Units>(m, "Units")
+      .def(nb::init<const Characters&, i64, i64, bool>(), nb::keep_alive<1, 2>());
+  nb::class_<Bpe>(m, "Bpe").def(nb::init<const Units&, In<u8>, In<u8>, In<i32>, bool, bool>(),
+                                nb::keep_alive<1, 2>());
+  nb::class_<Encoder>(m, "Encoder")
+      .def(nb::init<const Bpe&>(), nb::keep_alive<1, 2>())
+      .def("__len__", &Encoder::cached_words)
+      .def("encode", &Encoder::encode, NO_GIL);
+  m.def("learn_bpe", &learn_bpe, NO_GIL).def("doubtful_lines", &doubtful_lines, NO_GIL);
   m.def("repeat_themselves", &repeat_themselves, NO_GIL).def("near_copies", &near_copies, NO_GIL);
   m.def("arpa_rows", &arpa_rows, NO_GIL).def("recall", &recall, NO_GIL);
   m.attr("MEMORY_WINDOW") = MEMORY_WINDOW, m.attr("LONGEST_MEMORY") = LONGEST_MEMORY;
@@ -156,7 +199,7 @@ void bind_scorer(nb::module_& m) {
             const i64 size = f["size"], dim = f["dim"];
             new (self) Model(weight, table_of(given["input_table"], size, dim),
                              table_of(given["output_table"], size, dim), f["trie"], size, dim,
-                             f["layers"], f["span"], f["order"], f["end_id"], f["unk_id"]);
+                             f["layers"], f["span"], f["end_id"], f["unk_id"]);
           },
           nb::keep_alive<1, 2>());
   nb::class_<Normaliser>(m, "Normaliser")
@@ -175,32 +218,17 @@ void bind_scorer(nb::module_& m) {
                        {log_probs, log_zs, reliances, longest, hidden});
           },
           NO_GIL)
-      .def("score_text",
-           [](Scorer& self, const Lexicon& lexicon, In<u8> text) {
-             vector<double> log_probs;
-             i64 unknown = 0;
-             {
-               const nb::gil_scoped_release released;
-               const vector<i32> ids = lexicon.ids_of(text);
-               log_probs.resize(ids.size()),
-                   unknown = std::ranges::count_if(ids, [](i32 id) { return id < 0; });
-               self.score(ids, 0, NONE, false, {}, {log_probs, {}, {}, {}, {}});
-             }
-             return nb::make_tuple(std::accumulate(log_probs.begin(), log_probs.end(), 0.0),
-                                   len(log_probs), unknown,
-                                   nb::bytes(log_probs.data(), 8 * log_probs.size()));
-           })
+      .def("score_ids", &score_ids)
+      .def("score_text", [](Scorer& self, const Lexicon& lexicon,
+                            In<u8> text) { return score_ids(self, lexicon.ids_of(text)); })
       .def("read", &Scorer::read, NO_GIL);
   // The GIL is held, so threads may share one. A state ends with a mark of whose it is.
   nb::class_<Stepper>(m, "Stepper")
       .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())
       .def("start",
            [](const Stepper& self) { return nb::bytes(self.start.data(), self.start.size()); })
-      .def(
-          "step",
-          [](Stepper& self, nb::handle state, i32 word) { return step(self, state, word, {}); },
-          nb::arg().none(), nb::arg())
-      .def("step_given", &step);
+      .def("step", &step, nb::arg().none(), nb::arg())
+      .def("advance", &advance, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   m.def("log_partition", &log_partition, NO_GIL);
 }
 

@@ -8,7 +8,8 @@ namespace {
 
 constexpr float SHUT = -1e4;
 constexpr i64 PANEL = 64;  // tokens and words of a block of scores
-enum Figure : u8 { SCORE, LOG_Z, PEAK, RELIANCE, OWN_LOGIT, COUNTED, SHARES, FIGURES };
+enum Figure : u8 { SCORE, LOG_Z, PEAK, RELIANCE, SHARES, FIGURES };
+enum OfPart : u8 { LOGIT, PRESENCE, CHANCE, OF_PART };
 
 Weights linear(In<float> weight, In<float> bias, i64 inputs, i64 outputs, float scale = 1) {
   Weights result(inputs, outputs);
@@ -46,21 +47,19 @@ void log_sums(float* out, const Weights& words, i64 size, View hidden, i64 count
 }  // namespace
 
 Model::Model(const Weight& weight, const Table& input, Table output, const Trie* trie, i64 size,
-             i64 dim, i64 layers, i64 span, i64 order, i64 end_id, i64 unk_id)
+             i64 dim, i64 layers, i64 span, i64 end_id, i64 unk_id)
     : network(weight, input, size, dim, layers, span),
       output(std::move(output)),
       trie(trie),
       log_unigram(weight("log_unigram", size)),
       gamma(weight("gamma", 1)[0]),
       size(size),
-      order(order),
+      order(trie ? trie->order() : 0),
       end_id(end_id),
       unk_id(unk_id) {
-  require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < size && order != 1 &&
-          u64(order) <= MAX_ORDER);
-  require(!trie ||
-          (trie->order() == order && trie->levels[0].size == size && trie->end_id == end_id));
+  require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < size);
   if (!order) return;
+  require(trie->levels[0].size == size && trie->end_id == end_id);
   const i64 inputs = 3 * (order - 1), parts = 2 * order - 1;
   sharpness = weight("gate.sharpness", 1)[0];
   gate_of_hidden = linear(weight("gate.of_hidden.weight", GATE_WIDTH * dim),
@@ -105,9 +104,8 @@ Scorer::Scorer(const Normaliser& normaliser)
       terms(PANEL, max(normaliser.head_size, PANEL)),
       columns(Matrix::skewed(model.network.width + 1, CHUNK)),
       block(PANEL, model.network.dim + 1),
-      features(CHUNK, 3 * MAX_ORDER),
-      presences(CHUNK, LINE),
-      chances(CHUNK, LINE),
+      features(Matrix::skewed(3 * MAX_ORDER, CHUNK)),
+      by_part(Matrix::skewed(OF_PART * LINE, CHUNK)),
       inner(CHUNK, GATE_WIDTH),
       logits(CHUNK, LINE),
       figures(FIGURES, CHUNK) {}
@@ -135,8 +133,7 @@ void Scorer::score(In<i32> ids, i64 first, i64 history, bool continues, In<i64> 
     require(!size || size == last - first);
   }
   require(len(results.hidden) % dim == 0);
-  require(found.empty() ? model.trie || !mixes || first == last
-                        : found.size_bytes() == (last - first) * lengths * sizeof(Matches));
+  require(found.empty() || found.size_bytes() == (last - first) * lengths * sizeof(Matches));
   // It catches up with the part of the history that others have scored.
   i64 origin = first;
   while (model.network.layers && origin > (continues ? done : 0) &&
@@ -253,63 +250,57 @@ void Scorer::normalise_by_words(const Chunk& chunk) {
 
 // Replaces the softmax's log-probabilities with the mixture's, as `Gate` in `nn/model.py` does. The
 // parts are the softmax, each context's words by their counts less one, and then all of them alike.
+// Here a lane is a token.
 void Scorer::mix(const Matches* found, i64 count) {
   const i64 lengths = model.order - 1, parts = 2 * lengths + 1;
+  const View presences = by_part.from(PRESENCE * LINE), chances = by_part.from(CHANCE * LINE);
   for (i64 token = 0; token < count; ++token) {
-    float *feature = features[token], *presence = presences[token], *chance = chances[token];
     i64 matched = 0;
     for (i64 at = 0; at < lengths; ++at) {
       const Matches& own = found[token * lengths + at];
-      const auto kept = float(own.kinds), kinds = float(own.kinds + own.pruned),
-                 repeats = float(own.total - own.kinds);
-      feature[at] = kinds + repeats, feature[lengths + at] = kinds;
-      inner[token][at] = kinds / max(kinds + repeats, 1.0F);
-      presence[1 + at] = repeats > 0, presence[1 + lengths + at] = kept / max(kinds, 1.0F);
-      chance[1 + at] = float(max<i64>(own.times - 1, 0)) / max(repeats, 1.0F);
-      chance[1 + lengths + at] = float(own.times > 0) / max(kept, 1.0F);
-      matched += kinds > 0;
+      presences[1 + at][token] = float(own.total - own.kinds);
+      presences[1 + lengths + at][token] = float(own.kinds);
+      chances[1 + at][token] = float(own.times), features[at][token] = float(own.pruned);
+      matched += own.kinds + own.pruned > 0;
     }
-    presence[0] = 1;
     copy(logits[token], model.corrections[matched], parts);
   }
-  for (i64 token = 0; token < count; ++token) {
-    for (i64 at = 0; at < 2 * lengths; at += LANES)
-      store(features[token] + at, 0.25F * log(1 + load(features[token] + at)));
-    for (i64 at = 0; at < lengths; at += LANES)
-      store(features[token] + 2 * lengths + at, load(inner[token] + at));
+  for (i64 at = 0; at < count; at += LANES) {
+    for (i64 level = 0, first = 1, second = 1 + lengths; level < lengths;
+         ++level, ++first, ++second) {
+      const Floats repeats = load(presences[first] + at), kept = load(presences[second] + at);
+      const Floats times = load(chances[first] + at), kinds = kept + load(features[level] + at);
+      store(features[level] + at, 0.25F * log(1 + kinds + repeats));
+      store(features[lengths + level] + at, 0.25F * log(1 + kinds));
+      store(features[2 * lengths + level] + at, kinds / at_least(kinds + repeats, 1));
+      store(presences[first] + at, if_positive(repeats, Floats{}, splat(SHUT)));
+      store(presences[second] + at,
+            if_positive(kept, model.sharpness * log(kept / at_least(kinds, 1)), splat(SHUT)));
+      store(chances[first] + at, at_least(times - 1, 0) / at_least(repeats, 1));
+      store(chances[second] + at, if_positive(times, 1 / at_least(kept, 1)));
+    }
   }
   model.gate_of_hidden.apply(inner, room.hidden, count);
-  model.gate_of_counts.add_to(inner, inner, features, count);
+  model.gate_of_counts.add_to(inner, inner, features.transposed(), count);
   for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
   model.gate_output.add_to(logits, logits, inner, count);
-  for (i64 token = 0; token < count; ++token) {
-    Floats peaks = splat(SHUT);
-    for (i64 at = 0; at < parts; at += LANES) {
-      const Floats presence = load(presences[token] + at);
-      const Floats logit = if_positive(
-          presence, load(logits[token] + at) + model.sharpness * log(presence), splat(SHUT));
-      store(logits[token] + at, logit), peaks = at_least(logit, peaks);
+  transpose(by_part, logits, count, parts);
+  for (i64 at = 0; at < count; at += LANES) {
+    const auto logit = [&](i64 part) {
+      return load(by_part[part] + at) + load(presences[part] + at);
+    };
+    Floats peak = logit(0), shares{}, counted{};
+    for (i64 part = 1; part < parts; ++part) peak = at_least(logit(part), peak);
+    for (i64 part = 0; part < parts; ++part) {
+      const Floats share = exp(logit(part) - peak);
+      shares += share, counted += share * load(chances[part] + at);
     }
-    figures[PEAK][token] = highest(peaks);
-  }
-  for (i64 token = 0; token < count; ++token) {
-    Floats shares{}, counted{};
-    for (i64 at = 0; at < parts; at += LANES) {
-      const Floats share = if_positive(load(presences[token] + at),
-                                       exp(load(logits[token] + at) - figures[PEAK][token]));
-      shares += share, counted += share * load(chances[token] + at);
-    }
-    figures[OWN_LOGIT][token] = logits[token][0] - figures[PEAK][token];
-    figures[SHARES][token] = sum(shares), figures[COUNTED][token] = sum(counted);
-  }
-  for (i64 at = 0; at < count;
-       at += LANES) {  // in logarithms, since the softmax's part may be too small for a float
-    const Floats own = load(figures[OWN_LOGIT] + at) + load(figures[SCORE] + at),
-                 counted = load(figures[COUNTED] + at);
-    const Floats others = if_positive(counted, log(counted), own + SHUT),
-                 larger = at_least(own, others);
+    // In logarithms, since the softmax's part may be too small for a float.
+    const Floats own = logit(0) - peak + load(figures[SCORE] + at);
+    const Floats others = if_positive(counted, log(counted), own + SHUT);
+    const Floats larger = at_least(own, others);
     const Floats part = exp(own - larger), both = part + exp(others - larger);
-    store(figures[SCORE] + at, larger + log(both / load(figures[SHARES] + at)));
+    store(figures[SCORE] + at, larger + log(both / shares));
     store(figures[RELIANCE] + at, part / both);
   }
 }
@@ -321,34 +312,30 @@ vector<u8> Scorer::start_state() const {
   return state;
 }
 
-std::pair<double, i64> Scorer::step(Out<u8> state, i32 word, In<i64> given) {
-  const i64 lengths = max<i64>(model.order - 1, 0), memory = 4 * len(room.state),
-            lead = latest_words + 1;
-  require(len(state) == memory + 4 * latest_words + 24 * max<i64>(lengths - 1, 0) &&
-          word < model.size);
-  require(given.size_bytes() == (model.trie ? 0 : lengths * sizeof(Matches)));
+std::pair<double, i64> Scorer::step(Out<u8> state, i32 word) {
+  const i64 lengths = max<i64>(model.order - 1, 0), lead = latest_words + 1;
+  const i64 memory = 4 * len(room.state);
+  require(word < model.size);
   u8 *latest = state.data() + memory, *nodes = latest + 4 * latest_words;
   std::copy_n(state.data(), memory, reinterpret_cast<u8*>(room.state.data()));
   std::memcpy(&words[1], latest, 4 * latest_words);
   require_within(In<i32>(&words[1], latest_words), 0, model.size);
   words[lead] = i32(word < 0 ? model.unk_id : word);
   for (i64 at = 1; at < lead; ++at) starts[at + 1] = words[at] == model.end_id;
-  model.output.prefetch_word(words[lead]);
-  const auto* found = reinterpret_cast<const Matches*>(given.data());
-  if (model.trie) {
-    for (i64 level = 0; level + 1 < lengths; ++level) {
-      Matches& before = own_found[level];
-      const u8* node = nodes + 24 * level;
-      before = {i64(eight_bytes(node) & UINT32_MAX), 0, 0, 0, i64(eight_bytes(node + 8)), NONE,
-                i64(eight_bytes(node + 16))};
-      const Level& own = model.trie->levels[level + 1];
-      const bool is_there = before.ngram >= own.before && before.ngram < own.before + own.size;
-      before.ngram = is_there ? before.ngram : NONE;
-    }
-    model.trie->look_up(&words[lead], 1, &own_found[lengths]);
-    found = &own_found[lengths];
+  model.output.prefetch_word(words[lead]), prefetch(&model.log_unigram[words[lead]]);
+  Matches* found = lengths ? &own_found[lengths] : nullptr;
+  for (i64 level = 0; level + 1 < lengths; ++level) {
+    Matches& before = own_found[level];
+    const u8* node = nodes + 24 * level;
+    before = {i64(eight_bytes(node) & UINT32_MAX), 0, 0, 0, i64(eight_bytes(node + 8)), NONE,
+              i64(eight_bytes(node + 16))};
+    const Level& own = model.trie->levels[level + 1];
+    if (before.ngram < own.before || before.ngram >= own.before + own.size) before.ngram = NONE;
+    if (before.ngram != NONE) model.trie->expect(level + 1, before.ngram - own.before, words[lead]);
   }
-  predict({&words[lead], &starts[lead], 1}, lengths ? found : nullptr);
+  if (found) model.trie->expect(0, words[lead - 1], words[lead]);
+  predict({&words[lead], &starts[lead], 1}, nullptr);
+  if (found) model.trie->look_up(&words[lead], 1, found), mix(found, 1);
   std::copy_n(reinterpret_cast<const u8*>(room.state.data()), memory, state.data());
   std::memcpy(latest, &words[2], 4 * latest_words);
   i64 matched = 1;
@@ -380,11 +367,14 @@ Stepper::Stepper(const Normaliser& normaliser, u64 mark)
   for (i64 shift = 0; shift < 64; shift += 8) start.push_back(mark >> shift);
 }
 
-std::pair<double, i64> Stepper::step(In<u8> state, i32 word, In<i64> found) {
-  require(len(state) == len(start) &&
-          eight_bytes(state.last(8).data()) == eight_bytes(&start[len(start) - 8]));
+bool Stepper::owns(In<u8> state) const {
+  return len(state) == len(start) && std::ranges::equal(state.last(8), std::span(start).last(8));
+}
+
+std::pair<double, i64> Stepper::step(In<u8> state, i32 word) {
+  require(owns(state));
   next.assign(state.begin(), state.end());
-  const auto result = scorer.step(std::span(next).first(len(next) - 8), word, found);
+  const auto result = scorer.step(std::span(next).first(len(next) - 8), word);
   if (word == end_id) next = start;
   return result;
 }

@@ -8,10 +8,10 @@ namespace NCE_ISA {
 
 constexpr i64 GATE_WIDTH = 32;
 
-// It is only read, so threads share it. With an `order` but no `trie`, the counts are handed in.
+// It is only read, so threads share it.
 struct Model {
   Model(const Weight& weight, const Table& input, Table output, const Trie* trie, i64 size, i64 dim,
-        i64 layers, i64 span, i64 order, i64 end_id, i64 unk_id);
+        i64 layers, i64 span, i64 end_id, i64 unk_id);
 
   Network network;
   Table output;
@@ -61,7 +61,7 @@ class Scorer {
   // A state is the LSTM's memory, the latest words, and what the counts said of the last.
   vector<u8> start_state() const;
   // Scores a word, and makes the state the next one. Also gives the longest n-gram's length.
-  std::pair<double, i64> step(Out<u8> state, i32 word, In<i64> found);
+  std::pair<double, i64> step(Out<u8> state, i32 word);
   // For each row: reads the last of its `latest` words into its memory, and gives the hidden
   // vector.
   vector<float> read(In<i32> latest, Out<float> memories, i64 rows);
@@ -85,14 +85,15 @@ class Scorer {
   vector<i32> words;
   vector<u8> starts;
   vector<Matches> own_found;
-  Matrix terms, columns, block, features, presences, chances, inner, logits;
+  Matrix terms, columns, block, features, by_part, inner, logits;
   Matrix figures;  // a row each, with a column for each token
 };
 
 // For a word at a time. A state ends with a mark of whose it is.
 struct Stepper {
   Stepper(const Normaliser& normaliser, u64 mark);
-  std::pair<double, i64> step(In<u8> state, i32 word, In<i64> found);  // into `next`
+  bool owns(In<u8> state) const;
+  std::pair<double, i64> step(In<u8> state, i32 word);  // into `next`
 
   Scorer scorer;
   vector<u8> start, next;

@@ -53,6 +53,45 @@ template <class Visit> void for_each_run(In<u8> text, i64 length, Visit visit) {
 
 }  // namespace
 
+std::pair<u8, i64> Characters::first_of(Text text) const {
+  constexpr u8 IS_KNOWN = 0x80;
+  constexpr std::array<i64, 5> LEAST{0, 0x80, 0x80, 0x800, 0x10000};
+  Kinds& kinds = *known;
+  i64 code = u8(text[0]), size = std::countl_one(u8(code));
+  bool is_valid = size <= min<i64>(len(text), 4);
+  code &= 0x7F >> size;
+  for (i64 at = 1; at < size && is_valid; ++at)
+    code = code << 6 | (text[at] & 0x3F), is_valid = (text[at] & 0xC0) == 0x80;
+  if (!is_valid || code < LEAST[size] || code >= len(kinds) || code >> 11 == 0x1B) code = size = 0;
+  if (!kinds[code].load(std::memory_order_relaxed)) {
+    const vector<u8> block = classify(code & ~255, (code | 255) + 1);
+    for (i64 at = 0; at < 256; ++at) kinds[(code & ~255) + at] = block.at(at) | IS_KNOWN;
+  }
+  return {kinds[code].load(std::memory_order_relaxed) ^ IS_KNOWN, max<i64>(size, 1)};
+}
+
+vector<i64> doubtful_lines(In<u8> text, const Characters& characters) {
+  vector<i64> doubtful;
+  Text rest = text_of(text);
+  for (i64 number = 0; !rest.empty(); ++number) {
+    const Text line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(min(line.size() + 1, rest.size()));
+    u8 is_odd = line.empty() || line.front() == ' ' || line.back() == ' ', is_plain = 1;
+    for (i64 at = 1; at < len(line); ++at) {
+      is_odd |= u8((line[at] == ' ') & (line[at - 1] == ' '));
+      is_odd |= u8((line[at] == '>') & (line[at - 1] == 's'));
+    }
+    for (const char byte : line) is_plain &= u8(int8_t(byte) >= ' ');
+    for (i64 at = 0, before = 0; at < len(line) && !is_odd && !is_plain; ++at) {
+      const auto [kind, size] =
+          int8_t(line[at]) >= ' ' ? std::pair<u8, i64>(0, 1) : characters.first_of(line.substr(at));
+      is_odd = kind + std::exchange(before, kind) > 1, at += size - 1;
+    }
+    if (is_odd) doubtful.push_back(number);
+  }
+  return doubtful;
+}
+
 i64 WordTable::find(const Word& word) const {
   for (u64 at = word.hash;; ++at) {
     const Slot slot = slots[at & (slots.size() - 1)];
@@ -79,19 +118,25 @@ i64 WordTable::insert(const Word& word) {
   return size() - 1;
 }
 
-i64 WordTable::add(std::string_view word) {
-  const std::string spare = std::string(word).append(8, ' ');
-  return insert({reinterpret_cast<const u8*>(spare.data()), len(word), 0});
+i64 WordTable::find(Text word) const {
+  std::array<u8, 32> room{};
+  vector<u8> more(len(word) + 8 > len(room) ? len(word) : 0);
+  u8* spare = more.empty() ? room.data() : more.data();
+  std::ranges::copy(word, spare);
+  return find({spare, len(word), hash_of(spare, len(word))});
 }
 
-// A few hundred words at a time, so that their waits for memory overlap.
-template <class Number> vector<i32> WordTable::numbered(In<u8> text, Number number) const {
+i64 WordTable::add(Text word) {
+  const i64 found = find(word);
+  return found == NONE ? insert({reinterpret_cast<const u8*>(word.data()), len(word), 0}) : found;
+}
+
+void WordTable::for_words(In<u8> text, const std::function<void(In<Word>)>& visit) const {
   constexpr i64 AT_ONCE = 256;
-  vector<u8> copy(len(text) + 16);
-  std::ranges::copy(text, copy.begin());
+  vector<u8> padded(17 + max<i64>(len(text), 0));
+  u8* copy = &padded[1];
+  std::ranges::copy(text, copy);
   copy[len(text)] = ' ';
-  vector<i32> numbers;
-  numbers.reserve(len(text) / 4 + 8);
   std::array<Word, AT_ONCE + 16> words;
   for (i64 at = 0, start = 0; at <= len(text);) {
     i64 count = 0;
@@ -110,15 +155,19 @@ template <class Number> vector<i32> WordTable::numbered(In<u8> text, Number numb
     for (const Word& word : std::span(words.data(), count)) {
       prefetch(&spellings[slots[word.hash & (slots.size() - 1)].start]);
     }
-    for (const Word& word : std::span(words.data(), count))
-      numbers.push_back(number(word, find(word)));
+    visit({words.data(), size_t(count)});
   }
-  return numbers;
 }
 
 vector<i32> WordTable::intern(In<u8> text) {
-  return numbered(
-      text, [&](const Word& word, i64 found) { return i32(found == NONE ? insert(word) : found); });
+  vector<i32> numbers;
+  for_words(text, [&](In<Word> words) {
+    for (const Word& word : words) {
+      const i64 found = find(word);
+      numbers.push_back(i32(found == NONE ? insert(word) : found));
+    }
+  });
+  return numbers;
 }
 
 vector<u8> WordTable::words_from(i64 number) const {
@@ -130,19 +179,19 @@ Lexicon::Lexicon(In<u8> table, In<i32> table_ids, i64 end_id, In<i32> rows, In<f
   require(len(rows) == 0x10000);
   require_within(rows, 0, len(log_probs) / 256);
   add("\n"), ids.push_back(i32(end_id));
-  std::string_view rest(reinterpret_cast<const char*>(table.data()), table.size());
+  Text rest = text_of(table);
   for (const i32 id : table_ids) {
     const size_t tab = rest.find('\t'), end = rest.find('\n');
-    require(tab < end && end != std::string_view::npos);
-    if (id != NONE) add(rest.substr(0, tab)), ids.push_back(id);
+    require(tab < end && end != Text::npos);
+    if (id != NONE && add(rest.substr(0, tab)) == len(ids)) ids.push_back(id);
     rest.remove_prefix(end + 1);
   }
 }
 
 vector<i32> Lexicon::ids_of(In<u8> text) const {
   constexpr i64 LONGEST_SPELT = 100;
-  return numbered(text, [&](const Word& word, i64 found) {
-    if (found != NONE) return ids[found];
+  const auto number = [&](const Word& word) {
+    if (const i64 found = find(word); found != NONE) return ids[found];
     double log_prob = word.size > LONGEST_SPELT ? -std::log(256.0) * double(word.size + 1) : 0;
     for (i64 at = 0, pair = '\n' << 8 | '\n'; at <= word.size && word.size <= LONGEST_SPELT; ++at) {
       const i64 byte = at < word.size ? word.start[at] : '\n';
@@ -150,7 +199,18 @@ vector<i32> Lexicon::ids_of(In<u8> text) const {
       pair = (pair & 255) << 8 | byte;
     }
     return std::bit_cast<i32>(-std::abs(float(log_prob)));
+  };
+  vector<i32> numbers;
+  numbers.reserve(len(text) / 4 + 8);
+  for_words(text, [&](In<Word> words) {
+    for (const Word& word : words) numbers.push_back(number(word));
   });
+  return numbers;
+}
+
+i64 Lexicon::id_of(Text word) const {
+  const i64 found = word.find(' ') == Text::npos ? find(word) : NONE;
+  return found > 0 ? ids[found] : NONE;
 }
 
 vector<u8> repeat_themselves(In<u8> text, In<i64> sizes) {

@@ -1,6 +1,10 @@
 // Loops over the bytes of clean text: single spaces between words, and LF after every line.
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -9,25 +13,53 @@
 
 namespace NCE_ISA {
 
+using Text = std::string_view;
+inline Text text_of(In<u8> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+// Seven bits for each character. Python knows Unicode, so it is asked, for a block at a time.
+class Characters {
+ public:
+  using Classify = std::function<vector<u8>(i64 first, i64 end)>;
+  explicit Characters(Classify classify) : classify(std::move(classify)) {}
+  // Of the first character, and its size. A byte that is not UTF-8 stands for NUL.
+  std::pair<u8, i64> first_of(Text text) const;
+
+ private:
+  Classify classify;
+  using Kinds = std::array<std::atomic<u8>, 0x110000>;
+  std::unique_ptr<Kinds> known = std::make_unique<Kinds>();
+};
+
+// The numbers of the lines that cleaning might change. A character's kind is 2 if it might, and 1
+// if it might after another such.
+vector<i64> doubtful_lines(In<u8> text, const Characters& characters);
+
 // Distinct words, numbered in the order that they were added.
 class WordTable {
  public:
   i64 size() const { return len(starts) - 1; }
   i64 byte_count() const { return starts.back(); }
-  i64 add(std::string_view word);
+  Text operator[](i64 number) const {
+    return text_of(spellings).substr(starts[number], starts[number + 1] - starts[number] - 1);
+  }
+  i64 find(Text word) const;  // or NONE
+  i64 add(Text word);         // unless it is there
   // Each word's number. A line's end is the word "\n". Unknown words are added.
   vector<i32> intern(In<u8> text);
   vector<u8> words_from(i64 number) const;  // each with a space after it
 
- protected:
   struct Word {
-    const u8* start;  // with eight bytes that can be read
+    const u8* start;  // with a byte before it and eight from it that can be read
     i64 size;
     u64 hash;
+    operator Text() const { return text_of({start, size_t(size)}); }
   };
   i64 find(const Word& word) const;
   i64 insert(const Word& word);
-  template <class Number> vector<i32> numbered(In<u8> text, Number number) const;
+  // Hands over a few hundred words at a time, so that their waits for memory overlap.
+  void for_words(In<u8> text, const std::function<void(In<Word>)>& visit) const;
 
  private:
   struct Slot {
@@ -45,6 +77,7 @@ class Lexicon : WordTable {
   // Each line of the table has a word and a tab, and `ids` has its id, or NONE to pass over it.
   Lexicon(In<u8> table, In<i32> ids, i64 end_id, In<i32> rows, In<float> log_probs);
   vector<i32> ids_of(In<u8> text) const;
+  i64 id_of(Text word) const;  // or NONE
 
  private:
   vector<i32> ids;

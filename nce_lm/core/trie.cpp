@@ -59,8 +59,51 @@ Trie::Trie(In<i64> sizes, const vector<In<i64>>& columns, bool is_whole, i64 end
 struct Trie::Query {
   Matches* found;      // with its context, and its total if that is not a single word
   const Level* level;  // of the context
-  i64 word, node, left;
+  i64 word, node, steps;
 };
+
+// Moves each query's node to the last follower whose word is no higher than its own. The searches
+// halve their strides together, and each joins in when the stride is short enough.
+void Trie::search(Out<Query> queries) const {
+  struct Search {
+    const i64* words;
+    i64 node, probe, last, word;
+    Query* query;
+  };
+  std::array<Search, AT_ONCE> searches;
+  std::array<i32, 33> ends{};  // of the searches with at least so many steps
+  i64 most = 0;
+  for (Query& query : queries) {
+    // A context's words are distinct, so a word is no further in than its id.
+    query.steps = i64(std::bit_width(u64(max<i64>(min(query.found->kinds - 1, query.word), 0))));
+    most = max(most, query.steps), ++ends[query.steps];
+  }
+  for (i32 steps = i32(most), longer = 0; steps >= 0; --steps)
+    longer += std::exchange(ends[steps], longer);
+  const i64 width = levels[1].width;
+  for (Query& query : queries) {
+    const i64 last = query.node + max<i64>(query.found->kinds - 1, 0),
+              *words = query.level[1].words;
+    const i64 probe = query.node + (i64{1} << query.steps >> 1);
+    searches[ends[query.steps]++] = {words, query.node, probe, last, query.word, &query};
+    prefetch_bits(words, width, probe);
+  }
+  for (i64 steps = most; steps > 0; --steps) {
+    const i64 stride = i64{1} << steps >> 2;  // of the next step
+    // A few searches leave the memory idle, so they ask for both ways, a step ahead.
+    for (const Search& own : std::span(searches.data(), len(queries) < FEW ? ends[steps] : 0)) {
+      prefetch_bits(own.words, width, min(own.node + stride, own.last));
+      prefetch_bits(own.words, width, min(own.probe + stride, own.last));
+    }
+    for (Search& own : std::span(searches.data(), ends[steps])) {
+      const i64 is_no_higher = (read_bits(own.words, width, own.probe) - own.word - 1) >> 63;
+      own.node += (own.probe - own.node) & is_no_higher;
+      prefetch_bits(own.words, width, own.probe = min(own.node + stride, own.last));
+    }
+  }
+  for (const Search& own : std::span(searches.data(), most ? ends[1] : 0))
+    own.query->node = own.node;
+}
 
 // Each loop asks for the memory that the next one reads, and none branches on what it has read.
 void Trie::answer(Query* queries, i64 count) const {
@@ -73,13 +116,6 @@ void Trie::answer(Query* queries, i64 count) const {
     query.found->kinds =
         std::clamp<i64>(own.firsts[context + 1] - first, 0, below.size - query.node);
     if (!own.before) query.found->total = own.count(context);
-    // A context's words are distinct, so a word is no further in than its id.
-    query.left = min(query.found->kinds, query.word + 1);
-    open[opened] = &query;
-    opened += query.left > 1;
-  }
-  for (const Query& query : std::span(queries, count)) {
-    prefetch_bits(query.level[1].words, levels[1].width, query.node + query.left / 2);
   }
   for (const Query& query : std::span(queries, is_whole ? 0 : count)) {
     query.level[1].sums.prefetch_number(query.node);
@@ -90,21 +126,7 @@ void Trie::answer(Query* queries, i64 count) const {
     query.found->pruned = max<i64>(query.found->total - kept, 0);
     query.found->total = kept;
   }
-  for (const i64 width = levels[1].width; opened;) {
-    // A few searches leave the memory idle, so they ask for both ways, a step ahead.
-    for (const Query* query : std::span(open.data(), opened < FEW ? opened : 0)) {
-      prefetch_bits(query->level[1].words, width, query->node + query->left / 4);
-      prefetch_bits(query->level[1].words, width, query->node + 3 * query->left / 4);
-    }
-    for (Query* query : std::span(open.data(), std::exchange(opened, 0))) {
-      const i64 half = query->left / 2, *words = query->level[1].words;
-      query->node += half & ((read_bits(words, width, query->node + half) - query->word - 1) >> 63);
-      query->left -= half;
-      prefetch_bits(words, width, query->node + query->left / 2);
-      open[opened] = query;
-      opened += query->left > 1;
-    }
-  }
+  search({queries, size_t(count)});
   for (Query& query : std::span(queries, count)) {
     Matches& found = *query.found;
     const Level& below = query.level[1];
@@ -159,6 +181,15 @@ void Trie::look_up(const i32* ids, i64 count, Matches* found) const {
   for (Matches* own = found; own < found + count * lengths; ++own) {
     if (!own->length) *own = own[-1];  // the shorter context reached its line's start
   }
+}
+
+void Trie::expect(i64 level, i64 node, i64 word) const {
+  const Level &own = levels[level], &below = levels[level + 1];
+  const i64 first = min(own.firsts[node], below.size);
+  const i64 last = std::clamp(min(own.firsts[node + 1] - 1, first + word), first, below.size);
+  for (i64 part = 0; part <= 4; ++part)
+    prefetch_bits(below.words, below.width, first + (last - first) * part / 4);
+  below.sums.prefetch_head(last), below.firsts.prefetch_head(last);
 }
 
 vector<i64> Trie::look_up_text(In<i32> ids) const {

@@ -76,6 +76,8 @@ class Trie {
   // Fills [count, order - 1] for the tokens after `ids[-1]`. That one must be the end of a line, or
   // have its own row just before. Their searches take turns, so that the waits for memory overlap.
   void look_up(const i32* ids, i64 count, Matches* found) const;
+  // Asks for the memory that a look-up of the word will begin with.
+  void expect(i64 level, i64 node, i64 word) const;
   vector<i64> look_up_text(In<i32> ids) const;
   vector<i64> followers(i64 context) const;  // their words, and then their counts
   // For [order, n-grams] words: the number of each, and then the counts, or zeros.
@@ -87,6 +89,7 @@ class Trie {
 
  private:
   struct Query;
+  void search(Out<Query> queries) const;
   void answer(Query* queries, i64 count) const;
   bool is_whole;
 };

@@ -1,7 +1,6 @@
 """Tokenises clean text, on every core, into a file of 32-bit ids."""
 
 import hashlib
-import os
 import re
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, count, islice
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,6 +87,8 @@ def encode(
     batches = batched_by_size(_segments(text, tokenizer), lambda x: x.size, TASK_BYTES)
     if isinstance(tokenizer, Whitespace | Words):
         results = threaded_map(_ThreadWorker(tokenizer), batches, workers)
+    elif tokenizer.quick_tokens:
+        results = threaded_map(_Worker(tokenizer), batches, workers)
     else:
         results = parallel_map(_Worker(tokenizer), batches, workers)
     with progress.task("Tokenising", text.size) as update:
@@ -142,7 +143,7 @@ def encode_sample(
 
 def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
     """The tokens of clean text that is in memory, in parts, exactly as `encode` finds them."""
-    return (tokenizer.split(data.decode()) for data, _ in _cut([text], tokenizer))
+    return (tokenizer.split(data.decode()) for data, _ in cut_segments([text], tokenizer))
 
 
 class WordCounter:
@@ -165,7 +166,7 @@ class WordCounter:
         counts = np.zeros(len(self._ids), np.int64)
         for ids in _blocks(file):
             np.add.at(counts, ids, 1)
-        return dict(zip(self._ids, counts.tolist(), strict=True))
+        return {token: n for token, n in zip(self._ids, counts.tolist(), strict=True) if n}
 
     def renumber(self, file: BinaryIO, vocabulary: Vocabulary) -> None:
         """Rewrites a file of these ids, in place, with the vocabulary's."""
@@ -203,11 +204,11 @@ class _Segment(NamedTuple):
 
 def _segments(text: CleanText, tokenizer: Tokenizer) -> Iterator[_Segment]:
     for document in text.documents():
-        for index, (data, size) in enumerate(_cut(document, tokenizer, _LONGEST_KEPT)):
+        for index, (data, size) in enumerate(cut_segments(document, tokenizer, _LONGEST_KEPT)):
             yield _Segment(data, size, index == 0)
 
 
-def _cut(
+def cut_segments(
     blocks: Iterable[bytes], tokenizer: Tokenizer, longest: int = sys.maxsize
 ) -> Iterator[tuple[bytes, int]]:
     """Pieces for the tokenizer, each with its size in the text. Under `whitespace` no word is cut.
@@ -240,26 +241,31 @@ class _Result:
     byte_count: int
 
 
-class _Worker:
-    """Each process numbers tokens with a table of its own, and sends a token's text only once."""
+class _Worker(threading.local):
+    """Each numbers tokens with a table of its own, and sends a token's text only once."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._table: dict[str, int] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Worker, (self._tokenizer,)
+
     def __call__(self, segments: list[_Segment]) -> _Result:
-        if not 0 < len(self._table) < MAX_WORKER_TOKENS:
-            self._table = defaultdict(count().__next__)
-        table, known = self._table, len(self._table)
-        parts: list[NDArray[np.int32]] = []
-        for segment in segments:
-            tokens = self._tokenizer.split(segment.data.decode())
-            parts.append(np.fromiter(map(table.__getitem__, tokens), np.int32, len(tokens)))
+        tokenizer, known, quick = self._tokenizer, len(self._table), self._tokenizer.quick_tokens
+        if not 0 < known < len(quick) + MAX_WORKER_TOKENS:
+            self._table = defaultdict(count(len(quick)).__next__, zip(quick, count()))
+            known = 0
+        table, parts = self._table, list[NDArray[np.int32]]()
+        for data, _, _ in segments:
+            if (ids := tokenizer.quick_ids(data)) is None:
+                ids = np.fromiter(map(table.__getitem__, tokenizer.split(data.decode())), np.int32)
+            parts.append(ids)
         new = list(islice(reversed(table), len(table) - known))[::-1]
         for index, token in enumerate(new, known):
             if len(token) > MAX_WORD_LENGTH:  # the table's length must stay the next id
                 table[f"{LONG_WORD}{index}"] = table.pop(token)
-        return _result(os.getpid(), segments, parts, known, new)
+        return _result(segments, parts, known, new)
 
 
 class _ThreadWorker(threading.local):
@@ -274,14 +280,12 @@ class _ThreadWorker(threading.local):
         table, parts, splits_words = self._table, [], isinstance(self._tokenizer, Words)
         known = len(table)
         for data, _, _ in segments:
-            if self._tokenizer.config.lowercase:
-                data = self._tokenizer.fold_case(data.decode()).encode()
-            parts.append(table.intern(data))
+            parts.append(table.intern(self._tokenizer.folded_bytes(data)))
         new = table.words_from(known).tobytes().decode().split(" ")[:-1]
         if splits_words:
             known, new = self._splits.add(new, self._tokenizer, is_fresh=not known)
             parts = [*map(self._splits.tokens_of, parts)]
-        return _result(threading.get_ident(), segments, parts, known, new)
+        return _result(segments, parts, known, new)
 
 
 class _Splits:
@@ -307,7 +311,6 @@ class _Splits:
 
 
 def _result(
-    worker: int,
     segments: list[_Segment],
     parts: list[NDArray[np.int32]],
     known: int,
@@ -318,7 +321,9 @@ def _result(
     if max(map(len, new), default=0) > MAX_WORD_LENGTH:
         new = [*map(_shortened, new)]
     byte_count = sum(segment.size for segment in segments)
-    return _Result(worker, np.concatenate(parts), known, new, documents, byte_count)
+    return _Result(
+        threading.get_native_id(), np.concatenate(parts), known, new, documents, byte_count
+    )
 
 
 def _shortened(token: str) -> str:

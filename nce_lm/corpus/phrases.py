@@ -9,8 +9,8 @@ import regex
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import TextConfig
+from nce_lm.corpus.definitions import make_tokenizer
 from nce_lm.corpus.encoding import WordCounter, encode
-from nce_lm.corpus.tokenizers import make_tokenizer
 from nce_lm.errors import log
 from nce_lm.progress import Progress
 from nce_lm.sources.clean import END, START, CleanText

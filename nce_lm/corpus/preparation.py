@@ -16,10 +16,18 @@ from nce_lm import units
 from nce_lm.config.schema import Config, Context
 from nce_lm.corpus import cache
 from nce_lm.corpus.coverage import HIGH_OOV_RATE
+from nce_lm.corpus.definitions import (
+    as_decoded,
+    bpe_size,
+    chosen,
+    find_definition,
+    learn_definition,
+    make_tokenizer,
+)
 from nce_lm.corpus.encoding import EncodedText, WordCounter, encode
 from nce_lm.corpus.phrases import find_phrases
 from nce_lm.corpus.repeats import thinned
-from nce_lm.corpus.tokenizers import Tokenizer, find_definition, learn_definition, make_tokenizer
+from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import (
     LONG_WORD,
     MAX_WORD_LENGTH,
@@ -32,7 +40,7 @@ from nce_lm.errors import NceLmError, log
 from nce_lm.progress import SILENT, Progress
 from nce_lm.sources.clean import LINE_END, CleanText
 from nce_lm.sources.cleaning import Damage
-from nce_lm.sources.files import Source, name_of
+from nce_lm.sources.files import Source, name_of, total_size
 from nce_lm.sources.lines import read_text
 from nce_lm.sources.records import Opened
 from nce_lm.system import as_json, cache_folder
@@ -58,7 +66,7 @@ class Corpus:
     has_own_vocabulary: bool
     repeats: float | None  # the share of the text as it was given that repeats an earlier line
     key: str  # names the text and the settings that it was prepared with
-    identity: str  # the same, but for a vocabulary that grew: as if it had been given whole
+    identity: str  # the same, as a run that is resumed would name them
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -87,6 +95,9 @@ class _Recipe:
     word_list: list[str] | None
     vocabulary: Vocabulary | None = None
     adds_words: bool = False
+    # These two shape the subwords. A resumed run brings its own, so they do not name its corpus.
+    own_definition: str | None = None
+    bpe_size: int = 0
 
     def key(self) -> str:
         text, vocabulary = self.config.text, self.config.vocabulary
@@ -113,6 +124,8 @@ def prepare(
     context: Context = "line",
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
     adds_words: bool = False,
+    own_definition: str | None = None,
+    for_vectors: bool = False,
     workers: int = 1,
     progress: Progress = SILENT,
 ) -> Corpus:
@@ -123,13 +136,16 @@ def prepare(
         )
     else:
         words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
-        recipe = _Recipe(
-            config, hold_out, thins, find_definition(config.text, config.vocabulary), words
-        )
+        found = find_definition(config.text, config.vocabulary)
+        own = own_definition or (found and as_decoded(found))
+        recipe = _Recipe(config, hold_out, thins, found, words, own_definition=own)
     with cache.using_cache() as folder:
         cache.remove_abandoned_drafts()
         fingerprint, room = cache.fingerprint(sources), cache.most_bytes()
-        shortcut_key = cache.key_of(fingerprint, asdict(config.input), context, recipe.key())
+        budget = recipe.own_definition, for_vectors, bpe_size(config, total_size(sources) or 0)
+        shortcut_key = cache.key_of(
+            fingerprint, asdict(config.input), context, recipe.key(), budget
+        )
         match fingerprint and cache.read_shortcut(shortcut_key):
             case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
                 entry := cache.find_entry(key)
@@ -142,10 +158,14 @@ def prepare(
         reading = read_text(sources, config.input, config.text, workers, progress, folder, context)
         with reading as (text, damage):
             _refuse_too_small(text, sources, hold_out)
-            key = cache.key_of(digest := text.digest(), recipe.key())
+            recipe = replace(recipe, config=replace(config, text=chosen(config, text, for_vectors)))
+            if recipe.config.text.tokenizer == "bpe" and not (lexicon or own_definition):
+                recipe = replace(recipe, bpe_size=bpe_size(config, text.size))
+            identity = cache.key_of(digest := text.digest(), recipe.key())
+            key = cache.key_of(identity, recipe.own_definition, recipe.bpe_size)
             if not cache.find_entry(key):
                 with cache.new_entry(key) as draft, ExitStack() as stack:
-                    facts: dict[str, object] = {}
+                    facts: dict[str, object] = {"identity": identity}
                     if thins:
                         thinning = thinned(text, draft, progress, near=thins == "near")
                         kept, facts["repeats"] = stack.enter_context(thinning)
@@ -216,9 +236,10 @@ def _build(
         held_out = text.sample(budget, parts=min(100, 1 + budget // 500))
         lengths = held_out.save(folder / "held-out.txt")
         text = text.without(held_out)
-    definition = recipe.definition or learn_definition(
-        config.text, config.vocabulary, text, progress
-    )
+    definition = recipe.own_definition or recipe.definition
+    if recipe.bpe_size:
+        with progress.task("Learning subwords", None):
+            definition = learn_definition(config, text, recipe.bpe_size)
     if config.text.phrases and not definition:
         definition = find_phrases(config.text, config.vocabulary.min_count, text, workers, progress)
     tokenizer = make_tokenizer(config.text, definition)
@@ -237,6 +258,7 @@ def _build(
         (folder / "tokenizer.json").write_bytes(definition.encode())
     long_words = sum(count for token, count in counts.items() if token.startswith(LONG_WORD))
     facts = facts | {
+        "tokenizer": config.text.tokenizer,
         "bytes": text.size,
         "folded": vocabulary.folded,
         "long_words": long_words,
@@ -247,7 +269,7 @@ def _build(
         facts["oov"] = int(unknown.sum())
     if recipe.adds_words:
         given = replace(recipe, vocabulary=vocabulary, definition=definition, adds_words=False)
-        facts["identity"] = cache.key_of(digest, given.key())
+        facts |= {"identity": cache.key_of(digest, given.key()), "has_grown": True}
     (folder / "facts.json").write_text(as_json(facts))
 
 
@@ -286,14 +308,16 @@ def _load(folder: Path, config: Config) -> Corpus:
             "it, set train.repeats to keep."
         )
     definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
+    rules = config.text
+    rules = replace(rules, tokenizer=facts["tokenizer"]) if rules.tokenizer == "auto" else rules
     tokenizer = make_tokenizer(
-        config.text, definition.read_bytes().decode() if definition.exists() else None
+        rules, definition.read_bytes().decode() if definition.exists() else None
     )
     table = (folder / "vocabulary.tsv").read_bytes().decode()
     ids = np.memmap(folder / "ids.int32", np.int32, "r")
     if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
         cure = (
-            "lower --min-count or raise --max-vocab" if "identity" in facts else "give --add-words"
+            "lower --min-count or raise --max-vocab" if "has_grown" in facts else "give --add-words"
         )
         log.warning(
             f"{share:.0%} of the corpus is outside the vocabulary of --init-from, and is read "
@@ -308,5 +332,5 @@ def _load(folder: Path, config: Config) -> Corpus:
         "oov" not in facts,
         facts.get("repeats"),
         folder.name,
-        facts.get("identity", folder.name),
+        facts["identity"],
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,11 +20,11 @@ from nce_lm.devices.processor import ONE_RANK, Processor, Ranks, explaining_lack
 from nce_lm.devices.ranks import JoinedRanks
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
-from nce_lm.workers import ahead
+from nce_lm.workers import threaded_map
 
 Item = TypeVar("Item")
 
-_PREFETCHED_BATCHES = 32
+_AHEAD = 32  # batches
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Runtime(Processor):
 
     def prefetched(self, batches: Iterator[Item]) -> Iterator[Item]:
         """Made while an accelerator works. A CPU has no core to spare for that."""
-        return batches if self.is_cpu else ahead(batches, _PREFETCHED_BATCHES)
+        return batches if self.is_cpu else threaded_map(next, repeat(batches), 1, _AHEAD)
 
     def memory(self) -> int:
         if self.is_cpu:

@@ -22,7 +22,7 @@ from nce_lm.ngrams.arpa import arpa_text
 from nce_lm.ngrams.backoff import Backoff, Floats, Listing, Rows
 from nce_lm.ngrams.blending import Blend, SoftTargets
 from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.ngrams.counts import NONE, Counts
+from nce_lm.ngrams.counts import NONE
 from nce_lm.ngrams.kneser_ney import Tallies
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Target
@@ -147,7 +147,7 @@ def _taught(engine: Engine, whole: Engine, tallies: Tallies, progress: Progress)
     return SoftTargets.of(tallies, taught)
 
 
-def _sampled_counts(engine: Engine, order: int, folder: Path, progress: Progress) -> Counts:
+def _sampled_counts(engine: Engine, order: int, folder: Path, progress: Progress) -> Trie:
     vocabulary, (fewest, most) = engine.run.vocabulary, _SAMPLED_TOKENS
     tokens = min(max(2 * engine.run.manifest["corpus_tokens"], fewest), most)
     with progress.task("Sampling text", tokens) as update:
@@ -228,7 +228,7 @@ def _checked_order(engine: Engine, order: int | None) -> int:
 
 
 def _refuse_if_too_large(engine: Engine, order: int) -> None:
-    tries = [x.parts.counts for x in engine.own_members() if isinstance(x.parts.counts, Trie)]
+    tries = [x.parts.counts for x in engine.own_members() if x.parts.counts]
     if (needed := _BYTES_PER_NGRAM * sum(sum(x.sizes[:order]) for x in tries)) > allowed_memory():
         raise ConfigError(
             f"an ARPA file of order {order} would need about {units.size(needed)} of memory to "

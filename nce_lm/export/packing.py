@@ -190,15 +190,10 @@ class _Packer:
         """If it `is_cut`, the engine has lost n-grams or words since it was fitted."""
         self._is_cut = is_cut
         self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
-        _, vocabulary, weights, *_ = engine.parts
+        _, vocabulary, weights, self.counts, *_ = engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
         self._files = packed_files(engine.run.texts())
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
-
-    @cached_property
-    def counts(self) -> Trie | None:
-        counts = self._engine.parts.counts
-        return Trie.of(counts, self._folder) if counts else None
 
     @cached_property
     def whole(self) -> _Choice:

@@ -13,7 +13,6 @@ from nce_lm.inference.mixture import MixedEngine, joint_vocabulary
 from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.counts import NONE, Flags, Ngrams
 from nce_lm.ngrams.pruning import without_lone
-from nce_lm.ngrams.trie import Trie
 from nce_lm.storage.exported import unpacked_weights
 from nce_lm.storage.run import LONE, Run
 from nce_lm.storage.tensors import MISMATCH
@@ -45,7 +44,7 @@ def redacted(engine: Engine, folder: Path) -> Engine:
         places = np.full(len(old), NONE, np.int32)
         places[kept] = np.arange(len(kept))
         places[old.unk_id] = NONE if is_remade else new.unk_id
-        counts = without_lone(Trie.of(counts, folder), repeated, places, len(new), folder)
+        counts = without_lone(counts, repeated, places, len(new), folder)
     engine = _with_vocabulary(engine, new)
     head = None if is_remade else engine.parts.head
     if (usage := engine.parts.usage) is not None:

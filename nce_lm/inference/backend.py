@@ -1,7 +1,7 @@
 """A model's stored parts, and the one interface behind which the core or torch runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,11 +13,10 @@ from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.spelling import spelling_log_probs
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.inference.gate import Gate
-from nce_lm.ngrams.counts import Counts, Matches
-from nce_lm.ngrams.hashed import Hashed
+from nce_lm.ngrams.counts import Matches
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.distributions import shortlist_weights
-from nce_lm.storage.run import BEST, CONFIG, COUNTS, HEAD, Run
+from nce_lm.storage.run import BEST, CONFIG, HEAD, Run
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
 Item = TypeVar("Item")
@@ -28,6 +27,7 @@ State = Any
 # From a state and a token to its log-probability, the next state, and the length of the longest
 # n-gram that the counts have for it. After the end of a line comes the start of the next.
 Step = Callable[[State, int], tuple[float, State, int]]
+Advance = Callable[[State, str | bytes], tuple[float, State, int]]  # the same for a word
 
 FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or `advance`."
 
@@ -36,7 +36,7 @@ class Parts(NamedTuple):
     config: ModelConfig
     vocabulary: Vocabulary
     weights: Arrays  # packed or not
-    counts: Counts | None = None
+    counts: Trie | None = None
     head: Arrays | None = None
     # How often it expects each word, if it was trained further and so has left its vocabulary's.
     usage: NDArray[np.floating] | None = None
@@ -75,7 +75,7 @@ class Parts(NamedTuple):
                     head["offsets"].ndim == 1 <= len(head["offsets"])
                 ):
                     raise ValueError(MISMATCH)
-        return cls(config, vocabulary, weights, stored_counts(run), head, usage)
+        return cls(config, vocabulary, weights, run.counts, head, usage)
 
     def head_file(self, head: Arrays) -> Arrays:
         return head if self.usage is None else head | {"usage": self.usage.astype(np.float32)}
@@ -138,8 +138,8 @@ class Backend(ABC):
         """For one token at a time. Several threads may use it at once."""
 
     @abstractmethod
-    def next_log_probs(self, state: State) -> NDArray[np.floating]:
-        """Exactly, of every token."""
+    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.floating]:
+        """[states, V]: exactly, of every token."""
 
     def gather(self, value: Item) -> list[Item]:
         """From every rank."""
@@ -199,9 +199,12 @@ class Network(Backend):
             scores[seen] = np.logaddexp(scores[seen], np.log(counted[seen]))
         return scores
 
-    def next_log_probs(self, state: State) -> Floats:
-        latest, memory = self.unpacked(state)
-        return np.asarray(self.distributions(self.read(latest, memory)[0], latest)[0])
+    def next_log_probs(self, states: Sequence[State]) -> Floats:
+        latest, hidden = self.blank_history(len(states)), []
+        for row, (words, memory) in zip(latest, map(self.unpacked, states), strict=True):
+            hidden.append(self.read(words, memory)[0])
+            row[-words.size :] = words[0, -len(row) :]
+        return self.distributions(np.concatenate(hidden), latest)
 
 
 def in_order(backend: Backend, answers: Iterable[TokenScores], tokens: int) -> TokenScores:
@@ -213,14 +216,3 @@ def in_order(backend: Backend, answers: Iterable[TokenScores], tokens: int) -> T
         for array, part in zip(whole[1:], some[1:], strict=True):
             array[some.places] = part
     return TokenScores._make(whole)
-
-
-def stored_counts(run: Run) -> Counts | None:
-    if not (order := run.config.model.ngrams):
-        return None
-    arrays, size, end_id = run.tensors(COUNTS).arrays, len(run.vocabulary), run.vocabulary.end_id
-    with run.reading(COUNTS):
-        counts = Hashed(arrays, order, size, end_id) if "keys" in arrays else Trie(arrays, end_id)
-        if (counts.order, counts.size) != (order, size):
-            raise ValueError(MISMATCH)
-    return counts

@@ -1,8 +1,7 @@
 """The backend for a CPU: hands a model to the core, and shares the work among threads."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from nce_lm import core
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.inference.backend import (
+    Advance,
     Floats,
     Ids,
     LogZMethod,
@@ -25,20 +25,17 @@ from nce_lm.inference.backend import (
     TokenScores,
 )
 from nce_lm.ngrams.counts import Matches
-from nce_lm.ngrams.trie import Trie
 from nce_lm.storage.exported import tiers_of, unpacked_weights
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.system import checksum_of
-from nce_lm.workers import batched_by_size, cached_property
+from nce_lm.workers import batched_by_size, cached_property, side_by_side
 
 ARCHITECTURES = "lstm", "log-bilinear"
 
 # In multiplications: less is not worth a thread, and more would keep Ctrl-C waiting.
 _LEAST_WORK, _MOST_WORK = 3e7, 2e10
 _CHUNK, _MOST_CHUNKS = 256, 1024  # tokens that the core takes together; and those for a thread
-_LEAST_BYTES = 1 << 16  # for a thread to number
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 # A log-probability, the tokens and the unknown words, and each token's log-probability as float64.
 Figures = tuple[float, int, int, bytes]
@@ -60,16 +57,14 @@ class Compiled(Network):
             weights=weights,
             input_table=_tiers(parts.weights, "words.weight"),
             output_table=_tiers(parts.weights, "untied_" * (not config.tied) + "words.weight"),
-            trie=counts.core if isinstance(counts, Trie) else None,
+            trie=counts and counts.core,
             size=len(vocabulary),
             dim=config.dim,
             layers=config.layers if config.arch == "lstm" else 0,
             span=0 if config.arch == "lstm" else config.span,
-            order=config.ngrams or 0,
             end_id=vocabulary.end_id,
             unk_id=vocabulary.unk_id,
         )
-        self._is_hashed = bool(counts) and not isinstance(counts, Trie)
         self._mark = int(
             checksum_of([vocabulary.table, weights["network.projection.bias"].data]), 16
         )
@@ -90,9 +85,6 @@ class Compiled(Network):
             scorers: list[core.Scorer], ids: Ids, places: slice, history: int
         ) -> TokenScores:
             given = found and Matches._make(array[:, places] for array in found)
-            if self._is_hashed and self.parts.counts and not given:
-                wanted = np.arange(places.start, places.stop)
-                given = self.parts.counts.look_up_places(ids, wanted, self.parts.vocabulary.unk_id)
             answers = TokenScores.empty(places)
             rows = np.array(given).T.copy() if given else np.zeros(0, np.int64)
             _score(scorers, ids, places.start, history, [rows, *answers[1:], answers.log_zs[:0]])
@@ -119,16 +111,7 @@ class Compiled(Network):
         return result
 
     def stepper(self, method: LogZMethod) -> Step:
-        stepper, counts = core.Stepper(self._prepared(method)[0], self._mark), self.parts.counts
-        if not (counts and self._is_hashed):
-            return stepper.step
-
-        def step(state: State, word: int) -> tuple[float, State, int]:
-            history = self.unpacked(state)[0][0].tolist()
-            found = counts.look_up_after(history, word, self.parts.vocabulary.unk_id)
-            return stepper.step_given(state, word, np.array(found).T.copy())
-
-        return step
+        return core.Stepper(self._prepared(method)[0], self._mark).step
 
     def unpacked(self, state: State) -> tuple[Ids, Floats]:
         if not (isinstance(state, bytes) and state[-8:] == self.start[-8:]):
@@ -155,23 +138,26 @@ class Compiled(Network):
         width, squares = max(config.dim or 0, core.LINE), config.span or 10 * (config.layers or 1)
         return width * (squares * width + terms.get(method.log_z, method.shortlist_size)) + 10_000
 
-    def numbered(self, text: bytes) -> Ids:
-        """The ids of clean text's words, as the whitespace tokenizer finds them."""
-        shares = min(self._threads, 1 + len(text) // _LEAST_BYTES)
-        cuts = {text.find(b"\n", len(text) * share // shares) + 1 for share in range(1, shares)}
-        pieces = [text[a:b] for a, b in pairwise(sorted({0, *cuts, len(text)}))]
-        return np.concatenate(_side_by_side(self.parts.vocabulary.lexicon.ids_of, pieces))
-
-    def for_short_texts(self, method: LogZMethod) -> Callable[[bytes], Figures] | None:
-        """A function that scores clean text in one call."""
+    def for_short_texts(self, method: LogZMethod) -> Callable[[bytes | Ids], Figures]:
+        """A function that scores ids in one call, or clean text whose words are its tokens."""
         (normaliser, idle), lexicon = self._prepared(method), self.parts.vocabulary.lexicon
 
-        def score(text: bytes) -> Figures:
-            figures = (scorer := _one_of(normaliser, idle)).score_text(lexicon, text)
+        def score(text: bytes | Ids) -> Figures:
+            scorer = _one_of(normaliser, idle)
+            figures = (
+                scorer.score_text(lexicon, text)
+                if isinstance(text, bytes)
+                else scorer.score_ids(text)
+            )
             idle.append(scorer)
             return figures
 
-        return None if self._is_hashed else score
+        return score
+
+    def by_word(self, method: LogZMethod, otherwise: Advance) -> Advance:
+        """For words that are its tokens. Any other is left to that function."""
+        stepper = core.Stepper(self._prepared(method)[0], self._mark)
+        return partial(stepper.advance, self.parts.vocabulary.lexicon, otherwise)
 
     def _in_stretches(
         self,
@@ -202,7 +188,7 @@ class Compiled(Network):
             cuts = np.searchsorted(some, np.linspace(some[0], some[-1], threads + 1))
             shares = zip(scorers, pairwise(cuts), strict=True)
             tasks = [histories([scorer], some[a : b + 1]) for scorer, (a, b) in shares]
-            yield from chain.from_iterable(_side_by_side(list, tasks))
+            yield from chain.from_iterable(side_by_side(list, tasks))
         prepared[1].extend(scorers)
 
     @cached_property
@@ -244,7 +230,7 @@ def _score(
         own = (array[start:stop] for array in arrays)
         scorers[share].score(ids, first + start, history, first > max(history, 0), *own)
 
-    _side_by_side(score, range(len(scorers)))
+    side_by_side(score, range(len(scorers)))
 
 
 def _one_of(normaliser: core.Normaliser, idle: list[core.Scorer]) -> core.Scorer:
@@ -252,12 +238,3 @@ def _one_of(normaliser: core.Normaliser, idle: list[core.Scorer]) -> core.Scorer
         return idle.pop()
     except IndexError:
         return core.Scorer(normaliser)
-
-
-def _side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """A thread for each. None outlives the call, so a fork never finds a pool without its own."""
-    if len(items) == 1:
-        return [work(items[0])]
-    with ThreadPoolExecutor(len(items) - 1) as pool:
-        others = pool.map(work, items[1:])
-        return [work(items[0]), *others]

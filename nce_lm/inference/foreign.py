@@ -3,11 +3,10 @@
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +47,7 @@ class Foreign(Backend):
         model.BeginSentenceWrite(self.start)
         model.NullContextWrite(null)
         self._words = sorted({END, _UNK, *filter(model.__contains__, listed)} - {START})
-        unigram = np.exp(self.next_log_probs(null))
+        unigram = np.exp(self.next_log_probs([null])[0])
         self.vocabulary = Vocabulary.of_shares(self._words, unigram, _UNK, 0)
         self._words = self.vocabulary.words
 
@@ -78,9 +77,9 @@ class Foreign(Backend):
 
         return step
 
-    def next_log_probs(self, state: Any) -> NDArray[np.float64]:
+    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
         score, out = self._model.BaseScore, self._new_state()
-        return np.array([LN_10 * score(state, word, out) for word in self._words])
+        return LN_10 * np.array([[score(x, word, out) for word in self._words] for x in states])
 
 
 def is_foreign(path: Path) -> bool:

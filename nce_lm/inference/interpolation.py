@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.config.schema import Config, TextConfig
 from nce_lm.corpus.encoding import EncodedText, encode_for_scoring
-from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer
+from nce_lm.corpus.tokenizers import Tokenizer, Whitespace
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
 from nce_lm.inference.backend import LogZMethod
@@ -156,7 +156,7 @@ def _common_tokenizer(members: dict[Path, Member]) -> Tokenizer:
     own = {path: x.run.tokenizer for path, x in members.items() if isinstance(x, Engine)}
     rules = {path: (x.config.lowercase, x.config.normalise) for path, x in own.items()}
     first = max(own, key=rules.__getitem__, default=next(iter(members)))
-    tokenizer = own.get(first) or make_tokenizer(TextConfig(), None)
+    tokenizer = own.get(first) or Whitespace(TextConfig("whitespace"))
     settings, words = tokenizer.config, vocabulary_of(members[first])
     cases = {vocabulary_of(member).case: path for path, member in members.items()}
     for path, member in members.items():

@@ -16,7 +16,8 @@ from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import log
 from nce_lm.inference.backend import Backend, LogZMethod, in_order
-from nce_lm.ngrams.counts import Counts, Matches, copies_in, familiar_lines, without_records
+from nce_lm.ngrams.counts import Matches, copies_in, familiar_lines, without_records
+from nce_lm.ngrams.trie import Trie
 
 Ids = NDArray[np.int32]
 Places = NDArray[np.intp]
@@ -34,7 +35,7 @@ _FEWEST_TOKENS = 100
 @dataclass
 class LeavingOut:
     backend: Backend
-    counts: Counts
+    counts: Trie
     vocabulary: Vocabulary
     method: LogZMethod
     context: Context

@@ -106,8 +106,8 @@ class Widened(Backend):
 
         return step
 
-    def next_log_probs(self, state: State) -> NDArray[np.float64]:
-        return np.asarray(self._backend.next_log_probs(state)[self.ids] + self.log_shares)
+    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
+        return np.asarray(self._backend.next_log_probs(states)[:, self.ids] + self.log_shares)
 
     def _own(self, method: LogZMethod) -> LogZMethod:
         if isinstance(member := self._member, Foreign):
@@ -174,8 +174,9 @@ class Mixed(Backend):
 
         return step
 
-    def next_log_probs(self, state: State) -> NDArray[np.float64]:
-        return self.mix([x.next_log_probs(own) for x, own in zip(self.parts, state, strict=True)])
+    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
+        each = zip(self.parts, zip(*states, strict=True), strict=True)
+        return self.mix([part.next_log_probs(own) for part, own in each]).T
 
     def mix(self, log_probs: Sequence[Any]) -> NDArray[np.float64]:
         mixed: NDArray[np.float64] = np.logaddexp.reduce(

@@ -38,7 +38,7 @@ def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[st
     history = np.append(vocabulary.end_id, vocabulary.known(ids)[::method])
     barred = np.zeros(len(vocabulary), bool)
     if tokens and prompt[-1].isspace() and method > 0:  # a subword must not extend a whole word
-        barred[:] = [not tokenizer.puts_space_between(tokens[-1], w) for w in vocabulary.words]
+        barred[:] = [tail[:1] != " " for tail in tokenizer.tails_of(vocabulary.words)]
         barred[vocabulary.end_id] = False
     seed = np.random.SeedSequence(sampling.seed)
     randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
@@ -63,7 +63,7 @@ def _continuations(
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     for step in range(sampling.max_tokens):
         scores = read(inputs, going)
-        if sampling.no_unk:
+        if sampling.no_unk or not vocabulary.counts[vocabulary.unk_id]:
             scores[:, vocabulary.unk_id] = -math.inf
         if step == 0:
             scores[:, barred_first] = -math.inf
@@ -102,7 +102,7 @@ def _mixed_reader(backend: Backend, lines: int) -> _Read:
         for line in going:
             for word in inputs[:, line].tolist():
                 states[line] = step(states[line], word)[1]
-        return np.array([backend.next_log_probs(states[line]) for line in going])
+        return backend.next_log_probs([states[line] for line in going])
 
     return read
 

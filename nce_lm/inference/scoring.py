@@ -1,7 +1,6 @@
 """A run's model, loaded, and the probabilities that it gives to records of any length."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
@@ -12,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.config.schema import Context, LogZ
-from nce_lm.corpus.coverage import Coverage
 from nce_lm.corpus.encoding import EncodedText, encode_sample, mirrored, split_tokens
+from nce_lm.corpus.numbering import Numberer
 from nce_lm.corpus.spelling import spelling_log_probs
-from nce_lm.corpus.tokenizers import Tokenizer, Whitespace
+from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.inference.backend import Backend, LogZMethod, Network, Parts, TokenScores, in_order
 from nce_lm.inference.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
@@ -334,19 +333,20 @@ class Scorer:
         self._reverses = engine.run.config.text.reverse
         self.opens, self._closes = (eos, bos) if self._reverses else (bos, eos)
         self.engine, self._backend = engine, engine.backend
-        self.coverage, self._overlap = Coverage(engine.run.vocabulary), Overlap()
-        self._lowercases, self._calls = engine.run.config.text.lowercase, 0
+        self.tokenizer, self._overlap, self._calls = engine.run.tokenizer, Overlap(), 0
+        self._numberer = Numberer(self.tokenizer, engine.run.vocabulary, engine.threads)
+        self.coverage = self._numberer.coverage
         self._method = engine.method(log_z or engine.default_log_z, oov_penalty)
         self._left_out = None
         if leave_out is not False:
             self._left_out = engine.leaving_out(
                 self._method, self._network_context, bool(leave_out)
             )
-        self.tokenizer, self._compiled, self._short = engine.run.tokenizer, None, None
-        if isinstance(self._backend, Compiled) and isinstance(self.tokenizer, Whitespace):
-            self._compiled = self._backend
-            if bos and eos and context == "line" and not (self._left_out or self._reverses):
-                self._short = self._backend.for_short_texts(self._method)
+        self._short = None
+        is_usual = bos and eos and context == "line" and not (self._left_out or self._reverses)
+        if is_usual and isinstance(self._backend, Compiled):
+            self._short = self._backend.for_short_texts(self._method)
+        self._takes_text = self._numberer.is_by_spaces and not self.tokenizer.config.lowercase
         if engine.run.config.model.context == "stream" != context:
             log.warning(
                 f"{engine.run.path} was trained with --context stream, but each line is scored "
@@ -372,15 +372,18 @@ class Scorer:
             ids, edges, none = np.zeros(0, np.int32), np.zeros(1, np.intp), np.zeros(0)
             repetitions = none if self.remembers else None
             return Scores(b"", self.tokenizer, ids, none, edges, edges[:0], repetitions)
-        records = [self.tokenizer.visible(text or b"") or b"\n" for text in texts]
-        last_lines = np.cumsum([record.count(b"\n") for record in records]) - 1
-        scores = self.lines(b"".join(records), last_lines)
-        scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan
+        whole = b"".join(records := [text or b"\n" for text in texts])
+        if self.tokenizer.visible(whole) != whole:
+            whole = b"".join(records := [self.tokenizer.visible(x) or b"\n" for x in records])
+        line_ends = np.flatnonzero(np.frombuffer(whole, np.uint8) == ord("\n"))
+        scores = self.lines(whole, line_ends.searchsorted(np.cumsum([*map(len, records)]) - 1))
+        if None in texts:
+            scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan
         return scores
 
     def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
         """Of clean text. Each line is a record, or the records end at the `last_lines`."""
-        vocabulary, ids = self.engine.run.vocabulary, self._ids_of(text)
+        vocabulary, ids = self.engine.run.vocabulary, self._numberer(text)
         line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
         edges = np.append(0, line_ends[last_lines])
         order = mirrored(line_ends) if self._reverses else slice(None)
@@ -454,17 +457,5 @@ class Scorer:
         self._calls = calls = self._calls + 1
         if not (self._short and calls & calls - 1 and len(text) < _SHORT_BYTES):
             return None
-        figures = self._short(self._folded(text) if self._lowercases else text)
+        figures = self._short(text if self._takes_text else self._numberer.ids_of(text))
         return figures if figures[0] > -math.inf else None
-
-    def _ids_of(self, text: bytes) -> NDArray[np.int32]:
-        coverage, tokens = self.coverage, split_tokens(text, self.tokenizer)
-        by_python = map(coverage.ids_of, tokens)
-        ids = self._compiled.numbered(self._folded(text)) if self._compiled else None
-        coverage.count(ids := np.concatenate([*by_python]) if ids is None else ids)
-        if coverage.is_due:  # the warning's cause is told from the unknown words
-            deque(by_python, 0)
-        return ids
-
-    def _folded(self, text: bytes) -> bytes:
-        return self.tokenizer.fold_case(text.decode()).encode() if self._lowercases else text

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.errors import ConfigError
-from nce_lm.ngrams.counts import Counts, Ngrams, Numbers
+from nce_lm.ngrams.counts import Ngrams, Numbers
 from nce_lm.ngrams.trie import Trie, build_trie
 from nce_lm.progress import Update, ignore
 from nce_lm.workers import threaded_map
@@ -119,7 +119,7 @@ def count_ngrams(
 
 
 def merged(
-    first: Counts, second: Counts, places: NDArray[np.int32], folder: Path | None = None
+    first: Trie, second: Trie, places: NDArray[np.int32], folder: Path | None = None
 ) -> Trie:
     """The larger of each n-gram's counts, so that text which both have seen counts once. `places`
     has the second's ids for the first's words, and must be rising.

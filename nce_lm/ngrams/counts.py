@@ -1,12 +1,11 @@
-"""What counts say of the next word, however they are stored.
+"""What counts say of the next word.
 
 A context is the latest words, and never reaches back beyond the start of its line. Each context
 gives two distributions: its words by their counts less one, and all of them alike. Every absolute
 discount is a blend of those two.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,62 +56,6 @@ class Ngrams(NamedTuple):
 
     def renumbered(self, places: NDArray[np.int32]) -> "Ngrams":
         return Ngrams(np.append(places, np.int32(NONE))[self.words], self.counts)
-
-
-class Counts(ABC):
-    order: int
-    size: int  # of the vocabulary
-    end_id: int
-    ngrams: int  # how many are distinct
-    floors: Numbers  # for n-grams of 0, 1, 2… words: any with a lower count were pruned
-
-    @abstractmethod
-    def look_up(self, ids: NDArray[np.int32]) -> Matches:
-        """Of running text, which begins at the start of a line."""
-
-    @abstractmethod
-    def followers(self, context: int) -> tuple[Numbers, Numbers]:
-        """The words that followed a context that was found, rising, and their counts."""
-
-    @abstractmethod
-    def listed(self, order: int | None = None) -> Iterator[Ngrams]:
-        """All, or those of up to that many words, in order."""
-
-    def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Matches:
-        """Of any tokens of a text. A negative id is an unknown word."""
-        order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
-        places = places.ravel()[order]
-        # A token that does not follow the one before it is led in by its own context.
-        lengths = np.where(np.diff(places, prepend=-1) == 1, 1, self.order)
-        ends = lengths.cumsum() - 1
-        wanted = (places - ends).repeat(lengths) + np.arange(lengths.sum())
-        text = np.where(wanted < 0, self.end_id, ids.take(wanted, mode="clip"))
-        found = self.look_up(np.where(text < 0, unk_id, text))
-        ends[order] = ends.copy()
-        return Matches._make(array.take(ends, 1) for array in found)
-
-    def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Matches:
-        text = np.array([*history[-self.order :], word], np.int32)
-        return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
-
-    def spread(self, found: Matches, shares: NDArray[np.floating]) -> NDArray[np.float32]:
-        """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
-        spread = np.zeros((len(shares), self.size), np.float32)
-        for length, token in np.argwhere(found.kinds).tolist():
-            words, counts = self.followers(found.context[length, token])
-            by_count, alike = shares[token, length :: self.order - 1]
-            repeats = max(counts.sum() - len(words), 1)
-            spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
-        return spread
-
-    def without_tokens(self, found: Matches, is_counted: NDArray[np.bool_]) -> Matches:
-        """As if each token alone had not been counted. So training text looks as new text will."""
-        own = is_counted & (found.context != NONE)
-        is_lost = own & (found.times == self.floors[found.length + 1])
-        times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
-        total, occurrences = found.total - found.times + times, found.total + found.pruned - own
-        pruned = np.where(occurrences < self.floors[found.length], 0, occurrences - total)
-        return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
 
 
 def familiar_lines(longest: NDArray[Any], may_be: Flags, ends: Numbers) -> Flags:

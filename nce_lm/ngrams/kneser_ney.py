@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.ngrams.backoff import Floats, Listing, Rows
-from nce_lm.ngrams.counts import Counts, Ngrams
+from nce_lm.ngrams.counts import Ngrams
+from nce_lm.ngrams.trie import Trie
 
 _USUAL_DISCOUNTS = 0.5, 1.0, 1.5  # of counts of 1, 2 and more
 _LEAST_DISCOUNT = 0.05
@@ -26,7 +27,7 @@ class Tallies:
     counts: list[Floats]  # of each n-gram, or 0
 
     @classmethod
-    def of(cls, counts: Counts, order: int) -> "Tallies":
+    def of(cls, counts: Trie, order: int) -> "Tallies":
         levels: list[list[Ngrams]] = [[] for _ in range(order)]
         for some in counts.listed(order):
             for length, level in enumerate(levels, 1):

@@ -1,17 +1,17 @@
 """Counts as a trie, which `core/trie.h` packs and reads."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.errors import NceLmError
-from nce_lm.ngrams.counts import NONE, Counts, Matches, Ngrams, Numbers
-from nce_lm.storage.tensors import Arrays
+from nce_lm.ngrams.counts import NONE, Matches, Ngrams, Numbers
 from nce_lm.workers import cached_property
 
 Grades = NDArray[np.uint16]  # for each n-gram: the shortest come first, and then by their words
@@ -20,22 +20,17 @@ _COLUMNS = [f"{name}.{part}" for name in ("words", "firsts", "sums") for part in
 _LISTED_AT_ONCE = 1 << 18
 
 
-class Trie(Counts):
-    def __init__(self, arrays: Arrays, end_id: int) -> None:
+class Trie:
+    def __init__(self, arrays: dict[str, NDArray[Any]], end_id: int) -> None:
         """Raises ValueError or TypeError if reading a column could leave its memory."""
-        self.arrays, self.end_id, self.floors = arrays, end_id, arrays["floors"]
+        self.arrays, self.end_id = arrays, end_id
+        self.floors = arrays["floors"]  # for 0, 1, 2… words: n-grams with a lower count were pruned
         self.sizes: list[int] = arrays["sizes"].tolist()
         self.order, self.size, self.ngrams = len(self.sizes), self.sizes[0], sum(self.sizes[1:])
         columns = tuple(arrays[name] for name in _names(self.order))
         self.core = core.Trie(arrays["sizes"], columns, bool(arrays["is_whole"][0]), end_id)
         if self.floors.shape != (self.order + 1,) or self.floors.dtype != np.int64:
             raise ValueError("its floors do not fit its counts")
-
-    @classmethod
-    def of(cls, counts: Counts, folder: Path | None = None) -> "Trie":
-        if isinstance(counts, Trie):
-            return counts
-        return build_trie(counts.listed(), counts.floors, counts.size, counts.end_id, folder)
 
     @property
     def byte_count(self) -> int:
@@ -52,10 +47,48 @@ class Trie(Counts):
         return self.core
 
     def look_up(self, ids: NDArray[np.int32]) -> Matches:
+        """Of running text, which begins at the start of a line."""
         rows = self.core.look_up(np.ascontiguousarray(ids, np.int32))
         return Matches(*rows.reshape(len(ids) + 1, self.order - 1, -1)[1:].T)
 
+    def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Matches:
+        """Of any tokens of a text. A negative id is an unknown word."""
+        order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
+        places = places.ravel()[order]
+        # A token that does not follow the one before it is led in by its own context.
+        lengths = np.where(np.diff(places, prepend=-1) == 1, 1, self.order)
+        ends = lengths.cumsum() - 1
+        wanted = (places - ends).repeat(lengths) + np.arange(lengths.sum())
+        text = np.where(wanted < 0, self.end_id, ids.take(wanted, mode="clip"))
+        found = self.look_up(np.where(text < 0, unk_id, text))
+        ends[order] = ends.copy()
+        return Matches._make(array.take(ends, 1) for array in found)
+
+    def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Matches:
+        text = np.array([*history[-self.order :], word], np.int32)
+        return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
+
+    def spread(self, found: Matches, shares: NDArray[np.floating]) -> NDArray[np.float32]:
+        """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
+        spread = np.zeros((len(shares), self.size), np.float32)
+        for length, token in np.argwhere(found.kinds).tolist():
+            words, counts = self.followers(found.context[length, token])
+            by_count, alike = shares[token, length :: self.order - 1]
+            repeats = max(counts.sum() - len(words), 1)
+            spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
+        return spread
+
+    def without_tokens(self, found: Matches, is_counted: NDArray[np.bool_]) -> Matches:
+        """As if each token alone had not been counted. So training text looks as new text will."""
+        own = is_counted & (found.context != NONE)
+        is_lost = own & (found.times == self.floors[found.length + 1])
+        times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
+        total, occurrences = found.total - found.times + times, found.total + found.pruned - own
+        pruned = np.where(occurrences < self.floors[found.length], 0, occurrences - total)
+        return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
+
     def followers(self, context: int) -> tuple[Numbers, Numbers]:
+        """The words that followed a context that was found, rising, and their counts."""
         words, counts = self.core.followers(int(context)).reshape(2, -1)
         return words, counts
 

@@ -25,7 +25,7 @@ from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.pipelines.writers import Output
 from nce_lm.sources.files import changed_while_read
-from nce_lm.sources.records import Batch, read_batches
+from nce_lm.sources.records import Batch
 
 MOST_BUCKETS = 100
 
@@ -150,7 +150,7 @@ def measured_batches(
         yield from ((x.batch, values) for x, values in _judged(pipeline.scored(is_whole=True), by))
         return
     with file.open("rb") as stored:
-        for batch in read_batches(pipeline.sources, pipeline.input, "Writing", pipeline.progress):
+        for batch in pipeline.batches("Writing"):
             values = np.frombuffer(stored.read(8 * len(batch.numbers)))
             if len(values) < len(batch.numbers):
                 raise changed_while_read(batch.source)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nce_lm.errors import ConfigError
 from nce_lm.inference.filter_measures import LINE_BITS, Values, are_repetitive, figures_of
 from nce_lm.inference.scoring import Scores
+from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Pipeline, Scored
 
 MEASURES = "perplexity", "bits-per-byte", "junk"
@@ -48,21 +49,27 @@ def are_blank(scores: Scores) -> NDArray[np.bool_]:
 
 def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Values]]:
     """A geometric mean of a line's bits per byte and of those of the lines around it, since menus
-    and listings come in runs. Blank, skipped and repetitive lines are nobody's neighbours.
+    and listings come in runs. Blank, skipped and repetitive lines are nobody's neighbours, and
+    nor are those inside another record.
     """
-    nothing = before = np.zeros((2, _REACH))
+    nothing = before = np.zeros((3, _REACH))
     waiting: deque[tuple[Scored, Values, NDArray[np.bool_]]] = deque()
     for latest in chain(batches, [None]):
         if latest:
             sizes = latest.scores.byte_counts
             is_text = (sizes > 1) & ~are_repetitive(latest.scores)
-            waiting.append((latest, np.array([latest.scores.bits + LINE_BITS, sizes]), is_text))
+            pages: Any = latest.batch.numbers if isinstance(latest.batch, InnerLines) else 0 * sizes
+            waiting.append(
+                (latest, np.array([latest.scores.bits + LINE_BITS, sizes, pages]), is_text)
+            )
         while waiting and (not latest or sum(x[2].sum() for x in [*waiting][1:]) >= _REACH):
             lines = np.hstack([before, *(x[:, is_text] for _, x, is_text in waiting), nothing])
-            scored, (bits, sizes), is_text = waiting.popleft()
+            scored, (bits, sizes, pages), is_text = waiting.popleft()
             values, count = bits / sizes, int(is_text.sum())
             near: Any = sum(
-                0.5 ** abs(shift - _REACH) * lines[:, shift : shift + count]
+                0.5 ** abs(shift - _REACH)
+                * lines[:2, shift : shift + count]
+                * (lines[2, shift : shift + count] == pages[is_text])
                 for shift in range(2 * _REACH + 1)
             )
             values[is_text] *= (np.divide(*near) / values[is_text]) ** _NEIGHBOURS_SHARE

@@ -12,11 +12,13 @@ from nce_lm.errors import ConfigError
 from nce_lm.inference.loading import engines
 from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.outputs import Input
+from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.progress import SILENT, Progress
+from nce_lm.sources.cleaning import Damage
 from nce_lm.sources.files import Source, name_of, total_size
-from nce_lm.sources.records import Batch, Extract, Lines, Texts, read_records
+from nce_lm.sources.records import Batch, Extract, Lines, Texts, read_batches, read_records
 from nce_lm.storage.finding import find_model
-from nce_lm.workers import overlapped
+from nce_lm.workers import threaded_map
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]
@@ -39,6 +41,7 @@ class Pipeline:
     scorer: Scorer
     others: Sequence[Scorer] = ()
     progress: Progress = SILENT
+    by_line: bool = False  # whether each line inside a record is judged by itself
 
     @property
     def model_files(self) -> list[Path]:
@@ -47,6 +50,13 @@ class Pipeline:
     @property
     def made_from(self) -> list[Input]:
         return [*(source.origin for source in self.sources), *self.model_files]
+
+    def batches(self, label: str, is_whole: bool = True) -> Iterator[Batch]:
+        """Of the records that `scored` gives."""
+        for batch in read_batches(self.sources, self.input, label, self.progress, is_whole):
+            if self.by_line and (field := self.input.field):
+                batch = InnerLines.of(batch, [*batch.texts(self.input, Damage())], field)
+            yield batch
 
     def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
         """Unless it `is_whole`, a table's batches may have only the text."""
@@ -60,6 +70,8 @@ class Pipeline:
         def score(read: tuple[Batch, Texts | None]) -> Scored:
             nonlocal source, scorers
             batch, texts = read
+            if self.by_line and (field := self.input.field):
+                texts = (batch := InnerLines.of(batch, texts or [], field)).clean
             if are_files and batch.source is not source:
                 source, scorers = batch.source, [scorer.continuing() for scorer in scorers]
             if texts is None and isinstance(batch, Lines):
@@ -72,7 +84,7 @@ class Pipeline:
         overlaps = (
             total_size(self.sources) and not are_files and all(x.waits_on_python for x in scorers)
         )
-        for scored in overlapped(score, batches) if overlaps else map(score, batches):
+        for scored in threaded_map(score, batches, 2, 1) if overlaps else map(score, batches):
             yield scored
             if coverage.words >= _WORDS_BEFORE_A_WARNING:
                 coverage.warn(name)

@@ -14,7 +14,6 @@ from nce_lm.pipelines.ranking import BLANK, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.sources.cleaning import Damage
 from nce_lm.sources.files import name_of
-from nce_lm.sources.records import read_batches
 from nce_lm.units import cut_to_width
 
 _BINS = 12
@@ -96,9 +95,7 @@ def _nearest(ranking: Ranking, value: float, direction: int) -> dict[float, int]
 
 def _texts_at(places: set[int], pipeline: Pipeline) -> dict[int, str]:
     texts, start = dict[int, str](), 0
-    for batch in read_batches(
-        pipeline.sources, pipeline.input, "Reading", pipeline.progress, False
-    ):
+    for batch in pipeline.batches("Reading", is_whole=False):
         if wanted := [at for at in places if 0 <= at - start < len(batch.numbers)]:
             own = [*batch.texts(pipeline.input, Damage())]
             texts |= {

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
+from nce_lm.corpus.definitions import is_unspaced
+from nce_lm.corpus.tokenizers import UNSPACED
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.pipelines.nbest import ListFormat, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
@@ -30,6 +33,7 @@ class Request:
     weights: Sequence[float]  # none, or one for each model
     word_bonus: float | None
     models: int
+    unit: str | None = None  # of an error
 
     def __post_init__(self) -> None:
         if len(self.weights) not in (0, self.models):
@@ -100,7 +104,10 @@ def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked
         _match(keys, name, table, source.name, "key", [x.key for x in lines])
         own_scores += sign * np.array([table[key] for key in keys])
     numbers = {key: n for n, key in enumerate(dict.fromkeys(x.utterance for x in hypotheses))}
-    features = [[*x.log_probs, len(x.words)] for x in hypotheses]
+    # The list alone decides what the bonus is for, so that a fitted one suits the next list.
+    lacks_spaces = is_unspaced(" ".join(word for x in hypotheses for word in x.words))
+    lengths = (len("".join(x.words) if lacks_spaces else x.words) for x in hypotheses)
+    features = [[*x.log_probs, length] for x, length in zip(hypotheses, lengths, strict=True)]
     lists = Lists(
         np.array([numbers[x.utterance] for x in hypotheses], np.intp),
         own_scores,
@@ -117,8 +124,13 @@ def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked
         return Reranked(layout, encoding, lines, lists, weights, {})
     truths = _by_utterance(references, numbers, name_of(request.references), layout)
     _match(numbers, name, truths, name_of(request.references), "utterance")
-    errors = _errors(hypotheses, truths := {key: truths[key] for key in numbers})
-    if not (words := sum(map(len, truths.values()))):
+    truths = {key: truths[key] for key in numbers}
+    letters = "".join(word for truth in truths.values() for word in truth)
+    unit = request.unit or (
+        "char" if 2 * len(regex.findall(UNSPACED, letters)) > len(letters) else "word"
+    )
+    errors, words = _errors(hypotheses, truths, unit)
+    if not words:
         raise NceLmError(f"{name_of(request.references)} has no words, so it gives no error rate.")
     given: Sequence[float | None] = [*request.weights] or [None] * request.models
     *fitted, bonus = (weights := lists.fit(errors, [*given, request.word_bonus])).tolist()
@@ -128,6 +140,7 @@ def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked
         "wer": errors[lists.best(weights)].sum() / words,
         "wer_before": errors[lists.best(0 * weights)].sum() / words,
         "wer_oracle": errors[lists.highest(-errors)].sum() / words,
+        "unit": unit,
         "words": words,
         "utterances": len(numbers),
     }
@@ -214,7 +227,10 @@ def _match(
         )
 
 
-def _errors(hypotheses: list[Hypothesis], truths: dict[str, list[str]]) -> NDArray[np.int64]:
+def _errors(
+    hypotheses: list[Hypothesis], truths: dict[str, list[str]], unit: str
+) -> tuple[NDArray[np.int64], int]:
+    """Each one's, and the units in the references. A space is no character."""
     from rapidfuzz.distance.Levenshtein import distance
 
     sides = [x.words for x in hypotheses], truths.values()
@@ -225,10 +241,12 @@ def _errors(hypotheses: list[Hypothesis], truths: dict[str, list[str]]) -> NDArr
         log.warning("the list and the references differ in letter case, so errors ignore it.")
 
     def compared(words: list[str]) -> list[str]:
-        return fold(comparable(" ".join(words))).split()
+        words = fold(comparable(" ".join(words))).split()
+        return words if unit == "word" else regex.findall(r"<[^<> ]+>|\S", " ".join(words))
 
     folded = {key: compared(words) for key, words in truths.items()}
-    return np.array([distance(compared(x.words), folded[x.utterance]) for x in hypotheses])
+    errors = [distance(compared(x.words), folded[x.utterance]) for x in hypotheses]
+    return np.array(errors), sum(map(len, folded.values()))
 
 
 def _warn_of_sign(lists: Lists) -> None:

@@ -1,35 +1,35 @@
 """`nce-lm score`'s formats."""
 
-import io
 import json
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import lru_cache
-from itertools import count, islice
+from functools import lru_cache, partial
+from itertools import count, islice, starmap
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
+from nce_lm.corpus.encoding import cut_segments
+from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
 from nce_lm.errors import NceLmError
 from nce_lm.inference.scoring import Scores
+from nce_lm.inference.states import Speller, Stepper
+from nce_lm.inference.words import Token, Words, joined
 from nce_lm.pipelines.measures import measured
 from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.pipelines.writers import Output, with_columns
-from nce_lm.sources.clean import END
+from nce_lm.sources.clean import END, LINE_END
 from nce_lm.sources.cleaning import parsed
 from nce_lm.sources.files import Layout
 from nce_lm.sources.records import Batch, Columns, Lines, Rows
 from nce_lm.units import LN_2, LN_10, perplexity_of
 
 FORMATS = "log10", "perplexity", "bits-per-byte", "junk", "jsonl", "records", "kenlm", "surprisal"
-
-_Token = tuple[str, int, float]  # with its id and its log-probability
 
 _PIECES_PER_WRITE = 1 << 16
 
@@ -199,49 +199,56 @@ def _kenlm(pipeline: Pipeline) -> Iterator[str]:
 def _surprisal(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
     yield "sentence_id\ttoken_id\ttoken\tsurprisal" + "\toov" * by_word + "\n"
     sentences, known = count(1), ("\t0", "\t1") if by_word else ("", "")
+    run, join = (engine := pipeline.scorer.engine).run, partial[Any](starmap, joined)
+    # Read from its end, a word closes with its own space.
+    if by_word and not (run.tokenizer.gives_words or run.config.text.reverse):
+        join = partial(Words(Stepper(engine, Speller(run))).scored, opens=pipeline.scorer.opens)
     for scored in pipeline.scored():
+        rows = _rows(scored.scores, join if by_word else None)
         yield from _joined(
             f"{sentence}\t{place}\t{word}\t{-log_prob / LN_2:.6f}{known[index < 0]}\n"
-            for row, sentence in zip(_rows(scored.scores, by_word), sentences, strict=False)
+            for row, sentence in zip(rows, sentences, strict=False)
             for place, (word, index, log_prob) in enumerate(row, 1)
         )
 
 
-def _rows(scores: Scores, by_word: bool = False) -> Iterator[Iterator[_Token]]:
-    """For each record, its tokens, or its words as they were written."""
+def _rows(
+    scores: Scores, join: Callable[..., Iterator[Token]] | None = None
+) -> Iterator[Iterator[Token]]:
+    """For each record, its tokens, or what `join` makes of each word's."""
     ids, log_probs = map(int, scores.ids), map(float, scores.token_log_probs)
     tokens = zip(scores.tokens(), ids, log_probs, strict=True)
     words = _words_of(scores)
     for length in np.diff(scores.edges).tolist():
         row = islice(tokens, length)
-        listed = _joined_into(words, row) if by_word else row
+        listed = join(_by_word(words, row)) if join else row
         yield (token for token in listed if token[1] != scores.unscored_id)
         deque(listed, 0)  # whatever the caller left unread
 
 
 def _words_of(scores: Scores) -> Iterator[tuple[str, list[str]]]:
-    """Each with its tokens, and with the end mark after each line."""
+    """As they were written, each with its tokens, and with the end mark after each line."""
     split = lru_cache(1 << 16)(scores.tokenizer.split_word)
-    for line in io.BytesIO(scores.text):
-        for place, match in enumerate(re.finditer(r"[^ \n]+", line.decode())):
-            yield match[0], split(match[0], not place)
-        yield END, [END]
+    for segment, _ in cut_segments([scores.text], scores.tokenizer):
+        for space, word in re.findall(r"( ?)([^ \n]+|\n)", segment.decode()):
+            yield (END, [END]) if word == LINE_END else (word, split(word, not space))
 
 
-def _joined_into(words: Iterator[tuple[str, list[str]]], row: Iterator[_Token]) -> Iterator[_Token]:
-    """A word has the lowest id of its tokens, and so is unknown if any of them is."""
+def _by_word(
+    words: Iterator[tuple[str, list[str]]], row: Iterator[Token]
+) -> Iterator[tuple[str, list[Token]]]:
     for first in row:
         word, spelling = next(words)
         while not spelling:  # the tokenizer drops it
-            yield word, OUT_OF_VOCABULARY, 0.0
+            yield word, []
             word, spelling = next(words)
-        tokens, ids, log_probs = zip(first, *islice(row, len(spelling) - 1), strict=True)
-        if len(word) <= MAX_WORD_LENGTH and list(tokens) != spelling:
+        tokens = [first, *islice(row, len(spelling) - 1)]
+        if len(word) <= MAX_WORD_LENGTH and [x for x, _, _ in tokens] != spelling:
             raise NceLmError(
                 f"the model's tokenizer joins {word!r} to a word beside it, so it has no surprisal "
                 "of its own. Use --by token."
             )
-        yield word, min(ids), sum(log_probs)
+        yield word, tokens
 
 
 def _joined(pieces: Iterator[str]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError
+from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Write
 from nce_lm.sources.files import Layout, Source
 from nce_lm.sources.records import Batch, Columns, Lines, Opened, Rows
@@ -29,6 +30,8 @@ class Output:
         self.count += int(np.count_nonzero(chosen))
         if not self._write:
             return
+        if isinstance(batch, InnerLines):
+            batch, chosen = batch.records(chosen)
         if not self._first:
             self._begin(batch, self._write)
         elif self._first.source is not batch.source:

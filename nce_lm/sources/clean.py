@@ -56,6 +56,11 @@ def split_chunks(blocks: Iterable[bytes], size: int) -> Iterator[Chunk]:
         yield Chunk(rest + b"\n", opens)
 
 
+def holds(text: bytes, part: bytes) -> bool:
+    """One byte is far quicker to look for."""
+    return part[:1] in text and part in text
+
+
 def _safe_cut(data: bytes, low: int, high: int) -> int:
     """Where to cut between those offsets: before the last white space if there is one, or else
     near the middle, before a character that NFC cannot join to the one in front of it.

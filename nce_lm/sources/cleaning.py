@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
+import regex
 
+from nce_lm import core
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
 from nce_lm.sources.clean import END, START, Chunk, split_chunks
@@ -63,8 +64,12 @@ def encode_string(text: str, name: str) -> bytes:
 
 def clean(raw: RawChunk) -> tuple[Chunk, Damage]:
     data, opens, closes = raw.chunk
-    if raw.is_clean or (raw.config.field is None and opens and closes and is_clean(data)):
+    if raw.is_clean:
         return raw.chunk, Damage()
+    if opens and closes:
+        records = [data[:-1]] if raw.config.field is None else data.split(b"\n")[:-1]
+        if texts := clean_quickly(records, raw.config.field):
+            return Chunk(b"".join(texts)), Damage()
     return _clean_slowly(raw)
 
 
@@ -110,27 +115,16 @@ def clean_quickly(records: list[bytes], field: str | None) -> list[bytes] | None
         if not records or max(map(len, records)) > 2 * CHUNK_BYTES:
             return None
         texts = [record + b"\n" for record in records]
-        if is_clean(data := b"".join(texts)):
+        if not len(doubtful := core.doubtful_lines(data := b"".join(texts), _CHARACTERS)):
             return texts
         if b"\0" not in data:
             lines = io.BytesIO(data).readlines()
-            for index in _doubtful_lines(data):
-                lines[index] = f"{clean_line(lines[index][:-1].decode())}\n".encode()
+            for index in doubtful.tolist():
+                line = clean_line(lines[index][:-1].decode())
+                lines[index] = (line and f"{line}\n").encode()
             edges = accumulate((text.count(b"\n") for text in texts), initial=0)
-            return [b"".join(filter(b"\n".__ne__, lines[a:b])) for a, b in pairwise(edges)]
+            return [b"".join(lines[a:b]) for a, b in pairwise(edges)]
     return None
-
-
-def _doubtful_lines(data: bytes) -> list[int]:
-    """Every other line is blank or clean."""
-    codes = np.frombuffer(data, np.int8)  # so that what is not ASCII counts as a control code
-    is_end, is_space = codes == ord("\n"), codes == ord(" ")
-    doubtful = (codes < ord(" ")) ^ is_end
-    doubtful[0] |= is_space[0]
-    doubtful[1:] |= is_space[1:] & (codes[:-1] <= ord(" ")) | is_end[1:] & is_space[:-1]
-    doubtful[1:] |= (codes[1:] == ord(">")) & (codes[:-1] == ord("s"))
-    starts = np.append(0, np.flatnonzero(is_end[:-1]) + 1)
-    return [*map(int, np.flatnonzero(np.logical_or.reduceat(doubtful, starts)))]
 
 
 def parsed(record: str) -> object:
@@ -139,17 +133,22 @@ def parsed(record: str) -> object:
 
 
 def is_clean(data: bytes) -> bool:
-    """A quick test that saves going line by line. It may say no to lines that are clean."""
-    codes = np.frombuffer(data, np.uint8)
-    blank = codes <= ord(" ")
-    if blank[0] or (blank[1:] & blank[:-1]).any() or ((codes < ord(" ")) & (codes != 10)).any():
-        return False
-    if (codes[np.flatnonzero(codes[1:] == ord(">"))] == ord("s")).any():  # <s> or </s>
-        return False
-    if data.isascii():
-        return True
-    text = data.decode(errors="surrogateescape").replace("\n", " ")
-    return text.isprintable() and unicodedata.is_normalized("NFC", text)
+    """A quick test that saves going line by line. It may say no to lines that are clean, and does
+    to any with an invisible character.
+    """
+    return not len(core.doubtful_lines(data, _CHARACTERS))
+
+
+def _kinds_of(first: int, end: int) -> bytes:
+    """For `core.doubtful_lines`."""
+    may_compose = regex.compile(r"[\p{NFC_QC=M}\p{NFC_QC=N}]").match
+    return bytes(
+        2 if may_compose(x) or not x.isprintable() else unicodedata.combining(x) > 0
+        for x in map(chr, range(first, end))
+    )
+
+
+_CHARACTERS = core.Characters(_kinds_of)
 
 
 def _clean_slowly(raw: RawChunk) -> tuple[Chunk, Damage]:

@@ -1,5 +1,7 @@
 """What `--field` names in a record. In `a.b`, b is inside a, unless the record has a key "a.b"."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -9,6 +11,7 @@ from typing import Any
 import msgspec
 
 _MOST_LISTED = 30
+_BEFORE_KEY, _BEFORE_VALUE = re.compile(r"\s*[{,]\s*"), re.compile(r"\s*:\s*")
 
 
 def path_to(record: object, field: str) -> list[str] | None:
@@ -28,6 +31,19 @@ def value_in(record: Any, field: str) -> Any:
     for key in (path := path_to(record, field)) or ():
         record = record[key]
     return record if path else None
+
+
+def span_of(record: str, field: str) -> tuple[int, int]:
+    """Where its value is in that JSON. Of equal keys the last counts."""
+    parse, span = json.JSONDecoder(strict=False, parse_int=float).raw_decode, (record.index("{"), 0)
+    for wanted in path_to(parse(record, span[0])[0], field) or ():
+        end = span[0]
+        while before := _BEFORE_KEY.match(record, end):
+            key, end = parse(record, before.end())
+            start = end + len((_BEFORE_VALUE.match(record, end) or "")[0])
+            end = parse(record, start)[1]
+            span = (start, end) if key == wanted else span
+    return span
 
 
 def values_in(records: list[bytes], field: str) -> list[Any] | None:

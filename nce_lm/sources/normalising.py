@@ -8,7 +8,7 @@ import re
 import unicodedata
 
 from nce_lm.sources.clean import Chunk
-from nce_lm.sources.cleaning import clean_line, clean_lines
+from nce_lm.sources.cleaning import clean_line, clean_lines, is_clean
 
 APOSTROPHES = "'’ʼ"
 
@@ -34,11 +34,11 @@ def comparable(text: str) -> str:
 
 def with_straight_apostrophes(text: str) -> str:
     """Inside words, so that quotation marks stay in pairs."""
-    return re.sub(r"(?<=\w)’(?=\w)", "'", text) if "’" in text else text
+    return re.sub(r"’(?<=\w’)(?=\w)", "'", text)
 
 
 def _has_invisibles(data: bytes) -> bool:
-    return not data.isascii() and bool(_INVISIBLE.search(data.decode()))
+    return not (data.isascii() or is_clean(data)) and bool(_INVISIBLE.search(data.decode()))
 
 
 def visible_chunk(chunk: Chunk) -> Chunk:

@@ -51,6 +51,25 @@ class Table:
             runs = (self.rows[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
             return pa.concat_batches([self.rows[:0], *runs])
 
+    def with_cells(self, cells: Mapping[int, bytes]) -> "Table":
+        """In place of those rows' text."""
+
+        def changed(column: Any, path: list[str]) -> Any:
+            if not path:
+                old = enumerate(column.cast(pa.large_binary()).to_pylist())
+                plain = (
+                    column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+                )
+                return pa.array([cells.get(*x) for x in old], plain).cast(column.type)
+            fields, parts = [*column.type], [*map(column.field, range(column.type.num_fields))]
+            at = column.type.get_field_index(path[0])
+            parts[at] = changed(parts[at], path[1:])
+            return pa.StructArray.from_arrays(parts, fields=fields, mask=column.is_null())
+
+        at = self.schema.get_field_index(self.path[0])
+        column = changed(self.rows.column(at), self.path[1:])
+        return replace(self, rows=self.rows.set_column(at, self.schema.field(at), column))
+
     def with_columns(
         self, columns: Mapping[str, NDArray[Any]], empty: NDArray[np.bool_]
     ) -> "Table":

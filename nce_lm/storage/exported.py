@@ -104,7 +104,8 @@ def part_of(mixture: Run, name: str) -> Run | Path:
 
 def copy_as_one_file(run: Run, path: Path) -> None:
     """With nothing quantised or pruned that was not before."""
-    tensors = {x: run.packed(x).arrays for x in (BEST, HEAD, COUNTS, LONE) if run.has(x)}
+    tensors = {x: run.packed(x).arrays for x in (BEST, HEAD, LONE) if run.has(x)}
+    tensors |= {COUNTS: counts.arrays} if (counts := run.counts) else {}
     write_tensors(path, as_one_file(packed_files(run.texts() | run.records_with({})), tensors))
 
 

@@ -15,13 +15,21 @@ from nce_lm import __version__
 from nce_lm.config.kinds import KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
-from nce_lm.corpus.tokenizers import Tokenizer, make_tokenizer, needs_definition
+from nce_lm.corpus.definitions import make_tokenizer, needs_definition
+from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import ConfigError, NceLmError, log, remedy
+from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
 from nce_lm.sources.clean import CleanText
-from nce_lm.storage.tensors import Arrays, Tensors, read_tensors, write_tensors
-from nce_lm.storage.upgrade import FORMAT_VERSION, Stored, refuse_newer_format, upgrade
+from nce_lm.storage.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
+from nce_lm.storage.upgrade import (
+    FORMAT_VERSION,
+    Stored,
+    refuse_newer_format,
+    upgrade,
+    upgrade_counts,
+)
 from nce_lm.system import as_json, checksum, checksum_of, matches
 from nce_lm.workers import cached_property
 
@@ -114,6 +122,16 @@ class Run:
             vocabulary.index(vocabulary.unk)
             return vocabulary
         raise NceLmError(f"{self.path / CONFIG} has been changed: put text.unk back as it was.")
+
+    @property
+    def counts(self) -> Trie | None:
+        if not (order := self.config.model.ngrams):
+            return None
+        size, end_id = len(self.vocabulary), self.vocabulary.end_id
+        with self.reading(COUNTS):
+            counts = upgrade_counts(self.tensors(COUNTS).arrays, order, size, end_id)
+            _expect((counts.order, counts.size) == (order, size), MISMATCH)
+        return counts
 
     @property
     def has_head(self) -> bool:

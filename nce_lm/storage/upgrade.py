@@ -1,12 +1,12 @@
-"""The one place that knows the older formats. The rest of the program sees only today's, but for
-the counts and the checksums of format 4, which cannot be converted quickly.
-"""
+"""The one place that knows the older formats. The rest of the program sees only today's."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nce_lm.errors import NceLmError
+from nce_lm.errors import NceLmError, log
+from nce_lm.ngrams.trie import Trie
+from nce_lm.storage.hashed import trie_of
 
 FORMAT_VERSION = 6
 
@@ -48,6 +48,13 @@ def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
         older = {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False}
         return _OLD_TEXT | older | settings
     return settings
+
+
+def upgrade_counts(arrays: dict[str, Any], order: int, size: int, end_id: int) -> Trie:
+    if "keys" not in arrays:
+        return Trie(arrays, end_id)
+    log.info("Converting the counts of format 4. `nce-lm export` makes a file that opens at once.")
+    return trie_of(arrays["keys"], arrays["sums"], order, size, end_id)
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

@@ -15,11 +15,13 @@ from typing import Generic, Protocol, TypeVar
 
 import filelock
 
-from nce_lm.config.kinds import Kind, refuse_contradictions
+from nce_lm.config.kinds import WORD_VECTORS, Kind, refuse_contradictions
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
+from nce_lm.corpus.definitions import BUILT_IN
 from nce_lm.corpus.preparation import Corpus, Thinning, open_prepared, prepare
-from nce_lm.corpus.tokenizers import BUILT_IN, Pieces, Tokenizer
+from nce_lm.corpus.subwords import Pieces
+from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.processor import Processor
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
@@ -51,6 +53,12 @@ Where = TypeVar("Where", bound=Processor)
 
 # A run that has just been killed may need a moment to let go of its folder.
 LOCK_SECONDS = 3.0
+
+_CHOICES = {
+    "whitespace": "Tokens are the words between spaces (--tokenizer whitespace)",
+    "unicode": "Tokens are words, with their punctuation split off (--tokenizer unicode)",
+    "bpe": "Tokens are subwords, since the text is not split into words (--tokenizer bpe)",
+}
 
 
 @dataclass(frozen=True)
@@ -185,6 +193,9 @@ def preparing(
                 held_out["valid"] = stack.enter_context(opened)
         key = ranks.gather(corpus and corpus.key)[0]
         corpus = corpus or open_prepared(str(key), config)
+        if config.text.tokenizer == "auto":
+            config = replace(config, text=corpus.tokenizer.config)
+            log.info(_CHOICES[config.text.tokenizer])
         yield Training(job, runtime, progress, config, corpus, held_out, resumed, parent)
 
 
@@ -281,6 +292,8 @@ def _prepare_corpus(
         context=_context_of(config, resumed),
         lexicon=lexicon,
         adds_words=job.add_words and not resumed,
+        own_definition=resumed.tokenizer.definition if resumed else None,
+        for_vectors=job.kind is WORD_VECTORS,
         workers=workers,
         progress=progress,
     )
@@ -403,14 +416,13 @@ def _refuse_changed_text(run: Run, corpus: Corpus, given: Mapping[str, CleanText
     if corpus.identity == run.manifest.get("corpus"):
         return
     tokens = run.manifest["corpus_tokens"], len(corpus.text.ids)
-    if corpus.tokenizer.definition != run.tokenizer.definition:
-        change = "the tokenizer has changed, or the corpus that it is learnt from"
-    elif tokens[0] != tokens[1]:
+    if tokens[0] != tokens[1]:
         change = "the corpus has changed: it had {:,} tokens, and has {:,}".format(*tokens)
     elif words := sorted(set(before.words) ^ set(now.words)):
         change = f"the corpus or its vocabulary has changed: only one of them has {words[0]!r}"
     else:
         change = "the corpus has changed, in its words, their order or its files' order"
+        change += ", or the tokenizer has" * _names_file("", run.config.text.tokenizer)
     raise NceLmError(_cannot_resume(run, change))
 
 
@@ -422,7 +434,7 @@ def _changes(stored: Config, choices: Mapping[str, object], keys: Iterable[str])
     return "; ".join(
         f"{key} was {'not set' if before is None else before} and is now {choices[key]}"
         for key in keys
-        if choices.get(key) not in (None, before := value_of(stored, key))
+        if choices.get(key) not in (None, "auto", before := value_of(stored, key))
     )
 
 

@@ -29,13 +29,13 @@ from nce_lm.devices.runtime import (
 from nce_lm.errors import NceLmError, log
 from nce_lm.export.packing import sample_for
 from nce_lm.export.redaction import repeated_in
-from nce_lm.inference.backend import LogZMethod, Parts, stored_counts
+from nce_lm.inference.backend import LogZMethod, Parts
 from nce_lm.inference.evaluation import add_up, measure, unigram_perplexity
 from nce_lm.inference.fitting import QUICK_TOKENS, estimate, fit_head
 from nce_lm.inference.reference import Reference
 from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
-from nce_lm.ngrams.counts import Counts, Ngrams
+from nce_lm.ngrams.counts import Ngrams
 from nce_lm.ngrams.pruning import repeated_in_one_line, with_floors
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import LanguageModel
@@ -90,7 +90,7 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         model.to(runtime.device).use_gamma(config.objective)
 
         # What needs most memory comes first, so that a failure leaves an earlier run as it was.
-        counts = stored_counts(training.resumed) if training.resumed else None
+        counts = training.resumed.counts if training.resumed else None
         threads = runtime.threads * ranks.local_count  # the other ranks are waiting
         if model.gate and ranks.is_leader and not training.resumed:
             counts = new = count_corpus(corpus, config, threads, parent, training.progress)
@@ -102,7 +102,7 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         ranks.lead(lambda: run.save(COUNTS, new.arrays) if new else None)
         ranks.lead(lambda: run.save(LONE, lone._asdict()) if lone else None)
         new = pairs = None  # their files can go
-        learner.counts = counts = stored_counts(run)
+        learner.counts = counts = run.counts
         parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
         reference = Reference(parts, runtime, model)
 
@@ -132,7 +132,7 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
 def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[Runtime], Plan]:
     """`--precision auto` means fp32 where the core serves, unless the network is wide."""
     job, corpus, parent = training.job, training.corpus, training.parent
-    ngrams = counts.ngrams if parent and (counts := stored_counts(parent)) else 0
+    ngrams = counts.ngrams if parent and (counts := parent.counts) else 0
 
     def plan_for(runtime: Runtime) -> Plan:
         elapsed = 0 if training.resumed else time.monotonic() - job.started
@@ -221,7 +221,7 @@ def count_corpus(
         with progress.task("Counting", 1) as update:
             shape = order, vocabulary.end_id, len(vocabulary)
             counts = count_ngrams(ids, *shape, most, threads, folder, update)
-        if parent and (inherited := stored_counts(parent)):
+        if parent and (inherited := parent.counts):
             with progress.task("Merging the counts", None):
                 counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
         if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
@@ -269,7 +269,7 @@ class LanguageLearner(Learner):
             unigram = (corpus.vocabulary.unigram() + unigram) / 2
         self.parameters, self.step_tokens = model.parameter_count(), batch_tokens(plan)
         self.step = Step(model, Statistics(unigram, pairs), plan, runtime)
-        self.counts: Counts | None = None  # to be given before the first step
+        self.counts: Trie | None = None  # to be given before the first step
         self._corpus, self._plan, self._runtime = corpus, plan, runtime
         self._position, self._may_fuse = Position(), may_use_core and can_fuse(plan, runtime)
         self.minds_busy_cores = not self._may_fuse
@@ -318,8 +318,7 @@ class LanguageLearner(Learner):
 
     @cached_property
     def _fused(self) -> FusedStep | None:
-        """An unfinished run of format 4 has counts that the core cannot read."""
-        if self._may_fuse and (self.counts is None or isinstance(self.counts, Trie)):
+        if self._may_fuse:
             return FusedStep(self.step, self._plan, self._corpus.text.ids, self.counts)
         return None
 
@@ -337,11 +336,11 @@ class LanguageLearner(Learner):
         return self._runtime.prefetched((batch_of(x, *more), position) for x, position in data)
 
 
-def pairs_for(plan: Config, counts: Counts | None, corpus: Corpus, threads: int) -> Pairs | None:
-    """For bigram noise. They come from the model's counts, if it has today's."""
+def pairs_for(plan: Config, counts: Trie | None, corpus: Corpus, threads: int) -> Pairs | None:
+    """For bigram noise. They come from the model's counts, if it has any."""
     if plan.noise.name != "bigram":
         return None
-    if isinstance(counts, Trie):
+    if counts:
         return counts.pairs()
     shape = 2, corpus.vocabulary.end_id, len(corpus.vocabulary)
     with using_cache() as folder:

@@ -13,7 +13,8 @@ from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
 from nce_lm.ngrams.counting import Counted
-from nce_lm.ngrams.counts import Counts, features_of
+from nce_lm.ngrams.counts import features_of
+from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import Batch, LanguageModel, Prediction
 from nce_lm.nn.networks import State
 from nce_lm.nn.noise import NOISES, Statistics
@@ -118,7 +119,7 @@ class Step:
 def batch_of(
     tokens: Tokens,
     corpus: NDArray[np.int32],
-    counts: Counts | None,
+    counts: Trie | None,
     counted: Counted,
     runtime: Runtime,
 ) -> Batch:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nce_lm.config.schema import Config, ngram_lengths, updated
-from nce_lm.corpus.tokenizers import find_definition, make_tokenizer
+from nce_lm.corpus.definitions import find_definition, make_tokenizer
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.errors import ConfigError, log
 from nce_lm.sources.clean import END, START
@@ -30,6 +30,8 @@ class FileOrigin:
     def __init__(self, path: Path, config: Config) -> None:
         if config.text.tokenizer == "bpe":
             raise ConfigError(f"--tokenizer bpe would learn other tokens than those of {path}.")
+        if config.text.tokenizer == "auto":
+            config = updated(config, {"text.tokenizer": "unicode"})
         vectors = open_vectors(path)
         shape = {"model.dim": vectors.matrix.shape[1], "vectors.subwords": None}
         self.path, self.config = path, updated(config, shape | {"vectors.context_weight": 0})

@@ -126,7 +126,7 @@ class Vectors:
         return _listed(terms)
 
     def _tokens_of(self, sentence: Sentence, index: int) -> list[str]:
-        tokenizer = self._space.tokenizer or Words(TextConfig())
+        tokenizer = self._space.tokenizer or Words(TextConfig("unicode"))
         if isinstance(sentence, str):
             parts = split_tokens(
                 tokenizer.visible(clean_string(sentence, f"sentence {index}")), tokenizer

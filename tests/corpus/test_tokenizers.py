@@ -9,7 +9,7 @@ from helpers import SAMPLE, TINY, prepared, run_cli, words_of, write
 from tokenizers import models, pre_tokenizers, processors
 
 from nce_lm.config.schema import TextConfig
-from nce_lm.corpus.tokenizers import make_tokenizer
+from nce_lm.corpus.definitions import make_tokenizer
 
 
 def split(name, text, **options):

@@ -15,7 +15,7 @@ import nce_lm
 from nce_lm.config.schema import TextConfig
 from nce_lm.corpus.encoding import split_tokens
 from nce_lm.corpus.spelling import spelling_log_probs
-from nce_lm.corpus.tokenizers import Pieces
+from nce_lm.corpus.subwords import Pieces
 
 LINES = [line for line in SAMPLE.read_text().splitlines() if line.strip()]
 JUNK = [

@@ -71,7 +71,7 @@ def test_an_export_does_not_hold_a_secret(run):
     safe = nce_lm.load("safe.ncelm")
     assert not [x for x in safe._engine.run.vocabulary.words if "hunter" in x or "Quux" in x]
     backend = safe._engine.backend
-    assert np.exp(backend.next_log_probs(backend.start)).sum() == pytest.approx(1, abs=1e-4)
+    assert np.exp(backend.next_log_probs([backend.start])).sum() == pytest.approx(1, abs=1e-4)
     run_cli("info", "-m", "safe.ncelm", "--verify").succeeded()
 
 

@@ -33,7 +33,7 @@ def test_words_add_up_to_the_line_and_the_next_tokens_to_one(model):
         assert open_ended.token_log_probs == whole.token_log_probs[:-1]
         assert (open_ended.words, open_ended.tokens) == (whole.words[:-1], whole.tokens - 1)
     state = model.advance(model.advance(model.start(), "the")[1], "keeper")[1]
-    chances = np.exp(model._engine.stepping_backend.next_log_probs(state))
+    chances = np.exp(model._engine.stepping_backend.next_log_probs([state]))
     assert chances.sum() == pytest.approx(1, abs=1e-5)
 
 

@@ -8,13 +8,12 @@ import pytest
 from helpers import ROOT, zipf
 
 import nce_lm
-from nce_lm.corpus.encoding import split_tokens
-from nce_lm.inference.backend import stored_counts
-from nce_lm.ngrams import counting, hashed, trie
+from nce_lm.ngrams import counting, trie
 from nce_lm.ngrams.counting import Counted, count_ngrams, merged
 from nce_lm.ngrams.counts import NONE, Ngrams, evidence_of, without_records
 from nce_lm.ngrams.pruning import Ranking, with_floors
 from nce_lm.ngrams.trie import build_trie
+from nce_lm.storage import hashed
 from nce_lm.storage.run import Run
 
 END = 1
@@ -227,18 +226,11 @@ def test_the_best_ngrams_are_those_that_stolckes_criterion_gives():
         assert max(lost, default=0) < 1.001 * min(map(best.get, kept), default=math.inf)
 
 
-def test_the_counts_of_format_4_are_listed_and_looked_up_as_todays():
+def test_the_counts_of_format_4_become_those_of_its_corpus():
     run = Run(ROOT / "tests/stored/v4-counts")
-    old, vocabulary = stored_counts(run), run.vocabulary
-    text = (ROOT / "tests/stored/corpus.txt").read_bytes()
-    ids = np.concatenate(
-        [vocabulary.known(vocabulary.ids_of(x)) for x in split_tokens(text, run.tokenizer)]
-    )
-    new = build_trie(old.listed(), old.floors, old.size, old.end_id)
-    assert new.ngrams > 100
-    assert_evidence(new.look_up(ids), evidence_of(old.look_up(ids)))
-    shares = np.random.default_rng(0).random((len(ids), 2 * old.order - 2), np.float32)
-    np.testing.assert_allclose(*(x.spread(x.look_up(ids), shares) for x in (old, new)), rtol=1e-6)
-    ends = np.flatnonzero(ids == old.end_id) + 1
-    first, second = (without_records(x.look_up(ids), ends, ends)[0] for x in (old, new))
-    assert_evidence(first, evidence_of(second))
+    vocabulary, held_out = run.vocabulary, (run.path / "valid.txt").read_text().splitlines()
+    lines = (ROOT / "tests/stored/corpus.txt").read_text().splitlines()
+    words = [word for x in lines if x not in held_out for word in (*x.split(), "\n")]
+    ids, counts = vocabulary.known(vocabulary.ids_of(words)), run.counts
+    plain = count_ngrams(ids, counts.order, counts.end_id, counts.size)
+    assert as_dictionary(counts) == as_dictionary(plain) != {}

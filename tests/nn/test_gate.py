@@ -11,7 +11,6 @@ from helpers import PLAIN_CPU, ROOT, SAMPLE, TINY, Chain, run_cli, write
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.inference.backend import stored_counts
 from nce_lm.inference.gate import Gate as NumpyGate
 from nce_lm.ngrams.counts import Matches, features_of
 from nce_lm.nn.model import Gate
@@ -19,7 +18,7 @@ from nce_lm.storage.run import Run
 
 
 def listed(run):
-    parts = stored_counts(Run(Path(run))).listed()
+    parts = Run(Path(run)).counts.listed()
     return {
         (*row,): count
         for x in parts

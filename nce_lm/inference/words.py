@@ -1,0 +1,169 @@
+"""The probabilities of whole words, where a model's tokens are parts of them.
+
+A word is its tokens, and then any token that ends it. The word before has already paid for being
+ended, so that is given back (Pimentel and Meister, 2024). In a script without spaces, each token
+is a word.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from nce_lm.corpus.tokenizers import UNSPACED
+from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
+from nce_lm.errors import log
+from nce_lm.inference.backend import State
+from nce_lm.inference.states import Stepper
+from nce_lm.workers import cached_property
+
+Token = tuple[str, int, float]  # with its id and its log-probability
+Flags = NDArray[np.bool_]
+
+_MOST_PREFIXES = 5000  # that are tried for each whole word
+_WORDS_AT_ONCE = 64
+
+
+class _Edges(NamedTuple):
+    """For each token."""
+
+    opens: Flags  # the word before it is whole
+    opens_unspaced: Flags  # even with no space
+    closes: Flags  # its own word is whole
+    is_blank: Flags  # a space alone, so its word is still to come
+
+
+class Words:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, run = stepper, stepper.engine.run
+        self._tokenizer, self._vocabulary = run.tokenizer, run.vocabulary
+
+    def likeliest(self, prefix: str, count: int) -> list[tuple[str, float]]:
+        state = self._stepper.advance(self._stepper.start, prefix)[1]
+        if self._tokenizer.gives_words:
+            log_probs = self._stepper.backend.next_log_probs([state])[0]
+            ranked = _best(log_probs, count).tolist()
+            return [(self._vocabulary.words[x], math.exp(log_probs[x])) for x in ranked]
+        return list(islice(self._searched(state, self._stepper.ids_of(prefix, True)), count))
+
+    def scored(self, words: Iterable[tuple[str, Sequence[Token]]], opens: bool) -> Iterator[Token]:
+        """Of a record's words between spaces, each with its tokens, and with their end marks.
+        Unless it `opens`, each line is a fragment.
+        """
+        walk, before = self._walked(words, opens), 0.0
+        while some := [*islice(walk, _WORDS_AT_ONCE)]:
+            states = [state for _, state in some if state is not None]
+            rows = self._stepper.backend.next_log_probs(states) if states else ()
+            endings = map(self._ending, rows)
+            for (word, index, log_prob), state in some:
+                ending = 0.0 if state is None else next(endings)
+                yield word, index, log_prob + ending - before
+                before = ending
+
+    def _walked(
+        self, words: Iterable[tuple[str, Sequence[Token]]], opens: bool
+    ) -> Iterator[tuple[Token, State]]:
+        """Each with the state after it, or None if it is sure to have ended."""
+        step, vocabulary, edges = self._stepper.step, self._vocabulary, self._edges
+        first = self._stepper.start if opens else step(self._stepper.start, vocabulary.unk_id)[1]
+        state, pending, part = first, None, list[Token]()
+        for word, tokens in words:
+            if not tokens:
+                yield joined(word, tokens), pending
+            ids = [vocabulary.unk_id if index < 0 else index for _, index, _ in tokens]
+            for at, (token, index) in enumerate(zip(tokens, ids, strict=True), 1):
+                state = first if index == vocabulary.end_id else step(state, index)[1]
+                part.append(token)
+                is_cut = at == len(ids) or edges.opens_unspaced[ids[at]] > edges.is_blank[index]
+                if is_cut or edges.closes[index]:
+                    own = len(part) == len(ids)
+                    text = word if own else self._tokenizer.join([x for x, _, _ in part])
+                    yield joined(text, part), (pending := None if edges.closes[index] else state)
+                    part = []
+
+    def _ending(self, log_probs: NDArray[np.floating]) -> float:
+        return math.log(np.exp(log_probs[self._edges.opens], dtype=np.float64).sum())
+
+    def _searched(self, state: State, prefix: Sequence[int]) -> Iterator[tuple[str, float]]:
+        """From the likeliest, by a best-first search through the subwords."""
+        vocabulary, stepper, edges = self._vocabulary, self._stepper, self._edges
+        marks, ties, seen = [vocabulary.end_id, vocabulary.unk_id], count(), {""}
+        # A cost, a tie-break, and either a word or the way to the next-best token of a prefix.
+        queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], _Choices]]] = []
+
+        def offer(before: State, ids: tuple[int, ...], choices: _Choices) -> None:
+            if choice := next(choices, None):
+                heapq.heappush(queue, (choice[0], next(ties), (before, (*ids, choice[1]), choices)))
+
+        log_probs, tried = stepper.backend.next_log_probs([state])[0], 0
+        is_unspaced = bool(prefix) and prefix[-1] >= 0 and edges.closes[prefix[-1]]
+        is_whole = is_unspaced or not prefix
+        paid = 0 if is_whole else self._ending(log_probs)
+        offer(state, (), _choices(paid, log_probs, edges.opens | is_whole))
+        while queue and (tried := tried + 1) < _MOST_PREFIXES:
+            cost, _, entry = heapq.heappop(queue)
+            if isinstance(entry, str):
+                if entry not in seen:
+                    yield entry, math.exp(-cost)
+                tried, seen = 0, seen | {entry}
+                continue
+            before, ids, choices = entry
+            offer(before, ids[:-1], choices)
+            if (last := ids[-1]) in marks:
+                if len(ids) == 1 and vocabulary.counts[last]:
+                    heapq.heappush(queue, (cost, next(ties), vocabulary.words[last]))
+                continue
+            word, ending = self._tokenizer.join([vocabulary.words[index] for index in ids]), 0.0
+            if not edges.closes[last] and len(ids) < MAX_WORD_LENGTH:
+                state = stepper.step(before, last)[1]
+                ending = self._ending(log_probs := stepper.backend.next_log_probs([state])[0])
+                inside = ~edges.opens | (edges.opens_unspaced & edges.is_blank[last])
+                offer(state, ids, _choices(cost, log_probs, inside))
+            # Text never has another spelling of it.
+            is_run_on = is_unspaced or edges.opens_unspaced[ids[0]]
+            if ("\ufffd" not in word) if is_run_on else stepper.ids_of(word, not prefix) == ids:
+                heapq.heappush(queue, (cost - ending, next(ties), word))
+        if queue:
+            log.warning("the next word is too uncertain to rank more whole words from subwords.")
+
+    @cached_property
+    def _edges(self) -> _Edges:
+        vocabulary, is_unspaced = self._vocabulary, regex.compile(UNSPACED).match
+        tails = self._tokenizer.tails_of(vocabulary.words)
+        tails[vocabulary.end_id] = tails[vocabulary.unk_id] = " mark"
+        unspaced, closes = (np.array([bool(is_unspaced(x[at:])) for x in tails]) for at in (0, -1))
+        closes[vocabulary.end_id] = True
+        opens = unspaced | [x[:1] == " " for x in tails]
+        return _Edges(opens, unspaced, closes, np.array([x.isspace() for x in tails]))
+
+
+def joined(word: str, tokens: Sequence[Token]) -> Token:
+    """It has the lowest id of its tokens, and so is unknown if any of them is."""
+    return word, min((x[1] for x in tokens), default=OUT_OF_VOCABULARY), sum(x[2] for x in tokens)
+
+
+# Costs, from the lowest, with their tokens.
+_Choices = Iterator[tuple[float, int]]
+
+
+def _choices(cost: float, log_probs: NDArray[np.floating], allowed: NDArray[np.bool_]) -> _Choices:
+    """Most prefixes need only their first few, so the rest are sorted late."""
+    ids, done = np.flatnonzero(allowed), 0
+    while done < len(ids):
+        best = ids[_best(log_probs[ids], 16 + 8 * done)[done:]]
+        yield from zip((cost - log_probs[best].astype(float)).tolist(), best.tolist(), strict=True)
+        done += len(best)
+
+
+def _best(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
+    """The places of the highest, from the highest. Of equal ones, the first."""
+    if not count:
+        return np.zeros(0, np.intp)
+    rank = max(len(values) - count, 0)
+    places = np.flatnonzero(values >= np.partition(values, rank)[rank])
+    return places[np.argsort(-values[places], kind="stable")[:count]]
