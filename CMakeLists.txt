@@ -29,7 +29,7 @@ file(GLOB sources CONFIGURE_DEPENDS nce_lm/core/*.cpp)
 foreach(name IN LISTS NCE_LM_SETS)
   set(flags ${${name}})
   list(POP_FRONT flags lanes registers)
-  nanobind_add_module(_${name} NB_STATIC NOMINSIZE NOSTRIP ${sources})
+  nanobind_add_module(_${name} NB_STATIC NOMINSIZE ${sources})
   target_compile_definitions(_${name} PRIVATE
     NCE_ISA=${name} NCE_MODULE_NAME=_${name} NCE_LANES=${lanes} NCE_REGISTERS=${registers})
   target_compile_options(_${name} PRIVATE ${flags} -Wall -ffp-contract=fast -fno-math-errno

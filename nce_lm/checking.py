@@ -24,7 +24,7 @@ from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, runn
 from nce_lm.errors import log
 from nce_lm.inference.scoring import Engine, Scorer
 from nce_lm.nn.model import LanguageModel
-from nce_lm.progress import Progress
+from nce_lm.progress import showing, task
 from nce_lm.sources.files import find_sources
 from nce_lm.storage.run import BEST, Run
 from nce_lm.system import allowed_cores, allowed_memory
@@ -62,17 +62,17 @@ def machine() -> dict[str, str]:
     }
 
 
-def check(config: RuntimeConfig, progress: Progress) -> list[Result]:
+def check(config: RuntimeConfig) -> list[Result]:
     """The CPU comes first, and then the device that is named, or every GPU."""
     chosen = choose_runtime(config)
     count = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
     devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(count)), str(chosen.device)])
     results = [Result(device) for device in devices]
-    with tempfile.TemporaryDirectory() as folder, _aside(folder):
+    with tempfile.TemporaryDirectory() as folder:
         texts = _write_texts(Path(folder))
         for result in results:
             try:
-                with progress.task(f"Checking {result.device}", None):
+                with task(f"Checking {result.device}"), _aside(folder):
                     _measure(result, results[0], replace(config, device=result.device), *texts)
             except Exception as error:  # whatever a driver raises belongs in the report
                 result.problem = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -150,6 +150,7 @@ def _name_of(device: str) -> str:
 def _aside(folder: str) -> Iterator[None]:
     """The made-up text is kept out of the user's cache, and what a run says of it out of sight."""
     with ExitStack() as stack:
+        stack.enter_context(showing(None))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
         stack.enter_context(mock.patch.dict(os.environ, NCE_LM_CACHE=folder))

@@ -68,7 +68,13 @@ def sample_run(tmp_path_factory):
     @cache
     def train(*options):
         run = tmp_path_factory.mktemp("sample") / "run"
-        small = "--dim", 16, "--epochs", 5
+        small = (
+            "--dim",
+            16,
+            "--epochs",
+            5,
+            *["--tokenizer", "whitespace"] * ("--tokenizer" not in options),
+        )
         run_cli("train", SAMPLE, *small, *options, "--out", run, *PLAIN_CPU).succeeded()
         return run
 

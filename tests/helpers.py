@@ -179,7 +179,9 @@ def read_config(path):
 
 def prepared(paths, *assignments, hold_out=False, workers=1):
     sources = find_sources(paths if isinstance(paths, list) else [paths])
-    config = settings("vocabulary.min_count=1", *assignments)
+    config = updated(
+        settings("vocabulary.min_count=1", "text.tokenizer=whitespace"), assigned(assignments)
+    )
     return prepare(sources, config, hold_out=hold_out, workers=workers)
 
 

@@ -20,12 +20,12 @@ commands:
     --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
   nce-lm filter: --plain
     --model -m --keep --max-perplexity --min-perplexity --against --max-difference
-    --context --no-memory --by --max --min --preview --out --overwrite --buckets
+    --context --no-memory --by --lines --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --no-leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q
   nce-lm rescore: --context --no-memory
     --format --model -m --name --log-z --encoding --errors --no-oov-penalty --device
-    --scores --costs --references --weight --word-bonus --best --json --precision --threads --quiet -q
+    --scores --costs --references --weight --word-bonus --unit --best --json --precision --threads --quiet -q
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
   nce-lm info: --model -m --verify --device --threads --json --quiet -q
@@ -46,7 +46,7 @@ defaults:
   input.field: null
   input.plain: false
   text.normalise: true
-  text.tokenizer: "whitespace"
+  text.tokenizer: "auto"
   text.lowercase: false
   text.phrases: false
   text.unk: "<unk>"
@@ -190,4 +190,5 @@ formats:
   score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal
   score --log-z: exact shortlist learnt mean
   rescore --format: kaldi moses
+  rescore --unit: word char
   vectors export --format: text binary glove projector fasttext

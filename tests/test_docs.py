@@ -42,7 +42,7 @@ STAND_INS = {
     **dict.fromkeys(
         ["scripts/install", "scripts/get-ptb", "scripts/test", "bin/pip", "bin/tensorboard"], "true"
     ),
-    **dict.fromkeys([".venv/bin/activate", ".venv/bin/python"], "true"),
+    **dict.fromkeys(["scripts/get-sotu", ".venv/bin/activate", ".venv/bin/python"], "true"),
 }
 NOT_RUN = "recipes.md", "installing.md"  # they have tests of their own
 
@@ -61,7 +61,8 @@ def each_page_with(language):
 def files():
     """Those that the examples name."""
     text = SAMPLE.read_text() + "the king , the man and the woman\n" * 6
-    splits = [f"data/{x}/{y}" for x in ("ptb", "mix", "books") for y in ("train", "valid", "test")]
+    corpora = "ptb", "mix", "books", "sotu", "prose", "japanese"
+    splits = [f"data/{x}/{y}" for x in corpora for y in ("train", "valid", "test")]
     for name in ("corpus", "dev", "test", "legal", *splits):
         write(text, f"{name}.txt")
     write(gzip.compress(text.encode()), "news.txt.gz")

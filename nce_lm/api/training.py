@@ -11,9 +11,7 @@ from nce_lm.api.model import Model, load_vectors
 from nce_lm.api.process import file_name, usual_threads, with_torch
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.names import python_names
-from nce_lm.config.schema import (
-    checked,
-)
+from nce_lm.config.schema import checked
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.sources.cleaning import encode_string
 from nce_lm.sources.files import PathLike, Source, find_sources

@@ -17,7 +17,7 @@ def check(call: Call, json: options.Json = False) -> None:
     """
     from nce_lm import checking
 
-    facts, results = checking.machine(), checking.check(call.config.runtime, call.progress)
+    facts, results = checking.machine(), checking.check(call.config.runtime)
     rows = [f"{name:<11}{fact}" for name, fact in facts.items()]
     for result in results:
         rows += ["", f"{result.device:<11}{result.name}"]

@@ -14,18 +14,14 @@ from nce_lm import units
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out
-from nce_lm.config.kinds import (
-    LANGUAGE_MODEL,
-    MIXTURE,
-    WORD_VECTORS,
-    describe,
-)
+from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, WORD_VECTORS, describe
 from nce_lm.config.schema import Sampling, size_limit
 from nce_lm.errors import ConfigError, log, needing_extra, printable
 from nce_lm.export.formats import Format, exporter
 from nce_lm.inference import evaluation, interpolation
 from nce_lm.inference.loading import engines
 from nce_lm.inference.sampling import sample_lines
+from nce_lm.progress import task
 from nce_lm.sources.files import find_sources
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.storage.run import REPORT, SPLITS, Run
@@ -54,7 +50,7 @@ def evaluate(
         log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
     context = call.config.model.context if "model.context" in call.choices else None
     with engines([run], call.config.runtime, place) as (engine,):
-        figures = asdict(evaluation.evaluate(engine, sources, call.config, context, call.progress))
+        figures = asdict(evaluation.evaluate(engine, sources, call.config, context))
     if place.rank == 0:
         print_result(figures, json, evaluation_table({"": figures}))
 
@@ -82,10 +78,7 @@ def generate(
     """
     sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
     run = find_model(model)
-    with (
-        engines([run], call.config.runtime) as (engine,),
-        call.progress.task("Generating", count) as update,
-    ):
+    with engines([run], call.config.runtime) as (engine,), task("Generating", count) as update:
         for done, line in enumerate(sample_lines(engine, prompt, sampling), 1):
             write_out(f"{line}\n".encode())
             update(done)
@@ -122,13 +115,7 @@ def export(
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     export = exporter(run := find_model(model), out, format, order, sources, overwrite)
     with engines([run], call.config.runtime) as (engine,):
-        facts = export(
-            engine,
-            max_size=limit,
-            keep_rare=keep_rare,
-            reading=call.config.input,
-            progress=call.progress,
-        )
+        facts = export(engine, max_size=limit, keep_rare=keep_rare, reading=call.config.input)
     summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
     if "order" in facts:
         return print_result(facts, json, summary + _arpa(facts))
@@ -161,9 +148,7 @@ def interpolate(
     """
     sources = find_sources([] if valid is None else [valid])
     given = options.numbers("--weights", weights)
-    report = interpolation.interpolate(
-        models, out, sources, given, call.config, call.progress, overwrite
-    )
+    report = interpolation.interpolate(models, out, sources, given, call.config, overwrite)
     print_result(report, json, _mixture(report, Run(out)))
 
 

@@ -19,7 +19,6 @@ from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
 from nce_lm.errors import ConfigError, log, suggest
-from nce_lm.progress import Progress
 
 READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"
@@ -40,7 +39,6 @@ class Call(NamedTuple):
     """What every command gets besides its own arguments."""
 
     choices: dict[str, object]  # the settings that its options give
-    progress: Progress
     started: float
 
     @property
@@ -64,7 +62,7 @@ def command(
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def run(invocation: typer.Context, quiet: bool, **given: Any) -> None:
-            with reporting(quiet, streams=streams, ranked=ranked) as progress:
+            with reporting(quiet, streams=streams, ranked=ranked):
                 for flag, last in invocation.meta[_REPEATED]:
                     warn_of_repeat(flag, last)
                 choices: dict[str, object] = {}
@@ -72,7 +70,7 @@ def command(
                     if (value := given.pop(name)) is not None:
                         value = False if flag.startswith("--no-") else value
                         choices |= checked({table[flag].key: value}, flag)
-                function(Call(choices, progress, invocation.obj or time.monotonic()), **given)
+                function(Call(choices, invocation.obj or time.monotonic()), **given)
 
         hints = {name: _option(flag, table[flag]) for name, flag in settings.items()}
         hints |= {"quiet": Quiet, "invocation": typer.Context}

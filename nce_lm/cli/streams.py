@@ -270,8 +270,9 @@ def _error_rates(figures: dict[str, Any]) -> list[str]:
     weights = figures["weight"] if isinstance(figures["weight"], list) else [figures["weight"]]
     given = " ".join([*(f"--weight {x}" for x in weights), f"--word-bonus {figures['word_bonus']}"])
     unit = "word" if figures["unit"] == "word" else "character"
+    size = f"{figures['words']:,} {unit}s in {figures['utterances']:,} utterances"
     return [
-        f"{unit.title()} error rate on {figures['words']:,} {unit}s in {figures['utterances']:,} utterances",
+        f"{unit.title()} error rate on {size}",
         f"  before   {figures['wer_before']:7.2%}",
         f"  rescored {figures['wer']:7.2%}  with {given}",
         f"  oracle   {figures['wer_oracle']:7.2%}",
@@ -287,7 +288,7 @@ def _pipeline(
     rejected: Path | None = None,
 ) -> Iterator[Pipeline]:
     _refuse_writing_to_inputs(sources, rejected)
-    with open_pipeline(sources, call.config, models, scorer, call.progress) as pipeline:
+    with open_pipeline(sources, call.config, models, scorer) as pipeline:
         if sources[0].path is None and os.isatty(0):
             log.info("Reading lines from the keyboard. End with Ctrl-D.")
         yield pipeline

@@ -7,20 +7,18 @@ import re
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, Any, TextIO, cast
 
 import typer
-from rich import progress as bars
 from rich.console import Console
-from rich.table import Column
 from rich.text import Text
 
-from nce_lm import units
+from nce_lm.cli.displays import as_bar, in_lines
 from nce_lm.errors import Interrupted, NceLmError, cannot_write, log, printable
-from nce_lm.progress import SILENT, Progress, Update
+from nce_lm.progress import showing
 from nce_lm.system import find_place, on_stop_signal
 
 _CONTROL_CODE = re.compile(rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
@@ -37,7 +35,7 @@ _ROWS = {
 
 
 @contextmanager
-def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> Iterator[Progress]:
+def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> Iterator[None]:
     """Shows a command's messages and progress, and turns its failures into exit statuses.
 
     If it `streams` its results, a bar must not be drawn over them. If it is `ranked`, rank 0
@@ -54,13 +52,12 @@ def reporting(quiet: bool, *, streams: bool = False, ranked: bool = False) -> It
             log.setLevel(logging.ERROR)
             handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
             quiet = True
-        with on_stop_signal(_interrupt), ExitStack() as displays:
-            if quiet or (streams and console.is_interactive and sys.stdout.isatty()):
-                yield SILENT
-            elif console.is_interactive:
-                yield _Bars(console, displays, delay=2 * streams)
-            else:
-                yield _Lines()
+        with on_stop_signal(_interrupt), ExitStack() as stack:
+            if not console.is_interactive:
+                stack.enter_context(showing(None if quiet else in_lines))
+            elif not (quiet or (streams and sys.stdout.isatty())):
+                stack.enter_context(showing(partial(as_bar, console, stack, 2 * streams)))
+            yield
     except BrokenPipeError:  # as under `| head`, which has all that it wants
         raise typer.Exit(128 + signal.SIGPIPE) from None
     except Interrupted as stop:
@@ -166,70 +163,3 @@ class _Messages(logging.Handler):
             self._console.print(Text.assemble(label, message))
         else:
             self._console.file.write(f"{label[0]}{message}\n")
-
-
-class _Bars(Progress):
-    def __init__(self, console: Console, displays: ExitStack, delay: float) -> None:
-        self._console = console
-        self._displays = displays
-        self._delay = delay
-
-    @contextmanager
-    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
-        whole = Column(no_wrap=True)
-        display = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False, table_column=whole),
-            bars.BarColumn(None, table_column=Column(ratio=1)),
-            bars.TaskProgressColumn(),
-            bars.TextColumn("{task.fields[detail]}", markup=False, table_column=whole),
-            console=self._console,
-            transient=True,
-            expand=True,
-            refresh_per_second=4,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        task, began = display.add_task(label, total=total, detail=""), time.monotonic()
-
-        def update(done: float, detail: str = "") -> None:
-            detail = _with_time_left(detail, start, done, total, began)
-            display.update(task, completed=done, detail=detail)
-            if time.monotonic() - began >= self._delay:
-                display.start()
-
-        # A task in a generator that was abandoned never reaches its own `finally`.
-        self._displays.callback(display.live.stop)
-        try:
-            update(start)
-            yield update
-        finally:
-            display.live.stop()
-
-
-class _Lines(Progress):
-    """For a log file: a line now and then, further apart as the work goes on."""
-
-    @contextmanager
-    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
-        began = time.monotonic()
-        due = began + 5
-
-        def update(done: float, detail: str = "") -> None:
-            nonlocal due
-            now = time.monotonic()
-            if now >= due:
-                due = now + min(max(10, (now - began) / 5), 600)
-                share = f" {done / total:4.0%}" if total else ""
-                detail = _with_time_left(detail, start, done, total, began)
-                log.info(f"{label}{share}  {detail}".strip())
-
-        yield update
-
-
-def _with_time_left(
-    detail: str, start: float, done: float, total: float | None, began: float
-) -> str:
-    elapsed = time.monotonic() - began
-    if not total or not start < done < total or elapsed < 1:
-        return detail
-    return f"{detail}  {units.duration(elapsed * (total - done) / (done - start))} left".strip()

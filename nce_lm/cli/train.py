@@ -83,7 +83,7 @@ def language_model(
     job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, **folders, **more)
     from nce_lm.training.language import train
 
-    report = train(job, call.progress)
+    report = train(job)
     if job.place.rank == 0:
         text = evaluation_table({x: report[x] for x in SPLITS if report[x]})
         if old := report.get("old_valid"):
@@ -118,7 +118,7 @@ def word_vectors(
     job = _job(call, WORD_VECTORS, corpus, config, assignments, **folders)
     from nce_lm.vectors.trainer import train_vectors
 
-    report = train_vectors(job, call.progress)
+    report = train_vectors(job)
     summary = (
         f"{report['vocabulary_size'] - 2:,} vectors in {printable(report['run'])}, "
         f"trained in {units.duration(report['seconds'])}"

@@ -9,9 +9,6 @@ namespace {
 constexpr Text SPACE = "▁";
 constexpr i64 MOST_CACHED = 1 << 19, LONGEST_CACHED = 32;  // words, and bytes of one
 
-i64 character_size(Text text) {
-  return std::clamp<i64>(std::countl_one(u8(text[0])), 1, len(text));
-}
 u64 pair_of(i32 left, i32 right) { return u64(left) << 32 | uint32_t(right); }
 
 // A pair of tokens that might be merged. Its count can only have fallen since it was taken.
@@ -33,8 +30,8 @@ class Learner {
     vector<i64> times{INT64_MAX / 2};
     characters.add(SPACE), append(NONE, 0);
     for (i64 unit = 0; unit < units.size(); append(NONE, 0), ++unit) {
-      for (Text rest = units[unit]; !rest.empty(); rest.remove_prefix(character_size(rest))) {
-        append(characters.add(rest.substr(0, character_size(rest))), counts[unit]);
+      for (Text rest = units[unit]; !rest.empty(); rest.remove_prefix(decoded(rest).second)) {
+        append(characters.add(rest.substr(0, decoded(rest).second)), counts[unit]);
         times.resize(characters.size()), times[symbols.back().token] += counts[unit];
       }
     }
@@ -132,11 +129,11 @@ i64 Units::size_of_first(Text word, bool has_space) const {
   for (const Text contraction : {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"}) {
     if (has_contractions && !has_space && word.starts_with(contraction)) return len(contraction);
   }
-  auto [kind, size] = classes.first_of(word);
-  kind &= -kind;
+  auto [code, size] = decoded(word);
+  const u8 kind = classes[code] & -classes[code];
   for (i64 left = kind == 2 ? longest_number : longest; --left && size < len(word);) {
-    const auto [next, more] = classes.first_of(word.substr(size));
-    if (!(next & kind)) break;
+    const auto [next, more] = decoded(word.substr(size));
+    if (!(classes[next] & kind)) break;
     size += more;
   }
   return size;
@@ -144,14 +141,16 @@ i64 Units::size_of_first(Text word, bool has_space) const {
 
 Bpe::Bpe(const Units& units, In<u8> names, In<u8> pairs, In<i32> byte_ids, bool by_bytes,
          bool opens_with_space)
-    : units(units),
-      byte_ids(byte_ids.begin(), byte_ids.end()),
-      by_bytes(by_bytes),
-      opens_with_space(opens_with_space) {
+    : units(units), byte_ids(byte_ids.begin(), byte_ids.end()), opens_with_space(opens_with_space) {
   require(len(byte_ids) == 256), tokens.intern(names);
   const i64 size = tokens.size();
   const vector<i32> parts = tokens.intern(pairs);
   require_within(byte_ids, 0, size), require(tokens.size() == size && len(parts) % 2 == 0);
+  for (i32 token = 0; token < size && !by_bytes; ++token) {
+    const auto [code, length] = decoded(tokens[token]);
+    if (length < len(tokens[token])) continue;
+    alphabet.resize(max(code + 1, len(alphabet)), NONE), alphabet[code] = token;
+  }
   merges.resize(std::bit_ceil(parts.size() + 1));
   for (i64 rank = 0; rank < len(parts) / 2; ++rank) {
     const i32 left = parts[2 * rank], right = parts[2 * rank + 1];
@@ -207,13 +206,12 @@ void Encoder::encode_word(Text word, bool has_space, vector<i32>& ids) {
     Text unit = word.substr(0, bpe.units.size_of_first(word, has_space));
     word.remove_prefix(unit.size()), symbols.clear();
     if (has_space) append(bpe.byte_ids[' ']);
-    for (i64 size = 0; !unit.empty(); unit.remove_prefix(size)) {
-      const Text character = unit.substr(0, size = character_size(unit));
-      if (const i64 token = bpe.by_bytes ? NONE : bpe.tokens.find(character); token != NONE) {
-        append(token);
-      } else {
-        for (const char byte : character) append(bpe.byte_ids[u8(byte)]);
-      }
+    while (!unit.empty()) {
+      const auto [code, size] = decoded(unit);
+      const bool is_token = code < len(bpe.alphabet) && bpe.alphabet[code] != NONE;
+      for (const char byte : unit.substr(0, is_token ? 1 : size))
+        append(is_token ? bpe.alphabet[code] : bpe.byte_ids[u8(byte)]);
+      unit.remove_prefix(size);
     }
     merge(ids);
   }
@@ -254,6 +252,7 @@ std::tuple<vector<u8>, vector<u8>> learn_bpe(const Units& units, In<u8> text, i6
   vector<i64> word_counts(words.size()), counts;
   for (const i32 number : numbers) ++word_counts[number];
   for (i64 number = 0; number < words.size(); ++number) {
+    if (number % 0x10000 == 0xFFFF) check_signals();
     Text word = words[number], space = SPACE;
     for (i64 length = 0; !word.empty() && word != "\n"; word.remove_prefix(length), space = {}) {
       length = units.size_of_first(word, !space.empty());
@@ -268,7 +267,7 @@ std::tuple<vector<u8>, vector<u8>> learn_bpe(const Units& units, In<u8> text, i6
     to.push_back(' ');
   };
   while (len(learner.tokens) < size) {
-    if (len(learner.tokens) % 256 == 0) check_signals();
+    if (len(learner.tokens) % 16 == 0) check_signals();
     const auto [left, right] = learner.merge();
     if (left == NONE) break;
     write(left, merges), write(right, merges);

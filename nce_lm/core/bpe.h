@@ -37,8 +37,8 @@ class Bpe {
   Units units;
   WordTable tokens;
   vector<Merge> merges;
-  vector<i32> byte_ids;
-  bool by_bytes, opens_with_space;
+  vector<i32> byte_ids, alphabet;
+  bool opens_with_space;
 };
 
 // One thread's. Nearly every word has come before, so it keeps the ids of the latest.

@@ -5,6 +5,8 @@
 
 namespace NCE_ISA {
 
+constexpr i64 SLOTS = 24;  // lines that take each step of an LSTM together
+
 Table::Table(const vector<Tier>& tiers, i64 size, i64 dim) : tiers(tiers), dim(dim) {
   for (const Tier& tier : tiers) {
     require(tier.bits == 32 || tier.bits == 8 || tier.bits == 4 || tier.bits == 2 || !tier.bits);
@@ -104,108 +106,128 @@ Network::Room::Room(const Network& network)
     : vectors(CHUNK, network.width),
       products(CHUNK, 5 * network.width),
       sums(CHUNK, 4 * network.width),
-      outputs(CHUNK + 1, network.width),
-      cells(CHUNK + 1, network.width),
+      outputs(CHUNK + SLOTS, network.width),
+      cells(CHUNK + SLOTS, network.width),
       stack(CHUNK, network.width),
-      hidden(CHUNK, network.width),
-      state(2 * network.layers * network.width) {}
+      projected(CHUNK, network.width),
+      states(SLOTS, max(2 * network.layers * network.width, LINE)),
+      state_size(2 * network.layers * network.width) {}
 
-void Network::read(const Chunk& chunk, Room& room) const {
-  layers ? read_lstm(chunk, room) : read_log_bilinear(chunk, room);
-}
-
-// The tokens by how far into its history each is, within the chunk, so that all the lines can take
-// a step together. Step 0 has the tokens that start a history.
+// Deals a chunk's lines out to slots, each of which takes the next line when its own has ended. A
+// *row* is a token's place among the few steps that are planned at a time.
 struct Network::Steps {
-  explicit Steps(const Chunk& chunk) {
-    std::array<i32, CHUNK> depths;
-    for (i64 token = 0, depth = 0; token < chunk.count; ++token) {
-      depths[token] = i32(depth = chunk.starts[token] ? 0 : depth + 1);
-      count = max(count, depth + 1);
+  explicit Steps(const Chunk& chunk)
+      : slots(min<i64>(1 + std::count(chunk.starts + 1, chunk.starts + chunk.count, 1), SLOTS)) {}
+
+  bool plan(const Chunk& chunk) {
+    std::iota(last_rows.begin(), last_rows.begin() + slots, CHUNK);
+    for (count = rows = 0; rows + slots <= CHUNK && done + rows < chunk.count; ++count) {
+      for (i64 slot = 0; slot < slots; ++slot) {
+        if (next[slot] == ends[slot] && dealt < chunk.count) {
+          next[slot] = dealt, last_slot = slot;
+          while (++dealt < chunk.count && !chunk.starts[dealt]) continue;
+          ends[slot] = dealt;
+        }
+        if (next[slot] == ends[slot]) continue;
+        tokens[rows] = next[slot]++, before[rows] = std::exchange(last_rows[slot], rows), ++rows;
+      }
+      edges[count + 1] = rows;
     }
-    std::fill_n(starts.begin(), count + 2, 0);
-    for (i64 token = 0; token < chunk.count; ++token) ++starts[depths[token] + 2];
-    std::partial_sum(starts.begin(), starts.begin() + count + 2, starts.begin());
-    for (i64 token = 0; token < chunk.count; ++token)
-      tokens[starts[depths[token] + 1]++] = i32(token);
-  }
-  In<i32> operator[](i64 step) const {
-    return {tokens.data() + starts[step], tokens.data() + starts[step + 1]};
+    edges[0] = 0, done += rows;
+    return rows > 0;
   }
 
-  i64 count = 0;
-  std::array<i32, CHUNK> tokens;
-  std::array<i32, CHUNK + 3> starts;
+  i64 slots, count = 0, rows = 0, last_slot = 0, dealt = 0, done = 0;
+  std::array<i32, SLOTS> next{}, ends{}, last_rows;
+  std::array<i32, CHUNK + 1> tokens, before, edges;  // `before` is the row of the token before
 };
 
-void Network::read_lstm(const Chunk& chunk, Room& room) const {
-  const Steps steps(chunk);
-  const i64 count = chunk.count;
-  std::array<const float*, CHUNK> inputs;  // each token's products with the input weights
+void Network::read(const Chunk& chunk, Room& room) const {
+  if (chunk.count > room.hidden_rows)
+    room.hidden = Matrix(room.hidden_rows = padded(chunk.count, CHUNK), width);
+  for (i64 first = 0; first < chunk.count && !layers; first += CHUNK)
+    read_log_bilinear(chunk.from(first), room.hidden.from(first), room);
+  if (!layers) return;
+  Steps steps(chunk);
+  while (steps.plan(chunk)) read_lstm(chunk, steps, room);
+  copy(room.states[0], room.states[steps.last_slot], room.state_size);
+}
+
+void Network::read_lstm(const Chunk& chunk, const Steps& steps, Room& room) const {
+  const i64 count = steps.rows;
+  std::array<const float*, CHUNK> inputs{};  // each row's products with the input weights
   std::array<i32, CHUNK + 1> rare;
   i64 rares = 0;
-  for (i64 token = 0; token < count; ++token) {
-    const i32 word = rare[rares] = chunk.words[token - 1];
-    inputs[token] = word < common ? prepared[word] : room.products[rares];
+  for (i64 row = 0; row < count; ++row) {
+    const i32 word = rare[rares] = chunk.words[steps.tokens[row] - 1];
+    inputs[row] = word < common ? prepared[word] : room.products[rares];
     rares += word >= common;
   }
   for (i64 row = 0; row < rares; ++row) table.prefetch_word(rare[row]);
   for (i64 row = 0; row < rares; ++row) table.write(rare[row], room.vectors[row]);
   if (rares) input_weights[0].apply(room.products, room.vectors, rares);
-  recur(0, steps, inputs.data(), count, room);
-  for (i64 token = 0; token < count; ++token) {
-    copy(room.hidden[token], inputs[token] + 4 * width, width);
-    inputs[token] = room.products[token];
+  recur(0, chunk, steps, inputs.data(), room);
+  for (i64 row = 0; row < count; ++row) {
+    copy(room.projected[row], inputs[row] + 4 * width, width);
+    inputs[row] = room.products[row];
   }
   for (i64 layer = 1; layer < layers; ++layer) {  // each reads the sum of the outputs below
-    layer == 1 ? copy(room.stack[0], room.outputs[1], count * width) : void();
+    layer == 1 ? copy(room.stack[0], room.outputs[0], count * width) : void();
     input_weights[layer].apply(room.products, room.stack, count);
-    recur(layer, steps, inputs.data(), count, room);
-    add(room.stack[0], room.outputs[1], count * width);
+    recur(layer, chunk, steps, inputs.data(), room);
+    add(room.stack[0], room.outputs[0], count * width);
   }
-  projections[0].add_to(room.hidden, room.hidden,
-                        layers > 1 ? View(room.stack) : room.outputs.from(1), count);
+  projections[0].add_to(room.projected, room.projected, layers > 1 ? room.stack : room.outputs,
+                        count);
+  for (i64 row = 0; row < count; ++row)
+    copy(room.hidden[steps.tokens[row]], room.projected[row], width);
 }
 
-// Row t + 1 of the outputs and of the cells is that after token t.
-void Network::recur(i64 layer, const Steps& steps, const float* const* inputs, i64 count,
+void Network::recur(i64 layer, const Chunk& chunk, const Steps& steps, const float* const* inputs,
                     Room& room) const {
   const i64 width = this->width;
   const View outputs = room.outputs, cells = room.cells, sums = room.sums;
-  float* state = &room.state[2 * layer * width];
-  copy(outputs[0], state, width), copy(cells[0], state + width, width);
-  for (const i32 token : steps[0]) fill(outputs[token + 1], width), fill(cells[token + 1], width);
-  for (i64 step = 1; step < steps.count; ++step) {
-    const In<i32> tokens = steps[step];
-    for (i64 line = 0; line < len(tokens); ++line) {
-      copy(room.vectors[line], outputs[tokens[line]], width);
-      prefetch_row(inputs[tokens[line]], 5 * width);
+  const View states = room.states.from(0, 2 * layer * width);
+  for (i64 slot = 0; slot < steps.slots; ++slot) {
+    copy(outputs[CHUNK + slot], states[slot], width);
+    copy(cells[CHUNK + slot], states[slot] + width, width);
+  }
+  for (i64 step = 0; step < steps.count; ++step) {
+    const i64 first = steps.edges[step], lines = steps.edges[step + 1] - first;
+    for (i64 line = 0; line < lines; ++line) {
+      copy(room.vectors[line], outputs[steps.before[first + line]], width);
+      prefetch_row(inputs[first + line], 5 * width);
     }
-    hidden_weights[layer].apply(sums, room.vectors, len(tokens));
-    for (i64 line = 0; line < len(tokens); ++line) {
-      for (i64 at = 0, token = tokens[line]; at < width; at += LANES) {
+    hidden_weights[layer].apply(sums, room.vectors, lines);
+    for (i64 line = 0; line < lines; ++line) {
+      const float *own = inputs[first + line], *before = cells[steps.before[first + line]];
+      for (i64 at = 0; at < width; at += LANES) {
         // By the weights' scales, these are e^-x for a sigmoid and e^-2x for the tanh.
         const auto gate = [&](i64 n) {
-          return exp(load(sums[line] + n * width + at) + load(inputs[token] + n * width + at));
+          return exp(load(sums[line] + n * width + at) + load(own + n * width + at));
         };
         const Floats input = gate(0), forget = gate(1), candidate = gate(2), output = gate(3);
-        store(cells[token + 1] + at, load(cells[token] + at) / (1 + forget) +
-                                         (1 - candidate) / ((1 + input) * (1 + candidate)));
+        store(cells[first + line] + at,
+              load(before + at) / (1 + forget) + (1 - candidate) / ((1 + input) * (1 + candidate)));
         store(sums[line] + at, output);
       }
     }
     // In a loop of its own, since one long chain of steps would leave the processor idle.
-    for (i64 line = 0; line < len(tokens); ++line) {
-      for (i64 at = 0, row = tokens[line] + 1; at < width; at += LANES) {
+    for (i64 line = 0, row = first; line < lines; ++line, ++row) {
+      for (i64 at = 0; at < width; at += LANES) {
         const Floats cell = exp(-2 * load(cells[row] + at));
         store(outputs[row] + at, (1 - cell) / ((1 + load(sums[line] + at)) * (1 + cell)));
       }
+      if (chunk.starts[steps.tokens[row]]) fill(outputs[row], width), fill(cells[row], width);
     }
   }
-  copy(state, outputs[count], width), copy(state + width, cells[count], width);
+  for (i64 slot = 0; slot < steps.slots; ++slot) {
+    copy(states[slot], outputs[steps.last_rows[slot]], width);
+    copy(states[slot] + width, cells[steps.last_rows[slot]], width);
+  }
 }
 
-void Network::read_log_bilinear(const Chunk& chunk, Room& room) const {
+void Network::read_log_bilinear(const Chunk& chunk, View hidden, Room& room) const {
   std::array<bool, CHUNK> is_beyond{};  // its history's start
   for (i64 back = 0; back < span; ++back) {
     for (i64 token = 0; token < chunk.count; ++token) {
@@ -213,8 +235,8 @@ void Network::read_log_bilinear(const Chunk& chunk, Room& room) const {
       is_beyond[token] ? fill(to, width) : table.write(chunk.words[token - back - 1], to);
       is_beyond[token] |= chunk.starts[token - back] != 0;
     }
-    back ? projections[back].add_to(room.hidden, room.hidden, room.vectors, chunk.count)
-         : projections[0].apply(room.hidden, room.vectors, chunk.count);
+    back ? projections[back].add_to(hidden, hidden, room.vectors, chunk.count)
+         : projections[0].apply(hidden, room.vectors, chunk.count);
   }
 }
 

@@ -9,6 +9,7 @@
 namespace NCE_ISA {
 
 constexpr i64 CHUNK = 256;  // tokens that go through each stage together
+constexpr i64 SPAN = 8192;  // tokens that the network reads together, so as to have many lines
 
 // Gives a model's weight by its name, and checks that it has that many numbers.
 using Weight = std::function<In<float>(const std::string& name, i64 size)>;
@@ -37,6 +38,8 @@ struct Chunk {
   const i32* words;
   const u8* starts;  // whether each token is the first of its history
   i64 count;
+
+  Chunk from(i64 first) const { return {words + first, starts + first, min(count - first, CHUNK)}; }
 };
 
 // An LSTM of so many `layers`, or else a log-bilinear network of that `span`.
@@ -46,8 +49,11 @@ class Network {
 
   struct Room {
     explicit Room(const Network& network);
-    Matrix vectors, products, sums, outputs, cells, stack, hidden;
-    Buffer state;  // each layer's output and cell, before the chunk and then after it
+    Matrix vectors, products, sums, outputs, cells, stack, projected, hidden;
+    // A row for each line that is under way, with each layer's output and cell. The first has the
+    // state before the chunk, and then that after it.
+    Matrix states;
+    i64 state_size, hidden_rows = 0;
   };
   void read(const Chunk& chunk, Room& room) const;  // into `room.hidden`
 
@@ -55,10 +61,10 @@ class Network {
 
  private:
   struct Steps;
-  void read_lstm(const Chunk& chunk, Room& room) const;
-  void recur(i64 layer, const Steps& steps, const float* const* inputs, i64 count,
+  void read_lstm(const Chunk& chunk, const Steps& steps, Room& room) const;
+  void recur(i64 layer, const Chunk& chunk, const Steps& steps, const float* const* inputs,
              Room& room) const;
-  void read_log_bilinear(const Chunk& chunk, Room& room) const;
+  void read_log_bilinear(const Chunk& chunk, View hidden, Room& room) const;
 
   Table table;
   // The first layer's input weights have a fifth part: the projection of the word's own vector.

@@ -98,7 +98,7 @@ Scorer::Scorer(const Normaliser& normaliser)
       normaliser(normaliser),
       model(normaliser.model),
       room(model.network),
-      words(latest_words + 1 + CHUNK),
+      words(latest_words + 1 + SPAN),
       starts(len(words)),
       own_found((MAX_ORDER + CHUNK) * model.order),
       terms(PANEL, max(normaliser.head_size, PANEL)),
@@ -139,10 +139,16 @@ void Scorer::score(In<i32> ids, i64 first, i64 history, bool continues, In<i64> 
   while (model.network.layers && origin > (continues ? done : 0) &&
          (history < 0 ? ids[origin - 1] != model.end_id : origin > history))
     --origin;
-  for (; origin < first; origin += CHUNK)
-    model.network.read(take(ids, origin, min(first - origin, CHUNK), history), room);
+  for (; origin < first; origin += SPAN)
+    model.network.read(take(ids, origin, min(first - origin, SPAN), history), room);
+  Chunk span{};
   for (i64 at = 0; first + at < last; at += CHUNK) {
-    const Chunk chunk = take(ids, first + at, min(last - first - at, CHUNK), history);
+    if (at % SPAN == 0)
+      model.network.read(span = take(ids, first + at, min(last - first - at, SPAN), history), room);
+    const Chunk chunk = span.from(at % SPAN);
+    hidden = room.hidden.from(at % SPAN);
+    for (const i32 word : In<i32>(chunk.words, chunk.count))
+      model.output.prefetch_word(word), prefetch(&model.log_unigram[word]);
     const Matches* counts = !mixes ? nullptr
                             : found.empty()
                                 ? look_up(chunk)
@@ -156,7 +162,7 @@ void Scorer::score(In<i32> ids, i64 first, i64 history, bool continues, In<i64> 
         results.longest[at + token] =
             mixes ? i32(min<i64>(counts[(token + 1) * lengths - 1].times, 2)) : 0;
       if (!results.hidden.empty())
-        std::copy_n(room.hidden[token], dim, &results.hidden[(at + token) * dim]);
+        std::copy_n(hidden[token], dim, &results.hidden[(at + token) * dim]);
     }
   }
   done = last;
@@ -181,15 +187,11 @@ const Matches* Scorer::look_up(const Chunk& chunk) {
 
 void Scorer::predict(const Chunk& chunk, const Matches* found) {
   const i64 count = chunk.count;
-  for (const i32 word : In<i32>(chunk.words, count))
-    model.output.prefetch_word(word), prefetch(&model.log_unigram[word]);
-  model.network.read(chunk, room);
   for (i64 token = 0; token < count; ++token)
     model.output.write(chunk.words[token], room.vectors[token]);
   for (i64 token = 0; token < count; ++token) {
     const float offset = model.log_unigram[chunk.words[token]] - model.gamma;
-    figures[SCORE][token] =
-        offset + dot(room.hidden[token], room.vectors[token], model.network.width);
+    figures[SCORE][token] = offset + dot(hidden[token], room.vectors[token], model.network.width);
   }
   if (normaliser.head_size) {
     normalise_by_head(count);
@@ -203,7 +205,7 @@ void Scorer::predict(const Chunk& chunk, const Matches* found) {
 
 void Scorer::normalise_by_head(i64 count) {
   for (i64 first = 0; first < count; first += PANEL) {
-    log_sums(figures[LOG_Z] + first, normaliser.head, normaliser.head_size, room.hidden.from(first),
+    log_sums(figures[LOG_Z] + first, normaliser.head, normaliser.head_size, hidden.from(first),
              min(count - first, PANEL), terms);
   }
   for (i64 at = 0; at < count; at += LANES) {  // like the true Z, it has at least the target's term
@@ -215,7 +217,7 @@ void Scorer::normalise_by_head(i64 count) {
 void Scorer::normalise_by_words(const Chunk& chunk) {
   const i64 count = chunk.count, dim = model.network.dim, size = len(normaliser.listed);
   float *sums = figures[LOG_Z], *peaks = figures[PEAK];
-  transpose(columns, room.hidden, count, dim);
+  transpose(columns, hidden, count, dim);
   fill(columns[dim], count, 1), fill(sums, count), copy(peaks, figures[SCORE], count);
   // The rare words come first, or rounding would lose them.
   for (i64 start = (size - 1) & -PANEL; start >= 0; start -= PANEL) {
@@ -280,7 +282,7 @@ void Scorer::mix(const Matches* found, i64 count) {
       store(chances[second] + at, if_positive(times, 1 / at_least(kept, 1)));
     }
   }
-  model.gate_of_hidden.apply(inner, room.hidden, count);
+  model.gate_of_hidden.apply(inner, hidden, count);
   model.gate_of_counts.add_to(inner, inner, features.transposed(), count);
   for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
   model.gate_output.add_to(logits, logits, inner, count);
@@ -307,17 +309,17 @@ void Scorer::mix(const Matches* found, i64 count) {
 
 vector<u8> Scorer::start_state() const {
   const vector<i32> latest(latest_words, i32(model.end_id));
-  vector<u8> state(4 * (len(room.state) + latest_words) + 24 * max<i64>(model.order - 2, 0));
-  std::memcpy(&state[4 * len(room.state)], latest.data(), 4 * latest_words);
+  vector<u8> state(4 * (room.state_size + latest_words) + 24 * max<i64>(model.order - 2, 0));
+  std::memcpy(&state[4 * room.state_size], latest.data(), 4 * latest_words);
   return state;
 }
 
 std::pair<double, i64> Scorer::step(Out<u8> state, i32 word) {
   const i64 lengths = max<i64>(model.order - 1, 0), lead = latest_words + 1;
-  const i64 memory = 4 * len(room.state);
+  const i64 memory = 4 * room.state_size;
   require(word < model.size);
   u8 *latest = state.data() + memory, *nodes = latest + 4 * latest_words;
-  std::copy_n(state.data(), memory, reinterpret_cast<u8*>(room.state.data()));
+  std::copy_n(state.data(), memory, reinterpret_cast<u8*>(room.states[0]));
   std::memcpy(&words[1], latest, 4 * latest_words);
   require_within(In<i32>(&words[1], latest_words), 0, model.size);
   words[lead] = i32(word < 0 ? model.unk_id : word);
@@ -334,9 +336,10 @@ std::pair<double, i64> Scorer::step(Out<u8> state, i32 word) {
     if (before.ngram != NONE) model.trie->expect(level + 1, before.ngram - own.before, words[lead]);
   }
   if (found) model.trie->expect(0, words[lead - 1], words[lead]);
-  predict({&words[lead], &starts[lead], 1}, nullptr);
+  const Chunk chunk{&words[lead], &starts[lead], 1};
+  model.network.read(chunk, room), hidden = room.hidden, predict(chunk, nullptr);
   if (found) model.trie->look_up(&words[lead], 1, found), mix(found, 1);
-  std::copy_n(reinterpret_cast<const u8*>(room.state.data()), memory, state.data());
+  std::copy_n(reinterpret_cast<const u8*>(room.states[0]), memory, state.data());
   std::memcpy(latest, &words[2], 4 * latest_words);
   i64 matched = 1;
   for (i64 level = 0; level < lengths; ++level) {
@@ -348,18 +351,18 @@ std::pair<double, i64> Scorer::step(Out<u8> state, i32 word) {
 }
 
 vector<float> Scorer::read(In<i32> latest, Out<float> memories, i64 rows) {
-  const i64 dim = model.network.dim, memory = len(room.state);
+  const i64 dim = model.network.dim, memory = room.state_size;
   require(len(latest) == rows * latest_words && len(memories) == rows * memory);
-  vector<float> hidden(rows * dim);
+  vector<float> vectors(rows * dim);
   for (i64 row = 0; row < rows; ++row) {
     Chunk chunk = take(latest.subspan(row * latest_words, latest_words), latest_words, 0, NONE);
     starts[latest_words + 1] = chunk.words[-1] == model.end_id, chunk.count = 1;
-    std::copy_n(memories.data() + row * memory, memory, room.state.data());
+    std::copy_n(memories.data() + row * memory, memory, room.states[0]);
     model.network.read(chunk, room);
-    std::copy_n(room.state.data(), memory, memories.data() + row * memory);
-    std::copy_n(room.hidden[0], dim, &hidden[row * dim]);
+    std::copy_n(room.states[0], memory, memories.data() + row * memory);
+    std::copy_n(room.hidden[0], dim, &vectors[row * dim]);
   }
-  return hidden;
+  return vectors;
 }
 
 Stepper::Stepper(const Normaliser& normaliser, u64 mark)

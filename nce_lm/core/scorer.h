@@ -66,7 +66,7 @@ class Scorer {
   // vector.
   vector<float> read(In<i32> latest, Out<float> memories, i64 rows);
 
-  i64 memory_size() const { return len(room.state); }
+  i64 memory_size() const { return room.state_size; }
   i64 latest_words;  // that the network and the counts see
 
  private:
@@ -81,6 +81,7 @@ class Scorer {
   const Normaliser& normaliser;
   const Model& model;
   Network::Room room;
+  View hidden;   // the vectors of the chunk in hand
   i64 done = 0;  // how far the LSTM has read
   vector<i32> words;
   vector<u8> starts;

@@ -53,21 +53,10 @@ template <class Visit> void for_each_run(In<u8> text, i64 length, Visit visit) {
 
 }  // namespace
 
-std::pair<u8, i64> Characters::first_of(Text text) const {
-  constexpr u8 IS_KNOWN = 0x80;
-  constexpr std::array<i64, 5> LEAST{0, 0x80, 0x80, 0x800, 0x10000};
-  Kinds& kinds = *known;
-  i64 code = u8(text[0]), size = std::countl_one(u8(code));
-  bool is_valid = size <= min<i64>(len(text), 4);
-  code &= 0x7F >> size;
-  for (i64 at = 1; at < size && is_valid; ++at)
-    code = code << 6 | (text[at] & 0x3F), is_valid = (text[at] & 0xC0) == 0x80;
-  if (!is_valid || code < LEAST[size] || code >= len(kinds) || code >> 11 == 0x1B) code = size = 0;
-  if (!kinds[code].load(std::memory_order_relaxed)) {
-    const vector<u8> block = classify(code & ~255, (code | 255) + 1);
-    for (i64 at = 0; at < 256; ++at) kinds[(code & ~255) + at] = block.at(at) | IS_KNOWN;
-  }
-  return {kinds[code].load(std::memory_order_relaxed) ^ IS_KNOWN, max<i64>(size, 1)};
+u8 Characters::ask(i64 code) const {
+  const vector<u8> block = classify(code & ~255, (code | 255) + 1);
+  for (i64 at = 0; at < 256; ++at) (*known)[(code & ~255) + at] = block.at(at) | IS_KNOWN;
+  return (*known)[code];
 }
 
 vector<i64> doubtful_lines(In<u8> text, const Characters& characters) {
@@ -82,10 +71,10 @@ vector<i64> doubtful_lines(In<u8> text, const Characters& characters) {
       is_odd |= u8((line[at] == '>') & (line[at - 1] == 's'));
     }
     for (const char byte : line) is_plain &= u8(int8_t(byte) >= ' ');
-    for (i64 at = 0, before = 0; at < len(line) && !is_odd && !is_plain; ++at) {
-      const auto [kind, size] =
-          int8_t(line[at]) >= ' ' ? std::pair<u8, i64>(0, 1) : characters.first_of(line.substr(at));
-      is_odd = kind + std::exchange(before, kind) > 1, at += size - 1;
+    for (i64 at = 0, before = 0; at < len(line) && !is_odd && !is_plain;) {
+      const auto [code, size] = decoded(line.substr(at));
+      const u8 kind = characters[code];
+      is_odd = kind + std::exchange(before, kind) > 1, at += size;
     }
     if (is_odd) doubtful.push_back(number);
   }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <string>
@@ -18,15 +19,32 @@ inline Text text_of(In<u8> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+// The first character and its size. A byte that is not UTF-8 stands for NUL.
+inline std::pair<i64, i64> decoded(Text text) {
+  static constexpr std::array<i64, 5> LEAST{0, 0x80, 0x80, 0x800, 0x10000};
+  const i64 size = std::countl_one(u8(text[0]));
+  if (size > min<i64>(len(text), 4)) return {0, 1};
+  i64 code = text[0] & 0x7F >> size, marks = 0;
+  for (i64 at = 1; at < size; ++at)
+    code = code << 6 | (text[at] & 0x3F), marks |= u8(text[at]) ^ 0x80;
+  const bool is_valid =
+      marks < 0x40 && code >= LEAST[size] && code < 0x110000 && code >> 11 != 0x1B;
+  return {is_valid ? code : 0, is_valid && size ? size : 1};
+}
+
 // Seven bits for each character. Python knows Unicode, so it is asked, for a block at a time.
 class Characters {
  public:
   using Classify = std::function<vector<u8>(i64 first, i64 end)>;
   explicit Characters(Classify classify) : classify(std::move(classify)) {}
-  // Of the first character, and its size. A byte that is not UTF-8 stands for NUL.
-  std::pair<u8, i64> first_of(Text text) const;
+  u8 operator[](i64 code) const {
+    const u8 kind = (*known)[code].load(std::memory_order_relaxed);
+    return (kind ? kind : ask(code)) ^ IS_KNOWN;
+  }
 
  private:
+  static constexpr u8 IS_KNOWN = 0x80;
+  u8 ask(i64 code) const;
   Classify classify;
   using Kinds = std::array<std::atomic<u8>, 0x110000>;
   std::unique_ptr<Kinds> known = std::make_unique<Kinds>();

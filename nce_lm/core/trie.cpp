@@ -7,7 +7,7 @@
 namespace NCE_ISA {
 namespace {
 
-constexpr i64 AT_ONCE = 256, FEW = 24;  // queries that take turns
+constexpr i64 AT_ONCE = 128, FEW = 24;  // queries that take turns
 
 i64 word_width(i64 size) { return i64(std::bit_width(u64(max<i64>(size - 1, 1)))); }
 

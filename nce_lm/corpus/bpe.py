@@ -7,10 +7,10 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Regex, pre_tokenizers
 
 from nce_lm import core
+from nce_lm.arrays import Ids
 from nce_lm.sources.clean import LINE_END, SPACE
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -58,7 +58,7 @@ class Bpe:
         added = (x["content"][:2] for x in definition["added_tokens"] if not x["special"])
         self.exceptions = {*added} if by_bytes else {*added, SPACE}
 
-    def ids_of(self, text: bytes) -> NDArray[np.int32]:
+    def ids_of(self, text: bytes) -> Ids:
         """Places among its `tokens`."""
         try:  # with no lock, which a fork could leave held
             encoder = self._idle.pop()

@@ -2,8 +2,8 @@
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids
 from nce_lm.corpus.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
 from nce_lm.errors import log
 from nce_lm.sources.clean import END, START
@@ -33,13 +33,13 @@ class Coverage:
         self._sample: set[str] = set()
         self._has_warned = False
 
-    def ids_of(self, tokens: list[str]) -> NDArray[np.int32]:
+    def ids_of(self, tokens: list[str]) -> Ids:
         ids = self._vocabulary.scoring_ids_of(tokens)
         noted = np.flatnonzero(ids < 0)[: _SAMPLE_SIZE - len(self._sample)]
         self._sample.update(tokens[index][: MAX_WORD_LENGTH + 1] for index in noted)
         return ids
 
-    def count(self, ids: NDArray[np.int32]) -> None:
+    def count(self, ids: Ids) -> None:
         self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
         self.unknown += int(np.count_nonzero(ids < 0))
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import regex
 
-from nce_lm.config.schema import Config, TextConfig, VocabularyConfig
+from nce_lm.config.schema import Config, TextConfig, VocabularyConfig, seconds_in
 from nce_lm.corpus.bpe import learn_bpe
 from nce_lm.corpus.subwords import SENTENCEPIECE, Pieces
 from nce_lm.corpus.tokenizers import BY_RULE, UNSPACED, Phrased, Tokenizer, Whitespace
@@ -21,6 +20,7 @@ BUILT_IN = "auto", *BY_RULE, "bpe"
 MIN_BPE_SIZE = 300
 MAX_DEFINITION_BYTES = 256 << 20
 
+_BYTES_PER_SECOND = 2e6  # of a time limit, that a model is taken to see
 _JUDGED_BYTES = 1 << 18
 # What the words of tokenised text are not like. Moses writes &quot;, and BPE tools un@@.
 _PUNCTUATED = r"^(?!&).*\p{L}\p{M}*(?!\.)[\p{Term}\p{Pe}\p{Pf}\"](?<!’)\W*$"
@@ -104,17 +104,20 @@ def as_decoded(definition: str) -> str:
 
 
 def bpe_size(config: Config, byte_count: int) -> int:
-    return config.vocabulary.max_size or min(max(byte_count // 500, 2000), 32000)
+    """A step costs the same at any size, but each token needs enough text to be learnt from."""
+    if config.train.time:
+        byte_count = min(byte_count, int(seconds_in(config.train.time) * _BYTES_PER_SECOND))
+    size = round(int(4800 * (byte_count / 1e6) ** 0.45), -3)
+    return config.vocabulary.max_size or min(max(size, 2000), 64000)
 
 
 def learn_definition(config: Config, text: CleanText, size: int) -> str:
-    plain = Whitespace(config.text)
-    sample = plain.folded_bytes(
-        b"".join(text.sample(int(os.environ.get("SAMPLE", 16)) << 20, 1024).blocks())
-    )
+    plain, byte_count = Whitespace(config.text), min(max(size**2 // 64, 4 << 20), 32 << 20)
+    sample = plain.folded_bytes(b"".join(text.sample(byte_count, 1024).blocks()))
     for mark in (plain.unk, START, END, SPACE):
         sample = sample.replace(mark.encode(), b" ")
-    return learn_bpe(sample, size - 2, config.vocabulary.min_count)
+    # Pieces that were seen once would be the corpus itself, and go out with every export.
+    return learn_bpe(sample, size - 2, max(config.vocabulary.min_count, 2))
 
 
 def _read_definition(path: Path) -> str:

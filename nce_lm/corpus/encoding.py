@@ -12,15 +12,15 @@ from itertools import accumulate, chain, count, islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Flags, Ids, Numbers, Places
 from nce_lm.config.schema import Context
 from nce_lm.corpus.coverage import Coverage
 from nce_lm.corpus.tokenizers import Tokenizer, Whitespace, Words
 from nce_lm.corpus.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
 from nce_lm.errors import NceLmError
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.clean import LINE_END, CleanText, split_chunks
 from nce_lm.workers import batched_by_size, parallel_map, threaded_map
 
@@ -37,25 +37,25 @@ _MOST_TABLE_BYTES = 1 << 22
 _LONGEST_KEPT = 2 * SEGMENT_BYTES
 
 # Gives ids to tokens. It may be asked about the same token again.
-Numbering = Callable[[list[str]], NDArray[np.int32]]
+Numbering = Callable[[list[str]], Ids]
 
 
 class Tokens(NamedTuple):
     """Arrays of one shape: [tokens], or [window, sequences] in a batch."""
 
-    inputs: NDArray[np.int32]  # the word before each target; </s> also serves as <s>
-    targets: NDArray[np.int32]
-    starts: NDArray[np.bool_]  # where the history is forgotten
-    places: NDArray[np.intp]  # of the targets in the text
+    inputs: Ids  # the word before each target; </s> also serves as <s>
+    targets: Ids
+    starts: Flags  # where the history is forgotten
+    places: Places  # of the targets in the text
 
 
 @dataclass(frozen=True)
 class EncodedText:
-    ids: NDArray[np.int32]  # memory-mapped; every line ends with the id of </s>
-    documents: NDArray[np.int64]  # where each one starts in `ids`
+    ids: Ids  # memory-mapped; every line ends with the id of </s>
+    documents: Numbers  # where each one starts in `ids`
     byte_count: int  # of the clean text
 
-    def blocks(self) -> Iterator[NDArray[np.int32]]:
+    def blocks(self) -> Iterator[Ids]:
         return (self.ids[at : at + _BLOCK_IDS] for at in range(0, len(self.ids), _BLOCK_IDS))
 
     def tokens(self, start: int, stop: int, end_id: int, context: Context) -> Tokens:
@@ -71,17 +71,12 @@ class EncodedText:
 
 
 def encode(
-    text: CleanText,
-    tokenizer: Tokenizer,
-    numbering: Numbering,
-    file: BinaryIO,
-    workers: int = 1,
-    progress: Progress = SILENT,
+    text: CleanText, tokenizer: Tokenizer, numbering: Numbering, file: BinaryIO, workers: int = 1
 ) -> EncodedText:
     """Writes the ids of a text that is not empty to `file`, in the order that the model reads
     them, and maps it.
     """
-    translations: defaultdict[int, NDArray[np.int32]] = defaultdict(lambda: np.zeros(0, np.int32))
+    translations: defaultdict[int, Ids] = defaultdict(lambda: np.zeros(0, np.int32))
     documents: list[int] = []
     token_count = byte_count = 0
     batches = batched_by_size(_segments(text, tokenizer), lambda x: x.size, TASK_BYTES)
@@ -91,7 +86,7 @@ def encode(
         results = threaded_map(_Worker(tokenizer), batches, workers)
     else:
         results = parallel_map(_Worker(tokenizer), batches, workers)
-    with progress.task("Tokenising", text.size) as update:
+    with task("Tokenising", text.size) as update:
         for result in results:
             earlier = translations[result.worker][: result.first_new_id]
             translations[result.worker] = np.append(earlier, numbering(result.new_tokens))
@@ -106,7 +101,7 @@ def encode(
     return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
 
 
-def mirrored(line_ends: NDArray[np.intp]) -> NDArray[np.intp]:
+def mirrored(line_ends: Places) -> Places:
     """Where each token is once its line is reversed. An end mark stays last."""
     lengths = np.diff(line_ends, prepend=0)
     places = (2 * line_ends - lengths - 2).repeat(lengths) - np.arange(line_ends[-1])
@@ -115,17 +110,12 @@ def mirrored(line_ends: NDArray[np.intp]) -> NDArray[np.intp]:
 
 
 def encode_for_scoring(
-    text: CleanText,
-    name: str,
-    tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
-    workers: int = 1,
-    progress: Progress = SILENT,
+    text: CleanText, name: str, tokenizer: Tokenizer, vocabulary: Vocabulary, workers: int = 1
 ) -> EncodedText:
     """Ids in a temporary file, which are negative for the words that are not known."""
     coverage = Coverage(vocabulary)
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
-        encoded = encode(text, tokenizer, coverage.ids_of, file, workers, progress)
+        encoded = encode(text, tokenizer, coverage.ids_of, file, workers)
     for ids in encoded.blocks():
         coverage.count(ids)
     coverage.warn(name)
@@ -152,7 +142,7 @@ class WordCounter:
     def __init__(self) -> None:
         self._ids: defaultdict[str, int] = defaultdict(count().__next__)
 
-    def number(self, tokens: list[str]) -> NDArray[np.int32]:
+    def number(self, tokens: list[str]) -> Ids:
         ids = np.fromiter(map(self._ids.__getitem__, tokens), np.int32, len(tokens))
         if len(self._ids) > MAX_DISTINCT_WORDS:
             raise NceLmError(
@@ -176,14 +166,14 @@ class WordCounter:
             file.write(final.take(ids).data)
 
 
-def _blocks(file: BinaryIO) -> Iterator[NDArray[np.int32]]:
+def _blocks(file: BinaryIO) -> Iterator[Ids]:
     """Read, not mapped as `EncodedText.blocks` are, so that the ids never become resident."""
     file.seek(0)
     while block := file.read(4 * _BLOCK_IDS):
         yield np.frombuffer(block, np.int32)
 
 
-def _reverse_lines(ids: NDArray[np.int32], end_id: int) -> None:
+def _reverse_lines(ids: Ids, end_id: int) -> None:
     """In place, a block at a time. A line that blocks share is turned from both of its ends."""
     start = 0
     for at in range(0, len(ids), _BLOCK_IDS):
@@ -234,7 +224,7 @@ def cut_segments(
 @dataclass(frozen=True)
 class _Result:
     worker: int
-    ids: NDArray[np.int32]  # by that worker's own table
+    ids: Ids  # by that worker's own table
     first_new_id: int
     new_tokens: list[str]
     documents: list[int]
@@ -256,7 +246,7 @@ class _Worker(threading.local):
         if not 0 < known < len(quick) + MAX_WORKER_TOKENS:
             self._table = defaultdict(count(len(quick)).__next__, zip(quick, count()))
             known = 0
-        table, parts = self._table, list[NDArray[np.int32]]()
+        table, parts = self._table, list[Ids]()
         for data, _, _ in segments:
             if (ids := tokenizer.quick_ids(data)) is None:
                 ids = np.fromiter(map(table.__getitem__, tokenizer.split(data.decode())), np.int32)
@@ -303,19 +293,14 @@ class _Splits:
         self._ends, self._tokens = np.append(self._ends, ends), np.append(self._tokens, numbers)
         return known, list(islice(reversed(table), len(table) - known))[::-1]
 
-    def tokens_of(self, words: NDArray[np.int32]) -> NDArray[np.int32]:
+    def tokens_of(self, words: Ids) -> Ids:
         ends = self._ends.take(words + 1)
         sizes = ends - self._ends.take(words)
         places = (ends - sizes.cumsum()).repeat(sizes)
         return np.asarray(self._tokens.take(places + np.arange(len(places))))
 
 
-def _result(
-    segments: list[_Segment],
-    parts: list[NDArray[np.int32]],
-    known: int,
-    new: list[str],
-) -> _Result:
+def _result(segments: list[_Segment], parts: list[Ids], known: int, new: list[str]) -> _Result:
     starts = accumulate(map(len, parts), initial=0)
     documents = [start for x, start in zip(segments, starts, strict=False) if x.opens_document]
     if max(map(len, new), default=0) > MAX_WORD_LENGTH:

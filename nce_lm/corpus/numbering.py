@@ -4,8 +4,8 @@ from collections import deque
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids
 from nce_lm.corpus.coverage import Coverage
 from nce_lm.corpus.encoding import SEGMENT_BYTES, cut_segments, split_tokens
 from nce_lm.corpus.tokenizers import Tokenizer, Whitespace
@@ -23,7 +23,7 @@ class Numberer:
         if tokenizer.quick_tokens:
             self._quick_ids = vocabulary.lexicon.ids_of(" ".join(tokenizer.quick_tokens).encode())
 
-    def __call__(self, text: bytes) -> NDArray[np.int32]:
+    def __call__(self, text: bytes) -> Ids:
         shares = min(self._threads, 1 + len(text) // _LEAST_BYTES)
         cuts = {text.find(b"\n", len(text) * share // shares) + 1 for share in range(1, shares)}
         pieces = [text[a:b] for a, b in pairwise(sorted({0, *cuts, len(text)}))]
@@ -32,7 +32,7 @@ class Numberer:
             deque(map(self.coverage.ids_of, split_tokens(text, self._tokenizer)), 0)
         return ids
 
-    def ids_of(self, text: bytes) -> NDArray[np.int32]:
+    def ids_of(self, text: bytes) -> Ids:
         """In this thread, and without counting them."""
         tokenizer, vocabulary = self._tokenizer, self._vocabulary
         if self.is_by_spaces:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Flags, Ids, Numbers
 from nce_lm.config.schema import TextConfig
 from nce_lm.corpus.definitions import make_tokenizer
 from nce_lm.corpus.encoding import WordCounter, encode
 from nce_lm.errors import log
-from nce_lm.progress import Progress
+from nce_lm.progress import task
 from nce_lm.sources.clean import END, START, CleanText
 
 # Bouma's normalised mutual information is 0 for words that meet by chance, and 1 for words that are
@@ -22,16 +22,12 @@ _FEWEST = 10  # times, or a pair of rare words would pass by chance
 _MOST_PAIRS = 30_000_000  # that are being counted. Beyond it, the rarest so far are forgotten
 _BLOCK_IDS = 1 << 23
 
-Numbers = NDArray[np.int64]
 
-
-def find_phrases(
-    config: TextConfig, min_count: int, text: CleanText, workers: int, progress: Progress
-) -> str:
+def find_phrases(config: TextConfig, min_count: int, text: CleanText, workers: int) -> str:
     """The definition of a `Phrased` tokenizer."""
     tokenizer, counter = make_tokenizer(replace(config, phrases=False), None), WordCounter()
     with tempfile.TemporaryFile() as file:
-        ids = encode(text, tokenizer, counter.number, file, workers, progress).ids
+        ids = encode(text, tokenizer, counter.number, file, workers).ids
         counted = counter.counts(file)
     words, counts, fewest = list(counted), np.array([*counted.values()]), max(_FEWEST, min_count)
     may_join = np.array(
@@ -42,7 +38,7 @@ def find_phrases(
             for word, count in counted.items()
         ]
     )
-    with progress.task("Finding phrases", None):
+    with task("Finding phrases"):
         pairs, together = _count_pairs(ids, may_join)
     pairs, together = pairs[together >= fewest], together[together >= fewest]
     firsts, seconds = np.divmod(pairs, len(words))
@@ -57,7 +53,7 @@ def find_phrases(
     return json.dumps({"phrases": [pair[1:] for pair in ranked]}, ensure_ascii=False)
 
 
-def _count_pairs(ids: NDArray[np.int32], may_join: NDArray[np.bool_]) -> tuple[Numbers, Numbers]:
+def _count_pairs(ids: Ids, may_join: Flags) -> tuple[Numbers, Numbers]:
     """Each distinct pair as first · V + second, and its count."""
     pairs = counts = np.zeros(0, np.int64)
     for start in range(0, len(ids), _BLOCK_IDS):

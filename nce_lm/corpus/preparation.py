@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import units
+from nce_lm.arrays import Doubles, Numbers
 from nce_lm.config.schema import Config, Context
 from nce_lm.corpus import cache
 from nce_lm.corpus.coverage import HIGH_OOV_RATE
@@ -37,7 +37,7 @@ from nce_lm.corpus.vocabulary import (
     unigram_of,
 )
 from nce_lm.errors import NceLmError, log
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.clean import LINE_END, CleanText
 from nce_lm.sources.cleaning import Damage
 from nce_lm.sources.files import Source, name_of, total_size
@@ -69,7 +69,7 @@ class Corpus:
     identity: str  # the same, as a run that is resumed would name them
 
     @cached_property
-    def counts(self) -> NDArray[np.int64]:
+    def counts(self) -> Numbers:
         """In this text. A vocabulary from another run has that run's counts."""
         if self.has_own_vocabulary:
             return self.vocabulary.counts
@@ -80,7 +80,7 @@ class Corpus:
         )
 
     @property
-    def unigram(self) -> NDArray[np.float64]:
+    def unigram(self) -> Doubles:
         return unigram_of(self.counts)
 
 
@@ -127,7 +127,6 @@ def prepare(
     own_definition: str | None = None,
     for_vectors: bool = False,
     workers: int = 1,
-    progress: Progress = SILENT,
 ) -> Corpus:
     """`lexicon` is another run's, to read the text with. `adds_words` lets it grow."""
     if lexicon:
@@ -155,7 +154,7 @@ def prepare(
                 log.info(f"Found the prepared corpus in the cache, {folder}")
                 cache.tidy(key, room)
                 return _load(entry, config)
-        reading = read_text(sources, config.input, config.text, workers, progress, folder, context)
+        reading = read_text(sources, config.input, config.text, workers, folder, context)
         with reading as (text, damage):
             _refuse_too_small(text, sources, hold_out)
             recipe = replace(recipe, config=replace(config, text=chosen(config, text, for_vectors)))
@@ -167,10 +166,10 @@ def prepare(
                 with cache.new_entry(key) as draft, ExitStack() as stack:
                     facts: dict[str, object] = {"identity": identity}
                     if thins:
-                        thinning = thinned(text, draft, progress, near=thins == "near")
+                        thinning = thinned(text, draft, near=thins == "near")
                         kept, facts["repeats"] = stack.enter_context(thinning)
                         text, facts["dropped"] = kept, 1 - kept.size / text.size
-                    _build(text, digest, recipe, facts, draft, workers, progress)
+                    _build(text, digest, recipe, facts, draft, workers)
         if fingerprint and fingerprint == cache.fingerprint(sources):
             counts = [damage.replaced_bytes, damage.skipped_lines]
             cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
@@ -227,7 +226,6 @@ def _build(
     facts: dict[str, object],
     folder: Path,
     workers: int,
-    progress: Progress,
 ) -> None:
     config = recipe.config
     lengths = []
@@ -238,15 +236,15 @@ def _build(
         text = text.without(held_out)
     definition = recipe.own_definition or recipe.definition
     if recipe.bpe_size:
-        with progress.task("Learning subwords", None):
+        with task("Learning subwords"):
             definition = learn_definition(config, text, recipe.bpe_size)
     if config.text.phrases and not definition:
-        definition = find_phrases(config.text, config.vocabulary.min_count, text, workers, progress)
+        definition = find_phrases(config.text, config.vocabulary.min_count, text, workers)
     tokenizer = make_tokenizer(config.text, definition)
     counter = WordCounter()
     with (folder / "ids.int32").open("wb+") as file:
-        encoded = encode(text, tokenizer, counter.number, file, workers, progress)
-        with progress.task("Building the vocabulary", None):
+        encoded = encode(text, tokenizer, counter.number, file, workers)
+        with task("Building the vocabulary"):
             counts = counter.counts(file)
             vocabulary = _build_vocabulary(counts, tokenizer, recipe)
             if tokenizer.gives_words and not (recipe.vocabulary or recipe.word_list):

@@ -16,10 +16,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from nce_lm import core
-from nce_lm.progress import SILENT, Progress
+from nce_lm.arrays import Doubles, Ids, Numbers
+from nce_lm.progress import task
 from nce_lm.sources.clean import Chunk, CleanText, Span, split_chunks
 
 LEAST_SHARE = 0.02  # of the bytes. Fewer copies than that are left alone
@@ -39,8 +39,6 @@ _SAMPLE_BYTES = 1 << 21
 _KEYS_AT_ONCE = 1 << 20
 _LENGTH_BITS = 12  # a line's key is its hash, and then its length
 
-Numbers = NDArray[np.int64]
-
 
 class _Census(NamedTuple):
     keys: Numbers  # of the lines that come more than once, rising
@@ -52,36 +50,36 @@ class _Census(NamedTuple):
 
 @contextmanager
 def thinned(
-    text: CleanText, folder: Path | None = None, progress: Progress = SILENT, near: bool = True
+    text: CleanText, folder: Path | None = None, near: bool = True
 ) -> Iterator[tuple[CleanText, float]]:
     """Yields what is left, and the share of the text that repeats an earlier line."""
     with ExitStack() as stack:
         keys, file, last = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in "123")
         size = text.size
-        with progress.task("Finding repeats", text.size) as update:
+        with task("Finding repeats", text.size) as update:
             for done, chunk_keys in _keys_of(text):
                 keys.write(chunk_keys.data)
                 update(done)
             counter = _census(keys, folder)
         if counter.share > LEAST_SHARE:
-            with progress.task("Thinning repeats", None):
+            with task("Thinning repeats"):
                 kept = _write_thinned(text, keys, counter, file)
             if FEWEST_BYTES <= kept.size < (1 - LEAST_SHARE) * text.size:
                 text = kept
         share = counter.share
         if near:
-            kept = _without_near_copies(text, counter.distinct, last, folder, progress)
+            kept = _without_near_copies(text, counter.distinct, last, folder)
             text, share = kept, share + (text.size - kept.size) / size
         yield text, round(min(share, 1), 4)
 
 
 def _without_near_copies(
-    text: CleanText, lines: int, file: BinaryIO, folder: Path | None, progress: Progress
+    text: CleanText, lines: int, file: BinaryIO, folder: Path | None
 ) -> CleanText:
     """The first of each kind stays."""
     stretches, done, starts = [], 0, {span.start for span in text.spans}
     with tempfile.TemporaryFile(dir=folder) as holes:
-        with progress.task("Finding near copies", text.size) as update:
+        with task("Finding near copies", text.size) as update:
             for stretch, found in _near_copies(text, lines, folder):
                 stretches.append((stretch, found.nbytes, int(np.diff(found).sum())))
                 holes.write(found.data)
@@ -212,7 +210,7 @@ def _earlier_equals(values: Numbers) -> Numbers:
     return earlier
 
 
-def _byte_costs(text: CleanText) -> tuple[NDArray[np.float64], float]:
+def _byte_costs(text: CleanText) -> tuple[Doubles, float]:
     """The bits that each byte takes after each other, in the distinct lines of a sample, and their
     mean.
     """
@@ -222,12 +220,12 @@ def _byte_costs(text: CleanText) -> tuple[NDArray[np.float64], float]:
     return costs, float(costs @ counts.ravel() / counts.sum())
 
 
-def _bits(lines: list[bytes], costs: NDArray[np.float64]) -> NDArray[np.float64]:
+def _bits(lines: list[bytes], costs: Doubles) -> Doubles:
     totals = costs[_byte_pairs(b"\n".join([*lines, b""]))].cumsum()
     ends = np.cumsum([len(line) + 1 for line in lines], dtype=np.int64)
     return np.diff(totals[ends - 1], prepend=0)
 
 
-def _byte_pairs(lines: bytes) -> NDArray[np.int32]:
+def _byte_pairs(lines: bytes) -> Ids:
     data = np.frombuffer(b"\n" + lines, np.uint8).astype(np.int32)
     return data[:-1] << 8 | data[1:]

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Floats, Ids
 from nce_lm.sources.clean import LINE_END
 
 LONGEST_SPELT = 100  # bytes. A longer word is like no other, so all bytes are equally likely in it
@@ -21,14 +21,12 @@ _MOST_PAIRS = 1024  # of bytes, that have a row of their own
 _PLAIN_SHARE = 0.02  # of every row, so that no byte costs over 14 bits
 _END = ord(LINE_END)  # before a word, and after it
 
-Probabilities = NDArray[np.float64]
-
 
 class Spelling(NamedTuple):
     """A Witten-Bell model of each byte after the two before it."""
 
-    rows: NDArray[np.int32]  # for each pair of bytes
-    log_probs: NDArray[np.float32]  # [rows, 256]
+    rows: Ids  # for each pair of bytes
+    log_probs: Floats  # [rows, 256]
 
     @classmethod
     def learnt(cls, table: bytes) -> "Spelling":
@@ -40,7 +38,7 @@ class Spelling(NamedTuple):
         rows = np.arange(1 << 16, dtype=np.int32) & 255
         rows[own] = 256 + np.arange(len(own))
 
-        def smoothed(contexts: NDArray[np.int32], shorter: Probabilities) -> Probabilities:
+        def smoothed(contexts: Ids, shorter: Doubles) -> Doubles:
             counts = np.bincount(contexts << 8 | following, minlength=shorter.size)
             counts = counts.reshape(shorter.shape)
             kinds = np.count_nonzero(counts, axis=1, keepdims=True).clip(min=1)
@@ -52,7 +50,7 @@ class Spelling(NamedTuple):
         chances = (1 - _PLAIN_SHARE) * np.vstack([after_one, after_two]) + _PLAIN_SHARE / 256
         return cls(rows, np.log(chances.astype(np.float32)))
 
-    def ids_of(self, words: Sequence[bytes], sizes: Sequence[int]) -> NDArray[np.int32]:
+    def ids_of(self, words: Sequence[bytes], sizes: Sequence[int]) -> Ids:
         """A word that is too long to be spelt needs only its size."""
         short = [word[:LONGEST_SPELT] for word in words]
         pairs, following = _contexts(short)
@@ -63,12 +61,12 @@ class Spelling(NamedTuple):
         return totals.astype(np.float32).view(np.int32)
 
 
-def spelling_log_probs(ids: NDArray[np.int32]) -> NDArray[np.float64]:
+def spelling_log_probs(ids: Ids) -> Doubles:
     """0 for a known word."""
     return np.minimum(ids, 0, dtype=np.int32).view(np.float32).astype(np.float64)
 
 
-def _contexts(words: Sequence[bytes]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def _contexts(words: Sequence[bytes]) -> tuple[Ids, Ids]:
     """The two bytes before each byte and each word's end, as one number, and what follows them."""
     data = np.frombuffer(b"\n".join([b"", b"", *words, b""]), np.uint8).astype(np.int32)
     return np.where(data[1:-1] == _END, _END, data[:-2]) << 8 | data[1:-1], data[2:]

@@ -9,11 +9,10 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import regex
 import tokenizers
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids
 from nce_lm.config.schema import TextConfig
 from nce_lm.corpus.bpe import BYTE_TOKENS, Bpe
 from nce_lm.corpus.tokenizers import Tokenizer
@@ -50,7 +49,7 @@ class Pieces(Tokenizer):
     def inventory(self) -> Sequence[str]:  # type: ignore[override]
         return self._library.inventory
 
-    def quick_ids(self, text: bytes) -> NDArray[np.int32] | None:
+    def quick_ids(self, text: bytes) -> Ids | None:
         text = self.folded_bytes(text)
         if not self._bpe or any(holds(text, part) for part in self._exceptions):
             return None

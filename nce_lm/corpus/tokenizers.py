@@ -5,10 +5,9 @@ import unicodedata
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import regex
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids
 from nce_lm.config.schema import TextConfig
 from nce_lm.sources.clean import END, SPACE, START, holds
 from nce_lm.sources.normalising import lowered, plain_spelling, visible, with_straight_apostrophes
@@ -76,7 +75,7 @@ class Tokenizer:
         may_change = self.config.lowercase or (self._straightens and holds(text, "’".encode()))
         return self.folded(text.decode()).encode() if may_change else text
 
-    def quick_ids(self, text: bytes) -> NDArray[np.int32] | None:
+    def quick_ids(self, text: bytes) -> Ids | None:
         """`split` in the core, or None if that cannot do it."""
         return None
 

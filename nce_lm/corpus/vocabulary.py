@@ -8,9 +8,9 @@ from itertools import repeat
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles, Ids, Numbers
 from nce_lm.config.schema import VocabularyConfig
 from nce_lm.corpus.spelling import Spelling
 from nce_lm.errors import NceLmError
@@ -76,9 +76,7 @@ class Vocabulary:
         return cls("".join(map("{}\t{}\n".format, words, counts)).encode(), unk, folded)
 
     @classmethod
-    def of_shares(
-        cls, words: list[str], shares: NDArray[np.float64], unk: str, folded: int
-    ) -> "Vocabulary":
+    def of_shares(cls, words: list[str], shares: Doubles, unk: str, folded: int) -> "Vocabulary":
         """In any order, and with no corpus: they are counted as if in a very large one."""
         order = np.argsort(-shares, kind="stable")
         counts = np.ceil(shares[order] / shares.sum() * 1e12).astype(np.int64).clip(min=1)
@@ -97,7 +95,7 @@ class Vocabulary:
         grown = self.of([words[index] for index in order], counts[order], self.unk, self.folded)
         return replace(self, table=grown.table)
 
-    def places_in(self, other: "Vocabulary") -> NDArray[np.int32]:
+    def places_in(self, other: "Vocabulary") -> Ids:
         """Each word's id there, or `OUT_OF_VOCABULARY`."""
         ids = other.ids_of(self.words)
         if other.respellings:
@@ -110,7 +108,7 @@ class Vocabulary:
         return self.table.decode().split()[::2]
 
     @cached_property
-    def counts(self) -> NDArray[np.int64]:
+    def counts(self) -> Numbers:
         return np.array(self.table.split()[1::2], np.int64)
 
     def __contains__(self, token: str) -> bool:
@@ -172,10 +170,10 @@ class Vocabulary:
         table = self.table + "".join(f"{word}\t\n" for word in self.respellings).encode()
         return core.Lexicon(table, ids, self.end_id, *self.spelling)
 
-    def ids_of(self, tokens: Iterable[str]) -> NDArray[np.int32]:
+    def ids_of(self, tokens: Iterable[str]) -> Ids:
         return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
 
-    def scoring_ids_of(self, tokens: Sequence[str]) -> NDArray[np.int32]:
+    def scoring_ids_of(self, tokens: Sequence[str]) -> Ids:
         """One that is out of vocabulary has a negative id, which holds the cost of its spelling."""
         ids = self.ids_of(tokens)
         if unknown := [tokens[at] for at in np.flatnonzero(ids < 0).tolist()]:
@@ -185,11 +183,11 @@ class Vocabulary:
             ids[ids < 0] = self.spelling.ids_of([*map(str.encode, unknown)], sizes)
         return ids
 
-    def known(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+    def known(self, ids: Ids) -> Ids:
         """The ids, with that of `unk` for each word that is out of vocabulary."""
         return np.where(ids < 0, np.int32(self.unk_id), ids)
 
-    def unigram(self) -> NDArray[np.float64]:
+    def unigram(self) -> Doubles:
         return unigram_of(self.counts)
 
     @cached_property
@@ -204,13 +202,13 @@ class Vocabulary:
         return ids
 
 
-def unigram_of(counts: NDArray[np.int64] | NDArray[np.float64]) -> NDArray[np.float64]:
+def unigram_of(counts: Numbers | Doubles) -> Doubles:
     """Relative frequencies. An unseen entry counts as half a token, or as less where so many are
     unseen that they would take over 1% of the mass.
     """
     unseen = counts == 0
     floor = min(0.5, counts[~unseen].min(), 0.01 * counts.sum() / max(np.count_nonzero(unseen), 1))
-    weights: NDArray[np.float64] = np.where(unseen, floor, counts).astype(np.float64)
+    weights: Doubles = np.where(unseen, floor, counts).astype(np.float64)
     return weights / float(weights.sum())
 
 

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.processor import ONE_RANK, Processor, Ranks, explaining_lack_of_memory
 from nce_lm.devices.ranks import JoinedRanks
@@ -60,11 +60,11 @@ class Runtime(Processor):
         (seed,) = np.random.SeedSequence([self.ranks.rank, *seeds]).generate_state(1).tolist()
         return torch.Generator(self.device).manual_seed(seed)
 
-    def tensor(self, array: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+    def tensor(self, array: Array | torch.Tensor) -> torch.Tensor:
         """The array on the device, without waiting for the copy."""
         return self.pinned(array).to(self.device, non_blocking=True)
 
-    def pinned(self, array: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+    def pinned(self, array: Array | torch.Tensor) -> torch.Tensor:
         """The array in host memory that the device can read by itself."""
         tensor = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
         if self.device.type != "cuda":

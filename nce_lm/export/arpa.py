@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import units
+from nce_lm.arrays import Doubles, Ids
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, log
 from nce_lm.export.distillation import Teacher, sample_text
@@ -19,19 +19,17 @@ from nce_lm.export.packing import judging_text, sample_for, without_rare
 from nce_lm.inference.mixture import MixedEngine
 from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.arpa import arpa_text
-from nce_lm.ngrams.backoff import Backoff, Floats, Listing, Rows
+from nce_lm.ngrams.backoff import Backoff, Listing, Rows
 from nce_lm.ngrams.blending import Blend, SoftTargets
 from nce_lm.ngrams.counting import count_ngrams
 from nce_lm.ngrams.counts import NONE
 from nce_lm.ngrams.kneser_ney import Tallies
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Target
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.files import Source
 from nce_lm.system import allowed_memory, compressing
 from nce_lm.workers import cached_property
-
-Ids = NDArray[np.int32]
 
 _USUAL_ORDER, _KENLM_ORDERS, _MOST_ORDER = 3, range(2, 7), 8
 _SAMPLED_TOKENS = 100_000, 10_000_000  # twice the corpus, within these
@@ -46,7 +44,7 @@ class _Ranked:
     """A model with n-grams to spare."""
 
     model: Backoff
-    unigram: Floats
+    unigram: Doubles
     ngrams: int  # how many it is to have, beyond the words
 
     def best(self, count: float) -> Backoff:
@@ -56,11 +54,11 @@ class _Ranked:
         return self.model.only([x > self._falling[max(int(count), 0)] for x in self._worths])
 
     @cached_property
-    def _worths(self) -> list[Floats]:
+    def _worths(self) -> list[Doubles]:
         return self.model.worths(self.unigram)
 
     @cached_property
-    def _falling(self) -> Floats:
+    def _falling(self) -> Doubles:
         return -np.sort(-np.concatenate([np.zeros(0), *self._worths[1:]]))
 
 
@@ -71,7 +69,6 @@ def export_arpa(
     max_size: int | None = None,
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
-    progress: Progress = SILENT,
     keep_rare: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints."""
@@ -79,17 +76,17 @@ def export_arpa(
     order = _checked_order(engine, order)
     compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
     with target.writing() as draft:
-        engine = engine if keep_rare else without_rare(engine, draft.parent, progress)
+        engine = engine if keep_rare else without_rare(engine, draft.parent)
         _refuse_if_too_large(engine, order)
         vocabulary = engine.run.vocabulary
         if valid or run.splits():
-            with judging_text(engine, valid, reading, progress) as (text, _):
+            with judging_text(engine, valid, reading) as (text, _):
                 ids = vocabulary.known(sample_for(engine, text).ids)
         else:
             log.info(f"{run.path} has no held-out text. With --valid, its network would help.")
         convert = _of_mixture if isinstance(engine, MixedEngine) else _of_model
-        ranked, plain = convert(engine, whole, order, ids, draft.parent, progress)
-        with progress.task("Writing", None):
+        ranked, plain = convert(engine, whole, order, ids, draft.parent)
+        with task("Writing"):
             model = _written_within(max_size or math.inf, ranked, engine, draft, path.suffix)
     if not run.tokenizer.gives_words:
         log.info("Its words are the model's subwords, so text for it must be cut into those.")
@@ -103,12 +100,12 @@ def export_arpa(
 
 
 def _of_model(
-    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
 ) -> tuple[_Ranked, float | None]:
     """And the perplexity that the counts alone would give. `whole` still has the rare n-grams."""
     vocabulary = engine.run.vocabulary
-    counts = engine.parts.counts or _sampled_counts(engine, order, folder, progress)
-    with progress.task("Smoothing", None):
+    counts = engine.parts.counts or _sampled_counts(engine, order, folder)
+    with task("Smoothing"):
         tallies = Tallies.of(counts, order)
         plain = SoftTargets.of(tallies).blended(Blend())
     ranked = partial(_Ranked, unigram=vocabulary.unigram(), ngrams=plain.listing.ngrams)
@@ -117,18 +114,18 @@ def _of_model(
     before = plain.perplexity(rows := _ngrams_of(ids, order, vocabulary.end_id))
     if not plain.listing.ngrams:
         return ranked(plain), before
-    soft_targets = _taught(engine, whole, tallies, progress)
-    with progress.task("Blending", None):
+    soft_targets = _taught(engine, whole, tallies)
+    with task("Blending"):
         blend = soft_targets.fitted(_ngrams_of(ids[:_FITTED_TOKENS], order, vocabulary.end_id))
         improved = ranked(soft_targets.blended(blend))
         after = improved.best(improved.ngrams).perplexity(rows)
     return improved if after < before else ranked(plain), before
 
 
-def _taught(engine: Engine, whole: Engine, tallies: Tallies, progress: Progress) -> SoftTargets:
+def _taught(engine: Engine, whole: Engine, tallies: Tallies) -> SoftTargets:
     counted = tallies.listing
     teacher, levels = Teacher(engine.network, tallies), range(1, counted.order)
-    with progress.task("Finding new bigrams", 1) as update:
+    with task("Finding new bigrams", 1) as update:
         rows = [[counted.rows(level)] for level in levels]
         new = teacher.new_bigrams(update)
         if counts := whole.parts.counts:  # none that was left out may come back
@@ -141,23 +138,23 @@ def _taught(engine: Engine, whole: Engine, tallies: Tallies, progress: Progress)
         listing = Listing.of(counted.size, counted.end_id, rows)
         tallies, taught = tallies.within(listing), [np.zeros(counted.size)]
     for level in levels:
-        with progress.task(f"Asking the network about {level + 1}-grams", 1) as update:
+        with task(f"Asking the network about {level + 1}-grams", 1) as update:
             taught.append(teacher.chances(listing, level, update))
         engine.refuse_non_finite(float(taught[-1].sum()))
     return SoftTargets.of(tallies, taught)
 
 
-def _sampled_counts(engine: Engine, order: int, folder: Path, progress: Progress) -> Trie:
+def _sampled_counts(engine: Engine, order: int, folder: Path) -> Trie:
     vocabulary, (fewest, most) = engine.run.vocabulary, _SAMPLED_TOKENS
     tokens = min(max(2 * engine.run.manifest["corpus_tokens"], fewest), most)
-    with progress.task("Sampling text", tokens) as update:
+    with task("Sampling text", tokens) as update:
         ids = sample_text(engine.network, tokens, update)
     shape = max(order, 2), vocabulary.end_id, len(vocabulary)
     return count_ngrams(ids, *shape, threads=engine.threads, folder=folder)
 
 
 def _of_mixture(
-    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path, progress: Progress
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
 ) -> tuple[_Ranked, None]:
     """Any n-gram that a part lists gets the mixture of the parts' probabilities."""
     assert isinstance(engine, MixedEngine) and isinstance(whole, MixedEngine)
@@ -165,15 +162,13 @@ def _of_mixture(
     models, rows = [], [list[Rows]() for _ in range(1, order)]
     for member, uncut, part in zip(engine.own_members(), whole.own_members(), parts, strict=True):
         own = min(order, member.parts.config.ngrams or order)
-        ranked, _ = _of_model(
-            member, uncut, own, None if ids is None else part.ids[ids], folder, progress
-        )
+        ranked, _ = _of_model(member, uncut, own, None if ids is None else part.ids[ids], folder)
         models.append(model := ranked.best(ranked.ngrams))
         for level in range(1, own):
             rows[level - 1].append(
                 member.run.vocabulary.places_in(joint)[model.listing.rows(level)]
             )
-    with progress.task("Mixing", None):
+    with task("Mixing"):
         listing, chances = Listing.of(len(joint), joint.end_id, rows), []
         for ngrams in map(listing.rows, range(order)):
             chances.append(np.zeros(ngrams.shape[1]))

@@ -11,14 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles, Floats, Ids, Numbers
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.inference.backend import LogZMethod, Network
-from nce_lm.ngrams.backoff import Floats, Listing, Rows
-from nce_lm.ngrams.counts import Numbers
+from nce_lm.ngrams.backoff import Listing, Rows
 from nce_lm.ngrams.kneser_ney import Tallies
 from nce_lm.progress import Update
-
-Vectors = NDArray[np.float32]
 
 _SEQUENCES, _SAMPLED_WORDS = 1024, 2048  # at each step of sampling
 _LEAD_IN = 2  # words, before a context of one. A longer context has one
@@ -29,7 +27,7 @@ _LEAST_WORTH = 0.03  # of a new bigram, in nats over a text as long as the corpu
 _LEAST_REST = 0.02  # for the unlisted words, against their frequency
 
 
-def sample_text(network: Network, tokens: int, update: Update) -> NDArray[np.int32]:
+def sample_text(network: Network, tokens: int, update: Update) -> Ids:
     """Of the network alone. Each step draws from a new shortlist, as all V words would be slow."""
     random, sequences = np.random.default_rng(0), min(_SEQUENCES, 1 + tokens // 200)
     latest, memory, (vectors, offsets) = (
@@ -55,8 +53,8 @@ def sample_text(network: Network, tokens: int, update: Update) -> NDArray[np.int
     return text.T.ravel()
 
 
-def _softmax(hidden: Vectors, vectors: Vectors, offsets: Vectors) -> Vectors:
-    scores: Vectors = hidden @ vectors.T + offsets
+def _softmax(hidden: Floats, vectors: Floats, offsets: Floats) -> Floats:
+    scores: Floats = hidden @ vectors.T + offsets
     scores -= scores.max(1, keepdims=True)
     np.exp(scores, out=scores)
     scores /= scores.sum(1, keepdims=True)
@@ -94,7 +92,7 @@ class Teacher:
             update(contexts[-1] / len(own))
         return np.hstack(found)
 
-    def chances(self, listing: Listing, level: int, update: Update) -> Floats:
+    def chances(self, listing: Listing, level: int, update: Update) -> Doubles:
         """Of a level's n-grams."""
         contexts, words = listing.contexts(level), listing.words(level)
         chances, (vectors, offsets) = np.zeros(len(words)), self._words
@@ -112,12 +110,12 @@ class Teacher:
         unigram, sums = self._network.parts.vocabulary.unigram(), listing.sums(level, chances)
         rest = (1 - listing.sums(level, unigram[words])).clip(min=0)
         wanted = 1 - (1 - sums).clip(_LEAST_REST * rest, rest / _LEAST_REST)
-        scaled: Floats = chances * (wanted / sums.clip(min=1e-300))[contexts]
+        scaled: Doubles = chances * (wanted / sums.clip(min=1e-300))[contexts]
         return scaled
 
     def _histories(
         self, listing: Listing, level: int, most: int
-    ) -> Iterator[tuple[Numbers, Vectors]]:
+    ) -> Iterator[tuple[Numbers, Floats]]:
         """Some of that level's contexts, and [histories, contexts, dim] hidden vectors."""
         used = np.flatnonzero(np.bincount(listing.contexts(level)))
         for start in range(0, len(used), most):

@@ -23,7 +23,7 @@ from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.pruning import Ranking
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Target
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.clean import CleanText
 from nce_lm.sources.files import Source, name_of
 from nce_lm.sources.lines import read_for_scoring
@@ -64,7 +64,6 @@ def export(
     max_size: int | None = None,
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
-    progress: Progress = SILENT,
     keep_rare: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints. The model is judged on `valid`, or else on the run's
@@ -75,18 +74,18 @@ def export(
             f"a model is mapped, so it cannot be compressed as {path.suffix}. Name it "
             f"{path.with_suffix('')}, and use --max-size for a smaller one."
         )
-    with target.writing() as draft, judging_text(engine, valid, reading, progress) as (clean, name):
-        safe = engine if keep_rare else without_rare(engine, draft.parent, progress)
+    with target.writing() as draft, judging_text(engine, valid, reading) as (clean, name):
+        safe = engine if keep_rare else without_rare(engine, draft.parent)
         text = sample_for(safe, clean)
         pack = _packed_mixture if isinstance(engine, MixedEngine) else _packed
-        packed = pack(safe, text, max_size or math.inf, draft.parent, progress, not keep_rare)
+        packed = pack(safe, text, max_size or math.inf, draft.parent, not keep_rare)
         if engine.parts.head and not (max_size or valid):  # a check will do
             most = max(_CHECKED_WORK // len(engine.run.vocabulary), _TEXT_BYTES // 20)
         else:
             most = _TEXT_BYTES
-        before = measure(engine, sample_for(engine, clean, most), name, progress)[0]
+        before = measure(engine, sample_for(engine, clean, most), name)[0]
         after, calibration = measure(
-            packed.engine, sample_for(safe, clean, most), name, progress, calibrates=pack is _packed
+            packed.engine, sample_for(safe, clean, most), name, calibrates=pack is _packed
         )
         engine.refuse_non_finite(after.perplexity)
         figures = {"valid": asdict(after), "test": None}
@@ -97,14 +96,14 @@ def export(
     return {"path": str(path), **facts, "before": asdict(before), "after": figures["valid"]}
 
 
-def without_rare(engine: Engine, folder: Path, progress: Progress) -> Engine:
-    with progress.task("Leaving out what only one line has", None):
+def without_rare(engine: Engine, folder: Path) -> Engine:
+    with task("Leaving out what only one line has"):
         return redacted(engine, folder)
 
 
 @contextmanager
 def judging_text(
-    engine: Engine, valid: Sequence[Source], reading: InputConfig, progress: Progress
+    engine: Engine, valid: Sequence[Source], reading: InputConfig
 ) -> Iterator[tuple[CleanText, str]]:
     """With its name."""
     run = engine.run
@@ -114,9 +113,7 @@ def judging_text(
             "from the run's folder."
         )
     with (
-        read_for_scoring(valid, reading, run.config.text, 1, progress)
-        if valid
-        else run.open_text("valid")
+        read_for_scoring(valid, reading, run.config.text, 1) if valid else run.open_text("valid")
     ) as clean:
         yield clean, name_of(valid) if valid else SPLITS["valid"]
 
@@ -130,23 +127,21 @@ def _ngrams_of(engine: Engine) -> int:
     return sum(x.parts.counts.ngrams for x in engine.own_members() if x.parts.counts)
 
 
-def _packed(
-    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress, is_cut: bool
-) -> _Packed:
-    packer = _Packer(engine, text, folder, progress, is_cut)
+def _packed(engine: Engine, text: EncodedText, size: float, folder: Path, is_cut: bool) -> _Packed:
+    packer = _Packer(engine, text, folder, is_cut)
     choice = packer.with_new_head(packer.best_within(size))
     return _Packed(packer.engine_of(choice), partial(packer.file_of, choice))
 
 
 def _packed_mixture(
-    engine: Engine, text: EncodedText, size: float, folder: Path, progress: Progress, is_cut: bool
+    engine: Engine, text: EncodedText, size: float, folder: Path, is_cut: bool
 ) -> _Packed:
     """Beyond the least that each part needs, they share the bytes by their weights."""
     assert isinstance(engine, MixedEngine)
     run, files, packers = engine.run, packed_files(engine.run.texts()), []
     for member, part in zip(engine.own_members(), engine.backend.parts, strict=True):
         own = replace(text, ids=part.ids[run.vocabulary.known(text.ids)])
-        packers.append(_Packer(member, own, folder, progress, is_cut))
+        packers.append(_Packer(member, own, folder, is_cut))
     names = [part["file"] for part in run.manifest["parts"]]
 
     def file_of(parts: list[Tensors], figures: dict[str, Any]) -> Tensors:
@@ -184,12 +179,10 @@ def _room_beyond(least: int, size: float) -> float:
 class _Packer:
     """Shares a file's bytes out between the vectors and the counts."""
 
-    def __init__(
-        self, engine: Engine, text: EncodedText, folder: Path, progress: Progress, is_cut: bool
-    ) -> None:
+    def __init__(self, engine: Engine, text: EncodedText, folder: Path, is_cut: bool) -> None:
         """If it `is_cut`, the engine has lost n-grams or words since it was fitted."""
         self._is_cut = is_cut
-        self._engine, self._text, self._folder, self._progress = engine, text, folder, progress
+        self._engine, self._text, self._folder = engine, text, folder
         _, vocabulary, weights, self.counts, *_ = engine.parts
         self._weights = unpacked_weights(weights, vocabulary.unigram())
         self._files = packed_files(engine.run.texts())
@@ -207,7 +200,7 @@ class _Packer:
         if self.size(self.whole) <= size:
             return self._refitted(self.whole) if self._is_cut else self.whole
         room = _room_beyond(self.size(self.least), size)
-        with self._progress.task("Trying sizes", None):
+        with task("Trying sizes"):
             vectors, counts = self._best_split(room)
             weights = self._vectors(vectors)
             while (excess := self.size(choice := _Choice(weights, counts, self._blank)) - size) > 0:
@@ -220,7 +213,7 @@ class _Packer:
     def _refitted(self, choice: _Choice) -> _Choice:
         if not choice.counts:
             return choice
-        with self._progress.task("Fitting the gate", None):
+        with task("Fitting the gate"):
             return choice._replace(weights=choice.weights | self._estimate(choice)[1])
 
     def with_new_head(self, choice: _Choice) -> _Choice:
@@ -228,7 +221,7 @@ class _Packer:
         head = self._engine.parts.head
         is_whole = len(choice.weights["words.weight/8/codes"]) == len(self._importance)
         if not (head and is_whole):
-            with self._progress.task("Fitting ln Z", None):
+            with task("Fitting ln Z"):
                 head = fit_head(self.engine_of(choice).network, [self._text.ids], self._head_plan)
         return choice._replace(head=head)
 
@@ -338,5 +331,5 @@ class _Packer:
     @cached_property
     def _ranking(self) -> Ranking:
         assert self.counts
-        with self._progress.task("Ranking the n-grams", None):
+        with task("Ranking the n-grams"):
             return Ranking(self.counts)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Flags, Numbers
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.inference.mixture import MixedEngine, joint_vocabulary
 from nce_lm.inference.scoring import Engine
-from nce_lm.ngrams.counts import NONE, Flags, Ngrams
+from nce_lm.ngrams.counts import NONE, Ngrams
 from nce_lm.ngrams.pruning import without_lone
 from nce_lm.storage.exported import unpacked_weights
 from nce_lm.storage.run import LONE, Run
@@ -70,7 +70,7 @@ def repeated_in(run: Run) -> Ngrams:
 def _lone_words(run: Run, repeated: Ngrams) -> Flags:
     """Subwords give nothing away, and nor do the words of a list that the user gave."""
     vocabulary = run.vocabulary
-    most: NDArray[np.int64] = np.ones(len(vocabulary), np.int64)
+    most: Numbers = np.ones(len(vocabulary), np.int64)
     is_word = (repeated.words[1:] == NONE).all(0)
     np.maximum.at(most, repeated.words[0, is_word], repeated.counts[is_word])
     is_lone: Flags = (vocabulary.counts > 0) & (vocabulary.counts <= most)

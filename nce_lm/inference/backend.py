@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Floats, Ids, Places
 from nce_lm.config.schema import Context, LogZ, ModelConfig
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.spelling import spelling_log_probs
@@ -20,8 +21,6 @@ from nce_lm.storage.run import BEST, CONFIG, HEAD, Run
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
 Item = TypeVar("Item")
-Ids = NDArray[np.int32]
-Floats = NDArray[np.float32]
 # What a backend remembers of a history. It is immutable and hashable.
 State = Any
 # From a state and a token to its log-probability, the next state, and the length of the longest
@@ -90,7 +89,7 @@ class LogZMethod(NamedTuple):
     constant: float = 0.0  # for `mean`
     phase: float = 0.5  # picks the shortlist
 
-    def spelling(self, ids: NDArray[np.int32]) -> NDArray[np.float64]:
+    def spelling(self, ids: Ids) -> Doubles:
         """What is added to each token's log-probability."""
         return self.spells * spelling_log_probs(ids)
 
@@ -98,11 +97,11 @@ class LogZMethod(NamedTuple):
 class TokenScores(NamedTuple):
     """For some tokens of a text."""
 
-    places: slice | NDArray[np.intp]
-    log_probs: NDArray[np.float64]
-    log_zs: NDArray[np.float32]
-    reliances: NDArray[np.float32]  # how much of each probability comes from the softmax
-    longest: NDArray[np.int32]  # the count of each one's longest n-gram, or 2 if that is less
+    places: slice | Places
+    log_probs: Doubles
+    log_zs: Floats
+    reliances: Floats  # how much of each probability comes from the softmax
+    longest: Ids  # the count of each one's longest n-gram, or 2 if that is less
 
     @classmethod
     def empty(cls, places: slice) -> "TokenScores":
@@ -114,7 +113,7 @@ class Softmax(NamedTuple):
     """The network alone, for each token of a text."""
 
     hidden: Floats
-    log_probs: NDArray[np.float64]
+    log_probs: Doubles
     log_zs: Floats
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Ids
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.errors import log
@@ -58,7 +58,7 @@ def calibrate(
 ) -> Calibration:
     """Tries the quick ways on a text that has had those exact answers."""
 
-    def by_place(answers: Iterable[TokenScores]) -> NDArray[np.float64]:
+    def by_place(answers: Iterable[TokenScores]) -> Doubles:
         """The log-probabilities, ln Z and the reliances, from all the ranks."""
         return np.array(in_order(backend, answers, len(text.ids))[1:4])
 
@@ -96,7 +96,7 @@ class Overlap:
         self._tokens = self._never = self._once = 0
         self._has_warned = False
 
-    def add(self, longest: NDArray[np.int32]) -> None:
+    def add(self, longest: Ids) -> None:
         self._tokens += len(longest)
         self._never += int(np.count_nonzero(longest == 0))
         self._once += int(np.count_nonzero(longest == 1))
@@ -115,7 +115,7 @@ class Overlap:
             )
 
 
-def _fair_constant(log_z: NDArray[np.float64], reliance: NDArray[np.float64]) -> float:
+def _fair_constant(log_z: Doubles, reliance: Doubles) -> float:
     """The mean would flatter a mixture: the counts make up for a softmax that reads too low, and
     nothing holds back one that reads too high.
     """

@@ -7,15 +7,13 @@ from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Array, Floats, Ids
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.inference.backend import (
     Advance,
-    Floats,
-    Ids,
     LogZMethod,
     Network,
     Parts,
@@ -221,7 +219,7 @@ def _tiers(weights: Arrays, name: str) -> list[tuple[object, ...]]:
 
 
 def _score(
-    scorers: list[core.Scorer], ids: Ids, first: int, history: int, arrays: list[NDArray[Any]]
+    scorers: list[core.Scorer], ids: Ids, first: int, history: int, arrays: list[Array]
 ) -> None:
     """The `arrays` are what the counts say and then the results, by token. Some may be empty."""
 

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array
 from nce_lm.config.schema import Config, Context
 from nce_lm.corpus.encoding import EncodedText, encode_for_scoring
 from nce_lm.corpus.vocabulary import Vocabulary
@@ -17,7 +16,7 @@ from nce_lm.inference.backend import Backend, LogZMethod, TokenScores, in_order
 from nce_lm.inference.calibration import Calibration, Overlap
 from nce_lm.inference.memory import remembered
 from nce_lm.inference.scoring import Engine
-from nce_lm.progress import SILENT, Progress, Update, ignore
+from nce_lm.progress import Update, ignore, task
 from nce_lm.sources.files import Source, name_of
 from nce_lm.sources.lines import read_for_scoring
 from nce_lm.storage.run import SPLITS
@@ -46,7 +45,7 @@ class _Moments:
     _sum: float = 0.0
     _squares: float = 0.0
 
-    def add(self, numbers: NDArray[Any]) -> None:
+    def add(self, numbers: Array) -> None:
         values = numbers.astype(np.float64)
         self.count += len(values)
         self._sum += float(values.sum())
@@ -67,11 +66,7 @@ class _Moments:
 
 
 def evaluate(
-    engine: Engine,
-    sources: Sequence[Source],
-    config: Config,
-    context: Context | None = None,
-    progress: Progress = SILENT,
+    engine: Engine, sources: Sequence[Source], config: Config, context: Context | None = None
 ) -> Evaluation:
     """Exactly, on the sources or, with none, on the run's held-out text.
 
@@ -83,15 +78,15 @@ def evaluate(
     context = context or run.config.model.context
     name = name_of(sources) if sources else SPLITS["valid"]
     with (
-        read_for_scoring(sources, config.input, run.config.text, workers, progress, context)
+        read_for_scoring(sources, config.input, run.config.text, workers, context)
         if sources
         else run.open_text("valid") as text
     ):
-        encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers, progress)
+        encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers)
     method = engine.method("exact", config.eval.oov_penalty)
     context, remembers = engine.reading(context, config.model.memory is not False)
     answers = engine.backend.answers(encoded, method, context)
-    with progress.task("Evaluating", len(encoded.ids)) as update:
+    with task("Evaluating", len(encoded.ids)) as update:
         answers = _with_memory(engine, encoded, method, answers, update) if remembers else answers
         evaluation = add_up(engine.backend, run.vocabulary, encoded, answers, name, update)
     engine.refuse_non_finite(evaluation.perplexity)
@@ -99,14 +94,14 @@ def evaluate(
 
 
 def measure(
-    engine: Engine, text: EncodedText, name: str, progress: Progress, *, calibrates: bool = False
+    engine: Engine, text: EncodedText, name: str, *, calibrates: bool = False
 ) -> tuple[Evaluation, Calibration | None]:
     """Exactly, under the run's own settings."""
     config = engine.run.config
     method = engine.method("exact", config.eval.oov_penalty)
     answers: Iterable[TokenScores]
     answers, *kept = tee(engine.backend.answers(text, method, config.model.context), 1 + calibrates)
-    with progress.task(f"Evaluating {name}", len(text.ids)) as update:
+    with task(f"Evaluating {name}", len(text.ids)) as update:
         if engine.reading(config.model.context)[1]:
             answers = _with_memory(engine, text, method, answers, update)
         figures = add_up(engine.backend, engine.run.vocabulary, text, answers, name, update)

@@ -1,19 +1,17 @@
 """The figures that a filter ranks records by. Lower is better, and NaN is one that was skipped."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles, Flags
 from nce_lm.inference.scoring import Scores
-
-Values = NDArray[np.float64]
 
 LINE_BITS = 40  # that `junk` charges every line, so that a short one has more to prove
 MOST_REPETITION = 0.4  # of a record's cost that the memory saves. Prose has about a twentieth
 _FEWEST_REPEATING = 10  # tokens. A shorter line may be cheap by chance
 
 
-def figures_of(by: str, scores: Scores, *against: Scores) -> Values:
+def figures_of(by: str, scores: Scores, *against: Scores) -> Doubles:
     """Of each record alone. Against another model, perplexity gives way to the difference."""
     if by == "perplexity":
         return scores.differences(*against) if against else scores.perplexities
@@ -21,7 +19,7 @@ def figures_of(by: str, scores: Scores, *against: Scores) -> Values:
     return bits / scores.byte_counts
 
 
-def are_repetitive(scores: Scores) -> NDArray[np.bool_]:
+def are_repetitive(scores: Scores) -> Flags:
     """Such a record would seem the best of all, and is to be ranked last."""
     repeats = core.repeat_themselves(scores.text, scores.byte_counts).view(bool)
     if (saved := scores.repetitions) is not None:
@@ -29,6 +27,6 @@ def are_repetitive(scores: Scores) -> NDArray[np.bool_]:
     return repeats
 
 
-def within(values: Values, low: float, high: float) -> NDArray[np.bool_]:
+def within(values: Doubles, low: float, high: float) -> Flags:
     """A repetitive record's value is infinite, and fails a bound on either side."""
     return (low <= values) & (values <= high) & ((values < np.inf) | (low == -np.inf))

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Floats, Ids
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import Vocabulary
-from nce_lm.inference.backend import Floats, Ids, LogZMethod, Network
+from nce_lm.inference.backend import LogZMethod, Network
 from nce_lm.inference.calibration import Overlap
 from nce_lm.inference.gate import Gate
 from nce_lm.storage.tensors import Arrays

@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles
 from nce_lm.config.schema import Context
 from nce_lm.corpus.cache import new_draft, using_cache
 from nce_lm.corpus.encoding import EncodedText
@@ -77,9 +77,9 @@ class Foreign(Backend):
 
         return step
 
-    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
+    def next_log_probs(self, states: Sequence[State]) -> Doubles:
         score, out = self._model.BaseScore, self._new_state()
-        return LN_10 * np.array([[score(x, word, out) for word in self._words] for x in states])
+        return np.array([[LN_10 * score(x, word, out) for word in self._words] for x in states])
 
 
 def is_foreign(path: Path) -> bool:

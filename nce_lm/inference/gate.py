@@ -5,10 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Floats
 from nce_lm.ngrams.counts import SHUT, Matches, features_of
 from nce_lm.storage.tensors import Arrays
-
-Table = NDArray[np.float64]  # [tokens, parts]
 
 _SHARPNESSES = 1.0, 0.8, 0.5, 0.0
 _ROUNDS = 10
@@ -19,8 +18,8 @@ _PRIOR_TOKENS = 10
 class Gate:
     """For some tokens, given their hidden vectors and what the counts say of them."""
 
-    def __init__(self, weights: Arrays, hidden: NDArray[np.float32], found: Matches) -> None:
-        def layer(name: str, x: NDArray[np.float32]) -> NDArray[np.float32]:
+    def __init__(self, weights: Arrays, hidden: Floats, found: Matches) -> None:
+        def layer(name: str, x: Floats) -> Floats:
             return np.asarray(
                 x @ weights[f"gate.{name}.weight"].T + weights.get(f"gate.{name}.bias", 0)
             )
@@ -34,7 +33,7 @@ class Gate:
         self._matched = np.count_nonzero(features[:, lengths : 2 * lengths], axis=1)
         self.shares = self._shares(weights["gate.sharpness"], weights["gate.corrections"])
 
-    def corrected(self, log_probs: NDArray[np.float64]) -> tuple[Arrays, NDArray[np.float64]]:
+    def corrected(self, log_probs: Doubles) -> tuple[Arrays, Doubles]:
         """Given the softmax's: the best sharpness and corrections, and the mixture's figures.
 
         The gate learns on text that the network may know by heart, that may repeat itself, or that
@@ -56,21 +55,23 @@ class Gate:
             best, fitted = mixed, {"sharpness": np.array(sharpness), "corrections": np.log(factors)}
         return {f"gate.{name}": x.astype(np.float32) for name, x in fitted.items()}, best + peaks
 
-    def mixed(self, log_probs: NDArray[np.float64]) -> NDArray[np.float64]:
+    def mixed(self, log_probs: Doubles) -> Doubles:
         peaks, chances = self._chances(log_probs)
         return np.asarray(np.log((self.shares * chances).sum(1)) + peaks)
 
-    def _chances(self, log_probs: NDArray[np.float64]) -> tuple[NDArray[np.float64], Table]:
+    def _chances(self, log_probs: Doubles) -> tuple[Doubles, Doubles]:
         """Under each part, against the highest, since the softmax's may be very small."""
         log_parts = np.column_stack([log_probs, self._log_counted])
         return (peaks := log_parts.max(1)), np.exp(log_parts - peaks[:, None])
 
-    def _shares(self, sharpness: NDArray[np.floating], corrections: NDArray[np.floating]) -> Table:
+    def _shares(
+        self, sharpness: NDArray[np.floating], corrections: NDArray[np.floating]
+    ) -> Doubles:
         logits = np.where(
             self._exists, sharpness * self._logits + corrections[self._matched], -np.inf
         )
         return _normalised(np.exp(logits - logits.max(1, keepdims=True)))
 
 
-def _normalised(rows: Table) -> Table:
+def _normalised(rows: Doubles) -> Doubles:
     return np.asarray(rows / rows.sum(1, keepdims=True))

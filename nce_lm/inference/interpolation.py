@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.config.schema import Config, TextConfig
 from nce_lm.corpus.encoding import EncodedText, encode_for_scoring
@@ -25,7 +25,7 @@ from nce_lm.inference.loading import engines
 from nce_lm.inference.mixture import Member, Mixed, Widened, joint_vocabulary, vocabulary_of
 from nce_lm.inference.scoring import Engine
 from nce_lm.outputs import make_folder, remove_drafts
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.files import Source, name_of
 from nce_lm.sources.lines import read_for_scoring
 from nce_lm.storage.exported import copy_as_one_file, is_exported
@@ -45,7 +45,6 @@ def interpolate(
     valid: Sequence[Source],
     weights: Sequence[float] | None,
     config: Config,
-    progress: Progress = SILENT,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Returns the mixture's report."""
@@ -58,18 +57,18 @@ def interpolate(
     runs = {path: _trained(path) for path in paths if not is_foreign(path)}
     with engines([*runs.values()], config.runtime) as loaded, ExitStack() as stack:
         own = dict(zip(runs, loaded, strict=True))
-        with progress.task("Loading", None):
+        with task("Loading"):
             members = [own.get(path) or Foreign(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
         joint = joint_vocabulary(members, tokenizer.unk)
         joint = replace(joint, takes_respellings=tokenizer.config.normalise)
         texts, report = {}, dict[str, Any](valid=None, test=None)
         if valid:
-            whole = read_for_scoring(valid, config.input, tokenizer.config, 1, progress)
+            whole = read_for_scoring(valid, config.input, tokenizer.config, 1)
             texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
             text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
             method = LogZMethod("exact", config.eval.oov_penalty)
-            with progress.task("Evaluating", len(text.ids)) as update:
+            with task("Evaluating", len(text.ids)) as update:
                 weights, figures = _measured(
                     members, joint, text, method, weights, name_of(valid), update
                 )
@@ -88,7 +87,7 @@ def interpolate(
         remove_drafts(out)
         Run(out).move_up()
         stack.callback((run := Run(out, is_next=True)).remove_if_useless)
-        with progress.task("Copying the parts", None):
+        with task("Copying the parts"):
             run.begin(
                 manifest, settings, lexicon_files(tokenizer, joint) | copies, texts, made_from
             )
@@ -96,7 +95,7 @@ def interpolate(
         return run.save_report(facts | {"weights": weights} | report)
 
 
-def fit_weights(log_probs: NDArray[np.float64]) -> list[float]:
+def fit_weights(log_probs: Doubles) -> list[float]:
     """For [parts, tokens], by expectation and maximisation. The likelihood is concave."""
     chances = np.exp(log_probs - log_probs.max(0))
     weights, before = np.full(len(chances), 1 / len(chances)), -math.inf

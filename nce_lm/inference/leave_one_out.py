@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Ids, Places
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import Vocabulary
@@ -19,11 +19,8 @@ from nce_lm.inference.backend import Backend, LogZMethod, in_order
 from nce_lm.ngrams.counts import Matches, copies_in, familiar_lines, without_records
 from nce_lm.ngrams.trie import Trie
 
-Ids = NDArray[np.int32]
-Places = NDArray[np.intp]
-Floats = NDArray[np.float64]
 # From ids, where their records end and where their documents start, to log-probabilities.
-AsNew = Callable[[Ids, Places, Places], Floats]
+AsNew = Callable[[Ids, Places, Places], Doubles]
 
 _STRETCH = 1 << 16  # tokens, each of which takes about a kilobyte while it is left out
 _LEAD = 1024  # tokens that the network reads again, where a stretch begins inside a history
@@ -44,7 +41,7 @@ class LeavingOut:
     memorisation: float
     has_met_pruning: bool = False
 
-    def __call__(self, ids: Ids, record_ends: Places, documents: Places) -> Floats:
+    def __call__(self, ids: Ids, record_ends: Places, documents: Places) -> Doubles:
         """Only the records that need it are scored twice, so new text is as quick as ever."""
         if self.is_corpus:
             return self._in_stretches(ids, record_ends, documents)
@@ -80,7 +77,7 @@ class LeavingOut:
             ratios.append(log_probs[is_new].sum() / np.log(chances[is_new]).sum())
         return float(np.clip(ratios[1] / ratios[0] - 1, 0, 10))
 
-    def _in_stretches(self, ids: Ids, record_ends: Places, documents: Places) -> Floats:
+    def _in_stretches(self, ids: Ids, record_ends: Places, documents: Places) -> Doubles:
         line_ends = np.flatnonzero(ids == self.vocabulary.end_id) + 1
         histories = documents if self.context == "stream" else np.append(0, line_ends)
         log_probs = np.empty(len(ids))
@@ -91,7 +88,7 @@ class LeavingOut:
             log_probs[start:stop] = self._scored(ids[first:stop], ends, starts)[0][start - first :]
         return log_probs
 
-    def _scored(self, ids: Ids, record_ends: Places, documents: Places) -> tuple[Floats, Matches]:
+    def _scored(self, ids: Ids, record_ends: Places, documents: Places) -> tuple[Doubles, Matches]:
         vocabulary, text = self.vocabulary, EncodedText(ids, documents, 0)
         line_ends = np.append(np.flatnonzero(ids[:-1] == vocabulary.end_id) + 1, len(ids))
         found = self.counts.look_up(vocabulary.known(ids))

@@ -9,12 +9,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles, Floats, Ids, Numbers
 from nce_lm.workers import batched_by_size
-
-Floats = NDArray[np.float32]
 
 REACH = (
     core.MEMORY_WINDOW + 1024
@@ -53,13 +51,8 @@ class Recall(NamedTuple):
 
 
 def remembered(
-    ids: NDArray[np.int32],
-    log_probs: NDArray[np.float64],
-    documents: NDArray[np.int64],
-    unk_id: int,
-    spelling: NDArray[np.float64],
-    lead: int = 0,
-) -> NDArray[np.float64]:
+    ids: Ids, log_probs: Doubles, documents: Numbers, unk_id: int, spelling: Doubles, lead: int = 0
+) -> Doubles:
     """The log-probabilities with the memory. An unknown word is `<unk>` there, and still pays for
     its `spelling`. The `lead` is so many first tokens, which are only remembered.
     """
@@ -75,10 +68,7 @@ def remembered(
 
 
 def recalls(
-    ids: NDArray[np.int32],
-    log_probs: NDArray[np.float64],
-    documents: NDArray[np.int64],
-    lead: int = 0,
+    ids: Ids, log_probs: Doubles, documents: Numbers, lead: int = 0
 ) -> Iterator[tuple[slice, Recall]]:
     """For all the text after its `lead`, a piece at a time. `documents` are where each starts."""
     stretches = (

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Ids, Places
 from nce_lm.config.schema import Context, LogZ
 from nce_lm.corpus.encoding import EncodedText
 from nce_lm.corpus.vocabulary import Vocabulary
@@ -29,7 +29,7 @@ from nce_lm.inference.backend import (
     in_order,
 )
 from nce_lm.inference.foreign import Foreign
-from nce_lm.inference.leave_one_out import AsNew, Ids, Places
+from nce_lm.inference.leave_one_out import AsNew
 from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.counts import Matches
 from nce_lm.storage.exported import part_of
@@ -90,7 +90,7 @@ class Widened(Backend):
         member = self._member
         own = isinstance(member, Engine) and member.leaving_out(self._own(method), context, False)
 
-        def as_new(ids: Ids, record_ends: Places, documents: Places) -> NDArray[np.float64]:
+        def as_new(ids: Ids, record_ends: Places, documents: Places) -> Doubles:
             if not own:
                 return next(self.answers(EncodedText(ids, documents, 0), method, context)).log_probs
             return np.asarray(own(self.ids[ids], record_ends, documents) + self.log_shares[ids])
@@ -106,7 +106,7 @@ class Widened(Backend):
 
         return step
 
-    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
+    def next_log_probs(self, states: Sequence[State]) -> Doubles:
         return np.asarray(self._backend.next_log_probs(states)[:, self.ids] + self.log_shares)
 
     def _own(self, method: LogZMethod) -> LogZMethod:
@@ -174,14 +174,12 @@ class Mixed(Backend):
 
         return step
 
-    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.float64]:
+    def next_log_probs(self, states: Sequence[State]) -> Doubles:
         each = zip(self.parts, zip(*states, strict=True), strict=True)
         return self.mix([part.next_log_probs(own) for part, own in each]).T
 
-    def mix(self, log_probs: Sequence[Any]) -> NDArray[np.float64]:
-        mixed: NDArray[np.float64] = np.logaddexp.reduce(
-            np.transpose(log_probs) + self._log_weights, -1
-        )
+    def mix(self, log_probs: Sequence[Any]) -> Doubles:
+        mixed: Doubles = np.logaddexp.reduce(np.transpose(log_probs) + self._log_weights, -1)
         return mixed
 
 
@@ -243,7 +241,7 @@ class MixedEngine(Engine):
             )
         parts = [part.leaving_out(method, context) for part in self.backend.parts]
 
-        def as_new(ids: Ids, record_ends: Places, documents: Places) -> NDArray[np.float64]:
+        def as_new(ids: Ids, record_ends: Places, documents: Places) -> Doubles:
             known = self.run.vocabulary.known(ids)
             each = [part(known, record_ends, documents) for part in parts]
             return self.backend.mix(each) + method.spelling(ids)

@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Floats, Ids, Places
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText, Tokens
 from nce_lm.devices.runtime import Runtime
 from nce_lm.inference.backend import (
     FOREIGN_STATE,
-    Floats,
-    Ids,
     Item,
     LogZMethod,
     Network,
@@ -161,7 +159,7 @@ class Reference(Network):
         normaliser: Normaliser,
         context: Context,
         found: Matches | None = None,
-    ) -> Iterator[tuple[NDArray[np.intp], Prediction]]:
+    ) -> Iterator[tuple[Places, Prediction]]:
         """With their tokens' places. Each rank runs the whole network, since a history cannot be
         cut and ln Z is most of the work.
         """
@@ -190,7 +188,7 @@ class Reference(Network):
 
 
 def answers_of(
-    text: EncodedText, places: NDArray[np.intp], prediction: Prediction, method: LogZMethod
+    text: EncodedText, places: Places, prediction: Prediction, method: LogZMethod
 ) -> TokenScores:
     log_probs = prediction.log_probs.cpu().double().numpy()
     log_probs += method.spelling(text.ids[places])
@@ -203,7 +201,7 @@ def answers_of(
     return TokenScores(places, log_probs, log_zs, reliances, longest_of(mixture.log_parts))
 
 
-def longest_of(log_parts: torch.Tensor) -> NDArray[np.int32]:
+def longest_of(log_parts: torch.Tensor) -> Ids:
     """`TokenScores.longest`"""
     by_count, alike = log_parts[..., 1:].isfinite().int().chunk(2, -1)
     return (by_count[..., -1] + alike[..., -1]).cpu().numpy()
@@ -229,7 +227,7 @@ def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple
         start += int(ends[-1])
 
 
-def _side_by_side(ends: NDArray[np.intp]) -> NDArray[np.intp]:
+def _side_by_side(ends: Places) -> Places:
     """Packs histories into [steps, sequences] places: the longest first, each into the shortest
     sequence so far, which leaves almost no padding.
     """

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Flags, Numbers, Places
 from nce_lm.config.schema import Sampling
 from nce_lm.corpus.coverage import Coverage
 from nce_lm.corpus.encoding import split_tokens
@@ -18,9 +18,8 @@ from nce_lm.sources.cleaning import clean_string
 _MAX_SEQUENCES = 64
 _MAX_SCORES = 1 << 22
 
-Scores = NDArray[np.floating]
 # Reads [words, lines] more, and gives every word's log-probability after the lines that go on.
-_Read = Callable[[NDArray[np.int64], NDArray[np.intp]], Scores]
+_Read = Callable[[Numbers, Places], Array]
 
 
 def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
@@ -52,8 +51,8 @@ def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[st
 
 def _continuations(
     engine: Engine,
-    history: NDArray[np.int64],
-    barred_first: NDArray[np.bool_],
+    history: Numbers,
+    barred_first: Flags,
     randoms: list[np.random.Generator],
     sampling: Sampling,
 ) -> list[list[int]]:
@@ -85,7 +84,7 @@ def _reader(network: Backend, lines: int) -> _Read:
     assert isinstance(network, Network)
     latest, memory = network.blank_history(lines), None
 
-    def read(inputs: NDArray[np.int64], going: NDArray[np.intp]) -> Scores:
+    def read(inputs: Numbers, going: Places) -> Array:
         nonlocal latest, memory
         for words in inputs.astype(np.int32):
             latest = np.column_stack([latest[:, 1:], words])
@@ -98,7 +97,7 @@ def _reader(network: Backend, lines: int) -> _Read:
 def _mixed_reader(backend: Backend, lines: int) -> _Read:
     step, states = backend.stepper(LogZMethod("learnt")), [backend.start] * lines
 
-    def read(inputs: NDArray[np.int64], going: NDArray[np.intp]) -> Scores:
+    def read(inputs: Numbers, going: Places) -> Array:
         for line in going:
             for word in inputs[:, line].tolist():
                 states[line] = step(states[line], word)[1]
@@ -107,7 +106,7 @@ def _mixed_reader(backend: Backend, lines: int) -> _Read:
     return read
 
 
-def choose(scores: Scores, point: float, sampling: Sampling) -> int:
+def choose(scores: Array, point: float, sampling: Sampling) -> int:
     """A word, given a point that is uniform in [0, 1)."""
     if sampling.temperature == 0:
         return int(scores.argmax())

@@ -8,8 +8,8 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Ids, Places
 from nce_lm.config.schema import Context, LogZ
 from nce_lm.corpus.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.corpus.numbering import Numberer
@@ -22,6 +22,7 @@ from nce_lm.inference.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.inference.leave_one_out import AsNew, LeavingOut
 from nce_lm.inference.memory import REACH, remembered
 from nce_lm.sources.clean import END, LINE_END
+from nce_lm.sources.normalising import lines_with_invisibles
 from nce_lm.storage.run import BEST, REPORT, SPLITS, Run
 from nce_lm.units import LARGEST_LOG, LN_2, LN_10, perplexity_of
 from nce_lm.workers import cached_property
@@ -116,11 +117,11 @@ class Engine:
         remembers = bool(context == "stream" and memory and own.memory)
         return own.context if context == "stream" and own.memory else context, remembers
 
-    def first_log_probs(self, ids: NDArray[np.int32], method: LogZMethod) -> NDArray[np.float64]:
+    def first_log_probs(self, ids: Ids, method: LogZMethod) -> Doubles:
         """Of tokens that have no history, not even the start of a line."""
         return self._log_unigram[self.run.vocabulary.known(ids)] + method.spelling(ids)
 
-    def memorisation(self, corpus: NDArray[np.int32], held_out: NDArray[np.int32]) -> float:
+    def memorisation(self, corpus: Ids, held_out: Ids) -> float:
         """See `LeavingOut`."""
         if not (counts := self.parts.counts):
             return 0.0
@@ -221,7 +222,7 @@ class Engine:
             )
 
     @cached_property
-    def _log_unigram(self) -> NDArray[np.float64]:
+    def _log_unigram(self) -> Doubles:
         return np.log(self.run.vocabulary.unigram())
 
     @cached_property
@@ -244,46 +245,46 @@ class Scores:
 
     text: bytes
     tokenizer: Tokenizer
-    ids: NDArray[np.int32]
-    token_log_probs: NDArray[np.float64]
-    edges: NDArray[np.intp]  # of the records, among the tokens
-    last_lines: NDArray[np.intp] | slice  # of the records, among the lines
-    repetitions: NDArray[np.float64] | None = None  # of each record's cost, what the memory saves
+    ids: Ids
+    token_log_probs: Doubles
+    edges: Places  # of the records, among the tokens
+    last_lines: Places | slice  # of the records, among the lines
+    repetitions: Doubles | None = None  # of each record's cost, what the memory saves
     unscored_id: int | None = None  # of the end mark, if it is there only to part the lines
 
     @cached_property
-    def log_probs(self) -> NDArray[np.float64]:
+    def log_probs(self) -> Doubles:
         return np.add.reduceat(self.token_log_probs, self.edges[:-1])
 
     @property
-    def token_counts(self) -> NDArray[np.intp]:
+    def token_counts(self) -> Places:
         if self.unscored_id is None:
             return np.diff(self.edges)
         return np.add.reduceat(self.ids != self.unscored_id, self.edges[:-1], dtype=np.intp)
 
     @property
-    def oov_counts(self) -> NDArray[np.intp]:
+    def oov_counts(self) -> Places:
         return np.add.reduceat(self.ids < 0, self.edges[:-1], dtype=np.intp)
 
     @cached_property
-    def byte_counts(self) -> NDArray[np.intp]:
+    def byte_counts(self) -> Places:
         """Of the clean text, with one for each line end."""
         ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n")) + 1
         return np.diff(ends[self.last_lines], prepend=0)
 
     @property
-    def bits(self) -> NDArray[np.float64]:
+    def bits(self) -> Doubles:
         return -self.log_probs / LN_2
 
     @property
-    def perplexities(self) -> NDArray[np.float64]:
+    def perplexities(self) -> Doubles:
         return np.exp(np.minimum(-self.log_probs / self._divisors, LARGEST_LOG))
 
     def tokens(self) -> Iterator[str]:
         """Split again on demand: as strings, a long line's tokens would fill the memory."""
         return tokens_of(self.text, self.tokenizer)
 
-    def differences(self, against: "Scores") -> NDArray[np.float64]:
+    def differences(self, against: "Scores") -> Doubles:
         """Moore and Lewis's cross-entropy difference, in log₁₀ units for each of these tokens.
 
         One count divides both sides, so the other model may have another tokenizer.
@@ -291,7 +292,7 @@ class Scores:
         return (against.log_probs - self.log_probs) / (LN_10 * self._divisors)
 
     @property
-    def _divisors(self) -> NDArray[np.intp]:
+    def _divisors(self) -> Places:
         """A blank fragment has no token."""
         return np.maximum(self.token_counts, 1)
 
@@ -327,7 +328,7 @@ class Scorer:
             raise ConfigError("--context stream takes whole lines, with their starts and ends.")
         self.context = context
         self._network_context, self.remembers = engine.reading(context, memory)
-        self._trail: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
+        self._trail: tuple[Ids, Doubles] | None = None
         if leave_out is not False and not (bos and eos):
             raise ConfigError("--leave-out takes whole lines, so it needs their starts and ends.")
         self._reverses = engine.run.config.text.reverse
@@ -373,15 +374,20 @@ class Scorer:
             repetitions = none if self.remembers else None
             return Scores(b"", self.tokenizer, ids, none, edges, edges[:0], repetitions)
         whole = b"".join(records := [text or b"\n" for text in texts])
-        if self.tokenizer.visible(whole) != whole:
-            whole = b"".join(records := [self.tokenizer.visible(x) or b"\n" for x in records])
         line_ends = np.flatnonzero(np.frombuffer(whole, np.uint8) == ord("\n"))
-        scores = self.lines(whole, line_ends.searchsorted(np.cumsum([*map(len, records)]) - 1))
+        last_lines = line_ends.searchsorted(np.cumsum([*map(len, records)]) - 1)
+        if changed := {*last_lines.searchsorted(lines_with_invisibles(whole)).tolist()}:
+            sizes = np.diff(last_lines, prepend=-1)
+            for at in changed:
+                records[at] = self.tokenizer.visible(records[at]) or b"\n"
+                sizes[at] = records[at].count(b"\n")
+            whole, last_lines = b"".join(records), sizes.cumsum() - 1
+        scores = self.lines(whole, last_lines)
         if None in texts:
             scores.token_log_probs[scores.edges[:-1][[text is None for text in texts]]] = math.nan
         return scores
 
-    def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
+    def lines(self, text: bytes, last_lines: Places | slice = slice(None)) -> Scores:
         """Of clean text. Each line is a record, or the records end at the `last_lines`."""
         vocabulary, ids = self.engine.run.vocabulary, self._numberer(text)
         line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
@@ -405,9 +411,7 @@ class Scorer:
             text, self.tokenizer, ids, log_probs, edges, last_lines, None, vocabulary.end_id
         )
 
-    def _of_documents(
-        self, ids: NDArray[np.int32], edges: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def _of_documents(self, ids: Ids, edges: Places) -> tuple[Doubles, Doubles]:
         """Without the memory, and with any."""
         before, known = self._trail or (ids[:0], np.zeros(0))
         documents = edges[:1] if self._trail else edges[:-1]
@@ -422,9 +426,7 @@ class Scorer:
         unk_id, spelling = self.engine.run.vocabulary.unk_id, self._method.spelling(whole[0])
         return plain, remembered(*whole, documents, unk_id, spelling, len(before))
 
-    def _of_fragments(
-        self, ids: NDArray[np.int32], line_ends: NDArray[np.intp]
-    ) -> NDArray[np.float64]:
+    def _of_fragments(self, ids: Ids, line_ends: Places) -> Doubles:
         """Each comes after an unknown word, and its first token goes by its frequency alone."""
         starts = np.append(0, line_ends[:-1])
         led_in = np.insert(ids, starts, self.engine.run.vocabulary.unk_id)
@@ -433,11 +435,8 @@ class Scorer:
         return log_probs
 
     def _log_probs(
-        self,
-        ids: NDArray[np.int32],
-        record_ends: NDArray[np.intp],
-        documents: NDArray[np.intp] = _ONE_DOCUMENT,
-    ) -> NDArray[np.float64]:
+        self, ids: Ids, record_ends: Places, documents: Places = _ONE_DOCUMENT
+    ) -> Doubles:
         """In the order that the model reads."""
         if self._left_out:
             return self._left_out(ids, record_ends, documents)

@@ -15,6 +15,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
+from nce_lm.arrays import Flags, Places
 from nce_lm.corpus.tokenizers import UNSPACED
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.errors import log
@@ -23,7 +24,6 @@ from nce_lm.inference.states import Stepper
 from nce_lm.workers import cached_property
 
 Token = tuple[str, int, float]  # with its id and its log-probability
-Flags = NDArray[np.bool_]
 
 _MOST_PREFIXES = 5000  # that are tried for each whole word
 _WORDS_AT_ONCE = 64
@@ -151,7 +151,7 @@ def joined(word: str, tokens: Sequence[Token]) -> Token:
 _Choices = Iterator[tuple[float, int]]
 
 
-def _choices(cost: float, log_probs: NDArray[np.floating], allowed: NDArray[np.bool_]) -> _Choices:
+def _choices(cost: float, log_probs: NDArray[np.floating], allowed: Flags) -> _Choices:
     """Most prefixes need only their first few, so the rest are sorted late."""
     ids, done = np.flatnonzero(allowed), 0
     while done < len(ids):
@@ -160,7 +160,7 @@ def _choices(cost: float, log_probs: NDArray[np.floating], allowed: NDArray[np.b
         done += len(best)
 
 
-def _best(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
+def _best(values: NDArray[np.floating], count: int) -> Places:
     """The places of the highest, from the highest. Of equal ones, the first."""
     if not count:
         return np.zeros(0, np.intp)

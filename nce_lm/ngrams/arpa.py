@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles
 from nce_lm.corpus.vocabulary import Vocabulary
-from nce_lm.ngrams.backoff import Backoff, Floats
+from nce_lm.ngrams.backoff import Backoff
 from nce_lm.sources.clean import START
 
 _UNK = "<unk>"
@@ -23,7 +24,7 @@ def arpa_text(model: Backoff, vocabulary: Vocabulary) -> Iterator[bytes]:
     spellings = " ".join([*words, ""]).encode()
     starts = np.append(0, np.flatnonzero(np.frombuffer(spellings, np.uint8) == ord(" ")) + 1)
 
-    def lines(rows: NDArray[np.integer], figures: Floats) -> bytes:
+    def lines(rows: NDArray[np.integer], figures: Doubles) -> bytes:
         log_probs, weights = figures
         return core.arpa_rows(
             rows.astype(np.int32), log_probs, weights, spellings, starts

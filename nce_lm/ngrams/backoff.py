@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.ngrams.counts import NONE, Numbers
+from nce_lm.arrays import Doubles, Flags, Numbers
+from nce_lm.ngrams.counts import NONE
 from nce_lm.workers import cached_property
 
-Floats = NDArray[np.float64]
 Rows = NDArray[np.integer]  # [length, n-grams]
 
 _LEAST_REST = 1e-9  # of a context's probability, for the words that it does not list
@@ -93,7 +93,7 @@ class Listing:
             suffixes.append(self.extend(level - 1, shorter, self.words(level)))
         return suffixes
 
-    def only(self, kept: list[NDArray[np.bool_]]) -> "Listing":
+    def only(self, kept: list[Flags]) -> "Listing":
         """Those must include every word, and each one's prefix and suffix."""
         keys = self.keys[:1]
         for level in range(1, self.order):
@@ -101,7 +101,7 @@ class Listing:
             keys.append((kept[level - 1].cumsum() - 1)[contexts] * self.size + words)
         return Listing(keys, self.end_id)
 
-    def sums(self, level: int, values: NDArray[np.number] | NDArray[np.bool_]) -> Floats:
+    def sums(self, level: int, values: NDArray[np.number] | Flags) -> Doubles:
         """Of a level's values, for each context."""
         return np.bincount(self.contexts(level), values, len(self.keys[level - 1])).astype(float)
 
@@ -109,17 +109,17 @@ class Listing:
 @dataclass(frozen=True)
 class Backoff:
     listing: Listing
-    chances: list[Floats]  # of each n-gram's last word, after the others
+    chances: list[Doubles]  # of each n-gram's last word, after the others
 
     @cached_property
-    def weights(self) -> list[Floats]:
+    def weights(self) -> list[Doubles]:
         """Of each n-gram as a context: those with which all words sum to one."""
         return [np.divide(*self._rests(level)) for level in range(1, self.listing.order)]
 
-    def chances_of(self, rows: Rows) -> Floats:
+    def chances_of(self, rows: Rows) -> Doubles:
         """Of any n-grams. NONE may stand before the start of a line."""
         listing = self.listing
-        chances: NDArray[np.float64] = np.take(self.chances[0], rows[-1])
+        chances: Doubles = np.take(self.chances[0], rows[-1])
         for level in range(1, min(len(rows), listing.order)):
             contexts = listing.find(rows[-level - 1 : -1])
             places = listing.extend(level, contexts, rows[-1])
@@ -130,7 +130,7 @@ class Backoff:
     def perplexity(self, rows: Rows) -> float:
         return float(np.exp(-np.log(self.chances_of(rows)).mean()))
 
-    def worths(self, unigram: Floats) -> list[Floats]:
+    def worths(self, unigram: Doubles) -> list[Doubles]:
         """The likelihood that each n-gram's loss would cost (Stolcke's criterion), given the words'
         frequencies. None is worth less than a longer one that needs it.
         """
@@ -149,11 +149,11 @@ class Backoff:
                 np.maximum.at(worths[level - 1], needed, worths[level])
         return worths
 
-    def only(self, kept: list[NDArray[np.bool_]]) -> "Backoff":
+    def only(self, kept: list[Flags]) -> "Backoff":
         chances = [x[is_kept] for x, is_kept in zip(self.chances, kept, strict=True)]
         return Backoff(self.listing.only(kept), chances)
 
-    def _rests(self, level: int) -> tuple[Floats, Floats]:
+    def _rests(self, level: int) -> tuple[Doubles, Doubles]:
         """What each context leaves to the words that it does not list, and what its suffix does."""
         shorter = self.chances[level - 1][self.listing.suffixes[level]]
         own, other = (1 - self.listing.sums(level, x) for x in (self.chances[level], shorter))

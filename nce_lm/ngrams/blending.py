@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.ngrams.backoff import Backoff, Floats, Listing, Rows
+from nce_lm.arrays import Doubles
+from nce_lm.ngrams.backoff import Backoff, Listing, Rows
 from nce_lm.ngrams.kneser_ney import Discounted, Tallies
 
 _STEPS = 0.2, 0.1
@@ -26,10 +27,10 @@ class SoftTargets:
 
     listing: Listing
     counted: list[Discounted]
-    taught: list[Floats] | None = None
+    taught: list[Doubles] | None = None
 
     @classmethod
-    def of(cls, tallies: Tallies, taught: list[Floats] | None = None) -> "SoftTargets":
+    def of(cls, tallies: Tallies, taught: list[Doubles] | None = None) -> "SoftTargets":
         return cls(tallies.listing, [*map(tallies.discounted, range(len(tallies.counts)))], taught)
 
     def blended(self, blend: Blend) -> Backoff:
@@ -63,7 +64,7 @@ class SoftTargets:
             [x[is_kept] for x, is_kept in zip(self.taught, kept, strict=True)],
         )
 
-        def loss(numbers: Floats) -> float:
+        def loss(numbers: Doubles) -> float:
             return part.blended(Blend(*map(tuple, numbers.reshape(2, 2)))).perplexity(rows)
 
         numbers = np.array([0.6, 0.4, 0.8, 0.8])

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Flags, Ids, Numbers
 from nce_lm.errors import ConfigError
-from nce_lm.ngrams.counts import Ngrams, Numbers
+from nce_lm.ngrams.counts import Ngrams
 from nce_lm.ngrams.trie import Trie, build_trie
 from nce_lm.progress import Update, ignore
 from nce_lm.workers import threaded_map
@@ -47,13 +47,13 @@ class Counted(NamedTuple):
         stretch = math.ceil(self.tokens / math.ceil(self.tokens / _STRETCH))
         return stretch, math.ceil(stretch * self.most / self.tokens)
 
-    def includes(self, places: Numbers) -> NDArray[np.bool_]:
+    def includes(self, places: Numbers) -> Flags:
         stretch, counted = self.pattern()
         return places % stretch < counted if stretch else np.ones(places.shape, bool)
 
 
 def count_ngrams(
-    ids: NDArray[np.int32],
+    ids: Ids,
     order: int,
     end_id: int,
     size: int,
@@ -68,7 +68,7 @@ def count_ngrams(
     ids, counted = np.asarray(ids), Counted(len(ids), most)
     key_words = min(order, 63 // size.bit_length())
 
-    def ngrams_at(length: int, places: Numbers) -> NDArray[np.int32]:
+    def ngrams_at(length: int, places: Numbers) -> Ids:
         return core.ngrams_at(ids, end_id, length, places).reshape(length, -1)
 
     def keys_at(places: Numbers) -> Numbers:
@@ -82,7 +82,7 @@ def count_ngrams(
     bounds = np.unique(np.sort(keys_at(sample))[::_SAMPLES_PER_PART])  # where each part starts
     starts = np.arange(0, len(ids), _DEALT_AT_ONCE)
 
-    def deal(start: int) -> tuple[NDArray[np.int32], Numbers]:
+    def deal(start: int) -> tuple[Ids, Numbers]:
         places = np.arange(start, min(start + _DEALT_AT_ONCE, len(ids)))
         places = places[counted.includes(places)]
         return core.deal(places - start, keys_at(places), bounds)
@@ -118,9 +118,7 @@ def count_ngrams(
         return build_trie(listed(), floors, size, end_id, folder, counts_prefixes=True)
 
 
-def merged(
-    first: Trie, second: Trie, places: NDArray[np.int32], folder: Path | None = None
-) -> Trie:
+def merged(first: Trie, second: Trie, places: Ids, folder: Path | None = None) -> Trie:
     """The larger of each n-gram's counts, so that text which both have seen counts once. `places`
     has the second's ids for the first's words, and must be rising.
     """

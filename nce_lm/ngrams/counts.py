@@ -6,18 +6,17 @@ discount is a blend of those two.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nce_lm.arrays import Array, Flags, Floats, Ids, Numbers
 
 NONE = -1  # in place of a word, an n-gram or a context
 
 SHUT = -1e4  # the logit of a part of the mixture that has no words
 _FEWEST_COPIED = 6  # n-grams that only one other line has, in a near copy of it
-
-Numbers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
 
 
 class Matches(NamedTuple):
@@ -40,7 +39,7 @@ class Matches(NamedTuple):
 class Ngrams(NamedTuple):
     """A stretch of a list in dictionary order, where an n-gram comes before its extensions."""
 
-    words: NDArray[np.int32]  # [order, n-grams], with NONE after the end of a short one
+    words: Ids  # [order, n-grams], with NONE after the end of a short one
     counts: Numbers
 
     @classmethod
@@ -54,11 +53,11 @@ class Ngrams(NamedTuple):
     def only(self, is_kept: Flags) -> "Ngrams":
         return Ngrams(self.words[:, is_kept], self.counts[is_kept])
 
-    def renumbered(self, places: NDArray[np.int32]) -> "Ngrams":
+    def renumbered(self, places: Ids) -> "Ngrams":
         return Ngrams(np.append(places, np.int32(NONE))[self.words], self.counts)
 
 
-def familiar_lines(longest: NDArray[Any], may_be: Flags, ends: Numbers) -> Flags:
+def familiar_lines(longest: Array, may_be: Flags, ends: Numbers) -> Flags:
     """Which lines were counted, or are near copies of one that was. For each token it is given the
     count of the longest n-gram, and whether its n-grams may all have been counted.
     """
@@ -99,7 +98,7 @@ def copies_in(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
     return np.bincount(groups := _groups(records, numbers))[groups]
 
 
-def evidence_of(found: Matches) -> NDArray[np.float32]:
+def evidence_of(found: Matches) -> Floats:
     """[tokens, 5, order - 1]: the masses of the two distributions before they are normalised, the
     token's probability under each, and the mass that was pruned.
     """
@@ -110,7 +109,7 @@ def evidence_of(found: Matches) -> NDArray[np.float32]:
     return np.ascontiguousarray(evidence.transpose(2, 0, 1))
 
 
-def features_of(found: Matches) -> NDArray[np.float32]:
+def features_of(found: Matches) -> Floats:
     """All that the gate needs of `evidence_of`, worked out ahead of the step. Side by side are its
     input, what it adds to each part's logit, and the token's log-probability in each of the counts.
 
@@ -133,7 +132,7 @@ def _groups(records: Numbers, numbers: NDArray[np.integer]) -> Numbers:
     return np.unique(records * (numbers.max(initial=0) + 2) + numbers, return_inverse=True)[1]
 
 
-def _sums(groups: Numbers, values: NDArray[Any]) -> Numbers:
+def _sums(groups: Numbers, values: Array) -> Numbers:
     """Over each one's group."""
     sums: Numbers = np.rint(np.bincount(groups, values)).astype(np.int64)[groups]
     return sums

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.ngrams.backoff import Floats, Listing, Rows
+from nce_lm.arrays import Doubles
+from nce_lm.ngrams.backoff import Listing, Rows
 from nce_lm.ngrams.counts import Ngrams
 from nce_lm.ngrams.trie import Trie
 
@@ -17,14 +18,14 @@ _LEAST_DISCOUNT = 0.05
 class Discounted(NamedTuple):
     """p(w | h) = own(h, w) + spare(h) · p(w | h without its first word)"""
 
-    own: Floats
-    spare: Floats
+    own: Doubles
+    spare: Doubles
 
 
 @dataclass(frozen=True)
 class Tallies:
     listing: Listing
-    counts: list[Floats]  # of each n-gram, or 0
+    counts: list[Doubles]  # of each n-gram, or 0
 
     @classmethod
     def of(cls, counts: Trie, order: int) -> "Tallies":
@@ -51,7 +52,7 @@ class Tallies:
         own /= totals[listing.contexts(level)]
         return Discounted(own, 1 - listing.sums(level, own))
 
-    def adjusted(self, level: int) -> Floats:
+    def adjusted(self, level: int) -> Doubles:
         """How many words each n-gram has followed. Where that was not counted, as at the start of
         a line or after pruning, each time counts as a new word.
         """
@@ -60,11 +61,11 @@ class Tallies:
             return counts
         longer, suffixes = self.counts[level + 1], self.listing.suffixes[level + 1]
         kinds, times = (np.bincount(suffixes, x, len(counts)) for x in (longer > 0, longer))
-        adjusted: Floats = kinds + (counts - times).clip(min=0)
+        adjusted: Doubles = kinds + (counts - times).clip(min=0)
         return adjusted
 
 
-def _discounts(counts: Floats) -> Floats:
+def _discounts(counts: Doubles) -> Doubles:
     """For counts of 0 to 3. Where a corpus is too small or too odd for the estimate, the usual."""
     n = np.bincount(counts.clip(max=5).astype(int), minlength=6)[1:5].astype(float)
     ranks = np.arange(1, 4)
@@ -74,7 +75,7 @@ def _discounts(counts: Floats) -> Floats:
     return np.append(0, estimates if is_sound else _USUAL_DISCOUNTS)
 
 
-def _placed(listing: Listing, rows: Rows, values: NDArray[np.number]) -> Floats:
+def _placed(listing: Listing, rows: Rows, values: NDArray[np.number]) -> Doubles:
     placed = np.zeros(len(listing.keys[len(rows) - 1]))
     placed[listing.find(rows)] = values
     return placed

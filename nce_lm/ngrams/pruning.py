@@ -5,10 +5,10 @@ all but the *lone* ones, which only one line has and from which it could be rebu
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
-from nce_lm.ngrams.counts import NONE, Ngrams, Numbers
+from nce_lm.arrays import Ids, Numbers
+from nce_lm.ngrams.counts import NONE, Ngrams
 from nce_lm.ngrams.trie import Trie, build_trie
 from nce_lm.workers import threaded_map
 
@@ -52,7 +52,7 @@ class Ranking:
 
 
 def repeated_in_one_line(
-    ids: NDArray[np.int32], end_id: int, word_counts: Numbers, trie: Trie | None, threads: int = 1
+    ids: Ids, end_id: int, word_counts: Numbers, trie: Trie | None, threads: int = 1
 ) -> Ngrams:
     """The lone words and n-grams that their counts do not show to be so."""
     order = trie.order if trie else 1
@@ -72,9 +72,7 @@ def repeated_in_one_line(
     return Ngrams.joined(threaded_map(find, range(0, len(ids), _AT_ONCE), threads))
 
 
-def without_lone(
-    trie: Trie, repeated: Ngrams, places: NDArray[np.int32], size: int, folder: Path | None
-) -> Trie:
+def without_lone(trie: Trie, repeated: Ngrams, places: Ids, size: int, folder: Path | None) -> Trie:
     """`places` has each word's id among `size`, rising, or NONE if no n-gram may have it."""
     numbers, counts = trie.find(repeated.words)
     is_kept = np.ones(sum(trie.sizes), np.uint16)

@@ -4,14 +4,14 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Array, Flags, Floats, Ids, Numbers
 from nce_lm.errors import NceLmError
-from nce_lm.ngrams.counts import NONE, Matches, Ngrams, Numbers
+from nce_lm.ngrams.counts import NONE, Matches, Ngrams
 from nce_lm.workers import cached_property
 
 Grades = NDArray[np.uint16]  # for each n-gram: the shortest come first, and then by their words
@@ -21,7 +21,7 @@ _LISTED_AT_ONCE = 1 << 18
 
 
 class Trie:
-    def __init__(self, arrays: dict[str, NDArray[Any]], end_id: int) -> None:
+    def __init__(self, arrays: dict[str, Array], end_id: int) -> None:
         """Raises ValueError or TypeError if reading a column could leave its memory."""
         self.arrays, self.end_id = arrays, end_id
         self.floors = arrays["floors"]  # for 0, 1, 2… words: n-grams with a lower count were pruned
@@ -46,12 +46,12 @@ class Trie:
             )
         return self.core
 
-    def look_up(self, ids: NDArray[np.int32]) -> Matches:
+    def look_up(self, ids: Ids) -> Matches:
         """Of running text, which begins at the start of a line."""
         rows = self.core.look_up(np.ascontiguousarray(ids, np.int32))
         return Matches(*rows.reshape(len(ids) + 1, self.order - 1, -1)[1:].T)
 
-    def look_up_places(self, ids: NDArray[np.int32], places: Numbers, unk_id: int = 0) -> Matches:
+    def look_up_places(self, ids: Ids, places: Numbers, unk_id: int = 0) -> Matches:
         """Of any tokens of a text. A negative id is an unknown word."""
         order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
         places = places.ravel()[order]
@@ -68,7 +68,7 @@ class Trie:
         text = np.array([*history[-self.order :], word], np.int32)
         return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
 
-    def spread(self, found: Matches, shares: NDArray[np.floating]) -> NDArray[np.float32]:
+    def spread(self, found: Matches, shares: NDArray[np.floating]) -> Floats:
         """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
         spread = np.zeros((len(shares), self.size), np.float32)
         for length, token in np.argwhere(found.kinds).tolist():
@@ -78,7 +78,7 @@ class Trie:
             spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
         return spread
 
-    def without_tokens(self, found: Matches, is_counted: NDArray[np.bool_]) -> Matches:
+    def without_tokens(self, found: Matches, is_counted: Flags) -> Matches:
         """As if each token alone had not been counted. So training text looks as new text will."""
         own = is_counted & (found.context != NONE)
         is_lost = own & (found.times == self.floors[found.length + 1])

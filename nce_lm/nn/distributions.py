@@ -4,37 +4,34 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-Probabilities = NDArray[np.float64]
+from nce_lm.arrays import Doubles, Floats, Numbers
 
 
-def _unigram(unigram: Probabilities, power: float) -> Probabilities:
+def _unigram(unigram: Doubles, power: float) -> Doubles:
     weights = unigram**power
     return weights / float(weights.sum())
 
 
-def _uniform(unigram: Probabilities, power: float) -> Probabilities:
+def _uniform(unigram: Doubles, power: float) -> Doubles:
     return np.full(len(unigram), 1 / len(unigram))
 
 
-def _log_uniform(unigram: Probabilities, power: float) -> Probabilities:
+def _log_uniform(unigram: Doubles, power: float) -> Doubles:
     """Zipf's law by frequency rank r: ln((r + 2) / (r + 1)) / ln(V + 1)."""
     ranks = np.argsort(-unigram, kind="stable").argsort()
     return np.log1p(1 / (ranks + 1)) / math.log1p(len(unigram))
 
 
 # q, from the words' frequencies and noise.power. It must be positive for every word.
-DISTRIBUTIONS: dict[str, Callable[[Probabilities, float], Probabilities]] = {
+DISTRIBUTIONS: dict[str, Callable[[Doubles, float], Doubles]] = {
     "unigram": _unigram,
     "uniform": _uniform,
     "log-uniform": _log_uniform,
 }
 
 
-def alias_table(
-    probabilities: NDArray[np.float64],
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+def alias_table(probabilities: Doubles) -> tuple[Doubles, Numbers]:
     """For each of V equal cells, the share that its own word keeps, and who gets the rest.
 
     This is Vose's sweep without the loop. Lay the light words' deficits end to end, and likewise
@@ -56,7 +53,7 @@ def alias_table(
     return keep, alias
 
 
-def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+def inclusion_probabilities(unigram: Doubles, size: int) -> Doubles:
     """π = min(1, c·u) with Σπ = size, for a `unigram` in falling order."""
     if size >= len(unigram):
         return np.ones_like(unigram)
@@ -66,9 +63,7 @@ def inclusion_probabilities(unigram: NDArray[np.float64], size: int) -> NDArray[
     return np.minimum(1, scale * unigram)
 
 
-def shortlist_weights(
-    unigram: NDArray[np.float64], size: int, phase: float = 0.5
-) -> NDArray[np.float32]:
+def shortlist_weights(unigram: Doubles, size: int, phase: float = 0.5) -> Floats:
     """1/π for the words of a systematic sample, and 0 for the others. `phase` picks the sample."""
     inclusion = inclusion_probabilities(unigram, size)
     listed = np.diff(np.floor(np.cumsum(inclusion) + phase), prepend=0) > 0

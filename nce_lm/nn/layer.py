@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nce_lm.arrays import Doubles
 from nce_lm.config.kinds import refuse_contradictions
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, updated
@@ -165,7 +166,7 @@ def _at_least_fp32(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _checked_counts(counts: Tensor | ArrayLike) -> NDArray[np.float64]:
+def _checked_counts(counts: Tensor | ArrayLike) -> Doubles:
     array = np.asarray(counts.detach().cpu().double() if isinstance(counts, Tensor) else counts)
     is_list = array.ndim == 1 and array.dtype.kind in "iuf"
     if not (is_list and np.isfinite(array).all() and (array >= 0).all() and array.any()):

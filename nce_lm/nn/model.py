@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nce_lm.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
 from nce_lm.ngrams.counts import SHUT
 from nce_lm.nn.networks import NETWORKS, State
@@ -86,7 +86,7 @@ class LanguageModel(nn.Module):
 
     log_unigram: Tensor
 
-    def __init__(self, config: ModelConfig, unigram: NDArray[np.float64], seed: int | None) -> None:
+    def __init__(self, config: ModelConfig, unigram: Doubles, seed: int | None) -> None:
         """With no seed, the tables are left to be loaded."""
         super().__init__()
         assert config.dim

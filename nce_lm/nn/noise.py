@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from nce_lm.arrays import Doubles, Numbers
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
 
@@ -25,9 +25,9 @@ BIGRAM_SHARE = 0.5
 class Statistics:
     """What noise may know of the corpus."""
 
-    unigram: NDArray[np.float64]
+    unigram: Doubles
     # For bigram noise: each distinct pair as first · V + second, rising, and its count.
-    pairs: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
+    pairs: tuple[Numbers, Numbers] | None = None
 
 
 class Draws(NamedTuple):

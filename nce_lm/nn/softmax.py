@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from nce_lm.arrays import Floats
 from nce_lm.devices.runtime import Runtime
 from nce_lm.storage.tensors import Arrays
 from nce_lm.workers import cached_property
@@ -78,7 +78,7 @@ class Shortlist(Normaliser):
     The list is a systematic sample that holds w with probability π(w). ln Ẑ reads slightly low.
     """
 
-    def __init__(self, model: OutputTable, weights: NDArray[np.float32], runtime: Runtime) -> None:
+    def __init__(self, model: OutputTable, weights: Floats, runtime: Runtime) -> None:
         """The weights are from `shortlist_weights`."""
         super().__init__(model)
         self.words, self.weights = runtime.tensor(np.flatnonzero(weights)), runtime.tensor(weights)

@@ -12,14 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nce_lm.arrays import Doubles
 from nce_lm.errors import ConfigError, log
-from nce_lm.inference.filter_measures import Values, are_repetitive
-from nce_lm.pipelines.measures import (
-    are_blank,
-    measured,
-    refuse_if_incomparable,
-    value_of_blank,
-)
+from nce_lm.inference.filter_measures import are_repetitive
+from nce_lm.pipelines.measures import are_blank, measured, refuse_if_incomparable, value_of_blank
 from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
@@ -136,7 +132,7 @@ def summary(
     yield f"{verb} {kept:,} of {total:,} lines ({share:.1%}){_cutoff(criteria, high)}"
 
 
-def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Values]:
+def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Doubles]:
     """A blank record comes last."""
     for scored, values in _judged(pipeline.scored(), by):
         yield np.where(are_blank(scored.scores), BLANK, values)
@@ -144,7 +140,7 @@ def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Values]:
 
 def measured_batches(
     pipeline: Pipeline, by: str, file: Path | None
-) -> Iterator[tuple[Batch, Values]]:
+) -> Iterator[tuple[Batch, Doubles]]:
     """With the values that are in that file, or else with new ones."""
     if not file:
         yield from ((x.batch, values) for x, values in _judged(pipeline.scored(is_whole=True), by))
@@ -157,7 +153,7 @@ def measured_batches(
             yield batch, values
 
 
-def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
+def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Doubles]]:
     count = 0
     for scored, values in measured(batches, by):
         count += int((repeats := are_repetitive(scored.scores)).sum())

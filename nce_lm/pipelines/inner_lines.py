@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Flags
 from nce_lm.config.schema import InputConfig
 from nce_lm.sources.cleaning import Damage, clean_line
 from nce_lm.sources.fields import span_of
@@ -36,7 +36,7 @@ class InnerLines(Batch):
     def texts(self, config: InputConfig, damage: Damage) -> Iterator[bytes | None]:
         return iter(self.clean)
 
-    def records(self, chosen: NDArray[np.bool_]) -> tuple[Batch, NDArray[np.bool_]]:
+    def records(self, chosen: Flags) -> tuple[Batch, Flags]:
         """With only those lines, and which of them have any. One that has all is as it was."""
         each = np.split(chosen, np.flatnonzero(np.diff(self.numbers, prepend=0)))[1:]
         cut = {at: x.tolist() for at, x in enumerate(each) if x.any() and not x.all()}

@@ -6,10 +6,10 @@ from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Flags
 from nce_lm.errors import ConfigError
-from nce_lm.inference.filter_measures import LINE_BITS, Values, are_repetitive, figures_of
+from nce_lm.inference.filter_measures import LINE_BITS, are_repetitive, figures_of
 from nce_lm.inference.scoring import Scores
 from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Pipeline, Scored
@@ -24,7 +24,7 @@ _NEIGHBOURS_SHARE = 0.7
 _SPARE_BYTES = 12
 
 
-def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Values]]:
+def measured(batches: Iterable[Scored], by: str) -> Iterator[tuple[Scored, Doubles]]:
     if by == "junk":
         for _, of_source in groupby(batches, lambda scored: id(scored.batch.source)):
             yield from _junk(of_source)
@@ -42,18 +42,18 @@ def refuse_if_incomparable(by: str, has_against: bool) -> None:
         raise ConfigError("junk is measured by one model. With --against, choose bits-per-byte.")
 
 
-def are_blank(scores: Scores) -> NDArray[np.bool_]:
-    blank: NDArray[np.bool_] = (scores.byte_counts == 1) & ~np.isnan(scores.log_probs)
+def are_blank(scores: Scores) -> Flags:
+    blank: Flags = (scores.byte_counts == 1) & ~np.isnan(scores.log_probs)
     return blank
 
 
-def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Values]]:
+def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Doubles]]:
     """A geometric mean of a line's bits per byte and of those of the lines around it, since menus
     and listings come in runs. Blank, skipped and repetitive lines are nobody's neighbours, and
     nor are those inside another record.
     """
     nothing = before = np.zeros((3, _REACH))
-    waiting: deque[tuple[Scored, Values, NDArray[np.bool_]]] = deque()
+    waiting: deque[tuple[Scored, Doubles, Flags]] = deque()
     for latest in chain(batches, [None]):
         if latest:
             sizes = latest.scores.byte_counts

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Places
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.pipelines.pipeline import Pipeline, Write
@@ -131,7 +131,7 @@ class MatchingCase(Scorer):
         super().__init__(engine, **options)
         self._seen = Counter[str]()  # its copies share this
 
-    def lines(self, text: bytes, last_lines: NDArray[np.intp] | slice = slice(None)) -> Scores:
+    def lines(self, text: bytes, last_lines: Places | slice = slice(None)) -> Scores:
         run, written = self.engine.run, text.decode()
         if run.config.text.lowercase:
             return super().lines(text, last_lines)
@@ -186,7 +186,7 @@ def _scored_in_turn(
     pipeline: Pipeline, layout: ListFormat
 ) -> Iterator[tuple[Batch, Texts, list[list[float]]]]:
     history = None
-    records = read_records(pipeline.sources, pipeline.input, pipeline.progress, layout.words)
+    records = read_records(pipeline.sources, pipeline.input, layout.words)
     for batch, texts in records:
         if not history or batch.source is not history.source:
             history = _History(batch.source, [pipeline.scorer, *pipeline.others])

@@ -13,7 +13,6 @@ from nce_lm.inference.loading import engines
 from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.outputs import Input
 from nce_lm.pipelines.inner_lines import InnerLines
-from nce_lm.progress import SILENT, Progress
 from nce_lm.sources.cleaning import Damage
 from nce_lm.sources.files import Source, name_of, total_size
 from nce_lm.sources.records import Batch, Extract, Lines, Texts, read_batches, read_records
@@ -40,7 +39,6 @@ class Pipeline:
     input: InputConfig
     scorer: Scorer
     others: Sequence[Scorer] = ()
-    progress: Progress = SILENT
     by_line: bool = False  # whether each line inside a record is judged by itself
 
     @property
@@ -53,7 +51,7 @@ class Pipeline:
 
     def batches(self, label: str, is_whole: bool = True) -> Iterator[Batch]:
         """Of the records that `scored` gives."""
-        for batch in read_batches(self.sources, self.input, label, self.progress, is_whole):
+        for batch in read_batches(self.sources, self.input, label, is_whole):
             if self.by_line and (field := self.input.field):
                 batch = InnerLines.of(batch, [*batch.texts(self.input, Damage())], field)
             yield batch
@@ -62,7 +60,7 @@ class Pipeline:
         """Unless it `is_whole`, a table's batches may have only the text."""
         coverage, name = self.scorer.coverage, name_of(self.sources)
         scorers = [self.scorer, *self.others]
-        batches = read_records(self.sources, self.input, self.progress, extract, is_whole)
+        batches = read_records(self.sources, self.input, extract, is_whole)
 
         are_files = self.scorer.context == "stream" and self.input.field is None
         source = None
@@ -97,7 +95,6 @@ def open_pipeline(
     config: Config,
     models: Sequence[Path | None],
     make_scorer: Callable[[Engine], Scorer],
-    progress: Progress = SILENT,
 ) -> Iterator[Pipeline]:
     runs = [find_model(model) for model in models]
     for one, other in combinations(runs, 2):
@@ -105,4 +102,4 @@ def open_pipeline(
             raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
     with engines(runs, config.runtime) as loaded:
         scorer, *others = map(make_scorer, loaded)
-        yield Pipeline(sources, config.input, scorer, others, progress)
+        yield Pipeline(sources, config.input, scorer, others)

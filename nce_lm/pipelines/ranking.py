@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nce_lm.inference.filter_measures import Values, within
+from nce_lm.arrays import Doubles, Flags, Numbers
+from nce_lm.inference.filter_measures import within
 from nce_lm.workers import cached_property
 
 BLANK = float(np.finfo(float).max)  # stands for a blank record's value, so that it comes last
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     last: int
     cutoff: float  # a short number from `highest` up to, but not at, the next value
 
-    def takes(self, values: Values, start: int) -> NDArray[np.bool_]:
+    def takes(self, values: Doubles, start: int) -> Flags:
         """`start` is the place of the first."""
         is_early = np.arange(start, start + len(values)) <= self.last
         return np.where(is_early, values <= self.highest, values < self.highest)
@@ -48,14 +48,14 @@ class Ranking:
     def count(self) -> int:
         return sum(int(np.count_nonzero(~np.isnan(block))) for block in self.blocks())
 
-    def blocks(self) -> Iterator[Values]:
+    def blocks(self) -> Iterator[Doubles]:
         """With NaN for the others."""
         for path in self.files:
             with path.open("rb") as file:
                 while len(block := np.frombuffer(file.read(8 * _BLOCK_VALUES))):
                     yield self.bounded(block)
 
-    def bounded(self, values: Values) -> Values:
+    def bounded(self, values: Doubles) -> Doubles:
         judged = np.where(values == BLANK, self.blank, values)
         return np.where(within(judged, self.low, self.high), values + 0.0, np.nan)  # no -0
 
@@ -91,7 +91,7 @@ class Ranking:
         return float(_in_order(np.array([found - (1 << 63)])).view(np.float64)[0]), rank
 
 
-def _in_order(bits: NDArray[np.int64]) -> NDArray[np.int64]:
+def _in_order(bits: Numbers) -> Numbers:
     """From floats' bits to integers that sort as the floats do, and back."""
     return bits ^ (bits >> 63 & (1 << 63) - 1)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Numbers
 from nce_lm.corpus.definitions import is_unspaced
 from nce_lm.corpus.tokenizers import UNSPACED
 from nce_lm.errors import ConfigError, NceLmError, log
@@ -65,7 +65,7 @@ class Reranked:
     encoding: files.Layout
     lines: list[Hypothesis]
     lists: Lists
-    weights: NDArray[np.float64]  # of the models, and then the bonus
+    weights: Doubles  # of the models, and then the bonus
     figures: dict[str, Any]  # what `--json` prints, given references
 
     @cached_property
@@ -229,7 +229,7 @@ def _match(
 
 def _errors(
     hypotheses: list[Hypothesis], truths: dict[str, list[str]], unit: str
-) -> tuple[NDArray[np.int64], int]:
+) -> tuple[Numbers, int]:
     """Each one's, and the units in the references. A space is no character."""
     from rapidfuzz.distance.Levenshtein import distance
 

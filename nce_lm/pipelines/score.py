@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array
 from nce_lm.corpus.encoding import cut_segments
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
 from nce_lm.errors import NceLmError
@@ -90,7 +90,7 @@ def _write_records(pipeline: Pipeline, key: str, write: Write) -> None:
             output.add(batch, np.ones_like(skipped))
 
 
-def _figures(scores: Scores, prefix: str = "") -> dict[str, NDArray[Any]]:
+def _figures(scores: Scores, prefix: str = "") -> dict[str, Array]:
     figures = {
         "log10_prob": (scores.log_probs / LN_10).round(6),
         "perplexity": np.array([float(f"{x:.7g}") for x in scores.perplexities.tolist()]),
@@ -199,7 +199,8 @@ def _kenlm(pipeline: Pipeline) -> Iterator[str]:
 def _surprisal(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
     yield "sentence_id\ttoken_id\ttoken\tsurprisal" + "\toov" * by_word + "\n"
     sentences, known = count(1), ("\t0", "\t1") if by_word else ("", "")
-    run, join = (engine := pipeline.scorer.engine).run, partial[Any](starmap, joined)
+    run = (engine := pipeline.scorer.engine).run
+    join: Any = partial(starmap, joined)
     # Read from its end, a word closes with its own space.
     if by_word and not (run.tokenizer.gives_words or run.config.text.reverse):
         join = partial(Words(Stepper(engine, Speller(run))).scored, opens=pipeline.scorer.opens)

@@ -10,7 +10,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import filelock
 
+from nce_lm.arrays import Doubles
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
-from nce_lm.inference.filter_measures import Values
 from nce_lm.outputs import (
     Input,
     atomic,
@@ -35,12 +35,12 @@ from nce_lm.outputs import (
 )
 from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.pipelines.writers import refuse_unlike_sources
-from nce_lm.progress import Progress, Update
+from nce_lm.progress import Display, Update, showing, task
 from nce_lm.sources.files import Source, find_sources, rereadable, total_size
 from nce_lm.system import COMPRESSED, as_json, checksum, checksum_of, compressing
 
 Result = TypeVar("Result")
-Measure = Callable[[Pipeline], Iterable[Values]]
+Measure = Callable[[Pipeline], Iterable[Doubles]]
 # Writes the shard of that number, and returns how many records each output got.
 Work = Callable[[Pipeline, int, Sequence[Write | None]], list[int]]
 
@@ -72,8 +72,7 @@ class Streams(Destination):
     stack: ExitStack
 
     def values(self, measure: Measure) -> list[Path]:
-        sources, progress = self.pipeline.sources, self.pipeline.progress
-        sources = [self.stack.enter_context(rereadable(source, progress)) for source in sources]
+        sources = [self.stack.enter_context(rereadable(x)) for x in self.pipeline.sources]
         self.pipeline = replace(self.pipeline, sources=sources)
         if self.writes and len(sources) > 1:  # now, and not when all has been scored
             refuse_unlike_sources(sources, self.pipeline.input)
@@ -163,10 +162,7 @@ class Folders(Destination):
             facts = as_json([_FORMAT_VERSION, self._scoring, _state_of(pipeline.sources[0])])
             if not (path.exists() and receipt.exists() and receipt.read_bytes() == facts.encode()):
                 receipt.unlink(missing_ok=True)
-                with (
-                    _writing(path, pipeline.made_from) as draft,
-                    rereadable(pipeline.sources[0], pipeline.progress),
-                ):
+                with _writing(path, pipeline.made_from) as draft, rereadable(pipeline.sources[0]):
                     _save(measure(pipeline), draft)
                 write_text(receipt, facts, pipeline.made_from)
             return path
@@ -193,7 +189,7 @@ class Folders(Destination):
                 drafts = [
                     x and stack.enter_context(_writing(x / name, made_from)) for x in self.folders
                 ]
-                with ExitStack() as files, rereadable(source, pipeline.progress):
+                with ExitStack() as files, rereadable(source):
                     ending = name.suffix if name.suffix.lower() in COMPRESSED else source.packing
                     writes = [
                         files.enter_context(compressing(x, ending or "")) if x else None
@@ -221,17 +217,17 @@ class Folders(Destination):
         results: dict[int, Result] = {}
         sources, done, listing = self.pipeline.sources, 0, cache(drafts_in)
         waiting = deque((number, False) for number in range(len(sources)))
-        with self.pipeline.progress.task(label, total_size(sources)) as update:
+        with task(label, total_size(sources)) as update:
             while waiting:
                 number, waits = waiting.popleft()
                 lock = filelock.FileLock(self._own(self.names[number], "lock"))
-                part = _Part(update, done, f"shard {len(results) + 1:,} of {len(sources):,}")
+                part = _as_part(update, done, f"shard {len(results) + 1:,} of {len(sources):,}")
                 try:
-                    with lock.acquire(blocking=waits):
+                    with lock.acquire(blocking=waits), showing(part):
                         name = self.names[number]
                         for path in (*self._targets(name), *(self._own(name, x) for x in _KEPT)):
                             remove_drafts(path.parent, path.name, listing)
-                        own = replace(self.pipeline, sources=[sources[number]], progress=part)
+                        own = replace(self.pipeline, sources=[sources[number]])
                         results[number] = work(own, number)
                     done += sources[number].size or 0
                 except filelock.Timeout:
@@ -308,17 +304,9 @@ def _is_as_written(path: Path, receipt: Mapping[str, Any]) -> bool:
     return is_same or size in receipt.get("sizes", ())
 
 
-@dataclass(frozen=True)
-class _Part(Progress):
+def _as_part(update: Update, before: float, detail: str) -> Display:
     """Shows a shard's tasks as a part of the whole."""
-
-    update: Update
-    start: float
-    detail: str
-
-    @contextmanager
-    def task(self, label: str, total: float | None, start: float = 0) -> Iterator[Update]:
-        yield lambda done, detail="": self.update(self.start + done, self.detail)
+    return lambda *_: nullcontext(lambda done, _="": update(before + done, detail))
 
 
 @contextmanager
@@ -344,6 +332,6 @@ def _state_of(source: Source) -> list[int]:
     return file_stamp(source.path)
 
 
-def _save(values: Iterable[Values], path: Path) -> None:
+def _save(values: Iterable[Doubles], path: Path) -> None:
     with path.open("wb") as file:
         file.writelines(block.data for block in values)

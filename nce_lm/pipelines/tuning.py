@@ -7,7 +7,7 @@ from itertools import combinations, product
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from nce_lm.arrays import Doubles, Numbers, Places
 
 # Of the choice, against how much the totals vary within a list. At 0 the errors are simply counted.
 _SOFT, _HARD = (0.3, 0.1), (0.03, 0.0)
@@ -22,24 +22,24 @@ _FIGURES = 4  # in a weight, so that it can be typed
 class Lists:
     """Hypotheses in any order. A total is the own score plus the features times the weights."""
 
-    def __init__(self, utterances: NDArray[np.intp], own_scores: Floats, features: Floats) -> None:
+    def __init__(self, utterances: Places, own_scores: Doubles, features: Doubles) -> None:
         self.own_scores, self._features = own_scores, features
         self._order = utterances.argsort(kind="stable")
         self._sizes = np.bincount(utterances)
         self._starts = self._sizes.cumsum() - self._sizes
 
-    def totals(self, weights: Floats) -> Floats:
+    def totals(self, weights: Doubles) -> Doubles:
         return self.own_scores + self._features @ weights
 
-    def best(self, weights: Floats) -> NDArray[np.intp]:
+    def best(self, weights: Doubles) -> Places:
         return self.highest(self.totals(weights))
 
-    def highest(self, values: NDArray[np.number]) -> NDArray[np.intp]:
+    def highest(self, values: NDArray[np.number]) -> Places:
         """For each utterance, its first hypothesis that has the highest value."""
         (places,) = np.nonzero(self._below_best(values[self._order]) == 0)
         return np.asarray(self._order[places[places.searchsorted(self._starts)]])
 
-    def fit(self, errors: NDArray[np.int64], given: Sequence[float | None]) -> Floats:
+    def fit(self, errors: Numbers, given: Sequence[float | None]) -> Doubles:
         """Those that are None. The last feature is the length, and only its weight may be negative.
 
         The count of errors is a rough staircase, whose lowest step is partly luck. So the search
@@ -67,7 +67,7 @@ class Lists:
         soft, hard = found
         return hard if counted(hard) < (1 - _LUCK) * counted(soft) else soft
 
-    def _expected(self, errors: NDArray[np.int64], temperature: float, weights: Floats) -> float:
+    def _expected(self, errors: Numbers, temperature: float, weights: Doubles) -> float:
         """The errors are in the lists' order."""
         below = self._below_best(self.totals(weights)[self._order])
         if not (scale := -temperature * below.mean()):
@@ -77,15 +77,15 @@ class Lists:
         sums = (np.add.reduceat(x, self._starts) for x in (chances * errors, chances))
         return float(np.divide(*sums).sum())
 
-    def _below_best(self, ordered: NDArray[np.number]) -> Floats:
-        below: Floats = ordered - np.maximum.reduceat(ordered, self._starts).repeat(self._sizes)
+    def _below_best(self, ordered: NDArray[np.number]) -> Doubles:
+        below: Doubles = ordered - np.maximum.reduceat(ordered, self._starts).repeat(self._sizes)
         return below
 
-    def _spread(self, values: Floats) -> float:
+    def _spread(self, values: Doubles) -> float:
         return float(-self._below_best(values[self._order]).mean())
 
 
-def _descend(loss: Callable[[Floats], float], weights: Floats, units: Floats) -> Floats:
+def _descend(loss: Callable[[Doubles], float], weights: Doubles, units: Doubles) -> Doubles:
     """A pattern search, along each free weight and each pair of them, in ever smaller steps."""
     axes = np.diag(units)[units > 0]
     moves = np.array([*axes, *(a + x * b for a, b in combinations(axes, 2) for x in (1, -1))])

@@ -6,8 +6,8 @@ from itertools import compress, islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Flags
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError
 from nce_lm.pipelines.inner_lines import InnerLines
@@ -26,7 +26,7 @@ class Output:
         self._owed: bytes | None = None  # before the next line, once there has been one
         self._parquet: Any = None
 
-    def add(self, batch: Batch, chosen: NDArray[np.bool_]) -> None:
+    def add(self, batch: Batch, chosen: Flags) -> None:
         self.count += int(np.count_nonzero(chosen))
         if not self._write:
             return
@@ -63,9 +63,7 @@ class Output:
             self._owed = b"" if lines[-1].endswith(layout.line_ends) else layout.line_ends[0]
 
 
-def with_columns(
-    batch: Rows | Columns, columns: Mapping[str, NDArray[Any]], empty: NDArray[np.bool_]
-) -> Batch:
+def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Flags) -> Batch:
     """The `empty` records get empty cells."""
     for name in columns.keys() & _names_of(batch):
         raise NceLmError(

@@ -133,9 +133,7 @@ def parsed(record: str) -> object:
 
 
 def is_clean(data: bytes) -> bool:
-    """A quick test that saves going line by line. It may say no to lines that are clean, and does
-    to any with an invisible character.
-    """
+    """A quick test that saves going line by line. It may say no to lines that are clean."""
     return not len(core.doubtful_lines(data, _CHARACTERS))
 
 

@@ -20,12 +20,8 @@ from nce_lm import units
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.outputs import Input
-from nce_lm.progress import Progress
-from nce_lm.sources.lookalikes import (
-    PARQUET_START,
-    refuse_non_text,
-    refuse_other_formats,
-)
+from nce_lm.progress import task
+from nce_lm.sources.lookalikes import PARQUET_START, refuse_non_text, refuse_other_formats
 from nce_lm.system import cache_folder, zstd
 from nce_lm.workers import batched_by_size, cached_property
 
@@ -173,11 +169,11 @@ def total_size(sources: Iterable[Source]) -> int | None:
 
 
 @contextmanager
-def rereadable(source: Source, progress: Progress) -> Iterator[Source]:
+def rereadable(source: Source) -> Iterator[Source]:
     """A source that gives the same bytes twice. A pipe is copied to the temporary folder."""
     if source.path is None or source.size is None:
         with tempfile.TemporaryFile() as copy:
-            with progress.task("Reading", source.size) as update:
+            with task("Reading", source.size) as update:
                 for block in source.blocks():
                     copy.write(block)
                     update(copy.tell(), units.size(copy.tell()))

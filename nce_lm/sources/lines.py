@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nce_lm.config.schema import Context, InputConfig, TextConfig
 from nce_lm.errors import NceLmError
-from nce_lm.progress import SILENT, Progress, Update
+from nce_lm.progress import Update, task
 from nce_lm.sources.clean import Chunk, CleanText, Span, split_chunks
 from nce_lm.sources.cleaning import CHUNK_BYTES, MAX_RECORD_BYTES, Damage, Joiner, RawChunk, clean
 from nce_lm.sources.files import Source, find_sources, name_of, open_text, total_size
@@ -29,7 +29,6 @@ def read_text(
     config: InputConfig,
     rules: TextConfig,
     workers: int = 1,
-    progress: Progress = SILENT,
     folder: Path | None = None,
     context: Context = "line",
 ) -> Iterator[tuple[CleanText, Damage]]:
@@ -38,7 +37,7 @@ def read_text(
     """
     with tempfile.TemporaryFile(dir=folder) as file:
         writer, starts = Joiner(file), []
-        with progress.task("Reading", total_size(sources)) as update:
+        with task("Reading", total_size(sources)) as update:
             chunks = _raw_chunks(sources, config, update, writer.damage, context)
             batches = batched_by_size(chunks, lambda raw: len(raw.chunk.data), CHUNK_BYTES // 2)
             for batch in parallel_map(partial(_clean_batch, rules.normalise), batches, workers):
@@ -57,10 +56,9 @@ def read_for_scoring(
     config: InputConfig,
     rules: TextConfig,
     workers: int = 1,
-    progress: Progress = SILENT,
     context: Context = "line",
 ) -> Iterator[CleanText]:
-    with read_text(sources, config, rules, workers, progress, None, context) as (text, _):
+    with read_text(sources, config, rules, workers, None, context) as (text, _):
         if not text.size:
             raise NceLmError(
                 f"{name_of(sources)} is empty: found 0 words, and evaluating needs at least 1."

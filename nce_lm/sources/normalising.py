@@ -7,14 +7,19 @@ with. So a change to a rule here needs a new setting.
 import re
 import unicodedata
 
+from nce_lm import core
+from nce_lm.arrays import Numbers
 from nce_lm.sources.clean import Chunk
-from nce_lm.sources.cleaning import clean_line, clean_lines, is_clean
+from nce_lm.sources.cleaning import clean_line, clean_lines
 
 APOSTROPHES = "'’ʼ"
 
 # Unicode's default-ignorable format characters: the soft hyphen, marks of direction, and hints for
 # breaking lines. Joiners, variation selectors and tags are not among these, since they spell.
 _INVISIBLE = re.compile("[\xad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f]")
+_CHARACTERS = core.Characters(
+    lambda *codes: bytes(2 * bool(_INVISIBLE.match(chr(x))) for x in range(*codes))
+)
 _WORD_SEPARATOR = "\u200b"
 _DOTTED_I = "İ".lower()  # two characters
 
@@ -37,16 +42,18 @@ def with_straight_apostrophes(text: str) -> str:
     return re.sub(r"’(?<=\w’)(?=\w)", "'", text)
 
 
-def _has_invisibles(data: bytes) -> bool:
-    return not (data.isascii() or is_clean(data)) and bool(_INVISIBLE.search(data.decode()))
+def lines_with_invisibles(data: bytes) -> Numbers:
+    """Of clean text, and any blank ones."""
+    return core.doubtful_lines(b"" if data.isascii() else data, _CHARACTERS)
 
 
 def visible_chunk(chunk: Chunk) -> Chunk:
     """Clean text, and still clean without them."""
     data, opens, closes = chunk
-    if not _has_invisibles(data):
+    if not len(lines_with_invisibles(data)):
         return chunk
-    text = without_invisibles(data.decode())
+    if (text := without_invisibles(written := data.decode())) == written:
+        return chunk
     text = clean_lines(text.split("\n")) if opens and closes else clean_line(text, opens, closes)
     return chunk._replace(data=text.encode())
 

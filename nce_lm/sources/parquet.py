@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Flags
 from nce_lm.errors import NceLmError, needing_extra
 from nce_lm.sources.fields import lacking, listed, names_in, path_to
 
@@ -43,7 +43,7 @@ class Table:
             column = column.flatten()[column.type.get_field_index(key)]
         return [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
 
-    def chosen(self, wanted: NDArray[np.bool_]) -> Any:
+    def chosen(self, wanted: Flags) -> Any:
         try:
             return self.rows.slice(0, len(wanted)).filter(pa.array(wanted, pa.bool_()))
         except pa.ArrowNotImplementedError:  # it cannot filter every type that it can store
@@ -70,9 +70,7 @@ class Table:
         column = changed(self.rows.column(at), self.path[1:])
         return replace(self, rows=self.rows.set_column(at, self.schema.field(at), column))
 
-    def with_columns(
-        self, columns: Mapping[str, NDArray[Any]], empty: NDArray[np.bool_]
-    ) -> "Table":
+    def with_columns(self, columns: Mapping[str, Array], empty: Flags) -> "Table":
         rows = self.rows.slice(0, len(empty))
         for name, values in columns.items():
             rows = rows.append_column(name, pa.array(values, mask=empty))

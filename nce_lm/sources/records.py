@@ -11,11 +11,11 @@ from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Places
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.sources.clean import Chunk
 from nce_lm.sources.cleaning import (
     CHUNK_BYTES,
@@ -70,7 +70,7 @@ class Batch(ABC):
 @dataclass(frozen=True)
 class Lines(Batch):
     data: bytes  # byte for byte
-    ends: NDArray[np.intp]  # of each line
+    ends: Places  # of each line
 
     @cached_property
     def lines(self) -> list[bytes]:
@@ -237,7 +237,6 @@ class Opened:
 def read_records(
     sources: Sequence[Source],
     config: InputConfig,
-    progress: Progress = SILENT,
     extract: Extract | None = None,
     is_whole: bool = False,
 ) -> Iterator[tuple[Batch, Texts | None]]:
@@ -245,7 +244,7 @@ def read_records(
     before the error is raised.
     """
     damage = Damage()
-    for batch in read_batches(sources, config, "Scoring", progress, is_whole, bool(extract)):
+    for batch in read_batches(sources, config, "Scoring", is_whole, bool(extract)):
         if isinstance(batch, Lines) and not extract and config.field is None and batch.is_clean:
             yield batch, None
             continue
@@ -266,13 +265,12 @@ def read_batches(
     sources: Sequence[Source],
     config: InputConfig,
     label: str,
-    progress: Progress = SILENT,
     is_whole: bool = True,
     is_list: bool = False,
 ) -> Iterator[Batch]:
     """The whole records that have arrived. Nothing waits for a batch to fill."""
     done = records = 0
-    with progress.task(label, total_size(sources)) as update:
+    with task(label, total_size(sources)) as update:
         for source in sources:
             for batch in (opened := Opened(source, config, is_list)).batches(is_whole):
                 yield batch
@@ -299,9 +297,7 @@ def _extracted(
             yield clean_record(RawChunk(Chunk(part), name, number, config), damage)
 
 
-def _split_lines(
-    blocks: Iterator[bytes], layout: Layout
-) -> Iterator[tuple[bytes, NDArray[np.intp], int]]:
+def _split_lines(blocks: Iterator[bytes], layout: Layout) -> Iterator[tuple[bytes, Places, int]]:
     """The lines that each stretch completes, their ends, and the length of the one left open."""
     width = len(layout.line_ends[0])
     unit = np.dtype(f"u{width}")

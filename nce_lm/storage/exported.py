@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Doubles, Floats
 from nce_lm.errors import NceLmError
 from nce_lm.sources.clean import CleanText
 from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, Run
@@ -21,8 +21,6 @@ BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest word
 _STEPS = {4: 0.335, 2: 0.996}
 _KIND = "nce-lm model"
 _MOST_TEXT_BYTES = 1 << 30
-
-Matrix = NDArray[np.float32]
 
 
 class Exported(Run):
@@ -142,7 +140,7 @@ def packed_weights(weights: Arrays, tiers: list[int]) -> Arrays:
     return packed
 
 
-def unpacked_weights(packed: Arrays, unigram: NDArray[np.float64]) -> Arrays:
+def unpacked_weights(packed: Arrays, unigram: Doubles) -> Arrays:
     """Any that are not packed stay as they are."""
     weights = {"log_unigram": np.log(unigram).astype(np.float32)}
     for name in {key.partition("/")[0] for key in packed}:
@@ -177,7 +175,7 @@ def _check_tables(packed: Arrays, size: int, dim: int) -> None:
             raise ValueError(MISMATCH)
 
 
-def _quantised(rows: Matrix, bits: int) -> Arrays:
+def _quantised(rows: Floats, bits: int) -> Arrays:
     """A row is the mean of its tier, plus its own scale times levels that lie evenly around zero.
     A byte holds levels from as many equal parts of the row as fit.
     """
@@ -196,13 +194,13 @@ def _quantised(rows: Matrix, bits: int) -> Arrays:
     return {"mean": mean, "codes": np.bitwise_or.reduce(shifted), "scales": scales}
 
 
-def _restored(tier: Arrays, bits: int) -> Matrix:
+def _restored(tier: Arrays, bits: int) -> Floats:
     mean, codes, top = tier["mean"], tier["codes"], (1 << bits) - 1
     if not bits:
         return np.tile(mean, (len(codes), 1))
     parts: list[Any] = [codes >> shift & top for shift in range(0, 8, bits)]
     levels = np.hstack(parts)[:, : len(mean)] - np.float32(top / 2)
-    rows: Matrix = mean + tier["scales"][:, None] * levels
+    rows: Floats = mean + tier["scales"][:, None] * levels
     return rows
 
 

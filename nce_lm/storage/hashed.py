@@ -7,10 +7,10 @@ be turned back into words, but an n-gram is the context of longer ones.
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids, Numbers
 from nce_lm.ngrams.counting import combined
-from nce_lm.ngrams.counts import NONE, Ngrams, Numbers
+from nce_lm.ngrams.counts import NONE, Ngrams
 from nce_lm.ngrams.trie import Trie, build_trie
 
 _MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
@@ -21,7 +21,7 @@ _LISTED_AT_ONCE = 1 << 18  # tokens, as far as whole first words allow
 def trie_of(keys: Numbers, sums: Numbers, order: int, size: int, end_id: int) -> Trie:
     word_mask = (1 << size.bit_length()) - 1
 
-    def spans(contexts: NDArray[np.int32]) -> Numbers:
+    def spans(contexts: Ids) -> Numbers:
         """Of the words that follow each, among the keys."""
         hashed, in_line = np.zeros(contexts.shape[1], np.int64), np.ones(contexts.shape[1], bool)
         for words in contexts[::-1]:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from nce_lm.arrays import Array
 from nce_lm.storage.upgrade import FORMAT_VERSION, refuse_newer_format
 from nce_lm.system import checksum_of, sampled_parts
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, Array]
 
 MISMATCH = "it does not match config.yaml and vocabulary.tsv"
 
@@ -84,7 +84,7 @@ def _header(arrays: Arrays, facts: dict[str, Any]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _bytes_of(array: NDArray[Any]) -> memoryview:
+def _bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 

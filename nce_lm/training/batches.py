@@ -10,8 +10,8 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Ids, Numbers
 from nce_lm.config.schema import Context
 from nce_lm.corpus.encoding import EncodedText, Tokens
 
@@ -64,7 +64,7 @@ def batches(
 
 def _blocks_of_round(
     tokens: int, seed: int, number: int, share: tuple[int, int] = (0, 1)
-) -> NDArray[np.int64]:
+) -> Numbers:
     """The start and the end of each of a rank's blocks. An epoch's rounds cover the corpus once.
 
     A round takes one block from each of many equal stretches of the corpus, which needs no table of
@@ -93,7 +93,7 @@ class Walk:
         self._number, self._start = 0, 0  # of the current round, and the tokens before it
         self._spans = _blocks_of_round(tokens, seed, 0)
 
-    def take(self, count: int) -> NDArray[np.int64]:
+    def take(self, count: int) -> Numbers:
         """As starts and ends."""
         parts, stop = [], self.taken + count
         while True:
@@ -127,7 +127,7 @@ def _read_round(
     return _shuffle_lines(_concatenate(parts), random) if context == "line" else _concatenate(parts)
 
 
-def _cut(ids: NDArray[np.int32], position: int, end_id: int) -> int:
+def _cut(ids: Ids, position: int, end_id: int) -> int:
     """The first start of a line within a block of `position`, or `position` if there is none."""
     if not 0 < position < len(ids):
         return min(max(position, 0), len(ids))

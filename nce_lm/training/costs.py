@@ -2,6 +2,7 @@
 
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
+from nce_lm.inference.compiled import ARCHITECTURES
 from nce_lm.inference.fitting import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.training.fused import can_fuse, shares_of
@@ -16,6 +17,7 @@ _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # searching the counts, and the gate
 _CPU_SECONDS_PER_SCORE = 5e-10
 _FUSED_EFFICIENCY = 1.1  # torch's product is the quicker on Intel's processors, and not on AMD's
 _FUSED_SECONDS_PER_TOKEN, _FUSED_SECONDS_PER_CONTEXT, _FUSED_SECONDS_PER_STEP = 8e-7, 2e-7, 4e-4
+_COMPILED_SHARE = 0.5  # of torch's time to evaluate
 _WITHOUT_REPEATS = 0.75  # of the network's work, when a word that recurs is read once
 _DISTINCT_NOISE = 0.55
 _ACCELERATOR_SECONDS_PER_STEP = 4e-3  # launching kernels
@@ -51,19 +53,19 @@ class Speed:
         return tokens * ((6 * network_weights(plan) / self._flops + scoring) / self._ranks + fixed)
 
     def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
-        network = 2 * network_weights(plan) / self._flops
-        return tokens * (network + self._scoring(plan, vocabulary_size))
+        seconds = 2 * network_weights(plan) / self._flops + self._scoring(plan, vocabulary_size)
+        is_compiled = self._runtime.suits_core and plan.model.arch in ARCHITECTURES
+        return tokens * (seconds + _CPU_SECONDS_PER_TOKEN) * (_COMPILED_SHARE if is_compiled else 1)
 
     def validation(self, plan: Config, vocabulary_size: int) -> float:
-        scoring = self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), QUICK_TOKENS)
-        return scoring + QUICK_TOKENS * _CPU_SECONDS_PER_TOKEN
+        return self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), QUICK_TOKENS)
 
     def head(self, plan: Config, vocabulary_size: int, head: HeadPlan) -> float:
         if vocabulary_size <= head.words:
             return 0.0
         examples = self.evaluation(plan, min(vocabulary_size, QUICK_WORDS), head.tokens)
         step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring(plan, head.words)
-        return examples + head.tokens * _CPU_SECONDS_PER_TOKEN + head.steps * step
+        return examples + head.steps * step
 
     def _fused(self, plan: Config, vocabulary_size: int) -> float:
         assert plan.model.dim

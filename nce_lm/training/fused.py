@@ -1,13 +1,11 @@
 """The training step in the core, for the usual model on a CPU. `Step` is its reference."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm import core
+from nce_lm.arrays import Array, Ids
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
@@ -49,9 +47,7 @@ class FusedStep:
     same from either. Nothing else may change the weights meanwhile.
     """
 
-    def __init__(
-        self, step: Step, plan: Config, corpus: NDArray[np.int32], counts: Trie | None
-    ) -> None:
+    def __init__(self, step: Step, plan: Config, corpus: Ids, counts: Trie | None) -> None:
         assert isinstance(step.noise, ContextFree)
         model, objective, train = step.model, plan.objective, plan.train
         self._step, self._noise, self._plan = step, step.noise, plan
@@ -117,6 +113,6 @@ class FusedStep:
         return torch.tensor(sum(losses))
 
 
-def _array(tensor: Tensor) -> NDArray[Any]:
+def _array(tensor: Tensor) -> Array:
     """The same memory."""
     return tensor.detach().numpy()

@@ -26,7 +26,6 @@ from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.processor import Processor
 from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.outputs import Input, make_folder, remove_drafts, restrict
-from nce_lm.progress import Progress
 from nce_lm.sources.clean import CleanText
 from nce_lm.sources.files import Source, find_sources, name_of, refuse_rereading
 from nce_lm.sources.lines import read_for_scoring
@@ -130,7 +129,6 @@ class Training(Generic[Where]):
 
     job: Job
     runtime: Where
-    progress: Progress
     config: Config
     corpus: Corpus
     held_out: Mapping[str, CleanText]  # by split, on rank 0
@@ -145,10 +143,7 @@ def read_choices(name: str | None) -> dict[str, object]:
 
 @contextmanager
 def preparing(
-    job: Job,
-    runtime: Where,
-    progress: Progress,
-    read_origin: Callable[[Path], Origin] | None = None,
+    job: Job, runtime: Where, read_origin: Callable[[Path], Origin] | None = None
 ) -> Iterator[Training[Where]]:
     """`read_origin` opens an `--init-from` that is no run."""
     if job.config.runtime.tensorboard:
@@ -170,6 +165,9 @@ def preparing(
                 origin = parent = find_run(job.init_from, job.kind, "--init-from")
             if job.kind.grows and origin.tokenizer.gives_words and not job.config.vocabulary.file:
                 job = replace(job, add_words=True)
+            elif job.add_words and isinstance(origin.tokenizer, Pieces):
+                log.info(f"The subwords of {job.init_from} already spell new words.")
+                job = replace(job, add_words=False)
             config = _inherited_config(job, origin)
         else:
             config = job.config
@@ -180,11 +178,9 @@ def preparing(
             # These are small, so a mistake in one should not wait for the corpus.
             for split, sources in job.held_out_sources.items():
                 context = _context_of(config, resumed)
-                reading = read_for_scoring(
-                    sources, config.input, config.text, workers, progress, context
-                )
+                reading = read_for_scoring(sources, config.input, config.text, workers, context)
                 held_out[split] = stack.enter_context(reading)
-            corpus = _prepare_corpus(job, config, resumed, origin, workers, progress)
+            corpus = _prepare_corpus(job, config, resumed, origin, workers)
             if resumed:
                 _refuse_changed_text(resumed, corpus, held_out)
                 resumed.restrict(job.made_from)
@@ -196,7 +192,7 @@ def preparing(
         if config.text.tokenizer == "auto":
             config = replace(config, text=corpus.tokenizer.config)
             log.info(_CHOICES[config.text.tokenizer])
-        yield Training(job, runtime, progress, config, corpus, held_out, resumed, parent)
+        yield Training(job, runtime, config, corpus, held_out, resumed, parent)
 
 
 @contextmanager
@@ -248,11 +244,6 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
     """The text's and the network's settings are fixed. The context and the loss are defaults."""
     fixed = [*keys_under("text.", "vocabulary."), *job.kind.shape_keys]
     if job.add_words:
-        if isinstance(parent.tokenizer, Pieces):
-            raise ConfigError(
-                f"the subwords of {job.init_from} already spell new words, so --add-words cannot "
-                "apply. Leave it out."
-            )
         fixed = [key for key in fixed if not key.startswith("vocabulary.")]
         if job.config.vocabulary.file:
             raise ConfigError("--add-words takes the corpus's words, so --vocab cannot apply.")
@@ -269,12 +260,7 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
 
 
 def _prepare_corpus(
-    job: Job,
-    config: Config,
-    resumed: Run | None,
-    parent: Origin | None,
-    workers: int,
-    progress: Progress,
+    job: Job, config: Config, resumed: Run | None, parent: Origin | None, workers: int
 ) -> Corpus:
     hold_out = job.kind.validates and job.valid is None
     thins: Thinning = "near"
@@ -295,7 +281,6 @@ def _prepare_corpus(
         own_definition=resumed.tokenizer.definition if resumed else None,
         for_vectors=job.kind is WORD_VECTORS,
         workers=workers,
-        progress=progress,
     )
 
 

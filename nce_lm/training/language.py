@@ -10,26 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nce_lm import units
+from nce_lm.arrays import Doubles, Ids, Numbers
 from nce_lm.config.schema import Config
 from nce_lm.corpus.cache import using_cache
 from nce_lm.corpus.encoding import EncodedText, encode_for_scoring, encode_sample
 from nce_lm.corpus.preparation import Corpus
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.processor import ONE_RANK, explaining_lack_of_memory
-from nce_lm.devices.runtime import (
-    Runtime,
-    choose_runtime,
-    computing_on,
-    running,
-)
+from nce_lm.devices.runtime import Runtime, choose_runtime, computing_on, running
 from nce_lm.errors import NceLmError, log
 from nce_lm.export.packing import sample_for
 from nce_lm.export.redaction import repeated_in
-from nce_lm.inference.backend import LogZMethod, Parts
+from nce_lm.inference.backend import LogZMethod, Network, Parts
+from nce_lm.inference.compiled import ARCHITECTURES, Compiled
 from nce_lm.inference.evaluation import add_up, measure, unigram_perplexity
 from nce_lm.inference.fitting import QUICK_TOKENS, estimate, fit_head
 from nce_lm.inference.reference import Reference
@@ -40,7 +36,7 @@ from nce_lm.ngrams.pruning import repeated_in_one_line, with_floors
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.noise import Statistics
-from nce_lm.progress import SILENT, Progress
+from nce_lm.progress import task
 from nce_lm.storage.finding import find_run
 from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
 from nce_lm.storage.tensors import Arrays
@@ -55,7 +51,7 @@ from nce_lm.training.plan import Plan, make_plan
 from nce_lm.training.step import Step, batch_of, rate_factor
 from nce_lm.workers import cached_property
 
-Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
+Pairs = tuple[Numbers, Numbers]
 
 _WIDEST_IN_FP32 = 256  # beyond it, torch spends a step on products, which fast bf16 halves
 _COUNTS_SHARE = 0.5  # of the memory, at most
@@ -63,11 +59,11 @@ _OLD_BYTES = 400_000
 _PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
 
 
-def train(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
+def train(job: Job) -> dict[str, Any]:
     """Returns the run's report."""
     with (
         running(job.config.runtime, job.place, training=True) as runtime,
-        preparing(job, runtime, progress) as training,
+        preparing(job, runtime) as training,
     ):
         if not (run := training.resumed) or not run.report:
             return _train(training)
@@ -93,7 +89,7 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         counts = training.resumed.counts if training.resumed else None
         threads = runtime.threads * ranks.local_count  # the other ranks are waiting
         if model.gate and ranks.is_leader and not training.resumed:
-            counts = new = count_corpus(corpus, config, threads, parent, training.progress)
+            counts = new = count_corpus(corpus, config, threads, parent)
         pairs = ranks.lead(lambda: pairs_for(config, counts, corpus, threads))
         is_new = ranks.is_leader and not training.resumed
         lone = lone_ngrams(corpus, new, threads, parent) if is_new else None
@@ -104,7 +100,6 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
         new = pairs = None  # their files can go
         learner.counts = counts = run.counts
         parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
-        reference = Reference(parts, runtime, model)
 
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
@@ -113,15 +108,15 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
         held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
         announce(training, run, config, learner, plan.describe_budget(), held_out)
-        validate = partial(_validated, reference, config, sample)
+        validate = partial(_validated, parts, model, runtime, config, sample)
         seconds = plan.head_seconds, plan.validation_seconds
         report = fit(training, run, learner, config, validate, plan.validations, *seconds)
         began = time.monotonic()
         with run.reading(BEST):
             model.eval().load_weights(run.tensors(BEST).arrays)
-        with training.progress.task("Fitting ln Z", None):
+        with task("Fitting ln Z"):
             samples = [corpus.text.ids, *_old_text(origin, corpus)]
-            alone = Reference(parts, replace(runtime, ranks=ONE_RANK), model)
+            alone = _network_of(parts, model, replace(runtime, ranks=ONE_RANK))
             ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, plan.head))))
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
@@ -151,10 +146,19 @@ def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[
     return replace(training, runtime=runtime), plan_for(runtime)
 
 
-def _validated(reference: Reference, config: Config, text: EncodedText) -> Row:
+def _network_of(parts: Parts, model: LanguageModel, runtime: Runtime) -> Network:
+    """With its weights as they are now."""
+    if runtime.suits_core and parts.config.arch in ARCHITECTURES:
+        return Compiled(parts._replace(weights=_arrays(model.state_dict())), runtime.threads)
+    return Reference(parts, runtime, model)
+
+
+def _validated(
+    parts: Parts, model: LanguageModel, runtime: Runtime, config: Config, text: EncodedText
+) -> Row:
     """Quick figures, once the gate has been corrected."""
-    figures, gate = estimate(reference, config, text)
-    reference.model.load_state_dict({x: torch.from_numpy(y) for x, y in gate.items()}, strict=False)
+    figures, gate = estimate(_network_of(parts, model, runtime), config, text)
+    model.load_state_dict({x: torch.from_numpy(y) for x, y in gate.items()}, strict=False)
     return figures
 
 
@@ -166,7 +170,7 @@ def _origin_of(training: Training[Runtime]) -> Run | None:
     return training.parent
 
 
-def usage_of(training: Training[Runtime], origin: Run | None) -> NDArray[np.float64] | None:
+def usage_of(training: Training[Runtime], origin: Run | None) -> Doubles | None:
     """Half as in the new text, and half as before. By the old frequencies alone, a shortlist would
     pass over the new domain's commonest words, and ln Z would come out too low.
     """
@@ -181,7 +185,7 @@ def usage_of(training: Training[Runtime], origin: Run | None) -> NDArray[np.floa
     return np.asarray((corpus.unigram + before / before.sum()) / 2)
 
 
-def _old_text(origin: Run | None, corpus: Corpus) -> list[NDArray[np.int32]]:
+def _old_text(origin: Run | None, corpus: Corpus) -> list[Ids]:
     if not (origin and "valid" in origin.splits()):
         return []
     with origin.open_text("valid") as text:
@@ -201,13 +205,7 @@ def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
     return weights | tables | {"log_unigram": np.log(vocabulary.unigram()).astype(np.float32)}
 
 
-def count_corpus(
-    corpus: Corpus,
-    plan: Config,
-    threads: int,
-    parent: Run | None = None,
-    progress: Progress = SILENT,
-) -> Trie:
+def count_corpus(corpus: Corpus, plan: Config, threads: int, parent: Run | None = None) -> Trie:
     """A model that is trained further keeps its parent's counts too."""
     order, most = plan.model.ngrams, plan.train.counted_tokens
     assert order and most
@@ -218,14 +216,14 @@ def count_corpus(
             "A longer --time or a higher train.counted_tokens would count more."
         )
     with using_cache() as folder:
-        with progress.task("Counting", 1) as update:
+        with task("Counting", 1) as update:
             shape = order, vocabulary.end_id, len(vocabulary)
             counts = count_ngrams(ids, *shape, most, threads, folder, update)
         if parent and (inherited := parent.counts):
-            with progress.task("Merging the counts", None):
+            with task("Merging the counts"):
                 counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
         if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
-            with progress.task("Pruning", None):
+            with task("Pruning"):
                 counts = with_floors(counts, room, folder)
             floors = (f"{n}-grams {x}" for n, x in enumerate(counts.floors.tolist()) if x > 1)
             log.warning(
@@ -348,10 +346,7 @@ def pairs_for(plan: Config, counts: Trie | None, corpus: Corpus, threads: int) -
 
 
 def _evaluate(
-    training: Training[Runtime],
-    report: dict[str, Any],
-    texts: dict[str, EncodedText],
-    folder: Path,
+    training: Training[Runtime], report: dict[str, Any], texts: dict[str, EncodedText], folder: Path
 ) -> dict[str, Any]:
     """The report with the model's exact figures on those texts. Each is stored as it comes."""
     run = Run(folder)  # afresh, since it has changed
@@ -365,9 +360,7 @@ def _evaluate(
         log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
     for split, text in texts.items():
         with computing_on(runtime.device, None, runtime.dtype):
-            figures, calibration = measure(
-                engine, text, SPLITS[split], training.progress, calibrates=split == "valid"
-            )
+            figures, calibration = measure(engine, text, SPLITS[split], calibrates=split == "valid")
         report = report | {split: asdict(figures)}
         if calibration:
             report["calibration"] = asdict(calibration)
@@ -382,12 +375,12 @@ def _evaluate(
         report = runtime.ranks.lead(partial(run.save_report, report))
     if run.manifest["init_from"]:
         with computing_on(runtime.device, None, runtime.dtype):
-            report["old_valid"] = _on_old_text(_origin_of(training), engine, training.progress)
+            report["old_valid"] = _on_old_text(_origin_of(training), engine)
         report = runtime.ranks.lead(partial(run.save_report, report))
     return report
 
 
-def _on_old_text(origin: Run | None, engine: Engine, progress: Progress) -> dict[str, Any] | None:
+def _on_old_text(origin: Run | None, engine: Engine) -> dict[str, Any] | None:
     """What adapting has cost: both models' figures on the first one's held-out text."""
     if not (origin and "valid" in origin.splits()):
         log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
@@ -397,7 +390,7 @@ def _on_old_text(origin: Run | None, engine: Engine, progress: Progress) -> dict
     for key, model in models.items():
         with origin.open_text("valid") as text:
             sample = sample_for(model, text)
-        with progress.task("Evaluating the old held-out text", len(sample.ids)) as update:
+        with task("Evaluating the old held-out text", len(sample.ids)) as update:
             answers = model.backend.answers(sample, method, origin.config.model.context)
             totals = add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
         figures[key] = asdict(totals)
@@ -409,7 +402,7 @@ def _encode(training: Training[Runtime], run: Run, splits: list[str]) -> dict[st
     for split in splits:
         with run.open_text(split) as text:
             texts[split] = encode_for_scoring(
-                text, SPLITS[split], run.tokenizer, run.vocabulary, workers, training.progress
+                text, SPLITS[split], run.tokenizer, run.vocabulary, workers
             )
     return texts
 

@@ -15,6 +15,7 @@ from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.devices.processor import Processor
 from nce_lm.errors import Interrupted, NceLmError, log
+from nce_lm.progress import task
 from nce_lm.storage.run import BEST, LAST, STATE, Row, Run
 from nce_lm.storage.tensors import Arrays, Tensors, read_facts
 from nce_lm.storage.upgrade import FORMAT_VERSION
@@ -115,7 +116,7 @@ def fit(
     logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
     signals, signal, losses, clock = [0], 0.0, list[Any](), time.monotonic()
     with (
-        training.progress.task("Training", 1, status.spent) as update,
+        task("Training", 1, status.spent) as update,
         on_stop_signal(signals.append),
         _explaining_divergence(run, status, learner.remedy),
     ):

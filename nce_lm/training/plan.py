@@ -53,7 +53,7 @@ FURTHER = 0.3
 _WIDTHS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024
 _NARROW_WIDTHS = 16, 32, 48
 _ACCELERATOR_WIDTHS = 128, 256, 384, 512, 768, 1024, 1536, 2048  # whole tensor-core tiles
-_LONG_CORPUS = 50_000_000  # tokens, of which a network of width 16 can hold too little
+_LONG_CORPUS, _MANY_WORDS = 50_000_000, 100_000  # of both, a width of 16 can hold too little
 _WINDOW = 32
 _TOKENS_PER_THREAD = 256  # in a batch, if that leaves enough steps
 _COUNTING_SHARE = 0.7  # of a time limit, at most
@@ -183,7 +183,7 @@ def _with_sizes(
         width, widths = 2.5 * width, _ACCELERATOR_WIDTHS
         batch = clamp(min(4 * batch * ranks**0.5, trained / _SHORT_RUN), 256, 16384 * ranks)
     if config.model.narrow:
-        widths = (16,) if tokens < _LONG_CORPUS else (32,)
+        widths = (32,) if tokens > _LONG_CORPUS and vocabulary_size > _MANY_WORDS else (16,)
     fitting = [dim for dim in widths if 16 * dim * vocabulary_size < memory] or _WIDTHS[:1]
     dim = config.model.dim or min(fitting, key=lambda dim: abs(math.log(dim / width)))
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from nce_lm.arrays import Array, Ids
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
@@ -117,15 +116,11 @@ class Step:
 
 
 def batch_of(
-    tokens: Tokens,
-    corpus: NDArray[np.int32],
-    counts: Trie | None,
-    counted: Counted,
-    runtime: Runtime,
+    tokens: Tokens, corpus: Ids, counts: Trie | None, counted: Counted, runtime: Runtime
 ) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
     inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
-    arrays: list[NDArray[Any]] = [inputs, tokens.starts, targets]
+    arrays: list[Array] = [inputs, tokens.starts, targets]
     if counts:
         found = counts.look_up_places(corpus, places := tokens.places.ravel())
         found = counts.without_tokens(found, counted.includes(places + 1 - found.length))

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from nce_lm.arrays import Floats, Ids
 from nce_lm.core import BLOCK_WORDS
 from nce_lm.devices.runtime import Runtime
-from nce_lm.vectors.problem import Matrix, Problem, Solver, Spans
+from nce_lm.vectors.problem import Problem, Solver, Spans
 
 _MOST_WORDS = 1 << 15
 _EPOCH_BATCHES = 1000  # at least, unless that leaves a batch under a block
@@ -49,10 +49,10 @@ class Batched(Solver):
         for table, factors in zip((self.inputs, self.contexts), self.rates, strict=True):
             table.mul_((-amount * factors).exp_())
 
-    def tables(self) -> tuple[Matrix, Matrix]:
+    def tables(self) -> tuple[Floats, Floats]:
         return self.inputs.cpu().numpy(), self.contexts.cpu().numpy()
 
-    def load(self, inputs: Matrix, contexts: Matrix) -> None:
+    def load(self, inputs: Floats, contexts: Floats) -> None:
         self.inputs.copy_(torch.from_numpy(inputs))
         self.contexts.copy_(torch.from_numpy(contexts))
 
@@ -114,7 +114,7 @@ class Batched(Solver):
         places = (self._starts[words + 1] - ends)[owners] + entries
         return owners, self._rows[places * is_real], is_real[:, None], sizes[:, None]
 
-    def _batches(self, words: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
+    def _batches(self, words: Ids) -> Iterator[Ids]:
         end_id, start = self._problem.end_id, 0
         ends = np.append(0, (self._bag_sizes[words] * (words != end_id)).cumsum())
         while start < len(words):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Floats, Places
 from nce_lm.errors import log
 from nce_lm.sources.clean import END
-from nce_lm.vectors.space import Matrix, Spelling, WordVectors, unit
+from nce_lm.vectors.space import Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 
 MAGIC = (793712314).to_bytes(4, "little")
@@ -27,7 +28,7 @@ class Buckets(NamedTuple):
     lengths: range
     size: int
 
-    def rows_of(self, words: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    def rows_of(self, words: Sequence[str]) -> tuple[Places, Array]:
         """The word and the bucket of each n-gram, or -1 for a bracket alone, which has none."""
         owners, hashes = ngrams_of(words, self.lengths, np.uint32(2166136261), _add_bytes)
         rows = hashes.astype(np.int64) % max(self.size, 1)
@@ -37,7 +38,7 @@ class Buckets(NamedTuple):
         return owners, rows
 
 
-def _add_bytes(hashes: NDArray[Any], codes: NDArray[np.uint32]) -> NDArray[Any]:
+def _add_bytes(hashes: Array, codes: NDArray[np.uint32]) -> Array:
     """32-bit FNV-1a over each character's UTF-8, with each byte taken as signed."""
     characters, places = np.unique(codes, return_inverse=True)
     spelt = [chr(code).encode(errors="replace") for code in characters.tolist()]
@@ -102,7 +103,7 @@ def encoded(vectors: WordVectors) -> Iterator[bytes]:
     yield from (bytes(4 * vectors.matrix[rows].size) for rows in blocks)
 
 
-def _hashed(vectors: WordVectors) -> tuple[Buckets, Matrix]:
+def _hashed(vectors: WordVectors) -> tuple[Buckets, Floats]:
     """A bucket has the mean of its n-grams' rows, weighted by how many words have each."""
     if not (spelling := vectors.spelling):
         return Buckets(range(0), 0), vectors.matrix[:0]
@@ -139,6 +140,6 @@ def _report_change(vectors: WordVectors, before: Spelling, after: Spelling) -> N
         )
 
 
-def _sums(buckets: Buckets, words: list[str], table: Matrix) -> tuple[Matrix, Matrix]:
+def _sums(buckets: Buckets, words: list[str], table: Floats) -> tuple[Floats, Floats]:
     """Of each word's buckets, and their number."""
     return Bags.of(*buckets.rows_of(words), len(words), False).sums(table)

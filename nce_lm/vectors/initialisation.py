@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nce_lm.arrays import Floats
 from nce_lm.config.schema import Config, ngram_lengths, updated
 from nce_lm.corpus.definitions import find_definition, make_tokenizer
 from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
@@ -15,7 +16,7 @@ from nce_lm.storage.run import BEST, Run
 from nce_lm.storage.tensors import Arrays
 from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
 from nce_lm.vectors.readers import open_vectors
-from nce_lm.vectors.space import Matrix, norms
+from nce_lm.vectors.space import norms
 from nce_lm.vectors.subwords import Subwords
 from nce_lm.vectors.writers import as_token
 
@@ -64,7 +65,7 @@ class FileOrigin:
         }
 
 
-def random_rows(count: int, dim: int, seed: int) -> Matrix:
+def random_rows(count: int, dim: int, seed: int) -> Floats:
     rows = np.random.default_rng(seed).random((count, dim), np.float32)
     rows -= 0.5
     rows *= 2 * _INITIAL_NORM * (3 / dim) ** 0.5

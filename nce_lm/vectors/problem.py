@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
+from nce_lm.arrays import Doubles, Floats, Ids, Numbers
 from nce_lm.config.schema import Config
 from nce_lm.corpus.vocabulary import unigram_of
 from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
 from nce_lm.storage.tensors import Arrays
 from nce_lm.vectors.subwords import Bags
 
-Matrix = NDArray[np.float32]
-Ids = NDArray[np.int32]
-Spans = tuple[NDArray[np.int64], int]  # starts and ends in the corpus, and a seed for them
+Spans = tuple[Numbers, int]  # starts and ends in the corpus, and a seed for them
 
 # A row that is seen this often in an epoch learns at the rate itself.
 _PIVOT_COUNT = 500
@@ -32,11 +30,11 @@ class Problem:
     def __init__(
         self,
         plan: Config,
-        corpus: NDArray[np.int32],
-        counts: NDArray[np.int64],
+        corpus: Ids,
+        counts: Numbers,
         marks: tuple[int, int],
         bags: Bags,
-        evidence: NDArray[np.float64] | None = None,
+        evidence: Doubles | None = None,
     ) -> None:
         """`marks` are the ids of </s>, which ends a window, and of <unk>, which is passed over.
         `evidence` is how often the input rows' and the context rows' words were seen before.
@@ -68,14 +66,14 @@ class Problem:
         kept_to = own + np.arange(len(own))
         self._chances = (keep * 2**30).astype(np.int32), kept_to, aliases.astype(np.int32)
 
-    def sample(self, spans: NDArray[np.int64], seed: int) -> tuple[Ids, Ids]:
+    def sample(self, spans: Numbers, seed: int) -> tuple[Ids, Ids]:
         """The words of those spans that subsampling keeps, and a row of noise for each block."""
         words, noise = core.subsample(
             self._corpus, np.ascontiguousarray(spans), seed, self.end_id, self.draws, *self._chances
         )
         return words, noise.reshape(-1, self.draws)
 
-    def rates(self, batch_words: int) -> list[NDArray[np.float32]]:
+    def rates(self, batch_words: int) -> list[Floats]:
         """Factors on the rate, for the input rows and for the context rows.
 
         A rare row has few steps to get there, and a frequent one has many to average over.
@@ -101,20 +99,20 @@ class Solver(ABC):
         """Weight decay: multiplies each row by exp(-amount · its factor on the rate)."""
 
     @abstractmethod
-    def tables(self) -> tuple[Matrix, Matrix]:
+    def tables(self) -> tuple[Floats, Floats]:
         """The inputs and the contexts."""
 
     @abstractmethod
-    def load(self, inputs: Matrix, contexts: Matrix) -> None: ...
+    def load(self, inputs: Floats, contexts: Floats) -> None: ...
 
     def state(self) -> Arrays:
         """Its own arrays, so that writing to them restores them."""
         return {}
 
 
-def keep_probabilities(counts: NDArray[np.int64], threshold: float) -> NDArray[np.float64]:
+def keep_probabilities(counts: Numbers, threshold: float) -> Doubles:
     """word2vec's subsampling. A threshold of 0 keeps every word."""
     if not threshold:
         return np.ones(len(counts))
-    ratios: NDArray[np.float64] = threshold * counts.sum() / np.maximum(counts, 1)
+    ratios: Doubles = threshold * counts.sum() / np.maximum(counts, 1)
     return (np.sqrt(ratios) + ratios).clip(max=1)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nce_lm.arrays import Floats
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import TextConfig
 from nce_lm.corpus.encoding import split_tokens
@@ -18,11 +19,11 @@ from nce_lm.sources.clean import LINE_END
 from nce_lm.sources.cleaning import clean_string
 from nce_lm.sources.files import PathLike
 from nce_lm.vectors import sets, space, writers
-from nce_lm.vectors.space import Matrix, WordVectors
+from nce_lm.vectors.space import WordVectors
 from nce_lm.workers import batched_by_size, cached_property
 
 Sentence = str | Iterable[str]
-Terms = str | Matrix | Iterable[str | Matrix]
+Terms = str | Floats | Iterable[str | Floats]
 
 _BATCH_TOKENS = 1 << 18
 
@@ -54,7 +55,7 @@ class Vectors:
         """Whether it is in the vocabulary. With subwords, other words have vectors too."""
         return isinstance(word, str) and self._space.find(word) is not None
 
-    def __getitem__(self, words: str | Iterable[str]) -> Matrix:
+    def __getitem__(self, words: str | Iterable[str]) -> Floats:
         """A word's vector, or a row for each of several. An unknown word raises a KeyError."""
         rows = [self._space.vector(word) for word in _listed(words)]
         matrix = np.array(rows, np.float32).reshape(-1, self.matrix.shape[1])
@@ -66,7 +67,7 @@ class Vectors:
         return list(self._space.words)
 
     @property
-    def matrix(self) -> Matrix:
+    def matrix(self) -> Floats:
         """A row for each of `words`, to be read only."""
         return self._space.matrix
 
@@ -85,7 +86,7 @@ class Vectors:
         """The cosine."""
         return float(np.dot(*space.unit(self[first, second])))
 
-    def embed(self, sentences: str | Iterable[Sentence]) -> Matrix:
+    def embed(self, sentences: str | Iterable[Sentence]) -> Floats:
         """A row for each sentence, which is a string or a list of words; or a vector for one
         string. Rare words weigh more. A sentence with no known word has zeros.
         """

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Doubles, Flags, Places
 from nce_lm.errors import NceLmError, log
 from nce_lm.sources.lines import read_list
 from nce_lm.sources.normalising import comparable
@@ -121,7 +121,7 @@ def _pair(line: str) -> tuple[str, str, float] | None:
     return None
 
 
-def _spearman(first: NDArray[Any], second: NDArray[Any]) -> float | None:
+def _spearman(first: Array, second: Array) -> float | None:
     if min(len(np.unique(values)) for values in (first, second)) < 2:
         return None
     return float(np.corrcoef(_ranks(first), _ranks(second))[0, 1])
@@ -144,7 +144,7 @@ def _accuracy(vectors: WordVectors, items: Analogies) -> dict[str, Any]:
         right[start : start + len(d)] = commonest_form[cosines.argmax(1)] == d
     sections = np.array(items.sections, object)
 
-    def figures(chosen: NDArray[np.bool_]) -> dict[str, Any]:
+    def figures(chosen: Flags) -> dict[str, Any]:
         answers = right[chosen[covered]]
         accuracy = float(answers.mean()) if len(answers) else None
         return {"accuracy": accuracy, **_coverage(covered[chosen])}
@@ -160,7 +160,7 @@ def _caseless(words: Sequence[str]) -> dict[str, int]:
 
 def _look_up(
     index: dict[str, int], items: Sequence[Sequence[str]], width: int
-) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+) -> tuple[Flags, Places]:
     """Which items have all their words there, and those items' rows."""
     rows = np.array(
         [[index.get(comparable(word).upper(), -1) for word in item] for item in items], np.intp
@@ -170,12 +170,12 @@ def _look_up(
     return covered, rows[covered]
 
 
-def _coverage(covered: NDArray[np.bool_]) -> dict[str, float]:
+def _coverage(covered: Flags) -> dict[str, float]:
     found = int(covered.sum())
     return {"coverage": found / max(len(covered), 1), "covered": found, "items": len(covered)}
 
 
-def _ranks(values: NDArray[Any]) -> NDArray[np.float64]:
+def _ranks(values: Array) -> Doubles:
     """Equal values share the mean of their ranks."""
     ordered = np.sort(values)
     return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2

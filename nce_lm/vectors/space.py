@@ -11,8 +11,8 @@ from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Floats, Numbers, Places
 from nce_lm.corpus.tokenizers import Phrased, Tokenizer
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.sources.clean import SPACE
@@ -20,7 +20,6 @@ from nce_lm.sources.normalising import plain_spelling, with_other_apostrophes
 from nce_lm.vectors.subwords import Bags
 from nce_lm.workers import cached_property
 
-Matrix = NDArray[np.float32]
 Query = list[tuple[int, str]]  # signs and words
 
 _SIGNS = {"+": 1, "-": -1, "−": -1}
@@ -46,7 +45,7 @@ class UnknownWord(NceLmError, KeyError):
 class Ngrams(Protocol):
     @property
     def lengths(self) -> range: ...
-    def rows_of(self, words: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[Any]]: ...
+    def rows_of(self, words: Sequence[str]) -> tuple[Places, Array]: ...
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,11 @@ class Spelling:
     """Vectors for words that were never seen, from their character n-grams."""
 
     ngrams: Ngrams
-    table: Matrix
-    centre: Matrix | float = 0.0
+    table: Floats
+    centre: Floats | float = 0.0
     scale: float = 1.0
 
-    def guess(self, words: Sequence[str]) -> Matrix:
+    def guess(self, words: Sequence[str]) -> Floats:
         """Zeros where the spelling tells nothing."""
         means = Bags.of(*self.ngrams.rows_of(words), len(words), False).means(self.table)
         return np.where(means.any(1, keepdims=True), (means - self.centre) * self.scale, means)
@@ -67,13 +66,13 @@ class Spelling:
 @dataclass(frozen=True)
 class WordVectors:
     words: list[str]  # by falling frequency
-    matrix: Matrix
-    known_counts: NDArray[np.int64] | None = None
+    matrix: Floats
+    known_counts: Numbers | None = None
     tokenizer: Tokenizer | None = None  # a run's
     spelling: Spelling | None = None
 
     @cached_property
-    def counts(self) -> NDArray[np.int64]:
+    def counts(self) -> Numbers:
         """A file has none, so they are guessed by Zipf's law."""
         if self.known_counts is None:
             return _LIKELY_TOP_COUNT // np.arange(1, len(self.words) + 1)
@@ -92,7 +91,7 @@ class WordVectors:
             spellings += with_other_apostrophes(word)
         return next((self._rows[x] for x in spellings if x in self._rows), None)
 
-    def vector(self, word: str) -> Matrix:
+    def vector(self, word: str) -> Floats:
         if (row := self.find(word)) is not None:
             return np.asarray(self.matrix[row])
         if (guess := self._guesses([self.normalised(word)])).any():
@@ -110,7 +109,7 @@ class WordVectors:
         counts = np.append(self.counts[rows], np.ones(guessed.sum(), np.int64))
         return WordVectors(found, matrix, counts, None, self.spelling), unseen[~guessed].tolist()
 
-    def embed(self, sentences: Sequence[list[str]]) -> Matrix:
+    def embed(self, sentences: Sequence[list[str]]) -> Floats:
         """Arora et al.'s smooth inverse frequency. The direction that is taken out is that of the
         mean sentence, so that no sentence's vector depends on the others.
         """
@@ -126,7 +125,7 @@ class WordVectors:
         return means
 
     @cached_property
-    def lengths(self) -> Matrix:
+    def lengths(self) -> Floats:
         return norms(self.matrix)
 
     def _row_in_text(self, token: str) -> int:
@@ -135,18 +134,18 @@ class WordVectors:
             return -1 if self.tokenizer else self._rows.get(token.lower(), -1)
         return row
 
-    def _guesses(self, words: list[str]) -> Matrix:
+    def _guesses(self, words: list[str]) -> Floats:
         if self.spelling:
             return self.spelling.guess(["_".join(word.split()) for word in words])
         return np.zeros((len(words), self.matrix.shape[1]), np.float32)
 
     @cached_property
-    def _weights(self) -> Matrix:
+    def _weights(self) -> Floats:
         weights = _SMOOTHING / (_SMOOTHING + self.counts / max(self.counts.sum(), 1))
         return np.asarray(weights, np.float32)
 
     @cached_property
-    def _common(self) -> Matrix:
+    def _common(self) -> Floats:
         shares = (self.counts * self._weights).astype(np.float32)
         return np.asarray(unit(shares[None] @ self.matrix)[0])
 
@@ -159,13 +158,13 @@ class WordVectors:
         return rows
 
 
-def norms(matrix: Matrix) -> Matrix:
+def norms(matrix: Floats) -> Floats:
     """Of the rows, for dividing by: a row of zeros is then unlike everything."""
     squares = np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64)
     return np.where(squares > 0, np.sqrt(squares), 1).astype(np.float32)
 
 
-def unit(matrix: Matrix) -> Matrix:
+def unit(matrix: Floats) -> Floats:
     return matrix / norms(matrix)[:, None]
 
 
@@ -212,7 +211,7 @@ def describe_query(query: Query) -> str:
 
 
 def nearest(
-    vectors: WordVectors, query: Sequence[tuple[int, str | Matrix]], count: int
+    vectors: WordVectors, query: Sequence[tuple[int, str | Floats]], count: int
 ) -> list[tuple[str, float]]:
     """By cosine with the sum of the unit vectors. Its words are left out. Nothing is near zero."""
     target = np.zeros((1, vectors.matrix.shape[1]), np.float32)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm.arrays import Array, Floats, Ids, Places
+
 MAX_NGRAMS = 2_000_000
 
 # Stored models depend on these: they are 64-bit FNV-1a's, applied to code points.
@@ -16,11 +18,11 @@ _BLOCK_WORDS = 1024
 class Bags(NamedTuple):
     """Word w has rows[starts[w]:starts[w + 1]]."""
 
-    starts: NDArray[np.int32]
-    rows: NDArray[np.int32]
+    starts: Ids
+    rows: Ids
 
     @classmethod
-    def of(cls, owners: NDArray[np.intp], rows: NDArray[Any], words: int, own_rows: bool) -> "Bags":
+    def of(cls, owners: Places, rows: Array, words: int, own_rows: bool) -> "Bags":
         """From each n-gram's word and row, or -1. With `own_rows`, word w also has row w, and the
         n-grams' rows come after the words'.
         """
@@ -31,16 +33,16 @@ class Bags(NamedTuple):
         starts = np.append(0, np.bincount(owners, minlength=words).cumsum())
         return cls(starts.astype(np.int32), rows[owners.argsort(kind="stable")].astype(np.int32))
 
-    def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
+    def totals(self, counts: Array) -> Array:
         """For each row, the sum over the words that have it."""
         return np.bincount(self.rows, np.repeat(counts, np.diff(self.starts)))
 
-    def sums(self, table: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def sums(self, table: Floats) -> tuple[Floats, Floats]:
         """Of each bag's rows, and their number as a column."""
         sizes = np.diff(self.starts).astype(np.float32)[:, None]
         return self.means(table) * sizes, sizes
 
-    def means(self, table: NDArray[np.float32]) -> NDArray[np.float32]:
+    def means(self, table: Floats) -> Floats:
         """Zeros for an empty bag."""
         sizes = np.diff(self.starts)
         sums = np.zeros((len(sizes), table.shape[1]), np.float32)
@@ -72,7 +74,7 @@ class Subwords(NamedTuple):
     def with_ngrams_of(self, words: Sequence[str]) -> "Subwords":
         return self._replace(keys=np.union1d(self.keys, self.of(words, self.lengths).keys))
 
-    def rows_of(self, words: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    def rows_of(self, words: Sequence[str]) -> tuple[Places, Places]:
         """The word and the row of each n-gram, or -1 if it has none."""
         owners, keys = ngrams_of(words, self.lengths)
         order = keys.argsort()  # a search in order stays in the cache
@@ -84,7 +86,7 @@ class Subwords(NamedTuple):
         return Bags.of(*self.rows_of(words), len(words), own_rows)
 
 
-def _add_code(hashes: NDArray[Any], codes: NDArray[np.uint32]) -> NDArray[Any]:
+def _add_code(hashes: Array, codes: NDArray[np.uint32]) -> Array:
     return np.asarray((hashes ^ codes) * _PRIME)
 
 
@@ -92,8 +94,8 @@ def ngrams_of(
     words: Sequence[str],
     lengths: range,
     basis: np.unsignedinteger[Any] = _BASIS,
-    add_code: Callable[[NDArray[Any], NDArray[np.uint32]], NDArray[Any]] = _add_code,
-) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    add_code: Callable[[Array, NDArray[np.uint32]], Array] = _add_code,
+) -> tuple[Places, Array]:
     """The word and the hash of each n-gram of each "<word>"."""
     text = "".join(f"<{word}>" for word in words) if lengths else ""
     codes = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)

@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from nce_lm import core
+from nce_lm.arrays import Floats
 from nce_lm.storage.tensors import Arrays
-from nce_lm.vectors.problem import Matrix, Problem, Solver, Spans
+from nce_lm.vectors.problem import Problem, Solver, Spans
 
 # A word with n-grams is read from them, and they are changed, only once in so many uses, provided
 # that this still happens so often in an epoch.
@@ -56,22 +57,22 @@ class Threaded(Solver):
             parts = (slice(*x) for x in pairwise(edges))
             [*self._pool.map(partial(_scale, table, np.exp(-np.float32(amount) * rates)), parts)]
 
-    def tables(self) -> tuple[Matrix, Matrix]:
+    def tables(self) -> tuple[Floats, Floats]:
         return self._tables[0][:, : self._dim], self._tables[1][:, : self._dim]
 
-    def load(self, inputs: Matrix, contexts: Matrix) -> None:
+    def load(self, inputs: Floats, contexts: Floats) -> None:
         self.tables()[0][:], self.tables()[1][:] = inputs, contexts
 
     def state(self) -> Arrays:
         return self._state
 
-    def _rows(self, count: int) -> Matrix:
+    def _rows(self, count: int) -> Floats:
         """Each starts on a cache line, and is padded to fill its last."""
         width = self._dim + -self._dim % core.LINE
         memory = np.zeros(count * width + core.LINE, np.float32)
         return memory[-memory.ctypes.data // 4 % core.LINE :][: count * width].reshape(count, width)
 
 
-def _scale(table: Matrix, factors: Matrix, rows: slice) -> None:
+def _scale(table: Floats, factors: Floats, rows: slice) -> None:
     with np.errstate(all="ignore"):  # the loop explains divergence
         table[rows] *= factors[rows, None]

@@ -6,15 +6,14 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import units
+from nce_lm.arrays import Numbers
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.corpus.preparation import Corpus
 from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.distributions import DISTRIBUTIONS
-from nce_lm.progress import SILENT, Progress
 from nce_lm.storage.run import BEST, VECTORS
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.system import allowed_cores, may_have_gpu, tuned_for
@@ -45,7 +44,7 @@ _SUBSAMPLE = Rule(1e-4, {"tokens": (3e6, -1)}, 1e-4, 1)
 _DECAY_SHARE = Rule(1, {"kept": (5e5, 0.75)}, high=1)
 
 
-def train_vectors(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
+def train_vectors(job: Job) -> dict[str, Any]:
     """Returns the run's report."""
     if job.place.ranks > 1:
         raise ConfigError("word vectors are trained by one process. Run it without torchrun.")
@@ -58,7 +57,7 @@ def train_vectors(job: Job, progress: Progress = SILENT) -> dict[str, Any]:
     with tuned_for(processor.threads), ExitStack() as stack:
         if wanted.device.startswith("cuda"):  # a missing one is refused before any reading
             processor = _with_torch(job, stack)
-        training = stack.enter_context(preparing(job, processor, progress, read_origin))
+        training = stack.enter_context(preparing(job, processor, read_origin))
         if training.resumed and training.resumed.report:
             return training.resumed.report
         corpus, config, start = training.corpus, training.config, {}
@@ -97,7 +96,7 @@ def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[s
 
 
 def plan_vectors(
-    config: Config, counts: NDArray[np.int64], runtime: Processor, *, is_further: bool = False
+    config: Config, counts: Numbers, runtime: Processor, *, is_further: bool = False
 ) -> Config:
     """`counts` are the words' in the corpus."""
     settings, tokens = config.vectors, int(counts.sum())

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from nce_lm.arrays import Floats
 from nce_lm.errors import ConfigError, NceLmError, cannot_write, log, suggest
 from nce_lm.outputs import Target, make_folder
 from nce_lm.sources.clean import SPACE
 from nce_lm.storage.run import Run
 from nce_lm.system import compressing
 from nce_lm.vectors import fasttext
-from nce_lm.vectors.space import Matrix, WordVectors
+from nce_lm.vectors.space import WordVectors
 
 LAYOUTS = "text", "binary", "glove", "projector", "fasttext"
 
@@ -102,13 +103,13 @@ def encoded(vectors: WordVectors, layout: str) -> Iterator[bytes]:
         yield b"".join(b"%b %b\n" % record for record in zip(words, rows, strict=True))
 
 
-def _blocks(vectors: WordVectors) -> Iterator[tuple[list[bytes], Matrix]]:
+def _blocks(vectors: WordVectors) -> Iterator[tuple[list[bytes], Floats]]:
     for start in range(0, len(vectors.words), _BLOCK_ROWS):
         rows = slice(start, start + _BLOCK_ROWS)
         yield [as_token(x).encode() for x in vectors.words[rows]], vectors.matrix[rows]
 
 
-def _spelt(matrix: Matrix, separator: bytes) -> list[bytes]:
+def _spelt(matrix: Floats, separator: bytes) -> list[bytes]:
     template = separator.join([b"%.7g"] * matrix.shape[1])
     return [template % tuple(row) for row in matrix.tolist()]
 

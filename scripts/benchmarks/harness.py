@@ -72,6 +72,7 @@ class Bench:
     other: Path | None = None  # a second corpus
     labelled: Path | None = None  # web lines
     blimp: Path | None = None  # minimal pairs
+    peers: Sequence[str] = ()  # more sizes and orders for sentencepiece and KenLM
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (

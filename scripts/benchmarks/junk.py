@@ -74,7 +74,7 @@ def _figures(bench: Bench, clean: Path, crawl: Path, own: str) -> dict[str, NDAr
 
 def _train(bench: Bench, text: Path, *options: object) -> str:
     out = "--out", bench.scratch / text.stem, "--overwrite", "--json"
-    trained = execute([*NCE_LM, "train", text, "--tokenizer", "bpe", *out, *options])
+    trained = execute([*NCE_LM, "train", text, *out, *options])
     return json.loads(trained.output)["run"]
 
 

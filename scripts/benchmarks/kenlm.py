@@ -27,7 +27,8 @@ class KenLm:
     ) -> None:
         self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         arpa, self.binary = scratch / "model.arpa", scratch / "model.binary"
-        options = ["-o", order, "-S", "20%", "-T", scratch, "--discount_fallback", "--arpa", arpa]
+        memory = "50%" if corpus.stat().st_size > 2e8 else "20%"  # more only slows a small one
+        options = ["-o", order, "-S", memory, "-T", scratch, "--discount_fallback", "--arpa", arpa]
         self.seconds = execute(["lmplz", *options, *pruning], self._renamed(corpus)).seconds
         self.seconds += execute(["build_binary", *layout, arpa, self.binary]).seconds
         with arpa.open("rb") as file:

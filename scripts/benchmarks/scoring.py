@@ -1,7 +1,6 @@
 """tokens a second from text to printed scores, without start-up; and start-up and memory"""
 
 import importlib.util
-import json
 import statistics
 import subprocess
 import sys
@@ -14,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-import nce_lm
 from benchmarks import kenlm, quality
-from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
+from benchmarks.harness import NCE_LM, Bench, seconds_of, show
 from nce_lm import units
+from nce_lm.kenlm import Model
 
 _WORDS = 5_000_000
 _ROUNDS = 5
@@ -56,8 +55,6 @@ def run(bench: Bench) -> None:
     timers[f"default, {threads} threads"] = speed(scoring("default"))
     timers["  --log-z shortlist"] = speed(scoring("default", "--log-z", "shortlist"), 25)
     timers["  --log-z exact"] = speed(scoring("default", "--log-z", "exact"), 400)
-    if bench.earlier:
-        timers[f"  at {bench.earlier}"] = speed(_earlier_scorer(bench, models["default"]), 25)
     speeds = in_turns(list(timers.values()))
     for label, tokens in zip(timers, speeds, strict=True):
         ratio = f", {tokens / speeds[0]:.3g}x query" if peer else ""
@@ -114,7 +111,7 @@ def _one_line_at_a_time(lines: list[str], ours: str, theirs: Path) -> None:
             score(line)
         return len(some) / (time.perf_counter() - began)
 
-    models = nce_lm.load(ours), importlib.import_module("kenlm").Model(str(theirs))
+    models = Model(ours), importlib.import_module("kenlm").Model(str(theirs))
     starts = range(0, len(lines), _LINES_PER_TURN)
     fast, peer = in_turns([partial(speed, x.score, cycle(starts)) for x in models], len(starts))
     show("fast, a line at a time", f"{fast:,.0f} lines/s, {fast / peer:.2f}x the kenlm module")
@@ -129,14 +126,3 @@ def _memory(count: int, *arguments: object) -> int:
         for process in processes:
             process.stdout.readline()
         return sum(process.memory_full_info().pss for process in processes)
-
-
-def _earlier_scorer(bench: Bench, report: dict) -> list[object]:
-    """That commit's `score`, with a model of the same shape. Its speed does not depend on how long
-    it has been trained.
-    """
-    command, shape = bench.earlier_command, report["config"]["model"]
-    options = "--dim", shape["dim"], "--ngrams", shape["ngrams"], "--min-count", 1, "--epochs", 0.01
-    texts = bench.train, "--valid", bench.scratch / "one.txt", "--out", bench.scratch / "old-run"
-    trained = execute([*command, "train", *texts, *options, "--json"])
-    return [*command, "score", "-m", json.loads(trained.output)["run"]]

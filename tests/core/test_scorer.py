@@ -18,6 +18,7 @@ from helpers import CPU, ROOT, SAMPLE, encoded, random_model, run_cli, vocabular
 
 import nce_lm
 from nce_lm.config.schema import ModelConfig, TextConfig
+from nce_lm.corpus import numbering
 from nce_lm.corpus.encoding import split_tokens
 from nce_lm.corpus.tokenizers import Whitespace
 from nce_lm.inference import compiled
@@ -94,7 +95,7 @@ def check_against_torch(seed):
 def small_shares(monkeypatch):
     monkeypatch.setattr(compiled, "_LEAST_WORK", 1)
     monkeypatch.setattr(compiled, "_MOST_CHUNKS", 1)
-    monkeypatch.setattr(compiled, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(numbering, "_LEAST_BYTES", 1)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -124,9 +125,7 @@ def test_words_get_the_ids_that_python_gives_them(seed, small_shares):
     words += ["</s>", "<s>", "<unk>", "a" * 70_000, *(x[:-1] + "b" for x in words[:200])]
     lines = (" ".join(rng.choices(words, k=rng.choice([0, 1, 5, 600]))) for _ in range(30))
     text = b"".join(clean_string(line, "") or b"\n" for line in lines)
-    model = random_model(config := ModelConfig(dim=1, layers=1), vocabulary.unigram())
-    weights = {name: x.numpy() for name, x in model.state_dict().items()}
-    ids = Compiled(Parts(config, vocabulary, weights), 1 + seed).numbered(text)
+    ids = numbering.Numberer(Whitespace(TextConfig()), vocabulary, 1 + seed)(text)
     expected = map(vocabulary.scoring_ids_of, split_tokens(text, Whitespace(TextConfig())))
     np.testing.assert_array_equal(ids, np.concatenate([*expected]))
 

@@ -53,7 +53,8 @@ def test_nor_do_they_in_a_mixture(own, sample_run):
 
 def test_python_judges_as_leaving_out_does_and_new_lines_as_usual(own):
     model, (_, old, new) = nce_lm.load(own[0]), own
-    assert model.judge(old + new) == [x.perplexity for x in model.score(old + new, leave_out=True)]
+    left_out = [x.perplexity for x in model.score(old + new, leave_out=True)]
+    assert model.judge(old + new) == pytest.approx(left_out, rel=1e-12)
     assert model.judge(new) == pytest.approx([x.perplexity for x in model.score(new)])
 
 

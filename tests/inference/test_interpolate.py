@@ -202,7 +202,8 @@ def test_a_run_with_added_words_resumes(with_new_words, trained):
     assert json.loads(Path("cut/run.json").read_text())["init_from"] == str(trained)
 
 
-def test_adding_words_needs_a_model_of_words(sample_run):
+def test_adding_words_needs_a_model_and_leaves_subwords_as_they_are(sample_run):
     run_cli("train", SAMPLE, "--add-words", *TINY).refused(2, "--init-from")
     parent = sample_run("--tokenizer=bpe")
-    run_cli("train", SAMPLE, "--add-words", "--init-from", parent).refused(2, "already spell")
+    report = run_cli("train", SAMPLE, "--add-words", "--init-from", parent, "--json").json()
+    assert report["vocabulary_size"] == nce_lm.load(parent).info()["vocabulary_size"]

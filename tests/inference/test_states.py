@@ -24,6 +24,13 @@ def model(request, sample_run):
     return nce_lm.load(STORED / kind if isinstance(kind, str) else sample_run(*kind), device="cpu")
 
 
+def by_word(run, text, *options):
+    outcome = run_cli("score", "-m", run, text, "--format", "surprisal", "--by", "word", *options)
+    header, *rows = (line.split("\t") for line in outcome.succeeded().out.splitlines())
+    assert header == ["sentence_id", "token_id", "token", "surprisal", "oov"]
+    return rows
+
+
 def test_words_add_up_to_the_line_and_the_next_tokens_to_one(model):
     for line, bos in product(LINES, (True, False)):
         steps, whole = walked(model, line, bos), model.score(line, bos=bos)
@@ -52,9 +59,10 @@ def test_next_words_are_the_likeliest_with_their_exact_probabilities(model):
         chances = {word: exactly(word) for word in vocabulary.words}
         assert dict(best) == pytest.approx({x: chances[x] for x, _ in best}, rel=1e-4)
         assert best[-1][1] == pytest.approx(sorted(chances.values())[-5], rel=1e-4)
-    else:  # the word must end there too
-        assert len(best) == 5
-        assert all(" " not in word and 0 < x <= exactly(word) * 1.0001 for word, x in best)
+    else:
+        lines = write("".join(f"the keeper of {word.removesuffix('</s>')}\n" for word, _ in best))
+        rows = [x for x in by_word(model.path, lines, "--log-z", "exact") if x[1] == "4"]
+        assert [(x[2], pytest.approx(2 ** -float(x[3]), rel=1e-3)) for x in rows] == best
 
 
 def test_whole_words_of_characters_have_the_probability_that_they_end():
@@ -67,9 +75,11 @@ def test_whole_words_of_characters_have_the_probability_that_they_end():
     def chance(text, eos):
         return math.exp(model.score(text, log_z="exact", eos=eos).log_prob)
 
+    def ended(text):
+        return chance(text, True) + chance(f"{text}▁", False) + chance(f"{text}<unk>", False)
+
     def whole(word):
-        endings = chance(f"ab {word}", True) + chance(f"ab {word}▁", False)
-        return (endings + chance(f"ab {word}<unk>", False)) / chance("ab", False)
+        return ended(f"ab {word}") / ended("ab")
 
     words = ["".join(x) for n in (1, 2, 3) for x in product("abc", repeat=n)]
     expected = {
@@ -132,21 +142,36 @@ def test_the_command_scores_fragments(trained):
 
 
 @pytest.mark.parametrize("kind", ["bpe", "char", "words", "whitespace"])
-def test_surprisal_by_word_adds_up_each_words_tokens(kind, sample_run):
+@pytest.mark.parametrize("bos", [True, False])
+def test_a_lines_words_add_up_to_its_surprisal(kind, bos, sample_run):
     run, text = sample_run(f"--tokenizer={kind}"), write("\n".join(LINES[2:]) + "\n")
-    options = "--format", "surprisal", "--by", "word", "--log-z", "learnt"
-    header, *rows = (
-        x.split("\t") for x in run_cli("score", "-m", run, text, *options).out.splitlines()
+    rows, model = (
+        by_word(run, text, "--log-z", "learnt", *["--no-bos"] * (not bos)),
+        nce_lm.load(run),
     )
-    assert header == ["sentence_id", "token_id", "token", "surprisal", "oov"]
-    model = nce_lm.load(run)
-    expected = [
-        [str(number), str(place), word, pytest.approx(-log_prob / math.log(2), abs=1e-5), str(oov)]
-        for number, line in enumerate(LINES[2:], 1)
-        for place, (word, log_prob) in enumerate(
-            zip([*line.split(), "</s>"], walked(model, line), strict=True), 1
-        )
-        for oov in [int(word not in model and word != "<unk>")]
-    ]
-    assert [[*row[:3], float(row[3]), row[4]] for row in rows] == expected
+    for number, line in enumerate(LINES[2:], 1):
+        own, words = [x for x in rows if x[0] == str(number)], [*line.split(), "</s>"]
+        oov = (word not in model and word != "<unk>" for word in words)
+        assert [(x[2], x[4] == "1") for x in own] == [*zip(words, oov, strict=True)]
+        nats, steps = [-float(x[3]) * math.log(2) for x in own], walked(model, line, bos)
+        assert sum(nats) == pytest.approx(sum(steps), abs=1e-4)
+        if kind in ("words", "whitespace"):
+            assert nats == pytest.approx(steps, abs=1e-5)
     run_cli("score", "-m", run, text, "--by", "word").refused(2, "--format surprisal")
+
+
+@pytest.mark.parametrize("kind", ["auto", "char"])
+def test_in_a_script_without_spaces_each_token_is_a_word(kind):
+    slots = ["中华人民", "北京", "上海人民"], ["共和国", "政府", "银行 GDP"], ["成立了。", "宣布。"]
+    sentences = [*map("".join, product(*slots))] * 30
+    settings = {"text.tokenizer": kind, "model.dim": 16, "train.repeats": "keep"}
+    settings |= {"vocabulary.max_size": 300, "train.epochs": 20}
+    model = nce_lm.train(sentences=sentences, valid=write("北京政府宣布。"), settings=settings)
+    prefix = "".join(model.score("中华人民政府宣布。").words[:2]).lstrip("▁")
+    (word, chance), *others = model.next_words(prefix, count=3)
+    assert any(x.startswith(prefix + word) for x in sentences) and word not in dict(others)
+    line = next(x for x in sentences if x.startswith(prefix + word))
+    rows = by_word(model.path, write(f"{line}\n上海人民银行 GDP宣布。\n"), "--log-z", "exact")
+    assert "".join(x[2] for x in rows) == f"{line}</s>上海人民银行GDP宣布。</s>"
+    assert "GDP" in [x[2] for x in rows] and len(rows) > 6
+    assert next(2 ** -float(x[3]) for x in rows if x[2] == word) == pytest.approx(chance, rel=1e-3)

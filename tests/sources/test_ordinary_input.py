@@ -22,7 +22,7 @@ import nce_lm
 from nce_lm import kenlm
 from nce_lm.config.schema import InputConfig
 from nce_lm.corpus import cache
-from nce_lm.progress import Progress
+from nce_lm.progress import showing
 from nce_lm.sources.files import find_sources
 from nce_lm.sources.records import read_batches
 from nce_lm.training.language import LanguageLearner
@@ -194,19 +194,17 @@ def test_records_with_no_text_or_with_odd_values_elsewhere(sample_run):
 
 @pytest.mark.parametrize("pack", [bytes, lzma.compress, gzip.compress])
 def test_a_bar_shows_a_true_share(pack, chain):
-    class Noted(Progress):
-        @contextmanager
-        def task(self, label, total, start=0):
-            yield lambda done, detail: shares.append(
-                (done / total, int(detail[:-6].replace(",", "")))
-            )
+    @contextmanager
+    def noted(label, total, start):
+        yield lambda done, detail: shares.append((done / total, int(detail[:-6].replace(",", ""))))
 
     shares, lines = (
         [],
         [f"{x:x} {x**3}\n" for x in np.random.default_rng(0).integers(9999, size=10**5)],
     )
     sources = find_sources([write(pack("".join(lines).encode()))])
-    assert len([*read_batches(sources, InputConfig(), "", Noted())]) > 3
+    with showing(noted):
+        assert len([*read_batches(sources, InputConfig(), "")]) > 3
     assert all(abs(share - done / len(lines)) < 0.1 for share, done in shares)
 
 
@@ -251,7 +249,8 @@ def test_the_next_run_removes_what_a_killed_one_left_in_the_cache():
 def test_text_with_no_spaces_is_sent_to_another_tokenizer(length, count):
     bases = np.random.default_rng(0).choice([*"ACGT"], (6000 // length, length))
     corpus = write("".join("".join(row) + "\n" for row in bases))
-    run_cli("train", corpus, "--min-count", count).refused(1, "--tokenizer char")
+    options = "--min-count", count, "--tokenizer", "whitespace"
+    run_cli("train", corpus, *options).refused(1, "--tokenizer char")
     assert len(prepared(corpus, "text.tokenizer=char").vocabulary) == 6
 
 

@@ -153,6 +153,7 @@ def test_named_pipe_is_read_once_even_a_byte_at_a_time():
 def test_standard_input_in_the_c_locale():
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     arguments = "--min-count", 1, "--valid", write(CLEAN, "é v.txt"), "--out", "é run", *TINY
+    arguments += "--tokenizer", "whitespace"
     run_process("train", "-", *arguments, stdin=lzma.compress(DATA), env=env).succeeded()
     expected = prepared(write(CLEAN)).vocabulary.table.decode()
     assert Path("é run/vocabulary.tsv").read_bytes() == expected.encode()

@@ -171,7 +171,7 @@ def test_the_defaults_and_the_report():
     outcome = run_cli("vectors", "train", SAMPLE, "--dim", 20).succeeded()
     (run,) = Path("runs").iterdir()
     report = json.loads((run / "report.json").read_text())
-    assert report["config"]["text"]["tokenizer"] == "words"
+    assert report["config"]["text"]["tokenizer"] == "unicode"
     assert report["config"]["vocabulary"]["min_count"] == 5
     assert "objective" not in report["config"]
     assert f"{len(open_vectors(run).words)} vectors in {run}" in outcome.out

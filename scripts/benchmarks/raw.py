@@ -1,0 +1,157 @@
+"""raw text with no options, beside sentencepiece and then KenLM, as CCNet uses them"""
+
+import importlib.util
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+from benchmarks import kenlm, scoring
+from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
+from nce_lm.corpus.encoding import cut_segments
+from nce_lm.corpus.subwords import Pieces
+from nce_lm.sources.cleaning import clean_string
+from nce_lm.storage.finding import find_model
+
+_SCORED_BYTES = 12_000_000
+_OPENING = """
+import json, sys, kenlm, sentencepiece
+pieces, model = sentencepiece.SentencePieceProcessor(sys.argv[1]), kenlm.Model(sys.argv[2])
+texts = (json.loads(line)["text"] for line in sys.stdin)
+print(flush=True)
+import time; began = time.perf_counter()
+"""
+_PEER_CALLS = {
+    "a line at a time": 'for x in texts: print(model.score(" ".join(pieces.encode_as_pieces(x))))',
+    "in one batch": "for x in pieces.encode([*texts], out_type=str, num_threads=1):\n"
+    ' print(model.score(" ".join(x)))',
+}
+
+
+class Peer:
+    def __init__(self, bench: Bench, size: int = 32000, order: int = 5) -> None:
+        import sentencepiece
+
+        began, folder = time.perf_counter(), Path(tempfile.mkdtemp(dir=bench.scratch))
+        sentencepiece.SentencePieceTrainer.train(
+            input=bench.train,
+            model_prefix=folder / "pieces",
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            input_sentence_size=100_000,
+            num_threads=bench.runtime.threads,
+            minloglevel=2,
+        )
+        self._path = folder / "pieces.model"
+        self._pieces = sentencepiece.SentencePieceProcessor(str(self._path))
+        train = self._cut(bench.train)
+        self.seconds = time.perf_counter() - began
+        self.model = kenlm.KenLm(train, folder, order=order)
+        self.seconds += self.model.seconds
+        log10 = sum(self.model.log10_probs(self._cut(bench.test)))
+        self.bits_per_byte = -log10 / math.log10(2) / len(_cleaned(bench.test))
+
+    def seconds_to_score(self, records: Path, call: str) -> float:
+        """Without its start-up."""
+        program = f"{_OPENING}{call}\nprint(time.perf_counter() - began)"
+        command = sys.executable, "-c", program, self._path, self.model.binary
+        return float(execute(command, records).output.split()[-1])
+
+    def describe(self) -> str:
+        sizes = self.model.binary.stat().st_size / 1e6, self.model.trie_bytes / 1e6
+        size = "{:,.0f} MB, or {:,.0f} as a quantised trie".format(*sizes)
+        return f"{self.bits_per_byte:.3f} bits a byte, {self.seconds:.0f} s, {size}"
+
+    def _cut(self, text: Path) -> Path:
+        """Its white space is made plain, as ours is."""
+        path = self._path.with_name("cut.txt")
+        with text.open(encoding="utf-8") as source, path.open("w", encoding="utf-8") as file:
+            lines = filter(None, (" ".join(line.split()) for line in source))
+            while some := [*islice(lines, 10_000)]:
+                file.writelines(" ".join(x) + "\n" for x in self._pieces.encode(some, out_type=str))
+        return path
+
+
+def run(bench: Bench) -> None:
+    if not (
+        kenlm.is_installed() and all(map(importlib.util.find_spec, ("kenlm", "sentencepiece")))
+    ):
+        show("the peer", "skipped: it needs KenLM's programs, its module and sentencepiece")
+        return
+    show("the peer", (peer := Peer(bench)).describe())
+    files = {}
+    for name, share, *options in (
+        ("default", 1),
+        ("default", 0.2),
+        ("fast", 0.5, "--config", "fast"),
+    ):
+        limit, folder = f"{share * peer.seconds:.1f}s", bench.empty_the_cache() / "run"
+        train = "train", bench.train, *options, "--time", limit, "--out", folder, "--json"
+        report = json.loads(execute([*NCE_LM, *train]).output)
+        shape = f"{report['vocabulary_size']:,} pieces, width {report['config']['model']['dim']}"
+        show(
+            f"{name}, --time {limit}",
+            f"{_figures(bench, folder, report['seconds'], peer)}, {shape}",
+        )
+        if name not in files:
+            files[name] = file = bench.scratch / f"{name}.ncelm"
+            export = seconds_of([*NCE_LM, "export", "-m", folder, "--out", file], Path(os.devnull))
+            figures = _figures(bench, file, report["seconds"] + export, peer)
+            show("  exported", f"{figures}, {file.stat().st_size / 1e6:,.0f} MB")
+    _speeds(bench, peer, files)
+    _tokenizer_alone(bench, files["fast"])
+    peer.model.binary.unlink()
+    for size, order in (map(int, x.split(",")) for x in bench.peers):
+        show(
+            f"the peer, {size:,} pieces, order {order}",
+            (peer := Peer(bench, size, order)).describe(),
+        )
+        peer.model.binary.unlink()
+
+
+def _figures(bench: Bench, model: Path, seconds: float, peer: Peer) -> str:
+    bits = json.loads(execute([*NCE_LM, "eval", "-m", model, bench.test, "--json"]).output)
+    share = bits["bits_per_byte"] / peer.bits_per_byte - 1
+    return f"{bits['bits_per_byte']:.3f} bits a byte ({share:+.1%}), {seconds:.0f} s"
+
+
+def _speeds(bench: Bench, peer: Peer, files: dict[str, Path]) -> None:
+    """On one core, from JSON Lines to printed scores."""
+    lines, size = [], 0
+    for line in cycle(_cleaned(bench.unseen or bench.test).splitlines()):
+        lines.append(json.dumps({"text": line.decode()}, ensure_ascii=False))
+        if (size := size + len(line) + 1) > _SCORED_BYTES:
+            break
+    records, one = bench.write("records", lines), bench.write("one", lines[:1])
+    timers = {
+        f"the peer, {name}": lambda call=call: peer.seconds_to_score(records, call)
+        for name, call in _PEER_CALLS.items()
+    }
+    for name, file in files.items():
+        score = [*NCE_LM, "score", "-m", file, "--field", "text", "--threads", 1]
+        timers[name] = lambda x=score: seconds_of(x, records) - seconds_of(x, one)
+    seconds = scoring.in_turns([*timers.values()], 3)
+    for name, own in zip(timers, seconds, strict=True):
+        show(name, f"{size / own / 1e6:.1f} MB/s, {seconds[0] / own:.1f}x")
+
+
+def _tokenizer_alone(bench: Bench, file: Path) -> None:
+    own = find_model(file).tokenizer
+    if own.quick_tokens and own.definition:
+        tokenizer, text = Pieces(own.config, own.definition), _cleaned(bench.train, 100_000_000)
+        began = time.perf_counter()
+        for segment, _ in cut_segments([text], tokenizer):
+            tokenizer.quick_ids(segment)
+        show("the tokenizer alone", f"{len(text) / (time.perf_counter() - began) / 1e6:.0f} MB/s")
+
+
+def _cleaned(path: Path, most: int = -1) -> bytes:
+    with path.open(encoding="utf-8") as file:
+        return clean_string(file.read(most), str(path))
