@@ -1,3 +1,3 @@
-# For text that has not been tokenised, in any language. No word is out of vocabulary.
+# Subwords, whatever the text looks like. No word is out of vocabulary.
 text:
   tokenizer: bpe
