@@ -91,7 +91,7 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
     result.perplexity = perplexity = report["valid"]["perplexity"]
     with running(replace(config, precision="fp32")) as runtime:
         updates = _updates(run, train, runtime)
-        scorer, text = Scorer(Engine.load(run, runtime)), train.read_bytes()
+        scorer, text = Scorer(replace(Engine.load(run, runtime), in_fp32=True)), train.read_bytes()
         scores = scorer.lines(valid.read_bytes()).log_probs
         began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
         result.scored_per_second = float(tokens / (time.perf_counter() - began))

@@ -31,7 +31,7 @@ from nce_lm.corpus.preparation import prepare
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.runtime import Runtime
 from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.ngrams.counts import features_of
+from nce_lm.ngrams.counts import NONE, features_of
 from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, ContextFree, Statistics
@@ -242,7 +242,7 @@ def random_batch(size, seed):
     places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
     counts = zipf_counts(size)
-    found = counts.without_tokens(counts.look_up_places(ids, places), random.random(24) < 0.8)
+    found = without_tokens(counts, counts.look_up_places(ids, places), random.random(24) < 0.8)
     features = features_of(found).reshape(6, 4, -1)
     inputs, targets = ids[[places - 1, places]].astype(np.int64)
     return Batch(*map(torch.from_numpy, (inputs, starts, targets, features)))
@@ -353,3 +353,13 @@ def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
 
     with mock.patch.object(learner, "learn", learn):
         yield
+
+
+def without_tokens(counts, found, is_counted):
+    """As if each token alone had not been counted: the reference for `core/evidence.cpp`."""
+    own = is_counted & (found.context != NONE)
+    is_lost = own & (found.times == counts.floors[found.length + 1])
+    times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
+    total, occurrences = found.total - found.times + times, found.total + found.pruned - own
+    pruned = np.where(occurrences < counts.floors[found.length], 0, occurrences - total)
+    return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)

@@ -43,7 +43,7 @@ class Model:
 
     def __init__(self, run: Run, config: RuntimeConfig) -> None:
         self._config = config
-        self._engine = engine_of(run, config.threads or usual_threads())
+        self._engine = engine_of(run, config, config.threads or usual_threads())
         if needs_torch(run, config):
             from nce_lm.devices.runtime import choose_runtime
 

@@ -16,6 +16,7 @@ _Optional: TypeAlias = NDArray[Any] | tuple[()]
 USABLE: list[str]
 INSTRUCTION_SET: str
 LINE: int
+HAS_FAST_BF16: bool
 BLOCK_WORDS: int
 MEMORY_WINDOW: int
 LONGEST_MEMORY: int
@@ -99,6 +100,7 @@ class Normaliser:
         shortlist: _Optional,
         constant: float,
         spells: bool,
+        in_int8: bool,
         /,
     ) -> None: ...
 
@@ -133,6 +135,8 @@ class Trainer:
     def set_batch(self, **fields: object) -> None: ...
     def learn(self, share: int, /) -> float: ...
     def update(self, share: int, /) -> None: ...
+
+def features_at(counts: tuple[object, ...], places: _Longs, sequences: int, /) -> _Floats: ...
 
 class WordModel:
     def __init__(self, **fields: object) -> None: ...

@@ -89,6 +89,11 @@ Table table_of(nb::handle rows, i64 size, i64 dim) {
   return {tiers, size, dim};
 }
 
+Counted counted_of(nb::handle row) {
+  const Fields f{row};
+  return {f[0], f[1], f[2], f[3], f[4]};
+}
+
 In<u8> bytes_in(nb::handle state) {
   return PyBytes_Check(state.ptr()) ? as<In<u8>>(state) : In<u8>();
 }
@@ -203,7 +208,7 @@ void bind_scorer(nb::module_& m) {
           },
           nb::keep_alive<1, 2>());
   nb::class_<Normaliser>(m, "Normaliser")
-      .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool>(),
+      .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
   nb::class_<Scorer>(m, "Scorer")
       .def(nb::init<const Normaliser&>(), nb::keep_alive<1, 2>())
@@ -254,6 +259,7 @@ void bind_trainers(nb::module_& m) {
                                            f["shares"],
                                            Objective(as<u8>(given["objective"])),
                                            f["learns_gamma"],
+                                           f["in_bf16"],
                                            f["noise_ratio"],
                                            f["log_z_penalty"],
                                            f["activation_penalty"],
@@ -261,8 +267,7 @@ void bind_trainers(nb::module_& m) {
                                            f["input_dropout"],
                                            f["dropout"]};
             new (self) Trainer(settings, std::move(parameters), std::move(tables), f["log_unigram"],
-                               f["log_q"], f["outputs"], f["cells"],
-                               {f["trie"], f["corpus"], f["floors"], f["stretch"], f["counted"]});
+                               f["log_q"], f["outputs"], f["cells"], counted_of(given["counts"]));
           },
           nb::keep_alive<1, 2>())
       .def("set_batch",
@@ -276,6 +281,11 @@ void bind_trainers(nb::module_& m) {
            })
       .def("learn", &Trainer::learn, NO_GIL)
       .def("update", &Trainer::update, NO_GIL);
+  m.def("features_at", [](nb::handle row, In<i64> places, i64 sequences) {
+    const Counted counts = counted_of(row);
+    const nb::gil_scoped_release released;
+    return features_at(counts, places, sequences);
+  });
   nb::class_<WordModel>(m, "WordModel")
       .def(
           "__init__",
@@ -304,5 +314,5 @@ NCE_MODULE(NCE_MODULE_NAME) {
   nb::set_leak_warnings(false);
   NCE_ISA::bind_counts(m), NCE_ISA::bind_text(m), NCE_ISA::bind_scorer(m),
       NCE_ISA::bind_trainers(m);
-  m.attr("LINE") = NCE_ISA::LINE;
+  m.attr("LINE") = NCE_ISA::LINE, m.attr("HAS_FAST_BF16") = NCE_ISA::has_fast_bf16();
 }

@@ -1,5 +1,7 @@
 #include "matmul.h"
 
+#include <cmath>
+
 namespace NCE_ISA {
 namespace {
 
@@ -11,28 +13,75 @@ struct Product {
   i64 depth, width;
 };
 
+// Each arithmetic says how a vector of sums begins, takes in a cell of each side, and ends.
+struct Fp32 {
+  static Floats begin(const Product& p, i64 row, i64 column) {
+    return p.start.data ? load(p.start[row] + column) : Floats{};
+  }
+  static Floats add(Floats sums, float left, Floats right) { return sums + left * right; }
+  static Floats end(const Product& /*p*/, Floats sums, i64 /*row*/, i64 /*column*/) { return sums; }
+};
+
+// These are in assembly so that one build serves processors with and without the instructions.
+#if NCE_LANES > 4
+Bits in_each_lane(float cell) { return Bits{} + std::bit_cast<uint32_t>(cell); }
+
+// A cell is two neighbours along the depth.
+struct Bf16 : Fp32 {
+  static Floats add(Floats sums, float left, Floats right) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(in_each_lane(left)), "v"(right));
+    return sums;
+  }
+};
+
+// A cell is four. Each side's scales follow its cells, and then the right's first sums.
+template <bool HAS_VNNI> struct Int8 {
+  static Floats begin(const Product& p, i64 /*row*/, i64 column) {
+    return load(p.right[p.depth + 1] + column);
+  }
+  static Floats add(Floats sums, float left, Floats right) {
+    if constexpr (HAS_VNNI) {
+      asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(in_each_lane(left)), "v"(right));
+    } else {
+      Bits pairs;
+      asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+          : "+v"(sums), "=&v"(pairs)
+          : "v"(in_each_lane(left)), "vm"(right), "vm"(Bits{} + 0x10001));
+    }
+    return sums;
+  }
+  static Floats end(const Product& p, Floats sums, i64 row, i64 column) {
+    const Floats scales = p.left[row][p.depth] * load(p.right[p.depth] + column);
+    return Fp32::begin(p, row, column) +
+           scales * __builtin_convertvector(std::bit_cast<Ints>(sums), Floats);
+  }
+};
+#endif
+
 // So many rows and vectors, whose sums stay in registers.
-template <i64 HEIGHT, i64 VECTORS> inline void tile(const Product& p, i64 top, i64 column) {
+template <class Arithmetic, i64 HEIGHT, i64 VECTORS>
+[[gnu::noinline]] void tile(const Product& p, i64 top, i64 column) {
   Floats sums[HEIGHT][VECTORS];
 #pragma GCC unroll 32
   for (i64 at = 0; at < HEIGHT * VECTORS; ++at) {
     const i64 row = at / VECTORS, part = at % VECTORS;
-    sums[row][part] = p.start.data ? load(p.start[top + row] + column + part * LANES) : Floats{};
+    sums[row][part] = Arithmetic::begin(p, top + row, column + part * LANES);
   }
   const float *left = p.left[top], *right = p.right.data + column;
   const i64 down = p.left.stride, step = p.left.step, stride = p.right.stride;
-#pragma GCC unroll 2
   for (i64 k = 0, depth = p.depth; k < depth; ++k) {
 #pragma GCC unroll 32
     for (i64 at = 0; at < HEIGHT * VECTORS; ++at) {
       const i64 row = at / VECTORS, part = at % VECTORS;
-      sums[row][part] += left[k * step + row * down] * load(right + k * stride + part * LANES);
+      sums[row][part] = Arithmetic::add(sums[row][part], left[k * step + row * down],
+                                        load(right + k * stride + part * LANES));
     }
   }
+  const Product own = p;  // which no store can change
 #pragma GCC unroll 32
   for (i64 at = 0; at < HEIGHT * VECTORS; ++at) {
-    store(p.out[top + at / VECTORS] + column + at % VECTORS * LANES,
-          sums[at / VECTORS][at % VECTORS]);
+    const i64 row = top + at / VECTORS, first = column + at % VECTORS * LANES;
+    store(own.out[row] + first, Arithmetic::end(own, sums[at / VECTORS][at % VECTORS], row, first));
   }
 }
 
@@ -41,13 +90,31 @@ constexpr i64 widest(i64 height) {
 }
 
 // Those rows, from that column on, in the widest tiles that fit.
-template <i64 HEIGHT, i64 VECTORS = widest(HEIGHT)>
+template <class Arithmetic, i64 HEIGHT, i64 VECTORS = widest(HEIGHT)>
 void strip(const Product& p, i64 top, i64 bottom, i64 column = 0) {
   for (; p.width - column > (VECTORS - 1) * LANES; column += VECTORS * LANES) {
-    for (i64 row = top; row < bottom; row += HEIGHT) tile<HEIGHT, VECTORS>(p, row, column);
+    for (i64 row = top; row < bottom; row += HEIGHT)
+      tile<Arithmetic, HEIGHT, VECTORS>(p, row, column);
   }
   if constexpr (VECTORS > 1) {
-    if (column < p.width) strip<HEIGHT, VECTORS / 2>(p, top, bottom, column);
+    if (column < p.width) strip<Arithmetic, HEIGHT, VECTORS / 2>(p, top, bottom, column);
+  }
+}
+
+template <class Arithmetic> void multiply(const Product& p, i64 rows) {
+  for (i64 top = 0, height = 0; top < rows; top += height) {
+    const i64 rest = rows - top;
+    height = rest == 7 || rest == 8 ? 4 : min(rest, TALLEST);  // a row or two would idle
+    switch (height) {
+      case 1: strip<Arithmetic, 1>(p, top, top + 1); break;
+      case 2: strip<Arithmetic, 2>(p, top, top + 2); break;
+      case 3: strip<Arithmetic, 3>(p, top, top + 3); break;
+      case 4: strip<Arithmetic, 4>(p, top, top + 4); break;
+      case 5: strip<Arithmetic, 5>(p, top, top + 5); break;
+      default:
+        height = min(max((rest - 3) / TALLEST, i64{1}) * TALLEST, BLOCK_HEIGHT);
+        strip<Arithmetic, TALLEST>(p, top, top + height);
+    }
   }
 }
 
@@ -55,28 +122,142 @@ void strip(const Product& p, i64 top, i64 bottom, i64 column = 0) {
 
 void matmul(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
   for (i64 done = 0; done < depth; done += BLOCK_DEPTH) {
-    const Product p{out,
-                    done ? out : start,
-                    left.from(0, done),
-                    right.from(done),
-                    min(depth - done, BLOCK_DEPTH),
-                    width};
-    for (i64 top = 0, height = 0; top < rows; top += height) {
-      const i64 rest = rows - top;
-      height = rest == 7 || rest == 8 ? 4 : min(rest, TALLEST);  // a row or two would idle
-      switch (height) {
-        case 1: strip<1>(p, top, top + 1); break;
-        case 2: strip<2>(p, top, top + 2); break;
-        case 3: strip<3>(p, top, top + 3); break;
-        case 4: strip<4>(p, top, top + 4); break;
-        case 5: strip<5>(p, top, top + 5); break;
-        default:
-          height = min(max((rest - 3) / TALLEST, i64{1}) * TALLEST, BLOCK_HEIGHT);
-          strip<TALLEST>(p, top, top + height);
-      }
-    }
+    const i64 own = min(depth - done, BLOCK_DEPTH);
+    multiply<Fp32>({out, done ? out : start, left.from(0, done), right.from(done), own, width},
+                   rows);
   }
 }
+
+#if NCE_LANES > 4
+namespace {
+
+constexpr float ROUNDING = 0x1.8p23F;  // adding it leaves the nearest whole number's bits lowest
+
+// Room for one side's cells. It only grows.
+View cells_for(i64 side, i64 rows, i64 columns) {
+  thread_local std::array<Buffer, 2> buffers;
+  const i64 stride = padded(columns) | LINE;
+  if (len(buffers[side]) < rows * stride) buffers[side] = Buffer(rows * stride);
+  return {buffers[side].data(), stride};
+}
+
+Floats paired(Floats low, Floats high) {
+  return std::bit_cast<Floats>((std::bit_cast<Bits>(low) + 0x8000) >> 16 |
+                               ((std::bit_cast<Bits>(high) + 0x8000) & 0xFFFF0000));
+}
+
+// Each two rows become one.
+View pairs_of_rows(i64 side, View from, i64 rows, i64 columns) {
+  const View to = cells_for(side, (rows + 1) / 2, columns);
+  for (i64 row = 0; row < rows; row += 2) {
+    for (i64 at = 0; at < columns; at += LANES) {
+      store(to[row / 2] + at,
+            paired(load(from[row] + at), row + 1 < rows ? load(from[row + 1] + at) : Floats{}));
+    }
+  }
+  return to;
+}
+
+// An odd column is paired with the padding, which the other side's zeros cancel.
+View pairs_of_columns(View from, i64 rows, i64 columns) {
+  const View to = cells_for(0, rows, (columns + 1) / 2);
+  for (i64 row = 0; row < rows; ++row) {
+    for (i64 at = 0; at < columns; at += 2 * LANES) {
+      const Floats second = at + LANES < columns ? load(from[row] + at + LANES) : Floats{};
+      Floats cells;
+      asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(cells) : "v"(load(from[row] + at)), "v"(second));
+      store(to[row] + at / 2, cells);
+    }
+  }
+  return to;
+}
+
+// Each row is scaled to ±127, about 128.
+View bytes_of(View from, i64 rows, i64 columns) {
+  const i64 cells = (columns + 3) / 4;
+  const View to = cells_for(0, rows, cells + LINE);
+  const auto larger = [](Floats a, Floats b) {  // as integers, so that a NaN wins
+    const Ints x = std::bit_cast<Ints>(a) & INT32_MAX, y = std::bit_cast<Ints>(b);
+    return std::bit_cast<Floats>(x > y ? x : y);
+  };
+  for (i64 row = 0; row < rows; ++row) {
+    Floats peaks = splat(1e-20F);
+    for (i64 at = 0; at < columns; at += LANES) peaks = larger(load(from[row] + at), peaks);
+    const float peak = across(peaks, larger), factor = 127 / peak;
+    for (i64 at = 0; at < columns; at += LANES) {
+      Floats rounded = load(from[row] + at) * factor + (ROUNDING + 128);
+#if NCE_LANES == 16
+      asm("vpmovdb %0, %x0" : "+v"(rounded));
+#else
+      asm("vpshufb %1, %0, %0; vpermd %0, %2, %0"
+          : "+v"(rounded)
+          : "v"(Bits{} + 0x0C080400), "v"(Bits{0, 4}));
+#endif
+      std::memcpy(to[row] + at / 4, &rounded, LANES);  // the low bytes, which now come first
+    }
+    to[row][cells] = peak * (1.0F / 127);
+  }
+  return to;
+}
+
+}  // namespace
+
+bool has_fast_bf16() {
+  // Intel's have the instruction too, but take longer over it than over two of fp32.
+  return LANES == 16 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+}
+
+void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
+  if (depth < 2 * LANES || width < 2 * LANES)
+    return matmul(out, start, left, right, rows, depth, width);
+  for (i64 done = 0; done < depth; done += BLOCK_DEPTH) {
+    const i64 own = min(depth - done, BLOCK_DEPTH);
+    const View part = left.from(0, done);
+    const View cells = left.step == 1 ? pairs_of_columns(part, rows, own)
+                                      : pairs_of_rows(0, part.transposed(), own, rows).transposed();
+    multiply<Bf16>({out, done ? out : start, cells, pairs_of_rows(1, right.from(done), own, width),
+                    (own + 1) / 2, width},
+                   rows);
+  }
+}
+
+// To ±64, so that AVX2's sums of two products fit in 16 bits.
+void Weights::quantise() {
+  if (depth < 32 || depth > 1 << 16) return;  // it would save nothing, or overflow
+  const i64 cells = (depth + 3) / 4;
+  codes = Matrix((cells + 2) * (padded(width, PANEL) / PANEL), PANEL);
+  for (i64 column = 0; column < width; ++column) {
+    const View own = codes.from(column / PANEL * (cells + 2), column % PANEL);
+    float peak = 1e-20F;
+    for (i64 k = 0; k < depth; ++k) peak = max(peak, std::abs(at(k, column))) + 0 * at(k, column);
+    i32 sum = 0;
+    for (i64 k = 0; k < depth; ++k) {
+      const auto code = int8_t(std::bit_cast<i32>(at(k, column) * (64 / peak) + ROUNDING));
+      reinterpret_cast<int8_t*>(own[k / 4])[k % 4] = code, sum += code;
+    }
+    *own[cells] = peak / 64, *own[cells + 1] = std::bit_cast<float>(-128 * sum);
+  }
+}
+
+void Weights::add_in_int8(View out, View start, View left, i64 rows) const {
+  static const bool has_vnni = LANES == 16 && __builtin_cpu_supports("avx512vnni");
+  const i64 cells = (depth + 3) / 4;
+  const View bytes = bytes_of(left, rows, depth);
+  for (i64 at = 0; at < width; at += PANEL) {
+    const View panel = codes.from(at / PANEL * (cells + 2));
+    const Product p{out.from(0, at), start.from(0, at),     bytes, panel,
+                    cells,           min(PANEL, width - at)};
+    has_vnni ? multiply<Int8<LANES == 16>>(p, rows) : multiply<Int8<false>>(p, rows);
+  }
+}
+#else
+bool has_fast_bf16() { return false; }
+void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
+  matmul(out, start, left, right, rows, depth, width);
+}
+void Weights::quantise() {}
+void Weights::add_in_int8(View, View, View, i64) const {}
+#endif
 
 void transpose(View out, View in, i64 rows, i64 columns) {
   using Four = float __attribute__((vector_size(16)));

@@ -43,6 +43,10 @@ class Matrix : public View {
 // The width is rounded up to whole vectors. A row's result does not depend on the other rows.
 void matmul(View out, View start, View left, View right, i64 rows, i64 depth, i64 width);
 
+// The same with both sides rounded to bf16, where that saves time. Their rows must be padded.
+void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width);
+bool has_fast_bf16();  // without which that may not be called
+
 // Of so many rows and columns, both rounded up to fours.
 void transpose(View out, View in, i64 rows, i64 columns);
 
@@ -59,8 +63,14 @@ class Weights {
   float& at(i64 row, i64 column) { return panels[column / PANEL * depth + row][column % PANEL]; }
   float& bias(i64 column) { return biases[0][column]; }
 
-  void apply(View out, View left, i64 rows) const { add_to(out, biases.repeated(), left, rows); }
-  void add_to(View out, View start, View left, i64 rows) const {
+  void quantise();  // readies it for int8, where that saves time
+
+  // For int8, the left's rows must be padded with zeros.
+  void apply(View out, View left, i64 rows, bool in_int8 = false) const {
+    add_to(out, biases.repeated(), left, rows, in_int8);
+  }
+  void add_to(View out, View start, View left, i64 rows, bool in_int8 = false) const {
+    if (in_int8 && codes.data) return add_in_int8(out, start, left, rows);
     for (i64 at = 0; at < width; at += PANEL) {
       matmul(out.from(0, at), start.from(0, at), left, panels.from(at / PANEL * depth), rows, depth,
              min(PANEL, width - at));
@@ -69,8 +79,9 @@ class Weights {
 
  private:
   static constexpr i64 PANEL = 64;
+  void add_in_int8(View out, View start, View left, i64 rows) const;
   i64 depth = 0, width = 0;
-  Matrix panels, biases;
+  Matrix panels, biases, codes;
 };
 
 }  // namespace NCE_ISA

@@ -93,8 +93,10 @@ Network::Network(const Weight& weight, Table table, i64 size, i64 dim, i64 layer
       }
     }
   }
+  if (layers) project(input_weights[0], 0, 4 * width);
+  for (auto* some : {&input_weights, &hidden_weights, &projections})
+    for (Weights& weights : *some) weights.quantise();
   if (!layers) return;
-  project(input_weights[0], 0, 4 * width);
   common = std::min({size * 3 / 4, i64{4096}, (8 << 20) / (20 * width)});
   prepared = Matrix(common, 5 * width);
   const Matrix vectors(common, width);
@@ -102,8 +104,9 @@ Network::Network(const Weight& weight, Table table, i64 size, i64 dim, i64 layer
   input_weights[0].apply(prepared, vectors, common);
 }
 
-Network::Room::Room(const Network& network)
-    : vectors(CHUNK, network.width),
+Network::Room::Room(const Network& network, bool in_int8)
+    : in_int8(in_int8),
+      vectors(CHUNK, network.width),
       products(CHUNK, 5 * network.width),
       sums(CHUNK, 4 * network.width),
       outputs(CHUNK + SLOTS, network.width),
@@ -165,7 +168,7 @@ void Network::read_lstm(const Chunk& chunk, const Steps& steps, Room& room) cons
   }
   for (i64 row = 0; row < rares; ++row) table.prefetch_word(rare[row]);
   for (i64 row = 0; row < rares; ++row) table.write(rare[row], room.vectors[row]);
-  if (rares) input_weights[0].apply(room.products, room.vectors, rares);
+  if (rares) input_weights[0].apply(room.products, room.vectors, rares, room.in_int8);
   recur(0, chunk, steps, inputs.data(), room);
   for (i64 row = 0; row < count; ++row) {
     copy(room.projected[row], inputs[row] + 4 * width, width);
@@ -173,12 +176,12 @@ void Network::read_lstm(const Chunk& chunk, const Steps& steps, Room& room) cons
   }
   for (i64 layer = 1; layer < layers; ++layer) {  // each reads the sum of the outputs below
     layer == 1 ? copy(room.stack[0], room.outputs[0], count * width) : void();
-    input_weights[layer].apply(room.products, room.stack, count);
+    input_weights[layer].apply(room.products, room.stack, count, room.in_int8);
     recur(layer, chunk, steps, inputs.data(), room);
     add(room.stack[0], room.outputs[0], count * width);
   }
   projections[0].add_to(room.projected, room.projected, layers > 1 ? room.stack : room.outputs,
-                        count);
+                        count, room.in_int8);
   for (i64 row = 0; row < count; ++row)
     copy(room.hidden[steps.tokens[row]], room.projected[row], width);
 }
@@ -198,7 +201,7 @@ void Network::recur(i64 layer, const Chunk& chunk, const Steps& steps, const flo
       copy(room.vectors[line], outputs[steps.before[first + line]], width);
       prefetch_row(inputs[first + line], 5 * width);
     }
-    hidden_weights[layer].apply(sums, room.vectors, lines);
+    hidden_weights[layer].apply(sums, room.vectors, lines, room.in_int8);
     for (i64 line = 0; line < lines; ++line) {
       const float *own = inputs[first + line], *before = cells[steps.before[first + line]];
       for (i64 at = 0; at < width; at += LANES) {
@@ -235,8 +238,8 @@ void Network::read_log_bilinear(const Chunk& chunk, View hidden, Room& room) con
       is_beyond[token] ? fill(to, width) : table.write(chunk.words[token - back - 1], to);
       is_beyond[token] |= chunk.starts[token - back] != 0;
     }
-    back ? projections[back].add_to(hidden, hidden, room.vectors, chunk.count)
-         : projections[0].apply(hidden, room.vectors, chunk.count);
+    back ? projections[back].add_to(hidden, hidden, room.vectors, chunk.count, room.in_int8)
+         : projections[0].apply(hidden, room.vectors, chunk.count, room.in_int8);
   }
 }
 

@@ -48,7 +48,8 @@ class Network {
   Network(const Weight& weight, Table table, i64 size, i64 dim, i64 layers, i64 span);
 
   struct Room {
-    explicit Room(const Network& network);
+    Room(const Network& network, bool in_int8);
+    bool in_int8;
     Matrix vectors, products, sums, outputs, cells, stack, projected, hidden;
     // A row for each line that is under way, with each layer's output and cell. The first has the
     // state before the chunk, and then that after it.

@@ -6,7 +6,6 @@
 namespace NCE_ISA {
 namespace {
 
-constexpr float SHUT = -1e4;
 constexpr i64 PANEL = 64;  // tokens and words of a block of scores
 enum Figure : u8 { SCORE, LOG_Z, PEAK, RELIANCE, SHARES, FIGURES };
 enum OfPart : u8 { LOGIT, PRESENCE, CHANCE, OF_PART };
@@ -27,9 +26,10 @@ Weights output_layer(In<float> vectors, In<float> offsets, i64 dim) {
 }
 
 // ln Z over an output layer of that size, for at most a panel of hidden vectors.
-void log_sums(float* out, const Weights& words, i64 size, View hidden, i64 count, View terms) {
+void log_sums(float* out, const Weights& words, i64 size, View hidden, i64 count, View terms,
+              bool in_int8) {
   alignas(64) std::array<float, PANEL> peaks;
-  words.apply(terms, hidden, count);
+  words.apply(terms, hidden, count, in_int8);
   fill(peaks.data(), count), fill(out, count, 1);
   for (i64 row = 0; row < count; ++row) {
     Floats most = load(terms[row]);
@@ -64,6 +64,7 @@ Model::Model(const Weight& weight, const Table& input, Table output, const Trie*
   sharpness = weight("gate.sharpness", 1)[0];
   gate_of_hidden = linear(weight("gate.of_hidden.weight", GATE_WIDTH * dim),
                           weight("gate.of_counts.bias", GATE_WIDTH), dim, GATE_WIDTH);
+  gate_of_hidden.quantise();
   gate_of_counts =
       linear(weight("gate.of_counts.weight", GATE_WIDTH * inputs), {}, inputs, GATE_WIDTH);
   gate_output =
@@ -76,15 +77,17 @@ Model::Model(const Weight& weight, const Table& input, Table output, const Trie*
 }
 
 Normaliser::Normaliser(const Model& model, In<float> head_vectors, In<float> head_offsets,
-                       In<float> shortlist, float constant, bool spells)
+                       In<float> shortlist, float constant, bool spells, bool in_int8)
     : model(model),
       head_size(len(head_offsets)),
       shortlist(shortlist),
       constant(constant),
-      spells(spells) {
+      spells(spells),
+      in_int8(in_int8) {
   require(len(head_vectors) == head_size * model.network.dim && head_size <= 1 << 16);
   require(shortlist.empty() || len(shortlist) == model.size);
   head = output_layer(head_vectors, head_offsets, model.network.dim);
+  head.quantise();
   for (i32 word = 0; word < model.size && !head_size && std::isnan(constant); ++word) {
     const float factor = shortlist.empty() ? 1 : shortlist[word];
     if (factor == 0) continue;
@@ -97,7 +100,7 @@ Scorer::Scorer(const Normaliser& normaliser)
     : latest_words(std::max({normaliser.model.order - 1, normaliser.model.network.span, i64{1}})),
       normaliser(normaliser),
       model(normaliser.model),
-      room(model.network),
+      room(model.network, normaliser.in_int8),
       words(latest_words + 1 + SPAN),
       starts(len(words)),
       own_found((MAX_ORDER + CHUNK) * model.order),
@@ -206,7 +209,7 @@ void Scorer::predict(const Chunk& chunk, const Matches* found) {
 void Scorer::normalise_by_head(i64 count) {
   for (i64 first = 0; first < count; first += PANEL) {
     log_sums(figures[LOG_Z] + first, normaliser.head, normaliser.head_size, hidden.from(first),
-             min(count - first, PANEL), terms);
+             min(count - first, PANEL), terms, normaliser.in_int8);
   }
   for (i64 at = 0; at < count; at += LANES) {  // like the true Z, it has at least the target's term
     store(figures[LOG_Z] + at, at_least(load(figures[LOG_Z] + at), load(figures[SCORE] + at)));
@@ -282,7 +285,7 @@ void Scorer::mix(const Matches* found, i64 count) {
       store(chances[second] + at, if_positive(times, 1 / at_least(kept, 1)));
     }
   }
-  model.gate_of_hidden.apply(inner, hidden, count);
+  model.gate_of_hidden.apply(inner, hidden, count, normaliser.in_int8);
   model.gate_of_counts.add_to(inner, inner, features.transposed(), count);
   for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
   model.gate_output.add_to(logits, logits, inner, count);
@@ -390,7 +393,7 @@ vector<float> log_partition(In<float> hidden, In<float> vectors, In<float> offse
   vector<float> log_zs(padded(count, PANEL));
   for (i64 first = 0; first < count; first += PANEL) {
     const View rows{const_cast<float*>(&hidden[first * dim]), dim};
-    log_sums(&log_zs[first], words, len(offsets), rows, min(count - first, PANEL), terms);
+    log_sums(&log_zs[first], words, len(offsets), rows, min(count - first, PANEL), terms, false);
   }
   log_zs.resize(count);
   return log_zs;

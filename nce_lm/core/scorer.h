@@ -7,6 +7,7 @@
 namespace NCE_ISA {
 
 constexpr i64 GATE_WIDTH = 32;
+constexpr float SHUT = -1e4;  // the logit of a part that has no words
 
 // It is only read, so threads share it.
 struct Model {
@@ -28,7 +29,7 @@ struct Model {
 // weight, or over all; or else it is the `constant`, if that is a number.
 struct Normaliser {
   Normaliser(const Model& model, In<float> head_vectors, In<float> head_offsets,
-             In<float> shortlist, float constant, bool spells);
+             In<float> shortlist, float constant, bool spells, bool in_int8);
 
   const Model& model;
   i64 head_size;
@@ -38,6 +39,7 @@ struct Normaliser {
   vector<float> offsets;  // of the listed words
   float constant;
   bool spells;  // whether an unknown word pays for its spelling
+  bool in_int8;
 };
 
 // What is wanted of each token. Any but the first may be empty.

@@ -20,8 +20,6 @@ Floats uniforms(i64 first) {
   return __builtin_convertvector(std::bit_cast<Ints>(bits >> 8), Floats) * 0x1p-24F;
 }
 
-float ratio(i64 part, i64 whole) { return float(part) / float(max<i64>(whole, 1)); }
-
 // Numbers keys in the order that they come. A key is twice a word, plus 1 for the output table.
 struct Numbering {
   explicit Numbering(i64 most) : slots(std::bit_ceil(u64(2 * most))) {}
@@ -64,7 +62,8 @@ class alignas(64) Trainer::Share {
   double learn() {
     loss = 0;
     for (Matrix& gradient : gradients) gradient.clear();
-    if (trainer.counts.trie) consult_counts();
+    if (trainer.counts.trie)
+      evidence.gather(trainer.counts, &batch.places[first_sequence], settings.sequences);
     list_entries(), look_up(), forward_inputs(), forward_lstm();
     for (i64 first = 0; first < tokens; first += ROWS) predict(first, min(tokens - first, ROWS));
     backward_lstm(), backward_inputs();
@@ -112,16 +111,16 @@ class alignas(64) Trainer::Share {
   void forward(Role role, View y, View start, View x, i64 count, i64 columns,
                i64 offset = 0) const {
     const Parameter& weight = trainer.parameters[role];
-    matmul(y, start, x, weight.transposed.from(offset), count, columns, weight.rows);
+    multiply(y, start, x, weight.transposed.from(offset), count, columns, weight.rows);
   }
   void backward(Role role, View d_x, View start, View d_y, i64 count, i64 columns,
                 i64 offset = 0) const {
     const Parameter& weight = trainer.parameters[role];
-    matmul(d_x, start, d_y, weight.plain.from(0, offset), count, weight.rows, columns);
+    multiply(d_x, start, d_y, weight.plain.from(0, offset), count, weight.rows, columns);
   }
   void add_gradient(Role role, View x, View d_y, i64 count, i64 columns, i64 offset = 0) {
     const View to = gradients[role].from(0, offset);
-    matmul(to, to, d_y.transposed(), x, trainer.parameters[role].rows, count, columns);
+    multiply(to, to, d_y.transposed(), x, trainer.parameters[role].rows, count, columns);
   }
   void add_bias_gradient(Role role, View d_y, i64 count) {
     for (i64 row = 0; row < count; ++row)
@@ -135,72 +134,6 @@ class alignas(64) Trainer::Share {
       const i64 seed = batch.seed + (2 * places[first + row] + layer) * dim;
       for (i64 at = 0; at < dim; at += LANES)
         store(to[row] + at, if_positive(uniforms(seed + at) - rate, load(x[row] + at) * scale));
-    }
-  }
-
-  // The sequences are laid end to end. A token that does not follow the one before it is led in by
-  // its own context, which no token reads.
-  void consult_counts() {
-    const Trie& trie = *trainer.counts.trie;
-    const In<i32> corpus = trainer.counts.corpus;
-    const i64 lengths = trie.order() - 1;
-    text.assign(1, i32(trie.end_id)), readers.assign(1, NONE);
-    for (i64 sequence = 0, last = NONE; sequence < sequences; ++sequence) {
-      for (i64 token = sequence; token < tokens; token += sequences) {
-        const i64 place = batch.places[places[token]];
-        i64 first = place;
-        while (place != last + 1 && first > place - lengths) {
-          --first;
-          if (first < 0 || corpus[first] == trie.end_id) break;
-        }
-        for (last = place; first <= place; ++first) {
-          text.push_back(first < 0 ? i32(trie.end_id) : corpus[first]),
-              readers.push_back(first == place ? token : NONE);
-        }
-      }
-    }
-    require_within(In<i32>(text), 0, trie.levels[0].size);
-    for (i64 start = 1; start < len(text); start += CHUNK) {
-      const i64 count = min(len(text) - start, CHUNK);
-      trie.look_up(&text[start], count, &found[lengths]);
-      for (i64 at = 0; at < count; ++at) {
-        if (readers[start + at] != NONE)
-          weigh(readers[start + at], &found[(at + 1) * lengths], lengths);
-      }
-      std::copy_n(&found[count * lengths], lengths, found.begin());
-    }
-    for (i64 token = 0; token < tokens; ++token) {
-      for (i64 at = 0; at < 2 * lengths; at += LANES)
-        store(features[token] + at, 0.25F * log(1 + load(features[token] + at)));
-      std::copy_n(features[token] + 2 * LINE, lengths, features[token] + 2 * lengths);
-    }
-  }
-
-  // `Counts.without_tokens`, `evidence_of` and the first half of the gate.
-  void weigh(i64 token, const Matches* row, i64 lengths) {
-    const Counted& counts = trainer.counts;
-    presences[token][0] = 1;
-    for (i64 level = 0; level < lengths; ++level) {
-      const Matches& own = row[level];
-      bool is_counted = own.context != NONE;
-      if (counts.stretch) {
-        is_counted &=
-            (batch.places[places[token]] + 1 - own.length + counts.stretch) % counts.stretch <
-            counts.counted;
-      }
-      const bool is_lost = is_counted & (own.times == counts.floors[own.length + 1]);
-      const i64 times = is_lost ? 0 : own.times - i64(is_counted & (own.times > 0)),
-                seen = min<i64>(times, 1);
-      const i64 kept = own.kinds - i64(is_lost), mass = own.total - own.times + times;
-      const i64 occurrences = own.total + own.pruned - i64(is_counted);
-      const i64 pruned = occurrences < counts.floors[own.length] ? 0 : occurrences - mass;
-      features[token][level] = float(mass + pruned),
-      features[token][lengths + level] = float(kept + pruned);
-      features[token][2 * LINE + level] = ratio(kept + pruned, mass + pruned);
-      presences[token][1 + level] = mass > kept,
-                           presences[token][1 + lengths + level] = ratio(kept, kept + pruned);
-      chances[token][1 + level] = ratio(times - seen, mass - kept),
-                         chances[token][1 + lengths + level] = ratio(seen, kept);
     }
   }
 
@@ -333,12 +266,12 @@ class alignas(64) Trainer::Share {
     for (i64 row = 0; row < count; ++row)
       copy(hidden[row], products[inputs[first + row]] + 4 * dim, dim);
     forward(PROJECTION, hidden, hidden, output, count, dim, dim);
-    matmul(scores, {}, hidden, noise_columns, count, dim, noise_entries);
+    multiply(scores, {}, hidden, noise_columns, count, dim, noise_entries);
     if (trainer.counts.trie) forward_gate(first, count);
     for (i64 row = 0; row < count; ++row) differentiate(first + row, row);
     if (trainer.counts.trie) backward_gate(first, count);
-    matmul(d_hidden, d_hidden, scores, vectors.from(input_entries), count, noise_entries, dim);
-    matmul(d_noise, d_noise, scores.transposed(), hidden, noise_entries, count, dim);
+    multiply(d_hidden, d_hidden, scores, vectors.from(input_entries), count, noise_entries, dim);
+    multiply(d_noise, d_noise, scores.transposed(), hidden, noise_entries, count, dim);
     backward(PROJECTION, d_output, {}, d_hidden, count, dim, dim);
     add_gradient(PROJECTION, output, d_hidden, count, dim, dim);
     for (i64 row = 0; row < count; ++row)
@@ -377,19 +310,19 @@ class alignas(64) Trainer::Share {
     const float first = logit[0], scale = 1 / float(settings.window * settings.sequences);
     Floats all{}, counted{};
     for (i64 at = 0; at < LINE; at += LANES) {
-      const Floats odds = exp(load(logit + at) - first) * load(presences[token] + at);
-      store(logit + at, odds), all += odds, counted += odds * load(chances[token] + at);
+      const Floats odds = exp(load(logit + at) - first) * load(evidence.presences[token] + at);
+      store(logit + at, odds), all += odds, counted += odds * load(evidence.chances[token] + at);
     }
     const float total = sum(all), mixture = sum(counted) + chance;
     for (i64 at = 0; at < LINE; at += LANES)
       store(logit + at,
-            load(logit + at) * (1 / total - load(chances[token] + at) / mixture) * scale);
+            load(logit + at) * (1 / total - load(evidence.chances[token] + at) / mixture) * scale);
     logit[0] = (1 / total - chance / mixture) * scale;
     return settings.least_reliance + (1 - settings.least_reliance) * chance / mixture;
   }
 
   void forward_gate(i64 first, i64 count) {
-    forward(OF_COUNTS, inner, bias(INNER_BIAS), features.from(first), count,
+    forward(OF_COUNTS, inner, bias(INNER_BIAS), evidence.features.from(first), count,
             trainer.parameters[OF_COUNTS].columns);
     forward(OF_HIDDEN, inner, inner, hidden, count, dim);
     for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
@@ -402,7 +335,7 @@ class alignas(64) Trainer::Share {
     backward(GATE_OUTPUT, d_inner, {}, logits, count, GATE_WIDTH);
     for (i64 at = 0; at < count * GATE_WIDTH; at += LANES)
       store(d_inner[0] + at, if_positive(load(inner[0] + at), load(d_inner[0] + at)));
-    add_gradient(OF_COUNTS, features.from(first), d_inner, count,
+    add_gradient(OF_COUNTS, evidence.features.from(first), d_inner, count,
                  trainer.parameters[OF_COUNTS].columns);
     add_bias_gradient(INNER_BIAS, d_inner, count),
         add_gradient(OF_HIDDEN, hidden, d_inner, count, dim);
@@ -412,12 +345,12 @@ class alignas(64) Trainer::Share {
   Trainer& trainer;
   const TrainerSettings& settings;
   const Batch& batch;
+  decltype(&matmul) multiply = settings.in_bf16 ? matmul_in_bf16 : matmul;
   const i64 index, dim, first_sequence, sequences, tokens, most_entries;
   i64 input_entries = 0, noise_entries = 0;
   double loss = 0;
-  vector<i64> places, readers;  // of its tokens in the batch; the tokens that read `text`
-  vector<i32> text, inputs = vector<i32>(tokens), targets = inputs;
-  vector<Matches> found = vector<Matches>((CHUNK + 1) * MAX_ORDER);
+  vector<i64> places;  // of its tokens in the batch
+  vector<i32> inputs = vector<i32>(tokens), targets = inputs;
   Numbering entries{most_entries}, summed{most_entries * settings.shares};
   vector<float*> sums;
   vector<float> draws = vector<float>(most_entries), offsets = draws, shifts = draws;
@@ -431,7 +364,7 @@ class alignas(64) Trainer::Share {
   Matrix hidden = Matrix::skewed(ROWS, dim), d_hidden = Matrix::skewed(ROWS, dim);
   Matrix noise_columns = Matrix::skewed(dim, settings.samples),
          scores = Matrix::skewed(ROWS, settings.samples);
-  Matrix features{tokens, 3 * LINE}, presences{tokens, LINE}, chances{tokens, LINE};
+  Evidence evidence{settings.window, sequences};
   Matrix inner{ROWS, GATE_WIDTH}, d_inner{ROWS, GATE_WIDTH}, logits{ROWS, LINE};
 };
 
@@ -448,12 +381,12 @@ Trainer::Trainer(const TrainerSettings& settings, vector<Parameter> given, vecto
       counts(counts) {
   const i64 dim = settings.dim, size = len(log_unigram),
             order = counts.trie ? counts.trie->order() : 0;
+  require(!settings.in_bf16 || has_fast_bf16());
   require(dim > 0 && dim % LINE == 0 && min(settings.window, settings.samples) > 0);
   require(settings.shares > 0 && settings.shares <= settings.sequences && len(log_q) == size);
   require(len(outputs) == settings.sequences * dim && len(cells) == len(outputs) &&
           !this->tables.empty());
-  require(len(parameters) == (order ? GATE_BIAS : GAMMA) + 1 &&
-          (!order || len(counts.floors) == order + 1));
+  require(len(parameters) == (order ? GATE_BIAS : GAMMA) + 1);
   for (const Embedding& table : this->tables)
     require(len(table.vectors) == size * dim && len(table.states) == 3 * size);
   const vector<std::pair<i64, i64>> shapes{{4 * dim, dim},
@@ -483,7 +416,6 @@ void Trainer::set_batch(const Batch& next, const Rates& next_rates) {
   }
   require_within(next.inputs, 0, len(log_q)), require_within(next.targets, 0, len(log_q));
   require_within(next.noise, 0, len(log_q));
-  if (counts.trie) require_within(next.places, 0, len(counts.corpus));
   batch = next, rates = next_rates;
 }
 

@@ -6,9 +6,9 @@
 
 #include <memory>
 
+#include "evidence.h"
 #include "nce.h"
 #include "optimizers.h"
-#include "trie.h"
 
 namespace NCE_ISA {
 
@@ -30,16 +30,9 @@ enum Role : u8 {
 struct TrainerSettings {
   i64 dim, window, sequences, samples, shares;
   Objective objective;
-  bool learns_gamma;
+  bool learns_gamma, in_bf16;
   double noise_ratio, log_z_penalty, activation_penalty, least_reliance;
   float input_dropout, dropout;
-};
-
-struct Counted {
-  const Trie* trie;  // if the model has counts
-  In<i32> corpus;
-  In<i64> floors;
-  i64 stretch, counted;  // so many first places of each stretch were counted, or all if 0
 };
 
 // [window, sequences]

@@ -59,7 +59,7 @@ Trie::Trie(In<i64> sizes, const vector<In<i64>>& columns, bool is_whole, i64 end
 struct Trie::Query {
   Matches* found;      // with its context, and its total if that is not a single word
   const Level* level;  // of the context
-  i64 word, node, steps;
+  i64 word, node, steps, first;
 };
 
 // Moves each query's node to the last follower whose word is no higher than its own. The searches
@@ -112,24 +112,24 @@ void Trie::answer(Query* queries, i64 count) const {
   for (Query& query : std::span(queries, count)) {
     const Level &own = query.level[0], &below = query.level[1];
     const i64 context = query.found->context - own.before, first = own.firsts[context];
-    query.node = min(first, below.size);  // whatever a file says
+    query.node = query.first = min(first, below.size);  // whatever a file says
     query.found->kinds =
         std::clamp<i64>(own.firsts[context + 1] - first, 0, below.size - query.node);
     if (!own.before) query.found->total = own.count(context);
+    if (!is_whole) below.sums.prefetch_head(query.node);
   }
   for (const Query& query : std::span(queries, is_whole ? 0 : count)) {
     query.level[1].sums.prefetch_number(query.node);
     query.level[1].sums.prefetch_number(query.node + query.found->kinds);
   }
-  for (const Query& query : std::span(queries, is_whole ? 0 : count)) {
-    const i64 kept = query.level[1].total(query.node, query.node + query.found->kinds);
-    query.found->pruned = max<i64>(query.found->total - kept, 0);
-    query.found->total = kept;
-  }
   search({queries, size_t(count)});
   for (Query& query : std::span(queries, count)) {
     Matches& found = *query.found;
     const Level& below = query.level[1];
+    if (!is_whole) {
+      const i64 kept = below.total(query.first, query.first + found.kinds);
+      found.pruned = max<i64>(std::exchange(found.total, kept) - kept, 0);
+    }
     const i64 is_there = -i64((below.word(query.node) == query.word) & (found.kinds > 0));
     found.ngram = (below.before + query.node) | ~is_there;
     // The only follower has the whole total, and followers with no repeats have 1 each.
@@ -172,7 +172,7 @@ void Trie::look_up(const i32* ids, i64 count, Matches* found) const {
         own.context = is_cut ? NONE : shorter.ngram;
         own.total = own.context == NONE ? 0 : shorter.times;
       }
-      queries[asked] = {&own, &levels[level], ids[at], 0, 0};
+      queries[asked] = {&own, &levels[level], ids[at], 0, 0, 0};
       asked += own.context != NONE;
     }
     // A single token's levels do not depend on each other, so they take turns instead.

@@ -4,7 +4,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import repeat
@@ -23,8 +23,9 @@ from nce_lm.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
 from nce_lm.workers import threaded_map
 
 Item = TypeVar("Item")
+Made = TypeVar("Made")
 
-_AHEAD = 32  # batches
+_AHEAD, _MAKERS = 32, 4  # batches, and the threads that make them
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Runtime(Processor):
 
     @property
     def suits_core(self) -> bool:
-        return (self.arithmetic, self.ranks.count) == ("cpu in fp32", 1)
+        return self.is_cpu and self.ranks.count == 1
 
     def describe(self) -> str:
         if self.is_cpu:
@@ -72,9 +73,12 @@ class Runtime(Processor):
         with torch.cuda.device(self.device):  # or another thread would take memory on cuda:0
             return tensor.pin_memory()
 
-    def prefetched(self, batches: Iterator[Item]) -> Iterator[Item]:
+    def prefetched(self, make: Callable[[Item], Made], items: Iterator[Item]) -> Iterator[Made]:
         """Made while an accelerator works. A CPU has no core to spare for that."""
-        return batches if self.is_cpu else threaded_map(next, repeat(batches), 1, _AHEAD)
+        if self.is_cpu:
+            return map(make, items)
+        ahead = threaded_map(next, repeat(items), 1, _AHEAD)
+        return threaded_map(make, ahead, min(self.threads, _MAKERS), _AHEAD)
 
     def memory(self) -> int:
         if self.is_cpu:

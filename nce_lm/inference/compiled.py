@@ -42,10 +42,13 @@ Figures = tuple[float, int, int, bytes]
 class Compiled(Network):
     """Tables and counts are read where they are mapped. Only the small matrices are copied."""
 
-    def __init__(self, parts: Parts, threads: int) -> None:
-        """Raises ValueError or LookupError if the parts do not fit each other."""
+    def __init__(self, parts: Parts, threads: int, in_fp32: bool = True) -> None:
+        """Raises ValueError or LookupError if the parts do not fit each other. Unless `in_fp32`,
+        the products are in int8 under a learnt ln Z, whose own error is far larger.
+        """
         (config, vocabulary), counts = parts[:2], parts.counts
         self.parts, self.reach, self._threads = parts, config.span, threads
+        self._in_fp32 = in_fp32
         weights = {x: y.astype(np.float32) for x, y in parts.weights.items() if "words." not in x}
         if "log_unigram" not in weights:
             weights["log_unigram"] = np.log(vocabulary.unigram()).astype(np.float32)
@@ -200,14 +203,16 @@ class Compiled(Network):
         )
 
     def _normaliser(self, method: LogZMethod) -> core.Normaliser:
-        make, head = partial(core.Normaliser, self._model), self.parts.head
-        if method.log_z == "learnt" and head:
-            vectors, offsets = (np.ascontiguousarray(head[x]) for x in ("vectors", "offsets"))
-            return make(vectors, offsets, (), math.nan, method.spells)
-        if method.log_z == "shortlist":
-            return make((), (), self.parts.shortlist(method), math.nan, method.spells)
-        return make(
-            (), (), (), method.constant if method.log_z == "mean" else math.nan, method.spells
+        head: list[Any] = [(), ()]
+        if is_learnt := bool(method.log_z == "learnt" and self.parts.head):
+            head = [
+                np.ascontiguousarray((self.parts.head or {})[x]) for x in ("vectors", "offsets")
+            ]
+        shortlist = self.parts.shortlist(method) if method.log_z == "shortlist" else ()
+        constant = method.constant if method.log_z == "mean" else math.nan
+        in_int8 = is_learnt and not self._in_fp32
+        return core.Normaliser(
+            self._model, head[0], head[1], shortlist, constant, method.spells, in_int8
         )
 
 

@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from nce_lm.devices.runtime import Runtime
 
 
-def engine_of(run: Run, threads: int, runtime: "Runtime | None" = None) -> Engine:
+def engine_of(
+    run: Run, config: RuntimeConfig, threads: int, runtime: "Runtime | None" = None
+) -> Engine:
+    how = threads, runtime, config.precision == "fp32"
     if run.kind is MIXTURE:
-        return MixedEngine(run, Parts(run.config.model, run.vocabulary, {}), threads, runtime)
-    return Engine(run, Parts.of(run), threads, runtime)
+        return MixedEngine(run, Parts(run.config.model, run.vocabulary, {}), *how)
+    return Engine(run, Parts.of(run), *how)
 
 
 def needs_torch(run: Run, config: RuntimeConfig) -> bool:
@@ -41,7 +44,7 @@ def engines(
         from nce_lm.devices.runtime import running
 
         with running(config, place) as runtime:
-            yield [engine_of(run, runtime.threads, runtime) for run in runs]
+            yield [engine_of(run, config, runtime.threads, runtime) for run in runs]
     else:
         with tuned_for(threads := config.threads or allowed_cores()):
-            yield [engine_of(run, threads) for run in runs]
+            yield [engine_of(run, config, threads) for run in runs]

@@ -192,7 +192,7 @@ class MixedEngine(Engine):
         def member(part: Run | Path) -> Member:
             if isinstance(part, Path):
                 return Foreign(part, str(self.run.path / part.name))
-            return Engine(part, Parts.of(part), self.threads, self.runtime)
+            return Engine(part, Parts.of(part), self.threads, self.runtime, self.in_fp32)
 
         return [member(part_of(self.run, part["file"])) for part in self.run.manifest["parts"]]
 

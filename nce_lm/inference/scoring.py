@@ -47,6 +47,7 @@ class Engine:
     parts: Parts
     threads: int
     runtime: "Runtime | None" = None  # if torch is at hand
+    in_fp32: bool = False  # if that was asked for
     may_use_core: bool = True
 
     @classmethod
@@ -57,15 +58,14 @@ class Engine:
     def backend(self) -> Backend:
         """The core, wherever it serves."""
         runtime = self.runtime
-        if runtime and not (
-            self.may_use_core and self.parts.config.arch in ARCHITECTURES and runtime.suits_core
-        ):
+        is_covered = self.may_use_core and self.parts.config.arch in ARCHITECTURES
+        if runtime and not (is_covered and runtime.suits_core and runtime.precision == "fp32"):
             from nce_lm.inference.reference import Reference
 
             with self.run.reading(BEST):
                 return Reference(self.parts, runtime)
         with self.run.reading(BEST):
-            return Compiled(self.parts, self.threads)
+            return Compiled(self.parts, self.threads, self.in_fp32)
 
     @cached_property
     def stepping_backend(self) -> Backend:

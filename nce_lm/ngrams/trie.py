@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
-from nce_lm.arrays import Array, Flags, Floats, Ids, Numbers
+from nce_lm.arrays import Array, Floats, Ids, Numbers
 from nce_lm.errors import NceLmError
 from nce_lm.ngrams.counts import NONE, Matches, Ngrams
 from nce_lm.workers import cached_property
@@ -77,15 +77,6 @@ class Trie:
             repeats = max(counts.sum() - len(words), 1)
             spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
         return spread
-
-    def without_tokens(self, found: Matches, is_counted: Flags) -> Matches:
-        """As if each token alone had not been counted. So training text looks as new text will."""
-        own = is_counted & (found.context != NONE)
-        is_lost = own & (found.times == self.floors[found.length + 1])
-        times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
-        total, occurrences = found.total - found.times + times, found.total + found.pruned - own
-        pruned = np.where(occurrences < self.floors[found.length], 0, occurrences - total)
-        return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
 
     def followers(self, context: int) -> tuple[Numbers, Numbers]:
         """The words that followed a context that was found, rising, and their counts."""

@@ -9,10 +9,9 @@ from nce_lm.arrays import Array, Ids
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
-from nce_lm.ngrams.counting import MOST_TOKENS, Counted
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.noise import NOISES, ContextFree
-from nce_lm.training.step import LEAST_RELIANCE, Step
+from nce_lm.training.step import LEAST_RELIANCE, Step, counted_of
 from nce_lm.workers import ThreadTeam
 
 _FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the weights
@@ -31,6 +30,7 @@ def can_fuse(config: Config, runtime: Runtime) -> bool:
     model, noise = config.model, config.noise
     return (
         runtime.suits_core
+        and (runtime.precision == "fp32" or core.HAS_FAST_BF16)
         and (model.arch, model.layers or 1, (model.dim or 0) % core.LINE) == ("lstm", 1, 0)
         and config.objective.name in OBJECTIVES
         and issubclass(NOISES[noise.name], ContextFree)
@@ -56,8 +56,7 @@ class FusedStep:
         names, weights = zip(*model.named_parameters(), strict=True)
         dense = dict(zip(names, zip(weights, adam.means, adam.squares, strict=True), strict=True))
         zeros = torch.zeros(2, 1, train.sequences or 0, plan.model.dim or 0)
-        step.state = tuple(x.contiguous().clone() for x in step.state or zeros)
-        stretch, counted = Counted(len(corpus), train.counted_tokens or MOST_TOKENS).pattern()
+        step.state = tuple(x.float().contiguous().clone() for x in step.state or zeros)
         self._trainer = core.Trainer(
             parameters=[[*map(_array, dense[x])] for x in PARAMETERS.split() if x in dense],
             tables=[(_array(x.table), _array(x.rows)) for x in step.rows],
@@ -72,17 +71,14 @@ class FusedStep:
             shares=len(self._shares),
             objective=OBJECTIVES.index(objective.name),
             learns_gamma=model.gamma.requires_grad,
+            in_bf16=step.runtime.precision == "bf16",
             noise_ratio=objective.noise_ratio or plan.noise.samples,
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=step.activation_penalty or 0,
             least_reliance=LEAST_RELIANCE,
             input_dropout=plan.model.dropouts[0],
             dropout=plan.model.dropouts[1],
-            trie=counts and counts.core,
-            floors=counts.floors if counts else (),
-            corpus=corpus,
-            stretch=stretch,
-            counted=counted,
+            counts=counted_of(corpus, counts, plan),
         )
 
     def __call__(self, batch: Tokens, rate_factor: float) -> Tensor:

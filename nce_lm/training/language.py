@@ -30,7 +30,7 @@ from nce_lm.inference.evaluation import add_up, measure, unigram_perplexity
 from nce_lm.inference.fitting import QUICK_TOKENS, estimate, fit_head
 from nce_lm.inference.reference import Reference
 from nce_lm.inference.scoring import Engine
-from nce_lm.ngrams.counting import MOST_TOKENS, Counted, count_ngrams, merged
+from nce_lm.ngrams.counting import count_ngrams, merged
 from nce_lm.ngrams.counts import Ngrams
 from nce_lm.ngrams.pruning import repeated_in_one_line, with_floors
 from nce_lm.ngrams.trie import Trie
@@ -48,12 +48,11 @@ from nce_lm.training.graphs import GraphedStep
 from nce_lm.training.job import Job, Training, beginning, preparing
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.plan import Plan, make_plan
-from nce_lm.training.step import Step, batch_of, rate_factor
+from nce_lm.training.step import Step, batch_of, counted_of, rate_factor
 from nce_lm.workers import cached_property
 
 Pairs = tuple[Numbers, Numbers]
 
-_WIDEST_IN_FP32 = 256  # beyond it, torch spends a step on products, which fast bf16 halves
 _COUNTS_SHARE = 0.5  # of the memory, at most
 _OLD_BYTES = 400_000
 _PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
@@ -125,25 +124,20 @@ def _train(training: Training[Runtime]) -> dict[str, Any]:
 
 
 def _planned(training: Training[Runtime], origin: Run | None) -> tuple[Training[Runtime], Plan]:
-    """`--precision auto` means fp32 where the core serves, unless the network is wide."""
+    """`--precision auto` means the core wherever it serves, even if that takes fp32."""
     job, corpus, parent = training.job, training.corpus, training.parent
     ngrams = counts.ngrams if parent and (counts := parent.counts) else 0
 
-    def plan_for(runtime: Runtime) -> Plan:
-        elapsed = 0 if training.resumed else time.monotonic() - job.started
-        shape = len(corpus.text.ids), len(corpus.vocabulary)
-        more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
-        more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
-        return runtime.ranks.lead(
-            lambda: make_plan(training.config, *shape, runtime, elapsed, **more)
-        )
-
     runtime, exact = training.runtime, replace(training.runtime, dtype=torch.float32)
-    if runtime != exact and training.config.runtime.precision == "auto":
-        config = plan_for(exact).config
-        if can_fuse(config, exact) and (config.model.dim or 0) <= _WIDEST_IN_FP32:
-            runtime = exact
-    return replace(training, runtime=runtime), plan_for(runtime)
+    config = training.config
+    if config.runtime.precision == "auto" and can_fuse(config, exact) > can_fuse(config, runtime):
+        runtime = exact
+    elapsed = 0 if training.resumed else time.monotonic() - job.started
+    shape = len(corpus.text.ids), len(corpus.vocabulary)
+    more: dict[str, Any] = {"is_further": bool(job.init_from), "inherited": ngrams}
+    more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
+    plan = runtime.ranks.lead(lambda: make_plan(config, *shape, runtime, elapsed, **more))
+    return replace(training, runtime=runtime), plan
 
 
 def _network_of(parts: Parts, model: LanguageModel, runtime: Runtime) -> Network:
@@ -329,9 +323,8 @@ class LanguageLearner(Learner):
         data = batches(text, end_id, context, *shape, train.seed, share, self._position)
         if self._fused:
             return data
-        counted = Counted(len(text.ids), train.counted_tokens or MOST_TOKENS)
-        more = text.ids, self.counts, counted, self._runtime
-        return self._runtime.prefetched((batch_of(x, *more), position) for x, position in data)
+        runtime, counted = self._runtime, counted_of(text.ids, self.counts, self._plan)
+        return runtime.prefetched(lambda x: (batch_of(x[0], counted, runtime), x[1]), data)
 
 
 def pairs_for(plan: Config, counts: Trie | None, corpus: Corpus, threads: int) -> Pairs | None:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nce_lm import core
 from nce_lm.arrays import Array, Ids
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
-from nce_lm.ngrams.counting import Counted
-from nce_lm.ngrams.counts import features_of
+from nce_lm.ngrams.counting import MOST_TOKENS, Counted
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import Batch, LanguageModel, Prediction
 from nce_lm.nn.networks import State
@@ -115,16 +115,19 @@ class Step:
         return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
 
 
-def batch_of(
-    tokens: Tokens, corpus: Ids, counts: Trie | None, counted: Counted, runtime: Runtime
-) -> Batch:
+def counted_of(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
+    """`Counted` in `core/evidence.h`."""
+    pattern = Counted(len(corpus), plan.train.counted_tokens or MOST_TOKENS).pattern()
+    return counts and counts.core, corpus, counts.floors if counts else (), *pattern
+
+
+def batch_of(tokens: Tokens, counted: tuple[object, ...], runtime: Runtime) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
     inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
     arrays: list[Array] = [inputs, tokens.starts, targets]
-    if counts:
-        found = counts.look_up_places(corpus, places := tokens.places.ravel())
-        found = counts.without_tokens(found, counted.includes(places + 1 - found.length))
-        arrays.append(features_of(found).reshape(*tokens.places.shape, -1))
+    if counted[0]:
+        features = core.features_at(counted, tokens.places, inputs.shape[1])
+        arrays.append(features.reshape(*inputs.shape, -1))
     return Batch(*map(runtime.pinned, arrays))
 
 

@@ -17,6 +17,7 @@ import pytest
 from helpers import CPU, ROOT, SAMPLE, encoded, random_model, run_cli, vocabulary_of, write, zipf
 
 import nce_lm
+from nce_lm import core
 from nce_lm.config.schema import ModelConfig, TextConfig
 from nce_lm.corpus import numbering
 from nce_lm.corpus.encoding import split_tokens
@@ -103,12 +104,33 @@ def test_the_core_gives_what_the_torch_model_gives(seed, small_shares):
     check_against_torch(seed)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(40))
+def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
+    parts, lines = random_case(seed)
+    backends = Compiled(parts, 1, False), Compiled(parts, 1)
+    may_round = parts.config.dim >= 32 and core.INSTRUCTION_SET in ("avx2", "avx512")
+    for method in METHODS:
+        ours, exact = (answered(backend, lines, method)[0][0] for backend in backends)
+        assert (ours != exact).any() == (may_round and method.log_z == "learnt")
+        assert abs(ours - exact).mean() < 0.06 and abs((ours - exact).mean()) < 0.03
+
+
+def test_a_text_of_many_spans_is_scored_as_torch_scores_it():
+    parts, lines = random_case(3)
+    lines = [*lines * 12, np.append(np.concatenate([x[:-1] for x in lines * 16]), np.int32(0))]
+    assert len(lines[-1]) > 8192 and parts.config.arch == "lstm"
+    ours, theirs = (
+        answered(x, lines, METHODS[2])[0] for x in (Compiled(parts, 1), Reference(parts, CPU))
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=5e-4)
+
+
+@pytest.mark.parametrize("seed", range(24))
 def test_a_lines_score_is_the_same_to_the_bit_wherever_it_stands(seed, small_shares):
     (parts, lines), method = random_case(seed), METHODS[seed % 4]
-    order, alone = np.random.default_rng(0).permutation(len(lines)), Compiled(parts, 1)
+    order, alone = np.random.default_rng(0).permutation(len(lines)), Compiled(parts, 1, False)
     shuffled = [lines[index] for index in order]
-    together = answered(Compiled(parts, 5), shuffled, method)[0][0]
+    together = answered(Compiled(parts, 5, False), shuffled, method)[0][0]
     words = [*parts.vocabulary.words, "unknown"]
     texts = (" ".join(words[max(x, -1)] for x in line[:-1]) + "\n" for line in shuffled)
     apart = [alone.for_short_texts(method)(text.encode()) for text in texts]

@@ -14,19 +14,22 @@ from helpers import (
     random_model,
     run_cli,
     settings,
+    without_tokens,
     zipf,
     zipf_ids,
 )
 
 import nce_lm
+from nce_lm import core
 from nce_lm.devices import runtime as device
 from nce_lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.ngrams.counts import features_of
 from nce_lm.ngrams.pruning import with_floors
 from nce_lm.nn import networks
 from nce_lm.nn.noise import Statistics
 from nce_lm.training.batches import batches
 from nce_lm.training.fused import FusedStep, can_fuse
-from nce_lm.training.step import Step, batch_of
+from nce_lm.training.step import Step, batch_of, counted_of
 
 SIZE = 60
 IDS = zipf_ids(SIZE)
@@ -65,7 +68,7 @@ def with_hashed_masks(monkeypatch):
     monkeypatch.setattr(networks, "dropout", dropout)
 
 
-def trained(case, threads, steps=4):
+def trained(case, threads, steps=4, dtype=torch.float32):
     """With no threads, by the plain step. Returns the losses and all that a checkpoint holds."""
     plan = settings(*PLAN, *USUAL, *case.removesuffix("pruned").split())
     assert can_fuse(plan, CPU)
@@ -78,12 +81,19 @@ def trained(case, threads, steps=4):
     if case.endswith("pruned"):
         counts = with_floors(counts, 0.8 * counts.byte_count, None)
         assert counts.floors.max() > 1
-    step = Step(model, Statistics(zipf(SIZE)), plan, replace(CPU, threads=threads or 1))
+    step = Step(
+        model, Statistics(zipf(SIZE)), plan, replace(CPU, threads=threads or 1, dtype=dtype)
+    )
     fused, losses = threads and FusedStep(step, plan, IDS, counts), []
     data = batches(encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0)
     for factor in np.linspace(0.2, 0.1, steps):
         tokens, _ = next(data)
-        batch = batch_of(tokens, IDS, counts, Counted(len(IDS), most or len(IDS)), CPU)
+        batch = batch_of(tokens, counted_of(IDS, counts, plan), CPU)
+        if counts:
+            found = counts.look_up_places(IDS, places := tokens.places.ravel())
+            included = Counted(len(IDS), most or len(IDS)).includes(places + 1 - found.length)
+            expected = features_of(without_tokens(counts, found, included))
+            np.testing.assert_allclose(batch.features.flatten(0, 1), expected, 1e-5, 1e-6)
         losses.append(fused(tokens, factor) if fused else step(batch, factor))
     state = step.optimizer_state() | dict(enumerate(step.state))
     return {"losses": torch.stack(losses), **model.state_dict(), **state}
@@ -97,6 +107,16 @@ def test_it_takes_the_plain_steps(case, threads, monkeypatch):
     for name, tensor in expected.items():
         tolerance = 1e-3 * float(tensor.abs().max()) if "dense" in str(name) else 2e-5
         np.testing.assert_allclose(ours[name], tensor, 1e-3, tolerance, err_msg=name)
+
+
+@pytest.mark.skipif(not core.HAS_FAST_BF16, reason="the processor has no fast bf16")
+@pytest.mark.parametrize("shape", ["dim=48", "dim=80 model.dropout=0.2", "dim=272"])
+def test_bf16_gives_fp32s_gradients_but_for_its_rounding(shape):
+    case = f"model.ngrams=3 train.window=23 noise.samples=300 model.{shape}"
+    ours, expected = (trained(case, 1, 1, x) for x in (torch.bfloat16, torch.float32))
+    gradients = [x for x in expected if "dense.mean" in str(x) and expected[x].dim() == 2]
+    errors = [float((ours[x] - expected[x]).norm() / expected[x].norm()) for x in gradients]
+    assert 1e-4 < max(errors) < 0.03
 
 
 def test_threads_give_the_same_bits_every_time():
@@ -120,8 +140,9 @@ def test_a_callers_default_precision_does_not_reach_the_machine_code():
     assert model.evaluate().perplexity_known < model.info()["vocabulary_size"]
 
 
-@pytest.mark.parametrize(("dim", "precision"), [(16, "fp32"), (272, "bf16"), (24, "bf16")])
-def test_fast_bf16_is_left_to_networks_that_torch_trains_sooner(dim, precision, monkeypatch):
+@pytest.mark.parametrize(("dim", "precision"), [(16, "fp32"), (272, "fp32"), (24, "bf16")])
+def test_a_core_without_bf16_still_trains_what_it_can(dim, precision, monkeypatch):
     monkeypatch.setattr(device, "_is_fast_at_bf16", lambda _: True)
+    monkeypatch.setattr(core, "HAS_FAST_BF16", False)
     options = "--dim", dim, "--epochs", 0.01, "--device", "cpu", "--set", "train.sequences=1"
     assert run_cli("train", SAMPLE, *options, "--json").json()["precision"] == precision

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from helpers import ROOT, zipf
+from helpers import ROOT, without_tokens, zipf
 
 import nce_lm
 from nce_lm.ngrams import counting, trie
@@ -110,7 +110,7 @@ def test_the_counts_are_those_of_a_dictionary(size, order, most):
     some = np.random.default_rng(0).permutation([*places[::41], 1, 42, 43, 399])
     found = counts.look_up_places(ids, some)
     assert_evidence(
-        counts.without_tokens(found, included[some + 1 - found.length]),
+        without_tokens(counts, found, included[some + 1 - found.length]),
         np.concatenate(
             [
                 plain_evidence(without, ids, [at], order)
@@ -194,7 +194,7 @@ def test_floors_prune_the_rarest_and_the_longest_first(share):
 
     assert as_dictionary(counts) == {x: n for x, n in plain.items() if is_kept(x, n)}
     assert_evidence(counts.look_up(ids), plain_evidence(plain, ids, places, 4, is_kept))
-    left = evidence_of(counts.without_tokens(counts.look_up(ids), np.ones(400, bool)))
+    left = evidence_of(without_tokens(counts, counts.look_up(ids), np.ones(400, bool)))
     for at in places[::23]:
         own = {(*context_at(ids, at, length), ids[at]) for length in (1, 2, 3)}
         (expected,) = plain_evidence(plain - Counter(own), ids, [at], 4, is_kept)
