@@ -190,5 +190,5 @@ formats:
   score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal
   score --log-z: exact shortlist learnt mean
   rescore --format: kaldi moses
-  rescore --unit: word char
+  rescore --format kaldi --unit: word char
   vectors export --format: text binary glove projector fasttext

@@ -68,6 +68,7 @@ def files():
     write(gzip.compress(text.encode()), "news.txt.gz")
     records = "\n".join(json.dumps({"text": line}) for line in text.splitlines()[:10])
     write(gzip.compress(records.encode()), "crawl.jsonl.gz")
+    write(records, "pages.jsonl")
     write("man king woman the\n", "questions-words.txt")
     write("man\twoman\t8\nking\tthe\t1\nman\tking\t5\n", "wordsim353.tsv")
     write("", "home/.cache/nce-lm/entry")

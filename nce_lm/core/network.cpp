@@ -128,7 +128,7 @@ struct Network::Steps {
       for (i64 slot = 0; slot < slots; ++slot) {
         if (next[slot] == ends[slot] && dealt < chunk.count) {
           next[slot] = dealt, last_slot = slot;
-          while (++dealt < chunk.count && !chunk.starts[dealt]) continue;
+          dealt = std::find(chunk.starts + dealt + 1, chunk.starts + chunk.count, 1) - chunk.starts;
           ends[slot] = dealt;
         }
         if (next[slot] == ends[slot]) continue;

@@ -44,7 +44,7 @@ class Compiled(Network):
 
     def __init__(self, parts: Parts, threads: int, in_fp32: bool = True) -> None:
         """Raises ValueError or LookupError if the parts do not fit each other. Unless `in_fp32`,
-        the products are in int8 under a learnt ln Z, whose own error is far larger.
+        the products are in int8 where ln Z is only learnt, which errs far more.
         """
         (config, vocabulary), counts = parts[:2], parts.counts
         self.parts, self.reach, self._threads = parts, config.span, threads
@@ -203,17 +203,14 @@ class Compiled(Network):
         )
 
     def _normaliser(self, method: LogZMethod) -> core.Normaliser:
-        head: list[Any] = [(), ()]
-        if is_learnt := bool(method.log_z == "learnt" and self.parts.head):
-            head = [
-                np.ascontiguousarray((self.parts.head or {})[x]) for x in ("vectors", "offsets")
-            ]
+        make, head = partial(core.Normaliser, self._model), self.parts.head
+        if method.log_z == "learnt" and head:
+            vectors, offsets = (np.ascontiguousarray(head[x]) for x in ("vectors", "offsets"))
+            is_exact = self._in_fp32 or len(offsets) >= len(self.parts.vocabulary)
+            return make(vectors, offsets, (), math.nan, method.spells, not is_exact)
         shortlist = self.parts.shortlist(method) if method.log_z == "shortlist" else ()
         constant = method.constant if method.log_z == "mean" else math.nan
-        in_int8 = is_learnt and not self._in_fp32
-        return core.Normaliser(
-            self._model, head[0], head[1], shortlist, constant, method.spells, in_int8
-        )
+        return make((), (), shortlist, constant, method.spells, False)
 
 
 def _tiers(weights: Arrays, name: str) -> list[tuple[object, ...]]:

@@ -44,11 +44,9 @@ def estimate(
             else:
                 corrections, log_probs = gate.corrected(log_probs)
     nats = -log_probs.sum() - LogZMethod("exact", config.eval.oov_penalty).spelling(text.ids).sum()
-    figures = {"valid_perplexity": perplexity_of(float(nats), len(log_probs))}
-    return figures | {
-        "log_z_mean": float(log_zs.mean()),
-        "log_z_sd": float(log_zs.std()),
-    }, corrections
+    with np.errstate(all="ignore"):
+        log_z = {"log_z_mean": float(log_zs.mean()), "log_z_sd": float(log_zs.std())}
+    return {"valid_perplexity": perplexity_of(float(nats), len(log_probs))} | log_z, corrections
 
 
 class HeadPlan(NamedTuple):

@@ -28,7 +28,7 @@ def run(bench: Bench) -> None:
 
     def model(command: list[object], *options: object) -> dict[str, Any]:
         texts = bench.train, "--valid", few, "--min-count", 1, "--set", "train.repeats=keep"
-        return trained(command, "train", *texts, "--precision", "fp32", *options)
+        return trained(command, "train", *texts, *options)
 
     def counting(command: list[object]) -> float:
         with_counts, alone = (model(command, "--epochs", 1e-4, "--ngrams", x) for x in (5, 0))

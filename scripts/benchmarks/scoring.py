@@ -52,6 +52,8 @@ def run(bench: Bench) -> None:
         show(name, f"{quality.describe(quality.scoring_models(bench)[name])}, {units.size(size)}")
     timers["fast, 1 thread"] = speed(scoring("fast", "--threads", 1))
     timers[f"fast, {threads} threads"] = speed(scoring("fast"))
+    timers["default, 1 thread"] = speed(scoring("default", "--threads", 1), 3)
+    timers["  in fp32"] = speed(scoring("default", "--threads", 1, "--precision", "fp32"), 5)
     timers[f"default, {threads} threads"] = speed(scoring("default"))
     timers["  --log-z shortlist"] = speed(scoring("default", "--log-z", "shortlist"), 25)
     timers["  --log-z exact"] = speed(scoring("default", "--log-z", "exact"), 400)

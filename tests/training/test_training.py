@@ -272,8 +272,9 @@ def test_the_plan_suits_the_corpus_and_the_budget(monkeypatch):
     small, large = (plan_for(tokens=tokens).config for tokens in (10**5, 10**9))
     assert small.model.dim < large.model.dim
     assert small.model.input_dropout > small.model.dropout > large.model.dropout == 0
-    narrow = (plan_for("model.narrow=yes", tokens=x).config.model.dim for x in (10**5, 10**9))
-    assert [*narrow] == [16, 32]
+    shapes = (10**5, 200_000), (10**9, 64_000), (10**9, 200_000)
+    narrow = (plan_for("model.narrow=yes", tokens=x, size=y).config.model.dim for x, y in shapes)
+    assert [*narrow] == [16, 16, 32]
     assert small.train.epochs > large.train.epochs == 1
     short, long = (plan_for(f"train.time={limit}", tokens=10**9) for limit in ("60s", "10h"))
     assert short.config.model.dim < long.config.model.dim
