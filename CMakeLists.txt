@@ -9,6 +9,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # Each set's floats in a vector, its registers, and its flags. nce_lm/core/__init__.py picks one.
 set(plain 4 16)
@@ -30,6 +31,7 @@ foreach(name IN LISTS NCE_LM_SETS)
   set(flags ${${name}})
   list(POP_FRONT flags lanes registers)
   nanobind_add_module(_${name} NB_STATIC NOMINSIZE ${sources})
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
   target_compile_definitions(_${name} PRIVATE
     NCE_ISA=${name} NCE_MODULE_NAME=_${name} NCE_LANES=${lanes} NCE_REGISTERS=${registers})
   target_compile_options(_${name} PRIVATE ${flags} -Wall -ffp-contract=fast -fno-math-errno

@@ -69,31 +69,6 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
         return [work(items[0]), *others]
 
 
-class ThreadTeam:
-    """Threads for short rounds of work that lets go of the interpreter's lock. They sleep between
-    rounds, and the caller takes whatever they have not begun. So a busy core delays little.
-    """
-
-    def __init__(self, threads: int) -> None:
-        self._helpers, self._pool = threads - 1, ThreadPoolExecutor(threads)
-
-    def map(self, job: Callable[[int], Result], numbers: range) -> list[Result]:
-        waiting, results = iter(numbers), {}
-
-        def work() -> None:
-            for number in waiting:
-                results[number] = job(number)
-
-        futures = [self._pool.submit(work) for _ in range(self._helpers)]
-        try:
-            work()
-        finally:  # no job may outlive the memory that it works in
-            for future in futures:
-                if not future.cancel():
-                    future.result()
-        return [results[number] for number in numbers]
-
-
 def batched_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], size: int
 ) -> Iterator[list[Item]]:

@@ -270,17 +270,16 @@ void bind_trainers(nb::module_& m) {
                                f["log_q"], f["outputs"], f["cells"], counted_of(given["counts"]));
           },
           nb::keep_alive<1, 2>())
-      .def("set_batch",
-           [](Trainer& self, const nb::kwargs& given) {
-             const Fields f{given};
-             self.set_batch(
-                 {f["inputs"], f["targets"], f["starts"], f["places"], f["noise"], f["seed"]},
-                 {f["mean_rate"], f["square_rate"], f["shrinking"], f["dense_rate"],
-                  f["dense_epsilon"], f["row_memory"], f["row_rate"], f["row_epsilon"],
-                  f["decay_due"]});
-           })
-      .def("learn", &Trainer::learn, NO_GIL)
-      .def("update", &Trainer::update, NO_GIL);
+      .def("step", [](Trainer& self, const nb::kwargs& given) {
+        const Fields f{given};
+        const Batch batch{f["inputs"], f["targets"], f["starts"],
+                          f["places"], f["noise"],   f["seed"]};
+        const Rates rates{f["mean_rate"],  f["square_rate"],   f["shrinking"],
+                          f["dense_rate"], f["dense_epsilon"], f["row_memory"],
+                          f["row_rate"],   f["row_epsilon"],   f["decay_due"]};
+        const nb::gil_scoped_release released;
+        return self.step(batch, rates);
+      });
   m.def("features_at", [](nb::handle row, In<i64> places, i64 sequences) {
     const Counted counts = counted_of(row);
     const nb::gil_scoped_release released;

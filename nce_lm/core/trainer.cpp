@@ -1,6 +1,7 @@
 #include "trainer.h"
 
 #include <bit>
+#include <numeric>
 
 #include "scorer.h"
 
@@ -406,22 +407,24 @@ Trainer::Trainer(const TrainerSettings& settings, vector<Parameter> given, vecto
   }
   for (i64 index = 0; index < settings.shares; ++index)
     shares.push_back(std::make_unique<Share>(*this, index));
+  team = std::make_unique<Team>(settings.shares);
 }
 
-Trainer::~Trainer() = default;
+Trainer::~Trainer() {
+  if (team->process != getpid()) std::ignore = team.release();  // a fork has no threads to wait for
+}
 
-void Trainer::set_batch(const Batch& next, const Rates& next_rates) {
+double Trainer::step(const Batch& next, const Rates& next_rates) {
   for (const i64 size : {len(next.inputs), len(next.targets), len(next.starts), len(next.places)}) {
     require(size == settings.window * settings.sequences && len(next.noise) == settings.samples);
   }
   require_within(next.inputs, 0, len(log_q)), require_within(next.targets, 0, len(log_q));
   require_within(next.noise, 0, len(log_q));
   batch = next, rates = next_rates;
+  vector<double> losses(shares.size());
+  team->run([&](i64 share) { losses[share] = shares[share]->learn(); });
+  team->run([&](i64 share) { shares[share]->update(); });
+  return std::accumulate(losses.begin(), losses.end(), 0.0);
 }
-
-double Trainer::learn(i64 share) {
-  return require(!batch.inputs.empty()), shares.at(share)->learn();
-}
-void Trainer::update(i64 share) { shares.at(share)->update(); }
 
 }  // namespace NCE_ISA

@@ -9,6 +9,7 @@
 #include "evidence.h"
 #include "nce.h"
 #include "optimizers.h"
+#include "team.h"
 
 namespace NCE_ISA {
 
@@ -54,9 +55,7 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  void set_batch(const Batch& batch, const Rates& rates);
-  double learn(i64 share);  // gives its part of the loss
-  void update(i64 share);   // once all have learnt
+  double step(const Batch& batch, const Rates& rates);  // gives the loss
 
  private:
   class Share;
@@ -69,6 +68,7 @@ class Trainer {
   Batch batch{};
   Rates rates{};
   vector<std::unique_ptr<Share>> shares;
+  std::unique_ptr<Team> team;
 };
 
 }  // namespace NCE_ISA

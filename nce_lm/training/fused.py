@@ -12,7 +12,6 @@ from nce_lm.devices.runtime import Runtime
 from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.noise import NOISES, ContextFree
 from nce_lm.training.step import LEAST_RELIANCE, Step, counted_of
-from nce_lm.workers import ThreadTeam
 
 _FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the weights
 # Both in the core's order.
@@ -51,8 +50,7 @@ class FusedStep:
         assert isinstance(step.noise, ContextFree)
         model, objective, train = step.model, plan.objective, plan.train
         self._step, self._noise, self._plan = step, step.noise, plan
-        self._shares = range(shares_of(plan, step.runtime.threads))
-        self._team, adam = ThreadTeam(len(self._shares)), step.dense
+        adam = step.dense
         names, weights = zip(*model.named_parameters(), strict=True)
         dense = dict(zip(names, zip(weights, adam.means, adam.squares, strict=True), strict=True))
         zeros = torch.zeros(2, 1, train.sequences or 0, plan.model.dim or 0)
@@ -68,7 +66,7 @@ class FusedStep:
             window=train.window,
             sequences=train.sequences,
             samples=plan.noise.samples,
-            shares=len(self._shares),
+            shares=shares_of(plan, step.runtime.threads),
             objective=OBJECTIVES.index(objective.name),
             learns_gamma=model.gamma.requires_grad,
             in_bf16=step.runtime.precision == "bf16",
@@ -90,7 +88,7 @@ class FusedStep:
         rate, steps = (adam := step.dense).advance(step.rates[0] * rate_factor)
         mean_bias, square_bias = (1 - beta**steps for beta in adam.betas)
         decays = [rows.advance(step.rates[1] * rate_factor)[-1] for rows in step.rows]
-        trainer.set_batch(
+        loss = trainer.step(
             **batch._asdict() | {"starts": batch.starts.view(np.uint8)},
             noise=noise,
             seed=seed,
@@ -104,9 +102,7 @@ class FusedStep:
             row_epsilon=step.rows[0].epsilon,
             decay_due=decays[-1],
         )
-        losses = self._team.map(trainer.learn, self._shares)
-        self._team.map(trainer.update, self._shares)
-        return torch.tensor(sum(losses))
+        return torch.tensor(loss)
 
 
 def _array(tensor: Tensor) -> Array:

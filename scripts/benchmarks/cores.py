@@ -2,9 +2,13 @@
 
 import subprocess
 import sys
+from itertools import islice
 
 from benchmarks.harness import Bench, show
+from nce_lm.training.batches import batches
 from nce_lm.training.costs import batch_tokens
+from nce_lm.training.language import count_corpus
+from nce_lm.training.step import batch_of, counted_of
 
 _WIDTHS = 32, 128
 _STEPS = 20  # timed together, so that the stalls count too
@@ -25,6 +29,14 @@ def run(bench: Bench) -> None:
         speed = _STEPS * batch_tokens(plan) / every
         show(
             f"width {dim}, {threads} threads",
-            f"{speed:,.0f} tokens/s, {one / every:.2f}x one thread's; "
+            f"{speed:,.0f} tokens/s, {one / every:.2f}x one thread's, as if "
+            f"{(threads * every / one - 1) / max(threads - 1, 1):.0%} were serial; "
             f"beside a busy process, {one / shared:.2f}x",
         )
+    ids, end_id = corpus.text.ids, corpus.vocabulary.end_id
+    counted = counted_of(ids, count_corpus(corpus, plan, threads), plan)
+    data = batches(corpus.text, end_id, "line", 32, 512, 0)
+    seconds = bench.seconds_per_call(
+        lambda: [batch_of(x, counted, bench.runtime) for x, _ in islice(data, 64)]
+    )
+    show("batches for a GPU", f"{64 * 32 * 512 / seconds:,.0f} tokens/s on one thread")

@@ -133,7 +133,7 @@ class Bench:
         """A function that fetches a batch and trains on it, as the trainer does."""
         vocabulary, runtime = corpus.vocabulary, self.runtime
         runtime = replace(runtime, threads=threads or runtime.threads)
-        if can_fuse(plan, exact := replace(runtime, dtype=torch.float32)):
+        if can_fuse(plan, exact := replace(runtime, dtype=torch.float32)) > can_fuse(plan, runtime):
             runtime = exact
         model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
         model.use_gamma(plan.objective)

@@ -1,6 +1,8 @@
 """The compiled training step against the plain one."""
 
+import multiprocessing
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -122,6 +124,27 @@ def test_bf16_gives_fp32s_gradients_but_for_its_rounding(shape):
 def test_threads_give_the_same_bits_every_time():
     first, second = (trained(CASES[3], 3, steps=60) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def fused_step(ids):
+    plan = settings(*PLAN, *USUAL, "model.ngrams=3")
+    step = Step(
+        random_model(plan.model, zipf(SIZE)), Statistics(zipf(SIZE)), plan, replace(CPU, threads=3)
+    )
+    tokens, _ = next(batches(encoded(IDS), 0, "line", plan.train.window, plan.train.sequences, 0))
+    return partial(FusedStep(step, plan, ids, count_ngrams(IDS, 3, 0, SIZE)), tokens, 0.1)
+
+
+def test_a_failure_on_its_threads_reaches_the_caller():
+    with pytest.raises(ValueError, match="out of range"):
+        fused_step(IDS + SIZE)()
+
+
+def test_a_fork_can_drop_a_trainer_whose_threads_it_lacks():
+    (held := [fused_step(IDS)])[0]()
+    (child := multiprocessing.get_context("fork").Process(target=held.clear, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_masks_are_even_and_independent():
