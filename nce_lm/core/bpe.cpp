@@ -183,18 +183,31 @@ vector<i32> Encoder::encode(In<u8> text) {
       }
       numbers.push_back(number), prefetch(&cached_starts[max<i64>(number, 0)]);
     }
-    for (const i64 number : numbers)
-      prefetch(cached_ids.data() + cached_starts[max<i64>(number, 0)]);
+    if (std::ranges::count(numbers, NONE) == 0) return recall_all(numbers, ids);
     for (i64 at = 0; at < len(words); ++at) {
-      if (numbers[at] == NONE) {
-        encode_word(words[at], bpe.opens_with_space || words[at].start[-1] == ' ', ids);
-        continue;
-      }
-      for (i64 from = cached_starts[numbers[at]]; from < cached_starts[numbers[at] + 1]; ++from)
-        ids.push_back(cached_ids[from]);
+      numbers[at] == NONE
+          ? encode_word(words[at], bpe.opens_with_space || words[at].start[-1] == ' ', ids)
+          : recall(numbers[at], ids);
     }
   });
   return ids;
+}
+
+// Four ids at a time, whether the word has them or not, since a branch on that would often miss.
+void Encoder::recall_all(In<i64> numbers, vector<i32>& ids) {
+  if (cached_ids.capacity() < cached_ids.size() + 4) cached_ids.reserve(2 * cached_ids.size() + 4);
+  i64 end = len(ids), total = end;
+  for (const i64 number : numbers) {
+    prefetch(cached_ids.data() + cached_starts[number]);
+    total += cached_starts[number + 1] - cached_starts[number];
+  }
+  ids.resize(total + 4);
+  for (const i64 number : numbers) {
+    const i64 first = cached_starts[number], count = cached_starts[number + 1] - first;
+    for (i64 at = 0; at < count; at += 4) std::memcpy(&ids[end + at], &cached_ids[first + at], 16);
+    end += count;
+  }
+  ids.resize(total);
 }
 
 void Encoder::encode_word(Text word, bool has_space, vector<i32>& ids) {
@@ -205,6 +218,11 @@ void Encoder::encode_word(Text word, bool has_space, vector<i32>& ids) {
   for (; !word.empty(); has_space = false) {
     Text unit = word.substr(0, bpe.units.size_of_first(word, has_space));
     word.remove_prefix(unit.size()), symbols.clear();
+    // Most new words are a known one with punctuation after it.
+    if (const i64 known = has_space && !word.empty() ? cache.find(unit) : NONE; known != NONE) {
+      recall(known, ids);
+      continue;
+    }
     if (has_space) append(bpe.byte_ids[' ']);
     while (!unit.empty()) {
       const auto [code, size] = decoded(unit);
@@ -230,6 +248,7 @@ void Encoder::merge(vector<i32>& ids) {
   const auto set = [&](i64 at, u64 key) {
     for (at += count; at; at /= 2) tree[at] = key, key = min(key, tree[at ^ 1]);
   };
+  if (count == 1) return ids.push_back(symbols[0].token);
   tree.resize(2 * count);
   for (i64 at = 0; at < count; ++at) tree[count + at] = key_of(at);
   for (i64 at = count - 1; at; --at) tree[at] = min(tree[2 * at], tree[2 * at + 1]);

@@ -51,6 +51,11 @@ class Encoder {
  private:
   void encode_word(Text word, bool has_space, vector<i32>& ids);
   void merge(vector<i32>& ids);
+  void recall_all(In<i64> numbers, vector<i32>& ids);
+  void recall(i64 number, vector<i32>& ids) {
+    for (i64 at = cached_starts[number]; at < cached_starts[number + 1]; ++at)
+      ids.push_back(cached_ids[at]);
+  }
 
   const Bpe& bpe;
   WordTable cache;

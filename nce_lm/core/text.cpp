@@ -96,7 +96,7 @@ i64 WordTable::insert(const Word& word) {
   spellings.insert(spellings.end() - 8, word.start, word.start + word.size);
   spellings.insert(spellings.end() - 8, ' ');
   starts.push_back(len(spellings) - 8);
-  const bool grows = 3 * size() > 2 * len(slots);
+  const bool grows = 2 * size() > len(slots);
   if (grows) slots.assign(2 * slots.size(), {});
   // In their order, so that the commonest words are found at the first try.
   for (i64 number = grows ? 0 : size() - 1; number < size(); ++number) {
