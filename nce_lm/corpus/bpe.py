@@ -41,7 +41,7 @@ class Bpe:
         words, merges = " ".join(model["vocab"]), model["merges"]
         if definition["normalizer"] or any(map(model.get, _CHANGING)):
             raise ValueError("it changes the text")
-        if (tokens := words.split()) != [*model["vocab"]]:
+        if (tokens := words.split()) != [*filter(None, model["vocab"])]:  # Whisper has an empty one
             raise ValueError("its tokens have spaces")
         ids = dict(zip(tokens, range(len(tokens)), strict=True))
         spellings = _gpt_2_bytes() if by_bytes else [*BYTE_TOKENS[:32], SPACE, *BYTE_TOKENS[33:]]

@@ -33,7 +33,10 @@ def byte_level(text, add_prefix_space):
     trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(text.decode().splitlines(), trainer)
     backend.add_tokens(["<|0.00|>"])
-    return backend.to_str()
+    definition = json.loads(backend.to_str())
+    if add_prefix_space:  # as Whisper's has
+        definition["model"]["vocab"][""] = 5000
+    return json.dumps(definition)
 
 
 @pytest.fixture(scope="module", params=["ours", "stored", "bytes", "bytes after a space"])
