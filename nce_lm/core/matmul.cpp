@@ -1,6 +1,10 @@
 #include "matmul.h"
 
+#include <array>
 #include <cmath>
+#if NCE_LANES > 4
+#include <cpuid.h>
+#endif
 
 namespace NCE_ISA {
 namespace {
@@ -133,6 +137,13 @@ namespace {
 
 constexpr float ROUNDING = 0x1.8p23F;  // adding it leaves the nearest whole number's bits lowest
 
+// EAX, EBX, ECX and EDX. Not every compiler's runtime has what `__builtin_cpu_supports` needs.
+std::array<uint32_t, 4> cpuid(uint32_t leaf, uint32_t part) {
+  std::array<uint32_t, 4> x{};
+  __get_cpuid_count(leaf, part, &x[0], &x[1], &x[2], &x[3]);
+  return x;
+}
+
 // Room for one side's cells. It only grows.
 View cells_for(i64 side, i64 rows, i64 columns) {
   thread_local std::array<Buffer, 2> buffers;
@@ -203,8 +214,8 @@ View bytes_of(View from, i64 rows, i64 columns) {
 }  // namespace
 
 bool has_fast_bf16() {
-  // Intel's have the instruction too, but take longer over it than over two of fp32.
-  return LANES == 16 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  // Intel's have the instruction too, but it is not known to pay there.
+  return LANES == 16 && cpuid(7, 1)[0] & bit_AVX512BF16 && cpuid(0, 0)[1] == signature_AMD_ebx;
 }
 
 void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
@@ -240,7 +251,7 @@ void Weights::quantise() {
 }
 
 void Weights::add_in_int8(View out, View start, View left, i64 rows) const {
-  static const bool has_vnni = LANES == 16 && __builtin_cpu_supports("avx512vnni");
+  static const bool has_vnni = LANES == 16 && cpuid(7, 0)[2] & bit_AVX512VNNI;
   const i64 cells = (depth + 3) / 4;
   const View bytes = bytes_of(left, rows, depth);
   for (i64 at = 0; at < width; at += PANEL) {
