@@ -12,3 +12,9 @@ Places = NDArray[np.intp]  # in another array
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+
+
+def aligned_zeros(rows: int, columns: int) -> Floats:
+    """They start on a cache line, as the core likes them."""
+    memory = np.zeros(rows * columns + 16, np.float32)
+    return memory[-memory.ctypes.data // 4 % 16 :][: rows * columns].reshape(rows, columns)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -20,15 +21,17 @@ from nce_lm import __version__, api, units
 from nce_lm.config.schema import RuntimeConfig, updated
 from nce_lm.core import INSTRUCTION_SET
 from nce_lm.corpus.preparation import prepare
+from nce_lm.devices.processor import Cores
 from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
 from nce_lm.errors import log
 from nce_lm.inference.scoring import Engine, Scorer
-from nce_lm.nn.model import LanguageModel
 from nce_lm.progress import showing, task
 from nce_lm.sources.files import find_sources
 from nce_lm.storage.run import BEST, Run
 from nce_lm.system import allowed_cores, allowed_memory
-from nce_lm.training.language import LanguageLearner, count_corpus
+from nce_lm.training.fused import FusedLearner
+from nce_lm.training.language import count_corpus, learner_for
+from nce_lm.training.plain import PlainLearner
 
 LINES, WIDTH = 50_000, 128
 _WORDS, _LINE_WORDS, _CLASSES = 10_000, 20, 50
@@ -65,8 +68,8 @@ def machine() -> dict[str, str]:
 def check(config: RuntimeConfig) -> list[Result]:
     """The CPU comes first, and then the device that is named, or every GPU."""
     chosen = choose_runtime(config)
-    count = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
-    devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(count)), str(chosen.device)])
+    gpus = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
+    devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(gpus)), str(chosen.device)])
     results = [Result(device) for device in devices]
     with tempfile.TemporaryDirectory() as folder:
         texts = _write_texts(Path(folder))
@@ -115,15 +118,19 @@ def _updates(run: Run, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, 
     plan, before = updated(run.config, {"model.dropout": 0, **noise}), run.tensors(BEST).arrays
     corpus = prepare(find_sources([train]), plan, hold_out=False, thins="near")
     counts, updates = count_corpus(corpus, plan, runtime.threads), []
-    for where, may_use_core in ((runtime, True), (_PLAIN, False)):
-        model = LanguageModel(plan.model, corpus.vocabulary.unigram(), 0).to(where.device)
-        model.use_gamma(plan.objective)
-        learner = LanguageLearner(model, corpus, None, plan, where, may_use_core)
+    plain, own = (
+        PlainLearner(corpus, plan, _PLAIN),
+        learner_for(corpus, plan, Cores(runtime.threads) if runtime.is_cpu else runtime, counts),
+    )
+    if isinstance(own, FusedLearner):  # both must have the same noise
+        noises = (torch.from_numpy(own.draws(step)[0]) for step in count(1))
+        vars(plain.plain.noise)["draw"] = lambda *_: next(noises)
+    for learner in (own, plain):
         learner.counts = counts
         learner.load_weights(before)
         for _ in range(_STEPS):
             learner.learn(0.9)
-        updates.append([x - before[name] for name, x in learner.weights().items()])
+        updates.append([learner.weights()[name] - x for name, x in before.items()])
     return [*zip(*updates, strict=True)]
 
 

@@ -83,8 +83,10 @@ def seconds_kept_waiting(root: Path = _ROOT) -> float:
     return sum(_numbers(root / "proc/self", "schedstat")[1:2]) / 1e9
 
 
-def may_have_gpu() -> bool:
-    """Of any kind that torch could use: NVIDIA's, AMD's, or one under WSL."""
+def may_use_gpu(device: str) -> bool:
+    """Under that --device. `auto` takes any kind that torch could: NVIDIA's, AMD's, or WSL's."""
+    if device != "auto":
+        return device != "cpu"
     is_there = has_nvidia_gpu() or (not _hides_gpus() and any(map(os.path.exists, _OTHER_GPUS)))
     return is_there and find_spec("torch") is not None
 

@@ -36,8 +36,9 @@ from nce_lm.nn.model import Batch, LanguageModel
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.nn.noise import NOISES, ContextFree, Statistics
 from nce_lm.nn.objectives import LOSSES
+from nce_lm.nn.shapes import SHAPES
 from nce_lm.sources.files import find_sources
-from nce_lm.training.language import LanguageLearner
+from nce_lm.training.learner import LanguageLearner
 from nce_lm.training.step import Step
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
@@ -72,7 +73,7 @@ PLAN = [
 
 
 def shape_of(arch):
-    span = 4 if NETWORKS[arch].defaults.span else None
+    span = 4 if SHAPES[arch].span else None
     return {"layers": 1 if arch == "log-bilinear" else 2, "span": span}
 
 

@@ -1,4 +1,4 @@
-"""The wheel is the whole product, and uses a model without torch."""
+"""The wheel is the whole product, and trains and uses the usual model without torch."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from helpers import ROOT, SAMPLE, run_cli, write
 MODEL = ROOT / "tests/stored/v6-counts"
 _USE = """
 nce-lm --version
-nce-lm train "$1" --config quick --dim 8 --epochs 0.2 --out run
+nce-lm train "$1" --config quick --dim "$DIM" --epochs 0.2 --out run
 echo the lamp | python -m nce_lm score -m run
 nce-lm vectors export -m run --out vectors.txt
 python -c 'import nce_lm; print(nce_lm.__file__)'
@@ -45,11 +45,12 @@ def test_an_installed_wheel_works_outside_the_checkout():
     assert float(shell(f"echo the lamp | nce-lm score -m '{MODEL}'").stdout) == pytest.approx(
         float(expected)
     )
-    assert "pip install torch" in shell(_USE).stderr and not Path("run").exists()
+    assert "pip install torch" in shell(f"DIM=8{_USE}").stderr and not Path("run").exists()
+    assert shell(f"DIM=16{_USE}rm -r run vectors.txt").returncode == 0  # which the core trains
 
     for borrowed in Path(sysconfig.get_path("purelib")).glob("torch*"):
         (site / borrowed.name).symlink_to(borrowed)
-    before, used = set(site.rglob("*")), shell(_USE)
+    before, used = set(site.rglob("*")), shell(f"DIM=8{_USE}")
     assert used.returncode == 0, used.stderr
     *_, score, module = used.stdout.splitlines()
     assert float(score) < 0

@@ -13,6 +13,10 @@ from nce_lm.system import allowed_cores
 @contextmanager
 def with_torch(device: Any = None, threads: int | None = None, **arguments: str) -> Iterator[None]:
     """Whatever autocast and gradient modes the caller is in, and with messages in its terms."""
+    if "torch" not in sys.modules:  # so it is in none
+        with python_names(**arguments):
+            yield
+        return
     import torch
 
     from nce_lm.devices.runtime import computing_on

@@ -265,21 +265,20 @@ void bind_trainers(nb::module_& m) {
                                            f["activation_penalty"],
                                            f["least_reliance"],
                                            f["input_dropout"],
-                                           f["dropout"]};
+                                           f["dropout"],
+                                           f["weight_decay"]};
             new (self) Trainer(settings, std::move(parameters), std::move(tables), f["log_unigram"],
                                f["log_q"], f["outputs"], f["cells"], counted_of(given["counts"]));
           },
           nb::keep_alive<1, 2>())
-      .def("step", [](Trainer& self, const nb::kwargs& given) {
-        const Fields f{given};
-        const Batch batch{f["inputs"], f["targets"], f["starts"],
-                          f["places"], f["noise"],   f["seed"]};
-        const Rates rates{f["mean_rate"],  f["square_rate"],   f["shrinking"],
-                          f["dense_rate"], f["dense_epsilon"], f["row_memory"],
-                          f["row_rate"],   f["row_epsilon"],   f["decay_due"]};
-        const nb::gil_scoped_release released;
-        return self.step(batch, rates);
-      });
+      .def(
+          "step",
+          [](Trainer& self, In<i32> inputs, In<i32> targets, In<u8> starts, In<i64> places,
+             In<i64> noise, i64 seed, i64 steps, double rate, float row_rate, float decay_due) {
+            return self.step({inputs, targets, starts, places, noise, seed}, steps, rate, row_rate,
+                             decay_due);
+          },
+          NO_GIL);
   m.def("features_at", [](nb::handle row, In<i64> places, i64 sequences) {
     const Counted counts = counted_of(row);
     const nb::gil_scoped_release released;

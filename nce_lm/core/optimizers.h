@@ -9,8 +9,14 @@ namespace NCE_ISA {
 
 // What changes from step to step.
 struct Rates {
-  float mean_rate, square_rate, shrinking, dense_rate, dense_epsilon;
-  float row_memory, row_rate, row_epsilon, decay_due;
+  static constexpr float MEAN = 0.1F, SQUARE = 0.01F;  // that a running mean moves by
+  Rates() = default;
+  Rates(i64 steps, double rate, double weight_decay, float row_rate, float decay_due)
+      : shrinking(float(1 - rate * weight_decay)), row_rate(row_rate), decay_due(decay_due) {
+    const double root = std::sqrt(1 - std::pow(0.99, steps));
+    dense_rate = float(rate * root / (1 - std::pow(0.9, steps))), epsilon = float(1e-8 * root);
+  }
+  float shrinking = 1, dense_rate = 0, epsilon = 0, row_rate = 0, decay_due = 0;
 };
 
 // A dense weight with Adam's state, and two padded copies to multiply by. A vector is one row.
@@ -36,10 +42,10 @@ struct Parameter {
     float* __restrict means = &mean[row * columns];
     float* __restrict squares = &square[row * columns];
     for (i64 at = 0, end = columns; at < end; ++at) {
-      means[at] += r.mean_rate * (gradients[at] - means[at]);
-      squares[at] += r.square_rate * (gradients[at] * gradients[at] - squares[at]);
-      weights[at] = weights[at] * shrinking -
-                    r.dense_rate * means[at] / (std::sqrt(squares[at]) + r.dense_epsilon);
+      means[at] += Rates::MEAN * (gradients[at] - means[at]);
+      squares[at] += Rates::SQUARE * (gradients[at] * gradients[at] - squares[at]);
+      weights[at] =
+          weights[at] * shrinking - r.dense_rate * means[at] / (std::sqrt(squares[at]) + r.epsilon);
     }
   }
 
@@ -55,10 +61,9 @@ struct Embedding {
 
   void rms_prop(i64 word, const float* gradient, i64 dim, const Rates& r) const {
     float *state = &states[3 * word], *vector = &vectors[word * dim];
-    state[0] =
-        r.row_memory * state[0] + (1 - r.row_memory) * dot(gradient, gradient, dim) / float(dim);
-    state[1] = r.row_memory * state[1] + (1 - r.row_memory);
-    const float rate = r.row_rate / (std::sqrt(state[0] / state[1]) + r.row_epsilon);
+    state[0] += Rates::SQUARE * (dot(gradient, gradient, dim) / float(dim) - state[0]);
+    state[1] += Rates::SQUARE * (1 - state[1]);
+    const float rate = r.row_rate / (std::sqrt(state[0] / state[1]) + 1e-9F);
     const float shrinking = std::exp(std::exchange(state[2], r.decay_due) - r.decay_due);
     for (i64 at = 0; at < dim; at += LANES)
       store(vector + at, load(vector + at) * shrinking - load(gradient + at) * rate);

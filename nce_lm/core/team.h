@@ -14,6 +14,15 @@
 
 namespace NCE_ISA {
 
+// Saturated gates make denormal numbers, with which an x86 is very slow.
+struct WithoutDenormals {
+#ifdef __SSE__
+  WithoutDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+  ~WithoutDenormals() { __builtin_ia32_ldmxcsr(before); }
+  uint32_t before = __builtin_ia32_stmxcsr();
+#endif
+};
+
 // Each thread takes its own job, whose data its cache has, and then any that nobody has begun. So a
 // busy core delays little.
 class Team {
@@ -50,6 +59,7 @@ class Team {
       i64 before = current - 1;
       if (!begun[number].compare_exchange_strong(before, current)) continue;
       try {
+        [[maybe_unused]] const WithoutDenormals meanwhile;
         job(number);
       } catch (...) {
         failures[number] = std::current_exception();

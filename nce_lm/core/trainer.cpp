@@ -387,15 +387,15 @@ Trainer::Trainer(const TrainerSettings& settings, vector<Parameter> given, vecto
   require(settings.shares > 0 && settings.shares <= settings.sequences && len(log_q) == size);
   require(len(outputs) == settings.sequences * dim && len(cells) == len(outputs) &&
           !this->tables.empty());
-  require(len(parameters) == (order ? GATE_BIAS : GAMMA) + 1);
+  require(len(parameters) == (order ? GATE_BIAS : PROJECTION_BIAS) + 1);
   for (const Embedding& table : this->tables)
     require(len(table.vectors) == size * dim && len(table.states) == 3 * size);
-  const vector<std::pair<i64, i64>> shapes{{4 * dim, dim},
+  const vector<std::pair<i64, i64>> shapes{{1, 1},
+                                           {4 * dim, dim},
                                            {4 * dim, dim},
                                            {1, 4 * dim},
                                            {dim, 2 * dim},
                                            {1, dim},
-                                           {1, 1},
                                            {GATE_WIDTH, 3 * (order - 1)},
                                            {1, GATE_WIDTH},
                                            {GATE_WIDTH, dim},
@@ -414,13 +414,13 @@ Trainer::~Trainer() {
   if (team->process != getpid()) std::ignore = team.release();  // a fork has no threads to wait for
 }
 
-double Trainer::step(const Batch& next, const Rates& next_rates) {
+double Trainer::step(const Batch& next, i64 steps, double rate, float row_rate, float decay_due) {
   for (const i64 size : {len(next.inputs), len(next.targets), len(next.starts), len(next.places)}) {
     require(size == settings.window * settings.sequences && len(next.noise) == settings.samples);
   }
   require_within(next.inputs, 0, len(log_q)), require_within(next.targets, 0, len(log_q));
   require_within(next.noise, 0, len(log_q));
-  batch = next, rates = next_rates;
+  batch = next, rates = {steps, rate, settings.weight_decay, row_rate, decay_due};
   vector<double> losses(shares.size());
   team->run([&](i64 share) { losses[share] = shares[share]->learn(); });
   team->run([&](i64 share) { shares[share]->update(); });

@@ -13,14 +13,14 @@
 
 namespace NCE_ISA {
 
-// In the order of `PARAMETERS` in `training/fused.py`. Without counts, GAMMA is the last.
+// In the order of a `LanguageModel`'s parameters. Without counts, PROJECTION_BIAS is the last.
 enum Role : u8 {
+  GAMMA,
   INPUT_WEIGHT,
   HIDDEN_WEIGHT,
   BIAS,
   PROJECTION,
   PROJECTION_BIAS,
-  GAMMA,
   OF_COUNTS,
   INNER_BIAS,
   OF_HIDDEN,
@@ -34,6 +34,7 @@ struct TrainerSettings {
   bool learns_gamma, in_bf16;
   double noise_ratio, log_z_penalty, activation_penalty, least_reliance;
   float input_dropout, dropout;
+  double weight_decay;
 };
 
 // [window, sequences]
@@ -55,7 +56,8 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  double step(const Batch& batch, const Rates& rates);  // gives the loss
+  // Gives the loss. The rows are due so much decay in all, since training began.
+  double step(const Batch& batch, i64 steps, double rate, float row_rate, float decay_due);
 
  private:
   class Share;

@@ -1,12 +1,15 @@
-"""What a job needs to know of where it runs. It needs no torch, as word vectors on a CPU do not."""
+"""What a job needs to know of where it runs. It needs no torch, as the core does not."""
 
 import re
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from nce_lm import units
+import numpy as np
+
+from nce_lm import core, units
 from nce_lm.errors import NceLmError
 from nce_lm.system import ALONE, Place, allowed_memory
 
@@ -68,6 +71,10 @@ class Processor:
         return self.name == "cpu"
 
     @property
+    def suits_core(self) -> bool:
+        return self.is_cpu and self.ranks.count == 1
+
+    @property
     def arithmetic(self) -> str:
         """What random and recurrent states depend on."""
         return f"{self.name.partition(':')[0]} in {self.precision}"
@@ -81,6 +88,12 @@ class Processor:
     def free_memory(self) -> int:
         return self.memory()
 
+    def measure_flops(self) -> float:
+        """The FLOP/s of a matrix product of about the size that training uses."""
+        rows = np.ones((1024, 256), np.float32)
+        seconds = least_seconds(lambda: core.log_partition(rows, rows[:256], rows[0]))
+        return self.threads * 2 * rows.size * 256 / seconds
+
     def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
         if needed > (memory := self.free_memory()):
             raise NceLmError(
@@ -92,7 +105,16 @@ class Processor:
 @dataclass(frozen=True)
 class Cores(Processor):
     threads: int = 1
+    in_bf16: bool = False
     ranks: Ranks = ONE_RANK
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.in_bf16 else "fp32"
+
+
+def least_seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=8))
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import platform
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +15,13 @@ import torch
 
 from nce_lm.arrays import Array
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.processor import ONE_RANK, Processor, Ranks, explaining_lack_of_memory
+from nce_lm.devices.processor import (
+    ONE_RANK,
+    Processor,
+    Ranks,
+    explaining_lack_of_memory,
+    least_seconds,
+)
 from nce_lm.devices.ranks import JoinedRanks
 from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
@@ -42,10 +47,6 @@ class Runtime(Processor):
     @property
     def name(self) -> str:
         return str(self.device)
-
-    @property
-    def suits_core(self) -> bool:
-        return self.is_cpu and self.ranks.count == 1
 
     def describe(self) -> str:
         if self.is_cpu:
@@ -94,17 +95,11 @@ class Runtime(Processor):
             torch.cuda.synchronize(self.device)
 
     def measure_flops(self) -> float:
-        """The FLOP/s of a matrix product of about the size that training uses."""
         rows, width = (1024, 256) if self.is_cpu else (8192, 1024)
         left = torch.ones(rows, width, device=self.device, dtype=self.dtype)
         right = torch.ones(width, width, device=self.device, dtype=self.dtype)
-        seconds = []
-        for _ in range(8):
-            start = time.perf_counter()
-            left @ right
-            self.synchronize()
-            seconds.append(time.perf_counter() - start)
-        return 2 * rows * width * width / min(seconds)
+        # Reading a number waits for the device.
+        return 2 * rows * width * width / least_seconds(lambda: (left @ right)[0, 0].item())
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from nce_lm.inference.compiled import ARCHITECTURES
 from nce_lm.inference.mixture import MixedEngine
 from nce_lm.inference.scoring import Engine
 from nce_lm.storage.run import Run
-from nce_lm.system import ALONE, Place, allowed_cores, may_have_gpu, tuned_for
+from nce_lm.system import ALONE, Place, allowed_cores, may_use_gpu, tuned_for
 
 if TYPE_CHECKING:
     from nce_lm.devices.runtime import Runtime
@@ -31,7 +31,7 @@ def needs_torch(run: Run, config: RuntimeConfig) -> bool:
     return (
         any(arch and arch not in ARCHITECTURES for arch in networks)
         or config.precision == "bf16"
-        or (may_have_gpu() if config.device == "auto" else config.device != "cpu")
+        or may_use_gpu(config.device)
     )
 
 

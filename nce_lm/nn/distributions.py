@@ -7,6 +7,8 @@ import numpy as np
 
 from nce_lm.arrays import Doubles, Floats, Numbers
 
+UNSHARED_SAMPLES = 25  # k by default, where each token has noise of its own
+
 
 def _unigram(unigram: Doubles, power: float) -> Doubles:
     weights = unigram**power

@@ -14,7 +14,8 @@ from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, updated
 from nce_lm.corpus.vocabulary import unigram_of
 from nce_lm.errors import ConfigError, suggest
-from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES, ContextFree, Noise, Statistics
+from nce_lm.nn.distributions import UNSHARED_SAMPLES
+from nce_lm.nn.noise import NOISES, ContextFree, Noise, Statistics
 from nce_lm.nn.objectives import ARGUMENTS, by_every_word, by_noise
 
 _KEYS = ARGUMENTS | {"gamma": "objective.gamma", "dim": "model.dim", "noise": "noise.name"}

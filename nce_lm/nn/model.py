@@ -13,12 +13,9 @@ from nce_lm.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
 from nce_lm.ngrams.counts import SHUT
 from nce_lm.nn.networks import NETWORKS, State
+from nce_lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
 from nce_lm.nn.softmax import Softmax
 from nce_lm.storage.tensors import MISMATCH, Arrays
-
-_INITIAL_SCALE = 0.05
-_GATE_WIDTH = 32
-_FIRST_PREFERENCE = 1.5  # for the softmax, whose share starts at about a half
 
 
 class Batch(NamedTuple):
@@ -97,7 +94,7 @@ class LanguageModel(nn.Module):
             self.network = NETWORKS[config.arch](config)
             self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
             for table in self.tables if seed is not None else ():
-                table.weight.uniform_(-_INITIAL_SCALE * 3**0.5, _INITIAL_SCALE * 3**0.5)
+                table.weight.uniform_(-INITIAL_BOUND, INITIAL_BOUND)
         self.gamma = nn.Parameter(torch.zeros(()))
         self.register_buffer("log_unigram", torch.from_numpy(np.log(unigram)).float())
 
@@ -174,12 +171,12 @@ class Gate(nn.Module):
     def __init__(self, dim: int, order: int) -> None:
         super().__init__()
         lengths, parts = order - 1, 2 * order - 1
-        self.of_counts = nn.Linear(3 * lengths, _GATE_WIDTH)
-        self.of_hidden = nn.Linear(dim, _GATE_WIDTH, bias=False)
-        self.output = nn.Linear(_GATE_WIDTH, parts)
+        self.of_counts = nn.Linear(3 * lengths, GATE_WIDTH)
+        self.of_hidden = nn.Linear(dim, GATE_WIDTH, bias=False)
+        self.output = nn.Linear(GATE_WIDTH, parts)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
-        nn.init.constant_(self.output.bias[:1], _FIRST_PREFERENCE)
+        nn.init.constant_(self.output.bias[:1], FIRST_PREFERENCE)
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("corrections", torch.zeros(order, parts))
 

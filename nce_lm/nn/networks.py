@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -23,29 +22,14 @@ _HEAD_WIDTH = 32
 _QUERY_BLOCK = 64
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What suits a network. The rate is a factor on the plan's, which suits the LSTM."""
-
-    layers: int = 1
-    span: int | None = None
-    learning_rate: float = 1.0
-
-
 class Network(nn.Module, ABC):
     """Word vectors to hidden vectors. The output is zero before training."""
 
-    defaults: ClassVar[Defaults] = Defaults()
     reach: int | None = None  # the most words of a history that can affect the output
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.input_dropout, self.dropout = config.dropouts
-
-    @classmethod
-    @abstractmethod
-    def squares(cls, config: ModelConfig) -> int:
-        """Its weights, in units of dim²."""
 
     @abstractmethod
     def forward(
@@ -87,11 +71,6 @@ class _Recurrent(Network):
         flag_weight[: self.shut_blocks * config.dim] = _SHUT
         self.register_buffer("flag_weight", flag_weight, persistent=False)
         self.register_buffer("second_bias", torch.zeros(len(flag_weight)), persistent=False)
-
-    @classmethod
-    def squares(cls, config: ModelConfig) -> int:
-        assert config.layers
-        return 2 * cls.blocks * config.layers + 2
 
     def forward(
         self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
@@ -162,8 +141,6 @@ class Transformer(Network):
     where its line lies in a window, and the window slides over a line of any length.
     """
 
-    defaults = Defaults(layers=2, span=64, learning_rate=0.5)
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         assert config.dim and config.layers and config.span
@@ -174,11 +151,6 @@ class Transformer(Network):
             _TransformerLayer(config.dim) for _ in range(config.layers)
         )
         self.projection = zero_projection(config.dim, config.dim)
-
-    @classmethod
-    def squares(cls, config: ModelConfig) -> int:
-        assert config.layers
-        return 8 * config.layers + 1
 
     def forward(
         self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
@@ -233,18 +205,11 @@ def _normalised(x: Tensor) -> Tensor:
 class LogBilinear(Network):
     """Mnih and Teh's model: each of the last `span` words' vectors through a matrix of its own."""
 
-    defaults = Defaults(span=5)
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         assert config.dim and config.span
         self.span = self.reach = config.span
         self.projection = zero_projection(config.span * config.dim, config.dim)
-
-    @classmethod
-    def squares(cls, config: ModelConfig) -> int:
-        assert config.span
-        return config.span
 
     def forward(
         self, x: Tensor, starts: Tensor, state: State, generator: torch.Generator | None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from torch.nn import functional
 from nce_lm.arrays import Doubles, Numbers
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
-
-UNSHARED_SAMPLES = 25  # k by default, where each token has noise of its own
 
 # Merged noise is padded to a multiple of this, because oneDNN builds a kernel for each shape.
 _COLUMN_MULTIPLE = 16
@@ -41,8 +39,6 @@ class Draws(NamedTuple):
 
 class Noise(ABC):
     """A distribution q over the vocabulary, positive everywhere, that draws on its device."""
-
-    is_shared: ClassVar[bool] = True  # by a batch's tokens, unless the settings say otherwise
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         self.size = len(corpus.unigram)
@@ -95,8 +91,6 @@ class Bigram(Noise):
 
     The discount drops the pairs seen once: they are most of the table, and say little of new text.
     """
-
-    is_shared = False
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)

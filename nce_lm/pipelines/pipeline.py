@@ -1,6 +1,6 @@
 """Records beside their scores, a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
@@ -52,9 +52,10 @@ class Pipeline:
     def batches(self, label: str, is_whole: bool = True) -> Iterator[Batch]:
         """Of the records that `scored` gives."""
         for batch in read_batches(self.sources, self.input, label, is_whole):
-            if self.by_line and (field := self.input.field):
-                batch = InnerLines.of(batch, [*batch.texts(self.input, Damage())], field)
-            yield batch
+            yield self._inner(batch, batch.texts(self.input, Damage())) if self.by_line else batch
+
+    def _inner(self, batch: Batch, texts: Iterable[bytes | None]) -> InnerLines:
+        return InnerLines.of(batch, [*texts], self.input.field or "")
 
     def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
         """Unless it `is_whole`, a table's batches may have only the text."""
@@ -68,8 +69,8 @@ class Pipeline:
         def score(read: tuple[Batch, Texts | None]) -> Scored:
             nonlocal source, scorers
             batch, texts = read
-            if self.by_line and (field := self.input.field):
-                texts = (batch := InnerLines.of(batch, texts or [], field)).clean
+            if self.by_line:
+                texts = (batch := self._inner(batch, texts or [])).clean
             if are_files and batch.source is not source:
                 source, scorers = batch.source, [scorer.continuing() for scorer in scorers]
             if texts is None and isinstance(batch, Lines):

@@ -123,7 +123,7 @@ class Run:
             return vocabulary
         raise NceLmError(f"{self.path / CONFIG} has been changed: put text.unk back as it was.")
 
-    @property
+    @cached_property
     def counts(self) -> Trie | None:
         if not (order := self.config.model.ngrams):
             return None

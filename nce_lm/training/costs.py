@@ -1,11 +1,12 @@
 """Estimates of the time and the memory that a plan needs."""
 
 from nce_lm.config.schema import Config
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.processor import Processor
 from nce_lm.inference.compiled import ARCHITECTURES
 from nce_lm.inference.fitting import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
-from nce_lm.nn.networks import NETWORKS
+from nce_lm.nn.shapes import network_weights
 from nce_lm.training.fused import can_fuse, shares_of
+from nce_lm.training.learner import batch_tokens
 
 SECONDS_PER_NGRAM = 3e-8  # to count and to store, with their repeats
 SECONDS_TO_MERGE = 2e-7  # for each n-gram of either side
@@ -15,7 +16,7 @@ _CPU_SECONDS_PER_TOKEN = 3e-6  # look-ups, losses and updates
 _CPU_SECONDS_PER_STEP = 5e-3  # Python, and threads that wait for each other
 _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # searching the counts, and the gate
 _CPU_SECONDS_PER_SCORE = 5e-10
-_FUSED_EFFICIENCY = 1.1  # torch's product is the quicker on Intel's processors, and not on AMD's
+_FUSED_EFFICIENCY = {"fp32": 1.1, "bf16": 1.7}
 _FUSED_SECONDS_PER_TOKEN, _FUSED_SECONDS_PER_CONTEXT, _FUSED_SECONDS_PER_STEP = 8e-7, 2e-7, 4e-4
 _COMPILED_SHARE = 0.5  # of torch's time to evaluate
 _WITHOUT_REPEATS = 0.75  # of the network's work, when a word that recurs is read once
@@ -29,7 +30,7 @@ _FIXED_BYTES = 400e6  # Python and torch
 class Speed:
     """Seconds for a piece of work, from one timed matrix product."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Processor) -> None:
         self._is_cpu, self._ranks = runtime.is_cpu, runtime.ranks.count
         self._runtime, self._flops = runtime, _EFFICIENCY * runtime.measure_flops()
 
@@ -50,10 +51,14 @@ class Speed:
         if not self._is_cpu:
             fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
         # Every rank updates the rows of all, so only the arithmetic is shared out.
-        return tokens * ((6 * network_weights(plan) / self._flops + scoring) / self._ranks + fixed)
+        return tokens * (
+            (6 * network_weights(plan.model) / self._flops + scoring) / self._ranks + fixed
+        )
 
     def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
-        seconds = 2 * network_weights(plan) / self._flops + self._scoring(plan, vocabulary_size)
+        seconds = 2 * network_weights(plan.model) / self._flops + self._scoring(
+            plan, vocabulary_size
+        )
         is_compiled = self._runtime.suits_core and plan.model.arch in ARCHITECTURES
         return tokens * (seconds + _CPU_SECONDS_PER_TOKEN) * (_COMPILED_SHARE if is_compiled else 1)
 
@@ -70,20 +75,16 @@ class Speed:
     def _fused(self, plan: Config, vocabulary_size: int) -> float:
         assert plan.model.dim
         threads, columns = self._runtime.threads, min(_noise_samples(plan), vocabulary_size)
-        weights = network_weights(plan) * (1 if plan.model.dropouts[0] else _WITHOUT_REPEATS)
+        weights = network_weights(plan.model) * (1 if plan.model.dropouts[0] else _WITHOUT_REPEATS)
         products = 6 * (weights + _DISTINCT_NOISE * columns * plan.model.dim)
-        alone = products * threads * _EFFICIENCY / _FUSED_EFFICIENCY / self._flops
+        efficiency = _FUSED_EFFICIENCY[self._runtime.precision]
+        alone = products * threads * _EFFICIENCY / efficiency / self._flops
         alone += _FUSED_SECONDS_PER_TOKEN + _FUSED_SECONDS_PER_CONTEXT * _contexts(plan)
         return alone / shares_of(plan, threads) + _FUSED_SECONDS_PER_STEP / batch_tokens(plan)
 
     def _scoring(self, plan: Config, words: float) -> float:
         assert plan.model.dim
         return words * (2 * plan.model.dim / self._flops + self._is_cpu * _CPU_SECONDS_PER_SCORE)
-
-
-def batch_tokens(plan: Config) -> int:
-    assert plan.train.window and plan.train.sequences
-    return plan.train.window * plan.train.sequences
 
 
 def _contexts(plan: Config) -> int:
@@ -104,7 +105,7 @@ def _noise_samples(plan: Config) -> int:
     return plan.noise.samples or 0
 
 
-def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) -> str:
+def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Processor) -> str:
     """Returns the settings behind the greatest need of memory."""
     assert plan.model.dim and plan.model.layers
     dim, ranks = plan.model.dim, runtime.ranks.count
@@ -116,7 +117,7 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) ->
     remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim // ranks
     needs = {
         "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
-        "--dim or model.layers": 24 * network_weights(plan),
+        "--dim or model.layers": 24 * network_weights(plan.model),
         "model.span": remembered * plan.model.layers,
         "train.sequences or train.window": batch
         * dim
@@ -124,14 +125,9 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) ->
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
     if can_fuse(plan, runtime):  # each thread has its own gradients and its own copy of the noise
-        each = 4 * network_weights(plan) + 12 * dim * _noise_samples(plan)
+        each = 4 * network_weights(plan.model) + 12 * dim * _noise_samples(plan)
         needs["--threads, --dim or -k"] = shares_of(plan, runtime.threads) * each
     largest = max(needs, key=needs.__getitem__)
     what = f"{vocabulary_size:,} words at width {dim:,}"
     runtime.refuse_if_over_memory(_FIXED_BYTES + sum(needs.values()), what, largest)
     return largest
-
-
-def network_weights(plan: Config) -> int:
-    assert plan.model.dim
-    return NETWORKS[plan.model.arch].squares(plan.model) * plan.model.dim**2

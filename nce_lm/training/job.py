@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from pathlib import Path
@@ -139,6 +139,12 @@ class Training(Generic[Where]):
 def read_choices(name: str | None) -> dict[str, object]:
     """The settings in a preset or a file, which may be an older run's."""
     return {} if name is None else upgrade_settings(read_settings(find_settings(name)))
+
+
+def running_torch(job: Job) -> AbstractContextManager[Processor]:
+    from nce_lm.devices.runtime import running
+
+    return running(job.config.runtime, job.place, training=True)
 
 
 @contextmanager

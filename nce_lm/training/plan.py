@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 from nce_lm import units
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.processor import Processor
 from nce_lm.errors import ConfigError
 from nce_lm.inference.fitting import HeadPlan, plan_head
 from nce_lm.ngrams.counting import MOST_TOKENS
-from nce_lm.nn.networks import NETWORKS
-from nce_lm.nn.noise import NOISES, UNSHARED_SAMPLES
+from nce_lm.nn.distributions import UNSHARED_SAMPLES
+from nce_lm.nn.shapes import SHAPES
 from nce_lm.training.costs import (
     SECONDS_PER_NGRAM,
     SECONDS_TO_MERGE,
     Speed,
-    batch_tokens,
     counted_ngrams,
     refuse_if_too_large,
 )
 from nce_lm.training.fused import can_fuse
+from nce_lm.training.learner import batch_tokens
 from nce_lm.training.rules import Rule, clamp, to_three_figures
 
 # scripts/fit-plan fits these. The quantities are:
@@ -88,7 +88,7 @@ def make_plan(
     config: Config,
     tokens: int,
     vocabulary_size: int,
-    runtime: Runtime,
+    runtime: Processor,
     elapsed: float = 0.0,
     *,
     is_further: bool = False,
@@ -166,7 +166,7 @@ def _with_sizes(
     tokens: int,
     vocabulary_size: int,
     epochs: float,
-    runtime: Runtime,
+    runtime: Processor,
     memory: int,
     is_hurried: bool,
 ) -> Config:
@@ -196,10 +196,10 @@ def _with_sizes(
             f"{fewest}. Set it to a multiple of {ranks}, or to null."
         )
 
-    network = NETWORKS[config.model.arch].defaults
+    network = SHAPES[config.model.arch]
     sizes = {"model.dim": dim, "model.layers": network.layers, "model.span": network.span}
     sizes |= {"train.window": window, "train.sequences": sequences}
-    config = settled(config, sizes | {"noise.shared": NOISES[config.noise.name].is_shared})
+    config = settled(config, sizes | {"noise.shared": config.noise.name != "bigram"})
     if config.noise.name == "batch" or config.objective.name == "softmax":
         return config
     # In one pass, time is better spent on more text. After that, on more noise.
@@ -219,7 +219,7 @@ def _with_rates(
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = further * max(crowding * math.log(passes) - 0.5, 0)
-    factor = NETWORKS[config.model.arch].defaults.learning_rate * (further / 2 if is_further else 1)
+    factor = SHAPES[config.model.arch].learning_rate * (further / 2 if is_further else 1)
     is_split = config.model.arch == "lstm" and config.model.dropout is None
     dropouts = {"model.dropout": "lstm-dropout", "model.input_dropout": "lstm-input-dropout"}
     rules = dropouts if is_split else {"model.dropout": "dropout"}

@@ -8,24 +8,17 @@ import torch
 from torch import Tensor
 
 from nce_lm import core
-from nce_lm.arrays import Array, Ids
+from nce_lm.arrays import Array
 from nce_lm.config.schema import Config
 from nce_lm.corpus.encoding import Tokens
 from nce_lm.devices.runtime import Runtime
-from nce_lm.ngrams.counting import MOST_TOKENS, Counted
-from nce_lm.ngrams.trie import Trie
 from nce_lm.nn.model import Batch, LanguageModel, Prediction
 from nce_lm.nn.networks import State
 from nce_lm.nn.noise import NOISES, Statistics
 from nce_lm.nn.objectives import by_every_word, by_noise
 from nce_lm.nn.optimizers import Adam, RowRmsProp
 from nce_lm.nn.softmax import Softmax
-
-# The softmax learns from each token as far as the mixture relies on it there, and at least this
-# much. Otherwise the counts, which are good from the start, would leave it little to learn from.
-LEAST_RELIANCE = 0.5
-# Shares of the budget, over which the rates rise and fall.
-_WARM_UP, _COOL_DOWN = 0.02, 0.6
+from nce_lm.training.learner import LEAST_RELIANCE
 
 
 class Step:
@@ -115,12 +108,6 @@ class Step:
         return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
 
 
-def counted_of(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
-    """`Counted` in `core/evidence.h`."""
-    pattern = Counted(len(corpus), plan.train.counted_tokens or MOST_TOKENS).pattern()
-    return counts and counts.core, corpus, counts.floors if counts else (), *pattern
-
-
 def batch_of(tokens: Tokens, counted: tuple[object, ...], runtime: Runtime) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
     inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
@@ -129,11 +116,6 @@ def batch_of(tokens: Tokens, counted: tuple[object, ...], runtime: Runtime) -> B
         features = core.features_at(counted, tokens.places, inputs.shape[1])
         arrays.append(features.reshape(*inputs.shape, -1))
     return Batch(*map(runtime.pinned, arrays))
-
-
-def rate_factor(progress: float) -> float:
-    """The share of the peak rate when `progress` of the budget, from 0 to 1, is spent."""
-    return max(0.0, min(0.05 + progress / _WARM_UP, 1.0, (1 - progress) / _COOL_DOWN))
 
 
 def _sum_by_row(

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Floats
+from nce_lm.arrays import Floats, aligned_zeros
 from nce_lm.storage.tensors import Arrays
 from nce_lm.vectors.problem import Problem, Solver, Spans
 
@@ -67,10 +67,7 @@ class Threaded(Solver):
         return self._state
 
     def _rows(self, count: int) -> Floats:
-        """Each starts on a cache line, and is padded to fill its last."""
-        width = self._dim + -self._dim % core.LINE
-        memory = np.zeros(count * width + core.LINE, np.float32)
-        return memory[-memory.ctypes.data // 4 % core.LINE :][: count * width].reshape(count, width)
+        return aligned_zeros(count, self._dim + -self._dim % core.LINE)
 
 
 def _scale(table: Floats, factors: Floats, rows: slice) -> None:

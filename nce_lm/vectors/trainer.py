@@ -16,9 +16,9 @@ from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.nn.distributions import DISTRIBUTIONS
 from nce_lm.storage.run import BEST, VECTORS
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.system import allowed_cores, may_have_gpu, tuned_for
+from nce_lm.system import allowed_cores, may_use_gpu, tuned_for
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
-from nce_lm.training.job import Job, Training, beginning, preparing
+from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
 from nce_lm.training.loop import Learner, announce, fit
 from nce_lm.training.rules import Rule, to_three_figures
 from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
@@ -56,7 +56,7 @@ def train_vectors(job: Job) -> dict[str, Any]:
     processor: Processor = Cores(wanted.threads or allowed_cores())
     with tuned_for(processor.threads), ExitStack() as stack:
         if wanted.device.startswith("cuda"):  # a missing one is refused before any reading
-            processor = _with_torch(job, stack)
+            processor = stack.enter_context(running_torch(job))
         training = stack.enter_context(preparing(job, processor, read_origin))
         if training.resumed and training.resumed.report:
             return training.resumed.report
@@ -65,9 +65,9 @@ def train_vectors(job: Job) -> dict[str, Any]:
         if (
             wanted.device == "auto"
             and len(corpus.text.ids) >= _ACCELERATOR_TOKENS
-            and may_have_gpu()
+            and may_use_gpu("auto")
         ):
-            training = replace(training, runtime=_with_torch(job, stack))
+            training = replace(training, runtime=stack.enter_context(running_torch(job)))
         plan = plan_vectors(config, corpus.counts, training.runtime, is_further=bool(job.init_from))
         stack.enter_context(explaining_lack_of_memory("--dim, --max-vocab or --window"))
         if training.resumed:
@@ -75,12 +75,6 @@ def train_vectors(job: Job) -> dict[str, Any]:
         elif job.init_from:
             start = grown(training.parent or read_origin(job.init_from), corpus.vocabulary, plan)
         return _train(training, plan, start)
-
-
-def _with_torch(job: Job, stack: ExitStack) -> Processor:
-    from nce_lm.devices.runtime import running
-
-    return stack.enter_context(running(job.config.runtime, training=True))
 
 
 def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nce_lm.devices.runtime import Runtime
 from nce_lm.inference.evaluation import evaluate
 from nce_lm.nn.noise import NOISES, Statistics
 from nce_lm.sources.files import find_sources
-from nce_lm.training.costs import batch_tokens, network_weights
+from nce_lm.training.learner import batch_tokens, network_weights
 
 _WIDTHS = 64, 128, 256, 512
 

@@ -11,7 +11,7 @@ from benchmarks.vocabulary_size import zipf_corpus
 from nce_lm import units
 from nce_lm.config.schema import Config
 from nce_lm.corpus.preparation import Corpus
-from nce_lm.training.costs import batch_tokens
+from nce_lm.training.learner import batch_tokens
 from nce_lm.training.plan import make_plan
 
 _SIZES = 50_000, 250_000, 1_000_000

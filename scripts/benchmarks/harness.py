@@ -27,18 +27,18 @@ import torch
 from numpy.typing import NDArray
 
 import nce_lm
-from nce_lm import units
+from nce_lm import core, units
 from nce_lm.cli.train import assigned
 from nce_lm.config.schema import Config, RuntimeConfig, updated
 from nce_lm.corpus.preparation import Corpus, prepare
+from nce_lm.devices.processor import Cores
 from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
 from nce_lm.inference.scoring import Engine
-from nce_lm.nn.model import LanguageModel
 from nce_lm.sources.files import find_sources
 from nce_lm.storage.run import Run
 from nce_lm.system import allowed_memory
 from nce_lm.training.fused import can_fuse
-from nce_lm.training.language import LanguageLearner, count_corpus, pairs_for
+from nce_lm.training.language import count_corpus, learner_for
 from nce_lm.training.plan import make_plan
 from nce_lm.workers import cached_property
 
@@ -131,15 +131,11 @@ class Bench:
 
     def stepper(self, corpus: Corpus, plan: Config, threads: int = 0) -> Callable[[], object]:
         """A function that fetches a batch and trains on it, as the trainer does."""
-        vocabulary, runtime = corpus.vocabulary, self.runtime
-        runtime = replace(runtime, threads=threads or runtime.threads)
-        if can_fuse(plan, exact := replace(runtime, dtype=torch.float32)) > can_fuse(plan, runtime):
-            runtime = exact
-        model = LanguageModel(plan.model, vocabulary.unigram(), 0).to(runtime.device)
-        model.use_gamma(plan.objective)
+        runtime = replace(self.runtime, threads=threads or self.runtime.threads)
         counts = count_corpus(corpus, plan, runtime.threads) if plan.model.ngrams else None
-        pairs = pairs_for(plan, counts, corpus, runtime.threads)
-        (learner := LanguageLearner(model, corpus, pairs, plan, runtime)).counts = counts
+        if can_fuse(plan, runtime):
+            runtime = Cores(runtime.threads, core.HAS_FAST_BF16)
+        (learner := learner_for(corpus, plan, runtime, counts)).counts = counts
         return partial(learner.learn, 0.7)
 
     def load(self, trained: Trained) -> Engine:

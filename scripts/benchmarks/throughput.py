@@ -11,7 +11,7 @@ from nce_lm.config.schema import Config
 from nce_lm.corpus.preparation import Corpus
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.training.batches import batches
-from nce_lm.training.costs import batch_tokens
+from nce_lm.training.learner import batch_tokens
 
 _WINDOW = 32
 _SEQUENCES = 16, 32, 64, 128, 256, 512, 1024, 2048

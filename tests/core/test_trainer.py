@@ -1,9 +1,8 @@
 """The compiled training step against the plain one."""
 
 import multiprocessing
-from dataclasses import replace
-from functools import partial
-from itertools import count
+from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,18 +19,21 @@ from helpers import (
     zipf,
     zipf_ids,
 )
+from numpy.linalg import norm
 
 import nce_lm
 from nce_lm import core
 from nce_lm.devices import runtime as device
+from nce_lm.devices.processor import Cores
 from nce_lm.ngrams.counting import Counted, count_ngrams
 from nce_lm.ngrams.counts import features_of
 from nce_lm.ngrams.pruning import with_floors
 from nce_lm.nn import networks
-from nce_lm.nn.noise import Statistics
 from nce_lm.training.batches import batches
-from nce_lm.training.fused import FusedStep, can_fuse
-from nce_lm.training.step import Step, batch_of, counted_of
+from nce_lm.training.fused import FusedLearner, can_fuse
+from nce_lm.training.learner import counted_of
+from nce_lm.training.plain import PlainLearner
+from nce_lm.training.step import batch_of
 
 SIZE = 60
 IDS = zipf_ids(SIZE)
@@ -56,92 +58,113 @@ def uniforms(first, shape):
     return (bits >> 8) / 2**24
 
 
-def with_hashed_masks(monkeypatch):
-    layers, seed = count(), [0]
+def with_the_cores_draws(learner, monkeypatch):
+    """Its noise, and its masks, which are hashes."""
+    steps, layers, draws = count(1), count(), FusedLearner(*corpus_and(learner.plan), CPU).draws
 
     def dropout(x, rate, generator):
         if not rate:
             return x
-        if not (layer := next(layers) % 2):
-            seed[0] = int(torch.randint(2**31, (), generator=generator))
-        draws = uniforms(seed[0], (*x.shape[:2], 2, x.shape[2]))[:, :, layer]
-        return x * torch.from_numpy(draws > rate) / (1 - rate)
+        step, layer = divmod(next(layers), 2)
+        masks = uniforms(draws(step + 1)[1], (*x.shape[:2], 2, x.shape[2]))[:, :, layer]
+        return x * torch.from_numpy(masks > rate) / (1 - rate)
 
     monkeypatch.setattr(networks, "dropout", dropout)
+    learner.plain.noise.draw = lambda *_: torch.from_numpy(draws(next(steps))[0])
 
 
-def trained(case, threads, steps=4, dtype=torch.float32):
-    """With no threads, by the plain step. Returns the losses and all that a checkpoint holds."""
+def corpus_and(plan):
+    vocabulary = SimpleNamespace(unigram=lambda: zipf(SIZE), end_id=0)
+    return SimpleNamespace(text=encoded(IDS), vocabulary=vocabulary, unigram=zipf(SIZE)), plan
+
+
+def learner_of(case, threads, in_bf16=False):
+    """With no threads, the plain one."""
     plan = settings(*PLAN, *USUAL, *case.removesuffix("pruned").split())
     assert can_fuse(plan, CPU)
-    model, counts, most = random_model(plan.model, zipf(SIZE)), None, plan.train.counted_tokens
-    model.use_gamma(plan.objective)
+    kind, runtime = (FusedLearner, Cores(threads, in_bf16)) if threads else (PlainLearner, CPU)
+    learner, model = kind(*corpus_and(plan), runtime), random_model(plan.model, zipf(SIZE))
     for weight in model.parameters():
         weight.data *= 16 / plan.model.dim  # or a wide model's odds would go beyond e⁴¹
+    learner.load_weights({name: x.numpy() for name, x in model.state_dict().items()})
     if plan.model.ngrams:
-        counts = count_ngrams(IDS, plan.model.ngrams, 0, SIZE, most or len(IDS))
+        most = plan.train.counted_tokens or len(IDS)
+        learner.counts = count_ngrams(IDS, plan.model.ngrams, 0, SIZE, most)
     if case.endswith("pruned"):
-        counts = with_floors(counts, 0.8 * counts.byte_count, None)
-        assert counts.floors.max() > 1
-    step = Step(
-        model, Statistics(zipf(SIZE)), plan, replace(CPU, threads=threads or 1, dtype=dtype)
-    )
-    fused, losses = threads and FusedStep(step, plan, IDS, counts), []
+        learner.counts = with_floors(learner.counts, 0.8 * learner.counts.byte_count, None)
+        assert learner.counts.floors.max() > 1
+    return learner
+
+
+def trained(learner, steps=4):
+    """The losses and all that a checkpoint holds."""
+    losses = [float(learner.learn(spent)) for spent in np.linspace(0.88, 0.94, steps)]
+    return {"losses": np.array(losses), **learner.weights(), **learner.state()}
+
+
+@pytest.mark.parametrize("case", [x for x in CASES if "ngrams=0" not in x])
+def test_batches_have_the_counts_without_their_own_tokens(case):
+    plan, counts = (learner := learner_of(case, 0)).plan, learner.counts
     data = batches(encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0)
-    for factor in np.linspace(0.2, 0.1, steps):
-        tokens, _ = next(data)
+    for tokens, _ in islice(data, 4):
         batch = batch_of(tokens, counted_of(IDS, counts, plan), CPU)
-        if counts:
-            found = counts.look_up_places(IDS, places := tokens.places.ravel())
-            included = Counted(len(IDS), most or len(IDS)).includes(places + 1 - found.length)
-            expected = features_of(without_tokens(counts, found, included))
-            np.testing.assert_allclose(batch.features.flatten(0, 1), expected, 1e-5, 1e-6)
-        losses.append(fused(tokens, factor) if fused else step(batch, factor))
-    state = step.optimizer_state() | dict(enumerate(step.state))
-    return {"losses": torch.stack(losses), **model.state_dict(), **state}
+        found = counts.look_up_places(IDS, places := tokens.places.ravel())
+        counted = Counted(len(IDS), plan.train.counted_tokens or len(IDS))
+        expected = without_tokens(counts, found, counted.includes(places + 1 - found.length))
+        np.testing.assert_allclose(batch.features.flatten(0, 1), features_of(expected), 1e-5, 1e-6)
+
+
+def test_both_learners_start_alike():
+    plan = settings(*PLAN, *USUAL, "model.ngrams=8", "model.tied=no", "model.dim=64")
+    ours, plain = (x(*corpus_and(plan), CPU) for x in (FusedLearner, PlainLearner))
+    assert ours.parameters == plain.parameters and ours.weights().keys() == plain.weights().keys()
+    for name, expected in plain.weights().items():
+        assert ours.weights()[name].shape == expected.shape
+        assert np.ptp(ours.weights()[name]) == pytest.approx(np.ptp(expected), rel=0.15), name
+
+
+def test_its_noise_follows_q():
+    learner = learner_of("model.ngrams=0 noise.power=0.5 noise.samples=1000", 1)
+    draws = np.concatenate([learner.draws(step)[0] for step in range(200)])
+    q = zipf(SIZE) ** 0.5
+    np.testing.assert_allclose(np.bincount(draws) / len(draws), q / q.sum(), 0.08)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_it_takes_the_plain_steps(case, threads, monkeypatch):
-    with_hashed_masks(monkeypatch)
-    ours, expected = trained(case, threads), trained(case, 0)
-    for name, tensor in expected.items():
-        tolerance = 1e-3 * float(tensor.abs().max()) if "dense" in str(name) else 2e-5
-        np.testing.assert_allclose(ours[name], tensor, 1e-3, tolerance, err_msg=name)
+    with_the_cores_draws(plain := learner_of(case, 0), monkeypatch)
+    ours, expected = trained(learner_of(case, threads)), trained(plain)
+    assert ours.keys() == expected.keys() - {"rank0.random"}
+    for name, array in ours.items():
+        tolerance = 1e-3 * float(abs(expected[name]).max()) if "dense" in name else 2e-5
+        np.testing.assert_allclose(array, expected[name], 1e-3, tolerance, err_msg=name)
 
 
 @pytest.mark.skipif(not core.HAS_FAST_BF16, reason="the processor has no fast bf16")
 @pytest.mark.parametrize("shape", ["dim=48", "dim=80 model.dropout=0.2", "dim=272"])
 def test_bf16_gives_fp32s_gradients_but_for_its_rounding(shape):
     case = f"model.ngrams=3 train.window=23 noise.samples=300 model.{shape}"
-    ours, expected = (trained(case, 1, 1, x) for x in (torch.bfloat16, torch.float32))
-    gradients = [x for x in expected if "dense.mean" in str(x) and expected[x].dim() == 2]
-    errors = [float((ours[x] - expected[x]).norm() / expected[x].norm()) for x in gradients]
+    ours, expected = (trained(learner_of(case, 1, x), 1) for x in (True, False))
+    gradients = [x for x in expected if "dense.mean" in x and expected[x].ndim == 2]
+    errors = [norm(ours[x] - expected[x]) / norm(expected[x]) for x in gradients]
     assert 1e-4 < max(errors) < 0.03
 
 
 def test_threads_give_the_same_bits_every_time():
-    first, second = (trained(CASES[3], 3, steps=60) for _ in range(2))
-    assert all(torch.equal(first[name], second[name]) for name in first)
-
-
-def fused_step(ids):
-    plan = settings(*PLAN, *USUAL, "model.ngrams=3")
-    step = Step(
-        random_model(plan.model, zipf(SIZE)), Statistics(zipf(SIZE)), plan, replace(CPU, threads=3)
-    )
-    tokens, _ = next(batches(encoded(IDS), 0, "line", plan.train.window, plan.train.sequences, 0))
-    return partial(FusedStep(step, plan, ids, count_ngrams(IDS, 3, 0, SIZE)), tokens, 0.1)
+    first, second = (trained(learner_of(CASES[3], 3), steps=60) for _ in range(2))
+    assert all(np.array_equal(first[name], second[name]) for name in first)
 
 
 def test_a_failure_on_its_threads_reaches_the_caller():
-    with pytest.raises(ValueError, match="out of range"):
-        fused_step(IDS + SIZE)()
+    learner = learner_of("model.ngrams=3", 3)
+    tokens, _ = next(batches(encoded(IDS), 0, "line", 7, 13, 0))
+    with pytest.raises(ValueError, match="do not fit"):
+        learner.step(tokens._replace(places=tokens.places + len(IDS)), 0.1)
 
 
 def test_a_fork_can_drop_a_trainer_whose_threads_it_lacks():
-    (held := [fused_step(IDS)])[0]()
+    (held := [learner_of("model.ngrams=3", 3)])[0].learn(0.5)
     (child := multiprocessing.get_context("fork").Process(target=held.clear, daemon=True)).start()
     child.join(60)
     assert child.exitcode == 0

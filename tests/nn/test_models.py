@@ -7,6 +7,7 @@ from torch.nn import functional
 from nce_lm.nn import networks
 from nce_lm.nn.model import LanguageModel
 from nce_lm.nn.networks import NETWORKS, dropout
+from nce_lm.nn.shapes import SHAPES, network_weights
 from nce_lm.nn.softmax import word_scores
 
 
@@ -18,7 +19,7 @@ def test_an_untrained_model_is_the_unigram_model(arch, tied):
     probabilities = word_scores(hidden[:, 0], torch.arange(50), model.lookup).exp()
     torch.testing.assert_close(probabilities, torch.tensor(zipf(50)).float())
     matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() > 1)
-    assert matrices == NETWORKS[arch].squares(model_config(arch)) * 8**2
+    assert matrices == network_weights(model_config(arch))
 
 
 def plain_recurrent(network, x):
@@ -105,7 +106,7 @@ def test_the_state_carries_a_history_into_the_next_window(arch, window):
 
 
 @pytest.mark.parametrize("span", [1, 3])
-@pytest.mark.parametrize("arch", [x for x in NETWORKS if NETWORKS[x].defaults.span])
+@pytest.mark.parametrize("arch", [x for x in NETWORKS if SHAPES[x].span])
 def test_a_network_sees_as_far_back_as_it_says(arch, span):
     network = random_model(model_config(arch, span=span), zipf(9)).network
     x = torch.randn(20, 1, 8, requires_grad=True)

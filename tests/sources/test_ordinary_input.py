@@ -25,7 +25,7 @@ from nce_lm.corpus import cache
 from nce_lm.progress import showing
 from nce_lm.sources.files import find_sources
 from nce_lm.sources.records import read_batches
-from nce_lm.training.language import LanguageLearner
+from nce_lm.training.learner import LanguageLearner
 
 PLAIN = "the lamp is lit and the keeper is not"
 MARKED = "\u200e the la\xadmp\u200f is\u200blit \u2060and \u202bthe\u202c \u2066keeper is not\u200b"

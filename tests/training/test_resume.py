@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.training.language import LanguageLearner
+from nce_lm.training.learner import LanguageLearner
 
 SMALL = "--dim", 8, "--epochs", 3, "--set", "train.sequences=4", *PLAIN_CPU
 

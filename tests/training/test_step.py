@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nce_lm.devices.runtime import Runtime
 from nce_lm.nn.networks import NETWORKS
 from nce_lm.training import graphs
-from nce_lm.training.step import rate_factor
+from nce_lm.training.learner import rate_factor
 
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
 VARIANTS = [
