@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 
 # Each set's floats in a vector, its registers, and its flags. nce_lm/core/__init__.py picks one.
 set(plain 4 16)
-set(neon 4 32)
+set(neon 4 32 -march=armv8.2-a+dotprod)
 set(avx2 8 16 -mavx2 -mfma -mbmi -mbmi2 -mprfchw)
 set(avx512 16 32 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mbmi -mbmi2 -mprfchw)
 

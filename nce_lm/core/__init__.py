@@ -11,7 +11,7 @@ from nce_lm.errors import ConfigError
 _NEEDS = {
     "avx512": ["AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"],
     "avx2": ["AVX2", "FMA3"],
-    "neon": ["ASIMD"],
+    "neon": ["ASIMDDP"],
     "plain": [],
 }
 

@@ -1,27 +1,42 @@
-// The products of `matmul.h` in bf16 and in int8.
+// The products of `matmul.h` in bf16 and in int8. The instructions are in assembly, so that one
+// build serves processors with and without them.
 #include <array>
 #include <cmath>
-#if NCE_LANES > 4
+#if NCE_LANES == 16
 #include <cpuid.h>
 #endif
 
 #include "tiles.h"
 
 namespace NCE_ISA {
-
-#if NCE_LANES > 4
+#if NCE_LANES > 4 || defined(__ARM_FEATURE_DOTPROD)
 namespace {
 
-// These are in assembly so that one build serves processors with and without the instructions.
+constexpr float ROUNDING = 0x1.8p23F;  // adding it leaves the nearest whole number's bits lowest
+constexpr i32 MIDDLE = LANES > 4 ? 128 : 0;  // x86 wants one side's bytes unsigned
+
+#if NCE_LANES == 16
+// EAX, EBX, ECX and EDX. Not every compiler's runtime has what `__builtin_cpu_supports` needs.
+std::array<uint32_t, 4> cpuid(uint32_t leaf, uint32_t part) {
+  std::array<uint32_t, 4> x{};
+  __get_cpuid_count(leaf, part, &x[0], &x[1], &x[2], &x[3]);
+  return x;
+}
+
+bool has_vnni() { return cpuid(7, 0)[2] & bit_AVX512VNNI; }
+#else
+bool has_vnni() { return false; }
+#endif
+
 Bits in_each_lane(float cell) { return Bits{} + std::bit_cast<uint32_t>(cell); }
 
-// A cell is two neighbours along the depth.
-struct Bf16 : Fp32 {
-  static Floats add(Floats sums, float left, Floats right) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(in_each_lane(left)), "v"(right));
-    return sums;
-  }
-};
+// Room for one side's cells. It only grows.
+View cells_for(i64 side, i64 rows, i64 columns) {
+  thread_local std::array<Buffer, 2> buffers;
+  const i64 stride = padded(columns) | LINE;
+  if (len(buffers[side]) < rows * stride) buffers[side] = Buffer(rows * stride);
+  return {buffers[side].data(), stride};
+}
 
 // A cell is four. Each side's scales follow its cells, and then the right's first sums.
 template <bool HAS_VNNI> struct Int8 {
@@ -29,6 +44,9 @@ template <bool HAS_VNNI> struct Int8 {
     return load(p.right[p.depth + 1] + column);
   }
   static Floats add(Floats sums, float left, Floats right) {
+#ifdef __ARM_FEATURE_DOTPROD
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(in_each_lane(left)), "w"(right));
+#else
     if constexpr (HAS_VNNI) {
       asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(in_each_lane(left)), "v"(right));
     } else {
@@ -37,6 +55,7 @@ template <bool HAS_VNNI> struct Int8 {
           : "+v"(sums), "=&v"(pairs)
           : "v"(in_each_lane(left)), "vm"(right), "vm"(Bits{} + 0x10001));
     }
+#endif
     return sums;
   }
   static Floats end(const Product& p, Floats sums, i64 row, i64 column) {
@@ -46,22 +65,82 @@ template <bool HAS_VNNI> struct Int8 {
   }
 };
 
-constexpr float ROUNDING = 0x1.8p23F;  // adding it leaves the nearest whole number's bits lowest
-
-// EAX, EBX, ECX and EDX. Not every compiler's runtime has what `__builtin_cpu_supports` needs.
-std::array<uint32_t, 4> cpuid(uint32_t leaf, uint32_t part) {
-  std::array<uint32_t, 4> x{};
-  __get_cpuid_count(leaf, part, &x[0], &x[1], &x[2], &x[3]);
-  return x;
+// Each row is scaled to ±127, about the middle.
+View bytes_of(View from, i64 rows, i64 columns) {
+  const i64 cells = (columns + 3) / 4;
+  const View to = cells_for(0, rows, cells + LINE);
+  const auto larger = [](Floats a, Floats b) {  // as integers, so that a NaN wins
+    const Ints x = std::bit_cast<Ints>(a) & INT32_MAX, y = std::bit_cast<Ints>(b);
+    return std::bit_cast<Floats>(x > y ? x : y);
+  };
+  for (i64 row = 0; row < rows; ++row) {
+    Floats peaks = splat(1e-20F);
+    for (i64 at = 0; at < columns; at += LANES) peaks = larger(load(from[row] + at), peaks);
+    const float peak = across(peaks, larger), factor = 127 / peak;
+    for (i64 at = 0; at < columns; at += LANES) {
+      Floats rounded = load(from[row] + at) * factor + (ROUNDING + MIDDLE);
+#if NCE_LANES == 16
+      asm("vpmovdb %0, %x0" : "+v"(rounded));
+#elif NCE_LANES == 4
+      asm("xtn %0.4h, %0.4s; xtn %0.8b, %0.8h" : "+w"(rounded));
+#else
+      asm("vpshufb %1, %0, %0; vpermd %0, %2, %0"
+          : "+v"(rounded)
+          : "v"(Bits{} + 0x0C080400), "v"(Bits{0, 4}));
+#endif
+      std::memcpy(to[row] + at / 4, &rounded, LANES);  // the low bytes, which now come first
+    }
+    to[row][cells] = peak * (1.0F / 127);
+  }
+  return to;
 }
 
-// Room for one side's cells. It only grows.
-View cells_for(i64 side, i64 rows, i64 columns) {
-  thread_local std::array<Buffer, 2> buffers;
-  const i64 stride = padded(columns) | LINE;
-  if (len(buffers[side]) < rows * stride) buffers[side] = Buffer(rows * stride);
-  return {buffers[side].data(), stride};
+}  // namespace
+
+// To ±64, so that AVX2's sums of two products fit in 16 bits.
+void Weights::quantise() {
+  if (depth < 32 || depth > 1 << 16) return;  // it would save nothing, or overflow
+  const i64 cells = (depth + 3) / 4;
+  codes = Matrix((cells + 2) * (padded(width, PANEL) / PANEL), PANEL);
+  for (i64 column = 0; column < width; ++column) {
+    const View own = codes.from(column / PANEL * (cells + 2), column % PANEL);
+    float peak = 1e-20F;
+    for (i64 k = 0; k < depth; ++k) peak = max(peak, std::abs(at(k, column))) + 0 * at(k, column);
+    i32 sum = 0;
+    for (i64 k = 0; k < depth; ++k) {
+      const auto code = int8_t(std::bit_cast<i32>(at(k, column) * (64 / peak) + ROUNDING));
+      reinterpret_cast<int8_t*>(own[k / 4])[k % 4] = code, sum += code;
+    }
+    *own[cells] = peak / 64, *own[cells + 1] = std::bit_cast<float>(-MIDDLE * sum);
+  }
 }
+
+void Weights::add_in_int8(View out, View start, View left, i64 rows) const {
+  static const bool is_one_step = has_vnni();
+  const i64 cells = (depth + 3) / 4;
+  const View bytes = bytes_of(left, rows, depth);
+  for (i64 at = 0; at < width; at += PANEL) {
+    const View panel = codes.from(at / PANEL * (cells + 2));
+    const Product p{out.from(0, at), start.from(0, at),     bytes, panel,
+                    cells,           min(PANEL, width - at)};
+    is_one_step ? multiply<Int8<LANES == 16>>(p, rows) : multiply<Int8<false>>(p, rows);
+  }
+}
+#else
+void Weights::quantise() {}
+void Weights::add_in_int8(View, View, View, i64) const {}
+#endif
+
+#if NCE_LANES == 16
+namespace {
+
+// A cell is two neighbours along the depth.
+struct Bf16 : Fp32 {
+  static Floats add(Floats sums, float left, Floats right) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(in_each_lane(left)), "v"(right));
+    return sums;
+  }
+};
 
 Floats paired(Floats low, Floats high) {
   return std::bit_cast<Floats>((std::bit_cast<Bits>(low) + 0x8000) >> 16 |
@@ -94,39 +173,11 @@ View pairs_of_columns(View from, i64 rows, i64 columns) {
   return to;
 }
 
-// Each row is scaled to ±127, about 128.
-View bytes_of(View from, i64 rows, i64 columns) {
-  const i64 cells = (columns + 3) / 4;
-  const View to = cells_for(0, rows, cells + LINE);
-  const auto larger = [](Floats a, Floats b) {  // as integers, so that a NaN wins
-    const Ints x = std::bit_cast<Ints>(a) & INT32_MAX, y = std::bit_cast<Ints>(b);
-    return std::bit_cast<Floats>(x > y ? x : y);
-  };
-  for (i64 row = 0; row < rows; ++row) {
-    Floats peaks = splat(1e-20F);
-    for (i64 at = 0; at < columns; at += LANES) peaks = larger(load(from[row] + at), peaks);
-    const float peak = across(peaks, larger), factor = 127 / peak;
-    for (i64 at = 0; at < columns; at += LANES) {
-      Floats rounded = load(from[row] + at) * factor + (ROUNDING + 128);
-#if NCE_LANES == 16
-      asm("vpmovdb %0, %x0" : "+v"(rounded));
-#else
-      asm("vpshufb %1, %0, %0; vpermd %0, %2, %0"
-          : "+v"(rounded)
-          : "v"(Bits{} + 0x0C080400), "v"(Bits{0, 4}));
-#endif
-      std::memcpy(to[row] + at / 4, &rounded, LANES);  // the low bytes, which now come first
-    }
-    to[row][cells] = peak * (1.0F / 127);
-  }
-  return to;
-}
-
 }  // namespace
 
 bool has_fast_bf16() {
   // Intel's have the instruction too, but it is not known to pay there.
-  return LANES == 16 && cpuid(7, 1)[0] & bit_AVX512BF16 && cpuid(0, 0)[1] == signature_AMD_ebx;
+  return cpuid(7, 1)[0] & bit_AVX512BF16 && cpuid(0, 0)[1] == signature_AMD_ebx;
 }
 
 void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
@@ -143,42 +194,11 @@ void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 d
   }
 }
 
-// To ±64, so that AVX2's sums of two products fit in 16 bits.
-void Weights::quantise() {
-  if (depth < 32 || depth > 1 << 16) return;  // it would save nothing, or overflow
-  const i64 cells = (depth + 3) / 4;
-  codes = Matrix((cells + 2) * (padded(width, PANEL) / PANEL), PANEL);
-  for (i64 column = 0; column < width; ++column) {
-    const View own = codes.from(column / PANEL * (cells + 2), column % PANEL);
-    float peak = 1e-20F;
-    for (i64 k = 0; k < depth; ++k) peak = max(peak, std::abs(at(k, column))) + 0 * at(k, column);
-    i32 sum = 0;
-    for (i64 k = 0; k < depth; ++k) {
-      const auto code = int8_t(std::bit_cast<i32>(at(k, column) * (64 / peak) + ROUNDING));
-      reinterpret_cast<int8_t*>(own[k / 4])[k % 4] = code, sum += code;
-    }
-    *own[cells] = peak / 64, *own[cells + 1] = std::bit_cast<float>(-128 * sum);
-  }
-}
-
-void Weights::add_in_int8(View out, View start, View left, i64 rows) const {
-  static const bool has_vnni = LANES == 16 && cpuid(7, 0)[2] & bit_AVX512VNNI;
-  const i64 cells = (depth + 3) / 4;
-  const View bytes = bytes_of(left, rows, depth);
-  for (i64 at = 0; at < width; at += PANEL) {
-    const View panel = codes.from(at / PANEL * (cells + 2));
-    const Product p{out.from(0, at), start.from(0, at),     bytes, panel,
-                    cells,           min(PANEL, width - at)};
-    has_vnni ? multiply<Int8<LANES == 16>>(p, rows) : multiply<Int8<false>>(p, rows);
-  }
-}
 #else
 bool has_fast_bf16() { return false; }
 void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
   matmul(out, start, left, right, rows, depth, width);
 }
-void Weights::quantise() {}
-void Weights::add_in_int8(View, View, View, i64) const {}
 #endif
 
 }  // namespace NCE_ISA

@@ -108,7 +108,7 @@ def test_the_core_gives_what_the_torch_model_gives(seed, small_shares):
 def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
     parts, lines = random_case(seed)
     backends = Compiled(parts, 1, False), Compiled(parts, 1)
-    may_round = parts.config.dim >= 32 and core.INSTRUCTION_SET in ("avx2", "avx512")
+    may_round = parts.config.dim >= 32 and core.INSTRUCTION_SET != "plain"
     may_round &= len(parts.head["offsets"]) < len(parts.vocabulary)
     for method in METHODS:
         ours, exact = (answered(backend, lines, method)[0][0] for backend in backends)
