@@ -50,6 +50,25 @@ bool has_fast_bf16();  // without which that may not be called
 // Of so many rows and columns, both rounded up to fours.
 void transpose(View out, View in, i64 rows, i64 columns);
 
+// The right side of many products, as it is and transposed. In bf16 it is rounded only once.
+class Factor {
+ public:
+  Factor() = default;
+  Factor(i64 rows, i64 columns, bool in_bf16);
+  // Its rows from `first` on. Both that and the rows that `from` has are a multiple of four.
+  void set(View from, i64 first, i64 count);
+  // out = start + left · a part of it, which begins at that column; or · that part's transpose
+  void times(View out, View start, View left, i64 count, i64 rows, i64 width, i64 column = 0) const;
+  void transposed_times(View out, View start, View left, i64 count, i64 rows, i64 width,
+                        i64 column = 0) const;
+
+  Matrix plain, transposed;
+
+ private:
+  i64 columns = 0;
+  bool in_bf16 = false;
+};
+
 // A constant right side, in panels of columns that lie together in memory.
 class Weights {
  public:

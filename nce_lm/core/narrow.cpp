@@ -9,6 +9,9 @@
 #include "tiles.h"
 
 namespace NCE_ISA {
+
+constexpr i64 LEAST_BF16 = 32;  // on each side of a product. Less would save nothing
+
 #if NCE_LANES > 4 || defined(__ARM_FEATURE_DOTPROD)
 namespace {
 
@@ -148,8 +151,7 @@ Floats paired(Floats low, Floats high) {
 }
 
 // Each two rows become one.
-View pairs_of_rows(i64 side, View from, i64 rows, i64 columns) {
-  const View to = cells_for(side, (rows + 1) / 2, columns);
+View pair_rows(View to, View from, i64 rows, i64 columns) {
   for (i64 row = 0; row < rows; row += 2) {
     for (i64 at = 0; at < columns; at += LANES) {
       store(to[row / 2] + at,
@@ -160,8 +162,8 @@ View pairs_of_rows(i64 side, View from, i64 rows, i64 columns) {
 }
 
 // An odd column is paired with the padding, which the other side's zeros cancel.
-View pairs_of_columns(View from, i64 rows, i64 columns) {
-  const View to = cells_for(0, rows, (columns + 1) / 2);
+View pair_columns(View from, i64 rows, i64 columns) {
+  const View to = cells_for(0, padded(rows, 4), (columns + 1) / 2);
   for (i64 row = 0; row < rows; ++row) {
     for (i64 at = 0; at < columns; at += 2 * LANES) {
       const Floats second = at + LANES < columns ? load(from[row] + at + LANES) : Floats{};
@@ -173,6 +175,18 @@ View pairs_of_columns(View from, i64 rows, i64 columns) {
   return to;
 }
 
+void times_pairs(View out, View start, View left, View pairs, i64 rows, i64 depth, i64 width) {
+  for (i64 done = 0; done < depth; done += BLOCK_DEPTH) {
+    const i64 own = min(depth - done, BLOCK_DEPTH), cells = (own + 1) / 2;
+    const View part = left.from(0, done);
+    const View paired =
+        left.step == 1
+            ? pair_columns(part, rows, own)
+            : pair_rows(cells_for(0, cells, rows), part.transposed(), own, rows).transposed();
+    multiply<Bf16>({out, done ? out : start, paired, pairs.from(done / 2), cells, width}, rows);
+  }
+}
+
 }  // namespace
 
 bool has_fast_bf16() {
@@ -181,24 +195,47 @@ bool has_fast_bf16() {
 }
 
 void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
-  if (depth < 2 * LANES || width < 2 * LANES)
-    return matmul(out, start, left, right, rows, depth, width);
+  if (min(depth, width) < LEAST_BF16) return matmul(out, start, left, right, rows, depth, width);
   for (i64 done = 0; done < depth; done += BLOCK_DEPTH) {
     const i64 own = min(depth - done, BLOCK_DEPTH);
-    const View part = left.from(0, done);
-    const View cells = left.step == 1 ? pairs_of_columns(part, rows, own)
-                                      : pairs_of_rows(0, part.transposed(), own, rows).transposed();
-    multiply<Bf16>({out, done ? out : start, cells, pairs_of_rows(1, right.from(done), own, width),
-                    (own + 1) / 2, width},
-                   rows);
+    const View pairs = pair_rows(cells_for(1, (own + 1) / 2, width), right.from(done), own, width);
+    times_pairs(out, done ? out : start, left.from(0, done), pairs, rows, own, width);
   }
 }
-
 #else
 bool has_fast_bf16() { return false; }
 void matmul_in_bf16(View out, View start, View left, View right, i64 rows, i64 depth, i64 width) {
   matmul(out, start, left, right, rows, depth, width);
 }
+constexpr auto times_pairs = matmul;
 #endif
+
+Factor::Factor(i64 rows, i64 columns, bool in_bf16)
+    : columns(columns), in_bf16(in_bf16 && min(rows, columns) >= LEAST_BF16) {
+  plain = Matrix::skewed(rows, columns), transposed = Matrix::skewed(padded(columns, 4), rows);
+}
+
+void Factor::set(View from, i64 first, i64 count) {
+#if NCE_LANES == 16
+  if (in_bf16) {
+    pair_rows(plain.from(first / 2), from, count, columns);
+    return transpose(transposed.from(0, first), pair_columns(from, count, columns), count,
+                     columns / 2);
+  }
+#endif
+  for (i64 row = 0; row < count; ++row) copy(plain[first + row], from[row], columns);
+  transpose(transposed.from(0, first), from, count, columns);
+}
+
+void Factor::times(View out, View start, View left, i64 count, i64 rows, i64 width,
+                   i64 column) const {
+  (in_bf16 ? times_pairs : matmul)(out, start, left, plain.from(0, column), count, rows, width);
+}
+
+void Factor::transposed_times(View out, View start, View left, i64 count, i64 rows, i64 width,
+                              i64 column) const {
+  const View part = transposed.from(in_bf16 ? column / 2 : column);
+  (in_bf16 ? times_pairs : matmul)(out, start, left, part, count, width, rows);
+}
 
 }  // namespace NCE_ISA

@@ -19,25 +19,22 @@ struct Rates {
   float shrinking = 1, dense_rate = 0, epsilon = 0, row_rate = 0, decay_due = 0;
 };
 
-// A dense weight with Adam's state, and two padded copies to multiply by. A vector is one row.
+// A dense weight with Adam's state, and a copy to multiply by. A vector is one row.
 struct Parameter {
   Out<float> weight, mean, square;
   i64 rows = 0, columns = 0;
-  bool decays = false;
-  Matrix plain, transposed;
+  Factor factor;
 
-  void lay_out(i64 height, i64 width) {
+  void lay_out(i64 height, i64 width, bool in_bf16) {
     require(len(weight) == height * width && len(mean) == len(weight) &&
             len(square) == len(weight));
-    rows = height, columns = width;
-    plain = Matrix::skewed(rows, columns), transposed = Matrix::skewed(columns, rows);
-    for (i64 row = 0; row < rows; ++row) publish(row);
+    rows = height, columns = width, factor = {rows, columns, in_bf16};
+    publish(Matrix(padded(rows, 4), columns), 0, rows);
   }
 
-  // The row of `plain` holds its gradient.
-  void adam(i64 row, const Rates& rates) {
+  void adam(i64 row, const float* __restrict gradients, const Rates& rates) {
     const Rates r = rates;
-    const float shrinking = decays ? r.shrinking : 1, *__restrict gradients = plain[row];
+    const float shrinking = rows > 1 ? r.shrinking : 1;
     float* __restrict weights = &weight[row * columns];
     float* __restrict means = &mean[row * columns];
     float* __restrict squares = &square[row * columns];
@@ -49,9 +46,11 @@ struct Parameter {
     }
   }
 
-  void publish(i64 row) {
-    std::copy_n(&weight[row * columns], columns, plain[row]);
-    for (i64 at = 0; at < columns; ++at) transposed[at][row] = plain[row][at];
+  // By way of padded rows.
+  void publish(View spare, i64 first, i64 count) {
+    for (i64 row = 0; row < count; ++row)
+      std::copy_n(&weight[(first + row) * columns], columns, spare[row]);
+    factor.set(spare, first, count);
   }
 };
 

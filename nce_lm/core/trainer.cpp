@@ -54,7 +54,7 @@ class alignas(64) Trainer::Share {
         tokens(settings.window * sequences),
         most_entries(2 * (tokens + settings.window) + settings.samples + LINE) {
     for (const Parameter& each : trainer.parameters)
-      gradients.push_back(Matrix::skewed(each.rows, each.columns));
+      gradients.push_back(Matrix::skewed(padded(each.rows, 4), each.columns));
     for (i64 token = 0; token < tokens; ++token) {
       places.push_back(token / sequences * settings.sequences + first_sequence + token % sequences);
     }
@@ -75,12 +75,17 @@ class alignas(64) Trainer::Share {
     for (i64 role = 0; role < len(gradients); ++role) {
       Parameter& parameter = trainer.parameters[role];
       const i64 rows = role == GAMMA && !settings.learns_gamma ? 0 : parameter.rows;
-      for (i64 row = rows * index / settings.shares; row < rows * (index + 1) / settings.shares;
-           ++row) {
-        fill(parameter.plain[row], parameter.columns);
-        for (const auto& share : trainer.shares)
-          add(parameter.plain[row], share->gradients[role][row], parameter.columns);
-        parameter.adam(row, trainer.rates), parameter.publish(row);
+      const i64 blocks = padded(rows) / LINE;  // so that no two threads write to one cache line
+      for (i64 block = blocks * index / settings.shares;
+           block < blocks * (index + 1) / settings.shares; ++block) {
+        const i64 first = block * LINE, count = min(rows - first, LINE);
+        for (i64 row = first; row < first + count; ++row) {
+          for (const auto& share : trainer.shares)
+            if (share.get() != this)
+              add(gradients[role][row], share->gradients[role][row], parameter.columns);
+          parameter.adam(row, gradients[role][row], trainer.rates);
+        }
+        parameter.publish(gradients[role].from(first), first, count);
       }
     }
     summed.clear(), sums.clear();
@@ -106,18 +111,18 @@ class alignas(64) Trainer::Share {
     return key % 2 ? trainer.tables.back() : trainer.tables[0];
   }
   float* vector_of(i64 key) const { return &table_of(key).vectors[key / 2 * dim]; }
-  View bias(Role role) const { return trainer.parameters[role].plain.repeated(); }
+  View bias(Role role) const { return trainer.parameters[role].factor.plain.repeated(); }
 
   // y = start + x · weightᵀ, over so many of the weight's columns from that `offset`.
   void forward(Role role, View y, View start, View x, i64 count, i64 columns,
                i64 offset = 0) const {
     const Parameter& weight = trainer.parameters[role];
-    multiply(y, start, x, weight.transposed.from(offset), count, columns, weight.rows);
+    weight.factor.transposed_times(y, start, x, count, weight.rows, columns, offset);
   }
   void backward(Role role, View d_x, View start, View d_y, i64 count, i64 columns,
                 i64 offset = 0) const {
     const Parameter& weight = trainer.parameters[role];
-    multiply(d_x, start, d_y, weight.plain.from(0, offset), count, weight.rows, columns);
+    weight.factor.times(d_x, start, d_y, count, weight.rows, columns, offset);
   }
   void add_gradient(Role role, View x, View d_y, i64 count, i64 columns, i64 offset = 0) {
     const View to = gradients[role].from(0, offset);
@@ -169,7 +174,7 @@ class alignas(64) Trainer::Share {
       shifts[entry] = offsets[entry] - trainer.log_q[keys[entry] / 2] - log_ratio;
       fill(d_vectors[entry], dim);
     }
-    transpose(noise_columns, vectors.from(input_entries), noise_entries, dim);
+    noise_vectors.set(vectors.from(input_entries), 0, noise_entries);
   }
 
   // An input's products have the four gates' parts, and then its own part of the hidden vector.
@@ -267,11 +272,11 @@ class alignas(64) Trainer::Share {
     for (i64 row = 0; row < count; ++row)
       copy(hidden[row], products[inputs[first + row]] + 4 * dim, dim);
     forward(PROJECTION, hidden, hidden, output, count, dim, dim);
-    multiply(scores, {}, hidden, noise_columns, count, dim, noise_entries);
+    noise_vectors.transposed_times(scores, {}, hidden, count, noise_entries, dim);
     if (trainer.counts.trie) forward_gate(first, count);
     for (i64 row = 0; row < count; ++row) differentiate(first + row, row);
     if (trainer.counts.trie) backward_gate(first, count);
-    multiply(d_hidden, d_hidden, scores, vectors.from(input_entries), count, noise_entries, dim);
+    noise_vectors.times(d_hidden, d_hidden, scores, count, noise_entries, dim);
     multiply(d_noise, d_noise, scores.transposed(), hidden, noise_entries, count, dim);
     backward(PROJECTION, d_output, {}, d_hidden, count, dim, dim);
     add_gradient(PROJECTION, output, d_hidden, count, dim, dim);
@@ -363,8 +368,8 @@ class alignas(64) Trainer::Share {
          cells = Matrix::skewed(tokens + sequences, dim);
   Matrix d_cells{sequences, dim}, dropped = Matrix::skewed(ROWS, dim);
   Matrix hidden = Matrix::skewed(ROWS, dim), d_hidden = Matrix::skewed(ROWS, dim);
-  Matrix noise_columns = Matrix::skewed(dim, settings.samples),
-         scores = Matrix::skewed(ROWS, settings.samples);
+  Factor noise_vectors{settings.samples, dim, settings.in_bf16};
+  Matrix scores = Matrix::skewed(ROWS, settings.samples);
   Evidence evidence{settings.window, sequences};
   Matrix inner{ROWS, GATE_WIDTH}, d_inner{ROWS, GATE_WIDTH}, logits{ROWS, LINE};
 };
@@ -401,10 +406,8 @@ Trainer::Trainer(const TrainerSettings& settings, vector<Parameter> given, vecto
                                            {GATE_WIDTH, dim},
                                            {2 * order - 1, GATE_WIDTH},
                                            {1, 2 * order - 1}};
-  for (i64 role = 0; role < len(parameters); ++role) {
-    parameters[role].lay_out(shapes[role].first, shapes[role].second);
-    parameters[role].decays = shapes[role].first > 1;
-  }
+  for (i64 role = 0; role < len(parameters); ++role)
+    parameters[role].lay_out(shapes[role].first, shapes[role].second, settings.in_bf16);
   for (i64 index = 0; index < settings.shares; ++index)
     shares.push_back(std::make_unique<Share>(*this, index));
   team = std::make_unique<Team>(settings.shares);
