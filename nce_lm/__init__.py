@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 from nce_lm.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
-    from nce_lm.api import Model, Score, load, load_vectors, train, train_vectors
+    from nce_lm.api import (
+        Classifier,
+        Model,
+        Score,
+        load,
+        load_classifier,
+        load_vectors,
+        train,
+        train_classifier,
+        train_vectors,
+    )
     from nce_lm.inference.evaluation import Evaluation
     from nce_lm.nn.layer import NceOutput
     from nce_lm.nn.objectives import nce_loss
@@ -15,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.4.0"
 
 __all__ = [
+    "Classifier",
     "ConfigError",
     "Evaluation",
     "Model",
@@ -23,15 +34,18 @@ __all__ = [
     "Score",
     "Vectors",
     "load",
+    "load_classifier",
     "load_vectors",
     "nce_loss",
     "train",
+    "train_classifier",
     "train_vectors",
 ]
 
 # Each is imported when it is first used, since some need torch.
 _MODULES = {
     **dict.fromkeys(["Model", "Score", "load", "load_vectors", "train", "train_vectors"], "api"),
+    **dict.fromkeys(["Classifier", "load_classifier", "train_classifier"], "api"),
     "Vectors": "vectors.public",
     "Evaluation": "inference.evaluation",
     "NceOutput": "nn.layer",

@@ -1,11 +1,12 @@
 """A filter for datatrove's pipelines."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nce_lm.api import Model, load
+from nce_lm.api import Classifier, Model, load, load_classifier
 from nce_lm.api.scores import Measure, refuse_unknown_measure
 from nce_lm.errors import ConfigError, needing_extra
 from nce_lm.inference.filter_measures import within
@@ -22,6 +23,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
     Args:
         model: a run folder or an exported file, at a path that every worker can read.
         by: "perplexity" or "bits-per-byte".
+        label: for a classifier, ours or fastText's. The figure is then that label's probability.
         min, max: the bounds, ends included. With neither, it only adds the figures.
         key: of the figures in each document's metadata. None adds nothing.
         threads: of each worker.
@@ -32,9 +34,10 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: PathLike | Model,
+        model: PathLike | Model | Classifier,
         *,
         by: Measure = "perplexity",
+        label: str | None = None,
         min: float = -math.inf,
         max: float = math.inf,
         key: str | None = "nce_lm",
@@ -47,9 +50,14 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         if not min <= max:
             raise ConfigError("`min` is above `max`, so no document could pass.")
         # Opened now, so that a wrong path fails before any job is queued. It pickles as its path.
-        self._model = (
-            model if isinstance(model, Model) else load(model, device="cpu", threads=threads)
-        )
+        if not isinstance(model, Model | Classifier):
+            opening = partial(load, device="cpu") if label is None else load_classifier
+            model = opening(model, threads=threads)
+        if isinstance(model, Classifier) == (label is None):
+            raise ConfigError("a classifier needs a `label`, and a language model takes none.")
+        if isinstance(model, Classifier):
+            model.probabilities([], str(label))
+        self._model, self.label = model, label
         self.model, self.by, self.min, self.max, self.key = str(self._model.path), by, min, max, key
 
     def filter(self, doc: Document) -> bool | tuple[bool, str]:
@@ -57,6 +65,14 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
 
     def filter_batch(self, batch: list[Document]) -> list[bool | tuple[bool, str]]:
         verdicts: list[bool | tuple[bool, str]] = []
+        if isinstance(self._model, Classifier):
+            chances = self._model.probabilities([x.text for x in batch], str(self.label))
+            for doc, chance in zip(batch, chances, strict=True):
+                if self.key:
+                    doc.metadata[self.key] = {"label": self.label, "probability": chance}
+                reason = f"{'low' if chance < self.min else 'high'}_probability"
+                verdicts.append(self.min <= chance <= self.max or (False, reason))
+            return verdicts
         judged = self._model._judged([x.text for x in batch], self.by, "line", "strict")
         for doc, (score, value) in zip(batch, judged, strict=True):
             if self.key:

@@ -4,7 +4,16 @@ from functools import cache
 
 import pytest
 import torch
-from helpers import PLAIN_CPU, SAMPLE, SMALL_VECTORS, Chain, run_cli, topic_text
+from helpers import (
+    PLAIN_CPU,
+    SAMPLE,
+    SMALL_VECTORS,
+    Chain,
+    labelled,
+    run_cli,
+    topic_text,
+    write_labelled,
+)
 
 from nce_lm.system import allowed_cores
 
@@ -99,3 +108,11 @@ def vector_run(topics, tmp_path_factory):
         return run
 
     return train
+
+
+@pytest.fixture(scope="session")
+def classifier_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    text = write_labelled(labelled(600), folder / "train.txt")
+    run_cli("classifier", "train", text, "--out", folder / "run").succeeded()
+    return folder / "run"

@@ -364,3 +364,19 @@ def without_tokens(counts, found, is_counted):
     total, occurrences = found.total - found.times + times, found.total + found.pruned - own
     pruned = np.where(occurrences < counts.floors[found.length], 0, occurrences - total)
     return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
+
+
+def labelled(count, seed=0, labels=3, several=1):
+    """Pairs of a text and its labels. Each label has words of its own, among shared ones."""
+    random, pairs = np.random.default_rng(seed), []
+    for _ in range(count):
+        own = random.choice(labels, random.integers(several) + 1, replace=False).tolist()
+        words = [f"{'kmpt'[x % 4]}{x}w{random.integers(6)}" for x in own for _ in range(2)]
+        words += [f"filler{x}" for x in random.integers(30, size=5)]
+        pairs.append((" ".join(random.permutation(words)), [f"c{x}" for x in own]))
+    return pairs
+
+
+def write_labelled(pairs, name="labelled.txt"):
+    lines = (" ".join([*(f"__label__{x}" for x in labels), text]) + "\n" for text, labels in pairs)
+    return write("".join(lines), name)

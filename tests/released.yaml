@@ -9,16 +9,16 @@ commands:
   nce-lm eval: --plain
     --model -m --no-memory --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
-  nce-lm export: --plain
+  nce-lm export: --plain --label
     --model -m --out --max-size --valid --encoding --errors --field --device --threads
     --keep-rare --overwrite --format --order --json --quiet -q
   nce-lm interpolate: --plain
     --out --overwrite --valid --weights --encoding --errors --field --no-oov-penalty --device
     --threads --json --quiet -q
-  nce-lm score: --plain
+  nce-lm score: --plain --label
     --model -m --format --name --against --leave-out --log-z --encoding --errors --field
     --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
-  nce-lm filter: --plain
+  nce-lm filter: --plain --label
     --model -m --keep --max-perplexity --min-perplexity --against --max-difference
     --context --no-memory --by --lines --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --no-leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
@@ -31,6 +31,11 @@ commands:
   nce-lm info: --model -m --verify --device --threads --json --quiet -q
   nce-lm plot: --overwrite --out --x --quiet -q
   nce-lm check: --device --precision --threads --json --quiet -q
+  nce-lm classifier: ""
+  nce-lm classifier train: --valid --out --overwrite --init-from --config --set --json --label --epochs
+    --time --seed --dim --objective --noise-samples -k --encoding --errors --field --plain --threads
+  nce-lm classifier eval: --model -m --json --label --encoding --errors --field --plain --threads
+  nce-lm classifier predict: --model -m --top --json --encoding --errors --field --plain --threads
   nce-lm vectors: ""
   nce-lm vectors train: --plain
     --out --overwrite --resume --init-from --epochs --time --arch --dim --window
@@ -94,6 +99,9 @@ defaults:
   vectors.context_weight: null
   vectors.draws: null
   vectors.step_tokens: null
+  classifier.label: null
+  classifier.pairs: null
+  classifier.characters: null
   eval.oov_penalty: true
   runtime.device: "auto"
   runtime.precision: "auto"
@@ -153,6 +161,13 @@ signatures:
   load: (path=None, *, device='auto', precision='auto', threads=None)
   train_vectors: (corpus=None, *, sentences=None, out=None, overwrite=False, resume=False,
     init_from=None, config=None, settings=None)
+  train_classifier: (corpus=None, *, texts=None, labels=None, field=None, label=None, valid=None,
+    out=None, overwrite=False, init_from=None, config=None, settings=None)
+  load_classifier: (path=None, *, threads=None)
+  Classifier.predict: (texts, top=1)
+  Classifier.probabilities: (texts, label)
+  Classifier.evaluate: (*files, field=None, label=None)
+  Classifier.export: (out, *, max_size=None, keep_rare=False, overwrite=False)
   load_vectors: (path=None, *, encoding='utf-8', errors='strict')
   decoders.PyctcdecodeLM: (model, alpha=0.5, beta=1.5, unk_score_offset=-10.0, score_boundary=True,
     unigrams=None)

@@ -17,6 +17,7 @@ from nce_lm.sources.cleaning import encode_string
 from nce_lm.sources.files import PathLike, Source, find_sources
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.vectors.public import Vectors
+from nce_lm.workers import Item
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job
@@ -44,11 +45,11 @@ def train(
 
     with with_torch():
         folders = out, overwrite, resume, init_from
-        job = _job(LANGUAGE_MODEL, corpus, sentences, *folders, config, settings)
+        job = job_of(LANGUAGE_MODEL, corpus, sentences, *folders, config, settings)
         files = {"valid": valid, "test": test}
         valid, test = (None if x is None else file_name(x, name) for name, x in files.items())
         job = replace(job, valid=valid, test=test, add_words=add_words)
-        return Model(find_model(_trained(language.train, job)), job.config.runtime)
+        return Model(find_model(trained(language.train, job)), job.config.runtime)
 
 
 def train_vectors(
@@ -77,16 +78,16 @@ def train_vectors(
                 not all(isinstance(x, str) for x in first),
             )
         folders = out, overwrite, resume, init_from
-        job = _job(WORD_VECTORS, corpus, sentences, *folders, config, settings)
+        job = job_of(WORD_VECTORS, corpus, sentences, *folders, config, settings)
         if are_lists and job.init_from and job.init_from.is_dir():
             if (name := find_run(job.init_from, None).config.text.tokenizer) != "whitespace":
                 log.warning(f"{job.init_from} splits words by `{name}`, and so will split these.")
         elif are_lists:
             job = replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
-        return load_vectors(_trained(trainer.train_vectors, job))
+        return load_vectors(trained(trainer.train_vectors, job))
 
 
-def _job(
+def job_of(
     kind: Kind,
     corpus: PathLike | Iterable[PathLike] | None,
     sentences: Iterable[str | Iterable[str]] | None,
@@ -108,7 +109,7 @@ def _job(
     return Job(kind, _sources(corpus, sentences), choices, target, overwrite, resume, parent)
 
 
-def _trained(work: Callable[["Job"], dict[str, Any]], job: "Job") -> Path:
+def trained(work: Callable[["Job"], dict[str, Any]], job: "Job") -> Path:
     threads = job.config.runtime.threads or usual_threads()
     try:
         report = work(replace(job, choices={**job.choices, "runtime.threads": threads}))
@@ -126,7 +127,7 @@ def _sources(
             raise ConfigError(
                 "`sentences` takes many sentences, not one string. Give a file as `corpus`."
             )
-        return [Source("sentences", sentences=_lines_of(sentences))]
+        return [Source("sentences", sentences=carried(starmap(_line_of, enumerate(sentences))))]
     if sentences is not None or corpus is None:
         raise ConfigError("give either `corpus`, which names files, or `sentences`.")
     if not (files := [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)):
@@ -144,9 +145,9 @@ class _CallersError(BaseException):
     """Carries a failure of the caller's own iterable past those who would explain it as theirs."""
 
 
-def _lines_of(sentences: Iterable[str | Iterable[str]]) -> Iterator[bytes]:
+def carried(items: Iterable[Item]) -> Iterator[Item]:
     try:
-        yield from starmap(_line_of, enumerate(sentences))
+        yield from items
     except Exception as error:
         raise _CallersError(error) from None
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import machine, models, streams, train, vectors
+from nce_lm.cli import classifier, machine, models, streams, train, vectors
 from nce_lm.cli.options import ShortGroupHelp, ShortHelp
 
 app = typer.Typer(
@@ -44,6 +44,19 @@ _vectors.command("eval", cls=ShortHelp)(vectors.evaluate)
 _vectors.command("nearest", cls=vectors.SignedWords)(vectors.nearest)
 app.add_typer(_vectors, name="vectors")
 
+_classifier = typer.Typer(
+    no_args_is_help=True,
+    help="""Train, measure and run classifiers, and fastText's.
+
+    \b
+      nce-lm classifier train labelled.txt && nce-lm classifier predict lines.txt
+    """,
+)
+_classifier.command("train", cls=ShortHelp)(classifier.train)
+_classifier.command("eval", cls=ShortHelp)(classifier.evaluate)
+_classifier.command("predict", cls=ShortHelp)(classifier.predict)
+app.add_typer(_classifier, name="classifier")
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -57,7 +70,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train language models and word vectors fast, by NCE.
+    """Train language models, word vectors and classifiers fast, by NCE.
 
     \b
       nce-lm train corpus.txt && nce-lm eval

@@ -3,6 +3,7 @@
 import math
 import os
 import stat
+import textwrap
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -11,10 +12,21 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from nce_lm import units
-from nce_lm.cli import options
+from nce_lm.classifier import export as classifier_export
+from nce_lm.classifier.loading import labeller_at
+from nce_lm.classifier.model import labeller_of
+from nce_lm.cli import classifier, options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result, write_out
-from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, WORD_VECTORS, describe
+from nce_lm.config.kinds import (
+    CLASSIFIER,
+    LANGUAGE_MODEL,
+    MIXTURE,
+    WORD_VECTORS,
+    describe,
+    describe_classifier,
+)
+from nce_lm.config.names import CLASSIFIER_OPTIONS
 from nce_lm.config.schema import Sampling, size_limit
 from nce_lm.errors import ConfigError, log, needing_extra, printable
 from nce_lm.export.formats import Format, exporter
@@ -84,7 +96,7 @@ def generate(
             update(done)
 
 
-@command(f"{READING} --device --threads")
+@command(f"--label {READING} --device --threads", CLASSIFIER_OPTIONS, folds="--label")
 def export(
     call: Call,
     out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
@@ -113,6 +125,16 @@ def export(
     limit, sources = size_limit(max_size), find_sources([] if valid is None else [valid])
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
+    if labeller := labeller_at(model):
+        if format == "arpa" or order or ".arpa" in out.suffixes:
+            raise ConfigError(f"{model} is a classifier, and ARPA is for language models.")
+        facts = classifier_export.export(
+            labeller, out, limit, sources, call.config, keep_rare, overwrite
+        )
+        summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}, with "
+        summary += f"{facts['features']:,} of {facts['features_before']:,} features"
+        table = classifier.table({x: facts[x] for x in ("before", "after")}) if sources else ""
+        return print_result(facts, json, f"{summary}\n\n{table}".strip())
     export = exporter(run := find_model(model), out, format, order, sources, overwrite)
     with engines([run], call.config.runtime) as (engine,):
         facts = export(engine, max_size=limit, keep_rare=keep_rare, reading=call.config.input)
@@ -164,10 +186,27 @@ def info(
     \b
       nce-lm info -m runs/news
     """
+    if (labeller := labeller_at(model)) and not labeller.run:
+        facts: dict[str, Any] = {
+            "kind": CLASSIFIER.name,
+            "labels": len(labeller.labels),
+            "label_names": labeller.labels,
+        }
+        return print_result(facts, json, f"fastText's classifier\n\n{_labels(labeller.labels)}")
     run = find_run(model, None)
     if verify:
         run.verify()
         log.info(f"Checked {run.path}, and found no change.")
+    if run.kind is CLASSIFIER:
+        names = (labeller or labeller_of(run)).labels
+        with run.reading(REPORT):
+            facts = run.report | {"kind": run.kind.name, "run": str(run.path), "label_names": names}
+            parts = [
+                describe_classifier(run.config, len(names)),
+                _labels(names),
+                classifier.summary(facts),
+            ]
+        return print_result(facts, json, "\n\n".join(parts))
     if run.kind is WORD_VECTORS:
         facts = run.describe()
     else:
@@ -207,6 +246,10 @@ def plot(
     with needing_extra("plot", "matplotlib", "`nce-lm plot`"):
         from nce_lm.charts import plot
     plot(runs or (), x or "seconds", out, overwrite)
+
+
+def _labels(names: list[str]) -> str:
+    return textwrap.fill(printable(", ".join(names[:300]) + ", …" * (len(names) > 300)), 100)
 
 
 def _has_piped_input() -> bool:

@@ -19,6 +19,7 @@ from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
 from nce_lm.errors import ConfigError, log, suggest
+from nce_lm.system import allowed_cores
 
 READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"
@@ -44,6 +45,10 @@ class Call(NamedTuple):
     @property
     def config(self) -> Config:
         return updated(Config(), self.choices)
+
+    @property
+    def threads(self) -> int:
+        return self.config.runtime.threads or allowed_cores()
 
 
 def command(
@@ -192,6 +197,9 @@ Model = Annotated[
 Against = Annotated[
     Path | None,
     Option(metavar="PATH", parser=path, help="Use the cross-entropy difference from this model."),
+]
+Label = Annotated[
+    str | None, Option(metavar="NAME", help="Use a classifier's probability of this.")
 ]
 Texts = Annotated[list[str] | None, Argument(help="Files or folders. Default: standard input.")]
 LogZ = Annotated[

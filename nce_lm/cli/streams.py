@@ -11,15 +11,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.classifier.loading import find_labeller, labeller_at
+from nce_lm.classifier.model import Labeller
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
+from nce_lm.config.names import OPTIONS
 from nce_lm.errors import ConfigError, log
 from nce_lm.inference.scoring import Engine, Scorer
 from nce_lm.outputs import Target, identity
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
-from nce_lm.pipelines.filter import Bound, Criteria, filter_records
+from nce_lm.pipelines.filter import PROBABILITY, Bound, Criteria, filter_records
+from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import MEASURES, refuse_if_incomparable
 from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
 from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
@@ -49,6 +53,7 @@ def score(
     ] = None,
     out: Out = None,
     overwrite: options.Overwrite = False,
+    label: options.Label = None,
     name: Annotated[
         str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
     ] = None,
@@ -70,7 +75,24 @@ def score(
     has_fields, asked = call.config.input.field is not None, _scoring(call, log_z, leave_out)
     if json and format not in (None, "jsonl"):
         raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
-    format = "jsonl" if json else format
+    format, labeller = (
+        "jsonl" if json else format,
+        _labeller(
+            call,
+            model,
+            label,
+            against=against,
+            by=by,
+            no_bos=no_bos,
+            no_eos=no_eos,
+            leave_out=leave_out,
+            log_z=log_z,
+        ),
+    )
+    if labeller and format not in (None, "jsonl", "records"):
+        raise ConfigError(
+            f"--format {format} is for language models. Leave it out, or choose jsonl or records."
+        )
     format = "records" if out and has_fields and format in (None, "jsonl") else format or "log10"
     refuse_if_incomparable(format, against is not None)
     if against and format in ("kenlm", "surprisal"):
@@ -94,32 +116,37 @@ def score(
         method = log_z or (engine.careful_log_z if format == "surprisal" else None)
         return partial(Scorer, engine, **asked)(log_z=method, bos=not no_bos, eos=not no_eos)
 
-    def work(pipeline: Pipeline, _: int, writes: Sequence[Write | None]) -> list[int]:
+    def work(pipeline: Pipeline | Labelling, _: int, writes: Sequence[Write | None]) -> list[int]:
         assert writes[0]
         scoring.score(pipeline, format, name or "nce_lm", by or "token", writes[0])
         return []
 
     shards = find_shards(text or [], [out]) if out else {}
     sources = [*shards.values()] or find_sources(text or ["-"])
-    with _pipeline(call, sources, [model, *[against] * bool(against)], scorer) as pipeline:
+    with _judging(
+        call, sources, labeller, label, [model, *[against] * bool(against)], scorer
+    ) as pipeline:
         if not out:
             work(pipeline, 0, [_write_out])
             return
         names = [_as_text(x) if has_fields and format != "records" else x for x in shards]
         chosen = _by_option(format=format, name=name, by=by, no_bos=no_bos, no_eos=no_eos)
-        Folders(pipeline, names, out, [out], _by_option(**asked), chosen, overwrite).write(work)
+        Folders(
+            pipeline, names, out, [out], _by_option(label=label, **asked), chosen, overwrite
+        ).write(work)
 
 
 @command(
     f"--context --no-memory {READING} {SCORING}",
     streams=True,
-    folds="--max-perplexity --min-perplexity --max-difference --leave-out --buckets",
+    folds="--max-perplexity --min-perplexity --max-difference --leave-out --buckets --against",
 )
 def filter(
     call: Call,
     text: options.Texts = None,
     model: options.Model = None,
     by: Annotated[str | None, options.one_of("--by", MEASURES, "Rank by")] = None,
+    label: options.Label = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
     high: Annotated[Bound, Option("--max", metavar="X", help="Drop lines above this.")] = None,
     low: Annotated[Bound, Option("--min", metavar="X", help="Drop lines below this.")] = None,
@@ -161,7 +188,12 @@ def filter(
     """
     bounds = _by_option(min=low, min_perplexity=min_perplexity, max_perplexity=max_perplexity)
     bounds |= _by_option(max=high, max_difference=max_difference)
-    criteria = Criteria.from_options(by or MEASURES[0], against is not None, bounds, keep, buckets)
+    labeller = _labeller(
+        call, model, label, against=against, by=by, leave_out=leave_out, log_z=log_z
+    )
+    criteria = Criteria.from_options(
+        PROBABILITY if labeller else by or MEASURES[0], against is not None, bounds, keep, buckets
+    )
     if not preview:
         criteria.refuse_if_open()
     if buckets and not (out or preview):
@@ -175,12 +207,14 @@ def filter(
     shards = find_shards(text or [], [out, rejected or out]) if out else {}
     sources = [*shards.values()] or find_sources(text or ["-"])
     with ExitStack() as stack:
-        pipeline = stack.enter_context(_pipeline(call, sources, models, scorer, rejected))
+        pipeline = stack.enter_context(
+            _judging(call, sources, labeller, label, models, scorer, rejected)
+        )
         pipeline = replace(pipeline, by_line=lines)
         destination: Destination
         if out:
             folders = [out / str(n + 1) for n in range(buckets)] if buckets else [out]
-            settings = _by_option(by=criteria.by, lines=lines or None, **asked)
+            settings = _by_option(by=criteria.by, label=label, lines=lines or None, **asked)
             chosen = _by_option(keep=str(criteria.share), buckets=buckets)
             chosen |= {"a bound": repr((criteria.low, criteria.high))}
             rest = [*folders, rejected], settings, chosen, overwrite or preview
@@ -249,7 +283,8 @@ def rescore(
     given = options.numbers("--weight", weights)
     request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths), unit)
     scorer = partial(MatchingCase, **_scoring(call, log_z))
-    with _pipeline(call, lists, paths, scorer) as pipeline:
+    with _judging(call, lists, None, None, paths, scorer) as pipeline:
+        assert isinstance(pipeline, Pipeline)
         if not (best or request.weighs):
             add_scores(pipeline, layout, write_out)
             return
@@ -279,22 +314,47 @@ def _error_rates(figures: dict[str, Any]) -> list[str]:
     ]
 
 
+def _labeller(
+    call: Call, model: Path | None, label: str | None, **others: object
+) -> Labeller | None:
+    """If the model is a classifier. The `others` are options that it has no use for."""
+    labeller = labeller_at(model) if label is None else find_labeller(model)
+    given = [flag for flag, value in _by_option(**others).items() if value]
+    given += [
+        x
+        for x in ("--context", "--no-memory", "--no-oov-penalty")
+        if OPTIONS[x].key in call.choices
+    ]
+    if labeller and given:
+        raise ConfigError(
+            f"{given[0]} is for language models, and {labeller.path} is a classifier. Leave it out."
+        )
+    if labeller:
+        labeller.number_of(label)
+    return labeller
+
+
 @contextmanager
-def _pipeline(
+def _judging(
     call: Call,
     sources: Sequence[Source],
+    labeller: Labeller | None,
+    label: str | None,
     models: Sequence[Path | None],
     scorer: Callable[[Engine], Scorer],
     rejected: Path | None = None,
-) -> Iterator[Pipeline]:
-    _refuse_writing_to_inputs(sources, rejected)
-    with open_pipeline(sources, call.config, models, scorer) as pipeline:
-        if sources[0].path is None and os.isatty(0):
-            log.info("Reading lines from the keyboard. End with Ctrl-D.")
-        yield pipeline
+) -> Iterator[Pipeline | Labelling]:
+    begin_reading(sources, rejected)
+    if labeller:
+        yield Labelling(
+            sources, call.config.input, False, labeller, call.threads, labeller.number_of(label)
+        )
+    else:
+        with open_pipeline(sources, call.config, models, scorer) as pipeline:
+            yield pipeline
 
 
-def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) -> None:
+def begin_reading(sources: Sequence[Source], rejected: Path | None = None) -> None:
     """Appending to an input would never end, and replacing one would lose it."""
     inputs = {identity(source.path or 0): source.name for source in sources}
     output, other = identity(1), rejected and identity(rejected)
@@ -303,6 +363,8 @@ def _refuse_writing_to_inputs(sources: Sequence[Source], rejected: Path | None) 
             raise ConfigError(f"{inputs[file]} is both an input and {name}. Write to a new file.")
     if output and output == other:
         raise ConfigError(f"{rejected} is both the output and --rejected. Name two files.")
+    if sources[0].path is None and os.isatty(0):
+        log.info("Reading lines from the keyboard. End with Ctrl-D.")
 
 
 def _scoring(call: Call, log_z: str | None, leave_out: bool | None = False) -> dict[str, Any]:

@@ -86,12 +86,18 @@ def print_result(value: object, as_json: bool, text: str) -> None:
     write_out((json.dumps(value) if as_json else text).encode() + b"\n")
 
 
-def evaluation_table(columns: Mapping[str, Mapping[str, float]]) -> str:
+def figures_table(
+    styles: Mapping[str, tuple[str, str]], columns: Mapping[str, Mapping[str, float]]
+) -> str:
     """A column for each text, under its name if it has one."""
-    rows = [" " * 13 + "".join(f" {name:>13}" for name in columns)] if any(columns) else []
-    for key, (label, style) in _ROWS.items():
-        rows.append(f"{label:<13}" + "".join(f" {x[key]:>13{style}}" for x in columns.values()))
+    width = max(len(label) for label, _ in styles.values())
+    rows = [" " * width + "".join(f" {name:>13}" for name in columns)] if any(columns) else []
+    for key, (label, style) in styles.items():
+        rows.append(label.ljust(width) + "".join(f" {x[key]:>13{style}}" for x in columns.values()))
     return "\n".join(rows)
+
+
+evaluation_table = partial(figures_table, _ROWS)
 
 
 def write_out(data: bytes) -> None:

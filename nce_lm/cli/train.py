@@ -80,7 +80,7 @@ def language_model(
     """
     folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
     more = {"valid": valid, "test": test, "add_words": add_words}
-    job = _job(call, LANGUAGE_MODEL, corpus, config, assignments, **folders, **more)
+    job = job_of(call, LANGUAGE_MODEL, corpus, config, assignments, **folders, **more)
     from nce_lm.training.language import train
 
     report = train(job)
@@ -115,7 +115,7 @@ def word_vectors(
       nce-lm vectors train corpus.txt --lowercase --subwords 3-6
     """
     folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
-    job = _job(call, WORD_VECTORS, corpus, config, assignments, **folders)
+    job = job_of(call, WORD_VECTORS, corpus, config, assignments, **folders)
     from nce_lm.vectors.trainer import train_vectors
 
     report = train_vectors(job)
@@ -139,7 +139,7 @@ def assigned(assignments: Iterable[str]) -> dict[str, object]:
     return chosen
 
 
-def _job(
+def job_of(
     call: Call,
     kind: Kind,
     corpus: list[str],

@@ -10,6 +10,7 @@ from nce_lm.config.schema import (
     RuntimeConfig,
     VocabularyConfig,
     keys_under,
+    ngram_lengths,
     value_of,
 )
 from nce_lm.errors import ConfigError, log
@@ -96,7 +97,20 @@ MIXTURE = Kind(
     shape_keys=(),
     inherited_keys=(),
 )
-KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE)}
+CLASSIFIER = Kind(
+    name="classifier",
+    label="a classifier",
+    command="nce-lm classifier train",
+    validates=True,
+    defaults=Config(),
+    keys=keys_under(
+        *("input.", "classifier.", "model.dim", "model.dropout", "objective.name", "noise.samples"),
+        *("train.epochs", "train.time", "train.seed", "train.row_learning_rate", "runtime.threads"),
+    ),
+    shape_keys=("model.dim", "classifier.pairs", "classifier.characters"),
+    inherited_keys=(),
+)
+KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE, CLASSIFIER)}
 
 
 def refuse_contradictions(config: Config) -> None:
@@ -210,3 +224,12 @@ def describe(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
         loss = f"{objective.name}, {noise.samples or 0:,} {noise.name} noise words a {each}"
     penalty = f", ln Z penalty {objective.log_z_penalty:g}" if objective.log_z_penalty else ""
     return ", ".join(parts), loss + penalty
+
+
+def describe_classifier(plan: Config, labels: int) -> str:
+    features = ["words"] + ["word pairs"] * bool(plan.classifier.pairs)
+    if ngram_lengths(lengths := plan.classifier.characters):
+        features.append(f"n-grams of {lengths} characters")
+    noise = f" with {plan.noise.samples:,} noise labels" if plan.noise.samples else ""
+    loss = f"width {plan.model.dim}, {plan.objective.name}{noise}"
+    return f"{labels:,} labels, from {', '.join(features)}; {loss}"

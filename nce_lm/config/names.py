@@ -65,9 +65,14 @@ VECTOR_OPTIONS = OPTIONS | {
     ),
     "--subwords": Setting("vectors.subwords", "3-6", "Character n-grams: any word gets a vector."),
 }
+CLASSIFIER_OPTIONS = OPTIONS | {
+    "--label": Setting("classifier.label", "NAME", "With --field: the field of the labels."),
+    "--dim": Setting("model.dim", "N", "Of a feature's vector."),
+    "--noise-samples": Setting("noise.samples", "K", "How many noise labels."),
+}
 
 _ARGUMENTS = ["valid", "test", "out", "init_from", "config", "log_z", "max_size", "format", "order"]
-_ARGUMENTS += ["weights", *vars(Sampling())]
+_ARGUMENTS += ["weights", "label", "top", *vars(Sampling())]
 _PYTHON_NAMES = {
     **{flag: setting.key for flag, setting in (VECTOR_OPTIONS | OPTIONS).items()},
     **{f"--{name.replace('_', '-')}": name for name in _ARGUMENTS},
@@ -86,6 +91,7 @@ _PYTHON_NAMES = {
 _PHRASES = {
     r"`nce-lm train(?: CORPUS)?`": "`train`",
     r"`(?:nce-lm )?vectors train`": "`train_vectors`",
+    r"`nce-lm classifier train`": "`train_classifier`",
     r"`nce-lm export`": "`export`",
     r"(?<= to )null(?=[,.](?: |$))": "None",
     r"(?<=repeat the )command": "call",

@@ -74,6 +74,10 @@ def _subwords(value: str) -> str:
     return value
 
 
+def _characters(value: str) -> str:
+    return value if value == "0" else _subwords(value)
+
+
 def _ngram_order(value: int) -> int:
     if not (value == 0 or 2 <= value <= 8):
         raise ValueError("it must be from 2 to 8, or 0 for no counts.")
@@ -200,6 +204,13 @@ class VectorsConfig:
 
 
 @dataclass(frozen=True)
+class ClassifierConfig:
+    label: str | None = None
+    pairs: bool | None = None
+    characters: Annotated[str, _characters] | None = None
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     oov_penalty: bool = True
 
@@ -224,6 +235,7 @@ class Config:
     noise: NoiseConfig = NoiseConfig()
     train: TrainConfig = TrainConfig()
     vectors: VectorsConfig = VectorsConfig()
+    classifier: ClassifierConfig = ClassifierConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "bpe.h"
+#include "classifier.h"
 #include "counting.h"
 #include "embeddings.h"
 #include "memory.h"
@@ -304,6 +305,56 @@ void bind_trainers(nb::module_& m) {
   m.attr("BLOCK_WORDS") = BLOCK_WORDS;
 }
 
+void bind_classifier(nb::module_& m) {
+  nb::class_<Dictionary>(m, "Dictionary")
+      .def(nb::init<In<i32>, In<u8>, In<i32>, bool, i64, i64, i64, i64>(), nb::keep_alive<1, 2>(),
+           NO_GIL)
+      .def("count", &count_buckets, NO_GIL);
+  nb::class_<Texts>(m, "Texts")
+      .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<Classifier>(m, "Classifier")
+      .def(
+          "__init__",
+          [](Classifier* self, const nb::kwargs& given) {
+            const Fields f{given};
+            const Dictionary& dictionary = *as<const Dictionary*>(given["dictionary"]);
+            new (self) Classifier(dictionary, table_of(given["table"], dictionary.rows, f["dim"]),
+                                  f["dim"], f["vectors"], f["biases"],
+                                  Classifier::Output(as<u8>(given["output"])), f["children"]);
+          },
+          nb::keep_alive<1, 2>());
+  using Predictor = Classifier::Predictor;
+  nb::class_<Predictor>(m, "Predictor")
+      .def(nb::init<const Classifier&>(), nb::keep_alive<1, 2>())
+      .def("predict", &Predictor::predict, NO_GIL)
+      .def("hidden", &Predictor::hidden, NO_GIL);
+  nb::class_<LabelModel>(m, "LabelModel")
+      .def(
+          "__init__",
+          [](LabelModel* self, const nb::kwargs& given) {
+            const Fields f{given};
+            new (self) LabelModel{f["dictionary"],
+                                  *as<const Texts*>(given["texts"]),
+                                  f["labels"],
+                                  f["label_edges"],
+                                  f["dim"],
+                                  f["batch"],
+                                  Objective(as<u8>(given["objective"])),
+                                  f["are_exclusive"],
+                                  f["dropout"],
+                                  f["output_rate"],
+                                  f["table"],
+                                  f["vectors"],
+                                  f["biases"],
+                                  f["squares"],
+                                  f["rates"],
+                                  f["log_q"]};
+          },
+          nb::keep_alive<1, 2>())
+      .def("learn", &LabelModel::learn, NO_GIL);
+  m.attr("BUCKETS") = BUCKETS;
+}
+
 }  // namespace
 }  // namespace NCE_ISA
 
@@ -311,6 +362,6 @@ void bind_trainers(nb::module_& m) {
 NCE_MODULE(NCE_MODULE_NAME) {
   nb::set_leak_warnings(false);
   NCE_ISA::bind_counts(m), NCE_ISA::bind_text(m), NCE_ISA::bind_scorer(m),
-      NCE_ISA::bind_trainers(m);
+      NCE_ISA::bind_trainers(m), NCE_ISA::bind_classifier(m);
   m.attr("LINE") = NCE_ISA::LINE, m.attr("HAS_FAST_BF16") = NCE_ISA::has_fast_bf16();
 }

@@ -10,6 +10,21 @@ void matmul(View out, View start, View left, View right, i64 rows, i64 depth, i6
   }
 }
 
+Weights linear(In<float> weight, In<float> bias, i64 inputs, i64 outputs, float scale) {
+  Weights result(inputs, outputs);
+  for (i64 unit = 0; unit < outputs; ++unit) {
+    result.bias(unit) = bias.empty() ? 0 : scale * bias[unit];
+    for (i64 k = 0; k < inputs; ++k) result.at(k, unit) = scale * weight[unit * inputs + k];
+  }
+  return result;
+}
+
+Weights output_layer(In<float> vectors, In<float> offsets, i64 dim) {
+  Weights words = linear(vectors, offsets, dim, len(offsets));
+  for (i64 unit = len(offsets); unit < padded(len(offsets)); ++unit) words.bias(unit) = -1e30F;
+  return words;
+}
+
 void transpose(View out, View in, i64 rows, i64 columns) {
   using Four = float __attribute__((vector_size(16)));
   for (i64 row = 0; row < rows; row += 4) {

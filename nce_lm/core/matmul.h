@@ -103,4 +103,8 @@ class Weights {
   Matrix panels, biases, codes;
 };
 
+// Of [outputs, inputs] weights. The second gives its padding scores that no softmax notices.
+Weights linear(In<float> weight, In<float> bias, i64 inputs, i64 outputs, float scale = 1);
+Weights output_layer(In<float> vectors, In<float> offsets, i64 dim);
+
 }  // namespace NCE_ISA

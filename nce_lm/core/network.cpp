@@ -32,15 +32,18 @@ void Table::prefetch_word(i64 word) const {
   if (word < len(tier.scales)) prefetch(&tier.scales[word]);
 }
 
-void Table::write(i64 word, float* __restrict to) const {
+template <bool ADDS> inline void Table::give(i64 word, float* __restrict to) const {
   const Tier& tier = tier_of(word);
   const i64 size = row_bytes(tier), bits = tier.bits, count = dim;
   const u8* codes = tier.codes.data() + word * size;
+  const auto put = [&](i64 at, Floats x) { store(to + at, ADDS ? load(to + at) + x : x); };
+  const auto put_one = [&](i64 at, float x) { to[at] = ADDS ? to[at] + x : x; };
   if (bits == 32 || !bits) {
     const u8* from = bits ? codes : reinterpret_cast<const u8*>(tier.mean.data());
     i64 at = 0;
-    for (; at + LINE <= count; at += LINE) std::memcpy(to + at, from + 4 * at, 4 * LINE);
-    for (; at < count; ++at) std::memcpy(to + at, from + 4 * at, 4);
+    for (Floats x; at + LANES <= count; at += LANES)
+      std::memcpy(&x, from + 4 * at, sizeof x), put(at, x);
+    for (float x = 0; at < count; ++at) std::memcpy(&x, from + 4 * at, 4), put_one(at, x);
     return;
   }
   const i32 top = (1 << bits) - 1;
@@ -51,13 +54,19 @@ void Table::write(i64 word, float* __restrict to) const {
       Ints some{};
       for (i64 lane = 0; lane < LANES; ++lane) some[lane] = codes[at + lane];
       const Floats numbers = __builtin_convertvector(some >> i32(shift) & top, Floats);
-      store(to + first + at, load(mean + first + at) + scale * (numbers - middle));
+      put(first + at, load(mean + first + at) + scale * (numbers - middle));
     }
-    for (; at < min(size, count - first); ++at) {
-      to[first + at] =
-          mean[first + at] + scale * (float(i32{codes[at]} >> i32(shift) & top) - middle);
-    }
+    for (; at < min(size, count - first); ++at)
+      put_one(first + at,
+              mean[first + at] + scale * (float(i32{codes[at]} >> i32(shift) & top) - middle));
   }
+}
+
+void Table::write(i64 word, float* to) const { give<false>(word, to); }
+
+void Table::add_rows(In<i32> words, float* to) const {
+  for (const i32 word : words) prefetch_word(word);
+  for (const i32 word : words) give<true>(word, to);
 }
 
 Network::Network(const Weight& weight, Table table, i64 size, i64 dim, i64 layers, i64 span)

@@ -10,21 +10,6 @@ constexpr i64 PANEL = 64;  // tokens and words of a block of scores
 enum Figure : u8 { SCORE, LOG_Z, PEAK, RELIANCE, SHARES, FIGURES };
 enum OfPart : u8 { LOGIT, PRESENCE, CHANCE, OF_PART };
 
-Weights linear(In<float> weight, In<float> bias, i64 inputs, i64 outputs, float scale = 1) {
-  Weights result(inputs, outputs);
-  for (i64 unit = 0; unit < outputs; ++unit) {
-    result.bias(unit) = bias.empty() ? 0 : scale * bias[unit];
-    for (i64 k = 0; k < inputs; ++k) result.at(k, unit) = scale * weight[unit * inputs + k];
-  }
-  return result;
-}
-
-Weights output_layer(In<float> vectors, In<float> offsets, i64 dim) {
-  Weights words = linear(vectors, offsets, dim, len(offsets));
-  for (i64 unit = len(offsets); unit < padded(len(offsets)); ++unit) words.bias(unit) = -1e30F;
-  return words;
-}
-
 // ln Z over an output layer of that size, for at most a panel of hidden vectors.
 void log_sums(float* out, const Weights& words, i64 size, View hidden, i64 count, View terms,
               bool in_int8) {

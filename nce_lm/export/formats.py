@@ -1,6 +1,7 @@
 """The formats that a model is exported in."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -10,6 +11,7 @@ from nce_lm.outputs import Target
 from nce_lm.sources.files import Source
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.run import Run
+from nce_lm.system import COMPRESSED
 
 Format = Literal["ncelm", "arpa"]
 
@@ -23,21 +25,31 @@ def exporter(
     overwrite: bool,
 ) -> Callable[..., dict[str, Any]]:
     """Of that format or, by default, of the one that the name suggests."""
-    if out.exists() and not out.is_file():
-        raise ConfigError(f"--out {out} is a folder or a device. Name a file.")
-    made_from = [*run.files(), *(source.origin for source in valid)]
     if _format_of(out, format) == "arpa":
         from nce_lm.export.arpa import export_arpa
 
-        target = Target(out, "ARPA file", made_from, overwrite)
+        target = _target(run, out, valid, overwrite, "ARPA file")
         return partial(export_arpa, target=target, order=order, valid=valid)
     if order is not None:
         raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
     from nce_lm.export.packing import export
 
-    return partial(
-        export, target=Target(out, "model", made_from, overwrite, is_exported), valid=valid
-    )
+    return partial(export, target=model_target(run, out, valid, overwrite), valid=valid)
+
+
+def model_target(run: Run, out: Path, valid: Sequence[Source], overwrite: bool) -> Target:
+    if out.suffix.lower() in (*COMPRESSED, ".zip"):
+        raise ConfigError(
+            f"a model is mapped, so it cannot be compressed as {out.suffix}. Name it "
+            f"{out.with_suffix('')}, and use --max-size for a smaller one."
+        )
+    return replace(_target(run, out, valid, overwrite, "model"), is_earlier=is_exported)
+
+
+def _target(run: Run, out: Path, valid: Sequence[Source], overwrite: bool, kind: str) -> Target:
+    if out.exists() and not out.is_file():
+        raise ConfigError(f"--out {out} is a folder or a device. Name a file.")
+    return Target(out, kind, [*run.files(), *(source.origin for source in valid)], overwrite)
 
 
 def _format_of(out: Path, format: str | None) -> str:

@@ -36,7 +36,6 @@ from nce_lm.storage.exported import (
 )
 from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS
 from nce_lm.storage.tensors import Arrays, Tensors, size_of, write_tensors
-from nce_lm.system import COMPRESSED
 from nce_lm.workers import cached_property
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
@@ -69,11 +68,6 @@ def export(
     """Returns what `export --json` prints. The model is judged on `valid`, or else on the run's
     held-out text.
     """
-    if (path := target.path).suffix.lower() in (*COMPRESSED, ".zip"):
-        raise ConfigError(
-            f"a model is mapped, so it cannot be compressed as {path.suffix}. Name it "
-            f"{path.with_suffix('')}, and use --max-size for a smaller one."
-        )
     with target.writing() as draft, judging_text(engine, valid, reading) as (clean, name):
         safe = engine if keep_rare else without_rare(engine, draft.parent)
         text = sample_for(safe, clean)
@@ -93,7 +87,7 @@ def export(
         write_tensors(draft, packed.file(figures))
         facts = {"ngrams": _ngrams_of(packed.engine), "ngrams_before": _ngrams_of(engine)}
         facts |= {"bytes": draft.stat().st_size}
-    return {"path": str(path), **facts, "before": asdict(before), "after": figures["valid"]}
+    return {"path": str(target.path), **facts, "before": asdict(before), "after": figures["valid"]}
 
 
 def without_rare(engine: Engine, folder: Path) -> Engine:

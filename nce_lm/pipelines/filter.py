@@ -12,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nce_lm.arrays import Doubles
+from nce_lm.arrays import Doubles, Flags
 from nce_lm.errors import ConfigError, log
 from nce_lm.inference.filter_measures import are_repetitive
+from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import are_blank, measured, refuse_if_incomparable, value_of_blank
-from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
+from nce_lm.pipelines.pipeline import Pipeline, Reader, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.pipelines.writers import Output
@@ -24,6 +25,7 @@ from nce_lm.sources.files import changed_while_read
 from nce_lm.sources.records import Batch
 
 MOST_BUCKETS = 100
+PROBABILITY = "probability"  # of a label. It is ranked negated, so that lower is always better
 
 Bound = float | None
 
@@ -57,6 +59,8 @@ class Criteria:
             raise ConfigError("the lower bound is above the upper one, so no line could pass.")
         if buckets is not None and not 2 <= buckets <= MOST_BUCKETS:
             raise ConfigError(f"--buckets must be from 2 to {MOST_BUCKETS}.")
+        if by == PROBABILITY:
+            low, high = -high, -low
         return cls(by, has_against, low, high, None if keep is None else _share(keep), buckets)
 
     @property
@@ -67,9 +71,20 @@ class Criteria:
     def measure(self) -> str:
         return "difference" if self.has_against and self.by == "perplexity" else self.by
 
+    @property
+    def sign(self) -> int:
+        """From a value to the figure that is shown."""
+        return -1 if self.by == PROBABILITY else 1
+
     def refuse_if_open(self) -> None:
         if not self.ranks and (self.low, self.high) == (-math.inf, math.inf):
-            bound = f"--max-{self.measure}" if self.by == "perplexity" else "--max"
+            bound = (
+                f"--max-{self.measure}"
+                if self.by == "perplexity"
+                else "--max"
+                if self.sign > 0
+                else "--min"
+            )
             raise ConfigError(
                 f"say which lines to keep, with --keep 30% or {bound} X. --preview helps to choose."
             )
@@ -79,10 +94,19 @@ class Criteria:
         ending = f"-{self.measure}" if self.by == "perplexity" else ""
         lower = "--min" if self.has_against else f"--min{ending}"
         bounds = {lower: self.low, f"--max{ending}": min(high, self.high)}
+        if self.by == PROBABILITY:
+            bounds = {"--min": -min(high, self.high), "--max": -self.low}
         options = " ".join(f"{name} {x!r}" for name, x in bounds.items() if math.isfinite(x))
-        return f"--by {self.by} " * (not ending) + options if options and high > -math.inf else ""
+        return (
+            f"--by {self.by} " * (not ending and self.sign > 0) + options
+            if options and high > -math.inf
+            else ""
+        )
 
-    def ranking(self, files: Sequence[Path], pipeline: Pipeline) -> Ranking:
+    def ranking(self, files: Sequence[Path], pipeline: Reader) -> Ranking:
+        if isinstance(pipeline, Labelling):
+            return Ranking(files, self.low, self.high, -pipeline.chance_of_blank)
+        assert isinstance(pipeline, Pipeline)
         return Ranking(files, self.low, self.high, value_of_blank(pipeline, self.by))
 
     def cuts(self, ranking: Ranking) -> list[Cut]:
@@ -102,7 +126,7 @@ def filter_records(criteria: Criteria, destination: Destination) -> None:
     starts = zip(accumulate([0, *sizes]), sizes, strict=False)
     own_cuts = [[cut.within(*place) for cut in cuts] for place in starts]
 
-    def sort_out(pipeline: Pipeline, shard: int, writes: Sequence[Write | None]) -> list[int]:
+    def sort_out(pipeline: Reader, shard: int, writes: Sequence[Write | None]) -> list[int]:
         start, batches = 0, measured_batches(pipeline, criteria.by, files[shard] if files else None)
         with ExitStack() as stack:
             outputs = [stack.enter_context(closing(Output(write))) for write in writes]
@@ -132,18 +156,17 @@ def summary(
     yield f"{verb} {kept:,} of {total:,} lines ({share:.1%}){_cutoff(criteria, high)}"
 
 
-def ranked_values(by: str, pipeline: Pipeline) -> Iterator[Doubles]:
+def ranked_values(by: str, pipeline: Reader) -> Iterator[Doubles]:
     """A blank record comes last."""
-    for scored, values in _judged(pipeline.scored(), by):
-        yield np.where(are_blank(scored.scores), BLANK, values)
+    return (np.where(blank, BLANK, values) for _, values, blank in _judged(pipeline, by, False))
 
 
 def measured_batches(
-    pipeline: Pipeline, by: str, file: Path | None
+    pipeline: Reader, by: str, file: Path | None
 ) -> Iterator[tuple[Batch, Doubles]]:
     """With the values that are in that file, or else with new ones."""
     if not file:
-        yield from ((x.batch, values) for x, values in _judged(pipeline.scored(is_whole=True), by))
+        yield from (x[:2] for x in _judged(pipeline, by, True))
         return
     with file.open("rb") as stored:
         for batch in pipeline.batches("Writing"):
@@ -153,11 +176,16 @@ def measured_batches(
             yield batch, values
 
 
-def _judged(batches: Iterator[Scored], by: str) -> Iterator[tuple[Scored, Doubles]]:
+def _judged(pipeline: Reader, by: str, is_whole: bool) -> Iterator[tuple[Batch, Doubles, Flags]]:
+    """With which ones are blank."""
+    if isinstance(pipeline, Labelling):
+        yield from ((batch, -x, blank) for batch, x, blank in pipeline.chances(is_whole))
+        return
+    assert isinstance(pipeline, Pipeline)
     count = 0
-    for scored, values in measured(batches, by):
+    for scored, values in measured(pipeline.scored(is_whole=is_whole), by):
         count += int((repeats := are_repetitive(scored.scores)).sum())
-        yield scored, np.where(repeats, np.inf, values)
+        yield scored.batch, np.where(repeats, np.inf, values), are_blank(scored.scores)
     if count:
         log.info(f"{count:,} ranked last for repeating themselves")
 
@@ -173,7 +201,7 @@ def _refuse_bad_bound(option: str, bound: float, by: str, has_against: bool) -> 
         other = (
             "--against, give --keep or --max-difference"
             if has_against
-            else f"--by {by}, give --keep, --max or --min"
+            else f"{'--label' if by == PROBABILITY else '--by ' + by}, give --keep, --max or --min"
         )
         raise ConfigError(
             f"with {other}. For bounds on the perplexity too, pipe the lines through "
@@ -183,6 +211,8 @@ def _refuse_bad_bound(option: str, bound: float, by: str, has_against: bool) -> 
         raise ConfigError("--max-difference compares two models. Name the other with --against.")
     if is_perplexity and not 0 <= bound < math.inf:
         raise ConfigError("a bound on the perplexity must be a finite number, 0 or more.")
+    if by == PROBABILITY and not 0 <= bound <= 1:
+        raise ConfigError(f"{option} bounds a probability, so it must be from 0 to 1.")
     if not math.isfinite(bound):
         raise ConfigError(f"{option} must be a finite number.")
 

@@ -33,7 +33,9 @@ class InnerLines(Batch):
     def contents(self) -> list[bytes]:
         return [line or b"" for line in self.clean]
 
-    def texts(self, config: InputConfig, damage: Damage) -> Iterator[bytes | None]:
+    def texts(
+        self, config: InputConfig, damage: Damage, tidies: bool = True
+    ) -> Iterator[bytes | None]:
         return iter(self.clean)
 
     def records(self, chosen: Flags) -> tuple[Batch, Flags]:

@@ -1,5 +1,6 @@
 """Records beside their scores, a batch at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,28 +35,47 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Reader(ABC):
+    """The records that a model is to judge."""
+
     sources: Sequence[Source]
     input: InputConfig
-    scorer: Scorer
-    others: Sequence[Scorer] = ()
-    by_line: bool = False  # whether each line inside a record is judged by itself
+    by_line: bool  # whether each line inside a record is judged by itself
 
     @property
-    def model_files(self) -> list[Path]:
-        return [x for scorer in (self.scorer, *self.others) for x in scorer.engine.run.files()]
+    @abstractmethod
+    def model_files(self) -> list[Path]: ...
+
+    @property
+    @abstractmethod
+    def identities(self) -> list[list[object]]:
+        """That tell its models from any others."""
 
     @property
     def made_from(self) -> list[Input]:
         return [*(source.origin for source in self.sources), *self.model_files]
 
     def batches(self, label: str, is_whole: bool = True) -> Iterator[Batch]:
-        """Of the records that `scored` gives."""
+        """Of the records that are judged."""
         for batch in read_batches(self.sources, self.input, label, is_whole):
             yield self._inner(batch, batch.texts(self.input, Damage())) if self.by_line else batch
 
     def _inner(self, batch: Batch, texts: Iterable[bytes | None]) -> InnerLines:
         return InnerLines.of(batch, [*texts], self.input.field or "")
+
+
+@dataclass(frozen=True)
+class Pipeline(Reader):
+    scorer: Scorer
+    others: Sequence[Scorer] = ()
+
+    @property
+    def model_files(self) -> list[Path]:
+        return [x for scorer in (self.scorer, *self.others) for x in scorer.engine.run.files()]
+
+    @property
+    def identities(self) -> list[list[object]]:
+        return [list(scorer.engine.run.identity) for scorer in (self.scorer, *self.others)]
 
     def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
         """Unless it `is_whole`, a table's batches may have only the text."""
@@ -103,4 +123,4 @@ def open_pipeline(
             raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
     with engines(runs, config.runtime) as loaded:
         scorer, *others = map(make_scorer, loaded)
-        yield Pipeline(sources, config.input, scorer, others)
+        yield Pipeline(sources, config.input, False, scorer, others)

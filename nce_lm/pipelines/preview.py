@@ -9,7 +9,7 @@ import numpy as np
 
 from nce_lm.errors import NceLmError, printable
 from nce_lm.pipelines.filter import Criteria, ranked_values, summary
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import Reader
 from nce_lm.pipelines.ranking import BLANK, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.sources.cleaning import Damage
@@ -30,12 +30,18 @@ def preview(criteria: Criteria, destination: Destination) -> str:
     high = min(cuts[-1].highest if criteria.share is not None else math.inf, criteria.high)
     high = math.inf if high == BLANK else high
     places = {"Best": (-math.inf, 1), "Worst": (math.inf, -1)}
+    under, over, lower = (
+        ("under", "over", "lower") if criteria.sign > 0 else ("over", "under", "upper")
+    )
     if math.isfinite(criteria.low):
-        places["Dropped, just under the lower bound"] = np.nextafter(criteria.low, -math.inf), -1
-        places["Kept, just over it"] = criteria.low, 1
+        places[f"Dropped, just {under} the {lower} bound"] = (
+            np.nextafter(criteria.low, -math.inf),
+            -1,
+        )
+        places[f"Kept, just {over} it"] = criteria.low, 1
     if math.isfinite(high):
-        places["Kept, just under the cut-off"] = high, -1
-        places["Dropped, just over it"] = np.nextafter(high, math.inf), 1
+        places[f"Kept, just {under} the cut-off"] = high, -1
+        places[f"Dropped, just {over} it"] = np.nextafter(high, math.inf), 1
     elif not math.isfinite(criteria.low):
         places["In the middle"] = ranking.at(ranking.count // 2)[0], 1
     places["Worst"] = places.pop("Worst")
@@ -44,7 +50,9 @@ def preview(criteria: Criteria, destination: Destination) -> str:
     width = max(shutil.get_terminal_size().columns, 60)
     rows = [*_histogram(ranking, criteria, high, width)]
     for title, found in examples.items():
-        shown = (f"{x:10.4g}  {printable(texts[at])}" for x, at in sorted(found.items()))
+        shown = (
+            f"{criteria.sign * x:10.4g}  {printable(texts[at])}" for x, at in sorted(found.items())
+        )
         rows += ["", title, *(cut_to_width(row, width) for row in shown)] if found else []
     taken, start = np.zeros(len(cuts), np.int64), 0
     for block in passing.blocks():
@@ -60,7 +68,9 @@ def _histogram(ranking: Ranking, criteria: Criteria, high: float, width: int) ->
         ranking.at(x)[0] for x in (tail, ranking.count // 2, ranking.count - 1 - tail)
     )
     # Junk can lie so far out that all the other lines would share one bin.
-    if criteria.has_against or least <= 0:
+    if criteria.sign < 0:
+        edges = np.linspace(-1, 0, 11)[1:-1]
+    elif criteria.has_against or least <= 0:
         edges = np.linspace(least, min(most, median + 3 * (median - least)), _BINS + 1)[1:-1]
     else:
         top = np.exp(min(np.log(most), np.log(median) + 3 * np.log(median / least)))
@@ -72,12 +82,19 @@ def _histogram(ranking: Ranking, criteria: Criteria, high: float, width: int) ->
     counts = np.zeros(len(edges), np.int64)
     for block in ranking.blocks():
         counts += np.bincount(edges.searchsorted(block[~np.isnan(block)]), minlength=len(edges))
-    yield f"{criteria.measure + ' up to':>19} {'lines':>12} {'so far':>7}"
+    title = criteria.measure + (" up to" if criteria.sign > 0 else " from")
+    yield f"{title:>19} {'lines':>12} {'so far':>7}"
     for edge, count, total in zip(edges, counts, counts.cumsum() / ranking.count, strict=True):
         bar = ("█" if criteria.low <= edge <= high else "░") * math.ceil(
             (width - 43) * count / counts.max()
         )
-        label = f"{edge:.4g}" if edge < math.inf else "more"
+        label = (
+            f"{criteria.sign * edge + 0:.4g}"
+            if edge < math.inf
+            else "more"
+            if criteria.sign > 0
+            else "less"
+        )
         yield f"{label:>19} {count:12,} {total:7.1%}  {bar}".rstrip()
 
 
@@ -93,7 +110,7 @@ def _nearest(ranking: Ranking, value: float, direction: int) -> dict[float, int]
     return {x: found[x] for x in sorted(found, reverse=direction < 0)[:_LINES]}
 
 
-def _texts_at(places: set[int], pipeline: Pipeline) -> dict[int, str]:
+def _texts_at(places: set[int], pipeline: Reader) -> dict[int, str]:
     texts, start = dict[int, str](), 0
     for batch in pipeline.batches("Reading", is_whole=False):
         if wanted := [at for at in places if 0 <= at - start < len(batch.numbers)]:

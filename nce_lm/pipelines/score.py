@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from itertools import count, islice, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from nce_lm.arrays import Array
+from nce_lm.arrays import Array, Flags
 from nce_lm.corpus.encoding import cut_segments
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
 from nce_lm.errors import NceLmError
 from nce_lm.inference.scoring import Scores
 from nce_lm.inference.states import Speller, Stepper
 from nce_lm.inference.words import Token, Words, joined
+from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import measured
-from nce_lm.pipelines.pipeline import Pipeline, Scored, Write
+from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.pipelines.writers import Output, with_columns
 from nce_lm.sources.clean import END, LINE_END
 from nce_lm.sources.cleaning import parsed
@@ -34,18 +35,41 @@ FORMATS = "log10", "perplexity", "bits-per-byte", "junk", "jsonl", "records", "k
 _PIECES_PER_WRITE = 1 << 16
 
 
-def score(pipeline: Pipeline, format_name: str, key: str, by: str, write: Write) -> None:
+class _Answers(NamedTuple):
+    batch: Batch
+    figures: dict[str, Array]  # in JSON, `a.b` is b inside a
+    skipped: Flags
+
+    def objects(self) -> list[dict[str, Any] | None]:
+        objects: list[Any] = [{} for _ in self.skipped]
+        for name, column in self.figures.items():
+            outer, _, inner = name.rpartition(".")
+            for own, value in zip(objects, column.tolist(), strict=True):
+                (own.setdefault(outer, {}) if outer else own)[inner] = value
+        return [
+            None if skips else x for x, skips in zip(objects, self.skipped.tolist(), strict=True)
+        ]
+
+
+def score(
+    pipeline: Pipeline | Labelling, format_name: str, key: str, by: str, write: Write
+) -> None:
     """`key` names the answer that is added to a record. Surprisal is `by` word or token."""
     if format_name == "records":
-        _write_records(pipeline, key, write)
+        _write_records(_answers(pipeline), key, write)
         return
-    outputs = {
-        "log10": _log10(pipeline),
-        "jsonl": _json_lines(pipeline, key),
-        "kenlm": _kenlm(pipeline),
-        "surprisal": _surprisal(pipeline, by == "word"),
-    }
-    for text in outputs.get(format_name) or _measure(pipeline, format_name):
+    if format_name == "jsonl":
+        output = _json_lines(_answers(pipeline), key if pipeline.input.field is not None else None)
+    elif isinstance(pipeline, Labelling):
+        output = ("%.6g\n" * len(x) % tuple(x.tolist()) for _, x, _ in pipeline.chances())
+    else:
+        others = {
+            "log10": _log10(pipeline),
+            "kenlm": _kenlm(pipeline),
+            "surprisal": _surprisal(pipeline, by == "word"),
+        }
+        output = others.get(format_name) or _measure(pipeline, format_name)
+    for text in output:
         write(text.encode())
 
 
@@ -61,30 +85,27 @@ def _measure(pipeline: Pipeline, by: str) -> Iterator[str]:
         yield "%.7g\n" * len(values) % tuple(values.tolist())
 
 
-def _json_lines(pipeline: Pipeline, key: str) -> Iterator[str]:
-    for scored in pipeline.scored(is_whole=True):
+def _json_lines(batches: Iterator[_Answers], key: str | None) -> Iterator[str]:
+    for answers in batches:
         lines: list[str] = []
         try:
-            if pipeline.input.field is None:
-                lines += (json.dumps(answer) + "\n" for answer in _answers(scored))
+            if key is None:
+                lines += (json.dumps(answer) + "\n" for answer in answers.objects())
             else:
-                lines += _with_answers(scored, key, keeps_skipped=False)
+                lines += _with_answers(answers, key, keeps_skipped=False)
         finally:
             yield "".join(lines)
 
 
-def _write_records(pipeline: Pipeline, key: str, write: Write) -> None:
+def _write_records(batches: Iterator[_Answers], key: str, write: Write) -> None:
     with closing(Output(write)) as output:
-        for scored in pipeline.scored(is_whole=True):
-            batch, skipped = scored.batch, np.isnan(scored.scores.log_probs)
+        for answers in batches:
+            batch, figures, skipped = answers
             if isinstance(batch, Rows | Columns):
-                figures = _figures(scored.scores, f"{key}_")
-                for against in scored.others:
-                    figures |= _figures(against, f"{key}_against_")
-                    figures[f"{key}_difference"] = scored.scores.differences(against).round(6)
-                batch = with_columns(batch, figures, skipped)
+                columns = {f"{key}_{name.replace('.', '_')}": x for name, x in figures.items()}
+                batch = with_columns(batch, columns, skipped)
             else:
-                lines = [x.encode() for x in _with_answers(scored, key, keeps_skipped=True)]
+                lines = [x.encode() for x in _with_answers(answers, key, keeps_skipped=True)]
                 ends = np.cumsum([*map(len, lines)])
                 batch = Lines(batch.source, Layout("utf-8"), batch.numbers, b"".join(lines), ends)
             output.add(batch, np.ones_like(skipped))
@@ -103,25 +124,26 @@ def _figures(scores: Scores, prefix: str = "") -> dict[str, Array]:
     return {prefix + name: column for name, column in figures.items()}
 
 
-def _answers(scored: Scored) -> list[dict[str, Any] | None]:
-    def objects(scores: Scores) -> list[dict[str, Any]]:
+def _answers(pipeline: Pipeline | Labelling) -> Iterator[_Answers]:
+    if isinstance(pipeline, Labelling):
+        for batch, chances, _ in pipeline.chances(is_whole=True):
+            rounded = np.array([float(f"{x:.6g}") for x in chances.tolist()])
+            labels = np.full(len(chances), pipeline.labeller.labels[pipeline.label])
+            yield _Answers(batch, {"label": labels, "probability": rounded}, np.isnan(chances))
+        return
+    for batch, _, scores, others in pipeline.scored(is_whole=True):
         figures = _figures(scores)
-        rows = zip(*(column.tolist() for column in figures.values()), strict=True)
-        return [dict(zip(figures, row, strict=True)) for row in rows]
-
-    answers = objects(scored.scores)
-    for against in scored.others:
-        differences = scored.scores.differences(against).round(6).tolist()
-        for answer, other, difference in zip(answers, objects(against), differences, strict=True):
-            answer |= {"against": other, "difference": difference}
-    return [None if math.isnan(answer["log10_prob"]) else answer for answer in answers]
+        for against in others:
+            figures |= _figures(against, "against.")
+            figures["difference"] = scores.differences(against).round(6)
+        yield _Answers(batch, figures, np.isnan(scores.log_probs))
 
 
-def _with_answers(scored: Scored, key: str, keeps_skipped: bool) -> Iterator[str]:
+def _with_answers(answers: _Answers, key: str, keeps_skipped: bool) -> Iterator[str]:
     """Spliced in, since parsing and writing would change a record's numbers and escapes."""
-    batch, name = scored.batch, json.dumps(key)
+    batch, name = answers.batch, json.dumps(key)
     for number, record, answer in zip(
-        batch.numbers, _as_json(batch), _answers(scored), strict=False
+        batch.numbers, _as_json(batch), answers.objects(), strict=False
     ):
         entry = f"{name}: {json.dumps(answer)}"
         if answer is None and not keeps_skipped:

@@ -33,16 +33,16 @@ from nce_lm.outputs import (
     write_json,
     write_text,
 )
-from nce_lm.pipelines.pipeline import Pipeline, Write
+from nce_lm.pipelines.pipeline import Reader, Write
 from nce_lm.pipelines.writers import refuse_unlike_sources
 from nce_lm.progress import Display, Update, showing, task
 from nce_lm.sources.files import Source, find_sources, rereadable, total_size
 from nce_lm.system import COMPRESSED, as_json, checksum, checksum_of, compressing
 
 Result = TypeVar("Result")
-Measure = Callable[[Pipeline], Iterable[Doubles]]
+Measure = Callable[[Any], Iterable[Doubles]]
 # Writes the shard of that number, and returns how many records each output got.
-Work = Callable[[Pipeline, int, Sequence[Write | None]], list[int]]
+Work = Callable[[Any, int, Sequence[Write | None]], list[int]]
 
 STATE = ".nce-lm"
 _FORMAT_VERSION = 2  # an earlier one's outputs are ours too, but are made again
@@ -52,7 +52,7 @@ _KEPT = "json", "values", "scored"  # for each shard: its receipt, its values, a
 
 
 class Destination(ABC):
-    pipeline: Pipeline
+    pipeline: Reader
 
     @abstractmethod
     def values(self, measure: Measure) -> list[Path]:
@@ -67,7 +67,7 @@ class Destination(ABC):
 class Streams(Destination):
     """All the sources are one shard."""
 
-    pipeline: Pipeline
+    pipeline: Reader
     writes: Sequence[Write | None]
     stack: ExitStack
 
@@ -125,7 +125,7 @@ def find_shards(paths: Sequence[str], outputs: Iterable[Path]) -> dict[Path, Sou
 class Folders(Destination):
     """Several processes may work on one folder. They share out the shards that both were given."""
 
-    pipeline: Pipeline
+    pipeline: Reader
     names: Sequence[Path]  # of the outputs of the pipeline's sources
     out: Path
     folders: Sequence[Path | None]  # for each output
@@ -157,7 +157,7 @@ class Folders(Destination):
             raise cannot_write(self.out, error) from None
 
     def values(self, measure: Measure) -> list[Path]:
-        def scored(pipeline: Pipeline, number: int) -> Path:
+        def scored(pipeline: Reader, number: int) -> Path:
             path, receipt = (self._own(self.names[number], x) for x in ("values", "scored"))
             facts = as_json([_FORMAT_VERSION, self._scoring, _state_of(pipeline.sources[0])])
             if not (path.exists() and receipt.exists() and receipt.read_bytes() == facts.encode()):
@@ -172,7 +172,7 @@ class Folders(Destination):
     def write(self, work: Work, decided: Sequence[object] = ()) -> list[list[int]]:
         done = 0
 
-        def written(pipeline: Pipeline, number: int) -> list[int]:
+        def written(pipeline: Reader, number: int) -> list[int]:
             nonlocal done
             name, source = self.names[number], pipeline.sources[0]
             facts = {"format_version": _FORMAT_VERSION, "name": str(name), **self._settings}
@@ -212,7 +212,7 @@ class Folders(Destination):
             )
         return counts
 
-    def _each(self, label: str, work: Callable[[Pipeline, int], Result]) -> list[Result]:
+    def _each(self, label: str, work: Callable[[Reader, int], Result]) -> list[Result]:
         """A shard that another process has taken is left to the last, and then waited for."""
         results: dict[int, Result] = {}
         sources, done, listing = self.pipeline.sources, 0, cache(drafts_in)
@@ -236,10 +236,8 @@ class Folders(Destination):
 
     @property
     def _scoring(self) -> dict[str, object]:
-        scorers = self.pipeline.scorer, *self.pipeline.others
-        models = [list(scorer.engine.run.identity) for scorer in scorers]
         reading = {f"--{key}": value for key, value in asdict(self.pipeline.input).items()}
-        return {"the model": models, **reading, **self.scoring}
+        return {"the model": self.pipeline.identities, **reading, **self.scoring}
 
     @property
     def _settings(self) -> dict[str, Any]:

@@ -80,24 +80,30 @@ def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Fla
     if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
         raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
 
+    def quoted(cell: str) -> str:
+        return '"' + cell.replace('"', '""') + '"' if delimiter in cell or '"' in cell else cell
+
     def extended(line: bytes, cells: int, more: list[str]) -> bytes:
         end = next(end for end in ends if line.endswith(end))
         line = line.removesuffix(end).removesuffix((delimiter * (cells - width)).encode(encoding))
         return (
             line
-            + (delimiter * (width - cells) + delimiter.join(["", *more])).encode(encoding)
+            + (delimiter * (width - cells) + delimiter.join(["", *more])).encode(
+                encoding, "backslashreplace"
+            )
             + end
         )
 
     figures = zip(*(column.tolist() for column in columns.values()), strict=True)
     lines = [
-        extended(line, len(cells), ["" if is_empty else str(x) for x in row])
+        extended(line, len(cells), ["" if is_empty else quoted(str(x)) for x in row])
         for line, cells, row, is_empty in zip(
             batch.lines, batch.cells, figures, empty, strict=False
         )
     ]
-    quoted = ['"' + x.replace('"', '""') + '"' if {*x} & {delimiter, '"'} else x for x in columns]
-    return replace(batch, heading=extended(batch.heading, width, quoted), lines=lines)
+    return replace(
+        batch, heading=extended(batch.heading, width, [*map(quoted, columns)]), lines=lines
+    )
 
 
 def refuse_unlike_sources(sources: Iterable[Source], config: InputConfig) -> None:

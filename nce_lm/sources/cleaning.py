@@ -1,5 +1,6 @@
 """Turns lines and JSON records, as they were written, into clean text."""
 
+import codecs
 import io
 import json
 import unicodedata
@@ -30,6 +31,7 @@ class RawChunk(NamedTuple):
     line: int  # the number of its first line
     config: InputConfig  # with the encoding that it was read in
     is_clean: bool = False  # a table's text is, by now
+    tidies: bool = True  # or else a record is only decoded, for a model that was trained so
 
 
 @dataclass
@@ -94,7 +96,8 @@ def clean_lines(lines: list[str]) -> str:
 
 def clean_record(raw: RawChunk, total: Damage) -> bytes | None:
     """No line, one, or a field's several. None if it is skipped."""
-    if raw.config.field is None and len(raw.chunk.data) > CHUNK_BYTES:  # in pieces, to spare memory
+    if raw.tidies and raw.config.field is None and len(raw.chunk.data) > CHUNK_BYTES:
+        # In pieces, to spare memory.
         joiner = Joiner(file := io.BytesIO())
         for piece in split_chunks([raw.chunk.data, b"\n"], CHUNK_BYTES):
             joiner.write(*clean(raw._replace(chunk=piece)))
@@ -106,7 +109,9 @@ def clean_record(raw: RawChunk, total: Damage) -> bytes | None:
     return None if damage.skipped_lines else text
 
 
-def clean_quickly(records: list[bytes], field: str | None) -> list[bytes] | None:
+def clean_quickly(
+    records: list[bytes], field: str | None, tidies: bool = True
+) -> list[bytes] | None:
     """`clean_record` for many at once. None if any is large or has anything wrong with it."""
     with suppress(UnicodeError, TypeError):
         if field is not None:
@@ -118,6 +123,8 @@ def clean_quickly(records: list[bytes], field: str | None) -> list[bytes] | None
         if not len(doubtful := core.doubtful_lines(data := b"".join(texts), _CHARACTERS)):
             return texts
         if b"\0" not in data:
+            if not tidies and data.decode():
+                return [text.removeprefix(codecs.BOM_UTF8) for text in texts]
             lines = io.BytesIO(data).readlines()
             for index in doubtful.tolist():
                 line = clean_line(lines[index][:-1].decode())
@@ -156,7 +163,10 @@ def _clean_slowly(raw: RawChunk) -> tuple[Chunk, Damage]:
     lines = _decoded_lines(raw, damage)
     if raw.config.field is not None:
         lines = list(_field_lines(lines, raw, damage))
-    text = clean_lines(lines) if opens and closes else clean_line(lines[0], opens, closes)
+    if not raw.tidies:
+        text = "\n".join(lines).removeprefix("\ufeff")
+    else:
+        text = clean_lines(lines) if opens and closes else clean_line(lines[0], opens, closes)
     return raw.chunk._replace(data=text.encode()), damage
 
 

@@ -43,7 +43,7 @@ def find_header(head: str, name: str, config: InputConfig) -> Header | None:
             is_header = number == 1 or _filled(widest) < max(
                 _filled(names), 2
             )  # a title is narrower
-            if is_header and (column := _column_of(config.field, names, name)) is not None:
+            if is_header and (column := column_of(config.field, names, name)) is not None:
                 return Header(delimiter.encode(), names, column, number)
         widest = widest if _filled(widest) > 1 else max(widest, splits[0][1], key=_filled)
     if not is_named_as_table(name) and (len(widest) < 2 or config.errors == "skip"):
@@ -108,7 +108,7 @@ def _names_in(line: str, delimiter: bytes) -> list[str]:
     return [name.decode().strip(' "\t\xa0') for _, cells in rows for name in cells]
 
 
-def _column_of(field: str, names: list[str], source: str) -> int | None:
+def column_of(field: str, names: list[str], source: str) -> int | None:
     """A spreadsheet's header may have it in another letter case."""
     for fold in (str, str.casefold):
         columns = [at for at, name in enumerate(names) if fold(name) == fold(field.strip())]

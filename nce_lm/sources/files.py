@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import lzma
+import mmap
 import os
 import re
 import stat
@@ -247,6 +248,16 @@ def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[byt
                 blocks = map(b"".join, batched_by_size(blocks, len, BUFFER_BYTES))
             head, blocks = _peek(blocks, source)
     return head, blocks
+
+
+def mapped(source: Source, blocks: Iterator[bytes]) -> mmap.mmap:
+    """The file itself or, if it is compressed or a pipe, a temporary copy of its `blocks`."""
+    is_plain = source.is_file and not source.packing
+    with source.path.open("rb") if source.path and is_plain else tempfile.TemporaryFile() as file:
+        if not is_plain:
+            file.writelines(blocks)
+            file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _packing_of(head: bytes | bytearray) -> str:

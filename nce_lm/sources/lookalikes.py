@@ -63,6 +63,8 @@ def warn_of_columns(head: str, name: str) -> None:
     """Of a file that is about to be read as plain text."""
     whole = head.lstrip("\ufeff").split("\n", _LINES)[:-1]
     lines = [line.rstrip("\r") for line in whole if line.strip()]
+    if lines and lines[0].startswith("__label__"):
+        return
     if is_named_as_table(name) or _has_header(lines):
         found = "a table (CSV or TSV)", "Name the text's column with --field"
     elif len(lines) < _FEWEST_LINES:

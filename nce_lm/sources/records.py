@@ -53,15 +53,17 @@ class Batch(ABC):
     def contents(self) -> list[bytes]:
         """What each record has to be scored, in UTF-8 but not yet clean."""
 
-    def texts(self, config: InputConfig, damage: Damage) -> Iterator[bytes | None]:
+    def texts(
+        self, config: InputConfig, damage: Damage, tidies: bool = True
+    ) -> Iterator[bytes | None]:
         config = replace(config, encoding=self.layout.encoding)
         if not isinstance(self, Lines):
             config = replace(config, field=None)
         contents, name = self.contents(), self.source.name
         return iter(
-            clean_quickly(contents, config.field)
+            clean_quickly(contents, config.field, tidies)
             or (
-                clean_record(RawChunk(Chunk(data), name, number, config), damage)
+                clean_record(RawChunk(Chunk(data), name, number, config, tidies=tidies), damage)
                 for number, data in zip(self.numbers, contents, strict=True)
             )
         )
@@ -100,8 +102,10 @@ class Rows(Batch):
     def contents(self) -> list[bytes]:
         return [b"".join(row[self.header.column :][:1]) for row in self.cells]
 
-    def texts(self, config: InputConfig, damage: Damage) -> Iterator[bytes | None]:
-        texts, width = super().texts(config, damage), len(self.header.names)
+    def texts(
+        self, config: InputConfig, damage: Damage, tidies: bool = True
+    ) -> Iterator[bytes | None]:
+        texts, width = super().texts(config, damage, tidies), len(self.header.names)
         for number, row, text in zip(self.numbers, self.cells, texts, strict=True):
             if not any(row[width:]) and len(row) > min(self.header.column, 1):
                 yield text
@@ -239,12 +243,14 @@ def read_records(
     config: InputConfig,
     extract: Extract | None = None,
     is_whole: bool = False,
+    tidies: bool = True,
+    label: str = "Scoring",
 ) -> Iterator[tuple[Batch, Texts | None]]:
     """Lines that are clean as they stand need no texts. The records before a bad one are all given
     before the error is raised.
     """
     damage = Damage()
-    for batch in read_batches(sources, config, "Scoring", is_whole, bool(extract)):
+    for batch in read_batches(sources, config, label, is_whole, bool(extract)):
         if isinstance(batch, Lines) and not extract and config.field is None and batch.is_clean:
             yield batch, None
             continue
@@ -253,7 +259,7 @@ def read_records(
             texts += (
                 _extracted(batch, extract, config, damage)
                 if extract
-                else batch.texts(config, damage)
+                else batch.texts(config, damage, tidies)
             )
         finally:
             if texts or not batch.numbers:

@@ -83,7 +83,7 @@ class Exported(Run):
             raise ValueError(f"its {name} cannot be unpacked")
         return data
 
-    def _read(self, name: str) -> str:
+    def read(self, name: str) -> str:
         with self.reading(name):
             return self._bytes(name).decode()
 
@@ -133,7 +133,7 @@ def packed_weights(weights: Arrays, tiers: list[int]) -> Arrays:
     for name, array in weights.items():
         if name.endswith("words.weight"):
             for bits, rows in zip(BITS, np.split(array, tiers), strict=True):
-                packed |= _prefixed(f"{name}/{bits}", _quantised(rows, bits))
+                packed |= _prefixed(f"{name}/{bits}", quantised(rows, bits))
         elif name != "log_unigram":  # the vocabulary has it
             is_matrix = name.startswith("network.") and array.ndim > 1
             packed[name] = array.astype(np.float16) if is_matrix else array
@@ -147,7 +147,7 @@ def unpacked_weights(packed: Arrays, unigram: Doubles) -> Arrays:
         if name in packed:
             weights[name] = packed[name].astype(np.float32, copy=False)
         else:
-            weights[name] = np.concatenate([_restored(*x) for x in tiers_of(packed, name)])
+            weights[name] = np.concatenate([restored(*x) for x in tiers_of(packed, name)])
     return weights
 
 
@@ -175,11 +175,11 @@ def _check_tables(packed: Arrays, size: int, dim: int) -> None:
             raise ValueError(MISMATCH)
 
 
-def _quantised(rows: Floats, bits: int) -> Arrays:
+def quantised(rows: Floats, bits: int, is_centred: bool = True) -> Arrays:
     """A row is the mean of its tier, plus its own scale times levels that lie evenly around zero.
     A byte holds levels from as many equal parts of the row as fit.
     """
-    mean = rows.sum(0) / np.float32(max(len(rows), 1))
+    mean = rows.sum(0) * np.float32(is_centred / max(len(rows), 1))
     if not bits:
         return {"mean": mean, "codes": np.zeros((len(rows), 0), np.uint8)}
     rows, top, parts = rows - mean, (1 << bits) - 1, 8 // bits
@@ -194,7 +194,7 @@ def _quantised(rows: Floats, bits: int) -> Arrays:
     return {"mean": mean, "codes": np.bitwise_or.reduce(shifted), "scales": scales}
 
 
-def _restored(tier: Arrays, bits: int) -> Floats:
+def restored(tier: Arrays, bits: int) -> Floats:
     mean, codes, top = tier["mean"], tier["codes"], (1 << bits) - 1
     if not bits:
         return np.tile(mean, (len(codes), 1))

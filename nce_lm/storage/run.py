@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from nce_lm import __version__
-from nce_lm.config.kinds import KINDS, MIXTURE, Kind
+from nce_lm.config.kinds import CLASSIFIER, KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.corpus.definitions import make_tokenizer, needs_definition
@@ -45,6 +45,9 @@ LONE = "lone-ngrams.safetensors"  # those that come more than once, but all in o
 BEST = "best.safetensors"
 HEAD = "log-z.safetensors"  # for the best weights
 VECTORS = "vectors.safetensors"  # word vectors as they are used
+LABELS = "labels.json"  # these three are a classifier's
+FEATURES = "classifier.safetensors"
+EXAMPLES = "examples.jsonl"  # a few of each label, to train further with
 LAST = "last.safetensors"
 STATE = "training-state-{}.safetensors"  # what training needs to go on from that step's weights
 METRICS = "metrics.jsonl"
@@ -109,13 +112,13 @@ class Run:
     def tokenizer(self) -> Tokenizer:
         text = self.config.text
         name = PHRASES if text.phrases else TOKENIZER
-        return make_tokenizer(text, self._read(name) if needs_definition(text) else None)
+        return make_tokenizer(text, self.read(name) if needs_definition(text) else None)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         with self.reading(MANIFEST):
             folded = int(self.manifest["folded"])
-        text, unk = self._read(VOCABULARY), self.tokenizer.unk
+        text, unk = self.read(VOCABULARY), self.tokenizer.unk
         with self.reading(VOCABULARY):
             vocabulary = Vocabulary.parsed(text, unk, folded, self.config.text.normalise)
         with suppress(ValueError):
@@ -171,7 +174,7 @@ class Run:
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
         needed |= {HEAD} if self.has_head else set()
         needed |= set(filter(self.has, (VECTORS, LONE)))
-        needed = set() if self.kind is MIXTURE else needed
+        needed = {MIXTURE.name: set(), CLASSIFIER.name: {FEATURES}}.get(self.kind.name, needed)
         for name in sorted(needed | {path.name for path in self.numbered(STATE)}):
             facts = self.tensors(name).facts
             if self.report and (key := {BEST: "best_step", LAST: "steps"}.get(name)):
@@ -194,7 +197,7 @@ class Run:
                     == as_json(_sealed_report(self.report, self._id, metrics)).encode()
                 )
             with self.reading(METRICS):
-                _expect(self.kind is MIXTURE or matches(self.location / METRICS, metrics))
+                _expect(not metrics or matches(self.location / METRICS, metrics))
 
     def metrics(self) -> list[Row]:
         """But for any row that is torn."""
@@ -242,7 +245,20 @@ class Run:
 
     def outputs(self) -> list[Path]:
         """With the report first, so that a half-cleared run never looks finished."""
-        names = REPORT, HEAD, VECTORS, LAST, BEST, STATE, COUNTS, LONE, METRICS, EVENTS, CONFIG
+        names = (
+            REPORT,
+            HEAD,
+            VECTORS,
+            FEATURES,
+            LAST,
+            BEST,
+            STATE,
+            COUNTS,
+            LONE,
+            METRICS,
+            EVENTS,
+            CONFIG,
+        )
         return [path for name in (*names, MANIFEST) for path in self.numbered(name)]
 
     def numbered(self, name: str) -> list[Path]:
@@ -460,7 +476,7 @@ class Run:
             return self._upgraded(Stored(self._manifest_as_written, settings, {}))
 
     def _upgraded(self, stored: Stored) -> Stored:
-        return upgrade(stored, partial(self._read, VOCABULARY))
+        return upgrade(stored, partial(self.read, VOCABULARY))
 
     def _manifest_on_disk(self) -> Any:
         """As it is now, unchecked."""
@@ -469,7 +485,7 @@ class Run:
     def _bytes(self, name: str) -> bytes:
         return (self.location / name).read_bytes()
 
-    def _read(self, name: str) -> str:
+    def read(self, name: str) -> str:
         return self.checked(name).read_bytes().decode()
 
     def checked(self, name: str) -> Path:

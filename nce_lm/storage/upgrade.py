@@ -28,7 +28,7 @@ def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
     manifest, settings, report = stored
     version = manifest["format_version"]
     manifest = {"sources": None} | manifest  # not recorded in format 1
-    if "corpus_tokens" not in manifest:
+    if version < 6 and "corpus_tokens" not in manifest:
         manifest["corpus_tokens"] = sum(map(int, read_vocabulary().split()[1::2]))
     if version < 3:  # there was no training state to resume from
         manifest = {"held_out": None, "init_from": None, "ranks": None} | manifest

@@ -15,7 +15,7 @@ from typing import Generic, Protocol, TypeVar
 
 import filelock
 
-from nce_lm.config.kinds import WORD_VECTORS, Kind, refuse_contradictions
+from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS, Kind, refuse_contradictions
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
 from nce_lm.corpus.definitions import BUILT_IN
@@ -32,6 +32,8 @@ from nce_lm.sources.lines import read_for_scoring
 from nce_lm.storage.finding import find_run
 from nce_lm.storage.run import (
     BEST,
+    EXAMPLES,
+    LABELS,
     LAST,
     MANIFEST,
     NEXT,
@@ -158,7 +160,7 @@ def preparing(
     ranks, resumed, parent = runtime.ranks, None, None
     origin: Origin | None = None
     with ExitStack() as stack:
-        if ranks.lead(lambda: _take_folder(job, stack)):
+        if ranks.lead(lambda: take_folder(job, stack)):
             assert job.out
             resumed = Run(job.out, is_next=True)
             if not resumed.has(BEST, LAST) or resumed.kind is not job.kind:
@@ -221,7 +223,7 @@ def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
     }
     files = lexicon_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
-        path = job.out or ranks.lead(lambda: _take_new_folder(job, stack))
+        path = job.out or ranks.lead(lambda: take_new_folder(job, stack))
         run = Run(path, ranks.lead(lambda: to_write(path).location.name == NEXT))
         if ranks.is_leader:
             stack.callback(run.remove_if_useless)
@@ -240,7 +242,7 @@ def _resumed_config(job: Job, run: Run) -> Config:
         if all(_names_file(key, x) for x in (value_of(run.config, key), job.choices.get(key))):
             movable.append(key)
     fixed = [key for key in job.kind.keys if not key.startswith(tuple(movable))]
-    if changes := _changes(run.config, job.choices, fixed):
+    if changes := changes_from(run.config, job.choices, fixed):
         raise ConfigError(_cannot_resume(run, changes))
     free = {key: value for key, value in job.choices.items() if key not in fixed}
     return updated(run.config, values_of(job.kind.defaults, keys_under("runtime.")) | free)
@@ -253,13 +255,13 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
         fixed = [key for key in fixed if not key.startswith("vocabulary.")]
         if job.config.vocabulary.file:
             raise ConfigError("--add-words takes the corpus's words, so --vocab cannot apply.")
-    if changes := _changes(parent.config, job.choices, fixed):
+    if changes := changes_from(parent.config, job.choices, fixed):
         raise ConfigError(
             f"--init-from {job.init_from} fixes the tokenizer, the vocabulary and the network, "
             f"but {changes}. Leave that out."
         )
     defaults = list(job.kind.inherited_keys)
-    if _changes(parent.config, job.choices, ["objective.name"]):  # the old one's may not fit it
+    if changes_from(parent.config, job.choices, ["objective.name"]):  # the old one's may not fit it
         defaults = [key for key in defaults if not key.startswith("objective.")]
     inherited, kept = values_of(parent.config, defaults), values_of(parent.config, fixed)
     return updated(job.kind.defaults, {**inherited, **job.choices, **kept})
@@ -295,7 +297,7 @@ def _context_of(config: Config, resumed: Run | None) -> Context:
     return "line" if resumed and "documents_are_files" in resumed.manifest else config.model.context
 
 
-def _take_folder(job: Job, stack: ExitStack) -> bool:
+def take_folder(job: Job, stack: ExitStack) -> bool:
     """Refuses one where writing would lose something. Returns whether there is a run to resume."""
     path = job.out or RUNS
     try:
@@ -316,11 +318,13 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
         return True
     if (earlier := run.files()) and not (job.overwrite or job.resume):
         raise NceLmError(
-            f"{path} already holds a run. Choose another --out, or add --resume to continue it or "
-            "--overwrite to replace it."
+            f"{path} already holds a run. Choose another --out, or add "
+            f"{'--resume to continue it or ' * (job.kind is not CLASSIFIER)}--overwrite to replace "
+            "it."
         )
     copies = [
-        run.location / name for name in (VOCABULARY, TOKENIZER, PHRASES, "valid.txt", "test.txt")
+        run.location / name
+        for name in (VOCABULARY, TOKENIZER, PHRASES, LABELS, EXAMPLES, "valid.txt", "test.txt")
     ]
     for file in (*run.outputs(), *copies):
         if file.exists() and file not in earlier:
@@ -331,7 +335,7 @@ def _take_folder(job: Job, stack: ExitStack) -> bool:
     return False
 
 
-def _take_new_folder(job: Job, stack: ExitStack) -> Path:
+def take_new_folder(job: Job, stack: ExitStack) -> Path:
     """One under runs/ that no other process has taken, named after the corpus and the time."""
     corpus = job.corpus[0]
     name = corpus.path.name if corpus.path else "sentences" if corpus.sentences else "stdin"
@@ -421,7 +425,7 @@ def _names_file(key: str, value: object) -> bool:
     return bool(value) and (key == "vocabulary.file" or value not in BUILT_IN)
 
 
-def _changes(stored: Config, choices: Mapping[str, object], keys: Iterable[str]) -> str:
+def changes_from(stored: Config, choices: Mapping[str, object], keys: Iterable[str]) -> str:
     return "; ".join(
         f"{key} was {'not set' if before is None else before} and is now {choices[key]}"
         for key in keys

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nce_lm.config.kinds import MIXTURE, WORD_VECTORS
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, ngram_lengths
 from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.errors import NceLmError
@@ -19,6 +19,8 @@ def vectors_of(run: Run) -> WordVectors:
     """A language model's are its table of input words."""
     if run.kind is MIXTURE:
         raise NceLmError(f"{run.path} is a mixture, and has no one table. Name one of its parts.")
+    if run.kind is CLASSIFIER:
+        raise NceLmError(f"{run.path} is a classifier, and has no words. Name another run.")
     vocabulary, spelling = run.vocabulary, None
     kept, lengths = _real_words(vocabulary), ngram_lengths(run.config.vectors.subwords)
     with run.reading(BEST):

@@ -15,10 +15,11 @@ from nce_lm.vectors.space import Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 
 MAGIC = (793712314).to_bytes(4, "little")
+DAMAGE = ValueError, OverflowError, struct.error
 
 _VERSION = 12
-_SETTINGS, _WORDS, _ENTRY, _MATRIX = map(struct.Struct, ("<4s13id", "<3i2q", "<qb", "<?2q"))
-_NEGATIVE_SAMPLING = _SKIPGRAM = 2
+_SETTINGS, _WORDS, _ENTRY, MATRIX = map(struct.Struct, ("<4s13id", "<3i2q", "<qb", "<?2q"))
+_NEGATIVE_SAMPLING, _SKIPGRAM, _SUPERVISED = 2, 2, 3
 _USUAL_BUCKETS, _BUCKETS_FOR_EACH = 2_000_000, 10
 _BLOCK_ROWS = 1 << 14
 _TRIED_WORDS = 1000
@@ -48,14 +49,31 @@ def _add_bytes(hashes: Array, codes: NDArray[np.uint32]) -> Array:
     return hashes
 
 
-def read_model(data: Any, decode: Any) -> WordVectors:
-    """Of a mapped file. `decode` gives a word's text, or None to leave it out. Damage raises
-    ValueError, OverflowError or struct.error.
-    """
-    _, version, dim, *_, size, shortest, longest, _, _ = _SETTINGS.unpack_from(data)
+class Header(NamedTuple):
+    """All that comes before the tables."""
+
+    dim: int
+    word_ngrams: int
+    loss: int
+    is_supervised: bool
+    buckets: Buckets
+    entries: list[bytes]  # the words, and then the labels
+    counts: list[int]
+    words: int
+    pruned: Array | None  # each bucket that is left, and its row
+    end: int
+
+
+def read_header(data: Any) -> Header:
+    """Of a mapped file. Damage raises one of `DAMAGE`."""
+    _, version, dim, *_, word_ngrams, loss, kind, size, shortest, longest, _, _ = (
+        _SETTINGS.unpack_from(data)
+    )
     entries, count, _, _, pruned = _WORDS.unpack_from(data, _SETTINGS.size)
     if not 11 <= version <= _VERSION:
         raise ValueError(f"it is in version {version} of that format")
+    if version == 11 and kind == _SUPERVISED:  # which had no n-grams, whatever it says
+        longest = 0
     words, counts, at = [], [], _SETTINGS.size + _WORDS.size
     for _ in range(entries):
         if (end := data.find(b"\0", at)) < 0:
@@ -63,13 +81,23 @@ def read_model(data: Any, decode: Any) -> WordVectors:
         words.append(data[at:end])
         counts.append(_ENTRY.unpack_from(data, end + 1)[0])
         at = end + 1 + _ENTRY.size
-    is_quantised, height, width = _MATRIX.unpack_from(data, at := at + 8 * max(pruned, 0))
+    if not (0 <= count <= entries and size >= 0 < dim):
+        raise ValueError("its sizes do not agree")
+    left = np.frombuffer(data, "<i4", 2 * max(pruned, 0), at).reshape(-1, 2)
+    buckets = Buckets(range(max(shortest, 1), min(longest, 100) + 1 if size else 0), size)
+    settings = dim, word_ngrams, loss, kind == _SUPERVISED, buckets
+    return Header(*settings, words, counts, count, left if pruned >= 0 else None, at + left.nbytes)
+
+
+def read_model(data: Any, decode: Any) -> WordVectors:
+    """`decode` gives a word's text, or None to leave it out."""
+    dim, _, _, _, buckets, words, counts, count, _, at = read_header(data)
+    is_quantised, height, width = MATRIX.unpack_from(data, at)
     if is_quantised:
         raise ValueError("it is quantised, as .ftz is. Only the .bin or the .vec can be read")
-    if not (0 < count <= entries and size >= 0 < dim and (height, width) == (count + size, dim)):
+    if not (count and (height, width) == (count + buckets.size, dim)):
         raise ValueError("its sizes do not agree")
-    table = np.frombuffer(data, "<f4", height * width, at + _MATRIX.size).reshape(height, width)
-    buckets = Buckets(range(max(shortest, 1), min(longest, 100) + 1 if size else 0), size)
+    table = np.frombuffer(data, "<f4", height * width, at + MATRIX.size).reshape(height, width)
     texts = [decode(word) for word in words[:count]]
     kept = np.array([text not in (None, END) for text in texts])
     names, matrix = [*compress(texts, kept)], table[:count][kept]
@@ -92,14 +120,14 @@ def encoded(vectors: WordVectors) -> Iterator[bytes]:
     yield _WORDS.pack(count, count, 0, int(vectors.counts.sum()), -1)
     for word, times in zip(vectors.words, vectors.counts.tolist(), strict=True):
         yield word.encode() + b"\0" + _ENTRY.pack(max(times, 1), 0)
-    yield _MATRIX.pack(False, count + buckets.size, dim)
+    yield MATRIX.pack(False, count + buckets.size, dim)
     blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, count, _BLOCK_ROWS)]
     for rows in blocks:
         sums, sizes = _sums(buckets, vectors.words[rows], table)
         yield ((sizes + 1) * vectors.matrix[rows] - sums).astype("<f4").tobytes()
     for start in range(0, len(table), _BLOCK_ROWS):
         yield table[start : start + _BLOCK_ROWS].astype("<f4").tobytes()
-    yield _MATRIX.pack(False, count, dim)
+    yield MATRIX.pack(False, count, dim)
     yield from (bytes(4 * vectors.matrix[rows].size) for rows in blocks)
 
 

@@ -1,10 +1,7 @@
 """Vectors from a run of any kind, or from a file of word2vec's, GloVe's or fastText's."""
 
 import codecs
-import mmap
 import re
-import struct
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +11,7 @@ import numpy as np
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
-from nce_lm.sources.files import Source, find_sources, unpack
+from nce_lm.sources.files import Source, find_sources, mapped, unpack
 from nce_lm.sources.lookalikes import ARCHIVES
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_run
@@ -50,15 +47,10 @@ def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> Wor
 
 
 def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig) -> WordVectors:
-    is_plain = source.is_file and not source.packing
-    with source.path.open("rb") if source.path and is_plain else tempfile.TemporaryFile() as file:
-        if not is_plain:
-            file.writelines(blocks)
-            file.flush()
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data = mapped(source, blocks)
     try:
         return fasttext.read_model(data, partial(_decoded, name=source.name, reading=reading))
-    except (ValueError, OverflowError, struct.error) as error:
+    except fasttext.DAMAGE as error:
         raise NceLmError(
             f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
             "its .vec file."

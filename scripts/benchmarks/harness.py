@@ -73,6 +73,9 @@ class Bench:
     labelled: Path | None = None  # web lines
     blimp: Path | None = None  # minimal pairs
     peers: Sequence[str] = ()  # more sizes and orders for sentencepiece and KenLM
+    sets: Sequence[Path] = ()  # of labelled text
+    lid: Path | None = None  # fastText's model of languages
+    tuning: int = 300  # seconds, for fastText
 
     def __post_init__(self) -> None:
         self.train, self.valid, self.test = (

@@ -20,7 +20,7 @@ def run(bench: Bench) -> None:
         print("skipped: give --labelled")
         return
     for folder in sorted(x for x in bench.labelled.iterdir() if any(x.glob("*.json"))):
-        lines, is_junk, pages, repeats = _read(folder)
+        lines, is_junk, pages, repeats = read(folder)
         crawl = bench.write("crawl", lines)
         own = _train(bench, crawl, "--epochs", 2)
         plain = {"length": -np.array([*map(len, lines)]), "repeats": repeats}
@@ -39,7 +39,7 @@ def run(bench: Bench) -> None:
             _show("en, by the corpus's model", plain | found, is_junk)
 
 
-def _read(
+def read(
     folder: Path,
 ) -> tuple[list[str], NDArray[np.bool_], NDArray[np.int64], NDArray[np.int64]]:
     """The distinct lines in their order; which are junk; their pages; and how often each came."""

@@ -1,0 +1,1 @@
+"""Classifiers of text: ours, and fastText's."""

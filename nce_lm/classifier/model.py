@@ -1,0 +1,130 @@
+"""A classifier at work, and how one of ours is stored."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from nce_lm import core
+from nce_lm.arrays import Array, Floats, Ids
+from nce_lm.classifier.features import dictionary_of
+from nce_lm.config.schema import ClassifierConfig
+from nce_lm.errors import ConfigError, NceLmError, suggest
+from nce_lm.storage.exported import quantised, restored
+from nce_lm.storage.run import FEATURES, LABELS, Run
+from nce_lm.storage.tensors import Arrays
+
+PREFIX = "__label__"
+SOFTMAX, SIGMOIDS, STEPPED, TREE = range(4)  # as the core has them
+
+_MOST_LISTED = 20
+_BLOCK_NUMBERS = 1 << 17
+
+
+def texts_of(texts: Sequence[bytes]) -> core.Texts:
+    return core.Texts(b"".join(texts), np.cumsum([0, *map(len, texts)]))
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Ours or fastText's. Threads may share it."""
+
+    path: Path
+    labels: list[str]
+    model: core.Classifier
+    files: list[Path]
+    identity: Sequence[object]  # tells it from any other
+    run: Run | None = None
+    _idle: list[core.Predictor] = field(default_factory=list)
+
+    @property
+    def tidies(self) -> bool:
+        """fastText takes a text as it is written."""
+        return self.run is not None
+
+    def likeliest(self, texts: core.Texts, top: int) -> tuple[Ids, Floats]:
+        """[texts, top] labels and their probabilities, or as many as there are."""
+        labels, chances = self._predict(texts, top := min(top, len(self.labels)), 0)
+        return labels.reshape(-1, top), chances.reshape(-1, top)
+
+    def chances(self, texts: core.Texts, label: int) -> Floats:
+        return self._predict(texts, 0, label)[1]
+
+    def number_of(self, label: str | None) -> int:
+        listed = ", ".join(self.labels[:_MOST_LISTED]) + ", …" * (len(self.labels) > _MOST_LISTED)
+        if label is None:
+            raise ConfigError(
+                f"{self.path} is a classifier. Name one of its labels with --label: {listed}."
+            )
+        if (name := label.removeprefix(PREFIX)) not in self.labels:
+            hint = suggest(name, self.labels)
+            hint = f"Its labels are: {listed}." if hint.startswith("Choose") else hint
+            raise ConfigError(f"{self.path} has no label {name!r}. {hint}")
+        return self.labels.index(name)
+
+    def _predict(self, texts: core.Texts, top: int, label: int) -> tuple[Ids, Floats]:
+        try:  # with no lock, which a fork could leave held
+            predictor = self._idle.pop()
+        except IndexError:
+            predictor = core.Predictor(self.model)
+        try:
+            return predictor.predict(texts, top, label)
+        except ValueError as error:
+            raise NceLmError(f"{self.path} is damaged ({error}). Copy it again.") from None
+        finally:
+            self._idle.append(predictor)
+
+
+def labeller_of(run: Run) -> Labeller:
+    with run.reading(LABELS):
+        labels = [*map(str, json.loads(run.read(LABELS)))]
+    with run.reading(FEATURES):
+        weights = run.tensors(FEATURES).arrays
+        if len(weights["biases"]) != len(labels):
+            raise ValueError(f"it does not match {LABELS}")
+        return Labeller(
+            run.path,
+            labels,
+            core_of(weights, run.config.classifier),
+            run.files(),
+            run.identity,
+            run,
+        )
+
+
+def core_of(weights: Arrays, features: ClassifierConfig) -> core.Classifier:
+    """`docs/run-folder.md` lists the weights."""
+    codes, (scale, shift), dim = (
+        weights["codes"],
+        weights["calibration"],
+        weights["vectors"].shape[1],
+    )
+    tier = weights.get("scales", ()), np.zeros(dim, np.float32)
+    return core.Classifier(
+        dictionary=dictionary_of(features, weights["buckets"]),
+        table=[(len(codes), _bits_of(weights), codes.view(np.uint8), *tier)],
+        dim=dim,
+        vectors=scale * weights["vectors"],
+        biases=scale * weights["biases"] + shift,
+        output=SOFTMAX if weights["are_exclusive"] else SIGMOIDS,
+        children=(),
+    )
+
+
+def packed(table: Floats, bits: int) -> Arrays:
+    blocks = np.array_split(table, 1 + table.size // _BLOCK_NUMBERS)
+    parts = [quantised(block, bits, is_centred=False) for block in blocks]
+    return {name: np.concatenate([x[name] for x in parts]) for name in ("codes", "scales")}
+
+
+def rows_of(weights: Arrays, places: Array | slice) -> Floats:
+    mean = np.zeros(weights["vectors"].shape[1], np.float32)
+    tier = {name: weights[name][places] for name in ("codes", "scales")}
+    return restored(tier | {"mean": mean}, _bits_of(weights))
+
+
+def _bits_of(weights: Arrays) -> int:
+    codes = weights["codes"]
+    return int(8 * codes.itemsize * codes.shape[1] // weights["vectors"].shape[1])

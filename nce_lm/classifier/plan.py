@@ -1,0 +1,120 @@
+"""Chooses the open settings: by rule, and then by trials on held-out examples."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nce_lm import core
+from nce_lm.arrays import Floats
+from nce_lm.classifier.examples import Examples
+from nce_lm.classifier.fitting import FEW_LABELS, Sample, calibrated, census_of, fit
+from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
+from nce_lm.errors import ConfigError
+from nce_lm.progress import task
+from nce_lm.storage.tensors import Arrays
+from nce_lm.training.rules import Rule, to_three_figures
+from nce_lm.workers import threaded_map
+
+MAX_DIM = 1024
+
+_EPOCHS = Rule(4, {"examples": (1e4, -0.35)}, 1, 30)
+_LARGE_BYTES = 32 << 20
+_WIDTHS = {4 << 20: 256, _LARGE_BYTES: 128, math.inf: 64}  # at most, for up to so much text
+_TRIALS_SHARE = 0.4  # of a time limit
+_MARGIN = 0.02  # of the cost, that a change has to save
+_PARALLEL_TRIALS = 2
+
+
+class Trial(NamedTuple):
+    plan: Config
+    calibration: Floats
+    loss: float
+    figures: dict[str, Any]
+
+    @property
+    def cost(self) -> float:
+        """The loss is the steadier, and the errors are what users see."""
+        return self.loss * float(1 - self.figures["precision_at_1"] + 10 / self.figures["examples"])
+
+
+def first_plan(
+    config: Config, given: Mapping[str, object], examples: Examples, parent: Arrays
+) -> Config:
+    labels, dim = len(examples.names), config.model.dim or 0
+    if dim % core.LINE or dim > MAX_DIM:
+        raise ConfigError(f"--dim must be a multiple of {core.LINE}, up to {MAX_DIM:,}.")
+    is_many, has_several = (
+        labels > FEW_LABELS,
+        examples.have_several_labels or not parent.get("are_exclusive", True),
+    )
+    if "objective.name" not in given:
+        needs_noise = is_many or config.noise.samples
+        name = "binary" if has_several else "ranking" if needs_noise else "softmax"
+        config = updated(config, {"objective.name": name})
+    objective = config.objective.name
+    if objective == "softmax" and config.noise.samples:
+        raise ConfigError("softmax meets every label and draws no noise. Leave out -k.")
+    meets_all = objective == "softmax" or (objective == "binary" and has_several and not is_many)
+    widest = max(next(x for size, x in _WIDTHS.items() if examples.size < size), 128 * is_many)
+    rates = {
+        "train.epochs": _EPOCHS(examples=examples.count),
+        "train.row_learning_rate": 3 if has_several else 1,
+    }
+    return settled(
+        config,
+        to_three_figures(rates)
+        | {
+            "model.dim": max(
+                min(labels + -labels % core.LINE, widest),
+                parent["vectors"].shape[1] if parent else 0,
+            ),
+            "model.dropout": 0.5
+            * (examples.size > _LARGE_BYTES),  # it costs nothing there, and saves time
+            "noise.samples": None if meets_all else 256,
+            "classifier.pairs": True,
+            "classifier.characters": "2-4",
+        },
+    )
+
+
+def best_trial(
+    config: Config, plan: Config, sample: Sample, held_out: Sample, parent: Arrays, threads: int
+) -> Trial:
+    """Each round tries some changes to the best so far, of the keys that `config` leaves open."""
+    limit = _TRIALS_SHARE * seconds_in(plan.train.time) if plan.train.time else math.inf
+    deadline, census = time.monotonic() + limit, census_of(sample, plan.classifier)
+
+    def tried(candidate: Config) -> Trial:
+        hurried = updated(candidate, {"train.time": f"{limit:f}s" if plan.train.time else None})
+        weights = fit(sample, census, hurried, parent, 1, deadline - limit)
+        return Trial(candidate, *calibrated(weights, candidate, held_out))
+
+    def best_of(best: Trial | None, *changes: tuple[str, object, float]) -> Trial:
+        """Each change comes with the margin that it has to win by."""
+        start = best.plan if best else plan
+        if best and deadline - time.monotonic() < limit / 2:
+            return best
+        options = [
+            (updated(start, {key: x}), margin)
+            for key, x, margin in changes
+            if value_of(config, key) is None
+        ]
+        options = [(start, 0.0)] * (not best) + options
+        trials = threaded_map(tried, [x for x, _ in options], min(threads, _PARALLEL_TRIALS))
+        ranked = [
+            (x.cost * (1 + margin), x) for x, (_, margin) in zip(trials, options, strict=True)
+        ]
+        return min([(best.cost, best), *ranked] if best else ranked, key=lambda x: x[0])[1]
+
+    def times(factor: float, key: str = "train.row_learning_rate") -> tuple[str, object, float]:
+        return key, f"{factor * value_of(best.plan, key):.3g}", _MARGIN
+
+    with task("Tuning", 3) as update:
+        best = best_of(None, ("classifier.characters", "0", -2 * _MARGIN))  # which is far quicker
+        update(1)
+        best = best_of(best, times(1 / 3), times(3))
+        if (best.plan.train.row_learning_rate or 0) < (plan.train.row_learning_rate or 0):
+            best = best_of(best, times(1 / 3), times(1 / 10))  # as where labels are often wrong
+        update(2)
+        return best_of(best, ("classifier.pairs", False, _MARGIN), times(3, "train.epochs"))
