@@ -11,8 +11,9 @@ from nce_lm.config.schema import Config, updated
 from nce_lm.devices.runtime import Runtime
 from nce_lm.inference.evaluation import evaluate
 from nce_lm.nn.noise import NOISES, Statistics
+from nce_lm.nn.shapes import network_weights
 from nce_lm.sources.files import find_sources
-from nce_lm.training.learner import batch_tokens, network_weights
+from nce_lm.training.learner import batch_tokens
 
 _WIDTHS = 64, 128, 256, 512
 
@@ -21,7 +22,7 @@ def run(bench: Bench) -> None:
     trained = quality.default_model(bench)
     report, engine, sources = trained.report, bench.load(trained), find_sources([bench.test])
     plan, size = engine.run.config, len(engine.run.vocabulary)
-    flops = 2 * (network_weights(plan) + size * plan.model.dim) * report["test"]["tokens"]
+    flops = 2 * (network_weights(plan.model) + size * plan.model.dim) * report["test"]["tokens"]
     rate, share = _against_products(
         bench, engine.runtime, lambda: evaluate(engine, sources, Config()), flops
     )

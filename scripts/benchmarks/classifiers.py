@@ -213,7 +213,7 @@ def _ours(bench: Bench, train: Path, test: Path) -> Path:
 
 
 def _fasttext(bench: Bench, text: Path, settings: dict[str, Any]) -> tuple[Path, float]:
-    """In a process of its own, whose memory comes zeroed: with few threads, 0.9.3 relies on that."""
+    """In a process of its own, with zeroed memory: with few threads, 0.9.3 relies on that."""
     path, settings = bench.scratch / "peer.bin", settings | {"thread": bench.runtime.threads}
     call = f"train_supervised({str(text)!r}, verbose=0, **{settings}).save_model({str(path)!r})"
     command = (
