@@ -172,6 +172,9 @@ signatures:
   decoders.PyctcdecodeLM: (model, alpha=0.5, beta=1.5, unk_score_offset=-10.0, score_boundary=True,
     unigrams=None)
   decoders.FlashlightLM: (model, dictionary)
+  decoders.FusionProcessor: (model, tokenizer, weight=0.2)
+  Model.next_log_probs: (states)
+  Model.complete: (text, count=3)
   kenlm.Model: (path, config=None)
   nce_loss: (target_scores, noise_scores, target_log_q, noise_log_q, objective='binary', *,
     counts=None, hits=None, noise_ratio=None, log_z_penalty=0.0)
@@ -195,7 +198,7 @@ signatures:
   Score: (log_prob, tokens, oov)
   Evaluation: (perplexity, perplexity_known, bits_per_byte, tokens, oov, lines, log_z_mean,
     log_z_sd)
-names: __version__ NceLmError ConfigError Model.path Score.log10_prob Score.perplexity
+names: __version__ NceLmError ConfigError Model.path Model.tokens Score.log10_prob Score.perplexity
   Score.words Score.token_log_probs Vectors.embed Vectors.evaluate Vectors.export Vectors.matrix
   Vectors.nearest Vectors.similarity Vectors.to_gensim Vectors.words kenlm.State kenlm.LanguageModel
   kenlm.Model.score kenlm.Model.perplexity kenlm.Model.full_scores kenlm.Model.BaseScore

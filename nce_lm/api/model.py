@@ -9,6 +9,7 @@ from typing import Any, overload
 
 from nce_lm.api.process import file_name, usual_threads, with_torch
 from nce_lm.api.scores import Errors, Measure, Score, judged, score_of, scores_of
+from nce_lm.arrays import Floats
 from nce_lm.config.names import python_names
 from nce_lm.config.schema import (
     Config,
@@ -23,6 +24,7 @@ from nce_lm.config.schema import (
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.export.formats import Format, exporter
 from nce_lm.inference.backend import Advance
+from nce_lm.inference.completion import Completer
 from nce_lm.inference.evaluation import Evaluation, evaluate
 from nce_lm.inference.loading import engine_of, needs_torch
 from nce_lm.inference.sampling import sample_lines
@@ -68,6 +70,11 @@ class Model:
     def path(self) -> Path:
         """The run folder, or the exported file."""
         return self._engine.run.path
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """The vocabulary, by id."""
+        return [*self._engine.run.vocabulary.words]
 
     @cached_property
     def vectors(self) -> Vectors:
@@ -161,11 +168,29 @@ class Model:
         start: Hashable = self._stepper.start
         return start if bos else FRAGMENT
 
-    def advance(self, state: Hashable, word: str) -> tuple[float, Hashable]:
+    def advance(self, state: Hashable, word: str | int) -> tuple[float, Hashable]:
         """The word's natural log-probability, and the state after it. "</s>" ends the line, and
-        the words of a line add up to its `score`.
+        the words of a line add up to its `score`. A number is the id of one of the `tokens`.
         """
         return self._advance(state, word)[:2]
+
+    def next_log_probs(self, states: Iterable[Hashable]) -> Floats:
+        """[states, tokens]: the natural log-probability of every token after each, exactly."""
+        if isinstance(states, str | bytes):
+            raise TypeError("`states` is many states. Put a single one in a list.")
+        with self._as_a_guest():
+            return self._stepper.next_log_probs([*states])
+
+    def complete(self, text: str, count: int = 3) -> list[tuple[str, float]]:
+        """The likeliest whole words that begin as the last word of a line does, or that follow it
+        if it ends in a space. Their probabilities take no account of what was typed of them.
+        """
+        if count < 0:
+            raise ConfigError("`count` must be 0 or more.")
+        if not isinstance(text, str):
+            raise TypeError("`text` is one string, with spaces between its words.")
+        with self._as_a_guest():
+            return self._completer.likeliest(text, count)
 
     def next_words(self, prefix: str = "", count: int = 10) -> list[tuple[str, float]]:
         """The likeliest words after those that begin a line, with their exact probabilities."""
@@ -258,13 +283,17 @@ class Model:
         return Words(self._stepper)
 
     @cached_property
+    def _completer(self) -> Completer:
+        return Completer(self._stepper)
+
+    @cached_property
     def _advance(self) -> Advance:
         """With nothing around it unless torch is at work, since decoders call it without end."""
         advance = self._stepper.quickest()
         if not needs_torch(self._engine.run, RuntimeConfig(device="cpu")):
             return advance
 
-        def as_a_guest(state: Hashable, word: str | bytes) -> tuple[float, Hashable, int]:
+        def as_a_guest(state: Hashable, word: str | bytes | int) -> tuple[float, Hashable, int]:
             with self._as_a_guest():
                 return advance(state, word)
 

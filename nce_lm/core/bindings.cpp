@@ -207,7 +207,9 @@ void bind_scorer(nb::module_& m) {
                              table_of(given["output_table"], size, dim), f["trie"], size, dim,
                              f["layers"], f["span"], f["end_id"], f["unk_id"]);
           },
-          nb::keep_alive<1, 2>());
+          nb::keep_alive<1, 2>())
+      .def("output_layer", &Model::output_layer, NO_GIL);
+  const nb::class_<Weights> opaque(m, "Weights");
   nb::class_<Normaliser>(m, "Normaliser")
       .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
@@ -227,7 +229,8 @@ void bind_scorer(nb::module_& m) {
       .def("score_ids", &score_ids)
       .def("score_text", [](Scorer& self, const Lexicon& lexicon,
                             In<u8> text) { return score_ids(self, lexicon.ids_of(text)); })
-      .def("read", &Scorer::read, NO_GIL);
+      .def("read", &Scorer::read, NO_GIL)
+      .def("distributions", &Scorer::distributions, NO_GIL);
   // The GIL is held, so threads may share one. A state ends with a mark of whose it is.
   nb::class_<Stepper>(m, "Stepper")
       .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())

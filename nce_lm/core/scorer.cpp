@@ -61,6 +61,17 @@ Model::Model(const Weight& weight, const Table& input, Table output, const Trie*
     corrections[at / parts][at % parts] = shifts[at] + sharpness * bias[at % parts];
 }
 
+Weights Model::output_layer() const {
+  Weights words(network.dim, size);
+  Buffer row(network.width);
+  for (i64 word = 0; word < padded(size); ++word) {
+    if (word < size) output.write(word, row.data());
+    for (i64 at = 0; at < network.dim; ++at) words.at(at, word) = row[at];
+    words.bias(word) = word < size ? log_unigram[word] - gamma : -1e30F;
+  }
+  return words;
+}
+
 Normaliser::Normaliser(const Model& model, In<float> head_vectors, In<float> head_offsets,
                        In<float> shortlist, float constant, bool spells, bool in_int8)
     : model(model),
@@ -351,6 +362,70 @@ vector<float> Scorer::read(In<i32> latest, Out<float> memories, i64 rows) {
     std::copy_n(room.hidden[0], dim, &vectors[row * dim]);
   }
   return vectors;
+}
+
+void Scorer::distributions(const Weights& vocabulary, In<float> vectors, In<i32> latest,
+                           Out<float> out) {
+  constexpr i64 TOGETHER = 12;
+  const i64 size = model.size, dim = model.network.dim, rows = len(vectors) / dim;
+  require(len(latest) == rows * latest_words && len(out) == rows * size);
+  if (!whole.data) whole = Matrix(TOGETHER + 1, size);
+  const Matrix some(TOGETHER, dim);
+  float* counted = whole[TOGETHER];
+  for (i64 row = 0; row < rows; ++row) {
+    const i64 own = row % TOGETHER, count = min(rows - row, TOGETHER);
+    for (i64 at = 0; at < count && !own; ++at)
+      std::copy_n(&vectors[(row + at) * dim], dim, some[at]);
+    if (!own) vocabulary.apply(whole, some, count);
+    float* scores = whole[own];
+    Floats peaks = load(scores);
+    for (i64 at = 0; at < size; at += LANES) peaks = at_least(load(scores + at), peaks);
+    const float peak = highest(peaks);
+    double total = 0;
+    for (i64 first = 0; first < size; first += 1024) {  // or rounding would lose the rare words
+      Floats sums{};
+      for (i64 at = first; at < min(first + 1024, size); at += LANES)
+        sums += exp(load(scores + at) - peak);
+      total += sum(sums);
+    }
+    hidden = some.from(own);
+    const float log_share =
+        model.order ? add_counts(latest.subspan(row * latest_words, latest_words), counted) : 0;
+    const auto shift = float(log_share - peak - std::log(total));
+    for (i64 at = 0; at < size; at += LANES) {
+      const Floats own_part = load(scores + at) + shift, others = load(counted + at);
+      store(scores + at, if_positive(others, log(others + exp(own_part)), own_part)),
+          store(counted + at, Floats{});
+    }
+    std::copy_n(scores, size, &out[row * size]);
+  }
+}
+
+// Each word's probability from the counts, by the gate's shares. Returns ln of the softmax's share.
+float Scorer::add_counts(In<i32> latest, float* counted) {
+  Chunk chunk = take(latest, latest_words, 0, NONE);
+  words[latest_words + 1] = 0, chunk.count = 1;  // any word will do
+  const Matches* found = look_up(chunk);
+  mix(found, 1);
+  const i64 lengths = model.order - 1;
+  const auto logit = [&](i64 part) {
+    return double(by_part[part][0]) + by_part[PRESENCE * LINE + part][0];
+  };
+  double peak = logit(0), total = 0;
+  for (i64 part = 1; part <= 2 * lengths; ++part) peak = max(peak, logit(part));
+  for (i64 part = 0; part <= 2 * lengths; ++part) total += std::exp(logit(part) - peak);
+  const double log_total = peak + std::log(total);
+  for (i64 at = 0; at < lengths; ++at) {
+    const Matches& own = found[at];
+    if (own.context == NONE || !own.kinds) continue;
+    const auto by_count =
+        float(std::exp(logit(1 + at) - log_total) / double(max<i64>(own.total - own.kinds, 1)));
+    const auto alike = float(std::exp(logit(1 + lengths + at) - log_total) / double(own.kinds));
+    model.trie->for_followers(own.context, [&](i64 word, i64 times) {
+      counted[word] += by_count * float(times - 1) + alike;
+    });
+  }
+  return float(logit(0) - log_total);
 }
 
 Stepper::Stepper(const Normaliser& normaliser, u64 mark)

@@ -14,6 +14,8 @@ struct Model {
   Model(const Weight& weight, const Table& input, Table output, const Trie* trie, i64 size, i64 dim,
         i64 layers, i64 span, i64 end_id, i64 unk_id);
 
+  Weights output_layer() const;  // a copy, for whole distributions
+
   Network network;
   Table output;
   const Trie* trie;
@@ -68,6 +70,9 @@ class Scorer {
   // vector.
   vector<float> read(In<i32> latest, Out<float> memories, i64 rows);
 
+  // [rows, V]: the exact log-probability of every word, after each row of `latest` words.
+  void distributions(const Weights& vocabulary, In<float> vectors, In<i32> latest, Out<float> out);
+
   i64 memory_size() const { return room.state_size; }
   i64 latest_words;  // that the network and the counts see
 
@@ -78,6 +83,7 @@ class Scorer {
   void normalise_by_head(i64 count);
   void normalise_by_words(const Chunk& chunk);
   void mix(const Matches* found, i64 count);
+  float add_counts(In<i32> latest, float* counted);
   double log_prob(i64 token, i32 id) const;
 
   const Normaliser& normaliser;
@@ -89,6 +95,7 @@ class Scorer {
   vector<u8> starts;
   vector<Matches> own_found;
   Matrix terms, columns, block, features, by_part, inner, logits;
+  Matrix whole;    // for `distributions`
   Matrix figures;  // a row each, with a column for each token
 };
 

@@ -202,17 +202,11 @@ vector<i64> Trie::look_up_text(In<i32> ids) const {
 }
 
 vector<i64> Trie::followers(i64 context) const {
-  require(context >= 0 && context < levels.back().before);
-  const Level* own = levels.data();
-  while (context >= own[1].before) ++own;
-  const i64 first = min(own->firsts[context - own->before], own[1].size);
-  const i64 count = std::clamp(own->firsts[context - own->before + 1], first, own[1].size) - first;
-  vector<i64> result(2 * count);
-  for (i64 at = 0; at < count; ++at) {
-    result[at] = min(own[1].word(first + at), levels[0].size - 1);
-    result[count + at] = own[1].count(first + at);
-  }
-  return result;
+  vector<i64> words, counts;
+  for_followers(context,
+                [&](i64 word, i64 count) { words.push_back(word), counts.push_back(count); });
+  words.insert(words.end(), counts.begin(), counts.end());
+  return words;
 }
 
 vector<i64> Trie::find(In<i32> words) const {

@@ -79,6 +79,20 @@ class Trie {
   // Asks for the memory that a look-up of the word will begin with.
   void expect(i64 level, i64 node, i64 word) const;
   vector<i64> look_up_text(In<i32> ids) const;
+  // Calls `visit` with each word that follows, and its count.
+  template <class Visit> void for_followers(i64 context, Visit visit) const {
+    require(context >= 0 && context < levels.back().before);
+    const Level* own = levels.data();
+    while (context >= own[1].before) ++own;
+    const Level below = own[1];
+    const i64 first = min(own->firsts[context - own->before], below.size),
+              last_word = levels[0].size - 1;
+    const i64 end = std::clamp(own->firsts[context - own->before + 1], first, below.size);
+    for (i64 node = first, sum = below.sums[first]; node < end; ++node) {
+      const i64 before = std::exchange(sum, below.sums[node + 1]);
+      visit(min(below.word(node), last_word), sum - before + 1);
+    }
+  }
   vector<i64> followers(i64 context) const;  // their words, and then their counts
   // For [order, n-grams] words: the number of each, and then the counts, or zeros.
   vector<i64> find(In<i32> words) const;

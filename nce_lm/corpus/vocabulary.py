@@ -127,12 +127,11 @@ class Vocabulary:
 
     @cached_property
     def case(self) -> Literal["lower", "upper"] | None:
-        """That of the words which were seen, but for a few such as the Penn Treebank's N."""
-        seen = [w for w, n in zip(self.words, self.counts, strict=True) if n and w[0] != "<"]
-        upper, lower = sum(w != w.lower() for w in seen), sum(w != w.upper() for w in seen)
-        if min(upper, lower) > max(1, _STRAY_SHARE * len(seen)) or upper == lower:
-            return None
-        return "lower" if lower > upper else "upper"
+        return case_of(self.seen)
+
+    @property
+    def seen(self) -> list[str]:
+        return [w for w, n in zip(self.words, self.counts, strict=True) if n and w[0] != "<"]
 
     @cached_property
     def respellings(self) -> dict[str, int]:
@@ -224,3 +223,11 @@ def read_entries(path: str, option: str) -> list[str]:
 
 def read_word_list(path: str) -> list[str]:
     return [line.split()[0] for line in read_entries(path, "--vocab")]
+
+
+def case_of(words: Sequence[str]) -> Literal["lower", "upper"] | None:
+    """That of all but a few, such as the Penn Treebank's N."""
+    upper, lower = sum(w != w.lower() for w in words), sum(w != w.upper() for w in words)
+    if min(upper, lower) > max(1, _STRAY_SHARE * len(words)) or upper == lower:
+        return None
+    return "lower" if lower > upper else "upper"

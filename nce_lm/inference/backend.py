@@ -26,7 +26,7 @@ State = Any
 # From a state and a token to its log-probability, the next state, and the length of the longest
 # n-gram that the counts have for it. After the end of a line comes the start of the next.
 Step = Callable[[State, int], tuple[float, State, int]]
-Advance = Callable[[State, str | bytes], tuple[float, State, int]]  # the same for a word
+Advance = Callable[[State, str | bytes | int], tuple[float, State, int]]  # the same for a word
 
 FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or `advance`."
 

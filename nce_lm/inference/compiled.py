@@ -1,7 +1,7 @@
 """The backend for a CPU: hands a model to the core, and shares the work among threads."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, TypeVar
@@ -115,11 +115,30 @@ class Compiled(Network):
         return core.Stepper(self._prepared(method)[0], self._mark).step
 
     def unpacked(self, state: State) -> tuple[Ids, Floats]:
-        if not (isinstance(state, bytes) and state[-8:] == self.start[-8:]):
+        if not (
+            isinstance(state, bytes)
+            and (len(state), state[-8:]) == (len(self.start), self.start[-8:])
+        ):
             raise ValueError(MISMATCH)
         memory = np.frombuffer(state, np.float32, self._reader.memory_size)
         latest = np.frombuffer(state, np.int32, self._reader.latest_words, memory.nbytes)
         return latest[None], memory[None].copy()
+
+    def next_log_probs(self, states: Sequence[State]) -> Floats:
+        latest, memory = map(np.concatenate, zip(*map(self.unpacked, states), strict=True))
+        return self.distributions(self.read(latest, memory)[0], latest)
+
+    def distributions(self, hidden: Floats, latest: Ids) -> Floats:
+        normaliser, idle = self._prepared(LogZMethod("mean"))
+        scorer, out = (
+            _one_of(normaliser, idle),
+            np.empty((len(hidden), len(self.parts.vocabulary)), np.float32),
+        )
+        scorer.distributions(
+            self._output_layer, hidden, latest[:, -scorer.latest_words :].astype(np.int32), out
+        )
+        idle.append(scorer)
+        return out
 
     def read(self, latest: Ids, memory: Any) -> tuple[Floats, Any]:
         scorer, rows = _one_of(*(prepared := self._prepared(LogZMethod("mean")))), len(latest)
@@ -191,6 +210,10 @@ class Compiled(Network):
             tasks = [histories([scorer], some[a : b + 1]) for scorer, (a, b) in shares]
             yield from chain.from_iterable(side_by_side(list, tasks))
         prepared[1].extend(scorers)
+
+    @cached_property
+    def _output_layer(self) -> core.Weights:
+        return self._model.output_layer()
 
     @cached_property
     def _reader(self) -> core.Scorer:

@@ -1,9 +1,11 @@
 """A line a word at a time, as a decoder builds it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from nce_lm.arrays import Floats
 from nce_lm.corpus.tokenizers import Whitespace
 from nce_lm.errors import NceLmError
 from nce_lm.inference.backend import FOREIGN_STATE, Advance, State
@@ -24,17 +26,22 @@ class Speller:
 
     def __init__(self, run: Run) -> None:
         self._tokenizer, self._vocabulary = run.tokenizer, run.vocabulary
-        self.ids_of = lru_cache(_REMEMBERED_WORDS)(self._number)
+        self.ids_of = lru_cache(_REMEMBERED_WORDS, typed=True)(self._number)
 
     def knows(self, word: str | bytes) -> bool:
         ids = self.ids_of(word, False)
         return bool(ids) and min(ids) >= 0 and self._vocabulary.unk_id not in ids
 
-    def _number(self, word: str | bytes, opens_line: bool) -> tuple[int, ...]:
+    def _number(self, word: str | bytes | int, opens_line: bool) -> tuple[int, ...]:
+        if isinstance(word, int | np.integer):
+            size = len(self._vocabulary)
+            if not 0 <= word < size:
+                raise NceLmError(f"there is no token {word}: the ids go from 0 to {size - 1}.")
+            return (int(word),)
         if isinstance(word, bytes):
             word = word.decode(errors="replace")
         if not isinstance(word, str):
-            raise TypeError(f"a word is a string, not a {type(word).__name__}.")
+            raise TypeError(f"a word is a string or an id, not a {type(word).__name__}.")
         if word == END:
             return (self._vocabulary.end_id,)
         # Beside another word, since a line's own marks are dropped from its ends.
@@ -69,7 +76,7 @@ class Stepper:
             return self.backend.by_word(self._method, self.advance)
         return self.advance
 
-    def advance(self, state: State, word: str | bytes) -> tuple[float, State, int]:
+    def advance(self, state: State, word: str | bytes | int) -> tuple[float, State, int]:
         """As a backend's `Step`, for all the word's tokens."""
         try:
             if type(state) is str and state == FRAGMENT:  # bytes are slow to differ from a string
@@ -82,7 +89,18 @@ class Stepper:
         except ValueError:
             raise NceLmError(FOREIGN_STATE) from None
 
-    def _open_fragment(self, word: str | bytes) -> tuple[float, State, int]:
+    def next_log_probs(self, states: Sequence[State]) -> Floats:
+        is_fragment = [type(x) is str and x == FRAGMENT for x in states]
+        own = [self.start if x else state for x, state in zip(is_fragment, states, strict=True)]
+        try:
+            rows = self.backend.next_log_probs(own) if own else np.zeros((0, len(self._vocabulary)))
+        except (ValueError, TypeError, AttributeError):
+            raise NceLmError(FOREIGN_STATE) from None
+        if any(is_fragment):
+            rows[is_fragment] = np.log(self._vocabulary.unigram())
+        return np.ascontiguousarray(rows, np.float32)
+
+    def _open_fragment(self, word: str | bytes | int) -> tuple[float, State, int]:
         """See `Scorer._of_fragments`."""
         if not (ids := self.ids_of(word, True)):
             return 0.0, FRAGMENT, 1

@@ -47,7 +47,7 @@ class Words:
         state = self._stepper.advance(self._stepper.start, prefix)[1]
         if self._tokenizer.gives_words:
             log_probs = self._stepper.backend.next_log_probs([state])[0]
-            ranked = _best(log_probs, count).tolist()
+            ranked = best_of(log_probs, count).tolist()
             return [(self._vocabulary.words[x], math.exp(log_probs[x])) for x in ranked]
         return list(islice(self._searched(state, self._stepper.ids_of(prefix, True)), count))
 
@@ -94,9 +94,9 @@ class Words:
         vocabulary, stepper, edges = self._vocabulary, self._stepper, self._edges
         marks, ties, seen = [vocabulary.end_id, vocabulary.unk_id], count(), {""}
         # A cost, a tie-break, and either a word or the way to the next-best token of a prefix.
-        queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], _Choices]]] = []
+        queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], Choices]]] = []
 
-        def offer(before: State, ids: tuple[int, ...], choices: _Choices) -> None:
+        def offer(before: State, ids: tuple[int, ...], choices: Choices) -> None:
             if choice := next(choices, None):
                 heapq.heappush(queue, (choice[0], next(ties), (before, (*ids, choice[1]), choices)))
 
@@ -104,7 +104,7 @@ class Words:
         is_unspaced = bool(prefix) and prefix[-1] >= 0 and edges.closes[prefix[-1]]
         is_whole = is_unspaced or not prefix
         paid = 0 if is_whole else self._ending(log_probs)
-        offer(state, (), _choices(paid, log_probs, edges.opens | is_whole))
+        offer(state, (), choices_of(paid, log_probs, np.flatnonzero(edges.opens | is_whole)))
         while queue and (tried := tried + 1) < _MOST_PREFIXES:
             cost, _, entry = heapq.heappop(queue)
             if isinstance(entry, str):
@@ -123,7 +123,7 @@ class Words:
                 state = stepper.step(before, last)[1]
                 ending = self._ending(log_probs := stepper.backend.next_log_probs([state])[0])
                 inside = ~edges.opens | (edges.opens_unspaced & edges.is_blank[last])
-                offer(state, ids, _choices(cost, log_probs, inside))
+                offer(state, ids, choices_of(cost, log_probs, np.flatnonzero(inside)))
             # Text never has another spelling of it.
             is_run_on = is_unspaced or edges.opens_unspaced[ids[0]]
             if ("\ufffd" not in word) if is_run_on else stepper.ids_of(word, not prefix) == ids:
@@ -148,19 +148,19 @@ def joined(word: str, tokens: Sequence[Token]) -> Token:
 
 
 # Costs, from the lowest, with their tokens.
-_Choices = Iterator[tuple[float, int]]
+Choices = Iterator[tuple[float, int]]
 
 
-def _choices(cost: float, log_probs: NDArray[np.floating], allowed: Flags) -> _Choices:
+def choices_of(cost: float, log_probs: NDArray[np.floating], ids: Places) -> Choices:
     """Most prefixes need only their first few, so the rest are sorted late."""
-    ids, done = np.flatnonzero(allowed), 0
+    done = 0
     while done < len(ids):
-        best = ids[_best(log_probs[ids], 16 + 8 * done)[done:]]
+        best = ids[best_of(log_probs[ids], 16 + 8 * done)[done:]]
         yield from zip((cost - log_probs[best].astype(float)).tolist(), best.tolist(), strict=True)
         done += len(best)
 
 
-def _best(values: NDArray[np.floating], count: int) -> Places:
+def best_of(values: NDArray[np.floating], count: int) -> Places:
     """The places of the highest, from the highest. Of equal ones, the first."""
     if not count:
         return np.zeros(0, np.intp)

@@ -17,7 +17,7 @@ from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
 from nce_lm.corpus.definitions import make_tokenizer, needs_definition
 from nce_lm.corpus.tokenizers import Tokenizer
-from nce_lm.corpus.vocabulary import Vocabulary
+from nce_lm.corpus.vocabulary import Vocabulary, case_of
 from nce_lm.errors import ConfigError, NceLmError, log, remedy
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
@@ -125,6 +125,12 @@ class Run:
             vocabulary.index(vocabulary.unk)
             return vocabulary
         raise NceLmError(f"{self.path / CONFIG} has been changed: put text.unk back as it was.")
+
+    @cached_property
+    def case(self) -> str | None:
+        """Its corpus's letter case, if it has only one. A subword's name does not show it."""
+        seen = self.vocabulary.seen
+        return case_of(seen if self.tokenizer.gives_words else self.tokenizer.tails_of(seen))
 
     @cached_property
     def counts(self) -> Trie | None:

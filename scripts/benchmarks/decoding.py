@@ -4,7 +4,7 @@ import importlib
 import statistics
 import time
 import wave
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
@@ -58,6 +58,13 @@ def base_score(bench: Bench, fast: str, peer: Path) -> None:
     show("BaseScore, fast", f"{calls:,.0f} calls/s, {calls / peers:.2f}x KenLM's {peers:,.0f}")
 
 
+def recordings(folder: Path) -> Iterator[tuple[str, np.ndarray, str]]:
+    """Each one's name, samples and transcript."""
+    for name, text in (x.split(None, 1) for x in (folder / "text").read_text("utf-8").splitlines()):
+        with wave.open(str(folder / f"{name}.wav")) as file:
+            yield name, np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15, text
+
+
 @torch.no_grad()
 def listen(folder: Path) -> tuple[list[str], list[np.ndarray], list[list[str]]]:
     """The recogniser's labels, its log-probabilities for each recording, and the true words."""
@@ -65,13 +72,10 @@ def listen(folder: Path) -> tuple[list[str], list[np.ndarray], list[list[str]]]:
 
     processor = AutoProcessor.from_pretrained(_RECOGNISER)
     recogniser, heard, truths = AutoModelForCTC.from_pretrained(_RECOGNISER), [], []
-    for line in (folder / "text").read_text("utf-8").splitlines():
-        name, *words = line.split()
-        with wave.open(str(folder / f"{name}.wav")) as file:
-            samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
-            inputs = processor(samples, sampling_rate=file.getframerate(), return_tensors="pt")
+    for _, samples, text in recordings(folder):
+        inputs = processor(samples, sampling_rate=16000, return_tensors="pt")
         heard.append(recogniser(**inputs).logits[0].log_softmax(-1).numpy())
-        truths.append([word.lower() for word in words])
+        truths.append(text.lower().split())
     labels = processor.tokenizer.convert_ids_to_tokens([*range(heard[0].shape[1])])
     return [label.lower() for label in labels], heard, truths
 

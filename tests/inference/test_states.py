@@ -31,7 +31,7 @@ def by_word(run, text, *options):
     return rows
 
 
-def test_words_add_up_to_the_line_and_the_next_tokens_to_one(model):
+def test_words_add_up_to_the_line(model):
     for line, bos in product(LINES, (True, False)):
         steps, whole = walked(model, line, bos), model.score(line, bos=bos)
         assert sum(steps) == pytest.approx(whole.log_prob, abs=1e-4)
@@ -39,9 +39,25 @@ def test_words_add_up_to_the_line_and_the_next_tokens_to_one(model):
         assert open_ended.log_prob == pytest.approx(sum(steps[:-1]), abs=1e-4)
         assert open_ended.token_log_probs == whole.token_log_probs[:-1]
         assert (open_ended.words, open_ended.tokens) == (whole.words[:-1], whole.tokens - 1)
-    state = model.advance(model.advance(model.start(), "the")[1], "keeper")[1]
-    chances = np.exp(model._engine.stepping_backend.next_log_probs([state]))
-    assert chances.sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_the_next_tokens_sum_to_one_and_agree_with_an_exact_score(model):
+    ids = [*map(model.tokens.index, model._engine.run.tokenizer.split("the keeper of the")), 0]
+    ids[-1], states = model.tokens.index("</s>"), [model.start()]
+    for index in ids[:-1]:
+        states.append(model.advance(states[-1], index)[1])
+    rows = model.next_log_probs([*states, model.start(bos=False)])
+    assert (rows.dtype, rows.shape) == (np.float32, (len(ids) + 1, len(model.tokens)))
+    assert np.exp(rows).sum(1) == pytest.approx(1, abs=1e-5)
+    exact = model.score("the keeper of the", log_z="exact").token_log_probs
+    assert rows[range(len(ids)), ids] == pytest.approx(exact, abs=1e-4)
+    assert model.next_log_probs(states[2:3]) == pytest.approx(rows[2:3], abs=1e-5)
+    assert model.next_log_probs([]).shape == (0, len(model.tokens))
+    for wrong in (-1, len(model.tokens)):
+        with pytest.raises(nce_lm.NceLmError, match="no token"):
+            model.advance(model.start(), wrong)
+    with pytest.raises(nce_lm.NceLmError, match="state"):
+        model.next_log_probs([3])
 
 
 def test_next_words_are_the_likeliest_with_their_exact_probabilities(model):

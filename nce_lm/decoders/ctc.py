@@ -7,49 +7,27 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from nce_lm import api, kenlm
+from nce_lm.decoders.bases import Given, base, model_of
 from nce_lm.errors import NceLmError
 from nce_lm.sources.clean import END
-from nce_lm.sources.files import PathLike
 from nce_lm.units import LN_10
-
-__all__ = ["FlashlightLM", "PyctcdecodeLM"]
-
-Given = api.Model | kenlm.Model | PathLike
 
 _USUAL_LENGTH = 6  # of a word, in pyctcdecode's own penalty on unknown ones
 _LEAST_ORDER = 3
 
 
-def _base(module: str, name: str, package: str) -> Any:
-    """The decoder's class or, if it is not installed, one that says so when it is used."""
-    try:
-        return getattr(import_module(module), name)
-    except ImportError as error:
-        message = (
-            f"this decoder needs {package} ({error}). Install it with `pip install {package}`."
-        )
-
-    class Missing:
-        def __init__(self) -> None:
-            raise NceLmError(message)
-
-    return Missing
-
-
-_Pyctcdecode = _base("pyctcdecode.language_model", "AbstractLanguageModel", "pyctcdecode")
-_Flashlight = _base("flashlight.lib.text.decoder", "LM", "flashlight-text")
+_Pyctcdecode = base("pyctcdecode.language_model", "AbstractLanguageModel", "pyctcdecode")
+_Flashlight = base("flashlight.lib.text.decoder", "LM", "flashlight-text")
 
 
 class _Words:
     """A model as a decoder spells its words, which may be in capitals."""
 
     def __init__(self, model: Given) -> None:
-        model = model._model if isinstance(model, kenlm.Model) else model
-        self.model = model if isinstance(model, api.Model) else api.load(model, device="cpu")
+        self.model = model_of(model)
         self.run = self.model._engine.run
         self._advance, self._fold = self.model._advance, self.run.tokenizer.fold_case
-        if case := self.run.vocabulary.case:
+        if case := self.run.case:
             self._fold = getattr(str, case)
         self.spelt = lru_cache(1 << 16)(self._spelt)
 

@@ -1,0 +1,96 @@
+"""A decoder's tokens as a model reads them: in its corpus's letter case, and without the marks
+that the corpus lacks. One may become several of the model's tokens, or none.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from nce_lm.errors import NceLmError
+from nce_lm.storage.run import Run
+
+_SHARED_TOKENS = 0.99
+_RARE_MARK = 1e-5  # of the corpus's tokens. A mark that comes less often is a stray one
+_CONTROL, _TIMESTAMP = (
+    regex.compile(r"<\|.*\|>").fullmatch,
+    regex.compile(r"<\|[\d.]+\|>").fullmatch,
+)
+_MARKS = regex.compile(r"[[\p{P}\p{S}]--\ufffd]", regex.V1)
+
+
+class Reading:
+    """Raises NceLmError unless the model has the decoder's tokenizer."""
+
+    def __init__(self, run: Run, tokenizer: Any) -> None:
+        ids, added, vocabulary = (
+            tokenizer.get_vocab(),
+            tokenizer.added_tokens_decoder,
+            run.vocabulary,
+        )
+        special = {n for n, x in added.items() if x.special or _CONTROL(x.content)}
+        special |= {*tokenizer.all_special_ids}
+        names = {n: name for name, n in ids.items() if name and n not in special}
+        inventory = {*run.tokenizer.inventory}
+        shares = (
+            len(inventory & {*names.values()}) / len(names),
+            len(inventory & ids.keys()) / max(len(inventory), 1),
+        )
+        if min(shares) < _SHARED_TOKENS:
+            source = tokenizer.name_or_path
+            source = source if Path(source).is_dir() else f"hf:{source}"
+            raise NceLmError(
+                f"{run.path} has other tokens than this decoder. Train a model with its tokenizer: "
+                f"nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
+            )
+        own = vocabulary.known(vocabulary.ids_of(names.values()))
+        counts = (vocabulary.counts[own] * (own != vocabulary.unk_id)).tolist()
+        texts = run.tokenizer.tails_of([*names.values()])
+        seen = {x: n for x, n, count in zip(texts, own.tolist(), counts, strict=True) if count}
+        self._ids = dict(zip(texts, own.tolist(), strict=True)) | seen
+        self._longest, self._unk_id = max(map(len, texts)), vocabulary.unk_id
+        # The tokens after which a line begins. A timestamp is passed over.
+        self.restarts = {
+            n for n in special if not _TIMESTAMP(added[n].content if n in added else "")
+        }
+        self.restarts |= {n for n, text in zip(names, texts, strict=True) if "\n" in text}
+        self.is_whisper = "<|startoftranscript|>" in ids
+        self.ordinary = names.keys()
+        # For each token: its ids as it stands, and its ids after a space that came with a mark.
+        self.spellings: dict[int, tuple[list[int], list[int]]] = {}
+        self.spaces = set[int]()  # the tokens that leave such a space
+        for n, index, text, spelt in zip(
+            names, own.tolist(), texts, _as_in_corpus(texts, counts, run.case), strict=True
+        ):
+            if spelt.strip() and n not in self.restarts:
+                plain = [index] if spelt == text else self._cut(spelt)
+                is_as_it_stands = spelt[0] == " " or "\ufffd" in spelt
+                self.spellings[n] = plain, plain if is_as_it_stands else self._cut(f" {spelt}")
+            elif spelt == " " and text != " ":
+                self.spaces.add(n)
+            elif text == " ":  # as before a digit, in some tokenizers
+                self.spellings[n] = [index], [index]
+
+    def _cut(self, text: str) -> list[int]:
+        """Into the longest tokens. A library would treat a part of a word as a whole one."""
+        ids = []
+        while text:
+            size = next(
+                (n for n in range(min(len(text), self._longest), 1, -1) if text[:n] in self._ids), 1
+            )
+            ids.append(self._ids.get(text[:size], self._unk_id))
+            text = text[size:]
+        return ids
+
+
+def _as_in_corpus(texts: Sequence[str], counts: Sequence[int], case: str | None) -> list[str]:
+    marks = Counter[str]()
+    for text, count in zip(texts, counts, strict=True):
+        for mark in _MARKS.findall(text):
+            marks[mark] += count
+    least = _RARE_MARK * sum(counts)
+    lacking = {ord(x): None for x, count in marks.items() if count <= least}
+    fold = getattr(str, case) if case else str
+    return [fold(x.translate(lacking)) for x in texts]

@@ -1,0 +1,53 @@
+"""A word that is partly typed."""
+
+import math
+
+import pytest
+from helpers import run_cli, write
+
+import nce_lm
+
+
+@pytest.fixture(params=["whitespace", "words", "bpe", "char"])
+def model(request, sample_run):
+    return nce_lm.load(sample_run("--tokenizer", request.param, "--min-count=1"))
+
+
+@pytest.mark.parametrize("text", ["the k", "the keeper of the l", "", "the ", "the sea,", "a\nth"])
+def test_suggestions_are_distinct_words_that_begin_so(text, model):
+    words, chances = zip(*model.complete(text, 4), strict=True)
+    typed = text.replace("\n", " ").rpartition(" ")[2].replace("sea,", "")
+    assert len({*words}) == len(words) > 1
+    assert all(x.startswith(typed) and x[0].isalnum() and "<" not in x for x in words)
+    assert [*chances] == sorted(chances, reverse=True)
+    assert 0 < sum(chances) <= 1
+
+
+def test_the_word_from_the_corpus_comes_first(model):
+    assert model.complete("the keeper of the lighth", 1)[0][0] == "lighthouse"
+    assert model.complete("The Keeper of the Lighth", 1)[0][0] == "Lighthouse"
+    assert model.complete("the", 0) == []
+    with pytest.raises(nce_lm.ConfigError):
+        model.complete("the", -1)
+
+
+def test_with_words_they_are_the_likeliest_of_the_vocabulary(sample_run):
+    model = nce_lm.load(sample_run("--min-count=1"))
+    chances = {
+        x: math.exp(model.score(f"of the {x}", log_z="exact").token_log_probs[2])
+        for x in model.tokens
+        if x.startswith("s")
+    }
+    best = sorted(chances, key=chances.get, reverse=True)[:3]
+    assert dict(model.complete("of the s")) == pytest.approx({x: chances[x] for x in best}, 1e-4)
+    assert model.complete("the xq") == []
+
+
+@pytest.mark.parametrize("tokenizer", ["whitespace", "bpe"])
+def test_it_keeps_the_apostrophe_that_was_typed_and_finishes_any_script(tokenizer):
+    lines = (f"we don't know {x} сім'я {x % 7}\n" for x in range(300))
+    options = "--tokenizer", tokenizer, "--dim", 8, "--epochs", 1, "--out", "run"
+    run_cli("train", write("".join(lines)), *options).succeeded()
+    model = nce_lm.load("run")
+    assert model.complete("we don’")[0][0] == "don’t"
+    assert model.complete("we don't know 5 с")[0][0] == "сім'я"
