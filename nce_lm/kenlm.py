@@ -105,7 +105,8 @@ class Model:
         return word in ("<s>", b"<s>") or word in self._model
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
-        if bos and eos and type(sentence) is str and sentence.isascii():  # the same, but sooner
+        if bos and eos and type(sentence) is str and sentence.isascii() and "s>" not in sentence:
+            # The same, but sooner.
             text = clean_string(sentence.replace("\n", " "), "the sentence")
             if figures := self._scorer.quickly(text or b"\n"):
                 return figures[0] / LN_10
@@ -123,7 +124,9 @@ class Model:
     ) -> Iterator[tuple[float, int, bool]]:
         """For each word: its score, the length of the n-gram found, and whether it is unknown."""
         line, bos, eos = _without_marks(sentence, bos, eos)
-        state, words = self._model.start(bos=bos), self._words_of(line)
+        # With a space, a mark inside the line is an unknown word, as it is to `score`.
+        words = [f" {x}" if x == END else x for x in self._words_of(line)]
+        state = self._model.start(bos=bos)
         for most, word in enumerate(words + [END] * bool(eos), 1 + bool(bos)):
             log_prob, state, length = self._advance(state, word)
             yield log_prob / LN_10, min(length, most), word not in self
@@ -164,5 +167,7 @@ def _without_marks(sentence: str | bytes, bos: bool, eos: bool) -> tuple[str, bo
     """A mark that is spelt out stands for its argument."""
     text = sentence.decode(errors="replace") if isinstance(sentence, bytes) else sentence
     line = text.replace("\n", " ").strip()
-    bare = line.removeprefix(START).removesuffix(END)
+    bare = line
+    while bare != (less := bare.removeprefix(START).removesuffix(END).strip()):
+        bare = less
     return bare, bos or line.startswith(START), eos or line.endswith(END)

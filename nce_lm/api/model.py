@@ -1,5 +1,6 @@
 """Loading and using a model or word vectors from Python."""
 
+import sys
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -44,6 +45,8 @@ class Model:
     """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
     def __init__(self, run: Run, config: RuntimeConfig) -> None:
+        if config.device == "auto":  # a process that has started CUDA cannot fork workers
+            config = replace(config, device="cpu")
         self._config = config
         self._engine = engine_of(run, config, config.threads or usual_threads())
         if needs_torch(run, config):
@@ -356,4 +359,6 @@ def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) 
     with python_names():
         if (run := find_model(path)).identity != identity:
             raise run.replacement()
-        return Model(run, config)
+        torch = sys.modules.get("torch")
+        is_barred = torch and torch.cuda._is_in_bad_fork()  # an error here would hang the pool
+        return Model(run, replace(config, device="cpu") if is_barred else config)

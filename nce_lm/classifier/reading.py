@@ -105,9 +105,13 @@ def _values_of(batch: Batch, field: str) -> list[Any]:
     if isinstance(batch, Columns):
         rows, names = batch.table.rows, batch.table.schema.names
         wanted = [x for x in names if f"{field}.".startswith(f"{x}.")]
-        return (
-            list(rows.select(wanted).to_pylist()) if wanted else [dict.fromkeys(names)] * len(rows)
-        )
+        if not wanted:
+            return [dict.fromkeys(names)] * len(rows)
+        decoded = batch.table.layout.to_utf8
+        return [
+            {key: decoded(x) if isinstance(x, bytes) else x for key, x in row.items()}
+            for row in rows.select(wanted).to_pylist()
+        ]
     if isinstance(batch, Rows):
         if (column := column_of(field, batch.header.names, batch.source.name)) is None:
             return [dict.fromkeys(batch.header.names)] * len(batch.cells)

@@ -31,7 +31,7 @@ from nce_lm.config.schema import Sampling, size_limit
 from nce_lm.errors import ConfigError, log, needing_extra, printable
 from nce_lm.export.formats import Format, exporter
 from nce_lm.inference import evaluation, interpolation
-from nce_lm.inference.loading import engines
+from nce_lm.inference.loading import engines, for_quick_scoring
 from nce_lm.inference.sampling import sample_lines
 from nce_lm.progress import task
 from nce_lm.sources.files import find_sources
@@ -90,7 +90,8 @@ def generate(
     """
     sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
     run = find_model(model)
-    with engines([run], call.config.runtime) as (engine,), task("Generating", count) as update:
+    runtime = for_quick_scoring([run], call.config.runtime)
+    with engines([run], runtime) as (engine,), task("Generating", count) as update:
         for done, line in enumerate(sample_lines(engine, prompt, sampling), 1):
             write_out(f"{line}\n".encode())
             update(done)
@@ -126,7 +127,7 @@ def export(
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     if labeller := labeller_at(model):
-        if format == "arpa" or order or ".arpa" in out.suffixes:
+        if format not in (None, "ncelm") or order or ".arpa" in out.suffixes:
             raise ConfigError(f"{model} is a classifier, and ARPA is for language models.")
         facts = classifier_export.export(
             labeller, out, limit, sources, call.config, keep_rare, overwrite
@@ -210,7 +211,7 @@ def info(
     if run.kind is WORD_VECTORS:
         facts = run.describe()
     else:
-        with engines([run], call.config.runtime) as (engine,):
+        with engines([run], for_quick_scoring([run], call.config.runtime)) as (engine,):
             facts = engine.describe()
     with run.reading(REPORT):
         if run.kind is MIXTURE:

@@ -124,7 +124,13 @@ def score(
     shards = find_shards(text or [], [out]) if out else {}
     sources = [*shards.values()] or find_sources(text or ["-"])
     with _judging(
-        call, sources, labeller, label, [model, *[against] * bool(against)], scorer
+        call,
+        sources,
+        labeller,
+        label,
+        [model, *[against] * bool(against)],
+        scorer,
+        log_z or ("exact" if format == "surprisal" else None),
     ) as pipeline:
         if not out:
             work(pipeline, 0, [_write_out])
@@ -208,7 +214,7 @@ def filter(
     sources = [*shards.values()] or find_sources(text or ["-"])
     with ExitStack() as stack:
         pipeline = stack.enter_context(
-            _judging(call, sources, labeller, label, models, scorer, rejected)
+            _judging(call, sources, labeller, label, models, scorer, log_z, rejected)
         )
         pipeline = replace(pipeline, by_line=lines)
         destination: Destination
@@ -283,7 +289,7 @@ def rescore(
     given = options.numbers("--weight", weights)
     request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths), unit)
     scorer = partial(MatchingCase, **_scoring(call, log_z))
-    with _judging(call, lists, None, None, paths, scorer) as pipeline:
+    with _judging(call, lists, None, None, paths, scorer, log_z) as pipeline:
         assert isinstance(pipeline, Pipeline)
         if not (best or request.weighs):
             add_scores(pipeline, layout, write_out)
@@ -342,6 +348,7 @@ def _judging(
     label: str | None,
     models: Sequence[Path | None],
     scorer: Callable[[Engine], Scorer],
+    log_z: str | None,
     rejected: Path | None = None,
 ) -> Iterator[Pipeline | Labelling]:
     begin_reading(sources, rejected)
@@ -350,7 +357,8 @@ def _judging(
             sources, call.config.input, False, labeller, call.threads, labeller.number_of(label)
         )
     else:
-        with open_pipeline(sources, call.config, models, scorer) as pipeline:
+        sums_words = log_z in ("exact", "shortlist")
+        with open_pipeline(sources, call.config, models, scorer, sums_words) as pipeline:
             yield pipeline
 
 

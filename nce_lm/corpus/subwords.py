@@ -49,6 +49,11 @@ class Pieces(Tokenizer):
     def inventory(self) -> Sequence[str]:  # type: ignore[override]
         return self._library.inventory
 
+    @property
+    def ids(self) -> dict[str, int]:
+        """Each token's, in the definition."""
+        return self._library.ids
+
     def quick_ids(self, text: bytes) -> Ids | None:
         text = self.folded_bytes(text)
         if not self._bpe or any(holds(text, part) for part in self._exceptions):

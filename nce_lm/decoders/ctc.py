@@ -1,5 +1,6 @@
 """A model inside pyctcdecode's and flashlight's beam searches. Each class needs only its own."""
 
+import os
 import threading
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable
@@ -60,7 +61,7 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
         self.alpha, self.beta = alpha, beta
         self.unk_score_offset, self.score_boundary = unk_score_offset, score_boundary
         # A model of subwords spells any word, and so has no list unless it is given one.
-        self._listed = None if unigrams is None else set(map(words.spelt, unigrams))
+        self._listed = {x for x in map(words.spelt, unigrams or ()) if x in words.model}
         own = words.run.vocabulary.words if words.run.tokenizer.gives_words else []
         self._sorted = sorted(self._listed or own)
 
@@ -99,13 +100,22 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
 
 class FlashlightLM(_Flashlight):  # type: ignore[misc, valid-type]
     """For flashlight-text's decoders, and torchaudio's `ctc_decoder(lm=…)`. Scores are log₁₀, as
-    those of its KenLM class are. `dictionary` is the decoder's, or a list of its words.
+    those of its KenLM class are. `dictionary` is the decoder's, or the lexicon file that
+    `ctc_decoder` is given.
     """
 
     def __init__(self, model: Given, dictionary: Any) -> None:
         super().__init__()
         self._words, self._local = _Words(model), threading.local()
-        self._entry = getattr(dictionary, "get_entry", None) or dictionary.__getitem__
+        if isinstance(dictionary, str | os.PathLike):  # torchaudio numbers its words so
+            module = import_module("flashlight.lib.text.dictionary")
+            dictionary = module.create_word_dict(module.load_words(os.fspath(dictionary)))
+        if not hasattr(dictionary, "get_entry"):
+            raise NceLmError(
+                "a decoder numbers its words in an order of its own, so `dictionary` must be its "
+                "Dictionary or, for torchaudio, the path of its lexicon file."
+            )
+        self._entry = dictionary.get_entry
 
     def start(self, start_with_nothing: bool) -> Any:
         """It lets go of this thread's last utterance."""

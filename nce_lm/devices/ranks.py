@@ -34,11 +34,23 @@ class JoinedRanks(Ranks):
             ) from None
         with self._talking():
             self._on_host = distributed.new_group(timeout=LEADER_TIMEOUT)
-            if device.type == "cuda":
-                self._on_device = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl")
+        if device.type == "cuda":
+            self._join_devices(device)
         yield
         self.gather(None)  # so that no rank hangs up on one that is still listening
         distributed.destroy_process_group()
+
+    def _join_devices(self, device: torch.device) -> None:
+        """NCCL connects at its first message, and gives the cause of a failure in its last line."""
+        try:
+            self._on_device = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl")
+            distributed.all_reduce(one := torch.ones(1, device=device), group=self._on_device)
+            one.item()
+        except RuntimeError as error:
+            raise NceLmError(
+                "the GPUs cannot reach each other. In Docker, raise --shm-size or give --ipc=host. "
+                f"NCCL_DEBUG=INFO shows more. NCCL says: {error}"
+            ) from None
 
     def lead(self, work: Callable[[], Value]) -> Value:
         result: list[Any] = [work() if self.is_leader else None]

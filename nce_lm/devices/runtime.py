@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -138,11 +138,12 @@ def computing_on(
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if device.type == "cuda":
-            cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+            cuda = torch.backends.cuda
+            rnn: Any = torch.backends.cudnn.rnn
             stack.enter_context(torch.cuda.device(device))
-            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            # With it, an "fp32" LSTM has a 10-bit mantissa. Without, bf16 loses the tensor cores.
-            cudnn.allow_tf32 = dtype != torch.float32
+            stack.callback(setattr, rnn, "fp32_precision", rnn.fp32_precision)
+            # In tf32, an "fp32" LSTM has a 10-bit mantissa. Without, bf16 loses the tensor cores.
+            rnn.fp32_precision = "ieee" if dtype == torch.float32 else "tf32"
             # cuDNN's attention plans again for each new shape.
             stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
             cuda.enable_cudnn_sdp(False)
@@ -194,7 +195,28 @@ def _choose_device(name: str, ranks: Ranks) -> torch.device:
         )
     if index >= count:
         raise NceLmError(f"--device {name}: there are only cuda:0 to cuda:{count - 1}.")
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    if not (fault := _fault_of(device)):
+        return device
+    if name != "auto" or ranks.count > 1:
+        raise NceLmError(f"{fault} Or use --device cpu.")
+    log.warning(f"{fault} Running on the CPU.")
+    return torch.device("cpu")
+
+
+def _fault_of(device: torch.device) -> str | None:
+    """torch lists a GPU even if it has no kernels for it, or if this process cannot reach it."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        cause, advice = str(error).partition("\n")[0].rstrip("."), "See `nvidia-smi`."
+        if "kernel image" in cause:
+            advice = (
+                "Install a build of torch for this GPU. For an older one, such as a V100 or a "
+                "P100, that is the build for CUDA 12.6 (https://pytorch.org/get-started)."
+            )
+        return f"torch {torch.__version__} cannot run on {device} ({cause}). {advice}"
+    return None
 
 
 def _why_no_cuda() -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from nce_lm import units
 from nce_lm.arrays import Doubles, Ids
 from nce_lm.config.schema import InputConfig
+from nce_lm.corpus.subwords import Pieces
 from nce_lm.errors import ConfigError, log
 from nce_lm.export.distillation import Teacher, sample_text
 from nce_lm.export.packing import judging_text, sample_for, without_rare
@@ -27,13 +28,16 @@ from nce_lm.ngrams.kneser_ney import Tallies
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Target
 from nce_lm.progress import task
+from nce_lm.sources.clean import END
 from nce_lm.sources.files import Source
+from nce_lm.storage.run import Run
 from nce_lm.system import allowed_memory, compressing
 from nce_lm.workers import cached_property
 
 _USUAL_ORDER, _KENLM_ORDERS, _MOST_ORDER = 3, range(2, 7), 8
 _SAMPLED_TOKENS = 100_000, 10_000_000  # twice the corpus, within these
 _BYTES_PER_NGRAM = 200  # of memory
+_NEMO_OFFSET = 100
 _IDS = 1 << 16  # that are looked up at once
 _FITTED_TOKENS = 20_000
 _TRIES_TO_FILL, _FULL = 4, 0.97
@@ -70,10 +74,12 @@ def export_arpa(
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
     keep_rare: bool = False,
+    for_nemo: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints."""
     run, path, ids, whole = engine.run, target.path, None, engine
     order = _checked_order(engine, order)
+    names = _nemo_names(run) if for_nemo else {}
     compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
     with target.writing() as draft:
         engine = engine if keep_rare else without_rare(engine, draft.parent)
@@ -87,8 +93,9 @@ def export_arpa(
         convert = _of_mixture if isinstance(engine, MixedEngine) else _of_model
         ranked, plain = convert(engine, whole, order, ids, draft.parent)
         with task("Writing"):
-            model = _written_within(max_size or math.inf, ranked, engine, draft, path.suffix)
-    if not run.tokenizer.gives_words:
+            words = [names.get(x, x) for x in vocabulary.words]
+            model = _written_within(max_size or math.inf, ranked, words, draft, path.suffix)
+    if not (run.tokenizer.gives_words or for_nemo):
         log.info("Its words are the model's subwords, so text for it must be cut into those.")
     counts = [len(keys) + (not level) for level, keys in enumerate(model.listing.keys)]
     facts = {"path": str(path), "bytes": path.stat().st_size, "order": order}
@@ -179,13 +186,13 @@ def _of_mixture(
 
 
 def _written_within(
-    size: float, ranked: _Ranked, engine: Engine, path: Path, ending: str
+    size: float, ranked: _Ranked, words: list[str], path: Path, ending: str
 ) -> Backoff:
     """How well it compresses is known only once it is written."""
 
     def write(count: float) -> tuple[Backoff, int]:
         with compressing(path, ending) as file:
-            file.writelines(arpa_text(model := ranked.best(count), engine.run.vocabulary))
+            file.writelines(arpa_text(model := ranked.best(count), words))
         return model, path.stat().st_size
 
     if size == math.inf:
@@ -203,6 +210,19 @@ def _written_within(
         if written <= size and is_enough:
             return model
         count, tries = count * 0.99 * (size - least) / max(written - least, 1), tries + 1
+
+
+def _nemo_names(run: Run) -> dict[str, str]:
+    """NeMo's subword decoders spell each token as one character, by its id."""
+    if not isinstance(run.tokenizer, Pieces) or run.config.text.tokenizer == "bpe":
+        raise ConfigError(
+            f"{run.path} lacks the recogniser's tokens, which NeMo goes by. Train with "
+            "--tokenizer tokenizer.model, which is in the .nemo archive."
+        )
+    if max((ids := run.tokenizer.ids).values()) + _NEMO_OFFSET >= 0xD800:
+        raise ConfigError(f"{run.path} has more tokens than NeMo's characters can spell.")
+    marks = END, run.vocabulary.unk
+    return {token: chr(_NEMO_OFFSET + n) for token, n in ids.items() if token not in marks}
 
 
 def _checked_order(engine: Engine, order: int | None) -> int:

@@ -13,7 +13,7 @@ from nce_lm.storage.exported import is_exported
 from nce_lm.storage.run import Run
 from nce_lm.system import COMPRESSED
 
-Format = Literal["ncelm", "arpa"]
+Format = Literal["ncelm", "arpa", "nemo"]
 
 
 def exporter(
@@ -25,11 +25,13 @@ def exporter(
     overwrite: bool,
 ) -> Callable[..., dict[str, Any]]:
     """Of that format or, by default, of the one that the name suggests."""
-    if _format_of(out, format) == "arpa":
+    if (format := _format_of(out, format)) != "ncelm":
         from nce_lm.export.arpa import export_arpa
 
         target = _target(run, out, valid, overwrite, "ARPA file")
-        return partial(export_arpa, target=target, order=order, valid=valid)
+        return partial(
+            export_arpa, target=target, order=order, valid=valid, for_nemo=format == "nemo"
+        )
     if order is not None:
         raise ConfigError("--order is that of an ARPA file. Add --format arpa.")
     from nce_lm.export.packing import export

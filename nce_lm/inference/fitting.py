@@ -1,6 +1,7 @@
 """What is fitted once the network has learnt: the gate's correction, and the head for ln Z."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
@@ -23,6 +24,7 @@ QUICK_TOKENS, QUICK_WORDS = 20_000, 4096  # that an estimate is of, and takes ln
 HEAD_BATCH = 512
 
 _HEAD_RATE = 0.6  # over the dimension
+_GATHERING_SHARE = 0.7  # of its time
 _SPAN, _SPANS_PER_SHORTLIST = 256, 32
 _MOST_NUMBERS = 1 << 25  # in the hidden vectors that a head is fitted to
 
@@ -53,6 +55,7 @@ class HeadPlan(NamedTuple):
     words: int  # made-up ones
     tokens: int  # to fit them to
     steps: int
+    seconds: float = math.inf  # on a slow day, it takes fewer of both
 
 
 def plan_head(dim: int, tokens_trained: float) -> HeadPlan:
@@ -68,7 +71,7 @@ def fit_head(network: Network, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
     ln Z is the log of a sum of exponentials, and so is this. It errs half as much as a layer of
     as many ReLU units, and grows as ln Z does where it has seen nothing.
     """
-    vectors, offsets = network.output_layer()
+    began, (vectors, offsets) = time.monotonic(), network.output_layer()
     if len(offsets) > plan.words:
         random, hidden, log_zs = np.random.default_rng(0), [], []
         spans = _spans(texts, network.parts.vocabulary, random)
@@ -81,8 +84,13 @@ def fit_head(network: Network, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
             )
             hidden.append(part.hidden)
             log_zs.append(part.log_zs)
+            if time.monotonic() - began > _GATHERING_SHARE * plan.seconds:
+                break
         examples = np.concatenate(hidden), np.concatenate(log_zs)
         hidden.clear()
+        plan = plan._replace(
+            seconds=max(plan.seconds - (time.monotonic() - began), plan.seconds / 10)
+        )
         vectors, offsets = _stand_ins(vectors, offsets, *examples, plan, random)
     return {"vectors": vectors.astype(np.float32), "offsets": offsets.astype(np.float32)}
 
@@ -121,6 +129,7 @@ def _stand_ins(
     random: np.random.Generator,
 ) -> tuple[Floats, Floats]:
     """They start as likely words, and learn by Adam. Whitened vectors take far fewer steps."""
+    began = time.monotonic()
     hidden -= (mean := hidden.mean(0))
     variances, axes = np.linalg.eigh(hidden.T @ hidden / len(hidden))
     scales = np.sqrt(variances.clip(0) + 0.01 * variances.mean() + 1e-8)
@@ -140,6 +149,9 @@ def _stand_ins(
         np.zeros_like([head, head]),
     )
     for step, rows in enumerate(random.integers(len(hidden), size=(plan.steps, HEAD_BATCH)), 1):
+        spent = max((step - 1) / plan.steps, (time.monotonic() - began) / plan.seconds)
+        if spent >= 1:
+            break
         inputs[:, :-1] = hidden[rows]
         terms = head @ inputs.T
         terms -= (peaks := terms.max(0))
@@ -148,9 +160,7 @@ def _stand_ins(
         gradient = terms @ (inputs * slopes[:, None])
         means += 0.1 * (gradient - means)
         squares += 0.01 * (gradient * gradient - squares)
-        rate = (
-            _HEAD_RATE / max(len(mean), 20) * min(1, step / 30, 1.5 * (1 - (step - 1) / plan.steps))
-        )
+        rate = _HEAD_RATE / max(len(mean), 20) * min(1, step / 30, 1.5 * (1 - spent))
         head -= rate / (1 - 0.9**step) * means / (np.sqrt(squares / (1 - 0.99**step)) + 1e-8)
     made_up = head[:, :-1] @ whitening.T
     return made_up, head[:, -1] - made_up @ mean

@@ -25,6 +25,8 @@ from nce_lm.units import LN_10
 _BINARY = b"mmap lm http://kheafield.com/code"
 _WORD_COUNT = slice(108, 116)  # in a binary's header
 _UNK = "<unk>"
+_DATA = re.compile(rb"(?m)^\W*\\data\\\s*$")
+_AS_KENLM_WRITES = re.compile(rb"\\data\\\n(ngram \d+=\d+\n)+\n\\1-grams:\n\S+\t\S+[\t\n]").match
 
 
 class Foreign(Backend):
@@ -35,13 +37,15 @@ class Foreign(Backend):
             import kenlm
         config = kenlm.Config()
         config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
-        try:
-            with _plain(path, name) as plain:
+        with _plain(path, name) as plain:
+            try:
                 self._model = model = kenlm.Model(os.fsencode(plain), config)
                 listed = _words_in(plain, name)
-        except (OSError, ValueError) as error:
-            cause = str(error).rpartition("'. ")[2].rpartition("Exception. ")[2].strip("() \n")
-            raise NceLmError(f"KenLM cannot read {name} ({cause:.300}). Copy it again.") from None
+            except (OSError, ValueError) as error:
+                cause = str(error).rpartition("'. ")[2].rpartition("Exception. ")[2].strip("() \n")
+                raise NceLmError(
+                    f"{name} is damaged or cut short: KenLM cannot read it ({cause:.300})."
+                ) from None
         self.order, self.reach, self._new_state = model.order, model.order - 1, kenlm.State
         self.start, null = kenlm.State(), kenlm.State()
         model.BeginSentenceWrite(self.start)
@@ -86,7 +90,7 @@ def is_foreign(path: Path) -> bool:
     if not path.is_file():
         return False
     head, _ = _unpacked(path, str(path))
-    return head.startswith(_BINARY) or bool(re.search(rb"(?m)^\W*\\data\\\s*$", head))
+    return head.startswith(_BINARY) or bool(_DATA.search(head))
 
 
 def _unpacked(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
@@ -96,16 +100,38 @@ def _unpacked(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
 
 @contextmanager
 def _plain(path: Path, name: str) -> Iterator[Path]:
-    """The file, or an unpacked copy: most builds of the module read no compression."""
+    """The file, or a copy that the module can read: most of its builds undo no compression."""
     head, blocks = _unpacked(path, name)
+    is_usual = head.startswith(_BINARY) or _AS_KENLM_WRITES(head)
     with path.open("rb") as file:
-        if file.read(len(head)) == head:
+        if is_usual and file.read(len(head)) == head:
             yield path
             return
     with using_cache(), new_draft() as folder:
         with (folder / "model").open("wb") as copy:
-            copy.writelines(blocks)
+            copy.writelines(blocks if is_usual else _respaced(_lines_of(blocks)))
         yield folder / "model"
+
+
+def _lines_of(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    return (x for chunk in split_chunks(blocks, 1 << 20) for x in chunk.data.split(b"\n"))
+
+
+def _respaced(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """Sphinx's and CMU's tools write comments first, and spaces where KenLM wants tabs."""
+    order = 0
+    next(filter(_DATA.match, lines), None)
+    yield b"\\data\\\n"
+    for row in filter(None, map(bytes.split, lines)):
+        if row[0].startswith(b"\\"):
+            yield b"\n%b\n" % row[0]
+            if row[0] == b"\\end\\":
+                return
+            order += 1
+        elif order:
+            yield b"\t".join([row[0], b" ".join(row[1 : order + 1]), *row[order + 1 :]]) + b"\n"
+        else:
+            yield b"%b %b\n" % (row[0], b"".join(row[1:]))
 
 
 def _words_in(path: Path, name: str) -> list[str]:
@@ -114,8 +140,7 @@ def _words_in(path: Path, name: str) -> list[str]:
     if head.startswith(_BINARY):
         words = _words_of_binary(path, name, int.from_bytes(head[_WORD_COUNT], "little"))
     else:
-        lines = (x for chunk in split_chunks(blocks, 1 << 20) for x in chunk.data.split(b"\n"))
-        rows = map(bytes.split, takewhile(lambda line: b"\\2-grams:" not in line, lines))
+        rows = map(bytes.split, takewhile(lambda x: b"\\2-grams:" not in x, _lines_of(blocks)))
         words = [row[1] for row in rows if len(row) > 1]
     try:
         # No text has a word with white space in it, which KenLM takes only to be ASCII's.

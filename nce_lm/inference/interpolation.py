@@ -1,6 +1,7 @@
 """`nce-lm interpolate`: checks that models can be mixed, fits their weights, and stores them."""
 
 import math
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -36,6 +37,7 @@ from nce_lm.storage.upgrade import FORMAT_VERSION
 _TEXT_BYTES = 400_000  # of a longer text, a sample is used
 _MOST_ROUNDS = 1000
 _LEAST_GAIN = 1e-9  # nats a token, for another round
+_SUBWORD = re.compile(r"^[▁Ġ]|^##\w|\w(@@|</w>)$").search
 _SHARED_SUBWORDS = 0.9  # of an n-gram model's tokens, by their frequency
 
 
@@ -176,10 +178,22 @@ def _common_tokenizer(members: dict[Path, Member]) -> Tokenizer:
             theirs.unigram() @ (theirs.places_in(words) >= 0) < _SHARED_SUBWORDS
         ):
             cause = "the first predicts subwords and the second words. Train one on whole words"
+        elif tokenizer.gives_words and _unit_of(words) != _unit_of(theirs):
+            cause = f"the first predicts {_unit_of(words)} and the second {_unit_of(theirs)}. "
+            cause += "Make both from text that is cut alike"
         else:
             continue
         raise ConfigError(f"{first} and {path} cannot be mixed: {cause}.")
     return tokenizer
+
+
+def _unit_of(vocabulary: Vocabulary) -> str:
+    """An ARPA file does not say what its words are, but each kind of subword has its mark."""
+    words, shares = vocabulary.words, vocabulary.unigram()
+    if shares @ [bool(_SUBWORD(x)) for x in words] > 0.01 or "<0xE3>" in vocabulary:
+        return "subwords"
+    is_long = [len(x) > 1 and x[0] != "<" for x in words]
+    return "words" if shares @ is_long > 0.01 else "characters"
 
 
 def _stored_parts(

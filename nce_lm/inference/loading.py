@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nce_lm.config.kinds import MIXTURE
@@ -16,6 +17,8 @@ from nce_lm.system import ALONE, Place, allowed_cores, may_use_gpu, tuned_for
 if TYPE_CHECKING:
     from nce_lm.devices.runtime import Runtime
 
+_WIDTH_FOR_A_CORE = 256  # reasoned from the two speeds on a CPU, and never measured on a GPU
+
 
 def engine_of(
     run: Run, config: RuntimeConfig, threads: int, runtime: "Runtime | None" = None
@@ -24,6 +27,17 @@ def engine_of(
     if run.kind is MIXTURE:
         return MixedEngine(run, Parts(run.config.model, run.vocabulary, {}), *how)
     return Engine(run, Parts.of(run), *how)
+
+
+def for_quick_scoring(runs: Sequence[Run], config: RuntimeConfig) -> RuntimeConfig:
+    """With the CPU for `auto` where the core outruns the one thread that would feed a GPU."""
+    on_cpu, threads = replace(config, device="cpu"), config.threads or allowed_cores()
+    is_light = all(
+        not needs_torch(x, on_cpu)
+        and (x.config.model.dim or 0) ** 2 <= _WIDTH_FOR_A_CORE**2 * threads
+        for x in runs
+    )
+    return on_cpu if config.device == "auto" and is_light else config
 
 
 def needs_torch(run: Run, config: RuntimeConfig) -> bool:

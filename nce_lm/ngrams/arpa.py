@@ -1,26 +1,22 @@
 """A back-off model as the text of an ARPA file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.arrays import Doubles
-from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.ngrams.backoff import Backoff
 from nce_lm.sources.clean import START
 
-_UNK = "<unk>"
 _NEVER = -99.0  # the logarithm of <s>
 _ROWS_AT_ONCE = 1 << 17
 
 
-def arpa_text(model: Backoff, vocabulary: Vocabulary) -> Iterator[bytes]:
+def arpa_text(model: Backoff, words: Sequence[str]) -> Iterator[bytes]:
     """Every unigram gets a back-off weight, since pyctcdecode passes over one that has none."""
-    listing, words = model.listing, [*vocabulary.words, START]
-    if _UNK not in vocabulary:
-        words[vocabulary.unk_id] = _UNK
+    listing, words = model.listing, [*words, START]
     spellings = " ".join([*words, ""]).encode()
     starts = np.append(0, np.flatnonzero(np.frombuffer(spellings, np.uint8) == ord(" ")) + 1)
 

@@ -22,6 +22,8 @@ from nce_lm.sources.files import Source, name_of
 from nce_lm.sources.records import Batch, Texts, read_records
 
 _SEPARATOR = b"|||"
+_NUMBER = re.compile(rb"\s*[-+]?[\d.]+(?:[eE][-+]?\d+)?\s*").fullmatch
+_NAMED = re.compile(rb"\s*[A-Za-z]\S*[=:]\s").match
 _FEWEST_CAPITALS = 200  # bytes, for a text to be taken as written in capitals throughout
 
 
@@ -95,7 +97,7 @@ class Moses(ListFormat):
             raise ValueError(
                 "is not 'id ||| words ||| features ||| total'. For 'key words', use --format kaldi"
             )
-        for feature in set(self.features) & set(fields[2].split()):
+        for feature in set(self.features) & set(fields[_features_at(fields)].split()):
             raise ValueError(f"already has the feature {feature.decode()} (choose another --name)")
         return fields[1]
 
@@ -106,15 +108,16 @@ class Moses(ListFormat):
         return key
 
     def own_score(self, line: bytes) -> float:
-        return number_in(b"".join(self._fields(line)[3:4]).decode(errors="replace"), "total")
+        total = (fields := self._fields(line))[_features_at(fields) + 1 :][:1]
+        return number_in(b"".join(total).decode(errors="replace"), "total")
 
     def scored(self, line: bytes, log_probs: Sequence[float], total: float | None = None) -> bytes:
         if len(fields := self._fields(line)) > 2:
-            end = len(fields[2].rstrip())
+            end = len(fields[at := _features_at(fields)].rstrip())
             added = b"".join(b" %b %.6f" % x for x in zip(self.features, log_probs, strict=True))
-            fields[2] = fields[2][:end] + added + fields[2][end:]
+            fields[at] = fields[at][:end] + added + fields[at][end:]
             if total is not None:
-                fields[3] = b" %.6f" % total + b" " * (len(fields) > 4)
+                fields[at + 1] = b" %.6f" % total + b" " * (len(fields) > at + 2)
         return _SEPARATOR.join(fields)
 
     def _fields(self, line: bytes) -> list[bytes]:
@@ -122,6 +125,13 @@ class Moses(ListFormat):
         line = line.removeprefix(BOM_UTF8).removesuffix(b"\r")
         fields = re.split(rb"(?<!\S)\|\|\||\|\|\|(?!\S)", line)
         return fields if len(fields) > 2 else line.split(_SEPARATOR)
+
+
+def _features_at(fields: list[bytes]) -> int:
+    """Marian puts alignments and the words' scores before them, and Moses after the total."""
+    places = range(2, len(fields))
+    before_total = (at - 1 for at in places[1:] if _NUMBER(fields[at]))
+    return next(before_total, 0) or max((at for at in places if _NAMED(fields[at])), default=2)
 
 
 class MatchingCase(Scorer):

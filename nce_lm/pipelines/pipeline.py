@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nce_lm.config.schema import Config, InputConfig
 from nce_lm.errors import ConfigError
-from nce_lm.inference.loading import engines
+from nce_lm.inference.loading import engines, for_quick_scoring
 from nce_lm.inference.scoring import Engine, Scorer, Scores
 from nce_lm.outputs import Input
 from nce_lm.pipelines.inner_lines import InnerLines
@@ -116,11 +116,14 @@ def open_pipeline(
     config: Config,
     models: Sequence[Path | None],
     make_scorer: Callable[[Engine], Scorer],
+    sums_words: bool,
 ) -> Iterator[Pipeline]:
+    """A GPU pays if the scorer `sums_words` for ln Z."""
     runs = [find_model(model) for model in models]
     for one, other in combinations(runs, 2):
         if one.path.samefile(other.path):
             raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
-    with engines(runs, config.runtime) as loaded:
+    runtime = config.runtime if sums_words else for_quick_scoring(runs, config.runtime)
+    with engines(runs, runtime) as loaded:
         scorer, *others = map(make_scorer, loaded)
         yield Pipeline(sources, config.input, False, scorer, others)

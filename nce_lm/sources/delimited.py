@@ -14,6 +14,7 @@ from nce_lm.sources.lookalikes import is_named_as_table
 
 _DELIMITERS = ",\t;|"
 _MOST_TITLES = 20  # lines above the header
+_FEWEST_ROWS = 20  # after a quote that is still open, to show that it is text
 _QUOTED = rb'"((?:[^"]++|"")*+)'
 _UNCLOSED = re.compile(_QUOTED + rb"\Z")
 
@@ -73,11 +74,12 @@ def split_rows(
         cells, lines, after = [], 1, delimiter
         while after == delimiter:
             match = quoted.match(data, start)
-            if match and not _is_rows(match[1], delimiter, width):
+            if match and not _is_rows(data, match, delimiter, width):
                 cells.append(match[1].replace(b'""', b'"'))
                 lines += match[1].count(b"\n")
             else:
-                if _UNCLOSED.match(data, start):
+                rest = _UNCLOSED.match(data, start)
+                if rest and not _is_rows(data, rest, delimiter, width, _FEWEST_ROWS):
                     if not is_whole:
                         return
                     if delimiter != b"\t":
@@ -89,11 +91,17 @@ def split_rows(
         yield lines, cells
 
 
-def _is_rows(quoted: bytes, delimiter: bytes, width: int) -> bool:
-    """Much TSV quotes nothing, and there a quotation may open in one row and close in a later."""
-    if delimiter != b"\t" or b"\n\t" in quoted:  # which is an indented line
-        return False
-    return 0 < len(re.findall(rb"(?:\r*\n)+", quoted)) * (width - 1) == quoted.count(delimiter)
+def _is_rows(
+    data: bytes, quoted: re.Match[bytes], delimiter: bytes, width: int, fewest: int = 1
+) -> bool:
+    """Much TSV quotes nothing, and there a quotation may open in one cell and close in any later
+    one. Then the lines that it touches are whole rows as they stand.
+    """
+    if delimiter != b"\t" or not re.search(rb"[\t\n]", quoted[1]) or b"\n\t" in quoted[1]:
+        return False  # the last is an indented line
+    start, end = data.rfind(b"\n", 0, quoted.start()) + 1, data.find(b"\n", quoted.end()) + 1
+    lines = [x for x in data[start : end or None].split(b"\n") if x.strip(b"\r")]
+    return len(lines) >= fewest and all(x.count(delimiter) == width - 1 > 0 for x in lines)
 
 
 def _filled(names: list[str]) -> int:

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from nce_lm import units
 from nce_lm.config.schema import InputConfig
-from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.outputs import Input
 from nce_lm.progress import task
 from nce_lm.sources.lookalikes import PARQUET_START, refuse_non_text, refuse_other_formats
@@ -48,6 +48,11 @@ _SIGNATURES = {
     "xz": rb"\xfd7zXZ\x00",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is pzstd's opening frame
 }
+_COMPANION = re.compile(
+    r"(?:^|/)(?:(?P<folder>_[^/]*/)|(?P<facts>dataset_infos?\.json$)|(?:README|LICEN[CS]E|_SUCCESS)"
+    r"(?:\.\w+)?$|(?P<own>_))"
+).search
+_RECORDS = re.compile(r"(?i)\.(parquet|jsonl?|ndjson|[ct]sv)\b|^part-\d").search
 _ENDINGS = {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 
 # Bytes that cannot be decoded come out as invalid UTF-8, so that `--errors` is applied in one
@@ -143,7 +148,7 @@ def find_sources(paths: Iterable[PathLike]) -> list[Source]:
             sources.append(
                 Source(name, size=status.st_size if stat.S_ISREG(status.st_mode) else None)
             )
-        elif found := list(_expand(Path(path), frozenset())):
+        elif found := _without_companions([*_expand(Path(path), frozenset())], Path(path)):
             sources += found
         else:
             raise NceLmError(
@@ -276,6 +281,28 @@ def _expand(path: Path, ancestors: frozenset[Path]) -> Iterator[Source]:
             for child in sorted(path.iterdir(), key=os.fsencode):
                 if not (child.name.startswith(".") or _is_ours(child)):
                     yield from _expand(child, ancestors | {folder})
+
+
+def _without_companions(sources: list[Source], folder: Path) -> list[Source]:
+    """Those that pyarrow and `datasets` pass over, such as _SUCCESS and a dataset's card. Any that
+    is of a kind with the other files may be data, and stays.
+    """
+    names = {x: Path(x.name).relative_to(folder) for x in sources}
+    data = [name for name in names.values() if not _COMPANION(name.as_posix())]
+    kinds = {ending for name in data for ending in name.suffixes}
+    are_records = all(_RECORDS(name.name) for name in data)
+
+    def is_companion(name: Path) -> bool:
+        if not (data and (found := _COMPANION(name.as_posix()))):
+            return False
+        if found["folder"] or found["facts"]:
+            return are_records
+        return kinds.isdisjoint(name.suffixes) and (are_records or not found["own"])
+
+    if left_out := [str(x) for x in names.values() if is_companion(x)]:
+        more = f" and {len(left_out) - 1:,} more" * (len(left_out) > 1)
+        log.info(f"In {folder}, leaving out {left_out[0]}{more}, as no part of the data")
+    return [source for source, name in names.items() if not is_companion(name)]
 
 
 def _is_ours(folder: Path) -> bool:

@@ -10,8 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from nce_lm.arrays import Array, Flags
+from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, needing_extra
 from nce_lm.sources.fields import lacking, listed, names_in, path_to
+from nce_lm.sources.files import Layout
 
 with needing_extra("parquet", "pyarrow", "reading Parquet"):
     import pyarrow as pa
@@ -20,7 +22,8 @@ with needing_extra("parquet", "pyarrow", "reading Parquet"):
 _BUFFER_BYTES = 1 << 20
 _ROW_GROUP_BYTES = 16 << 20
 _MOST_ROWS = 8192  # in a batch
-_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}  # which it reads by other names than it writes
+# pyarrow reads these by other names than it writes. Hadoop's LZ4 is "unknown" to it.
+_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4", "UNKNOWN": "lz4"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Table:
     path: list[str]  # to the text
     options: dict[str, Any]  # to write them as they were
     share: float  # of the file, up to their end
+    layout: Layout  # of the text. Only a column of bytes can be in another encoding than UTF-8
 
     @property
     def schema(self) -> Any:
@@ -41,7 +45,8 @@ class Table:
         column = self.rows.column(self.path[0])
         for key in self.path[1:]:
             column = column.flatten()[column.type.get_field_index(key)]
-        return [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
+        cells = [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
+        return cells if self.layout.encoding == "utf-8" else [*map(self.layout.to_utf8, cells)]
 
     def chosen(self, wanted: Flags) -> Any:
         try:
@@ -53,6 +58,7 @@ class Table:
 
     def with_cells(self, cells: Mapping[int, bytes]) -> "Table":
         """In place of those rows' text."""
+        cells = {at: x.decode().encode(self.layout.encoding, "replace") for at, x in cells.items()}
 
         def changed(column: Any, path: list[str]) -> Any:
             if not path:
@@ -78,7 +84,7 @@ class Table:
 
 
 def read_tables(
-    file: Path | IO[bytes], name: str, field: str | None, is_whole: bool, batch_bytes: int
+    file: Path | IO[bytes], name: str, config: InputConfig, is_whole: bool, batch_bytes: int
 ) -> Iterator[Table]:
     """At least one. Unless it `is_whole`, only the text's column is read."""
     with (
@@ -88,7 +94,8 @@ def read_tables(
         ) as opened,
     ):
         schema, facts = opened.schema_arrow, opened.metadata
-        path = _path_in(schema, field, name)
+        path, is_bytes = _path_in(schema, config.field, name)
+        layout = Layout(config.encoding.removesuffix("-sig") if is_bytes else "utf-8")
         groups = [facts.row_group(index) for index in range(facts.num_row_groups)]
         codec = groups[0].column(0).compression if groups else "snappy"
         # A dictionary stores repeated text once, so the rows may be larger than this says.
@@ -102,10 +109,14 @@ def read_tables(
         for rows in opened.iter_batches(size, columns=columns, use_threads=False):
             done += len(rows)
             yield Table(
-                rows.replace_schema_metadata(schema.metadata), path, options, done / facts.num_rows
+                rows.replace_schema_metadata(schema.metadata),
+                path,
+                options,
+                done / facts.num_rows,
+                layout,
             )
         if not done:
-            yield Table(pa.RecordBatch.from_pylist([], schema), path, options, 1)
+            yield Table(pa.RecordBatch.from_pylist([], schema), path, options, 1, layout)
 
 
 class Writer:
@@ -144,7 +155,8 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-def _path_in(schema: Any, field: str | None, name: str) -> list[str]:
+def _path_in(schema: Any, field: str | None, name: str) -> tuple[list[str], bool]:
+    """And whether the column holds bytes."""
     fields = _types_of(schema)
     if field is None:
         raise NceLmError(
@@ -160,7 +172,7 @@ def _path_in(schema: Any, field: str | None, name: str) -> list[str]:
         raise NceLmError(f"{name} {lacking(fields, field)}. --field applies to every file given.")
     if len(schema.get_all_field_indices(path[0])) > 1:
         raise NceLmError(f"{name} has several columns named {path[0]!r}. Rename one.")
-    return path
+    return path, "binary" in str(kind)
 
 
 def _types_of(fields: Any) -> dict[str, Any]:

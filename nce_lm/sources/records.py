@@ -56,7 +56,8 @@ class Batch(ABC):
     def texts(
         self, config: InputConfig, damage: Damage, tidies: bool = True
     ) -> Iterator[bytes | None]:
-        config = replace(config, encoding=self.layout.encoding)
+        layout = self.table.layout if isinstance(self, Columns) else self.layout
+        config = replace(config, encoding=layout.encoding)
         if not isinstance(self, Lines):
             config = replace(config, field=None)
         contents, name = self.contents(), self.source.name
@@ -230,9 +231,7 @@ class Opened:
                 file = stack.enter_context(tempfile.TemporaryFile())
                 file.writelines(self.blocks)
             number, self._stored = 1, self.source.size or self._stored
-            for table in read_tables(
-                file, self.source.name, self.config.field, is_whole, BATCH_BYTES
-            ):
+            for table in read_tables(file, self.source.name, self.config, is_whole, BATCH_BYTES):
                 self._used = table.share
                 numbers = range(number, number := number + len(table.rows))
                 yield Columns(self.source, self.layout, numbers, table)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nce_lm import core, units
 from nce_lm.arrays import Doubles, Ids, Numbers
-from nce_lm.config.schema import Config
+from nce_lm.config.schema import Config, seconds_in
 from nce_lm.corpus.cache import using_cache
 from nce_lm.corpus.encoding import EncodedText, encode_for_scoring, encode_sample
 from nce_lm.corpus.preparation import Corpus
@@ -110,8 +110,13 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
             learner.load_weights(run.tensors(BEST).arrays)
         with task("Fitting ln Z"):
             samples = [corpus.text.ids, *_old_text(origin, corpus)]
-            alone = learner.network(parts, is_alone=True)
-            ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, plan.head))))
+            alone, head = learner.network(parts, is_alone=True), plan.head
+            if config.train.time:
+                left = (
+                    seconds_in(config.train.time) - report["seconds"] - (time.monotonic() - began)
+                )
+                head = head._replace(seconds=max(0.95 * left, plan.head_seconds / 2, 0.1))
+            ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, head))))
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
         ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated

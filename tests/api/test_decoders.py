@@ -6,13 +6,14 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import kenlm as real
 import numpy as np
 import pytest
 from flashlight.lib.text import decoder as flashlight
-from flashlight.lib.text.dictionary import Dictionary
-from helpers import SAMPLE
+from flashlight.lib.text.dictionary import Dictionary, create_word_dict, load_words
+from helpers import SAMPLE, write
 from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
 
 import nce_lm
@@ -81,6 +82,13 @@ def test_marks_that_are_spelt_out_count_once_and_states_can_be_sorted(run):
     assert sorted([start, kenlm.State()]) == sorted([kenlm.State(), start])
 
 
+@pytest.mark.parametrize("line", ["the </s> sea", "the <s> sea", "<s> <s> the </s> </s>", "a</s>"])
+@pytest.mark.parametrize("tokenizer", ["whitespace", "bpe"])
+def test_a_mark_inside_a_sentence_is_the_same_to_every_call(line, tokenizer, sample_run):
+    model = kenlm.Model(sample_run(f"--tokenizer={tokenizer}"))
+    assert sum(x[0] for x in model.full_scores(line)) == pytest.approx(model.score(line), abs=1e-4)
+
+
 def test_the_ngram_that_is_found_is_the_longest_in_the_corpus(run):
     held_out = (run / "valid.txt").read_text().splitlines()
     lines = [x for x in SAMPLE.read_text().splitlines() if x not in held_out]
@@ -119,6 +127,26 @@ def test_pyctcdecode_scores_as_its_own_class_would(run):
     last, _ = ours.score(state, "oops", is_last_word=True)
     expected = 0.5 * (model.score("the oops").log_prob - 10 * math.log(10)) + 2 * 1.5
     assert first + last == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("word", ["keeper", "sea", "oops", "unlisted"])
+def test_pyctcdecode_penalises_a_listed_word_that_the_model_lacks(word, run):
+    listed = ["keeper", "oops"]
+    ours, theirs = PyctcdecodeLM(run, unigrams=listed), LanguageModel(kenlm.Model(run), listed)
+    with mock.patch("pyctcdecode.language_model.kenlm", kenlm):
+        expected = theirs.score(theirs.get_start_state(), word)[0]
+    assert ours.score(ours.get_start_state(), word)[0] == pytest.approx(expected, 1e-5)
+    assert ours.score_partial_token(word[:2]) == theirs.score_partial_token(word[:2])
+
+
+def test_flashlight_numbers_a_lexicons_words_as_torchaudio_does(run):
+    words = ["the", "keeper", "sea", "sun", "lighthouse"]
+    lexicon = write("".join(f"{x} {' '.join(x)} |\n" for x in words), "lexicon.txt")
+    lm, theirs = FlashlightLM(run, lexicon), create_word_dict(load_words(str(lexicon)))
+    found = [lm.score(lm.start(False), theirs.get_index(x))[1] for x in words]
+    assert found == pytest.approx([kenlm.Model(run).score(x, eos=False) for x in words], 1e-4)
+    with pytest.raises(nce_lm.NceLmError, match="lexicon"):
+        FlashlightLM(run, words)
 
 
 def test_flashlight_mends_what_was_misheard_and_lets_go_of_its_states(run):

@@ -127,6 +127,7 @@ def test_the_cores_and_the_memory_are_divided_among_the_local_ranks(monkeypatch)
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(device, "_fault_of", lambda _: None)
     assert str(device._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
     with pytest.raises(NceLmError, match="every rank on one GPU"):
         device._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))

@@ -10,10 +10,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import kenlm
 import numpy as np
 import pytest
+import sentencepiece
 from arpa_files import assert_valid, perplexity
-from helpers import ROOT, SAMPLE, TINY, run_cli, vocabulary_of, write, zipf_ids
+from helpers import ROOT, SAMPLE, TINY, run_cli, write, zipf_ids
 from pyctcdecode.language_model import load_unigram_set_from_arpa
 
 import nce_lm
@@ -65,13 +67,11 @@ def test_kneser_ney_is_chen_and_goodmans():
 
 
 def test_the_text_is_what_python_would_print():
-    words = ["</s>", "é", "UNK"]
+    words = ["</s>", "é", "<unk>"]
     listing = Listing.of(3, 0, [[np.array([[0, 1, 1], [1, 0, 2]])]])
     model = Backoff(listing, [np.array([0.5, 0.5 - 1e-12, 1e-12]), np.array([0.9, 0.1, 1e-30])])
-    vocabulary = vocabulary_of(words)
-    object.__setattr__(vocabulary, "unk", "UNK")
     half, log = f"{math.log10(0.5):.6f}", lambda x: f"{math.log10(x):.6f}"
-    assert b"".join(arpa_text(model, vocabulary)).decode().split("\n") == [
+    assert b"".join(arpa_text(model, words)).decode().split("\n") == [
         *("\\data\\", "ngram 1=4", "ngram 2=3", "", "\\1-grams:"),
         *(f"-99.000000\t<s>\t{log(0.2)}", f"{half}\t</s>\t0", f"{half}\té\t{log(1.8)}"),
         *("-12.000000\t<unk>\t0", "", "\\2-grams:"),
@@ -186,3 +186,29 @@ def test_what_cannot_be_done_is_refused(options, reason, trained):
     corpus = write("precious\n")
     run_cli("export", "-m", trained, *options.split()).refused(2, reason)
     assert corpus.read_text() == "precious\n"
+
+
+def test_the_unknown_word_keeps_the_models_spelling():
+    listed = write("<eps> 0\n<UNK> 1\nthe 2\nof 3\n#0 4\n<s> 5\n</s> 6\n", "words.txt")
+    run_cli("train", SAMPLE, "--unk", "<UNK>", "--vocab", listed, *TINY, "--out", "run").succeeded()
+    exported("run")
+    text = Path("model.arpa").read_text()
+    assert "the <UNK>" in text and "<unk>" not in text
+    code = "import kaldilm; kaldilm.arpa2fst('model.arpa', read_symbol_table='words.txt')"
+    outcome = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert b"skipped" not in outcome.stderr
+
+
+def test_nemos_decoders_get_a_character_for_each_id(trained):
+    options = {"vocab_size": 200, "minloglevel": 2, "model_prefix": "pieces"}
+    sentencepiece.SentencePieceTrainer.train(input=SAMPLE, **options)
+    pieces = sentencepiece.SentencePieceProcessor("pieces.model")
+    run_cli("train", SAMPLE, "--tokenizer", "pieces.model", *TINY, "--out", "run").succeeded()
+    for name in ("arpa", "nemo"):
+        run_cli("export", "-m", "run", "--format", name, "--out", name).succeeded()
+    plain, nemo = kenlm.Model("arpa"), kenlm.Model("nemo")
+    for ids in ([33, 60, 73], *pieces.encode(SAMPLE.read_text().splitlines()[:5])):
+        found = [*nemo.full_scores(" ".join(chr(100 + x) for x in ids))]
+        assert found == [*plain.full_scores(" ".join(pieces.id_to_piece(ids)))]
+        assert not any(is_unknown for *_, is_unknown in found)
+    run_cli("export", "-m", trained, "--format", "nemo", "--out", "x").refused(2, "tokenizer.model")

@@ -131,6 +131,24 @@ def test_a_part_may_be_kenlms(name, sample_run):
     run_cli("export", "-m", "mixed", "--out", "m.ncelm").refused(2, "only KenLM reads")
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: "Made by a tool.\nIt begins at \\data\\\n\\2-grams:\np_2 wd_1 wd_2\n\n" + x,
+        lambda x: x.replace("\t", " ").replace("=", "= ") + "The end.\n",
+        lambda x: "\ufeff" + x.replace("\n", "\r\n"),
+    ],
+    ids=["comment", "spaces", "windows"],
+)
+def test_other_tools_arpa_files_give_the_same_mixture(change, pack, trained):
+    scores = []
+    for path in (arpa(), write(pack(change(arpa().read_text()).encode()), "other.arpa")):
+        mix(trained, path, "--weights", "0.5,0.5").succeeded()
+        scores.append(((model := nce_lm.load("mixed")).tokens, model.score(LINES)))
+    assert scores[0] == scores[1]
+
+
 def test_parts_that_cannot_be_mixed_are_told_why(sample_run, trained, monkeypatch):
     def refused(other, status, *phrases, first=trained):
         mix(first, other, "--weights", "0.5,0.5").refused(status, *phrases)
@@ -142,7 +160,11 @@ def test_parts_that_cannot_be_mixed_are_told_why(sample_run, trained, monkeypatc
     refused(arpa(), 2, "subwords", first=sample_run("--tokenizer=bpe"))
     refused(SAMPLE, 1, "is not a model")
     refused(STORED / "vectors-v5", 1, "word vectors")
-    refused(write(arpa().read_text()[:-30], "cut.arpa"), 1, "KenLM cannot read cut.arpa")
+    for pack in (bytes, gzip.compress):
+        refused(write(pack(arpa().read_bytes()[:-30]), "cut.arpa"), 1, "cut.arpa is damaged")
+    for piece in ("▁w1", "Ġw1", "w@@", "##w"):
+        refused(write(arpa().read_text().replace("w1", piece), "x.arpa"), 2, "second subwords")
+    refused(write(arpa().read_text().replace("w", ""), "x.arpa"), 2, "second characters")
     monkeypatch.setitem(sys.modules, "kenlm", None)
     refused(arpa(), 1, "pip install ufal-kenlm")
 

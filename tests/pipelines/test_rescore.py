@@ -277,3 +277,17 @@ def test_lines_are_reversed_whatever_blocks_they_fall_in(block, monkeypatch):
 def test_reverse_is_for_lines_of_a_language_model():
     run_cli("train", SAMPLE, "--reverse", "--context", "stream").refused(2, "Give only one")
     run_cli("vectors", "train", SAMPLE, "--set", "text.reverse=yes").refused(2, "no use")
+
+
+@pytest.mark.parametrize(
+    "more", ["0-0 1-1", "0.1,0.9 1", "WordScores= -1 -0.5", "0-0 1-1 ||| WordScores= -1 -0.5"]
+)
+def test_marians_alignments_and_word_scores_come_before_its_features(more, trained):
+    content = (
+        f"0 ||| {BAD} ||| {more} ||| F0= -1.5 ||| -1.5\n0 ||| {GOOD} ||| {more} ||| F0= -2 ||| -2\n"
+    )
+    out, _ = rescored(trained, content.replace("é", "e"), "--format", "moses")
+    assert out == re.sub(r"(F0= \S+)", r"\1 NCELM0= X", content.replace("é", "e"))
+    _, (_, _, own, total) = rescored(trained, content, "--format", "moses", "--weight", 1)
+    assert total == pytest.approx(own - 2, abs=1e-5)
+    assert rescored(trained, content, "--format", "moses", "--best")[0].endswith(f"{GOOD}\n")

@@ -7,6 +7,7 @@ import io
 import json
 import random
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import pyarrow as pa
@@ -91,6 +92,52 @@ def test_quotations_in_tsv_that_quotes_nothing_are_text():
     path = write("id\ttext\n" + "".join(f"1\t{line}\n\n" for line in lines))
     assert text_of(path).decode().splitlines() == lines
     assert text_of(write('id\ttext\n1\t"quoted, and\n\tindented"\n')) == b"quoted, and\nindented\n"
+
+
+@pytest.mark.parametrize(("opens", "closes"), [*combinations(range(6), 2), (1, None)])
+def test_a_quotation_may_open_and_close_in_any_cells_of_tsv(opens, closes, monkeypatch):
+    monkeypatch.setattr(records, "BATCH_BYTES", 16)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 400)
+    cells = [f"w{n}" for n in range(300)]
+    cells[opens] = f'"{cells[opens]}'
+    cells[closes or 0] += '"' * bool(closes)
+    rows = (f"{n}\t{cells[2 * n]}\t{cells[2 * n + 1]}\n" for n in range(150))
+    assert text_of(write("id\tsource\ttext\n" + "".join(rows))).decode().split() == cells[1::2]
+
+
+def test_parquets_bytes_are_in_the_encoding_that_is_named(trained):
+    data = parquet({"text": ["w1 é\nzork blorf é".encode("cp1252")], "plain": ["w1 é"]})
+    options = "-m", trained, write(data), "--encoding", "cp1252", "--field"
+    for field, text in ("text", "w1 é\nzork blorf é"), ("plain", "w1 é"):
+        found = float(run_cli("score", *options, field).succeeded().out)
+        assert found == pytest.approx(nce_lm.load(trained).score(text).log10_prob, abs=1e-5)
+    kept = run_cli("filter", *options, "text", "--lines", "--keep", "50%").succeeded().data
+    assert pq.read_table(io.BytesIO(kept))["text"].to_pylist() == ["w1 é".encode("cp1252")]
+
+
+def test_hadoops_lz4_is_written_as_lz4(trained):
+    data = parquet({"text": ["w1"]}, compression="lz4").replace(b"text\x15\x0e", b"text\x15\x0a")
+    assert pq.read_metadata(io.BytesIO(data)).row_group(0).column(0).compression == "UNKNOWN"
+    outcome = run_cli("filter", "-m", trained, write(data), "--field", "text", "--keep", "100%")
+    kept = pq.ParquetFile(io.BytesIO(outcome.succeeded().data))
+    assert kept.metadata.row_group(0).column(0).compression == "LZ4"
+
+
+@pytest.mark.parametrize(
+    ("data", "companions"),
+    [
+        ("a.parquet x=1/b.parquet", "_metadata _committed_1 _SUCCESS _temporary/c.parquet"),
+        ("_a.jsonl data/b.jsonl.gz", "README.md LICENSE dataset_info.json"),
+        ("part-0 part-1", "_SUCCESS _logs/history"),
+        ("_notes _posts/b.md a.txt", "README.md _SUCCESS"),
+        ("README.md a.md", ""),
+        ("README.md", ""),
+    ],
+)
+def test_a_folders_companions_are_left_out(data, companions):
+    for name in f"{data} {companions}".split():
+        write("", f"folder/{name}")
+    assert [x.name for x in find_sources(["folder/"])] == [f"folder/{x}" for x in data.split()]
 
 
 def test_added_columns_suit_one_column_and_doubled_carriage_returns(trained):

@@ -1,0 +1,156 @@
+"""Each command on a pretend GPU, and what goes wrong on real servers."""
+
+import multiprocessing
+import pickle
+import re
+
+import pytest
+import torch
+from helpers import (
+    NETWORK_CHOICES,
+    ROOT,
+    SAMPLE,
+    SAMPLERS,
+    TINY,
+    labelled,
+    run_cli,
+    stopping_after,
+    write,
+    write_labelled,
+)
+from pretend_cuda import GPU, PretendCuda
+
+import nce_lm
+from nce_lm import checking, core
+from nce_lm.devices.ranks import JoinedRanks
+from nce_lm.devices.runtime import computing_on
+from nce_lm.system import Place
+from nce_lm.training.plain import PlainLearner
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py uses the real one")
+NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore."
+
+
+@pytest.fixture
+def gpu(trained, monkeypatch):
+    with PretendCuda(monkeypatch) as mode:
+        yield mode
+
+
+def test_the_pretence_keeps_cudas_rules(gpu):
+    here, there = torch.ones(2), torch.ones(2).to(GPU) * 2
+    assert (there[:1].device, there.cpu().numpy().tolist()) == (GPU, [2, 2])
+    for wrong in (there.numpy, there.pin_memory, lambda: here + there, lambda: here[there.long()]):
+        with pytest.raises((RuntimeError, TypeError, AssertionError)):
+            wrong()
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [*NETWORK_CHOICES, *SAMPLERS[:3], ("objective.name=softmax",), ("objective.name=binary",)],
+    ids=" ".join,
+)
+def test_training_takes_the_gpu(choices, gpu):
+    settings = (x for choice in choices for x in ("--set", choice))
+    assert run_cli("train", SAMPLE, *TINY, *settings, "--json").json()["device"] == "cuda:0"
+
+
+def test_a_run_resumes_and_is_trained_further(gpu):
+    command = "train", SAMPLE, "--dim", 8, "--epochs", 1, "--out", "run", "--resume"
+    with stopping_after(2):
+        run_cli(*command).refused(143)
+    assert "Resuming" in run_cli(*command).succeeded().err
+    assert run_cli("train", SAMPLE, "--init-from", "run", "--json").json()["device"] == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval text",
+        "eval text --context stream",
+        "score text",
+        "score text --log-z shortlist --leave-out --format surprisal",
+        "filter text --keep 50% --by junk",
+        "rescore list --format kaldi",
+        "generate --temperature 0 --max-tokens 3",
+        "export --out m.ncelm --overwrite",
+        "export --out m.arpa --overwrite",
+    ],
+)
+def test_a_command_gives_on_the_gpu_what_it_gives_on_the_cpu(command, gpu, trained):
+    write("w1 w2 w3\nw2 oops\n", "text"), write("a-1 w1 w2\n", "list")
+    command += " --precision fp32" * ("export" not in command)
+    there, here = (
+        re.split(
+            r"(\d[\d,]*\.?\d*)",
+            run_cli(*command.split(), "-m", trained, "--device", x).succeeded().out,
+        )
+        for x in ("cuda", "cpu")
+    )
+    assert gpu.calls > 10 and there[::2] == here[::2]
+    figures = [[float(x.replace(",", "")) for x in own[1::2]] for own in (there, here)]
+    assert figures[0] == pytest.approx(figures[1], rel=0.01)
+
+
+def test_the_other_commands_run(gpu, trained, topics, monkeypatch):
+    parts = trained, ROOT / "tests/stored/v2-transformer"
+    run_cli("interpolate", *parts, "--valid", write("w1 the\n"), "--out=m").succeeded()
+    for options in ((), ("--arch", "cbow", "--subwords", "3-4")):
+        command = "vectors", "train", topics, *TINY, "--device", "cuda", *options, "--json"
+        assert run_cli(*command).json()["device"] == "cuda:0"
+    run_cli("classifier", "train", write_labelled(labelled(50))).succeeded()
+    monkeypatch.setattr(checking, "LINES", 600)
+    monkeypatch.setitem(checking.TOLERANCES, "perplexity", 0.3)  # after so few steps
+    assert [x["device"] for x in run_cli("check", "--json").json()["devices"]] == ["cpu", "cuda:0"]
+
+
+def test_auto_scores_in_the_core_unless_there_is_much_arithmetic(gpu, trained):
+    run_cli("score", "-m", trained, text := write("w1 w2\n")).succeeded()
+    model = nce_lm.load(trained)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map(model.score, ["w1"]) == [model.score("w1")]
+    assert not gpu.calls
+    run_cli("score", "-m", trained, text, "--log-z", "exact").succeeded()
+    assert gpu.calls
+
+
+def test_a_worker_that_cannot_start_cuda_scores_on_the_cpu(gpu, trained, monkeypatch):
+    expected = (model := nce_lm.load(trained, device="cuda", precision="fp32")).score("w1 w2")
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    gpu.fault = "Cannot re-initialize CUDA in forked subprocess"
+    found = pickle.loads(pickle.dumps(model)).score("w1 w2")
+    assert found.log_prob == pytest.approx(expected.log_prob, 1e-4)
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(gpu):
+    gpu.fault = NO_KERNEL
+    outcome = run_cli("train", SAMPLE, *TINY, "--json")
+    assert (outcome.json()["device"], "CUDA 12.6" in outcome.err) == ("cpu", True)
+    run_cli("train", SAMPLE, "--device", "cuda").refused(1, "no kernel image", "CUDA 12.6")
+
+
+def test_only_recurrent_layers_change_their_precision(gpu):
+    cudnn = torch.backends.cudnn
+    with torch.backends.flags(fp32_precision="tf32"), computing_on(GPU, None):
+        assert (cudnn.rnn.fp32_precision, cudnn.conv.fp32_precision) == ("ieee", "tf32")
+    assert cudnn.rnn.fp32_precision == "tf32"
+
+
+def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):
+    def all_reduce(*_, **__):
+        raise RuntimeError("NCCL error.\nLast error:\nError while creating /dev/shm/nccl-a")
+
+    for name in ("init_process_group", "new_group"):
+        monkeypatch.setattr(torch.distributed, name, lambda *_, **__: None)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    with (
+        pytest.raises(nce_lm.NceLmError, match="(?s)--shm-size.*/dev/shm/nccl-a"),
+        JoinedRanks(Place(0, 2, 0, 2)).connected(GPU),
+    ):
+        pass
+
+
+def test_a_wide_model_is_trained_by_the_core_in_its_fastest_precision(monkeypatch):
+    monkeypatch.setattr(PlainLearner, "__init__", None)
+    report = run_cli("train", SAMPLE, "--dim", 512, "--epochs", 0.05, "--json").json()
+    assert report["precision"] == ("bf16" if core.HAS_FAST_BF16 else "fp32")
