@@ -1,6 +1,7 @@
 """Runs the blocks of the README and the docs as they stand, with training cut short.
 
-test_recipes.py has the recipes, and test_survival.py the Slurm job.
+test_recipes.py has the recipes, test_survival.py the Slurm job, and
+test_package.py a light install.
 """
 
 import gzip
@@ -14,7 +15,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SAMPLE, write
+from helpers import ROOT, SAMPLE, labelled, write, write_labelled
 
 from nce_lm.training.job import read_choices
 
@@ -23,11 +24,11 @@ PYTHON = shlex.quote(sys.executable)
 SHORT = "--dim 20 --epochs 0.3"
 STAND_INS = {
     "bin/nce-lm": f"""
-        case "$*" in *--init-from*) more="--epochs 0.3";; *train*) more="{SHORT}";; esac
+        case "$*" in classifier*) ;; *--init-from*) more="--epochs 0.3";;
+            *train*) more="{SHORT}";; esac
         case $1 in --*) exec {PYTHON} -m nce_lm --help;; esac
         exec {PYTHON} -m nce_lm "$@" $more""",
     "bin/torchrun": f"""
-        case "$*" in *--nnodes*) exit;; esac  # here it would be the same as the first
         while [ "$1" != -m ]; do shift; done
         exec {PYTHON} -m torch.distributed.run --standalone --local-addr=127.0.0.1 \\
             --nproc-per-node=2 "$@" {SHORT} --device cpu""",
@@ -44,12 +45,11 @@ STAND_INS = {
     ),
     **dict.fromkeys(["scripts/get-sotu", ".venv/bin/activate", ".venv/bin/python"], "true"),
 }
-NOT_RUN = "recipes.md", "installing.md"  # they have tests of their own
 
 
 def blocks_of(page, language):
-    blocks = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-    return [block for block in blocks if "#SBATCH" not in block and page.name not in NOT_RUN]
+    text = re.sub(r"(?s)#+ (Recipe:|Without torch|Slurm).*?(?=\n#+ |\Z)", "", page.read_text())
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def each_page_with(language):
@@ -60,18 +60,17 @@ def each_page_with(language):
 @pytest.fixture
 def files():
     """Those that the examples name."""
-    text = SAMPLE.read_text() + "the king , the man and the woman\n" * 6
+    text = SAMPLE.read_text() + "the king , the senate , the man and the woman\n" * 6
     corpora = "ptb", "mix", "books", "sotu", "prose", "japanese"
     splits = [f"data/{x}/{y}" for x in corpora for y in ("train", "valid", "test")]
     for name in ("corpus", "dev", "test", "legal", *splits):
         write(text, f"{name}.txt")
-    write(gzip.compress(text.encode()), "news.txt.gz")
-    records = "\n".join(json.dumps({"text": line}) for line in text.splitlines()[:10])
+    records = "\n".join(json.dumps({"text": line}) for line in text.splitlines())
     write(gzip.compress(records.encode()), "crawl.jsonl.gz")
-    write(records, "pages.jsonl")
     write("man king woman the\n", "questions-words.txt")
     write("man\twoman\t8\nking\tthe\t1\nman\tking\t5\n", "wordsim353.tsv")
-    write("", "home/.cache/nce-lm/entry")
+    write_labelled(labelled(60), "labelled.txt")
+    write_labelled(labelled(60, labels=4), "more.txt")
 
 
 @each_page_with("sh")
@@ -89,8 +88,7 @@ def test_the_commands_run(page, files):
 
 @each_page_with("python")
 def test_the_python_examples_run(page, files, capsys):
-    for block in blocks_of(page, "python"):
-        exec(block, {})
+    exec("".join(blocks_of(page, "python")), {})
     assert capsys.readouterr().out
 
 

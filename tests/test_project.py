@@ -17,7 +17,8 @@ def first_column(page, section=""):
 
 
 def test_every_key_and_preset_is_documented():
-    assert first_column("configuration.md") == [*presets(), *KEYS]
+    assert first_column("reference.md", "Presets") == [*presets()]
+    assert first_column("reference.md", "Keys") == [*KEYS]
 
 
 def test_imports_run_one_way_as_the_docs_say():

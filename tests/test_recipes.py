@@ -1,5 +1,6 @@
-"""Runs the blocks of docs/recipes.md as they stand."""
+"""Runs the recipes of the docs as they stand."""
 
+import codecs
 import gzip
 import json
 import os
@@ -15,13 +16,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import COMMAND, ROOT, SAMPLE, Chain, run_cli, write
+import tokenizers
+import torch
+import transformers
+from helpers import COMMAND, ROOT, SAMPLE, Chain, run_cli, write, write_labelled
 
 import nce_lm
 
 RECIPES = {
-    section.partition("\n")[0]: re.findall(r"```(?:sh|python)\n(.*?)```", section, re.DOTALL)
-    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+    title: re.findall(r"```(?:sh|python)\n(.*?)```", text, re.DOTALL)
+    for page in (ROOT / "docs").glob("*.md")
+    for title, text in re.findall(r"(?s)# Recipe: (.*?)\n(.*?)(?=\n#+ |\Z)", page.read_text())
 }
 
 
@@ -35,8 +40,8 @@ def follow(trained):
     )
     env = os.environ | {"PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}"}
 
-    def run(title, blocks=slice(None)):
-        script = "".join(RECIPES[title][blocks])
+    def run(title):
+        script = "".join(RECIPES[title])
         result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], env=env, timeout=300)
         assert result.returncode == 0
 
@@ -57,7 +62,7 @@ def shuffled(line):
 
 def test_no_recipe_is_left_out():
     source = Path(__file__).read_text()
-    assert [title for title in RECIPES if f'("{title}"' not in source] == []
+    assert [title for title in RECIPES if f'"{title}"' not in source] == []
 
 
 def write_crawl(*names):
@@ -80,27 +85,55 @@ def records_in(folder):
 
 def test_filtering_a_crawl(follow):
     write_crawl("shards/0.jsonl.gz", "shards/1.jsonl.gz", "later.jsonl.gz")
-    follow("Filter a crawl")
+    follow("filter a crawl")
     kept, dropped = ([x["good"] for x in records_in(folder)] for folder in ("clean", "dropped"))
     later = {json.loads(line)["good"] for line in lines_of("later-clean.jsonl")}
     assert (kept, later, dropped) == ([True] * 6, {True}, [False] * 14)
     assert [list(record)[-1] for record in records_in("scored")] == ["nce_lm"] * 20
 
 
-def test_finding_junk_lines(follow):
+def test_cleaning_a_mixed_crawl(follow):
     prose = [line for line in SAMPLE.read_text().splitlines() if len(line) > 40]
-    write("\n".join(prose[6:]), "trusted.txt")
-    write("\n".join(["Home", "the", "| Log in |", *prose[:6], "© 2011"]), "lines.txt")
-    follow("Find junk lines")
-    assert lines_of("prose.txt") == prose[:6]
+    foreign = [codecs.encode(line, "rot13") for line in prose]
+    write("\n".join(prose[7:]), "trusted.txt")
+    pairs = [(x, ["eng_Latn"]) for x in prose[7:]] + [(x, ["other"]) for x in foreign[7:]]
+    write_labelled(pairs, "languages.txt")
+    pages = ["Home", "| Log in |", *prose[:7], "© 2011"], foreign[:7]
+    write("".join(json.dumps({"text": "\n".join(x)}) + "\n" for x in pages), "crawl/0.jsonl")
+    follow("from a mixed crawl to clean text")
+    assert [json.loads(x)["text"].split("\n") for x in lines_of("clean/0.jsonl")] == [prose[:7]]
+
+
+def test_improving_whisper(capsys):
+    """Its stand-in hears "lighthouse" as a likelier "water", until the model mends that."""
+    backend = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    backend.train([str(SAMPLE)], 900, 1, False, ["<|endoftext|>"])
+    backend.save("tokenizer.json")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file="tokenizer.json")
+    tokenizer.normalize, start = str.lower, tokenizer.encode("the keeper of the")
+
+    def whisper(path, generate_kwargs):
+        scores = torch.full((1, len(tokenizer)), -30.0)
+        scores[0, tokenizer.encode("lighthouse water")] = torch.tensor([-0.2, 0])
+        best = generate_kwargs["logits_processor"][0](torch.tensor([start]), scores).argmax()
+        return {"text": tokenizer.decode([*start, best])}
+
+    whisper.tokenizer, (command, program) = tokenizer, RECIPES["improve Whisper"]
+    write("the keeper of the lighthouse\n" + SAMPLE.read_text(), "domain/a.txt")
+    write("a.wav\tThe keeper of the lighthouse\n", "dev.tsv")
+    command = command.replace("hf:openai/whisper-tiny", "tokenizer.json")
+    run_cli(*command.split()[1:], "--dim", 16, "--epochs", 3).succeeded()
+    exec(program.replace("from transformers import pipeline", ""), {"pipeline": lambda *_: whisper})
+    weight, *words = capsys.readouterr().out.split()
+    assert (float(weight) > 0, words[-1]) == (True, "lighthouse")
 
 
 @pytest.mark.parametrize(
     ("title", "library"),
     [
-        ("Filter with datatrove", "datatrove"),
-        ("Filter with Hugging Face datasets", "datasets"),
-        ("Filter with Ray Data", "ray"),
+        ("filter with datatrove", "datatrove"),
+        ("filter with Hugging Face datasets", "datasets"),
+        ("filter with Ray Data", "ray"),
     ],
 )
 def test_filtering_on_several_workers(title, library, sample_run):
@@ -123,7 +156,7 @@ def test_selecting_in_domain_data(follow, chain):
     write(chain.text(3000, 0), "domain.txt")
     wanted, others = long_lines(chain, 300, 1), Chain(log_linear=True).text(2700, 2).splitlines()
     write("\n".join(others + wanted) + "\n", "pool.txt")
-    follow("Select in-domain data")
+    follow("select in-domain data")
     assert len(lines_of("selected.txt")) == 300
     assert len(set(lines_of("selected.txt")) & set(wanted)) > 150  # chance gives 30
 
@@ -134,7 +167,7 @@ def test_rescoring_for_kaldi(follow, chain):
     for name, costs in {"lmwt.lmonly": (20, 21), "lmwt.nolm": (3, 4), "acwt": (70, 80)}.items():
         write("a-1 {}\na-2 {}\n".format(*costs), name)
     write(f"a {line}\n", "text")
-    follow("Rescore for Kaldi")
+    follow("rescore for Kaldi")
     costs = {key: float(cost) for key, cost in map(str.split, lines_of("lmwt.new"))}
     expected = 4 + 0.25 * 21 - 0.75 * nce_lm.load().score(line).log_prob
     assert costs["a-1"] > costs["a-2"] == pytest.approx(expected, rel=1e-5)
@@ -149,7 +182,7 @@ def test_rescoring_for_moses(follow, chain):
         for words, total in ((shuffled(line), -8), (line, -8.5))
     )
     write("".join(rows), "nbest.txt")
-    follow("Rescore for Moses")
+    follow("rescore for Moses")
     assert lines_of("best.txt") == lines
 
 
@@ -157,18 +190,7 @@ def test_measuring_surprisal(follow, chain):
     second = chain.transitions[0, 1, 1:].argmax() + 1  # a start that the model has often seen
     third = chain.transitions[1, second, 1:].argmax() + 1
     write(f"w1 w{second} w{third} w1\nw1 w2 oops\n", "stimuli.txt")
-    follow("Measure surprisal")
+    follow("measure surprisal")
     (_, _, expected), (_, word, odd) = map(str.split, lines_of("third.txt"))
     assert float(expected) == pytest.approx(-np.log2(chain.transitions[1, second, third]), abs=0.5)
     assert (word, float(odd) > 10) == ("oops", True)
-
-
-@pytest.mark.parametrize(("block", "program"), [(0, "split"), (1, "parallel")])
-def test_scoring_on_several_gpus(block, program, follow, chain):
-    version = subprocess.run(f"{program} --version", shell=True, capture_output=True).stdout
-    if b"GNU" not in version:
-        pytest.skip(f"needs GNU {program}")
-    write(chain.text(300, 0), "lines.txt")
-    follow("Score on several GPUs", slice(block, block + 1))
-    expected = [score.log10_prob for score in nce_lm.load().score(lines_of("lines.txt"))]
-    np.testing.assert_allclose(np.loadtxt("scores.txt"), expected, atol=1e-4)

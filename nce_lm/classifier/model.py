@@ -95,7 +95,7 @@ def labeller_of(run: Run) -> Labeller:
 
 
 def core_of(weights: Arrays, features: ClassifierConfig) -> core.Classifier:
-    """`docs/run-folder.md` lists the weights."""
+    """`docs/reference.md` lists the weights."""
     codes, (scale, shift), dim = (
         weights["codes"],
         weights["calibration"],

@@ -192,7 +192,7 @@ def test_errors_and_warnings_name_pythons_arguments(trained, caplog):
 
 
 def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
-    torchruns = {"--nproc-per-node", "--nnodes", "--rdzv-endpoint"}
+    torchruns = {"--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--ipc", "--shm-size"}
     for path in (ROOT / "nce_lm").rglob("*.py"):
         if not {"cli", "pipelines", "vectors", "names.py"} & {*path.relative_to(ROOT).parts}:
             nodes = [*ast.walk(ast.parse(path.read_text()))]
