@@ -172,7 +172,7 @@ signatures:
   decoders.PyctcdecodeLM: (model, alpha=0.5, beta=1.5, unk_score_offset=-10.0, score_boundary=True,
     unigrams=None)
   decoders.FlashlightLM: (model, dictionary)
-  decoders.FusionProcessor: (model, tokenizer, weight=0.2)
+  decoders.FusionProcessor: (model, tokenizer, weight=0.15)
   Model.next_log_probs: (states)
   Model.complete: (text, count=3)
   kenlm.Model: (path, config=None)

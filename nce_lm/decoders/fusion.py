@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from nce_lm.decoders.bases import Given, base, model_of
 from nce_lm.decoders.reading import Reading
 from nce_lm.errors import ConfigError
 
-# A decoder knows how common its tokens are, so this much of their frequency is taken out again.
-# With the bonus, a token of fluent text gains about nothing.
-_FREQUENCY_SHARE, _BONUS = 0.5, 1.0
+# A decoder knows how common its tokens are, so only what the context adds to that counts. When
+# unsure it reaches for common ones, so those above this log-frequency pay half the excess too.
+_COMMON = -10.0
 _LEEWAY = 0.01  # of the likeliest token's probability, by which the special tokens' may move
 # Whisper invents text for silence, and a model would help it on. It shows silence by the entropy
 # of its first token and, to a beam search, by the probability that the search has suppressed.
@@ -45,16 +46,15 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         weight: of the model against the decoder. It may be changed between calls.
     """
 
-    def __init__(self, model: Given, tokenizer: Any, weight: float = 0.2) -> None:
+    def __init__(self, model: Given, tokenizer: Any, weight: float = 0.15) -> None:
         super().__init__()
         self.weight, self._model = weight, model_of(model)
         self._refuse_bad_weight()
         run = self._model._engine.run
         self._reading = Reading(run, getattr(tokenizer, "tokenizer", tokenizer))
         self._start = _History(self._model.start())
-        self._usual = (_FREQUENCY_SHARE * np.log(run.vocabulary.unigram()) - _BONUS).astype(
-            np.float32
-        )
+        usual = np.log(run.vocabulary.unigram(), dtype=np.float32)
+        self._usual = usual + (usual - _COMMON).clip(0) / 2
         self._latest: dict[tuple[int, ...], _History] = {}
         self._is_silent: dict[int, bool] = {}
         self._layouts: dict[object, _Layout] = {}
@@ -67,7 +67,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         self._refuse_bad_weight()
         if not self.weight:
             return scores
-        layout, histories = self._layout_for(scores), self._followed(input_ids.tolist())
+        layout, histories = self._layout_for(scores), self._followed(rows := input_ids.tolist())
         log_probs = scores.float().log_softmax(-1)
         gains = log_probs.new_tensor(self._gains(histories, layout.firsts))
         chances = log_probs.exp()
@@ -77,6 +77,9 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         most = (_LEEWAY * chances.amax(-1) / special).log1p().nan_to_num(0)[:, None]
         changes = gains.sub_(mean).mul_(layout.is_scored)
         changes.addcmul_(mean.clamp(-most, most), 1 - layout.is_special)
+        for row, tokens in enumerate(rows):
+            if _repeats(tokens):  # a model likes "no, no, no", and would lead the search round it
+                changes[row].clamp_(max=0)
         if self._reading.is_whisper:
             changes[self._silent_rows(scores, chances, scored)] = 0
         return scores + changes.to(scores.dtype)
@@ -142,3 +145,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
     def _refuse_bad_weight(self) -> None:
         if not 0 <= self.weight < math.inf:
             raise ConfigError("`weight` must be a finite number, 0 or more.")
+
+
+def _repeats(tokens: list[int]) -> bool:
+    return tuple(tokens[-2:]) in pairwise(tokens[:-1])

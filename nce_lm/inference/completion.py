@@ -1,20 +1,18 @@
 """Finishes a word that is partly typed. Here a word ends at a space or at punctuation."""
 
-import heapq
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import count
 
 import numpy as np
 import regex
 
-from nce_lm.arrays import Floats, Places
+from nce_lm.arrays import Places
 from nce_lm.corpus.tokenizers import UNSPACED
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
 from nce_lm.inference.backend import State
+from nce_lm.inference.search import Search, choices_of
 from nce_lm.inference.states import Stepper
-from nce_lm.inference.words import Choices, choices_of
 from nce_lm.sources.cleaning import clean_string
 
 _MOST_TRIED = 200  # beginnings of a word
@@ -85,69 +83,49 @@ class Completer:
             yield self._texts[word], -cost
 
     def _from_subwords(self, state: State, before: str, typed: str) -> Iterator[tuple[str, float]]:
-        """From the likeliest, by a best-first search."""
-        stepper, ties, seen = self._stepper, count(), set[str]()
-        is_spaced = before[-1:] == " " or (
-            not before and self._texts[stepper.ids_of("a", True)[0]][:1] == " "
-        )
-        wanted, last = " " * is_spaced + typed, before.rpartition(" ")[2]
-        skipped, opens = len(stepper.ids_of(last, last == before)), last == before
-        # A cost, a tie-break, and either a word or the way to the next-best token of a beginning.
-        queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], Choices]]] = []
+        stepper, search, last = self._stepper, Search(), before.rpartition(" ")[2]
+        opening = before[-1:] or self._texts[stepper.ids_of("a", True)[0]][:1]
+        wanted, opens = " " * (opening == " ") + typed, last == before
+        skipped = len(stepper.ids_of(last, opens))
 
         def spelling_of(word: str) -> tuple[int, ...]:
             return stepper.ids_of(last + word, opens)[skipped:]
 
-        def offer(before: State, ids: tuple[int, ...], choices: Choices) -> None:
-            if choice := next(choices, None):
-                heapq.heappush(queue, (choice[0], next(ties), (before, (*ids, choice[1]), choices)))
-
-        def extend(cost: float, state: State, ids: tuple[int, ...], text: str) -> Floats:
-            log_probs: Floats = stepper.next_log_probs([state])[0]
-            usual = spelling_of(typed)
+        def extend(cost: float, state: State, ids: tuple[int, ...], text: str) -> float:
+            """Returns the probability that the word ends here instead."""
+            log_probs = stepper.next_log_probs([state])[0]
             allowed = self._inside if ids else self._beginning("")
             if rest := wanted[len(text) :]:
-                parts = (self._ids[rest[:n]] for n in range(1, len(rest)) if rest[:n] in self._ids)
-                allowed = np.append(self._beginning(rest), [*parts]).astype(np.intp)
-                if usual[: len(ids)] == ids:  # it may be a part of a character
-                    allowed = np.union1d(
-                        allowed, [x for x in usual[len(ids) :][:1] if x >= 0]
-                    ).astype(np.intp)
-            offer(state, ids, choices_of(cost, log_probs, allowed))
-            return log_probs
+                parts = [self._ids.get(rest[:n], -1) for n in range(1, len(rest))]
+                if (usual := spelling_of(typed))[: len(ids)] == ids:  # perhaps half a character
+                    parts += usual[len(ids) :][:1]
+                own = self._beginning(rest)
+                allowed = np.append(own, np.setdiff1d(np.array(parts, np.intp), own))
+            search.offer(state, ids, choices_of(cost, log_probs, allowed[allowed >= 0]))
+            return float(np.exp(log_probs) @ self._ends)
 
-        extend(0, state, (), "")
-        tried = 0
-        while queue and (tried := tried + 1) < _MOST_TRIED:
-            cost, _, entry = heapq.heappop(queue)
-            if isinstance(entry, str):
-                if entry not in seen:
-                    yield entry, math.exp(-cost)
-                tried, seen = 0, seen | {entry}
-                continue
-            state, ids, choices = entry
-            offer(state, ids[:-1], choices)
-            text = "".join(self._texts[x] for x in ids)
-            if "\ufffd" in text:
-                text = " " * (text[0] == " ") + self._tokenizer.join(
-                    [self._vocabulary.words[x] for x in ids]
-                )
-            word, is_partial = (
-                (whole := text.rstrip("\ufffd")).lstrip(),
-                text != text.rstrip("\ufffd"),
-            )
-            if (
-                not (wanted.startswith(whole) or whole.startswith(wanted))
-                or len(ids) > MAX_WORD_LENGTH
-            ):
-                continue
+        def visit(cost: float, state: State, ids: tuple[int, ...]) -> None:
+            whole = (text := self._text_of(ids)).rstrip("\ufffd")
+            word, is_partial = whole.lstrip(), whole != text
+            fits = wanted.startswith(whole) or whole.startswith(wanted)
+            if not fits or len(ids) > MAX_WORD_LENGTH:
+                return
             # Text never has another spelling of it.
             if word and not (_WORD(word.rstrip("'’")) and (is_partial or spelling_of(word) == ids)):
-                continue
+                return
             ending = 1.0
             if is_partial or not _IS_WHOLE(word):
-                ending = float(
-                    np.exp(extend(cost, stepper.step(state, ids[-1])[1], ids, whole)) @ self._ends
-                )
+                ending = extend(cost, stepper.step(state, ids[-1])[1], ids, whole)
             if _WORD(word) and word.startswith(typed) and not is_partial:
-                heapq.heappush(queue, (cost - math.log(ending), next(ties), word))
+                search.found(cost - math.log(ending), word)
+
+        extend(0, state, (), "")
+        return search.words(visit, _MOST_TRIED)
+
+    def _text_of(self, ids: tuple[int, ...]) -> str:
+        """Bytes make a character only together."""
+        if "\ufffd" not in (text := "".join(self._texts[x] for x in ids)):
+            return text
+        return " " * (text[0] == " ") + self._tokenizer.join(
+            [self._vocabulary.words[x] for x in ids]
+        )

@@ -5,21 +5,21 @@ ended, so that is given back (Pimentel and Meister, 2024). In a script without s
 is a word.
 """
 
-import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from nce_lm.arrays import Flags, Places
+from nce_lm.arrays import Flags
 from nce_lm.corpus.tokenizers import UNSPACED
 from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 from nce_lm.errors import log
 from nce_lm.inference.backend import State
+from nce_lm.inference.search import Search, best_of, choices_of
 from nce_lm.inference.states import Stepper
 from nce_lm.workers import cached_property
 
@@ -92,43 +92,30 @@ class Words:
     def _searched(self, state: State, prefix: Sequence[int]) -> Iterator[tuple[str, float]]:
         """From the likeliest, by a best-first search through the subwords."""
         vocabulary, stepper, edges = self._vocabulary, self._stepper, self._edges
-        marks, ties, seen = [vocabulary.end_id, vocabulary.unk_id], count(), {""}
-        # A cost, a tie-break, and either a word or the way to the next-best token of a prefix.
-        queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], Choices]]] = []
-
-        def offer(before: State, ids: tuple[int, ...], choices: Choices) -> None:
-            if choice := next(choices, None):
-                heapq.heappush(queue, (choice[0], next(ties), (before, (*ids, choice[1]), choices)))
-
-        log_probs, tried = stepper.backend.next_log_probs([state])[0], 0
+        marks, search = [vocabulary.end_id, vocabulary.unk_id], Search()
         is_unspaced = bool(prefix) and prefix[-1] >= 0 and edges.closes[prefix[-1]]
-        is_whole = is_unspaced or not prefix
-        paid = 0 if is_whole else self._ending(log_probs)
-        offer(state, (), choices_of(paid, log_probs, np.flatnonzero(edges.opens | is_whole)))
-        while queue and (tried := tried + 1) < _MOST_PREFIXES:
-            cost, _, entry = heapq.heappop(queue)
-            if isinstance(entry, str):
-                if entry not in seen:
-                    yield entry, math.exp(-cost)
-                tried, seen = 0, seen | {entry}
-                continue
-            before, ids, choices = entry
-            offer(before, ids[:-1], choices)
+
+        def visit(cost: float, before: State, ids: tuple[int, ...]) -> None:
             if (last := ids[-1]) in marks:
                 if len(ids) == 1 and vocabulary.counts[last]:
-                    heapq.heappush(queue, (cost, next(ties), vocabulary.words[last]))
-                continue
+                    search.found(cost, vocabulary.words[last])
+                return
             word, ending = self._tokenizer.join([vocabulary.words[index] for index in ids]), 0.0
             if not edges.closes[last] and len(ids) < MAX_WORD_LENGTH:
                 state = stepper.step(before, last)[1]
                 ending = self._ending(log_probs := stepper.backend.next_log_probs([state])[0])
                 inside = ~edges.opens | (edges.opens_unspaced & edges.is_blank[last])
-                offer(state, ids, choices_of(cost, log_probs, np.flatnonzero(inside)))
+                search.offer(state, ids, choices_of(cost, log_probs, np.flatnonzero(inside)))
             # Text never has another spelling of it.
             is_run_on = is_unspaced or edges.opens_unspaced[ids[0]]
             if ("\ufffd" not in word) if is_run_on else stepper.ids_of(word, not prefix) == ids:
-                heapq.heappush(queue, (cost - ending, next(ties), word))
-        if queue:
+                search.found(cost - ending, word)
+
+        log_probs, is_whole = stepper.backend.next_log_probs([state])[0], is_unspaced or not prefix
+        paid = 0 if is_whole else self._ending(log_probs)
+        search.offer(state, (), choices_of(paid, log_probs, np.flatnonzero(edges.opens | is_whole)))
+        yield from search.words(visit, _MOST_PREFIXES)
+        if search.queue:
             log.warning("the next word is too uncertain to rank more whole words from subwords.")
 
     @cached_property
@@ -145,25 +132,3 @@ class Words:
 def joined(word: str, tokens: Sequence[Token]) -> Token:
     """It has the lowest id of its tokens, and so is unknown if any of them is."""
     return word, min((x[1] for x in tokens), default=OUT_OF_VOCABULARY), sum(x[2] for x in tokens)
-
-
-# Costs, from the lowest, with their tokens.
-Choices = Iterator[tuple[float, int]]
-
-
-def choices_of(cost: float, log_probs: NDArray[np.floating], ids: Places) -> Choices:
-    """Most prefixes need only their first few, so the rest are sorted late."""
-    done = 0
-    while done < len(ids):
-        best = ids[best_of(log_probs[ids], 16 + 8 * done)[done:]]
-        yield from zip((cost - log_probs[best].astype(float)).tolist(), best.tolist(), strict=True)
-        done += len(best)
-
-
-def best_of(values: NDArray[np.floating], count: int) -> Places:
-    """The places of the highest, from the highest. Of equal ones, the first."""
-    if not count:
-        return np.zeros(0, np.intp)
-    rank = max(len(values) - count, 0)
-    places = np.flatnonzero(values >= np.partition(values, rank)[rank])
-    return places[np.argsort(-values[places], kind="stable")[:count]]

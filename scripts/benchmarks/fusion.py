@@ -20,7 +20,8 @@ from nce_lm import core
 from nce_lm.units import LN_10
 
 _RECOGNISERS = "openai/whisper-tiny", "openai/whisper-base"
-_WEIGHTS = 0.2, 0.1, 0.35  # the default comes first
+_WEIGHTS = 0.15, 0.1, 0.2  # the default comes first
+_PEER_WEIGHTS = 0.05, 0.1  # with more, it errs more
 _BONUSES = 0, 4  # nats for each token, without which KenLM favours short outputs
 _BEAMS, _CANDIDATES, _TIMED = 4, 16, 12
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -31,6 +32,7 @@ class Whisper:
         from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor, logging
 
         logging.set_verbosity_error()
+        logging.disable_progress_bar()
         self.processor = AutoProcessor.from_pretrained(name)
         self.model = AutoModelForSpeechSeq2Seq.from_pretrained(name)
         self.tokenizer = self.processor.tokenizer
@@ -100,7 +102,7 @@ def run(bench: Bench) -> None:
     execute([*NCE_LM, *train, run := bench.scratch / "fused", "--time", f"{bench.times[0]}s"])
     show("training", f"KenLM {seconds:.0f} s, and nce-lm {bench.times[0]} s")
     ours = [FusionProcessor(load(run), tokenizer, weight) for weight in _WEIGHTS]
-    theirs = [partial(_by_hand, peer, tokenizer, *x) for x in product(_WEIGHTS, _BONUSES)]
+    theirs = [partial(_by_hand, peer, tokenizer, *x) for x in product(_PEER_WEIGHTS, _BONUSES)]
     for name in _RECOGNISERS:
         whisper, heard = Whisper(name), [*recordings(bench.audio)]
         _errors(whisper, name, heard, ours, theirs)

@@ -88,7 +88,7 @@ def test_it_ranks_tokens_by_the_model_and_leaves_the_special_ones_alone(parts):
     ids = tokenizer.encode("lighthouse sea")
     own = [*map(model.tokens.index, tokenizer.convert_ids_to_tokens(ids))]
     usual = np.log(model._engine.run.vocabulary.unigram()[own])
-    expected = 0.3 * (model.next_log_probs([state])[0, own] - usual / 2)
+    expected = 0.3 * (model.next_log_probs([state])[0, own] - usual - (usual + 10).clip(0) / 2)
     fusion, stamp = FusionProcessor(*parts, 0.3), len(tokenizer) - 1
     scores = torch.randn(1, len(tokenizer)).index_fill(1, torch.tensor([0]), 4)
     moved = changes(fusion, tokenizer, row, scores=scores)[0]
@@ -111,6 +111,12 @@ def test_a_corpus_without_capitals_or_commas_does_not_strip_them(parts):
     (lower, upper, comma), log_z = tokenizer.encode("the The,"), plain.logsumexp(0)
     assert plain[lower] == plain[upper]
     assert plain[comma] - log_z == pytest.approx(-np.log(len(tokenizer)), abs=0.02)
+
+
+def test_it_rewards_nothing_while_the_decoder_repeats_itself(parts):
+    fusion, tokenizer = FusionProcessor(*parts), parts[1]
+    rows = ([0, *tokenizer.encode(x)] for x in ("of the sea of the", "in the sea of the"))
+    assert (changes(fusion, tokenizer, *rows).amax(1) > 0).tolist() == [False, True]
 
 
 def test_it_leaves_whisper_alone_with_what_is_probably_silence(parts):
