@@ -148,4 +148,5 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
 
 
 def _repeats(tokens: list[int]) -> bool:
-    return tuple(tokens[-2:]) in pairwise(tokens[:-1])
+    pairs = [*pairwise(tokens)]
+    return bool(pairs) and pairs[-1] in pairs[:-1]

@@ -11,7 +11,7 @@ import nce_lm
 from nce_lm.decoders import FusionProcessor
 
 SPECIAL = ["<|endoftext|>", "<|startoftranscript|>"]
-SEARCHES = [{}, {"num_beams": 3}, {"do_sample": True}]
+SEARCHES = [{}, {"num_beams": 3}, {"do_sample": True, "temperature": 0.5, "top_k": 5}]
 
 
 def tokenizer_of(lines, special=SPECIAL):
@@ -56,14 +56,19 @@ def changes(fusion, tokenizer, *rows, scores=None):
 
 
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
-def test_it_leads_every_search_to_likelier_text_unless_its_weight_is_zero(search, parts):
+def test_it_leads_every_search_to_what_the_context_favours_unless_its_weight_is_zero(search, parts):
     (model, tokenizer), prompts = parts, [[0, *parts[1].encode(x)] for x in ("the", "she")]
     alone = generated(tokenizer, prompts, **search)
     assert generated(tokenizer, prompts, FusionProcessor(*parts, 0), **search) == alone
     fused = generated(tokenizer, prompts, FusionProcessor(*parts, 2), **search)
-    for better, worse in zip(*map(tokenizer.batch_decode, (fused, alone)), strict=True):
-        cost = [model.score(x[len(SPECIAL[0]) :], eos=False).perplexity for x in (better, worse)]
-        assert cost[0] < cost[1] / 3
+    unigram = dict(zip(model.tokens, np.log(model._engine.run.vocabulary.unigram()), strict=True))
+
+    def gain(ids):
+        """Of the model over its tokens' frequencies."""
+        score = model.score(tokenizer.decode(ids[1:]))
+        return np.mean(np.subtract(score.token_log_probs, [*map(unigram.get, score.words)])[:-1])
+
+    assert all(gain(x) > gain(y) + 0.3 for x, y in zip(fused, alone, strict=True))
 
 
 def test_it_follows_beams_that_are_reordered_and_a_batch_gives_what_each_gives_alone(parts):
