@@ -1,6 +1,7 @@
 """`nce-lm export` for a classifier: the rows that matter most, in one file of a given size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +42,17 @@ def export(
         )
     with model_target(run, out, valid, overwrite).writing() as draft:
         weights = run.tensors(FEATURES).arrays
-        counts = weights.pop("counts", np.full(len(weights["buckets"]), 2))
+        counts = np.broadcast_to(weights["counts"], len(weights["buckets"]))
+        weights.pop("hashes", None)
         texts = {CONFIG: dump_settings(run.config, CLASSIFIER), LABELS: run.read(LABELS)}
         files = packed_files(texts | run.records_with({"valid": None}))
         rows = np.flatnonzero(counts > (not keep_rare))
         if not len(rows):
             raise ConfigError(
-                f"all that {run.path} knows comes from single texts, which the file would give "
+                f"all that {run.path} knows may come from single texts, which the file would give "
                 "away. Train on more, or add --keep-rare."
             )
+        weights["counts"] = np.array(counts[rows].min())
         kept = _only(weights, rows)
         if max_size and size_of(as_one_file(files, {FEATURES: kept})) + _SLACK > max_size:
             fixed = size_of(as_one_file(files, {FEATURES: _only(weights, rows[:0])})) + _SLACK
@@ -57,7 +60,8 @@ def export(
         write_tensors(draft, as_one_file(files, {FEATURES: kept}))
         facts: dict[str, Any] = {"path": str(out), "bytes": draft.stat().st_size}
         facts |= {"features": len(kept["buckets"]), "features_before": len(counts)}
-        for key, model in {"before": labeller, "after": labeller_of(Exported(draft))}.items():
+        after = replace(labeller_of(Exported(draft)), path=out)
+        for key, model in {"before": labeller, "after": after}.items():
             facts[key] = evaluate(model, valid, config, 1) if valid else None
     return facts
 

@@ -37,6 +37,7 @@ def read_labeller(path: Path, source: Source, blocks: Iterator[bytes]) -> Labell
     return Labeller(path, labels, model, [path], file_stamp(path))
 
 
+@np.errstate(all="ignore")  # the core reports numbers that are not finite
 def _classifier(header: Header, tables: "_Tables") -> core.Classifier:
     (is_quantised,) = tables.fields("<?")
     inputs = tables.quantised() if is_quantised else tables.plain()

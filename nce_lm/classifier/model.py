@@ -59,6 +59,8 @@ class Labeller:
                 f"{self.path} is a classifier. Name one of its labels with --label: {listed}."
             )
         if (name := label.removeprefix(PREFIX)) not in self.labels:
+            name = name.removesuffix(".0")  # as records' labels are read
+        if name not in self.labels:
             hint = suggest(name, self.labels)
             hint = f"Its labels are: {listed}." if hint.startswith("Choose") else hint
             raise ConfigError(f"{self.path} has no label {name!r}. {hint}")

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
 
 from nce_lm import core
-from nce_lm.arrays import Floats
-from nce_lm.classifier.examples import Examples
-from nce_lm.classifier.fitting import FEW_LABELS, Sample, calibrated, census_of, fit
+from nce_lm.arrays import Array, Flags
+from nce_lm.classifier.calibration import ENOUGH, Trial, calibrated
+from nce_lm.classifier.examples import LEARNT, USUAL, Examples
+from nce_lm.classifier.fitting import FEW_LABELS, Sample, census_of, fit
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
 from nce_lm.errors import ConfigError
 from nce_lm.progress import task
@@ -24,18 +24,7 @@ _WIDTHS = {4 << 20: 256, _LARGE_BYTES: 128, math.inf: 64}  # at most, for up to 
 _TRIALS_SHARE = 0.4  # of a time limit
 _MARGIN = 0.02  # of the cost, that a change has to save
 _PARALLEL_TRIALS = 2
-
-
-class Trial(NamedTuple):
-    plan: Config
-    calibration: Floats
-    loss: float
-    figures: dict[str, Any]
-
-    @property
-    def cost(self) -> float:
-        """The loss is the steadier, and the errors are what users see."""
-        return self.loss * float(1 - self.figures["precision_at_1"] + 10 / self.figures["examples"])
+_FOLDS, _FOLD_SHARE = 7, 0.03  # the last is of a time limit
 
 
 def first_plan(
@@ -69,8 +58,8 @@ def first_plan(
                 min(labels + -labels % core.LINE, widest),
                 parent["vectors"].shape[1] if parent else 0,
             ),
-            "model.dropout": 0.5
-            * (examples.size > _LARGE_BYTES),  # it costs nothing there, and saves time
+            # It costs nothing there, and saves time.
+            "model.dropout": 0.5 * (examples.size > _LARGE_BYTES),
             "noise.samples": None if meets_all else 256,
             "classifier.pairs": True,
             "classifier.characters": "2-4",
@@ -88,7 +77,7 @@ def best_trial(
     def tried(candidate: Config) -> Trial:
         hurried = updated(candidate, {"train.time": f"{limit:f}s" if plan.train.time else None})
         weights = fit(sample, census, hurried, parent, 1, deadline - limit)
-        return Trial(candidate, *calibrated(weights, candidate, held_out))
+        return calibrated(candidate, [(weights, held_out)])
 
     def best_of(best: Trial | None, *changes: tuple[str, object, float]) -> Trial:
         """Each change comes with the margin that it has to win by."""
@@ -118,3 +107,26 @@ def best_trial(
             best = best_of(best, times(1 / 3), times(1 / 10))  # as where labels are often wrong
         update(2)
         return best_of(best, ("classifier.pairs", False, _MARGIN), times(3, "train.epochs"))
+
+
+def cross_validated(plan: Config, examples: Examples, parent: Arrays) -> Trial:
+    """Where one held-out part would be too small. Each new example is held out once at most."""
+    limit = plan.train.time and f"{_FOLD_SHARE * seconds_in(plan.train.time):f}s"
+    hurried = updated(plan, {"train.time": limit})
+
+    def split(fold: int) -> tuple[Sample, Sample]:
+        def is_held_out(lots: Array) -> Flags:
+            is_in: Flags = lots % 1 * _FOLDS // 1 == fold
+            return is_in & (lots >= USUAL) & (lots < LEARNT)
+
+        rest = Sample(examples, lambda lots: (lots >= USUAL) & ~is_held_out(lots))
+        return rest, Sample(examples, is_held_out)
+
+    def folds() -> Iterator[tuple[Arrays, Sample]]:
+        count = 0
+        for rest, held_out in map(split, range(_FOLDS)):
+            if count < 4 * ENOUGH and held_out.size and rest.size:
+                census, count = census_of(rest, plan.classifier), count + held_out.size
+                yield fit(rest, census, hurried, parent, 1, time.monotonic()), held_out
+
+    return calibrated(plan, folds())

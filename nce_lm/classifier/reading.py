@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import date
+from numbers import Number
 from typing import Any, NamedTuple
 
 from nce_lm.classifier.model import PREFIX
@@ -12,12 +14,13 @@ from nce_lm.config.schema import Config
 from nce_lm.errors import ConfigError, NceLmError
 from nce_lm.sources.cleaning import Damage, clean_line
 from nce_lm.sources.delimited import column_of
-from nce_lm.sources.fields import listed, names_in, value_in
+from nce_lm.sources.fields import listed, names_in, path_to, value_in
 from nce_lm.sources.files import Source
 from nce_lm.sources.records import Batch, Columns, Rows, read_records
 from nce_lm.storage.run import EXAMPLES, Run
 
 _LABEL = re.compile(rb"__label__(?<!\S__label__)(\S+)")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")  # numpy's have no commas
 
 
 class Example(NamedTuple):
@@ -49,6 +52,11 @@ def read_examples(
                 )
             else:
                 labels = names_of(value_in(values[at], field or ""))
+            if values and "\ufffd" in "".join(labels) and config.input.errors == "strict":
+                raise NceLmError(
+                    f"{batch.source.name}, line {batch.numbers[at]} has a label that is not UTF-8. "
+                    "Name the file's encoding with --encoding, such as cp1252."
+                )
             if labels:
                 examples.append(Example(text.strip(), labels))
             elif text.strip() and config.input.errors == "skip":
@@ -56,9 +64,9 @@ def read_examples(
             elif text.strip():
                 cure = f"Begin it with {PREFIX}NAME, or read records with --field and --label"
                 if values:
-                    cure = (
-                        f"Give it one in {field!r}. Its fields are: {listed(names_in(values[at]))}"
-                    )
+                    cure = f"Give it one in {field!r}"
+                if values and not path_to(values[at], field or ""):
+                    cure += f". Its fields are: {listed(names_in(values[at]))}"
                 raise NceLmError(
                     f"{batch.source.name}, line {batch.numbers[at]} has no label. {cure}. "
                     "--errors skip skips such lines."
@@ -83,21 +91,15 @@ def names_of(value: Any) -> list[str]:
         if value.startswith(PREFIX):
             return names_of(value.split(PREFIX))
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if value[:1] + value[-1:] == "[]":  # numpy's has no commas
-                return names_of(
-                    ast.literal_eval(
-                        re.sub(r"""(?<=['"\d]) (?=['"\d])""", ",", value)
-                        if "," not in value
-                        else value
-                    )
-                )
-        return [value] if value else []
+            if value[:1] + value[-1:] == "[]":
+                return names_of([*map(ast.literal_eval, _ITEM.findall(value[1:-1]))])
+        return [re.sub(r"^(-?\d+)\.0$", r"\1", value)] if value else []
     if isinstance(value, list | tuple | set | frozenset):
         ordered = sorted(value, key=str) if isinstance(value, set | frozenset) else value
         return [*dict.fromkeys(name for each in ordered for name in names_of(each))]
-    if isinstance(value, int | float) and value == value:
-        return [str(value).removesuffix(".0")]
-    return []
+    if isinstance(value, float) and value % 1 > 0:  # as many figures as a float32 has
+        return [f"{value:.7g}"]
+    return names_of(str(value)) if isinstance(value, Number | date) and value == value else []
 
 
 def _values_of(batch: Batch, field: str) -> list[Any]:

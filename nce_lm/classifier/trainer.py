@@ -4,14 +4,16 @@ import json
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import chain
 from typing import Any
 
-from nce_lm.classifier.examples import GIVEN, Examples
-from nce_lm.classifier.fitting import Sample, calibrated, census_of, fit
+import numpy as np
+
+from nce_lm.classifier.calibration import ENOUGH, calibrated
+from nce_lm.classifier.examples import FIRST, GIVEN, KEPT, USUAL, Examples
+from nce_lm.classifier.fitting import Sample, census_of, fit
 from nce_lm.classifier.loading import labeller_at
 from nce_lm.classifier.model import Labeller, packed
-from nce_lm.classifier.plan import best_trial, first_plan
+from nce_lm.classifier.plan import best_trial, cross_validated, first_plan
 from nce_lm.classifier.reading import Example, kept_examples, read_examples
 from nce_lm.config.kinds import CLASSIFIER, describe_classifier
 from nce_lm.config.schema import Config, seconds_in, updated, values_of
@@ -40,19 +42,23 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
     with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory("--dim"):
         take_folder(job, stack)
         parent = _parent_of(job)
-        batches = read_examples(job.corpus, config) if given is None else given
-        valid = read_examples(job.held_out_sources["valid"], config) if job.valid else ()
+        batches = {USUAL: read_examples(job.corpus, config) if given is None else given}
         weights: Arrays = {}
         if parent and (run := parent.run):
             config = updated(
                 config, values_of(run.config, ["classifier.pairs", "classifier.characters"])
             )
-            weights, batches = run.tensors(FEATURES).arrays, chain(batches, [kept_examples(run)])
-        examples = Examples.of(batches, valid, parent.labels if parent else [])
+            weights, batches[KEPT] = run.tensors(FEATURES).arrays, [kept_examples(run)]
+        if job.valid:
+            batches[GIVEN] = read_examples(job.held_out_sources["valid"], config)
+        learnt = weights.get("hashes") if parent else np.zeros(0)
+        examples = Examples.of(batches, parent.labels if parent else [], learnt)
         _refuse_if_nothing_to_learn(job, examples)
         plan, weights, figures = _trained(job, config, examples, weights, threads)
         trained = int(weights.pop("trained"))
         weights |= packed(weights["codes"], 8)
+        if learnt is not None:
+            weights["hashes"] = examples.lowest_hashes(learnt)
         kept = ([x.text.decode(errors="ignore"), x.labels] for x in examples.few_of_each())
         files = {
             LABELS: json.dumps(examples.names, ensure_ascii=False),
@@ -96,16 +102,22 @@ def _trained(
         _TRIAL_BYTES, _TRIAL_BYTES_A_SECOND * seconds_in(time_limit) if time_limit else _TRIAL_BYTES
     )
     is_whole = (1 - _HELD_OUT) * examples.size <= affordable
-    share = (
-        0
-        if job.valid
-        else min(_HELD_OUT if is_whole else _HELD_OUT_OF_MUCH, _MOST_HELD_OUT / examples.count)
+    valid = Sample(examples, lambda lots: lots < USUAL)
+    most = min(_HELD_OUT if is_whole else _HELD_OUT_OF_MUCH, _MOST_HELD_OUT / examples.count)
+    share, trial = 0 if valid.size >= ENOUGH else most, None
+    held_out, rest, everything = (
+        Sample(examples, lambda lots: lots < share),
+        Sample(examples, lambda lots: lots >= share),
+        Sample(examples, lambda lots: lots >= USUAL),
     )
-    held_out, trial = Sample(examples, GIVEN, share), None
-    if sum(map(len, held_out.blocks())) >= (1 if job.valid else _FEWEST_HELD_OUT):
-        sample = Sample(examples, share if is_whole else 1 - affordable / examples.size, 2)
-        plan = (trial := best_trial(config, plan, sample, held_out, parent, threads)).plan
-    sample = Sample(examples, share if trial and not is_whole else 0, 2)
+    if held_out.size >= _FEWEST_HELD_OUT and rest.size:
+        low = 1 - affordable / examples.size
+        part = Sample(examples, lambda lots: (lots % 1 >= low) | np.equal(lots // 1, FIRST))
+        trial = best_trial(config, plan, rest if is_whole else part, held_out, parent, threads)
+        plan = trial.plan
+    if is_whole and held_out.size < ENOUGH and examples.are_new(_FEWEST_HELD_OUT):
+        trial = cross_validated(plan, examples, parent)
+    sample = rest if trial and not is_whole else everything
     log.info(f"Text   {examples.count:,} examples")
     log.info(f"Model  {describe_classifier(plan, len(examples.names))}")
     with task("Counting", examples.count) as update:
@@ -113,12 +125,15 @@ def _trained(
     with task("Training", 1) as update:
         threads = min(threads, 1 + examples.size // _THREAD_BYTES)
         weights = fit(sample, census, plan, parent, threads, job.started, update)
-    if not trial:
-        return plan, weights, None
-    calibration, _, figures = (
-        trial[1:] if is_whole and not job.valid else calibrated(weights, plan, held_out)
-    )
-    return plan, weights | {"calibration": calibration}, figures
+    if trial and not (is_whole and share):
+        trial = calibrated(plan, [(weights, held_out)])
+    if trial:
+        weights["calibration"] = trial.calibration
+    else:
+        log.warning("too few examples are sure to be new to fit the probabilities. Add --valid.")
+    if share and job.valid:
+        trial = calibrated(plan, [(weights, valid)])
+    return plan, weights, trial.figures if trial else None
 
 
 def _parent_of(job: Job) -> Labeller | None:
@@ -145,6 +160,13 @@ def _refuse_if_nothing_to_learn(job: Job, examples: Examples) -> None:
             "least two. Add examples of another. To find text like this, `nce-lm train` a language "
             "model."
         )
+    if {*examples.names} in ({"0", "1"}, {"False", "True"}) and examples.have_several_labels:
+        raise NceLmError(
+            f"the labels of {name} look like rows of flags, such as [0, 1, 0]. Give each text the "
+            "names of its labels instead."
+        )
+    if job.valid and examples.count == len(examples.lots):
+        raise NceLmError(f"{job.valid} is empty: it has no text with one of the labels.")
     if missing := [
         x for x, count in zip(examples.names, examples.counts, strict=True) if not count
     ]:

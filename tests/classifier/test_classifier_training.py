@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import pickle
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ import pytest
 from helpers import labelled, run_cli, write, write_labelled
 
 import nce_lm
-from nce_lm.classifier import fitting, trainer
+from nce_lm.classifier import examples, fitting, trainer
 from nce_lm.classifier.reading import names_of
 
 QUICK = "--set", "classifier.pairs=yes", "--set", "classifier.characters=0", "--epochs", 5
+RECORDS = "--field", "text", "--label", "y"
 
 
 def trained(*arguments, out="run"):
@@ -33,7 +35,7 @@ def test_it_learns_with_no_options_and_says_how_well(classifier_run):
     assert figures(labelled(200, 1), classifier_run)["precision_at_1"] == 1
     facts = run_cli("info", "-m", classifier_run, "--verify", "--json").json()
     assert (facts["examples"], sorted(facts["label_names"])) == (600, ["c0", "c1", "c2"])
-    assert facts["valid"]["precision_at_1"] == 1 and 50 < facts["valid"]["examples"] < 130
+    assert facts["valid"]["precision_at_1"] == 1 and facts["valid"]["examples"] == 600
 
 
 def test_a_sorted_file_with_a_rare_label_trains_as_well():
@@ -42,20 +44,64 @@ def test_a_sorted_file_with_a_rare_label_trains_as_well():
     assert figures(labelled(200, 1) + rare)["macro_f1"] == 1
 
 
+def noisy(count, seed, has_own=True):
+    """A quarter of the labels are wrong, and a word of its own lets a text be learnt by heart."""
+    swaps = np.random.default_rng(seed).random(count) < 0.25
+    return [
+        (x + f" own{seed}x{n}" * has_own, ["c1" if (y == ["c0"]) == swaps[n] else "c0"])
+        for n, (x, y) in enumerate(labelled(count, seed, 2))
+    ]
+
+
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_probabilities_are_calibrated_where_labels_are_often_wrong(is_whole, monkeypatch):
-    def noisy(count, seed):
-        swaps = np.random.default_rng(seed).random(count) < 0.25
-        return [
-            (x, ["c1" if (y == ["c0"]) == z else "c0"])
-            for (x, y), z in zip(labelled(count, seed, 2), swaps, strict=True)
-        ]
-
     if not is_whole:
         monkeypatch.setattr(trainer, "_TRIAL_BYTES", 1e5)
-    trained(write_labelled(noisy(12_000, 0)))
-    result = figures(noisy(4000, 1))
+    trained(write_labelled(noisy(12_000, 0, False)))
+    result = figures(noisy(4000, 1, False))
     assert 0.68 < result["precision_at_1"] < 0.78 and result["calibration_error"] < 0.05
+
+
+@pytest.mark.parametrize("valid", [0, 1])
+def test_small_data_is_calibrated_too(valid):
+    options = ["--valid", write_labelled(noisy(1, 2), "valid.txt")] * valid
+    report = trained(write_labelled(noisy(120, 0)), *options)
+    assert report["valid"]["examples"] == (valid or 120)
+    assert figures(noisy(4000, 1))["calibration_error"] < 0.08
+
+
+@pytest.mark.parametrize("remembered", [100_000, 300])
+def test_what_a_parent_has_learnt_is_never_held_out(remembered, monkeypatch):
+    monkeypatch.setattr(examples, "_MOST_HASHES", remembered)
+    monkeypatch.setattr(examples, "_KEPT", 200)
+    trained(old := write_labelled(noisy(1000, 0), "old.txt"))
+    report = trained(old, write_labelled(noisy(300, 1)), "--init-from", "run", out="further")
+    assert report["valid"]["examples"] <= 300 and report["valid"]["precision_at_1"] < 0.8
+    assert figures(noisy(4000, 2), "further")["calibration_error"] < 0.08
+
+
+def test_an_export_cannot_tell_what_it_has_learnt_so_nothing_is_measured():
+    trained(text := write_labelled(noisy(300, 0)))
+    run_cli("export", "-m", "run", "--out", "parent.ncelm").succeeded()
+    outcome = run_cli("classifier", "train", text, "--init-from", "parent.ncelm", "--json")
+    assert outcome.json()["valid"] is None and "--valid" in outcome.err
+
+
+@pytest.mark.parametrize("parent", ["run", "parent.ncelm"])
+def test_training_further_does_not_make_a_rare_word_common(parent):
+    secret = [("zqxjkvw " + "filler1 filler2 " * 200, ["c0"])]
+    trained(old := write_labelled(labelled(100) + secret, "old.txt"))
+    run_cli("export", "-m", "run", "--keep-rare", "--out", "parent.ncelm").succeeded()
+    trained(old, write_labelled(labelled(50, 1)), "--init-from", parent, out="further")
+    run_cli("export", "-m", "further", "--out", "shared.ncelm").succeeded()
+    seen, unseen = nce_lm.load_classifier("shared.ncelm").predict(["zqxjkvw", "wvkjxqz"], 3)
+    assert seen == unseen
+
+
+def test_a_stray_second_label_leaves_the_probabilities_summing_to_one():
+    trained(write_labelled([*labelled(300), ("mixed", ["c0", "c1"])]))
+    (found,) = nce_lm.load_classifier("run").predict(["filler1"], 3)
+    assert sum(p for _, p in found) == pytest.approx(1, abs=1e-5)
 
 
 def test_several_labels_get_probabilities_of_their_own():
@@ -120,6 +166,12 @@ def test_every_form_of_a_file_gives_the_same_model():
         ("__label__a __label__b", ["a", "b"]),
         ("['a' 'b']", ["a", "b"]),
         ("[other]", ["[other]"]),
+        ("['top 10 2020' 'a, b']", ["top 10 2020", "a, b"]),
+        ("[1. 2.]", ["1", "2"]),
+        ("1.0", ["1"]),
+        ("2.10", ["2.10"]),
+        (np.float32(0.1), ["0.1"]),
+        (date(2020, 1, 2), ["2020-01-02"]),
         (["a", "a", None], ["a"]),
         (float("nan"), []),
     ],
@@ -151,6 +203,9 @@ def test_it_trains_further_with_new_labels_and_keeps_the_old(parent):
         ('{"text": "x", "y": 1}\n', ["--field", "text"], 2, ["--label"]),
         ('{"text": "x", "y": 1}\n', ["--field", "text", "--label", "z"], 1, ["'z'", "'y'"]),
         ("text,y\nx,1\n", ["--field", "text", "--label", "z"], 1, ["'z'", "'y'"]),
+        ("text,y\nx,é\nz,è\n".encode("latin-1"), RECORDS, 1, ["line 2", "--encoding"]),
+        ("text,y\nx,[0 1 0]\nz,[1 0 0]\n", RECORDS, 1, ["rows of flags"]),
+        ("__label__a x\n__label__b y\n", ["--valid", "/dev/null"], 1, ["is empty"]),
         ("__label__a x\n__label__b y\n", ["--dim", 10], 2, ["multiple of 16"]),
         ("__label__a x\n__label__b y\n", ["--set", "model.arch=gru"], 2, ["no use"]),
     ],

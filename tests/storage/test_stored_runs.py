@@ -39,7 +39,7 @@ def test_a_stored_run_scores_and_generates(run):
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
 
-@each("v[4-9]*", "mixture-*", "*.ncelm")
+@each("v[4-9]*", "mixture-*", "exported-*.ncelm")
 def test_a_stored_model_gives_the_scores_that_it_gave(run):
     """Up to format 5, an unknown word paid a flat price."""
     model, expected = (
