@@ -1,5 +1,6 @@
 """Loading and using a model or word vectors from Python."""
 
+import operator
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -188,7 +189,7 @@ class Model:
         """The likeliest whole words that begin as the last word of a line does, or that follow it
         if it ends in a space. Their probabilities take no account of what was typed of them.
         """
-        if count < 0:
+        if operator.index(count) < 0:
             raise ConfigError("`count` must be 0 or more.")
         if not isinstance(text, str):
             raise TypeError("`text` is one string, with spaces between its words.")

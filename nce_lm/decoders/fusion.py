@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,10 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         self.weight, self._model = weight, model_of(model)
         self._refuse_bad_weight()
         run = self._model._engine.run
-        self._reading = Reading(run, getattr(tokenizer, "tokenizer", tokenizer))
+        if not hasattr(own := getattr(tokenizer, "tokenizer", tokenizer), "added_tokens_decoder"):
+            raise ConfigError("`tokenizer` is the decoder's, from AutoTokenizer.from_pretrained.")
+        self._reading = Reading(run, own)
+        self._openings = self._reading.restarts - self._reading.ordinary
         self._start = _History(self._model.start())
         usual = np.log(run.vocabulary.unigram(), dtype=np.float32)
         self._usual = usual + (usual - _COMMON).clip(0) / 2
@@ -62,7 +65,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         """The model shares out the probability that the decoder gave to the tokens that it scores.
         Their total moves too, so that beams can be told apart, but only as far as leaves the
-        special tokens' probability nearly as it was. So it neither ends a text nor prolongs one.
+        special tokens' probability nearly as it was. So it favours neither short texts nor long.
         """
         self._refuse_bad_weight()
         if not self.weight:
@@ -78,7 +81,8 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         changes = gains.sub_(mean).mul_(layout.is_scored)
         changes.addcmul_(mean.clamp(-most, most), 1 - layout.is_special)
         for row, tokens in enumerate(rows):
-            if _repeats(tokens):  # a model likes "no, no, no", and would lead the search round it
+            # A model likes "no, no, no", and would lead the search round it.
+            if _repeats([*takewhile(lambda x: x not in self._openings, reversed(tokens))]):
                 changes[row].clamp_(max=0)
         if self._reading.is_whisper:
             changes[self._silent_rows(scores, chances, scored)] = 0
@@ -104,7 +108,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         )
 
     def _followed(self, rows: list[list[int]]) -> list[_History]:
-        """A row is known by its tokens, so beams may be reordered, and calls come in any order."""
+        """A row is known by its tokens, so beams may be reordered."""
         earlier, latest = self._latest, dict[tuple[int, ...], _History]()
         for row in map(tuple, rows):
             before = earlier.get(row[:-1])
@@ -147,6 +151,6 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
             raise ConfigError("`weight` must be a finite number, 0 or more.")
 
 
-def _repeats(tokens: list[int]) -> bool:
-    pairs = [*pairwise(tokens)]
-    return bool(pairs) and pairs[-1] in pairs[:-1]
+def _repeats(backwards: list[int]) -> bool:
+    pairs = [*pairwise(backwards)]
+    return bool(pairs) and pairs[0] in pairs[1:]

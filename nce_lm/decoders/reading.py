@@ -1,5 +1,5 @@
-"""A decoder's tokens as a model reads them: in its corpus's letter case, and without the marks
-that the corpus lacks. One may become several of the model's tokens, or none.
+"""A decoder's tokens as a model reads them: with its corpus's letter case and apostrophe, and
+without the marks that the corpus lacks. One may become several of the model's tokens, or none.
 """
 
 from collections import Counter
@@ -57,12 +57,16 @@ class Reading:
         }
         self.restarts |= {n for n, text in zip(names, texts, strict=True) if "\n" in text}
         self.is_whisper = "<|startoftranscript|>" in ids
-        self.ordinary = names.keys()
+        self.ordinary, split = {*names}, run.tokenizer.split_word
+        # Its bytes may be several tokens.
+        curly = vocabulary.known(vocabulary.ids_of(split("1’", False)[len(split("1", False)) :]))
+        self._curly = curly.tolist()
+        curls = min((vocabulary.counts[curly] * (curly != self._unk_id)).tolist(), default=0)
         # For each token: its ids as it stands, and its ids after a space that came with a mark.
         self.spellings: dict[int, tuple[list[int], list[int]]] = {}
         self.spaces = set[int]()  # the tokens that leave such a space
         for n, index, text, spelt in zip(
-            names, own.tolist(), texts, _as_in_corpus(texts, counts, run.case), strict=True
+            names, own.tolist(), texts, _as_in_corpus(texts, counts, curls, run.case), strict=True
         ):
             if spelt.strip() and n not in self.restarts:
                 plain = [index] if spelt == text else self._cut(spelt)
@@ -75,22 +79,27 @@ class Reading:
 
     def _cut(self, text: str) -> list[int]:
         """Into the longest tokens. A library would treat a part of a word as a whole one."""
-        ids = []
+        ids = list[int]()
         while text:
             size = next(
                 (n for n in range(min(len(text), self._longest), 1, -1) if text[:n] in self._ids), 1
             )
-            ids.append(self._ids.get(text[:size], self._unk_id))
+            ids += self._curly if text[:size] == "’" else [self._ids.get(text[:size], self._unk_id)]
             text = text[size:]
         return ids
 
 
-def _as_in_corpus(texts: Sequence[str], counts: Sequence[int], case: str | None) -> list[str]:
+def _as_in_corpus(
+    texts: Sequence[str], counts: Sequence[int], curls: int, case: str | None
+) -> list[str]:
+    """`curls` counts the corpus's curly apostrophes."""
     marks = Counter[str]()
     for text, count in zip(texts, counts, strict=True):
         for mark in _MARKS.findall(text):
             marks[mark] += count
     least = _RARE_MARK * sum(counts)
-    lacking = {ord(x): None for x, count in marks.items() if count <= least}
+    changes = {ord(x): "" for x, count in marks.items() if count <= least}
+    if max(curls, marks["'"]) > least:
+        changes |= dict.fromkeys(map(ord, "'’"), "’" if curls > marks["'"] else "'")
     fold = getattr(str, case) if case else str
-    return [fold(x.translate(lacking)) for x in texts]
+    return [fold(x.translate(changes)) for x in texts]

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import regex
@@ -16,6 +18,7 @@ from nce_lm.inference.states import Stepper
 from nce_lm.sources.cleaning import clean_string
 
 _MOST_TRIED = 200  # beginnings of a word
+_MOST_HEALED = 6  # tokens
 _LETTER = rf"(?:(?!{UNSPACED}|_)\w)"
 _TYPED = regex.compile(rf"(?r)(?:{_LETTER}(?:{_LETTER}|['’])*)?\Z").search
 _WORD = regex.compile(r"[^\W_]+(?:['’][^\W_]+)*").fullmatch
@@ -45,6 +48,7 @@ class Completer:
         self._apostrophe = max("'’", key=lambda mark: sum(n for x, n in counted if mark in x))
         goes_on = np.array([bool(_GOES_ON(x)) for x in texts])
         self._inside, self._ends = np.flatnonzero(goes_on), (~goes_on).astype(np.float32)
+        self._splits_at_marks = stepper.ids_of("a'a", False) == stepper.ids_of("a ' a", False)
 
     def likeliest(self, text: str, most: int) -> list[tuple[str, float]]:
         line = text.rpartition("\n")[2]
@@ -59,14 +63,39 @@ class Completer:
         if case := self._stepper.engine.run.case:  # a keyboard begins a sentence with a capital
             before, folded = getattr(str, case)(before), getattr(str, case)(folded)
         before, folded = (regex.sub("['’]", self._apostrophe, x) for x in (before, folded))
+        if self._splits_at_marks:
+            stem, mark, folded = folded.rpartition(self._apostrophe)
+            before += stem + mark
         state = self._stepper.advance(self._stepper.start, before)[1]
         search = self._whole_words if tokenizer.gives_words else self._from_subwords
-        words = dict[str, tuple[str, float]]()
-        for word, chance in search(state, before, folded) if most else ():
+        matches, words = search(state, before, folded), dict[str, tuple[str, float]]()
+        if not (typed or tokenizer.gives_words) and _IS_WHOLE(before):
+            matches = self._with_rests(before, islice(matches, most))
+        for word, chance in matches if most else ():
             words.setdefault(word.replace("’", "'"), (typed + word[len(folded) :], chance))
             if len(words) == most:
                 break
         return [*words.values()]
+
+    def _with_rests(
+        self, line: str, pieces: Iterator[tuple[str, float]]
+    ) -> Iterator[tuple[str, float]]:
+        """In a script without spaces, the last tokens may be the beginning of a longer one."""
+        stepper, odds = self._stepper, defaultdict[str, float](float, pieces)
+        ids, state, total = stepper.ids_of(line, True), stepper.start, 1.0
+        steps = []
+        for index in ids:
+            log_prob, after, _ = stepper.step(state, index)
+            steps.append((state, log_prob))
+            state = after
+        for at in range(max(len(ids) - _MOST_HEALED, 0), len(ids)):
+            if min(ids[at:]) >= 0 and len(own := self._beginning(tail := self._text_of(ids[at:]))):
+                log_probs = stepper.next_log_probs([steps[at][0]])[0, own]
+                for index, log_prob in zip(own.tolist(), log_probs.tolist(), strict=True):
+                    if _WORD(rest := self._texts[index][len(tail) :]):
+                        odds[rest] += (share := math.exp(log_prob - sum(x for _, x in steps[at:])))
+                        total += share
+        return iter(sorted(((x, y / total) for x, y in odds.items()), key=lambda x: -x[1]))
 
     def _beginning(self, text: str) -> Places:
         """The tokens that begin so."""
@@ -84,8 +113,8 @@ class Completer:
 
     def _from_subwords(self, state: State, before: str, typed: str) -> Iterator[tuple[str, float]]:
         stepper, search, last = self._stepper, Search(), before.rpartition(" ")[2]
-        opening = before[-1:] or self._texts[stepper.ids_of("a", True)[0]][:1]
-        wanted, opens = " " * (opening == " ") + typed, last == before
+        opening = before[-1:] or self._texts[max(stepper.ids_of("a", True)[0], 0)][:1]
+        wanted, opens = " " * (opening == " " or self._splits_at_marks) + typed, last == before
         skipped = len(stepper.ids_of(last, opens))
 
         def spelling_of(word: str) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """`FusionProcessor` inside transformers' own searches, with tiny random decoders."""
 
+import pickle
+
 import numpy as np
 import pytest
 import tokenizers
@@ -124,6 +126,23 @@ def test_it_rewards_nothing_while_the_decoder_repeats_itself(parts):
     assert (changes(fusion, tokenizer, *rows).amax(1) > 0).tolist() == [False, True]
 
 
+def test_padding_changes_nothing(parts):
+    fusion, tokenizer = FusionProcessor(*parts), parts[1]
+    assert changes(fusion, tokenizer, [0] * 4).equal(changes(fusion, tokenizer, [0]))
+
+
+def test_a_corpus_with_curly_apostrophes_helps_with_straight_ones():
+    lines = [f"we don't know {x} and they can go {x % 7}" for x in range(200)]
+    (tokenizer := tokenizer_of(lines, SPECIAL[:1])).save_pretrained("tokenizer")
+    corpus = write("\n".join(lines).replace("'", "’"))
+    run_cli("train", corpus, "--tokenizer", "tokenizer", "--dim", 16, "--out", "run").succeeded()
+    fusion = pickle.loads(pickle.dumps(FusionProcessor("run", tokenizer, 1)))
+    row = [0, *tokenizer.encode("we don't know")]
+    for at in (-2, -1):
+        (moved,) = changes(fusion, tokenizer, row[:at])
+        assert moved[row[at]] == moved.max() > 1
+
+
 def test_it_leaves_whisper_alone_with_what_is_probably_silence(parts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(parts[0].path.with_name("tokenizer"))
     tokenizer.add_special_tokens({"bos_token": SPECIAL[1]})
@@ -140,6 +159,8 @@ def test_what_cannot_be_fused_is_refused(parts, sample_run):
     for model, tokenizer in (sample_run(), parts[1]), (parts[0], tokenizer_of(["quite other"])):
         with pytest.raises(nce_lm.NceLmError, match="nce-lm train CORPUS --tokenizer"):
             FusionProcessor(model, tokenizer)
+    with pytest.raises(nce_lm.ConfigError, match="from_pretrained"):
+        FusionProcessor(parts[0], "openai/whisper-tiny")
     for weight in (-1, float("nan")):
         with pytest.raises(nce_lm.ConfigError, match="weight"):
             FusionProcessor(*parts, weight)

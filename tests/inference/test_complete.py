@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import tokenizers
 from helpers import run_cli, write
 
 import nce_lm
@@ -51,3 +52,23 @@ def test_it_keeps_the_apostrophe_that_was_typed_and_finishes_any_script(tokenize
     model = nce_lm.load("run")
     assert model.complete("we don’")[0][0] == "don’t"
     assert model.complete("we don't know 5 с")[0][0] == "сім'я"
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "pieces.json"])
+def test_it_goes_on_from_a_mark_where_the_tokenizer_splits(tokenizer):
+    lines = [f"we don't know {x} well-known {x % 7}\n" for x in range(300)]
+    (pieces := tokenizers.BertWordPieceTokenizer()).train_from_iterator(lines, show_progress=False)
+    pieces.save("pieces.json")
+    options = "--tokenizer", tokenizer, "--dim", 8, "--epochs", 1, "--out", "run"
+    run_cli("train", write("".join(lines)), *options).succeeded()
+    model = nce_lm.load("run")
+    assert [model.complete(x)[0][0] for x in ("we don'", "5 well-k")] == ["don't", "known"]
+
+
+def test_without_spaces_it_offers_the_rest_of_a_piece():
+    lines = (f"{'東西南北'[x % 4]}、浄土真宗、{x}の寺\n" for x in range(300))
+    run_cli("train", write("".join(lines)), "--tokenizer=bpe", "--dim=8", "--out=run").succeeded()
+    model = nce_lm.load("run")
+    assert "浄土真宗" in model.tokens
+    (rest, chance), *_ = model.complete("東、浄土真")
+    assert rest == "宗" and 0.5 < chance <= 1
