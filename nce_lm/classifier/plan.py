@@ -19,8 +19,8 @@ from nce_lm.workers import threaded_map
 MAX_DIM = 1024
 
 _EPOCHS = Rule(4, {"examples": (1e4, -0.35)}, 1, 30)
-_LARGE_BYTES = 32 << 20
-_WIDTHS = {4 << 20: 256, _LARGE_BYTES: 128, math.inf: 64}  # at most, for up to so much text
+_SMALL_BYTES, _LARGE_BYTES = 4 << 20, 32 << 20
+_WIDTHS = {_SMALL_BYTES: 256, _LARGE_BYTES: 128, math.inf: 64}  # at most, for up to so much text
 _TRIALS_SHARE = 0.4  # of a time limit
 _MARGIN = 0.02  # of the cost, that a change has to save
 _PARALLEL_TRIALS = 2
@@ -99,14 +99,21 @@ def best_trial(
     def times(factor: float, key: str = "train.row_learning_rate") -> tuple[str, object, float]:
         return key, f"{factor * value_of(best.plan, key):.3g}", _MARGIN
 
+    def rate_of(candidate: Config) -> float:
+        return candidate.train.row_learning_rate or 0
+
     with task("Tuning", 3) as update:
         best = best_of(None, ("classifier.characters", "0", -2 * _MARGIN))  # which is far quicker
         update(1)
         best = best_of(best, times(1 / 3), times(3))
-        if (best.plan.train.row_learning_rate or 0) < (plan.train.row_learning_rate or 0):
+        if rate_of(best.plan) < rate_of(plan):
             best = best_of(best, times(1 / 3), times(1 / 10))  # as where labels are often wrong
         update(2)
-        return best_of(best, ("classifier.pairs", False, _MARGIN), times(3, "train.epochs"))
+        # Where they take long, more epochs need a sign that they would pay, and must pay well.
+        is_quick = sample.examples.size < _SMALL_BYTES
+        longer = *times(3, "train.epochs")[:2], _MARGIN if is_quick else 5 * _MARGIN
+        may_pay = is_quick or rate_of(best.plan) > rate_of(plan)
+        return best_of(best, ("classifier.pairs", False, _MARGIN), *[longer] * may_pay)
 
 
 def cross_validated(plan: Config, examples: Examples, parent: Arrays) -> Trial:

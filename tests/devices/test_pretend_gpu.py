@@ -22,8 +22,9 @@ from pretend_cuda import GPU, PretendCuda
 
 import nce_lm
 from nce_lm import checking, core
+from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.ranks import JoinedRanks
-from nce_lm.devices.runtime import computing_on
+from nce_lm.devices.runtime import Runtime, computing_on, running
 from nce_lm.system import Place
 from nce_lm.training.plain import PlainLearner
 
@@ -33,6 +34,7 @@ NO_KERNEL = "CUDA error: no kernel image is available for execution on the devic
 
 @pytest.fixture
 def gpu(trained, monkeypatch):
+    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)  # a GPU's product takes seconds
     with PretendCuda(monkeypatch) as mode:
         yield mode
 
@@ -53,6 +55,12 @@ def test_the_pretence_keeps_cudas_rules(gpu):
 def test_training_takes_the_gpu(choices, gpu):
     settings = (x for choice in choices for x in ("--set", choice))
     assert run_cli("train", SAMPLE, *TINY, *settings, "--json").json()["device"] == "cuda:0"
+
+
+def test_its_speed_is_measured_on_the_gpu(monkeypatch):
+    with PretendCuda(monkeypatch) as gpu, running(RuntimeConfig(device="cuda")) as runtime:
+        before = gpu.calls
+        assert runtime.measure_flops() > 0 and gpu.calls > before
 
 
 def test_a_run_resumes_and_is_trained_further(gpu):
