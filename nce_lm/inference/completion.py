@@ -121,17 +121,17 @@ class Completer:
             return stepper.ids_of(last + word, opens)[skipped:]
 
         def extend(cost: float, state: State, ids: tuple[int, ...], text: str) -> float:
-            """Returns the probability that the word ends here instead."""
+            """Returns the probability that the word ends here instead, once it is long enough."""
             log_probs = stepper.next_log_probs([state])[0]
             allowed = self._inside if ids else self._beginning("")
             if rest := wanted[len(text) :]:
                 parts = [self._ids.get(rest[:n], -1) for n in range(1, len(rest))]
                 if (usual := spelling_of(typed))[: len(ids)] == ids:  # perhaps half a character
                     parts += usual[len(ids) :][:1]
-                own = self._beginning(rest)
-                allowed = np.append(own, np.setdiff1d(np.array(parts, np.intp), own))
-            search.offer(state, ids, choices_of(cost, log_probs, allowed[allowed >= 0]))
-            return float(np.exp(log_probs) @ self._ends)
+                shorter = {x for x in parts if x >= 0 and not self._texts[x].startswith(rest)}
+                allowed = np.append(self._beginning(rest), np.array(sorted(shorter), np.intp))
+            search.offer(state, ids, choices_of(cost, log_probs, allowed))
+            return 1.0 if rest else float(np.exp(log_probs) @ self._ends)
 
         def visit(cost: float, state: State, ids: tuple[int, ...]) -> None:
             whole = (text := self._text_of(ids)).rstrip("\ufffd")
