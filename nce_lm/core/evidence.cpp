@@ -35,9 +35,11 @@ void Evidence::gather(const Counted& counts, const i64* places, i64 stride) {
   }
   require_within(In<i32>(text), 0, trie.levels[0].size);
   found.resize((CHUNK + 1) * lengths);
+  // If every place was counted, a context that came once came here, and has nothing else to say.
+  const i64 least = trie.is_whole && !counts.stretch ? 2 : 0;
   for (i64 start = 1; start < len(text); start += CHUNK) {
     const i64 count = min(len(text) - start, CHUNK);
-    trie.look_up(&text[start], count, &found[lengths]);
+    trie.look_up(&text[start], count, &found[lengths], least);
     for (i64 at = 0; at < count; ++at) {
       const auto [token, place] = readers[start + at];
       if (token != NONE) weigh(counts, token, place, &found[(at + 1) * lengths]);

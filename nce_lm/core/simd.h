@@ -23,7 +23,20 @@ constexpr i64 padded(i64 count, i64 unit = LINE) { return (count + unit - 1) / u
 inline Floats splat(float number) { return number - Floats{}; }
 inline Floats load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 inline void store(float* to, Floats value) { *reinterpret_cast<Unaligned*>(to) = value; }
-inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }  // NaN stays NaN
+// A NaN stays one. With a constant, GCC would compare and blend where one instruction does.
+#if NCE_LANES == 8
+inline Floats at_least(Floats x, Floats low) {
+  asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(low));
+  return x;
+}
+inline Floats at_most(Floats x, Floats high) {
+  asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(high));
+  return x;
+}
+#else
+inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }
+inline Floats at_most(Floats x, Floats high) { return x > high ? high : x; }
+#endif
 inline Floats at_least(Floats x, float low) { return at_least(x, splat(low)); }
 inline Floats if_positive(Floats x, Floats then, Floats otherwise = Floats{}) {
   return x > 0 ? then : otherwise;
@@ -56,8 +69,7 @@ template <class... Rest> Floats polynomial(Floats x, float highest_power, Rest..
 // Of x kept within about ±41, so that a product of two results is neither infinite nor denormal.
 inline Floats exp(Floats x) {
   constexpr float ROUNDING = 0x1.8p23F + 127;  // adding it leaves a power of two's bits lowest
-  Floats power = at_least(x * 1.44269504F, -60);
-  power = power > 60 ? splat(60) : power;
+  const Floats power = at_most(at_least(x * 1.44269504F, -60), splat(60));
   const Floats rounded = power + ROUNDING;
   return polynomial(power - (rounded - ROUNDING), 0.00133852642F, 0.00966646966F, 0.0555037363F,
                     0.240223478F, 0.693147182F, 1.0F) *

@@ -152,10 +152,10 @@ void Trie::answer(Query* queries, i64 count) const {
   }
 }
 
-void Trie::look_up(const i32* ids, i64 count, Matches* found) const {
+void Trie::look_up(const i32* ids, i64 count, Matches* found, i64 least) const {
   const i64 lengths = order() - 1;
   for (; count > AT_ONCE; count -= AT_ONCE, ids += AT_ONCE, found += AT_ONCE * lengths) {
-    look_up(ids, AT_ONCE, found);
+    look_up(ids, AT_ONCE, found, least);
   }
   std::array<Query, AT_ONCE> queries;
   for (i64 at = 0; at < count; ++at) {
@@ -169,7 +169,7 @@ void Trie::look_up(const i32* ids, i64 count, Matches* found) const {
         const Matches& shorter = (&own)[-lengths - 1];
         const bool is_cut = (ids[at - 1] == end_id) | (shorter.length < level);
         own.length = is_cut ? 0 : level + 1;
-        own.context = is_cut ? NONE : shorter.ngram;
+        own.context = is_cut | (shorter.times < least) ? NONE : shorter.ngram;
         own.total = own.context == NONE ? 0 : shorter.times;
       }
       queries[asked] = {&own, &levels[level], ids[at], 0, 0, 0};

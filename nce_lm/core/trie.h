@@ -75,7 +75,8 @@ class Trie {
 
   // Fills [count, order - 1] for the tokens after `ids[-1]`. That one must be the end of a line, or
   // have its own row just before. Their searches take turns, so that the waits for memory overlap.
-  void look_up(const i32* ids, i64 count, Matches* found) const;
+  // A context of several words is passed over if it was counted less than `least` times.
+  void look_up(const i32* ids, i64 count, Matches* found, i64 least = 0) const;
   // Asks for the memory that a look-up of the word will begin with.
   void expect(i64 level, i64 node, i64 word) const;
   vector<i64> look_up_text(In<i32> ids) const;
@@ -100,12 +101,12 @@ class Trie {
 
   vector<Level> levels;
   i64 end_id;
+  bool is_whole;
 
  private:
   struct Query;
   void search(Out<Query> queries) const;
   void answer(Query* queries, i64 count) const;
-  bool is_whole;
 };
 
 // Gives the n-grams of up to `order` words in dictionary order. With `grades`, it passes over those
