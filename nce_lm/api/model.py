@@ -198,7 +198,7 @@ class Model:
 
     def next_words(self, prefix: str = "", count: int = 10) -> list[tuple[str, float]]:
         """The likeliest words after those that begin a line, with their exact probabilities."""
-        if count < 0:
+        if operator.index(count) < 0:
             raise ConfigError("`count` must be 0 or more.")
         if not isinstance(prefix, str):
             raise TypeError("`prefix` is one string, with spaces between its words.")

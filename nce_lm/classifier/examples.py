@@ -117,9 +117,13 @@ class Examples:
     def size(self) -> int:
         return int(self.edges[self.count])
 
-    @property
-    def have_several_labels(self) -> bool:
-        return bool(self.counts.sum() > _SEVERAL * self.count)
+    def have_several_labels(self, parent: Mapping[str, Array]) -> bool:
+        """Or had, for a `parent` with those weights."""
+        return self.counts.sum() > _SEVERAL * self.count or not parent.get("are_exclusive", True)
+
+    def count_of(self, takes: Callable[[Array], Flags]) -> int:
+        blocks = np.array_split(self.lots, 1 + len(self.lots) // _BLOCK)
+        return sum(int(takes(lots).sum()) for lots in blocks)
 
     def are_new(self, count: int) -> bool:
         """Whether at least so many different ones are sure to be."""

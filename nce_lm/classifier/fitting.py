@@ -41,7 +41,7 @@ class Sample(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.blocks()))
+        return self.examples.count_of(self.takes)
 
     def blocks(self, seed: int = 0) -> Iterator[Numbers]:
         return self.examples.shuffled(self.takes, seed)
@@ -169,8 +169,7 @@ def _first_weights(
         old, width = parent["vectors"].shape
         table[rows, :width], vectors[:old] = rows_of(parent, places), 0
         vectors[:old, :width] = parent["vectors"]
-    several = examples.have_several_labels or not parent.get("are_exclusive", True)
-    is_exclusive = not (several and plan.objective.name == "binary")
+    is_exclusive = not (examples.have_several_labels(parent) and plan.objective.name == "binary")
     is_alike = parent.get("are_exclusive") == is_exclusive
     return {
         "buckets": buckets,

@@ -33,10 +33,7 @@ def first_plan(
     labels, dim = len(examples.names), config.model.dim or 0
     if dim % core.LINE or dim > MAX_DIM:
         raise ConfigError(f"--dim must be a multiple of {core.LINE}, up to {MAX_DIM:,}.")
-    is_many, has_several = (
-        labels > FEW_LABELS,
-        examples.have_several_labels or not parent.get("are_exclusive", True),
-    )
+    is_many, has_several = labels > FEW_LABELS, examples.have_several_labels(parent)
     if "objective.name" not in given:
         needs_noise = is_many or config.noise.samples
         name = "binary" if has_several else "ranking" if needs_noise else "softmax"

@@ -9,6 +9,8 @@ from datetime import date
 from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nce_lm.classifier.model import PREFIX
 from nce_lm.config.schema import Config
 from nce_lm.errors import ConfigError, NceLmError
@@ -97,8 +99,8 @@ def names_of(value: Any) -> list[str]:
     if isinstance(value, list | tuple | set | frozenset):
         ordered = sorted(value, key=str) if isinstance(value, set | frozenset) else value
         return [*dict.fromkeys(name for each in ordered for name in names_of(each))]
-    if isinstance(value, float) and value % 1 > 0:  # as many figures as a float32 has
-        return [f"{value:.7g}"]
+    if isinstance(value, float) and value % 1 > 0 and float(np.float32(value)) == value:
+        return [str(float(str(np.float32(value))))]  # without the figures that widening added
     return names_of(str(value)) if isinstance(value, Number | date) and value == value else []
 
 

@@ -160,7 +160,7 @@ def _refuse_if_nothing_to_learn(job: Job, examples: Examples) -> None:
             "least two. Add examples of another. To find text like this, `nce-lm train` a language "
             "model."
         )
-    if {*examples.names} in ({"0", "1"}, {"False", "True"}) and examples.have_several_labels:
+    if {*examples.names} in ({"0", "1"}, {"False", "True"}) and examples.have_several_labels({}):
         raise NceLmError(
             f"the labels of {name} look like rows of flags, such as [0, 1, 0]. Give each text the "
             "names of its labels instead."
