@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import kenlm, pictures, quality, scoring
-from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
+from benchmarks.harness import NCE_LM, Bench, execute, limit_of, seconds_of, show
 
 # Each axis's title, how its figures are written, and the ratio to KenLM's that is aimed at.
 _AXES = {
@@ -23,8 +23,8 @@ def run(bench: Bench) -> None:
     if not kenlm.is_installed():
         show("KenLM 5-gram", kenlm.MISSING)
         return
-    peer, time = quality.peer_model(bench), bench.times[0]
-    limit = f"{float(time[:-1]) * peer.seconds if time[-1] == 'x' else float(time):.1f}s"
+    peer = quality.peer_model(bench)
+    limit = f"{limit_of(bench.time, peer.seconds)}s"
     folder, file = bench.empty_the_cache() / "run", bench.scratch / "fast.ncelm"
     train = "train", bench.train, "--min-count", 1, "--out", folder
     commands = (

@@ -18,7 +18,7 @@ _LINES, _LENGTH, _SHOWN = 150, 200, 3
 
 
 def run(bench: Bench) -> None:
-    train = "train", bench.train, "--config", "fast", "--time", f"{bench.times[0]}s"
+    train = "train", bench.train, "--config", "fast", "--time", f"{bench.time}s"
     execute([*NCE_LM, *train, "--out", folder := bench.scratch / "completing"])
     model, counts, seconds = nce_lm.load(folder), Counter[str](), []
     with bench.train.open(encoding="utf-8") as file:

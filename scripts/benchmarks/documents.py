@@ -18,7 +18,7 @@ _CONTEXTS = "line", "stream"
 def run(bench: Bench) -> None:
     with (bench.unseen or bench.train).open(encoding="utf-8") as file:
         long_text = bench.write("long", [line.rstrip() for line in islice(file, _TIMED_LINES)])
-    report = bench.train_model("--time", bench.times[0]).report
+    report = bench.train_model("--time", bench.time).report
     model = "-m", report["run"]
     stream = execute([*NCE_LM, "eval", *model, bench.test, "--context", "stream", "--json"])
     before, after = report["test"]["perplexity"], json.loads(stream.output)["perplexity"]

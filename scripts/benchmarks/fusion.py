@@ -99,8 +99,8 @@ def run(bench: Bench) -> None:
     tokenizer = Whisper(_RECOGNISERS[0]).tokenizer
     peer, seconds = _peer(bench, tokenizer)
     train = "train", bench.train, "--tokenizer", f"hf:{_RECOGNISERS[0]}", "--out"
-    execute([*NCE_LM, *train, run := bench.scratch / "fused", "--time", f"{bench.times[0]}s"])
-    show("training", f"KenLM {seconds:.0f} s, and nce-lm {bench.times[0]} s")
+    execute([*NCE_LM, *train, run := bench.scratch / "fused", "--time", f"{bench.time}s"])
+    show("training", f"KenLM {seconds:.0f} s, and nce-lm {bench.time} s")
     ours = [FusionProcessor(load(run), tokenizer, weight) for weight in _WEIGHTS]
     theirs = [partial(_by_hand, peer, tokenizer, *x) for x in product(_PEER_WEIGHTS, _BONUSES)]
     for name in _RECOGNISERS:

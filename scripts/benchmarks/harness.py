@@ -81,7 +81,7 @@ class Bench:
         self.train, self.valid, self.test = (
             self.corpus / f"{split}.txt" for split in ("train", "valid", "test")
         )
-        self.seeds = range(self.repeats)
+        self.seeds, self.time = range(self.repeats), (*self.times, "15")[0]
         atexit.register((stack := ExitStack()).close)
         self.runtime = stack.enter_context(running(RuntimeConfig(), training=True))
         # Every word is kept, as the peers keep it.
@@ -172,6 +172,12 @@ class Finished:
     seconds: float
     memory: int  # the peak over the process and its workers, with mapped files
     own_memory: int  # the same without mapped files, such as the ids and the libraries
+
+
+def limit_of(time: str, peer_seconds: float) -> float:
+    """The seconds that one of `--times` stands for."""
+    time = time.removeprefix("earlier:")
+    return round(float(time[:-1]) * peer_seconds if time[-1] == "x" else float(time), 1)
 
 
 def execute(command: Sequence[object], stdin: Path | None = None) -> Finished:

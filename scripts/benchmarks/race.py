@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks import kenlm, pictures, quality
-from benchmarks.harness import Bench, Trained, show
+from benchmarks.harness import Bench, Trained, limit_of, show
 from benchmarks.pictures import Point
 from benchmarks.pytorch_nce import published_result
 
@@ -14,18 +14,17 @@ def run(bench: Bench) -> None:
     found = {"KenLM 5-gram": _kenlm(bench), "Pytorch-NCE": published_result(bench)}
     peers = {name: point for name, point in found.items() if point}
     ours = []
-    for time in bench.times:
+    for time in bench.times or ("15", "60", "240", "none"):
         if time == "none":
             ours.append(_median(quality.budget(bench), [quality.default_model(bench)]))
             continue
+        limit = limit_of(time, peers["KenLM 5-gram"][0] if time[-1] == "x" else 0)
+        options = "--time", f"{limit:g}s"
         if time.startswith("earlier:"):
-            options = "--time", f"{time.partition(':')[2]}s"
             trained = bench.train_model(*options, command=bench.earlier_command)
             show(f"{bench.earlier} {' '.join(options)}", quality.describe(trained))
             continue
-        limit = float(time[:-1]) * peers["KenLM 5-gram"][0] if time[-1] == "x" else float(time)
         repeats = len(bench.seeds) if limit < _REPEATED_UNDER else 1
-        options = "--time", f"{limit:.{1 if limit < 10 else 0}f}s"
         runs = [bench.train_model(*options, "--seed", seed) for seed in range(repeats)]
         ours.append(_median(" ".join(options), runs))
     for name, (seconds, perplexity) in peers.items():

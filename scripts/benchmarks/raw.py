@@ -11,7 +11,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks import kenlm, scoring
-from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
+from benchmarks.harness import NCE_LM, Bench, execute, limit_of, seconds_of, show
 from nce_lm.corpus.encoding import cut_segments
 from nce_lm.corpus.subwords import Pieces
 from nce_lm.sources.cleaning import clean_string
@@ -86,34 +86,45 @@ def run(bench: Bench) -> None:
         show("the peer", "skipped: it needs KenLM's programs, its module and sentencepiece")
         return
     show("the peer", (peer := Peer(bench)).describe())
-    files = {}
-    for name, share, *options in (
-        ("default", 1),
-        ("default", 0.2),
-        ("fast", 0.5, "--config", "fast"),
-    ):
-        limit, folder = f"{share * peer.seconds:.1f}s", bench.empty_the_cache() / "run"
-        train = "train", bench.train, *options, "--time", limit, "--out", folder, "--json"
-        report = json.loads(execute([*NCE_LM, *train]).output)
-        shape = f"{report['vocabulary_size']:,} pieces, width {report['config']['model']['dim']}"
-        show(
-            f"{name}, --time {limit}",
-            f"{_figures(bench, folder, report['seconds'], peer)}, {shape}",
-        )
-        if name not in files:
-            files[name] = file = bench.scratch / f"{name}.ncelm"
-            export = seconds_of([*NCE_LM, "export", "-m", folder, "--out", file], Path(os.devnull))
-            figures = _figures(bench, file, report["seconds"] + export, peer)
-            show("  exported", f"{figures}, {file.stat().st_size / 1e6:,.0f} MB")
+    first, *others = bench.times or ("1x", "0.2x")
+    files = {
+        "default": _exported(bench, peer, *_trained(bench, peer, first)),
+        "fast": _exported(bench, peer, *_trained(bench, peer, "0.5x", "--config", "fast")),
+    }
     _speeds(bench, peer, files)
     _tokenizer_alone(bench, files["fast"])
     peer.model.binary.unlink()
+    for each in others:
+        _trained(bench, peer, each)
     for size, order in (map(int, x.split(",")) for x in bench.peers):
         show(
             f"the peer, {size:,} pieces, order {order}",
             (peer := Peer(bench, size, order)).describe(),
         )
         peer.model.binary.unlink()
+
+
+def _trained(bench: Bench, peer: Peer, time: str, *options: str) -> tuple[Path, float]:
+    """Its folder and its seconds."""
+    is_earlier, folder = time.startswith("earlier:"), bench.empty_the_cache() / "run"
+    options += "--time", f"{limit_of(time, peer.seconds):g}s"
+    command = bench.earlier_command if is_earlier else NCE_LM
+    train = "train", bench.train, *options, "--out", folder, "--json"
+    report = json.loads(execute([*command, *train]).output)
+    shape = f"{report['vocabulary_size']:,} pieces, width {report['config']['model']['dim']}"
+    show(
+        " ".join([f"{bench.earlier if is_earlier else 'nce-lm'}", *options]),
+        f"{_figures(bench, folder, report['seconds'], peer)}, {shape}",
+    )
+    return folder, report["seconds"]
+
+
+def _exported(bench: Bench, peer: Peer, folder: Path, seconds: float) -> Path:
+    file = folder.with_suffix(".ncelm")
+    seconds += seconds_of([*NCE_LM, "export", "-m", folder, "--out", file], Path(os.devnull))
+    megabytes = file.stat().st_size / 1e6
+    show("  exported", f"{_figures(bench, file, seconds, peer)}, {megabytes:,.0f} MB")
+    return file
 
 
 def _figures(bench: Bench, model: Path, seconds: float, peer: Peer) -> str:
