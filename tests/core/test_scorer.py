@@ -116,6 +116,16 @@ def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
         assert abs(ours - exact).mean() < 0.06 and abs((ours - exact).mean()) < 0.03
 
 
+def test_a_narrow_models_ln_z_is_not_rounded_to_int8():
+    parts, lines = next(x for x in map(random_case, range(40)) if x[0].config.dim == 48)
+    # Every hidden vector is then the projection's bias, which is never rounded.
+    parts.weights["network.projection.weight"][:] = 0
+    head = {"vectors": parts.head["vectors"][:3], "offsets": np.full(3, 9, "f")}
+    parts = parts._replace(head=head)
+    ours, exact = (answered(Compiled(parts, 1, x), lines, METHODS[2])[0][1] for x in (False, True))
+    assert (ours == exact).all()
+
+
 def test_a_text_of_many_spans_is_scored_as_torch_scores_it():
     parts, lines = random_case(3)
     lines = [*lines * 12, np.append(np.concatenate([x[:-1] for x in lines * 16]), np.int32(0))]
