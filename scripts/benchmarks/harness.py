@@ -218,7 +218,7 @@ def auc(values: NDArray[Any], is_junk: NDArray[np.bool_]) -> float:
 
 
 def show(label: str, figures: str) -> None:
-    print(f"{label:<34}{figures}", flush=True)
+    print(f"{label:<33} {figures}", flush=True)
 
 
 def describe_machine(runtime: Runtime) -> str:
