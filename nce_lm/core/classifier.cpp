@@ -184,7 +184,7 @@ void Classifier::normalise(float* scores, vector<float>& nodes) const {
     return;
   }
   for (i64 at = 0; at < labels; at += LANES) {
-    const Floats x = load(scores + at), within = at_least(-at_least(-x, -8), -8);
+    const Floats x = load(scores + at), within = at_least(at_most(x, splat(8)), -8);
     const Floats stepped =
         __builtin_convertvector(__builtin_convertvector((within + 8) * 32, Ints), Floats) / 32 - 8;
     store(scores + at, output != STEPPED ? sigmoid(x)

@@ -83,7 +83,7 @@ Normaliser::Normaliser(const Model& model, In<float> head_vectors, In<float> hea
   require(len(head_vectors) == head_size * model.network.dim && head_size <= 1 << 16);
   require(shortlist.empty() || len(shortlist) == model.size);
   head = output_layer(head_vectors, head_offsets, model.network.dim);
-  // In a narrow head the errors do not cancel, and moved perplexities by up to 0.5%.
+  // In int8, a narrow head can move a perplexity by over 0.5%.
   if (model.network.dim > 64) head.quantise();
   for (i32 word = 0; word < model.size && !head_size && std::isnan(constant); ++word) {
     const float factor = shortlist.empty() ? 1 : shortlist[word];
