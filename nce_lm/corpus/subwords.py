@@ -51,7 +51,7 @@ class Pieces(Tokenizer):
 
     @property
     def ids(self) -> dict[str, int]:
-        """Each token's, in the definition."""
+        """The id that the definition gives each token, by the token's name here."""
         return self._library.ids
 
     def quick_ids(self, text: bytes) -> Ids | None:
@@ -104,8 +104,9 @@ class _Tokenizers:
         backend.encode_special_tokens = True
         if isinstance(backend.model, tokenizers.models.BPE):
             backend.model.dropout = None
-        self._names = {index: _BLANK.sub(SPACE, x) for x, index in backend.get_vocab().items()}
-        self.ids = {token: index for index, token in self._names.items()}
+        spellings = {index: token for token, index in backend.get_vocab().items()}
+        self._names = {index: _BLANK.sub(SPACE, token) for index, token in spellings.items()}
+        self.ids = _ids_by_name(spellings, self._keeps_spaces())
         unused = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
         unk = getattr(backend.model, "unk_token", None)
         self._unknown_id = backend.token_to_id(unk) if unk else parsed["model"].get("unk_id")
@@ -114,6 +115,15 @@ class _Tokenizers:
         self._may_remove = bool(
             parsed.get("normalizer") or _REMOVING.search(json.dumps(parsed.get("pre_tokenizer")))
         )
+
+    def _keeps_spaces(self) -> bool:
+        """Whether its tokens spell a space as a space, and not as a mark such as ▁ or Ġ."""
+        text, normalizer = "a a", self._backend.normalizer
+        if normalizer:
+            text = normalizer.normalize_str(text)
+        if pre_tokenizer := self._backend.pre_tokenizer:
+            text = "".join(word for word, _ in pre_tokenizer.pre_tokenize_str(text))
+        return " " in text
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, False))
@@ -162,8 +172,11 @@ class _SentencePiece:
         usable = (
             x for x in range(len(names)) if not (backend.is_control(x) or backend.is_unknown(x))
         )
-        self.ids = {_BLANK.sub(SPACE, names[index]): index for index in usable}
-        self.inventory, self.decode = [*self.ids], backend.decode
+        spellings = {index: names[index] for index in usable}
+        keeps_spaces = " " in "".join(backend.encode_as_pieces("a a"))
+        self.ids = _ids_by_name(spellings, keeps_spaces)
+        self.inventory = [_BLANK.sub(SPACE, token) for token in spellings.values()]
+        self.decode = backend.decode
         self._is_dropped = lru_cache(1 << 16)(lambda x: x != " " and not backend.encode(x))
 
     def split(self, texts: list[str]) -> list[list[str]]:
@@ -175,6 +188,27 @@ class _SentencePiece:
             else [token.replace(" ", SPACE) for token in cut(text)]
             for text in texts
         ]
+
+
+def _ids_by_name(spellings: dict[int, str], keeps_spaces: bool) -> dict[str, int]:
+    """Give each token a name of its own that has no white space, and return the ids by name.
+
+    White space is written as ▁. Where that would give several tokens one name, it goes to the token
+    that a space in clean text becomes. Each of the others has its id added to its name.
+    """
+    usual_space = " " if keeps_spaces else SPACE
+    ids, others = {}, []
+    for index, token in sorted(spellings.items()):
+        name = _BLANK.sub(SPACE, token)
+        if token == name.replace(SPACE, usual_space):
+            ids[name] = index
+        else:
+            others.append((name, index))
+    for name, index in others:
+        while name in ids:
+            name += f"<{index}>"
+        ids[name] = index
+    return ids
 
 
 def _drops_unknown_characters(model: dict[str, Any]) -> bool:

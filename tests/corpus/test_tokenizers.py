@@ -114,3 +114,21 @@ def test_bad_tokenizers_get_messages(monkeypatch):
     run_cli(*train, "gone.json").refused(1, "gone.json", "No such file")
     run_cli(*train, write("{}", "t.json")).refused(1, "t.json", "not a tokenizer.json")
     run_cli(*train, "hf:owner/model").refused(1, "owner/model", "no route", "give its path")
+
+
+@pytest.mark.parametrize("space", ["▁", " "])
+@pytest.mark.parametrize("seed", range(4))
+def test_tokens_of_white_space_keep_their_own_ids(space, seed):
+    spellings = ["<unk>", "a", "b", "▁", " ", "\r", "\x85", "\xa0", "▁a", " a", "\ra"]
+    random.Random(seed).shuffle(spellings)
+    model = models.Unigram([(token, -1.0) for token in spellings], spellings.index("<unk>"))
+    backend = tokenizers.Tokenizer(model)
+    if space == "▁":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    pieces = make_tokenizer(TextConfig("tokenizer.json"), backend.to_str())
+    assert sorted(pieces.ids.values()) == list(range(len(spellings)))
+    assert all(name.split() == [name] for name in pieces.ids)
+    assert [pieces.ids[token] for token in pieces.split("b a b")] == backend.encode("b a b").ids
+    assert spellings[pieces.ids["▁"]] == space
+    # Stored vocabularies have these names, and no others.
+    assert set(pieces.inventory) == {"a", "b", "▁", "▁a"}
