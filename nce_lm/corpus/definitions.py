@@ -27,6 +27,14 @@ _PUNCTUATED = r"^(?!&).*\p{L}\p{M}*(?!\.)[\p{Term}\p{Pe}\p{Pf}\"](?<!’)\W*$"
 _UNSPACED_RUN = rf"(?:{UNSPACED}\p{{M}}*+){{6}}"
 _COMPOUND = rf"{_UNSPACED_RUN}|[^\p{{M}}]{{36}}|\w[/=:(\[{{\"\\]+\w"
 _MOST_PUNCTUATED, _MOST_COMPOUND = 0.02, 0.2  # of the words, and of the bytes
+# Of 40,000 words, 5 to 17% occur only once in English, French and Hindi, and 28 to 39% in Arabic,
+# Czech, Turkish, Russian, Finnish and Korean. In less text, all those shares rise by this power.
+_SINGLETON_SHARE = 0.25
+_SINGLETON_WORDS = 40_000
+_SINGLETON_EXPONENT = -0.2
+_HIGHEST_SINGLETON_SHARE = 0.9
+_PREPARED_UNK_SHARE = 0.001  # of the words
+_FEWEST_JUDGED_BYTES = 1000
 
 
 @lru_cache(maxsize=1)  # a large definition is slow to load
@@ -47,7 +55,12 @@ def chosen(config: Config, text: CleanText, for_vectors: bool) -> TextConfig:
     sample = b"".join(text.sample(_JUDGED_BYTES, 256).blocks()).decode()
     name, words = "unicode" if for_vectors else "whitespace", config.vocabulary
     if not (words.file or config.text.phrases or (words.max_size or MIN_BPE_SIZE) < MIN_BPE_SIZE):
-        name = "bpe" if (is_unspaced if for_vectors else is_raw)(sample) else name
+        if for_vectors:
+            needs_subwords = is_unspaced(sample)
+        else:
+            needs_subwords = is_raw(sample) or words_rarely_recur(sample, config.text.unk)
+        if needs_subwords:
+            name = "bpe"
     return replace(config.text, tokenizer=name)
 
 
@@ -68,6 +81,22 @@ def is_raw(text: str) -> bool:
         or compound > _MOST_COMPOUND * len(text.encode())
         or is_unspaced(text)
     )
+
+
+def words_rarely_recur(text: str, unk: str) -> bool:
+    """Whether so many words occur only once that a model of whole words would know too few.
+
+    That is so of names and identifiers, and of languages with many forms of each word. A text that
+    has the unknown word in it was prepared for a model of words, whatever its language.
+    """
+    counts = Counter(text.split())
+    total = counts.total()
+    is_prepared = counts[unk] + counts[unk.upper()] > _PREPARED_UNK_SHARE * total
+    if is_prepared or len(text.encode()) < _FEWEST_JUDGED_BYTES:
+        return False
+    singletons = sum(count == 1 for count in counts.values())
+    most_share = _SINGLETON_SHARE * (total / _SINGLETON_WORDS) ** _SINGLETON_EXPONENT
+    return singletons > min(most_share, _HIGHEST_SINGLETON_SHARE) * total
 
 
 def is_unspaced(text: str) -> bool:

@@ -58,7 +58,7 @@ LOCK_SECONDS = 3.0
 _CHOICES = {
     "whitespace": "Tokens are the words between spaces (--tokenizer whitespace)",
     "unicode": "Tokens are words, with their punctuation split off (--tokenizer unicode)",
-    "bpe": "Tokens are subwords, since the text is not split into words (--tokenizer bpe)",
+    "bpe": "Tokens are subwords, since whole words would rarely recur (--tokenizer bpe)",
 }
 
 

@@ -180,3 +180,34 @@ def test_errors_are_characters_where_the_references_have_no_spaces():
     assert [figures["wer_before"], figures["wer_oracle"]] == pytest.approx([40 / size, 20 / size])
     assert figures["wer"] < figures["wer_before"] and "Character error" in run_cli(*job).out
     assert json.loads(run_cli(*job, "--unit", "word", "--json").out)["wer"] == 1
+
+
+def zipfian_lines(words, word_count):
+    """Lines of ten words, which are drawn by Zipf's law."""
+    rng = random.Random(0)
+    drawn = rng.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=word_count)
+    return "".join(" ".join(drawn[at : at + 10]) + "\n" for at in range(0, word_count, 10))
+
+
+SYLLABLES = [consonant + vowel for consonant in "hjklmnprstv" for vowel in "aeiouyäö"]
+HANGUL = [chr(code) for code in range(0xAC00, 0xD7A4, 150)]
+INFLECTED = lines_of(SYLLABLES, SYLLABLES, " ", SYLLABLES, SYLLABLES, ["ssa", "lla", "n"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (lines_of(SYLLABLES, SYLLABLES, SYLLABLES, [".com", ".org"]), "bpe"),
+        (lines_of(*["ACGT"] * 30), "bpe"),
+        (lines_of(*["ACGT"] * 30)[:1240], "bpe"),
+        (lines_of(HANGUL, HANGUL, "은는이가", " ", HANGUL, HANGUL, "다"), "bpe"),
+        (INFLECTED, "bpe"),
+        (INFLECTED.replace("ssa\n", "ssa <unk>\n"), "whitespace"),
+        (zipfian_lines([f"w{rank}" for rank in range(10_000)], 300), "whitespace"),
+        (zipfian_lines([f"w{rank}" for rank in range(10_000)], 40_000), "whitespace"),
+    ],
+    ids=["domains", "dna", "little-dna", "korean", "finnish", "unk", "closed-small", "closed"],
+)
+def test_auto_takes_subwords_where_whole_words_rarely_recur(text, expected):
+    corpus = prepared(write(text), "text.tokenizer=auto", "vocabulary.min_count=2")
+    assert corpus.tokenizer.config.tokenizer == expected
