@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -123,59 +123,96 @@ def prepare(
     thins: Thinning = None,
     context: Context = "line",
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
+    lexicon_file: Path | None = None,
     adds_words: bool = False,
     own_definition: str | None = None,
     for_vectors: bool = False,
     workers: int = 1,
+    stack: ExitStack | None = None,
 ) -> Corpus:
-    """`lexicon` is another run's, to read the text with. `adds_words` lets it grow."""
+    """Return the corpus of those sources, from the cache if it is there.
+
+    `lexicon` is another run's, to read the text with, and `lexicon_file` is where it came from.
+    `adds_words` lets it grow. The corpus's files stay in the cache at least until `stack` closes.
+    """
     if lexicon:
         recipe = _Recipe(
             config, hold_out, thins, lexicon[0].definition, None, lexicon[1], adds_words
         )
     else:
-        words = read_word_list(config.vocabulary.file) if config.vocabulary.file else None
+        words = None
+        if config.vocabulary.file:
+            words = read_word_list(config.vocabulary.file)
+            lexicon_file = Path(config.vocabulary.file)
         found = find_definition(config.text, config.vocabulary)
         own = own_definition or (found and as_decoded(found))
         recipe = _Recipe(config, hold_out, thins, found, words, own_definition=own)
-    with cache.using_cache() as folder:
-        cache.remove_abandoned_drafts()
-        fingerprint, room = cache.fingerprint(sources), cache.most_bytes()
+
+    room = cache.most_bytes()
+    cache.forget_stale_text()
+    with ExitStack() as own_stack, cache.using_cache() as folder:
+        lease = (stack or own_stack).enter_context(cache.leasing())
+        origin = cache.file_states(sources, [lexicon_file] if lexicon_file else [])
+        fingerprint = cache.fingerprint(sources)
         budget = recipe.own_definition, for_vectors, bpe_size(config, total_size(sources) or 0)
         shortcut_key = cache.key_of(
             fingerprint, asdict(config.input), context, recipe.key(), budget
         )
-        match fingerprint and cache.read_shortcut(shortcut_key):
-            case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if (
-                entry := cache.find_entry(key)
-            ):
-                Damage(replaced, skipped).warn(sources)
-                Opened(sources[0], config.input)  # for any warning of what it seems to be
-                log.info(f"Found the prepared corpus in the cache, {folder}")
-                cache.tidy(key, room)
-                return _load(entry, config)
-        reading = read_text(sources, config.input, config.text, workers, folder, context)
-        with reading as (text, damage):
-            _refuse_too_small(text, sources, hold_out)
-            recipe = replace(recipe, config=replace(config, text=chosen(config, text, for_vectors)))
-            if recipe.config.text.tokenizer == "bpe" and not (lexicon or own_definition):
-                recipe = replace(recipe, bpe_size=bpe_size(config, text.size))
-            identity = cache.key_of(digest := text.digest(), recipe.key())
-            key = cache.key_of(identity, recipe.own_definition, recipe.bpe_size)
-            if not cache.find_entry(key):
-                with cache.new_entry(key) as draft, ExitStack() as stack:
-                    facts: dict[str, object] = {"identity": identity}
-                    if thins:
-                        thinning = thinned(text, draft, near=thins == "near")
-                        kept, facts["repeats"] = stack.enter_context(thinning)
-                        text, facts["dropped"] = kept, 1 - kept.size / text.size
-                    _build(text, digest, recipe, facts, draft, workers)
-        if fingerprint and fingerprint == cache.fingerprint(sources):
-            counts = [damage.replaced_bytes, damage.skipped_lines]
-            cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
-        log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
+        key = _follow_shortcut(shortcut_key, sources, config, lease) if fingerprint else None
+        if key:
+            log.info(f"Found the prepared corpus in the cache, {folder}")
+        else:
+            reading = read_text(sources, config.input, config.text, workers, folder, context)
+            with reading as (text, damage):
+                _refuse_too_small(text, sources, hold_out)
+                key = _make_entry(text, recipe, for_vectors, workers, lease)
+            if fingerprint and fingerprint == cache.fingerprint(sources):
+                counts = [damage.replaced_bytes, damage.skipped_lines]
+                cache.write_shortcut(shortcut_key, {"entry": key, "damage": counts})
+            if origin:
+                log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
+        cache.record_origin(key, origin)
         cache.tidy(key, room)
         return _load(folder / key, config)
+
+
+def _follow_shortcut(
+    shortcut_key: str, sources: Sequence[Source], config: Config, lease: Callable[[str], None]
+) -> str | None:
+    """Return the key of the entry that it leads to, and warn as reading the files did."""
+    match cache.read_shortcut(shortcut_key):
+        case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if key.isalnum():
+            lease(key)
+            if cache.find_entry(key):
+                Damage(replaced, skipped).warn(sources)
+                Opened(sources[0], config.input)  # for any warning of what it seems to be
+                return key
+    return None
+
+
+def _make_entry(
+    text: CleanText, recipe: _Recipe, for_vectors: bool, workers: int, lease: Callable[[str], None]
+) -> str:
+    """Return the key of the text's entry in the cache, which is built unless it is there."""
+    config = replace(recipe.config, text=chosen(recipe.config, text, for_vectors))
+    recipe = replace(recipe, config=config)
+    if config.text.tokenizer == "bpe" and not (recipe.vocabulary or recipe.own_definition):
+        recipe = replace(recipe, bpe_size=bpe_size(config, text.size))
+    digest = text.digest()
+    identity = cache.key_of(digest, recipe.key())
+    key = cache.key_of(identity, recipe.own_definition, recipe.bpe_size)
+    lease(key)
+    if cache.find_entry(key):
+        return key
+    with cache.new_entry(key) as draft, ExitStack() as stack:
+        facts: dict[str, object] = {"identity": identity}
+        if recipe.thins:
+            thinning = thinned(text, draft, near=recipe.thins == "near")
+            kept, facts["repeats"] = stack.enter_context(thinning)
+            facts["dropped"] = 1 - kept.size / text.size
+            text = kept
+        _build(text, digest, recipe, facts, draft, workers)
+    return key
 
 
 def open_prepared(key: str, config: Config) -> Corpus:
@@ -242,7 +279,7 @@ def _build(
         definition = find_phrases(config.text, config.vocabulary.min_count, text, workers)
     tokenizer = make_tokenizer(config.text, definition)
     counter = WordCounter()
-    with (folder / "ids.int32").open("wb+") as file:
+    with (folder / cache.IDS).open("wb+") as file:
         encoded = encode(text, tokenizer, counter.number, file, workers)
         with task("Building the vocabulary"):
             counts = counter.counts(file)
@@ -312,7 +349,7 @@ def _load(folder: Path, config: Config) -> Corpus:
         rules, definition.read_bytes().decode() if definition.exists() else None
     )
     table = (folder / "vocabulary.tsv").read_bytes().decode()
-    ids = np.memmap(folder / "ids.int32", np.int32, "r")
+    ids = np.memmap(folder / cache.IDS, np.int32, "r")
     if (share := facts.get("oov", 0) / len(ids)) > HIGH_OOV_RATE:
         cure = (
             "lower --min-count or raise --max-vocab" if "has_grown" in facts else "give --add-words"

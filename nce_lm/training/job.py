@@ -188,7 +188,7 @@ def preparing(
                 context = _context_of(config, resumed)
                 reading = read_for_scoring(sources, config.input, config.text, workers, context)
                 held_out[split] = stack.enter_context(reading)
-            corpus = _prepare_corpus(job, config, resumed, origin, workers)
+            corpus = _prepare_corpus(job, config, resumed, origin, workers, stack)
             if resumed:
                 _refuse_changed_text(resumed, corpus, held_out)
                 resumed.restrict(job.made_from)
@@ -268,7 +268,12 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
 
 
 def _prepare_corpus(
-    job: Job, config: Config, resumed: Run | None, parent: Origin | None, workers: int
+    job: Job,
+    config: Config,
+    resumed: Run | None,
+    parent: Origin | None,
+    workers: int,
+    stack: ExitStack,
 ) -> Corpus:
     hold_out = job.kind.validates and job.valid is None
     thins: Thinning = "near"
@@ -285,10 +290,12 @@ def _prepare_corpus(
         thins=thins if job.kind.validates and config.train.repeats == "thin" else None,
         context=_context_of(config, resumed),
         lexicon=lexicon,
+        lexicon_file=parent.location / VOCABULARY if isinstance(parent, Run) else job.init_from,
         adds_words=job.add_words and not resumed,
         own_definition=resumed.tokenizer.definition if resumed else None,
         for_vectors=job.kind is WORD_VECTORS,
         workers=workers,
+        stack=stack,
     )
 
 
