@@ -4,6 +4,7 @@ A file appears whole or not at all. It is no easier to read than those that it i
 takes the place of nothing but an earlier output of its kind, unless the user says so.
 """
 
+import fcntl
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import secrets
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,6 +31,8 @@ RECEIPTS = "outputs"  # a folder in the cache
 _DRAFT = ".nce-lm-"
 _OWNER, _GROUP, _OTHERS = 0o700, 0o070, 0o007
 _BLOCK = 1 << 20
+_STAMPS_IN_RECEIPT = 64  # more than the processes that are likely to write one file at once
+_ABANDONED_SECONDS = 86400  # after this long, a draft that cannot be locked is taken for abandoned
 
 
 @dataclass(frozen=True)
@@ -103,15 +107,19 @@ class Target:
         return []
 
     def _keep_receipt(self, draft: Path) -> None:
-        """It holds for the old file too, in case the new one never takes its place. Without one,
-        the next command only asks for --overwrite.
+        """Record in the cache that the draft is an output of this kind.
+
+        The receipt keeps its earlier stamps too, because this draft may never take the file's
+        place, or another process may be about to put its own draft there. Without a receipt, the
+        next command only asks for --overwrite.
         """
-        old = [x for x in self._stamps if self.path.exists() and x == file_stamp(self.path)]
         with suppress(OSError):
             make_folder(cache_folder(), PRIVATE)
             make_folder(self._receipt.parent, PRIVATE)
-            facts = {"path": str(self.path.resolve()), "stamps": [*old, file_stamp(draft)]}
-            write_json(self._receipt, facts, PRIVATE)
+            with taking_turns(self._receipt.parent):
+                stamps = [*self._stamps, file_stamp(draft)][-_STAMPS_IN_RECEIPT:]
+                facts = {"path": str(self.path.resolve()), "stamps": stamps}
+                write_json(self._receipt, facts, PRIVATE)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -140,18 +148,53 @@ def files_of_run(folder: Path) -> list[Path]:
 
 @contextmanager
 def atomic(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once it is on disk."""
-    # In a private folder of its own, which also catches any temporary file of the writer's.
-    draft = Path(tempfile.mkdtemp(".tmp", _draft_of(path.name), path.parent), path.name)
-    try:
+    """Yield a path to write to, which takes the place of `path` once it is on disk."""
+    with _draft_folder(path) as folder:
+        draft = folder / path.name
         yield draft
+        origins = [*made_from, path] if path.exists() else made_from
         with draft.open("rb+") as file:
-            restrict(draft, [*made_from, *[path] * path.exists()], path.parent)
+            restrict(draft, origins, path.parent)
             os.fsync(file.fileno())
         draft.replace(path)
         _sync_folder(path.parent)
+
+
+@contextmanager
+def _draft_folder(path: Path) -> Iterator[Path]:
+    """Yield a private folder beside `path`, for its draft and any temporary files of the writer.
+
+    The folder is locked until the block ends or the process dies, so `remove_drafts` spares it.
+    """
+    while True:
+        folder = Path(tempfile.mkdtemp(".tmp", _draft_of(path.name), path.parent))
+        try:
+            try:
+                lock = _lock_file_of(folder).open("ab")
+            except FileNotFoundError:  # Another process removed the folder before it was locked.
+                continue
+            with lock:
+                with suppress(OSError):  # Some file systems have no locks.
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if _lock_file_of(folder).exists():
+                    yield folder
+                    return
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Wait until no other process is in such a block for that folder, if it can be locked."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
     finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
+        with suppress(OSError):  # Closing is not enough if a forked child has the descriptor too.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str, made_from: Sequence[Input]) -> None:
@@ -240,10 +283,34 @@ def drafts_in(folder: Path) -> list[Path]:
 def remove_drafts(
     folder: Path, name: str = "", listing: Callable[[Path], list[Path]] = drafts_in
 ) -> None:
-    """Those that a killed process left, of that file or of all. Nothing may be writing them."""
+    """Remove the drafts that killed processes left in a folder: those of one file, or of all."""
     for draft in listing(folder):
-        if not name or draft.name.startswith(_draft_of(name)):
-            shutil.rmtree(draft, ignore_errors=True)
+        if name and not draft.name.startswith(_draft_of(name)):
+            continue
+        with suppress(OSError):
+            _remove_if_abandoned(draft)
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    """Remove a draft's folder unless its writer holds the lock. With no locks, its age decides."""
+    if draft.is_symlink() or _lock_file_of(draft).is_symlink():
+        return
+    with _lock_file_of(draft).open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        except OSError:
+            last_written = max(path.stat().st_mtime for path in draft.iterdir())
+            if time.time() - last_written < _ABANDONED_SECONDS:
+                return
+        shutil.rmtree(draft, ignore_errors=True)
+    draft.rmdir()  # NFS keeps the folder for as long as the lock file is open.
+
+
+def _lock_file_of(draft: Path) -> Path:
+    """Return the lock file in a draft's folder. Its random name cannot be that of the output."""
+    return draft / f"{draft.name}.lock"
 
 
 def _draft_of(name: str) -> str:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, overload
 
-from nce_lm.api.process import file_name, usual_threads, with_torch
+from nce_lm.api.process import file_name, unpickled, usual_threads, with_torch
 from nce_lm.api.scores import Errors, Measure, Score, judged, score_of, scores_of
 from nce_lm.arrays import Floats
 from nce_lm.config.names import python_names
@@ -33,10 +33,14 @@ from nce_lm.inference.sampling import sample_lines
 from nce_lm.inference.scoring import Scorer
 from nce_lm.inference.states import FRAGMENT, Speller, Stepper
 from nce_lm.inference.words import Words
+from nce_lm.outputs import file_stamp
 from nce_lm.sources.cleaning import clean_string
 from nce_lm.sources.files import PathLike, find_sources
+from nce_lm.sources.snapshots import unchanged
+from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.storage.run import Run
+from nce_lm.vectors.composing import vectors_of
 from nce_lm.vectors.public import Vectors
 from nce_lm.vectors.readers import open_vectors
 from nce_lm.workers import cached_property
@@ -61,7 +65,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._engine.run
-        return _unpickled, (run.location, run.identity, self._config)
+        return unpickled, (_model_again, run.location, run.identity, self._config)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
@@ -83,7 +87,9 @@ class Model:
     @cached_property
     def vectors(self) -> Vectors:
         """Its table of input words."""
-        return load_vectors(self._engine.run.location)
+        run = self._engine.run
+        with python_names():
+            return _vectors_again(run.location, InputConfig(), run.identity)
 
     def info(self) -> dict[str, Any]:
         """What `nce-lm info --json` prints."""
@@ -335,31 +341,43 @@ def load_vectors(
     with python_names(encoding="input.encoding", errors="input.errors"):
         reading = updated(Config(), {"input.encoding": encoding, "input.errors": errors}).input
         found = find_run(None, None).path if path is None else Path(file_name(path, "path"))
-        return _vectors_at(found.absolute(), reading)
+        return _vectors_at(found.absolute(), reading)[0]
 
 
-def _vectors_at(path: Path, reading: InputConfig) -> Vectors:
-    return Vectors(
-        path, open_vectors(path, reading), (_vectors_again, (path, reading, _stamp(path)))
-    )
+def _vectors_at(path: Path, reading: InputConfig) -> tuple[Vectors, object]:
+    """Return the vectors at that path, and a value that tells them from any that replace them."""
+    identity: object
+    if path.is_dir() or is_exported(path):
+        run = find_run(path, None)
+        space = vectors_of(run)
+        identity = run.identity
+    else:
+        with unchanged(path, path):
+            space = open_vectors(path, reading)
+            identity = tuple(file_stamp(path))
+    return Vectors(path, space, (unpickled, (_cached_vectors, path, reading, identity))), identity
+
+
+def _vectors_again(path: Path, reading: InputConfig, identity: object) -> Vectors:
+    vectors, found_identity = _vectors_at(path, reading)
+    if found_identity != identity:
+        raise NceLmError(f"{path} has been replaced since it was loaded. Load it again.")
+    return vectors
 
 
 @lru_cache(maxsize=4)  # a pool sends them with every task
-def _vectors_again(path: Path, reading: InputConfig, stamp: object) -> Vectors:
-    if _stamp(path) != stamp:
-        raise NceLmError(f"{path} has been replaced since its vectors were loaded. Load it again.")
-    return _vectors_at(path, reading)
-
-
-def _stamp(path: Path) -> object:
-    return Run(path).identity if path.is_dir() else (path.stat().st_size, path.stat().st_mtime_ns)
+def _cached_vectors(path: Path, reading: InputConfig, identity: object) -> Vectors:
+    return _vectors_again(path, reading, identity)
 
 
 @lru_cache(maxsize=4)  # a pool sends the model with every task
-def _unpickled(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
+def _model_again(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda._is_in_bad_fork():  # A forked child cannot use its parent's CUDA.
+        config = replace(config, device="cpu")
     with python_names():
-        if (run := find_model(path)).identity != identity:
+        run = find_model(path)
+        model = Model(run, config)
+        if run.identity != identity:
             raise run.replacement()
-        torch = sys.modules.get("torch")
-        is_barred = torch and torch.cuda._is_in_bad_fork()  # an error here would hang the pool
-        return Model(run, replace(config, device="cpu") if is_barred else config)
+    return model

@@ -1,13 +1,17 @@
 """Working inside a caller's process, with its threads, its torch and its arguments."""
 
+import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn, TypeVar, cast
 
 from nce_lm.config.names import python_names
+from nce_lm.errors import NceLmError
 from nce_lm.system import allowed_cores
+
+Loaded = TypeVar("Loaded")
 
 
 @contextmanager
@@ -30,6 +34,33 @@ def with_torch(device: Any = None, threads: int | None = None, **arguments: str)
         computing_on(device, threads) if device else nullcontext(),
     ):
         yield
+
+
+def unpickled(load: Callable[..., Loaded], *arguments: object) -> Loaded:
+    """Load a model again while it is being unpickled. `__reduce__` methods name this function.
+
+    A pool's worker dies if unpickling its task fails, and the pool then waits for that task for
+    ever. So in a child process, a failure is put off until the model is used, where the pool passes
+    it on to the caller.
+    """
+    try:
+        return load(*arguments)
+    except NceLmError as error:
+        if multiprocessing.parent_process() is None:
+            raise
+        return cast(Loaded, _Unavailable(str(error)))
+
+
+class _Unavailable:
+    """Stands in for a model that could not be loaded, and says why whenever it is used."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _fail(self, *_: object) -> NoReturn:
+        raise NceLmError(self._reason)
+
+    __getattr__ = __getitem__ = __contains__ = __iter__ = __len__ = __reduce__ = _fail
 
 
 def usual_threads() -> int:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.outputs import Target
 from nce_lm.sources.files import Source
-from nce_lm.storage.exported import is_exported
+from nce_lm.storage.exported import is_export_of
 from nce_lm.storage.run import Run
 from nce_lm.system import COMPRESSED
 
@@ -45,10 +45,12 @@ def model_target(run: Run, out: Path, valid: Sequence[Source], overwrite: bool) 
             f"a model is mapped, so it cannot be compressed as {out.suffix}. Name it "
             f"{out.with_suffix('')}, and use --max-size for a smaller one."
         )
-    return replace(_target(run, out, valid, overwrite, "model"), is_earlier=is_exported)
+    target = _target(run, out, valid, overwrite, "model of this kind")
+    return replace(target, is_earlier=partial(is_export_of, run.kind))
 
 
 def _target(run: Run, out: Path, valid: Sequence[Source], overwrite: bool, kind: str) -> Target:
+    run.refuse_if_replaced()  # An export reads files of the run that scoring has not loaded.
     if out.exists() and not out.is_file():
         raise ConfigError(f"--out {out} is a folder or a device. Name a file.")
     return Target(out, kind, [*run.files(), *(source.origin for source in valid)], overwrite)

@@ -25,10 +25,11 @@ from nce_lm.inference.foreign import Foreign, is_foreign
 from nce_lm.inference.loading import engines
 from nce_lm.inference.mixture import Member, Mixed, Widened, joint_vocabulary, vocabulary_of
 from nce_lm.inference.scoring import Engine
-from nce_lm.outputs import make_folder, remove_drafts
+from nce_lm.outputs import make_folder, remove_drafts, taking_turns
 from nce_lm.progress import task
 from nce_lm.sources.files import Source, name_of
 from nce_lm.sources.lines import read_for_scoring
+from nce_lm.sources.snapshots import unchanged
 from nce_lm.storage.exported import copy_as_one_file, is_exported
 from nce_lm.storage.finding import find_model
 from nce_lm.storage.run import MANIFEST, NEXT, Run, lexicon_files
@@ -59,6 +60,10 @@ def interpolate(
     runs = {path: _trained(path) for path in paths if not is_foreign(path)}
     with engines([*runs.values()], config.runtime) as loaded, ExitStack() as stack:
         own = dict(zip(runs, loaded, strict=True))
+        foreign_files = stack.enter_context(ExitStack())  # They are loaded now, and copied later.
+        for path in paths:
+            if path not in runs:
+                foreign_files.enter_context(unchanged(path, path))
         with task("Loading"):
             members = [own.get(path) or Foreign(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
@@ -86,6 +91,7 @@ def interpolate(
             make_folder(out, made_from)
         except OSError as error:
             raise cannot_write(out, error) from None
+        stack.enter_context(taking_turns(out))  # Another process may be writing a mixture there.
         remove_drafts(out)
         Run(out).move_up()
         stack.callback((run := Run(out, is_next=True)).remove_if_useless)
@@ -93,6 +99,7 @@ def interpolate(
             run.begin(
                 manifest, settings, lexicon_files(tokenizer, joint) | copies, texts, made_from
             )
+        foreign_files.close()
         facts = {"format_version": FORMAT_VERSION, "run": str(out), "vocabulary_size": len(joint)}
         return run.save_report(facts | {"weights": weights} | report)
 

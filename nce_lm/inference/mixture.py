@@ -32,8 +32,7 @@ from nce_lm.inference.foreign import Foreign
 from nce_lm.inference.leave_one_out import AsNew
 from nce_lm.inference.scoring import Engine
 from nce_lm.ngrams.counts import Matches
-from nce_lm.storage.exported import part_of
-from nce_lm.storage.run import Run
+from nce_lm.storage.exported import opening_part
 from nce_lm.workers import cached_property
 
 Member = Engine | Foreign
@@ -189,16 +188,23 @@ class MixedEngine(Engine):
 
     @cached_property
     def members(self) -> list[Member]:
-        def member(part: Run | Path) -> Member:
-            if isinstance(part, Path):
-                return Foreign(part, str(self.run.path / part.name))
-            return Engine(part, Parts.of(part), self.threads, self.runtime, self.in_fp32)
-
-        return [member(part_of(self.run, part["file"])) for part in self.run.manifest["parts"]]
+        members: list[Member] = []
+        for entry in self.run.manifest["parts"]:
+            with opening_part(self.run, entry["file"]) as part:
+                if isinstance(part, Path):
+                    members.append(Foreign(part, str(self.run.path / part.name)))
+                else:
+                    parts = Parts.of(part)
+                    members.append(Engine(part, parts, self.threads, self.runtime, self.in_fp32))
+        return members
 
     def with_members(self, members: Sequence[Member]) -> "MixedEngine":
         vars(other := replace(self))["members"] = [*members]
         return other
+
+    @property
+    def networks(self) -> list[Engine]:
+        return [member for member in self.members if isinstance(member, Engine)]
 
     def own_members(self) -> list[Engine]:
         """For an export, which only they can go into."""
@@ -208,7 +214,7 @@ class MixedEngine(Engine):
                     f"{self.run.path} cannot be exported, since only KenLM reads its part "
                     f"{part['source']}. Copy the folder, which holds all that the mixture needs."
                 )
-        return [member for member in self.members if isinstance(member, Engine)]
+        return self.networks
 
     @property
     def weights(self) -> list[float]:

@@ -23,6 +23,7 @@ from nce_lm.errors import ConfigError, NceLmError, log
 from nce_lm.outputs import Input
 from nce_lm.progress import task
 from nce_lm.sources.lookalikes import PARQUET_START, refuse_non_text, refuse_other_formats
+from nce_lm.sources.snapshots import map_snapshot
 from nce_lm.system import cache_folder, zstd
 from nce_lm.workers import batched_by_size, cached_property
 
@@ -256,12 +257,18 @@ def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[byt
 
 
 def mapped(source: Source, blocks: Iterator[bytes]) -> mmap.mmap:
-    """The file itself or, if it is compressed or a pipe, a temporary copy of its `blocks`."""
-    is_plain = source.is_file and not source.packing
-    with source.path.open("rb") if source.path and is_plain else tempfile.TemporaryFile() as file:
-        if not is_plain:
-            file.writelines(blocks)
-            file.flush()
+    """Return a model file's contents as memory that no later change to the file affects.
+
+    That is a snapshot of the file or, if it is compressed or a pipe, a copy of its `blocks`.
+    """
+    if source.path and source.is_file and not source.packing:
+        try:
+            return map_snapshot(source.path)
+        except ValueError:  # It has been emptied since its first bytes were read.
+            raise changed_while_read(source) from None
+    with tempfile.TemporaryFile() as file:
+        file.writelines(blocks)
+        file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 

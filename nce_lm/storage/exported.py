@@ -1,5 +1,6 @@
 """A model as one file: the files of a run that scoring needs, packed, with quantised tables."""
 
+import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,10 +10,18 @@ from typing import Any
 import numpy as np
 
 from nce_lm.arrays import Doubles, Floats
+from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
 from nce_lm.errors import NceLmError
 from nce_lm.sources.clean import CleanText
-from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, Run
-from nce_lm.storage.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
+from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, MANIFEST, MISREADINGS, Run
+from nce_lm.storage.tensors import (
+    MISMATCH,
+    Arrays,
+    Tensors,
+    read_tensors,
+    read_unchecked_bytes,
+    write_tensors,
+)
 from nce_lm.workers import cached_property
 
 BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest words to the rarest
@@ -66,6 +75,10 @@ class Exported(Run):
     def files(self) -> list[Path]:
         return [self.location]
 
+    @property
+    def folder_name(self) -> str:
+        return str(self.report.get("run", self.path))
+
     def metrics(self) -> list[dict[str, float]]:
         raise NceLmError(f"{self.path} is an exported model, and has no metrics. Name its run.")
 
@@ -76,12 +89,7 @@ class Exported(Run):
         return NceLmError(f"{self.path} is damaged ({cause}). Copy it again, or export it anew.")
 
     def _bytes(self, name: str) -> bytes:
-        unpacker = zlib.decompressobj()
-        with suppress(zlib.error):
-            data = unpacker.decompress(self._arrays[name].data, _MOST_TEXT_BYTES)
-        if not unpacker.eof:
-            raise ValueError(f"its {name} cannot be unpacked")
-        return data
+        return _decompressed(self._arrays[name].data, name)
 
     def read(self, name: str) -> str:
         with self.reading(name):
@@ -93,11 +101,14 @@ class Exported(Run):
             return read_tensors(self.location).arrays
 
 
-def part_of(mixture: Run, name: str) -> Run | Path:
-    """A model of ours, or else a file for KenLM to read."""
+@contextmanager
+def opening_part(mixture: Run, name: str) -> Iterator[Run | Path]:
+    """Yield a part of a mixture, to be loaded in the block: a model of ours, or a KenLM file."""
     if isinstance(mixture, Exported):
-        return Exported(mixture.path, mixture.packed(name).arrays)
-    return Exported(path) if is_exported(path := mixture.checked(name)) else path
+        yield Exported(mixture.path, mixture.packed(name).arrays)
+        return
+    with mixture.checking(name) as path:
+        yield Exported(path) if is_exported(path) else path
 
 
 def copy_as_one_file(run: Run, path: Path) -> None:
@@ -114,6 +125,30 @@ def is_exported(path: Path) -> bool:
             with path.open("rb") as file:
                 return b'"kind":"\\"%b' % _KIND.encode() in file.read(100)
     return False
+
+
+def is_export_of(kind: Kind, path: Path) -> bool:
+    """Return whether the file is an export of that kind of model, without loading the model.
+
+    A mixture counts as a language model, since it serves wherever one does.
+    """
+    if not is_exported(path):
+        return False
+    try:
+        manifest = json.loads(_decompressed(read_unchecked_bytes(path, MANIFEST), MANIFEST))
+        kinds = {manifest["kind"], kind.name}
+        return len(kinds) == 1 or kinds == {LANGUAGE_MODEL.name, MIXTURE.name}
+    except (NceLmError, OSError, *MISREADINGS):  # It is damaged, or from a later release.
+        return False
+
+
+def _decompressed(packed: bytes | memoryview, name: str) -> bytes:
+    unpacker = zlib.decompressobj()
+    with suppress(zlib.error):
+        data = unpacker.decompress(packed, _MOST_TEXT_BYTES)
+    if not unpacker.eof:
+        raise ValueError(f"its {name} cannot be unpacked")
+    return data
 
 
 def packed_files(files: Mapping[str, str], level: int = 6) -> Arrays:

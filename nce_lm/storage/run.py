@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,7 @@ from nce_lm.errors import ConfigError, NceLmError, log, remedy
 from nce_lm.ngrams.trie import Trie
 from nce_lm.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
 from nce_lm.sources.clean import CleanText
+from nce_lm.sources.snapshots import unchanged
 from nce_lm.storage.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
 from nce_lm.storage.upgrade import (
     FORMAT_VERSION,
@@ -56,8 +57,10 @@ REPORT = "report.json"  # there once training has finished
 NEXT = ".nce-lm-next"  # a folder, for a run that is to replace this one
 SPLITS = {"valid": "the held-out text", "test": "the test text"}
 
+FINGERPRINTS = "fingerprints"  # in a manifest: those of the training files
+
 _OF_A_FOLDER = "documents", "checksums", "thins", "reports_flat_penalty"  # in a manifest
-_MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 Row = dict[str, float]
 
@@ -77,6 +80,7 @@ class Run:
         self.location = path.absolute()  # a program may change its folder meanwhile
         if is_next or os.path.exists(self.location / NEXT / REPORT):  # noqa: PTH110
             self.location /= NEXT
+        self._step_read: int | None = None  # of the best weights, when they were first read
 
     @cached_property
     def kind(self) -> Kind:
@@ -156,17 +160,21 @@ class Run:
     def open_text(self, split: str) -> Iterator[CleanText]:
         if split not in self.splits():
             raise NceLmError(f"{self.path} has no held-out text. Name a text.")
-        path = self.checked(f"{split}.txt")
+        name = f"{split}.txt"
         with self.reading(MANIFEST):
             lengths = self.manifest["documents"][split]
-        with CleanText.load(path, lengths) as text:
+        with ExitStack() as stack:
+            with self.checking(name) as path:
+                text = stack.enter_context(CleanText.load(path, lengths))
+                stack.enter_context(unchanged(text.file.fileno(), self.path / name))
             yield text
 
     def tensors(self, name: str) -> Tensors:
         with self.reading(name):
             tensors = read_tensors(self.location / name)
-            if tensors.facts.get("run") != self._id:
-                raise ValueError("it belongs to another run")
+            _expect(tensors.facts.get("run") == self._id)
+        if name == BEST and self._step_read is None:
+            self._step_read = tensors.facts.get("step")
         return tensors
 
     def packed(self, name: str) -> Tensors:
@@ -177,6 +185,7 @@ class Run:
         """Reads every file, and raises NceLmError at the first that is not as it was written."""
         for name in self.manifest["checksums"]:
             self.checked(name)
+        self._verify_records()
         needed = {BEST, LAST, *([COUNTS] if self.config.model.ngrams else [])}
         needed |= {HEAD} if self.has_head else set()
         needed |= set(filter(self.has, (VECTORS, LONE)))
@@ -186,6 +195,9 @@ class Run:
             if self.report and (key := {BEST: "best_step", LAST: "steps"}.get(name)):
                 with self.reading(name):
                     _expect(facts["step"] == self.report[key], "it is from another step")
+
+    def _verify_records(self) -> None:
+        """Check the manifest, the report and the metrics, which the other files are held to."""
         if not self._id:
             log.warning(
                 f"{self.path} is in format {self.manifest['format_version']}, whose checksums "
@@ -384,13 +396,26 @@ class Run:
         return files | lexicon_files(self.tokenizer, self.vocabulary)
 
     def records_with(self, figures: dict[str, Any]) -> dict[str, str]:
-        """The manifest and the report of a new model that is made from this one."""
+        """Return the manifest and the report of a new model that is made from this one.
+
+        The new model may be handed on, so its paths do not show where the user keeps things.
+        """
         kept = {key: x for key, x in self.manifest.items() if key not in _OF_A_FOLDER}
+        with self.reading(MANIFEST):
+            for key in ("sources", "init_from"):
+                if kept.get(key):
+                    kept[key] = shareable_path(kept[key])
+            if "parts" in kept:
+                kept["parts"] = [x | {"source": shareable_path(x["source"])} for x in kept["parts"]]
         manifest = _sealed_manifest(_new_manifest(kept))
-        report = _sealed_report(
-            self.report | figures | {"format_version": FORMAT_VERSION}, manifest["id"]
-        )
+        changes = {"format_version": FORMAT_VERSION, "run": shareable_path(self.folder_name)}
+        report = _sealed_report(self.report | figures | changes, manifest["id"])
         return {MANIFEST: json.dumps(manifest), REPORT: json.dumps(report)}
+
+    @property
+    def folder_name(self) -> str:
+        """Return the path of the run folder that the model comes from."""
+        return str(self.path.resolve() if self.path.name in ("", "..") else self.path)
 
     def append_metrics(self, row: Row) -> None:
         with self.writing("the metrics"), self.appending(METRICS) as file:
@@ -432,7 +457,7 @@ class Run:
         """Blames any failure on that file."""
         try:
             yield
-        except (OSError, ConfigError, *_MISREADINGS) as error:
+        except (OSError, ConfigError, *MISREADINGS) as error:
             raise self.damage(name, getattr(error, "strerror", None) or error) from None
 
     def damage(self, name: str, cause: object) -> NceLmError:
@@ -448,6 +473,11 @@ class Run:
             f"{self.path} has been replaced since the model was loaded. Load it again."
         )
 
+    def refuse_if_replaced(self) -> None:
+        """Raise NceLmError if the run that was opened is no longer in its folder."""
+        if not self.has(MANIFEST) or self._is_replaced():
+            raise self.replacement()
+
     def _is_replaced(self) -> bool:
         """Whether another run has begun in the folder since its manifest was read."""
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -457,8 +487,13 @@ class Run:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Tells its model from any other, wherever it is kept."""
-        return self.manifest.get("id"), self.report.get("best_step"), self.report.get("seconds")
+        """Return values that tell its model from any other, wherever it is kept.
+
+        An unfinished run has no report, and its model is known by the step of the weights that
+        were read. So ask for this after the model has been loaded.
+        """
+        step = self.report.get("best_step") if self.report else self._step_read
+        return self.manifest.get("id"), step, self.report.get("seconds")
 
     @property
     def _id(self) -> str | None:
@@ -492,7 +527,14 @@ class Run:
         return (self.location / name).read_bytes()
 
     def read(self, name: str) -> str:
-        return self.checked(name).read_bytes().decode()
+        with self.checking(name) as path:
+            return path.read_bytes().decode()
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[Path]:
+        """Yield the path of a file that has the right checksum, and keeps it during the block."""
+        with unchanged(self.location / name, self.path / name):
+            yield self.checked(name)
 
     def checked(self, name: str) -> Path:
         with self.reading(MANIFEST):
@@ -517,6 +559,12 @@ def lexicon_files(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, str
     name = PHRASES if tokenizer.config.phrases else TOKENIZER
     files = {VOCABULARY: vocabulary.table.decode(), name: tokenizer.definition}
     return {name: text for name, text in files.items() if text}
+
+
+def shareable_path(path: str) -> str:
+    """Return a path as it is if it leads down from the working folder, or else its last part."""
+    is_local = not Path(path).is_absolute() and ".." not in Path(path).parts
+    return path if is_local else Path(path).name
 
 
 def _new_manifest(facts: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """Files of tensors: safetensors, with a format version, other facts and a checksum of them all.
 
-They are written and mapped here, since the library would hold a copy of each in memory.
+They are written and read here, because the safetensors library would hold a copy of each tensor in
+memory, and would map a file that may change.
 """
 
 import json
+import os
 import zlib
+from mmap import ACCESS_COPY, mmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from nce_lm.arrays import Array
+from nce_lm.sources.snapshots import map_snapshot
 from nce_lm.storage.upgrade import FORMAT_VERSION, refuse_newer_format
 from nce_lm.system import checksum_of, sampled_parts
 
@@ -20,11 +23,23 @@ Arrays = dict[str, Array]
 MISMATCH = "it does not match config.yaml and vocabulary.tsv"
 
 _LINE = 64  # bytes in a cache line
+_LENGTH_BYTES = 8  # A file starts with the length of its header.
+_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
+_METADATA = "__metadata__"
+_WRONG_LENGTH = "it is cut short, or has changed since it was saved"
 
 
 class Tensors(NamedTuple):
     arrays: Arrays
     facts: dict[str, Any]  # any JSON values
+
+
+class _Header(NamedTuple):
+    """What a file says of itself before its data."""
+
+    facts: dict[str, Any]
+    entries: dict[str, dict[str, Any]]  # each tensor's dtype, shape and data_offsets
+    data_start: int
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:
@@ -43,25 +58,38 @@ def size_of(tensors: Tensors) -> int:
 
 
 def read_facts(path: Path) -> dict[str, Any]:
-    """This also checks the file's layout. Damage raises ValueError."""
-    try:
-        with safe_open(path, "np") as file:
-            facts = {key: json.loads(text) for key, text in (file.metadata() or {}).items()}
-    except SafetensorError as error:
-        raise ValueError(error) from None
-    refuse_newer_format(facts["format_version"], path)
-    return facts
+    """Return a file's facts, having checked its layout. Damage raises ValueError."""
+    with path.open("rb") as file:
+        header = _read_header(file, path)
+        _check_layout(header, os.fstat(file.fileno()).st_size)
+    return header.facts
+
+
+def read_unchecked_bytes(path: Path, name: str) -> bytes:
+    """Return the bytes of one tensor, without reading or checking the rest of the file."""
+    with path.open("rb") as file:
+        header = _read_header(file, path)
+        _check_layout(header, os.fstat(file.fileno()).st_size)
+        start, end = header.entries[name]["data_offsets"]
+        file.seek(header.data_start + start)
+        return file.read(end - start)
 
 
 def read_tensors(path: Path) -> Tensors:
-    """Mapped, so that several processes share their memory, and checked."""
-    facts, arrays = read_facts(path), {}
-    data = np.asarray(np.memmap(path, np.uint8, "c"))
-    start = 8 + int.from_bytes(data[:8].data, "little")
-    for name, x in json.loads(data[8:start].tobytes()).items():
-        if name != "__metadata__":
-            dtype = f"{x['dtype'][0].lower()}{int(x['dtype'][1:]) // 8}"
-            arrays[name] = data[start:][slice(*x["data_offsets"])].view(dtype).reshape(x["shape"])
+    """Return a file's tensors and facts, checked. Damage raises ValueError.
+
+    The arrays lie in a snapshot of the file, so processes share their memory, and they stay as
+    they are whatever happens to the file.
+    """
+    snapshot = map_snapshot(path, ACCESS_COPY)  # torch wants arrays that it could write to.
+    header = _read_header(snapshot, path)
+    _check_layout(header, len(snapshot))
+    data = np.frombuffer(snapshot, np.uint8)[header.data_start :]
+    facts, arrays = header.facts, {}
+    for name, entry in header.entries.items():
+        start, end = entry["data_offsets"]
+        kind, bits = entry["dtype"][0].lower(), int(entry["dtype"][1:])
+        arrays[name] = data[start:end].view(f"{kind}{bits // 8}").reshape(entry["shape"])
     expected = facts.pop("checksum", None)
     if facts["format_version"] >= 5:
         is_whole = expected == _checksum(arrays, facts)
@@ -72,8 +100,32 @@ def read_tensors(path: Path) -> Tensors:
     return Tensors(arrays, facts)
 
 
+def _read_header(file: BinaryIO | mmap, path: Path) -> _Header:
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    if not 0 < length <= _MAX_HEADER_BYTES:
+        raise ValueError("it does not start with a header")
+    text = file.read(length)
+    if len(text) < length:
+        raise ValueError(_WRONG_LENGTH)
+    entries = json.loads(text.decode())
+    facts = {key: json.loads(value) for key, value in entries.pop(_METADATA).items()}
+    refuse_newer_format(facts["format_version"], path)
+    return _Header(facts, entries, _LENGTH_BYTES + length)
+
+
+def _check_layout(header: _Header, file_size: int) -> None:
+    """Raise ValueError unless the tensors fill the rest of the file, with no gap or overlap."""
+    position = 0
+    for start, end in sorted(entry["data_offsets"] for entry in header.entries.values()):
+        if start != position or end < start:
+            raise ValueError("its tensors overlap, or have gaps between them")
+        position = end
+    if header.data_start + position != file_size:
+        raise ValueError(_WRONG_LENGTH)
+
+
 def _header(arrays: Arrays, facts: dict[str, Any]) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {key: json.dumps(x) for key, x in facts.items()}}
+    header: dict[str, Any] = {_METADATA: {key: json.dumps(x) for key, x in facts.items()}}
     end = 0
     for name, array in arrays.items():
         dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"

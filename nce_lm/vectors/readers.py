@@ -13,6 +13,7 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError, log
 from nce_lm.sources.files import Source, find_sources, mapped, unpack
 from nce_lm.sources.lookalikes import ARCHIVES
+from nce_lm.sources.snapshots import unchanged
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_run
 from nce_lm.vectors import fasttext
@@ -35,6 +36,11 @@ def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> Wor
     if not path or path.is_dir() or is_exported(path):
         return vectors_of(find_run(path, None))
     (source,) = find_sources([path])
+    with unchanged(path, path):
+        return _read_file(source, path, reading)
+
+
+def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
     head, blocks = unpack(source, source.blocks())
     for pattern, what, advice in _OTHER_FORMATS:
         if re.match(pattern, head, re.DOTALL):

@@ -229,3 +229,25 @@ def test_adding_words_needs_a_model_and_leaves_subwords_as_they_are(sample_run):
     parent = sample_run("--tokenizer=bpe")
     report = run_cli("train", SAMPLE, "--add-words", "--init-from", parent, "--json").json()
     assert report["vocabulary_size"] == nce_lm.load(parent).info()["vocabulary_size"]
+
+
+@pytest.mark.parametrize("separator", ["\t", " "])
+@pytest.mark.parametrize("backoff", [[], ["-0.5"]])
+def test_an_arpa_file_of_unigrams_alone_is_mixed(separator, backoff):
+    log10s = {"<unk>": -1, "<s>": -99, "</s>": -0.69897, "w1": -0.39794, "w2": -0.5228787}
+    rows = [separator.join([str(x), word, *backoff]) for word, x in log10s.items()]
+    lines = ["\\data\\", "ngram 1=5", "", "\\1-grams:", *rows, "", "\\end\\", ""]
+    unigrams = write("\n".join(lines), "unigrams.arpa")
+    mix(unigrams, arpa(), "--weights", "1,0").succeeded()
+    expected = log10s["w2"] + log10s["w1"] + log10s["</s>"]
+    assert nce_lm.load("mixed").score("w2 w1").log10_prob == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("length", [25, 40, 60, 100, -30, -7])
+@pytest.mark.parametrize("cuts_stream", [False, True])
+def test_a_cut_arpa_file_is_blamed_by_its_own_name_only(length, cuts_stream):
+    text = arpa().read_bytes()
+    data = gzip.compress(text)[:length] if cuts_stream else gzip.compress(text[:length])
+    outcome = mix(write(data, "cut.arpa.gz"), arpa(), "--weights", "1,1")
+    outcome.refused(1, "cut.arpa.gz is")
+    assert "/" not in outcome.err.replace("</s>", "") and "b'" not in outcome.err

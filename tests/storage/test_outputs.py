@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -182,3 +184,42 @@ def test_rejects_go_through_a_descriptor_after_what_it_has(sample_run):
         run_cli("filter", "-m", sample_run(), write("the lamp\n"), *options).succeeded()
         log.write("after\n")
     assert Path("log").read_text() == "before\nthe lamp\nafter\n"
+
+
+def test_an_export_of_another_kind_of_model_is_not_replaced(sample_run, classifier_run):
+    out = Path("model.ncelm")
+    run_cli("export", "-m", sample_run(), "--out", out).succeeded()
+    for model in (classifier_run, sample_run()):
+        before = out.read_bytes()
+        run_cli("export", "-m", model, "--out", out).refused(2, "--overwrite")
+        assert out.read_bytes() == before
+        run_cli("export", "-m", model, "--out", out, "--overwrite").succeeded()
+        run_cli("export", "-m", model, "--out", out).succeeded()
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_two_commands_may_write_one_output_at_once(name, sample_run, monkeypatch):
+    """The second command runs whole at the moment before the first puts its draft in place."""
+    run, replace, outcomes = sample_run(), os.replace, []
+
+    def replace_after_a_rival(draft, target):
+        if Path(target).name == name:
+            monkeypatch.setattr(os, "replace", replace)
+            outcomes.append(written(name, run))
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", replace_after_a_rival)
+    outcomes.append(written(name, run))
+    outcomes.append(written(name, run))  # The file that won is known as an earlier output.
+    assert [outcome.status for outcome in outcomes] == [0, 0, 0]
+    assert not outputs.drafts_in(Path())
+
+
+def test_the_draft_of_a_killed_process_is_removed():
+    script = "import os, pathlib; from nce_lm.outputs import atomic\n"
+    script += "with atomic(pathlib.Path('out').absolute(), []): os.kill(os.getpid(), 9)"
+    subprocess.run([sys.executable, "-c", script], check=False)
+    assert outputs.drafts_in(Path())
+    with outputs.Target(Path("out"), "note", []).writing() as draft:
+        draft.write_text("whole")
+    assert not outputs.drafts_in(Path())

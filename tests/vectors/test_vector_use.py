@@ -16,6 +16,7 @@ from helpers import run_cli, write
 from safetensors.numpy import load_file
 
 import nce_lm
+from nce_lm.sources import snapshots
 from nce_lm.vectors import sets
 from nce_lm.vectors.readers import open_vectors
 
@@ -306,7 +307,7 @@ def test_fasttexts_models_are_read(shortest):
         vectors("nearest", "x", "-m", write(data[:size])).refused(1, "cannot read the fastText")
 
 
-def test_the_python_object_agrees_with_gensims(vector_run, trained):
+def test_the_python_object_agrees_with_gensims(vector_run, trained, monkeypatch):
     ours = nce_lm.load_vectors(vector_run())
     theirs = ours.to_gensim()
     expected = theirs.most_similar(["rivera", "stonea"], ["riverb"], topn=4)
@@ -320,9 +321,10 @@ def test_the_python_object_agrees_with_gensims(vector_run, trained):
     assert ("rivera" in ours, "nile" in ours, len(ours)) == (True, False, len(theirs))
     with pytest.raises(KeyError, match="Did you mean 'rivera'"):
         ours["RIVERA"]
-    assert str(ours.path / "vectors.safetensors") in [
-        x.path for x in psutil.Process().memory_maps()
-    ]
+    monkeypatch.setattr(snapshots, "SMALLEST_SHARED_BYTES", 1)
+    matrix = nce_lm.load_vectors(ours.path).matrix
+    assert not matrix.flags.owndata
+    assert any("nce-lm-snapshots" in x.path for x in psutil.Process().memory_maps())
     assert len(data := pickle.dumps(ours)) < 1000
     assert pickle.loads(data).words == ours.words
     ours.words.sort()
