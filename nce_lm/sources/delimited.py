@@ -17,6 +17,17 @@ _MOST_TITLES = 20  # lines above the header
 _FEWEST_ROWS = 20  # after a quote that is still open, to show that it is text
 _QUOTED = rb'"((?:[^"]++|"")*+)'
 _UNCLOSED = re.compile(_QUOTED + rb"\Z")
+_INDENTATION = re.compile(rb"\n\t+")
+
+# These complete "line 7 …".
+_NEVER_CLOSED = (
+    "opens a quote that is never closed. If the file is not cut short, write each quote inside a "
+    'cell as ""'
+)
+_AMBIGUOUS = (
+    "has ambiguous quotes: they may hold one cell with indented lines, or be text in several rows "
+    "whose first cells are empty. Save the table as CSV, which leaves no doubt"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ def split_rows(
     data: bytes, delimiter: bytes, width: int, is_whole: bool
 ) -> Iterator[tuple[int, list[bytes]]]:
     """The lines that each row takes, and its cells. Unless the data `is_whole`, it stops before a
-    row whose quotes are still open. Raises ValueError if CSV ends so.
+    row whose quotes are still open. Raises ValueError if CSV ends so, or if quotes are ambiguous.
     """
     end_of_cell = rb"(%b|\r*\n|\r*\Z)" % (escaped := re.escape(delimiter))
     quoted = re.compile(_QUOTED + b'"' + end_of_cell)
@@ -75,6 +86,7 @@ def split_rows(
         while after == delimiter:
             match = quoted.match(data, start)
             if match and not _is_rows(data, match, delimiter, width):
+                _refuse_if_ambiguous(data, match, delimiter, width)
                 cells.append(match[1].replace(b'""', b'"'))
                 lines += match[1].count(b"\n")
             else:
@@ -83,7 +95,7 @@ def split_rows(
                     if not is_whole:
                         return
                     if delimiter != b"\t":
-                        raise ValueError("opens a quote that is never closed")
+                        raise ValueError(_NEVER_CLOSED)
                 match = bare.match(data, start)
                 assert match
                 cells.append(match[1].rstrip(b"\r"))
@@ -91,17 +103,56 @@ def split_rows(
         yield lines, cells
 
 
+def may_end_open_row(data: bytes, delimiter: bytes) -> bool:
+    """Return whether these lines, which begin inside a quoted cell, may complete the cell's row.
+
+    Only the new lines are looked at, so asking again and again about a long row takes linear time.
+    """
+    rows = split_rows(b'"' + data, delimiter, width=0, is_whole=False)
+    return next(rows, None) is not None
+
+
 def _is_rows(
     data: bytes, quoted: re.Match[bytes], delimiter: bytes, width: int, fewest: int = 1
 ) -> bool:
-    """Much TSV quotes nothing, and there a quotation may open in one cell and close in any later
-    one. Then the lines that it touches are whole rows as they stand.
+    """Return whether what looks like one quoted cell of TSV is really text in several cells.
+
+    Much TSV quotes nothing, and there a quotation may open in one cell and close in any later one.
+    The lines that it touches, of which there must be `fewest`, are then whole rows as they stand.
     """
-    if delimiter != b"\t" or not re.search(rb"[\t\n]", quoted[1]) or b"\n\t" in quoted[1]:
-        return False  # the last is an indented line
-    start, end = data.rfind(b"\n", 0, quoted.start()) + 1, data.find(b"\n", quoted.end()) + 1
-    lines = [x for x in data[start : end or None].split(b"\n") if x.strip(b"\r")]
-    return len(lines) >= fewest and all(x.count(delimiter) == width - 1 > 0 for x in lines)
+    if delimiter != b"\t" or not re.search(rb"[\t\n]", quoted[1]):
+        return False
+    if _has_tabs_only_as_indentation(quoted[1]):
+        return False
+    return _touches_whole_rows(data, quoted, width, fewest)
+
+
+def _refuse_if_ambiguous(
+    data: bytes, quoted: re.Match[bytes], delimiter: bytes, width: int
+) -> None:
+    """Raise ValueError if a cell's indented lines could as well be rows with empty first cells.
+
+    A doubled quote shows that a program quoted the cell. A single indented line is taken for the
+    start of a paragraph, and nothing but a run of lines that all fit the columns raises doubt.
+    """
+    if delimiter != b"\t" or b'""' in quoted[1] or not _has_tabs_only_as_indentation(quoted[1]):
+        return
+    if _touches_whole_rows(data, quoted, width, fewest=3):
+        raise ValueError(_AMBIGUOUS)
+
+
+def _has_tabs_only_as_indentation(text: bytes) -> bool:
+    return b"\t" in text and b"\t" not in _INDENTATION.sub(b"", text)
+
+
+def _touches_whole_rows(data: bytes, quoted: re.Match[bytes], width: int, fewest: int) -> bool:
+    """Return whether the match touches at least `fewest` lines, each of which has `width` cells."""
+    if width < 2:
+        return False
+    start = data.rfind(b"\n", 0, quoted.start()) + 1
+    end = data.find(b"\n", quoted.end(1)) + 1 or len(data)
+    lines = [line for line in data[start:end].split(b"\n") if line.strip(b"\r")]
+    return len(lines) >= fewest and all(line.count(b"\t") == width - 1 for line in lines)
 
 
 def _filled(names: list[str]) -> int:

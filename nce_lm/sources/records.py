@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from nce_lm.sources.cleaning import (
     clean_record,
     is_clean,
 )
-from nce_lm.sources.delimited import Header, find_header, split_rows
+from nce_lm.sources.delimited import Header, find_header, may_end_open_row, split_rows
 from nce_lm.sources.files import PARQUET, Layout, Source, open_text, total_size
 from nce_lm.sources.lookalikes import refuse_json, warn_of_columns
 from nce_lm.workers import cached_property
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 BATCH_BYTES = 1 << 19
 MAX_LINE_BYTES = 256 << 20
+
+_SHORT_ROW_BYTES = 1 << 16  # An open row that is shorter than this costs little to split again.
 
 # Gives the part of a line that is to be scored. Its ValueError completes "line 7 …".
 Extract = Callable[[bytes], bytes]
@@ -135,8 +137,12 @@ class Columns(Batch):
 class Opened:
     """A source whose format is known."""
 
-    def __init__(self, source: Source, config: InputConfig, is_list: bool = False) -> None:
-        """An n-best list is lines, whatever its name."""
+    def __init__(
+        self, source: Source, config: InputConfig, is_list: bool = False, warns: bool = True
+    ) -> None:
+        """An n-best list is lines, whatever its name. If it `warns`, it says when a file that is
+        read as plain text looks like a table.
+        """
         if config.plain and config.field is not None:
             raise ConfigError("--plain reads lines of text, and --field records. Give only one.")
         self.source, self.config, self._header = source, config, None
@@ -147,7 +153,7 @@ class Opened:
             refuse_json(self.layout.head, source.name, config.field)
         if config.field is not None:
             self._header = find_header(self.layout.head, source.name, config)
-        elif not (is_list or config.plain or self.layout is PARQUET):
+        elif warns and not (is_list or config.plain or self.layout is PARQUET):
             warn_of_columns(self.layout.head, source.name)
 
     @property
@@ -187,40 +193,77 @@ class Opened:
                 )
 
     def _rows(self, header: Header) -> Iterator[Rows]:
-        """Blank lines are no rows, and nor are a spreadsheet's empty ones."""
-        waiting: list[bytes] = []
-        number, heading, name = 1, b"", self.source.name
-        for batch in chain(self._lines(), [None]):
-            waiting += batch.lines if batch else []
-            if not heading:
-                if len(waiting) < header.lines:
-                    continue
-                heading, waiting = b"".join(waiting[: header.lines]), waiting[header.lines :]
-                number += header.lines
-            data = b"".join(self.layout.blocks_to_utf8(iter([b"".join(waiting)])))
-            numbers: list[int] = []
-            rows, at = Rows(self.source, self.layout, numbers, header, heading, [], []), 0
-            try:
-                for lines, cells in split_rows(
-                    data, header.delimiter, len(header.names), not batch
-                ):
-                    if any(map(bytes.strip, cells)) or (len(cells) == 1 and b'"' in waiting[at]):
-                        numbers.append(number + at)
-                        rows.lines.append(b"".join(waiting[at : at + lines]))
-                        rows.cells.append(cells)
-                    at += lines
-            except ValueError as error:
-                raise NceLmError(
-                    f"{name}, line {number + at} {error}. If the file is not cut short, write each "
-                    'quote inside a cell as "".'
-                ) from None
+        """Yield the rows of a table as they become complete."""
+        batches = self._lines()
+        lines: list[bytes] = []
+        for batch in batches:
+            lines += batch.lines
+            if len(lines) >= header.lines:
+                break
+        heading = b"".join(lines[: header.lines])
+        waiting = lines[header.lines :]  # the lines that are not yet part of a complete row
+        number = 1 + header.lines
+        is_whole = False
+        while True:
+            rows, lines_used = self._split_table(waiting, number, header, heading, is_whole)
             yield rows
-            number, waiting = number + at, waiting[at:]
-            if sum(map(len, waiting)) > MAX_RECORD_BYTES:
+            if is_whole:
+                return
+            number += lines_used
+            waiting = waiting[lines_used:]
+            waiting_bytes = sum(map(len, waiting))
+            if waiting_bytes > MAX_RECORD_BYTES:
                 raise NceLmError(
-                    f"{name}, line {number} starts a row of over {MAX_RECORD_BYTES >> 20} MiB, "
-                    "which is the limit. Is a quote left open?"
+                    f"{self.source.name}, line {number} starts a row of over "
+                    f"{MAX_RECORD_BYTES >> 20} MiB, which is the limit. Is a quote left open?"
                 )
+            more = self._lines_until_row_may_end(batches, header, waiting_bytes)
+            is_whole = not more
+            waiting += more
+
+    def _lines_until_row_may_end(
+        self, batches: Iterator[Lines], header: Header, open_bytes: int
+    ) -> list[bytes]:
+        """Read on until an open row of that size is worth splitting again. Return [] at the end.
+
+        Splitting it again after every batch would take quadratic time. It is split again when it
+        may have ended, when it has passed the limit, and each time that its size has doubled,
+        since enough further lines can show that a quote in TSV was only text.
+        """
+        lines: list[bytes] = []
+        size = open_bytes
+        for batch in batches:
+            lines += batch.lines
+            size += len(batch.data)
+            if open_bytes < _SHORT_ROW_BYTES or size > min(2 * open_bytes, MAX_RECORD_BYTES):
+                break
+            if may_end_open_row(self._to_utf8(batch.data), header.delimiter):
+                break
+        return lines
+
+    def _split_table(
+        self, lines: list[bytes], number: int, header: Header, heading: bytes, is_whole: bool
+    ) -> tuple[Rows, int]:
+        """Return the complete rows in the lines, the first of which has that number, and how many
+        lines they take. Blank lines are no rows, and nor are a spreadsheet's empty ones.
+        """
+        numbers: list[int] = []
+        rows = Rows(self.source, self.layout, numbers, header, heading, [], [])
+        data = self._to_utf8(b"".join(lines))
+        used = 0
+        try:
+            for count, cells in split_rows(data, header.delimiter, len(header.names), is_whole):
+                if any(map(bytes.strip, cells)) or (len(cells) == 1 and b'"' in lines[used]):
+                    numbers.append(number + used)
+                    rows.lines.append(b"".join(lines[used : used + count]))
+                    rows.cells.append(cells)
+                used += count
+        except ValueError as error:
+            raise NceLmError(f"{self.source.name}, line {number + used} {error}.") from None
+        return rows, used
+
+    def _to_utf8(self, data: bytes) -> bytes:
+        return b"".join(self.layout.blocks_to_utf8(iter([data])))
 
     def _columns(self, is_whole: bool) -> Iterator[Columns]:
         from nce_lm.sources.parquet import read_tables

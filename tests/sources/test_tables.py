@@ -7,8 +7,9 @@ import io
 import json
 import random
 import sys
-from itertools import combinations
+from itertools import chain, combinations, repeat
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +20,7 @@ import nce_lm
 from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.sources import records
 from nce_lm.sources.cleaning import clean_quickly, clean_string
-from nce_lm.sources.files import find_sources
+from nce_lm.sources.files import Source, find_sources
 from nce_lm.sources.lines import read_text
 
 TEXTS = ["w1 w2", 'blorf, "snee";\té|', "w1 w2\n\nw1  w2", "", '"zork']
@@ -246,3 +247,54 @@ def test_parquet_names_its_extra(trained, monkeypatch):
     monkeypatch.delitem(sys.modules, "nce_lm.sources.parquet", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     run_cli("eval", "-m", trained, write(FORMS["parquet"]), "--field", "t").refused(1, "[parquet]")
+
+
+def test_a_quotation_over_rows_with_empty_first_cells_is_text(trained):
+    table = write('who\tsaid\tn\nann\t"it rose\t2\n\tit fell\t1\n\tit sank"\t0\n')
+    found = run_cli("score", "-m", trained, table, "--field", "said").succeeded().out.split()
+    expected = nce_lm.load(trained).score(['"it rose', "it fell", 'it sank"'])
+    assert [*map(float, found)] == pytest.approx([x.log10_prob for x in expected], abs=1e-5)
+
+
+def test_quotes_that_fit_both_readings_are_refused(trained):
+    table = write('who\tsaid\nann\t"it rose\n\tit fell\n\tit sank"\n')
+    run_cli("score", "-m", trained, table, "--field", "said").refused(1, "line 2 has ambiguous")
+    assert text_of(write('n\ttext\n1\t"a ""b""\n\tc\n\td"\n')) == b'a "b"\nc\nd\n'
+
+
+def piped(blocks):
+    """Return the rows of a table that arrives in those blocks, as from a pipe."""
+    pipe = mock.Mock(read=lambda _: next(blocks, b""))
+    source = Source("pipe", copy=pipe)
+    return records.Opened(source, InputConfig(field="text")).batches()
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "line"),
+    [(b",", b"2,more\n"), (b",", b'2,""\n'), (b",", b'","\n'), (b"\t", b"x\n")],
+)
+def test_an_endless_row_is_refused_after_linear_work(delimiter, line, monkeypatch):
+    limit, split, sizes = 1 << 19, records.split_rows, []
+
+    def counting(data, *more):
+        sizes.append(len(data))
+        return split(data, *more)
+
+    monkeypatch.setattr(records, "split_rows", counting)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", limit)
+    monkeypatch.setattr(records, "_SHORT_ROW_BYTES", 100)
+    start = b'id,text\n1,"stray\n'.replace(b",", delimiter)
+    with pytest.raises(nce_lm.NceLmError, match="line 2 starts a row of over"):
+        list(piped(chain([start], repeat(line * 200))))
+    assert sum(sizes) < 4 * limit
+
+
+def test_a_long_row_is_answered_as_soon_as_it_has_arrived():
+    def blocks():
+        yield b'id,text\n1,"'
+        yield from [b'a ""long"" cell\n' * 1000] * 20
+        yield b'ends"\n'
+        pytest.fail("It waited for more input.")
+
+    rows = next(batch for batch in piped(blocks()) if batch.cells)
+    assert rows.contents() == [b'a "long" cell\n' * 20_000 + b"ends"]
