@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from nce_lm.devices.runtime import Runtime
 
 _CALIBRATION_BYTES = 50_000
-# Beyond these, in nats, a quick ln Z gets a warning.
+# Beyond these, in nats, a quick ln Z is not the default, and gets a warning if it is asked for.
 _SELF_NORMALISED_SD = 0.5
 _LARGEST_BIAS = 0.03
 _LIGHT_WORK = 100_000  # multiplications for a token, for each thread
@@ -133,6 +133,11 @@ class Engine:
         plain = LeavingOut(self.backend, counts, self.run.vocabulary, method, "line", False, 0, 0)
         return plain.measure_memorisation(corpus, held_out)
 
+    @property
+    def networks(self) -> list["Engine"]:
+        """Return the single models of ours that it is made of, passing over any of KenLM's."""
+        return [self]
+
     def own_members(self) -> list["Engine"]:
         """The single models that it is made of."""
         return [self]
@@ -156,7 +161,10 @@ class Engine:
 
     @property
     def default_log_z(self) -> LogZ:
-        return "learnt" if self.parts.head else self.careful_log_z
+        """Return the quickest way to find ln Z that was not far off on the held-out text."""
+        measured = self._stored_calibration
+        is_biased = measured and abs(measured.learnt_error_mean or 0) > _LARGEST_BIAS
+        return "learnt" if self.parts.head and not is_biased else self.careful_log_z
 
     @property
     def careful_log_z(self) -> LogZ:
@@ -327,6 +335,7 @@ class Scorer:
         if context == "stream" and not (bos and eos):
             raise ConfigError("--context stream takes whole lines, with their starts and ends.")
         self.context = context
+        self.leave_out = leave_out
         self._network_context, self.remembers = engine.reading(context, memory)
         self._trail: tuple[Ids, Doubles] | None = None
         if leave_out is not False and not (bos and eos):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import CPU, encoded, random_model, run_cli, vocabulary_of, write, zipf
 
+import nce_lm
 from nce_lm.config.schema import ModelConfig
 from nce_lm.inference import reference
 from nce_lm.inference.backend import LogZMethod, Parts
@@ -130,3 +131,11 @@ def test_an_unseen_word_costs_more_than_a_literal_unk(trained):
 def test_a_high_oov_rate_gets_a_warning_with_its_cause(text, cause, trained):
     err = run_cli("eval", "-m", trained, write(text)).succeeded().err
     assert cause in err if cause else "warning" not in err
+
+
+def test_a_learnt_ln_z_that_is_far_off_is_not_the_default(trained, monkeypatch):
+    assert nce_lm.load(trained).info()["default_log_z"] == "learnt"
+    monkeypatch.setattr("nce_lm.inference.scoring._LARGEST_BIAS", -1)
+    model = nce_lm.load(trained)
+    assert model.score("w1 w2").log_prob == model.score("w1 w2", log_z="exact").log_prob
+    assert model.info()["default_log_z"] == "exact"
