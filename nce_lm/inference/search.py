@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,40 +14,54 @@ from nce_lm.inference.backend import State
 
 # Costs, from the lowest, with their tokens.
 Choices = Iterator[tuple[float, int]]
+# Is given the cost of a prefix, the state before its last token, and the prefix.
+Visit = Callable[[float, State, tuple[int, ...]], None]
+
+
+class _Branch(NamedTuple):
+    """A prefix that is still to be visited."""
+
+    visit: Visit
+    state: State  # before its last token
+    ids: tuple[int, ...]
+    alternatives: Choices  # to its last token
 
 
 class Search:
     def __init__(self) -> None:
-        # A cost, a tie-break, and either a word or the way to the next-best token of a prefix.
-        self.queue: list[tuple[float, int, str | tuple[State, tuple[int, ...], Choices]]] = []
+        # Each entry is a cost, a tie-break, and either a word or a prefix.
+        self.queue: list[tuple[float, int, str | _Branch]] = []
         self._ties = count()
 
-    def offer(self, state: State, prefix: tuple[int, ...], choices: Choices) -> None:
-        """The tokens that may follow a prefix, which has led to that state."""
-        if choice := next(choices, None):
-            entry = state, (*prefix, choice[1]), choices
-            heapq.heappush(self.queue, (choice[0], next(self._ties), entry))
+    def offer(self, visit: Visit, state: State, prefix: tuple[int, ...], choices: Choices) -> None:
+        """Add the tokens that may follow a prefix, which has led to that state.
+
+        `visit` will be called for each longer prefix when it has become the likeliest.
+        """
+        choice = next(choices, None)
+        if choice:
+            cost, token = choice
+            branch = _Branch(visit, state, (*prefix, token), choices)
+            heapq.heappush(self.queue, (cost, next(self._ties), branch))
 
     def found(self, cost: float, word: str) -> None:
         heapq.heappush(self.queue, (cost, next(self._ties), word))
 
-    def words(
-        self, visit: Callable[[float, State, tuple[int, ...]], None], patience: int
-    ) -> Iterator[tuple[str, float]]:
-        """With their probabilities. `visit` gets each prefix, and the state before its last token.
-        The search ends after so many in a row have given no word.
-        """
-        seen, tried = {""}, 0
-        while self.queue and (tried := tried + 1) < patience:
+    def words(self, patience: int) -> Iterator[tuple[str, float]]:
+        """Yield words with their probabilities, until `patience` prefixes in a row give none."""
+        seen = {""}
+        tried = 1
+        while self.queue and tried < patience:
             cost, _, entry = heapq.heappop(self.queue)
             if isinstance(entry, str):
                 if entry not in seen:
                     yield entry, math.exp(-cost)
-                tried, seen = 0, seen | {entry}
+                seen.add(entry)
+                tried = 1
             else:
-                state, ids, choices = entry
-                self.offer(state, ids[:-1], choices)
-                visit(cost, state, ids)
+                self.offer(entry.visit, entry.state, entry.ids[:-1], entry.alternatives)
+                entry.visit(cost, entry.state, entry.ids)
+                tried += 1
 
 
 def choices_of(cost: float, log_probs: NDArray[np.floating], ids: Places) -> Choices:

@@ -105,7 +105,7 @@ class Words:
                 state = stepper.step(before, last)[1]
                 ending = self._ending(log_probs := stepper.backend.next_log_probs([state])[0])
                 inside = ~edges.opens | (edges.opens_unspaced & edges.is_blank[last])
-                search.offer(state, ids, choices_of(cost, log_probs, np.flatnonzero(inside)))
+                search.offer(visit, state, ids, choices_of(cost, log_probs, np.flatnonzero(inside)))
             # Text never has another spelling of it.
             is_run_on = is_unspaced or edges.opens_unspaced[ids[0]]
             if ("\ufffd" not in word) if is_run_on else stepper.ids_of(word, not prefix) == ids:
@@ -113,8 +113,9 @@ class Words:
 
         log_probs, is_whole = stepper.backend.next_log_probs([state])[0], is_unspaced or not prefix
         paid = 0 if is_whole else self._ending(log_probs)
-        search.offer(state, (), choices_of(paid, log_probs, np.flatnonzero(edges.opens | is_whole)))
-        yield from search.words(visit, _MOST_PREFIXES)
+        first_tokens = np.flatnonzero(edges.opens | is_whole)
+        search.offer(visit, state, (), choices_of(paid, log_probs, first_tokens))
+        yield from search.words(_MOST_PREFIXES)
         if search.queue:
             log.warning("the next word is too uncertain to rank more whole words from subwords.")
 

@@ -1,6 +1,7 @@
 """A word that is partly typed."""
 
 import math
+from random import Random
 
 import pytest
 import tokenizers
@@ -72,3 +73,60 @@ def test_without_spaces_it_offers_the_rest_of_a_piece():
     assert "浄土真宗" in model.tokens
     (rest, chance), *_ = model.complete("東、浄土真")
     assert rest == "宗" and 0.5 < chance <= 1
+
+
+WORDS = ["legislation", "legislative", "land", "slaughter", "Senate", "same", "island", "lander"]
+
+
+@pytest.fixture(scope="module")
+def subword_run(tmp_path_factory):
+    """A model with so few subwords that its words take several. One line has `legislander`."""
+    folder, random = tmp_path_factory.mktemp("subwords"), Random(0)
+    pieces = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    parts = "we legis legis(land(lat(ion(ive(er(aughter s is Sen sa(ate(me"
+    pieces.train_from_iterator([parts] * 2, show_progress=False)
+    pieces.save(str(folder / "pieces.json"))
+    lines = [" ".join(["we", *random.choices(WORDS, k=6)]) for _ in range(400)]
+    corpus = write("\n".join([*lines, "we legislander"]), folder / "corpus.txt")
+    valid = write("\n".join(lines[:30]), folder / "valid.txt")
+    options = "--tokenizer", folder / "pieces.json", "--dim", 16, "--epochs", 2
+    run_cli("train", corpus, "--valid", valid, *options, "--out", folder / "run").succeeded()
+    return folder / "run"
+
+
+def suggested(model, text):
+    return {word for word, _ in model.complete(text, 10)}
+
+
+@pytest.mark.parametrize("before", ["", "we ", "we ("])
+def test_subwords_give_only_real_words_in_the_case_that_is_typed(before, subword_run):
+    model = nce_lm.load(subword_run)
+    assert len(model.score("legislation").words) > 2
+    words = {"legislation", "legislative", "legislander"}
+    for case in (str.lower, str.capitalize, str.upper):
+        assert suggested(model, before + case("legisla")) == set(map(case, words))
+    assert suggested(model, f"{before}legislaug") == set()
+
+
+def test_exports_and_mixtures_offer_only_words_that_they_have(subword_run):
+    nce_lm.load(subword_run).export("model.ncelm")
+    assert suggested(nce_lm.load("model.ncelm"), "Legisla") == {"Legislation", "Legislative"}
+    run_cli("interpolate", subword_run, "model.ncelm", "--weights=.5,.5", "--out=both").succeeded()
+    assert suggested(nce_lm.load("both"), "LEGISLAN") == {"LEGISLANDER"}
+
+
+def test_a_capital_prefers_words_that_have_one(subword_run):
+    model = nce_lm.load(subword_run)
+    assert suggested(model, "we S") == {"Senate", "Same", "Slaughter"}
+    model._engine.run.case = None  # With so few capitals, the corpus counts as all lower case.
+    assert [word for word, _ in model.complete("we S", 1)] == ["Senate"]
+
+
+@pytest.mark.parametrize("corpus_case", [str, str.lower, str.upper])
+def test_whole_words_follow_the_case_that_is_typed(corpus_case):
+    lines = (corpus_case(f"The legislation {x % 9} passed\n") for x in range(200))
+    options = "--tokenizer", "words", "--dim", 16, "--epochs", 1, "--out", "run"
+    run_cli("train", write("".join(lines)), *options).succeeded()
+    model = nce_lm.load("run")
+    for case in (str.lower, str.capitalize, str.upper):
+        assert suggested(model, case("legisla")) == {case("legislation")}
