@@ -21,7 +21,11 @@ from nce_lm.errors import Interrupted, NceLmError, cannot_write, log, printable
 from nce_lm.progress import showing
 from nce_lm.system import find_place, on_stop_signal
 
-_CONTROL_CODE = re.compile(rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
+_CONTROL_CODE = re.compile(
+    rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]"
+    # Bidirectional embeddings, overrides and isolates would reorder the figures beside a word.
+    rb"|\xe2\x80[\xaa-\xae]|\xe2\x81[\xa6-\xa9]"
+)
 _ROWS = {
     "perplexity": ("perplexity", ",.2f"),
     "perplexity_known": ("  without OOV", ",.2f"),

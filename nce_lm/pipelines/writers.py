@@ -1,5 +1,6 @@
 """Writes records again in the format that they were read in, as they were or with more columns."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import compress, islice
@@ -14,6 +15,9 @@ from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Write
 from nce_lm.sources.files import Layout, Source
 from nce_lm.sources.records import Batch, Columns, Lines, Opened, Rows
+
+_FORMULA = re.compile(r"[=+\-@\t\r]")  # how a cell starts that a spreadsheet would evaluate
+_NUMBER = re.compile(r"[-+](\d+\.?\d*(e[-+]?\d+)?|inf)")
 
 
 class Output:
@@ -81,7 +85,11 @@ def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Fla
         raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
 
     def quoted(cell: str) -> str:
-        return '"' + cell.replace('"', '""') + '"' if delimiter in cell or '"' in cell else cell
+        if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+            cell = f"'{cell}"  # A spreadsheet takes this for text, and does not run it.
+        if any(character in cell for character in (delimiter, '"', "\n", "\r")):
+            return '"' + cell.replace('"', '""') + '"'
+        return cell
 
     def extended(line: bytes, cells: int, more: list[str]) -> bytes:
         end = next(end for end in ends if line.endswith(end))
