@@ -11,6 +11,7 @@ import numpy as np
 from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.inference.filter_measures import are_repetitive, figures_of
+from nce_lm.inference.own_corpus import OwnCorpusGuard
 from nce_lm.inference.scoring import Scorer, Scores, tokens_of
 from nce_lm.sources.cleaning import clean_string
 from nce_lm.sources.records import BATCH_BYTES
@@ -67,7 +68,9 @@ def judged(
 ) -> Iterator[tuple[Score, float]]:
     """Each with the figure that a filter ranks it by."""
     refuse_unknown_measure(by)
+    guard = OwnCorpusGuard(scorer, "`score` gives its figures all the same.")
     for scores in _in_batches(scorer, texts, errors):
+        guard.check(scores, "the text")
         values = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
         yield from zip(_each(scores), values.tolist(), strict=True)
 

@@ -15,9 +15,10 @@ import numpy as np
 from nce_lm.arrays import Doubles, Flags
 from nce_lm.errors import ConfigError, log
 from nce_lm.inference.filter_measures import are_repetitive
+from nce_lm.inference.own_corpus import OwnCorpusGuard
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import are_blank, measured, refuse_if_incomparable, value_of_blank
-from nce_lm.pipelines.pipeline import Pipeline, Reader, Write
+from nce_lm.pipelines.pipeline import Pipeline, Reader, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.pipelines.writers import Output
@@ -183,11 +184,21 @@ def _judged(pipeline: Reader, by: str, is_whole: bool) -> Iterator[tuple[Batch, 
         return
     assert isinstance(pipeline, Pipeline)
     count = 0
-    for scored, values in measured(pipeline.scored(is_whole=is_whole), by):
+    for scored, values in measured(_guarded(pipeline, is_whole), by):
         count += int((repeats := are_repetitive(scored.scores)).sum())
         yield scored.batch, np.where(repeats, np.inf, values), are_blank(scored.scores)
     if count:
         log.info(f"{count:,} ranked last for repeating themselves")
+
+
+def _guarded(pipeline: Pipeline, is_whole: bool) -> Iterator[Scored]:
+    """Yield the scored batches, but stop at a training file that a model would favour."""
+    way_out = "To filter it all the same, add --no-leave-out."
+    guards = [OwnCorpusGuard(scorer, way_out) for scorer in (pipeline.scorer, *pipeline.others)]
+    for scored in pipeline.scored(is_whole=is_whole):
+        for guard, scores in zip(guards, (scored.scores, *scored.others), strict=True):
+            guard.check(scores, scored.batch.source.name)
+        yield scored
 
 
 def _cutoff(criteria: Criteria, high: float) -> str:
