@@ -12,6 +12,7 @@ from helpers import (
     labelled,
     run_cli,
     topic_text,
+    with_defaults,
     write_labelled,
 )
 
@@ -77,14 +78,9 @@ def sample_run(tmp_path_factory):
     @cache
     def train(*options):
         run = tmp_path_factory.mktemp("sample") / "run"
-        small = (
-            "--dim",
-            16,
-            "--epochs",
-            5,
-            *["--tokenizer", "whitespace"] * ("--tokenizer" not in options),
-        )
-        run_cli("train", SAMPLE, *small, *options, "--out", run, *PLAIN_CPU).succeeded()
+        defaults = "--dim", 16, "--epochs", 5, "--tokenizer", "whitespace"
+        options = with_defaults(options, defaults)
+        run_cli("train", SAMPLE, *options, "--out", run, *PLAIN_CPU).succeeded()
         return run
 
     return train
@@ -104,7 +100,9 @@ def vector_run(topics, tmp_path_factory):
     @cache
     def train(*options):
         run = tmp_path_factory.mktemp("vectors") / "run"
-        run_cli("vectors", "train", topics, *SMALL_VECTORS, *options, "--out", run).succeeded()
+        run_cli(
+            "vectors", "train", topics, *with_defaults(options, SMALL_VECTORS), "--out", run
+        ).succeeded()
         return run
 
     return train

@@ -122,6 +122,13 @@ class Outcome:
             assert phrase in self.err
 
 
+def with_defaults(options, defaults):
+    """Return the options, and any `defaults` (names and values in turn) that they lack."""
+    given = {str(option).partition("=")[0] for option in options}
+    pairs = zip(defaults[::2], defaults[1::2], strict=True)
+    return [*options, *(x for name, value in pairs if name not in given for x in (name, value))]
+
+
 def run_cli(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     return Outcome(result.exit_code, result.stdout_bytes, result.stderr)
@@ -170,8 +177,16 @@ def model_config(arch="lstm", **more):
     return ModelConfig(**{"arch": arch, "dim": 8} | shape_of(arch) | more)
 
 
+def assigned_in_turn(assignments):
+    """Return the settings that the assignments give, where a later one overrides an earlier."""
+    choices = {}
+    for assignment in assignments:
+        choices |= assigned([assignment])
+    return choices
+
+
 def settings(*assignments):
-    return updated(Config(), assigned(assignments))
+    return updated(Config(), assigned_in_turn(assignments))
 
 
 def read_config(path):
@@ -180,9 +195,7 @@ def read_config(path):
 
 def prepared(paths, *assignments, hold_out=False, workers=1):
     sources = find_sources(paths if isinstance(paths, list) else [paths])
-    config = updated(
-        settings("vocabulary.min_count=1", "text.tokenizer=whitespace"), assigned(assignments)
-    )
+    config = settings("vocabulary.min_count=1", "text.tokenizer=whitespace", *assignments)
     return prepare(sources, config, hold_out=hold_out, workers=workers)
 
 

@@ -24,7 +24,7 @@ PYTHON = shlex.quote(sys.executable)
 SHORT = "--dim 20 --epochs 0.3"
 STAND_INS = {
     "bin/nce-lm": f"""
-        case "$*" in classifier*) ;; *--init-from*) more="--epochs 0.3";;
+        case "$*" in classifier*|*--init-from*--epochs*) ;; *--init-from*) more="--epochs 0.3";;
             *train*) more="{SHORT}";; esac
         case $1 in --*) exec {PYTHON} -m nce_lm --help;; esac
         exec {PYTHON} -m nce_lm "$@" $more""",

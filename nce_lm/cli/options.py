@@ -2,9 +2,8 @@
 
 import inspect
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from copy import copy
 from functools import partial, wraps
 from pathlib import Path
 from textwrap import wrap
@@ -18,14 +17,15 @@ from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
-from nce_lm.errors import ConfigError, log, suggest
+from nce_lm.errors import ConfigError, suggest
+from nce_lm.sources.snapshots import remove_unused_snapshots
 from nce_lm.system import allowed_cores
 
 READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"
 
 _ALL = "--help-all"
-_REPEATED = "repeated"
+_ARGUMENTS = "arguments"  # the key under which a context keeps its command line
 _MOST_ROWS = 12
 # A command with more options than that gives only the names of these.
 _FOLDED = """
@@ -68,8 +68,8 @@ def command(
         @wraps(function)
         def run(invocation: typer.Context, quiet: bool, **given: Any) -> None:
             with reporting(quiet, streams=streams, ranked=ranked):
-                for flag, last in invocation.meta[_REPEATED]:
-                    warn_of_repeat(flag, last)
+                refuse_repeated_options(invocation)
+                remove_unused_snapshots()
                 choices: dict[str, object] = {}
                 for name, flag in settings.items():
                     if (value := given.pop(name)) is not None:
@@ -97,14 +97,7 @@ class ShortHelp(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[_ALL] = _ALL in args
-        ctx.meta[_REPEATED] = []
-        with suppress(Exception):  # the real parsing explains it
-            values, _, given = self.make_parser(ctx).parse_args([*args])
-            ctx.meta[_REPEATED] = [
-                (option.opts[0], values[option.name or ""])
-                for option, times in Counter(given).items()
-                if times > 1 and not (option.multiple or getattr(option, "is_flag", False))
-            ]
+        ctx.meta[_ARGUMENTS] = list(args)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -136,10 +129,37 @@ class ShortGroupHelp(TyperGroup):
             formatter.write_text(" ".join(max(x.opts, key=len) for x in self.get_params(ctx)))
 
 
-def warn_of_repeat(name: str, last: str) -> None:
-    log.warning(
-        f"{name} is given more than once, and takes one value. Only the last, {last}, is used."
-    )
+def refuse_repeated_options(context: typer.Context) -> None:
+    """Raise ConfigError if an option that takes one value was given two different values.
+
+    The parser keeps only the last value. To see them all, the command line is parsed again with
+    options that collect every value.
+    """
+    collecting = copy(context.command)
+    collecting.params = [copy(parameter) for parameter in context.command.params]
+    single_valued = []
+    for parameter in collecting.params:
+        if parameter.param_type_name == "option" and not parameter.multiple:
+            parameter.multiple = True
+            single_valued.append(parameter)
+    values, _, _ = collecting.make_parser(context).parse_args(list(context.meta[_ARGUMENTS]))
+    for option in single_valued:
+        distinct = list(dict.fromkeys(values.get(option.name or "", ())))
+        if len(distinct) < 2:
+            continue
+        if option.secondary_opts:
+            raise ConfigError(
+                f"{option.opts[0]} contradicts {option.secondary_opts[0]}. Give only one."
+            )
+        raise repeated_option_error(option.opts[0], distinct[0], distinct[1])
+
+
+def repeated_option_error(name: str, first: object, second: object) -> ConfigError:
+    """Return the error for an option that was given both of those values."""
+    message = f"{name} takes one value, but was given both {first} and {second}. Give only one."
+    if name == "--model":
+        message += " To use several models, run the command once for each."
+    return ConfigError(message)
 
 
 def path(value: str) -> Path:

@@ -133,9 +133,10 @@ def assigned(assignments: Iterable[str]) -> dict[str, object]:
         key, equals, value = map(str.strip, assignment.partition("="))
         if not equals:
             raise ConfigError(f"--set {assignment}: write it as section.key=value.")
-        if key in chosen:
-            options.warn_of_repeat(f"--set {key}", value)
-        chosen |= checked({key: None if value in ("", "null") else value}, "--set")
+        setting = checked({key: None if value in ("", "null") else value}, "--set")
+        if key in chosen and chosen[key] != setting[key]:
+            raise options.repeated_option_error(f"--set {key}", chosen[key], setting[key])
+        chosen |= setting
     return chosen
 
 

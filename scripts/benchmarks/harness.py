@@ -112,7 +112,8 @@ class Bench:
         self.empty_the_cache()
         texts = [corpus] if corpus else [self.train, "--valid", self.valid]
         out = tempfile.mkdtemp(dir=self.scratch)
-        epochs = ["--epochs", self.epochs] if self.epochs and "--time" not in options else []
+        has_budget = "--time" in options or "--epochs" in options
+        epochs = ["--epochs", self.epochs] if self.epochs and not has_budget else []
         settings = ["--test", self.test, "--min-count", 1, *epochs, "--out", out, *options]
         finished = execute([*command, "train", *texts, *settings, "--json"])
         return Trained(json.loads(finished.output), finished.own_memory)

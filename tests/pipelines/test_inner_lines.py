@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import SAMPLE, run_cli, write
+from helpers import SAMPLE, run_cli, with_defaults, write
 
 A, B, C = SAMPLE.read_text().splitlines()[:3]
 JUNK = 'xq7 "zzé" kkjw,qq'
@@ -20,7 +20,7 @@ CUTS = [("--max", 3), ("--keep", "50%")]
 @pytest.fixture
 def filtered(sample_run):
     def run(path, *options, field="text"):
-        options = "--field", field, "--lines", "--by", "bits-per-byte", *options
+        options = with_defaults([*options, "--lines"], ["--field", field, "--by", "bits-per-byte"])
         return run_cli("filter", "-m", sample_run(), path, *options).succeeded()
 
     return run

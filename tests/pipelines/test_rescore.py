@@ -202,7 +202,7 @@ def test_mistakes_in_the_options_are_named(lists, trained):
     run_cli(*command, *JOB, "--weight", 1, "--weight", 2).refused(2, "for each model")
     run_cli(*command, *JOB, "--word-bonus", "inf").refused(2, "finite")
     run_cli(*command, *JOB[:5], "--json").refused(2, "--references")
-    run_cli(*command, *JOB, "--format", "moses").refused(2, "totals")
+    run_cli(*command, *JOB[2:], "--format", "moses").refused(2, "totals")
     assert "swapped" in run_cli(*command, *JOB[:3], "--costs", "scores").succeeded().err
 
 

@@ -93,9 +93,9 @@ def test_nothing_is_replaced_unasked(shards, trained, sample_run):
     assert (files_in(shards), files_in("o")) == (before, {"3.txt": b"mine"})
     run_cli(*options, "--out", "o", "--overwrite").succeeded()
     run_cli(*options[:-1], "40%", "--out", "o").refused(1, "--keep changed", "--overwrite")
-    run_cli(*options, "-m", sample_run(), "--out", "o").refused(1, "the model changed")
+    run_cli(*options[:2], sample_run(), *options[3:], "--out", "o").refused(1, "the model changed")
     shutil.copytree(trained, "moved")
-    assert "Wrote 0" in run_cli(*options, "-m", "moved", "--out", "o").err
+    assert "Wrote 0" in run_cli(*options[:2], "moved", *options[3:], "--out", "o").err
     other = write("w1\n", "other/0.txt")
     run_cli(*options[:3], other, *options[4:], "--out", "o").refused(1, "was made from")
     run_cli(*options[:3], other, *options[4:], "--out", "a.txt").refused(2, "looks like a file")

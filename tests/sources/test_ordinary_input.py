@@ -166,15 +166,6 @@ def test_a_gated_tokenizer_gives_the_hubs_reason(monkeypatch):
     outcome.refused(1, "Access is restricted", "hf auth login", "HF_TOKEN")
 
 
-def test_an_option_that_is_given_twice_names_the_value_used(trained, sample_run):
-    text = write(json.dumps({"a": "w1", "b": PLAIN}))
-    twice = run_cli("score", "-m", trained, "-m", sample_run(), "--field=a", "--field", "b", text)
-    assert twice.out == run_cli("score", "-m", sample_run(), "--field", "b", text).out
-    assert f"last, {sample_run()}, is" in twice.err and "last, b, is" in twice.err
-    settings = "--set", "train.seed=1", "--set", "train.seed=2", "--set", "noise.power=1"
-    assert run_cli("train", SAMPLE, *TINY, *settings).err.count("more than once") == 1
-
-
 def test_every_output_is_compressed_as_its_name_says_or_refused(sample_run):
     run_cli("filter", "-m", sample_run(), "--max", 1, SAMPLE, "--rejected", "rej.jsonl.gz")
     assert gzip.decompress(Path("rej.jsonl.gz").read_bytes()).split() == SAMPLE.read_bytes().split()

@@ -18,17 +18,19 @@ from helpers import (
     run_cli,
     same_weights,
     stopping_after,
+    with_defaults,
     write,
 )
 
 import nce_lm
 from nce_lm.training.learner import LanguageLearner
 
-SMALL = "--dim", 8, "--epochs", 3, "--set", "train.sequences=4", *PLAIN_CPU
+SMALL = "--dim", 8, "--epochs", 3, *PLAIN_CPU
 
 
 def train(*options, corpus=SAMPLE, out="run"):
-    return run_cli("train", corpus, *SMALL, *options, "--out", out, "--resume", "--json")
+    options = "--set", "train.sequences=4", *with_defaults(options, SMALL)
+    return run_cli("train", corpus, *options, "--out", out, "--resume", "--json")
 
 
 def stop(steps, *options, **more):
@@ -238,7 +240,7 @@ def test_a_run_that_started_from_another_resumes_without_it(sample_run):
     corpus = write("".join(SAMPLE.read_text().splitlines(keepends=True)[30:]).upper())
     assert "outside the vocabulary" in train(*options, corpus=corpus, out="whole").succeeded().err
     stop(4, *options, corpus=corpus)
-    train(*options, "--init-from", "other", corpus=corpus).refused(2, "with --init-from parent")
+    train(*options[2:], "--init-from", "other", corpus=corpus).refused(2, "with --init-from parent")
     shutil.rmtree("parent")
     train(*options, corpus=corpus).succeeded()
     assert same_weights("whole", "run")
@@ -255,7 +257,8 @@ def test_a_run_that_started_from_another_resumes_without_it(sample_run):
 )
 def test_init_from_refuses_what_it_cannot_do(options, status, reason, trained):
     shutil.copytree(trained, "parent")
-    run_cli("train", SAMPLE, "--init-from", "parent", *options).refused(status, reason)
+    options = with_defaults(options, ["--init-from", "parent"])
+    run_cli("train", SAMPLE, *options).refused(status, reason)
 
 
 @pytest.mark.parametrize("run", sorted((ROOT / "tests" / "stored").glob("v[0-9]*")))

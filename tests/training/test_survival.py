@@ -11,7 +11,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -37,20 +37,33 @@ def arguments(epochs=2, out="run"):
     return ["train", SAMPLE, *OPTIONS, "--epochs", str(epochs), "--out", out, "--resume"]
 
 
+@contextmanager
+def disposition(number, handler):
+    """Give a signal that handler for the length of the block."""
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_exits(number):
-    with stopping_after(3, number=number):
+    # The suite itself may have inherited an ignored signal, from nohup or as a background job.
+    with disposition(number, signal.SIG_DFL), stopping_after(3, number=number):
         run_cli(*arguments()).refused(128 + number, number.name, "saved in run")
     assert "Resuming at step 3" in run_cli(*arguments()).succeeded().err
 
 
 def test_nohup_is_respected():
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        with stopping_after(3, number=signal.SIGHUP):
-            run_cli(*arguments()).succeeded()
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    with disposition(signal.SIGHUP, signal.SIG_IGN), stopping_after(3, number=signal.SIGHUP):
+        run_cli(*arguments()).succeeded()
+
+
+def test_a_background_job_still_saves_on_sigint():
+    """A shell starts `command &` with SIGINT ignored, and its script may then send that signal."""
+    with disposition(signal.SIGINT, signal.SIG_IGN), stopping_after(3, number=signal.SIGINT):
+        run_cli(*arguments()).refused(130, "saved in run")
 
 
 def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(monkeypatch):
@@ -140,11 +153,12 @@ def test_training_outlives_its_log_and_its_terminal(opening):
 
 def test_the_slurm_job_in_the_docs_saves_requeues_and_finishes():
     (script,) = re.findall("#!/bin/bash.*?(?=```)", (ROOT / "docs/servers.md").read_text(), re.S)
+    script = script.replace("--epochs 2", "--epochs 30")  # long enough to be interrupted
     stand_ins = {
         "srun": 'echo $$ > task; exec "$@"',
         "scancel": 'kill -"${1#--signal=}" $(cat task)',
         "scontrol": 'echo "$@" > requeued',
-        "nce-lm": f'exec {shlex.join(COMMAND)} "$@" {shlex.join(OPTIONS)} --epochs 30',
+        "nce-lm": f'exec {shlex.join(COMMAND)} "$@" {shlex.join(OPTIONS)}',
     }
     for name, body in stand_ins.items():
         write(f"#!/bin/sh\n{body}\n", f"bin/{name}").chmod(0o755)

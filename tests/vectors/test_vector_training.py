@@ -22,6 +22,7 @@ from helpers import (
     same_weights,
     stopping_after,
     topic_text,
+    with_defaults,
     write,
 )
 from safetensors.numpy import load_file
@@ -36,7 +37,8 @@ from nce_lm.vectors.trainer import VectorLearner
 
 
 def train(corpus, *options, out="run"):
-    return run_cli("vectors", "train", corpus, *SMALL_VECTORS, *options, "--out", out, "--json")
+    options = with_defaults(options, SMALL_VECTORS)
+    return run_cli("vectors", "train", corpus, *options, "--out", out, "--json")
 
 
 def separation(run):

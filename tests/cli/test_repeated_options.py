@@ -1,0 +1,43 @@
+"""An option that takes one value is never given two, since one of them would be dropped."""
+
+import pytest
+from helpers import COMMANDS, SAMPLE, run_cli
+
+
+def test_two_models_are_a_usage_error(classifier_run, trained):
+    by_label = "-m", classifier_run, "--label", "c0", "--min", 0.8
+    run_cli("filter", SAMPLE, *by_label, "-m", trained).refused(2, "--model takes one value")
+    outcome = run_cli("eval", "-m", trained, f"--model={classifier_run}")
+    outcome.refused(2, str(trained), str(classifier_run))
+
+
+@pytest.mark.parametrize("words", [x for x in COMMANDS if not hasattr(COMMANDS[x], "commands")])
+def test_no_command_drops_a_value(words):
+    parameters = COMMANDS[words].params
+    required = []
+    for parameter in parameters:
+        if parameter.required and parameter.param_type_name == "argument":
+            required += ["x"]
+        elif parameter.required:
+            required += [parameter.opts[0], "kaldi"]
+    for option in parameters:
+        if option.param_type_name != "option" or option.multiple or option.is_flag:
+            continue
+        name = option.opts[0]
+        outcome = run_cli(*words, name, 2, name, 3, *required)
+        outcome.refused(2, name)
+        has_fixed_choices = "there is no" in outcome.err
+        assert has_fixed_choices or "takes one value" in outcome.err
+
+
+def test_opposite_flags_and_settings_are_refused(trained):
+    flags = "--leave-out", "--no-leave-out"
+    run_cli("filter", "-m", trained, "--keep", "50%", SAMPLE, *flags).refused(2, *flags)
+    seeds = "--set", "train.seed=1", "--set", "train.seed=2"
+    run_cli("train", SAMPLE, *seeds).refused(2, "--set train.seed takes one value")
+
+
+def test_the_same_value_may_be_repeated(trained):
+    once = run_cli("score", "-m", trained, SAMPLE).succeeded()
+    twice = run_cli("score", "-m", trained, "--model", trained, "-q", "-q", SAMPLE).succeeded()
+    assert twice.out == once.out
