@@ -130,3 +130,14 @@ def test_whole_words_follow_the_case_that_is_typed(corpus_case):
     model = nce_lm.load("run")
     for case in (str.lower, str.capitalize, str.upper):
         assert suggested(model, case("legisla")) == {case("legislation")}
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "bpe"])
+def test_a_common_word_is_offered_at_the_start_of_a_line_where_it_never_stood(tokenizer):
+    lines = [f"We Americans want legislation {x}\n" for x in range(600)]
+    lines[100] = "Legislature Senate House\n"
+    options = "--tokenizer", tokenizer, "--min-count", 1, "--dim", 16, "--epochs", 3
+    run_cli("train", write("".join(lines)), "--valid", write(lines[0], "valid.txt"), *options)
+    share_of_tokens = 1 / 7
+    chances = dict(nce_lm.load().complete("Legisla"))
+    assert chances["Legislation"] == pytest.approx(0.1 * share_of_tokens, rel=0.3)
