@@ -77,6 +77,8 @@ class Recogniser:
         """Take the next lines of clean text, and return whether they complete a fingerprint."""
         bits = np.append(self._recent_bits, _bits_of(_lines_of(text)))
         self._recent_bits = bits[-_SAMPLED_LINES * _LARGEST_STRIDE :]
+        if len(bits) < _SAMPLED_LINES:
+            return False
         return any(
             np.isin(_windows(bits, stride), np.array(wanted, np.uint64)).any()
             for stride, wanted in self._wanted.items()
