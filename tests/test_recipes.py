@@ -112,20 +112,24 @@ def test_improving_whisper(capsys):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file="tokenizer.json")
     tokenizer.normalize, start = str.lower, tokenizer.encode("the keeper of the")
 
-    def whisper(path, generate_kwargs):
+    def whisper(path, generate_kwargs, return_timestamps=False):
+        if not return_timestamps:
+            raise ValueError("transformers needs timestamps for a recording of over 30 seconds")
         scores = torch.full((1, len(tokenizer)), -30.0)
         scores[0, tokenizer.encode("lighthouse water")] = torch.tensor([-0.2, 0])
         best = generate_kwargs["logits_processor"][0](torch.tensor([start]), scores).argmax()
         return {"text": tokenizer.decode([*start, best])}
 
-    whisper.tokenizer, (command, program) = tokenizer, RECIPES["improve Whisper"]
+    whisper.tokenizer, (command, *programs) = tokenizer, RECIPES["improve Whisper"]
     write("the keeper of the lighthouse\n" + SAMPLE.read_text(), "domain/a.txt")
     write("a.wav\tThe keeper of the lighthouse\n", "dev.tsv")
     command = command.replace("hf:openai/whisper-tiny", "tokenizer.json")
     run_cli(*command.split()[1:], "--dim", 16, "--epochs", 3).succeeded()
-    exec(program.replace("from transformers import pipeline", ""), {"pipeline": lambda *_: whisper})
-    weight, *words = capsys.readouterr().out.split()
-    assert (float(weight) > 0, words[-1]) == (True, "lighthouse")
+    program = "".join(programs).replace("from transformers import pipeline", "")
+    exec(program, {"pipeline": lambda *_: whisper})
+    by_default, fitted = map(str.split, capsys.readouterr().out.splitlines())
+    assert float(fitted[0]) > 0
+    assert by_default[-1] == fitted[-1] == "lighthouse"
 
 
 @pytest.mark.parametrize(

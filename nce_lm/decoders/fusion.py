@@ -2,148 +2,185 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nce_lm.arrays import Array, Floats
 from nce_lm.decoders.bases import Given, base, model_of
+from nce_lm.decoders.evidence import Evidence, sounds_silent
+from nce_lm.decoders.loops import ends_in_repeated_pair, loop_penalties
 from nce_lm.decoders.reading import Reading
+from nce_lm.decoders.search import Search, Step
 from nce_lm.errors import ConfigError
 
-# A decoder knows how common its tokens are, so only what the context adds to that counts. When
-# unsure it reaches for common ones, so those above this log-frequency pay half the excess too.
-_COMMON = -10.0
-_LEEWAY = 0.01  # of the likeliest token's probability, by which the special tokens' may move
-# Whisper invents text for silence, and a model would help it on. It shows silence by the entropy
-# of its first token and, to a beam search, by the probability that the search has suppressed.
-_SILENT_ENTROPY, _SPOKEN_SHARE = 3.8, 0.85
+# A decoder knows how common its tokens are, so only what the context adds to that counts. When it
+# is unsure it reaches for common tokens, so those above this log-frequency pay half the excess too.
+# Tuned with whisper-tiny on LibriSpeech.
+_COMMON_LOG_FREQUENCY = -10.0
+# A model is often wrong to rule a token out, above all in another domain, so the context takes no
+# more than this from any. Tuned with whisper-tiny on LibriSpeech and 100 clips of Earnings-22.
+_LOWEST_LOG_RATIO = -2.3
+# The special tokens' probability may move by this share of the likeliest token's.
+_LEEWAY = 0.01
+# Repeats are looked for among this many tokens, which is all that Whisper writes for a segment.
+_RECENT_TOKENS = 448
 
 _Processor = base("transformers", "LogitsProcessor", "transformers")
 
 
 class _History(NamedTuple):
-    state: Hashable
-    owes_space: bool = False
+    """What has been read of one hypothesis."""
+
+    state: Hashable  # the model's
+    owes_space: bool = False  # whether a space came with a mark that the model does not read
+    text: tuple[int, ...] = ()  # the decoder's recent tokens, without timestamps
 
 
 class _Layout(NamedTuple):
-    """For scores of some width, on some device."""
+    """Tables over the decoder's tokens, for scores of one width on one device."""
 
-    firsts: Array  # [2, width]: the model's first id for each token, without a space owed and with
-    is_scored: Any
-    is_special: Any
-    only_scored: Any  # 0, or minus infinity
+    first_ids: Array  # [2, width]: the model's first id for a token, without a space owed and with
+    is_scored: Any  # 1 for a token that the model scores, and otherwise 0
+    is_special: Any  # 1 for a special token or a timestamp, and otherwise 0
 
 
 class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
-    """For `generate(…, logits_processor=[fusion])`, with any search and in batches.
+    """Adds a model's opinion to a decoder's, as `generate(…, logits_processor=[fusion])`.
+
+    It works in greedy search, sampling and beam search, in batches, and with an assistant model.
+    Nothing carries over from one search to the next.
 
     Args:
-        model: trained with the decoder's tokenizer, or its path.
-        tokenizer: the decoder's, or the processor that holds it.
-        weight: of the model against the decoder. It may be changed between calls.
+        model: a model that was trained with the decoder's tokenizer, or its path.
+        tokenizer: the decoder's tokenizer, or the processor that holds it.
+        weight: the most that the model counts for against the decoder. It counts for less where it
+            predicts the decoder's confident tokens badly. It may be changed between calls.
     """
 
     def __init__(self, model: Given, tokenizer: Any, weight: float = 0.15) -> None:
         super().__init__()
-        self.weight, self._model = weight, model_of(model)
+        self.weight = weight
+        self._model = model_of(model)
         self._refuse_bad_weight()
-        run = self._model._engine.run
-        if not hasattr(own := getattr(tokenizer, "tokenizer", tokenizer), "added_tokens_decoder"):
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        if not hasattr(tokenizer, "added_tokens_decoder"):
             raise ConfigError("`tokenizer` is the decoder's, from AutoTokenizer.from_pretrained.")
-        self._reading = Reading(run, own)
+        run = self._model._engine.run
+        self._reading = Reading(run, tokenizer)
         self._openings = self._reading.restarts - self._reading.ordinary
         self._start = _History(self._model.start())
-        usual = np.log(run.vocabulary.unigram(), dtype=np.float32)
-        self._usual = usual + (usual - _COMMON).clip(0) / 2
-        self._latest: dict[tuple[int, ...], _History] = {}
-        self._is_silent: dict[int, bool] = {}
+        log_frequencies = np.log(run.vocabulary.unigram(), dtype=np.float32)
+        self._log_frequencies = log_frequencies
+        self._commonness = (log_frequencies - _COMMON_LOG_FREQUENCY).clip(0) / 2
+        self._search = Search(self._read, self._start, Evidence(), self._openings)
         self._layouts: dict[object, _Layout] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        """The model shares out the probability that the decoder gave to the tokens that it scores.
-        Their total moves too, so that beams can be told apart, but only as far as leaves the
-        special tokens' probability nearly as it was. So it favours neither short texts nor long.
-        """
+        """Return the decoder's scores for the next token, as the model changes them."""
         self._refuse_bad_weight()
         if not self.weight:
             return scores
-        layout, histories = self._layout_for(scores), self._followed(rows := input_ids.tolist())
-        log_probs = scores.float().log_softmax(-1)
-        gains = log_probs.new_tensor(self._gains(histories, layout.firsts))
-        chances = log_probs.exp()
-        scored, special = (chances.mul(x).sum(-1) for x in (layout.is_scored, layout.is_special))
-        fused = (log_probs + layout.only_scored).add_(gains).logsumexp(-1)
-        mean = (fused - scored.log()).nan_to_num(0, 0, 0)[:, None]
-        most = (_LEEWAY * chances.amax(-1) / special).log1p().nan_to_num(0)[:, None]
-        changes = gains.sub_(mean).mul_(layout.is_scored)
-        changes.addcmul_(mean.clamp(-most, most), 1 - layout.is_special)
-        for row, tokens in enumerate(rows):
-            # A model likes "no, no, no", and would lead the search round it.
-            if _repeats([*takewhile(lambda x: x not in self._openings, reversed(tokens))]):
-                changes[row].clamp_(max=0)
+        rows = input_ids.tolist()
+        layout = self._layout_for(scores)
+        step = self._search.follow(rows, scores)
+        probs = scores.float().softmax(-1)
+        log_probs = self._model.next_log_probs([history.state for history in step.histories])
         if self._reading.is_whisper:
-            changes[self._silent_rows(scores, chances, scored)] = 0
+            self._judge_silence(step, rows, scores, probs)
+        weights = [self.weight * step.findings[segment].trust() for segment in step.segments]
+        self._measure_fit(step, probs, log_probs, layout)
+        gains = probs.new_tensor(self._gains(step.histories, log_probs, weights, layout))
+        changes = _balanced(gains, probs, layout)
+        for row, history in enumerate(step.histories):
+            self._discourage_repeats(history.text, changes[row])
         return scores + changes.to(scores.dtype)
 
-    def _silent_rows(self, scores: Any, chances: Any, scored: Any) -> list[int]:
-        """Each is judged when it may first have text. Beams stay among their recording's rows."""
-        for row in {*range(len(scores))} - self._is_silent.keys():
-            if scored[row] > 0:
-                entropy, left = -chances[row].xlogy(chances[row]).sum(), scores[row].exp().sum()
-                self._is_silent[row] = entropy > _SILENT_ENTROPY and not _SPOKEN_SHARE < left < 1.01
-        return [row for row in range(len(scores)) if self._is_silent.get(row)]
+    def _judge_silence(
+        self, step: Step[_History, Evidence], rows: list[list[int]], scores: Any, probs: Any
+    ) -> None:
+        """Give each segment its verdict, at the first step at which text is allowed.
 
-    def _gains(self, histories: Sequence[_History], firsts: Array) -> Floats:
-        log_probs = self._model.next_log_probs([x.state for x in histories])
-        log_probs -= self._usual
-        log_probs *= self.weight
-        return np.stack(
-            [
-                row.take(firsts[int(x.owes_space)])
-                for row, x in zip(log_probs, histories, strict=True)
-            ]
-        )
+        With timestamps that is the second step, since the first token must be a timestamp.
+        """
+        is_special = self._layout_for(scores).is_special
+        for segment, row in step.leading_rows().items():
+            evidence = step.findings[segment]
+            if evidence.is_silent is None and probs[row] @ (1 - is_special) > 0:
+                after_timestamp = rows[row][-1] in self._reading.timestamps
+                is_silent = sounds_silent(scores[row], after_timestamp)
+                step.findings[segment] = evidence._replace(is_silent=is_silent)
 
-    def _followed(self, rows: list[list[int]]) -> list[_History]:
-        """A row is known by its tokens, so beams may be reordered."""
-        earlier, latest = self._latest, dict[tuple[int, ...], _History]()
-        for row in map(tuple, rows):
-            before = earlier.get(row[:-1])
-            latest[row] = self._read(before, row[-1:]) if before else self._read(self._start, row)
-        if not any(x[:-1] in earlier for x in latest):  # a new search
-            self._is_silent.clear()
-        self._latest = latest
-        return [latest[tuple(row)] for row in rows]
+    def _measure_fit(
+        self, step: Step[_History, Evidence], probs: Any, log_probs: Floats, layout: _Layout
+    ) -> None:
+        """Note how well the model predicts the likeliest token of each segment's best beam."""
+        for segment, row in step.leading_rows().items():
+            confidence, token = (x.item() for x in probs[row].max(0))
+            if token in self._reading.spellings:
+                first_id = layout.first_ids[int(step.histories[row].owes_space), token]
+                log_prob = float(log_probs[row, first_id])
+                step.findings[segment] = step.findings[segment].after_token(confidence, log_prob)
+
+    def _gains(
+        self,
+        histories: Sequence[_History],
+        log_probs: Floats,
+        weights: Sequence[float],
+        layout: _Layout,
+    ) -> Floats:
+        """Return, for each row and each of the decoder's tokens, what the context adds to it."""
+        gains = np.empty((len(histories), layout.first_ids.shape[1]), np.float32)
+        for row, history in enumerate(histories):
+            log_ratios = np.maximum(log_probs[row] - self._log_frequencies, _LOWEST_LOG_RATIO)
+            log_ratios -= self._commonness
+            log_ratios *= weights[row]
+            gains[row] = log_ratios.take(layout.first_ids[int(history.owes_space)])
+        return gains
+
+    def _discourage_repeats(self, text: Sequence[int], changes: Any) -> None:
+        """Lower one row's changes in place, if its text is repeating itself."""
+        if not ends_in_repeated_pair(text):
+            return
+        # A model likes "no, no, no", and would lead the search round it.
+        changes.clamp_(max=0)
+        if self._reading.is_whisper:
+            for token, penalty in loop_penalties(text).items():
+                changes[token] -= penalty
 
     def _read(self, history: _History, tokens: Sequence[int]) -> _History:
-        reading, (state, owes_space) = self._reading, history
+        """Return the history after some more of the decoder's tokens."""
+        reading = self._reading
+        state, owes_space, text = history
         for token in tokens:
+            if token in self._openings:
+                text = ()
+            elif token in reading.ordinary:
+                text = (*text[1 - _RECENT_TOKENS :], token)
             if token in reading.restarts:
-                state, owes_space = self._start
-            elif spellings := reading.spellings.get(token):
-                for index in spellings[owes_space]:
+                state = self._start.state
+                owes_space = False
+            elif token in reading.spellings:
+                for index in reading.spellings[token][owes_space]:
                     state = self._model.advance(state, index)[1]
                 owes_space = False
-            else:
-                owes_space |= token in reading.spaces
-        return _History(state, owes_space)
+            elif token in reading.spaces:
+                owes_space = True
+        return _History(state, owes_space, text)
 
     def _layout_for(self, scores: Any) -> _Layout:
-        if (key := (width := scores.shape[-1], scores.device)) not in self._layouts:
-            spellings, ordinary = self._reading.spellings, self._reading.ordinary
-            firsts = [
-                [spellings[n][owed][0] if n in spellings else 0 for n in range(width)]
+        width = scores.shape[-1]
+        key = width, scores.device
+        if key not in self._layouts:
+            spellings = self._reading.spellings
+            first_ids = [
+                [spellings[token][owed][0] if token in spellings else 0 for token in range(width)]
                 for owed in (0, 1)
             ]
-            masks = [
-                [n in spellings for n in range(width)],
-                [n not in ordinary for n in range(width)],
-            ]
-            is_scored, is_special = scores.float().new_tensor(masks)
-            self._layouts[key] = _Layout(np.array(firsts), is_scored, is_special, is_scored.log())
+            is_scored = [token in spellings for token in range(width)]
+            is_special = [token not in self._reading.ordinary for token in range(width)]
+            masks = scores.float().new_tensor([is_scored, is_special])
+            self._layouts[key] = _Layout(np.array(first_ids), *masks)
         return self._layouts[key]
 
     def _refuse_bad_weight(self) -> None:
@@ -151,6 +188,18 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
             raise ConfigError("`weight` must be a finite number, 0 or more.")
 
 
-def _repeats(backwards: list[int]) -> bool:
-    pairs = [*pairwise(backwards)]
-    return bool(pairs) and pairs[0] in pairs[1:]
+def _balanced(gains: Any, probs: Any, layout: _Layout) -> Any:
+    """Turn gains into changes to the scores that favour neither short texts nor long ones.
+
+    The gains share out the probability that the decoder gave to the tokens that the model scores.
+    The total of all text moves too, so that beams can be told apart, but only as far as leaves the
+    probability of the end and of timestamps nearly as it was.
+    """
+    scored = probs * layout.is_scored
+    highest = gains.amax(-1, keepdim=True)
+    fused = (gains - highest).exp_().mul_(scored).sum(-1, keepdim=True)
+    mean_gain = ((fused / scored.sum(-1, keepdim=True)).log() + highest).nan_to_num(0, 0, 0)
+    special = (probs * layout.is_special).sum(-1, keepdim=True)
+    limit = (_LEEWAY * probs.amax(-1, keepdim=True) / special).log1p().nan_to_num(0)
+    changes = gains.sub_(mean_gain).mul_(layout.is_scored)
+    return changes.addcmul_(mean_gain.clamp(-limit, limit), 1 - layout.is_special)

@@ -18,6 +18,7 @@ _CONTROL, _TIMESTAMP = (
     regex.compile(r"<\|.*\|>").fullmatch,
     regex.compile(r"<\|[\d.]+\|>").fullmatch,
 )
+_ENDS_SENTENCE = regex.compile(r"\p{Sentence_Terminal}").search
 _MARKS = regex.compile(r"[[\p{P}\p{S}]--\ufffd]", regex.V1)
 
 
@@ -51,10 +52,9 @@ class Reading:
         seen = {x: n for x, n, count in zip(texts, own.tolist(), counts, strict=True) if count}
         self._ids = dict(zip(texts, own.tolist(), strict=True)) | seen
         self._longest, self._unk_id = max(map(len, texts)), vocabulary.unk_id
+        self.timestamps = {n for n, token in added.items() if _TIMESTAMP(token.content)}
         # The tokens after which a line begins. A timestamp is passed over.
-        self.restarts = {
-            n for n in special if not _TIMESTAMP(added[n].content if n in added else "")
-        }
+        self.restarts = special - self.timestamps
         self.restarts |= {n for n, text in zip(names, texts, strict=True) if "\n" in text}
         self.is_whisper = "<|startoftranscript|>" in ids
         self.ordinary, split = {*names}, run.tokenizer.split_word
@@ -72,6 +72,8 @@ class Reading:
                 plain = [index] if spelt == text else self._cut(spelt)
                 is_as_it_stands = spelt[0] == " " or "\ufffd" in spelt
                 self.spellings[n] = plain, plain if is_as_it_stands else self._cut(f" {spelt}")
+            elif _ENDS_SENTENCE(text):  # A corpus without full stops has a sentence on each line.
+                self.restarts.add(n)
             elif spelt == " " and text != " ":
                 self.spaces.add(n)
             elif text == " ":  # as before a digit, in some tokenizers

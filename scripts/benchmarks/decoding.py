@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,11 +58,19 @@ def base_score(bench: Bench, fast: str, peer: Path) -> None:
     show("BaseScore, fast", f"{calls:,.0f} calls/s, {calls / peers:.2f}x KenLM's {peers:,.0f}")
 
 
-def recordings(folder: Path) -> Iterator[tuple[str, np.ndarray, str]]:
-    """Each one's name, samples and transcript."""
-    for name, text in (x.split(None, 1) for x in (folder / "text").read_text("utf-8").splitlines()):
+class Recording(NamedTuple):
+    name: str
+    samples: np.ndarray  # at 16 kHz, from -1 to 1
+    text: str  # the true words
+
+
+def recordings(folder: Path) -> Iterator[Recording]:
+    """Read the recordings that the file `text` lists, with a name and words on each line."""
+    for line in (folder / "text").read_text("utf-8").splitlines():
+        name, text = line.split(None, 1)
         with wave.open(str(folder / f"{name}.wav")) as file:
-            yield name, np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15, text
+            samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
+        yield Recording(name, samples, text)
 
 
 @torch.no_grad()

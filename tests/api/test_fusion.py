@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from helpers import SAMPLE, run_cli, write
+from helpers import ROOT, SAMPLE, run_cli, write
 
 import nce_lm
 from nce_lm.decoders import FusionProcessor
@@ -95,7 +95,9 @@ def test_it_ranks_tokens_by_the_model_and_leaves_the_special_ones_alone(parts):
     ids = tokenizer.encode("lighthouse sea")
     own = [*map(model.tokens.index, tokenizer.convert_ids_to_tokens(ids))]
     usual = np.log(model._engine.run.vocabulary.unigram()[own])
-    expected = 0.3 * (model.next_log_probs([state])[0, own] - usual - (usual + 10).clip(0) / 2)
+    log_ratios = (model.next_log_probs([state])[0, own] - usual).clip(-2.3)
+    first_trust = 0.6
+    expected = 0.3 * first_trust * (log_ratios - (usual + 10).clip(0) / 2)
     fusion, stamp = FusionProcessor(*parts, 0.3), len(tokenizer) - 1
     scores = torch.randn(1, len(tokenizer)).index_fill(1, torch.tensor([0]), 4)
     moved = changes(fusion, tokenizer, row, scores=scores)[0]
@@ -118,6 +120,12 @@ def test_a_corpus_without_capitals_or_commas_does_not_strip_them(parts):
     (lower, upper, comma), log_z = tokenizer.encode("the The,"), plain.logsumexp(0)
     assert plain[lower] == plain[upper]
     assert plain[comma] - log_z == pytest.approx(-np.log(len(tokenizer)), abs=0.02)
+
+
+def test_a_corpus_without_full_stops_starts_a_line_at_each_sentence(parts):
+    fusion, tokenizer = FusionProcessor(*parts), parts[1]
+    later, first = ([0, *tokenizer.encode(x)] for x in ("of the sea. the", "the"))
+    assert changes(fusion, tokenizer, later).equal(changes(fusion, tokenizer, first))
 
 
 def test_it_rewards_nothing_while_the_decoder_repeats_itself(parts):
@@ -164,3 +172,17 @@ def test_what_cannot_be_fused_is_refused(parts, sample_run):
     for weight in (-1, float("nan")):
         with pytest.raises(nce_lm.ConfigError, match="weight"):
             FusionProcessor(*parts, weight)
+
+
+def test_the_manual_does_not_promise_fusion_in_continuous_batching(parts, monkeypatch):
+    """transformers hands the search over to `generate_batch`, and drops the processors."""
+
+    def generate_batch(self, **arguments):
+        assert "logits_processor" not in arguments
+        raise InterruptedError
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "generate_batch", generate_batch)
+    with pytest.raises(InterruptedError):
+        generated(parts[1], [[0]], FusionProcessor(*parts), cache_implementation="paged")
+    manual = " ".join((ROOT / "docs/speech.md").read_text().split())
+    assert '`cache_implementation="paged"`) ignores `logits_processor`' in manual
