@@ -29,8 +29,9 @@ def loop_penalties(tokens: Sequence[int]) -> dict[int, float]:
     after that, so every loop ends.
     """
     backwards = np.array(tokens[::-1])
+    periods = np.flatnonzero(backwards[1:] == backwards[:1]) + 1
     penalties: dict[int, float] = {}
-    for period in np.flatnonzero(backwards[1:] == backwards[:1]) + 1:
+    for period in periods.tolist():
         is_copy = backwards[:-period] == backwards[period:]
         copied = len(is_copy) if is_copy.all() else int(is_copy.argmin())
         excess = copied - max(period, _FREE_TOKENS)
