@@ -11,6 +11,21 @@ constexpr i64 MOST_CACHED = 1 << 19, LONGEST_CACHED = 32;  // words, and bytes o
 
 u64 pair_of(i32 left, i32 right) { return u64(left) << 32 | uint32_t(right); }
 
+// How often something occurs, and in which line if only one has it.
+struct Occurrences {
+  static constexpr i32 SEVERAL = -2;
+  i64 count = 0;
+  i32 line = NONE;
+
+  void add(const Occurrences& more) {
+    count += more.count;
+    line = line == NONE || line == more.line ? more.line : SEVERAL;
+  }
+
+  // What only one line has counts once, however often that line repeats it.
+  i64 weight() const { return line == SEVERAL ? count : min<i64>(count, 1); }
+};
+
 // A pair of tokens that might be merged. Its count can only have fallen since it was taken.
 struct Candidate {
   i64 count;
@@ -25,21 +40,28 @@ struct Candidate {
 // later of its tokens does, so its places are listed once, and checked when it comes up.
 class Learner {
  public:
-  Learner(const WordTable& units, In<i64> counts, i64 size, i64 least) : least(least) {
+  Learner(const WordTable& units, In<Occurrences> of_units, i64 size, i64 least) : least(least) {
     WordTable characters;
-    vector<i64> times{INT64_MAX / 2};
-    characters.add(SPACE), append(NONE, 0);
-    for (i64 unit = 0; unit < units.size(); append(NONE, 0), ++unit) {
+    characters.add(SPACE);
+    vector<Occurrences> of_characters{{INT64_MAX / 2, Occurrences::SEVERAL}};
+    append(NONE, {});
+    for (i64 unit = 0; unit < units.size(); ++unit) {
+      const Occurrences weighted{of_units[unit].weight(), of_units[unit].line};
       for (Text rest = units[unit]; !rest.empty(); rest.remove_prefix(decoded(rest).second)) {
-        append(characters.add(rest.substr(0, decoded(rest).second)), counts[unit]);
-        times.resize(characters.size()), times[symbols.back().token] += counts[unit];
+        const i64 character = characters.add(rest.substr(0, decoded(rest).second));
+        append(character, weighted);
+        of_characters.resize(characters.size());
+        of_characters[character].add(weighted);
       }
+      append(NONE, {});
     }
-    vector<i32> ranked(len(times)), ids(len(times), NONE);
+    vector<i32> ranked(len(of_characters));
+    vector<i32> ids(len(of_characters), NONE);
     std::iota(ranked.begin(), ranked.end(), 0);
-    std::ranges::stable_sort(ranked, {}, [&](i32 character) { return -times[character]; });
+    std::ranges::stable_sort(ranked, {},
+                             [&](i32 character) { return -of_characters[character].weight(); });
     for (const i32 character : ranked) {  // a quarter is kept for merges
-      if (times[character] < least || 4 * len(tokens) >= 3 * size) break;
+      if (of_characters[character].weight() < least || 4 * len(tokens) >= 3 * size) break;
       ids[character] = i32(len(tokens)), tokens.emplace_back(characters[character]);
     }
     vector<vector<i32>> places(len(tokens));
@@ -82,8 +104,9 @@ class Learner {
   vector<std::string> tokens;
 
  private:
-  void append(i64 token, i64 count) {
-    symbols.push_back({i32(token), i32(len(symbols) - 1), i32(len(symbols) + 1), i32(count)});
+  void append(i64 token, const Occurrences& of_unit) {
+    const auto place = i32(len(symbols));
+    symbols.push_back({i32(token), place - 1, place + 1, i32(of_unit.count), of_unit.line});
   }
 
   // The pairs that a token's places start or, if it `is_second`, end.
@@ -105,8 +128,9 @@ class Learner {
   }
 
   void recount(Candidate& candidate) const {
-    candidate.count = 0;
-    for (const i32 at : candidate.places) candidate.count += symbols[at].count;
+    Occurrences total;
+    for (const i32 at : candidate.places) total.add({symbols[at].count, symbols[at].line});
+    candidate.count = total.weight();
   }
 
   void push(Candidate&& candidate) {
@@ -115,7 +139,8 @@ class Learner {
   }
 
   struct Symbol {
-    i32 token, before, after, count;
+    i32 token, before, after;
+    i32 count, line;  // of its unit
   };
   vector<Symbol> symbols;
   vector<Candidate> heap;
@@ -268,18 +293,25 @@ std::tuple<vector<u8>, vector<u8>> learn_bpe(const Units& units, In<u8> text, i6
   require(len(text) < 1 << 28 && size > 0 && least > 0);
   WordTable words, distinct;
   const vector<i32> numbers = words.intern(text);
-  vector<i64> word_counts(words.size()), counts;
-  for (const i32 number : numbers) ++word_counts[number];
+  vector<Occurrences> of_words(words.size());
+  const i64 line_end = words.find("\n");
+  i32 line = 0;
+  for (const i32 number : numbers) {
+    of_words[number].add({1, line});
+    if (number == line_end) ++line;
+  }
+  vector<Occurrences> of_units;
   for (i64 number = 0; number < words.size(); ++number) {
     if (number % 0x10000 == 0xFFFF) check_signals();
     Text word = words[number], space = SPACE;
     for (i64 length = 0; !word.empty() && word != "\n"; word.remove_prefix(length), space = {}) {
       length = units.size_of_first(word, !space.empty());
       const i64 unit = distinct.add(std::string(space).append(word.substr(0, length)));
-      counts.resize(distinct.size()), counts[unit] += word_counts[number];
+      of_units.resize(distinct.size());
+      of_units[unit].add(of_words[number]);
     }
   }
-  Learner learner(distinct, counts, size, least);
+  Learner learner(distinct, of_units, size, least);
   vector<u8> tokens, merges;
   const auto write = [&](i64 token, vector<u8>& to) {
     to.insert(to.end(), learner.tokens[token].begin(), learner.tokens[token].end());

@@ -68,7 +68,8 @@ class Encoder {
 };
 
 // At most `size` tokens, and then their merges, as `Bpe` takes them. The first are the characters
-// that come `least` times, and ▁ for a space.
+// that come `least` times, and ▁ for a space. A unit, a character or a pair that only one line has
+// counts once.
 std::tuple<vector<u8>, vector<u8>> learn_bpe(const Units& units, In<u8> text, i64 size, i64 least);
 
 }  // namespace NCE_ISA

@@ -103,10 +103,12 @@ def test_a_long_word_is_cut_whole_and_the_cache_is_bounded(pieces):
 def test_each_merge_that_is_learnt_is_of_a_commonest_pair(seed):
     text = random_text(random.Random(seed), 40, "aaabbcé  ").replace(b"\n", b" \n")
     words = [["▁", *word] for word in text.decode().split() if len(word) <= 32]
-    text = " ".join("".join(word[1:]) for word in words).encode()
+    text = "\n".join("".join(word[1:]) for word in words).encode()
     merges = json.loads(learn_bpe(text, 10_000, 3))["model"]["merges"]
     for merge in [*merges, None]:
         counts = Counter(pair for word in words for pair in pairwise(word))
+        lines = Counter(pair for word in words for pair in set(pairwise(word)))
+        counts.update({pair: 1 - counts[pair] for pair in lines if lines[pair] == 1})
         if not merge:
             assert max(counts.values()) < 3 < len(merges)
             break
