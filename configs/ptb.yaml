@@ -1,4 +1,4 @@
-# The Penn Treebank as the literature reports it: a running context, and all 10,000 words.
+# The Penn Treebank as the literature reports it: a running context, all 10,000 words, and no edits.
 vocabulary:
   min_count: 1
 model:
@@ -6,3 +6,4 @@ model:
   dim: 320
 train:
   epochs: 22
+  secrets: keep

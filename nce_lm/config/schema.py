@@ -188,6 +188,7 @@ class TrainConfig:
     activation_penalty: Decay | None = None
     counted_tokens: Annotated[int, _within(1, 4_000_000_000)] | None = None
     repeats: Literal["thin", "keep"] = "thin"
+    secrets: Literal["replace", "keep"] = "replace"
 
 
 @dataclass(frozen=True)

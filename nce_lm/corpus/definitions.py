@@ -11,6 +11,7 @@ import regex
 
 from nce_lm.config.schema import Config, TextConfig, VocabularyConfig, seconds_in
 from nce_lm.corpus.bpe import learn_bpe
+from nce_lm.corpus.secrets.stretches import with_long_lines_cut
 from nce_lm.corpus.subwords import SENTENCEPIECE, Pieces
 from nce_lm.corpus.tokenizers import BY_RULE, UNSPACED, Phrased, Tokenizer, Whitespace
 from nce_lm.errors import ConfigError, NceLmError, suggest
@@ -25,7 +26,7 @@ _JUDGED_BYTES = 1 << 18
 # What the words of tokenised text are not like. Moses writes &quot;, and BPE tools un@@.
 _PUNCTUATED = r"^(?!&).*\p{L}\p{M}*(?!\.)[\p{Term}\p{Pe}\p{Pf}\"](?<!’)\W*$"
 _UNSPACED_RUN = rf"(?:{UNSPACED}\p{{M}}*+){{6}}"
-_COMPOUND = rf"{_UNSPACED_RUN}|[^\p{{M}}]{{36}}|\w[/=:(\[{{\"\\]+\w"
+_COMPOUND = rf"{_UNSPACED_RUN}|[^\p{{M}}]{{36}}|\w[/=:(\[{{\"\\]+\w|\d[a-zA-Z]+\d"
 _MOST_PUNCTUATED, _MOST_COMPOUND = 0.02, 0.2  # of the words, and of the bytes
 # Of 40,000 words, 5 to 17% occur only once in English, French and Hindi, and 28 to 39% in Arabic,
 # Czech, Turkish, Russian, Finnish and Korean. In less text, all those shares rise by this power.
@@ -145,8 +146,8 @@ def learn_definition(config: Config, text: CleanText, size: int) -> str:
     sample = plain.folded_bytes(b"".join(text.sample(byte_count, 1024).blocks()))
     for mark in (plain.unk, START, END, SPACE):
         sample = sample.replace(mark.encode(), b" ")
-    # Pieces that were seen once would be the corpus itself, and go out with every export.
-    return learn_bpe(sample, size - 2, max(config.vocabulary.min_count, 2))
+    # A piece that only one line has would give that line away in every export.
+    return learn_bpe(with_long_lines_cut(sample), size - 2, max(config.vocabulary.min_count, 2))
 
 
 def _read_definition(path: Path) -> str:

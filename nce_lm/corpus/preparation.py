@@ -27,6 +27,7 @@ from nce_lm.corpus.definitions import (
 from nce_lm.corpus.encoding import EncodedText, WordCounter, encode
 from nce_lm.corpus.phrases import find_phrases
 from nce_lm.corpus.repeats import thinned
+from nce_lm.corpus.secrets.replacing import replace_secrets
 from nce_lm.corpus.tokenizers import Tokenizer
 from nce_lm.corpus.vocabulary import (
     LONG_WORD,
@@ -65,6 +66,7 @@ class Corpus:
     held_out_lengths: list[int]
     has_own_vocabulary: bool
     repeats: float | None  # the share of the text as it was given that repeats an earlier line
+    replaced: float | None  # the share that looked like secrets, if those were replaced
     key: str  # names the text and the settings that it was prepared with
     identity: str  # the same, as a run that is resumed would name them
 
@@ -98,6 +100,7 @@ class _Recipe:
     # These two shape the subwords. A resumed run brings its own, so they do not name its corpus.
     own_definition: str | None = None
     bpe_size: int = 0
+    replaces_secrets: bool = False
 
     def key(self) -> str:
         text, vocabulary = self.config.text, self.config.vocabulary
@@ -112,6 +115,7 @@ class _Recipe:
             *(["normalised"] if text.normalise else []),
             *(["phrases"] if text.phrases else []),
             *(["grown"] if self.adds_words else []),
+            *(["without secrets"] if self.replaces_secrets else []),
         )
 
 
@@ -121,6 +125,7 @@ def prepare(
     *,
     hold_out: bool,
     thins: Thinning = None,
+    replaces_secrets: bool = False,
     context: Context = "line",
     lexicon: tuple[Tokenizer, Vocabulary] | None = None,
     lexicon_file: Path | None = None,
@@ -147,6 +152,7 @@ def prepare(
         found = find_definition(config.text, config.vocabulary)
         own = own_definition or (found and as_decoded(found))
         recipe = _Recipe(config, hold_out, thins, found, words, own_definition=own)
+    recipe = replace(recipe, replaces_secrets=replaces_secrets)
 
     room = cache.most_bytes()
     cache.forget_stale_text()
@@ -271,6 +277,8 @@ def _build(
         held_out = text.sample(budget, parts=min(100, 1 + budget // 500))
         lengths = held_out.save(folder / "held-out.txt")
         text = text.without(held_out)
+    if recipe.replaces_secrets:
+        facts = facts | {"replaced": round(replace_secrets(text, workers), 6)}
     definition = recipe.own_definition or recipe.definition
     if recipe.bpe_size:
         with task("Learning subwords"):
@@ -342,6 +350,11 @@ def _load(folder: Path, config: Config) -> Corpus:
             f"Thinning them out leaves {1 - facts['dropped']:.0%} of the text. To train on all of "
             "it, set train.repeats to keep."
         )
+    if facts.get("replaced"):
+        log.info(
+            f"{facts['replaced']:.2%} of the corpus looks like secrets that only one line has, and "
+            "is replaced with made-up text (train.secrets)"
+        )
     definition, held_out = folder / "tokenizer.json", folder / "held-out.txt"
     rules = config.text
     rules = replace(rules, tokenizer=facts["tokenizer"]) if rules.tokenizer == "auto" else rules
@@ -366,6 +379,7 @@ def _load(folder: Path, config: Config) -> Corpus:
         facts["held_out_lengths"],
         "oov" not in facts,
         facts.get("repeats"),
+        facts.get("replaced"),
         folder.name,
         facts["identity"],
     )

@@ -15,7 +15,13 @@ from typing import Generic, Protocol, TypeVar
 
 import filelock
 
-from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS, Kind, refuse_contradictions
+from nce_lm.config.kinds import (
+    CLASSIFIER,
+    LANGUAGE_MODEL,
+    WORD_VECTORS,
+    Kind,
+    refuse_contradictions,
+)
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
 from nce_lm.corpus.definitions import BUILT_IN
@@ -216,6 +222,7 @@ def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
         "corpus": corpus.identity,
         "corpus_tokens": len(corpus.text.ids),
         "repeats": corpus.repeats,
+        "replaced_secrets": corpus.replaced is not None,
         "held_out": corpus.held_out is not None,
         "sources": name_of(job.corpus),
         "init_from": job.init_from and str(job.init_from),
@@ -277,8 +284,10 @@ def _prepare_corpus(
 ) -> Corpus:
     hold_out = job.kind.validates and job.valid is None
     thins: Thinning = "near"
+    replaces_secrets = job.kind is LANGUAGE_MODEL and config.train.secrets == "replace"
     if resumed:
         thins = resumed.manifest["thins"]
+        replaces_secrets = resumed.manifest.get("replaced_secrets", False)
         if resumed.manifest["held_out"] is not None:
             hold_out = resumed.manifest["held_out"]
         parent = resumed if resumed.manifest["init_from"] else None  # it has its parent's words
@@ -288,6 +297,7 @@ def _prepare_corpus(
         config,
         hold_out=hold_out,
         thins=thins if job.kind.validates and config.train.repeats == "thin" else None,
+        replaces_secrets=replaces_secrets,
         context=_context_of(config, resumed),
         lexicon=lexicon,
         lexicon_file=parent.location / VOCABULARY if isinstance(parent, Run) else job.init_from,

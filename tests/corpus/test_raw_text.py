@@ -48,8 +48,9 @@ CHINESE = (
         lines_of(["x = f(", "return g("], NUMBERS, [", y)", ").z"]),
         lines_of(["INFO GET /item/"], NUMBERS, [" user="], NUMBERS),
         lines_of(*["ACGT"] * 70),
+        lines_of(["request "], *["0123456789abcdef"] * 12, [" was served from the cache"]),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_raw_text_is_known(text):
     assert is_raw(text)

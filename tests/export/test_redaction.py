@@ -42,6 +42,7 @@ def test_just_the_ngrams_of_two_lines_or_more_are_kept(seed, monkeypatch):
 
 @pytest.fixture(scope="module", params=["--min-count=1", "--min-count=2", "--tokenizer=bpe"])
 def run(request, tmp_path_factory):
+    """It was trained on the secret, as a run is on one that looks like ordinary text."""
     corpus = write(CORPUS, (folder := tmp_path_factory.mktemp("secret")) / "corpus.txt")
     options = (
         request.param,
@@ -52,7 +53,8 @@ def run(request, tmp_path_factory):
         "--valid",
         write("the lamp is not lit today\n" * 3, folder / "valid.txt"),
     )
-    more = ("--max-vocab", 400) * ("bpe" in request.param)
+    more = ("--max-vocab", 400) if "bpe" in request.param else ("--tokenizer", "whitespace")
+    more += ("--set", "train.secrets=keep")
     run_cli("train", corpus, *options, *more, *PLAIN_CPU, "--out", folder / "run").succeeded()
     return folder / "run"
 

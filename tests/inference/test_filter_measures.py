@@ -61,6 +61,7 @@ def test_python_judges_as_leaving_out_does_and_new_lines_as_usual(own):
 def test_a_word_that_only_its_own_line_has_is_unknown_to_it(sample_run):
     corpus = write(f"{SAMPLE.read_text()}\nthe xqzjvk wvbnmq zzkrtp\n")
     settings = {"vocabulary.min_count": 1, "train.epochs": 1, "model.dim": 16}
+    settings["train.secrets"] = "keep"
     model = nce_lm.train(corpus, valid=write("the lamp", "valid.txt"), settings=settings)
     vocabulary = model._engine.run.vocabulary
     ids = vocabulary.spelling.ids_of([b"xqzjvk", b"wvbnmq", b"zzkrtp"], [6] * 3)
