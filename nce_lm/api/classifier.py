@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nce_lm import core
-from nce_lm.api.process import file_name, usual_threads
+from nce_lm.api.process import file_name, unpickled, usual_threads
 from nce_lm.api.training import carried, job_of, trained
 from nce_lm.classifier.evaluation import evaluate
 from nce_lm.classifier.export import export
@@ -40,7 +40,8 @@ class Classifier:
         self._labeller, self._threads, self._location = labeller, threads, labeller.path.absolute()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._location, tuple(self._labeller.identity), self._threads)
+        identity = tuple(self._labeller.identity)
+        return unpickled, (_unpickled, self._location, identity, self._threads)
 
     def __repr__(self) -> str:
         return f"nce_lm.load_classifier({str(self.path)!r})"
@@ -75,15 +76,23 @@ class Classifier:
         return [x for some in self._each(chances, texts) for x in some.tolist()]
 
     def evaluate(
-        self, *files: PathLike, field: str | None = None, label: str | None = None
+        self,
+        *files: PathLike,
+        field: str | None = None,
+        label: str | None = None,
+        leave_out: bool = True,
     ) -> dict[str, Any]:
-        """What `nce-lm classifier eval --json` prints."""
+        """Return what `nce-lm classifier eval --json` prints.
+
+        With `leave_out`, the texts that the model was trained on are not measured.
+        """
         if not files:
             raise ConfigError("`evaluate` needs a file of labelled text.")
         with python_names(**_NAMES):
             config = updated(Config(), {"input.field": field, "classifier.label": label})
             sources = find_sources(file_name(file, "files") for file in files)
-            return evaluate(self._labeller, sources, config, self._threads or usual_threads())
+            threads = self._threads or usual_threads()
+            return evaluate(self._labeller, sources, config, threads, leave_out)
 
     def export(
         self,

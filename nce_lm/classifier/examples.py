@@ -1,4 +1,4 @@
-"""The examples to train on, in temporary files, so that memory does not grow with their number."""
+"""The examples to train on, in temporary files, so that memory need not hold them all."""
 
 import math
 import tempfile
@@ -6,108 +6,59 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 
 from nce_lm import core
-from nce_lm.arrays import Array, Flags, Ids, Numbers
+from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
 from nce_lm.classifier.reading import Example
 from nce_lm.corpus.cache import using_cache
 from nce_lm.errors import log
 
-# The whole part of a lot. The examples of --valid; the usual ones; each label's first two, which
-# trials need; those that a parent may have learnt; and the cut copies that it kept.
-GIVEN, USUAL, FIRST, LEARNT, KEPT = range(-1, 4)
-MOST_BYTES = 1 << 20  # of a text that count in training
+# The roles of examples.
+GIVEN = -1  # from --valid
+USUAL = 0
+FIRST = 1  # one of its label's first two, which every trial must learn from
+LEARNT = 2  # a parent model may have learnt it, so it cannot be held out
+KEPT = 3  # from the few that a parent's run has kept
 
-_FIRST = 2
-_SEVERAL = 1.01  # labels for each text, above which they are no slips
-_MOST_HASHES = 100_000
-_KEPT, _KEPT_BYTES = 5000, 2000  # to train further with: in all, and of each
-_BLOCK = 1 << 18
+MAX_TEXT_BYTES = 1 << 20  # Only so much of a text counts in training.
+
+_FIRST_OF_A_LABEL = 2
+_SEVERAL_LABELS = 1.01  # With more labels than this for each text, second labels are no slips.
+_KEPT_EXAMPLES = 5000
+_KEPT_BYTES = 2000  # of each
+_BLOCK_EXAMPLES = 1 << 18
+_BLOCK_BYTES = 4 << 20  # The core takes well under a second for these, so Ctrl-C is prompt.
+
+Selector = Callable[[Doubles], Flags]  # chooses examples by their split keys
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Each has a *lot*, whose fraction is a hash of its text. A range of those is a fair sample, in
-    which copies stay together.
+    """Labelled texts. Those of --valid come last.
+
+    Each example has a *split key*: its role, plus a hash of its text from 0 to 1. Any range of the
+    hashes is a fair sample. `copies.py` gives near copies the same hash, so that they stay
+    together, and gives a key of NaN to an example that is not to be used.
     """
 
     text: Array
     edges: Numbers
     labels: Ids
     label_edges: Numbers
-    lots: Array
+    split_keys: Doubles
     names: list[str]  # of the labels
-    counts: Numbers  # of each, but for those of --valid
-    count: int  # likewise
-
-    @classmethod
-    def of(
-        cls, batches: Mapping[int, Iterable[list[Example]]], names: list[str], learnt: Array | None
-    ) -> "Examples":
-        """`batches` are by the whole part of their lots, with those GIVEN last. A parent has
-        `names`, and has `learnt` texts with those hashes, or with any if they are not known.
-        """
-        numbers, counts = {name: n for n, name in enumerate(names)}, Counter[str]()
-        kinds: list[Any] = [np.uint8, np.int64, np.int32, np.int64, np.float64]
-        blank = unknown = count = 0
-        old = set() if learnt is None else {*learnt.tolist()}
-        unsure = 0 if learnt is None else max(old) if len(old) == _MOST_HASHES else 1
-
-        def lot_of(example: Example, role: int) -> float:
-            for name in example.labels:
-                numbers.setdefault(name, len(numbers))
-                counts[name] += 1
-            hashed = xxhash.xxh32_intdigest(example.text) / 2**32
-            if hashed in old or hashed >= unsure:
-                return max(role, LEARNT) + hashed
-            is_first = min(map(counts.__getitem__, example.labels)) <= _FIRST
-            return max(role, FIRST * is_first) + hashed
-
-        with using_cache() as folder, ExitStack() as stack:
-            files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in kinds]
-            for file in files[1::2]:
-                file.write(bytes(8))  # the first edge
-            for role, some in ((role, x) for role, each in batches.items() for x in each):
-                blank += len(some) - len(some := [x for x in some if x.text])
-                if role == GIVEN:
-                    known = [Example(x, [y for y in labels if y in numbers]) for x, labels in some]
-                    unknown += len(some) - len(some := [x for x in known if x.labels])
-                lots = [GIVEN if role == GIVEN else lot_of(x, role) for x in some]
-                count += len(some) * (role != GIVEN)
-                texts = [x.text[:MOST_BYTES] for x in some]
-                columns = (
-                    np.frombuffer(b"".join(texts), np.uint8),
-                    files[0].tell() + np.cumsum([*map(len, texts)]),
-                    [numbers[name] for x in some for name in x.labels],
-                    files[2].tell() // 4 + np.cumsum([len(x.labels) for x in some]),
-                    lots,
-                )
-                for file, column, kind in zip(files, columns, kinds, strict=True):
-                    file.write(np.asarray(column, kind).data)
-                    file.flush()
-            arrays = [
-                np.asarray(np.memmap(file, kind, "r")) if file.tell() else np.zeros(0, kind)
-                for file, kind in zip(files, kinds, strict=True)
-            ]
-        if blank:
-            log.warning(f"{blank:,} of the examples have a label and no text, and are left out.")
-        if unknown:
-            log.warning(
-                f"{unknown:,} examples of --valid have only labels that the training text lacks, "
-                "and are left out."
-            )
-        text, edges, labels, label_edges, stored = arrays
-        totals = np.array([counts[x] for x in numbers], np.int64)
-        return cls(text, edges, labels, label_edges, stored, [*numbers], totals, count)
+    counts: Numbers  # of each label, without the examples of --valid
+    count: int  # of the examples, likewise
 
     def __getitem__(self, index: int) -> Example:
         labels = self.labels[self.label_edges[index] : self.label_edges[index + 1]]
         text = self.text[self.edges[index] : self.edges[index + 1]].tobytes()
-        return Example(text, [self.names[x] for x in labels.tolist()])
+        return Example(text, [self.names[label] for label in labels.tolist()])
 
     @property
     def texts(self) -> core.Texts:
@@ -115,47 +66,189 @@ class Examples:
 
     @property
     def size(self) -> int:
+        """The bytes of training text."""
         return int(self.edges[self.count])
 
     def have_several_labels(self, parent: Mapping[str, Array]) -> bool:
-        """Or had, for a `parent` with those weights."""
-        return self.counts.sum() > _SEVERAL * self.count or not parent.get("are_exclusive", True)
+        """Return whether texts have several labels here, or had for the parent model."""
+        parent_had_several = not parent.get("are_exclusive", True)
+        return bool(self.counts.sum() > _SEVERAL_LABELS * self.count) or parent_had_several
 
-    def count_of(self, takes: Callable[[Array], Flags]) -> int:
-        blocks = np.array_split(self.lots, 1 + len(self.lots) // _BLOCK)
-        return sum(int(takes(lots).sum()) for lots in blocks)
+    def groups(self, chosen: Numbers | slice) -> Array:
+        """Return a 32-bit hash for each of those examples, which is the same for copies."""
+        return (self.split_keys[chosen] % 1 * 2**32).astype(np.uint32)
 
-    def are_new(self, count: int) -> bool:
-        """Whether at least so many different ones are sure to be."""
-        lots = self.lots[: self.count]
-        return len(np.unique(lots[lots < LEARNT] % 1)) >= count
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        """Yield the first and the end of stretches of training examples, of a few MB each."""
+        first = 0
+        while first < self.count:
+            end = int(self.edges.searchsorted(self.edges[first] + _BLOCK_BYTES))
+            end = min(end, first + _BLOCK_EXAMPLES, self.count)
+            yield first, end
+            first = end
 
-    def lowest_hashes(self, others: Array) -> Array:
-        """With those, so that further training can tell which texts are new."""
-        for start in range(0, self.count, _BLOCK):
-            lots = self.lots[: self.count][start : start + _BLOCK]
-            others = np.union1d(others, lots[lots < KEPT] % 1)[:_MOST_HASHES]
-        return others
+    def spread_sample(self, max_examples: int) -> Numbers:
+        """Return the numbers of training examples that lie evenly apart, of a few MB at most."""
+        affordable = 4 * _BLOCK_BYTES * self.count // self.size
+        size = max(min(max_examples, affordable, self.count), 1)
+        return np.arange(size) * self.count // size
 
-    def shuffled(self, takes: Callable[[Array], Flags], seed: int = 0) -> Iterator[Numbers]:
-        """The numbers of those whose lots it `takes`, a block at a time. Strides of the
-        golden ratio spread every block over the whole file, and need no table.
+    def shuffled(self, selects: Selector, seed: int = 0) -> Iterator[Numbers]:
+        """Yield the numbers of the selected examples in a random order, a block at a time.
+
+        Strides of the golden ratio spread every block over the whole file, and need no table.
         """
-        random, total = np.random.default_rng(seed), len(self.lots)
+        random = np.random.default_rng(seed)
+        total = len(self.split_keys)
         stride = next(x for x in range(int(0.618 * total), total + 2) if math.gcd(x, total) == 1)
         first = int(random.integers(total))
-        for start in range(0, total, _BLOCK):
-            steps = np.arange(min(_BLOCK, total - start))
-            some = (first + start * stride % total + steps * stride) % total
-            yield random.permutation(some[takes(self.lots[some])])
+        for start in range(0, total, _BLOCK_EXAMPLES):
+            steps = np.arange(min(_BLOCK_EXAMPLES, total - start))
+            block = (first + start * stride % total + steps * stride) % total
+            yield random.permutation(block[selects(self.split_keys[block])])
 
-    def few_of_each(self) -> Iterator[Example]:
-        most, taken = max(_KEPT // len(self.names), 2), np.zeros(len(self.names), np.int64)
-        for block in self.shuffled(lambda lots: lots >= USUAL):
-            starts, ends = self.label_edges[block], self.label_edges[block + 1]
-            is_open = (taken[self.labels[starts]] < most) | (ends - starts > 1)
-            for index, start, end in np.stack([block, starts, ends], 1)[is_open].tolist():
+    def few_of_each(self) -> list[Example]:
+        """Return a random sample with about as many examples of each label. Long texts are cut."""
+        quota = max(_KEPT_EXAMPLES // len(self.names), 2)
+        taken = np.zeros(len(self.names), np.int64)
+        sample = []
+        for block in self.shuffled(lambda keys: keys >= USUAL):
+            starts = self.label_edges[block]
+            ends = self.label_edges[block + 1]
+            may_be_needed = (taken[self.labels[starts]] < quota) | (ends - starts > 1)
+            for index, start, end in np.stack([block, starts, ends], 1)[may_be_needed].tolist():
                 labels = self.labels[start:end].tolist()
-                if min(map(taken.item, labels)) < most:
+                if min(map(taken.item, labels)) < quota:
                     taken[labels] += 1
-                    yield (example := self[index])._replace(text=example.text[:_KEPT_BYTES])
+                    text, names = self[index]
+                    sample.append(Example(text[:_KEPT_BYTES], names))
+        return sample
+
+
+class Sample(NamedTuple):
+    """Some of the examples."""
+
+    examples: Examples
+    selects: Selector
+
+    @property
+    def size(self) -> int:
+        keys = self.examples.split_keys
+        blocks = np.array_split(keys, 1 + len(keys) // _BLOCK_EXAMPLES)
+        return sum(int(self.selects(block).sum()) for block in blocks)
+
+    @property
+    def num_groups(self) -> int:
+        """Their number, with copies counted once. Memory holds them all, so there must be few."""
+        keys = self.examples.split_keys
+        keys = keys[self.selects(keys)]
+        # The examples of --valid have one key, and are not compared with each other.
+        return len(np.unique(keys[keys >= USUAL] % 1)) + int((keys < USUAL).sum())
+
+    def blocks(self, seed: int = 0) -> Iterator[Numbers]:
+        """Yield their numbers in a random order, a block at a time."""
+        return self.examples.shuffled(self.selects, seed)
+
+
+class Column:
+    """An array that grows at its end, in a temporary file."""
+
+    def __init__(self, file: BinaryIO, dtype: DTypeLike) -> None:
+        self._file = file
+        self._dtype = np.dtype(dtype)
+
+    def __len__(self) -> int:
+        return self._file.tell() // self._dtype.itemsize
+
+    def extend(self, values: Any) -> None:
+        self._file.write(np.asarray(values, self._dtype).data)
+
+    def mapped(self) -> Array:
+        """Return the array. It stays valid after the file has been closed."""
+        if len(self) == 0:
+            return np.zeros(0, self._dtype)
+        self._file.flush()
+        return np.asarray(np.memmap(self._file, self._dtype, "r+"))
+
+
+def new_columns(stack: ExitStack, *dtypes: DTypeLike) -> list[Column]:
+    """Return an empty column of each type, in the cache folder. The stack closes their files."""
+    folder = stack.enter_context(using_cache())
+    files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in dtypes]  # noqa: SIM115
+    return [Column(file, dtype) for file, dtype in zip(files, dtypes, strict=True)]
+
+
+def text_hash(text: bytes) -> float:
+    """Return a hash of the text from 0 to 1. Runs of format 6 have stored such hashes."""
+    return xxhash.xxh32_intdigest(text) / 2**32
+
+
+def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[str]) -> Examples:
+    """Read all the batches, which are given by their roles, with GIVEN last.
+
+    `names` are the labels that a parent model has. They keep their numbers.
+    """
+    numbers = {name: number for number, name in enumerate(names)}
+    counts = Counter[str]()
+    num_blank = 0
+    num_unknown = 0
+    num_training = 0
+
+    def split_key(example: Example, role: int) -> float:
+        for name in example.labels:
+            numbers.setdefault(name, len(numbers))
+            counts[name] += 1
+        if role == USUAL and min(map(counts.__getitem__, example.labels)) <= _FIRST_OF_A_LABEL:
+            role = FIRST
+        return role + text_hash(example.text)
+
+    with ExitStack() as stack:
+        columns = new_columns(stack, np.uint8, np.int64, np.int32, np.int64, np.float64)
+        text, edges, labels, label_edges, split_keys = columns
+        edges.extend([0])
+        label_edges.extend([0])
+        for role, role_batches in batches.items():
+            for batch in role_batches:
+                usable = [example for example in batch if example.text]
+                num_blank += len(batch) - len(usable)
+                if role == GIVEN:
+                    known = _with_known_labels(usable, numbers)
+                    num_unknown += len(usable) - len(known)
+                    usable = known
+                    split_keys.extend([GIVEN] * len(usable))
+                else:
+                    num_training += len(usable)
+                    split_keys.extend([split_key(example, role) for example in usable])
+                texts = [example.text[:MAX_TEXT_BYTES] for example in usable]
+                edges.extend(len(text) + np.cumsum([len(each) for each in texts]))
+                text.extend(np.frombuffer(b"".join(texts), np.uint8))
+                label_edges.extend(len(labels) + np.cumsum([len(x.labels) for x in usable]))
+                labels.extend([numbers[name] for example in usable for name in example.labels])
+        examples = Examples(
+            text=text.mapped(),
+            edges=edges.mapped(),
+            labels=labels.mapped(),
+            label_edges=label_edges.mapped(),
+            split_keys=split_keys.mapped(),
+            names=list(numbers),
+            counts=np.array([counts[name] for name in numbers], np.int64),
+            count=num_training,
+        )
+    if num_blank:
+        log.warning(f"{num_blank:,} of the examples have a label and no text, and are left out.")
+    if num_unknown:
+        log.warning(
+            f"{num_unknown:,} examples of --valid have only labels that the training text lacks, "
+            "and are left out."
+        )
+    return examples
+
+
+def _with_known_labels(examples: list[Example], known: Mapping[str, int]) -> list[Example]:
+    """Return the examples with only their known labels, and without those that then have none."""
+    result = []
+    for text, labels in examples:
+        known_labels = [name for name in labels if name in known]
+        if known_labels:
+            result.append(Example(text, known_labels))
+    return result

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.arrays import Array, Floats, Ids
-from nce_lm.classifier.model import PREFIX, SOFTMAX, STEPPED, TREE, Labeller
+from nce_lm.classifier.model import FASTTEXT_SIGMOIDS, FASTTEXT_TREE, PREFIX, SOFTMAX, Labeller
 from nce_lm.errors import NceLmError
 from nce_lm.outputs import file_stamp
 from nce_lm.sources.files import Source, mapped
 from nce_lm.vectors.fasttext import DAMAGE, Header, read_header
 
-_OUTPUTS = {1: TREE, 2: STEPPED, 3: SOFTMAX, 4: STEPPED}  # for hs, ns, softmax and ova
+# For the losses hs, ns, softmax and ova.
+_OUTPUTS = {1: FASTTEXT_TREE, 2: FASTTEXT_SIGMOIDS, 3: SOFTMAX, 4: FASTTEXT_SIGMOIDS}
 _CENTROIDS = 256
 
 
@@ -39,30 +41,54 @@ def read_labeller(path: Path, source: Source, blocks: Iterator[bytes]) -> Labell
 
 @np.errstate(all="ignore")  # the core reports numbers that are not finite
 def _classifier(header: Header, tables: "_Tables") -> core.Classifier:
+    """Return the core's model, which reads the input table where it lies in the file."""
     (is_quantised,) = tables.fields("<?")
     inputs = tables.quantised() if is_quantised else tables.plain()
-    outputs = tables.quantised() if tables.fields("<?")[0] and is_quantised else tables.plain()
-    words, counts, lengths = (
-        header.words,
-        header.counts[header.words :],
-        header.buckets.lengths or [0],
-    )
-    if (inputs.shape[1], *outputs.shape) != (header.dim, len(counts), header.dim):
+    (is_output_quantised,) = tables.fields("<?")
+    if is_quantised and is_output_quantised:
+        outputs = tables.quantised().decompressed()
+    else:
+        outputs = tables.plain().copy()
+    label_counts = header.counts[header.words :]
+    if (inputs.shape[1], *outputs.shape) != (header.dim, len(label_counts), header.dim):
         raise ValueError("its sizes do not agree")
-    kept: Any = ()
-    if header.pruned is not None:  # our rows go by their buckets
-        kept, rows = header.pruned[header.pruned[:, 0].argsort()].T.copy()
-        inputs = inputs[np.append(np.arange(words), words + rows)]
-    listed = b"\n".join([*header.entries[:words], b""])
-    sizes = header.buckets.size, lengths[0], lengths[-1], header.word_ngrams
+
+    kept_buckets: Any = ()
+    if header.pruned is not None:
+        # The core wants the rows in the order of their buckets.
+        kept_buckets, bucket_rows = header.pruned[header.pruned[:, 0].argsort()].T.copy()
+        inputs = inputs[np.append(np.arange(header.words), header.words + bucket_rows)]
+    if isinstance(inputs, _QuantisedTable):
+        table: object = inputs.in_core()
+    else:
+        table = [(len(inputs), 32, inputs.view(np.uint8), (), ())]
+
+    ngram_lengths = header.buckets.lengths or [0]
+    dictionary = core.Dictionary(
+        alphabet=None,
+        fasttext_words=b"\n".join([*header.entries[: header.words], b""]),
+        kept_buckets=kept_buckets,
+        keeps_all=header.pruned is None,
+        num_buckets=header.buckets.size,
+        min_ngram=ngram_lengths[0],
+        max_ngram=ngram_lengths[-1],
+        word_ngrams=max(header.word_ngrams, 1),
+        reference_length=0,
+    )
+    output = _OUTPUTS[header.loss]
     return core.Classifier(
-        dictionary=core.Dictionary((), listed, kept, header.pruned is None, *sizes),
-        table=[(len(inputs), 32, inputs.view(np.uint8), (), ())],
+        dictionary=dictionary,
+        table=table,
         dim=header.dim,
-        vectors=outputs.copy(),
-        biases=np.zeros(len(counts), np.float32),
-        output=_OUTPUTS[header.loss],
-        children=_huffman_tree(counts) if _OUTPUTS[header.loss] == TREE else (),
+        vectors=outputs,
+        biases=np.zeros(len(label_counts), np.float32),
+        output=output,
+        children=_huffman_tree(label_counts) if output == FASTTEXT_TREE else (),
+        competition=0.0,
+        knots=(),
+        knot_logits=(),
+        full_coverage=(),
+        counts_symbols=(),
     )
 
 
@@ -79,6 +105,34 @@ def _huffman_tree(counts: list[int]) -> Ids:
     return np.array(children, np.int32)
 
 
+@dataclass(frozen=True)
+class _QuantisedTable:
+    """A table under product quantisation. `core/product_table.h` explains its parts."""
+
+    dim: int
+    part_width: int
+    codes: Array
+    centroids: Floats
+    norm_codes: Array
+    norms: Floats
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.dim
+
+    def __getitem__(self, rows: Array) -> "_QuantisedTable":
+        norm_codes = self.norm_codes[rows] if len(self.norms) else self.norm_codes
+        return replace(self, codes=self.codes[rows], norm_codes=norm_codes)
+
+    def in_core(self) -> core.ProductTable:
+        return core.ProductTable(
+            self.dim, self.part_width, self.codes, self.centroids, self.norm_codes, self.norms
+        )
+
+    def decompressed(self) -> Floats:
+        return self.in_core().decompress().reshape(self.shape)
+
+
 class _Tables:
     """Reads on from a place in the file."""
 
@@ -91,18 +145,22 @@ class _Tables:
     def plain(self) -> Floats:
         return self._array("<f4", *self.fields("<2q"))
 
-    def quantised(self) -> Floats:
-        has_norms, rows, _, size = self.fields("<?2qi")
-        table = self._decoded(self._array("u1", rows, size // max(rows, 1)))
-        return table * self._decoded(self._array("u1", rows, 1)) if has_norms else table
+    def quantised(self) -> _QuantisedTable:
+        has_norms, num_rows, _, num_codes = self.fields("<?2qi")
+        codes = self._array("u1", num_rows, num_codes // max(num_rows, 1))
+        dim, part_width, centroids = self._codebook()
+        norm_codes = np.zeros(0, np.uint8)
+        norms = np.zeros(0, np.float32)
+        if has_norms:
+            norm_codes = self._array("u1", num_rows)
+            _, _, norms = self._codebook()
+        return _QuantisedTable(dim, part_width, codes, centroids, norm_codes, norms)
 
-    def _decoded(self, codes: Array) -> Floats:
-        """Each code picks a centroid for one part of its row."""
-        _, parts, width, last = self.fields("<4i")
-        if parts != codes.shape[1]:
-            raise ValueError("its sizes do not agree")
-        books = [self._array("<f4", _CENTROIDS, x) for x in [width] * (parts - 1) + [last]]
-        return np.hstack([book[column] for book, column in zip(books, codes.T, strict=True)])
+    def _codebook(self) -> tuple[int, int, Floats]:
+        """Return the width of a row, that of its parts, and the centroids of all the parts."""
+        dim, _, part_width, _ = self.fields("<4i")
+        # They may lie at any address in the file, and the copy is aligned.
+        return dim, part_width, self._array("<f4", _CENTROIDS * dim).copy()
 
     def _array(self, kind: str, *shape: int) -> Array:
         size = np.dtype(kind).itemsize * shape[0] * (*shape, 1)[1]

@@ -1,18 +1,22 @@
-"""Fits one model's rows, by SGD in the core."""
+"""Fits one model's weights, by SGD in the core."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Array, Flags, Ids, Numbers, aligned_zeros
-from nce_lm.classifier.examples import KEPT, Examples
-from nce_lm.classifier.features import are_used, dictionary_of
+from nce_lm.arrays import Array, Floats, Ids, Numbers, aligned_zeros
+from nce_lm.classifier.calibration import unfitted_calibration
+from nce_lm.classifier.coverage import TypicalTexts, full_coverages
+from nce_lm.classifier.examples import KEPT, Examples, Sample
+from nce_lm.classifier.features import alphabet, are_used, dictionary_of
 from nce_lm.classifier.model import rows_of
+from nce_lm.classifier.secrets import MarkedTexts
 from nce_lm.config.schema import ClassifierConfig, Config
 from nce_lm.errors import NceLmError
 from nce_lm.nn.distributions import alias_table
@@ -22,161 +26,261 @@ from nce_lm.training.fused import OBJECTIVES
 from nce_lm.training.loop import Budget
 from nce_lm.workers import side_by_side
 
-_MOST_NUMBERS = 1 << 26  # in the table
-FEW_LABELS = 1024  # with more, NCE is quicker than meeting them all
+FEW_LABELS = 1024  # With more, NCE is quicker than scoring them all.
 
-_MANY_ROWS = 1 << 19  # with more, those of a single text are not worth their room
-_BATCH = 16
+_MAX_TABLE_NUMBERS = 1 << 26
+_MANY_ROWS = 1 << 19  # With more, those of a single text are not worth their room.
+_BATCH_SIZE = 16
 _STEP_BYTES = 1 << 19  # for each thread
-_FEWEST_STEPS = 50  # so that the rate falls smoothly
-# A row's rate goes by its inverse document frequency, to that power. So does tf-idf's, to the
-# second.
-_RARITY_POWER, _NGRAM_RATE = 3, 0.25
+_MAX_STEP_EXAMPLES = 1 << 14
+_MIN_STEPS = 50  # so that the rate falls smoothly
+_CENSUS_BYTES = 4 << 20  # that are counted in one call
+
+# A row's rate goes by its inverse document frequency to this power. In tf-idf the power is 2.
+_RARITY_POWER = 3
+_NGRAM_RATE = 0.25  # against that of a word
 _OUTPUT_RATE = 0.2
 
+# The reference length is this quantile of the training texts' lengths, so that a model never sees
+# more terms at their full weight than it was trained with. A lower one costs precision on `20news`.
+_LENGTH_QUANTILE = 0.9
+_MIN_REFERENCE_LENGTH = 32
+_LENGTH_SAMPLE = 2000  # texts
 
-class Sample(NamedTuple):
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """All that the models of one run are fitted from."""
+
     examples: Examples
-    takes: Callable[[Array], Flags]  # by their lots
-
-    @property
-    def size(self) -> int:
-        return self.examples.count_of(self.takes)
-
-    def blocks(self, seed: int = 0) -> Iterator[Numbers]:
-        return self.examples.shuffled(self.takes, seed)
+    marked: MarkedTexts
+    typical: TypicalTexts
+    reference_length: int
+    parent: Arrays  # the weights to start from, or nothing
 
 
 class Census(NamedTuple):
+    """The features of a sample."""
+
     buckets: Ids
-    counts: Array  # of the texts that have each
-    texts: int
+    counts: Array  # of the texts that have each. Near copies count once.
+    num_texts: int
 
 
-def census_of(sample: Sample, features: ClassifierConfig, update: Update = ignore) -> Census:
-    cells, dictionary, texts = np.zeros(core.BUCKETS, np.uint32), dictionary_of(features), 0
+def choose_reference_length(examples: Examples, parent: Arrays) -> int:
+    """Return the number of words above which a text's terms are weighted by their share of it."""
+    lengths = alphabet().count_words(examples.texts, examples.spread_sample(_LENGTH_SAMPLE))
+    usual_length = int(np.quantile(lengths, _LENGTH_QUANTILE))
+    return max(usual_length, _MIN_REFERENCE_LENGTH, int(parent.get("reference_length", 0)))
+
+
+def take_census(
+    data: TrainingSet, sample: Sample, features: ClassifierConfig, update: Update = ignore
+) -> Census:
+    """Count the sample's features. A possible secret adds only to those that are common."""
+    examples = data.examples
+    cells = np.zeros(core.BUCKETS, np.uint32)
+    secret_cells = np.zeros(core.BUCKETS, np.uint32)
+    dictionary = dictionary_of(features, data.reference_length)
+    num_texts = 0
     for block in sample.blocks():
-        for some in np.array_split(
-            np.sort(block),
-            1 + len(block) * sample.examples.size // sample.examples.count // (16 * _STEP_BYTES),
-        ):
-            # A parent has counted those that it kept.
-            dictionary.count(sample.examples.texts, some[sample.examples.lots[some] < KEPT], cells)
-            update(texts := texts + len(some))
+        # The core counts copies once if they follow each other.
+        in_groups = block[np.argsort(examples.groups(block))]
+        block_bytes = len(block) * examples.size // examples.count
+        for piece in np.array_split(in_groups, 1 + block_bytes // _CENSUS_BYTES):
+            uncounted = piece[examples.split_keys[piece] < KEPT]  # The parent counted the others.
+            groups = examples.groups(uncounted)
+            dictionary.count(data.marked.texts, uncounted, groups, cells, secret_cells)
+            num_texts += len(piece)
+            update(num_texts)
+
+    in_secrets = np.flatnonzero(secret_cells > 0)
+    totals = (cells[in_secrets] >> core.COUNT_SHIFT) + (
+        secret_cells[in_secrets] >> core.COUNT_SHIFT
+    )
+    is_common = totals >= data.marked.min_common_texts
+    max_count = np.iinfo(np.uint32).max >> core.COUNT_SHIFT
+    cells[in_secrets[is_common]] = np.minimum(totals[is_common], max_count) << core.COUNT_SHIFT
     buckets = np.flatnonzero(cells > 0).astype(np.int32)
-    return Census(buckets, cells[buckets] >> 12, texts)
+    return Census(buckets, cells[buckets] >> core.COUNT_SHIFT, num_texts)
 
 
 def fit(
+    data: TrainingSet,
     sample: Sample,
     census: Census,
     plan: Config,
-    parent: Arrays,
     threads: int,
     started: float,
     update: Update = ignore,
 ) -> Arrays:
-    """`parent` has the weights to start from, or is empty. Threads share them without locks."""
-    examples, train, random = sample.examples, plan.train, np.random.default_rng(plan.train.seed)
-    assert train.epochs and train.row_learning_rate
-    weights = _first_weights(examples, census, plan, parent, random)
-    counts, labels, draws = weights["counts"], len(examples.names), plan.noise.samples or 0
-    rates = (1 + np.log((1 + max(census.texts, counts.max())) / (1 + counts))) ** _RARITY_POWER
-    rates *= np.where(weights["buckets"] < core.BUCKETS // 2, 1, _NGRAM_RATE) / np.average(
-        rates, weights=counts
-    )
-    q = (q := np.sqrt(examples.counts + 1)) / q.sum()
-    objective, (kept, aliases) = plan.objective.name, alias_table(q)
-    learn = core.LabelModel(
-        **{x: getattr(examples, x) for x in ("texts", "labels", "label_edges")},
-        **{x: weights[x] for x in ("vectors", "biases")},
-        table=weights["codes"],
-        dictionary=dictionary_of(plan.classifier, weights["buckets"]),
-        dim=plan.model.dim,
-        batch=_BATCH,
-        objective=OBJECTIVES.index("sampled-softmax" if objective == "softmax" else objective),
-        are_exclusive=bool(weights["are_exclusive"]),
-        dropout=plan.model.dropout or 0.0,
-        # Separate questions about few labels are best asked along directions that stay apart.
-        output_rate=_OUTPUT_RATE if weights["are_exclusive"] or labels > FEW_LABELS else 0.0,
-        squares=np.zeros(2 * labels, np.float32),
-        rates=rates.astype(np.float32),
-        log_q=np.log(q).astype(np.float32),
-    ).learn
+    """Return the weights of a model of the sample, and as "trained" how many examples it saw.
 
-    def drawn(chosen: Numbers) -> tuple[Numbers, Ids, int]:
-        cells = (points := random.random(math.ceil(len(chosen) / _BATCH) * draws) * labels).astype(
-            int
-        )
-        noise = np.where(points - cells < kept[cells], cells, aliases[cells])
+    The threads share the weights without locks. The plan's time limit counts from `started`.
+    """
+    examples = data.examples
+    train = plan.train
+    assert train.epochs and train.row_learning_rate
+    random = np.random.default_rng(train.seed)
+    weights = _initial_weights(data, census, plan, random)
+    noise_distribution = np.sqrt(examples.counts + 1)
+    noise_distribution /= noise_distribution.sum()
+    model = _core_model(data, weights, plan, census, np.log(noise_distribution))
+    thresholds, aliases = alias_table(noise_distribution)
+
+    def with_noise(chosen: Numbers) -> tuple[Numbers, Ids, int]:
+        """Return the examples, the noise labels of all their batches, and a seed for dropout."""
+        num_draws = math.ceil(len(chosen) / _BATCH_SIZE) * (plan.noise.samples or 0)
+        points = random.random(num_draws) * len(examples.names)
+        cells = points.astype(int)
+        noise = np.where(points - cells < thresholds[cells], cells, aliases[cells])
         return chosen, noise.astype(np.int32), int(random.integers(2**63))
 
-    def step(rate: float, piece: tuple[Numbers, Ids, int]) -> float:
-        return learn(*piece[:2], rate, piece[2])
+    def learn(rate: float, piece: tuple[Numbers, Ids, int]) -> float:
+        chosen, noise, seed = piece
+        return model.learn(chosen, noise, rate, seed)
 
-    size = min(
+    step_size = min(
         threads * _STEP_BYTES * examples.count / examples.size,
-        train.epochs * census.texts / _FEWEST_STEPS,
-        1 << 14,
+        train.epochs * census.num_texts / _MIN_STEPS,
+        _MAX_STEP_EXAMPLES,
     )
-    budget, done = Budget(plan, census.texts, started), 0
-    for chosen in _steps(
-        (x for epoch in count() for x in sample.blocks(train.seed + epoch)), math.ceil(size)
-    ):
-        if (spent := budget.spent(done)) == 1 and done:
+    budget = Budget(plan, census.num_texts, started)
+    num_trained = 0
+    for chosen in _endless_steps(sample, math.ceil(step_size), train.seed):
+        spent = budget.spent(num_trained)
+        if spent == 1 and num_trained > 0:
             break
-        pieces = [*map(drawn, np.array_split(chosen, threads))]
-        loss = sum(side_by_side(partial(step, train.row_learning_rate * (1 - spent)), pieces))
+        pieces = [with_noise(piece) for piece in np.array_split(chosen, threads)]
+        loss = sum(side_by_side(partial(learn, train.row_learning_rate * (1 - spent)), pieces))
         if not math.isfinite(loss):
             raise NceLmError("training diverged. Lower train.row_learning_rate with --set.")
-        done += len(chosen)
+        num_trained += len(chosen)
         update(spent, f"loss {loss / len(chosen):.3f}")
-    return weights | {"trained": np.array(done)}
+
+    weights["full_coverage"] = full_coverages(weights, plan.classifier, data.typical)
+    weights["counts_symbols"] = data.typical.counts_symbols.astype(np.uint8)
+    weights["trained"] = np.array(num_trained)
+    return weights
 
 
-def _steps(blocks: Iterable[Numbers], size: int) -> Iterator[Numbers]:
-    return (block[at : at + size] for block in blocks for at in range(0, len(block), size))
+def _core_model(
+    data: TrainingSet, weights: Arrays, plan: Config, census: Census, log_noise: Array
+) -> core.LabelModel:
+    """Return the core's trainer, which changes the weights in place."""
+    examples = data.examples
+    num_labels = len(examples.names)
+    objective = plan.objective.name
+    if objective == "softmax":  # which is the sampled one, with no noise given
+        objective = "sampled-softmax"
+    is_one_vs_all = bool(weights["is_one_vs_all"])
+    # Separate questions about few labels are best asked along directions that stay apart.
+    has_fixed_vectors = is_one_vs_all and num_labels <= FEW_LABELS
+    return core.LabelModel(
+        dictionary=dictionary_of(plan.classifier, data.reference_length, weights["buckets"]),
+        texts=data.marked.texts,
+        labels=examples.labels,
+        label_edges=examples.label_edges,
+        dim=plan.model.dim,
+        batch=_BATCH_SIZE,
+        objective=OBJECTIVES.index(objective),
+        are_exclusive=not is_one_vs_all,
+        dropout=plan.model.dropout or 0.0,
+        output_rate=0.0 if has_fixed_vectors else _OUTPUT_RATE,
+        table=weights["codes"],
+        vectors=weights["vectors"],
+        biases=weights["biases"],
+        squares=np.zeros(2 * num_labels, np.float32),
+        rates=_row_rates(weights["buckets"], weights["counts"], census.num_texts),
+        log_q=log_noise.astype(np.float32),
+        is_common=(weights["counts"] >= data.marked.min_common_texts).astype(np.uint8),
+    )
 
 
-def _first_weights(
-    examples: Examples, census: Census, plan: Config, parent: Arrays, random: np.random.Generator
+def _row_rates(buckets: Ids, counts: Array, num_texts: int) -> Floats:
+    """Return each row's factor on the learning rate. A rare feature learns faster."""
+    if len(buckets) == 0:
+        return np.zeros(0, np.float32)
+    inverse_frequencies = 1 + np.log((1 + max(num_texts, counts.max())) / (1 + counts))
+    rates = inverse_frequencies**_RARITY_POWER
+    rates /= np.average(rates, weights=counts)
+    rates[buckets >= core.BUCKETS // 2] *= _NGRAM_RATE
+    result: Floats = rates.astype(np.float32)
+    return result
+
+
+def _endless_steps(sample: Sample, step_size: int, seed: int) -> Iterator[Numbers]:
+    """Yield the examples of each step, for one epoch after another."""
+    for epoch in itertools.count():
+        for block in sample.blocks(seed + epoch):
+            for start in range(0, len(block), step_size):
+                yield block[start : start + step_size]
+
+
+def _initial_weights(
+    data: TrainingSet, census: Census, plan: Config, random: np.random.Generator
 ) -> Arrays:
-    """Rows start at zero, and labels as far apart as the width allows."""
-    dim, labels, is_used = (
-        plan.model.dim or 0,
-        len(examples.names),
-        are_used(census.buckets, plan.classifier),
-    )
-    buckets, counts = census.buckets[is_used], census.counts[is_used]
-    if parent:  # the larger count, since some of the texts are the parent's own
-        cells = np.zeros(core.BUCKETS, np.uint32)
-        cells[parent["buckets"]] = parent["counts"]
-        cells[buckets] = np.maximum(cells[buckets], counts)
-        counts = cells[buckets := np.flatnonzero(cells > 0).astype(np.int32)]
-    if len(counts) > (most := min(_MOST_NUMBERS // dim, max(int((counts > 1).sum()), _MANY_ROWS))):
-        kept = np.sort(np.argsort(~counts, kind="stable")[:most])
-        buckets, counts = buckets[kept], counts[kept]
-    table, vectors = aligned_zeros(len(buckets), dim), aligned_zeros(labels, dim)
-    vectors[:] = (
-        np.eye(labels, dim) if labels <= dim else random.standard_normal((labels, dim), np.float32)
-    )
-    if dim < labels <= FEW_LABELS:
-        vectors[:] = np.linalg.qr(vectors)[0]
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    biases = np.log((examples.counts + 0.5) / (examples.count + 1)).astype(np.float32)
+    """Return the weights to start from: the parent's where it has any, and otherwise zero rows."""
+    examples = data.examples
+    parent = data.parent
+    dim = plan.model.dim or 0
+    buckets, counts = _choose_rows(census, plan.classifier, parent, dim)
+    table = aligned_zeros(len(buckets), dim)
+    vectors = _spread_vectors(len(examples.names), dim, random)
     if parent:
-        _, rows, places = np.intersect1d(buckets, parent["buckets"], True, return_indices=True)
-        old, width = parent["vectors"].shape
-        table[rows, :width], vectors[:old] = rows_of(parent, places), 0
-        vectors[:old, :width] = parent["vectors"]
-    is_exclusive = not (examples.have_several_labels(parent) and plan.objective.name == "binary")
-    is_alike = parent.get("are_exclusive") == is_exclusive
-    return {
+        _, rows, parents_rows = np.intersect1d(buckets, parent["buckets"], True, True)
+        parents_labels, parents_dim = parent["vectors"].shape
+        table[rows, :parents_dim] = rows_of(parent, parents_rows)
+        vectors[:parents_labels] = 0
+        vectors[:parents_labels, :parents_dim] = parent["vectors"]
+
+    are_exclusive = not examples.have_several_labels(parent)
+    is_one_vs_all = not are_exclusive and plan.objective.name == "binary"
+    calibration = unfitted_calibration(are_exclusive, is_one_vs_all).as_weights()
+    has_same_outputs = bool(parent) and bool(parent["are_exclusive"]) == are_exclusive
+    if has_same_outputs and bool(parent["is_one_vs_all"]) == is_one_vs_all:
+        calibration = {name: parent[name] for name in calibration}
+    return calibration | {
         "buckets": buckets,
         "counts": counts,
         "codes": table,
         "vectors": vectors,
-        "biases": biases,
-        "calibration": parent["calibration"] if is_alike else np.array([1, 0], np.float32),
-        "are_exclusive": np.array(is_exclusive, np.uint8),
+        "biases": np.log((examples.counts + 0.5) / (examples.count + 1)).astype(np.float32),
+        "is_one_vs_all": np.array(is_one_vs_all, np.uint8),
+        "reference_length": np.array(data.reference_length),
     }
+
+
+def _choose_rows(
+    census: Census, features: ClassifierConfig, parent: Arrays, dim: int
+) -> tuple[Ids, Array]:
+    """Return the buckets that get rows, and their counts. If there are too many, the rarest go."""
+    is_used = are_used(census.buckets, features)
+    buckets = census.buckets[is_used]
+    counts = census.counts[is_used]
+    if parent:
+        # Some of the texts may be the parent's own, so the counts must not be added up.
+        all_counts = np.zeros(core.BUCKETS, np.uint32)
+        all_counts[parent["buckets"]] = parent["counts"]
+        all_counts[buckets] = np.maximum(all_counts[buckets], counts)
+        buckets = np.flatnonzero(all_counts > 0).astype(np.int32)
+        counts = all_counts[buckets]
+    max_rows = min(_MAX_TABLE_NUMBERS // dim, max(int((counts > 1).sum()), _MANY_ROWS))
+    if len(counts) <= max_rows:
+        return buckets, counts
+    commonest_first = np.argsort(-counts.astype(np.int32), kind="stable")
+    kept = np.sort(commonest_first[:max_rows])
+    return buckets[kept], counts[kept]
+
+
+def _spread_vectors(num_labels: int, dim: int, random: np.random.Generator) -> Floats:
+    """Return a unit vector for each label. They lie as far apart as the width allows."""
+    vectors = aligned_zeros(num_labels, dim)
+    if num_labels <= dim:
+        vectors[:] = np.eye(num_labels, dim)
+        return vectors
+    vectors[:] = random.standard_normal((num_labels, dim), np.float32)
+    if num_labels <= FEW_LABELS:
+        vectors[:] = np.linalg.qr(vectors)[0]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors

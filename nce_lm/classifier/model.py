@@ -1,9 +1,10 @@
 """A classifier at work, and how one of ours is stored."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,9 +16,12 @@ from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.storage.exported import quantised, restored
 from nce_lm.storage.run import FEATURES, LABELS, Run
 from nce_lm.storage.tensors import Arrays
+from nce_lm.storage.upgrade import upgrade_classifier
 
 PREFIX = "__label__"
-SOFTMAX, SIGMOIDS, STEPPED, TREE = range(4)  # as the core has them
+SOFTMAX, SIGMOIDS, FASTTEXT_SIGMOIDS, FASTTEXT_TREE = range(4)  # as `core/classifier.h` has them
+
+Result = TypeVar("Result")
 
 _MOST_LISTED = 20
 _BLOCK_NUMBERS = 1 << 17
@@ -45,12 +49,17 @@ class Labeller:
         return self.run is not None
 
     def likeliest(self, texts: core.Texts, top: int) -> tuple[Ids, Floats]:
-        """[texts, top] labels and their probabilities, or as many as there are."""
-        labels, chances = self._predict(texts, top := min(top, len(self.labels)), 0)
-        return labels.reshape(-1, top), chances.reshape(-1, top)
+        """Return each text's likeliest labels and their probabilities, both as [texts, top].
+
+        If the model has fewer than `top` labels, all of them are returned.
+        """
+        top = min(top, len(self.labels))
+        labels, probabilities = self._run(core.Predictor.predict, texts, top)
+        return labels.reshape(-1, top), probabilities.reshape(-1, top)
 
     def chances(self, texts: core.Texts, label: int) -> Floats:
-        return self._predict(texts, 0, label)[1]
+        """Return the probability of that label for each text."""
+        return self._run(core.Predictor.probabilities, texts, label)
 
     def number_of(self, label: str | None) -> int:
         listed = ", ".join(self.labels[:_MOST_LISTED]) + ", …" * (len(self.labels) > _MOST_LISTED)
@@ -66,24 +75,31 @@ class Labeller:
             raise ConfigError(f"{self.path} has no label {name!r}. {hint}")
         return self.labels.index(name)
 
-    def _predict(self, texts: core.Texts, top: int, label: int) -> tuple[Ids, Floats]:
+    def _run(self, method: Callable[..., Result], *arguments: object) -> Result:
+        """Call that method of a `core.Predictor` that no other thread is using."""
         try:  # with no lock, which a fork could leave held
             predictor = self._idle.pop()
         except IndexError:
             predictor = core.Predictor(self.model)
         try:
-            return predictor.predict(texts, top, label)
+            return method(predictor, *arguments)
         except ValueError as error:
             raise NceLmError(f"{self.path} is damaged ({error}). Copy it again.") from None
         finally:
             self._idle.append(predictor)
 
 
+def weights_of(run: Run) -> Arrays:
+    """Return a classifier's weights, as today's format has them."""
+    with run.reading(FEATURES):
+        return upgrade_classifier(run.tensors(FEATURES).arrays)
+
+
 def labeller_of(run: Run) -> Labeller:
     with run.reading(LABELS):
         labels = [*map(str, json.loads(run.read(LABELS)))]
     with run.reading(FEATURES):
-        weights = run.tensors(FEATURES).arrays
+        weights = weights_of(run)
         if len(weights["biases"]) != len(labels):
             raise ValueError(f"it does not match {LABELS}")
         return Labeller(
@@ -97,21 +113,25 @@ def labeller_of(run: Run) -> Labeller:
 
 
 def core_of(weights: Arrays, features: ClassifierConfig) -> core.Classifier:
-    """`docs/reference.md` lists the weights."""
-    codes, (scale, shift), dim = (
-        weights["codes"],
-        weights["calibration"],
-        weights["vectors"].shape[1],
-    )
-    tier = weights.get("scales", ()), np.zeros(dim, np.float32)
+    """Return the core's model for these weights, which `docs/reference.md` lists."""
+    codes = weights["codes"]
+    scale, shift = weights["calibration"]
+    dim = weights["vectors"].shape[1]
+    row_scales = weights.get("scales", ())
+    mean_row = np.zeros(dim, np.float32)
     return core.Classifier(
-        dictionary=dictionary_of(features, weights["buckets"]),
-        table=[(len(codes), _bits_of(weights), codes.view(np.uint8), *tier)],
+        dictionary=dictionary_of(features, int(weights["reference_length"]), weights["buckets"]),
+        table=[(len(codes), _bits_of(weights), codes.view(np.uint8), row_scales, mean_row)],
         dim=dim,
         vectors=scale * weights["vectors"],
         biases=scale * weights["biases"] + shift,
         output=SOFTMAX if weights["are_exclusive"] else SIGMOIDS,
         children=(),
+        competition=float(weights["competition"]),
+        knots=weights["knots"],
+        knot_logits=weights["knot_logits"],
+        full_coverage=weights["full_coverage"],
+        counts_symbols=weights["counts_symbols"],
     )
 
 

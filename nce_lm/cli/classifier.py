@@ -62,7 +62,13 @@ def train(
 
 @command(f"--label {READING} --threads", CLASSIFIER_OPTIONS)
 def evaluate(
-    call: Call, text: Labelled, model: options.Model = None, json: options.Json = False
+    call: Call,
+    text: Labelled,
+    model: options.Model = None,
+    keeps_learnt: Annotated[
+        bool, Option("--no-leave-out", help="Also measure the texts that it was trained on.")
+    ] = False,
+    json: options.Json = False,
 ) -> None:
     """Measure a classifier, and show what it confuses.
 
@@ -70,13 +76,15 @@ def evaluate(
       nce-lm classifier eval -m runs/topics test.txt
     """
     sources = find_sources(text)
-    figures = evaluation.evaluate(find_labeller(model), sources, call.config, call.threads)
-    rows = [
-        f"{x['examples']:>7,}  {x['label']} taken for {x['predicted']}"
-        for x in figures["confusions"]
-    ]
-    confused = "\n".join(["", "", "Most often confused", *map(printable, rows)]) if rows else ""
-    print_result(figures, json, table({"": figures}) + confused)
+    labeller = find_labeller(model)
+    figures = evaluation.evaluate(labeller, sources, call.config, call.threads, not keeps_learnt)
+    lines = [table({"": figures}) if figures["examples"] else "There is no new text to measure."]
+    if figures["confusions"]:
+        lines.append("\nMost often confused")
+    for confusion in figures["confusions"]:
+        row = "{examples:>7,}  {label} taken for {predicted}".format_map(confusion)
+        lines.append(printable(row))
+    print_result(figures, json, "\n".join(lines))
 
 
 @command(f"{READING} --threads", streams=True)
@@ -106,6 +114,22 @@ def summary(report: dict[str, Any]) -> str:
         f"{report['examples']:,} examples in {units.duration(report['seconds'])}"
     )
     return f"{text}\n\n{table({'held out': report['valid']})}" if report["valid"] else text
+
+
+def export_summary(facts: dict[str, Any]) -> str:
+    """Return what `export` prints for a classifier: the file, and what it has cost."""
+    parts = [
+        f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}, with "
+        f"{facts['features']:,} of {facts['features_before']:,} features"
+    ]
+    if facts["before"]:
+        parts.append(table({"before": facts["before"], "after": facts["after"]}))
+    elif facts["labels_changed"] is not None:
+        parts.append(
+            f"It changes the label of {facts['labels_changed']:.1%} of the examples that the run "
+            "has kept. Add --valid to measure it on new text."
+        )
+    return "\n\n".join(parts)
 
 
 def table(columns: dict[str, Any]) -> str:

@@ -64,7 +64,7 @@ def evaluate(
     with engines([run], call.config.runtime, place) as (engine,):
         figures = asdict(evaluation.evaluate(engine, sources, call.config, context))
     if place.rank == 0:
-        print_result(figures, json, evaluation_table({"": figures}))
+        print_result(figures, json, evaluation_table({"" if sources else "held out": figures}))
 
 
 @command("--device --precision --threads", streams=True)
@@ -132,10 +132,7 @@ def export(
         facts = classifier_export.export(
             labeller, out, limit, sources, call.config, keep_rare, overwrite
         )
-        summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}, with "
-        summary += f"{facts['features']:,} of {facts['features_before']:,} features"
-        table = classifier.table({x: facts[x] for x in ("before", "after")}) if sources else ""
-        return print_result(facts, json, f"{summary}\n\n{table}".strip())
+        return print_result(facts, json, classifier.export_summary(facts))
     export = exporter(run := find_model(model), out, format, order, sources, overwrite)
     with engines([run], call.config.runtime) as (engine,):
         facts = export(engine, max_size=limit, keep_rare=keep_rare, reading=call.config.input)

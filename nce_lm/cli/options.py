@@ -24,6 +24,10 @@ from nce_lm.system import allowed_cores
 READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"
 
+# A setting may be given again to override it, as wrappers do. These are the exceptions: they name
+# something to read, so whoever gives two expects both to be used.
+KEYS_OF_INPUTS = {"input.field", "classifier.label", "vocabulary.file"}
+
 _ALL = "--help-all"
 _ARGUMENTS = "arguments"  # the key under which a context keeps its command line
 _MOST_ROWS = 12
@@ -64,11 +68,13 @@ def command(
     """
     settings = {flag.removeprefix("--").replace("-", "_"): flag for flag in flags.split()}
 
+    overridable = {name for name, flag in settings.items() if table[flag].key not in KEYS_OF_INPUTS}
+
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def run(invocation: typer.Context, quiet: bool, **given: Any) -> None:
             with reporting(quiet, streams=streams, ranked=ranked):
-                refuse_repeated_options(invocation)
+                refuse_repeated_options(invocation, overridable)
                 remove_unused_snapshots()
                 choices: dict[str, object] = {}
                 for name, flag in settings.items():
@@ -129,11 +135,11 @@ class ShortGroupHelp(TyperGroup):
             formatter.write_text(" ".join(max(x.opts, key=len) for x in self.get_params(ctx)))
 
 
-def refuse_repeated_options(context: typer.Context) -> None:
+def refuse_repeated_options(context: typer.Context, overridable: set[str]) -> None:
     """Raise ConfigError if an option that takes one value was given two different values.
 
-    The parser keeps only the last value. To see them all, the command line is parsed again with
-    options that collect every value.
+    That is allowed for the `overridable` ones. The parser keeps only the last value. To see them
+    all, the command line is parsed again with options that collect every value.
     """
     collecting = copy(context.command)
     collecting.params = [copy(parameter) for parameter in context.command.params]
@@ -145,7 +151,7 @@ def refuse_repeated_options(context: typer.Context) -> None:
     values, _, _ = collecting.make_parser(context).parse_args(list(context.meta[_ARGUMENTS]))
     for option in single_valued:
         distinct = list(dict.fromkeys(values.get(option.name or "", ())))
-        if len(distinct) < 2:
+        if len(distinct) < 2 or option.name in overridable:
             continue
         if option.secondary_opts:
             raise ConfigError(

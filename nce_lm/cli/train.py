@@ -134,7 +134,8 @@ def assigned(assignments: Iterable[str]) -> dict[str, object]:
         if not equals:
             raise ConfigError(f"--set {assignment}: write it as section.key=value.")
         setting = checked({key: None if value in ("", "null") else value}, "--set")
-        if key in chosen and chosen[key] != setting[key]:
+        is_changed = key in chosen and chosen[key] != setting[key]
+        if is_changed and key in options.KEYS_OF_INPUTS:
             raise options.repeated_option_error(f"--set {key}", chosen[key], setting[key])
         chosen |= setting
     return chosen

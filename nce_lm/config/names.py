@@ -80,6 +80,7 @@ _PYTHON_NAMES = {
     "--model": "path",
     "--set": "settings",
     "--leave-out": "leave_out=True",
+    "--no-leave-out": "leave_out=False",
     "--resume": "resume=True",
     "--add-words": "add_words=True",
     "--overwrite": "overwrite=True",

@@ -13,8 +13,11 @@
 #include "classifier.h"
 #include "counting.h"
 #include "embeddings.h"
+#include "label_learner.h"
 #include "memory.h"
 #include "scorer.h"
+#include "secret_finder.h"
+#include "signatures.h"
 #include "trainer.h"
 
 namespace nb = nanobind;
@@ -308,29 +311,74 @@ void bind_trainers(nb::module_& m) {
   m.attr("BLOCK_WORDS") = BLOCK_WORDS;
 }
 
-void bind_classifier(nb::module_& m) {
-  nb::class_<Dictionary>(m, "Dictionary")
-      .def(nb::init<In<i32>, In<u8>, In<i32>, bool, i64, i64, i64, i64>(), nb::keep_alive<1, 2>(),
-           NO_GIL)
-      .def("count", &count_buckets, NO_GIL);
+void bind_features(nb::module_& m) {
   nb::class_<Texts>(m, "Texts")
       .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<Alphabet>(m, "Alphabet")
+      .def(nb::init<In<i32>, In<i32>, In<u8>, In<i64>>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def("signatures", &compute_signatures, NO_GIL)
+      .def("count_words", &count_words, NO_GIL);
+  nb::class_<Dictionary>(m, "Dictionary")
+      .def(
+          "__init__",
+          [](Dictionary* self, const nb::kwargs& given) {
+            const Fields f{given};
+            const Dictionary::Settings settings{f["num_buckets"], f["min_ngram"], f["max_ngram"],
+                                                f["word_ngrams"], f["reference_length"]};
+            const nb::object alphabet = given["alphabet"];
+            new (self) Dictionary(alphabet.is_none() ? nullptr : as<const Alphabet*>(alphabet),
+                                  f["fasttext_words"], f["kept_buckets"], f["keeps_all"], settings);
+          },
+          nb::keep_alive<1, 2>())
+      .def("count", &count_buckets, NO_GIL)
+      .def("coverage", &measure_coverage, NO_GIL);
+  nb::class_<SignatureIndex>(m, "SignatureIndex")
+      .def(nb::init<In<uint16_t>, Out<uint32_t>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("best_agreements", &SignatureIndex::best_agreements, NO_GIL)
+      .def("add", &SignatureIndex::add, NO_GIL);
+  nb::class_<SecretFinder>(m, "SecretFinder")
+      .def(nb::init<const Alphabet&>(), nb::keep_alive<1, 2>())
+      .def("count", &SecretFinder::count, NO_GIL)
+      .def("mark", &SecretFinder::mark, NO_GIL);
+  m.attr("BUCKETS") = BUCKETS;
+  m.attr("COUNT_SHIFT") = COUNT_SHIFT;
+  m.attr("SIGNATURE_SIZE") = SIGNATURE_SIZE;
+  m.attr("SLOTS_PER_SIGNATURE") = SignatureIndex::SLOTS_PER_SIGNATURE;
+}
+
+void bind_classifier(nb::module_& m) {
+  nb::class_<ProductTable>(m, "ProductTable")
+      .def(nb::init<i64, i64, In<u8>, In<float>, In<u8>, In<float>>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
+      .def("decompress", &ProductTable::decompress, NO_GIL);
   nb::class_<Classifier>(m, "Classifier")
       .def(
           "__init__",
           [](Classifier* self, const nb::kwargs& given) {
             const Fields f{given};
             const Dictionary& dictionary = *as<const Dictionary*>(given["dictionary"]);
-            new (self) Classifier(dictionary, table_of(given["table"], dictionary.rows, f["dim"]),
-                                  f["dim"], f["vectors"], f["biases"],
-                                  Classifier::Output(as<u8>(given["output"])), f["children"]);
+            const auto table = [&]() -> Classifier::InputTable {
+              if (nb::isinstance<ProductTable>(given["table"]))
+                return *as<const ProductTable*>(given["table"]);
+              return table_of(given["table"], dictionary.num_rows, f["dim"]);
+            };
+            const Classifier::Output output{
+                .kind = Classifier::Output::Kind(as<u8>(given["output"])),
+                .children = f["children"],
+                .competition = f["competition"],
+                .knots = f["knots"],
+                .knot_logits = f["knot_logits"],
+                .full_coverage = f["full_coverage"],
+                .counts_symbols = f["counts_symbols"]};
+            new (self) Classifier(dictionary, table(), f["dim"], f["vectors"], f["biases"], output);
           },
           nb::keep_alive<1, 2>());
-  using Predictor = Classifier::Predictor;
   nb::class_<Predictor>(m, "Predictor")
       .def(nb::init<const Classifier&>(), nb::keep_alive<1, 2>())
       .def("predict", &Predictor::predict, NO_GIL)
-      .def("hidden", &Predictor::hidden, NO_GIL);
+      .def("probabilities", &Predictor::probabilities, NO_GIL)
+      .def("scores", &Predictor::scores, NO_GIL);
   nb::class_<LabelModel>(m, "LabelModel")
       .def(
           "__init__",
@@ -351,11 +399,11 @@ void bind_classifier(nb::module_& m) {
                                   f["biases"],
                                   f["squares"],
                                   f["rates"],
-                                  f["log_q"]};
+                                  f["log_q"],
+                                  f["is_common"]};
           },
           nb::keep_alive<1, 2>())
       .def("learn", &LabelModel::learn, NO_GIL);
-  m.attr("BUCKETS") = BUCKETS;
 }
 
 }  // namespace
@@ -364,7 +412,11 @@ void bind_classifier(nb::module_& m) {
 #define NCE_MODULE(name) NB_MODULE(name, m)  // so that the name is expanded first
 NCE_MODULE(NCE_MODULE_NAME) {
   nb::set_leak_warnings(false);
-  NCE_ISA::bind_counts(m), NCE_ISA::bind_text(m), NCE_ISA::bind_scorer(m),
-      NCE_ISA::bind_trainers(m), NCE_ISA::bind_classifier(m);
+  NCE_ISA::bind_counts(m);
+  NCE_ISA::bind_text(m);
+  NCE_ISA::bind_scorer(m);
+  NCE_ISA::bind_trainers(m);
+  NCE_ISA::bind_features(m);
+  NCE_ISA::bind_classifier(m);
   m.attr("LINE") = NCE_ISA::LINE, m.attr("HAS_FAST_BF16") = NCE_ISA::has_fast_bf16();
 }

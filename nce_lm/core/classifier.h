@@ -1,80 +1,89 @@
-// A text's label: the sum of its features' rows, against each label's vector.
+// Predicts labels. A text's vector is a weighted sum of its features' rows, and a label's score is
+// the product of that with the label's vector, plus its bias.
 #pragma once
 
+#include <variant>
+
 #include "dictionary.h"
-#include "nce.h"
 #include "network.h"
+#include "product_table.h"
 
 namespace NCE_ISA {
 
-struct Texts {
-  In<u8> bytes;
-  In<i64> edges;  // one more than there are texts
-  i64 size() const { return len(edges) - 1; }
-  Text operator[](i64 index) const {
-    require(index >= 0 && index < size() && 0 <= edges[index] && edges[index] <= edges[index + 1] &&
-            edges[index + 1] <= len(bytes));
-    return text_of(bytes).substr(edges[index], edges[index + 1] - edges[index]);
-  }
-};
+// A trained model, ours or fastText's. It is only read, so threads share it.
+struct Classifier {
+  using InputTable = std::variant<Table, ProductTable>;
 
-// It is only read, so threads share it.
-class Classifier {
- public:
-  // How scores become probabilities. The last two are fastText's, with its roundings.
-  enum Output : u8 { SOFTMAX, SIGMOIDS, STEPPED, TREE };
-  // `children` has two for each inner node of a tree, whose leaves come first.
-  Classifier(const Dictionary& dictionary, Table table, i64 dim, In<float> vectors,
-             In<float> biases, Output output, In<i32> children);
-
-  // One thread's room. It remembers the sums of the latest words' rows, which changes no result.
-  class Predictor {
-   public:
-    explicit Predictor(const Classifier& model);
-    // [texts, top] labels and probabilities, from the likeliest; or, for a `top` of 0, that
-    // label's.
-    std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, i64 top, i64 label);
-    vector<float> hidden(const Texts& texts);  // [texts, dim]
-
-   private:
-    void read(Text text, float* to);
-    const Classifier& model;
-    Dictionary::Reader reader{model.dictionary};
-    vector<std::pair<u64, float>> memos;  // a word's hash, and how many features it counts as
-    Matrix sums;
-    vector<i32> rows;
+  // How scores become probabilities. `docs/mathematics.md` has the formulas of the first two kinds.
+  struct Output {
+    enum Kind : u8 { SOFTMAX, SIGMOIDS, FASTTEXT_SIGMOIDS, FASTTEXT_TREE };
+    Kind kind;
+    // For a tree: the two children of each inner node. The leaves are numbered first.
+    In<i32> children;
+    // For sigmoids: how far the other labels' scores count against a label, from 0 to 1; and a
+    // piecewise linear map to its logit, which takes each of the rising `knots` to a `knot_logit`.
+    float competition;
+    In<float> knots;
+    In<float> knot_logits;
+    // For each label: the coverage from which a text with that label is trusted in full, and
+    // whether words without letters count towards it. If they are empty, every text is trusted.
+    In<float> full_coverage;
+    In<u8> counts_symbols;
   };
 
- private:
-  void normalise(float* scores, vector<float>& nodes) const;
+  // `vectors` is [labels, dim].
+  Classifier(const Dictionary& dictionary, InputTable table, i64 dim, In<float> vectors,
+             In<float> biases, const Output& output);
+
   const Dictionary& dictionary;
-  Table table;
-  i64 dim, labels;
-  Weights outputs;
+  InputTable table;
+  i64 dim;
+  i64 num_labels;
+  Weights label_weights;
   Output output;
-  In<i32> children;
 };
 
-// Adds to each cell the texts that have its bucket, in the upper 20 bits. The others tell the last
-// such text, so that copies of one count once.
-void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen,
-                   Out<uint32_t> cells);
+// Runs a classifier in one thread.
+class Predictor {
+ public:
+  explicit Predictor(const Classifier& model);
 
-// The weights, which all threads change without locks.
-struct LabelModel {
-  const Dictionary* dictionary;
-  Texts texts;
-  In<i32> labels;
-  In<i64> label_edges;
-  i64 dim, batch;
-  Objective objective;
-  bool are_exclusive;  // or else the objective is BINARY
-  float dropout, output_rate;
-  Out<float> table, vectors, biases, squares;
-  In<float> rates, log_q;
+  // Returns the likeliest labels of each text and their probabilities, both as [texts, top].
+  std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, i64 top);
+  // Returns the probability of one label for each text.
+  vector<float> probabilities(const Texts& texts, i64 label);
+  // Returns the scores as [texts, labels], and how far each text is trusted, from 0 to 1.
+  std::tuple<vector<float>, vector<float>> scores(const Texts& texts);
 
-  // Each batch has an equal part of the noise or, with none, meets every label. Returns the loss.
-  double learn(In<i64> chosen, In<i32> noise, float rate, u64 seed) const;
+ private:
+  // What a probability depends on, beside the label's own score.
+  struct TextSummary {
+    float peak = 0;   // the highest score
+    float total = 0;  // the sum of exp(score - peak) over the labels
+    float trust = 1;
+  };
+  struct CachedWord {
+    u64 hash = 0;
+    Dictionary::WordFacts facts{};
+  };
+
+  template <class Visit> void for_each_text(const Texts& texts, Visit visit);
+  Coverage embed(Text text, float* hidden);
+  void add_rows(In<WeightedRow> rows, float* to) const;
+  void apply_fasttext_output(float* scores);
+  TextSummary summarise(const float* scores, const Coverage& coverage) const;
+  float probability(float score, const TextSummary& summary) const;
+  void find_best(const float* scores, i64 top);
+
+  const Classifier& model;
+  FeatureReader reader{model.dictionary};
+  // A direct-mapped cache of the latest words, with the sum of each one's rows. It changes no
+  // result.
+  vector<CachedWord> cached_words;
+  Matrix cached_sums;
+  vector<WeightedRow> word_rows;
+  vector<float> tree_nodes;
+  vector<std::pair<float, i32>> best;  // scores with their labels
 };
 
 }  // namespace NCE_ISA

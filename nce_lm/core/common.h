@@ -25,6 +25,12 @@ template <class T> using Out = std::span<T>;
 constexpr i64 NONE = -1;                    // in place of a word, an n-gram or a context
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15;  // multiplying by it mixes a number's bits upwards
 
+// A row of a table, as one term of a weighted sum.
+struct WeightedRow {
+  i32 row;
+  float weight;
+};
+
 // Python sees a ValueError.
 inline void require(bool holds, const char* otherwise = "its arrays do not fit each other") {
   if (!holds) throw std::invalid_argument(otherwise);

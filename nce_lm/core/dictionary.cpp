@@ -5,195 +5,336 @@
 namespace NCE_ISA {
 namespace {
 
-enum Kind : u8 { SPACE, LETTER, ALONE, IGNORED };  // of a character, above its lower case
-constexpr i64 CODE = 0xFFFFFF;
-constexpr Text LABEL = "__label__", END = "</s>";
+constexpr i64 BATCH_TERMS = 256;
+constexpr i64 BATCH_BYTES = 1024;
+constexpr float NGRAM_SHARE = 0.125F;  // A character n-gram counts as this much of a term.
+
+constexpr Text FASTTEXT_END = "</s>";
 constexpr uint32_t FNV_BASIS = 2166136261;
 
-u64 with(u64 hash, u64 code) { return (std::rotl(hash, 29) ^ code) * GOLDEN; }
-uint32_t fnv(uint32_t hash, char byte) { return (hash ^ uint32_t(int8_t(byte))) * 16777619; }
-bool is_blank(char byte) { return byte == ' ' || u8(byte - '\t') < 5 || !byte; }
+// fastText's version of FNV-1a, which takes bytes as signed.
+uint32_t extend_fnv(uint32_t hash, char byte) { return (hash ^ uint32_t(int8_t(byte))) * 16777619; }
+bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
 
 }  // namespace
 
-Dictionary::Dictionary(In<i32> characters, In<u8> listed, In<i32> kept, bool is_whole, i64 buckets,
-                       i64 shortest, i64 longest, i64 word_ngrams)
-    : characters(characters),
-      buckets(buckets),
-      shortest(shortest),
-      longest(buckets ? longest : 0),
-      word_ngrams(buckets ? word_ngrams : 1) {
-  require(characters.empty() || (buckets == BUCKETS && len(characters) >= 128));
-  require(buckets >= 0 && longest <= 100 && word_ngrams > 0 && word_ngrams <= 100);
-  for (Text rest = text_of(listed); !rest.empty();) {
+Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> kept_buckets,
+                       bool keeps_all, const Settings& given)
+    : alphabet(alphabet), settings(given) {
+  const i64 num_buckets = settings.num_buckets;
+  if (num_buckets == 0) {
+    settings.max_ngram = 0;
+    settings.word_ngrams = 1;
+  }
+  require(num_buckets >= 0 && (alphabet == nullptr || num_buckets == BUCKETS));
+  require(settings.max_ngram <= 100 && settings.word_ngrams > 0 && settings.word_ngrams <= 100);
+  require(settings.reference_length >= 0);
+
+  Text rest = text_of(listed_words);
+  while (!rest.empty()) {
     const size_t end = min(rest.find('\n'), rest.size() - 1);
-    const i64 number = words.size();
-    require(end && words.add(rest.substr(0, end)) == number, "a word is empty or comes twice");
+    const i64 number = fasttext_words.size();
+    require(end > 0 && fasttext_words.add(rest.substr(0, end)) == number,
+            "a word is empty or comes twice");
     rest.remove_prefix(end + 1);
   }
-  rows = words.size() + (is_whole ? buckets : len(kept));
-  require(words.size() + buckets <= INT32_MAX);
-  require_within(kept, 0, buckets);
-  cells.resize(is_whole ? 0 : buckets / 32 + 1);
-  for (i64 at = 0; at < len(kept) && !is_whole; ++at) {
-    require(!at || kept[at - 1] < kept[at]);
-    u64& cell = cells[kept[at] >> 5];
-    cell |= (cell ? 0 : u64(words.size() + at) << 32) | u64{1} << (kept[at] & 31);
+  const i64 num_words = fasttext_words.size();
+  require(num_words + num_buckets <= INT32_MAX);
+  num_rows = num_words + (keeps_all ? num_buckets : len(kept_buckets));
+  if (keeps_all) return;
+
+  require_within(kept_buckets, 0, num_buckets);
+  bucket_groups.resize(num_buckets / 32 + 1);
+  for (i64 index = 0; index < len(kept_buckets); ++index) {
+    const i32 bucket = kept_buckets[index];
+    require(index == 0 || kept_buckets[index - 1] < bucket);
+    u64& group = bucket_groups[bucket / 32];
+    if (group == 0) group = u64(num_words + index) << 32;
+    group |= u64{1} << (bucket % 32);
   }
 }
 
-// Its code, its size, and its cell.
-inline std::array<i64, 3> Dictionary::character(Text text, i64 at) const {
-  if (u8(text[at]) < 128) return {text[at], 1, characters[text[at]]};
-  const auto [code, size] = decoded(text.substr(at));
-  return {code, size, code < len(characters) ? characters[code] : code | ALONE << 24};
+void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
+  const Out<WeightedRow> entries = Out<WeightedRow>(buckets).subspan(first);
+  if (bucket_groups.empty()) {
+    for (WeightedRow& entry : entries) entry.row += i32(fasttext_words.size());
+    return;
+  }
+  const u64* groups = bucket_groups.data();
+  for (const WeightedRow entry : entries) prefetch(&groups[entry.row >> 5]);
+  i64 num_kept = 0;
+  for (const WeightedRow entry : entries) {
+    const u64 group = groups[entry.row >> 5];
+    const u64 bit = u64{1} << (entry.row & 31);
+    // The entry is always written, and kept only if it has a row. That saves a branch.
+    entries[num_kept] = {i32(group >> 32) + std::popcount(group & (bit - 1)), entry.weight};
+    num_kept += i64{(group & bit) != 0};
+  }
+  buckets.resize(first + num_kept);
 }
 
-void Dictionary::Reader::begin(Text whole) {
-  text = whole, place = length = features = 0, mark += uint32_t(GOLDEN >> 32), last = 1,
-  latest.clear();
+Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling, float weight,
+                                                 vector<WeightedRow>& to) const {
+  std::array<i32, MAX_WORD_BYTES + 6> codes;
+  i64 length = 0;
+  codes[length++] = '<';
+  bool has_letters = false;
+  for (i64 place = 0; place < len(spelling);) {
+    const Alphabet::Character character = alphabet->character_at(spelling, place);
+    has_letters |= character.is_letter();
+    if (character.kind() == Alphabet::IN_WORD) codes[length++] = character.lower_case();
+    place += character.size;
+  }
+  const i64 num_characters = max<i64>(length - 1, 1);
+  // A character that is a word by itself has no n-grams.
+  if (length > 1) codes[length++] = '>';
+
+  const i64 min_ngram = settings.min_ngram;
+  const i64 max_ngram = settings.max_ngram;
+  const i64 first_ngram = len(to) + 1;
+  to.resize(first_ngram + length * max_ngram);
+  to[first_ngram - 1] = {word_bucket(hash), weight};
+  i64 end = first_ngram;
+  for (i64 first = 0; first + 1 < length && max_ngram > 0; ++first) {
+    u64 ngram = 0;
+    for (i64 size = 1; size <= min(max_ngram, length - first); ++size) {
+      ngram = extend_hash(ngram, codes[first + size - 1]);
+      if (size >= min_ngram) to[end++] = {ngram_bucket(ngram), weight};
+    }
+  }
+  to.resize(end);
+  return {NGRAM_SHARE * float(end - first_ngram), float(num_characters), 0, has_letters};
 }
 
-bool Dictionary::Reader::next() {
-  if (place > len(text)) return false;
-  dictionary.characters.empty() ? next_of_fasttext() : next_of_ours();
-  rows = rows.first(resolve({buckets.data(), rows.size()}));
-  if (dictionary.characters.empty()) features += len(rows);
+// A word that has a row is known in full. Any other is known by the square of the share of its
+// n-grams that have rows, because even gibberish has the short ones.
+Dictionary::WordFacts Dictionary::spell(u64 hash, Text spelling, float weight,
+                                        vector<WeightedRow>& rows) const {
+  if (alphabet == nullptr) return spell_as_fasttext(spelling, weight, rows);
+  const i64 first = len(rows);
+  WordFacts facts = append_buckets(hash, spelling, weight, rows);
+  const i64 num_buckets = len(rows) - first;
+  const i32 own_bucket = word_bucket(hash);
+  const bool has_own_row =
+      bucket_groups.empty() || (bucket_groups[own_bucket / 32] >> (own_bucket % 32) & 1) != 0;
+  look_up(rows, first);
+  const float share = float(len(rows) - first) / float(num_buckets);
+  facts.known_characters = facts.num_characters * (has_own_row ? 1 : share * share);
+  return facts;
+}
+
+Dictionary::WordFacts Dictionary::spell_as_fasttext(Text word, float weight,
+                                                    vector<WeightedRow>& rows) const {
+  const i64 first_row = len(rows);
+  if (settings.max_ngram > 0 && word != FASTTEXT_END) {
+    const std::string spelling = '<' + std::string(word) + '>';
+    const char* start = spelling.data();
+    const char* end = start + spelling.size();
+    for (const char* first = start; first < end; ++first) {
+      if (continues_character(*first)) continue;
+      uint32_t hash = FNV_BASIS;
+      const char* place = first;
+      for (i64 size = 1; size <= settings.max_ngram && place < end; ++size) {
+        do hash = extend_fnv(hash, *place++);
+        while (continues_character(*place));
+        const bool is_only_a_bracket = size == 1 && (first == start || place == end);
+        if (size >= settings.min_ngram && !is_only_a_bracket)
+          rows.push_back({i32(hash % uint32_t(settings.num_buckets)), weight});
+      }
+    }
+  }
+  look_up(rows, first_row);
+  const i64 own_row = fasttext_words.find(word);
+  if (own_row != NONE) rows.push_back({i32(own_row), weight});
+  return {float(len(rows) - first_row), 0, 0, false};
+}
+
+FeatureReader::FeatureReader(const Dictionary& dictionary) : dictionary(dictionary) {
+  if (dictionary.alphabet == nullptr) return;
+  if (dictionary.settings.reference_length > 0) {
+    counter.emplace(*dictionary.alphabet, dictionary.settings.word_ngrams > 1);
+  } else {
+    seen_terms.resize(1 << 13);
+  }
+}
+
+void FeatureReader::begin(Text new_text) {
+  num_features = 0;
+  if (counter) {
+    counter->begin(new_text);
+    unread_terms = {};
+    secret_terms.clear();
+    is_secret = false;
+    return;
+  }
+  text = new_text;
+  place = 0;
+  num_words = 0;
+  previous_hash = 1;
+  text_mark += uint32_t(GOLDEN >> 32);
+  open_ngrams.clear();
+}
+
+bool FeatureReader::next_batch() {
+  words.clear();
+  rows.clear();
+  if (counter) return next_by_proportions();
+  if (dictionary.alphabet != nullptr) return next_as_format_6();
+  return next_as_fasttext();
+}
+
+// fastText takes the mean of the rows. Our sum is scaled as if its rows were at right angles.
+float FeatureReader::scale(float word_features) const {
+  const float total = num_features + word_features;
+  if (dictionary.alphabet == nullptr) return 1 / max(total, 1.0F);
+  return 1 / std::sqrt(1 + total);
+}
+
+// A term's weight is min(1, its count × reference_length / the text's words). That is about the
+// chance that a stretch of the reference length has the term, and repeating the text does not
+// change it. In a text of up to the reference length, every term has a weight of 1.
+bool FeatureReader::next_by_proportions() {
+  TermCounter& terms = *counter;  // NOLINT(bugprone-unchecked-optional-access)
+  if (unread_terms.empty()) {
+    // The secret terms of a part follow all its public ones.
+    is_secret = !is_secret && !secret_terms.empty();
+    if (is_secret) {
+      unread_terms = secret_terms;
+    } else {
+      secret_terms.clear();
+      if (!terms.count_part()) return false;
+      unread_terms = terms.terms();
+    }
+  }
+  const In<Term> batch = unread_terms.first(min(len(unread_terms), BATCH_TERMS));
+  unread_terms = unread_terms.subspan(batch.size());
+
+  const float weight_of_one = float(dictionary.settings.reference_length) / float(terms.num_words);
+  words.resize(batch.size());
+  rows.resize(batch.size());
+  i64 words_found = 0;
+  i64 rows_found = 0;
+  for (const Term& term : batch) {
+    if (!term.is_public && !is_secret) {
+      secret_terms.push_back(term);
+      continue;
+    }
+    const float weight = terms.share_of_text * min(float(term.count) * weight_of_one, 1.0F);
+    num_features += weight;
+    // The term is written to both lists and kept in one, which saves a branch.
+    words[words_found] = {term.hash, term.spelling(), weight};
+    rows[rows_found] = {term.bucket(), weight};
+    words_found += i64{term.kind == Term::WORD};
+    rows_found += i64{term.kind != Term::WORD};
+  }
+  words.resize(words_found);
+  rows.resize(rows_found);
+  dictionary.look_up(rows);
   return true;
 }
 
-// Ours would have a length of 1 if the rows were at right angles. fastText's is their mean.
-float Dictionary::Reader::scale(float of_words) const {
-  const float all = float(features) + of_words;
-  return dictionary.characters.empty() ? 1 / max(all, 1.0F) : 1 / std::sqrt(1 + all);
-}
-
-float Dictionary::Reader::rows_of(const Word& word, vector<i32>& own) const {
-  own.clear();
-  if (dictionary.characters.empty()) return spell_as_fasttext(word.spelling, own);
-  const float count = spell(word, own);
-  return own.resize(resolve(own)), count;
-}
-
-// The buckets become their rows, or go. Returns how many are left.
-i64 Dictionary::Reader::resolve(Out<i32> some) const {
-  const u64* cells = dictionary.cells.data();
-  if (dictionary.cells.empty()) {
-    for (i32& bucket : some) bucket += i32(dictionary.words.size());
-    return len(some);
-  }
-  i64 left = 0;
-  for (const i32 bucket : some) prefetch(&cells[bucket >> 5]);
-  for (const i32 bucket : some) {
-    const u64 cell = cells[bucket >> 5], bit = u64{1} << (bucket & 31);
-    some[left] = i32(cell >> 32) + std::popcount(cell & (bit - 1)), left += (cell & bit) != 0;
-  }
-  return left;
-}
-
-// Nothing branches on whether a term is new, since no processor could predict that.
-void Dictionary::Reader::next_of_ours() {
-  const Text text = this->text;
-  const bool has_pairs = dictionary.word_ngrams > 1;
-  const auto is_new = [seen = seen.data(), mark = mark](u64 hash) {  // as far as it remembers
-    const uint32_t marked = uint32_t(hash >> 19) ^ mark;
-    return std::exchange(seen[hash >> 51], marked) != marked;
+// Stored models depend on every detail of this, even on which terms `seen_terms` forgets.
+bool FeatureReader::next_as_format_6() {
+  if (place > len(text)) return false;
+  const auto is_new = [&](u64 hash) {
+    const uint32_t marked = uint32_t(hash >> 19) ^ text_mark;
+    return std::exchange(seen_terms[hash >> 51], marked) != marked;
   };
-  i64 at = place, found = 0, count = 0;
-  for (const i64 stop = min(at + PIECE, len(text)); at < stop;) {
-    const i64 start = at;
-    if (text[at] == '_' && (!at || is_blank(text[at - 1])) && text.substr(at).starts_with(LABEL)) {
-      while (at < len(text) && !is_blank(text[at])) ++at;
-      continue;
-    }
-    u64 hash = 0, cased = 0;
-    while (at < len(text)) {
-      const auto [code, size, cell] = dictionary.character(text, at);
-      if (cell >> 24 == LETTER && at - start < PIECE) {
-        hash = with(hash, cell & CODE), cased = with(cased, code), at += size;
-        continue;
-      }
-      const bool stands_alone = (cell >> 24 == ALONE) & !hash;
-      const u64 own = with(0, cell & CODE) & -u64{stands_alone};
-      hash |= own, cased |= own,
-          at += size & -i64{stands_alone | (cell >> 24 == SPACE) | (cell >> 24 == IGNORED)};
-      if (cell >> 24 != IGNORED) break;
-    }
-    if (!hash) continue;
-    const u64 pair = with(std::exchange(last, hash), hash);
-    buckets[count] = i32(BUCKETS / 4 + (pair >> 42)), count += has_pairs && is_new(pair);
-    own_words[found] = {hash, {&text[start], size_t(at - start)}}, found += is_new(hash);
-    buckets[count] = i32(cased >> 42), count += is_new(cased), ++length;
+  const bool has_pairs = dictionary.settings.word_ngrams > 1;
+  const i64 stop = min(place + BATCH_BYTES, len(text));
+  while (place < stop) {
+    const Word word = dictionary.alphabet->read_word(text, place);
+    if (word.hash == 0) continue;
+    const u64 pair = extend_hash(previous_hash, word.hash);
+    if (has_pairs && is_new(pair)) rows.push_back({pair_bucket(pair), 1});
+    if (is_new(word.hash)) words.push_back({word.hash, word.spelling, 1});
+    if (is_new(word.cased_hash)) rows.push_back({word_bucket(word.cased_hash), 1});
+    previous_hash = word.hash;
+    ++num_words;
   }
-  features += found + count, place = at + (at == len(text));
-  buckets[count] = i32(with(1, std::bit_width(u64(length * length))) >> 42);  // roughly
-  words = {own_words.data(), size_t(found)},
-  rows = {buckets.data(), size_t(count + (at == len(text)))};
+  num_features += float(len(words) + len(rows));
+  if (place == len(text)) {
+    const u64 length_class = std::bit_width(u64(num_words * num_words));
+    rows.push_back({word_bucket(extend_hash(1, length_class)), 1});
+    ++place;
+  }
+  dictionary.look_up(rows);
+  return true;
 }
 
-// An n-gram counts as an eighth of a term.
-float Dictionary::Reader::spell(const Word& word, vector<i32>& to) const {
-  const i64 shortest = dictionary.shortest, longest = dictionary.longest, before = len(to) + 1;
-  to.push_back(i32(i64(word.hash >> 42)));
-  std::array<i32, PIECE + 3> codes;
-  i64 count = 0;
-  codes[count++] = '<';
-  for (i64 at = 0; at < len(word.spelling) && longest;) {
-    const auto [code, size, cell] = dictionary.character(word.spelling, at);
-    codes[count] = cell & CODE, count += cell >> 24 == LETTER, at += size;
-  }
-  if (count > 1) codes[count++] = '>';
-  for (i64 first = 0; first + 1 < count; ++first) {
-    u64 ngram = 0;
-    for (i64 size = 1; size <= min(longest, count - first); ++size) {
-      ngram = with(ngram, codes[first + size - 1]);
-      if (size >= shortest) to.push_back(i32(BUCKETS / 2 + i64(ngram >> 41)));
-    }
-  }
-  return float(len(to) - before) / 8;
-}
-
-// The end of a text is a word too, and that word ends a text.
-void Dictionary::Reader::next_of_fasttext() {
-  size_t found = 0, count = 0;
-  for (const i64 stop = place + PIECE; place < stop && place <= len(text);) {
+// In fastText the end of a text is the word </s>, and that word ends a text.
+bool FeatureReader::next_as_fasttext() {
+  if (place > len(text)) return false;
+  const Dictionary::Settings& settings = dictionary.settings;
+  const i64 stop = place + BATCH_BYTES;
+  while (place < stop && place <= len(text)) {
     while (place < len(text) && is_blank(text[place])) ++place;
     const i64 start = place;
     while (place < len(text) && !is_blank(text[place])) ++place;
-    const Text word = place > start ? text.substr(start, place - start) : END;
-    if (word == END) place = len(text) + 1;
-    if (word.starts_with(LABEL)) continue;
-    uint32_t hash = FNV_BASIS;
-    u64 key = 1;
-    for (const char byte : word) hash = fnv(hash, byte), key = with(key, u8(byte));
-    own_words[found++] = {key, word};
-    if (dictionary.word_ngrams < 2) continue;
-    const auto own = u64(i64(i32(hash)));  // fastText keeps it signed
-    for (u64& ngram : latest)
-      buckets[count++] = i32((ngram = ngram * 116049371 + own) % dictionary.buckets);
-    latest.push_back(own);
-    if (len(latest) == dictionary.word_ngrams) latest.erase(latest.begin());
+    const Text word = place > start ? text.substr(start, place - start) : FASTTEXT_END;
+    if (word == FASTTEXT_END) place = len(text) + 1;
+    if (word.starts_with(LABEL_PREFIX)) continue;
+
+    u64 hash = 1;
+    uint32_t fnv_hash = FNV_BASIS;
+    for (const char byte : word) {
+      hash = extend_hash(hash, u8(byte));
+      fnv_hash = extend_fnv(fnv_hash, byte);
+    }
+    words.push_back({hash, word, 1});
+    if (settings.word_ngrams < 2) continue;
+
+    const auto widened = u64(i64(i32(fnv_hash)));  // fastText keeps it signed.
+    for (u64& ngram : open_ngrams) {
+      ngram = ngram * 116049371 + widened;
+      rows.push_back({i32(ngram % settings.num_buckets), 1});
+    }
+    open_ngrams.push_back(widened);
+    if (len(open_ngrams) == settings.word_ngrams) open_ngrams.erase(open_ngrams.begin());
   }
-  words = {own_words.data(), found}, rows = {buckets.data(), count};
+  dictionary.look_up(rows);
+  num_features += float(len(rows));
+  return true;
 }
 
-float Dictionary::Reader::spell_as_fasttext(Text word, vector<i32>& to) const {
-  const i64 shortest = dictionary.shortest, longest = word == END ? 0 : dictionary.longest;
-  const std::string spelling = longest ? '<' + std::string(word) + '>' : "";
-  const char *start = spelling.data(), *end = start + spelling.size();
-  for (const char* first = start; first < end; ++first) {
-    uint32_t hash = FNV_BASIS;
-    const char* at = (*first & 0xC0) == 0x80 ? end : first;
-    for (i64 size = 1; size <= longest && at < end; ++size) {
-      do hash = fnv(hash, *at++);
-      while ((*at & 0xC0) == 0x80);
-      if (size >= shortest && (size > 1 || (first > start && at < end)))
-        to.push_back(i32(hash % uint32_t(dictionary.buckets)));
+vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts) {
+  FeatureReader reader(dictionary);
+  vector<WeightedRow> rows;
+  vector<float> result;
+  for (i64 index = 0; index < texts.size(); ++index) {
+    Coverage coverage;
+    reader.begin(texts[index]);
+    while (reader.next_batch()) {
+      for (const auto& [hash, spelling, weight] : reader.words) {
+        rows.clear();
+        coverage.add(dictionary.spell(hash, spelling, 1, rows), weight);
+      }
     }
+    result.push_back(coverage.by_words_with_letters());
+    result.push_back(coverage.by_all_words());
   }
-  to.resize(resolve(to));
-  if (const i64 row = dictionary.words.find(word); row != NONE) to.push_back(i32(row));
-  return float(len(to));
+  return result;
+}
+
+void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen,
+                   In<uint32_t> groups, Out<uint32_t> cells, Out<uint32_t> secret_cells) {
+  constexpr uint32_t MARK_MASK = (1U << COUNT_SHIFT) - 1;
+  constexpr uint32_t MAX_COUNT = UINT32_MAX >> COUNT_SHIFT;
+  require(dictionary.alphabet != nullptr && len(groups) == len(chosen));
+  require(len(cells) == dictionary.num_rows && len(secret_cells) == dictionary.num_rows);
+  FeatureReader reader(dictionary);
+  for (i64 index = 0; index < len(chosen); ++index) {
+    const uint32_t mark = 1 + groups[index] % MARK_MASK;
+    reader.read_all(texts[chosen[index]], [&](In<WeightedRow> buckets, bool is_secret) {
+      uint32_t* table = is_secret ? secret_cells.data() : cells.data();
+      for (const WeightedRow bucket : buckets) prefetch(&table[bucket.row]);
+      for (const WeightedRow bucket : buckets) {
+        const uint32_t cell = table[bucket.row];
+        const uint32_t count = (cell >> COUNT_SHIFT) + uint32_t{(cell & MARK_MASK) != mark};
+        table[bucket.row] = min(count, MAX_COUNT) << COUNT_SHIFT | mark;
+      }
+    });
+  }
 }
 
 }  // namespace NCE_ISA

@@ -32,12 +32,12 @@ void Table::prefetch_word(i64 word) const {
   if (word < len(tier.scales)) prefetch(&tier.scales[word]);
 }
 
-template <bool ADDS> inline void Table::give(i64 word, float* __restrict to) const {
+template <bool ADDS> inline void Table::give(i64 word, float weight, float* __restrict to) const {
   const Tier& tier = tier_of(word);
   const i64 size = row_bytes(tier), bits = tier.bits, count = dim;
   const u8* codes = tier.codes.data() + word * size;
-  const auto put = [&](i64 at, Floats x) { store(to + at, ADDS ? load(to + at) + x : x); };
-  const auto put_one = [&](i64 at, float x) { to[at] = ADDS ? to[at] + x : x; };
+  const auto put = [&](i64 at, Floats x) { store(to + at, ADDS ? load(to + at) + x * weight : x); };
+  const auto put_one = [&](i64 at, float x) { to[at] = ADDS ? to[at] + x * weight : x; };
   if (bits == 32 || !bits) {
     const u8* from = bits ? codes : reinterpret_cast<const u8*>(tier.mean.data());
     i64 at = 0;
@@ -62,11 +62,11 @@ template <bool ADDS> inline void Table::give(i64 word, float* __restrict to) con
   }
 }
 
-void Table::write(i64 word, float* to) const { give<false>(word, to); }
+void Table::write(i64 word, float* to) const { give<false>(word, 1, to); }
 
-void Table::add_rows(In<i32> words, float* to) const {
-  for (const i32 word : words) prefetch_word(word);
-  for (const i32 word : words) give<true>(word, to);
+void Table::add_rows(In<WeightedRow> rows, float* to) const {
+  for (const auto [row, weight] : rows) prefetch_word(row);
+  for (const auto [row, weight] : rows) give<true>(row, weight, to);
 }
 
 Network::Network(const Weight& weight, Table table, i64 size, i64 dim, i64 layers, i64 span)

@@ -24,12 +24,12 @@ class Table {
   };
   Table(const vector<Tier>& tiers, i64 size, i64 dim);
   void write(i64 word, float* to) const;  // it leaves the padding as it is
-  void add_rows(In<i32> words, float* to) const;
+  void add_rows(In<WeightedRow> rows, float* to) const;
   void prefetch_word(i64 word) const;
 
  private:
   i64 row_bytes(const Tier& tier) const { return (dim * tier.bits + 7) / 8; }
-  template <bool ADDS> void give(i64 word, float* to) const;
+  template <bool ADDS> void give(i64 word, float weight, float* to) const;
   const Tier& tier_of(i64& word) const;
   vector<Tier> tiers;
   i64 dim;

@@ -4,19 +4,33 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags
+from nce_lm.arrays import Array, Doubles, Flags, Floats
 from nce_lm.classifier.model import Labeller, texts_of
 from nce_lm.core import Texts
+from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.pipeline import Reader
 from nce_lm.sources.files import total_size
 from nce_lm.sources.records import Batch, Lines, read_records
 from nce_lm.workers import threaded_map
 
-Answer = TypeVar("Answer")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A batch, and its records' texts unless it consists of clean lines.
+_Records = tuple[Batch, list[bytes | None] | None]
+
+_MAX_ANSWERS = 1 << 16  # labels that are written at a time, however many each record gets
+
+
+class _Part(NamedTuple):
+    """Some of a batch's records."""
+
+    texts: Texts
+    skipped: list[int]  # the numbers of those that could not be read
 
 
 @dataclass(frozen=True)
@@ -38,59 +52,86 @@ class Labelling(Reader):
         return float(self.labeller.chances(texts_of([b""]), self.label)[0])
 
     def chances(self, is_whole: bool = False) -> Iterator[tuple[Batch, Doubles, Flags]]:
-        """With NaN for a record that was skipped, and with which ones are blank."""
-        for batch, chances, texts in self._answered(
-            lambda x: self.labeller.chances(x, self.label), is_whole
-        ):
-            values, are_blank = chances.astype(float), np.zeros(len(chances), bool)
-            for at, text in enumerate(texts):
-                if text is None:
-                    values[at] = np.nan
-                elif not text or text.isspace():
-                    are_blank[at] = True
-            yield batch, values, are_blank
+        """Yield each batch with its records' probabilities, and with which records are blank.
+
+        A record that was skipped has NaN.
+        """
+        return self._map(self._with_chances, self._records(is_whole))
+
+    def _with_chances(self, records: _Records) -> tuple[Batch, Doubles, Flags]:
+        batch, texts = records
+        if self.by_line:
+            batch = self._inner(batch, texts or [])
+            texts = batch.clean
+        if texts is None and isinstance(batch, Lines):
+            joined = Texts(batch.data, np.append(0, batch.ends))
+        else:
+            joined = texts_of([text or b"" for text in texts or ()])
+        values = self.labeller.chances(joined, self.label).astype(float)
+        are_blank = np.zeros(len(values), bool)
+        for index, text in enumerate(texts or ()):
+            if text is None:
+                values[index] = np.nan
+            elif not text or text.isspace():
+                are_blank[index] = True
+        return batch, values, are_blank
 
     def predictions(self, top: int, as_json: bool) -> Iterator[bytes]:
-        """A line for each record."""
-        names = np.array(self.labeller.labels, object)
-        for _, (labels, chances), texts in self._answered(
-            lambda x: self.labeller.likeliest(x, top)
-        ):
-            cells = np.stack([names[labels], chances], -1).reshape(len(labels), 2 * labels.shape[1])
-            skipped = [at for at, text in enumerate(texts) if text is None]
-            if as_json:
-                rows = [
-                    {"labels": x[::2], "probabilities": [float(f"{p:.6g}") for p in x[1::2]]}
-                    for x in cells.tolist()
-                ]
-                nulls = {*skipped}
-                yield "".join(
-                    json.dumps(None if at in nulls else x) + "\n" for at, x in enumerate(rows)
-                ).encode()
-                continue
-            cells[skipped] = ["", np.nan] * labels.shape[1]
-            line = "\t".join(["%s\t%.6g"] * labels.shape[1]) + "\n"
-            yield (line * len(cells) % tuple(cells.ravel().tolist())).encode()
+        """Yield a line for each record, with its `top` likeliest labels, some lines at a time."""
+        top = min(top, len(self.labeller.labels))
+        names = self.labeller.labels
+        if not as_json:
+            names = [as_cell(name, "\t") for name in names]
+        names_by_number = np.array(names, object)
+        lines_of = _json_lines if as_json else _table_lines
 
-    def _answered(
-        self, answer: Callable[[Texts], Answer], is_whole: bool = False
-    ) -> Iterator[tuple[Batch, Answer, list[bytes | None]]]:
-        """With their texts, unless all were clean lines."""
+        def predict(part: _Part) -> bytes:
+            labels, probabilities = self.labeller.likeliest(part.texts, top)
+            return lines_of(names_by_number[labels], probabilities, part.skipped).encode()
 
-        def work(
-            read: tuple[Batch, list[bytes | None] | None],
-        ) -> tuple[Batch, Answer, list[bytes | None]]:
-            batch, texts = read
-            if self.by_line:
-                texts = (batch := self._inner(batch, texts or [])).clean
+        return self._map(predict, self._parts(max(_MAX_ANSWERS // top, 1)))
+
+    def _parts(self, max_records: int) -> Iterator[_Part]:
+        """Yield the records' texts, at most so many at a time."""
+        for batch, texts in self._records(is_whole=False):
             if texts is None and isinstance(batch, Lines):
-                return batch, answer(Texts(batch.data, np.append(0, batch.ends))), []
-            return batch, answer(texts_of([x or b"" for x in texts or ()])), texts or []
+                edges = np.append(0, batch.ends)
+                for first in range(0, len(batch.ends), max_records):
+                    yield _Part(Texts(batch.data, edges[first : first + max_records + 1]), [])
+                continue
+            texts = texts or []
+            for first in range(0, len(texts), max_records):
+                some = texts[first : first + max_records]
+                skipped = [index for index, text in enumerate(some) if text is None]
+                yield _Part(texts_of([text or b"" for text in some]), skipped)
 
-        batches = read_records(
-            self.sources, self.input, None, is_whole, self.labeller.tidies or self.by_line
-        )
+    def _records(self, is_whole: bool) -> Iterator[_Records]:
+        tidies = self.labeller.tidies or self.by_line
+        return read_records(self.sources, self.input, None, is_whole, tidies)
+
+    def _map(self, work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
         # A pipe is not read ahead, since its writer may be waiting for an answer.
         if self.threads > 1 and total_size(self.sources):
-            return threaded_map(work, batches, self.threads)
-        return map(work, batches)
+            return threaded_map(work, items, self.threads)
+        return map(work, items)
+
+
+def _table_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> str:
+    """Return a row of labels and probabilities for each text. Both arrays are [texts, top]."""
+    num_texts, top = labels.shape
+    cells = np.stack([labels, probabilities], -1).reshape(num_texts, 2 * top)
+    cells[skipped] = ["", np.nan] * top
+    row_format = "\t".join(["%s\t%.6g"] * top) + "\n"
+    table_format: str = row_format * num_texts
+    return table_format % tuple(cells.ravel().tolist())
+
+
+def _json_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> str:
+    """Return an object for each text, or null if it was skipped. Both arrays are [texts, top]."""
+    lines = []
+    for names, values in zip(labels.tolist(), probabilities.tolist(), strict=True):
+        rounded = [float(f"{value:.6g}") for value in values]
+        lines.append(json.dumps({"labels": names, "probabilities": rounded}) + "\n")
+    for index in skipped:
+        lines[index] = "null\n"
+    return "".join(lines)

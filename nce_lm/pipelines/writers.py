@@ -1,8 +1,8 @@
 """Writes records again in the format that they were read in, as they were or with more columns."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import compress, islice
 from typing import Any
 
@@ -11,13 +11,11 @@ import numpy as np
 from nce_lm.arrays import Array, Flags
 from nce_lm.config.schema import InputConfig
 from nce_lm.errors import NceLmError
+from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Write
 from nce_lm.sources.files import Layout, Source
 from nce_lm.sources.records import Batch, Columns, Lines, Opened, Rows
-
-_FORMULA = re.compile(r"[=+\-@\t\r]")  # how a cell starts that a spreadsheet would evaluate
-_NUMBER = re.compile(r"[-+](\d+\.?\d*(e[-+]?\d+)?|inf)")
 
 
 class Output:
@@ -84,12 +82,7 @@ def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Fla
     if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
         raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
 
-    def quoted(cell: str) -> str:
-        if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
-            cell = f"'{cell}"  # A spreadsheet takes this for text, and does not run it.
-        if any(character in cell for character in (delimiter, '"', "\n", "\r")):
-            return '"' + cell.replace('"', '""') + '"'
-        return cell
+    quoted = partial(as_cell, delimiter=delimiter)
 
     def extended(line: bytes, cells: int, more: list[str]) -> bytes:
         end = next(end for end in ends if line.endswith(end))

@@ -395,10 +395,13 @@ class Run:
         files = {CONFIG: dump_settings(self.config, self.kind)}
         return files | lexicon_files(self.tokenizer, self.vocabulary)
 
-    def records_with(self, figures: dict[str, Any]) -> dict[str, str]:
+    def records_with(
+        self, figures: dict[str, Any], facts: dict[str, Any] | None = None
+    ) -> dict[str, str]:
         """Return the manifest and the report of a new model that is made from this one.
 
-        The new model may be handed on, so its paths do not show where the user keeps things.
+        The `figures` replace those of the report, and the `facts` those of the manifest. The new
+        model may be handed on, so its paths do not show where the user keeps things.
         """
         kept = {key: x for key, x in self.manifest.items() if key not in _OF_A_FOLDER}
         with self.reading(MANIFEST):
@@ -407,9 +410,9 @@ class Run:
                     kept[key] = shareable_path(kept[key])
             if "parts" in kept:
                 kept["parts"] = [x | {"source": shareable_path(x["source"])} for x in kept["parts"]]
-        manifest = _sealed_manifest(_new_manifest(kept))
+        manifest = _sealed_manifest(_new_manifest(kept | (facts or {})))
         changes = {"format_version": FORMAT_VERSION, "run": shareable_path(self.folder_name)}
-        report = _sealed_report(self.report | figures | changes, manifest["id"])
+        report = _sealed_report(self.report | changes | figures, manifest["id"])
         return {MANIFEST: json.dumps(manifest), REPORT: json.dumps(report)}
 
     @property

@@ -4,15 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from nce_lm.arrays import Array, Doubles
 from nce_lm.errors import NceLmError, log
 from nce_lm.ngrams.trie import Trie
 from nce_lm.storage.hashed import trie_of
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 # Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
 _STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
 _OLD_TEXT: dict[str, object] = {"text.normalise": False}
+_MAX_STORED_HASHES = 100_000  # of a classifier's texts, in format 6
 
 
 class Stored(NamedTuple):
@@ -55,6 +59,36 @@ def upgrade_counts(arrays: dict[str, Any], order: int, size: int, end_id: int) -
         return Trie(arrays, end_id)
     log.info("Converting the counts of format 4. `nce-lm export` makes a file that opens at once.")
     return trie_of(arrays["keys"], arrays["sums"], order, size, end_id)
+
+
+def upgrade_classifier(weights: dict[str, Array]) -> dict[str, Array]:
+    """Return a classifier's weights as today's format has them. Its answers do not change.
+
+    Format 6 read a text as a set of terms, trusted every text, and had plain sigmoids.
+    """
+    if "reference_length" in weights:
+        return weights
+    return {name: array for name, array in weights.items() if name != "hashes"} | {
+        "reference_length": np.array(0),
+        "full_coverage": np.zeros(0, np.float32),
+        "counts_symbols": np.zeros(0, np.uint8),
+        "is_one_vs_all": np.array(not weights["are_exclusive"], np.uint8),
+        "competition": np.array(0, np.float32),
+        "knots": np.array([0, 1], np.float32),
+        "knot_logits": np.array([0, 1], np.float32),
+    }
+
+
+def upgrade_trained_texts(weights: dict[str, Array]) -> tuple[Doubles, float]:
+    """Return the hashes of the texts that a classifier without signatures has learnt, and the
+    limit below which that list is complete.
+
+    A run of format 6 has the lowest of its hashes among its weights. An export has none.
+    """
+    if "hashes" not in weights:
+        return np.zeros(0), 0.0
+    hashes = weights["hashes"]
+    return hashes, float(hashes.max()) if len(hashes) == _MAX_STORED_HASHES else 1.0
 
 
 def refuse_newer_format(version: int, path: Path) -> None:

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import labelled, run_cli, write, write_labelled
+from helpers import ROOT, labelled, run_cli, write, write_labelled
 
 import nce_lm
-from nce_lm.classifier import examples, fitting, trainer
+from nce_lm.classifier import copies, examples, fitting, trainer
 from nce_lm.classifier.reading import names_of
+from nce_lm.storage import upgrade
 
 QUICK = "--set", "classifier.pairs=yes", "--set", "classifier.characters=0", "--epochs", 5
 RECORDS = "--field", "text", "--label", "y"
@@ -56,7 +57,7 @@ def noisy(count, seed, has_own=True):
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_probabilities_are_calibrated_where_labels_are_often_wrong(is_whole, monkeypatch):
     if not is_whole:
-        monkeypatch.setattr(trainer, "_TRIAL_BYTES", 1e5)
+        monkeypatch.setattr(trainer, "_MAX_TRIAL_BYTES", 1e5)
     trained(write_labelled(noisy(12_000, 0, False)))
     result = figures(noisy(4000, 1, False))
     assert 0.68 < result["precision_at_1"] < 0.78 and result["calibration_error"] < 0.05
@@ -70,14 +71,25 @@ def test_small_data_is_calibrated_too(valid):
     assert figures(noisy(4000, 1))["calibration_error"] < 0.08
 
 
-@pytest.mark.parametrize("remembered", [100_000, 300])
-def test_what_a_parent_has_learnt_is_never_held_out(remembered, monkeypatch):
-    monkeypatch.setattr(examples, "_MOST_HASHES", remembered)
-    monkeypatch.setattr(examples, "_KEPT", 200)
+def test_what_a_parent_has_learnt_is_never_held_out(monkeypatch):
+    monkeypatch.setattr(examples, "_KEPT_EXAMPLES", 200)
     trained(old := write_labelled(noisy(1000, 0), "old.txt"))
     report = trained(old, write_labelled(noisy(300, 1)), "--init-from", "run", out="further")
     assert report["valid"]["examples"] <= 300 and report["valid"]["precision_at_1"] < 0.8
     assert figures(noisy(4000, 2), "further")["calibration_error"] < 0.08
+
+
+def test_a_stored_run_is_trained_further_and_measured_on_new_texts(monkeypatch):
+    parent = ROOT / "tests/stored/classifier-v6-tags"
+    learnt = [*map(json.loads, (parent / "examples.jsonl").read_text("utf-8").splitlines())]
+    more = write_labelled(learnt + labelled(400)), "--init-from", parent
+    assert trained(*more)["valid"]["examples"] == 400
+
+    # A large run has only the lowest of its hashes, so a text with a higher one may be learnt.
+    monkeypatch.setattr(upgrade, "_MAX_STORED_HASHES", 2)
+    lowest = upgrade.upgrade_trained_texts({"hashes": np.array([0.1, 0.5])})
+    monkeypatch.setattr(copies, "upgrade_trained_texts", lambda _: lowest)
+    assert trained(*more, out="other")["valid"]["examples"] == pytest.approx(200, abs=40)
 
 
 def test_an_export_cannot_tell_what_it_has_learnt_so_nothing_is_measured():

@@ -135,6 +135,18 @@ def test_a_stored_classifier_says_what_it_said(name):
     assert model.probabilities(expected["texts"], "b") == pytest.approx(expected[name], 1e-4)
 
 
+@pytest.mark.parametrize("name", ["classifier-v6-tags", "classifier-v7-tags"])
+def test_a_stored_classifier_with_several_labels_says_what_it_said_and_so_does_its_export(name):
+    """The last text is the whole of the corpus."""
+    run = ROOT / "tests/stored" / name
+    texts = ["the gulls and a boat", "ｔｈｅ sea 42", "", (run.parent / "corpus.txt").read_text()]
+    model = nce_lm.load_classifier(run)
+    model.export("model.ncelm", keep_rare=True)
+    for each in (model, nce_lm.load_classifier("model.ncelm")):
+        found = [each.probabilities(texts, label) for label in each.labels]
+        np.testing.assert_allclose(found, np.loadtxt(run / "expected.txt"), 1e-4)
+
+
 @pytest.mark.parametrize("name", json.loads((FASTTEXT / "answers.json").read_text()))
 def test_fasttexts_models_give_its_answers(name):
     """Those of fastText 0.9.3, for text with odd spaces and accents that are not composed."""

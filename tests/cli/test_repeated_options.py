@@ -1,7 +1,11 @@
-"""An option that takes one value is never given two, since one of them would be dropped."""
+"""An option that names one model, file or bound is never given two, since one would be dropped."""
 
 import pytest
 from helpers import COMMANDS, SAMPLE, run_cli
+
+from nce_lm.config.names import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
+
+SETTINGS = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {"--field", "--label", "--vocab"}
 
 
 def test_two_models_are_a_usage_error(classifier_run, trained):
@@ -24,6 +28,8 @@ def test_no_command_drops_a_value(words):
         if option.param_type_name != "option" or option.multiple or option.is_flag:
             continue
         name = option.opts[0]
+        if name in SETTINGS:
+            continue
         outcome = run_cli(*words, name, 2, name, 3, *required)
         outcome.refused(2, name)
         has_fixed_choices = "there is no" in outcome.err
@@ -33,8 +39,15 @@ def test_no_command_drops_a_value(words):
 def test_opposite_flags_and_settings_are_refused(trained):
     flags = "--leave-out", "--no-leave-out"
     run_cli("filter", "-m", trained, "--keep", "50%", SAMPLE, *flags).refused(2, *flags)
-    seeds = "--set", "train.seed=1", "--set", "train.seed=2"
-    run_cli("train", SAMPLE, *seeds).refused(2, "--set train.seed takes one value")
+    fields = "--set", "input.field=a", "--set", "input.field=b"
+    run_cli("train", SAMPLE, *fields).refused(2, "--set input.field takes one value")
+
+
+def test_a_later_setting_overrides_an_earlier_one():
+    defaults = "--dim", 32, "--epochs", 0.1, "--set", "train.seed=1"
+    report = run_cli("train", SAMPLE, *defaults, "--dim", 16, "--set", "train.seed=2", "--json")
+    config = report.json()["config"]
+    assert (config["model"]["dim"], config["train"]["seed"]) == (16, 2)
 
 
 def test_the_same_value_may_be_repeated(trained):

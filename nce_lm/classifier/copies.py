@@ -1,0 +1,255 @@
+"""Recognises copies and near copies of training texts.
+
+A model is nearly always right about a text that it has learnt, even if a ticket number or a few
+words differ. Such a text says nothing about new ones, so it must never be used to measure the model
+or to calibrate it. Texts are compared by MinHash signatures, which `core/signatures.h` defines.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nce_lm import core
+from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
+from nce_lm.classifier.examples import LEARNT, Examples, new_columns, text_hash
+from nce_lm.classifier.features import alphabet, dictionary_of
+from nce_lm.classifier.model import texts_of
+from nce_lm.config.schema import ClassifierConfig
+from nce_lm.errors import log
+from nce_lm.progress import task
+from nce_lm.storage.run import FEATURES, Run
+from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
+from nce_lm.storage.upgrade import upgrade_trained_texts
+from nce_lm.workers import cached_property, threaded_map
+
+SIGNATURES = "signatures.safetensors"  # a file of the run
+
+# In how many of a signature's 16 places two texts must agree: to stay on one side of a split, to be
+# similar, to be close, and to be copies. These were chosen on copies of `mr`, `cooking` and
+# `banking77` with a word changed or a number added. Keeping too many together does little harm.
+_GROUP_AGREEMENT = 7
+SIMILAR_AGREEMENT = 9
+_CLOSE_AGREEMENT = 12
+COPY_AGREEMENT = 15
+# New text is close to the training text now and then by nature: 5% of the test set of `banking77`
+# is. A higher share than this shows that a file has near copies.
+_NATURAL_CLOSE_SHARE = 0.12
+# A text with fewer terms than this, beside boilerplate, is a copy only of the same words.
+_MIN_TERMS = 8
+
+# A term is boilerplate if this share of the texts have it, and at least this many. Otherwise a long
+# footer would make near copies of all the texts.
+_BOILERPLATE_SHARE = 0.03
+_BOILERPLATE_TEXTS = 30
+_BOILERPLATE_SAMPLE = 10_000  # texts
+
+_INDEXED_AT_ONCE = 1 << 17
+_VALIDATED_AT_ONCE = 1 << 10
+
+
+@dataclass(frozen=True)
+class TrainedTexts:
+    """What a run remembers of the texts that its model has learnt. An export has none of this."""
+
+    signatures: Array  # [texts, SIGNATURE_SIZE]
+    boilerplate: Ids | None  # the buckets that the signatures ignore, if there are any signatures
+    # Format 6 has no signatures, but the `text_hash` of every text whose hash is below a limit.
+    # Nothing is known of a text whose hash is higher, and the limit is 0 after an export.
+    hashes: Doubles
+    hash_limit: float
+
+    @classmethod
+    def none(cls) -> "TrainedTexts":
+        """Return the record of a model that has learnt nothing yet."""
+        return cls(np.zeros((0, core.SIGNATURE_SIZE), np.uint16), None, np.zeros(0), 1.0)
+
+    @classmethod
+    def of_run(cls, run: Run) -> "TrainedTexts":
+        if not run.has(SIGNATURES):
+            hashes, hash_limit = upgrade_trained_texts(run.tensors(FEATURES).arrays)
+            return cls(cls.none().signatures, None, hashes, hash_limit)
+        path = run.checked(SIGNATURES)
+        with run.reading(SIGNATURES):
+            arrays, facts = read_tensors(path)
+            signatures = arrays["signatures"].reshape(-1, core.SIGNATURE_SIZE)
+            return cls(signatures, arrays["boilerplate"], arrays["hashes"], facts["hash_limit"])
+
+    def write(self, path: Path) -> None:
+        assert self.boilerplate is not None
+        arrays = {
+            "signatures": self.signatures,
+            "boilerplate": self.boilerplate,
+            "hashes": self.hashes,
+        }
+        write_tensors(path, Tensors(arrays, {"hash_limit": self.hash_limit}))
+
+    @cached_property
+    def index(self) -> core.SignatureIndex:
+        index = _empty_index(self.signatures)
+        for first in range(0, len(self.signatures), _INDEXED_AT_ONCE):
+            end = min(first + _INDEXED_AT_ONCE, len(self.signatures))
+            index.add(first, end, core.SIGNATURE_SIZE)
+        return index
+
+
+class CopyFinder:
+    """Compares the texts of one file with those that a model has learnt. Threads may share it."""
+
+    def __init__(self, trained: TrainedTexts, first_texts: Sequence[bytes]) -> None:
+        """The file's first texts show its own boilerplate, which its copies may have gained."""
+        self._trained = trained
+        self._ignored_sets = []
+        if trained.boilerplate is not None:
+            numbers = np.arange(len(first_texts))
+            own = _find_boilerplate(texts_of(first_texts), numbers, numbers.astype(np.uint32))
+            both = np.union1d(trained.boilerplate, own)
+            self._ignored_sets = [_as_bit_set(trained.boilerplate), _as_bit_set(both)]
+            self._index = trained.index
+
+    def agreements(self, texts: Sequence[bytes]) -> Ids:
+        """Return, for each text, in how many places its signature agrees with the closest one."""
+        result = np.zeros(len(texts), np.int32)
+        for ignored_buckets in self._ignored_sets:
+            signatures = _signatures(texts_of(texts), np.arange(len(texts)), ignored_buckets)
+            result = np.maximum(result, self._index.best_agreements(signatures))
+        if len(self._trained.hashes) > 0:
+            are_known = np.isin([text_hash(text) for text in texts], self._trained.hashes)
+            result[are_known] = core.SIGNATURE_SIZE
+        return result
+
+
+def agreement_to_leave_out(histogram: Numbers) -> int:
+    """Return the agreement from which a file's texts must not be measured.
+
+    The histogram counts the file's texts by their agreement with the trained ones. Copies are
+    always left out, and similar texts only if the file has more of them than new text would.
+    """
+    num_close = histogram[_CLOSE_AGREEMENT:COPY_AGREEMENT].sum()
+    has_near_copies = num_close > _NATURAL_CLOSE_SHARE * histogram[:COPY_AGREEMENT].sum()
+    return SIMILAR_AGREEMENT if has_near_copies else COPY_AGREEMENT
+
+
+def histogram_of(agreements: Ids) -> Numbers:
+    return np.bincount(agreements, minlength=core.SIGNATURE_SIZE + 1)
+
+
+def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int) -> TrainedTexts:
+    """Change the examples' split keys so that no copy of a learnt text is ever held out.
+
+    Copies get one key. Whatever the parent model may have learnt gets the role LEARNT, and copies
+    among the examples of --valid are put out of use. Return what the new model will have learnt.
+    """
+    # Signatures can be compared only if they ignore the same terms.
+    boilerplate = parent.boilerplate
+    if boilerplate is None:
+        sample = examples.spread_sample(_BOILERPLATE_SAMPLE)
+        boilerplate = _find_boilerplate(examples.texts, sample, examples.groups(sample))
+    signatures = _signatures_of_all(examples, boilerplate, threads)
+    index = _empty_index(signatures)
+
+    with ExitStack() as stack:
+        leaders, learnt = new_columns(stack, np.int64, np.uint16)
+        learnt.extend(parent.signatures)
+        for first, end in examples.ranges():
+            # A group's leader is its first member.
+            leader_of = index.add(first, end, _GROUP_AGREEMENT)
+            leaders.extend(leader_of)
+            is_known = _known_to_parent(parent, signatures[first:end], examples, first, end)
+            _raise_leaders_roles(examples.split_keys, leader_of, first, is_known)
+            learnt.extend(signatures[first:end])
+        _follow_leaders(examples, leaders.mapped())
+        all_signatures = learnt.mapped().reshape(-1, core.SIGNATURE_SIZE)
+
+    trained = TrainedTexts(all_signatures, boilerplate, parent.hashes, parent.hash_limit)
+    _drop_learnt_validation_examples(examples, trained)
+    return trained
+
+
+def _find_boilerplate(texts: core.Texts, chosen: Numbers, groups: Array) -> Ids:
+    """Return the buckets of the words and pairs that very many of the chosen texts have."""
+    cells = np.zeros(core.BUCKETS, np.uint32)
+    dictionary = dictionary_of(ClassifierConfig(pairs=True), reference_length=1)
+    dictionary.count(texts, chosen, groups, cells, cells)
+    min_texts = max(int(_BOILERPLATE_SHARE * len(chosen)), _BOILERPLATE_TEXTS)
+    return np.flatnonzero(cells >= min_texts << core.COUNT_SHIFT).astype(np.int32)
+
+
+def _as_bit_set(buckets: Ids) -> Array:
+    bits = np.zeros(core.BUCKETS // 8, np.uint8)
+    np.bitwise_or.at(bits, buckets // 8, (1 << buckets % 8).astype(np.uint8))
+    return bits
+
+
+def _signatures(texts: core.Texts, chosen: Numbers, ignored_buckets: Array) -> Array:
+    signatures = alphabet().signatures(texts, chosen, ignored_buckets, _MIN_TERMS)
+    return signatures.reshape(-1, core.SIGNATURE_SIZE)
+
+
+def _signatures_of_all(examples: Examples, boilerplate: Ids, threads: int) -> Array:
+    """Return the signatures of the training examples, in a temporary file."""
+    ignored_buckets = _as_bit_set(boilerplate)
+
+    def of_range(bounds: tuple[int, int]) -> Array:
+        return _signatures(examples.texts, np.arange(*bounds), ignored_buckets)
+
+    with ExitStack() as stack, task("Finding copies", examples.count) as update:
+        (column,) = new_columns(stack, np.uint16)
+        for signatures in threaded_map(of_range, examples.ranges(), threads):
+            column.extend(signatures)
+            update(len(column) // core.SIGNATURE_SIZE)
+        return column.mapped().reshape(-1, core.SIGNATURE_SIZE)
+
+
+def _empty_index(signatures: Array) -> core.SignatureIndex:
+    """Return an index that has room for all the signatures, and holds none of them yet."""
+    num_slots = core.SLOTS_PER_SIGNATURE * max(len(signatures), 1)
+    return core.SignatureIndex(signatures, np.zeros(num_slots, np.uint32))
+
+
+def _known_to_parent(
+    parent: TrainedTexts, signatures: Array, examples: Examples, first: int, end: int
+) -> Flags:
+    """Return which of the examples from `first` to `end` the parent may have learnt."""
+    hashes = examples.split_keys[first:end] % 1
+    may_be_learnt: Flags = np.isin(hashes, parent.hashes) | (hashes >= parent.hash_limit)
+    if len(parent.signatures) > 0:
+        may_be_learnt |= parent.index.best_agreements(signatures) >= SIMILAR_AGREEMENT
+    return may_be_learnt
+
+
+def _raise_leaders_roles(keys: Doubles, leader_of: Numbers, first: int, is_known: Flags) -> None:
+    """Give each leader its group's highest role, up to LEARNT. The batch starts at `first`."""
+    roles = np.minimum(keys[first : first + len(leader_of)] // 1, LEARNT)
+    roles[is_known] = LEARNT
+    np.maximum.at(keys, leader_of, roles + keys[leader_of] % 1)
+
+
+def _follow_leaders(examples: Examples, leader_of: Numbers) -> None:
+    """Give each training example its leader's hash, and at least its leader's role."""
+    keys = examples.split_keys
+    for first, end in examples.ranges():
+        leaders_keys = keys[leader_of[first:end]]
+        roles = np.maximum(keys[first:end] // 1, np.minimum(leaders_keys // 1, LEARNT))
+        keys[first:end] = roles + leaders_keys % 1
+
+
+def _drop_learnt_validation_examples(examples: Examples, trained: TrainedTexts) -> None:
+    keys = examples.split_keys
+    agreements = np.zeros(len(keys) - examples.count, np.int32)
+    finder = None
+    for first in range(0, len(agreements), _VALIDATED_AT_ONCE):
+        numbers = range(examples.count, len(keys))[first : first + _VALIDATED_AT_ONCE]
+        texts = [examples[number].text for number in numbers]
+        finder = finder or CopyFinder(trained, texts)
+        agreements[first : first + len(texts)] = finder.agreements(texts)
+    are_learnt = agreements >= agreement_to_leave_out(histogram_of(agreements))
+    keys[examples.count :][are_learnt] = np.nan
+    num_dropped = int(are_learnt.sum())
+    if num_dropped:
+        log.warning(
+            f"{num_dropped:,} examples of --valid are copies or near copies of training texts, and "
+            "are left out."
+        )

@@ -1,0 +1,165 @@
+#include "secret_finder.h"
+
+#include <cmath>
+
+namespace NCE_ISA {
+namespace {
+
+// The shortest possible secrets: with a digit, such as a PIN, and without one.
+constexpr i64 MIN_CHARACTERS_WITH_DIGIT = 3;
+constexpr i64 MIN_CHARACTERS = 6;
+// Each order of the trigram model is smoothed with this many counts from the order below.
+constexpr double SMOOTHING = 10;
+
+// The places in `ngram_counts` of the n-grams that end with a character, and of their contexts.
+struct Ngrams {
+  u64 unigram;
+  u64 bigram;
+  u64 trigram;
+  u64 bigram_context;
+  u64 trigram_context;
+};
+
+bool is_digit(i64 code) { return '0' <= code && code <= '9'; }
+
+// Latin, Greek, Cyrillic, Armenian, Hebrew and Arabic letters, and katakana. In scripts without
+// spaces, a run that only one text has is an ordinary phrase.
+bool may_be_in_secret(i64 code) {
+  const bool is_katakana = (0x30A1 <= code && code <= 0x30FC) || code == 0x3099 || code == 0x309A;
+  return (' ' < code && code < 0x800) || is_katakana;
+}
+
+uint16_t fingerprint_of(u64 hash) { return uint16_t(hash >> 24) | 1; }
+
+}  // namespace
+
+void SecretFinder::find_strings(Text text, vector<String>& strings) const {
+  strings.clear();
+  i64 place = 0;
+  while (place < len(text)) {
+    // `string` ends at the last letter or digit so far, and `run` goes on through punctuation.
+    String string{};
+    String run{};
+    while (place < len(text)) {
+      const Alphabet::Character character = alphabet.character_at(text, place);
+      const i64 start = place;
+      place += character.size;
+      if (!may_be_in_secret(character.code)) break;
+      const bool is_in_word = character.kind() == Alphabet::IN_WORD;
+      if (run.num_characters == 0 && !is_in_word) continue;
+      if (run.num_characters == 0) run.start = start;
+      run.end = place;
+      run.hash = extend_hash(run.hash, character.lower_case());
+      run.num_characters += 1;
+      run.has_digit |= is_digit(character.code);
+      run.has_symbol |= !is_in_word && character.code != '\'' && character.code != '-';
+      if (is_in_word) string = run;
+    }
+    const i64 min_characters = string.has_digit ? MIN_CHARACTERS_WITH_DIGIT : MIN_CHARACTERS;
+    if (string.num_characters < min_characters) continue;
+    prefetch(&slots[string.hash >> (64 - SLOT_BITS)]);
+    strings.push_back(string);
+  }
+}
+
+// Calls `visit` with the `Ngrams` of each character, in lower case.
+template <class Visit> void SecretFinder::for_each_character(Text spelling, Visit visit) const {
+  constexpr u64 START = ' ';
+  constexpr u64 ANY = 1;  // It follows a context, to tell that from the n-gram of the same letters.
+  const auto place_of = [](u64 first, u64 second, u64 third) {
+    return (first << 32 | second << 16 | third) * GOLDEN >> (64 - NGRAM_BITS);
+  };
+  u64 before_last = START;
+  u64 last = START;
+  for (i64 place = 0; place < len(spelling);) {
+    const Alphabet::Character character = alphabet.character_at(spelling, place);
+    const u64 code = character.lower_case();
+    visit(Ngrams{.unigram = place_of(0, 0, code),
+                 .bigram = place_of(0, last, code),
+                 .trigram = place_of(before_last, last, code),
+                 .bigram_context = place_of(0, last, ANY),
+                 .trigram_context = place_of(before_last, last, ANY)});
+    before_last = last;
+    last = code;
+    place += character.size;
+  }
+}
+
+bool SecretFinder::is_spelt_at_random(Text spelling) const {
+  // The string has been counted itself, which must not make it look usual.
+  const auto others = [&](u64 place) { return max(double(ngram_counts[place]) - 1, 0.0); };
+  double log_ratio = 0;
+  for_each_character(spelling, [&](const Ngrams& ngrams) {
+    const double by_unigram = (others(ngrams.unigram) + 1) / double(total_characters + 1);
+    const double by_bigram = (others(ngrams.bigram) + SMOOTHING * by_unigram) /
+                             (others(ngrams.bigram_context) + SMOOTHING);
+    const double by_trigram = (others(ngrams.trigram) + SMOOTHING * by_bigram) /
+                              (others(ngrams.trigram_context) + SMOOTHING);
+    log_ratio += std::log(by_trigram / by_unigram);
+  });
+  return log_ratio <= 0;
+}
+
+void SecretFinder::count(const Texts& texts, i64 first, In<uint32_t> groups) {
+  std::string buffer;
+  vector<String> strings;
+  for (i64 index = 0; index < len(groups); ++index) {
+    const Text text = alphabet.normalised(texts[first + index], buffer);
+    const auto owner = uint16_t(1 + groups[index] % UINT16_MAX);
+    find_strings(text, strings);
+    for (const String& string : strings) {
+      Slot& slot = slots[string.hash >> (64 - SLOT_BITS)];
+      if (slot.fingerprint == 0) {
+        slot = {fingerprint_of(string.hash), owner};
+        total_characters += string.num_characters;
+        for_each_character(text.substr(string.start, string.end - string.start),
+                           [&](const Ngrams& ngrams) {
+                             ++ngram_counts[ngrams.unigram];
+                             ++ngram_counts[ngrams.bigram];
+                             ++ngram_counts[ngrams.trigram];
+                             ++ngram_counts[ngrams.bigram_context];
+                             ++ngram_counts[ngrams.trigram_context];
+                           });
+      } else if (slot.fingerprint == fingerprint_of(string.hash) && slot.owner != owner) {
+        slot.owner = SHARED;
+      }
+    }
+  }
+}
+
+bool SecretFinder::is_possible_secret(Text text, const String& string) const {
+  const Slot slot = slots[string.hash >> (64 - SLOT_BITS)];
+  if (slot.fingerprint == fingerprint_of(string.hash) && slot.owner == SHARED) return false;
+  if (string.has_digit || string.has_symbol) return true;
+  return is_spelt_at_random(text.substr(string.start, string.end - string.start));
+}
+
+std::tuple<vector<u8>, vector<i64>> SecretFinder::mark(const Texts& texts, i64 first,
+                                                       i64 end) const {
+  constexpr std::array<char, 3> MARK{' ', SECRET_MARK, ' '};
+  std::string buffer;
+  vector<String> strings;
+  vector<u8> marked;
+  vector<i64> ends;
+  const auto append = [&](const auto& bytes) {
+    marked.insert(marked.end(), bytes.begin(), bytes.end());
+  };
+  for (i64 index = first; index < end; ++index) {
+    const Text text = alphabet.normalised(texts[index], buffer);
+    find_strings(text, strings);
+    i64 copied = 0;
+    for (const String& string : strings) {
+      if (!is_possible_secret(text, string)) continue;
+      append(text.substr(copied, string.start - copied));
+      append(MARK);
+      append(text.substr(string.start, string.end - string.start));
+      append(MARK);
+      copied = string.end;
+    }
+    append(text.substr(copied));
+    ends.push_back(len(marked));
+  }
+  return {std::move(marked), std::move(ends)};
+}
+
+}  // namespace NCE_ISA

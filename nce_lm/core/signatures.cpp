@@ -1,0 +1,144 @@
+#include "signatures.h"
+
+namespace NCE_ISA {
+namespace {
+
+// A band is two neighbouring places of a signature. Texts that share a band are compared in full.
+constexpr i64 NUM_BANDS = SIGNATURE_SIZE / 2;
+constexpr i64 PREFETCH_DISTANCE = 4;
+
+using Minima = std::array<uint32_t, SIGNATURE_SIZE>;
+
+// Lowers each minimum by the value that its own hash function gives to the term.
+void include_term(u64 hash, Minima& minima) {
+  const auto high = uint32_t(hash >> 32);
+  const auto low = uint32_t(hash * GOLDEN >> 32) | 1;
+  for (uint32_t place = 0; place < SIGNATURE_SIZE; ++place) {
+    uint32_t value = high + place * low;
+    value = (value ^ value >> 16) * uint32_t(GOLDEN >> 32);
+    minima[place] = min(minima[place], value);
+  }
+}
+
+// Returns the text with each long number, such as that of a ticket, replaced by a zero. A text
+// that is mostly digits stays as it is, since its numbers are all that it says.
+Text without_long_numbers(Text text, std::string& buffer) {
+  constexpr i64 MIN_DIGITS = 5;
+  const auto is_digit = [](char byte) { return u8(byte - '0') < 10; };
+  const i64 num_digits = std::ranges::count_if(text, is_digit);
+  if (num_digits < MIN_DIGITS || 2 * num_digits > len(text)) return text;
+  buffer.clear();
+  i64 copied = 0;
+  for (i64 start = 0; start < len(text); ++start) {
+    const i64 end = std::find_if_not(text.begin() + start, text.end(), is_digit) - text.begin();
+    if (end - start >= MIN_DIGITS) {
+      buffer += text.substr(copied, start - copied);
+      buffer += '0';
+      copied = end;
+    }
+    start = end;
+  }
+  buffer += text.substr(copied);
+  return buffer;
+}
+
+uint32_t band_of(const uint16_t* signature, i64 band) {
+  return uint32_t{signature[2 * band]} << 16 | signature[2 * band + 1];
+}
+
+}  // namespace
+
+vector<uint16_t> compute_signatures(const Alphabet& alphabet, const Texts& texts, In<i64> chosen,
+                                    In<u8> boilerplate, i64 min_terms) {
+  require(len(boilerplate) == BUCKETS / 8);
+  TermCounter counter(alphabet, true);
+  std::string buffer;
+  vector<uint16_t> signatures;
+  for (const i64 index : chosen) {
+    Minima minima;
+    minima.fill(UINT32_MAX);
+    i64 num_terms = 0;
+    counter.begin(without_long_numbers(texts[index], buffer));
+    while (counter.count_part()) {
+      for (const Term& term : counter.terms()) prefetch(&boilerplate[term.bucket() / 8]);
+      for (const Term& term : counter.terms()) {
+        const bool is_boilerplate = (boilerplate[term.bucket() / 8] >> term.bucket() % 8 & 1) != 0;
+        if (is_boilerplate || term.kind == Term::CASED_WORD) continue;
+        include_term(term.hash, minima);
+        ++num_terms;
+      }
+    }
+    if (num_terms < min_terms) {
+      minima.fill(UINT32_MAX);
+      include_term(counter.sequence_hash, minima);
+    }
+    // The high bits of a minimum are mostly zeros, so it is hashed again before it is cut down.
+    for (const uint32_t minimum : minima) signatures.push_back(uint16_t(minimum * GOLDEN >> 48));
+  }
+  return signatures;
+}
+
+SignatureIndex::SignatureIndex(In<uint16_t> signatures, Out<uint32_t> slots)
+    : signatures(signatures), slots(slots) {
+  require(len(signatures) % SIGNATURE_SIZE == 0 && !slots.empty() && len(slots) <= UINT32_MAX);
+  require(len(slots) >= len(signatures) / SIGNATURE_SIZE * SLOTS_PER_SIGNATURE);
+}
+
+i64 SignatureIndex::first_slot(const uint16_t* signature, i64 band) const {
+  const u64 hash = extend_hash(band + 1, band_of(signature, band));
+  return i64((hash >> 32) * slots.size() >> 32);
+}
+
+// Returns the slot of the row that shares this band, or else the empty slot where it would go.
+i64 SignatureIndex::find_slot(const uint16_t* signature, i64 band) const {
+  i64 slot = first_slot(signature, band);
+  while (slots[slot] != 0) {
+    if (band_of(signature_of(slots[slot] - 1), band) == band_of(signature, band)) break;
+    slot = slot + 1 < len(slots) ? slot + 1 : 0;
+  }
+  return slot;
+}
+
+SignatureIndex::Match SignatureIndex::find_closest(const uint16_t* query) const {
+  Match closest;
+  for (i64 band = 0; band < NUM_BANDS; ++band) {
+    const i64 row = i64{slots[find_slot(query, band)]} - 1;
+    if (row == NONE) continue;
+    i32 agreement = 0;
+    for (i64 place = 0; place < SIGNATURE_SIZE; ++place)
+      agreement += i32{signature_of(row)[place] == query[place]};
+    if (agreement > closest.agreement) closest = {row, agreement};
+  }
+  return closest;
+}
+
+vector<i32> SignatureIndex::best_agreements(In<uint16_t> queries) const {
+  require(len(queries) % SIGNATURE_SIZE == 0);
+  vector<i32> agreements;
+  for (i64 start = 0; start < len(queries); start += SIGNATURE_SIZE)
+    agreements.push_back(find_closest(&queries[start]).agreement);
+  return agreements;
+}
+
+vector<i64> SignatureIndex::add(i64 first, i64 end, i64 min_agreement) {
+  require(0 <= first && first <= end && end * SIGNATURE_SIZE <= len(signatures));
+  vector<i64> representatives;
+  for (i64 row = first; row < end; ++row) {
+    const uint16_t* coming = signature_of(min(row + PREFETCH_DISTANCE, end - 1));
+    for (i64 band = 0; band < NUM_BANDS; ++band) prefetch(&slots[first_slot(coming, band)]);
+
+    const Match closest = find_closest(signature_of(row));
+    if (closest.agreement >= min_agreement) {
+      representatives.push_back(closest.row);
+      continue;
+    }
+    representatives.push_back(row);
+    for (i64 band = 0; band < NUM_BANDS; ++band) {
+      uint32_t& slot = slots[find_slot(signature_of(row), band)];
+      if (slot == 0) slot = uint32_t(row + 1);
+    }
+  }
+  return representatives;
+}
+
+}  // namespace NCE_ISA
