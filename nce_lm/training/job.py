@@ -34,11 +34,13 @@ from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
 from nce_lm.outputs import Input, make_folder, remove_drafts, restrict
 from nce_lm.sources.clean import CleanText
 from nce_lm.sources.files import Source, find_sources, name_of, refuse_rereading
+from nce_lm.sources.fingerprints import fingerprints_of
 from nce_lm.sources.lines import read_for_scoring
 from nce_lm.storage.finding import find_run
 from nce_lm.storage.run import (
     BEST,
     EXAMPLES,
+    FINGERPRINTS,
     LABELS,
     LAST,
     MANIFEST,
@@ -228,6 +230,10 @@ def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
         "init_from": job.init_from and str(job.init_from),
         "ranks": ranks.count,
     }
+    if job.kind is LANGUAGE_MODEL and ranks.is_leader:
+        own = fingerprints_of(job.corpus, plan.input, corpus.tokenizer.visible)
+        inherited = training.parent.manifest.get(FINGERPRINTS, []) if training.parent else []
+        manifest[FINGERPRINTS] = [*inherited, *own]
     files = lexicon_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
         path = job.out or ranks.lead(lambda: take_new_folder(job, stack))
