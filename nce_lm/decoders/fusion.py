@@ -8,8 +8,8 @@ import numpy as np
 
 from nce_lm.arrays import Array, Floats
 from nce_lm.decoders.bases import Given, base, model_of
-from nce_lm.decoders.evidence import Evidence, sounds_silent
-from nce_lm.decoders.loops import ends_in_repeated_pair, loop_penalties
+from nce_lm.decoders.evidence import Evidence, TrackRecord, sounds_silent
+from nce_lm.decoders.loops import Transcript, ends_in_repeated_pair, loop_penalties
 from nce_lm.decoders.reading import Reading
 from nce_lm.decoders.search import Search, Step
 from nce_lm.errors import ConfigError
@@ -23,8 +23,8 @@ _COMMON_LOG_FREQUENCY = -10.0
 _LOWEST_LOG_RATIO = -2.3
 # The special tokens' probability may move by this share of the likeliest token's.
 _LEEWAY = 0.01
-# Repeats are looked for among this many tokens, which is all that Whisper writes for a segment.
-_RECENT_TOKENS = 448
+# A token that the decoder gives this probability is nearly always right, so it tests the model.
+_CONFIDENT = 0.9
 
 _Processor = base("transformers", "LogitsProcessor", "transformers")
 
@@ -34,7 +34,7 @@ class _History(NamedTuple):
 
     state: Hashable  # the model's
     owes_space: bool = False  # whether a space came with a mark that the model does not read
-    text: tuple[int, ...] = ()  # the decoder's recent tokens, without timestamps
+    transcript: Transcript = Transcript()
 
 
 class _Layout(NamedTuple):
@@ -49,7 +49,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
     """Adds a model's opinion to a decoder's, as `generate(…, logits_processor=[fusion])`.
 
     It works in greedy search, sampling and beam search, in batches, and with an assistant model.
-    Nothing carries over from one search to the next.
+    It remembers from one search to the next only whether the model fits the decoder's text at all.
 
     Args:
         model: a model that was trained with the decoder's tokenizer, or its path.
@@ -74,6 +74,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         self._log_frequencies = log_frequencies
         self._commonness = (log_frequencies - _COMMON_LOG_FREQUENCY).clip(0) / 2
         self._search = Search(self._read, self._start, Evidence(), self._openings)
+        self._track_record = TrackRecord()
         self._layouts: dict[object, _Layout] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -88,12 +89,13 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         log_probs = self._model.next_log_probs([history.state for history in step.histories])
         if self._reading.is_whisper:
             self._judge_silence(step, rows, scores, probs)
-        weights = [self.weight * step.findings[segment].trust() for segment in step.segments]
+        weight = self.weight if self._track_record.fits() else 0.0
+        weights = [weight * step.findings[segment].trust() for segment in step.segments]
         self._measure_fit(step, probs, log_probs, layout)
         gains = probs.new_tensor(self._gains(step.histories, log_probs, weights, layout))
         changes = _balanced(gains, probs, layout)
         for row, history in enumerate(step.histories):
-            self._discourage_repeats(history.text, changes[row])
+            self._discourage_repeats(history.transcript, changes[row], layout)
         return scores + changes.to(scores.dtype)
 
     def _judge_silence(
@@ -114,13 +116,16 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
     def _measure_fit(
         self, step: Step[_History, Evidence], probs: Any, log_probs: Floats, layout: _Layout
     ) -> None:
-        """Note how well the model predicts the likeliest token of each segment's best beam."""
+        """Test the model wherever a segment's best beam is sure of its next token."""
         for segment, row in step.leading_rows().items():
             confidence, token = (x.item() for x in probs[row].max(0))
-            if token in self._reading.spellings:
+            evidence = step.findings[segment]
+            is_reliable = confidence >= _CONFIDENT and not evidence.is_silent
+            if is_reliable and token in self._reading.spellings:
                 first_id = layout.first_ids[int(step.histories[row].owes_space), token]
                 log_prob = float(log_probs[row, first_id])
-                step.findings[segment] = step.findings[segment].after_token(confidence, log_prob)
+                step.findings[segment] = evidence.after_token(log_prob)
+                self._track_record.add(log_prob)
 
     def _gains(
         self,
@@ -138,25 +143,27 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
             gains[row] = log_ratios.take(layout.first_ids[int(history.owes_space)])
         return gains
 
-    def _discourage_repeats(self, text: Sequence[int], changes: Any) -> None:
+    def _discourage_repeats(self, transcript: Transcript, changes: Any, layout: _Layout) -> None:
         """Lower one row's changes in place, if its text is repeating itself."""
-        if not ends_in_repeated_pair(text):
+        if ends_in_repeated_pair(transcript.tokens):
+            # A model likes "no, no, no", and would lead the search round it.
+            changes.clamp_(max=0)
+        if not self._reading.is_whisper:  # Other decoders may rightly write lists and tables.
             return
-        # A model likes "no, no, no", and would lead the search round it.
-        changes.clamp_(max=0)
-        if self._reading.is_whisper:
-            for token, penalty in loop_penalties(text).items():
-                changes[token] -= penalty
+        for token, penalty in loop_penalties(transcript.tokens).items():
+            changes[token] -= penalty
+        if transcript.text_penalty():
+            changes -= transcript.text_penalty() * (1 - layout.is_special)
 
     def _read(self, history: _History, tokens: Sequence[int]) -> _History:
         """Return the history after some more of the decoder's tokens."""
         reading = self._reading
-        state, owes_space, text = history
+        state, owes_space, transcript = history
         for token in tokens:
             if token in self._openings:
-                text = ()
+                transcript = Transcript()
             elif token in reading.ordinary:
-                text = (*text[1 - _RECENT_TOKENS :], token)
+                transcript = transcript.extended(token, reading.lengths[token])
             if token in reading.restarts:
                 state = self._start.state
                 owes_space = False
@@ -166,7 +173,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
                 owes_space = False
             elif token in reading.spaces:
                 owes_space = True
-        return _History(state, owes_space, text)
+        return _History(state, owes_space, transcript)
 
     def _layout_for(self, scores: Any) -> _Layout:
         width = scores.shape[-1]

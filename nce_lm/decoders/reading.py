@@ -56,6 +56,11 @@ class Reading:
         # The tokens after which a line begins. A timestamp is passed over.
         self.restarts = special - self.timestamps
         self.restarts |= {n for n, text in zip(names, texts, strict=True) if "\n" in text}
+        # Each token's length in characters. A stray byte is about a third of one.
+        self.lengths = {
+            n: max(len(text), 1) - text.count("\ufffd") * 2 / 3
+            for n, text in zip(names, texts, strict=True)
+        }
         self.is_whisper = "<|startoftranscript|>" in ids
         self.ordinary, split = {*names}, run.tokenizer.split_word
         # Its bytes may be several tokens.

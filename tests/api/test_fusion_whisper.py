@@ -6,7 +6,7 @@ model mends that, so each segment's transcript shows whether the model had a say
 
 import random
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import tokenizers
@@ -16,10 +16,10 @@ from helpers import run_cli, write
 
 import nce_lm
 from nce_lm.decoders import FusionProcessor
-from nce_lm.decoders.loops import loop_penalties
+from nce_lm.decoders.loops import Transcript, loop_penalties
 
 FRAMES = 20  # in a segment
-SPEECH, SILENCE, LOOPING, LONG_SPEECH = range(4)
+KINDS = SPEECH, SILENCE, LOOPING, RAMBLING, LONG_SPEECH = range(5)
 MENDED = "our net sales rose"
 MISHEARD = "our net sails rose"
 OPENING = "we are glad to report that in this last quarter all across europe and asia"
@@ -62,9 +62,20 @@ def model_of(phrases, tokenizer, folder):
 
 
 @pytest.fixture(scope="module")
-def fusion(tokenizer, tmp_path_factory):
+def model(tokenizer, tmp_path_factory):
     phrases = [MENDED, f"{OPENING} {MENDED}", "sails", "no no no"]
-    return FusionProcessor(model_of(phrases, tokenizer, tmp_path_factory.mktemp("own")), tokenizer)
+    return model_of(phrases, tokenizer, tmp_path_factory.mktemp("own"))
+
+
+@pytest.fixture(scope="module")
+def foreign_model(tokenizer, tmp_path_factory):
+    """It knows "net sales" as well as the other model does, but not the words of the opening."""
+    return model_of([MENDED, "sails rose"], tokenizer, tmp_path_factory.mktemp("foreign"))
+
+
+@pytest.fixture
+def fusion(model, tokenizer):
+    return FusionProcessor(model, tokenizer)
 
 
 def script_of(kind, tokenizer):
@@ -95,6 +106,10 @@ def script_of(kind, tokenizer):
         follows("sales", "no", 12)
         follows("no", "no", 12)
         follows("no", TIMESTAMPS[-1])
+    if kind == RAMBLING:  # The same, but it can vary its loop at no cost.
+        for first, second in product(["sales", "europe", "asia"], ["europe", "asia"]):
+            follows(first, second, 12)
+            follows(second, TIMESTAMPS[-1])
     return logits
 
 
@@ -111,7 +126,7 @@ class ScriptedWhisper(transformers.WhisperForConditionalGeneration):
         return outputs
 
 
-def whisper_of(tokenizer, hears=(SPEECH, SILENCE, LOOPING, LONG_SPEECH)):
+def whisper_of(tokenizer, hears=KINDS):
     """Build a scripted Whisper. `hears` is what it takes each kind of sound for."""
     end, start, previous, no_timestamps = tokenizer.convert_tokens_to_ids(CONTROLS)
     ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
@@ -131,7 +146,7 @@ def whisper_of(tokenizer, hears=(SPEECH, SILENCE, LOOPING, LONG_SPEECH)):
         no_timestamps_token_id=no_timestamps,
         prev_sot_token_id=previous,
         suppress_tokens=list(range(256)),
-        max_length=60,
+        max_length=100,
         **ids,
     )
     return whisper
@@ -202,6 +217,23 @@ def test_a_loop_that_the_model_leads_whisper_into_is_ended(search, tokenizer, fu
     assert heard.count("no") <= 10
 
 
+@pytest.mark.parametrize("search", SEARCHES[:2], ids=str)
+def test_a_loop_that_varies_its_words_is_ended_too(search, tokenizer, fusion):
+    (heard,) = transcripts(tokenizer, [[RAMBLING, SPEECH]], fusion, **search)
+    assert heard.endswith(MENDED)
+    assert len(heard.split()) <= 40
+
+
+def test_a_sentence_may_be_said_twice_and_letters_of_several_tokens_may_recur():
+    letters = random.Random(0).choices(range(2, 22), k=140)
+    spelt_in_bytes = [token for letter in letters for token in (0, 1, letter)]
+    for tokens, length in ((list(range(30)) * 2, 5), (spelt_in_bytes, 1 / 3)):
+        transcript = Transcript()
+        for token in tokens:
+            transcript = transcript.extended(token, length)
+            assert transcript.text_penalty() == 0
+
+
 @pytest.mark.parametrize("period", [1, 2, 3, 7, 40])
 def test_a_loop_of_any_period_costs_more_and_more(period):
     loop = list(range(period)) * 20
@@ -217,14 +249,22 @@ def test_a_phrase_that_recurs_among_other_words_is_no_loop():
     assert not any(loop_penalties(text[:length]) for length in range(len(text)))
 
 
-def test_a_model_that_cannot_predict_the_confident_words_loses_its_say(tokenizer, fusion, tmp_path):
-    """Both models know "net sales", but only one knows the words that come before it."""
-    foreign = FusionProcessor(model_of([MENDED, "sails"], tokenizer, tmp_path), tokenizer)
+@pytest.mark.parametrize("search", SEARCHES[:2], ids=str)
+def test_a_model_that_cannot_predict_a_segment_has_no_say_in_it(
+    search, tokenizer, fusion, foreign_model
+):
     recordings = [[LONG_SPEECH, SPEECH]]
-    for search in SEARCHES[:2]:
-        assert transcripts(tokenizer, recordings, fusion, **search) == [
-            f"{OPENING} {MENDED} {MENDED}"
-        ]
-        assert transcripts(tokenizer, recordings, foreign, **search) == [
-            f"{OPENING} {MISHEARD} {MENDED}"
-        ]
+    (fitting,) = transcripts(tokenizer, recordings, fusion, **search)
+    assert fitting == f"{OPENING} {MENDED} {MENDED}"
+    foreign = FusionProcessor(foreign_model, tokenizer)
+    (unfitting,) = transcripts(tokenizer, recordings, foreign, **search)
+    assert unfitting.startswith(f"{OPENING} {MISHEARD}")
+
+
+def test_a_model_of_another_domain_is_switched_off_until_it_fits_again(tokenizer, foreign_model):
+    foreign = FusionProcessor(foreign_model, tokenizer)
+    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MENDED]
+    transcripts(tokenizer, [[LONG_SPEECH]] * 3, foreign)
+    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MISHEARD]
+    transcripts(tokenizer, [[SPEECH]] * 30, foreign)
+    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MENDED]
