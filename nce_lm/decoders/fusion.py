@@ -150,7 +150,8 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
             changes.clamp_(max=0)
         if not self._reading.is_whisper:  # Other decoders may rightly write lists and tables.
             return
-        for token, penalty in loop_penalties(transcript.tokens).items():
+        words = [token for token in transcript.tokens if token not in self._reading.marks]
+        for token, penalty in loop_penalties(words).items():
             changes[token] -= penalty
         if transcript.text_penalty():
             changes -= transcript.text_penalty() * (1 - layout.is_special)

@@ -18,8 +18,8 @@ import numpy as np
 # Repeats are looked for among this many tokens, which is all that Whisper writes for a segment.
 _RECENT_TOKENS = 448
 # A short phrase may be repeated for this many tokens at no cost, as in "no, no, no, no" or
-# "1,000,000,000". A longer phrase may be said twice.
-_FREE_TOKENS = 6
+# "1,000,000,000". Marks do not count. A longer phrase may be said twice.
+_FREE_TOKENS = 4
 # A token is stale if the phrase that it ends has come twice before. Phrases are measured in
 # characters, because some scripts take several tokens for each letter. These constants were
 # tuned on whisper-tiny's loops in garbled speech, and checked on prose in many languages.

@@ -61,6 +61,9 @@ class Reading:
             n: max(len(text), 1) - text.count("\ufffd") * 2 / 3
             for n, text in zip(names, texts, strict=True)
         }
+        self.marks = {
+            n for n, text in zip(names, texts, strict=True) if not _MARKS.sub("", text).strip()
+        }
         self.is_whisper = "<|startoftranscript|>" in ids
         self.ordinary, split = {*names}, run.tokenizer.split_word
         # Its bytes may be several tokens.

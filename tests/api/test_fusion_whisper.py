@@ -56,7 +56,8 @@ def model_of(phrases, tokenizer, folder):
     choose = random.Random(0).choices
     lines = [" ".join([*choose(phrases), *choose(FILLERS, k=4)]) for _ in range(300)]
     corpus = write("\n".join(lines), folder / "corpus.txt")
-    options = "--tokenizer", folder / "tokenizer", "--dim", 16, "--epochs", 2
+    options = ["--tokenizer", folder / "tokenizer", "--dim", 16, "--epochs", 2]
+    options += ["--set", "train.repeats=keep"]
     run_cli("train", corpus, *options, "--out", folder / "run").succeeded()
     return nce_lm.load(folder / "run")
 
@@ -234,10 +235,17 @@ def test_a_sentence_may_be_said_twice_and_letters_of_several_tokens_may_recur():
             assert transcript.text_penalty() == 0
 
 
+def test_commas_do_not_hide_a_loop(tokenizer, fusion):
+    start, comma, no = tokenizer.convert_tokens_to_ids([START, ",", "Ġno"])
+    row = [start, no, comma, no, no, no, comma, no, no, no, no, comma]
+    scores = torch.zeros(1, len(tokenizer))
+    assert fusion(torch.tensor([row]), scores)[0, no] <= -8
+
+
 @pytest.mark.parametrize("period", [1, 2, 3, 7, 40])
 def test_a_loop_of_any_period_costs_more_and_more(period):
     loop = list(range(period)) * 20
-    free = max(2 * period, period + 6)
+    free = max(2 * period, period + 4)
     assert not any(loop_penalties([99, *loop[:length]]) for length in range(free))
     for extra in range(6):
         assert loop_penalties([99, *loop[: free + extra]]) == {loop[free + extra]: 2**extra}
