@@ -64,8 +64,37 @@ template <bool ADDS> inline void Table::give(i64 word, float weight, float* __re
 
 void Table::write(i64 word, float* to) const { give<false>(word, 1, to); }
 
+// Adds up rows of the first tier, which has 8 bits, a cache line of the sum at a time. That keeps
+// the sum in registers.
+void Table::add_byte_rows(In<WeightedRow> rows, float* to) const {
+  constexpr float MIDDLE = 127.5F;
+  const Tier& tier = tiers[0];
+  for (i64 first = 0; first < dim; first += LINE) {
+    std::array<Floats, LINE / LANES> sums{};
+    float total_weight = 0;
+    for (const auto [row, weight] : rows) {
+      const u8* codes = tier.codes.data() + row * dim + first;
+      const float factor = weight * tier.scales[row];
+      total_weight += weight;
+      for (i64 part = 0; part < LINE / LANES; ++part) {
+        Ints levels{};
+        for (i64 lane = 0; lane < LANES; ++lane) levels[lane] = codes[part * LANES + lane];
+        sums[part] += factor * (__builtin_convertvector(levels, Floats) - MIDDLE);
+      }
+    }
+    for (i64 part = 0; part < LINE / LANES; ++part) {
+      const i64 at = first + part * LANES;
+      store(to + at, load(to + at) + sums[part] + total_weight * load(&tier.mean[at]));
+    }
+  }
+}
+
 void Table::add_rows(In<WeightedRow> rows, float* to) const {
   for (const auto [row, weight] : rows) prefetch_word(row);
+  if (tiers.size() == 1 && tiers[0].bits == 8 && dim % LINE == 0) {
+    add_byte_rows(rows, to);
+    return;
+  }
   for (const auto [row, weight] : rows) give<true>(row, weight, to);
 }
 

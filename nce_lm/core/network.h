@@ -30,6 +30,7 @@ class Table {
  private:
   i64 row_bytes(const Tier& tier) const { return (dim * tier.bits + 7) / 8; }
   template <bool ADDS> void give(i64 word, float weight, float* to) const;
+  void add_byte_rows(In<WeightedRow> rows, float* to) const;
   const Tier& tier_of(i64& word) const;
   vector<Tier> tiers;
   i64 dim;

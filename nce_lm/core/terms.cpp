@@ -5,7 +5,7 @@ namespace {
 
 constexpr i64 MIN_SLOTS = 1 << 8;
 constexpr i64 MAX_SLOTS = 1 << 21;
-constexpr i64 MAX_TERMS_OF_A_WORD = 3;
+constexpr i64 SPARE_TERMS = 8;    // for the last word's terms, and those that close a text
 constexpr u64 START_OF_TEXT = 1;  // It stands for a word's hash, before the first word.
 
 // Returns the place of the first byte that is not ASCII, from `place` on, or the text's length.
@@ -15,6 +15,36 @@ i64 skip_ascii(Text text, i64 place) {
   while (place < len(text) && u8(text[place]) < 128) ++place;
   return place;
 }
+
+// An open-addressing hash table. A slot holds an index into `terms`, or 0 if it is empty.
+struct TermTable {
+  uint32_t* slots;
+  u64 slot_mask;
+  Term* terms;
+  i64 size = 0;
+
+  // Counts the term once more. Nothing branches on whether it is new, since no processor could
+  // predict that.
+  [[gnu::always_inline]] Term& add(Term::Kind kind, u64 hash, Text spelling, bool is_public) {
+    u64 slot = hash >> 40 & slot_mask;
+    terms[0].hash = hash;  // so that an empty slot ends the search too
+    while (terms[slots[slot]].hash != hash) slot = (slot + 1) & slot_mask;
+
+    // The place after the last term is always filled in, and is kept only if the term is new.
+    const auto spare = uint32_t(size + 1);
+    const auto num_bytes = uint16_t(min<i64>(len(spelling), MAX_WORD_BYTES + 3));
+    terms[spare] = {hash, spelling.data(), 0, num_bytes, kind, false};
+    const bool is_new = slots[slot] == 0;
+    const uint32_t index = slots[slot] + spare * uint32_t{is_new};
+    slots[slot] = index;
+    size += i64{is_new};
+
+    Term& term = terms[index];
+    term.count += 1;
+    term.is_public |= is_public;
+    return term;
+  }
+};
 
 }  // namespace
 
@@ -52,67 +82,54 @@ void TermCounter::begin(Text new_text) {
   sequence_hash = 0;
 }
 
-// Nothing here branches on whether the term is new, since no processor could predict that.
-inline void TermCounter::add(Term::Kind kind, u64 hash, Text spelling, bool is_public) {
-  const u64 mask = slots.size() - 1;
-  u64 slot = hash >> 40 & mask;
-  while ((slots[slot] != 0) & (stored_terms[slots[slot]].hash != hash)) slot = (slot + 1) & mask;
-
-  // The place after the last term is always filled in, and is kept only if the term is new.
-  const auto spare = uint32_t(num_terms + 1);
-  const auto size = uint16_t(min<i64>(len(spelling), MAX_WORD_BYTES + 3));
-  stored_terms[spare] = {hash, spelling.data(), 0, size, kind, false};
-  const bool is_new = slots[slot] == 0;
-  slots[slot] += spare * uint32_t{is_new};
-  num_terms += i64{is_new};
-
-  Term& term = stored_terms[slots[slot]];
-  term.count += 1;
-  term.is_public |= is_public;
-}
-
 bool TermCounter::count_part() {
   if (place >= len(text)) return false;
-  const i64 start = place;
-  // No text has over one and a half distinct terms for each byte.
-  const i64 num_slots = std::clamp<i64>(4 * (len(text) - start), MIN_SLOTS, MAX_SLOTS);
+  // The table is never over three quarters full. No text has more than one and a half distinct
+  // terms for each byte, so only a text that needs over MAX_SLOTS can fill it.
+  const i64 num_slots = std::clamp<i64>(2 * (len(text) - place), MIN_SLOTS, MAX_SLOTS);
   slots.assign(std::bit_ceil(u64(num_slots)), 0);
-  const i64 max_terms = len(slots) / 2;
-  if (len(stored_terms) < max_terms + 2 * MAX_TERMS_OF_A_WORD)
-    stored_terms.resize(max_terms + 2 * MAX_TERMS_OF_A_WORD);
-  num_terms = 0;
-  num_words = 0;
+  const i64 max_terms = len(slots) / 4 * 3;
+  if (len(stored_terms) < max_terms + SPARE_TERMS) stored_terms.resize(max_terms + SPARE_TERMS);
 
+  // The loop works on local copies, which the compiler can keep in registers.
+  TermTable table{slots.data(), slots.size() - 1, stored_terms.data()};
+  const Text whole = text;
+  i64 next = place;
+  i64 words_read = 0;
   u64 first_hash = 0;
   u64 previous_hash = 0;
   bool first_is_public = true;
   bool previous_is_public = true;
-  while (place < len(text) && num_terms < max_terms) {
-    if (text[place] == SECRET_MARK) is_in_secret = !is_in_secret;
-    const Word word = alphabet.read_word(text, place);
+  while (next < len(whole) && table.size < max_terms) {
+    if (whole[next] == SECRET_MARK) is_in_secret = !is_in_secret;
+    const Word word = alphabet.read_word(whole, next);
     if (word.hash == 0) continue;
     const bool is_public = !is_in_secret;
-    add(Term::WORD, word.hash, word.spelling, is_public);
-    if (word.cased_hash != word.hash) add(Term::CASED_WORD, word.cased_hash, {}, is_public);
-    if (num_words == 0) {
+    table.add(Term::WORD, word.hash, word.spelling, is_public);
+    if (word.cased_hash != word.hash) table.add(Term::CASED_WORD, word.cased_hash, {}, is_public);
+    if (words_read == 0) {
       first_hash = word.hash;
       first_is_public = is_public;
     } else if (counts_pairs) {
-      add(Term::PAIR, extend_hash(previous_hash, word.hash), {}, is_public && previous_is_public);
+      const u64 pair = extend_hash(previous_hash, word.hash);
+      table.add(Term::PAIR, pair, {}, is_public && previous_is_public);
     }
     previous_hash = word.hash;
     previous_is_public = is_public;
     sequence_hash = extend_hash(sequence_hash, word.hash);
-    ++num_words;
+    ++words_read;
   }
-  if (counts_pairs && num_words > 0) {
+  if (counts_pairs && words_read > 0) {
     const u64 closing_pair = extend_hash(previous_hash, first_hash);
-    add(Term::PAIR, closing_pair, {}, first_is_public && previous_is_public);
+    table.add(Term::PAIR, closing_pair, {}, first_is_public && previous_is_public);
     // The first word is a term of its own. It counts in full, however long the text is.
-    add(Term::PAIR, extend_hash(START_OF_TEXT, first_hash), {}, first_is_public);
-    stored_terms[num_terms].count = uint32_t(num_words);
+    const u64 opening_pair = extend_hash(START_OF_TEXT, first_hash);
+    table.add(Term::PAIR, opening_pair, {}, first_is_public).count = uint32_t(words_read);
   }
-  share_of_text = float(place - start) / float(len(text));
+  num_terms = table.size;
+  num_words = words_read;
+  share_of_text = float(next - place) / float(len(whole));
+  place = next;
   return true;
 }
 

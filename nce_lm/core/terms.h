@@ -83,7 +83,7 @@ class Alphabet {
   In<i64> edges;
 };
 
-inline Word Alphabet::read_word(Text text, i64& place) const {
+[[gnu::always_inline]] inline Word Alphabet::read_word(Text text, i64& place) const {
   const i64 start = place;
   const bool may_be_label = text[start] == '_' && (start == 0 || is_blank(text[start - 1]));
   if (may_be_label && text.substr(start).starts_with(LABEL_PREFIX)) {
@@ -149,8 +149,6 @@ class TermCounter {
   u64 sequence_hash = 0;    // of all the words so far, in lower case and in order
 
  private:
-  void add(Term::Kind kind, u64 hash, Text spelling, bool is_public);
-
   const Alphabet& alphabet;
   bool counts_pairs;
   std::string buffer;
@@ -158,7 +156,7 @@ class TermCounter {
   i64 place = 0;
   bool is_in_secret = false;
 
-  // An open-addressing hash table. A slot holds an index into `stored_terms`, or 0 if it is empty.
+  // The memory of a hash table of terms, which are stored from place 1 on.
   vector<uint32_t> slots;
   vector<Term> stored_terms;
   i64 num_terms = 0;
