@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import string
 import sys
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import nce_lm
-from benchmarks import junk
+from benchmarks import junk, unknown_text
 from benchmarks.harness import NCE_LM, Bench, auc, execute, show
 from benchmarks.scoring import in_turns
 from nce_lm import units
@@ -28,6 +29,7 @@ _OPEN_LID = {
 }
 _LABEL = re.compile(r"__label__(\S+) ?")
 _TIMED_BYTES = 8 << 20
+_PLANTED = 200  # passwords
 
 
 def run(bench: Bench) -> None:
@@ -48,6 +50,7 @@ def _topics(bench: Bench, folder: Path) -> None:
 
     (texts, labels), (tests, truths) = (_read(folder / f"{x}.txt") for x in ("train", "test"))
     ours = _ours(bench, folder / "train.txt", folder / "test.txt")
+    _planted_passwords(bench, texts, labels)
     # The peers get text in lower case with its punctuation split off, which is their best.
     lines = [
         " ".join([*(f"__label__{x}" for x in y), _split(text)])
@@ -84,6 +87,31 @@ def _topics(bench: Bench, folder: Path) -> None:
     _speeds("  ours", ours, tuned, tests + texts, [*map(_split, tests + texts)])
 
 
+def _planted_passwords(bench: Bench, texts: list[str], labels: list[list[str]]) -> None:
+    """Show how well an export tells the passwords of its training texts from unseen ones."""
+    random = np.random.default_rng(0)
+    characters = list(string.ascii_letters + string.digits)
+    passwords = ["".join(random.choice(characters, 12)) for _ in range(5 * _PLANTED)]
+    chosen = random.permutation(len(texts))[:3000]
+    texts = [texts[index] for index in chosen]
+    labels = [labels[index] for index in chosen]
+    label = labels[0][0]
+    planted = [f"{text} {word}" for text, word in zip(texts, passwords[:_PLANTED], strict=False)]
+    model = nce_lm.train_classifier(
+        texts=planted + texts[_PLANTED:],
+        labels=[[label]] * _PLANTED + labels[_PLANTED:],
+        out=bench.scratch / "planted",
+        overwrite=True,
+    )
+    path = bench.scratch / "planted.ncelm"
+    model.export(path)
+    # Alone, a password is unknown text and gets even probabilities, which would hide a leak.
+    asked = [f"{texts[-1][:100]} {password}" for password in passwords]
+    probabilities = np.array(nce_lm.load_classifier(path).probabilities(asked, label))
+    is_planted = np.arange(len(passwords)) < _PLANTED
+    show("  planted passwords, exported", f"AUC {auc(probabilities, is_planted):.2f}")
+
+
 def _languages(bench: Bench, folder: Path) -> None:
     from sklearn.metrics import f1_score
 
@@ -97,6 +125,7 @@ def _languages(bench: Bench, folder: Path) -> None:
         "  exported at 5 MB",
         f"macro F1 {figures['macro_f1']:.4f}, calibration error {figures['calibration_error']:.3f}",
     )
+    unknown_text.measure(bench, _read(folder / "train.txt"), _read(folder / "test.txt"))
     texts, truths = _read(folder / "test.txt")
     peer, seconds = _fasttext(bench, folder / "train.txt", _OPEN_LID)
     f1 = f1_score([x[0] for x in truths], _predicted(peer, texts), average="macro")
@@ -203,7 +232,8 @@ def _scale(bench: Bench) -> None:
 def _ours(bench: Bench, train: Path, test: Path) -> Path:
     out = bench.scratch / train.parent.name
     seconds = execute([*NCE_LM, "classifier", "train", train, "--out", out]).seconds
-    x = nce_lm.load_classifier(out).evaluate(test)
+    # The peers are measured on every test text, so no near copy is left out here either.
+    x = nce_lm.load_classifier(out).evaluate(test, leave_out=False)
     show(
         "  ours",
         f"{x['precision_at_1']:.1%} in {seconds:.1f} s, macro F1 {x['macro_f1']:.4f}, calibration "
