@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nce_lm.nn.objectives import nce_loss
     from nce_lm.vectors.public import Vectors
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Classifier",

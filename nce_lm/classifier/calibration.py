@@ -30,7 +30,9 @@ class Calibration(NamedTuple):
 
     are_exclusive: bool
     scale: float = 1.0  # the inverse of a temperature
+    # A label's margin is its score less this share of ln Σ exp of its rivals, the other labels.
     competition: float = 0.0
+    # The piecewise linear map from margins to logits goes through these points.
     knots: tuple[float, ...] = (0.0, 1.0)
     knot_logits: tuple[float, ...] = (0.0, 1.0)
 

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from nce_lm import core
 from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
-from nce_lm.classifier.examples import LEARNT, Examples, new_columns, text_hash
+from nce_lm.classifier.examples import HASH_RANGE, LEARNT, Examples, hashes_of, new_columns
 from nce_lm.classifier.features import alphabet, dictionary_of
 from nce_lm.classifier.model import texts_of
 from nce_lm.config.schema import ClassifierConfig
@@ -40,6 +41,12 @@ _NATURAL_CLOSE_SHARE = 0.12
 # A text with fewer terms than this, beside boilerplate, is a copy only of the same words.
 _MIN_TERMS = 8
 
+# A group with this many members comes from a template, as the lines of a log do. New text will come
+# from it too, so its lines are not kept together. A corpus with few groups needs fewer members.
+_TEMPLATE_LINES = 20
+_FEW_GROUPS = 50
+_TEMPLATE_LINES_AMONG_FEW = 6
+
 # A term is boilerplate if this share of the texts have it, and at least this many. Otherwise a long
 # footer would make near copies of all the texts.
 _BOILERPLATE_SHARE = 0.03
@@ -56,8 +63,9 @@ class TrainedTexts:
 
     signatures: Array  # [texts, SIGNATURE_SIZE]
     boilerplate: Ids | None  # the buckets that the signatures ignore, if there are any signatures
-    # Format 6 has no signatures, but the `text_hash` of every text whose hash is below a limit.
-    # Nothing is known of a text whose hash is higher, and the limit is 0 after an export.
+    # The hashes, from 0 to 1 and in rising order, of the learnt texts that have no signature: those
+    # from templates, and those of format 6. A text whose hash is over the limit may have been
+    # learnt without being listed. The limit is 0 for an export, and for a model trained from one.
     hashes: Doubles
     hash_limit: float
 
@@ -85,6 +93,12 @@ class TrainedTexts:
             "hashes": self.hashes,
         }
         write_tensors(path, Tensors(arrays, {"hash_limit": self.hash_limit}))
+
+    def have_hashes(self, text_hashes: Array) -> Flags:
+        """Return which of those 32-bit hashes are among the stored ones."""
+        wanted = text_hashes / HASH_RANGE
+        result: Flags = self.hashes.searchsorted(wanted, "right") > self.hashes.searchsorted(wanted)
+        return result
 
     @cached_property
     def index(self) -> core.SignatureIndex:
@@ -116,8 +130,7 @@ class CopyFinder:
             signatures = _signatures(texts_of(texts), np.arange(len(texts)), ignored_buckets)
             result = np.maximum(result, self._index.best_agreements(signatures))
         if len(self._trained.hashes) > 0:
-            are_known = np.isin([text_hash(text) for text in texts], self._trained.hashes)
-            result[are_known] = core.SIGNATURE_SIZE
+            result[self._trained.have_hashes(hashes_of(texts))] = core.SIGNATURE_SIZE
         return result
 
 
@@ -136,11 +149,16 @@ def histogram_of(agreements: Ids) -> Numbers:
     return np.bincount(agreements, minlength=core.SIGNATURE_SIZE + 1)
 
 
-def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int) -> TrainedTexts:
+class Grouping(NamedTuple):
+    trained_texts: TrainedTexts  # what the new model will have learnt
+    copies_per_text: int  # the mean number of distinct texts in a group of near copies, rounded
+
+
+def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int) -> Grouping:
     """Change the examples' split keys so that no copy of a learnt text is ever held out.
 
-    Copies get one key. Whatever the parent model may have learnt gets the role LEARNT, and copies
-    among the examples of --valid are put out of use. Return what the new model will have learnt.
+    Near copies get one key. Whatever the parent model may have learnt gets the role LEARNT, and
+    copies among the examples of --valid are put out of use.
     """
     # Signatures can be compared only if they ignore the same terms.
     boilerplate = parent.boilerplate
@@ -148,24 +166,42 @@ def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int)
         sample = examples.spread_sample(_BOILERPLATE_SAMPLE)
         boilerplate = _find_boilerplate(examples.texts, sample, examples.groups(sample))
     signatures = _signatures_of_all(examples, boilerplate, threads)
-    index = _empty_index(signatures)
+    leader_of, is_from_template = _find_groups(examples, signatures)
+    for first, end in examples.ranges():
+        is_known = _known_to_parent(parent, signatures[first:end], examples.text_hashes[first:end])
+        _raise_leaders_roles(examples.split_keys, leader_of[first:end], first, is_known)
+    _follow_leaders(examples, leader_of)
 
+    # A new line from a template is a new text, so only its exact hash is remembered.
     with ExitStack() as stack:
-        leaders, learnt = new_columns(stack, np.int64, np.uint16)
-        learnt.extend(parent.signatures)
+        (column,) = new_columns(stack, np.uint16)
+        column.extend(parent.signatures)
         for first, end in examples.ranges():
-            # A group's leader is its first member.
-            leader_of = index.add(first, end, _GROUP_AGREEMENT)
-            leaders.extend(leader_of)
-            is_known = _known_to_parent(parent, signatures[first:end], examples, first, end)
-            _raise_leaders_roles(examples.split_keys, leader_of, first, is_known)
-            learnt.extend(signatures[first:end])
-        _follow_leaders(examples, leaders.mapped())
-        all_signatures = learnt.mapped().reshape(-1, core.SIGNATURE_SIZE)
-
-    trained = TrainedTexts(all_signatures, boilerplate, parent.hashes, parent.hash_limit)
+            column.extend(signatures[first:end][~is_from_template[first:end]])
+        all_signatures = column.mapped().reshape(-1, core.SIGNATURE_SIZE)
+    hashes = np.union1d(parent.hashes, examples.text_hashes[is_from_template] / HASH_RANGE)
+    trained = TrainedTexts(all_signatures, boilerplate, hashes, parent.hash_limit)
     _drop_learnt_validation_examples(examples, trained)
-    return trained
+
+    num_groups = len(np.unique(examples.groups(slice(examples.count))))
+    return Grouping(trained, round(len(np.unique(examples.text_hashes)) / num_groups))
+
+
+def _find_groups(examples: Examples, signatures: Array) -> tuple[Numbers, Flags]:
+    """Return each training example's leader, and whether the example comes from a template.
+
+    A group's leader is its first member. The lines of a template are their own leaders.
+    """
+    index = _empty_index(signatures)
+    leader_of = np.concatenate(
+        [index.add(first, end, _GROUP_AGREEMENT) for first, end in examples.ranges()]
+    )
+    sizes = np.bincount(leader_of)
+    has_few_groups = np.count_nonzero(sizes) < _FEW_GROUPS
+    min_lines = _TEMPLATE_LINES_AMONG_FEW if has_few_groups else _TEMPLATE_LINES
+    is_from_template = (sizes >= min_lines)[leader_of]
+    leader_of[is_from_template] = np.flatnonzero(is_from_template)
+    return leader_of, is_from_template
 
 
 def _find_boilerplate(texts: core.Texts, chosen: Numbers, groups: Array) -> Ids:
@@ -209,12 +245,10 @@ def _empty_index(signatures: Array) -> core.SignatureIndex:
     return core.SignatureIndex(signatures, np.zeros(num_slots, np.uint32))
 
 
-def _known_to_parent(
-    parent: TrainedTexts, signatures: Array, examples: Examples, first: int, end: int
-) -> Flags:
-    """Return which of the examples from `first` to `end` the parent may have learnt."""
-    hashes = examples.split_keys[first:end] % 1
-    may_be_learnt: Flags = np.isin(hashes, parent.hashes) | (hashes >= parent.hash_limit)
+def _known_to_parent(parent: TrainedTexts, signatures: Array, text_hashes: Array) -> Flags:
+    """Return which of some texts the parent may have learnt."""
+    may_be_learnt: Flags = parent.have_hashes(text_hashes)
+    may_be_learnt |= text_hashes / HASH_RANGE >= parent.hash_limit
     if len(parent.signatures) > 0:
         may_be_learnt |= parent.index.best_agreements(signatures) >= SIMILAR_AGREEMENT
     return may_be_learnt

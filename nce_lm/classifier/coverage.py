@@ -61,10 +61,11 @@ def full_coverages(weights: Arrays, features: ClassifierConfig, typical: Typical
     """Return each label's full coverage, for a model that has learnt the typical texts.
 
     To see such a text as a new one, it leaves out the features that would have had no row without
-    that text: those with the lowest count that the model keeps.
+    that text and its near copies.
     """
     counts = weights["counts"]
-    known_buckets = weights["buckets"][counts > counts.min(initial=2**20)]
+    lowest_count = int(counts.min()) if len(counts) else 1
+    known_buckets = weights["buckets"][counts > max(lowest_count, int(weights["copies_per_text"]))]
     dictionary = dictionary_of(features, int(weights["reference_length"]), known_buckets)
     by_letters, by_all_words = dictionary.coverage(typical.texts).reshape(-1, 2).T
     coverages = np.where(typical.counts_symbols[typical.labels], by_all_words, by_letters)

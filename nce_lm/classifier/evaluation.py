@@ -116,6 +116,8 @@ def evaluate(
     num_left_out = figures["left_out"]
     if run and figures["examples"] == 0:
         return figures | _held_out_figures(run, name)
+    if trained.hash_limit < 1:
+        log.info(f"{labeller.path} does not record all of its texts, so {name} must be new to it.")
     if num_left_out:
         log.warning(
             f"left out {num_left_out:,} of the {num_left_out + figures['examples']:,} texts of "

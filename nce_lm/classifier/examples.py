@@ -25,6 +25,7 @@ FIRST = 1  # one of its label's first two, which every trial must learn from
 LEARNT = 2  # a parent model may have learnt it, so it cannot be held out
 KEPT = 3  # from the few that a parent's run has kept
 
+HASH_RANGE = 2**32
 MAX_TEXT_BYTES = 1 << 20  # Only so much of a text counts in training.
 
 _FIRST_OF_A_LABEL = 2
@@ -51,6 +52,7 @@ class Examples:
     labels: Ids
     label_edges: Numbers
     split_keys: Doubles
+    text_hashes: Array  # of 32 bits. Only exact copies share one.
     names: list[str]  # of the labels
     counts: Numbers  # of each label, without the examples of --valid
     count: int  # of the examples, likewise
@@ -75,8 +77,8 @@ class Examples:
         return bool(self.counts.sum() > _SEVERAL_LABELS * self.count) or parent_had_several
 
     def groups(self, chosen: Numbers | slice) -> Array:
-        """Return a 32-bit hash for each of those examples, which is the same for copies."""
-        return (self.split_keys[chosen] % 1 * 2**32).astype(np.uint32)
+        """Return a 32-bit hash for each of those examples, which near copies share."""
+        return (self.split_keys[chosen] % 1 * HASH_RANGE).astype(np.uint32)
 
     def ranges(self) -> Iterator[tuple[int, int]]:
         """Yield the first and the end of stretches of training examples, of a few MB each."""
@@ -139,7 +141,7 @@ class Sample(NamedTuple):
 
     @property
     def num_groups(self) -> int:
-        """Their number, with copies counted once. Memory holds them all, so there must be few."""
+        """Their number, with copies counted once. It is not meant for a large sample."""
         keys = self.examples.split_keys
         keys = keys[self.selects(keys)]
         # The examples of --valid have one key, and are not compared with each other.
@@ -178,9 +180,9 @@ def new_columns(stack: ExitStack, *dtypes: DTypeLike) -> list[Column]:
     return [Column(file, dtype) for file, dtype in zip(files, dtypes, strict=True)]
 
 
-def text_hash(text: bytes) -> float:
-    """Return a hash of the text from 0 to 1. Runs of format 6 have stored such hashes."""
-    return xxhash.xxh32_intdigest(text) / 2**32
+def hashes_of(texts: Iterable[bytes]) -> Array:
+    """Return a 32-bit hash of each text. Runs store these, divided by HASH_RANGE."""
+    return np.array([xxhash.xxh32_intdigest(text) for text in texts], np.uint32)
 
 
 def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[str]) -> Examples:
@@ -194,17 +196,17 @@ def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[s
     num_unknown = 0
     num_training = 0
 
-    def split_key(example: Example, role: int) -> float:
+    def count_and_get_role(example: Example, role: int) -> int:
         for name in example.labels:
             numbers.setdefault(name, len(numbers))
             counts[name] += 1
         if role == USUAL and min(map(counts.__getitem__, example.labels)) <= _FIRST_OF_A_LABEL:
-            role = FIRST
-        return role + text_hash(example.text)
+            return FIRST
+        return role
 
     with ExitStack() as stack:
-        columns = new_columns(stack, np.uint8, np.int64, np.int32, np.int64, np.float64)
-        text, edges, labels, label_edges, split_keys = columns
+        columns = new_columns(stack, np.uint8, np.int64, np.int32, np.int64, np.float64, np.uint32)
+        text, edges, labels, label_edges, split_keys, text_hashes = columns
         edges.extend([0])
         label_edges.extend([0])
         for role, role_batches in batches.items():
@@ -218,7 +220,10 @@ def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[s
                     split_keys.extend([GIVEN] * len(usable))
                 else:
                     num_training += len(usable)
-                    split_keys.extend([split_key(example, role) for example in usable])
+                    roles = [count_and_get_role(example, role) for example in usable]
+                    hashes = hashes_of(example.text for example in usable)
+                    split_keys.extend(roles + hashes / HASH_RANGE)
+                    text_hashes.extend(hashes)
                 texts = [example.text[:MAX_TEXT_BYTES] for example in usable]
                 edges.extend(len(text) + np.cumsum([len(each) for each in texts]))
                 text.extend(np.frombuffer(b"".join(texts), np.uint8))
@@ -230,6 +235,7 @@ def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[s
             labels=labels.mapped(),
             label_edges=label_edges.mapped(),
             split_keys=split_keys.mapped(),
+            text_hashes=text_hashes.mapped(),
             names=list(numbers),
             counts=np.array([counts[name] for name in numbers], np.int64),
             count=num_training,

@@ -41,9 +41,9 @@ _RARITY_POWER = 3
 _NGRAM_RATE = 0.25  # against that of a word
 _OUTPUT_RATE = 0.2
 
-# The reference length is this quantile of the training texts' lengths, so that a model never sees
-# more terms at their full weight than it was trained with. A lower one costs precision on `20news`.
-_LENGTH_QUANTILE = 0.9
+# The reference length is this quantile of the training texts' lengths. On validation text, a lower
+# one suits the identification of languages, and a higher one suits `20news`.
+_LENGTH_QUANTILE = 0.6
 _MIN_REFERENCE_LENGTH = 32
 _LENGTH_SAMPLE = 2000  # texts
 
@@ -56,6 +56,7 @@ class TrainingSet:
     marked: MarkedTexts
     typical: TypicalTexts
     reference_length: int
+    copies_per_text: int  # how many near copies a text usually has, with itself
     parent: Arrays  # the weights to start from, or nothing
 
 
@@ -63,7 +64,7 @@ class Census(NamedTuple):
     """The features of a sample."""
 
     buckets: Ids
-    counts: Array  # of the texts that have each. Near copies count once.
+    counts: Array  # of the texts that have each. Exact copies count once.
     num_texts: int
 
 
@@ -85,12 +86,12 @@ def take_census(
     num_texts = 0
     for block in sample.blocks():
         # The core counts copies once if they follow each other.
-        in_groups = block[np.argsort(examples.groups(block))]
+        in_order = block[np.argsort(examples.text_hashes[block])]
         block_bytes = len(block) * examples.size // examples.count
-        for piece in np.array_split(in_groups, 1 + block_bytes // _CENSUS_BYTES):
+        for piece in np.array_split(in_order, 1 + block_bytes // _CENSUS_BYTES):
             uncounted = piece[examples.split_keys[piece] < KEPT]  # The parent counted the others.
-            groups = examples.groups(uncounted)
-            dictionary.count(data.marked.texts, uncounted, groups, cells, secret_cells)
+            hashes = examples.text_hashes[uncounted]
+            dictionary.count(data.marked.texts, uncounted, hashes, cells, secret_cells)
             num_texts += len(piece)
             update(num_texts)
 
@@ -248,6 +249,7 @@ def _initial_weights(
         "biases": np.log((examples.counts + 0.5) / (examples.count + 1)).astype(np.float32),
         "is_one_vs_all": np.array(is_one_vs_all, np.uint8),
         "reference_length": np.array(data.reference_length),
+        "copies_per_text": np.array(data.copies_per_text),
     }
 
 

@@ -16,7 +16,7 @@ def with_rows(
     """Return the model with only those rows. Its `counts` must have a number for each row.
 
     It knows less of every text than before, so the coverage that it asks for is measured again.
-    Without typical texts that cannot be done, and it asks for the least.
+    Without typical texts that cannot be done, and it asks for half as much as before.
     """
     if len(rows) == len(weights["buckets"]):
         return weights
@@ -25,7 +25,7 @@ def with_rows(
     if asks_for_coverage and typical:
         pruned["full_coverage"] = full_coverages(pruned, features, typical)
     elif asks_for_coverage:
-        pruned["full_coverage"] = np.full_like(weights["full_coverage"], MIN_FULL_COVERAGE)
+        pruned["full_coverage"] = np.maximum(weights["full_coverage"] / 2, MIN_FULL_COVERAGE)
     return pruned
 
 

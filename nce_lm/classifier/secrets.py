@@ -20,7 +20,7 @@ from nce_lm.workers import threaded_map
 
 # A feature is common if at least this many texts have it. It was chosen on passwords, keys and card
 # numbers that were planted in `banking77`, in `mr` and in Japanese sentences.
-_COMMON_TEXTS = 30
+_COMMON_TEXTS = 15
 # If most texts have a possible secret, those may be what decides the label, as codes do. A feature
 # is then also common if half a label's worth of texts have it, and at least this many.
 _COMMON_TEXTS_AMONG_CODES = 5
@@ -32,6 +32,11 @@ class MarkedTexts(NamedTuple):
 
     texts: core.Texts
     min_common_texts: int  # A feature that this many texts have may learn from a marked string.
+
+
+def unmarked(examples: Examples) -> MarkedTexts:
+    """Return the texts as they are, for a user who wants every string to be learnt."""
+    return MarkedTexts(examples.texts, _COMMON_TEXTS)
 
 
 def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:

@@ -29,7 +29,7 @@ from nce_lm.classifier.model import Labeller, packed, weights_of
 from nce_lm.classifier.plan import CROSS_VALIDATED_EXAMPLES, Tuner, cross_validated, first_plan
 from nce_lm.classifier.pruning import without_rare_rows
 from nce_lm.classifier.reading import Example, kept_examples, read_examples
-from nce_lm.classifier.secrets import mark_secrets
+from nce_lm.classifier.secrets import mark_secrets, unmarked
 from nce_lm.classifier.trials import ENOUGH_HELD_OUT, Fold, Trial, calibrated
 from nce_lm.config.kinds import CLASSIFIER, describe_classifier
 from nce_lm.config.schema import Config, seconds_in, updated, values_of
@@ -89,13 +89,15 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
         _refuse_if_nothing_to_learn(job, examples)
         plan = first_plan(config, job.choices, examples, parent_weights)
 
-        trained_texts = keep_copies_together(examples, parent_texts, threads)
+        grouping = keep_copies_together(examples, parent_texts, threads)
         kept = examples.few_of_each()
+        keeps_secrets = config.train.secrets == "keep"
         data = TrainingSet(
             examples=examples,
-            marked=mark_secrets(examples, threads),
+            marked=unmarked(examples) if keeps_secrets else mark_secrets(examples, threads),
             typical=TypicalTexts.of(kept, examples.names),
             reference_length=choose_reference_length(examples, parent_weights),
+            copies_per_text=grouping.copies_per_text,
             parent=parent_weights,
         )
         trained = _tune_and_train(job, data, config, plan, threads)
@@ -112,7 +114,7 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
         files: dict[str, Any] = {
             LABELS: json.dumps(examples.names, ensure_ascii=False),
             EXAMPLES: "".join(_as_json_line(example) for example in kept),
-            SIGNATURES: trained_texts.write,
+            SIGNATURES: grouping.trained_texts.write,
         }
         run.begin(manifest, trained.plan, files, {}, job.made_from)
         weights = trained.weights | packed(trained.weights["codes"], 8)
@@ -168,7 +170,7 @@ def _tune_and_train(
         return is_affordable | np.equal(keys // 1, FIRST)
 
     trial: Trial | None = None
-    if held_out.size >= _MIN_HELD_OUT and rest.size:
+    if held_out.num_groups >= _MIN_HELD_OUT and rest.size:
         trial_sample = rest if is_small else Sample(examples, is_in_part)
         trial = Tuner(data, config, trial_sample, held_out, threads).best_trial(plan, job.choices)
         plan = trial.plan
@@ -193,7 +195,10 @@ def _tune_and_train(
     if measured:
         weights |= measured.calibration.as_weights()
     else:
-        log.warning("too few examples are sure to be new to fit the probabilities. Add --valid.")
+        log.warning(
+            "the probabilities are not calibrated, because too few distinct texts are sure to be "
+            "new. Add more examples, or --valid."
+        )
     if held_out_share > 0 and given.size > 0:
         # They are too few to calibrate on, but the user has asked for their figures.
         measured = _measured(data, calibrated(plan, [Fold(weights, given)]))

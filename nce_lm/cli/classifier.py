@@ -129,6 +129,8 @@ def export_summary(facts: dict[str, Any]) -> str:
             f"It changes the label of {facts['labels_changed']:.1%} of the examples that the run "
             "has kept. Add --valid to measure it on new text."
         )
+    elif facts["features"] < facts["features_before"]:
+        parts.append("To see what that costs, add --valid, or export the run and not its export.")
     return "\n\n".join(parts)
 
 

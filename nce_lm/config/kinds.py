@@ -106,6 +106,7 @@ CLASSIFIER = Kind(
     keys=keys_under(
         *("input.", "classifier.", "model.dim", "model.dropout", "objective.name", "noise.samples"),
         *("train.epochs", "train.time", "train.seed", "train.row_learning_rate", "runtime.threads"),
+        "train.secrets",
     ),
     shape_keys=("model.dim", "classifier.pairs", "classifier.characters"),
     inherited_keys=(),

@@ -79,13 +79,16 @@ Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling, float 
   i64 length = 0;
   codes[length++] = '<';
   bool has_letters = false;
+  bool has_digits = false;
   for (i64 place = 0; place < len(spelling);) {
     const Alphabet::Character character = alphabet->character_at(spelling, place);
     has_letters |= character.is_letter();
+    has_digits |= '0' <= character.code && character.code <= '9';
     if (character.kind() == Alphabet::IN_WORD) codes[length++] = character.lower_case();
     place += character.size;
   }
-  const i64 num_characters = max<i64>(length - 1, 1);
+  // Ordinary texts have numbers and identifiers that no model knows, so those count for little.
+  const i64 num_characters = has_digits ? 1 : max<i64>(length - 1, 1);
   // A character that is a word by itself has no n-grams.
   if (length > 1) codes[length++] = '>';
 

@@ -10,6 +10,10 @@ constexpr i64 MIN_CHARACTERS_WITH_DIGIT = 3;
 constexpr i64 MIN_CHARACTERS = 6;
 // Each order of the trigram model is smoothed with this many counts from the order below.
 constexpr double SMOOTHING = 10;
+// The model must gain this many nats on each character of a string beyond MIN_CHARACTERS, or the
+// string is taken for random. It was chosen to catch passwords of alternating consonants and vowels
+// in `banking77`, and to leave the words of SIB-200's sentences in twelve languages alone.
+constexpr double MIN_GAIN = 0.3;
 
 // The places in `ngram_counts` of the n-grams that end with a character, and of their contexts.
 struct Ngrams {
@@ -44,7 +48,9 @@ void SecretFinder::find_strings(Text text, vector<String>& strings) const {
       const Alphabet::Character character = alphabet.character_at(text, place);
       const i64 start = place;
       place += character.size;
-      if (!may_be_in_secret(character.code)) break;
+      const bool joins_digits = character.code == ' ' && run.has_digit && place < len(text) &&
+                                is_digit(text[start - 1]) && is_digit(text[place]);
+      if (!may_be_in_secret(character.code) && !joins_digits) break;
       const bool is_in_word = character.kind() == Alphabet::IN_WORD;
       if (run.num_characters == 0 && !is_in_word) continue;
       if (run.num_characters == 0) run.start = start;
@@ -52,7 +58,6 @@ void SecretFinder::find_strings(Text text, vector<String>& strings) const {
       run.hash = extend_hash(run.hash, character.lower_case());
       run.num_characters += 1;
       run.has_digit |= is_digit(character.code);
-      run.has_symbol |= !is_in_word && character.code != '\'' && character.code != '-';
       if (is_in_word) string = run;
     }
     const i64 min_characters = string.has_digit ? MIN_CHARACTERS_WITH_DIGIT : MIN_CHARACTERS;
@@ -89,6 +94,7 @@ bool SecretFinder::is_spelt_at_random(Text spelling) const {
   // The string has been counted itself, which must not make it look usual.
   const auto others = [&](u64 place) { return max(double(ngram_counts[place]) - 1, 0.0); };
   double log_ratio = 0;
+  i64 num_characters = 0;
   for_each_character(spelling, [&](const Ngrams& ngrams) {
     const double by_unigram = (others(ngrams.unigram) + 1) / double(total_characters + 1);
     const double by_bigram = (others(ngrams.bigram) + SMOOTHING * by_unigram) /
@@ -96,8 +102,9 @@ bool SecretFinder::is_spelt_at_random(Text spelling) const {
     const double by_trigram = (others(ngrams.trigram) + SMOOTHING * by_bigram) /
                               (others(ngrams.trigram_context) + SMOOTHING);
     log_ratio += std::log(by_trigram / by_unigram);
+    ++num_characters;
   });
-  return log_ratio <= 0;
+  return log_ratio <= MIN_GAIN * double(num_characters - MIN_CHARACTERS);
 }
 
 void SecretFinder::count(const Texts& texts, i64 first, In<uint32_t> groups) {
@@ -130,7 +137,7 @@ void SecretFinder::count(const Texts& texts, i64 first, In<uint32_t> groups) {
 bool SecretFinder::is_possible_secret(Text text, const String& string) const {
   const Slot slot = slots[string.hash >> (64 - SLOT_BITS)];
   if (slot.fingerprint == fingerprint_of(string.hash) && slot.owner == SHARED) return false;
-  if (string.has_digit || string.has_symbol) return true;
+  if (string.has_digit) return true;
   return is_spelt_at_random(text.substr(string.start, string.end - string.start));
 }
 

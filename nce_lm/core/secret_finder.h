@@ -7,9 +7,10 @@
 namespace NCE_ISA {
 
 // A *string* here is a run of characters from the alphabets that secrets are written in, with no
-// space in it and no punctuation at its ends. It is a possible secret if only one group of texts
-// has it, and it either holds a digit or a symbol, or is spelt at random: a model of the other
-// strings' character trigrams predicts it worse than the frequencies of their characters do.
+// punctuation at its ends, and no space but between digits, as in a card's number. It is a possible
+// secret if only one group of texts has it, and it either holds a digit or is spelt at random: a
+// model of the other strings' character trigrams predicts it little better than the frequencies of
+// their characters do.
 class SecretFinder {
  public:
   explicit SecretFinder(const Alphabet& alphabet) : alphabet(alphabet) {}
@@ -29,7 +30,6 @@ class SecretFinder {
     u64 hash;
     i64 num_characters;
     bool has_digit;
-    bool has_symbol;
   };
   // Strings that fall into one slot are told apart by a part of their hashes. Only the first is
   // counted, and the others pass for unique, which is the safe mistake.

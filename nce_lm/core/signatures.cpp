@@ -20,26 +20,29 @@ void include_term(u64 hash, Minima& minima) {
   }
 }
 
-// Returns the text with each long number, such as that of a ticket, replaced by a zero. A text
-// that is mostly digits stays as it is, since its numbers are all that it says.
-Text without_long_numbers(Text text, std::string& buffer) {
+// Returns the text without its identifiers, such as ticket numbers, dates and UUIDs. Those are the
+// runs of visible ASCII characters that have several digits. A text that has little else stays as
+// it is, since they are all that it says.
+Text without_identifiers(Text text, std::string& buffer) {
   constexpr i64 MIN_DIGITS = 5;
+  constexpr i64 MIN_OTHER_BYTES = 10;
   const auto is_digit = [](char byte) { return u8(byte - '0') < 10; };
-  const i64 num_digits = std::ranges::count_if(text, is_digit);
-  if (num_digits < MIN_DIGITS || 2 * num_digits > len(text)) return text;
+  const auto is_visible_ascii = [](char byte) { return u8(byte - '!') < 94; };
+  if (std::ranges::count_if(text, is_digit) < MIN_DIGITS) return text;
   buffer.clear();
   i64 copied = 0;
-  for (i64 start = 0; start < len(text); ++start) {
-    const i64 end = std::find_if_not(text.begin() + start, text.end(), is_digit) - text.begin();
-    if (end - start >= MIN_DIGITS) {
+  i64 start = 0;
+  while (start < len(text)) {
+    const i64 end =
+        std::find_if_not(text.begin() + start, text.end(), is_visible_ascii) - text.begin();
+    if (std::ranges::count_if(text.substr(start, end - start), is_digit) >= MIN_DIGITS) {
       buffer += text.substr(copied, start - copied);
-      buffer += '0';
       copied = end;
     }
-    start = end;
+    start = end + 1;
   }
   buffer += text.substr(copied);
-  return buffer;
+  return len(buffer) < MIN_OTHER_BYTES ? text : Text(buffer);
 }
 
 uint32_t band_of(const uint16_t* signature, i64 band) {
@@ -58,7 +61,7 @@ vector<uint16_t> compute_signatures(const Alphabet& alphabet, const Texts& texts
     Minima minima;
     minima.fill(UINT32_MAX);
     i64 num_terms = 0;
-    counter.begin(without_long_numbers(texts[index], buffer));
+    counter.begin(without_identifiers(texts[index], buffer));
     while (counter.count_part()) {
       for (const Term& term : counter.terms()) prefetch(&boilerplate[term.bucket() / 8]);
       for (const Term& term : counter.terms()) {

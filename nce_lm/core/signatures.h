@@ -10,7 +10,7 @@ constexpr i64 SIGNATURE_SIZE = 16;
 // Returns [chosen texts, SIGNATURE_SIZE]: the MinHash signatures of their words and word pairs.
 //
 // Two texts agree at each place with a probability equal to the Jaccard similarity of their terms.
-// Long numbers are all alike, and terms are ignored if their bucket has its bit set in
+// Identifiers are ignored, and so are terms if their bucket has its bit set in
 // `boilerplate`. A text with fewer than `min_terms` other terms could resemble another by chance,
 // so its signature is made from its whole sequence of words, and matches only the same sequence.
 vector<uint16_t> compute_signatures(const Alphabet& alphabet, const Texts& texts, In<i64> chosen,

@@ -2,6 +2,7 @@
 
 import json
 import string
+import uuid
 
 import numpy as np
 import pytest
@@ -148,6 +149,11 @@ def with_ticket(text, random):
     return f"{text} (ticket {random.integers(10**5, 10**6)})"
 
 
+def with_time_and_uuid(text, random):
+    day, hour, minute = random.integers(10, 24, 3)
+    return f"2024-03-{day} {hour}:{minute}:00 {text} (ticket {uuid.UUID(bytes=random.bytes(16))})"
+
+
 def with_other_word(text, random):
     words = text.upper().split()
     words[random.integers(len(words))] = f"other{random.integers(100)}"
@@ -163,7 +169,7 @@ def evaluated(model, pairs, *options):
     return run_cli("classifier", "eval", "-m", model, write_labelled(pairs, "test.txt"), *options)
 
 
-@pytest.mark.parametrize("change", [with_ticket, with_other_word])
+@pytest.mark.parametrize("change", [with_ticket, with_time_and_uuid, with_other_word])
 def test_near_copies_in_the_training_set_do_not_flatter_the_figures(change):
     text = write_labelled(near_copies(noisy(600, 0), change, 3))
     printed = run_cli("classifier", "train", text, "--out", "run", "--json").json()["valid"]
@@ -171,6 +177,34 @@ def test_near_copies_in_the_training_set_do_not_flatter_the_figures(change):
     assert printed["precision_at_1"] == pytest.approx(on_new_text["precision_at_1"], abs=0.06)
     assert on_new_text["calibration_error"] < 0.07
     assert on_new_text["left_out"] == 0
+
+
+@pytest.mark.parametrize("lines_of_each", [10, 150])
+def test_the_lines_of_a_log_are_learnt_although_they_are_near_copies(lines_of_each):
+    templates = {
+        "order {} was shipped today": "ok",
+        "payment {} has failed again": "bad",
+        "read error on sector {}, and the drive may be failing soon": "bad",
+        "user {} logged in from a new device": "info",
+    }
+    random = np.random.default_rng(0)
+
+    def lines(count):
+        numbers = random.integers(10**5, 10**6, count)
+        return [(x.format(n), [label]) for x, label in templates.items() for n in numbers]
+
+    model = nce_lm.train_classifier(write_labelled(lines(lines_of_each)))
+    model.export("model.ncelm")
+    for each in (model, nce_lm.load_classifier("model.ncelm")):
+        figures = each.evaluate(write_labelled(lines(5), "test.txt"))
+        assert (figures["examples"], figures["precision_at_1"]) == (20, 1)
+        assert figures["calibration_error"] < 0.1
+
+
+def test_an_identifier_does_not_take_the_confidence_from_a_short_text(unbalanced, languages):
+    random = np.random.default_rng(0)
+    texts = [f"{x} {uuid.UUID(bytes=random.bytes(16))}" for x in languages["en"].sentences(50, 5)]
+    assert np.median(unbalanced.probabilities(texts, "en")) > 0.8
 
 
 def test_a_long_footer_does_not_make_copies_of_different_texts():
@@ -187,7 +221,7 @@ def noisy_run(tmp_path_factory):
     return nce_lm.train_classifier(text, out=folder / "run").path
 
 
-@pytest.mark.parametrize("change", [lambda text, _: text, with_ticket, with_other_word])
+@pytest.mark.parametrize("change", [lambda text, _: text, with_time_and_uuid, with_other_word])
 def test_eval_leaves_out_what_the_model_was_trained_on(change, noisy_run):
     new = noisy(300, 1)
     expected = evaluated(noisy_run, new, "--json").json()

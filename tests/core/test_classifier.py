@@ -240,7 +240,7 @@ def test_the_strings_of_one_text_that_look_like_secrets_are_marked():
     ordinary = "the thinking walker talked walking thinker talking walked thinks"
     texts = [
         ordinary,
-        f"{ordinary} talker: qzxwvjkq, (pin 4821) key=a$b and Ａ１ｂ２!",
+        f"{ordinary} talker: qzxwvjkq, (pin 4821 77) key=a$b and Ａ１ｂ２!",
         "version v2.1 東京でpm0x7です",
         "version v2.1 again 9f3e",
         "a copy with 9f3e",
@@ -250,7 +250,7 @@ def test_the_strings_of_one_text_that_look_like_secrets_are_marked():
     marked, ends = finder.mark(encoded(texts), 1, 5)
     secrets = [bytes(text).split(MARK)[1::2] for text in np.split(marked, ends[:-1])]
     assert secrets == [
-        [b"qzxwvjkq", b"4821", b"key=a$b", b"A1b2"],
+        [b"qzxwvjkq", b"4821 77", b"key=a$b", b"A1b2"],
         [b"pm0x7"],
         [b"9f3e"],
         [b"9f3e"],

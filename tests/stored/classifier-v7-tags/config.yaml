@@ -15,6 +15,7 @@ train:
   time: null
   seed: 0
   row_learning_rate: 3.0
+  secrets: replace
 classifier:
   label: null
   pairs: true
