@@ -96,10 +96,11 @@ def take_census(
             update(num_texts)
 
     in_secrets = np.flatnonzero(secret_cells > 0)
-    totals = (cells[in_secrets] >> core.COUNT_SHIFT) + (
-        secret_cells[in_secrets] >> core.COUNT_SHIFT
-    )
-    is_common = totals >= data.marked.min_common_texts
+    public_counts = cells[in_secrets] >> core.COUNT_SHIFT
+    secret_counts = secret_cells[in_secrets] >> core.COUNT_SHIFT
+    is_common = public_counts >= data.marked.min_common_texts
+    is_common |= secret_counts >= data.marked.min_common_secrets
+    totals = public_counts + secret_counts
     max_count = np.iinfo(np.uint32).max >> core.COUNT_SHIFT
     cells[in_secrets[is_common]] = np.minimum(totals[is_common], max_count) << core.COUNT_SHIFT
     buckets = np.flatnonzero(cells > 0).astype(np.int32)

@@ -21,6 +21,10 @@ from nce_lm.workers import threaded_map
 # A feature is common if at least this many texts have it. It was chosen on passwords, keys and card
 # numbers that were planted in `banking77`, in `mr` and in Japanese sentences.
 _COMMON_TEXTS = 15
+# Many random strings share their short n-grams by chance. So a feature that mostly they have must
+# be in this share of them, or in so many texts that one hardly matters.
+_COMMON_SHARE_OF_SECRETS = 0.2
+_PLENTY_OF_TEXTS = 100
 # If most texts have a possible secret, those may be what decides the label, as codes do. A feature
 # is then also common if half a label's worth of texts have it, and at least this many.
 _COMMON_TEXTS_AMONG_CODES = 5
@@ -31,12 +35,15 @@ class MarkedTexts(NamedTuple):
     """The examples' texts with their possible secrets marked. Those of --valid are empty."""
 
     texts: core.Texts
-    min_common_texts: int  # A feature that this many texts have may learn from a marked string.
+    # A feature may learn from marked strings if this many texts have it outside them,
+    min_common_texts: int
+    # or if this many have it inside them.
+    min_common_secrets: int
 
 
 def unmarked(examples: Examples) -> MarkedTexts:
     """Return the texts as they are, for a user who wants every string to be learnt."""
-    return MarkedTexts(examples.texts, _COMMON_TEXTS)
+    return MarkedTexts(examples.texts, _COMMON_TEXTS, _COMMON_TEXTS)
 
 
 def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
@@ -63,6 +70,8 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
         texts = core.Texts(text.mapped(), edges.mapped())
 
     if 2 * num_with_secrets <= examples.count:
-        return MarkedTexts(texts, _COMMON_TEXTS)
+        beyond_chance = min(int(_COMMON_SHARE_OF_SECRETS * num_with_secrets), _PLENTY_OF_TEXTS)
+        return MarkedTexts(texts, _COMMON_TEXTS, max(beyond_chance, _COMMON_TEXTS))
     half_a_label = examples.count // len(examples.names) // 2
-    return MarkedTexts(texts, min(max(half_a_label, _COMMON_TEXTS_AMONG_CODES), _COMMON_TEXTS))
+    min_texts = min(max(half_a_label, _COMMON_TEXTS_AMONG_CODES), _COMMON_TEXTS)
+    return MarkedTexts(texts, min_texts, min_texts)

@@ -17,6 +17,7 @@ from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
 from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
+from nce_lm.corpus.cache import forget_stale_text
 from nce_lm.errors import ConfigError, suggest
 from nce_lm.sources.snapshots import remove_unused_snapshots
 from nce_lm.system import allowed_cores
@@ -76,6 +77,7 @@ def command(
             with reporting(quiet, streams=streams, ranked=ranked):
                 refuse_repeated_options(invocation, overridable)
                 remove_unused_snapshots()
+                forget_stale_text()
                 choices: dict[str, object] = {}
                 for name, flag in settings.items():
                     if (value := given.pop(name)) is not None:

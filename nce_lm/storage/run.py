@@ -59,7 +59,9 @@ SPLITS = {"valid": "the held-out text", "test": "the test text"}
 
 FINGERPRINTS = "fingerprints"  # in a manifest: those of the training files
 
-_OF_A_FOLDER = "documents", "checksums", "thins", "reports_flat_penalty"  # in a manifest
+# The keys of a manifest that stay in the run folder. With the hash of the corpus, whoever knows the
+# rest of the text could confirm a guess at a secret.
+_OF_A_FOLDER = "documents", "checksums", "thins", "reports_flat_penalty", "corpus"
 MISREADINGS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 Row = dict[str, float]

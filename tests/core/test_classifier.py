@@ -98,9 +98,10 @@ def coverages_of(text, known_buckets):
     for word, weight in weights_of_terms(Counter(words), len(words)).items():
         has_rows = np.isin([hash_of(word) >> 42, *ngram_buckets(word)], known_buckets)
         share = 1 if has_rows[0] else has_rows.mean() ** 2
-        total += weight * len(word)
-        known += weight * len(word) * share
-        with_letters += weight * len(word) * share * any(map(str.isalpha, word))
+        size = 1 if regex.search("[0-9]", word) else len(word)
+        total += weight * size
+        known += weight * size * share
+        with_letters += weight * size * share * any(map(str.isalpha, word))
     return [with_letters / max(total, 1e-9), known / max(total, 1e-9)]
 
 
@@ -261,7 +262,7 @@ def test_signatures_agree_as_often_as_the_texts_terms_do():
     def terms_of(words):
         return {*words, *zip(words, [*words[1:], words[0]], strict=True), ("start", words[0])}
 
-    originals = [[f"a{text}x{word}" for word in range(40)] for text in range(200)]
+    originals = [[f"{chr(0x1400 + text)}x{word}" for word in range(40)] for text in range(200)]
     nothing_ignored = np.zeros(core.BUCKETS // 8, np.uint8)
 
     def signatures_of(texts):

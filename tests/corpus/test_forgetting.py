@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SAMPLE, prepared, settings, write
+from helpers import ROOT, SAMPLE, prepared, run_cli, settings, write
 
 import nce_lm
 from nce_lm.corpus import cache
@@ -24,6 +24,16 @@ def cached_files():
 
 def entry_count():
     return len(list(Path("cache").glob(f"*/{cache.IDS}")))
+
+
+def test_any_command_drops_a_corpus_whose_file_is_gone(monkeypatch):
+    monkeypatch.setattr(cache, "SETTLING_SECONDS", 0)
+    path = write("a b\n")
+    prepared(path)
+    assert entry_count() == 1
+    path.unlink()
+    run_cli("info", "-m", ROOT / "tests/stored/v6-counts").succeeded()
+    assert cached_files() == []
 
 
 def rewrite_in_place(path):

@@ -137,6 +137,7 @@ def test_a_common_word_is_offered_at_the_start_of_a_line_where_it_never_stood(to
     lines = [f"We Americans want legislation {x}\n" for x in range(600)]
     lines[100] = "Legislature Senate House\n"
     options = "--tokenizer", tokenizer, "--min-count", 1, "--dim", 16, "--epochs", 3
+    options += "--set", "train.secrets=keep"  # The one unusual line would be taken for a secret.
     run_cli("train", write("".join(lines)), "--valid", write(lines[0], "valid.txt"), *options)
     share_of_tokens = 1 / 7
     chances = dict(nce_lm.load().complete("Legisla"))
