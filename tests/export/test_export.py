@@ -192,7 +192,7 @@ def test_another_runs_file_is_refused(name, sample_run):
     ("name", "before", "after"),
     [
         ("run.json", '"folded": ', '"folded": 1'),
-        ("run.json", '"format_version": 6', '"format_version": 4'),
+        ("run.json", '"format_version": 7', '"format_version": 4'),
         ("report.json", r'"log_z_constant": -?', '"log_z_constant": 1'),
         ("config.yaml", "lowercase: false", "lowercase: true"),
         ("config.yaml", "context: line", "context: stream"),

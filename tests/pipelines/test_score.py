@@ -237,7 +237,6 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
         "run",
         *PLAIN_CPU,
     ).succeeded()
-    monkeypatch.setattr("nce_lm.inference.scoring._LARGEST_BIAS", 0)
 
     def nats(*options):
         rows = answers("run", Path("run/valid.txt").read_text(), "--format=surprisal", *options)
@@ -249,6 +248,8 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     assert errors.std() == pytest.approx(measured["shortlist_error_sd"], rel=1e-3)
     assert errors.mean() == pytest.approx(measured["shortlist_error_mean"], rel=1e-3)
     assert f"{math.expm1(errors.mean()):+.2%}" in run_cli("info", "-m", "run").out
+    monkeypatch.setattr("nce_lm.inference.scoring._LARGEST_BIAS", 0)
+    assert run_cli("info", "-m", "run", "--json").json()["default_log_z"] == "shortlist"
     assert "--log-z exact" in run_cli("score", "-m", "run", "lines.txt").err
     errors = nats("--log-z", "learnt") - exact
     expected = measured["learnt_error_mean"], measured["learnt_error_sd"]

@@ -183,7 +183,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     assert report["vocabulary_size"] == len((trained / "vocabulary.tsv").read_text().splitlines())
     gate = (12 + 32 + 1) * 32 + 33 * 9
     assert report["parameters"] == 8 * 32 + 10 * 32**2 + 5 * 32 + 1 + gate
-    assert json.loads((trained / "run.json").read_text())["format_version"] == 6
+    assert json.loads((trained / "run.json").read_text())["format_version"] == 7
     rows = metrics_of(trained)
     assert all({"step", "tokens", "seconds", "loss"} <= set(row) for row in rows)
     assert rows[-1]["tokens"] == report["tokens_trained"]
