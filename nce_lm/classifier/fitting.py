@@ -65,6 +65,7 @@ class Census(NamedTuple):
 
     buckets: Ids
     counts: Array  # of the texts that have each. Exact copies count once.
+    common_buckets: Array  # those that may learn from possible secrets
     num_texts: int
 
 
@@ -78,7 +79,7 @@ def choose_reference_length(examples: Examples, parent: Arrays) -> int:
 def take_census(
     data: TrainingSet, sample: Sample, features: ClassifierConfig, update: Update = ignore
 ) -> Census:
-    """Count the sample's features. A possible secret adds only to those that are common."""
+    """Count the sample's features. A possible secret adds only to those that many secrets share."""
     examples = data.examples
     cells = np.zeros(core.BUCKETS, np.uint32)
     secret_cells = np.zeros(core.BUCKETS, np.uint32)
@@ -98,13 +99,12 @@ def take_census(
     in_secrets = np.flatnonzero(secret_cells > 0)
     public_counts = cells[in_secrets] >> core.COUNT_SHIFT
     secret_counts = secret_cells[in_secrets] >> core.COUNT_SHIFT
-    is_common = public_counts >= data.marked.min_common_texts
-    is_common |= secret_counts >= data.marked.min_common_secrets
     totals = public_counts + secret_counts
+    is_common = secret_counts >= data.marked.min_shared
     max_count = np.iinfo(np.uint32).max >> core.COUNT_SHIFT
     cells[in_secrets[is_common]] = np.minimum(totals[is_common], max_count) << core.COUNT_SHIFT
     buckets = np.flatnonzero(cells > 0).astype(np.int32)
-    return Census(buckets, cells[buckets] >> core.COUNT_SHIFT, num_texts)
+    return Census(buckets, cells[buckets] >> core.COUNT_SHIFT, in_secrets[is_common], num_texts)
 
 
 def fit(
@@ -195,7 +195,7 @@ def _core_model(
         squares=np.zeros(2 * num_labels, np.float32),
         rates=_row_rates(weights["buckets"], weights["counts"], census.num_texts),
         log_q=log_noise.astype(np.float32),
-        is_common=(weights["counts"] >= data.marked.min_common_texts).astype(np.uint8),
+        is_common=np.isin(weights["buckets"], census.common_buckets).astype(np.uint8),
     )
 
 

@@ -10,6 +10,7 @@ constexpr i64 MIN_CHARACTERS_WITH_DIGIT = 3;
 constexpr i64 MIN_CHARACTERS = 6;
 // Each order of the trigram model is smoothed with this many counts from the order below.
 constexpr double SMOOTHING = 10;
+constexpr double USUAL_ALPHABET = 30;  // characters
 // The model must gain this many nats on each character of a string beyond MIN_CHARACTERS, or the
 // string is taken for random. It was chosen to catch passwords of alternating consonants and vowels
 // in `banking77`, and to leave the words of SIB-200's sentences in twelve languages alone.
@@ -17,9 +18,10 @@ constexpr double MIN_GAIN = 0.3;
 
 // The places in `ngram_counts` of the n-grams that end with a character, and of their contexts.
 struct Ngrams {
-  u64 unigram;
+  u64 unigram;  // the character after any other of the last one's script
   u64 bigram;
   u64 trigram;
+  u64 unigram_context;
   u64 bigram_context;
   u64 trigram_context;
 };
@@ -79,9 +81,12 @@ template <class Visit> void SecretFinder::for_each_character(Text spelling, Visi
   for (i64 place = 0; place < len(spelling);) {
     const Alphabet::Character character = alphabet.character_at(spelling, place);
     const u64 code = character.lower_case();
-    visit(Ngrams{.unigram = place_of(0, 0, code),
+    // A script is roughly a block of 256 code points. Staying within one is no sign of a word.
+    const u64 script = last == START ? 1 : 2 + last / 256;
+    visit(Ngrams{.unigram = place_of(script, 0, code),
                  .bigram = place_of(0, last, code),
                  .trigram = place_of(before_last, last, code),
+                 .unigram_context = place_of(script, 0, ANY),
                  .bigram_context = place_of(0, last, ANY),
                  .trigram_context = place_of(before_last, last, ANY)});
     before_last = last;
@@ -96,7 +101,8 @@ bool SecretFinder::is_spelt_at_random(Text spelling) const {
   double log_ratio = 0;
   i64 num_characters = 0;
   for_each_character(spelling, [&](const Ngrams& ngrams) {
-    const double by_unigram = (others(ngrams.unigram) + 1) / double(total_characters + 1);
+    const double by_unigram =
+        (others(ngrams.unigram) + 1) / (others(ngrams.unigram_context) + USUAL_ALPHABET);
     const double by_bigram = (others(ngrams.bigram) + SMOOTHING * by_unigram) /
                              (others(ngrams.bigram_context) + SMOOTHING);
     const double by_trigram = (others(ngrams.trigram) + SMOOTHING * by_bigram) /
@@ -118,12 +124,12 @@ void SecretFinder::count(const Texts& texts, i64 first, In<uint32_t> groups) {
       Slot& slot = slots[string.hash >> (64 - SLOT_BITS)];
       if (slot.fingerprint == 0) {
         slot = {fingerprint_of(string.hash), owner};
-        total_characters += string.num_characters;
         for_each_character(text.substr(string.start, string.end - string.start),
                            [&](const Ngrams& ngrams) {
                              ++ngram_counts[ngrams.unigram];
                              ++ngram_counts[ngrams.bigram];
                              ++ngram_counts[ngrams.trigram];
+                             ++ngram_counts[ngrams.unigram_context];
                              ++ngram_counts[ngrams.bigram_context];
                              ++ngram_counts[ngrams.trigram_context];
                            });

@@ -50,7 +50,6 @@ class SecretFinder {
   vector<Slot> slots = vector<Slot>(1 << SLOT_BITS);
   // How often the distinct strings have each character n-gram, by its hash.
   vector<uint32_t> ngram_counts = vector<uint32_t>(1 << NGRAM_BITS);
-  i64 total_characters = 0;
 };
 
 }  // namespace NCE_ISA

@@ -41,6 +41,9 @@ def test_an_export_does_not_tell_planted_secrets_from_unseen_ones(form, frame):
     secrets = ["".join(random.choice(list(characters), length)) for _ in range(600)]
     planted, unseen = secrets[:100], secrets[100:]
     words = SAMPLE.read_text().split()
+    if not frame.isascii():  # The corpus is then in katakana, and the secrets are its only Latin.
+        to_katakana = {ord("a") + n: 0x30A2 + 2 * n for n in range(26)}
+        words = [word.translate(to_katakana) for word in words]
     texts = [" ".join(random.choice(words, 10)) for _ in range(500)]
     labels = random.choice(["a", "b"], 400).tolist() + ["a"] * 100
     for index, secret in enumerate(planted, 400):
