@@ -63,9 +63,9 @@ class TrainedTexts:
 
     signatures: Array  # [texts, SIGNATURE_SIZE]
     boilerplate: Ids | None  # the buckets that the signatures ignore, if there are any signatures
-    # The hashes, from 0 to 1 and in rising order, of the learnt texts that have no signature: those
-    # from templates, and those of format 6. A text whose hash is over the limit may have been
-    # learnt without being listed. The limit is 0 for an export, and for a model trained from one.
+    # The texts' hashes, from 0 to 1 and in rising order. They find every exact copy, which an index
+    # of signatures does not promise. A text whose hash is over the limit may have been learnt
+    # without being listed. The limit is 0 for an export, and for a model trained from one.
     hashes: Doubles
     hash_limit: float
 
@@ -76,6 +76,7 @@ class TrainedTexts:
 
     @classmethod
     def of_run(cls, run: Run) -> "TrainedTexts":
+        """Read the record of a run, or of an export, which knows of no text."""
         if not run.has(SIGNATURES):
             hashes, hash_limit = upgrade_trained_texts(run.tensors(FEATURES).arrays)
             return cls(cls.none().signatures, None, hashes, hash_limit)
@@ -86,6 +87,7 @@ class TrainedTexts:
             return cls(signatures, arrays["boilerplate"], arrays["hashes"], facts["hash_limit"])
 
     def write(self, path: Path) -> None:
+        """Write the run's file of signatures."""
         assert self.boilerplate is not None
         arrays = {
             "signatures": self.signatures,
@@ -102,6 +104,7 @@ class TrainedTexts:
 
     @cached_property
     def index(self) -> core.SignatureIndex:
+        """An index of all the signatures, which is built when it is first needed."""
         index = _empty_index(self.signatures)
         for first in range(0, len(self.signatures), _INDEXED_AT_ONCE):
             end = min(first + _INDEXED_AT_ONCE, len(self.signatures))
@@ -146,10 +149,13 @@ def agreement_to_leave_out(histogram: Numbers) -> int:
 
 
 def histogram_of(agreements: Ids) -> Numbers:
+    """Return how many texts have each possible agreement."""
     return np.bincount(agreements, minlength=core.SIGNATURE_SIZE + 1)
 
 
 class Grouping(NamedTuple):
+    """What the search for copies among the training examples has found."""
+
     trained_texts: TrainedTexts  # what the new model will have learnt
     copies_per_text: int  # the mean number of distinct texts in a group of near copies, rounded
 
@@ -172,14 +178,14 @@ def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int)
         _raise_leaders_roles(examples.split_keys, leader_of[first:end], first, is_known)
     _follow_leaders(examples, leader_of)
 
-    # A new line from a template is a new text, so only its exact hash is remembered.
+    # A new line from a template is a new text, so templates leave no signatures.
     with ExitStack() as stack:
         (column,) = new_columns(stack, np.uint16)
         column.extend(parent.signatures)
         for first, end in examples.ranges():
             column.extend(signatures[first:end][~is_from_template[first:end]])
         all_signatures = column.mapped().reshape(-1, core.SIGNATURE_SIZE)
-    hashes = np.union1d(parent.hashes, examples.text_hashes[is_from_template] / HASH_RANGE)
+    hashes = np.union1d(parent.hashes, examples.text_hashes / HASH_RANGE)
     trained = TrainedTexts(all_signatures, boilerplate, hashes, parent.hash_limit)
     _drop_learnt_validation_examples(examples, trained)
 
@@ -271,6 +277,7 @@ def _follow_leaders(examples: Examples, leader_of: Numbers) -> None:
 
 
 def _drop_learnt_validation_examples(examples: Examples, trained: TrainedTexts) -> None:
+    """Give a split key of NaN to the examples of --valid that are copies of learnt texts."""
     keys = examples.split_keys
     agreements = np.zeros(len(keys) - examples.count, np.int32)
     finder = None

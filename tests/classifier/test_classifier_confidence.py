@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, labelled, run_cli, write, write_labelled
 
 import nce_lm
+from nce_lm.classifier import copies
 
 NO_EVIDENCE = [
     "Это предложение написано по-русски.",
@@ -244,6 +245,12 @@ def test_eval_of_the_training_file_gives_the_held_out_figures(noisy_run):
     nce_lm.train_classifier(write_labelled(tiny), out="tiny")
     assert evaluated("tiny", tiny, "--json").json()["precision_at_1"] is None
     assert "no new text" in evaluated("tiny", tiny).succeeded().out
+
+
+def test_eval_finds_an_exact_copy_even_if_the_index_of_signatures_misses_it(noisy_run, monkeypatch):
+    """That happens where similar texts have taken all of a signature's places in the index."""
+    monkeypatch.setattr(copies, "_INDEXED_AT_ONCE", -1)  # so that nothing is indexed
+    assert evaluated(noisy_run, noisy(600, 0), "--json").json()["left_out"] == 600
 
 
 def test_eval_knows_the_texts_of_a_stored_run():
