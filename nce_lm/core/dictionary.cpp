@@ -225,7 +225,7 @@ bool FeatureReader::next_by_proportions() {
     const float weight = terms.share_of_text * min(float(term.count) * weight_of_one, 1.0F);
     num_features += weight;
     // The term is written to both lists and kept in one, which saves a branch.
-    words[words_found] = {term.hash, term.spelling(), weight};
+    words[words_found] = {term.hash, term.spelling, weight};
     rows[rows_found] = {term.bucket(), weight};
     words_found += i64{term.kind == Term::WORD};
     rows_found += i64{term.kind != Term::WORD};

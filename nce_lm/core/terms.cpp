@@ -32,8 +32,7 @@ struct TermTable {
 
     // The place after the last term is always filled in, and is kept only if the term is new.
     const auto spare = uint32_t(size + 1);
-    const auto num_bytes = uint16_t(min<i64>(len(spelling), MAX_WORD_BYTES + 3));
-    terms[spare] = {hash, spelling.data(), 0, num_bytes, kind, false};
+    terms[spare] = {hash, spelling, 0, kind, false};
     const bool is_new = slots[slot] == 0;
     const uint32_t index = slots[slot] + spare * uint32_t{is_new};
     slots[slot] = index;

@@ -118,13 +118,11 @@ struct Term {
   enum Kind : u8 { WORD, CASED_WORD, PAIR };
 
   u64 hash;
-  const char* start;  // of the word where the term first came
+  Text spelling;  // of a word, as it first came
   uint32_t count;
-  uint16_t size;  // of that word in bytes
   Kind kind;
   bool is_public;  // whether it came anywhere outside a possible secret
 
-  Text spelling() const { return {start, size}; }
   i32 bucket() const { return kind == PAIR ? pair_bucket(hash) : word_bucket(hash); }
 };
 
