@@ -104,6 +104,19 @@ def test_secrets_in_text_without_spaces_are_replaced():
     assert np.mean(np.array(after[len(secrets) :]) == UNSPACED) > 0.97
 
 
+@pytest.mark.parametrize("lengths", [(7, 16), (16, 7), (8, 7, 20)])
+def test_a_short_secret_is_replaced_beside_a_longer_one(lengths):
+    """The ordinary text between the two must not cancel the evidence for the shorter."""
+    rng = random.Random(0)
+    secrets = [
+        [drawn(rng, string.ascii_lowercase, length) for length in lengths] for _ in range(20)
+    ]
+    gaps = [rng.choice(UNSPACED)[: rng.randint(4, 16)] for _ in secrets]
+    after = replaced([*map(str.join, gaps, secrets), *UNSPACED])
+    for column in zip(*secrets, strict=True):
+        assert share_left(column, after[: len(secrets)]) < 0.11
+
+
 def test_what_two_lines_have_stays(monkeypatch):
     monkeypatch.setattr(replacing, "_SAMPLE_BYTES", 40_000)
     monkeypatch.setattr(replacing, "_CHUNK_BYTES", 10_000)

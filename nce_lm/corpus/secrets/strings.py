@@ -1,6 +1,7 @@
 """Finds the strings of a text that are spelt at random, as keys and passwords are."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -76,7 +77,43 @@ def _maximal_stretches(sums: Doubles) -> Stretches:
     rises_to_it = sums[1:] > np.minimum.accumulate(sums)[1:]
     rises_from_it = sums[:-1] < np.maximum.accumulate(sums[::-1])[::-1][:-1]
     found = runs_of(rises_to_it & rises_from_it)
-    return found.only(sums[found.ends] - sums[found.starts] >= _LEAST_EVIDENCE)
+    if len(found.starts) == 0:
+        return found
+
+    # Next to a stronger stretch, such a run also takes in the ordinary text between the two, which
+    # cancels its evidence. It then does not start at its lowest sum or end at its highest.
+    bounds = np.column_stack([found.starts, found.ends + 1]).ravel()
+    padded_sums = np.append(sums, 0)
+    lowest = np.minimum.reduceat(padded_sums, bounds)[::2]
+    highest = np.maximum.reduceat(padded_sums, bounds)[::2]
+    has_enough = highest - lowest >= _LEAST_EVIDENCE
+    is_whole = (sums[found.starts] == lowest) & (sums[found.ends] == highest)
+    whole = found.only(has_enough & is_whole)
+    diluted = found.only(has_enough & ~is_whole)
+    parts = [
+        part
+        for start, end in zip(diluted.starts.tolist(), diluted.ends.tolist(), strict=True)
+        for part in _best_parts(sums, start, end)
+    ]
+    starts, ends = np.hstack([whole, np.array(parts, np.int64).reshape(-1, 2).T])
+    return Stretches(np.sort(starts), np.sort(ends))
+
+
+def _best_parts(sums: Doubles, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yield the part of a stretch with the most evidence, and then the best parts of what is left.
+
+    Parts without enough evidence are passed over.
+    """
+    remaining = [(start, end)]
+    while remaining:
+        start, end = remaining.pop()
+        part = sums[start : end + 1]
+        gains = part - np.minimum.accumulate(part)
+        best_end = int(gains.argmax())
+        if gains[best_end] >= _LEAST_EVIDENCE:
+            best_start = int(part[:best_end].argmin())
+            yield start + best_start, start + best_end
+            remaining += [(start, start + best_start), (start + best_end, end)]
 
 
 def _widened(is_found: Flags, code_points: Ids, sums: Doubles) -> Flags:
