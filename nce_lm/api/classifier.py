@@ -41,7 +41,7 @@ class Classifier:
 
     def __reduce__(self) -> tuple[Any, ...]:
         identity = tuple(self._labeller.identity)
-        return unpickled, (_unpickled, self._location, identity, self._threads)
+        return unpickled, (_classifier_again, self._location, identity, self._threads)
 
     def __repr__(self) -> str:
         return f"nce_lm.load_classifier({str(self.path)!r})"
@@ -220,7 +220,7 @@ def _cleaned(texts: list[bytes]) -> list[bytes]:
 
 
 @lru_cache(maxsize=4)  # a pool sends it with every task
-def _unpickled(path: Path, identity: tuple[object, ...], threads: int | None) -> Classifier:
+def _classifier_again(path: Path, identity: tuple[object, ...], threads: int | None) -> Classifier:
     if tuple((labeller := find_labeller(path)).identity) != identity:
         raise NceLmError(f"{path} has been replaced since it was loaded. Load it again.")
     return Classifier(labeller, threads)

@@ -15,7 +15,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
-from nce_lm.classifier.examples import HASH_RANGE, LEARNT, Examples, hashes_of, new_columns
+from nce_lm.classifier.examples import HASH_RANGE, SEEN_BY_PARENT, Examples, hashes_of, new_columns
 from nce_lm.classifier.features import alphabet, dictionary_of
 from nce_lm.classifier.model import texts_of
 from nce_lm.config.schema import ClassifierConfig
@@ -163,8 +163,8 @@ class Grouping(NamedTuple):
 def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int) -> Grouping:
     """Change the examples' split keys so that no copy of a learnt text is ever held out.
 
-    Near copies get one key. Whatever the parent model may have learnt gets the role LEARNT, and
-    copies among the examples of --valid are put out of use.
+    Near copies get one key. Whatever the parent model may have learnt gets the role
+    SEEN_BY_PARENT, and copies among the examples of --valid are put out of use.
     """
     # Signatures can be compared only if they ignore the same terms.
     boilerplate = parent.boilerplate
@@ -261,9 +261,12 @@ def _known_to_parent(parent: TrainedTexts, signatures: Array, text_hashes: Array
 
 
 def _raise_leaders_roles(keys: Doubles, leader_of: Numbers, first: int, is_known: Flags) -> None:
-    """Give each leader its group's highest role, up to LEARNT. The batch starts at `first`."""
-    roles = np.minimum(keys[first : first + len(leader_of)] // 1, LEARNT)
-    roles[is_known] = LEARNT
+    """Give each leader its group's highest role, up to SEEN_BY_PARENT.
+
+    The batch starts at the example `first`.
+    """
+    roles = np.minimum(keys[first : first + len(leader_of)] // 1, SEEN_BY_PARENT)
+    roles[is_known] = SEEN_BY_PARENT
     np.maximum.at(keys, leader_of, roles + keys[leader_of] % 1)
 
 
@@ -272,7 +275,7 @@ def _follow_leaders(examples: Examples, leader_of: Numbers) -> None:
     keys = examples.split_keys
     for first, end in examples.ranges():
         leaders_keys = keys[leader_of[first:end]]
-        roles = np.maximum(keys[first:end] // 1, np.minimum(leaders_keys // 1, LEARNT))
+        roles = np.maximum(keys[first:end] // 1, np.minimum(leaders_keys // 1, SEEN_BY_PARENT))
         keys[first:end] = roles + leaders_keys % 1
 
 

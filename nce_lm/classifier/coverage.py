@@ -20,7 +20,7 @@ from nce_lm.config.schema import ClassifierConfig
 from nce_lm.storage.tensors import Arrays
 
 # A label's full coverage is a share of a low quantile of its texts' coverages. The share leaves
-# room for text of another domain. They were chosen on subsets of the web text in 186 languages,
+# room for text of another domain. They were checked on subsets of the web text in 186 languages,
 # with the development sentences of FLORES as new text.
 _QUANTILE = 0.1
 _SHARE_OF_QUANTILE = 0.75

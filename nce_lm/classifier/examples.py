@@ -19,17 +19,17 @@ from nce_lm.corpus.cache import using_cache
 from nce_lm.errors import log
 
 # The roles of examples.
-GIVEN = -1  # from --valid
-USUAL = 0
-FIRST = 1  # one of its label's first two, which every trial must learn from
-LEARNT = 2  # a parent model may have learnt it, so it cannot be held out
-KEPT = 3  # from the few that a parent's run has kept
+VALIDATION = -1  # from --valid
+ORDINARY = 0
+FIRST_OF_LABEL = 1  # one of its label's first two, which every trial must learn from
+SEEN_BY_PARENT = 2  # a parent model may have learnt it, so it cannot be held out
+KEPT_BY_PARENT = 3  # from the few that a parent's run has kept
 
 HASH_RANGE = 2**32
 MAX_TEXT_BYTES = 1 << 20  # Only so much of a text counts in training.
 
-_FIRST_OF_A_LABEL = 2
-_SEVERAL_LABELS = 1.01  # With more labels than this for each text, second labels are no slips.
+_NUM_FIRST_EXAMPLES = 2
+_SEVERAL_LABELS = 1.01  # Up to this many labels for each text, second labels pass for mistakes.
 _KEPT_EXAMPLES = 5000
 _KEPT_BYTES = 2000  # of each
 _BLOCK_EXAMPLES = 1 << 18
@@ -114,7 +114,7 @@ class Examples:
         quota = max(_KEPT_EXAMPLES // len(self.names), 2)
         taken = np.zeros(len(self.names), np.int64)
         sample = []
-        for block in self.shuffled(lambda keys: keys >= USUAL):
+        for block in self.shuffled(lambda keys: keys >= ORDINARY):
             starts = self.label_edges[block]
             ends = self.label_edges[block + 1]
             may_be_needed = (taken[self.labels[starts]] < quota) | (ends - starts > 1)
@@ -145,7 +145,7 @@ class Sample(NamedTuple):
         keys = self.examples.split_keys
         keys = keys[self.selects(keys)]
         # The examples of --valid have one key, and are not compared with each other.
-        return len(np.unique(keys[keys >= USUAL] % 1)) + int((keys < USUAL).sum())
+        return len(np.unique(keys[keys >= ORDINARY] % 1)) + int((keys < ORDINARY).sum())
 
     def blocks(self, seed: int = 0) -> Iterator[Numbers]:
         """Yield their numbers in a random order, a block at a time."""
@@ -186,7 +186,7 @@ def hashes_of(texts: Iterable[bytes]) -> Array:
 
 
 def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[str]) -> Examples:
-    """Read all the batches, which are given by their roles, with GIVEN last.
+    """Read all the batches, which are given by their roles, with VALIDATION last.
 
     `names` are the labels that a parent model has. They keep their numbers.
     """
@@ -200,8 +200,8 @@ def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[s
         for name in example.labels:
             numbers.setdefault(name, len(numbers))
             counts[name] += 1
-        if role == USUAL and min(map(counts.__getitem__, example.labels)) <= _FIRST_OF_A_LABEL:
-            return FIRST
+        if role == ORDINARY and min(map(counts.__getitem__, example.labels)) <= _NUM_FIRST_EXAMPLES:
+            return FIRST_OF_LABEL
         return role
 
     with ExitStack() as stack:
@@ -213,11 +213,11 @@ def store_examples(batches: Mapping[int, Iterable[list[Example]]], names: list[s
             for batch in role_batches:
                 usable = [example for example in batch if example.text]
                 num_blank += len(batch) - len(usable)
-                if role == GIVEN:
+                if role == VALIDATION:
                     known = _with_known_labels(usable, numbers)
                     num_unknown += len(usable) - len(known)
                     usable = known
-                    split_keys.extend([GIVEN] * len(usable))
+                    split_keys.extend([VALIDATION] * len(usable))
                 else:
                     num_training += len(usable)
                     roles = [count_and_get_role(example, role) for example in usable]

@@ -13,7 +13,7 @@ from nce_lm import core
 from nce_lm.arrays import Array, Floats, Ids, Numbers, aligned_zeros
 from nce_lm.classifier.calibration import unfitted_calibration
 from nce_lm.classifier.coverage import TypicalTexts, full_coverages
-from nce_lm.classifier.examples import KEPT, Examples, Sample
+from nce_lm.classifier.examples import KEPT_BY_PARENT, Examples, Sample
 from nce_lm.classifier.features import alphabet, are_used, dictionary_of
 from nce_lm.classifier.model import rows_of
 from nce_lm.classifier.secrets import MarkedTexts
@@ -65,7 +65,7 @@ class Census(NamedTuple):
 
     buckets: Ids
     counts: Array  # of the texts that have each. Exact copies count once.
-    common_buckets: Array  # those that may learn from possible secrets
+    shared_by_secrets: Array  # the only buckets that may learn from possible secrets
     num_texts: int
 
 
@@ -90,7 +90,9 @@ def take_census(
         in_order = block[np.argsort(examples.text_hashes[block])]
         block_bytes = len(block) * examples.size // examples.count
         for piece in np.array_split(in_order, 1 + block_bytes // _CENSUS_BYTES):
-            uncounted = piece[examples.split_keys[piece] < KEPT]  # The parent counted the others.
+            uncounted = piece[
+                examples.split_keys[piece] < KEPT_BY_PARENT
+            ]  # The parent counted the others.
             hashes = examples.text_hashes[uncounted]
             dictionary.count(data.marked.texts, uncounted, hashes, cells, secret_cells)
             num_texts += len(piece)
@@ -100,11 +102,11 @@ def take_census(
     public_counts = cells[in_secrets] >> core.COUNT_SHIFT
     secret_counts = secret_cells[in_secrets] >> core.COUNT_SHIFT
     totals = public_counts + secret_counts
-    is_common = secret_counts >= data.marked.min_shared
+    is_shared = secret_counts >= data.marked.min_shared
     max_count = np.iinfo(np.uint32).max >> core.COUNT_SHIFT
-    cells[in_secrets[is_common]] = np.minimum(totals[is_common], max_count) << core.COUNT_SHIFT
+    cells[in_secrets[is_shared]] = np.minimum(totals[is_shared], max_count) << core.COUNT_SHIFT
     buckets = np.flatnonzero(cells > 0).astype(np.int32)
-    return Census(buckets, cells[buckets] >> core.COUNT_SHIFT, in_secrets[is_common], num_texts)
+    return Census(buckets, cells[buckets] >> core.COUNT_SHIFT, in_secrets[is_shared], num_texts)
 
 
 def fit(
@@ -195,7 +197,7 @@ def _core_model(
         squares=np.zeros(2 * num_labels, np.float32),
         rates=_row_rates(weights["buckets"], weights["counts"], census.num_texts),
         log_q=log_noise.astype(np.float32),
-        is_common=np.isin(weights["buckets"], census.common_buckets).astype(np.uint8),
+        may_learn_secrets=np.isin(weights["buckets"], census.shared_by_secrets).astype(np.uint8),
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nce_lm import core
 from nce_lm.arrays import Doubles, Flags
-from nce_lm.classifier.examples import LEARNT, USUAL, Examples, Sample
+from nce_lm.classifier.examples import ORDINARY, SEEN_BY_PARENT, Examples, Sample
 from nce_lm.classifier.fitting import FEW_LABELS, TrainingSet, fit, take_census
 from nce_lm.classifier.trials import Fold, Trial, calibrated
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
@@ -241,7 +241,7 @@ def _split(examples: Examples, fold: int) -> tuple[Sample, Sample]:
 
     def is_held_out(keys: Doubles) -> Flags:
         is_in_fold: Flags = keys % 1 * _FOLDS // 1 == fold
-        return is_in_fold & (keys >= USUAL) & (keys < LEARNT)
+        return is_in_fold & (keys >= ORDINARY) & (keys < SEEN_BY_PARENT)
 
-    rest = Sample(examples, lambda keys: (keys >= USUAL) & ~is_held_out(keys))
+    rest = Sample(examples, lambda keys: (keys >= ORDINARY) & ~is_held_out(keys))
     return rest, Sample(examples, is_held_out)

@@ -14,11 +14,11 @@ from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.copies import SIGNATURES, TrainedTexts, keep_copies_together
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.examples import (
-    FIRST,
-    GIVEN,
-    KEPT,
-    LEARNT,
-    USUAL,
+    FIRST_OF_LABEL,
+    KEPT_BY_PARENT,
+    ORDINARY,
+    SEEN_BY_PARENT,
+    VALIDATION,
     Examples,
     Sample,
     store_examples,
@@ -74,7 +74,7 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
     with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory("--dim"):
         take_folder(job, stack)
         parent = _parent_of(job)
-        batches = {USUAL: read_examples(job.corpus, config) if given is None else given}
+        batches = {ORDINARY: read_examples(job.corpus, config) if given is None else given}
         parent_weights: Arrays = {}
         parent_texts = TrainedTexts.none()
         if parent and parent.run:
@@ -82,9 +82,9 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
             config = updated(config, features)
             parent_weights = weights_of(parent.run)
             parent_texts = TrainedTexts.of_run(parent.run)
-            batches[KEPT] = [kept_examples(parent.run)]
+            batches[KEPT_BY_PARENT] = [kept_examples(parent.run)]
         if job.valid:
-            batches[GIVEN] = read_examples(job.held_out_sources["valid"], config)
+            batches[VALIDATION] = read_examples(job.held_out_sources["valid"], config)
         examples = store_examples(batches, parent.labels if parent else [])
         _refuse_if_nothing_to_learn(job, examples)
         plan = first_plan(config, job.choices, examples, parent_weights)
@@ -156,18 +156,18 @@ def _tune_and_train(
         trial_bytes = min(trial_bytes, _TRIAL_BYTES_A_SECOND * seconds_in(config.train.time))
     is_small = (1 - _HELD_OUT_SHARE) * examples.size <= trial_bytes
 
-    given = Sample(examples, lambda keys: keys < USUAL)
+    given = Sample(examples, lambda keys: keys < ORDINARY)
     held_out_share = 0.0
     if given.size < ENOUGH_HELD_OUT:
         max_share = _HELD_OUT_SHARE if is_small else _HELD_OUT_SHARE_OF_MUCH
         held_out_share = min(max_share, _MAX_HELD_OUT / examples.count)
     held_out = Sample(examples, lambda keys: keys < held_out_share)
     rest = Sample(examples, lambda keys: keys >= held_out_share)
-    everything = Sample(examples, lambda keys: keys >= USUAL)
+    everything = Sample(examples, lambda keys: keys >= ORDINARY)
 
     def is_in_part(keys: Doubles) -> Flags:
         is_affordable = keys % 1 >= 1 - trial_bytes / examples.size
-        return is_affordable | np.equal(keys // 1, FIRST)
+        return is_affordable | np.equal(keys // 1, FIRST_OF_LABEL)
 
     trial: Trial | None = None
     if held_out.num_groups >= _MIN_HELD_OUT and rest.size:
@@ -213,7 +213,7 @@ def _needs_cross_validation(held_out: Sample) -> bool:
     is_mostly_copies = 2 * num_groups < held_out.size
     if num_groups >= (CROSS_VALIDATED_EXAMPLES if is_mostly_copies else ENOUGH_HELD_OUT):
         return False
-    new = Sample(held_out.examples, lambda keys: (keys >= USUAL) & (keys < LEARNT))
+    new = Sample(held_out.examples, lambda keys: (keys >= ORDINARY) & (keys < SEEN_BY_PARENT))
     return new.num_groups >= _MIN_HELD_OUT
 
 

@@ -400,7 +400,7 @@ void bind_classifier(nb::module_& m) {
                                   f["squares"],
                                   f["rates"],
                                   f["log_q"],
-                                  f["is_common"]};
+                                  f["may_learn_secrets"]};
           },
           nb::keep_alive<1, 2>())
       .def("learn", &LabelModel::learn, NO_GIL);

@@ -83,7 +83,7 @@ Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling, float 
   for (i64 place = 0; place < len(spelling);) {
     const Alphabet::Character character = alphabet->character_at(spelling, place);
     has_letters |= character.is_letter();
-    has_digits |= '0' <= character.code && character.code <= '9';
+    has_digits |= is_digit(character.code);
     if (character.kind() == Alphabet::IN_WORD) codes[length++] = character.lower_case();
     place += character.size;
   }

@@ -47,7 +47,7 @@ class Learner : LabelModel {
       i64 num_kept = len(rows);
       rows.resize(num_kept + len(features));
       for (const WeightedRow feature : features) {
-        if (is_secret && is_common[feature.row] == 0) continue;
+        if (is_secret && may_learn_secrets[feature.row] == 0) continue;
         rows[num_kept] = feature;
         num_kept += i64{draw() >= min_draw};
       }
@@ -147,7 +147,7 @@ class Learner : LabelModel {
 
 double LabelModel::learn(In<i64> chosen, In<i32> noise, float rate, u64 seed) const {
   require(dim > 0 && dim % LINE == 0 && batch > 0 && len(label_edges) == len(texts.edges));
-  require(dictionary->alphabet != nullptr && len(is_common) == len(rates));
+  require(dictionary->alphabet != nullptr && len(may_learn_secrets) == len(rates));
   require(len(rates) == dictionary->num_rows && len(table) == len(rates) * dim);
   require(len(vectors) == len(biases) * dim && len(log_q) == len(biases));
   require_within(noise, 0, len(biases));

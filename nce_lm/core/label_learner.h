@@ -19,7 +19,7 @@ struct LabelModel {
   float dropout, output_rate;
   Out<float> table, vectors, biases, squares;
   In<float> rates, log_q;
-  In<u8> is_common;  // for each row: whether it may learn from a possible secret
+  In<u8> may_learn_secrets;  // for each row: whether it may learn from a possible secret
 
   // Each batch has an equal part of the noise or, with none, meets every label. Returns the loss.
   double learn(In<i64> chosen, In<i32> noise, float rate, u64 seed) const;

@@ -26,8 +26,6 @@ struct Ngrams {
   u64 trigram_context;
 };
 
-bool is_digit(i64 code) { return '0' <= code && code <= '9'; }
-
 // Latin, Greek, Cyrillic, Armenian, Hebrew and Arabic letters, and katakana. In scripts without
 // spaces, a run that only one text has is an ordinary phrase.
 bool may_be_in_secret(i64 code) {

@@ -26,7 +26,6 @@ void include_term(u64 hash, Minima& minima) {
 Text without_identifiers(Text text, std::string& buffer) {
   constexpr i64 MIN_DIGITS = 5;
   constexpr i64 MIN_OTHER_BYTES = 10;
-  const auto is_digit = [](char byte) { return u8(byte - '0') < 10; };
   const auto is_visible_ascii = [](char byte) { return u8(byte - '!') < 94; };
   if (std::ranges::count_if(text, is_digit) < MIN_DIGITS) return text;
   buffer.clear();

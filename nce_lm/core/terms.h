@@ -21,6 +21,7 @@ inline i32 word_bucket(u64 hash) { return i32(hash >> 42); }
 inline i32 pair_bucket(u64 hash) { return i32(BUCKETS / 4 + (hash >> 42)); }
 inline i32 ngram_bucket(u64 hash) { return i32(BUCKETS / 2 + (hash >> 41)); }
 
+inline bool is_digit(i64 code) { return '0' <= code && code <= '9'; }
 inline bool is_blank(char byte) { return byte == ' ' || u8(byte - '\t') < 5 || byte == 0; }
 constexpr Text LABEL_PREFIX = "__label__";
 

@@ -297,7 +297,7 @@ def test_a_product_quantised_table_has_its_centroids_in_its_rows(dim, part_width
     np.testing.assert_allclose(table.decompress(), (rows * norms[norm_codes, None]).ravel(), 1e-6)
 
 
-def take_step(weights, texts, labels, objective, noise, log_q, rates, is_common):
+def take_step(weights, texts, labels, objective, noise, log_q, rates, may_learn_secrets):
     """Change the weights by one step of the core, whose label vectors move at a known rate."""
     core_objective = {"softmax": "sampled-softmax", "separate": "binary"}.get(objective, objective)
     model = core.LabelModel(
@@ -317,7 +317,7 @@ def take_step(weights, texts, labels, objective, noise, log_q, rates, is_common)
         squares=np.full(10, 1e8, np.float32),
         rates=rates,
         log_q=log_q,
-        is_common=np.uint8(is_common),
+        may_learn_secrets=np.uint8(may_learn_secrets),
     )
     model.learn(np.arange(len(labels)), np.int32(noise), 0.5, 0)
 
@@ -354,12 +354,14 @@ def test_a_step_follows_the_gradient(objective):
         np.testing.assert_allclose(change, -rate * weight.grad, 0.01, 2e-7)
 
 
-def test_a_possible_secret_teaches_only_common_features():
+def test_a_possible_secret_teaches_only_the_rows_that_may_learn_from_it():
     weights, bags = random_weights()
     before = weights["codes"].copy()
-    is_common = np.arange(len(before)) % 2 == 0
+    may_learn_secrets = np.arange(len(before)) % 2 == 0
     texts = texts_of([MARK + TEXTS[0].encode() + MARK])
     ones = np.ones(len(before), np.float32)
-    take_step(weights, texts, [[0]], "softmax", [], np.zeros(5, np.float32), ones, is_common)
+    take_step(
+        weights, texts, [[0]], "softmax", [], np.zeros(5, np.float32), ones, may_learn_secrets
+    )
     has_changed = (weights["codes"] != before).any(1)
-    assert has_changed.tolist() == (is_common & (bags[0] > 0)).tolist()
+    assert has_changed.tolist() == (may_learn_secrets & (bags[0] > 0)).tolist()
