@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nce_lm.errors import ConfigError, NceLmError
+from nce_lm.base.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
     from nce_lm.api import (
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
         train_classifier,
         train_vectors,
     )
-    from nce_lm.inference.evaluation import Evaluation
-    from nce_lm.nn.layer import NceOutput
-    from nce_lm.nn.objectives import nce_loss
+    from nce_lm.lm.scoring.evaluation import Evaluation
+    from nce_lm.nce.layer import NceOutput
+    from nce_lm.nce.objectives import nce_loss
     from nce_lm.vectors.public import Vectors
 
 __version__ = "0.6.0"
@@ -47,9 +47,9 @@ _MODULES = {
     **dict.fromkeys(["Model", "Score", "load", "load_vectors", "train", "train_vectors"], "api"),
     **dict.fromkeys(["Classifier", "load_classifier", "train_classifier"], "api"),
     "Vectors": "vectors.public",
-    "Evaluation": "inference.evaluation",
-    "NceOutput": "nn.layer",
-    "nce_loss": "nn.objectives",
+    "Evaluation": "lm.scoring.evaluation",
+    "NceOutput": "nce.layer",
+    "nce_loss": "nce.objectives",
 }
 
 

@@ -17,21 +17,22 @@ import numpy as np
 import torch
 from numpy.linalg import norm
 
-from nce_lm import __version__, api, units
+from nce_lm import __version__, api
+from nce_lm.base import units
+from nce_lm.base.errors import log
+from nce_lm.base.progress import showing, task
+from nce_lm.base.system import allowed_cores, allowed_memory
 from nce_lm.config.schema import RuntimeConfig, updated
 from nce_lm.core import INSTRUCTION_SET
-from nce_lm.corpus.preparation import prepare
 from nce_lm.devices.processor import Cores
 from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
-from nce_lm.errors import log
-from nce_lm.inference.scoring import Engine, Scorer
-from nce_lm.progress import showing, task
-from nce_lm.sources.files import find_sources
+from nce_lm.io.files import find_sources
+from nce_lm.lm.scoring.scorer import Engine, Scorer
+from nce_lm.lm.training.core_learner import FusedLearner
+from nce_lm.lm.training.torch_learner import PlainLearner
+from nce_lm.lm.training.trainer import count_corpus, learner_for
 from nce_lm.storage.run import BEST, Run
-from nce_lm.system import allowed_cores, allowed_memory
-from nce_lm.training.fused import FusedLearner
-from nce_lm.training.language import count_corpus, learner_for
-from nce_lm.training.plain import PlainLearner
+from nce_lm.text.preparation import prepare
 
 LINES, WIDTH = 50_000, 128
 _WORDS, _LINE_WORDS, _CLASSES = 10_000, 20, 50

@@ -8,9 +8,9 @@ import numpy as np
 
 from nce_lm.api import Classifier, Model, load, load_classifier
 from nce_lm.api.scores import Measure, refuse_unknown_measure
-from nce_lm.errors import ConfigError, needing_extra
-from nce_lm.inference.filter_measures import within
-from nce_lm.sources.files import PathLike
+from nce_lm.base.errors import ConfigError, needing_extra
+from nce_lm.io.files import PathLike
+from nce_lm.lm.scoring.filter_measures import within
 
 with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document

@@ -11,16 +11,16 @@ from functools import total_ordering
 from typing import Any, NamedTuple
 
 from nce_lm import api
-from nce_lm.errors import NceLmError
-from nce_lm.inference.backend import Advance
-from nce_lm.inference.scoring import Scorer
-from nce_lm.inference.states import FRAGMENT
-from nce_lm.sources.clean import END, START
-from nce_lm.sources.cleaning import clean_string
-from nce_lm.sources.files import PathLike
-from nce_lm.sources.normalising import without_invisibles
-from nce_lm.units import LN_10, perplexity_of
-from nce_lm.workers import cached_property
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.units import LN_10, perplexity_of
+from nce_lm.base.workers import cached_property
+from nce_lm.io.clean import END, START
+from nce_lm.io.cleaning import clean_string
+from nce_lm.io.files import PathLike
+from nce_lm.io.normalising import without_invisibles
+from nce_lm.lm.backends.base import Advance
+from nce_lm.lm.decoding.states import FRAGMENT
+from nce_lm.lm.scoring.scorer import Scorer
 
 __all__ = [
     "ARPALoadComplain",

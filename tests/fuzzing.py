@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 from helpers import encoded, run_cli, write
 
-from nce_lm.errors import NceLmError
-from nce_lm.inference.backend import LogZMethod, Parts
-from nce_lm.inference.compiled import Compiled
-from nce_lm.ngrams.trie import Trie
+from nce_lm.base.errors import NceLmError
+from nce_lm.lm.backends.base import LogZMethod, Parts
+from nce_lm.lm.backends.compiled import Compiled
+from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage import run as runs
 from nce_lm.storage.exported import Exported
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors

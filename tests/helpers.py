@@ -26,20 +26,20 @@ from nce_lm.cli.app import app
 from nce_lm.cli.train import assigned
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, ModelConfig, updated
-from nce_lm.corpus.encoding import EncodedText
-from nce_lm.corpus.preparation import prepare
-from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.runtime import Runtime
-from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.ngrams.counts import NONE, features_of
-from nce_lm.nn.model import Batch, LanguageModel
-from nce_lm.nn.networks import NETWORKS
-from nce_lm.nn.noise import NOISES, ContextFree, Statistics
-from nce_lm.nn.objectives import LOSSES
-from nce_lm.nn.shapes import SHAPES
-from nce_lm.sources.files import find_sources
-from nce_lm.training.learner import LanguageLearner
-from nce_lm.training.step import Step
+from nce_lm.io.files import find_sources
+from nce_lm.lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.counts import NONE, features_of
+from nce_lm.lm.nn.model import Batch, TorchModel
+from nce_lm.lm.nn.networks import NETWORKS
+from nce_lm.lm.nn.shapes import SHAPES
+from nce_lm.lm.training.learner import LanguageLearner
+from nce_lm.lm.training.step import Step
+from nce_lm.nce.noise import NOISES, ContextFree, Statistics
+from nce_lm.nce.objectives import LOSSES
+from nce_lm.text.encoding import EncodedText
+from nce_lm.text.preparation import prepare
+from nce_lm.text.vocabulary import Vocabulary
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
 CPU = Runtime(torch.device("cpu"))
@@ -228,7 +228,7 @@ def zipf(size):
 
 def random_model(config, unigram):
     """Unlike an untrained model, one whose every weight matters."""
-    model = LanguageModel(config, unigram, seed=0)
+    model = TorchModel(config, unigram, seed=0)
     generator = torch.Generator().manual_seed(1)
     for weight in (*(table.weight for table in model.tables), *model.parameters()):
         weight.data.normal_(0, 0.4, generator=generator)

@@ -44,7 +44,7 @@ class PretendCuda(TorchFunctionMode):
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
         monkeypatch.setattr(torch, "Generator", Generator)
         monkeypatch.setattr(Tensor, "pin_memory", pinned)
-        monkeypatch.setattr("nce_lm.system.has_nvidia_gpu", lambda: True)
+        monkeypatch.setattr("nce_lm.base.system.has_nvidia_gpu", lambda: True)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = {**(kwargs or {})}, function.__name__

@@ -8,11 +8,11 @@ import torch
 from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
+from nce_lm.base.system import find_place
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.processor import ONE_RANK
 from nce_lm.devices.runtime import running
-from nce_lm.nn.model import Batch
-from nce_lm.system import find_place
+from nce_lm.lm.nn.model import Batch
 
 
 def check_identical_weights(runtime):

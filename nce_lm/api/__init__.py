@@ -8,7 +8,7 @@ from nce_lm.api import classifier, model, training
 from nce_lm.api.classifier import Classifier
 from nce_lm.api.model import Model
 from nce_lm.api.scores import Score
-from nce_lm.corpus.cache import forget_stale_text
+from nce_lm.text.cache import forget_stale_text
 
 __all__ = [
     "Classifier",

@@ -13,18 +13,18 @@ import numpy as np
 from nce_lm import core
 from nce_lm.api.process import file_name, unpickled, usual_threads
 from nce_lm.api.training import carried, job_of, trained
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import python_names
+from nce_lm.base.workers import batched_by_size, threaded_map
 from nce_lm.classifier.evaluation import evaluate
 from nce_lm.classifier.export import export
 from nce_lm.classifier.loading import find_labeller
 from nce_lm.classifier.model import Labeller, texts_of
 from nce_lm.classifier.reading import Example, names_of
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.config.names import python_names
 from nce_lm.config.schema import Config, size_limit, updated
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.sources.cleaning import clean_quickly, clean_string, encode_string, is_clean
-from nce_lm.sources.files import PathLike, find_sources
-from nce_lm.workers import batched_by_size, threaded_map
+from nce_lm.io.cleaning import clean_quickly, clean_string, encode_string, is_clean
+from nce_lm.io.files import PathLike, find_sources
 
 _BATCH_BYTES, _BATCH_TEXTS = 1 << 17, 256
 _NAMES = {"field": "input.field", "label": "classifier.label", "threads": "runtime.threads"}

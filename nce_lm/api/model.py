@@ -11,8 +11,10 @@ from typing import Any, overload
 
 from nce_lm.api.process import file_name, unpickled, usual_threads, with_torch
 from nce_lm.api.scores import Errors, Measure, Score, judged, score_of, scores_of
-from nce_lm.arrays import Floats
-from nce_lm.config.names import python_names
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import python_names
+from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import (
     Config,
     Context,
@@ -23,27 +25,25 @@ from nce_lm.config.schema import (
     size_limit,
     updated,
 )
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.export.formats import Format, exporter
-from nce_lm.inference.backend import Advance
-from nce_lm.inference.completion import Completer
-from nce_lm.inference.evaluation import Evaluation, evaluate
-from nce_lm.inference.loading import engine_of, needs_torch
-from nce_lm.inference.sampling import sample_lines
-from nce_lm.inference.scoring import Scorer
-from nce_lm.inference.states import FRAGMENT, Speller, Stepper
-from nce_lm.inference.words import Words
-from nce_lm.outputs import file_stamp
-from nce_lm.sources.cleaning import clean_string
-from nce_lm.sources.files import PathLike, find_sources
-from nce_lm.sources.snapshots import unchanged
+from nce_lm.io.cleaning import clean_string
+from nce_lm.io.files import PathLike, find_sources
+from nce_lm.io.outputs import file_stamp
+from nce_lm.io.snapshots import unchanged
+from nce_lm.lm.backends.base import Advance
+from nce_lm.lm.backends.loading import engine_of, needs_torch
+from nce_lm.lm.decoding.completion import Completer
+from nce_lm.lm.decoding.sampling import sample_lines
+from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
+from nce_lm.lm.decoding.words import Words
+from nce_lm.lm.export.formats import Format, exporter
+from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
+from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.storage.run import Run
 from nce_lm.vectors.composing import vectors_of
 from nce_lm.vectors.public import Vectors
 from nce_lm.vectors.readers import open_vectors
-from nce_lm.workers import cached_property
 
 
 class Model:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar, cast
 
-from nce_lm.config.names import python_names
-from nce_lm.errors import NceLmError
-from nce_lm.system import allowed_cores
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.names import python_names
+from nce_lm.base.system import allowed_cores
 
 Loaded = TypeVar("Loaded")
 

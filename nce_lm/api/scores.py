@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from nce_lm.corpus.tokenizers import Tokenizer
-from nce_lm.errors import ConfigError, NceLmError, suggest
-from nce_lm.inference.filter_measures import are_repetitive, figures_of
-from nce_lm.inference.own_corpus import OwnCorpusGuard
-from nce_lm.inference.scoring import Scorer, Scores, tokens_of
-from nce_lm.sources.cleaning import clean_string
-from nce_lm.sources.records import BATCH_BYTES
-from nce_lm.units import LN_2, LN_10, perplexity_of
-from nce_lm.workers import batched_by_size, cached_property
+from nce_lm.base.errors import ConfigError, NceLmError, suggest
+from nce_lm.base.units import LN_2, LN_10, perplexity_of
+from nce_lm.base.workers import batched_by_size, cached_property
+from nce_lm.io.cleaning import clean_string
+from nce_lm.io.records import BATCH_BYTES
+from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of
+from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
+from nce_lm.lm.scoring.scorer import Scorer, Scores, tokens_of
+from nce_lm.text.tokenizers import Tokenizer
 
 Errors = Literal["strict", "skip"]
 Measure = Literal["perplexity", "bits-per-byte"]

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from nce_lm.api.model import Model, load_vectors
 from nce_lm.api.process import file_name, usual_threads, with_torch
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.names import python_names
+from nce_lm.base.workers import Item
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
-from nce_lm.config.names import python_names
 from nce_lm.config.schema import checked
-from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.sources.cleaning import encode_string
-from nce_lm.sources.files import PathLike, Source, find_sources
+from nce_lm.io.cleaning import encode_string
+from nce_lm.io.files import PathLike, Source, find_sources
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.vectors.public import Vectors
-from nce_lm.workers import Item
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job
@@ -41,7 +41,7 @@ def train(
     which are read once. `config` is a preset or a YAML file, and `settings` stands for `--set`:
     `{"train.time": "10m", "model.arch": "gru"}`.
     """
-    from nce_lm.training import language
+    from nce_lm.lm.training import trainer as language
 
     with with_torch():
         folders = out, overwrite, resume, init_from

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags, Floats
+from nce_lm.base.arrays import Booleans, Doubles, Floats
 from nce_lm.storage.tensors import Arrays
 
 _NEWTON_STEPS = 20
@@ -131,7 +131,7 @@ def _fit_scale(scores: Floats, targets: Floats) -> float:
     return scale
 
 
-def _fit_logits(margins: Floats, is_true: Flags) -> tuple[float, list[float], list[float]]:
+def _fit_logits(margins: Floats, is_true: Booleans) -> tuple[float, list[float], list[float]]:
     """Fit a rising, piecewise linear map from margins to logits, by logistic regression.
 
     Return its loss, its knots, and the logit at each knot.

@@ -14,17 +14,17 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
+from nce_lm.base.arrays import Array, Booleans, Doubles, Ids, Integers
+from nce_lm.base.errors import log
+from nce_lm.base.progress import task
+from nce_lm.base.workers import cached_property, threaded_map
 from nce_lm.classifier.examples import HASH_RANGE, SEEN_BY_PARENT, Examples, hashes_of, new_columns
 from nce_lm.classifier.features import alphabet, dictionary_of
 from nce_lm.classifier.model import texts_of
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.errors import log
-from nce_lm.progress import task
+from nce_lm.storage.migrations import upgrade_trained_texts
 from nce_lm.storage.run import FEATURES, Run
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
-from nce_lm.storage.upgrade import upgrade_trained_texts
-from nce_lm.workers import cached_property, threaded_map
 
 SIGNATURES = "signatures.safetensors"  # a file of the run
 
@@ -96,10 +96,12 @@ class TrainedTexts:
         }
         write_tensors(path, Tensors(arrays, {"hash_limit": self.hash_limit}))
 
-    def have_hashes(self, text_hashes: Array) -> Flags:
+    def have_hashes(self, text_hashes: Array) -> Booleans:
         """Return which of those 32-bit hashes are among the stored ones."""
         wanted = text_hashes / HASH_RANGE
-        result: Flags = self.hashes.searchsorted(wanted, "right") > self.hashes.searchsorted(wanted)
+        result: Booleans = self.hashes.searchsorted(wanted, "right") > self.hashes.searchsorted(
+            wanted
+        )
         return result
 
     @cached_property
@@ -137,7 +139,7 @@ class CopyFinder:
         return result
 
 
-def agreement_to_leave_out(histogram: Numbers) -> int:
+def agreement_to_leave_out(histogram: Integers) -> int:
     """Return the agreement from which a file's texts must not be measured.
 
     The histogram counts the file's texts by their agreement with the trained ones. Copies are
@@ -148,7 +150,7 @@ def agreement_to_leave_out(histogram: Numbers) -> int:
     return SIMILAR_AGREEMENT if has_near_copies else COPY_AGREEMENT
 
 
-def histogram_of(agreements: Ids) -> Numbers:
+def histogram_of(agreements: Ids) -> Integers:
     """Return how many texts have each possible agreement."""
     return np.bincount(agreements, minlength=core.SIGNATURE_SIZE + 1)
 
@@ -193,7 +195,7 @@ def keep_copies_together(examples: Examples, parent: TrainedTexts, threads: int)
     return Grouping(trained, round(len(np.unique(examples.text_hashes)) / num_groups))
 
 
-def _find_groups(examples: Examples, signatures: Array) -> tuple[Numbers, Flags]:
+def _find_groups(examples: Examples, signatures: Array) -> tuple[Integers, Booleans]:
     """Return each training example's leader, and whether the example comes from a template.
 
     A group's leader is its first member. The lines of a template are their own leaders.
@@ -210,7 +212,7 @@ def _find_groups(examples: Examples, signatures: Array) -> tuple[Numbers, Flags]
     return leader_of, is_from_template
 
 
-def _find_boilerplate(texts: core.Texts, chosen: Numbers, groups: Array) -> Ids:
+def _find_boilerplate(texts: core.Texts, chosen: Integers, groups: Array) -> Ids:
     """Return the buckets of the words and pairs that very many of the chosen texts have."""
     cells = np.zeros(core.BUCKETS, np.uint32)
     dictionary = dictionary_of(ClassifierConfig(pairs=True), reference_length=1)
@@ -225,7 +227,7 @@ def _as_bit_set(buckets: Ids) -> Array:
     return bits
 
 
-def _signatures(texts: core.Texts, chosen: Numbers, ignored_buckets: Array) -> Array:
+def _signatures(texts: core.Texts, chosen: Integers, ignored_buckets: Array) -> Array:
     signatures = alphabet().signatures(texts, chosen, ignored_buckets, _MIN_TERMS)
     return signatures.reshape(-1, core.SIGNATURE_SIZE)
 
@@ -251,16 +253,18 @@ def _empty_index(signatures: Array) -> core.SignatureIndex:
     return core.SignatureIndex(signatures, np.zeros(num_slots, np.uint32))
 
 
-def _known_to_parent(parent: TrainedTexts, signatures: Array, text_hashes: Array) -> Flags:
+def _known_to_parent(parent: TrainedTexts, signatures: Array, text_hashes: Array) -> Booleans:
     """Return which of some texts the parent may have learnt."""
-    may_be_learnt: Flags = parent.have_hashes(text_hashes)
+    may_be_learnt: Booleans = parent.have_hashes(text_hashes)
     may_be_learnt |= text_hashes / HASH_RANGE >= parent.hash_limit
     if len(parent.signatures) > 0:
         may_be_learnt |= parent.index.best_agreements(signatures) >= SIMILAR_AGREEMENT
     return may_be_learnt
 
 
-def _raise_leaders_roles(keys: Doubles, leader_of: Numbers, first: int, is_known: Flags) -> None:
+def _raise_leaders_roles(
+    keys: Doubles, leader_of: Integers, first: int, is_known: Booleans
+) -> None:
     """Give each leader its group's highest role, up to SEEN_BY_PARENT.
 
     The batch starts at the example `first`.
@@ -270,7 +274,7 @@ def _raise_leaders_roles(keys: Doubles, leader_of: Numbers, first: int, is_known
     np.maximum.at(keys, leader_of, roles + keys[leader_of] % 1)
 
 
-def _follow_leaders(examples: Examples, leader_of: Numbers) -> None:
+def _follow_leaders(examples: Examples, leader_of: Integers) -> None:
     """Give each training example its leader's hash, and at least its leader's role."""
     keys = examples.split_keys
     for first, end in examples.ranges():

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Flags, Floats, Ids
+from nce_lm.base.arrays import Booleans, Floats, Ids
 from nce_lm.classifier.features import dictionary_of
 from nce_lm.classifier.model import texts_of
 from nce_lm.classifier.reading import Example
@@ -43,7 +43,7 @@ class TypicalTexts:
 
     texts: core.Texts
     labels: Ids  # one for each text. A text with several labels comes several times.
-    counts_symbols: Flags  # for each label: whether words without letters are evidence for it
+    counts_symbols: Booleans  # for each label: whether words without letters are evidence for it
 
     @classmethod
     def of(cls, examples: list[Example], names: list[str]) -> "TypicalTexts":
@@ -80,7 +80,7 @@ def full_coverages(weights: Arrays, features: ClassifierConfig, typical: Typical
     return np.asarray(np.maximum(_SHARE_OF_QUANTILE * quantiles, MIN_FULL_COVERAGE), np.float32)
 
 
-def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Flags:
+def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Booleans:
     """Return, for each label, whether more than a stray one of its texts have no letters."""
     texts, labels = _flattened(texts_by_label)
     knows_every_word = dictionary_of(ClassifierConfig(), reference_length=1)
@@ -88,7 +88,7 @@ def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Flags:
     sizes = np.bincount(labels, minlength=len(texts_by_label))
     num_letterless = np.bincount(labels, letter_shares < _HARDLY_ANY_LETTERS, len(sizes))
     is_no_stray = (num_letterless > 1) | (2 * num_letterless >= sizes)
-    result: Flags = is_no_stray & (num_letterless >= _LETTERLESS_SHARE * sizes)
+    result: Booleans = is_no_stray & (num_letterless >= _LETTERLESS_SHARE * sizes)
     return result
 
 

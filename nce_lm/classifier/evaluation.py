@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Flags, Floats, Ids
+from nce_lm.base.arrays import Booleans, Floats, Ids
+from nce_lm.base.errors import NceLmError, log
+from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.copies import (
     COPY_AGREEMENT,
     SIMILAR_AGREEMENT,
@@ -20,11 +22,9 @@ from nce_lm.classifier.examples import MAX_TEXT_BYTES
 from nce_lm.classifier.model import Labeller, texts_of
 from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.config.schema import Config
-from nce_lm.errors import NceLmError, log
-from nce_lm.sources.fields import listed
-from nce_lm.sources.files import Source, name_of
+from nce_lm.io.fields import listed
+from nce_lm.io.files import Source, name_of
 from nce_lm.storage.run import REPORT, Run
-from nce_lm.workers import threaded_map
 
 _CALIBRATION_BINS = 15
 _CONFUSIONS_SHOWN = 10
@@ -38,7 +38,7 @@ class Answers(NamedTuple):
     labels: Ids
     probabilities: Floats
 
-    def only(self, is_chosen: Flags) -> "Answers":
+    def only(self, is_chosen: Booleans) -> "Answers":
         examples = list(compress(self.examples, is_chosen))
         return Answers(examples, self.labels[is_chosen], self.probabilities[is_chosen])
 

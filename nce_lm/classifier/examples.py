@@ -13,10 +13,10 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from nce_lm import core
-from nce_lm.arrays import Array, Doubles, Flags, Ids, Numbers
+from nce_lm.base.arrays import Array, Booleans, Doubles, Ids, Integers
+from nce_lm.base.errors import log
 from nce_lm.classifier.reading import Example
-from nce_lm.corpus.cache import using_cache
-from nce_lm.errors import log
+from nce_lm.text.cache import using_cache
 
 # The roles of examples.
 VALIDATION = -1  # from --valid
@@ -35,7 +35,7 @@ _KEPT_BYTES = 2000  # of each
 _BLOCK_EXAMPLES = 1 << 18
 _BLOCK_BYTES = 4 << 20  # The core takes well under a second for these, so Ctrl-C is prompt.
 
-Selector = Callable[[Doubles], Flags]  # chooses examples by their split keys
+Selector = Callable[[Doubles], Booleans]  # chooses examples by their split keys
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Examples:
     """
 
     text: Array
-    edges: Numbers
+    edges: Integers
     labels: Ids
-    label_edges: Numbers
+    label_edges: Integers
     split_keys: Doubles
     text_hashes: Array  # of 32 bits. Only exact copies share one.
     names: list[str]  # of the labels
-    counts: Numbers  # of each label, without the examples of --valid
+    counts: Integers  # of each label, without the examples of --valid
     count: int  # of the examples, likewise
 
     def __getitem__(self, index: int) -> Example:
@@ -76,7 +76,7 @@ class Examples:
         parent_had_several = not parent.get("are_exclusive", True)
         return bool(self.counts.sum() > _SEVERAL_LABELS * self.count) or parent_had_several
 
-    def groups(self, chosen: Numbers | slice) -> Array:
+    def groups(self, chosen: Integers | slice) -> Array:
         """Return a 32-bit hash for each of those examples, which near copies share."""
         return (self.split_keys[chosen] % 1 * HASH_RANGE).astype(np.uint32)
 
@@ -89,13 +89,13 @@ class Examples:
             yield first, end
             first = end
 
-    def spread_sample(self, max_examples: int) -> Numbers:
+    def spread_sample(self, max_examples: int) -> Integers:
         """Return the numbers of training examples that lie evenly apart, of a few MB at most."""
         affordable = 4 * _BLOCK_BYTES * self.count // self.size
         size = max(min(max_examples, affordable, self.count), 1)
         return np.arange(size) * self.count // size
 
-    def shuffled(self, selects: Selector, seed: int = 0) -> Iterator[Numbers]:
+    def shuffled(self, selects: Selector, seed: int = 0) -> Iterator[Integers]:
         """Yield the numbers of the selected examples in a random order, a block at a time.
 
         Strides of the golden ratio spread every block over the whole file, and need no table.
@@ -147,7 +147,7 @@ class Sample(NamedTuple):
         # The examples of --valid have one key, and are not compared with each other.
         return len(np.unique(keys[keys >= ORDINARY] % 1)) + int((keys < ORDINARY).sum())
 
-    def blocks(self, seed: int = 0) -> Iterator[Numbers]:
+    def blocks(self, seed: int = 0) -> Iterator[Integers]:
         """Yield their numbers in a random order, a block at a time."""
         return self.examples.shuffled(self.selects, seed)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm import core, units
-from nce_lm.arrays import Floats
+from nce_lm import core
+from nce_lm.base import units
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError
 from nce_lm.classifier.copies import TrainedTexts
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.evaluation import measure
@@ -26,9 +28,8 @@ from nce_lm.classifier.reading import kept_examples
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import ClassifierConfig, Config
-from nce_lm.errors import ConfigError
-from nce_lm.export.formats import model_target
-from nce_lm.sources.files import Source
+from nce_lm.io.files import Source
+from nce_lm.lm.export.formats import model_target
 from nce_lm.storage.exported import Exported, as_one_file, packed_files
 from nce_lm.storage.run import CONFIG, FEATURES, LABELS, REPORT, Run
 from nce_lm.storage.tensors import Arrays, Tensors, size_of, write_tensors

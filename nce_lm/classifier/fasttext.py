@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Array, Floats, Ids
+from nce_lm.base.arrays import Array, Floats, Ids
+from nce_lm.base.errors import NceLmError
 from nce_lm.classifier.model import FASTTEXT_SIGMOIDS, FASTTEXT_TREE, PREFIX, SOFTMAX, Labeller
-from nce_lm.errors import NceLmError
-from nce_lm.outputs import file_stamp
-from nce_lm.sources.files import Source, mapped
+from nce_lm.io.files import Source, mapped
+from nce_lm.io.outputs import file_stamp
 from nce_lm.vectors.fasttext import DAMAGE, Header, read_header
 
 # For the losses hs, ns, softmax and ova.

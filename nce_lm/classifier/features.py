@@ -14,9 +14,9 @@ import numpy as np
 import regex
 
 from nce_lm import core
-from nce_lm.arrays import Flags, Ids
+from nce_lm.base.arrays import Booleans, Ids
 from nce_lm.config.schema import ClassifierConfig, ngram_lengths
-from nce_lm.sources.normalising import APOSTROPHES
+from nce_lm.io.normalising import APOSTROPHES
 
 # The layout of a character's properties, as `core/terms.h` reads them. Its lower case is lowest.
 _IS_LETTER = 1 << 21
@@ -56,7 +56,7 @@ def dictionary_of(
     )
 
 
-def are_used(buckets: Ids, features: ClassifierConfig) -> Flags:
+def are_used(buckets: Ids, features: ClassifierConfig) -> Booleans:
     """Return which of the buckets belong to a kind of feature that these settings switch on."""
     has_ngrams = bool(ngram_lengths(features.characters))
     is_quarter_used = np.array([True, bool(features.pairs), has_ngrams, has_ngrams])

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Array, Floats, Ids, Numbers, aligned_zeros
+from nce_lm.base.arrays import Array, Floats, Ids, Integers, aligned_zeros
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.progress import Update, ignore
+from nce_lm.base.workers import side_by_side
 from nce_lm.classifier.calibration import unfitted_calibration
 from nce_lm.classifier.coverage import TypicalTexts, full_coverages
 from nce_lm.classifier.examples import KEPT_BY_PARENT, Examples, Sample
@@ -18,13 +21,10 @@ from nce_lm.classifier.features import alphabet, are_used, dictionary_of
 from nce_lm.classifier.model import rows_of
 from nce_lm.classifier.secrets import MarkedTexts
 from nce_lm.config.schema import ClassifierConfig, Config
-from nce_lm.errors import NceLmError
-from nce_lm.nn.distributions import alias_table
-from nce_lm.progress import Update, ignore
+from nce_lm.lm.training.core_learner import OBJECTIVES
+from nce_lm.nce.distributions import alias_table
 from nce_lm.storage.tensors import Arrays
-from nce_lm.training.fused import OBJECTIVES
 from nce_lm.training.loop import Budget
-from nce_lm.workers import side_by_side
 
 FEW_LABELS = 1024  # With more, NCE is quicker than scoring them all.
 
@@ -132,7 +132,7 @@ def fit(
     model = _core_model(data, weights, plan, census, np.log(noise_distribution))
     thresholds, aliases = alias_table(noise_distribution)
 
-    def with_noise(chosen: Numbers) -> tuple[Numbers, Ids, int]:
+    def with_noise(chosen: Integers) -> tuple[Integers, Ids, int]:
         """Return the examples, the noise labels of all their batches, and a seed for dropout."""
         num_draws = math.ceil(len(chosen) / _BATCH_SIZE) * (plan.noise.samples or 0)
         points = random.random(num_draws) * len(examples.names)
@@ -140,7 +140,7 @@ def fit(
         noise = np.where(points - cells < thresholds[cells], cells, aliases[cells])
         return chosen, noise.astype(np.int32), int(random.integers(2**63))
 
-    def learn(rate: float, piece: tuple[Numbers, Ids, int]) -> float:
+    def learn(rate: float, piece: tuple[Integers, Ids, int]) -> float:
         chosen, noise, seed = piece
         return model.learn(chosen, noise, rate, seed)
 
@@ -213,7 +213,7 @@ def _row_rates(buckets: Ids, counts: Array, num_texts: int) -> Floats:
     return result
 
 
-def _endless_steps(sample: Sample, step_size: int, seed: int) -> Iterator[Numbers]:
+def _endless_steps(sample: Sample, step_size: int, seed: int) -> Iterator[Integers]:
     """Yield the examples of each step, for one epoch after another."""
     for epoch in itertools.count():
         for block in sample.blocks(seed + epoch):

@@ -5,7 +5,7 @@ from pathlib import Path
 from nce_lm.classifier.fasttext import read_labeller
 from nce_lm.classifier.model import Labeller, labeller_of
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.sources.files import find_sources, unpack
+from nce_lm.io.files import find_sources, unpack
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_run
 from nce_lm.vectors.fasttext import MAGIC

@@ -9,14 +9,14 @@ from typing import TypeVar
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Array, Floats, Ids
+from nce_lm.base.arrays import Array, Floats, Ids
+from nce_lm.base.errors import ConfigError, NceLmError, suggest
 from nce_lm.classifier.features import dictionary_of
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.errors import ConfigError, NceLmError, suggest
 from nce_lm.storage.exported import quantised, restored
+from nce_lm.storage.migrations import upgrade_classifier
 from nce_lm.storage.run import FEATURES, LABELS, Run
 from nce_lm.storage.tensors import Arrays
-from nce_lm.storage.upgrade import upgrade_classifier
 
 PREFIX = "__label__"
 SOFTMAX, SIGMOIDS, FASTTEXT_SIGMOIDS, FASTTEXT_TREE = range(4)  # as `core/classifier.h` has them

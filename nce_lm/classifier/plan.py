@@ -8,13 +8,13 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import NamedTuple
 
 from nce_lm import core
-from nce_lm.arrays import Doubles, Flags
+from nce_lm.base.arrays import Booleans, Doubles
+from nce_lm.base.errors import ConfigError
+from nce_lm.base.progress import task
 from nce_lm.classifier.examples import ORDINARY, SEEN_BY_PARENT, Examples, Sample
 from nce_lm.classifier.fitting import FEW_LABELS, TrainingSet, fit, take_census
 from nce_lm.classifier.trials import Fold, Trial, calibrated
 from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
-from nce_lm.errors import ConfigError
-from nce_lm.progress import task
 from nce_lm.storage.tensors import Arrays
 from nce_lm.training.rules import Rule, to_three_figures
 
@@ -239,8 +239,8 @@ def cross_validated(data: TrainingSet, plan: Config) -> Trial | None:
 def _split(examples: Examples, fold: int) -> tuple[Sample, Sample]:
     """Return the examples that the fold's model learns from, and those that are held out of it."""
 
-    def is_held_out(keys: Doubles) -> Flags:
-        is_in_fold: Flags = keys % 1 * _FOLDS // 1 == fold
+    def is_held_out(keys: Doubles) -> Booleans:
+        is_in_fold: Booleans = keys % 1 * _FOLDS // 1 == fold
         return is_in_fold & (keys >= ORDINARY) & (keys < SEEN_BY_PARENT)
 
     rest = Sample(examples, lambda keys: (keys >= ORDINARY) & ~is_held_out(keys))

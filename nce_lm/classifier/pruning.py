@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nce_lm.arrays import Array
+from nce_lm.base.arrays import Array
 from nce_lm.classifier.coverage import MIN_FULL_COVERAGE, TypicalTexts, full_coverages
 from nce_lm.config.schema import ClassifierConfig
 from nce_lm.storage.tensors import Arrays

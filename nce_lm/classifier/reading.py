@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.classifier.model import PREFIX
 from nce_lm.config.schema import Config
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.sources.cleaning import Damage, clean_line
-from nce_lm.sources.delimited import column_of
-from nce_lm.sources.fields import listed, names_in, path_to, value_in
-from nce_lm.sources.files import Source
-from nce_lm.sources.records import Batch, Columns, Rows, read_records
+from nce_lm.io.cleaning import Damage, clean_line
+from nce_lm.io.delimited import column_of
+from nce_lm.io.fields import listed, names_in, path_to, value_in
+from nce_lm.io.files import Source
+from nce_lm.io.records import Batch, Columns, Rows, read_records
 from nce_lm.storage.run import EXAMPLES, Run
 
 _LABEL = re.compile(rb"__label__(?<!\S__label__)(\S+)")

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm import core
+from nce_lm.base.progress import task
+from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.examples import Examples, new_columns
 from nce_lm.classifier.features import alphabet
-from nce_lm.progress import task
-from nce_lm.workers import threaded_map
 
 # A marked string may teach a feature that the marked strings share more often than random ones
 # would. That takes this share of the texts that have such a string, within these limits. They were

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags
+from nce_lm.base.arrays import Booleans, Doubles
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.progress import task
+from nce_lm.base.system import allowed_cores, tuned_for
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.copies import SIGNATURES, TrainedTexts, keep_copies_together
 from nce_lm.classifier.coverage import TypicalTexts
@@ -34,14 +37,11 @@ from nce_lm.classifier.trials import ENOUGH_HELD_OUT, Fold, Trial, calibrated
 from nce_lm.config.kinds import CLASSIFIER, describe_classifier
 from nce_lm.config.schema import Config, seconds_in, updated, values_of
 from nce_lm.devices.processor import explaining_lack_of_memory
-from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.outputs import discard
-from nce_lm.progress import task
-from nce_lm.sources.files import name_of
+from nce_lm.io.files import name_of
+from nce_lm.io.outputs import discard
+from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run import EXAMPLES, FEATURES, LABELS, Run
 from nce_lm.storage.tensors import Arrays
-from nce_lm.storage.upgrade import FORMAT_VERSION
-from nce_lm.system import allowed_cores, tuned_for
 from nce_lm.training.job import Job, changes_from, take_folder, take_new_folder
 
 # The share of the examples that is held out: if the final model learns from them too, and if not.
@@ -165,7 +165,7 @@ def _tune_and_train(
     rest = Sample(examples, lambda keys: keys >= held_out_share)
     everything = Sample(examples, lambda keys: keys >= ORDINARY)
 
-    def is_in_part(keys: Doubles) -> Flags:
+    def is_in_part(keys: Doubles) -> Booleans:
         is_affordable = keys % 1 >= 1 - trial_bytes / examples.size
         return is_affordable | np.equal(keys // 1, FIRST_OF_LABEL)
 

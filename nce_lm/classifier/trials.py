@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Floats
+from nce_lm.base.arrays import Floats
 from nce_lm.classifier.calibration import Calibration, fit_calibration
 from nce_lm.classifier.evaluation import Answers, Meter
 from nce_lm.classifier.examples import Sample

@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from nce_lm import units
+from nce_lm.base import units
+from nce_lm.base.errors import printable
+from nce_lm.base.names import CLASSIFIER_OPTIONS
 from nce_lm.classifier import evaluation
 from nce_lm.classifier.loading import find_labeller
 from nce_lm.cli import options
@@ -13,10 +15,8 @@ from nce_lm.cli.options import READING, Call, command
 from nce_lm.cli.streams import begin_reading
 from nce_lm.cli.terminal import figures_table, print_result, write_out
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.config.names import CLASSIFIER_OPTIONS
-from nce_lm.errors import printable
+from nce_lm.io.files import find_sources
 from nce_lm.pipelines.labelling import Labelling
-from nce_lm.sources.files import find_sources
 
 Labelled = Annotated[list[str], Argument(help="Lines of `__label__NAME text`, or records.")]
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 
-from nce_lm import units
-from nce_lm.errors import log
-from nce_lm.progress import Update
+from nce_lm.base import units
+from nce_lm.base.errors import log
+from nce_lm.base.progress import Update
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict
 
+from nce_lm.base.errors import NceLmError
 from nce_lm.cli import options
 from nce_lm.cli.options import Call, command
 from nce_lm.cli.terminal import print_result
-from nce_lm.errors import NceLmError
 
 
 @command("--device --precision --threads")

@@ -11,7 +11,11 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from nce_lm import units
+from nce_lm.base import units
+from nce_lm.base.errors import ConfigError, log, needing_extra, printable
+from nce_lm.base.names import CLASSIFIER_OPTIONS
+from nce_lm.base.progress import task
+from nce_lm.base.system import find_place
 from nce_lm.classifier import export as classifier_export
 from nce_lm.classifier.loading import labeller_at
 from nce_lm.classifier.model import labeller_of
@@ -26,18 +30,15 @@ from nce_lm.config.kinds import (
     describe,
     describe_classifier,
 )
-from nce_lm.config.names import CLASSIFIER_OPTIONS
 from nce_lm.config.schema import Sampling, size_limit
-from nce_lm.errors import ConfigError, log, needing_extra, printable
-from nce_lm.export.formats import Format, exporter
-from nce_lm.inference import evaluation, interpolation
-from nce_lm.inference.loading import engines, for_quick_scoring
-from nce_lm.inference.sampling import sample_lines
-from nce_lm.progress import task
-from nce_lm.sources.files import find_sources
+from nce_lm.io.files import find_sources
+from nce_lm.lm.backends.loading import engines, for_quick_scoring
+from nce_lm.lm.decoding.sampling import sample_lines
+from nce_lm.lm.export.formats import Format, exporter
+from nce_lm.lm.fitting import interpolation
+from nce_lm.lm.scoring import evaluation
 from nce_lm.storage.finding import find_model, find_run
 from nce_lm.storage.run import REPORT, SPLITS, Run
-from nce_lm.system import find_place
 
 
 @command(f"--context --no-memory {READING} {SCORING}", ranked=True)
@@ -242,7 +243,7 @@ def plot(
       nce-lm plot runs/small runs/large --x tokens --out curves.svg
     """
     with needing_extra("plot", "matplotlib", "`nce-lm plot`"):
-        from nce_lm.charts import plot
+        from nce_lm.training.charts import plot
     plot(runs or (), x or "seconds", out, overwrite)
 
 

@@ -13,14 +13,14 @@ import typer
 from typer import Argument, BadParameter, Option
 from typer.core import TyperCommand, TyperGroup
 
+from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.names import OPTIONS, Setting
+from nce_lm.base.system import allowed_cores
 from nce_lm.cli.terminal import reporting
 from nce_lm.config import schema
-from nce_lm.config.names import OPTIONS, Setting
 from nce_lm.config.schema import KEYS, Config, checked, updated
-from nce_lm.corpus.cache import forget_stale_text
-from nce_lm.errors import ConfigError, suggest
-from nce_lm.sources.snapshots import remove_unused_snapshots
-from nce_lm.system import allowed_cores
+from nce_lm.io.snapshots import remove_unused_snapshots
+from nce_lm.text.cache import forget_stale_text
 
 READING = "--encoding --errors --field --plain"
 SCORING = "--no-oov-penalty --device --precision --threads"

@@ -11,15 +11,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.base.errors import ConfigError, log
+from nce_lm.base.names import OPTIONS
+from nce_lm.base.system import COMPRESSED, compressing
 from nce_lm.classifier.loading import find_labeller, labeller_at
 from nce_lm.classifier.model import Labeller
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
-from nce_lm.config.names import OPTIONS
-from nce_lm.errors import ConfigError, log
-from nce_lm.inference.scoring import Engine, Scorer
-from nce_lm.outputs import Target, identity
+from nce_lm.io.files import Source, find_sources, refuse_rereading
+from nce_lm.io.outputs import Target, identity
+from nce_lm.lm.scoring.scorer import Engine, Scorer
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring
 from nce_lm.pipelines.filter import PROBABILITY, Bound, Criteria, filter_records
@@ -29,8 +31,6 @@ from nce_lm.pipelines.nbest import Kaldi, MatchingCase, Moses, add_scores
 from nce_lm.pipelines.pipeline import Pipeline, Write, open_pipeline
 from nce_lm.pipelines.rescore import Request, rerank
 from nce_lm.pipelines.shards import Destination, Folders, Streams, find_shards
-from nce_lm.sources.files import Source, find_sources, refuse_rereading
-from nce_lm.system import COMPRESSED, compressing
 
 Files = list[str] | None
 Out = Annotated[

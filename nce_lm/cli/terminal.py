@@ -16,10 +16,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from nce_lm.base.errors import Interrupted, NceLmError, cannot_write, log, printable
+from nce_lm.base.progress import showing
+from nce_lm.base.system import find_place, on_stop_signal
 from nce_lm.cli.displays import as_bar, in_lines
-from nce_lm.errors import Interrupted, NceLmError, cannot_write, log, printable
-from nce_lm.progress import showing
-from nce_lm.system import find_place, on_stop_signal
 
 _CONTROL_CODE = re.compile(
     rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]"

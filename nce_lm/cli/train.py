@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from nce_lm import units
+from nce_lm.base import units
+from nce_lm.base.errors import ConfigError, printable
+from nce_lm.base.names import VECTOR_OPTIONS
+from nce_lm.base.system import find_place
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import evaluation_table, print_result
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.loading import presets
-from nce_lm.config.names import VECTOR_OPTIONS
 from nce_lm.config.schema import KEYS, checked
-from nce_lm.errors import ConfigError, printable
-from nce_lm.sources.files import find_sources
+from nce_lm.io.files import find_sources
 from nce_lm.storage.run import SPLITS
-from nce_lm.system import find_place
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job
@@ -81,7 +81,7 @@ def language_model(
     folders = {"out": out, "overwrite": overwrite, "resume": resume, "init_from": init_from}
     more = {"valid": valid, "test": test, "add_words": add_words}
     job = job_of(call, LANGUAGE_MODEL, corpus, config, assignments, **folders, **more)
-    from nce_lm.training.language import train
+    from nce_lm.lm.training.trainer import train
 
     report = train(job)
     if job.place.rank == 0:

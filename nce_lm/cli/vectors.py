@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.base.errors import ConfigError, NceLmError, printable
 from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
-from nce_lm.corpus.vocabulary import read_entries
-from nce_lm.errors import ConfigError, NceLmError, printable
 from nce_lm.storage.finding import find_run
+from nce_lm.text.vocabulary import read_entries
 from nce_lm.vectors import sets as evaluation
 from nce_lm.vectors import space, writers
 from nce_lm.vectors.readers import open_vectors

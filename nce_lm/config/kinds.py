@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nce_lm.base.errors import ConfigError, log
 from nce_lm.config.schema import (
     Config,
     NoiseConfig,
@@ -13,7 +14,6 @@ from nce_lm.config.schema import (
     ngram_lengths,
     value_of,
 )
-from nce_lm.errors import ConfigError, log
 
 
 @dataclass(frozen=True)

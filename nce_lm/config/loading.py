@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
+from nce_lm.base.errors import ConfigError, suggest
 from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
 from nce_lm.config.schema import KEYS, Config, checked
-from nce_lm.errors import ConfigError, suggest
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8

@@ -11,8 +11,8 @@ from operator import attrgetter
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-from nce_lm import units
-from nce_lm.errors import ConfigError, suggest
+from nce_lm.base import units
+from nce_lm.base.errors import ConfigError, suggest
 
 
 def _within(low: float, high: float) -> Callable[[float], float]:

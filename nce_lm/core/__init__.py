@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from nce_lm.errors import ConfigError
+from nce_lm.base.errors import ConfigError
 
 _NEEDS = {
     "avx512": ["AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"],

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import Any
 
 from nce_lm import api, kenlm
-from nce_lm.errors import NceLmError
-from nce_lm.sources.files import PathLike
+from nce_lm.base.errors import NceLmError
+from nce_lm.io.files import PathLike
 
 Given = api.Model | kenlm.Model | PathLike
 

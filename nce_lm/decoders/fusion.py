@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Array, Floats
+from nce_lm.base.arrays import Array, Floats
+from nce_lm.base.errors import ConfigError
 from nce_lm.decoders.bases import Given, base, model_of
 from nce_lm.decoders.evidence import Evidence, TrackRecord, sounds_silent
 from nce_lm.decoders.loops import Transcript, ends_in_repeated_pair, loop_penalties
 from nce_lm.decoders.reading import Reading
 from nce_lm.decoders.search import Search, Step
-from nce_lm.errors import ConfigError
 
 # A decoder knows how common its tokens are, so only what the context adds to that counts. When it
 # is unsure it reaches for common tokens, so those above this log-frequency pay half the excess too.

@@ -9,7 +9,7 @@ from typing import Any
 
 import regex
 
-from nce_lm.errors import NceLmError
+from nce_lm.base.errors import NceLmError
 from nce_lm.storage.run import Run
 
 _SHARED_TOKENS = 0.99

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from nce_lm import core, units
-from nce_lm.errors import NceLmError
-from nce_lm.system import ALONE, Place, allowed_memory
+from nce_lm import core
+from nce_lm.base import units
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.system import ALONE, Place, allowed_memory
 
 if TYPE_CHECKING:
     from torch import Tensor

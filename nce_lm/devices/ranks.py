@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.system import Place
 from nce_lm.devices.processor import Ranks, Value
-from nce_lm.errors import NceLmError
-from nce_lm.system import Place
 
 # A process that dies is noticed at once. These limits are for a machine that falls silent.
 STEP_TIMEOUT = timedelta(minutes=10)

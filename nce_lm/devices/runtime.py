@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from nce_lm.arrays import Array
+from nce_lm.base.arrays import Array
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
+from nce_lm.base.workers import threaded_map
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.processor import (
     ONE_RANK,
@@ -23,9 +26,6 @@ from nce_lm.devices.processor import (
     least_seconds,
 )
 from nce_lm.devices.ranks import JoinedRanks
-from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.system import ALONE, Place, allowed_cores, has_nvidia_gpu, tuned_for
-from nce_lm.workers import threaded_map
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")

@@ -2,7 +2,7 @@
 
 import re
 
-from nce_lm.errors import printable
+from nce_lm.base.errors import printable
 
 _FORMULA = re.compile(r"[=+\-@\t\r]")  # how a cell starts that a spreadsheet would evaluate
 _NUMBER = re.compile(r"[-+](\d+\.?\d*(e[-+]?\d+)?|inf)")

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags
-from nce_lm.errors import ConfigError, log
-from nce_lm.inference.filter_measures import are_repetitive
-from nce_lm.inference.own_corpus import OwnCorpusGuard
+from nce_lm.base.arrays import Booleans, Doubles
+from nce_lm.base.errors import ConfigError, log
+from nce_lm.io.files import changed_while_read
+from nce_lm.io.records import Batch
+from nce_lm.lm.scoring.filter_measures import are_repetitive
+from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import are_blank, measured, refuse_if_incomparable, value_of_blank
 from nce_lm.pipelines.pipeline import Pipeline, Reader, Scored, Write
 from nce_lm.pipelines.ranking import BLANK, Cut, Ranking
 from nce_lm.pipelines.shards import Destination
 from nce_lm.pipelines.writers import Output
-from nce_lm.sources.files import changed_while_read
-from nce_lm.sources.records import Batch
 
 MOST_BUCKETS = 100
 PROBABILITY = "probability"  # of a label. It is ranked negated, so that lower is always better
@@ -177,7 +177,7 @@ def measured_batches(
             yield batch, values
 
 
-def _judged(pipeline: Reader, by: str, is_whole: bool) -> Iterator[tuple[Batch, Doubles, Flags]]:
+def _judged(pipeline: Reader, by: str, is_whole: bool) -> Iterator[tuple[Batch, Doubles, Booleans]]:
     """With which ones are blank."""
     if isinstance(pipeline, Labelling):
         yield from ((batch, -x, blank) for batch, x, blank in pipeline.chances(is_whole))

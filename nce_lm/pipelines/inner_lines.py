@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from nce_lm.arrays import Flags
+from nce_lm.base.arrays import Booleans
 from nce_lm.config.schema import InputConfig
-from nce_lm.sources.cleaning import Damage, clean_line
-from nce_lm.sources.fields import span_of
-from nce_lm.sources.records import Batch, Columns, Lines, Rows, Texts
+from nce_lm.io.cleaning import Damage, clean_line
+from nce_lm.io.fields import span_of
+from nce_lm.io.records import Batch, Columns, Lines, Rows, Texts
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class InnerLines(Batch):
     ) -> Iterator[bytes | None]:
         return iter(self.clean)
 
-    def records(self, chosen: Flags) -> tuple[Batch, Flags]:
+    def records(self, chosen: Booleans) -> tuple[Batch, Booleans]:
         """With only those lines, and which of them have any. One that has all is as it was."""
         each = np.split(chosen, np.flatnonzero(np.diff(self.numbers, prepend=0)))[1:]
         cut = {at: x.tolist() for at, x in enumerate(each) if x.any() and not x.all()}

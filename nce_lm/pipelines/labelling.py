@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from nce_lm.arrays import Array, Doubles, Flags, Floats
+from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
+from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.model import Labeller, texts_of
 from nce_lm.core import Texts
+from nce_lm.io.files import total_size
+from nce_lm.io.records import Batch, Lines, read_records
 from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.pipeline import Reader
-from nce_lm.sources.files import total_size
-from nce_lm.sources.records import Batch, Lines, read_records
-from nce_lm.workers import threaded_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,14 +51,14 @@ class Labelling(Reader):
     def chance_of_blank(self) -> float:
         return float(self.labeller.chances(texts_of([b""]), self.label)[0])
 
-    def chances(self, is_whole: bool = False) -> Iterator[tuple[Batch, Doubles, Flags]]:
+    def chances(self, is_whole: bool = False) -> Iterator[tuple[Batch, Doubles, Booleans]]:
         """Yield each batch with its records' probabilities, and with which records are blank.
 
         A record that was skipped has NaN.
         """
         return self._map(self._with_chances, self._records(is_whole))
 
-    def _with_chances(self, records: _Records) -> tuple[Batch, Doubles, Flags]:
+    def _with_chances(self, records: _Records) -> tuple[Batch, Doubles, Booleans]:
         batch, texts = records
         if self.by_line:
             batch = self._inner(batch, texts or [])

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags
-from nce_lm.errors import ConfigError
-from nce_lm.inference.filter_measures import LINE_BITS, are_repetitive, figures_of
-from nce_lm.inference.scoring import Scores
+from nce_lm.base.arrays import Booleans, Doubles
+from nce_lm.base.errors import ConfigError
+from nce_lm.lm.scoring.filter_measures import LINE_BITS, are_repetitive, figures_of
+from nce_lm.lm.scoring.scorer import Scores
 from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Pipeline, Scored
 
@@ -42,8 +42,8 @@ def refuse_if_incomparable(by: str, has_against: bool) -> None:
         raise ConfigError("junk is measured by one model. With --against, choose bits-per-byte.")
 
 
-def are_blank(scores: Scores) -> Flags:
-    blank: Flags = (scores.byte_counts == 1) & ~np.isnan(scores.log_probs)
+def are_blank(scores: Scores) -> Booleans:
+    blank: Booleans = (scores.byte_counts == 1) & ~np.isnan(scores.log_probs)
     return blank
 
 
@@ -53,7 +53,7 @@ def _junk(batches: Iterable[Scored]) -> Iterator[tuple[Scored, Doubles]]:
     nor are those inside another record.
     """
     nothing = before = np.zeros((3, _REACH))
-    waiting: deque[tuple[Scored, Doubles, Flags]] = deque()
+    waiting: deque[tuple[Scored, Doubles, Booleans]] = deque()
     for latest in chain(batches, [None]):
         if latest:
             sizes = latest.scores.byte_counts

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Places
-from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.inference.scoring import Engine, Scorer, Scores
+from nce_lm.base.arrays import Indices
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.io.cleaning import clean_line
+from nce_lm.io.files import Source, name_of
+from nce_lm.io.records import Batch, Texts, read_records
+from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.pipeline import Pipeline, Write
-from nce_lm.sources.cleaning import clean_line
-from nce_lm.sources.files import Source, name_of
-from nce_lm.sources.records import Batch, Texts, read_records
 
 _SEPARATOR = b"|||"
 _NUMBER = re.compile(rb"\s*[-+]?[\d.]+(?:[eE][-+]?\d+)?\s*").fullmatch
@@ -141,7 +141,7 @@ class MatchingCase(Scorer):
         super().__init__(engine, **options)
         self._seen = Counter[str]()  # its copies share this
 
-    def lines(self, text: bytes, last_lines: Places | slice = slice(None)) -> Scores:
+    def lines(self, text: bytes, last_lines: Indices | slice = slice(None)) -> Scores:
         run, written = self.engine.run, text.decode()
         if run.config.text.lowercase:
             return super().lines(text, last_lines)

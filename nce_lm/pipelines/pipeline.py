@@ -8,17 +8,17 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from nce_lm.base.errors import ConfigError
+from nce_lm.base.workers import threaded_map
 from nce_lm.config.schema import Config, InputConfig
-from nce_lm.errors import ConfigError
-from nce_lm.inference.loading import engines, for_quick_scoring
-from nce_lm.inference.scoring import Engine, Scorer, Scores
-from nce_lm.outputs import Input
+from nce_lm.io.cleaning import Damage
+from nce_lm.io.files import Source, name_of, total_size
+from nce_lm.io.outputs import Input
+from nce_lm.io.records import Batch, Extract, Lines, Texts, read_batches, read_records
+from nce_lm.lm.backends.loading import engines, for_quick_scoring
+from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.inner_lines import InnerLines
-from nce_lm.sources.cleaning import Damage
-from nce_lm.sources.files import Source, name_of, total_size
-from nce_lm.sources.records import Batch, Extract, Lines, Texts, read_batches, read_records
 from nce_lm.storage.finding import find_model
-from nce_lm.workers import threaded_map
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]

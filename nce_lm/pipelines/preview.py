@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from nce_lm.errors import NceLmError, printable
+from nce_lm.base.errors import NceLmError, printable
+from nce_lm.base.units import cut_to_width
+from nce_lm.io.cleaning import Damage
+from nce_lm.io.files import name_of
 from nce_lm.pipelines.filter import Criteria, ranked_values, summary
 from nce_lm.pipelines.pipeline import Reader
 from nce_lm.pipelines.ranking import BLANK, Ranking
 from nce_lm.pipelines.shards import Destination
-from nce_lm.sources.cleaning import Damage
-from nce_lm.sources.files import name_of
-from nce_lm.units import cut_to_width
 
 _BINS = 12
 _TAIL = 0.005  # of the lines at each end, which share the outer bins

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Flags, Numbers
-from nce_lm.inference.filter_measures import within
-from nce_lm.workers import cached_property
+from nce_lm.base.arrays import Booleans, Doubles, Integers
+from nce_lm.base.workers import cached_property
+from nce_lm.lm.scoring.filter_measures import within
 
 BLANK = float(np.finfo(float).max)  # stands for a blank record's value, so that it comes last
 
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     last: int
     cutoff: float  # a short number from `highest` up to, but not at, the next value
 
-    def takes(self, values: Doubles, start: int) -> Flags:
+    def takes(self, values: Doubles, start: int) -> Booleans:
         """`start` is the place of the first."""
         is_early = np.arange(start, start + len(values)) <= self.last
         return np.where(is_early, values <= self.highest, values < self.highest)
@@ -91,7 +91,7 @@ class Ranking:
         return float(_in_order(np.array([found - (1 << 63)])).view(np.float64)[0]), rank
 
 
-def _in_order(bits: Numbers) -> Numbers:
+def _in_order(bits: Integers) -> Integers:
     """From floats' bits to integers that sort as the floats do, and back."""
     return bits ^ (bits >> 63 & (1 << 63) - 1)
 

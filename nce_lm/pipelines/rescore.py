@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 
-from nce_lm.arrays import Doubles, Numbers
-from nce_lm.corpus.definitions import is_unspaced
-from nce_lm.corpus.tokenizers import UNSPACED
-from nce_lm.errors import ConfigError, NceLmError, log
+from nce_lm.base.arrays import Doubles, Integers
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.workers import cached_property
+from nce_lm.io import files
+from nce_lm.io.cleaning import clean_line
+from nce_lm.io.files import Source, name_of
+from nce_lm.io.normalising import comparable
+from nce_lm.io.records import read_records
 from nce_lm.pipelines.nbest import ListFormat, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
-from nce_lm.sources import files
-from nce_lm.sources.cleaning import clean_line
-from nce_lm.sources.files import Source, name_of
-from nce_lm.sources.normalising import comparable
-from nce_lm.sources.records import read_records
-from nce_lm.workers import cached_property
+from nce_lm.text.definitions import is_unspaced
+from nce_lm.text.tokenizers import UNSPACED
 
 _FEWEST_LISTS, _MOSTLY = 10, 0.9  # for the order of the lists to tell scores from costs
 
@@ -229,7 +229,7 @@ def _match(
 
 def _errors(
     hypotheses: list[Hypothesis], truths: dict[str, list[str]], unit: str
-) -> tuple[Numbers, int]:
+) -> tuple[Integers, int]:
     """Each one's, and the units in the references. A space is no character."""
     from rapidfuzz.distance.Levenshtein import distance
 

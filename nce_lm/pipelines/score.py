@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from nce_lm.arrays import Array, Flags
-from nce_lm.corpus.encoding import cut_segments
-from nce_lm.corpus.vocabulary import MAX_WORD_LENGTH
-from nce_lm.errors import NceLmError
-from nce_lm.inference.scoring import Scores
-from nce_lm.inference.states import Speller, Stepper
-from nce_lm.inference.words import Token, Words, joined
+from nce_lm.base.arrays import Array, Booleans
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.units import LN_2, LN_10, perplexity_of
+from nce_lm.io.clean import END, LINE_END
+from nce_lm.io.cleaning import parsed
+from nce_lm.io.files import Layout
+from nce_lm.io.records import Batch, Columns, Lines, Rows
+from nce_lm.lm.decoding.states import Speller, Stepper
+from nce_lm.lm.decoding.words import Token, Words, joined
+from nce_lm.lm.scoring.scorer import Scores
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import measured
 from nce_lm.pipelines.pipeline import Pipeline, Write
 from nce_lm.pipelines.writers import Output, with_columns
-from nce_lm.sources.clean import END, LINE_END
-from nce_lm.sources.cleaning import parsed
-from nce_lm.sources.files import Layout
-from nce_lm.sources.records import Batch, Columns, Lines, Rows
-from nce_lm.units import LN_2, LN_10, perplexity_of
+from nce_lm.text.encoding import cut_segments
+from nce_lm.text.vocabulary import MAX_WORD_LENGTH
 
 FORMATS = "log10", "perplexity", "bits-per-byte", "junk", "jsonl", "records", "kenlm", "surprisal"
 
@@ -38,7 +38,7 @@ _PIECES_PER_WRITE = 1 << 16
 class _Answers(NamedTuple):
     batch: Batch
     figures: dict[str, Array]  # in JSON, `a.b` is b inside a
-    skipped: Flags
+    skipped: Booleans
 
     def objects(self) -> list[dict[str, Any] | None]:
         objects: list[Any] = [{} for _ in self.skipped]

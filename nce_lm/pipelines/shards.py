@@ -18,9 +18,12 @@ from typing import Any, TypeVar
 
 import filelock
 
-from nce_lm.arrays import Doubles
-from nce_lm.errors import ConfigError, NceLmError, cannot_write, log
-from nce_lm.outputs import (
+from nce_lm.base.arrays import Doubles
+from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log
+from nce_lm.base.progress import Display, Update, showing, task
+from nce_lm.base.system import COMPRESSED, as_json, checksum, checksum_of, compressing
+from nce_lm.io.files import Source, find_sources, rereadable, total_size
+from nce_lm.io.outputs import (
     Input,
     atomic,
     drafts_in,
@@ -35,9 +38,6 @@ from nce_lm.outputs import (
 )
 from nce_lm.pipelines.pipeline import Reader, Write
 from nce_lm.pipelines.writers import refuse_unlike_sources
-from nce_lm.progress import Display, Update, showing, task
-from nce_lm.sources.files import Source, find_sources, rereadable, total_size
-from nce_lm.system import COMPRESSED, as_json, checksum, checksum_of, compressing
 
 Result = TypeVar("Result")
 Measure = Callable[[Any], Iterable[Doubles]]

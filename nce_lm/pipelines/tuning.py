@@ -7,7 +7,7 @@ from itertools import combinations, product
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.arrays import Doubles, Numbers, Places
+from nce_lm.base.arrays import Doubles, Indices, Integers
 
 # Of the choice, against how much the totals vary within a list. At 0 the errors are simply counted.
 _SOFT, _HARD = (0.3, 0.1), (0.03, 0.0)
@@ -22,7 +22,7 @@ _FIGURES = 4  # in a weight, so that it can be typed
 class Lists:
     """Hypotheses in any order. A total is the own score plus the features times the weights."""
 
-    def __init__(self, utterances: Places, own_scores: Doubles, features: Doubles) -> None:
+    def __init__(self, utterances: Indices, own_scores: Doubles, features: Doubles) -> None:
         self.own_scores, self._features = own_scores, features
         self._order = utterances.argsort(kind="stable")
         self._sizes = np.bincount(utterances)
@@ -31,15 +31,15 @@ class Lists:
     def totals(self, weights: Doubles) -> Doubles:
         return self.own_scores + self._features @ weights
 
-    def best(self, weights: Doubles) -> Places:
+    def best(self, weights: Doubles) -> Indices:
         return self.highest(self.totals(weights))
 
-    def highest(self, values: NDArray[np.number]) -> Places:
+    def highest(self, values: NDArray[np.number]) -> Indices:
         """For each utterance, its first hypothesis that has the highest value."""
         (places,) = np.nonzero(self._below_best(values[self._order]) == 0)
         return np.asarray(self._order[places[places.searchsorted(self._starts)]])
 
-    def fit(self, errors: Numbers, given: Sequence[float | None]) -> Doubles:
+    def fit(self, errors: Integers, given: Sequence[float | None]) -> Doubles:
         """Those that are None. The last feature is the length, and only its weight may be negative.
 
         The count of errors is a rough staircase, whose lowest step is partly luck. So the search
@@ -67,7 +67,7 @@ class Lists:
         soft, hard = found
         return hard if counted(hard) < (1 - _LUCK) * counted(soft) else soft
 
-    def _expected(self, errors: Numbers, temperature: float, weights: Doubles) -> float:
+    def _expected(self, errors: Integers, temperature: float, weights: Doubles) -> float:
         """The errors are in the lists' order."""
         below = self._below_best(self.totals(weights)[self._order])
         if not (scale := -temperature * below.mean()):

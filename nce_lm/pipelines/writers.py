@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Array, Flags
+from nce_lm.base.arrays import Array, Booleans
+from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
-from nce_lm.errors import NceLmError
+from nce_lm.io.files import Layout, Source
+from nce_lm.io.records import Batch, Columns, Lines, Opened, Rows
 from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Write
-from nce_lm.sources.files import Layout, Source
-from nce_lm.sources.records import Batch, Columns, Lines, Opened, Rows
 
 
 class Output:
@@ -28,7 +28,7 @@ class Output:
         self._owed: bytes | None = None  # before the next line, once there has been one
         self._parquet: Any = None
 
-    def add(self, batch: Batch, chosen: Flags) -> None:
+    def add(self, batch: Batch, chosen: Booleans) -> None:
         self.count += int(np.count_nonzero(chosen))
         if not self._write:
             return
@@ -52,7 +52,7 @@ class Output:
         if isinstance(batch, Rows):
             self._add_lines([batch.heading], batch.layout, write)
         elif isinstance(batch, Columns):
-            from nce_lm.sources.parquet import Writer
+            from nce_lm.io.parquet import Writer
 
             self._parquet = Writer(write, batch.table)
 
@@ -65,7 +65,7 @@ class Output:
             self._owed = b"" if lines[-1].endswith(layout.line_ends) else layout.line_ends[0]
 
 
-def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Flags) -> Batch:
+def with_columns(batch: Rows | Columns, columns: Mapping[str, Array], empty: Booleans) -> Batch:
     """The `empty` records get empty cells."""
     for name in columns.keys() & _names_of(batch):
         raise NceLmError(

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Doubles, Floats
+from nce_lm.base.arrays import Doubles, Floats
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.workers import cached_property
 from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
-from nce_lm.errors import NceLmError
-from nce_lm.sources.clean import CleanText
+from nce_lm.io.clean import CleanText
 from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, MANIFEST, MISREADINGS, Run
 from nce_lm.storage.tensors import (
     MISMATCH,
@@ -22,7 +23,6 @@ from nce_lm.storage.tensors import (
     read_unchecked_bytes,
     write_tensors,
 )
-from nce_lm.workers import cached_property
 
 BITS = 8, 4, 2, 0  # for each number of a word's vector, from the commonest words to the rarest
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
+from nce_lm.base.errors import NceLmError, log
 from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
-from nce_lm.errors import NceLmError, log
 from nce_lm.storage.exported import Exported
 from nce_lm.storage.run import BEST, LAST, MANIFEST, METRICS, NEXT, REPORT, RUNS, Run
 

@@ -12,27 +12,27 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from nce_lm import __version__
+from nce_lm.base.errors import ConfigError, NceLmError, log, remedy
+from nce_lm.base.system import as_json, checksum, checksum_of, matches
+from nce_lm.base.workers import cached_property
 from nce_lm.config.kinds import CLASSIFIER, KINDS, MIXTURE, Kind
 from nce_lm.config.loading import dump_settings, parse_settings
 from nce_lm.config.schema import Config, keys_under, updated, value_of, values_of
-from nce_lm.corpus.definitions import make_tokenizer, needs_definition
-from nce_lm.corpus.tokenizers import Tokenizer
-from nce_lm.corpus.vocabulary import Vocabulary, case_of
-from nce_lm.errors import ConfigError, NceLmError, log, remedy
-from nce_lm.ngrams.trie import Trie
-from nce_lm.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
-from nce_lm.sources.clean import CleanText
-from nce_lm.sources.snapshots import unchanged
-from nce_lm.storage.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
-from nce_lm.storage.upgrade import (
+from nce_lm.io.clean import CleanText
+from nce_lm.io.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
+from nce_lm.io.snapshots import unchanged
+from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.storage.migrations import (
     FORMAT_VERSION,
     Stored,
     refuse_newer_format,
     upgrade,
     upgrade_counts,
 )
-from nce_lm.system import as_json, checksum, checksum_of, matches
-from nce_lm.workers import cached_property
+from nce_lm.storage.tensors import MISMATCH, Arrays, Tensors, read_tensors, write_tensors
+from nce_lm.text.definitions import make_tokenizer, needs_definition
+from nce_lm.text.tokenizers import Tokenizer
+from nce_lm.text.vocabulary import Vocabulary, case_of
 
 RUNS = Path("runs")
 

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Array
-from nce_lm.sources.snapshots import map_snapshot
-from nce_lm.storage.upgrade import FORMAT_VERSION, refuse_newer_format
-from nce_lm.system import checksum_of, sampled_parts
+from nce_lm.base.arrays import Array
+from nce_lm.base.system import checksum_of, sampled_parts
+from nce_lm.io.snapshots import map_snapshot
+from nce_lm.storage.migrations import FORMAT_VERSION, refuse_newer_format
 
 Arrays = dict[str, Array]
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.arrays import Ids, Numbers
+from nce_lm.base.arrays import Ids, Integers
 from nce_lm.config.schema import Context
-from nce_lm.corpus.encoding import EncodedText, Tokens
+from nce_lm.text.encoding import EncodedText, Tokens
 
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank
@@ -64,7 +64,7 @@ def batches(
 
 def _blocks_of_round(
     tokens: int, seed: int, number: int, share: tuple[int, int] = (0, 1)
-) -> Numbers:
+) -> Integers:
     """The start and the end of each of a rank's blocks. An epoch's rounds cover the corpus once.
 
     A round takes one block from each of many equal stretches of the corpus, which needs no table of
@@ -93,7 +93,7 @@ class Walk:
         self._number, self._start = 0, 0  # of the current round, and the tokens before it
         self._spans = _blocks_of_round(tokens, seed, 0)
 
-    def take(self, count: int) -> Numbers:
+    def take(self, count: int) -> Integers:
         """As starts and ends."""
         parts, stop = [], self.taken + count
         while True:

@@ -15,6 +15,9 @@ from typing import Generic, Protocol, TypeVar
 
 import filelock
 
+from nce_lm.base.errors import ConfigError, NceLmError, log, needing_extra
+from nce_lm.base.system import ALONE, Place
+from nce_lm.base.workers import cached_property
 from nce_lm.config.kinds import (
     CLASSIFIER,
     LANGUAGE_MODEL,
@@ -24,19 +27,14 @@ from nce_lm.config.kinds import (
 )
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
-from nce_lm.corpus.definitions import BUILT_IN
-from nce_lm.corpus.preparation import Corpus, Thinning, open_prepared, prepare
-from nce_lm.corpus.subwords import Pieces
-from nce_lm.corpus.tokenizers import Tokenizer
-from nce_lm.corpus.vocabulary import Vocabulary
 from nce_lm.devices.processor import Processor
-from nce_lm.errors import ConfigError, NceLmError, log, needing_extra
-from nce_lm.outputs import Input, make_folder, remove_drafts, restrict
-from nce_lm.sources.clean import CleanText
-from nce_lm.sources.files import Source, find_sources, name_of, refuse_rereading
-from nce_lm.sources.fingerprints import fingerprints_of
-from nce_lm.sources.lines import read_for_scoring
+from nce_lm.io.clean import CleanText
+from nce_lm.io.files import Source, find_sources, name_of, refuse_rereading
+from nce_lm.io.fingerprints import fingerprints_of
+from nce_lm.io.lines import read_for_scoring
+from nce_lm.io.outputs import Input, make_folder, remove_drafts, restrict
 from nce_lm.storage.finding import find_run
+from nce_lm.storage.migrations import upgrade_settings
 from nce_lm.storage.run import (
     BEST,
     EXAMPLES,
@@ -54,9 +52,11 @@ from nce_lm.storage.run import (
     lexicon_files,
     to_write,
 )
-from nce_lm.storage.upgrade import upgrade_settings
-from nce_lm.system import ALONE, Place
-from nce_lm.workers import cached_property
+from nce_lm.text.definitions import BUILT_IN
+from nce_lm.text.preparation import Corpus, Thinning, open_prepared, prepare
+from nce_lm.text.subwords import Pieces
+from nce_lm.text.tokenizers import Tokenizer
+from nce_lm.text.vocabulary import Vocabulary
 
 Where = TypeVar("Where", bound=Processor)
 

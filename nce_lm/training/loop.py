@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm import units
+from nce_lm.base import units
+from nce_lm.base.errors import Interrupted, NceLmError, log
+from nce_lm.base.progress import task
+from nce_lm.base.system import on_stop_signal, seconds_kept_waiting
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.devices.processor import Processor
-from nce_lm.errors import Interrupted, NceLmError, log
-from nce_lm.progress import task
+from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run import BEST, LAST, STATE, Row, Run
 from nce_lm.storage.tensors import Arrays, Tensors, read_facts
-from nce_lm.storage.upgrade import FORMAT_VERSION
-from nce_lm.system import on_stop_signal, seconds_kept_waiting
 from nce_lm.training.job import Training
 
 _READ_EVERY_STEPS = 20

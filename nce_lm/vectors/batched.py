@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nce_lm.arrays import Floats, Ids
+from nce_lm.base.arrays import Floats, Ids
 from nce_lm.core import BLOCK_WORDS
 from nce_lm.devices.runtime import Runtime
 from nce_lm.vectors.problem import Problem, Solver, Spans

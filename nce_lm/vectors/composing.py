@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from nce_lm.base.errors import NceLmError
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, ngram_lengths
-from nce_lm.corpus.vocabulary import Vocabulary
-from nce_lm.errors import NceLmError
 from nce_lm.storage.run import BEST, VECTORS, Run
 from nce_lm.storage.tensors import MISMATCH, Arrays
+from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.vectors.space import Spelling, WordVectors
 from nce_lm.vectors.subwords import Subwords
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.arrays import Array, Floats, Places
-from nce_lm.errors import log
-from nce_lm.sources.clean import END
+from nce_lm.base.arrays import Array, Floats, Indices
+from nce_lm.base.errors import log
+from nce_lm.io.clean import END
 from nce_lm.vectors.space import Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 
@@ -29,7 +29,7 @@ class Buckets(NamedTuple):
     lengths: range
     size: int
 
-    def rows_of(self, words: Sequence[str]) -> tuple[Places, Array]:
+    def rows_of(self, words: Sequence[str]) -> tuple[Indices, Array]:
         """The word and the bucket of each n-gram, or -1 for a bracket alone, which has none."""
         owners, hashes = ngrams_of(words, self.lengths, np.uint32(2166136261), _add_bytes)
         rows = hashes.astype(np.int64) % max(self.size, 1)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nce_lm.arrays import Floats
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError, log
 from nce_lm.config.schema import Config, ngram_lengths, updated
-from nce_lm.corpus.definitions import find_definition, make_tokenizer
-from nce_lm.corpus.vocabulary import OUT_OF_VOCABULARY, Vocabulary
-from nce_lm.errors import ConfigError, log
-from nce_lm.sources.clean import END, START
-from nce_lm.sources.normalising import plain_spelling
+from nce_lm.io.clean import END, START
+from nce_lm.io.normalising import plain_spelling
 from nce_lm.storage.run import BEST, Run
 from nce_lm.storage.tensors import Arrays
+from nce_lm.text.definitions import find_definition, make_tokenizer
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.vectors.composing import CENTRE, EVIDENCE, SCALE, composed
 from nce_lm.vectors.readers import open_vectors
 from nce_lm.vectors.space import norms

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Doubles, Floats, Ids, Numbers
+from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.config.schema import Config
-from nce_lm.corpus.vocabulary import unigram_of
-from nce_lm.nn.distributions import DISTRIBUTIONS, alias_table
+from nce_lm.nce.distributions import DISTRIBUTIONS, alias_table
 from nce_lm.storage.tensors import Arrays
+from nce_lm.text.vocabulary import unigram_of
 from nce_lm.vectors.subwords import Bags
 
-Spans = tuple[Numbers, int]  # starts and ends in the corpus, and a seed for them
+Spans = tuple[Integers, int]  # starts and ends in the corpus, and a seed for them
 
 # A row that is seen this often in an epoch learns at the rate itself.
 _PIVOT_COUNT = 500
@@ -31,7 +31,7 @@ class Problem:
         self,
         plan: Config,
         corpus: Ids,
-        counts: Numbers,
+        counts: Integers,
         marks: tuple[int, int],
         bags: Bags,
         evidence: Doubles | None = None,
@@ -66,7 +66,7 @@ class Problem:
         kept_to = own + np.arange(len(own))
         self._chances = (keep * 2**30).astype(np.int32), kept_to, aliases.astype(np.int32)
 
-    def sample(self, spans: Numbers, seed: int) -> tuple[Ids, Ids]:
+    def sample(self, spans: Integers, seed: int) -> tuple[Ids, Ids]:
         """The words of those spans that subsampling keeps, and a row of noise for each block."""
         words, noise = core.subsample(
             self._corpus, np.ascontiguousarray(spans), seed, self.end_id, self.draws, *self._chances
@@ -110,7 +110,7 @@ class Solver(ABC):
         return {}
 
 
-def keep_probabilities(counts: Numbers, threshold: float) -> Doubles:
+def keep_probabilities(counts: Integers, threshold: float) -> Doubles:
     """word2vec's subsampling. A threshold of 0 keeps every word."""
     if not threshold:
         return np.ones(len(counts))

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Floats
-from nce_lm.config.names import python_names
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import python_names
+from nce_lm.base.workers import batched_by_size, cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.corpus.encoding import split_tokens
-from nce_lm.corpus.tokenizers import Phrased, Words
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.sources.clean import LINE_END
-from nce_lm.sources.cleaning import clean_string
-from nce_lm.sources.files import PathLike
+from nce_lm.io.clean import LINE_END
+from nce_lm.io.cleaning import clean_string
+from nce_lm.io.files import PathLike
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.tokenizers import Phrased, Words
 from nce_lm.vectors import sets, space, writers
 from nce_lm.vectors.space import WordVectors
-from nce_lm.workers import batched_by_size, cached_property
 
 Sentence = str | Iterable[str]
 Terms = str | Floats | Iterable[str | Floats]

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from nce_lm.base.errors import NceLmError, log
 from nce_lm.config.schema import InputConfig
-from nce_lm.errors import NceLmError, log
-from nce_lm.sources.files import Source, find_sources, mapped, unpack
-from nce_lm.sources.lookalikes import ARCHIVES
-from nce_lm.sources.snapshots import unchanged
+from nce_lm.io.files import Source, find_sources, mapped, unpack
+from nce_lm.io.lookalikes import ARCHIVES
+from nce_lm.io.snapshots import unchanged
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_run
 from nce_lm.vectors import fasttext

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.arrays import Array, Doubles, Flags, Places
-from nce_lm.errors import NceLmError, log
-from nce_lm.sources.lines import read_list
-from nce_lm.sources.normalising import comparable
+from nce_lm.base.arrays import Array, Booleans, Doubles, Indices
+from nce_lm.base.errors import NceLmError, log
+from nce_lm.io.lines import read_list
+from nce_lm.io.normalising import comparable
 from nce_lm.vectors.space import WordVectors, unit
 
 ANALOGY_WORDS = 30_000
@@ -144,7 +144,7 @@ def _accuracy(vectors: WordVectors, items: Analogies) -> dict[str, Any]:
         right[start : start + len(d)] = commonest_form[cosines.argmax(1)] == d
     sections = np.array(items.sections, object)
 
-    def figures(chosen: Flags) -> dict[str, Any]:
+    def figures(chosen: Booleans) -> dict[str, Any]:
         answers = right[chosen[covered]]
         accuracy = float(answers.mean()) if len(answers) else None
         return {"accuracy": accuracy, **_coverage(covered[chosen])}
@@ -160,7 +160,7 @@ def _caseless(words: Sequence[str]) -> dict[str, int]:
 
 def _look_up(
     index: dict[str, int], items: Sequence[Sequence[str]], width: int
-) -> tuple[Flags, Places]:
+) -> tuple[Booleans, Indices]:
     """Which items have all their words there, and those items' rows."""
     rows = np.array(
         [[index.get(comparable(word).upper(), -1) for word in item] for item in items], np.intp
@@ -170,7 +170,7 @@ def _look_up(
     return covered, rows[covered]
 
 
-def _coverage(covered: Flags) -> dict[str, float]:
+def _coverage(covered: Booleans) -> dict[str, float]:
     found = int(covered.sum())
     return {"coverage": found / max(len(covered), 1), "covered": found, "items": len(covered)}
 

@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nce_lm.arrays import Array, Floats, Numbers, Places
-from nce_lm.corpus.tokenizers import Phrased, Tokenizer
-from nce_lm.errors import ConfigError, NceLmError, log
-from nce_lm.sources.clean import SPACE
-from nce_lm.sources.normalising import plain_spelling, with_other_apostrophes
+from nce_lm.base.arrays import Array, Floats, Indices, Integers
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.workers import cached_property
+from nce_lm.io.clean import SPACE
+from nce_lm.io.normalising import plain_spelling, with_other_apostrophes
+from nce_lm.text.tokenizers import Phrased, Tokenizer
 from nce_lm.vectors.subwords import Bags
-from nce_lm.workers import cached_property
 
 Query = list[tuple[int, str]]  # signs and words
 
@@ -45,7 +45,7 @@ class UnknownWord(NceLmError, KeyError):
 class Ngrams(Protocol):
     @property
     def lengths(self) -> range: ...
-    def rows_of(self, words: Sequence[str]) -> tuple[Places, Array]: ...
+    def rows_of(self, words: Sequence[str]) -> tuple[Indices, Array]: ...
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Spelling:
 class WordVectors:
     words: list[str]  # by falling frequency
     matrix: Floats
-    known_counts: Numbers | None = None
+    known_counts: Integers | None = None
     tokenizer: Tokenizer | None = None  # a run's
     spelling: Spelling | None = None
 
     @cached_property
-    def counts(self) -> Numbers:
+    def counts(self) -> Integers:
         """A file has none, so they are guessed by Zipf's law."""
         if self.known_counts is None:
             return _LIKELY_TOP_COUNT // np.arange(1, len(self.words) + 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.arrays import Array, Floats, Ids, Places
+from nce_lm.base.arrays import Array, Floats, Ids, Indices
 
 MAX_NGRAMS = 2_000_000
 
@@ -22,7 +22,7 @@ class Bags(NamedTuple):
     rows: Ids
 
     @classmethod
-    def of(cls, owners: Places, rows: Array, words: int, own_rows: bool) -> "Bags":
+    def of(cls, owners: Indices, rows: Array, words: int, own_rows: bool) -> "Bags":
         """From each n-gram's word and row, or -1. With `own_rows`, word w also has row w, and the
         n-grams' rows come after the words'.
         """
@@ -74,7 +74,7 @@ class Subwords(NamedTuple):
     def with_ngrams_of(self, words: Sequence[str]) -> "Subwords":
         return self._replace(keys=np.union1d(self.keys, self.of(words, self.lengths).keys))
 
-    def rows_of(self, words: Sequence[str]) -> tuple[Places, Places]:
+    def rows_of(self, words: Sequence[str]) -> tuple[Indices, Indices]:
         """The word and the row of each n-gram, or -1 if it has none."""
         owners, keys = ngrams_of(words, self.lengths)
         order = keys.argsort()  # a search in order stays in the cache
@@ -95,7 +95,7 @@ def ngrams_of(
     lengths: range,
     basis: np.unsignedinteger[Any] = _BASIS,
     add_code: Callable[[Array, NDArray[np.uint32]], Array] = _add_code,
-) -> tuple[Places, Array]:
+) -> tuple[Indices, Array]:
     """The word and the hash of each n-gram of each "<word>"."""
     text = "".join(f"<{word}>" for word in words) if lengths else ""
     codes = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from nce_lm import core
-from nce_lm.arrays import Floats, aligned_zeros
+from nce_lm.base.arrays import Floats, aligned_zeros
 from nce_lm.storage.tensors import Arrays
 from nce_lm.vectors.problem import Problem, Solver, Spans
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm import units
-from nce_lm.arrays import Numbers
+from nce_lm.base import units
+from nce_lm.base.arrays import Integers
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.system import allowed_cores, may_use_gpu, tuned_for
 from nce_lm.config.schema import Config, ngram_lengths, settled
-from nce_lm.corpus.preparation import Corpus
 from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
-from nce_lm.errors import ConfigError, NceLmError
-from nce_lm.nn.distributions import DISTRIBUTIONS
+from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run import BEST, VECTORS
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.system import allowed_cores, may_use_gpu, tuned_for
+from nce_lm.text.preparation import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
 from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
 from nce_lm.training.loop import Learner, announce, fit
@@ -90,7 +90,7 @@ def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[s
 
 
 def plan_vectors(
-    config: Config, counts: Numbers, runtime: Processor, *, is_further: bool = False
+    config: Config, counts: Integers, runtime: Processor, *, is_further: bool = False
 ) -> Config:
     """`counts` are the words' in the corpus."""
     settings, tokens = config.vectors, int(counts.sum())

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from nce_lm.arrays import Floats
-from nce_lm.errors import ConfigError, NceLmError, cannot_write, log, suggest
-from nce_lm.outputs import Target, make_folder
-from nce_lm.sources.clean import SPACE
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log, suggest
+from nce_lm.base.system import compressing
+from nce_lm.io.clean import SPACE
+from nce_lm.io.outputs import Target, make_folder
 from nce_lm.storage.run import Run
-from nce_lm.system import compressing
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.space import WordVectors
 

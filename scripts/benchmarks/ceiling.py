@@ -9,11 +9,11 @@ from benchmarks import quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm.config.schema import Config, updated
 from nce_lm.devices.runtime import Runtime
-from nce_lm.inference.evaluation import evaluate
-from nce_lm.nn.noise import NOISES, Statistics
-from nce_lm.nn.shapes import network_weights
-from nce_lm.sources.files import find_sources
-from nce_lm.training.learner import batch_tokens
+from nce_lm.io.files import find_sources
+from nce_lm.lm.nn.shapes import network_weights
+from nce_lm.lm.scoring.evaluation import evaluate
+from nce_lm.lm.training.learner import batch_tokens
+from nce_lm.nce.noise import NOISES, Statistics
 
 _WIDTHS = 64, 128, 256, 512
 

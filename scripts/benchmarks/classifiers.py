@@ -16,7 +16,7 @@ import nce_lm
 from benchmarks import junk, unknown_text
 from benchmarks.harness import NCE_LM, Bench, auc, execute, show
 from benchmarks.scoring import in_turns
-from nce_lm import units
+from nce_lm.base import units
 
 _OPEN_LID = {
     "minCount": 1000,

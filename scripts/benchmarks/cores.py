@@ -5,10 +5,10 @@ import sys
 from itertools import islice
 
 from benchmarks.harness import Bench, show
+from nce_lm.lm.training.learner import batch_tokens, counted_of
+from nce_lm.lm.training.step import batch_of
+from nce_lm.lm.training.trainer import count_corpus
 from nce_lm.training.batches import batches
-from nce_lm.training.language import count_corpus
-from nce_lm.training.learner import batch_tokens, counted_of
-from nce_lm.training.step import batch_of
 
 _WIDTHS = 32, 128
 _STEPS = 20  # timed together, so that the stalls count too

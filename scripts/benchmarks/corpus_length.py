@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm import units
+from nce_lm.base import units
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import updated
 
@@ -17,9 +17,9 @@ import sys, time
 from pathlib import Path
 from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, updated
-from nce_lm.system import allowed_cores
-from nce_lm.corpus.preparation import prepare
-from nce_lm.sources.files import find_sources
+from nce_lm.base.system import allowed_cores
+from nce_lm.text.preparation import prepare
+from nce_lm.io.files import find_sources
 
 start = time.perf_counter()
 sources, config = find_sources(sys.argv[1:2]), updated(Config(), read_settings(Path(sys.argv[2])))

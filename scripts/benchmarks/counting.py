@@ -4,12 +4,12 @@ import math
 import sys
 
 from benchmarks.harness import Bench, execute, show
-from nce_lm import units
+from nce_lm.base import units
 
 _COUNT = """
 import sys, time
 import numpy as np
-from nce_lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.counting import count_ngrams
 
 ids, (tokens, end_id, size, threads) = np.memmap(sys.argv[1], np.int32, "r"), map(int, sys.argv[2:])
 start = time.perf_counter()

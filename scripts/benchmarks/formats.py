@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import NCE_LM, Bench, execute, seconds_of, show
-from nce_lm import units
+from nce_lm.base import units
 
 _LINES, _PAGE_LINES, _SHARD_LINES = 350_000, 20, 20_000
 

@@ -18,7 +18,7 @@ from benchmarks import kenlm
 from benchmarks.decoding import Recording, recordings
 from benchmarks.harness import NCE_LM, Bench, execute, show
 from nce_lm import core
-from nce_lm.units import LN_10
+from nce_lm.base.units import LN_10
 
 _RECOGNISERS = "openai/whisper-tiny", "openai/whisper-base"
 _WEIGHTS = 0.15, 0.1, 0.2  # the default comes first

@@ -8,11 +8,11 @@ import torch
 from benchmarks.harness import Bench, show
 from benchmarks.throughput import SOFTMAXES, Peer, peer_stepper, speeds_of
 from benchmarks.vocabulary_size import zipf_corpus
-from nce_lm import units
+from nce_lm.base import units
 from nce_lm.config.schema import Config
-from nce_lm.corpus.preparation import Corpus
-from nce_lm.training.learner import batch_tokens
-from nce_lm.training.plan import make_plan
+from nce_lm.lm.training.learner import batch_tokens
+from nce_lm.lm.training.plan import make_plan
+from nce_lm.text.preparation import Corpus
 
 _SIZES = 50_000, 250_000, 1_000_000
 _TOKENS = 10**9

@@ -27,20 +27,21 @@ import torch
 from numpy.typing import NDArray
 
 import nce_lm
-from nce_lm import core, units
+from nce_lm import core
+from nce_lm.base import units
+from nce_lm.base.system import allowed_memory
+from nce_lm.base.workers import cached_property
 from nce_lm.cli.train import assigned
 from nce_lm.config.schema import Config, RuntimeConfig, updated
-from nce_lm.corpus.preparation import Corpus, prepare
 from nce_lm.devices.processor import Cores
 from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
-from nce_lm.inference.scoring import Engine
-from nce_lm.sources.files import find_sources
+from nce_lm.io.files import find_sources
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.training.core_learner import can_fuse
+from nce_lm.lm.training.plan import make_plan
+from nce_lm.lm.training.trainer import count_corpus, learner_for
 from nce_lm.storage.run import Run
-from nce_lm.system import allowed_memory
-from nce_lm.training.fused import can_fuse
-from nce_lm.training.language import count_corpus, learner_for
-from nce_lm.training.plan import make_plan
-from nce_lm.workers import cached_property
+from nce_lm.text.preparation import Corpus, prepare
 
 NCE_LM = [sys.executable, "-m", "nce_lm"]
 

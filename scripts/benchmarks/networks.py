@@ -2,7 +2,7 @@
 
 from benchmarks import quality
 from benchmarks.harness import Bench, show
-from nce_lm.nn.networks import NETWORKS
+from nce_lm.lm.nn.networks import NETWORKS
 
 
 def run(bench: Bench) -> None:

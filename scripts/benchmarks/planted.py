@@ -12,7 +12,7 @@ import numpy as np
 
 import nce_lm
 from benchmarks.harness import Bench, auc, show
-from nce_lm.corpus.definitions import is_unspaced
+from nce_lm.text.definitions import is_unspaced
 
 # The corpus's size, how many secrets of each kind it gets, and whether words are tried too.
 _CORPORA = [(800_000, 100, True), (100_000, 15, False), (8_000_000, 200, False)]

@@ -4,7 +4,7 @@ from functools import cache
 
 from benchmarks import kenlm
 from benchmarks.harness import Bench, Trained, show
-from nce_lm import units
+from nce_lm.base import units
 
 
 def run(bench: Bench) -> None:

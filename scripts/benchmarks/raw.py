@@ -12,10 +12,10 @@ from pathlib import Path
 
 from benchmarks import kenlm, scoring
 from benchmarks.harness import NCE_LM, Bench, execute, limit_of, seconds_of, show
-from nce_lm.corpus.encoding import cut_segments
-from nce_lm.corpus.subwords import Pieces
-from nce_lm.sources.cleaning import clean_string
+from nce_lm.io.cleaning import clean_string
 from nce_lm.storage.finding import find_model
+from nce_lm.text.encoding import cut_segments
+from nce_lm.text.subwords import Pieces
 
 _SCORED_BYTES = 12_000_000
 _OPENING = """

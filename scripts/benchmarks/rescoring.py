@@ -9,9 +9,9 @@ from rapidfuzz.distance.Levenshtein import distance
 
 from benchmarks import kenlm, quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
+from nce_lm.base.units import LN_10
+from nce_lm.io.lines import read_list
 from nce_lm.pipelines.tuning import Lists
-from nce_lm.sources.lines import read_list
-from nce_lm.units import LN_10
 
 _FITTED, _MEASURED = "dev-clean", "dev-other"
 _EACH_WAY = "30m"

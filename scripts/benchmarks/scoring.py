@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import kenlm, quality
 from benchmarks.harness import NCE_LM, Bench, seconds_of, show
-from nce_lm import units
+from nce_lm.base import units
 from nce_lm.kenlm import Model
 
 _WORDS = 5_000_000

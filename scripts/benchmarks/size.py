@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import kenlm, pictures, quality
 from benchmarks.harness import NCE_LM, Bench, execute, show
-from nce_lm import units
+from nce_lm.base import units
 from nce_lm.storage.run import COUNTS
 
 _OPTIONS = "--keep-rare", "", "--max-size 25MB", "--max-size 12MB"

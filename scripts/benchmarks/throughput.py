@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Bench, show
 from nce_lm.config.schema import Config
-from nce_lm.corpus.preparation import Corpus
-from nce_lm.nn.networks import NETWORKS
+from nce_lm.lm.nn.networks import NETWORKS
+from nce_lm.lm.training.learner import batch_tokens
+from nce_lm.text.preparation import Corpus
 from nce_lm.training.batches import batches
-from nce_lm.training.learner import batch_tokens
 
 _WINDOW = 32
 _SEQUENCES = 16, 32, 64, 128, 256, 512, 1024, 2048

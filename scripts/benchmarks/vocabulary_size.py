@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.harness import Bench, show
-from nce_lm.corpus.preparation import Corpus
+from nce_lm.text.preparation import Corpus
 
 _SIZES = 10_000, 1_000_000
 _LINES, _LINE_WORDS = 200_000, 20

@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, SAMPLE, TINY, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.config.names import python_names
+from nce_lm.base.names import python_names
 
 SHORT = {"model.dim": 8, "train.epochs": 0.2}
 

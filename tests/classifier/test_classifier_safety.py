@@ -20,8 +20,8 @@ import nce_lm
 from nce_lm.classifier import plan
 from nce_lm.classifier.loading import find_labeller
 from nce_lm.config.schema import InputConfig
+from nce_lm.io.files import find_sources
 from nce_lm.pipelines.labelling import Labelling
-from nce_lm.sources.files import find_sources
 from nce_lm.storage.exported import Exported
 from nce_lm.storage.run import MANIFEST, REPORT
 

@@ -16,7 +16,7 @@ from helpers import ROOT, labelled, run_cli, write, write_labelled
 import nce_lm
 from nce_lm.classifier import copies, examples, fitting, trainer
 from nce_lm.classifier.reading import names_of
-from nce_lm.storage import upgrade
+from nce_lm.storage import migrations
 
 QUICK = "--set", "classifier.pairs=yes", "--set", "classifier.characters=0", "--epochs", 5
 RECORDS = "--field", "text", "--label", "y"
@@ -86,8 +86,8 @@ def test_a_stored_run_is_trained_further_and_measured_on_new_texts(monkeypatch):
     assert trained(*more)["valid"]["examples"] == 400
 
     # A large run has only the lowest of its hashes, so a text with a higher one may be learnt.
-    monkeypatch.setattr(upgrade, "_MAX_STORED_HASHES", 2)
-    lowest = upgrade.upgrade_trained_texts({"hashes": np.array([0.1, 0.5])})
+    monkeypatch.setattr(migrations, "_MAX_STORED_HASHES", 2)
+    lowest = migrations.upgrade_trained_texts({"hashes": np.array([0.1, 0.5])})
     monkeypatch.setattr(copies, "upgrade_trained_texts", lambda _: lowest)
     assert trained(*more, out="other")["valid"]["examples"] == pytest.approx(200, abs=40)
 

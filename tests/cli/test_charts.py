@@ -10,7 +10,7 @@ from helpers import SAMPLE, SMALL_VECTORS, metrics_of, run_cli, stopping_after, 
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nce_lm.charts import draw_curves
+from nce_lm.training.charts import draw_curves
 
 
 def texts_of(svg):
@@ -68,7 +68,7 @@ def test_a_missing_extra_is_named_before_any_work(package, trained, monkeypatch)
     for name in [
         name
         for name in sys.modules
-        if name.startswith((package, "nce_lm.charts", "nce_lm.training.board"))
+        if name.startswith((package, "nce_lm.training.charts", "nce_lm.training.board"))
     ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)

@@ -7,7 +7,7 @@ import torch
 from helpers import run_cli
 
 from nce_lm import checking
-from nce_lm.training import fused
+from nce_lm.lm.training import core_learner
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def test_a_sound_machine_passes_and_is_described():
 
 
 def test_a_device_that_errs_or_fails_is_reported(monkeypatch):
-    monkeypatch.setattr(fused, "LEAST_RELIANCE", -1.0)
+    monkeypatch.setattr(core_learner, "LEAST_RELIANCE", -1.0)
     outcome = run_cli("check", "--device", "cpu", "--precision", "fp32")
     assert (outcome.status, "check failed on cpu" in outcome.err) == (1, True)
     assert "FAILED   it differs too much from the reference in its updates" in outcome.out

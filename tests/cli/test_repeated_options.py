@@ -3,7 +3,7 @@
 import pytest
 from helpers import COMMANDS, SAMPLE, run_cli
 
-from nce_lm.config.names import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
+from nce_lm.base.names import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
 
 SETTINGS = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {"--field", "--label", "--vocab"}
 

@@ -5,9 +5,9 @@ from helpers import SAMPLE, TINY, read_config, run_cli, settings, write
 
 from nce_lm.config.loading import dump_settings, presets
 from nce_lm.config.schema import KEYS, seconds_in
-from nce_lm.nn.networks import NETWORKS
-from nce_lm.nn.noise import NOISES
-from nce_lm.nn.objectives import LOSSES
+from nce_lm.lm.nn.networks import NETWORKS
+from nce_lm.nce.noise import NOISES
+from nce_lm.nce.objectives import LOSSES
 from nce_lm.training.job import read_choices
 
 YAML = (

@@ -12,10 +12,10 @@ from helpers import ROOT, SAMPLE
 from tokenizers import models, pre_tokenizers, trainers
 
 from nce_lm.config.schema import TextConfig
-from nce_lm.corpus.bpe import BYTE_TOKENS, learn_bpe
-from nce_lm.corpus.encoding import split_tokens
-from nce_lm.corpus.subwords import Pieces
-from nce_lm.sources.cleaning import clean_line, clean_string, is_clean
+from nce_lm.io.cleaning import clean_line, clean_string, is_clean
+from nce_lm.text.bpe import BYTE_TOKENS, learn_bpe
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.subwords import Pieces
 
 EVERY = [chr(code) for code in range(1, 0x110000) if not 0xD800 <= code < 0xE000]
 USUAL = [*"aab e  sé'1202.,!京都のж\u200d\u0301🙂²", "'ll", "'re", "the", "a" * 33, "!" * 34]

@@ -14,8 +14,8 @@ from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.features import alphabet, dictionary_of
 from nce_lm.classifier.model import core_of, packed, rows_of, texts_of
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.nn.objectives import nce_loss
-from nce_lm.training.fused import OBJECTIVES
+from nce_lm.lm.training.core_learner import OBJECTIVES
+from nce_lm.nce.objectives import nce_loss
 
 TEXTS = [
     "The cat, the CAT!",

@@ -19,17 +19,17 @@ from helpers import CPU, ROOT, SAMPLE, encoded, random_model, run_cli, vocabular
 import nce_lm
 from nce_lm import core
 from nce_lm.config.schema import ModelConfig, TextConfig
-from nce_lm.corpus import numbering
-from nce_lm.corpus.encoding import split_tokens
-from nce_lm.corpus.tokenizers import Whitespace
-from nce_lm.inference import compiled
-from nce_lm.inference.backend import LogZMethod, Parts
-from nce_lm.inference.compiled import Compiled
-from nce_lm.inference.reference import Reference
-from nce_lm.ngrams.counting import count_ngrams
-from nce_lm.ngrams.pruning import Ranking
-from nce_lm.sources.cleaning import clean_string
+from nce_lm.io.cleaning import clean_string
+from nce_lm.lm.backends import compiled
+from nce_lm.lm.backends.base import LogZMethod, Parts
+from nce_lm.lm.backends.compiled import Compiled
+from nce_lm.lm.backends.pytorch import Reference
+from nce_lm.lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.pruning import Ranking
 from nce_lm.storage.exported import packed_weights
+from nce_lm.text import numbering
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.tokenizers import Whitespace
 
 METHODS = (
     LogZMethod("exact", True),

@@ -25,15 +25,15 @@ import nce_lm
 from nce_lm import core
 from nce_lm.devices import runtime as device
 from nce_lm.devices.processor import Cores
-from nce_lm.ngrams.counting import Counted, count_ngrams
-from nce_lm.ngrams.counts import features_of
-from nce_lm.ngrams.pruning import with_floors
-from nce_lm.nn import networks
+from nce_lm.lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.lm.ngrams.counts import features_of
+from nce_lm.lm.ngrams.pruning import with_floors
+from nce_lm.lm.nn import networks
+from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
+from nce_lm.lm.training.learner import counted_of
+from nce_lm.lm.training.step import batch_of
+from nce_lm.lm.training.torch_learner import PlainLearner
 from nce_lm.training.batches import batches
-from nce_lm.training.fused import FusedLearner, can_fuse
-from nce_lm.training.learner import counted_of
-from nce_lm.training.plain import PlainLearner
-from nce_lm.training.step import batch_of
 
 SIZE = 60
 IDS = zipf_ids(SIZE)

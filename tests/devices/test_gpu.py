@@ -21,8 +21,8 @@ from helpers import (
 import nce_lm
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.runtime import choose_runtime, computing_on
-from nce_lm.nn.noise import Draws
-from nce_lm.training.graphs import GraphedStep
+from nce_lm.lm.training.graphs import GraphedStep
+from nce_lm.nce.noise import Draws
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

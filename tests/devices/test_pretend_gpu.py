@@ -22,11 +22,11 @@ from pretend_cuda import GPU, PretendCuda
 
 import nce_lm
 from nce_lm import checking, core
+from nce_lm.base.system import Place
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.ranks import JoinedRanks
 from nce_lm.devices.runtime import Runtime, computing_on, running
-from nce_lm.system import Place
-from nce_lm.training.plain import PlainLearner
+from nce_lm.lm.training.torch_learner import PlainLearner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py uses the real one")
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore."

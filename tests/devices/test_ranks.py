@@ -20,13 +20,13 @@ from helpers import (
     wait_for,
 )
 
-from nce_lm import system
+from nce_lm.base import system
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.system import Place
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices import runtime as device
 from nce_lm.devices.processor import Ranks
 from nce_lm.devices.runtime import choose_runtime
-from nce_lm.errors import NceLmError
-from nce_lm.system import Place
 
 
 def launch(*arguments):

@@ -8,13 +8,13 @@ import pytest
 import torch
 from helpers import SAMPLE, run_cli, write
 
-from nce_lm import system
+from nce_lm.base import system
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.workers import parallel_map
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices import runtime as device
 from nce_lm.devices.runtime import choose_runtime
-from nce_lm.errors import NceLmError
 from nce_lm.training.loop import ContentionAlarm
-from nce_lm.workers import parallel_map
 
 V1 = "3:cpu,cpuacct:/job\n2:memory:/job"
 

@@ -11,10 +11,10 @@ import pytest
 from helpers import SAMPLE, run_cli, run_process, write
 
 import nce_lm
+from nce_lm.io import records as reader
 from nce_lm.pipelines import ranking
 from nce_lm.pipelines.filter import Criteria
 from nce_lm.pipelines.measures import MEASURES
-from nce_lm.sources import records as reader
 
 GOOD, BAD = "w1 w2", "blorf snee é"
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import PLAIN_CPU, SAMPLE, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.corpus import encoding
 from nce_lm.pipelines.tuning import Lists
+from nce_lm.text import encoding
 
 GOOD, BAD = "w1 w2", "blorf snee é"
 JOB = "--format", "kaldi", "nbest", "--scores", "scores", "--references", "ref"

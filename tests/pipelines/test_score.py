@@ -19,8 +19,8 @@ import numpy as np
 import pytest
 from helpers import COMMAND, PLAIN_CPU, ROOT, SAMPLE, run_cli, run_process, write
 
-from nce_lm.sources import cleaning
-from nce_lm.sources import records as reader
+from nce_lm.io import cleaning
+from nce_lm.io import records as reader
 
 LINES = ["w1 w2 w3", "", "w4 zzz w1 <unk>", "w2"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -219,10 +219,10 @@ def test_against_gives_the_cross_entropy_difference(sample_run):
 
 
 def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
-    for module in ("calibration", "scoring"):
-        monkeypatch.setattr(f"nce_lm.inference.{module}.SHORTLIST_SIZE", 20)
+    for module in ("calibration", "scorer"):
+        monkeypatch.setattr(f"nce_lm.lm.scoring.{module}.SHORTLIST_SIZE", 20)
     monkeypatch.setattr(
-        "nce_lm.inference.compiled._MOST_WORK", 1.6e7
+        "nce_lm.lm.backends.compiled._MOST_WORK", 1.6e7
     )  # so that the ways' paces differ
     run_cli(
         "train",
@@ -248,7 +248,7 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     assert errors.std() == pytest.approx(measured["shortlist_error_sd"], rel=1e-3)
     assert errors.mean() == pytest.approx(measured["shortlist_error_mean"], rel=1e-3)
     assert f"{math.expm1(errors.mean()):+.2%}" in run_cli("info", "-m", "run").out
-    monkeypatch.setattr("nce_lm.inference.scoring._LARGEST_BIAS", 0)
+    monkeypatch.setattr("nce_lm.lm.scoring.scorer._LARGEST_BIAS", 0)
     assert run_cli("info", "-m", "run", "--json").json()["default_log_z"] == "shortlist"
     assert "--log-z exact" in run_cli("score", "-m", "run", "lines.txt").err
     errors = nats("--log-z", "learnt") - exact
@@ -344,9 +344,9 @@ def test_a_program_that_waits_gets_its_answer_and_a_closed_pipe_ends_quietly(com
 
 def test_memory_does_not_grow_with_the_input(trained, monkeypatch):
     monkeypatch.setattr(reader, "BATCH_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.sources.files.BUFFER_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.sources.files._HEAD_BYTES", 20_000)
-    monkeypatch.setattr("nce_lm.corpus.coverage._SAMPLE_SIZE", 100)
+    monkeypatch.setattr("nce_lm.io.files.BUFFER_BYTES", 20_000)
+    monkeypatch.setattr("nce_lm.io.files._HEAD_BYTES", 20_000)
+    monkeypatch.setattr("nce_lm.text.coverage._SAMPLE_SIZE", 100)
     monkeypatch.setattr("nce_lm.cli.streams.write_out", len)
     peaks = []
     for count in (1, 2000, 16_000):

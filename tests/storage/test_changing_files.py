@@ -15,7 +15,7 @@ import pytest
 from helpers import COMMAND, ROOT, run_cli, write
 
 import nce_lm
-from nce_lm.sources import snapshots
+from nce_lm.io import snapshots
 from nce_lm.storage.run import BEST, Run
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
@@ -25,7 +25,7 @@ DATA = bytes(range(256)) * 64
 HOLDER = """
 import sys
 from pathlib import Path
-from nce_lm.sources import snapshots
+from nce_lm.io import snapshots
 snapshots.SMALLEST_SHARED_BYTES = 1
 data = snapshots.map_snapshot(Path("model"))
 print(flush=True)

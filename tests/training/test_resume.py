@@ -23,7 +23,7 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.training.learner import LanguageLearner
+from nce_lm.lm.training.learner import LanguageLearner
 
 SMALL = "--dim", 8, "--epochs", 3, *PLAIN_CPU
 
@@ -104,7 +104,7 @@ def test_a_finished_run_reports_and_changes_nothing():
 def test_resume_finishes_the_closing_evaluation(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            "nce_lm.inference.evaluation.add_up", lambda *_: signal.raise_signal(signal.SIGINT)
+            "nce_lm.lm.scoring.evaluation.add_up", lambda *_: signal.raise_signal(signal.SIGINT)
         )
         train("--test", SAMPLE).refused(130, "SIGINT")
     run_cli("eval", "-m", "run").succeeded()
@@ -274,8 +274,8 @@ def test_a_fixed_gamma_wins_over_the_parents(sample_run):
 
 def test_an_adapted_model_has_a_good_ln_z_and_says_what_it_forgot(monkeypatch):
     """The new text is all of words that were rare in the old, which its shortlist passes over."""
-    for name in ("calibration.SHORTLIST_SIZE", "fitting.QUICK_WORDS"):
-        monkeypatch.setattr(f"nce_lm.inference.{name}", 100)
+    for name in ("scoring.calibration.SHORTLIST_SIZE", "fitting.log_z_head.QUICK_WORDS"):
+        monkeypatch.setattr(f"nce_lm.lm.{name}", 100)
     random = np.random.default_rng(0)
     old = [[f"w{x}" for x in random.zipf(1.2, 10) % 1000] for _ in range(6000)]
     new = [[f"w{x}" for x in random.integers(900, 920, 10)] for _ in range(2000)]

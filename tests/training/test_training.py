@@ -28,9 +28,9 @@ from nce_lm.config.kinds import LANGUAGE_MODEL, refuse_contradictions
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import KEYS, updated, value_of
 from nce_lm.devices.runtime import Runtime
+from nce_lm.lm.training.plan import make_plan
+from nce_lm.lm.training.step import Step
 from nce_lm.training.loop import Budget
-from nce_lm.training.plan import make_plan
-from nce_lm.training.step import Step
 
 BARE = "--ngrams", 0  # where the counts alone would pass the test
 

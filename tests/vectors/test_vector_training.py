@@ -28,7 +28,7 @@ from helpers import (
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.corpus import phrases
+from nce_lm.text import phrases
 from nce_lm.vectors import trainer
 from nce_lm.vectors.batched import Batched
 from nce_lm.vectors.readers import open_vectors

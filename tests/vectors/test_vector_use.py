@@ -16,7 +16,7 @@ from helpers import run_cli, write
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.sources import snapshots
+from nce_lm.io import snapshots
 from nce_lm.vectors import sets
 from nce_lm.vectors.readers import open_vectors
 

@@ -1,0 +1,122 @@
+"""Fingerprints by which a model recognises its training files, without holding any of their text.
+
+A fingerprint is one bit of the hash of each of 64 lines, which are evenly spaced over the start of
+a file. Half of all possible lines have any given bit, so a fingerprint cannot confirm a line, even
+to someone who knows the other 63. A checksum of the file could.
+
+The bits come from clean text. So a file is recognised whatever its name, compression, encoding or
+format, and also in the middle of a stream of other text.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from nce_lm.base.errors import NceLmError
+from nce_lm.config.schema import InputConfig
+from nce_lm.io.cleaning import Damage
+from nce_lm.io.files import Source
+from nce_lm.io.records import Opened
+
+_SAMPLED_LINES = 64
+# Up to 1,024 lines are spanned, so that a licence at the top of two files does not make them alike.
+_LARGEST_STRIDE = 16
+_ENOUGH_BYTES = 1 << 18  # With long lines, less is spanned, so that a file is recognised early.
+_FEWEST_DISTINCT_LINES = 32  # Other repetitive text could match a sample with fewer by chance.
+_MOST_FILES = 1000
+
+
+class Fingerprint(NamedTuple):
+    stride: int  # from one sampled line to the next
+    bits: int  # The lowest is the first line's.
+
+
+def fingerprints_of(
+    sources: Sequence[Source], config: InputConfig, normalise: Callable[[bytes], bytes]
+) -> list[Fingerprint]:
+    """Return the fingerprints of those sources that are files, reading only the start of each.
+
+    A file that is too short for one is joined to the files that follow it. `normalise` turns clean
+    text into the text that the model scores.
+    """
+    fingerprints: list[Fingerprint] = []
+    lines: list[bytes] = []
+    for source in islice((x for x in sources if x.is_file), _MOST_FILES):
+        try:
+            own_lines = _first_lines(source, config, normalise)
+        except NceLmError:  # Training takes lines of any length, but `filter` could not read it.
+            own_lines = []
+        lines = own_lines if len(own_lines) >= _SAMPLED_LINES else lines + own_lines
+        if len(lines) < _SAMPLED_LINES:
+            continue
+        stride = len(lines) // _SAMPLED_LINES
+        sample = lines[::stride][:_SAMPLED_LINES]
+        if len(set(sample)) >= _FEWEST_DISTINCT_LINES:
+            (bits,) = _windows(_bits_of(sample), stride=1)
+            fingerprints.append(Fingerprint(stride, int(bits)))
+        lines = []
+    return fingerprints
+
+
+class Recogniser:
+    """Looks for fingerprints in a text that arrives in batches."""
+
+    def __init__(self, fingerprints: Iterable[Fingerprint]) -> None:
+        self._wanted: dict[int, list[int]] = {}
+        for stride, bits in fingerprints:
+            if not (1 <= stride <= _LARGEST_STRIDE and 0 <= bits < 1 << _SAMPLED_LINES):
+                raise ValueError("a fingerprint is out of range")
+            self._wanted.setdefault(stride, []).append(bits)
+        self._recent_bits = np.zeros(0, np.uint64)
+
+    def finds_file_in(self, text: bytes) -> bool:
+        """Take the next lines of clean text, and return whether they complete a fingerprint."""
+        bits = np.append(self._recent_bits, _bits_of(_lines_of(text)))
+        self._recent_bits = bits[-_SAMPLED_LINES * _LARGEST_STRIDE :]
+        if len(bits) < _SAMPLED_LINES:
+            return False
+        return any(
+            np.isin(_windows(bits, stride), np.array(wanted, np.uint64)).any()
+            for stride, wanted in self._wanted.items()
+        )
+
+
+def _first_lines(
+    source: Source, config: InputConfig, normalise: Callable[[bytes], bytes]
+) -> list[bytes]:
+    """Return as many of a file's first lines as a fingerprint may span."""
+    lines: list[bytes] = []
+    size = 0
+    for batch in Opened(source, config, warns=False).batches():
+        for text in filter(None, batch.texts(config, Damage())):
+            for line in _lines_of(normalise(text)):
+                lines.append(line)
+                size += len(line)
+                is_large = len(lines) >= _SAMPLED_LINES and size >= _ENOUGH_BYTES
+                if is_large or len(lines) == _SAMPLED_LINES * _LARGEST_STRIDE:
+                    return lines
+    return lines
+
+
+def _lines_of(text: bytes) -> list[bytes]:
+    """Return the lines of clean text that are not blank."""
+    return list(filter(None, text.split(b"\n")))
+
+
+def _bits_of(lines: list[bytes]) -> NDArray[np.uint64]:
+    hashes = np.fromiter(map(xxh3_64_intdigest, lines), np.uint64, len(lines))
+    return hashes & np.uint64(1)
+
+
+def _windows(bits: NDArray[np.uint64], stride: int) -> NDArray[np.uint64]:
+    """Return, for each line, the fingerprint of the sample that starts there, if it is complete."""
+    windows, width = bits, 1
+    while width < _SAMPLED_LINES:  # Each round joins two windows into one of twice the width.
+        offset = width * stride
+        windows = windows[:-offset] | windows[offset:] << np.uint64(width)
+        width *= 2
+    return windows

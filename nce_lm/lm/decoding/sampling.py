@@ -1,0 +1,119 @@
+"""Samples text from a model's exact probabilities."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from nce_lm.base.arrays import Array, Booleans, Indices, Integers
+from nce_lm.config.schema import Sampling
+from nce_lm.io.clean import LINE_END
+from nce_lm.io.cleaning import clean_string
+from nce_lm.lm.backends.base import Backend, LogZMethod, Network
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.text.coverage import Coverage
+from nce_lm.text.encoding import split_tokens
+
+_MAX_SEQUENCES = 64
+_MAX_SCORES = 1 << 22
+
+# Reads [words, lines] more, and gives every word's log-probability after the lines that go on.
+_Read = Callable[[Integers, Indices], Array]
+
+
+def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """Lines that begin with the prompt or, if the model reads backwards, end with it. Each has its
+    own random numbers, whatever the count.
+    """
+    tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
+    text = tokenizer.visible(clean_string(prompt.replace("\n", " "), "the prompt"))
+    parts = split_tokens(text, tokenizer)
+    tokens = [token for part in parts for token in part if token != LINE_END]
+    coverage = Coverage(vocabulary)
+    coverage.count(ids := coverage.ids_of(tokens))
+    coverage.warn("the prompt")
+    method = -1 if tokenizer.config.reverse else 1
+    history = np.append(vocabulary.end_id, vocabulary.known(ids)[::method])
+    barred = np.zeros(len(vocabulary), bool)
+    if tokens and prompt[-1].isspace() and method > 0:  # a subword must not extend a whole word
+        barred[:] = [tail[:1] != " " for tail in tokenizer.tails_of(vocabulary.words)]
+        barred[vocabulary.end_id] = False
+    seed = np.random.SeedSequence(sampling.seed)
+    randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
+    sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
+    while batch := list(islice(randoms, sequences)):
+        for line in _continuations(engine, history, barred, batch, sampling):
+            yield tokenizer.join(
+                [*tokens[::method], *(vocabulary.words[x] for x in line)][::method]
+            )
+
+
+def _continuations(
+    engine: Engine,
+    history: Integers,
+    barred_first: Booleans,
+    randoms: list[np.random.Generator],
+    sampling: Sampling,
+) -> list[list[int]]:
+    vocabulary, backend = engine.run.vocabulary, engine.stepping_backend
+    read = (_reader if isinstance(backend, Network) else _mixed_reader)(backend, len(randoms))
+    lines: list[list[int]] = [[] for _ in randoms]
+    inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
+    for step in range(sampling.max_tokens):
+        scores = read(inputs, going)
+        if sampling.no_unk or not vocabulary.counts[vocabulary.unk_id]:
+            scores[:, vocabulary.unk_id] = -math.inf
+        if step == 0:
+            scores[:, barred_first] = -math.inf
+        engine.refuse_non_finite(float(scores.max()))
+        inputs = np.full((1, len(lines)), vocabulary.end_id)
+        inputs[0, going] = [
+            choose(x, randoms[line].random(), sampling)
+            for x, line in zip(scores, going, strict=True)
+        ]
+        going = np.flatnonzero(inputs[0] != vocabulary.end_id)
+        for line in going:
+            lines[line].append(int(inputs[0, line]))
+        if not len(going):
+            break
+    return lines
+
+
+def _reader(network: Backend, lines: int) -> _Read:
+    assert isinstance(network, Network)
+    latest, memory = network.blank_history(lines), None
+
+    def read(inputs: Integers, going: Indices) -> Array:
+        nonlocal latest, memory
+        for words in inputs.astype(np.int32):
+            latest = np.column_stack([latest[:, 1:], words])
+            hidden, memory = network.read(latest, memory)
+        return network.distributions(hidden[going], latest[going])
+
+    return read
+
+
+def _mixed_reader(backend: Backend, lines: int) -> _Read:
+    step, states = backend.stepper(LogZMethod("learnt")), [backend.start] * lines
+
+    def read(inputs: Integers, going: Indices) -> Array:
+        for line in going:
+            for word in inputs[:, line].tolist():
+                states[line] = step(states[line], word)[1]
+        return backend.next_log_probs([states[line] for line in going])
+
+    return read
+
+
+def choose(scores: Array, point: float, sampling: Sampling) -> int:
+    """A word, given a point that is uniform in [0, 1)."""
+    if sampling.temperature == 0:
+        return int(scores.argmax())
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores.astype(float) - scores.max()) / sampling.temperature)
+    order = np.argsort(-weights, kind="stable") if sampling.top_p < 1 else np.arange(len(weights))
+    sums = weights[order].cumsum()
+    # The nucleus is the fewest words that hold top_p of the mass.
+    mass = sums[sums.searchsorted(sampling.top_p * sums[-1])]
+    return int(order[sums.searchsorted((1 - point) * mass)])

@@ -1,0 +1,261 @@
+"""`nce-lm export --format arpa`: Kneser-Ney on the counts, improved by the network, and pruned."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nce_lm.base import units
+from nce_lm.base.arrays import Doubles, Ids
+from nce_lm.base.errors import ConfigError, log
+from nce_lm.base.progress import task
+from nce_lm.base.system import allowed_memory, compressing
+from nce_lm.base.workers import cached_property
+from nce_lm.config.schema import InputConfig
+from nce_lm.io.clean import END
+from nce_lm.io.files import Source
+from nce_lm.io.outputs import Target
+from nce_lm.lm.backends.mixture import MixedEngine
+from nce_lm.lm.export.distillation import Teacher, sample_text
+from nce_lm.lm.export.packing import judging_text, sample_for, without_rare
+from nce_lm.lm.ngrams.arpa import arpa_text
+from nce_lm.lm.ngrams.backoff import Backoff, Listing, Rows
+from nce_lm.lm.ngrams.blending import Blend, SoftTargets
+from nce_lm.lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.counts import NONE
+from nce_lm.lm.ngrams.kneser_ney import Tallies
+from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.storage.run import Run
+from nce_lm.text.subwords import Pieces
+
+_USUAL_ORDER, _KENLM_ORDERS, _MOST_ORDER = 3, range(2, 7), 8
+_SAMPLED_TOKENS = 100_000, 10_000_000  # twice the corpus, within these
+_BYTES_PER_NGRAM = 200  # of memory
+_NEMO_OFFSET = 100
+_IDS = 1 << 16  # that are looked up at once
+_FITTED_TOKENS = 20_000
+_TRIES_TO_FILL, _FULL = 4, 0.97
+
+
+@dataclass(frozen=True)
+class _Ranked:
+    """A model with n-grams to spare."""
+
+    model: Backoff
+    unigram: Doubles
+    ngrams: int  # how many it is to have, beyond the words
+
+    def best(self, count: float) -> Backoff:
+        """At most that many n-grams."""
+        if count >= len(self._falling):
+            return self.model
+        return self.model.only([x > self._falling[max(int(count), 0)] for x in self._worths])
+
+    @cached_property
+    def _worths(self) -> list[Doubles]:
+        return self.model.worths(self.unigram)
+
+    @cached_property
+    def _falling(self) -> Doubles:
+        return -np.sort(-np.concatenate([np.zeros(0), *self._worths[1:]]))
+
+
+def export_arpa(
+    engine: Engine,
+    target: Target,
+    order: int | None = None,
+    max_size: int | None = None,
+    valid: Sequence[Source] = (),
+    reading: InputConfig = InputConfig(),  # noqa: B008
+    keep_rare: bool = False,
+    for_nemo: bool = False,
+) -> dict[str, Any]:
+    """Returns what `export --json` prints."""
+    run, path, ids, whole = engine.run, target.path, None, engine
+    order = _checked_order(engine, order)
+    names = _nemo_names(run) if for_nemo else {}
+    compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
+    with target.writing() as draft:
+        engine = engine if keep_rare else without_rare(engine, draft.parent)
+        _refuse_if_too_large(engine, order)
+        vocabulary = engine.run.vocabulary
+        if valid or run.splits():
+            with judging_text(engine, valid, reading) as (text, _):
+                ids = vocabulary.known(sample_for(engine, text).ids)
+        else:
+            log.info(f"{run.path} has no held-out text. With --valid, its network would help.")
+        convert = _of_mixture if isinstance(engine, MixedEngine) else _of_model
+        ranked, plain = convert(engine, whole, order, ids, draft.parent)
+        with task("Writing"):
+            words = [names.get(x, x) for x in vocabulary.words]
+            model = _written_within(max_size or math.inf, ranked, words, draft, path.suffix)
+    if not (run.tokenizer.gives_words or for_nemo):
+        log.info("Its words are the model's subwords, so text for it must be cut into those.")
+    counts = [len(keys) + (not level) for level, keys in enumerate(model.listing.keys)]
+    facts = {"path": str(path), "bytes": path.stat().st_size, "order": order}
+    perplexity = (
+        None if ids is None else model.perplexity(_ngrams_of(ids, order, vocabulary.end_id))
+    )
+    figures = {"perplexity": perplexity, "perplexity_kneser_ney": plain}
+    return facts | {"ngrams": sum(counts), "ngrams_by_order": counts} | figures
+
+
+def _of_model(
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
+) -> tuple[_Ranked, float | None]:
+    """And the perplexity that the counts alone would give. `whole` still has the rare n-grams."""
+    vocabulary = engine.run.vocabulary
+    counts = engine.parts.counts or _sampled_counts(engine, order, folder)
+    with task("Smoothing"):
+        tallies = Tallies.of(counts, order)
+        plain = SoftTargets.of(tallies).blended(Blend())
+    ranked = partial(_Ranked, unigram=vocabulary.unigram(), ngrams=plain.listing.ngrams)
+    if ids is None:
+        return ranked(plain), None
+    before = plain.perplexity(rows := _ngrams_of(ids, order, vocabulary.end_id))
+    if not plain.listing.ngrams:
+        return ranked(plain), before
+    soft_targets = _taught(engine, whole, tallies)
+    with task("Blending"):
+        blend = soft_targets.fitted(_ngrams_of(ids[:_FITTED_TOKENS], order, vocabulary.end_id))
+        improved = ranked(soft_targets.blended(blend))
+        after = improved.best(improved.ngrams).perplexity(rows)
+    return improved if after < before else ranked(plain), before
+
+
+def _taught(engine: Engine, whole: Engine, tallies: Tallies) -> SoftTargets:
+    counted = tallies.listing
+    teacher, levels = Teacher(engine.network, tallies), range(1, counted.order)
+    with task("Finding new bigrams", 1) as update:
+        rows = [[counted.rows(level)] for level in levels]
+        new = teacher.new_bigrams(update)
+        if counts := whole.parts.counts:  # none that was left out may come back
+            own = engine.run.vocabulary.places_in(whole.run.vocabulary)[new].T.ravel()
+            times = (
+                counts.look_up(x).times[0, 1::2] for x in np.split(own, range(_IDS, len(own), _IDS))
+            )
+            new = new[:, np.concatenate([*times]) == 0]
+        rows[0].append(new)
+        listing = Listing.of(counted.size, counted.end_id, rows)
+        tallies, taught = tallies.within(listing), [np.zeros(counted.size)]
+    for level in levels:
+        with task(f"Asking the network about {level + 1}-grams", 1) as update:
+            taught.append(teacher.chances(listing, level, update))
+        engine.refuse_non_finite(float(taught[-1].sum()))
+    return SoftTargets.of(tallies, taught)
+
+
+def _sampled_counts(engine: Engine, order: int, folder: Path) -> Trie:
+    vocabulary, (fewest, most) = engine.run.vocabulary, _SAMPLED_TOKENS
+    tokens = min(max(2 * engine.run.manifest["corpus_tokens"], fewest), most)
+    with task("Sampling text", tokens) as update:
+        ids = sample_text(engine.network, tokens, update)
+    shape = max(order, 2), vocabulary.end_id, len(vocabulary)
+    return count_ngrams(ids, *shape, threads=engine.threads, folder=folder)
+
+
+def _of_mixture(
+    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
+) -> tuple[_Ranked, None]:
+    """Any n-gram that a part lists gets the mixture of the parts' probabilities."""
+    assert isinstance(engine, MixedEngine) and isinstance(whole, MixedEngine)
+    joint, parts = engine.run.vocabulary, engine.backend.parts
+    models, rows = [], [list[Rows]() for _ in range(1, order)]
+    for member, uncut, part in zip(engine.own_members(), whole.own_members(), parts, strict=True):
+        own = min(order, member.parts.config.ngrams or order)
+        ranked, _ = _of_model(member, uncut, own, None if ids is None else part.ids[ids], folder)
+        models.append(model := ranked.best(ranked.ngrams))
+        for level in range(1, own):
+            rows[level - 1].append(
+                member.run.vocabulary.places_in(joint)[model.listing.rows(level)]
+            )
+    with task("Mixing"):
+        listing, chances = Listing.of(len(joint), joint.end_id, rows), []
+        for ngrams in map(listing.rows, range(order)):
+            chances.append(np.zeros(ngrams.shape[1]))
+            for weight, part, model in zip(engine.weights, parts, models, strict=True):
+                shares = weight * np.exp(part.log_shares)[ngrams[-1]]
+                chances[-1] += shares * model.chances_of(part.ids[ngrams])
+    return _Ranked(Backoff(listing, chances), joint.unigram(), listing.ngrams), None
+
+
+def _written_within(
+    size: float, ranked: _Ranked, words: list[str], path: Path, ending: str
+) -> Backoff:
+    """How well it compresses is known only once it is written."""
+
+    def write(count: float) -> tuple[Backoff, int]:
+        with compressing(path, ending) as file:
+            file.writelines(arpa_text(model := ranked.best(count), words))
+        return model, path.stat().st_size
+
+    if size == math.inf:
+        return write(ranked.ngrams)[0]
+    if (least := write(0)[1]) > size:
+        smallest = units.size_at_least(least)
+        raise ConfigError(
+            f"the words alone take {smallest} in this file, and would be a poor model. Raise "
+            f"--max-size to at least {smallest}, or train with a lower --max-vocab."
+        )
+    count, tries = (size - least) / 25, 0
+    while True:
+        model, written = write(count := min(count, ranked.ngrams))
+        is_enough = written > _FULL * size or count == ranked.ngrams or tries >= _TRIES_TO_FILL
+        if written <= size and is_enough:
+            return model
+        count, tries = count * 0.99 * (size - least) / max(written - least, 1), tries + 1
+
+
+def _nemo_names(run: Run) -> dict[str, str]:
+    """NeMo's subword decoders spell each token as one character, by its id."""
+    if not isinstance(run.tokenizer, Pieces) or run.config.text.tokenizer == "bpe":
+        raise ConfigError(
+            f"{run.path} lacks the recogniser's tokens, which NeMo goes by. Train with "
+            "--tokenizer tokenizer.model, which is in the .nemo archive."
+        )
+    if max((ids := run.tokenizer.ids).values()) + _NEMO_OFFSET >= 0xD800:
+        raise ConfigError(f"{run.path} has more tokens than NeMo's characters can spell.")
+    marks = END, run.vocabulary.unk
+    return {token: chr(_NEMO_OFFSET + n) for token, n in ids.items() if token not in marks}
+
+
+def _checked_order(engine: Engine, order: int | None) -> int:
+    run = engine.run
+    if run.config.text.reverse:
+        raise ConfigError(
+            f"{run.path} reads each line from its end, and an ARPA file is read from the start. "
+            "Export a model that was trained without --reverse."
+        )
+    most = max(x.parts.config.ngrams or _MOST_ORDER for x in engine.own_members())
+    order = min(_USUAL_ORDER, most) if order is None else order
+    if not 1 <= order <= most:
+        cause = f", since {run.path} has no longer counts" if most < _MOST_ORDER else ""
+        raise ConfigError(f"--order must be from 1 to {most}{cause}.")
+    if order not in _KENLM_ORDERS:
+        log.warning("KenLM, as it is usually built, reads only orders from 2 to 6.")
+    return order
+
+
+def _refuse_if_too_large(engine: Engine, order: int) -> None:
+    tries = [x.parts.counts for x in engine.own_members() if x.parts.counts]
+    if (needed := _BYTES_PER_NGRAM * sum(sum(x.sizes[:order]) for x in tries)) > allowed_memory():
+        raise ConfigError(
+            f"an ARPA file of order {order} would need about {units.size(needed)} of memory to "
+            "make, which is more than there is. Lower --order, or first export with a --max-size "
+            "and convert that file."
+        )
+
+
+def _ngrams_of(ids: Ids, order: int, end_id: int) -> Rows:
+    """That end at each token. None reaches back beyond the start of its line."""
+    text = np.pad(ids, (order - 1, 0), constant_values=end_id)
+    rows = np.array([text[at : at + len(ids)] for at in range(order)])
+    for at in range(order - 3, -1, -1):
+        rows[at, (rows[at + 1] == end_id) | (rows[at + 1] == NONE)] = NONE
+    return rows

@@ -1,0 +1,232 @@
+"""`nce-lm interpolate`: checks that models can be mixed, fits their weights, and stores them."""
+
+import math
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nce_lm.base.arrays import Doubles
+from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log
+from nce_lm.base.progress import task
+from nce_lm.config.kinds import MIXTURE
+from nce_lm.config.schema import Config, TextConfig
+from nce_lm.io.files import Source, name_of
+from nce_lm.io.lines import read_for_scoring
+from nce_lm.io.outputs import make_folder, remove_drafts, taking_turns
+from nce_lm.io.snapshots import unchanged
+from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.backends.kenlm_file import Foreign, is_foreign
+from nce_lm.lm.backends.loading import engines
+from nce_lm.lm.backends.mixture import Member, Mixed, Widened, joint_vocabulary, vocabulary_of
+from nce_lm.lm.scoring.evaluation import add_up
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.storage.exported import copy_as_one_file, is_exported
+from nce_lm.storage.finding import find_model
+from nce_lm.storage.migrations import FORMAT_VERSION
+from nce_lm.storage.run import MANIFEST, NEXT, Run, lexicon_files
+from nce_lm.text.encoding import EncodedText, encode_for_scoring
+from nce_lm.text.tokenizers import Tokenizer, Whitespace
+from nce_lm.text.vocabulary import Vocabulary
+
+_TEXT_BYTES = 400_000  # of a longer text, a sample is used
+_MOST_ROUNDS = 1000
+_LEAST_GAIN = 1e-9  # nats a token, for another round
+_SUBWORD = re.compile(r"^[▁Ġ]|^##\w|\w(@@|</w>)$").search
+_SHARED_SUBWORDS = 0.9  # of an n-gram model's tokens, by their frequency
+
+
+def interpolate(
+    paths: Sequence[Path],
+    out: Path,
+    valid: Sequence[Source],
+    weights: Sequence[float] | None,
+    config: Config,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Returns the mixture's report."""
+    if len(paths) < 2:
+        raise ConfigError("a mixture needs two models or more.")
+    if not (valid or weights):
+        raise ConfigError("give text to fit the weights to as --valid, or give them as --weights.")
+    weights = _normalised(weights, len(paths)) if weights else None
+    _refuse_losing(out, [*paths, *(x.path for x in valid if x.path)], overwrite)
+    runs = {path: _trained(path) for path in paths if not is_foreign(path)}
+    with engines([*runs.values()], config.runtime) as loaded, ExitStack() as stack:
+        own = dict(zip(runs, loaded, strict=True))
+        foreign_files = stack.enter_context(ExitStack())  # They are loaded now, and copied later.
+        for path in paths:
+            if path not in runs:
+                foreign_files.enter_context(unchanged(path, path))
+        with task("Loading"):
+            members = [own.get(path) or Foreign(path, str(path)) for path in paths]
+        tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
+        joint = joint_vocabulary(members, tokenizer.unk)
+        joint = replace(joint, takes_respellings=tokenizer.config.normalise)
+        texts, report = {}, dict[str, Any](valid=None, test=None)
+        if valid:
+            whole = read_for_scoring(valid, config.input, tokenizer.config, 1)
+            texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
+            text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
+            method = LogZMethod("exact", config.eval.oov_penalty)
+            with task("Evaluating", len(text.ids)) as update:
+                weights, figures = _measured(
+                    members, joint, text, method, weights, name_of(valid), update
+                )
+            report |= figures
+        assert weights
+        parts, copies = _stored_parts(paths, members, weights)
+        manifest = {"kind": MIXTURE.name, "folded": joint.folded, "parts": parts}
+        manifest |= {"sources": None, "corpus_tokens": None}
+        settings = replace(Config(), text=tokenizer.config, eval=config.eval)
+        read = [x for path in paths for x in (runs[path].files() if path in runs else [path])]
+        made_from = [*read, *(x.origin for x in valid)]
+        try:
+            make_folder(out, made_from)
+        except OSError as error:
+            raise cannot_write(out, error) from None
+        stack.enter_context(taking_turns(out))  # Another process may be writing a mixture there.
+        remove_drafts(out)
+        Run(out).move_up()
+        stack.callback((run := Run(out, is_next=True)).remove_if_useless)
+        with task("Copying the parts"):
+            run.begin(
+                manifest, settings, lexicon_files(tokenizer, joint) | copies, texts, made_from
+            )
+        foreign_files.close()
+        facts = {"format_version": FORMAT_VERSION, "run": str(out), "vocabulary_size": len(joint)}
+        return run.save_report(facts | {"weights": weights} | report)
+
+
+def fit_weights(log_probs: Doubles) -> list[float]:
+    """For [parts, tokens], by expectation and maximisation. The likelihood is concave."""
+    chances = np.exp(log_probs - log_probs.max(0))
+    weights, before = np.full(len(chances), 1 / len(chances)), -math.inf
+    for _ in range(_MOST_ROUNDS):
+        mixed = weights @ chances
+        if (likelihood := np.log(mixed).mean()) < before + _LEAST_GAIN:
+            break
+        weights, before = weights * (chances / mixed).mean(1), likelihood
+    return [float(weight) for weight in weights / weights.sum()]
+
+
+def _measured(
+    members: list[Member],
+    joint: Vocabulary,
+    text: EncodedText,
+    method: LogZMethod,
+    weights: list[float] | None,
+    name: str,
+    update: Callable[[float], object],
+) -> tuple[list[float], dict[str, Any]]:
+    """The weights, fitted unless they are given, and the figures of the mixture and its parts."""
+    parts, stretches = [Widened(member, joint) for member in members], []
+    for each in Mixed(parts, [1] * len(parts), joint).answers_of_parts(text, method):
+        stretches.append(each)
+        update(sum(len(each[0].log_probs) for each in stretches))
+    weights = weights or fit_weights(np.hstack([[x.log_probs for x in each] for each in stretches]))
+    mixed = Mixed(parts, weights, joint)
+    alone = [add_up(mixed, joint, text, own, name) for own in zip(*stretches, strict=True)]
+    together = add_up(mixed, joint, text, map(mixed.mixed, stretches))
+    return weights, {"valid": asdict(together), "perplexities": [x.perplexity for x in alone]}
+
+
+def _normalised(weights: Sequence[float], count: int) -> list[float]:
+    if len(weights) != count:
+        raise ConfigError(f"--weights has {len(weights)} for {count} models. Give one for each.")
+    if not (min(weights) >= 0 and 0 < (total := sum(weights)) < math.inf):
+        raise ConfigError("--weights must be finite numbers, 0 or more, and not all 0.")
+    if abs(total - 1) > 0.01:
+        log.warning(f"the weights add up to {total:g}, so each is divided by that.")
+    return [weight / total for weight in weights]
+
+
+def _trained(path: Path) -> Run:
+    if path.is_file() and not is_exported(path):
+        raise NceLmError(
+            f"{path} is not a model. Name a run's folder, an exported file, or an ARPA or KenLM "
+            "file. Text to fit the weights to goes after --valid."
+        )
+    if (run := find_model(path, "interpolate")).kind is MIXTURE:
+        sources = ", ".join(part["source"] for part in run.manifest["parts"])
+        raise ConfigError(f"{path} is a mixture itself. Name its parts instead: {sources}.")
+    return run
+
+
+def _common_tokenizer(members: dict[Path, Member]) -> Tokenizer:
+    """Parts share out the probability of one next token, so all must cut a line alike."""
+    own = {path: x.run.tokenizer for path, x in members.items() if isinstance(x, Engine)}
+    rules = {path: (x.config.lowercase, x.config.normalise) for path, x in own.items()}
+    first = max(own, key=rules.__getitem__, default=next(iter(members)))
+    tokenizer = own.get(first) or Whitespace(TextConfig("whitespace"))
+    settings, words = tokenizer.config, vocabulary_of(members[first])
+    cases = {vocabulary_of(member).case: path for path, member in members.items()}
+    for path, member in members.items():
+        other, theirs = own.get(path), vocabulary_of(member)
+        if other and (type(other), other.definition) != (type(tokenizer), tokenizer.definition):
+            same = settings.tokenizer if not tokenizer.definition else first / "tokenizer.json"
+            cause = f"they cut text into different tokens. Train the second with --tokenizer {same}"
+        elif (other.config.reverse if other else False) != settings.reverse:
+            cause = "only one reads each line from its end. `nce-lm rescore` can weigh both"
+        elif theirs.case == "upper" and "lower" in cases:
+            first = cases["lower"]
+            cause = "their words are in different letter cases. Make both from text in one case"
+        elif (
+            settings.lowercase and theirs.case != "lower" and not (other and other.config.lowercase)
+        ):
+            cause = "only the first ignores letter case. Use --lowercase for both, or for neither"
+        elif not (other or tokenizer.gives_words) and (
+            theirs.unigram() @ (theirs.places_in(words) >= 0) < _SHARED_SUBWORDS
+        ):
+            cause = "the first predicts subwords and the second words. Train one on whole words"
+        elif tokenizer.gives_words and _unit_of(words) != _unit_of(theirs):
+            cause = f"the first predicts {_unit_of(words)} and the second {_unit_of(theirs)}. "
+            cause += "Make both from text that is cut alike"
+        else:
+            continue
+        raise ConfigError(f"{first} and {path} cannot be mixed: {cause}.")
+    return tokenizer
+
+
+def _unit_of(vocabulary: Vocabulary) -> str:
+    """An ARPA file does not say what its words are, but each kind of subword has its mark."""
+    words, shares = vocabulary.words, vocabulary.unigram()
+    if shares @ [bool(_SUBWORD(x)) for x in words] > 0.01 or "<0xE3>" in vocabulary:
+        return "subwords"
+    is_long = [len(x) > 1 and x[0] != "<" for x in words]
+    return "words" if shares @ is_long > 0.01 else "characters"
+
+
+def _stored_parts(
+    paths: Sequence[Path], members: list[Member], weights: list[float]
+) -> tuple[list[dict[str, Any]], dict[str, Callable[[Path], object]]]:
+    """What the manifest says of each, and how its copy is written."""
+    parts, files = [], dict[str, Callable[[Path], object]]()
+    for number, (path, member, weight) in enumerate(zip(paths, members, weights, strict=True), 1):
+        if isinstance(member, Engine):
+            name, arch = f"part-{number}.ncelm", str(member.parts.config.arch)
+            files[name] = partial(copy_as_one_file, member.run)
+        else:
+            name, arch = f"part-{number}.kenlm", ""
+            files[name] = partial(shutil.copyfile, path)
+        parts.append({"file": name, "source": str(path), "arch": arch or None, "weight": weight})
+    return parts, files
+
+
+def _refuse_losing(out: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Only an earlier mixture is replaced or, if the user says so, a run."""
+    if not out.exists() or (out.is_dir() and {x.name for x in out.iterdir()} <= {NEXT}):
+        return
+    is_run = (run := Run(out)).has(MANIFEST)
+    if not (is_run and (overwrite or run.kind is MIXTURE)):
+        way_out = "Name a new folder" + ", or add --overwrite" * is_run
+        raise ConfigError(f"--out {out} is there already, and is no mixture. {way_out}.")
+    for path in inputs:
+        if out.resolve() in (path.resolve(), path.resolve().parent):
+            raise ConfigError(f"--out {out} would replace {path}. Name a new folder.")

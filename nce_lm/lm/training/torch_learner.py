@@ -1,0 +1,106 @@
+"""Training in torch: any model, on any device, with any number of ranks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nce_lm.base.arrays import Integers
+from nce_lm.config.schema import Config
+from nce_lm.devices.processor import ONE_RANK
+from nce_lm.devices.runtime import Runtime
+from nce_lm.lm.backends.base import Network, Parts
+from nce_lm.lm.backends.compiled import ARCHITECTURES, Compiled
+from nce_lm.lm.backends.pytorch import Reference
+from nce_lm.lm.nn.model import Batch, TorchModel
+from nce_lm.lm.training.graphs import GraphedStep
+from nce_lm.lm.training.learner import LanguageLearner, counted_of
+from nce_lm.lm.training.step import Step, batch_of
+from nce_lm.nce.noise import Statistics
+from nce_lm.storage.run import Row
+from nce_lm.storage.tensors import Arrays
+from nce_lm.text.encoding import Tokens
+from nce_lm.text.preparation import Corpus
+from nce_lm.training.batches import Position
+
+
+class PlainLearner(LanguageLearner):
+    runtime: Runtime
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        plan: Config,
+        runtime: Runtime,
+        pairs: tuple[Integers, Integers] | None = None,
+    ) -> None:
+        """Bigram noise needs the `pairs`."""
+        super().__init__(corpus, plan, runtime)
+        self.model = TorchModel(plan.model, corpus.vocabulary.unigram(), plan.train.seed)
+        self.model.to(runtime.device).use_gamma(plan.objective)
+        self.parameters = self.model.parameter_count()
+        self.plain = Step(self.model, Statistics(self.noise_unigram, pairs), plan, runtime)
+        self._graphed = None
+        if plan.runtime.cuda_graphs and not (runtime.is_cpu or runtime.ranks.count > 1):
+            self._graphed = GraphedStep(self.plain)
+
+    def step(self, batch: Batch, rate_factor: float) -> Tensor:
+        return (self._graphed or self.plain)(batch, rate_factor)
+
+    def prepared(self, data: Iterator[tuple[Tokens, Position]]) -> Iterator[tuple[Batch, Position]]:
+        runtime, counted = self.runtime, counted_of(self.corpus.text.ids, self.counts, self.plan)
+        return runtime.prefetched(lambda x: (batch_of(x[0], counted, runtime), x[1]), data)
+
+    def network(self, parts: Parts, is_alone: bool = False) -> Network:
+        runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
+        if runtime.suits_core and parts.config.arch in ARCHITECTURES:
+            return Compiled(parts._replace(weights=self.weights()), runtime.threads)
+        return Reference(parts, runtime, self.model)
+
+    def correct_gate(self, corrections: Arrays) -> None:
+        tensors = {name: torch.from_numpy(x) for name, x in corrections.items()}
+        self.model.load_state_dict(tensors, strict=False)
+
+    def watch(self) -> Row:
+        return {"gamma": self.model.gamma.item()}
+
+    def weights(self) -> Arrays:
+        return _arrays(self.model.state_dict())
+
+    def load_weights(self, weights: Arrays) -> None:
+        self.model.load_weights(weights)
+        self.model.use_gamma(self.plan.objective)
+
+    def state(self) -> Arrays:
+        step = self.plain
+        assert step.generator
+        own = {"position": np.array(self.position), "random": step.generator.get_state().numpy()}
+        own |= _arrays({f"memory.{index}": tensor for index, tensor in enumerate(step.state)})
+        state = _arrays(step.optimizer_state())
+        for rank, arrays in enumerate(self.runtime.ranks.gather(own)):
+            state |= {f"rank{rank}.{name}": array for name, array in arrays.items()}
+        return state
+
+    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
+        step, runtime, prefix = self.plain, self.runtime, f"rank{self.runtime.ranks.rank}."
+        assert step.generator
+        for name, tensor in step.optimizer_state().items():
+            tensor.copy_(torch.from_numpy(state[name].reshape(tensor.shape)))
+        self.position = Position(*state[prefix + "position"].tolist())
+        if is_same_arithmetic and prefix + "random" in state:  # the core has none
+            step.generator.set_state(torch.from_numpy(state[prefix + "random"]))
+            while (name := f"{prefix}memory.{len(step.state)}") in state:
+                tensor = runtime.tensor(state[name])
+                step.state += (tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor,)
+        else:
+            step.generator = runtime.generator(self.plan.train.seed, *self.position)
+
+
+def _arrays(tensors: dict[str, Tensor]) -> Arrays:
+    """numpy has no bf16, so its bits are kept as integers."""
+    return {
+        name: (tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).cpu().numpy()
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,323 @@
+"""Trains a language model: from the user's files to a run folder and its report."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nce_lm import core
+from nce_lm.base import units
+from nce_lm.base.arrays import Doubles, Ids, Integers
+from nce_lm.base.errors import NceLmError, log
+from nce_lm.base.progress import task
+from nce_lm.base.system import allowed_cores, allowed_memory, may_use_gpu, tuned_for
+from nce_lm.config.schema import Config, seconds_in
+from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
+from nce_lm.lm.backends.base import LogZMethod, Parts
+from nce_lm.lm.export.packing import sample_for
+from nce_lm.lm.export.redaction import repeated_in
+from nce_lm.lm.fitting.log_z_head import QUICK_TOKENS, estimate, fit_head
+from nce_lm.lm.ngrams.counting import count_ngrams, merged
+from nce_lm.lm.ngrams.counts import Ngrams
+from nce_lm.lm.ngrams.pruning import repeated_in_one_line, with_floors
+from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.lm.scoring.evaluation import add_up, measure, unigram_perplexity
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
+from nce_lm.lm.training.costs import Speed
+from nce_lm.lm.training.learner import LanguageLearner
+from nce_lm.lm.training.plan import Plan, make_plan
+from nce_lm.storage.finding import find_run
+from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
+from nce_lm.storage.tensors import Arrays
+from nce_lm.text.cache import using_cache
+from nce_lm.text.encoding import EncodedText, encode_for_scoring, encode_sample
+from nce_lm.text.preparation import Corpus
+from nce_lm.text.vocabulary import Vocabulary
+from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
+from nce_lm.training.loop import announce, fit
+
+Pairs = tuple[Integers, Integers]
+
+_COUNTS_SHARE = 0.5  # of the memory, at most
+_OLD_BYTES = 400_000
+_PAIRED_TOKENS = 1 << 24  # any positive noise is correct, so a part of a long corpus will do
+
+
+def train(job: Job) -> dict[str, Any]:
+    """Returns the run's report. torch is imported only if the core does not serve."""
+    wanted = job.config.runtime
+    in_bf16 = core.HAS_FAST_BF16 and wanted.precision != "fp32"
+    cores = Cores(wanted.threads or allowed_cores(), in_bf16)
+    with ExitStack() as stack:
+        runtime: Processor = cores
+        if job.place.ranks > 1 or may_use_gpu(wanted.device) or not can_fuse(job.config, cores):
+            runtime = stack.enter_context(running_torch(job))
+        stack.enter_context(tuned_for(runtime.threads))
+        training = stack.enter_context(preparing(job, runtime))
+        if can_fuse(training.config, runtime):  # by now it has any earlier run's settings
+            training = replace(training, runtime=cores)
+        elif runtime is cores:
+            training = replace(training, runtime=stack.enter_context(running_torch(job)))
+        if not (run := training.resumed) or not run.report:
+            return _train(training)
+        with run.reading(REPORT):  # it may have been stopped in its closing evaluation
+            texts = _encode(training, run, [x for x in run.splits() if not run.report[x]])
+        return _evaluate(training, run.report, texts, run.path) if texts else run.report
+
+
+def _train(training: Training[Processor]) -> dict[str, Any]:
+    plan = _planned(training, origin := _origin_of(training))
+    corpus, runtime, parent = training.corpus, training.runtime, training.parent
+    vocabulary, ranks, config, new = corpus.vocabulary, runtime.ranks, plan.config, None
+    if config.runtime.cuda_graphs and (runtime.is_cpu or ranks.count > 1):
+        log.warning("runtime.cuda_graphs is for a job on one GPU, so it has no effect here.")
+    with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
+        # What needs most memory comes first, so that a failure leaves an earlier run as it was.
+        counts = training.resumed.counts if training.resumed else None
+        threads = runtime.threads * ranks.local_count  # the other ranks are waiting
+        is_new = ranks.is_leader and not training.resumed
+        if config.model.ngrams and is_new:
+            counts = new = count_corpus(corpus, config, threads, parent)
+        lone = lone_ngrams(corpus, new, threads, parent) if is_new else None
+        learner = learner_for(corpus, config, runtime, counts)
+        if parent:
+            with parent.reading(BEST):
+                learner.load_weights(_inherited_weights(parent, vocabulary))
+        run = stack.enter_context(beginning(training, config))
+        ranks.lead(lambda: run.save(COUNTS, new.arrays) if new else None)
+        ranks.lead(lambda: run.save(LONE, lone._asdict()) if lone else None)
+        new = None  # its file can go
+        learner.counts = counts = run.counts
+        parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
+
+        texts = _encode(training, run, run.splits())
+        valid_tokens = len(texts["valid"].ids)
+        with run.open_text("valid") as valid:
+            share = QUICK_TOKENS / valid_tokens
+            sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
+        held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
+        announce(training, run, config, learner, plan.describe_budget(), held_out)
+        validate = partial(_validated, learner, parts, sample)
+        seconds = plan.head_seconds, plan.validation_seconds
+        report = fit(training, run, learner, config, validate, plan.validations, *seconds)
+        began = time.monotonic()
+        with run.reading(BEST):
+            learner.load_weights(run.tensors(BEST).arrays)
+        with task("Fitting ln Z"):
+            samples = [corpus.text.ids, *_old_text(origin, corpus)]
+            alone, head = learner.network(parts, is_alone=True), plan.head
+            if config.train.time:
+                left = (
+                    seconds_in(config.train.time) - report["seconds"] - (time.monotonic() - began)
+                )
+                head = head._replace(seconds=max(0.95 * left, plan.head_seconds / 2, 0.1))
+            ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, head))))
+        report["seconds"] += time.monotonic() - began
+        report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
+        ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
+        return _evaluate(training, report, texts, run.path)
+
+
+def _planned(training: Training[Processor], origin: Run | None) -> Plan:
+    job, corpus, parent, runtime = training.job, training.corpus, training.parent, training.runtime
+    elapsed = 0 if training.resumed else time.monotonic() - job.started
+    shape = len(corpus.text.ids), len(corpus.vocabulary)
+    more: dict[str, Any] = {"is_further": bool(job.init_from)}
+    more["inherited"] = parent.counts.ngrams if parent and parent.counts else 0
+    more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
+    return runtime.ranks.lead(lambda: make_plan(training.config, *shape, runtime, elapsed, **more))
+
+
+def learner_for(corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None) -> LanguageLearner:
+    if isinstance(runtime, Cores):
+        return FusedLearner(corpus, plan, runtime)
+    from nce_lm.lm.training.torch_learner import PlainLearner
+
+    threads = runtime.threads * runtime.ranks.local_count
+    pairs = runtime.ranks.lead(lambda: pairs_for(plan, counts, corpus, threads))
+    return PlainLearner(corpus, plan, runtime, pairs)
+
+
+def _validated(learner: LanguageLearner, parts: Parts, text: EncodedText) -> Row:
+    """Quick figures, once the gate has been corrected."""
+    figures, corrections = estimate(learner.network(parts), learner.plan, text)
+    learner.correct_gate(corrections)
+    return figures
+
+
+def _origin_of(training: Training[Processor]) -> Run | None:
+    """The model that the run started from, if it is still where it was."""
+    if training.resumed and (path := training.resumed.manifest["init_from"]):
+        with suppress(NceLmError):
+            return find_run(Path(path))
+    return training.parent
+
+
+def usage_of(training: Training[Processor], origin: Run | None) -> Doubles | None:
+    """Half as in the new text, and half as before. By the old frequencies alone, a shortlist would
+    pass over the new domain's commonest words, and ln Z would come out too low.
+    """
+    corpus = training.corpus
+    if corpus.has_own_vocabulary:
+        return None
+    before = corpus.vocabulary.unigram()
+    if origin and (usage := Parts.of(origin).usage) is not None:
+        before = (
+            before + usage[origin.vocabulary.known(corpus.vocabulary.places_in(origin.vocabulary))]
+        ) / 2
+    return np.asarray((corpus.unigram + before / before.sum()) / 2)
+
+
+def _old_text(origin: Run | None, corpus: Corpus) -> list[Ids]:
+    if not (origin and "valid" in origin.splits()):
+        return []
+    with origin.open_text("valid") as text:
+        return [
+            encode_sample(text, _OLD_BYTES / text.size, corpus.tokenizer, corpus.vocabulary).ids
+        ]
+
+
+def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
+    """A word that is new starts as the `<unk>` that it was to the parent."""
+    weights = parent.tensors(BEST).arrays
+    if not (added := len(vocabulary) - len(parent.vocabulary)):
+        return weights
+    log.info(f"Added {added:,} word{'s' * (added > 1)} to the vocabulary of {parent.path}")
+    rows = parent.vocabulary.known(vocabulary.places_in(parent.vocabulary))
+    tables = {name: x[rows] for name, x in weights.items() if name.endswith("words.weight")}
+    return weights | tables | {"log_unigram": np.log(vocabulary.unigram()).astype(np.float32)}
+
+
+def count_corpus(corpus: Corpus, plan: Config, threads: int, parent: Run | None = None) -> Trie:
+    """A model that is trained further keeps its parent's counts too."""
+    order, most = plan.model.ngrams, plan.train.counted_tokens
+    assert order and most
+    ids, vocabulary = corpus.text.ids, corpus.vocabulary
+    if most < len(ids):
+        log.info(
+            f"Counting {most / len(ids):.0%} of the corpus, in stretches from all over it. "
+            "A longer --time or a higher train.counted_tokens would count more."
+        )
+    with using_cache() as folder:
+        with task("Counting", 1) as update:
+            shape = order, vocabulary.end_id, len(vocabulary)
+            counts = count_ngrams(ids, *shape, most, threads, folder, update)
+        if parent and (inherited := parent.counts):
+            with task("Merging the counts"):
+                counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
+        if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
+            with task("Pruning"):
+                counts = with_floors(counts, room, folder)
+            floors = (f"{n}-grams {x}" for n, x in enumerate(counts.floors.tolist()) if x > 1)
+            log.warning(
+                f"the counts would take {units.size(size)}, over half of the memory, so the rarest "
+                f"n-grams are pruned. The lowest counts that are kept: {', '.join(floors)}."
+            )
+    return counts
+
+
+def lone_ngrams(corpus: Corpus, counts: Trie | None, threads: int, parent: Run | None) -> Ngrams:
+    """Those that `export` could not tell from their counts."""
+    vocabulary = corpus.vocabulary
+    own = repeated_in_one_line(
+        corpus.text.ids, vocabulary.end_id, vocabulary.counts, counts, threads
+    )
+    if not parent:
+        return own
+    return Ngrams.joined(
+        [repeated_in(parent).renumbered(parent.vocabulary.places_in(vocabulary)), own]
+    )
+
+
+def pairs_for(plan: Config, counts: Trie | None, corpus: Corpus, threads: int) -> Pairs | None:
+    """For bigram noise. They come from the model's counts, if it has any."""
+    if plan.noise.name != "bigram":
+        return None
+    if counts:
+        return counts.pairs()
+    shape = 2, corpus.vocabulary.end_id, len(corpus.vocabulary)
+    with using_cache() as folder:
+        return count_ngrams(corpus.text.ids, *shape, _PAIRED_TOKENS, threads, folder).pairs()
+
+
+def _evaluate(
+    training: Training[Processor],
+    report: dict[str, Any],
+    texts: dict[str, EncodedText],
+    folder: Path,
+) -> dict[str, Any]:
+    """The report with the model's exact figures on those texts. Each is stored as it comes."""
+    run, ranks = Run(folder), training.runtime.ranks  # afresh, since it has changed
+    config, vocabulary = run.config, run.vocabulary
+    with _engine_of(run, training) as engine:
+        tokens = sum(len(text.ids) for text in texts.values()) / ranks.count
+        speed = Speed(engine.runtime or Cores(engine.threads))
+        seconds = units.duration(speed.evaluation(config, len(vocabulary), tokens))
+        log.info(f"The model is ready in {run.path}. Exact evaluation takes about {seconds}.")
+        if report["best_step"] != report["steps"]:
+            log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
+        for split, text in texts.items():
+            figures, calibration = measure(engine, text, SPLITS[split], calibrates=split == "valid")
+            report = report | {split: asdict(figures)}
+            if calibration:
+                report["calibration"] = asdict(calibration)
+                report["memorisation"] = engine.memorisation(training.corpus.text.ids, text.ids)
+                if figures.perplexity_known > 1.05 * (
+                    unigram := unigram_perplexity(text, vocabulary)
+                ):
+                    log.warning(
+                        "on known words the model is worse than their frequencies alone "
+                        f"({unigram:,.1f}). Lower the learning rates, or check that the held-out "
+                        "text is like the corpus."
+                    )
+            report = ranks.lead(partial(run.save_report, report))
+        if run.manifest["init_from"]:
+            report["old_valid"] = _on_old_text(_origin_of(training), engine)
+            report = ranks.lead(partial(run.save_report, report))
+    return report
+
+
+@contextmanager
+def _engine_of(run: Run, training: Training[Processor]) -> Iterator[Engine]:
+    """In fp32, unless another precision was asked for."""
+    if isinstance(training.runtime, Cores):
+        yield Engine(run, Parts.of(run), training.runtime.threads)
+        return
+    from nce_lm.devices.runtime import choose_runtime, computing_on
+
+    runtime = choose_runtime(training.config.runtime, training.runtime.ranks)
+    with computing_on(runtime.device, None, runtime.dtype):
+        yield Engine.load(run, runtime)
+
+
+def _on_old_text(origin: Run | None, engine: Engine) -> dict[str, Any] | None:
+    """What adapting has cost: both models' figures on the first one's held-out text."""
+    if not (origin and "valid" in origin.splits()):
+        log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
+        return None
+    models = {"before": replace(engine, run=origin, parts=Parts.of(origin)), "after": engine}
+    method, figures = LogZMethod("exact", engine.run.config.eval.oov_penalty), {}
+    for key, model in models.items():
+        with origin.open_text("valid") as text:
+            sample = sample_for(model, text)
+        with task("Evaluating the old held-out text", len(sample.ids)) as update:
+            answers = model.backend.answers(sample, method, origin.config.model.context)
+            totals = add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
+        figures[key] = asdict(totals)
+    return figures
+
+
+def _encode(training: Training[Processor], run: Run, splits: list[str]) -> dict[str, EncodedText]:
+    texts, workers = {}, training.runtime.threads
+    for split in splits:
+        with run.open_text(split) as text:
+            texts[split] = encode_for_scoring(
+                text, SPLITS[split], run.tokenizer, run.vocabulary, workers
+            )
+    return texts

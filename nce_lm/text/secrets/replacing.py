@@ -1,0 +1,230 @@
+"""Goes through a corpus, and overwrites each secret that only one of its lines has."""
+
+import string
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from nce_lm.base.arrays import Booleans, Doubles, Integers
+from nce_lm.base.progress import task
+from nce_lm.base.workers import threaded_map
+from nce_lm.io.clean import CleanText, Span, split_chunks
+from nce_lm.text.secrets.passphrases import PassphraseFinder
+from nce_lm.text.secrets.screening import Screen
+from nce_lm.text.secrets.stretches import (
+    Found,
+    Stretches,
+    in_several_lines,
+    lines_at,
+    with_long_lines_cut,
+)
+from nce_lm.text.secrets.strings import StringFinder, learn_spelling
+from nce_lm.text.secrets.substitutes import Substitutes
+from nce_lm.text.secrets.words import KnownWords
+
+# Ordinary text can look like a passphrase, and a Japanese name can look random. So of those two
+# kinds only the likeliest are replaced, up to these shares of the bytes. Replacing 1% of English
+# books or Japanese Wikipedia raises the bits per byte by about 0.2%.
+PASSPHRASE_BUDGET = 0.02
+NON_ASCII_BUDGET = 0.03
+# If more of a corpus than this looks like passphrases, as Finnish does, none can be told apart.
+MOST_PASSPHRASE_SHARE = 0.12
+# If random ASCII strings are more of a corpus than this, they are what it is about. Only those
+# that are unlike the others are then replaced: a random digit has about 2 bits of evidence.
+MOST_RANDOM_SHARE = 0.2
+_OUTLIER_ALLOWANCE = 2.5
+# With so many strings of one format, their statistics say next to nothing about any one of them.
+COMMON_FORMAT_STRINGS = 500
+
+# Looking at every word would double the time to prepare a corpus. So a larger one than this is not
+# searched for passphrases, and is screened before it is searched for strings.
+LARGE_CORPUS_BYTES = 32_000_000
+
+_SCREENED_ASCII_SHARE = 0.9
+_SAMPLE_BYTES = 2 << 20
+_CHUNK_BYTES = 1 << 19
+_SCREENED_CHUNK_BYTES = 1 << 21
+_STRETCHES_AT_ONCE = 1 << 16
+_DIGITS = string.digits.encode()
+_LETTERS_AND_DIGITS = string.ascii_letters.encode() + _DIGITS
+_TO_PLACEHOLDERS = bytes.maketrans(_LETTERS_AND_DIGITS, b"x" * len(_LETTERS_AND_DIGITS))
+_NOT_ASCII = 0  # in place of a format
+
+
+class _Candidates(NamedTuple):
+    """Stretches of the corpus's file that look like secrets."""
+
+    starts: Integers
+    ends: Integers
+    scores: Doubles
+    lines: Integers
+    hashes: Integers
+    formats: Integers
+
+    @classmethod
+    def of(cls, found: Found, text: bytes, offset: int) -> "_Candidates":
+        """Describe what was found in a text that starts at that offset of the file."""
+        texts = Stretches(found.starts, found.ends).texts(text)
+        return cls(
+            offset + found.starts,
+            offset + found.ends,
+            found.scores,
+            offset + lines_at(text, found.starts),
+            np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64).view(np.int64),
+            np.fromiter(map(_format_of, texts), np.uint64).view(np.int64),
+        )
+
+    @classmethod
+    def joined(cls, parts: list["_Candidates"]) -> "_Candidates":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def stretches(self) -> Stretches:
+        return Stretches(self.starts, self.ends)
+
+    @property
+    def size(self) -> int:
+        return int(self.stretches.lengths.sum())
+
+    def only(self, chosen: Booleans | Integers | slice) -> "_Candidates":
+        return _Candidates._make(column[chosen] for column in self)
+
+    def in_one_line(self) -> "_Candidates":
+        """Return those whose text no other line's candidates have."""
+        numbers = np.unique(self.hashes, return_inverse=True)[1]
+        return self.only(~in_several_lines(numbers, self.lines)[numbers])
+
+    def likeliest(self, budget: float) -> "_Candidates":
+        """Return those with the highest scores, up to that many bytes, in the order of the text."""
+        ranked = self.only(np.argsort(-self.scores, kind="stable"))
+        chosen = ranked.only(ranked.stretches.lengths.cumsum() <= budget)
+        return chosen.only(np.argsort(chosen.starts))
+
+    def batches(self) -> Iterator["_Candidates"]:
+        for start in range(0, len(self.starts), _STRETCHES_AT_ONCE):
+            yield self.only(slice(start, start + _STRETCHES_AT_ONCE))
+
+
+def replace_secrets(text: CleanText, threads: int = 1) -> float:
+    """Overwrite them in the text's file, and return the share of the text that they were."""
+    with task("Finding secrets", text.size) as update:
+        finder = _Finder(text)
+        chunks = _chunks(text, finder.chunk_bytes)
+        all_strings, all_phrases, done = [], [], 0
+        for size, strings, phrases in threaded_map(finder.search, chunks, threads):
+            all_strings.append(strings)
+            all_phrases.append(phrases)
+            done += size
+            update(done)
+
+    strings = _chosen_strings(_Candidates.joined(all_strings), text.size)
+    phrases = _chosen_phrases(_Candidates.joined(all_phrases), text.size)
+    if strings.size or phrases.size:
+        _overwrite(text, strings, phrases, Substitutes(finder.plain_text, finder.known))
+    return (strings.size + phrases.size) / text.size
+
+
+class _Finder:
+    """Learns from a sample of a corpus, and then searches it. Threads may share it."""
+
+    def __init__(self, text: CleanText) -> None:
+        sample = with_long_lines_cut(b"".join(text.sample(_SAMPLE_BYTES, 256).blocks()))
+        self.known = KnownWords(sample)
+        self._strings, self.plain_text = _fit_string_finder(sample, self.known)
+        self._phrases = None
+        self._screen = None
+        self.chunk_bytes = _CHUNK_BYTES
+        if text.size <= LARGE_CORPUS_BYTES:
+            self._phrases = PassphraseFinder(self.known, self.known.cut(sample))
+        elif np.mean(np.frombuffer(sample, np.uint8) < 0x80) > _SCREENED_ASCII_SHARE:
+            self._screen = Screen(self.plain_text)
+            self.chunk_bytes = _SCREENED_CHUNK_BYTES
+
+    def search(self, chunk: tuple[int, bytes]) -> tuple[int, _Candidates, _Candidates]:
+        """Return the chunk's size, its random strings and its passphrases."""
+        offset, data = chunk
+        phrases = Found.nothing()
+        if self._screen:
+            excerpt = self._screen.odd_words(data)
+            strings = excerpt.in_whole_text(self._strings.find(self.known.cut(excerpt.text)))
+        else:
+            words = self.known.cut(data)
+            strings = self._strings.find(words)
+            if self._phrases:
+                phrases = self._phrases.find(words)
+        return (
+            len(data),
+            _Candidates.of(strings, data, offset),
+            _Candidates.of(phrases, data, offset),
+        )
+
+
+def _fit_string_finder(sample: bytes, known: KnownWords) -> tuple[StringFinder, bytes]:
+    """Return the finder, and the sample without its random strings."""
+    model = learn_spelling(sample)
+    found = StringFinder(known, model).find(known.cut(sample))
+    strings = _chosen_strings(_Candidates.of(found, sample, 0), len(sample))
+    is_plain = ~strings.stretches.mask(len(sample))
+    plain_text = np.frombuffer(sample, np.uint8)[is_plain].tobytes()
+    if strings.size > MOST_RANDOM_SHARE * len(sample):
+        return StringFinder(known, model, _OUTLIER_ALLOWANCE), plain_text
+    if strings.size:
+        # Many secrets of one kind make each other look like ordinary spelling.
+        model = learn_spelling(sample, left_out=strings.stretches)
+    return StringFinder(known, model), plain_text
+
+
+def _chosen_strings(strings: _Candidates, text_size: int) -> _Candidates:
+    """Return those that are to be replaced, in the order of the text."""
+    strings = strings.in_one_line()
+    is_ascii = strings.formats != _NOT_ASCII
+    others = strings.only(~is_ascii).likeliest(NON_ASCII_BUDGET * text_size)
+    return strings.only(is_ascii | np.isin(strings.starts, others.starts))
+
+
+def _chosen_phrases(phrases: _Candidates, text_size: int) -> _Candidates:
+    phrases = phrases.in_one_line()
+    if phrases.size > MOST_PASSPHRASE_SHARE * text_size:
+        return phrases.only(slice(0))
+    return phrases.likeliest(PASSPHRASE_BUDGET * text_size)
+
+
+def _overwrite(
+    text: CleanText, strings: _Candidates, phrases: _Candidates, substitutes: Substitutes
+) -> None:
+    text.file.flush()  # which also drops what it has read ahead
+    data = np.asarray(np.memmap(text.file, np.uint8, "r+"))
+    for batch in strings.batches():
+        _, formats, counts = np.unique(batch.formats, return_inverse=True, return_counts=True)
+        is_field = (counts[formats] >= COMMON_FORMAT_STRINGS) & (batch.formats != _NOT_ASCII)
+        substitutes.replace_fields(data, batch.stretches.only(is_field), formats[is_field])
+        substitutes.replace_strings(data, batch.stretches.only(~is_field))
+    # Strings keep the size of each character, so a phrase that overlaps one still has whole ones.
+    for batch in phrases.batches():
+        substitutes.replace_passphrases(data, batch.stretches)
+
+
+def _chunks(text: CleanText, size: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the text in pieces, each with its offset in the file. One may hold many documents."""
+    spans: list[Span] = []
+    for span in text.spans:
+        if spans and spans[-1].end == span.start:
+            spans[-1] = Span(spans[-1].start, span.end)
+        else:
+            spans.append(span)
+    for span in spans:
+        offset = span.start
+        for chunk in split_chunks(CleanText(text.file, [span]).blocks(), size):
+            yield offset, chunk.data if chunk.closes_line else chunk.data + b"\n"
+            offset += len(chunk.data)
+
+
+def _format_of(text: bytes) -> int:
+    """Hash what an ASCII string has in common with others of its kind, as dates or UUIDs have."""
+    if not text.isascii():
+        return _NOT_ASCII
+    has_digits = len(text.translate(None, _DIGITS)) < len(text)
+    classes = bytes([has_digits, text != text.lower(), text != text.upper()])
+    return xxhash.xxh3_64_intdigest(classes + text.translate(_TO_PLACEHOLDERS))

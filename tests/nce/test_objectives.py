@@ -1,0 +1,93 @@
+"""The losses against their plain formulas."""
+
+import pytest
+import torch
+from helpers import plain_loss
+
+from nce_lm import ConfigError, nce_loss
+from nce_lm.lm.nn import softmax
+from nce_lm.lm.nn.softmax import log_partition
+from nce_lm.nce.objectives import LOSSES
+
+VARIANTS = [(name, 0) for name in LOSSES] + [("ranking", 0.3), ("sampled-softmax", 0.3)]
+
+
+def value_and_gradients(function, *inputs):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    value = function(*inputs)
+    return value, torch.autograd.grad(value, inputs, torch.linspace(-1, 2, len(value)))
+
+
+@pytest.mark.parametrize(("name", "penalty"), VARIANTS)
+@pytest.mark.parametrize("scale", [1, 200])
+@pytest.mark.parametrize("for_each_target", [False, True])
+def test_merged_draws_equal_the_plain_loss_on_every_draw(name, penalty, scale, for_each_target):
+    target, noise = scale * torch.randn(9), scale * torch.randn(9, 5)
+    target_log_q, log_q, hits = -torch.rand(9), -torch.rand(5), torch.rand(9, 5) < 0.3
+    hits[0], noise[1, 2] = True, 1e4  # no noise is left; and a huge score that does not count
+    counts = torch.tensor([3, 1, 0, 2, 1])
+    draws = torch.arange(5).repeat_interleave(counts)
+
+    def ours(y, n, columns=slice(None), **more):
+        arguments = y, n[:, columns], target_log_q, log_q[columns], name
+        return nce_loss(*arguments, hits=hits[:, columns], log_z_penalty=penalty, **more)
+
+    def plain(y, n):
+        return plain_loss(name, penalty, y, n[:, draws], target_log_q, log_q[draws], hits[:, draws])
+
+    expected = value_and_gradients(plain, target, noise)
+    given = counts.expand(9, 5) if for_each_target else counts
+    for loss in (lambda y, n: ours(y, n, counts=given), lambda y, n: ours(y, n, draws)):
+        found = value_and_gradients(loss, target, noise)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * scale)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_is_fp32_under_autocast_and_for_bf16_scores(name):
+    inputs = [torch.randn(shape).bfloat16() for shape in [(9,), (9, 500), (9,), (500,)]]
+    counts = torch.randint(1, 4, (500,))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = nce_loss(*inputs, name, counts=counts)
+    torch.testing.assert_close(mixed, nce_loss(*(x.float() for x in inputs), name, counts=counts))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
+    target, noise, counts = torch.randn(3), torch.randn(3, 4), torch.tensor([[1], [2], [0]])
+    log_q = torch.full((3, 4), -2.0, dtype=torch.float64)
+    loss = nce_loss(target, noise, -2.0, -2.0, name, counts=counts)
+    torch.testing.assert_close(
+        loss, nce_loss(target, noise, log_q[:, 0], log_q, name, counts=counts)
+    )
+    assert (loss.abs() < 1e-6).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "settings", "message"),
+    [
+        ([(9, 1), (9, 5), (9, 1), (5,)], {}, "noise_scores should be"),
+        ([(9,), (9, 5), (9, 1), (5,)], {}, "target_log_q"),
+        ([(9,), (9, 0), (9,), (0,)], {}, "noise_scores should be"),
+        ([(9,), (9, 5), (9,), (9,)], {}, "noise_log_q"),
+        ([(9,), (5,), (9,), (5, 1)], {}, "noise_log_q"),
+        ([(9,), (9, 5), (9,), (5,)], {"objective": "rankin"}, "Did you mean 'ranking'"),
+        ([(9,), (9, 5), (9,), (5,)], {"objective": "softmax"}, "takes no noise"),
+        ([(9,), (9, 5), (9,), (5,)], {"noise_ratio": 0}, "`noise_ratio` cannot be"),
+        ([(9,), (9, 5), (9,), (5,)], {"log_z_penalty": 1}, "by itself"),
+    ],
+)
+def test_a_call_that_makes_no_sense_is_refused(shapes, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        nce_loss(*map(torch.zeros, shapes), **settings)
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+def test_blockwise_partition_equals_logsumexp(scale, monkeypatch):
+    monkeypatch.setattr(softmax, "_CPU_BLOCK", (4, 7))
+    inputs = scale * torch.randn(10, 6), torch.randn(30, 6), scale * torch.randn(30)
+    torch.testing.assert_close(
+        value_and_gradients(log_partition, *inputs),
+        value_and_gradients(lambda h, w, b: (h @ w.T + b).logsumexp(1), *inputs),
+        rtol=1e-4,
+        atol=1e-3 if scale > 1 else 1e-5,
+    )

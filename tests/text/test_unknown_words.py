@@ -1,0 +1,137 @@
+"""An unknown word pays for its spelling, however it is scored."""
+
+import base64
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import tokenizers
+from helpers import ROOT, SAMPLE, run_cli, vocabulary_of, walked, write
+from tokenizers import models, normalizers, pre_tokenizers, trainers
+
+import nce_lm
+from nce_lm.config.schema import TextConfig
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.spelling import spelling_log_probs
+from nce_lm.text.subwords import Pieces
+
+LINES = [line for line in SAMPLE.read_text().splitlines() if line.strip()]
+JUNK = [
+    "https://www.example.com/a/b/index.php?id=8273",
+    "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08",
+    "asdfghjkl qwrtyxp zxcvbnm jkqxz vbnmqw fghjkq",
+    "中华人民共和国是一个国家。",
+    base64.b64encode(np.random.default_rng(0).bytes(3000)).decode(),
+]
+
+
+def spelt(vocabulary, *words):
+    return spelling_log_probs(vocabulary.scoring_ids_of(words))
+
+
+def test_spelling_is_witten_bell():
+    known = ["</s>", "<unk>", "ab", "abba", "bab", "b"]
+    texts = [f"\n\n{word}\n".encode() for word in known]
+    counts = Counter(x[at - n : at + 1] for x in texts for at in range(2, len(x)) for n in range(3))
+
+    def chance(context, byte):
+        shorter = chance(context[1:], byte) if context else 1 / 256
+        followers = [n for x, n in counts.items() if x[:-1] == context]
+        if not followers:
+            return shorter
+        return (counts[context + byte] + len(followers) * shorter) / (
+            sum(followers) + len(followers)
+        )
+
+    for word in ("ba", "abab", "xé", "a"):
+        x = f"\n\n{word}\n".encode()
+        each = (chance(x[at - 2 : at], x[at : at + 1]) for at in range(2, len(x)))
+        expected = sum(math.log(0.98 * p + 0.02 / 256) for p in each)
+        assert spelt(vocabulary_of(known), word) == pytest.approx(expected, rel=1e-5)
+    words = ["".join(x) for n in range(1, 11) for x in itertools.product("ab", repeat=n)]
+    assert 0.1 < np.exp(spelt(vocabulary_of(known), *{*words} - {*known})).sum() < 1
+
+
+@pytest.mark.parametrize("options", [(), ("--arch", "gru"), ("--tokenizer", "words")])
+@pytest.mark.parametrize("word", ["zyzzyva", "日本語", "x" * 100, "é" * 51, "q" * 101])
+def test_every_way_of_scoring_charges_the_same(sample_run, options, word):
+    model, line = nce_lm.load(sample_run(*options)), f"the {word} and <unk> the"
+    price = spelt(model._engine.run.vocabulary, word).item()
+    free = model.score(line, oov_penalty=False).log_prob
+    assert free == pytest.approx(model.score(line.replace(word, "<unk>")).log_prob)
+    paid = [model.score(line).log_prob for _ in range(3)] + [sum(walked(model, line))]
+    assert paid == pytest.approx([free + price] * 4, rel=1e-5)
+    exact = model.score(line, log_z="exact")
+    assert model.evaluate(write(line)).bits_per_byte == pytest.approx(exact.bits_per_byte, rel=1e-5)
+
+
+@pytest.mark.parametrize("size", [9000, 40_000, 300_000])
+def test_a_very_long_word_is_one_word_and_pays_for_every_byte(sample_run, size):
+    model, line = nce_lm.load(sample_run()), f"{'the ' * 3000}{'x' * size} the"
+    free = model.score(line, oov_penalty=False, log_z="exact")
+    figures = model.evaluate(write(line))
+    assert (figures.tokens, figures.oov) == (free.tokens, 1)
+    expected = free.bits_per_byte + 8 * (size + 1) / (len(line) + 1)
+    assert figures.bits_per_byte == pytest.approx(expected, rel=1e-5)
+    assert model.score(line, log_z="exact").bits_per_byte == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("by", ["perplexity", "bits-per-byte", "junk"])
+@pytest.mark.parametrize("options", [(), ("--tokenizer", "bpe")])
+def test_junk_ranks_last(sample_run, options, by):
+    run = sample_run(*options)
+    good = [*(run / "valid.txt").read_text().splitlines(), *LINES[:45]]
+    good = [line for line in good if len(line) > 45]
+    mixed = [x for at, junk in enumerate(JUNK) for x in (*good[at::5], junk)]
+    keep = f"{100 * len(good) / len(mixed):.2f}%"
+    kept = run_cli("filter", "-m", run, "--by", by, "--keep", keep, write("\n".join(mixed)))
+    assert sorted(kept.succeeded().out.splitlines()) == sorted(good)
+
+
+@pytest.mark.parametrize(
+    ("model", "normalizer", "splitter"),
+    [
+        (models.BPE(), None, pre_tokenizers.Whitespace()),
+        (models.BPE(), None, pre_tokenizers.ByteLevel()),
+        (models.BPE(unk_token="[UNK]", fuse_unk=True), None, pre_tokenizers.Metaspace()),
+        (
+            models.BPE(),
+            normalizers.Replace(tokenizers.Regex("[а-я]"), ""),
+            pre_tokenizers.Metaspace(),
+        ),
+        (models.BPE(), None, pre_tokenizers.Split(tokenizers.Regex("[а-я ]+"), "removed")),
+    ],
+    ids=range(5),
+)
+def test_what_a_tokenizer_drops_is_paid_for(sample_run, model, normalizer, splitter):
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["[UNK]"], show_progress=False)
+    tokenizer.train_from_iterator(LINES, trainer)
+    path = write(tokenizer.to_str(), "tokenizer.json").resolve()
+    loaded = nce_lm.load(sample_run("--tokenizer", path))
+    russian, english = loaded.score(["the привет большой мир", "the keeper and the lamp"])
+    assert (russian.oov, english.oov) == (3, 0)
+    assert [x for x in russian.words if x[0] in "пбм"] == ["привет", "большой", "мир"]
+    assert russian.bits_per_byte > 6 > english.bits_per_byte
+
+
+@pytest.mark.parametrize("name", ["v1-words", "exported-v5.ncelm", "mixture-v5"])
+def test_stored_models_charge_too(name):
+    assert nce_lm.load(ROOT / "tests/stored" / name).score(JUNK[-1]).bits_per_byte > 7.9
+
+
+def test_a_perplexity_stays_a_number(sample_run):
+    options = "-m", sample_run(), write(JUNK[-1]), "--json"
+    for command in ("score", "eval"):
+        assert run_cli(command, *options).json()["perplexity"] == pytest.approx(1e300)
+
+
+def test_marks_that_a_normaliser_merges_are_not_lost_text():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"デ": 0, "タ": 1}, []))
+    tokenizer.normalizer = tokenizers.normalizers.NFKC()
+    pieces = Pieces(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
+    tokens = np.concatenate([*split_tokens("ﾃﾞﾀﾃﾞ\n".encode(), pieces)])
+    assert tokens.tolist() == ["デ", "タ", "デ", "\n"]
