@@ -211,7 +211,14 @@ void bind_scorer(nb::module_& m) {
                              f["layers"], f["span"], f["end_id"], f["unk_id"]);
           },
           nb::keep_alive<1, 2>())
-      .def("output_layer", &Model::output_layer, NO_GIL);
+      .def("output_layer", &Model::output_layer, NO_GIL)
+      .def(
+          "gate_logits",
+          [](const Model& self, In<float> hidden, In<i64> matches) {
+            const Normaliser normaliser(self, {}, {}, {}, 0, false, false);
+            return Scorer(normaliser).gate_logits(hidden, matches);
+          },
+          NO_GIL);
   const nb::class_<Weights> opaque(m, "Weights");
   nb::class_<Normaliser>(m, "Normaliser")
       .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),

@@ -56,6 +56,8 @@ Model::Model(const Weight& weight, const Table& input, Table output, const Trie*
       linear(weight("gate.output.weight", parts * GATE_WIDTH), {}, GATE_WIDTH, parts, sharpness);
   const In<float> shifts = weight("gate.corrections", order * parts),
                   bias = weight("gate.output.bias", parts);
+  uncorrected_gate_output =
+      linear(weight("gate.output.weight", parts * GATE_WIDTH), bias, GATE_WIDTH, parts);
   corrections = Matrix(order, parts);
   for (i64 at = 0; at < order * parts; ++at)
     corrections[at / parts][at % parts] = shifts[at] + sharpness * bias[at % parts];
@@ -250,10 +252,9 @@ void Scorer::normalise_by_words(const Chunk& chunk) {
   }
 }
 
-// Replaces the softmax's log-probabilities with the mixture's, as `Gate` in `nn/model.py` does. The
-// parts are the softmax, each context's words by their counts less one, and then all of them alike.
-// Here a lane is a token.
-void Scorer::mix(const Matches* found, i64 count) {
+// Leaves each part's logit, prior and chance of the token in `by_part`. Here a lane is a token.
+void Scorer::run_gate(const Matches* found, i64 count, bool is_corrected) {
+  const float sharpness = is_corrected ? model.sharpness : 1;
   const i64 lengths = model.order - 1, parts = 2 * lengths + 1;
   const View presences = by_part.from(PRESENCE * LINE), chances = by_part.from(CHANCE * LINE);
   for (i64 token = 0; token < count; ++token) {
@@ -277,7 +278,7 @@ void Scorer::mix(const Matches* found, i64 count) {
       store(features[2 * lengths + level] + at, kinds / at_least(kinds + repeats, 1));
       store(presences[first] + at, if_positive(repeats, Floats{}, splat(SHUT)));
       store(presences[second] + at,
-            if_positive(kept, model.sharpness * log(kept / at_least(kinds, 1)), splat(SHUT)));
+            if_positive(kept, sharpness * log(kept / at_least(kinds, 1)), splat(SHUT)));
       store(chances[first] + at, at_least(times - 1, 0) / at_least(repeats, 1));
       store(chances[second] + at, if_positive(times, 1 / at_least(kept, 1)));
     }
@@ -285,8 +286,46 @@ void Scorer::mix(const Matches* found, i64 count) {
   model.gate_of_hidden.apply(inner, hidden, count, normaliser.in_int8);
   model.gate_of_counts.add_to(inner, inner, features.transposed(), count);
   for (float* at = inner[0]; at < inner[count]; at += LANES) store(at, at_least(load(at), 0));
-  model.gate_output.add_to(logits, logits, inner, count);
+  if (is_corrected) {
+    model.gate_output.add_to(logits, logits, inner, count);
+  } else {
+    model.uncorrected_gate_output.apply(logits, inner, count);
+  }
   transpose(by_part, logits, count, parts);
+}
+
+std::tuple<vector<float>, vector<float>, vector<i32>> Scorer::gate_logits(In<float> vectors,
+                                                                          In<i64> matches) {
+  const i64 lengths = model.order - 1, dim = model.network.dim, tokens = len(vectors) / dim;
+  require(lengths > 0 && len(vectors) == tokens * dim);
+  require(matches.size_bytes() == tokens * lengths * sizeof(Matches));
+  const auto* found = reinterpret_cast<const Matches*>(matches.data());
+  vector<float> all_logits, count_log_probs;
+  vector<i32> matched(tokens);
+  for (i64 token = 0; token < tokens; ++token) {
+    const i64 column = token % CHUNK;
+    if (column == 0) {
+      hidden = {const_cast<float*>(&vectors[token * dim]), dim};
+      run_gate(found + token * lengths, min(tokens - token, CHUNK), false);
+    }
+    for (i64 part = 0; part <= 2 * lengths; ++part) {
+      const float prior = by_part[PRESENCE * LINE + part][column];
+      all_logits.push_back(prior > SHUT ? by_part[part][column] + prior : -INFINITY);
+      if (part > 0) count_log_probs.push_back(std::log(by_part[CHANCE * LINE + part][column]));
+    }
+    for (const Matches& own : std::span(found + token * lengths, lengths))
+      matched[token] += own.kinds + own.pruned > 0;
+  }
+  return {std::move(all_logits), std::move(count_log_probs), std::move(matched)};
+}
+
+// Replaces the softmax's log-probabilities with the mixture's, as `Gate` in `nn/model.py` does. The
+// parts are the softmax, each context's words by their counts less one, and then all of them alike.
+// Here a lane is a token.
+void Scorer::mix(const Matches* found, i64 count) {
+  const i64 parts = 2 * model.order - 1;
+  const View presences = by_part.from(PRESENCE * LINE), chances = by_part.from(CHANCE * LINE);
+  run_gate(found, count, true);
   for (i64 at = 0; at < count; at += LANES) {
     const auto logit = [&](i64 part) {
       return load(by_part[part] + at) + load(presences[part] + at);

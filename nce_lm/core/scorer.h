@@ -25,6 +25,7 @@ struct Model {
   Weights gate_of_hidden, gate_of_counts, gate_output;
   Matrix corrections;  // for each number of known contexts
   float sharpness = 1;
+  Weights uncorrected_gate_output;  // without the sharpness, and with its own bias
 };
 
 // How ln Z is found: from a head, if there is one; or else over the words with a `shortlist`
@@ -73,6 +74,12 @@ class Scorer {
   // [rows, V]: the exact log-probability of every word, after each row of `latest` words.
   void distributions(const Weights& vocabulary, In<float> vectors, In<i32> latest, Out<float> out);
 
+  // The gate's logits before sharpness and corrections, [tokens, components]; each token's
+  // log-probability under each count component, [tokens, components - 1]; and the number of its
+  // contexts that were counted, [tokens].
+  std::tuple<vector<float>, vector<float>, vector<i32>> gate_logits(In<float> vectors,
+                                                                    In<i64> matches);
+
   i64 memory_size() const { return room.state_size; }
   i64 latest_words;  // that the network and the counts see
 
@@ -82,6 +89,7 @@ class Scorer {
   void predict(const Chunk& chunk, const Matches* found);
   void normalise_by_head(i64 count);
   void normalise_by_words(const Chunk& chunk);
+  void run_gate(const Matches* found, i64 count, bool is_corrected);
   void mix(const Matches* found, i64 count);
   float add_counts(In<i32> latest, float* counted);
   double log_prob(i64 token, i32 id) const;
