@@ -5,14 +5,16 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, without_tokens, zipf
 
 import nce_lm
 from nce_lm.lm.ngrams import counting, migrations, trie
 from nce_lm.lm.ngrams.counting import Counted, count_ngrams, merged
-from nce_lm.lm.ngrams.counts import NONE, Ngrams, evidence_of, without_records
+from nce_lm.lm.ngrams.counts import NONE, Ngrams, without_records
 from nce_lm.lm.ngrams.pruning import Ranking, with_floors
 from nce_lm.lm.ngrams.trie import build_trie
+from nce_lm.lm.nn.gate import count_evidence
 from nce_lm.storage.run import Run
 
 END = 1
@@ -74,8 +76,12 @@ def plain_evidence(counts, ids, places, order, is_kept=lambda ngram, count: True
     return np.reshape(rows, (len(rows), 5, order - 1))
 
 
+def evidence_table(matches):
+    return torch.stack(count_evidence(matches, torch.device("cpu")), 1).numpy()
+
+
 def assert_evidence(found, expected):
-    np.testing.assert_allclose(evidence_of(found), expected, rtol=1e-6)
+    np.testing.assert_allclose(evidence_table(found), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("size", [2, 63, 64, 65, 1000])
@@ -144,13 +150,13 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
     for start, end in [*zip([0, *ends], ends, strict=False)][::4]:
         plain = plain_counts(np.delete(ids, range(start, end)), order)
         expected = plain_evidence(plain, ids, range(start, end), order)
-        np.testing.assert_allclose(evidence_of(found)[start:end], expected, rtol=1e-6)
+        np.testing.assert_allclose(evidence_table(found)[start:end], expected, rtol=1e-6)
 
 
 def test_a_line_that_was_not_counted_takes_nothing_away():
     counts = count_ngrams(np.int32([0, 2, 3, END]), 3, END, 5)
     found = counts.look_up(np.int32([0, 2, 4, END]))
-    assert_evidence(without_records(found, np.array([4]), np.array([4]))[0], evidence_of(found))
+    assert_evidence(without_records(found, np.array([4]), np.array([4]))[0], evidence_table(found))
 
 
 @each_shape
@@ -193,7 +199,7 @@ def test_floors_prune_the_rarest_and_the_longest_first(share):
 
     assert as_dictionary(counts) == {x: n for x, n in plain.items() if is_kept(x, n)}
     assert_evidence(counts.look_up(ids), plain_evidence(plain, ids, places, 4, is_kept))
-    left = evidence_of(without_tokens(counts, counts.look_up(ids), np.ones(400, bool)))
+    left = evidence_table(without_tokens(counts, counts.look_up(ids), np.ones(400, bool)))
     for at in places[::23]:
         own = {(*context_at(ids, at, length), ids[at]) for length in (1, 2, 3)}
         (expected,) = plain_evidence(plain - Counter(own), ids, [at], 4, is_kept)

@@ -15,7 +15,7 @@ from nce_lm.base.arrays import Array, Booleans, Floats, Ids, Integers
 
 NONE = -1  # in place of a word, an n-gram or a context
 
-SHUT = -1e4  # the logit of a part of the mixture that has no words
+SHUT = -1e4  # TEMPORARY
 _FEWEST_COPIED = 6  # n-grams that only one other line has, in a near copy of it
 
 
@@ -98,7 +98,7 @@ def copies_in(records: Integers, numbers: NDArray[np.integer]) -> Integers:
     return np.bincount(groups := _groups(records, numbers))[groups]
 
 
-def evidence_of(found: Matches) -> Floats:
+def evidence_of(found: Matches) -> Floats:  # TEMPORARY
     """[tokens, 5, order - 1]: the masses of the two distributions before they are normalised, the
     token's probability under each, and the mass that was pruned.
     """
@@ -109,7 +109,7 @@ def evidence_of(found: Matches) -> Floats:
     return np.ascontiguousarray(evidence.transpose(2, 0, 1))
 
 
-def features_of(found: Matches) -> Floats:
+def features_of(found: Matches) -> Floats:  # TEMPORARY
     """All that the gate needs of `evidence_of`, worked out ahead of the step. Side by side are its
     input, what it adds to each part's logit, and the token's log-probability in each of the counts.
 

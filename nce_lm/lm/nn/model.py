@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
-from nce_lm.lm.ngrams.counts import SHUT
+from nce_lm.lm.nn.gate import Gate, GatedPrediction
 from nce_lm.lm.nn.networks import NETWORKS, State
-from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
+from nce_lm.lm.nn.shapes import INITIAL_BOUND
 from nce_lm.lm.nn.softmax import Softmax
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     starts: Tensor  # where the history is forgotten
     targets: Tensor
-    features: Tensor | None = None  # what the counts say of each target, from `features_of`
+    features: Tensor | None = None  # what the counts say of each target, from `gate_features`
     places: Tensor | None = None  # in the flattened window, if only these have targets
 
     def to(self, device: torch.device) -> "Batch":
@@ -32,41 +32,11 @@ class Batch(NamedTuple):
         return batch._replace(inputs=batch.inputs.long(), targets=batch.targets.long())
 
 
-class Shares(NamedTuple):
-    """What the gate gives to each part: the softmax, and then each distribution of the counts."""
-
-    log_shares: Tensor
-    logits: Tensor  # before they are corrected
-    priors: Tensor  # their part that needs no weights
-    kinds: Tensor  # a measure of the words that follow each of the history's contexts
-
-    @property
-    def exists(self) -> Tensor:
-        return self.priors > SHUT
-
-    @property
-    def matched(self) -> Tensor:
-        """How many of the history's contexts the corpus has."""
-        return self.kinds.count_nonzero(-1)
-
-
-class Mixture(NamedTuple):
-    log_probs: Tensor
-    log_parts: Tensor  # each target's log-probability under each part
-    shares: Shares
-
-    @property
-    def reliance(self) -> Tensor:
-        """How much of a target's probability comes from the softmax. It takes no gradient."""
-        of_softmax = self.shares.log_shares[..., 0] + self.log_parts[..., 0]
-        return (of_softmax - self.log_probs).detach().exp()
-
-
 class Prediction(NamedTuple):
     hidden: Tensor
     state: State
     softmax: Softmax
-    mixture: Mixture | None  # if the model has counts
+    mixture: GatedPrediction | None  # if the model has counts
 
     @property
     def log_probs(self) -> Tensor:
@@ -158,47 +128,6 @@ class TorchModel(nn.Module):
     def parameter_count(self) -> int:
         weights = (*self.parameters(), *(table.weight for table in self.tables))
         return sum(weight.numel() for weight in weights)
-
-
-class Gate(nn.Module):
-    """Shares out the next word's probability, from the hidden vector and from how much the corpus
-    knows of the history.
-    """
-
-    sharpness: Tensor
-    corrections: Tensor
-
-    def __init__(self, dim: int, order: int) -> None:
-        super().__init__()
-        lengths, parts = order - 1, 2 * order - 1
-        self.of_counts = nn.Linear(3 * lengths, GATE_WIDTH)
-        self.of_hidden = nn.Linear(dim, GATE_WIDTH, bias=False)
-        self.output = nn.Linear(GATE_WIDTH, parts)
-        nn.init.zeros_(self.output.weight)
-        nn.init.zeros_(self.output.bias)
-        nn.init.constant_(self.output.bias[:1], FIRST_PREFERENCE)
-        self.register_buffer("sharpness", torch.ones(()))
-        self.register_buffer("corrections", torch.zeros(order, parts))
-
-    def forward(self, hidden: Tensor, features: Tensor) -> Shares:
-        features, priors, _ = self._apart(features)
-        inner = self.of_counts(features) + self.of_hidden(hidden.float())
-        logits = self.output(inner.relu()) + priors
-        shares = Shares(logits, logits, priors, features.chunk(3, -1)[1])
-        if not self.training:  # the correction is for new text
-            logits = self.sharpness * logits + self.corrections[shares.matched]
-            logits = logits.where(shares.exists, SHUT)
-        return shares._replace(log_shares=logits.log_softmax(-1))
-
-    def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> Mixture:
-        shares = self(hidden, features)
-        log_parts = torch.cat([softmax_log_probs.unsqueeze(-1), self._apart(features)[2]], -1)
-        return Mixture((shares.log_shares + log_parts).logsumexp(-1), log_parts, shares)
-
-    def _apart(self, features: Tensor) -> list[Tensor]:
-        return list(
-            features.tensor_split([self.of_counts.in_features, 1 - len(self.output.bias)], -1)
-        )
 
 
 class Table(nn.Module):

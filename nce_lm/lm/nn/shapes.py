@@ -7,6 +7,8 @@ from nce_lm.config.schema import ModelConfig
 INITIAL_BOUND = 0.05 * 3**0.5  # of the numbers in a word's vector
 GATE_WIDTH = 32
 FIRST_PREFERENCE = 1.5  # of the gate for the softmax, whose share starts at about a half
+# The logit of a component that has no words: low enough that its gate weight is exactly zero.
+MASKED_LOGIT = -1e4
 
 
 class Shape(NamedTuple):

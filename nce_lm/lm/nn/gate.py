@@ -1,0 +1,192 @@
+"""The gate, which mixes the network's softmax with distributions that come from n-gram counts.
+
+    p(w | h) = Σ_i π_i(h) · p_i(w | h)
+
+The p_i are the *components*, and the π_i are the *gate weights*. A model of order N looks at the
+N - 1 contexts of a history: its last word, its last two words, and so on. With c(w) the count of w
+after a context, the 2N - 1 components are, in this order:
+
+    the softmax                                                        1 component
+    for each context, "discounted": in proportion to max(c(w) - 1, 0)  N - 1 components
+    for each context, "uniform": even over the words with c(w) > 0     N - 1 components
+
+Any absolute discount is a blend of a context's two components, so the gate in effect learns to
+smooth the counts. A component that has no words is *masked*: its gate weight is zero.
+
+This is the reference. The C++ core has the only other copy of the gate and of its features.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, MASKED_LOGIT
+
+# The gate has three inputs for each context: see `gate_features`.
+_INPUTS_PER_CONTEXT = 3
+# The logarithms of counts are divided by this, which brings them near 1, like the other inputs.
+_LOG_COUNT_SCALE = 4
+
+
+class CountEvidence(NamedTuple):
+    """What each context's counts say of a token. Every field is float32 [tokens, contexts]."""
+
+    discounted_total: Tensor  # Σ max(c(w) - 1, 0), which normalises the discounted component
+    num_successors: Tensor  # the words with c(w) > 0, which normalises the uniform component
+    discounted_prob: Tensor  # the token's probability under the discounted component
+    uniform_prob: Tensor  # the token's probability under the uniform component
+    pruned_total: Tensor  # the summed counts of the successors that pruning removed
+
+
+def count_evidence(matches: Matches, device: torch.device) -> CountEvidence:
+    """Turn the raw counts of some tokens into their probabilities under each context."""
+    # The subtractions are done in integers, because float32 would round large counts.
+    was_seen = np.minimum(matches.times, 1)
+    discounted_counts = matches.times - was_seen
+    discounted_totals = matches.total - matches.kinds
+    stacked = np.array(
+        [discounted_counts, discounted_totals, was_seen, matches.kinds, matches.pruned], np.float32
+    )
+    by_token = torch.from_numpy(stacked).to(device).transpose(1, 2)
+    discounted_count, discounted_total, uniform_count, num_successors, pruned_total = by_token
+    return CountEvidence(
+        discounted_total=discounted_total,
+        num_successors=num_successors,
+        discounted_prob=discounted_count / discounted_total.clamp(min=1),
+        uniform_prob=uniform_count / num_successors.clamp(min=1),
+        pruned_total=pruned_total,
+    )
+
+
+def gate_features(matches: Matches, device: torch.device) -> Tensor:
+    """Return all that the gate needs from the counts, as float32 [tokens, 7 · contexts + 1].
+
+    None of it depends on the model's weights, so it can be computed ahead of a training step. A
+    row has three sections, which `Gate.split_features` takes apart:
+
+        3 · contexts      the gate's inputs: ln(1 + total) / 4, ln(1 + num_successors) / 4,
+                          and num_successors / total
+        2 · contexts + 1  a prior that is added to each component's logit, or MASKED_LOGIT
+        2 · contexts      the token's log-probability under each component but the softmax
+
+    Pruned n-grams are taken to have been seen once each, as most were. The gate's inputs are then
+    nearly what they were before pruning. Such n-grams belong only to the uniform component, so its
+    prior is the logarithm of the fraction of its words that remain, which passes the weight of the
+    missing words to the other components.
+    """
+    evidence = count_evidence(matches, device)
+    unpruned_successors = evidence.num_successors + evidence.pruned_total
+    unpruned_total = evidence.discounted_total + unpruned_successors
+    inputs = [
+        unpruned_total.log1p() / _LOG_COUNT_SCALE,
+        unpruned_successors.log1p() / _LOG_COUNT_SCALE,
+        unpruned_successors / unpruned_total.clamp(min=1),
+    ]
+
+    zeros = torch.zeros_like(unpruned_total)
+    log_kept_fraction = (evidence.num_successors / unpruned_successors).log()
+    softmax_prior = zeros[:, :1]
+    discounted_priors = zeros.where(evidence.discounted_total > 0, MASKED_LOGIT)
+    uniform_priors = log_kept_fraction.where(evidence.num_successors > 0, MASKED_LOGIT)
+    priors = [softmax_prior, discounted_priors, uniform_priors]
+
+    log_probs = [evidence.discounted_prob.log(), evidence.uniform_prob.log()]
+    return torch.cat([*inputs, *priors, *log_probs], -1).contiguous()
+
+
+class GateFeatures(NamedTuple):
+    """The three sections of `gate_features`."""
+
+    inputs: Tensor  # [..., 3 · contexts]
+    priors: Tensor  # [..., components]
+    count_log_probs: Tensor  # [..., components - 1]
+
+
+class GateWeights(NamedTuple):
+    """The gate's output for some histories, with what is needed to fit its correction."""
+
+    log_shares: Tensor  # [..., components]: ln π
+    logits: Tensor  # [..., components]: with the priors, but before the correction
+    is_unmasked: Tensor  # [..., components]: whether the component has any words
+    num_matched_contexts: Tensor  # [...]: how many of the history's contexts the corpus has
+
+
+class GatedPrediction(NamedTuple):
+    """The probabilities of some targets under the whole model, and how they were made up."""
+
+    log_probs: Tensor  # [...]: ln p(y | h)
+    log_parts: Tensor  # [..., components]: ln p_i(y | h)
+    shares: GateWeights
+
+    @property
+    def reliance(self) -> Tensor:
+        """The fraction of each target's probability that came from the softmax: π₀ · p₀ / p.
+
+        It carries no gradient.
+        """
+        log_softmax_term = self.shares.log_shares[..., 0] + self.log_parts[..., 0]
+        return (log_softmax_term - self.log_probs).detach().exp()
+
+
+class Gate(nn.Module):
+    """A small network that weighs the components, from the hidden vector and the contexts' counts.
+
+        logits = output(relu(of_counts(inputs) + of_hidden(hidden))) + priors
+        π = softmax(logits)
+
+    In evaluation mode the logits are first corrected, because the network may know its training
+    text by heart and new text may differ from it:
+
+        logits ← sharpness · logits + corrections[number of matched contexts]
+
+    Those two buffers are not learnt by gradients. Each validation fits them to held-out text.
+    """
+
+    sharpness: Tensor  # a scalar
+    corrections: Tensor  # [contexts + 1, components]
+
+    def __init__(self, dim: int, order: int) -> None:
+        super().__init__()
+        num_contexts = order - 1
+        num_components = 2 * num_contexts + 1
+        # These attributes' names are the names of the weights in stored models.
+        self.of_counts = nn.Linear(_INPUTS_PER_CONTEXT * num_contexts, GATE_WIDTH)
+        self.of_hidden = nn.Linear(dim, GATE_WIDTH, bias=False)
+        self.output = nn.Linear(GATE_WIDTH, num_components)
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+        nn.init.constant_(self.output.bias[:1], FIRST_PREFERENCE)
+        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("corrections", torch.zeros(num_contexts + 1, num_components))
+
+    def forward(self, hidden: Tensor, features: Tensor) -> GateWeights:
+        """Return the gate weights, given [..., dim] hidden vectors and their `gate_features`."""
+        inputs, priors, _ = self.split_features(features)
+        activations = (self.of_counts(inputs) + self.of_hidden(hidden.float())).relu()
+        logits = self.output(activations) + priors
+
+        is_unmasked = priors > MASKED_LOGIT
+        _, log_num_successors, _ = inputs.chunk(_INPUTS_PER_CONTEXT, -1)
+        num_matched_contexts = log_num_successors.count_nonzero(-1)
+        final_logits = logits
+        if not self.training:
+            corrected = self.sharpness * logits + self.corrections[num_matched_contexts]
+            final_logits = corrected.where(is_unmasked, MASKED_LOGIT)
+        return GateWeights(final_logits.log_softmax(-1), logits, is_unmasked, num_matched_contexts)
+
+    def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> GatedPrediction:
+        """Return ln Σ_i π_i · p_i(y) for each target y, given its ln p₀(y) under the softmax."""
+        weights = self(hidden, features)
+        count_log_probs = self.split_features(features).count_log_probs
+        component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), count_log_probs], -1)
+        log_probs = (weights.log_shares + component_log_probs).logsumexp(-1)
+        return GatedPrediction(log_probs, component_log_probs, weights)
+
+    def split_features(self, features: Tensor) -> GateFeatures:
+        """Return views of the three sections of `gate_features`."""
+        num_components = self.output.out_features
+        widths = [self.of_counts.in_features, num_components, num_components - 1]
+        return GateFeatures(*features.split(widths, -1))
