@@ -1,93 +1,46 @@
-"""Clean text, the one form that tokenizers and held-out text start from, and how it is cut.
+"""Documents of clean text in a file, and how a sample of them is taken.
 
-It is UTF-8 in NFC, with single spaces between words and LF after every line. It has no blank
-lines, no byte-order marks, and no `<s>` or `</s>` at the ends of lines.
+Tokenizers and held-out text both start from this form. cleaning.py defines clean text.
 """
 
 import hashlib
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-START = "<s>"
-END = "</s>"
-# Tokenizers end a line with this, so that a literal END inside a line is just an unknown word.
-LINE_END = "\n"
-# Stands for a space in a token, so that no token holds white space.
-SPACE = "▁"
+from nce_lm.io.chunks import MAX_CHARACTER_BYTES, find_safe_cut
+from nce_lm.io.chunks import Chunk as Chunk  # TEMPORARY
+from nce_lm.io.chunks import holds as holds  # TEMPORARY
+from nce_lm.io.chunks import split_chunks as split_chunks  # TEMPORARY
+from nce_lm.io.symbols import END as END  # TEMPORARY
+from nce_lm.io.symbols import LINE_END as LINE_END  # TEMPORARY
+from nce_lm.io.symbols import SPACE as SPACE  # TEMPORARY
+from nce_lm.io.symbols import START as START  # TEMPORARY
 
 _BLOCK_BYTES = 1 << 20
-_LONG_LINE_BYTES = 1 << 14  # a sample may cut a longer line
-
-
-class Chunk(NamedTuple):
-    """Either whole lines, or a piece of one long line."""
-
-    data: bytes
-    opens_line: bool = True
-    closes_line: bool = True
-
-
-def split_chunks(blocks: Iterable[bytes], size: int) -> Iterator[Chunk]:
-    """Chunks of at most `size` bytes. Only a line longer than that is cut, at places that depend
-    on nothing but the line. No piece is tiny, so `<s>` and `</s>` stay with their neighbours.
-    """
-    rest, opens = b"", True
-    for block in blocks:
-        data, start = rest + block, 0
-        while True:
-            find = data.rfind if opens else data.find
-            if end := find(b"\n", start, start + size) + 1:
-                yield Chunk(data[start:end], opens)
-                opens = True
-            elif len(data) - start >= size:
-                end = _safe_cut(data, start + size // 4, start + size // 2)
-                yield Chunk(data[start:end], opens, closes_line=False)
-                opens = False
-            else:
-                break
-            start = end
-        rest = data[start:]
-    if rest:
-        yield Chunk(rest + b"\n", opens)
-
-
-def holds(text: bytes, part: bytes) -> bool:
-    """One byte is far quicker to look for."""
-    return part[:1] in text and part in text
-
-
-def _safe_cut(data: bytes, low: int, high: int) -> int:
-    """Where to cut between those offsets: before the last white space if there is one, or else
-    near the middle, before a character that NFC cannot join to the one in front of it.
-    """
-    if (space := max(data.rfind(blank, low, high) for blank in (b" ", b"\t", b"\r"))) >= 0:
-        return space
-    middle = (low + high) // 2
-    starts = [at for at in range(middle, min(high, middle + 256)) if data[at] & 0xC0 != 0x80]
-    for at in starts:
-        if not _joins_backwards(data[at : at + 4].decode(errors="replace")[0]):
-            return at
-    return starts[0] if starts else middle
-
-
-def _joins_backwards(character: str) -> bool:
-    is_hangul_vowel_or_tail = "\u1160" <= character <= "\u11ff"
-    return is_hangul_vowel_or_tail or unicodedata.category(character).startswith("M")
+# A sample may cut a line that is longer than this, and looks this far for a word to cut it before.
+# Both were chosen by judgement.
+_LONG_LINE_BYTES = 1 << 14
+_WORD_SEARCH_BYTES = 128
 
 
 class Span(NamedTuple):
+    """The bytes of a file from `start` up to, but not including, `end`."""
+
     start: int
     end: int
 
 
 @dataclass(frozen=True)
 class CleanText:
-    """In a file. Each span is a document: a history never runs from one into the next."""
+    """A view of some spans of an open file of clean text.
+
+    Each span is a document: a model's history never runs from one into the next. The spans are in
+    order and do not overlap. Several views, such as training and held-out text, can share one file.
+    """
 
     file: BinaryIO
     spans: list[Span]
@@ -95,92 +48,127 @@ class CleanText:
     @classmethod
     @contextmanager
     def load(cls, path: Path, lengths: Iterable[int]) -> Iterator["CleanText"]:
-        """Opens what `save` wrote, given what it returned."""
+        """Open a file that `save` wrote, given the documents' lengths that it returned."""
         with path.open("rb") as file:
-            yield cls(file, list(starmap(Span, pairwise([0, *accumulate(lengths)]))))
+            boundaries = accumulate(lengths, initial=0)
+            yield cls(file, [Span(start, end) for start, end in pairwise(boundaries)])
 
     @property
     def size(self) -> int:
+        """The total length of the documents, in bytes."""
         return sum(end - start for start, end in self.spans)
 
     def read(self, start: int, length: int) -> bytes:
+        """Return bytes from an offset in the file, whether or not they are in a document."""
         self.file.seek(start)
         return self.file.read(length)
 
     def documents(self) -> Iterator[Iterator[bytes]]:
-        """The blocks of each document. One that was cut out of a line is made a line."""
-        return map(self._blocks, self.spans)
+        """Yield each document as an iterator over blocks of bytes, the last of which ends in LF."""
+        return map(self._read_document, self.spans)
 
     def blocks(self) -> Iterator[bytes]:
+        """Yield the blocks of all the documents, with nothing to mark where a document ends."""
         return (block for document in self.documents() for block in document)
 
     def save(self, path: Path) -> list[int]:
-        """Returns the length of each document, which the file itself does not show."""
+        """Write the documents, and return their lengths, which the file itself does not show."""
         with path.open("wb") as file:
             return [sum(map(file.write, document)) for document in self.documents()]
 
     def digest(self) -> str:
+        """Return a SHA-256 of the text and of its division into documents."""
         digest = hashlib.sha256()
         for document in self.documents():
             for block in document:
                 digest.update(block)
-            digest.update(b"\n")  # a blank line, which no document holds
+            digest.update(b"\n")  # This makes a blank line, which no document contains.
         return digest.hexdigest()
 
     def sample(self, budget: int, parts: int) -> "CleanText":
-        """At most `budget` bytes, in up to `parts` blocks spread evenly over the whole file."""
+        """Return at most `max_bytes`, in up to `num_blocks` spans spread evenly over the file.
+
+        The file is divided into equal sections, and a block is taken from the middle of each. A
+        block is extended to whole lines, unless the lines are very long. A block that so exceeds
+        its allowance makes the following ones shorter, or empty.
+        """
         if self.size <= budget:
             return self
-        total = self.spans[-1].end
-        block = budget // parts
-        long_line = min(budget, total // 2, _LONG_LINE_BYTES)
+        file_size = self.spans[-1].end
+        block_size = budget // parts
+        long_line = min(budget, file_size // 2, _LONG_LINE_BYTES)
         spans: list[Span] = []
-        left = budget
-        for part in range(parts):
-            # Long lines overdraw a block's share, and the next blocks make up for it.
-            share = left - (parts - 1 - part) * block
-            middle = (2 * part + 1) * total // (2 * parts)
-            if share > 0:
-                after = spans[-1].end if spans else 0
-                start = self._boundary(max(after, middle - block // 2), long_line)
-                end = self._boundary(start + share, long_line)
-                if end - start > left:
-                    end = start + self.read(start, left).rfind(b"\n") + 1
-                    if end == start and not spans:  # better part of a line than nothing
-                        end = self._word_start(start + left // 2, start + left - 1)
-                if start < end:
-                    spans.append(Span(start, end))
-                    left -= end - start
+        unspent = budget
+        for index in range(parts):
+            reserved_for_later_blocks = (parts - 1 - index) * block_size
+            allowance = unspent - reserved_for_later_blocks
+            if allowance <= 0:
+                continue
+            section_middle = (2 * index + 1) * file_size // (2 * parts)
+            previous_end = spans[-1].end if spans else 0
+            ideal_start = max(previous_end, section_middle - block_size // 2)
+            start = self._next_boundary(ideal_start, long_line)
+            end = self._next_boundary(start + allowance, long_line)
+            if end - start > unspent:
+                end = self._shortened_end(start, unspent, may_cut_line=not spans)
+            if start < end:
+                spans.append(Span(start, end))
+                unspent -= end - start
         return replace(self, spans=spans)
 
     def without(self, part: "CleanText") -> "CleanText":
+        """Return the text outside another view of this file. A gap splits a document in two."""
         spans = []
         for start, end in self.spans:
-            for hole in part.spans:
-                if hole.start < end and start < hole.end:
-                    spans.append(Span(start, hole.start))
-                    start = hole.end
+            for gap in part.spans:
+                if gap.start < end and start < gap.end:
+                    spans.append(Span(start, gap.start))
+                    start = gap.end
             spans.append(Span(start, end))
         return replace(self, spans=[span for span in spans if span.start < span.end])
 
-    def _boundary(self, offset: int, reach: int) -> int:
-        """The next start of a line or, if none is within reach, the start of a word near by."""
-        offset = min(offset, self.spans[-1].end)
-        data = self.read(offset - 1, reach) if offset else b"\n"
-        if (newline := data.find(b"\n")) >= 0:
-            return offset + newline
-        return self._word_start(offset, min(offset + 128, self.spans[-1].end))
+    def _next_boundary(self, offset: int, max_distance: int) -> int:
+        """Return the first start of a line from `offset` on or, if that is too far, of a word."""
+        file_size = self.spans[-1].end
+        offset = min(offset, file_size)
+        if offset == 0:
+            return 0
+        # Reading from the previous byte finds a line that starts exactly at the offset.
+        distance = self.read(offset - 1, max_distance).find(b"\n")
+        if distance >= 0:
+            return offset + distance
+        return self._find_word_start(offset, min(offset + _WORD_SEARCH_BYTES, file_size))
 
-    def _word_start(self, low: int, high: int) -> int:
-        data = self.read(low, high - low + 4)
-        if len(data) <= high - low:
+    def _shortened_end(self, start: int, max_length: int, may_cut_line: bool) -> int:
+        """Return the end of the whole lines from `start` that fit in `max_length` bytes.
+
+        If not even one fits, that is `start`. With `may_cut_line`, a part of the line is then
+        taken, since that is better than an empty sample.
+        """
+        length = self.read(start, max_length).rfind(b"\n") + 1
+        if length == 0 and may_cut_line:
+            return self._find_word_start(start + max_length // 2, start + max_length - 1)
+        return start + length
+
+    def _find_word_start(self, low: int, high: int) -> int:
+        """Return the start of a word, or else of a character, between those offsets.
+
+        If the file ends between them, return its end.
+        """
+        length = high - low
+        data = self.read(low, length + MAX_CHARACTER_BYTES)
+        if len(data) <= length:
             return self.spans[-1].end
-        cut = _safe_cut(data, 0, high - low)
-        return low + cut + (data[cut] in b" \n")
+        cut = find_safe_cut(data, 0, length)
+        if data[cut] in b" \n":
+            cut += 1
+        return low + cut
 
-    def _blocks(self, span: Span) -> Iterator[bytes]:
+    def _read_document(self, span: Span) -> Iterator[bytes]:
+        """Yield a span in blocks. One that was cut out of a long line is given an LF at its end."""
         for start in range(span.start, span.end, _BLOCK_BYTES):
             block = self.read(start, min(_BLOCK_BYTES, span.end - start))
-            if start + _BLOCK_BYTES >= span.end and not block.endswith(b"\n"):
+            is_last = start + _BLOCK_BYTES >= span.end
+            if is_last and not block.endswith(b"\n"):
                 block = block.removesuffix(b" ") + b"\n"
             yield block

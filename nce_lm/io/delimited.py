@@ -1,6 +1,11 @@
-"""CSV and TSV: finds the header, and where each row and cell ends.
+"""Parses CSV and TSV: finds the header, and where each row and cell ends.
 
-The csv module cannot say which bytes were a row's, and a filter must pass those on.
+The csv module is not used, because it cannot say which bytes were a row's, and a filter must pass
+those on unchanged.
+
+Quotes follow RFC 4180, and any other quote is text. TSV is harder, since much of it quotes nothing:
+a quotation in its text may open in one cell and close rows later, and so look like one quoted cell.
+The two are told apart by whether the lines in between are whole rows as they stand.
 """
 
 import re
@@ -8,18 +13,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nce_lm.base.errors import NceLmError
+from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.fields import listed
 from nce_lm.io.lookalikes import is_named_as_table
 
 _DELIMITERS = ",\t;|"
-_MOST_TITLES = 20  # lines above the header
-_FEWEST_ROWS = 20  # after a quote that is still open, to show that it is text
-_QUOTED = rb'"((?:[^"]++|"")*+)'
-_UNCLOSED = re.compile(_QUOTED + rb"\Z")
+# The next three were chosen by judgement.
+_MAX_HEADER_LINES = 20  # The header, with any titles above it, is within this many lines.
+_MIN_ROWS_AFTER_OPEN_QUOTE = 20  # This many whole rows of TSV show that an unclosed quote is text.
+_MIN_AMBIGUOUS_LINES = 3  # That is a first line and two indented ones. See `_refuse_if_ambiguous`.
+
+# An opening quote and, as group 1, the text up to the next quote that is not doubled.
+_QUOTED_TEXT = rb'"((?:[^"]++|"")*+)'
+_UNCLOSED_QUOTE = re.compile(_QUOTED_TEXT + rb"\Z")
 _INDENTATION = re.compile(rb"\n\t+")
 
-# These complete "line 7 …".
+# These messages complete the sentence "line 7 …".
 _NEVER_CLOSED = (
     "opens a quote that is never closed. If the file is not cut short, write each quote inside a "
     'cell as ""'
@@ -32,75 +42,116 @@ _AMBIGUOUS = (
 
 @dataclass(frozen=True)
 class Header:
+    """What the top of a table says about its rows."""
+
     delimiter: bytes
-    names: list[str]
-    column: int  # the text's
-    lines: int  # that it takes, with any titles above it
+    names: list[str]  # The names of the columns.
+    column: int  # The index of the column that `--field` names.
+    num_lines: int  # How many lines the header takes, with any titles above it.
 
 
-def find_header(head: str, name: str, config: InputConfig) -> Header | None:
-    """In the start of a file. None if it is no table, and so should be JSON Lines."""
+def find_header(head: str, source_name: str, config: InputConfig) -> Header | None:
+    """Return the header in the start of a file, or None if the file should be read as JSON Lines.
+
+    The header is the first line that has `config.field` as a cell, under any delimiter. Only titles
+    may stand above it, which are lines with one filled cell at most, or with fewer than it has. A
+    table that has no such line raises NceLmError.
+    """
     assert config.field
-    lines = head.lstrip("\ufeff").split("\n", _MOST_TITLES)[:_MOST_TITLES]
+    lines = head.lstrip("\ufeff").split("\n", _MAX_HEADER_LINES)[:_MAX_HEADER_LINES]
     if head.lstrip("\ufeff \t\r\n")[:1] in ("", "{"):
         return None
-    if not is_named_as_table(name) and any(line.startswith('{"') for line in lines):
+    has_table_name = is_named_as_table(source_name)
+    if not has_table_name and any(line.startswith('{"') for line in lines):
         return None
-    delimiters, widest = sorted(_DELIMITERS, key=lambda x: x != "\t" or ".tsv" not in name), [""]
-    for number, line in enumerate(lines, 1):
-        splits = sorted(
-            ((x, _names_in(line, x.encode())) for x in delimiters), key=lambda x: -len(x[1])
-        )
-        for delimiter, names in splits:
-            is_header = number == 1 or _filled(widest) < max(
-                _filled(names), 2
-            )  # a title is narrower
-            if is_header and (column := column_of(config.field, names, name)) is not None:
-                return Header(delimiter.encode(), names, column, number)
-        widest = widest if _filled(widest) > 1 else max(widest, splits[0][1], key=_filled)
-    if not is_named_as_table(name) and (len(widest) < 2 or config.errors == "skip"):
-        return None
+
+    # The cells of the first line that has several filled ones or, until then, of the fullest line.
+    likely_names = [""]
+    for line_number, line in enumerate(lines, 1):
+        num_filled_above = _count_filled(likely_names)
+        candidates = _split_by_each_delimiter(line, prefer_tab=".tsv" in source_name)
+        for delimiter, names in candidates:
+            has_only_titles_above = num_filled_above <= 1 or num_filled_above < _count_filled(names)
+            if has_only_titles_above:
+                column = column_of(config.field, names, source_name)
+                if column is not None:
+                    return Header(delimiter, names, column, num_lines=line_number)
+        if num_filled_above <= 1:
+            _, most_names = candidates[0]
+            likely_names = max(likely_names, most_names, key=_count_filled)
+
+    if not has_table_name and (len(likely_names) < 2 or config.errors == "skip"):
+        return None  # It may be JSON Lines that starts with bad records.
     raise NceLmError(
-        f"{name} has no column {config.field!r}. By its header, its columns are: {listed(widest)}. "
-        "--field applies to every file given."
+        f"{source_name} has no column {config.field!r}. By its header, its columns are: "
+        f"{listed(likely_names)}. {option('--field')} applies to every file given."
     )
 
 
-def split_rows(
-    data: bytes, delimiter: bytes, width: int, is_whole: bool
-) -> Iterator[tuple[int, list[bytes]]]:
-    """The lines that each row takes, and its cells. Unless the data `is_whole`, it stops before a
-    row whose quotes are still open. Raises ValueError if CSV ends so, or if quotes are ambiguous.
+def column_of(field: str, names: list[str], source: str) -> int | None:
+    """Return the index of the column with that name, or None if there is none.
+
+    An exact match is preferred, but a spreadsheet's header may have it in another letter case.
     """
-    end_of_cell = rb"(%b|\r*\n|\r*\Z)" % (escaped := re.escape(delimiter))
-    quoted = re.compile(_QUOTED + b'"' + end_of_cell)
-    bare = re.compile(rb"([^%b\n]*+)(%b|\n|\Z)" % (escaped, escaped))
-    start = 0
-    while start < len(data):
-        end = data.find(b"\n", start) + 1 or len(data)
-        if data.find(b'"', start, end) < 0:
-            yield 1, data[start:end].rstrip(b"\r\n").split(delimiter)
-            start = end
+    wanted = field.strip()
+    columns = [index for index, name in enumerate(names) if name == wanted]
+    if not columns:
+        columns = [
+            index for index, name in enumerate(names) if name.casefold() == wanted.casefold()
+        ]
+    if len(columns) > 1:
+        raise NceLmError(f"{source} has {len(columns)} columns named {field!r}. Rename one.")
+    return columns[0] if columns else None
+
+
+def split_rows(
+    data: bytes, delimiter: bytes, num_columns: int, is_at_end: bool
+) -> Iterator[tuple[int, list[bytes]]]:
+    """Yield each row of some whole lines, as the number of lines that it takes and its cells.
+
+    If a quote is still open where the data stops, more may be coming, and that row is not yielded.
+    But if the data `is_at_end` of the file, the quote is text in TSV, and raises ValueError in CSV.
+    Ambiguous quotes in TSV raise it too. `num_columns` is 0 if it is unknown.
+
+    This runs for every row, so it is one function.
+    """
+    # In both patterns, group 1 is the cell's text, and group 2 the delimiter or line end after it.
+    escaped = re.escape(delimiter)
+    quoted_cell = re.compile(_QUOTED_TEXT + rb'"(%b|\r*\n|\r*\Z)' % escaped)
+    bare_cell = re.compile(rb"([^%b\n]*+)(%b|\n|\Z)" % (escaped, escaped))
+    offset = 0
+    while offset < len(data):
+        newline = data.find(b"\n", offset)
+        line_end = newline + 1 if newline >= 0 else len(data)
+        if data.find(b'"', offset, line_end) < 0:  # Most lines have no quotes.
+            yield 1, data[offset:line_end].rstrip(b"\r\n").split(delimiter)
+            offset = line_end
             continue
-        cells, lines, after = [], 1, delimiter
-        while after == delimiter:
-            match = quoted.match(data, start)
-            if match and not _is_rows(data, match, delimiter, width):
-                _refuse_if_ambiguous(data, match, delimiter, width)
-                cells.append(match[1].replace(b'""', b'"'))
-                lines += match[1].count(b"\n")
+
+        cells = []
+        num_lines = 1
+        has_more_cells = True
+        while has_more_cells:
+            cell = quoted_cell.match(data, offset)
+            if cell and not _is_quotation_in_tsv(data, cell, delimiter, num_columns):
+                _refuse_if_ambiguous(data, cell, delimiter, num_columns)
+                cells.append(cell[1].replace(b'""', b'"'))
+                num_lines += cell[1].count(b"\n")
             else:
-                rest = _UNCLOSED.match(data, start)
-                if rest and not _is_rows(data, rest, delimiter, width, _FEWEST_ROWS):
-                    if not is_whole:
+                unclosed = _UNCLOSED_QUOTE.match(data, offset)
+                if unclosed and not _is_quotation_in_tsv(
+                    data, unclosed, delimiter, num_columns, _MIN_ROWS_AFTER_OPEN_QUOTE
+                ):
+                    if not is_at_end:
                         return
                     if delimiter != b"\t":
                         raise ValueError(_NEVER_CLOSED)
-                match = bare.match(data, start)
-                assert match
-                cells.append(match[1].rstrip(b"\r"))
-            start, after = match.end(), match[2]
-        yield lines, cells
+                cell = bare_cell.match(data, offset)
+                assert cell
+                cells.append(cell[1].rstrip(b"\r"))
+            offset = cell.end()
+            has_more_cells = cell[2] == delimiter
+        yield num_lines, cells
 
 
 def may_end_open_row(data: bytes, delimiter: bytes) -> bool:
@@ -108,71 +159,74 @@ def may_end_open_row(data: bytes, delimiter: bytes) -> bool:
 
     Only the new lines are looked at, so asking again and again about a long row takes linear time.
     """
-    rows = split_rows(b'"' + data, delimiter, width=0, is_whole=False)
+    rows = split_rows(b'"' + data, delimiter, num_columns=0, is_at_end=False)
     return next(rows, None) is not None
 
 
-def _is_rows(
-    data: bytes, quoted: re.Match[bytes], delimiter: bytes, width: int, fewest: int = 1
+def _is_quotation_in_tsv(
+    data: bytes, quoted: re.Match[bytes], delimiter: bytes, num_columns: int, min_lines: int = 1
 ) -> bool:
     """Return whether what looks like one quoted cell of TSV is really text in several cells.
 
-    Much TSV quotes nothing, and there a quotation may open in one cell and close in any later one.
-    The lines that it touches, of which there must be `fewest`, are then whole rows as they stand.
+    It is if the lines that it touches, at least `min_lines` of them, are whole rows as they stand.
     """
     if delimiter != b"\t" or not re.search(rb"[\t\n]", quoted[1]):
         return False
     if _has_tabs_only_as_indentation(quoted[1]):
         return False
-    return _touches_whole_rows(data, quoted, width, fewest)
+    return _touches_whole_rows(data, quoted, num_columns, min_lines)
 
 
 def _refuse_if_ambiguous(
-    data: bytes, quoted: re.Match[bytes], delimiter: bytes, width: int
+    data: bytes, quoted: re.Match[bytes], delimiter: bytes, num_columns: int
 ) -> None:
     """Raise ValueError if a cell's indented lines could as well be rows with empty first cells.
 
     A doubled quote shows that a program quoted the cell. A single indented line is taken for the
-    start of a paragraph, and nothing but a run of lines that all fit the columns raises doubt.
+    start of a paragraph, so only a run of lines that all fit the columns raises doubt.
     """
     if delimiter != b"\t" or b'""' in quoted[1] or not _has_tabs_only_as_indentation(quoted[1]):
         return
-    if _touches_whole_rows(data, quoted, width, fewest=3):
+    if _touches_whole_rows(data, quoted, num_columns, _MIN_AMBIGUOUS_LINES):
         raise ValueError(_AMBIGUOUS)
 
 
 def _has_tabs_only_as_indentation(text: bytes) -> bool:
+    """Return whether the text has tabs, all of which are at the starts of its later lines."""
     return b"\t" in text and b"\t" not in _INDENTATION.sub(b"", text)
 
 
-def _touches_whole_rows(data: bytes, quoted: re.Match[bytes], width: int, fewest: int) -> bool:
-    """Return whether the match touches at least `fewest` lines, each of which has `width` cells."""
-    if width < 2:
+def _touches_whole_rows(
+    data: bytes, quoted: re.Match[bytes], num_columns: int, min_lines: int
+) -> bool:
+    """Return whether a match touches at least `min_lines` lines, each with a full row of cells."""
+    if num_columns < 2:
         return False
     start = data.rfind(b"\n", 0, quoted.start()) + 1
-    end = data.find(b"\n", quoted.end(1)) + 1 or len(data)
+    newline = data.find(b"\n", quoted.end(1))
+    end = newline if newline >= 0 else len(data)
     lines = [line for line in data[start:end].split(b"\n") if line.strip(b"\r")]
-    return len(lines) >= fewest and all(line.count(b"\t") == width - 1 for line in lines)
+    return len(lines) >= min_lines and all(line.count(b"\t") == num_columns - 1 for line in lines)
 
 
-def _filled(names: list[str]) -> int:
-    return sum(map(bool, names))
+def _split_by_each_delimiter(line: str, prefer_tab: bool) -> list[tuple[bytes, list[str]]]:
+    """Return each delimiter with the names that it splits a line into, those with most first."""
+    delimiters = [delimiter.encode() for delimiter in _DELIMITERS]
+    if prefer_tab:  # The order of the delimiters breaks ties.
+        delimiters.remove(b"\t")
+        delimiters.insert(0, b"\t")
+    candidates = [(delimiter, _split_names(line, delimiter)) for delimiter in delimiters]
+    return sorted(candidates, key=lambda candidate: len(candidate[1]), reverse=True)
 
 
-def _names_in(line: str, delimiter: bytes) -> list[str]:
+def _split_names(line: str, delimiter: bytes) -> list[str]:
+    """Return the trimmed cells of a possible header, or [] if it has an unclosed quote."""
     try:
-        rows = [*split_rows(line.encode(), delimiter, 0, is_whole=True)]
+        rows = list(split_rows(line.encode(), delimiter, num_columns=0, is_at_end=True))
     except ValueError:
         return []
     return [name.decode().strip(' "\t\xa0') for _, cells in rows for name in cells]
 
 
-def column_of(field: str, names: list[str], source: str) -> int | None:
-    """A spreadsheet's header may have it in another letter case."""
-    for fold in (str, str.casefold):
-        columns = [at for at, name in enumerate(names) if fold(name) == fold(field.strip())]
-        if len(columns) > 1:
-            raise NceLmError(f"{source} has {len(columns)} columns named {field!r}. Rename one.")
-        if columns:
-            return columns[0]
-    return None
+def _count_filled(names: list[str]) -> int:
+    return len(names) - names.count("")

@@ -1,4 +1,7 @@
-"""What `--field` names in a record. In `a.b`, b is inside a, unless the record has a key "a.b"."""
+"""Finds the value that `--field` names in a record, which may be nested.
+
+In the field `a.b`, b is a key inside a, unless the record has a key that is spelt "a.b".
+"""
 
 import json
 import re
@@ -10,70 +13,109 @@ from typing import Any
 
 import msgspec
 
-_MOST_LISTED = 30
-_BEFORE_KEY, _BEFORE_VALUE = re.compile(r"\s*[{,]\s*"), re.compile(r"\s*:\s*")
+# A message lists this many names at most, and cuts each to this length, so that it stays readable.
+_MAX_LISTED_NAMES = 30
+_MAX_NAME_LENGTH = 60
+_MAX_LISTED_DEPTH = 30
+_BEFORE_KEY = re.compile(r"\s*[{,]\s*")
+_BEFORE_VALUE = re.compile(r"\s*:\s*")
+
+
+def parsed(record: str) -> object:
+    """Parse JSON leniently. Integers become floats, since Python refuses very long ones."""
+    return json.loads(record, strict=False, parse_int=float)
 
 
 def path_to(record: object, field: str) -> list[str] | None:
-    """The keys that lead to it. At each level, the longest key that fits wins."""
-    end = len(field)
-    while isinstance(record, Mapping) and end > 0:
-        if (key := field[:end]) in record:
-            rest = [] if end == len(field) else path_to(record[key], field[end + 1 :])
-            if rest is not None:
-                return [key, *rest]
-        end = field.rfind(".", 0, end)
+    """Return the keys that lead to a field, or None if the record has no such field.
+
+    At each level, the longest key that leads to the field is chosen.
+    """
+    if not isinstance(record, Mapping):
+        return None
+    key_end = len(field)
+    while key_end > 0:
+        key = field[:key_end]
+        if key in record:
+            if key_end == len(field):
+                return [key]
+            inner_keys = path_to(record[key], field[key_end + 1 :])
+            if inner_keys is not None:
+                return [key, *inner_keys]
+        key_end = field.rfind(".", 0, key_end)
     return None
 
 
 def value_in(record: Any, field: str) -> Any:
-    """None if it has none."""
-    for key in (path := path_to(record, field)) or ():
-        record = record[key]
-    return record if path else None
-
-
-def span_of(record: str, field: str) -> tuple[int, int]:
-    """Where its value is in that JSON. Of equal keys the last counts."""
-    parse, span = json.JSONDecoder(strict=False, parse_int=float).raw_decode, (record.index("{"), 0)
-    for wanted in path_to(parse(record, span[0])[0], field) or ():
-        end = span[0]
-        while before := _BEFORE_KEY.match(record, end):
-            key, end = parse(record, before.end())
-            start = end + len((_BEFORE_VALUE.match(record, end) or "")[0])
-            end = parse(record, start)[1]
-            span = (start, end) if key == wanted else span
-    return span
+    """Return the value of a field, or None if the record has no such field."""
+    keys = path_to(record, field)
+    if keys is None:
+        return None
+    value = record
+    for key in keys:
+        value = value[key]
+    return value
 
 
 def values_in(records: list[bytes], field: str) -> list[Any] | None:
-    """Of strict JSON, far sooner than by the json module. None if any is not."""
+    """Return a field's value in each JSON record, far more quickly than the json module could.
+
+    Return None if any record is not strict JSON. A record whose field is missing or is not a string
+    gives either that result or a value that is not a string.
+    """
     with suppress(msgspec.MsgspecError, ValueError, RecursionError):
         if "." in field:
             return [value_in(record, field) for record in map(msgspec.json.decode, records)]
-        return [record.value for record in map(_decoder_of(field).decode, records)]
+        return [record.value for record in map(_single_field_decoder(field).decode, records)]
     return None
 
 
-@cache
-def _decoder_of(field: str) -> msgspec.json.Decoder[Any]:
-    kind = msgspec.defstruct("Record", [("value", str)], rename={"value": field}, gc=False)
-    return msgspec.json.Decoder(kind)
+def span_of(record: str, field: str) -> tuple[int, int]:
+    """Return the offsets of the start and end of a field's value, in a record's JSON text.
+
+    If an object has a key twice, the last one counts, as it does in parsing.
+    """
+    # `parse_at(text, offset)` returns the JSON value that starts there, and the offset of its end.
+    parse_at = json.JSONDecoder(strict=False, parse_int=float).raw_decode
+    start = record.index("{")
+    fields, end = parse_at(record, start)
+    for wanted_key in path_to(fields, field) or []:
+        # Go through the members of the object at `start`, and narrow the span to the wanted one.
+        offset = start
+        while separator := _BEFORE_KEY.match(record, offset):
+            key, key_end = parse_at(record, separator.end())
+            colon = _BEFORE_VALUE.match(record, key_end)
+            assert colon
+            _, offset = parse_at(record, colon.end())
+            if key == wanted_key:
+                start = colon.end()
+                end = offset
+    return start, end
 
 
-def lacking(record: Mapping[str, object], field: str) -> str:
-    """Completes "line 7 …"."""
+def describe_missing_text(record: Mapping[str, object], field: str) -> str:
+    """Say why a record has no text, in words that complete the sentence "line 7 …"."""
     problem = "has no text in the field" if path_to(record, field) else "has no field"
     return f"{problem} {field!r}. Its fields are: {listed(names_in(record))}"
 
 
 def names_in(record: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    """Yield the names of a record's fields, with dots between the keys of nested ones."""
     for key, value in record.items():
-        if value and isinstance(value, Mapping) and prefix.count(".") < _MOST_LISTED:
+        if value and isinstance(value, Mapping) and prefix.count(".") < _MAX_LISTED_DEPTH:
             yield from names_in(value, f"{prefix}{key}.")
         else:
             yield prefix + key
 
 
 def listed(fields: Iterable[str]) -> str:
-    return ", ".join(f"{field!r:.60}" for field in islice(fields, _MOST_LISTED)) or "none"
+    """Return the first few names, quoted and joined by commas, for a message."""
+    quoted = [repr(name)[:_MAX_NAME_LENGTH] for name in islice(fields, _MAX_LISTED_NAMES)]
+    return ", ".join(quoted) or "none"
+
+
+@cache
+def _single_field_decoder(field: str) -> msgspec.json.Decoder[Any]:
+    """Return a decoder that gives a record's field as `.value`, and skips its other fields."""
+    record_type = msgspec.defstruct("Record", [("value", str)], rename={"value": field}, gc=False)
+    return msgspec.json.Decoder(record_type)

@@ -1,140 +1,207 @@
-"""Files that would be learnt as words, and are not text: each is refused, or gets a warning."""
+"""Recognises files that are not plain text, and whose contents would be learnt as words.
+
+Binary formats and JSON are refused. Formats with columns get only a warning, since real text can
+look like them. Every function looks only at the *head* of a file, which is its start.
+"""
 
 import json
 import re
 from pathlib import PurePath
+from typing import NamedTuple
 
 from nce_lm.base.errors import NceLmError, log
+from nce_lm.base.names import option
 from nce_lm.io.fields import listed, names_in
 
-PARQUET_START = rb"PAR1\x15"
+PARQUET_SIGNATURE = rb"PAR1\x15"
+# A pattern for the first bytes of each kind of archive, and what messages call it.
 ARCHIVES = {
     rb"PK(\x03\x04|\x05\x06)": "a zip archive",
     rb".{257}ustar(\x00|  \x00)": "a tar archive",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive",
 }
 
-_PLAIN = "If it is the text itself, give --plain."
-_EXPORT = "Export it as plain text first."
-_UNPACK = "Unpack it, and give the folder."
-_BINARY_FORMATS = (
-    (rb"%PDF-\d", "a PDF file", "Extract its text first, for example with pdftotext."),
-    (rb"PK\x03\x04.{0,4000}(\[Content_Types\]|word/)", "a Word or Office file (zip)", _EXPORT),
-    (rb"\xd0\xcf\x11\xe0", "a Word or Office file", _EXPORT),
-    (rb"\{\\rtf1", "an RTF document", _EXPORT),
-    *((pattern, what, _UNPACK) for pattern, what in ARCHIVES.items()),
-    (PARQUET_START, "a Parquet file", _EXPORT),
-    (rb"ARROW1\0|\xff{4}.{3}\0", "an Arrow file", "Save it as Parquet, and use --field."),
-    (rb'.{4}\0{4}\{"', "a model's weights", "Keep run folders outside the corpus's folder."),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image, a binary file", "Leave it out."),
-)
-_KEY = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'  # in JSON
-_LINES = 40  # that are looked at
-_FEWEST_LINES = 3
-# What nearly every line of such a file matches, what it is, and the way to its text.
-_LAYOUTS = (
-    (
-        r"# .*|\d+([-.]\d+)?(\t[^\t]*){9}",
-        "CoNLL-U",
-        "Get its sentences with sed -n 's/^# text = //p'",
+
+class _Lookalike(NamedTuple):
+    """A format that is not plain text, as a message speaks of it."""
+
+    description: str
+    advice: str  # How to get at its text. "{field}" stands for the option --field.
+
+
+_EXPORT = "Export it as plain text first"
+# The first pattern that matches a file's first bytes wins, so Office files come before other zips.
+_BINARY_FORMATS = {
+    rb"%PDF-\d": _Lookalike("a PDF file", "Extract its text first, for example with pdftotext"),
+    rb"PK\x03\x04.{0,4000}(\[Content_Types\]|word/)": _Lookalike(
+        "a Word or Office file (zip)", _EXPORT
     ),
-    (
-        r"\S+([ \t]\S+){0,3}[ \t](O|[BIES]-[A-Za-z_]+)",
-        "CoNLL's columns, with a word on each line",
-        "Join the words of its first column into lines",
+    rb"\xd0\xcf\x11\xe0": _Lookalike("a Word or Office file", _EXPORT),
+    rb"\{\\rtf1": _Lookalike("an RTF document", _EXPORT),
+    **{
+        signature: _Lookalike(description, "Unpack it, and give the folder")
+        for signature, description in ARCHIVES.items()
+    },
+    PARQUET_SIGNATURE: _Lookalike("a Parquet file", _EXPORT),
+    rb"ARROW1\0|\xff{4}.{3}\0": _Lookalike("an Arrow file", "Save it as Parquet, and use {field}"),
+    rb'.{4}\0{4}\{"': _Lookalike(  # safetensors
+        "a model's weights", "Keep run folders outside the corpus's folder"
     ),
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": _Lookalike("an image, a binary file", "Leave it out"),
+}
+_TABLE = _Lookalike("a table (CSV or TSV)", "Name the text's column with {field}")
+_KALDI_TEXT = _Lookalike(
+    "Kaldi's `text`, with an id before each line", "Drop the ids with sed -E 's/^[^[:space:]]+//'"
 )
-# Kaldi's ids are distinct, and have a digit and more than a number.
-_UTTERANCE = r"(?=\S*\d)(?=\S*([^\d\s.:-]|\d-\d+-\d{4}))\w[\w.-]{3,}(?=[ \t]|$)"
-_COLUMN = r'"?(?:[^\W\d][\w.-]*(?: [\w.-]+){0,2})?"?'
+# The formats in which every line that is not blank matches a pattern.
+_LINE_FORMATS = {
+    r"# .*|\d+([-.]\d+)?(\t[^\t]*){9}": _Lookalike(
+        "CoNLL-U", "Get its sentences with sed -n 's/^# text = //p'"
+    ),
+    r"\S+([ \t]\S+){0,3}[ \t](O|[BIES]-[A-Za-z_]+)": _Lookalike(
+        "CoNLL's columns, with a word on each line", "Join the words of its first column into lines"
+    ),
+}
+
+# One of Kaldi's ids, at the start of a line. It has a digit, but is more than a number or a date:
+# it has a letter or the like, or LibriSpeech's form 103-1240-0000.
+_UTTERANCE_ID = r"(?=\S*\d)(?=\S*([^\d\s.:-]|\d-\d+-\d{4}))\w[\w.-]{3,}(?=[ \t]|$)"
+# The name of a column: up to three words that do not start with a digit, perhaps in quotes.
+_COLUMN_NAME = r'"?(?:[^\W\d][\w.-]*(?: [\w.-]+){0,2})?"?'
+_JSON_KEY = r'"((?:[^"\\\n]|\\.){1,100})"\s*:'
+
+# The thresholds were chosen by judgement.
+_LINES_CHECKED_FOR_COLUMNS = 40
+_LINES_CHECKED_FOR_JSON = 20
+_MIN_LINES_FOR_COLUMNS = 3  # Fewer lines than this show no pattern.
+_MIN_FULL_ROW_FRACTION = 0.8  # In a table, more than this fraction of lines have all the columns.
+# Binary data has a NUL, and at least this many control codes, and at least one in this many bytes.
+_MIN_CONTROL_CODES = 4
+_BYTES_PER_CONTROL_CODE = 50
 
 
-def is_named_as_table(name: str) -> bool:
-    return bool({".csv", ".tsv"} & {*PurePath(name.lower()).suffixes[-2:]})
+def is_named_as_table(source_name: str) -> bool:
+    """Return whether a name ends in .csv or .tsv, perhaps before one more suffix, such as .gz."""
+    last_suffixes = PurePath(source_name.lower()).suffixes[-2:]
+    return ".csv" in last_suffixes or ".tsv" in last_suffixes
 
 
-def refuse_other_formats(head: bytes, name: str) -> None:
-    for pattern, what, advice in _BINARY_FORMATS:
-        if re.match(pattern, head, re.DOTALL):
-            raise NceLmError(f"{name} seems to be {what}, not text. {advice}")
+def refuse_binary_formats(head: bytes, source_name: str) -> None:
+    """Raise NceLmError if a file starts with the signature of a known binary format."""
+    for signature, lookalike in _BINARY_FORMATS.items():
+        if re.match(signature, head, re.DOTALL):
+            raise NceLmError(
+                f"{source_name} seems to be {lookalike.description}, not text. {_advise(lookalike)}"
+            )
 
 
-def warn_of_columns(head: str, name: str) -> None:
-    """Of a file that is about to be read as plain text."""
-    whole = head.lstrip("\ufeff").split("\n", _LINES)[:-1]
-    lines = [line.rstrip("\r") for line in whole if line.strip()]
-    if lines and lines[0].startswith("__label__"):
+def refuse_non_text(head: bytes, source_name: str) -> None:
+    """Raise NceLmError if the bytes have too many control codes for UTF-8 or a legacy encoding.
+
+    UTF-16 and UTF-32 with no byte-order mark look like that too, and the message then names them.
+    """
+    num_control_codes = len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head))
+    threshold = max(_MIN_CONTROL_CODES, len(head) // _BYTES_PER_CONTROL_CODE)
+    if num_control_codes < threshold or b"\0" not in head:
         return
-    if is_named_as_table(name) or _has_header(lines):
-        found = "a table (CSV or TSV)", "Name the text's column with --field"
-    elif len(lines) < _FEWEST_LINES:
-        return
-    elif _has_utterance_ids(lines):
-        found = (
-            "Kaldi's `text`, with an id before each line",
-            "Drop the ids with sed -E 's/^[^[:space:]]+//'",
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        text = head.decode(encoding, "replace")[:-1]  # The last character may have been cut.
+        has_white_space = " " in text or "\n" in text
+        if has_white_space and "\ufffd" not in text and "\0" not in text:
+            family = encoding.rpartition("-")[0].upper()
+            raise NceLmError(
+                f"{source_name} seems to be {family} with no byte-order mark. "
+                f"Read it with {option('--encoding', encoding)}."
+            )
+    raise NceLmError(
+        f"{source_name} seems to be a binary file, not text. Leave it out or, if it is UTF-16 with "
+        f"no byte-order mark, use {option('--encoding', 'utf-16-le')}."
+    )
+
+
+def starts_like_json(head: str) -> bool:
+    """Return whether the text starts with a JSON object, or with an array of them."""
+    return bool(re.match(rf"[\ufeff\s]*(\[\s*)?\{{\s*{_JSON_KEY}", head))
+
+
+def refuse_json(head: str, source_name: str, field: str | None) -> None:
+    """Raise NceLmError for any JSON but JSON Lines with a field, or its syntax would be learnt."""
+    text = head.lstrip("\ufeff \t\r\n")
+    # One document is an array of objects, or an object whose first key is on a later line.
+    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{_JSON_KEY}", text):
+        raise NceLmError(
+            f"{source_name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
+            f"example with jq -c '.[]', and name the text's field with {option('--field')}. "
+            f"{_suggest_plain()}"
         )
-    else:
-        fitting = (x[1:] for x in _LAYOUTS if all(re.fullmatch(x[0], line) for line in lines))
-        if all(line[0] == "#" for line in lines) or not (found := next(fitting, ("", "")))[0]:
-            return
-    log.warning(
-        f"{name} seems to be {found[0]}, and all of it is read as words. {found[1]}. {_PLAIN}"
-    )
+    if field is not None:
+        return
+    first_lines = text.split("\n", _LINES_CHECKED_FOR_JSON)[:_LINES_CHECKED_FOR_JSON]
+    lines = [line.strip() for line in first_lines if line.strip()]
+    records = [line for line in lines if re.match(rf"\{{\s*{_JSON_KEY}", line)]
+    if len(records) > len(lines) / 2:
+        try:
+            field_names = list(names_in(json.loads(records[0])))
+        except (ValueError, RecursionError):  # The record runs on past the head.
+            field_names = re.findall(_JSON_KEY, records[0])
+        raise NceLmError(
+            f"{source_name} seems to be JSON Lines. Name the text's field with "
+            f"{option('--field')}. Its fields are: {listed(field_names)}. {_suggest_plain()}"
+        )
 
 
-def _has_header(lines: list[str]) -> bool:
-    return len(lines) >= _FEWEST_LINES and any(
-        re.fullmatch(f"{_COLUMN}(?:{mark}{_COLUMN})+", lines[0])
-        and not lines[0].endswith(mark)
-        and sum(x.count(mark) >= lines[0].count(mark) for x in lines) > 0.8 * len(lines)
-        for mark in ",;\t"
-    )
+def warn_if_columns(head: str, source_name: str) -> None:
+    """Warn if a file that is about to be read as plain text seems to have columns."""
+    whole_lines = head.lstrip("\ufeff").split("\n", _LINES_CHECKED_FOR_COLUMNS)[:-1]
+    lines = [line.rstrip("\r") for line in whole_lines if line.strip()]
+    lookalike = _detect_columns(lines, source_name)
+    if lookalike:
+        log.warning(
+            f"{source_name} seems to be {lookalike.description}, and all of it is read as words. "
+            f"{_advise(lookalike)} {_suggest_plain()}"
+        )
+
+
+def _detect_columns(lines: list[str], source_name: str) -> _Lookalike | None:
+    """Return the format with columns that a file's first lines fit, or None."""
+    if lines and lines[0].startswith("__label__"):  # These are fastText's labelled examples.
+        return None
+    if is_named_as_table(source_name):
+        return _TABLE
+    if len(lines) < _MIN_LINES_FOR_COLUMNS:
+        return None
+    if any(_has_header(lines, delimiter) for delimiter in ",;\t"):
+        return _TABLE
+    if _has_utterance_ids(lines):
+        return _KALDI_TEXT
+    if all(line.startswith("#") for line in lines):  # Comments alone would pass for CoNLL-U.
+        return None
+    for pattern, lookalike in _LINE_FORMATS.items():
+        if all(re.fullmatch(pattern, line) for line in lines):
+            return lookalike
+    return None
+
+
+def _has_header(lines: list[str], delimiter: str) -> bool:
+    """Return whether the first line is names of columns, and most lines have as many columns."""
+    header = lines[0]
+    is_names = re.fullmatch(f"{_COLUMN_NAME}(?:{delimiter}{_COLUMN_NAME})+", header)
+    if not is_names or header.endswith(delimiter):
+        return False
+    full_rows = [line for line in lines if line.count(delimiter) >= header.count(delimiter)]
+    return len(full_rows) > _MIN_FULL_ROW_FRACTION * len(lines)
 
 
 def _has_utterance_ids(lines: list[str]) -> bool:
-    ids = {match[0] for line in lines if (match := re.match(_UTTERANCE, line))}
+    """Return whether every line starts with a distinct id, and some line has words after it."""
+    matches = (re.match(_UTTERANCE_ID, line) for line in lines)
+    ids = {match[0] for match in matches if match}
     return len(ids) == len(lines) and any(len(line.split()) > 1 for line in lines)
 
 
-def refuse_non_text(head: bytes, name: str) -> None:
-    """Refuses bytes that have too many control codes to be UTF-8 or a legacy encoding."""
-    controls = len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head))
-    if controls < max(4, len(head) // 50) or b"\0" not in head:
-        return
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        text = head.decode(encoding, "replace")[:-1]
-        if (" " in text or "\n" in text) and "\ufffd" not in text and "\0" not in text:
-            raise NceLmError(
-                f"{name} seems to be {encoding[:6].upper()} with no byte-order mark. "
-                f"Read it with --encoding {encoding}."
-            )
-    raise NceLmError(
-        f"{name} seems to be a binary file, not text. Leave it out or, if it is UTF-16 with no "
-        "byte-order mark, use --encoding utf-16-le."
-    )
+def _advise(lookalike: _Lookalike) -> str:
+    return lookalike.advice.format(field=option("--field")) + "."
 
 
-def is_json(head: str) -> bool:
-    return bool(re.match(rf"[\ufeff\s]*(\[\s*)?\{{\s*{_KEY}", head))
-
-
-def refuse_json(head: str, name: str, field: str | None) -> None:
-    """Refuses JSON whose syntax would be learnt as words: any but JSON Lines with a field."""
-    text = head.lstrip("\ufeff \t\r\n")
-    if re.match(rf"(\[\s*\{{|\{{[ \t\r]*\n)\s*{_KEY}", text):
-        raise NceLmError(
-            f"{name} seems to be one JSON document, not text or JSON Lines. Convert it, for "
-            "example with jq -c '.[]', and name the text's field with --field. " + _PLAIN
-        )
-    lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
-    records = [line for line in lines if re.match(rf"\{{\s*{_KEY}", line)]
-    if field is None and records and 2 * len(records) > len(lines):
-        try:
-            fields = list(names_in(json.loads(records[0])))
-        except (ValueError, RecursionError):  # the record runs on past the head
-            fields = re.findall(_KEY, records[0])
-        raise NceLmError(
-            f"{name} seems to be JSON Lines. Name the text's field with --field. "
-            f"Its fields are: {listed(fields)}. {_PLAIN}"
-        )
+def _suggest_plain() -> str:
+    return f"If it is the text itself, give {option('--plain')}."

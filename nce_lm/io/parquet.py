@@ -1,4 +1,7 @@
-"""Parquet, through pyarrow: a batch of rows at a time, in and out."""
+"""Reads and writes Parquet through pyarrow, a batch of rows at a time.
+
+pyarrow is an optional extra, so this module is imported only once a Parquet file is met.
+"""
 
 import io
 from collections.abc import Callable, Iterator, Mapping
@@ -11,72 +14,71 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.errors import NceLmError, needing_extra
+from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.fields import lacking, listed, names_in, path_to
-from nce_lm.io.files import Layout
+from nce_lm.io.encodings import Layout
+from nce_lm.io.fields import describe_missing_text, listed, names_in, path_to, value_in
 
 with needing_extra("parquet", "pyarrow", "reading Parquet"):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
 _BUFFER_BYTES = 1 << 20
-_ROW_GROUP_BYTES = 16 << 20
-_MOST_ROWS = 8192  # in a batch
-# pyarrow reads these by other names than it writes. Hadoop's LZ4 is "unknown" to it.
-_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4", "UNKNOWN": "lz4"}
+_ROW_GROUP_BYTES = 16 << 20  # Output waits in memory until it makes a row group of this size.
+# A dictionary column stores repeated text once, so rows can be far larger than the file's metadata
+# says. This limit bounds a batch even then.
+_MAX_BATCH_ROWS = 8192
+# pyarrow reports these codecs by other names than it takes for writing. Hadoop's LZ4 is "UNKNOWN".
+_WRITER_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4", "UNKNOWN": "lz4"}
+_TEXT_TYPES = ("string", "binary", "null")  # Their large_ and _view variants count too.
 
 
 @dataclass(frozen=True)
 class Table:
-    """Some rows of a file."""
+    """Some consecutive rows of a Parquet file, and what is needed to write them again."""
 
-    rows: Any
-    path: list[str]  # to the text
-    options: dict[str, Any]  # to write them as they were
-    share: float  # of the file, up to their end
-    layout: Layout  # of the text. Only a column of bytes can be in another encoding than UTF-8
+    rows: pa.RecordBatch
+    text_keys: list[str]  # The name of the text's column, and then of any fields inside it.
+    writer_options: dict[str, Any]  # With these, pq.ParquetWriter stores rows as the file did.
+    fraction_read: float  # How much of the file has been read, up to the end of these rows.
+    layout: Layout  # The text's encoding. Only a column of bytes can be in another than UTF-8.
 
     @property
-    def schema(self) -> Any:
+    def schema(self) -> pa.Schema:
         return self.rows.schema
 
-    def cells(self) -> list[bytes]:
-        """A null is blank, as an empty cell is."""
-        column = self.rows.column(self.path[0])
-        for key in self.path[1:]:
+    def text_cells(self) -> list[bytes]:
+        """Return each row's text in UTF-8. A null is blank, as an empty cell is."""
+        column = self.rows.column(self.text_keys[0])
+        for key in self.text_keys[1:]:
+            # Unlike `field`, `flatten` makes a value null wherever its struct is null.
             column = column.flatten()[column.type.get_field_index(key)]
         cells = [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
-        return cells if self.layout.encoding == "utf-8" else [*map(self.layout.to_utf8, cells)]
+        if self.layout.encoding == "utf-8":
+            return cells
+        return list(map(self.layout.to_utf8, cells))
 
-    def chosen(self, wanted: Booleans) -> Any:
+    def chosen(self, wanted: Booleans) -> pa.RecordBatch:
+        """Return the rows for which `wanted` is true. It may cover only the first rows."""
         try:
             return self.rows.slice(0, len(wanted)).filter(pa.array(wanted, pa.bool_()))
-        except pa.ArrowNotImplementedError:  # it cannot filter every type that it can store
-            edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
-            runs = (self.rows[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-            return pa.concat_batches([self.rows[:0], *runs])
+        except pa.ArrowNotImplementedError:  # pyarrow cannot filter every type that it can store.
+            # `wanted` changes at the start and at the end of each run of wanted rows.
+            changes = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
+            runs = [self.rows[start:end] for start, end in changes.reshape(-1, 2).tolist()]
+            no_rows = self.rows[:0]  # This gives the schema even if there are no runs.
+            return pa.concat_batches([no_rows, *runs])
 
     def with_cells(self, cells: Mapping[int, bytes]) -> "Table":
-        """In place of those rows' text."""
-        cells = {at: x.decode().encode(self.layout.encoding, "replace") for at, x in cells.items()}
-
-        def changed(column: Any, path: list[str]) -> Any:
-            if not path:
-                old = enumerate(column.cast(pa.large_binary()).to_pylist())
-                plain = (
-                    column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-                )
-                return pa.array([cells.get(*x) for x in old], plain).cast(column.type)
-            fields, parts = [*column.type], [*map(column.field, range(column.type.num_fields))]
-            at = column.type.get_field_index(path[0])
-            parts[at] = changed(parts[at], path[1:])
-            return pa.StructArray.from_arrays(parts, fields=fields, mask=column.is_null())
-
-        at = self.schema.get_field_index(self.path[0])
-        column = changed(self.rows.column(at), self.path[1:])
-        return replace(self, rows=self.rows.set_column(at, self.schema.field(at), column))
+        """Return a copy in which some rows have new text, given in UTF-8 by the row's index."""
+        encoding = self.layout.encoding
+        encoded = {row: text.decode().encode(encoding, "replace") for row, text in cells.items()}
+        index = self.schema.get_field_index(self.text_keys[0])
+        column = _replace_cells(self.rows.column(index), self.text_keys[1:], encoded)
+        return replace(self, rows=self.rows.set_column(index, self.schema.field(index), column))
 
     def with_columns(self, columns: Mapping[str, Array], empty: Booleans) -> "Table":
+        """Return the first `len(empty)` rows with new columns, which are null where `empty` is."""
         rows = self.rows.slice(0, len(empty))
         for name, values in columns.items():
             rows = rows.append_column(name, pa.array(values, mask=empty))
@@ -84,66 +86,76 @@ class Table:
 
 
 def read_tables(
-    file: Path | IO[bytes], name: str, config: InputConfig, is_whole: bool, batch_bytes: int
+    file: Path | IO[bytes],
+    source_name: str,
+    config: InputConfig,
+    all_columns: bool,
+    batch_bytes: int,
 ) -> Iterator[Table]:
-    """At least one. Unless it `is_whole`, only the text's column is read."""
+    """Yield a file's rows in tables of about `batch_bytes`. An empty file gives one empty table.
+
+    Only the text's column is read, unless `all_columns` is set.
+    """
     with (
-        _reading(name),
+        _explain_damage(source_name),
+        # Spark's INT96 timestamps can have years that would overflow as nanoseconds.
         pq.ParquetFile(
             file, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
-        ) as opened,
+        ) as reader,
     ):
-        schema, facts = opened.schema_arrow, opened.metadata
-        path, is_bytes = _path_in(schema, config.field, name)
-        layout = Layout(config.encoding.removesuffix("-sig") if is_bytes else "utf-8")
-        groups = [facts.row_group(index) for index in range(facts.num_row_groups)]
-        codec = groups[0].column(0).compression if groups else "snappy"
-        # A dictionary stores repeated text once, so the rows may be larger than this says.
-        each = sum(group.total_byte_size for group in groups) / max(facts.num_rows, 1)
-        size, done = int(min(batch_bytes / (each + 1) + 1, _MOST_ROWS)), 0
-        # Spark's timestamps, whose years would overflow as nanoseconds.
-        has_int96 = any(column.physical_type == "INT96" for column in opened.schema)
-        options = {"compression": _CODECS.get(codec, codec)}
-        options["use_deprecated_int96_timestamps"] = has_int96
-        columns = None if is_whole else path[:1]
-        for rows in opened.iter_batches(size, columns=columns, use_threads=False):
-            done += len(rows)
-            yield Table(
-                rows.replace_schema_metadata(schema.metadata),
-                path,
-                options,
-                done / facts.num_rows,
-                layout,
-            )
-        if not done:
-            yield Table(pa.RecordBatch.from_pylist([], schema), path, options, 1, layout)
+        schema = reader.schema_arrow
+        text_keys, holds_bytes = _find_text_column(schema, config.field, source_name)
+        text_format = Layout(config.encoding.removesuffix("-sig") if holds_bytes else "utf-8")
+        writer_options = _matching_writer_options(reader)
+        batches = reader.iter_batches(
+            _rows_per_batch(reader.metadata, batch_bytes),
+            columns=None if all_columns else text_keys[:1],
+            use_threads=False,
+        )
+        rows_read = 0
+        for rows in batches:
+            rows_read += len(rows)
+            fraction_read = rows_read / reader.metadata.num_rows
+            rows = rows.replace_schema_metadata(schema.metadata)
+            yield Table(rows, text_keys, writer_options, fraction_read, text_format)
+        if rows_read == 0:
+            no_rows = pa.RecordBatch.from_pylist([], schema)
+            yield Table(no_rows, text_keys, writer_options, 1.0, text_format)
 
 
 class Writer:
-    """Gathers rows into groups of a useful size."""
+    """Writes Parquet to a function that takes bytes, gathering rows into groups of a useful size.
+
+    The output has the schema and the compression of the table that it is `like`.
+    """
 
     def __init__(self, write: Callable[[bytes], object], like: Table) -> None:
-        self._writer = pq.ParquetWriter(_Sink(write), like.schema, **like.options)
-        self._waiting: list[Any] = []
-        self._size = 0
+        self._writer = pq.ParquetWriter(_FunctionAsFile(write), like.schema, **like.writer_options)
+        self._pending_batches: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
 
-    def add(self, rows: Any) -> None:
-        self._waiting.append(rows)
-        self._size += rows.nbytes
-        if self._size > _ROW_GROUP_BYTES:
-            self._flush()
+    def add(self, rows: pa.RecordBatch) -> None:
+        self._pending_batches.append(rows)
+        self._pending_bytes += rows.nbytes
+        if self._pending_bytes > _ROW_GROUP_BYTES:
+            self._write_row_group()
 
     def close(self) -> None:
+        """Write the remaining rows and the file's footer."""
         with self._writer:
-            self._flush()
+            self._write_row_group()
 
-    def _flush(self) -> None:
-        waiting, self._waiting, self._size = self._waiting, [], 0
-        if any(map(len, waiting)):
-            self._writer.write_table(pa.Table.from_batches(waiting).combine_chunks())
+    def _write_row_group(self) -> None:
+        batches = self._pending_batches
+        self._pending_batches = []
+        self._pending_bytes = 0
+        if any(len(batch) > 0 for batch in batches):
+            self._writer.write_table(pa.Table.from_batches(batches).combine_chunks())
 
 
-class _Sink(io.RawIOBase):
+class _FunctionAsFile(io.RawIOBase):
+    """A file that passes whatever is written to it to a function."""
+
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
 
@@ -155,36 +167,80 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-def _path_in(schema: Any, field: str | None, name: str) -> tuple[list[str], bool]:
-    """And whether the column holds bytes."""
-    fields = _types_of(schema)
+def _replace_cells(column: pa.Array, keys: list[str], new_cells: Mapping[int, bytes]) -> pa.Array:
+    """Return a column with new text in some rows. `keys` lead through its structs to the text."""
+    if not keys:
+        old_cells = column.cast(pa.large_binary()).to_pylist()
+        cells = [new_cells.get(row, old_cell) for row, old_cell in enumerate(old_cells)]
+        return pa.array(cells, _value_type(column.type)).cast(column.type)
+    children = [column.field(index) for index in range(column.type.num_fields)]
+    index = column.type.get_field_index(keys[0])
+    children[index] = _replace_cells(children[index], keys[1:], new_cells)
+    return pa.StructArray.from_arrays(children, fields=list(column.type), mask=column.is_null())
+
+
+def _find_text_column(
+    schema: pa.Schema, field: str | None, source_name: str
+) -> tuple[list[str], bool]:
+    """Return the keys that lead to the text, and whether it is stored as bytes and not strings."""
+    types = _nested_types(schema)
     if field is None:
         raise NceLmError(
-            f"{name} is a Parquet file. Name the text's column with --field. "
-            f"Its fields are: {listed(names_in(fields))}."
+            f"{source_name} is a Parquet file. Name the text's column with {option('--field')}. "
+            f"Its fields are: {listed(names_in(types))}."
         )
-    kind: Any = fields
-    for key in (path := path_to(fields, field)) or ():
-        kind = kind[key]
-    kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
-    texts = "string", "binary", "null"
-    if not path or str(kind).removeprefix("large_").removesuffix("_view") not in texts:
-        raise NceLmError(f"{name} {lacking(fields, field)}. --field applies to every file given.")
-    if len(schema.get_all_field_indices(path[0])) > 1:
-        raise NceLmError(f"{name} has several columns named {path[0]!r}. Rename one.")
-    return path, "binary" in str(kind)
+    keys = path_to(types, field)
+    type_name = str(_value_type(value_in(types, field)))
+    if not keys or type_name.removeprefix("large_").removesuffix("_view") not in _TEXT_TYPES:
+        raise NceLmError(
+            f"{source_name} {describe_missing_text(types, field)}. "
+            f"{option('--field')} applies to every file given."
+        )
+    if len(schema.get_all_field_indices(keys[0])) > 1:
+        raise NceLmError(f"{source_name} has several columns named {keys[0]!r}. Rename one.")
+    return keys, "binary" in type_name
 
 
-def _types_of(fields: Any) -> dict[str, Any]:
-    return {x.name: _types_of(x.type) if pa.types.is_struct(x.type) else x.type for x in fields}
+def _nested_types(fields: pa.Schema | pa.StructType) -> dict[str, Any]:
+    """Return each field's type by its name, with a struct as a nested dict, like a JSON record."""
+    return {
+        field.name: _nested_types(field.type) if pa.types.is_struct(field.type) else field.type
+        for field in fields
+    }
+
+
+def _value_type(column_type: Any) -> Any:
+    """Return the type of a column's values, whether or not they are stored in a dictionary."""
+    return column_type.value_type if isinstance(column_type, pa.DictionaryType) else column_type
+
+
+def _matching_writer_options(reader: pq.ParquetFile) -> dict[str, Any]:
+    """Return the options with which a writer keeps a file's compression and kind of timestamps."""
+    codec = "snappy"
+    if reader.metadata.num_row_groups:
+        codec = reader.metadata.row_group(0).column(0).compression
+    has_int96 = any(column.physical_type == "INT96" for column in reader.schema)
+    return {
+        "compression": _WRITER_CODECS.get(codec, codec),
+        "use_deprecated_int96_timestamps": has_int96,
+    }
+
+
+def _rows_per_batch(metadata: pq.FileMetaData, batch_bytes: int) -> int:
+    """Return how many rows of average size make about `batch_bytes`, which is at least one."""
+    row_groups = map(metadata.row_group, range(metadata.num_row_groups))
+    total_bytes = sum(row_group.total_byte_size for row_group in row_groups)
+    bytes_per_row = total_bytes / max(metadata.num_rows, 1)
+    return int(min(batch_bytes / (bytes_per_row + 1) + 1, _MAX_BATCH_ROWS))
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _explain_damage(source_name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise NceLmError(
-            f"{name} is incomplete or damaged Parquet ({cause:.200}). Download or write it again."
+            f"{source_name} is incomplete or damaged Parquet ({cause:.200}). "
+            "Download or write it again."
         ) from None

@@ -1,283 +1,43 @@
-"""Sources as batches of records, as they arrive: lines, JSON Lines, or the rows of a table. A batch
-keeps its records as they were, so that they can be written again.
+"""Reads sources as batches of records, as they arrive: lines, JSON Lines, or the rows of a table.
+
+Nothing waits for a batch to fill, so a program that sends one line down a pipe gets its answer.
 """
 
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import command, option
 from nce_lm.base.progress import task
-from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.clean import Chunk
-from nce_lm.io.cleaning import (
-    CHUNK_BYTES,
-    MAX_RECORD_BYTES,
-    Damage,
-    RawChunk,
-    clean_quickly,
-    clean_record,
-    is_clean,
-)
-from nce_lm.io.delimited import Header, find_header, may_end_open_row, split_rows
-from nce_lm.io.files import PARQUET, Layout, Source, open_text, total_size
-from nce_lm.io.lookalikes import refuse_json, warn_of_columns
+from nce_lm.io.batches import Batch as Batch  # TEMPORARY
+from nce_lm.io.batches import Columns as Columns  # TEMPORARY
+from nce_lm.io.batches import Lines as Lines  # TEMPORARY
+from nce_lm.io.batches import Rows as Rows  # TEMPORARY
+from nce_lm.io.batches import Texts as Texts  # TEMPORARY
+from nce_lm.io.chunks import Chunk
+from nce_lm.io.cleaning import CHUNK_BYTES, clean_record, is_clean
+from nce_lm.io.delimited import Header, find_header
+from nce_lm.io.encodings import Layout
+from nce_lm.io.files import Source, total_size
+from nce_lm.io.lookalikes import refuse_json, warn_if_columns
+from nce_lm.io.opening import open_source
+from nce_lm.io.raw_chunks import MAX_RECORD_BYTES, Damage, RawChunk
+from nce_lm.io.rows import RowReader
 
-if TYPE_CHECKING:
-    from nce_lm.io.parquet import Table
+BATCH_BYTES = 1 << 19  # A batch holds about this much, unless less has arrived.
+MAX_LINE_BYTES = 256 << 20  # A line gets one answer, so all of it must fit in memory.
 
-BATCH_BYTES = 1 << 19
-MAX_LINE_BYTES = 256 << 20
-
-_SHORT_ROW_BYTES = 1 << 16  # An open row that is shorter than this costs little to split again.
-
-# Gives the part of a line that is to be scored. Its ValueError completes "line 7 …".
+# A function that returns the part of a line that is to be scored, such as a hypothesis's words. For
+# a bad line, it raises a ValueError whose message completes the sentence "line 7 …".
 Extract = Callable[[bytes], bytes]
-# Each record's clean text: no line, one, or a field's several. None if it was skipped.
-Texts = list[bytes | None]
-
-
-@dataclass(frozen=True)
-class Batch(ABC):
-    source: Source
-    layout: Layout
-    numbers: Sequence[int]  # each record's line or row, counted from 1
-
-    @abstractmethod
-    def contents(self) -> list[bytes]:
-        """What each record has to be scored, in UTF-8 but not yet clean."""
-
-    def texts(
-        self, config: InputConfig, damage: Damage, tidies: bool = True
-    ) -> Iterator[bytes | None]:
-        layout = self.table.layout if isinstance(self, Columns) else self.layout
-        config = replace(config, encoding=layout.encoding)
-        if not isinstance(self, Lines):
-            config = replace(config, field=None)
-        contents, name = self.contents(), self.source.name
-        return iter(
-            clean_quickly(contents, config.field, tidies)
-            or (
-                clean_record(RawChunk(Chunk(data), name, number, config, tidies=tidies), damage)
-                for number, data in zip(self.numbers, contents, strict=True)
-            )
-        )
-
-
-@dataclass(frozen=True)
-class Lines(Batch):
-    data: bytes  # byte for byte
-    ends: Indices  # of each line
-
-    @cached_property
-    def lines(self) -> list[bytes]:
-        """With their ends."""
-        return [self.data[a:b] for a, b in pairwise([0, *self.ends.tolist()])]
-
-    @property
-    def is_clean(self) -> bool:
-        is_plain = self.layout.encoding == "utf-8" and len(self.data) <= CHUNK_BYTES
-        return is_plain and self.data.endswith(b"\n") and is_clean(self.data)
-
-    def contents(self) -> list[bytes]:
-        if self.layout.encoding == "utf-8" and not self.layout.ends_with_cr:
-            return self.data.split(b"\n")[: len(self.ends)]
-        return [*map(self.layout.to_utf8, self.lines)]
-
-
-@dataclass(frozen=True)
-class Rows(Batch):
-    """Of CSV or TSV."""
-
-    header: Header
-    heading: bytes  # the header, byte for byte
-    lines: list[bytes]  # a row's may be several
-    cells: list[list[bytes]]
-
-    def contents(self) -> list[bytes]:
-        return [b"".join(row[self.header.column :][:1]) for row in self.cells]
-
-    def texts(
-        self, config: InputConfig, damage: Damage, tidies: bool = True
-    ) -> Iterator[bytes | None]:
-        texts, width = super().texts(config, damage, tidies), len(self.header.names)
-        for number, row, text in zip(self.numbers, self.cells, texts, strict=True):
-            if not any(row[width:]) and len(row) > min(self.header.column, 1):
-                yield text
-            elif config.errors == "skip":
-                damage.skipped_lines += text is not None
-                yield None
-            else:
-                raise NceLmError(
-                    f"{self.source.name}, line {number} has {len(row)} cell{'s' * (len(row) > 1)}, "
-                    f"and the header {width}. Put quotes around text that holds "
-                    f"{self.header.delimiter.decode()!r} or a line break, or skip such rows with "
-                    "--errors skip."
-                )
-
-
-@dataclass(frozen=True)
-class Columns(Batch):
-    """Of Parquet."""
-
-    table: "Table"
-
-    def contents(self) -> list[bytes]:
-        return self.table.cells()
-
-
-class Opened:
-    """A source whose format is known."""
-
-    def __init__(
-        self, source: Source, config: InputConfig, is_list: bool = False, warns: bool = True
-    ) -> None:
-        """An n-best list is lines, whatever its name. If it `warns`, it says when a file that is
-        read as plain text looks like a table.
-        """
-        if config.plain and config.field is not None:
-            raise ConfigError("--plain reads lines of text, and --field records. Give only one.")
-        self.source, self.config, self._header = source, config, None
-        self._stored, self._unpacked, self._used = 0, 0, 1.0
-        self.layout, blocks = open_text(source, config, self._count, takes_tables=not is_list)
-        self.blocks = map(self._count_unpacked, blocks)
-        if not config.plain:
-            refuse_json(self.layout.head, source.name, config.field)
-        if config.field is not None:
-            self._header = find_header(self.layout.head, source.name, config)
-        elif warns and not (is_list or config.plain or self.layout is PARQUET):
-            warn_of_columns(self.layout.head, source.name)
-
-    @property
-    def read(self) -> int:
-        """The bytes, as they are stored, of what has been given so far."""
-        return int(self._stored * self._used)
-
-    @property
-    def is_table(self) -> bool:
-        return self.layout is PARQUET or self._header is not None
-
-    def batches(self, is_whole: bool = False) -> Iterator[Batch]:
-        """A table gives one even if it has no rows, and all its columns only if it `is_whole`."""
-        if self.layout is PARQUET:
-            return self._columns(is_whole)
-        return self._rows(self._header) if self._header else self._lines()
-
-    def _count(self, size: int) -> None:
-        self._stored += size
-
-    def _count_unpacked(self, block: bytes) -> bytes:
-        self._unpacked += len(block)
-        return block
-
-    def _lines(self) -> Iterator[Lines]:
-        number, limit = 1, MAX_LINE_BYTES if self.config.field is None else MAX_RECORD_BYTES
-        given = 0
-        for data, ends, waiting in _split_lines(self.blocks, self.layout):
-            if data:
-                self._used = (given := given + len(data)) / self._unpacked
-                numbers = range(number, number := number + len(ends))
-                yield Lines(self.source, self.layout, numbers, data, ends)
-            if waiting > limit:
-                raise NceLmError(
-                    f"{self.source.name}, line {number} is over the {limit >> 20} MiB limit for a "
-                    "line that gets an answer. Split it, or measure it with `nce-lm eval`."
-                )
-
-    def _rows(self, header: Header) -> Iterator[Rows]:
-        """Yield the rows of a table as they become complete."""
-        batches = self._lines()
-        lines: list[bytes] = []
-        for batch in batches:
-            lines += batch.lines
-            if len(lines) >= header.lines:
-                break
-        heading = b"".join(lines[: header.lines])
-        waiting = lines[header.lines :]  # the lines that are not yet part of a complete row
-        number = 1 + header.lines
-        is_whole = False
-        while True:
-            rows, lines_used = self._split_table(waiting, number, header, heading, is_whole)
-            yield rows
-            if is_whole:
-                return
-            number += lines_used
-            waiting = waiting[lines_used:]
-            waiting_bytes = sum(map(len, waiting))
-            if waiting_bytes > MAX_RECORD_BYTES:
-                raise NceLmError(
-                    f"{self.source.name}, line {number} starts a row of over "
-                    f"{MAX_RECORD_BYTES >> 20} MiB, which is the limit. Is a quote left open?"
-                )
-            more = self._lines_until_row_may_end(batches, header, waiting_bytes)
-            is_whole = not more
-            waiting += more
-
-    def _lines_until_row_may_end(
-        self, batches: Iterator[Lines], header: Header, open_bytes: int
-    ) -> list[bytes]:
-        """Read on until an open row of that size is worth splitting again. Return [] at the end.
-
-        Splitting it again after every batch would take quadratic time. It is split again when it
-        may have ended, when it has passed the limit, and each time that its size has doubled,
-        since enough further lines can show that a quote in TSV was only text.
-        """
-        lines: list[bytes] = []
-        size = open_bytes
-        for batch in batches:
-            lines += batch.lines
-            size += len(batch.data)
-            if open_bytes < _SHORT_ROW_BYTES or size > min(2 * open_bytes, MAX_RECORD_BYTES):
-                break
-            if may_end_open_row(self._to_utf8(batch.data), header.delimiter):
-                break
-        return lines
-
-    def _split_table(
-        self, lines: list[bytes], number: int, header: Header, heading: bytes, is_whole: bool
-    ) -> tuple[Rows, int]:
-        """Return the complete rows in the lines, the first of which has that number, and how many
-        lines they take. Blank lines are no rows, and nor are a spreadsheet's empty ones.
-        """
-        numbers: list[int] = []
-        rows = Rows(self.source, self.layout, numbers, header, heading, [], [])
-        data = self._to_utf8(b"".join(lines))
-        used = 0
-        try:
-            for count, cells in split_rows(data, header.delimiter, len(header.names), is_whole):
-                if any(map(bytes.strip, cells)) or (len(cells) == 1 and b'"' in lines[used]):
-                    numbers.append(number + used)
-                    rows.lines.append(b"".join(lines[used : used + count]))
-                    rows.cells.append(cells)
-                used += count
-        except ValueError as error:
-            raise NceLmError(f"{self.source.name}, line {number + used} {error}.") from None
-        return rows, used
-
-    def _to_utf8(self, data: bytes) -> bytes:
-        return b"".join(self.layout.blocks_to_utf8(iter([data])))
-
-    def _columns(self, is_whole: bool) -> Iterator[Columns]:
-        from nce_lm.io.parquet import read_tables
-
-        with ExitStack() as stack:
-            file: Any = self.source.path
-            if not self.source.is_file or self.source.packing:  # its index is at its end
-                file = stack.enter_context(tempfile.TemporaryFile())
-                file.writelines(self.blocks)
-            number, self._stored = 1, self.source.size or self._stored
-            for table in read_tables(file, self.source.name, self.config, is_whole, BATCH_BYTES):
-                self._used = table.share
-                numbers = range(number, number := number + len(table.rows))
-                yield Columns(self.source, self.layout, numbers, table)
 
 
 def read_records(
@@ -288,25 +48,34 @@ def read_records(
     tidies: bool = True,
     label: str = "Scoring",
 ) -> Iterator[tuple[Batch, Texts | None]]:
-    """Lines that are clean as they stand need no texts. The records before a bad one are all given
-    before the error is raised.
+    """Yield each batch with the clean text of its records, under a progress bar with that label.
+
+    In place of the texts comes None if the batch is lines that are clean as they stand, so that its
+    `data` can be used with no copy. If a record is bad, its batch is yielded with the texts of the
+    records before it, and the error is raised afterwards.
+
+    With `extract`, the input is an n-best list. For `all_columns`, see `RecordReader.batches`, and
+    for `should_clean`, see `clean_record`.
     """
-    damage = Damage()
-    for batch in read_batches(sources, config, label, is_whole, bool(extract)):
-        if isinstance(batch, Lines) and not extract and config.field is None and batch.is_clean:
+    error_counts = Damage()
+    is_nbest_list = extract is not None
+    is_plain_text = not is_nbest_list and config.field is None
+    for batch in read_batches(sources, config, label, is_whole, is_nbest_list):
+        if is_plain_text and _is_clean_as_stored(batch):
             yield batch, None
             continue
         texts: Texts = []
         try:
-            texts += (
-                _extracted(batch, extract, config, damage)
-                if extract
-                else batch.texts(config, damage, tidies)
-            )
+            if extract:
+                texts.extend(_extract_texts(batch, extract, config, error_counts))
+            else:
+                texts.extend(batch.texts(config, error_counts, tidies))
         finally:
+            # After an error, `extend` has kept the texts that came before it. A batch with no
+            # records is yielded too, since it carries its table's header or schema.
             if texts or not batch.numbers:
                 yield batch, texts
-    damage.warn(sources)
+    error_counts.warn(sources)
 
 
 def read_batches(
@@ -314,52 +83,186 @@ def read_batches(
     config: InputConfig,
     label: str,
     is_whole: bool = True,
-    is_list: bool = False,
+    is_nbest_list: bool = False,
 ) -> Iterator[Batch]:
-    """The whole records that have arrived. Nothing waits for a batch to fill."""
-    done = records = 0
-    with task(label, total_size(sources)) as update:
+    """Yield the batches of all the sources, uncleaned, under a progress bar with that label."""
+    finished_bytes = 0
+    num_records = 0
+    with task(label, total_size(sources)) as update_progress:
         for source in sources:
-            for batch in (opened := Opened(source, config, is_list)).batches(is_whole):
+            reader = Opened(source, config, is_nbest_list)
+            for batch in reader.batches(is_whole):
                 yield batch
-                records += len(batch.numbers)
-                update(done + opened.read, f"{records:,} lines")
-            done += opened.read
+                num_records += len(batch.numbers)
+                update_progress(finished_bytes + reader.progress_bytes, f"{num_records:,} lines")
+            finished_bytes += reader.progress_bytes
 
 
-def _extracted(
-    batch: Batch, extract: Extract, config: InputConfig, damage: Damage
+class Opened:
+    """Opens one source, works out its format, and reads its records.
+
+    The contents can be read once: either through `batches`, or as the undecoded bytes of `blocks`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        config: InputConfig,
+        is_nbest_list: bool = False,
+        warn_of_columns: bool = True,
+    ) -> None:
+        """Read the start of the source, and raise NceLmError if it does not suit the settings.
+
+        With `warn_of_columns`, there is a warning if what is to be read as plain text looks like a
+        table. An n-best list gets none, since it is meant to have columns, and cannot be Parquet.
+        """
+        if config.plain and config.field is not None:
+            raise ConfigError(
+                f"{option('--plain')} reads lines of text, and {option('--field')} records. "
+                "Give only one."
+            )
+        self.source = source
+        self.config = config
+        self._stored_bytes = 0  # How much has been read from the source.
+        self._decompressed_bytes = 0  # How much that came to.
+        self._fraction_yielded = 1.0  # How much of it has been yielded in batches.
+
+        opened = open_source(source, config, self._count_stored, accepts_parquet=not is_nbest_list)
+        self.text_format = opened.text_format
+        self.blocks = map(self._count_decompressed, opened.blocks)
+        self._is_parquet = opened.is_parquet
+        self._header: Header | None = None
+        if config.plain or self._is_parquet:
+            return
+        refuse_json(opened.head, source.name, config.field)
+        if config.field is not None:
+            self._header = find_header(opened.head, source.name, config)
+        elif warn_of_columns and not is_nbest_list:
+            warn_if_columns(opened.head, source.name)
+
+    @property
+    def progress_bytes(self) -> int:
+        """An estimate of how many of the source's stored bytes have been yielded so far."""
+        return int(self._stored_bytes * self._fraction_yielded)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is Parquet, CSV or TSV, as opposed to plain text or JSON Lines."""
+        return self._is_parquet or self._header is not None
+
+    def batches(self, is_whole: bool = False) -> Iterator[Batch]:
+        """Yield the records. A table gives at least one batch, even if it has no rows.
+
+        Of Parquet, only the text's column is read, unless `all_columns` is set.
+        """
+        if self._is_parquet:
+            return self._read_parquet(is_whole)
+        if self._header:
+            rows = RowReader(self.source, self.text_format, self._header, self._read_lines())
+            return rows.batches()
+        return self._read_lines()
+
+    def _count_stored(self, num_bytes: int) -> None:
+        self._stored_bytes += num_bytes
+
+    def _count_decompressed(self, block: bytes) -> bytes:
+        self._decompressed_bytes += len(block)
+        return block
+
+    def _read_lines(self) -> Iterator[Lines]:
+        max_bytes = MAX_LINE_BYTES if self.config.field is None else MAX_RECORD_BYTES
+        next_number = 1
+        yielded_bytes = 0
+        for data, ends, open_line_bytes in _split_lines(self.blocks, self.text_format):
+            if data:
+                yielded_bytes += len(data)
+                self._fraction_yielded = yielded_bytes / self._decompressed_bytes
+                numbers = range(next_number, next_number + len(ends))
+                next_number = numbers.stop
+                yield Lines(self.source, self.text_format, numbers, data, ends)
+            if open_line_bytes > max_bytes:
+                raise NceLmError(
+                    f"{self.source.name}, line {next_number} is over the {max_bytes >> 20} MiB "
+                    "limit for a line that gets an answer. Split it, or measure it with "
+                    f"{command('eval')}."
+                )
+
+    def _read_parquet(self, all_columns: bool) -> Iterator[Columns]:
+        from nce_lm.io.parquet import read_tables
+
+        source = self.source
+        with ExitStack() as stack:
+            file: Path | IO[bytes]
+            if source.path and source.is_file and not source.packing:
+                file = source.path
+            else:  # Parquet's index is at its end, so it cannot be read as a stream.
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.writelines(self.blocks)
+            self._stored_bytes = source.size or self._stored_bytes
+            next_number = 1
+            for table in read_tables(file, source.name, self.config, all_columns, BATCH_BYTES):
+                self._fraction_yielded = table.fraction_read
+                numbers = range(next_number, next_number + len(table.rows))
+                next_number = numbers.stop
+                yield Columns(source, self.text_format, numbers, table)
+
+
+def _is_clean_as_stored(batch: Batch) -> bool:
+    """Return whether a batch is lines whose stored bytes are certainly clean text already."""
+    return (
+        isinstance(batch, Lines)
+        and batch.layout.encoding == "utf-8"
+        and len(batch.data) <= CHUNK_BYTES
+        and batch.data.endswith(b"\n")
+        and is_clean(batch.data)
+    )
+
+
+def _extract_texts(
+    batch: Batch, extract: Extract, config: InputConfig, error_counts: Damage
 ) -> Iterator[bytes | None]:
-    config, name = replace(config, encoding=batch.layout.encoding), batch.source.name
+    """Yield the clean text of the part that `extract` takes from each line, or None to skip it."""
+    config = replace(config, encoding=batch.layout.encoding)
+    source_name = batch.source.name
     for number, line in zip(batch.numbers, batch.contents(), strict=True):
         try:
-            part = extract(line)
+            text = extract(line)
         except ValueError as error:
             if config.errors != "skip":
                 raise NceLmError(
-                    f"{name}, line {number} {error}. --errors skip skips such lines."
+                    f"{source_name}, line {number} {error}. "
+                    f"{option('--errors', 'skip')} skips such lines."
                 ) from None
-            damage.skipped_lines += 1
+            error_counts.skipped_lines += 1
             yield None
         else:
-            yield clean_record(RawChunk(Chunk(part), name, number, config), damage)
+            yield clean_record(RawChunk(Chunk(text), source_name, number, config), error_counts)
 
 
-def _split_lines(blocks: Iterator[bytes], layout: Layout) -> Iterator[tuple[bytes, Indices, int]]:
-    """The lines that each stretch completes, their ends, and the length of the one left open."""
-    width = len(layout.line_ends[0])
-    unit = np.dtype(f"u{width}")
-    line_ends = np.frombuffer(b"".join(layout.line_ends), unit)
-    waiting = bytearray()
+def _split_lines(
+    blocks: Iterator[bytes], text_format: Layout
+) -> Iterator[tuple[bytes, Indices, int]]:
+    """Find the line ends in blocks of bytes, without decoding them.
+
+    For every BATCH_BYTES or less that arrive, yield the lines that are now complete (perhaps none),
+    the offset just after each of them, and the length of the unfinished line that follows.
+    """
+    # The search is by whole code units, since in UTF-16 the byte 0x0A may be half of a letter.
+    unit_bytes = len(text_format.line_ends[0])
+    unit_type = np.dtype(f"u{unit_bytes}")
+    line_end_units = np.frombuffer(b"".join(text_format.line_ends), unit_type)  # LF, or CR and LF.
+    pending = bytearray()
     for block in blocks:
         for start in range(0, len(block), BATCH_BYTES):
-            searched = len(waiting) // width * width
-            waiting += block[start : start + BATCH_BYTES]
-            codes = np.frombuffer(waiting[searched : len(waiting) // width * width], unit)
-            is_end = (codes == line_ends[0]) | (codes == line_ends[-1])
-            ends = searched + width * (np.flatnonzero(is_end) + 1)
-            data = bytes(waiting[: ends[-1] if len(ends) else 0])
-            del waiting[: len(data)]
-            yield data, ends, len(waiting)
-    if waiting:
-        yield bytes(waiting), np.array([len(waiting)]), 0
+            search_start = len(pending) // unit_bytes * unit_bytes
+            pending += block[start : start + BATCH_BYTES]
+            search_end = len(pending) // unit_bytes * unit_bytes
+            units = np.frombuffer(pending[search_start:search_end], unit_type)
+            is_line_end = (units == line_end_units[0]) | (units == line_end_units[-1])
+            ends = search_start + unit_bytes * (np.flatnonzero(is_line_end) + 1)
+            complete_bytes = ends[-1] if len(ends) else 0
+            data = bytes(pending[:complete_bytes])
+            del pending[:complete_bytes]
+            yield data, ends, len(pending)
+    if pending:  # The last line has no line end.
+        yield bytes(pending), np.array([len(pending)]), 0

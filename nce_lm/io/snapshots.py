@@ -32,7 +32,7 @@ from nce_lm.base.system import checksum_of
 SMALLEST_SHARED_BYTES = 1 << 20
 
 _BLOCK_BYTES = 1 << 18  # This fits the processor's cache, and copies as fast as sendfile does.
-_ATTEMPTS = 3
+_ATTEMPTS = 3  # Each fails only by losing a race with another process, so a few are enough.
 
 
 def map_snapshot(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
@@ -44,24 +44,24 @@ def map_snapshot(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
         size = os.fstat(source.fileno()).st_size
         if size == 0:
             raise ValueError("it is empty")
-        snapshot = _shared_snapshot(source) if size >= SMALLEST_SHARED_BYTES else None
+        snapshot = _open_shared_snapshot(source) if size >= SMALLEST_SHARED_BYTES else None
         if snapshot is None:
             return _read_into_memory(source, size)
         data = mmap.mmap(snapshot.fileno(), 0, access=access)
-        weakref.finalize(data, _release, snapshot, os.getpid())
+        weakref.finalize(data, _release_snapshot, snapshot, os.getpid())
         return data
 
 
 def snapshot_path(path: Path, user: object) -> Path | None:
     """Return a name under which a library can open a snapshot of the file, while `user` lives.
 
-    Return None if there is no room for a snapshot.
+    Return None if no snapshot can be made, as on a full disk.
     """
     with path.open("rb") as source, unchanged(source.fileno(), path):
-        snapshot = _shared_snapshot(source)
+        snapshot = _open_shared_snapshot(source)
         if snapshot is None:
             return None
-        weakref.finalize(user, _release, snapshot, os.getpid())
+        weakref.finalize(user, _release_snapshot, snapshot, os.getpid())
         return path_of_open_file(snapshot)
 
 
@@ -77,7 +77,7 @@ def unchanged(file: Path | int, name: object) -> Iterator[None]:
 
     That error replaces any that the block raises, since the change is then its likely cause.
     """
-    before = _version_of(file)
+    before = _file_version(file)
     try:
         yield
     except Exception:
@@ -98,7 +98,7 @@ def remove_unused_snapshots() -> None:
 
 
 def _snapshot_folders() -> list[Path]:
-    """Return the places for snapshots, best first. Read-only containers may have only the last."""
+    """Return the folders for snapshots, best first. Read-only containers may have only the last."""
     parents = [os.environ.get("TMPDIR") or "/tmp", "/dev/shm"]
     return [Path(parent, f"nce-lm-snapshots-{os.geteuid()}") for parent in parents]
 
@@ -111,22 +111,24 @@ def _refuse_unless_private(folder: Path) -> None:
         raise PermissionError(f"{folder} is not private")
 
 
-def _shared_snapshot(source: BinaryIO) -> BinaryIO | None:
+def _open_shared_snapshot(source: BinaryIO) -> BinaryIO | None:
     """Return a complete snapshot of the source, open and locked, or None if none can be made."""
     remove_unused_snapshots()
-    name = checksum_of([repr(_version_of(source.fileno())).encode()])
+    name = checksum_of([repr(_file_version(source.fileno())).encode()])
     for folder in _snapshot_folders():
         with suppress(OSError):  # The folder is read-only, full or someone else's, or has no locks.
             folder.mkdir(0o700, exist_ok=True)
             _refuse_unless_private(folder)
-            for _ in range(_ATTEMPTS):  # An attempt fails if another process gets in between.
-                snapshot = _reuse(folder / name, source) or _create(folder / name, source)
+            for _ in range(_ATTEMPTS):
+                snapshot = _reuse_snapshot(folder / name, source) or _create_snapshot(
+                    folder / name, source
+                )
                 if snapshot:
                     return snapshot
     return None
 
 
-def _reuse(path: Path, source: BinaryIO) -> BinaryIO | None:
+def _reuse_snapshot(path: Path, source: BinaryIO) -> BinaryIO | None:
     """Open and lock the snapshot at that path, if there is one and it equals the source."""
     with ExitStack() as stack:
         try:
@@ -138,11 +140,11 @@ def _reuse(path: Path, source: BinaryIO) -> BinaryIO | None:
             # Its writer was killed, or the source has changed in a way that its times do not show.
             path.unlink(missing_ok=True)
             return None
-        stack.pop_all()
+        stack.pop_all()  # Leave it open, and so locked, for the caller.
         return snapshot
 
 
-def _create(path: Path, source: BinaryIO) -> BinaryIO | None:
+def _create_snapshot(path: Path, source: BinaryIO) -> BinaryIO | None:
     """Copy the source to a new snapshot at that path. Return None if another process was first."""
     if shutil.disk_usage(path.parent).free < os.fstat(source.fileno()).st_size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -166,11 +168,11 @@ def _create(path: Path, source: BinaryIO) -> BinaryIO | None:
             raise
         finally:
             fcntl.flock(snapshot, fcntl.LOCK_SH)
-        stack.pop_all()
+        stack.pop_all()  # Leave it open, and so locked, for the caller.
         return snapshot
 
 
-def _release(snapshot: BinaryIO, owner_pid: int) -> None:
+def _release_snapshot(snapshot: BinaryIO, owner_pid: int) -> None:
     """Stop using a snapshot, and delete it if no other process uses it."""
     is_forked_child = os.getpid() != owner_pid
     if not is_forked_child:  # A child's lock is its parent's, and must stay.
@@ -199,7 +201,7 @@ def _have_same_contents(first: BinaryIO, second: BinaryIO) -> bool:
             return True
 
 
-def _version_of(file: Path | int) -> tuple[int, ...] | None:
+def _file_version(file: Path | int) -> tuple[int, ...] | None:
     """Return numbers that change when the file is written or replaced, or None if it is gone."""
     try:
         status = os.stat(file)  # noqa: PTH116
@@ -211,7 +213,7 @@ def _version_of(file: Path | int) -> tuple[int, ...] | None:
 
 
 def _refuse_if_changed(file: Path | int, before: tuple[int, ...] | None, name: object) -> None:
-    if _version_of(file) != before:
+    if _file_version(file) != before:
         raise NceLmError(
             f"{name} changed while it was being read. Try again when it is complete."
         ) from None

@@ -22,8 +22,9 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.io import files as sources
 from nce_lm.io import lines as reader
-from nce_lm.io.clean import Chunk
-from nce_lm.io.cleaning import RawChunk
+from nce_lm.io.chunks import Chunk
+from nce_lm.io.cleaning import clean_chunk
+from nce_lm.io.raw_chunks import RawChunk
 from nce_lm.text import encoding
 
 if sys.version_info >= (3, 14):
@@ -363,7 +364,7 @@ def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(see
         text = "".join(rng.choices([*ATOMS, *BLANKS, "\n", "\ufeff", "\x1c"], k=4)) + "\n"
         raw = RawChunk(Chunk(text.encode()), "source", 1, InputConfig())
         lines = map(_plainly_cleaned, text.replace("\ufeff", "").split("\n"))
-        assert reader.clean(raw)[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
+        assert clean_chunk(raw)[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
 
 
 @pytest.mark.parametrize("size", [64, 65, 66, 67, 131])

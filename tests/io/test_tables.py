@@ -19,6 +19,7 @@ from helpers import run_cli, run_process, write
 import nce_lm
 from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.io import records
+from nce_lm.io import rows as row_reading
 from nce_lm.io.cleaning import clean_quickly, clean_string
 from nce_lm.io.files import Source, find_sources
 from nce_lm.io.lines import read_text
@@ -40,6 +41,11 @@ def parquet(columns, **options):
 def text_of(path, field="text"):
     with read_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
         return b"".join(text.blocks())
+
+
+def limit_records_to(max_bytes, monkeypatch):
+    for module in (records, row_reading):
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", max_bytes)
 
 
 FORMS = {
@@ -98,7 +104,7 @@ def test_quotations_in_tsv_that_quotes_nothing_are_text():
 @pytest.mark.parametrize(("opens", "closes"), [*combinations(range(6), 2), (1, None)])
 def test_a_quotation_may_open_and_close_in_any_cells_of_tsv(opens, closes, monkeypatch):
     monkeypatch.setattr(records, "BATCH_BYTES", 16)
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 400)
+    limit_records_to(400, monkeypatch)
     cells = [f"w{n}" for n in range(300)]
     cells[opens] = f'"{cells[opens]}'
     cells[closes or 0] += '"' * bool(closes)
@@ -274,15 +280,15 @@ def piped(blocks):
     [(b",", b"2,more\n"), (b",", b'2,""\n'), (b",", b'","\n'), (b"\t", b"x\n")],
 )
 def test_an_endless_row_is_refused_after_linear_work(delimiter, line, monkeypatch):
-    limit, split, sizes = 1 << 19, records.split_rows, []
+    limit, split, sizes = 1 << 19, row_reading.split_rows, []
 
     def counting(data, *more):
         sizes.append(len(data))
         return split(data, *more)
 
-    monkeypatch.setattr(records, "split_rows", counting)
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", limit)
-    monkeypatch.setattr(records, "_SHORT_ROW_BYTES", 100)
+    monkeypatch.setattr(row_reading, "split_rows", counting)
+    limit_records_to(limit, monkeypatch)
+    monkeypatch.setattr(row_reading, "_SHORT_ROW_BYTES", 100)
     start = b'id,text\n1,"stray\n'.replace(b",", delimiter)
     with pytest.raises(nce_lm.NceLmError, match="line 2 starts a row of over"):
         list(piped(chain([start], repeat(line * 200))))
