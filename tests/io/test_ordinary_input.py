@@ -1,4 +1,4 @@
-"""Ordinary inputs that once got a wrong answer, or a message that misled."""
+"""Ordinary inputs for which it is easy to give a wrong answer, or a message that misleads."""
 
 import errno
 import gzip
@@ -28,11 +28,14 @@ from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.text import cache
 
 PLAIN = "the lamp is lit and the keeper is not"
-MARKED = "\u200e the la\xadmp\u200f is\u200blit \u2060and \u202bthe\u202c \u2066keeper is not\u200b"
+# This is PLAIN with invisible characters in it.
+WITH_INVISIBLES = (
+    "\u200e the la\xadmp\u200f is\u200blit \u2060and \u202bthe\u202c \u2066keeper is not\u200b"
+)
 SENTENCES = ["the lamp is lit", "the keeper is not", "it is the sea", "the ship is in"]
 
 
-def scores(run, text, *options):
+def run_score(run, text, *options):
     return run_cli("score", "-m", run, write(text, "lines.txt"), *options).succeeded()
 
 
@@ -40,19 +43,19 @@ def scores(run, text, *options):
 def test_invisible_characters_change_no_score(tokenizer, sample_run):
     run = sample_run() if tokenizer == "whitespace" else sample_run("--tokenizer", tokenizer)
     model = nce_lm.load(run)
-    assert len({scores(run, x, "--json").out for x in (PLAIN, MARKED)}) == 1
-    assert model.evaluate(write(f"{MARKED}\n\u200e\n")) == model.evaluate(write(PLAIN))
-    for _ in range(3):  # the third call takes the short way
-        assert asdict(model.score(MARKED)) == asdict(model.score(PLAIN))
-    assert sum(walked(model, MARKED)) == pytest.approx(sum(walked(model, PLAIN)))
+    assert len({run_score(run, text, "--json").out for text in (PLAIN, WITH_INVISIBLES)}) == 1
+    assert model.evaluate(write(f"{WITH_INVISIBLES}\n\u200e\n")) == model.evaluate(write(PLAIN))
+    for _ in range(3):  # The third call takes the fast path.
+        assert asdict(model.score(WITH_INVISIBLES)) == asdict(model.score(PLAIN))
+    assert sum(walked(model, WITH_INVISIBLES)) == pytest.approx(sum(walked(model, PLAIN)))
     module = kenlm.Model(run)
-    assert module.perplexity(MARKED) == module.perplexity(PLAIN)
-    assert [*module.full_scores(MARKED)] == [*module.full_scores(PLAIN)]
-    assert model.generate(MARKED, seed=0) == model.generate(PLAIN, seed=0)
+    assert module.perplexity(WITH_INVISIBLES) == module.perplexity(PLAIN)
+    assert list(module.full_scores(WITH_INVISIBLES)) == list(module.full_scores(PLAIN))
+    assert model.generate(WITH_INVISIBLES, seed=0) == model.generate(PLAIN, seed=0)
 
 
 def test_invisible_characters_change_no_corpus_but_joiners_spell():
-    long = prepared(write(f"{MARKED} " * 30_000 + f"\n{MARKED}\n"))
+    long = prepared(write(f"{WITH_INVISIBLES} " * 30_000 + f"\n{WITH_INVISIBLES}\n"))
     assert long.key == prepared(write(f"{PLAIN} " * 30_000 + f"\n{PLAIN}\n")).key
     words = ["می\u200cخواهم", "👩\u200d🔬", "❤\ufe0f"]
     assert words_of(prepared(write(" ".join(words))))[:-1] == words
@@ -71,30 +74,34 @@ def test_an_apostrophe_stands_for_one_that_the_model_lacks(tokenizer, known, oth
     text += f"the keeper{other}s lamp\n" * 3
     options = "--tokenizer", tokenizer, "--valid", write(text[:200], "valid.txt"), "--out", "run"
     run_cli("train", write(text), *TINY, *options).succeeded()
-    model, ours, theirs = nce_lm.load("run"), f"we don{known}t", f"we don{other}t"
-    assert scores("run", theirs).out == scores("run", ours).out
-    assert model.evaluate(write(theirs)).perplexity == model.evaluate(write(ours)).perplexity
-    assert walked(model, theirs) == walked(model, ours)
+    model = nce_lm.load("run")
+    known_text = f"we don{known}t"
+    other_text = f"we don{other}t"
+    assert run_score("run", other_text).out == run_score("run", known_text).out
+    assert (
+        model.evaluate(write(other_text)).perplexity == model.evaluate(write(known_text)).perplexity
+    )
+    assert walked(model, other_text) == walked(model, known_text)
     if tokenizer == "whitespace":
-        assert (model.vectors[theirs[3:]] == model.vectors[ours[3:]]).all()
+        assert (model.vectors[other_text[3:]] == model.vectors[known_text[3:]]).all()
 
 
 def test_a_mixture_of_models_with_either_apostrophe_sums_to_one():
     for name, mark in zip("ab", "'’", strict=True):
-        corpus = write(SAMPLE.read_text() + "".join(f"{x} don{mark}t\n" for x in SENTENCES))
+        corpus = write(SAMPLE.read_text() + "".join(f"{line} don{mark}t\n" for line in SENTENCES))
         run_cli("train", corpus, *TINY, "--out", name).succeeded()
     run_cli("interpolate", "a", "b", "--weights", "1,1", "--out", "both").succeeded()
-    chances = dict(nce_lm.load("both").next_words("the sea", 10**6))
-    assert {"don't", "don’t"} <= chances.keys()
-    assert sum(chances.values()) == pytest.approx(1, abs=1e-5)
+    probabilities = dict(nce_lm.load("both").next_words("the sea", 10**6))
+    assert {"don't", "don’t"} <= probabilities.keys()
+    assert sum(probabilities.values()) == pytest.approx(1, abs=1e-5)
     run_cli("eval", "-m", "both").refused(1, "has no held-out text. Name a text")
 
 
 def test_a_mixture_has_the_newer_rules_in_either_order(sample_run):
-    parts = [ROOT / "tests/stored/v4-counts", sample_run()]
-    for order in (parts, parts[::-1]):
+    members = [ROOT / "tests/stored/v4-counts", sample_run()]
+    for order in (members, members[::-1]):
         run_cli("interpolate", *order, "--weights", "1,1", "--out", "both").succeeded()
-        assert scores("both", MARKED).out == scores("both", PLAIN).out
+        assert run_score("both", WITH_INVISIBLES).out == run_score("both", PLAIN).out
 
 
 def test_lower_case_makes_one_word_of_a_dotted_i():
@@ -103,33 +110,39 @@ def test_lower_case_makes_one_word_of_a_dotted_i():
 
 
 def conllu(number, sentence):
-    rows = (f"{at}\t{x}\t{x}" + "\t_" * 7 for at, x in enumerate(sentence.split(), 1))
+    words = enumerate(sentence.split(), 1)
+    rows = (f"{index}\t{word}\t{word}" + "\t_" * 7 for index, word in words)
     return "\n".join([f"# sent_id = {number}", f"# text = {sentence}", *rows, ""])
 
 
+def conll(number, sentence):
+    return "".join(f"{word} NN B-NP O\n" for word in sentence.split())
+
+
 @pytest.mark.parametrize(
-    ("header", "line", "phrases"),
+    ("header", "format_line", "phrases"),
     [
         ("", "utt-{:04} {}".format, ["Kaldi", "sed -E"]),
         ("", "103-1240-{:04} {}".format, ["Kaldi"]),
         ("", "sw02001-A_{:06}-001156\t{}".format, ["Kaldi"]),
         ("", conllu, ["CoNLL-U", "# text"]),
-        ("", lambda _, x: "".join(f"{word} NN B-NP O\n" for word in x.split()), ["CoNLL"]),
+        ("", conll, ["CoNLL"]),
         ("id,text\n", "{},{}".format, ["CSV", "--field"]),
         ('"Review ID";"text"\r\n', '{};"{}"\r'.format, ["CSV", "--field"]),
         ("id\ttext\n", "{}\t{}".format, ["TSV", "--field"]),
     ],
 )
 def test_columns_get_a_warning_unless_they_are_the_text(
-    header, line, phrases, sample_run, monkeypatch
+    header, format_line, phrases, sample_run, monkeypatch
 ):
-    text = header + "".join(f"{line(at, x)}\n" for at, x in enumerate(SENTENCES * 20))
+    lines = [format_line(number, sentence) for number, sentence in enumerate(SENTENCES * 20)]
+    text = header + "\n".join(lines) + "\n"
     monkeypatch.setattr(cache, "SETTLING_SECONDS", 0)
     write(text)
     warnings = [run_cli("train", "corpus.txt", *TINY).succeeded().err for _ in range(2)]
-    warnings.append(scores(sample_run(), text).err)
+    warnings.append(run_score(sample_run(), text).err)
     assert all(phrase in err for phrase in [*phrases, "--plain"] for err in warnings)
-    assert "seems to be" not in scores(sample_run(), text, "--plain").err
+    assert "seems to be" not in run_score(sample_run(), text, "--plain").err
 
 
 @pytest.mark.parametrize(
@@ -137,24 +150,25 @@ def test_columns_get_a_warning_unless_they_are_the_text(
     ["{}. {}", "19{:02} {}", "well, {1}, he said", "# {1}", "1:{} {}", "2024-01-1{} {}", "{}th {}"],
 )
 def test_prose_gets_no_such_warning(line, sample_run):
-    text = "".join(line.format(*x) + "\n" for x in enumerate(SENTENCES))
-    assert "seems to be" not in scores(sample_run(), text).err
+    text = "".join(line.format(number, words) + "\n" for number, words in enumerate(SENTENCES))
+    assert "seems to be" not in run_score(sample_run(), text).err
 
 
 def test_json_can_be_the_text(sample_run):
-    text = "".join(json.dumps({"id": at, "says": x}) + "\n" for at, x in enumerate(SENTENCES * 20))
+    records = [{"id": number, "says": words} for number, words in enumerate(SENTENCES * 20)]
+    text = "".join(json.dumps(record) + "\n" for record in records)
     run_cli("train", write(text), *TINY).refused(1, "--field", "--plain")
     report = run_cli("train", write(text), *TINY, "--plain", "--json").json()
     assert '{"id":' in nce_lm.load(report["run"])
     run_cli("train", write(text), "--plain", "--field", "says").refused(2, "only one")
     for text in ('the bank\n{"level": "info"}\n', '{"a": 1}\nthe bank\n'):
-        assert len(scores(sample_run(), text).out.split()) == 2
+        assert len(run_score(sample_run(), text).out.split()) == 2
 
 
 @pytest.mark.parametrize("tail", [b"\0" * 600, b"\n", b"\r\n\0"])
-@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
-def test_padding_after_compressed_data_is_passed_over(pack, tail):
-    assert words_of(prepared(write(pack(b"a b\n") + tail))) == ["a", "b", "</s>"]
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
+def test_padding_after_compressed_data_is_passed_over(compress, tail):
+    assert words_of(prepared(write(compress(b"a b\n") + tail))) == ["a", "b", "</s>"]
 
 
 def test_a_gated_tokenizer_gives_the_hubs_reason(monkeypatch):
@@ -175,7 +189,7 @@ def test_every_output_is_compressed_as_its_name_says_or_refused(sample_run):
 def test_records_with_no_text_or_with_odd_values_elsewhere(sample_run):
     records = ['{"id": 1}', f'{{"text": "the", "a": "\\ud800", "b": {"9" * 5000}}}', '{"text": ""}']
     options = "--field", "text", "--errors", "skip"
-    outcome = scores(sample_run(), "\n".join(records), *options, "--json")
+    outcome = run_score(sample_run(), "\n".join(records), *options, "--json")
     assert "skipped 1 " in outcome.err and '"tokens": 2' in outcome.out.splitlines()[1]
     run_cli("score", "-m", sample_run(), "lines.txt", *options, "--out", "out").succeeded()
     assert Path("out/lines.txt").read_text().startswith('{"id": 1, "nce_lm": null}\n')
@@ -183,34 +197,38 @@ def test_records_with_no_text_or_with_odd_values_elsewhere(sample_run):
     assert "qq" in run_cli("filter", "-m", sample_run(), text, *options, "--keep", "34%").out
 
 
-@pytest.mark.parametrize("pack", [bytes, lzma.compress, gzip.compress])
-def test_a_bar_shows_a_true_share(pack, chain):
-    @contextmanager
-    def noted(label, total, start):
-        yield lambda done, detail: shares.append((done / total, int(detail[:-6].replace(",", ""))))
+@pytest.mark.parametrize("compress", [bytes, lzma.compress, gzip.compress])
+def test_a_progress_bar_shows_the_true_fraction(compress, chain):
+    updates = []
 
-    shares, lines = (
-        [],
-        [f"{x:x} {x**3}\n" for x in np.random.default_rng(0).integers(9999, size=10**5)],
-    )
-    sources = find_sources([write(pack("".join(lines).encode()))])
-    with showing(noted):
-        assert len([*read_batches(sources, InputConfig(), "")]) > 3
-    assert all(abs(share - done / len(lines)) < 0.1 for share, done in shares)
+    def record_update(done_bytes, detail, total_bytes):
+        num_lines = int(detail.removesuffix(" lines").replace(",", ""))
+        updates.append((done_bytes / total_bytes, num_lines))
+
+    @contextmanager
+    def recording_display(label, total, start):
+        yield lambda done, detail: record_update(done, detail, total)
+
+    numbers = np.random.default_rng(0).integers(9999, size=10**5)
+    lines = [f"{number:x} {number**3}\n" for number in numbers]
+    sources = find_sources([write(compress("".join(lines).encode()))])
+    with showing(recording_display):
+        assert len(list(read_batches(sources, InputConfig(), ""))) > 3
+    assert all(abs(fraction - num_lines / len(lines)) < 0.1 for fraction, num_lines in updates)
 
 
 def test_control_codes_are_kept_in_a_pipe_and_escaped_on_a_terminal():
     word = "\x1b[31mred\x9b"
-    corpus = write("".join(f"{word} {x}\n" for x in SAMPLE.read_text().splitlines()))
+    corpus = write("".join(f"{word} {line}\n" for line in SAMPLE.read_text().splitlines()))
     run_cli("train", corpus, *TINY, "--out", "run").succeeded()
     assert run_cli("generate", "-m", "run", word).out.startswith(word)
     assert word in run_cli("vectors", "nearest", "-m", "run", "the", "-n", 9999).out
-    assert word in scores("run", word, "--format", "kenlm").out
-    ours, theirs = pty.openpty()
+    assert word in run_score("run", word, "--format", "kenlm").out
+    controller, terminal = pty.openpty()
     for command in ("score --format surprisal", "score --format kenlm", "filter --keep 100%"):
         arguments = *command.split(), "-m", "run", "lines.txt"
-        subprocess.run([*COMMAND, *arguments], stdout=theirs, check=True)
-        assert b"\\x1b[31mred\\x9b" in os.read(ours, 4096)
+        subprocess.run([*COMMAND, *arguments], stdout=terminal, check=True)
+        assert b"\\x1b[31mred\\x9b" in os.read(controller, 4096)
 
 
 def test_a_run_or_the_cache_inside_the_corpuss_folder_is_no_text():
@@ -238,7 +256,7 @@ def test_the_next_run_removes_what_a_killed_one_left_in_the_cache():
 
 @pytest.mark.parametrize(("length", "count"), [(60, 2), (60, 1), (12, 2), (5000, 2)])
 def test_text_with_no_spaces_is_sent_to_another_tokenizer(length, count):
-    bases = np.random.default_rng(0).choice([*"ACGT"], (6000 // length, length))
+    bases = np.random.default_rng(0).choice(list("ACGT"), (6000 // length, length))
     corpus = write("".join("".join(row) + "\n" for row in bases))
     options = "--min-count", count, "--tokenizer", "whitespace"
     run_cli("train", corpus, *options).refused(1, "--tokenizer char")
@@ -254,9 +272,11 @@ def test_a_failure_to_write_names_its_true_cause(monkeypatch):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr(LanguageLearner, "learn", learn)
-    (deleted := run_cli("train", SAMPLE, *TINY, "--out", "run")).refused(1, "deleted or moved")
+    deleted = run_cli("train", SAMPLE, *TINY, "--out", "run")
+    deleted.refused(1, "deleted or moved")
     monkeypatch.setattr(Path, "mkdir", refuse)
-    (read_only := run_cli("train", SAMPLE, *TINY)).refused(1, "cache", "make it writable")
+    read_only = run_cli("train", SAMPLE, *TINY)
+    read_only.refused(1, "cache", "make it writable")
     assert "Make room" not in deleted.err + read_only.err
 
 
@@ -268,9 +288,10 @@ def test_damaged_counts_are_named(trained):
     run_cli("score", "-m", "run", SAMPLE).refused(1, "ngrams.safetensors is damaged")
 
 
-def test_a_column_with_missing_values_gives_a_table_of_every_figure(sample_run):
+def test_a_column_with_missing_values_gives_a_table_of_every_metric(sample_run):
     pandas = pytest.importorskip("pandas")
-    model, column = nce_lm.load(sample_run()), pandas.Series([PLAIN, None, math.nan, pandas.NA, ""])
+    model = nce_lm.load(sample_run())
+    column = pandas.Series([PLAIN, None, math.nan, pandas.NA, ""])
     with pytest.raises(TypeError, match='errors="skip"'):
         model.score(column)
     table = pandas.DataFrame(model.score(column, errors="skip"))
@@ -290,16 +311,26 @@ def test_a_word_list_is_read_as_it_was_released_and_knows_phrases():
 
 
 def test_hypotheses_in_a_stream_follow_the_first_ones_before_them(sample_run):
+    """A hypothesis's history is the first hypothesis of each earlier utterance."""
+    nbest_lists = [SENTENCES[:2], SENTENCES[1:], SENTENCES[::3]]
+    text = "".join(
+        f"u{utterance}-{index} {hypothesis}\n"
+        for utterance, hypotheses in enumerate(nbest_lists)
+        for index, hypothesis in enumerate(hypotheses)
+    )
     for run in (sample_run(), sample_run("--context", "stream")):
-        lists = [SENTENCES[:2], SENTENCES[1:], SENTENCES[::3]]
-        text = "".join(f"u{u}-{n} {x}\n" for u, own in enumerate(lists) for n, x in enumerate(own))
         command = "rescore", "-m", run, "--format", "kaldi", "--context", "stream"
-        costs = [float(x) for x in run_cli(*command, write(text)).succeeded().out.split()[1::2]]
-        expected, model = [], nce_lm.load(run)
-        for u, own in enumerate(lists):
-            for line in own:
-                whole = model.score("\n".join([x[0] for x in lists[:u]] + [line]), context="stream")
-                expected.append(-sum(whole.token_log_probs[-len(line.split()) - 1 :]))
+        printed = run_cli(*command, write(text)).succeeded().out.split()
+        costs = [float(cost) for cost in printed[1::2]]
+        model = nce_lm.load(run)
+        expected = []
+        history = []
+        for hypotheses in nbest_lists:
+            for hypothesis in hypotheses:
+                whole = model.score("\n".join([*history, hypothesis]), context="stream")
+                num_tokens = len(hypothesis.split()) + 1
+                expected.append(-sum(whole.token_log_probs[-num_tokens:]))
+            history.append(hypotheses[0])
         assert costs == pytest.approx(expected, abs=1e-4)
     outcome = run_cli(*command, write(text + "u0-7 the sea\n"))
     assert "line 8 goes back to the utterance 'u0'" in outcome.err
@@ -308,12 +339,17 @@ def test_hypotheses_in_a_stream_follow_the_first_ones_before_them(sample_run):
 
 def test_capitals_are_refused_even_after_other_text():
     run_cli("train", write(SAMPLE.read_text().title()), *TINY, "--out", "run").succeeded()
-    write("u-1 the lamp\n", "lists/a"), write(f"v-1 {PLAIN.upper() * 9}\n", "lists/b")
+    write("u-1 the lamp\n", "lists/a")
+    write(f"v-1 {PLAIN.upper() * 9}\n", "lists/b")
     assert "in capitals" in run_cli("rescore", "-m", "run", "--format", "kaldi", "lists").err
 
 
 def test_error_rates_take_no_notice_of_invisible_differences(sample_run):
-    files = write(f"u-1 {PLAIN} don't\n", "list"), "--references", write(f"u {MARKED} don’t\n")
+    files = (
+        write(f"u-1 {PLAIN} don't\n", "list"),
+        "--references",
+        write(f"u {WITH_INVISIBLES} don’t\n"),
+    )
     command = "rescore", "-m", sample_run(), "--format", "kaldi", "--json"
     assert run_cli(*command, *files).json()["wer"] == 0
 

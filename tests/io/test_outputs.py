@@ -1,4 +1,4 @@
-"""The one rule for all that is written, and the cache."""
+"""Outputs appear whole, stay as private as their inputs, and replace only earlier outputs."""
 
 import errno
 import os
@@ -16,6 +16,7 @@ from nce_lm.io.atomic import drafts_in
 from nce_lm.io.outputs import Target
 from nce_lm.storage.run import NEXT
 
+# For each kind of output, a name for it, and the command that writes it up to that name.
 WRITERS = {
     "mine.txt": ["filter", SAMPLE, "--keep", "40%", "--rejected"],
     "mine.ncelm": ["export", "--keep-rare", "--out"],
@@ -32,44 +33,50 @@ def usual_umask():
     os.umask(before)
 
 
-def written(name, run, out=None, *more):
-    model = [run] if name == "mine.svg" else ["-m", run]
-    return run_cli(*WRITERS[name], out or name, *model, *more)
+def write_output(name, run, out=None, *options):
+    """Run the command that writes that kind of output, to `out` or else to its usual name."""
+    return run_cli(*WRITERS[name], out or name, *model_arguments(name, run), *options)
 
 
-def modes(*paths):
-    every = [x for path in map(Path, paths) for x in (path, *path.rglob("*"))]
-    return {stat.S_IMODE(x.stat().st_mode) & 0o066 for x in every if x.suffix != ".lock"}
+def model_arguments(name, run):
+    return [run] if name == "mine.svg" else ["-m", run]
+
+
+def shared_permissions(*roots):
+    """Return the distinct read and write bits, for group and others, of all under those paths."""
+    paths = [path for root in map(Path, roots) for path in (root, *root.rglob("*"))]
+    return {stat.S_IMODE(path.stat().st_mode) & 0o066 for path in paths if path.suffix != ".lock"}
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_only_an_earlier_output_is_replaced(name, sample_run):
     run = shutil.copytree(sample_run(), "run")
     mine = write("precious", name)
-    written(name, run).refused(2, "--overwrite")
+    write_output(name, run).refused(2, "--overwrite")
     assert mine.read_text() == "precious"
-    written(name, run, name, "--overwrite").succeeded()
-    first = mine.stat().st_ino
-    written(name, run).succeeded()
-    assert mine.stat().st_ino != first
+    write_output(name, run, name, "--overwrite").succeeded()
+    first_inode = mine.stat().st_ino
+    write_output(name, run).succeeded()
+    assert mine.stat().st_ino != first_inode
     mine.write_text("edited")
-    written(name, run).refused(2, "--overwrite")
+    write_output(name, run).refused(2, "--overwrite")
     mine.write_text("")
-    written(name, run).succeeded()
-    Path(link := f"link{mine.suffix}").symlink_to("run/vocabulary.tsv")
-    written(name, run, link, "--overwrite").refused(2, "one of a run's files")
+    write_output(name, run).succeeded()
+    link = f"link{mine.suffix}"
+    Path(link).symlink_to("run/vocabulary.tsv")
+    write_output(name, run, link, "--overwrite").refused(2, "one of a run's files")
     run_cli("info", "-m", run, "--verify").succeeded()
 
 
 def test_an_output_of_another_kind_is_not_replaced(sample_run):
-    written("mine.vec", sample_run()).succeeded()
-    written("mine.txt", sample_run(), "mine.vec").refused(2, "--overwrite")
+    write_output("mine.vec", sample_run()).succeeded()
+    write_output("mine.txt", sample_run(), "mine.vec").refused(2, "--overwrite")
 
 
 def test_a_failed_filter_leaves_the_earlier_rejects(sample_run):
-    written("mine.txt", sample_run()).succeeded()
+    write_output("mine.txt", sample_run()).succeeded()
     before = Path("mine.txt").read_bytes()
-    written("mine.txt", sample_run(), "mine.txt", "--field", "nope").refused(1)
+    write_output("mine.txt", sample_run(), "mine.txt", "--field", "nope").refused(1)
     assert Path("mine.txt").read_bytes() == before
     assert not drafts_in(Path())
 
@@ -78,7 +85,8 @@ def test_a_failed_filter_leaves_the_earlier_rejects(sample_run):
 def test_a_shard_that_was_cut_short_is_done_again(sample_run, size):
     command = "filter", "-m", sample_run(), SAMPLE, "--keep", "50%", "--out", "w"
     run_cli(*command).succeeded()
-    whole = (shard := Path("w/sample.txt")).read_bytes()
+    shard = Path("w/sample.txt")
+    whole = shard.read_bytes()
     os.truncate(shard, size)
     assert "Wrote 1 of 1" in run_cli(*command).succeeded().err
     assert shard.read_bytes() == whole
@@ -89,17 +97,19 @@ def test_a_shard_that_was_cut_short_is_done_again(sample_run, size):
 
 
 def test_an_old_model_lasts_through_a_failure_at_any_write(sample_run, monkeypatch):
-    old, real = nce_lm.load(sample_run()).score("the lamp").log_prob, os.fsync
+    """The disk fills at ever later moments, and the run is always the old model or the new one."""
+    old_score = nce_lm.load(sample_run()).score("the lamp").log_prob
+    real_fsync = os.fsync
     scores = []
-    for failing in range(1, 200, 5):
+    for good_syncs in range(1, 200, 5):
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree(sample_run(), "run")
-        calls = iter(range(failing, -1000, -1))
+        syncs_left = iter(range(good_syncs, -1000, -1))
 
-        def fsync(file, calls=calls):
-            if next(calls) <= 0:
+        def fsync(file, syncs_left=syncs_left):
+            if next(syncs_left) <= 0:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            real(file)
+            real_fsync(file)
 
         with monkeypatch.context() as patch:
             patch.setattr("os.fsync", fsync)
@@ -108,8 +118,8 @@ def test_an_old_model_lasts_through_a_failure_at_any_write(sample_run, monkeypat
         scores.append(nce_lm.load("run").score("the lamp").log_prob)
         if not outcome.status:
             break
-    assert scores == sorted(scores, key=lambda x: x != old)
-    assert (scores[0], len(set(scores)), outcome.status) == (old, 2, 0)
+    assert scores == sorted(scores, key=lambda score: score != old_score)  # Old ones first.
+    assert (scores[0], len(set(scores)), outcome.status) == (old_score, 2, 0)
     assert not Path("run", NEXT).exists()
 
 
@@ -125,49 +135,52 @@ def test_a_replacement_that_was_stopped_can_be_resumed(sample_run):
 
 
 @pytest.mark.parametrize(
-    ("mode", "folder", "expected"),
+    ("mode", "folder_mode", "expected"),
     [(0o600, 0o755, 0), (0o640, 0o755, 0o040), (0o644, 0o700, 0), (0o644, 0o755, 0o044)],
 )
-def test_nothing_is_easier_to_read_than_its_corpus(mode, folder, expected):
-    (corpus := write(SAMPLE.read_text(), "in/corpus.txt")).chmod(mode)
-    corpus.parent.chmod(folder)
+def test_nothing_is_easier_to_read_than_its_corpus(mode, folder_mode, expected):
+    corpus = write(SAMPLE.read_text(), "in/corpus.txt")
+    corpus.chmod(mode)
+    corpus.parent.chmod(folder_mode)
     run_cli("train", corpus, *TINY, "--out", "run", "--tensorboard").succeeded()
     run_cli("vectors", "train", corpus, *TINY, "--out", "vectors").succeeded()
     shutil.copy(SAMPLE, "public.txt")
-    run_cli("train", "public.txt", "--init-from", "run", "--epochs", 0.2, "--out", "on").succeeded()
-    run_cli("interpolate", "run", "on", "--weights", "1,1", "--out", "mixed").succeeded()
+    run_cli(
+        "train", "public.txt", "--init-from", "run", "--epochs", 0.2, "--out", "continued"
+    ).succeeded()
+    run_cli("interpolate", "run", "continued", "--weights", "1,1", "--out", "mixed").succeeded()
     run_cli(
         "filter", "-m", "run", corpus, "--keep", "50%", "--out", "a", "--rejected", "b"
     ).succeeded()
-    for name in WRITERS:
-        run_cli(
-            *["public.txt" if x == SAMPLE else x for x in WRITERS[name]],
-            name,
-            *["-m"] * (name != "mine.svg"),
-            "run",
-        ).succeeded()
-    assert modes("run", "vectors", "on", "mixed", "a", "b", *WRITERS) == {expected}
-    assert modes("cache") == {0}
+    for name, command in WRITERS.items():
+        public_command = ["public.txt" if argument == SAMPLE else argument for argument in command]
+        run_cli(*public_command, name, *model_arguments(name, "run")).succeeded()
+    assert shared_permissions("run", "vectors", "continued", "mixed", "a", "b", *WRITERS) == {
+        expected
+    }
+    assert shared_permissions("cache") == {0}
 
 
 def test_what_is_made_from_a_pipe_is_private():
     run_process("train", "-", *TINY, "--out", "run", stdin=SAMPLE.read_bytes()).succeeded()
-    assert modes("run") == {0}
+    assert shared_permissions("run") == {0}
 
 
 def test_the_cache_drops_what_has_been_unused_for_longest(monkeypatch):
     def train(name):
-        before = {*Path("cache").glob("*/ids.int32")}
+        """Train on a corpus of that name, and return the files of ids that this newly cached."""
+        before = set(Path("cache").glob("*/ids.int32"))
         run_cli("vectors", "train", write(f"{name} {SAMPLE.read_text()}", name), *TINY).succeeded()
-        return {*Path("cache").glob("*/ids.int32")} - before
+        return set(Path("cache").glob("*/ids.int32")) - before
 
     mine = write("mine", f"cache/{'0' * 32}/notes.txt")
-    (first,), (second,) = train("a"), train("b")
-    size = sum(x.stat().st_size for x in first.parent.iterdir())
-    monkeypatch.setenv("NCE_LM_CACHE_SIZE", str(int(2.5 * size)))
+    (first,) = train("a")
+    (second,) = train("b")
+    entry_size = sum(path.stat().st_size for path in first.parent.iterdir())
+    monkeypatch.setenv("NCE_LM_CACHE_SIZE", str(int(2.5 * entry_size)))
     assert not train("a")
     (third,) = train("c")
-    assert [x.exists() for x in (first, second, third, mine)] == [True, False, True, True]
+    assert [path.exists() for path in (first, second, third, mine)] == [True, False, True, True]
     monkeypatch.setenv("NCE_LM_CACHE_SIZE", "much")
     run_cli("train", SAMPLE).refused(2, "NCE_LM_CACHE_SIZE")
 
@@ -201,17 +214,19 @@ def test_an_export_of_another_kind_of_model_is_not_replaced(sample_run, classifi
 @pytest.mark.parametrize("name", WRITERS)
 def test_two_commands_may_write_one_output_at_once(name, sample_run, monkeypatch):
     """The second command runs whole at the moment before the first puts its draft in place."""
-    run, replace, outcomes = sample_run(), os.replace, []
+    run = sample_run()
+    replace = os.replace
+    outcomes = []
 
     def replace_after_a_rival(draft, target):
         if Path(target).name == name:
             monkeypatch.setattr(os, "replace", replace)
-            outcomes.append(written(name, run))
+            outcomes.append(write_output(name, run))
         replace(draft, target)
 
     monkeypatch.setattr(os, "replace", replace_after_a_rival)
-    outcomes.append(written(name, run))
-    outcomes.append(written(name, run))  # The file that won is known as an earlier output.
+    outcomes.append(write_output(name, run))
+    outcomes.append(write_output(name, run))  # The file that won is known as an earlier output.
     assert [outcome.status for outcome in outcomes] == [0, 0, 0]
     assert not drafts_in(Path())
 

@@ -20,8 +20,8 @@ from helpers import TINY, prepared, run_cli, run_process, words_of, write
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig, TextConfig
-from nce_lm.io import files as sources
-from nce_lm.io import lines as reader
+from nce_lm.io import files
+from nce_lm.io import lines as whole_files
 from nce_lm.io.chunks import Chunk
 from nce_lm.io.cleaning import clean_chunk
 from nce_lm.io.raw_chunks import RawChunk
@@ -36,10 +36,16 @@ LINES = ["the café is open", "Zoë said [red] <unk> twice twice", "the end is t
 CLEAN = "".join(f"{line}\n" for line in LINES)
 DATA = CLEAN.encode()
 WORDS = [word for line in LINES for word in (*line.split(), "</s>")]
-PACKERS = {"gzip": gzip.compress, "bzip2": bz2.compress, "xz": lzma.compress, "zstd": zstd.compress}
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "zstd": zstd.compress,
+}
 RECORDS = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in LINES)
 
-SAME = {
+# Each of these is CLEAN, as some program might have saved it.
+EQUIVALENT_FILES = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "no final newline": CLEAN[:-1],
     "cr line ends": CLEAN.replace("\n", "\r"),
@@ -57,10 +63,10 @@ SAME = {
     "decomposed": unicodedata.normalize("NFD", CLEAN),
     "blank lines": "\n \n" + CLEAN.replace("\n", "\n\n\t\r\n<s> </s>\n"),
     "line marks": "".join(f"\ufeff <s> {line} </s> \r\n" for line in LINES),
-    **{name: pack(DATA) for name, pack in PACKERS.items()},
+    **{name: compress(DATA) for name, compress in COMPRESSORS.items()},
     **{
-        f"{name} joined": pack(DATA[:8]) + pack(b"") + pack(DATA[8:])
-        for name, pack in PACKERS.items()
+        f"{name} joined": compress(DATA[:8]) + compress(b"") + compress(DATA[8:])
+        for name, compress in COMPRESSORS.items()
     },
     "xz with padding": lzma.compress(DATA) + bytes(8),
     "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + zstd.compress(DATA),
@@ -69,11 +75,11 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("form", SAME)
+@pytest.mark.parametrize("form", EQUIVALENT_FILES)
 def test_form_gives_the_ids_of_the_clean_file(form, monkeypatch):
     clean = prepared(write(CLEAN, "clean.txt"))
     monkeypatch.setenv("NCE_LM_CACHE", "another cache")
-    corpus = prepared(write(SAME[form], "a földer/with spaces.gz"))
+    corpus = prepared(write(EQUIVALENT_FILES[form], "a földer/with spaces.gz"))
     assert words_of(corpus) == WORDS
     assert corpus.text.ids.tolist() == clean.text.ids.tolist()
     assert corpus.text.byte_count == len(DATA)
@@ -102,7 +108,7 @@ def test_option_gives_the_ids_of_the_clean_file(content, assignment):
 
 
 def test_the_whole_corpus_on_one_line(monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", 64)
     monkeypatch.setattr(encoding, "SEGMENT_BYTES", 64)
     assert words_of(prepared(write(CLEAN.replace("\n", " ")))) == [*CLEAN.split(), "</s>"]
 
@@ -124,14 +130,8 @@ def test_case_is_kept_unless_asked():
 
 
 def test_folder_is_read_in_sorted_order_without_hidden_files():
-    for name, text in {
-        "b": "3",
-        "a/z": "2",
-        "B": "1",
-        ".git/x": "no",
-        "a/.x": "no",
-        "e": "",
-    }.items():
+    texts = {"b": "3", "a/z": "2", "B": "1", ".git/x": "no", "a/.x": "no", "e": ""}
+    for name, text in texts.items():
         write(text, f"folder/{name}")
     Path("folder/a/loop").symlink_to("..")
     corpus = prepared(Path("folder"))
@@ -160,23 +160,26 @@ def test_standard_input_in_the_c_locale():
     assert Path("é run/vocabulary.tsv").read_bytes() == expected.encode()
 
 
-def _zip(name):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+def zip_containing(name):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(name, CLEAN)
     return buffer.getvalue()
 
 
-def _tar():
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+def tar_archive():
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
     return buffer.getvalue()
 
 
-def _flipped(data, offset):
+def flip_byte(data, offset):
     return data[:offset] + bytes([data[offset] ^ 0xFF]) + data[offset + 1 :]
 
 
-MESSAGES = {
+# Each entry is a file's contents, followed by the phrases that its error must contain.
+REFUSED_FILES = {
     "latin-1": (
         DATA + "é\n".encode("latin-1"),
         "line 61",
@@ -191,18 +194,24 @@ MESSAGES = {
     "utf-16-be": (CLEAN.encode("utf-16-be"), "UTF-16", "--encoding utf-16-be"),
     "utf-32": (CLEAN.encode("utf-32-le"), "UTF-32", "--encoding utf-32-le"),
     "pdf": (b"%PDF-1.7\n" + DATA, "PDF"),
-    "docx": (_zip("word/document.xml"), "Word"),
+    "docx": (zip_containing("word/document.xml"), "Word"),
     "doc": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + DATA, "Word"),
-    "zip": (_zip("a.txt"), "zip archive", "Unpack"),
-    "tar": (_tar(), "tar archive"),
-    "tar.gz": (gzip.compress(_tar()), "tar archive"),
+    "zip": (zip_containing("a.txt"), "zip archive", "Unpack"),
+    "tar": (tar_archive(), "tar archive"),
+    "tar.gz": (gzip.compress(tar_archive()), "tar archive"),
     "binary": (random.Random(0).randbytes(5000), "binary file"),
-    **{f"{n} truncated": (pack(DATA)[:-3], "incomplete", n) for n, pack in PACKERS.items()},
     **{
-        f"{name} with a damaged second stream": (pack(DATA) + _flipped(pack(DATA), 1), "damaged")
-        for name, pack in PACKERS.items()
+        f"{name} truncated": (compress(DATA)[:-3], "incomplete", name)
+        for name, compress in COMPRESSORS.items()
     },
-    "gzip with a wrong checksum": (_flipped(gzip.compress(DATA), -6), "damaged"),
+    **{
+        f"{name} with a damaged second stream": (
+            compress(DATA) + flip_byte(compress(DATA), 1),
+            "damaged",
+        )
+        for name, compress in COMPRESSORS.items()
+    },
+    "gzip with a wrong checksum": (flip_byte(gzip.compress(DATA), -6), "damaged"),
     "empty": (b"", "empty", "0 words", "1,000 bytes"),
     "only blank lines": (b"\n \n", "empty"),
     "too small": (b"one two three\n", "3 words", "1,000 bytes", "--valid"),
@@ -214,9 +223,9 @@ MESSAGES = {
 }
 
 
-@pytest.mark.parametrize("form", MESSAGES)
+@pytest.mark.parametrize("form", REFUSED_FILES)
 def test_form_gets_its_message(form):
-    content, *phrases = MESSAGES[form]
+    content, *phrases = REFUSED_FILES[form]
     run_cli("train", write(content, "[b]in.txt")).refused(1, "[b]in.txt", *phrases)
     assert not Path("runs").exists()
 
@@ -257,10 +266,10 @@ def test_replaced_bytes_are_counted(caplog):
 
 
 def test_record_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", 64)
     path = write(RECORDS + json.dumps({"text": CLEAN}))
     assert words_of(prepared(path, "input.field=text")) == WORDS * 2
-    monkeypatch.setattr(reader, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(whole_files, "MAX_RECORD_BYTES", 1000)
     with pytest.raises(NceLmError, match="line 61 is over the .* limit for a JSON record"):
         prepared(path, "input.field=text")
 
@@ -277,7 +286,7 @@ def test_bad_paths_are_refused_before_the_corpus_is_read():
     run_cli("train", "never-written", "--valid", "never-written").refused(2, "only once")
 
 
-ATOMS = [
+WORD_PIECES = [
     "a",
     "bc",
     "é",
@@ -290,19 +299,20 @@ ATOMS = [
     "</s>",
     "<unk>",
 ]
-BLANKS = [" ", " ", "  ", "\t", "\xa0", "\u3000 ", "\r", "\u2028"]
+SPACES = [" ", " ", "  ", "\t", "\xa0", "\u3000 ", "\r", "\u2028"]
 
 
-def _messy_line(rng):
+def messy_line(rng):
     words = [
-        "".join(rng.choices(ATOMS, k=rng.choice([1, 1, 2])))
+        "".join(rng.choices(WORD_PIECES, k=rng.choice([1, 1, 2])))
         for _ in range(rng.choice([0, 2, 9, 150]))
     ]
-    body = "".join(word + rng.choice(BLANKS) for word in words)
+    body = "".join(word + rng.choice(SPACES) for word in words)
     return rng.choice(["", "\ufeff", " <s> "]) + body + rng.choice(["", "</s>", "\r"])
 
 
-def _plainly_cleaned(line):
+def reference_clean(line):
+    """Clean a line in the simplest way, as a reference for the real cleaner."""
     line = " ".join(unicodedata.normalize("NFC", line).lstrip("\ufeff").split())
     return line.removeprefix("<s>").removesuffix("</s>").strip()
 
@@ -310,15 +320,16 @@ def _plainly_cleaned(line):
 @pytest.mark.parametrize("seed", range(24))
 def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, monkeypatch):
     rng = random.Random(seed)
-    lines = ["first", *(_messy_line(rng) for _ in range(40))]
-    codec, pack = rng.choice(["utf-8", "utf-16"]), rng.choice([bytes, *PACKERS.values()])
-    path = write(pack("\n".join(lines).encode(codec)))
+    lines = ["first", *(messy_line(rng) for _ in range(40))]
+    codec = rng.choice(["utf-8", "utf-16"])
+    compress = rng.choice([bytes, *COMPRESSORS.values()])
+    path = write(compress("\n".join(lines).encode(codec)))
     tokenizer = f"text.tokenizer={['whitespace', 'words', 'char', 'bpe'][seed % 4]}"
     whole = prepared(path, tokenizer, hold_out=True)
 
     monkeypatch.setenv("NCE_LM_CACHE", "another cache")
-    monkeypatch.setattr(sources, "BUFFER_BYTES", rng.randint(1, 200))
-    monkeypatch.setattr(reader, "CHUNK_BYTES", rng.randint(64, 500))
+    monkeypatch.setattr(files, "BUFFER_BYTES", rng.randint(1, 200))
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", rng.randint(64, 500))
     monkeypatch.setattr(encoding, "TASK_BYTES", rng.randint(1, 2000))
     monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", rng.choice([1, 30, 1000]))
     if "bpe" not in tokenizer:
@@ -329,8 +340,9 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     assert split.text.ids.tolist() == whole.text.ids.tolist()
     assert split.text.documents.tolist() == whole.text.documents.tolist()
     assert split.held_out.read_bytes() == whole.held_out.read_bytes()
-    expected = "".join(f"{line}\n" for line in map(_plainly_cleaned, lines) if line)
-    with reader.read_text(sources.find_sources([path]), InputConfig(), TextConfig()) as (text, _):
+    expected = "".join(f"{line}\n" for line in map(reference_clean, lines) if line)
+    sources = files.find_sources([path])
+    with whole_files.read_text(sources, InputConfig(), TextConfig()) as (text, _):
         assert b"".join(text.blocks()).decode() == expected
 
 
@@ -338,38 +350,35 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
 @pytest.mark.parametrize("tokenizer", ["whitespace", "words"])
 def test_compiled_code_numbers_words_as_python_does(tokenizer, lowercase, monkeypatch):
     rng = random.Random(0)
-    lines = [_messy_line(rng) for _ in range(300)] + ["ΟΔΟΣ İ Ab ab abc " * 4000]
+    lines = [messy_line(rng) for _ in range(300)] + ["ΟΔΟΣ İ Ab ab abc " * 4000]
     lines += [f"a {'x' * size} b" for size in (100, 101, 101, 70_000, 101)]
     paths = write("\n".join(lines)), write("\n".join(lines[::-2]), "other.txt")
     monkeypatch.setattr(encoding, "TASK_BYTES", 500)
     monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", 20)
-    found = []
-    for worker in (encoding._ThreadWorker, encoding._Worker):
+    results = []
+    for worker, num_workers in ((encoding._ThreadWorker, 2), (encoding._Worker, 1)):
         monkeypatch.setenv("NCE_LM_CACHE", f"cache{worker.__name__}")
         monkeypatch.setattr(encoding, "_ThreadWorker", worker)
-        corpus = prepared(
-            [*paths],
-            f"text.lowercase={lowercase}",
-            f"text.tokenizer={tokenizer}",
-            workers=2 - len(found),
-        )
-        found.append((corpus.vocabulary, corpus.text.ids.tolist(), corpus.text.documents.tolist()))
-    assert found[0] == found[1]
+        settings = f"text.lowercase={lowercase}", f"text.tokenizer={tokenizer}"
+        corpus = prepared(list(paths), *settings, workers=num_workers)
+        text = corpus.text
+        results.append((corpus.vocabulary, text.ids.tolist(), text.documents.tolist()))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(seed):
     rng = random.Random(seed)
     for _ in range(2000):
-        text = "".join(rng.choices([*ATOMS, *BLANKS, "\n", "\ufeff", "\x1c"], k=4)) + "\n"
+        text = "".join(rng.choices([*WORD_PIECES, *SPACES, "\n", "\ufeff", "\x1c"], k=4)) + "\n"
         raw = RawChunk(Chunk(text.encode()), "source", 1, InputConfig())
-        lines = map(_plainly_cleaned, text.replace("\ufeff", "").split("\n"))
-        assert clean_chunk(raw)[0].data.decode() == "".join(f"{x}\n" for x in lines if x)
+        lines = map(reference_clean, text.replace("\ufeff", "").split("\n"))
+        assert clean_chunk(raw)[0].data.decode() == "".join(f"{line}\n" for line in lines if line)
 
 
 @pytest.mark.parametrize("size", [64, 65, 66, 67, 131])
 def test_a_long_line_without_spaces_is_cut_between_characters(size, monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", size)
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", size)
     monkeypatch.setattr(encoding, "SEGMENT_BYTES", size)
     line = "がぎ한국é😀中" * 100
     corpus = prepared(write(unicodedata.normalize("NFD", line)), "text.tokenizer=char")
@@ -378,7 +387,7 @@ def test_a_long_line_without_spaces_is_cut_between_characters(size, monkeypatch)
 
 @pytest.mark.parametrize("size", [64, 100, 1 << 20])
 def test_a_bad_byte_in_a_long_line_is_located_or_skips_all_of_it(size, monkeypatch, caplog):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", size)
+    monkeypatch.setattr(whole_files, "CHUNK_BYTES", size)
     path = write(DATA + b"long " * 50 + b"\xff " + b"line " * 50 + b"\xff\n" + DATA)
     with pytest.raises(NceLmError, match="line 61 "):
         prepared(path, workers=2)

@@ -25,20 +25,22 @@ from nce_lm.io.files import Source, find_sources
 from nce_lm.io.lines import read_text
 
 TEXTS = ["w1 w2", 'blorf, "snee";\té|', "w1 w2\n\nw1  w2", "", '"zork']
-ROWS = [["id", "text", "note"], *([str(n), x, f"a,\n{n}"] for n, x in enumerate(TEXTS))]
+ROWS = [["id", "text", "note"], *([str(n), text, f"a,\n{n}"] for n, text in enumerate(TEXTS))]
 
 
 def delimited(rows, **dialect):
-    csv.writer(file := io.StringIO(), **dialect).writerows(rows)
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows(rows)
     return file.getvalue()
 
 
 def parquet(columns, **options):
-    pq.write_table(pa.table(columns), file := io.BytesIO(), **options)
+    file = io.BytesIO()
+    pq.write_table(pa.table(columns), file, **options)
     return file.getvalue()
 
 
-def text_of(path, field="text"):
+def read_all_text(path, field="text"):
     with read_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
         return b"".join(text.blocks())
 
@@ -48,6 +50,7 @@ def limit_records_to(max_bytes, monkeypatch):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", max_bytes)
 
 
+# Each of these holds TEXTS. The field is "a.b" if the name says so, and otherwise "text".
 FORMS = {
     "csv": delimited(ROWS),
     "tsv": delimited(ROWS, delimiter="\t", lineterminator="\n"),
@@ -55,14 +58,14 @@ FORMS = {
     "utf-16": delimited(ROWS, delimiter="\t").encode("utf-16"),
     "titled": "A crawl\n\n" + delimited([["id", " Text", "note"], [], *ROWS[1:], [""] * 3]),
     "gzip": gzip.compress(delimited(ROWS).encode()),
-    "parquet": parquet({"text": [x or None for x in TEXTS]}, row_group_size=2),
+    "parquet": parquet({"text": [text or None for text in TEXTS]}, row_group_size=2),
     "gzipped parquet": gzip.compress(parquet({"text": pa.array(TEXTS).dictionary_encode()})),
     "binary": parquet({"text": pa.array(TEXTS, pa.large_binary())}),
-    "a.b struct": parquet({"a": [{"b": x} if x else None for x in TEXTS]}),
-    "a.b json": "".join(json.dumps({"a": {"b": x}}) + "\n" for x in TEXTS),
-    "a.b key": "".join(json.dumps({"a": {"b": "no"}, "a.b": x}) + "\n" for x in TEXTS),
+    "a.b struct": parquet({"a": [{"b": text} if text else None for text in TEXTS]}),
+    "a.b json": "".join(json.dumps({"a": {"b": text}}) + "\n" for text in TEXTS),
+    "a.b key": "".join(json.dumps({"a": {"b": "no"}, "a.b": text}) + "\n" for text in TEXTS),
     "odd json": "".join(
-        f'{{"n": {"9" * 5000}, "s": "\\ud800", "text": {json.dumps(x)}}}\n' for x in TEXTS
+        f'{{"n": {"9" * 5000}, "s": "\\ud800", "text": {json.dumps(text)}}}\n' for text in TEXTS
     ),
 }
 
@@ -71,34 +74,43 @@ FORMS = {
 @pytest.mark.parametrize("batch_bytes", [6, 1000])
 def test_every_form_gives_the_same_text_and_scores(form, batch_bytes, trained, monkeypatch):
     monkeypatch.setattr(records, "BATCH_BYTES", batch_bytes)
-    path, field = write(FORMS[form], "data"), "a.b" if "a.b" in form else "text"
-    assert text_of(path, field) == clean_string("\n".join(TEXTS), "")
-    found = run_cli("score", "-m", trained, path, "--field", field).succeeded().out.split()
+    path = write(FORMS[form], "data")
+    field = "a.b" if "a.b" in form else "text"
+    assert read_all_text(path, field) == clean_string("\n".join(TEXTS), "")
+    printed = run_cli("score", "-m", trained, path, "--field", field).succeeded().out.split()
     expected = [score.log10_prob for score in nce_lm.load(trained).score(TEXTS)]
-    assert [*map(float, found)] == pytest.approx(expected, abs=1e-5)
+    assert list(map(float, printed)) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_cells_are_read_as_the_csv_module_wrote_them(seed, monkeypatch):
-    rng, pieces = random.Random(seed), [*'ab ,;"\n', "é", "\r\n", "<s>", "</s>", "e\u0301", "\xa0"]
+    rng = random.Random(seed)
+    pieces = [*'ab ,;"\n', "é", "\r\n", "<s>", "</s>", "e\u0301", "\xa0"]
     monkeypatch.setattr(records, "BATCH_BYTES", rng.randint(1, 60))
-    rows = [["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in "abc"] for _ in range(80)]
+
+    def random_cell():
+        return "".join(rng.choices(pieces, k=rng.randrange(7)))
+
+    rows = [[random_cell() for _ in range(3)] for _ in range(80)]
     rows = [row for row in rows if "".join(row).strip(" \r\n")]
     path = write(delimited([["a", "text", "c"], *rows], delimiter=",;\t"[seed % 3]))
     batches = list(records.read_batches(find_sources([path]), InputConfig(field="text"), ""))
-    assert [[x.decode() for x in row] for batch in batches for row in batch.cells] == rows
-    assert (
-        b"".join([batches[0].heading, *(x for y in batches for x in y.lines)]) == path.read_bytes()
-    )
+    assert [[cell.decode() for cell in row] for batch in batches for row in batch.cells] == rows
+    raw_rows = [line for batch in batches for line in batch.lines]
+    assert b"".join([batches[0].heading, *raw_rows]) == path.read_bytes()
     cells = [cell for row in rows for cell in row]
-    assert clean_quickly([*map(str.encode, cells)], None) == [clean_string(x, "") for x in cells]
+    expected = [clean_string(cell, "") for cell in cells]
+    assert clean_quickly([cell.encode() for cell in cells], None) == expected
 
 
 def test_quotations_in_tsv_that_quotes_nothing_are_text():
     lines = ['"Go," he said', '"It opens here', "goes on", 'and ends."', '"Never closed']
     path = write("id\ttext\n" + "".join(f"1\t{line}\n\n" for line in lines))
-    assert text_of(path).decode().splitlines() == lines
-    assert text_of(write('id\ttext\n1\t"quoted, and\n\tindented"\n')) == b"quoted, and\nindented\n"
+    assert read_all_text(path).decode().splitlines() == lines
+    assert (
+        read_all_text(write('id\ttext\n1\t"quoted, and\n\tindented"\n'))
+        == b"quoted, and\nindented\n"
+    )
 
 
 @pytest.mark.parametrize(("opens", "closes"), [*combinations(range(6), 2), (1, None)])
@@ -107,22 +119,26 @@ def test_a_quotation_may_open_and_close_in_any_cells_of_tsv(opens, closes, monke
     limit_records_to(400, monkeypatch)
     cells = [f"w{n}" for n in range(300)]
     cells[opens] = f'"{cells[opens]}'
-    cells[closes or 0] += '"' * bool(closes)
+    if closes is not None:
+        cells[closes] += '"'
     rows = (f"{n}\t{cells[2 * n]}\t{cells[2 * n + 1]}\n" for n in range(150))
-    assert text_of(write("id\tsource\ttext\n" + "".join(rows))).decode().split() == cells[1::2]
+    assert (
+        read_all_text(write("id\tsource\ttext\n" + "".join(rows))).decode().split() == cells[1::2]
+    )
 
 
 def test_parquets_bytes_are_in_the_encoding_that_is_named(trained):
     data = parquet({"text": ["w1 é\nzork blorf é".encode("cp1252")], "plain": ["w1 é"]})
     options = "-m", trained, write(data), "--encoding", "cp1252", "--field"
     for field, text in ("text", "w1 é\nzork blorf é"), ("plain", "w1 é"):
-        found = float(run_cli("score", *options, field).succeeded().out)
-        assert found == pytest.approx(nce_lm.load(trained).score(text).log10_prob, abs=1e-5)
+        printed = float(run_cli("score", *options, field).succeeded().out)
+        assert printed == pytest.approx(nce_lm.load(trained).score(text).log10_prob, abs=1e-5)
     kept = run_cli("filter", *options, "text", "--lines", "--keep", "50%").succeeded().data
     assert pq.read_table(io.BytesIO(kept))["text"].to_pylist() == ["w1 é".encode("cp1252")]
 
 
 def test_hadoops_lz4_is_written_as_lz4(trained):
+    """pyarrow cannot write that codec, so its number is patched into the file's metadata."""
     data = parquet({"text": ["w1"]}, compression="lz4").replace(b"text\x15\x0e", b"text\x15\x0a")
     assert pq.read_metadata(io.BytesIO(data)).row_group(0).column(0).compression == "UNKNOWN"
     outcome = run_cli("filter", "-m", trained, write(data), "--field", "text", "--keep", "100%")
@@ -144,7 +160,8 @@ def test_hadoops_lz4_is_written_as_lz4(trained):
 def test_a_folders_companions_are_left_out(data, companions):
     for name in f"{data} {companions}".split():
         write("", f"folder/{name}")
-    assert [x.name for x in find_sources(["folder/"])] == [f"folder/{x}" for x in data.split()]
+    names = [source.name for source in find_sources(["folder/"])]
+    assert names == [f"folder/{name}" for name in data.split()]
 
 
 def test_added_columns_suit_one_column_and_doubled_carriage_returns(trained):
@@ -168,11 +185,11 @@ def test_rows_pass_as_they_were_under_one_header(encoding, delimiter, trained):
 
     options = "-m", trained, write(saved(ROWS), "a"), write(saved(ROWS[:2]), "b"), "--field", "text"
     outcome = run_cli("filter", *options, "--keep", "50%", "--rejected", "bad").succeeded()
-    assert outcome.data == saved([ROWS[at] for at in (0, 1, 3, 1)])
-    assert Path("bad").read_bytes() == saved([ROWS[at] for at in (0, 2, 4, 5)])
+    assert outcome.data == saved([ROWS[index] for index in (0, 1, 3, 1)])
+    assert Path("bad").read_bytes() == saved([ROWS[index] for index in (0, 2, 4, 5)])
     scored = run_cli("score", *options, "--format", "records").succeeded().data.decode(encoding)
     rows = list(csv.DictReader(io.StringIO(scored, newline=""), delimiter=delimiter))
-    assert [[*row.values()][:3] for row in rows] == [*ROWS[1:], ROWS[1]]
+    assert [list(row.values())[:3] for row in rows] == [*ROWS[1:], ROWS[1]]
     objects = map(json.loads, run_cli("score", *options, "--json").out.splitlines())
     for row, record in zip(rows, objects, strict=True):
         assert {key: float(row[f"nce_lm_{key}"]) for key in record["nce_lm"]} == record["nce_lm"]
@@ -182,11 +199,12 @@ def test_parquet_keeps_its_columns_its_metadata_and_its_codec(trained):
     columns = {
         "text": pa.array(TEXTS, pa.string_view()),
         "when": [datetime.datetime(2020, 1, n + 1, tzinfo=datetime.UTC) for n in range(5)],
-        "kind": pa.array([*"abcab"]).dictionary_encode(),
+        "kind": pa.array(list("abcab")).dictionary_encode(),
         "more": [{"ids": [2**60 + n, None]} for n in range(5)],
     }
     data = parquet(pa.table(columns, metadata={"made": "here"}), compression="zstd")
-    table, options = pq.read_table(io.BytesIO(data)), ["-m", trained, "--field", "text"]
+    table = pq.read_table(io.BytesIO(data))
+    options = ["-m", trained, "--field", "text"]
     kept = io.BytesIO(run_process("filter", *options, "--keep", "40%", stdin=data).succeeded().data)
     assert pq.read_table(kept).to_pylist() == table.to_pylist()[0:3:2]
     assert pq.read_schema(kept).equals(table.schema, check_metadata=True)
@@ -208,9 +226,8 @@ def test_skipped_records_stay_with_no_score(trained):
         "c.parquet": parquet({"text": [b"\xff", b"w1"]}),
     }
     options = "--field", "text", "--errors", "skip", "--json", "--out", "out"
-    outcome = run_cli(
-        "score", "-m", trained, *(write(x, name) for name, x in files.items()), *options
-    )
+    paths = [write(content, name) for name, content in files.items()]
+    outcome = run_cli("score", "-m", trained, *paths, *options)
     assert "a.jsonl: skipped 3" in outcome.succeeded().err
     assert (
         Path("out/a.jsonl").read_text()
@@ -257,18 +274,20 @@ def test_parquet_names_its_extra(trained, monkeypatch):
 
 def test_a_quotation_over_rows_with_empty_first_cells_is_text(trained):
     table = write('who\tsaid\tn\nann\t"it rose\t2\n\tit fell\t1\n\tit sank"\t0\n')
-    found = run_cli("score", "-m", trained, table, "--field", "said").succeeded().out.split()
+    printed = run_cli("score", "-m", trained, table, "--field", "said").succeeded().out.split()
     expected = nce_lm.load(trained).score(['"it rose', "it fell", 'it sank"'])
-    assert [*map(float, found)] == pytest.approx([x.log10_prob for x in expected], abs=1e-5)
+    assert list(map(float, printed)) == pytest.approx(
+        [score.log10_prob for score in expected], abs=1e-5
+    )
 
 
 def test_quotes_that_fit_both_readings_are_refused(trained):
     table = write('who\tsaid\nann\t"it rose\n\tit fell\n\tit sank"\n')
     run_cli("score", "-m", trained, table, "--field", "said").refused(1, "line 2 has ambiguous")
-    assert text_of(write('n\ttext\n1\t"a ""b""\n\tc\n\td"\n')) == b'a "b"\nc\nd\n'
+    assert read_all_text(write('n\ttext\n1\t"a ""b""\n\tc\n\td"\n')) == b'a "b"\nc\nd\n'
 
 
-def piped(blocks):
+def read_piped_rows(blocks):
     """Return the rows of a table that arrives in those blocks, as from a pipe."""
     pipe = mock.Mock(read=lambda _: next(blocks, b""))
     source = Source("pipe", copy=pipe)
@@ -280,18 +299,20 @@ def piped(blocks):
     [(b",", b"2,more\n"), (b",", b'2,""\n'), (b",", b'","\n'), (b"\t", b"x\n")],
 )
 def test_an_endless_row_is_refused_after_linear_work(delimiter, line, monkeypatch):
-    limit, split, sizes = 1 << 19, row_reading.split_rows, []
+    limit = 1 << 19
+    real_split_rows = row_reading.split_rows
+    sizes = []
 
-    def counting(data, *more):
+    def counting_split_rows(data, *arguments):
         sizes.append(len(data))
-        return split(data, *more)
+        return real_split_rows(data, *arguments)
 
-    monkeypatch.setattr(row_reading, "split_rows", counting)
+    monkeypatch.setattr(row_reading, "split_rows", counting_split_rows)
     limit_records_to(limit, monkeypatch)
     monkeypatch.setattr(row_reading, "_SHORT_ROW_BYTES", 100)
     start = b'id,text\n1,"stray\n'.replace(b",", delimiter)
     with pytest.raises(nce_lm.NceLmError, match="line 2 starts a row of over"):
-        list(piped(chain([start], repeat(line * 200))))
+        list(read_piped_rows(chain([start], repeat(line * 200))))
     assert sum(sizes) < 4 * limit
 
 
@@ -302,5 +323,5 @@ def test_a_long_row_is_answered_as_soon_as_it_has_arrived():
         yield b'ends"\n'
         pytest.fail("It waited for more input.")
 
-    rows = next(batch for batch in piped(blocks()) if batch.cells)
+    rows = next(batch for batch in read_piped_rows(blocks()) if batch.cells)
     assert rows.contents() == [b'a "long" cell\n' * 20_000 + b"ends"]
