@@ -1,11 +1,18 @@
-"""Keeps prepared corpora between runs, in private and within a bound.
+"""The corpus cache, which keeps prepared corpora between runs, privately and within a size limit.
 
-An entry is named after the text and the settings that made it, is built under another name, and
-appears by one rename. A shortcut leads to it from the files' sizes and times, so that unchanged
-files need not be read to find it.
+The cache's folder holds:
 
-A corpus can be rebuilt from its entry. So an entry lasts only while the files that it was made from
-are unchanged, or while a run has a lease on it.
+    KEY/                   an *entry*: one prepared corpus. KEY hashes its text and its settings.
+    KEY/manifest.json      the size and checksum of each of its files
+    KEY/.origin.json       its *origin*: the state of the user's files that it was made from
+    KEY.json               a *shortcut* to an entry. This KEY hashes the files' sizes and times, so
+                           that unchanged files need not be read to find their entry.
+    draft-X/, draft-X.lock a *draft*: a temporary folder, whose process holds the lock. An entry is
+                           built in a draft, and appears by one rename.
+    draft-X/lease-KEY      a *lease*, which keeps an entry from being dropped while a run uses it
+
+The user's text can be recovered from an entry, and must not outlive the files that they delete. So
+an entry lasts only while its origin is unchanged, or while a run has a lease on it.
 """
 
 import fcntl
@@ -26,23 +33,30 @@ from nce_lm.base.system import cache_folder, checksum, matches
 from nce_lm.io.files import Source
 from nce_lm.io.outputs import PRIVATE, RECEIPTS, make_folder, restrict, write_json
 
-# Part of every name, and so of what an unfinished run knows its corpus by.
+# It is part of every key. If it changes, an unfinished run no longer recognises its corpus.
 FORMAT_VERSION = 1
 # A file written this recently could change again without its timestamps showing it.
 SETTLING_SECONDS = 2.0
 
-USUAL_SIZE = "10GB"
-IDS = "ids.int32"  # every entry has this file
+DEFAULT_SIZE_LIMIT = "10GB"
+IDS_FILE = "ids.int32"  # every entry has this file
 
-_KEY = "[0-9a-f]" * 32  # the folder may hold the user's own things too
-_DRAFT = "draft-" + "[0-9a-f]" * 16
-_MANIFEST = "manifest.json"
-_ORIGIN = ".origin.json"  # in an entry, but not in its manifest, since it may be replaced
-_LEASE = "lease-"  # followed by a key, it names an empty file in a living draft
+# These patterns are strict, because the folder may hold the user's own things too.
+_KEY_GLOB = "[0-9a-f]" * 32
+_DRAFT_GLOB = "draft-" + "[0-9a-f]" * 16
+_MANIFEST_FILE = "manifest.json"
+_ORIGIN_FILE = ".origin.json"  # not listed in the manifest, since it may be replaced
+_LEASE_PREFIX = "lease-"
+# On a file system with no locks, a draft of this age is taken to be abandoned.
 _ABANDONED_SECONDS = 7 * 86400
+
+# Takes an entry's key, and keeps that entry from being dropped.
+Lease = Callable[[str], None]
 
 
 class FileState(NamedTuple):
+    """What shows, without reading a file, whether it has changed."""
+
     path: str
     inode: int
     size: int
@@ -52,7 +66,7 @@ class FileState(NamedTuple):
 
 @contextmanager
 def using_cache() -> Iterator[Path]:
-    """Yields the folder, and explains any failure to write there."""
+    """Create and yield the cache's folder. An OSError in the block becomes a message about it."""
     folder = cache_folder()
     try:
         make_folder(folder, PRIVATE)
@@ -64,34 +78,42 @@ def using_cache() -> Iterator[Path]:
         ) from None
 
 
-def key_of(*parts: object) -> str:
+def make_key(*parts: object) -> str:
+    """Hash values that JSON can hold into 32 hexadecimal digits."""
     return hashlib.sha256(json.dumps([FORMAT_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
-def file_states(sources: Sequence[Source], others: Sequence[Path] = ()) -> list[FileState] | None:
-    """Return the state of each source and each other file, or None if a source is no file."""
+def read_file_states(
+    sources: Sequence[Source], others: Sequence[Path] = ()
+) -> list[FileState] | None:
+    """Return the state of each source and each other file, or None if a source is not a file."""
     if not all(source.is_file for source in sources):
         return None
-    paths = [source.path for source in sources if source.path] + [*filter(Path.is_file, others)]
-    return [_state_of(str(path.resolve())) for path in paths]
+    paths = [source.path for source in sources if source.path]
+    paths += [path for path in others if path.is_file()]
+    return [_read_file_state(str(path.resolve())) for path in paths]
 
 
-def fingerprint(sources: Sequence[Source]) -> str | None:
-    """Changes whenever the files do. None if that cannot be promised, as for a pipe."""
-    states = file_states(sources)
+def fingerprint_files(sources: Sequence[Source]) -> str | None:
+    """Return a key that changes whenever the files do.
+
+    Return None if that cannot be promised, as for a pipe or a file that has only just been written.
+    """
+    states = read_file_states(sources)
     if states is None:
         return None
     if any(abs(time.time() - state.ctime_ns / 1e9) < SETTLING_SECONDS for state in states):
         return None
-    return key_of(states)
+    return make_key(states)
 
 
-def _state_of(path: str) -> FileState:
+def _read_file_state(path: str) -> FileState:
     status = Path(path).stat()
     return FileState(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def read_shortcut(key: str) -> dict[str, Any] | None:
+def read_shortcut(key: str) -> dict[str, Any]:
+    """Return what was written under that key, or an empty dictionary if it cannot be read."""
     return _read_json(cache_folder() / f"{key}.json")
 
 
@@ -100,35 +122,45 @@ def write_shortcut(key: str, shortcut: dict[str, Any]) -> None:
 
 
 def find_entry(key: str) -> Path | None:
-    """The entry's folder, if it is there and whole."""
+    """Return the entry's folder and mark it as just used, or None if it is missing or damaged."""
     folder = cache_folder() / key
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        files = (_read_json(folder / _MANIFEST) or {})["files"]
-        if {path.name for path in _files_of(folder)} == set(files) and all(
-            (folder / name).stat().st_size == size and matches(folder / name, expected)
-            for name, (size, expected) in dict(files).items()
-        ):
-            with suppress(OSError):
-                os.utime(folder)  # it is now the last to be dropped
-            return folder
-    return None
+    if not _matches_manifest(folder):
+        return None
+    with suppress(OSError):
+        os.utime(folder)
+    return folder
+
+
+def _matches_manifest(entry: Path) -> bool:
+    """Return whether an entry has exactly the listed files, with their sizes and checksums."""
+    try:
+        listed = _read_json(entry / _MANIFEST_FILE)["files"]
+        if {path.name for path in _list_data_files(entry)} != set(listed):
+            return False
+        return all(
+            (entry / name).stat().st_size == size and matches(entry / name, expected_checksum)
+            for name, (size, expected_checksum) in dict(listed).items()
+        )
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 @contextmanager
 def new_entry(key: str) -> Iterator[Path]:
-    """Yields an empty folder, which becomes the entry unless another process was first."""
+    """Yield an empty folder to fill. It becomes the entry, unless another process was first."""
     with new_draft() as draft:
-        (folder := draft / "entry").mkdir(0o700)
+        folder = draft / "entry"
+        folder.mkdir(0o700)
         yield folder
         for path in folder.iterdir():
             with path.open("rb+") as file:
                 restrict(path, PRIVATE, folder)
                 os.fsync(file.fileno())
-        write_json(folder / _MANIFEST, _manifest_of(folder), PRIVATE)
+        write_json(folder / _MANIFEST_FILE, _build_manifest(folder), PRIVATE)
         entry = cache_folder() / key
         if entry.exists() and not find_entry(key):
             with suppress(FileNotFoundError):
-                entry.rename(draft / "damaged")
+                entry.rename(draft / "damaged")  # so it is removed with the draft
         try:
             folder.rename(entry)
         except OSError:
@@ -139,9 +171,10 @@ def new_entry(key: str) -> Iterator[Path]:
 @contextmanager
 def new_draft() -> Iterator[Path]:
     """Yield a temporary folder. If this process is killed, the next command removes it."""
-    draft = cache_folder() / f"draft-{secrets.token_hex(8)}"
+    draft = _new_draft_path()
     # The lock comes first, so that no other process can find the folder unlocked.
-    with os.fdopen(os.open(_lock_of(draft), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
+    descriptor = os.open(_lock_path(draft), os.O_WRONLY | os.O_CREAT, 0o600)
+    with os.fdopen(descriptor, "wb") as lock:
         with suppress(OSError):  # a file system with no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         try:
@@ -152,19 +185,19 @@ def new_draft() -> Iterator[Path]:
 
 
 @contextmanager
-def leasing() -> Iterator[Callable[[str], None]]:
+def leasing() -> Iterator[Lease]:
     """Yield a function that keeps the entry of a key from being dropped, until this block ends."""
     with ExitStack() as stack:
-        stack.callback(forget_stale_text)
+        stack.callback(forget_stale_text)  # it runs last, when the leases have gone
         with using_cache():
             draft = stack.enter_context(new_draft())
-        yield lambda key: (draft / f"{_LEASE}{key}").touch(0o600)
+        yield lambda key: (draft / f"{_LEASE_PREFIX}{key}").touch(0o600)
 
 
 def record_origin(key: str, states: list[FileState] | None) -> None:
     """Let the entry outlast its run, for as long as those files stay as they are."""
     if states is not None:
-        write_json(cache_folder() / key / _ORIGIN, {"files": states}, PRIVATE)
+        write_json(cache_folder() / key / _ORIGIN_FILE, {"files": states}, PRIVATE)
 
 
 def forget_stale_text() -> None:
@@ -175,84 +208,104 @@ def forget_stale_text() -> None:
     """
     with suppress(OSError, RuntimeError):  # the second is raised for a user with no home folder
         _remove_abandoned_drafts()
-        _drop([entry for entry in _entries() if not _has_its_origin(entry)])
+        _drop_unless_leased([entry for entry in _list_entries() if not _origin_is_unchanged(entry)])
 
 
-def most_bytes() -> int:
-    given = os.environ.get("NCE_LM_CACHE_SIZE") or USUAL_SIZE
-    if not (size := units.bytes_in(given)) and given.strip() != "0":
+def read_size_limit() -> int:
+    """Return the most bytes that the entries may take, which an environment variable can set."""
+    given = os.environ.get("NCE_LM_CACHE_SIZE") or DEFAULT_SIZE_LIMIT
+    size = units.bytes_in(given)
+    if not size and given.strip() != "0":
         raise ConfigError(f"NCE_LM_CACHE_SIZE cannot be {given!r:.60}. Give a size, such as 10GB.")
     return size
 
 
-def tidy(in_use: str, room: int) -> None:
-    """Drop the entries that have been unused for longest, until the rest fit, and whatever leads
-    to something that is gone. Also make private any entry that was left open to others.
+class _EntryUsage(NamedTuple):
+    """Its fields are in the order that sorts entries by how much they are worth keeping."""
+
+    is_current: bool
+    last_used_ns: int
+    size: int
+    folder: Path
+
+
+def tidy(current_key: str, max_bytes: int) -> None:
+    """Drop the least recently used entries until the rest fit, but never the current one.
+
+    Also remove the shortcuts and receipts that name something that is gone, and make private any
+    entry that was left open to others.
     """
-    entries = []
-    for entry in _entries():
+    usages = []
+    for entry in _list_entries():
         with suppress(OSError):
             size = sum(path.stat().st_size for path in entry.iterdir())
-            entries.append((entry.name == in_use, entry.stat().st_mtime_ns, size, entry))
+            is_current = entry.name == current_key
+            usages.append(_EntryUsage(is_current, entry.stat().st_mtime_ns, size, entry))
             restrict(entry, PRIVATE, cache_folder())
-    for is_in_use, _, size, entry in sorted(entries, reverse=True):
-        room -= size
-        if room < 0 and not is_in_use:
-            _drop([entry])
-    _remove_dead_links(f"{_KEY}.json", "entry")
+    total_bytes = 0
+    for usage in sorted(usages, reverse=True):
+        total_bytes += usage.size
+        if total_bytes > max_bytes and not usage.is_current:
+            _drop_unless_leased([usage.folder])
+    _remove_dead_links(f"{_KEY_GLOB}.json", "entry")
     _remove_dead_links(f"{RECEIPTS}/*", "path")
 
 
-def _entries() -> list[Path]:
+def _list_entries() -> list[Path]:
     """Return the entries' folders, even if they are damaged."""
     return [
         folder
-        for folder in cache_folder().glob(_KEY)
-        if os.access(folder / IDS, os.F_OK) or "files" in (_read_json(folder / _MANIFEST) or {})
+        for folder in cache_folder().glob(_KEY_GLOB)
+        if os.access(folder / IDS_FILE, os.F_OK) or "files" in _read_json(folder / _MANIFEST_FILE)
     ]
 
 
-def _has_its_origin(entry: Path) -> bool:
-    """Whether the files that the entry was made from are all still as they were."""
+def _origin_is_unchanged(entry: Path) -> bool:
+    """Return whether the files that the entry was made from are all still as they were."""
     try:
-        states = (_read_json(entry / _ORIGIN) or {})["files"]
-        return all(_state_of(state[0]) == tuple(state) for state in states)
+        states = _read_json(entry / _ORIGIN_FILE)["files"]
+        return all(_read_file_state(state[0]) == tuple(state) for state in states)
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
 
-def _drop(entries: list[Path]) -> None:
-    """Remove those that no run is using. It needs no free space, since it makes no file."""
+def _drop_unless_leased(entries: list[Path]) -> None:
+    """Remove the entries that no run is using. This makes no file, so it works on a full disk."""
     for entry in entries:
-        if not any(cache_folder().glob(f"{_DRAFT}/{_LEASE}{entry.name}")):
+        is_leased = any(cache_folder().glob(f"{_DRAFT_GLOB}/{_LEASE_PREFIX}{entry.name}"))
+        if not is_leased:
             # As a draft with no lock, it is removed later if this process is killed meanwhile.
-            draft = cache_folder() / f"draft-{secrets.token_hex(8)}"
+            draft = _new_draft_path()
             with suppress(OSError):
                 entry.rename(draft)
             _remove_draft(draft)
     if entries:
-        _remove_dead_links(f"{_KEY}.json", "entry")
+        _remove_dead_links(f"{_KEY_GLOB}.json", "entry")
 
 
 def _remove_dead_links(pattern: str, field: str) -> None:
     """Remove the JSON files of that pattern whose field names a path that is gone."""
     for path in cache_folder().glob(pattern):
         with suppress(OSError, LookupError, TypeError):
-            if not (cache_folder() / (_read_json(path) or {})[field]).exists():
+            target = cache_folder() / _read_json(path)[field]
+            if not target.exists():
                 path.unlink()
 
 
 def _remove_abandoned_drafts() -> None:
-    for draft in cache_folder().glob(_DRAFT):
+    for draft in cache_folder().glob(_DRAFT_GLOB):
         with suppress(OSError):
             if draft.is_dir() and _is_abandoned(draft):
                 _remove_draft(draft)
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """The system drops a draft's lock when its process dies. With no locks, age has to tell."""
+    """Return whether a draft's process has died, which makes the system release its lock.
+
+    On a file system with no locks, the draft's age has to tell.
+    """
     try:
-        with _lock_of(draft).open("rb") as lock:
+        with _lock_path(draft).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return True
@@ -263,28 +316,38 @@ def _is_abandoned(draft: Path) -> bool:
     return True
 
 
-def _manifest_of(folder: Path) -> dict[str, Any]:
-    files = {path.name: [path.stat().st_size, checksum(path)] for path in _files_of(folder)}
+def _build_manifest(folder: Path) -> dict[str, Any]:
+    files = {path.name: [path.stat().st_size, checksum(path)] for path in _list_data_files(folder)}
     return {"format_version": FORMAT_VERSION, "files": files}
 
 
-def _files_of(folder: Path) -> list[Path]:
-    return [x for x in folder.iterdir() if x.name != _MANIFEST and not x.name.startswith(".")]
+def _list_data_files(folder: Path) -> list[Path]:
+    """Return the files of an entry that its manifest should list."""
+    return [
+        path
+        for path in folder.iterdir()
+        if path.name != _MANIFEST_FILE and not path.name.startswith(".")
+    ]
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
+def _read_json(path: Path) -> dict[str, Any]:
+    """Return a file's JSON object, or an empty one if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
-        return None
-    return value if isinstance(value, dict) else None
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
-def _lock_of(draft: Path) -> Path:
+def _new_draft_path() -> Path:
+    return cache_folder() / f"draft-{secrets.token_hex(8)}"
+
+
+def _lock_path(draft: Path) -> Path:
     return draft.with_suffix(".lock")
 
 
 def _remove_draft(draft: Path) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     with suppress(OSError):
-        _lock_of(draft).unlink()
+        _lock_path(draft).unlink()

@@ -1,78 +1,126 @@
-"""How well a vocabulary covers a text, and the likely cause if it does so poorly."""
+"""Warns when many words of a text are out of vocabulary, and guesses why."""
+
+from enum import Enum, auto
 
 import numpy as np
 import regex
 
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
+from nce_lm.base.names import option
 from nce_lm.io.clean import END, START
-from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
+from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 
+# There is a warning if more than this fraction of the words are out of vocabulary (OOV).
 HIGH_OOV_RATE = 0.1
 
+# The cause is guessed from at most this many distinct unknown words.
 _SAMPLE_SIZE = 20_000
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}].{5}"
-_NO_SPACES = "a script written without spaces. Train with --tokenizer char or bpe"
-_LONG = "absurdly long words, or " + _NO_SPACES
-_CASE = "letter case. Match the model's case, or train with --lowercase"
-_PUNCTUATION = (
-    "punctuation attached to words. Split it off as in the corpus, or train with --tokenizer words"
+# A character of a script that has no spaces, with more after it than a usual word would have.
+_UNSPACED_RUN = (
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}].{5}"
 )
-_OTHER = (
-    "another language or domain, or a small vocabulary. Train on more text like this, with a "
-    "lower --min-count, or with --tokenizer bpe"
-)
+# Any text has some words that are simply new. They get a smaller vote, so that a cause with a cure
+# is preferred.
+_NEW_WORD_VOTE = 0.5
+
+
+class _Cause(Enum):
+    """Why a word is unknown. If two causes have equal votes, the earlier one is reported."""
+
+    NO_SPACES = auto()
+    TOO_LONG = auto()
+    LETTER_CASE = auto()
+    PUNCTUATION = auto()
+    NEW_WORD = auto()
 
 
 class Coverage:
-    """Numbers the tokens of a text to be scored, and warns if many are unknown."""
+    """Counts the unknown words in the text that is scored, and warns once if there are many.
+
+    `encode` collects examples of unknown words, and `count` updates the totals. They are separate
+    because text that the core encodes is counted without ever becoming Python strings.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.words = self.unknown = 0
+        self.words = 0  # how many have been counted, without the ends of lines
+        self.num_unknown = 0
         self._vocabulary = vocabulary
-        self._sample: set[str] = set()
+        self._examples: set[str] = set()
         self._has_warned = False
 
     def ids_of(self, tokens: list[str]) -> Ids:
+        """Return the tokens' ids for scoring, and keep the unknown ones as examples."""
         ids = self._vocabulary.scoring_ids_of(tokens)
-        noted = np.flatnonzero(ids < 0)[: _SAMPLE_SIZE - len(self._sample)]
-        self._sample.update(tokens[index][: MAX_WORD_LENGTH + 1] for index in noted)
+        positions = np.flatnonzero(ids < 0)[: _SAMPLE_SIZE - len(self._examples)]
+        # One character over the limit is enough to show that a word is too long.
+        self._examples.update(tokens[position][: MAX_WORD_LENGTH + 1] for position in positions)
         return ids
 
     def count(self, ids: Ids) -> None:
+        """Add those ids to the totals."""
         self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
-        self.unknown += int(np.count_nonzero(ids < 0))
+        self.num_unknown += int(np.count_nonzero(ids < 0))
 
     @property
-    def is_due(self) -> bool:
-        """Whether it would warn."""
-        return self.unknown > HIGH_OOV_RATE * self.words and not self._has_warned
+    def would_warn(self) -> bool:
+        return self.num_unknown > HIGH_OOV_RATE * self.words and not self._has_warned
 
-    def warn(self, name: str) -> None:
-        """If there is cause, and only once."""
-        if self.is_due:
+    def warn(self, text_name: str) -> None:
+        """Log a warning if many of the words so far are unknown, unless one has been logged."""
+        if self.would_warn:
             self._has_warned = True
+            cause = _guess_cause(self._examples, self._vocabulary)
             log.warning(
-                f"{self.unknown / self.words:.0%} of the words in {name} are out of vocabulary. "
-                f"The likely cause is {_likely_cause(self._sample, self._vocabulary)}."
+                f"{self.num_unknown / self.words:.0%} of the words in {text_name} are out of "
+                f"vocabulary. The likely cause is {_describe_cause(cause)}."
             )
 
 
-def _likely_cause(unknown_words: set[str], vocabulary: Vocabulary) -> str:
-    caseless = {word.lower() for word in vocabulary.words}
-    votes = dict.fromkeys((_NO_SPACES, _LONG, _CASE, _PUNCTUATION, _OTHER), 0.0)
+def _guess_cause(unknown_words: set[str], vocabulary: Vocabulary) -> _Cause:
+    """Let each unknown word vote for a cause, and return the winner."""
+    known_in_lower_case = {word.lower() for word in vocabulary.words}
+    votes = dict.fromkeys(_Cause, 0.0)
     for word in unknown_words:
-        parts = regex.findall(r"[\w\p{M}]+", word.lower())
-        if word.startswith(LONG_WORD) or len(word) > MAX_WORD_LENGTH:
-            votes[_LONG] += 1
-        elif word in (START, END):
-            votes[_OTHER] += 0.5
-        elif regex.search(_UNSPACED, word):
-            votes[_NO_SPACES] += 1
-        elif word.lower() in caseless:
-            votes[_CASE] += 1
-        elif parts and caseless.issuperset(parts):
-            votes[_PUNCTUATION] += 1
-        else:
-            votes[_OTHER] += 0.5  # any text has some of these, so prefer a cause with a cure
+        cause = _diagnose_word(word, known_in_lower_case)
+        votes[cause] += _NEW_WORD_VOTE if cause is _Cause.NEW_WORD else 1
     return max(votes, key=votes.__getitem__)
+
+
+def _diagnose_word(word: str, known_in_lower_case: set[str]) -> _Cause:
+    if word.startswith(LONG_WORD_PREFIX) or len(word) > MAX_WORD_LENGTH:
+        return _Cause.TOO_LONG
+    if word in (START, END):
+        return _Cause.NEW_WORD
+    if regex.search(_UNSPACED_RUN, word):
+        return _Cause.NO_SPACES
+    if word.lower() in known_in_lower_case:
+        return _Cause.LETTER_CASE
+    words_between_punctuation = regex.findall(r"[\w\p{M}]+", word.lower())
+    if words_between_punctuation and known_in_lower_case.issuperset(words_between_punctuation):
+        return _Cause.PUNCTUATION
+    return _Cause.NEW_WORD
+
+
+def _describe_cause(cause: _Cause) -> str:
+    """Return the cause and its cure, to follow "The likely cause is"."""
+    no_spaces = (
+        f"a script written without spaces. Train with {option('--tokenizer', 'char')} or bpe"
+    )
+    match cause:
+        case _Cause.NO_SPACES:
+            return no_spaces
+        case _Cause.TOO_LONG:
+            return f"absurdly long words, or {no_spaces}"
+        case _Cause.LETTER_CASE:
+            return f"letter case. Match the model's case, or train with {option('--lowercase')}"
+        case _Cause.PUNCTUATION:
+            return (
+                "punctuation attached to words. Split it off as in the corpus, or train with "
+                + option("--tokenizer", "words")
+            )
+        case _Cause.NEW_WORD:
+            return (
+                "another language or domain, or a small vocabulary. Train on more text like this, "
+                f"with a lower {option('--min-count')}, or with {option('--tokenizer', 'bpe')}"
+            )

@@ -1,166 +1,144 @@
-"""From the settings to a tokenizer: choosing it, and finding or learning its definition."""
+"""Makes the tokenizer that the settings name, and reads, downloads or learns its definition.
 
-import base64
-import json
-from collections import Counter
-from dataclasses import replace
+A *definition* is the JSON that a tokenizer needs beside its settings: a `tokenizer.json`, a wrapped
+sentencepiece model, or a list of phrases. It is stored with the model.
+"""
+
 from functools import lru_cache
 from pathlib import Path
 
 import regex
 
 from nce_lm.base.errors import ConfigError, NceLmError, suggest
+from nce_lm.base.names import option
 from nce_lm.config.schema import Config, TextConfig, VocabularyConfig, seconds_in
 from nce_lm.io.clean import END, SPACE, START, CleanText
-from nce_lm.text.bpe import learn_bpe
-from nce_lm.text.secrets.stretches import with_long_lines_cut
-from nce_lm.text.subwords import SENTENCEPIECE, Pieces
-from nce_lm.text.tokenizers import BY_RULE, UNSPACED, Phrased, Tokenizer, Whitespace
+from nce_lm.text.auto_tokenizer import is_unspaced as is_unspaced  # TEMPORARY
+from nce_lm.text.bpe import MIN_BPE_SIZE, learn_bpe
+from nce_lm.text.secrets.spans import cut_long_lines
+from nce_lm.text.subword_libraries import wrap_sentencepiece_model
+from nce_lm.text.subwords import Pieces
+from nce_lm.text.tokenizers import RULE_BASED_TOKENIZERS, Phrased, Tokenizer, Whitespace
 
-BUILT_IN = "auto", *BY_RULE, "bpe"
-MIN_BPE_SIZE = 300
+# The values of `text.tokenizer` that name no file.
+BUILT_IN = ("auto", *RULE_BASED_TOKENIZERS, "bpe")
 MAX_DEFINITION_BYTES = 256 << 20
 
-_BYTES_PER_SECOND = 2e6  # of a time limit, that a model is taken to see
-_JUDGED_BYTES = 1 << 18
-# What the words of tokenised text are not like. Moses writes &quot;, and BPE tools un@@.
-_PUNCTUATED = r"^(?!&).*\p{L}\p{M}*(?!\.)[\p{Term}\p{Pe}\p{Pf}\"](?<!’)\W*$"
-_UNSPACED_RUN = rf"(?:{UNSPACED}\p{{M}}*+){{6}}"
-_COMPOUND = rf"{_UNSPACED_RUN}|[^\p{{M}}]{{36}}|\w[/=:(\[{{\"\\]+\w|\d[a-zA-Z]+\d"
-_MOST_PUNCTUATED, _MOST_COMPOUND = 0.02, 0.2  # of the words, and of the bytes
-# Of 40,000 words, 5 to 17% occur only once in English, French and Hindi, and 28 to 39% in Arabic,
-# Czech, Turkish, Russian, Finnish and Korean. In less text, all those shares rise by this power.
-_SINGLETON_SHARE = 0.25
-_SINGLETON_WORDS = 40_000
-_SINGLETON_EXPONENT = -0.2
-_HIGHEST_SINGLETON_SHARE = 0.9
-_PREPARED_UNK_SHARE = 0.001  # of the words
-_FEWEST_JUDGED_BYTES = 1000
+# The default number of subwords is a power law in the size of the text, within these limits.
+_SUBWORDS_FOR_ONE_MEGABYTE = 4800
+_SUBWORDS_EXPONENT = 0.45
+_MIN_DEFAULT_SUBWORDS = 2000
+_MAX_DEFAULT_SUBWORDS = 64000
+# Under a time limit, a model is assumed to train on this much text a second.
+_TRAINED_BYTES_PER_SECOND = 2e6
+
+# Subwords are learnt from a sample, which grows with the square of their number.
+_MIN_SAMPLE_BYTES = 4 << 20
+_MAX_SAMPLE_BYTES = 32 << 20
+_SAMPLE_BLOCKS = 1024
+
+_MAX_QUOTED_ERROR_LENGTH = 600
 
 
 @lru_cache(maxsize=1)  # a large definition is slow to load
 def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
+    """Return the tokenizer for those settings, in which `auto` must have been resolved."""
     if definition is None:
-        return BY_RULE[config.tokenizer](config)
-    return (Phrased if config.phrases else Pieces)(config, definition)
+        return RULE_BASED_TOKENIZERS[config.tokenizer](config)
+    if config.phrases:
+        return Phrased(config, definition)
+    return Pieces(config, definition)
 
 
 def needs_definition(config: TextConfig) -> bool:
-    return config.phrases or config.tokenizer not in BY_RULE
-
-
-def chosen(config: Config, text: CleanText, for_vectors: bool) -> TextConfig:
-    """With `auto` settled for that text."""
-    if config.text.tokenizer != "auto":
-        return config.text
-    sample = b"".join(text.sample(_JUDGED_BYTES, 256).blocks()).decode()
-    name, words = "unicode" if for_vectors else "whitespace", config.vocabulary
-    if not (words.file or config.text.phrases or (words.max_size or MIN_BPE_SIZE) < MIN_BPE_SIZE):
-        if for_vectors:
-            needs_subwords = is_unspaced(sample)
-        else:
-            needs_subwords = is_raw(sample) or words_rarely_recur(sample, config.text.unk)
-        if needs_subwords:
-            name = "bpe"
-    return replace(config.text, tokenizer=name)
-
-
-def is_raw(text: str) -> bool:
-    """Whether punctuation clings to its words, or what stands between spaces is too long or too
-    mixed to come again: a clause of Chinese, a line of code, a field of a log.
-    """
-    counts = Counter(text.split())
-    # An abbreviation's stop is part of it, so it does not come without.
-    stopped = (x for x in counts if x[-1] == "." and x[-3:-1].isalpha() and x[:-1] in counts)
-    punctuated = sum(
-        counts[x] for x in {*stopped, *filter(regex.compile(_PUNCTUATED).match, counts)}
-    )
-    single = (word for word, count in counts.items() if count == 1)
-    compound = sum(len(word.encode()) for word in filter(regex.compile(_COMPOUND).search, single))
-    return (
-        punctuated > _MOST_PUNCTUATED * counts.total()
-        or compound > _MOST_COMPOUND * len(text.encode())
-        or is_unspaced(text)
-    )
-
-
-def words_rarely_recur(text: str, unk: str) -> bool:
-    """Whether so many words occur only once that a model of whole words would know too few.
-
-    That is so of names and identifiers, and of languages with many forms of each word. A text that
-    has the unknown word in it was prepared for a model of words, whatever its language.
-    """
-    counts = Counter(text.split())
-    total = counts.total()
-    is_prepared = counts[unk] + counts[unk.upper()] > _PREPARED_UNK_SHARE * total
-    if is_prepared or len(text.encode()) < _FEWEST_JUDGED_BYTES:
-        return False
-    singletons = sum(count == 1 for count in counts.values())
-    most_share = _SINGLETON_SHARE * (total / _SINGLETON_WORDS) ** _SINGLETON_EXPONENT
-    return singletons > min(most_share, _HIGHEST_SINGLETON_SHARE) * total
-
-
-def is_unspaced(text: str) -> bool:
-    """Whether most of it is in a script that has no spaces, and nobody has put them in."""
-    runs = filter(regex.compile(_UNSPACED_RUN).search, text.split())
-    return 2 * sum(len(run.encode()) for run in runs) > len(text.encode())
+    return config.phrases or config.tokenizer not in RULE_BASED_TOKENIZERS
 
 
 def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | None:
-    """That of the file that the settings name, if any. Refuses settings that cannot work."""
+    """Read or download the definition that the settings name. A built-in tokenizer gives None.
+
+    Raise an error if the settings cannot work, or the definition cannot be loaded.
+    """
     name = config.tokenizer
-    if name == "bpe" and (vocabulary.max_size or MIN_BPE_SIZE) < MIN_BPE_SIZE:
-        raise ConfigError(f"--tokenizer bpe needs a --max-vocab of {MIN_BPE_SIZE} or more.")
+    if name == "bpe" and vocabulary.max_size and vocabulary.max_size < MIN_BPE_SIZE:
+        raise ConfigError(
+            f"{option('--tokenizer', 'bpe')} needs a {option('--max-vocab')} of {MIN_BPE_SIZE} "
+            "or more.",
+            setting="vocabulary.max_size",
+        )
     if name in BUILT_IN:
         return None
+
+    path = Path(name)
     if name.startswith("hf:"):
         definition = _download_definition(name.removeprefix("hf:"))
-    elif (path := Path(name)).is_dir():
+    elif path.is_dir():
         definition = _read_definition(path / "tokenizer.json")
     elif path.exists() or path.suffix:
         definition = _read_definition(path)
     else:
         choices = [*BUILT_IN, "hf:NAME", "tokenizer.json"]
-        raise ConfigError(f"--tokenizer {name}: no such kind or file. {suggest(name, choices)}")
-    _ = make_tokenizer(config, definition).inventory  # which its library must be able to list
+        raise ConfigError(
+            f"{option('--tokenizer')} {name}: no such kind or file. {suggest(name, choices)}",
+            setting="text.tokenizer",
+        )
+    # Listing the tokens makes the library load the definition, so damage is reported now.
+    _ = make_tokenizer(config, definition).inventory
     return definition
 
 
-def as_decoded(definition: str) -> str:
-    """Whisper begins a line with a space, though its tokenizer adds none."""
+def add_whisper_prefix_space(definition: str) -> str:
+    """Make Whisper's tokenizer put a space before each line, and leave any other unchanged.
+
+    Whisper's decoder starts a line with a space, though its tokenizer adds none. A language model
+    that guides the decoder must have seen the same tokens.
+    """
     if "<|startoftranscript|>" not in definition:
         return definition
     return regex.sub(r'("add_prefix_space":\s*)false', r"\1true", definition)
 
 
-def bpe_size(config: Config, byte_count: int) -> int:
-    """A step costs the same at any size, but each token needs enough text to be learnt from."""
+def choose_bpe_size(config: Config, byte_count: int) -> int:
+    """Return the size of the subword vocabulary to learn for a text of that many bytes.
+
+    A training step costs the same at any size, but each token needs enough text to be learnt from.
+    """
     if config.train.time:
-        byte_count = min(byte_count, int(seconds_in(config.train.time) * _BYTES_PER_SECOND))
-    size = round(int(4800 * (byte_count / 1e6) ** 0.45), -3)
-    return config.vocabulary.max_size or min(max(size, 2000), 64000)
+        bytes_in_time_limit = int(seconds_in(config.train.time) * _TRAINED_BYTES_PER_SECOND)
+        byte_count = min(byte_count, bytes_in_time_limit)
+    size = int(_SUBWORDS_FOR_ONE_MEGABYTE * (byte_count / 1e6) ** _SUBWORDS_EXPONENT)
+    default_size = min(max(round(size, -3), _MIN_DEFAULT_SUBWORDS), _MAX_DEFAULT_SUBWORDS)
+    return config.vocabulary.max_size or default_size
 
 
-def learn_definition(config: Config, text: CleanText, size: int) -> str:
-    plain, byte_count = Whitespace(config.text), min(max(size**2 // 64, 4 << 20), 32 << 20)
-    sample = plain.folded_bytes(b"".join(text.sample(byte_count, 1024).blocks()))
-    for mark in (plain.unk, START, END, SPACE):
-        sample = sample.replace(mark.encode(), b" ")
-    # A piece that only one line has would give that line away in every export.
-    return learn_bpe(with_long_lines_cut(sample), size - 2, max(config.vocabulary.min_count, 2))
+def learn_definition(config: Config, text: CleanText, vocabulary_size: int) -> str:
+    """Learn subwords from a sample of the text, and return them as a `tokenizer.json`."""
+    sample_bytes = min(max(vocabulary_size**2 // 64, _MIN_SAMPLE_BYTES), _MAX_SAMPLE_BYTES)
+    sample = b"".join(text.sample(sample_bytes, _SAMPLE_BLOCKS).blocks())
+    normaliser = Whitespace(config.text)
+    sample = normaliser.normalise_bytes(sample)
+    for special in (normaliser.unk, START, END, SPACE):
+        sample = sample.replace(special.encode(), b" ")
+
+    num_subwords = vocabulary_size - 2  # the vocabulary also has </s> and <unk>
+    # A subword that only one line has would give that line away in every export.
+    min_count = max(config.vocabulary.min_count, 2)
+    return learn_bpe(cut_long_lines(sample), num_subwords, min_count)
 
 
 def _read_definition(path: Path) -> str:
+    """Read a `tokenizer.json`, or a sentencepiece model if the name ends in `.model`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_DEFINITION_BYTES + 1)
-        if len(data) > MAX_DEFINITION_BYTES:
-            raise NceLmError(f"{path} is over the 256 MiB limit for a tokenizer.")
-        if path.suffix == ".model":
-            return f"{SENTENCEPIECE}{json.dumps(base64.b64encode(data).decode())}}}"
-        return data.decode("utf-8-sig")
     except OSError as error:
         raise NceLmError(f"cannot read the tokenizer {path}: {error.strerror}.") from None
+    if len(data) > MAX_DEFINITION_BYTES:
+        raise NceLmError(f"{path} is over the 256 MiB limit for a tokenizer.")
+    if path.suffix == ".model":
+        return wrap_sentencepiece_model(data)
+    try:
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise NceLmError(
             f"{path} is not UTF-8 text, so it is not a tokenizer.json. The name of a sentencepiece "
@@ -168,20 +146,24 @@ def _read_definition(path: Path) -> str:
         ) from None
 
 
-def _download_definition(name: str) -> str:
+def _download_definition(model_name: str) -> str:
+    """Return the `tokenizer.json` of a model on the Hugging Face hub."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import HFValidationError
 
     try:
-        path = hf_hub_download(name, "tokenizer.json")
+        path = hf_hub_download(model_name, "tokenizer.json")
     except HFValidationError:
-        raise ConfigError(f"hf:{name} is not a model's name, as hf:owner/model is.") from None
+        raise ConfigError(
+            f"hf:{model_name} is not a model's name, as hf:owner/model is.",
+            setting="text.tokenizer",
+        ) from None
     except Exception as error:  # its HTTP client, and so its errors, differ between versions
-        cause = " ".join(str(error).split())[:600]
+        cause = " ".join(str(error).split())[:_MAX_QUOTED_ERROR_LENGTH]
         raise NceLmError(
-            f"cannot get the tokenizer.json of {name} from Hugging Face ({cause}). Check the name "
-            "and the connection. For a gated or private model, get access on its page, and log in "
-            "with `hf auth login` or HF_TOKEN. Or download that file, and give its path to "
-            "--tokenizer."
+            f"cannot get the tokenizer.json of {model_name} from Hugging Face ({cause}). Check the "
+            "name and the connection. For a gated or private model, get access on its page, and "
+            "log in with `hf auth login` or HF_TOKEN. Or download that file, and give its path to "
+            f"{option('--tokenizer')}."
         ) from None
     return _read_definition(Path(path))

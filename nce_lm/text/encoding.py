@@ -1,6 +1,13 @@
-"""Tokenises clean text, on every core, into a file of 32-bit ids."""
+"""Tokenises clean text, on every core, into a file of 32-bit ids.
+
+The text is cut into segments, and batches of those go to workers. Passing every token back as a
+string would be slow, so each worker numbers the tokens in a table of its own. It returns these
+*local ids*, and the text of only those tokens that are new to its table. The main thread keeps an
+array for each worker that maps its local ids to the ids that are written.
+"""
 
 import hashlib
+import itertools
 import re
 import sys
 import tempfile
@@ -8,114 +15,84 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, count, islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Booleans, Ids, Indices, Integers
-from nce_lm.base.errors import NceLmError
+from nce_lm.base.arrays import Ids, Indices
 from nce_lm.base.progress import task
 from nce_lm.base.workers import batched_by_size, parallel_map, threaded_map
-from nce_lm.config.schema import Context
 from nce_lm.io.clean import LINE_END, CleanText, split_chunks
 from nce_lm.text.coverage import Coverage
+from nce_lm.text.encoded_text import EncodedText as EncodedText  # TEMPORARY
+from nce_lm.text.encoded_text import Tokens as Tokens  # TEMPORARY
 from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
-from nce_lm.text.vocabulary import LONG_WORD, MAX_WORD_LENGTH, Vocabulary
+from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 
-# A longer line reaches the tokenizer in pieces. Subword tokens can depend on where it is cut,
-# so this is part of what a stored model means.
+# A longer line reaches the tokenizer in several segments. Subword tokens can depend on where it is
+# cut, so this value is part of what a stored model means.
 SEGMENT_BYTES = 1 << 15
+# The size of the batch of segments that a worker gets at once.
 TASK_BYTES = 1 << 20
-# A worker starts a new table at this size, so that many workers need little memory.
+# A worker starts a new table at either of these sizes, so that many workers need little RAM.
 MAX_WORKER_TOKENS = 300_000
-MAX_DISTINCT_WORDS = 50_000_000
+_MAX_WORKER_TABLE_BYTES = 1 << 22
 
+# No more than about this much of one word of a corpus is held in RAM.
+_MAX_KEPT_WORD_BYTES = 2 * SEGMENT_BYTES
+# Lines are reversed this many ids at a time.
 _BLOCK_IDS = 1 << 20
-_MOST_TABLE_BYTES = 1 << 22
-_LONGEST_KEPT = 2 * SEGMENT_BYTES
+# A sample is taken from this many spans of the text.
+_SAMPLE_BLOCKS = 20
 
-# Gives ids to tokens. It may be asked about the same token again.
-Numbering = Callable[[list[str]], Ids]
-
-
-class Tokens(NamedTuple):
-    """Arrays of one shape: [tokens], or [window, sequences] in a batch."""
-
-    inputs: Ids  # the word before each target; </s> also serves as <s>
-    targets: Ids
-    starts: Booleans  # where the history is forgotten
-    places: Indices  # of the targets in the text
+# Returns an id for each token. It may be asked about the same token again.
+AssignIds = Callable[[list[str]], Ids]
 
 
-@dataclass(frozen=True)
-class EncodedText:
-    ids: Ids  # memory-mapped; every line ends with the id of </s>
-    documents: Integers  # where each one starts in `ids`
-    byte_count: int  # of the clean text
-
-    def blocks(self) -> Iterator[Ids]:
-        return (self.ids[at : at + _BLOCK_IDS] for at in range(0, len(self.ids), _BLOCK_IDS))
-
-    def tokens(self, start: int, stop: int, end_id: int, context: Context) -> Tokens:
-        targets = np.asarray(self.ids[start:stop])
-        inputs = np.insert(targets[:-1], 0, self.ids[start - 1] if start else end_id)
-        places = np.arange(start, start + len(targets))
-        if context == "line":
-            return Tokens(inputs, targets, inputs == end_id, places)
-        starts = np.zeros(len(targets), bool)
-        first, last = self.documents.searchsorted([start, stop])
-        starts[self.documents[first:last] - start] = True
-        return Tokens(inputs, targets, starts, places)
-
-
-def encode(
-    text: CleanText, tokenizer: Tokenizer, numbering: Numbering, file: BinaryIO, workers: int = 1
+def encode_to_file(
+    text: CleanText, tokenizer: Tokenizer, assign_ids: AssignIds, file: BinaryIO, workers: int = 1
 ) -> EncodedText:
-    """Writes the ids of a text that is not empty to `file`, in the order that the model reads
-    them, and maps it.
+    """Write the ids of a text to `file`, and return them, memory-mapped.
+
+    The text must not be empty. If the model reads backwards, each line's ids are reversed.
     """
-    translations: defaultdict[int, Ids] = defaultdict(lambda: np.zeros(0, np.int32))
-    documents: list[int] = []
-    token_count = byte_count = 0
-    batches = batched_by_size(_segments(text, tokenizer), lambda x: x.size, TASK_BYTES)
-    if isinstance(tokenizer, Whitespace | Words):
-        results = threaded_map(_ThreadWorker(tokenizer), batches, workers)
-    elif tokenizer.quick_tokens:
-        results = threaded_map(_Worker(tokenizer), batches, workers)
-    else:
-        results = parallel_map(_Worker(tokenizer), batches, workers)
+    # For each worker, the id to write for each of its local ids.
+    id_maps: defaultdict[int, Ids] = defaultdict(lambda: np.zeros(0, np.int32))
+    document_starts: list[int] = []
+    num_tokens = 0
+    num_bytes = 0
+    batches = _encode_batches(text, tokenizer, workers)
     with task("Tokenising", text.size) as update:
-        for result in results:
-            earlier = translations[result.worker][: result.first_new_id]
-            translations[result.worker] = np.append(earlier, numbering(result.new_tokens))
-            file.write(translations[result.worker].take(result.ids).data)
-            documents += [token_count + start for start in result.documents]
-            token_count += len(result.ids)
-            byte_count += result.byte_count
-            update(byte_count, f"{token_count:,} tokens")
+        for batch in batches:
+            # If the worker has started a new table, this slice discards the whole of the old map.
+            still_valid = id_maps[batch.worker_id][: batch.first_new_id]
+            id_map = np.append(still_valid, assign_ids(batch.new_tokens))
+            id_maps[batch.worker_id] = id_map
+            file.write(id_map.take(batch.local_ids).data)
+
+            document_starts += [num_tokens + start for start in batch.document_starts]
+            num_tokens += len(batch.local_ids)
+            num_bytes += batch.byte_count
+            update(num_bytes, f"{num_tokens:,} tokens")
     file.flush()
     if tokenizer.config.reverse:
-        _reverse_lines(np.memmap(file, np.int32, "r+"), numbering([LINE_END])[0])
-    return EncodedText(np.memmap(file, np.int32, "r"), np.array(documents, np.int64), byte_count)
-
-
-def mirrored(line_ends: Indices) -> Indices:
-    """Where each token is once its line is reversed. An end mark stays last."""
-    lengths = np.diff(line_ends, prepend=0)
-    places = (2 * line_ends - lengths - 2).repeat(lengths) - np.arange(line_ends[-1])
-    places[line_ends - 1] = line_ends - 1
-    return places
+        end_id = assign_ids([LINE_END])[0]
+        _reverse_lines(np.memmap(file, np.int32, "r+"), end_id)
+    ids = np.memmap(file, np.int32, "r")
+    return EncodedText(ids, np.array(document_starts, np.int64), num_bytes)
 
 
 def encode_for_scoring(
     text: CleanText, name: str, tokenizer: Tokenizer, vocabulary: Vocabulary, workers: int = 1
 ) -> EncodedText:
-    """Ids in a temporary file, which are negative for the words that are not known."""
+    """Encode a text into a temporary file, with negative ids for its unknown words.
+
+    If many words are unknown, log a warning that calls the text `name`.
+    """
     coverage = Coverage(vocabulary)
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
-        encoded = encode(text, tokenizer, coverage.ids_of, file, workers)
+        encoded = encode_to_file(text, tokenizer, coverage.ids_of, file, workers)
     for ids in encoded.blocks():
         coverage.count(ids)
     coverage.warn(name)
@@ -123,116 +100,108 @@ def encode_for_scoring(
 
 
 def encode_sample(
-    text: CleanText, share: float, tokenizer: Tokenizer, vocabulary: Vocabulary
+    text: CleanText, fraction: float, tokenizer: Tokenizer, vocabulary: Vocabulary
 ) -> EncodedText:
-    """Like `encode_for_scoring`, for about that share of the text, and with no warning."""
-    sample = text.sample(int(share * text.size), parts=20)
+    """Encode about that fraction of a text as `encode_for_scoring` does, but with no warning."""
+    sample = text.sample(int(fraction * text.size), _SAMPLE_BLOCKS)
     with tempfile.TemporaryFile() as file:
-        return encode(sample, tokenizer, vocabulary.scoring_ids_of, file)
+        return encode_to_file(sample, tokenizer, vocabulary.scoring_ids_of, file)
+
+
+# Cutting text into segments
 
 
 def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
-    """The tokens of clean text that is in memory, in parts, exactly as `encode` finds them."""
-    return (tokenizer.split(data.decode()) for data, _ in cut_segments([text], tokenizer))
+    """Yield the tokens of each segment of clean text, exactly as `encode_to_file` finds them."""
+    return (tokenizer.split(segment.decode()) for segment, _ in cut_segments([text], tokenizer))
 
 
-class WordCounter:
-    """Numbers tokens in order of appearance, until the counts are known and can rank them."""
+def cut_segments(
+    blocks: Iterable[bytes], tokenizer: Tokenizer, max_word_bytes: int = sys.maxsize
+) -> Iterator[tuple[bytes, int]]:
+    """Yield clean text in segments for the tokenizer, each with the size that it has in the text.
 
-    def __init__(self) -> None:
-        self._ids: defaultdict[str, int] = defaultdict(count().__next__)
+    A segment is either whole lines, or a part of one long line. A word that is longer than a
+    segment is cut too, except for the whitespace tokenizer. There it stays one word, but beyond
+    about `max_word_bytes` it ends with a NUL and the number of bytes that were left out.
+    """
+    keeps_words_whole = isinstance(tokenizer, Whitespace)
+    pending: list[bytes] = []  # chunks of a long line, whose last word may not have ended yet
+    pending_size = 0  # their size in the text, including any chunks that were left out
+    for data, _, closes_line in split_chunks(blocks, SEGMENT_BYTES):
+        if not keeps_words_whole:
+            yield data, len(data)
+            continue
 
-    def number(self, tokens: list[str]) -> Ids:
-        ids = np.fromiter(map(self._ids.__getitem__, tokens), np.int32, len(tokens))
-        if len(self._ids) > MAX_DISTINCT_WORDS:
-            raise NceLmError(
-                f"the corpus has more than {MAX_DISTINCT_WORDS:,} distinct words, which is the "
-                "limit. Use --tokenizer bpe, or --tokenizer words with --lowercase."
-            )
-        return ids
+        separator = re.search(rb"[ \n]", data) if pending else None
+        if separator:
+            word_end = separator.start()
+            num_left_out = pending_size - sum(map(len, pending))
+            if num_left_out:
+                pending.append(b"\0%d" % (num_left_out + word_end))
+            else:
+                pending.append(data[:word_end])
+            yield b"".join(pending), pending_size + word_end
+            pending = []
+            pending_size = 0
+            data = data[word_end:]
 
-    def counts(self, file: BinaryIO) -> dict[str, int]:
-        """Of each token in a file of these ids."""
-        counts = np.zeros(len(self._ids), np.int64)
-        for ids in _blocks(file):
-            np.add.at(counts, ids, 1)
-        return {token: n for token, n in zip(self._ids, counts.tolist(), strict=True) if n}
-
-    def renumber(self, file: BinaryIO, vocabulary: Vocabulary) -> None:
-        """Rewrites a file of these ids, in place, with the vocabulary's."""
-        final = vocabulary.known(vocabulary.ids_of(self._ids))
-        for ids in _blocks(file):
-            file.seek(-ids.nbytes, 1)
-            file.write(final.take(ids).data)
-
-
-def _blocks(file: BinaryIO) -> Iterator[Ids]:
-    """Read, not mapped as `EncodedText.blocks` are, so that the ids never become resident."""
-    file.seek(0)
-    while block := file.read(4 * _BLOCK_IDS):
-        yield np.frombuffer(block, np.int32)
-
-
-def _reverse_lines(ids: Ids, end_id: int) -> None:
-    """In place, a block at a time. A line that blocks share is turned from both of its ends."""
-    start = 0
-    for at in range(0, len(ids), _BLOCK_IDS):
-        if len(ends := at + 1 + np.flatnonzero(ids[at : at + _BLOCK_IDS] == end_id)):
-            line = ids[start : ends[0] - 1]
-            for done in range(0, half := len(line) // 2, _BLOCK_IDS):
-                head, tail = (x[done:half][:_BLOCK_IDS] for x in (line, line[::-1]))
-                head[:], tail[:] = tail.copy(), head.copy()
-            others, start = ids[ends[0] - 1 : ends[-1]], ends[-1]
-            others[:] = others[mirrored(ends - ends[0] + 1)]
+        if closes_line:
+            yield data, len(data)
+        else:
+            if pending_size < max_word_bytes:
+                pending.append(data)
+            pending_size += len(data)
 
 
 class _Segment(NamedTuple):
     data: bytes
-    size: int  # in the text
+    size: int  # in the text, which is more than `data` has if a word was shortened
     opens_document: bool
 
 
-def _segments(text: CleanText, tokenizer: Tokenizer) -> Iterator[_Segment]:
+def _cut_documents(text: CleanText, tokenizer: Tokenizer) -> Iterator[_Segment]:
     for document in text.documents():
-        for index, (data, size) in enumerate(cut_segments(document, tokenizer, _LONGEST_KEPT)):
-            yield _Segment(data, size, index == 0)
+        segments = cut_segments(document, tokenizer, _MAX_KEPT_WORD_BYTES)
+        for index, (data, size) in enumerate(segments):
+            yield _Segment(data, size, opens_document=index == 0)
 
 
-def cut_segments(
-    blocks: Iterable[bytes], tokenizer: Tokenizer, longest: int = sys.maxsize
-) -> Iterator[tuple[bytes, int]]:
-    """Pieces for the tokenizer, each with its size in the text. Under `whitespace` no word is cut.
-    Of one that goes on beyond the `longest` bytes, a NUL and a number stand for the rest.
-    """
-    held, size = list[bytes](), 0
-    for data, _, closes_line in split_chunks(blocks, SEGMENT_BYTES):
-        if not isinstance(tokenizer, Whitespace):
-            yield data, len(data)
-            continue
-        if held and (end := re.search(rb"[ \n]", data)):
-            missing = size - sum(map(len, held)) + end.start()
-            held.append(b"\0%d" % missing if missing > end.start() else data[: end.start()])
-            yield b"".join(held), size + end.start()
-            data, held, size = data[end.start() :], [], 0
-        if closes_line:
-            yield data, len(data)
-        else:
-            held += [data] * (size < longest)
-            size += len(data)
+# The workers
 
 
 @dataclass(frozen=True)
-class _Result:
-    worker: int
-    ids: Ids  # by that worker's own table
-    first_new_id: int
-    new_tokens: list[str]
-    documents: list[int]
+class _EncodedBatch:
+    """What a worker returns for one batch of segments."""
+
+    worker_id: int
+    local_ids: Ids  # the batch's tokens, as that worker's table numbers them
+    first_new_id: int  # the table's size before this batch, or 0 if the table is new
+    new_tokens: list[str]  # the tokens that have the local ids from `first_new_id` up
+    document_starts: list[int]  # as positions in `local_ids`
     byte_count: int
 
 
+def _encode_batches(text: CleanText, tokenizer: Tokenizer, workers: int) -> Iterator[_EncodedBatch]:
+    """Tokenise the text in parallel, and yield the results in the order of the text.
+
+    The core releases the interpreter's lock, so threads are enough for the tokenizers that use it.
+    The others need processes.
+    """
+    segments = _cut_documents(text, tokenizer)
+    batches = batched_by_size(segments, lambda segment: segment.size, TASK_BYTES)
+    if isinstance(tokenizer, Whitespace | Words):
+        return threaded_map(_ThreadWorker(tokenizer), batches, workers)
+    if tokenizer.quick_tokens:
+        return threaded_map(_Worker(tokenizer), batches, workers)
+    return parallel_map(_Worker(tokenizer), batches, workers)
+
+
 class _Worker(threading.local):
-    """Each numbers tokens with a table of its own, and sends a token's text only once."""
+    """Encodes batches with any tokenizer. Each thread or process has a table of its own.
+
+    A table starts with the tokenizer's `core_tokens`, so the core's indices are valid local ids.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -241,80 +210,189 @@ class _Worker(threading.local):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Worker, (self._tokenizer,)
 
-    def __call__(self, segments: list[_Segment]) -> _Result:
-        tokenizer, known, quick = self._tokenizer, len(self._table), self._tokenizer.quick_tokens
-        if not 0 < known < len(quick) + MAX_WORKER_TOKENS:
-            self._table = defaultdict(count(len(quick)).__next__, zip(quick, count()))
-            known = 0
-        table, parts = self._table, list[Ids]()
-        for data, _, _ in segments:
-            if (ids := tokenizer.quick_ids(data)) is None:
-                ids = np.fromiter(map(table.__getitem__, tokenizer.split(data.decode())), np.int32)
-            parts.append(ids)
-        new = list(islice(reversed(table), len(table) - known))[::-1]
-        for index, token in enumerate(new, known):
-            if len(token) > MAX_WORD_LENGTH:  # the table's length must stay the next id
-                table[f"{LONG_WORD}{index}"] = table.pop(token)
-        return _result(segments, parts, known, new)
+    def __call__(self, segments: list[_Segment]) -> _EncodedBatch:
+        tokenizer = self._tokenizer
+        first_new_id = len(self._table)
+        is_full = len(self._table) >= len(tokenizer.quick_tokens) + MAX_WORKER_TOKENS
+        if is_full or not self._table:
+            self._table = _new_token_table(tokenizer.quick_tokens)
+            first_new_id = 0
+        table = self._table
+
+        segment_ids = []
+        for segment in segments:
+            ids = tokenizer.quick_ids(segment.data)
+            if ids is None:
+                tokens = tokenizer.split(segment.data.decode())
+                ids = np.fromiter(map(table.__getitem__, tokens), np.int32)
+            segment_ids.append(ids)
+
+        new_tokens = _tokens_from(table, first_new_id)
+        for local_id, token in enumerate(new_tokens, first_new_id):
+            if len(token) > MAX_WORD_LENGTH:
+                # Free the long string, but leave an entry, since the table's size is its next id.
+                table[f"{LONG_WORD_PREFIX}{local_id}"] = table.pop(token)
+        return _collect_batch(segments, segment_ids, first_new_id, new_tokens)
 
 
 class _ThreadWorker(threading.local):
-    """The same in threads, for tokens that lie between spaces."""
+    """Encodes batches faster, for the tokenizers whose tokens never cross a space.
+
+    The core numbers the words between the spaces. If the tokenizer also splits off punctuation,
+    that is done only once for each distinct word. Each thread has a table of its own.
+    """
 
     def __init__(self, tokenizer: Whitespace | Words) -> None:
-        self._tokenizer, self._table, self._splits = tokenizer, core.WordTable(), _Splits()
+        self._tokenizer = tokenizer
+        self._start_new_table()
 
-    def __call__(self, segments: list[_Segment]) -> _Result:
-        if len(self._table) >= MAX_WORKER_TOKENS or self._table.byte_count() > _MOST_TABLE_BYTES:
-            self._table = core.WordTable()
-        table, parts, splits_words = self._table, [], isinstance(self._tokenizer, Words)
-        known = len(table)
-        for data, _, _ in segments:
-            parts.append(table.intern(self._tokenizer.folded_bytes(data)))
-        new = table.words_from(known).tobytes().decode().split(" ")[:-1]
-        if splits_words:
-            known, new = self._splits.add(new, self._tokenizer, is_fresh=not known)
-            parts = [*map(self._splits.tokens_of, parts)]
-        return _result(segments, parts, known, new)
+    def _start_new_table(self) -> None:
+        self._words = core.WordTable()
+        self._splits = _WordSplits(self._tokenizer)
 
+    def __call__(self, segments: list[_Segment]) -> _EncodedBatch:
+        has_too_many_words = len(self._words) >= MAX_WORKER_TOKENS
+        if has_too_many_words or self._words.byte_count() > _MAX_WORKER_TABLE_BYTES:
+            self._start_new_table()
 
-class _Splits:
-    """The tokens of each distinct word, so that it is split only once."""
+        first_new_word_id = len(self._words)
+        word_ids = [
+            self._words.intern(self._tokenizer.normalise_bytes(segment.data))
+            for segment in segments
+        ]
+        # The core puts a space after each word, including the last.
+        new_words = self._words.words_from(first_new_word_id).tobytes().decode().split(" ")[:-1]
+        if isinstance(self._tokenizer, Whitespace):
+            return _collect_batch(segments, word_ids, first_new_word_id, new_words)
 
-    def add(self, words: list[str], tokenizer: Tokenizer, is_fresh: bool) -> tuple[int, list[str]]:
-        """Returns how many tokens were known before, and the new ones."""
-        if is_fresh:
-            self._table: dict[str, int] = defaultdict(count().__next__)
-            self._ends, self._tokens = np.zeros(1, np.intp), np.zeros(0, np.int32)
-        table, known = self._table, len(self._table)
-        split = [[word] if word.isalpha() else tokenizer.split(word) for word in words]
-        numbers = np.fromiter(map(table.__getitem__, chain.from_iterable(split)), np.int32)
-        ends = len(self._tokens) + np.cumsum([*map(len, split)], dtype=np.intp)
-        self._ends, self._tokens = np.append(self._ends, ends), np.append(self._tokens, numbers)
-        return known, list(islice(reversed(table), len(table) - known))[::-1]
-
-    def tokens_of(self, words: Ids) -> Ids:
-        ends = self._ends.take(words + 1)
-        sizes = ends - self._ends.take(words)
-        places = (ends - sizes.cumsum()).repeat(sizes)
-        return np.asarray(self._tokens.take(places + np.arange(len(places))))
+        first_new_token_id = len(self._splits.token_table)
+        self._splits.add_words(new_words)
+        new_tokens = _tokens_from(self._splits.token_table, first_new_token_id)
+        token_ids = [self._splits.expand(ids) for ids in word_ids]
+        return _collect_batch(segments, token_ids, first_new_token_id, new_tokens)
 
 
-def _result(segments: list[_Segment], parts: list[Ids], known: int, new: list[str]) -> _Result:
-    starts = accumulate(map(len, parts), initial=0)
-    documents = [start for x, start in zip(segments, starts, strict=False) if x.opens_document]
-    if max(map(len, new), default=0) > MAX_WORD_LENGTH:
-        new = [*map(_shortened, new)]
-    byte_count = sum(segment.size for segment in segments)
-    return _Result(
-        threading.get_native_id(), np.concatenate(parts), known, new, documents, byte_count
+class _WordSplits:
+    """Remembers the tokens of each distinct word, so that the word is split only once.
+
+    The local ids of word w's tokens are `_token_ids[_offsets[w] : _offsets[w + 1]]`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.token_table = _new_token_table()
+        self._token_ids = np.zeros(0, np.int32)
+        self._offsets = np.zeros(1, np.intp)
+
+    def add_words(self, words: list[str]) -> None:
+        """Split the words that have the next word ids."""
+        split = self._tokenizer.split
+        splits = [[word] if word.isalpha() else split(word) for word in words]
+        tokens = itertools.chain.from_iterable(splits)
+        token_ids = np.fromiter(map(self.token_table.__getitem__, tokens), np.int32)
+        ends = len(self._token_ids) + np.cumsum(list(map(len, splits)), dtype=np.intp)
+        self._offsets = np.append(self._offsets, ends)
+        self._token_ids = np.append(self._token_ids, token_ids)
+
+    def expand(self, word_ids: Ids) -> Ids:
+        """Return the local ids of the tokens of those words, one word after another."""
+        ends = self._offsets.take(word_ids + 1)
+        lengths = ends - self._offsets.take(word_ids)
+        # For each token, how far its position in `_token_ids` is from its position in the result.
+        shifts = (ends - lengths.cumsum()).repeat(lengths)
+        return np.asarray(self._token_ids.take(shifts + np.arange(len(shifts))))
+
+
+def _new_token_table(first_tokens: Iterable[str] = ()) -> dict[str, int]:
+    """Return a table of local ids, in which looking up a new token gives it the next id."""
+    first_ids = dict(zip(first_tokens, itertools.count()))
+    return defaultdict(itertools.count(len(first_ids)).__next__, first_ids)
+
+
+def _tokens_from(table: dict[str, int], first_id: int) -> list[str]:
+    """Return a table's newest tokens, from that id up, without going through the older ones."""
+    newest_first = list(itertools.islice(reversed(table), len(table) - first_id))
+    return newest_first[::-1]
+
+
+def _collect_batch(
+    segments: list[_Segment], segment_ids: list[Ids], first_new_id: int, new_tokens: list[str]
+) -> _EncodedBatch:
+    """Put together a worker's result, given the local ids of each segment."""
+    document_starts = []
+    position = 0
+    for segment, ids in zip(segments, segment_ids, strict=True):
+        if segment.opens_document:
+            document_starts.append(position)
+        position += len(ids)
+    if max(map(len, new_tokens), default=0) > MAX_WORD_LENGTH:
+        new_tokens = list(map(_replace_long_word, new_tokens))
+    return _EncodedBatch(
+        worker_id=threading.get_native_id(),  # which differs between processes too
+        local_ids=np.concatenate(segment_ids),
+        first_new_id=first_new_id,
+        new_tokens=new_tokens,
+        document_starts=document_starts,
+        byte_count=sum(segment.size for segment in segments),
     )
 
 
-def _shortened(token: str) -> str:
-    """Gives an absurd word a short name, so that it can be counted without being kept."""
+def _replace_long_word(token: str) -> str:
+    """Return a short placeholder for a word that is too long, and any other token unchanged.
+
+    The placeholder has a hash, so that the word can be counted without being kept. It also has the
+    word's size in bytes, which is all that the price of its spelling depends on.
+    """
     if len(token) <= MAX_WORD_LENGTH:
         return token
-    start, _, missing = token.encode().partition(b"\0")
-    name = hashlib.blake2b(start, digest_size=8).hexdigest()
-    return f"{LONG_WORD}{name} {len(start) + int(missing or 0)}"
+    kept, _, num_left_out = token.encode().partition(b"\0")  # as `cut_segments` shortens a word
+    digest = hashlib.blake2b(kept, digest_size=8).hexdigest()
+    size = len(kept) + int(num_left_out or 0)
+    return f"{LONG_WORD_PREFIX}{digest} {size}"
+
+
+# Reversing lines, for a model that reads backwards
+
+
+def mirrored(line_ends: Indices) -> Indices:
+    """Return the position that each token has once its line is reversed. Each </s> stays last.
+
+    `line_ends` has the position after each line's </s>. For [4, 6], the result is
+    [2, 1, 0, 3, 4, 5]. Indexing by it twice restores the order.
+    """
+    lengths = np.diff(line_ends, prepend=0)
+    # A word's old and new positions add up to those of its line's first and last words, which are
+    # `end - length` and `end - 2`.
+    position_sums = 2 * line_ends - lengths - 2
+    positions = position_sums.repeat(lengths) - np.arange(line_ends[-1])
+    positions[line_ends - 1] = line_ends - 1
+    return positions
+
+
+def _reverse_lines(ids: Ids, end_id: int) -> None:
+    """Reverse the words of every line in place, holding only about one block in RAM."""
+    line_start = 0
+    for block_start in range(0, len(ids), _BLOCK_IDS):
+        block = ids[block_start : block_start + _BLOCK_IDS]
+        line_ends = block_start + 1 + np.flatnonzero(block == end_id)
+        if len(line_ends) == 0:
+            continue
+        # The first line that ends in this block may have begun many blocks ago.
+        first_end_mark = line_ends[0] - 1
+        _reverse_in_blocks(ids[line_start:first_end_mark])
+        # The others lie within the block. This slice starts with the first line's </s>, which
+        # counts as an empty line, so that the slice is never empty.
+        other_lines = ids[first_end_mark : line_ends[-1]]
+        other_lines[:] = other_lines[mirrored(line_ends - first_end_mark)]
+        line_start = line_ends[-1]
+
+
+def _reverse_in_blocks(ids: Ids) -> None:
+    """Reverse an array of any length in place, by swapping blocks from its two ends."""
+    half = len(ids) // 2
+    backwards = ids[::-1]
+    for start in range(0, half, _BLOCK_IDS):
+        block = slice(start, min(start + _BLOCK_IDS, half))
+        front = ids[block].copy()
+        ids[block] = backwards[block].copy()
+        backwards[block] = front

@@ -1,4 +1,6 @@
-"""What an unknown word pays: it is `<unk>`, and then it is spelt, a byte at a time.
+"""The probability of an unknown word's spelling.
+
+An unknown word is scored as `<unk>`, and then pays for being spelt, a byte at a time.
 
 Its id carries that price. The id is the spelling's log-probability as a float32, whose bits make a
 negative int32. So ids alone say all that a score depends on, however they are reordered or stored.
@@ -13,60 +15,95 @@ import numpy as np
 from nce_lm.base.arrays import Doubles, Floats, Ids
 from nce_lm.io.clean import LINE_END
 
-LONGEST_SPELT = 100  # bytes. A longer word is like no other, so all bytes are equally likely in it
-PLAIN_BYTE = -math.log(256)
+# A longer word is like no known word, so all bytes are taken to be equally likely in it.
+MAX_SPELT_BYTES = 100
+UNIFORM_BYTE_LOG_PROB = -math.log(256)
 
-_LEARNT_WORDS = 20_000
-_MOST_PAIRS = 1024  # of bytes, that have a row of their own
-_PLAIN_SHARE = 0.02  # of every row, so that no byte costs over 14 bits
-_END = ord(LINE_END)  # before a word, and after it
+# The model is fitted whenever a vocabulary is loaded, so these two limits keep it quick and small.
+_MAX_TRAINING_WORDS = 20_000
+_MAX_TWO_BYTE_CONTEXTS = 1024
+# The weight of the uniform distribution in every row, so that no byte costs over 14 bits.
+_UNIFORM_WEIGHT = 0.02
+
+_NUM_BYTE_PAIRS = 1 << 16
+_WORD_BOUNDARY = ord(LINE_END)  # the byte that comes before a word, and after it
 
 
-class Spelling(NamedTuple):
-    """A Witten-Bell model of each byte after the two before it."""
+class SpellingModel(NamedTuple):
+    """A trigram model of the bytes of words, with Witten-Bell smoothing.
 
-    rows: Ids  # for each pair of bytes
-    log_probs: Floats  # [rows, 256]
+    A context is the two previous bytes, packed as `first << 8 | second`. The first 256 rows of
+    `log_probs` depend only on the second byte, and serve every context that is rare. Each common
+    context has a row of its own after those.
+    """
+
+    context_rows: Ids  # [65536]: each context's row in `log_probs`
+    log_probs: Floats  # [rows, 256]: of the next byte
 
     @classmethod
-    def learnt(cls, table: bytes) -> "Spelling":
-        """From the last words of a vocabulary's table: the rarest are the most like new ones."""
-        lines = table.rsplit(b"\n", _LEARNT_WORDS + 1)[-_LEARNT_WORDS - 1 : -1]
-        pairs, following = _contexts([line.partition(b"\t")[0] for line in lines])
-        times = np.bincount(pairs, minlength=1 << 16)
-        own = np.argsort(-times, kind="stable")[: min(_MOST_PAIRS, np.count_nonzero(times))]
-        rows = np.arange(1 << 16, dtype=np.int32) & 255
-        rows[own] = 256 + np.arange(len(own))
+    def fit(cls, vocabulary_table: bytes) -> "SpellingModel":
+        """Fit the model to a vocabulary's rarest words, which are the most like unknown ones."""
+        lines = vocabulary_table.rsplit(b"\n", _MAX_TRAINING_WORDS + 1)
+        last_lines = lines[-_MAX_TRAINING_WORDS - 1 : -1]
+        contexts, next_bytes = _byte_trigrams([line.partition(b"\t")[0] for line in last_lines])
 
-        def smoothed(contexts: Ids, shorter: Doubles) -> Doubles:
-            counts = np.bincount(contexts << 8 | following, minlength=shorter.size)
-            counts = counts.reshape(shorter.shape)
-            kinds = np.count_nonzero(counts, axis=1, keepdims=True).clip(min=1)
-            return np.asarray((counts + kinds * shorter) / (counts.sum(1, keepdims=True) + kinds))
+        context_counts = np.bincount(contexts, minlength=_NUM_BYTE_PAIRS)
+        num_common = min(_MAX_TWO_BYTE_CONTEXTS, int(np.count_nonzero(context_counts)))
+        common_contexts = np.argsort(-context_counts, kind="stable")[:num_common]
+        context_rows = np.arange(_NUM_BYTE_PAIRS, dtype=np.int32) & 255
+        context_rows[common_contexts] = 256 + np.arange(num_common)
 
-        alone = smoothed(pairs * 0, np.full((1, 256), 1 / 256))
-        after_one = smoothed(pairs & 255, alone.repeat(256, 0))
-        after_two = smoothed(rows[pairs], np.vstack([after_one, after_one[own & 255]]))[256:]
-        chances = (1 - _PLAIN_SHARE) * np.vstack([after_one, after_two]) + _PLAIN_SHARE / 256
-        return cls(rows, np.log(chances.astype(np.float32)))
+        uniform = np.full((1, 256), 1 / 256)
+        unigram = _witten_bell(np.zeros_like(contexts), next_bytes, uniform)
+        bigram = _witten_bell(contexts & 255, next_bytes, unigram.repeat(256, axis=0))
+        # The rare contexts are counted in the first 256 rows, which are then discarded.
+        backoff = np.vstack([bigram, bigram[common_contexts & 255]])
+        trigram = _witten_bell(context_rows[contexts], next_bytes, backoff)[256:]
+
+        probabilities = (1 - _UNIFORM_WEIGHT) * np.vstack([bigram, trigram]) + _UNIFORM_WEIGHT / 256
+        return cls(context_rows, np.log(probabilities.astype(np.float32)))
 
     def ids_of(self, words: Sequence[bytes], sizes: Sequence[int]) -> Ids:
-        """A word that is too long to be spelt needs only its size."""
-        short = [word[:LONGEST_SPELT] for word in words]
-        pairs, following = _contexts(short)
-        each = self.log_probs[self.rows[pairs], following].astype(np.float64)
-        totals = np.add.reduceat(each, np.cumsum([0, *(len(word) + 1 for word in short[:-1])]))
+        """Return the negative id of each unknown word, which holds its spelling's log-probability.
+
+        `sizes` are the words' lengths in bytes. If a word is too long to be spelt, only its size is
+        used, so the caller need not have kept all of it.
+        """
+        truncated = [word[:MAX_SPELT_BYTES] for word in words]
+        contexts, next_bytes = _byte_trigrams(truncated)
+        byte_log_probs = self.log_probs[self.context_rows[contexts], next_bytes].astype(np.float64)
+        # Each word also predicts its end, which adds one to its length.
+        word_starts = np.cumsum([0, *(len(word) + 1 for word in truncated[:-1])])
+        log_probs = np.add.reduceat(byte_log_probs, word_starts)
         lengths = np.array(sizes)
-        totals = np.where(lengths > LONGEST_SPELT, PLAIN_BYTE * (lengths + 1), totals)
-        return totals.astype(np.float32).view(np.int32)
+        uniform_log_probs = UNIFORM_BYTE_LOG_PROB * (lengths + 1)
+        log_probs = np.where(lengths > MAX_SPELT_BYTES, uniform_log_probs, log_probs)
+        return log_probs.astype(np.float32).view(np.int32)
 
 
 def spelling_log_probs(ids: Ids) -> Doubles:
-    """0 for a known word."""
+    """Return the log-probability that each unknown word's id holds, and 0 for each known word."""
     return np.minimum(ids, 0, dtype=np.int32).view(np.float32).astype(np.float64)
 
 
-def _contexts(words: Sequence[bytes]) -> tuple[Ids, Ids]:
-    """The two bytes before each byte and each word's end, as one number, and what follows them."""
+def _byte_trigrams(words: Sequence[bytes]) -> tuple[Ids, Ids]:
+    """Return the context and the value of each byte of the words, and of each word's end.
+
+    The context of a word's first byte is two boundaries, so no context reaches into another word.
+    """
     data = np.frombuffer(b"\n".join([b"", b"", *words, b""]), np.uint8).astype(np.int32)
-    return np.where(data[1:-1] == _END, _END, data[:-2]) << 8 | data[1:-1], data[2:]
+    previous = data[1:-1]
+    before_previous = np.where(previous == _WORD_BOUNDARY, _WORD_BOUNDARY, data[:-2])
+    return (before_previous << 8) | previous, data[2:]
+
+
+def _witten_bell(rows: Ids, next_bytes: Ids, backoff: Doubles) -> Doubles:
+    """Return the smoothed distribution of the next byte for each row: [rows, 256].
+
+    Byte `next_bytes[i]` was seen in the context of row `rows[i]`. `backoff` is each row's
+    distribution by the order below. It weighs as much as the row has distinct successors.
+    """
+    counts = np.bincount((rows << 8) | next_bytes, minlength=backoff.size).reshape(backoff.shape)
+    totals = counts.sum(axis=1, keepdims=True)
+    num_successors = np.count_nonzero(counts, axis=1, keepdims=True).clip(min=1)
+    return np.asarray((counts + num_successors * backoff) / (totals + num_successors))

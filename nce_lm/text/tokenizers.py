@@ -1,4 +1,7 @@
-"""Clean text to tokens, by a rule."""
+"""The base class of all tokenizers, and the tokenizers that split by a fixed rule.
+
+Their input is clean text, as `io/clean.py` defines it. The subword tokenizer is in `subwords.py`.
+"""
 
 import json
 import unicodedata
@@ -13,158 +16,199 @@ from nce_lm.config.schema import TextConfig
 from nce_lm.io.clean import END, SPACE, START, holds
 from nce_lm.io.normalising import lowered, plain_spelling, visible, with_straight_apostrophes
 
-# The scripts that are written without spaces, with their punctuation.
+# Matches one character of a script that is written without spaces, or of its punctuation.
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{LB=SA}\p{Tibetan}！？，：；（）]"
 
 # Marks and joiners belong to a word: Hindi, Tamil and Persian words would fall apart without them.
 _WORD = r"[\p{L}\p{M}\p{N}\p{Pc}\u200c\u200d\u2060\u00ad]+"
+# Any other character is a token by itself, with its marks or the rest of its emoji sequence.
 _SYMBOL = r"[^ \n](?:\p{M}|\p{Emoji_Modifier}|\u200d\p{So}?)*"
-# What Unicode's UAX 29 leaves inside a word, as in сім'я, e.g and 3.14.
-_LETTER, _MARKS = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]", r"[\p{WB=Extend}\p{WB=ZWJ}]*"
-_INNER = (
+
+# The punctuation that Unicode's rules for word breaks (UAX 29) leave inside a word, as in сім'я,
+# e.g and 3.14.
+_LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]"
+_MARKS = r"[\p{WB=Extend}\p{WB=ZWJ}]*"
+_INNER_PUNCTUATION = (
     rf"(?<={_LETTER}{_MARKS})[\p{{WB=MidLetter}}\p{{WB=MidNumLet}}'](?={_LETTER})"
     r"|(?<=\p{WB=Numeric})[\p{WB=MidNum}\p{WB=MidNumLet}'](?=\p{WB=Numeric})"
     r"|(?<=\p{WB=Hebrew_Letter})(?:\"(?=\p{WB=Hebrew_Letter})|')"
 )
+_UNICODE_WORD = rf"{_WORD}(?:{_INNER_PUNCTUATION}|{_WORD})*+"
+
+# These tokenizers can make an apostrophe a token by itself. The vocabulary then cannot tell which
+# word it was in, so they reduce all apostrophes to one kind before they split.
+_SPLITTING_AT_APOSTROPHES = ("words", "unicode", "char", "bpe")
+_CURLY_APOSTROPHE = "’".encode()
 
 
 class Tokenizer:
-    """Splits clean text into tokens, none of which holds white space but `LINE_END`."""
+    """Splits clean text into tokens, and joins tokens into text again.
 
-    # Tokens that belong in the vocabulary whether or not the corpus has them.
+    Each line ends with the token `LINE_END`. No other token contains white space. A subclass
+    overrides `_split` and `_join`; this class splits at spaces.
+    """
+
+    # The tokens that belong in the vocabulary whether or not the corpus has them.
     inventory: Sequence[str] = ()
-    # What the ids of `quick_ids` stand for.
+    # The tokens that the result of `encode_in_core` indexes. It is empty if the core is not used.
     quick_tokens: Sequence[str] = ()
-    # The subwords or the phrases that are needed, beside the configuration, to make it again.
+    # The subwords or phrases, as JSON. With the configuration, it recreates the tokenizer.
     definition: str | None = None
-    gives_words = True  # or else parts of words
+    # Whether the tokens are whole words, and not subwords or characters.
+    gives_words = True
 
     def __init__(self, config: TextConfig) -> None:
         self.config = config
-        self._straightens = config.normalise and config.tokenizer in (
-            "words",
-            "unicode",
-            "char",
-            "bpe",
+        self._straightens_apostrophes = (
+            config.normalise and config.tokenizer in _SPLITTING_AT_APOSTROPHES
         )
         self.unk = self.fold_case(config.unk)
-        # `--unk UNK` must not cut SUNK in two.
-        unk = regex.escape(self.unk)
-        unk = rf"(?<!\w){unk}(?!\w)" if self.unk.isalnum() else unk
-        self._marks_pattern = f"{unk}|{START}|{END}"
+        unk_pattern = regex.escape(self.unk)
+        if self.unk.isalnum():  # `--unk UNK` must not cut SUNK in two
+            unk_pattern = rf"(?<!\w){unk_pattern}(?!\w)"
+        # Matches the special tokens, which are never split.
+        self._special_pattern = f"{unk_pattern}|{START}|{END}"
+
+    def split(self, text: str) -> list[str]:
+        """Normalise clean text, and return its tokens."""
+        return self._split(self.folded(text))
+
+    def split_word(self, word: str, opens_line: bool) -> list[str]:
+        """Return the tokens that a word has in a line. They may differ at the line's start."""
+        if opens_line:
+            return self.split(word)
+        return self.split(f"a {word}")[self._num_tokens_in_a :]
+
+    def quick_ids(self, text: bytes) -> Ids | None:
+        """Split text in the core, and return each token's index in `core_tokens`.
+
+        Return None if the core cannot split this text. The caller then uses `split`.
+        """
+        return None
+
+    def join(self, tokens: list[str]) -> str:
+        """Return the tokens as one line of text, with single spaces.
+
+        Subwords can spell any byte, so line breaks and NULs are turned into spaces.
+        """
+        return " ".join(self._join(tokens).replace("\0", " ").split())
+
+    def tails_of(self, tokens: Sequence[str]) -> list[str]:
+        """Return the text that each token appends to a line that ends in a letter.
+
+        It is " the" for a token that starts a word, and "ing" for one that continues a word.
+        """
+        prefix_tokens = self.split("a")
+        prefix_length = len(self._join(prefix_tokens).rstrip())
+        return [self._join([*prefix_tokens, token])[prefix_length:] for token in tokens]
 
     def fold_case(self, text: str) -> str:
+        """Return the text in lower case if the model ignores case, and otherwise unchanged."""
         if not self.config.lowercase:
             return text
         return lowered(text) if self.config.normalise else text.lower()
 
-    def spelling_of(self, word: str) -> str:
-        """As the vocabulary would have it."""
-        is_lax = self.config.normalise
-        return self.fold_case(
-            plain_spelling(word) if is_lax else unicodedata.normalize("NFC", word)
-        )
-
     def folded(self, text: str) -> str:
-        """As it is cut. Where an apostrophe is a token by itself, the vocabulary cannot tell which
-        word it was in, so there is only one kind.
-        """
-        return self.fold_case(with_straight_apostrophes(text) if self._straightens else text)
+        """Return clean text with the letter case and the apostrophes that its tokens will have."""
+        if self._straightens_apostrophes:
+            text = with_straight_apostrophes(text)
+        return self.fold_case(text)
 
-    def folded_bytes(self, text: bytes) -> bytes:
-        may_change = self.config.lowercase or (self._straightens and holds(text, "’".encode()))
+    def normalise_bytes(self, text: bytes) -> bytes:
+        """Do as `normalise` does, but for UTF-8, and without decoding text that cannot change."""
+        may_change = self.config.lowercase or (
+            self._straightens_apostrophes and holds(text, _CURLY_APOSTROPHE)
+        )
         return self.folded(text.decode()).encode() if may_change else text
 
-    def quick_ids(self, text: bytes) -> Ids | None:
-        """`split` in the core, or None if that cannot do it."""
-        return None
+    def spelling_of(self, word: str) -> str:
+        """Return a word that has not been cleaned, spelt as the vocabulary would spell it."""
+        if self.config.normalise:
+            return self.fold_case(plain_spelling(word))
+        return self.fold_case(unicodedata.normalize("NFC", word))
 
     def visible(self, text: bytes) -> bytes:
-        """Clean text, by this model's rules."""
+        """Remove the invisible characters from clean text, if this model normalises its text."""
         return visible(text) if self.config.normalise else text
 
-    def split(self, text: str) -> list[str]:
-        return self._split(self.folded(text))
-
-    def split_word(self, word: str, opens_line: bool) -> list[str]:
-        """The tokens that it has in a line. They may differ at the line's start."""
-        return self.split(word) if opens_line else self.split(f"a {word}")[self._tokens_in_a :]
-
-    def join(self, tokens: list[str]) -> str:
-        """One line of text. Subwords can spell any byte, even a line break."""
-        return " ".join(self._join(tokens).replace("\0", " ").split())
-
-    def tails_of(self, tokens: Sequence[str]) -> list[str]:
-        """What each adds to a text that ends in a letter."""
-        start = len(self._join(first := self.split("a")).rstrip())
-        return [self._join([*first, token])[start:] for token in tokens]
-
     @cached_property
-    def _tokens_in_a(self) -> int:
+    def _num_tokens_in_a(self) -> int:
+        """The number of tokens in the word "a", which `split_word` uses as a dummy first word."""
         return len(self.split("a"))
+
+    def _split(self, text: str) -> list[str]:
+        """Return the tokens of text that has already been normalised."""
+        # The segments of a long line, and only they, have spaces at their ends.
+        text = text.replace("\n", " \n ").strip(" ")
+        if "  " in text:  # left by blank lines
+            text = text.replace("  ", " ")
+        return text.split(" ") if text else []
 
     def _join(self, tokens: list[str]) -> str:
         return " ".join(tokens)
 
-    def _split(self, text: str) -> list[str]:
-        # The pieces of a long line, and only they, have spaces at their ends.
-        text = text.replace("\n", " \n ").strip(" ")
-        if "  " in text:  # blank lines
-            text = text.replace("  ", " ")
-        return text.split(" ") if text else []
-
 
 class Whitespace(Tokenizer):
-    """What stands between spaces."""
+    """Splits at spaces, and nowhere else."""
 
 
 class Words(Tokenizer):
-    """With their punctuation split off."""
+    """Splits at spaces, and makes each punctuation mark or symbol a token of its own.
+
+    With the setting `unicode`, punctuation inside a word stays there, as in it's and 3.14.
+    """
 
     def _split(self, text: str) -> list[str]:
-        word = rf"{_WORD}(?:{_INNER}|{_WORD})*+" if self.config.tokenizer == "unicode" else _WORD
-        return regex.findall(rf"{self._marks_pattern}|{word}|{_SYMBOL}|\n", text)
+        word = _UNICODE_WORD if self.config.tokenizer == "unicode" else _WORD
+        return regex.findall(rf"{self._special_pattern}|{word}|{_SYMBOL}|\n", text)
 
 
-class Phrased(Tokenizer):
-    """Words, with each pair that the definition lists joined into one, from left to right."""
+class CharacterTokenizer(Tokenizer):
+    """Makes each character a token. A space becomes the token ▁."""
 
-    def __init__(self, config: TextConfig, definition: str) -> None:
-        super().__init__(config)
-        self.definition = definition
-        self._words = BY_RULE[config.tokenizer](replace(config, phrases=False))
-        self._followers: dict[str, set[str]] = {}
-        for first, second in json.loads(definition)["phrases"]:
-            self._followers.setdefault(first, set()).add(second)
-
-    def split(self, text: str) -> list[str]:
-        return self.joined(self._words.split(text))
-
-    def joined(self, words: Iterable[str]) -> list[str]:
-        tokens: list[str] = []
-        followers: Container[str] = ()
-        for word in words:
-            if word in followers:
-                tokens[-1], followers = f"{tokens[-1]}_{word}", ()
-            else:
-                tokens.append(word)
-                followers = self._followers.get(word, ())
-        return tokens
-
-
-class Characters(Tokenizer):
     gives_words = False
+
+    def _split(self, text: str) -> list[str]:
+        return regex.findall(rf"(?s){self._special_pattern}|.", text.replace(" ", SPACE))
 
     def _join(self, tokens: list[str]) -> str:
         return "".join(tokens).replace(SPACE, " ")
 
-    def _split(self, text: str) -> list[str]:
-        return regex.findall(rf"(?s){self._marks_pattern}|.", text.replace(" ", SPACE))
+
+class Phrased(Tokenizer):
+    """Splits into words, and then joins each pair that the definition lists, as in new_york."""
+
+    def __init__(self, config: TextConfig, definition: str) -> None:
+        super().__init__(config)
+        self.definition = definition
+        tokenizer_class = RULE_BASED_TOKENIZERS[config.tokenizer]
+        self._word_tokenizer = tokenizer_class(replace(config, phrases=False))
+        # For each word, the words that form a phrase if they come after it.
+        self._successors: dict[str, set[str]] = {}
+        for first, second in json.loads(definition)["phrases"]:
+            self._successors.setdefault(first, set()).add(second)
+
+    def split(self, text: str) -> list[str]:
+        return self.joined(self._word_tokenizer.split(text))
+
+    def joined(self, words: Iterable[str]) -> list[str]:
+        """Join the listed pairs from left to right. No word becomes part of two phrases."""
+        tokens: list[str] = []
+        successors: Container[str] = ()
+        for word in words:
+            if word in successors:
+                tokens[-1] = f"{tokens[-1]}_{word}"
+                successors = ()
+            else:
+                tokens.append(word)
+                successors = self._successors.get(word, ())
+        return tokens
 
 
-BY_RULE: dict[str, type[Tokenizer]] = {
+# The tokenizers that need no definition, by their names in the settings.
+RULE_BASED_TOKENIZERS: dict[str, type[Tokenizer]] = {
     "whitespace": Whitespace,
     "words": Words,
     "unicode": Words,
-    "char": Characters,
+    "char": CharacterTokenizer,
 }

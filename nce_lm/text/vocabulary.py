@@ -1,4 +1,8 @@
-"""The words that a model knows, by falling count."""
+"""The words that a model knows, with their ids and their counts.
+
+Here a "word" is any token, including a subword. Ids follow falling counts, so 0 is the commonest
+word. `</s>` and the unknown word are always among them, at the positions that their counts give.
+"""
 
 import re
 from bisect import bisect
@@ -11,35 +15,52 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Ids, Integers
-from nce_lm.base.errors import NceLmError
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import VocabularyConfig
 from nce_lm.io.clean import END, LINE_END, START
-from nce_lm.io.lines import read_list
 from nce_lm.io.normalising import APOSTROPHES, with_other_apostrophes
-from nce_lm.text.spelling import Spelling
+from nce_lm.text.spelling import SpellingModel
+from nce_lm.text.word_lists import read_entries as read_entries  # TEMPORARY
 
+# In characters. A longer word is always unknown.
 MAX_WORD_LENGTH = 100
-# For a word that the vocabulary lacks. A literal <unk> is not one.
+# The id of a word that the vocabulary lacks. A literal <unk> is not such a word.
 OUT_OF_VOCABULARY = -1
-# A word that is too long is counted as this, a hash and its size. It has spaces, so it is no token.
-LONG_WORD = "long word "
+# While a corpus is encoded, a word that is too long is replaced by this prefix, a hash and its size
+# in bytes. The placeholder has spaces, so it cannot be mistaken for a token.
+LONG_WORD_PREFIX = "long word "
 
-_STRAY_SHARE = 0.005
+_UNLIMITED_SIZE = 2**31
+# A vocabulary that is made from probabilities has the counts of a corpus of this many tokens.
+_IMAGINARY_CORPUS_TOKENS = 1e12
+# In a unigram distribution, each unseen word has this count, but together they have at most this
+# fraction of the seen words' total.
+_UNSEEN_COUNT = 0.5
+_MAX_UNSEEN_FRACTION = 0.01
+# A vocabulary still has one letter case if this fraction of its words have the other.
+_MAX_OTHER_CASE_FRACTION = 0.005
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    table: bytes  # a line for each word: the word, a tab and its count. Scoring needs no more
-    unk: str
-    folded: int  # how many distinct words of the corpus `unk` stands for
-    takes_respellings: bool = False  # whether a word also stands for itself with other apostrophes
+    """A model's words, and the mapping from tokens to their ids.
+
+    It is kept as the bytes of `vocabulary.tsv`. Scoring hands those straight to the core, so the
+    Python lists and dictionaries are built only when something asks for them.
+    """
+
+    table: bytes  # a line for each word, in the order of the ids: the word, a tab and its count
+    unk: str  # how the unknown word is spelt
+    folded: int  # how many distinct words of the corpus were folded into `unk`
+    # Whether a word also matches when it is written with another kind of apostrophe.
+    takes_respellings: bool = False
 
     @classmethod
     def parsed(cls, text: str, unk: str, folded: int, takes_respellings: bool) -> "Vocabulary":
-        """Of a stored table. Raises ValueError if it is none."""
+        """Return the vocabulary of a stored table. Raise ValueError if the table is malformed."""
         is_table = re.fullmatch(r"(?:\S++\t[0-9]{1,18}+\n)++", text)
-        if not (is_table and (text.startswith(f"{END}\t") or f"\n{END}\t" in text)):
+        has_end = text.startswith(f"{END}\t") or f"\n{END}\t" in text
+        if not (is_table and has_end):
             raise ValueError(f"it is not a word and a count on each line, with {END} among them")
         return cls(text.encode(), unk, folded, takes_respellings)
 
@@ -49,73 +70,94 @@ class Vocabulary:
         counts: Mapping[str, int],
         unk: str,
         config: VocabularyConfig,
-        listed: Collection[str] | None = None,
+        fixed_words: Collection[str] | None = None,
     ) -> "Vocabulary":
-        """From a corpus's counts. A `listed` vocabulary takes no account of min_count."""
-        if listed is None:
-            words = [word for word, count in counts.items() if count >= config.min_count]
+        """Return the vocabulary for a corpus, given the count of each of its tokens.
+
+        It has the commonest words that reach `min_count`, up to `max_size` entries. If there are
+        `fixed_words`, it chooses among those instead, however rare they are. All the other tokens
+        are counted as `unk`. Words with equal counts are in alphabetical order.
+        """
+        if fixed_words is None:
+            candidates = [word for word, count in counts.items() if count >= config.min_count]
         else:
-            words = list(set(listed))
-        marks = {START, END, LINE_END, unk}
-        words = sorted(
-            w for w in words if len(w) <= MAX_WORD_LENGTH and " " not in w and w not in marks
+            candidates = list(set(fixed_words))
+        special_tokens = {START, END, LINE_END, unk}
+        candidates = sorted(
+            word
+            for word in candidates
+            if len(word) <= MAX_WORD_LENGTH and " " not in word and word not in special_tokens
         )
-        frequencies = np.array([counts.get(word, 0) for word in words], np.int64)
-        order = np.argsort(-frequencies, kind="stable")[: (config.max_size or 2**31) - 2]
-        words, kept = [words[index] for index in order.tolist()], frequencies[order].tolist()
-        folded = len(counts) - int(np.count_nonzero(kept)) - (LINE_END in counts) - (unk in counts)
-        ends = counts.get(LINE_END, 0)
-        for mark, count in ((END, ends), (unk, sum(counts.values()) - ends - sum(kept))):
-            rank = bisect(range(len(words)), (-count, mark), key=lambda i: (-kept[i], words[i]))
-            words.insert(rank, mark)
-            kept.insert(rank, count)
-        return cls.of(words, kept, unk, folded)
+
+        candidate_counts = np.array([counts.get(word, 0) for word in candidates], np.int64)
+        max_words = (config.max_size or _UNLIMITED_SIZE) - 2  # </s> and `unk` take two entries
+        kept = np.argsort(-candidate_counts, kind="stable")[:max_words]
+        words = [candidates[index] for index in kept.tolist()]
+        word_counts = candidate_counts[kept].tolist()
+
+        num_distinct = len(counts) - len(counts.keys() & {LINE_END, unk})
+        num_folded = num_distinct - int(np.count_nonzero(word_counts))
+        end_count = counts.get(LINE_END, 0)
+        unk_count = sum(counts.values()) - end_count - sum(word_counts)
+        _insert_in_order(words, word_counts, END, end_count)
+        _insert_in_order(words, word_counts, unk, unk_count)
+        return cls.of(words, word_counts, unk, num_folded)
 
     @classmethod
     def of(cls, words: Iterable[str], counts: Iterable[int], unk: str, folded: int) -> "Vocabulary":
-        return cls("".join(map("{}\t{}\n".format, words, counts)).encode(), unk, folded)
+        """Return the vocabulary of exactly those words, in the order given."""
+        table = "".join(map("{}\t{}\n".format, words, counts))
+        return cls(table.encode(), unk, folded)
 
     @classmethod
-    def of_shares(cls, words: list[str], shares: Doubles, unk: str, folded: int) -> "Vocabulary":
-        """In any order, and with no corpus: they are counted as if in a very large one."""
-        order = np.argsort(-shares, kind="stable")
-        counts = np.ceil(shares[order] / shares.sum() * 1e12).astype(np.int64).clip(min=1)
+    def of_shares(
+        cls, words: list[str], probabilities: Doubles, unk: str, folded: int
+    ) -> "Vocabulary":
+        """Return a vocabulary for a model that has unigram probabilities, but no corpus.
+
+        The words may be in any order, and the probabilities need not sum to one. The counts are
+        those that a very large corpus would have.
+        """
+        order = np.argsort(-probabilities, kind="stable")
+        expected_counts = probabilities[order] / probabilities.sum() * _IMAGINARY_CORPUS_TOKENS
+        counts = np.ceil(expected_counts).astype(np.int64).clip(min=1)
         return cls.of([words[index] for index in order], counts.tolist(), unk, folded)
 
-    def with_words_of(self, other: "Vocabulary", most: int | None = None) -> "Vocabulary":
-        """The other's new words, up to `most` in all, go in by their counts. These keep their
-        counts, and so their order.
+    def with_new_words(self, other: "Vocabulary", max_size: int | None = None) -> "Vocabulary":
+        """Return this vocabulary with the other's commonest new words, up to `max_size` in all.
+
+        New words are placed by their counts, so ids change. The old words keep their counts, and so
+        their order among themselves.
         """
         is_new = (self.ids_of(other.words) == OUT_OF_VOCABULARY) & (other.counts > 0)
-        is_new[other.end_id] = False
-        new = np.flatnonzero(is_new)[: max((most or 2**31) - len(self), 0)]
-        words = self.words + [other.words[index] for index in new]
-        counts = np.append(self.counts, other.counts[new])
+        is_new[other.end_id] = False  # `encode` does not know </s> by that spelling
+        max_new_words = max((max_size or _UNLIMITED_SIZE) - len(self), 0)
+        new_ids = np.flatnonzero(is_new)[:max_new_words]
+        words = self.words + [other.words[index] for index in new_ids]
+        counts = np.append(self.counts, other.counts[new_ids])
         order = np.argsort(-counts, kind="stable")
         grown = self.of([words[index] for index in order], counts[order], self.unk, self.folded)
         return replace(self, table=grown.table)
 
-    def places_in(self, other: "Vocabulary") -> Ids:
-        """Each word's id there, or `OUT_OF_VOCABULARY`."""
-        ids = other.ids_of(self.words)
-        if other.respellings:
-            ids[[word in other.respellings for word in self.words]] = OUT_OF_VOCABULARY
-        ids[[self.end_id, self.unk_id]] = other.end_id, other.unk_id
-        return ids
+    def __contains__(self, token: str) -> bool:
+        return token in self._id_by_token
+
+    def __len__(self) -> int:
+        return self._size
 
     @cached_property
     def words(self) -> list[str]:
+        """The word that has each id."""
         return self.table.decode().split()[::2]
 
     @cached_property
     def counts(self) -> Integers:
+        """How often each id occurred in the corpus."""
         return np.array(self.table.split()[1::2], np.int64)
 
-    def __contains__(self, token: str) -> bool:
-        return token in self._ids
-
-    def __len__(self) -> int:
-        return self._size
+    def unigram(self) -> Doubles:
+        """Return each id's unigram probability, which is never zero."""
+        return unigram_of(self.counts)
 
     @cached_property
     def end_id(self) -> int:
@@ -125,109 +167,165 @@ class Vocabulary:
     def unk_id(self) -> int:
         return self.index(self.unk)
 
-    @cached_property
-    def case(self) -> Literal["lower", "upper"] | None:
-        return case_of(self.seen)
-
     @property
     def seen(self) -> list[str]:
-        return [w for w, n in zip(self.words, self.counts, strict=True) if n and w[0] != "<"]
+        """The words that occurred in the corpus, without special tokens such as <unk> or <0x41>."""
+        entries = zip(self.words, self.counts, strict=True)
+        return [word for word, count in entries if count and word[0] != "<"]
 
     @cached_property
-    def respellings(self) -> dict[str, int]:
-        """Spellings that it lacks, each with the id of the word that stands for it."""
-        if not self.takes_respellings:
-            return {}
-        table, marks = self.table, [mark.encode() for mark in APOSTROPHES]
-        places = sorted(x.start() for mark in marks for x in re.finditer(mark, table))
-        ids, index, start = dict[str, int](), 0, 0
-        for place in places:  # without splitting the whole table, which would delay every command
-            before, start = start, table.rfind(b"\n", 0, place) + 1
-            index += table.count(b"\n", before, start)
-            ids[table[start : table.index(b"\t", place)].decode()] = index
-        commonest_last = reversed(ids.items())
-        return {
-            x: at
-            for word, at in commonest_last
-            for x in with_other_apostrophes(word)
-            if x not in ids
-        }
+    def case(self) -> Literal["lower", "upper"] | None:
+        """The letter case of nearly all the seen words, or None if they have no single case."""
+        return case_of(self.seen)
 
     def index(self, word: str) -> int:
-        """Raises ValueError if it is not there."""
-        return self.table.count(b"\n", 0, (b"\n" + self.table).index(f"\n{word}\t".encode()))
-
-    @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling.learnt(self.table)
-
-    @cached_property
-    def lexicon(self) -> core.Lexicon:
-        """`scoring_ids_of` in the core, for text whose tokens stand between spaces."""
-        ids = np.append(np.arange(len(self)), [*self.respellings.values()]).astype(np.int32)
-        ids[self.end_id] = OUT_OF_VOCABULARY  # spelt out in a line, it is just an unknown word
-        table = self.table + "".join(f"{word}\t\n" for word in self.respellings).encode()
-        return core.Lexicon(table, ids, self.end_id, *self.spelling)
+        """Return a word's id by searching the table. Raise ValueError if it is not there."""
+        line_start = (b"\n" + self.table).index(f"\n{word}\t".encode())
+        return self.table.count(b"\n", 0, line_start)
 
     def ids_of(self, tokens: Iterable[str]) -> Ids:
-        return np.fromiter(map(self._ids.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
+        """Return each token's id, or `OUT_OF_VOCABULARY`.
+
+        The token `LINE_END` has the id of </s>. A literal </s> inside a line is an unknown word.
+        """
+        return np.fromiter(map(self._id_by_token.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
 
     def scoring_ids_of(self, tokens: Sequence[str]) -> Ids:
-        """One that is out of vocabulary has a negative id, which holds the cost of its spelling."""
+        """Return each token's id. An unknown word's is negative, and holds its spelling's cost.
+
+        `spelling.py` explains those ids.
+        """
         ids = self.ids_of(tokens)
-        if unknown := [tokens[at] for at in np.flatnonzero(ids < 0).tolist()]:
+        is_unknown = ids < 0
+        unknown_words = [tokens[position] for position in np.flatnonzero(is_unknown).tolist()]
+        if unknown_words:
+            # The placeholder for a very long word ends with that word's size.
             sizes = [
-                int(x.split()[-1]) if x.startswith(LONG_WORD) else len(x.encode()) for x in unknown
+                int(word.split()[-1]) if word.startswith(LONG_WORD_PREFIX) else len(word.encode())
+                for word in unknown_words
             ]
-            ids[ids < 0] = self.spelling.ids_of([*map(str.encode, unknown)], sizes)
+            ids[is_unknown] = self.spelling.ids_of(list(map(str.encode, unknown_words)), sizes)
         return ids
 
     def known(self, ids: Ids) -> Ids:
-        """The ids, with that of `unk` for each word that is out of vocabulary."""
+        """Return the ids, with `unk_id` in place of each out-of-vocabulary (negative) one."""
         return np.where(ids < 0, np.int32(self.unk_id), ids)
 
-    def unigram(self) -> Doubles:
-        return unigram_of(self.counts)
+    def places_in(self, other: "Vocabulary") -> Ids:
+        """Return the id that each of these words has in another vocabulary, or `OUT_OF_VOCABULARY`.
+
+        Only exact spellings match, except that the two unknown words match however they are spelt.
+        """
+        ids = other.ids_of(self.words)
+        if other.apostrophe_variants:
+            is_variant = [word in other.apostrophe_variants for word in self.words]
+            ids[is_variant] = OUT_OF_VOCABULARY
+        ids[self.end_id] = other.end_id
+        ids[self.unk_id] = other.unk_id
+        return ids
+
+    @cached_property
+    def apostrophe_variants(self) -> dict[str, int]:
+        """The spellings that differ from a word only in their apostrophes, each with its id.
+
+        A spelling that is a word itself is not listed. If it is a variant of several words, it
+        stands for the commonest.
+        """
+        if not self.takes_respellings:
+            return {}
+        id_by_word = _find_words_with_apostrophes(self.table)
+        variants = {}
+        for word, word_id in reversed(id_by_word.items()):  # the commonest overwrites the others
+            for variant in with_other_apostrophes(word):
+                if variant not in id_by_word:
+                    variants[variant] = word_id
+        return variants
+
+    @cached_property
+    def spelling(self) -> SpellingModel:
+        """The model that prices the spelling of unknown words."""
+        return SpellingModel.fit(self.table)
+
+    @cached_property
+    def lexicon(self) -> core.Lexicon:
+        """The core's equivalent of `encode_for_scoring`, for text that is split at spaces."""
+        variants = self.apostrophe_variants
+        table = self.table + "".join(f"{word}\t\n" for word in variants).encode()
+        id_by_line = np.append(np.arange(len(self)), list(variants.values())).astype(np.int32)
+        id_by_line[self.end_id] = OUT_OF_VOCABULARY  # a literal </s> is just an unknown word
+        spelling = self.spelling
+        return core.Lexicon(
+            table, id_by_line, self.end_id, spelling.context_rows, spelling.log_probs
+        )
 
     @cached_property
     def _size(self) -> int:
         return self.table.count(b"\n")
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
+    def _id_by_token(self) -> dict[str, int]:
         ids = dict(zip(self.words, range(len(self)), strict=True))
         ids[LINE_END] = ids.pop(END)
-        ids.update(self.respellings)
+        ids.update(self.apostrophe_variants)
         return ids
 
 
 def unigram_of(counts: Integers | Doubles) -> Doubles:
-    """Relative frequencies. An unseen entry counts as half a token, or as less where so many are
-    unseen that they would take over 1% of the mass.
+    """Return the relative frequencies of the counts, with a little probability for each zero.
+
+    An unseen entry counts as half a token. It counts as less if a seen entry does, or if so many
+    are unseen that they would take over 1% of the mass.
     """
-    unseen = counts == 0
-    floor = min(0.5, counts[~unseen].min(), 0.01 * counts.sum() / max(np.count_nonzero(unseen), 1))
-    weights: Doubles = np.where(unseen, floor, counts).astype(np.float64)
+    is_unseen = counts == 0
+    num_unseen = max(np.count_nonzero(is_unseen), 1)
+    unseen_count = min(
+        _UNSEEN_COUNT,
+        counts[~is_unseen].min(),
+        _MAX_UNSEEN_FRACTION * counts.sum() / num_unseen,
+    )
+    weights: Doubles = np.where(is_unseen, unseen_count, counts).astype(np.float64)
     return weights / float(weights.sum())
 
 
-def read_entries(path: str, option: str) -> list[str]:
-    """The lines of a word list, each of which starts with a word."""
-    lines = [line.strip() for line in read_list(path, "a word list") if line.strip()]
-    if any(line.split()[0] == "<eps>" for line in lines):  # Kaldi's words.txt
-        lines = [line for line in lines if line.split()[0] not in ("<eps>", "#0")]
-    if not lines:
-        raise NceLmError(f"{option} {path} lists no words. It needs one word on each line.")
-    return lines
-
-
-def read_word_list(path: str) -> list[str]:
-    return [line.split()[0] for line in read_entries(path, "--vocab")]
-
-
 def case_of(words: Sequence[str]) -> Literal["lower", "upper"] | None:
-    """That of all but a few, such as the Penn Treebank's N."""
-    upper, lower = sum(w != w.lower() for w in words), sum(w != w.upper() for w in words)
-    if min(upper, lower) > max(1, _STRAY_SHARE * len(words)) or upper == lower:
+    """Return the letter case of the words, or None if they mix both cases or have no letters.
+
+    A few exceptions are allowed, such as the N that stands for a number in the Penn Treebank.
+    """
+    num_with_upper = sum(word != word.lower() for word in words)
+    num_with_lower = sum(word != word.upper() for word in words)
+    max_exceptions = max(1, _MAX_OTHER_CASE_FRACTION * len(words))
+    if min(num_with_upper, num_with_lower) > max_exceptions or num_with_upper == num_with_lower:
         return None
-    return "lower" if lower > upper else "upper"
+    return "lower" if num_with_lower > num_with_upper else "upper"
+
+
+def _insert_in_order(words: list[str], counts: list[int], word: str, count: int) -> None:
+    """Insert a word and its count into lists that are sorted by falling count, and then by word."""
+    position = bisect(
+        range(len(words)), (-count, word), key=lambda index: (-counts[index], words[index])
+    )
+    words.insert(position, word)
+    counts.insert(position, count)
+
+
+def _find_words_with_apostrophes(table: bytes) -> dict[str, int]:
+    """Return the id of each word of a vocabulary's table that has an apostrophe, in order of id.
+
+    It searches the bytes, because splitting the whole table would delay every command.
+    """
+    offsets = sorted(
+        match.start()
+        for apostrophe in APOSTROPHES
+        for match in re.finditer(apostrophe.encode(), table)
+    )
+    id_by_word = {}
+    word_id = 0
+    previous_line_start = 0
+    for offset in offsets:
+        line_start = table.rfind(b"\n", 0, offset) + 1
+        word_id += table.count(b"\n", previous_line_start, line_start)
+        word = table[line_start : table.index(b"\t", offset)].decode()
+        id_by_word[word] = word_id
+        previous_line_start = line_start
+    return id_by_word

@@ -1,4 +1,4 @@
-"""The cache holds a text only while its files exist, or while a run needs it."""
+"""The corpus cache holds a text only while its files exist, or while a run needs it."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ from nce_lm.io.files import find_sources
 from nce_lm.text import cache
 from nce_lm.text.preparation import prepare
 
-SMALL = {"model.dim": 16, "train.epochs": 0.1}
+SMALL_RUN = {"model.dim": 16, "train.epochs": 0.1}
 
 
 def cached_files():
@@ -23,7 +23,7 @@ def cached_files():
 
 
 def entry_count():
-    return len(list(Path("cache").glob(f"*/{cache.IDS}")))
+    return len(list(Path("cache").glob(f"*/{cache.IDS_FILE}")))
 
 
 def test_any_command_drops_a_corpus_whose_file_is_gone(monkeypatch):
@@ -36,14 +36,19 @@ def test_any_command_drops_a_corpus_whose_file_is_gone(monkeypatch):
     assert cached_files() == []
 
 
+def move_away(path):
+    path.rename("moved")
+
+
 def rewrite_in_place(path):
+    """Change a file, but keep its size and its time of modification."""
     status = path.stat()
     while path.stat().st_ctime_ns == status.st_ctime_ns:
         path.write_text("x y\n")
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("change", [Path.unlink, lambda x: x.rename("moved"), rewrite_in_place])
+@pytest.mark.parametrize("change", [Path.unlink, move_away, rewrite_in_place])
 @pytest.mark.parametrize("changed", ["first.txt", "second.txt", "words.txt"])
 def test_an_entry_goes_with_any_of_its_files(change, changed, monkeypatch):
     monkeypatch.setattr(cache, "SETTLING_SECONDS", 0)
@@ -63,9 +68,9 @@ def test_an_entry_that_does_not_name_its_files_goes_even_if_it_is_damaged():
     prepared(write("a b\n"))
     for path in Path("cache").rglob("*.json"):
         path.unlink()
-    mine = write("mine", f"cache/{'0' * 32}/notes.txt")
+    users_file = write("mine", f"cache/{'0' * 32}/notes.txt")
     cache.forget_stale_text()
-    assert cached_files() == [mine]
+    assert cached_files() == [users_file]
 
 
 def test_an_entry_stays_while_a_run_uses_it():
@@ -80,7 +85,7 @@ def test_an_entry_stays_while_a_run_uses_it():
 
 @pytest.mark.parametrize("train", [nce_lm.train, nce_lm.train_vectors])
 def test_a_list_of_lines_is_kept_only_for_its_run(train):
-    train(sentences=SAMPLE.read_text().splitlines(), settings=SMALL)
+    train(sentences=SAMPLE.read_text().splitlines(), settings=SMALL_RUN)
     assert not cached_files()
 
 
@@ -100,8 +105,9 @@ def test_piped_text_does_not_outlast_a_killed_process():
     assert not cached_files()
 
 
-def test_pythons_entry_points_forget():
-    prepared(path := write("a b\n"))
+def test_pythons_entry_points_drop_stale_text_even_after_pickling():
+    path = write("a b\n")
+    prepared(path)
     path.unlink()
     pickle.loads(pickle.dumps(nce_lm.load))(ROOT / "tests/stored/v4-counts")
     assert not cached_files()

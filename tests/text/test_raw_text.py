@@ -1,4 +1,4 @@
-"""Raw text with no options."""
+"""Text that has not been tokenised: how it is recognised, and trained on with no options."""
 
 import io
 import json
@@ -13,20 +13,23 @@ from tokenizers import models, pre_tokenizers
 
 import nce_lm
 from nce_lm.config.schema import TextConfig
-from nce_lm.text.definitions import is_raw, make_tokenizer
+from nce_lm.text.auto_tokenizer import is_raw
+from nce_lm.text.definitions import make_tokenizer
 
-WORDS = SAMPLE.read_text()
+TOKENISED = SAMPLE.read_text()
 RAW = "".join(
-    f"{x.capitalize()}\n" for x in WORDS.replace(" ,", ",").replace(" .", ".").splitlines()
+    f"{line.capitalize()}\n"
+    for line in TOKENISED.replace(" ,", ",").replace(" .", ".").splitlines()
 )
 
 
-def lines_of(*slots, joint=""):
+def random_lines(*slots, joiner=""):
+    """Return 600 lines, each of which has one random choice from every slot."""
     rng = random.Random(0)
-    return "".join(joint.join(map(rng.choice, slots)) + "\n" for _ in range(600))
+    return "".join(joiner.join(map(rng.choice, slots)) + "\n" for _ in range(600))
 
 
-NUMBERS = [str(x) for x in range(100_000)]
+NUMBERS = [str(number) for number in range(100_000)]
 CHINESE = (
     ["中华人民", "北京市", "上海"],
     ["共和国", "政府", "银行"],
@@ -41,35 +44,35 @@ CHINESE = (
     [
         RAW,
         RAW.replace(",", ""),
-        lines_of(*CHINESE),
-        lines_of(*CHINESE[:-1]),
-        lines_of(["ภาษาไทย", "ประเทศ"], ["เป็นภาษา", "ราชการของ"], ["คนไทย", "กรุงเทพ"]),
-        lines_of(["यह एक घर"], ["है।", "था।"], joint=" "),
-        lines_of(["x = f(", "return g("], NUMBERS, [", y)", ").z"]),
-        lines_of(["INFO GET /item/"], NUMBERS, [" user="], NUMBERS),
-        lines_of(*["ACGT"] * 70),
-        lines_of(["request "], *["0123456789abcdef"] * 12, [" was served from the cache"]),
+        random_lines(*CHINESE),
+        random_lines(*CHINESE[:-1]),
+        random_lines(["ภาษาไทย", "ประเทศ"], ["เป็นภาษา", "ราชการของ"], ["คนไทย", "กรุงเทพ"]),
+        random_lines(["यह एक घर"], ["है।", "था।"], joiner=" "),
+        random_lines(["x = f(", "return g("], NUMBERS, [", y)", ").z"]),
+        random_lines(["INFO GET /item/"], NUMBERS, [" user="], NUMBERS),
+        random_lines(*["ACGT"] * 70),
+        random_lines(["request "], *["0123456789abcdef"] * 12, [" was served from the cache"]),
     ],
     ids=range(10),
 )
-def test_raw_text_is_known(text):
+def test_raw_text_is_recognised(text):
     assert is_raw(text)
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        WORDS,
-        WORDS + "mr. smith did n't pay $ 1,000.50 to the u.s. co. 's <unk> -lrb-\n" * 30,
-        WORDS.replace(",", "&quot;").replace("ing ", "@@ ing "),
-        WORDS.replace(" ", "/NN "),
-        lines_of(*CHINESE, joint=" "),
-        lines_of(["сім'я", "м'яч", "п’ять", "l’"], ["бачить", "має"], ".", joint=" "),
-        lines_of(["epäjärjestelmällisyydellänsäkään"], NUMBERS, NUMBERS, joint=" "),
+        TOKENISED,
+        TOKENISED + "mr. smith did n't pay $ 1,000.50 to the u.s. co. 's <unk> -lrb-\n" * 30,
+        TOKENISED.replace(",", "&quot;").replace("ing ", "@@ ing "),
+        TOKENISED.replace(" ", "/NN "),
+        random_lines(*CHINESE, joiner=" "),
+        random_lines(["сім'я", "м'яч", "п’ять", "l’"], ["бачить", "має"], ".", joiner=" "),
+        random_lines(["epäjärjestelmällisyydellänsäkään"], NUMBERS, NUMBERS, joiner=" "),
     ],
     ids=range(7),
 )
-def test_text_that_is_split_into_words_is_known(text):
+def test_text_that_is_split_into_words_is_not_taken_for_raw(text):
     assert not is_raw(text)
 
 
@@ -79,20 +82,23 @@ def test_text_that_is_split_into_words_is_known(text):
         (RAW, (), "bpe"),
         (RAW, ("--config", "raw-text"), "bpe"),
         (RAW, ("--vocab", "corpus.txt"), "whitespace"),
-        (WORDS, ("--min-count", 1), "whitespace"),
+        (TOKENISED, ("--min-count", 1), "whitespace"),
     ],
     ids=range(4),
 )
-def test_the_choice_is_made_said_and_stored(text, options, expected):
+def test_the_chosen_tokenizer_is_reported_and_stored(text, options, expected):
     outcome = run_cli("train", write(text), *options, *TINY).succeeded()
     assert (f"--tokenizer {expected}" in outcome.err) == ("--config" not in options)
     assert run_cli("info", "--json").json()["config"]["text"]["tokenizer"] == expected
 
 
-def test_it_generates_ordinary_text_and_knows_every_word():
+def test_a_model_of_raw_text_generates_ordinary_text_and_knows_every_word():
     model = nce_lm.train(write(RAW), settings={"model.dim": 16, "train.epochs": 10})
     text = " ".join(model.generate("The keeper", count=30, seed=0))
-    assert text.startswith("The keeper") and not {"▁", "<"} & {*text} and " ." not in text
+    assert text.startswith("The keeper")
+    assert "▁" not in text
+    assert "<" not in text
+    assert " ." not in text
     assert model.score("Zwölf 灯台!").oov == 0
 
 
@@ -102,44 +108,49 @@ def test_a_run_resumes_with_its_own_subwords_whatever_would_be_learnt_now(monkey
     with stopping_after(3):
         assert run_cli(*train, "--out", "cut").status == 143
     shutil.rmtree("cache")
-    monkeypatch.setattr("nce_lm.text.preparation.bpe_size", lambda *_: 300)
+    monkeypatch.setattr("nce_lm.text.preparation.choose_bpe_size", lambda *_: 300)
     run_cli(*train, "--out", "cut").succeeded()
     assert same_weights("whole", "cut")
 
 
-def test_no_subword_is_from_one_place_alone():
+def test_no_subword_is_learnt_from_one_line_alone():
     corpus = prepared(write(f"{RAW}Qzx hunterxkq.\n"), "text.tokenizer=bpe")
     assert not [word for word in corpus.vocabulary.words if "xk" in word or "zx" in word]
 
 
 def test_whispers_lines_begin_with_a_space_as_its_decoder_writes_them():
     tokens = [*pre_tokenizers.ByteLevel.alphabet(), "Ġt"]
-    backend = tokenizers.Tokenizer(models.BPE({x: at for at, x in enumerate(tokens)}, [("Ġ", "t")]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [("Ġ", "t")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     for special, first in (("<|endoftext|>", "t"), ("<|startoftranscript|>", "Ġt")):
-        backend.add_special_tokens([special])
-        path = write(backend.to_str(), f"{first}.json")
+        tokenizer.add_special_tokens([special])
+        path = write(tokenizer.to_str(), f"{first}.json")
         assert prepared(SAMPLE, f"text.tokenizer={path}").tokenizer.split("to")[0] == first
 
 
 @pytest.mark.parametrize("options", [{"byte_fallback": True, "model_type": "bpe"}, {}])
 def test_a_sentencepiece_model_gives_its_own_pieces(options):
+    file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(RAW.splitlines()),
-        model_writer=(file := io.BytesIO()),
+        model_writer=file,
         vocab_size=350,
         hard_vocab_limit=False,
         minloglevel=2,
         **options,
     )
-    path, line = write(file.getvalue(), "pieces.model"), "The keeper, 灯台."
+    path = write(file.getvalue(), "pieces.model")
+    line = "The keeper, 灯台."
     run_cli("train", write(RAW), "--tokenizer", path, "--out", "run", *TINY).succeeded()
     expected = sentencepiece.SentencePieceProcessor(str(path)).encode_as_pieces(line)
     path.unlink()
     nce_lm.load("run").export("m.ncelm")
-    score = (model := nce_lm.load("m.ncelm")).score(line)
-    assert (score.words, score.oov) == ([*expected, "</s>"], 0 if options else 1)
-    assert model.score("The\x01\x02 lamp").oov == 2  # which it drops
+    model = nce_lm.load("m.ncelm")
+    score = model.score(line)
+    assert score.words == [*expected, "</s>"]
+    assert score.oov == (0 if options.get("byte_fallback") else 1)
+    assert model.score("The\x01\x02 lamp").oov == 2  # the library drops those two characters
     assert model.generate("The keeper", max_tokens=1)[0].startswith("The keeper")
     run_cli("train", SAMPLE, "--tokenizer", write("no", "x.model")).refused(1, "x.model", "damaged")
 
@@ -156,8 +167,8 @@ def test_unicodes_words_keep_their_inner_marks():
 @pytest.mark.parametrize(
     ("text", "word"),
     [
-        (lines_of(["Моя", "Твоя"], ["сім'я,", "м’яч,"], ["тут."], joint=" "), "м'яч"),
-        (lines_of(*CHINESE), "政府"),
+        (random_lines(["Моя", "Твоя"], ["сім'я,", "м’яч,"], ["тут."], joiner=" "), "м'яч"),
+        (random_lines(*CHINESE), "政府"),
     ],
     ids=["Ukrainian", "Chinese"],
 )
@@ -167,41 +178,46 @@ def test_vectors_find_the_words(text, word):
 
 
 def test_errors_are_characters_where_the_references_have_no_spaces():
-    run_cli("train", write(lines_of(*CHINESE)), "--tokenizer=char", "--dim=16").succeeded()
-    truths = lines_of(*CHINESE).splitlines()[:20]
-    wrong = [[x[1] + x[0] + x[2:], x[:-2] + "银" + x[-1]] for x in truths]
-    write(
-        "".join(f"u{n}-{k} {x}\n" for n, pair in enumerate(wrong) for k, x in enumerate(pair)), "n"
-    )
-    write("".join(f"u{n}-0 0\nu{n}-1 -1\n" for n in range(20)), "s")
-    write("".join(f"u{n} {x}\n" for n, x in enumerate(truths)), "r")
-    job = "rescore", "--format", "kaldi", "n", "--scores", "s", "--references", "r"
-    figures, size = run_cli(*job, "--json").json(), len("".join(truths))
-    assert (figures["unit"], figures["words"]) == ("char", size)
-    assert [figures["wer_before"], figures["wer_oracle"]] == pytest.approx([40 / size, 20 / size])
-    assert figures["wer"] < figures["wer_before"] and "Character error" in run_cli(*job).out
+    run_cli("train", write(random_lines(*CHINESE)), "--tokenizer=char", "--dim=16").succeeded()
+    truths = random_lines(*CHINESE).splitlines()[:20]
+    hypotheses = scores = references = ""
+    for index, truth in enumerate(truths):
+        # The recogniser prefers the hypothesis that has two errors to the one that has one.
+        two_errors = truth[1] + truth[0] + truth[2:]
+        one_error = truth[:-2] + "银" + truth[-1]
+        hypotheses += f"u{index}-0 {two_errors}\nu{index}-1 {one_error}\n"
+        scores += f"u{index}-0 0\nu{index}-1 -1\n"
+        references += f"u{index} {truth}\n"
+    job = ["rescore", "--format", "kaldi", write(hypotheses, "hypotheses")]
+    job += ["--scores", write(scores, "scores"), "--references", write(references, "references")]
+    metrics = run_cli(*job, "--json").json()
+    size = len("".join(truths))
+    assert (metrics["unit"], metrics["words"]) == ("char", size)
+    assert [metrics["wer_before"], metrics["wer_oracle"]] == pytest.approx([40 / size, 20 / size])
+    assert metrics["wer"] < metrics["wer_before"]
+    assert "Character error" in run_cli(*job).out
     assert json.loads(run_cli(*job, "--unit", "word", "--json").out)["wer"] == 1
 
 
 def zipfian_lines(words, word_count):
-    """Lines of ten words, which are drawn by Zipf's law."""
+    """Return lines of ten words, which are drawn by Zipf's law."""
     rng = random.Random(0)
     drawn = rng.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=word_count)
-    return "".join(" ".join(drawn[at : at + 10]) + "\n" for at in range(0, word_count, 10))
+    return "".join(" ".join(drawn[start : start + 10]) + "\n" for start in range(0, word_count, 10))
 
 
 SYLLABLES = [consonant + vowel for consonant in "hjklmnprstv" for vowel in "aeiouyäö"]
 HANGUL = [chr(code) for code in range(0xAC00, 0xD7A4, 150)]
-INFLECTED = lines_of(SYLLABLES, SYLLABLES, " ", SYLLABLES, SYLLABLES, ["ssa", "lla", "n"])
+INFLECTED = random_lines(SYLLABLES, SYLLABLES, " ", SYLLABLES, SYLLABLES, ["ssa", "lla", "n"])
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (lines_of(SYLLABLES, SYLLABLES, SYLLABLES, [".com", ".org"]), "bpe"),
-        (lines_of(*["ACGT"] * 30), "bpe"),
-        (lines_of(*["ACGT"] * 30)[:1240], "bpe"),
-        (lines_of(HANGUL, HANGUL, "은는이가", " ", HANGUL, HANGUL, "다"), "bpe"),
+        (random_lines(SYLLABLES, SYLLABLES, SYLLABLES, [".com", ".org"]), "bpe"),
+        (random_lines(*["ACGT"] * 30), "bpe"),
+        (random_lines(*["ACGT"] * 30)[:1240], "bpe"),
+        (random_lines(HANGUL, HANGUL, "은는이가", " ", HANGUL, HANGUL, "다"), "bpe"),
         (INFLECTED, "bpe"),
         (INFLECTED.replace("ssa\n", "ssa <unk>\n"), "whitespace"),
         (zipfian_lines([f"w{rank}" for rank in range(10_000)], 300), "whitespace"),

@@ -1,3 +1,5 @@
+"""The built-in tokenizers, and those that users bring."""
+
 import random
 import shutil
 from pathlib import Path
@@ -17,7 +19,8 @@ def split(name, text, **options):
 
 
 def test_words_splits_punctuation_off():
-    assert split("words", "Well, it's (3.5)!\n") == [*"Well , it ' s ( 3 . 5 ) !".split(), "\n"]  # noqa: SIM905
+    expected = ["Well", ",", "it", "'", "s", "(", "3", ".", "5", ")", "!", "\n"]
+    assert split("words", "Well, it's (3.5)!\n") == expected
 
 
 @pytest.mark.parametrize("word", ["हिन्दी", "தமிழ்", "می\u200cخواهم", "ශ්\u200dරී", "👩🏽\u200d🚀"])
@@ -73,15 +76,15 @@ def test_training_on_text_without_spaces(tokenizer):
 
 @pytest.fixture
 def meddling_tokenizer():
-    """One that truncates, pads and adds tokens of its own."""
+    """Return the path of a tokenizer that truncates, pads and adds tokens of its own."""
     vocabulary = {"[UNK]": 0, "[CLS]": 1, "[PAD]": 2, "the": 3, "light": 4, "##house": 5, "zz": 6}
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
-    backend.add_special_tokens(["[UNK]", "[CLS]", "[PAD]"])
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    backend.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 1)])
-    backend.enable_truncation(2)
-    backend.enable_padding(length=9, pad_id=2)
-    backend.save("tokenizer.json")
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.add_special_tokens(["[UNK]", "[CLS]", "[PAD]"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 1)])
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=9, pad_id=2)
+    tokenizer.save("tokenizer.json")
     return Path("tokenizer.json")
 
 
@@ -122,13 +125,15 @@ def test_tokens_of_white_space_keep_their_own_ids(space, seed):
     spellings = ["<unk>", "a", "b", "▁", " ", "\r", "\x85", "\xa0", "▁a", " a", "\ra"]
     random.Random(seed).shuffle(spellings)
     model = models.Unigram([(token, -1.0) for token in spellings], spellings.index("<unk>"))
-    backend = tokenizers.Tokenizer(model)
+    tokenizer = tokenizers.Tokenizer(model)
     if space == "▁":
-        backend.pre_tokenizer = pre_tokenizers.Metaspace()
-    pieces = make_tokenizer(TextConfig("tokenizer.json"), backend.to_str())
-    assert sorted(pieces.ids.values()) == list(range(len(spellings)))
-    assert all(name.split() == [name] for name in pieces.ids)
-    assert [pieces.ids[token] for token in pieces.split("b a b")] == backend.encode("b a b").ids
-    assert spellings[pieces.ids["▁"]] == space
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    subwords = make_tokenizer(TextConfig("tokenizer.json"), tokenizer.to_str())
+    assert sorted(subwords.ids.values()) == list(range(len(spellings)))
+    assert all(name.split() == [name] for name in subwords.ids)
+    assert [subwords.ids[token] for token in subwords.split("b a b")] == tokenizer.encode(
+        "b a b"
+    ).ids
+    assert spellings[subwords.ids["▁"]] == space
     # Stored vocabularies have these names, and no others.
-    assert set(pieces.inventory) == {"a", "b", "▁", "▁a"}
+    assert set(subwords.inventory) == {"a", "b", "▁", "▁a"}

@@ -27,38 +27,52 @@ JUNK = [
 ]
 
 
-def spelt(vocabulary, *words):
+def spelling_log_prob(vocabulary, *words):
     return spelling_log_probs(vocabulary.scoring_ids_of(words))
 
 
 def test_spelling_is_witten_bell():
     known = ["</s>", "<unk>", "ab", "abba", "bab", "b"]
     texts = [f"\n\n{word}\n".encode() for word in known]
-    counts = Counter(x[at - n : at + 1] for x in texts for at in range(2, len(x)) for n in range(3))
+    counts = Counter(
+        text[position - context_length : position + 1]
+        for text in texts
+        for position in range(2, len(text))
+        for context_length in range(3)
+    )
 
-    def chance(context, byte):
-        shorter = chance(context[1:], byte) if context else 1 / 256
-        followers = [n for x, n in counts.items() if x[:-1] == context]
-        if not followers:
-            return shorter
-        return (counts[context + byte] + len(followers) * shorter) / (
-            sum(followers) + len(followers)
+    def probability(context, byte):
+        lower_order = probability(context[1:], byte) if context else 1 / 256
+        successor_counts = [count for ngram, count in counts.items() if ngram[:-1] == context]
+        if not successor_counts:
+            return lower_order
+        return (counts[context + byte] + len(successor_counts) * lower_order) / (
+            sum(successor_counts) + len(successor_counts)
         )
 
     for word in ("ba", "abab", "xé", "a"):
-        x = f"\n\n{word}\n".encode()
-        each = (chance(x[at - 2 : at], x[at : at + 1]) for at in range(2, len(x)))
-        expected = sum(math.log(0.98 * p + 0.02 / 256) for p in each)
-        assert spelt(vocabulary_of(known), word) == pytest.approx(expected, rel=1e-5)
-    words = ["".join(x) for n in range(1, 11) for x in itertools.product("ab", repeat=n)]
-    assert 0.1 < np.exp(spelt(vocabulary_of(known), *{*words} - {*known})).sum() < 1
+        text = f"\n\n{word}\n".encode()
+        expected = 0
+        for position in range(2, len(text)):
+            smoothed = probability(text[position - 2 : position], text[position : position + 1])
+            expected += math.log(0.98 * smoothed + 0.02 / 256)
+        assert spelling_log_prob(vocabulary_of(known), word) == pytest.approx(expected, rel=1e-5)
+    # The probabilities of distinct spellings must not add up to more than one.
+    words = {
+        "".join(letters)
+        for length in range(1, 11)
+        for letters in itertools.product("ab", repeat=length)
+    }
+    unknown_words = words - set(known)
+    assert 0.1 < np.exp(spelling_log_prob(vocabulary_of(known), *unknown_words)).sum() < 1
 
 
 @pytest.mark.parametrize("options", [(), ("--arch", "gru"), ("--tokenizer", "words")])
 @pytest.mark.parametrize("word", ["zyzzyva", "日本語", "x" * 100, "é" * 51, "q" * 101])
 def test_every_way_of_scoring_charges_the_same(sample_run, options, word):
-    model, line = nce_lm.load(sample_run(*options)), f"the {word} and <unk> the"
-    price = spelt(model._engine.run.vocabulary, word).item()
+    model = nce_lm.load(sample_run(*options))
+    line = f"the {word} and <unk> the"
+    price = spelling_log_prob(model._engine.run.vocabulary, word).item()
     free = model.score(line, oov_penalty=False).log_prob
     assert free == pytest.approx(model.score(line.replace(word, "<unk>")).log_prob)
     paid = [model.score(line).log_prob for _ in range(3)] + [sum(walked(model, line))]
@@ -69,12 +83,13 @@ def test_every_way_of_scoring_charges_the_same(sample_run, options, word):
 
 @pytest.mark.parametrize("size", [9000, 40_000, 300_000])
 def test_a_very_long_word_is_one_word_and_pays_for_every_byte(sample_run, size):
-    model, line = nce_lm.load(sample_run()), f"{'the ' * 3000}{'x' * size} the"
+    model = nce_lm.load(sample_run())
+    line = f"{'the ' * 3000}{'x' * size} the"
     free = model.score(line, oov_penalty=False, log_z="exact")
-    figures = model.evaluate(write(line))
-    assert (figures.tokens, figures.oov) == (free.tokens, 1)
+    metrics = model.evaluate(write(line))
+    assert (metrics.tokens, metrics.oov) == (free.tokens, 1)
     expected = free.bits_per_byte + 8 * (size + 1) / (len(line) + 1)
-    assert figures.bits_per_byte == pytest.approx(expected, rel=1e-5)
+    assert metrics.bits_per_byte == pytest.approx(expected, rel=1e-5)
     assert model.score(line, log_z="exact").bits_per_byte == pytest.approx(expected, rel=1e-5)
 
 
@@ -84,7 +99,7 @@ def test_junk_ranks_last(sample_run, options, by):
     run = sample_run(*options)
     good = [*(run / "valid.txt").read_text().splitlines(), *LINES[:45]]
     good = [line for line in good if len(line) > 45]
-    mixed = [x for at, junk in enumerate(JUNK) for x in (*good[at::5], junk)]
+    mixed = [line for index, junk in enumerate(JUNK) for line in (*good[index::5], junk)]
     keep = f"{100 * len(good) / len(mixed):.2f}%"
     kept = run_cli("filter", "-m", run, "--by", by, "--keep", keep, write("\n".join(mixed)))
     assert sorted(kept.succeeded().out.splitlines()) == sorted(good)
@@ -114,7 +129,7 @@ def test_what_a_tokenizer_drops_is_paid_for(sample_run, model, normalizer, split
     loaded = nce_lm.load(sample_run("--tokenizer", path))
     russian, english = loaded.score(["the привет большой мир", "the keeper and the lamp"])
     assert (russian.oov, english.oov) == (3, 0)
-    assert [x for x in russian.words if x[0] in "пбм"] == ["привет", "большой", "мир"]
+    assert [word for word in russian.words if word[0] in "пбм"] == ["привет", "большой", "мир"]
     assert russian.bits_per_byte > 6 > english.bits_per_byte
 
 
@@ -132,6 +147,6 @@ def test_a_perplexity_stays_a_number(sample_run):
 def test_marks_that_a_normaliser_merges_are_not_lost_text():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"デ": 0, "タ": 1}, []))
     tokenizer.normalizer = tokenizers.normalizers.NFKC()
-    pieces = Pieces(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
-    tokens = np.concatenate([*split_tokens("ﾃﾞﾀﾃﾞ\n".encode(), pieces)])
+    subwords = Pieces(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
+    tokens = np.concatenate(list(split_tokens("ﾃﾞﾀﾃﾞ\n".encode(), subwords)))
     assert tokens.tolist() == ["デ", "タ", "デ", "\n"]

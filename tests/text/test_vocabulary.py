@@ -1,14 +1,16 @@
+"""Building a vocabulary from a corpus, or from a list of words."""
+
 import numpy as np
 import pytest
 from helpers import prepared, words_of, write
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.text import encoding
+from nce_lm.text import encoding, word_counter
 
 TEXT = "b a c c\nd c a b\né x\n"
 
 
-def counts_of(corpus):
+def word_counts(corpus):
     return list(zip(corpus.vocabulary.words, corpus.vocabulary.counts.tolist(), strict=True))
 
 
@@ -23,16 +25,16 @@ def test_order_is_by_falling_count_then_by_word_whatever_the_line_order():
         ("é", 1),
         ("<unk>", 0),
     ]
-    assert counts_of(prepared(write(TEXT))) == expected
-    assert counts_of(prepared(write("\n".join(TEXT.splitlines()[::-1])))) == expected
+    assert word_counts(prepared(write(TEXT))) == expected
+    assert word_counts(prepared(write("\n".join(TEXT.splitlines()[::-1])))) == expected
 
 
 def test_min_count_and_max_size_fold_words_into_unk():
     corpus = prepared(write(TEXT + "<unk>\n"), "vocabulary.min_count=2")
-    assert counts_of(corpus) == [("</s>", 4), ("<unk>", 4), ("c", 3), ("a", 2), ("b", 2)]
+    assert word_counts(corpus) == [("</s>", 4), ("<unk>", 4), ("c", 3), ("a", 2), ("b", 2)]
     assert corpus.vocabulary.folded == 3
     corpus = prepared(write(TEXT), "vocabulary.max_size=4")
-    assert counts_of(corpus) == [("<unk>", 5), ("</s>", 3), ("c", 3), ("a", 2)]
+    assert word_counts(corpus) == [("<unk>", 5), ("</s>", 3), ("c", 3), ("a", 2)]
     corpus = prepared(write(TEXT), "vocabulary.max_size=3")
     assert corpus.vocabulary.folded == 5
     assert np.bincount(corpus.text.ids).tolist() == corpus.vocabulary.counts.tolist()
@@ -43,7 +45,7 @@ def test_kaldi_word_list_fixes_the_words_but_not_the_counts(encoding):
     listed = "<eps> 0\r\nnew 1\r\ne\u0301 2\r\n\r\na\t3\r\n#0 4\r\n<s> 5\r\n</s> 6\r\na 7"
     write(listed.encode(encoding), "words.txt")
     corpus = prepared(write(TEXT), "vocabulary.file=words.txt", "vocabulary.min_count=2")
-    assert counts_of(corpus) == [("<unk>", 7), ("</s>", 3), ("a", 2), ("é", 1), ("new", 0)]
+    assert word_counts(corpus) == [("<unk>", 7), ("</s>", 3), ("a", 2), ("é", 1), ("new", 0)]
 
 
 def test_a_runs_vocabulary_is_a_word_list():
@@ -80,6 +82,6 @@ def test_limits_and_bad_word_lists(monkeypatch):
     for content, message in ((b"\n", "lists no words"), (b"a\n\xe9\n", "line 2 is not UTF-8")):
         with pytest.raises(NceLmError, match=message):
             prepared(write(TEXT), f"vocabulary.file={write(content, 'words.txt')}")
-    monkeypatch.setattr(encoding, "MAX_DISTINCT_WORDS", 5)
+    monkeypatch.setattr(word_counter, "MAX_DISTINCT_WORDS", 5)
     with pytest.raises(NceLmError, match="more than 5 distinct words.*--tokenizer bpe"):
         prepared(write(TEXT))

@@ -30,12 +30,12 @@ _PATTERNS = [
     r"[\p{Katakana}ー]",
     r"\p{LB=SA}",  # Thai, Lao, Khmer and Burmese
 ]
-CLASS_COUNT = len(_PATTERNS)
-FIRST_UNSPACED_CLASS = CLASS_COUNT - 4  # these scripts have no spaces between their words
+NUM_CLASSES = len(_PATTERNS)
+FIRST_UNSPACED_CLASS = NUM_CLASSES - 4  # these scripts have no spaces between their words
 # Unicode's first three planes have every script in common use.
-CODE_POINTS = 0x30000
+NUM_CODE_POINTS = 0x30000
 
-_MOST_SLOT_BITS = 20  # a table of n-grams has about eight slots for each character, up to this
+_MAX_SLOT_BITS = 20  # a table of n-grams has about eight slots for each character, up to this
 _HASH_FACTOR = np.int32(0x61C88647)
 _SPACE = ord(" ")
 _LINE_END = ord("\n")
@@ -43,37 +43,37 @@ _LINE_END = ord("\n")
 # These were tuned on English books and Japanese Wikipedia, with planted secrets. An allowance is
 # the bits that a character may cost before it is evidence of randomness. It is usually what a
 # random character of the same class would cost.
-_LEAST_ALLOWANCE = 4.5
+_MIN_ALLOWANCE = 4.5
 # Any long number or run of symbols may be a secret, however well the corpus predicts such things.
 _DIGIT_ALLOWANCE = 1.25
 # In a corpus that is mostly in another script, the model knows too little of Latin words to tell.
-_RARE_LATIN_SHARE = 0.1
+_RARE_LATIN_FRACTION = 0.1
 _RARE_LATIN_ALLOWANCE = 3.0
 _UNSPACED_ADJUSTMENTS = [-0.5, 0.5, -0.5, 0.0]  # to the allowances of the last four classes
 # A character's evidence is limited, so that one odd character does not make a word look random.
-_MOST_EVIDENCE = 4.0
-_MOST_UNSPACED_EVIDENCE = 2.25
+_MAX_EVIDENCE = 4.0
+_MAX_UNSPACED_EVIDENCE = 2.25
 _SEPARATOR_EVIDENCE = -1.0
-_LINE_END_EVIDENCE = -1e6  # no stretch goes past it
+_LINE_END_EVIDENCE = -1e6  # no span goes past it
 
 
 @cache
 def class_table() -> Ids:
-    """Return the class of each code point."""
-    characters = text_of(np.arange(CODE_POINTS, dtype=np.int32))
-    table = np.full(CODE_POINTS, SEPARATOR, np.int32)
-    for number, pattern in reversed(list(enumerate(_PATTERNS))):
+    """Return the table of classes, which is indexed by code point."""
+    characters = join_code_points(np.arange(NUM_CODE_POINTS, dtype=np.int32))
+    table = np.full(NUM_CODE_POINTS, SEPARATOR, np.int32)
+    for class_id, pattern in reversed(list(enumerate(_PATTERNS))):
         for match in regex.finditer(f"{pattern}+", characters):
-            table[match.start() : match.end()] = number
+            table[match.start() : match.end()] = class_id
     return table
 
 
-def code_points_of(text: bytes) -> Ids:
+def decode_code_points(text: bytes) -> Ids:
     """Decode UTF-8 to an array."""
     return np.frombuffer(text.decode().encode("utf-32-le"), np.int32)
 
 
-def text_of(code_points: Ids) -> str:
+def join_code_points(code_points: Ids) -> str:
     return code_points.astype(np.int32).tobytes().decode("utf-32-le", "surrogatepass")
 
 
@@ -82,11 +82,13 @@ def starts_character(data: Array) -> Booleans:
     return np.asarray((data & 0xC0) != 0x80)
 
 
-def classes_of(code_points: Ids) -> Ids:
+def classify(code_points: Ids) -> Ids:
+    """Return the class of each code point."""
     return class_table().take(code_points, mode="clip")
 
 
 def utf8_lengths(code_points: Ids) -> Ids:
+    """Return the number of bytes that each code point takes in UTF-8."""
     lengths = np.ones(len(code_points), np.int32)
     for first_longer in (0x80, 0x800, 0x10000):
         lengths += code_points >= first_longer
@@ -102,26 +104,36 @@ class CharacterModel:
 
     def __init__(self, code_points: Ids, lines: Integers) -> None:
         """Learn from a text of distinct words, given the line that each character came from."""
-        self._slot_bits = min(len(code_points).bit_length() + 3, _MOST_SLOT_BITS)
-        slots = 1 << self._slot_bits
-        symbols, bigrams, trigrams = _ngrams_of(code_points, self._slot_bits)
-        is_counted = _is_counted(symbols, lines, CODE_POINTS)
-        counts = np.bincount(symbols[is_counted], minlength=CODE_POINTS)
+        self._slot_bits = min(len(code_points).bit_length() + 3, _MAX_SLOT_BITS)
+        num_slots = 1 << self._slot_bits
+        symbols, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
+        is_counted = _is_counted(symbols, lines, NUM_CODE_POINTS)
+        counts = np.bincount(symbols[is_counted], minlength=NUM_CODE_POINTS)
+        # The occurrences that were left out, and one more, are spread evenly over all characters.
         left_over = len(symbols) + 1 - counts.sum()
-        self._unigram = ((counts + left_over / CODE_POINTS) / (len(symbols) + 1)).astype(np.float32)
-        self._bigrams = _Order(bigrams, _shifted(symbols), lines, slots, CODE_POINTS)
-        self._trigrams = _Order(trigrams, _shifted(bigrams.slots), lines, slots, slots)
+        self._unigram = ((counts + left_over / NUM_CODE_POINTS) / (len(symbols) + 1)).astype(
+            np.float32
+        )
+        self._bigrams = _NgramTable(bigrams, _previous(symbols), lines, num_slots, NUM_CODE_POINTS)
+        self._trigrams = _NgramTable(
+            trigrams, _previous(bigrams.slots), lines, num_slots, num_slots
+        )
 
+        self._set_evidence_limits(is_seen=counts > 0)
+
+    def _set_evidence_limits(self, is_seen: Booleans) -> None:
+        """Set each code point's allowance, and the most evidence that it can give."""
         classes = class_table()
-        alphabet_sizes = np.bincount(classes[counts > 0], minlength=CLASS_COUNT)
-        allowances = np.log2(alphabet_sizes.clip(min=1)).clip(min=_LEAST_ALLOWANCE)
-        if self._unigram[np.isin(classes, (LOWER_CASE, UPPER_CASE))].sum() < _RARE_LATIN_SHARE:
+        alphabet_sizes = np.bincount(classes[is_seen], minlength=NUM_CLASSES)
+        allowances = np.log2(alphabet_sizes.clip(min=1)).clip(min=_MIN_ALLOWANCE)
+        if self._unigram[np.isin(classes, (LOWER_CASE, UPPER_CASE))].sum() < _RARE_LATIN_FRACTION:
             allowances[[LOWER_CASE, UPPER_CASE]] = _RARE_LATIN_ALLOWANCE
         allowances[[DIGIT, SYMBOL]] = _DIGIT_ALLOWANCE
         allowances[FIRST_UNSPACED_CLASS:] += _UNSPACED_ADJUSTMENTS
         self._allowances = allowances.astype(np.float32).take(classes)
         is_unspaced = classes >= FIRST_UNSPACED_CLASS
-        self._ceilings = np.where(is_unspaced, _MOST_UNSPACED_EVIDENCE, _MOST_EVIDENCE).astype("f")
+        ceilings = np.where(is_unspaced, _MAX_UNSPACED_EVIDENCE, _MAX_EVIDENCE)
+        self._ceilings = ceilings.astype(np.float32)
 
     def evidence(self, code_points: Ids, extra_allowance: float = 0.0) -> Floats:
         """For each character, return how many bits it costs beyond a random one of its class.
@@ -129,11 +141,13 @@ class CharacterModel:
         Over a string, the sum is about the log-likelihood ratio of "it is random" to "it is spelt
         as the corpus's words are".
         """
-        symbols, bigrams, trigrams = _ngrams_of(code_points, self._slot_bits)
+        symbols, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
         symbols = symbols.astype(np.intp)  # once, and not in each look-up
         probabilities = self._unigram.take(symbols)
-        probabilities = self._bigrams.interpolate(bigrams, _shifted(symbols), probabilities)
-        probabilities = self._trigrams.interpolate(trigrams, _shifted(bigrams.slots), probabilities)
+        probabilities = self._bigrams.interpolate(bigrams, _previous(symbols), probabilities)
+        probabilities = self._trigrams.interpolate(
+            trigrams, _previous(bigrams.slots), probabilities
+        )
         evidence: Floats = -np.log2(probabilities) - self._allowances.take(symbols)
         evidence -= extra_allowance
         np.minimum(evidence, self._ceilings.take(symbols), out=evidence)
@@ -145,58 +159,63 @@ class CharacterModel:
 @cache
 def _model_symbols() -> Ids:
     """Return what the model sees of each code point: all separators are spaces to it."""
-    return np.where(class_table() == SEPARATOR, _SPACE, np.arange(CODE_POINTS, dtype=np.int32))
+    return np.where(class_table() == SEPARATOR, _SPACE, np.arange(NUM_CODE_POINTS, dtype=np.int32))
 
 
 class _Ngrams(NamedTuple):
     """The n-gram that ends at each character."""
 
     hashes: Ids
-    slots: Ids  # in a table, where the hash tells whether the slot is this n-gram's
+    slots: Ids  # its index in a table, where the stored hash tells whether the slot holds it
 
 
-class _Order:
-    """The n-grams of one length. Of those that share a slot, one is kept: mostly the commonest."""
+class _NgramTable:
+    """A hash table of the n-grams of one length, with their discounted probabilities.
+
+    Of the n-grams that share a slot, one is kept, which is mostly the commonest. The occurrences
+    that are not counted make up the back-off weight of their context.
+    """
 
     def __init__(
-        self, ngrams: _Ngrams, contexts: Ids, lines: Integers, slots: int, context_slots: int
+        self, ngrams: _Ngrams, contexts: Ids, lines: Integers, num_slots: int, num_contexts: int
     ) -> None:
-        # One look-up gives both the hash and the probability, since each misses the cache.
-        self._table = np.zeros(slots, [("hash", np.int32), ("probability", np.float32)])
+        """Count the n-grams. `contexts` and `lines` give the context's id and the line of each."""
+        # One look-up gives both the hash and the probability, since each misses the CPU's cache.
+        self._table = np.zeros(num_slots, [("hash", np.int32), ("probability", np.float32)])
         self._table["hash"][ngrams.slots] = ngrams.hashes
         is_kept = self._table.take(ngrams.slots)["hash"] == ngrams.hashes
-        is_counted = is_kept & _is_counted(ngrams.slots, lines, slots)
-        totals = np.bincount(contexts, minlength=context_slots).astype(np.float32) + 1
+        is_counted = is_kept & _is_counted(ngrams.slots, lines, num_slots)
+        totals = np.bincount(contexts, minlength=num_contexts).astype(np.float32) + 1
         contexts = contexts[is_counted]
         weights = 1 / totals.take(contexts)
         np.add.at(self._table["probability"], ngrams.slots[is_counted], weights)
-        self._backoffs = np.ones(context_slots, np.float32)
+        self._backoffs = np.ones(num_contexts, np.float32)
         np.subtract.at(self._backoffs, contexts, weights)
         np.maximum(self._backoffs, 1 / totals, out=self._backoffs)  # against rounding
 
-    def interpolate(self, ngrams: _Ngrams, contexts: Ids, shorter: Floats) -> Floats:
+    def interpolate(self, ngrams: _Ngrams, contexts: Ids, lower_order: Floats) -> Floats:
         """Return each n-gram's probability, given that of its last character by the order below."""
         entries = self._table.take(ngrams.slots)
         discounted = entries["probability"] * (entries["hash"] == ngrams.hashes)
-        return np.asarray(discounted + self._backoffs.take(contexts) * shorter)
+        return np.asarray(discounted + self._backoffs.take(contexts) * lower_order)
 
 
-def _ngrams_of(code_points: Ids, slot_bits: int) -> tuple[Ids, _Ngrams, _Ngrams]:
+def _hash_ngrams(code_points: Ids, slot_bits: int) -> tuple[Ids, _Ngrams, _Ngrams]:
     """Return the model's symbol for each character, and the bigrams and trigrams of those."""
     symbols = _model_symbols().take(code_points, mode="clip")
-    bigrams = _extended(symbols * _HASH_FACTOR, symbols, slot_bits)
-    return symbols, bigrams, _extended(bigrams.hashes, symbols, slot_bits)
+    bigrams = _extend_ngrams(symbols * _HASH_FACTOR, symbols, slot_bits)
+    return symbols, bigrams, _extend_ngrams(bigrams.hashes, symbols, slot_bits)
 
 
-def _extended(hashes: Ids, symbols: Ids, slot_bits: int) -> _Ngrams:
+def _extend_ngrams(hashes: Ids, symbols: Ids, slot_bits: int) -> _Ngrams:
     """Return the n-grams that are one symbol longer than those of these hashes."""
-    hashes = _shifted(hashes)
+    hashes = _previous(hashes)
     hashes = ((hashes ^ (hashes >> 15)) + symbols) * _HASH_FACTOR
     return _Ngrams(hashes, (hashes.view(np.uint32) >> (32 - slot_bits)).view(np.int32))
 
 
-def _shifted(values: Ids) -> Ids:
-    """Return the value before each. A text ends with a separator, which so comes first too."""
+def _previous(values: Ids) -> Ids:
+    """Return the value before each. The first gets the last, which is always a separator's."""
     return np.roll(values, 1)
 
 

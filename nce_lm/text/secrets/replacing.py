@@ -13,27 +13,27 @@ from nce_lm.base.workers import threaded_map
 from nce_lm.io.clean import CleanText, Span, split_chunks
 from nce_lm.text.secrets.passphrases import PassphraseFinder
 from nce_lm.text.secrets.screening import Screen
-from nce_lm.text.secrets.stretches import (
-    Found,
-    Stretches,
-    in_several_lines,
-    lines_at,
-    with_long_lines_cut,
+from nce_lm.text.secrets.spans import (
+    ScoredSpans,
+    Spans,
+    cut_long_lines,
+    find_line_starts,
+    occurs_in_several_lines,
 )
 from nce_lm.text.secrets.strings import StringFinder, learn_spelling
 from nce_lm.text.secrets.substitutes import Substitutes
 from nce_lm.text.secrets.words import KnownWords
 
 # Ordinary text can look like a passphrase, and a Japanese name can look random. So of those two
-# kinds only the likeliest are replaced, up to these shares of the bytes. Replacing 1% of English
+# kinds only the likeliest are replaced, up to these fractions of the bytes. Replacing 1% of English
 # books or Japanese Wikipedia raises the bits per byte by about 0.2%.
 PASSPHRASE_BUDGET = 0.02
 NON_ASCII_BUDGET = 0.03
 # If more of a corpus than this looks like passphrases, as Finnish does, none can be told apart.
-MOST_PASSPHRASE_SHARE = 0.12
+MAX_PASSPHRASE_FRACTION = 0.12
 # If random ASCII strings are more of a corpus than this, they are what it is about. Only those
 # that are unlike the others are then replaced: a random digit has about 2 bits of evidence.
-MOST_RANDOM_SHARE = 0.2
+MAX_RANDOM_FRACTION = 0.2
 _OUTLIER_ALLOWANCE = 2.5
 # With so many strings of one format, their statistics say next to nothing about any one of them.
 COMMON_FORMAT_STRINGS = 500
@@ -42,11 +42,13 @@ COMMON_FORMAT_STRINGS = 500
 # searched for passphrases, and is screened before it is searched for strings.
 LARGE_CORPUS_BYTES = 32_000_000
 
-_SCREENED_ASCII_SHARE = 0.9
+# Screening works on bytes, so it is used only if the text is mostly ASCII.
+_SCREENED_MIN_ASCII_FRACTION = 0.9
 _SAMPLE_BYTES = 2 << 20
+_SAMPLE_BLOCKS = 256
 _CHUNK_BYTES = 1 << 19
 _SCREENED_CHUNK_BYTES = 1 << 21
-_STRETCHES_AT_ONCE = 1 << 16
+_SPANS_AT_ONCE = 1 << 16
 _DIGITS = string.digits.encode()
 _LETTERS_AND_DIGITS = string.ascii_letters.encode() + _DIGITS
 _TO_PLACEHOLDERS = bytes.maketrans(_LETTERS_AND_DIGITS, b"x" * len(_LETTERS_AND_DIGITS))
@@ -54,73 +56,75 @@ _NOT_ASCII = 0  # in place of a format
 
 
 class _Candidates(NamedTuple):
-    """Stretches of the corpus's file that look like secrets."""
+    """Spans of the corpus's file that look like secrets."""
 
     starts: Integers
     ends: Integers
     scores: Doubles
-    lines: Integers
-    hashes: Integers
-    formats: Integers
+    lines: Integers  # the offset at which each one's line starts
+    hashes: Integers  # of each one's text
+    formats: Integers  # as `_hash_format` gives them
 
     @classmethod
-    def of(cls, found: Found, text: bytes, offset: int) -> "_Candidates":
+    def describe(cls, found: ScoredSpans, text: bytes, offset: int) -> "_Candidates":
         """Describe what was found in a text that starts at that offset of the file."""
-        texts = Stretches(found.starts, found.ends).texts(text)
+        texts = Spans(found.starts, found.ends).texts(text)
         return cls(
             offset + found.starts,
             offset + found.ends,
             found.scores,
-            offset + lines_at(text, found.starts),
+            offset + find_line_starts(text, found.starts),
             np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64).view(np.int64),
-            np.fromiter(map(_format_of, texts), np.uint64).view(np.int64),
+            np.fromiter(map(_hash_format, texts), np.uint64).view(np.int64),
         )
 
     @classmethod
-    def joined(cls, parts: list["_Candidates"]) -> "_Candidates":
+    def concatenate(cls, parts: list["_Candidates"]) -> "_Candidates":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
-    def stretches(self) -> Stretches:
-        return Stretches(self.starts, self.ends)
+    def spans(self) -> Spans:
+        return Spans(self.starts, self.ends)
 
     @property
     def size(self) -> int:
-        return int(self.stretches.lengths.sum())
+        return int(self.spans.lengths.sum())
 
-    def only(self, chosen: Booleans | Integers | slice) -> "_Candidates":
+    def select(self, chosen: Booleans | Integers | slice) -> "_Candidates":
         return _Candidates._make(column[chosen] for column in self)
 
     def in_one_line(self) -> "_Candidates":
         """Return those whose text no other line's candidates have."""
-        numbers = np.unique(self.hashes, return_inverse=True)[1]
-        return self.only(~in_several_lines(numbers, self.lines)[numbers])
+        text_ids = np.unique(self.hashes, return_inverse=True)[1]
+        return self.select(~occurs_in_several_lines(text_ids, self.lines)[text_ids])
 
     def likeliest(self, budget: float) -> "_Candidates":
         """Return those with the highest scores, up to that many bytes, in the order of the text."""
-        ranked = self.only(np.argsort(-self.scores, kind="stable"))
-        chosen = ranked.only(ranked.stretches.lengths.cumsum() <= budget)
-        return chosen.only(np.argsort(chosen.starts))
+        ranked = self.select(np.argsort(-self.scores, kind="stable"))
+        chosen = ranked.select(ranked.spans.lengths.cumsum() <= budget)
+        return chosen.select(np.argsort(chosen.starts))
 
     def batches(self) -> Iterator["_Candidates"]:
-        for start in range(0, len(self.starts), _STRETCHES_AT_ONCE):
-            yield self.only(slice(start, start + _STRETCHES_AT_ONCE))
+        for start in range(0, len(self.starts), _SPANS_AT_ONCE):
+            yield self.select(slice(start, start + _SPANS_AT_ONCE))
 
 
 def replace_secrets(text: CleanText, threads: int = 1) -> float:
-    """Overwrite them in the text's file, and return the share of the text that they were."""
+    """Overwrite the secrets in the text's file, and return the fraction of its bytes they took."""
     with task("Finding secrets", text.size) as update:
         finder = _Finder(text)
-        chunks = _chunks(text, finder.chunk_bytes)
-        all_strings, all_phrases, done = [], [], 0
+        chunks = _read_chunks(text, finder.chunk_bytes)
+        all_strings = []
+        all_phrases = []
+        bytes_searched = 0
         for size, strings, phrases in threaded_map(finder.search, chunks, threads):
             all_strings.append(strings)
             all_phrases.append(phrases)
-            done += size
-            update(done)
+            bytes_searched += size
+            update(bytes_searched)
 
-    strings = _chosen_strings(_Candidates.joined(all_strings), text.size)
-    phrases = _chosen_phrases(_Candidates.joined(all_phrases), text.size)
+    strings = _choose_strings(_Candidates.concatenate(all_strings), text.size)
+    phrases = _choose_phrases(_Candidates.concatenate(all_phrases), text.size)
     if strings.size or phrases.size:
         _overwrite(text, strings, phrases, Substitutes(finder.plain_text, finder.known))
     return (strings.size + phrases.size) / text.size
@@ -130,84 +134,86 @@ class _Finder:
     """Learns from a sample of a corpus, and then searches it. Threads may share it."""
 
     def __init__(self, text: CleanText) -> None:
-        sample = with_long_lines_cut(b"".join(text.sample(_SAMPLE_BYTES, 256).blocks()))
+        sample = cut_long_lines(b"".join(text.sample(_SAMPLE_BYTES, _SAMPLE_BLOCKS).blocks()))
         self.known = KnownWords(sample)
         self._strings, self.plain_text = _fit_string_finder(sample, self.known)
         self._phrases = None
         self._screen = None
         self.chunk_bytes = _CHUNK_BYTES
         if text.size <= LARGE_CORPUS_BYTES:
-            self._phrases = PassphraseFinder(self.known, self.known.cut(sample))
-        elif np.mean(np.frombuffer(sample, np.uint8) < 0x80) > _SCREENED_ASCII_SHARE:
+            self._phrases = PassphraseFinder(self.known, self.known.split(sample))
+        elif np.mean(np.frombuffer(sample, np.uint8) < 0x80) > _SCREENED_MIN_ASCII_FRACTION:
             self._screen = Screen(self.plain_text)
             self.chunk_bytes = _SCREENED_CHUNK_BYTES
 
     def search(self, chunk: tuple[int, bytes]) -> tuple[int, _Candidates, _Candidates]:
         """Return the chunk's size, its random strings and its passphrases."""
         offset, data = chunk
-        phrases = Found.nothing()
+        phrases = ScoredSpans.empty()
         if self._screen:
-            excerpt = self._screen.odd_words(data)
-            strings = excerpt.in_whole_text(self._strings.find(self.known.cut(excerpt.text)))
+            excerpt = self._screen.select_odd_words(data)
+            strings = excerpt.map_to_whole_text(self._strings.find(self.known.split(excerpt.text)))
         else:
-            words = self.known.cut(data)
+            words = self.known.split(data)
             strings = self._strings.find(words)
             if self._phrases:
                 phrases = self._phrases.find(words)
         return (
             len(data),
-            _Candidates.of(strings, data, offset),
-            _Candidates.of(phrases, data, offset),
+            _Candidates.describe(strings, data, offset),
+            _Candidates.describe(phrases, data, offset),
         )
 
 
 def _fit_string_finder(sample: bytes, known: KnownWords) -> tuple[StringFinder, bytes]:
     """Return the finder, and the sample without its random strings."""
     model = learn_spelling(sample)
-    found = StringFinder(known, model).find(known.cut(sample))
-    strings = _chosen_strings(_Candidates.of(found, sample, 0), len(sample))
-    is_plain = ~strings.stretches.mask(len(sample))
+    found = StringFinder(known, model).find(known.split(sample))
+    strings = _choose_strings(_Candidates.describe(found, sample, 0), len(sample))
+    is_plain = ~strings.spans.mask(len(sample))
     plain_text = np.frombuffer(sample, np.uint8)[is_plain].tobytes()
-    if strings.size > MOST_RANDOM_SHARE * len(sample):
+    if strings.size > MAX_RANDOM_FRACTION * len(sample):
         return StringFinder(known, model, _OUTLIER_ALLOWANCE), plain_text
     if strings.size:
         # Many secrets of one kind make each other look like ordinary spelling.
-        model = learn_spelling(sample, left_out=strings.stretches)
+        model = learn_spelling(sample, left_out=strings.spans)
     return StringFinder(known, model), plain_text
 
 
-def _chosen_strings(strings: _Candidates, text_size: int) -> _Candidates:
-    """Return those that are to be replaced, in the order of the text."""
+def _choose_strings(strings: _Candidates, text_size: int) -> _Candidates:
+    """Return the random strings that are to be replaced, in the order of the text."""
     strings = strings.in_one_line()
     is_ascii = strings.formats != _NOT_ASCII
-    others = strings.only(~is_ascii).likeliest(NON_ASCII_BUDGET * text_size)
-    return strings.only(is_ascii | np.isin(strings.starts, others.starts))
+    non_ascii = strings.select(~is_ascii).likeliest(NON_ASCII_BUDGET * text_size)
+    return strings.select(is_ascii | np.isin(strings.starts, non_ascii.starts))
 
 
-def _chosen_phrases(phrases: _Candidates, text_size: int) -> _Candidates:
+def _choose_phrases(phrases: _Candidates, text_size: int) -> _Candidates:
+    """Return the passphrases that are to be replaced, which is none if too many were found."""
     phrases = phrases.in_one_line()
-    if phrases.size > MOST_PASSPHRASE_SHARE * text_size:
-        return phrases.only(slice(0))
+    if phrases.size > MAX_PASSPHRASE_FRACTION * text_size:
+        return phrases.select(slice(0))
     return phrases.likeliest(PASSPHRASE_BUDGET * text_size)
 
 
 def _overwrite(
     text: CleanText, strings: _Candidates, phrases: _Candidates, substitutes: Substitutes
 ) -> None:
+    """Write substitutes into the text's file. A string whose format is common is called a field."""
     text.file.flush()  # which also drops what it has read ahead
     data = np.asarray(np.memmap(text.file, np.uint8, "r+"))
     for batch in strings.batches():
         _, formats, counts = np.unique(batch.formats, return_inverse=True, return_counts=True)
         is_field = (counts[formats] >= COMMON_FORMAT_STRINGS) & (batch.formats != _NOT_ASCII)
-        substitutes.replace_fields(data, batch.stretches.only(is_field), formats[is_field])
-        substitutes.replace_strings(data, batch.stretches.only(~is_field))
+        substitutes.replace_fields(data, batch.spans.select(is_field), formats[is_field])
+        substitutes.replace_strings(data, batch.spans.select(~is_field))
     # Strings keep the size of each character, so a phrase that overlaps one still has whole ones.
     for batch in phrases.batches():
-        substitutes.replace_passphrases(data, batch.stretches)
+        substitutes.replace_passphrases(data, batch.spans)
 
 
-def _chunks(text: CleanText, size: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the text in pieces, each with its offset in the file. One may hold many documents."""
+def _read_chunks(text: CleanText, size: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the text in chunks, each after its offset in the file. One may span many documents."""
     spans: list[Span] = []
     for span in text.spans:
         if spans and spans[-1].end == span.start:
@@ -221,7 +227,7 @@ def _chunks(text: CleanText, size: int) -> Iterator[tuple[int, bytes]]:
             offset += len(chunk.data)
 
 
-def _format_of(text: bytes) -> int:
+def _hash_format(text: bytes) -> int:
     """Hash what an ASCII string has in common with others of its kind, as dates or UUIDs have."""
     if not text.isascii():
         return _NOT_ASCII

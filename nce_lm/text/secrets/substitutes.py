@@ -11,18 +11,21 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Ids, Integers
 from nce_lm.text.secrets import characters
-from nce_lm.text.secrets.characters import CLASS_COUNT, SEPARATOR
-from nce_lm.text.secrets.stretches import Stretches, runs_of
+from nce_lm.text.secrets.characters import NUM_CLASSES, SEPARATOR
+from nce_lm.text.secrets.spans import Spans, find_runs
 from nce_lm.text.secrets.words import KnownWords
 
 # Each class of characters has this many made-up occurrences, in case the corpus has few or none.
 _PRIOR_CHARACTERS = 50
 # A string whose class changes this often, as a key's does, must not keep the order of its classes.
 _MIXED_CHANGES = 3
-_UTF8_LENGTHS = 5  # counting from 0
+# An alphabet's id is `class * _UTF8_LENGTHS + length`, for lengths of up to 4 bytes.
+_UTF8_LENGTHS = 5
 
 
 class Substitutes:
+    """Overwrites spans of a corpus in place. Each method's `data` is the corpus's bytes."""
+
     def __init__(self, plain_text: bytes, known: KnownWords) -> None:
         """Characters are drawn as often as `plain_text` has them, and words from the `known` ones.
 
@@ -30,42 +33,45 @@ class Substitutes:
         """
         self._random = np.random.default_rng(0)
 
-        code_points = np.arange(characters.CODE_POINTS, dtype=np.int32)
-        alphabets = _alphabets_of(code_points)
-        seen = characters.code_points_of(plain_text).clip(max=characters.CODE_POINTS - 1)
-        weights = np.bincount(seen, minlength=characters.CODE_POINTS).astype(np.float64)
+        code_points = np.arange(characters.NUM_CODE_POINTS, dtype=np.int32)
+        alphabets = _find_alphabets(code_points)
+        seen = characters.decode_code_points(plain_text).clip(max=characters.NUM_CODE_POINTS - 1)
+        weights = np.bincount(seen, minlength=characters.NUM_CODE_POINTS).astype(np.float64)
         weights += _PRIOR_CHARACTERS / np.bincount(alphabets)[alphabets]
-        # Each alphabet has one stretch of this cumulative distribution.
+        # Each alphabet has one span of this cumulative distribution.
         self._characters = np.argsort(alphabets.astype(np.uint8), kind="stable").astype(np.int32)
         self._cumulative = weights[self._characters].cumsum()
-        self._alphabet_weights = np.bincount(alphabets, weights, CLASS_COUNT * _UTF8_LENGTHS)
+        self._alphabet_weights = np.bincount(alphabets, weights, NUM_CLASSES * _UTF8_LENGTHS)
 
         self._words_by_length: dict[int, dict[bytes, float]] = defaultdict(dict)
-        for number, word in enumerate(known.spellings):
+        for word_id, word in enumerate(known.spellings):
             text = word.decode()
-            if known.is_uncommon[number] and text.isalpha() and text == text.lower():
-                self._words_by_length[len(word)][word] = known.shares[number]
+            if known.is_uncommon[word_id] and text.isalpha() and text == text.lower():
+                self._words_by_length[len(word)][word] = known.frequencies[word_id]
 
-    def replace_strings(self, data: Array, strings: Stretches) -> None:
+    def replace_strings(self, data: Array, strings: Spans) -> None:
         """Replace each character with one of the same class, and leave the separators."""
         offsets = strings.offsets()
         old = data[offsets]
-        code_points = characters.code_points_of(old.tobytes()).copy()
-        owners = np.arange(len(strings.starts)).repeat(strings.lengths)
-        owners = owners[characters.starts_character(old)]
-        (places,) = np.nonzero(characters.classes_of(code_points) != SEPARATOR)
-        alphabets, owners = _alphabets_of(code_points[places]), owners[places]
+        code_points = characters.decode_code_points(old.tobytes()).copy()
+        string_indices = np.arange(len(strings.starts)).repeat(strings.lengths)
+        string_indices = string_indices[characters.starts_character(old)]
+        (positions,) = np.nonzero(characters.classify(code_points) != SEPARATOR)
+        alphabets = _find_alphabets(code_points[positions])
+        string_indices = string_indices[positions]
 
-        changes = (alphabets[1:] != alphabets[:-1]) & (owners[1:] == owners[:-1])
-        is_mixed = np.bincount(owners[1:][changes], minlength=len(strings.starts)) >= _MIXED_CHANGES
-        chosen = is_mixed[owners]
-        same_length = owners * _UTF8_LENGTHS + alphabets % _UTF8_LENGTHS
-        alphabets[chosen] = self._resampled(alphabets[chosen], same_length[chosen])
+        # In a string of mixed classes, each character takes the alphabet of one of that string's
+        # characters that has as many bytes.
+        changes = (alphabets[1:] != alphabets[:-1]) & (string_indices[1:] == string_indices[:-1])
+        num_changes = np.bincount(string_indices[1:][changes], minlength=len(strings.starts))
+        is_mixed = (num_changes >= _MIXED_CHANGES)[string_indices]
+        groups = string_indices * _UTF8_LENGTHS + alphabets % _UTF8_LENGTHS
+        alphabets[is_mixed] = self._resample(alphabets[is_mixed], groups[is_mixed])
 
-        code_points[places] = self._characters_from(alphabets)
-        data[offsets] = np.frombuffer(characters.text_of(code_points).encode(), np.uint8)
+        code_points[positions] = self._draw_characters(alphabets)
+        data[offsets] = np.frombuffer(characters.join_code_points(code_points).encode(), np.uint8)
 
-    def replace_fields(self, data: Array, fields: Stretches, formats: Integers) -> None:
+    def replace_fields(self, data: Array, fields: Spans, formats: Integers) -> None:
         """Replace each byte with one that a field of the same format has in the same column.
 
         So a timestamp's minutes stay under 60, and a UUID stays hexadecimal.
@@ -73,46 +79,50 @@ class Substitutes:
         offsets = fields.offsets()
         columns = offsets - fields.starts.repeat(fields.lengths)
         groups = formats.repeat(fields.lengths) * (columns.max(initial=0) + 1) + columns
-        data[offsets] = self._resampled(data[offsets], groups)
+        data[offsets] = self._resample(data[offsets], groups)
 
-    def replace_passphrases(self, data: Array, phrases: Stretches) -> None:
+    def replace_passphrases(self, data: Array, phrases: Spans) -> None:
         """Replace each word with one that several lines have, or else with random letters."""
         offsets = phrases.offsets()
         is_in_word = ~np.isin(data[offsets], np.frombuffer(characters.ASCII_SEPARATORS, np.uint8))
         # A gap is put between phrases, so that no word runs from one into the next.
         is_in_word = np.insert(is_in_word, phrases.lengths.cumsum(), False)
         offsets = np.insert(offsets, phrases.lengths.cumsum(), 0)
-        runs = runs_of(is_in_word)
-        words = Stretches(offsets[runs.starts], offsets[runs.starts] + runs.lengths)
+        runs = find_runs(is_in_word)
+        words = Spans(offsets[runs.starts], offsets[runs.starts] + runs.lengths)
 
         has_substitute: Booleans = np.isin(words.lengths, list(self._words_by_length))
         for length in np.unique(words.lengths[has_substitute]).tolist():
             choices = self._words_by_length[length]
             spellings = np.frombuffer(b"".join(choices), np.uint8).reshape(-1, length)
-            shares = np.array(list(choices.values())) / sum(choices.values())
-            alike = words.only(words.lengths == length)
-            drawn = self._random.choice(len(shares), len(alike.starts), p=shares)
-            data[alike.offsets()] = spellings[drawn].ravel()
-        self.replace_strings(data, words.only(~has_substitute))
+            probabilities = np.array(list(choices.values())) / sum(choices.values())
+            same_length = words.select(words.lengths == length)
+            drawn = self._random.choice(
+                len(probabilities), len(same_length.starts), p=probabilities
+            )
+            data[same_length.offsets()] = spellings[drawn].ravel()
+        self.replace_strings(data, words.select(~has_substitute))
 
-    def _characters_from(self, alphabets: Ids) -> Ids:
+    def _draw_characters(self, alphabets: Ids) -> Ids:
+        """Draw one code point from each of those alphabets."""
         ends = self._alphabet_weights.cumsum()[alphabets]
         # The margin keeps rounding from reaching the next alphabet.
-        shares = self._random.uniform(1e-6, 1 - 1e-6, len(alphabets))
-        points = ends - shares * self._alphabet_weights[alphabets]
+        fractions = self._random.uniform(1e-6, 1 - 1e-6, len(alphabets))
+        points = ends - fractions * self._alphabet_weights[alphabets]
         return np.asarray(self._characters[self._cumulative.searchsorted(points)])
 
-    def _resampled(self, values: Array, groups: Integers) -> Array:
+    def _resample(self, values: Array, groups: Integers) -> Array:
         """For each value, which is under 256, draw one from its group.
 
         The groups are sorted first, so the result does not depend on the order of their values.
         """
         ordered = np.sort(groups * 256 + values)
-        firsts = ordered.searchsorted(groups * 256)
-        sizes = ordered.searchsorted((groups + 1) * 256) - firsts
-        return ordered[firsts + (self._random.random(len(values)) * sizes).astype(np.int64)] % 256
+        group_starts = ordered.searchsorted(groups * 256)
+        sizes = ordered.searchsorted((groups + 1) * 256) - group_starts
+        drawn = (self._random.random(len(values)) * sizes).astype(np.int64)
+        return np.asarray(ordered[group_starts + drawn] % 256)
 
 
-def _alphabets_of(code_points: Ids) -> Ids:
-    """An alphabet is the characters of one class that take the same number of bytes."""
-    return characters.classes_of(code_points) * _UTF8_LENGTHS + characters.utf8_lengths(code_points)
+def _find_alphabets(code_points: Ids) -> Ids:
+    """Return each one's alphabet: the characters of its class that take as many bytes."""
+    return characters.classify(code_points) * _UTF8_LENGTHS + characters.utf8_lengths(code_points)
