@@ -56,13 +56,15 @@ class Vocabulary:
     takes_respellings: bool = False
 
     @classmethod
-    def parsed(cls, text: str, unk: str, folded: int, takes_respellings: bool) -> "Vocabulary":
+    def parsed(
+        cls, text: str, unk: str, num_folded_words: int, accepts_variants: bool
+    ) -> "Vocabulary":
         """Return the vocabulary of a stored table. Raise ValueError if the table is malformed."""
         is_table = re.fullmatch(r"(?:\S++\t[0-9]{1,18}+\n)++", text)
         has_end = text.startswith(f"{END}\t") or f"\n{END}\t" in text
         if not (is_table and has_end):
             raise ValueError(f"it is not a word and a count on each line, with {END} among them")
-        return cls(text.encode(), unk, folded, takes_respellings)
+        return cls(text.encode(), unk, num_folded_words, accepts_variants)
 
     @classmethod
     def build(
@@ -104,14 +106,16 @@ class Vocabulary:
         return cls.of(words, word_counts, unk, num_folded)
 
     @classmethod
-    def of(cls, words: Iterable[str], counts: Iterable[int], unk: str, folded: int) -> "Vocabulary":
+    def of(
+        cls, words: Iterable[str], counts: Iterable[int], unk: str, num_folded_words: int
+    ) -> "Vocabulary":
         """Return the vocabulary of exactly those words, in the order given."""
         table = "".join(map("{}\t{}\n".format, words, counts))
-        return cls(table.encode(), unk, folded)
+        return cls(table.encode(), unk, num_folded_words)
 
     @classmethod
     def of_shares(
-        cls, words: list[str], probabilities: Doubles, unk: str, folded: int
+        cls, words: list[str], probabilities: Doubles, unk: str, num_folded_words: int
     ) -> "Vocabulary":
         """Return a vocabulary for a model that has unigram probabilities, but no corpus.
 
@@ -121,7 +125,7 @@ class Vocabulary:
         order = np.argsort(-probabilities, kind="stable")
         expected_counts = probabilities[order] / probabilities.sum() * _IMAGINARY_CORPUS_TOKENS
         counts = np.ceil(expected_counts).astype(np.int64).clip(min=1)
-        return cls.of([words[index] for index in order], counts.tolist(), unk, folded)
+        return cls.of([words[index] for index in order], counts.tolist(), unk, num_folded_words)
 
     def with_new_words(self, other: "Vocabulary", max_size: int | None = None) -> "Vocabulary":
         """Return this vocabulary with the other's commonest new words, up to `max_size` in all.
