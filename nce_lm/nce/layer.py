@@ -1,4 +1,4 @@
-"""An output layer for anyone's PyTorch model."""
+"""`NceOutput`, an output layer that brings NCE to anyone's PyTorch model."""
 
 from typing import Any, Literal
 
@@ -15,11 +15,24 @@ from nce_lm.config.kinds import refuse_contradictions
 from nce_lm.config.schema import Config, updated
 from nce_lm.nce.distributions import UNSHARED_SAMPLES
 from nce_lm.nce.noise import NOISES, ContextFree, Noise, Statistics
-from nce_lm.nce.objectives import ARGUMENTS, by_every_word, by_noise
+from nce_lm.nce.objectives import LOSS_ARGUMENT_SETTINGS, by_every_word, by_noise
 from nce_lm.text.vocabulary import unigram_of
 
-_KEYS = ARGUMENTS | {"gamma": "objective.gamma", "dim": "model.dim", "noise": "noise.name"}
-_KEYS |= {name: f"noise.{name}" for name in ("samples", "shared", "power")}
+# The setting that each argument of `NceOutput` stands for, so that errors can name the argument.
+_ARGUMENT_SETTINGS = LOSS_ARGUMENT_SETTINGS | {
+    "gamma": "objective.gamma",
+    "dim": "model.dim",
+    "noise": "noise.name",
+    "samples": "noise.samples",
+    "shared": "noise.shared",
+    "power": "noise.power",
+}
+# The default k for shared noise, where one matrix product makes hundreds of words cheap.
+_DEFAULT_SHARED_SAMPLES = 512
+# The expected length of a word's first vector. It is small, so that the layer starts near the
+# unigram distribution.
+_INITIAL_VECTOR_NORM = 0.1
+_REDUCTIONS = ("mean", "sum", "none")
 
 
 class NceOutput(nn.Module):
@@ -66,24 +79,29 @@ class NceOutput(nn.Module):
     ) -> None:
         super().__init__()
         if samples is None and objective != "softmax":
-            samples = 512 if shared else UNSHARED_SAMPLES
-        values = objective, noise_ratio, log_z_penalty, gamma, dim, noise, samples, shared, power
-        with python_names(**_KEYS):
-            self._config = updated(Config(), dict(zip(_KEYS.values(), values, strict=True)))
-            if not issubclass(NOISES[noise], ContextFree):
-                raise ConfigError(
-                    f"{noise} noise needs the sequences behind the hidden vectors, which this "
-                    "layer does not see. Choose unigram, or draw it yourself and use nce_loss."
-                )
-            refuse_contradictions(self._config)
+            samples = _DEFAULT_SHARED_SAMPLES if shared else UNSHARED_SAMPLES
+        self._config = _build_config(
+            objective=objective,
+            noise_ratio=noise_ratio,
+            log_z_penalty=log_z_penalty,
+            gamma=gamma,
+            dim=dim,
+            noise=noise,
+            samples=samples,
+            shared=shared,
+            power=power,
+        )
         self.ignore_index = ignore_index
         self.sparse = sparse
-        self._unigram = unigram_of(_checked_counts(counts))
+        self._unigram = unigram_of(_parse_counts(counts))
         self._noise: Noise | None = None
-        size = len(self._unigram)
-        self.weight = nn.Parameter(torch.empty(size, dim).normal_(0, 0.1 * dim**-0.5))
-        # These two are matrices so that they can be looked up, with sparse gradients, as rows.
-        self.bias = nn.Parameter(torch.zeros(size, 1))
+
+        vocabulary_size = len(self._unigram)
+        deviation = _INITIAL_VECTOR_NORM * dim**-0.5
+        self.weight = nn.Parameter(torch.empty(vocabulary_size, dim).normal_(0, deviation))
+        # The bias and gamma are matrices so that they can be looked up as rows, which is what gives
+        # sparse gradients.
+        self.bias = nn.Parameter(torch.zeros(vocabulary_size, 1))
         if self._config.objective.learns_gamma:
             self.gamma = nn.Parameter(torch.zeros(1, 1))
         else:
@@ -93,86 +111,125 @@ class NceOutput(nn.Module):
     def forward(
         self, hidden: Tensor, targets: Tensor, reduction: Literal["mean", "sum", "none"] = "mean"
     ) -> Tensor:
-        """The loss of `targets`, of any shape, given `hidden` of that shape and then `dim`."""
-        if reduction not in (reductions := ("mean", "sum", "none")):
+        """Return the loss of `targets`, of any shape, given `hidden` as [*targets.shape, dim]."""
+        if reduction not in _REDUCTIONS:
             raise ConfigError(
-                f"there is no reduction {reduction!r}. {suggest(reduction, reductions)}"
+                f"there is no reduction {reduction!r}. {suggest(reduction, _REDUCTIONS)}"
             )
-        losses = self._losses(hidden, targets, exact=not self.training)
+        losses = self._compute_losses(hidden, targets, exact=not self.training)
         if reduction == "mean":
-            return losses.sum() / (targets != self.ignore_index).sum().clamp(min=1)
-        return losses.sum() if reduction == "sum" else losses
+            num_targets = (targets != self.ignore_index).sum()
+            return losses.sum() / num_targets.clamp(min=1)
+        if reduction == "sum":
+            return losses.sum()
+        return losses
 
     def log_prob(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Exact, for each target, and 0 for padding. No tokens-by-V matrix is ever held."""
-        return -self._losses(hidden, targets, exact=True)
+        """Return the exact log-probability of each target, and 0 for padding.
+
+        No [tokens, V] matrix is ever held in memory.
+        """
+        return -self._compute_losses(hidden, targets, exact=True)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
-        """Exact, for every word: [..., V]."""
+        """Return the exact log-probability of every word, as [..., V]."""
         offsets = self.bias.squeeze(1) + self.log_unigram
-        scores = functional.linear(hidden.to(self.weight.dtype), self.weight)
-        return (scores.to(_at_least_fp32(offsets)) + offsets).log_softmax(-1)
+        products = functional.linear(hidden.to(self.weight.dtype), self.weight)
+        return (products.to(_at_least_fp32(offsets.dtype)) + offsets).log_softmax(-1)
 
     def extra_repr(self) -> str:
-        objective, noise = self._config.objective, self._config.noise
-        size, dim = self.weight.shape
-        return f"{dim}, {size}, {objective.name}, {noise.samples} {noise.name} noise words"
+        vocabulary_size, dim = self.weight.shape
+        noise = f"{self._config.noise.samples} {self._config.noise.name} noise words"
+        return f"{dim}, {vocabulary_size}, {self._config.objective.name}, {noise}"
 
-    def _losses(self, hidden: Tensor, targets: Tensor, exact: bool) -> Tensor:
-        size, dim = self.weight.shape
+    def _compute_losses(self, hidden: Tensor, targets: Tensor, exact: bool) -> Tensor:
+        """Return each target's cross-entropy if `exact`, or else its loss under the objective."""
+        vocabulary_size, dim = self.weight.shape
         if hidden.shape != (*targets.shape, dim) or targets.is_floating_point():
             raise ConfigError(
                 f"targets must be word ids, and hidden {[*targets.shape, dim]} to match them. "
                 f"They are {targets.dtype}, and it is {list(hidden.shape)}."
             )
         # Padding is zeroed and not removed, so that shapes do not depend on the data.
-        real = targets != self.ignore_index
-        hidden, targets = hidden.where(real.unsqueeze(-1), 0), targets.long().where(real, 0)
-        objective, kind = self._config.objective, "cpu" if hidden.is_meta else hidden.device.type
-        mixed = torch.is_autocast_enabled(kind)
-        hidden = hidden.to(torch.get_autocast_dtype(kind) if mixed else self.weight.dtype)
-        with torch.autocast(kind, enabled=False):
+        is_real = targets != self.ignore_index
+        hidden = hidden.where(is_real.unsqueeze(-1), 0)
+        targets = targets.long().where(is_real, 0)
+
+        # Under autocast, only the products are taken in low precision. They follow `hidden`.
+        device_type = "cpu" if hidden.is_meta else hidden.device.type  # "meta" has no autocast
+        if torch.is_autocast_enabled(device_type):
+            hidden = hidden.to(torch.get_autocast_dtype(device_type))
+        else:
+            hidden = hidden.to(self.weight.dtype)
+
+        objective = self._config.objective
+        with torch.autocast(device_type, enabled=False):
             if exact or objective.name == "softmax":
                 penalty = 0 if exact else objective.log_z_penalty
-                softmax = by_every_word(hidden, targets, size, self._lookup, penalty)
+                softmax = by_every_word(hidden, targets, vocabulary_size, self._lookup, penalty)
             else:
-                draws = self._noise_on(hidden.device)(targets, None, None)
+                noise = self._noise_on(hidden.device)
+                draws = noise(targets, previous=None, generator=None)
                 softmax = by_noise(hidden, targets, draws, self._lookup, objective)
         assert softmax.losses is not None
-        return softmax.losses.where(real, 0)
+        return softmax.losses.where(is_real, 0)
 
     def _lookup(self, words: Tensor) -> tuple[Tensor, Tensor]:
-        lookups = (words, self.weight), (words, self.bias), (words.new_zeros(()), self.gamma)
-        vectors, bias, gamma = (
-            functional.embedding(ids, table, sparse=self.sparse).to(_at_least_fp32(table))
-            for ids, table in lookups
-        )
+        """Return the words' vectors, and their offsets: bias[w] - gamma + ln u(w)."""
+        vectors = self._gather_rows(self.weight, words)
+        bias = self._gather_rows(self.bias, words)
+        gamma = self._gather_rows(self.gamma, words.new_zeros(()))
         return vectors, (bias - gamma).squeeze(-1) + self.log_unigram[words]
 
-    def _load_from_state_dict(self, *arguments: Any, **more: Any) -> None:
-        """The noise follows the unigram distribution that is loaded."""
-        super()._load_from_state_dict(*arguments, **more)
+    def _gather_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, table, sparse=self.sparse).to(_at_least_fp32(table.dtype))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Load the weights, and make the noise follow the unigram distribution among them."""
+        super()._load_from_state_dict(*args, **kwargs)
         if not self.log_unigram.is_meta:
-            self._unigram, self._noise = self.log_unigram.cpu().double().softmax(0).numpy(), None
+            self._unigram = self.log_unigram.cpu().double().softmax(0).numpy()
+            self._noise = None
 
     def _noise_on(self, device: torch.device) -> Noise:
-        """Its tables are not buffers, because `.half()` would round them."""
+        """Return the noise, building it first if it is not yet on that device.
+
+        Its tables cannot be buffers that move with the layer, because `.half()` would round them.
+        """
         if self._noise is None or self._noise.device != device:
             config = self._config.noise
             self._noise = NOISES[config.name](Statistics(self._unigram), config, device)
         return self._noise
 
 
-def _at_least_fp32(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+def _build_config(**arguments: Any) -> Config:
+    """Turn the layer's arguments into settings, which are checked as a training run's are."""
+    settings = {_ARGUMENT_SETTINGS[name]: value for name, value in arguments.items()}
+    with python_names(**_ARGUMENT_SETTINGS):
+        config = updated(Config(), settings)
+        if not issubclass(NOISES[config.noise.name], ContextFree):
+            raise ConfigError(
+                f"{config.noise.name} noise needs the sequences behind the hidden vectors, which "
+                "this layer does not see. Choose unigram, or draw it yourself and use nce_loss.",
+                setting="noise.name",
+            )
+        refuse_contradictions(config)
+    return config
 
 
-def _checked_counts(counts: Tensor | ArrayLike) -> Doubles:
-    array = np.asarray(counts.detach().cpu().double() if isinstance(counts, Tensor) else counts)
-    is_list = array.ndim == 1 and array.dtype.kind in "iuf"
-    if not (is_list and np.isfinite(array).all() and (array >= 0).all() and array.any()):
+def _parse_counts(counts: Tensor | ArrayLike) -> Doubles:
+    """Return the caller's word counts as an array, or refuse them."""
+    if isinstance(counts, Tensor):
+        counts = counts.detach().cpu().double()
+    array = np.asarray(counts)
+    is_numeric_vector = array.ndim == 1 and array.dtype.kind in "iuf"
+    if not (is_numeric_vector and np.isfinite(array).all() and (array >= 0).all() and array.any()):
         raise ConfigError(
             "counts must hold one number for each word, none negative and not all zero, as "
             "torch.bincount(ids, minlength=V) gives them."
         )
     return array.astype(np.float64)
+
+
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,9 @@
-"""Distributions that can draw words and give their own log-probabilities."""
+"""Draws noise words for a batch of targets, together with their log-probabilities under q.
+
+A distribution that ignores the history is just a function in `distributions.py`, and
+`ContextFreeNoise` draws from it. To add any other kind, subclass `Noise`, list the class in
+`NOISES`, and add its name to `NoiseConfig.name` in `config/schema.py`.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -11,135 +16,164 @@ from torch.nn import functional
 
 from nce_lm.base.arrays import Doubles, Integers
 from nce_lm.config.schema import NoiseConfig
-from nce_lm.nce.distributions import DISTRIBUTIONS, alias_table
+from nce_lm.nce.alias import alias_table
+from nce_lm.nce.distributions import DISTRIBUTIONS
 
 # Merged noise is padded to a multiple of this, because oneDNN builds a kernel for each shape.
 _COLUMN_MULTIPLE = 16
-# The rest is unigram noise, which a word that never followed this one needs to be learnt about.
-BIGRAM_SHARE = 0.5
+# The most of bigram noise that comes from the bigram counts, chosen by judgement. The rest is
+# unigram noise, without which the model could not learn about the pairs that it has never seen.
+BIGRAM_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What noise may know of the corpus."""
+    """What a noise distribution may know of the corpus."""
 
-    unigram: Doubles
-    # For bigram noise: each distinct pair as first · V + second, rising, and its count.
+    unigram: Doubles  # u(w) for each of the V words
+    # Only for bigram noise: each distinct bigram's key, in ascending order, and its count.
+    # A key is first word · V + second word.
     pairs: tuple[Integers, Integers] | None = None
 
 
 class Draws(NamedTuple):
-    """The noise for a batch of targets."""
+    """The noise for a batch of targets.
 
-    words: Tensor  # [columns] if the targets share them, or else [*targets.shape, columns]
-    log_q: Tensor  # of the words
-    target_log_q: Tensor
-    counts: Tensor | None = None  # how many draws each column stands for, if not one
+    Each noise word is a *column*. A word that was drawn several times may be merged into one
+    column, so there may be fewer than k columns.
+    """
+
+    words: Tensor  # [columns] if all targets share the noise, or else [*targets.shape, columns]
+    log_q: Tensor  # ln q of `words`, in the same shape
+    target_log_q: Tensor  # ln q of the targets
+    # How many draws each column stands for, as [..., columns]. None means one each.
+    counts: Tensor | None = None
 
 
 class Noise(ABC):
-    """A distribution q over the vocabulary, positive everywhere, that draws on its device."""
+    """A distribution q, positive for every word, that draws its samples on a device.
+
+    A call happens in every training step, so it must not do work in proportion to V.
+    """
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         self.size = len(corpus.unigram)
         self.config = config
         self.device = device
-        # Merging repeated words saves work, but its shapes would make an accelerator wait.
+        # Merging repeated words saves work. But shapes then depend on the data, and reading them
+        # back would stall an accelerator.
         self.merges = device.type == "cpu"
 
     @abstractmethod
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
     ) -> Draws:
-        """`previous` is the word before each target. In training both are [window, sequences]."""
+        """Draw the noise for the targets.
 
-    def _uniform(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """In [0, 1), in fp64: fp32 cannot tell the words of a large vocabulary apart."""
+        `previous` has the word before each target. In training, both are [window, sequences].
+        """
+
+    def _random_points(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
+        """Return uniform numbers in [0, 1), in fp64: fp32 is too coarse for a large vocabulary."""
         return torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
 
 
 class ContextFree(Noise):
-    """The same q after every history, so a batch can share its draws."""
+    """One of the `DISTRIBUTIONS`. q is the same after any history, so a batch can share draws."""
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
         self.probabilities = DISTRIBUTIONS[config.name](corpus.unigram, config.power)
         self.log_q = torch.from_numpy(np.log(self.probabilities)).to(device, torch.float32)
-        keep, alias = alias_table(self.probabilities)
-        table = keep + np.arange(self.size), alias
-        self._kept_to, self._alias = (torch.from_numpy(column).to(device) for column in table)
+        # Cell w of the alias table is the interval [w, w + 1). A point in it gives the word w if it
+        # is below the cell's threshold, and otherwise the cell's alias.
+        keep_probs, aliases = alias_table(self.probabilities)
+        self._thresholds = torch.from_numpy(keep_probs + np.arange(self.size)).to(device)
+        self._aliases = torch.from_numpy(aliases).to(device)
 
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
     ) -> Draws:
         assert self.config.samples
-        each = () if self.config.shared else targets.shape
-        words, counts = self.draw((*each, self.config.samples), generator), None
+        batch_shape = () if self.config.shared else targets.shape
+        words = self.draw((*batch_shape, self.config.samples), generator)
+        counts = None
         if self.config.shared and self.merges:
-            words, counts = _padded(*words.unique(return_counts=True))
+            words, counts = words.unique(return_counts=True)
+            words, counts = _pad_columns(words, counts)
         return Draws(words, self.log_q[words], self.log_q[targets], counts)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """Independent words, each in O(1) by the alias method."""
-        point = self._uniform(shape, generator) * self.size
-        cell = point.long()  # never the size: a product with less than 1 cannot round up to it
-        return torch.where(point < self._kept_to[cell], cell, self._alias[cell])
+        """Return independent samples from q, each in constant time by the alias method."""
+        points = self._random_points(shape, generator) * self.size
+        cells = points.long()  # never V: the product of V and a number below 1 cannot round up to V
+        return torch.where(points < self._thresholds[cells], cells, self._aliases[cells])
 
 
-class Bigram(Noise):
-    """q(w | v) = share · (c(v, w) - 1) / c(v) + rest(v) · u(w), for the previous word v.
+class BigramNoise(Noise):
+    """Noise that depends on the previous word v, and so is harder to tell from the data.
 
-    The discount drops the pairs seen once: they are most of the table, and say little of new text.
+        q(w | v) = mass(v, w) + (1 - Σ_x mass(v, x)) · u(w)
+        mass(v, w) = BIGRAM_FRACTION · max(c(v, w) - 1, 0) / c(v)
+
+    c is a count in the corpus. Subtracting 1 drops the bigrams that were seen once, which are most
+    of the table and say little about new text.
     """
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
         super().__init__(corpus, config, device)
         assert corpus.pairs is not None
-        self._unigram = ContextFree(corpus, replace(config, name="unigram"), device)
-        pairs, counts = corpus.pairs
-        totals = np.bincount(pairs // self.size, counts, self.size)
-        pairs, counts = pairs[counts > 1], counts[counts > 1] - 1
-        masses = BIGRAM_SHARE * counts / totals[pairs // self.size]
-        shares = np.bincount(pairs // self.size, masses, self.size).astype(np.float64)
-        # All the pairs' masses lie end to end. A last pair that matches nothing ends every search.
-        tables = (
-            np.append(pairs, self.size**2),
-            np.append(masses, 0).astype(np.float32),
-            np.append(masses.cumsum(), np.inf),
-            shares,
-            shares.cumsum() - shares,
-        )
-        self._pairs, self._masses, self._ends, self._shares, self._firsts = (
-            torch.from_numpy(table).to(device) for table in tables
-        )
+        self._unigram_noise = ContextFree(corpus, replace(config, name="unigram"), device)
+
+        keys, counts = corpus.pairs
+        context_totals = np.bincount(keys // self.size, counts, self.size)
+        is_repeated = counts > 1
+        keys = keys[is_repeated]
+        contexts = keys // self.size
+        masses = BIGRAM_FRACTION * (counts[is_repeated] - 1) / context_totals[contexts]
+        context_masses = np.bincount(contexts, masses, self.size).astype(np.float64)
+
+        # For each bigram. All their masses lie end to end on one line, in the order of their keys.
+        # A last bigram that matches nothing keeps every search within bounds.
+        self._keys = torch.from_numpy(np.append(keys, self.size**2)).to(device)
+        self._masses = torch.from_numpy(np.append(masses, 0).astype(np.float32)).to(device)
+        self._mass_ends = torch.from_numpy(np.append(masses.cumsum(), np.inf)).to(device)
+        # For each previous word: the length of its bigrams' span on that line, and its start.
+        self._context_masses = torch.from_numpy(context_masses).to(device)
+        self._context_starts = torch.from_numpy(context_masses.cumsum() - context_masses).to(device)
 
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
     ) -> Draws:
         assert previous is not None and self.config.samples
-        shape, before = (*targets.shape, self.config.samples), previous.unsqueeze(-1)
-        point = self._uniform(shape, generator)
-        pairs = self._pairs[
-            torch.searchsorted(self._ends, self._firsts[before] + point, right=True)
-        ]
-        words = torch.where(
-            point < self._shares[before], pairs % self.size, self._unigram.draw(shape, generator)
-        )
-        return Draws(words, self.log_q(words, before), self.log_q(targets, previous))
+        shape = (*targets.shape, self.config.samples)
+        contexts = previous.unsqueeze(-1)
+        # A point within the context's span picks a bigram. Any other means unigram noise.
+        points = self._random_points(shape, generator)
+        is_bigram = points < self._context_masses[contexts]
+        points_on_line = self._context_starts[contexts] + points
+        bigram_indices = torch.searchsorted(self._mass_ends, points_on_line, right=True)
+        bigram_words = self._keys[bigram_indices] % self.size
+        words = torch.where(is_bigram, bigram_words, self._unigram_noise.draw(shape, generator))
+        return Draws(words, self.log_q(words, contexts), self.log_q(targets, previous))
 
     def log_q(self, words: Tensor, previous: Tensor) -> Tensor:
-        pairs = previous * self.size + words
-        places = torch.searchsorted(self._pairs, pairs)
-        masses = self._masses[places] * (self._pairs[places] == pairs)
-        rest = (1 - self._shares[previous]).float()
-        return masses.add_(rest * self._unigram.log_q[words].exp()).log_()
+        """Return ln q(words | previous). The two arguments broadcast against each other."""
+        keys = previous * self.size + words
+        indices = torch.searchsorted(self._keys, keys)
+        is_listed = self._keys[indices] == keys
+        bigram_masses = self._masses[indices].where(is_listed, 0)
+        unigram_weights = (1 - self._context_masses[previous]).float()
+        unigram_probs = self._unigram_noise.log_q[words].exp()
+        return bigram_masses.add_(unigram_weights * unigram_probs).log_()
 
 
-class InBatch(Noise):
-    """The targets of the other sequences: unigram samples that cost no more rows.
+class InBatchNoise(Noise):
+    """Uses the targets of the batch's other sequences as noise.
 
+    They are samples from the unigram distribution, and the step touches their rows in any case.
     A token's own sequence is left out, or the model would learn not to repeat itself. It is left
-    out by position: leaving out by word would change q.
+    out by position, because leaving out every copy of its words would change q.
     """
 
     def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
@@ -149,26 +183,34 @@ class InBatch(Noise):
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
     ) -> Draws:
+        """Return shared columns, with a row of counts for each sequence: [sequences, columns]."""
         if self.merges:
-            words, columns = targets.unique(return_inverse=True)
+            words, target_columns = targets.unique(return_inverse=True)
         else:
             words = targets.flatten()
-            columns = torch.arange(len(words), device=self.device).view_as(targets)
-        own = torch.zeros(targets.shape[1], len(words), device=self.device)
-        own.scatter_add_(1, columns.T, torch.ones(columns.T.shape, device=self.device))
-        words, counts = _padded(words, own.sum(0) - own)
+            target_columns = torch.arange(len(words), device=self.device).view_as(targets)
+
+        num_sequences = targets.shape[1]
+        columns_by_sequence = target_columns.T
+        ones = torch.ones(columns_by_sequence.shape, device=self.device)
+        counts_in_sequence = torch.zeros(num_sequences, len(words), device=self.device)
+        counts_in_sequence.scatter_add_(1, columns_by_sequence, ones)
+        counts_in_other_sequences = counts_in_sequence.sum(0) - counts_in_sequence
+
+        words, counts = _pad_columns(words, counts_in_other_sequences)
         return Draws(words, self._log_q[words], self._log_q[targets], counts)
 
 
+# The keys are the values of the setting `noise.name`.
 NOISES: dict[str, type[Noise]] = {
     **dict.fromkeys(DISTRIBUTIONS, ContextFree),
-    "bigram": Bigram,
-    "batch": InBatch,
+    "bigram": BigramNoise,
+    "batch": InBatchNoise,
 }
 
 
-def _padded(words: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Merged words and their counts. The padding repeats a word, with a count of zero."""
+def _pad_columns(words: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Pad to a multiple of `_COLUMN_MULTIPLE` by repeating the first word with a count of zero."""
     padding = -len(words) % _COLUMN_MULTIPLE
     words = torch.cat([words, words[:1].expand(padding)])
     return words, functional.pad(counts.float(), (0, padding))

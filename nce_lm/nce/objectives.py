@@ -1,122 +1,81 @@
-"""The losses: on bare scores, and for a model that scores a word as hidden · vector + offset."""
+"""The ways to compute a training loss. The formulas themselves are in `losses.py`.
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+`nce_loss` is public, and takes the scores of any model. The other two functions are for a model
+whose score is hidden · vector(w) + offset(w), as in the language model and `NceOutput`:
+`score_against_noise` uses one of the sampled losses, and `score_against_vocabulary` is the full
+softmax, which they stand in for.
+"""
+
 from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
-from nce_lm.base.workers import cached_property
 from nce_lm.config.kinds import refuse_contradictions
 from nce_lm.config.schema import Config, ObjectiveConfig, updated
-from nce_lm.lm.nn.softmax import Lookup, Softmax, log_partition, word_scores
+from nce_lm.nce.losses import LOSSES, build_contrast, compute_losses
 from nce_lm.nce.noise import Draws
+from nce_lm.nce.softmax import Lookup, Softmax, log_partition, word_scores
 
-# The keys that the arguments of `nce_loss` stand for.
-ARGUMENTS = {
+# The setting that each argument of `nce_loss` stands for, so that errors can name the argument.
+LOSS_ARGUMENT_SETTINGS = {
     "objective": "objective.name",
     "noise_ratio": "objective.noise_ratio",
     "log_z_penalty": "objective.log_z_penalty",
-}
-
-_LOWEST_PEAK = -1e30  # of a target with no noise
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """Targets beside their noise, as Δ = s - ln(ratio · q)."""
-
-    target_scores: Tensor
-    target: Tensor
-    noise: Tensor  # with one more axis, the columns
-    weights: Tensor | None  # of the columns, which add up to the ratio; 1 each if None
-    hits: Callable[[], Tensor | None]  # only Ẑ needs them
-
-    @cached_property
-    def log_z(self) -> Tensor:
-        """ln Ẑ. The target counts exactly once, and the noise stands for every other word."""
-        return self.target_scores + self.surprisal(self.target_scores, self.hits())
-
-    @cached_property
-    def _exponentials(self) -> tuple[Tensor, Tensor]:
-        """Of the noise less its peak. Unlike logsumexp's, autograd need not compute them again."""
-        peak = self.noise.detach().amax(-1).clamp_(min=_LOWEST_PEAK)
-        return (self.noise - peak.unsqueeze(-1)).exp_(), peak
-
-    def total(self, terms: Tensor) -> Tensor:
-        if self.weights is None:
-            return terms.sum(-1)
-        return terms @ self.weights if self.weights.dim() == 1 else (terms * self.weights).sum(-1)
-
-    def surprisal(self, first: Tensor, left_out: Tensor | None = None) -> Tensor:
-        """ln(exp first + Σ exp noise) - first"""
-        terms, peak = self._exponentials
-        total = self.total(terms if left_out is None else terms.masked_fill(left_out, 0))
-        lead = (total + torch.finfo(total.dtype).tiny).log() + peak - first
-        return softplus(lead if left_out is None else lead.masked_fill(total == 0, -torch.inf))
-
-
-def binary(contrast: Contrast) -> Tensor:
-    """Tells each sample apart as data or noise (Gutmann and Hyvärinen). Drives Z towards 1."""
-    return softplus(-contrast.target) + contrast.total(softplus(contrast.noise))
-
-
-def ranking(contrast: Contrast) -> Tensor:
-    """Picks the target from among the noise (Ma and Collins). Leaves Z free."""
-    return contrast.surprisal(contrast.target)
-
-
-def sampled_softmax(contrast: Contrast) -> Tensor:
-    """The likelihood with Z from importance sampling. Biased at any finite k."""
-    return contrast.surprisal(contrast.target_scores, contrast.hits())
-
-
-LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
-    "binary": binary,
-    "ranking": ranking,
-    "sampled-softmax": sampled_softmax,
 }
 
 
 def by_noise(
     hidden: Tensor, targets: Tensor, draws: Draws, lookup: Lookup, objective: ObjectiveConfig
 ) -> Softmax:
-    """The targets' losses against those draws, which also estimate Z."""
-    vectors, offsets = lookup(draws.words)
-    if draws.words.dim() == 1:
-        products = hidden @ vectors.to(hidden.dtype).T
+    """Return the targets' scores and losses, with a ln Z that is estimated from the same noise.
+
+    `targets` may have any shape, and `hidden` is [*targets.shape, dim].
+    """
+    noise_vectors, noise_offsets = lookup(draws.words)
+    is_noise_shared = draws.words.dim() == 1
+    if is_noise_shared:
+        noise_products = hidden @ noise_vectors.to(hidden.dtype).T
     else:
-        products = (hidden.unsqueeze(-2) * vectors).sum(-1)
-    scores = word_scores(hidden, targets, lookup)
-    contrast = _contrast_of(
-        scores,
-        # Of the noise only s - ln q counts, so the offsets go with ln q: one pass fewer.
-        products,
-        draws.target_log_q,
-        draws.log_q - offsets,
-        draws.counts,
-        lambda: draws.words == targets.unsqueeze(-1),
-        objective.noise_ratio,
+        noise_products = (hidden.unsqueeze(-2) * noise_vectors).sum(-1)
+    target_scores = word_scores(hidden, targets, lookup)
+    # The losses use the noise only through s - ln q = product - (ln q - offset). Moving the offsets
+    # to the side of ln q saves a pass over the large [tokens, columns] matrix of products.
+    contrast = build_contrast(
+        target_scores=target_scores,
+        noise_scores=noise_products,
+        target_log_q=draws.target_log_q,
+        noise_log_q=draws.log_q - noise_offsets,
+        counts=draws.counts,
+        find_hits=lambda: draws.words == targets.unsqueeze(-1),
+        noise_ratio=objective.noise_ratio,
     )
-    losses = _loss_of(contrast, objective.name, objective.log_z_penalty)
-    return Softmax(scores, lambda: contrast.log_z, losses)
+    losses = compute_losses(contrast, objective.name, objective.log_z_penalty)
+    return Softmax(target_scores, compute_log_z=lambda: contrast.log_z, losses=losses)
 
 
 def by_every_word(
-    hidden: Tensor, targets: Tensor, size: int, lookup: Lookup, log_z_penalty: float = 0.0
+    hidden: Tensor,
+    targets: Tensor,
+    vocabulary_size: int,
+    lookup: Lookup,
+    log_z_penalty: float = 0.0,
 ) -> Softmax:
-    """The full softmax, over all `size` words. Products are in the hidden vectors' precision."""
-    vectors, offsets = lookup(torch.arange(size, device=hidden.device))
-    log_z = log_partition(hidden.reshape(-1, hidden.shape[-1]), vectors, offsets, hidden.dtype)
-    log_z = log_z.view_as(targets)
-    scores = word_scores(hidden, targets, lookup)
-    log_probs = scores - log_z
-    return Softmax(scores, lambda: log_z, log_z_penalty * log_z.square() - log_probs)
+    """Return the targets' scores, the exact ln Z, and the losses of the full softmax.
+
+        loss = -s(y) + ln Z + log_z_penalty · (ln Z)²
+
+    This costs O(V) for each token. The products are taken in the precision of `hidden`.
+    """
+    vectors, offsets = lookup(torch.arange(vocabulary_size, device=hidden.device))
+    flat_hidden = hidden.reshape(-1, hidden.shape[-1])
+    log_z = log_partition(flat_hidden, vectors, offsets, hidden.dtype).view_as(targets)
+    target_scores = word_scores(hidden, targets, lookup)
+    log_probs = target_scores - log_z
+    losses = log_z_penalty * log_z.square() - log_probs
+    return Softmax(target_scores, compute_log_z=lambda: log_z, losses=losses)
 
 
 def nce_loss(
@@ -131,7 +90,7 @@ def nce_loss(
     noise_ratio: float | None = None,
     log_z_penalty: float = 0.0,
 ) -> Tensor:
-    """The loss of each target, in at least fp32, from any model's unnormalised log-probabilities.
+    """Return each target's loss, in at least fp32, from any unnormalised log-probabilities.
 
     Args:
         target_scores: the model's scores of the data, of any shape.
@@ -149,81 +108,77 @@ def nce_loss(
             number will do: the draws are weighted to stand for that many.
         log_z_penalty: the loss gains this times (ln Ẑ)². Not for "binary".
     """
-    _check(objective, noise_ratio, log_z_penalty)
+    _check_settings(objective, noise_ratio, log_z_penalty)
     dtype = torch.promote_types(target_scores.dtype, torch.float32)
-    target_log_q, noise_log_q = (
-        log_q.to(dtype)
-        if isinstance(log_q, Tensor)
-        else target_scores.new_full((), log_q, dtype=dtype)
-        for log_q in (target_log_q, noise_log_q)
-    )
-    _check_shapes(
-        target_scores,
+    target_log_q = _as_tensor(target_log_q, dtype, target_scores.device)
+    noise_log_q = _as_tensor(noise_log_q, dtype, target_scores.device)
+    _check_shapes(target_scores, noise_scores, target_log_q, noise_log_q, counts, hits)
+    contrast = build_contrast(
+        target_scores=target_scores.to(dtype),
         noise_scores=noise_scores,
         target_log_q=target_log_q,
         noise_log_q=noise_log_q,
         counts=counts,
-        hits=hits,
+        find_hits=lambda: hits,
+        noise_ratio=noise_ratio,
     )
-    sides = target_scores.to(dtype), noise_scores, target_log_q, noise_log_q
-    contrast = _contrast_of(*sides, counts, lambda: hits, noise_ratio)
-    return _loss_of(contrast, objective, log_z_penalty)
+    return compute_losses(contrast, objective, log_z_penalty)
 
 
-def _contrast_of(
+def _as_tensor(value: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(dtype)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+@lru_cache
+def _check_settings(objective: str, noise_ratio: float | None, log_z_penalty: float) -> None:
+    """Refuse what a training run would refuse. It is cached, since every step calls it."""
+    settings = {
+        "objective.name": objective,
+        "objective.noise_ratio": noise_ratio,
+        "objective.log_z_penalty": log_z_penalty,
+    }
+    with python_names(**LOSS_ARGUMENT_SETTINGS):
+        refuse_contradictions(updated(Config(), settings))
+    if objective not in LOSSES:
+        raise ConfigError(
+            f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.",
+            setting="objective.name",
+        )
+
+
+def _check_shapes(
     target_scores: Tensor,
     noise_scores: Tensor,
     target_log_q: Tensor,
     noise_log_q: Tensor,
     counts: Tensor | None,
-    hits: Callable[[], Tensor | None],
-    noise_ratio: float | None,
-) -> Contrast:
-    """From `nce_loss`'s arguments, in the precision of the targets' scores."""
-    dtype, columns = target_scores.dtype, noise_scores.shape[-1]
-    weights = None if counts is None else counts.to(dtype).expand(*counts.shape[:-1], columns)
-    if weights is None and noise_ratio is None:
-        target_shift, shift = target_log_q + math.log(columns), noise_log_q + math.log(columns)
-    else:
-        weights = target_scores.new_ones(columns) if weights is None else weights
-        ratio = weights.sum(-1, keepdim=True).clamp(min=1e-20)  # with no noise there is no loss
-        if noise_ratio is not None:
-            weights, ratio = weights * (noise_ratio / ratio), ratio.new_full((1,), noise_ratio)
-        target_shift = target_log_q + ratio.log().squeeze(-1)
-        shift = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)
-    target, noise = target_scores - target_shift, (noise_scores - shift).to(dtype)
-    return Contrast(target_scores, target, noise, weights, hits)
-
-
-def _loss_of(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor:
-    noise = contrast.noise
-    # Autocast would round the sum over the columns, which is a matrix product.
-    with torch.autocast("cpu" if noise.is_meta else noise.device.type, enabled=False):
-        loss = LOSSES[objective](contrast)
-        return loss + log_z_penalty * contrast.log_z.square() if log_z_penalty else loss
-
-
-@lru_cache
-def _check(objective: str, noise_ratio: float | None, log_z_penalty: float) -> None:
-    values = {"name": objective, "noise_ratio": noise_ratio, "log_z_penalty": log_z_penalty}
-    with python_names(**ARGUMENTS):
-        refuse_contradictions(updated(Config(), {f"objective.{k}": v for k, v in values.items()}))
-    if objective not in LOSSES:
-        raise ConfigError(f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.")
-
-
-def _check_shapes(target_scores: Tensor, **others: Tensor | None) -> None:
-    """Broadcasting would turn a stray axis into a wrong loss, in silence."""
-    noise = others["noise_scores"]
-    columns = noise.shape[-1] if noise is not None and noise.dim() else 0
-    for name, tensor in others.items():
+    hits: Tensor | None,
+) -> None:
+    """Refuse shapes that do not fit, since broadcasting would silently give a wrong loss."""
+    num_columns = noise_scores.shape[-1] if noise_scores.dim() else 0
+    target_shape = list(target_scores.shape)
+    noise_shape = [*target_shape, num_columns]
+    for name, tensor, expected_shape in (
+        ("noise_scores", noise_scores, noise_shape),
+        ("target_log_q", target_log_q, target_shape),
+        ("noise_log_q", noise_log_q, noise_shape),
+        ("counts", counts, noise_shape),
+        ("hits", hits, noise_shape),
+    ):
         if tensor is None:
             continue
-        shape = [*target_scores.shape] + [columns] * (name != "target_log_q")
-        ends = zip(reversed(tensor.shape), reversed(shape), strict=False)
-        if not columns or tensor.dim() > len(shape) or any(a not in (1, b) for a, b in ends):
+        if num_columns == 0 or not _broadcasts_to(tensor, expected_shape):
             raise ConfigError(
-                f"target_scores is {list(target_scores.shape)} with k = {columns}, so {name} "
-                f"should be {shape} or broadcast to that, and k at least 1. It is "
+                f"target_scores is {target_shape} with k = {num_columns}, so {name} "
+                f"should be {expected_shape} or broadcast to that, and k at least 1. It is "
                 f"{list(tensor.shape)}."
             )
+
+
+def _broadcasts_to(tensor: Tensor, shape: list[int]) -> bool:
+    if tensor.dim() > len(shape):
+        return False
+    trailing_axes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return all(actual in (1, expected) for actual, expected in trailing_axes)

@@ -8,7 +8,7 @@ from nce_lm.lm.nn import networks
 from nce_lm.lm.nn.model import TorchModel
 from nce_lm.lm.nn.networks import NETWORKS, dropout
 from nce_lm.lm.nn.shapes import SHAPES, network_weights
-from nce_lm.lm.nn.softmax import word_scores
+from nce_lm.nce.softmax import word_scores
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -6,7 +6,7 @@ from helpers import CONTEXT_FREE, CPU, zipf
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.nce.distributions import alias_table
-from nce_lm.nce.noise import BIGRAM_SHARE, NOISES, Statistics
+from nce_lm.nce.noise import BIGRAM_FRACTION, NOISES, Statistics
 
 SIZE = 200
 RANKS = np.arange(SIZE)
@@ -57,7 +57,7 @@ def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
     steps = np.random.default_rng(0).choice(SIZE, length, p=zipf(SIZE))
     ids = (steps.cumsum() % (SIZE - 1)).astype(np.int32)  # the last word is never seen
     followers = np.bincount(ids[1:][ids[:-1] == previous], minlength=SIZE)
-    expected = BIGRAM_SHARE * np.maximum(followers - 1, 0) / max(followers.sum(), 1)
+    expected = BIGRAM_FRACTION * np.maximum(followers - 1, 0) / max(followers.sum(), 1)
     expected += (1 - expected.sum()) * zipf(SIZE)
     pairs = count_ngrams(ids, 2, SIZE - 1, SIZE).pairs()
     noise = make("bigram", Statistics(zipf(SIZE), pairs), samples=2000)

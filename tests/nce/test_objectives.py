@@ -5,9 +5,9 @@ import torch
 from helpers import plain_loss
 
 from nce_lm import ConfigError, nce_loss
-from nce_lm.lm.nn import softmax
-from nce_lm.lm.nn.softmax import log_partition
-from nce_lm.nce.objectives import LOSSES
+from nce_lm.nce import softmax
+from nce_lm.nce.losses import LOSSES
+from nce_lm.nce.softmax import log_partition
 
 VARIANTS = [(name, 0) for name in LOSSES] + [("ranking", 0.3), ("sampled-softmax", 0.3)]
 

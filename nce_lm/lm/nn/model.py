@@ -1,9 +1,19 @@
-"""The language model: a softmax over a network's scores, mixed with n-gram counts by a gate."""
+"""The language model: a softmax over a network's scores, mixed with n-gram counts by a gate.
+
+    hidden(h) = network(the vectors of the words in the history h)
+    s(w, h)   = ln u(w) + hidden(h) · vector(w) - gamma
+    p₀(w | h) = exp s(w, h) / Z(h)
+    p(w | h)  = Σ_i π_i(h) · p_i(w | h)
+
+u is the unigram distribution. An untrained network gives hidden = 0, so the softmax p₀ starts as
+the unigram model, with Z = 1. gamma is one number, with which the `binary` objective can bring Z
+to 1. The other components p_i come from the counts, and the weights π from the gate. In a model
+without counts, p is p₀.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,57 +24,68 @@ from nce_lm.config.schema import ModelConfig, ObjectiveConfig
 from nce_lm.lm.nn.gate import Gate, GatedPrediction
 from nce_lm.lm.nn.networks import NETWORKS, State
 from nce_lm.lm.nn.shapes import INITIAL_BOUND
-from nce_lm.lm.nn.softmax import Softmax
+from nce_lm.nce.softmax import Softmax
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
 
 class Batch(NamedTuple):
-    """Histories, as [window, sequences], and the words to be predicted after them."""
+    """Several sequences side by side, each with `window` consecutive tokens.
 
-    inputs: Tensor
-    starts: Tensor  # where the history is forgotten
-    targets: Tensor
-    features: Tensor | None = None  # what the counts say of each target, from `gate_features`
-    places: Tensor | None = None  # in the flattened window, if only these have targets
+    Lines are packed into a sequence one after another, and `starts` marks where each begins. If
+    `positions` is given, `targets` and `features` have one row for each of those positions.
+    """
+
+    inputs: Tensor  # [window, sequences]: word ids
+    starts: Tensor  # [window, sequences]: true where a new history begins
+    targets: Tensor  # [window, sequences]: the word that follows each input
+    features: Tensor | None = None  # each target's `gate_features`, if the model has counts
+    places: Tensor | None = None  # indices in the flattened window, if only those are to be scored
 
     def to(self, device: torch.device) -> "Batch":
-        batch = Batch._make(x if x is None else x.to(device, non_blocking=True) for x in self)
-        return batch._replace(inputs=batch.inputs.long(), targets=batch.targets.long())
+        """Return the batch on the device, with its ids as int64."""
+        moved = Batch._make(
+            None if tensor is None else tensor.to(device, non_blocking=True) for tensor in self
+        )
+        return moved._replace(inputs=moved.inputs.long(), targets=moved.targets.long())
 
 
 class Prediction(NamedTuple):
-    hidden: Tensor
-    state: State
+    """The model's output for the targets of a batch."""
+
+    hidden: Tensor  # [*targets.shape, dim]
+    state: State  # the network's, to be passed in with the next window
     softmax: Softmax
-    mixture: GatedPrediction | None  # if the model has counts
+    mixture: GatedPrediction | None  # None if the model has no counts
 
     @property
     def log_probs(self) -> Tensor:
-        return (self.mixture or self.softmax).log_probs
+        """ln p(y | h) under the whole model."""
+        if self.mixture is None:
+            return self.softmax.log_probs
+        return self.mixture.log_probs
 
 
 class TorchModel(nn.Module):
-    """p(w | h) = Σ_i π_i(h) · p_i(w | h), with the shares π from the gate.
+    """The tables of word vectors, the network and the gate.
 
-    p₀ is the softmax of s(w, h) = ln u(w) + hidden(h) · vector(w) - gamma, and the other parts come
-    from the counts. Without counts, p is p₀. u is the unigram distribution, so the untrained
-    softmax is the unigram model, with Z = 1.
+    The names of the attributes are the names of the weights in stored models.
     """
 
     log_unigram: Tensor
 
     def __init__(self, config: ModelConfig, unigram: Doubles, seed: int | None) -> None:
-        """With no seed, the tables are left to be loaded."""
+        """Make a new model. With no seed, the tables are left uninitialised for `load_weights`."""
         super().__init__()
         assert config.dim
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # leaves the caller's random state as it was
             torch.default_generator.manual_seed(seed or 0)
             self.words = Table(len(unigram), config.dim)
             self.untied_words = None if config.tied else Table(len(unigram), config.dim)
             self.network = NETWORKS[config.arch](config)
             self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
-            for table in self.tables if seed is not None else ():
-                table.weight.uniform_(-INITIAL_BOUND, INITIAL_BOUND)
+            if seed is not None:
+                for table in self.tables:
+                    table.weight.uniform_(-INITIAL_BOUND, INITIAL_BOUND)
         self.gamma = nn.Parameter(torch.zeros(()))
         self.register_buffer("log_unigram", torch.from_numpy(np.log(unigram)).float())
 
@@ -76,16 +97,21 @@ class TorchModel(nn.Module):
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
     ) -> Prediction:
-        """Of the targets. `normalise` gives p₀: by NCE in training, or else a `Normaliser`."""
+        """Predict the batch's targets.
+
+        `normalise` takes the hidden vectors and the targets, and returns the softmax's output. In
+        training it applies the objective, and otherwise it is a `Normaliser`. The other arguments
+        are those of `run_network`.
+        """
         hidden, state = self.read(batch.inputs, batch.starts, state, dtype, generator)
         if batch.places is not None:
             hidden = hidden.flatten(0, 1).index_select(0, batch.places)
         softmax = normalise(hidden, batch.targets)
-        if not self.gate:
+        if self.gate is None:
             return Prediction(hidden, state, softmax, None)
         assert batch.features is not None
-        mixture = self.gate.mix(hidden, batch.features, softmax.log_probs)
-        return Prediction(hidden, state, softmax, mixture)
+        gated = self.gate.mix(hidden, batch.features, softmax.log_probs)
+        return Prediction(hidden, state, softmax, gated)
 
     def read(
         self,
@@ -95,50 +121,68 @@ class TorchModel(nn.Module):
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, State]:
-        """hidden(h) after each of [window, sequences] words, and the next state."""
-        # Inside a caller's own autocast, a cache would keep the first step's weights for ever.
-        mixed = partial(torch.autocast, inputs.device.type, dtype, cache_enabled=False)
-        with nullcontext() if dtype == torch.float32 else mixed():
+        """Return the hidden vector after each of [window, sequences] words, and the next state.
+
+        `dtype` is the precision of the matrix products, and `generator` drives the dropout.
+        """
+        precision: AbstractContextManager[Any] = nullcontext()
+        if dtype != torch.float32:
+            # Inside a caller's own autocast, a cache would keep the first step's weights for ever.
+            precision = torch.autocast(inputs.device.type, dtype, cache_enabled=False)
+        with precision:
             hidden, state = self.network(self.words(inputs), starts, state, generator)
         return hidden, state
 
     def lookup(self, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """vector(w), and ln u(w) - gamma. With no words, those of all, which take no gradient."""
+        """Return the words' output vectors, and their offsets ln u(w) - gamma.
+
+        With no words, return those of the whole vocabulary. Those vectors take no gradient.
+        """
+        output_table = self.tables[-1]
         if words is None:
-            return self.tables[-1].weight, self.log_unigram - self.gamma
-        return self.tables[-1](words), self.log_unigram[words] - self.gamma
+            return output_table.weight, self.log_unigram - self.gamma
+        return output_table(words), self.log_unigram[words] - self.gamma
 
     @property
     def tables(self) -> list["Table"]:
-        """The history's first, and the predicted word's last. If tied, they are one."""
-        return [self.words, self.untied_words] if self.untied_words else [self.words]
+        """The input table and then the output table, or just one table if the two are tied."""
+        if self.untied_words is None:
+            return [self.words]
+        return [self.words, self.untied_words]
 
     def load_weights(self, weights: Arrays) -> None:
+        """Copy in stored weights. Raise ValueError if their names or shapes do not fit."""
         try:
-            self.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
+            self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
         except RuntimeError:
             raise ValueError(MISMATCH) from None
 
     def use_gamma(self, objective: ObjectiveConfig) -> None:
-        """Learnt, fixed or left as it is."""
+        """Make gamma trainable if the objective learns it, and set it if the objective fixes it."""
         self.gamma.requires_grad_(objective.learns_gamma)
         if objective.gamma is not None:
             self.gamma.fill_(objective.gamma)
 
     def parameter_count(self) -> int:
-        weights = (*self.parameters(), *(table.weight for table in self.tables))
+        """Return the number of weights, including the tables, which torch takes for buffers."""
+        weights = [*self.parameters(), *(table.weight for table in self.tables)]
         return sum(weight.numel() for weight in weights)
 
 
 class Table(nn.Module):
-    """A vector for each word. Autograd sees only the rows that were looked up, never the table."""
+    """A vector for each word, like `nn.Embedding`, but no gradient of the whole table ever exists.
+
+    Autograd sees only copies of the rows that were looked up. In training the table remembers those
+    copies, and `take_gradients` hands their gradients to the optimizer. torch's own sparse
+    gradients would turn dense when the table is tied.
+    """
 
     weight: Tensor
 
-    def __init__(self, rows: int, dim: int) -> None:
+    def __init__(self, num_words: int, dim: int) -> None:
         super().__init__()
-        self.register_buffer("weight", torch.empty(rows, dim))
-        self._lookups: list[tuple[Tensor, Tensor]] = []
+        self.register_buffer("weight", torch.empty(num_words, dim))
+        self._lookups: list[tuple[Tensor, Tensor]] = []  # the ids and the rows of each
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.weight.index_select(0, ids.flatten())
@@ -147,6 +191,7 @@ class Table(nn.Module):
         return rows.view(*ids.shape, -1)
 
     def take_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """The ids and the gradient of each lookup since the last call. Ids may repeat."""
-        lookups, self._lookups = self._lookups, []
-        return [(ids, rows.grad) for ids, rows in lookups if rows.grad is not None]
+        """Return the ids and the gradients of each lookup since the last call. Ids may repeat."""
+        gradients = [(ids, rows.grad) for ids, rows in self._lookups if rows.grad is not None]
+        self._lookups = []
+        return gradients

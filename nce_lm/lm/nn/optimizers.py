@@ -1,12 +1,12 @@
-"""One optimizer for dense weights, and one for the rows of a table.
+"""One optimizer for the network's dense weights, and one for the rows of a table of word vectors.
 
-`advance` counts a step on the host, and returns the figures that change from step to step. `step`
-takes them as a tensor on the device, so that a CUDA graph of it stays right.
+Each splits a step in two, so that the second half can be replayed as a CUDA graph. `advance` runs
+on the host: it counts the step, and returns the *step constants*, the numbers that change from one
+step to the next. `step` takes them as a tensor on the device. A graph would freeze Python numbers.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,80 +14,124 @@ from torch import Tensor
 
 
 class Adam:
-    """AdamW for the dense weights; only matrices decay.
+    """AdamW for the dense weights. Weight decay applies only to matrices.
 
-    Making any `torch.optim` optimizer imports the compiler, which takes longer than preparing
-    a small corpus.
+    It calls torch's fused kernel directly. Making any `torch.optim` optimizer imports torch's
+    compiler, which takes longer than preparing a small corpus.
     """
 
-    betas, epsilon = (0.9, 0.99), 1e-8
+    beta1 = 0.9
+    beta2 = 0.99
+    epsilon = 1e-8
 
     def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
         self.weights = list(weights)
         self.weight_decay = weight_decay
-        self.steps = np.zeros((), np.int64)
-        self.means = [torch.zeros_like(weight) for weight in self.weights]
-        self.squares = [torch.zeros_like(weight) for weight in self.weights]
+        self.num_steps = np.zeros((), np.int64)  # an array, so that `state` can share its memory
+        self.first_moments = [torch.zeros_like(weight) for weight in self.weights]
+        self.second_moments = [torch.zeros_like(weight) for weight in self.weights]
 
     def state(self) -> dict[str, Tensor]:
-        state = {f"mean.{index}": mean for index, mean in enumerate(self.means)}
-        state |= {f"square.{index}": square for index, square in enumerate(self.squares)}
-        return state | {"steps": torch.from_numpy(self.steps)}
+        """Return the state by its stored names. Writing to these tensors restores it."""
+        state = {f"mean.{index}": moment for index, moment in enumerate(self.first_moments)}
+        state |= {f"square.{index}": moment for index, moment in enumerate(self.second_moments)}
+        state["steps"] = torch.from_numpy(self.num_steps)
+        return state
 
-    def advance(self, rate: float) -> list[float]:
-        self.steps += 1
-        return [rate, int(self.steps)]
+    def advance(self, learning_rate: float) -> list[float]:
+        """Count a step, and return its constants: the learning rate and the step's number."""
+        self.num_steps += 1
+        return [learning_rate, int(self.num_steps)]
 
     @torch.no_grad()
-    def step(self, figures: Tensor) -> None:
-        (rate, steps), (beta1, beta2) = figures, self.betas
-        settings: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "eps": self.epsilon}
-        settings |= {"lr": rate, "amsgrad": False, "maximize": False}
-        groups = defaultdict(list)
-        for weight, mean, square in zip(self.weights, self.means, self.squares, strict=True):
+    def step(self, step_constants: Tensor) -> None:
+        """Update each weight that has a gradient, and clear the gradient."""
+        learning_rate, step_number = step_constants
+        # One call of the kernel takes many tensors, but only one weight decay.
+        indices_by_decay = defaultdict(list)
+        for index, weight in enumerate(self.weights):
             if weight.grad is not None:
                 decay = self.weight_decay if weight.dim() > 1 else 0.0
-                groups[decay].append((weight, weight.grad, mean, square, steps))
+                indices_by_decay[decay].append(index)
+
+        for decay, indices in indices_by_decay.items():
+            weights = [self.weights[index] for index in indices]
+            torch._fused_adamw_(
+                weights,
+                grads=[weight.grad for weight in weights if weight.grad is not None],
+                exp_avgs=[self.first_moments[index] for index in indices],
+                exp_avg_sqs=[self.second_moments[index] for index in indices],
+                max_exp_avg_sqs=[],
+                state_steps=[step_number] * len(weights),
+                lr=learning_rate,
+                beta1=self.beta1,
+                beta2=self.beta2,
+                weight_decay=decay,
+                eps=self.epsilon,
+                amsgrad=False,
+                maximize=False,
+            )
+            for weight in weights:
                 weight.grad = None
-        for decay, group in groups.items():
-            weights, gradients, means, squares, counts = map(list, zip(*group, strict=True))
-            tensors = weights, gradients, means, squares
-            torch._fused_adamw_(*tensors, [], counts, weight_decay=decay, **settings)
 
 
 class RowRmsProp:
-    """RMSProp with one running mean square for each row, which ages only when it is touched.
+    """RMSProp for a table, which reads and writes only the rows that have a gradient.
 
-    Weight decay is owed by every row at every step, and paid when the row is next touched. So
-    rare words, which overfit first, shrink as fast as frequent ones.
+    Each row has three numbers of state. A step that gives the row a gradient g does this:
+
+        mean_square ← β · mean_square + (1 - β) · mean(g²)
+        correction  ← β · correction + (1 - β)
+        row         ← row · exp(decay_paid - decay_due)
+        row         ← row - rate · g / (√(mean_square / correction) + ε)
+        decay_paid  ← decay_due
+
+    `correction` undoes the bias of a running mean that started at zero, as in Adam.
+
+    `decay_due` is the sum of rate · weight_decay over all steps so far. So a row pays for the steps
+    that it missed when it is next touched, and rare words, which overfit first, shrink as fast as
+    frequent ones.
     """
 
-    beta, epsilon = 0.99, 1e-9
+    beta = 0.99
+    epsilon = 1e-9
 
     def __init__(self, table: Tensor, weight_decay: float) -> None:
         self.table = table
         self.weight_decay = weight_decay
-        self.decay_due = np.zeros(())
-        # The mean square; the same mean of 1, which corrects its bias; and the decay paid.
-        self.rows = table.new_zeros(len(table), 3)
+        self.decay_due = np.zeros(())  # an array, so that `state` can share its memory
+        self.row_states = table.new_zeros(len(table), 3)  # mean_square, correction, decay_paid
 
     def state(self) -> dict[str, Tensor]:
-        return {"rows": self.rows, "decay_due": torch.from_numpy(self.decay_due)}
+        """Return the state by its stored names. Writing to these tensors restores it."""
+        return {"rows": self.row_states, "decay_due": torch.from_numpy(self.decay_due)}
 
-    def advance(self, rate: float) -> list[float]:
-        """Minus the rate, what a row's state keeps of itself, and what is added to that."""
-        self.decay_due += rate * self.weight_decay
-        return [-rate, self.beta, self.beta, 0, 0, 1 - self.beta, float(self.decay_due)]
+    def advance(self, learning_rate: float) -> list[float]:
+        """Count a step, and return its seven constants.
 
-    def step(self, ids: Tensor, gradients: Tensor, figures: Tensor) -> None:
-        """An id that repeats must have the same, whole gradient each time."""
-        descent, kept, added = figures.split([1, 3, 3])
-        before = self.rows.index_select(0, ids)
-        state = torch.addcmul(added, before, kept)
-        square, weight, paid = state.split(1, dim=1)
-        norm = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
-        square.addcmul_(norm, norm, value=(1 - self.beta) / gradients.shape[1])
-        rows = self.table.index_select(0, ids).mul_((before[:, 2:] - paid).exp_())
-        rows.addcmul_(gradients, descent / (square / weight).sqrt_().add_(self.epsilon))
+        After the negated rate come three factors and three addends. With them, one operation
+        (state · factors + addends) does all of the state's update but the term in g².
+        """
+        self.decay_due += learning_rate * self.weight_decay
+        factors = [self.beta, self.beta, 0]
+        addends = [0, 1 - self.beta, float(self.decay_due)]
+        return [-learning_rate, *factors, *addends]
+
+    def step(self, ids: Tensor, gradients: Tensor, step_constants: Tensor) -> None:
+        """Update the rows `ids` by their [len(ids), dim] gradients.
+
+        An id may repeat, but each of its copies must then carry the row's whole gradient.
+        """
+        negated_rate, factors, addends = step_constants.split([1, 3, 3])
+        old_states = self.row_states.index_select(0, ids)
+        new_states = torch.addcmul(addends, old_states, factors)
+        mean_square, correction, decay_due = new_states.split(1, dim=1)  # views of `new_states`
+        norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        mean_square.addcmul_(norms, norms, value=(1 - self.beta) / gradients.shape[1])
+
+        decay_paid = old_states[:, 2:]
+        rows = self.table.index_select(0, ids).mul_((decay_paid - decay_due).exp_())
+        root_mean_square = (mean_square / correction).sqrt_().add_(self.epsilon)
+        rows.addcmul_(gradients, negated_rate / root_mean_square)
         self.table.index_copy_(0, ids, rows)
-        self.rows.index_copy_(0, ids, state)
+        self.row_states.index_copy_(0, ids, new_states)

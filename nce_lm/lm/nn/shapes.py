@@ -1,35 +1,51 @@
-"""The sizes of each network, and how a model starts. The plan and the core need no torch."""
+"""The sizes of each network, and the values that a new model starts with.
+
+They are kept apart from the networks because the plan and the C++ trainer need them without torch.
+"""
 
 from typing import NamedTuple
 
 from nce_lm.config.schema import ModelConfig
 
-INITIAL_BOUND = 0.05 * 3**0.5  # of the numbers in a word's vector
+# Word vectors start uniform within ± this, which gives them a standard deviation of 0.05.
+INITIAL_BOUND = 0.05 * 3**0.5
+# The gate's hidden units.
 GATE_WIDTH = 32
-FIRST_PREFERENCE = 1.5  # of the gate for the softmax, whose share starts at about a half
+# The gate's first logit for the softmax. The other components start at 0, so the softmax begins
+# with about half of the weight.
+FIRST_PREFERENCE = 1.5
 # The logit of a component that has no words: low enough that its gate weight is exactly zero.
 MASKED_LOGIT = -1e4
 
 
 class Shape(NamedTuple):
-    squares: tuple[
-        int, int, int
-    ]  # its weights in units of dim²: for each layer, word back, and once
-    layers: int = 1
-    span: int | None = None
-    learning_rate: float = 1.0  # a factor on the plan's, which suits the LSTM
+    """What the plan needs to know of an architecture. Sizes count matrices of [dim, dim]."""
+
+    matrices_per_layer: int = 0
+    matrices_per_span_word: int = 0
+    other_matrices: int = 0
+    layers: int = 1  # the default of `model.layers`
+    span: int | None = None  # the default of `model.span`, or None if it does not apply
+    learning_rate: float = 1.0  # a factor on the plan's rate, which is tuned for the LSTM
 
 
 SHAPES = {
-    "lstm": Shape((8, 0, 2)),
-    "gru": Shape((6, 0, 2)),
-    "transformer": Shape((8, 0, 1), layers=2, span=64, learning_rate=0.5),
-    "log-bilinear": Shape((0, 1, 0), span=5),
+    "lstm": Shape(matrices_per_layer=8, other_matrices=2),
+    "gru": Shape(matrices_per_layer=6, other_matrices=2),
+    "transformer": Shape(
+        matrices_per_layer=8, other_matrices=1, layers=2, span=64, learning_rate=0.5
+    ),
+    "log-bilinear": Shape(matrices_per_span_word=1, span=5),
 }
 
 
 def network_weights(config: ModelConfig) -> int:
-    """In its matrices."""
+    """Return the number of weights in the network's matrices, without the tables and the gate."""
     assert config.dim and config.layers
-    per_layer, per_word, once = SHAPES[config.arch].squares
-    return (per_layer * config.layers + per_word * (config.span or 0) + once) * config.dim**2
+    shape = SHAPES[config.arch]
+    num_matrices = (
+        shape.matrices_per_layer * config.layers
+        + shape.matrices_per_span_word * (config.span or 0)
+        + shape.other_matrices
+    )
+    return num_matrices * config.dim**2

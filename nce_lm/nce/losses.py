@@ -1,0 +1,186 @@
+"""The three losses that contrast a target word with noise words.
+
+The notation, for one target:
+
+    y          the target
+    n_1 … n_k  the noise words, drawn from q
+    s(w)       the model's score of w, which is an unnormalised log-probability
+    Δ(w)       s(w) - ln(k · q(w)): the logit that w is data and not noise
+
+The losses, where the sums are over the noise words:
+
+    binary           softplus(-Δ(y)) + Σ softplus(Δ(n_j))
+    ranking          -Δ(y) + ln(exp Δ(y) + Σ exp Δ(n_j))
+    sampled-softmax  -s(y) + ln Ẑ
+
+    Ẑ = exp s(y) + Σ exp Δ(n_j), over the n_j ≠ y
+
+Two things generalise the sums. A *column* of noise may stand for several draws of the same word, or
+for none, and is then weighted by that count. And `binary` may have a noise ratio r other than k:
+then Δ(w) = s(w) - ln(r · q(w)), and each draw is weighted by r / k.
+
+To add a loss, write a function of a `Contrast`, list it in `LOSSES`, and add its name to
+`ObjectiveConfig.name` in `config/schema.py`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from nce_lm.base.workers import cached_property
+
+# Both keep the arithmetic finite for a target whose columns all have a count of zero. Such a target
+# has no noise, and its loss comes out as zero.
+_MIN_PEAK_LOGIT = -1e30
+_MIN_NOISE_RATIO = 1e-20
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Some targets beside their noise, in the terms that the losses are written in."""
+
+    target_scores: Tensor  # [...]: s(y)
+    target_logits: Tensor  # [...]: Δ(y)
+    noise_logits: Tensor  # [..., columns]: Δ(n_j), or -∞ for a column whose weight is zero
+    column_weights: Tensor | None  # [..., columns], which sum to k or r. None means 1 each
+    # Returns where n_j = y, as [..., columns]. It is a function because only Ẑ needs the answer.
+    find_hits: Callable[[], Tensor | None]
+
+    @cached_property
+    def log_z(self) -> Tensor:
+        """ln Ẑ, in which the target counts exactly once and the noise stands for the others."""
+        return self.target_scores + self.cross_entropy(self.target_scores, self.find_hits())
+
+    def sum_over_noise(self, terms: Tensor) -> Tensor:
+        """Return the weighted sum of [..., columns] terms over their columns."""
+        if self.column_weights is None:
+            return terms.sum(-1)
+        if self.column_weights.dim() == 1:
+            return terms @ self.column_weights
+        return (terms * self.column_weights).sum(-1)
+
+    def cross_entropy(self, true_logits: Tensor, is_excluded: Tensor | None = None) -> Tensor:
+        """Return the cross-entropy of a softmax over one true class and the noise words.
+
+        With t the true class's logit, and the sums over the columns that are not excluded:
+
+            -t + ln(exp t + Σ exp Δ(n_j))  =  softplus(ln Σ exp Δ(n_j) - t)
+        """
+        exponentials, peak = self._shifted_exponentials
+        if is_excluded is not None:
+            exponentials = exponentials.masked_fill(is_excluded, 0)
+        noise_sum = self.sum_over_noise(exponentials)
+        tiny = torch.finfo(noise_sum.dtype).tiny  # keeps the gradient finite at a sum of zero
+        log_noise_odds = (noise_sum + tiny).log() + peak - true_logits
+        if is_excluded is not None:
+            # If every column is excluded, `tiny` times a huge peak must not pass for noise.
+            log_noise_odds = log_noise_odds.masked_fill(noise_sum == 0, -torch.inf)
+        return softplus(log_noise_odds)
+
+    @cached_property
+    def _shifted_exponentials(self) -> tuple[Tensor, Tensor]:
+        """exp(Δ(n_j) - peak), which cannot overflow, and the peak: each target's largest Δ(n_j).
+
+        This is faster than `logsumexp`, whose backward pass computes the exponentials again. The
+        loss and Ẑ also share the result.
+        """
+        peak = self.noise_logits.detach().amax(-1).clamp_(min=_MIN_PEAK_LOGIT)
+        return (self.noise_logits - peak.unsqueeze(-1)).exp_(), peak
+
+
+def binary(contrast: Contrast) -> Tensor:
+    """Classify each word by itself, as data or as noise (Gutmann and Hyvärinen).
+
+        -ln sigmoid(Δ(y)) - Σ ln(1 - sigmoid(Δ(n_j)))  =  softplus(-Δ(y)) + Σ softplus(Δ(n_j))
+
+    At the optimum exp s(w) is the true probability, so this drives Z towards 1.
+    """
+    target_loss = softplus(-contrast.target_logits)
+    return target_loss + contrast.sum_over_noise(softplus(contrast.noise_logits))
+
+
+def ranking(contrast: Contrast) -> Tensor:
+    """Pick the target out from among the noise words (Ma and Collins).
+
+        -Δ(y) + ln(exp Δ(y) + Σ exp Δ(n_j))
+
+    Adding a constant to every score changes nothing, so this leaves Z free. A noise word that
+    equals the target stays in the sum, since removing it would bias the estimate.
+    """
+    return contrast.cross_entropy(contrast.target_logits)
+
+
+def sampled_softmax(contrast: Contrast) -> Tensor:
+    """Maximise the likelihood, with Z estimated by importance sampling.
+
+        -s(y) + ln(exp s(y) + Σ exp Δ(n_j)), over the n_j ≠ y
+
+    Ẑ is unbiased but ln Ẑ is not, so the optimum is wrong at any finite k.
+    """
+    return contrast.cross_entropy(contrast.target_scores, is_excluded=contrast.find_hits())
+
+
+# The keys are the values of the setting `objective.name`, apart from "softmax", which has no noise.
+LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
+    "binary": binary,
+    "ranking": ranking,
+    "sampled-softmax": sampled_softmax,
+}
+
+
+def build_contrast(
+    *,
+    target_scores: Tensor,
+    noise_scores: Tensor,
+    target_log_q: Tensor,
+    noise_log_q: Tensor,
+    counts: Tensor | None,
+    find_hits: Callable[[], Tensor | None],
+    noise_ratio: float | None,
+) -> Contrast:
+    """Turn scores into the logits Δ = s - ln(r · q), in the precision of `target_scores`.
+
+    The arguments have the meanings and shapes of those of `nce_loss`. r is `noise_ratio` or, without
+    that, the number of draws k, which may differ from target to target if `counts` does.
+    """
+    dtype = target_scores.dtype
+    num_columns = noise_scores.shape[-1]
+    if counts is None and noise_ratio is None:
+        weights = None
+        target_shift = target_log_q + math.log(num_columns)
+        noise_shift = noise_log_q + math.log(num_columns)
+    else:
+        if counts is None:
+            weights = target_scores.new_ones(num_columns)
+        else:
+            weights = counts.to(dtype).expand(*counts.shape[:-1], num_columns)
+        ratio = weights.sum(-1, keepdim=True).clamp(min=_MIN_NOISE_RATIO)  # k
+        if noise_ratio is not None:
+            weights = weights * (noise_ratio / ratio)
+            ratio = ratio.new_full((1,), noise_ratio)
+        target_shift = target_log_q + ratio.log().squeeze(-1)
+        # An unused column gets Δ = -∞, so that its score cannot become the peak and swamp the rest.
+        noise_shift = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)
+    return Contrast(
+        target_scores=target_scores,
+        target_logits=target_scores - target_shift,
+        noise_logits=(noise_scores - noise_shift).to(dtype),
+        column_weights=weights,
+        find_hits=find_hits,
+    )
+
+
+def compute_losses(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor:
+    """Return each target's loss under the named objective, plus log_z_penalty · (ln Ẑ)²."""
+    logits = contrast.noise_logits
+    device_type = "cpu" if logits.is_meta else logits.device.type  # "meta" has no autocast
+    # Autocast would round the sum over the columns, which is a matrix product.
+    with torch.autocast(device_type, enabled=False):
+        losses = LOSSES[objective](contrast)
+        if log_z_penalty:
+            losses = losses + log_z_penalty * contrast.log_z.square()
+        return losses
