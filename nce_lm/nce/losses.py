@@ -144,8 +144,8 @@ def build_contrast(
 ) -> Contrast:
     """Turn scores into the logits Δ = s - ln(r · q), in the precision of `target_scores`.
 
-    The arguments have the meanings and shapes of those of `nce_loss`. r is `noise_ratio` or, without
-    that, the number of draws k, which may differ from target to target if `counts` does.
+    The arguments have the meanings and shapes of those of `nce_loss`. r is `noise_ratio`, or else
+    the number of draws k, which may differ from target to target if `counts` does.
     """
     dtype = target_scores.dtype
     num_columns = noise_scores.shape[-1]

@@ -25,10 +25,10 @@ each_shape = pytest.mark.parametrize(("size", "order"), SHAPES)
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a short text crosses every kind of boundary."""
-    for name, value in {"_STRETCH": 64, "_DEALT_AT_ONCE": 90, "_PART": 8}.items():
+    for name, value in {"_MAX_BLOCK_TOKENS": 64, "_CHUNK_TOKENS": 90, "_BUCKET_TOKENS": 8}.items():
         monkeypatch.setattr(counting, name, value)
-    monkeypatch.setattr(trie, "_LISTED_AT_ONCE", 37)
-    monkeypatch.setattr(migrations, "_LISTED_AT_ONCE", 37)
+    monkeypatch.setattr(trie, "_NGRAMS_PER_CHUNK", 37)
+    monkeypatch.setattr(migrations, "_TOKENS_PER_CHUNK", 37)
 
 
 def random_ids(size, seed, tokens=400):

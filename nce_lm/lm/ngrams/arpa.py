@@ -1,47 +1,85 @@
-"""A back-off model as the text of an ARPA file."""
+"""Writes a back-off model as the text of an ARPA file.
+
+After a header, the file has a section for each length of n-gram, with lines of
+
+    log₁₀ p(w | h)    the n-gram's words    log₁₀ of its back-off weight, which may be left out
+
+The model has one id for both <s> and </s>. The file has two words, so <s> is given the id V here.
+"""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles
 from nce_lm.io.clean import START
-from nce_lm.lm.ngrams.backoff import Backoff
+from nce_lm.lm.ngrams.backoff import Backoff, Rows
 
-_NEVER = -99.0  # the logarithm of <s>
-_ROWS_AT_ONCE = 1 << 17
+# How ARPA files write the logarithm of zero, which is the probability of <s>.
+_LOG_ZERO = -99.0
+# The core writes no back-off weight where it is given this.
+_OMITTED = np.nan
+# How many lines are formatted at a time, which bounds the memory.
+_LINES_PER_CHUNK = 1 << 17
 
 
 def arpa_text(model: Backoff, words: Sequence[str]) -> Iterator[bytes]:
-    """Every unigram gets a back-off weight, since pyctcdecode passes over one that has none."""
-    listing, words = model.listing, [*words, START]
-    spellings = " ".join([*words, ""]).encode()
-    starts = np.append(0, np.flatnonzero(np.frombuffer(spellings, np.uint8) == ord(" ")) + 1)
+    """Yield the file in chunks. `words` has the spelling of each id."""
+    index = model.listing
+    formatter = _LineFormatter([*words, START])
+    start_id = index.size
 
-    def lines(rows: NDArray[np.integer], figures: Doubles) -> bytes:
-        log_probs, weights = figures
-        return core.arpa_rows(
-            rows.astype(np.int32), log_probs, weights, spellings, starts
-        ).tobytes()
-
-    sizes = [len(keys) + (not level) for level, keys in enumerate(listing.keys)]
-    yield b"\\data\\\n" + b"".join(b"ngram %d=%d\n" % x for x in enumerate(sizes, 1))
-    for level, keys in enumerate(listing.keys):
+    yield _format_header(model)
+    for level in range(index.order):
         yield b"\n\\%d-grams:\n" % (level + 1)
-        weights = np.full(len(keys), np.nan)
-        if level + 1 < listing.order:
-            weights = np.log10(model.weights[level])
-            weights[(weights == 0) & (level > 0)] = np.nan
-        figures = np.array([np.log10(model.chances[level]).clip(_NEVER, 0), weights])
-        if not level:  # the weight is that of <s>, and the probability that of </s>
-            start, weight = np.full((1, 1), listing.size, np.int32), figures[1, listing.end_id]
-            yield lines(start, np.array([[_NEVER], [weight]]))
-            figures[1, listing.end_id] *= 0
-        for first in range(0, len(keys), _ROWS_AT_ONCE):
-            places = np.arange(first, min(first + _ROWS_AT_ONCE, len(keys)))
-            rows = listing.rows(level, places)
-            rows[0, (rows[0] == listing.end_id) & (level > 0)] = listing.size
-            yield lines(rows, figures.take(places, 1))
+        log_probs = np.log10(model.chances[level]).clip(_LOG_ZERO, 0)
+        log_backoffs = _log_backoff_weights(model, level)
+        if level == 0:
+            # The shared id's back-off weight belongs to <s>, and its probability to </s>.
+            start_backoff = log_backoffs[[index.end_id]]
+            yield formatter.format(np.array([[start_id]]), np.array([_LOG_ZERO]), start_backoff)
+            log_backoffs[index.end_id] *= 0  # multiplied, so that an omitted weight stays omitted
+
+        for start in range(0, len(log_probs), _LINES_PER_CHUNK):
+            indices = np.arange(start, min(start + _LINES_PER_CHUNK, len(log_probs)))
+            rows = index.rows(level, indices)
+            if level > 0:
+                rows[0, rows[0] == index.end_id] = start_id
+            yield formatter.format(rows, log_probs[indices], log_backoffs[indices])
     yield b"\n\\end\\\n"
+
+
+def _format_header(model: Backoff) -> bytes:
+    level_sizes = [len(keys) for keys in model.listing.keys]
+    level_sizes[0] += 1  # for <s>
+    lines = [b"ngram %d=%d\n" % (length, size) for length, size in enumerate(level_sizes, 1)]
+    return b"\\data\\\n" + b"".join(lines)
+
+
+def _log_backoff_weights(model: Backoff, level: int) -> Doubles:
+    """Return the last column of a level's lines.
+
+    The longest n-grams have no back-off weights. Elsewhere a weight of 1 is omitted to save space,
+    except for single words, because pyctcdecode passes over a word that has none.
+    """
+    if level == model.listing.order - 1:
+        return np.full(len(model.chances[level]), _OMITTED)
+    log_weights: Doubles = np.log10(model.backoff_weights[level])
+    if level > 0:
+        log_weights[log_weights == 0] = _OMITTED
+    return log_weights
+
+
+class _LineFormatter:
+    """Has the core format lines. It takes all the spellings as one string, each with a space."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._spellings = (" ".join(words) + " ").encode()
+        spaces = np.flatnonzero(np.frombuffer(self._spellings, np.uint8) == ord(" "))
+        self._offsets = np.append(0, spaces + 1)
+
+    def format(self, rows: Rows, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
+        ngrams = rows.astype(np.int32)
+        text = core.arpa_rows(ngrams, log_probs, log_backoffs, self._spellings, self._offsets)
+        return text.tobytes()

@@ -1,7 +1,14 @@
-"""Back-off n-gram models in memory.
+"""A back-off n-gram model in memory, which is what an ARPA file describes.
 
-p(w | h) is listed for some n-grams. For any other it is the weight of h, times p(w | h without its
-first word). One id is `<s>` at the start of an n-gram and `</s>` at its end.
+The model lists some n-grams with their probabilities. With h' for h without its first word:
+
+    p(w | h) = the listed probability    if (h, w) is listed
+             = backoff(h) · p(w | h')    if not
+
+backoff(h) makes the probabilities after h sum to one. It is 1 if h itself is not listed.
+
+`NgramIndex` says which n-grams are listed. Anything that is known of them, such as their counts or
+probabilities, is a list with an array for each level, in the order of that index.
 """
 
 from collections.abc import Sequence
@@ -14,34 +21,51 @@ from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.workers import cached_property
 from nce_lm.lm.ngrams.counts import NONE
 
-Rows = NDArray[np.integer]  # [length, n-grams]
+# The words of some n-grams that all have the same length, as [length, n-grams].
+Rows = NDArray[np.integer]
 
-_LEAST_REST = 1e-9  # of a context's probability, for the words that it does not list
+# A context leaves at least this probability to its unlisted words, so that rounding cannot make a
+# back-off weight zero or infinite.
+_MIN_UNLISTED_MASS = 1e-9
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Which n-grams there are. Level k has those of k + 1 words, and level 0 has every word.
+    """A set of n-grams, which gives each one an *index* within its level.
 
-    A key is the place of the n-gram's context in the level before, times V, plus its last word.
+    Level k has the n-grams of k + 1 words, and level 0 has every word, at its id. The set always
+    includes each n-gram's context and its suffix. An n-gram is stored as one number:
+
+        key = (the index of its context in the level before) · V + its last word
+
+    The keys are sorted, and an n-gram's index is the position of its key.
     """
 
-    keys: list[Integers]  # rising
+    keys: list[Integers]  # for each level
     end_id: int
 
     @classmethod
-    def of(cls, size: int, end_id: int, rows: Sequence[Sequence[Rows]]) -> "Listing":
-        """`rows` has arrays for each length from 2, with every prefix. Suffixes are added."""
-        listing = cls([np.arange(size)], end_id)
-        for parts in rows:
-            keys = [listing.find(x[:-1]) * size + x[-1] for x in parts]
-            listing = cls([*listing.keys, _distinct(np.concatenate(keys))], end_id)
-        levels = range(1, listing.order)
-        orphans = [listing.rows(x, np.flatnonzero(listing.suffixes[x] == NONE)) for x in levels]
-        if not any(x.size for x in orphans):
-            return listing
-        more = [[*rows[k - 1], *(x[-k - 1 :] for x in orphans[k:])] for k in levels]
-        return cls.of(size, end_id, more)
+    def of(cls, vocabulary_size: int, end_id: int, ngrams: Sequence[Sequence[Rows]]) -> "Listing":
+        """Index every word, the given n-grams, and any suffixes of theirs that are missing.
+
+        `ngrams` has a list of arrays for bigrams, then one for trigrams, and so on. They may repeat
+        each other, and must include every n-gram's context.
+        """
+        index = cls([np.arange(vocabulary_size)], end_id)
+        for arrays in ngrams:
+            keys = [index.find(rows[:-1]) * vocabulary_size + rows[-1] for rows in arrays]
+            index = cls([*index.keys, _sorted_distinct(np.concatenate(keys))], end_id)
+
+        # An orphan is an n-gram whose suffix is missing. Add all its suffixes, and start again.
+        completed = [list(arrays) for arrays in ngrams]
+        has_orphans = False
+        for level in range(2, index.order):
+            orphans = index.rows(level, np.flatnonzero(index.suffixes[level] == NONE))
+            if orphans.size:
+                has_orphans = True
+                for suffix_length in range(2, level + 1):
+                    completed[suffix_length - 2].append(orphans[-suffix_length:])
+        return cls.of(vocabulary_size, end_id, completed) if has_orphans else index
 
     @property
     def order(self) -> int:
@@ -49,118 +73,174 @@ class Listing:
 
     @property
     def size(self) -> int:
+        """V, the number of words."""
         return len(self.keys[0])
 
     @property
     def ngrams(self) -> int:
-        """Of two words or more."""
-        return sum(map(len, self.keys[1:]))
+        """The number of n-grams of two words or more."""
+        return sum(len(keys) for keys in self.keys[1:])
 
     def contexts(self, level: int) -> Integers:
+        """Return the index of each n-gram's context, in the level before."""
         return self.keys[level] // self.size
 
     def words(self, level: int) -> Integers:
+        """Return each n-gram's last word."""
         return self.keys[level] % self.size
-
-    def rows(self, level: int, places: Integers | None = None) -> Rows:
-        """The words of those n-grams, or of all."""
-        places = np.arange(len(self.keys[level])) if places is None else places
-        rows = np.empty((level + 1, len(places)), np.int32)
-        for at in range(level, -1, -1):
-            places, rows[at] = np.divmod(self.keys[at][places], self.size)
-        return rows
-
-    def find(self, rows: Rows) -> Integers:
-        """Their places, or NONE."""
-        places: Integers = rows[0].astype(np.int64)
-        for level, words in enumerate(rows[1:], 1):
-            places = self.extend(level, places, words)
-        return places
-
-    def extend(self, level: int, contexts: Integers, words: NDArray[np.integer]) -> Integers:
-        keys, wanted = self.keys[level], np.where(words < 0, NONE, contexts * self.size + words)
-        if not len(keys):
-            return np.full(len(wanted), NONE)
-        places = keys.searchsorted(wanted).clip(max=len(keys) - 1)
-        return np.where(keys[places] == wanted, places, NONE)
 
     @cached_property
     def suffixes(self) -> list[Integers]:
-        """The place of each n-gram without its first word."""
+        """For each level, the index of each n-gram's suffix, in the level before.
+
+        A single word's suffix is the empty n-gram, which is given the index 0.
+        """
         suffixes = [np.zeros(self.size, np.int64)]
         for level in range(1, self.order):
-            shorter = suffixes[-1][self.contexts(level)]
-            suffixes.append(self.extend(level - 1, shorter, self.words(level)))
+            # The suffix of (h, w) is the suffix of h, followed by w.
+            context_suffixes = suffixes[-1][self.contexts(level)]
+            suffixes.append(self.find_extensions(level - 1, context_suffixes, self.words(level)))
         return suffixes
 
-    def only(self, kept: list[Booleans]) -> "Listing":
-        """Those must include every word, and each one's prefix and suffix."""
-        keys = self.keys[:1]
+    def rows(self, level: int, indices: Integers | None = None) -> Rows:
+        """Return the words of those n-grams of a level, or of all of them."""
+        if indices is None:
+            indices = np.arange(len(self.keys[level]))
+        rows = np.empty((level + 1, len(indices)), np.int32)
+        for position in range(level, -1, -1):
+            indices, rows[position] = np.divmod(self.keys[position][indices], self.size)
+        return rows
+
+    def find(self, rows: Rows) -> Integers:
+        """Return the index of each n-gram in its level, or NONE if it is not listed."""
+        indices: Integers = rows[0].astype(np.int64)
+        for level, words in enumerate(rows[1:], 1):
+            indices = self.find_extensions(level, indices, words)
+        return indices
+
+    def find_extensions(
+        self, level: int, contexts: Integers, words: NDArray[np.integer]
+    ) -> Integers:
+        """Return the index in `level` of each context followed by its word, or NONE.
+
+        `contexts` has indices in the level before. A context or a word may itself be NONE.
+        """
+        keys = self.keys[level]
+        # A context of NONE gives a negative key, which matches nothing.
+        wanted_keys = np.where(words < 0, NONE, contexts * self.size + words)
+        if len(keys) == 0:
+            return np.full(len(wanted_keys), NONE)
+        indices = keys.searchsorted(wanted_keys).clip(max=len(keys) - 1)
+        return np.where(keys[indices] == wanted_keys, indices, NONE)
+
+    def subset(self, is_kept: list[Booleans]) -> "Listing":
+        """Return an index of the kept n-grams, given a mask for each level.
+
+        Every single word must be kept, and so must each kept n-gram's context and suffix.
+        """
+        keys = [self.keys[0]]
         for level in range(1, self.order):
-            contexts, words = np.divmod(self.keys[level][kept[level]], self.size)
-            keys.append((kept[level - 1].cumsum() - 1)[contexts] * self.size + words)
+            contexts, words = np.divmod(self.keys[level][is_kept[level]], self.size)
+            new_context_indices = is_kept[level - 1].cumsum() - 1
+            keys.append(new_context_indices[contexts] * self.size + words)
         return Listing(keys, self.end_id)
 
     def sums(self, level: int, values: NDArray[np.number] | Booleans) -> Doubles:
-        """Of a level's values, for each context."""
-        return np.bincount(self.contexts(level), values, len(self.keys[level - 1])).astype(float)
+        """Sum a level's values by context. The result has one sum for each n-gram of level - 1."""
+        num_contexts = len(self.keys[level - 1])
+        return np.bincount(self.contexts(level), values, num_contexts).astype(float)
 
 
 @dataclass(frozen=True)
 class Backoff:
+    """A back-off model. Its back-off weights follow from its probabilities."""
+
     listing: Listing
-    chances: list[Doubles]  # of each n-gram's last word, after the others
+    chances: list[Doubles]  # for each level, p(w | h) of each listed n-gram (h, w)
 
     @cached_property
-    def weights(self) -> list[Doubles]:
-        """Of each n-gram as a context: those with which all words sum to one."""
-        return [np.divide(*self._rests(level)) for level in range(1, self.listing.order)]
+    def backoff_weights(self) -> list[Doubles]:
+        """For each level but the last, the back-off weight of each n-gram as a context h.
+
+        backoff(h) = (1 - Σ p(w | h)) / (1 - Σ p(w | h')), summed over the w listed after h
+        """
+        weights = []
+        for level in range(1, self.listing.order):
+            unlisted_mass, lower_unlisted_mass = self._unlisted_masses(level)
+            weights.append(unlisted_mass / lower_unlisted_mass)
+        return weights
 
     def chances_of(self, rows: Rows) -> Doubles:
-        """Of any n-grams. NONE may stand before the start of a line."""
-        listing = self.listing
-        chances: Doubles = np.take(self.chances[0], rows[-1])
-        for level in range(1, min(len(rows), listing.order)):
-            contexts = listing.find(rows[-level - 1 : -1])
-            places = listing.extend(level, contexts, rows[-1])
-            chances[contexts >= 0] *= self.weights[level - 1][contexts[contexts >= 0]]
-            chances[places >= 0] = self.chances[level][places[places >= 0]]
-        return chances
+        """Return p(w | h) for any n-grams (h, w). NONE may pad the front of a short context."""
+        index = self.listing
+        words = rows[-1]
+        # Start with p(w), and take in one more word of the context at each level.
+        probabilities: Doubles = np.take(self.chances[0], words)
+        for level in range(1, min(len(rows), index.order)):
+            contexts = index.find(rows[-level - 1 : -1])
+            ngrams = index.find_extensions(level, contexts, words)
+            has_context = contexts != NONE
+            is_listed = ngrams != NONE
+            probabilities[has_context] *= self.backoff_weights[level - 1][contexts[has_context]]
+            probabilities[is_listed] = self.chances[level][ngrams[is_listed]]
+        return probabilities
 
     def perplexity(self, rows: Rows) -> float:
+        """Return the perplexity of a text, given the n-gram that ends at each of its tokens."""
         return float(np.exp(-np.log(self.chances_of(rows)).mean()))
 
     def worths(self, unigram: Doubles) -> list[Doubles]:
-        """The likelihood that each n-gram's loss would cost (Stolcke's criterion), given the words'
-        frequencies. None is worth less than a longer one that needs it.
+        """Return, for each level, the log-likelihood per token that dropping an n-gram costs.
+
+        This is Stolcke's criterion. Without (h, w), the word w backs off, and h gets a new back-off
+        weight b in place of its old one. With m(h) for the mass of the words not listed after h:
+
+            cost = P(h) · (p(w | h) · ln(p(w | h) / (b · p(w | h'))) + m(h) · ln(backoff(h) / b))
+
+        P(h) comes from the chain rule, starting with the `unigram` frequency of its first word.
+
+        A single word's cost is infinite. No n-gram costs less than a longer one that needs it as a
+        context or a suffix, so the n-grams above any threshold make a valid model.
         """
-        listing, shares, worths = self.listing, unigram, [np.full(len(unigram), np.inf)]
-        for level in range(1, listing.order):
-            contexts, own = listing.contexts(level), self.chances[level]
-            shorter = self.chances[level - 1][listing.suffixes[level]]
-            rest, shorter_rest = (x[contexts] for x in self._rests(level))
-            weight = (rest + own) / (shorter_rest + shorter)
-            loss = own * np.log(own / shorter / weight)
-            loss += rest * np.log(rest / shorter_rest / weight)
-            worths.append(shares[contexts] * loss)
-            shares = shares[contexts] * own
-        for level in range(listing.order - 1, 0, -1):
-            for needed in (listing.contexts(level), listing.suffixes[level]):
-                np.maximum.at(worths[level - 1], needed, worths[level])
-        return worths
+        index = self.listing
+        costs = [np.full(len(unigram), np.inf)]
+        joint_probs = unigram  # P of each n-gram in the level before
+        for level in range(1, index.order):
+            contexts = index.contexts(level)
+            probs = self.chances[level]
+            lower_probs = self._lower_order_probs(level)
+            unlisted, lower_unlisted = (mass[contexts] for mass in self._unlisted_masses(level))
+            new_backoff = (unlisted + probs) / (lower_unlisted + lower_probs)
+            divergence = probs * np.log(probs / lower_probs / new_backoff)
+            divergence += unlisted * np.log(unlisted / lower_unlisted / new_backoff)
+            costs.append(joint_probs[contexts] * divergence)
+            joint_probs = joint_probs[contexts] * probs
 
-    def only(self, kept: list[Booleans]) -> "Backoff":
-        chances = [x[is_kept] for x, is_kept in zip(self.chances, kept, strict=True)]
-        return Backoff(self.listing.only(kept), chances)
+        for level in range(index.order - 1, 0, -1):
+            np.maximum.at(costs[level - 1], index.contexts(level), costs[level])
+            np.maximum.at(costs[level - 1], index.suffixes[level], costs[level])
+        return costs
 
-    def _rests(self, level: int) -> tuple[Doubles, Doubles]:
-        """What each context leaves to the words that it does not list, and what its suffix does."""
-        shorter = self.chances[level - 1][self.listing.suffixes[level]]
-        own, other = (1 - self.listing.sums(level, x) for x in (self.chances[level], shorter))
-        return own.clip(min=_LEAST_REST), other.clip(min=_LEAST_REST)
+    def only(self, is_kept: list[Booleans]) -> "Backoff":
+        """Return the model with only the kept n-grams. `NgramIndex.subset` has the conditions."""
+        probabilities = [probs[mask] for probs, mask in zip(self.chances, is_kept, strict=True)]
+        return Backoff(self.listing.subset(is_kept), probabilities)
+
+    def _lower_order_probs(self, level: int) -> Doubles:
+        """Return p(w | h') for each n-gram (h, w) of the level."""
+        return self.chances[level - 1][self.listing.suffixes[level]]
+
+    def _unlisted_masses(self, level: int) -> tuple[Doubles, Doubles]:
+        """For each context h of the level, return the mass of the words not listed after h.
+
+        The first array has it under p(· | h), and the second under p(· | h').
+        """
+        mass = 1 - self.listing.sums(level, self.chances[level])
+        lower_mass = 1 - self.listing.sums(level, self._lower_order_probs(level))
+        return mass.clip(min=_MIN_UNLISTED_MASS), lower_mass.clip(min=_MIN_UNLISTED_MASS)
 
 
-def _distinct(keys: Integers) -> Integers:
-    """A stable sort is quick on the runs that they come in."""
+def _sorted_distinct(keys: Integers) -> Integers:
+    """Do what `np.unique` does, but by a stable sort, which is fast on runs of sorted keys."""
     keys = np.sort(keys, kind="stable")
     return keys[np.diff(keys, prepend=-1) > 0]

@@ -1,4 +1,12 @@
-"""Blends discounted counts with the network's probabilities, as held-out text likes best."""
+"""Makes a back-off model from discounted counts, and blends in what the network knows.
+
+For each listed n-gram (h, w), with h' for h without its first word:
+
+    p(w | h) = a · discounted(h, w) + leftover(h) · (m · network(w | h) + (1 - m) · p(w | h'))
+
+leftover(h) is whatever the first term leaves of h's probability. With a = 1 and m = 0 this is plain
+interpolated Kneser-Ney. Better values of a and m are fitted to held-out text.
+"""
 
 from dataclasses import dataclass
 from itertools import product
@@ -6,72 +14,111 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.base.arrays import Doubles
+from nce_lm.base.arrays import Booleans, Doubles
 from nce_lm.lm.ngrams.backoff import Backoff, Listing, Rows
 from nce_lm.lm.ngrams.kneser_ney import Discounted, Tallies
 
-_STEPS = 0.2, 0.1
-
 
 class Blend(NamedTuple):
-    """For bigrams, and then for longer n-grams."""
+    """The m and a of the formula above, each from 0 to 1. The defaults give plain Kneser-Ney."""
 
-    # How much of what a context has to spare goes by the network, and not by the shorter context.
-    shares: tuple[float, float] = (0, 0)
-    scales: tuple[float, float] = (1, 1)  # on the discounted counts
+    bigram_network_weight: float = 0  # m for bigrams
+    longer_network_weight: float = 0  # m for longer n-grams
+    bigram_count_scale: float = 1  # a for bigrams
+    longer_count_scale: float = 1  # a for longer n-grams
+
+
+# Where the search for the best blend starts, and its steps. They were chosen by judgement.
+_FIRST_BLEND = Blend(0.6, 0.4, 0.8, 0.8)
+_SEARCH_STEPS = 0.2, 0.1
+# A step that rounding takes this little beyond 0 or 1 is still tried, at that limit.
+_ROUNDING_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
 class SoftTargets:
-    """What the counts and the network each say of the same n-grams."""
+    """What the counts and the network each say of the same n-grams, ready to be blended."""
 
-    listing: Listing
-    counted: list[Discounted]
-    taught: list[Doubles] | None = None
+    index: Listing
+    discounted: list[Discounted]  # for each level
+    network_probs: list[Doubles] | None = None  # for each level, network(w | h). Level 0 is unused
 
     @classmethod
-    def of(cls, tallies: Tallies, taught: list[Doubles] | None = None) -> "SoftTargets":
-        return cls(tallies.listing, [*map(tallies.discounted, range(len(tallies.counts)))], taught)
+    def of(cls, counts: Tallies, network_probs: list[Doubles] | None = None) -> "SoftTargets":
+        discounted = [counts.discounted(level) for level in range(counts.listing.order)]
+        return cls(counts.listing, discounted, network_probs)
 
     def blended(self, blend: Blend) -> Backoff:
-        listing, words = self.listing, self.counted[0]
-        chances = [words.own + words.spare / listing.size]
-        for level, (own, spare) in enumerate(self.counted[1:], 1):
-            share, scale = (pair[level > 1] for pair in blend)
-            others = chances[-1][listing.suffixes[level]]
-            if self.taught:
-                others += share * (self.taught[level] - others)
-            chances.append(
-                scale * own + (1 - scale * (1 - spare))[listing.contexts(level)] * others
+        """Return the model that the blend gives. Single words back off to 1 / V."""
+        index = self.index
+        unigrams = self.discounted[0]
+        probabilities = [unigrams.probabilities + unigrams.spare / index.size]
+        for level in range(1, index.order):
+            if level == 1:
+                network_weight, count_scale = blend.bigram_network_weight, blend.bigram_count_scale
+            else:
+                network_weight, count_scale = blend.longer_network_weight, blend.longer_count_scale
+            fallback_probs = probabilities[-1][index.suffixes[level]]  # p(w | h')
+            if self.network_probs:
+                fallback_probs += network_weight * (self.network_probs[level] - fallback_probs)
+
+            discounted = self.discounted[level]
+            leftover = 1 - count_scale * (1 - discounted.spare)
+            probabilities.append(
+                count_scale * discounted.probabilities
+                + leftover[index.contexts(level)] * fallback_probs
             )
-        return Backoff(listing, chances)
+        return Backoff(index, probabilities)
 
-    def fitted(self, rows: Rows) -> Blend:
-        """To those n-grams of a text. Only their contexts are worked out."""
-        assert self.taught
-        listing, kept = self.listing, [np.ones(self.listing.size, bool)]
-        for level in range(1, listing.order):
-            is_used = np.zeros(len(listing.keys[level - 1]) + 1, bool)
-            is_used[listing.find(rows[-level - 1 : -1])] = True
-            kept.append((is_used[:-1] & kept[-1])[listing.contexts(level)])
-        contexts = [np.ones(1, bool), *kept]
-        part = SoftTargets(
-            listing.only(kept),
-            [
-                Discounted(x.own[a], x.spare[b])
-                for x, a, b in zip(self.counted, kept, contexts, strict=False)
-            ],
-            [x[is_kept] for x, is_kept in zip(self.taught, kept, strict=True)],
-        )
+    def fitted(self, held_out: Rows) -> Blend:
+        """Return the blend that gives the lowest perplexity to the n-grams of a held-out text.
 
-        def loss(numbers: Doubles) -> float:
-            return part.blended(Blend(*map(tuple, numbers.reshape(2, 2)))).perplexity(rows)
+        It is a coordinate search. Each number in turn moves up, and then down, for as long as that
+        helps. Then the same is done with a smaller step.
+        """
+        # Every trial builds a model, so first drop the contexts that the text does not use.
+        relevant = self._subset(self._find_ngrams_with_used_contexts(held_out))
 
-        numbers = np.array([0.6, 0.4, 0.8, 0.8])
-        lowest = loss(numbers)
-        for step, axis, sign in product(_STEPS, np.eye(4), (1, -1)):
-            while -0.01 < (trial := numbers + sign * step * axis) @ axis < 1.01:
-                if not (value := loss(trial := trial.clip(0, 1))) < lowest:
+        def perplexity(blend: list[float]) -> float:
+            return relevant.blended(Blend(*blend)).perplexity(held_out)
+
+        best = list(_FIRST_BLEND)
+        best_perplexity = perplexity(best)
+        for step, coordinate, direction in product(_SEARCH_STEPS, range(len(best)), (1, -1)):
+            while True:
+                value = best[coordinate] + direction * step
+                if not -_ROUNDING_MARGIN < value < 1 + _ROUNDING_MARGIN:
                     break
-                numbers, lowest = trial, value
-        return Blend(*map(tuple, numbers.reshape(2, 2).tolist()))
+                trial = best.copy()
+                trial[coordinate] = min(max(value, 0.0), 1.0)
+                trial_perplexity = perplexity(trial)
+                if not trial_perplexity < best_perplexity:  # which also stops at NaN
+                    break
+                best = trial
+                best_perplexity = trial_perplexity
+        return Blend(*best)
+
+    def _find_ngrams_with_used_contexts(self, rows: Rows) -> list[Booleans]:
+        """Return a mask for each level: all words, and the n-grams whose context `rows` uses."""
+        index = self.index
+        masks = [np.ones(index.size, bool)]
+        for level in range(1, index.order):
+            # A context that is not listed has the index NONE, which lands in one spare element.
+            is_used = np.zeros(len(index.keys[level - 1]) + 1, bool)
+            is_used[index.find(rows[-level - 1 : -1])] = True
+            is_kept_context = is_used[:-1] & masks[-1]
+            masks.append(is_kept_context[index.contexts(level)])
+        return masks
+
+    def _subset(self, is_kept: list[Booleans]) -> "SoftTargets":
+        assert self.network_probs
+        discounted = [self.discounted[0]]
+        for level in range(1, self.index.order):
+            probabilities, leftover = self.discounted[level]
+            discounted.append(
+                Discounted(probabilities[is_kept[level]], leftover[is_kept[level - 1]])
+            )
+        network_probs = [
+            probs[mask] for probs, mask in zip(self.network_probs, is_kept, strict=True)
+        ]
+        return SoftTargets(self.index.subset(is_kept), discounted, network_probs)

@@ -1,156 +1,220 @@
-"""Counts a corpus of any length on every core, in bounded memory.
+"""Counts the n-grams of a corpus of any length, on every core and in bounded memory.
 
-Each place in the text starts one longest n-gram. The places are dealt into parts by their first
-words, by way of a file. Each part is then sorted by itself, and the parts in turn are the trie.
+It is an external bucket sort. Each position in the text has one n-gram, which is as long as the
+order and the end of its line allow. Shorter n-grams are prefixes of those, and the trie's builder
+adds them up.
+
+1. A sample of the n-grams divides dictionary order into *buckets* of about equal size.
+2. One pass over the text writes each position to a temporary file, grouped by its bucket.
+3. Each bucket is read back, sorted and counted by itself. The buckets in turn make the trie.
+
+An n-gram's position is that of its second word, since its first may be the <s> before the text.
 """
+
+# ruff: noqa: E402  # TEMPORARY
 
 import math
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Ids, Integers
-from nce_lm.base.errors import ConfigError
 from nce_lm.base.progress import Update, ignore
 from nce_lm.base.workers import threaded_map
 from nce_lm.lm.ngrams.counts import Ngrams
-from nce_lm.lm.ngrams.trie import Trie, build_trie
+from nce_lm.lm.ngrams.trie import Trie, build_trie, no_min_counts
 
-MOST_TOKENS = 4_000_000_000  # a trie's sums have 32 bits
+# A trie's running sums of counts have 32 bits.
+MOST_TOKENS = 4_000_000_000
 
-_STRETCH = 1 << 16  # a part of a corpus is counted in stretches of up to this many tokens
-_DEALT_AT_ONCE = 1 << 19
-_PART = 1 << 17  # places, unless that would make too many parts
-_MOST_PARTS = 4096
-_SAMPLES_PER_PART = 32
-_DEALING = 0.25  # of the time
+# The next sizes trade memory against overhead, and were chosen by judgement.
+# If only some of a corpus is counted, it is sampled from blocks of up to this many tokens.
+_MAX_BLOCK_TOKENS = 1 << 16
+# A thread sorts this many positions of the text into buckets at a time.
+_CHUNK_TOKENS = 1 << 19
+# A bucket should get about this many positions, unless that would need too many buckets.
+_BUCKET_TOKENS = 1 << 17
+_MAX_BUCKETS = 4096
+_SAMPLES_PER_BUCKET = 32
+# A bucket of more than this many times the usual size is counted in several batches.
+_MAX_BATCH_IN_BUCKETS = 4
+# For the progress bar: about this fraction of the time goes on the pass over the text.
+_BUCKETING_TIME_FRACTION = 0.25
+# The bits of an int64 that a sort key can use without turning negative.
+_KEY_BITS = 63
+
+
+class BlockPattern(NamedTuple):
+    """The text is cut into blocks, and the first positions of each are counted. Zeros mean all."""
+
+    block_length: int
+    counted_per_block: int
 
 
 class Counted(NamedTuple):
-    """Which places of a corpus are counted: all, or about `most`, from all over it.
+    """Which positions of a corpus are counted: all, or about `max_tokens` from all over it."""
 
-    An n-gram's place is that of its second word, since its first may be the start of a line.
-    """
+    corpus_tokens: int
+    max_tokens: int
 
-    tokens: int
-    most: int
+    def pattern(self) -> BlockPattern:
+        if self.max_tokens >= self.corpus_tokens:
+            return BlockPattern(0, 0)
+        num_blocks = math.ceil(self.corpus_tokens / _MAX_BLOCK_TOKENS)
+        block_length = math.ceil(self.corpus_tokens / num_blocks)
+        counted_per_block = math.ceil(block_length * self.max_tokens / self.corpus_tokens)
+        return BlockPattern(block_length, counted_per_block)
 
-    def pattern(self) -> tuple[int, int]:
-        """The length of a stretch and how many of its first places are counted, or 0 for all."""
-        if self.most >= self.tokens:
-            return 0, 0
-        stretch = math.ceil(self.tokens / math.ceil(self.tokens / _STRETCH))
-        return stretch, math.ceil(stretch * self.most / self.tokens)
-
-    def includes(self, places: Integers) -> Booleans:
-        stretch, counted = self.pattern()
-        return places % stretch < counted if stretch else np.ones(places.shape, bool)
+    def includes(self, positions: Integers) -> Booleans:
+        """Return whether the n-gram whose second word is at each position is counted."""
+        block_length, counted_per_block = self.pattern()
+        if block_length == 0:
+            return np.ones(positions.shape, bool)
+        return positions % block_length < counted_per_block
 
 
 def count_ngrams(
     ids: Ids,
     order: int,
     end_id: int,
-    size: int,
-    most: int = MOST_TOKENS,
+    vocabulary_size: int,
+    max_tokens: int = MOST_TOKENS,
     threads: int = 1,
     folder: Path | None = None,
     update: Update = ignore,
 ) -> Trie:
-    """Of up to `order` words, at the `most` places that `Counted` gives. The temporary files go
-    into `folder`, and `update` is told the share that is done.
+    """Count the n-grams of up to `order` words, at about `max_tokens` positions at most.
+
+    Temporary files go into `folder`, and `update` is told the fraction of the work that is done.
     """
-    ids, counted = np.asarray(ids), Counted(len(ids), most)
-    key_words = min(order, 63 // size.bit_length())
+    text = _Text(np.asarray(ids), order, end_id, vocabulary_size)
+    counted = Counted(len(ids), max_tokens)
+    first_keys = _choose_buckets(text, num_positions=min(len(ids), max_tokens))
+    with tempfile.TemporaryFile(dir=folder) as file:
+        buckets = _write_buckets(text, counted, first_keys, file, threads, update)
 
-    def ngrams_at(length: int, places: Integers) -> Ids:
-        return core.ngrams_at(ids, end_id, length, places).reshape(length, -1)
+        def count_buckets() -> Iterator[Ngrams]:
+            num_buckets = len(first_keys)
+            results = threaded_map(
+                partial(_count_bucket, text, buckets), range(num_buckets), threads
+            )
+            for num_done, ngrams in enumerate(results, 1):
+                yield ngrams
+                counting_time = (1 - _BUCKETING_TIME_FRACTION) * num_done / num_buckets
+                update(_BUCKETING_TIME_FRACTION + counting_time)
 
-    def keys_at(places: Integers) -> Integers:
-        keys = np.zeros(len(places), np.int64)
-        for words in ngrams_at(key_words, places):
-            keys = keys << size.bit_length() | words + 1
+        min_counts = no_min_counts(order)
+        return build_trie(
+            count_buckets(), min_counts, vocabulary_size, end_id, folder, counts_prefixes=True
+        )
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A corpus, seen as one n-gram at each position."""
+
+    ids: Ids
+    order: int
+    end_id: int
+    vocabulary_size: int
+
+    def ngrams_at(self, positions: Integers, length: int) -> Ids:
+        """Return [length, positions] words, with NONE after the end of a line."""
+        return core.ngrams_at(self.ids, self.end_id, length, positions).reshape(length, -1)
+
+    def sort_keys_at(self, positions: Integers) -> Integers:
+        """Return numbers that sort as the n-grams do. Each packs as many words as will fit."""
+        bits_per_word = self.vocabulary_size.bit_length()
+        num_words = min(self.order, _KEY_BITS // bits_per_word)
+        keys = np.zeros(len(positions), np.int64)
+        for words in self.ngrams_at(positions, num_words):
+            keys = (keys << bits_per_word) | (words + 1)  # so NONE is 0, and sorts first
         return keys
 
-    parts = min(math.ceil(min(counted) / _PART), _MOST_PARTS)
-    sample = np.random.default_rng(0).integers(len(ids), size=parts * _SAMPLES_PER_PART)
-    bounds = np.unique(np.sort(keys_at(sample))[::_SAMPLES_PER_PART])  # where each part starts
-    starts = np.arange(0, len(ids), _DEALT_AT_ONCE)
 
-    def deal(start: int) -> tuple[Ids, Integers]:
-        places = np.arange(start, min(start + _DEALT_AT_ONCE, len(ids)))
-        places = places[counted.includes(places)]
-        return core.deal(places - start, keys_at(places), bounds)
+class _BucketFile(NamedTuple):
+    """The counted positions, on disk: chunk after chunk of the text, each grouped by bucket.
 
-    with tempfile.TemporaryFile(dir=folder) as file:
-        edges = np.empty((len(starts), len(bounds) + 1), np.int64)  # of each part, in bytes
-        for index, (places, firsts) in enumerate(threaded_map(deal, starts.tolist(), threads)):
-            edges[index] = file.tell() + 4 * firsts
-            file.write(places.data)
-            update(_DEALING * (index + 1) / len(starts))
-        file.flush()
-
-        def count(part: int) -> Ngrams:
-            """A phrase that fills more than a part is counted a piece at a time."""
-            result = Ngrams(np.zeros((order, 0), np.int32), np.zeros(0, np.int64))
-            waiting, total = list[Integers](), 0
-            for start, (first, last) in zip(starts, edges[:, part : part + 2], strict=True):
-                data = os.pread(file.fileno(), last - first, first)
-                waiting.append(start + np.frombuffer(data, np.int32).astype(np.int64))
-                total += len(waiting[-1])
-                if total > max(4 * _PART, len(result.counts)) or start == starts[-1]:
-                    words = ngrams_at(order, np.concatenate(waiting))
-                    result = combined([result, Ngrams(words, np.ones(total, np.int64))], adds=True)
-                    waiting, total = [], 0
-            return result
-
-        def listed() -> Iterator[Ngrams]:
-            for done, ngrams in enumerate(threaded_map(count, range(len(bounds)), threads), 1):
-                yield ngrams
-                update(_DEALING + (1 - _DEALING) * done / len(bounds))
-
-        floors = np.ones(order + 1, np.int64)
-        return build_trie(listed(), floors, size, end_id, folder, counts_prefixes=True)
-
-
-def merged(first: Trie, second: Trie, places: Ids, folder: Path | None = None) -> Trie:
-    """The larger of each n-gram's counts, so that text which both have seen counts once. `places`
-    has the second's ids for the first's words, and must be rising.
+    A position is stored as an int32 offset from the start of its chunk.
     """
 
-    def listed() -> Iterator[Ngrams]:
-        earlier = (ngrams.renumbered(places) for ngrams in first.listed())
-        sources = [(x for x in ngrams if len(x.counts)) for ngrams in (earlier, second.listed())]
-        heads, totals = {source: next(source) for source in sources}, np.zeros(first.order + 1)
-        while heads:
-            # Whatever comes later from either is beyond the lower of their last n-grams.
-            lowest = min(heads, key=lambda source: heads[source].words[:, -1].tolist())
-            both = combined(list(heads.values()), adds=False)
-            end = (both.words == heads.pop(lowest).words[:, -1:]).all(0).argmax() + 1
-            totals += np.bincount(both.lengths[:end], both.counts[:end], len(totals))
-            if totals.max() > MOST_TOKENS:
-                raise ConfigError(
-                    "with those of --init-from, there are too many n-grams to count. "
-                    "Lower train.counted_tokens."
-                )
-            yield Ngrams(both.words[:, :end].copy(), both.counts[:end])
-            rest = Ngrams(both.words[:, end:], both.counts[end:])
-            heads = {source: rest if len(rest.counts) else next(source, rest) for source in heads}
-            heads[lowest] = next(lowest, Ngrams(rest.words[:, :0], rest.counts[:0]))
-            heads = {source: head for source, head in heads.items() if len(head.counts)}
+    file: IO[bytes]
+    chunk_starts: Integers  # [chunks]: the position in the text of each chunk
+    boundaries: Integers  # [chunks, buckets + 1]: the limits of each group in the file, in bytes
 
-    return build_trie(
-        listed(), np.ones(first.order + 1, np.int64), second.size, second.end_id, folder
-    )
+    def read_positions(self, chunk: int, bucket: int) -> Integers:
+        """Return the positions that one chunk has in one bucket. Any thread may call this."""
+        start, end = self.boundaries[chunk, bucket : bucket + 2]
+        offsets = np.frombuffer(os.pread(self.file.fileno(), end - start, start), np.int32)
+        positions: Integers = self.chunk_starts[chunk] + offsets.astype(np.int64)
+        return positions
 
 
-def combined(parts: list[Ngrams], adds: bool) -> Ngrams:
-    """In order. The counts of equal n-grams are added, or else the largest is taken."""
-    words, counts = Ngrams.joined(parts)
-    ordered, totals = core.combine(np.ascontiguousarray(words), counts, len(words), adds)
-    return Ngrams(ordered.reshape(len(words), -1), totals)
+def _choose_buckets(text: _Text, num_positions: int) -> Integers:
+    """Return the first sort key of each bucket. The first bucket also takes any lower keys."""
+    num_buckets = min(math.ceil(num_positions / _BUCKET_TOKENS), _MAX_BUCKETS)
+    random = np.random.default_rng(0)
+    sample = random.integers(len(text.ids), size=num_buckets * _SAMPLES_PER_BUCKET)
+    quantiles = np.sort(text.sort_keys_at(sample))[::_SAMPLES_PER_BUCKET]
+    return np.unique(quantiles)
+
+
+def _write_buckets(
+    text: _Text,
+    counted: Counted,
+    first_keys: Integers,
+    file: IO[bytes],
+    threads: int,
+    update: Update,
+) -> _BucketFile:
+    """Write every counted position to the file, grouped by its bucket."""
+
+    def group_chunk(chunk_start: int) -> tuple[Ids, Integers]:
+        positions = np.arange(chunk_start, min(chunk_start + _CHUNK_TOKENS, len(text.ids)))
+        positions = positions[counted.includes(positions)]
+        return core.deal(positions - chunk_start, text.sort_keys_at(positions), first_keys)
+
+    chunk_starts = np.arange(0, len(text.ids), _CHUNK_TOKENS)
+    boundaries = np.empty((len(chunk_starts), len(first_keys) + 1), np.int64)
+    grouped_chunks = threaded_map(group_chunk, chunk_starts.tolist(), threads)
+    for chunk, (offsets, group_boundaries) in enumerate(grouped_chunks):
+        boundaries[chunk] = file.tell() + offsets.itemsize * group_boundaries
+        file.write(offsets.data)
+        update(_BUCKETING_TIME_FRACTION * (chunk + 1) / len(chunk_starts))
+    file.flush()
+    return _BucketFile(file, chunk_starts, boundaries)
+
+
+def _count_bucket(text: _Text, buckets: _BucketFile, bucket: int) -> Ngrams:
+    """Return the distinct n-grams of one bucket in dictionary order, with their counts.
+
+    All the copies of a very common phrase fall in one bucket, however many there are. So positions
+    are counted in batches. Each batch is merged into the result so far, and is at least as large as
+    that, so that the result is not sorted over and over.
+    """
+    result = Ngrams(np.zeros((text.order, 0), np.int32), np.zeros(0, np.int64))
+    batch: list[Integers] = []
+    batch_size = 0
+    num_chunks = len(buckets.chunk_starts)
+    for chunk in range(num_chunks):
+        positions = buckets.read_positions(chunk, bucket)
+        batch.append(positions)
+        batch_size += len(positions)
+        is_full = batch_size > max(_MAX_BATCH_IN_BUCKETS * _BUCKET_TOKENS, len(result.counts))
+        if is_full or chunk == num_chunks - 1:
+            words = text.ngrams_at(np.concatenate(batch), text.order)
+            occurrences = Ngrams(words, np.ones(batch_size, np.int64))
+            result = Ngrams.combine([result, occurrences], add_counts=True)
+            batch = []
+            batch_size = 0
+    return result
+
+
+from nce_lm.lm.ngrams.merging import merged as merged  # TEMPORARY

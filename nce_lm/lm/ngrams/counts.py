@@ -1,101 +1,85 @@
-"""What counts say of the next word.
+"""The two shapes that n-gram counts come in: the result of a look-up, and a sorted list."""
 
-A context is the latest words, and never reaches back beyond the start of its line. Each context
-gives two distributions: its words by their counts less one, and all of them alike. Every absolute
-discount is a blend of those two.
-"""
+# ruff: noqa: E402  # TEMPORARY
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nce_lm.base.arrays import Array, Booleans, Floats, Ids, Integers
+from nce_lm import core
+from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
 
-NONE = -1  # in place of a word, an n-gram or a context
+NONE = -1  # stands in for a word, an n-gram or a context that is absent
 
 SHUT = -1e4  # TEMPORARY
-_FEWEST_COPIED = 6  # n-grams that only one other line has, in a near copy of it
 
 
 class Matches(NamedTuple):
-    """For each length of context, and each token: [order - 1, tokens]."""
+    """What the counts say of some tokens. Every field is [order - 1, tokens].
 
-    times: Integers  # that the token followed the context
-    total: Integers  # the same for all words
-    kinds: Integers  # how many words did
-    pruned: Integers  # the times that are missing from `total`
-    length: Integers  # of the context, which may be cut short by its line's start
-    context: Integers  # a number for the context, or NONE
-    ngram: Integers  # a number for the context with the token, or NONE
+    Row k is for the context of the k + 1 words before each token. A context never reaches back
+    beyond the <s> of its line. Where it would, the row repeats the one before. A context that the
+    corpus does not have gives counts of zero.
+
+    The fields are in the same order as in the core's struct of this name.
+    """
+
+    times: Integers  # how often the token followed the context
+    total: Integers  # how often any word did, not counting the pruned n-grams
+    kinds: Integers  # how many distinct words did, not counting the pruned n-grams
+    pruned: Integers  # the summed counts of the context's pruned n-grams
+    length: Integers  # the words in the context: k + 1, or fewer near the start of a line
+    context: Integers  # the context's id in the trie, or NONE
+    ngram: Integers  # the id of the context followed by the token, or NONE
 
     def longest(self) -> Integers:
-        """For each token, the words in the longest n-gram that was counted."""
-        lengths: Integers = 1 + (self.length * (self.times > 0)).max(0)
+        """Return the length of the longest counted n-gram that ends at each token, at least 1."""
+        matched_context_lengths = np.where(self.times > 0, self.length, 0)
+        lengths: Integers = 1 + matched_context_lengths.max(0)
         return lengths
 
 
 class Ngrams(NamedTuple):
-    """A stretch of a list in dictionary order, where an n-gram comes before its extensions."""
+    """A list of n-grams of mixed lengths, with their counts.
 
-    words: Ids  # [order, n-grams], with NONE after the end of a short one
-    counts: Integers
+    A trie is read and built as a series of these chunks. They are then in dictionary order, where
+    an n-gram comes just before the longer ones that start with it.
+    """
+
+    words: Ids  # [order, n-grams], with NONE after the end of a short n-gram
+    counts: Integers  # [n-grams]
 
     @classmethod
-    def joined(cls, parts: Iterable["Ngrams"]) -> "Ngrams":
-        return cls(*(np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True)))
+    def joined(cls, chunks: Iterable["Ngrams"]) -> "Ngrams":
+        """Return the chunks end to end, without sorting."""
+        words, counts = zip(*chunks, strict=True)
+        return cls(np.concatenate(words, -1), np.concatenate(counts))
+
+    @classmethod
+    def combine(cls, chunks: Iterable["Ngrams"], *, add_counts: bool) -> "Ngrams":
+        """Return the distinct n-grams of the chunks, in dictionary order.
+
+        An n-gram that is listed several times gets the sum of its counts, or else the largest.
+        """
+        words, counts = cls.joined(chunks)
+        order = len(words)
+        sorted_words, counts = core.combine(np.ascontiguousarray(words), counts, order, add_counts)
+        return cls(sorted_words.reshape(order, -1), counts)
 
     @property
     def lengths(self) -> Integers:
+        """The number of words in each n-gram."""
         return np.asarray((self.words != NONE).sum(0))
 
     def only(self, is_kept: Booleans) -> "Ngrams":
         return Ngrams(self.words[:, is_kept], self.counts[is_kept])
 
-    def renumbered(self, places: Ids) -> "Ngrams":
-        return Ngrams(np.append(places, np.int32(NONE))[self.words], self.counts)
-
-
-def familiar_lines(longest: Array, may_be: Booleans, ends: Integers) -> Booleans:
-    """Which lines were counted, or are near copies of one that was. For each token it is given the
-    count of the longest n-gram, and whether its n-grams may all have been counted.
-    """
-    starts, lengths = np.append(0, ends[:-1]), np.diff(ends, prepend=0)
-    is_whole: Booleans = np.logical_and.reduceat(may_be, starts)
-    once = np.add.reduceat(longest == 1, starts, dtype=np.int32)
-    return is_whole | (once >= np.maximum(lengths / 2, _FEWEST_COPIED))
-
-
-def without_records(
-    found: Matches, line_ends: Integers, record_ends: Integers, is_corpus: bool = True
-) -> tuple[Matches, Booleans]:
-    """As if each record's own lines had not been counted, and which tokens are in such lines. The
-    ends are places among the tokens. If the text `is_corpus`, an n-gram that may have been pruned
-    is taken to have been counted.
-    """
-    records = np.arange(len(record_ends)).repeat(np.diff(record_ends, prepend=0))
-    may_be = found.times[-1] > 0
-    if is_corpus:
-        may_be = ((found.times > 0) | (found.pruned > 0) | (found.context == NONE)).all(0)
-    is_counted = familiar_lines(found.times[-1], may_be, line_ends)
-    is_counted = is_counted.repeat(np.diff(line_ends, prepend=0))
-    times, total, kinds, pruned = (array.copy() for array in found[:4])
-    for row in range(len(times)):
-        ngram, context = (_groups(records, x[row]) for x in (found.ngram, found.context))
-        copies = np.bincount(ngram, is_counted)[ngram].astype(np.int64)
-        taken = np.minimum(copies, times[row])
-        portion = is_counted / np.maximum(copies, 1)  # so that an n-gram is summed only once
-        total[row] -= _sums(context, portion * taken)
-        kinds[row] -= _sums(context, portion * (taken > 0) * (taken == times[row]))
-        pruned[row] -= np.minimum(_sums(context, is_counted & (times[row] == 0)), pruned[row])
-        times[row] -= taken
-    return found._replace(times=times, total=total, kinds=kinds, pruned=pruned), is_counted
-
-
-def copies_in(records: Integers, numbers: NDArray[np.integer]) -> Integers:
-    """How often each number comes in its own record."""
-    return np.bincount(groups := _groups(records, numbers))[groups]
+    def renumbered(self, new_ids: Ids) -> "Ngrams":
+        """Return the n-grams with each word w replaced by new_ids[w]."""
+        # As an index, NONE is the last element, so appending it makes NONE map to itself.
+        mapping = np.append(new_ids, np.int32(NONE))
+        return Ngrams(mapping[self.words], self.counts)
 
 
 def evidence_of(found: Matches) -> Floats:  # TEMPORARY
@@ -127,12 +111,6 @@ def features_of(found: Matches) -> Floats:  # TEMPORARY
     return np.concatenate([*features, *priors, *log_probs], -1, dtype=np.float32)
 
 
-def _groups(records: Integers, numbers: NDArray[np.integer]) -> Integers:
-    """One number for each distinct pair."""
-    return np.unique(records * (numbers.max(initial=0) + 2) + numbers, return_inverse=True)[1]
-
-
-def _sums(groups: Integers, values: Array) -> Integers:
-    """Over each one's group."""
-    sums: Integers = np.rint(np.bincount(groups, values)).astype(np.int64)[groups]
-    return sums
+from nce_lm.lm.ngrams.leave_out import copies_in as copies_in  # TEMPORARY
+from nce_lm.lm.ngrams.leave_out import familiar_lines as familiar_lines  # TEMPORARY
+from nce_lm.lm.ngrams.leave_out import without_records as without_records  # TEMPORARY

@@ -1,4 +1,13 @@
-"""Modified Kneser-Ney (Chen and Goodman), from counts that may be pruned or very few."""
+"""Interpolated modified Kneser-Ney (Chen and Goodman), from counts that may be pruned or very few.
+
+    p(w | h) = (a(h, w) - D(a(h, w))) / Σ_x a(h, x)  +  leftover(h) · p(w | h')
+
+h' is h without its first word. a is the *adjusted* count: the plain count for the longest n-grams,
+and for shorter ones the number of distinct words that came before them. The discount D depends on
+the level, and on whether a is 1, 2 or more.
+
+This file computes the first term and leftover(h). `blending.py` puts them together.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,71 +20,101 @@ from nce_lm.lm.ngrams.backoff import Listing, Rows
 from nce_lm.lm.ngrams.counts import Ngrams
 from nce_lm.lm.ngrams.trie import Trie
 
-_USUAL_DISCOUNTS = 0.5, 1.0, 1.5  # of counts of 1, 2 and more
-_LEAST_DISCOUNT = 0.05
+# The discounts of counts of 1, 2 and more, where they cannot be estimated. KenLM has the same.
+_FALLBACK_DISCOUNTS = 0.5, 1.0, 1.5
+# A lower estimate would leave almost nothing for unseen words, and is not believed. The value was
+# chosen by judgement.
+_MIN_DISCOUNT = 0.05
 
 
 class Discounted(NamedTuple):
-    """p(w | h) = own(h, w) + spare(h) · p(w | h without its first word)"""
+    """One level of the model: p(w | h) = probabilities(h, w) + leftover(h) · p(w | h')."""
 
-    own: Doubles
-    spare: Doubles
+    probabilities: Doubles  # for each n-gram of the level
+    spare: Doubles  # for each n-gram of the level before. Level 0 has just the empty context
 
 
 @dataclass(frozen=True)
 class Tallies:
+    """The counts of the n-grams in an index."""
+
     listing: Listing
-    counts: list[Doubles]  # of each n-gram, or 0
+    counts: list[Doubles]  # for each level. An n-gram that was never counted has 0
 
     @classmethod
-    def of(cls, counts: Trie, order: int) -> "Tallies":
-        levels: list[list[Ngrams]] = [[] for _ in range(order)]
-        for some in counts.listed(order):
-            for length, level in enumerate(levels, 1):
-                level.append(Ngrams(some.words[:length], some.counts).only(some.lengths == length))
-        ngrams = [*map(Ngrams.joined, levels)]
-        listing = Listing.of(counts.size, counts.end_id, [[x.words] for x in ngrams[1:]])
-        return cls(listing, [_placed(listing, *x) for x in ngrams])
+    def of(cls, trie: Trie, order: int) -> "Tallies":
+        """Read the n-grams of up to `order` words from a trie."""
+        chunks_by_level: list[list[Ngrams]] = [[] for _ in range(order)]
+        for chunk in trie.listed(order):
+            lengths = chunk.lengths
+            for length, chunks in enumerate(chunks_by_level, 1):
+                chunks.append(Ngrams(chunk.words[:length], chunk.counts).only(lengths == length))
+        levels = [Ngrams.joined(chunks) for chunks in chunks_by_level]
+        index = Listing.of(trie.size, trie.end_id, [[level.words] for level in levels[1:]])
+        return cls(index, [_align(index, level.words, level.counts) for level in levels])
 
-    def within(self, listing: Listing) -> "Tallies":
-        """Of a listing that has more n-grams."""
-        rows = map(self.listing.rows, range(listing.order))
-        return Tallies(listing, [_placed(listing, *x) for x in zip(rows, self.counts, strict=True)])
+    def within(self, larger_index: Listing) -> "Tallies":
+        """Return the same counts in an index that has all these n-grams and more."""
+        counts = [
+            _align(larger_index, self.listing.rows(level), level_counts)
+            for level, level_counts in enumerate(self.counts)
+        ]
+        return Tallies(larger_index, counts)
 
     def discounted(self, level: int) -> Discounted:
-        listing, counts = self.listing, self.adjusted(level)
-        own = counts - _discounts(counts)[counts.clip(max=3).astype(int)]
-        if not level:
-            return Discounted(own / counts.sum(), np.array([1 - own.sum() / counts.sum()]))
-        pruned = (self.counts[level - 1] - listing.sums(level, self.counts[level])).clip(min=0)
-        totals = (listing.sums(level, counts) + pruned).clip(min=1)
-        own /= totals[listing.contexts(level)]
-        return Discounted(own, 1 - listing.sums(level, own))
+        """Return a level's discounted probabilities, and what each context has left over."""
+        index = self.listing
+        adjusted = self.adjusted_counts(level)
+        discounts = _estimate_discounts(adjusted)
+        discounted = adjusted - discounts[adjusted.clip(max=len(discounts) - 1).astype(int)]
+        if level == 0:
+            total = adjusted.sum()
+            return Discounted(discounted / total, np.array([1 - discounted.sum() / total]))
 
-    def adjusted(self, level: int) -> Doubles:
-        """How many words each n-gram has followed. Where that was not counted, as at the start of
-        a line or after pruning, each time counts as a new word.
+        # A context's count still includes its pruned n-grams. Their mass joins the leftover.
+        pruned = (self.counts[level - 1] - index.sums(level, self.counts[level])).clip(min=0)
+        totals = (index.sums(level, adjusted) + pruned).clip(min=1)
+        discounted /= totals[index.contexts(level)]
+        return Discounted(discounted, 1 - index.sums(level, discounted))
+
+    def adjusted_counts(self, level: int) -> Doubles:
+        """Return how many distinct words came before each n-gram. The last level has plain counts.
+
+        At the start of a line, or after pruning, no longer n-gram says which word came before. Each
+        such occurrence counts as one more distinct word.
         """
         counts = self.counts[level]
-        if level + 1 == self.listing.order:
+        if level == self.listing.order - 1:
             return counts
-        longer, suffixes = self.counts[level + 1], self.listing.suffixes[level + 1]
-        kinds, times = (np.bincount(suffixes, x, len(counts)) for x in (longer > 0, longer))
-        adjusted: Doubles = kinds + (counts - times).clip(min=0)
+        longer_counts = self.counts[level + 1]
+        suffixes = self.listing.suffixes[level + 1]
+        num_predecessors = np.bincount(suffixes, longer_counts > 0, len(counts))
+        count_with_predecessor = np.bincount(suffixes, longer_counts, len(counts))
+        adjusted: Doubles = num_predecessors + (counts - count_with_predecessor).clip(min=0)
         return adjusted
 
 
-def _discounts(counts: Doubles) -> Doubles:
-    """For counts of 0 to 3. Where a corpus is too small or too odd for the estimate, the usual."""
-    n = np.bincount(counts.clip(max=5).astype(int), minlength=6)[1:5].astype(float)
-    ranks = np.arange(1, 4)
+def _estimate_discounts(counts: Doubles) -> Doubles:
+    """Return the discounts of counts of 0, 1, 2, and 3 or more.
+
+    With n_k for the number of n-grams that have the count k, Chen and Goodman's estimate is
+
+        D_k = k - (k + 1) · n_1 / (n_1 + 2 · n_2) · n_(k+1) / n_k
+
+    A corpus that is too small or too odd for that gets `_FALLBACK_DISCOUNTS`.
+    """
+    # Only n_1 to n_4 are needed, so all higher counts share one bin.
+    n = np.bincount(counts.clip(max=5).astype(int), minlength=6).astype(float)
+    k = np.arange(1, 4)
     with np.errstate(all="ignore"):
-        estimates = ranks - (ranks + 1) * n[0] / (n[0] + 2 * n[1]) * n[1:] / n[:3]
-    is_sound = ((estimates >= _LEAST_DISCOUNT) & (estimates < ranks)).all()
-    return np.append(0, estimates if is_sound else _USUAL_DISCOUNTS)
+        estimates = k - (k + 1) * n[1] / (n[1] + 2 * n[2]) * n[k + 1] / n[k]
+    are_plausible = ((estimates >= _MIN_DISCOUNT) & (estimates < k)).all()
+    return np.append(0, estimates if are_plausible else _FALLBACK_DISCOUNTS)
 
 
-def _placed(listing: Listing, rows: Rows, values: NDArray[np.number]) -> Doubles:
-    placed = np.zeros(len(listing.keys[len(rows) - 1]))
-    placed[listing.find(rows)] = values
-    return placed
+def _align(index: Listing, rows: Rows, values: NDArray[np.number]) -> Doubles:
+    """Return the n-grams' values in the order of their level in the index, with 0 for the rest."""
+    level = len(rows) - 1
+    aligned = np.zeros(len(index.keys[level]))
+    aligned[index.find(rows)] = values
+    return aligned

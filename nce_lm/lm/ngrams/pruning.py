@@ -1,5 +1,11 @@
-"""Fewer n-grams: the commonest that fit the memory, those that are worth the most in a file, or
-all but the *lone* ones, which only one line has and from which it could be rebuilt.
+"""Three ways to make a trie with fewer n-grams.
+
+- `prune_by_count` keeps the commonest, when the counts outgrow the memory in training.
+- `NgramRanking` keeps the most useful, when an exported file must fit a size.
+- `drop_single_line_ngrams` removes those that occur in only one line of the corpus, since that line
+  could be rebuilt from them.
+
+Every context that remains keeps its old count, so a look-up can tell how much was pruned after it.
 """
 
 from pathlib import Path
@@ -12,72 +18,132 @@ from nce_lm.base.workers import threaded_map
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
 from nce_lm.lm.ngrams.trie import Trie, build_trie
 
-LONGEST_LINE = 4096  # tokens. A longer one counts as several, since it may be a whole corpus
-
-_HIGHEST_FLOOR = 256
-_GRADES = 1 << 16
+# A line of more tokens than this counts as several lines, since it may be a whole corpus.
+_MAX_LINE_TOKENS = 4096
+# Pruning by count never raises a minimum count above this, even if the trie is still too large.
+_MAX_MIN_COUNT = 256
+# A grade is a uint16.
+_NUM_GRADES = 1 << 16
+# `np.bincount` copies its input as int64, so it is given this many grades at a time.
+_GRADES_PER_CHUNK = 1 << 22
+# A thread searches about this many tokens at a time for repeats within a line.
 _AT_ONCE = 1 << 20
 
 
-def with_floors(trie: Trie, byte_count: float, folder: Path | None = None) -> Trie:
-    """At about that size. The n-grams that were seen once go first, from the longest to the
-    shortest, then those seen twice, and so on.
+def with_floors(trie: Trie, max_bytes: float, folder: Path | None = None) -> Trie:
+    """Return the trie pruned to about `max_bytes`, by a minimum count for each length of n-gram.
+
+    The n-grams that were seen once go first, from the longest to the shortest. Then those that were
+    seen twice go, and so on. Single words always stay.
     """
-    counter = np.zeros((trie.order + 1, _HIGHEST_FLOOR + 1), np.int64)
-    for ngrams in trie.listed():
-        np.add.at(counter, (ngrams.lengths, ngrams.counts.clip(max=_HIGHEST_FLOOR)), 1)
-    floors, excess = trie.floors.copy(), sum(trie.sizes) * (1 - byte_count / trie.byte_count)
-    while excess > 0 and floors[2] < _HIGHEST_FLOOR:
-        length = trie.order - int(floors[:1:-1].argmin())
-        excess -= counter[length, floors[length]]
-        floors[length] += 1
-    kept = (x.only((x.counts >= floors[x.lengths]) | (x.lengths == 1)) for x in trie.listed())
-    return build_trie(kept, floors, trie.size, trie.end_id, folder)
+    # histogram[n, c] is the number of n-grams of n words that have the count c.
+    histogram = np.zeros((trie.order + 1, _MAX_MIN_COUNT + 1), np.int64)
+    for chunk in trie.listed():
+        np.add.at(histogram, (chunk.lengths, chunk.counts.clip(max=_MAX_MIN_COUNT)), 1)
+
+    min_counts = trie.floors.copy()
+    num_to_remove = sum(trie.sizes) * (1 - max_bytes / trie.byte_count)
+    longest_first = range(trie.order, 1, -1)
+    while num_to_remove > 0 and min_counts[2] < _MAX_MIN_COUNT:  # that of bigrams rises last
+        length = min(longest_first, key=lambda length: min_counts[length])
+        num_to_remove -= histogram[length, min_counts[length]]
+        min_counts[length] += 1
+
+    def prune(chunk: Ngrams) -> Ngrams:
+        lengths = chunk.lengths
+        return chunk.only((chunk.counts >= min_counts[lengths]) | (lengths == 1))
+
+    return build_trie(map(prune, trie.listed()), min_counts, trie.size, trie.end_id, folder)
 
 
 class Ranking:
-    """The n-grams by the likelihood that new text would lose without each."""
+    """Ranks a trie's n-grams by the likelihood that new text would lose without each.
+
+    That is Stolcke's criterion, which the core computes and rounds to a 16-bit *grade*. The ranking
+    is made once, and can then be cut at several sizes.
+    """
 
     def __init__(self, trie: Trie) -> None:
-        self._trie, self._grades = trie, trie.checked.grade()
-        parts = np.array_split(self._grades[trie.size :], 1 + len(self._grades) // (1 << 22))
-        counter = sum(np.bincount(part, minlength=_GRADES) for part in parts)
-        self._at_least = np.cumsum(np.asarray(counter)[::-1])[::-1]
+        self._trie = trie
+        self._grades = trie.checked.grade()
+        prunable_grades = self._grades[trie.size :]  # single words always stay
+        histogram = np.zeros(_NUM_GRADES, np.int64)
+        for start in range(0, len(prunable_grades), _GRADES_PER_CHUNK):
+            chunk = prunable_grades[start : start + _GRADES_PER_CHUNK]
+            histogram += np.bincount(chunk, minlength=_NUM_GRADES)
+        # For each grade, the number of n-grams that have it or a higher one.
+        self._num_at_or_above = np.cumsum(histogram[::-1])[::-1]
 
-    def best(self, count: float, folder: Path | None = None) -> Trie:
-        """At most that many n-grams."""
-        trie, grade = self._trie, int(np.argmax(self._at_least <= max(count, 0)))
-        kept = trie.listed(None, self._grades, grade)
-        return build_trie(kept, trie.floors, trie.size, trie.end_id, folder) if grade else trie
+    def best(self, max_ngrams: float, folder: Path | None = None) -> Trie:
+        """Return a trie of every word, and at most `max_ngrams` of the best longer n-grams."""
+        trie = self._trie
+        min_grade = int(np.argmax(self._num_at_or_above <= max(max_ngrams, 0)))
+        if min_grade == 0:
+            return trie
+        kept = trie.listed(grades=self._grades, min_grade=min_grade)
+        return build_trie(kept, trie.floors, trie.size, trie.end_id, folder)
 
 
 def repeated_in_one_line(
     ids: Ids, end_id: int, word_counts: Integers, trie: Trie | None, threads: int = 1
 ) -> Ngrams:
-    """The lone words and n-grams that their counts do not show to be so."""
+    """Return the words and n-grams that occur more than once, but all within one line.
+
+    An n-gram with a count of 1 is plainly a single-line n-gram. These others can be found only
+    while the corpus is at hand. Each is returned with the number of times that its line has it.
+    Without a trie, only words are searched for.
+    """
     order = trie.order if trie else 1
 
-    def line_start(place: int) -> int:
-        ends = np.flatnonzero(ids[max(place - LONGEST_LINE, 0) : place][::-1] == end_id)
-        return min(place - int(ends[0]) if len(ends) and place < len(ids) else place, len(ids))
+    def search_chunk(start: int) -> Ngrams:
+        first = _find_line_start(ids, end_id, start)
+        last = _find_line_start(ids, end_id, start + _AT_ONCE)
+        chunk = np.asarray(ids[first:last])
+        repeats = core.repeats_within_lines(chunk, end_id, order, word_counts, _MAX_LINE_TOKENS)
+        positions, lengths, counts_in_line = repeats.reshape(-1, 3).T
+        offsets = np.arange(order)[:, None]
+        words = np.where(offsets < lengths, chunk.take(positions + offsets, mode="clip"), NONE)
 
-    def find(start: int) -> Ngrams:
-        part = np.asarray(ids[line_start(start) : line_start(start + _AT_ONCE)])
-        found = core.repeats_within_lines(part, end_id, order, word_counts, LONGEST_LINE)
-        (places, lengths, times), steps = found.reshape(-1, 3).T, np.arange(order)[:, None]
-        words = np.where(steps < lengths, part.take(places + steps, mode="clip"), NONE)
-        counts = trie.find(words)[1] if trie else times
-        return Ngrams(words, times).only((lengths == 1) | (counts > 0) & (counts <= times))
+        is_single_line = lengths == 1  # the core has checked these against `word_counts`
+        if trie:
+            _, corpus_counts = trie.find(words)
+            is_single_line |= (corpus_counts > 0) & (corpus_counts <= counts_in_line)
+        return Ngrams(words, counts_in_line).only(is_single_line)
 
-    return Ngrams.joined(threaded_map(find, range(0, len(ids), _AT_ONCE), threads))
+    return Ngrams.joined(threaded_map(search_chunk, range(0, len(ids), _AT_ONCE), threads))
 
 
-def without_lone(trie: Trie, repeated: Ngrams, places: Ids, size: int, folder: Path | None) -> Trie:
-    """`places` has each word's id among `size`, rising, or NONE if no n-gram may have it."""
-    numbers, counts = trie.find(repeated.words)
-    is_kept = np.ones(sum(trie.sizes), np.uint16)
-    is_kept[numbers[(counts > 0) & (counts <= repeated.counts)]] = 0
-    is_kept[: trie.size] = places != NONE
-    trie.checked.grade_singles(is_kept)
-    kept = (ngrams.renumbered(places) for ngrams in trie.listed(None, is_kept, 1))
-    return build_trie(kept, trie.floors, size, int(places[trie.end_id]), folder)
+def _find_line_start(ids: Ids, end_id: int, position: int) -> int:
+    """Return the start of the line that holds the position, so that chunks do not cut lines.
+
+    A line that starts more than `_MAX_LINE_TOKENS` back is cut at the position itself.
+    """
+    if position >= len(ids):
+        return len(ids)
+    search_start = max(position - _MAX_LINE_TOKENS, 0)
+    line_ends = np.flatnonzero(ids[search_start:position] == end_id)
+    if len(line_ends) == 0:
+        return position
+    return search_start + int(line_ends[-1]) + 1
+
+
+def without_lone(
+    trie: Trie, repeats: Ngrams, new_ids: Ids, new_vocabulary_size: int, folder: Path | None
+) -> Trie:
+    """Return the trie without its single-line n-grams, and in a new vocabulary.
+
+    `repeats` is from `find_single_line_repeats`. `new_ids` has each word's new id, in ascending
+    order, or NONE if every n-gram that has the word must go too.
+    """
+    # The grades here are just 1 for an n-gram that stays, and 0 for one that goes.
+    grades = np.ones(sum(trie.sizes), np.uint16)
+    ngram_ids, counts = trie.find(repeats.words)
+    is_single_line = (counts > 0) & (counts <= repeats.counts)
+    grades[ngram_ids[is_single_line]] = 0
+    grades[: trie.size] = new_ids != NONE
+    # This zeroes the longer n-grams that were counted once, or whose last word goes.
+    trie.checked.grade_singles(grades)
+
+    kept = (chunk.renumbered(new_ids) for chunk in trie.listed(grades=grades, min_grade=1))
+    new_end_id = int(new_ids[trie.end_id])
+    return build_trie(kept, trie.floors, new_vocabulary_size, new_end_id, folder)

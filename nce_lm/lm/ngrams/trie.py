@@ -1,4 +1,9 @@
-"""Counts as a trie, which `core/trie.h` packs and reads."""
+"""The n-gram counts of a model, stored as a trie. The C++ core packs it and searches it.
+
+Level k holds the n-grams of k + 1 words in dictionary order, so a context's successors lie side by
+side in the next level. Level 0 has every word of the vocabulary. An n-gram's *id* is its position
+when the levels are laid end to end, so a word's id is the same as in the vocabulary.
+"""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,21 +19,44 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.base.workers import cached_property
 from nce_lm.lm.ngrams.counts import NONE, Matches, Ngrams
 
-Grades = NDArray[np.uint16]  # for each n-gram: the shortest come first, and then by their words
+# A number for each n-gram id, which says how much that n-gram is worth keeping.
+Grades = NDArray[np.uint16]
 
-_COLUMNS = [f"{name}.{part}" for name in ("words", "firsts", "sums") for part in ("heads", "bits")]
-_LISTED_AT_ONCE = 1 << 18
+# The stored arrays of each level, in the order that the core takes them. For each n-gram, "words"
+# has its last word, "firsts" has where its successors start, and "sums" has the running sum of the
+# counts. Each of those is bit-packed in blocks, as the blocks' "heads" and their "bits".
+_LEVEL_ARRAYS = [
+    f"{column}.{part}" for column in ("words", "firsts", "sums") for part in ("heads", "bits")
+]
+# How many n-grams `Trie.iterate` yields at a time, which bounds the memory that it needs.
+_NGRAMS_PER_CHUNK = 1 << 18
 
 
 class Trie:
+    """A read-only table of n-gram counts, over arrays that may be mapped from a file.
+
+    Attributes:
+        arrays: everything that is stored, by name.
+        order: the number of words in the longest n-grams.
+        level_sizes: the number of n-grams in each level.
+        num_ngrams: the number of n-grams of two words or more.
+        min_counts: indexed by an n-gram's length. N-grams with a lower count have been pruned.
+        core: the core's view of the arrays.
+    """
+
     def __init__(self, arrays: dict[str, Array], end_id: int) -> None:
-        """Raises ValueError or TypeError if reading a column could leave its memory."""
-        self.arrays, self.end_id = arrays, end_id
-        self.floors = arrays["floors"]  # for 0, 1, 2… words: n-grams with a lower count were pruned
+        """Raise ValueError or TypeError if reading the arrays could go out of their bounds."""
+        self.arrays = arrays
+        self.end_id = end_id
+        self.floors = arrays["floors"]
         self.sizes: list[int] = arrays["sizes"].tolist()
-        self.order, self.size, self.ngrams = len(self.sizes), self.sizes[0], sum(self.sizes[1:])
-        columns = tuple(arrays[name] for name in _names(self.order))
-        self.core = core.Trie(arrays["sizes"], columns, bool(arrays["is_whole"][0]), end_id)
+        self.order = len(self.sizes)
+        self.size = self.sizes[0]
+        self.ngrams = sum(self.sizes[1:])
+        columns = tuple(arrays[name] for name in _array_names(self.order))
+        # In a whole trie, each context's count is the total of its successors' counts.
+        is_whole = bool(arrays["is_whole"][0])
+        self.core = core.Trie(arrays["sizes"], columns, is_whole, end_id)
         if self.floors.shape != (self.order + 1,) or self.floors.dtype != np.int64:
             raise ValueError("its floors do not fit its counts")
 
@@ -38,7 +66,11 @@ class Trie:
 
     @cached_property
     def checked(self) -> core.Trie:
-        """For walking all of it. A look-up needs no such check, so scoring does not wait for it."""
+        """The core's trie, once its whole structure has been checked.
+
+        Anything that walks over all the n-grams must use this. Look-ups are safe without the check,
+        so scoring does not wait for it.
+        """
         if not self.core.is_sound():
             raise NceLmError(
                 "the model's n-gram counts are damaged: they are out of order. Copy it again, or "
@@ -47,88 +79,139 @@ class Trie:
         return self.core
 
     def look_up(self, ids: Ids) -> Matches:
-        """Of running text, which begins at the start of a line."""
-        rows = self.core.look_up(np.ascontiguousarray(ids, np.int32))
-        return Matches(*rows.reshape(len(ids) + 1, self.order - 1, -1)[1:].T)
+        """Return the matches of every token of a text that begins at the start of a line."""
+        flat = self.core.look_up(np.ascontiguousarray(ids, np.int32))
+        # The core returns [1 + tokens, contexts, fields]. The first row is for an added <s>.
+        by_token = flat.reshape(len(ids) + 1, self.order - 1, -1)[1:]
+        return Matches(*by_token.T)
 
-    def look_up_places(self, ids: Ids, places: Integers, unk_id: int = 0) -> Matches:
-        """Of any tokens of a text. A negative id is an unknown word."""
-        order, ids = places.ravel().argsort(kind="stable"), np.asarray(ids)
-        places = places.ravel()[order]
-        # A token that does not follow the one before it is led in by its own context.
-        lengths = np.where(np.diff(places, prepend=-1) == 1, 1, self.order)
-        ends = lengths.cumsum() - 1
-        wanted = (places - ends).repeat(lengths) + np.arange(lengths.sum())
-        text = np.where(wanted < 0, self.end_id, ids.take(wanted, mode="clip"))
-        found = self.look_up(np.where(text < 0, unk_id, text))
-        ends[order] = ends.copy()
-        return Matches._make(array.take(ends, 1) for array in found)
+    def look_up_places(self, ids: Ids, positions: Integers, unk_id: int = 0) -> Matches:
+        """Return the matches of the tokens at those positions of a text, in the order given.
+
+        A negative id is an unknown word. The core can only look up running text, so the wanted
+        tokens are first copied into one short excerpt, each after the words that are its context.
+        """
+        sort_order = positions.ravel().argsort(kind="stable")
+        sorted_positions = positions.ravel()[sort_order]
+        # A token that directly follows the previous one already has its context in the excerpt.
+        follows_previous = np.diff(sorted_positions, prepend=-1) == 1
+        span_lengths = np.where(follows_previous, 1, self.order)
+        excerpt_positions = span_lengths.cumsum() - 1  # each wanted token is the last of its span
+
+        text_offsets = (sorted_positions - excerpt_positions).repeat(span_lengths)
+        sources = text_offsets + np.arange(span_lengths.sum())
+        excerpt = np.where(sources < 0, self.end_id, np.asarray(ids).take(sources, mode="clip"))
+        matches = self.look_up(np.where(excerpt < 0, unk_id, excerpt))
+
+        in_given_order = np.empty_like(excerpt_positions)
+        in_given_order[sort_order] = excerpt_positions
+        return Matches._make(field.take(in_given_order, 1) for field in matches)
 
     def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Matches:
+        """Return the matches of one word after a history."""
         text = np.array([*history[-self.order :], word], np.int32)
         return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
 
-    def spread(self, found: Matches, shares: NDArray[np.floating]) -> Floats:
-        """[tokens, V]: the sum of each one's distributions, times its [tokens, parts] shares."""
-        spread = np.zeros((len(shares), self.size), np.float32)
-        for length, token in np.argwhere(found.kinds).tolist():
-            words, counts = self.followers(found.context[length, token])
-            by_count, alike = shares[token, length :: self.order - 1]
-            repeats = max(counts.sum() - len(words), 1)
-            spread[token, words] += by_count / repeats * (counts - 1) + alike / len(words)
-        return spread
+    def spread(self, matches: Matches, gate_weights: NDArray[np.floating]) -> Floats:
+        """Return Σ π_i · p_i(w | h) over the counts' components, for all words: [tokens, V].
 
-    def followers(self, context: int) -> tuple[Integers, Integers]:
-        """The words that followed a context that was found, rising, and their counts."""
-        words, counts = self.core.followers(int(context)).reshape(2, -1)
+        `gate_weights` is π without the softmax's weight, as [tokens, 2 · contexts]. The components
+        are defined in `lm/nn/gate.py`.
+        """
+        num_contexts = self.order - 1
+        probabilities = np.zeros((len(gate_weights), self.size), np.float32)
+        for row, token in np.argwhere(matches.kinds).tolist():
+            words, counts = self.followers(matches.context[row, token])
+            discounted_weight = gate_weights[token, row]
+            uniform_weight = gate_weights[token, num_contexts + row]
+            discounted_total = max(counts.sum() - len(words), 1)
+            discounted_term = discounted_weight / discounted_total * (counts - 1)
+            probabilities[token, words] += discounted_term + uniform_weight / len(words)
+        return probabilities
+
+    def followers(self, context_id: int) -> tuple[Integers, Integers]:
+        """Return the words that followed a context, in ascending order, and their counts."""
+        words, counts = self.core.followers(int(context_id)).reshape(2, -1)
         return words, counts
 
     def find(self, words: NDArray[np.integer]) -> Integers:
-        """The number and the count of each n-gram, or zeros."""
+        """Return the ids and the counts of [order, n-grams] words, as [2, n-grams].
+
+        Both are zero for an n-gram that the trie does not have.
+        """
         return self.core.find(np.ascontiguousarray(words, np.int32)).reshape(2, -1)
 
     def listed(
-        self, order: int | None = None, grades: Grades | tuple[()] = (), least: int = 0
+        self, order: int | None = None, grades: Grades | tuple[()] = (), min_grade: int = 0
     ) -> Iterator[Ngrams]:
-        """With `grades`, only those that have at least that one, and whose contexts do."""
-        walk = core.TrieWalk(self.checked, order := order or self.order, grades, least)
-        while len((some := walk.next(_LISTED_AT_ONCE))[1]):
-            yield Ngrams(some[0].reshape(-1, order).T, some[1])
+        """Yield the n-grams of up to `order` words, in chunks, in dictionary order.
+
+        With `grades`, skip each n-gram whose grade is below `min_grade`, and its extensions.
+        """
+        order = order or self.order
+        walk = core.TrieWalk(self.checked, order, grades, min_grade)
+        while True:
+            words, counts = walk.next(_NGRAMS_PER_CHUNK)
+            if len(counts) == 0:
+                return
+            yield Ngrams(words.reshape(-1, order).T, counts)
 
     def pairs(self) -> tuple[Integers, Integers]:
-        """Each bigram as its first word · V + its second, and its count."""
-        words, counts = Ngrams.joined(self.listed(2))
-        is_pair = words[1] != NONE
-        return (words[0].astype(np.int64) * self.size + words[1])[is_pair], counts[is_pair]
+        """Return each bigram's key, first word · V + second word, and its count."""
+        (first_words, second_words), counts = Ngrams.joined(self.listed(order=2))
+        is_bigram = second_words != NONE
+        keys = first_words.astype(np.int64) * self.size + second_words
+        return keys[is_bigram], counts[is_bigram]
+
+
+def no_min_counts(order: int) -> Integers:
+    """Return the `min_counts` of a trie that has not been pruned by count."""
+    return np.ones(order + 1, np.int64)
 
 
 def build_trie(
-    listed: Iterable[Ngrams],
-    floors: Integers,
-    size: int,
+    chunks: Iterable[Ngrams],
+    min_counts: Integers,
+    vocabulary_size: int,
     end_id: int,
     folder: Path | None = None,
     *,
     counts_prefixes: bool = False,
 ) -> Trie:
-    """In bounded memory, by way of files with no name, which vanish however the process ends."""
-    builder = core.TrieBuilder(order := len(floors) - 1, size, counts_prefixes)
-    with ExitStack() as stack:
-        files = {x: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for x in _names(order)}
+    """Pack n-grams that come in dictionary order. The order of the trie is len(min_counts) - 1.
 
-        def flush() -> None:
-            for column, file in enumerate(files.values()):
-                file.write(builder.take(column).data)
+    With `counts_prefixes`, each n-gram's count is also added to its prefixes, which then need not
+    be listed.
+
+    Memory stays bounded, because the arrays are written to files in `folder` as they grow, and are
+    then mapped. The files have no names, so they vanish however the process ends.
+    """
+    order = len(min_counts) - 1
+    builder = core.TrieBuilder(order, vocabulary_size, counts_prefixes)
+    with ExitStack() as stack:
+        files = {
+            name: stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            for name in _array_names(order)
+        }
+
+        def write_packed_data() -> None:
+            for index, file in enumerate(files.values()):
+                file.write(builder.take(index).data)
                 file.flush()
 
-        for words, counts in listed:
+        for words, counts in chunks:
             builder.add(np.ascontiguousarray(words), np.ascontiguousarray(counts))
-            flush()
-        facts = {"sizes": builder.finish(), "is_whole": np.array([counts_prefixes], np.int64)}
-        flush()
-        arrays = {name: np.memmap(file, np.int64, "r") for name, file in files.items()}
-    return Trie(arrays | facts | {"floors": floors}, end_id)
+            write_packed_data()
+        level_sizes = builder.finish()
+        write_packed_data()
+        arrays: dict[str, Array] = {
+            name: np.memmap(file, np.int64, "r") for name, file in files.items()
+        }
+    arrays["sizes"] = level_sizes
+    arrays["is_whole"] = np.array([counts_prefixes], np.int64)
+    arrays["floors"] = min_counts
+    return Trie(arrays, end_id)
 
 
-def _names(order: int) -> list[str]:
-    return [f"{level}.{column}" for level in range(order) for column in _COLUMNS]
+def _array_names(order: int) -> list[str]:
+    return [f"{level}.{name}" for level in range(order) for name in _LEVEL_ARRAYS]
