@@ -104,14 +104,32 @@ class GateFeatures(NamedTuple):
     priors: Tensor  # [..., components]
     count_log_probs: Tensor  # [..., components - 1]
 
+    @property
+    def is_unmasked(self) -> Tensor:
+        """[..., components]: whether each component has any words."""
+        return self.priors > MASKED_LOGIT
+
+    @property
+    def num_matched_contexts(self) -> Tensor:
+        """[...]: how many of the history's contexts the corpus has."""
+        _, log_num_successors, _ = self.inputs.chunk(_INPUTS_PER_CONTEXT, -1)
+        return log_num_successors.count_nonzero(-1)
+
 
 class GateWeights(NamedTuple):
     """The gate's output for some histories, with what is needed to fit its correction."""
 
     log_shares: Tensor  # [..., components]: ln π
     logits: Tensor  # [..., components]: with the priors, but before the correction
-    is_unmasked: Tensor  # [..., components]: whether the component has any words
-    num_matched_contexts: Tensor  # [...]: how many of the history's contexts the corpus has
+    features: GateFeatures  # which they were computed from
+
+    @property
+    def is_unmasked(self) -> Tensor:
+        return self.features.is_unmasked
+
+    @property
+    def num_matched_contexts(self) -> Tensor:
+        return self.features.num_matched_contexts
 
 
 class GatedPrediction(NamedTuple):
@@ -164,23 +182,19 @@ class Gate(nn.Module):
 
     def forward(self, hidden: Tensor, features: Tensor) -> GateWeights:
         """Return the gate weights, given [..., dim] hidden vectors and their `gate_features`."""
-        inputs, priors, _ = self.split_features(features)
-        activations = (self.of_counts(inputs) + self.of_hidden(hidden.float())).relu()
-        logits = self.output(activations) + priors
-
-        is_unmasked = priors > MASKED_LOGIT
-        _, log_num_successors, _ = inputs.chunk(_INPUTS_PER_CONTEXT, -1)
-        num_matched_contexts = log_num_successors.count_nonzero(-1)
+        sections = self.split_features(features)
+        activations = (self.of_counts(sections.inputs) + self.of_hidden(hidden.float())).relu()
+        logits = self.output(activations) + sections.priors
         final_logits = logits
         if not self.training:
-            corrected = self.sharpness * logits + self.corrections[num_matched_contexts]
-            final_logits = corrected.where(is_unmasked, MASKED_LOGIT)
-        return GateWeights(final_logits.log_softmax(-1), logits, is_unmasked, num_matched_contexts)
+            corrected = self.sharpness * logits + self.corrections[sections.num_matched_contexts]
+            final_logits = corrected.where(sections.is_unmasked, MASKED_LOGIT)
+        return GateWeights(final_logits.log_softmax(-1), logits, sections)
 
     def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> GatedPrediction:
         """Return ln Σ_i π_i · p_i(y) for each target y, given its ln p₀(y) under the softmax."""
         weights = self(hidden, features)
-        count_log_probs = self.split_features(features).count_log_probs
+        count_log_probs = weights.features.count_log_probs
         component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), count_log_probs], -1)
         log_probs = (weights.log_shares + component_log_probs).logsumexp(-1)
         return GatedPrediction(log_probs, component_log_probs, weights)
