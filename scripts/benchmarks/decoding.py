@@ -92,7 +92,7 @@ def decode(
     labels: list[str], heard: list[np.ndarray], truths: list[list[str]], fast: str, peer: Path
 ) -> None:
     """Each half of the recordings gets the weights that were best on the other."""
-    from pyctcdecode import Alphabet, BeamSearchDecoderCTC, TorchModel
+    from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
 
     from nce_lm.decoders import PyctcdecodeLM
 
@@ -107,7 +107,7 @@ def decode(
     listed = model._engine.run.vocabulary.words
     decoders = {
         "KenLM 5-gram": decoder(
-            TorchModel(importlib.import_module("kenlm").Model(str(peer)), listed)
+            LanguageModel(importlib.import_module("kenlm").Model(str(peer)), listed)
         ),
         "fast": decoder(PyctcdecodeLM(model)),
     }
