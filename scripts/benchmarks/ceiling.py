@@ -38,7 +38,7 @@ def run(bench: Bench) -> None:
     columns = statistics.mean(len(noise(targets, None, None).words) for _ in range(20))
     for dim in _WIDTHS:
         wide = updated(plan, {"model.dim": dim})
-        each = 6 * (network_weights(wide) + columns * dim)
+        each = 6 * (network_weights(wide.model) + columns * dim)
         step = bench.stepper(corpus, wide)
         rate, share = _against_products(bench, bench.runtime, step, each * batch_tokens(plan))
         show(
