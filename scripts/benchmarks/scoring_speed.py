@@ -1,0 +1,39 @@
+"""Measure the speed of a command that scores the lines of its standard input."""
+
+from itertools import cycle
+
+from benchmarks.commands import Command, time_command
+from benchmarks.harness import Bench
+from benchmarks.timing import Measurement
+
+NUM_ROUNDS = 5  # of turns, when scorers are compared
+
+_NUM_WORDS = 5_000_000
+
+
+def read_lines_to_score(bench: Bench) -> list[str]:
+    """Return 5 million words of --unseen, or of the test text, as lines.
+
+    A shorter text is repeated, which lets the processor's caches flatter every scorer. A literal
+    <unk> is renamed, as it is in KenLM's training text.
+    """
+    lines = []
+    num_words = 0
+    with (bench.unseen_text or bench.test).open(encoding="utf-8") as file:
+        for line in cycle(filter(str.strip, file)):
+            lines.append(line.strip().replace("<unk>", "<rare>"))
+            num_words += len(line.split())
+            if num_words >= _NUM_WORDS:
+                break
+    return lines
+
+
+def make_speed_measurement(bench: Bench, command: Command, lines: list[str]) -> Measurement:
+    """Return a function that measures the command's tokens a second on those lines.
+
+    The time that the command takes on one line stands for its start-up, and is subtracted.
+    """
+    all_lines = bench.write_lines(f"lines-{len(lines)}", lines)
+    one_line = bench.write_lines("one", lines[:1])
+    num_tokens = sum(len(line.split()) + 1 for line in lines)  # with each line's </s>
+    return lambda: num_tokens / (time_command(command, all_lines) - time_command(command, one_line))

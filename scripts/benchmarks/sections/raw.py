@@ -1,0 +1,138 @@
+"""Bits per byte, size and scoring speed on raw text, against sentencepiece and then KenLM.
+
+That peer is CCNet's recipe. We give no option but `--time` and `--config`: the default model gets
+each of --times, and `fast` gets half of the peer's time. The first default model and `fast` are
+exported, and timed as they score JSON Lines on one core. --peers adds other sizes of the peer.
+"""
+
+import json
+import time
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.commands import NCE_LM, join_words, run_for_json, time_command
+from benchmarks.harness import EARLIER_PREFIX, Bench, parse_time_limit
+from benchmarks.peers import ccnet
+from benchmarks.peers.ccnet import CcNet, read_clean_text
+from benchmarks.report import show
+from benchmarks.timing import Measurement, measure_in_turns
+from nce_lm.storage.finding import find_model
+from nce_lm.text.encoding import cut_segments
+from nce_lm.text.subwords import Pieces
+
+TITLE = "raw text with no options, beside sentencepiece and then KenLM, as CCNet uses them"
+
+_DEFAULT_TIME_LIMITS = ("1x", "0.2x")
+_SCORED_BYTES = 12_000_000
+_MAX_TOKENISED_CHARACTERS = 100_000_000
+
+
+class StoredModel(NamedTuple):
+    path: Path  # a run folder or an exported file
+    seconds: float  # that it took to make, from raw text
+
+
+def run(bench: Bench) -> None:
+    if not ccnet.is_installed():
+        show("the peer", "skipped: it needs KenLM's programs, its module and sentencepiece")
+        return
+    peer = CcNet(bench)
+    show("the peer", peer.describe())
+
+    first_limit, *other_limits = bench.time_limits or _DEFAULT_TIME_LIMITS
+    exported_files = {
+        "default": _export(bench, peer, _train(bench, peer, first_limit)),
+        "fast": _export(bench, peer, _train(bench, peer, "0.5x", "--config", "fast")),
+    }
+    _compare_scoring_speeds(bench, peer, exported_files)
+    _show_tokenizer_speed(bench, exported_files["fast"])
+    peer.delete_binary()
+    for limit in other_limits:
+        _train(bench, peer, limit)
+
+    for variant in bench.ccnet_variants:
+        vocabulary_size, order = map(int, variant.split(","))
+        other_peer = CcNet(bench, vocabulary_size, order)
+        show(f"the peer, {vocabulary_size:,} pieces, order {order}", other_peer.describe())
+        other_peer.delete_binary()
+
+
+def _train(bench: Bench, peer: CcNet, limit: str, *options: str) -> StoredModel:
+    """Train under one of --times, with this checkout or the earlier commit, and show the result."""
+    folder = bench.use_empty_cache() / "run"
+    options = (*options, "--time", f"{parse_time_limit(limit, peer.seconds):g}s")
+    is_earlier = limit.startswith(EARLIER_PREFIX)
+    program = bench.earlier_nce_lm if is_earlier else NCE_LM
+    report = run_for_json([*program, "train", bench.train, *options, "--out", folder])
+    model = StoredModel(folder, report["seconds"])
+    show(
+        join_words(bench.earlier_commit if is_earlier else "nce-lm", *options),
+        f"{_evaluate(bench, peer, model)}, {report['vocabulary_size']:,} pieces, "
+        f"width {report['config']['model']['dim']}",
+    )
+    return model
+
+
+def _export(bench: Bench, peer: CcNet, trained: StoredModel) -> Path:
+    """Export a run, show the result with the time of both steps, and return the file."""
+    file = trained.path.with_suffix(".ncelm")
+    export_seconds = time_command([*NCE_LM, "export", "-m", trained.path, "--out", file])
+    exported = StoredModel(file, trained.seconds + export_seconds)
+    show("  exported", f"{_evaluate(bench, peer, exported)}, {file.stat().st_size / 1e6:,.0f} MB")
+    return file
+
+
+def _evaluate(bench: Bench, peer: CcNet, model: StoredModel) -> str:
+    """Describe a model's bits per byte on the test text, relative to the peer's, and its time."""
+    bits_per_byte = run_for_json([*NCE_LM, "eval", "-m", model.path, bench.test])["bits_per_byte"]
+    change = bits_per_byte / peer.bits_per_byte - 1
+    return f"{bits_per_byte:.3f} bits a byte ({change:+.1%}), {model.seconds:.0f} s"
+
+
+def _compare_scoring_speeds(bench: Bench, peer: CcNet, exported_files: dict[str, Path]) -> None:
+    """Show the speeds on one core, from JSON Lines to printed scores, without start-up."""
+    records, num_bytes = _make_records(bench.unseen_text or bench.test)
+    all_records = bench.write_lines("records", records)
+    one_record = bench.write_lines("one", records[:1])
+
+    def time_ours(file: Path) -> float:
+        command = [*NCE_LM, "score", "-m", file, "--field", "text", "--threads", 1]
+        return time_command(command, all_records) - time_command(command, one_record)
+
+    timings: dict[str, Measurement] = {}
+    for name, loop in ccnet.SCORING_LOOPS.items():
+        timings[f"the peer, {name}"] = partial(peer.seconds_to_score, all_records, loop)
+    for name, file in exported_files.items():
+        timings[name] = partial(time_ours, file)
+    all_seconds = measure_in_turns(list(timings.values()), num_rounds=3)
+    peer_seconds = all_seconds[0]
+    for label, seconds in zip(timings, all_seconds, strict=True):
+        show(label, f"{num_bytes / seconds / 1e6:.1f} MB/s, {peer_seconds / seconds:.1f}x")
+
+
+def _make_records(text: Path) -> tuple[list[str], int]:
+    """Return JSON Lines of a text, which is repeated if it is short, and their bytes of text."""
+    records = []
+    num_bytes = 0
+    for line in cycle(read_clean_text(text).splitlines()):
+        records.append(json.dumps({"text": line.decode()}, ensure_ascii=False))
+        num_bytes += len(line) + 1
+        if num_bytes > _SCORED_BYTES:
+            break
+    return records, num_bytes
+
+
+def _show_tokenizer_speed(bench: Bench, file: Path) -> None:
+    """Show how fast the core cuts the training text into the model's subwords, if it can."""
+    stored = find_model(file).tokenizer
+    if not (stored.quick_tokens and stored.definition):
+        return
+    tokenizer = Pieces(stored.config, stored.definition)
+    text = read_clean_text(bench.train, _MAX_TOKENISED_CHARACTERS)
+    start = time.perf_counter()
+    for segment, _ in cut_segments([text], tokenizer):
+        tokenizer.quick_ids(segment)
+    seconds = time.perf_counter() - start
+    show("the tokenizer alone", f"{len(text) / seconds / 1e6:.0f} MB/s")
