@@ -1,6 +1,10 @@
-"""Estimates two continuous densities, with the normaliser as one more parameter.
+"""Estimates two continuous densities by NCE, with the normaliser as one more parameter.
 
-These are Gutmann and Hyvärinen's cases: the right normaliser is known, and NCE never integrates.
+The model is ln p(x) = ln p⁰(x; B) + c, where p⁰ is unnormalised. Maximum likelihood would have to
+find c by integrating p⁰, but NCE learns it like any other parameter. These two cases are Gutmann
+and Hyvärinen's. In both the right c has a closed form, so the estimate can be checked.
+
+The data is x = A·s, for independent sources s and a mixing matrix A. B estimates the inverse of A.
 
 python examples/densities.py                 # one estimate of each
 python examples/densities.py --trials 30     # the error against N and the noise ratio; minutes
@@ -9,6 +13,7 @@ python examples/densities.py --trials 30     # the error against N and the noise
 import argparse
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,104 +21,129 @@ from torch.distributions import Laplace, MultivariateNormal
 
 from nce_lm import nce_loss
 
-SIZE = 3
+DIM = 3
 MIXING = torch.tensor([[1.0, 0.4, 0.0], [-0.3, 1.5, 0.5], [0.2, -0.4, 0.8]], dtype=torch.float64)
+# The noise is a Gaussian with the data's covariance times this, so that it covers the data's tails.
+NOISE_COVARIANCE_FACTOR = 1.5
 
 
 class Gaussian:
-    """ln p⁰(x) = -½ xᵀΛx, with the precision Λ = BᵀB."""
+    """Gaussian sources: ln p⁰(x) = -½ xᵀΛx, with the precision Λ = BᵀB."""
 
     @staticmethod
     def sample(count: int) -> Tensor:
-        return torch.randn(count, SIZE, dtype=torch.float64) @ MIXING.T
+        return torch.randn(count, DIM, dtype=torch.float64) @ MIXING.T
 
     @staticmethod
-    def unnormalised(x: Tensor, unmixing: Tensor) -> Tensor:
-        return -0.5 * (x @ unmixing.T).square().sum(-1)
+    def unnormalised_log_prob(points: Tensor, unmixing: Tensor) -> Tensor:
+        return -0.5 * (points @ unmixing.T).square().sum(-1)
 
     @staticmethod
-    def normaliser(unmixing: Tensor) -> Tensor:
-        return unmixing.slogdet()[1] - SIZE / 2 * math.log(2 * math.pi)
+    def exact_normaliser(unmixing: Tensor) -> Tensor:
+        return unmixing.slogdet().logabsdet - DIM / 2 * math.log(2 * math.pi)
 
     @staticmethod
-    def identifiable(unmixing: Tensor) -> Tensor:
+    def identifiable_part(unmixing: Tensor) -> Tensor:
+        """Return Λ. The data cannot tell B from any rotation of B."""
         return unmixing.T @ unmixing
 
 
 class Ica:
-    """Mixed Laplace sources of unit variance: ln p⁰(x) = -√2 Σ |b · x| over the rows b of B."""
+    """Laplace sources of unit variance: ln p⁰(x) = -√2 Σ |b · x|, over the rows b of B."""
 
     @staticmethod
     def sample(count: int) -> Tensor:
-        return Laplace(0.0, 0.5**0.5).sample((count, SIZE)).double() @ MIXING.T
+        return Laplace(0.0, 0.5**0.5).sample((count, DIM)).double() @ MIXING.T
 
     @staticmethod
-    def unnormalised(x: Tensor, unmixing: Tensor) -> Tensor:
-        return -math.sqrt(2) * (x @ unmixing.T).abs().sum(-1)
+    def unnormalised_log_prob(points: Tensor, unmixing: Tensor) -> Tensor:
+        return -math.sqrt(2) * (points @ unmixing.T).abs().sum(-1)
 
     @staticmethod
-    def normaliser(unmixing: Tensor) -> Tensor:
-        return unmixing.slogdet()[1] - SIZE / 2 * math.log(2)
+    def exact_normaliser(unmixing: Tensor) -> Tensor:
+        return unmixing.slogdet().logabsdet - DIM / 2 * math.log(2)
 
     @staticmethod
-    def identifiable(unmixing: Tensor) -> Tensor:
-        return unmixing  # up to order and sign, which the starting point settles
+    def identifiable_part(unmixing: Tensor) -> Tensor:
+        """Return B. The order and the signs of its rows are settled by the starting point."""
+        return unmixing
 
 
 Family = type[Gaussian] | type[Ica]
 
 
-def by_nce(family: Family, data: Tensor, noise_ratio: float) -> tuple[Tensor, Tensor]:
-    """B and the normaliser c. The noise is a Gaussian a little wider than the data."""
-    q = MultivariateNormal(data.new_zeros(SIZE), 1.5 * data.T.cov())
+class Estimate(NamedTuple):
+    unmixing: Tensor  # B
+    normaliser: Tensor  # c
+
+
+def fit_by_nce(family: Family, data: Tensor, noise_ratio: float) -> Estimate:
+    """Learn B and c by telling the data from `noise_ratio` times as many noise points."""
+    q = MultivariateNormal(data.new_zeros(DIM), NOISE_COVARIANCE_FACTOR * data.T.cov())
     noise = q.sample((round(noise_ratio * len(data)),))
-    data_log_q, noise_log_q = q.log_prob(data), q.log_prob(noise)
-    unmixing, c = data.new_ones(SIZE).diag().requires_grad_(), data.new_zeros(()).requires_grad_()
+    data_log_q = q.log_prob(data)
+    noise_log_q = q.log_prob(noise)
+    unmixing = torch.eye(DIM, dtype=data.dtype, requires_grad=True)
+    normaliser = torch.zeros((), dtype=data.dtype, requires_grad=True)
 
     def loss() -> Tensor:
-        scores = (family.unnormalised(x, unmixing) + c for x in (data, noise))
-        return nce_loss(*scores, data_log_q, noise_log_q, noise_ratio=noise_ratio).mean()
+        data_scores = family.unnormalised_log_prob(data, unmixing) + normaliser
+        noise_scores = family.unnormalised_log_prob(noise, unmixing) + normaliser
+        # All the data shares one pool of noise, which is weighted to give the noise ratio.
+        losses = nce_loss(
+            data_scores, noise_scores, data_log_q, noise_log_q, noise_ratio=noise_ratio
+        )
+        return losses.mean()
 
-    minimise(loss, unmixing, c)
-    return unmixing.detach(), c.detach()
+    minimise(loss, unmixing, normaliser)
+    return Estimate(unmixing.detach(), normaliser.detach())
 
 
-def by_likelihood(family: Family, data: Tensor) -> tuple[Tensor, Tensor]:
-    unmixing = data.new_ones(SIZE).diag().requires_grad_()
-    minimise(
-        lambda: -family.unnormalised(data, unmixing).mean() - family.normaliser(unmixing), unmixing
-    )
-    return unmixing.detach(), family.normaliser(unmixing.detach())
+def fit_by_likelihood(family: Family, data: Tensor) -> Estimate:
+    """Learn B by maximum likelihood, which needs the closed form of c."""
+    unmixing = torch.eye(DIM, dtype=data.dtype, requires_grad=True)
+
+    def loss() -> Tensor:
+        mean_score = family.unnormalised_log_prob(data, unmixing).mean()
+        return -mean_score - family.exact_normaliser(unmixing)
+
+    minimise(loss, unmixing)
+    return Estimate(unmixing.detach(), family.exact_normaliser(unmixing.detach()))
 
 
 def minimise(loss: Callable[[], Tensor], *parameters: Tensor) -> None:
+    """Move the parameters, in place, to the minimum of the loss."""
     optimizer = torch.optim.LBFGS(parameters, max_iter=100, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        (value := loss()).backward()
+        value = loss()
+        value.backward()
         return value
 
     optimizer.step(closure)
 
 
-def squared_error(family: Family, unmixing: Tensor, c: Tensor) -> float:
+def squared_error(family: Family, estimate: Estimate) -> float:
     truth = MIXING.inverse()
-    errors = family.identifiable(unmixing) - family.identifiable(truth)
-    return float(errors.square().sum() + (c - family.normaliser(truth)).square())
+    matrix_error = family.identifiable_part(estimate.unmixing) - family.identifiable_part(truth)
+    normaliser_error = estimate.normaliser - family.exact_normaliser(truth)
+    return float(matrix_error.square().sum() + normaliser_error.square())
 
 
-def show_errors(family: Family, trials: int) -> None:
-    """N times the error is flat if the error falls as 1/N."""
+def print_error_table(family: Family, trials: int) -> None:
+    """Print N times the error, for N data points. A column is flat if the error falls as 1 / N."""
     ratios = 0.5, 1, 10, 50
+    ratio_headings = "".join(f"ratio {ratio}".rjust(11) for ratio in ratios)
     print(f"\n{family.__name__}: N times the mean squared error")
-    print(f"{'N':>7}" + "".join(f"{f'ratio {r}':>11}" for r in ratios) + f"{'likelihood':>12}")
+    print(f"{'N':>7}{ratio_headings}{'likelihood':>12}")
     for count in (500, 2000, 8000):
         errors = torch.zeros(len(ratios) + 1)
         for _ in range(trials):
             data = family.sample(count)
-            fits = [*(by_nce(family, data, ratio) for ratio in ratios), by_likelihood(family, data)]
-            errors += torch.tensor([squared_error(family, *fit) for fit in fits])
+            estimates = [fit_by_nce(family, data, ratio) for ratio in ratios]
+            estimates.append(fit_by_likelihood(family, data))
+            errors += torch.tensor([squared_error(family, estimate) for estimate in estimates])
         print(f"{count:>7}" + "".join(f"{count * error / trials:>11.1f}" for error in errors))
 
 
@@ -123,10 +153,12 @@ def main() -> None:
     trials = parser.parse_args().trials
     torch.manual_seed(0)
     for family in (Gaussian, Ica):
-        _, c = by_nce(family, family.sample(50_000), noise_ratio=2.5)
-        print(f"{family.__name__}: c = {c:.4f}, truly {family.normaliser(MIXING.inverse()):.4f}")
-    for family in (Gaussian, Ica) if trials else ():
-        show_errors(family, trials)
+        estimate = fit_by_nce(family, family.sample(50_000), noise_ratio=2.5)
+        truth = family.exact_normaliser(MIXING.inverse())
+        print(f"{family.__name__}: c = {estimate.normaliser:.4f}, truly {truth:.4f}")
+    if trials:
+        for family in (Gaussian, Ica):
+            print_error_table(family, trials)
 
 
 if __name__ == "__main__":

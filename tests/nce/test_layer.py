@@ -11,6 +11,7 @@ from torch.nn import functional
 from nce_lm import ConfigError, NceOutput
 
 COUNTS = torch.tensor([5, 0, 90, 30, 1, 12])
+PADDING = -100
 OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
 
 
@@ -30,8 +31,9 @@ def test_it_starts_near_the_unigram_distribution():
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_the_exact_loss_is_linear_and_cross_entropy(objective, reduction):
     layer = random_layer(objective).train(objective == "softmax")
-    hidden, targets = torch.randn(3, 5, 4, requires_grad=True), torch.randint(6, (3, 5))
-    targets[1, 2:] = -100
+    hidden = torch.randn(3, 5, 4, requires_grad=True)
+    targets = torch.randint(6, (3, 5))
+    targets[1, 2:] = PADDING
     logits = functional.linear(hidden, layer.weight, layer.bias[:, 0] + layer.log_unigram)
     plain = functional.cross_entropy(logits.mT, targets, reduction=reduction)
     results = [
@@ -40,14 +42,17 @@ def test_the_exact_loss_is_linear_and_cross_entropy(objective, reduction):
     ]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(layer.log_probs(hidden), logits.log_softmax(-1))
-    each = functional.cross_entropy(logits.mT, targets, reduction="none")
-    torch.testing.assert_close(layer.train().log_prob(hidden, targets), -each)
+    token_losses = functional.cross_entropy(logits.mT, targets, reduction="none")
+    torch.testing.assert_close(layer.train().log_prob(hidden, targets), -token_losses)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_padding_changes_neither_the_loss_nor_a_gradient(objective):
-    layer, hidden, targets = random_layer(objective), torch.randn(9, 4), torch.randint(6, (9,))
-    hidden[6:], targets[6:] = torch.nan, -100
+    layer = random_layer(objective)
+    hidden = torch.randn(9, 4)
+    targets = torch.randint(6, (9,))
+    hidden[6:] = torch.nan
+    targets[6:] = PADDING
     results = []
     for length in (6, 9):
         torch.manual_seed(0)
@@ -58,7 +63,7 @@ def test_padding_changes_neither_the_loss_nor_a_gradient(objective):
 
 
 @pytest.mark.parametrize(
-    ("settings", "optimizer", "mixed"),
+    ("settings", "optimizer_class", "autocast"),
     [
         ({}, torch.optim.Adam, True),
         ({"objective": "binary", "noise": "log-uniform", "samples": 60}, torch.optim.Adam, False),
@@ -68,14 +73,17 @@ def test_padding_changes_neither_the_loss_nor_a_gradient(objective):
         ({"sparse": True, "objective": "binary"}, torch.optim.SparseAdam, False),
     ],
 )
-def test_it_learns_with_ordinary_optimizers(settings, optimizer, mixed):
+def test_it_learns_with_ordinary_optimizers(settings, optimizer_class, autocast):
+    """Four one-hot hidden vectors each have their own distribution over the six words."""
     truth = (torch.randn(4, 6) + COUNTS.clamp(min=1).log() / 2).softmax(1)
     layer = NceOutput(4, COUNTS, **settings)
-    optimizer = optimizer(layer.parameters(), lr=0.5 if optimizer is torch.optim.Adagrad else 0.1)
+    rate = 0.5 if optimizer_class is torch.optim.Adagrad else 0.1
+    optimizer = optimizer_class(layer.parameters(), lr=rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
+    hidden = torch.eye(4)[:, None].expand(4, 200, 4)
     for _ in range(300):
-        with torch.autocast("cpu", enabled=mixed):
-            loss = layer(torch.eye(4)[:, None].expand(4, 200, 4), truth.multinomial(200, True))
+        with torch.autocast("cpu", enabled=autocast):
+            loss = layer(hidden, truth.multinomial(200, replacement=True))
         optimizer.zero_grad()
         loss.backward()
         with torch.sparse.check_sparse_tensor_invariants():
@@ -88,19 +96,27 @@ def test_it_learns_with_ordinary_optimizers(settings, optimizer, mixed):
         assert layer.gamma == 2
 
 
-@pytest.mark.parametrize("to", [torch.float64, torch.bfloat16, "meta"])
-def test_it_can_be_copied_saved_and_moved(to):
-    first = random_layer("binary")
-    hidden, targets = torch.randn(7, 4), torch.randint(6, (7,))
-    first(hidden, targets)
-    layer = NceOutput(4, torch.ones(6), "binary")
-    layer.load_state_dict(first.state_dict())
-    assert torch.equal(layer.log_probs(hidden.double()), first.log_probs(hidden))
-    losses = [(torch.manual_seed(0), each(hidden, targets))[1] for each in (first, layer)]
+@pytest.mark.parametrize("destination", [torch.float64, torch.bfloat16, "meta"])
+def test_it_can_be_copied_saved_and_moved(destination):
+    original = random_layer("binary")
+    hidden = torch.randn(7, 4)
+    targets = torch.randint(6, (7,))
+    original(hidden, targets)  # which builds its noise
+
+    loaded = NceOutput(4, torch.ones(6), "binary")
+    loaded.load_state_dict(original.state_dict())
+    assert torch.equal(loaded.log_probs(hidden.double()), original.log_probs(hidden))
+    losses = []
+    for layer in (original, loaded):
+        torch.manual_seed(0)
+        losses.append(layer(hidden, targets))
     torch.testing.assert_close(*losses)
-    layer, hidden = copy.deepcopy(first).to(to), hidden.to(to)
-    layer(hidden, targets.to(hidden.device)).backward()
-    assert (layer.weight.grad.dtype, layer.weight.grad.device) == (hidden.dtype, hidden.device)
+
+    moved = copy.deepcopy(original).to(destination)
+    hidden = hidden.to(destination)
+    moved(hidden, targets.to(hidden.device)).backward()
+    assert moved.weight.grad.dtype == hidden.dtype
+    assert moved.weight.grad.device == hidden.device
 
 
 @pytest.mark.parametrize(
@@ -121,20 +137,21 @@ def test_a_mistake_gets_its_reason(call, message):
         call()
 
 
-def figures_of(name, arguments, monkeypatch, capsys):
+def numbers_printed_by(name, arguments, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
     example(name).main()
-    return [float(figure) for figure in re.findall(r"-?\d+\.\d+", capsys.readouterr().out)]
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", capsys.readouterr().out)]
 
 
 def test_the_example_of_the_layer_learns_a_chain(chain, chain_files, monkeypatch, capsys):
     files = [chain_files / "train.txt", chain_files / "valid.txt"]
-    untrained, _, trained = figures_of("output_layer", files, monkeypatch, capsys)
+    untrained, _, trained = numbers_printed_by("output_layer", files, monkeypatch, capsys)
     entropy = chain.perplexity(files[1].read_text())
     assert entropy < trained < entropy + (untrained - entropy) / 3
 
 
 def test_the_example_of_densities_finds_both_normalisers(monkeypatch, capsys):
-    figures = figures_of("densities", [], monkeypatch, capsys)
-    assert len(figures) == 4
-    assert figures[::2] == pytest.approx(figures[1::2], abs=0.025)
+    numbers = numbers_printed_by("densities", [], monkeypatch, capsys)
+    assert len(numbers) == 4
+    estimates, truths = numbers[::2], numbers[1::2]
+    assert estimates == pytest.approx(truths, abs=0.025)

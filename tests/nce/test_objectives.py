@@ -9,37 +9,48 @@ from nce_lm.nce import softmax
 from nce_lm.nce.losses import LOSSES
 from nce_lm.nce.softmax import log_partition
 
-VARIANTS = [(name, 0) for name in LOSSES] + [("ranking", 0.3), ("sampled-softmax", 0.3)]
+LOSSES_AND_PENALTIES = [(name, 0) for name in LOSSES] + [("ranking", 0.3), ("sampled-softmax", 0.3)]
 
 
 def value_and_gradients(function, *inputs):
-    inputs = [x.clone().requires_grad_() for x in inputs]
+    """Return the function's values, and the gradients of an unevenly weighted sum of them."""
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
     value = function(*inputs)
     return value, torch.autograd.grad(value, inputs, torch.linspace(-1, 2, len(value)))
 
 
-@pytest.mark.parametrize(("name", "penalty"), VARIANTS)
+@pytest.mark.parametrize(("name", "penalty"), LOSSES_AND_PENALTIES)
 @pytest.mark.parametrize("scale", [1, 200])
 @pytest.mark.parametrize("for_each_target", [False, True])
 def test_merged_draws_equal_the_plain_loss_on_every_draw(name, penalty, scale, for_each_target):
-    target, noise = scale * torch.randn(9), scale * torch.randn(9, 5)
-    target_log_q, log_q, hits = -torch.rand(9), -torch.rand(5), torch.rand(9, 5) < 0.3
-    hits[0], noise[1, 2] = True, 1e4  # no noise is left; and a huge score that does not count
+    targets = scale * torch.randn(9)
+    noise = scale * torch.randn(9, 5)
+    target_log_q = -torch.rand(9)
+    log_q = -torch.rand(5)
+    hits = torch.rand(9, 5) < 0.3
+    hits[0] = True  # so this target has no noise left in Ẑ
+    noise[1, 2] = 1e4  # a huge score, in the column whose count is zero
     counts = torch.tensor([3, 1, 0, 2, 1])
-    draws = torch.arange(5).repeat_interleave(counts)
+    draws = torch.arange(5).repeat_interleave(counts)  # the column of each draw
 
-    def ours(y, n, columns=slice(None), **more):
-        arguments = y, n[:, columns], target_log_q, log_q[columns], name
-        return nce_loss(*arguments, hits=hits[:, columns], log_z_penalty=penalty, **more)
+    def merged(targets, noise):
+        settings = {"hits": hits, "log_z_penalty": penalty}
+        settings["counts"] = counts.expand(9, 5) if for_each_target else counts
+        return nce_loss(targets, noise, target_log_q, log_q, name, **settings)
 
-    def plain(y, n):
-        return plain_loss(name, penalty, y, n[:, draws], target_log_q, log_q[draws], hits[:, draws])
+    def unmerged(targets, noise):
+        settings = {"hits": hits[:, draws], "log_z_penalty": penalty}
+        return nce_loss(targets, noise[:, draws], target_log_q, log_q[draws], name, **settings)
 
-    expected = value_and_gradients(plain, target, noise)
-    given = counts.expand(9, 5) if for_each_target else counts
-    for loss in (lambda y, n: ours(y, n, counts=given), lambda y, n: ours(y, n, draws)):
-        found = value_and_gradients(loss, target, noise)
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * scale)
+    def plain(targets, noise):
+        return plain_loss(
+            name, penalty, targets, noise[:, draws], target_log_q, log_q[draws], hits[:, draws]
+        )
+
+    expected = value_and_gradients(plain, targets, noise)
+    for loss in (merged, unmerged):
+        actual = value_and_gradients(loss, targets, noise)
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4 * scale)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -48,12 +59,16 @@ def test_a_loss_is_fp32_under_autocast_and_for_bf16_scores(name):
     counts = torch.randint(1, 4, (500,))
     with torch.autocast("cpu", torch.bfloat16):
         mixed = nce_loss(*inputs, name, counts=counts)
-    torch.testing.assert_close(mixed, nce_loss(*(x.float() for x in inputs), name, counts=counts))
+    torch.testing.assert_close(
+        mixed, nce_loss(*(tensor.float() for tensor in inputs), name, counts=counts)
+    )
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
-    target, noise, counts = torch.randn(3), torch.randn(3, 4), torch.tensor([[1], [2], [0]])
+    target = torch.randn(3)
+    noise = torch.randn(3, 4)
+    counts = torch.tensor([[1], [2], [0]])
     log_q = torch.full((3, 4), -2.0, dtype=torch.float64)
     loss = nce_loss(target, noise, -2.0, -2.0, name, counts=counts)
     torch.testing.assert_close(
@@ -85,9 +100,13 @@ def test_a_call_that_makes_no_sense_is_refused(shapes, settings, message):
 def test_blockwise_partition_equals_logsumexp(scale, monkeypatch):
     monkeypatch.setattr(softmax, "_CPU_BLOCK", (4, 7))
     inputs = scale * torch.randn(10, 6), torch.randn(30, 6), scale * torch.randn(30)
+
+    def plain(hidden, vectors, offsets):
+        return (hidden @ vectors.T + offsets).logsumexp(1)
+
     torch.testing.assert_close(
         value_and_gradients(log_partition, *inputs),
-        value_and_gradients(lambda h, w, b: (h @ w.T + b).logsumexp(1), *inputs),
+        value_and_gradients(plain, *inputs),
         rtol=1e-4,
         atol=1e-3 if scale > 1 else 1e-5,
     )
