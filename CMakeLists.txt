@@ -11,7 +11,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# Each set's floats in a vector, its registers, and its flags. nce_lm/core/__init__.py picks one.
+# The core is built once for each instruction set, and nce_lm/core/__init__.py loads the best. Each
+# list has the floats in a vector, the number of vector registers, and then the compiler's flags.
 set(plain 4 16)
 set(neon 4 32 -march=armv8.2-a+dotprod)
 set(avx2 8 16 -mavx2 -mfma -mbmi -mbmi2 -mprfchw)
@@ -26,26 +27,39 @@ if(NOT NCE_LM_SETS)
   endif()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS nce_lm/core/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS nce_lm/core/*.cpp)
+# Each folder is compiled as one translation unit, which halves the time that the compiler and
+# clang-tidy take. So the files of a folder may not reuse a name, even in an anonymous namespace.
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder_name)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder_name})
+endforeach()
+# The bindings have no hot loops, and compile much faster at -O1.
+set_source_files_properties(nce_lm/core/bindings.cpp PROPERTIES
+  COMPILE_OPTIONS -O1 SKIP_UNITY_BUILD_INCLUSION ON)
+
 foreach(name IN LISTS NCE_LM_SETS)
   set(flags ${${name}})
   list(POP_FRONT flags lanes registers)
   nanobind_add_module(_${name} NB_STATIC NOMINSIZE ${sources})
+  set_target_properties(_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_include_directories(_${name} PRIVATE nce_lm/core)
   target_link_libraries(_${name} PRIVATE Threads::Threads)
   target_compile_definitions(_${name} PRIVATE
     NCE_ISA=${name} NCE_MODULE_NAME=_${name} NCE_LANES=${lanes} NCE_REGISTERS=${registers})
   target_compile_options(_${name} PRIVATE ${flags} -Wall -ffp-contract=fast -fno-math-errno
-    # or GCC would call memcpy for rows of a few floats
+    # Without this, GCC would call memcpy to copy rows of a few floats.
     $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
   if(NCE_LM_SANITIZE)
     target_compile_options(_${name} PRIVATE -fsanitize=${NCE_LM_SANITIZE} -fno-sanitize-recover=all
       -O1 -g1 -D_GLIBCXX_ASSERTIONS)
     target_link_options(_${name} PRIVATE -fsanitize=${NCE_LM_SANITIZE})
   endif()
-  if(NOT name STREQUAL "plain") # so that clang-tidy reads each file once
+  # Only the plain build is listed in compile_commands.json, so clang-tidy reads each file once.
+  if(NOT name STREQUAL "plain")
     set_target_properties(_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   endif()
   install(TARGETS _${name} LIBRARY DESTINATION nce_lm/core)
 endforeach()
 install(DIRECTORY configs/ DESTINATION nce_lm/config/presets)
-set_source_files_properties(nce_lm/core/bindings.cpp PROPERTIES COMPILE_OPTIONS -O1)

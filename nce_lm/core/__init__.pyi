@@ -1,204 +1,467 @@
-# The headers say what each does. Arrays must be contiguous and of just that type. () is empty.
-from collections.abc import Callable
+"""What Python can call in the core. The C++ headers that are named below have the details.
+
+An array must be contiguous and of exactly the stated type, since it is never copied. Its shape is
+ignored, and () stands for an empty one. Returned arrays are flat: a shape in a docstring is the one
+to reshape to. Arrays that do not fit each other raise ValueError.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Ids: TypeAlias = NDArray[np.int32]
-_Longs: TypeAlias = NDArray[np.int64]
+_Int32s: TypeAlias = NDArray[np.int32]
+_Int64s: TypeAlias = NDArray[np.int64]
+_Uint16s: TypeAlias = NDArray[np.uint16]
+_Uint32s: TypeAlias = NDArray[np.uint32]
 _Floats: TypeAlias = NDArray[np.float32]
 _Doubles: TypeAlias = NDArray[np.float64]
 _Bytes: TypeAlias = NDArray[np.uint8]
-_Grades: TypeAlias = NDArray[np.uint16]
-_Optional: TypeAlias = NDArray[Any] | tuple[()]
+_Array: TypeAlias = NDArray[Any]
+_MaybeEmpty: TypeAlias = NDArray[Any] | tuple[()]
+# For each tier of a stored table: its rows, bits, codes, scales and mean. tables/embedding_table.h
+_Tiers: TypeAlias = Iterable[tuple[object, ...]]
+# The fields of `CountedCorpus`, in order. lm/leave_one_out.h
+_CountedCorpus: TypeAlias = tuple[object, ...]
 
 USABLE: list[str]
+"""The instruction sets whose builds can run here, from the fastest to the slowest."""
 INSTRUCTION_SET: str
+"""The one that was loaded."""
 LINE: int
+"""The floats in a cache line. The trainers' rows are padded to a multiple of this."""
 HAS_FAST_BF16: bool
-BLOCK_WORDS: int
-BUCKETS: int
-COUNT_SHIFT: int
-SIGNATURE_SIZE: int
-SLOTS_PER_SIGNATURE: int
-MEMORY_WINDOW: int
-LONGEST_MEMORY: int
 
-class Trie:
-    def __init__(
-        self, sizes: _Longs, columns: tuple[_Longs, ...], is_whole: bool, end_id: int, /
-    ) -> None: ...
-    def look_up(self, ids: _Ids, /) -> _Longs: ...
-    def followers(self, context: int, /) -> _Longs: ...
-    def find(self, words: _Ids, /) -> _Longs: ...
-    def is_sound(self) -> bool: ...
-    def grade(self) -> _Grades: ...
-    def grade_singles(self, grades: _Grades, /) -> None: ...
-
-class TrieWalk:
-    def __init__(self, trie: Trie, order: int, grades: _Optional, least: int, /) -> None: ...
-    def next(self, most: int, /) -> tuple[_Ids, _Longs]: ...
-
-class TrieBuilder:
-    def __init__(self, order: int, size: int, counts_prefixes: bool, /) -> None: ...
-    def add(self, words: _Ids, counts: _Longs, /) -> None: ...
-    def finish(self) -> _Longs: ...
-    def take(self, column: int, /) -> _Longs: ...
-
-def ngrams_at(ids: _Ids, end_id: int, order: int, places: _Longs, /) -> _Ids: ...
-def deal(places: _Longs, keys: _Longs, bounds: _Longs, /) -> tuple[_Ids, _Longs]: ...
-def combine(words: _Ids, counts: _Longs, order: int, adds: bool, /) -> tuple[_Ids, _Longs]: ...
-def repeats_within_lines(
-    ids: _Ids, end_id: int, order: int, word_counts: _Longs, longest_line: int, /
-) -> _Longs: ...
-
-class WordTable:
-    def __len__(self) -> int: ...
-    def byte_count(self) -> int: ...
-    def intern(self, text: bytes, /) -> _Ids: ...
-    def words_from(self, number: int, /) -> _Bytes: ...
-
-class Lexicon:
-    def __init__(
-        self, table: bytes, ids: _Ids, end_id: int, rows: _Ids, log_probs: _Floats, /
-    ) -> None: ...
-    def ids_of(self, text: bytes, /) -> _Ids: ...
+# text/
 
 class Characters:
+    """A class for each character, found a block at a time by `classify(first_code, end_code)`."""
+
     def __init__(self, classify: Callable[[int, int], bytes], /) -> None: ...
 
+def doubtful_lines(text: bytes, classes: Characters, /) -> _Int64s:
+    """Return the indices of the lines that cleaning might change. See text/characters.h."""
+
+def repeat_themselves(text: bytes, sizes: _Int64s, /) -> _Bytes:
+    """Return 1 for each record that mostly repeats itself. `sizes` has the records' lengths."""
+
+def near_copies(
+    text: _Bytes,
+    start: int,
+    stop: int,
+    slots: NDArray[np.uint64],
+    sizes: _Int64s,
+    min_copied_fraction: float,
+    /,
+) -> tuple[_Int64s, int]:
+    """Return the near copies' [lines, 2] offsets, and where to go on. See text/near_copies.h."""
+
+class WordTable:
+    """Numbers distinct words from 0, in the order in which they are added."""
+
+    def __len__(self) -> int: ...
+    def byte_count(self) -> int:
+        """Return the length of all the words, with a space after each."""
+    def intern(self, text: bytes, /) -> _Int32s:
+        """Return the index of each word and line end of a clean text, adding those that are new."""
+    def words_from(self, first_index: int, /) -> _Bytes:
+        """Return the words from that index on, each followed by a space."""
+
+class Lexicon:
+    """Turns clean text into a model's word ids. See text/word_encoder.h."""
+
+    def __init__(
+        self,
+        vocabulary: bytes,
+        ids: _Int32s,
+        end_id: int,
+        spelling_rows: _Int32s,
+        spelling_log_probs: _Floats,
+        /,
+    ) -> None: ...
+    def ids_of(self, text: bytes, /) -> _Int32s:
+        """Return an id for each word and line end. An unknown word's id is negative."""
+
 class Units:
-    def __init__(self, classes: Characters, run: int, number: int, contracts: bool, /) -> None: ...
+    """Splits words into the pre-tokens that no merge may cross. See text/bpe.h."""
+
+    def __init__(
+        self, classes: Characters, max_run: int, max_digit_run: int, splits_contractions: bool, /
+    ) -> None: ...
 
 class Bpe:
+    """The tokens and merges of a byte-pair encoding, which threads may share. See text/bpe.h."""
+
     def __init__(
-        self, units: Units, tokens: bytes, merges: bytes, ids: _Ids, /, *flags: bool
+        self,
+        pre_tokenizer: Units,
+        token_list: bytes,
+        merge_list: bytes,
+        byte_ids: _Int32s,
+        is_byte_level: bool,
+        adds_prefix_space: bool,
+        /,
     ) -> None: ...
 
 class Encoder:
-    def __init__(self, bpe: Bpe, /) -> None: ...
+    """Applies a byte-pair encoding in one thread. Its length is the number of cached words."""
+
+    def __init__(self, model: Bpe, /) -> None: ...
     def __len__(self) -> int: ...
-    def encode(self, text: bytes, /) -> _Ids: ...
+    def encode(self, text: bytes, /) -> _Int32s: ...
 
-def learn_bpe(units: Units, text: bytes, size: int, least: int, /) -> tuple[_Bytes, _Bytes]: ...
-def doubtful_lines(text: bytes, characters: Characters, /) -> _Longs: ...
-def repeat_themselves(text: bytes, sizes: _Longs, /) -> _Bytes: ...
-def near_copies(
-    text: _Bytes, start: int, stop: int, slots: NDArray[np.uint64], lengths: _Longs, share: float, /
-) -> tuple[_Longs, int]: ...
+def learn_bpe(
+    pre_tokenizer: Units, text: bytes, max_tokens: int, min_count: int, /
+) -> tuple[_Bytes, _Bytes]:
+    """Return the tokens, and the two halves of each merge, as text with a space after each."""
+
+# ngrams/
+
+class Trie:
+    """A read-only view of stored n-gram counts. See ngrams/trie.h."""
+
+    def __init__(
+        self, level_sizes: _Int64s, arrays: tuple[_Int64s, ...], is_unpruned: bool, end_id: int, /
+    ) -> None: ...
+    def look_up(self, ids: _Int32s, /) -> _Int64s:
+        """Return the [1 + tokens, order - 1, 7] matches of running text. Row 0 is unused."""
+    def followers(self, context: int, /) -> _Int64s:
+        """Return [2, successors]: the words that follow a context, and their counts."""
+    def find(self, words: _Int32s, /) -> _Int64s:
+        """Return [2, n-grams]: the ids and the counts of [order, n-grams] words, or zeros."""
+    def is_sound(self) -> bool:
+        """Return whether the arrays form a valid trie, which anything but a look-up needs."""
+    def grade(self) -> _Uint16s:
+        """Return a grade for each n-gram that rises with its use. See ngrams/pruning.h."""
+    def grade_singles(self, grades: _Uint16s, /) -> None:
+        """Zero the grades of n-grams that were counted once or whose last word's grade is 0."""
+
+class TrieWalk:
+    """Lists a trie's n-grams in dictionary order, skipping any whose grade is too low."""
+
+    def __init__(self, trie: Trie, order: int, grades: _MaybeEmpty, min_grade: int, /) -> None: ...
+    def next(self, max_ngrams: int, /) -> tuple[_Int32s, _Int64s]:
+        """Return the next [n-grams, order] words and their counts, which are empty at the end."""
+
+class TrieBuilder:
+    """Packs n-grams into the arrays of a trie. See ngrams/trie_builder.h."""
+
+    def __init__(self, order: int, vocab_size: int, counts_prefixes: bool, /) -> None: ...
+    def add(self, words: _Int32s, counts: _Int64s, /) -> None:
+        """Append [order, n-grams] words, which must come in dictionary order."""
+    def finish(self) -> _Int64s:
+        """Complete the arrays, and return the size of each level."""
+    def take(self, index: int, /) -> _Int64s:
+        """Remove and return what has been packed of one array since the last call."""
+
+def ngrams_at(ids: _Int32s, end_id: int, order: int, positions: _Int64s, /) -> _Int32s:
+    """Return the [order, n-grams] words of the n-grams whose second words are at the positions."""
+
+def deal(
+    positions: _Int64s, keys: _Int64s, partition_starts: _Int64s, /
+) -> tuple[_Int32s, _Int64s]:
+    """Return the positions grouped by their keys' partitions, and the groups' boundaries."""
+
+def combine(
+    words: _Int32s, counts: _Int64s, order: int, adds_counts: bool, /
+) -> tuple[_Int32s, _Int64s]:
+    """Sort [order, n-grams] words. Equal n-grams get the sum of their counts, or the largest."""
+
+def repeats_within_lines(
+    ids: _Int32s, end_id: int, order: int, word_counts: _Int64s, max_line_length: int, /
+) -> _Int64s:
+    """Return the position, length and count of each n-gram that a line repeats, as [n-grams, 3]."""
+
 def arpa_rows(
-    ngrams: _Ids, log_probs: _Doubles, weights: _Doubles, words: bytes, starts: _Longs, /
-) -> _Bytes: ...
-def recall(ids: _Ids, chances: _Floats, stretches: _Longs, /) -> _Floats: ...
+    ngrams: _Int32s, log_probs: _Doubles, backoffs: _Doubles, spellings: bytes, offsets: _Int64s, /
+) -> _Bytes:
+    """Return the lines of an ARPA file for [length, n-grams] words. See ngrams/arpa.h."""
 
-class Weights: ...
+# lm/
+
+class Weights:
+    """A linear layer, laid out for the core. Python only passes it on."""
 
 class Model:
-    def __init__(self, **fields: object) -> None: ...
-    def output_layer(self) -> Weights: ...
-    def gate_logits(self, hidden: _Floats, matches: _Longs, /) -> tuple[_Floats, _Floats, _Ids]: ...
+    """A trained language model, which threads may share. See lm/model.h."""
+
+    def __init__(
+        self,
+        *,
+        weights: Mapping[str, _Array],
+        input_table: _Tiers,
+        output_table: _Tiers,
+        trie: object,  # a Trie, or None for a model without counts
+        size: int,
+        dim: int | None,
+        layers: int | None,
+        span: int | None,
+        end_id: int,
+        unk_id: int,
+    ) -> None:
+        """Either the layers of an LSTM or the span of a log-bilinear network must be 0."""
+    def output_layer(self) -> Weights:
+        """Return a copy of the whole output table, for computing whole distributions."""
+    def gate_logits(self, hidden: _Floats, matches: _Int64s, /) -> tuple[_Floats, _Floats, _Int32s]:
+        """Run the gate without its sharpness and corrections, so that those can be fitted.
+
+        `hidden` is [tokens, dim], and `matches` is [tokens, order - 1, 7]. Return the logits as
+        [tokens, components], with -inf for a masked component; each token's log-probability under
+        the components after the softmax; and how many of each token's contexts the counts know.
+        """
 
 class Normaliser:
+    """A model together with a way of finding ln Z. See lm/normaliser.h."""
+
     def __init__(
         self,
         model: Model,
-        vectors: _Optional,
-        offsets: _Optional,
-        shortlist: _Optional,
-        constant: float,
-        spells: bool,
-        in_int8: bool,
+        head_vectors: _MaybeEmpty,
+        head_offsets: _MaybeEmpty,
+        shortlist_weights: _MaybeEmpty,
+        constant_log_z: float,
+        charges_spelling: bool,
+        use_int8: bool,
         /,
     ) -> None: ...
 
 class Scorer:
+    """Runs a model in one thread. See lm/scorer.h."""
+
     latest_words: int
+    """How many of a history's latest words the model reads directly."""
     memory_size: int
+    """The floats in the recurrent state."""
+
     def __init__(self, normaliser: Normaliser, /) -> None: ...
     def score(
         self,
-        ids: _Ids,
+        ids: _Int32s,
         first: int,
-        history: int,
+        history_start: int,
         continues: bool,
-        found: _Optional,
+        given_matches: _MaybeEmpty,
+        log_probs: _Array,
+        log_zs: _MaybeEmpty,
+        softmax_posteriors: _MaybeEmpty,
+        longest_ngram_counts: _MaybeEmpty,
+        hidden: _MaybeEmpty,
         /,
-        *results: _Optional,
-    ) -> None: ...
-    def score_ids(self, ids: _Ids, /) -> tuple[float, int, int, bytes]: ...
-    def score_text(self, lexicon: Lexicon, text: bytes, /) -> tuple[float, int, int, bytes]: ...
-    def read(self, latest: _Ids, memories: _Floats, rows: int, /) -> _Floats: ...
+    ) -> None:
+        """Score len(log_probs) tokens from `first` on, into the last five arrays.
+
+        Those are float64, float32, float32, int32 and float32. With a `history_start` of -1, each
+        line is a history of its own.
+        """
+    def score_ids(self, ids: _Int32s, /) -> tuple[float, int, int, bytes]:
+        """Score whole lines. Return the total log-probability, the number of tokens, the number of
+        unknown words, and each token's log-probability as the bytes of a float64.
+        """
+    def score_text(self, encoder: Lexicon, text: bytes, /) -> tuple[float, int, int, bytes]:
+        """Do the same for clean text whose words are the model's tokens."""
+    def read(self, latest_words: _Int32s, recurrent_states: _Floats, num_rows: int, /) -> _Floats:
+        """Advance each row's state in place by its last word, and return [rows, dim] vectors."""
     def distributions(
-        self, vocabulary: Weights, hidden: _Floats, latest: _Ids, out: _Floats, /
-    ) -> None: ...
+        self, output_layer: Weights, hidden: _Floats, latest_words: _Int32s, log_probs: _Floats, /
+    ) -> None:
+        """Fill the [rows, vocabulary] `log_probs` with each history's exact distribution."""
 
 class Stepper:
-    def __init__(self, normaliser: Normaliser, mark: int, /) -> None: ...
-    def start(self) -> bytes: ...
-    def step(self, state: object, word: int, /) -> tuple[float, bytes, int]: ...
-    def advance(self, lexicon: Lexicon, otherwise: Any, state: Any, word: Any, /) -> Any: ...
+    """Scores one word at a time, after states that are bytes. Threads may share it."""
 
-def log_partition(hidden: _Floats, vectors: _Floats, offsets: _Floats, /) -> _Floats: ...
+    def __init__(self, normaliser: Normaliser, model_tag: int, /) -> None: ...
+    def start(self) -> bytes:
+        """Return the state at the start of a line. lm/stepper.h gives its layout."""
+    def step(self, state: object, word_id: int, /) -> tuple[float, bytes, int]:
+        """Return the log-probability, the next state, and the longest matching n-gram's length."""
+    def advance(self, encoder: Lexicon, fallback: Any, state: Any, word: Any, /) -> Any:
+        """Do the same for a string. An unknown word or a foreign state goes to `fallback`."""
+
+def log_partition(hidden: _Floats, vectors: _Floats, offsets: _Floats, /) -> _Floats:
+    """Return logsumexp(hidden @ vectors.T + offsets) for each of the [tokens, dim] vectors."""
+
+MEMORY_WINDOW: int
+"""The tokens that the document cache remembers."""
+LONGEST_MEMORY: int
+"""The most tokens that it can read in one segment."""
+
+def recall(ids: _Int32s, model_probs: _Floats, segments: _Int64s, /) -> _Floats:
+    """Return the document cache's [tokens, 10] statistics. See lm/document_cache.h."""
 
 class Trainer:
-    def __init__(self, **fields: object) -> None: ...
-    def step(self, *batch_and_rates: object) -> float: ...
+    """Trains a one-layer LSTM in place. See lm/training_setup.h for the arguments."""
 
-def features_at(counts: tuple[object, ...], places: _Longs, sequences: int, /) -> _Floats: ...
+    def __init__(
+        self,
+        *,
+        parameters: Iterable[tuple[_Array, _Array, _Array]],
+        tables: Iterable[tuple[_Array, _Array]],
+        outputs: _Array,
+        cells: _Array,
+        log_unigram: _Array,
+        log_q: _Array,
+        counts: _CountedCorpus,
+        dim: int | None,
+        window: int | None,
+        sequences: int | None,
+        samples: int | None,
+        shares: int,
+        objective: int,
+        learns_gamma: bool,
+        in_bf16: bool,
+        noise_ratio: float | None,
+        log_z_penalty: float,
+        activation_penalty: float,
+        least_reliance: float,
+        input_dropout: float,
+        dropout: float,
+        weight_decay: float,
+    ) -> None:
+        """Each parameter comes with Adam's two means, and each table with its rows' states."""
+    def step(
+        self,
+        inputs: _Array,
+        targets: _Array,
+        starts_history: _Bytes,
+        positions: _Int64s,
+        noise: _Int64s,
+        dropout_seed: int,
+        step_number: int,
+        dense_rate: float,
+        row_rate: float,
+        total_row_decay: float,
+        /,
+    ) -> float:
+        """Learn from a batch of [window, sequences] int32 tokens, and return its mean loss."""
+
+def features_at(corpus: _CountedCorpus, positions: _Int64s, num_sequences: int, /) -> _Floats:
+    """Return the gate's inputs for [window, sequences] training tokens. See lm/leave_one_out.h."""
+
+# vectors/
+
+BLOCK_WORDS: int
+"""The consecutive words that learn together and share their noise."""
 
 class WordModel:
-    def __init__(self, **fields: object) -> None: ...
-    def learn(self, words: _Ids, noise: _Ids, rate: float, /) -> tuple[float, float]: ...
+    """Trains word vectors in place. Threads may share it. See vectors/word_learner.h."""
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        window: object,  # int
+        draws: object,  # int
+        end_id: object,  # int
+        is_cbow: object,  # bool
+        ratio: float,
+        inputs: _Array,
+        contexts: _Array,
+        memos: _Array,
+        input_rates: _Array,
+        context_rates: _Array,
+        memo_rates: _Array,
+        offsets: _Array,
+        bag_starts: _Array,
+        bag_rows: _Array,
+        memo_of: _Array,
+        periods: _Array,
+        uses_left: _Array,
+    ) -> None: ...
+    def learn(self, words: _Int32s, noise: _Int32s, learning_rate: float, /) -> tuple[float, float]:
+        """Return the summed loss of a sample of the blocks, and the weight of their true pairs."""
 
 def subsample(
-    corpus: _Ids,
-    spans: _Longs,
+    corpus: _Int32s,
+    spans: _Int64s,
     seed: int,
     end_id: int,
-    draws: int,
-    keep: _Ids,
-    kept_to: _Doubles,
-    aliases: _Ids,
+    draws_per_block: int,
+    keep_probs: _Int32s,
+    thresholds: _Doubles,
+    aliases: _Int32s,
     /,
-) -> tuple[_Ids, _Ids]: ...
+) -> tuple[_Int32s, _Int32s]:
+    """Return the words that subsampling keeps, and their noise. See vectors/sampling.h."""
+
+# classifier/
+
+BUCKETS: int
+"""The number of buckets that features are hashed into."""
+COUNT_SHIFT: int
+"""The low bits of a counting cell, which do not belong to its count."""
+SIGNATURE_SIZE: int
+"""The numbers in a MinHash signature."""
+SLOTS_PER_SIGNATURE: int
+"""The hash table entries that an index needs for each signature."""
 
 class Texts:
-    def __init__(self, data: bytes | _Bytes, edges: _Longs, /) -> None: ...
+    """Texts that lie end to end, with their n + 1 boundaries."""
+
+    def __init__(self, data: bytes | _Bytes, offsets: _Int64s, /) -> None: ...
 
 class Alphabet:
+    """What the classifier knows about characters. See classifier/terms.h."""
+
     def __init__(
-        self, properties: _Ids, replaced: _Ids, replacements: bytes, edges: _Longs, /
+        self, properties: _Int32s, replaced: _Int32s, replacements: bytes, offsets: _Int64s, /
     ) -> None: ...
     def signatures(
-        self, texts: Texts, chosen: _Longs, boilerplate: _Bytes, min_terms: int, /
-    ) -> NDArray[np.uint16]: ...
-    def count_words(self, texts: Texts, chosen: _Longs, /) -> _Longs: ...
+        self, texts: Texts, chosen: _Int64s, boilerplate: _Bytes, min_terms: int, /
+    ) -> _Uint16s:
+        """Return the chosen texts' MinHash signatures. See classifier/signatures.h."""
+    def count_words(self, texts: Texts, chosen: _Int64s, /) -> _Int64s: ...
 
 class Dictionary:
-    def __init__(self, **fields: object) -> None: ...
+    """Maps a text's features to the rows of a table. See classifier/dictionary.h."""
+
+    def __init__(
+        self,
+        *,
+        alphabet: Alphabet | None,
+        fasttext_words: bytes,
+        kept_buckets: _MaybeEmpty,
+        keeps_all: bool,
+        num_buckets: int,
+        min_ngram: int,
+        max_ngram: int,
+        word_ngrams: int,
+        reference_length: int,
+    ) -> None: ...
     def count(
         self,
         texts: Texts,
-        chosen: _Longs,
-        groups: NDArray[np.uint32],
-        cells: NDArray[np.uint32],
-        secret_cells: NDArray[np.uint32],
+        chosen: _Int64s,
+        groups: _Uint32s,
+        cells: _Uint32s,
+        secret_cells: _Uint32s,
         /,
-    ) -> None: ...
-    def coverage(self, texts: Texts, /) -> _Floats: ...
+    ) -> None:
+        """Add to each bucket's cell the groups of texts that have it."""
+    def coverage(self, texts: Texts, /) -> _Floats:
+        """Return [texts, 2]: the fraction that is known, by words with letters and by all words."""
 
 class SignatureIndex:
-    def __init__(self, signatures: NDArray[np.uint16], slots: NDArray[np.uint32], /) -> None: ...
-    def best_agreements(self, queries: NDArray[np.uint16], /) -> _Ids: ...
-    def add(self, first: int, end: int, min_agreement: int, /) -> _Longs: ...
+    """Finds similar MinHash signatures. See classifier/signatures.h."""
+
+    def __init__(self, signatures: _Uint16s, slots: _Uint32s, /) -> None: ...
+    def best_agreements(self, queries: _Uint16s, /) -> _Int32s:
+        """Return in how many positions each query agrees with the closest indexed row."""
+    def add(self, first: int, end: int, min_agreement: int, /) -> _Int64s:
+        """Index a range of rows, and return for each the row that it copies, or else itself."""
 
 class SecretFinder:
+    """Finds strings that may be passwords or keys. See classifier/secret_finder.h."""
+
     def __init__(self, alphabet: Alphabet, /) -> None: ...
-    def count(self, texts: Texts, first: int, groups: NDArray[np.uint32], /) -> None: ...
-    def mark(self, texts: Texts, first: int, end: int, /) -> tuple[_Bytes, _Longs]: ...
+    def count(self, texts: Texts, first: int, groups: _Uint32s, /) -> None:
+        """Note the strings of len(groups) texts. All must be counted before any is marked."""
+    def mark(self, texts: Texts, first: int, end: int, /) -> tuple[_Bytes, _Int64s]:
+        """Return a range of texts with their possible secrets marked, and where each text ends."""
 
 class ProductTable:
+    """A fastText table under product quantisation. See tables/product_table.h."""
+
     def __init__(
         self,
         dim: int,
@@ -212,14 +475,61 @@ class ProductTable:
     def decompress(self) -> _Floats: ...
 
 class Classifier:
-    def __init__(self, **fields: object) -> None: ...
+    """A trained classifier, which threads may share. See classifier/classifier.h."""
+
+    def __init__(
+        self,
+        *,
+        dictionary: Dictionary,
+        table: object,  # _Tiers or a ProductTable
+        dim: int,
+        vectors: _Array,
+        biases: _Array,
+        output: int,
+        children: _MaybeEmpty,
+        competition: float,
+        knots: _MaybeEmpty,
+        knot_logits: _MaybeEmpty,
+        full_coverage: _MaybeEmpty,
+        counts_symbols: _MaybeEmpty,
+    ) -> None: ...
 
 class Predictor:
+    """Runs a classifier in one thread."""
+
     def __init__(self, classifier: Classifier, /) -> None: ...
-    def predict(self, texts: Texts, top: int, /) -> tuple[_Ids, _Floats]: ...
-    def probabilities(self, texts: Texts, label: int, /) -> _Floats: ...
-    def scores(self, texts: Texts, /) -> tuple[_Floats, _Floats]: ...
+    def predict(self, texts: Texts, top: int, /) -> tuple[_Int32s, _Floats]:
+        """Return the likeliest labels and their probabilities, both as [texts, top]."""
+    def probabilities(self, texts: Texts, label: int, /) -> _Floats:
+        """Return one label's probability for each text."""
+    def scores(self, texts: Texts, /) -> tuple[_Floats, _Floats]:
+        """Return the [texts, labels] scores, and how far each text is trusted, from 0 to 1."""
 
 class LabelModel:
-    def __init__(self, **fields: object) -> None: ...
-    def learn(self, chosen: _Longs, noise: _Optional, rate: float, seed: int, /) -> float: ...
+    """Trains a classifier in place. Threads may share it. See classifier/label_learner.h."""
+
+    def __init__(
+        self,
+        *,
+        dictionary: Dictionary,
+        texts: Texts,
+        labels: _Array,
+        label_edges: _Array,
+        dim: int | None,
+        batch: int,
+        objective: int,
+        are_exclusive: bool,
+        dropout: float,
+        output_rate: float,
+        table: _Array,
+        vectors: _Array,
+        biases: _Array,
+        squares: _Array,
+        rates: _Array,
+        log_q: _Array,
+        may_learn_secrets: _Array,
+    ) -> None: ...
+    def learn(
+        self, chosen: _Int64s, noise: _MaybeEmpty, learning_rate: float, seed: int, /
+    ) -> float:
+        """Learn from the texts with the chosen indices, and return their summed loss."""

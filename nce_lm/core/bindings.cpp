@@ -1,7 +1,10 @@
-// The core as a Python module. `__init__.pyi` has its types.
+// The core as a Python module. `__init__.pyi` has its Python types.
 //
-// An array arrives as a span over its memory, with no copy, and a vector leaves as a flat array.
-// Whatever holds on to spans keeps their arrays alive. All but the shortest calls release the GIL.
+// An array arrives as a span over its memory, with no copy, and a vector leaves as a flat array. An
+// object that holds on to spans keeps their arrays alive, by `nb::keep_alive<1, N>`, where 1 is the
+// object and 2 is its first argument. All but the shortest calls release the GIL.
+//
+// Everything that needs nanobind is in this one file, since its headers are slow to compile.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
@@ -9,21 +12,29 @@
 
 #include <numeric>
 
-#include "bpe.h"
-#include "classifier.h"
-#include "counting.h"
-#include "embeddings.h"
-#include "label_learner.h"
-#include "memory.h"
-#include "scorer.h"
-#include "secret_finder.h"
-#include "signatures.h"
-#include "trainer.h"
+#include "classifier/classifier.h"
+#include "classifier/label_learner.h"
+#include "classifier/secret_finder.h"
+#include "classifier/signatures.h"
+#include "lm/document_cache.h"
+#include "lm/stepper.h"
+#include "lm/trainer.h"
+#include "ngrams/arpa.h"
+#include "ngrams/counting.h"
+#include "ngrams/pruning.h"
+#include "ngrams/trie_builder.h"
+#include "text/bpe_learner.h"
+#include "text/near_copies.h"
+#include "text/repetition.h"
+#include "text/word_encoder.h"
+#include "vectors/word_learner.h"
 
 namespace nb = nanobind;
 
 namespace nanobind::detail {
 
+// A span accepts a contiguous, aligned array of exactly its type, or () as an empty array. A span
+// of constant bytes also accepts `bytes`.
 template <class T> struct type_caster<std::span<T>> {
   NB_TYPE_CASTER(std::span<T>, const_name("numpy.ndarray"))
 
@@ -35,22 +46,26 @@ template <class T> struct type_caster<std::span<T>> {
         return true;
       }
     }
+    if (PyTuple_Check(source.ptr())) {
+      return PyTuple_Size(source.ptr()) == 0;
+    }
     ndarray<T, c_contig, device::cpu> array;
-    if (PyTuple_Check(source.ptr()))
-      return PyTuple_Size(source.ptr()) == 0;  // () is an empty array
-    if (!try_cast(source, array, false)) return false;
+    if (!try_cast(source, array, /*convert=*/false)) {
+      return false;
+    }
     value = {array.data(), array.size()};
     return reinterpret_cast<uintptr_t>(array.data()) % alignof(T) == 0 || value.empty();
   }
 };
 
+// A returned vector becomes a numpy array that owns it, with no copy.
 template <class T> struct type_caster<std::vector<T>> {
   NB_TYPE_CASTER(std::vector<T>, const_name("numpy.ndarray"))
 
   template <class Policy>
   static handle from_cpp(Value&& numbers, Policy /*policy*/, cleanup_list* /*cleanup*/) {
     auto* kept = new Value(std::move(numbers));
-    kept->reserve(1);
+    kept->reserve(1);  // so that even an empty array has an address
     const capsule owner(kept, [](void* vector) noexcept { delete static_cast<Value*>(vector); });
     return nanobind::cast(ndarray<numpy, T>(kept->data(), {kept->size()}, owner)).release();
   }
@@ -62,368 +77,456 @@ namespace NCE_ISA {
 
 void check_signals() {
   const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals()) throw nb::python_error();
+  if (PyErr_CheckSignals() != 0) {
+    throw nb::python_error();
+  }
 }
 
 namespace {
 
 constexpr nb::call_guard<nb::gil_scoped_release> NO_GIL;
 
-// A field of a Python object, by its name or its place.
-template <class T> T as(nb::handle object) {
+// Reading arguments
+
+template <class T> T convert(nb::handle object) {
   T value{};
   require(nb::try_cast(object, value), "an array has the wrong type");
   return value;
 }
+
+// A Python value that converts itself to whatever type it initialises.
 struct Field {
   nb::object object;
-  template <class T> operator T() const { return as<T>(object); }
+  template <class T> operator T() const { return convert<T>(object); }
 };
+
+// Keyword arguments by their names, or a tuple's items by their indices.
 struct Fields {
   nb::handle object;
   template <class Key> Field operator[](Key key) const { return {object[key]}; }
 };
 
-Table table_of(nb::handle rows, i64 size, i64 dim) {
-  vector<Table::Tier> tiers;
-  for (const nb::handle row : rows) {
-    const Fields f{row};
-    tiers.push_back({f[0], f[1], f[2], f[3], f[4]});
+// Reads a list of tuples, each with the fields of an `EmbeddingTable::Tier`.
+EmbeddingTable read_table(nb::handle tuples, i64 num_rows, i64 dim) {
+  vector<EmbeddingTable::Tier> tiers;
+  for (const nb::handle tuple : tuples) {
+    const Fields items{tuple};
+    tiers.push_back({.num_rows = items[0],
+                     .bits = items[1],
+                     .codes = items[2],
+                     .scales = items[3],
+                     .mean = items[4]});
   }
-  return {tiers, size, dim};
+  return {tiers, num_rows, dim};
 }
 
-Counted counted_of(nb::handle row) {
-  const Fields f{row};
-  return {f[0], f[1], f[2], f[3], f[4]};
+nb::bytes to_bytes(In<u8> bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+// text/
+
+void construct_character_classes(CharacterClasses* self, const nb::object& classify) {
+  new (self) CharacterClasses([classify](i64 first_code, i64 end_code) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object block = classify(first_code, end_code);
+    const auto classes = convert<In<u8>>(block);
+    return vector<u8>(classes.begin(), classes.end());
+  });
 }
 
-In<u8> bytes_in(nb::handle state) {
-  return PyBytes_Check(state.ptr()) ? as<In<u8>>(state) : In<u8>();
+void bind_text(nb::module_& core) {
+  nb::class_<CharacterClasses>(core, "Characters").def("__init__", &construct_character_classes);
+  core.def("doubtful_lines", &find_lines_to_clean, NO_GIL);
+  core.def("repeat_themselves", &flag_repetitive_records, NO_GIL);
+  core.def("near_copies", &find_near_copies, NO_GIL);
+
+  nb::class_<WordTable>(core, "WordTable")
+      .def(nb::init<>())
+      .def("__len__", &WordTable::size)
+      .def("byte_count", &WordTable::num_bytes)
+      .def("intern", &WordTable::find_or_add_all, NO_GIL)
+      .def("words_from", &WordTable::spellings_from);
+  nb::class_<WordEncoder>(core, "Lexicon")
+      .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
+           nb::keep_alive<1, 6>(), NO_GIL)
+      .def("ids_of", &WordEncoder::encode, NO_GIL);
+
+  nb::class_<PreTokenizer>(core, "Units")
+      .def(nb::init<const CharacterClasses&, i64, i64, bool>(), nb::keep_alive<1, 2>());
+  nb::class_<BpeModel>(core, "Bpe")
+      .def(nb::init<const PreTokenizer&, In<u8>, In<u8>, In<i32>, bool, bool>(),
+           nb::keep_alive<1, 2>());
+  nb::class_<BpeEncoder>(core, "Encoder")
+      .def(nb::init<const BpeModel&>(), nb::keep_alive<1, 2>())
+      .def("__len__", &BpeEncoder::num_cached_words)
+      .def("encode", &BpeEncoder::encode, NO_GIL);
+  core.def("learn_bpe", &learn_bpe, NO_GIL);
 }
 
-nb::object step(Stepper& stepper, nb::handle state, i32 word) {
-  const auto [log_prob, matched] = stepper.step(bytes_in(state), word);
-  return nb::make_tuple(log_prob, nb::bytes(stepper.next.data(), stepper.next.size()), matched);
-}
+// ngrams/
 
-// Decoders call it without end, so only the unusual goes back to Python.
-nb::object advance(Stepper& stepper, const Lexicon& lexicon, nb::handle otherwise, nb::handle state,
-                   nb::handle word) {
-  Text text;
-  const i64 id = nb::try_cast(word, text) ? lexicon.id_of(text) : NONE;
-  if (id == NONE || !stepper.owns(bytes_in(state))) return otherwise(state, word);
-  return step(stepper, state, i32(id));
-}
-
-// The total, the tokens, the unknown words, and each token's figure.
-nb::tuple score_ids(Scorer& scorer, In<i32> ids) {
-  vector<double> each(ids.size());
-  {
-    const nb::gil_scoped_release released;
-    scorer.score(ids, 0, NONE, false, {}, {each, {}, {}, {}, {}});
+void construct_trie(Trie* self, In<i64> level_sizes, const nb::tuple& tuple, bool is_unpruned,
+                    i64 end_id) {
+  vector<In<i64>> arrays;
+  for (const nb::handle array : tuple) {
+    arrays.push_back(convert<In<i64>>(array));
   }
-  return nb::make_tuple(std::accumulate(each.begin(), each.end(), 0.0), len(each),
-                        std::ranges::count_if(ids, [](i32 id) { return id < 0; }),
-                        nb::bytes(each.data(), 8 * each.size()));
+  new (self) Trie(level_sizes, arrays, is_unpruned, end_id);
 }
 
-void bind_counts(nb::module_& m) {
-  nb::class_<Trie>(m, "Trie")
-      .def(
-          "__init__",
-          [](Trie* self, In<i64> sizes, const nb::tuple& arrays, bool is_whole, i64 end_id) {
-            vector<In<i64>> columns;
-            for (const nb::handle array : arrays) columns.push_back(as<In<i64>>(array));
-            new (self) Trie(sizes, columns, is_whole, end_id);
-          },
-          nb::keep_alive<1, 3>())
+void bind_ngrams(nb::module_& core) {
+  nb::class_<Trie>(core, "Trie")
+      .def("__init__", &construct_trie, nb::keep_alive<1, 3>())
       .def("look_up", &Trie::look_up_text, NO_GIL)
-      .def("followers", &Trie::followers)
-      .def("find", &Trie::find, NO_GIL)
-      .def("is_sound", &Trie::is_sound, NO_GIL)
-      .def("grade", &grade, NO_GIL)
-      .def("grade_singles", &grade_singles, NO_GIL);
-  nb::class_<TrieWalk>(m, "TrieWalk")
-      .def(nb::init<const Trie&, i64, In<uint16_t>, i64>(), nb::keep_alive<1, 2>(),
+      .def("followers", &Trie::list_successors)
+      .def("find", &Trie::find_ngrams, NO_GIL)
+      .def("is_sound", &Trie::is_valid, NO_GIL)
+      .def("grade", &grade_ngrams, NO_GIL)
+      .def("grade_singles", &zero_singleton_grades, NO_GIL);
+  nb::class_<TrieWalk>(core, "TrieWalk")
+      .def(nb::init<const Trie&, i64, In<u16>, i64>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
       .def("next", &TrieWalk::next, NO_GIL);
-  nb::class_<TrieBuilder>(m, "TrieBuilder")
+  nb::class_<TrieBuilder>(core, "TrieBuilder")
       .def(nb::init<i64, i64, bool>())
       .def("add", &TrieBuilder::add, NO_GIL)
       .def("finish", &TrieBuilder::finish, NO_GIL)
-      .def("take", &TrieBuilder::take);
-  m.def("ngrams_at", &ngrams_at, NO_GIL)
-      .def("deal", &deal, NO_GIL)
-      .def("combine", &combine, NO_GIL);
-  m.def("repeats_within_lines", &repeats_within_lines, NO_GIL);
+      .def("take", &TrieBuilder::take_array);
+  core.def("ngrams_at", &read_ngrams, NO_GIL);
+  core.def("deal", &partition_positions, NO_GIL);
+  core.def("combine", &sort_and_merge_ngrams, NO_GIL);
+  core.def("repeats_within_lines", &find_repeats_within_lines, NO_GIL);
+  core.def("arpa_rows", &format_arpa_rows, NO_GIL);
 }
 
-void bind_text(nb::module_& m) {
-  nb::class_<WordTable>(m, "WordTable")
-      .def(nb::init<>())
-      .def("__len__", &WordTable::size)
-      .def("byte_count", &WordTable::byte_count)
-      .def("intern", &WordTable::intern, NO_GIL)
-      .def("words_from", &WordTable::words_from);
-  nb::class_<Lexicon>(m, "Lexicon")
-      .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
-           nb::keep_alive<1, 6>(), NO_GIL)
-      .def("ids_of", &Lexicon::ids_of, NO_GIL);
-  nb::class_<Characters>(m, "Characters")
-      .def("__init__", [](Characters* self, const nb::object& classify) {
-        new (self) Characters([classify](i64 first, i64 end) {
-          const nb::gil_scoped_acquire gil;
-          const nb::object block = classify(first, end);
-          const auto kinds = as<In<u8>>(block);
-          return vector<u8>(kinds.begin(), kinds.end());
-        });
-      });
-  nb::class_<Units>(m, "Units")
-      .def(nb::init<const Characters&, i64, i64, bool>(), nb::keep_alive<1, 2>());
-  nb::class_<Bpe>(m, "Bpe").def(nb::init<const Units&, In<u8>, In<u8>, In<i32>, bool, bool>(),
-                                nb::keep_alive<1, 2>());
-  nb::class_<Encoder>(m, "Encoder")
-      .def(nb::init<const Bpe&>(), nb::keep_alive<1, 2>())
-      .def("__len__", &Encoder::cached_words)
-      .def("encode", &Encoder::encode, NO_GIL);
-  m.def("learn_bpe", &learn_bpe, NO_GIL).def("doubtful_lines", &doubtful_lines, NO_GIL);
-  m.def("repeat_themselves", &repeat_themselves, NO_GIL).def("near_copies", &near_copies, NO_GIL);
-  m.def("arpa_rows", &arpa_rows, NO_GIL).def("recall", &recall, NO_GIL);
-  m.attr("MEMORY_WINDOW") = MEMORY_WINDOW, m.attr("LONGEST_MEMORY") = LONGEST_MEMORY;
+// lm/: scoring
+
+void construct_model(Model* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  const Model::Settings settings{.vocab_size = fields["size"],
+                                 .dim = fields["dim"],
+                                 .num_layers = fields["layers"],
+                                 .span = fields["span"],
+                                 .end_id = fields["end_id"],
+                                 .unk_id = fields["unk_id"]};
+  const nb::object weights = kwargs["weights"];
+  const WeightReader read_weight = [&](const std::string& name, i64 size) {
+    const auto numbers = convert<In<float>>(weights[name.c_str()]);
+    require(len(numbers) == size);
+    return numbers;
+  };
+  new (self) Model(
+      settings, read_weight, read_table(kwargs["input_table"], settings.vocab_size, settings.dim),
+      read_table(kwargs["output_table"], settings.vocab_size, settings.dim), fields["trie"]);
 }
 
-void bind_scorer(nb::module_& m) {
-  nb::class_<Model>(m, "Model")
-      .def(
-          "__init__",
-          [](Model* self, const nb::kwargs& given) {
-            const Fields f{given};
-            const nb::object weights = given["weights"];
-            const Weight weight = [&](const std::string& name, i64 size) {
-              const auto numbers = as<In<float>>(weights[name.c_str()]);
-              require(len(numbers) == size);
-              return numbers;
-            };
-            const i64 size = f["size"], dim = f["dim"];
-            new (self) Model(weight, table_of(given["input_table"], size, dim),
-                             table_of(given["output_table"], size, dim), f["trie"], size, dim,
-                             f["layers"], f["span"], f["end_id"], f["unk_id"]);
-          },
-          nb::keep_alive<1, 2>())
-      .def("output_layer", &Model::output_layer, NO_GIL)
-      .def(
-          "gate_logits",
-          [](const Model& self, In<float> hidden, In<i64> matches) {
-            const Normaliser normaliser(self, {}, {}, {}, 0, false, false);
-            return Scorer(normaliser).gate_logits(hidden, matches);
-          },
-          NO_GIL);
-  const nb::class_<Weights> opaque(m, "Weights");
-  nb::class_<Normaliser>(m, "Normaliser")
+void score_into_arrays(Scorer& scorer, In<i32> ids, i64 first, i64 history_start, bool continues,
+                       In<i64> given_matches, Out<double> log_probs, Out<float> log_zs,
+                       Out<float> softmax_posteriors, Out<i32> longest_ngram_counts,
+                       Out<float> hidden) {
+  scorer.score(ids, first, history_start, continues, given_matches,
+               {log_probs, log_zs, softmax_posteriors, longest_ngram_counts, hidden});
+}
+
+// Scores whole lines in one call. It returns the total log-probability, the number of tokens, the
+// number of unknown words, and each token's log-probability as the bytes of a float64.
+nb::tuple score_ids(Scorer& scorer, In<i32> ids) {
+  vector<double> log_probs(ids.size());
+  {
+    const nb::gil_scoped_release released;
+    scorer.score(ids, 0, NONE, false, {}, {.log_probs = log_probs});
+  }
+  const double total = std::accumulate(log_probs.begin(), log_probs.end(), 0.0);
+  const i64 num_unknown = std::ranges::count_if(ids, [](i32 id) { return id < 0; });
+  return nb::make_tuple(total, len(ids), num_unknown,
+                        nb::bytes(log_probs.data(), log_probs.size() * sizeof(double)));
+}
+
+nb::tuple score_text(Scorer& scorer, const WordEncoder& encoder, In<u8> text) {
+  return score_ids(scorer, encoder.encode(text));
+}
+
+// Any object other than `bytes` counts as empty, which is no model's state.
+In<u8> read_state(nb::handle state) {
+  return PyBytes_Check(state.ptr()) ? convert<In<u8>>(state) : In<u8>();
+}
+
+nb::bytes start_state(const Stepper& stepper) { return to_bytes(stepper.start_state()); }
+
+// Returns the log-probability, the next state, and the length of the longest matching n-gram.
+nb::object step_by_id(Stepper& stepper, nb::handle state, i32 id) {
+  const StepResult result = stepper.step(read_state(state), id);
+  return nb::make_tuple(result.log_prob, to_bytes(stepper.next_state()), result.ngram_length);
+}
+
+// The same for a word as a string. Decoders call it for every word of every hypothesis, so only an
+// unknown word or a foreign state goes back to Python, as `fallback(state, word)`.
+nb::object step_by_word(Stepper& stepper, const WordEncoder& encoder, nb::handle fallback,
+                        nb::handle state, nb::handle word) {
+  Text spelling;
+  const i64 id = nb::try_cast(word, spelling) ? encoder.find_id(spelling) : NONE;
+  if (id == NONE || !stepper.is_own_state(read_state(state))) {
+    return fallback(state, word);
+  }
+  return step_by_id(stepper, state, i32(id));
+}
+
+void bind_lm_scoring(nb::module_& core) {
+  nb::class_<Model>(core, "Model")
+      .def("__init__", &construct_model, nb::keep_alive<1, 2>())
+      .def("output_layer", &Model::build_output_layer, NO_GIL)
+      .def("gate_logits", &Model::compute_gate_logits, NO_GIL);
+  const nb::class_<LinearLayer> opaque_to_python(core, "Weights");
+  nb::class_<Normaliser>(core, "Normaliser")
       .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
-  nb::class_<Scorer>(m, "Scorer")
+  nb::class_<Scorer>(core, "Scorer")
       .def(nb::init<const Normaliser&>(), nb::keep_alive<1, 2>())
-      .def_ro("latest_words", &Scorer::latest_words)
-      .def_prop_ro("memory_size", &Scorer::memory_size)
-      .def(
-          "score",
-          [](Scorer& self, In<i32> ids, i64 first, i64 history, bool continues, In<i64> found,
-             Out<double> log_probs, Out<float> log_zs, Out<float> reliances, Out<i32> longest,
-             Out<float> hidden) {
-            self.score(ids, first, history, continues, found,
-                       {log_probs, log_zs, reliances, longest, hidden});
-          },
-          NO_GIL)
+      .def_ro("latest_words", &Scorer::context_size)
+      .def_prop_ro("memory_size", &Scorer::state_size)
+      .def("score", &score_into_arrays, NO_GIL)
       .def("score_ids", &score_ids)
-      .def("score_text", [](Scorer& self, const Lexicon& lexicon,
-                            In<u8> text) { return score_ids(self, lexicon.ids_of(text)); })
-      .def("read", &Scorer::read, NO_GIL)
-      .def("distributions", &Scorer::distributions, NO_GIL);
-  // The GIL is held, so threads may share one. A state ends with a mark of whose it is.
-  nb::class_<Stepper>(m, "Stepper")
+      .def("score_text", &score_text)
+      .def("read", &Scorer::advance_network, NO_GIL)
+      .def("distributions", &Scorer::compute_distributions, NO_GIL);
+  // Its methods hold the GIL, so threads may share one.
+  nb::class_<Stepper>(core, "Stepper")
       .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())
-      .def("start",
-           [](const Stepper& self) { return nb::bytes(self.start.data(), self.start.size()); })
-      .def("step", &step, nb::arg().none(), nb::arg())
-      .def("advance", &advance, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
-  m.def("log_partition", &log_partition, NO_GIL);
+      .def("start", &start_state)
+      .def("step", &step_by_id, nb::arg().none(), nb::arg())
+      .def("advance", &step_by_word, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  core.def("log_partition", &compute_log_partition, NO_GIL);
+  core.def("recall", &compute_cache_statistics, NO_GIL);
+  core.attr("MEMORY_WINDOW") = CACHE_WINDOW;
+  core.attr("LONGEST_MEMORY") = MAX_CACHE_SEGMENT;
 }
 
-void bind_trainers(nb::module_& m) {
-  nb::class_<Trainer>(m, "Trainer")
-      .def(
-          "__init__",
-          [](Trainer* self, const nb::kwargs& given) {
-            const Fields f{given};
-            vector<Parameter> parameters;
-            vector<Embedding> tables;
-            for (const nb::handle row : given["parameters"]) {
-              parameters.push_back({.weight = as<Out<float>>(row[0]),
-                                    .mean = as<Out<float>>(row[1]),
-                                    .square = as<Out<float>>(row[2])});
-            }
-            for (const nb::handle row : given["tables"])
-              tables.push_back({as<Out<float>>(row[0]), as<Out<float>>(row[1])});
-            const TrainerSettings settings{f["dim"],
-                                           f["window"],
-                                           f["sequences"],
-                                           f["samples"],
-                                           f["shares"],
-                                           Objective(as<u8>(given["objective"])),
-                                           f["learns_gamma"],
-                                           f["in_bf16"],
-                                           f["noise_ratio"],
-                                           f["log_z_penalty"],
-                                           f["activation_penalty"],
-                                           f["least_reliance"],
-                                           f["input_dropout"],
-                                           f["dropout"],
-                                           f["weight_decay"]};
-            new (self) Trainer(settings, std::move(parameters), std::move(tables), f["log_unigram"],
-                               f["log_q"], f["outputs"], f["cells"], counted_of(given["counts"]));
-          },
-          nb::keep_alive<1, 2>())
-      .def(
-          "step",
-          [](Trainer& self, In<i32> inputs, In<i32> targets, In<u8> starts, In<i64> places,
-             In<i64> noise, i64 seed, i64 steps, double rate, float row_rate, float decay_due) {
-            return self.step({inputs, targets, starts, places, noise, seed}, steps, rate, row_rate,
-                             decay_due);
-          },
-          NO_GIL);
-  m.def("features_at", [](nb::handle row, In<i64> places, i64 sequences) {
-    const Counted counts = counted_of(row);
-    const nb::gil_scoped_release released;
-    return features_at(counts, places, sequences);
-  });
-  nb::class_<WordModel>(m, "WordModel")
-      .def(
-          "__init__",
-          [](WordModel* self, const nb::kwargs& given) {
-            const Fields f{given};
-            const WordModel model{f["dim"],         f["window"],        f["draws"],
-                                  f["end_id"],      f["is_cbow"],       f["ratio"],
-                                  f["inputs"],      f["contexts"],      f["memos"],
-                                  f["input_rates"], f["context_rates"], f["memo_rates"],
-                                  f["offsets"],     f["bag_starts"],    f["bag_rows"],
-                                  f["memo_of"],     f["periods"],       f["uses_left"]};
-            model.check();
-            new (self) WordModel(model);
-          },
-          nb::keep_alive<1, 2>())
+// lm/: training
+
+CountedCorpus read_counted_corpus(nb::handle tuple) {
+  const Fields items{tuple};
+  return {.trie = items[0],
+          .ids = items[1],
+          .min_counts = items[2],
+          .period = items[3],
+          .counted_per_period = items[4]};
+}
+
+TrainerSettings read_trainer_settings(const Fields& fields) {
+  return {.dim = fields["dim"],
+          .window = fields["window"],
+          .num_sequences = fields["sequences"],
+          .num_noise_samples = fields["samples"],
+          .num_shards = fields["shares"],
+          .objective = Objective(convert<u8>(fields["objective"].object)),
+          .learns_gamma = fields["learns_gamma"],
+          .use_bf16 = fields["in_bf16"],
+          .noise_ratio = fields["noise_ratio"],
+          .log_z_penalty = fields["log_z_penalty"],
+          .activation_penalty = fields["activation_penalty"],
+          .min_softmax_weight = fields["least_reliance"],
+          .input_dropout = fields["input_dropout"],
+          .output_dropout = fields["dropout"],
+          .weight_decay = fields["weight_decay"]};
+}
+
+void construct_trainer(Trainer* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  vector<DenseParameter> parameters;
+  for (const nb::handle tuple : kwargs["parameters"]) {
+    parameters.push_back({.weights = convert<Out<float>>(tuple[0]),
+                          .gradient_means = convert<Out<float>>(tuple[1]),
+                          .gradient_squares = convert<Out<float>>(tuple[2])});
+  }
+  vector<TableParameter> tables;
+  for (const nb::handle tuple : kwargs["tables"]) {
+    tables.push_back(
+        {.vectors = convert<Out<float>>(tuple[0]), .row_states = convert<Out<float>>(tuple[1])});
+  }
+  new (self) Trainer(TrainingSetup{.settings = read_trainer_settings(fields),
+                                   .parameters = std::move(parameters),
+                                   .tables = std::move(tables),
+                                   .log_unigram = fields["log_unigram"],
+                                   .log_noise_probs = fields["log_q"],
+                                   .carried_outputs = fields["outputs"],
+                                   .carried_cells = fields["cells"],
+                                   .corpus = read_counted_corpus(kwargs["counts"])});
+}
+
+double train_on_batch(Trainer& trainer, In<i32> inputs, In<i32> targets, In<u8> starts_history,
+                      In<i64> positions, In<i64> noise, i64 dropout_seed, i64 step_number,
+                      double dense_rate, float row_rate, float total_row_decay) {
+  const Batch batch{inputs, targets, starts_history, positions, noise, dropout_seed};
+  return trainer.step(batch, step_number, dense_rate, row_rate, total_row_decay);
+}
+
+vector<float> leave_one_out_features(nb::handle tuple, In<i64> positions, i64 num_sequences) {
+  const CountedCorpus corpus = read_counted_corpus(tuple);
+  const nb::gil_scoped_release released;
+  return compute_leave_one_out_features(corpus, positions, num_sequences);
+}
+
+void bind_lm_training(nb::module_& core) {
+  nb::class_<Trainer>(core, "Trainer")
+      .def("__init__", &construct_trainer, nb::keep_alive<1, 2>())
+      .def("step", &train_on_batch, NO_GIL);
+  core.def("features_at", &leave_one_out_features);
+}
+
+// vectors/
+
+void construct_word_model(WordModel* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  const WordModel model{.dim = fields["dim"],
+                        .window = fields["window"],
+                        .draws_per_block = fields["draws"],
+                        .end_id = fields["end_id"],
+                        .is_cbow = fields["is_cbow"],
+                        .noise_ratio = fields["ratio"],
+                        .inputs = fields["inputs"],
+                        .contexts = fields["contexts"],
+                        .memos = fields["memos"],
+                        .input_rates = fields["input_rates"],
+                        .context_rates = fields["context_rates"],
+                        .memo_rates = fields["memo_rates"],
+                        .offsets = fields["offsets"],
+                        .bag_starts = fields["bag_starts"],
+                        .bag_rows = fields["bag_rows"],
+                        .memo_indices = fields["memo_of"],
+                        .memo_periods = fields["periods"],
+                        .memo_uses_left = fields["uses_left"]};
+  model.check();
+  new (self) WordModel(model);
+}
+
+void bind_vectors(nb::module_& core) {
+  nb::class_<WordModel>(core, "WordModel")
+      .def("__init__", &construct_word_model, nb::keep_alive<1, 2>())
       .def("learn", &WordModel::learn, NO_GIL);
-  m.def("subsample", &subsample, NO_GIL);
-  m.attr("BLOCK_WORDS") = BLOCK_WORDS;
+  core.def("subsample", &sample_words_and_noise, NO_GIL);
+  core.attr("BLOCK_WORDS") = BLOCK_WORDS;
 }
 
-void bind_features(nb::module_& m) {
-  nb::class_<Texts>(m, "Texts")
+// classifier/: features
+
+void construct_dictionary(Dictionary* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  const Dictionary::Settings settings{.num_buckets = fields["num_buckets"],
+                                      .min_ngram = fields["min_ngram"],
+                                      .max_ngram = fields["max_ngram"],
+                                      .word_ngrams = fields["word_ngrams"],
+                                      .reference_length = fields["reference_length"]};
+  const nb::object alphabet = kwargs["alphabet"];
+  new (self)
+      Dictionary(alphabet.is_none() ? nullptr : convert<const Alphabet*>(alphabet),
+                 fields["fasttext_words"], fields["kept_buckets"], fields["keeps_all"], settings);
+}
+
+void bind_classifier_features(nb::module_& core) {
+  nb::class_<Texts>(core, "Texts")
       .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
-  nb::class_<Alphabet>(m, "Alphabet")
+  nb::class_<Alphabet>(core, "Alphabet")
       .def(nb::init<In<i32>, In<i32>, In<u8>, In<i64>>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("signatures", &compute_signatures, NO_GIL)
       .def("count_words", &count_words, NO_GIL);
-  nb::class_<Dictionary>(m, "Dictionary")
-      .def(
-          "__init__",
-          [](Dictionary* self, const nb::kwargs& given) {
-            const Fields f{given};
-            const Dictionary::Settings settings{f["num_buckets"], f["min_ngram"], f["max_ngram"],
-                                                f["word_ngrams"], f["reference_length"]};
-            const nb::object alphabet = given["alphabet"];
-            new (self) Dictionary(alphabet.is_none() ? nullptr : as<const Alphabet*>(alphabet),
-                                  f["fasttext_words"], f["kept_buckets"], f["keeps_all"], settings);
-          },
-          nb::keep_alive<1, 2>())
+  nb::class_<Dictionary>(core, "Dictionary")
+      .def("__init__", &construct_dictionary, nb::keep_alive<1, 2>())
       .def("count", &count_buckets, NO_GIL)
       .def("coverage", &measure_coverage, NO_GIL);
-  nb::class_<SignatureIndex>(m, "SignatureIndex")
-      .def(nb::init<In<uint16_t>, Out<uint32_t>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+  nb::class_<SignatureIndex>(core, "SignatureIndex")
+      .def(nb::init<In<u16>, Out<u32>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("best_agreements", &SignatureIndex::best_agreements, NO_GIL)
       .def("add", &SignatureIndex::add, NO_GIL);
-  nb::class_<SecretFinder>(m, "SecretFinder")
+  nb::class_<SecretFinder>(core, "SecretFinder")
       .def(nb::init<const Alphabet&>(), nb::keep_alive<1, 2>())
       .def("count", &SecretFinder::count, NO_GIL)
       .def("mark", &SecretFinder::mark, NO_GIL);
-  m.attr("BUCKETS") = BUCKETS;
-  m.attr("COUNT_SHIFT") = COUNT_SHIFT;
-  m.attr("SIGNATURE_SIZE") = SIGNATURE_SIZE;
-  m.attr("SLOTS_PER_SIGNATURE") = SignatureIndex::SLOTS_PER_SIGNATURE;
+  core.attr("BUCKETS") = NUM_BUCKETS;
+  core.attr("COUNT_SHIFT") = COUNT_SHIFT;
+  core.attr("SIGNATURE_SIZE") = SIGNATURE_SIZE;
+  core.attr("SLOTS_PER_SIGNATURE") = SignatureIndex::SLOTS_PER_SIGNATURE;
 }
 
-void bind_classifier(nb::module_& m) {
-  nb::class_<ProductTable>(m, "ProductTable")
+// classifier/: prediction and training
+
+Classifier::InputTable read_input_table(nb::handle table, i64 num_rows, i64 dim) {
+  if (nb::isinstance<ProductTable>(table)) {
+    return *convert<const ProductTable*>(table);
+  }
+  return read_table(table, num_rows, dim);
+}
+
+void construct_classifier(Classifier* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  const Dictionary& dictionary = *convert<const Dictionary*>(kwargs["dictionary"]);
+  const i64 dim = fields["dim"];
+  const Classifier::Output output{
+      .kind = Classifier::Output::Kind(convert<u8>(fields["output"].object)),
+      .children = fields["children"],
+      .competition = fields["competition"],
+      .knots = fields["knots"],
+      .knot_logits = fields["knot_logits"],
+      .full_coverage = fields["full_coverage"],
+      .counts_symbols = fields["counts_symbols"]};
+  new (self) Classifier(dictionary, read_input_table(kwargs["table"], dictionary.num_rows, dim),
+                        dim, fields["vectors"], fields["biases"], output);
+}
+
+void construct_label_model(LabelModel* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  new (self) LabelModel{.dictionary = fields["dictionary"],
+                        .texts = *convert<const Texts*>(kwargs["texts"]),
+                        .labels = fields["labels"],
+                        .label_offsets = fields["label_edges"],
+                        .dim = fields["dim"],
+                        .batch_size = fields["batch"],
+                        .objective = Objective(convert<u8>(fields["objective"].object)),
+                        .are_exclusive = fields["are_exclusive"],
+                        .dropout = fields["dropout"],
+                        .output_rate = fields["output_rate"],
+                        .feature_table = fields["table"],
+                        .label_vectors = fields["vectors"],
+                        .label_biases = fields["biases"],
+                        .gradient_squares = fields["squares"],
+                        .row_rates = fields["rates"],
+                        .log_noise_probs = fields["log_q"],
+                        .may_learn_secrets = fields["may_learn_secrets"]};
+}
+
+void bind_classifier(nb::module_& core) {
+  nb::class_<ProductTable>(core, "ProductTable")
       .def(nb::init<i64, i64, In<u8>, In<float>, In<u8>, In<float>>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def("decompress", &ProductTable::decompress, NO_GIL);
-  nb::class_<Classifier>(m, "Classifier")
-      .def(
-          "__init__",
-          [](Classifier* self, const nb::kwargs& given) {
-            const Fields f{given};
-            const Dictionary& dictionary = *as<const Dictionary*>(given["dictionary"]);
-            const auto table = [&]() -> Classifier::InputTable {
-              if (nb::isinstance<ProductTable>(given["table"]))
-                return *as<const ProductTable*>(given["table"]);
-              return table_of(given["table"], dictionary.num_rows, f["dim"]);
-            };
-            const Classifier::Output output{
-                .kind = Classifier::Output::Kind(as<u8>(given["output"])),
-                .children = f["children"],
-                .competition = f["competition"],
-                .knots = f["knots"],
-                .knot_logits = f["knot_logits"],
-                .full_coverage = f["full_coverage"],
-                .counts_symbols = f["counts_symbols"]};
-            new (self) Classifier(dictionary, table(), f["dim"], f["vectors"], f["biases"], output);
-          },
-          nb::keep_alive<1, 2>());
-  nb::class_<Predictor>(m, "Predictor")
+  nb::class_<Classifier>(core, "Classifier")
+      .def("__init__", &construct_classifier, nb::keep_alive<1, 2>());
+  nb::class_<Predictor>(core, "Predictor")
       .def(nb::init<const Classifier&>(), nb::keep_alive<1, 2>())
       .def("predict", &Predictor::predict, NO_GIL)
       .def("probabilities", &Predictor::probabilities, NO_GIL)
       .def("scores", &Predictor::scores, NO_GIL);
-  nb::class_<LabelModel>(m, "LabelModel")
-      .def(
-          "__init__",
-          [](LabelModel* self, const nb::kwargs& given) {
-            const Fields f{given};
-            new (self) LabelModel{f["dictionary"],
-                                  *as<const Texts*>(given["texts"]),
-                                  f["labels"],
-                                  f["label_edges"],
-                                  f["dim"],
-                                  f["batch"],
-                                  Objective(as<u8>(given["objective"])),
-                                  f["are_exclusive"],
-                                  f["dropout"],
-                                  f["output_rate"],
-                                  f["table"],
-                                  f["vectors"],
-                                  f["biases"],
-                                  f["squares"],
-                                  f["rates"],
-                                  f["log_q"],
-                                  f["may_learn_secrets"]};
-          },
-          nb::keep_alive<1, 2>())
+  nb::class_<LabelModel>(core, "LabelModel")
+      .def("__init__", &construct_label_model, nb::keep_alive<1, 2>())
       .def("learn", &LabelModel::learn, NO_GIL);
+}
+
+void bind_all(nb::module_& core) {
+  // Python does not free every object at exit, and nanobind would report those as leaks.
+  nb::set_leak_warnings(false);
+  bind_text(core);
+  bind_ngrams(core);
+  bind_lm_scoring(core);
+  bind_lm_training(core);
+  bind_vectors(core);
+  bind_classifier_features(core);
+  bind_classifier(core);
+  core.attr("LINE") = CACHE_LINE_FLOATS;
+  core.attr("HAS_FAST_BF16") = has_fast_bf16();
 }
 
 }  // namespace
 }  // namespace NCE_ISA
 
-#define NCE_MODULE(name) NB_MODULE(name, m)  // so that the name is expanded first
-NCE_MODULE(NCE_MODULE_NAME) {
-  nb::set_leak_warnings(false);
-  NCE_ISA::bind_counts(m);
-  NCE_ISA::bind_text(m);
-  NCE_ISA::bind_scorer(m);
-  NCE_ISA::bind_trainers(m);
-  NCE_ISA::bind_features(m);
-  NCE_ISA::bind_classifier(m);
-  m.attr("LINE") = NCE_ISA::LINE, m.attr("HAS_FAST_BF16") = NCE_ISA::has_fast_bf16();
-}
+// This extra macro makes the preprocessor expand NCE_MODULE_NAME before NB_MODULE pastes it.
+#define NCE_MODULE(name) NB_MODULE(name, core)
+NCE_MODULE(NCE_MODULE_NAME) { NCE_ISA::bind_all(core); }

@@ -1,0 +1,90 @@
+// Predicts labels. A text's vector is a weighted sum of its features' rows, and a label's score is
+// the product of that with the label's vector, plus its bias.
+#pragma once
+
+#include <variant>
+
+#include "classifier/dictionary.h"
+#include "simd/matmul.h"
+#include "tables/embedding_table.h"
+#include "tables/product_table.h"
+
+namespace NCE_ISA {
+
+// A trained model, ours or fastText's. It is only read, so threads share it.
+struct Classifier {
+  using InputTable = std::variant<EmbeddingTable, ProductTable>;
+
+  // How scores become probabilities. `docs/mathematics.md` has the formulas of the first two kinds.
+  struct Output {
+    enum Kind : u8 { SOFTMAX, SIGMOIDS, FASTTEXT_SIGMOIDS, FASTTEXT_TREE };
+    Kind kind;
+    // For a tree: the two children of each inner node. The leaves are numbered first.
+    In<i32> children;
+    // For sigmoids: how far the other labels' scores count against a label, from 0 to 1; and a
+    // piecewise linear map to its logit, which takes each of the rising `knots` to a `knot_logit`.
+    float competition;
+    In<float> knots;
+    In<float> knot_logits;
+    // For each label: the coverage from which a text with that label is trusted in full, and
+    // whether words without letters count towards it. If they are empty, every text is trusted.
+    In<float> full_coverage;
+    In<u8> counts_symbols;
+  };
+
+  // `vectors` is [labels, dim].
+  Classifier(const Dictionary& dictionary, InputTable table, i64 dim, In<float> vectors,
+             In<float> biases, const Output& output);
+
+  const Dictionary& dictionary;
+  InputTable table;
+  i64 dim;
+  i64 num_labels;
+  LinearLayer label_layer;
+  Output output;
+};
+
+// Runs a classifier in one thread.
+class Predictor {
+ public:
+  explicit Predictor(const Classifier& model);
+
+  // Returns the likeliest labels of each text and their probabilities, both as [texts, top].
+  std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, i64 top);
+  // Returns the probability of one label for each text.
+  vector<float> probabilities(const Texts& texts, i64 label);
+  // Returns the scores as [texts, labels], and how far each text is trusted, from 0 to 1.
+  std::tuple<vector<float>, vector<float>> scores(const Texts& texts);
+
+ private:
+  // What a probability depends on, beside the label's own score.
+  struct TextSummary {
+    float peak = 0;   // the highest score
+    float total = 0;  // the sum of exp(score - peak) over the labels
+    float trust = 1;
+  };
+  struct CachedWord {
+    u64 hash = 0;
+    Dictionary::WordFacts facts{};
+  };
+
+  template <class Visit> void for_each_text(const Texts& texts, Visit visit);
+  Coverage embed(Text text, float* hidden);
+  void add_rows(In<WeightedRow> rows, float* to) const;
+  void apply_fasttext_output(float* scores);
+  TextSummary summarise(const float* scores, const Coverage& coverage) const;
+  float probability(float score, const TextSummary& summary) const;
+  void find_best(const float* scores, i64 top);
+
+  const Classifier& model;
+  FeatureReader reader{model.dictionary};
+  // A direct-mapped cache of the latest words, with the sum of each one's rows. It changes no
+  // result.
+  vector<CachedWord> cached_words;
+  Matrix cached_sums;
+  vector<WeightedRow> word_rows;
+  vector<float> tree_nodes;
+  vector<std::pair<float, i32>> best;  // scores with their labels
+};
+
+}  // namespace NCE_ISA

@@ -1,0 +1,153 @@
+// From a text to its features, and from those to weighted rows of a classifier's table.
+#pragma once
+
+#include <optional>
+
+#include "classifier/terms.h"
+#include "text/word_table.h"
+
+namespace NCE_ISA {
+
+// Knows which features have rows. It is only read, so threads share it.
+class Dictionary {
+ public:
+  struct Settings {
+    i64 num_buckets;
+    i64 min_ngram;    // the lengths of character n-grams
+    i64 max_ngram;    // or 0 for none
+    i64 word_ngrams;  // 1 for words alone, 2 for pairs too, and so on
+    // In a text of more words than this, terms are weighted by their fraction of it. With 0, a
+    // text is read as format 6 read it: as a set of terms, with a feature for its length.
+    i64 reference_length;
+  };
+
+  // With an `alphabet`, texts are read as `classifier/features.py` says. Without one they are read
+  // as fastText does, and `fasttext_words` has its vocabulary with LF after each word. The
+  // `kept_buckets` rise, and their rows follow those of the vocabulary. If the dictionary
+  // `keeps_all` buckets, that list is ignored.
+  Dictionary(const Alphabet* alphabet, In<u8> fasttext_words, In<i32> kept_buckets, bool keeps_all,
+             const Settings& settings);
+
+  // Replaces each bucket from `first` on by its row, or removes it if it has none.
+  void look_up(vector<WeightedRow>& buckets, i64 first = 0) const;
+
+  // What is learnt about a word by *spelling it out*, which is listing its character n-grams.
+  struct WordFacts {
+    float num_features;  // that it adds to the text's length, beside the word itself
+    float num_characters;
+    float known_characters;  // how much of the word the model knows, in characters
+    bool has_letters;
+  };
+  // Appends the rows of the word and of its character n-grams, each with that weight.
+  WordFacts append_word_rows(u64 hash, Text spelling, float weight,
+                             vector<WeightedRow>& rows) const;
+  // The same, but it appends their buckets and looks nothing up. This is not for fastText.
+  WordFacts append_buckets(u64 hash, Text spelling, float weight, vector<WeightedRow>& to) const;
+
+  const Alphabet* alphabet;
+  Settings settings;
+  i64 num_rows;
+
+ private:
+  WordFacts append_fasttext_word_rows(Text word, float weight, vector<WeightedRow>& rows) const;
+
+  WordTable fasttext_words;
+  // Each entry covers 32 buckets. Its low half has a bit for each that has a row, and its high half
+  // is the row of the first of those. The vector is empty if all the buckets are kept.
+  vector<u64> bucket_groups;
+};
+
+// Reads one text at a time, in batches of a few hundred features. It belongs to one thread.
+class FeatureReader {
+ public:
+  struct WeightedWord {
+    u64 hash;
+    Text spelling;
+    float weight;
+  };
+
+  explicit FeatureReader(const Dictionary& dictionary);
+  void begin(Text new_text);
+  // Fills the three members below with the next batch, or returns false if none is left.
+  bool next_batch();
+
+  vector<WeightedWord> words;  // still to be spelt out, so that a caller can cache that work
+  vector<WeightedRow> rows;    // of the other features, such as pairs
+  bool is_secret = false;      // whether this batch came only inside possible secrets
+
+  // Returns the factor on the sum of the text's rows, once all the batches have been read.
+  // `word_features` is the weighted sum of `num_features` over its words.
+  float scale(float word_features) const;
+
+  // Calls `visit(rows, is_secret)` for each batch, with its words spelt out. Returns the scale.
+  template <class Visit> float read_all(Text whole, Visit visit) {
+    float word_features = 0;
+    begin(whole);
+    while (next_batch()) {
+      const i64 first = len(rows);
+      for (const auto& [hash, spelling, weight] : words) {
+        const auto facts = dictionary.append_buckets(hash, spelling, weight, rows);
+        word_features += weight * facts.num_features;
+      }
+      dictionary.look_up(rows, first);
+      visit(In<WeightedRow>(rows), is_secret);
+    }
+    return scale(word_features);
+  }
+
+ private:
+  bool next_by_proportions();
+  bool next_as_format_6();
+  bool next_as_fasttext();
+
+  const Dictionary& dictionary;
+  float num_features = 0;  // weighted, and without those that spelling adds
+
+  // The state of `next_by_proportions`.
+  std::optional<TermCounter> counter;
+  In<Term> unread_terms;
+  vector<Term> secret_terms;
+
+  // The state of the other two.
+  Text text;
+  i64 offset = 0;
+  i64 num_words = 0;
+  u64 previous_hash = 0;
+  vector<u32> seen_terms;  // parts of their hashes, mixed with `text_mark`
+  u32 text_mark = 0;
+  vector<u64> open_ngrams;  // the hashes of the word n-grams that the next word continues
+};
+
+// How much of a text a dictionary knows, from 0 to 1. Each distinct word counts by its characters
+// and its weight.
+class Coverage {
+ public:
+  void add(const Dictionary::WordFacts& word, float weight) {
+    characters += weight * word.num_characters;
+    known += weight * word.known_characters;
+    known_with_letters += weight * word.known_characters * float(word.has_letters);
+  }
+  float by_all_words() const { return known / max(characters, 1e-9F); }
+  // Numbers, punctuation and emoji count as unknown here.
+  float by_words_with_letters() const { return known_with_letters / max(characters, 1e-9F); }
+
+ private:
+  float characters = 0;
+  float known = 0;
+  float known_with_letters = 0;
+};
+
+// Returns [texts, 2]: each text's coverage by words with letters, and by all words.
+vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts);
+
+constexpr u32 COUNT_SHIFT = 12;
+
+// Counts the texts that have each bucket, for a dictionary that keeps all buckets.
+//
+// A cell has the count above its lowest COUNT_SHIFT bits, and part of the last text's group in
+// those. So texts of one group that follow each other count once. `groups` has a hash for each
+// `chosen` text. What comes only inside possible secrets is counted in `secret_cells`.
+void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen, In<u32> groups,
+                   Out<u32> cells, Out<u32> secret_cells);
+
+}  // namespace NCE_ISA

@@ -1,0 +1,138 @@
+// The gate, which mixes the softmax with distributions made from n-gram counts. `Gate` in
+// `lm/nn/model.py` is its reference, and docs/mathematics.md defines it.
+//
+// Each length of context gives two *components* of the mixture. The *discounted* one is in
+// proportion to each successor's count minus one, and the *uniform* one is even over the
+// successors. The gate weights are a softmax over the components' logits:
+//
+//   logits = output(relu(from_counts(features) + from_hidden(hidden vector))) + ln(presence)
+//
+// The trainer and the scorer share `GateLayout` and `GateInputs`. They apply the three layers
+// separately, since the trainer's weights change and the scorer's are constant and may be in int8.
+#pragma once
+
+#include "lm/network.h"
+#include "ngrams/trie.h"
+
+namespace NCE_ISA {
+
+constexpr i64 GATE_WIDTH = 32;        // ReLU units
+constexpr float MASKED_LOGIT = -1e4;  // for a component that has no words
+constexpr i64 SOFTMAX_COMPONENT = 0;
+
+// The order of the gate's features and components. `level` is a context's length minus one.
+struct GateLayout {
+  // A model without counts has an order of 0.
+  explicit GateLayout(i64 order) : num_levels(max<i64>(order - 1, 0)) {}
+
+  i64 num_features() const { return 3 * num_levels; }
+  i64 total_feature(i64 level) const { return level; }
+  i64 successors_feature(i64 level) const { return num_levels + level; }
+  i64 diversity_feature(i64 level) const { return 2 * num_levels + level; }
+
+  i64 num_components() const { return 1 + 2 * num_levels; }
+  i64 discounted_component(i64 level) const { return 1 + level; }
+  i64 uniform_component(i64 level) const { return 1 + num_levels + level; }
+
+  i64 num_levels;
+};
+
+// Turns some tokens' n-gram matches into all that the gate needs from the counts.
+//
+// Its matrices have a column for each token, so that each lane of a vector is a token. Their rows
+// are padded with zeros to whole blocks for `transpose`.
+class GateInputs {
+ public:
+  GateInputs(GateLayout layout, i64 max_tokens);
+
+  void set_match(i64 token, i64 level, const NgramMatch& match) {
+    counts[level][token] = float(match.count);
+    repeats[level][token] = float(match.total - match.num_successors);
+    kept_successors[level][token] = float(match.num_successors);
+    pruned[level][token] = float(match.pruned);
+  }
+
+  // Fills the three matrices below, once every match of the first `num_tokens` has been set.
+  void compute(i64 num_tokens);
+
+  GateLayout layout;
+  Matrix features;  // [features, tokens]
+  // [components, tokens]: a factor on each component's odds. It is 0 for a component with no words,
+  // and otherwise 1, except that a uniform component has only the fraction that was not pruned.
+  Matrix presences;
+  // [components, tokens]: the token's probability under each component, but 0 for the softmax.
+  Matrix probs;
+
+ private:
+  // These are [levels, tokens].
+  Matrix counts;
+  Matrix repeats;  // the sum of count - 1 over the context's successors
+  Matrix kept_successors;
+  Matrix pruned;
+};
+
+// A trained gate's stored weights, in torch's layout.
+struct GateParameters {
+  GateParameters() = default;
+  GateParameters(const WeightReader& read_weight, GateLayout layout, i64 dim);
+
+  In<float> from_hidden;
+  In<float> from_counts;
+  In<float> inner_biases;
+  In<float> output;
+  In<float> output_biases;
+  // These two are fitted to held-out text after training. The logits are multiplied by `sharpness`,
+  // and shifted by the row of `corrections` for the number of contexts that the counts know.
+  float sharpness = 1;
+  In<float> corrections;  // [levels + 1, components], or empty for none
+};
+
+// A trained gate, laid out for scoring. It is only read, so threads share it.
+class Gate {
+ public:
+  // One thread's buffers, for up to CHUNK_SIZE tokens.
+  struct Workspace {
+    explicit Workspace(GateLayout layout);
+
+    GateInputs inputs;
+    // These two are [components, tokens]. A component's whole logit is their sum.
+    Matrix learnt_logits;
+    Matrix priors;  // sharpness · ln(presence), or MASKED_LOGIT
+    // These two have a row for each token.
+    Matrix inner;
+    Matrix token_logits;
+  };
+
+  Gate() = default;
+  Gate(const GateParameters& parameters, GateLayout layout, i64 dim);
+
+  // Fills the workspace, given `hidden`, which is [num_tokens, dim], and `matches`, which is
+  // [num_tokens, levels].
+  void compute_logits(View hidden, const NgramMatch* matches, i64 num_tokens, bool use_int8,
+                      Workspace& workspace) const;
+
+  // After `compute_logits`, replaces each token's log-probability under the softmax by that under
+  // the mixture, and writes the fraction of it that came from the softmax. Both rows are padded.
+  static void mix(const Workspace& workspace, i64 num_tokens, float* log_probs,
+                  float* softmax_posteriors);
+
+ private:
+  void compute_priors(i64 num_tokens, Workspace& workspace) const;
+
+  LinearLayer from_hidden;  // It has the inner biases.
+  LinearLayer from_counts;
+  LinearLayer output;     // with the sharpness folded in
+  Matrix output_addends;  // the biases and the corrections, by the number of known contexts
+  float sharpness = 1;
+};
+
+// Returns how many of a token's contexts had successors before pruning.
+inline i64 count_known_contexts(const NgramMatch* row, i64 num_levels) {
+  i64 num_known = 0;
+  for (i64 level = 0; level < num_levels; ++level) {
+    num_known += i64{row[level].num_successors + row[level].pruned > 0};
+  }
+  return num_known;
+}
+
+}  // namespace NCE_ISA

@@ -1,0 +1,53 @@
+// A trained language model, laid out for scoring.
+#pragma once
+
+#include "lm/gate.h"
+
+namespace NCE_ISA {
+
+// It is only read, so threads share it. A `Scorer` runs it.
+//
+// The *score* of the word w is hidden vector · output_table[w] + score_offset(w), and the softmax's
+// log-probability is that minus ln Z. If the model has a trie, the gate mixes in the counts.
+struct Model {
+  struct Settings {
+    i64 vocab_size;
+    i64 dim;
+    i64 num_layers;  // of an LSTM, or else 0
+    i64 span;        // of a log-bilinear network, or else 0
+    i64 end_id;
+    i64 unk_id;
+  };
+
+  // `trie` is null for a model without counts.
+  Model(const Settings& settings, const WeightReader& read_weight, EmbeddingTable input_table,
+        EmbeddingTable output_table, const Trie* trie);
+
+  float score_offset(i64 word) const { return log_unigram[word] - gamma; }
+
+  // Returns a layer that turns a hidden vector into every word's score. It copies the whole table.
+  LinearLayer build_output_layer() const;
+
+  // Runs the gate without its sharpness and corrections, so that those can be fitted. `hidden` is
+  // [tokens, dim], and `matches` is [tokens, order - 1, MATCH_FIELDS]. It returns:
+  // - the logits, as [tokens, components], with -inf for a masked component;
+  // - each token's log-probability under the components after the softmax, [tokens, components -
+  // 1];
+  // - the number of each token's contexts that the counts know, which picks its corrections.
+  std::tuple<vector<float>, vector<float>, vector<i32>> compute_gate_logits(In<float> hidden,
+                                                                            In<i64> matches) const;
+
+  i64 vocab_size;
+  i64 end_id;
+  i64 unk_id;
+  Network network;
+  EmbeddingTable output_table;
+  In<float> log_unigram;
+  float gamma;  // a constant that NCE learns, so that ln Z is near 0
+  const Trie* trie;
+  GateLayout gate_layout;
+  GateParameters gate_parameters;
+  Gate gate;
+};
+
+}  // namespace NCE_ISA

@@ -1,0 +1,69 @@
+// Finds ln Z, the logarithm of the softmax's denominator, exactly or by one of three estimates.
+// "Normalising" in docs/mathematics.md defines them.
+#pragma once
+
+#include "lm/model.h"
+
+namespace NCE_ISA {
+
+// A model together with a way of normalising its scores. It is only read, so threads share it.
+struct Normaliser {
+  enum Method : u8 {
+    HEAD,      // ln Σ exp(hidden · vector + offset) over the few rows of a learnt ln Z head
+    CONSTANT,  // the same number for every token
+    WORD_SUM   // a sum over the vocabulary, which is exact, or over a weighted shortlist of it
+  };
+
+  // The method is HEAD if `head_offsets` is not empty, and `head_vectors` is then [rows, dim]. Or
+  // else it is CONSTANT if `constant_log_z` is not NaN. Or else it is WORD_SUM, where
+  // `shortlist_weights` has a weight for each word, or is empty to give each a weight of 1.
+  Normaliser(const Model& model, In<float> head_vectors, In<float> head_offsets,
+             In<float> shortlist_weights, float constant_log_z, bool charges_spelling,
+             bool use_int8);
+
+  const Model& model;
+  Method method;
+  bool charges_spelling;  // whether an unknown word pays for its spelling as well as for <unk>
+  bool use_int8;          // for the network, the gate and the head
+
+  LinearLayer head;
+  i64 head_size;
+
+  float constant_log_z;
+
+  In<float> shortlist_weights;
+  vector<i32> summed_words;      // those whose weight is not 0
+  vector<float> summed_offsets;  // for each of those, its score offset plus ln of its weight
+};
+
+// Applies a `Normaliser` in one thread.
+class LogZEstimator {
+ public:
+  explicit LogZEstimator(const Normaliser& normaliser);
+
+  // Writes ln Z for each token of a chunk. `hidden` is [tokens, dim], and `target_scores` has the
+  // score of each token's own word. That row and `log_zs` are padded.
+  void estimate(const TokenSpan& chunk, View hidden, const float* target_scores, float* log_zs);
+
+ private:
+  void estimate_by_head(i64 num_tokens, View hidden, const float* target_scores, float* log_zs);
+  void estimate_by_word_sum(const TokenSpan& chunk, View hidden, const float* target_scores,
+                            float* log_zs);
+  void add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens);
+
+  const Normaliser& normaliser;
+  Matrix scores;  // a block of tokens by the head's rows, or a block of words by a block of tokens
+
+  // The workspace of WORD_SUM. Its sum for a token is scaled_sums[token] · exp max_scores[token].
+  Matrix word_vectors;    // [words, dim + 1]: each word's vector, and then its offset
+  Matrix hidden_columns;  // [dim + 1, tokens]: each token's hidden vector, and then a 1
+  AlignedFloats max_scores;
+  AlignedFloats scaled_sums;
+  AlignedFloats target_weights;
+};
+
+// Returns ln Σ exp(hidden[t] · vectors[w] + offsets[w]) over w, for each t. `hidden` is
+// [tokens, dim], and `vectors` is [words, dim].
+vector<float> compute_log_partition(In<float> hidden, In<float> vectors, In<float> offsets);
+
+}  // namespace NCE_ISA

@@ -1,0 +1,30 @@
+// The inner loops of counting a corpus's n-grams, which `lm/ngrams/counting.py` drives.
+//
+// It partitions the corpus's positions by their n-grams' first words, so that each partition fits
+// in memory. It then sorts each partition's n-grams and merges the equal ones.
+//
+// A list of n-grams is an array of [order, n-grams] words, with NONE after the end of a short one.
+#pragma once
+
+#include <tuple>
+
+#include "common.h"
+
+namespace NCE_ISA {
+
+// Returns the list of the n-grams whose *second* words are at `positions` in `ids`. The first word
+// may be the line end before the line, and an n-gram stops after the line end that closes it.
+vector<i32> read_ngrams(In<i32> ids, i64 end_id, i64 order, In<i64> positions);
+
+// Groups the positions by partition, keeping their order within each. `keys` has a key for each
+// position, and `partition_starts` has the lowest key of each partition, rising. A key below them
+// all goes to the first. Returns the grouped positions, and the partitions' n + 1 boundaries.
+std::tuple<vector<i32>, vector<i64>> partition_positions(In<i64> positions, In<i64> keys,
+                                                         In<i64> partition_starts);
+
+// Returns the distinct n-grams of a list in dictionary order, and their counts. Equal n-grams get
+// the sum of their counts if it `adds_counts`, and otherwise the largest.
+std::tuple<vector<i32>, vector<i64>> sort_and_merge_ngrams(In<i32> words, In<i64> counts, i64 order,
+                                                           bool adds_counts);
+
+}  // namespace NCE_ISA

@@ -1,0 +1,48 @@
+// A stored table of vectors, which may be quantised. It is read where it is mapped, with no copy.
+#pragma once
+
+#include "simd/floats.h"
+
+namespace NCE_ISA {
+
+// The rows are split into consecutive *tiers*, each with its own precision, so that an exported
+// model can spend fewer bits on rarer words. A table that is not quantised is one tier of 32 bits.
+class EmbeddingTable {
+ public:
+  // With 32 bits, `codes` holds the floats themselves. With 0 bits, every row is `mean`. With 8, 4
+  // or 2 bits, element i of a row is mean[i] + scales[row] · (code - max_code / 2).
+  //
+  // Narrow codes are packed so that a vector of neighbouring elements can be unpacked by one shift.
+  // In a row of n bytes, the lowest bits of the bytes hold elements 0 to n - 1, the next bits hold
+  // elements n to 2n - 1, and so on.
+  struct Tier {
+    i64 num_rows;
+    i64 bits;
+    In<u8> codes;      // [num_rows, bytes in a row]
+    In<float> scales;  // [num_rows]
+    In<float> mean;    // [dim]
+  };
+
+  EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim);
+
+  // Writes a row's `dim` floats to `to`, and leaves any padding after them as it is.
+  void read_row(i64 row, float* to) const;
+  // Adds the weighted sum of some rows to the `dim` floats at `to`.
+  void add_rows(In<WeightedRow> rows, float* to) const;
+  void prefetch_row(i64 row) const;
+
+ private:
+  struct Location {
+    const Tier& tier;
+    i64 index;  // of the row within the tier
+  };
+  Location locate(i64 row) const;
+  i64 bytes_per_row(const Tier& tier) const { return ceil_div(dim * tier.bits, 8); }
+  template <bool ACCUMULATES> void decode_row(i64 row, float weight, float* to) const;
+  void add_8_bit_rows(In<WeightedRow> rows, float* to) const;
+
+  vector<Tier> tiers;
+  i64 dim;
+};
+
+}  // namespace NCE_ISA

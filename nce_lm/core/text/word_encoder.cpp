@@ -1,0 +1,75 @@
+#include "text/word_encoder.h"
+
+#include <cmath>
+
+namespace NCE_ISA {
+namespace {
+
+constexpr i64 NUM_BYTE_VALUES = 256;
+constexpr i64 LINE_END_INDEX = 0;  // in the word table
+// A longer word is like no other, so every byte of it is taken to be equally likely.
+constexpr i64 MAX_SPELT_BYTES = 100;
+
+}  // namespace
+
+WordEncoder::WordEncoder(In<u8> vocabulary, In<i32> ids, i64 end_id, In<i32> spelling_rows,
+                         In<float> spelling_log_probs)
+    : spelling_rows(spelling_rows), spelling_log_probs(spelling_log_probs) {
+  require(len(spelling_rows) == NUM_BYTE_VALUES * NUM_BYTE_VALUES);
+  require_within(spelling_rows, 0, len(spelling_log_probs) / NUM_BYTE_VALUES);
+  words.add_new("\n");
+  ids_by_index.push_back(i32(end_id));
+  Text rest = as_text(vocabulary);
+  for (const i32 id : ids) {
+    const size_t tab = rest.find('\t');
+    const size_t line_end = rest.find('\n');
+    require(tab < line_end && line_end != Text::npos);
+    const Text word = rest.substr(0, tab);
+    // A word that is listed twice keeps its first id.
+    if (id != NONE && words.find(word) == NONE) {
+      words.add_new(word);
+      ids_by_index.push_back(id);
+    }
+    rest.remove_prefix(line_end + 1);
+  }
+}
+
+// The spelling model sees two line feeds before a word, and predicts one after it.
+inline i32 WordEncoder::encode_unknown(const HashedWord& word) const {
+  double log_prob = 0;
+  if (word.size > MAX_SPELT_BYTES) {
+    log_prob = -std::log(double(NUM_BYTE_VALUES)) * double(word.size + 1);
+  } else {
+    i64 previous_pair = ('\n' << 8) | '\n';
+    for (i64 i = 0; i <= word.size; ++i) {
+      const i64 byte = i < word.size ? word.start[i] : '\n';
+      log_prob += spelling_log_probs[spelling_rows[previous_pair] * NUM_BYTE_VALUES + byte];
+      previous_pair = ((previous_pair & 0xFF) << 8) | byte;
+    }
+  }
+  // The sign bit is forced on, so that the id is negative whatever the stored model holds.
+  return std::bit_cast<i32>(-std::abs(float(log_prob)));
+}
+
+vector<i32> WordEncoder::encode(In<u8> text) const {
+  vector<i32> ids;
+  ids.reserve(len(text) / 4 + 8);  // enough for ordinary prose
+  words.for_each_batch(text, [&](In<HashedWord> batch) {
+    for (const HashedWord& word : batch) {
+      const i64 index = words.find(word);
+      ids.push_back(index == NONE ? encode_unknown(word) : ids_by_index[index]);
+    }
+  });
+  return ids;
+}
+
+i64 WordEncoder::find_id(Text word) const {
+  // The table separates its words by spaces, so a text with one could match two neighbours.
+  if (word.find(' ') != Text::npos) {
+    return NONE;
+  }
+  const i64 index = words.find(word);
+  return index == NONE || index == LINE_END_INDEX ? NONE : ids_by_index[index];
+}
+
+}  // namespace NCE_ISA
