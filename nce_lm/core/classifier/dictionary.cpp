@@ -5,7 +5,7 @@
 namespace NCE_ISA {
 namespace {
 
-// The size of a batch of features, as one reader and as the other two measure it.
+// The size of a `FeatureReader`'s batch: in terms for the current format, or else in bytes of text.
 constexpr i64 BATCH_TERMS = 256;
 constexpr i64 BATCH_BYTES = 1024;
 constexpr float NGRAM_WEIGHT = 0.125F;  // A character n-gram counts as this much of a term.
@@ -65,7 +65,8 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
   }
 }
 
-void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
+// This and the next function run for every word, so they are flattened to inline `resize`.
+[[gnu::flatten]] void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
   const Out<WeightedRow> entries = Out<WeightedRow>(buckets).subspan(first);
   if (bucket_groups.empty()) {
     for (WeightedRow& entry : entries) {
@@ -77,6 +78,7 @@ void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
   for (const WeightedRow entry : entries) {
     prefetch(&groups[entry.row >> 5]);
   }
+  // A bucket's row is its group's first row plus the number of kept buckets before it in the group.
   i64 num_kept = 0;
   for (const WeightedRow entry : entries) {
     const u64 group = groups[entry.row >> 5];
@@ -88,8 +90,9 @@ void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
   buckets.resize(first + num_kept);
 }
 
-Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling, float weight,
-                                                 vector<WeightedRow>& to) const {
+[[gnu::flatten]] Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling,
+                                                                  float weight,
+                                                                  vector<WeightedRow>& to) const {
   // The word in lower case, between < and >. Its last character can run a little over the limit.
   std::array<i32, MAX_WORD_BYTES + 6> codes;
   i64 length = 0;
@@ -118,6 +121,7 @@ Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling, float 
   to.resize(first_ngram + length * max_ngram);
   to[first_ngram - 1] = {word_bucket(hash), weight};
   i64 end = first_ngram;
+  // No n-gram starts at the closing bracket.
   for (i64 first = 0; first + 1 < length && max_ngram > 0; ++first) {
     u64 ngram = 0;
     for (i64 size = 1; size <= min(max_ngram, length - first); ++size) {
@@ -147,7 +151,7 @@ Dictionary::WordFacts Dictionary::append_word_rows(u64 hash, Text spelling, floa
   const i32 whole_word_bucket = word_bucket(hash);
   const bool has_whole_word_row =
       bucket_groups.empty() ||
-      (bucket_groups[whole_word_bucket / 32] >> (whole_word_bucket % 32) & 1) != 0;
+      ((bucket_groups[whole_word_bucket / 32] >> (whole_word_bucket % 32)) & 1) != 0;
   look_up(rows, first);
   const float known_fraction = float(len(rows) - first) / float(num_buckets);
   facts.known_characters =

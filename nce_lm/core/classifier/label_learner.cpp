@@ -8,7 +8,7 @@ namespace NCE_ISA {
 namespace {
 
 constexpr i64 ROW_PREFETCH_DISTANCE = 8;
-constexpr float BIAS_RATE = 0.1F;
+constexpr float BIAS_RATE = 0.1F;      // Adagrad's rate for the labels' biases, chosen by judgement
 constexpr float MASKED_SCORE = -1e4F;  // It makes a candidate add nothing to the loss.
 
 // Trains on one batch at a time, in one thread.
@@ -76,7 +76,7 @@ class BatchLearner {
         if (is_secret && model.may_learn_secrets[feature.row] == 0) {
           continue;
         }
-        // The feature is always written, and kept only by chance. That saves a branch.
+        // The feature is always written, and kept only if the draw says so. That saves a branch.
         features[num_kept] = feature;
         num_kept += i64{next_random() >= keep_threshold};
       }

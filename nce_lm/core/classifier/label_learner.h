@@ -7,8 +7,7 @@
 
 namespace NCE_ISA {
 
-// The examples, the settings and the weights. All threads change the weights at once, without
-// locks.
+// The examples, the settings and the weights, which all threads change at once without locks.
 struct LabelModel {
   const Dictionary* dictionary;
   Texts texts;

@@ -23,8 +23,7 @@ class RowList {
     std::ranges::fill(slots, 0);
   }
 
-  // Appends a row even if the list has it, and returns its index. `find_or_append` will not find
-  // it.
+  // Appends a row, even a repeated one, and returns its index. `find_or_append` will not see it.
   i32 append(RowKey key) {
     keys.push_back(key);
     return i32(size() - 1);
@@ -63,7 +62,7 @@ class alignas(CACHE_LINE_BYTES) BatchShard {
   double compute_gradients(const Batch& new_batch);
 
  private:
-  // `RightOperand`'s products, for a range of a dense parameter's columns.
+  // A linear layer, made of `num_inputs` columns of a dense parameter and of its gradient.
   struct Linear {
     const DenseParameter& parameter;
     View gradient;

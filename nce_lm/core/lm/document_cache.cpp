@@ -13,6 +13,9 @@ namespace {
 constexpr i64 CACHE_ORDER = 3;
 constexpr i64 NUM_CACHE_COMPONENTS = 1 + CACHE_ORDER;
 
+// The weights that mix the cache in were fitted with the constants below. After changing any of
+// them, fit those again with scripts/fit-memory.
+
 // The tokens in which a count fades by a factor of e.
 constexpr double FAST_LIFETIME = 80;
 constexpr double SLOW_LIFETIME = 600;
@@ -75,9 +78,8 @@ class RecentNgrams {
     return length == 0 ? ROOT : previous[length - 1];
   }
 
-  // Returns the n-grams that end with `word`, and makes nodes for those that are new.
-  Ngrams extend(const Ngrams& previous, i32 word) {
-    Ngrams ngrams{};
+  // Sets `ngrams`, which starts as NO_NODEs, to those that end with `word`. New ones get nodes.
+  void extend(const Ngrams& previous, i32 word, Ngrams& ngrams) {
     for (i64 length = 0; length < CACHE_ORDER; ++length) {
       const i32 context = context_node(previous, length);
       if (context == NO_NODE) {
@@ -85,7 +87,6 @@ class RecentNgrams {
       }
       ngrams[length] = find_or_add_child(context, word);
     }
-    return ngrams;
   }
 
   // Counts a token's n-grams with those weights. Negative weights forget it again.
@@ -118,8 +119,7 @@ class RecentNgrams {
   vector<i32> slots;
 };
 
-// Reads a segment's tokens into an empty cache, and appends a row for each from `first_reported`
-// on.
+// Reads a segment into an empty cache, and appends a row for each token from `first_reported` on.
 void read_segment(In<i32> ids, In<float> model_probs, i64 first_reported, vector<float>& rows) {
   const double fast_growth = std::exp(1 / FAST_LIFETIME);
   const double slow_growth = std::exp(1 / SLOW_LIFETIME);
@@ -135,8 +135,8 @@ void read_segment(In<i32> ids, In<float> model_probs, i64 first_reported, vector
   double recent_repeats = 0;
   for (i64 token = 0; token < len(ids); ++token) {
     const RecentNgrams::Ngrams& previous = history[token];
-    history[token + 1] = cache.extend(previous, ids[token]);
-    const RecentNgrams::Ngrams& ngrams = history[token + 1];
+    RecentNgrams::Ngrams& ngrams = history[token + 1];
+    cache.extend(previous, ids[token], ngrams);
     const RecentNgrams::Node& word = cache[ngrams[0]];
     const RecentNgrams::Node& root = cache[RecentNgrams::ROOT];
 

@@ -31,8 +31,7 @@ struct Model {
   // Runs the gate without its sharpness and corrections, so that those can be fitted. `hidden` is
   // [tokens, dim], and `matches` is [tokens, order - 1, MATCH_FIELDS]. It returns:
   // - the logits, as [tokens, components], with -inf for a masked component;
-  // - each token's log-probability under the components after the softmax, [tokens, components -
-  // 1];
+  // - each token's log-probability under each count component, as [tokens, components - 1];
   // - the number of each token's contexts that the counts know, which picks its corrections.
   std::tuple<vector<float>, vector<float>, vector<i32>> compute_gate_logits(In<float> hidden,
                                                                             In<i64> matches) const;

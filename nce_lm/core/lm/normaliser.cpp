@@ -7,8 +7,7 @@ namespace {
 
 constexpr i64 SCORE_BLOCK = 64;  // the tokens, and the words, whose scores are computed together
 constexpr i64 MAX_HEAD_SIZE = 1 << 16;
-// Up to this dim, the head stays in fp32. In int8, a narrow head can move a perplexity by over
-// 0.5%.
+// Up to this dim the head stays in fp32, since in int8 it can move a perplexity by over 0.5%.
 constexpr i64 MAX_NARROW_DIM = 64;
 
 // Writes ln Σ exp over the `num_outputs` outputs of `layer`, for at most SCORE_BLOCK hidden

@@ -83,7 +83,7 @@ class ColumnPacker {
   vector<i64> payload;
 
  private:
-  void pack_block() {
+  [[gnu::noinline]] void pack_block() {
     const bool has_header = fixed_width == 0;
     const i64 smallest = has_header ? std::ranges::min(block) : 0;
     const i64 width =

@@ -24,10 +24,11 @@ void TrieBuilder::add(In<i32> words, In<i64> counts) {
   const i64 num_ngrams = len(counts);
   require(len(words) == order * num_ngrams);
   require_within(words, NONE, vocab_size);
+  const i64 num_levels = order;  // a local copy, which the compiler can keep in a register
   for (i64 index = 0; index < num_ngrams; ++index) {
     // A prefix needs a new node from the first word at which it differs from the last n-gram.
     bool is_new_prefix = false;
-    for (i64 level = 0; level < order; ++level) {
+    for (i64 level = 0; level < num_levels; ++level) {
       LevelBuilder& current = levels[level];
       const i64 word = words[level * num_ngrams + index];
       is_new_prefix |= word != current.latest_word;
@@ -43,8 +44,8 @@ void TrieBuilder::add(In<i32> words, In<i64> counts) {
           ++unigram_successors[levels[0].latest_word];
         }
       }
-      const bool takes_count =
-          counts_prefixes || level + 1 == order || words[(level + 1) * num_ngrams + index] == NONE;
+      const bool takes_count = counts_prefixes || level + 1 == num_levels ||
+                               words[(level + 1) * num_ngrams + index] == NONE;
       if (takes_count) {
         i64& total = level == 0 ? unigram_counts[word] : current.total_count;
         total += counts[index];

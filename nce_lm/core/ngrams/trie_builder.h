@@ -24,12 +24,12 @@ class TrieBuilder {
 
  private:
   struct LevelBuilder {
-    ColumnPacker words;
-    ColumnPacker successor_starts;
-    ColumnPacker count_sums;
     i64 size = 0;
     i64 total_count = 0;
     i64 latest_word = NONE;
+    ColumnPacker words;
+    ColumnPacker successor_starts;
+    ColumnPacker count_sums;
   };
   void append_bounds(i64 level);
 

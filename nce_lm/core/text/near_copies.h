@@ -1,4 +1,4 @@
-// Finds the lines of a corpus that are near copies of earlier text, for `text/repeats.py`.
+// Finds the lines of a corpus that are near copies of earlier text, for Python's `text/repeats`.
 //
 // A *shingle* is a run of a fixed number of bytes. Each line is cut into *pieces* of under 256
 // bytes, and each piece has a few *anchors*: its shingles with the lowest hashes, as in MinHash. A
@@ -13,8 +13,7 @@
 namespace NCE_ISA {
 
 // Judges the lines of clean `text` from the offset `start` until one ends at or after `stop`.
-// Returns the start and end offsets of the near copies, as [lines, 2], and the offset to go on
-// from.
+// Returns the near copies' start and end offsets, as [lines, 2], and the offset to go on from.
 //
 // `slots` is the hash table, which starts as zeros and is passed to every call. `sizes` has three
 // numbers of bytes: an anchor, a shingle for comparing, and the least that a near copy must share.

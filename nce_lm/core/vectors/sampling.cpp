@@ -34,7 +34,7 @@ std::tuple<vector<i32>, vector<i32>> sample_words_and_noise(In<i32> corpus, In<i
     i64 num_kept = len(words);
     words.resize(num_kept + len(text) + 1);
     for (const i32 word : text) {
-      // The word is always written, and kept only by chance. That saves a branch.
+      // The word is always written, and kept only if the draw says so. That saves a branch.
       words[num_kept] = word;
       num_kept += i64{i64(random.next_bits(KEEP_PROB_BITS)) < keep_probs[word]};
     }
