@@ -21,9 +21,9 @@ from nce_lm.classifier.features import alphabet, are_used, dictionary_of
 from nce_lm.classifier.model import rows_of
 from nce_lm.classifier.secrets import MarkedTexts
 from nce_lm.config.schema import ClassifierConfig, Config
-from nce_lm.lm.training.core_learner import OBJECTIVES
 from nce_lm.nce.distributions import alias_table
 from nce_lm.storage.tensors import Arrays
+from nce_lm.training.core_objectives import core_objective
 from nce_lm.training.loop import Budget
 
 FEW_LABELS = 1024  # With more, NCE is quicker than scoring them all.
@@ -187,7 +187,7 @@ def _core_model(
         label_edges=examples.label_edges,
         dim=plan.model.dim,
         batch=_BATCH_SIZE,
-        objective=OBJECTIVES.index(objective),
+        objective=core_objective(objective),
         are_exclusive=not is_one_vs_all,
         dropout=plan.model.dropout or 0.0,
         output_rate=0.0 if has_fixed_vectors else _OUTPUT_RATE,
