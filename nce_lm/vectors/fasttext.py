@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from nce_lm.base.arrays import Array, Floats, Indices
 from nce_lm.base.errors import log
 from nce_lm.io.clean import END
+from nce_lm.storage import fasttext_file
+from nce_lm.storage.fasttext_file import DAMAGE as DAMAGE  # TEMPORARY
+from nce_lm.storage.fasttext_file import MAGIC as MAGIC  # TEMPORARY
+from nce_lm.storage.fasttext_file import Header as Header  # TEMPORARY
+from nce_lm.storage.fasttext_file import read_header as read_header  # TEMPORARY
 from nce_lm.vectors.space import Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 
-MAGIC = (793712314).to_bytes(4, "little")
-DAMAGE = ValueError, OverflowError, struct.error
-
-_VERSION = 12
-_SETTINGS, _WORDS, _ENTRY, MATRIX = map(struct.Struct, ("<4s13id", "<3i2q", "<qb", "<?2q"))
-_NEGATIVE_SAMPLING, _SKIPGRAM, _SUPERVISED = 2, 2, 3
+MATRIX = struct.Struct("<?2q")
 _USUAL_BUCKETS, _BUCKETS_FOR_EACH = 2_000_000, 10
 _BLOCK_ROWS = 1 << 14
 _TRIED_WORDS = 1000
@@ -49,49 +49,10 @@ def _add_bytes(hashes: Array, codes: NDArray[np.uint32]) -> Array:
     return hashes
 
 
-class Header(NamedTuple):
-    """All that comes before the tables."""
-
-    dim: int
-    word_ngrams: int
-    loss: int
-    is_supervised: bool
-    buckets: Buckets
-    entries: list[bytes]  # the words, and then the labels
-    counts: list[int]
-    words: int
-    pruned: Array | None  # each bucket that is left, and its row
-    end: int
-
-
-def read_header(data: Any) -> Header:
-    """Of a mapped file. Damage raises one of `DAMAGE`."""
-    _, version, dim, *_, word_ngrams, loss, kind, size, shortest, longest, _, _ = (
-        _SETTINGS.unpack_from(data)
-    )
-    entries, count, _, _, pruned = _WORDS.unpack_from(data, _SETTINGS.size)
-    if not 11 <= version <= _VERSION:
-        raise ValueError(f"it is in version {version} of that format")
-    if version == 11 and kind == _SUPERVISED:  # which had no n-grams, whatever it says
-        longest = 0
-    words, counts, at = [], [], _SETTINGS.size + _WORDS.size
-    for _ in range(entries):
-        if (end := data.find(b"\0", at)) < 0:
-            raise ValueError("it ends among its words")
-        words.append(data[at:end])
-        counts.append(_ENTRY.unpack_from(data, end + 1)[0])
-        at = end + 1 + _ENTRY.size
-    if not (0 <= count <= entries and size >= 0 < dim):
-        raise ValueError("its sizes do not agree")
-    left = np.frombuffer(data, "<i4", 2 * max(pruned, 0), at).reshape(-1, 2)
-    buckets = Buckets(range(max(shortest, 1), min(longest, 100) + 1 if size else 0), size)
-    settings = dim, word_ngrams, loss, kind == _SUPERVISED, buckets
-    return Header(*settings, words, counts, count, left if pruned >= 0 else None, at + left.nbytes)
-
-
 def read_model(data: Any, decode: Any) -> WordVectors:
     """`decode` gives a word's text, or None to leave it out."""
-    dim, _, _, _, buckets, words, counts, count, _, at = read_header(data)
+    dim, _, _, _, hashing, words, counts, count, _, at = read_header(data)
+    buckets = Buckets(*hashing)
     is_quantised, height, width = MATRIX.unpack_from(data, at)
     if is_quantised:
         raise ValueError("it is quantised, as .ftz is. Only the .bin or the .vec can be read")
@@ -114,12 +75,9 @@ def read_model(data: Any, decode: Any) -> WordVectors:
 def encoded(vectors: WordVectors) -> Iterator[bytes]:
     """Each word's own row is chosen so that, with its buckets, it gives just the word's vector."""
     (count, dim), (buckets, table) = vectors.matrix.shape, _hashed(vectors)
-    lengths = (buckets.lengths[0], buckets.lengths[-1]) if buckets.size else (0, 0)
-    usual = 5, 5, 5, 5, 1, _NEGATIVE_SAMPLING, _SKIPGRAM  # they matter only to further training
-    yield _SETTINGS.pack(MAGIC, _VERSION, dim, *usual, buckets.size, *lengths, 100, 1e-4)
-    yield _WORDS.pack(count, count, 0, int(vectors.counts.sum()), -1)
-    for word, times in zip(vectors.words, vectors.counts.tolist(), strict=True):
-        yield word.encode() + b"\0" + _ENTRY.pack(max(times, 1), 0)
+    yield from fasttext_file.encode_header(
+        vectors.words, vectors.counts.tolist(), dim, fasttext_file.Buckets(*buckets)
+    )
     yield MATRIX.pack(False, count + buckets.size, dim)
     blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, count, _BLOCK_ROWS)]
     for rows in blocks:
