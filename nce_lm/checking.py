@@ -31,7 +31,8 @@ from nce_lm.lm.scoring.scorer import Engine, Scorer
 from nce_lm.lm.training.core_learner import FusedLearner
 from nce_lm.lm.training.torch_learner import PlainLearner
 from nce_lm.lm.training.trainer import count_corpus, learner_for
-from nce_lm.storage.run import BEST, Run
+from nce_lm.storage.layout import BEST
+from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare
 
 LINES, WIDTH = 50_000, 128
@@ -89,7 +90,7 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
     settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32}
     settings |= {"noise.samples": 512}
     model = api.train(train, valid=valid, out=train.parent / result.device, settings=settings)
-    report = (run := Run(model.path)).report or {}
+    report = (run := RunFolder(model.path)).report or {}
     result.trained_per_second = report["tokens_per_second"]
     result.training = f"{report['precision']}, with --threads {report['threads']}"
     result.perplexity = perplexity = report["valid"]["perplexity"]
@@ -111,7 +112,7 @@ def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, va
         result.problem = f"it differs too much from the reference in its {' and '.join(wrong)}"
 
 
-def _updates(run: Run, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, np.ndarray]]:
+def _updates(run: RunFolder, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, np.ndarray]]:
     """To the run's weights in a few more steps there, and in as many plain ones on the CPU. A GPU
     draws other random numbers, and batch noise needs none.
     """

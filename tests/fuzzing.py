@@ -21,8 +21,9 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.lm.backends.base import LogZMethod, Parts
 from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.storage import run as runs
-from nce_lm.storage.exported import Exported
+from nce_lm.storage.exported import ExportedFile
+from nce_lm.storage.layout import CONFIG, MANIFEST, REPORT, TOKENIZER
+from nce_lm.storage.manifest import seal_manifest, seal_report
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
 MEMORY, SECONDS = 3 << 30, 100
@@ -80,23 +81,23 @@ def damaged_json(value, random):
 
 def damaged_record(name, data, run_id, random):
     """With its own checksums put right."""
-    if name == runs.CONFIG and random.random() < 0.7:
+    if name == CONFIG and random.random() < 0.7:
         lines = data.split(b"\n")
         at = random.integers(len(lines))
         lines[at] = lines[at].partition(b":")[0] + b": " + pick(random, b"0 1 8 null true".split())
         return b"\n".join(lines)
-    if not name.endswith(".json") or name == runs.TOKENIZER:
+    if not name.endswith(".json") or name == TOKENIZER:
         return damaged_bytes(data, random)
     if isinstance(value := damaged_json(json.loads(data), random), dict):
-        is_report = name == runs.REPORT
-        value = runs._sealed_report(value, run_id) if is_report else runs._sealed_manifest(value)
+        is_report = name == REPORT
+        value = seal_report(value, run_id) if is_report else seal_manifest(value)
     return json.dumps(value).encode()
 
 
 def models(random, files):
     """As if by hand, since any other damage is found by the checksum."""
     arrays, facts = read_tensors(pick(random, files))
-    run_id = json.loads(zlib.decompress(arrays[runs.MANIFEST]))["id"]
+    run_id = json.loads(zlib.decompress(arrays[MANIFEST]))["id"]
     file = pick(random, sorted({name.partition("/")[0] for name in arrays}))
     name = pick(random, [name for name in arrays if name.startswith(file)])
     if random.random() < 0.05:
@@ -147,7 +148,7 @@ def vectors(random, files):
 
 @cache
 def parts_of(file):
-    parts = Parts.of(Exported(file))
+    parts = Parts.of(ExportedFile(file))
     return parts, encoded(parts.vocabulary.lexicon.ids_of(TEXT.encode() + b"the zzz\n"))
 
 

@@ -39,8 +39,8 @@ from nce_lm.lm.export.formats import Format, exporter
 from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.storage.exported import is_exported
-from nce_lm.storage.finding import find_model, find_run
-from nce_lm.storage.run import Run
+from nce_lm.storage.finding import find_language_model, find_stored
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.vectors.composing import vectors_of
 from nce_lm.vectors.public import Vectors
 from nce_lm.vectors.readers import open_vectors
@@ -49,7 +49,7 @@ from nce_lm.vectors.readers import open_vectors
 class Model:
     """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
-    def __init__(self, run: Run, config: RuntimeConfig) -> None:
+    def __init__(self, run: StoredModel, config: RuntimeConfig) -> None:
         if config.device == "auto":  # a process that has started CUDA cannot fork workers
             config = replace(config, device="cpu")
         self._config = config
@@ -329,7 +329,7 @@ def load(
     chosen = {"device": device, "precision": precision, "threads": threads}
     with python_names(**{name: f"runtime.{name}" for name in chosen}):
         config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
-        return Model(find_model(None if path is None else Path(path)), config.runtime)
+        return Model(find_language_model(None if path is None else Path(path)), config.runtime)
 
 
 def load_vectors(
@@ -340,7 +340,7 @@ def load_vectors(
     """
     with python_names(encoding="input.encoding", errors="input.errors"):
         reading = updated(Config(), {"input.encoding": encoding, "input.errors": errors}).input
-        found = find_run(None, None).path if path is None else Path(file_name(path, "path"))
+        found = find_stored(None).path if path is None else Path(file_name(path, "path"))
         return _vectors_at(found.absolute(), reading)[0]
 
 
@@ -348,7 +348,7 @@ def _vectors_at(path: Path, reading: InputConfig) -> tuple[Vectors, object]:
     """Return the vectors at that path, and a value that tells them from any that replace them."""
     identity: object
     if path.is_dir() or is_exported(path):
-        run = find_run(path, None)
+        run = find_stored(path)
         space = vectors_of(run)
         identity = run.identity
     else:
@@ -376,8 +376,8 @@ def _model_again(path: Path, identity: tuple[object, ...], config: RuntimeConfig
     if torch and torch.cuda._is_in_bad_fork():  # A forked child cannot use its parent's CUDA.
         config = replace(config, device="cpu")
     with python_names():
-        run = find_model(path)
+        run = find_language_model(path)
         model = Model(run, config)
         if run.identity != identity:
-            raise run.replacement()
+            raise run.replacement_error()
     return model

@@ -16,7 +16,7 @@ from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.schema import checked
 from nce_lm.io.cleaning import encode_string
 from nce_lm.io.files import PathLike, Source, find_sources
-from nce_lm.storage.finding import find_model, find_run
+from nce_lm.storage.finding import find_language_model, find_stored
 from nce_lm.vectors.public import Vectors
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def train(
         files = {"valid": valid, "test": test}
         valid, test = (None if x is None else file_name(x, name) for name, x in files.items())
         job = replace(job, valid=valid, test=test, add_words=add_words)
-        return Model(find_model(trained(language.train, job)), job.config.runtime)
+        return Model(find_language_model(trained(language.train, job)), job.config.runtime)
 
 
 def train_vectors(
@@ -80,7 +80,7 @@ def train_vectors(
         folders = out, overwrite, resume, init_from
         job = job_of(WORD_VECTORS, corpus, sentences, *folders, config, settings)
         if are_lists and job.init_from and job.init_from.is_dir():
-            if (name := find_run(job.init_from, None).config.text.tokenizer) != "whitespace":
+            if (name := find_stored(job.init_from).config.text.tokenizer) != "whitespace":
                 log.warning(f"{job.init_from} splits words by `{name}`, and so will split these.")
         elif are_lists:
             job = replace(job, choices={"text.tokenizer": "whitespace", **job.choices})

@@ -154,6 +154,11 @@ def command(name: str, placeholder: str = "") -> str:
     return f"`nce-lm {name} {placeholder}`" if placeholder else f"`nce-lm {name}`"
 
 
+def invocation() -> str:
+    """Return what the caller would repeat to try again: a "command" or a "call"."""
+    return "call" if is_python_caller() else "command"
+
+
 def is_python_caller() -> bool:
     """Return whether messages are for a Python program, and not for the command line."""
     return _arguments.get() is not None

@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -193,20 +192,3 @@ def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return checksum_of(iter(partial(file.read, 1 << 20), b""))
-
-
-def matches(path: Path, expected: str | int) -> bool:
-    """Older formats have a number: the CRC-32 of a sample."""
-    if isinstance(expected, str):
-        return checksum(path) == expected
-    crc = 0
-    with path.open("rb") as file:
-        for part in sampled_parts(path.stat().st_size):
-            file.seek(part.start)
-            crc = zlib.crc32(file.read(part.stop - part.start), crc)
-    return crc == expected
-
-
-def sampled_parts(size: int) -> Iterator[slice]:
-    """Of over 128 MiB it is only that much, spread over the whole."""
-    return (slice(at, at + (1 << 20)) for at in range(0, size, (1 + (size >> 27)) << 20))

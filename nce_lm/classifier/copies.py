@@ -20,10 +20,12 @@ from nce_lm.base.progress import task
 from nce_lm.base.workers import cached_property, threaded_map
 from nce_lm.classifier.examples import HASH_RANGE, SEEN_BY_PARENT, Examples, hashes_of, new_columns
 from nce_lm.classifier.features import alphabet, dictionary_of
+from nce_lm.classifier.migrations import upgrade_trained_texts
 from nce_lm.classifier.model import texts_of
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.storage.migrations import upgrade_trained_texts
-from nce_lm.storage.run import FEATURES, Run
+from nce_lm.storage.layout import FEATURES
+from nce_lm.storage.run_folder import RunFolder
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
 SIGNATURES = "signatures.safetensors"  # a file of the run
@@ -75,12 +77,13 @@ class TrainedTexts:
         return cls(np.zeros((0, core.SIGNATURE_SIZE), np.uint16), None, np.zeros(0), 1.0)
 
     @classmethod
-    def of_run(cls, run: Run) -> "TrainedTexts":
+    def of_run(cls, run: StoredModel) -> "TrainedTexts":
         """Read the record of a run, or of an export, which knows of no text."""
         if not run.has(SIGNATURES):
             hashes, hash_limit = upgrade_trained_texts(run.tensors(FEATURES).arrays)
             return cls(cls.none().signatures, None, hashes, hash_limit)
-        path = run.checked(SIGNATURES)
+        assert isinstance(run, RunFolder)  # An export has no signatures.
+        path = run.checked_path(SIGNATURES)
         with run.reading(SIGNATURES):
             arrays, facts = read_tensors(path)
             signatures = arrays["signatures"].reshape(-1, core.SIGNATURE_SIZE)

@@ -24,7 +24,8 @@ from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.config.schema import Config
 from nce_lm.io.fields import listed
 from nce_lm.io.files import Source, name_of
-from nce_lm.storage.run import REPORT, Run
+from nce_lm.storage.layout import REPORT
+from nce_lm.storage.stored_model import StoredModel
 
 _CALIBRATION_BINS = 15
 _CONFUSIONS_SHOWN = 10
@@ -161,7 +162,7 @@ def measure(
     return meter.figures() | {"left_out": int(histogram.sum()) - meter.num_examples}
 
 
-def _held_out_figures(run: Run, name: str) -> dict[str, Any]:
+def _held_out_figures(run: StoredModel, name: str) -> dict[str, Any]:
     """Return the figures from training, if it has any, for a file that has no new text."""
     with run.reading(REPORT):
         figures: dict[str, Any] | None = run.report["valid"]

@@ -29,10 +29,16 @@ from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import ClassifierConfig, Config
 from nce_lm.io.files import Source
-from nce_lm.lm.export.formats import model_target
-from nce_lm.storage.exported import Exported, as_one_file, packed_files
-from nce_lm.storage.run import CONFIG, FEATURES, LABELS, REPORT, Run
-from nce_lm.storage.tensors import Arrays, Tensors, size_of, write_tensors
+from nce_lm.storage.exported import ExportedFile
+from nce_lm.storage.exporting import (
+    assemble_export,
+    compress_texts,
+    manifest_and_report,
+    model_target,
+)
+from nce_lm.storage.layout import CONFIG, FEATURES, LABELS, REPORT
+from nce_lm.storage.stored_model import StoredModel
+from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
 
 _SLACK_BYTES = 400  # for the offsets and the checksum
 _MIN_ROWS = 100
@@ -76,7 +82,7 @@ def export(
             weights = _cut_to_size(weights, files, max_size, features, typical)
         write_tensors(draft, _as_file(files, weights))
 
-        exported = replace(labeller_of(Exported(draft)), path=out)
+        exported = replace(labeller_of(ExportedFile(draft)), path=out)
         facts: dict[str, Any] = {
             "path": str(out),
             "bytes": draft.stat().st_size,
@@ -99,7 +105,7 @@ def export(
     return facts
 
 
-def _held_out_figures(run: Run, keep_rare: bool, is_cut: bool) -> dict[str, Any]:
+def _held_out_figures(run: StoredModel, keep_rare: bool, is_cut: bool) -> dict[str, Any]:
     """Return the figures before and after the export, if training has measured them."""
     with run.reading(REPORT):
         before = run.report["valid"]
@@ -109,25 +115,26 @@ def _held_out_figures(run: Run, keep_rare: bool, is_cut: bool) -> dict[str, Any]
     return {"before": before, "after": after}
 
 
-def _text_files(run: Run) -> Arrays:
+def _text_files(run: StoredModel) -> Arrays:
     """Return the run's settings, labels and records, without any path or held-out figure."""
-    records = run.records_with(
+    records = manifest_and_report(
+        run,
         {"valid": None, "valid_exported": None, "run": None},
         {"sources": None, "init_from": None},
     )
-    texts = {CONFIG: dump_settings(run.config, CLASSIFIER), LABELS: run.read(LABELS)}
-    return packed_files(texts | records)
+    texts = {CONFIG: dump_settings(run.config, CLASSIFIER), LABELS: run.read_text(LABELS)}
+    return compress_texts(texts | records)
 
 
 def _as_file(files: Arrays, weights: Arrays) -> Tensors:
     """Return the contents of the file. Of the features' counts it has only the lowest."""
     counts = weights["counts"]
     lowest_count = np.array(counts.min() if len(counts) else 1, counts.dtype)
-    return as_one_file(files, {FEATURES: weights | {"counts": lowest_count}})
+    return assemble_export(files, {FEATURES: weights | {"counts": lowest_count}})
 
 
 def _size_of_file(files: Arrays, weights: Arrays) -> int:
-    return size_of(_as_file(files, weights)) + _SLACK_BYTES
+    return estimate_file_size(_as_file(files, weights)) + _SLACK_BYTES
 
 
 def _cut_to_size(

@@ -12,10 +12,11 @@ from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids
 from nce_lm.base.errors import ConfigError, NceLmError, suggest
 from nce_lm.classifier.features import dictionary_of
+from nce_lm.classifier.migrations import upgrade_classifier
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.storage.exported import quantised, restored
-from nce_lm.storage.migrations import upgrade_classifier
-from nce_lm.storage.run import FEATURES, LABELS, Run
+from nce_lm.storage.layout import FEATURES, LABELS
+from nce_lm.storage.quantisation import dequantise, quantise
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 
 PREFIX = "__label__"
@@ -40,7 +41,7 @@ class Labeller:
     model: core.Classifier
     files: list[Path]
     identity: Sequence[object]  # tells it from any other
-    run: Run | None = None
+    run: StoredModel | None = None
     _idle: list[core.Predictor] = field(default_factory=list)
 
     @property
@@ -89,15 +90,15 @@ class Labeller:
             self._idle.append(predictor)
 
 
-def weights_of(run: Run) -> Arrays:
+def weights_of(run: StoredModel) -> Arrays:
     """Return a classifier's weights, as today's format has them."""
     with run.reading(FEATURES):
         return upgrade_classifier(run.tensors(FEATURES).arrays)
 
 
-def labeller_of(run: Run) -> Labeller:
+def labeller_of(run: StoredModel) -> Labeller:
     with run.reading(LABELS):
-        labels = [*map(str, json.loads(run.read(LABELS)))]
+        labels = [*map(str, json.loads(run.read_text(LABELS)))]
     with run.reading(FEATURES):
         weights = weights_of(run)
         if len(weights["biases"]) != len(labels):
@@ -137,14 +138,14 @@ def core_of(weights: Arrays, features: ClassifierConfig) -> core.Classifier:
 
 def packed(table: Floats, bits: int) -> Arrays:
     blocks = np.array_split(table, 1 + table.size // _BLOCK_NUMBERS)
-    parts = [quantised(block, bits, is_centred=False) for block in blocks]
+    parts = [quantise(block, bits, is_centred=False) for block in blocks]
     return {name: np.concatenate([x[name] for x in parts]) for name in ("codes", "scales")}
 
 
 def rows_of(weights: Arrays, places: Array | slice) -> Floats:
     mean = np.zeros(weights["vectors"].shape[1], np.float32)
     tier = {name: weights[name][places] for name in ("codes", "scales")}
-    return restored(tier | {"mean": mean}, _bits_of(weights))
+    return dequantise(tier | {"mean": mean}, _bits_of(weights))
 
 
 def _bits_of(weights: Arrays) -> int:

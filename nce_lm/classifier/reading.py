@@ -19,7 +19,8 @@ from nce_lm.io.delimited import column_of
 from nce_lm.io.fields import listed, names_in, path_to, value_in
 from nce_lm.io.files import Source
 from nce_lm.io.records import Batch, Columns, Rows, read_records
-from nce_lm.storage.run import EXAMPLES, Run
+from nce_lm.storage.layout import EXAMPLES
+from nce_lm.storage.stored_model import StoredModel
 
 _LABEL = re.compile(rb"__label__(?<!\S__label__)(\S+)")
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")  # numpy's have no commas
@@ -77,10 +78,10 @@ def read_examples(
     damage.warn(sources)
 
 
-def kept_examples(run: Run) -> list[Example]:
+def kept_examples(run: StoredModel) -> list[Example]:
     """A few of each label, without which further training would forget it. An export has none."""
     with run.reading(EXAMPLES):
-        lines = run.read(EXAMPLES).split("\n")[:-1] if run.has(EXAMPLES) else []
+        lines = run.read_text(EXAMPLES).split("\n")[:-1] if run.has(EXAMPLES) else []
         return [Example(text.encode(), labels) for text, labels in map(json.loads, lines)]
 
 

@@ -39,8 +39,10 @@ from nce_lm.config.schema import Config, seconds_in, updated, values_of
 from nce_lm.devices.processor import explaining_lack_of_memory
 from nce_lm.io.files import name_of
 from nce_lm.io.outputs import discard
+from nce_lm.storage.layout import EXAMPLES, FEATURES, LABELS
 from nce_lm.storage.migrations import FORMAT_VERSION
-from nce_lm.storage.run import EXAMPLES, FEATURES, LABELS, Run
+from nce_lm.storage.run_folder import RunFolder
+from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.tensors import Arrays
 from nce_lm.training.job import Job, changes_from, take_folder, take_new_folder
 
@@ -103,9 +105,9 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
         trained = _tune_and_train(job, data, config, plan, threads)
 
         # The run is written aside, and moves up when it is whole.
-        run = Run(job.out or take_new_folder(job, stack), is_next=True)
+        run = RunFolder(job.out or take_new_folder(job, stack), is_next=True)
         discard(run.location)
-        stack.callback(run.remove_if_useless)
+        stack.callback(RunWriter(run).remove_if_useless)
         manifest = {
             "kind": CLASSIFIER.name,
             "sources": name_of(job.corpus),
@@ -116,11 +118,11 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
             EXAMPLES: "".join(_as_json_line(example) for example in kept),
             SIGNATURES: grouping.trained_texts.write,
         }
-        run.begin(manifest, trained.plan, files, {}, job.made_from)
+        RunWriter(run).begin(manifest, trained.plan, files, {}, job.made_from)
         weights = trained.weights | packed(trained.weights["codes"], 8)
         num_trained = int(weights.pop("trained"))
-        run.save(FEATURES, weights)
-        return run.save_report(
+        RunWriter(run).save(FEATURES, weights)
+        return RunWriter(run).save_report(
             {
                 "format_version": FORMAT_VERSION,
                 "run": str(run.path),

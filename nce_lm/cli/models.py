@@ -37,8 +37,11 @@ from nce_lm.lm.decoding.sampling import sample_lines
 from nce_lm.lm.export.formats import Format, exporter
 from nce_lm.lm.fitting import interpolation
 from nce_lm.lm.scoring import evaluation
-from nce_lm.storage.finding import find_model, find_run
-from nce_lm.storage.run import REPORT, SPLITS, Run
+from nce_lm.storage.finding import find_language_model, find_stored
+from nce_lm.storage.layout import REPORT, SPLITS
+from nce_lm.storage.run_folder import RunFolder
+from nce_lm.storage.stored_model import StoredModel
+from nce_lm.storage.verification import verify_files
 
 
 @command(f"--context --no-memory {READING} {SCORING}", ranked=True)
@@ -56,7 +59,7 @@ def evaluate(
       nce-lm eval -m runs/news test.txt
     """
     sources = find_sources(text or ())
-    run, place = find_model(model), find_place()
+    run, place = find_language_model(model), find_place()
     if place.ranks > 1 and not all(source.is_file for source in sources):
         raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
     if not sources and _has_piped_input():
@@ -90,7 +93,7 @@ def generate(
       nce-lm generate -m runs/news --count 5 "the bank said"
     """
     sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
-    run = find_model(model)
+    run = find_language_model(model)
     runtime = for_quick_scoring([run], call.config.runtime)
     with engines([run], runtime) as (engine,), task("Generating", count) as update:
         for done, line in enumerate(sample_lines(engine, prompt, sampling), 1):
@@ -134,7 +137,7 @@ def export(
             labeller, out, limit, sources, call.config, keep_rare, overwrite
         )
         return print_result(facts, json, classifier.export_summary(facts))
-    export = exporter(run := find_model(model), out, format, order, sources, overwrite)
+    export = exporter(run := find_language_model(model), out, format, order, sources, overwrite)
     with engines([run], call.config.runtime) as (engine,):
         facts = export(engine, max_size=limit, keep_rare=keep_rare, reading=call.config.input)
     summary = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
@@ -170,7 +173,7 @@ def interpolate(
     sources = find_sources([] if valid is None else [valid])
     given = options.numbers("--weights", weights)
     report = interpolation.interpolate(models, out, sources, given, call.config, overwrite)
-    print_result(report, json, _mixture(report, Run(out)))
+    print_result(report, json, _mixture(report, RunFolder(out)))
 
 
 @command("--device --threads")
@@ -192,9 +195,9 @@ def info(
             "label_names": labeller.labels,
         }
         return print_result(facts, json, f"fastText's classifier\n\n{_labels(labeller.labels)}")
-    run = find_run(model, None)
+    run = find_stored(model)
     if verify:
-        run.verify()
+        verify_files(run)
         log.info(f"Checked {run.path}, and found no change.")
     if run.kind is CLASSIFIER:
         names = (labeller or labeller_of(run)).labels
@@ -258,7 +261,7 @@ def _has_piped_input() -> bool:
     return False
 
 
-def _summary(facts: dict[str, Any], run: Run) -> str:
+def _summary(facts: dict[str, Any], run: StoredModel) -> str:
     config, (model, loss) = run.config, describe(run.config, run.kind, facts.get("parameters", 0))
     context = f", {config.model.context} context" if run.kind is LANGUAGE_MODEL else ""
     trained = "unfinished; this is its best checkpoint so far"
@@ -293,7 +296,7 @@ def _arpa(facts: dict[str, Any]) -> str:
     return text
 
 
-def _mixture(report: dict[str, Any], run: Run) -> str:
+def _mixture(report: dict[str, Any], run: StoredModel) -> str:
     rows = [f"{run.path} is a mixture, with a vocabulary of {report['vocabulary_size']:,}", ""]
     rows.append(f"weight{'perplexity':>12}  part")
     for index, part in enumerate(run.manifest["parts"]):

@@ -18,7 +18,7 @@ from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
 from nce_lm.config.loading import presets
 from nce_lm.config.schema import KEYS, checked
 from nce_lm.io.files import find_sources
-from nce_lm.storage.run import SPLITS
+from nce_lm.storage.layout import SPLITS
 
 if TYPE_CHECKING:
     from nce_lm.training.job import Job

@@ -13,7 +13,7 @@ from nce_lm.base.errors import ConfigError, NceLmError, printable
 from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
-from nce_lm.storage.finding import find_run
+from nce_lm.storage.finding import find_stored
 from nce_lm.text.vocabulary import read_entries
 from nce_lm.vectors import sets as evaluation
 from nce_lm.vectors import space, writers
@@ -63,7 +63,7 @@ def export(
     if not out and layout in ("binary", "fasttext") and sys.stdout and sys.stdout.isatty():
         raise ConfigError(f"--format {layout} is not for a terminal. Name a file with --out.")
     wanted = None if words is None else read_entries(words, "--words")
-    model = model or find_run(None, None).path
+    model = model or find_stored(None).path
     vectors = open_vectors(model, call.config.input)
     vectors = writers.only(vectors, wanted, str(words)) if wanted else vectors
     if out:

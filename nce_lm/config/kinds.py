@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nce_lm.base.errors import ConfigError, log
+from nce_lm.base.names import command
 from nce_lm.config.schema import (
     Config,
     NoiseConfig,
@@ -34,8 +35,9 @@ class Kind:
             if key not in self.keys and value not in (None, value_of(self.defaults, key)):
                 other = next(kind for kind in KINDS.values() if key in kind.keys)
                 raise ConfigError(
-                    f"{key} is a setting of `{other.command}`, and `{self.command}` has no use "
-                    "for it. Leave it out."
+                    f"{key} is a setting of {command(other.command)}, and "
+                    f"{command(self.command)} has no use for it. Leave it out.",
+                    setting=key,
                 )
 
     def sections(self, config: Config) -> dict[str, dict[str, Any]]:
@@ -53,7 +55,7 @@ _TEXT = "input.", *_TOKENS, "vocabulary."
 LANGUAGE_MODEL = Kind(
     name="language-model",
     label="a language model",
-    command="nce-lm train",
+    command="train",
     validates=True,
     defaults=Config(),
     keys=keys_under(
@@ -65,7 +67,7 @@ LANGUAGE_MODEL = Kind(
 WORD_VECTORS = Kind(
     name="word-vectors",
     label="word vectors",
-    command="nce-lm vectors train",
+    command="vectors train",
     validates=False,
     defaults=Config(
         vocabulary=VocabularyConfig(min_count=5),
@@ -90,7 +92,7 @@ WORD_VECTORS = Kind(
 MIXTURE = Kind(
     name="mixture",
     label="a mixture",
-    command="nce-lm interpolate",
+    command="interpolate",
     validates=True,
     defaults=Config(),
     keys=keys_under(*_TOKENS, "text.reverse", "eval."),
@@ -100,7 +102,7 @@ MIXTURE = Kind(
 CLASSIFIER = Kind(
     name="classifier",
     label="a classifier",
-    command="nce-lm classifier train",
+    command="classifier train",
     validates=True,
     defaults=Config(),
     keys=keys_under(

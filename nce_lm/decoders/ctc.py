@@ -28,7 +28,7 @@ class _Words:
         self.model = model_of(model)
         self.run = self.model._engine.run
         self._advance, self._fold = self.model._advance, self.run.tokenizer.fold_case
-        if case := self.run.case:
+        if case := self.run.letter_case:
             self._fold = getattr(str, case)
         self.spelt = lru_cache(1 << 16)(self._spelt)
 

@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.storage.run import Run
+from nce_lm.storage.stored_model import StoredModel
 
 _SHARED_TOKENS = 0.99
 _RARE_MARK = 1e-5  # of the corpus's tokens. A mark that comes less often is a stray one
@@ -25,7 +25,7 @@ _MARKS = regex.compile(r"[[\p{P}\p{S}]--\ufffd]", regex.V1)
 class Reading:
     """Raises NceLmError unless the model has the decoder's tokenizer."""
 
-    def __init__(self, run: Run, tokenizer: Any) -> None:
+    def __init__(self, run: StoredModel, tokenizer: Any) -> None:
         ids, added, vocabulary = (
             tokenizer.get_vocab(),
             tokenizer.added_tokens_decoder,
@@ -74,7 +74,11 @@ class Reading:
         self.spellings: dict[int, tuple[list[int], list[int]]] = {}
         self.spaces = set[int]()  # the tokens that leave such a space
         for n, index, text, spelt in zip(
-            names, own.tolist(), texts, _as_in_corpus(texts, counts, curls, run.case), strict=True
+            names,
+            own.tolist(),
+            texts,
+            _as_in_corpus(texts, counts, curls, run.letter_case),
+            strict=True,
         ):
             if spelt.strip() and n not in self.restarts:
                 plain = [index] if spelt == text else self._cut(spelt)

@@ -145,7 +145,7 @@ class MatchingCase(Scorer):
         run, written = self.engine.run, text.decode()
         if run.config.text.lowercase:
             return super().lines(text, last_lines)
-        if not (case := run.case):
+        if not (case := run.letter_case):
             self._refuse_capitals(written)
         elif (fold := getattr(str, case))(written) != written:
             text = re.sub(r"\S+", lambda x: self._matched(x[0], fold(x[0])), written).encode()
@@ -163,7 +163,7 @@ class MatchingCase(Scorer):
             self._seen["warnings"] += 1
             log.warning(
                 f"the list has words in another letter case than {run.path} knows, such as "
-                f"{word!r:.60}. They are scored in {run.case} case."
+                f"{word!r:.60}. They are scored in {run.letter_case} case."
             )
         return folded
 

@@ -18,7 +18,7 @@ from nce_lm.io.records import Batch, Extract, Lines, Texts, read_batches, read_r
 from nce_lm.lm.backends.loading import engines, for_quick_scoring
 from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.inner_lines import InnerLines
-from nce_lm.storage.finding import find_model
+from nce_lm.storage.finding import find_language_model
 
 # Takes a batch's output, and passes it on at once.
 Write = Callable[[bytes], object]
@@ -119,7 +119,7 @@ def open_pipeline(
     sums_words: bool,
 ) -> Iterator[Pipeline]:
     """A GPU pays if the scorer `sums_words` for ln Z."""
-    runs = [find_model(model) for model in models]
+    runs = [find_language_model(model) for model in models]
     for one, other in combinations(runs, 2):
         if one.path.samefile(other.path):
             raise ConfigError(f"two of the models are both {other.path}. Name two runs.")

@@ -1,99 +1,132 @@
-"""The one place that knows the older formats. The rest of the program sees only today's."""
+"""Reads what earlier releases stored, so that the rest of the program sees only today's format.
 
-from collections.abc import Callable
+No file is ever changed: a model is upgraded in memory each time that it is opened. This module
+upgrades what all kinds of model have. `lm/migrations.py` and `classifier/migrations.py` upgrade
+their own tensors.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from nce_lm.base.arrays import Array, Doubles
 from nce_lm.base.errors import NceLmError, log
-from nce_lm.lm.ngrams.migrations import trie_of
-from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.base.names import command
 
 FORMAT_VERSION = 7
 
+# `upgrade` adds these to a manifest, to say how its release prepared and reported on the text.
+KEYS_FOR_OLD_RUNS = ("thins", "reports_flat_penalty")
+
 # Every language model's config.yaml has these, and a file that someone wrote hardly has them all.
-_STORED_KEYS = {"input.errors", "text.unk", "train.window", "eval.oov_penalty", "runtime.threads"}
-_OLD_TEXT: dict[str, object] = {"text.normalise": False}
-_MAX_STORED_HASHES = 100_000  # of a classifier's texts, in format 6
+_KEYS_OF_STORED_CONFIG = {
+    "input.errors",
+    "text.unk",
+    "train.window",
+    "eval.oov_penalty",
+    "runtime.threads",
+}
+# How releases behaved before they had each setting.
+_OLD_TEXT_SETTINGS: dict[str, object] = {"text.normalise": False}
+_OLD_MODEL_SETTINGS = {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False}
+
+# Before format 5, a checksum covered blocks of this size, and at most this many of them.
+_SAMPLED_BLOCK_BYTES = 1 << 20
+_MAX_SAMPLED_BLOCKS = 128
 
 
-class Stored(NamedTuple):
-    """What a run says of itself. `format_version` stays that of its files."""
+class Metadata(NamedTuple):
+    """What a model says of itself, in its manifest, its config.yaml and its report."""
 
     manifest: dict[str, Any]
     settings: dict[str, object]
-    report: dict[str, Any]  # empty until the run has finished
+    report: dict[str, Any]  # It is empty until the run has finished.
 
 
-def upgrade(stored: Stored, read_vocabulary: Callable[[], str]) -> Stored:
-    """As today's release would have written it. No file is changed."""
-    manifest, settings, report = stored
-    version = manifest["format_version"]
-    manifest = {"sources": None} | manifest  # not recorded in format 1
+def upgrade(metadata: Metadata, read_vocabulary: Callable[[], str]) -> Metadata:
+    """Return the metadata as today's release would have written it.
+
+    The manifest's `format_version` stays that of the files. `read_vocabulary` returns the text of
+    vocabulary.tsv.
+    """
+    version = metadata.manifest["format_version"]
+    manifest = {"sources": None} | metadata.manifest  # Format 1 did not record the sources.
+    report = metadata.report
     if version < 6 and "corpus_tokens" not in manifest:
-        manifest["corpus_tokens"] = sum(map(int, read_vocabulary().split()[1::2]))
-    if version < 3:  # there was no training state to resume from
+        word_counts = read_vocabulary().split()[1::2]
+        manifest["corpus_tokens"] = sum(map(int, word_counts))
+    if version < 3:  # There was no training state to resume from.
         manifest = {"held_out": None, "init_from": None, "ranks": None} | manifest
-    if version < 4 and (calibration := report.get("calibration")):
-        constant = {"log_z_constant": calibration["log_z_mean"]}
-        report = report | {"calibration": calibration | constant}
-    if version < 5:
-        manifest["documents_are_files"] = True  # even in a stream of records
-    manifest["reports_flat_penalty"] = version < 6  # for an unknown word, whatever its spelling
+    if version < 4 and report.get("calibration"):
+        calibration = report["calibration"]
+        calibration = calibration | {"log_z_constant": calibration["log_z_mean"]}
+        report = report | {"calibration": calibration}
+    if version < 5:  # A document was a whole file, even in a file of records.
+        manifest["documents_are_files"] = True
+    # Before format 6, every unknown word cost the same, and only exact repeats were thinned out.
+    manifest["reports_flat_penalty"] = version < 6
     manifest["thins"] = "exact" if version < 6 else "near"
-    return Stored(manifest, _OLD_TEXT | upgrade_settings(settings), report)
+    return Metadata(manifest, _OLD_TEXT_SETTINGS | upgrade_settings(metadata.settings), report)
 
 
 def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
-    """A config.yaml has no version, and may be given to --config without its folder."""
-    if settings.keys() >= _STORED_KEYS:  # counts came with format 4, and the others with 5
-        older = {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False}
-        return _OLD_TEXT | older | settings
+    """If these are the settings of a stored language model, add any that its release lacked.
+
+    A config.yaml has no version, and may be given to --config without its folder. So it is
+    recognised by its keys.
+    """
+    if settings.keys() >= _KEYS_OF_STORED_CONFIG:
+        return _OLD_TEXT_SETTINGS | _OLD_MODEL_SETTINGS | settings
     return settings
 
 
-def upgrade_counts(arrays: dict[str, Any], order: int, size: int, end_id: int) -> Trie:
-    if "keys" not in arrays:
-        return Trie(arrays, end_id)
-    log.info("Converting the counts of format 4. `nce-lm export` makes a file that opens at once.")
-    return trie_of(arrays["keys"], arrays["sums"], order, size, end_id)
-
-
-def upgrade_classifier(weights: dict[str, Array]) -> dict[str, Array]:
-    """Return a classifier's weights as today's format has them. Its answers do not change.
-
-    Format 6 read a text as a set of terms, trusted every text, and had plain sigmoids.
-    """
-    if "reference_length" in weights:
-        return weights
-    return {name: array for name, array in weights.items() if name != "hashes"} | {
-        "reference_length": np.array(0),
-        "full_coverage": np.zeros(0, np.float32),
-        "counts_symbols": np.zeros(0, np.uint8),
-        "is_one_vs_all": np.array(not weights["are_exclusive"], np.uint8),
-        "competition": np.array(0, np.float32),
-        "knots": np.array([0, 1], np.float32),
-        "knot_logits": np.array([0, 1], np.float32),
-    }
-
-
-def upgrade_trained_texts(weights: dict[str, Array]) -> tuple[Doubles, float]:
-    """Return the hashes of the texts that a classifier without signatures has learnt, and the
-    limit below which that list is complete.
-
-    A run of format 6 has the lowest of its hashes among its weights. An export has none.
-    """
-    if "hashes" not in weights:
-        return np.zeros(0), 0.0
-    hashes = weights["hashes"]
-    return hashes, float(hashes.max()) if len(hashes) == _MAX_STORED_HASHES else 1.0
-
-
 def refuse_newer_format(version: int, path: Path) -> None:
+    """Raise NceLmError if a file was written by a later release than this one."""
     if version > FORMAT_VERSION:
         raise NceLmError(
             f"{path} is in format version {version}, and this nce-lm reads up to version "
             f"{FORMAT_VERSION}. Upgrade nce-lm."
         )
+
+
+def has_whole_checksums(version: int) -> bool:
+    """Return whether the checksums of that format cover every byte, and not just a sample."""
+    return version >= 5
+
+
+def is_sealed(manifest: dict[str, Any]) -> bool:
+    """Return whether a manifest must have an id and a checksum of itself."""
+    return has_whole_checksums(manifest["format_version"]) or "id" in manifest
+
+
+def warn_of_partial_checksums(path: Path, manifest: dict[str, Any]) -> None:
+    """Tell the user that a run which is not sealed cannot be verified whole."""
+    log.warning(
+        f"{path} is in format {manifest['format_version']}, whose checksums cover only its texts "
+        f"and a sample of its tensors. {command('export')} makes a file that is checked whole."
+    )
+
+
+def sampled_crc_of_file(path: Path) -> int:
+    """Return a file's checksum as formats 1 to 4 have it: the CRC-32 of a sample of its bytes."""
+    crc = 0
+    with path.open("rb") as file:
+        for start in _sampled_block_starts(path.stat().st_size):
+            file.seek(start)
+            crc = zlib.crc32(file.read(_SAMPLED_BLOCK_BYTES), crc)
+    return crc
+
+
+def sampled_crc_of_tensors(tensors: Iterable[memoryview]) -> int:
+    """Return the checksum of some tensors' bytes as formats 1 to 4 have it."""
+    crc = 0
+    for data in tensors:
+        for start in _sampled_block_starts(len(data)):
+            crc = zlib.crc32(data[start : start + _SAMPLED_BLOCK_BYTES], crc)
+    return crc
+
+
+def _sampled_block_starts(size: int) -> Iterator[int]:
+    """Yield where each sampled block starts. The blocks are spread evenly over `size` bytes."""
+    blocks_per_stride = 1 + size // (_MAX_SAMPLED_BLOCKS * _SAMPLED_BLOCK_BYTES)
+    yield from range(0, size, blocks_per_stride * _SAMPLED_BLOCK_BYTES)

@@ -6,7 +6,6 @@ memory, and would map a file that may change.
 
 import json
 import os
-import zlib
 from mmap import ACCESS_COPY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -14,15 +13,16 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Array
-from nce_lm.base.system import checksum_of, sampled_parts
+from nce_lm.base.system import checksum_of
 from nce_lm.io.snapshots import map_snapshot
-from nce_lm.storage.migrations import FORMAT_VERSION, refuse_newer_format
+from nce_lm.storage import migrations
 
 Arrays = dict[str, Array]
 
+# The cause that is given for tensors whose shapes do not fit the model.
 MISMATCH = "it does not match config.yaml and vocabulary.tsv"
 
-_LINE = 64  # bytes in a cache line
+_CACHE_LINE_BYTES = 64
 _LENGTH_BYTES = 8  # A file starts with the length of its header.
 _MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 _METADATA = "__metadata__"
@@ -30,31 +30,47 @@ _WRONG_LENGTH = "it is cut short, or has changed since it was saved"
 
 
 class Tensors(NamedTuple):
+    """The contents of a file of tensors."""
+
     arrays: Arrays
-    facts: dict[str, Any]  # any JSON values
+    facts: dict[str, Any]  # Any JSON values, which the header stores.
 
 
 class _Header(NamedTuple):
     """What a file says of itself before its data."""
 
     facts: dict[str, Any]
-    entries: dict[str, dict[str, Any]]  # each tensor's dtype, shape and data_offsets
+    entries: dict[str, dict[str, Any]]  # Each tensor's dtype, shape and data_offsets.
     data_start: int
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:
-    facts = {"format_version": FORMAT_VERSION, **tensors.facts}
+    """Write a file of tensors, adding the format's version and a checksum to its facts."""
+    facts = {"format_version": migrations.FORMAT_VERSION, **tensors.facts}
     facts["checksum"] = _checksum(tensors.arrays, facts)
-    # In this order each is aligned, and tables of whole cache lines start on one.
-    arrays = sorted(tensors.arrays.items(), key=lambda x: (x[1].nbytes % _LINE > 0, -x[1].itemsize))
+    arrays = dict(sorted(tensors.arrays.items(), key=lambda item: _alignment_order(item[1])))
     with path.open("wb") as file:
-        file.write(_header(dict(arrays), facts))
-        file.writelines(_bytes_of(array) for _, array in arrays)
+        file.write(_encode_header(arrays, facts))
+        file.writelines(map(_raw_bytes, arrays.values()))
 
 
-def size_of(tensors: Tensors) -> int:
-    """Of their file, but for a few hundred bytes."""
-    return len(_header(*tensors)) + sum(array.nbytes for array in tensors.arrays.values())
+def estimate_file_size(tensors: Tensors) -> int:
+    """Return the size of the file that `write_tensors` would write, less a few hundred bytes."""
+    header = _encode_header(tensors.arrays, tensors.facts)
+    return len(header) + sum(array.nbytes for array in tensors.arrays.values())
+
+
+def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
+    """Return the arrays with `prefix/` before each name, so that they can nest among others."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def arrays_under(prefix: str, arrays: Arrays) -> Arrays:
+    """Return the arrays whose names start with `prefix/`, without that start."""
+    start = f"{prefix}/"
+    return {
+        name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)
+    }
 
 
 def read_facts(path: Path) -> dict[str, Any]:
@@ -85,17 +101,17 @@ def read_tensors(path: Path) -> Tensors:
     header = _read_header(snapshot, path)
     _check_layout(header, len(snapshot))
     data = np.frombuffer(snapshot, np.uint8)[header.data_start :]
-    facts, arrays = header.facts, {}
+    arrays = {}
     for name, entry in header.entries.items():
         start, end = entry["data_offsets"]
-        kind, bits = entry["dtype"][0].lower(), int(entry["dtype"][1:])
-        arrays[name] = data[start:end].view(f"{kind}{bits // 8}").reshape(entry["shape"])
+        arrays[name] = data[start:end].view(_numpy_dtype(entry["dtype"])).reshape(entry["shape"])
+    facts = header.facts
     expected = facts.pop("checksum", None)
-    if facts["format_version"] >= 5:
-        is_whole = expected == _checksum(arrays, facts)
+    if migrations.has_whole_checksums(facts["format_version"]):
+        is_intact = expected == _checksum(arrays, facts)
     else:
-        is_whole = expected in (None, _sampled_crc(arrays))
-    if not is_whole:
+        is_intact = expected in (None, migrations.sampled_crc_of_tensors(_bytes_by_name(arrays)))
+    if not is_intact:
         raise ValueError("it has changed since it was saved")
     return Tensors(arrays, facts)
 
@@ -109,7 +125,7 @@ def _read_header(file: BinaryIO | mmap, path: Path) -> _Header:
         raise ValueError(_WRONG_LENGTH)
     entries = json.loads(text.decode())
     facts = {key: json.loads(value) for key, value in entries.pop(_METADATA).items()}
-    refuse_newer_format(facts["format_version"], path)
+    migrations.refuse_newer_format(facts["format_version"], path)
     return _Header(facts, entries, _LENGTH_BYTES + length)
 
 
@@ -124,31 +140,48 @@ def _check_layout(header: _Header, file_size: int) -> None:
         raise ValueError(_WRONG_LENGTH)
 
 
-def _header(arrays: Arrays, facts: dict[str, Any]) -> bytes:
-    header: dict[str, Any] = {_METADATA: {key: json.dumps(x) for key, x in facts.items()}}
-    end = 0
+def _alignment_order(array: Array) -> tuple[bool, int]:
+    """Return a key for sorting arrays so that each is aligned in a file that has no padding.
+
+    Arrays that fill whole cache lines come first, so each starts on one. The others follow, with
+    the widest items first.
+    """
+    has_partial_cache_line = array.nbytes % _CACHE_LINE_BYTES > 0
+    return has_partial_cache_line, -array.itemsize
+
+
+def _encode_header(arrays: Arrays, facts: dict[str, Any]) -> bytes:
+    """Return all that comes before the data, padded so that the data starts on a cache line."""
+    metadata = {key: json.dumps(value) for key, value in facts.items()}
+    header: dict[str, Any] = {_METADATA: metadata}
+    start = 0
     for name, array in arrays.items():
+        end = start + array.nbytes
         dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        offsets = end, (end := end + array.nbytes)
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
+        start = end
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % _LINE)
-    return len(text).to_bytes(8, "little") + text
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _CACHE_LINE_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def _bytes_of(array: Array) -> memoryview:
+def _numpy_dtype(safetensors_dtype: str) -> str:
+    """Translate a type such as "F32", which counts bits, into "f4", which counts bytes."""
+    kind = safetensors_dtype[0].lower()
+    bits = int(safetensors_dtype[1:])
+    return f"{kind}{bits // 8}"
+
+
+def _raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def _bytes_by_name(arrays: Arrays) -> list[memoryview]:
+    return [_raw_bytes(arrays[name]) for name in sorted(arrays)]
+
+
 def _checksum(arrays: Arrays, facts: dict[str, Any]) -> str:
+    """Return a checksum of the facts and of every array's name, type, shape and contents."""
     layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
     description = json.dumps([facts, layout], sort_keys=True).encode()
-    return checksum_of([description, *(_bytes_of(arrays[name]) for name in sorted(arrays))])
-
-
-def _sampled_crc(arrays: Arrays) -> int:
-    crc = 0
-    for data in (_bytes_of(arrays[name]) for name in sorted(arrays)):
-        for part in sampled_parts(len(data)):
-            crc = zlib.crc32(data[part], crc)
-    return crc
+    return checksum_of([description, *_bytes_by_name(arrays)])

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError, remedy
-from nce_lm.base.system import cache_folder, checksum, matches
+from nce_lm.base.system import cache_folder, checksum
 from nce_lm.io.files import Source
 from nce_lm.io.outputs import PRIVATE, RECEIPTS, make_folder, restrict, write_json
 
@@ -138,7 +138,7 @@ def _matches_manifest(entry: Path) -> bool:
         if {path.name for path in _list_data_files(entry)} != set(listed):
             return False
         return all(
-            (entry / name).stat().st_size == size and matches(entry / name, expected_checksum)
+            (entry / name).stat().st_size == size and checksum(entry / name) == expected_checksum
             for name, (size, expected_checksum) in dict(listed).items()
         )
     except (OSError, ValueError, LookupError, TypeError):

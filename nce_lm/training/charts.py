@@ -16,8 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nce_lm.base.errors import ConfigError, NceLmError, log, printable
 from nce_lm.io.outputs import Target
-from nce_lm.storage.finding import find_run, latest_trained
-from nce_lm.storage.run import Row
+from nce_lm.storage.finding import find_stored, latest_trained
+from nce_lm.storage.run_folder import MetricsRow, RunFolder
 
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
@@ -43,7 +43,9 @@ def plot(paths: Sequence[Path], against: str, out: Path, overwrite: bool = False
         raise ConfigError(f"--out {out}: the name must end in .png or .svg.")
     curves, files = {}, list[Path]()
     for path in paths or [latest_trained()]:
-        run = find_run(path, None, "plot", needs_weights=False)
+        run = find_stored(path, flag="plot", needs_weights=False)
+        if not isinstance(run, RunFolder):
+            raise NceLmError(f"{run.path} is an exported model, and has no metrics. Name its run.")
         files += run.files()
         if not (rows := run.metrics()):
             raise NceLmError(f"{path} has no metrics yet. Wait until it has trained a bit.")
@@ -58,7 +60,7 @@ def plot(paths: Sequence[Path], against: str, out: Path, overwrite: bool = False
     log.info(f"Wrote {out}")
 
 
-def draw_curves(runs: Mapping[str, Sequence[Row]], against: str) -> Figure:
+def draw_curves(runs: Mapping[str, Sequence[MetricsRow]], against: str) -> Figure:
     """A panel for each figure that any of the runs has. They are metrics, by label."""
     keys = {key for rows in runs.values() for row in rows for key in row}
     panels = [panel for panel in _PANELS if panel.key in keys]
@@ -84,7 +86,9 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], against: str) -> Figure:
     return figure
 
 
-def _draw(axes: Axes, panel: _Panel, rows: list[Row], against: str, style: dict[str, Any]) -> None:
+def _draw(
+    axes: Axes, panel: _Panel, rows: list[MetricsRow], against: str, style: dict[str, Any]
+) -> None:
     x, y = (np.array([row[key] for row in rows]) for key in (against, panel.key))
     axes.plot(x, y, marker="." if len(rows) < 50 else "", **style)
     if panel.spread:

@@ -33,12 +33,10 @@ from nce_lm.io.files import Source, find_sources, name_of, refuse_rereading
 from nce_lm.io.fingerprints import fingerprints_of
 from nce_lm.io.lines import read_for_scoring
 from nce_lm.io.outputs import Input, make_folder, remove_drafts, restrict
-from nce_lm.storage.finding import find_run
-from nce_lm.storage.migrations import upgrade_settings
-from nce_lm.storage.run import (
+from nce_lm.storage.finding import find_stored
+from nce_lm.storage.layout import (
     BEST,
     EXAMPLES,
-    FINGERPRINTS,
     LABELS,
     LAST,
     MANIFEST,
@@ -48,10 +46,12 @@ from nce_lm.storage.run import (
     RUNS,
     TOKENIZER,
     VOCABULARY,
-    Run,
-    lexicon_files,
-    to_write,
 )
+from nce_lm.storage.manifest import FINGERPRINTS
+from nce_lm.storage.migrations import upgrade_settings
+from nce_lm.storage.run_folder import RunFolder
+from nce_lm.storage.run_writer import RunWriter, make_way_for_run
+from nce_lm.storage.stored_model import StoredModel, tokenizer_files
 from nce_lm.text.definitions import BUILT_IN
 from nce_lm.text.preparation import Corpus, Thinning, open_prepared, prepare
 from nce_lm.text.subwords import Pieces
@@ -95,7 +95,7 @@ class Job:
         sources = chain(self.corpus, *self.held_out_sources.values())
         named = [self.config.vocabulary.file, self.config.text.tokenizer, self.init_from]
         paths = [Path(x) for x in named if x and x not in BUILT_IN]
-        inside = [file for x in paths for file in (*Run(x).files(), x / TOKENIZER)]
+        inside = [file for x in paths for file in (*RunFolder(x).files(), x / TOKENIZER)]
         return [*(x.origin for x in sources), *filter(Path.is_file, paths + inside)]
 
     @cached_property
@@ -142,8 +142,8 @@ class Training(Generic[Where]):
     config: Config
     corpus: Corpus
     held_out: Mapping[str, CleanText]  # by split, on rank 0
-    resumed: Run | None
-    parent: Run | None  # of a new run
+    resumed: RunFolder | None
+    parent: StoredModel | None  # of a new run
 
 
 def read_choices(name: str | None) -> dict[str, object]:
@@ -170,15 +170,17 @@ def preparing(
     with ExitStack() as stack:
         if ranks.lead(lambda: take_folder(job, stack)):
             assert job.out
-            resumed = Run(job.out, is_next=True)
+            resumed = RunFolder(job.out, is_next=True)
             if not resumed.has(BEST, LAST) or resumed.kind is not job.kind:
-                resumed = find_run(job.out, job.kind, "--out")
+                stored = find_stored(job.out, job.kind, flag="--out")
+                assert isinstance(stored, RunFolder)  # `take_folder` has locked it.
+                resumed = stored
             config = _resumed_config(job, resumed)
         elif job.init_from:
             if read_origin and not job.init_from.is_dir():
                 origin = read_origin(job.init_from)
             else:
-                origin = parent = find_run(job.init_from, job.kind, "--init-from")
+                origin = parent = find_stored(job.init_from, job.kind, flag="--init-from")
             if job.kind.grows and origin.tokenizer.gives_words and not job.config.vocabulary.file:
                 job = replace(job, add_words=True)
             elif job.add_words and isinstance(origin.tokenizer, Pieces):
@@ -199,7 +201,7 @@ def preparing(
             corpus = _prepare_corpus(job, config, resumed, origin, workers, stack)
             if resumed:
                 _refuse_changed_text(resumed, corpus, held_out)
-                resumed.restrict(job.made_from)
+                RunWriter(resumed).restrict(job.made_from)
             elif corpus.held_out:
                 opened = CleanText.load(corpus.held_out, corpus.held_out_lengths)
                 held_out["valid"] = stack.enter_context(opened)
@@ -212,7 +214,7 @@ def preparing(
 
 
 @contextmanager
-def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
+def beginning(training: Training[Where], plan: Config) -> Iterator[RunFolder]:
     """Writes a new run's first files."""
     if training.resumed:
         yield training.resumed
@@ -234,18 +236,20 @@ def beginning(training: Training[Where], plan: Config) -> Iterator[Run]:
         own = fingerprints_of(job.corpus, plan.input, corpus.tokenizer.visible)
         inherited = training.parent.manifest.get(FINGERPRINTS, []) if training.parent else []
         manifest[FINGERPRINTS] = [*inherited, *own]
-    files = lexicon_files(corpus.tokenizer, corpus.vocabulary)
+    files = tokenizer_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
         path = job.out or ranks.lead(lambda: take_new_folder(job, stack))
-        run = Run(path, ranks.lead(lambda: to_write(path).location.name == NEXT))
+        run = RunFolder(path, ranks.lead(lambda: make_way_for_run(path)))
         if ranks.is_leader:
-            stack.callback(run.remove_if_useless)
-        ranks.lead(lambda: run.begin(manifest, plan, files, training.held_out, job.made_from))
+            stack.callback(RunWriter(run).remove_if_useless)
+        ranks.lead(
+            lambda: RunWriter(run).begin(manifest, plan, files, training.held_out, job.made_from)
+        )
         run.tokenizer, run.vocabulary = corpus.tokenizer, corpus.vocabulary  # slow to read again
         yield run
 
 
-def _resumed_config(job: Job, run: Run) -> Config:
+def _resumed_config(job: Job, run: StoredModel) -> Config:
     """The stored settings. Only where it runs may change, and the files' names and encoding:
     what is in them is checked later.
     """
@@ -283,7 +287,7 @@ def _inherited_config(job: Job, parent: Origin) -> Config:
 def _prepare_corpus(
     job: Job,
     config: Config,
-    resumed: Run | None,
+    resumed: RunFolder | None,
     parent: Origin | None,
     workers: int,
     stack: ExitStack,
@@ -306,7 +310,9 @@ def _prepare_corpus(
         replaces_secrets=replaces_secrets,
         context=_context_of(config, resumed),
         lexicon=lexicon,
-        lexicon_file=parent.location / VOCABULARY if isinstance(parent, Run) else job.init_from,
+        lexicon_file=parent.location / VOCABULARY
+        if isinstance(parent, StoredModel)
+        else job.init_from,
         adds_words=job.add_words and not resumed,
         own_definition=resumed.tokenizer.definition if resumed else None,
         for_vectors=job.kind is WORD_VECTORS,
@@ -315,7 +321,7 @@ def _prepare_corpus(
     )
 
 
-def _context_of(config: Config, resumed: Run | None) -> Context:
+def _context_of(config: Config, resumed: RunFolder | None) -> Context:
     """That the text is read for."""
     return "line" if resumed and "documents_are_files" in resumed.manifest else config.model.context
 
@@ -335,8 +341,9 @@ def take_folder(job: Job, stack: ExitStack) -> bool:
     stack.enter_context(_locked(path, job.made_from))
     for folder in (path, path / NEXT):
         remove_drafts(folder)
-    (run := Run(path)).move_up()
-    latest = Run(path, is_next=True) if (path / NEXT / MANIFEST).exists() else run
+    run = RunFolder(path)
+    RunWriter(run).replace_earlier_run()
+    latest = RunFolder(path, is_next=True) if (path / NEXT / MANIFEST).exists() else run
     if job.resume and latest.has(MANIFEST) and latest.has(BEST, LAST, REPORT):
         return True
     if (earlier := run.files()) and not (job.overwrite or job.resume):
@@ -403,7 +410,7 @@ def _locked(folder: Path, made_from: Sequence[Input]) -> Iterator[None]:
                 folder.rmdir()
 
 
-def _refuse_unresumable(job: Job, run: Run) -> None:
+def _refuse_unresumable(job: Job, run: StoredModel) -> None:
     with run.reading(MANIFEST):
         parent, ranks, _ = (run.manifest[key] for key in ("init_from", "ranks", "held_out"))
     further = f"To train its model further, give --init-from {run.path} and a new --out."
@@ -422,7 +429,7 @@ def _refuse_unresumable(job: Job, run: Run) -> None:
         )
 
 
-def _refuse_changed_text(run: Run, corpus: Corpus, given: Mapping[str, CleanText]) -> None:
+def _refuse_changed_text(run: StoredModel, corpus: Corpus, given: Mapping[str, CleanText]) -> None:
     for split, text in given.items():
         if split not in run.splits() or (split == "valid" and corpus.held_out):
             raise ConfigError(_cannot_resume(run, f"it was started without --{split}"))
@@ -456,7 +463,7 @@ def changes_from(stored: Config, choices: Mapping[str, object], keys: Iterable[s
     )
 
 
-def _cannot_resume(run: Run, change: str) -> str:
+def _cannot_resume(run: StoredModel, change: str) -> str:
     return (
         f"cannot resume {run.path}: {change}. Put that back, or choose a new --out, "
         f"where --init-from {run.path} would start from its model."

@@ -17,8 +17,10 @@ from nce_lm.base.system import on_stop_signal, seconds_kept_waiting
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.devices.processor import Processor
+from nce_lm.storage.layout import BEST, LAST, STATE
 from nce_lm.storage.migrations import FORMAT_VERSION
-from nce_lm.storage.run import BEST, LAST, STATE, Row, Run
+from nce_lm.storage.run_folder import MetricsRow, RunFolder
+from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.tensors import Arrays, Tensors, read_facts
 from nce_lm.training.job import Training
 
@@ -77,7 +79,7 @@ class Status:
 
 def announce(
     training: Training[Any],
-    run: Run,
+    run: RunFolder,
     plan: Config,
     learner: Learner,
     budget: str,
@@ -94,10 +96,10 @@ def announce(
 
 def fit(
     training: Training[Any],
-    run: Run,
+    run: RunFolder,
     learner: Learner,
     plan: Config,
-    validate: Callable[[], Row] = dict,
+    validate: Callable[[], MetricsRow] = dict,
     validations: int = 1,
     afterwards: float = 0,
     validating: float = 0,
@@ -245,7 +247,12 @@ class ContentionAlarm:
 
 
 def _save(
-    run: Run, learner: Learner, runtime: Processor, status: Status, perplexity: float, is_best: bool
+    run: RunFolder,
+    learner: Learner,
+    runtime: Processor,
+    status: Status,
+    perplexity: float,
+    is_best: bool,
 ) -> None:
     facts = {"step": status.steps} | (
         {"valid_perplexity": perplexity} if perplexity < math.inf else {}
@@ -260,7 +267,7 @@ def _save(
         with np.errstate(all="ignore"):
             for array in weights.values():
                 _finite(float(array.sum()), "a weight")
-        run.save_checkpoint(Tensors(weights, facts), state, is_best)
+        RunWriter(run).save_checkpoint(Tensors(weights, facts), state, is_best)
 
     runtime.ranks.lead(save)
 
@@ -289,23 +296,25 @@ def _first_status(training: Training[Any], learner: Learner, plan: Config) -> St
         learner.restore(state, facts["arithmetic"] == runtime.arithmetic)
         progress = facts["spent"], facts["training_seconds"], facts["loss"]
         # The time between the last checkpoint and a kill was used too.
-        seconds = max(facts["seconds"], runtime.ranks.lead(lambda: run.rewind_metrics(steps)))
+        seconds = max(
+            facts["seconds"], runtime.ranks.lead(lambda: RunWriter(run).rewind_metrics(steps))
+        )
     if facts["arithmetic"] != runtime.arithmetic:
         log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
     log.info(f"Resuming at step {steps:,}, with {facts['spent']:.0%} done")
     return Status(started - seconds, steps, *progress, math.inf, best_step, best_perplexity)
 
 
-def _logs(run: Run, plan: Config) -> list[Callable[[Row], None]]:
+def _logs(run: RunFolder, plan: Config) -> list[Callable[[MetricsRow], None]]:
     if not plan.runtime.tensorboard:
-        return [run.append_metrics]
+        return [RunWriter(run).append_metrics]
     from nce_lm.training.board import Board
 
-    return [run.append_metrics, Board(run).add]
+    return [RunWriter(run).append_metrics, Board(run).add]
 
 
 @contextmanager
-def _explaining_divergence(run: Run, status: Status, remedy: str) -> Iterator[None]:
+def _explaining_divergence(run: RunFolder, status: Status, remedy: str) -> Iterator[None]:
     try:
         yield
     except FloatingPointError as error:

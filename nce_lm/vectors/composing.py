@@ -5,7 +5,8 @@ import numpy as np
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, ngram_lengths
-from nce_lm.storage.run import BEST, VECTORS, Run
+from nce_lm.storage.layout import BEST, VECTORS
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.vectors.space import Spelling, WordVectors
@@ -15,7 +16,7 @@ from nce_lm.vectors.subwords import Subwords
 CENTRE, SCALE, EVIDENCE = "centre", "scale", "evidence"
 
 
-def vectors_of(run: Run) -> WordVectors:
+def vectors_of(run: StoredModel) -> WordVectors:
     """A language model's are its table of input words."""
     if run.kind is MIXTURE:
         raise NceLmError(f"{run.path} is a mixture, and has no one table. Name one of its parts.")
@@ -25,7 +26,7 @@ def vectors_of(run: Run) -> WordVectors:
     kept, lengths = _real_words(vocabulary), ngram_lengths(run.config.vectors.subwords)
     with run.reading(BEST):
         if lengths or not run.has(VECTORS):
-            weights = run.tensors(BEST).arrays
+            weights = run.best_weights()
             if len(weights["words.weight"]) != len(vocabulary):
                 raise ValueError(MISMATCH)
         if run.kind is not WORD_VECTORS:

@@ -10,7 +10,8 @@ from nce_lm.base.errors import ConfigError, log
 from nce_lm.config.schema import Config, ngram_lengths, updated
 from nce_lm.io.clean import END, START
 from nce_lm.io.normalising import plain_spelling
-from nce_lm.storage.run import BEST, Run
+from nce_lm.storage.layout import BEST
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.definitions import find_definition, make_tokenizer
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
@@ -72,13 +73,13 @@ def random_rows(count: int, dim: int, seed: int) -> Floats:
     return rows
 
 
-def grown(parent: Run | FileOrigin, vocabulary: Vocabulary, plan: Config) -> Arrays:
+def grown(parent: StoredModel | FileOrigin, vocabulary: Vocabulary, plan: Config) -> Arrays:
     """The parent's weights, with rows for the new words and for their n-grams."""
     if isinstance(parent, FileOrigin):
         old = parent.weights()
     else:
         with parent.reading(BEST):
-            old = parent.tensors(BEST).arrays
+            old = parent.best_weights()
             centre = composed(old, parent.vocabulary, replace(parent.config, vectors=plan.vectors))
             old = old | {
                 CENTRE: centre[CENTRE],

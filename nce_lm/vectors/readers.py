@@ -15,7 +15,7 @@ from nce_lm.io.files import Source, find_sources, mapped, unpack
 from nce_lm.io.lookalikes import ARCHIVES
 from nce_lm.io.snapshots import unchanged
 from nce_lm.storage.exported import is_exported
-from nce_lm.storage.finding import find_run
+from nce_lm.storage.finding import find_stored
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.composing import vectors_of
 from nce_lm.vectors.space import WordVectors
@@ -34,7 +34,7 @@ _OTHER_FORMATS = (
 def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> WordVectors:  # noqa: B008
     """By default, those of the latest run."""
     if not path or path.is_dir() or is_exported(path):
-        return vectors_of(find_run(path, None))
+        return vectors_of(find_stored(path))
     (source,) = find_sources([path])
     with unchanged(path, path):
         return _read_file(source, path, reading)

@@ -14,7 +14,8 @@ from nce_lm.base.system import allowed_cores, may_use_gpu, tuned_for
 from nce_lm.config.schema import Config, ngram_lengths, settled
 from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.nce.distributions import DISTRIBUTIONS
-from nce_lm.storage.run import BEST, VECTORS
+from nce_lm.storage.layout import BEST, VECTORS
+from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.preparation import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
@@ -85,8 +86,8 @@ def _train(training: Training[Processor], plan: Config, start: Arrays) -> dict[s
     with beginning(training, plan) as run:
         announce(training, run, plan, learner, budget)
         report = fit(training, run, learner, plan)
-        run.save(VECTORS, composed(learner.weights(), run.vocabulary, plan))
-        return run.save_report(report)
+        RunWriter(run).save(VECTORS, composed(learner.weights(), run.vocabulary, plan))
+        return RunWriter(run).save_report(report)
 
 
 def plan_vectors(

@@ -11,7 +11,7 @@ from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log, sugge
 from nce_lm.base.system import compressing
 from nce_lm.io.clean import SPACE
 from nce_lm.io.outputs import Target, make_folder
-from nce_lm.storage.run import Run
+from nce_lm.storage.run_folder import RunFolder
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.space import WordVectors
 
@@ -71,7 +71,9 @@ def save(vectors: WordVectors, layout: str, out: Path, inputs: list[Path], overw
             out / "vectors.tsv": (_lines(_spelt(x, b"\t")) for _, x in _blocks(vectors)),
             out / "metadata.tsv": (_lines(names) for names, _ in _blocks(vectors)),
         }
-    made_from = [x for path in inputs for x in (Run(path).files() if path.is_dir() else [path])]
+    made_from = [
+        x for path in inputs for x in (RunFolder(path).files() if path.is_dir() else [path])
+    ]
     with ExitStack() as stack:
         for path, blocks in files.items():
             try:

@@ -22,8 +22,8 @@ from nce_lm.classifier.loading import find_labeller
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import find_sources
 from nce_lm.pipelines.labelling import Labelling
-from nce_lm.storage.exported import Exported
-from nce_lm.storage.run import MANIFEST, REPORT
+from nce_lm.storage.exported import ExportedFile
+from nce_lm.storage.layout import MANIFEST, REPORT
 
 SECRET_ALPHABETS = {
     "password": (string.ascii_letters + string.digits, 12),
@@ -104,10 +104,10 @@ def test_an_export_stores_no_path(classifier_run):
     Path("private").mkdir()
     text = write_labelled(labelled(100, 1), "private/customers.txt")
     nce_lm.train_classifier(text, init_from=classifier_run, out="private/run").export("m.ncelm")
-    records = Exported(Path("m.ncelm"))
-    stored = records.read(MANIFEST) + records.read(REPORT)
+    records = ExportedFile(Path("m.ncelm"))
+    stored = records.read_text(MANIFEST) + records.read_text(REPORT)
     assert not any(name in stored for name in ("private", "customers", classifier_run.parent.name))
-    assert json.loads(records.read(MANIFEST))["init_from"] is None
+    assert json.loads(records.read_text(MANIFEST))["init_from"] is None
     run_cli("info", "-m", "m.ncelm").succeeded()
 
 

@@ -15,8 +15,9 @@ from helpers import ROOT, labelled, run_cli, write, write_labelled
 
 import nce_lm
 from nce_lm.classifier import copies, examples, fitting, trainer
+from nce_lm.classifier.migrations import upgrade_trained_texts
 from nce_lm.classifier.reading import names_of
-from nce_lm.storage import migrations
+from nce_lm.classifier import migrations
 
 QUICK = "--set", "classifier.pairs=yes", "--set", "classifier.characters=0", "--epochs", 5
 RECORDS = "--field", "text", "--label", "y"
@@ -87,7 +88,7 @@ def test_a_stored_run_is_trained_further_and_measured_on_new_texts(monkeypatch):
 
     # A large run has only the lowest of its hashes, so a text with a higher one may be learnt.
     monkeypatch.setattr(migrations, "_MAX_STORED_HASHES", 2)
-    lowest = migrations.upgrade_trained_texts({"hashes": np.array([0.1, 0.5])})
+    lowest = upgrade_trained_texts({"hashes": np.array([0.1, 0.5])})
     monkeypatch.setattr(copies, "upgrade_trained_texts", lambda _: lowest)
     assert trained(*more, out="other")["valid"]["examples"] == pytest.approx(200, abs=40)
 
@@ -257,7 +258,7 @@ def test_a_run_is_replaced_only_on_request_and_only_by_a_whole_one(monkeypatch):
     trained(text := write_labelled(labelled(50)))
     before = Path("run/classifier.safetensors").read_bytes()
     run_cli("classifier", "train", text, "--out", "run").refused(1, "--overwrite")
-    monkeypatch.setattr(trainer.Run, "save_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(trainer.RunWriter, "save_report", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         trained(text, "--overwrite", "--seed", 1)
     assert Path("run/classifier.safetensors").read_bytes() == before

@@ -26,7 +26,7 @@ from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.backends.pytorch import Reference
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.pruning import Ranking
-from nce_lm.storage.exported import packed_weights
+from nce_lm.storage.quantisation import quantise_weights
 from nce_lm.text import numbering
 from nce_lm.text.encoding import split_tokens
 from nce_lm.text.tokenizers import Whitespace
@@ -62,7 +62,7 @@ def random_case(seed):
         weights["gate.sharpness"] = np.array(0.8, "f")
         weights["gate.corrections"] = rng.normal(size=(order, 2 * order - 1)).astype("f")
     if draw([True, False]):
-        weights = packed_weights(weights, sorted(rng.integers(size, size=3)))
+        weights = quantise_weights(weights, sorted(rng.integers(size, size=3)))
         counts = counts and Ranking(counts).best(counts.ngrams / 3)
     words = draw([3, 100])
     head = {"vectors": rng.normal(size=(words, dim)) / 3, "offsets": rng.normal(size=words) - 3}

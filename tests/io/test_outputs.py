@@ -14,7 +14,7 @@ from helpers import SAMPLE, TINY, run_cli, run_process, stopping_after, write
 import nce_lm
 from nce_lm.io.atomic import drafts_in
 from nce_lm.io.outputs import Target
-from nce_lm.storage.run import NEXT
+from nce_lm.storage.layout import NEXT
 
 # For each kind of output, a name for it, and the command that writes it up to that name.
 WRITERS = {

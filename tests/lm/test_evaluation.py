@@ -16,7 +16,7 @@ from nce_lm.lm.nn import softmax
 from nce_lm.lm.nn.softmax import Exact, Shortlist
 from nce_lm.lm.scoring.evaluation import add_up
 from nce_lm.nce.distributions import inclusion_probabilities, shortlist_weights
-from nce_lm.storage.run import Run
+from nce_lm.storage.run_folder import RunFolder
 
 SIZE, END, UNK = 40, 0, 1
 UNKNOWN = int(np.float32(-math.log(77)).view(np.int32))
@@ -81,7 +81,7 @@ def test_independent_lines_can_come_in_any_order():
 
 
 def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
-    model = Reference(Parts.of(Run(trained)), CPU).model
+    model = Reference(Parts.of(RunFolder(trained)), CPU).model
     words = torch.arange(len(model.log_unigram))
     hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import nce_lm
 from nce_lm.base import units
-from nce_lm.storage.exported import packed_weights, unpacked_weights
+from nce_lm.storage.quantisation import dequantise_weights, quantise_weights
 
 STORED = ROOT / "tests/stored"
 
@@ -33,8 +33,8 @@ def flip(path, at):
 @pytest.mark.parametrize("dim", [1, 7, 64])
 def test_quantising_loses_what_theory_says(dim):
     table = np.random.default_rng(0).normal(3, 1, (4000, dim)).astype(np.float32)
-    packed = packed_weights({"words.weight": table}, [1000, 2000, 3000])
-    errors = np.square(unpacked_weights(packed, np.ones(1))["words.weight"] - table)
+    packed = quantise_weights({"words.weight": table}, [1000, 2000, 3000])
+    errors = np.square(dequantise_weights(packed, np.ones(1))["words.weight"] - table)
     assert (errors.reshape(4, -1).mean(1) < [1e-4, 0.0125, 0.125, 1.1]).all()
     codes = sum(x.nbytes for name, x in packed.items() if name.endswith("codes"))
     assert codes == 1000 * sum(-(-dim * bits // 8) for bits in (8, 4, 2))

@@ -12,13 +12,14 @@ from safetensors.numpy import load_file
 
 import nce_lm
 from nce_lm.lm.fitting.gate import Gate as NumpyGate
+from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams.counts import Matches, features_of
 from nce_lm.lm.nn.model import Gate
-from nce_lm.storage.run import Run
+from nce_lm.storage.run_folder import RunFolder
 
 
 def listed(run):
-    parts = Run(Path(run)).counts.listed()
+    parts = load_counts(RunFolder(Path(run))).listed()
     return {
         (*row,): count
         for x in parts

@@ -8,7 +8,7 @@ import nce_lm
 from nce_lm.config.schema import Sampling
 from nce_lm.io.cleaning import clean_line
 from nce_lm.lm.decoding.sampling import choose
-from nce_lm.storage.run import Run
+from nce_lm.storage.run_folder import RunFolder
 
 
 def generated(run, *options):
@@ -69,7 +69,7 @@ def test_the_unknown_word_can_be_left_out(sample_run):
 @pytest.mark.parametrize("kind", ["whitespace", "char", "bpe"])
 def test_tokens_are_joined_into_the_text_that_they_came_from(kind, sample_run):
     run = sample_run(f"--tokenizer={kind}")
-    tokenizer = Run(run).tokenizer
+    tokenizer = RunFolder(run).tokenizer
     for line in filter(None, map(clean_line, [*SAMPLE.read_text().split("\n"), "a <unk> 灯台, é"])):
         assert tokenizer.join(tokenizer.split(line)) == line
     whole = generated(run, "the lam ", "-n", 20, "--max-tokens", 3, "--seed", 0)

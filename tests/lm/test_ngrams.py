@@ -10,13 +10,14 @@ import torch
 from helpers import ROOT, without_tokens, zipf
 
 import nce_lm
+from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams import counting, migrations, trie
 from nce_lm.lm.ngrams.counting import Counted, count_ngrams, merged
 from nce_lm.lm.ngrams.counts import NONE, Ngrams, without_records
 from nce_lm.lm.ngrams.pruning import Ranking, with_floors
 from nce_lm.lm.ngrams.trie import build_trie, no_min_counts
 from nce_lm.lm.nn.gate import count_evidence
-from nce_lm.storage.run import Run
+from nce_lm.storage.run_folder import RunFolder
 
 END = 1
 TOKENS = 400  # in a random text
@@ -287,11 +288,11 @@ def test_the_best_ngrams_are_those_that_stolckes_criterion_gives():
 
 
 def test_the_counts_of_format_4_become_those_of_its_corpus():
-    run = Run(ROOT / "tests/stored/v4-counts")
+    run = RunFolder(ROOT / "tests/stored/v4-counts")
     held_out = (run.path / "valid.txt").read_text().splitlines()
     lines = (ROOT / "tests/stored/corpus.txt").read_text().splitlines()
     words = [word for line in lines if line not in held_out for word in (*line.split(), "\n")]
     ids = run.vocabulary.known(run.vocabulary.ids_of(words))
-    converted = run.counts
+    converted = load_counts(run)
     recounted = count_ngrams(ids, converted.order, converted.end_id, converted.size)
     assert as_dictionary(converted) == as_dictionary(recounted) != {}

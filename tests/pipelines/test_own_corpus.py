@@ -8,7 +8,7 @@ import pytest
 from helpers import Chain, run_cli, write
 
 import nce_lm
-from nce_lm.storage.exported import Exported
+from nce_lm.storage.exported import ExportedFile
 
 OWN = "".join(f"line {x} {line}\n" for x, line in enumerate(Chain().text(400, 1).splitlines()))
 NEW = "".join(f"line {x} {line}\n" for x, line in enumerate(Chain().text(400, 2).splitlines()))
@@ -65,7 +65,7 @@ def test_mixtures_and_exports_of_exports_know_the_files_too(folder, trained):
 
 
 def test_an_export_holds_no_path_from_outside_the_working_folder(folder):
-    export = Exported(folder / "model.ncelm")
+    export = ExportedFile(folder / "model.ncelm")
     assert folder.name not in export.read("run.json") + export.read("report.json")
     shutil.copytree(folder / "crawl-run", "runs/crawl")
     run_cli("export", "-m", "runs/crawl", "--out", "local.ncelm").succeeded()

@@ -16,7 +16,8 @@ from helpers import COMMAND, ROOT, run_cli, write
 
 import nce_lm
 from nce_lm.io import snapshots
-from nce_lm.storage.run import BEST, Run
+from nce_lm.storage.layout import BEST
+from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
 STORED = ROOT / "tests/stored"
@@ -134,7 +135,7 @@ def test_what_is_read_later_is_never_from_another_model(sample_run):
 
 
 def test_held_out_text_that_changes_while_it_is_read_is_noticed(sample_run):
-    run = Run(shutil.copytree(sample_run(), Path("run")))
+    run = RunFolder(shutil.copytree(sample_run(), Path("run")))
     with pytest.raises(nce_lm.NceLmError, match=r"valid\.txt changed"), run.open_text("valid"):
         truncate(Path("run/valid.txt"))
 

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from nce_lm.base.arrays import Doubles, Floats, Ids, Indices
 from nce_lm.config.schema import Context, LogZ, ModelConfig
 from nce_lm.lm.fitting.gate import Gate
+from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.nce.distributions import shortlist_weights
-from nce_lm.storage.run import BEST, CONFIG, HEAD, Run
+from nce_lm.storage.layout import BEST, CONFIG, LOG_Z_HEAD
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH, Arrays
+from nce_lm.storage.verification import expects_log_z_head
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.spelling import spelling_log_probs
 from nce_lm.text.vocabulary import Vocabulary
@@ -48,7 +51,7 @@ class Parts(NamedTuple):
         return shortlist_weights(self.usage[order].astype(float), size, phase)[order.argsort()]
 
     @classmethod
-    def of(cls, run: Run) -> "Parts":
+    def of(cls, run: StoredModel) -> "Parts":
         """Mapped, with the weights that did best on the held-out text."""
         config, vocabulary, report, head = run.config.model, run.vocabulary, run.report, None
         usage = None
@@ -58,14 +61,14 @@ class Parts(NamedTuple):
                 if getattr(config, size) is None:
                     raise ValueError(f"it has no model.{size}")
         with run.reading(BEST):
-            weights, facts = run.packed(BEST)
+            weights, facts = run.tensors(BEST)
             if weights["network.projection.bias"].shape != (config.dim,):  # before it is allocated
                 raise ValueError(MISMATCH)
             if facts["step"] != report.get("best_step", facts["step"]):
                 raise ValueError("it is from another step than report.json names")
-        if run.has_head:
-            with run.reading(HEAD):
-                head = run.tensors(HEAD).arrays
+        if expects_log_z_head(run):
+            with run.reading(LOG_Z_HEAD):
+                head = run.tensors(LOG_Z_HEAD).arrays
                 usage = head.get("usage")
                 if usage is not None and (usage.shape != (len(vocabulary),) or not usage.min() > 0):
                     raise ValueError(MISMATCH)
@@ -74,7 +77,7 @@ class Parts(NamedTuple):
                     head["offsets"].ndim == 1 <= len(head["offsets"])
                 ):
                     raise ValueError(MISMATCH)
-        return cls(config, vocabulary, weights, run.counts, head, usage)
+        return cls(config, vocabulary, weights, load_counts(run), head, usage)
 
     def head_file(self, head: Arrays) -> Arrays:
         return head if self.usage is None else head | {"usage": self.usage.astype(np.float32)}

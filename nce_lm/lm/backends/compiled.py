@@ -24,7 +24,7 @@ from nce_lm.lm.backends.base import (
     TokenScores,
 )
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.storage.exported import tiers_of, unpacked_weights
+from nce_lm.storage.quantisation import dequantise_weights, table_tiers
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.encoding import EncodedText
 
@@ -149,7 +149,7 @@ class Compiled(Network):
 
     @cached_property
     def weights(self) -> Arrays:
-        return unpacked_weights(self.parts.weights, self.parts.vocabulary.unigram())
+        return dequantise_weights(self.parts.weights, self.parts.vocabulary.unigram())
 
     def work(self, method: LogZMethod) -> int:
         """For a token, in multiplications or as long as they take."""
@@ -239,7 +239,7 @@ class Compiled(Network):
 def _tiers(weights: Arrays, name: str) -> list[tuple[object, ...]]:
     return [
         (len(x["codes"]), bits, x["codes"].view(np.uint8), x.get("scales", ()), x.get("mean", ()))
-        for x, bits in tiers_of(weights, name)
+        for x, bits in table_tiers(weights, name)
     ]
 
 

@@ -12,7 +12,7 @@ from nce_lm.lm.backends.base import Parts
 from nce_lm.lm.backends.compiled import ARCHITECTURES
 from nce_lm.lm.backends.mixture import MixedEngine
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.run import Run
+from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
     from nce_lm.devices.runtime import Runtime
@@ -21,7 +21,7 @@ _WIDTH_FOR_A_CORE = 256  # reasoned from the two speeds on a CPU, and never meas
 
 
 def engine_of(
-    run: Run, config: RuntimeConfig, threads: int, runtime: "Runtime | None" = None
+    run: StoredModel, config: RuntimeConfig, threads: int, runtime: "Runtime | None" = None
 ) -> Engine:
     how = threads, runtime, config.precision == "fp32"
     if run.kind is MIXTURE:
@@ -29,7 +29,7 @@ def engine_of(
     return Engine(run, Parts.of(run), *how)
 
 
-def for_quick_scoring(runs: Sequence[Run], config: RuntimeConfig) -> RuntimeConfig:
+def for_quick_scoring(runs: Sequence[StoredModel], config: RuntimeConfig) -> RuntimeConfig:
     """With the CPU for `auto` where the core outruns the one thread that would feed a GPU."""
     on_cpu, threads = replace(config, device="cpu"), config.threads or allowed_cores()
     is_light = all(
@@ -40,7 +40,7 @@ def for_quick_scoring(runs: Sequence[Run], config: RuntimeConfig) -> RuntimeConf
     return on_cpu if config.device == "auto" and is_light else config
 
 
-def needs_torch(run: Run, config: RuntimeConfig) -> bool:
+def needs_torch(run: StoredModel, config: RuntimeConfig) -> bool:
     networks = [part["arch"] for part in run.manifest.get("parts", ())] or [run.config.model.arch]
     return (
         any(arch and arch not in ARCHITECTURES for arch in networks)
@@ -51,7 +51,7 @@ def needs_torch(run: Run, config: RuntimeConfig) -> bool:
 
 @contextmanager
 def engines(
-    runs: Sequence[Run], config: RuntimeConfig, place: Place = ALONE
+    runs: Sequence[StoredModel], config: RuntimeConfig, place: Place = ALONE
 ) -> Iterator[list[Engine]]:
     """For a whole command, which may tune the process."""
     if place.ranks > 1 or any(needs_torch(run, config) for run in runs):

@@ -28,10 +28,10 @@ from nce_lm.lm.backends.base import (
     in_order,
 )
 from nce_lm.lm.backends.kenlm_file import Foreign
+from nce_lm.lm.loading import open_member
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.scoring.leave_one_out import AsNew
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.exported import opening_part
 from nce_lm.text.encoding import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
@@ -190,7 +190,7 @@ class MixedEngine(Engine):
     def members(self) -> list[Member]:
         members: list[Member] = []
         for entry in self.run.manifest["parts"]:
-            with opening_part(self.run, entry["file"]) as part:
+            with open_member(self.run, entry["file"]) as part:
                 if isinstance(part, Path):
                     members.append(Foreign(part, str(self.run.path / part.name)))
                 else:

@@ -28,7 +28,7 @@ from nce_lm.lm.ngrams.counts import Matches, features_of
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import State
 from nce_lm.lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
-from nce_lm.storage.exported import unpacked_weights
+from nce_lm.storage.quantisation import dequantise_weights
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoding import EncodedText, Tokens
 
@@ -63,7 +63,7 @@ class Reference(Network):
         if not model:
             unigram = parts.vocabulary.unigram()
             model = TorchModel(parts.config, unigram, seed=None)
-            model.load_weights(unpacked_weights(parts.weights, unigram))
+            model.load_weights(dequantise_weights(parts.weights, unigram))
             model.to(runtime.device).eval()
         self.parts, self.runtime, self.model = parts, runtime, model
         self.ranks, self.reach = runtime.ranks.count, model.network.reach

@@ -93,7 +93,7 @@ class Completer:
             stem, mark, folded = folded.rpartition(self._apostrophe)
             before += stem + mark
         forms = _letter_cases(folded)
-        corpus_case = self._stepper.engine.run.case
+        corpus_case = self._stepper.engine.run.letter_case
         if corpus_case:  # Nearly all of the corpus is in one case, whatever the keyboard sends.
             recase = str.upper if corpus_case == "upper" else str.lower
             before = recase(before)

@@ -12,7 +12,7 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.lm.backends.base import FOREIGN_STATE, Advance, State
 from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.run import Run
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.text.tokenizers import Whitespace
 
 # The state before a fragment, which has no history at all.
@@ -24,7 +24,7 @@ _REMEMBERED_WORDS = 1 << 17
 class Speller:
     """A word's tokens, as it would have them in a line."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StoredModel) -> None:
         self._tokenizer, self._vocabulary = run.tokenizer, run.vocabulary
         self.ids_of = lru_cache(_REMEMBERED_WORDS, typed=True)(self._number)
 

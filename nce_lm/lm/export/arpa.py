@@ -31,7 +31,7 @@ from nce_lm.lm.ngrams.counts import NONE
 from nce_lm.lm.ngrams.kneser_ney import Tallies
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.run import Run
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.text.subwords import Pieces
 
 _USUAL_ORDER, _KENLM_ORDERS, _MOST_ORDER = 3, range(2, 7), 8
@@ -212,7 +212,7 @@ def _written_within(
         count, tries = count * 0.99 * (size - least) / max(written - least, 1), tries + 1
 
 
-def _nemo_names(run: Run) -> dict[str, str]:
+def _nemo_names(run: StoredModel) -> dict[str, str]:
     """NeMo's subword decoders spell each token as one character, by its id."""
     if not isinstance(run.tokenizer, Pieces) or run.config.text.tokenizer == "bpe":
         raise ConfigError(

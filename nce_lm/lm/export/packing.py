@@ -23,19 +23,15 @@ from nce_lm.io.outputs import Target
 from nce_lm.lm.backends.mixture import MixedEngine
 from nce_lm.lm.export.redaction import redacted, repeated_in
 from nce_lm.lm.fitting.log_z_head import HeadPlan, estimate, fit_head, plan_head
+from nce_lm.lm.loading import text_files
 from nce_lm.lm.ngrams.pruning import Ranking
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.scoring.evaluation import measure
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.exported import (
-    BITS,
-    as_one_file,
-    packed_files,
-    packed_weights,
-    unpacked_weights,
-)
-from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS
-from nce_lm.storage.tensors import Arrays, Tensors, size_of, write_tensors
+from nce_lm.storage.exporting import assemble_export, compress_texts, manifest_and_report
+from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS, SPLITS
+from nce_lm.storage.quantisation import TIER_BITS, dequantise_weights, quantise_weights
+from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
 from nce_lm.text.encoding import EncodedText, encode_sample
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
@@ -132,20 +128,23 @@ def _packed_mixture(
 ) -> _Packed:
     """Beyond the least that each part needs, they share the bytes by their weights."""
     assert isinstance(engine, MixedEngine)
-    run, files, packers = engine.run, packed_files(engine.run.texts()), []
+    run, files, packers = engine.run, compress_texts(text_files(engine.run)), []
     for member, part in zip(engine.own_members(), engine.backend.parts, strict=True):
         own = replace(text, ids=part.ids[run.vocabulary.known(text.ids)])
         packers.append(_Packer(member, own, folder, is_cut))
     names = [part["file"] for part in run.manifest["parts"]]
 
     def file_of(parts: list[Tensors], figures: dict[str, Any]) -> Tensors:
-        records = packed_files(run.records_with(figures), level=0)
-        return as_one_file(
+        records = compress_texts(manifest_and_report(run, figures), level=0)
+        return assemble_export(
             files | records, {x: y.arrays for x, y in zip(names, parts, strict=True)}
         )
 
     leasts = [packer.file_of(packer.least, {}) for packer in packers]
-    room, weight = _room_beyond(size_of(file_of(leasts, {})) + _SLACK * (len(names) + 1), size), 1.0
+    room, weight = (
+        _room_beyond(estimate_file_size(file_of(leasts, {})) + _SLACK * (len(names) + 1), size),
+        1.0,
+    )
     chosen: dict[int, _Choice] = {}
     # The smallest goes first, and leaves what it does not need to the others.
     for index in sorted(range(len(names)), key=lambda x: packers[x].size(packers[x].whole)):
@@ -178,8 +177,8 @@ class _Packer:
         self._is_cut = is_cut
         self._engine, self._text, self._folder = engine, text, folder
         _, vocabulary, weights, self.counts, *_ = engine.parts
-        self._weights = unpacked_weights(weights, vocabulary.unigram())
-        self._files = packed_files(engine.run.texts())
+        self._weights = dequantise_weights(weights, vocabulary.unigram())
+        self._files = compress_texts(text_files(engine.run))
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
 
     @cached_property
@@ -224,11 +223,13 @@ class _Packer:
 
     def file_of(self, choice: _Choice, figures: dict[str, Any]) -> Tensors:
         # Not compressed, or the size would depend on the random id.
-        records = packed_files(self._engine.run.records_with(figures), level=0)
+        records = compress_texts(manifest_and_report(self._engine.run, figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
         head = self._engine.parts.head_file(choice.head)
-        tensors = {BEST: choice.weights, HEAD: head, COUNTS: counts}
-        return as_one_file(self._files | records, tensors | {LONE: self._lone_in(choice.counts)})
+        tensors = {BEST: choice.weights, LOG_Z_HEAD: head, COUNTS: counts}
+        return assemble_export(
+            self._files | records, tensors | {SINGLE_LINE_NGRAMS: self._lone_in(choice.counts)}
+        )
 
     def _lone_in(self, counts: Trie | None) -> Arrays:
         """While any are in the file, a later export must be able to tell them."""
@@ -280,19 +281,19 @@ class _Packer:
         return {"vectors": np.zeros(shape, "f"), "offsets": np.zeros(shape[0], "f")}
 
     def size(self, choice: _Choice) -> int:
-        return size_of(self.file_of(choice, {})) + _SLACK
+        return estimate_file_size(self.file_of(choice, {})) + _SLACK
 
     def _vectors(self, room: float) -> Arrays:
         """The weights, with tables that take at most that much more than they would at 0 bits."""
         prices = np.append(0, np.geomspace(1e-4, self._importance[0], 2000))
         price = prices[bisect(prices, -room - 0.5, key=lambda x: -self._vector_bytes(x), hi=2000)]
-        return packed_weights(self._weights, self._tiers(price))
+        return quantise_weights(self._weights, self._tiers(price))
 
     def _vector_bytes(self, price: float) -> int:
         dim, tables = self._weights["words.weight"].shape[1], 2 - self._engine.parts.config.tied
         rows = np.diff(self._tiers(price), prepend=0)
         return tables * sum(
-            int(n) * (-(-dim * x // 8) + 4) for n, x in zip(rows, BITS, strict=False)
+            int(n) * (-(-dim * x // 8) + 4) for n, x in zip(rows, TIER_BITS, strict=False)
         )
 
     def _tiers(self, price: float) -> list[int]:

@@ -12,8 +12,9 @@ from nce_lm.lm.backends.mixture import MixedEngine, joint_vocabulary
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
 from nce_lm.lm.ngrams.pruning import without_lone
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.exported import unpacked_weights
-from nce_lm.storage.run import LONE, Run
+from nce_lm.storage.layout import SINGLE_LINE_NGRAMS
+from nce_lm.storage.quantisation import dequantise_weights
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH
 from nce_lm.text.vocabulary import Vocabulary
 
@@ -27,7 +28,7 @@ def redacted(engine: Engine, folder: Path) -> Engine:
         joint = joint_vocabulary(members, engine.run.vocabulary.unk)
         return _with_vocabulary(engine, joint).with_members(members)
     old, repeated = engine.run.vocabulary, repeated_in(engine.run)
-    weights, counts = unpacked_weights(engine.parts.weights, old.unigram()), engine.parts.counts
+    weights, counts = dequantise_weights(engine.parts.weights, old.unigram()), engine.parts.counts
     is_lone, totals = _lone_words(engine.run, repeated), old.counts.copy()
     # `<unk>` keeps what it has learnt, unless it now stands mostly for the words that are dropped.
     if is_remade := totals[is_lone].sum() > totals[old.unk_id]:
@@ -54,20 +55,20 @@ def redacted(engine: Engine, folder: Path) -> Engine:
     return replace(engine, parts=parts)
 
 
-def repeated_in(run: Run) -> Ngrams:
+def repeated_in(run: StoredModel) -> Ngrams:
     """Older runs have no such list, and nor have files that have lost what it lists."""
     order = run.config.model.ngrams or 1
-    if not run.has(LONE):
+    if not run.has(SINGLE_LINE_NGRAMS):
         return Ngrams(np.zeros((order, 0), np.int32), np.zeros(0, np.int64))
-    with run.reading(LONE):
-        words, counts = ngrams = Ngrams(**run.tensors(LONE).arrays)
+    with run.reading(SINGLE_LINE_NGRAMS):
+        words, counts = ngrams = Ngrams(**run.tensors(SINGLE_LINE_NGRAMS).arrays)
         is_known = words.min(initial=0) >= NONE and words.max(initial=0) < len(run.vocabulary)
         if words.shape != (order, *counts.shape) or not is_known:
             raise ValueError(MISMATCH)
     return ngrams
 
 
-def _lone_words(run: Run, repeated: Ngrams) -> Booleans:
+def _lone_words(run: StoredModel, repeated: Ngrams) -> Booleans:
     """Subwords give nothing away, and nor do the words of a list that the user gave."""
     vocabulary = run.vocabulary
     most: Integers = np.ones(len(vocabulary), np.int64)

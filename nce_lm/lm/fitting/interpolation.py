@@ -25,12 +25,16 @@ from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.kenlm_file import Foreign, is_foreign
 from nce_lm.lm.backends.loading import engines
 from nce_lm.lm.backends.mixture import Member, Mixed, Widened, joint_vocabulary, vocabulary_of
+from nce_lm.lm.loading import copy_as_one_file
 from nce_lm.lm.scoring.evaluation import add_up
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.exported import copy_as_one_file, is_exported
-from nce_lm.storage.finding import find_model
+from nce_lm.storage.exported import is_exported
+from nce_lm.storage.finding import find_language_model
+from nce_lm.storage.layout import MANIFEST, NEXT
 from nce_lm.storage.migrations import FORMAT_VERSION
-from nce_lm.storage.run import MANIFEST, NEXT, Run, lexicon_files
+from nce_lm.storage.run_folder import RunFolder
+from nce_lm.storage.run_writer import RunWriter
+from nce_lm.storage.stored_model import StoredModel, tokenizer_files
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import Vocabulary
@@ -93,15 +97,16 @@ def interpolate(
             raise cannot_write(out, error) from None
         stack.enter_context(taking_turns(out))  # Another process may be writing a mixture there.
         remove_drafts(out)
-        Run(out).move_up()
-        stack.callback((run := Run(out, is_next=True)).remove_if_useless)
+        RunWriter(RunFolder(out)).replace_earlier_run()
+        run = RunFolder(out, is_next=True)
+        stack.callback(RunWriter(run).remove_if_useless)
         with task("Copying the parts"):
-            run.begin(
-                manifest, settings, lexicon_files(tokenizer, joint) | copies, texts, made_from
+            RunWriter(run).begin(
+                manifest, settings, tokenizer_files(tokenizer, joint) | copies, texts, made_from
             )
         foreign_files.close()
         facts = {"format_version": FORMAT_VERSION, "run": str(out), "vocabulary_size": len(joint)}
-        return run.save_report(facts | {"weights": weights} | report)
+        return RunWriter(run).save_report(facts | {"weights": weights} | report)
 
 
 def fit_weights(log_probs: Doubles) -> list[float]:
@@ -147,13 +152,13 @@ def _normalised(weights: Sequence[float], count: int) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _trained(path: Path) -> Run:
+def _trained(path: Path) -> StoredModel:
     if path.is_file() and not is_exported(path):
         raise NceLmError(
             f"{path} is not a model. Name a run's folder, an exported file, or an ARPA or KenLM "
             "file. Text to fit the weights to goes after --valid."
         )
-    if (run := find_model(path, "interpolate")).kind is MIXTURE:
+    if (run := find_language_model(path, "interpolate")).kind is MIXTURE:
         sources = ", ".join(part["source"] for part in run.manifest["parts"])
         raise ConfigError(f"{path} is a mixture itself. Name its parts instead: {sources}.")
     return run
@@ -223,7 +228,7 @@ def _refuse_losing(out: Path, inputs: list[Path], overwrite: bool) -> None:
     """Only an earlier mixture is replaced or, if the user says so, a run."""
     if not out.exists() or (out.is_dir() and {x.name for x in out.iterdir()} <= {NEXT}):
         return
-    is_run = (run := Run(out)).has(MANIFEST)
+    is_run = (run := RunFolder(out)).has(MANIFEST)
     if not (is_run and (overwrite or run.kind is MIXTURE)):
         way_out = "Name a new folder" + ", or add --overwrite" * is_run
         raise ConfigError(f"--out {out} is there already, and is no mixture. {way_out}.")

@@ -18,7 +18,7 @@ from nce_lm.lm.backends.base import Backend, LogZMethod, TokenScores, in_order
 from nce_lm.lm.scoring.calibration import Calibration, Overlap
 from nce_lm.lm.scoring.document_cache import remembered
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.run import SPLITS
+from nce_lm.storage.layout import SPLITS
 from nce_lm.text.encoding import EncodedText, encode_for_scoring
 from nce_lm.text.vocabulary import Vocabulary
 

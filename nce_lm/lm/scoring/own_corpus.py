@@ -7,8 +7,9 @@ new. An export drops the n-grams that only one line has, so it would rank those 
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.fingerprints import Fingerprint, Recogniser
 from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
-from nce_lm.storage.exported import Exported
-from nce_lm.storage.run import FINGERPRINTS, MANIFEST
+from nce_lm.storage.exported import ExportedFile
+from nce_lm.storage.layout import MANIFEST
+from nce_lm.storage.manifest import FINGERPRINTS
 
 _CHECKED_TOKENS = 1 << 14
 
@@ -24,18 +25,18 @@ class OwnCorpusGuard:
         if scorer.leave_out is not None:  # The user has said whose lines they are.
             return
         for member in scorer.engine.networks:
-            if isinstance(member.run, Exported) and member.parts.counts:
+            if isinstance(member.run, ExportedFile) and member.parts.counts:
                 self._watch(member)
 
     def check(self, scores: Scores, name: str) -> None:
         """Raise NceLmError if this batch shows that the input `name` has a training file."""
         for member, recogniser in self._watched:
             if recogniser.finds_file_in(scores.text) and self._has_lost_ngrams(member, scores):
-                export = self._model if isinstance(self._model, Exported) else member.run
+                export = self._model if isinstance(self._model, ExportedFile) else member.run
                 raise NceLmError(
                     f"{name} has the text of a file that {self._model.path} was trained on. An "
                     "export cannot tell its own lines from new ones, and would favour them. Use "
-                    f"the run folder that it was exported from, {export.folder_name}, or export "
+                    f"the run folder that it was exported from, {export.run_name}, or export "
                     f"that with --keep-rare. {self._way_out}"
                 )
 

@@ -21,7 +21,8 @@ from nce_lm.lm.backends.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.lm.scoring.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
 from nce_lm.lm.scoring.document_cache import REACH, remembered
 from nce_lm.lm.scoring.leave_one_out import AsNew, LeavingOut
-from nce_lm.storage.run import BEST, REPORT, SPLITS, Run
+from nce_lm.storage.layout import BEST, REPORT, SPLITS
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
 from nce_lm.text.numbering import Numberer
 from nce_lm.text.spelling import spelling_log_probs
@@ -43,7 +44,7 @@ _NOT_LEARNT = "log_unigram", "gate.sharpness", "gate.corrections"
 
 @dataclass(frozen=True)
 class Engine:
-    run: Run
+    run: StoredModel
     parts: Parts
     threads: int
     runtime: "Runtime | None" = None  # if torch is at hand
@@ -51,7 +52,7 @@ class Engine:
     may_use_core: bool = True
 
     @classmethod
-    def load(cls, run: Run, runtime: "Runtime") -> "Engine":
+    def load(cls, run: StoredModel, runtime: "Runtime") -> "Engine":
         return cls(run, Parts.of(run), runtime.threads, runtime)
 
     @cached_property

@@ -14,7 +14,7 @@ from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
 from nce_lm.lm.training.learner import LEAST_RELIANCE, LanguageLearner, counted_of
 from nce_lm.nce.distributions import DISTRIBUTIONS, alias_table
-from nce_lm.storage.run import Row
+from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.encoding import Tokens
 from nce_lm.text.preparation import Corpus
@@ -88,7 +88,7 @@ class FusedLearner(LanguageLearner):
     def correct_gate(self, corrections: Arrays) -> None:
         self._weights |= corrections
 
-    def watch(self) -> Row:
+    def watch(self) -> MetricsRow:
         return {"gamma": float(self._weights["gamma"])}
 
     def weights(self) -> Arrays:

@@ -19,7 +19,7 @@ from nce_lm.lm.training.graphs import GraphedStep
 from nce_lm.lm.training.learner import LanguageLearner, counted_of
 from nce_lm.lm.training.step import Step, batch_of
 from nce_lm.nce.noise import Statistics
-from nce_lm.storage.run import Row
+from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoding import Tokens
 from nce_lm.text.preparation import Corpus
@@ -63,7 +63,7 @@ class PlainLearner(LanguageLearner):
         tensors = {name: torch.from_numpy(x) for name, x in corrections.items()}
         self.model.load_state_dict(tensors, strict=False)
 
-    def watch(self) -> Row:
+    def watch(self) -> MetricsRow:
         return {"gamma": self.model.gamma.item()}
 
     def weights(self) -> Arrays:

@@ -16,12 +16,14 @@ from nce_lm.base.arrays import Doubles, Ids, Integers
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.progress import task
 from nce_lm.base.system import allowed_cores, allowed_memory, may_use_gpu, tuned_for
+from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
 from nce_lm.lm.backends.base import LogZMethod, Parts
 from nce_lm.lm.export.packing import sample_for
 from nce_lm.lm.export.redaction import repeated_in
 from nce_lm.lm.fitting.log_z_head import QUICK_TOKENS, estimate, fit_head
+from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams.counting import count_ngrams, merged
 from nce_lm.lm.ngrams.counts import Ngrams
 from nce_lm.lm.ngrams.pruning import repeated_in_one_line, with_floors
@@ -32,8 +34,11 @@ from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
 from nce_lm.lm.training.costs import Speed
 from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.lm.training.plan import Plan, make_plan
-from nce_lm.storage.finding import find_run
-from nce_lm.storage.run import BEST, COUNTS, HEAD, LONE, REPORT, SPLITS, Row, Run
+from nce_lm.storage.finding import find_stored
+from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS, SPLITS
+from nce_lm.storage.run_folder import MetricsRow, RunFolder
+from nce_lm.storage.run_writer import RunWriter
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.cache import using_cache
 from nce_lm.text.encoding import EncodedText, encode_for_scoring, encode_sample
@@ -79,7 +84,7 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
         log.warning("runtime.cuda_graphs is for a job on one GPU, so it has no effect here.")
     with explaining_lack_of_memory(plan.memory_settings), ExitStack() as stack:
         # What needs most memory comes first, so that a failure leaves an earlier run as it was.
-        counts = training.resumed.counts if training.resumed else None
+        counts = load_counts(training.resumed) if training.resumed else None
         threads = runtime.threads * ranks.local_count  # the other ranks are waiting
         is_new = ranks.is_leader and not training.resumed
         if config.model.ngrams and is_new:
@@ -90,10 +95,12 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
             with parent.reading(BEST):
                 learner.load_weights(_inherited_weights(parent, vocabulary))
         run = stack.enter_context(beginning(training, config))
-        ranks.lead(lambda: run.save(COUNTS, new.arrays) if new else None)
-        ranks.lead(lambda: run.save(LONE, lone._asdict()) if lone else None)
+        ranks.lead(lambda: RunWriter(run).save(COUNTS, new.arrays) if new else None)
+        ranks.lead(
+            lambda: RunWriter(run).save(SINGLE_LINE_NGRAMS, lone._asdict()) if lone else None
+        )
         new = None  # its file can go
-        learner.counts = counts = run.counts
+        learner.counts = counts = load_counts(run)
         parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
 
         texts = _encode(training, run, run.splits())
@@ -117,19 +124,26 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
                     seconds_in(config.train.time) - report["seconds"] - (time.monotonic() - began)
                 )
                 head = head._replace(seconds=max(0.95 * left, plan.head_seconds / 2, 0.1))
-            ranks.lead(lambda: run.save(HEAD, parts.head_file(fit_head(alone, samples, head))))
+            ranks.lead(
+                lambda: RunWriter(run).save(
+                    LOG_Z_HEAD, parts.head_file(fit_head(alone, samples, head))
+                )
+            )
         report["seconds"] += time.monotonic() - began
         report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
-        ranks.lead(partial(run.save_report, report))  # so the run is usable before it is evaluated
+        ranks.lead(
+            partial(RunWriter(run).save_report, report)
+        )  # so the run is usable before it is evaluated
         return _evaluate(training, report, texts, run.path)
 
 
-def _planned(training: Training[Processor], origin: Run | None) -> Plan:
+def _planned(training: Training[Processor], origin: StoredModel | None) -> Plan:
     job, corpus, parent, runtime = training.job, training.corpus, training.parent, training.runtime
     elapsed = 0 if training.resumed else time.monotonic() - job.started
     shape = len(corpus.text.ids), len(corpus.vocabulary)
     more: dict[str, Any] = {"is_further": bool(job.init_from)}
-    more["inherited"] = parent.counts.ngrams if parent and parent.counts else 0
+    inherited = load_counts(parent) if parent else None
+    more["inherited"] = inherited.ngrams if inherited else 0
     more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
     return runtime.ranks.lead(lambda: make_plan(training.config, *shape, runtime, elapsed, **more))
 
@@ -144,22 +158,22 @@ def learner_for(corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None)
     return PlainLearner(corpus, plan, runtime, pairs)
 
 
-def _validated(learner: LanguageLearner, parts: Parts, text: EncodedText) -> Row:
+def _validated(learner: LanguageLearner, parts: Parts, text: EncodedText) -> MetricsRow:
     """Quick figures, once the gate has been corrected."""
     figures, corrections = estimate(learner.network(parts), learner.plan, text)
     learner.correct_gate(corrections)
     return figures
 
 
-def _origin_of(training: Training[Processor]) -> Run | None:
+def _origin_of(training: Training[Processor]) -> StoredModel | None:
     """The model that the run started from, if it is still where it was."""
     if training.resumed and (path := training.resumed.manifest["init_from"]):
         with suppress(NceLmError):
-            return find_run(Path(path))
+            return find_stored(Path(path), LANGUAGE_MODEL)
     return training.parent
 
 
-def usage_of(training: Training[Processor], origin: Run | None) -> Doubles | None:
+def usage_of(training: Training[Processor], origin: StoredModel | None) -> Doubles | None:
     """Half as in the new text, and half as before. By the old frequencies alone, a shortlist would
     pass over the new domain's commonest words, and ln Z would come out too low.
     """
@@ -174,7 +188,7 @@ def usage_of(training: Training[Processor], origin: Run | None) -> Doubles | Non
     return np.asarray((corpus.unigram + before / before.sum()) / 2)
 
 
-def _old_text(origin: Run | None, corpus: Corpus) -> list[Ids]:
+def _old_text(origin: StoredModel | None, corpus: Corpus) -> list[Ids]:
     if not (origin and "valid" in origin.splits()):
         return []
     with origin.open_text("valid") as text:
@@ -183,9 +197,9 @@ def _old_text(origin: Run | None, corpus: Corpus) -> list[Ids]:
         ]
 
 
-def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
+def _inherited_weights(parent: StoredModel, vocabulary: Vocabulary) -> Arrays:
     """A word that is new starts as the `<unk>` that it was to the parent."""
-    weights = parent.tensors(BEST).arrays
+    weights = parent.best_weights()
     if not (added := len(vocabulary) - len(parent.vocabulary)):
         return weights
     log.info(f"Added {added:,} word{'s' * (added > 1)} to the vocabulary of {parent.path}")
@@ -194,7 +208,9 @@ def _inherited_weights(parent: Run, vocabulary: Vocabulary) -> Arrays:
     return weights | tables | {"log_unigram": np.log(vocabulary.unigram()).astype(np.float32)}
 
 
-def count_corpus(corpus: Corpus, plan: Config, threads: int, parent: Run | None = None) -> Trie:
+def count_corpus(
+    corpus: Corpus, plan: Config, threads: int, parent: StoredModel | None = None
+) -> Trie:
     """A model that is trained further keeps its parent's counts too."""
     order, most = plan.model.ngrams, plan.train.counted_tokens
     assert order and most
@@ -208,7 +224,7 @@ def count_corpus(corpus: Corpus, plan: Config, threads: int, parent: Run | None 
         with task("Counting", 1) as update:
             shape = order, vocabulary.end_id, len(vocabulary)
             counts = count_ngrams(ids, *shape, most, threads, folder, update)
-        if parent and (inherited := parent.counts):
+        if parent and (inherited := load_counts(parent)):
             with task("Merging the counts"):
                 counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
         if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
@@ -222,7 +238,9 @@ def count_corpus(corpus: Corpus, plan: Config, threads: int, parent: Run | None 
     return counts
 
 
-def lone_ngrams(corpus: Corpus, counts: Trie | None, threads: int, parent: Run | None) -> Ngrams:
+def lone_ngrams(
+    corpus: Corpus, counts: Trie | None, threads: int, parent: StoredModel | None
+) -> Ngrams:
     """Those that `export` could not tell from their counts."""
     vocabulary = corpus.vocabulary
     own = repeated_in_one_line(
@@ -253,7 +271,7 @@ def _evaluate(
     folder: Path,
 ) -> dict[str, Any]:
     """The report with the model's exact figures on those texts. Each is stored as it comes."""
-    run, ranks = Run(folder), training.runtime.ranks  # afresh, since it has changed
+    run, ranks = RunFolder(folder), training.runtime.ranks  # afresh, since it has changed
     config, vocabulary = run.config, run.vocabulary
     with _engine_of(run, training) as engine:
         tokens = sum(len(text.ids) for text in texts.values()) / ranks.count
@@ -276,15 +294,15 @@ def _evaluate(
                         f"({unigram:,.1f}). Lower the learning rates, or check that the held-out "
                         "text is like the corpus."
                     )
-            report = ranks.lead(partial(run.save_report, report))
+            report = ranks.lead(partial(RunWriter(run).save_report, report))
         if run.manifest["init_from"]:
             report["old_valid"] = _on_old_text(_origin_of(training), engine)
-            report = ranks.lead(partial(run.save_report, report))
+            report = ranks.lead(partial(RunWriter(run).save_report, report))
     return report
 
 
 @contextmanager
-def _engine_of(run: Run, training: Training[Processor]) -> Iterator[Engine]:
+def _engine_of(run: StoredModel, training: Training[Processor]) -> Iterator[Engine]:
     """In fp32, unless another precision was asked for."""
     if isinstance(training.runtime, Cores):
         yield Engine(run, Parts.of(run), training.runtime.threads)
@@ -296,7 +314,7 @@ def _engine_of(run: Run, training: Training[Processor]) -> Iterator[Engine]:
         yield Engine.load(run, runtime)
 
 
-def _on_old_text(origin: Run | None, engine: Engine) -> dict[str, Any] | None:
+def _on_old_text(origin: StoredModel | None, engine: Engine) -> dict[str, Any] | None:
     """What adapting has cost: both models' figures on the first one's held-out text."""
     if not (origin and "valid" in origin.splits()):
         log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
@@ -313,7 +331,9 @@ def _on_old_text(origin: Run | None, engine: Engine) -> dict[str, Any] | None:
     return figures
 
 
-def _encode(training: Training[Processor], run: Run, splits: list[str]) -> dict[str, EncodedText]:
+def _encode(
+    training: Training[Processor], run: StoredModel, splits: list[str]
+) -> dict[str, EncodedText]:
     texts, workers = {}, training.runtime.threads
     for split in splits:
         with run.open_text(split) as text:

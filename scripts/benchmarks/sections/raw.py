@@ -18,7 +18,7 @@ from benchmarks.peers import ccnet
 from benchmarks.peers.ccnet import CcNet, read_clean_text
 from benchmarks.report import show
 from benchmarks.timing import Measurement, measure_in_turns
-from nce_lm.storage.finding import find_model
+from nce_lm.storage.finding import find_language_model
 from nce_lm.text.encoding import cut_segments
 from nce_lm.text.subwords import Pieces
 
@@ -126,7 +126,7 @@ def _make_records(text: Path) -> tuple[list[str], int]:
 
 def _show_tokenizer_speed(bench: Bench, file: Path) -> None:
     """Show how fast the core cuts the training text into the model's subwords, if it can."""
-    stored = find_model(file).tokenizer
+    stored = find_language_model(file).tokenizer
     if not (stored.quick_tokens and stored.definition):
         return
     tokenizer = Pieces(stored.config, stored.definition)
