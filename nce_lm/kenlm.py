@@ -14,10 +14,10 @@ from nce_lm import api
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.units import LN_10, perplexity_of
 from nce_lm.base.workers import cached_property
-from nce_lm.io.clean import END, START
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike
 from nce_lm.io.normalising import without_invisibles
+from nce_lm.io.symbols import END, START
 from nce_lm.lm.backends.base import Advance
 from nce_lm.lm.decoding.states import FRAGMENT
 from nce_lm.lm.scoring.scorer import Scorer

@@ -37,7 +37,7 @@ from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.lm.training.step import Step
 from nce_lm.nce.noise import NOISES, ContextFree, Statistics
 from nce_lm.nce.objectives import LOSSES
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.preparation import prepare
 from nce_lm.text.vocabulary import Vocabulary
 

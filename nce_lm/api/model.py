@@ -26,8 +26,8 @@ from nce_lm.config.schema import (
     updated,
 )
 from nce_lm.io.cleaning import clean_string
+from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import PathLike, find_sources
-from nce_lm.io.outputs import file_stamp
 from nce_lm.io.snapshots import unchanged
 from nce_lm.lm.backends.base import Advance
 from nce_lm.lm.backends.loading import engine_of, needs_torch

@@ -12,9 +12,9 @@ from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids
 from nce_lm.base.errors import NceLmError
 from nce_lm.classifier.model import FASTTEXT_SIGMOIDS, FASTTEXT_TREE, PREFIX, SOFTMAX, Labeller
+from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import Source, mapped
-from nce_lm.io.outputs import file_stamp
-from nce_lm.vectors.fasttext import DAMAGE, Header, read_header
+from nce_lm.storage.fasttext_file import DAMAGE, Header, read_header
 
 # For the losses hs, ns, softmax and ova.
 _OUTPUTS = {1: FASTTEXT_TREE, 2: FASTTEXT_SIGMOIDS, 3: SOFTMAX, 4: FASTTEXT_SIGMOIDS}

@@ -21,7 +21,7 @@ from nce_lm.classifier.features import alphabet, are_used, dictionary_of
 from nce_lm.classifier.model import rows_of
 from nce_lm.classifier.secrets import MarkedTexts
 from nce_lm.config.schema import ClassifierConfig, Config
-from nce_lm.nce.distributions import alias_table
+from nce_lm.nce.alias import alias_table
 from nce_lm.storage.tensors import Arrays
 from nce_lm.training.core_objectives import core_objective
 from nce_lm.training.loop import Budget

@@ -7,8 +7,8 @@ from nce_lm.classifier.model import Labeller, labeller_of
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.io.files import find_sources, unpack
 from nce_lm.storage.exported import is_exported
+from nce_lm.storage.fasttext_file import MAGIC
 from nce_lm.storage.finding import find_stored
-from nce_lm.vectors.fasttext import MAGIC
 
 
 def find_labeller(path: Path | None) -> Labeller:

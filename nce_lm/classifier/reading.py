@@ -14,11 +14,13 @@ import numpy as np
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.classifier.model import PREFIX
 from nce_lm.config.schema import Config
-from nce_lm.io.cleaning import Damage, clean_line
+from nce_lm.io.batches import Batch, Columns, Rows
+from nce_lm.io.cleaning import clean_line
 from nce_lm.io.delimited import column_of
 from nce_lm.io.fields import listed, names_in, path_to, value_in
 from nce_lm.io.files import Source
-from nce_lm.io.records import Batch, Columns, Rows, read_records
+from nce_lm.io.raw_chunks import Damage
+from nce_lm.io.records import read_records
 from nce_lm.storage.layout import EXAMPLES
 from nce_lm.storage.stored_model import StoredModel
 

@@ -37,8 +37,8 @@ from nce_lm.classifier.trials import ENOUGH_HELD_OUT, Fold, Trial, calibrated
 from nce_lm.config.kinds import CLASSIFIER, describe_classifier
 from nce_lm.config.schema import Config, seconds_in, updated, values_of
 from nce_lm.devices.processor import explaining_lack_of_memory
+from nce_lm.io.atomic import discard
 from nce_lm.io.files import name_of
-from nce_lm.io.outputs import discard
 from nce_lm.storage.layout import EXAMPLES, FEATURES, LABELS
 from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run_folder import RunFolder

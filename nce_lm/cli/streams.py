@@ -19,8 +19,9 @@ from nce_lm.classifier.model import Labeller
 from nce_lm.cli import options
 from nce_lm.cli.options import READING, SCORING, Call, command
 from nce_lm.cli.terminal import print_result, write_out, write_to
+from nce_lm.io.file_identity import identity
 from nce_lm.io.files import Source, find_sources, refuse_rereading
-from nce_lm.io.outputs import Target, identity
+from nce_lm.io.outputs import Target
 from nce_lm.lm.scoring.scorer import Engine, Scorer
 from nce_lm.pipelines import preview as previewing
 from nce_lm.pipelines import score as scoring

@@ -14,7 +14,7 @@ from nce_lm.cli import options
 from nce_lm.cli.options import Call, ShortHelp, command
 from nce_lm.cli.terminal import print_result, write_out
 from nce_lm.storage.finding import find_stored
-from nce_lm.text.vocabulary import read_entries
+from nce_lm.text.word_lists import read_entries
 from nce_lm.vectors import sets as evaluation
 from nce_lm.vectors import space, writers
 from nce_lm.vectors.readers import open_vectors

@@ -11,7 +11,7 @@ from typing import Any
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.units import LN_10
 from nce_lm.decoders.bases import Given, base, model_of
-from nce_lm.io.clean import END
+from nce_lm.io.symbols import END
 
 _USUAL_LENGTH = 6  # of a word, in pyctcdecode's own penalty on unknown ones
 _LEAST_ORDER = 3

@@ -12,13 +12,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from nce_lm.io.chunks import MAX_CHARACTER_BYTES, find_safe_cut
-from nce_lm.io.chunks import Chunk as Chunk  # TEMPORARY
-from nce_lm.io.chunks import holds as holds  # TEMPORARY
-from nce_lm.io.chunks import split_chunks as split_chunks  # TEMPORARY
-from nce_lm.io.symbols import END as END  # TEMPORARY
-from nce_lm.io.symbols import LINE_END as LINE_END  # TEMPORARY
-from nce_lm.io.symbols import SPACE as SPACE  # TEMPORARY
-from nce_lm.io.symbols import START as START  # TEMPORARY
 
 _BLOCK_BYTES = 1 << 20
 # A sample may cut a line that is longer than this, and looks this far for a word to cut it before.

@@ -20,10 +20,8 @@ from nce_lm import core
 from nce_lm.base.arrays import Integers
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.chunks import Chunk, split_chunks
-from nce_lm.io.fields import parsed as parsed  # TEMPORARY
 from nce_lm.io.fields import values_in
-from nce_lm.io.raw_chunks import Damage as Damage  # TEMPORARY
-from nce_lm.io.raw_chunks import RawChunk, decode_lines, extract_field_lines, split_string
+from nce_lm.io.raw_chunks import Damage, RawChunk, decode_lines, extract_field_lines, split_string
 from nce_lm.io.symbols import END, START
 
 # Text is cleaned in chunks of this size, which bounds the memory that its copies as strings take.

@@ -18,7 +18,6 @@ from nce_lm.base.names import is_python_caller
 from nce_lm.base.progress import task
 from nce_lm.base.workers import batched_by_size
 from nce_lm.io.compression import SIGNATURE_BYTES, SUFFIXES, decompress, detect_compression
-from nce_lm.io.encodings import Layout as Layout  # TEMPORARY
 from nce_lm.io.folders import find_companions, list_entries
 from nce_lm.io.permissions import Input
 from nce_lm.io.snapshots import map_snapshot

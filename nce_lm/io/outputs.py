@@ -21,20 +21,14 @@ from pathlib import Path
 from nce_lm.base.errors import ConfigError, NceLmError, cannot_write
 from nce_lm.base.names import option
 from nce_lm.base.system import cache_folder, checksum_of
-from nce_lm.io.atomic import atomic as atomic  # TEMPORARY
-from nce_lm.io.atomic import discard as discard  # TEMPORARY
-from nce_lm.io.atomic import drafts_in as drafts_in  # TEMPORARY
-from nce_lm.io.atomic import remove_drafts as remove_drafts  # TEMPORARY
-from nce_lm.io.atomic import taking_turns as taking_turns  # TEMPORARY
-from nce_lm.io.atomic import write_json as write_json  # TEMPORARY
-from nce_lm.io.atomic import write_text as write_text  # TEMPORARY
-from nce_lm.io.file_identity import file_stamp as file_stamp  # TEMPORARY
-from nce_lm.io.file_identity import identity as identity  # TEMPORARY
-from nce_lm.io.file_identity import is_start_of as is_start_of  # TEMPORARY
-from nce_lm.io.permissions import PRIVATE as PRIVATE  # TEMPORARY
-from nce_lm.io.permissions import Input as Input  # TEMPORARY
-from nce_lm.io.permissions import make_folder as make_folder  # TEMPORARY
-from nce_lm.io.permissions import restrict as restrict  # TEMPORARY
+from nce_lm.io.atomic import (
+    atomic,
+    remove_drafts,
+    taking_turns,
+    write_json,
+)
+from nce_lm.io.file_identity import file_stamp, identity
+from nce_lm.io.permissions import PRIVATE, Input, make_folder
 
 RECEIPTS = "outputs"  # The name of the receipts' folder, inside the cache folder.
 

@@ -17,11 +17,7 @@ from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
 from nce_lm.base.progress import task
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.batches import Batch as Batch  # TEMPORARY
-from nce_lm.io.batches import Columns as Columns  # TEMPORARY
-from nce_lm.io.batches import Lines as Lines  # TEMPORARY
-from nce_lm.io.batches import Rows as Rows  # TEMPORARY
-from nce_lm.io.batches import Texts as Texts  # TEMPORARY
+from nce_lm.io.batches import Batch, Columns, Lines, Texts
 from nce_lm.io.chunks import Chunk
 from nce_lm.io.cleaning import CHUNK_BYTES, clean_record, is_clean
 from nce_lm.io.delimited import Header, find_header

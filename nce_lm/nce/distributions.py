@@ -18,9 +18,6 @@ from collections.abc import Callable
 import numpy as np
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.nce.alias import alias_table as alias_table  # TEMPORARY
-from nce_lm.nce.shortlist import inclusion_probabilities as inclusion_probabilities  # TEMPORARY
-from nce_lm.nce.shortlist import shortlist_weights as shortlist_weights  # TEMPORARY
 
 # The default k when each token draws its own noise. It is small because every such draw gathers a
 # row of the table, whereas shared noise is scored by one matrix product.

@@ -14,8 +14,8 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans, Doubles
 from nce_lm.base.errors import ConfigError, log
+from nce_lm.io.batches import Batch
 from nce_lm.io.files import changed_while_read
-from nce_lm.io.records import Batch
 from nce_lm.lm.scoring.filter_measures import are_repetitive
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.pipelines.labelling import Labelling

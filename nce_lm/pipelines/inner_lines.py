@@ -11,9 +11,10 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.cleaning import Damage, clean_line
+from nce_lm.io.batches import Batch, Columns, Lines, Rows, Texts
+from nce_lm.io.cleaning import clean_line
 from nce_lm.io.fields import span_of
-from nce_lm.io.records import Batch, Columns, Lines, Rows, Texts
+from nce_lm.io.raw_chunks import Damage
 
 
 @dataclass(frozen=True)

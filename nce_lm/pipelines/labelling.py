@@ -12,8 +12,9 @@ from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
 from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.model import Labeller, texts_of
 from nce_lm.core import Texts
+from nce_lm.io.batches import Batch, Lines
 from nce_lm.io.files import total_size
-from nce_lm.io.records import Batch, Lines, read_records
+from nce_lm.io.records import read_records
 from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.pipeline import Reader
 

@@ -15,9 +15,10 @@ import numpy as np
 
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.io.batches import Batch, Texts
 from nce_lm.io.cleaning import clean_line
 from nce_lm.io.files import Source, name_of
-from nce_lm.io.records import Batch, Texts, read_records
+from nce_lm.io.records import read_records
 from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.pipeline import Pipeline, Write
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.workers import threaded_map
 from nce_lm.config.schema import Config, InputConfig
-from nce_lm.io.cleaning import Damage
+from nce_lm.io.batches import Batch, Lines, Texts
 from nce_lm.io.files import Source, name_of, total_size
-from nce_lm.io.outputs import Input
-from nce_lm.io.records import Batch, Extract, Lines, Texts, read_batches, read_records
+from nce_lm.io.permissions import Input
+from nce_lm.io.raw_chunks import Damage
+from nce_lm.io.records import Extract, read_batches, read_records
 from nce_lm.lm.backends.loading import engines, for_quick_scoring
 from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.inner_lines import InnerLines

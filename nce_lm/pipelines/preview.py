@@ -9,8 +9,8 @@ import numpy as np
 
 from nce_lm.base.errors import NceLmError, printable
 from nce_lm.base.units import cut_to_width
-from nce_lm.io.cleaning import Damage
 from nce_lm.io.files import name_of
+from nce_lm.io.raw_chunks import Damage
 from nce_lm.pipelines.filter import Criteria, ranked_values, summary
 from nce_lm.pipelines.pipeline import Reader
 from nce_lm.pipelines.ranking import BLANK, Ranking

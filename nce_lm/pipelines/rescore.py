@@ -11,15 +11,15 @@ import regex
 from nce_lm.base.arrays import Doubles, Integers
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.workers import cached_property
-from nce_lm.io import files
 from nce_lm.io.cleaning import clean_line
+from nce_lm.io.encodings import Layout
 from nce_lm.io.files import Source, name_of
 from nce_lm.io.normalising import comparable
 from nce_lm.io.records import read_records
 from nce_lm.pipelines.nbest import ListFormat, Moses, blaming, number_in, scored_lines
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.tuning import Lists
-from nce_lm.text.definitions import is_unspaced
+from nce_lm.text.auto_tokenizer import is_unspaced
 from nce_lm.text.tokenizers import UNSPACED
 
 _FEWEST_LISTS, _MOSTLY = 10, 0.9  # for the order of the lists to tell scores from costs
@@ -62,7 +62,7 @@ class Hypothesis(NamedTuple):
 @dataclass(frozen=True)
 class Reranked:
     layout: ListFormat
-    encoding: files.Layout
+    encoding: Layout
     lines: list[Hypothesis]
     lists: Lists
     weights: Doubles  # of the models, and then the bonus
@@ -147,8 +147,8 @@ def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked
     return Reranked(layout, encoding, lines, lists, weights, figures)
 
 
-def _read_list(pipeline: Pipeline, layout: ListFormat) -> tuple[list[Hypothesis], files.Layout]:
-    lines, seen, encoding = [], set[str](), files.Layout("utf-8")
+def _read_list(pipeline: Pipeline, layout: ListFormat) -> tuple[list[Hypothesis], Layout]:
+    lines, seen, encoding = [], set[str](), Layout("utf-8")
     for batch, texts, rows in scored_lines(pipeline, layout):
         encoding = batch.layout
         for number, line, text, row in zip(

@@ -16,10 +16,10 @@ import numpy as np
 from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.units import LN_2, LN_10, perplexity_of
-from nce_lm.io.clean import END, LINE_END
-from nce_lm.io.cleaning import parsed
-from nce_lm.io.files import Layout
-from nce_lm.io.records import Batch, Columns, Lines, Rows
+from nce_lm.io.batches import Batch, Columns, Lines, Rows
+from nce_lm.io.encodings import Layout
+from nce_lm.io.fields import parsed
+from nce_lm.io.symbols import END, LINE_END
 from nce_lm.lm.decoding.states import Speller, Stepper
 from nce_lm.lm.decoding.words import Token, Words, joined
 from nce_lm.lm.scoring.scorer import Scores

@@ -22,20 +22,11 @@ from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log
 from nce_lm.base.progress import Display, Update, showing, task
 from nce_lm.base.system import COMPRESSED, as_json, checksum, checksum_of, compressing
+from nce_lm.io.atomic import atomic, drafts_in, remove_drafts, write_json, write_text
+from nce_lm.io.file_identity import file_stamp, identity, is_start_of
 from nce_lm.io.files import Source, find_sources, rereadable, total_size
-from nce_lm.io.outputs import (
-    Input,
-    atomic,
-    drafts_in,
-    file_stamp,
-    files_of_run,
-    identity,
-    is_start_of,
-    make_folder,
-    remove_drafts,
-    write_json,
-    write_text,
-)
+from nce_lm.io.outputs import files_of_run
+from nce_lm.io.permissions import Input, make_folder
 from nce_lm.pipelines.pipeline import Reader, Write
 from nce_lm.pipelines.writers import refuse_unlike_sources
 

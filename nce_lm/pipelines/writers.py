@@ -11,8 +11,10 @@ import numpy as np
 from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.files import Layout, Source
-from nce_lm.io.records import Batch, Columns, Lines, Opened, Rows
+from nce_lm.io.batches import Batch, Columns, Lines, Rows
+from nce_lm.io.encodings import Layout
+from nce_lm.io.files import Source
+from nce_lm.io.records import Opened
 from nce_lm.pipelines.cells import as_cell
 from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import Write

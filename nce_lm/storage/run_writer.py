@@ -14,8 +14,9 @@ from nce_lm.base.system import checksum
 from nce_lm.config.kinds import KINDS, Kind
 from nce_lm.config.loading import dump_settings
 from nce_lm.config.schema import Config, keys_under, values_of
+from nce_lm.io.atomic import atomic, discard, write_json, write_text
 from nce_lm.io.clean import CleanText
-from nce_lm.io.outputs import Input, atomic, discard, make_folder, restrict, write_json, write_text
+from nce_lm.io.permissions import Input, make_folder, restrict
 from nce_lm.storage.layout import (
     BEST,
     CONFIG,

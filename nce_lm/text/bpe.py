@@ -18,7 +18,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
-from nce_lm.io.clean import LINE_END, SPACE
+from nce_lm.io.symbols import LINE_END, SPACE
 
 # These spell any character that has no token of its own. The library calls that byte fallback.
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]

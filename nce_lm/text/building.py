@@ -13,7 +13,8 @@ from nce_lm.base.names import option
 from nce_lm.base.progress import task
 from nce_lm.base.system import as_json
 from nce_lm.config.schema import VocabularyConfig
-from nce_lm.io.clean import LINE_END, CleanText
+from nce_lm.io.clean import CleanText
+from nce_lm.io.symbols import LINE_END
 from nce_lm.text.cache import IDS_FILE
 from nce_lm.text.corpus import (
     DEFINITION_FILE,

@@ -30,8 +30,10 @@ from typing import Any, NamedTuple
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError, remedy
 from nce_lm.base.system import cache_folder, checksum
+from nce_lm.io.atomic import write_json
 from nce_lm.io.files import Source
-from nce_lm.io.outputs import PRIVATE, RECEIPTS, make_folder, restrict, write_json
+from nce_lm.io.outputs import RECEIPTS
+from nce_lm.io.permissions import PRIVATE, make_folder, restrict
 
 # It is part of every key. If it changes, an unfinished run no longer recognises its corpus.
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ import regex
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.io.clean import END, START
+from nce_lm.io.symbols import END, START
 from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 
 # There is a warning if more than this fraction of the words are out of vocabulary (OOV).

@@ -12,8 +12,8 @@ import regex
 from nce_lm.base.errors import ConfigError, NceLmError, suggest
 from nce_lm.base.names import option
 from nce_lm.config.schema import Config, TextConfig, VocabularyConfig, seconds_in
-from nce_lm.io.clean import END, SPACE, START, CleanText
-from nce_lm.text.auto_tokenizer import is_unspaced as is_unspaced  # TEMPORARY
+from nce_lm.io.clean import CleanText
+from nce_lm.io.symbols import END, SPACE, START
 from nce_lm.text.bpe import MIN_BPE_SIZE, learn_bpe
 from nce_lm.text.secrets.spans import cut_long_lines
 from nce_lm.text.subword_libraries import wrap_sentencepiece_model

@@ -23,10 +23,11 @@ from nce_lm import core
 from nce_lm.base.arrays import Ids, Indices
 from nce_lm.base.progress import task
 from nce_lm.base.workers import batched_by_size, parallel_map, threaded_map
-from nce_lm.io.clean import LINE_END, CleanText, split_chunks
+from nce_lm.io.chunks import split_chunks
+from nce_lm.io.clean import CleanText
+from nce_lm.io.symbols import LINE_END
 from nce_lm.text.coverage import Coverage
-from nce_lm.text.encoded_text import EncodedText as EncodedText  # TEMPORARY
-from nce_lm.text.encoded_text import Tokens as Tokens  # TEMPORARY
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
 from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 

@@ -19,7 +19,8 @@ from nce_lm.base.arrays import Booleans, Ids, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.progress import task
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.clean import END, START, CleanText
+from nce_lm.io.clean import CleanText
+from nce_lm.io.symbols import END, START
 from nce_lm.text.definitions import make_tokenizer
 from nce_lm.text.encoding import encode_to_file
 from nce_lm.text.word_counter import WordCounter

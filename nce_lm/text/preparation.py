@@ -19,18 +19,16 @@ from nce_lm.base.names import option
 from nce_lm.base.system import cache_folder
 from nce_lm.config.schema import Config, Context
 from nce_lm.io.clean import CleanText
-from nce_lm.io.cleaning import Damage
 from nce_lm.io.files import Source, name_of, total_size
 from nce_lm.io.lines import read_text
+from nce_lm.io.raw_chunks import Damage
 from nce_lm.io.records import Opened
 from nce_lm.text import cache
 from nce_lm.text.auto_tokenizer import resolve_auto_tokenizer
 from nce_lm.text.building import MIN_BYTES_TO_HOLD_OUT, build_corpus
-from nce_lm.text.corpus import Corpus as Corpus  # TEMPORARY
-from nce_lm.text.corpus import load_corpus
+from nce_lm.text.corpus import Corpus, load_corpus
 from nce_lm.text.definitions import add_whisper_prefix_space, choose_bpe_size, find_definition
-from nce_lm.text.recipe import Recipe
-from nce_lm.text.recipe import Thinning as Thinning  # TEMPORARY
+from nce_lm.text.recipe import Recipe, Thinning
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.text.word_lists import read_word_list

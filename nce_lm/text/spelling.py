@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Doubles, Floats, Ids
-from nce_lm.io.clean import LINE_END
+from nce_lm.io.symbols import LINE_END
 
 # A longer word is like no known word, so all bytes are taken to be equally likely in it.
 MAX_SPELT_BYTES = 100

@@ -18,7 +18,7 @@ import regex
 import tokenizers
 
 from nce_lm.base.errors import NceLmError, needing_extra
-from nce_lm.io.clean import SPACE
+from nce_lm.io.symbols import SPACE
 from nce_lm.text.bpe import BYTE_TOKENS
 
 # A definition that starts with this holds a sentencepiece model, in base64.

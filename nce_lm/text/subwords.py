@@ -11,7 +11,8 @@ import regex
 from nce_lm.base.arrays import Ids
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.clean import END, LINE_END, START, holds
+from nce_lm.io.chunks import holds
+from nce_lm.io.symbols import END, LINE_END, START
 from nce_lm.text.bpe import CoreBpe
 from nce_lm.text.subword_libraries import SubwordLibrary, load_library
 from nce_lm.text.tokenizers import Tokenizer

@@ -13,8 +13,9 @@ import regex
 from nce_lm.base.arrays import Ids
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.clean import END, SPACE, START, holds
+from nce_lm.io.chunks import holds
 from nce_lm.io.normalising import lowered, plain_spelling, visible, with_straight_apostrophes
+from nce_lm.io.symbols import END, SPACE, START
 
 # Matches one character of a script that is written without spaces, or of its punctuation.
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{LB=SA}\p{Tibetan}！？，：；（）]"

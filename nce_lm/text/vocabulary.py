@@ -17,10 +17,9 @@ from nce_lm import core
 from nce_lm.base.arrays import Doubles, Ids, Integers
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import VocabularyConfig
-from nce_lm.io.clean import END, LINE_END, START
 from nce_lm.io.normalising import APOSTROPHES, with_other_apostrophes
+from nce_lm.io.symbols import END, LINE_END, START
 from nce_lm.text.spelling import SpellingModel
-from nce_lm.text.word_lists import read_entries as read_entries  # TEMPORARY
 
 # In characters. A longer word is always unknown.
 MAX_WORD_LENGTH = 100

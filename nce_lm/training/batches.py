@@ -13,7 +13,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Ids, Integers
 from nce_lm.config.schema import Context
-from nce_lm.text.encoding import EncodedText, Tokens
+from nce_lm.text.encoded_text import EncodedText, Tokens
 
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank

@@ -28,11 +28,12 @@ from nce_lm.config.kinds import (
 from nce_lm.config.loading import find_settings, read_settings
 from nce_lm.config.schema import Config, Context, keys_under, updated, value_of, values_of
 from nce_lm.devices.processor import Processor
+from nce_lm.io.atomic import remove_drafts
 from nce_lm.io.clean import CleanText
 from nce_lm.io.files import Source, find_sources, name_of, refuse_rereading
 from nce_lm.io.fingerprints import fingerprints_of
 from nce_lm.io.lines import read_for_scoring
-from nce_lm.io.outputs import Input, make_folder, remove_drafts, restrict
+from nce_lm.io.permissions import Input, make_folder, restrict
 from nce_lm.storage.finding import find_stored
 from nce_lm.storage.layout import (
     BEST,
@@ -52,8 +53,10 @@ from nce_lm.storage.migrations import upgrade_settings
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter, make_way_for_run
 from nce_lm.storage.stored_model import StoredModel, tokenizer_files
+from nce_lm.text.corpus import Corpus
 from nce_lm.text.definitions import BUILT_IN
-from nce_lm.text.preparation import Corpus, Thinning, open_prepared, prepare
+from nce_lm.text.preparation import open_prepared, prepare
+from nce_lm.text.recipe import Thinning
 from nce_lm.text.subwords import Pieces
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import Vocabulary

@@ -10,12 +10,9 @@ from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Array, Floats, Indices
 from nce_lm.base.errors import log
-from nce_lm.io.clean import END
+from nce_lm.io.symbols import END
 from nce_lm.storage import fasttext_file
-from nce_lm.storage.fasttext_file import DAMAGE as DAMAGE  # TEMPORARY
-from nce_lm.storage.fasttext_file import MAGIC as MAGIC  # TEMPORARY
-from nce_lm.storage.fasttext_file import Header as Header  # TEMPORARY
-from nce_lm.storage.fasttext_file import read_header as read_header  # TEMPORARY
+from nce_lm.storage.fasttext_file import read_header
 from nce_lm.vectors.space import Spelling, WordVectors, unit
 from nce_lm.vectors.subwords import Bags, ngrams_of
 

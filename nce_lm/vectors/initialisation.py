@@ -8,8 +8,8 @@ import numpy as np
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.config.schema import Config, ngram_lengths, updated
-from nce_lm.io.clean import END, START
 from nce_lm.io.normalising import plain_spelling
+from nce_lm.io.symbols import END, START
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays

@@ -9,7 +9,8 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.config.schema import Config
-from nce_lm.nce.distributions import DISTRIBUTIONS, alias_table
+from nce_lm.nce.alias import alias_table
+from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.vocabulary import unigram_of
 from nce_lm.vectors.subwords import Bags

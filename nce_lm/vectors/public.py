@@ -14,9 +14,9 @@ from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import python_names
 from nce_lm.base.workers import batched_by_size, cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.clean import LINE_END
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike
+from nce_lm.io.symbols import LINE_END
 from nce_lm.text.encoding import split_tokens
 from nce_lm.text.tokenizers import Phrased, Words
 from nce_lm.vectors import sets, space, writers

@@ -15,6 +15,7 @@ from nce_lm.io.files import Source, find_sources, mapped, unpack
 from nce_lm.io.lookalikes import ARCHIVES
 from nce_lm.io.snapshots import unchanged
 from nce_lm.storage.exported import is_exported
+from nce_lm.storage.fasttext_file import DAMAGE, MAGIC
 from nce_lm.storage.finding import find_stored
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.composing import vectors_of
@@ -45,7 +46,7 @@ def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
     for pattern, what, advice in _OTHER_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             raise NceLmError(f"{path} is {what}. {advice}")
-    if head.startswith(fasttext.MAGIC):
+    if head.startswith(MAGIC):
         return _read_fasttext(source, blocks, reading)
     data = _Buffer(blocks)
     data.take(len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8))
@@ -56,7 +57,7 @@ def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig
     data = mapped(source, blocks)
     try:
         return fasttext.read_model(data, partial(_decoded, name=source.name, reading=reading))
-    except fasttext.DAMAGE as error:
+    except DAMAGE as error:
         raise NceLmError(
             f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
             "its .vec file."

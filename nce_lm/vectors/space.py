@@ -15,8 +15,8 @@ import numpy as np
 from nce_lm.base.arrays import Array, Floats, Indices, Integers
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.workers import cached_property
-from nce_lm.io.clean import SPACE
 from nce_lm.io.normalising import plain_spelling, with_other_apostrophes
+from nce_lm.io.symbols import SPACE
 from nce_lm.text.tokenizers import Phrased, Tokenizer
 from nce_lm.vectors.subwords import Bags
 

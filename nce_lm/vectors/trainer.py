@@ -17,7 +17,7 @@ from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.layout import BEST, VECTORS
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import BLOCK_TOKENS, Walk
 from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
 from nce_lm.training.loop import Learner, announce, fit

@@ -9,8 +9,9 @@ from pathlib import Path
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log, suggest
 from nce_lm.base.system import compressing
-from nce_lm.io.clean import SPACE
-from nce_lm.io.outputs import Target, make_folder
+from nce_lm.io.outputs import Target
+from nce_lm.io.permissions import make_folder
+from nce_lm.io.symbols import SPACE
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.vectors import fasttext
 from nce_lm.vectors.space import WordVectors

@@ -18,7 +18,8 @@ from nce_lm.io.files import find_sources
 from nce_lm.lm.training.core_learner import can_fuse
 from nce_lm.lm.training.plan import make_plan
 from nce_lm.lm.training.trainer import count_corpus, learner_for
-from nce_lm.text.preparation import Corpus, prepare
+from nce_lm.text.corpus import Corpus
+from nce_lm.text.preparation import prepare
 
 Settings = Mapping[str, object]  # by key, such as {"model.dim": 64}
 Step = Callable[[], object]  # Each call fetches a batch and trains on it.

@@ -14,10 +14,9 @@ import pytest
 from helpers import ROOT, labelled, run_cli, write, write_labelled
 
 import nce_lm
-from nce_lm.classifier import copies, examples, fitting, trainer
+from nce_lm.classifier import copies, examples, fitting, migrations, trainer
 from nce_lm.classifier.migrations import upgrade_trained_texts
 from nce_lm.classifier.reading import names_of
-from nce_lm.classifier import migrations
 
 QUICK = "--set", "classifier.pairs=yes", "--set", "classifier.characters=0", "--epochs", 5
 RECORDS = "--field", "text", "--label", "y"

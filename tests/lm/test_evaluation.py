@@ -12,10 +12,10 @@ from nce_lm.config.schema import ModelConfig
 from nce_lm.lm.backends import pytorch
 from nce_lm.lm.backends.base import LogZMethod, Parts
 from nce_lm.lm.backends.pytorch import Reference
-from nce_lm.lm.nn import softmax
-from nce_lm.lm.nn.softmax import Exact, Shortlist
+from nce_lm.lm.nn.normalisers import Exact, Shortlist
 from nce_lm.lm.scoring.evaluation import add_up
-from nce_lm.nce.distributions import inclusion_probabilities, shortlist_weights
+from nce_lm.nce import softmax
+from nce_lm.nce.shortlist import inclusion_probabilities, shortlist_weights
 from nce_lm.storage.run_folder import RunFolder
 
 SIZE, END, UNK = 40, 0, 1

@@ -12,8 +12,10 @@ from helpers import ROOT, without_tokens, zipf
 import nce_lm
 from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams import counting, migrations, trie
-from nce_lm.lm.ngrams.counting import Counted, count_ngrams, merged
-from nce_lm.lm.ngrams.counts import NONE, Ngrams, without_records
+from nce_lm.lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.lm.ngrams.counts import NONE, Ngrams
+from nce_lm.lm.ngrams.leave_out import without_records
+from nce_lm.lm.ngrams.merging import merged
 from nce_lm.lm.ngrams.pruning import Ranking, with_floors
 from nce_lm.lm.ngrams.trie import build_trie, no_min_counts
 from nce_lm.lm.nn.gate import count_evidence

@@ -7,7 +7,7 @@ from helpers import CONTEXT_FREE, CPU, zipf
 
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.lm.ngrams.counting import count_ngrams
-from nce_lm.nce.distributions import alias_table
+from nce_lm.nce.alias import alias_table
 from nce_lm.nce.noise import BIGRAM_FRACTION, NOISES, Statistics
 
 SIZE = 200

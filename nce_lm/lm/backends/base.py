@@ -14,12 +14,12 @@ from nce_lm.lm.fitting.gate import Gate
 from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.nce.distributions import shortlist_weights
+from nce_lm.nce.shortlist import shortlist_weights
 from nce_lm.storage.layout import BEST, CONFIG, LOG_Z_HEAD
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.storage.verification import expects_log_z_head
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.spelling import spelling_log_probs
 from nce_lm.text.vocabulary import Vocabulary
 

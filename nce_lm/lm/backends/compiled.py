@@ -26,7 +26,7 @@ from nce_lm.lm.backends.base import (
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.storage.quantisation import dequantise_weights, table_tiers
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 
 ARCHITECTURES = "lstm", "log-bilinear"
 

@@ -15,12 +15,13 @@ from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import NceLmError, needing_extra
 from nce_lm.base.units import LN_10
 from nce_lm.config.schema import Context
-from nce_lm.io.clean import END, START, split_chunks
+from nce_lm.io.chunks import split_chunks
 from nce_lm.io.files import Source, unpack
 from nce_lm.io.snapshots import path_of_open_file, snapshot_path, unchanged
+from nce_lm.io.symbols import END, START
 from nce_lm.lm.backends.base import Backend, LogZMethod, State, Step, TokenScores
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
 _BINARY = b"mmap lm http://kheafield.com/code"

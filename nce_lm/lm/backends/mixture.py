@@ -32,7 +32,7 @@ from nce_lm.lm.loading import open_member
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.scoring.leave_one_out import AsNew
 from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
 Member = Engine | Foreign

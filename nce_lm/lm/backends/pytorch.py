@@ -27,10 +27,10 @@ from nce_lm.lm.backends.base import (
 from nce_lm.lm.ngrams.counts import Matches, features_of
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import State
-from nce_lm.lm.nn.softmax import Constant, Exact, Learnt, Normaliser, Shortlist
+from nce_lm.lm.nn.normalisers import Constant, Exact, Learnt, Normaliser, Shortlist
 from nce_lm.storage.quantisation import dequantise_weights
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.encoding import EncodedText, Tokens
+from nce_lm.text.encoded_text import EncodedText, Tokens
 
 STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
 BATCH_TOKENS = 4096

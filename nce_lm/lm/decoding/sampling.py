@@ -8,8 +8,8 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Indices, Integers
 from nce_lm.config.schema import Sampling
-from nce_lm.io.clean import LINE_END
 from nce_lm.io.cleaning import clean_string
+from nce_lm.io.symbols import LINE_END
 from nce_lm.lm.backends.base import Backend, LogZMethod, Network
 from nce_lm.lm.scoring.scorer import Engine
 from nce_lm.text.coverage import Coverage

@@ -7,8 +7,8 @@ import numpy as np
 
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.clean import END, START
 from nce_lm.io.cleaning import clean_string
+from nce_lm.io.symbols import END, START
 from nce_lm.lm.backends.base import FOREIGN_STATE, Advance, State
 from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.scoring.scorer import Engine

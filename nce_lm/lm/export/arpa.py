@@ -17,9 +17,9 @@ from nce_lm.base.progress import task
 from nce_lm.base.system import allowed_memory, compressing
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.clean import END
 from nce_lm.io.files import Source
 from nce_lm.io.outputs import Target
+from nce_lm.io.symbols import END
 from nce_lm.lm.backends.mixture import MixedEngine
 from nce_lm.lm.export.distillation import Teacher, sample_text
 from nce_lm.lm.export.packing import judging_text, sample_for, without_rare

@@ -16,7 +16,7 @@ from nce_lm.base.progress import Update
 from nce_lm.lm.backends.base import LogZMethod, Network
 from nce_lm.lm.ngrams.backoff import Listing, Rows
 from nce_lm.lm.ngrams.kneser_ney import Tallies
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 
 _SEQUENCES, _SAMPLED_WORDS = 1024, 2048  # at each step of sampling
 _LEAD_IN = 2  # words, before a context of one. A longer context has one

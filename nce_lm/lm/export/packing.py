@@ -32,7 +32,8 @@ from nce_lm.storage.exporting import assemble_export, compress_texts, manifest_a
 from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS, SPLITS
 from nce_lm.storage.quantisation import TIER_BITS, dequantise_weights, quantise_weights
 from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
-from nce_lm.text.encoding import EncodedText, encode_sample
+from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.encoding import encode_sample
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
 _CHECKED_WORK = 5 * 10**9  # bytes of text times words of vocabulary: about a second

@@ -17,9 +17,10 @@ from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log
 from nce_lm.base.progress import task
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.config.schema import Config, TextConfig
+from nce_lm.io.atomic import remove_drafts, taking_turns
 from nce_lm.io.files import Source, name_of
 from nce_lm.io.lines import read_for_scoring
-from nce_lm.io.outputs import make_folder, remove_drafts, taking_turns
+from nce_lm.io.permissions import make_folder
 from nce_lm.io.snapshots import unchanged
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.kenlm_file import Foreign, is_foreign
@@ -35,7 +36,8 @@ from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.stored_model import StoredModel, tokenizer_files
-from nce_lm.text.encoding import EncodedText, encode_for_scoring
+from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.encoding import encode_for_scoring
 from nce_lm.text.tokenizers import Tokenizer, Whitespace
 from nce_lm.text.vocabulary import Vocabulary
 

@@ -17,7 +17,7 @@ from nce_lm.lm.backends.base import LogZMethod, Network
 from nce_lm.lm.fitting.gate import Gate
 from nce_lm.lm.scoring.calibration import Overlap
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
 QUICK_TOKENS, QUICK_WORDS = 20_000, 4096  # that an estimate is of, and takes ln Z from

@@ -13,7 +13,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles
-from nce_lm.io.clean import START
+from nce_lm.io.symbols import START
 from nce_lm.lm.ngrams.backoff import Backoff, Rows
 
 # How ARPA files write the logarithm of zero, which is the probability of <s>.

@@ -11,8 +11,6 @@ adds them up.
 An n-gram's position is that of its second word, since its first may be the <s> before the text.
 """
 
-# ruff: noqa: E402  # TEMPORARY
-
 import math
 import os
 import tempfile
@@ -215,6 +213,3 @@ def _count_bucket(text: _Text, buckets: _BucketFile, bucket: int) -> Ngrams:
             batch = []
             batch_size = 0
     return result
-
-
-from nce_lm.lm.ngrams.merging import merged as merged  # TEMPORARY

@@ -1,7 +1,5 @@
 """The two shapes that n-gram counts come in: the result of a look-up, and a sorted list."""
 
-# ruff: noqa: E402  # TEMPORARY
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -109,8 +107,3 @@ def features_of(found: Matches) -> Floats:  # TEMPORARY
         priors = np.zeros_like(left[..., :1]), np.where(repeats > 0, 0, SHUT), left
         log_probs = np.log(by_count), np.log(alike)
     return np.concatenate([*features, *priors, *log_probs], -1, dtype=np.float32)
-
-
-from nce_lm.lm.ngrams.leave_out import copies_in as copies_in  # TEMPORARY
-from nce_lm.lm.ngrams.leave_out import familiar_lines as familiar_lines  # TEMPORARY
-from nce_lm.lm.ngrams.leave_out import without_records as without_records  # TEMPORARY

@@ -12,7 +12,7 @@ from nce_lm.base.arrays import Doubles, Ids
 from nce_lm.base.errors import log
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import Backend, LogZMethod, Parts, TokenScores, in_order
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 
 SHORTLIST_SIZE = 8192
 

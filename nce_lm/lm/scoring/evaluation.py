@@ -19,7 +19,8 @@ from nce_lm.lm.scoring.calibration import Calibration, Overlap
 from nce_lm.lm.scoring.document_cache import remembered
 from nce_lm.lm.scoring.scorer import Engine
 from nce_lm.storage.layout import SPLITS
-from nce_lm.text.encoding import EncodedText, encode_for_scoring
+from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.encoding import encode_for_scoring
 from nce_lm.text.vocabulary import Vocabulary
 
 

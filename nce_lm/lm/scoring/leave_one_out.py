@@ -14,9 +14,10 @@ from nce_lm.base.arrays import Doubles, Ids, Indices
 from nce_lm.base.errors import log
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import Backend, LogZMethod, in_order
-from nce_lm.lm.ngrams.counts import Matches, copies_in, familiar_lines, without_records
+from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.leave_out import copies_in, familiar_lines, without_records
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.text.encoding import EncodedText
+from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
 # From ids, where their records end and where their documents start, to log-probabilities.

@@ -14,8 +14,8 @@ from nce_lm.base.errors import ConfigError, NceLmError, log, suggest
 from nce_lm.base.units import LARGEST_LOG, LN_2, LN_10, perplexity_of
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import Context, LogZ
-from nce_lm.io.clean import END, LINE_END
 from nce_lm.io.normalising import lines_with_invisibles
+from nce_lm.io.symbols import END, LINE_END
 from nce_lm.lm.backends.base import Backend, LogZMethod, Network, Parts, TokenScores, in_order
 from nce_lm.lm.backends.compiled import ARCHITECTURES, Compiled, Figures
 from nce_lm.lm.scoring.calibration import SHORTLIST_SIZE, Calibration, Overlap, calibrate
@@ -23,7 +23,8 @@ from nce_lm.lm.scoring.document_cache import REACH, remembered
 from nce_lm.lm.scoring.leave_one_out import AsNew, LeavingOut
 from nce_lm.storage.layout import BEST, REPORT, SPLITS
 from nce_lm.storage.stored_model import StoredModel
-from nce_lm.text.encoding import EncodedText, encode_sample, mirrored, split_tokens
+from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.encoding import encode_sample, mirrored, split_tokens
 from nce_lm.text.numbering import Numberer
 from nce_lm.text.spelling import spelling_log_probs
 from nce_lm.text.tokenizers import Tokenizer

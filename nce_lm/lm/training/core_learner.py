@@ -13,11 +13,12 @@ from nce_lm.lm.backends.base import Network, Parts
 from nce_lm.lm.backends.compiled import Compiled
 from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
 from nce_lm.lm.training.learner import LEAST_RELIANCE, LanguageLearner, counted_of
-from nce_lm.nce.distributions import DISTRIBUTIONS, alias_table
+from nce_lm.nce.alias import alias_table
+from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.text.encoding import Tokens
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
+from nce_lm.text.encoded_text import Tokens
 from nce_lm.training.batches import Position
 
 _FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the weights

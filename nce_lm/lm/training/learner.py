@@ -12,8 +12,8 @@ from nce_lm.lm.backends.base import Network, Parts
 from nce_lm.lm.ngrams.counting import MOST_TOKENS, Counted
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.encoding import Tokens
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
+from nce_lm.text.encoded_text import Tokens
 from nce_lm.training.batches import Position, batches
 from nce_lm.training.loop import Learner
 

@@ -14,11 +14,11 @@ from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import State
 from nce_lm.lm.nn.optimizers import Adam, RowRmsProp
-from nce_lm.lm.nn.softmax import Softmax
 from nce_lm.lm.training.learner import LEAST_RELIANCE
 from nce_lm.nce.noise import NOISES, Statistics
 from nce_lm.nce.objectives import by_every_word, by_noise
-from nce_lm.text.encoding import Tokens
+from nce_lm.nce.softmax import Softmax
+from nce_lm.text.encoded_text import Tokens
 
 
 class Step:

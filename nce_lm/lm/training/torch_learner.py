@@ -21,8 +21,8 @@ from nce_lm.lm.training.step import Step, batch_of
 from nce_lm.nce.noise import Statistics
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.encoding import Tokens
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
+from nce_lm.text.encoded_text import Tokens
 from nce_lm.training.batches import Position
 
 

@@ -24,8 +24,9 @@ from nce_lm.lm.export.packing import sample_for
 from nce_lm.lm.export.redaction import repeated_in
 from nce_lm.lm.fitting.log_z_head import QUICK_TOKENS, estimate, fit_head
 from nce_lm.lm.loading import load_counts
-from nce_lm.lm.ngrams.counting import count_ngrams, merged
+from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import Ngrams
+from nce_lm.lm.ngrams.merging import merged
 from nce_lm.lm.ngrams.pruning import repeated_in_one_line, with_floors
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.scoring.evaluation import add_up, measure, unigram_perplexity
@@ -41,8 +42,9 @@ from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.cache import using_cache
-from nce_lm.text.encoding import EncodedText, encode_for_scoring, encode_sample
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
+from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.encoding import encode_for_scoring, encode_sample
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
 from nce_lm.training.loop import announce, fit

@@ -21,7 +21,8 @@ import xxhash
 
 from nce_lm.base.arrays import Booleans, Integers
 from nce_lm.base.progress import task
-from nce_lm.io.clean import Chunk, CleanText, Span, split_chunks
+from nce_lm.io.chunks import Chunk, split_chunks
+from nce_lm.io.clean import CleanText, Span
 from nce_lm.text.repeats.byte_model import MAX_COINCIDENCE_BITS, ByteModel
 
 # A line is one of the very commonest if its natural count reaches both of these: a number, and a

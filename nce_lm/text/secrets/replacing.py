@@ -10,7 +10,8 @@ import xxhash
 from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.progress import task
 from nce_lm.base.workers import threaded_map
-from nce_lm.io.clean import CleanText, Span, split_chunks
+from nce_lm.io.chunks import split_chunks
+from nce_lm.io.clean import CleanText, Span
 from nce_lm.text.secrets.passphrases import PassphraseFinder
 from nce_lm.text.secrets.screening import Screen
 from nce_lm.text.secrets.spans import (

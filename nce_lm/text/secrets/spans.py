@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Doubles, Ids, Integers
-from nce_lm.io.clean import split_chunks
+from nce_lm.io.chunks import split_chunks
 
 # A longer line counts as several, since it may be a whole corpus.
 MAX_LINE_BYTES = 1 << 15

@@ -7,7 +7,7 @@ from benchmarks.harness import Bench
 from benchmarks.training_steps import Step
 from nce_lm.config.schema import Config
 from nce_lm.lm.nn.networks import NETWORKS
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import batches
 
 _WINDOW = 32  # tokens in each sequence of a batch

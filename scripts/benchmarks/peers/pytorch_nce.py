@@ -17,7 +17,7 @@ from benchmarks.peers.output_layers import autocast_like_nce_lm
 from benchmarks.pictures import Point
 from benchmarks.report import show
 from benchmarks.training_steps import prepare_corpus
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 
 _PENN_TREEBANK_SHA256_PREFIX = "fcea919f6cf83f35"  # of its training text
 _PUBLISHED_EPOCHS = 40

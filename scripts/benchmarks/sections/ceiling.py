@@ -22,7 +22,7 @@ from nce_lm.devices.runtime import Runtime, choose_runtime
 from nce_lm.lm.nn.shapes import network_weights
 from nce_lm.lm.training.learner import batch_tokens
 from nce_lm.nce.noise import NOISES, Statistics
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 
 TITLE = "FLOP/s of training and of exact `eval`, as shares of a large matrix product's"
 

@@ -15,7 +15,7 @@ from nce_lm.config.schema import Config
 from nce_lm.lm.training.learner import batch_tokens, counted_of
 from nce_lm.lm.training.step import batch_of
 from nce_lm.lm.training.trainer import count_corpus
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import batches
 
 TITLE = "training tokens a second with counts: on every core, on one, and beside a busy process"

@@ -23,7 +23,7 @@ from nce_lm.base import units
 from nce_lm.config.schema import Config
 from nce_lm.lm.training.learner import batch_tokens
 from nce_lm.lm.training.plan import make_plan
-from nce_lm.text.preparation import Corpus
+from nce_lm.text.corpus import Corpus
 
 TITLE = "tokens a second and peak memory on generated text, with the network for a billion words"
 

@@ -19,7 +19,7 @@ import numpy as np
 import nce_lm
 from benchmarks.harness import Bench, TrainedModel
 from benchmarks.report import auc, show
-from nce_lm.text.definitions import is_unspaced
+from nce_lm.text.auto_tokenizer import is_unspaced
 
 TITLE = "what an export gives away of secrets that are each planted once in its corpus"
 
