@@ -17,6 +17,9 @@ Both take the input through these steps:
 Clean text is stored by documents.py, and cut into pieces by chunks.py. symbols.py has its special
 tokens, and fingerprints.py recognises a training file in it.
 
+A *block* is bytes as they were read, cut anywhere. A *chunk* is whole lines, or a piece of one long
+line. A *batch* is whole records.
+
 For writing, start with outputs.py. It builds on atomic.py, permissions.py and file_identity.py.
 snapshots.py protects a loaded model from changes to its file.
 """

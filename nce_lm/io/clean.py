@@ -83,30 +83,33 @@ class CleanText:
 
         The file is divided into equal sections, and a block is taken from the middle of each. A
         block is extended to whole lines, unless the lines are very long. A block that so exceeds
-        its allowance makes the following ones shorter, or empty.
+        its part of the size makes the following ones shorter, or empty.
+
+        The gaps in this view are not avoided. So a sample of what `without` returns may include
+        some of the text that was left out.
         """
         if self.size <= budget:
             return self
         file_size = self.spans[-1].end
         block_size = budget // parts
-        long_line = min(budget, file_size // 2, _LONG_LINE_BYTES)
+        max_line_search = min(budget, file_size // 2, _LONG_LINE_BYTES)
         spans: list[Span] = []
-        unspent = budget
+        remaining_bytes = budget
         for index in range(parts):
             reserved_for_later_blocks = (parts - 1 - index) * block_size
-            allowance = unspent - reserved_for_later_blocks
-            if allowance <= 0:
+            block_limit = remaining_bytes - reserved_for_later_blocks
+            if block_limit <= 0:
                 continue
             section_middle = (2 * index + 1) * file_size // (2 * parts)
             previous_end = spans[-1].end if spans else 0
             ideal_start = max(previous_end, section_middle - block_size // 2)
-            start = self._next_boundary(ideal_start, long_line)
-            end = self._next_boundary(start + allowance, long_line)
-            if end - start > unspent:
-                end = self._shortened_end(start, unspent, may_cut_line=not spans)
+            start = self._next_boundary(ideal_start, max_line_search)
+            end = self._next_boundary(start + block_limit, max_line_search)
+            if end - start > remaining_bytes:
+                end = self._shortened_end(start, remaining_bytes, may_cut_line=not spans)
             if start < end:
                 spans.append(Span(start, end))
-                unspent -= end - start
+                remaining_bytes -= end - start
         return replace(self, spans=spans)
 
     def without(self, part: "CleanText") -> "CleanText":

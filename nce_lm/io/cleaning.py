@@ -118,7 +118,8 @@ def clean_quickly(
     """Return the clean text of each record, by the fast path. Records have no final LF.
 
     Return None if there are no records, or if any is very large or has anything wrong with it. The
-    caller must then use `clean_record`, which also explains `should_clean`.
+    caller must then use `clean_record`. Without `should_clean`, the text is only checked to be
+    UTF-8, and loses any byte-order mark at its start.
     """
     try:
         if field is not None:

@@ -53,9 +53,10 @@ class Header:
 def find_header(head: str, source_name: str, config: InputConfig) -> Header | None:
     """Return the header in the start of a file, or None if the file should be read as JSON Lines.
 
-    The header is the first line that has `config.field` as a cell, under any delimiter. Only titles
-    may stand above it, which are lines with one filled cell at most, or with fewer than it has. A
-    table that has no such line raises NceLmError.
+    The header is the first line that has `config.field` as a cell, under any delimiter. Titles may
+    stand above it. But if an earlier line has several filled cells, the first such line must have
+    fewer than the header, or else the field's name is taken to be just a value in a row. A table
+    with no such header raises NceLmError.
     """
     assert config.field
     lines = head.lstrip("\ufeff").split("\n", _MAX_HEADER_LINES)[:_MAX_HEADER_LINES]

@@ -34,7 +34,7 @@ class Layout:
     """How a source stores its text: its encoding, its byte-order mark and its line ends."""
 
     encoding: str
-    mark: bytes = b""  # It is kept only if the text cannot be read without one.
+    mark: bytes = b""  # That of UTF-16 or UTF-32. UTF-8's is not kept, since no reader needs it.
     has_cr_line_ends: bool = False  # Whether CR alone ends a line, as on classic Mac OS.
 
     @cached_property

@@ -38,19 +38,19 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprints_of(
-    sources: Sequence[Source], config: InputConfig, normalise: Callable[[bytes], bytes]
+    sources: Sequence[Source], config: InputConfig, remove_invisibles: Callable[[bytes], bytes]
 ) -> list[Fingerprint]:
     """Return the fingerprints of those sources that are files, reading only the start of each.
 
-    A file that is too short for one is joined to the files that follow it. `normalise` turns clean
-    text into the text that the model scores.
+    A file that is too short for one is joined to the files that follow it. `remove_invisibles` is
+    the tokenizer's method of that name, which turns clean text into what the model scores.
     """
     fingerprints: list[Fingerprint] = []
     lines: list[bytes] = []  # These are carried from one short file to the next.
     files = (source for source in sources if source.is_file)
     for source in islice(files, _MAX_FILES):
         try:
-            file_lines = _read_first_lines(source, config, normalise)
+            file_lines = _read_first_lines(source, config, remove_invisibles)
         except NceLmError:  # Training takes lines of any length, but `filter` could not read it.
             file_lines = []
         lines = file_lines if len(file_lines) >= _SAMPLED_LINES else lines + file_lines
@@ -92,14 +92,14 @@ class Recogniser:
 
 
 def _read_first_lines(
-    source: Source, config: InputConfig, normalise: Callable[[bytes], bytes]
+    source: Source, config: InputConfig, remove_invisibles: Callable[[bytes], bytes]
 ) -> list[bytes]:
     """Return as many of a file's first lines as a fingerprint may span."""
     lines: list[bytes] = []
     size = 0
     for batch in Opened(source, config, warn_of_columns=False).batches():
         for text in filter(None, batch.texts(config, Damage())):
-            for line in _split_lines(normalise(text)):
+            for line in _split_lines(remove_invisibles(text)):
                 lines.append(line)
                 size += len(line)
                 is_large = len(lines) >= _SAMPLED_LINES and size >= _ENOUGH_BYTES

@@ -1,5 +1,7 @@
 """Removes differences in spelling that a reader cannot see, or takes no notice of.
 
+Cleaning (cleaning.py) is the same for every model, and comes first. Normalising is optional.
+
 These rules apply only under the setting `text.normalise`, since a stored model keeps the rules that
 it was trained with. So a change to a rule here needs a new setting.
 """

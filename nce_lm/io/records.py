@@ -50,8 +50,10 @@ def read_records(
     `data` can be used with no copy. If a record is bad, its batch is yielded with the texts of the
     records before it, and the error is raised afterwards.
 
-    With `extract`, the input is an n-best list. For `all_columns`, see `RecordReader.batches`, and
-    for `should_clean`, see `clean_record`.
+    Args:
+        extract: For an n-best list, the function that returns the words of a line's hypothesis.
+        all_columns: Whether to read every column of a Parquet file, and not only the text's.
+        should_clean: If false, texts are only decoded, for a model that was trained on raw text.
     """
     error_counts = Damage()
     is_nbest_list = extract is not None
@@ -81,7 +83,10 @@ def read_batches(
     is_whole: bool = True,
     is_nbest_list: bool = False,
 ) -> Iterator[Batch]:
-    """Yield the batches of all the sources, uncleaned, under a progress bar with that label."""
+    """Yield the batches of all the sources, uncleaned, under a progress bar with that label.
+
+    Of Parquet, only the text's column is read, unless `all_columns` is set.
+    """
     finished_bytes = 0
     num_records = 0
     with task(label, total_size(sources)) as update_progress:

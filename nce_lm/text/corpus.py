@@ -33,10 +33,10 @@ _SURPRISING_DROPPED_FRACTION = 0.1
 class Facts(TypedDict, total=False):
     """The contents of `facts.json`: what was found out while the corpus was built."""
 
-    identity: str  # the resume key
+    identity: str  # as `Recipe.resume_key` gives it
     tokenizer: str  # its name, with `auto` resolved
     bytes: int  # the size of the training text
-    folded: int  # the number of distinct words that were folded into <unk>
+    folded: int  # the number of distinct words that were left out, and counted as <unk>
     long_words: int  # the number of tokens that were too long to be words
     held_out_lengths: list[int]  # the size in bytes of each held-out document
     # Only if repeats were looked for:

@@ -43,7 +43,7 @@ class Coverage:
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.words = 0  # how many have been counted, without the ends of lines
+        self.words = 0  # the ends of lines are not counted
         self.num_unknown = 0
         self._vocabulary = vocabulary
         self._examples: set[str] = set()

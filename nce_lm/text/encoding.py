@@ -127,7 +127,9 @@ def cut_segments(
     about `max_word_bytes` it ends with a NUL and the number of bytes that were left out.
     """
     keeps_words_whole = isinstance(tokenizer, Whitespace)
-    pending: list[bytes] = []  # chunks of a long line, whose last word may not have ended yet
+    # A chunk is cut just before a space if it can be. So these are either some words that wait to
+    # see the next chunk start with a space, or they end in a long word that is still going on.
+    pending: list[bytes] = []
     pending_size = 0  # their size in the text, including any chunks that were left out
     for data, _, closes_line in split_chunks(blocks, SEGMENT_BYTES):
         if not keeps_words_whole:

@@ -56,7 +56,7 @@ def prepare(
         hold_out: Whether to set some of the text aside for validation.
         thinning: Which copies of lines to drop.
         replaces_secrets: Whether to overwrite the keys and passwords that only one line has.
-        context: What the model's history spans, which decides where documents start.
+        context: What the model's history spans: a "line", or a "stream" of lines in a document.
         inherited: An earlier model's tokenizer and vocabulary, to encode the text with.
         inherited_file: The file that those came from. The cached corpus is dropped if it changes.
         adds_words: Whether this text's new words are added to the inherited vocabulary.
@@ -85,26 +85,26 @@ def prepare(
     with ExitStack() as local_stack, cache.using_cache() as folder:
         lease = (stack or local_stack).enter_context(cache.leasing())
         # The files' states are taken before they are read, so that no later change is missed.
-        origin = cache.read_file_states(sources, [vocabulary_file] if vocabulary_file else [])
-        fingerprint = cache.fingerprint_files(sources)
-        shortcut_key = _make_shortcut_key(fingerprint, sources, recipe, context, for_vectors)
+        file_states = cache.read_file_states(sources, [vocabulary_file] if vocabulary_file else [])
+        files_key = cache.fingerprint_files(sources)
+        shortcut_key = _make_shortcut_key(files_key, sources, recipe, context, for_vectors)
 
-        key = _follow_shortcut(shortcut_key, sources, config, lease) if fingerprint else None
+        key = _follow_shortcut(shortcut_key, sources, config, lease) if files_key else None
         if key:
             log.info(f"Found the prepared corpus in the cache, {folder}")
         else:
             reading = read_text(sources, config.input, config.text, workers, folder, context)
-            with reading as (text, damage):
+            with reading as (text, error_counts):
                 _refuse_too_small(text, sources, hold_out)
                 recipe = _choose_tokenizer(recipe, text, for_vectors)
                 key = _find_or_build_entry(text, recipe, workers, lease)
-            files_are_unchanged = fingerprint and fingerprint == cache.fingerprint_files(sources)
+            files_are_unchanged = files_key and files_key == cache.fingerprint_files(sources)
             if files_are_unchanged:
-                _write_shortcut(shortcut_key, key, damage)
-            if origin:
+                _write_shortcut(shortcut_key, key, error_counts)
+            if file_states:
                 log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
 
-        cache.record_origin(key, origin)
+        cache.record_origin(key, file_states)
         cache.tidy(key, max_cache_bytes)
         return load_corpus(folder / key, config)
 
@@ -135,7 +135,7 @@ def _read_word_list_and_definition(recipe: Recipe, resumed_definition: str | Non
 
 
 def _make_shortcut_key(
-    fingerprint: str | None,
+    files_key: str | None,
     sources: Sequence[Source],
     recipe: Recipe,
     context: Context,
@@ -145,14 +145,12 @@ def _make_shortcut_key(
     config = recipe.config
     bpe_size = choose_bpe_size(config, total_size(sources) or 0)
     tokenizer_choices = [recipe.definition_override, for_vectors, bpe_size]
-    return cache.make_key(
-        fingerprint, asdict(config.input), context, recipe.key(), tokenizer_choices
-    )
+    return cache.make_key(files_key, asdict(config.input), context, recipe.key(), tokenizer_choices)
 
 
-def _write_shortcut(shortcut_key: str, entry_key: str, damage: Damage) -> None:
-    damage_counts = [damage.replaced_bytes, damage.skipped_lines]
-    cache.write_shortcut(shortcut_key, {"entry": entry_key, "damage": damage_counts})
+def _write_shortcut(shortcut_key: str, entry_key: str, error_counts: Damage) -> None:
+    stored_counts = [error_counts.replaced_bytes, error_counts.skipped_lines]
+    cache.write_shortcut(shortcut_key, {"entry": entry_key, "damage": stored_counts})
 
 
 def _follow_shortcut(

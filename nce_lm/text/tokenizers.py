@@ -1,6 +1,6 @@
 """The base class of all tokenizers, and the tokenizers that split by a fixed rule.
 
-Their input is clean text, as `io/clean.py` defines it. The subword tokenizer is in `subwords.py`.
+Their input is clean text, as `io/cleaning.py` defines it. For subwords, see `subwords.py`.
 """
 
 import json

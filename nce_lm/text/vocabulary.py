@@ -50,7 +50,7 @@ class Vocabulary:
 
     table: bytes  # a line for each word, in the order of the ids: the word, a tab and its count
     unk: str  # how the unknown word is spelt
-    folded: int  # how many distinct words of the corpus were folded into `unk`
+    folded: int  # how many distinct words of the corpus were left out, and counted as `unk`
     # Whether a word also matches when it is written with another kind of apostrophe.
     takes_respellings: bool = False
 
@@ -172,7 +172,7 @@ class Vocabulary:
 
     @property
     def seen(self) -> list[str]:
-        """The words that occurred in the corpus, without special tokens such as <unk> or <0x41>."""
+        """The words that occurred in the corpus, except any that start with <, as <unk> does."""
         entries = zip(self.words, self.counts, strict=True)
         return [word for word, count in entries if count and word[0] != "<"]
 
@@ -251,7 +251,7 @@ class Vocabulary:
 
     @cached_property
     def lexicon(self) -> core.Lexicon:
-        """The core's equivalent of `encode_for_scoring`, for text that is split at spaces."""
+        """The core's table of these words, which encodes space-separated text for scoring."""
         variants = self.apostrophe_variants
         table = self.table + "".join(f"{word}\t\n" for word in variants).encode()
         id_by_line = np.append(np.arange(len(self)), list(variants.values())).astype(np.int32)

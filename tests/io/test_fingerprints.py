@@ -16,7 +16,8 @@ def numbered_lines(numbers):
 
 
 def fingerprints(*paths, **input_settings):
-    return fingerprints_of(find_sources(paths), InputConfig(**input_settings), normalise=bytes)
+    config = InputConfig(**input_settings)
+    return fingerprints_of(find_sources(paths), config, remove_invisibles=bytes)
 
 
 def is_found(wanted, text, lines_in_batch=10_000):

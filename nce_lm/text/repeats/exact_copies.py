@@ -1,10 +1,11 @@
 """Finds the lines that occur more than once, and writes the text without their surplus copies.
 
 Most lines keep only their first occurrence. But a line such as "yes" recurs naturally, and should
-keep its frequency. A line is taken to be natural if it is simple enough to have been written twice,
-or is one of the very commonest. It then keeps its *natural count*: its count divided by the number
-of times that the corpus as a whole repeats. If the whole corpus comes four times over, a natural
-line keeps a quarter of its occurrences.
+keep its frequency. A line is taken to be natural if it is *simple*, with so few bits by
+`byte_model.py` that it could have been written twice, or is one of the very commonest. It then
+keeps its *natural count*: its count divided by the number of times that the corpus as a whole
+repeats. If the whole corpus comes four times over, a natural line keeps a quarter of its
+occurrences.
 
 Lines are compared by a 64-bit *key*, which has a hash in its high bits and the line's length in its
 low bits. The keys are in mapped files, since RAM may not hold them all.
@@ -98,29 +99,31 @@ class _LineSelector:
 
         Nothing is counted until a line ends, so all the chunks of a long line get the same answer.
         """
-        # Find the lines that occur more than once, and their entries in the arrays.
+        # Find the lines that occur more than once, and their indices in `repeated_keys`.
         repeated_keys = self._counts.repeated_keys
         keys = self._counts.line_keys[self._next_line : self._next_line + len(lines)]
-        entries = repeated_keys.searchsorted(keys).clip(max=len(repeated_keys) - 1)
-        repeated_lines = np.flatnonzero(repeated_keys[entries] == keys)
-        entries = entries[repeated_lines]
+        key_indices = repeated_keys.searchsorted(keys).clip(max=len(repeated_keys) - 1)
+        repeated_lines = np.flatnonzero(repeated_keys[key_indices] == keys)
+        key_indices = key_indices[repeated_lines]
 
         # A first occurrence always stays. A later one can stay only within the natural count.
-        num_earlier = self._counts_so_far[entries] + _count_earlier_equals(entries)
-        is_within_natural_count = num_earlier < self._natural_counts[entries]
-        is_certain = (num_earlier == 0) | (is_within_natural_count & self._is_common[entries])
+        num_earlier = self._counts_so_far[key_indices] + _count_earlier_equals(key_indices)
+        is_within_natural_count = num_earlier < self._natural_counts[key_indices]
+        stays_for_certain = (num_earlier == 0) | (
+            is_within_natural_count & self._is_common[key_indices]
+        )
         is_kept = np.ones(len(lines), bool)
-        is_kept[repeated_lines] = is_certain
+        is_kept[repeated_lines] = stays_for_certain
 
         # A line that is not common must also be simple. One that needs several chunks never is.
         if chunk.opens_line and chunk.closes_line:
-            undecided = repeated_lines[is_within_natural_count & ~is_certain]
+            undecided = repeated_lines[is_within_natural_count & ~stays_for_certain]
             bits = self._byte_model.measure_lines([lines[index] for index in undecided])
             is_kept[undecided] = bits <= MAX_COINCIDENCE_BITS
 
         if chunk.closes_line:
             self._next_line += len(lines)
-            np.add.at(self._counts_so_far, entries, 1)
+            np.add.at(self._counts_so_far, key_indices, 1)
         return is_kept
 
 

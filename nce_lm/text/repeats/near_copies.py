@@ -110,7 +110,8 @@ def _search_blocks(
     text: CleanText, num_distinct_lines: int, folder: Path | None
 ) -> Iterator[tuple[Span, Integers]]:
     """Yield each block of each document, with the start and end of its near copies: [copies, 2]."""
-    # The core takes three lengths in bytes: the two kinds of shingle, and the least that is shared.
+    # The core takes three lengths in bytes: the two kinds of shingle, and the least that a line
+    # must share with earlier text to be no coincidence.
     bits = np.array([_LOOKUP_SHINGLE_BITS, _COMPARED_SHINGLE_BITS, MAX_COINCIDENCE_BITS])
     bits_per_byte = max(ByteModel.fit(text).mean_bits_per_byte, _MIN_BITS_PER_BYTE)
     lengths = np.ceil(bits / bits_per_byte).astype(np.int64)

@@ -13,7 +13,10 @@ Start with `replacing.py`, which goes through a corpus. It uses:
     words.py         splits text into words, and knows which of them several lines have
     spans.py         arrays of ranges in a text, which all of those work with
 
-Two terms recur. *Evidence* is the number of bits by which a character is more surprising than its
-*allowance*, which is about what it would cost if it were drawn at random. So positive evidence says
-that a string is random, and negative evidence says that it is spelt as the corpus's words are.
+A word is *known* here if several lines of a sample have it. That is unrelated to the vocabulary,
+which does not exist yet.
+
+*Evidence* is the number of bits by which a character is more surprising than its *allowance*, which
+is about what it would cost if it were drawn at random. So positive evidence says that a string is
+random, and negative evidence says that it is spelt as the corpus's words are.
 """

@@ -96,27 +96,30 @@ def utf8_lengths(code_points: Ids) -> Ids:
 
 
 class CharacterModel:
-    """A trigram model of the spelling of words, with absolute discounting.
+    """A trigram model of the spelling of words, with a kind of absolute discounting.
 
-    Each n-gram's occurrences in one of its lines are left out of its count. So a string that only
-    one line has cannot make itself look familiar, however often that line repeats it.
+    The discount is not a constant: each n-gram's occurrences in one of its lines are left out of
+    its count. So a string that only one line has cannot make itself look familiar, however often
+    that line repeats it.
     """
 
-    def __init__(self, code_points: Ids, lines: Integers) -> None:
-        """Learn from a text of distinct words, given the line that each character came from."""
+    def __init__(self, code_points: Ids, line_starts: Integers) -> None:
+        """Learn from a text of distinct words, given where each character's line started."""
         self._slot_bits = min(len(code_points).bit_length() + 3, _MAX_SLOT_BITS)
         num_slots = 1 << self._slot_bits
-        symbols, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
-        is_counted = _is_counted(symbols, lines, NUM_CODE_POINTS)
-        counts = np.bincount(symbols[is_counted], minlength=NUM_CODE_POINTS)
+        codes, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
+        is_counted = _is_counted(codes, line_starts, NUM_CODE_POINTS)
+        counts = np.bincount(codes[is_counted], minlength=NUM_CODE_POINTS)
         # The occurrences that were left out, and one more, are spread evenly over all characters.
-        left_over = len(symbols) + 1 - counts.sum()
-        self._unigram = ((counts + left_over / NUM_CODE_POINTS) / (len(symbols) + 1)).astype(
+        left_over = len(codes) + 1 - counts.sum()
+        self._unigram = ((counts + left_over / NUM_CODE_POINTS) / (len(codes) + 1)).astype(
             np.float32
         )
-        self._bigrams = _NgramTable(bigrams, _previous(symbols), lines, num_slots, NUM_CODE_POINTS)
+        self._bigrams = _NgramTable(
+            bigrams, _previous(codes), line_starts, num_slots, NUM_CODE_POINTS
+        )
         self._trigrams = _NgramTable(
-            trigrams, _previous(bigrams.slots), lines, num_slots, num_slots
+            trigrams, _previous(bigrams.slots), line_starts, num_slots, num_slots
         )
 
         self._set_evidence_limits(is_seen=counts > 0)
@@ -141,24 +144,24 @@ class CharacterModel:
         Over a string, the sum is about the log-likelihood ratio of "it is random" to "it is spelt
         as the corpus's words are".
         """
-        symbols, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
-        symbols = symbols.astype(np.intp)  # once, and not in each look-up
-        probabilities = self._unigram.take(symbols)
-        probabilities = self._bigrams.interpolate(bigrams, _previous(symbols), probabilities)
+        codes, bigrams, trigrams = _hash_ngrams(code_points, self._slot_bits)
+        codes = codes.astype(np.intp)  # once, and not in each look-up
+        probabilities = self._unigram.take(codes)
+        probabilities = self._bigrams.interpolate(bigrams, _previous(codes), probabilities)
         probabilities = self._trigrams.interpolate(
             trigrams, _previous(bigrams.slots), probabilities
         )
-        evidence: Floats = -np.log2(probabilities) - self._allowances.take(symbols)
+        evidence: Floats = -np.log2(probabilities) - self._allowances.take(codes)
         evidence -= extra_allowance
-        np.minimum(evidence, self._ceilings.take(symbols), out=evidence)
-        np.putmask(evidence, symbols == _SPACE, _SEPARATOR_EVIDENCE)
+        np.minimum(evidence, self._ceilings.take(codes), out=evidence)
+        np.putmask(evidence, codes == _SPACE, _SEPARATOR_EVIDENCE)
         evidence[code_points == _LINE_END] = _LINE_END_EVIDENCE
         return evidence
 
 
 @cache
-def _model_symbols() -> Ids:
-    """Return what the model sees of each code point: all separators are spaces to it."""
+def _model_codes() -> Ids:
+    """Return the model's *code* for each code point: itself, or a space for any separator."""
     return np.where(class_table() == SEPARATOR, _SPACE, np.arange(NUM_CODE_POINTS, dtype=np.int32))
 
 
@@ -177,14 +180,19 @@ class _NgramTable:
     """
 
     def __init__(
-        self, ngrams: _Ngrams, contexts: Ids, lines: Integers, num_slots: int, num_contexts: int
+        self,
+        ngrams: _Ngrams,
+        contexts: Ids,
+        line_starts: Integers,
+        num_slots: int,
+        num_contexts: int,
     ) -> None:
-        """Count the n-grams. `contexts` and `lines` give the context's id and the line of each."""
+        """Count the n-grams. The arrays give each one's context id, and its line's start."""
         # One look-up gives both the hash and the probability, since each misses the CPU's cache.
         self._table = np.zeros(num_slots, [("hash", np.int32), ("probability", np.float32)])
         self._table["hash"][ngrams.slots] = ngrams.hashes
         is_kept = self._table.take(ngrams.slots)["hash"] == ngrams.hashes
-        is_counted = is_kept & _is_counted(ngrams.slots, lines, num_slots)
+        is_counted = is_kept & _is_counted(ngrams.slots, line_starts, num_slots)
         totals = np.bincount(contexts, minlength=num_contexts).astype(np.float32) + 1
         contexts = contexts[is_counted]
         weights = 1 / totals.take(contexts)
@@ -201,16 +209,16 @@ class _NgramTable:
 
 
 def _hash_ngrams(code_points: Ids, slot_bits: int) -> tuple[Ids, _Ngrams, _Ngrams]:
-    """Return the model's symbol for each character, and the bigrams and trigrams of those."""
-    symbols = _model_symbols().take(code_points, mode="clip")
-    bigrams = _extend_ngrams(symbols * _HASH_FACTOR, symbols, slot_bits)
-    return symbols, bigrams, _extend_ngrams(bigrams.hashes, symbols, slot_bits)
+    """Return the model's code for each character, and the bigrams and trigrams of those."""
+    codes = _model_codes().take(code_points, mode="clip")
+    bigrams = _extend_ngrams(codes * _HASH_FACTOR, codes, slot_bits)
+    return codes, bigrams, _extend_ngrams(bigrams.hashes, codes, slot_bits)
 
 
-def _extend_ngrams(hashes: Ids, symbols: Ids, slot_bits: int) -> _Ngrams:
-    """Return the n-grams that are one symbol longer than those of these hashes."""
+def _extend_ngrams(hashes: Ids, codes: Ids, slot_bits: int) -> _Ngrams:
+    """Return the n-grams that are one character longer than those of these hashes."""
     hashes = _previous(hashes)
-    hashes = ((hashes ^ (hashes >> 15)) + symbols) * _HASH_FACTOR
+    hashes = ((hashes ^ (hashes >> 15)) + codes) * _HASH_FACTOR
     return _Ngrams(hashes, (hashes.view(np.uint32) >> (32 - slot_bits)).view(np.int32))
 
 
@@ -219,8 +227,8 @@ def _previous(values: Ids) -> Ids:
     return np.roll(values, 1)
 
 
-def _is_counted(slots: Ids, lines: Integers, size: int) -> Booleans:
+def _is_counted(slots: Ids, line_starts: Integers, size: int) -> Booleans:
     """Choose one line for each slot, and return which occurrences are outside that line."""
-    left_out_lines = np.zeros(size, np.int32)
-    left_out_lines[slots] = lines
-    return np.not_equal(lines, left_out_lines.take(slots))
+    left_out_line_starts = np.zeros(size, np.int32)
+    left_out_line_starts[slots] = line_starts
+    return np.not_equal(line_starts, left_out_line_starts.take(slots))

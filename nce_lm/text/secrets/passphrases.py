@@ -18,9 +18,9 @@ _MAX_PAIR_BYTES = 64
 _FIRST_CJK_BYTE = 0xE2  # a character that starts with a byte from here on is no letter of a word
 
 # These were tuned on English books, with passphrases drawn from their 2,000 commonest words. A
-# word scores the bits that its frequency gives it, up to a limit and less an allowance.
+# word scores the bits that its frequency gives it, up to a limit, less those of a neutral word.
 _MAX_WORD_BITS = 11.5
-_ALLOWANCE = 10.5
+_NEUTRAL_WORD_BITS = 10.5
 _KNOWN_PAIR_SCORE = -3.0
 _GLUED_BYTES = 20  # a word of so many letters may be a passphrase that has no joiners
 _GLUED_BYTE_SCORE = 0.2
@@ -34,15 +34,19 @@ class PassphraseFinder:
     one instance, since it never changes.
     """
 
-    def __init__(self, known: KnownWords, sample: SplitText) -> None:
-        self._known = known
-        self._word_scores = np.minimum(-np.log2(known.frequencies), _MAX_WORD_BITS) - _ALLOWANCE
-        is_known = sample.ids != known.unknown_id
+    def __init__(self, known_words: KnownWords, sample: SplitText) -> None:
+        self._known_words = known_words
+        self._word_scores = (
+            np.minimum(-np.log2(known_words.frequencies), _MAX_WORD_BITS) - _NEUTRAL_WORD_BITS
+        )
+        is_known = sample.ids != known_words.unknown_id
         (pair_starts,) = np.nonzero(self._is_linked(sample)[:-1] & is_known[:-1] & is_known[1:])
         pairs, pair_ids = np.unique(_pack_pairs(sample.ids, pair_starts), return_inverse=True)
-        lines = find_line_starts(sample.text, sample.spans.starts[pair_starts])
+        line_starts = find_line_starts(sample.text, sample.spans.starts[pair_starts])
         # The last entry is no pair. It keeps every search within the array.
-        self._known_pairs = np.append(pairs[occurs_in_several_lines(pair_ids, lines)], 1 << 62)
+        self._known_pairs = np.append(
+            pairs[occurs_in_several_lines(pair_ids, line_starts)], 1 << 62
+        )
 
     def find(self, words: SplitText) -> ScoredSpans:
         """Return the runs of uncommon words, and the very long words, with their scores."""
@@ -58,7 +62,7 @@ class PassphraseFinder:
         with_joiners = ScoredSpans(spans.starts[runs.starts], spans.ends[runs.ends - 1], scores)
 
         # A passphrase may also be glued together into one long word, which is then unknown.
-        is_glued = (spans.lengths >= _GLUED_BYTES) & (words.ids == self._known.unknown_id)
+        is_glued = (spans.lengths >= _GLUED_BYTES) & (words.ids == self._known_words.unknown_id)
         is_glued[runs.offsets()] = False
         glued = spans.select(is_glued)
         glued = glued.select(np.array([text.isalpha() for text in glued.texts(words.text)], bool))
@@ -71,7 +75,7 @@ class PassphraseFinder:
         """For each word, return whether it and the next could be neighbours in a passphrase."""
         starts, ends = words.spans
         initials = words.data.take(starts)
-        is_possible = self._known.is_uncommon.take(words.ids)
+        is_possible = self._known_words.is_uncommon.take(words.ids)
         is_possible &= (initials >= ord("a")) & (initials < _FIRST_CJK_BYTE)
         (pair_starts,) = np.nonzero(is_possible[:-1] & is_possible[1:])
         is_joined = starts[pair_starts + 1] == ends[pair_starts] + 1

@@ -21,7 +21,7 @@ from nce_lm.text.secrets.spans import (
     find_line_starts,
     occurs_in_several_lines,
 )
-from nce_lm.text.secrets.strings import StringFinder, learn_spelling
+from nce_lm.text.secrets.strings import StringFinder, fit_character_model
 from nce_lm.text.secrets.substitutes import Substitutes
 from nce_lm.text.secrets.words import KnownWords
 
@@ -35,8 +35,9 @@ MAX_PASSPHRASE_FRACTION = 0.12
 # If random ASCII strings are more of a corpus than this, they are what it is about. Only those
 # that are unlike the others are then replaced: a random digit has about 2 bits of evidence.
 MAX_RANDOM_FRACTION = 0.2
-_OUTLIER_ALLOWANCE = 2.5
-# With so many strings of one format, their statistics say next to nothing about any one of them.
+_OUTLIER_EXTRA_ALLOWANCE = 2.5
+# With so many strings of one format in a batch of `_SPANS_AT_ONCE`, their statistics say next to
+# nothing about any one of them.
 COMMON_FORMAT_STRINGS = 500
 
 # Looking at every word would double the time to prepare a corpus. So a larger one than this is not
@@ -53,7 +54,7 @@ _SPANS_AT_ONCE = 1 << 16
 _DIGITS = string.digits.encode()
 _LETTERS_AND_DIGITS = string.ascii_letters.encode() + _DIGITS
 _TO_PLACEHOLDERS = bytes.maketrans(_LETTERS_AND_DIGITS, b"x" * len(_LETTERS_AND_DIGITS))
-_NOT_ASCII = 0  # in place of a format
+_NOT_ASCII = 0  # the format of every string that is not ASCII
 
 
 class _Candidates(NamedTuple):
@@ -62,19 +63,19 @@ class _Candidates(NamedTuple):
     starts: Integers
     ends: Integers
     scores: Doubles
-    lines: Integers  # the offset at which each one's line starts
+    line_starts: Integers  # they tell whether two candidates are in the same line
     hashes: Integers  # of each one's text
     formats: Integers  # as `_hash_format` gives them
 
     @classmethod
-    def describe(cls, found: ScoredSpans, text: bytes, offset: int) -> "_Candidates":
+    def from_spans(cls, scored: ScoredSpans, text: bytes, offset: int) -> "_Candidates":
         """Describe what was found in a text that starts at that offset of the file."""
-        texts = Spans(found.starts, found.ends).texts(text)
+        texts = Spans(scored.starts, scored.ends).texts(text)
         return cls(
-            offset + found.starts,
-            offset + found.ends,
-            found.scores,
-            offset + find_line_starts(text, found.starts),
+            offset + scored.starts,
+            offset + scored.ends,
+            scored.scores,
+            offset + find_line_starts(text, scored.starts),
             np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64).view(np.int64),
             np.fromiter(map(_hash_format, texts), np.uint64).view(np.int64),
         )
@@ -97,7 +98,7 @@ class _Candidates(NamedTuple):
     def in_one_line(self) -> "_Candidates":
         """Return those whose text no other line's candidates have."""
         text_ids = np.unique(self.hashes, return_inverse=True)[1]
-        return self.select(~occurs_in_several_lines(text_ids, self.lines)[text_ids])
+        return self.select(~occurs_in_several_lines(text_ids, self.line_starts)[text_ids])
 
     def likeliest(self, budget: float) -> "_Candidates":
         """Return those with the highest scores, up to that many bytes, in the order of the text."""
@@ -116,19 +117,21 @@ def replace_secrets(text: CleanText, threads: int = 1) -> float:
         finder = _Finder(text)
         chunks = _read_chunks(text, finder.chunk_bytes)
         all_strings = []
-        all_phrases = []
+        all_passphrases = []
         bytes_searched = 0
-        for size, strings, phrases in threaded_map(finder.search, chunks, threads):
+        for size, strings, passphrases in threaded_map(finder.search, chunks, threads):
             all_strings.append(strings)
-            all_phrases.append(phrases)
+            all_passphrases.append(passphrases)
             bytes_searched += size
             update(bytes_searched)
 
     strings = _choose_strings(_Candidates.concatenate(all_strings), text.size)
-    phrases = _choose_phrases(_Candidates.concatenate(all_phrases), text.size)
-    if strings.size or phrases.size:
-        _overwrite(text, strings, phrases, Substitutes(finder.plain_text, finder.known))
-    return (strings.size + phrases.size) / text.size
+    passphrases = _choose_passphrases(_Candidates.concatenate(all_passphrases), text.size)
+    if strings.size or passphrases.size:
+        _overwrite(
+            text, strings, passphrases, Substitutes(finder.ordinary_text, finder.known_words)
+        )
+    return (strings.size + passphrases.size) / text.size
 
 
 class _Finder:
@@ -136,49 +139,56 @@ class _Finder:
 
     def __init__(self, text: CleanText) -> None:
         sample = cut_long_lines(b"".join(text.sample(_SAMPLE_BYTES, _SAMPLE_BLOCKS).blocks()))
-        self.known = KnownWords(sample)
-        self._strings, self.plain_text = _fit_string_finder(sample, self.known)
-        self._phrases = None
+        self.known_words = KnownWords(sample)
+        self._string_finder, self.ordinary_text = _fit_string_finder(sample, self.known_words)
+        self._passphrase_finder = None
         self._screen = None
         self.chunk_bytes = _CHUNK_BYTES
         if text.size <= LARGE_CORPUS_BYTES:
-            self._phrases = PassphraseFinder(self.known, self.known.split(sample))
+            self._passphrase_finder = PassphraseFinder(
+                self.known_words, self.known_words.split(sample)
+            )
         elif np.mean(np.frombuffer(sample, np.uint8) < 0x80) > _SCREENED_MIN_ASCII_FRACTION:
-            self._screen = Screen(self.plain_text)
+            self._screen = Screen(self.ordinary_text)
             self.chunk_bytes = _SCREENED_CHUNK_BYTES
 
     def search(self, chunk: tuple[int, bytes]) -> tuple[int, _Candidates, _Candidates]:
         """Return the chunk's size, its random strings and its passphrases."""
         offset, data = chunk
-        phrases = ScoredSpans.empty()
+        passphrases = ScoredSpans.empty()
         if self._screen:
             excerpt = self._screen.select_odd_words(data)
-            strings = excerpt.map_to_whole_text(self._strings.find(self.known.split(excerpt.text)))
+            strings = excerpt.map_to_whole_text(
+                self._string_finder.find(self.known_words.split(excerpt.text))
+            )
         else:
-            words = self.known.split(data)
-            strings = self._strings.find(words)
-            if self._phrases:
-                phrases = self._phrases.find(words)
+            words = self.known_words.split(data)
+            strings = self._string_finder.find(words)
+            if self._passphrase_finder:
+                passphrases = self._passphrase_finder.find(words)
         return (
             len(data),
-            _Candidates.describe(strings, data, offset),
-            _Candidates.describe(phrases, data, offset),
+            _Candidates.from_spans(strings, data, offset),
+            _Candidates.from_spans(passphrases, data, offset),
         )
 
 
-def _fit_string_finder(sample: bytes, known: KnownWords) -> tuple[StringFinder, bytes]:
-    """Return the finder, and the sample without its random strings."""
-    model = learn_spelling(sample)
-    found = StringFinder(known, model).find(known.split(sample))
-    strings = _choose_strings(_Candidates.describe(found, sample, 0), len(sample))
-    is_plain = ~strings.spans.mask(len(sample))
-    plain_text = np.frombuffer(sample, np.uint8)[is_plain].tobytes()
+def _fit_string_finder(sample: bytes, known_words: KnownWords) -> tuple[StringFinder, bytes]:
+    """Return the finder, and the *ordinary text*: the sample less the strings to be replaced.
+
+    A random string that several lines have is no secret, and so stays in the ordinary text.
+    """
+    model = fit_character_model(sample)
+    scored = StringFinder(known_words, model).find(known_words.split(sample))
+    strings = _choose_strings(_Candidates.from_spans(scored, sample, 0), len(sample))
+    is_ordinary = ~strings.spans.mask(len(sample))
+    ordinary_text = np.frombuffer(sample, np.uint8)[is_ordinary].tobytes()
     if strings.size > MAX_RANDOM_FRACTION * len(sample):
-        return StringFinder(known, model, _OUTLIER_ALLOWANCE), plain_text
+        return StringFinder(known_words, model, _OUTLIER_EXTRA_ALLOWANCE), ordinary_text
     if strings.size:
         # Many secrets of one kind make each other look like ordinary spelling.
-        model = learn_spelling(sample, left_out=strings.spans)
-    return StringFinder(known, model), plain_text
+        model = fit_character_model(sample, left_out=strings.spans)
+    return StringFinder(known_words, model), ordinary_text
 
 
 def _choose_strings(strings: _Candidates, text_size: int) -> _Candidates:
@@ -189,27 +199,31 @@ def _choose_strings(strings: _Candidates, text_size: int) -> _Candidates:
     return strings.select(is_ascii | np.isin(strings.starts, non_ascii.starts))
 
 
-def _choose_phrases(phrases: _Candidates, text_size: int) -> _Candidates:
+def _choose_passphrases(passphrases: _Candidates, text_size: int) -> _Candidates:
     """Return the passphrases that are to be replaced, which is none if too many were found."""
-    phrases = phrases.in_one_line()
-    if phrases.size > MAX_PASSPHRASE_FRACTION * text_size:
-        return phrases.select(slice(0))
-    return phrases.likeliest(PASSPHRASE_BUDGET * text_size)
+    passphrases = passphrases.in_one_line()
+    if passphrases.size > MAX_PASSPHRASE_FRACTION * text_size:
+        return passphrases.select(slice(0))
+    return passphrases.likeliest(PASSPHRASE_BUDGET * text_size)
 
 
 def _overwrite(
-    text: CleanText, strings: _Candidates, phrases: _Candidates, substitutes: Substitutes
+    text: CleanText, strings: _Candidates, passphrases: _Candidates, substitutes: Substitutes
 ) -> None:
-    """Write substitutes into the text's file. A string whose format is common is called a field."""
+    """Write substitutes into the text's file.
+
+    Strings of a common format, such as dates or UUIDs, are remade from each other's columns, so
+    that they keep that format. The others are remade character by character.
+    """
     text.file.flush()  # which also drops what it has read ahead
     data = np.asarray(np.memmap(text.file, np.uint8, "r+"))
     for batch in strings.batches():
         _, formats, counts = np.unique(batch.formats, return_inverse=True, return_counts=True)
-        is_field = (counts[formats] >= COMMON_FORMAT_STRINGS) & (batch.formats != _NOT_ASCII)
-        substitutes.replace_fields(data, batch.spans.select(is_field), formats[is_field])
-        substitutes.replace_strings(data, batch.spans.select(~is_field))
-    # Strings keep the size of each character, so a phrase that overlaps one still has whole ones.
-    for batch in phrases.batches():
+        is_common = (counts[formats] >= COMMON_FORMAT_STRINGS) & (batch.formats != _NOT_ASCII)
+        substitutes.replace_by_column(data, batch.spans.select(is_common), formats[is_common])
+        substitutes.replace_strings(data, batch.spans.select(~is_common))
+    # Strings keep the size of each character, so a passphrase that overlaps one is still UTF-8.
+    for batch in passphrases.batches():
         substitutes.replace_passphrases(data, batch.spans)
 
 

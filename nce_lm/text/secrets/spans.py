@@ -83,10 +83,10 @@ class Excerpt:
         copied[self._line_ends - 1] = ord("\n")
         self.text: bytes = copied.tobytes()
 
-    def map_to_whole_text(self, found: ScoredSpans) -> ScoredSpans:
+    def map_to_whole_text(self, spans: ScoredSpans) -> ScoredSpans:
         """Translate offsets in the excerpt to those in the text that it was taken from."""
-        shifts = self._shifts[self._line_ends.searchsorted(found.starts, "right")]
-        return ScoredSpans(found.starts + shifts, found.ends + shifts, found.scores)
+        shifts = self._shifts[self._line_ends.searchsorted(spans.starts, "right")]
+        return ScoredSpans(spans.starts + shifts, spans.ends + shifts, spans.scores)
 
 
 def find_runs(flags: Booleans) -> Spans:
@@ -118,14 +118,14 @@ def find_line_starts(text: bytes, offsets: Integers) -> Integers:
     return offsets - (offsets - starts) % MAX_LINE_BYTES
 
 
-def occurs_in_several_lines(ids: Ids | Integers, lines: Integers) -> Booleans:
+def occurs_in_several_lines(ids: Ids | Integers, line_starts: Integers) -> Booleans:
     """For each id from 0 up, return whether it occurs in more than one line.
 
-    `ids[i]` occurs in the line `lines[i]`.
+    `ids[i]` occurs in the line that starts at `line_starts[i]`.
     """
     num_ids = ids.max(initial=-1) + 1
     # Note any one of each id's lines, and look for an occurrence in another.
     noted_lines = np.zeros(num_ids, np.int64)
-    noted_lines[ids] = lines
-    is_in_another_line = lines != noted_lines[ids]
+    noted_lines[ids] = line_starts
+    is_in_another_line = line_starts != noted_lines[ids]
     return np.bincount(ids[is_in_another_line], minlength=num_ids) > 0

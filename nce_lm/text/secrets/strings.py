@@ -19,7 +19,7 @@ from nce_lm.text.secrets.words import KnownWords, SplitText
 # These were tuned on English books and Japanese Wikipedia, with planted secrets.
 _MIN_EVIDENCE = 8.0  # bits
 _MIN_WIDENING_EVIDENCE = -5.0  # the rest of a word is left alone if it is spelt more usually
-_SCORE_ALLOWANCE = 1.0  # bits a character, so that a long span does not win by length alone
+_LENGTH_PENALTY = 1.0  # bits a character, so that a long span does not win by length alone
 _MIN_CHARACTERS = 4
 _SHORT_WORD_BYTES = 2
 
@@ -33,13 +33,15 @@ class StringFinder:
     Threads may share one instance, since it never changes.
     """
 
-    def __init__(self, known: KnownWords, model: CharacterModel, allowance: float = 0.0) -> None:
-        """With an `allowance`, each character must be that many bits more surprising."""
+    def __init__(
+        self, known_words: KnownWords, model: CharacterModel, extra_allowance: float = 0.0
+    ) -> None:
+        """`extra_allowance` is added to every character's allowance, so that less is found."""
         self._model = model
-        self._allowance = allowance
-        is_group = [bool(_GROUP.fullmatch(word)) for word in known.spellings]
+        self._extra_allowance = extra_allowance
+        is_group = [bool(_GROUP.fullmatch(word)) for word in known_words.spellings]
         # It has an entry for each word id. The last one is for the unknown words.
-        self._is_suspect = np.array([*is_group, True]) & known.is_uncommon
+        self._is_suspect = np.array([*is_group, True]) & known_words.is_uncommon
 
     def find(self, words: SplitText) -> ScoredSpans:
         """Return the random strings, with a score that is higher the more random they seem."""
@@ -55,19 +57,19 @@ class StringFinder:
     def _find_random_spans(self, text: bytes) -> ScoredSpans:
         """Search the text character by character, and return its random strings in bytes."""
         code_points = characters.decode_code_points(text)
-        evidence = self._model.evidence(code_points, self._allowance)
+        evidence = self._model.evidence(code_points, self._extra_allowance)
         sums = np.append(0, evidence.cumsum(dtype=np.float64))
         has_evidence = _find_maximal_spans(sums).mask(len(code_points))
-        found = _split_by_script(_widen(has_evidence, code_points, sums), code_points, sums)
-        found = found.select(found.lengths >= _MIN_CHARACTERS)
-        positions = found.offsets()
+        strings = _split_by_script(_widen(has_evidence, code_points, sums), code_points, sums)
+        strings = strings.select(strings.lengths >= _MIN_CHARACTERS)
+        positions = strings.offsets()
         # The characters that only the widening took in do not count towards the score.
-        scores = found.totals((evidence[positions] - _SCORE_ALLOWANCE) * has_evidence[positions])
+        scores = strings.totals((evidence[positions] - _LENGTH_PENALTY) * has_evidence[positions])
         (byte_offsets,) = np.nonzero(characters.starts_character(np.frombuffer(text, np.uint8)))
-        return ScoredSpans(byte_offsets[found.starts], byte_offsets[found.ends], scores)
+        return ScoredSpans(byte_offsets[strings.starts], byte_offsets[strings.ends], scores)
 
 
-def learn_spelling(sample: bytes, left_out: Spans | None = None) -> CharacterModel:
+def fit_character_model(sample: bytes, left_out: Spans | None = None) -> CharacterModel:
     """Fit a model to the sample's distinct words, without the spans that are left out."""
     words = SplitText(sample)
     # Ids are given in order of appearance, so a word is new where the highest id so far rises.
@@ -89,21 +91,21 @@ def _find_maximal_spans(sums: Doubles) -> Spans:
     """
     rises_to_it = sums[1:] > np.minimum.accumulate(sums)[1:]
     rises_from_it = sums[:-1] < np.maximum.accumulate(sums[::-1])[::-1][:-1]
-    found = find_runs(rises_to_it & rises_from_it)
-    if len(found.starts) == 0:
-        return found
+    runs = find_runs(rises_to_it & rises_from_it)
+    if len(runs.starts) == 0:
+        return runs
 
     # Next to a stronger span, such a run also takes in the ordinary text between the two, which
     # cancels its evidence. It then does not start at its lowest sum or end at its highest.
     # `reduceat` also reduces the gaps between the runs, which [::2] leaves out.
-    bounds = np.column_stack([found.starts, found.ends + 1]).ravel()
+    bounds = np.column_stack([runs.starts, runs.ends + 1]).ravel()
     padded_sums = np.append(sums, 0)
     lowest = np.minimum.reduceat(padded_sums, bounds)[::2]
     highest = np.maximum.reduceat(padded_sums, bounds)[::2]
     has_enough = highest - lowest >= _MIN_EVIDENCE
-    is_whole = (sums[found.starts] == lowest) & (sums[found.ends] == highest)
-    whole = found.select(has_enough & is_whole)
-    diluted = found.select(has_enough & ~is_whole)
+    is_whole = (sums[runs.starts] == lowest) & (sums[runs.ends] == highest)
+    whole = runs.select(has_enough & is_whole)
+    diluted = runs.select(has_enough & ~is_whole)
     subspans = [
         subspan
         for start, end in zip(diluted.starts.tolist(), diluted.ends.tolist(), strict=True)
@@ -131,7 +133,7 @@ def _find_best_subspans(sums: Doubles, start: int, end: int) -> Iterator[tuple[i
             remaining += [(start, start + best_start), (start + best_end, end)]
 
 
-def _widen(is_found: Booleans, code_points: Ids, sums: Doubles) -> Booleans:
+def _widen(is_random: Booleans, code_points: Ids, sums: Doubles) -> Booleans:
     """Take in the ends of a secret, which may look ordinary by chance.
 
     A span grows to the ends of its words, unless those are clearly ordinary, as in `summer4821`.
@@ -140,24 +142,24 @@ def _widen(is_found: Booleans, code_points: Ids, sums: Doubles) -> Booleans:
     classes = characters.classify(code_points)
     is_unspaced = classes >= characters.FIRST_UNSPACED_CLASS
 
-    # These are the runs of letters, digits and symbols that have not been found.
-    remainders = find_runs((classes != characters.SEPARATOR) & ~is_unspaced & ~is_found)
-    touches_found = is_found[remainders.starts - 1] | is_found[remainders.ends]
+    # These are the runs of letters, digits and symbols that are not yet marked as random.
+    remainders = find_runs((classes != characters.SEPARATOR) & ~is_unspaced & ~is_random)
+    touches_random = is_random[remainders.starts - 1] | is_random[remainders.ends]
     is_odd = sums[remainders.ends] - sums[remainders.starts] >= _MIN_WIDENING_EVIDENCE
-    is_widened = is_found | remainders.select(touches_found & is_odd).mask(len(code_points))
+    is_widened = is_random | remainders.select(touches_random & is_odd).mask(len(code_points))
 
-    grows = is_unspaced[1:] & (classes[1:] == classes[:-1]) & (is_found[1:] | is_found[:-1])
+    grows = is_unspaced[1:] & (classes[1:] == classes[:-1]) & (is_random[1:] | is_random[:-1])
     is_widened[1:] |= grows
     is_widened[:-1] |= grows
     return is_widened
 
 
-def _split_by_script(is_found: Booleans, code_points: Ids, sums: Doubles) -> Spans:
-    """Return the runs of found characters. A random ASCII string in one stands by itself."""
-    ascii_spans = find_runs(is_found & (code_points < 0x80))
+def _split_by_script(is_random: Booleans, code_points: Ids, sums: Doubles) -> Spans:
+    """Return the runs of random characters. A random ASCII string in one stands by itself."""
+    ascii_spans = find_runs(is_random & (code_points < 0x80))
     ascii_spans = ascii_spans.select(
         sums[ascii_spans.ends] - sums[ascii_spans.starts] >= _MIN_EVIDENCE
     )
-    others = find_runs(is_found & ~ascii_spans.mask(len(code_points)))
+    others = find_runs(is_random & ~ascii_spans.mask(len(code_points)))
     starts, ends = np.hstack([ascii_spans, others])
     return Spans(np.sort(starts), np.sort(ends))

@@ -26,8 +26,8 @@ _UTF8_LENGTHS = 5
 class Substitutes:
     """Overwrites spans of a corpus in place. Each method's `data` is the corpus's bytes."""
 
-    def __init__(self, plain_text: bytes, known: KnownWords) -> None:
-        """Characters are drawn as often as `plain_text` has them, and words from the `known` ones.
+    def __init__(self, ordinary_text: bytes, known_words: KnownWords) -> None:
+        """Characters are drawn as often as `ordinary_text` has them, and words from `known_words`.
 
         A word that only one line has is never drawn, since two lines would then have it.
         """
@@ -35,8 +35,12 @@ class Substitutes:
 
         code_points = np.arange(characters.NUM_CODE_POINTS, dtype=np.int32)
         alphabets = _find_alphabets(code_points)
-        seen = characters.decode_code_points(plain_text).clip(max=characters.NUM_CODE_POINTS - 1)
-        weights = np.bincount(seen, minlength=characters.NUM_CODE_POINTS).astype(np.float64)
+        ordinary_characters = characters.decode_code_points(ordinary_text).clip(
+            max=characters.NUM_CODE_POINTS - 1
+        )
+        weights = np.bincount(ordinary_characters, minlength=characters.NUM_CODE_POINTS).astype(
+            np.float64
+        )
         weights += _PRIOR_CHARACTERS / np.bincount(alphabets)[alphabets]
         # Each alphabet has one span of this cumulative distribution.
         self._characters = np.argsort(alphabets.astype(np.uint8), kind="stable").astype(np.int32)
@@ -44,10 +48,10 @@ class Substitutes:
         self._alphabet_weights = np.bincount(alphabets, weights, NUM_CLASSES * _UTF8_LENGTHS)
 
         self._words_by_length: dict[int, dict[bytes, float]] = defaultdict(dict)
-        for word_id, word in enumerate(known.spellings):
+        for word_id, word in enumerate(known_words.spellings):
             text = word.decode()
-            if known.is_uncommon[word_id] and text.isalpha() and text == text.lower():
-                self._words_by_length[len(word)][word] = known.frequencies[word_id]
+            if known_words.is_uncommon[word_id] and text.isalpha() and text == text.lower():
+                self._words_by_length[len(word)][word] = known_words.frequencies[word_id]
 
     def replace_strings(self, data: Array, strings: Spans) -> None:
         """Replace each character with one of the same class, and leave the separators."""
@@ -71,23 +75,24 @@ class Substitutes:
         code_points[positions] = self._draw_characters(alphabets)
         data[offsets] = np.frombuffer(characters.join_code_points(code_points).encode(), np.uint8)
 
-    def replace_fields(self, data: Array, fields: Spans, formats: Integers) -> None:
-        """Replace each byte with one that a field of the same format has in the same column.
+    def replace_by_column(self, data: Array, strings: Spans, formats: Integers) -> None:
+        """Replace each byte with one that a string of the same format has in the same column.
 
-        So a timestamp's minutes stay under 60, and a UUID stays hexadecimal.
+        So a timestamp's minutes stay under 60, and a UUID stays hexadecimal. `formats` has a small
+        id for each string's format.
         """
-        offsets = fields.offsets()
-        columns = offsets - fields.starts.repeat(fields.lengths)
-        groups = formats.repeat(fields.lengths) * (columns.max(initial=0) + 1) + columns
+        offsets = strings.offsets()
+        columns = offsets - strings.starts.repeat(strings.lengths)
+        groups = formats.repeat(strings.lengths) * (columns.max(initial=0) + 1) + columns
         data[offsets] = self._resample(data[offsets], groups)
 
-    def replace_passphrases(self, data: Array, phrases: Spans) -> None:
+    def replace_passphrases(self, data: Array, passphrases: Spans) -> None:
         """Replace each word with one that several lines have, or else with random letters."""
-        offsets = phrases.offsets()
+        offsets = passphrases.offsets()
         is_in_word = ~np.isin(data[offsets], np.frombuffer(characters.ASCII_SEPARATORS, np.uint8))
-        # A gap is put between phrases, so that no word runs from one into the next.
-        is_in_word = np.insert(is_in_word, phrases.lengths.cumsum(), False)
-        offsets = np.insert(offsets, phrases.lengths.cumsum(), 0)
+        # A gap is put between passphrases, so that no word runs from one into the next.
+        is_in_word = np.insert(is_in_word, passphrases.lengths.cumsum(), False)
+        offsets = np.insert(offsets, passphrases.lengths.cumsum(), 0)
         runs = find_runs(is_in_word)
         words = Spans(offsets[runs.starts], offsets[runs.starts] + runs.lengths)
 

@@ -21,13 +21,13 @@ class SplitText:
     `ids` and `spans` have an entry for each word of the text. `data` is the text as an array.
     """
 
-    def __init__(self, text: bytes, first_words: bytes = b"") -> None:
-        """Give ids to the `first_words`, and then to the text's words as they first appear."""
+    def __init__(self, text: bytes, known_words: bytes = b"") -> None:
+        """Number the space-separated `known_words` from 0, and then the text's other words."""
         spaced = text.translate(_SEPARATORS_TO_SPACES)
         self.text = text
         self.data = np.frombuffer(text, np.uint8)
         self.table = core.WordTable()
-        self.table.intern(first_words)
+        self.table.intern(known_words)
         self.ids: Ids = self.table.intern(spaced)
         self.spans = find_runs(np.frombuffer(spaced, np.uint8) != ord(" "))
 
