@@ -32,6 +32,7 @@ INSTRUCTION_SET: str
 LINE: int
 """The floats in a cache line. The trainers' rows are padded to a multiple of this."""
 HAS_FAST_BF16: bool
+"""Whether the trainer's matrix products are faster in bf16 on this processor."""
 
 # text/
 
@@ -133,7 +134,7 @@ class Trie:
     def is_sound(self) -> bool:
         """Return whether the arrays form a valid trie, which anything but a look-up needs."""
     def grade(self) -> _Uint16s:
-        """Return a grade for each n-gram that rises with its use. See ngrams/pruning.h."""
+        """Return a grade for each n-gram, which rises with its usefulness. See ngrams/pruning.h."""
     def grade_singles(self, grades: _Uint16s, /) -> None:
         """Zero the grades of n-grams that were counted once or whose last word's grade is 0."""
 
@@ -147,7 +148,7 @@ class TrieWalk:
 class TrieBuilder:
     """Packs n-grams into the arrays of a trie. See ngrams/trie_builder.h."""
 
-    def __init__(self, order: int, vocab_size: int, counts_prefixes: bool, /) -> None: ...
+    def __init__(self, order: int, vocab_size: int, adds_to_prefixes: bool, /) -> None: ...
     def add(self, words: _Int32s, counts: _Int64s, /) -> None:
         """Append [order, n-grams] words, which must come in dictionary order."""
     def finish(self) -> _Int64s:
@@ -158,10 +159,8 @@ class TrieBuilder:
 def ngrams_at(ids: _Int32s, end_id: int, order: int, positions: _Int64s, /) -> _Int32s:
     """Return the [order, n-grams] words of the n-grams whose second words are at the positions."""
 
-def deal(
-    positions: _Int64s, keys: _Int64s, partition_starts: _Int64s, /
-) -> tuple[_Int32s, _Int64s]:
-    """Return the positions grouped by their keys' partitions, and the groups' boundaries."""
+def deal(positions: _Int64s, keys: _Int64s, bucket_starts: _Int64s, /) -> tuple[_Int32s, _Int64s]:
+    """Return the positions grouped by their keys' buckets, and the groups' boundaries."""
 
 def combine(
     words: _Int32s, counts: _Int64s, order: int, adds_counts: bool, /
@@ -192,7 +191,7 @@ class Model:
         weights: Mapping[str, _Array],
         input_table: _Tiers,
         output_table: _Tiers,
-        trie: object,  # a Trie, or None for a model without counts
+        trie: object,  # TEMPORARY: Trie | None
         size: int,
         dim: int | None,
         layers: int | None,
@@ -276,7 +275,7 @@ class Stepper:
     def step(self, state: object, word_id: int, /) -> tuple[float, bytes, int]:
         """Return the log-probability, the next state, and the longest matching n-gram's length."""
     def advance(self, encoder: Lexicon, fallback: Any, state: Any, word: Any, /) -> Any:
-        """Do the same for a string. An unknown word or a foreign state goes to `fallback`."""
+        """Do the same for a string. An unknown word or another model's state goes to `fallback`."""
 
 def log_partition(hidden: _Floats, vectors: _Floats, offsets: _Floats, /) -> _Floats:
     """Return logsumexp(hidden @ vectors.T + offsets) for each of the [tokens, dim] vectors."""
@@ -350,10 +349,10 @@ class WordModel:
         self,
         *,
         dim: int,
-        window: object,  # int
-        draws: object,  # int
-        end_id: object,  # int
-        is_cbow: object,  # bool
+        window: object,  # TEMPORARY: int
+        draws: object,  # TEMPORARY: int
+        end_id: object,  # TEMPORARY: int
+        is_cbow: object,  # TEMPORARY: bool
         ratio: float,
         inputs: _Array,
         contexts: _Array,
@@ -410,7 +409,8 @@ class Alphabet:
         self, texts: Texts, chosen: _Int64s, boilerplate: _Bytes, min_terms: int, /
     ) -> _Uint16s:
         """Return the chosen texts' MinHash signatures. See classifier/signatures.h."""
-    def count_words(self, texts: Texts, chosen: _Int64s, /) -> _Int64s: ...
+    def count_words(self, texts: Texts, chosen: _Int64s, /) -> _Int64s:
+        """Return the number of words in each of the texts with the chosen indices."""
 
 class Dictionary:
     """Maps a text's features to the rows of a table. See classifier/dictionary.h."""
@@ -481,7 +481,7 @@ class Classifier:
         self,
         *,
         dictionary: Dictionary,
-        table: object,  # _Tiers or a ProductTable
+        table: object,  # TEMPORARY: _Tiers | ProductTable
         dim: int,
         vectors: _Array,
         biases: _Array,

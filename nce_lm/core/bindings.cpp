@@ -2,7 +2,8 @@
 //
 // An array arrives as a span over its memory, with no copy, and a vector leaves as a flat array. An
 // object that holds on to spans keeps their arrays alive, by `nb::keep_alive<1, N>`, where 1 is the
-// object and 2 is its first argument. All but the shortest calls release the GIL.
+// object and 2 is its first argument. For a constructor that takes keywords, that argument is the
+// dictionary of them all. All but the shortest calls release the GIL.
 //
 // Everything that needs nanobind is in this one file, since its headers are slow to compile.
 #include <nanobind/nanobind.h>
@@ -192,7 +193,7 @@ void bind_ngrams(nb::module_& core) {
       .def("finish", &TrieBuilder::finish, NO_GIL)
       .def("take", &TrieBuilder::take_array);
   core.def("ngrams_at", &read_ngrams, NO_GIL);
-  core.def("deal", &partition_positions, NO_GIL);
+  core.def("deal", &group_by_bucket, NO_GIL);
   core.def("combine", &sort_and_merge_ngrams, NO_GIL);
   core.def("repeats_within_lines", &find_repeats_within_lines, NO_GIL);
   core.def("arpa_rows", &format_arpa_rows, NO_GIL);
@@ -245,7 +246,7 @@ nb::tuple score_text(Scorer& scorer, const WordEncoder& encoder, In<u8> text) {
   return score_ids(scorer, encoder.encode(text));
 }
 
-// Any object other than `bytes` counts as empty, which is no model's state.
+// Returns the bytes of a decoder's state. Any other object gives no bytes, which `Stepper` refuses.
 In<u8> read_state(nb::handle state) {
   return PyBytes_Check(state.ptr()) ? convert<In<u8>>(state) : In<u8>();
 }
@@ -259,7 +260,7 @@ nb::object step_by_id(Stepper& stepper, nb::handle state, i32 id) {
 }
 
 // The same for a word as a string. Decoders call it for every word of every hypothesis, so only an
-// unknown word or a foreign state goes back to Python, as `fallback(state, word)`.
+// unknown word, or a state that is not this model's, goes back to Python's `fallback(state, word)`.
 nb::object step_by_word(Stepper& stepper, const WordEncoder& encoder, nb::handle fallback,
                         nb::handle state, nb::handle word) {
   Text spelling;
@@ -307,8 +308,8 @@ CountedCorpus read_counted_corpus(nb::handle tuple) {
   return {.trie = items[0],
           .ids = items[1],
           .min_counts = items[2],
-          .period = items[3],
-          .counted_per_period = items[4]};
+          .block_length = items[3],
+          .counted_per_block = items[4]};
 }
 
 TrainerSettings read_trainer_settings(const Fields& fields) {

@@ -36,7 +36,7 @@ from nce_lm.base.workers import cached_property
 # Both keep the arithmetic finite for a target whose columns all have a count of zero. Such a target
 # has no noise, and its loss comes out as zero.
 _MIN_PEAK_LOGIT = -1e30
-_MIN_NOISE_RATIO = 1e-20
+_MIN_NUM_DRAWS = 1e-20
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Contrast:
         return (self.noise_logits - peak.unsqueeze(-1)).exp_(), peak
 
 
-def binary(contrast: Contrast) -> Tensor:
+def binary_loss(contrast: Contrast) -> Tensor:
     """Classify each word by itself, as data or as noise (Gutmann and Hyvärinen).
 
         -ln sigmoid(Δ(y)) - Σ ln(1 - sigmoid(Δ(n_j)))  =  softplus(-Δ(y)) + Σ softplus(Δ(n_j))
@@ -103,7 +103,7 @@ def binary(contrast: Contrast) -> Tensor:
     return target_loss + contrast.sum_over_noise(softplus(contrast.noise_logits))
 
 
-def ranking(contrast: Contrast) -> Tensor:
+def ranking_loss(contrast: Contrast) -> Tensor:
     """Pick the target out from among the noise words (Ma and Collins).
 
         -Δ(y) + ln(exp Δ(y) + Σ exp Δ(n_j))
@@ -114,7 +114,7 @@ def ranking(contrast: Contrast) -> Tensor:
     return contrast.cross_entropy(contrast.target_logits)
 
 
-def sampled_softmax(contrast: Contrast) -> Tensor:
+def sampled_softmax_loss(contrast: Contrast) -> Tensor:
     """Maximise the likelihood, with Z estimated by importance sampling.
 
         -s(y) + ln(exp s(y) + Σ exp Δ(n_j)), over the n_j ≠ y
@@ -126,9 +126,9 @@ def sampled_softmax(contrast: Contrast) -> Tensor:
 
 # The keys are the values of the setting `objective.name`, apart from "softmax", which has no noise.
 LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
-    "binary": binary,
-    "ranking": ranking,
-    "sampled-softmax": sampled_softmax,
+    "binary": binary_loss,
+    "ranking": ranking_loss,
+    "sampled-softmax": sampled_softmax_loss,
 }
 
 
@@ -158,10 +158,12 @@ def build_contrast(
             weights = target_scores.new_ones(num_columns)
         else:
             weights = counts.to(dtype).expand(*counts.shape[:-1], num_columns)
-        ratio = weights.sum(-1, keepdim=True).clamp(min=_MIN_NOISE_RATIO)  # k
-        if noise_ratio is not None:
-            weights = weights * (noise_ratio / ratio)
-            ratio = ratio.new_full((1,), noise_ratio)
+        num_draws = weights.sum(-1, keepdim=True).clamp(min=_MIN_NUM_DRAWS)
+        if noise_ratio is None:
+            ratio = num_draws
+        else:
+            weights = weights * (noise_ratio / num_draws)
+            ratio = num_draws.new_full((1,), noise_ratio)
         target_shift = target_log_q + ratio.log().squeeze(-1)
         # An unused column gets Δ = -∞, so that its score cannot become the peak and swamp the rest.
         noise_shift = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)

@@ -21,8 +21,8 @@ from nce_lm.nce.distributions import DISTRIBUTIONS
 
 # Merged noise is padded to a multiple of this, because oneDNN builds a kernel for each shape.
 _COLUMN_MULTIPLE = 16
-# The most of bigram noise that comes from the bigram counts, chosen by judgement. The rest is
-# unigram noise, without which the model could not learn about the pairs that it has never seen.
+# At most this fraction of bigram noise comes from the bigram counts, chosen by judgement. The rest
+# is unigram noise, without which the model could not learn about pairs that it has never seen.
 BIGRAM_FRACTION = 0.5
 
 
@@ -60,8 +60,8 @@ class Noise(ABC):
         self.size = len(corpus.unigram)
         self.config = config
         self.device = device
-        # Merging repeated words saves work. But shapes then depend on the data, and reading them
-        # back would stall an accelerator.
+        # Whether a word that is drawn several times becomes one column. That saves work, but shapes
+        # then depend on the data, and reading them back would stall an accelerator.
         self.merges = device.type == "cpu"
 
     @abstractmethod

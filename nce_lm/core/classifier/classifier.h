@@ -26,8 +26,10 @@ struct Classifier {
     float competition;
     In<float> knots;
     In<float> knot_logits;
-    // For each label: the coverage from which a text with that label is trusted in full, and
-    // whether words without letters count towards it. If they are empty, every text is trusted.
+    // A text's *trust*, from 0 to 1, rises with its `Coverage`, and a text with less trust gets
+    // probabilities that are nearer to uniform. These two have, for each label, the coverage that
+    // earns full trust when that label scores highest, and whether words without letters count
+    // towards it. If they are empty, every text is trusted.
     In<float> full_coverage;
     In<u8> counts_symbols;
   };

@@ -8,7 +8,9 @@ namespace {
 // The size of a `FeatureReader`'s batch: in terms for the current format, or else in bytes of text.
 constexpr i64 BATCH_TERMS = 256;
 constexpr i64 BATCH_BYTES = 1024;
-constexpr float NGRAM_WEIGHT = 0.125F;  // A character n-gram counts as this much of a term.
+// In a text's number of features, which sets its scale, a character n-gram counts as this much. Its
+// row still has the whole weight of its word.
+constexpr float FEATURES_PER_NGRAM = 0.125F;
 
 constexpr Text FASTTEXT_END = "</s>";
 constexpr u32 FNV_BASIS = 2166136261;
@@ -53,39 +55,39 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
   }
 
   require_within(kept_buckets, 0, num_buckets);
-  bucket_groups.resize(num_buckets / 32 + 1);
+  bucket_bitmaps.resize(num_buckets / 32 + 1);
   for (i64 index = 0; index < len(kept_buckets); ++index) {
     const i32 bucket = kept_buckets[index];
     require(index == 0 || kept_buckets[index - 1] < bucket);
-    u64& group = bucket_groups[bucket / 32];
-    if (group == 0) {
-      group = u64(num_words + index) << 32;
+    u64& bitmap = bucket_bitmaps[bucket / 32];
+    if (bitmap == 0) {
+      bitmap = u64(num_words + index) << 32;
     }
-    group |= u64{1} << (bucket % 32);
+    bitmap |= u64{1} << (bucket % 32);
   }
 }
 
 // This and the next function run for every word, so they are flattened to inline `resize`.
-[[gnu::flatten]] void Dictionary::look_up(vector<WeightedRow>& buckets, i64 first) const {
+[[gnu::flatten]] void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first) const {
   const Out<WeightedRow> entries = Out<WeightedRow>(buckets).subspan(first);
-  if (bucket_groups.empty()) {
+  if (bucket_bitmaps.empty()) {
     for (WeightedRow& entry : entries) {
       entry.row += i32(fasttext_words.size());
     }
     return;
   }
-  const u64* groups = bucket_groups.data();
+  const u64* bitmaps = bucket_bitmaps.data();
   for (const WeightedRow entry : entries) {
-    prefetch(&groups[entry.row >> 5]);
+    prefetch(&bitmaps[entry.row >> 5]);
   }
-  // A bucket's row is its group's first row plus the number of kept buckets before it in the group.
+  // A bucket's row is its bitmap's first row plus the number of bits that are set below its bit.
   i64 num_kept = 0;
   for (const WeightedRow entry : entries) {
-    const u64 group = groups[entry.row >> 5];
+    const u64 bitmap = bitmaps[entry.row >> 5];
     const u64 bit = u64{1} << (entry.row & 31);
     // The entry is always written, and kept only if it has a row. That saves a branch.
-    entries[num_kept] = {i32(group >> 32) + std::popcount(group & (bit - 1)), entry.weight};
-    num_kept += i64{(group & bit) != 0};
+    entries[num_kept] = {i32(bitmap >> 32) + std::popcount(bitmap & (bit - 1)), entry.weight};
+    num_kept += i64{(bitmap & bit) != 0};
   }
   buckets.resize(first + num_kept);
 }
@@ -132,7 +134,7 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
     }
   }
   to.resize(end);
-  return {.num_features = NGRAM_WEIGHT * float(end - first_ngram),
+  return {.num_features = FEATURES_PER_NGRAM * float(end - first_ngram),
           .num_characters = float(num_characters),
           .known_characters = 0,
           .has_letters = has_letters};
@@ -150,9 +152,9 @@ Dictionary::WordFacts Dictionary::append_word_rows(u64 hash, Text spelling, floa
   const i64 num_buckets = len(rows) - first;
   const i32 whole_word_bucket = word_bucket(hash);
   const bool has_whole_word_row =
-      bucket_groups.empty() ||
-      ((bucket_groups[whole_word_bucket / 32] >> (whole_word_bucket % 32)) & 1) != 0;
-  look_up(rows, first);
+      bucket_bitmaps.empty() ||
+      ((bucket_bitmaps[whole_word_bucket / 32] >> (whole_word_bucket % 32)) & 1) != 0;
+  replace_by_rows(rows, first);
   const float known_fraction = float(len(rows) - first) / float(num_buckets);
   facts.known_characters =
       facts.num_characters * (has_whole_word_row ? 1 : known_fraction * known_fraction);
@@ -184,7 +186,7 @@ Dictionary::WordFacts Dictionary::append_fasttext_word_rows(Text word, float wei
       }
     }
   }
-  look_up(rows, first_row);
+  replace_by_rows(rows, first_row);
   const i64 whole_word_row = fasttext_words.find(word);
   if (whole_word_row != NONE) {
     rows.push_back({i32(whole_word_row), weight});
@@ -219,7 +221,7 @@ void FeatureReader::begin(Text new_text) {
   offset = 0;
   num_words = 0;
   previous_hash = 1;
-  text_mark += u32(HASH_MULTIPLIER >> 32);
+  text_salt += u32(HASH_MULTIPLIER >> 32);
   open_ngrams.clear();
 }
 
@@ -285,7 +287,7 @@ bool FeatureReader::next_by_proportions() {
   }
   words.resize(words_found);
   rows.resize(rows_found);
-  dictionary.look_up(rows);
+  dictionary.replace_by_rows(rows);
   return true;
 }
 
@@ -297,8 +299,8 @@ bool FeatureReader::next_as_format_6() {
     return false;
   }
   const auto is_new = [&](u64 hash) {
-    const u32 marked = u32(hash >> 19) ^ text_mark;
-    return std::exchange(seen_terms[hash >> (64 - SEEN_TERM_BITS)], marked) != marked;
+    const u32 salted = u32(hash >> 19) ^ text_salt;
+    return std::exchange(seen_terms[hash >> (64 - SEEN_TERM_BITS)], salted) != salted;
   };
   const bool has_pairs = dictionary.settings.word_ngrams > 1;
   const i64 stop = min(offset + BATCH_BYTES, len(text));
@@ -326,7 +328,7 @@ bool FeatureReader::next_as_format_6() {
     rows.push_back({word_bucket(extend_hash(1, length_class)), 1});
     ++offset;
   }
-  dictionary.look_up(rows);
+  dictionary.replace_by_rows(rows);
   return true;
 }
 
@@ -374,7 +376,7 @@ bool FeatureReader::next_as_fasttext() {
       open_ngrams.erase(open_ngrams.begin());
     }
   }
-  dictionary.look_up(rows);
+  dictionary.replace_by_rows(rows);
   num_features += float(len(rows));
   return true;
 }
@@ -400,13 +402,13 @@ vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts)
 
 void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen, In<u32> groups,
                    Out<u32> cells, Out<u32> secret_cells) {
-  constexpr u32 MARK_MASK = (1U << COUNT_SHIFT) - 1;
+  constexpr u32 TAG_MASK = (1U << COUNT_SHIFT) - 1;
   constexpr u32 MAX_COUNT = UINT32_MAX >> COUNT_SHIFT;
   require(dictionary.alphabet != nullptr && len(groups) == len(chosen));
   require(len(cells) == dictionary.num_rows && len(secret_cells) == dictionary.num_rows);
   FeatureReader reader(dictionary);
   for (i64 index = 0; index < len(chosen); ++index) {
-    const u32 mark = 1 + groups[index] % MARK_MASK;
+    const u32 group_tag = 1 + groups[index] % TAG_MASK;
     reader.read_all(texts[chosen[index]], [&](In<WeightedRow> buckets, bool is_secret) {
       u32* table = is_secret ? secret_cells.data() : cells.data();
       for (const WeightedRow bucket : buckets) {
@@ -414,8 +416,8 @@ void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> cho
       }
       for (const WeightedRow bucket : buckets) {
         const u32 cell = table[bucket.row];
-        const u32 count = (cell >> COUNT_SHIFT) + u32{(cell & MARK_MASK) != mark};
-        table[bucket.row] = min(count, MAX_COUNT) << COUNT_SHIFT | mark;
+        const u32 count = (cell >> COUNT_SHIFT) + u32{(cell & TAG_MASK) != group_tag};
+        table[bucket.row] = min(count, MAX_COUNT) << COUNT_SHIFT | group_tag;
       }
     });
   }

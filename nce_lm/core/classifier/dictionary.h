@@ -17,7 +17,7 @@ class Dictionary {
     i64 max_ngram;    // or 0 for none
     i64 word_ngrams;  // 1 for words alone, 2 for pairs too, and so on
     // In a text of more words than this, terms are weighted by their fraction of it. With 0, a
-    // text is read as format 6 read it: as a set of terms, with a feature for its length.
+    // text is read as in stored format 6: as a set of terms, with a feature for its length.
     i64 reference_length;
   };
 
@@ -29,11 +29,11 @@ class Dictionary {
              const Settings& settings);
 
   // Replaces each bucket from `first` on by its row, or removes it if it has none.
-  void look_up(vector<WeightedRow>& buckets, i64 first = 0) const;
+  void replace_by_rows(vector<WeightedRow>& buckets, i64 first = 0) const;
 
   // What is learnt about a word by *spelling it out*, which is listing its character n-grams.
   struct WordFacts {
-    float num_features;  // that it adds to the text's length, beside the word itself
+    float num_features;  // what its n-grams add to the total in `FeatureReader::scale`
     float num_characters;
     float known_characters;  // how much of the word the model knows, in characters
     bool has_letters;
@@ -54,7 +54,7 @@ class Dictionary {
   WordTable fasttext_words;
   // Each entry covers 32 buckets. Its low half has a bit for each that has a row, and its high half
   // is the row of the first of those. The vector is empty if all the buckets are kept.
-  vector<u64> bucket_groups;
+  vector<u64> bucket_bitmaps;
 };
 
 // Reads one text at a time, in batches of a few hundred features. It belongs to one thread.
@@ -75,7 +75,8 @@ class FeatureReader {
   vector<WeightedRow> rows;    // of the other features, such as pairs
   bool is_secret = false;      // whether this batch came only inside possible secrets
 
-  // Returns the factor on the sum of the text's rows, once all the batches have been read.
+  // Returns the factor on the sum of the text's rows, once all the batches have been read. With n
+  // for the text's weighted number of features, it is 1 / √(1 + n), or 1 / n for fastText.
   // `word_features` is the weighted sum of `num_features` over its words.
   float scale(float word_features) const;
 
@@ -89,7 +90,7 @@ class FeatureReader {
         const auto facts = dictionary.append_buckets(hash, spelling, weight, rows);
         word_features += weight * facts.num_features;
       }
-      dictionary.look_up(rows, first);
+      dictionary.replace_by_rows(rows, first);
       visit(In<WeightedRow>(rows), is_secret);
     }
     return scale(word_features);
@@ -113,8 +114,8 @@ class FeatureReader {
   i64 offset = 0;
   i64 num_words = 0;
   u64 previous_hash = 0;
-  vector<u32> seen_terms;  // parts of their hashes, mixed with `text_mark`
-  u32 text_mark = 0;
+  vector<u32> seen_terms;  // parts of their hashes, mixed with `text_salt`
+  u32 text_salt = 0;
   vector<u64> open_ngrams;  // the hashes of the word n-grams that the next word continues
 };
 
@@ -146,7 +147,8 @@ constexpr u32 COUNT_SHIFT = 12;
 //
 // A cell has the count above its lowest COUNT_SHIFT bits, and part of the last text's group in
 // those. So texts of one group that follow each other count once. `groups` has a hash for each
-// `chosen` text. What comes only inside possible secrets is counted in `secret_cells`.
+// `chosen` text, which is the same for copies. What comes only inside possible secrets
+// (secret_finder.h) is counted in `secret_cells`.
 void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen, In<u32> groups,
                    Out<u32> cells, Out<u32> secret_cells);
 

@@ -178,7 +178,8 @@ class BatchLearner {
 
     fill(d_hidden[row], dim);
     for (const i64 label : true_labels) {
-      // Each further true label adds only the binary loss's own term, -ln sigmoid(Δ).
+      // Each further true label gets the gradient of the binary loss's term, -ln sigmoid(Δ). That
+      // term is not added to the reported `loss`.
       const float d_score = label == first_label
                                 ? float(nce.target_gradient)
                                 : -1 / (1 + std::exp(product(label) + delta_offset(label)));

@@ -34,8 +34,8 @@ struct LabelModel {
   In<u8> may_learn_secrets;   // [rows]: whether each row may learn from a possible secret
 
   // Takes a step for each batch of the texts with the `chosen` indices, and returns the summed
-  // loss. The `noise` labels are divided equally among the batches. With none, each meets every
-  // label.
+  // loss, which covers only one true label of each text. The `noise` labels are divided equally
+  // among the batches. With none, each meets every label.
   double learn(In<i64> chosen, In<i32> noise, float learning_rate, u64 seed) const;
 };
 

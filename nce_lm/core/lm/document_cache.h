@@ -16,9 +16,11 @@ constexpr i64 MAX_CACHE_SEGMENT = 1 << 15;
 // the first token to report, and the end. `model_probs` has the model's probability of each token.
 //
 // The cache has four components: words that fade quickly, and words, pairs and triples that fade
-// slowly. A row has the token's probability under each, then the faded count of each one's context,
-// then how much the cache's words have lately helped, and then how many recent triples were
-// repeats.
+// slowly. The columns of a row are:
+// - 0 to 3: the token's probability under each component;
+// - 4 to 7: the faded count of each component's context;
+// - 8: a running mean of the fraction of a token's probability that the cache's words explain;
+// - 9: a running mean of whether a token ends a triple that the cache already has.
 vector<float> compute_cache_statistics(In<i32> ids, In<float> model_probs, In<i64> segments);
 
 }  // namespace NCE_ISA

@@ -1,11 +1,14 @@
 // The gate, which mixes the softmax with distributions made from n-gram counts. `Gate` in
-// `lm/nn/model.py` is its reference, and docs/mathematics.md defines it.
+// `lm/nn/gate.py` is its reference, and docs/mathematics.md defines it.
 //
 // Each length of context gives two *components* of the mixture. The *discounted* one is in
 // proportion to each successor's count minus one, and the *uniform* one is even over the
 // successors. The gate weights are a softmax over the components' logits:
 //
 //   logits = output(relu(from_counts(features) + from_hidden(hidden vector))) + ln(presence)
+//
+// A component's *presence* is 0 if it has no words. Otherwise it is 1, unless pruning has taken
+// some of them.
 //
 // The trainer and the scorer share `GateLayout` and `GateInputs`. They apply the three layers
 // separately, since the trainer's weights change and the scorer's are constant and may be in int8.

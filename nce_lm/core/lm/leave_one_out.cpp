@@ -10,18 +10,20 @@ namespace {
 // pruned.
 inline NgramMatch leave_out(const CountedCorpus& corpus, const NgramMatch& match, i64 position) {
   bool was_counted = match.context != NONE;
-  if (corpus.period != 0) {
-    // Counting places an n-gram at its second word. Adding a period keeps that from being negative.
+  if (corpus.block_length != 0) {
+    // Counting places an n-gram at its second word. Adding a block keeps that from being negative.
     const i64 second_word = position + 1 - match.context_length;
-    was_counted &= (second_word + corpus.period) % corpus.period < corpus.counted_per_period;
+    was_counted &=
+        (second_word + corpus.block_length) % corpus.block_length < corpus.counted_per_block;
   }
-  const bool is_lost = was_counted & (match.count == corpus.min_counts[match.context_length + 1]);
+  const bool is_ngram_lost =
+      was_counted & (match.count == corpus.min_counts[match.context_length + 1]);
   const i64 context_count = match.total + match.pruned - i64{was_counted};
   const bool is_context_lost = context_count < corpus.min_counts[match.context_length];
 
   NgramMatch without = match;
-  without.count = is_lost ? 0 : match.count - (was_counted & (match.count > 0));
-  without.num_successors = match.num_successors - i64{is_lost};
+  without.count = is_ngram_lost ? 0 : match.count - (was_counted & (match.count > 0));
+  without.num_successors = match.num_successors - i64{is_ngram_lost};
   without.total = match.total - match.count + without.count;
   without.pruned = is_context_lost ? 0 : context_count - without.total;
   return without;
@@ -93,7 +95,7 @@ void LeaveOneOutInputs::compute(const i64* positions, i64 step_stride) {
 
   // If everything was counted and kept, a context with a count of 1 occurred only here. Leaving the
   // token out would empty it, so it need not be searched.
-  const i64 min_context_count = trie.is_unpruned && corpus.period == 0 ? 2 : 0;
+  const i64 min_context_count = trie.is_unpruned && corpus.block_length == 0 ? 2 : 0;
   // The first row of `matches` belongs to the token before the chunk.
   NgramMatch* rows = &matches[num_levels];
   for (i64 first = 1; first < len(text); first += CHUNK_SIZE) {

@@ -13,10 +13,10 @@ struct CountedCorpus {
   const Trie* trie;  // or null, if the model has no counts
   In<i32> ids;
   In<i64> min_counts;  // [order + 1]: the lowest count that was kept, by the n-gram's length
-  // A large corpus is counted only in part: the first `counted_per_period` positions of every
-  // `period`. A period of 0 means that all of it was counted.
-  i64 period;
-  i64 counted_per_period;
+  // A large corpus is counted only in part: the first `counted_per_block` positions of every
+  // `block_length`. A length of 0 means that all of it was counted.
+  i64 block_length;
+  i64 counted_per_block;
 
   GateLayout gate_layout() const { return GateLayout(trie != nullptr ? trie->order() : 0); }
 };

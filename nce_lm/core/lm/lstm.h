@@ -5,7 +5,9 @@
 
 namespace NCE_ISA {
 
-// A row of terms has a block of `dim` numbers for each gate, in torch's order:
+// *Terms* are what is summed before a gate's sigmoid or tanh: one set comes from the layer's input,
+// and one from its previous output. A row of terms has a block of `dim` numbers for each gate, in
+// torch's order. These gates have nothing to do with the one in gate.h.
 //
 //   cell = sigmoid(forget gate) · previous cell + sigmoid(input gate) · tanh(candidate)
 //   output = sigmoid(output gate) · tanh(cell)

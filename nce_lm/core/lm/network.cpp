@@ -140,20 +140,20 @@ Network::Workspace::Workspace(const Network& network, bool use_int8)
       outputs(CHUNK_SIZE + MAX_SLOTS, network.padded_dim),
       cells(CHUNK_SIZE + MAX_SLOTS, network.padded_dim) {}
 
-// The order in which an LSTM takes a span's tokens.
+// The order in which an LSTM takes the tokens of a `TokenRange`.
 //
 // Lines are independent, so several advance together. Each *slot* works through one line, a token
 // in each time step, and then takes the next line that is waiting. The steps are planned a chunk at
 // a time. Within a chunk, the tokens are numbered step by step, and that number is their *row*.
 struct Network::Schedule {
-  explicit Schedule(const TokenSpan& tokens) {
+  explicit Schedule(const TokenRange& tokens) {
     const u8* starts = tokens.starts_history;
     const i64 num_lines = 1 + std::count(starts + 1, starts + tokens.size, 1);
     num_slots = min(num_lines, MAX_SLOTS);
   }
 
   // Plans as many further steps as fit in a chunk. Returns false if no tokens were left.
-  bool plan_next_chunk(const TokenSpan& tokens) {
+  bool plan_next_chunk(const TokenRange& tokens) {
     // The state with which a slot enters the chunk is kept in row CHUNK_SIZE + slot.
     std::iota(latest_rows.begin(), latest_rows.begin() + num_slots, CHUNK_SIZE);
     num_steps = 0;
@@ -178,7 +178,7 @@ struct Network::Schedule {
     return num_rows > 0;
   }
 
-  void assign_next_line(const TokenSpan& tokens, i64 slot) {
+  void assign_next_line(const TokenRange& tokens, i64 slot) {
     const u8* starts = tokens.starts_history;
     next_tokens[slot] = i32(next_line_start);
     next_line_start = std::find(starts + next_line_start + 1, starts + tokens.size, 1) - starts;
@@ -190,11 +190,11 @@ struct Network::Schedule {
   i64 num_steps = 0;
   i64 num_rows = 0;
   std::array<i32, CHUNK_SIZE + 1> step_starts;  // the num_steps + 1 boundaries of the steps' rows
-  std::array<i32, CHUNK_SIZE> token_of_row;     // as an index into the span
+  std::array<i32, CHUNK_SIZE> token_of_row;     // as an index into the range
   std::array<i32, CHUNK_SIZE> previous_rows;    // where each row finds the state before it
   std::array<i32, MAX_SLOTS> latest_rows;       // of each slot
 
-  // Progress through the span.
+  // Progress through the range.
   i64 num_slots;
   i64 num_planned = 0;      // tokens in the chunks so far
   i64 next_line_start = 0;  // the first token that no slot has been given
@@ -203,7 +203,7 @@ struct Network::Schedule {
   std::array<i32, MAX_SLOTS> line_ends{};
 };
 
-void Network::compute_hidden(const TokenSpan& tokens, Workspace& workspace) const {
+void Network::compute_hidden(const TokenRange& tokens, Workspace& workspace) const {
   if (tokens.size > workspace.hidden_capacity) {
     workspace.hidden_capacity = round_up(tokens.size, CHUNK_SIZE);
     workspace.hidden = Matrix(workspace.hidden_capacity, padded_dim);
@@ -225,7 +225,7 @@ void Network::compute_hidden(const TokenSpan& tokens, Workspace& workspace) cons
 }
 
 // Points each row of `input_terms` at the first layer's terms for the word before that row's token.
-inline void Network::compute_word_terms(const TokenSpan& tokens, const Schedule& schedule,
+inline void Network::compute_word_terms(const TokenRange& tokens, const Schedule& schedule,
                                         const float** input_terms, Workspace& workspace) const {
   std::array<i32, CHUNK_SIZE> rare_words;
   i64 num_rare = 0;
@@ -250,7 +250,7 @@ inline void Network::compute_word_terms(const TokenSpan& tokens, const Schedule&
 }
 
 // Computes the hidden vectors of the schedule's current chunk, one layer at a time.
-void Network::run_lstm(const TokenSpan& tokens, const Schedule& schedule,
+void Network::run_lstm(const TokenRange& tokens, const Schedule& schedule,
                        Workspace& workspace) const {
   const i64 num_rows = schedule.num_rows;
   std::array<const float*, CHUNK_SIZE> input_terms{};
@@ -284,7 +284,7 @@ void Network::run_lstm(const TokenSpan& tokens, const Schedule& schedule,
 
 // Runs one layer through the chunk's steps, given each row's `input_terms`. It fills the
 // workspace's `outputs` and `cells`, and advances that layer's part of each slot's state.
-void Network::run_lstm_layer(i64 layer, const TokenSpan& tokens, const Schedule& schedule,
+void Network::run_lstm_layer(i64 layer, const TokenRange& tokens, const Schedule& schedule,
                              const float* const* input_terms, Workspace& workspace) const {
   // These are local copies, which the compiler can keep in registers.
   const i64 width = padded_dim;
@@ -330,7 +330,7 @@ void Network::run_lstm_layer(i64 layer, const TokenSpan& tokens, const Schedule&
 
 // Sums a projection of the word at each distance. A token sees the word just before the start of
 // its history, which is a line end, and zeros in place of any earlier words.
-void Network::run_log_bilinear(const TokenSpan& chunk, View hidden, Workspace& workspace) const {
+void Network::run_log_bilinear(const TokenRange& chunk, View hidden, Workspace& workspace) const {
   std::array<bool, CHUNK_SIZE> is_past_start{};
   for (i64 distance = 1; distance <= span; ++distance) {
     for (i64 token = 0; token < chunk.size; ++token) {

@@ -17,12 +17,12 @@ using WeightReader = std::function<In<float>(const std::string& name, i64 size)>
 
 // Consecutive tokens of a text. Both arrays may also be read at negative indices, for the tokens
 // before, as far back as the model sees.
-struct TokenSpan {
+struct TokenRange {
   const i32* words;
   const u8* starts_history;  // whether each token is the first of its line or stream
   i64 size;
 
-  TokenSpan chunk_at(i64 first) const {
+  TokenRange chunk_at(i64 first) const {
     return {words + first, starts_history + first, min(size - first, CHUNK_SIZE)};
   }
 };
@@ -66,8 +66,9 @@ class Network {
   };
 
   // Fills `workspace.hidden` for the tokens. An LSTM starts from the workspace's recurrent state,
-  // and leaves there its state at the last token, which it has not yet read.
-  void compute_hidden(const TokenSpan& tokens, Workspace& workspace) const;
+  // and leaves there the state that predicted the last token. So it has read only the words before
+  // that token, and the next call starts by reading it.
+  void compute_hidden(const TokenRange& tokens, Workspace& workspace) const;
 
   i64 state_size() const { return 2 * num_layers * padded_dim; }
 
@@ -86,12 +87,12 @@ class Network {
   LstmLayer load_lstm_layer(const WeightReader& read_weight, i64 layer) const;
   void precompute_frequent_words(i64 vocab_size);
 
-  void run_lstm(const TokenSpan& tokens, const Schedule& schedule, Workspace& workspace) const;
-  void compute_word_terms(const TokenSpan& tokens, const Schedule& schedule,
+  void run_lstm(const TokenRange& tokens, const Schedule& schedule, Workspace& workspace) const;
+  void compute_word_terms(const TokenRange& tokens, const Schedule& schedule,
                           const float** input_terms, Workspace& workspace) const;
-  void run_lstm_layer(i64 layer, const TokenSpan& tokens, const Schedule& schedule,
+  void run_lstm_layer(i64 layer, const TokenRange& tokens, const Schedule& schedule,
                       const float* const* input_terms, Workspace& workspace) const;
-  void run_log_bilinear(const TokenSpan& chunk, View hidden, Workspace& workspace) const;
+  void run_log_bilinear(const TokenRange& chunk, View hidden, Workspace& workspace) const;
 
   EmbeddingTable input_table;
   vector<LstmLayer> layers;

@@ -77,7 +77,7 @@ LogZEstimator::LogZEstimator(const Normaliser& normaliser)
       scaled_sums(CHUNK_SIZE),
       target_weights(CHUNK_SIZE) {}
 
-void LogZEstimator::estimate(const TokenSpan& chunk, View hidden, const float* target_scores,
+void LogZEstimator::estimate(const TokenRange& chunk, View hidden, const float* target_scores,
                              float* log_zs) {
   switch (normaliser.method) {
     case Normaliser::HEAD:
@@ -106,7 +106,7 @@ inline void LogZEstimator::estimate_by_head(i64 num_tokens, View hidden, const f
 }
 
 // Computes Z = exp(the target's score) + Σ weight(w) · exp(w's score) over the other words w.
-void LogZEstimator::estimate_by_word_sum(const TokenSpan& chunk, View hidden,
+void LogZEstimator::estimate_by_word_sum(const TokenRange& chunk, View hidden,
                                          const float* target_scores, float* log_zs) {
   const i64 num_tokens = chunk.size;
   const i64 dim = normaliser.model.network.dim;

@@ -43,11 +43,11 @@ class LogZEstimator {
 
   // Writes ln Z for each token of a chunk. `hidden` is [tokens, dim], and `target_scores` has the
   // score of each token's own word. That row and `log_zs` are padded.
-  void estimate(const TokenSpan& chunk, View hidden, const float* target_scores, float* log_zs);
+  void estimate(const TokenRange& chunk, View hidden, const float* target_scores, float* log_zs);
 
  private:
   void estimate_by_head(i64 num_tokens, View hidden, const float* target_scores, float* log_zs);
-  void estimate_by_word_sum(const TokenSpan& chunk, View hidden, const float* target_scores,
+  void estimate_by_word_sum(const TokenRange& chunk, View hidden, const float* target_scores,
                             float* log_zs);
   void add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens);
 

@@ -6,7 +6,7 @@ namespace NCE_ISA {
 namespace {
 
 // The tokens that the network takes in one call. An LSTM needs many lines to run them side by side.
-constexpr i64 NETWORK_SPAN = 32 * CHUNK_SIZE;
+constexpr i64 MAX_RANGE_SIZE = 32 * CHUNK_SIZE;
 
 // Rounds to a multiple of 2⁻³², so that log-probabilities add up to the same total in any order.
 double round_to_grid(double log_prob) {
@@ -32,7 +32,7 @@ Scorer::Scorer(const Normaliser& normaliser)
       normaliser(normaliser),
       model(normaliser.model),
       num_levels(model.gate_layout.num_levels),
-      words(context_size + 1 + NETWORK_SPAN),
+      words(context_size + 1 + MAX_RANGE_SIZE),
       starts_history(words.size()),
       network_workspace(model.network, normaliser.use_int8),
       log_z_estimator(normaliser),
@@ -47,7 +47,7 @@ Scorer::Scorer(const Normaliser& normaliser)
 
 // Copies `count` tokens and their context as the model sees them. Unknown words become <unk>, and
 // whatever lies before the start of `ids` is a line end.
-inline TokenSpan Scorer::load_tokens(In<i32> ids, i64 first, i64 count, i64 history_start) {
+inline TokenRange Scorer::load_tokens(In<i32> ids, i64 first, i64 count, i64 history_start) {
   const i64 num_earlier = context_size + 1;
   for (i64 i = 0; i < num_earlier + count; ++i) {
     const i64 position = first - num_earlier + i;
@@ -64,9 +64,9 @@ inline TokenSpan Scorer::load_tokens(In<i32> ids, i64 first, i64 count, i64 hist
 }
 
 // Loads a single token that follows the `context_size` latest words. Each line is its own history.
-inline TokenSpan Scorer::load_one_token(In<i32> latest_words, i32 id) {
+inline TokenRange Scorer::load_one_token(In<i32> latest_words, i32 id) {
   require(id < model.vocab_size);
-  TokenSpan token = load_tokens(latest_words, context_size, 0, NONE);
+  TokenRange token = load_tokens(latest_words, context_size, 0, NONE);
   const i64 index = context_size + 1;
   words[index] = i32(id < 0 ? model.unk_id : id);
   starts_history[index] = u8(words[index - 1] == model.end_id);
@@ -88,8 +88,8 @@ void Scorer::catch_up(In<i32> ids, i64 first, i64 history_start, bool continues)
   while (start > first_unread && !is_history_start(start)) {
     --start;
   }
-  for (; start < first; start += NETWORK_SPAN) {
-    const i64 count = min(first - start, NETWORK_SPAN);
+  for (; start < first; start += MAX_RANGE_SIZE) {
+    const i64 count = min(first - start, MAX_RANGE_SIZE);
     model.network.compute_hidden(load_tokens(ids, start, count, history_start), network_workspace);
   }
 }
@@ -105,7 +105,7 @@ inline void Scorer::prefetch_output(i32 word) const {
 //
 // A token's look-up builds on the row of the token before. So this starts a few tokens early, from
 // an empty row, which gives the chunk's first token its longest context.
-const NgramMatch* Scorer::look_up_matches(const TokenSpan& chunk) {
+const NgramMatch* Scorer::look_up_matches(const TokenRange& chunk) {
   i64 num_earlier = 0;
   while (num_earlier < num_levels - 1 && chunk.words[-num_earlier - 1] != model.end_id) {
     ++num_earlier;
@@ -117,7 +117,7 @@ const NgramMatch* Scorer::look_up_matches(const TokenSpan& chunk) {
 }
 
 // Fills the chunk's results as if the softmax were the whole model.
-void Scorer::compute_softmax(const TokenSpan& chunk, View hidden) {
+void Scorer::compute_softmax(const TokenRange& chunk, View hidden) {
   const i64 num_tokens = chunk.size;
   float* scores = chunk_log_probs.data();
   for (i64 token = 0; token < num_tokens; ++token) {
@@ -185,14 +185,14 @@ void Scorer::score(In<i32> ids, i64 first, i64 history_start, bool continues, In
   const bool uses_counts = num_levels > 0 && results.hidden.empty();
 
   catch_up(ids, first, history_start, continues);
-  for (i64 span_offset = 0; span_offset < num_tokens; span_offset += NETWORK_SPAN) {
-    const i64 span_size = min(num_tokens - span_offset, NETWORK_SPAN);
-    const TokenSpan span = load_tokens(ids, first + span_offset, span_size, history_start);
-    model.network.compute_hidden(span, network_workspace);
+  for (i64 range_offset = 0; range_offset < num_tokens; range_offset += MAX_RANGE_SIZE) {
+    const i64 range_size = min(num_tokens - range_offset, MAX_RANGE_SIZE);
+    const TokenRange range = load_tokens(ids, first + range_offset, range_size, history_start);
+    model.network.compute_hidden(range, network_workspace);
 
-    for (i64 chunk_start = 0; chunk_start < span_size; chunk_start += CHUNK_SIZE) {
-      const i64 offset = span_offset + chunk_start;  // among the tokens that are scored
-      const TokenSpan chunk = span.chunk_at(chunk_start);
+    for (i64 chunk_start = 0; chunk_start < range_size; chunk_start += CHUNK_SIZE) {
+      const i64 offset = range_offset + chunk_start;  // among the tokens that are scored
+      const TokenRange chunk = range.chunk_at(chunk_start);
       const View hidden = network_workspace.hidden.from(chunk_start);
       for (const i32 word : In<i32>(chunk.words, chunk.size)) {
         prefetch_output(word);
@@ -218,7 +218,7 @@ void Scorer::score(In<i32> ids, i64 first, i64 history_start, bool continues, In
 
 // Rebuilds the previous token's row at the start of `matches`, and prefetches for the look-up that
 // will follow it. A state comes from the caller, so its numbers are not trusted.
-inline void Scorer::restore_matches(In<SavedMatch> saved, const TokenSpan& token) {
+inline void Scorer::restore_matches(In<SavedMatch> saved, const TokenRange& token) {
   const i32 word = token.words[0];
   for (i64 level = 0; level < len(saved); ++level) {
     // The n-gram that was matched at this level is the next token's context at the level above.
@@ -238,7 +238,7 @@ inline void Scorer::restore_matches(In<SavedMatch> saved, const TokenSpan& token
 
 StepResult Scorer::step(const DecoderState& state, i32 id) {
   require_within(In<i32>(state.latest_words), 0, model.vocab_size);
-  const TokenSpan token = load_one_token(state.latest_words, id);
+  const TokenRange token = load_one_token(state.latest_words, id);
   // The network runs while these prefetches are under way.
   prefetch_output(token.words[0]);
   if (num_levels > 0) {
@@ -275,7 +275,7 @@ vector<float> Scorer::advance_network(In<i32> latest_words, Out<float> recurrent
   vector<float> hidden(num_rows * dim);
   for (i64 row = 0; row < num_rows; ++row) {
     // A hidden vector does not depend on the token that it predicts, so any id will do.
-    const TokenSpan token =
+    const TokenRange token =
         load_one_token(latest_words.subspan(row * context_size, context_size), 0);
     float* state = recurrent_states.data() + row * state_size();
     std::copy_n(state, state_size(), network_workspace.recurrent_state());

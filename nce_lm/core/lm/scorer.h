@@ -81,19 +81,19 @@ class Scorer {
   const i64 context_size;
 
  private:
-  TokenSpan load_tokens(In<i32> ids, i64 first, i64 count, i64 history_start);
-  TokenSpan load_one_token(In<i32> latest_words, i32 id);
+  TokenRange load_tokens(In<i32> ids, i64 first, i64 count, i64 history_start);
+  TokenRange load_one_token(In<i32> latest_words, i32 id);
   void catch_up(In<i32> ids, i64 first, i64 history_start, bool continues);
 
   void prefetch_output(i32 word) const;
-  const NgramMatch* look_up_matches(const TokenSpan& chunk);
-  void compute_softmax(const TokenSpan& chunk, View hidden);
+  const NgramMatch* look_up_matches(const TokenRange& chunk);
+  void compute_softmax(const TokenRange& chunk, View hidden);
   void mix_in_counts(View hidden, const NgramMatch* chunk_matches, i64 num_tokens);
   double final_log_prob(i64 token, i32 id) const;
   void write_results(In<i32> chunk_ids, View hidden, const NgramMatch* chunk_matches,
                      const TokenResults& results, i64 offset) const;
 
-  void restore_matches(In<SavedMatch> saved, const TokenSpan& token);
+  void restore_matches(In<SavedMatch> saved, const TokenRange& token);
   float spread_count_probs(View hidden, In<i32> latest_words, float* count_probs);
 
   const Normaliser& normaliser;
@@ -101,7 +101,7 @@ class Scorer {
   const i64 num_levels;  // the lengths of context that the counts have, or 0 without counts
   i64 num_read = 0;      // the tokens of `ids` that the recurrent state covers, after `score`
 
-  // The tokens in hand, after context_size + 1 earlier ones. A `TokenSpan` points into these.
+  // The tokens in hand, after context_size + 1 earlier ones. A `TokenRange` points into these.
   vector<i32> words;
   vector<u8> starts_history;
 

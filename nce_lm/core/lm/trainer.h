@@ -2,8 +2,8 @@
 //
 // A step has two rounds. In the first, each thread computes the gradients of a *shard* of the
 // batch's sequences (batch_shard.h). In the second, each thread sums the shards' gradients for its
-// own portion of the weights, and updates those. It sums them in the shards' order, so the result
-// does not depend on timing.
+// own portion of the weights, and updates those. It sums them in a fixed order, so the result does
+// not depend on timing.
 #pragma once
 
 #include <memory>

@@ -7,7 +7,7 @@
 
 namespace NCE_ISA {
 
-// The dense parameters, in the order in which torch lists those of a `LanguageModel`. A weight is
+// The dense parameters, in the order in which torch lists those of a `TorchModel`. A weight is
 // [outputs, inputs]. A model without counts has none after PROJECTION_BIAS.
 enum ParameterId : u8 {
   GAMMA,
@@ -35,7 +35,8 @@ struct TrainerSettings {
   double noise_ratio;  // Each noise sample weighs noise_ratio / num_noise_samples.
   double log_z_penalty;
   double activation_penalty;  // on the mean square of the hidden vector
-  // With counts, a token's NCE loss is weighted by this plus the rest times its softmax posterior.
+  // With counts, a token's NCE loss has the weight m + (1 - m) · r, where m is this number, and r
+  // is the *softmax posterior*: the fraction of the token's probability that the softmax gave.
   double min_softmax_weight;
   float input_dropout;
   float output_dropout;  // on the LSTM's output

@@ -56,20 +56,20 @@ vector<u32> argsort_ngrams(In<i32> words, i64 order, i64 num_ngrams) {
   return indices;
 }
 
-// Returns each key's partition. All the binary searches take each step together, with no branches.
-vector<i32> find_partitions(In<i64> keys, In<i64> partition_starts) {
-  vector<i32> partitions(len(keys));
-  i64 num_candidates = len(partition_starts);
+// Returns each key's bucket. All the binary searches take each step together, with no branches.
+vector<i32> find_buckets(In<i64> keys, In<i64> bucket_starts) {
+  vector<i32> buckets(len(keys));
+  i64 num_candidates = len(bucket_starts);
   while (num_candidates > 1) {
     const i64 stride = num_candidates / 2;
     for (i64 i = 0; i < len(keys); ++i) {
-      // All ones if the partition `stride` further on starts at or below the key.
-      const i64 advance_mask = (partition_starts[partitions[i] + stride] - keys[i] - 1) >> 63;
-      partitions[i] += i32(stride & advance_mask);
+      // All ones if the bucket `stride` further on starts at or below the key.
+      const i64 advance_mask = (bucket_starts[buckets[i] + stride] - keys[i] - 1) >> 63;
+      buckets[i] += i32(stride & advance_mask);
     }
     num_candidates -= stride;
   }
-  return partitions;
+  return buckets;
 }
 
 }  // namespace
@@ -97,20 +97,20 @@ vector<i32> read_ngrams(In<i32> ids, i64 end_id, i64 order, In<i64> positions) {
   return words;
 }
 
-std::tuple<vector<i32>, vector<i64>> partition_positions(In<i64> positions, In<i64> keys,
-                                                         In<i64> partition_starts) {
-  require(len(positions) == len(keys) && !partition_starts.empty());
-  const vector<i32> partitions = find_partitions(keys, partition_starts);
-  vector<i64> boundaries(len(partition_starts) + 1);
-  for (const i32 partition : partitions) {
-    ++boundaries[partition + 1];
+std::tuple<vector<i32>, vector<i64>> group_by_bucket(In<i64> positions, In<i64> keys,
+                                                     In<i64> bucket_starts) {
+  require(len(positions) == len(keys) && !bucket_starts.empty());
+  const vector<i32> buckets = find_buckets(keys, bucket_starts);
+  vector<i64> boundaries(len(bucket_starts) + 1);
+  for (const i32 bucket : buckets) {
+    ++boundaries[bucket + 1];
   }
   std::partial_sum(boundaries.begin(), boundaries.end(), boundaries.begin());
 
   vector<i32> grouped(len(positions));
   vector<i64> next_indices = boundaries;
   for (i64 i = 0; i < len(positions); ++i) {
-    grouped[next_indices[partitions[i]]++] = i32(positions[i]);
+    grouped[next_indices[buckets[i]]++] = i32(positions[i]);
   }
   return {std::move(grouped), std::move(boundaries)};
 }

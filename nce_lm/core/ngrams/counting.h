@@ -1,7 +1,7 @@
 // The inner loops of counting a corpus's n-grams, which `lm/ngrams/counting.py` drives.
 //
-// It partitions the corpus's positions by their n-grams' first words, so that each partition fits
-// in memory. It then sorts each partition's n-grams and merges the equal ones.
+// It groups the corpus's positions into *buckets* by their n-grams' first words, so that each fits
+// in memory. It then sorts each bucket's n-grams and merges the equal ones.
 //
 // A list of n-grams is an array of [order, n-grams] words, with NONE after the end of a short one.
 #pragma once
@@ -16,11 +16,11 @@ namespace NCE_ISA {
 // may be the line end before the line, and an n-gram stops after the line end that closes it.
 vector<i32> read_ngrams(In<i32> ids, i64 end_id, i64 order, In<i64> positions);
 
-// Groups the positions by partition, keeping their order within each. `keys` has a key for each
-// position, and `partition_starts` has the lowest key of each partition, rising. A key below them
-// all goes to the first. Returns the grouped positions, and the partitions' n + 1 boundaries.
-std::tuple<vector<i32>, vector<i64>> partition_positions(In<i64> positions, In<i64> keys,
-                                                         In<i64> partition_starts);
+// Groups the positions by bucket, keeping their order within each. `keys` has a key for each
+// position, and `bucket_starts` has the lowest key of each bucket, rising. A key below them
+// all goes to the first. Returns the grouped positions, and the buckets' n + 1 boundaries.
+std::tuple<vector<i32>, vector<i64>> group_by_bucket(In<i64> positions, In<i64> keys,
+                                                     In<i64> bucket_starts);
 
 // Returns the distinct n-grams of a list in dictionary order, and their counts. Equal n-grams get
 // the sum of their counts if it `adds_counts`, and otherwise the largest.

@@ -8,13 +8,13 @@
 
 namespace NCE_ISA {
 
-// Numbers are packed in blocks of 64, so a block of w-bit numbers takes exactly w 64-bit words.
+// Numbers are packed in blocks of 64, so a block of w-bit numbers takes exactly w i64s.
 constexpr i64 PACKED_BLOCK_SHIFT = 6;
 constexpr i64 PACKED_BLOCK_SIZE = 1 << PACKED_BLOCK_SHIFT;
 constexpr i64 MAX_PACKED_BITS = 32;
 
 // Returns the number at `index` in an array of `width`-bit numbers. It reads eight bytes, so the
-// array must end with a spare word.
+// array must end with a spare i64.
 inline i64 read_packed(const i64* packed, i64 width, i64 index) {
   const i64 bit = index * width;
   const u64 bits = load_u64(reinterpret_cast<const u8*>(packed) + (bit >> 3)) >> (bit & 7);
@@ -29,7 +29,7 @@ inline void prefetch_packed(const i64* packed, i64 width, i64 index) {
 //
 // Each block stores only its numbers' differences from its smallest, in the bits that the largest
 // difference needs. A block's *header* has that smallest number in its high 32 bits, and the offset
-// of the block in `payload`, in words, in its low 32 bits. The width is not stored, since it equals
+// of the block in `payload`, in i64s, in its low 32 bits. The width is not stored, since it equals
 // the distance to the next block's offset.
 struct PackedColumn {
   const i64* headers;
@@ -69,7 +69,7 @@ class ColumnPacker {
   }
 
   // Fills the last block with copies of its last number. Then it appends the final offset to both
-  // arrays. That gives the last block its width, and gives `read_packed` its spare word.
+  // arrays. That gives the last block its width, and gives `read_packed` its spare i64.
   void finish() {
     while (num_waiting > 0) {
       add(block[num_waiting - 1]);
@@ -92,16 +92,16 @@ class ColumnPacker {
     if (has_header) {
       headers.push_back(i64(u64(smallest) << 32) | offset);
     }
-    u64 word = 0;
+    u64 pending_bits = 0;
     i64 bits_filled = 0;
     for (const i64 number : block) {
       const auto difference = u64(number - smallest);
-      word |= difference << bits_filled;
+      pending_bits |= difference << bits_filled;
       bits_filled += width;
       if (bits_filled >= 64) {
-        payload.push_back(i64(word));
+        payload.push_back(i64(pending_bits));
         bits_filled -= 64;
-        word = difference >> (width - bits_filled);  // the bits that did not fit
+        pending_bits = difference >> (width - bits_filled);  // the bits that did not fit
       }
     }
     offset += width;
@@ -109,7 +109,7 @@ class ColumnPacker {
   }
 
   i64 fixed_width;
-  i64 offset = 0;  // of the next block in the whole payload, in words
+  i64 offset = 0;  // of the next block in the whole payload, in i64s
   i64 num_waiting = 0;
   std::array<i64, PACKED_BLOCK_SIZE> block{};
 };

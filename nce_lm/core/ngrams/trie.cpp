@@ -251,6 +251,7 @@ void Trie::look_up_batch(const i32* ids, i64 num_tokens, NgramMatch* matches,
     }
   }
 
+  // A context that would pass the start of its line repeats the next shorter one's match.
   for (i64 index = 0; index < num_tokens * row_size; ++index) {
     if (matches[index].context_length == 0) {
       matches[index] = matches[index - 1];

@@ -86,12 +86,14 @@ constexpr i64 MATCH_FIELDS = sizeof(NgramMatch) / sizeof(i64);
 // that walks the whole trie must check `is_valid` first.
 class Trie {
  public:
-  // `arrays` has ARRAYS_PER_LEVEL arrays for each level. The trie `is_unpruned` if every context's
-  // count is the total of its successors' counts, which saves reading that total.
+  // `arrays` has ARRAYS_PER_LEVEL arrays for each level. `is_unpruned` promises that every
+  // context's count is the total of its successors' counts, which saves reading that total. It is
+  // always safe to pass false.
   Trie(In<i64> level_sizes, const vector<In<i64>>& arrays, bool is_unpruned, i64 end_id);
 
   i64 order() const { return len(levels); }
   i64 vocab_size() const { return levels[0].size; }
+  // Unlike Python's `Trie.num_ngrams`, this includes the single words.
   i64 num_ngrams() const { return levels.back().first_id + levels.back().size; }
 
   // Fills `matches`, which is [num_tokens, order - 1], for the tokens of running text at `ids`.

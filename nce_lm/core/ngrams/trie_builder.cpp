@@ -2,8 +2,8 @@
 
 namespace NCE_ISA {
 
-TrieBuilder::TrieBuilder(i64 order, i64 vocab_size, bool counts_prefixes)
-    : order(order), vocab_size(vocab_size), counts_prefixes(counts_prefixes) {
+TrieBuilder::TrieBuilder(i64 order, i64 vocab_size, bool adds_to_prefixes)
+    : order(order), vocab_size(vocab_size), adds_to_prefixes(adds_to_prefixes) {
   require(order >= 2 && order <= MAX_ORDER && vocab_size > 0);
   levels.assign(order, {.words = ColumnPacker(bits_per_word(vocab_size)),
                         .successor_starts = ColumnPacker(),
@@ -44,7 +44,7 @@ void TrieBuilder::add(In<i32> words, In<i64> counts) {
           ++unigram_successors[levels[0].latest_word];
         }
       }
-      const bool takes_count = counts_prefixes || level + 1 == num_levels ||
+      const bool takes_count = adds_to_prefixes || level + 1 == num_levels ||
                                words[(level + 1) * num_ngrams + index] == NONE;
       if (takes_count) {
         i64& total = level == 0 ? unigram_counts[word] : current.total_count;

@@ -7,9 +7,9 @@ namespace NCE_ISA {
 
 class TrieBuilder {
  public:
-  // If it `counts_prefixes`, an n-gram's count is also added to those of its prefixes, which then
+  // If it `adds_to_prefixes`, an n-gram's count is also added to those of its prefixes, which then
   // need not be listed themselves.
-  TrieBuilder(i64 order, i64 vocab_size, bool counts_prefixes);
+  TrieBuilder(i64 order, i64 vocab_size, bool adds_to_prefixes);
 
   // `words` is [order, n-grams], with NONE after the end of a short n-gram. Across all the calls,
   // the n-grams must come in dictionary order.
@@ -35,7 +35,7 @@ class TrieBuilder {
 
   i64 order;
   i64 vocab_size;
-  bool counts_prefixes;
+  bool adds_to_prefixes;
   vector<LevelBuilder> levels;
   // Level 0 has every word, even those that no n-gram starts with, so it is packed at the end.
   vector<i64> unigram_successors;

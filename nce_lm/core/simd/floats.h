@@ -11,6 +11,8 @@
 
 namespace NCE_ISA {
 
+// CMake defines these two macros for each instruction set. There are 16 lanes in AVX-512, 8 in
+// AVX2, and otherwise 4.
 constexpr i64 LANES = NCE_LANES;  // floats in a vector
 constexpr i64 NUM_REGISTERS = NCE_REGISTERS;
 constexpr i64 CACHE_LINE_FLOATS = 16;  // It is a multiple of LANES on every processor.

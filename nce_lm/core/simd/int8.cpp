@@ -1,11 +1,13 @@
 // A `LinearLayer` in int8, for scoring.
 //
 // Each row of the input and each column of the weights is scaled to small integers, which are
-// packed four to a cell. Their products are summed exactly, in int32, and then scaled back. The
-// instructions are in assembly, so that one AVX-512 build serves processors with and without VNNI.
+// called *codes* and are packed four to a 32-bit *cell*. Their products are summed exactly, in
+// int32, and then scaled back. The instructions are in assembly, so that one AVX-512 build serves
+// processors with and without VNNI.
 //
-// A quantised input row is its cells and then its scale. A quantised panel of weights is its rows
-// of cells, then a row of each column's scale, and then a row of each column's initial sum.
+// A quantised input row is its cells and then its scale. The weights are stored in *panels* of
+// PANEL_WIDTH columns. Each has its rows of cells, then a row of each column's scale, and then a
+// row of the values from which each column's sum starts.
 #include <cmath>
 #if NCE_LANES == 16
 #include <cpuid.h>

@@ -109,6 +109,7 @@ template <class Arithmetic> void compute_product(const Product& product, i64 num
   i64 row = 0;
   while (row < num_rows) {
     const i64 remaining = num_rows - row;
+    // The rows that this pass computes. With tiles of full height, it takes up to BLOCK_ROWS.
     i64 count = remaining == 7 || remaining == 8 ? 4 : min(remaining, MAX_TILE_ROWS);
     switch (count) {
       case 1:

@@ -10,7 +10,7 @@ namespace NCE_ISA {
 class EmbeddingTable {
  public:
   // With 32 bits, `codes` holds the floats themselves. With 0 bits, every row is `mean`. With 8, 4
-  // or 2 bits, element i of a row is mean[i] + scales[row] · (code - max_code / 2).
+  // or 2 bits, element i of a row is mean[i] + scales[row] · (code - (2^bits - 1) / 2).
   //
   // Narrow codes are packed so that a vector of neighbouring elements can be unpacked by one shift.
   // In a row of n bytes, the lowest bits of the bytes hold elements 0 to n - 1, the next bits hold

@@ -22,6 +22,7 @@ bool is_printable_ascii(Text line) {
   return is_printable != 0;
 }
 
+// Whether a character has the class 2, or two neighbours both have the class 1.
 bool has_suspect_character(Text line, const CharacterClasses& classes) {
   i64 previous_class = 0;
   i64 offset = 0;

@@ -154,6 +154,7 @@ struct NearCopyFinder {
     i64 last_distance = 0;
     for (const u64 anchor : piece.anchors) {
       const i64 distance = anchor == NO_ANCHOR ? 0 : record_anchor(anchor, piece);
+      // A match within half the line's length is the line repeating itself, and not a copy.
       const bool is_new_or_too_close = distance <= line.size() / 2;
       const bool was_just_compared = std::abs(distance - last_distance) <= ALIGNMENT_SLACK;
       if (is_new_or_too_close || was_just_compared) {

@@ -33,7 +33,7 @@ struct NceLoss {
   double loss;
   double target_prob;      // exp s(target) / Ẑ
   double target_gradient;  // of the loss, with respect to the target's score
-  double noise_factor;     // A noise word's gradient is its *term* times this.
+  double noise_factor;     // It turns the terms from `compute_noise_terms` into gradients.
 };
 
 // Returns ln(exp first + factor · exp second), without overflow.
@@ -51,8 +51,9 @@ struct NoiseSums {
   float softplus;  // Σ ln(1 + exp Δ), for BINARY only
 };
 
-// Replaces each noise word's product with the hidden vector by its term. That is count · sigmoid(Δ)
-// for BINARY, and otherwise count · exp(Δ - max_delta).
+// Replaces each noise word's product with the hidden vector, in `row`, by its *term*: its gradient,
+// up to a factor that all the noise words share. That is count · sigmoid(Δ) for BINARY, and
+// otherwise count · exp(Δ - max_delta).
 inline NoiseSums compute_noise_terms(Objective objective, const Noise& noise, float* row) {
   const Floats negligible = broadcast(NEGLIGIBLE_SCORE);
   Floats maxima = negligible;
@@ -88,7 +89,8 @@ inline NoiseSums compute_noise_terms(Objective objective, const Noise& noise, fl
 // terms, which `noise_factor` turns into gradients. If the target was also drawn as noise, its term
 // is zero, and `target_gradient` includes the gradient of those draws.
 //
-// Under RANKING and SAMPLED_SOFTMAX, the loss includes log_z_penalty · (ln Ẑ)².
+// Under RANKING and SAMPLED_SOFTMAX, the loss includes log_z_penalty · (ln Ẑ)². Under BINARY, the
+// penalty must be 0.
 inline NceLoss compute_nce_loss(Objective objective, double log_z_penalty, const Noise& noise,
                                 float* row, const NceTarget& target) {
   constexpr double MIN_LOG_PROB = -60;  // It keeps a mixture's probability above zero.

@@ -138,7 +138,8 @@ class BlockLearner {
     });
   }
 
-  // Fills `hidden`, `hidden_columns` and `targets` from the tables.
+  // Fills `hidden`, `hidden_columns` and `targets` from the tables. Under CBOW it also turns each
+  // of `pair_totals` into 1 or 0.
   void gather_vectors() {
     const View input_vectors = model.is_cbow ? neighbour_inputs : hidden;
     for (i64 row = 0; row < num_inputs; ++row) {

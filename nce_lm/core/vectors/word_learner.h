@@ -9,8 +9,8 @@ namespace NCE_ISA {
 // The settings and the weights. All threads change the weights at once, without locks.
 //
 // A word's input vector is the mean of its *bag* of rows in `inputs`: its own row, and those of its
-// character n-grams. The log-odds that a target word is a true one and not noise are
-// hidden vector · contexts[target] + offsets[target].
+// character n-grams. Its row in `contexts` is its output vector. The log-odds that a target word is
+// a true one and not noise are hidden vector · contexts[target] + offsets[target].
 //
 // Reading and updating a whole bag is slow, so a frequent word has a *memo* of two rows: a recent
 // copy of its bag's mean, and the sum of the updates that have not yet been passed on to the bag.
@@ -29,7 +29,8 @@ struct WordModel {
   In<float> input_rates;
   In<float> context_rates;
   In<float> memo_rates;
-  In<float> offsets;  // [words]
+  // [words]: 0 for negative sampling, and ln u(w) - ln(noise_ratio · q(w)) for NCE.
+  In<float> offsets;
 
   // The bag of the word w is bag_rows[bag_starts[w]:bag_starts[w + 1]].
   In<i32> bag_starts;

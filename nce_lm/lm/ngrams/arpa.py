@@ -43,10 +43,10 @@ def arpa_text(model: Backoff, words: Sequence[str]) -> Iterator[bytes]:
 
         for start in range(0, len(log_probs), _LINES_PER_CHUNK):
             indices = np.arange(start, min(start + _LINES_PER_CHUNK, len(log_probs)))
-            rows = index.rows(level, indices)
+            ngram_words = index.rows(level, indices)
             if level > 0:
-                rows[0, rows[0] == index.end_id] = start_id
-            yield formatter.format(rows, log_probs[indices], log_backoffs[indices])
+                ngram_words[0, ngram_words[0] == index.end_id] = start_id
+            yield formatter.format(ngram_words, log_probs[indices], log_backoffs[indices])
     yield b"\n\\end\\\n"
 
 
@@ -79,7 +79,7 @@ class _LineFormatter:
         spaces = np.flatnonzero(np.frombuffer(self._spellings, np.uint8) == ord(" "))
         self._offsets = np.append(0, spaces + 1)
 
-    def format(self, rows: Rows, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
-        ngrams = rows.astype(np.int32)
+    def format(self, ngram_words: Rows, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
+        ngrams = ngram_words.astype(np.int32)
         text = core.arpa_rows(ngrams, log_probs, log_backoffs, self._spellings, self._offsets)
         return text.tobytes()

@@ -21,7 +21,8 @@ from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.workers import cached_property
 from nce_lm.lm.ngrams.counts import NONE
 
-# The words of some n-grams that all have the same length, as [length, n-grams].
+# The words of some n-grams that all have the same length, as [length, n-grams]. Each n-gram is a
+# column, so [-1] has all their last words.
 Rows = NDArray[np.integer]
 
 # A context leaves at least this probability to its unlisted words, so that rounding cannot make a
@@ -53,7 +54,10 @@ class Listing:
         """
         index = cls([np.arange(vocabulary_size)], end_id)
         for arrays in ngrams:
-            keys = [index.find(rows[:-1]) * vocabulary_size + rows[-1] for rows in arrays]
+            keys = [
+                index.find(ngram_words[:-1]) * vocabulary_size + ngram_words[-1]
+                for ngram_words in arrays
+            ]
             index = cls([*index.keys, _sorted_distinct(np.concatenate(keys))], end_id)
 
         # An orphan is an n-gram whose suffix is missing. Add all its suffixes, and start again.
@@ -106,15 +110,15 @@ class Listing:
         """Return the words of those n-grams of a level, or of all of them."""
         if indices is None:
             indices = np.arange(len(self.keys[level]))
-        rows = np.empty((level + 1, len(indices)), np.int32)
+        ngram_words = np.empty((level + 1, len(indices)), np.int32)
         for position in range(level, -1, -1):
-            indices, rows[position] = np.divmod(self.keys[position][indices], self.size)
-        return rows
+            indices, ngram_words[position] = np.divmod(self.keys[position][indices], self.size)
+        return ngram_words
 
-    def find(self, rows: Rows) -> Integers:
+    def find(self, ngram_words: Rows) -> Integers:
         """Return the index of each n-gram in its level, or NONE if it is not listed."""
-        indices: Integers = rows[0].astype(np.int64)
-        for level, words in enumerate(rows[1:], 1):
+        indices: Integers = ngram_words[0].astype(np.int64)
+        for level, words in enumerate(ngram_words[1:], 1):
             indices = self.find_extensions(level, indices, words)
         return indices
 
@@ -170,14 +174,14 @@ class Backoff:
             weights.append(unlisted_mass / lower_unlisted_mass)
         return weights
 
-    def chances_of(self, rows: Rows) -> Doubles:
+    def chances_of(self, ngram_words: Rows) -> Doubles:
         """Return p(w | h) for any n-grams (h, w). NONE may pad the front of a short context."""
         index = self.listing
-        words = rows[-1]
+        words = ngram_words[-1]
         # Start with p(w), and take in one more word of the context at each level.
         probabilities: Doubles = np.take(self.chances[0], words)
-        for level in range(1, min(len(rows), index.order)):
-            contexts = index.find(rows[-level - 1 : -1])
+        for level in range(1, min(len(ngram_words), index.order)):
+            contexts = index.find(ngram_words[-level - 1 : -1])
             ngrams = index.find_extensions(level, contexts, words)
             has_context = contexts != NONE
             is_listed = ngrams != NONE
@@ -185,9 +189,9 @@ class Backoff:
             probabilities[is_listed] = self.chances[level][ngrams[is_listed]]
         return probabilities
 
-    def perplexity(self, rows: Rows) -> float:
+    def perplexity(self, ngram_words: Rows) -> float:
         """Return the perplexity of a text, given the n-gram that ends at each of its tokens."""
-        return float(np.exp(-np.log(self.chances_of(rows)).mean()))
+        return float(np.exp(-np.log(self.chances_of(ngram_words)).mean()))
 
     def worths(self, unigram: Doubles) -> list[Doubles]:
         """Return, for each level, the log-likelihood per token that dropping an n-gram costs.

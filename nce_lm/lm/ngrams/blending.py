@@ -98,14 +98,14 @@ class SoftTargets:
                 best_perplexity = trial_perplexity
         return Blend(*best)
 
-    def _find_ngrams_with_used_contexts(self, rows: Rows) -> list[Booleans]:
-        """Return a mask for each level: all words, and the n-grams whose context `rows` uses."""
+    def _find_ngrams_with_used_contexts(self, ngram_words: Rows) -> list[Booleans]:
+        """Return a mask for each level: all words, and the n-grams whose context the text uses."""
         index = self.index
         masks = [np.ones(index.size, bool)]
         for level in range(1, index.order):
             # A context that is not listed has the index NONE, which lands in one spare element.
             is_used = np.zeros(len(index.keys[level - 1]) + 1, bool)
-            is_used[index.find(rows[-level - 1 : -1])] = True
+            is_used[index.find(ngram_words[-level - 1 : -1])] = True
             is_kept_context = is_used[:-1] & masks[-1]
             masks.append(is_kept_context[index.contexts(level)])
         return masks

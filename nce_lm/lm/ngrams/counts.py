@@ -20,7 +20,7 @@ class Matches(NamedTuple):
     beyond the <s> of its line. Where it would, the row repeats the one before. A context that the
     corpus does not have gives counts of zero.
 
-    The fields are in the same order as in the core's struct of this name.
+    The fields are in the same order as in the core's `NgramMatch`.
     """
 
     times: Integers  # how often the token followed the context

@@ -112,9 +112,9 @@ def _estimate_discounts(counts: Doubles) -> Doubles:
     return np.append(0, estimates if are_plausible else _FALLBACK_DISCOUNTS)
 
 
-def _align(index: Listing, rows: Rows, values: NDArray[np.number]) -> Doubles:
+def _align(index: Listing, ngram_words: Rows, values: NDArray[np.number]) -> Doubles:
     """Return the n-grams' values in the order of their level in the index, with 0 for the rest."""
-    level = len(rows) - 1
+    level = len(ngram_words) - 1
     aligned = np.zeros(len(index.keys[level]))
-    aligned[index.find(rows)] = values
+    aligned[index.find(ngram_words)] = values
     return aligned

@@ -2,7 +2,8 @@
 
 A model has counted every line of its corpus, so it finds them all likely, even the junk. To score
 such a record fairly, its look-ups are corrected to what they would be had it never been counted.
-The trie itself does not change, and each record is left out by itself.
+The trie itself does not change, and each record is left out by itself. Training does the same for
+one token at a time, in `core/lm/leave_one_out.h`.
 
 A *record* is one or more consecutive lines. The ends of lines and records are given as positions
 among the tokens, each just after the last token.
@@ -22,18 +23,18 @@ _MIN_COPIED_FRACTION = 0.5
 
 
 def familiar_lines(
-    longest_counts: Array, may_be_counted: Booleans, line_ends: Integers
+    full_order_counts: Array, may_be_counted: Booleans, line_ends: Integers
 ) -> Booleans:
     """Return, for each line, whether it was counted or is a near copy of a line that was.
 
-    For each token, `longest_counts` has the count of the full-length n-gram that ends there. It
-    only matters where that is exactly 1. `may_be_counted` is false for a token that ends an n-gram
-    which the corpus certainly lacks.
+    For each token, `full_order_counts` has the count of the n-gram of `order` words that ends
+    there, or of fewer near the start of a line. It only matters where that is exactly 1.
+    `may_be_counted` is false for a token that ends an n-gram which the corpus certainly lacks.
     """
     line_starts = np.append(0, line_ends[:-1])
     line_lengths = np.diff(line_ends, prepend=0)
     is_wholly_counted: Booleans = np.logical_and.reduceat(may_be_counted, line_starts)
-    num_counted_once = np.add.reduceat(longest_counts == 1, line_starts, dtype=np.int32)
+    num_counted_once = np.add.reduceat(full_order_counts == 1, line_starts, dtype=np.int32)
     min_copied = np.maximum(_MIN_COPIED_FRACTION * line_lengths, _MIN_COPIED_NGRAMS)
     return is_wholly_counted | (num_counted_once >= min_copied)
 
@@ -46,6 +47,8 @@ def without_records(
     Only the lines that `find_counted_lines` recognises are subtracted, and the second result says
     which tokens are in them. `is_corpus` means that the text is known to be the model's corpus. A
     missing n-gram is then taken to have been counted, if it may have been pruned.
+
+    The ids of contexts and n-grams stay as they were, even where a count falls to zero.
     """
     is_counted = _find_counted_tokens(matches, line_ends, is_corpus)
     record_ids = np.arange(len(record_ends)).repeat(np.diff(record_ends, prepend=0))
@@ -91,14 +94,14 @@ def copies_in(record_ids: Integers, values: NDArray[np.integer]) -> Integers:
 
 def _find_counted_tokens(matches: Matches, line_ends: Integers, is_corpus: bool) -> Booleans:
     """Return, for each token, whether its line is in the counts."""
-    longest_counts = matches.times[-1]
+    full_order_counts = matches.times[-1]
     if is_corpus:
         # Pruning may have removed the n-gram, or its whole context.
         may_be_pruned = (matches.pruned > 0) | (matches.context == NONE)
         may_be_counted = ((matches.times > 0) | may_be_pruned).all(0)
     else:
-        may_be_counted = longest_counts > 0
-    is_line_counted = familiar_lines(longest_counts, may_be_counted, line_ends)
+        may_be_counted = full_order_counts > 0
+    is_line_counted = familiar_lines(full_order_counts, may_be_counted, line_ends)
     return is_line_counted.repeat(np.diff(line_ends, prepend=0))
 
 

@@ -130,7 +130,7 @@ def _find_line_start(ids: Ids, end_id: int, position: int) -> int:
 def without_lone(
     trie: Trie, repeats: Ngrams, new_ids: Ids, new_vocabulary_size: int, folder: Path | None
 ) -> Trie:
-    """Return the trie without its single-line n-grams, and in a new vocabulary.
+    """Return the trie without the n-grams that only one line has, and in a new vocabulary.
 
     `repeats` is from `find_single_line_repeats`. `new_ids` has each word's new id, in ascending
     order, or NONE if every n-gram that has the word must go too.

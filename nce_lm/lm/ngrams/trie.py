@@ -24,7 +24,9 @@ Grades = NDArray[np.uint16]
 
 # The stored arrays of each level, in the order that the core takes them. For each n-gram, "words"
 # has its last word, "firsts" has where its successors start, and "sums" has the running sum of the
-# counts. Each of those is bit-packed in blocks, as the blocks' "heads" and their "bits".
+# counts. Each of those is bit-packed in blocks, as the blocks' "heads" and their "bits". In
+# `core/ngrams/trie.h` they are `words`, `successor_starts` and `count_sums`, each with its
+# `headers` and its `payload`.
 _LEVEL_ARRAYS = [
     f"{column}.{part}" for column in ("words", "firsts", "sums") for part in ("heads", "bits")
 ]
@@ -40,7 +42,7 @@ class Trie:
         order: the number of words in the longest n-grams.
         level_sizes: the number of n-grams in each level.
         num_ngrams: the number of n-grams of two words or more.
-        min_counts: indexed by an n-gram's length. N-grams with a lower count have been pruned.
+        min_counts: [order + 1], by an n-gram's length. Any with a lower count have been pruned.
         core: the core's view of the arrays.
     """
 
@@ -54,9 +56,10 @@ class Trie:
         self.size = self.sizes[0]
         self.ngrams = sum(self.sizes[1:])
         columns = tuple(arrays[name] for name in _array_names(self.order))
-        # In a whole trie, each context's count is the total of its successors' counts.
-        is_whole = bool(arrays["is_whole"][0])
-        self.core = core.Trie(arrays["sizes"], columns, is_whole, end_id)
+        # This promises that each context's count is the total of its successors' counts. Only a
+        # trie that comes straight from counting makes the promise, and a merged one does not.
+        is_unpruned = bool(arrays["is_whole"][0])
+        self.core = core.Trie(arrays["sizes"], columns, is_unpruned, end_id)
         if self.floors.shape != (self.order + 1,) or self.floors.dtype != np.int64:
             raise ValueError("its floors do not fit its counts")
 
@@ -137,7 +140,8 @@ class Trie:
     def find(self, words: NDArray[np.integer]) -> Integers:
         """Return the ids and the counts of [order, n-grams] words, as [2, n-grams].
 
-        Both are zero for an n-gram that the trie does not have.
+        NONE pads the end of a short n-gram. Both results are zero for an n-gram that the trie does
+        not have. Test the count, since the word 0 also has the id 0.
         """
         return self.core.find(np.ascontiguousarray(words, np.int32)).reshape(2, -1)
 

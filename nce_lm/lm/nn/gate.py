@@ -158,7 +158,7 @@ class Gate(nn.Module):
     In evaluation mode the logits are first corrected, because the network may know its training
     text by heart and new text may differ from it:
 
-        logits ← sharpness · logits + corrections[number of matched contexts]
+        logits ← sharpness · logits + corrections[number of known contexts]
 
     Those two buffers are not learnt by gradients. Each validation fits them to held-out text.
     """

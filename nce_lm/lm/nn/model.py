@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     """Several sequences side by side, each with `window` consecutive tokens.
 
     Lines are packed into a sequence one after another, and `starts` marks where each begins. If
-    `positions` is given, `targets` and `features` have one row for each of those positions.
+    `places` is given, `targets` and `features` have one row for each of those indices.
     """
 
     inputs: Tensor  # [window, sequences]: word ids
@@ -79,8 +79,8 @@ class TorchModel(nn.Module):
         assert config.dim
         with torch.random.fork_rng(devices=[]):  # leaves the caller's random state as it was
             torch.default_generator.manual_seed(seed or 0)
-            self.words = Table(len(unigram), config.dim)
-            self.untied_words = None if config.tied else Table(len(unigram), config.dim)
+            self.words = SparseEmbedding(len(unigram), config.dim)
+            self.untied_words = None if config.tied else SparseEmbedding(len(unigram), config.dim)
             self.network = NETWORKS[config.arch](config)
             self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
             if seed is not None:
@@ -110,6 +110,7 @@ class TorchModel(nn.Module):
         if self.gate is None:
             return Prediction(hidden, state, softmax, None)
         assert batch.features is not None
+        # These log-probabilities are detached, so the gate's loss does not reach the word scores.
         gated = self.gate.mix(hidden, batch.features, softmax.log_probs)
         return Prediction(hidden, state, softmax, gated)
 
@@ -144,7 +145,7 @@ class TorchModel(nn.Module):
         return output_table(words), self.log_unigram[words] - self.gamma
 
     @property
-    def tables(self) -> list["Table"]:
+    def tables(self) -> list["SparseEmbedding"]:
         """The input table and then the output table, or just one table if the two are tied."""
         if self.untied_words is None:
             return [self.words]
@@ -169,7 +170,7 @@ class TorchModel(nn.Module):
         return sum(weight.numel() for weight in weights)
 
 
-class Table(nn.Module):
+class SparseEmbedding(nn.Module):
     """A vector for each word, like `nn.Embedding`, but no gradient of the whole table ever exists.
 
     Autograd sees only copies of the rows that were looked up. In training the table remembers those

@@ -1,8 +1,8 @@
 """The networks, which turn the word vectors of a history into a hidden vector.
 
-A network reads a *window* of several sequences at once, as [window, sequences, dim]. Each sequence
-packs many histories (usually lines) end to end, with no padding. A history may go on into the next
-window, by way of the network's *state*.
+A network reads a *window* of consecutive steps from several sequences at once, as
+[window, sequences, dim]. Each sequence packs many histories (usually lines) end to end, with no
+padding. A history may go on into the next window, by way of the network's *state*.
 
 To add a network, subclass `Network` and end it with `zero_projection`. List it in `NETWORKS` and
 in `SHAPES` (`shapes.py`), and add its name to `ModelConfig.arch` in `config/schema.py`.

@@ -1,6 +1,7 @@
 """The sizes of each network, and the values that a new model starts with.
 
-They are kept apart from the networks because the plan and the C++ trainer need them without torch.
+They are kept apart from the networks because two users need them without torch: the C++ trainer,
+and the *plan* (`lm/training/plan.py`), which chooses the settings that a user leaves open.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from nce_lm.config.schema import ModelConfig
 INITIAL_BOUND = 0.05 * 3**0.5
 # The gate's hidden units.
 GATE_WIDTH = 32
-# The gate's first logit for the softmax. The other components start at 0, so the softmax begins
+# The gate's initial logit for the softmax. The other components start at 0, so the softmax begins
 # with about half of the weight.
 FIRST_PREFERENCE = 1.5
 # The logit of a component that has no words: low enough that its gate weight is exactly zero.
