@@ -1,4 +1,5 @@
-# The Penn Treebank as the literature reports it: a running context, all 10,000 words, and no edits.
+# The Penn Treebank as the literature reports it: histories run over line ends, all 10,000 words
+# are known, and no text is replaced as a secret.
 vocabulary:
   min_count: 1
 model:

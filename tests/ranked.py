@@ -1,4 +1,7 @@
-"""Run by torchrun with two ranks: what can be checked only from inside them."""
+"""Checks what can be seen only from inside the ranks of a distributed job.
+
+The tests run this script under torchrun with two ranks. Its argument is the device.
+"""
 
 import sys
 from dataclasses import replace
@@ -8,60 +11,71 @@ import torch
 from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
-from nce_lm.base.system import find_place
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.processor import ONE_RANK
+from nce_lm.devices.ranks import ONE_RANK, find_place
 from nce_lm.devices.runtime import running
 from nce_lm.lm.nn.model import Batch
 
+VOCABULARY_SIZE = 120
 
-def check_identical_weights(runtime):
+
+def check_weights_stay_identical(runtime):
+    """Each rank has its own batches and its own dropout, but all must make the same update."""
     ranks = runtime.ranks
     for choices in [*NCE_PAIRS, *NETWORK_CHOICES, ("model.tied=no", "objective.name=softmax")]:
-        step = make_step(120, *choices, "model.dropout=0.1", runtime=runtime)
+        step = make_step(VOCABULARY_SIZE, *choices, "model.dropout=0.1", runtime=runtime)
         for seed in range(3):
-            step(random_batch(120, 10 * ranks.rank + seed), 1.0)
-        weights = [x.cpu().numpy().tobytes() for x in step.model.state_dict().values()]
+            step(random_batch(VOCABULARY_SIZE, 10 * ranks.rank + seed), 1.0)
+        weights = [tensor.cpu().numpy().tobytes() for tensor in step.model.state_dict().values()]
         assert ranks.gather(weights) == [weights] * 2, choices
 
 
-def check_own_noise(runtime):
-    step = make_step(120, runtime=runtime)
+def check_ranks_draw_different_noise(runtime):
+    step = make_step(VOCABULARY_SIZE, runtime=runtime)
     first, second = runtime.ranks.gather(step.noise.draw((50,), step.generator).tolist())
     assert first != second
 
 
-def check_one_large_batch(runtime):
-    """With no noise and no dropout, two half batches make the step that the whole makes."""
+def check_two_half_batches_equal_a_whole_one(runtime):
+    """This holds only with no noise and no dropout."""
     alone = replace(runtime, ranks=ONE_RANK)
-    half, whole = (make_step(120, "objective.name=softmax", runtime=r) for r in (runtime, alone))
+    half_step = make_step(VOCABULARY_SIZE, "objective.name=softmax", runtime=runtime)
+    whole_step = make_step(VOCABULARY_SIZE, "objective.name=softmax", runtime=alone)
     for seed in range(3):
-        batch = random_batch(120, seed)
-        own = Batch(*(x[:, runtime.ranks.rank :: 2].contiguous() for x in batch[:4]))
-        torch.testing.assert_close(half(own, 1.0), whole(batch, 1.0))
-    ours, theirs = half.model.state_dict(), whole.model.state_dict()
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+        batch = random_batch(VOCABULARY_SIZE, seed)
+        half = Batch(*(tensor[:, runtime.ranks.rank :: 2].contiguous() for tensor in batch[:4]))
+        torch.testing.assert_close(half_step(half, 1.0), whole_step(batch, 1.0))
+    torch.testing.assert_close(
+        half_step.model.state_dict(), whole_step.model.state_dict(), rtol=1e-3, atol=1e-4
+    )
 
 
-def bytes_sent(size, runtime):
-    step = make_step(size, runtime=runtime)
+def bytes_sent_in_a_step(vocabulary_size, runtime):
+    step = make_step(vocabulary_size, runtime=runtime)
     with (
-        mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as reduce,
-        mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as gather,
+        mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as all_reduce,
+        mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as all_gather,
     ):
-        step(random_batch(size, runtime.ranks.rank), 1.0)
-    sent = [x.args[0] for x in reduce.call_args_list] + [x.args[1] for x in gather.call_args_list]
+        step(random_batch(vocabulary_size, runtime.ranks.rank), 1.0)
+    sent = [call.args[0] for call in all_reduce.call_args_list]
+    sent += [call.args[1] for call in all_gather.call_args_list]
     return sum(tensor.nbytes for tensor in sent)
 
 
-def check_traffic(runtime):
-    dense, rows = 10 * 8 * 8 + 5 * 8 + 1, 2 * 24 + 40
-    expected = 4 * dense + rows * (8 + 4 * 8)
-    assert bytes_sent(100, runtime) == bytes_sent(100_000, runtime) == expected
+def check_traffic_does_not_grow_with_the_vocabulary(runtime):
+    dim, batch_tokens, noise_samples = 8, 24, 40
+    dense_numbers = 10 * dim * dim + 5 * dim + 1
+    rows = 2 * batch_tokens + noise_samples  # for the inputs, the targets and the noise
+    row_bytes = 8 + 4 * dim  # an int64 id and a float32 gradient
+    expected = 4 * dense_numbers + rows * row_bytes
+    assert bytes_sent_in_a_step(100, runtime) == expected
+    assert bytes_sent_in_a_step(100_000, runtime) == expected
 
 
 with running(RuntimeConfig(sys.argv[1], "fp32"), find_place(), training=True) as runtime:
-    for check in (check_identical_weights, check_own_noise, check_one_large_batch, check_traffic):
-        check(runtime)
-    check_identical_weights(replace(runtime, dtype=torch.bfloat16))
+    check_weights_stay_identical(runtime)
+    check_ranks_draw_different_noise(runtime)
+    check_two_half_batches_equal_a_whole_one(runtime)
+    check_traffic_does_not_grow_with_the_vocabulary(runtime)
+    check_weights_stay_identical(replace(runtime, dtype=torch.bfloat16))
 print("checked")

@@ -1,4 +1,4 @@
-"""The kinds of array."""
+"""Type names for NumPy arrays, by their element type."""
 
 from typing import Any
 
@@ -6,15 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Ids = NDArray[np.int32]  # of tokens
+Ids = NDArray[np.int32]  # token ids
 Integers = NDArray[np.int64]
-Indices = NDArray[np.intp]  # in another array
+Indices = NDArray[np.intp]  # positions in another array
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Booleans = NDArray[np.bool_]
 
+_CACHE_LINE_BYTES = 64
+_FLOAT_BYTES = 4
+
 
 def aligned_zeros(rows: int, columns: int) -> Floats:
-    """They start on a cache line, as the core likes them."""
-    memory = np.zeros(rows * columns + 16, np.float32)
-    return memory[-memory.ctypes.data // 4 % 16 :][: rows * columns].reshape(rows, columns)
+    """Return a matrix of zeros that starts on a cache line, which suits the core's SIMD loads."""
+    size = rows * columns
+    padded = np.zeros(size + _CACHE_LINE_BYTES // _FLOAT_BYTES, np.float32)
+    bytes_to_next_line = -padded.ctypes.data % _CACHE_LINE_BYTES
+    start = bytes_to_next_line // _FLOAT_BYTES
+    return padded[start : start + size].reshape(rows, columns)

@@ -1,4 +1,8 @@
-"""Messages for users. Each names the cause and the way out, as the command line spells it."""
+"""The package's exceptions and its logger, and phrases that many of their messages share.
+
+An error is written for the user, who sees no traceback: it gives the cause, and then the way out.
+`names.py` spells the options that it mentions.
+"""
 
 import difflib
 import errno
@@ -7,17 +11,22 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from nce_lm.base.strings import printable as printable  # TEMPORARY
+
 log = logging.getLogger("nce_lm")
 
 
 class NceLmError(Exception):
-    """Bad input or a failed run."""
+    """The input is bad, or a run has failed."""
 
     exit_status = 1
 
 
 class ConfigError(NceLmError):
-    """Bad usage or configuration. `setting` is the key that is at fault, if just one is."""
+    """A command or a function was used wrongly, or a setting is bad.
+
+    `setting` is the key of the setting that is at fault, such as "model.dim", if there is one.
+    """
 
     exit_status = 2
 
@@ -27,50 +36,53 @@ class ConfigError(NceLmError):
 
 
 class Interrupted(BaseException):
-    """A signal ended the work. Like KeyboardInterrupt, it passes `except Exception`."""
+    """A signal ended the work. Like KeyboardInterrupt, this is not caught by `except Exception`."""
 
     def __init__(self, signal_number: int, consequence: str = "") -> None:
         name = signal.Signals(signal_number).name
         super().__init__(f"Stopped by {name}. {consequence}".strip())
-        self.exit_status = 128 + signal_number
+        self.exit_status = 128 + signal_number  # as a shell reports a death by that signal
 
 
 @contextmanager
-def needing_extra(extra: str, package: str, user: str) -> Iterator[None]:
-    """Around the import of something that only that extra makes possible."""
+def needing_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
+    """Turn an ImportError in the block into advice on installing an optional dependency.
+
+    `extra` is the name of the extra in pyproject.toml that installs `package`. `needed_by` starts
+    the message, as in "reading Parquet needs pyarrow".
+    """
     try:
         yield
     except ImportError as error:
         raise NceLmError(
-            f"{user} needs {package} ({error}). Install it with `pip install {package}`, or with "
-            f"`pip install '.[{extra}]'` in a clone of nce-lm."
+            f"{needed_by} needs {package} ({error}). Install it with `pip install {package}`, or "
+            f"with `pip install '.[{extra}]'` in a clone of nce-lm."
         ) from None
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    """Return a sentence that offers the valid name nearest to `wrong`, or all if none is near."""
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}."
 
 
 def remedy(error: OSError) -> str:
-    """For a folder that could not be written to."""
-    for numbers, advice in (
-        ((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there"),
-        ((errno.EACCES, errno.EPERM, errno.EROFS), "It is read-only to you: make it writable"),
-        ((errno.ENOENT,), "Something has been deleted there: let nothing remove files meanwhile"),
-        ((errno.ENOTDIR, errno.EEXIST, errno.EISDIR), "Move the file that is in the way"),
-    ):
-        if error.errno in numbers:
-            return advice
+    """Return what to do about a folder that could not be written to, with no full stop."""
+    match error.errno:
+        case errno.ENOSPC | errno.EDQUOT | errno.EFBIG:
+            return "Make room there"
+        case errno.EACCES | errno.EPERM | errno.EROFS:
+            return "It is read-only to you: make it writable"
+        case errno.ENOENT:
+            return "Something has been deleted there: let nothing remove files meanwhile"
+        case errno.ENOTDIR | errno.EEXIST | errno.EISDIR:
+            return "Move the file that is in the way"
     return "Check that disk"
 
 
 def cannot_write(name: object, error: OSError) -> NceLmError:
+    """Return the error to raise for an output that could not be written."""
     return NceLmError(f"cannot write to {name}: {error.strerror}. Send the output elsewhere.")
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not be able to steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

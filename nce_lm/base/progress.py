@@ -1,31 +1,42 @@
-"""How long work reports on itself, without knowing of a terminal. As with logs, whoever wants to
-see it says so once.
+"""Lets long work report its progress, without knowing whether anyone is watching.
+
+It works like logging. The work opens a `task` and updates it. That does nothing, unless a caller
+further up has installed a display with `showing`, as the command line does on a terminal.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
-Update = Callable[..., None]  # takes how much is done, and perhaps a detail to show
+# This is called with how much of the total is done, and optionally with a detail to show.
+Update = Callable[..., None]
+# This is called with the arguments of `task`, and shows the task for the length of a block.
 Display = Callable[[str, float | None, float], AbstractContextManager[Update]]
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 def ignore(done: float, detail: str = "") -> None:
-    pass
+    """Do nothing. This is the `Update` of work that nobody is watching."""
 
 
 def task(
     label: str, total: float | None = None, start: float = 0
 ) -> AbstractContextManager[Update]:
-    """Yields a function to call with how much of `total` is done. `start` was done before."""
+    """Return a context that yields a function, to be called with how much of `total` is done.
+
+    `total` is None if the amount of work is unknown. `start` is how much was done earlier, as by a
+    run that is now being resumed.
+    """
     display = _display.get()
-    return display(label, total, start) if display else nullcontext(ignore)
+    if display is None:
+        return nullcontext(ignore)
+    return display(label, total, start)
 
 
 @contextmanager
 def showing(display: Display | None) -> Iterator[None]:
+    """Show the tasks that start within the block on that display. None hides them."""
     token = _display.set(display)
     try:
         yield

@@ -1,37 +1,54 @@
-"""Quantities as people read them."""
+"""Formats and parses durations and sizes, as people read and write them."""
 
 import math
 import re
-import unicodedata
 from decimal import Decimal
-from itertools import accumulate
 
-LN_2, LN_10 = math.log(2), math.log(10)
+from nce_lm.base.logarithms import LARGEST_LOG as LARGEST_LOG  # TEMPORARY
+from nce_lm.base.logarithms import LN_2 as LN_2  # TEMPORARY
+from nce_lm.base.logarithms import LN_10 as LN_10  # TEMPORARY
+from nce_lm.base.logarithms import perplexity_of as perplexity_of  # TEMPORARY
+from nce_lm.base.strings import cut_to_width as cut_to_width  # TEMPORARY
+from nce_lm.base.strings import pluralise
 
-# Of a perplexity. A long unknown word can pass it, and must not give a figure that JSON lacks.
-LARGEST_LOG = 300 * LN_10
-_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_SECONDS_IN_UNIT = {"d": 24 * 60 * 60, "h": 60 * 60, "min": 60, "m": 60, "s": 1}
+_NUMBER_AND_TIME_UNIT = r"(\d+(?:\.\d+)?|\.\d+) ?(d|h|min|m|s) ?"
 
-
-def perplexity_of(nats: float, tokens: int) -> float:
-    if not tokens:
-        return math.nan
-    return math.exp(min(nats / tokens, LARGEST_LOG)) if math.isfinite(nats) else nats
+_SIZE_PREFIXES = "kmgt"
+_SIZE = r"(?P<number>\d{1,15}\.?\d{0,15}|\.\d{1,15}) ?(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?"
 
 
 def duration(seconds: float) -> str:
+    """Return a duration with about two significant figures, such as "4.2 s" or "37 min"."""
+    if seconds < 9.5:
+        return f"{max(seconds, 0.1):.1f} s"
     if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 9.5 else f"{max(seconds, 0.1):.1f} s"
-    if seconds < 100 * 60:
-        return f"{seconds / 60:.0f} min" if seconds >= 570 else f"{seconds / 60:.1f} min"
+        return f"{seconds:.0f} s"
+    minutes = seconds / 60
+    if minutes < 9.5:
+        return f"{minutes:.1f} min"
+    if minutes < 100:
+        return f"{minutes:.0f} min"
     return f"{seconds / 3600:,.1f} h"
 
 
+def seconds_in(text: str) -> float:
+    """Return the seconds in a duration such as "90", "90s" or "1h30m", or NaN if it is not one."""
+    if not re.search("[a-z]", text):
+        text += "s"
+    if not re.fullmatch(f"(?:{_NUMBER_AND_TIME_UNIT}){{1,4}}", text):
+        return math.nan
+    terms = re.findall(_NUMBER_AND_TIME_UNIT, text)
+    return sum(float(number) * _SECONDS_IN_UNIT[unit] for number, unit in terms)
+
+
 def epochs(count: float) -> str:
-    return f"{count:.3g} epoch{'s' * (count != 1)}"
+    """Return a number of epochs with its unit, such as "1 epoch" or "0.25 epochs"."""
+    return f"{count:.3g} {pluralise('epoch', count)}"
 
 
 def size(byte_count: float) -> str:
+    """Return a size in decimal units, such as "1.5 MB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if byte_count >= scale:
             return f"{byte_count / scale:,.1f} {unit}"
@@ -39,24 +56,23 @@ def size(byte_count: float) -> str:
 
 
 def size_at_least(byte_count: int) -> str:
-    """Rounded up, as `bytes_in` reads it."""
-    unit = next((unit for unit in ("GB", "MB") if byte_count >= _UNITS[unit[0].lower()]), "kB")
-    return f"{math.ceil(100 * byte_count / _UNITS[unit[0].lower()]) / 100:g}{unit}"
+    """Return a size such as "1.51MB", rounded up so that it is enough if given back as a limit."""
+    if byte_count >= 10**9:
+        unit, scale = "GB", 10**9
+    elif byte_count >= 10**6:
+        unit, scale = "MB", 10**6
+    else:
+        unit, scale = "kB", 10**3
+    return f"{math.ceil(100 * byte_count / scale) / 100:g}{unit}"
 
 
-def bytes_in(size: str) -> int:
-    """Of "100MB", "1.5 GiB" or "2500"; 0 for anything else."""
-    match = re.fullmatch(
-        r"(\d{1,15}\.?\d{0,15}|\.\d{1,15}) ?(?:([kmgt])(i?))?b?", size.strip().lower()
-    )
+def bytes_in(text: str) -> int:
+    """Return the bytes in a size such as "100MB", "1.5 GiB" or "2500", or 0 if it is not one."""
+    match = re.fullmatch(_SIZE, text.strip().lower())
     if not match:
         return 0
-    scale = 1024 ** (1 + "kmgt".index(match[2])) if match[3] else _UNITS.get(match[2], 1)
-    return int(Decimal(match[1]) * scale)
-
-
-def cut_to_width(text: str, columns: int) -> str:
-    """Of a terminal, where some characters take two."""
-    widths = accumulate(1 + (unicodedata.east_asian_width(x) in "WF") for x in text)
-    fitting = sum(width < columns for width in widths)
-    return text if fitting == len(text) else f"{text[:fitting]}…"
+    number = Decimal(match["number"])
+    if not match["prefix"]:
+        return int(number)
+    base = 1024 if match["binary"] else 1000
+    return int(number * base ** (1 + _SIZE_PREFIXES.index(match["prefix"])))

@@ -1,6 +1,9 @@
-"""Spreads work over processes and threads."""
+"""Maps a function over items in a pool of processes or of threads.
 
-import functools
+Results come in the items' order. Unlike `Executor.map`, the lazy functions here read only a few
+items ahead, so the items may be a stream that does not fit in RAM.
+"""
+
 import multiprocessing
 import os
 import signal
@@ -14,90 +17,102 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.names import current_names, use_names
+from nce_lm.base.names import current_names, option, use_names
+from nce_lm.base.properties import cached_property as cached_property  # TEMPORARY
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_work: Callable[[Any], Any]
-
-
-class cached_property(functools.cached_property[Result]):  # noqa: TID251
-    """Python 3.11's has one lock for all instances, which a fork can leave held for ever. With
-    this one, threads that race all get the first value.
-    """
-
-    def __get__(self, instance: Any, owner: Any = None) -> Result:  # type: ignore[override]
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value: Result = vars(instance).setdefault(self.attrname, self.func(instance))
-        return value
+# In a worker process, this is the function that it applies. It is handed over once, and not with
+# each item, because it may hold something large such as a tokenizer.
+_worker_function: Callable[[Any], Any]
 
 
 def parallel_map(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
-    """Like `map`: in order, and reading only a few items ahead."""
+    """Yield `work(item)` for each item, computed in up to `workers` processes.
+
+    If there is only one item or one worker, no process is started.
+    """
     items = iter(items)
-    first = list(islice(items, workers))
-    if len(first) <= 1:
-        yield from map(work, chain(first, items))
+    first_items = list(islice(items, workers))
+    all_items = chain(first_items, items)
+    if len(first_items) <= 1:
+        yield from map(work, all_items)
         return
     # A fork starts at once, and does not run the caller's script again as a spawn does.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(len(first), context, _start_worker, (work, current_names()))
+    pool = ProcessPoolExecutor(
+        len(first_items), context, initializer=_start_worker, initargs=(work, current_names())
+    )
     try:
-        yield from _in_order(pool, _call, chain(first, items), 2 * workers)
+        yield from _map_in_order(pool, _apply_worker_function, all_items, ahead=2 * workers)
     except BrokenProcessPool:
         raise NceLmError(
-            "a worker process was killed, probably for lack of memory. Try fewer --threads."
+            "a worker process was killed, probably for lack of memory. "
+            f"Try fewer {option('--threads')}."
         ) from None
 
 
 def threaded_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = 0
 ) -> Iterator[Result]:
-    """The same in threads, for work that lets go of the interpreter's lock."""
-    yield from _in_order(_thread_pool(threads), work, items, ahead or threads)
+    """Yield `work(item)` for each item, computed in threads. It suits work that releases the GIL.
+
+    `ahead` items are read beyond the one that is waited for: by default, one for each thread.
+    """
+    yield from _map_in_order(_thread_pool(threads), work, items, ahead or threads)
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """A thread for each. None outlives the call, so a fork never finds a pool without its own."""
+    """Return `work(item)` for each item, each computed in its own thread. This one does the first.
+
+    No thread outlives the call. A pool that was kept would have no threads in a forked child.
+    """
     if len(items) == 1:
         return [work(items[0])]
     with _thread_pool(len(items) - 1) as pool:
-        others = pool.map(work, items[1:])
-        return [work(items[0]), *others]
+        other_results = pool.map(work, items[1:])
+        return [work(items[0]), *other_results]
 
 
 def batched_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], size: int
 ) -> Iterator[list[Item]]:
-    """Groups small items, so that each trip to a worker is worth its cost."""
+    """Yield lists of consecutive items whose sizes add up to at least `size`, except for the last.
+
+    Handing something to a worker has a fixed cost, which small items would not repay.
+    """
     batch: list[Item] = []
-    total = 0
+    batch_size = 0
     for item in items:
         batch.append(item)
-        total += size_of(item)
-        if total >= size:
+        batch_size += size_of(item)
+        if batch_size >= size:
             yield batch
-            batch, total = [], 0
+            batch = []
+            batch_size = 0
     if batch:
         yield batch
 
 
-def _in_order(
+def _map_in_order(
     pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
-    """If the items fail, the earlier ones are still answered."""
+    """Yield the results in order, keeping `ahead` more items in the pool, and then shut it down.
+
+    If reading an item raises an exception, the earlier items' results are yielded before it.
+    """
     pending: deque[Future[Result]] = deque()
-    submitted = (pool.submit(work, item) for item in items)
+    submissions = (pool.submit(work, item) for item in items)
     try:
         while True:
             try:
-                pending.extend(islice(submitted, ahead + 1 - len(pending)))
+                pending.extend(islice(submissions, ahead + 1 - len(pending)))
             except Exception:
-                yield from (future.result() for future in pending)
+                for future in pending:
+                    yield future.result()
                 raise
             if not pending:
                 return
@@ -107,28 +122,31 @@ def _in_order(
 
 
 def _thread_pool(threads: int) -> ThreadPoolExecutor:
+    """Return a pool whose threads spell options in their messages as this thread does."""
     return ThreadPoolExecutor(threads, initializer=use_names, initargs=(current_names(),))
 
 
 def _start_worker(work: Callable[[Any], Any], names: Mapping[str, str] | None) -> None:
-    global _work
-    _work = work
+    """Set up a new worker process, which may have been forked in the middle of anything."""
+    global _worker_function
+    _worker_function = work
     use_names(names)
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # the parent's to handle
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # The parent handles these.
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The progress display's thread may have held a stream's lock at the fork, and flushing that
-    # stream at exit would then wait for ever.
+    # stream at exit would then wait for ever. So the worker gets a new stream on standard error.
     sys.stdout = sys.stderr = os.fdopen(2, "w", closefd=False)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked thread pool would hang
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # That library's thread pool hangs after a fork.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
+    """Wait for the parent process to die and then end this one, so a kill leaves no orphans."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
-def _call(item: Any) -> Any:
-    return _work(item)
+def _apply_worker_function(item: Any) -> Any:
+    return _worker_function(item)

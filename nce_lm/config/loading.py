@@ -1,105 +1,131 @@
-"""Reads and writes settings as YAML, and finds the presets."""
+"""Reads and writes settings as YAML, and finds the presets.
+
+A file holds sections of `name: value` lines, or whole keys such as `model.dim: 256`. It is read as
+a tree of YAML nodes, and not loaded into Python values. So each error can give its line, and each
+value stays text until the schema says what it is: to YAML, `1e-3` is a string and `no` is false.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.names import option
+from nce_lm.config.keys import KEYS, checked
 from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
-from nce_lm.config.schema import KEYS, Config, checked
+from nce_lm.config.schema import Config
 
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 8
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 8  # The YAML parser is recursive, so a deeply nested file would overflow the stack.
 
 _SECTIONS = {key.partition(".")[0] for key in KEYS}
 
 
+class _Entry(NamedTuple):
+    """One line of a file: a setting, or the heading of a section."""
+
+    key: str
+    text: str | None  # This is None for YAML's null, and for a heading.
+    location: str  # the file and the line, for messages
+
+
 def presets() -> dict[str, Path]:
-    here = Path(__file__).parent
-    folder = here / "presets"  # in a wheel
+    """Return the files of the presets that come with the package, by name."""
+    package = Path(__file__).parent
+    folder = package / "presets"  # in a wheel
     if not folder.is_dir():
-        folder = here.parents[1] / "configs"  # in a checkout
+        folder = package.parents[1] / "configs"  # in a checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def find_settings(name: str) -> Path:
-    """A file, or else a preset."""
-    if Path(name).exists() and not Path(name).is_dir():
-        return Path(name)
+    """Return the file that `--config` names: the file of that name, or else the preset."""
+    path = Path(name)
+    if path.exists() and not path.is_dir():
+        return path
     known = presets()
     if name not in known:
-        raise ConfigError(f"--config {name}: no such file or preset. {suggest(name, known)}")
+        raise ConfigError(
+            f"{option('--config')} {name}: no such file or preset. {suggest(name, known)}"
+        )
     return known[name]
 
 
 def read_settings(path: Path) -> dict[str, object]:
+    """Return the checked values of the settings that a YAML file gives, by key."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the configuration {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
+    if len(data) > _MAX_BYTES:
         raise ConfigError(f"{path} is over the 1 MiB limit for a configuration. Is it the corpus?")
     return parse_settings(data, path)
 
 
 def parse_settings(data: bytes, path: Path) -> dict[str, object]:
+    """Return the checked values of the settings in some YAML, by key. `path` is for messages."""
     try:
         _refuse_deep_nesting(data, path)
-        # Values stay text until the schema says what they are: to YAML, `1e-3` is a string
-        # and `no` is false.
         root = yaml.compose(data, yaml.SafeLoader)
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise ConfigError(f"{path} is not valid YAML in UTF-8: {problem}") from None
-    chosen, seen = dict[str, object](), set[str]()
-    for key, value, where in _entries(root, path):
+    settings: dict[str, object] = {}
+    seen: set[str] = set()
+    for key, text, location in _entries(root, path):
         if key in seen:
-            raise ConfigError(f"{where}: '{key}' is given twice. Keep one.")
+            raise ConfigError(f"{location}: '{key}' is given twice. Keep one.", setting=key)
         seen.add(key)
-        if key not in _SECTIONS or value is not None:
-            chosen |= checked({key: value}, where)
-    return chosen
+        is_heading = key in _SECTIONS and text is None
+        if not is_heading:
+            settings |= checked({key: text}, location)
+    return settings
 
 
 def dump_settings(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
+    """Return the text of a config.yaml, with every setting that such a model has."""
     return yaml.safe_dump(kind.sections(config), sort_keys=False, allow_unicode=True)
 
 
 def _refuse_deep_nesting(data: bytes, path: Path) -> None:
     depth = 0
     for event in yaml.parse(data, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if depth > _MAX_DEPTH:
             raise ConfigError(
-                f"{path} is nested more than {MAX_DEPTH} deep. It needs only sections and keys."
+                f"{path} is nested more than {_MAX_DEPTH} deep. It needs only sections and keys."
             )
 
 
-def _entries(
-    node: yaml.Node | None, path: Path, prefix: str = ""
-) -> Iterator[tuple[str, str | None, str]]:
-    """Each key with its text and its place. A section comes first with no text, then its keys."""
+def _entries(node: yaml.Node | None, path: Path, section: str = "") -> Iterator[_Entry]:
+    """Yield the entries of a whole file, or of one section. A heading comes before its settings."""
     if node is None or _is_null(node):
         return
     if not isinstance(node, yaml.MappingNode):
         raise ConfigError(f"{path} must hold sections of 'key: value' lines, as config.yaml does.")
-    for name, value in node.value:
-        where = f"{path}, line {name.start_mark.line + 1}"
-        key = prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?")
-        if isinstance(value, yaml.ScalarNode):
-            yield key, None if _is_null(value) else value.value, where
-        elif isinstance(value, yaml.MappingNode) and key not in KEYS and not prefix:
-            if key not in _SECTIONS:
-                raise ConfigError(
-                    f"{where}: there is no section '{key}'. {suggest(key, sorted(_SECTIONS))}"
-                )
-            yield key, None, where
-            yield from _entries(value, path, f"{key}.")
-        else:
-            raise ConfigError(f"{where}: '{key}' cannot hold a list or further keys.")
+    for name_node, value_node in node.value:
+        location = f"{path}, line {name_node.start_mark.line + 1}"
+        name = name_node.value if isinstance(name_node, yaml.ScalarNode) else "?"
+        key = f"{section}.{name}" if section else name
+        if isinstance(value_node, yaml.ScalarNode):
+            yield _Entry(key, None if _is_null(value_node) else value_node.value, location)
+            continue
+        is_heading = isinstance(value_node, yaml.MappingNode) and not section and key not in KEYS
+        if not is_heading:
+            message = f"{location}: '{key}' cannot hold a list or further keys."
+            raise ConfigError(message, setting=key)
+        if key not in _SECTIONS:
+            raise ConfigError(
+                f"{location}: there is no section '{key}'. {suggest(key, sorted(_SECTIONS))}"
+            )
+        yield _Entry(key, None, location)
+        yield from _entries(value_node, path, section=key)
 
 
 def _is_null(node: yaml.Node) -> bool:

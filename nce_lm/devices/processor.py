@@ -1,70 +1,47 @@
-"""What a job needs to know of where it runs. It needs no torch, as the core does not."""
+"""Defines a runtime: the device, the precision, the threads and the ranks that a job works with.
+
+Planning and the training loop need to know these, but not whether the C++ core or torch does the
+arithmetic. So they take the base class here, and this module does not import torch.
+"""
 
 import re
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from nce_lm import core
 from nce_lm.base import units
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import ALONE, Place, allowed_memory
+from nce_lm.base.names import option
+from nce_lm.base.strings import pluralise
+from nce_lm.devices.limits import allowed_memory
+from nce_lm.devices.ranks import ONE_RANK as ONE_RANK  # TEMPORARY
+from nce_lm.devices.ranks import Ranks
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Value = TypeVar("Value")
-
-
-class Ranks:
-    """What the processes of one job tell each other. Every rank must make the same calls in turn.
-
-    This is one rank alone, so each call just hands back what it was given.
-    """
-
-    def __init__(self, place: Place = ALONE) -> None:
-        self.rank, self.count, self.local_rank, self.local_count = place
-        self.is_leader = self.rank == 0
-
-    def lead(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does the work while the others wait, and all get its result."""
-        return work()
-
-    def gather(self, value: Value) -> list[Value]:
-        """Each rank's value."""
-        return [value]
-
-    def most(self, *numbers: float) -> list[float]:
-        """The largest of each over the ranks. It is quick, and does not wait for the device."""
-        return list(numbers)
-
-    def average(self, tensors: list["Tensor"]) -> None:
-        """Replaces each tensor by its mean over the ranks, in one message."""
-
-    def gather_tensor(self, tensor: "Tensor") -> tuple["Tensor", ...]:
-        """Each rank's tensor. They must have one shape."""
-        return (tensor,)
-
-
-ONE_RANK = Ranks()
+# On a CPU, speed is measured on a product of (rows, width) by (width, width), which is about the
+# size that training uses.
+CPU_PROBE_ROWS = 1024
+CPU_PROBE_WIDTH = 256
+_TIMING_REPEATS = 8
 
 
 class Processor:
-    """The CPU in fp32, unless a subclass says otherwise."""
+    """Where a job runs. It is the CPU in fp32, unless a subclass says otherwise."""
 
     threads: int  # of this rank
     ranks: Ranks
 
     @property
     def name(self) -> str:
+        """The device as torch names it, such as "cpu" or "cuda:0"."""
         return "cpu"
 
     @property
     def precision(self) -> str:
+        """The precision of matrix products: "fp32" or "bf16"."""
         return "fp32"
 
     @property
@@ -73,38 +50,56 @@ class Processor:
 
     @property
     def suits_core(self) -> bool:
+        """Whether the core could do the work. It runs only on a CPU, and in a single process."""
         return self.is_cpu and self.ranks.count == 1
 
     @property
     def arithmetic(self) -> str:
-        """What random and recurrent states depend on."""
-        return f"{self.name.partition(':')[0]} in {self.precision}"
+        """The type of device and the precision, such as "cuda in bf16".
+
+        A saved random state or recurrent state is of use only to a runtime where this is the same.
+        """
+        device_type = self.name.partition(":")[0]
+        return f"{device_type} in {self.precision}"
 
     def describe(self) -> str:
-        return f"cpu, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+        """Return a phrase for the log, such as "cpu, 8 threads, fp32"."""
+        return f"cpu, {self.threads} {pluralise('thread', self.threads)}, {self.precision}"
 
     def memory(self) -> int:
+        """Return the bytes of memory that this rank's device has for it."""
         return allowed_memory() // self.ranks.local_count
 
     def free_memory(self) -> int:
+        """Return how many of those bytes it can count on now."""
         return self.memory()
 
     def measure_flops(self) -> float:
-        """The FLOP/s of a matrix product of about the size that training uses."""
-        rows = np.ones((1024, 256), np.float32)
-        seconds = least_seconds(lambda: core.log_partition(rows, rows[:256], rows[0]))
-        return self.threads * 2 * rows.size * 256 / seconds
+        """Time a matrix product, and return the floating-point operations a second."""
+        left = np.ones((CPU_PROBE_ROWS, CPU_PROBE_WIDTH), np.float32)
+        right = left[:CPU_PROBE_WIDTH]
+        biases = left[0]
+        # That kernel is mostly the product, and runs on one thread.
+        seconds = best_time(lambda: core.log_partition(left, right, biases))
+        return self.threads * 2 * CPU_PROBE_ROWS * CPU_PROBE_WIDTH**2 / seconds
 
     def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
-        if needed > (memory := self.free_memory()):
+        """Raise NceLmError if fewer than `needed` bytes are free.
+
+        For the message, `what` is what needs the memory, and `settings` names the options to lower.
+        """
+        free = self.free_memory()
+        if needed > free:
             raise NceLmError(
                 f"training would need about {units.size(needed)} of memory for {what}, and there "
-                f"is {units.size(memory)}. Lower {settings}."
+                f"is {units.size(free)}. Lower {settings}."
             )
 
 
 @dataclass(frozen=True)
 class Cores(Processor):
+    """The runtime of the C++ core: some threads on the CPU."""
+
     threads: int = 1
     in_bf16: bool = False
     ranks: Ranks = ONE_RANK
@@ -114,19 +109,24 @@ class Cores(Processor):
         return "bf16" if self.in_bf16 else "fp32"
 
 
-def least_seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=8))
+def best_time(work: Callable[[], object]) -> float:
+    """Call `work` several times, and return the seconds that the quickest call took."""
+    return min(timeit.repeat(work, number=1, repeat=_TIMING_REPEATS))
 
 
 @contextmanager
-def explaining_lack_of_memory(settings: str = "--dim or --max-vocab") -> Iterator[None]:
+def explaining_lack_of_memory(settings: str | None = None) -> Iterator[None]:
+    """Turn a failed allocation in the block into advice. `settings` names the options to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         # On a CPU, and in cuBLAS and cuDNN, torch raises a plain RuntimeError.
-        if isinstance(error, MemoryError) or re.search("(?i)alloc|out of memory", str(error)):
-            raise NceLmError(
-                "out of memory. Free some, choose another --device, or train with a lower "
-                f"{settings}."
-            ) from None
-        raise
+        mentions_memory = re.search("alloc|out of memory", str(error), re.IGNORECASE)
+        if not isinstance(error, MemoryError) and not mentions_memory:
+            raise
+        if settings is None:
+            settings = f"{option('--dim')} or {option('--max-vocab')}"
+        raise NceLmError(
+            f"out of memory. Free some, choose another {option('--device')}, or train with a lower "
+            f"{settings}."
+        ) from None

@@ -1,105 +1,85 @@
-"""Several ranks, joined by torch.distributed."""
+"""Says which process of a distributed job this is, and what its processes exchange.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+torchrun starts the same command several times, and each process is a *rank*. Rank 0 is the leader,
+which alone reads the user's files, writes the run and prints. Code is written once for any number
+of ranks, in terms of `Ranks`. A job that was started without torchrun is one rank.
+"""
 
-import torch
-from torch import Tensor, distributed
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import Place
-from nce_lm.devices.processor import Ranks, Value
+from nce_lm.base.errors import ConfigError
 
-# A process that dies is noticed at once. These limits are for a machine that falls silent.
-STEP_TIMEOUT = timedelta(minutes=10)
-LEADER_TIMEOUT = timedelta(hours=6)  # it may be preparing a very large corpus
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value = TypeVar("Value")
+
+# torchrun sets these. They are in the order of the fields of `Place`.
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
-class JoinedRanks(Ranks):
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self._on_host: Any = None
-        self._on_device: Any = None
+class Place(NamedTuple):
+    """A process's number among the ranks of the whole job, and among those on its machine."""
 
-    @contextmanager
-    def connected(self, device: torch.device) -> Iterator[None]:
-        try:
-            distributed.init_process_group("gloo", timeout=STEP_TIMEOUT)
-        except (RuntimeError, ValueError) as error:
-            raise NceLmError(
-                f"cannot reach the other ranks ({_first_line(error)}). Start the job with "
-                "torchrun, and check its --nnodes and --rdzv-endpoint."
-            ) from None
-        with self._talking():
-            self._on_host = distributed.new_group(timeout=LEADER_TIMEOUT)
-        if device.type == "cuda":
-            self._join_devices(device)
-        yield
-        self.gather(None)  # so that no rank hangs up on one that is still listening
-        distributed.destroy_process_group()
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
 
-    def _join_devices(self, device: torch.device) -> None:
-        """NCCL connects at its first message, and gives the cause of a failure in its last line."""
-        try:
-            self._on_device = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl")
-            distributed.all_reduce(one := torch.ones(1, device=device), group=self._on_device)
-            one.item()
-        except RuntimeError as error:
-            raise NceLmError(
-                "the GPUs cannot reach each other. In Docker, raise --shm-size or give --ipc=host. "
-                f"NCCL_DEBUG=INFO shows more. NCCL says: {error}"
-            ) from None
+
+ALONE = Place()
+
+
+def find_place() -> Place:
+    """Return this process's rank as torchrun gave it, or `ALONE` if torchrun did not start it."""
+    if not all(name in os.environ for name in _VARIABLES):
+        return ALONE
+    values = [os.environ[name] for name in _VARIABLES]
+    if all(value.isdecimal() for value in values):
+        info = Place(*map(int, values))
+        if info.rank < info.ranks and info.local_rank < info.local_world_size:
+            return info
+    given = ", ".join(f"{name}={os.environ[name]}" for name in _VARIABLES)
+    raise ConfigError(f"{given} describe no rank. Unset them, or start the job with torchrun.")
+
+
+class Ranks:
+    """The collective operations of a job. Every rank must make the same calls in the same order.
+
+    This class is for a job of one rank, so each operation just hands back what it was given.
+    `DistributedRanks` overrides them for several.
+    """
+
+    def __init__(self, rank_info: Place = ALONE) -> None:
+        self.rank = rank_info.rank
+        self.count = rank_info.ranks
+        self.local_rank = rank_info.local_rank
+        self.local_count = rank_info.local_world_size
+        self.is_leader = self.rank == 0
 
     def lead(self, work: Callable[[], Value]) -> Value:
-        result: list[Any] = [work() if self.is_leader else None]
-        with self._talking():
-            distributed.broadcast_object_list(result, 0, self._on_host)
-        value: Value = result[0]
-        return value
+        """Call `work` on rank 0 while the others wait, and return its result on every rank."""
+        return work()
 
     def gather(self, value: Value) -> list[Value]:
-        values = [value] * self.count
-        with self._talking():
-            distributed.all_gather_object(values, value, self._on_host)
-        return values
+        """Return every rank's value, in the order of the ranks."""
+        return [value]
 
-    def most(self, *numbers: float) -> list[float]:
-        largest = torch.tensor(numbers, dtype=torch.float64)
-        with self._talking():
-            distributed.all_reduce(largest, distributed.ReduceOp.MAX)
-        return largest.tolist()
+    def maximum(self, *numbers: float) -> list[float]:
+        """Return the largest value that any rank has for each of the numbers.
 
-    def average(self, tensors: list[Tensor]) -> None:
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with self._talking():
-            distributed.all_reduce(flat, group=self._on_device)
-        means = flat.div_(self.count).split([tensor.numel() for tensor in tensors])
-        for tensor, mean in zip(tensors, means, strict=True):
-            tensor.copy_(mean.view_as(tensor))
+        This is quick enough to call at every step, and does not wait for the device.
+        """
+        return list(numbers)
 
-    def gather_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        parts = tensor.new_empty(self.count, *tensor.shape).unbind()
-        with self._talking():
-            distributed.all_gather(list(parts), tensor, self._on_device)
-        return parts
+    def average(self, tensors: list["Tensor"]) -> None:
+        """Replace each tensor in place by its mean over the ranks. All travel in one message."""
 
-    @contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            if self._on_device is None:  # gloo's threads would abort an interpreter that is ending
-                self._on_host = None
-                distributed.destroy_process_group()
-            raise NceLmError(
-                f"another rank has stopped, and its output says why ({_first_line(error)}). "
-                "Any checkpoint that was saved is whole."
-            ) from None
+    def gather_tensor(self, tensor: "Tensor") -> tuple["Tensor", ...]:
+        """Return every rank's tensor, in the order of the ranks. They must have the same shape."""
+        return (tensor,)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+ONE_RANK = Ranks()

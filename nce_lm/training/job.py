@@ -109,7 +109,7 @@ class Job:
         return given
 
     def __post_init__(self) -> None:
-        self.kind.refuse_foreign(self.choices)
+        self.kind.refuse_unused_settings(self.choices)
         if self.resume and not self.out:
             raise ConfigError("--resume continues the run in --out. Add --out DIR.")
         if self.resume and self.overwrite:
@@ -184,7 +184,11 @@ def preparing(
                 origin = read_origin(job.init_from)
             else:
                 origin = parent = find_stored(job.init_from, job.kind, flag="--init-from")
-            if job.kind.grows and origin.tokenizer.gives_words and not job.config.vocabulary.file:
+            if (
+                job.kind.always_adds_words
+                and origin.tokenizer.gives_words
+                and not job.config.vocabulary.file
+            ):
                 job = replace(job, add_words=True)
             elif job.add_words and isinstance(origin.tokenizer, Pieces):
                 log.info(f"The subwords of {job.init_from} already spell new words.")
@@ -295,7 +299,7 @@ def _prepare_corpus(
     workers: int,
     stack: ExitStack,
 ) -> Corpus:
-    hold_out = job.kind.validates and job.valid is None
+    hold_out = job.kind.has_validation and job.valid is None
     thins: Thinning = "near"
     replaces_secrets = job.kind is LANGUAGE_MODEL and config.train.secrets == "replace"
     if resumed:
@@ -309,7 +313,7 @@ def _prepare_corpus(
         job.corpus,
         config,
         hold_out=hold_out,
-        thins=thins if job.kind.validates and config.train.repeats == "thin" else None,
+        thins=thins if job.kind.has_validation and config.train.repeats == "thin" else None,
         replaces_secrets=replaces_secrets,
         context=_context_of(config, resumed),
         lexicon=lexicon,

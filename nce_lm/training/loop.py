@@ -13,9 +13,10 @@ import numpy as np
 from nce_lm.base import units
 from nce_lm.base.errors import Interrupted, NceLmError, log
 from nce_lm.base.progress import task
-from nce_lm.base.system import on_stop_signal, seconds_kept_waiting
+from nce_lm.base.signals import on_stop_signal
 from nce_lm.config.kinds import describe
 from nce_lm.config.schema import Config, seconds_in
+from nce_lm.devices.limits import seconds_kept_waiting
 from nce_lm.devices.processor import Processor
 from nce_lm.storage.layout import BEST, LAST, STATE
 from nce_lm.storage.migrations import FORMAT_VERSION
@@ -127,7 +128,7 @@ def fit(
             losses.append(learner.learn(before))
             status.steps += 1
             # Clocks and signals differ from rank to rank, and all must take the same branch.
-            status.spent, signal, is_overdue, is_hurried = runtime.ranks.most(
+            status.spent, signal, is_overdue, is_hurried = runtime.ranks.maximum(
                 max(before, budget.spent(status.steps)),
                 max(signals),
                 budget.needs_checkpoint(),
@@ -170,7 +171,7 @@ def fit(
             valid = f"  valid ppl ~{status.perplexity:,.1f}" if status.perplexity < math.inf else ""
             speed = tokens / status.training_seconds
             update(status.spent, f"{speed:,.0f} tok/s  loss {status.loss:.3f}{valid}")
-        (signal,) = runtime.ranks.most(max(signals))
+        (signal,) = runtime.ranks.maximum(max(signals))
     if signal:
         more = "--resume" if job.out else f"--resume --out {run.path}"
         more += " in place of --overwrite" * job.overwrite

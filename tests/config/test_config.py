@@ -1,18 +1,29 @@
+"""Settings: how they are read from files and options, and which are refused."""
+
 from typing import get_args
 
 import pytest
 from helpers import SAMPLE, TINY, read_config, run_cli, settings, write
 
+from nce_lm.base.errors import ConfigError
+from nce_lm.base.units import seconds_in
+from nce_lm.config.contradictions import refuse_contradictions
+from nce_lm.config.keys import KEYS
 from nce_lm.config.loading import dump_settings, presets
-from nce_lm.config.schema import KEYS, seconds_in
 from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.nce.noise import NOISES
 from nce_lm.nce.objectives import LOSSES
 from nce_lm.training.job import read_choices
 
-YAML = (
-    "train:\n  learning_rate: 0.001\n  time: 90s\ninput:\n  field: 'no'\ntext:\n  lowercase: true\n"
-)
+YAML = """\
+train:
+  learning_rate: 0.001
+  time: 90s
+input:
+  field: 'no'
+text:
+  lowercase: true
+"""
 
 
 @pytest.mark.parametrize(
@@ -30,7 +41,7 @@ YAML = (
     ],
     ids=range(9),
 )
-def test_ordinary_variations_of_a_file(content):
+def test_ordinary_variations_of_a_file_give_the_same_settings(content):
     config = read_config(write(content))
     assert (config.train.learning_rate, config.train.time) == (0.001, "90s")
     assert (config.input.field, config.text.lowercase) == ("no", True)
@@ -82,6 +93,7 @@ def test_bad_files_are_refused(content, phrases):
         ("--set model.dim=1.5", "whole number"),
         ("--set model.dropout=1", "between 0 and 0.95"),
         ("--set text.lowercase=maybe", "true or false"),
+        ("--set text.lowercase=y", "true or false"),
         ("--set model.dim", "section.key=value"),
         ("--set train.dim=3", "Did you mean 'model.dim'?"),
         ("--config quik", "Did you mean 'quick'?"),
@@ -95,9 +107,8 @@ def test_impossible_values_are_refused(arguments, phrase):
 def test_options_win_over_set_which_wins_over_the_file():
     path = write("model: {dim: 4, layers: 3, dropout: 0.25}", "c.yaml")
     overrides = "--set", "model.dim=6", "--set", "model.layers=2"
-    model = run_cli("train", SAMPLE, *TINY, "--config", path, *overrides, "--json").json()[
-        "config"
-    ]["model"]
+    report = run_cli("train", SAMPLE, *TINY, "--config", path, *overrides, "--json").json()
+    model = report["config"]["model"]
     assert (model["dim"], model["layers"], model["dropout"]) == (8, 2, 0.25)
 
 
@@ -112,7 +123,7 @@ def test_presets_train(name):
     run_cli("train", SAMPLE, "--config", name, *TINY).succeeded()
 
 
-def test_durations():
+def test_durations_are_parsed_into_seconds():
     durations = {"90": 90, "90s": 90, "1.5m": 90, "2min": 120, "1h30m": 5400, "1d": 86400}
     assert {text: seconds_in(text) for text in durations} == durations
 
@@ -123,8 +134,27 @@ def test_every_choice_in_the_schema_exists():
     assert set(get_args(KEYS["objective.name"])) == {*LOSSES, "softmax"}
 
 
-def test_a_whole_number_may_be_spelt_as_any_number():
-    for text in ("50", "50.", ".5e2", "５０"):
-        assert settings(f"model.dim={text}").model.dim == 50
-    for text, reason in (("1e30", "between"), ("1e400", "whole"), ("1.5", "whole"), ("x", "whole")):
-        run_cli("train", SAMPLE, "--dim", text).refused(2, reason)
+@pytest.mark.parametrize("text", ["50", "50.", ".5e2", "５０"])
+def test_a_whole_number_may_be_spelt_as_any_number(text):
+    assert settings(f"model.dim={text}").model.dim == 50
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("1e30", "between"), ("1e400", "whole"), ("1.5", "whole"), ("x", "whole")]
+)
+def test_other_text_for_a_whole_number_is_refused(text, reason):
+    run_cli("train", SAMPLE, "--dim", text).refused(2, reason)
+
+
+@pytest.mark.parametrize(
+    ("assignments", "key"),
+    [
+        (["model.dim=0"], "model.dim"),
+        (["model.arch=gru", "model.span=3"], "model.span"),
+        (["noise.name=batch", "noise.samples=3"], "noise.samples"),
+    ],
+)
+def test_an_error_carries_the_key_of_its_setting(assignments, key):
+    with pytest.raises(ConfigError) as raised:
+        refuse_contradictions(settings(*assignments))
+    assert raised.value.setting == key

@@ -1,4 +1,4 @@
-"""CUDA against the CPU."""
+"""Compares a real GPU with the CPU. Without one, these tests are skipped."""
 
 import subprocess
 
@@ -27,7 +27,7 @@ from nce_lm.nce.noise import Draws
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def cuda(precision):
+def cuda_runtime(precision):
     return choose_runtime(RuntimeConfig("cuda", precision), training=True)
 
 
@@ -37,32 +37,38 @@ def without_tf32():
         yield
 
 
-class Copied:
-    """Another device's noise: the two generators draw different numbers."""
+class NoiseFromCpu:
+    """Draws a step's noise on the CPU, because a GPU's generator would give other numbers."""
 
-    def __init__(self, step):
-        self.noise, self.generator = step.noise, CPU.generator(1)
-        self.size, self.merges = step.noise.size, False
+    def __init__(self, cpu_noise):
+        self.noise = cpu_noise
+        self.generator = CPU.generator(1)
+        self.size = cpu_noise.size
+        self.merges = False
 
-    def __call__(self, targets, previous, _):
+    def __call__(self, targets, previous, _generator):
         draws = self.noise(targets.cpu(), previous.cpu(), self.generator)
-        return Draws._make(x if x is None else x.to(targets.device) for x in draws)
+        return Draws._make(None if field is None else field.to(targets.device) for field in draws)
 
 
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_the_step_equals_the_cpus(choices):
-    cpu, gpu = (make_step(120, *choices, runtime=runtime) for runtime in (CPU, cuda("fp32")))
-    cpu.noise, gpu.noise = Copied(cpu), Copied(cpu)
+    cpu_step = make_step(120, *choices, runtime=CPU)
+    gpu_step = make_step(120, *choices, runtime=cuda_runtime("fp32"))
+    gpu_step.noise = NoiseFromCpu(cpu_step.noise)
+    cpu_step.noise = NoiseFromCpu(cpu_step.noise)
     for seed in range(3):
-        losses = [step(random_batch(120, seed), 1.0).item() for step in (cpu, gpu)]
-        assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-    ours, theirs = gpu.model.state_dict(), cpu.model.state_dict()
-    torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=2e-3, check_device=False)
+        cpu_loss = cpu_step(random_batch(120, seed), 1.0).item()
+        gpu_loss = gpu_step(random_batch(120, seed), 1.0).item()
+        assert gpu_loss == pytest.approx(cpu_loss, rel=1e-3)
+    gpu_weights = gpu_step.model.state_dict()
+    cpu_weights = cpu_step.model.state_dict()
+    torch.testing.assert_close(gpu_weights, cpu_weights, rtol=1e-2, atol=2e-3, check_device=False)
 
 
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_the_step_never_waits_for_the_device(choices):
-    step = make_step(120, *choices, "model.dropout=0.1", runtime=cuda("bf16"))
+    step = make_step(120, *choices, "model.dropout=0.1", runtime=cuda_runtime("bf16"))
     first = step(random_batch(120, 0), 1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -74,29 +80,35 @@ def test_the_step_never_waits_for_the_device(choices):
 
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_a_cuda_graph_of_the_step_equals_the_step(choices):
-    steps = [make_step(120, *choices, "model.ngrams=3", runtime=cuda("fp32")) for _ in range(2)]
-    plain, replayed = (
-        torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(8)])
-        for step in (steps[0], GraphedStep(steps[1]))
-    )
+    def new_step():
+        return make_step(120, *choices, "model.ngrams=3", runtime=cuda_runtime("fp32"))
+
+    def losses(step):
+        return torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(8)])
+
+    plain = losses(new_step())
+    replayed = losses(GraphedStep(new_step()))
     torch.testing.assert_close(replayed, plain, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("arch", ["lstm", "gru", "transformer", "log-bilinear"])
 def test_a_run_from_either_device_scores_alike_on_both(arch, chain_files):
-    lines, perplexities = (chain_files / "small.txt").read_text().splitlines()[:50], []
-    for made_on in ("cpu", "cuda"):
+    lines = (chain_files / "small.txt").read_text().splitlines()[:50]
+    perplexities = {}
+    for trained_on in ("cpu", "cuda"):
         settings = {"model.arch": arch, "model.dim": 32, "train.epochs": 2}
-        settings |= {"train.sequences": 8, "runtime.device": made_on}
+        settings |= {"train.sequences": 8, "runtime.device": trained_on}
         run = nce_lm.train(chain_files / "train.txt", settings=settings).path
-        cpu, gpu = (nce_lm.load(run, device=device) for device in ("cpu", "cuda"))
-        perplexities.append(cpu.evaluate().perplexity)
-        assert gpu.evaluate().perplexity == pytest.approx(perplexities[-1], rel=1e-4)
+        on_cpu = nce_lm.load(run, device="cpu")
+        on_gpu = nce_lm.load(run, device="cuda")
+        perplexities[trained_on] = on_cpu.evaluate().perplexity
+        assert on_gpu.evaluate().perplexity == pytest.approx(perplexities[trained_on], rel=1e-4)
         for log_z in ("exact", "shortlist", "mean"):
-            ours, theirs = ([x.log_prob for x in m.score(lines, log_z=log_z)] for m in (gpu, cpu))
-            assert ours == pytest.approx(theirs, rel=1e-3)
-        assert len(gpu.generate(count=2, max_tokens=5)) == 2
-    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.05)
+            gpu_log_probs = [score.log_prob for score in on_gpu.score(lines, log_z=log_z)]
+            cpu_log_probs = [score.log_prob for score in on_cpu.score(lines, log_z=log_z)]
+            assert gpu_log_probs == pytest.approx(cpu_log_probs, rel=1e-3)
+        assert len(on_gpu.generate(count=2, max_tokens=5)) == 2
+    assert perplexities["cuda"] == pytest.approx(perplexities["cpu"], rel=0.05)
 
 
 def test_a_run_resumes_on_the_gpu_and_moves_between_devices():
@@ -109,7 +121,7 @@ def test_a_run_resumes_on_the_gpu_and_moves_between_devices():
 
 def test_running_out_of_memory_names_the_setting():
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(200e6 / cuda("fp32").memory())
+    torch.cuda.set_per_process_memory_fraction(200e6 / cuda_runtime("fp32").memory())
     try:
         options = "--dim", 16, "-k", 20_000, "--set", "train.sequences=128", "--epochs", 1
         run_cli("train", SAMPLE, *options).refused(1, "of memory", "-k or train.sequences")
@@ -125,6 +137,8 @@ def test_ranks_step_together_over_nccl():
 
 @pytest.mark.parametrize("options", [(), ("--arch", "cbow", "--subwords", "3-5")])
 def test_word_vectors_learn_as_on_the_cpu(options, vector_run):
-    runs = (vector_run(*options, "--device", device) for device in ("cpu", "cuda"))
-    cpu, gpu = (sum(row["loss"] for row in metrics_of(run)[-30:]) for run in runs)
-    assert gpu == pytest.approx(cpu, rel=0.03)
+    def final_loss(device):
+        rows = metrics_of(vector_run(*options, "--device", device))
+        return sum(row["loss"] for row in rows[-30:])
+
+    assert final_loss("cuda") == pytest.approx(final_loss("cpu"), rel=0.03)

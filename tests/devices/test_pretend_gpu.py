@@ -1,4 +1,4 @@
-"""Each command on a pretend GPU, and what goes wrong on real servers."""
+"""Runs each command on the pretend GPU of tests/pretend_cuda.py, and imitates a GPU's failures."""
 
 import multiprocessing
 import pickle
@@ -22,10 +22,11 @@ from pretend_cuda import GPU, PretendCuda
 
 import nce_lm
 from nce_lm import checking, core
-from nce_lm.base.system import Place
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.ranks import JoinedRanks
-from nce_lm.devices.runtime import Runtime, computing_on, running
+from nce_lm.devices.distributed import DistributedRanks
+from nce_lm.devices.ranks import Place
+from nce_lm.devices.runtime import computing_on, running
+from nce_lm.devices.torch_runtime import Runtime
 from nce_lm.lm.training.torch_learner import PlainLearner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py uses the real one")
@@ -34,17 +35,27 @@ NO_KERNEL = "CUDA error: no kernel image is available for execution on the devic
 
 @pytest.fixture
 def gpu(trained, monkeypatch):
-    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)  # a GPU's product takes seconds
+    """A pretend GPU. This asks for `trained` so that that run is made first, on the CPU."""
+    # The matrix product that times a GPU would take seconds on a CPU.
+    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)
     with PretendCuda(monkeypatch) as mode:
         yield mode
 
 
 def test_the_pretence_keeps_cudas_rules(gpu):
-    here, there = torch.ones(2), torch.ones(2).to(GPU) * 2
-    assert (there[:1].device, there.cpu().numpy().tolist()) == (GPU, [2, 2])
-    for wrong in (there.numpy, there.pin_memory, lambda: here + there, lambda: here[there.long()]):
+    on_cpu = torch.ones(2)
+    on_gpu = torch.ones(2).to(GPU) * 2
+    assert on_gpu[:1].device == GPU
+    assert on_gpu.cpu().numpy().tolist() == [2, 2]
+    mistakes = [
+        on_gpu.numpy,
+        on_gpu.pin_memory,
+        lambda: on_cpu + on_gpu,
+        lambda: on_cpu[on_gpu.long()],
+    ]
+    for mistake in mistakes:
         with pytest.raises((RuntimeError, TypeError, AssertionError)):
-            wrong()
+            mistake()
 
 
 @pytest.mark.parametrize(
@@ -53,14 +64,15 @@ def test_the_pretence_keeps_cudas_rules(gpu):
     ids=" ".join,
 )
 def test_training_takes_the_gpu(choices, gpu):
-    settings = (x for choice in choices for x in ("--set", choice))
+    settings = [f"--set={choice}" for choice in choices]
     assert run_cli("train", SAMPLE, *TINY, *settings, "--json").json()["device"] == "cuda:0"
 
 
 def test_its_speed_is_measured_on_the_gpu(monkeypatch):
     with PretendCuda(monkeypatch) as gpu, running(RuntimeConfig(device="cuda")) as runtime:
         before = gpu.calls
-        assert runtime.measure_flops() > 0 and gpu.calls > before
+        assert runtime.measure_flops() > 0
+        assert gpu.calls > before
 
 
 def test_a_run_resumes_and_is_trained_further(gpu):
@@ -86,34 +98,48 @@ def test_a_run_resumes_and_is_trained_further(gpu):
     ],
 )
 def test_a_command_gives_on_the_gpu_what_it_gives_on_the_cpu(command, gpu, trained):
-    write("w1 w2 w3\nw2 oops\n", "text"), write("a-1 w1 w2\n", "list")
-    command += " --precision fp32" * ("export" not in command)
-    there, here = (
-        re.split(
-            r"(\d[\d,]*\.?\d*)",
-            run_cli(*command.split(), "-m", trained, "--device", x).succeeded().out,
-        )
-        for x in ("cuda", "cpu")
-    )
-    assert gpu.calls > 10 and there[::2] == here[::2]
-    figures = [[float(x.replace(",", "")) for x in own[1::2]] for own in (there, here)]
-    assert figures[0] == pytest.approx(figures[1], rel=0.01)
+    write("w1 w2 w3\nw2 oops\n", "text")
+    write("a-1 w1 w2\n", "list")
+    if "export" not in command:
+        command += " --precision fp32"
+
+    def words_and_numbers(device):
+        output = run_cli(*command.split(), "-m", trained, "--device", device).succeeded().out
+        pieces = re.split(r"(\d[\d,]*\.?\d*)", output)
+        return pieces[::2], [float(number.replace(",", "")) for number in pieces[1::2]]
+
+    gpu_words, gpu_numbers = words_and_numbers("cuda")
+    cpu_words, cpu_numbers = words_and_numbers("cpu")
+    assert gpu.calls > 10
+    assert gpu_words == cpu_words
+    assert gpu_numbers == pytest.approx(cpu_numbers, rel=0.01)
 
 
-def test_the_other_commands_run(gpu, trained, topics, monkeypatch):
-    parts = trained, ROOT / "tests/stored/v2-transformer"
-    run_cli("interpolate", *parts, "--valid", write("w1 the\n"), "--out=m").succeeded()
-    for options in ((), ("--arch", "cbow", "--subwords", "3-4")):
-        command = "vectors", "train", topics, *TINY, "--device", "cuda", *options, "--json"
-        assert run_cli(*command).json()["device"] == "cuda:0"
+def test_interpolate_runs(gpu, trained):
+    members = trained, ROOT / "tests/stored/v2-transformer"
+    run_cli("interpolate", *members, "--valid", write("w1 the\n"), "--out=m").succeeded()
+
+
+@pytest.mark.parametrize("options", [(), ("--arch", "cbow", "--subwords", "3-4")])
+def test_word_vectors_are_trained_on_the_gpu(options, gpu, topics):
+    command = "vectors", "train", topics, *TINY, "--device", "cuda", *options, "--json"
+    assert run_cli(*command).json()["device"] == "cuda:0"
+
+
+def test_a_classifier_is_trained_on_a_machine_with_a_gpu(gpu):
     run_cli("classifier", "train", write_labelled(labelled(50))).succeeded()
+
+
+def test_check_tries_the_cpu_and_the_gpu(gpu, monkeypatch):
     monkeypatch.setattr(checking, "LINES", 600)
     monkeypatch.setitem(checking.TOLERANCES, "perplexity", 0.3)  # after so few steps
-    assert [x["device"] for x in run_cli("check", "--json").json()["devices"]] == ["cpu", "cuda:0"]
+    results = run_cli("check", "--json").json()["devices"]
+    assert [result["device"] for result in results] == ["cpu", "cuda:0"]
 
 
 def test_auto_scores_in_the_core_unless_there_is_much_arithmetic(gpu, trained):
-    run_cli("score", "-m", trained, text := write("w1 w2\n")).succeeded()
+    text = write("w1 w2\n")
+    run_cli("score", "-m", trained, text).succeeded()
     model = nce_lm.load(trained)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.map(model.score, ["w1"]) == [model.score("w1")]
@@ -123,17 +149,19 @@ def test_auto_scores_in_the_core_unless_there_is_much_arithmetic(gpu, trained):
 
 
 def test_a_worker_that_cannot_start_cuda_scores_on_the_cpu(gpu, trained, monkeypatch):
-    expected = (model := nce_lm.load(trained, device="cuda", precision="fp32")).score("w1 w2")
+    model = nce_lm.load(trained, device="cuda", precision="fp32")
+    expected = model.score("w1 w2")
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     gpu.fault = "Cannot re-initialize CUDA in forked subprocess"
-    found = pickle.loads(pickle.dumps(model)).score("w1 w2")
-    assert found.log_prob == pytest.approx(expected.log_prob, 1e-4)
+    score = pickle.loads(pickle.dumps(model)).score("w1 w2")
+    assert score.log_prob == pytest.approx(expected.log_prob, rel=1e-4)
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(gpu):
     gpu.fault = NO_KERNEL
     outcome = run_cli("train", SAMPLE, *TINY, "--json")
-    assert (outcome.json()["device"], "CUDA 12.6" in outcome.err) == ("cpu", True)
+    assert outcome.json()["device"] == "cpu"
+    assert "CUDA 12.6" in outcome.err
     run_cli("train", SAMPLE, "--device", "cuda").refused(1, "no kernel image", "CUDA 12.6")
 
 
@@ -153,12 +181,12 @@ def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     with (
         pytest.raises(nce_lm.NceLmError, match="(?s)--shm-size.*/dev/shm/nccl-a"),
-        JoinedRanks(Place(0, 2, 0, 2)).connected(GPU),
+        DistributedRanks(Place(0, 2, 0, 2)).connected(GPU),
     ):
         pass
 
 
 def test_a_wide_model_is_trained_by_the_core_in_its_fastest_precision(monkeypatch):
-    monkeypatch.setattr(PlainLearner, "__init__", None)
+    monkeypatch.setattr(PlainLearner, "__init__", None)  # so that training by torch would fail
     report = run_cli("train", SAMPLE, "--dim", 512, "--epochs", 0.05, "--json").json()
     assert report["precision"] == ("bf16" if core.HAS_FAST_BF16 else "fp32")

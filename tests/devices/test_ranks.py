@@ -20,21 +20,22 @@ from helpers import (
     wait_for,
 )
 
-from nce_lm.base import system
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import Place
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices import runtime as device
-from nce_lm.devices.processor import Ranks
+from nce_lm.devices.cuda import choose_device
+from nce_lm.devices.limits import allowed_memory
+from nce_lm.devices.ranks import Place, Ranks
 from nce_lm.devices.runtime import choose_runtime
 
 
 def launch(*arguments):
+    """Start an nce-lm command under torchrun, with two ranks."""
     command = torchrun("-m", "nce_lm", *arguments)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def finish(process):
+    """Wait for a process to end, and return its outcome."""
     try:
         out, err = process.communicate(timeout=200)
     finally:
@@ -42,13 +43,13 @@ def finish(process):
     return Outcome(process.returncode, out, err.decode())
 
 
-def ranks_of(process):
-    found = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True).stdout
-    return sorted(map(int, found.split()))
+def rank_process_ids(torchrun_process):
+    children = subprocess.run(["pgrep", "-P", str(torchrun_process.pid)], capture_output=True)
+    return sorted(map(int, children.stdout.split()))
 
 
 def test_ranks_step_together():
-    """See the script for what is checked."""
+    """tests/ranked.py has the checks."""
     outcome = subprocess.run(torchrun(ROOT / "tests" / "ranked.py", "cpu"), capture_output=True)
     assert outcome.returncode == 0, outcome.stderr.decode()
     assert outcome.stdout.count(b"checked") == 2
@@ -59,11 +60,13 @@ def test_two_ranks_learn_as_well_as_one_and_resume_exactly(chain_files):
     options = "--dim", 16, "--epochs", 1, "--set", "model.dropout=0.1", "--json", *PLAIN_CPU
     command = "train", *texts, *options, "--resume", "--out"
     outcome = finish(launch(*command, "whole"))
-    two, one = outcome.json(), run_cli(*command, "alone").json()
+    two = outcome.json()
+    one = run_cli(*command, "alone").json()
     assert outcome.err.count("Budget") == 1
     assert (two["ranks"], two["tokens_trained"]) == (2, one["tokens_trained"])
     assert two["valid"]["perplexity"] == pytest.approx(one["valid"]["perplexity"], rel=0.03)
-    # The ranks shared the evaluation out.
+
+    # Each rank evaluated a part of the text, and together they covered it.
     alone = run_cli("eval", "-m", "whole", "--json").json()
     assert two["valid"] == pytest.approx(alone, rel=1e-5)
     assert two["calibration"]["tokens"] == alone["tokens"]
@@ -71,7 +74,7 @@ def test_two_ranks_learn_as_well_as_one_and_resume_exactly(chain_files):
     # A signal to one rank stops both, at the same step.
     process = launch(*command, "run")
     wait_for("run/metrics.jsonl", process)
-    os.kill(ranks_of(process)[1], signal.SIGUSR1)
+    os.kill(rank_process_ids(process)[1], signal.SIGUSR1)
     assert "Stopped by SIGUSR1" in finish(process).err
     run_cli(*command, "run").refused(2, "started with 2 ranks, and this job has 1")
 
@@ -79,20 +82,21 @@ def test_two_ranks_learn_as_well_as_one_and_resume_exactly(chain_files):
     process = launch(*command, "run")
     wait_for("run/.lock", process)
     (state,) = Path("run").glob("training-state-*")
-    while state.exists():
+    while state.exists():  # It goes when the resumed run has saved a later checkpoint.
         assert process.poll() is None
-    os.kill(ranks_of(process)[1], signal.SIGKILL)
+    os.kill(rank_process_ids(process)[1], signal.SIGKILL)
     assert finish(process).status == 1
     assert not Path("run/report.json").exists()
 
+    # After both, the run still ends as if it had never stopped.
     assert finish(launch(*command, "run")).json()["valid"] == two["valid"]
     assert same_weights("whole", "run")
 
 
-def test_eval_is_shared_out_too(trained):
+def test_eval_on_two_ranks_gives_the_figures_of_one(trained):
     report = json.loads((trained / "report.json").read_text())
-    shared = finish(launch("eval", "-m", trained, "--json", *PLAIN_CPU)).json()
-    assert shared == pytest.approx(report["valid"], rel=1e-5)
+    figures = finish(launch("eval", "-m", trained, "--json", *PLAIN_CPU)).json()
+    assert figures == pytest.approx(report["valid"], rel=1e-5)
 
 
 def test_the_leaders_failure_ends_the_others_without_torchruns_help():
@@ -119,20 +123,23 @@ def test_the_leaders_failure_ends_the_others_without_torchruns_help():
 
 
 def test_the_cores_and_the_memory_are_divided_among_the_local_ranks(monkeypatch):
-    monkeypatch.setattr(device, "allowed_cores", lambda: 13)
-    runtime = choose_runtime(RuntimeConfig("cpu"), training=True, ranks=Ranks(Place(5, 8, 1, 4)))
-    assert (runtime.threads, runtime.memory()) == (3, system.allowed_memory() // 4)
+    monkeypatch.setattr("nce_lm.devices.runtime.allowed_cores", lambda: 13)
+    four_on_this_machine = Ranks(Place(rank=5, ranks=8, local_rank=1, local_world_size=4))
+    runtime = choose_runtime(RuntimeConfig("cpu"), four_on_this_machine, training=True)
+    assert (runtime.threads, runtime.memory()) == (3, allowed_memory() // 4)
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(device, "_fault_of", lambda _: None)
-    assert str(device._choose_device("auto", Ranks(Place(3, 4, 1, 2)))) == "cuda:1"
+    monkeypatch.setattr("nce_lm.devices.cuda._find_fault", lambda _: None)
+    second_of_two = Ranks(Place(rank=3, ranks=4, local_rank=1, local_world_size=2))
+    third_of_three = Ranks(Place(rank=2, ranks=3, local_rank=2, local_world_size=3))
+    assert str(choose_device("auto", second_of_two)) == "cuda:1"
     with pytest.raises(NceLmError, match="every rank on one GPU"):
-        device._choose_device("cuda:0", Ranks(Place(3, 4, 1, 2)))
+        choose_device("cuda:0", second_of_two)
     with pytest.raises(NceLmError, match="--nproc-per-node"):
-        device._choose_device("cuda", Ranks(Place(2, 3, 2, 3)))
+        choose_device("cuda", third_of_three)
 
 
 def test_a_nonsensical_environment_is_refused(monkeypatch):

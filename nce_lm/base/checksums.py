@@ -1,0 +1,23 @@
+"""Checksums, by 64-bit XXH3. They show that data was damaged or changed, but can be forged."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+_READ_BYTES = 1 << 20
+
+
+def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
+    """Return the checksum of the parts joined together, as 16 hexadecimal digits."""
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def checksum(path: Path) -> str:
+    """Return the checksum of a file's contents."""
+    with path.open("rb") as file:
+        return checksum_of(iter(partial(file.read, _READ_BYTES), b""))

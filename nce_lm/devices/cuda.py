@@ -1,0 +1,92 @@
+"""Chooses the torch device that `runtime.device` asks for, or explains why it cannot be used."""
+
+import torch
+
+from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.base.names import option
+from nce_lm.devices.gpus import has_nvidia_gpu
+from nce_lm.devices.ranks import Ranks
+
+_CPU = torch.device("cpu")
+
+
+def choose_device(name: str, ranks: Ranks) -> torch.device:
+    """Return this rank's device, for a name that is "auto", "cpu", "cuda" or "cuda:N".
+
+    If no GPU works, "auto" falls back to the CPU, and a GPU that was asked for raises an error.
+    """
+    if name == "cpu":
+        return _CPU
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if num_gpus == 0:
+        if name != "auto":
+            raise NceLmError(
+                f"{option('--device', name)}: {_why_no_cuda()} Or use {option('--device', 'cpu')}."
+            )
+        if has_nvidia_gpu():
+            log.warning(f"this machine has a GPU, but {_why_no_cuda()} Running on the CPU.")
+        return _CPU
+
+    device = torch.device("cuda", _choose_gpu_index(name, ranks, num_gpus))
+    fault = _find_fault(device)
+    if fault is None:
+        return device
+    if name != "auto" or ranks.count > 1:  # All ranks must use the same type of device.
+        raise NceLmError(f"{fault} Or use {option('--device', 'cpu')}.")
+    log.warning(f"{fault} Running on the CPU.")
+    return _CPU
+
+
+def _choose_gpu_index(name: str, ranks: Ranks, num_gpus: int) -> int:
+    """Return the N of "cuda:N", or else the rank's number on its machine."""
+    given_index = name.partition(":")[2]
+    index = int(given_index) if given_index else ranks.local_rank
+    shares_machine = ranks.local_count > 1
+    if shares_machine and given_index:
+        raise ConfigError(
+            f"{option('--device', name)} would put every rank on one GPU. Use "
+            f"{option('--device', 'cuda')}, and choose the GPUs with CUDA_VISIBLE_DEVICES.",
+            setting="runtime.device",
+        )
+    if shares_machine and index >= num_gpus:
+        raise NceLmError(
+            f"each rank needs a GPU, and this machine has {num_gpus} for {ranks.local_count} "
+            f"ranks. Lower torchrun's --nproc-per-node, or use {option('--device', 'cpu')}."
+        )
+    if index >= num_gpus:
+        raise NceLmError(
+            f"{option('--device', name)}: there are only cuda:0 to cuda:{num_gpus - 1}."
+        )
+    return index
+
+
+def _find_fault(device: torch.device) -> str | None:
+    """Try one operation on a GPU. If it fails, return sentences that give the cause and a remedy.
+
+    torch lists a GPU even if it has no kernels for it, or if this process cannot reach it.
+    """
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        if "kernel image" in cause:
+            advice = (
+                "Install a build of torch for this GPU. For an older one, such as a V100 or a "
+                "P100, that is the build for CUDA 12.6 (https://pytorch.org/get-started)."
+            )
+        else:
+            advice = "See `nvidia-smi`."
+        return f"torch {torch.__version__} cannot run on {device} ({cause}). {advice}"
+    return None
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return (
+            f"torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build (https://pytorch.org/get-started)."
+        )
+    return (
+        f"torch {torch.__version__} finds no GPU that it can use. "
+        f"Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}."
+    )

@@ -1,0 +1,34 @@
+"""Pools of worker processes."""
+
+import io
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.workers import parallel_map
+
+
+def test_workers_keep_the_order_and_read_little_ahead():
+    items = iter(range(-100, 0))
+    results = parallel_map(abs, items, workers=2)
+    assert [next(results) for _ in range(20)] == list(range(100, 80, -1))
+    assert len(list(items)) > 70
+    results.close()
+
+
+def test_workers_do_not_touch_their_parents_streams(monkeypatch):
+    class Stream(io.StringIO):
+        def flush(self):
+            Path(f"flushed-by-{os.getpid()}").touch()
+
+    monkeypatch.setattr(sys, "stderr", Stream())
+    assert list(parallel_map(abs, [-1, -2], workers=2)) == [1, 2]
+    assert [path.name for path in Path().glob("flushed-*")] == [f"flushed-by-{os.getpid()}"]
+
+
+def test_a_killed_worker_gets_a_message():
+    with pytest.raises(NceLmError, match="fewer --threads"):
+        list(parallel_map(os._exit, [1, 1], workers=2))
