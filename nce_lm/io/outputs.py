@@ -113,8 +113,8 @@ class Target:
         is_empty = self.path.stat().st_size == 0
         if not (is_empty or is_earlier_output or self.overwrite):
             raise ConfigError(
-                f"{self.path} exists, and is not an earlier {self.kind} as nce-lm left it. Name a "
-                f"new file, or add {option('--overwrite')}."
+                f"{self.path} exists, and is not an earlier {self.kind} as nce-lm left it. "
+                f"Name a new file, or add {option('--overwrite')}."
             )
 
     @property

@@ -103,7 +103,7 @@ def encode_for_scoring(
 def encode_sample(
     text: CleanText, fraction: float, tokenizer: Tokenizer, vocabulary: Vocabulary
 ) -> EncodedText:
-    """Encode about that fraction of a text as `encode_for_scoring` does, but with no warning."""
+    """Encode about that fraction of a text, with negative ids for unknown words and no warning."""
     sample = text.sample(int(fraction * text.size), _SAMPLE_BLOCKS)
     with tempfile.TemporaryFile() as file:
         return encode_to_file(sample, tokenizer, vocabulary.scoring_ids_of, file)

@@ -193,6 +193,7 @@ def _find_or_build_entry(text: CleanText, recipe: Recipe, workers: int, lease: c
 
 def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
     """Raise an error if the text is empty, or is too small to have some of it held out."""
+    name = name_of(sources)
     if not text.size:
         if hold_out:
             needed = (
@@ -200,13 +201,11 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
             )
         else:
             needed = "some text"
-        raise NceLmError(
-            f"{name_of(sources)} is empty: found 0 words. Training needs at least {needed}."
-        )
+        raise NceLmError(f"{name} is empty: found 0 words. Training needs at least {needed}.")
     if hold_out and text.size < MIN_BYTES_TO_HOLD_OUT:
         num_words = len(b"".join(text.blocks()).split())
         raise NceLmError(
-            f"{name_of(sources)} is too small to train on and hold text out: found {num_words:,} "
+            f"{name} is too small to train on and hold text out: found {num_words:,} "
             f"words in {units.size(text.size)}, and at least {MIN_BYTES_TO_HOLD_OUT:,} bytes are "
             f"needed. Add text, or give held-out text with {option('--valid')}."
         )
