@@ -34,7 +34,7 @@ class Layout:
     """How a source stores its text: its encoding, its byte-order mark and its line ends."""
 
     encoding: str
-    mark: bytes = b""  # That of UTF-16 or UTF-32. UTF-8's is not kept, since no reader needs it.
+    mark: bytes = b""  # UTF-8's is not kept, since the text is readable without it.
     has_cr_line_ends: bool = False  # Whether CR alone ends a line, as on classic Mac OS.
 
     @cached_property

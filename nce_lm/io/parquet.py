@@ -41,7 +41,7 @@ class Table:
     text_keys: list[str]  # The name of the text's column, and then of any fields inside it.
     writer_options: dict[str, Any]  # With these, pq.ParquetWriter stores rows as the file did.
     fraction_read: float  # How much of the file has been read, up to the end of these rows.
-    layout: Layout  # The text's encoding. Only a column of bytes can be in another than UTF-8.
+    layout: Layout  # The encoding is UTF-8, unless the column holds bytes.
 
     @property
     def schema(self) -> pa.Schema:

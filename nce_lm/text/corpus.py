@@ -62,7 +62,7 @@ class Corpus:
     repeats: float | None  # the fraction of the given text that repeats an earlier line
     replaced: float | None  # the fraction that looked like secrets, if those were replaced
     key: str  # the name of its entry in the corpus cache
-    identity: str  # a hash of the text and the settings, which stays the same if the run is resumed
+    identity: str  # a hash of the text and the settings, by which a resumed run knows them
 
     @cached_property
     def counts(self) -> Integers:

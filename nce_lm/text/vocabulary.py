@@ -50,7 +50,7 @@ class Vocabulary:
 
     table: bytes  # a line for each word, in the order of the ids: the word, a tab and its count
     unk: str  # how the unknown word is spelt
-    folded: int  # how many distinct words of the corpus were left out, and counted as `unk`
+    folded: int  # the corpus's distinct words that are left out, and counted as `unk`
     # Whether a word also matches when it is written with another kind of apostrophe.
     takes_respellings: bool = False
 
@@ -196,7 +196,7 @@ class Vocabulary:
     def scoring_ids_of(self, tokens: Sequence[str]) -> Ids:
         """Return each token's id. An unknown word's is negative, and holds its spelling's cost.
 
-        `spelling.py` explains those ids.
+        The docstring of spelling.py explains those ids.
         """
         ids = self.ids_of(tokens)
         is_unknown = ids < 0
