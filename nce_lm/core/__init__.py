@@ -44,7 +44,8 @@ if not USABLE:
     raise ImportError("nce-lm's core has not been built. Run `pip install .` in its clone.")
 INSTRUCTION_SET = os.environ.get("NCE_LM_ISA") or USABLE[0]
 if INSTRUCTION_SET not in USABLE:
-    raise ConfigError(f"NCE_LM_ISA cannot be {INSTRUCTION_SET!r} here: use {' or '.join(USABLE)}.")
+    _choices = " or ".join(USABLE)
+    raise ConfigError(f"NCE_LM_ISA cannot be {INSTRUCTION_SET!r} here: use {_choices}.")
 
 _module = import_module(f"{__name__}._{INSTRUCTION_SET}")
 globals().update({name: value for name, value in vars(_module).items() if not name.startswith("_")})

@@ -12,7 +12,8 @@ probabilities, is a list with an array for each level, in the order of that inde
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,10 +47,10 @@ class Listing:
     end_id: int
 
     @classmethod
-    def of(cls, vocabulary_size: int, end_id: int, ngrams: Sequence[Sequence[Rows]]) -> "Listing":
+    def of(cls, vocabulary_size: int, end_id: int, ngrams: Sequence[Sequence[Rows]]) -> Self:
         """Index every word, the given n-grams, and any suffixes of theirs that are missing.
 
-        `ngrams` has a list of arrays for bigrams, then one for trigrams, and so on. They may repeat
+        They come as a list of arrays for bigrams, then one for trigrams, and so on. They may repeat
         each other, and must include every n-gram's context.
         """
         index = cls([np.arange(vocabulary_size)], end_id)
@@ -127,7 +128,7 @@ class Listing:
     ) -> Integers:
         """Return the index in `level` of each context followed by its word, or NONE.
 
-        `contexts` has indices in the level before. A context or a word may itself be NONE.
+        The contexts are indices in the level before. A context or a word may itself be NONE.
         """
         keys = self.keys[level]
         # A context of NONE gives a negative key, which matches nothing.
@@ -137,7 +138,7 @@ class Listing:
         indices = keys.searchsorted(wanted_keys).clip(max=len(keys) - 1)
         return np.where(keys[indices] == wanted_keys, indices, NONE)
 
-    def subset(self, is_kept: list[Booleans]) -> "Listing":
+    def subset(self, is_kept: list[Booleans]) -> Self:
         """Return an index of the kept n-grams, given a mask for each level.
 
         Every single word must be kept, and so must each kept n-gram's context and suffix.
@@ -147,7 +148,7 @@ class Listing:
             contexts, words = np.divmod(self.keys[level][is_kept[level]], self.size)
             new_context_indices = is_kept[level - 1].cumsum() - 1
             keys.append(new_context_indices[contexts] * self.size + words)
-        return Listing(keys, self.end_id)
+        return replace(self, keys=keys)
 
     def sums(self, level: int, values: NDArray[np.number] | Booleans) -> Doubles:
         """Sum a level's values by context. The result has one sum for each n-gram of level - 1."""
@@ -225,10 +226,10 @@ class Backoff:
             np.maximum.at(costs[level - 1], index.suffixes[level], costs[level])
         return costs
 
-    def only(self, is_kept: list[Booleans]) -> "Backoff":
+    def only(self, is_kept: list[Booleans]) -> Self:
         """Return the model with only the kept n-grams. `NgramIndex.subset` has the conditions."""
         probabilities = [probs[mask] for probs, mask in zip(self.chances, is_kept, strict=True)]
-        return Backoff(self.listing.subset(is_kept), probabilities)
+        return replace(self, listing=self.listing.subset(is_kept), chances=probabilities)
 
     def _lower_order_probs(self, level: int) -> Doubles:
         """Return p(w | h') for each n-gram (h, w) of the level."""

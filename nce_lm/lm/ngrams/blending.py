@@ -8,9 +8,9 @@ leftover(h) is whatever the first term leaves of h's probability. With a = 1 and
 interpolated Kneser-Ney. Better values of a and m are fitted to held-out text.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class SoftTargets:
     network_probs: list[Doubles] | None = None  # for each level, network(w | h). Level 0 is unused
 
     @classmethod
-    def of(cls, counts: Tallies, network_probs: list[Doubles] | None = None) -> "SoftTargets":
+    def of(cls, counts: Tallies, network_probs: list[Doubles] | None = None) -> Self:
         discounted = [counts.discounted(level) for level in range(counts.listing.order)]
         return cls(counts.listing, discounted, network_probs)
 
@@ -110,7 +110,7 @@ class SoftTargets:
             masks.append(is_kept_context[index.contexts(level)])
         return masks
 
-    def _subset(self, is_kept: list[Booleans]) -> "SoftTargets":
+    def _subset(self, is_kept: list[Booleans]) -> Self:
         assert self.network_probs
         discounted = [self.discounted[0]]
         for level in range(1, self.index.order):
@@ -121,4 +121,5 @@ class SoftTargets:
         network_probs = [
             probs[mask] for probs, mask in zip(self.network_probs, is_kept, strict=True)
         ]
-        return SoftTargets(self.index.subset(is_kept), discounted, network_probs)
+        index = self.index.subset(is_kept)
+        return replace(self, index=index, discounted=discounted, network_probs=network_probs)

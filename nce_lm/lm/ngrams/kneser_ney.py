@@ -9,8 +9,8 @@ the level, and on whether a is 1, 2 or more.
 This file computes the first term and leftover(h). `blending.py` puts them together.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,7 @@ class Tallies:
     counts: list[Doubles]  # for each level. An n-gram that was never counted has 0
 
     @classmethod
-    def of(cls, trie: Trie, order: int) -> "Tallies":
+    def of(cls, trie: Trie, order: int) -> Self:
         """Read the n-grams of up to `order` words from a trie."""
         chunks_by_level: list[list[Ngrams]] = [[] for _ in range(order)]
         for chunk in trie.listed(order):
@@ -53,13 +53,13 @@ class Tallies:
         index = Listing.of(trie.size, trie.end_id, [[level.words] for level in levels[1:]])
         return cls(index, [_align(index, level.words, level.counts) for level in levels])
 
-    def within(self, larger_index: Listing) -> "Tallies":
+    def within(self, larger_index: Listing) -> Self:
         """Return the same counts in an index that has all these n-grams and more."""
         counts = [
             _align(larger_index, self.listing.rows(level), level_counts)
             for level, level_counts in enumerate(self.counts)
         ]
-        return Tallies(larger_index, counts)
+        return replace(self, listing=larger_index, counts=counts)
 
     def discounted(self, level: int) -> Discounted:
         """Return a level's discounted probabilities, and what each context has left over."""

@@ -193,7 +193,7 @@ class Gate(nn.Module):
 
     def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> GatedPrediction:
         """Return ln Σ_i π_i · p_i(y) for each target y, given its ln p₀(y) under the softmax."""
-        weights = self(hidden, features)
+        weights: GateWeights = self(hidden, features)
         count_log_probs = weights.features.count_log_probs
         component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), count_log_probs], -1)
         log_probs = (weights.log_shares + component_log_probs).logsumexp(-1)

@@ -31,8 +31,9 @@ from nce_lm.storage.tensors import MISMATCH, Arrays
 class Batch(NamedTuple):
     """Several sequences side by side, each with `window` consecutive tokens.
 
-    Lines are packed into a sequence one after another, and `starts` marks where each begins. If
-    `places` is given, `targets` and `features` have one row for each of those indices.
+    Lines are packed into a sequence one after another, and `starts` marks where each
+    begins. If `places` is given, `targets` and `features` have one row for each of
+    those indices.
     """
 
     inputs: Tensor  # [window, sequences]: word ids

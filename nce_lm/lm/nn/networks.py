@@ -5,7 +5,7 @@ A network reads a *window* of consecutive steps from several sequences at once, 
 padding. A history may go on into the next window, by way of the network's *state*.
 
 To add a network, subclass `Network` and end it with `zero_projection`. List it in `NETWORKS` and
-in `SHAPES` (`shapes.py`), and add its name to `ModelConfig.arch` in `config/schema.py`.
+in the table in `shapes.py`, and add its name to `ModelConfig.arch` in `config/schema.py`.
 """
 
 import math

@@ -25,9 +25,9 @@ class Shape(NamedTuple):
     matrices_per_layer: int = 0
     matrices_per_span_word: int = 0
     other_matrices: int = 0
-    layers: int = 1  # the default of `model.layers`
-    span: int | None = None  # the default of `model.span`, or None if it does not apply
-    learning_rate: float = 1.0  # a factor on the plan's rate, which is tuned for the LSTM
+    layers: int = 1  # if the user does not say
+    span: int | None = None  # likewise, or None if the network has no span
+    learning_rate: float = 1.0  # scales the plan's rate, which is tuned for the LSTM
 
 
 SHAPES = {
