@@ -1,4 +1,8 @@
-"""Train language models fast, with noise-contrastive estimation."""
+"""Train language models, word vectors and classifiers fast, with noise-contrastive estimation.
+
+This module lists the public names, which docs/python.md describes. Most of them are defined in
+`nce_lm.api`, which is the place to start reading.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,17 +10,11 @@ from typing import TYPE_CHECKING, Any
 from nce_lm.base.errors import ConfigError, NceLmError
 
 if TYPE_CHECKING:
-    from nce_lm.api import (
-        Classifier,
-        Model,
-        Score,
-        load,
-        load_classifier,
-        load_vectors,
-        train,
-        train_classifier,
-        train_vectors,
-    )
+    from nce_lm.api.classifier import Classifier, load_classifier
+    from nce_lm.api.model import Model, load
+    from nce_lm.api.scores import Score
+    from nce_lm.api.training import train, train_classifier, train_vectors
+    from nce_lm.api.vectors import load_vectors
     from nce_lm.lm.scoring.evaluation import Evaluation
     from nce_lm.nce.layer import NceOutput
     from nce_lm.nce.objectives import nce_loss
@@ -42,21 +40,29 @@ __all__ = [
     "train_vectors",
 ]
 
-# Each is imported when it is first used, since some need torch.
+# The module that defines each name. It is imported when the name is first used, since some of
+# these modules need torch.
 _MODULES = {
-    **dict.fromkeys(["Model", "Score", "load", "load_vectors", "train", "train_vectors"], "api"),
-    **dict.fromkeys(["Classifier", "load_classifier", "train_classifier"], "api"),
-    "Vectors": "vectors.public",
-    "Evaluation": "lm.scoring.evaluation",
-    "NceOutput": "nce.layer",
-    "nce_loss": "nce.objectives",
+    "Classifier": "nce_lm.api.classifier",
+    "Evaluation": "nce_lm.lm.scoring.evaluation",
+    "Model": "nce_lm.api.model",
+    "NceOutput": "nce_lm.nce.layer",
+    "Score": "nce_lm.api.scores",
+    "Vectors": "nce_lm.vectors.public",
+    "load": "nce_lm.api.model",
+    "load_classifier": "nce_lm.api.classifier",
+    "load_vectors": "nce_lm.api.vectors",
+    "nce_loss": "nce_lm.nce.objectives",
+    "train": "nce_lm.api.training",
+    "train_classifier": "nce_lm.api.training",
+    "train_vectors": "nce_lm.api.training",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'nce_lm' has no attribute {name!r}")
-    return getattr(import_module(f"nce_lm.{_MODULES[name]}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

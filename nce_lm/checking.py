@@ -1,31 +1,45 @@
-"""`nce-lm check`: trains and scores on made-up text, and holds each device to plain torch."""
+"""The work of `nce-lm check`, which tests that this machine's devices compute correctly.
+
+Each device trains a small model on made-up text, and scores with it. Three of its results are
+compared with a reference:
+
+    updates     how a few more training steps change the weights, against plain torch on the CPU
+    scores      the lines' log-probabilities, against plain torch on the CPU
+    perplexity  that of a GPU's model, against that of the model that the CPU trained
+"""
 
 import logging
 import os
 import platform
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
 from numpy.linalg import norm
 
-from nce_lm import __version__, api
+from nce_lm import __version__
+from nce_lm.api.training import train
 from nce_lm.base import units
+from nce_lm.base.arrays import Array
 from nce_lm.base.errors import log
+from nce_lm.base.names import option
 from nce_lm.base.progress import showing, task
-from nce_lm.base.system import allowed_cores, allowed_memory
-from nce_lm.config.schema import RuntimeConfig, updated
+from nce_lm.config.keys import updated
+from nce_lm.config.schema import RuntimeConfig
 from nce_lm.core import INSTRUCTION_SET
+from nce_lm.devices.limits import allowed_cores, allowed_memory
 from nce_lm.devices.processor import Cores
-from nce_lm.devices.runtime import Runtime, choose_runtime, processor_name, running
+from nce_lm.devices.runtime import choose_runtime, processor_name, running
+from nce_lm.devices.torch_runtime import Runtime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.scoring.scorer import Engine, Scorer
 from nce_lm.lm.training.core_learner import FusedLearner
@@ -35,132 +49,192 @@ from nce_lm.storage.layout import BEST
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare
 
-LINES, WIDTH = 50_000, 128
-_WORDS, _LINE_WORDS, _CLASSES = 10_000, 20, 50
-_STEPS = 5
-_HELD_OUT = 0.01
-# How far each figure may be from the reference's, as a share of it.
+LINES = 50_000  # Of the made-up text.
+WIDTH = 128  # Of the model.
+# How far each result may be from the reference's, as ‖result - reference‖ / ‖reference‖.
 TOLERANCES = {"updates": 0.02, "perplexity": 0.05, "scores": 1e-3}
-_PLAIN = Runtime(torch.device("cpu"))
+
+_VOCABULARY_SIZE = 10_000
+_WORD_CLASSES = 50
+_WORDS_PER_LINE = 20
+_HELD_OUT_FRACTION = 0.01
+
+_COMPARED_STEPS = 5
+_BUDGET_SPENT = 0.9  # The compared steps take the learning rate of this point in a run.
+_PLAIN_CPU = Runtime(torch.device("cpu"))
 
 
 @dataclass
-class Result:
+class DeviceResult:
+    """What was found out about one device. It is filled in as far as the check gets."""
+
     device: str
     name: str = ""
-    training: str = ""  # the threads and the precision
-    trained_per_second: float | None = None
+    training: str = ""  # The precision and the threads that it trained with.
+    trained_per_second: float | None = None  # In tokens.
     scored_per_second: float | None = None
     perplexity: float | None = None
-    differences: dict[str, float] = field(default_factory=dict)
-    problem: str | None = None
+    differences: dict[str, float] = field(default_factory=dict)  # By the keys of TOLERANCES.
+    problem: str | None = None  # Why it failed, if it did.
 
 
-def machine() -> dict[str, str]:
-    cuda = torch.version.cuda
+class _Texts(NamedTuple):
+    train: Path
+    valid: Path
+
+
+def describe_machine() -> dict[str, str]:
+    """Return the versions and the limits that a bug report needs."""
+    cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     return {
         "nce-lm": __version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
-        "torch": f"{torch.__version__}, " + (f"for CUDA {cuda}" if cuda else "without CUDA"),
+        "torch": f"{torch.__version__}, {cuda}",
         "libraries": f"numpy {version('numpy')}, the core for {INSTRUCTION_SET}",
         "allowed": f"{allowed_cores()} cores and {units.size(allowed_memory())}",
     }
 
 
-def check(config: RuntimeConfig) -> list[Result]:
-    """The CPU comes first, and then the device that is named, or every GPU."""
-    chosen = choose_runtime(config)
-    gpus = torch.cuda.device_count() if config.device == "auto" and not chosen.is_cpu else 0
-    devices = dict.fromkeys(["cpu", *(f"cuda:{n}" for n in range(gpus)), str(chosen.device)])
-    results = [Result(device) for device in devices]
+def check_devices(config: RuntimeConfig) -> list[DeviceResult]:
+    """Check the CPU, and then the device that `config` names or, with `auto`, every GPU."""
+    results = [DeviceResult(device) for device in _list_devices(config)]
+    cpu_result = results[0]
     with tempfile.TemporaryDirectory() as folder:
         texts = _write_texts(Path(folder))
         for result in results:
+            on_device = replace(config, device=result.device)
             try:
-                with task(f"Checking {result.device}"), _aside(folder):
-                    _measure(result, results[0], replace(config, device=result.device), *texts)
-            except Exception as error:  # whatever a driver raises belongs in the report
+                with task(f"Checking {result.device}"), _out_of_sight(folder):
+                    _check_device(result, on_device, texts, cpu_result.perplexity)
+            except Exception as error:  # Whatever a driver raises belongs in the report.
                 result.problem = f"{type(error).__name__}: {error}".partition("\n")[0]
     return results
 
 
-def _measure(result: Result, cpu: Result, config: RuntimeConfig, train: Path, valid: Path) -> None:
-    result.name = _name_of(result.device)
-    settings = {f"runtime.{key}": value for key, value in vars(config).items()}
-    settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32}
-    settings |= {"noise.samples": 512}
-    model = api.train(train, valid=valid, out=train.parent / result.device, settings=settings)
-    report = (run := RunFolder(model.path)).report or {}
+def _list_devices(config: RuntimeConfig) -> list[str]:
+    chosen = choose_runtime(config)
+    if chosen.is_cpu:
+        return ["cpu"]
+    if config.device == "auto":
+        return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    return ["cpu", str(chosen.device)]
+
+
+def _check_device(
+    result: DeviceResult, config: RuntimeConfig, texts: _Texts, cpu_perplexity: float | None
+) -> None:
+    """Fill in the result. `cpu_perplexity` is None unless the CPU has already trained its model."""
+    result.name = _device_name(result.device)
+    run = _train(config, texts)
+    report = run.report
     result.trained_per_second = report["tokens_per_second"]
-    result.training = f"{report['precision']}, with --threads {report['threads']}"
-    result.perplexity = perplexity = report["valid"]["perplexity"]
+    result.training = f"{report['precision']}, with {option('--threads', report['threads'])}"
+    result.perplexity = report["valid"]["perplexity"]
+
     with running(replace(config, precision="fp32")) as runtime:
-        updates = _updates(run, train, runtime)
-        scorer, text = Scorer(replace(Engine.load(run, runtime), in_fp32=True)), train.read_bytes()
-        scores = scorer.lines(valid.read_bytes()).log_probs
-        began, tokens = time.perf_counter(), scorer.lines(text).token_counts.sum()
-        result.scored_per_second = float(tokens / (time.perf_counter() - began))
-        plain = Scorer(replace(Engine.load(run, _PLAIN), may_use_core=False))
-        expected = plain.lines(valid.read_bytes()).log_probs
-    pairs = {"updates": updates, "scores": [(scores, expected)]}
-    if cpu is not result and cpu.perplexity:
-        pairs["perplexity"] = [(np.array(perplexity), np.array(cpu.perplexity))]
-    for name, each in pairs.items():
-        shares = [norm(x - y) / norm(y) for x, y in each if y.any()]
-        result.differences[name] = float(np.max(shares))
-    if wrong := [name for name, x in result.differences.items() if not x <= TOLERANCES[name]]:
-        result.problem = f"it differs too much from the reference in its {' and '.join(wrong)}"
+        update_difference = _compare_updates(run, texts.train, runtime)
+        scorer = Scorer(replace(Engine.load(run, runtime), in_fp32=True))
+        scores = scorer.lines(texts.valid.read_bytes()).log_probs
+        result.scored_per_second = _tokens_per_second(scorer, texts.train.read_bytes())
+        reference = Scorer(replace(Engine.load(run, _PLAIN_CPU), may_use_core=False))
+        reference_scores = reference.lines(texts.valid.read_bytes()).log_probs
+
+    result.differences["updates"] = update_difference
+    result.differences["scores"] = _largest_difference([(scores, reference_scores)])
+    if cpu_perplexity:
+        difference = abs(report["valid"]["perplexity"] - cpu_perplexity) / cpu_perplexity
+        result.differences["perplexity"] = difference
+    # The test is negated so that a difference of NaN fails too.
+    failed = [name for name, size in result.differences.items() if not size <= TOLERANCES[name]]
+    if failed:
+        result.problem = f"it differs too much from the reference in its {' and '.join(failed)}"
 
 
-def _updates(run: RunFolder, train: Path, runtime: Runtime) -> list[tuple[np.ndarray, np.ndarray]]:
-    """To the run's weights in a few more steps there, and in as many plain ones on the CPU. A GPU
-    draws other random numbers, and batch noise needs none.
+def _train(config: RuntimeConfig, texts: _Texts) -> RunFolder:
+    settings = {f"runtime.{name}": value for name, value in vars(config).items()}
+    settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32, "noise.samples": 512}
+    out = texts.train.parent / config.device
+    return RunFolder(train(texts.train, valid=texts.valid, out=out, settings=settings).path)
+
+
+def _tokens_per_second(scorer: Scorer, text: bytes) -> float:
+    began = time.perf_counter()
+    tokens = scorer.lines(text).token_counts.sum()
+    return float(tokens / (time.perf_counter() - began))
+
+
+def _compare_updates(run: RunFolder, train_file: Path, runtime: Runtime) -> float:
+    """Train the run's weights a little further, both on the device and in plain torch on the CPU.
+
+    Return the largest relative difference between the two updates to any array of weights.
     """
-    noise = {} if runtime.is_cpu else {"noise.name": "batch"}
-    plan, before = updated(run.config, {"model.dropout": 0, **noise}), run.tensors(BEST).arrays
-    corpus = prepare(find_sources([train]), plan, hold_out=False, thins="near")
-    counts, updates = count_corpus(corpus, plan, runtime.threads), []
-    plain, own = (
-        PlainLearner(corpus, plan, _PLAIN),
-        learner_for(corpus, plan, Cores(runtime.threads) if runtime.is_cpu else runtime, counts),
-    )
-    if isinstance(own, FusedLearner):  # both must have the same noise
-        noises = (torch.from_numpy(own.draws(step)[0]) for step in count(1))
-        vars(plain.plain.noise)["draw"] = lambda *_: next(noises)
-    for learner in (own, plain):
+    # Both must take the same steps. So there is no dropout and, since a GPU draws other random
+    # numbers than the CPU does, it gets batch noise, which needs none.
+    plan = updated(run.config, {"model.dropout": 0})
+    if not runtime.is_cpu:
+        plan = updated(plan, {"noise.name": "batch"})
+    corpus = prepare(find_sources([train_file]), plan, hold_out=False, thins="near")
+    counts = count_corpus(corpus, plan, runtime.threads)
+    reference = PlainLearner(corpus, plan, _PLAIN_CPU)
+    processor = Cores(runtime.threads) if runtime.is_cpu else runtime
+    checked = learner_for(corpus, plan, processor, counts)
+    if isinstance(checked, FusedLearner):  # The core draws its noise itself, so torch is given it.
+        noises = (torch.from_numpy(checked.draws(step)[0]) for step in count(1))
+        vars(reference.plain.noise)["draw"] = lambda *_: next(noises)
+
+    before = run.tensors(BEST).arrays
+    updates = []
+    for learner in (checked, reference):
         learner.counts = counts
         learner.load_weights(before)
-        for _ in range(_STEPS):
-            learner.learn(0.9)
-        updates.append([learner.weights()[name] - x for name, x in before.items()])
-    return [*zip(*updates, strict=True)]
+        for _ in range(_COMPARED_STEPS):
+            learner.learn(_BUDGET_SPENT)
+        after = learner.weights()
+        updates.append([after[name] - before[name] for name in before])
+    checked_updates, reference_updates = updates
+    return _largest_difference(zip(checked_updates, reference_updates, strict=True))
 
 
-def _write_texts(folder: Path) -> tuple[Path, Path]:
-    """Each word's class leans on that of the word before, and words follow Zipf's law in it."""
-    random, shape = np.random.default_rng(0), (LINES, _LINE_WORDS)
-    classes = random.geometric(0.3, shape).cumsum(1) % _CLASSES
-    ranks = ((_WORDS // _CLASSES) ** random.random(shape)).astype(int)
-    paths = folder / "train.txt", folder / "valid.txt"
-    parts = np.split(ranks * _CLASSES + classes, [int((1 - _HELD_OUT) * LINES)])
-    for path, lines in zip(paths, parts, strict=True):
-        np.savetxt(path, lines, "%d")
-    return paths
+def _largest_difference(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """Return the largest ‖result - reference‖ / ‖reference‖, passing over a reference of zeros."""
+    differences = [
+        norm(result - reference) / norm(reference) for result, reference in pairs if reference.any()
+    ]
+    return float(np.max(differences))
 
 
-def _name_of(device: str) -> str:
+def _write_texts(folder: Path) -> _Texts:
+    """Make up a text that a model can learn something from, and split it in two.
+
+    A word is a number. Its class is most likely one of the few after that of the word before, and
+    within a class the words follow Zipf's law.
+    """
+    random = np.random.default_rng(0)
+    shape = (LINES, _WORDS_PER_LINE)
+    classes = random.geometric(0.3, shape).cumsum(axis=1) % _WORD_CLASSES
+    words_per_class = _VOCABULARY_SIZE // _WORD_CLASSES
+    frequency_ranks = (words_per_class ** random.random(shape)).astype(int)
+    words = frequency_ranks * _WORD_CLASSES + classes
+    train_lines = int((1 - _HELD_OUT_FRACTION) * LINES)
+    texts = _Texts(folder / "train.txt", folder / "valid.txt")
+    np.savetxt(texts.train, words[:train_lines], "%d")
+    np.savetxt(texts.valid, words[train_lines:], "%d")
+    return texts
+
+
+def _device_name(device: str) -> str:
     if device == "cpu":
         return processor_name()
-    facts = torch.cuda.get_device_properties(device)
-    return f"{facts.name}, {units.size(facts.total_memory)}"
+    properties = torch.cuda.get_device_properties(device)
+    return f"{properties.name}, {units.size(properties.total_memory)}"
 
 
 @contextmanager
-def _aside(folder: str) -> Iterator[None]:
-    """The made-up text is kept out of the user's cache, and what a run says of it out of sight."""
+def _out_of_sight(cache_folder: str) -> Iterator[None]:
+    """Hide a run's progress and messages, and keep the made-up text out of the user's cache."""
     with ExitStack() as stack:
         stack.enter_context(showing(None))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
-        stack.enter_context(mock.patch.dict(os.environ, NCE_LM_CACHE=folder))
+        stack.enter_context(mock.patch.dict(os.environ, NCE_LM_CACHE=cache_folder))
         yield

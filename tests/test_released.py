@@ -12,8 +12,9 @@ from helpers import COMMANDS, ROOT, SAMPLE, run_cli, settings, write
 
 import nce_lm
 import nce_lm.decoders
+from nce_lm.config.keys import value_of, values_of
 from nce_lm.config.loading import presets
-from nce_lm.config.schema import Config, value_of, values_of
+from nce_lm.config.schema import Config
 
 RELEASED = yaml.safe_load((ROOT / "tests/released.yaml").read_text())
 
@@ -21,9 +22,10 @@ RELEASED = yaml.safe_load((ROOT / "tests/released.yaml").read_text())
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_has_its_options(command):
     parameters = COMMANDS[tuple(command.split()[1:])].params
-    assert {name for x in parameters for name in (*x.opts, *x.secondary_opts)} >= {
-        *RELEASED["commands"][command].split()
-    }
+    flags = set()
+    for parameter in parameters:
+        flags.update(parameter.opts, parameter.secondary_opts)
+    assert flags >= set(RELEASED["commands"][command].split())
 
 
 def test_every_key_has_its_default_and_its_choices():
@@ -38,45 +40,56 @@ def test_every_key_has_its_default_and_its_choices():
 def test_a_command_has_its_formats(command, trained):
     for value in RELEASED["formats"][command].split():
         text = write("0 ||| w1 ||| A= 1\n" if value == "moses" else "w1 w2\n")
-        more = ["--out", value] if "export" in command else [text]
-        run_cli(*command.split(), value, "-m", trained, *more).succeeded()
+        arguments = ["--out", value] if "export" in command else [text]
+        run_cli(*command.split(), value, "-m", trained, *arguments).succeeded()
 
 
-def missing(keys, value):
-    def has(value, first, *rest):
-        value = value[0] if isinstance(value, list) else value
-        return first in value and (not rest or has(value[first], *rest))
+def has_key(value, dotted_key):
+    """Return whether the JSON value has a key such as a.b. A list's first item stands for it."""
+    for key in dotted_key.split("."):
+        if isinstance(value, list):
+            value = value[0]
+        if key not in value:
+            return False
+        value = value[key]
+    return True
 
-    return [key for key in keys.split() if not has(value, *key.split("."))]
+
+def missing_keys(keys, value):
+    return [key for key in keys.split() if not has_key(value, key)]
 
 
 def test_json_has_its_keys():
     shutil.copy(SAMPLE, "corpus.txt")
     shutil.copytree(ROOT / "tests/stored/v4-counts", "other")
-    write("the lamp\n", "t.txt"), write('{"text": "the lamp"}\n', "t.jsonl")
-    write("the a the a\n", "an.txt"), write("the a 1\n", "si.txt")
+    write("the lamp\n", "t.txt")
+    write('{"text": "the lamp"}\n', "t.jsonl")
+    write("the a the a\n", "an.txt")
+    write("the a 1\n", "si.txt")
     for command, keys in RELEASED["json"].items():
-        assert missing(keys, run_cli(*command.split(), "--json").json()) == [], command
+        as_json = "--format=jsonl" if command.startswith("score") else "--json"
+        assert missing_keys(keys, run_cli(*command.split(), as_json).json()) == [], command
     for name, keys in RELEASED["files"].items():
         text = Path(name).read_text()
-        assert (
-            missing(keys, json.loads(text if name.endswith("json") else text.splitlines()[-1]))
-            == []
-        )
+        if name.endswith(".jsonl"):
+            text = text.splitlines()[-1]
+        assert missing_keys(keys, json.loads(text)) == [], name
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_a_python_call_takes_what_it_took(name):
     scope = {}
     exec(f"def released{RELEASED['signatures'][name]}: pass", scope)
-    before = inspect.signature(scope["released"]).parameters
-    now = {**inspect.signature(attrgetter(name)(nce_lm)).parameters}
-    now.pop("self", None)
-    for index, (key, old) in enumerate(before.items()):
-        assert old.default in (old.empty, now[key].default)
+    released = inspect.signature(scope["released"]).parameters
+    current = dict(inspect.signature(attrgetter(name)(nce_lm)).parameters)
+    current.pop("self", None)
+    for position, (key, old) in enumerate(released.items()):
+        assert old.default in (old.empty, current[key].default)
         if old.kind != old.KEYWORD_ONLY:
-            assert ([*now][index], now[key].kind) == (key, old.kind)
-    assert all(new.default is not new.empty for key, new in now.items() if key not in before)
+            assert list(current)[position] == key
+            assert current[key].kind == old.kind
+    added = [parameter for key, parameter in current.items() if key not in released]
+    assert all(parameter.default is not parameter.empty for parameter in added)
 
 
 def test_the_other_python_names():

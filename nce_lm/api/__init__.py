@@ -1,46 +1,40 @@
-"""Training and using a model from Python, as the command line does."""
+"""The one way in: everything that a user can do with a model, for Python and the command line.
 
-from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec, TypeVar
+A Python program uses the names that `nce_lm` itself exports. A command calls the same code. Where
+it needs more than the documented call offers, such as lines as soon as they are generated, the
+module has a further function that both of them use. Those functions are not public.
 
-from nce_lm.api import classifier, model, training
-from nce_lm.api.classifier import Classifier
-from nce_lm.api.model import Model
-from nce_lm.api.scores import Score
-from nce_lm.text.cache import forget_stale_text
+    training.py       `train`, `train_vectors` and `train_classifier`
+    model.py          `load` and `Model`, the language model. Start reading here
+    classifier.py     `load_classifier` and `Classifier`
+    vectors.py        `load_vectors`, and what the commands do with vectors
+    exporting.py      writing a language model or a classifier as one file
+    runs.py           describing, mixing and plotting stored models
 
-__all__ = [
-    "Classifier",
-    "Model",
-    "Score",
-    "load",
-    "load_classifier",
-    "load_vectors",
-    "train",
-    "train_classifier",
-    "train_vectors",
-]
+Those are built on:
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+    jobs.py           making a training job of any kind, and running it
+    loading.py        from a path to a model that is ready to compute
+    scores.py         `Score`, and scoring Python's strings
+    training_data.py  training on Python's strings in place of files
+    arguments.py      checks of Python's arguments
+    pickling.py       a model pickles as its path
+    process.py        leaving the caller's process as it was found
 
+This file imports none of them, so that a command waits only for those that it uses.
+"""
 
-def _entry_point(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Make the function start as a command does, by clearing the cache of stale text."""
+# TEMPORARY: from here on. Import these names from the modules that define them.
+from typing import TYPE_CHECKING, Any
 
-    @wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        forget_stale_text()
-        return function(*arguments, **keywords)
+import nce_lm
 
-    call.__module__ = __name__  # where pickle must look for it
-    return call
+if TYPE_CHECKING:
+    from nce_lm.api.classifier import Classifier as Classifier  # TEMPORARY
+    from nce_lm.api.classifier import load_classifier as load_classifier  # TEMPORARY
+    from nce_lm.api.model import Model as Model  # TEMPORARY
+    from nce_lm.api.model import load as load  # TEMPORARY
 
 
-load = _entry_point(model.load)
-load_classifier = _entry_point(classifier.load_classifier)
-load_vectors = _entry_point(model.load_vectors)
-train = _entry_point(training.train)
-train_classifier = _entry_point(classifier.train_classifier)
-train_vectors = _entry_point(training.train_vectors)
+def __getattr__(name: str) -> Any:
+    return getattr(nce_lm, name if name in nce_lm.__all__ else f"api.{name}")

@@ -1,77 +1,93 @@
-"""Loading and using a model or word vectors from Python."""
+"""`load` and `Model`: a trained language model, as a Python program or a command uses it.
 
-import operator
+A method checks its arguments, enters `_as_guest`, and hands the work to `nce_lm.lm`. The functions
+at the end of the file are what the commands need beyond the documented calls.
+"""
+
 import sys
-from collections.abc import Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from nce_lm.api.process import file_name, unpickled, usual_threads, with_torch
-from nce_lm.api.scores import Errors, Measure, Score, judged, score_of, scores_of
+from nce_lm.api import arguments
+from nce_lm.api.exporting import ExportRequest, export_language_model
+from nce_lm.api.loading import load_as_guest, open_for_command
+from nce_lm.api.pickling import load_again, pickle_as_path
+from nce_lm.api.process import default_torch_modes, entry_point
+from nce_lm.api.scores import Errors, Measure, Score, judge_texts, make_score, score_texts
 from nce_lm.base.arrays import Floats
-from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
-from nce_lm.base.workers import cached_property
-from nce_lm.config.schema import (
-    Config,
-    Context,
-    InputConfig,
-    LogZ,
-    RuntimeConfig,
-    Sampling,
-    size_limit,
-    updated,
-)
+from nce_lm.base.properties import cached_property
+from nce_lm.config.keys import updated
+from nce_lm.config.sampling import Sampling
+from nce_lm.config.schema import Config, Context, InputConfig, LogZ, RuntimeConfig
+from nce_lm.config.values import size_limit
+from nce_lm.devices.ranks import ALONE, Place
 from nce_lm.io.cleaning import clean_string
-from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.files import PathLike, find_sources
-from nce_lm.io.snapshots import unchanged
+from nce_lm.io.files import PathLike, Source
 from nce_lm.lm.backends.base import Advance
-from nce_lm.lm.backends.loading import engine_of, needs_torch
+from nce_lm.lm.backends.loading import needs_torch
 from nce_lm.lm.decoding.completion import Completer
 from nce_lm.lm.decoding.sampling import sample_lines
 from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
 from nce_lm.lm.decoding.words import Words
-from nce_lm.lm.export.formats import Format, exporter
+from nce_lm.lm.export.formats import Format
 from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
-from nce_lm.lm.scoring.scorer import Scorer
-from nce_lm.storage.exported import is_exported
-from nce_lm.storage.finding import find_language_model, find_stored
+from nce_lm.lm.scoring.scorer import Engine, Scorer
+from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
-from nce_lm.vectors.composing import vectors_of
-from nce_lm.vectors.public import Vectors
-from nce_lm.vectors.readers import open_vectors
+
+if TYPE_CHECKING:
+    from nce_lm.devices.torch_runtime import Runtime
+    from nce_lm.vectors.public import Vectors
+
+
+@entry_point
+def load(
+    path: PathLike | None = None,
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    threads: int | None = None,
+) -> "Model":
+    """Load a run folder or an exported file. With no path, load the latest run under runs/.
+
+    It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
+    """
+    settings = {
+        "runtime.device": device,
+        "runtime.precision": precision,
+        "runtime.threads": threads,
+    }
+    with python_names(
+        device="runtime.device", precision="runtime.precision", threads="runtime.threads"
+    ):
+        config = updated(Config(), settings).runtime
+        return load_stored(find_language_model(None if path is None else Path(path)), config)
 
 
 class Model:
     """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
-    def __init__(self, run: StoredModel, config: RuntimeConfig) -> None:
-        if config.device == "auto":  # a process that has started CUDA cannot fork workers
-            config = replace(config, device="cpu")
+    def __init__(self, engine: Engine, config: RuntimeConfig, *, is_guest: bool = True) -> None:
+        """A model that is not a guest is a command's, whose process is already set up for it."""
+        self._engine = engine
         self._config = config
-        self._engine = engine_of(run, config, config.threads or usual_threads())
-        if needs_torch(run, config):
-            from nce_lm.devices.runtime import choose_runtime
-
-            runtime = choose_runtime(replace(config, threads=self._engine.threads))
-            self._engine = replace(self._engine, runtime=runtime)
-        with self._as_a_guest():
-            _ = self._engine.backend  # now, so that forked workers need not each make it
+        self._is_guest = is_guest
         self._scorers: dict[tuple[object, ...], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        run = self._engine.run
-        return unpickled, (_model_again, run.location, run.identity, self._config)
+        stored = self._engine.run
+        return pickle_as_path(_load_with_identity, stored.location, self._config, stored.identity)
 
     def __repr__(self) -> str:
         return f"nce_lm.load({str(self.path)!r})"
 
     def __contains__(self, word: str | bytes) -> bool:
-        """Whether it has tokens for the word, other than `<unk>`."""
+        """Return whether the model can write the word without `<unk>`."""
         return self._speller.knows(word)
 
     @property
@@ -82,18 +98,19 @@ class Model:
     @cached_property
     def tokens(self) -> list[str]:
         """The vocabulary, by id."""
-        return [*self._engine.run.vocabulary.words]
+        return list(self._engine.run.vocabulary.words)
 
     @cached_property
-    def vectors(self) -> Vectors:
-        """Its table of input words."""
-        run = self._engine.run
-        with python_names():
-            return _vectors_again(run.location, InputConfig(), run.identity)
+    def vectors(self) -> "Vectors":
+        """The model's input embeddings, as word vectors."""
+        from nce_lm.api.vectors import load_with_identity
+
+        stored = self._engine.run
+        return load_again(load_with_identity, stored.location, InputConfig(), stored.identity)
 
     def info(self) -> dict[str, Any]:
-        """What `nce-lm info --json` prints."""
-        with self._as_a_guest():
+        """Return what `nce-lm info --json` prints."""
+        with self._as_guest():
             return self._engine.describe()
 
     @overload
@@ -137,24 +154,25 @@ class Model:
         memory: bool = True,
         errors: Errors = "strict",
     ) -> Score | list[Score]:
-        """As `nce-lm score`, for one text or for many, which share the threads.
+        """Score one text, or many, as `nce-lm score` does. Many texts share the threads.
 
         A text of several lines gets the sum over them, each from a fresh start unless the
         `context` is "stream". Without `bos` or `eos`, it is a fragment that lacks its start or its
         end. If `errors` is "skip", a missing value among many texts gets a score of NaN.
         """
-        scorer = self._scorers.get(
-            options := (log_z, oov_penalty, leave_out, bos, eos, context, memory)
-        )
+        options = (log_z, oov_penalty, leave_out, bos, eos, context, memory)
+        # Programs often score one short line at a time, so that case runs as little as it can.
+        scorer = self._scorers.get(options)
         if scorer and isinstance(text, str):
-            data = scorer.tokenizer.visible(clean_string(text, "text 0")) or b"\n"
-            if figures := scorer.quickly(data):
-                return score_of(figures, data, scorer.tokenizer)
-        with self._as_a_guest(context="model.context"):
+            clean_text = scorer.tokenizer.visible(clean_string(text, "text 0")) or b"\n"
+            figures = scorer.quickly(clean_text)
+            if figures:
+                return make_score(figures, clean_text, scorer.tokenizer)
+        with self._as_guest(context="model.context"):
             scorer = self._scorer(*options)
-            results = list(scores_of(scorer, [text] if isinstance(text, str) else text, errors))
+            scores = list(score_texts(scorer, [text] if isinstance(text, str) else text, errors))
             scorer.coverage.warn("the text")
-        return results[0] if isinstance(text, str) else results
+        return scores[0] if isinstance(text, str) else scores
 
     def judge(
         self,
@@ -164,51 +182,50 @@ class Model:
         context: Context = "line",
         errors: Errors = "strict",
     ) -> list[float]:
-        """The figures that `nce-lm filter` ranks those texts by. Lower is better.
+        """Return the figures that `nce-lm filter` ranks those texts by. Lower is better.
 
         Unlike a `score`, they do not favour the model's own corpus, and a text that only repeats
         itself gets infinity.
         """
-        if isinstance(texts, str):
-            raise TypeError("`texts` is many strings. Put a single one in a list.")
-        return [value for _, value in self._judged(texts, by, context, errors)]
+        arguments.refuse_single_string(texts)
+        return [figure for _, figure in self._judged(texts, by, context, errors)]
 
     def start(self, *, bos: bool = True) -> Hashable:
-        """The state at the start of a line or, without `bos`, of a fragment."""
-        start: Hashable = self._stepper.start
-        return start if bos else FRAGMENT
+        """Return the state at the start of a line or, without `bos`, of a fragment."""
+        line_start: Hashable = self._stepper.start
+        return line_start if bos else FRAGMENT
 
     def advance(self, state: Hashable, word: str | int) -> tuple[float, Hashable]:
-        """The word's natural log-probability, and the state after it. "</s>" ends the line, and
-        the words of a line add up to its `score`. A number is the id of one of the `tokens`.
+        """Return the word's natural log-probability after that state, and the next state.
+
+        "</s>" ends the line, and the words of a line add up to its `score`. A number is the id of
+        one of the `tokens`.
         """
         return self._advance(state, word)[:2]
 
     def next_log_probs(self, states: Iterable[Hashable]) -> Floats:
-        """[states, tokens]: the natural log-probability of every token after each, exactly."""
+        """Return every token's exact natural log-probability after each state: [states, tokens]."""
         if isinstance(states, str | bytes):
             raise TypeError("`states` is many states. Put a single one in a list.")
-        with self._as_a_guest():
-            return self._stepper.next_log_probs([*states])
+        with self._as_guest():
+            return self._stepper.next_log_probs(list(states))
 
     def complete(self, text: str, count: int = 3) -> list[tuple[str, float]]:
-        """The likeliest whole words that begin as the last word of a line does, or that follow it
-        if it ends in a space. Their probabilities take no account of what was typed of them.
+        """Return the likeliest whole words that begin as the last word of the text does.
+
+        If the text ends in a space, they are the words that follow it. Each comes with its
+        probability, which takes no account of what has been typed of it.
         """
-        if operator.index(count) < 0:
-            raise ConfigError("`count` must be 0 or more.")
-        if not isinstance(text, str):
-            raise TypeError("`text` is one string, with spaces between its words.")
-        with self._as_a_guest():
+        arguments.refuse_negative_count(count)
+        arguments.refuse_unless_string(text, "text")
+        with self._as_guest():
             return self._completer.likeliest(text, count)
 
     def next_words(self, prefix: str = "", count: int = 10) -> list[tuple[str, float]]:
-        """The likeliest words after those that begin a line, with their exact probabilities."""
-        if operator.index(count) < 0:
-            raise ConfigError("`count` must be 0 or more.")
-        if not isinstance(prefix, str):
-            raise TypeError("`prefix` is one string, with spaces between its words.")
-        with self._as_a_guest():
+        """Return the likeliest words after the start of a line, with their exact probabilities."""
+        arguments.refuse_negative_count(count)
+        arguments.refuse_unless_string(prefix, "prefix")
+        with self._as_guest():
             return self._words.likeliest(prefix, count)
 
     def evaluate(
@@ -218,18 +235,22 @@ class Model:
         memory: bool = True,
         settings: Mapping[str, object] | None = None,
     ) -> Evaluation:
-        """As `nce-lm eval`: exact, on those files or, with none, on the held-out text.
+        """Measure the exact perplexity of the files, as `nce-lm eval` does.
 
-        `settings` may hold the `input.*` and `eval.*` keys.
+        With no files, it measures the held-out text. `settings` may hold the `input.*` and `eval.*`
+        keys.
         """
-        for key in settings or {}:
+        choices = dict(settings or {})
+        for key in choices:
             if not key.startswith(("input.", "eval.")):
-                raise ConfigError(f"evaluate takes only input.* and eval.* settings, not {key!r}.")
-        with self._as_a_guest(context="model.context"):
-            history = {"model.context": context or "line", "model.memory": memory}
-            config = updated(Config(), {**(settings or {}), **history})
-            sources = find_sources(file_name(file, "files") for file in files)
-            return evaluate(self._engine, sources, config, context)
+                raise ConfigError(
+                    f"evaluate takes only input.* and eval.* settings, not {key!r}.", setting=key
+                )
+        if context:
+            choices["model.context"] = context
+        choices["model.memory"] = memory
+        with self._as_guest(context="model.context"):
+            return evaluate_sources(self, arguments.find_files(files, "files"), choices)
 
     def generate(
         self,
@@ -242,10 +263,10 @@ class Model:
         seed: int | None = None,
         no_unk: bool = False,
     ) -> list[str]:
-        """As `nce-lm generate`: `count` lines that begin with the prompt."""
-        with self._as_a_guest():
+        """Sample `count` lines that begin with the prompt, as `nce-lm generate` does."""
+        with self._as_guest():
             sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
-            return list(sample_lines(self._engine, prompt, sampling))
+            return list(generate_lines(self, prompt, sampling))
 
     def export(
         self,
@@ -258,24 +279,46 @@ class Model:
         keep_rare: bool = False,
         overwrite: bool = False,
     ) -> dict[str, Any]:
-        """As `nce-lm export`. `max_size` is bytes, or a text such as "100MB"."""
-        with self._as_a_guest():
-            sources = find_sources([] if valid is None else [file_name(valid, "valid")])
-            export = exporter(self._engine.run, Path(out), format, order, sources, overwrite)
-            return export(self._engine, max_size=size_limit(max_size), keep_rare=keep_rare)
+        """Save the model as one file, and return what `nce-lm export --json` prints.
+
+        `max_size` is a number of bytes, or a text such as "100MB".
+        """
+        with self._as_guest():
+            request = ExportRequest(
+                Path(out),
+                format=format,
+                order=order,
+                max_bytes=size_limit(max_size),
+                valid=[] if valid is None else arguments.find_files([valid], "valid"),
+                keep_rare=keep_rare,
+                overwrite=overwrite,
+            )
+            return export_language_model(self._engine, request)
 
     def _judged(
         self, texts: Iterable[str], by: Measure, context: Context, errors: Errors
     ) -> list[tuple[Score, float]]:
-        scorer = self._scorer(None, True, None, True, True, context, True)
-        with self._as_a_guest():
-            results = list(judged(scorer, texts, by, errors))
+        """Return each text's score, with the figure that `judge` gives for it."""
+        scorer = self._scorer(leave_out=None, context=context)
+        with self._as_guest():
+            results = list(judge_texts(scorer, texts, by, errors))
             scorer.coverage.warn("the text")
         return results
 
-    def _scorer(self, *options: Any) -> Scorer:
+    def _scorer(
+        self,
+        log_z: LogZ | None = None,
+        oov_penalty: bool = True,
+        leave_out: bool | None = False,
+        bos: bool = True,
+        eos: bool = True,
+        context: Context = "line",
+        memory: bool = True,
+    ) -> Scorer:
+        """Return the scorer with those options. It is kept, so that it gives each warning once."""
+        options = (log_z, oov_penalty, leave_out, bos, eos, context, memory)
         if options not in self._scorers:
-            with self._as_a_guest(context="model.context"):
+            with self._as_guest(context="model.context"):
                 self._scorers[options] = Scorer(self._engine, *options)
         return self._scorers[options]
 
@@ -285,7 +328,7 @@ class Model:
 
     @cached_property
     def _stepper(self) -> Stepper:
-        with self._as_a_guest():
+        with self._as_guest():
             return Stepper(self._engine, self._speller)
 
     @cached_property
@@ -298,86 +341,81 @@ class Model:
 
     @cached_property
     def _advance(self) -> Advance:
-        """With nothing around it unless torch is at work, since decoders call it without end."""
+        """The function behind `advance`, which also returns the length of the n-gram it found.
+
+        Decoders call it for every word of every hypothesis, so it is wrapped only if it uses torch.
+        """
         advance = self._stepper.quickest()
         if not needs_torch(self._engine.run, RuntimeConfig(device="cpu")):
             return advance
 
-        def as_a_guest(state: Hashable, word: str | bytes | int) -> tuple[float, Hashable, int]:
-            with self._as_a_guest():
+        def advance_as_guest(
+            state: Hashable, word: str | bytes | int
+        ) -> tuple[float, Hashable, int]:
+            with self._as_guest():
                 return advance(state, word)
 
-        return as_a_guest
+        return advance_as_guest
 
-    def _as_a_guest(self, **arguments: str) -> AbstractContextManager[None]:
-        if not (runtime := self._engine.runtime):
-            return python_names(**arguments)
-        return with_torch(runtime.device, self._config.threads, **arguments)
-
-
-def load(
-    path: PathLike | None = None,
-    *,
-    device: str = "auto",
-    precision: str = "auto",
-    threads: int | None = None,
-) -> Model:
-    """Opens a run folder or an exported file; by default, the latest finished run under runs/.
-
-    It changes nothing process-wide. `threads` holds only while one of the model's methods runs.
-    """
-    chosen = {"device": device, "precision": precision, "threads": threads}
-    with python_names(**{name: f"runtime.{name}" for name in chosen}):
-        config = updated(Config(), {f"runtime.{name}": value for name, value in chosen.items()})
-        return Model(find_language_model(None if path is None else Path(path)), config.runtime)
+    def _as_guest(self, **keys: str) -> AbstractContextManager[None]:
+        """Return the context for a method's work. The keywords are as for `python_names`."""
+        runtime = self._engine.runtime
+        if runtime and self._is_guest:
+            return _borrowing_torch(runtime, self._config.threads, keys)
+        return python_names(**keys)
 
 
-def load_vectors(
-    path: PathLike | None = None, *, encoding: str = "utf-8", errors: str = "strict"
-) -> Vectors:
-    """Opens a run of any kind, an exported model, or a file of word2vec's, GloVe's or fastText's;
-    by default, the latest finished run under runs/. The other arguments are for a file's words.
-    """
-    with python_names(encoding="input.encoding", errors="input.errors"):
-        reading = updated(Config(), {"input.encoding": encoding, "input.errors": errors}).input
-        found = find_stored(None).path if path is None else Path(file_name(path, "path"))
-        return _vectors_at(found.absolute(), reading)[0]
+@contextmanager
+def _borrowing_torch(
+    runtime: "Runtime", threads: int | None, keys: Mapping[str, str]
+) -> Iterator[None]:
+    """Set torch up for a model inside the block, and then put back the caller's settings."""
+    from nce_lm.devices.runtime import computing_on
+
+    with python_names(**keys), default_torch_modes(), computing_on(runtime.device, threads):
+        yield
 
 
-def _vectors_at(path: Path, reading: InputConfig) -> tuple[Vectors, object]:
-    """Return the vectors at that path, and a value that tells them from any that replace them."""
-    identity: object
-    if path.is_dir() or is_exported(path):
-        run = find_stored(path)
-        space = vectors_of(run)
-        identity = run.identity
-    else:
-        with unchanged(path, path):
-            space = open_vectors(path, reading)
-            identity = tuple(file_stamp(path))
-    return Vectors(path, space, (unpickled, (_cached_vectors, path, reading, identity))), identity
+def load_stored(stored: StoredModel, config: RuntimeConfig) -> Model:
+    """Load a stored model for a Python program."""
+    if config.device == "auto":  # A process that has started CUDA cannot fork workers.
+        config = replace(config, device="cpu")
+    model = Model(load_as_guest(stored, config), config)
+    with model._as_guest():
+        _ = model._engine.backend  # It is made now, so that forked workers need not each make it.
+    return model
 
 
-def _vectors_again(path: Path, reading: InputConfig, identity: object) -> Vectors:
-    vectors, found_identity = _vectors_at(path, reading)
-    if found_identity != identity:
-        raise NceLmError(f"{path} has been replaced since it was loaded. Load it again.")
-    return vectors
-
-
-@lru_cache(maxsize=4)  # a pool sends them with every task
-def _cached_vectors(path: Path, reading: InputConfig, identity: object) -> Vectors:
-    return _vectors_again(path, reading, identity)
-
-
-@lru_cache(maxsize=4)  # a pool sends the model with every task
-def _model_again(path: Path, identity: tuple[object, ...], config: RuntimeConfig) -> Model:
+def _load_with_identity(path: Path, config: RuntimeConfig) -> tuple[Model, Hashable]:
     torch = sys.modules.get("torch")
     if torch and torch.cuda._is_in_bad_fork():  # A forked child cannot use its parent's CUDA.
         config = replace(config, device="cpu")
-    with python_names():
-        run = find_language_model(path)
-        model = Model(run, config)
-        if run.identity != identity:
-            raise run.replacement_error()
-    return model
+    stored = find_language_model(path)
+    model = load_stored(stored, config)
+    return model, stored.identity
+
+
+@contextmanager
+def open_model(
+    stored: StoredModel, config: RuntimeConfig, *, place: Place = ALONE, is_light_work: bool = False
+) -> Iterator[Model]:
+    """Load a stored model for a command. The arguments are those of `open_for_command`."""
+    with open_for_command([stored], config, place=place, is_light_work=is_light_work) as (engine,):
+        yield Model(engine, config, is_guest=False)
+
+
+def evaluate_sources(
+    model: Model, sources: list[Source], settings: Mapping[str, object]
+) -> Evaluation:
+    """Evaluate the model on the sources or, with none, on its held-out text.
+
+    Unless the settings have a `model.context`, the text is read as the model was trained to.
+    """
+    config = updated(Config(), settings)
+    context = config.model.context if "model.context" in settings else None
+    return evaluate(model._engine, sources, config, context)
+
+
+def generate_lines(model: Model, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """Return the sampled lines, each as soon as it is complete."""
+    return sample_lines(model._engine, prompt, sampling)

@@ -1,16 +1,23 @@
-"""Scores as Python's callers get them."""
+"""`Score`, and the way from Python's strings to their scores.
+
+The scorer works on batches of clean bytes, and answers with arrays. This module cleans and batches
+the strings, and cuts the arrays into a `Score` for each.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import chain, compress, pairwise, repeat
-from typing import Any, ClassVar, Literal, get_args
+from itertools import chain, compress, pairwise
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 import numpy as np
 
-from nce_lm.base.errors import ConfigError, NceLmError, suggest
-from nce_lm.base.units import LN_2, LN_10, perplexity_of
-from nce_lm.base.workers import batched_by_size, cached_property
+from nce_lm.api.arguments import refuse_unknown_choice
+from nce_lm.base.arrays import Booleans
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.logarithms import LN_2, LN_10, perplexity_of
+from nce_lm.base.properties import cached_property
+from nce_lm.base.workers import batched_by_size
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.records import BATCH_BYTES
 from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of
@@ -21,96 +28,114 @@ from nce_lm.text.tokenizers import Tokenizer
 Errors = Literal["strict", "skip"]
 Measure = Literal["perplexity", "bits-per-byte"]
 
+_Item = TypeVar("_Item")
 
-def _derived(figure: Callable[[Any], float | None]) -> Any:
-    return field(default=cached_property(figure), init=False, repr=False, compare=False)
+_FLOAT64_BYTES = 8
+
+
+def _lazy_field(compute: Callable[[Any], float | None]) -> Any:
+    """Return a field whose value is computed from the score when it is first read.
+
+    It is a field, and not a property, so that a table of scores has it as a column.
+    """
+    return field(default=cached_property(compute), init=False, repr=False, compare=False)
+
+
+def _perplexity(score: "Score") -> float:
+    return perplexity_of(-score.log_prob, max(score.tokens, 1))
+
+
+def _bits_per_byte(score: "Score") -> float:
+    _, text, _, _ = score._details
+    return -score.log_prob / LN_2 / max(len(text), 1)
 
 
 @dataclass(frozen=True)
 class Score:
-    """Of one text, its end mark included."""
+    """A language model's score of one text, with its end mark.
 
-    log_prob: float  # the natural logarithm
+    `log_prob` is a natural logarithm, and `oov` is the number of unknown words among the `tokens`.
+    `repetition` is the fraction of the text's cost that the document cache saves, if one was used.
+    """
+
+    log_prob: float
     tokens: int
     oov: int
-    # Fields, so that a table of scores has them as columns. They are worked out when asked for.
-    log10_prob: float = _derived(lambda x: x.log_prob / LN_10)
-    perplexity: float = _derived(lambda x: perplexity_of(-x.log_prob, max(x.tokens, 1)))
-    bits_per_byte: float = _derived(lambda x: -x.log_prob / LN_2 / max(len(x._source[1]), 1))
-    repetition: float | None = _derived(lambda _: None)  # the share of its cost that a memory saves
-    # Its tokens' figures as float64, its clean text, the tokenizer, and which tokens count.
-    _source: ClassVar[tuple[Any, ...]] = b"", b"", None, None
+    log10_prob: float = _lazy_field(lambda score: score.log_prob / LN_10)
+    perplexity: float = _lazy_field(_perplexity)
+    bits_per_byte: float = _lazy_field(_bits_per_byte)
+    repetition: float | None = _lazy_field(lambda _: None)
+
+    # What the lazy values are computed from: (packed_log_probs, text, tokenizer, is_scored), as
+    # `make_score` describes them. It is a plain tuple since one is made for every line.
+    _details: ClassVar[tuple[Any, ...]] = b"", b"", None, None
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickle the lazy values themselves, and not the tokenizer that they need."""
         return asdict(self) | {"words": self.words, "token_log_probs": self.token_log_probs}
 
     @cached_property
     def words(self) -> list[str]:
         """The tokens as the tokenizer found them, with `</s>` after each line."""
-        return list(compress(tokens_of(*self._source[1:3]), self._scored))
+        _, text, tokenizer, is_scored = self._details
+        return _only_scored(tokens_of(text, tokenizer), is_scored)
 
     @cached_property
     def token_log_probs(self) -> list[float]:
-        """The natural logarithm for each of `words`."""
-        return list(compress(np.frombuffer(self._source[0]).tolist(), self._scored))
-
-    @property
-    def _scored(self) -> Iterable[bool]:
-        return repeat(True) if self._source[3] is None else self._source[3]
+        """The natural log-probability of each of the `words`."""
+        packed_log_probs, _, _, is_scored = self._details
+        return _only_scored(np.frombuffer(packed_log_probs).tolist(), is_scored)
 
 
-def scores_of(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Score]:
-    return chain.from_iterable(map(_each, _in_batches(scorer, texts, errors)))
+def _only_scored(items: Iterable[_Item], is_scored: Booleans | None) -> list[_Item]:
+    return list(items if is_scored is None else compress(items, is_scored))
 
 
-def judged(
-    scorer: Scorer, texts: Iterable[str], by: Measure, errors: Errors
-) -> Iterator[tuple[Score, float]]:
-    """Each with the figure that a filter ranks it by."""
-    refuse_unknown_measure(by)
-    guard = OwnCorpusGuard(scorer, "`score` gives its figures all the same.")
-    for scores in _in_batches(scorer, texts, errors):
-        guard.check(scores, "the text")
-        values = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
-        yield from zip(_each(scores), values.tolist(), strict=True)
-
-
-def refuse_unknown_measure(by: str) -> None:
-    if by not in get_args(Measure):
-        raise ConfigError(f"`by` cannot be {by!r}. {suggest(by, get_args(Measure))}")
-
-
-def _in_batches(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Scores]:
-    if errors not in get_args(Errors):
-        raise ConfigError(f"`errors` cannot be {errors!r}. {suggest(errors, get_args(Errors))}")
-    cleaned = _cleaned(texts, skips=errors == "skip")
-    return map(scorer, batched_by_size(cleaned, lambda data: len(data or b"") + 1, BATCH_BYTES))
-
-
-def _each(scores: Scores) -> Iterator[Score]:
-    columns = (x.tolist() for x in (scores.log_probs, scores.token_counts, scores.oov_counts))
-    figures, sizes = scores.token_log_probs.tobytes(), scores.byte_counts.tolist()
-    own = map(io.BytesIO(scores.text).read, sizes)  # as they were scored
-    rows = zip(zip(*columns, strict=True), pairwise(scores.edges.tolist()), own, strict=True)
-    for index, (row, (a, b), text) in enumerate(rows):
-        scored = None if scores.unscored_id is None else scores.ids[a:b] != scores.unscored_id
-        score = score_of((*row, figures[8 * a : 8 * b]), text, scores.tokenizer, scored)
-        if scores.repetitions is not None:
-            vars(score)["repetition"] = scores.repetitions.item(index)
-        yield score
-
-
-def score_of(
-    figures: tuple[Any, ...], text: bytes, tokenizer: Tokenizer, scored: Any = None
+def make_score(
+    figures: tuple[Any, ...], text: bytes, tokenizer: Tokenizer, is_scored: Booleans | None = None
 ) -> Score:
-    """A frozen class's own way is slow."""
-    own = (score := object.__new__(Score)).__dict__
-    own["log_prob"], own["tokens"], own["oov"], each = figures
-    own["_source"] = each, text, tokenizer, scored
+    """Return the score of a clean text, much faster than a frozen class's constructor would.
+
+    `figures` is (log_prob, tokens, oov, packed_log_probs). The last is the bytes of a float64 for
+    each token. `is_scored` says which tokens count, if not all do: a fragment's end mark does not.
+    """
+    score = object.__new__(Score)
+    fields = score.__dict__
+    fields["log_prob"], fields["tokens"], fields["oov"], packed_log_probs = figures
+    fields["_details"] = packed_log_probs, text, tokenizer, is_scored
     return score
 
 
-def _cleaned(texts: Iterable[str], skips: bool) -> Iterator[bytes | None]:
+def score_texts(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Score]:
+    """Return the score of each text, in order."""
+    return chain.from_iterable(map(_split_batch, _score_batches(scorer, texts, errors)))
+
+
+def judge_texts(
+    scorer: Scorer, texts: Iterable[str], by: Measure, errors: Errors
+) -> Iterator[tuple[Score, float]]:
+    """Yield each text's score, with the figure that a filter ranks it by."""
+    refuse_unknown_measure(by)
+    guard = OwnCorpusGuard(scorer, "`score` gives its figures all the same.")
+    for scores in _score_batches(scorer, texts, errors):
+        guard.check(scores, "the text")
+        figures = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
+        yield from zip(_split_batch(scores), figures.tolist(), strict=True)
+
+
+def refuse_unknown_measure(by: str) -> None:
+    refuse_unknown_choice(by, get_args(Measure), "by")
+
+
+def _score_batches(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Scores]:
+    refuse_unknown_choice(errors, get_args(Errors), "errors")
+    clean_texts = _clean_texts(texts, errors)
+    batches = batched_by_size(clean_texts, lambda text: len(text or b"") + 1, BATCH_BYTES)
+    return map(scorer, batches)
+
+
+def _clean_texts(texts: Iterable[str], errors: Errors) -> Iterator[bytes | None]:
+    """Yield each text as clean bytes, or None for a bad one that is to be skipped."""
     for index, text in enumerate(texts):
         try:
             if not isinstance(text, str):
@@ -118,9 +143,32 @@ def _cleaned(texts: Iterable[str], skips: bool) -> Iterator[bytes | None]:
                     f"score takes strings, and text {index} is of type {type(text).__name__}. "
                     'For a score of NaN where a text is missing, give errors="skip".'
                 )
-            data = clean_string(text, f"text {index}")
+            clean_text = clean_string(text, f"text {index}")
         except (TypeError, NceLmError):
-            if not skips:
+            if errors != "skip":
                 raise
-            data = None
-        yield data
+            clean_text = None
+        yield clean_text
+
+
+def _split_batch(scores: Scores) -> Iterator[Score]:
+    """Yield a `Score` for each record of a batch."""
+    packed_log_probs = scores.token_log_probs.tobytes()
+    texts = map(io.BytesIO(scores.text).read, scores.byte_counts.tolist())  # As they were scored.
+    records = zip(
+        scores.log_probs.tolist(),
+        scores.token_counts.tolist(),
+        scores.oov_counts.tolist(),
+        pairwise(scores.edges.tolist()),
+        texts,
+        strict=True,
+    )
+    for index, (log_prob, tokens, oov, (start, end), text) in enumerate(records):
+        is_scored = None
+        if scores.unscored_id is not None:
+            is_scored = scores.ids[start:end] != scores.unscored_id
+        packed = packed_log_probs[_FLOAT64_BYTES * start : _FLOAT64_BYTES * end]
+        score = make_score((log_prob, tokens, oov, packed), text, scores.tokenizer, is_scored)
+        if scores.repetitions is not None:
+            vars(score)["repetition"] = scores.repetitions.item(index)
+        yield score

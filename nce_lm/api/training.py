@@ -1,28 +1,38 @@
-"""Training from Python, on files or on sentences."""
+"""`train`, `train_vectors` and `train_classifier`.
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+Each turns its arguments into a job, runs it as the command does, and loads the result.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nce_lm.api.model import Model, load_vectors
-from nce_lm.api.process import file_name, usual_threads, with_torch
-from nce_lm.base.errors import ConfigError, NceLmError, log
+from nce_lm.api.arguments import optional_file_name
+from nce_lm.api.classifier import ARGUMENT_KEYS, Classifier
+from nce_lm.api.jobs import make_job, run_job
+from nce_lm.api.loading import open_classifier
+from nce_lm.api.model import Model, load_stored
+from nce_lm.api.process import default_threads, default_torch_modes, entry_point
+from nce_lm.api.training_data import (
+    CallersError,
+    batch_examples,
+    choose_corpus,
+    detect_token_lists,
+)
+from nce_lm.api.vectors import load_with_identity
+from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import python_names
-from nce_lm.base.workers import Item
-from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS, Kind
-from nce_lm.config.schema import checked
-from nce_lm.io.cleaning import encode_string
-from nce_lm.io.files import PathLike, Source, find_sources
+from nce_lm.classifier.reading import Example
+from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, WORD_VECTORS
+from nce_lm.config.schema import InputConfig
+from nce_lm.io.files import PathLike
 from nce_lm.storage.finding import find_language_model, find_stored
+from nce_lm.training.job import Job
 from nce_lm.vectors.public import Vectors
 
-if TYPE_CHECKING:
-    from nce_lm.training.job import Job
 
-
+@entry_point
 def train(
     corpus: PathLike | Iterable[PathLike] | None = None,
     *,
@@ -37,21 +47,31 @@ def train(
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Model:
-    """As `nce-lm train`, on the files in `corpus` or on `sentences`: strings or lists of tokens,
-    which are read once. `config` is a preset or a YAML file, and `settings` stands for `--set`:
+    """Train a language model, as `nce-lm train` does.
+
+    Give either the files of a `corpus`, or `sentences`. Those are strings or lists of tokens, and
+    are read once. `config` is a preset or a YAML file, and `settings` stands for `--set`, as in
     `{"train.time": "10m", "model.arch": "gru"}`.
     """
-    from nce_lm.lm.training import trainer as language
+    with python_names(), default_torch_modes():
+        job = make_job(
+            LANGUAGE_MODEL,
+            choose_corpus(corpus, sentences),
+            optional_file_name(config, "config"),
+            settings or {},
+            valid=optional_file_name(valid, "valid"),
+            test=optional_file_name(test, "test"),
+            out=_optional_folder(out, "out"),
+            overwrite=overwrite,
+            resume=resume,
+            init_from=_optional_folder(init_from, "init_from"),
+            add_words=add_words,
+        )
+        folder = _run_as_guest(job)
+        return load_stored(find_language_model(folder), job.config.runtime)
 
-    with with_torch():
-        folders = out, overwrite, resume, init_from
-        job = job_of(LANGUAGE_MODEL, corpus, sentences, *folders, config, settings)
-        files = {"valid": valid, "test": test}
-        valid, test = (None if x is None else file_name(x, name) for name, x in files.items())
-        job = replace(job, valid=valid, test=test, add_words=add_words)
-        return Model(find_language_model(trained(language.train, job)), job.config.runtime)
 
-
+@entry_point
 def train_vectors(
     corpus: PathLike | Iterable[PathLike] | None = None,
     *,
@@ -63,109 +83,114 @@ def train_vectors(
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Vectors:
-    """As `nce-lm vectors train`, with the arguments of `train`. If the `sentences` are lists, their
-    words stay as they are.
+    """Train word vectors, as `nce-lm vectors train` does. The arguments are those of `train`.
+
+    If the `sentences` are lists, their words stay as they are.
     """
-    from nce_lm.vectors import trainer
-
+    if isinstance(init_from, Vectors):
+        init_from = init_from.path
     with python_names():
-        init_from = init_from.path if isinstance(init_from, Vectors) else init_from
-        are_lists = False
-        if sentences is not None and not isinstance(sentences, str | bytes | os.PathLike):
-            first = [*islice(sentences := iter(sentences), 1)]
-            sentences, are_lists = (
-                chain(first, sentences),
-                not all(isinstance(x, str) for x in first),
-            )
-        folders = out, overwrite, resume, init_from
-        job = job_of(WORD_VECTORS, corpus, sentences, *folders, config, settings)
-        if are_lists and job.init_from and job.init_from.is_dir():
-            if (name := find_stored(job.init_from).config.text.tokenizer) != "whitespace":
-                log.warning(f"{job.init_from} splits words by `{name}`, and so will split these.")
-        elif are_lists:
-            job = replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
-        return load_vectors(trained(trainer.train_vectors, job))
-
-
-def job_of(
-    kind: Kind,
-    corpus: PathLike | Iterable[PathLike] | None,
-    sentences: Iterable[str | Iterable[str]] | None,
-    out: PathLike | None,
-    overwrite: bool,
-    resume: bool,
-    init_from: PathLike | None,
-    config: PathLike | None,
-    settings: Mapping[str, object] | None,
-) -> "Job":
-    from nce_lm.training.job import Job, read_choices
-
-    for name, folder in (("out", out), ("init_from", init_from)):
-        if folder == "":
-            raise ConfigError(f"`{name}` is empty. Name a folder, or leave it out.")
-    target, parent = (Path(folder) if folder else None for folder in (out, init_from))
-    choices = read_choices(None if config is None else file_name(config, "config"))
-    choices |= checked(settings or {})
-    return Job(kind, _sources(corpus, sentences), choices, target, overwrite, resume, parent)
-
-
-def trained(work: Callable[["Job"], dict[str, Any]], job: "Job") -> Path:
-    threads = job.config.runtime.threads or usual_threads()
-    try:
-        report = work(replace(job, choices={**job.choices, "runtime.threads": threads}))
-        return job.out or Path(report["run"])
-    except _CallersError as carrier:
-        failure: Exception = carrier.args[0]
-    raise failure  # out here, it keeps its own cause
-
-
-def _sources(
-    corpus: PathLike | Iterable[PathLike] | None, sentences: Iterable[str | Iterable[str]] | None
-) -> list[Source]:
-    if sentences is not None and corpus is None:
-        if isinstance(sentences, str | bytes | os.PathLike):
-            raise ConfigError(
-                "`sentences` takes many sentences, not one string. Give a file as `corpus`."
-            )
-        return [Source("sentences", sentences=carried(starmap(_line_of, enumerate(sentences))))]
-    if sentences is not None or corpus is None:
-        raise ConfigError("give either `corpus`, which names files, or `sentences`.")
-    if not (files := [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)):
-        raise ConfigError("`corpus` is an empty list. Name at least one file.")
-    if not all(isinstance(file, str | os.PathLike) for file in files):
-        raise ConfigError("`corpus` names files. Give lists of tokens as `sentences`.")
-    if all(isinstance(x, str) and " " in x and not os.path.lexists(x) for x in files):
-        raise ConfigError(
-            f"`corpus` names files, and there is no {files[0]!r:.60}. Give text as `sentences`."
+        sentences, are_token_lists = detect_token_lists(sentences)
+        job = make_job(
+            WORD_VECTORS,
+            choose_corpus(corpus, sentences),
+            optional_file_name(config, "config"),
+            settings or {},
+            out=_optional_folder(out, "out"),
+            overwrite=overwrite,
+            resume=resume,
+            init_from=_optional_folder(init_from, "init_from"),
         )
-    return find_sources(files)
+        if are_token_lists:
+            job = _keep_tokens_whole(job)
+        folder = _run_as_guest(job)
+        vectors, _ = load_with_identity(folder.absolute(), InputConfig())
+        return vectors
 
 
-class _CallersError(BaseException):
-    """Carries a failure of the caller's own iterable past those who would explain it as theirs."""
+@entry_point
+def train_classifier(
+    corpus: PathLike | Iterable[PathLike] | None = None,
+    *,
+    texts: Iterable[str] | None = None,
+    labels: Iterable[Any] | None = None,
+    field: str | None = None,
+    label: str | None = None,
+    valid: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    init_from: PathLike | Classifier | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Classifier:
+    """Train a classifier, as `nce-lm classifier train` does.
+
+    Give either the files of a `corpus`, or `texts` with a label or a list of `labels` for each.
+    If the files hold records, `field` names the text's field and `label` names the labels'.
+    """
+    _refuse_unclear_examples(corpus, texts, labels)
+    if isinstance(init_from, Classifier):
+        init_from = init_from.path
+    settings = dict(settings or {})
+    if field is not None:
+        settings["input.field"] = field
+    if label is not None:
+        settings["classifier.label"] = label
+    examples, sentences = None, None
+    if texts is not None and labels is not None:
+        examples = batch_examples(texts, labels)
+        sentences = ()  # The job still needs a source, which gives the run its name.
+    with python_names(**ARGUMENT_KEYS):
+        job = make_job(
+            CLASSIFIER,
+            choose_corpus(corpus, sentences),
+            optional_file_name(config, "config"),
+            settings,
+            valid=optional_file_name(valid, "valid"),
+            out=_optional_folder(out, "out"),
+            overwrite=overwrite,
+            init_from=_optional_folder(init_from, "init_from"),
+        )
+        folder = _run_as_guest(job, examples)
+        return Classifier(open_classifier(folder), job.config.runtime.threads)
 
 
-def carried(items: Iterable[Item]) -> Iterator[Item]:
+def _run_as_guest(job: Job, examples: Iterable[list[Example]] | None = None) -> Path:
+    """Run the job on no more threads than the calling program expects. Return its run folder."""
+    threads = job.config.runtime.threads or default_threads()
+    job = replace(job, choices={**job.choices, "runtime.threads": threads})
     try:
-        yield from items
-    except Exception as error:
-        raise _CallersError(error) from None
+        report = run_job(job, examples)
+    except CallersError as carrier:
+        callers_error = carrier.error
+    else:
+        return job.out or Path(report["run"])
+    raise callers_error  # It is raised outside the handler, so that it keeps its own cause.
 
 
-def _line_of(index: int, sentence: str | Iterable[str]) -> bytes:
-    name = f"sentence {index}"
-    if not isinstance(sentence, str):
-        is_list = isinstance(sentence, Iterable) and not isinstance(sentence, bytes | Mapping)
-        tokens: list[Any] = list(sentence) if is_list else [sentence]
-        for token in tokens:
-            if not isinstance(token, str):
-                raise TypeError(
-                    f"`sentences` takes strings or lists of strings, and {name} has {token!r:.60}."
-                )
-            if len(token.split()) > 1:
-                raise NceLmError(
-                    f"{name} has the token {token!r:.60}, which its white space would cut in two. "
-                    "Join its parts, for example with _, or give the sentence as a string."
-                )
-        sentence = " ".join(" ".join(tokens).split())  # a token may be a line break
-    return encode_string(sentence, name) + b"\n"
+def _optional_folder(folder: PathLike | None, argument: str) -> Path | None:
+    if folder == "":  # Path("") would mean the working folder.
+        raise ConfigError(f"`{argument}` is empty. Name a folder, or leave it out.")
+    return Path(folder) if folder else None
+
+
+def _keep_tokens_whole(job: Job) -> Job:
+    """Return the job with a tokenizer that leaves the caller's tokens alone, if it may have one.
+
+    A tokenizer that the caller chose is kept, and so is that of a run that is trained further.
+    """
+    if not (job.init_from and job.init_from.is_dir()):
+        return replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
+    tokenizer = find_stored(job.init_from).config.text.tokenizer
+    if tokenizer != "whitespace":
+        log.warning(f"{job.init_from} splits words by `{tokenizer}`, and so will split these.")
+    return job
+
+
+def _refuse_unclear_examples(corpus: object, texts: object, labels: object) -> None:
+    has_only_corpus = corpus is not None and texts is None and labels is None
+    has_only_texts = corpus is None and texts is not None and labels is not None
+    if not (has_only_corpus or has_only_texts):
+        raise ConfigError("give either `corpus`, which names files, or both `texts` and `labels`.")
+    if isinstance(texts, str) or isinstance(labels, str):
+        raise TypeError("`texts` and `labels` have an item for each example, and are not strings.")

@@ -1,6 +1,23 @@
-"""Options, progress and tables: a thin layer that imports torch only when a command needs it."""
+"""The `nce-lm` command: it parses options, calls `nce_lm.api`, and shows the result.
+
+    app.py       the list of commands. Start reading here
+    commands/    a module for each command, or for each group of them
+    command.py   the decorator that makes a function into a command
+    settings.py  the options that stand for settings, and `--set`
+    options.py   the other options that several commands share, and their parsers
+    repeated.py  refusing two values for an option that takes one
+    help.py      help that fits on a screen
+    terminal.py  messages and exit statuses, on standard error
+    progress.py  progress bars, or progress as lines in a log
+    output.py    results, on standard output
+    tables.py    tables of figures
+    streams.py   what the commands that read a stream of records share
+
+Every command's module is imported at start-up, for its options. So a command imports the API inside
+its function, and no command waits for what only another one needs.
+"""
 
 import os
 
-# Or after each product, numpy's threads would spin on our cores for a tenth of a second.
+# Without this, numpy's threads would spin on our cores for a tenth of a second after each product.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")

@@ -1,4 +1,4 @@
-"""The `nce-lm` command."""
+"""Assembles the `nce-lm` program from its commands, and starts it."""
 
 import atexit
 import gc
@@ -8,8 +8,20 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import classifier, machine, models, streams, train, vectors
-from nce_lm.cli.options import ShortGroupHelp, ShortHelp
+from nce_lm.cli import streams
+from nce_lm.cli.commands import classifier, vectors
+from nce_lm.cli.commands.check import check
+from nce_lm.cli.commands.evaluate import evaluate
+from nce_lm.cli.commands.export import export
+from nce_lm.cli.commands.generate import generate
+from nce_lm.cli.commands.info import info
+from nce_lm.cli.commands.interpolate import interpolate
+from nce_lm.cli.commands.plot import plot
+from nce_lm.cli.commands.train import train
+from nce_lm.cli.help import ShortGroupHelp, ShortHelp
+
+# Python collects young objects whenever there are this many more of them. Its default is 700.
+_COLLECTION_THRESHOLD = 50_000
 
 app = typer.Typer(
     cls=ShortGroupHelp,
@@ -18,17 +30,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("train", cls=ShortHelp)(train.language_model)
-app.command("eval", cls=ShortHelp)(models.evaluate)
+app.command("train", cls=ShortHelp)(train)
+app.command("eval", cls=ShortHelp)(evaluate)
 app.command("score", cls=ShortHelp)(streams.score)
 app.command("filter", cls=ShortHelp)(streams.filter)
 app.command("rescore", cls=ShortHelp)(streams.rescore)
-app.command("generate", cls=ShortHelp)(models.generate)
-app.command("export", cls=ShortHelp)(models.export)
-app.command("interpolate", cls=ShortHelp)(models.interpolate)
-app.command("info", cls=ShortHelp)(models.info)
-app.command("plot", cls=ShortHelp)(models.plot)
-app.command("check", cls=ShortHelp)(machine.check)
+app.command("generate", cls=ShortHelp)(generate)
+app.command("export", cls=ShortHelp)(export)
+app.command("interpolate", cls=ShortHelp)(interpolate)
+app.command("info", cls=ShortHelp)(info)
+app.command("plot", cls=ShortHelp)(plot)
+app.command("check", cls=ShortHelp)(check)
 
 _vectors = typer.Typer(
     no_args_is_help=True,
@@ -38,7 +50,7 @@ _vectors = typer.Typer(
       nce-lm vectors train corpus.txt && nce-lm vectors nearest king
     """,
 )
-_vectors.command("train", cls=ShortHelp)(train.word_vectors)
+_vectors.command("train", cls=ShortHelp)(vectors.train)
 _vectors.command("export", cls=ShortHelp)(vectors.export)
 _vectors.command("eval", cls=ShortHelp)(vectors.evaluate)
 _vectors.command("nearest", cls=vectors.SignedWords)(vectors.nearest)
@@ -58,8 +70,8 @@ _classifier.command("predict", cls=ShortHelp)(classifier.predict)
 app.add_typer(_classifier, name="classifier")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
         print(f"nce-lm {__version__}")
         raise typer.Exit
 
@@ -78,9 +90,12 @@ def _root(
 
 
 def main() -> None:
-    # Collecting among torch's many objects, as it loads and again at exit, takes a quarter of a
-    # short command's time.
-    gc.set_threshold(50_000)
+    """Run the command that the process was started with."""
+    # Collecting garbage among torch's many objects, as it loads and again at exit, would take a
+    # quarter of a short command's time.
+    gc.set_threshold(_COLLECTION_THRESHOLD)
     atexit.register(gc.freeze)
-    # --time counts Python's own start-up, which has been all computation.
-    app(prog_name="nce-lm", obj=time.monotonic() - time.process_time())
+    # --time includes Python's own start-up. That was all computation, so it took the processor
+    # time that has been used so far.
+    started = time.monotonic() - time.process_time()
+    app(prog_name="nce-lm", obj=started)

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.base.compression import COMPRESSED, compressing
 from nce_lm.base.errors import ConfigError, log
-from nce_lm.base.names import OPTIONS
-from nce_lm.base.system import COMPRESSED, compressing
 from nce_lm.classifier.loading import find_labeller, labeller_at
 from nce_lm.classifier.model import Labeller
 from nce_lm.cli import options
-from nce_lm.cli.options import READING, SCORING, Call, command
-from nce_lm.cli.terminal import print_result, write_out, write_to
+from nce_lm.cli.command import Call, command
+from nce_lm.cli.output import print_result, write_out, write_to
+from nce_lm.cli.settings import OPTIONS, READING, SCORING
 from nce_lm.io.file_identity import identity
 from nce_lm.io.files import Source, find_sources, refuse_rereading
 from nce_lm.io.outputs import Target
@@ -42,8 +42,8 @@ Out = Annotated[
 
 @command(
     f"--context --no-memory {READING} {SCORING}",
-    streams=True,
-    folds="--name --by --no-bos --no-eos",
+    streams_results=True,
+    folded="--name --by --no-bos --no-eos",
 )
 def score(
     call: Call,
@@ -145,8 +145,8 @@ def score(
 
 @command(
     f"--context --no-memory {READING} {SCORING}",
-    streams=True,
-    folds="--max-perplexity --min-perplexity --max-difference --leave-out --buckets --against",
+    streams_results=True,
+    folded="--max-perplexity --min-perplexity --max-difference --leave-out --buckets --against",
 )
 def filter(
     call: Call,
@@ -238,7 +238,9 @@ def filter(
             filter_records(criteria, destination)
 
 
-@command(f"--context --no-memory --encoding --errors {SCORING}", streams=True, folds="--unit")
+@command(
+    f"--context --no-memory --encoding --errors {SCORING}", streams_results=True, folded="--unit"
+)
 def rescore(
     call: Call,
     format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
@@ -287,7 +289,7 @@ def rescore(
     sources = [find_sources(names) for names in files]
     lists = find_sources(["-" if nbest is None else nbest])
     refuse_rereading(chain(lists, *sources))
-    given = options.numbers("--weight", weights)
+    given = options.parse_numbers("--weight", weights)
     request = Request(sources[0], sources[1], sources[2], given, word_bonus, len(paths), unit)
     scorer = partial(MatchingCase, **_scoring(call, log_z))
     with _judging(call, lists, None, None, paths, scorer, log_z) as pipeline:

@@ -113,7 +113,6 @@ def _refuse_unless_private(folder: Path) -> None:
 
 def _open_shared_snapshot(source: BinaryIO) -> BinaryIO | None:
     """Return a complete snapshot of the source, open and locked, or None if none can be made."""
-    remove_unused_snapshots()
     name = checksum_of([repr(_file_version(source.fileno())).encode()])
     for folder in _snapshot_folders():
         with suppress(OSError):  # The folder is read-only, full or someone else's, or has no locks.

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nce_lm.training.charts import draw_curves
 
 
-def texts_of(svg):
+def texts_in(svg):
     return [element.text for element in ElementTree.parse(svg).findall(".//{*}text")]
 
 
@@ -23,7 +23,8 @@ def test_the_curves_are_the_metrics(against, trained, vector_run):
     panels = draw_curves(runs, against).axes
     for axes, key in zip(panels, ("valid_perplexity", "loss", "log_z_mean"), strict=True):
         for line, rows in zip(axes.lines, runs.values(), strict=True):
-            assert line.get_xydata().tolist() == [[x[against], x[key]] for x in rows if key in x]
+            points = [[row[against], row[key]] for row in rows if key in row]
+            assert line.get_xydata().tolist() == points
     assert len(draw_curves({"vectors": runs["vectors"]}, against).axes) == 1
 
 
@@ -40,17 +41,17 @@ def test_names_stay_text(trained):
     for name in [*names, "a\x1bb"]:
         shutil.copytree(trained, name)
     assert run_cli("plot", *names, "a\x1bb", "--out", "x.svg", "-q").succeeded().err == ""
-    assert {*names, r"a\x1bb"} <= set(texts_of("x.svg"))
+    assert {*names, r"a\x1bb"} <= set(texts_in("x.svg"))
     run_cli("plot", *names, "--out", "x.PNG").succeeded()
 
 
 def test_a_run_in_progress_is_drawn_as_far_as_it_is_whole(trained):
     run = shutil.copytree(trained, Path("run"))
     (run / "report.json").unlink()
-    whole = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:2]
-    write("".join(whole) + '[1]\n{"step": "x"}\n{"step": 9, "tok', "run/metrics.jsonl")
+    complete_rows = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:2]
+    write("".join(complete_rows) + '[1]\n{"step": "x"}\n{"step": 9, "tok', "run/metrics.jsonl")
     run_cli("plot", "run", "--x", "tokens", "--out", "x.svg").succeeded()
-    assert "Training loss" in texts_of("x.svg")
+    assert "Training loss" in texts_in("x.svg")
     write("", "run/metrics.jsonl")
     run_cli("plot", "run").refused(1, "no metrics yet")
 
@@ -65,12 +66,10 @@ def test_mistakes_get_advice(trained):
 
 @pytest.mark.parametrize("package", ["matplotlib", "tensorboard"])
 def test_a_missing_extra_is_named_before_any_work(package, trained, monkeypatch):
-    for name in [
-        name
-        for name in sys.modules
-        if name.startswith((package, "nce_lm.training.charts", "nce_lm.training.board"))
-    ]:
-        monkeypatch.delitem(sys.modules, name)
+    to_forget = package, "nce_lm.training.charts", "nce_lm.training.board"
+    for name in list(sys.modules):
+        if name.startswith(to_forget):
+            monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
     command = ["plot", trained] if package == "matplotlib" else ["train", SAMPLE, "--tensorboard"]
     run_cli(*command).refused(1, f"pip install {package}")
@@ -85,8 +84,8 @@ def test_tensorboard_gets_the_metrics_of_every_attempt_and_of_no_earlier_run():
     command = "train", SAMPLE, "--dim", 8, "--out", "run", "--tensorboard"
     with stopping_after(3):
         run_cli(*command, "--epochs", 4).refused(143)
-    for more in (["--resume"], ["--epochs", 1, "--overwrite"]):
-        run_cli(*command, *more).succeeded()
+    for options in (["--resume"], ["--epochs", 1, "--overwrite"]):
+        run_cli(*command, *options).succeeded()
         for key in ("loss", "valid_perplexity"):
             expected = {row["step"]: row[key] for row in metrics_of("run") if key in row}
             assert logged("run", key) == pytest.approx(expected)

@@ -11,7 +11,7 @@ from nce_lm.lm.training import core_learner
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
+def small_check(monkeypatch):
     monkeypatch.setattr(checking, "LINES", 1000)
     monkeypatch.setattr(checking, "WIDTH", 16)
 
@@ -19,16 +19,21 @@ def small(monkeypatch):
 def test_a_sound_machine_passes_and_is_described():
     report = run_cli("check", "--device", "cpu", "--json").json()
     (cpu,) = report["devices"]
-    assert report["passed"] and torch.__version__ in report["machine"]["torch"]
+    assert report["passed"]
+    assert torch.__version__ in report["machine"]["torch"]
     assert min(cpu["trained_per_second"], cpu["scored_per_second"]) > 0
     assert 0 < max(cpu["differences"].values()) < 1e-3
 
 
-def test_a_device_that_errs_or_fails_is_reported(monkeypatch):
+def test_a_device_that_computes_wrongly_is_reported(monkeypatch):
     monkeypatch.setattr(core_learner, "LEAST_RELIANCE", -1.0)
     outcome = run_cli("check", "--device", "cpu", "--precision", "fp32")
-    assert (outcome.status, "check failed on cpu" in outcome.err) == (1, True)
+    assert outcome.status == 1
+    assert "check failed on cpu" in outcome.err
     assert "FAILED   it differs too much from the reference in its updates" in outcome.out
-    monkeypatch.setattr(checking.api, "train", lambda *_, **__: 1 / 0)
+
+
+def test_a_device_that_raises_an_exception_is_reported(monkeypatch):
+    monkeypatch.setattr(checking, "train", lambda *_, **__: 1 / 0)
     (cpu,) = json.loads(run_cli("check", "--device", "cpu", "--json").out)["devices"]
     assert cpu["problem"].startswith("ZeroDivisionError")

@@ -36,9 +36,9 @@ def test_json_prints_the_report_and_quiet_prints_nothing_else(chain_files):
 
 def test_eval_takes_the_latest_finished_run(trained):
     run_cli("eval").refused(1, "no finished run", "nce-lm train")
-    for name, finished in (("b-old", 1), ("a-new", 2), ("c-unfinished", 3)):
+    for name, finished_at in (("b-old", 1), ("a-new", 2), ("c-unfinished", 3)):
         shutil.copytree(trained, f"runs/{name}")
-        os.utime(f"runs/{name}/report.json", (finished, finished))
+        os.utime(f"runs/{name}/report.json", (finished_at, finished_at))
     Path("runs/c-unfinished/report.json").unlink()
     assert "runs/a-new" in run_cli("eval").succeeded().err
 
@@ -47,7 +47,8 @@ def test_eval_reads_standard_input_only_when_asked(trained):
     ignored = run_process("eval", "-m", trained, "--json", stdin=b"w1 w2\n")
     assert ignored.json()["lines"] == 600
     assert "nce-lm eval -" in ignored.err
-    assert run_process("eval", "-m", trained, "--json", "-", stdin=b"w1 w2\n").json()["tokens"] == 3
+    read = run_process("eval", "-m", trained, "--json", "-", stdin=b"w1 w2\n")
+    assert read.json()["tokens"] == 3
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(trained):
@@ -106,7 +107,7 @@ def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):
     assert sorted(path.name for path in Path("runs").iterdir()) == ["sample-now", "sample-now-2"]
 
 
-@pytest.mark.parametrize("keep", [None, 0, 0.2])
+@pytest.mark.parametrize("kept_fraction", [None, 0, 0.2])
 @pytest.mark.parametrize(
     "name",
     [
@@ -118,12 +119,12 @@ def test_runs_in_the_same_second_get_folders_of_their_own(monkeypatch):
         "valid.txt",
     ],
 )
-def test_a_damaged_run_folder_gets_a_message(name, keep, trained):
+def test_a_damaged_run_folder_gets_a_message(name, kept_fraction, trained):
     path = shutil.copytree(trained, Path("run")) / name
     data = path.read_bytes()
     path.unlink()
-    if keep is not None:
-        path.write_bytes(data[: int(len(data) * keep)])
+    if kept_fraction is not None:
+        path.write_bytes(data[: int(len(data) * kept_fraction)])
     run_cli("eval", "-m", "run").refused(1, name)
 
 

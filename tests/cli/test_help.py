@@ -9,6 +9,10 @@ import pytest
 from helpers import COMMAND, COMMANDS, on_terminal, run_cli
 
 
+def without_spaces(text):
+    return "".join(text.split())
+
+
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
 def test_help_fits_a_screen_with_an_example_and_every_options_name(path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
@@ -16,11 +20,13 @@ def test_help_fits_a_screen_with_an_example_and_every_options_name(path, monkeyp
     assert len(shown.splitlines()) <= 24
     assert max(map(len, shown.splitlines())) <= 80
     assert re.search(rf"^    .*nce-lm {' '.join(path)}", shown, re.MULTILINE)
-    options = [x for x in COMMANDS[path].params if x.param_type_name == "option"]
+    options = [
+        parameter for parameter in COMMANDS[path].params if parameter.param_type_name == "option"
+    ]
     assert {option.opts[0] for option in options} <= set(re.findall(r"--[\w-]+", shown))
     if "More, which" in shown:
-        whole = "".join(run_cli(*path, "--help-all").succeeded().out.split())
-        assert all("".join(option.help.split()) in whole for option in options)
+        full_help = without_spaces(run_cli(*path, "--help-all").succeeded().out)
+        assert all(without_spaces(option.help) in full_help for option in options)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +36,7 @@ def test_help_fits_a_screen_with_an_example_and_every_options_name(path, monkeyp
         ("vectors ex", ["export"]),
         ("train x --ob", ["--objective"]),
         ("train x --arch l", ["lstm", "log-bilinear"]),
-        ("train x --config r", ["raw-text"]),
+        ("train x --config q", ["quick"]),
         ("train x --set noise.p", ["noise.power"]),
         ("score --log-z s", ["shortlist"]),
     ],
@@ -51,6 +57,7 @@ def test_help_and_usage_errors_do_not_wait_for_torch(arguments):
 
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_no_color_is_obeyed(no_color):
-    shown = on_terminal("eval", env={"NO_COLOR": no_color})[1]
+    _, shown = on_terminal("eval", env={"NO_COLOR": no_color})
     assert "no finished run" in shown
-    assert bool(re.search(r"\x1b\[[\d;]*3\dm", shown)) != bool(no_color)
+    has_colour = bool(re.search(r"\x1b\[[\d;]*3\dm", shown))
+    assert has_colour == (no_color == "")

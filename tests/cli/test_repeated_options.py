@@ -3,9 +3,10 @@
 import pytest
 from helpers import COMMANDS, SAMPLE, run_cli
 
-from nce_lm.base.names import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
+from nce_lm.cli.settings import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
 
-SETTINGS = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {"--field", "--label", "--vocab"}
+OVERRIDABLE = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {"--field", "--label", "--vocab"}
+LEAF_COMMANDS = [words for words, command in COMMANDS.items() if not hasattr(command, "commands")]
 
 
 def test_two_models_are_a_usage_error(classifier_run, trained):
@@ -15,7 +16,7 @@ def test_two_models_are_a_usage_error(classifier_run, trained):
     outcome.refused(2, str(trained), str(classifier_run))
 
 
-@pytest.mark.parametrize("words", [x for x in COMMANDS if not hasattr(COMMANDS[x], "commands")])
+@pytest.mark.parametrize("words", LEAF_COMMANDS)
 def test_no_command_drops_a_value(words):
     parameters = COMMANDS[words].params
     required = []
@@ -28,7 +29,7 @@ def test_no_command_drops_a_value(words):
         if option.param_type_name != "option" or option.multiple or option.is_flag:
             continue
         name = option.opts[0]
-        if name in SETTINGS:
+        if name in OVERRIDABLE:
             continue
         outcome = run_cli(*words, name, 2, name, 3, *required)
         outcome.refused(2, name)

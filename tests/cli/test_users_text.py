@@ -7,7 +7,7 @@ import sys
 import pytest
 from helpers import labelled, run_cli, write, write_labelled
 
-from nce_lm.cli import terminal
+from nce_lm.cli.output import write_out
 
 WORD = "a\x1b[2J\u202eb\u2067c"
 ESCAPED = r"a\x1b[2J\u202eb\u2067c"
@@ -31,7 +31,7 @@ def test_a_terminal_gets_control_characters_escaped_and_a_pipe_unchanged(
     screen = io.TextIOWrapper(io.BytesIO())
     monkeypatch.setattr(screen, "isatty", lambda: True)
     monkeypatch.setattr(sys, "stdout", screen)
-    terminal.write_out(piped.encode())
+    write_out(piped.encode())
     assert screen.buffer.getvalue().decode() == piped.replace(WORD, ESCAPED)
 
 

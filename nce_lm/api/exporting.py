@@ -1,0 +1,71 @@
+"""Writes a language model or a classifier as one file.
+
+Each function returns the facts that `nce-lm export --json` prints.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from nce_lm.api.loading import find_language_models, open_for_command, open_if_classifier
+from nce_lm.base.errors import ConfigError
+from nce_lm.classifier.model import Labeller
+from nce_lm.config.schema import Config
+from nce_lm.io.files import Source
+from nce_lm.lm.export.formats import Format, exporter
+from nce_lm.lm.scoring.scorer import Engine
+
+FORMATS = get_args(Format)
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What the user asked of an export."""
+
+    out: Path
+    format: str | None = None  # By default, the one that the name of `out` suggests.
+    order: int | None = None  # Of an ARPA file.
+    max_bytes: int | None = None
+    valid: Sequence[Source] = ()  # The text to judge the export by, in place of the held-out text.
+    keep_rare: bool = False
+    overwrite: bool = False
+    config: Config = field(default_factory=Config)  # How to read `valid`, and where to compute.
+
+
+def export_stored(path: Path | None, request: ExportRequest) -> dict[str, Any]:
+    """Load the model at that path for a command, and export it, whichever kind it is."""
+    classifier = open_if_classifier(path)
+    if classifier:
+        is_arpa = request.format not in (None, "ncelm") or ".arpa" in request.out.suffixes
+        if is_arpa or request.order:
+            raise ConfigError(f"{path} is a classifier, and ARPA is for language models.")
+        return export_classifier(classifier, request)
+    with open_for_command(find_language_models([path]), request.config.runtime) as (engine,):
+        return export_language_model(engine, request)
+
+
+def export_language_model(engine: Engine, request: ExportRequest) -> dict[str, Any]:
+    export = exporter(
+        engine.run, request.out, request.format, request.order, request.valid, request.overwrite
+    )
+    return export(
+        engine,
+        max_size=request.max_bytes,
+        keep_rare=request.keep_rare,
+        reading=request.config.input,
+    )
+
+
+def export_classifier(classifier: Labeller, request: ExportRequest) -> dict[str, Any]:
+    from nce_lm.classifier.export import export
+
+    return export(
+        classifier,
+        request.out,
+        request.max_bytes,
+        request.valid,
+        request.config,
+        request.keep_rare,
+        request.overwrite,
+    )

@@ -1,0 +1,55 @@
+"""Makes a training job of any kind from what the user gave, and runs it.
+
+The three training commands, and the three functions of `training.py`, all go through here.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from nce_lm.config.keys import checked
+from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS, Kind
+from nce_lm.io.files import PathLike, Source, find_sources
+from nce_lm.training.job import Job, read_choices
+
+if TYPE_CHECKING:
+    from nce_lm.classifier.reading import Example
+
+
+def make_job(
+    kind: Kind,
+    corpus: Sequence[PathLike] | Source,
+    config: str | None,
+    settings: Mapping[str, object],
+    **job_fields: Any,
+) -> Job:
+    """Check what the user asked for, and return it as a job.
+
+    `config` names a preset or a YAML file, which the `settings` override. The keywords are the
+    other fields of a `Job`, such as `out`.
+    """
+    choices = read_choices(config) | checked(settings)
+    # The job checks itself before it has a corpus, so that a mistake in the usage is reported
+    # before a missing file.
+    job = Job(kind, [], choices, **job_fields)
+    sources = [corpus] if isinstance(corpus, Source) else find_sources(corpus)
+    return replace(job, corpus=sources)
+
+
+def run_job(job: Job, examples: "Iterable[list[Example]] | None" = None) -> dict[str, Any]:
+    """Train the job's model, and return its run's report.
+
+    A classifier may be given batches of `examples` in place of the job's corpus. Only the trainer
+    that is needed is imported.
+    """
+    if job.kind is CLASSIFIER:
+        from nce_lm.classifier.trainer import train_classifier
+
+        return train_classifier(job, examples)
+    if job.kind is WORD_VECTORS:
+        from nce_lm.vectors.trainer import train_vectors
+
+        return train_vectors(job)
+    from nce_lm.lm.training.trainer import train
+
+    return train(job)

@@ -1,0 +1,71 @@
+"""From a path to a model that is ready to compute.
+
+A language model is loaded in one of two ways. A Python call loads it as a guest, and changes
+nothing in the process. A command opens it for the length of a `with` block, in which the process is
+tuned for it and any other ranks of the job are joined.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+from nce_lm.api.process import default_threads
+from nce_lm.base.errors import ConfigError
+from nce_lm.classifier.loading import find_labeller, labeller_at
+from nce_lm.classifier.model import Labeller
+from nce_lm.config.schema import RuntimeConfig
+from nce_lm.devices.ranks import ALONE, Place
+from nce_lm.lm.backends.loading import engine_of, engines, for_quick_scoring, needs_torch
+from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.storage.finding import find_language_model
+from nce_lm.storage.stored_model import StoredModel
+
+
+def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Engine:
+    """Load a language model for a Python program. torch is imported only if it is needed."""
+    engine = engine_of(stored, config, config.threads or default_threads())
+    if not needs_torch(stored, config):
+        return engine
+    from nce_lm.devices.runtime import choose_runtime
+
+    return replace(engine, runtime=choose_runtime(replace(config, threads=engine.threads)))
+
+
+def find_language_models(paths: Sequence[Path | None]) -> list[StoredModel]:
+    """Return the stored model at each path, where None means the latest run. All must differ."""
+    models = [find_language_model(path) for path in paths]
+    for first, second in combinations(models, 2):
+        if first.path.samefile(second.path):
+            raise ConfigError(f"two of the models are both {second.path}. Name two runs.")
+    return models
+
+
+@contextmanager
+def open_for_command(
+    models: Sequence[StoredModel],
+    config: RuntimeConfig,
+    *,
+    place: Place = ALONE,
+    is_light_work: bool = False,
+) -> Iterator[list[Engine]]:
+    """Load language models for a command, and tune the process for them inside the block.
+
+    Light work does not sum over the vocabulary for every token of a long text. A small model does
+    that faster on the CPU than on a GPU, so the device `auto` then means the CPU.
+    """
+    if is_light_work:
+        config = for_quick_scoring(models, config)
+    with engines(models, config, place) as loaded:
+        yield loaded
+
+
+def open_classifier(path: Path | None) -> Labeller:
+    """Load a run, an exported file or fastText's model. With no path, load the latest run."""
+    return find_labeller(path)
+
+
+def open_if_classifier(path: Path | None) -> Labeller | None:
+    """Load the classifier at that path. Return None for another kind of model, or for no path."""
+    return labeller_at(path)

@@ -1,0 +1,102 @@
+"""The decorator that makes a function into a command.
+
+typer builds a command from a function's signature. Most commands share many options that stand for
+settings, so they name those in the decorator, which adds them to the signature that typer sees. The
+function gets their values together, in a `Call`.
+"""
+
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, NamedTuple
+
+import typer
+
+from nce_lm.api.process import clear_leftovers
+from nce_lm.base.names import command_line_names
+from nce_lm.cli import options
+from nce_lm.cli.help import fold_in_help
+from nce_lm.cli.repeated import KEYS_OF_INPUTS, refuse_repeated_options
+from nce_lm.cli.settings import OPTIONS, SettingOption
+from nce_lm.cli.terminal import reporting
+from nce_lm.config.keys import updated
+from nce_lm.config.schema import Config
+from nce_lm.devices.limits import allowed_cores
+
+Command = Callable[..., None]
+
+
+class Call(NamedTuple):
+    """What every command gets as its first argument."""
+
+    choices: dict[str, object]  # The settings that were given as options, by key.
+    started: float  # When the program started, by `time.monotonic`.
+
+    @property
+    def config(self) -> Config:
+        """The default settings, with the choices applied."""
+        return updated(Config(), self.choices)
+
+    @property
+    def threads(self) -> int:
+        return self.config.runtime.threads or allowed_cores()
+
+
+def command(
+    flags: str = "",
+    table: Mapping[str, SettingOption] = OPTIONS,
+    *,
+    streams_results: bool = False,
+    is_distributed: bool = False,
+    folded: str = "",
+) -> Callable[[Command], Command]:
+    """Give a function the options of the table that `flags` lists, and --quiet.
+
+    The function runs under `reporting`, which explains `streams_results` and `is_distributed`.
+    `folded` lists options that short help only names, beyond those that it always folds.
+    """
+    settings = [table[flag] for flag in flags.split()]
+    overridable = {setting.parameter for setting in settings if setting.key not in KEYS_OF_INPUTS}
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def run(invocation: typer.Context, quiet: bool, **arguments: Any) -> None:
+            with (
+                command_line_names(),
+                reporting(quiet, streams_results=streams_results, is_distributed=is_distributed),
+            ):
+                refuse_repeated_options(invocation, overridable)
+                clear_leftovers()
+                choices = _take_choices(settings, arguments)
+                function(Call(choices, invocation.obj or time.monotonic()), **arguments)
+
+        run.__dict__["__signature__"] = _signature_for_typer(function, settings)
+        fold_in_help(run, folded.split())
+        return run
+
+    return decorate
+
+
+def _signature_for_typer(function: Command, settings: Sequence[SettingOption]) -> inspect.Signature:
+    """Return the function's signature without its `Call`, and with the decorator's parameters."""
+    _, *parameters = inspect.signature(function).parameters.values()
+    annotations = {setting.parameter: setting.annotation() for setting in settings}
+    annotations |= {"quiet": options.Quiet, "invocation": typer.Context}
+    keyword_only = inspect.Parameter.KEYWORD_ONLY
+    for name, annotation in annotations.items():
+        parameter = inspect.Parameter(name, keyword_only, default=None, annotation=annotation)
+        parameters.append(parameter)
+    return inspect.Signature(parameters)
+
+
+def _take_choices(
+    settings: Sequence[SettingOption], arguments: dict[str, Any]
+) -> dict[str, object]:
+    """Remove the settings' parameters from the arguments, and return those that were given."""
+    choices: dict[str, object] = {}
+    for setting in settings:
+        value = arguments.pop(setting.parameter)
+        if value is not None:
+            choices |= setting.parse(value)
+    return choices

@@ -1,0 +1,34 @@
+"""`nce-lm plot`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nce_lm.cli import options
+from nce_lm.cli.command import Call, command
+
+
+@command()
+def plot(
+    call: Call,
+    runs: Annotated[
+        list[Path] | None,
+        Argument(metavar="[RUN]...", parser=options.path, help="Default: the latest run."),
+    ] = None,
+    out: Annotated[
+        Path, Option(metavar="FILE", parser=options.path, help="A .png or an .svg.")
+    ] = Path("curves.png"),
+    x_axis: Annotated[
+        str | None, options.one_of("--x", ("seconds", "tokens"), "The first is the default")
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Draw learning curves, even of a run in progress.
+
+    \b
+      nce-lm plot runs/small runs/large --x tokens --out curves.svg
+    """
+    from nce_lm.api.runs import plot_curves
+
+    plot_curves(runs or (), x_axis or "seconds", out, overwrite)

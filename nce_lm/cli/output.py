@@ -1,0 +1,61 @@
+"""Writes a command's results to standard output."""
+
+import json
+import os
+import re
+import sys
+from typing import IO
+
+from nce_lm.base.errors import NceLmError, cannot_write
+from nce_lm.base.strings import printable
+
+_STANDARD_OUTPUT = "standard output"
+# In UTF-8, the control characters other than a tab or a line's end.
+_CONTROL_CODE = re.compile(
+    rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]"
+    # Bidirectional embeddings, overrides and isolates would reorder the figures beside a word.
+    rb"|\xe2\x80[\xaa-\xae]|\xe2\x81[\xa6-\xa9]"
+)
+
+
+def print_result(result: object, as_json: bool, text: str) -> None:
+    """Print the result as JSON if that was asked for, and otherwise the text that describes it."""
+    print_text(json.dumps(result) if as_json else text)
+
+
+def print_text(text: str) -> None:
+    write_out(text.encode() + b"\n")
+
+
+def write_out(data: bytes) -> None:
+    """Write to standard output at once.
+
+    Users' text must not be able to steer a terminal, so a terminal gets control codes escaped.
+    """
+    if sys.stdout is None:
+        raise NceLmError("standard output is closed. Send it to a file or a pipe.")
+    if sys.stdout.isatty():
+        data = _CONTROL_CODE.sub(lambda code: printable(code[0].decode()).encode(), data)
+    try:
+        write_to(sys.stdout.buffer, _STANDARD_OUTPUT, data)
+    except (BrokenPipeError, NceLmError):
+        discard_output(sys.stdout.fileno())
+        raise
+
+
+def write_to(file: IO[bytes], name: str, data: bytes) -> None:
+    """Write all the data to the file and flush it. A failure's message calls the file `name`."""
+    try:
+        unwritten = memoryview(data)
+        while unwritten:  # An unbuffered file may take only a part.
+            unwritten = unwritten[file.write(unwritten) :]
+        file.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) and name == _STANDARD_OUTPUT:
+            raise  # The reader has all that it wants, so the command ends without a message.
+        raise cannot_write(name, error) from None
+
+
+def discard_output(descriptor: int) -> None:
+    """Send a failed stream to /dev/null, or Python would flush it again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -1,0 +1,133 @@
+"""The options that stand for settings, such as `--dim` for `model.dim`, and `--set`.
+
+typer passes their values on as text. The schema checks them, so a bad value gets the same message
+from an option, from a file and from Python. To add such an option, give its key in
+`nce_lm/base/names.py`, describe it here, and list it in the `command` decorator of each command.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple, get_args
+
+from typer import Option
+
+from nce_lm.base.errors import ConfigError
+from nce_lm.base.names import SETTING_KEYS
+from nce_lm.cli.options import option_with_choices
+from nce_lm.cli.repeated import KEYS_OF_INPUTS, repeated_option_error
+from nce_lm.config.keys import KEYS, checked
+
+# Groups of options that several commands take.
+READING = "--encoding --errors --field --plain"
+SCORING = "--no-oov-penalty --device --precision --threads"
+
+_SHORT_FLAGS = {"--noise-samples": ["-k"]}
+
+
+class SettingOption(NamedTuple):
+    """An option that stands for a setting."""
+
+    flag: str
+    key: str
+    help: str
+    metavar: str | None = None  # How help shows the value. A switch has none.
+    lists_choices: bool = False  # Whether help lists the values that the schema allows.
+
+    @property
+    def parameter(self) -> str:
+        """The name under which typer passes the value."""
+        return self.flag.removeprefix("--").replace("-", "_")
+
+    def annotation(self) -> Any:
+        """Return the type annotation from which typer makes the option."""
+        if self.lists_choices:
+            choices = get_args(KEYS[self.key])
+            return Annotated[str | None, option_with_choices(self.flag, choices, self.help)]
+        if self.metavar is None:
+            return Annotated[bool | None, Option(self.flag, help=self.help)]
+        flags = [self.flag, *_SHORT_FLAGS.get(self.flag, [])]
+        return Annotated[str | None, Option(*flags, metavar=self.metavar, help=self.help)]
+
+    def parse(self, value: object) -> dict[str, object]:
+        """Return the setting that this option gives, as {key: checked value}."""
+        if self.flag.startswith("--no-"):
+            value = False
+        return checked({self.key: value}, self.flag)
+
+
+def _switch(flag: str, help: str) -> SettingOption:
+    return SettingOption(flag, SETTING_KEYS[flag], help)
+
+
+def _value(flag: str, metavar: str, help: str) -> SettingOption:
+    return SettingOption(flag, SETTING_KEYS[flag], help, metavar)
+
+
+def _choice(flag: str, help: str, key: str | None = None) -> SettingOption:
+    return SettingOption(flag, key or SETTING_KEYS[flag], help, lists_choices=True)
+
+
+def _by_flag(*settings: SettingOption) -> dict[str, SettingOption]:
+    return {setting.flag: setting for setting in settings}
+
+
+OPTIONS = _by_flag(
+    _value("--encoding", "NAME", "The text's encoding, if not UTF-8."),
+    _choice("--errors", "On unreadable lines"),
+    _value("--field", "NAME", "The text's, in JSON Lines, Parquet, CSV or TSV."),
+    _switch("--plain", "Read it as plain text, whatever it looks like."),
+    _value("--tokenizer", "NAME", "auto, whitespace, words, bpe, FILE, hf:NAME."),
+    _switch("--lowercase", "Ignore letter case."),
+    _value("--unk", "TOKEN", "How the text spells <unk>."),
+    _switch("--reverse", "Read each line from its end."),
+    _value("--min-count", "N", "Rarer words are unknown. Default: 2."),
+    _value("--max-vocab", "N", "The largest vocabulary."),
+    _value("--vocab", "FILE", "A fixed list of words."),
+    _choice("--arch", "The network"),
+    _choice("--context", "What a history spans"),
+    _value("--dim", "N", "The network's width."),
+    _value("--ngrams", "N", "Order of the counts; 0 for none."),
+    _switch("--no-memory", "With --context stream: no memory of its words."),
+    _choice("--objective", "The loss"),
+    _choice("--noise", "The noise"),
+    _value("--noise-samples", "K", "How many noise words."),
+    _value("--epochs", "N", "Passes; may be a fraction."),
+    _value("--time", "90s", "Wall-clock limit: 90s, 15m, 2h."),
+    _value("--seed", "N", "Default: 0."),
+    _switch("--no-oov-penalty", "Score unseen words as plain <unk>."),
+    _value("--device", "NAME", "auto, cpu, cuda or cuda:N."),
+    _choice("--precision", "Of matrix products"),
+    _value("--threads", "N", "Default: every allowed core."),
+    _switch("--tensorboard", "Also log for TensorBoard."),
+)
+# Word vectors and classifiers have further options, and give some of the above another meaning.
+VECTOR_OPTIONS = OPTIONS | _by_flag(
+    _value("--min-count", "N", "Rarer words are left out. Default: 5."),
+    _choice("--arch", "The model", key="vectors.arch"),
+    _value("--dim", "N", "Default: 100."),
+    _choice("--objective", "The loss", key="vectors.objective"),
+    _value("--noise", "NAME", "Any that needs no history. Default: unigram."),
+    _value("--noise-samples", "K", "For each pair. Default: 5."),
+    _switch("--phrases", "Join collocations, such as new_york."),
+    _value("--window", "N", "Words on each side. Default: 5."),
+    _value("--subsample", "T", "Thin out words above this frequency; 0 for none."),
+    _value("--subwords", "3-6", "Character n-grams: any word gets a vector."),
+)
+CLASSIFIER_OPTIONS = OPTIONS | _by_flag(
+    _value("--label", "NAME", "With --field: the field of the labels."),
+    _value("--dim", "N", "Of a feature's vector."),
+    _value("--noise-samples", "K", "How many noise labels."),
+)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
+    """Return the settings that the values of `--set` give, each written as section.key=value."""
+    settings: dict[str, object] = {}
+    for assignment in assignments:
+        key, equals_sign, text = map(str.strip, assignment.partition("="))
+        if not equals_sign:
+            raise ConfigError(f"--set {assignment}: write it as section.key=value.")
+        value = checked({key: None if text in ("", "null") else text}, "--set")[key]
+        if key in KEYS_OF_INPUTS and key in settings and settings[key] != value:
+            raise repeated_option_error(f"--set {key}", settings[key], value)
+        settings[key] = value
+    return settings
