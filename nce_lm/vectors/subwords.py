@@ -1,112 +1,157 @@
-"""A word as a bag of rows: its own, and one for each of its character n-grams."""
+"""Character n-grams, which give a vector even to a word that was never seen.
 
+As in fastText (Bojanowski et al.), a word is put in angle brackets and cut into n-grams: the
+3-grams of "cat" are "<ca", "cat" and "at>". Each n-gram has a row in a table. A known word's vector
+is the mean of a row for the word itself and its n-grams' rows. An unseen word has only the latter.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.base.arrays import Array, Floats, Ids, Indices
+from nce_lm.base.arrays import Array, Floats, Indices
+from nce_lm.vectors.bags import NO_ROW, Bags
 
-MAX_NGRAMS = 2_000_000
+MAX_NGRAMS = 2_000_000  # As many as fastText has buckets by default.
+BRACKETS_PER_WORD = 2
 
-# Stored models depend on these: they are 64-bit FNV-1a's, applied to code points.
-_BASIS, _PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_BLOCK_WORDS = 1024
+# The constants of 64-bit FNV-1a, which is applied to code points. Stored models depend on them.
+_FNV_BASIS = np.uint64(0xCBF29CE484222325)
+_FNV_PRIME = np.uint64(0x100000001B3)
 
 
-class Bags(NamedTuple):
-    """Word w has rows[starts[w]:starts[w + 1]]."""
+class NgramHash(NamedTuple):
+    """A hash function that takes in one character at a time, for many strings at once."""
 
-    starts: Ids
-    rows: Ids
+    initial: np.unsignedinteger[Any]  # The hash of the empty string.
+    # Given some strings' hashes and one more code point for each, it returns the new hashes.
+    extend: Callable[[Array, NDArray[np.uint32]], Array]
 
-    @classmethod
-    def of(cls, owners: Indices, rows: Array, words: int, own_rows: bool) -> "Bags":
-        """From each n-gram's word and row, or -1. With `own_rows`, word w also has row w, and the
-        n-grams' rows come after the words'.
+
+def _extend_keys(keys: Array, code_points: NDArray[np.uint32]) -> Array:
+    return np.asarray((keys ^ code_points) * _FNV_PRIME)
+
+
+_KEY_HASH = NgramHash(_FNV_BASIS, _extend_keys)
+
+
+class NgramIndex(ABC):
+    """A way to find each n-gram's row: our `NgramVocabulary`, or fastText's `HashedNgrams`."""
+
+    lengths: range  # Of the n-grams, in characters. It is empty if a model has none.
+
+    @abstractmethod
+    def look_up(self, words: Sequence[str]) -> tuple[Indices, Array]:
+        """Return, for every n-gram of the words, its word's index, and its row or `NO_ROW`.
+
+        The n-grams are in the order that `hash_ngrams` gives.
         """
-        owners, rows = owners[rows >= 0], rows[rows >= 0]
-        if own_rows:
-            own = np.arange(words)
-            owners, rows = np.append(own, owners), np.append(own, rows + words)
-        starts = np.append(0, np.bincount(owners, minlength=words).cumsum())
-        return cls(starts.astype(np.int32), rows[owners.argsort(kind="stable")].astype(np.int32))
 
-    def totals(self, counts: Array) -> Array:
-        """For each row, the sum over the words that have it."""
-        return np.bincount(self.rows, np.repeat(counts, np.diff(self.starts)))
+    def bags(self, words: Sequence[str]) -> Bags:
+        """Return the rows of each word's n-grams."""
+        word_ids, rows = self.look_up(words)
+        return Bags.from_pairs(word_ids, rows, len(words))
 
-    def sums(self, table: Floats) -> tuple[Floats, Floats]:
-        """Of each bag's rows, and their number as a column."""
-        sizes = np.diff(self.starts).astype(np.float32)[:, None]
-        return self.means(table) * sizes, sizes
-
-    def means(self, table: Floats) -> Floats:
-        """Zeros for an empty bag."""
-        sizes = np.diff(self.starts)
-        sums = np.zeros((len(sizes), table.shape[1]), np.float32)
-        for first in range(0, len(sizes), _BLOCK_WORDS):
-            words = first + np.flatnonzero(sizes[first : first + _BLOCK_WORDS])
-            for place in range(sizes[words].max(initial=0)):
-                words = words[sizes[words] > place]
-                sums[words] += table[self.rows[self.starts[words] + place]]
-        sums /= np.maximum(sizes, 1)[:, None]
-        return sums
+    def average_with_ngrams(
+        self, words: Sequence[str], word_rows: Floats, ngram_table: Floats
+    ) -> Floats:
+        """Return, for each word, the mean of its row in `word_rows` and its n-grams' rows."""
+        sums, sizes = self.bags(words).sums_and_sizes(ngram_table)
+        return (word_rows + sums) / (sizes + 1)
 
 
-class Subwords(NamedTuple):
-    """The n-grams that have rows. Unlike fastText's buckets, no two share one, and an n-gram that
-    was never trained adds nothing to a new word.
+@dataclass(frozen=True)
+class NgramVocabulary(NgramIndex):
+    """The n-grams that have rows, each known by a 64-bit hash, its *key*.
+
+    Unlike with fastText's buckets, no two n-grams have the same row, and an n-gram that was never
+    trained adds nothing to a new word.
     """
 
     lengths: range
-    keys: NDArray[np.uint64]  # their hashes, in order
+    keys: NDArray[np.uint64]  # Sorted. Row i of the table belongs to keys[i].
 
     @classmethod
-    def of(cls, words: Sequence[str], lengths: range) -> "Subwords":
-        """If there are too many, those that the most words have."""
-        keys, counts = np.unique(ngrams_of(words, lengths)[1], return_counts=True)
+    def from_words(cls, words: Sequence[str], lengths: range) -> "NgramVocabulary":
+        """Return the words' n-grams or, of over `MAX_NGRAMS`, those that the most words have."""
+        _, all_keys = hash_ngrams(words, lengths, _KEY_HASH)
+        keys, counts = np.unique(all_keys, return_counts=True)
         if len(keys) > MAX_NGRAMS:
-            keys = keys[np.sort(np.argsort(-counts, kind="stable")[:MAX_NGRAMS])]
+            commonest = np.argsort(-counts, kind="stable")[:MAX_NGRAMS]
+            keys = keys[np.sort(commonest)]
         return cls(lengths, keys)
 
-    def with_ngrams_of(self, words: Sequence[str]) -> "Subwords":
-        return self._replace(keys=np.union1d(self.keys, self.of(words, self.lengths).keys))
+    def with_words(self, words: Sequence[str]) -> "NgramVocabulary":
+        """Return a vocabulary that also has the n-grams of these words."""
+        new_keys = self.from_words(words, self.lengths).keys
+        return NgramVocabulary(self.lengths, np.union1d(self.keys, new_keys))
 
-    def rows_of(self, words: Sequence[str]) -> tuple[Indices, Indices]:
-        """The word and the row of each n-gram, or -1 if it has none."""
-        owners, keys = ngrams_of(words, self.lengths)
-        order = keys.argsort()  # a search in order stays in the cache
+    def look_up(self, words: Sequence[str]) -> tuple[Indices, Indices]:
+        word_ids, keys = hash_ngrams(words, self.lengths, _KEY_HASH)
+        order = keys.argsort()  # Searching in sorted order stays in the processor's cache.
         rows = np.empty(len(keys), np.intp)
         rows[order] = self.keys.searchsorted(keys[order])
-        return owners, np.where(np.append(self.keys, np.uint64(0))[rows] == keys, rows, -1)
+        padded_keys = np.append(self.keys, np.uint64(0))  # A search may end past the last key.
+        return word_ids, np.where(padded_keys[rows] == keys, rows, NO_ROW)
 
-    def bags(self, words: Sequence[str], *, own_rows: bool) -> Bags:
-        return Bags.of(*self.rows_of(words), len(words), own_rows)
+    def input_bags(self, words: Sequence[str]) -> Bags:
+        """Return each word's rows in training's input table, which has the words' rows first.
+
+        So word w's bag is the row w, and then its n-grams' rows, each plus the number of words.
+        """
+        word_ids, ngram_rows = self.look_up(words)
+        ngram_rows[ngram_rows != NO_ROW] += len(words)
+        word_rows = np.arange(len(words))
+        return Bags.from_pairs(
+            np.append(word_rows, word_ids), np.append(word_rows, ngram_rows), len(words)
+        )
 
 
-def _add_code(hashes: Array, codes: NDArray[np.uint32]) -> Array:
-    return np.asarray((hashes ^ codes) * _PRIME)
+@dataclass(frozen=True)
+class SubwordModel:
+    """Gives an unseen word the vector (mean of its n-grams' rows - centre) * scale."""
+
+    ngrams: NgramIndex
+    table: Floats  # (n-grams or buckets, dim)
+    # What the known words' vectors went through after training. See `weights.finish_vectors`.
+    centre: Floats | float = 0.0
+    scale: float = 1.0
+
+    def guess_vectors(self, words: Sequence[str]) -> Floats:
+        """Return (words, dim) vectors. A word with no known n-gram gets zeros."""
+        means = self.ngrams.bags(words).means(self.table)
+        has_ngrams = means.any(1, keepdims=True)
+        return np.where(has_ngrams, (means - self.centre) * self.scale, means)
 
 
-def ngrams_of(
-    words: Sequence[str],
-    lengths: range,
-    basis: np.unsignedinteger[Any] = _BASIS,
-    add_code: Callable[[Array, NDArray[np.uint32]], Array] = _add_code,
+def hash_ngrams(
+    words: Sequence[str], lengths: range, hash_function: NgramHash
 ) -> tuple[Indices, Array]:
-    """The word and the hash of each n-gram of each "<word>"."""
-    text = "".join(f"<{word}>" for word in words) if lengths else ""
-    codes = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
-    owner_of = np.repeat(np.arange(len(words)), [len(word) + 2 if text else 0 for word in words])
-    hashes = np.full(len(codes), basis)
-    owners, keys = [owner_of[:0]], [hashes[:0]]
+    """Return, for every n-gram of every "<word>", its word's index and its hash.
+
+    The n-grams are ordered by their length, then by their word, then by their position.
+    """
+    if not lengths:
+        words = []
+    text = "".join(f"<{word}>" for word in words)
+    code_points = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
+    word_at = np.repeat(np.arange(len(words)), [len(word) + BRACKETS_PER_WORD for word in words])
+
+    # After the pass for a length, hashes[i] is the hash of text[i : i + length].
+    hashes = np.full(len(text), hash_function.initial)
+    ngram_words = [word_at[:0]]  # The empty arrays give the results their types.
+    ngram_hashes = [hashes[:0]]
     for length in range(1, lengths.stop):
-        last_codes, last_owners = codes[length - 1 :], owner_of[length - 1 :]
-        hashes = add_code(hashes[: len(last_codes)], last_codes)
+        last_code_points = code_points[length - 1 :]
+        num_spans = len(last_code_points)
+        hashes = hash_function.extend(hashes[:num_spans], last_code_points)
         if length in lengths:
-            inside = owner_of[: len(last_owners)] == last_owners
-            owners.append(last_owners[inside])
-            keys.append(hashes[inside])
-    return np.concatenate(owners), np.concatenate(keys)
+            first_words = word_at[:num_spans]
+            is_within_word = first_words == word_at[length - 1 :]
+            ngram_words.append(first_words[is_within_word])
+            ngram_hashes.append(hashes[is_within_word])
+    return np.concatenate(ngram_words), np.concatenate(ngram_hashes)

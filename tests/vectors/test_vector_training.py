@@ -1,4 +1,4 @@
-"""Whole runs of `vectors train`."""
+"""Whole runs of `vectors train`, and the order in which they read the corpus."""
 
 import json
 import re
@@ -26,28 +26,40 @@ from helpers import (
     write,
 )
 from safetensors.numpy import load_file
+from vector_helpers import SUBWORDS, run_vectors, topics_of, vocabulary_words
 
 import nce_lm
 from nce_lm.text import phrases
-from nce_lm.vectors import trainer
-from nce_lm.vectors.batched import Batched
-from nce_lm.vectors.readers import open_vectors
-from nce_lm.vectors.space import unit
-from nce_lm.vectors.trainer import VectorLearner
+from nce_lm.training import batches
+from nce_lm.vectors.loading import open_vectors
+from nce_lm.vectors.training import learner, torch_backend
+from nce_lm.vectors.training.learner import VectorLearner
+from nce_lm.vectors.training.torch_backend import TorchBackend
+from nce_lm.vectors.word_vectors import unit_rows
 
 
 def train(corpus, *options, out="run"):
     options = with_defaults(options, SMALL_VECTORS)
-    return run_cli("vectors", "train", corpus, *options, "--out", out, "--json")
+    return run_vectors("train", corpus, *options, "--out", out, "--json")
 
 
-def separation(run):
-    """How much closer the least alike words of one topic are than the most alike of two."""
+def topic_separation(run):
+    """Return the lowest cosine within a topic, less the highest cosine between two topics."""
     vectors = open_vectors(Path(run))
     rows = [row for row, word in enumerate(vectors.words) if not word.startswith("the")]
-    stems, matrix = np.array([vectors.words[row][:5] for row in rows]), unit(vectors.matrix[rows])
-    cosines, same = matrix @ matrix.T, stems[:, None] == stems
-    return cosines[same].min() - cosines[~same].max()
+    topics = np.array([vectors.words[row][:5] for row in rows])
+    matrix = unit_rows(vectors.matrix[rows])
+    cosines = matrix @ matrix.T
+    is_same_topic = topics[:, None] == topics
+    return cosines[is_same_topic].min() - cosines[~is_same_topic].max()
+
+
+def losses_of(run):
+    return [row["loss"] for row in metrics_of(run)]
+
+
+def assert_old_words_hardly_moved(old, new):
+    assert np.linalg.norm(new[old.words] - old.matrix) < 0.25 * np.linalg.norm(old.matrix)
 
 
 @pytest.mark.parametrize(
@@ -60,101 +72,156 @@ def separation(run):
         "--arch cbow --subwords 4 --window 2",
     ],
 )
-def test_both_paths_learn_the_topics_equally_well(options, topics, monkeypatch):
-    train(topics, *options.split(), out="kernel").succeeded()
-    monkeypatch.setattr(trainer, "Threaded", lambda problem, dim, _: Batched(problem, dim, CPU))
-    monkeypatch.setattr("nce_lm.vectors.batched._EPOCH_BATCHES", 300)
-    train(topics, *options.split(), out="batched").succeeded()
-    assert separation("kernel") > 0.5
-    assert separation("batched") > separation("kernel") - 0.1
-    first, second = ([row["loss"] for row in metrics_of(run)] for run in ("kernel", "batched"))
-    assert np.mean(second[-30:]) == pytest.approx(np.mean(first[-30:]), rel=0.03)
-    assert first[-1] < first[0]
+def test_both_backends_learn_the_topics_equally_well(options, topics, monkeypatch):
+    train(topics, *options.split(), out="core").succeeded()
+    monkeypatch.setattr(learner, "CoreBackend", lambda setup, dim, _: TorchBackend(setup, dim, CPU))
+    monkeypatch.setattr(torch_backend, "_MIN_BATCHES_PER_EPOCH", 300)
+    train(topics, *options.split(), out="torch").succeeded()
+
+    assert topic_separation("core") > 0.5
+    assert topic_separation("torch") > topic_separation("core") - 0.1
+    core_losses = losses_of("core")
+    assert np.mean(losses_of("torch")[-30:]) == pytest.approx(np.mean(core_losses[-30:]), rel=0.03)
+    assert core_losses[-1] < core_losses[0]
 
 
 def test_several_threads_learn_too():
     train(write(topic_text(20_000)), "--threads", 3, "--epochs", 3).succeeded()
-    assert separation("run") > 0.5
+    assert topic_separation("run") > 0.5
 
 
 def test_nce_learns_normalised_probabilities():
-    """Which is what sets it apart from negative sampling."""
-    pairs = {"a x": 6000, "a y": 2000, "b x": 1000, "b y": 3000}
-    lines = np.random.default_rng(0).permutation(np.repeat(list(pairs), list(pairs.values())))
+    """That is what sets it apart from negative sampling."""
+    line_counts = {"a x": 6000, "a y": 2000, "b x": 1000, "b y": 3000}
+    lines = np.repeat(list(line_counts), list(line_counts.values()))
+    corpus = write("\n".join(np.random.default_rng(0).permutation(lines)))
     # With so few rows, the usual rate would leave them jittering by 5%.
-    options = "--epochs", 100, "--set", "noise.power=0.3", "--set", "train.row_learning_rate=0.003"
-    train(write("\n".join(lines)), *options).succeeded()
-    words = Path("run/vocabulary.tsv").read_text().split()[::2]
-    weights, rows = load_file("run/best.safetensors"), [words.index(word) for word in "abxy"]
+    low_rate = ("--set", "train.row_learning_rate=0.003")
+    train(corpus, "--epochs", 100, "--set", "noise.power=0.3", *low_rate).succeeded()
+
+    rows = [vocabulary_words(Path("run")).index(word) for word in "abxy"]
+    weights = load_file("run/best.safetensors")
     scores = weights["words.weight"][rows] @ weights["contexts.weight"][rows].T
-    learnt = np.exp(scores) * np.array([8, 4, 7, 5]) / 24
-    truth = [[0, 0, 3 / 4, 1 / 4], [0, 0, 1 / 4, 3 / 4], [6 / 7, 1 / 7, 0, 0], [2 / 5, 3 / 5, 0, 0]]
-    np.testing.assert_allclose(learnt, truth, atol=0.04)
+    unigram = np.array([8, 4, 7, 5]) / 24
+    true_neighbour_probs = [
+        [0, 0, 3 / 4, 1 / 4],
+        [0, 0, 1 / 4, 3 / 4],
+        [6 / 7, 1 / 7, 0, 0],
+        [2 / 5, 3 / 5, 0, 0],
+    ]
+    np.testing.assert_allclose(np.exp(scores) * unigram, true_neighbour_probs, atol=0.04)
 
 
 def test_one_thread_and_a_seed_fix_the_vectors_even_across_a_stop(topics):
-    options = "--subwords", "3-4", "--subsample", 0.01, "--resume"
+    options = ("--subwords", "3-4", "--subsample", 0.01, "--resume")
     report = train(topics, *options, out="whole").json()
+
     for steps in (1, 30):
         with stopping_after(steps, VectorLearner, signal.SIGINT):
             train(topics, *options).refused(130, "saved in run")
-        run_cli("vectors", "nearest", "rivera", "-m", "run").succeeded()
+        run_vectors("nearest", "rivera", "-m", "run").succeeded()
     train(topics, *options, "--window", 3).refused(2, "vectors.window was 5 and is now 3")
     assert train(topics, *options).json()["steps"] == report["steps"]
     assert same_weights("whole", "run")
+
+    # Resuming a finished run only repeats its report.
     assert train(topics, *options, out="whole").json() == report
+
     train(topics, "--config", "whole/config.yaml", "--subsample", 0.01, out="copy").succeeded()
     assert same_weights("whole", "copy")
     train(topics, *options, "--seed", 1, out="other").succeeded()
     assert not same_weights("whole", "other")
 
 
-@pytest.mark.parametrize("origin", ["run", "subwords", "file"])
-def test_growing_adds_a_word_beside_its_like_and_keeps_the_old_ones(origin, vector_run):
-    parent = vector_run(*("--subwords", "3-5") * (origin == "subwords"))
-    if origin == "file":
-        old = nce_lm.load_vectors(parent).to_gensim()
-        old.vectors = 0.01 * old.vectors + 0.003  # another tool's have another length and mean
-        old.save_word2vec_format(parent := Path("old.bin"), binary=True)
-    corpus = write(topic_text(300, 1).replace("rivera", "novel") + "rare stonea\n")
-    options = corpus, "--init-from", parent, "--epochs", 30, "--resume"
-    assert "Adding 1 word to" in train(*options).succeeded().err
-    old, new = map(nce_lm.load_vectors, (parent, "run"))
-    assert {*new.words} == {*old.words, "novel"}
-    assert np.linalg.norm(new[old.words] - old.matrix) < 0.25 * np.linalg.norm(old.matrix)
-    assert {word[:5] for word, _ in new.nearest("novel", count=5)} == {"river"}
+@pytest.fixture(params=["run", "subwords", "file"])
+def origin(request, vector_run):
+    """Something for --init-from."""
+    if request.param == "run":
+        return vector_run()
+    if request.param == "subwords":
+        return vector_run(*SUBWORDS)
+    gensim_vectors = nce_lm.load_vectors(vector_run()).to_gensim()
+    # Another tool's vectors have another length and another mean.
+    gensim_vectors.vectors = 0.01 * gensim_vectors.vectors + 0.003
+    gensim_vectors.save_word2vec_format("old.bin", binary=True)
+    return Path("old.bin")
+
+
+def write_corpus_with_new_word():
+    """Write text in which "novel" takes the place of "rivera", and "rare" is under --min-count."""
+    return write(topic_text(300, 1).replace("rivera", "novel") + "rare stonea\n")
+
+
+def test_growing_adds_a_word_beside_its_like_and_keeps_the_old_ones_even_across_a_stop(origin):
+    arguments = (write_corpus_with_new_word(), "--init-from", origin, "--epochs", 30, "--resume")
+    assert "Adding 1 word to" in train(*arguments).succeeded().err
+    old = nce_lm.load_vectors(origin)
+    new = nce_lm.load_vectors("run")
+    assert set(new.words) == {*old.words, "novel"}
+    assert_old_words_hardly_moved(old, new)
+    assert topics_of(word for word, _ in new.nearest("novel", count=5)) == {"river"}
+
     with stopping_after(20, VectorLearner):
-        train(*options, out="stopped").refused(143)
-    train(*options, out="stopped").succeeded()
+        train(*arguments, out="stopped").refused(143)
+    train(*arguments, out="stopped").succeeded()
     assert (nce_lm.load_vectors("stopped").matrix == new.matrix).all()
-    unbudgeted = nce_lm.train_vectors(corpus, init_from=parent)
-    assert "novel" in unbudgeted.words
-    assert np.linalg.norm(unbudgeted[old.words] - old.matrix) < 0.25 * np.linalg.norm(old.matrix)
-    train(SAMPLE, "--init-from", parent, "--dim", 9, out="x").refused(2, "model.dim was 20")
 
 
-def test_phrases_are_joined_alike_in_training_growing_queries_and_sentences():
+def test_growing_with_the_default_budget_keeps_the_old_words(origin):
+    new = nce_lm.train_vectors(write_corpus_with_new_word(), init_from=origin)
+    assert "novel" in new.words
+    assert_old_words_hardly_moved(nce_lm.load_vectors(origin), new)
+
+
+def test_growing_cannot_change_the_dimensions(origin):
+    train(SAMPLE, "--init-from", origin, "--dim", 9).refused(2, "model.dim was 20")
+
+
+def test_phrases_are_joined_alike_in_training_queries_sentences_and_growing():
     text = topic_text().replace("rivera", "New York").replace("stonea", "new")
     train(write(text), "--phrases", "--lowercase").succeeded()
     vectors = nce_lm.load_vectors("run")
     assert {word for word in vectors if re.search("_|new|york", word)} == {"new_york", "new"}
+
     assert (vectors["New York"] == vectors["new_york"]).all()
-    assert vectors.nearest("new york")[0][0].startswith("river")
-    found = run_cli("vectors", "nearest", "-m", "run", "New", "York", "--json").json()
-    assert found["query"] == "new_york"
-    whole, listed, joined, apart = vectors.embed(
-        ["New York", ["new", "york"], "new_york", "york new"]
-    )
-    assert whole.tolist() == listed.tolist() == joined.tolist() != apart.tolist()
+    nearest_word, _ = vectors.nearest("new york")[0]
+    assert nearest_word.startswith("river")
+    answer = run_vectors("nearest", "-m", "run", "New", "York", "--json").json()
+    assert answer["query"] == "new_york"
+
+    sentences = ["New York", ["new", "york"], "new_york", "york new"]
+    from_text, from_list, from_phrase, reversed_order = vectors.embed(sentences).tolist()
+    assert from_text == from_list == from_phrase
+    assert from_phrase != reversed_order
+
     train(write("new york novel\n" * 9), "--init-from", "run", out="grown").succeeded()
-    assert {*nce_lm.load_vectors("grown")} - {*vectors} == {"novel"}
+    assert set(nce_lm.load_vectors("grown")) - set(vectors) == {"novel"}
 
 
-def test_pairs_are_counted_across_blocks(monkeypatch):
+def test_pairs_for_phrases_are_counted_across_blocks(monkeypatch):
     monkeypatch.setattr(phrases, "_BLOCK_IDS", 7)
-    ids, may_join = np.random.default_rng(0).integers(6, size=500), np.arange(6) > 0
-    expected = Counter(6 * a + b for a, b in pairwise(ids) if a and b)
-    assert dict(zip(*phrases._count_pairs(ids, may_join), strict=True)) == expected
+    ids = np.random.default_rng(0).integers(6, size=500)
+    may_join = np.arange(6) > 0
+    expected = Counter(6 * first + second for first, second in pairwise(ids) if first and second)
+    pair_codes, counts = phrases._count_pairs(ids, may_join)
+    assert dict(zip(pair_codes, counts, strict=True)) == expected
+
+
+@pytest.mark.parametrize("num_tokens", [1, 63, 64, 5000])
+def test_a_walk_takes_each_token_once_an_epoch_and_resumes_anywhere(num_tokens, monkeypatch):
+    monkeypatch.setattr(batches, "BLOCK_TOKENS", 64)
+    monkeypatch.setattr(batches, "ROUND_BLOCKS", 8)
+    walk = batches.Walk(num_tokens, seed=3)
+    positions = []
+    while len(positions) < 2 * num_tokens:
+        resumed = batches.Walk(num_tokens, seed=3)
+        resumed.taken = walk.taken
+        spans = walk.take(37)
+        assert (spans == resumed.take(37)).all()
+        for start, stop in spans:
+            positions += range(start, stop)
+    assert sorted(positions[:num_tokens]) == list(range(num_tokens))
+    assert sorted(positions[num_tokens : 2 * num_tokens]) == list(range(num_tokens))
 
 
 def test_python_trains_and_uses_vectors_without_torch(topics):
@@ -162,15 +229,15 @@ def test_python_trains_and_uses_vectors_without_torch(topics):
 import sys, nce_lm
 lines = [line.replace("rivera", "u.s.").split() for line in open({str(topics)!r})]
 vectors = nce_lm.train_vectors(sentences=iter(lines), settings={{"model.dim": 20}})
-found = vectors.nearest("u.s.")[0][0][:5], vectors.embed("u.s. riverb").shape
-print(*found, *{{"torch"}} & {{*sys.modules}})
+nearest_word, _ = vectors.nearest("u.s.")[0]
+print(nearest_word[:5], vectors.embed("u.s. riverb").shape, "torch" in sys.modules)
 """
-    nce_lm.train_vectors(topics, settings={"train.epochs": 0.01})  # so that it is compiled
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "river (20,)\n"
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output == "river (20,) False\n"
 
 
 def test_the_defaults_and_the_report():
-    outcome = run_cli("vectors", "train", SAMPLE, "--dim", 20).succeeded()
+    outcome = run_vectors("train", SAMPLE, "--dim", 20).succeeded()
     (run,) = Path("runs").iterdir()
     report = json.loads((run / "report.json").read_text())
     assert report["config"]["text"]["tokenizer"] == "unicode"
@@ -186,7 +253,11 @@ def test_each_command_takes_the_latest_run_that_it_can_use(trained, vector_run):
     run_cli("eval").refused(1, "no finished run", "nce-lm train")
     shutil.copytree(trained, "runs/lm")
     assert "runs/lm" in run_cli("eval").succeeded().err
-    assert "runs/vectors" in run_cli("vectors", "nearest", "rivera").succeeded().err
+    assert "runs/vectors" in run_vectors("nearest", "rivera").succeeded().err
+
+
+def test_a_run_of_the_wrong_kind_is_refused(trained, vector_run):
+    shutil.copytree(vector_run(), "runs/vectors")
     run_cli("score", SAMPLE, "-m", "runs/vectors").refused(1, "holds word vectors")
     run_cli("train", SAMPLE, "--out", "runs/vectors", "--resume").refused(1, "holds word vectors")
     train(SAMPLE, "--init-from", trained).refused(1, "holds a language model")
@@ -227,19 +298,24 @@ def test_a_language_model_refuses_the_vectors_settings():
 
 
 def test_weight_decay_shrinks_a_row_as_its_penalty_says():
-    """No text moves the row of a word that has a line to itself."""
+    """No text moves the row of a word that has a line to itself, and this one's factor is 1."""
     corpus = write("a b\n" * 3000 + "alone\n" * 499)
-    for decay in (0, 10):
-        options = "--set", f"vectors.weight_decay={decay}", "--set", "train.row_learning_rate=0.02"
-        train(corpus, *options, out=str(decay)).succeeded()
-    row = Path("0/vocabulary.tsv").read_text().split()[::2].index("alone")
-    free, decayed = (load_file(f"{run}/best.safetensors")["words.weight"][row] for run in (0, 10))
-    assert decayed / free == pytest.approx(np.exp(-10 * 0.02 / 2 * 5), rel=0.02)
+    rate = 0.02
+    epochs = 5
+    options = ("--epochs", epochs, "--set", f"train.row_learning_rate={rate}")
+    train(corpus, *options, "--set", "vectors.weight_decay=0", out="free").succeeded()
+    train(corpus, *options, "--set", "vectors.weight_decay=10", out="decayed").succeeded()
+
+    row = vocabulary_words(Path("free")).index("alone")
+    free = load_file("free/best.safetensors")["words.weight"][row]
+    decayed = load_file("decayed/best.safetensors")["words.weight"][row]
+    mean_rate = rate / 2
+    assert decayed / free == pytest.approx(np.exp(-10 * mean_rate * epochs), rel=0.02)
 
 
 @pytest.mark.parametrize("options", ["", "--arch cbow", "--window 1", "--subwords 3-6"])
 def test_the_defaults_do_not_collapse_on_a_small_corpus(options):
-    run_cli("vectors", "train", SAMPLE, "--dim", 20, *options.split(), "--out", "run").succeeded()
+    run_vectors("train", SAMPLE, "--dim", 20, *options.split(), "--out", "run").succeeded()
     matrix = open_vectors(Path("run")).matrix
     variances = np.linalg.svd(matrix, compute_uv=False) ** 2
     assert variances[0] < 0.5 * variances.sum()

@@ -1,0 +1,167 @@
+"""Opens word vectors, wherever they are kept.
+
+They may be in a stored model of ours, either of word vectors or of a language model, or in a file
+of word2vec's, GloVe's or fastText's. `open_vectors` returns the same `WordVectors` for all of them.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.names import option
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
+from nce_lm.config.schema import InputConfig, ngram_lengths
+from nce_lm.io.files import Source, find_sources, mapped, unpack
+from nce_lm.io.lookalikes import ARCHIVES
+from nce_lm.io.snapshots import unchanged
+from nce_lm.storage import fasttext_file
+from nce_lm.storage.exported import is_exported
+from nce_lm.storage.finding import find_stored
+from nce_lm.storage.layout import BEST, VECTORS
+from nce_lm.storage.stored_model import StoredModel
+from nce_lm.storage.tensors import MISMATCH, Arrays
+from nce_lm.vectors.formats import fasttext, word2vec
+from nce_lm.vectors.subwords import SubwordModel
+from nce_lm.vectors.weights import (
+    CENTRE,
+    MATRIX,
+    NGRAM_TABLE,
+    SCALE,
+    WORD_TABLE,
+    finish_vectors,
+    real_word_ids,
+    stored_ngrams,
+)
+from nce_lm.vectors.word_vectors import WordVectors
+
+# word2vec cuts a long word at this many bytes or more, even in the middle of a character.
+_CUT_WORD_BYTES = 49
+
+
+class _UnreadableFormat(NamedTuple):
+    """A kind of file that users mistake for a file of vectors."""
+
+    pattern: bytes  # It matches the start of such a file.
+    description: str
+    advice: str
+
+
+_ARCHIVE_ADVICE = "Unpack it, and give one of its files."
+_GENSIM_ADVICE = "Load it in gensim, and call save_word2vec_format on it, or on its .wv."
+_UNREADABLE_FORMATS = (
+    *(_UnreadableFormat(pattern, name, _ARCHIVE_ADVICE) for pattern, name in ARCHIVES.items()),
+    _UnreadableFormat(
+        rb"\x80[\x02-\x05]", "a pickle, such as gensim's save writes", _GENSIM_ADVICE
+    ),
+    _UnreadableFormat(
+        rb"\x93NUMPY",
+        "a numpy array, which has no words",
+        f"Is it part of a model? {_GENSIM_ADVICE}",
+    ),
+)
+
+
+def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> WordVectors:  # noqa: B008
+    """Return the vectors in a stored model or in a file or, with no path, those of the latest run.
+
+    `reading` says how to decode the words of another tool's file.
+    """
+    if not path or path.is_dir() or is_exported(path):
+        return vectors_of(find_stored(path))
+    (source,) = find_sources([path])
+    with unchanged(path, path):
+        return _read_file(source, path, reading)
+
+
+def vectors_of(stored: StoredModel) -> WordVectors:
+    """Return a stored model's vectors. A language model's are its table of input words."""
+    if stored.kind is MIXTURE:
+        raise NceLmError(
+            f"{stored.path} is a mixture, and has no one table. Name one of its parts."
+        )
+    if stored.kind is CLASSIFIER:
+        raise NceLmError(f"{stored.path} is a classifier, and has no words. Name another run.")
+    vocabulary = stored.vocabulary
+    word_ids = real_word_ids(vocabulary)
+    with stored.reading(BEST):
+        if stored.kind is WORD_VECTORS:
+            matrix, subwords = _read_trained_vectors(stored)
+        else:
+            matrix = _read_weights(stored)[WORD_TABLE][word_ids]
+            subwords = None
+    words = [vocabulary.words[word_id] for word_id in word_ids]
+    return WordVectors(words, matrix, vocabulary.counts[word_ids], stored.tokenizer, subwords)
+
+
+def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None]:
+    """Return a run's finished vectors and its n-grams, reading its weights only if need be."""
+    settings = run.config.vectors
+    has_subwords = bool(ngram_lengths(settings.subwords))
+    has_finished_vectors = run.has(VECTORS)
+    weights: Arrays = {}
+    if has_subwords or not has_finished_vectors:
+        weights = _read_weights(run)
+
+    if has_finished_vectors:
+        finished = run.tensors(VECTORS).arrays
+    else:
+        finished = finish_vectors(weights, run.vocabulary, settings)
+    if not has_subwords:
+        return finished[MATRIX], None
+    subwords = SubwordModel(
+        ngrams=stored_ngrams(weights, settings),
+        table=weights[NGRAM_TABLE],
+        centre=finished[CENTRE],
+        scale=float(weights.get(SCALE, 1)),
+    )
+    return finished[MATRIX], subwords
+
+
+def _read_weights(stored: StoredModel) -> Arrays:
+    weights = stored.best_weights()
+    if len(weights[WORD_TABLE]) != len(stored.vocabulary):
+        raise ValueError(MISMATCH)
+    return weights
+
+
+def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
+    """Read another tool's file, which may be compressed. Its first bytes tell its format."""
+    head, blocks = unpack(source, source.blocks())
+    for unreadable in _UNREADABLE_FORMATS:
+        if re.match(unreadable.pattern, head, re.DOTALL):
+            raise NceLmError(f"{path} is {unreadable.description}. {unreadable.advice}")
+    if head.startswith(fasttext_file.MAGIC):
+        return _read_fasttext(source, blocks, reading)
+    return word2vec.read_vectors(blocks, path, partial(_decode_word, str(path), reading))
+
+
+def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig) -> WordVectors:
+    data = mapped(source, blocks)
+    try:
+        return fasttext.read_vectors(data, partial(_decode_word, source.name, reading))
+    except fasttext_file.DAMAGE as error:
+        raise NceLmError(
+            f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
+            "its .vec file."
+        ) from None
+
+
+def _decode_word(file_name: str, reading: InputConfig, word: bytes) -> str | None:
+    """Return the text of a file's word, or None if it is to be skipped."""
+    try:
+        return word.decode(reading.encoding)
+    except UnicodeDecodeError as error:
+        was_cut = len(word) >= _CUT_WORD_BYTES and error.end == len(word)
+    if reading.errors == "skip":
+        return None
+    if was_cut or reading.errors == "replace":
+        return word.decode(reading.encoding, "replace")
+    raise NceLmError(
+        f"{file_name} has the word {word!r:.60}, which is not {reading.encoding}. Name the file's "
+        f"encoding with {option('--encoding', 'NAME')} (such as cp1252), or read on with "
+        f"{option('--errors', 'skip')}. For {option('--init-from')}, export it so first."
+    )

@@ -1,0 +1,180 @@
+"""`nce_lm.Vectors`: word vectors as a Python program uses them.
+
+The class checks and converts its arguments, and leaves the work to the other modules here.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nce_lm.base.arrays import Floats
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import python_names
+from nce_lm.base.workers import batched_by_size, cached_property
+from nce_lm.config.schema import TextConfig
+from nce_lm.io.cleaning import clean_string
+from nce_lm.io.files import PathLike
+from nce_lm.io.symbols import LINE_END
+from nce_lm.text.encoding import split_tokens
+from nce_lm.text.tokenizers import Phrased, Words
+from nce_lm.vectors import evaluation, queries
+from nce_lm.vectors.export import layout_for, save
+from nce_lm.vectors.sentences import SentenceEmbedder
+from nce_lm.vectors.word_vectors import WordVectors, unit_rows
+
+Sentence = str | Iterable[str]  # A text, or its words.
+Terms = str | Floats | Iterable[str | Floats]  # Words or vectors, or just one.
+
+_BATCH_TOKENS = 1 << 18  # Sentences are embedded in batches of this size, which bounds the memory.
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Vectors:
+    """Word vectors, from `train_vectors`, `load_vectors` or `Model.vectors`.
+
+    They are pickled as their path, so they are cheap to send to another process.
+    """
+
+    path: Path
+    _vectors: WordVectors
+    # A function and its arguments, with which pickle loads these vectors again.
+    _reload: tuple[Callable[..., "Vectors"], tuple[Any, ...]]
+
+    def __post_init__(self) -> None:
+        self.matrix.flags.writeable = False  # The rows' norms are cached, and would go stale.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reload
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} vectors of {self._vectors.dim} dimensions from {self.path}>"
+
+    def __len__(self) -> int:
+        return len(self._vectors.words)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._vectors.words)
+
+    def __contains__(self, word: object) -> bool:
+        """Return whether a word is in the vocabulary. With subwords, others have vectors too."""
+        return isinstance(word, str) and self._vectors.find_row(word) is not None
+
+    def __getitem__(self, words: str | Iterable[str]) -> Floats:
+        """Return a word's vector, or a row for each of several. An unknown word raises KeyError."""
+        rows = [self._vectors.vector(word) for word in _as_word_list(words)]
+        matrix = np.array(rows, np.float32).reshape(-1, self._vectors.dim)
+        return matrix[0] if isinstance(words, str) else matrix
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The vocabulary, by falling frequency. It is a copy, so changing it harms no query."""
+        return list(self._vectors.words)
+
+    @property
+    def matrix(self) -> Floats:
+        """A read-only array with a row for each of `words`."""
+        return self._vectors.matrix
+
+    def nearest(
+        self, words: Terms = (), minus: Terms = (), count: int = 10
+    ) -> list[tuple[str, float]]:
+        """Return the `count` words nearest to the sum of `words` less `minus`, with their cosines.
+
+        A vector may stand for any word. Each term is scaled to length 1 before it is added, and the
+        given words are left out of the answer.
+        """
+        query = [(1, term) for term in self._as_term_list(words)]
+        query += [(-1, term) for term in self._as_term_list(minus)]
+        if count < 0 or not query:
+            raise ConfigError("`nearest` needs at least one word, and a `count` of 0 or more.")
+        return queries.nearest(self._vectors, query, count)
+
+    def similarity(self, first: str, second: str) -> float:
+        """Return the cosine between two words' vectors."""
+        first_vector, second_vector = unit_rows(self[first, second])
+        return float(np.dot(first_vector, second_vector))
+
+    def embed(self, sentences: str | Iterable[Sentence]) -> Floats:
+        """Return a row for each sentence, which is a string or a list of words.
+
+        One string alone gets one vector. Rare words weigh more, and a sentence with no known word
+        gets zeros.
+        """
+        if isinstance(sentences, str):
+            return np.asarray(self.embed([sentences])[0])
+        tokenized = (self._tokenize(sentence, index) for index, sentence in enumerate(sentences))
+        batches = batched_by_size(tokenized, len, _BATCH_TOKENS)
+        embedded = [self._sentence_embedder.embed(batch) for batch in batches]
+        no_rows = self.matrix[:0]  # It gives the result its shape if there are no sentences.
+        return np.concatenate([no_rows, *embedded])
+
+    def evaluate(self, *files: PathLike) -> list[dict[str, Any]]:
+        """Return what `nce-lm vectors eval --json` prints for each set of analogies or pairs."""
+        paths = [os.fspath(file) for file in files]
+        with python_names():
+            return list(evaluation.measure(lambda: self._vectors, paths))
+
+    def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
+        """Write the vectors for other tools, as `nce-lm vectors export` does."""
+        with python_names():
+            format = layout_for(Path(out), format)
+            save(self._vectors, format, Path(out), [self.path], overwrite)
+
+    def to_gensim(self) -> Any:
+        """Return a copy of the known words' vectors as gensim's `KeyedVectors`."""
+        try:
+            from gensim.models import KeyedVectors
+        except ImportError as error:
+            raise NceLmError(f"`to_gensim` needs gensim ({error}). Install it with pip.") from None
+        keyed_vectors = KeyedVectors(self._vectors.dim)
+        keyed_vectors.add_vectors(self._vectors.words, self.matrix)
+        keyed_vectors.expandos["count"] = self._vectors.counts.copy()
+        return keyed_vectors
+
+    @cached_property
+    def _sentence_embedder(self) -> SentenceEmbedder:
+        return SentenceEmbedder(self._vectors)
+
+    def _as_term_list(self, terms: Any) -> list[Any]:
+        """Return the words and vectors in an argument, however they are nested, and check them."""
+        is_vector = isinstance(terms, np.ndarray) and terms.dtype.kind == "f" and terms.ndim == 1
+        if is_vector:
+            if len(terms) != self._vectors.dim or not np.isfinite(terms).all():
+                raise ConfigError(f"a vector must be {self._vectors.dim} finite numbers.")
+            return [terms.astype(np.float32)]
+        if not _is_collection(terms):
+            return _as_word_list(terms)
+        flattened = []
+        for term in terms:
+            flattened += self._as_term_list(term)
+        return flattened
+
+    def _tokenize(self, sentence: Sentence, index: int) -> list[str]:
+        """Return a sentence's tokens as training would have read them. `index` is for messages."""
+        tokenizer = self._vectors.tokenizer or Words(TextConfig("unicode"))
+        if isinstance(sentence, str):
+            text = tokenizer.visible(clean_string(sentence, f"sentence {index}"))
+            tokens: Iterable[str] = chain.from_iterable(split_tokens(text, tokenizer))
+        else:
+            tokens = [self._vectors.normalise(word) for word in _as_word_list(sentence)]
+            if isinstance(tokenizer, Phrased):
+                tokens = tokenizer.joined(tokens)
+        return [token for token in tokens if token not in (LINE_END, tokenizer.unk)]
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _as_word_list(words: Any) -> list[str]:
+    """Return one word, or several, as a list. Raise TypeError for any that is not a string."""
+    word_list = list(words) if _is_collection(words) else [words]
+    for word in word_list:
+        if not isinstance(word, str):
+            raise TypeError(f"words and sentences are strings, and {word!r:.60} is not.")
+    return word_list

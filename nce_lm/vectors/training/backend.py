@@ -1,0 +1,92 @@
+"""What a backend is given, and what it must do.
+
+A backend holds the two tables and takes steps of SGD on them. Both backends follow the same
+`TrainingSetup`, and differ in how many words they learn from at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nce_lm.base.arrays import Doubles, Floats
+from nce_lm.config.schema import Config
+from nce_lm.storage.tensors import Arrays
+from nce_lm.vectors.bags import Bags
+from nce_lm.vectors.training.objective import Objective, score_offsets
+from nce_lm.vectors.training.row_rates import RowUsage, plasticity
+from nce_lm.vectors.training.sampling import Chunk, Sampler
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """Everything that is worked out before training, from the plan and the corpus's counts."""
+
+    objective: Objective
+    sampler: Sampler
+    input_usage: RowUsage
+    context_usage: RowUsage
+
+    @classmethod
+    def from_plan(
+        cls, plan: Config, sampler: Sampler, bags: Bags, evidence: Doubles | None = None
+    ) -> "TrainingSetup":
+        """`bags` has each word's input rows. `evidence` is a grown model's `weights.EVIDENCE`."""
+        noise_ratio = plan.noise.samples
+        assert noise_ratio
+        objective = Objective(
+            is_cbow=plan.vectors.arch == "cbow",
+            window=plan.vectors.window,
+            end_id=sampler.end_id,
+            bags=bags,
+            noise_ratio=noise_ratio,
+            offsets=score_offsets(
+                plan.vectors.objective, sampler.unigram, sampler.noise_probs, noise_ratio
+            ),
+        )
+        input_plasticity: Doubles | float = 1.0
+        context_plasticity: Doubles | float = 1.0
+        if evidence is not None:
+            input_evidence, context_evidence = evidence
+            epochs = plan.train.epochs or 1
+            input_plasticity = plasticity(
+                bags.row_counts(sampler.word_counts), bags.row_counts(input_evidence), epochs
+            )
+            context_plasticity = plasticity(sampler.word_counts, context_evidence, epochs)
+        input_usage = RowUsage(bags.row_counts(sampler.kept_counts), input_plasticity)
+        context_usage = RowUsage(sampler.kept_counts, context_plasticity)
+        return cls(objective, sampler, input_usage, context_usage)
+
+    def rate_factors(self, batch_words: int) -> tuple[Floats, Floats]:
+        """Return the input rows' and the context rows' factors, for batches of this many words."""
+        batches_per_epoch = self.sampler.kept_counts.sum() / batch_words
+        return (
+            self.input_usage.rate_factors(batches_per_epoch),
+            self.context_usage.rate_factors(batches_per_epoch),
+        )
+
+
+class Backend(ABC):
+    """Holds the input table and the context table, and learns from text."""
+
+    chunks_per_step: int  # How many chunks it would like each step's text to be cut into.
+
+    @abstractmethod
+    def learn(self, chunks: Sequence[Chunk], rate: float) -> Any:
+        """Learn from one step's text. Return the mean loss of a pair, which may be on a device."""
+
+    @abstractmethod
+    def decay(self, amount: float) -> None:
+        """Apply weight decay: multiply each row by exp(-amount · its factor on the rate)."""
+
+    @abstractmethod
+    def tables(self) -> tuple[Floats, Floats]:
+        """Return the input table and the context table, each as (rows, dim)."""
+
+    @abstractmethod
+    def load_tables(self, inputs: Floats, contexts: Floats) -> None:
+        """Copy these values into the two tables."""
+
+    def state(self) -> Arrays:
+        """Return any other arrays that training depends on. Writing into them restores them."""
+        return {}

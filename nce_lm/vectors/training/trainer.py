@@ -1,0 +1,114 @@
+"""Runs a job that trains word vectors: from the user's files to a run folder and its report."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nce_lm.base import units
+from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.names import option
+from nce_lm.base.system import allowed_cores, may_use_gpu, tuned_for
+from nce_lm.config.schema import Config
+from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
+from nce_lm.nce.distributions import DISTRIBUTIONS
+from nce_lm.storage.layout import BEST, VECTORS
+from nce_lm.storage.run_writer import RunWriter
+from nce_lm.storage.tensors import Arrays
+from nce_lm.text.corpus import Corpus
+from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
+from nce_lm.training.loop import announce, fit
+from nce_lm.vectors.training.initialisation import FileOrigin, grow_weights
+from nce_lm.vectors.training.learner import VectorLearner
+from nce_lm.vectors.training.plan import plan_vectors
+from nce_lm.vectors.weights import finish_vectors
+
+# With less text, batches must be too small to keep a GPU busy, so `--device auto` takes the CPU.
+_MIN_TOKENS_FOR_GPU = 64_000_000
+
+
+def train_vectors(job: Job) -> dict[str, Any]:
+    """Train word vectors, or resume their training, and return the run's report."""
+    _refuse_unsupported(job)
+    if job.config.noise.name != "unigram":  # The default power of 0.75 is for unigram noise only.
+        job = replace(job, choices={"noise.power": 1.0, **job.choices})
+    device = job.config.runtime.device
+    # A file for --init-from is needed for its vocabulary and later for its weights. Read it once.
+    open_origin = cache(partial(FileOrigin, config=job.config))
+
+    processor: Processor = Cores(job.config.runtime.threads or allowed_cores())
+    with tuned_for(processor.threads), ExitStack() as stack:
+        if device.startswith("cuda"):  # A missing GPU is refused before any text is read.
+            processor = stack.enter_context(running_torch(job))
+        training = stack.enter_context(preparing(job, processor, open_origin))
+        if training.resumed and training.resumed.report:
+            return training.resumed.report  # It has already finished.
+
+        corpus = training.corpus
+        _refuse_if_no_pairs(corpus, training.config)
+        is_large = len(corpus.text.ids) >= _MIN_TOKENS_FOR_GPU
+        if device == "auto" and is_large and may_use_gpu("auto"):
+            training = replace(training, runtime=stack.enter_context(running_torch(job)))
+        is_growing = job.init_from is not None
+        plan = plan_vectors(training.config, corpus.counts, training.runtime, is_growing=is_growing)
+
+        memory_options = f"{option('--dim')}, {option('--max-vocab')} or {option('--window')}"
+        stack.enter_context(explaining_lack_of_memory(memory_options))
+        return _train(training, plan, _initial_weights(training, plan, open_origin))
+
+
+def _initial_weights(
+    training: Training[Processor], plan: Config, open_origin: Callable[[Path], FileOrigin]
+) -> Arrays:
+    """Return the weights to start from, or none if they are to be random."""
+    if training.resumed:
+        return training.resumed.tensors(BEST).arrays
+    if training.job.init_from:
+        origin = training.parent or open_origin(training.job.init_from)
+        return grow_weights(origin, training.corpus.vocabulary, plan)
+    return {}
+
+
+def _train(training: Training[Processor], plan: Config, initial_weights: Arrays) -> dict[str, Any]:
+    learner = VectorLearner(plan, training.corpus, training.runtime, initial_weights)
+    budget = units.epochs(plan.train.epochs or 0)
+    if plan.train.time:
+        budget = f"{plan.train.time} in all, and at most {budget},"
+    with beginning(training, plan) as run:
+        announce(training, run, plan, learner, budget)
+        report = fit(training, run, learner, plan)
+        writer = RunWriter(run)
+        writer.save(VECTORS, finish_vectors(learner.weights(), run.vocabulary, plan.vectors))
+        return writer.save_report(report)
+
+
+def _refuse_unsupported(job: Job) -> None:
+    if job.place.ranks > 1:
+        raise ConfigError("word vectors are trained by one process. Run it without torchrun.")
+    noise = job.config.noise.name
+    if noise not in DISTRIBUTIONS:
+        raise ConfigError(
+            f"{noise} noise is for language models. Choose {option('--noise', 'unigram')}.",
+            setting="noise.name",
+        )
+
+
+def _refuse_if_no_pairs(corpus: Corpus, config: Config) -> None:
+    """Raise NceLmError unless some line has two words of the vocabulary."""
+    vocabulary = corpus.vocabulary
+    for ids in corpus.text.blocks():
+        known_ids = ids[ids != vocabulary.unk_id]
+        is_word = known_ids != vocabulary.end_id
+        if np.any(is_word[1:] & is_word[:-1]):
+            return
+    num_words = len(vocabulary) - 2  # </s> and <unk> do not count.
+    raise NceLmError(
+        "vectors are learnt from the words around a word, and no line has two words of the "
+        f"vocabulary, which has {num_words:,}. Give running text, lower {option('--min-count')} "
+        f"from {config.vocabulary.min_count}, or use {option('--tokenizer', 'bpe')} for a script "
+        "without spaces."
+    )
