@@ -81,7 +81,7 @@ def _answer_analogies(
     """
     words = vectors.words[:ANALOGY_WORDS]
     matrix = unit_rows(vectors.matrix[:ANALOGY_WORDS])
-    commonest_form = np.array([row_by_word[word.upper()] for word in words])
+    commonest_form = np.array([row_by_word[_caseless(word)] for word in words])
     rarer_forms = np.flatnonzero(commonest_form != np.arange(len(words)))
 
     answers = np.zeros(len(questions), np.intp)
@@ -97,9 +97,13 @@ def _answer_analogies(
     return answers
 
 
+def _caseless(word: str) -> str:
+    return comparable(word).upper()
+
+
 def _caseless_rows(words: Sequence[str]) -> dict[str, int]:
     """Map each word, in capitals, to the row of its commonest form."""
-    return {comparable(words[row]).upper(): row for row in reversed(range(len(words)))}
+    return {_caseless(words[row]): row for row in reversed(range(len(words)))}
 
 
 def _look_up(
@@ -108,7 +112,7 @@ def _look_up(
     """Return whether each item is covered, and (covered items, words_per_item) rows."""
     item_rows = []
     for item in items:
-        item_rows.append([row_by_word.get(comparable(word).upper(), NO_ROW) for word in item])
+        item_rows.append([row_by_word.get(_caseless(word), NO_ROW) for word in item])
     rows = np.array(item_rows, np.intp).reshape(-1, words_per_item)
     is_covered = np.all(rows != NO_ROW, 1)
     return is_covered, rows[is_covered]

@@ -57,6 +57,14 @@ def test_eval_gives_gensims_results(monkeypatch):
     assert similarities["coverage"] == pytest.approx(1 - percent_missing / 100)
 
 
+@pytest.mark.parametrize(("stored", "asked"), [("it\u2019s", "it's"), ("cafe\u0301", "café")])
+def test_analogies_find_words_with_curly_apostrophes_or_combining_accents(stored, asked):
+    model = write(f"a 1 0\nb 1 1\nc -1 0\n{stored} -1 1\nd 0 -1\n", "v")
+    results = run_vectors("eval", write(f"a b c {asked}\n"), "-m", model, "--json").json()
+    assert results["coverage"] == 1
+    assert results["accuracy"] == 1
+
+
 @pytest.mark.parametrize("separator", ["\t", ",", " ", ", ", ";"])
 @pytest.mark.parametrize(
     "header", ["", "# a comment\n", "Word 1,Word 2,Human (mean)\n", "a b c d\n"]
