@@ -1,4 +1,9 @@
-"""`filter --lines`: the lines inside records as records, and the records again without some."""
+"""`filter --lines`, which keeps or drops each line inside a record's text.
+
+`InnerLines` presents the lines of a batch of records as a batch of their own, so that they are
+scored and ranked as any records are. Afterwards it rebuilds the records with only the chosen lines.
+A record's other fields stay as they were, and so do the blank lines between its paragraphs.
+"""
 
 import io
 import json
@@ -16,78 +21,129 @@ from nce_lm.io.cleaning import clean_line
 from nce_lm.io.fields import span_of
 from nce_lm.io.raw_chunks import Damage
 
+# For each record that is to lose some of its lines, by its index in the batch: which lines stay.
+_Edits = dict[int, list[bool]]
+
 
 @dataclass(frozen=True)
 class InnerLines(Batch):
-    """Each has its record's number. A record with no text, or one that was skipped, has one."""
+    """The lines inside a batch of records. `numbers` gives each line its record's number.
 
-    whole: Batch
-    field: str
-    clean: Texts
+    A record that has no text, or that was skipped, counts as one line.
+    """
+
+    records: Batch
+    field: str  # The records' field that holds the text.
+    clean_lines: Texts
 
     @classmethod
-    def of(cls, batch: Batch, texts: Texts, field: str) -> "InnerLines":
-        each = [io.BytesIO(text).readlines() if text else [text] for text in texts]
-        numbers = [x for x, lines in zip(batch.numbers, each, strict=False) for _ in lines]
-        return cls(batch.source, batch.layout, numbers, batch, field, [x for y in each for x in y])
+    def from_records(cls, records: Batch, texts: Texts, field: str) -> "InnerLines":
+        """Split the records' clean texts into lines. After a bad record, there are fewer texts."""
+        numbers: list[int] = []
+        clean_lines: Texts = []
+        for number, text in zip(records.numbers, texts, strict=False):
+            lines = io.BytesIO(text).readlines() if text else [text]
+            numbers += [number] * len(lines)
+            clean_lines += lines
+        return cls(records.source, records.layout, numbers, records, field, clean_lines)
 
     def contents(self) -> list[bytes]:
-        return [line or b"" for line in self.clean]
+        return [line or b"" for line in self.clean_lines]
 
     def texts(
         self, config: InputConfig, damage: Damage, tidies: bool = True
     ) -> Iterator[bytes | None]:
-        return iter(self.clean)
+        return iter(self.clean_lines)
 
-    def records(self, chosen: Booleans) -> tuple[Batch, Booleans]:
-        """With only those lines, and which of them have any. One that has all is as it was."""
-        each = np.split(chosen, np.flatnonzero(np.diff(self.numbers, prepend=0)))[1:]
-        cut = {at: x.tolist() for at, x in enumerate(each) if x.any() and not x.all()}
-        batch, has_any = self.whole, np.array([x.any() for x in each], bool)
-        if isinstance(batch, Columns):
-            cells = {
-                at: _cell_with(x, cut[at]) for at, x in enumerate(batch.contents()) if at in cut
-            }
-            return replace(batch, table=batch.table.with_cells(cells)), has_any
-        assert isinstance(batch, Lines | Rows)
-        lines, encoding = [*batch.lines], batch.layout.encoding
-        for at, kept in cut.items():
-            record = lines[at].decode(encoding, "replace")
-            if isinstance(batch, Rows):
-                record = _row_with(batch, at, kept) + record[len(record.rstrip("\r\n")) :]
-            else:
-                start, end = span_of(record, self.field)
-                text = _text_with(json.loads(old := record[start:end], strict=False), kept)
-                record = (
-                    record[:start] + json.dumps(text, ensure_ascii=old.isascii()) + record[end:]
-                )
-            lines[at] = record.encode(encoding, "backslashreplace")
-        if isinstance(batch, Rows):
-            return replace(batch, lines=lines), has_any
-        return replace(batch, data=b"".join(lines), ends=np.cumsum([*map(len, lines)])), has_any
+    def rebuild_records(self, is_chosen: Booleans) -> tuple[Batch, Booleans]:
+        """Return the records with only the chosen lines, and which of the records have any.
+
+        A record is left as it was if all its lines are chosen, or none.
+        """
+        record_starts = np.flatnonzero(np.diff(self.numbers, prepend=0))
+        choices = np.split(is_chosen, record_starts)[1:]
+        has_lines = np.array([choice.any() for choice in choices], bool)
+        edits = {
+            index: choice.tolist()
+            for index, choice in enumerate(choices)
+            if has_lines[index] and not choice.all()
+        }
+        if isinstance(self.records, Columns):
+            return _edit_parquet(self.records, edits), has_lines
+        if isinstance(self.records, Rows):
+            return _edit_rows(self.records, edits), has_lines
+        assert isinstance(self.records, Lines)
+        return _edit_json_lines(self.records, self.field, edits), has_lines
 
 
-def _text_with(text: str, kept: list[bool]) -> str:
-    """Between two lines that stay is the widest of the gaps that were between them."""
-    gaps, lines = [""], list[str]()
-    for line in re.split(r"(\r?\n)", text):
-        if clean_line(line.replace("\0", " ")):
-            lines.append(line)
+def _edit_parquet(batch: Columns, edits: _Edits) -> Columns:
+    cells = batch.contents()
+    new_cells = {index: _edit_cell(cells[index], is_kept) for index, is_kept in edits.items()}
+    return replace(batch, table=batch.table.with_cells(new_cells))
+
+
+def _edit_rows(batch: Rows, edits: _Edits) -> Rows:
+    """Return CSV or TSV in which the edited rows are written anew, with their old line ends."""
+    encoding = batch.layout.encoding
+    text_column = batch.header.column
+    lines = list(batch.lines)
+    for index, is_kept in edits.items():
+        cells = list(batch.cells[index])
+        cells[text_column] = _edit_cell(cells[text_column], is_kept)
+        old_row = lines[index].decode(encoding, "replace")
+        line_end = old_row[len(old_row.rstrip("\r\n")) :]
+        new_row = _join_cells(cells, batch.header.delimiter) + line_end
+        lines[index] = new_row.encode(encoding, "backslashreplace")
+    return replace(batch, lines=lines)
+
+
+def _edit_json_lines(batch: Lines, field: str, edits: _Edits) -> Lines:
+    """Return JSON Lines in which only the edited strings are replaced, and no other byte."""
+    encoding = batch.layout.encoding
+    lines = list(batch.lines)
+    for index, is_kept in edits.items():
+        record = lines[index].decode(encoding, "replace")
+        start, end = span_of(record, field)
+        old_literal = record[start:end]
+        text = _edit_text(json.loads(old_literal, strict=False), is_kept)
+        new_literal = json.dumps(text, ensure_ascii=old_literal.isascii())
+        record = record[:start] + new_literal + record[end:]
+        lines[index] = record.encode(encoding, "backslashreplace")
+    return replace(batch, data=b"".join(lines), ends=np.cumsum(list(map(len, lines))))
+
+
+def _edit_cell(cell: bytes, is_kept: list[bool]) -> bytes:
+    # NUL is never text, so it is made invalid, and becomes U+FFFD as in cleaning.
+    text = cell.replace(b"\0", b"\xff").decode(errors="replace")
+    return _edit_text(text, is_kept).encode()
+
+
+def _edit_text(text: str, is_kept: list[bool]) -> str:
+    """Return the text with only some of its lines. `is_kept` has an entry for each non-blank one.
+
+    A *gap* is the line ends and blank lines between two lines. Two lines that stay get the longest
+    of the gaps that were between them, so that paragraphs stay apart.
+    """
+    lines: list[str] = []
+    gaps = [""]  # gaps[i] comes before lines[i], and the last gap ends the text.
+    for piece in re.split(r"(\r?\n)", text):
+        if clean_line(piece.replace("\0", " ")):
+            lines.append(piece)
             gaps.append("")
         else:
-            gaps[-1] += line
-    places = np.flatnonzero(kept).tolist()
-    between = (max(gaps[a + 1 : b + 1], key=len) for a, b in pairwise(places))
-    return "".join(map(str.__add__, [gaps[0], *between], (lines[x] for x in places))) + gaps[-1]
+            gaps[-1] += piece
+
+    kept_indices = np.flatnonzero(is_kept).tolist()
+    pieces = [gaps[0], lines[kept_indices[0]]]
+    for previous, index in pairwise(kept_indices):
+        pieces.append(max(gaps[previous + 1 : index + 1], key=len))
+        pieces.append(lines[index])
+    pieces.append(gaps[-1])
+    return "".join(pieces)
 
 
-def _cell_with(cell: bytes, kept: list[bool]) -> bytes:
-    return _text_with(cell.replace(b"\0", b"\xff").decode(errors="replace"), kept).encode()
-
-
-def _row_with(rows: Rows, at: int, kept: list[bool]) -> str:
-    cells, column, delimiter = [*rows.cells[at]], rows.header.column, rows.header.delimiter
-    cells[column] = _cell_with(cells[column], kept)
+def _join_cells(cells: list[bytes], delimiter: bytes) -> str:
+    """Return a row of CSV or TSV, with quotes only around the cells that need them."""
     needs_quotes = re.compile(rb'["\r\n%b]' % re.escape(delimiter)).search
-    quoted = (b'"%b"' % x.replace(b'"', b'""') if needs_quotes(x) else x for x in cells)
+    quoted = [b'"%b"' % cell.replace(b'"', b'""') if needs_quotes(cell) else cell for cell in cells]
     return delimiter.join(quoted).decode(errors="replace")

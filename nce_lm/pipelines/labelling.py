@@ -1,4 +1,8 @@
-"""Records beside what a classifier says of them, and `classifier predict`."""
+"""The pipeline of a classifier.
+
+`score` and `filter` ask it for one label's probability for each record, and `classifier predict`
+for each record's likeliest labels.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,109 +12,121 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
 from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.model import Labeller, texts_of
-from nce_lm.core import Texts
 from nce_lm.io.batches import Batch, Lines
 from nce_lm.io.files import total_size
 from nce_lm.io.records import read_records
-from nce_lm.pipelines.cells import as_cell
-from nce_lm.pipelines.pipeline import Reader
+from nce_lm.pipelines.output.escaping import escape_cell
+from nce_lm.pipelines.pipeline import BatchWithTexts, Reader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A batch, and its records' texts unless it consists of clean lines.
-_Records = tuple[Batch, list[bytes | None] | None]
+# So many labels are predicted and written at a time, however many each record gets.
+_MAX_LABELS_PER_WRITE = 1 << 16
 
-_MAX_ANSWERS = 1 << 16  # labels that are written at a time, however many each record gets
+
+class LabelledBatch(NamedTuple):
+    """A batch of records with one label's probability for each."""
+
+    batch: Batch
+    probabilities: Doubles  # A record that was skipped has NaN.
+    is_blank: Booleans
 
 
 class _Part(NamedTuple):
-    """Some of a batch's records."""
+    """The texts of some consecutive records of a batch."""
 
-    texts: Texts
-    skipped: list[int]  # the numbers of those that could not be read
+    texts: core.Texts
+    skipped: list[int]  # The indices of those that could not be read.
 
 
 @dataclass(frozen=True)
 class Labelling(Reader):
+    """Runs a classifier, ours or fastText's, over records."""
+
     labeller: Labeller
     threads: int
-    label: int = 0  # whose probability is a record's figure
+    label: int = 0  # The index of the label whose probability `score` and `filter` want.
 
     @property
     def model_files(self) -> list[Path]:
         return self.labeller.files
 
     @property
-    def identities(self) -> list[list[object]]:
-        return [[*self.labeller.identity]]
+    def model_identities(self) -> list[list[object]]:
+        return [list(self.labeller.identity)]
 
-    @property
-    def chance_of_blank(self) -> float:
+    def probability_of_blank(self) -> float:
+        """Return the label's probability for a record that has no text."""
         return float(self.labeller.chances(texts_of([b""]), self.label)[0])
 
-    def chances(self, is_whole: bool = False) -> Iterator[tuple[Batch, Doubles, Booleans]]:
-        """Yield each batch with its records' probabilities, and with which records are blank.
+    def labelled(self, all_columns: bool = False) -> Iterator[LabelledBatch]:
+        """Yield each batch with the label's probability for each of its records, in order.
 
-        A record that was skipped has NaN.
+        Of Parquet, only the text's column is read unless `all_columns` is set.
         """
-        return self._map(self._with_chances, self._records(is_whole))
-
-    def _with_chances(self, records: _Records) -> tuple[Batch, Doubles, Booleans]:
-        batch, texts = records
-        if self.by_line:
-            batch = self._inner(batch, texts or [])
-            texts = batch.clean
-        if texts is None and isinstance(batch, Lines):
-            joined = Texts(batch.data, np.append(0, batch.ends))
-        else:
-            joined = texts_of([text or b"" for text in texts or ()])
-        values = self.labeller.chances(joined, self.label).astype(float)
-        are_blank = np.zeros(len(values), bool)
-        for index, text in enumerate(texts or ()):
-            if text is None:
-                values[index] = np.nan
-            elif not text or text.isspace():
-                are_blank[index] = True
-        return batch, values, are_blank
+        return self._map(self._label_batch, self._read(all_columns))
 
     def predictions(self, top: int, as_json: bool) -> Iterator[bytes]:
         """Yield a line for each record, with its `top` likeliest labels, some lines at a time."""
         top = min(top, len(self.labeller.labels))
         names = self.labeller.labels
         if not as_json:
-            names = [as_cell(name, "\t") for name in names]
-        names_by_number = np.array(names, object)
-        lines_of = _json_lines if as_json else _table_lines
+            names = [escape_cell(name, "\t") for name in names]
+        names_by_index = np.array(names, object)
+        format_lines = _json_lines if as_json else _table_lines
 
         def predict(part: _Part) -> bytes:
             labels, probabilities = self.labeller.likeliest(part.texts, top)
-            return lines_of(names_by_number[labels], probabilities, part.skipped).encode()
+            return format_lines(names_by_index[labels], probabilities, part.skipped).encode()
 
-        return self._map(predict, self._parts(max(_MAX_ANSWERS // top, 1)))
+        max_records = max(_MAX_LABELS_PER_WRITE // top, 1)
+        return self._map(predict, self._read_parts(max_records))
 
-    def _parts(self, max_records: int) -> Iterator[_Part]:
+    def _label_batch(self, batch_with_texts: BatchWithTexts) -> LabelledBatch:
+        batch, texts = batch_with_texts
+        if self.by_line:
+            batch = self._split_into_lines(batch, texts or [])
+            texts = batch.clean_lines
+        if texts is None:
+            assert isinstance(batch, Lines)
+            packed_texts = core.Texts(batch.data, np.append(0, batch.ends))
+        else:
+            packed_texts = texts_of([text or b"" for text in texts])
+        probabilities = self.labeller.chances(packed_texts, self.label).astype(float)
+        is_blank = np.zeros(len(probabilities), bool)
+        for index, text in enumerate(texts or ()):
+            if text is None:
+                probabilities[index] = np.nan
+            elif not text or text.isspace():
+                is_blank[index] = True
+        return LabelledBatch(batch, probabilities, is_blank)
+
+    def _read_parts(self, max_records: int) -> Iterator[_Part]:
         """Yield the records' texts, at most so many at a time."""
-        for batch, texts in self._records(is_whole=False):
-            if texts is None and isinstance(batch, Lines):
+        for batch, texts in self._read(all_columns=False):
+            if texts is None:
+                assert isinstance(batch, Lines)
                 edges = np.append(0, batch.ends)
                 for first in range(0, len(batch.ends), max_records):
-                    yield _Part(Texts(batch.data, edges[first : first + max_records + 1]), [])
+                    yield _Part(core.Texts(batch.data, edges[first : first + max_records + 1]), [])
                 continue
-            texts = texts or []
             for first in range(0, len(texts), max_records):
-                some = texts[first : first + max_records]
-                skipped = [index for index, text in enumerate(some) if text is None]
-                yield _Part(texts_of([text or b"" for text in some]), skipped)
+                part_texts = texts[first : first + max_records]
+                skipped = [index for index, text in enumerate(part_texts) if text is None]
+                yield _Part(texts_of([text or b"" for text in part_texts]), skipped)
 
-    def _records(self, is_whole: bool) -> Iterator[_Records]:
-        tidies = self.labeller.tidies or self.by_line
-        return read_records(self.sources, self.input, None, is_whole, tidies)
+    def _read(self, all_columns: bool) -> Iterator[BatchWithTexts]:
+        # fastText takes a text as it is written, but only clean text can be split into lines.
+        should_clean = self.labeller.tidies or self.by_line
+        return read_records(self.sources, self.input, None, all_columns, should_clean)
 
     def _map(self, work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+        """Like `map`, but in several threads where that is safe."""
         # A pipe is not read ahead, since its writer may be waiting for an answer.
         if self.threads > 1 and total_size(self.sources):
             return threaded_map(work, items, self.threads)

@@ -1,4 +1,8 @@
-"""Records beside their scores, a batch at a time."""
+"""A pipeline reads records a batch at a time, and yields each batch with what a model says of it.
+
+`open_pipeline` loads the language models, and `Pipeline.scored` is the loop that `score`, `filter`
+and `rescore` all draw on. Its counterpart for classifiers is in labelling.py.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,96 +23,135 @@ from nce_lm.io.records import Extract, read_batches, read_records
 from nce_lm.lm.backends.loading import engines, for_quick_scoring
 from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
 from nce_lm.pipelines.inner_lines import InnerLines
+from nce_lm.pipelines.output.writers import Write as Write  # TEMPORARY
 from nce_lm.storage.finding import find_language_model
 
-# Takes a batch's output, and passes it on at once.
-Write = Callable[[bytes], object]
+# A batch and its records' clean texts. They are None if the batch is lines that are clean already.
+BatchWithTexts = tuple[Batch, Texts | None]
 
-# Endless input cannot wait for its end to be warned about.
-_WORDS_BEFORE_A_WARNING = 20_000
+# An input may never end, so a warning of too many unknown words comes after this many words.
+_WORDS_BEFORE_WARNING = 20_000
 
 
-class Scored(NamedTuple):
+class ScoredBatch(NamedTuple):
+    """A batch of records with their scores. After a bad record, only those before it have any."""
+
     batch: Batch
-    texts: Texts  # none if the lines were clean as they stood
+    texts: Texts  # This is empty if the batch is lines that were clean already.
     scores: Scores
-    others: list[Scores]  # by any further models
+    other_scores: list[Scores]  # These are by any further models, such as that of `--against`.
 
 
 @dataclass(frozen=True)
 class Reader(ABC):
-    """The records that a model is to judge."""
+    """What the pipelines of language models and of classifiers have in common: their input."""
 
     sources: Sequence[Source]
     input: InputConfig
-    by_line: bool  # whether each line inside a record is judged by itself
+    by_line: bool  # Whether each line inside a record is treated as a record of its own.
 
     @property
     @abstractmethod
-    def model_files(self) -> list[Path]: ...
+    def model_files(self) -> list[Path]:
+        """The files of all its models."""
 
     @property
     @abstractmethod
-    def identities(self) -> list[list[object]]:
-        """That tell its models from any others."""
+    def model_identities(self) -> list[list[object]]:
+        """For each model, something that tells it from any other and can be stored as JSON."""
 
     @property
     def made_from(self) -> list[Input]:
-        return [*(source.origin for source in self.sources), *self.model_files]
+        """The inputs and the models' files. An output must be no easier to read than these."""
+        origins = [source.origin for source in self.sources]
+        return [*origins, *self.model_files]
 
-    def batches(self, label: str, is_whole: bool = True) -> Iterator[Batch]:
-        """Of the records that are judged."""
-        for batch in read_batches(self.sources, self.input, label, is_whole):
-            yield self._inner(batch, batch.texts(self.input, Damage())) if self.by_line else batch
+    def unscored_batches(self, label: str, all_columns: bool = True) -> Iterator[Batch]:
+        """Yield the same records that the model would be given, under a progress bar's label."""
+        for batch in read_batches(self.sources, self.input, label, all_columns):
+            if self.by_line:
+                yield self._split_into_lines(batch, batch.texts(self.input, Damage()))
+            else:
+                yield batch
 
-    def _inner(self, batch: Batch, texts: Iterable[bytes | None]) -> InnerLines:
-        return InnerLines.of(batch, [*texts], self.input.field or "")
+    def _split_into_lines(self, batch: Batch, texts: Iterable[bytes | None]) -> InnerLines:
+        return InnerLines.from_records(batch, list(texts), self.input.field or "")
 
 
 @dataclass(frozen=True)
 class Pipeline(Reader):
+    """Scores records with one or more language models."""
+
     scorer: Scorer
-    others: Sequence[Scorer] = ()
+    other_scorers: Sequence[Scorer] = ()
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        """The scorers of all its models, with the main one first."""
+        return [self.scorer, *self.other_scorers]
 
     @property
     def model_files(self) -> list[Path]:
-        return [x for scorer in (self.scorer, *self.others) for x in scorer.engine.run.files()]
+        files: list[Path] = []
+        for scorer in self.scorers:
+            files += scorer.engine.run.files()
+        return files
 
     @property
-    def identities(self) -> list[list[object]]:
-        return [list(scorer.engine.run.identity) for scorer in (self.scorer, *self.others)]
+    def model_identities(self) -> list[list[object]]:
+        return [list(scorer.engine.run.identity) for scorer in self.scorers]
 
-    def scored(self, extract: Extract | None = None, is_whole: bool = False) -> Iterator[Scored]:
-        """Unless it `is_whole`, a table's batches may have only the text."""
-        coverage, name = self.scorer.coverage, name_of(self.sources)
-        scorers = [self.scorer, *self.others]
-        batches = read_records(self.sources, self.input, extract, is_whole)
+    def scored(
+        self, extract: Extract | None = None, all_columns: bool = False
+    ) -> Iterator[ScoredBatch]:
+        """Yield each batch of records with its scores, in order.
 
-        are_files = self.scorer.context == "stream" and self.input.field is None
-        source = None
-
-        def score(read: tuple[Batch, Texts | None]) -> Scored:
-            nonlocal source, scorers
-            batch, texts = read
-            if self.by_line:
-                texts = (batch := self._inner(batch, texts or [])).clean
-            if are_files and batch.source is not source:
-                source, scorers = batch.source, [scorer.continuing() for scorer in scorers]
-            if texts is None and isinstance(batch, Lines):
-                ours, *others = (scorer.lines(batch.data) for scorer in scorers)
-            else:
-                ours, *others = (scorer(texts or []) for scorer in scorers)
-            return Scored(batch, texts or [], ours, others)
-
-        # A pipe is not read ahead, since its writer may be waiting for an answer.
-        overlaps = (
-            total_size(self.sources) and not are_files and all(x.waits_on_python for x in scorers)
-        )
-        for scored in threaded_map(score, batches, 2, 1) if overlaps else map(score, batches):
+        `extract` takes the text to score from a line of an n-best list. Of Parquet, only the text's
+        column is read unless `all_columns` is set.
+        """
+        batches = read_records(self.sources, self.input, extract, all_columns)
+        coverage = self.scorer.coverage
+        input_name = name_of(self.sources)
+        for scored in self._score_batches(batches):
             yield scored
-            if coverage.words >= _WORDS_BEFORE_A_WARNING:
-                coverage.warn(name)
-        coverage.warn(name)
+            if coverage.words >= _WORDS_BEFORE_WARNING:
+                coverage.warn(input_name)
+        coverage.warn(input_name)
+
+    def _score_batches(self, batches: Iterator[BatchWithTexts]) -> Iterator[ScoredBatch]:
+        if self.scorer.context == "stream" and self.input.field is None:
+            return self._score_files_as_documents(batches)
+        scorers = self.scorers
+
+        def score(batch_with_texts: BatchWithTexts) -> ScoredBatch:
+            return self._score_batch(*batch_with_texts, scorers)
+
+        # A fast model's threads would idle while Python reads and prints, so the next batch is
+        # scored meanwhile. But a pipe is not read ahead: its writer may be waiting for an answer.
+        if total_size(self.sources) and all(scorer.waits_on_python for scorer in scorers):
+            return threaded_map(score, batches, threads=2, ahead=1)
+        return map(score, batches)
+
+    def _score_files_as_documents(self, batches: Iterator[BatchWithTexts]) -> Iterator[ScoredBatch]:
+        """Score each file's lines as one history, which goes on from one batch to the next."""
+        source = None
+        scorers = self.scorers
+        for batch, texts in batches:
+            if batch.source is not source:
+                source = batch.source
+                scorers = [scorer.continuing() for scorer in scorers]
+            yield self._score_batch(batch, texts, scorers)
+
+    def _score_batch(self, batch: Batch, texts: Texts | None, scorers: list[Scorer]) -> ScoredBatch:
+        if self.by_line:
+            batch = self._split_into_lines(batch, texts or [])
+            texts = batch.clean_lines
+        if texts is None:
+            assert isinstance(batch, Lines)
+            all_scores = [scorer.lines(batch.data) for scorer in scorers]
+        else:
+            all_scores = [scorer(texts) for scorer in scorers]
+        return ScoredBatch(batch, texts or [], all_scores[0], all_scores[1:])
 
 
 @contextmanager
@@ -119,12 +162,18 @@ def open_pipeline(
     make_scorer: Callable[[Engine], Scorer],
     sums_words: bool,
 ) -> Iterator[Pipeline]:
-    """A GPU pays if the scorer `sums_words` for ln Z."""
+    """Load the language models at those paths, and yield a pipeline that scores the sources.
+
+    The first model is the main one, and None stands for the default model. `sums_words` says that
+    the scorers will find ln Z by summing over many words, which is when a GPU pays.
+    """
     runs = [find_language_model(model) for model in models]
-    for one, other in combinations(runs, 2):
-        if one.path.samefile(other.path):
-            raise ConfigError(f"two of the models are both {other.path}. Name two runs.")
+    for first, second in combinations(runs, 2):
+        if first.path.samefile(second.path):
+            raise ConfigError(f"two of the models are both {second.path}. Name two runs.")
     runtime = config.runtime if sums_words else for_quick_scoring(runs, config.runtime)
     with engines(runs, runtime) as loaded:
-        scorer, *others = map(make_scorer, loaded)
-        yield Pipeline(sources, config.input, False, scorer, others)
+        scorers = [make_scorer(engine) for engine in loaded]
+        yield Pipeline(
+            sources, config.input, by_line=False, scorer=scorers[0], other_scorers=scorers[1:]
+        )

@@ -12,8 +12,7 @@ from helpers import SAMPLE, run_cli, run_process, write
 
 import nce_lm
 from nce_lm.io import records as reader
-from nce_lm.pipelines import ranking
-from nce_lm.pipelines.filter import Criteria
+from nce_lm.pipelines.filter import Criteria, ranking
 from nce_lm.pipelines.measures import MEASURES
 
 GOOD, BAD = "w1 w2", "blorf snee é"
@@ -111,11 +110,11 @@ def test_keep_spools_a_pipe(trained):
 
 
 def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatch):
-    def changing(*arguments, cuts=Criteria.cuts):
+    def changing(*arguments, cuts=Criteria.find_cuts):
         write("w3\n" * 5)
         return cuts(*arguments)
 
-    monkeypatch.setattr(Criteria, "cuts", changing)
+    monkeypatch.setattr(Criteria, "find_cuts", changing)
     outcome = run_cli("filter", "-m", trained, write("w1\nw2\n"), "--keep", "50%")
     assert outcome.status == 1
     assert "changed while" in outcome.err
@@ -133,7 +132,7 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
         parts = np.split(values, 3)
         files = [write(part.tobytes(), str(at)) for at, part in enumerate(parts)]
         best = ranking.Ranking(files).cut(count)
-        picked = np.concatenate([best.within(20 * n, 20).takes(parts[n], 0) for n in range(3)])
+        picked = np.concatenate([best.for_part(20 * n, 20).takes(parts[n], 0) for n in range(3)])
         assert np.flatnonzero(picked).tolist() == sorted(values.argsort(kind="stable")[:count])
         assert ((values <= best.cutoff) == (values <= values[picked].max(initial=-math.inf))).all()
 

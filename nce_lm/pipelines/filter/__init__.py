@@ -1,0 +1,20 @@
+"""`nce-lm filter` passes on, unchanged, the records that a model likes.
+
+Each record gets a *value*, such as its perplexity, and lower is better. With only bounds, such as
+`--max`, a record is kept or dropped as soon as it is scored. `--keep` and `--buckets` go by rank,
+so they take two passes: the first saves every value, and the second writes the records.
+
+    loop.py       keeps or drops each record. Start here
+    criteria.py   checks and holds what the user asked to keep
+    values.py     gets the records' values from a language model or a classifier
+    ranking.py    finds where to cut the saved values, without holding them in memory
+    summary.py    reports what was kept, and the options that would repeat the cut-off
+    preview.py    is `--preview`, with histogram.py
+
+The measures that `--by` chooses from are in `lm/scoring/filter_measures.py`.
+"""
+
+from nce_lm.pipelines.filter.criteria import PROBABILITY, Bound, Criteria
+from nce_lm.pipelines.filter.loop import filter_records
+
+__all__ = ["PROBABILITY", "Bound", "Criteria", "filter_records"]

@@ -1,0 +1,161 @@
+"""Which records the user has asked `filter` to keep, and the checks of those options."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from nce_lm.base.errors import ConfigError
+from nce_lm.lm.scoring.filter_measures import PERPLEXITY
+from nce_lm.pipelines.filter.ranking import Cut, Ranking
+from nce_lm.pipelines.measures import refuse_if_incomparable
+
+# This stands in for a measure's name when the model is a classifier. A record's value is then its
+# label's probability, negated, so that lower is still better.
+PROBABILITY = "probability"
+
+Bound = float | None  # The value of an option such as `--max`, or None if it was not given.
+
+_MAX_BUCKETS = 100
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """A record is kept if its value is from `low` to `high`, and it ranks well enough."""
+
+    by: str  # The name of a measure, or PROBABILITY.
+    has_against: bool  # Whether the values compare two models.
+    low: float
+    high: float
+    share: Fraction | None  # The fraction of all the records that `--keep` asks for.
+    buckets: int | None  # How many equal parts the records that are kept go into, by rank.
+
+    @classmethod
+    def from_options(
+        cls,
+        by: str,
+        has_against: bool,
+        bounds: dict[str, Bound],
+        keep: str | None,
+        buckets: int | None,
+    ) -> "Criteria":
+        """Return the criteria for the user's options, or raise ConfigError if those are wrong.
+
+        `bounds` has the options that set a bound, by their flags, such as "--max-perplexity".
+        `keep` is a percentage as the user typed it.
+        """
+        refuse_if_incomparable(by, has_against)
+        low, high = _tightest_bounds(bounds, by, has_against)
+        if buckets is not None and not 2 <= buckets <= _MAX_BUCKETS:
+            raise ConfigError(f"--buckets must be from 2 to {_MAX_BUCKETS}.")
+        if by == PROBABILITY:
+            low, high = -high, -low
+        fraction = None if keep is None else _parse_percentage(keep)
+        return cls(by, has_against, low, high, fraction, buckets)
+
+    @property
+    def needs_ranking(self) -> bool:
+        """Whether a record's fate depends on the values of the other records."""
+        return self.share is not None or self.buckets is not None
+
+    @property
+    def is_negated(self) -> bool:
+        """Whether the values are the negatives of the figures that the user knows."""
+        return self.by == PROBABILITY
+
+    @property
+    def value_name(self) -> str:
+        """What the values are called in messages."""
+        if self.by == PERPLEXITY and self.has_against:
+            return "difference"
+        return self.by
+
+    def as_shown(self, value: float) -> float:
+        """Return a value as the user knows it."""
+        return -value if self.is_negated else value
+
+    def refuse_if_open(self) -> None:
+        """Raise ConfigError if the user has not said what to keep."""
+        has_bound = self.low > -math.inf or self.high < math.inf
+        if has_bound or self.needs_ranking:
+            return
+        if self.by == PERPLEXITY:
+            flag = f"--max-{self.value_name}"
+        elif self.is_negated:
+            flag = "--min"
+        else:
+            flag = "--max"
+        raise ConfigError(
+            f"say which lines to keep, with --keep 30% or {flag} X. --preview helps to choose."
+        )
+
+    def find_cuts(self, ranking: Ranking) -> list[Cut]:
+        """Return where each bucket ends, in a ranking of the records that are within the bounds.
+
+        The last cut takes all that is kept.
+        """
+        num_kept = ranking.count
+        if self.share is not None:
+            # The fraction is of all the records that have a value, whatever the bounds.
+            num_records = Ranking(ranking.files).count
+            num_wanted = math.floor(self.share * num_records + Fraction(1, 2))
+            num_kept = min(num_wanted, num_kept)
+        num_buckets = self.buckets or 1
+        return [
+            ranking.cut(math.ceil(Fraction(num_kept * number, num_buckets)))
+            for number in range(1, num_buckets + 1)
+        ]
+
+
+def _tightest_bounds(bounds: dict[str, Bound], by: str, has_against: bool) -> tuple[float, float]:
+    """Return the highest of the lower bounds, and the lowest of the upper ones."""
+    low = -math.inf
+    high = math.inf
+    for flag, bound in bounds.items():
+        if bound is None:
+            continue
+        _refuse_unsuitable_flag(flag, by, has_against)
+        _refuse_impossible_bound(flag, bound, by)
+        if flag.startswith("--min"):
+            low = max(low, bound)
+        else:
+            high = min(high, bound)
+    if low > high:
+        raise ConfigError("the lower bound is above the upper one, so no line could pass.")
+    return low, high
+
+
+def _refuse_unsuitable_flag(flag: str, by: str, has_against: bool) -> None:
+    """Raise ConfigError if the flag names a figure that the records are not ranked by."""
+    if flag == "--max-difference" and not has_against:
+        raise ConfigError("--max-difference compares two models. Name the other with --against.")
+    if not flag.endswith("perplexity"):
+        return
+    if has_against:
+        advice = "with --against, give --keep or --max-difference"
+    elif by == PROBABILITY:
+        advice = "with --label, give --keep, --max or --min"
+    elif by != PERPLEXITY:
+        advice = f"with --by {by}, give --keep, --max or --min"
+    else:
+        return
+    raise ConfigError(
+        f"{advice}. For bounds on the perplexity too, pipe the lines through a second filter."
+    )
+
+
+def _refuse_impossible_bound(flag: str, bound: float, by: str) -> None:
+    if flag.endswith("perplexity") and not 0 <= bound < math.inf:
+        raise ConfigError("a bound on the perplexity must be a finite number, 0 or more.")
+    if by == PROBABILITY and not 0 <= bound <= 1:
+        raise ConfigError(f"{flag} bounds a probability, so it must be from 0 to 1.")
+    if not math.isfinite(bound):
+        raise ConfigError(f"{flag} must be a finite number.")
+
+
+def _parse_percentage(keep: str) -> Fraction:
+    """Return the exact fraction for a text such as "30%" or "12.5 %"."""
+    match = re.fullmatch(r"(\d{1,3}(?:\.\d{1,12})?|\.\d{1,12}) ?%", keep, re.ASCII)
+    if not match or Fraction(match[1]) > 100:
+        raise ConfigError(f"--keep {keep}: give a share from 0% to 100%, with its % sign.")
+    return Fraction(match[1]) / 100

@@ -1,0 +1,155 @@
+"""`filter --preview` filters nothing, but shows what would happen, to help in choosing a cut-off.
+
+It shows a histogram of the values, a few records from each end of the ranking and from each side
+of every bound, and the summary that the filter would give.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from nce_lm.base.errors import NceLmError, printable
+from nce_lm.base.units import cut_to_width
+from nce_lm.io.files import name_of
+from nce_lm.io.raw_chunks import Damage
+from nce_lm.pipelines.filter.criteria import Criteria
+from nce_lm.pipelines.filter.histogram import histogram_rows
+from nce_lm.pipelines.filter.ranking import BLANK, Bounds, Cut, Ranking
+from nce_lm.pipelines.filter.summary import summary_lines
+from nce_lm.pipelines.filter.values import value_of_blank, values_for_ranking
+from nce_lm.pipelines.output.destinations import Destination
+from nce_lm.pipelines.pipeline import Reader
+
+_EXAMPLES_PER_GROUP = 3
+_MAX_EXAMPLE_BYTES = 2000  # This is more than fits in a row.
+_MIN_WIDTH = 60
+
+_UPWARDS = 1
+_DOWNWARDS = -1
+
+
+class _Group(NamedTuple):
+    """A group of examples: the records whose values are the first from `start` in `direction`."""
+
+    title: str
+    start: float
+    direction: int
+
+
+def preview(criteria: Criteria, destination: Destination) -> str:
+    """Score and rank every record, and return the text of the preview."""
+    files = destination.save_values(partial(values_for_ranking, by=criteria.by))
+    pipeline = destination.pipeline
+    bounds = Bounds(criteria.low, criteria.high, value_of_blank(pipeline, criteria.by))
+    within_bounds = Ranking(files, bounds)
+    cuts = criteria.find_cuts(within_bounds)
+
+    # Records are shown whatever the bounds, except for blank and repetitive ones.
+    shown = Ranking(files, Bounds(high=BLANK / 2))
+    if shown.count == 0:
+        raise NceLmError(f"{name_of(pipeline.sources)} has no text to show.")
+    highest_kept = _highest_kept(criteria, cuts[-1])
+    width = max(shutil.get_terminal_size().columns, _MIN_WIDTH)
+    groups = _choose_groups(shown, criteria, highest_kept)
+    rows = [
+        *histogram_rows(shown, criteria, highest_kept, width),
+        *_example_rows(groups, shown, pipeline, criteria, width),
+        "",
+        *_summary_rows(criteria, within_bounds, cuts),
+    ]
+    return "\n".join(rows)
+
+
+def _highest_kept(criteria: Criteria, last_cut: Cut) -> float:
+    """Return the highest value that would be kept, or infinity if no text is too high."""
+    highest = criteria.high
+    if criteria.share is not None:
+        highest = min(last_cut.highest, highest)
+    return math.inf if highest == BLANK else highest
+
+
+def _choose_groups(ranking: Ranking, criteria: Criteria, highest_kept: float) -> list[_Group]:
+    if criteria.is_negated:  # The user sees the ranking upside down.
+        under, over, lower = "over", "under", "upper"
+    else:
+        under, over, lower = "under", "over", "lower"
+    has_lower_bound = math.isfinite(criteria.low)
+    has_cutoff = math.isfinite(highest_kept)
+
+    groups = [_Group("Best", -math.inf, _UPWARDS)]
+    if has_lower_bound:
+        too_low = math.nextafter(criteria.low, -math.inf)
+        groups.append(_Group(f"Dropped, just {under} the {lower} bound", too_low, _DOWNWARDS))
+        groups.append(_Group(f"Kept, just {over} it", criteria.low, _UPWARDS))
+    if has_cutoff:
+        too_high = math.nextafter(highest_kept, math.inf)
+        groups.append(_Group(f"Kept, just {under} the cut-off", highest_kept, _DOWNWARDS))
+        groups.append(_Group(f"Dropped, just {over} it", too_high, _UPWARDS))
+    if not (has_lower_bound or has_cutoff):
+        groups.append(_Group("In the middle", ranking.value_at(ranking.count // 2), _UPWARDS))
+    groups.append(_Group("Worst", math.inf, _DOWNWARDS))
+    return groups
+
+
+def _example_rows(
+    groups: list[_Group], ranking: Ranking, pipeline: Reader, criteria: Criteria, width: int
+) -> Iterator[str]:
+    """Yield a blank row, a title and the examples, for each group that has any."""
+    examples_by_group = [_find_examples(ranking, group) for group in groups]
+    positions: set[int] = set()
+    for examples in examples_by_group:
+        positions.update(examples.values())
+    texts = _read_texts(pipeline, positions)
+
+    for group, examples in zip(groups, examples_by_group, strict=True):
+        if examples:
+            yield ""
+            yield group.title
+        for value, position in sorted(examples.items()):
+            row = f"{criteria.as_shown(value):10.4g}  {printable(texts[position])}"
+            yield cut_to_width(row, width)
+
+
+def _find_examples(ranking: Ranking, group: _Group) -> dict[float, int]:
+    """Return the group's first few distinct values, each with its first record's position."""
+    positions: dict[float, int] = {}
+    for block_start, block in ranking.blocks():
+        # Multiplied by the direction, the wanted values are the lowest from the start upwards.
+        oriented = group.direction * block
+        candidates = np.flatnonzero(oriented >= group.direction * group.start)
+        _, first_occurrences = np.unique(oriented[candidates], return_index=True)
+        for index in candidates[first_occurrences[:_EXAMPLES_PER_GROUP]].tolist():
+            positions.setdefault(float(block[index]), block_start + index)
+    nearest_first = sorted(positions, reverse=group.direction == _DOWNWARDS)
+    return {value: positions[value] for value in nearest_first[:_EXAMPLES_PER_GROUP]}
+
+
+def _read_texts(pipeline: Reader, positions: set[int]) -> dict[int, str]:
+    """Read the input again, and return the start of each record at those positions, as one line."""
+    texts: dict[int, str] = {}
+    start = 0
+    for batch in pipeline.unscored_batches("Reading", all_columns=False):
+        end = start + len(batch.numbers)
+        wanted = [position for position in positions if start <= position < end]
+        if wanted:
+            batch_texts = list(batch.texts(pipeline.input, Damage()))
+            for position in wanted:
+                text = batch_texts[position - start] or b""
+                words = text[:_MAX_EXAMPLE_BYTES].decode(errors="ignore").split()
+                texts[position] = " ".join(words)
+        start = end
+    return texts
+
+
+def _summary_rows(criteria: Criteria, ranking: Ranking, cuts: Sequence[Cut]) -> Iterator[str]:
+    num_taken = np.zeros(len(cuts), np.int64)
+    num_records = 0
+    for start, block in ranking.blocks():
+        num_taken += [cut.takes(block, start).sum() for cut in cuts]
+        num_records += len(block)
+    bucket_sizes = np.diff(num_taken, prepend=0).tolist()
+    return summary_lines(criteria, cuts, bucket_sizes, num_records, "Would keep")

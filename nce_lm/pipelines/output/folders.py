@@ -1,0 +1,267 @@
+"""`--out DIR`: writes a file for each shard, so that repeating a killed command finishes it.
+
+An output file appears whole or not at all, and only after its receipt (receipts.py). A shard whose
+receipt still holds is passed over.
+
+Several processes may work on one folder at once. Each shard has a lock, so they divide the shards
+between them.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import filelock
+
+from nce_lm.base.errors import NceLmError, cannot_write, log
+from nce_lm.base.progress import Display, Update, showing, task
+from nce_lm.base.system import COMPRESSED, as_json, compressing
+from nce_lm.base.workers import cached_property
+from nce_lm.io.atomic import atomic, drafts_in, remove_drafts, write_text
+from nce_lm.io.file_identity import file_stamp
+from nce_lm.io.files import rereadable, total_size
+from nce_lm.io.outputs import files_of_run
+from nce_lm.io.permissions import Input, make_folder
+from nce_lm.pipelines.output.destinations import (
+    ComputeValues,
+    Destination,
+    WriteShard,
+    write_values,
+)
+from nce_lm.pipelines.output.migrations import FORMAT_VERSION
+from nce_lm.pipelines.output.overwriting import (
+    refuse_colliding_outputs,
+    refuse_foreign_outputs,
+    refuse_to_replace_inputs,
+    remove_old_outputs,
+)
+from nce_lm.pipelines.output.receipts import (
+    STATE_FOLDER,
+    Provenance,
+    Receipt,
+    WrittenFile,
+)
+from nce_lm.pipelines.output.shard import Shard
+from nce_lm.pipelines.output.writers import Write
+from nce_lm.pipelines.pipeline import Reader
+
+Result = TypeVar("Result")
+
+
+class _Outcome(NamedTuple):
+    """The result of writing one shard."""
+
+    counts: list[int]  # How many records each output got.
+    was_finished_before: bool
+
+
+@dataclass(frozen=True)
+class Folders(Destination):
+    """A folder for each output, which gets a file for each of the pipeline's sources.
+
+    Creating it makes the folders, or raises an error if writing there would destroy anything.
+    """
+
+    pipeline: Reader
+    names: Sequence[Path]  # For each source, its output's path inside each of the folders.
+    out: Path  # The folder of `--out`, which holds the state folder.
+    folders: Sequence[Path | None]  # There is one for each output, or None if that is not wanted.
+    scoring: Mapping[str, object]  # The options that the records' values depend on, by their flags.
+    choices: Mapping[str, object]  # Any further options that the output depends on.
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        model_files = list(self.pipeline.model_files)
+        for folder in self._wanted_folders:
+            model_files += files_of_run(folder)  # The user may have named a run folder.
+        refuse_to_replace_inputs(self._shards(), self.pipeline.sources, model_files)
+        refuse_colliding_outputs(self._shards())
+        if not self.overwrite:
+            for shard in self._shards():
+                refuse_foreign_outputs(shard)
+        try:
+            for folder in (self.out, self.out / STATE_FOLDER, *self._wanted_folders):
+                make_folder(folder, self.pipeline.made_from)
+        except OSError as error:
+            raise cannot_write(self.out, error) from None
+
+    def save_values(self, compute_values: ComputeValues) -> list[Path]:
+        return self._for_each_shard("Scoring", partial(self._save_shard_values, compute_values))
+
+    def write(self, write_shard: WriteShard, cuts: Sequence[object] = ()) -> list[list[int]]:
+        is_ranked = bool(cuts)
+        label = "Writing" if is_ranked else "Scoring"
+        outcomes = self._for_each_shard(label, partial(self._finish_shard, write_shard, cuts))
+
+        num_shards = len(outcomes)
+        num_old = sum(outcome.was_finished_before for outcome in outcomes)
+        message = f"Wrote {num_shards - num_old:,} of {num_shards:,} shards to {self.out}"
+        if num_old:
+            message += f"; {num_old:,} had been finished before"
+        log.info(message)
+        if is_ranked:
+            self._warn_of_other_shards()
+        return [outcome.counts for outcome in outcomes]
+
+    def _for_each_shard(self, label: str, work: Callable[[Shard], Result]) -> list[Result]:
+        """Call `work` for each shard while holding its lock, and return the results in order.
+
+        A shard that another process has locked is left until last, and then waited for.
+        """
+        num_shards = len(self.names)
+        results: dict[int, Result] = {}
+        finished_bytes = 0
+        list_drafts = cache(drafts_in)  # Each folder is listed only once.
+        queue = deque((index, False) for index in range(num_shards))
+        with task(label, total_size(self.pipeline.sources)) as update_progress:
+            while queue:
+                index, should_wait = queue.popleft()
+                shard = self._shard(index)
+                lock = filelock.FileLock(shard.state_file(".lock"))
+                detail = f"shard {len(results) + 1:,} of {num_shards:,}"
+                display = _display_as_part(update_progress, finished_bytes, detail)
+                try:
+                    with lock.acquire(blocking=should_wait), showing(display):
+                        # A process that was killed at work on this shard has left its drafts.
+                        state_files = map(shard.state_file, (".json", ".values", ".scored"))
+                        for path in (*shard.outputs, *state_files):
+                            remove_drafts(path.parent, path.name, list_drafts)
+                        results[index] = work(shard)
+                    finished_bytes += shard.source.size or 0
+                except filelock.Timeout:
+                    queue.append((index, True))
+        return [results[index] for index in range(num_shards)]
+
+    def _save_shard_values(self, compute_values: ComputeValues, shard: Shard) -> Path:
+        """Return the file of the shard's values, which are computed unless they are up to date."""
+        values_path = shard.state_file(".values")
+        origin_path = shard.state_file(".scored")
+        origin = as_json([FORMAT_VERSION, self._value_settings, file_stamp(shard.input_path)])
+        both_exist = values_path.exists() and origin_path.exists()
+        if both_exist and origin_path.read_bytes() == origin.encode():
+            return values_path
+
+        origin_path.unlink(missing_ok=True)
+        pipeline = self._pipeline_for(shard)
+        # Here `rereadable` serves only to raise an error if the file changes meanwhile.
+        with _drafting(values_path, pipeline.made_from) as draft, rereadable(shard.source):
+            write_values(compute_values(pipeline), draft)
+        write_text(origin_path, origin, pipeline.made_from)
+        return values_path
+
+    def _finish_shard(
+        self, write_shard: WriteShard, cuts: Sequence[object], shard: Shard
+    ) -> _Outcome:
+        """Write the shard's outputs and its receipt, unless they are up to date."""
+        provenance = _provenance(shard, cuts)
+        old_receipt = shard.read_receipt()
+        if old_receipt and old_receipt.still_holds(provenance, shard.outputs):
+            return _Outcome(old_receipt.counts, was_finished_before=True)
+        if not self.overwrite:
+            refuse_foreign_outputs(shard)
+
+        made_from = self._pipeline_for(shard).made_from
+        with ExitStack() as stack:  # The drafts become the outputs when this closes.
+            drafts = {
+                output: stack.enter_context(_drafting(output, made_from))
+                for output in shard.outputs
+            }
+            counts = self._write_drafts(write_shard, shard, drafts)
+            remove_old_outputs(shard, old_receipt, drafts, self.overwrite)
+            written = [WrittenFile.from_path(draft) for draft in drafts.values()]
+            receipt = Receipt(provenance, str(shard.input_path.resolve()), counts, written)
+            receipt.save(shard.state_file(".json"), made_from)
+        return _Outcome(counts, was_finished_before=False)
+
+    def _write_drafts(
+        self, write_shard: WriteShard, shard: Shard, drafts: Mapping[Path, Path]
+    ) -> list[int]:
+        """Fill each output's draft, compressed as its name says or else as the input is."""
+        compression = shard.name.suffix
+        if compression.lower() not in COMPRESSED:
+            compression = shard.source.packing or ""
+        with ExitStack() as stack, rereadable(shard.source):
+            writes: list[Write | None] = []
+            for folder in self.folders:
+                if folder is None:
+                    writes.append(None)
+                else:
+                    file = compressing(drafts[folder / shard.name], compression)
+                    writes.append(stack.enter_context(file).write)
+            return write_shard(self._pipeline_for(shard), shard.index, writes)
+
+    def _warn_of_other_shards(self) -> None:
+        num_receipts = len(list((self.out / STATE_FOLDER).glob("*.json")))
+        num_others = num_receipts - len(self.names)
+        if num_others:
+            log.warning(
+                f"{self.out} also has the outputs of {num_others:,} other shards, ranked apart."
+            )
+
+    @property
+    def _wanted_folders(self) -> list[Path]:
+        return [folder for folder in self.folders if folder is not None]
+
+    @cached_property
+    def _value_settings(self) -> dict[str, object]:
+        """All that a record's value depends on, under the names that messages use."""
+        input_options = {f"--{key}": value for key, value in asdict(self.pipeline.input).items()}
+        return {"the model": self.pipeline.model_identities, **input_options, **self.scoring}
+
+    def _shard(self, index: int) -> Shard:
+        return Shard(
+            index=index,
+            source=self.pipeline.sources[index],
+            name=self.names[index],
+            out=self.out,
+            folders=self._wanted_folders,
+            settings={**self._value_settings, **self.choices},
+        )
+
+    def _shards(self) -> Iterator[Shard]:
+        return map(self._shard, range(len(self.names)))
+
+    def _pipeline_for(self, shard: Shard) -> Reader:
+        return replace(self.pipeline, sources=[shard.source])
+
+
+def _provenance(shard: Shard, cuts: Sequence[object]) -> Provenance:
+    return Provenance(
+        format_version=FORMAT_VERSION,
+        name=str(shard.name),
+        settings=shard.settings,
+        folders=[os.path.relpath(folder, shard.out) for folder in shard.folders],
+        input=file_stamp(shard.input_path),
+        decided=repr(cuts[shard.index : shard.index + 1]),
+    )
+
+
+def _display_as_part(update_whole: Update, finished_bytes: int, detail: str) -> Display:
+    """Return a display that shows the progress within a shard on the bar for all shards."""
+
+    def update(bytes_read: float, _detail: str = "") -> None:
+        update_whole(finished_bytes + bytes_read, detail)
+
+    def display(*_task: object) -> AbstractContextManager[Update]:
+        return nullcontext(update)
+
+    return display
+
+
+@contextmanager
+def _drafting(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
+    """Like `atomic`, but make the file's folder first, and explain any failure to write."""
+    try:
+        make_folder(path.parent, made_from)
+        with atomic(path, made_from) as draft:
+            yield draft
+    except OSError as error:
+        raise NceLmError(
+            f"cannot write to {path}: {error.strerror}. The shards that were finished are whole. "
+            "Put that right, and repeat the command."
+        ) from None

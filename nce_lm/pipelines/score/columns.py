@@ -1,0 +1,58 @@
+"""Adds columns to a batch of CSV, TSV or Parquet, and leaves its own cells as they were stored."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nce_lm.base.arrays import Array, Booleans
+from nce_lm.base.errors import NceLmError
+from nce_lm.io.batches import Batch, Columns, Rows
+from nce_lm.pipelines.output.escaping import escape_cell
+
+# A row's line end is the first of these that it ends with. A file's last row may have none.
+_LINE_ENDS = ("\r\r\n", "\r\n", "\n", "\r", "")
+
+
+def add_columns(batch: Rows | Columns, columns: Mapping[str, Array], is_empty: Booleans) -> Batch:
+    """Return the batch with those columns after its own. The rows marked empty get empty cells."""
+    old_names = batch.header.names if isinstance(batch, Rows) else batch.table.schema.names
+    for name in columns:
+        if name in old_names:
+            raise NceLmError(
+                f"{batch.source.name} already has the column {name!r}. Choose another with --name."
+            )
+    if isinstance(batch, Columns):
+        return replace(batch, table=batch.table.with_columns(columns, is_empty))
+    return _add_to_rows(batch, columns, is_empty)
+
+
+def _add_to_rows(batch: Rows, columns: Mapping[str, Array], is_empty: Booleans) -> Rows:
+    delimiter = batch.header.delimiter.decode()
+    encoding = batch.layout.encoding
+    num_columns = len(batch.header.names)
+    line_ends = [end.encode(encoding) for end in _LINE_ENDS]
+    if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
+        raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
+
+    def append_cells(row: bytes, num_cells: int, new_cells: list[str]) -> bytes:
+        """Return a stored row with the new cells before its line end, and under their names."""
+        line_end = next(end for end in line_ends if row.endswith(end))
+        row = row.removesuffix(line_end)
+        if num_cells > num_columns:  # The row has empty cells beyond the header's.
+            row = row.removesuffix((delimiter * (num_cells - num_columns)).encode(encoding))
+        missing_cells = [""] * max(num_columns - num_cells, 0)
+        addition = delimiter + delimiter.join(missing_cells + new_cells)
+        return row + addition.encode(encoding, "backslashreplace") + line_end
+
+    new_rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    lines = []
+    for line, old_cells, figures, has_no_figures in zip(
+        batch.lines, batch.cells, new_rows, is_empty.tolist(), strict=False
+    ):
+        if has_no_figures:
+            new_cells = [""] * len(figures)
+        else:
+            new_cells = [escape_cell(str(figure), delimiter) for figure in figures]
+        lines.append(append_cells(line, len(old_cells), new_cells))
+
+    new_names = [escape_cell(name, delimiter) for name in columns]
+    return replace(batch, heading=append_cells(batch.heading, num_columns, new_names), lines=lines)
