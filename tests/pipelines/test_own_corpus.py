@@ -66,7 +66,7 @@ def test_mixtures_and_exports_of_exports_know_the_files_too(folder, trained):
 
 def test_an_export_holds_no_path_from_outside_the_working_folder(folder):
     export = ExportedFile(folder / "model.ncelm")
-    assert folder.name not in export.read("run.json") + export.read("report.json")
+    assert folder.name not in export.read_text("run.json") + export.read_text("report.json")
     shutil.copytree(folder / "crawl-run", "runs/crawl")
     run_cli("export", "-m", "runs/crawl", "--out", "local.ncelm").succeeded()
     filtered(Path("local.ncelm"), folder / "own.txt").refused(1, "runs/crawl")
