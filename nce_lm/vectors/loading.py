@@ -5,7 +5,8 @@ of word2vec's, GloVe's or fastText's. `open_vectors` returns the same `WordVecto
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import InputConfig, ngram_lengths
+from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import Source, find_sources, mapped, unpack
 from nce_lm.io.lookalikes import ARCHIVES
 from nce_lm.io.snapshots import unchanged
@@ -74,7 +76,8 @@ def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> Wor
         return vectors_of(find_stored(path))
     (source,) = find_sources([path])
     with unchanged(path, path):
-        return _read_file(source, path, reading)
+        vectors = _read_file(source, path, reading)
+        return replace(vectors, identity=tuple(file_stamp(path)))
 
 
 def vectors_of(stored: StoredModel) -> WordVectors:
@@ -94,7 +97,15 @@ def vectors_of(stored: StoredModel) -> WordVectors:
             matrix = _read_weights(stored)[WORD_TABLE][word_ids]
             subwords = None
     words = [vocabulary.words[word_id] for word_id in word_ids]
-    return WordVectors(words, matrix, vocabulary.counts[word_ids], stored.tokenizer, subwords)
+    counts = vocabulary.counts[word_ids]
+    return WordVectors(words, matrix, counts, stored.tokenizer, subwords, _identity(stored))
+
+
+def _identity(stored: StoredModel) -> Hashable:
+    try:
+        return stored.identity
+    except NceLmError:  # The report is damaged, and the vectors can be used without it.
+        return stored.run_id
 
 
 def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None]:

@@ -8,7 +8,7 @@ a *guessed* vector from its character n-grams.
 import difflib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -61,6 +61,7 @@ class WordVectors:
     known_counts: Integers | None = None  # How often each word occurred. Most files do not say.
     tokenizer: Tokenizer | None = None  # What read the training text. No file says.
     subwords: SubwordModel | None = None
+    identity: Hashable = None  # It tells these vectors from any that later replace them on disk.
 
     @property
     def dim(self) -> int:

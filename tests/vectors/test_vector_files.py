@@ -58,6 +58,13 @@ def test_vectors_need_no_report(vector_run):
     assert "river" in run_vectors("nearest", "-m", run, "rivera").succeeded().out
 
 
+def test_the_identity_of_vectors_tells_runs_and_files_apart(vector_run):
+    paths = [vector_run(), vector_run(*SUBWORDS), write("a 1 0\n", "a"), write("bc 1 0\n", "b")]
+    identities = [open_vectors(Path(path)).identity for path in paths]
+    assert len(set(identities)) == len(paths)
+    assert [open_vectors(Path(path)).identity for path in paths] == identities
+
+
 def test_the_formats_byte_for_byte():
     source = write("a 1 -0.5\nb\u00a0c d 1e-3 2\n", "source")
     assert run_vectors("export", "-m", source).out == "2 2\na 1 -0.5\nb▁c▁d 0.001 2\n"
