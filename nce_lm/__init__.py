@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nce_lm.lm.scoring.evaluation import Evaluation
     from nce_lm.nce.layer import NceOutput
     from nce_lm.nce.objectives import nce_loss
-    from nce_lm.vectors.public import Vectors
+    from nce_lm.vectors.python_api import Vectors
 
 __version__ = "0.6.0"
 

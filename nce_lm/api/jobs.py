@@ -47,7 +47,7 @@ def run_job(job: Job, examples: "Iterable[list[Example]] | None" = None) -> dict
 
         return train_classifier(job, examples)
     if job.kind is WORD_VECTORS:
-        from nce_lm.vectors.trainer import train_vectors
+        from nce_lm.vectors.training.trainer import train_vectors
 
         return train_vectors(job)
     from nce_lm.lm.training.trainer import train

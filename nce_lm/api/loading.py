@@ -7,7 +7,7 @@ tuned for it and any other ranks of the job are joined.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -15,12 +15,25 @@ from nce_lm.api.process import default_threads
 from nce_lm.base.errors import ConfigError
 from nce_lm.classifier.loading import find_labeller, labeller_at
 from nce_lm.classifier.model import Labeller
-from nce_lm.config.schema import RuntimeConfig
+from nce_lm.config.schema import Context, RuntimeConfig
 from nce_lm.devices.ranks import ALONE, Place
 from nce_lm.lm.backends.loading import engine_of, engines, for_quick_scoring, needs_torch
-from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.scoring.scorer import Engine, Scorer
 from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
+
+
+@dataclass(frozen=True)
+class ScoringOptions:
+    """How a command's language models are to score. `Scorer` explains the fields."""
+
+    log_z: str | None = None
+    oov_penalty: bool = True
+    leave_out: bool | None = False
+    bos: bool = True
+    eos: bool = True
+    context: Context = "line"
+    memory: bool = True
 
 
 def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Engine:
@@ -59,6 +72,31 @@ def open_for_command(
         config = for_quick_scoring(models, config)
     with engines(models, config, place) as loaded:
         yield loaded
+
+
+@contextmanager
+def open_scorers(
+    paths: Sequence[Path | None],
+    config: RuntimeConfig,
+    options: ScoringOptions,
+    *,
+    shows_tokens: bool = False,
+    scorer_class: type[Scorer] = Scorer,
+) -> Iterator[list[Scorer]]:
+    """Load the language models at those paths for a command, and yield a scorer for each.
+
+    If the command `shows_tokens`, each token's own figure matters. Then ln Z is by default found by
+    a sum over words, and not estimated.
+    """
+    wants_careful_log_z = shows_tokens and options.log_z is None
+    sums_words = wants_careful_log_z or options.log_z in ("exact", "shortlist")
+    models = find_language_models(paths)
+    with open_for_command(models, config, is_light_work=not sums_words) as loaded:
+        scorers = []
+        for engine in loaded:
+            log_z = engine.careful_log_z if wants_careful_log_z else options.log_z
+            scorers.append(scorer_class(engine, **asdict(replace(options, log_z=log_z))))
+        yield scorers
 
 
 def open_classifier(path: Path | None) -> Labeller:

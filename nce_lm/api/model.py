@@ -42,7 +42,7 @@ from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
     from nce_lm.devices.torch_runtime import Runtime
-    from nce_lm.vectors.public import Vectors
+    from nce_lm.vectors.python_api import Vectors
 
 
 @entry_point

@@ -19,10 +19,9 @@ from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_stored
 from nce_lm.text.word_lists import read_entries
 from nce_lm.vectors import sets, space, writers
-from nce_lm.vectors.composing import vectors_of
-from nce_lm.vectors.public import Vectors
-from nce_lm.vectors.readers import open_vectors
-from nce_lm.vectors.space import WordVectors
+from nce_lm.vectors.loading import open_vectors, vectors_of
+from nce_lm.vectors.python_api import Vectors
+from nce_lm.vectors.word_vectors import WordVectors
 
 FORMATS = writers.LAYOUTS
 

@@ -8,15 +8,17 @@ from typing import Annotated
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli import streams
 from nce_lm.cli.commands import classifier, vectors
 from nce_lm.cli.commands.check import check
 from nce_lm.cli.commands.evaluate import evaluate
 from nce_lm.cli.commands.export import export
+from nce_lm.cli.commands.filter import filter
 from nce_lm.cli.commands.generate import generate
 from nce_lm.cli.commands.info import info
 from nce_lm.cli.commands.interpolate import interpolate
 from nce_lm.cli.commands.plot import plot
+from nce_lm.cli.commands.rescore import rescore
+from nce_lm.cli.commands.score import score
 from nce_lm.cli.commands.train import train
 from nce_lm.cli.help import ShortGroupHelp, ShortHelp
 
@@ -32,9 +34,9 @@ app = typer.Typer(
 )
 app.command("train", cls=ShortHelp)(train)
 app.command("eval", cls=ShortHelp)(evaluate)
-app.command("score", cls=ShortHelp)(streams.score)
-app.command("filter", cls=ShortHelp)(streams.filter)
-app.command("rescore", cls=ShortHelp)(streams.rescore)
+app.command("score", cls=ShortHelp)(score)
+app.command("filter", cls=ShortHelp)(filter)
+app.command("rescore", cls=ShortHelp)(rescore)
 app.command("generate", cls=ShortHelp)(generate)
 app.command("export", cls=ShortHelp)(export)
 app.command("interpolate", cls=ShortHelp)(interpolate)

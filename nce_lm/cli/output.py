@@ -20,7 +20,14 @@ _CONTROL_CODE = re.compile(
 
 def print_result(result: object, as_json: bool, text: str) -> None:
     """Print the result as JSON if that was asked for, and otherwise the text that describes it."""
-    print_text(json.dumps(result) if as_json else text)
+    if as_json:
+        print_json(result)
+    else:
+        print_text(text)
+
+
+def print_json(result: object) -> None:
+    print_text(json.dumps(result))
 
 
 def print_text(text: str) -> None:

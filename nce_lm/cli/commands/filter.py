@@ -1,0 +1,208 @@
+"""`nce-lm filter`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from nce_lm.base.compression import COMPRESSED, compressing
+from nce_lm.base.errors import ConfigError
+from nce_lm.cli import options, streams
+from nce_lm.cli.command import Call, command
+from nce_lm.cli.output import print_text, write_to
+from nce_lm.cli.settings import READING, SCORING
+from nce_lm.io.files import find_sources
+from nce_lm.io.outputs import Target
+from nce_lm.pipelines.measures import MEASURES
+from nce_lm.pipelines.output.writers import Write
+
+if TYPE_CHECKING:
+    from nce_lm.pipelines.filter.criteria import Criteria
+    from nce_lm.pipelines.output.destinations import Destination
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What the user has asked for. Creating it raises ConfigError if that makes no sense."""
+
+    call: Call
+    inputs: list[str]
+    model: streams.ChosenModel
+    criteria: "Criteria"
+    by_line: bool
+    is_preview: bool
+    out: Path | None
+    rejected: Path | None
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        if not self.is_preview:
+            self.criteria.refuse_if_open()
+        if self.criteria.buckets and not (self.out or self.is_preview):
+            raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
+        if self.by_line and self.call.config.input.field is None:
+            raise ConfigError("--lines judges the lines inside records. Name their text's --field.")
+        if self.rejected == Path("-"):
+            raise ConfigError(
+                "--rejected needs a file: standard output has the lines that are kept."
+            )
+
+
+@command(
+    f"--context --no-memory {READING} {SCORING}",
+    streams_results=True,
+    folded="--max-perplexity --min-perplexity --max-difference --leave-out --buckets --against",
+)
+def filter(
+    call: Call,
+    text: options.Texts = None,
+    model: options.Model = None,
+    by: Annotated[str | None, options.one_of("--by", MEASURES, "Rank by")] = None,
+    label: options.Label = None,
+    keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
+    high: Annotated[
+        float | None, Option("--max", metavar="X", help="Drop lines above this.")
+    ] = None,
+    low: Annotated[
+        float | None, Option("--min", metavar="X", help="Drop lines below this.")
+    ] = None,
+    lines: Annotated[bool, Option("--lines", help="Judge the lines inside each record.")] = False,
+    preview: Annotated[
+        bool, Option("--preview", help="Only show a histogram and a few lines.")
+    ] = False,
+    out: streams.OutFolder = None,
+    overwrite: options.Overwrite = False,
+    buckets: Annotated[
+        int | None, Option(metavar="N", help="Split by rank, into folders 1 to N of --out.")
+    ] = None,
+    rejected: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH", parser=options.path, help="For what is dropped. A folder with --out."
+        ),
+    ] = None,
+    max_perplexity: Annotated[
+        float | None, Option(metavar="X", help="--max, for perplexity.")
+    ] = None,
+    min_perplexity: Annotated[
+        float | None, Option(metavar="X", help="--min, for perplexity.")
+    ] = None,
+    against: options.Against = None,
+    max_difference: Annotated[
+        float | None, Option(metavar="X", help="With --against: 0 keeps what --model likes better.")
+    ] = None,
+    leave_out: Annotated[
+        bool | None,
+        Option(
+            "--leave-out/--no-leave-out",
+            help="Take all lines for the model's own, or none. By default it finds out.",
+            show_default=False,
+        ),
+    ] = None,
+    log_z: options.LogZ = None,
+) -> None:
+    """Pass on the lines that a model likes.
+
+    \b
+      nce-lm filter --field text --keep 30% shards/ --out clean/
+    """
+    from nce_lm.pipelines.filter.criteria import PROBABILITY, Criteria
+    from nce_lm.pipelines.filter.loop import filter_records
+    from nce_lm.pipelines.filter.preview import preview as make_preview
+
+    language_model_options = {
+        "--against": against,
+        "--by": by,
+        "--leave-out": leave_out,
+        "--log-z": log_z,
+    }
+    classifier = streams.find_classifier(call, model, label, language_model_options)
+    scoring = streams.scoring_options(call, log_z, leave_out)
+    measure = PROBABILITY if classifier else by or MEASURES[0]
+    bounds = {"--min": low, "--min-perplexity": min_perplexity, "--max-perplexity": max_perplexity}
+    bounds |= {"--max": high, "--max-difference": max_difference}
+    criteria = Criteria.from_options(measure, against is not None, bounds, keep, buckets)
+    request = _Request(
+        call,
+        inputs=text or [],
+        model=streams.ChosenModel(model, against, scoring, classifier, label),
+        criteria=criteria,
+        by_line=lines,
+        is_preview=preview,
+        out=out,
+        rejected=rejected,
+        overwrite=overwrite,
+    )
+    with _to_folders(request, out) if out else _to_streams(request) as destination:
+        if preview:
+            print_text(make_preview(criteria, destination))
+        else:
+            filter_records(criteria, destination)
+
+
+@contextmanager
+def _to_streams(request: _Request) -> Iterator["Destination"]:
+    """Load the model, and send what is kept to standard output, and the rest to any --rejected."""
+    from nce_lm.pipelines.output.destinations import Streams
+
+    sources = find_sources(request.inputs or ["-"])
+    streams.begin_reading(sources, request.rejected)
+    with ExitStack() as stack:
+        pipeline = stack.enter_context(streams.open_pipeline(request.call, sources, request.model))
+        writes: list[Write | None]
+        if request.is_preview:
+            writes = []
+        elif request.rejected:
+            kind = "file of rejected lines"
+            target = Target(request.rejected, kind, pipeline.made_from, request.overwrite)
+            writes = [streams.write_records, stack.enter_context(_open_for_writing(target))]
+        else:
+            writes = [streams.write_records, None]
+        yield Streams(replace(pipeline, by_line=request.by_line), writes, stack)
+
+
+@contextmanager
+def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
+    """Load the model, and give each input a file in `out`, or in each bucket's folder there."""
+    from nce_lm.pipelines.output.folders import Folders
+    from nce_lm.pipelines.output.shard_names import find_shards
+
+    criteria = request.criteria
+    shards = find_shards(request.inputs, [out, request.rejected or out])
+    sources = list(shards.values())
+    kept_folders = [out]
+    if criteria.buckets:
+        kept_folders = [out / str(number) for number in range(1, criteria.buckets + 1)]
+    # These two go into the shards' receipts, so their keys and values must stay as they are.
+    scoring = {"--by": criteria.by, "--lines": request.by_line or None}
+    choices = {
+        "--keep": str(criteria.share),
+        "--buckets": criteria.buckets,
+        "a bound": repr((criteria.low, criteria.high)),
+    }
+    streams.begin_reading(sources, request.rejected)
+    with streams.open_pipeline(request.call, sources, request.model) as pipeline:
+        yield Folders(
+            replace(pipeline, by_line=request.by_line),
+            names=list(shards),
+            out=out,
+            folders=[*kept_folders, request.rejected],
+            scoring=scoring | request.model.options_by_flag(),
+            choices=choices,
+            overwrite=request.overwrite or request.is_preview,  # A preview replaces nothing.
+        )
+
+
+@contextmanager
+def _open_for_writing(target: Target) -> Iterator[Write]:
+    """Yield a function that writes to the target, which is compressed if its name says so."""
+    path = target.path
+    with target.writing() as draft, compressing(draft, path.suffix) as file:
+        if path.suffix.lower() in COMPRESSED:
+            yield file.write  # Flushing after each write would make it compress less well.
+        else:
+            yield partial(write_to, file, str(path))

@@ -1,0 +1,171 @@
+"""`nce-lm score`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from nce_lm.base.compression import COMPRESSED
+from nce_lm.base.errors import ConfigError
+from nce_lm.cli import options, streams
+from nce_lm.cli.command import Call, command
+from nce_lm.cli.settings import READING, SCORING
+from nce_lm.io.files import find_sources
+from nce_lm.pipelines.labelling import Labelling
+from nce_lm.pipelines.measures import refuse_if_incomparable
+from nce_lm.pipelines.output.writers import Write
+from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.score import formats
+
+_RECORD_FORMATS = ("jsonl", "records")  # These add figures to a record, if it has fields.
+
+
+@dataclass(frozen=True)
+class _Output:
+    """What is to be written for each record."""
+
+    format: str
+    name: str | None  # The key that is added to each record.
+    by: str | None  # What each row of surprisal is: a token or a word.
+
+    @property
+    def shows_tokens(self) -> bool:
+        return self.format == "surprisal"
+
+    def write(self, pipeline: Pipeline | Labelling, write: Write) -> None:
+        formats.score(pipeline, self.format, self.name or "nce_lm", self.by or "token", write)
+
+
+@command(
+    f"--context --no-memory {READING} {SCORING}",
+    streams_results=True,
+    folded="--name --by --no-bos --no-eos",
+)
+def score(
+    call: Call,
+    text: options.Texts = None,
+    model: options.Model = None,
+    format: Annotated[
+        str | None, options.one_of("--format", formats.FORMATS, "The first is the default")
+    ] = None,
+    out: streams.OutFolder = None,
+    overwrite: options.Overwrite = False,
+    label: options.Label = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
+    ] = None,
+    by: Annotated[
+        str | None, options.one_of("--by", ("token", "word"), "A row of surprisal for each")
+    ] = None,
+    no_bos: Annotated[bool, Option("--no-bos", help="Score a fragment: no start.")] = False,
+    no_eos: Annotated[bool, Option("--no-eos", help="Score a fragment: no end.")] = False,
+    against: options.Against = None,
+    leave_out: options.LeaveOut = False,
+    log_z: options.LogZ = None,
+    json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
+) -> None:
+    """Score each line.
+
+    \b
+      nce-lm score -m runs/news --format perplexity lines.txt
+    """
+    if json:
+        if format not in (None, "jsonl"):
+            raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
+        format = "jsonl"
+    language_model_options = {
+        "--against": against,
+        "--by": by,
+        "--no-bos": no_bos,
+        "--no-eos": no_eos,
+        "--leave-out": leave_out,
+        "--log-z": log_z,
+    }
+    classifier = streams.find_classifier(call, model, label, language_model_options)
+    if classifier and format not in (None, *_RECORD_FORMATS):
+        raise ConfigError(
+            f"--format {format} is for language models. Leave it out, or choose jsonl or records."
+        )
+    scoring = streams.scoring_options(call, log_z, leave_out, bos=not no_bos, eos=not no_eos)
+    chosen = streams.ChosenModel(model, against, scoring, classifier, label)
+
+    has_fields = call.config.input.field is not None
+    if out and has_fields and format in (None, "jsonl"):
+        format = "records"  # A shard of records is written in its own format.
+    output = _Output(format or "log10", name, by)
+    _refuse_unsuitable_output(output, has_fields, has_against=against is not None)
+    if out:
+        _score_shards(call, text or [], chosen, output, out, overwrite)
+        return
+    sources = find_sources(text or ["-"])
+    streams.begin_reading(sources)
+    with streams.open_pipeline(call, sources, chosen, output.shows_tokens) as pipeline:
+        output.write(pipeline, streams.write_records)
+
+
+def _refuse_unsuitable_output(output: _Output, has_fields: bool, has_against: bool) -> None:
+    refuse_if_incomparable(output.format, has_against)
+    if has_against and output.format in ("kenlm", "surprisal"):
+        raise ConfigError(
+            f"--against compares whole lines, and --format {output.format} lists one model's "
+            "tokens. Choose log10, perplexity or jsonl."
+        )
+    if output.format == "records" and not has_fields:
+        raise ConfigError(
+            "--format records adds fields to records. Name their text's with --field."
+        )
+    adds_to_records = has_fields and output.format in _RECORD_FORMATS
+    if output.name is not None and not (output.name and adds_to_records):
+        raise ConfigError(
+            "--name is the key that is added to records. It needs --field and --format jsonl or "
+            "records, and cannot be empty."
+        )
+    if output.by and output.format != "surprisal":
+        raise ConfigError("--by chooses the rows of a table. Add --format surprisal.")
+
+
+def _score_shards(
+    call: Call,
+    inputs: list[str],
+    model: streams.ChosenModel,
+    output: _Output,
+    out: Path,
+    overwrite: bool,
+) -> None:
+    """Write a file in the folder `out` for each input file, passing over any that is finished."""
+    from nce_lm.pipelines.output.folders import Folders
+    from nce_lm.pipelines.output.shard_names import find_shards
+
+    def write_shard(
+        pipeline: Pipeline | Labelling, _index: int, writes: Sequence[Write | None]
+    ) -> list[int]:
+        (write,) = writes
+        assert write
+        output.write(pipeline, write)
+        return []  # Only a filter counts its records.
+
+    shards = find_shards(inputs, [out])
+    names = list(shards)
+    if call.config.input.field is not None and output.format != "records":
+        names = [_name_as_text(name) for name in names]
+    output_options = {
+        "--format": output.format,
+        "--name": output.name,
+        "--by": output.by,
+        "--no-bos": not model.scoring.bos,
+        "--no-eos": not model.scoring.eos,
+    }
+    sources = list(shards.values())
+    streams.begin_reading(sources)
+    with streams.open_pipeline(call, sources, model, output.shows_tokens) as pipeline:
+        scoring = model.options_by_flag()
+        Folders(pipeline, names, out, [out], scoring, output_options, overwrite).write(write_shard)
+
+
+def _name_as_text(name: Path) -> Path:
+    """Name a file that has only the records' figures: shard.jsonl.gz gives shard.jsonl.txt.gz."""
+    if name.suffix.lower() in COMPRESSED:
+        return name.with_suffix(f".txt{name.suffix}")
+    return name.with_name(f"{name.name}.txt")
