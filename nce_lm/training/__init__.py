@@ -1,1 +1,35 @@
-"""From a job to a finished run: its start, its plan, its steps and its loop."""
+"""The part of training that language models, word vectors and classifiers share.
+
+Each kind of model has a trainer in its own package. The trainers of language models and of word
+vectors go through these stages, and a classifier's uses the job, the folder and the budget:
+
+1. The user's request is a `Job`.
+2. `preparing` locks the output folder, decides the settings and prepares the corpus.
+3. The trainer makes a *plan*, which is the settings with none left open, and a `Learner`.
+4. `beginning` writes the run's first files.
+5. `train_loop` takes steps until the budget is spent, and saves checkpoints on the way.
+
+Start with `loop.py`.
+
+Before the first step:
+    request.py          what the user asked for
+    job.py              stage 2, which uses the next three
+    output_folder.py    chooses, checks and locks the run's folder
+    resuming.py         what may and may not change under --resume
+    inheriting.py       what a run takes from the model that --init-from names
+    rules.py            the power laws that plans are made of
+    new_run.py          stage 4
+
+The loop:
+    loop.py             stage 5
+    learner.py          what the loop needs from a model
+    batches.py          the order in which the corpus is read
+    budget.py           how much of the epochs or of the time is spent
+    checkpoints.py      saves a run's progress, and restores it
+    contention.py       warns if other work is using the cores
+
+What the user sees:
+    reporting.py        the opening summary, the metrics, the progress line and the report
+    board.py            the metrics again, for TensorBoard
+    charts.py           draws the metrics, for `nce-lm plot`
+"""

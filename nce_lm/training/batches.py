@@ -1,30 +1,111 @@
-"""The order in which training takes a corpus: from all over it, seeded, and able to start anywhere.
+"""The order in which training reads a corpus.
 
-For a language model, a round's blocks are cut at line ends, their lines are shuffled if those are
-independent, and the result is laid out in parallel sequences with no padding. Each batch is the
-next window of those sequences, so a line may run on into the next batch.
+The corpus may be larger than RAM, and may be sorted by topic or by date. So it is read in short
+*blocks*, and in *rounds* that each take blocks from all over it. An epoch's rounds cover it once.
+The order follows from the seed alone, so a resumed run can start anywhere in it.
+
+Word vectors take the blocks' tokens just as they come, through a `Walk`.
+
+A language model takes `batches`. A round's blocks are moved to start at line starts, and their
+lines are shuffled if each is a history by itself. The result is cut into parallel sequences of
+equal length, with no padding. A batch is the next window of those sequences, so a line may run on
+into the next batch.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.base.arrays import Ids, Integers
+from nce_lm.base.arrays import Ids, Indices, Integers
 from nce_lm.config.schema import Context
 from nce_lm.text.encoded_text import EncodedText, Tokens
 
+# So a rank has about a million tokens in RAM at a time, from 512 places in the corpus.
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank
 
 
 class Position(NamedTuple):
-    """Where the next batch is: that many steps into the sequences that start at that token."""
+    """Where the next batch is. A checkpoint stores this.
+
+    A round seldom fills a whole number of batches, and its last tokens are carried over to start
+    the next round's sequences. So the current sequences start at token number `first_token` of
+    round number `round`, and the next batch starts `offset` tokens into each of them.
+    """
 
     round: int = 0
-    token: int = 0
-    step: int = 0
+    first_token: int = 0
+    offset: int = 0
+
+
+class _BlockOrder(NamedTuple):
+    """The order of one rank's blocks, in a corpus of that many tokens."""
+
+    num_tokens: int
+    seed: int
+    rank: int = 0
+    num_ranks: int = 1
+
+    def spans(self, round_number: int) -> Integers:
+        """Return the start and the end of each block of a round, as [blocks, 2].
+
+        The corpus is cut into equal stretches, and a round takes one block from each. That needs no
+        table of all the blocks, and gives each part of a sorted corpus its due weight in a round.
+        """
+        num_stretches = ROUND_BLOCKS * self.num_ranks
+        max_blocks = self.num_tokens // BLOCK_TOKENS + 2  # There may be a short one at each end.
+        epoch_rounds = math.ceil(max_blocks / num_stretches)  # and also the blocks of a stretch
+        epoch, round_in_epoch = divmod(round_number, epoch_rounds)
+
+        epoch_random = np.random.default_rng([self.seed, epoch])
+        shift = epoch_random.integers(BLOCK_TOKENS)  # Each epoch cuts its blocks elsewhere.
+        # Each stretch starts at a random one of its blocks, and then takes them in turn.
+        first_blocks = epoch_random.integers(epoch_rounds, size=num_stretches)
+        blocks_in_stretch = (first_blocks + round_in_epoch) % epoch_rounds
+        blocks = np.arange(num_stretches) * epoch_rounds + blocks_in_stretch
+        starts = blocks * BLOCK_TOKENS - shift
+
+        round_random = np.random.default_rng([self.seed, epoch, round_in_epoch + 1])
+        starts = round_random.permutation(starts[starts < self.num_tokens])
+        # The blocks are dealt out from another rank each round, so that any extra ones even out.
+        starts = starts[(self.rank + round_number) % self.num_ranks :: self.num_ranks]
+        return np.stack([starts, starts + BLOCK_TOKENS], 1).clip(0, self.num_tokens)
+
+
+class Walk:
+    """Hands out the corpus's tokens in the blocks' order, any number at a time and without end."""
+
+    def __init__(self, tokens: int, seed: int) -> None:
+        self.tokens = tokens  # in the corpus
+        self.taken = 0  # the tokens handed out so far; a resumed run sets this forward
+        self._order = _BlockOrder(tokens, seed)
+        self._round_number = 0
+        self._taken_before_round = 0
+        self._spans = self._order.spans(0)
+
+    def take(self, count: int) -> Integers:
+        """Return the next `count` tokens, as [spans, 2] of starts and ends in the corpus."""
+        start, stop = self.taken, self.taken + count
+        spans = [self._overlap_with_round(start, stop)]
+        while (round_end := self._taken_before_round + int(np.diff(self._spans).sum())) < stop:
+            self._round_number += 1
+            self._taken_before_round = round_end
+            self._spans = self._order.spans(self._round_number)
+            spans.append(self._overlap_with_round(start, stop))
+        self.taken = stop
+        return np.concatenate(spans)
+
+    def _overlap_with_round(self, start: int, stop: int) -> Integers:
+        """Return the parts of this round's blocks that come from `start` to `stop` in the walk."""
+        lengths = np.diff(self._spans)  # [blocks, 1]
+        taken_before_block = self._taken_before_round + lengths.cumsum(0) - lengths
+        within_block = (np.array([start, stop]) - taken_before_block).clip(0, lengths)
+        is_wanted = within_block[:, 0] < within_block[:, 1]
+        overlap: Integers = (self._spans[:, :1] + within_block)[is_wanted]
+        return overlap
 
 
 def batches(
@@ -34,110 +115,95 @@ def batches(
     window: int,
     sequences: int,
     seed: int,
-    share: tuple[int, int] = (0, 1),
+    rank_and_count: tuple[int, int] = (0, 1),
     position: Position = Position(),  # noqa: B008
 ) -> Iterator[tuple[Tokens, Position]]:
-    """Endless, each with the position after it. Every token is a target once in each epoch, for
-    one rank: `share` is the rank and their number.
+    """Yield batches of [window, sequences] without end, each with the position that follows it.
+
+    In each epoch, every token is a target once, for one of the ranks. `rank_and_count` is this rank
+    and the number of ranks. To go on from an earlier call, give the last `position` from it.
     """
-    waiting: list[Tokens] = []
-    skipped = position.token
-    for number in count(position.round):
-        latest = _read_round(text, end_id, context, seed, number, share)
-        if not latest:
+    order = _BlockOrder(len(text.ids), seed, *rank_and_count)
+    carried: list[Tokens] = []  # the tokens that were left over from the earlier rounds
+    num_to_skip = position.first_token
+    for round_number in itertools.count(position.round):
+        round_tokens = _read_round(text, end_id, context, order, round_number)
+        if round_tokens is None:
             continue
-        tokens = _concatenate([*waiting, Tokens._make(array[skipped:] for array in latest)])
-        length = len(tokens.targets) // (window * sequences) * window
-        waiting, skipped = [Tokens._make(array[length * sequences :] for array in tokens)], 0
-        if not length:
+        tokens = _concatenate([*carried, _select(round_tokens, slice(num_to_skip, None))])
+        num_to_skip = 0
+
+        num_batches = len(tokens.targets) // (window * sequences)
+        sequence_length = num_batches * window
+        left_over = _select(tokens, slice(sequence_length * sequences, None))
+        carried = [left_over]
+        if num_batches == 0:
             continue
-        columns = Tokens._make(
-            np.ascontiguousarray(array[: length * sequences].reshape(sequences, length).T)
-            for array in tokens
-        )
-        columns.starts[:1] = True
-        for step in range(position.step, length, window):
-            batch = Tokens._make(array[step : step + window] for array in columns)
-            yield batch, position._replace(step=step + window)
-        position = Position(number, len(latest.targets) - len(waiting[0].targets))
 
-
-def _blocks_of_round(
-    tokens: int, seed: int, number: int, share: tuple[int, int] = (0, 1)
-) -> Integers:
-    """The start and the end of each of a rank's blocks. An epoch's rounds cover the corpus once.
-
-    A round takes one block from each of many equal stretches of the corpus, which needs no table of
-    blocks, and gives a sorted corpus's parts their due shares.
-    """
-    rank, ranks = share
-    stretches = ROUND_BLOCKS * ranks
-    rounds = -(-(tokens // BLOCK_TOKENS + 2) // stretches)
-    epoch, turn = divmod(number, rounds)
-    random = np.random.default_rng([seed, epoch])
-    shift = random.integers(BLOCK_TOKENS)  # so that each epoch cuts elsewhere
-    offsets = (random.integers(rounds, size=stretches) + turn) % rounds
-    starts = (np.arange(stretches) * rounds + offsets) * BLOCK_TOKENS - shift
-    starts = np.random.default_rng([seed, epoch, turn + 1]).permutation(starts[starts < tokens])
-    # The odd blocks go to each rank in turn.
-    starts = starts[(rank + number) % ranks :: ranks]
-    return np.stack([starts, starts + BLOCK_TOKENS], 1).clip(0, tokens)
-
-
-class Walk:
-    """For word vectors: takes the blocks' tokens in their order, any number at a time."""
-
-    def __init__(self, tokens: int, seed: int) -> None:
-        self.tokens, self.taken = tokens, 0  # `taken` may be set forward
-        self._seed = seed
-        self._number, self._start = 0, 0  # of the current round, and the tokens before it
-        self._spans = _blocks_of_round(tokens, seed, 0)
-
-    def take(self, count: int) -> Integers:
-        """As starts and ends."""
-        parts, stop = [], self.taken + count
-        while True:
-            lengths = np.diff(self._spans)
-            ends = self._start + lengths.cumsum(0)
-            wanted = (np.array([self.taken, stop]) - (ends - lengths)).clip(0, lengths)
-            parts.append((self._spans[:, :1] + wanted)[wanted[:, 0] < wanted[:, 1]])
-            if (end := self._start + int(lengths.sum())) >= stop:
-                self.taken = stop
-                return np.concatenate(parts)
-            self._number, self._start = self._number + 1, end
-            self._spans = _blocks_of_round(self.tokens, self._seed, self._number)
-
-
-def _concatenate(parts: list[Tokens]) -> Tokens:
-    return Tokens._make(map(np.concatenate, zip(*parts, strict=True)))
+        columns = _lay_out_in_columns(tokens, sequence_length, sequences)
+        for offset in range(position.offset, sequence_length, window):
+            batch = _select(columns, slice(offset, offset + window))
+            yield batch, position._replace(offset=offset + window)
+        position = Position(round_number, len(round_tokens.targets) - len(left_over.targets))
 
 
 def _read_round(
-    text: EncodedText, end_id: int, context: Context, seed: int, number: int, share: tuple[int, int]
+    text: EncodedText, end_id: int, context: Context, order: _BlockOrder, round_number: int
 ) -> Tokens | None:
-    parts = []
-    for span in _blocks_of_round(len(text.ids), seed, number, share).tolist():
-        start, stop = (_cut(text.ids, edge, end_id) for edge in span)
+    """Return the tokens of a round's blocks end to end, or None if this rank has none in it."""
+    blocks = []
+    for start, stop in order.spans(round_number).tolist():
+        # Both ends move by the same rule, so neighbouring blocks still meet.
+        start = _next_line_start(text.ids, start, end_id)
+        stop = _next_line_start(text.ids, stop, end_id)
         if start < stop:
-            parts.append(text.tokens(start, stop, end_id, context))
-            parts[-1].starts[0] = True
-    if not parts:
+            block = text.tokens(start, stop, end_id, context)
+            block.starts[0] = True  # What comes before it in the round is not its history.
+            blocks.append(block)
+    if not blocks:
         return None
-    random = np.random.default_rng([seed, number, *share])
-    return _shuffle_lines(_concatenate(parts), random) if context == "line" else _concatenate(parts)
+    tokens = _concatenate(blocks)
+    if context == "stream":
+        return tokens
+    random = np.random.default_rng([order.seed, round_number, order.rank, order.num_ranks])
+    return _shuffle_lines(tokens, random)
 
 
-def _cut(ids: Ids, position: int, end_id: int) -> int:
-    """The first start of a line within a block of `position`, or `position` if there is none."""
-    if not 0 < position < len(ids):
-        return min(max(position, 0), len(ids))
-    return position + int(np.argmax(ids[position - 1 : position - 1 + BLOCK_TOKENS] == end_id))
+def _next_line_start(ids: Ids, index: int, end_id: int) -> int:
+    """Return the first start of a line from `index` on, or `index` if none is within a block."""
+    if index in (0, len(ids)):
+        return index
+    follows_line_end = ids[index - 1 : index - 1 + BLOCK_TOKENS] == end_id
+    return index + int(np.argmax(follows_line_end))  # If all are false, argmax gives 0.
 
 
 def _shuffle_lines(tokens: Tokens, random: np.random.Generator) -> Tokens:
-    starts = np.flatnonzero(tokens.starts)
-    shuffled = random.permutation(len(starts))
-    lengths = np.diff(starts, append=len(tokens.starts))[shuffled]
-    places = np.repeat(starts[shuffled] - (lengths.cumsum() - lengths), lengths)
-    places += np.arange(len(places))
-    return Tokens._make(array[places] for array in tokens)
+    line_starts = np.flatnonzero(tokens.starts)
+    line_lengths = np.diff(line_starts, append=len(tokens.starts))
+    new_order = random.permutation(len(line_starts))
+    old_starts = line_starts[new_order]
+    lengths = line_lengths[new_order]
+    new_starts = lengths.cumsum() - lengths
+    # Every token of a line moves by the same distance as the line's start.
+    old_indices = np.repeat(old_starts - new_starts, lengths)
+    old_indices += np.arange(len(old_indices))
+    return _select(tokens, old_indices)
+
+
+def _lay_out_in_columns(tokens: Tokens, length: int, sequences: int) -> Tokens:
+    """Return the first tokens as [length, sequences], where each column is a run of the text."""
+    columns = Tokens._make(
+        np.ascontiguousarray(array[: length * sequences].reshape(sequences, length).T)
+        for array in tokens
+    )
+    columns.starts[0] = True  # No sequence continues the one that was in its column before.
+    return columns
+
+
+def _select(tokens: Tokens, index: slice | Indices) -> Tokens:
+    """Return the tokens with each of their arrays indexed in the same way."""
+    return Tokens._make(array[index] for array in tokens)
+
+
+def _concatenate(pieces: list[Tokens]) -> Tokens:
+    return Tokens._make(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))

@@ -1,101 +1,136 @@
-"""The training loop, for every kind of run: its budget, its checkpoints and its metrics."""
+"""The training loop of language models and of word vectors.
+
+It takes steps until the budget is spent. Along the way it reads back the loss, validates, saves a
+checkpoint and logs a row of metrics, each at its own interval. A signal makes it save and stop.
+"""
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from nce_lm.base import units
 from nce_lm.base.errors import Interrupted, NceLmError, log
+from nce_lm.base.names import invocation, option
 from nce_lm.base.progress import task
 from nce_lm.base.signals import on_stop_signal
-from nce_lm.config.kinds import describe
-from nce_lm.config.schema import Config, seconds_in
-from nce_lm.devices.limits import seconds_kept_waiting
-from nce_lm.devices.processor import Processor
-from nce_lm.storage.layout import BEST, LAST, STATE
-from nce_lm.storage.migrations import FORMAT_VERSION
+from nce_lm.config.schema import Config
 from nce_lm.storage.run_folder import MetricsRow, RunFolder
-from nce_lm.storage.run_writer import RunWriter
-from nce_lm.storage.tensors import Arrays, Tensors, read_facts
-from nce_lm.training.job import Training
+from nce_lm.training.budget import Budget as Budget  # TEMPORARY
+from nce_lm.training.checkpoints import Progress, restore_checkpoint, save_checkpoint
+from nce_lm.training.contention import ContentionAlarm
+from nce_lm.training.learner import Learner as Learner  # TEMPORARY
+from nce_lm.training.learner import require_finite
+from nce_lm.training.reporting import MetricsLog, describe_progress, make_report
+from nce_lm.training.reporting import announce as announce  # TEMPORARY
+from nce_lm.training.request import Job, Training
 
-_READ_EVERY_STEPS = 20
-_METRICS_ROWS = 200
-_LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.5  # of a time limit, which training gets in any case
+# Reading the losses back is the only time that the host waits for a GPU, so it is done seldom.
+_STEPS_BETWEEN_READS = 20
+_METRICS_ROWS = 200  # over a whole run
+# If more of a time limit than this has gone before the first step, the user is warned.
+_LATE_START_FRACTION = 0.9
 
-
-class Learner(ABC):
-    """A model with its optimizer and its place in the text: all that the loop needs to know."""
-
-    parameters: int
-    step_tokens: int  # over all ranks
-    remedy: str  # for training that diverges
-    minds_busy_cores = True
-
-    @abstractmethod
-    def learn(self, spent: float) -> Any:
-        """Takes a step, when that share of the budget has gone. The loss may stay on a device."""
-
-    @abstractmethod
-    def weights(self) -> Arrays: ...
-
-    @abstractmethod
-    def load_weights(self, weights: Arrays) -> None:
-        """Raises ValueError if they are another model's."""
-
-    @abstractmethod
-    def state(self) -> Arrays:
-        """All else that the next steps depend on, on every rank."""
-
-    @abstractmethod
-    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        """On another kind of device, or in another precision, some of the state is of no use."""
-
-    def watch(self) -> dict[str, float]:
-        """More figures for every row of the metrics."""
-        return {}
+_NO_SIGNAL = 0
 
 
-@dataclass
-class Status:
-    started: float  # as if the run had never been stopped
-    steps: int = 0
-    spent: float = 0.0  # of the budget, from 0 to 1
-    training_seconds: float = 0.0  # in the steps alone
-    loss: float = math.inf  # smoothed
-    perplexity: float = math.inf  # at the latest validation
-    best_step: int = 0
-    best_perplexity: float = math.inf
+class Validation(NamedTuple):
+    """How a model is measured on held-out text while it trains. By default, it is not."""
 
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
+    # This returns figures for the metrics. Their "valid_perplexity" picks the best checkpoint.
+    measure: Callable[[], MetricsRow] = dict
+    times: int = 1  # how often to measure and to save, at even intervals of the budget
+    seconds: float = 0  # an estimate of how long that takes each time
 
 
-def announce(
+def train_loop(
     training: Training[Any],
     run: RunFolder,
-    plan: Config,
     learner: Learner,
-    budget: str,
-    held_out: str = "",
-) -> None:
-    tokens, size = len(training.corpus.text.ids), len(training.corpus.vocabulary)
-    model, loss = describe(plan, training.job.kind, learner.parameters)
-    log.info(f"Corpus {tokens:,} tokens, a vocabulary of {size:,}{held_out}")
-    log.info(f"Model  {model}" + (f", from {training.parent.path}" if training.parent else ""))
-    log.info(f"Loss   {loss}")
-    log.info(f"Budget {budget} on {training.runtime.describe()}")
-    log.info(f"Run    {run.path}")
+    plan: Config,
+    validation: Validation = Validation(),  # noqa: B008
+    seconds_afterwards: float = 0,
+) -> dict[str, Any]:
+    """Train from where the run stands until its budget is spent, and return a first report.
+
+    Under a time limit, `seconds_afterwards` are left for whatever the caller does next. If a signal
+    asks the program to stop, this saves a checkpoint and raises Interrupted.
+    """
+    runtime, ranks = training.runtime, training.runtime.ranks
+    progress = _starting_progress(training, learner, plan)
+    epoch_steps = len(training.corpus.text.ids) / learner.step_tokens
+    budget = Budget(plan, epoch_steps, progress.started, progress.spent)
+    budget.end_earlier(seconds_afterwards)
+    budget.record_checkpoint(validation.seconds)  # The estimate stands in for a first measurement.
+    metrics = MetricsLog(run, plan, ranks)
+    contention = ContentionAlarm(runtime)
+
+    caught_signals = [_NO_SIGNAL]  # by this rank
+    stop_signal: float = _NO_SIGNAL  # as all ranks have agreed
+    unread_losses = []
+    steps_began = time.monotonic()
+    with (
+        task("Training", 1, progress.spent) as update,
+        on_stop_signal(caught_signals.append),
+        _explaining_divergence(run, learner, progress),
+    ):
+        while progress.spent < 1 and not stop_signal:
+            # Take a step.
+            spent_before = progress.spent
+            unread_losses.append(learner.learn(spent_before))
+            progress.steps += 1
+
+            # Decide what is due. Clocks and signals differ from rank to rank, and all must take the
+            # same branches, so they agree on the largest of each value.
+            progress.spent, stop_signal, is_checkpoint_due, is_short_of_time = ranks.maximum(
+                max(spent_before, budget.spent(progress.steps)),
+                max(caught_signals),
+                budget.needs_checkpoint(),
+                not budget.affords_validation(),
+            )
+            is_last_step = progress.spent == 1
+            is_validation_due = _passes_mark(spent_before, progress.spent, validation.times)
+            should_validate = is_last_step or (is_validation_due and not is_short_of_time)
+            should_save = should_validate or stop_signal or is_checkpoint_due
+            should_log = should_save or _passes_mark(spent_before, progress.spent, _METRICS_ROWS)
+            if not should_log and progress.steps % _STEPS_BETWEEN_READS != 0:
+                continue
+
+            # Read the losses back.
+            mean_loss = float(sum(unread_losses)) / len(unread_losses)
+            progress.add_loss(require_finite(mean_loss, "the loss"))
+            unread_losses = []
+            steps_ended = time.monotonic()
+            progress.training_seconds += steps_ended - steps_began
+            steps_began = steps_ended
+
+            # Validate and save.
+            figures = validation.measure() if should_validate else {}
+            perplexity = math.inf
+            if figures:
+                perplexity = require_finite(figures["valid_perplexity"], "the held-out perplexity")
+                progress.perplexity = perplexity
+            if should_save:
+                save_checkpoint(run, learner, runtime, progress, perplexity)
+                steps_began = time.monotonic()
+                budget.record_checkpoint(seconds=steps_began - steps_ended)
+
+            # Tell the user.
+            if should_log:
+                metrics.append(progress, learner, figures)
+            if learner.minds_busy_cores:
+                contention.check()
+            update(progress.spent, describe_progress(progress, learner))
+
+        # A signal may also have come during the last checkpoint.
+        (stop_signal,) = ranks.maximum(max(caught_signals))
+    if stop_signal:
+        raise Interrupted(int(stop_signal), _how_to_resume(training.job, run))
+    return make_report(training, run, plan, learner, progress)
 
 
-def fit(
+def fit(  # TEMPORARY: call `train_loop` instead, and delete this.
     training: Training[Any],
     run: RunFolder,
     learner: Learner,
@@ -105,234 +140,50 @@ def fit(
     afterwards: float = 0,
     validating: float = 0,
 ) -> dict[str, Any]:
-    """Trains from where the run stands until its budget is spent, and returns the facts that every
-    report has. A signal raises Interrupted, once a checkpoint is saved.
-
-    `validate` gives figures from held-out text, whose `valid_perplexity` picks the best weights.
-    It should take about `validating` seconds, and a time limit leaves so many for `afterwards`.
-    """
-    job, runtime, corpus = training.job, training.runtime, training.corpus
-    status = _first_status(training, learner, plan)
-    budget = Budget(plan, len(corpus.text.ids) / learner.step_tokens, status.started, status.spent)
-    budget.deadline -= afterwards
-    budget.reserve(validating)
-    logs, contention = _logs(run, plan) if runtime.ranks.is_leader else [], ContentionAlarm(runtime)
-    signals, signal, losses, clock = [0], 0.0, list[Any](), time.monotonic()
-    with (
-        task("Training", 1, status.spent) as update,
-        on_stop_signal(signals.append),
-        _explaining_divergence(run, status, learner.remedy),
-    ):
-        while status.spent < 1 and not signal:
-            before = status.spent
-            losses.append(learner.learn(before))
-            status.steps += 1
-            # Clocks and signals differ from rank to rank, and all must take the same branch.
-            status.spent, signal, is_overdue, is_hurried = runtime.ranks.maximum(
-                max(before, budget.spent(status.steps)),
-                max(signals),
-                budget.needs_checkpoint(),
-                not budget.affords_validation(),
-            )
-            is_due = _crossed(before, status.spent, validations) and not is_hurried
-            validates = is_due or status.spent == 1
-            saves = validates or signal or is_overdue
-            records = saves or _crossed(before, status.spent, _METRICS_ROWS)
-            if not records and status.steps % _READ_EVERY_STEPS:
-                continue
-
-            # Reading the losses back is the only time that the device is waited for.
-            loss, losses = _finite(float(sum(losses)) / len(losses), "the loss"), []
-            status.loss = loss if status.loss == math.inf else 0.7 * status.loss + 0.3 * loss
-            now = time.monotonic()
-            status.training_seconds, clock = status.training_seconds + now - clock, now
-
-            # Only validated weights compete to be the best, so that no clock or signal has a say.
-            figures, perplexity = validate() if validates else {}, math.inf
-            if figures:
-                perplexity = _finite(figures["valid_perplexity"], "the held-out perplexity")
-                status.perplexity = perplexity
-            if saves:
-                is_best = perplexity < status.best_perplexity or status.best_perplexity == math.inf
-                _save(run, learner, runtime, status, perplexity, is_best)
-                if is_best:
-                    status.best_step, status.best_perplexity = status.steps, perplexity
-                clock = time.monotonic()
-                budget.reserve(clock - now)
-
-            tokens = status.steps * learner.step_tokens
-            if records:
-                row = {"step": status.steps, "tokens": tokens, "seconds": round(status.seconds, 3)}
-                watched = {name: _finite(value, name) for name, value in learner.watch().items()}
-                for write in logs:
-                    write({**row, "loss": status.loss, **watched, **figures})
-            if learner.minds_busy_cores:
-                contention.check()
-            valid = f"  valid ppl ~{status.perplexity:,.1f}" if status.perplexity < math.inf else ""
-            speed = tokens / status.training_seconds
-            update(status.spent, f"{speed:,.0f} tok/s  loss {status.loss:.3f}{valid}")
-        (signal,) = runtime.ranks.maximum(max(signals))
-    if signal:
-        more = "--resume" if job.out else f"--resume --out {run.path}"
-        more += " in place of --overwrite" * job.overwrite
-        advice = f"The run is saved in {run.path}. To go on, repeat the command with {more}"
-        raise Interrupted(int(signal), advice)
-    return {
-        "format_version": FORMAT_VERSION,
-        "run": str(run.path),
-        "vocabulary_size": len(corpus.vocabulary),
-        "corpus_tokens": len(corpus.text.ids),
-        "tokens_trained": status.steps * learner.step_tokens,
-        "steps": status.steps,
-        "best_step": status.best_step,
-        "tokens_per_second": status.steps * learner.step_tokens / status.training_seconds,
-        "seconds": status.seconds,
-        "device": runtime.name,
-        "precision": runtime.precision,
-        "threads": runtime.threads,
-        "ranks": runtime.ranks.count,
-        "config": job.kind.sections(plan),
-        "parameters": learner.parameters,
-    }
+    validation = Validation(validate, validations, validating)
+    return train_loop(training, run, learner, plan, validation, afterwards)
 
 
-class Budget:
-    """How much of the training is done, by steps or by the clock: whichever is further on."""
-
-    def __init__(self, plan: Config, epoch_steps: float, started: float, spent: float = 0) -> None:
-        """A resumed run has `spent` some already, and `started` that much earlier."""
-        epochs, limit = plan.train.epochs, plan.train.time
-        self.steps = math.ceil(epochs * epoch_steps) if epochs else math.inf
-        self.deadline = started + seconds_in(limit) if limit else math.inf
-        # The first moments of training are worth far more than being a little late.
-        self._least = min(_LEAST_SHARE * seconds_in(limit), _LEAST_SECONDS) if limit else 0
-        self._interval = seconds_in(plan.runtime.checkpoint_every)
-        self._spent_before, self._reserved = spent, 0.0
-        self._began = self._saved = self._next_affordable = time.monotonic()
-
-    def reserve(self, seconds: float) -> None:
-        """Keeps time for the last checkpoint, given how long one takes."""
-        self._reserved = max(self._reserved, 1.5 * seconds)
-        self._saved = time.monotonic()
-        self._next_affordable = self._saved + 15 * seconds
-
-    def affords_validation(self) -> bool:
-        """A time limit is for training, so a large model is validated less often under one."""
-        return self.deadline == math.inf or time.monotonic() >= self._next_affordable
-
-    def needs_checkpoint(self) -> bool:
-        return time.monotonic() - self._saved >= self._interval
-
-    def spent(self, steps: int) -> float:
-        """From 0 to 1. Without a time limit, it does not depend on the clock."""
-        available = max(self.deadline - self._reserved - self._began, self._least)
-        share = (time.monotonic() - self._began) / available if available > 0 else 1.0
-        by_clock = 1.0 if share >= 1 else self._spent_before + (1 - self._spent_before) * share
-        return min(1.0, max(steps / self.steps, by_clock))
-
-
-class ContentionAlarm:
-    """Warns, once, if other work has the cores: threads that wait for each other crawl."""
-
-    def __init__(self, runtime: Processor) -> None:
-        self._armed = runtime.is_cpu and runtime.threads > 1
-        self._began, self._waited = time.monotonic(), seconds_kept_waiting()
-
-    def check(self) -> None:
-        if self._armed and (elapsed := time.monotonic() - self._began) > 10:
-            waited = seconds_kept_waiting()
-            if waited - self._waited > 0.15 * elapsed:
-                log.warning("other work is using these cores. Fewer --threads may be much faster.")
-                self._armed = False
-            self._began, self._waited = time.monotonic(), waited
-
-
-def _save(
-    run: RunFolder,
-    learner: Learner,
-    runtime: Processor,
-    status: Status,
-    perplexity: float,
-    is_best: bool,
-) -> None:
-    facts = {"step": status.steps} | (
-        {"valid_perplexity": perplexity} if perplexity < math.inf else {}
-    )
-    progress = {
-        key: getattr(status, key) for key in ("spent", "seconds", "training_seconds", "loss")
-    }
-    state = Tensors(learner.state(), progress | {"arithmetic": runtime.arithmetic})
-
-    def save() -> None:
-        weights = learner.weights()
-        with np.errstate(all="ignore"):
-            for array in weights.values():
-                _finite(float(array.sum()), "a weight")
-        RunWriter(run).save_checkpoint(Tensors(weights, facts), state, is_best)
-
-    runtime.ranks.lead(save)
-
-
-def _first_status(training: Training[Any], learner: Learner, plan: Config) -> Status:
-    """For a run that is resumed, it also puts the learner back where its last checkpoint was."""
-    started, runtime = training.job.started, training.runtime
-    if not (run := training.resumed):
-        status = Status(started)
-        if plan.train.time and status.seconds > 0.9 * seconds_in(plan.train.time):
-            log.warning(
-                f"starting up and reading the corpus took {units.duration(status.seconds)} of "
-                f"--time {plan.train.time}, so the model will be nearly untrained. Allow more time."
-            )
-        return status
-    # The very first checkpoint may have got no further than `best`.
-    with run.reading(latest := LAST if run.has(LAST) else BEST):
-        weights = run.tensors(latest)
-        steps = weights.facts["step"]
-        learner.load_weights(weights.arrays)
-    with run.reading(BEST):
-        best = read_facts(run.location / BEST)
-        best_step, best_perplexity = best["step"], best.get("valid_perplexity", math.inf)
-    with run.reading(STATE.format(steps)):
-        state, facts = run.tensors(STATE.format(steps))
-        learner.restore(state, facts["arithmetic"] == runtime.arithmetic)
-        progress = facts["spent"], facts["training_seconds"], facts["loss"]
-        # The time between the last checkpoint and a kill was used too.
-        seconds = max(
-            facts["seconds"], runtime.ranks.lead(lambda: RunWriter(run).rewind_metrics(steps))
+def _starting_progress(training: Training[Any], learner: Learner, plan: Config) -> Progress:
+    """Return where the run stands. For a resumed run, this also restores the learner."""
+    started = training.job.started
+    if training.resumed:
+        return restore_checkpoint(training.resumed, learner, training.runtime, started)
+    progress = Progress(started)
+    time_limit = plan.train.time
+    if time_limit and progress.seconds > _LATE_START_FRACTION * units.seconds_in(time_limit):
+        log.warning(
+            f"starting up and reading the corpus took {units.duration(progress.seconds)} of "
+            f"{option('--time', time_limit)}, so the model will be nearly untrained. "
+            "Allow more time."
         )
-    if facts["arithmetic"] != runtime.arithmetic:
-        log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
-    log.info(f"Resuming at step {steps:,}, with {facts['spent']:.0%} done")
-    return Status(started - seconds, steps, *progress, math.inf, best_step, best_perplexity)
+    return progress
 
 
-def _logs(run: RunFolder, plan: Config) -> list[Callable[[MetricsRow], None]]:
-    if not plan.runtime.tensorboard:
-        return [RunWriter(run).append_metrics]
-    from nce_lm.training.board import Board
-
-    return [RunWriter(run).append_metrics, Board(run).add]
+def _passes_mark(before: float, after: float, num_parts: int) -> bool:
+    """Return whether a step passed one of the marks that cut the budget into equal parts."""
+    return int(after * num_parts) > int(before * num_parts)
 
 
 @contextmanager
-def _explaining_divergence(run: RunFolder, status: Status, remedy: str) -> Iterator[None]:
+def _explaining_divergence(run: RunFolder, learner: Learner, progress: Progress) -> Iterator[None]:
     try:
         yield
     except FloatingPointError as error:
-        kept = (
-            f"{run.path} keeps its earlier checkpoints" if status.best_step else "Nothing was saved"
-        )
+        if progress.best_step:
+            kept = f"{run.path} keeps its earlier checkpoints"
+        else:
+            kept = "Nothing was saved"
         raise NceLmError(
-            f"training diverged: {error} (not finite) at step {status.steps:,}. {kept}. {remedy}"
+            f"training diverged: {error} (not finite) at step {progress.steps:,}. {kept}. "
+            f"{learner.remedy}"
         ) from None
 
 
-def _finite(value: float, what: str) -> float:
-    if not math.isfinite(value):
-        raise FloatingPointError(f"{what} is {value}")
-    return value
-
-
-def _crossed(before: float, after: float, parts: int) -> bool:
-    """Whether a step went over one of the marks that divide the budget into equal parts."""
-    return int(after * parts) > int(before * parts)
+def _how_to_resume(job: Job, run: RunFolder) -> str:
+    options = option("--resume")
+    if not job.out:
+        options += f" {option('--out', str(run.path))}"
+    if job.overwrite:
+        options += f" in place of {option('--overwrite')}"
+    return f"The run is saved in {run.path}. To go on, repeat the {invocation()} with {options}"

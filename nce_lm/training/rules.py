@@ -1,4 +1,4 @@
-"""The power laws that plans are made of."""
+"""The power laws from which a plan takes its settings. `scripts/fit-plan` fits them."""
 
 import math
 from collections.abc import Mapping
@@ -7,19 +7,29 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rule:
-    """A power law: `value`, times each quantity over its reference to its power, within bounds."""
+    """A setting as a power law in some quantities, such as the size of the corpus.
 
-    value: float
-    powers: Mapping[str, tuple[float, float]]  # a reference and a power, for each quantity
+        setting = value * product of (quantity / reference) ** power, clamped to [low, high]
+
+    So `Rule(5, {"tokens": (1e6, -0.7)}, 1, 20)` is 5 at a million tokens, and falls as they grow.
+    """
+
+    value: float  # when each quantity is at its reference
+    powers: Mapping[str, tuple[float, float]]  # each quantity's reference, and then its power
     low: float = 0
     high: float = math.inf
 
     def __call__(self, **quantities: float) -> float:
-        factors = ((quantities[name] / at) ** power for name, (at, power) in self.powers.items())
+        """Return the setting for those quantities. Any that it does not depend on are ignored."""
+        factors = [
+            (quantities[name] / reference) ** power
+            for name, (reference, power) in self.powers.items()
+        ]
         return clamp(self.value * math.prod(factors), self.low, self.high)
 
 
 def to_three_figures(values: Mapping[str, float]) -> dict[str, float]:
+    """Return the values rounded to three significant figures, so that config.yaml is readable."""
     return {key: float(f"{value:.3g}") for key, value in values.items()}
 
 

@@ -9,7 +9,7 @@ from helpers import SAMPLE, run_cli
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.runtime import choose_runtime
 from nce_lm.devices.torch_runtime import Runtime
-from nce_lm.training.loop import ContentionAlarm
+from nce_lm.training.contention import ContentionAlarm
 
 
 def test_a_missing_device_is_an_error(trained):
@@ -37,7 +37,9 @@ def test_auto_takes_bf16_only_for_training_where_it_is_fast(fast, training, prec
 def test_busy_cores_get_one_warning(fraction_waiting, warnings, monkeypatch, caplog):
     now = 0
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    monkeypatch.setattr("nce_lm.training.loop.seconds_kept_waiting", lambda: fraction_waiting * now)
+    monkeypatch.setattr(
+        "nce_lm.training.contention.seconds_kept_waiting", lambda: fraction_waiting * now
+    )
     alarm = ContentionAlarm(Runtime(torch.device("cpu"), threads=2))
     while now < 60:
         now += 1

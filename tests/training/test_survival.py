@@ -1,4 +1,4 @@
-"""Signals, kills, full disks, closed terminals and rivals: none of them loses a run's work."""
+"""Signals, kills, full disks, closed terminals and rival runs: none of them loses a run's work."""
 
 import errno
 import fcntl
@@ -28,12 +28,12 @@ from helpers import (
 )
 
 import nce_lm
-from nce_lm.training import job
 
 OPTIONS = "--dim", "8", "--set", "train.sequences=4", *PLAIN_CPU, "--threads", "1"
 
 
 def arguments(epochs=2, out="run"):
+    """Return a command that starts or resumes a small run. It ends with --resume."""
     return ["train", SAMPLE, *OPTIONS, "--epochs", str(epochs), "--out", out, "--resume"]
 
 
@@ -70,17 +70,17 @@ def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(monkeypatch)
     """A copy of the folder is what a kill at that moment would leave."""
     copies = itertools.count()
 
-    def copying(real):
+    def copying_first(real_change):
         def change(path, *more, **options):
             if "run" in Path(path).parts:
                 shutil.copytree("run", f"killed/{next(copies)}")
-            return real(path, *more, **options)
+            return real_change(path, *more, **options)
 
         return change
 
     with monkeypatch.context() as patch:
         for name in ("replace", "unlink", "link"):
-            patch.setattr(os, name, copying(getattr(os, name)))
+            patch.setattr(os, name, copying_first(getattr(os, name)))
         run_cli(*arguments()).succeeded()
     names = sorted(os.listdir("run"))  # noqa: PTH208
     assert next(copies) > 25
@@ -93,7 +93,7 @@ def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(monkeypatch)
 
 
 def test_a_real_kill_frees_the_folder_and_a_living_run_keeps_it(monkeypatch):
-    monkeypatch.setattr(job, "LOCK_SECONDS", 0.2)
+    monkeypatch.setattr("nce_lm.training.output_folder.LOCK_SECONDS", 0.2)
     command = [*COMMAND, *arguments(20), "--set", "runtime.checkpoint_every=0.001"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_for("run/last.safetensors", process)
@@ -116,13 +116,14 @@ def test_a_file_system_without_locks_gets_a_warning(monkeypatch):
     assert "cannot lock run" in run_cli(*arguments()).succeeded().err
 
 
-@pytest.mark.parametrize("short_of", ["training-state-3.safetensors", "last.safetensors"])
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(short_of):
+@pytest.mark.parametrize("too_large", ["training-state-3.safetensors", "last.safetensors"])
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(too_large):
     with stopping_after(3):
         run_cli(*arguments())
     before = {path: path.read_bytes() for path in Path("run").glob("*.safetensors")}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[Path("run", short_of)]) - 99, limits[1]))
+    max_file_bytes = len(before[Path("run", too_large)]) - 99
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, limits[1]))
     try:
         outcome = run_cli(*arguments())
     finally:
@@ -134,19 +135,19 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(short_of):
     assert same_weights("run", "whole")
 
 
-@pytest.mark.parametrize("opening", [os.pipe, pty.openpty])
-def test_training_outlives_its_log_and_its_terminal(opening):
-    ours, theirs = opening()
+@pytest.mark.parametrize("open_channel", [os.pipe, pty.openpty])
+def test_training_outlives_its_log_and_its_terminal(open_channel):
+    reading_end, writing_end = open_channel()
     env = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(
-        [*COMMAND, *arguments(20), "--json"], stdout=subprocess.PIPE, stderr=theirs, env=env
+        [*COMMAND, *arguments(20), "--json"], stdout=subprocess.PIPE, stderr=writing_end, env=env
     ) as process:
-        os.close(theirs)
+        os.close(writing_end)
         seen = b""
-        with suppress(OSError):
-            while b"Budget" not in seen and (data := os.read(ours, 100)):
+        with suppress(OSError):  # Read until training begins, and then hang up.
+            while b"Budget" not in seen and (data := os.read(reading_end, 100)):
                 seen += data
-        os.close(ours)
+        os.close(reading_end)
         assert b'"perplexity"' in process.communicate(timeout=100)[0]
     assert process.returncode == 0
 
