@@ -203,7 +203,7 @@ names: __version__ NceLmError ConfigError Model.path Model.tokens Score.log10_pr
   Vectors.nearest Vectors.similarity Vectors.to_gensim Vectors.words kenlm.State kenlm.LanguageModel
   kenlm.Model.score kenlm.Model.perplexity kenlm.Model.full_scores kenlm.Model.BaseScore
   kenlm.Model.BaseFullScore kenlm.Model.BeginSentenceWrite kenlm.Model.NullContextWrite
-presets: fast ptb quick raw-text
+presets: fast ptb quick
 formats:
   score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal
   score --log-z: exact shortlist learnt mean

@@ -1,3 +1,0 @@
-# Subwords, whatever the text looks like. No word is out of vocabulary.
-text:
-  tokenizer: bpe
