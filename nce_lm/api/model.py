@@ -30,8 +30,6 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike, Source
 from nce_lm.lm.backends.base import Advance
 from nce_lm.lm.backends.loading import needs_torch
-from nce_lm.lm.decoding.completion import Completer
-from nce_lm.lm.decoding.sampling import sample_lines
 from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
 from nce_lm.lm.decoding.words import Words
 from nce_lm.lm.export.formats import Format
@@ -42,6 +40,7 @@ from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
     from nce_lm.devices.torch_runtime import Runtime
+    from nce_lm.lm.decoding.completion import Completer
     from nce_lm.vectors.python_api import Vectors
 
 
@@ -336,7 +335,9 @@ class Model:
         return Words(self._stepper)
 
     @cached_property
-    def _completer(self) -> Completer:
+    def _completer(self) -> "Completer":
+        from nce_lm.lm.decoding.completion import Completer
+
         return Completer(self._stepper)
 
     @cached_property
@@ -418,4 +419,6 @@ def evaluate_sources(
 
 def generate_lines(model: Model, prompt: str, sampling: Sampling) -> Iterator[str]:
     """Return the sampled lines, each as soon as it is complete."""
+    from nce_lm.lm.decoding.sampling import sample_lines  # numpy.random is slow to import.
+
     return sample_lines(model._engine, prompt, sampling)

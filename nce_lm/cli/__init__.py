@@ -13,8 +13,8 @@
     tables.py    tables of figures
     streams.py   what the commands that read a stream of records share
 
-Every command's module is imported at start-up, for its options. So a command imports the API inside
-its function, and no command waits for what only another one needs.
+Every command's module is imported at start-up, for its options. So whatever `score` does not need
+as well is imported inside the function that uses it.
 """
 
 import os

@@ -8,6 +8,9 @@ import sys
 import pytest
 from helpers import COMMAND, COMMANDS, on_terminal, run_cli
 
+from nce_lm.api import vectors
+from nce_lm.cli.commands.vectors import EXPORT_FORMATS
+
 
 def without_spaces(text):
     return "".join(text.split())
@@ -53,6 +56,17 @@ def test_help_and_usage_errors_do_not_wait_for_torch(arguments):
     imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
     assert "typer" in imports
     assert "torch" not in imports
+
+
+def test_start_up_does_not_wait_for_what_only_some_commands_need():
+    command = [sys.executable, "-X", "importtime", "-m", "nce_lm", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
+    assert "nce_lm.api.loading" in imports
+    assert not {"nce_lm.api.model", "nce_lm.training", "nce_lm.vectors"} & set(imports)
+
+
+def test_vectors_export_offers_every_format():
+    assert EXPORT_FORMATS == vectors.FORMATS
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

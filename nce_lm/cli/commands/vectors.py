@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from nce_lm.api import vectors
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.strings import printable
@@ -19,6 +18,9 @@ from nce_lm.cli.help import ShortHelp
 from nce_lm.cli.output import print_result, write_out
 from nce_lm.cli.settings import VECTOR_OPTIONS
 from nce_lm.config.kinds import WORD_VECTORS
+
+# This repeats the API's list, since importing that would slow the start of every other command.
+EXPORT_FORMATS = ("text", "binary", "glove", "projector", "fasttext")
 
 _DECODING = "--encoding --errors"  # For the words in another tool's file.
 _BINARY_FORMATS = ("binary", "fasttext")
@@ -81,7 +83,7 @@ def train(
 def export(
     call: Call,
     model: Vectors = None,
-    format: Annotated[str | None, options.one_of("--format", vectors.FORMATS, "The layout")] = None,
+    format: Annotated[str | None, options.one_of("--format", EXPORT_FORMATS, "The layout")] = None,
     out: Annotated[
         Path | None,
         Option(
@@ -102,13 +104,15 @@ def export(
     \b
       nce-lm vectors export --format binary --out vectors.bin
     """
-    selection = vectors.Selection(model, call.config.input, words)
+    from nce_lm.api.vectors import Selection, export_as_blocks, export_to_file
+
+    selection = Selection(model, call.config.input, words)
     if out and out != Path("-"):
-        vectors.export_to_file(selection, format, out, overwrite)
+        export_to_file(selection, format, out, overwrite)
         return
     if format in _BINARY_FORMATS and sys.stdout and sys.stdout.isatty():
         raise ConfigError(f"--format {format} is not for a terminal. Name a file with --out.")
-    for block in vectors.export_as_blocks(selection, format):
+    for block in export_as_blocks(selection, format):
         write_out(block)
 
 
@@ -124,7 +128,9 @@ def evaluate(
     \b
       nce-lm vectors eval questions-words.txt wordsim353.tsv
     """
-    for result in vectors.evaluate_on_sets(model, call.config.input, sets):
+    from nce_lm.api.vectors import evaluate_on_sets
+
+    for result in evaluate_on_sets(model, call.config.input, sets):
         print_result(result, json, _describe_result(result))
 
 
@@ -150,7 +156,9 @@ def nearest(
       nce-lm vectors nearest paris
       nce-lm vectors nearest king - man + woman
     """
-    answers = vectors.answer_queries(model, call.config.input, words, count)
+    from nce_lm.api.vectors import answer_queries
+
+    answers = answer_queries(model, call.config.input, words, count)
     for answer in answers:
         if answer.error:
             continue
