@@ -4,30 +4,43 @@ import random
 import re
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from helpers import PLAIN_CPU, SAMPLE, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.pipelines.tuning import Lists
+from nce_lm.pipelines.rescore.tuning import Lists
 from nce_lm.text import encoding
 
-GOOD, BAD = "w1 w2", "blorf snee é"
-JOB = "--format", "kaldi", "nbest", "--scores", "scores", "--references", "ref"
+GOOD = "w1 w2"
+BAD = "blorf snee é"
+
+# Options that name the files which the fixture `utterances` writes.
+LIST_ALONE = ("--format", "kaldi", "nbest")
+WITH_SCORES = (*LIST_ALONE, "--scores", "scores")
+WITH_REFERENCES = (*WITH_SCORES, "--references", "ref")
 
 
-def rescored(run, content, *options):
-    """The output with X for each score, and the scores."""
-    out = run_cli("rescore", "-m", run, write(content), *options).succeeded().data.decode("latin-1")
+def rescore(run, *options):
+    return run_cli("rescore", "-m", run, *options)
+
+
+def rescore_text(run, content, *options):
+    """Rescore a list, and return the output with X in place of each score, and those scores."""
+    output = rescore(run, write(content), *options).succeeded().data.decode("latin-1")
     number = r"-?\d+\.\d{6}|nan"
-    return re.sub(number, "X", out), [float(found) for found in re.findall(number, out)]
+    return re.sub(number, "X", output), [float(match) for match in re.findall(number, output)]
+
+
+# Scoring a list.
 
 
 def test_kaldi_gets_a_cost_in_nats_for_each_key(trained):
     content = f"b-2 {GOOD}\na-1\n\na-2\t<s> {GOOD} </s>\r\na-3 "
-    out, costs = rescored(trained, content, "--format", "kaldi")
-    assert out == "b-2\tX\na-1\tX\n\na-2\tX\na-3\tX\n"
+    output, costs = rescore_text(trained, content, "--format", "kaldi")
+    assert output == "b-2\tX\na-1\tX\n\na-2\tX\na-3\tX\n"
     scores = nce_lm.load(trained).score([GOOD, "", GOOD, ""])
     assert costs == pytest.approx([-score.log_prob for score in scores], abs=1e-5)
 
@@ -35,16 +48,45 @@ def test_kaldi_gets_a_cost_in_nats_for_each_key(trained):
 def test_moses_gets_one_more_feature_and_keeps_the_rest(trained):
     content = (
         f"0 ||| {GOOD} ||| LM0= -12.3 TM0= -1 -2 ||| -8.5 ||| 0-0 1-1\n"
-        f"0 |||  ||| LM0= -1 ||| -9\n1|||{BAD}|||LM0= 0\n"
+        "0 |||  ||| LM0= -1 ||| -9\n"
+        f"1|||{BAD}|||LM0= 0\n"
     )
-    options = "--format", "moses", "--encoding", "latin-1"
-    out, scores = rescored(trained, content.encode("latin-1"), *options)
-    assert out == re.sub(r"(-2|= -1(?= )|= 0)", r"\1 NCELM0= X", content).replace(
-        "TM0= -1 NCELM0= X", "TM0= -1"
+    options = ["--format", "moses", "--encoding", "latin-1"]
+    output, log_probs = rescore_text(trained, content.encode("latin-1"), *options)
+    assert output == (
+        f"0 ||| {GOOD} ||| LM0= -12.3 TM0= -1 -2 NCELM0= X ||| -8.5 ||| 0-0 1-1\n"
+        "0 |||  ||| LM0= -1 NCELM0= X ||| -9\n"
+        f"1|||{BAD}|||LM0= 0 NCELM0= X\n"
     )
-    expected = nce_lm.load(trained).score([GOOD, "", BAD])
-    assert scores == pytest.approx([score.log_prob for score in expected], abs=1e-5)
-    assert " Mine= X " in rescored(trained, content, "--format=moses", "--name", "Mine")[0]
+    scores = nce_lm.load(trained).score([GOOD, "", BAD])
+    assert log_probs == pytest.approx([score.log_prob for score in scores], abs=1e-5)
+    renamed, _ = rescore_text(trained, content, "--format=moses", "--name", "Mine")
+    assert " Mine= X " in renamed
+
+
+def test_bars_inside_a_word_separate_no_fields(trained):
+    output = rescore(
+        trained, "--format", "moses", write("0 ||| w1 a|||b w2 ||| A= -1 ||| -2\n")
+    ).out
+    log_prob = nce_lm.load(trained).score("w1 a|||b w2").log_prob
+    assert output == f"0 ||| w1 a|||b w2 ||| A= -1 NCELM0= {log_prob:.6f} ||| -2\n"
+
+
+@pytest.mark.parametrize(
+    "extras", ["0-0 1-1", "0.1,0.9 1", "WordScores= -1 -0.5", "0-0 1-1 ||| WordScores= -1 -0.5"]
+)
+def test_marians_alignments_and_word_scores_come_before_its_features(extras, trained):
+    content = (
+        f"0 ||| blorf snee e ||| {extras} ||| F0= -1.5 ||| -1.5\n"
+        f"0 ||| {GOOD} ||| {extras} ||| F0= -2 ||| -2\n"
+    )
+    output, _ = rescore_text(trained, content, "--format", "moses")
+    assert output == re.sub(r"(F0= \S+)", r"\1 NCELM0= X", content)
+    _, numbers = rescore_text(trained, content, "--format", "moses", "--weight", 1)
+    _, _, last_log_prob, last_total = numbers
+    assert last_total == pytest.approx(last_log_prob - 2, abs=1e-5)
+    best, _ = rescore_text(trained, content, "--format", "moses", "--best")
+    assert best.endswith(f"{GOOD}\n")
 
 
 @pytest.mark.parametrize(
@@ -59,123 +101,176 @@ def test_moses_gets_one_more_feature_and_keeps_the_rest(trained):
     ],
 )
 def test_a_wrong_list_or_option_is_refused(content, options, status, reason, trained):
-    run_cli("rescore", "-m", trained, write(content), *options.split()).refused(status, reason)
+    rescore(trained, write(content), *options.split()).refused(status, reason)
 
 
 def test_a_skipped_hypothesis_keeps_its_place(trained):
     content = b"oops\n0 ||| \xff ||| A= 1\n0 ||| w1 ||| A= 1\n"
-    out, scores = rescored(trained, content, "--format", "moses", "--errors", "skip")
-    assert out == content.decode("latin-1").replace("= 1", "= 1 NCELM0= X")
-    assert np.isnan(scores).tolist() == [True, False]
+    output, log_probs = rescore_text(trained, content, "--format", "moses", "--errors", "skip")
+    assert output == content.decode("latin-1").replace("= 1", "= 1 NCELM0= X")
+    assert np.isnan(log_probs).tolist() == [True, False]
 
 
 def test_a_key_ends_at_any_space(trained):
-    plain = rescored(trained, "a w1 w2", "--format", "kaldi")
-    assert rescored(trained, "a\xa0w1\u3000w2", "--format", "kaldi") == plain
+    expected = rescore_text(trained, "a w1 w2", "--format", "kaldi")
+    assert rescore_text(trained, "a\xa0w1\u3000w2", "--format", "kaldi") == expected
 
 
-def edits(one, other):
-    row = list(range(len(other) + 1))
-    for i, word in enumerate(one, 1):
-        diagonal, row[0] = row[0], i
-        for j, wanted in enumerate(other, 1):
-            diagonal, row[j] = row[j], min(row[j] + 1, row[j - 1] + 1, diagonal + (word != wanted))
-    return row[-1]
+# Reranking, and fitting the weights.
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float
+
+
+class Utterance(NamedTuple):
+    reference: str
+    hypotheses: list[Hypothesis]  # The recogniser's best comes first.
+
+
+def word_errors(text, reference):
+    """Return the edit distance in words, by the textbook's dynamic programme."""
+    reference_words = reference.split()
+    previous_row = list(range(len(reference_words) + 1))
+    for num_words, word in enumerate(text.split(), 1):
+        row = [num_words]
+        for column, reference_word in enumerate(reference_words, 1):
+            insertion = previous_row[column] + 1
+            deletion = row[column - 1] + 1
+            substitution = previous_row[column - 1] + int(word != reference_word)
+            row.append(min(insertion, deletion, substitution))
+        previous_row = row
+    return previous_row[-1]
+
+
+def mishear(reference, generator):
+    """Return the text with a twentieth of its words dropped, and a fifth of the rest replaced."""
+    words = []
+    for word in reference.split():
+        if generator.random() > 0.05:
+            words.append(f"w{generator.randint(1, 6)}" if generator.random() < 0.2 else word)
+    return " ".join(words)
 
 
 @pytest.fixture
-def lists(chain):
-    """Of a recogniser that knows nothing of language: words and a score, by utterance and rank."""
-    draw, lists = random.Random(0), {}
-    truths = [x for x in chain.text(400, 7).splitlines() if len(x) > 14][:60]
-    for number, truth in enumerate(truths):
-        heard = [
-            [
-                f"w{draw.randint(1, 6)}" if draw.random() < 0.2 else x
-                for x in truth.split()
-                if draw.random() > 0.05
-            ]
-            for _ in range(6)
+def utterances(chain):
+    """The lists of a recogniser that knows nothing of language, by their utterances' names.
+
+    They are also written to the files nbest, scores, half-costs and ref.
+    """
+    generator = random.Random(0)
+    references = [line for line in chain.text(400, 7).splitlines() if len(line) > 14][:60]
+    utterances = {}
+    rows = []
+    for number, reference in enumerate(references):
+        texts = [mishear(reference, generator) for _ in range(6)]
+        hypotheses = [
+            Hypothesis(text, round(generator.gauss(-word_errors(text, reference), 1.5), 3))
+            for text in texts
         ]
-        scored = [(" ".join(x), round(draw.gauss(-edits(x, truth.split()), 1.5), 3)) for x in heard]
-        lists[f"a-{number}"] = truth, sorted(scored, key=lambda x: -x[1])
-    rows = [(f"{key}-{n}", *x) for key, (_, heard) in lists.items() for n, x in enumerate(heard, 1)]
-    write("".join(f"{key} {words}\n" for key, words, _ in rows), "nbest")
+        hypotheses.sort(key=lambda hypothesis: -hypothesis.score)
+        utterances[f"a-{number}"] = Utterance(reference, hypotheses)
+        rows += [(f"a-{number}-{rank}", *entry) for rank, entry in enumerate(hypotheses, 1)]
+
+    write("".join(f"{key} {text}\n" for key, text, _ in rows), "nbest")
     write("".join(f"{key} {score}\n" for key, _, score in reversed(rows)), "scores")
     write("".join(f"{key} {-score / 2}\n" for key, _, score in rows), "half-costs")
-    write("".join(f"{key} {truth}\n" for key, (truth, _) in lists.items()), "ref")
-    return lists
+    write("".join(f"{name} {entry.reference}\n" for name, entry in utterances.items()), "ref")
+    return utterances
 
 
-def rate(lists, choose):
-    errors = sum(edits(choose(*x).split(), x[0].split()) for x in lists.values())
-    return errors / sum(len(truth.split()) for truth, _ in lists.values())
+def error_rate(utterances, choose):
+    """Return the word error rate of the texts that `choose` takes from the utterances."""
+    errors = sum(word_errors(choose(entry), entry.reference) for entry in utterances.values())
+    return errors / sum(len(entry.reference.split()) for entry in utterances.values())
 
 
-def chooser(models, weights, bonus):
-    def total(words, score):
-        fluency = sum(
-            x * model.score(words).log_prob for x, model in zip(weights, models, strict=True)
+def choose_first(utterance):
+    return utterance.hypotheses[0].text
+
+
+def choose_closest(utterance):
+    texts = [hypothesis.text for hypothesis in utterance.hypotheses]
+    return min(texts, key=lambda text: word_errors(text, utterance.reference))
+
+
+def choosing_by_total(models, weights, bonus):
+    """Return a function that chooses the text with the highest total under those weights."""
+
+    def total(hypothesis):
+        weighted_log_prob = sum(
+            weight * model.score(hypothesis.text).log_prob
+            for weight, model in zip(weights, models, strict=True)
         )
-        return score + fluency + bonus * len(words.split())
+        return hypothesis.score + weighted_log_prob + bonus * len(hypothesis.text.split())
 
-    return lambda _, heard: max(heard, key=lambda x: total(*x))[0]
-
-
-def test_it_fits_the_weights_and_gives_the_rates_that_they_give(lists, trained):
-    figures = run_cli("rescore", "-m", trained, *JOB, "--json").json()
-    models, given = (
-        [nce_lm.load(trained)],
-        ("--weight", figures["weight"], "--word-bonus", figures["word_bonus"]),
-    )
-    choose = chooser(models, [figures["weight"]], figures["word_bonus"])
-
-    def closest(truth, heard):
-        return min((x for x, _ in heard), key=lambda x: edits(x.split(), truth.split()))
-
-    expected = rate(lists, closest), rate(lists, choose), rate(lists, lambda _, heard: heard[0][0])
-    assert (figures["wer_oracle"], figures["wer"], figures["wer_before"]) == expected
-    assert expected[1] < 0.9 * expected[2]
-    grid = product((0.25, 0.5, 1, 2), (0, 1, 2))
-    assert figures["wer"] <= min(rate(lists, chooser(models, [x], y)) for x, y in grid)
-    costs = "--costs", "half-costs"
-    best = run_cli("rescore", "-m", trained, *JOB[:3], *costs, *costs, *given, "--best").out
-    assert best == "".join(f"{key} {choose(*x)}\n" for key, x in lists.items())
-    assert run_cli("rescore", "-m", trained, *JOB, "--best").out == best
-    assert " ".join(map(str, given)) in run_cli("rescore", "-m", trained, *JOB).out
+    return lambda utterance: max(utterance.hypotheses, key=total).text
 
 
-def test_the_fit_suits_any_scale_and_keeps_what_is_given():
-    draw = np.random.default_rng(0)
-    errors, utterances = draw.integers(5, size=20_000), draw.permutation(np.arange(20_000) // 10)
-    own, useful, useless, lengths = draw.normal(size=(4, 20_000)) - np.outer([1, 1, 0, 0], errors)
-    for scale in (1e-3, 1e3):
-        lists = Lists(utterances, scale * own, np.array([useful, useless, lengths]).T)
-        np.testing.assert_allclose(lists.fit(errors, [None] * 3) / scale, [1, 0, 0], atol=0.35)
-        assert lists.fit(errors, [None, 0.5, -2])[1:].tolist() == [0.5, -2]
+def test_it_fits_the_weights_and_gives_the_rates_that_they_give(utterances, trained):
+    figures = rescore(trained, *WITH_REFERENCES, "--json").json()
+    models = [nce_lm.load(trained)]
+    choose = choosing_by_total(models, [figures["weight"]], figures["word_bonus"])
+    assert figures["wer"] == error_rate(utterances, choose)
+    assert figures["wer_before"] == error_rate(utterances, choose_first)
+    assert figures["wer_oracle"] == error_rate(utterances, choose_closest)
+    assert figures["wer"] < 0.9 * figures["wer_before"]
+    for weight, bonus in product((0.25, 0.5, 1, 2), (0, 1, 2)):
+        assert figures["wer"] <= error_rate(utterances, choosing_by_total(models, [weight], bonus))
 
 
-def test_what_would_be_misread_is_named(lists, trained):
-    write("".join(f"{n} ||| w1 w2 ||| A= 1 ||| -1\n" for n in range(3)), "moses")
-    moses = "rescore", "-m", trained, "--format", "moses", "moses", "--references"
-    run_cli(*moses, write("0 w1\n1 w1\n3 w1\n")).refused(1, "lacks 1 of the utterances", "'2'")
-    run_cli(*moses, "one", "--references", "other").refused(2, "--references once")
-    assert "the model alone" in run_cli("rescore", "-m", trained, *JOB[:3], "--best").err
+def test_the_fitted_weights_can_be_given_again_to_choose_the_same_texts(utterances, trained):
+    figures = rescore(trained, *WITH_REFERENCES, "--json").json()
+    weights = f"--weight {figures['weight']} --word-bonus {figures['word_bonus']}"
+    assert weights in rescore(trained, *WITH_REFERENCES).out
+
+    choose = choosing_by_total([nce_lm.load(trained)], [figures["weight"]], figures["word_bonus"])
+    expected = "".join(f"{name} {choose(entry)}\n" for name, entry in utterances.items())
+    assert rescore(trained, *WITH_REFERENCES, "--best").out == expected
+    costs = ["--costs", "half-costs", "--costs", "half-costs"]  # They add up to the scores.
+    assert rescore(trained, *LIST_ALONE, *costs, *weights.split(), "--best").out == expected
 
 
-def test_moses_lists_have_their_own_totals_and_plain_references(lists, trained):
-    rows = [(n, *x) for n, (_, heard) in enumerate(lists.values()) for x in heard]
-    write("".join("{} ||| {} ||| A= 1 ||| {}\n".format(*row) for row in rows), "moses")
-    write("".join(f"{truth}\n" for truth, _ in lists.values()), "plain")
-    moses = "rescore", "-m", trained, "--format", "moses", "moses"
-    expected = run_cli("rescore", "-m", trained, *JOB, "--json").json()
-    assert run_cli(*moses, "--references", "plain", "--json").json() == expected
-    fields = run_cli(*moses, "--weight", 2).out.split("\n")[0].split(" ||| ")
-    log_prob = nce_lm.load(trained).score(rows[0][1]).log_prob
-    assert fields[2:] == [f"A= 1 NCELM0= {log_prob:.6f}", f"{rows[0][2] + 2 * log_prob:.6f}"]
-    write("0 ||| w1 a|||b w2 ||| A= -1 ||| -2\n", "moses")
-    log_prob = nce_lm.load(trained).score("w1 a|||b w2").log_prob
-    assert run_cli(*moses).out == f"0 ||| w1 a|||b w2 ||| A= -1 NCELM0= {log_prob:.6f} ||| -2\n"
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_the_fit_suits_any_scale_and_keeps_what_is_given(scale):
+    generator = np.random.default_rng(0)
+    errors = generator.integers(5, size=20_000)
+    utterance_indices = generator.permutation(np.arange(20_000) // 10)
+    noise = generator.normal(size=(4, 20_000))
+    # The decoder and the first model know equally much of the errors. The rest is only noise.
+    decoder_scores = scale * (noise[0] - errors)
+    features = np.array([noise[1] - errors, noise[2], noise[3]]).T
+    lists = Lists(utterance_indices, decoder_scores, features)
+    np.testing.assert_allclose(lists.fit(errors, [None] * 3) / scale, [1, 0, 0], atol=0.35)
+    assert lists.fit(errors, [None, 0.5, -2])[1:].tolist() == [0.5, -2]
+
+
+def test_moses_lists_hold_their_totals_and_have_plain_references(utterances, trained):
+    lines = []
+    for number, utterance in enumerate(utterances.values()):
+        for text, score in utterance.hypotheses:
+            lines.append(f"{number} ||| {text} ||| A= 1 ||| {score}\n")
+    moses = ["--format", "moses", write("".join(lines), "moses")]
+    write("".join(f"{entry.reference}\n" for entry in utterances.values()), "plain")
+    expected = rescore(trained, *WITH_REFERENCES, "--json").json()
+    assert rescore(trained, *moses, "--references", "plain", "--json").json() == expected
+
+    first_line = rescore(trained, *moses, "--weight", 2).out.split("\n")[0]
+    text, score = utterances["a-0"].hypotheses[0]
+    log_prob = nce_lm.load(trained).score(text).log_prob
+    features, total = first_line.split(" ||| ")[2:]
+    assert features == f"A= 1 NCELM0= {log_prob:.6f}"
+    assert total == f"{score + 2 * log_prob:.6f}"
+
+
+def test_references_that_a_moses_list_would_misread_are_refused(trained):
+    content = "".join(f"{number} ||| w1 w2 ||| A= 1 ||| -1\n" for number in range(3))
+    moses = ["--format", "moses", write(content, "moses")]
+    outcome = rescore(trained, *moses, "--references", write("0 w1\n1 w1\n3 w1\n"))
+    outcome.refused(1, "lacks 1 of the utterances", "'2'")
+    outcome = rescore(trained, *moses, "--references", "one", "--references", "other")
+    outcome.refused(2, "--references once")
 
 
 @pytest.mark.parametrize(
@@ -191,103 +286,138 @@ def test_moses_lists_have_their_own_totals_and_plain_references(lists, trained):
         ("ref", "a-3 ", "a-3 w9\na-3 ", 1, ["line 5 repeats the key 'a-3'"]),
     ],
 )
-def test_keys_that_do_not_match_are_named(name, old, new, status, phrases, lists, trained):
+def test_keys_that_do_not_match_are_named(name, old, new, status, phrases, utterances, trained):
     write(Path(name).read_text().replace(old, new), name)
-    outcome = run_cli("rescore", "-m", trained, *JOB)
-    assert (outcome.status, [x for x in phrases if x not in outcome.err]) == (status, [])
+    outcome = rescore(trained, *WITH_REFERENCES)
+    assert outcome.status == status
+    for phrase in phrases:
+        assert phrase in outcome.err
 
 
-def test_mistakes_in_the_options_are_named(lists, trained):
-    command = "rescore", "-m", trained
-    run_cli(*command, *JOB, "--weight", 1, "--weight", 2).refused(2, "for each model")
-    run_cli(*command, *JOB, "--word-bonus", "inf").refused(2, "finite")
-    run_cli(*command, *JOB[:5], "--json").refused(2, "--references")
-    run_cli(*command, *JOB[2:], "--format", "moses").refused(2, "totals")
-    assert "swapped" in run_cli(*command, *JOB[:3], "--costs", "scores").succeeded().err
+def test_mistakes_in_the_options_are_refused(utterances, trained):
+    rescore(trained, *WITH_REFERENCES, "--weight", 1, "--weight", 2).refused(2, "for each model")
+    rescore(trained, *WITH_REFERENCES, "--word-bonus", "inf").refused(2, "finite")
+    rescore(trained, *WITH_SCORES, "--json").refused(2, "--references")
+    files = ["nbest", "--scores", "scores", "--references", "ref"]
+    rescore(trained, *files, "--format", "moses").refused(2, "totals")
 
 
-@pytest.mark.parametrize("capitals", ["nbest", "ref", "nbest ref"])
-def test_another_letter_case_is_named_and_changes_nothing(capitals, lists, trained):
-    expected = run_cli("rescore", "-m", trained, *JOB, "--json").json()
-    for name in capitals.split():
+def test_missing_or_swapped_scores_get_a_warning(utterances, trained):
+    assert "the model alone" in rescore(trained, *LIST_ALONE, "--best").err
+    assert "swapped" in rescore(trained, *LIST_ALONE, "--costs", "scores").succeeded().err
+
+
+# Letter case.
+
+
+@pytest.mark.parametrize("files_in_capitals", [["nbest"], ["ref"], ["nbest", "ref"]])
+def test_another_letter_case_is_named_and_changes_nothing(files_in_capitals, utterances, trained):
+    expected = rescore(trained, *WITH_REFERENCES, "--json").json()
+    for name in files_in_capitals:
         write(Path(name).read_text().replace("w", "W"), name)
-    outcome = run_cli("rescore", "-m", trained, *JOB, "--json")
-    assert (outcome.json(), "letter case" in outcome.err) == (expected, True)
-    assert ("W" in run_cli("rescore", "-m", trained, *JOB, "--best").out) == ("nbest" in capitals)
+    outcome = rescore(trained, *WITH_REFERENCES, "--json")
+    assert outcome.json() == expected
+    assert "letter case" in outcome.err
+    best = rescore(trained, *WITH_REFERENCES, "--best").out
+    assert ("W" in best) == ("nbest" in files_in_capitals)
 
 
-def test_capitals_are_lowered_for_subwords_and_refused_by_a_model_of_both_cases(sample_run):
-    lines = [f"a-{n} {line}\n" for n, line in enumerate(SAMPLE.read_text().splitlines()[:8])]
-    lower, upper = write("".join(lines), "lower"), write("".join(lines).upper(), "upper")
-    command = "rescore", "--format", "kaldi", "-m"
-    expected, outcome = (
-        run_cli(*command, sample_run("--tokenizer=bpe"), x) for x in (lower, upper)
-    )
-    assert (outcome.out.lower(), "letter case" in outcome.err) == (expected.out, True)
-    cased = write(SAMPLE.read_text() + SAMPLE.read_text().title())
-    run_cli("train", cased, "--dim", 8, "--epochs", 0.1, "--out", "run").succeeded()
-    run_cli(*command, "run", upper).refused(1, "capitals", "--lowercase")
+def list_of_prose():
+    lines = SAMPLE.read_text().splitlines()[:8]
+    return "".join(f"a-{number} {line}\n" for number, line in enumerate(lines))
+
+
+def test_capitals_are_lowered_for_subwords(sample_run):
+    run = sample_run("--tokenizer=bpe")
+    expected = rescore(run, "--format", "kaldi", write(list_of_prose()))
+    outcome = rescore(run, "--format", "kaldi", write(list_of_prose().upper()))
+    assert outcome.out.lower() == expected.out
+    assert "letter case" in outcome.err
+
+
+def test_capitals_are_refused_by_a_model_of_both_cases():
+    corpus = write(SAMPLE.read_text() + SAMPLE.read_text().title())
+    run_cli("train", corpus, "--dim", 8, "--epochs", 0.1, "--out", "run").succeeded()
+    outcome = rescore("run", "--format", "kaldi", write(list_of_prose().upper(), "nbest"))
+    outcome.refused(1, "capitals", "--lowercase")
+
+
+# Models that read from right to left.
 
 
 def backwards(text):
     return "".join(" ".join(line.split()[::-1]) + "\n" for line in text.splitlines())
 
 
-def test_a_reverse_model_is_one_of_reversed_text_and_gets_a_weight(lists, trained, chain):
-    texts = {"train": chain.text(1500, 0), "valid": chain.text(100, 1)}
-    for out, turn, more in (("reverse", str, ["--reverse"]), ("plain", backwards, [])):
-        corpus, valid = (write(turn(text), f"{name}.txt") for name, text in texts.items())
-        options = "--dim", 16, "--epochs", 1, "--set", "train.repeats=keep", *PLAIN_CPU
-        run_cli("train", corpus, "--valid", valid, "--out", out, *options, *more).succeeded()
-    assert same_weights("reverse", "plain")
-    reverse, plain, line = nce_lm.load("reverse"), nce_lm.load("plain"), "w1 w2 oops w3"
+@pytest.fixture(scope="module")
+def mirrored_runs(chain, tmp_path_factory):
+    """A run with `--reverse`, and an ordinary run on the same text written backwards."""
+    folder = tmp_path_factory.mktemp("mirrored")
+
+    def train(name, corpus, valid, *options):
+        files = [write(corpus, folder / "train.txt"), "--valid", write(valid, folder / "valid.txt")]
+        settings = ["--dim", 16, "--epochs", 1, "--set", "train.repeats=keep", *PLAIN_CPU]
+        run_cli("train", *files, *settings, *options, "--out", folder / name).succeeded()
+        return folder / name
+
+    corpus = chain.text(1500, 0)
+    valid = chain.text(100, 1)
+    reverse_run = train("reverse", corpus, valid, "--reverse")
+    return reverse_run, train("plain", backwards(corpus), backwards(valid))
+
+
+def test_a_reverse_model_is_a_model_of_reversed_text(mirrored_runs):
+    assert same_weights(*mirrored_runs)
+    reverse, plain = map(nce_lm.load, mirrored_runs)
     assert reverse.evaluate().perplexity == plain.evaluate().perplexity
+
+    line = "w1 w2 oops w3"
     for bos, eos in product((True, False), repeat=2):
-        ours = reverse.score(line, bos=bos, eos=eos)
-        theirs = plain.score(backwards(line), bos=eos, eos=bos).token_log_probs
-        assert ours.words == line.split() + ["</s>"] * bos
-        assert ours.token_log_probs == theirs[:4][::-1] + theirs[4:]
-    assert (
-        reverse.generate("w1 w2", seed=0)
-        == backwards(plain.generate("w2 w1", seed=0)[0]).splitlines()
-    )
+        score = reverse.score(line, bos=bos, eos=eos)
+        mirrored_log_probs = plain.score(backwards(line), bos=eos, eos=bos).token_log_probs
+        end_mark = ["</s>"] if bos else []
+        assert score.words == line.split() + end_mark
+        assert score.token_log_probs == mirrored_log_probs[:4][::-1] + mirrored_log_probs[4:]
+
+    mirrored_line = plain.generate("w2 w1", seed=0)[0]
+    assert reverse.generate("w1 w2", seed=0) == backwards(mirrored_line).splitlines()
+
+
+def test_a_reverse_model_serves_no_decoder(mirrored_runs):
+    reverse_run, _ = mirrored_runs
     with pytest.raises(nce_lm.NceLmError, match="from its end"):
-        reverse.start()
-    run_cli("export", "-m", "reverse", "--out", "m.arpa").refused(2, "from its end")
-
-    both, models = ("rescore", "-m", trained, "-m", "reverse"), [nce_lm.load(trained), reverse]
-    figures = run_cli(*both, *JOB, "--json").json()
-    assert figures["wer"] == rate(lists, chooser(models, figures["weight"], figures["word_bonus"]))
-    key, *costs = run_cli(*both, *JOB[:3]).out.split("\n")[0].split("\t")
-    assert (key, costs) == (
-        "a-0-1",
-        [f"{-x.score(lists['a-0'][1][0][0]).log_prob:.6f}" for x in models],
-    )
+        nce_lm.load(reverse_run).start()
+    run_cli("export", "-m", reverse_run, "--out", "m.arpa").refused(2, "from its end")
 
 
-@pytest.mark.parametrize("block", [1, 2, 3, 7, 100])
-def test_lines_are_reversed_whatever_blocks_they_fall_in(block, monkeypatch):
-    monkeypatch.setattr(encoding, "_BLOCK_IDS", block)
-    lines = [[*range(1, length + 1)] for length in (0, 1, 2, 23, 0, 5, 16, 3)]
-    ids = np.int32([x for line in lines for x in (*line, 0)])
-    encoding._reverse_lines(ids, 0)
-    assert ids.tolist() == [x for line in lines for x in (*line[::-1], 0)]
+def test_a_reverse_model_gets_a_weight_and_a_cost(mirrored_runs, utterances, trained):
+    reverse_run, _ = mirrored_runs
+    models = [nce_lm.load(trained), nce_lm.load(reverse_run)]
+    figures = rescore(trained, "-m", reverse_run, *WITH_REFERENCES, "--json").json()
+    choose = choosing_by_total(models, figures["weight"], figures["word_bonus"])
+    assert figures["wer"] == error_rate(utterances, choose)
+
+    first_line = rescore(trained, "-m", reverse_run, *LIST_ALONE).out.split("\n")[0]
+    text = choose_first(utterances["a-0"])
+    costs = [f"{-model.score(text).log_prob:.6f}" for model in models]
+    assert first_line.split("\t") == ["a-0-1", *costs]
+
+
+@pytest.mark.parametrize("block_ids", [1, 2, 3, 7, 100])
+def test_lines_are_reversed_whatever_blocks_they_fall_in(block_ids, monkeypatch):
+    monkeypatch.setattr(encoding, "_BLOCK_IDS", block_ids)
+    end_id = 0
+    forwards = []
+    expected = []
+    for length in (0, 1, 2, 23, 0, 5, 16, 3):
+        line = list(range(1, length + 1))
+        forwards += [*line, end_id]
+        expected += [*reversed(line), end_id]
+    ids = np.int32(forwards)
+    encoding._reverse_lines(ids, end_id)
+    assert ids.tolist() == expected
 
 
 def test_reverse_is_for_lines_of_a_language_model():
     run_cli("train", SAMPLE, "--reverse", "--context", "stream").refused(2, "Give only one")
     run_cli("vectors", "train", SAMPLE, "--set", "text.reverse=yes").refused(2, "no use")
-
-
-@pytest.mark.parametrize(
-    "more", ["0-0 1-1", "0.1,0.9 1", "WordScores= -1 -0.5", "0-0 1-1 ||| WordScores= -1 -0.5"]
-)
-def test_marians_alignments_and_word_scores_come_before_its_features(more, trained):
-    content = (
-        f"0 ||| {BAD} ||| {more} ||| F0= -1.5 ||| -1.5\n0 ||| {GOOD} ||| {more} ||| F0= -2 ||| -2\n"
-    )
-    out, _ = rescored(trained, content.replace("é", "e"), "--format", "moses")
-    assert out == re.sub(r"(F0= \S+)", r"\1 NCELM0= X", content.replace("é", "e"))
-    _, (_, _, own, total) = rescored(trained, content, "--format", "moses", "--weight", 1)
-    assert total == pytest.approx(own - 2, abs=1e-5)
-    assert rescored(trained, content, "--format", "moses", "--best")[0].endswith(f"{GOOD}\n")

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import shutil
@@ -19,94 +18,157 @@ from nce_lm.pipelines.pipeline import Pipeline
 
 
 def files_in(folder):
-    paths = (x for x in Path(folder).rglob("*") if x.is_file() and ".nce-lm" not in x.parts)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    """Return the contents of each file outside the state folder, by its relative path."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and ".nce-lm" not in path.parts
+    }
+
+
+def concatenated(folder):
+    return b"".join(data for _, data in sorted(files_in(folder).items()))
+
+
+def run_filter(model, source, *options, keep="30%"):
+    return run_cli("filter", "-m", model, source, "--keep", keep, *options)
 
 
 @pytest.fixture
 def shards(chain):
-    """Many lines come again, so that a cut-off falls among equal ones."""
+    """A folder of four files. Many lines repeat, so that a cut-off falls among equal ones."""
     for number in range(4):
         write(chain.text(60, number), f"in/{number}.txt")
     return "in"
 
 
 def test_each_output_has_its_inputs_name_and_compression(trained):
-    packers = {"a.gz": gzip, "deep/a.bz2": bz2, "no-ending": lzma}
-    for name, packer in packers.items():
-        write(packer.compress(b"w1 w2\nblorf\n"), f"in/{name}")
+    codecs = {"a.gz": gzip, "deep/a.bz2": bz2, "no-ending": lzma}
+    for name, codec in codecs.items():
+        write(codec.compress(b"w1 w2\nblorf\n"), f"in/{name}")
     write("", "in/empty.gz")
-    options = "-m", trained, "in", "--keep", "50%", "--out", "in/out", "--rejected", "bad"
-    for _ in range(2):  # the second does not read the first's outputs
-        run_cli("filter", *options).succeeded()
+    for _ in range(2):  # The second run must not read the first's outputs, which are inside `in`.
+        run_filter(trained, "in", "--out", "in/out", "--rejected", "bad", keep="50%").succeeded()
         for folder, line in (("in/out", b"w1 w2\n"), ("bad", b"blorf\n")):
-            found = {x: packers.get(x, gzip).decompress(y) for x, y in files_in(folder).items()}
-            assert found == dict.fromkeys(packers, line) | {"empty.gz": b""}
-    files = write('{"t": "w1"}', "en/0.jsonl"), write('{"t": "w2"}', "de/0.jsonl")
-    run_cli(
-        "score", "-m", trained, *files, "--field", "t", "--format=junk", "--out", "o"
-    ).succeeded()
+            contents = {
+                name: codecs.get(name, gzip).decompress(data)
+                for name, data in files_in(folder).items()
+            }
+            assert contents == dict.fromkeys(codecs, line) | {"empty.gz": b""}
+
+
+def test_inputs_with_one_name_keep_their_folders(trained):
+    files = [write('{"t": "w1"}', "en/0.jsonl"), write('{"t": "w2"}', "de/0.jsonl")]
+    options = ["--field", "t", "--format=junk", "--out", "o"]
+    run_cli("score", "-m", trained, *files, *options).succeeded()
     assert sorted(files_in("o")) == ["de/0.jsonl.txt", "en/0.jsonl.txt"]
 
 
 def test_keep_and_buckets_rank_all_shards_as_one_text(shards, trained):
-    def joined(folder):
-        return b"".join(data for _, data in sorted(files_in(folder).items()))
+    command = ["filter", "-m", trained, shards]
+    run_cli(*command, "--keep", "25%", "--out", "kept").succeeded()
+    best_quarter = concatenated("kept")
+    assert best_quarter == run_cli(*command, "--keep", "25%").data
+    run_cli(*command, "--keep=75%", "--rejected=worst")
+    worst_quarter = Path("worst").read_bytes()
 
-    options = "filter", "-m", trained, shards
-    run_cli(*options, "--keep", "25%", "--out", "kept").succeeded()
-    assert joined("kept") == run_cli(*options, "--keep", "25%").data
-    assert "Bucket 4 has 60 lines" in run_cli(*options, "--buckets", 4, "--out", "b").err
-    assert joined("b/1") == joined("kept")
-    assert (
-        joined("b/4")
-        == (run_cli(*options, "--keep=75%", "--rejected=r"), Path("r").read_bytes())[1]
-    )
-    run_cli(*options, "--buckets", 2, "--keep", "50%", "--out", "b", "--overwrite").succeeded()
-    assert joined("b/1") == joined("kept")
+    assert "Bucket 4 has 60 lines" in run_cli(*command, "--buckets", 4, "--out", "b").err
+    assert concatenated("b/1") == best_quarter
+    assert concatenated("b/4") == worst_quarter
+
+    run_cli(*command, "--buckets", 2, "--keep", "50%", "--out", "b", "--overwrite").succeeded()
+    assert concatenated("b/1") == best_quarter
     assert {name[0] for name in files_in("b")} == {"1", "2"}
 
 
 @pytest.mark.parametrize("command", ["score", "filter --max 5", "filter --keep 30%"])
 def test_a_second_run_does_only_what_is_missing_or_changed(command, shards, trained, monkeypatch):
-    options = *command.split(), "-m", trained, shards
-    run_cli(*options, "--out", "out").succeeded()
+    def run_into(folder):
+        return run_cli(*command.split(), "-m", trained, shards, "--out", folder).succeeded()
+
+    run_into("out")
     Path("out/1.txt").unlink()
-    assert "Wrote 1 of 4" in run_cli(*options, "--out", "out").err
-    write("w1 w2\n" * 50, "in/2.txt"), write("w1\n", "in/new.txt")
-    again, fresh = (run_cli(*options, "--out", out).succeeded() for out in ("out", "fresh"))
+    assert "Wrote 1 of 4" in run_into("out").err
+
+    write("w1 w2\n" * 50, "in/2.txt")
+    write("w1\n", "in/new.txt")
+    resumed = run_into("out")
+    fresh = run_into("fresh")
     assert files_in("out") == files_in("fresh")
-    assert again.err.partition("Kept")[2] == fresh.err.partition("Kept")[2]
-    monkeypatch.delattr(Pipeline, "scored")
-    assert "Wrote 0 of 5" in run_cli(*options, "--out", "out").err
+    assert resumed.err.partition("Kept")[2] == fresh.err.partition("Kept")[2]
+
+    monkeypatch.delattr(Pipeline, "scored")  # From here on, any scoring would fail.
+    assert "Wrote 0 of 5" in run_into("out").err
 
 
-def test_nothing_is_replaced_unasked(shards, trained, sample_run):
-    before, options = files_in(shards), ["filter", "-m", trained, shards, "--keep", "30%"]
+def test_an_input_is_never_replaced(shards, trained):
+    inputs = files_in(shards)
     Path("link").symlink_to(shards)
-    for out in (["--out", "link"], ["--out", "o", "--rejected", shards]):
-        run_cli(*options, *out, "--overwrite").refused(2, "would be replaced by its output")
-    run_cli(*options, "--out", "o", "--rejected", "./o").refused(2, "two folders")
+    for options in (["--out", "link"], ["--out", "o", "--rejected", shards]):
+        outcome = run_filter(trained, shards, *options, "--overwrite")
+        outcome.refused(2, "would be replaced by its output")
+    assert files_in(shards) == inputs
+
+
+def test_an_earlier_bucket_that_is_now_the_input_is_not_removed(shards, trained):
+    run_filter(trained, shards, "--buckets", 2, "--out", "b").succeeded()
+    run_filter(trained, "b/1", "--out", "b", "--overwrite").refused(2, "replaced")
+
+
+def test_unsuitable_inputs_and_folders_are_refused(shards, trained):
+    inputs = files_in(shards)
+    run_filter(trained, shards, "--out", "o", "--rejected", "./o").refused(2, "two folders")
     run_cli("score", "-m", trained, "/dev/null", "--out", "o").refused(2, "is no file")
+    assert files_in(shards) == inputs
+    assert files_in("o") == {}
+    single_file = write("w1\n", "other/0.txt")
+    run_filter(trained, single_file, "--out", "a.txt").refused(2, "looks like a file")
+    run_filter(trained, ".", "--out", "other").refused(2, "is an input")
+
+
+def test_a_file_with_no_receipt_is_replaced_only_with_overwrite(shards, trained):
+    inputs = files_in(shards)
     write("mine", "o/3.txt")
-    run_cli(*options, "--out", "o").refused(1, "o/3.txt exists", "--overwrite")
-    assert (files_in(shards), files_in("o")) == (before, {"3.txt": b"mine"})
-    run_cli(*options, "--out", "o", "--overwrite").succeeded()
-    run_cli(*options[:-1], "40%", "--out", "o").refused(1, "--keep changed", "--overwrite")
-    run_cli(*options[:2], sample_run(), *options[3:], "--out", "o").refused(1, "the model changed")
-    shutil.copytree(trained, "moved")
-    assert "Wrote 0" in run_cli(*options[:2], "moved", *options[3:], "--out", "o").err
-    other = write("w1\n", "other/0.txt")
-    run_cli(*options[:3], other, *options[4:], "--out", "o").refused(1, "was made from")
-    run_cli(*options[:3], other, *options[4:], "--out", "a.txt").refused(2, "looks like a file")
-    run_cli(*options[:3], ".", *options[4:], "--out", "other").refused(2, "is an input")
-    write("mine", "o/0.txt"), write("w1\n", "in/0.txt")
-    run_cli(*options, "--out", "o").refused(1, "o/0.txt has changed")
-    run_cli(*options, "--buckets", 2, "--out", "b").succeeded()
-    run_cli(*options[:3], "b/1", *options[4:], "--out", "b", "--overwrite").refused(2, "replaced")
+    run_filter(trained, shards, "--out", "o").refused(1, "o/3.txt exists", "--overwrite")
+    assert files_in(shards) == inputs
+    assert files_in("o") == {"3.txt": b"mine"}
+    run_filter(trained, shards, "--out", "o", "--overwrite").succeeded()
 
 
-def test_a_bad_shard_leaves_no_output_of_its_own(shards, trained):
+def test_the_outputs_of_another_command_are_not_replaced(shards, trained, sample_run):
+    run_filter(trained, shards, "--out", "o").succeeded()
+    run_filter(trained, shards, "--out", "o", keep="40%").refused(
+        1, "--keep changed", "--overwrite"
+    )
+    run_filter(sample_run(), shards, "--out", "o").refused(1, "the model changed")
+    run_filter(trained, write("w1\n", "other/0.txt"), "--out", "o").refused(1, "was made from")
+    shutil.copytree(trained, "moved")  # A copy is the same model.
+    assert "Wrote 0" in run_filter("moved", shards, "--out", "o").err
+
+
+def test_an_edited_output_is_not_replaced(shards, trained):
+    run_filter(trained, shards, "--out", "o").succeeded()
+    write("mine", "o/0.txt")
+    write("w1\n", "in/0.txt")
+    run_filter(trained, shards, "--out", "o").refused(1, "o/0.txt has changed")
+
+
+def test_outputs_with_receipts_of_format_1_are_made_again(shards, trained):
+    run_filter(trained, shards, "--out", "o").succeeded()
+    expected = files_in("o")
+    for path in Path("o/.nce-lm").glob("*.json"):
+        receipt = json.loads(path.read_text())
+        receipt["format_version"] = 1
+        receipt["settings"]["--leave-out"] = False
+        receipt["sizes"] = [size for size, _, _ in receipt.pop("written")]
+        path.write_text(json.dumps(receipt))
+    write(expected["0.txt"].upper(), "o/0.txt")  # The earlier release gave other bytes.
+
+    assert "Wrote 4 of 4" in run_filter(trained, shards, "--out", "o").succeeded().err
+    assert files_in("o") == expected
+
+
+def test_a_bad_shard_leaves_no_output(shards, trained):
     write(b"w1\n\xff\n", "in/2.txt")
     run_cli("score", "-m", trained, shards, "--out", "out").refused(1, "in/2.txt, line 2")
     assert sorted(files_in("out")) == ["0.txt", "1.txt"]
@@ -114,21 +176,28 @@ def test_a_bad_shard_leaves_no_output_of_its_own(shards, trained):
     assert "Wrote 2 of 4" in again.succeeded().err
 
 
+def kill_after_files(arguments, pattern, count):
+    """Start a command, and kill it once the folder `out` has that many files of that pattern."""
+    with subprocess.Popen([*COMMAND, *arguments]) as process:
+        while len(list(Path("out").glob(pattern))) < count and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode < 0
+
+
 def test_kills_among_a_hundred_shards_and_then_two_commands_give_one_runs_bytes(trained, chain):
     for number in range(50):
         records = [{"text": line} for line in chain.text(20, number).splitlines()]
-        write(gzip.compress("\n".join(map(json.dumps, records)).encode()), f"in/{number}.jsonl.gz")
-        pq.write_table(pa.Table.from_pylist(records), file := io.BytesIO())
-        write(file.getvalue(), f"in/{number}.parquet")
-    options = "filter", "-m", trained, "in", "--field", "text", "--keep", "30%", "--out"
-    run_cli(*options, "whole").succeeded()
-    for pattern, count in ((".nce-lm/*.values", 30), ("*.gz", 10)):
-        with subprocess.Popen([*COMMAND, *options, "out"]) as process:
-            while len([*Path("out").glob(pattern)]) < count and process.poll() is None:
-                time.sleep(0.001)
-            process.kill()
-        assert process.returncode < 0
-    both = [subprocess.Popen([*COMMAND, *options, "out"]) for _ in range(2)]
-    assert [process.wait() for process in both] == [0, 0]
+        json_lines = "\n".join(map(json.dumps, records))
+        write(gzip.compress(json_lines.encode()), f"in/{number}.jsonl.gz")
+        pq.write_table(pa.Table.from_pylist(records), f"in/{number}.parquet")
+    command = ["filter", "-m", trained, "in", "--field", "text", "--keep", "30%"]
+    run_cli(*command, "--out", "whole").succeeded()
+
+    command += ["--out", "out"]
+    kill_after_files(command, ".nce-lm/*.values", 30)  # This is during the first pass.
+    kill_after_files(command, "*.gz", 10)  # This is during the second.
+    processes = [subprocess.Popen([*COMMAND, *command]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
     assert files_in("out") == files_in("whole")
-    assert not [*Path("out").rglob("*.tmp")]
+    assert not list(Path("out").rglob("*.tmp"))
