@@ -1,30 +1,24 @@
 """A pipeline reads records a batch at a time, and yields each batch with what a model says of it.
 
-`open_pipeline` loads the language models, and `Pipeline.scored` is the loop that `score`, `filter`
-and `rescore` all draw on. Its counterpart for classifiers is in labelling.py.
+`Pipeline.scored` is the loop that `score`, `filter` and `rescore` all draw on.
+Its counterpart for classifiers is in labelling.py.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from nce_lm.base.errors import ConfigError
 from nce_lm.base.workers import threaded_map
-from nce_lm.config.schema import Config, InputConfig
+from nce_lm.config.schema import InputConfig
 from nce_lm.io.batches import Batch, Lines, Texts
 from nce_lm.io.files import Source, name_of, total_size
 from nce_lm.io.permissions import Input
 from nce_lm.io.raw_chunks import Damage
 from nce_lm.io.records import Extract, read_batches, read_records
-from nce_lm.lm.backends.loading import engines, for_quick_scoring
-from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
+from nce_lm.lm.scoring.scorer import Scorer, Scores
 from nce_lm.pipelines.inner_lines import InnerLines
-from nce_lm.pipelines.output.writers import Write as Write  # TEMPORARY
-from nce_lm.storage.finding import find_language_model
 
 # A batch and its records' clean texts. They are None if the batch is lines that are clean already.
 BatchWithTexts = tuple[Batch, Texts | None]
@@ -152,28 +146,3 @@ class Pipeline(Reader):
         else:
             all_scores = [scorer(texts) for scorer in scorers]
         return ScoredBatch(batch, texts or [], all_scores[0], all_scores[1:])
-
-
-@contextmanager
-def open_pipeline(
-    sources: Sequence[Source],
-    config: Config,
-    models: Sequence[Path | None],
-    make_scorer: Callable[[Engine], Scorer],
-    sums_words: bool,
-) -> Iterator[Pipeline]:
-    """Load the language models at those paths, and yield a pipeline that scores the sources.
-
-    The first model is the main one, and None stands for the default model. `sums_words` says that
-    the scorers will find ln Z by summing over many words, which is when a GPU pays.
-    """
-    runs = [find_language_model(model) for model in models]
-    for first, second in combinations(runs, 2):
-        if first.path.samefile(second.path):
-            raise ConfigError(f"two of the models are both {second.path}. Name two runs.")
-    runtime = config.runtime if sums_words else for_quick_scoring(runs, config.runtime)
-    with engines(runs, runtime) as loaded:
-        scorers = [make_scorer(engine) for engine in loaded]
-        yield Pipeline(
-            sources, config.input, by_line=False, scorer=scorers[0], other_scorers=scorers[1:]
-        )

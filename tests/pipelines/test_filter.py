@@ -13,7 +13,8 @@ from helpers import SAMPLE, run_cli, run_process, write
 import nce_lm
 from nce_lm.io import records
 from nce_lm.lm.scoring.filter_measures import MEASURES
-from nce_lm.pipelines.filter import Criteria, ranking
+from nce_lm.pipelines.filter import ranking
+from nce_lm.pipelines.filter.criteria import Criteria
 
 GOOD = "w1 w2"
 BAD = "blorf snee é"

@@ -13,8 +13,3 @@ so they take two passes: the first saves every value, and the second writes the 
 
 The measures that `--by` chooses from are in `lm/scoring/filter_measures.py`.
 """
-
-from nce_lm.pipelines.filter.criteria import PROBABILITY, Bound, Criteria
-from nce_lm.pipelines.filter.loop import filter_records
-
-__all__ = ["PROBABILITY", "Bound", "Criteria", "filter_records"]

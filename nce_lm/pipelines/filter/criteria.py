@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -13,8 +14,6 @@ from nce_lm.pipelines.measures import refuse_if_incomparable
 # This stands in for a measure's name when the model is a classifier. A record's value is then its
 # label's probability, negated, so that lower is still better.
 PROBABILITY = "probability"
-
-Bound = float | None  # The value of an option such as `--max`, or None if it was not given.
 
 _MAX_BUCKETS = 100
 
@@ -35,14 +34,14 @@ class Criteria:
         cls,
         by: str,
         has_against: bool,
-        bounds: dict[str, Bound],
+        bounds: Mapping[str, float | None],
         keep: str | None,
         buckets: int | None,
     ) -> "Criteria":
         """Return the criteria for the user's options, or raise ConfigError if those are wrong.
 
-        `bounds` has the options that set a bound, by their flags, such as "--max-perplexity".
-        `keep` is a percentage as the user typed it.
+        `bounds` has the options that set a bound, by their flags, such as "--max-perplexity", with
+        None for any that was not given. `keep` is a percentage as the user typed it.
         """
         refuse_if_incomparable(by, has_against)
         low, high = _tightest_bounds(bounds, by, has_against)
@@ -107,7 +106,9 @@ class Criteria:
         ]
 
 
-def _tightest_bounds(bounds: dict[str, Bound], by: str, has_against: bool) -> tuple[float, float]:
+def _tightest_bounds(
+    bounds: Mapping[str, float | None], by: str, has_against: bool
+) -> tuple[float, float]:
     """Return the highest of the lower bounds, and the lowest of the upper ones."""
     low = -math.inf
     high = math.inf

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.base.errors import NceLmError, printable
-from nce_lm.base.units import cut_to_width
+from nce_lm.base.errors import NceLmError
+from nce_lm.base.strings import cut_to_width, printable
 from nce_lm.io.files import name_of
 from nce_lm.io.raw_chunks import Damage
 from nce_lm.pipelines.filter.criteria import Criteria

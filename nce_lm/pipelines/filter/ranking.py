@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.lm.scoring.filter_measures import within
 
 # This is saved in place of a blank record's value, so that it ranks after every finite one.

@@ -2,7 +2,7 @@
 
 import re
 
-from nce_lm.base.errors import printable
+from nce_lm.base.strings import printable
 
 # The characters that steer a terminal, as ranges of code points with both ends included.
 _STEERING_RANGES = (

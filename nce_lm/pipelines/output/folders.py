@@ -18,10 +18,11 @@ from typing import NamedTuple, TypeVar
 
 import filelock
 
+from nce_lm.base.compression import COMPRESSED, compressing
 from nce_lm.base.errors import NceLmError, cannot_write, log
 from nce_lm.base.progress import Display, Update, showing, task
-from nce_lm.base.system import COMPRESSED, as_json, compressing
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
+from nce_lm.base.strings import as_json
 from nce_lm.io.atomic import atomic, drafts_in, remove_drafts, write_text
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import rereadable, total_size

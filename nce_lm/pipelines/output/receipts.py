@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nce_lm.base.system import checksum
+from nce_lm.base.checksums import checksum
 from nce_lm.io.atomic import write_json
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.permissions import Input

@@ -13,7 +13,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nce_lm.base.system import checksum_of
+from nce_lm.base.checksums import checksum_of
 from nce_lm.io.files import Source
 from nce_lm.pipelines.output.receipts import STATE_FOLDER, Receipt, read_receipt
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nce_lm.base.compression import COMPRESSED
 from nce_lm.base.errors import ConfigError, NceLmError
-from nce_lm.base.system import COMPRESSED
 from nce_lm.io.files import Source, find_sources
 from nce_lm.pipelines.output.receipts import STATE_FOLDER
 

@@ -16,8 +16,3 @@ and, if there are references, first fits the weights and the bonus to give the f
     error_counts.py  counts each hypothesis's errors
     tuning.py        chooses by the total, and fits its weights
 """
-
-from nce_lm.pipelines.rescore.reranking import Request, Reranked, rerank
-from nce_lm.pipelines.rescore.scoring import add_scores
-
-__all__ = ["Request", "Reranked", "add_scores", "rerank"]

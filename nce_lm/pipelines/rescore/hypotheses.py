@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.io.encodings import Layout
 from nce_lm.io.files import name_of
 from nce_lm.pipelines.pipeline import Pipeline

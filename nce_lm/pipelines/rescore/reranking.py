@@ -13,7 +13,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError, NceLmError, log
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import Source, name_of
 from nce_lm.pipelines.pipeline import Pipeline

@@ -7,7 +7,3 @@ kenlm_query.py  imitates the output of KenLM's `query`
 surprisal.py    writes a table with a row for each token or word
 tokens.py       lists each record's tokens or words, for those last two
 """
-
-from nce_lm.pipelines.score.formats import FORMATS, score
-
-__all__ = ["FORMATS", "score"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Doubles
-from nce_lm.base.units import LN_10
+from nce_lm.base.logarithms import LN_10
 from nce_lm.io.batches import Batch
 from nce_lm.lm.scoring.scorer import Scores
 from nce_lm.pipelines.labelling import Labelling

@@ -7,7 +7,7 @@ program at the other end of a pipe may be waiting for the answer.
 from collections.abc import Iterator
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.base.units import LN_10
+from nce_lm.base.logarithms import LN_10
 from nce_lm.lm.scoring.filter_measures import PERPLEXITY
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.measures import MEASURES, with_values

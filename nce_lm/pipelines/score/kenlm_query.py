@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nce_lm.base.units import LN_10, perplexity_of
+from nce_lm.base.logarithms import LN_10, perplexity_of
 from nce_lm.lm.scoring.scorer import Scorer, Scores
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.score.tokens import join_in_chunks, tokens_by_record

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import starmap
 
-from nce_lm.base.units import LN_2
+from nce_lm.base.logarithms import LN_2
 from nce_lm.lm.decoding.states import Speller, Stepper
 from nce_lm.lm.decoding.words import Token, Words, joined
 from nce_lm.lm.scoring.scorer import Scorer

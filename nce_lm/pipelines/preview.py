@@ -1,1 +1,0 @@
-from nce_lm.pipelines.filter.preview import preview as preview  # TEMPORARY
