@@ -1,7 +1,8 @@
 """Lets long work report its progress, without knowing whether anyone is watching.
 
-It works like logging. The work opens a `task` and updates it. That does nothing, unless a caller
-further up has installed a display with `showing`, as the command line does on a terminal.
+It works like logging. The work opens a `task` and updates it. That does nothing, unless a
+caller further up has installed a display with `showing`, as the command line does on a
+terminal.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from contextvars import ContextVar
 
 # This is called with how much of the total is done, and optionally with a detail to show.
 Update = Callable[..., None]
-# This is called with the arguments of `task`, and shows the task for the length of a block.
+# This is called with the arguments of `task`, and shows the task within a block.
 Display = Callable[[str, float | None, float], AbstractContextManager[Update]]
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)

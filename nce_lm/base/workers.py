@@ -80,7 +80,7 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
 def batched_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], size: int
 ) -> Iterator[list[Item]]:
-    """Yield lists of consecutive items whose sizes add up to at least `size`, except for the last.
+    """Yield lists of consecutive items. All but the last add up to at least `size`.
 
     Handing something to a worker has a fixed cost, which small items would not repay.
     """

@@ -153,6 +153,4 @@ CLASSIFIER = Kind(
 KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE, CLASSIFIER)}
 
 from nce_lm.config.descriptions import describe as describe  # TEMPORARY  # noqa: E402
-from nce_lm.config.descriptions import (  # noqa: E402
-    describe_classifier as describe_classifier,  # TEMPORARY
-)
+from nce_lm.config.descriptions import describe_classifier as describe_classifier  # TEMPORARY  # noqa: E402  # fmt: skip

@@ -91,8 +91,8 @@ class Processor:
         free = self.free_memory()
         if needed > free:
             raise NceLmError(
-                f"training would need about {units.size(needed)} of memory for {what}, and there "
-                f"is {units.size(free)}. Lower {settings}."
+                f"training would need about {units.size(needed)} of memory for {what}, "
+                f"and there is {units.size(free)}. Lower {settings}."
             )
 
 

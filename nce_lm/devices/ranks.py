@@ -33,7 +33,7 @@ ALONE = Place()
 
 
 def find_place() -> Place:
-    """Return this process's rank as torchrun gave it, or `ALONE` if torchrun did not start it."""
+    """Return this process's rank as torchrun gave it, or `ALONE` without torchrun."""
     if not all(name in os.environ for name in _VARIABLES):
         return ALONE
     values = [os.environ[name] for name in _VARIABLES]

@@ -4,16 +4,16 @@ Each kind of model has a trainer in its own package. The trainers of language mo
 vectors go through these stages, and a classifier's uses the job, the folder and the budget:
 
 1. The user's request is a `Job`.
-2. `preparing` locks the output folder, decides the settings and prepares the corpus.
+2. `prepare_job` locks the output folder, decides the settings and prepares the corpus.
 3. The trainer makes a *plan*, which is the settings with none left open, and a `Learner`.
-4. `beginning` writes the run's first files.
+4. `begin_run` writes the run's first files.
 5. `train_loop` takes steps until the budget is spent, and saves checkpoints on the way.
 
 Start with `loop.py`.
 
 Before the first step:
-    request.py          what the user asked for
-    job.py              stage 2, which uses the next three
+    request.py              what the user asked for
+    job.py      stage 2, which uses the next three
     output_folder.py    chooses, checks and locks the run's folder
     resuming.py         what may and may not change under --resume
     inheriting.py       what a run takes from the model that --init-from names

@@ -6,10 +6,10 @@ The order follows from the seed alone, so a resumed run can start anywhere in it
 
 Word vectors take the blocks' tokens just as they come, through a `Walk`.
 
-A language model takes `batches`. A round's blocks are moved to start at line starts, and their
-lines are shuffled if each is a history by itself. The result is cut into parallel sequences of
-equal length, with no padding. A batch is the next window of those sequences, so a line may run on
-into the next batch.
+A language model uses `batches`. A round's blocks are moved to start at line starts, and
+their lines are shuffled if each is a history by itself. The result is cut into parallel sequences
+of equal length, with no padding. A batch is the next window of those sequences, so a line may run
+on into the next batch.
 """
 
 import itertools

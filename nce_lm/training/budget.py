@@ -25,11 +25,13 @@ _GAP_FACTOR = 15  # Under a time limit, there is no further validation for this 
 class Budget:
     """The steps and the time that a run may use. All times are those of `time.monotonic`."""
 
-    def __init__(self, plan: Config, epoch_steps: float, started: float, spent: float = 0) -> None:
+    def __init__(
+        self, plan: Config, epoch_steps: float, started: float, spent_earlier: float = 0
+    ) -> None:
         """Start the clock, for a run that has `epoch_steps` steps in an epoch.
 
-        The time limit counts from `started`. A resumed run has `spent` a fraction of its budget
-        already, and its `started` is earlier by the time that it has used.
+        The time limit counts from `started`. For a resumed run, that is moved back by the time that
+        it has used, and `spent_earlier` is the fraction of its budget that has gone.
         """
         epochs = plan.train.epochs
         self._max_steps = math.ceil(epochs * epoch_steps) if epochs else math.inf
@@ -37,7 +39,7 @@ class Budget:
         self._deadline = started + time_limit
         self._guaranteed_seconds = min(_GUARANTEED_FRACTION * time_limit, _GUARANTEED_SECONDS)
         self._reserved_seconds = 0.0
-        self._spent_earlier = spent
+        self._spent_earlier = spent_earlier
         self._checkpoint_interval = units.seconds_in(plan.runtime.checkpoint_every)
 
         now = time.monotonic()

@@ -67,7 +67,7 @@ def preparing(
 ) -> Iterator[Training[AnyRuntime]]:
     """Yield the job, ready to be planned. Its folder is locked and its text kept within the block.
 
-    `read_origin` opens an `--init-from` that is a file, such as another program's word vectors.
+    `read_origin` opens an `--init-from` that is a file, such as another tool's vectors.
     """
     if job.config.runtime.tensorboard:
         _require_tensorboard()

@@ -95,7 +95,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Training(Generic[AnyRuntime]):
-    """A job whose folder is locked and whose corpus is ready. `preparing` makes one."""
+    """A job whose folder is locked and whose corpus is ready. `prepare_job` makes one."""
 
     job: Job
     runtime: AnyRuntime

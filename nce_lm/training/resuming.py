@@ -30,7 +30,7 @@ def open_run_to_resume(job: Job) -> RunFolder:
     run = RunFolder(job.out, is_next=True)
     if not run.has(BEST, LAST) or run.kind is not job.kind:
         stored = find_stored(job.out, job.kind, flag="--out")
-        assert isinstance(stored, RunFolder)  # `take_folder` has locked it, so it is a folder.
+        assert isinstance(stored, RunFolder)  # It has been locked, so it is a folder.
         run = stored
     _refuse_unresumable(job, run)
     return run
@@ -102,8 +102,8 @@ def _refuse_unresumable(job: Job, run: RunFolder) -> None:
     if num_ranks != job.place.ranks:
         raise ConfigError(
             f"{run.path} was started with {num_ranks} {pluralise('rank', num_ranks)}, and this job "
-            f"has {job.place.ranks}. Each rank has its own share of the text and its own random "
-            f"state, so resume with {num_ranks}. {advice}"
+            f"has {job.place.ranks}. Each rank has its own share of the text and its "
+            f"own random state, so resume with {num_ranks}. {advice}"
         )
 
 

@@ -11,7 +11,7 @@ class Rule:
 
         setting = value * product of (quantity / reference) ** power, clamped to [low, high]
 
-    So `Rule(5, {"tokens": (1e6, -0.7)}, 1, 20)` is 5 at a million tokens, and falls as they grow.
+    A value of 5 with the powers {"tokens": (1e6, -0.7)} gives 5 at a million tokens, then less.
     """
 
     value: float  # when each quantity is at its reference
