@@ -108,7 +108,7 @@ def test_leaving_out_in_stretches_changes_nothing(overfitted, context, monkeypat
 
 
 @pytest.mark.parametrize("context", ["line", "stream"])
-@pytest.mark.parametrize("by", MEASURES)
+@pytest.mark.parametrize("by", ["perplexity", "bits-per-byte", "junk"])
 def test_text_that_only_repeats_itself_comes_last(sample_run, by, context):
     others = [VERSE, TABLE, "qwx zzyk vvb", "no, no, no"]
     texts = [*REPETITIVE, "the lamp is lit\n" * 9, *others]

@@ -12,16 +12,11 @@ from helpers import SAMPLE, run_cli, run_process, write
 
 import nce_lm
 from nce_lm.io import records
-from nce_lm.lm.scoring.filter_measures import MEASURES
 from nce_lm.pipelines.filter import ranking
 from nce_lm.pipelines.filter.criteria import Criteria
 
 GOOD = "w1 w2"
 BAD = "blorf snee é"
-
-# Each measure's name with one model, and also with two if it can compare them.
-MEASURE_CASES = [(name, False) for name in MEASURES]
-MEASURE_CASES += [(name, True) for name, measure in MEASURES.items() if measure.compare]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +67,16 @@ def test_records_are_judged_by_their_field(trained, limit):
     assert stopped.out == good + bad
 
 
-@pytest.mark.parametrize(("by", "has_against"), MEASURE_CASES)
+@pytest.mark.parametrize(
+    ("by", "has_against"),
+    [
+        ("perplexity", False),
+        ("bits-per-byte", False),
+        ("junk", False),
+        ("perplexity", True),
+        ("bits-per-byte", True),
+    ],
+)
 def test_keep_takes_the_best_fraction_and_its_cutoff_repeats_that(
     by, has_against, sample_run, monkeypatch
 ):
