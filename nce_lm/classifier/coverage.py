@@ -1,98 +1,119 @@
 """Decides how much of a text a classifier must know before its answer is trusted.
 
-A text's *coverage* is the share of its characters that lie in words which the model knows. With a
-low coverage the scores come from the labels' frequencies and from stray features, and not from the
-text. What is low depends on the label: a model knows less of a new Finnish sentence than of an
-English one. So each label has a *full coverage*, which nearly all of its new texts reach. Below
-that, the core moves the probabilities towards even.
+A text's *coverage* is the fraction of its characters that lie in words which the model knows. With
+a low coverage the scores come from the labels' frequencies and from stray features, and not from
+the text. What is low depends on the label: a model knows less of a new Finnish sentence than of an
+English one. So each label has a *full coverage*, which nearly all of its new texts reach. If a text
+falls short of that for its likeliest label, the core moves its probabilities towards uniform.
+
+*Symbols* are words without letters: numbers, punctuation and emoji. They count as unknown, unless
+they are evidence for the label, as they are for the codes of products or the junk of a crawl.
 """
 
 from dataclasses import dataclass
+from itertools import chain
+from typing import Self
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Booleans, Floats, Ids
-from nce_lm.classifier.features import dictionary_of
-from nce_lm.classifier.model import texts_of
+from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
+from nce_lm.classifier.features import build_dictionary, texts_of
 from nce_lm.classifier.reading import Example
+from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import ClassifierConfig
-from nce_lm.storage.tensors import Arrays
 
-# A label's full coverage is a share of a low quantile of its texts' coverages. The share leaves
-# room for text of another domain. They were checked on subsets of the web text in 186 languages,
-# with the development sentences of FLORES as new text.
+# A label's full coverage is a fraction of a low quantile of its texts' coverages. The fraction
+# leaves room for text of another domain. These were checked on subsets of the web text in 186
+# languages, with the development sentences of FLORES as new text.
 _QUANTILE = 0.1
-_SHARE_OF_QUANTILE = 0.75
+_FRACTION_OF_QUANTILE = 0.75
 MIN_FULL_COVERAGE = 0.05
 
-_MAX_TEXTS_OF_A_LABEL = 100
+# These bound the time that measuring takes, which every trial of training spends.
+_MAX_TEXTS_PER_LABEL = 100
 _MAX_TEXT_BYTES = 500
 # A label with fewer texts than this is never held to a higher coverage than all the texts reach.
 _ENOUGH_TEXTS = 20
 
-# Numbers, punctuation and emoji are evidence for a label only if this share of its texts consist of
-# hardly anything else, such as the codes of products or the junk of a crawl.
-_LETTERLESS_SHARE = 0.02
-_HARDLY_ANY_LETTERS = 0.1  # of a text's characters
+# Symbols are evidence for a label if this fraction of its texts have hardly any letters.
+_MIN_LETTERLESS_FRACTION = 0.02
+_HARDLY_ANY_LETTERS = 0.1  # as a fraction of a text's characters
 
 
 @dataclass(frozen=True)
 class TypicalTexts:
-    """A sample of each label's training texts."""
+    """A sample of each label's training texts, on which coverage is measured."""
 
-    texts: core.Texts
-    labels: Ids  # one for each text. A text with several labels comes several times.
-    counts_symbols: Booleans  # for each label: whether words without letters are evidence for it
+    texts: core.Texts  # A text with several labels comes once for each.
+    label_ids: Ids  # [texts]
+    symbols_are_evidence: Booleans  # [labels]
 
     @classmethod
-    def of(cls, examples: list[Example], names: list[str]) -> "TypicalTexts":
-        """Take them from examples that are in a random order."""
-        texts_by_label: dict[str, list[bytes]] = {name: [] for name in names}
+    def from_examples(cls, examples: list[Example], label_names: list[str]) -> Self:
+        """Take the sample from examples that are in a random order."""
+        texts_by_label: dict[str, list[bytes]] = {name: [] for name in label_names}
         for example in examples:
             for name in example.labels:
                 texts_by_label[name].append(example.text[:_MAX_TEXT_BYTES])
-        counts_symbols = _have_letterless_texts(list(texts_by_label.values()))
-        samples = [texts[:_MAX_TEXTS_OF_A_LABEL] for texts in texts_by_label.values()]
-        return cls(*_flattened(samples), counts_symbols)
+        symbols_are_evidence = _have_letterless_texts(list(texts_by_label.values()))
+        samples = [texts[:_MAX_TEXTS_PER_LABEL] for texts in texts_by_label.values()]
+        texts, label_ids = _flatten(samples)
+        return cls(texts, label_ids, symbols_are_evidence)
 
 
-def full_coverages(weights: Arrays, features: ClassifierConfig, typical: TypicalTexts) -> Floats:
-    """Return each label's full coverage, for a model that has learnt the typical texts.
+def measure_full_coverage(weights: Weights, typical: TypicalTexts) -> Floats:
+    """Return each label's full coverage, for a model that has learnt the typical texts."""
+    coverages = _coverages_as_if_new(weights, typical)
+    num_texts = np.bincount(typical.label_ids, minlength=len(typical.symbols_are_evidence))
+    quantiles = _quantile_of_each_label(coverages, typical.label_ids, num_texts)
+    overall_quantile = np.quantile(coverages, _QUANTILE)
+    has_few_texts = num_texts < _ENOUGH_TEXTS
+    quantiles = np.where(has_few_texts, np.minimum(quantiles, overall_quantile), quantiles)
+    return np.asarray(np.maximum(_FRACTION_OF_QUANTILE * quantiles, MIN_FULL_COVERAGE), np.float32)
 
-    To see such a text as a new one, it leaves out the features that would have had no row without
-    that text and its near copies.
+
+def _coverages_as_if_new(weights: Weights, typical: TypicalTexts) -> Floats:
+    """Return the coverage that each typical text would have if the model had not learnt it.
+
+    The features that might have had no row without that text and its near copies count as unknown.
     """
-    counts = weights["counts"]
-    lowest_count = int(counts.min()) if len(counts) else 1
-    known_buckets = weights["buckets"][counts > max(lowest_count, int(weights["copies_per_text"]))]
-    dictionary = dictionary_of(features, int(weights["reference_length"]), known_buckets)
-    by_letters, by_all_words = dictionary.coverage(typical.texts).reshape(-1, 2).T
-    coverages = np.where(typical.counts_symbols[typical.labels], by_all_words, by_letters)
+    lowest_count = int(weights.counts.min()) if weights.num_rows else 1
+    is_known = weights.counts > max(lowest_count, weights.copies_per_text)
+    known_buckets = weights.buckets[is_known]
+    dictionary = build_dictionary(weights.features, weights.reference_length, known_buckets)
+    without_symbols, with_symbols = dictionary.coverage(typical.texts).reshape(-1, 2).T
+    return np.where(typical.symbols_are_evidence[typical.label_ids], with_symbols, without_symbols)
 
-    num_labels = len(typical.counts_symbols)
-    sizes = np.bincount(typical.labels, minlength=num_labels)
-    by_label_and_coverage = coverages[np.lexsort([coverages, typical.labels])]
-    places = np.cumsum(sizes) - sizes + (_QUANTILE * sizes).astype(np.int64)
-    quantiles = by_label_and_coverage.take(places, mode="clip")
-    overall = np.quantile(coverages, _QUANTILE)
-    quantiles = np.where(sizes < _ENOUGH_TEXTS, np.minimum(quantiles, overall), quantiles)
-    return np.asarray(np.maximum(_SHARE_OF_QUANTILE * quantiles, MIN_FULL_COVERAGE), np.float32)
+
+def _quantile_of_each_label(coverages: Floats, label_ids: Ids, num_texts: Integers) -> Floats:
+    """Return the _QUANTILE of each label's coverages. `num_texts` counts each label's texts."""
+    by_label_then_coverage = coverages[np.lexsort([coverages, label_ids])]
+    label_starts = np.cumsum(num_texts) - num_texts
+    positions = label_starts + (_QUANTILE * num_texts).astype(np.int64)
+    quantiles: Floats = by_label_then_coverage.take(positions, mode="clip")
+    return quantiles
 
 
 def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Booleans:
     """Return, for each label, whether more than a stray one of its texts have no letters."""
-    texts, labels = _flattened(texts_by_label)
-    knows_every_word = dictionary_of(ClassifierConfig(), reference_length=1)
-    letter_shares = knows_every_word.coverage(texts)[::2]
-    sizes = np.bincount(labels, minlength=len(texts_by_label))
-    num_letterless = np.bincount(labels, letter_shares < _HARDLY_ANY_LETTERS, len(sizes))
-    is_no_stray = (num_letterless > 1) | (2 * num_letterless >= sizes)
-    result: Booleans = is_no_stray & (num_letterless >= _LETTERLESS_SHARE * sizes)
+    texts, label_ids = _flatten(texts_by_label)
+    # If every word is known, the coverage without symbols is the fraction in words with letters.
+    knows_every_word = build_dictionary(ClassifierConfig(), reference_length=1)
+    letter_fractions = knows_every_word.coverage(texts).reshape(-1, 2)[:, 0]
+    is_letterless = letter_fractions < _HARDLY_ANY_LETTERS
+
+    num_labels = len(texts_by_label)
+    num_texts = np.bincount(label_ids, minlength=num_labels)
+    num_letterless = np.bincount(label_ids[is_letterless], minlength=num_labels)
+    are_not_stray = (num_letterless > 1) | (2 * num_letterless >= num_texts)
+    are_common = num_letterless >= _MIN_LETTERLESS_FRACTION * num_texts
+    result: Booleans = are_not_stray & are_common
     return result
 
 
-def _flattened(texts_by_label: list[list[bytes]]) -> tuple[core.Texts, Ids]:
-    """Return all the texts, and the number of each one's label."""
-    labels = np.repeat(np.arange(len(texts_by_label)), [len(texts) for texts in texts_by_label])
-    return texts_of([text for texts in texts_by_label for text in texts]), labels.astype(np.int32)
+def _flatten(texts_by_label: list[list[bytes]]) -> tuple[core.Texts, Ids]:
+    """Return all the texts, and the id of each one's label."""
+    num_texts = [len(texts) for texts in texts_by_label]
+    label_ids = np.repeat(np.arange(len(texts_by_label), dtype=np.int32), num_texts)
+    return texts_of(list(chain.from_iterable(texts_by_label))), label_ids

@@ -1,25 +1,28 @@
-"""How well a classifier does on labelled text that it was not trained on."""
+"""`classifier eval`: how well a classifier does on labelled text that it was not trained on."""
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, compress
-from typing import Any, NamedTuple
+from itertools import chain
 
 import numpy as np
 
-from nce_lm.base.arrays import Booleans, Floats, Ids
+from nce_lm import core
+from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import NceLmError, log
+from nce_lm.base.names import option
 from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.copies import (
     COPY_AGREEMENT,
+    MAX_TEXT_BYTES,
     SIMILAR_AGREEMENT,
     CopyFinder,
     TrainedTexts,
-    agreement_to_leave_out,
-    histogram_of,
+    agreement_histogram,
+    choose_leave_out_threshold,
+    read_trained_texts,
 )
-from nce_lm.classifier.examples import MAX_TEXT_BYTES
-from nce_lm.classifier.model import Labeller, texts_of
+from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.meter import Figures, Meter, Predictions
+from nce_lm.classifier.model import Labeller
 from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.config.schema import Config
 from nce_lm.io.fields import listed
@@ -27,75 +30,7 @@ from nce_lm.io.files import Source, name_of
 from nce_lm.storage.layout import REPORT
 from nce_lm.storage.stored_model import StoredModel
 
-_CALIBRATION_BINS = 15
-_CONFUSIONS_SHOWN = 10
-_RATES = "precision_at_1", "recall_at_1", "macro_f1", "calibration_error"
-
-
-class Answers(NamedTuple):
-    """Examples, each with the number of its likeliest label and that label's probability."""
-
-    examples: list[Example]
-    labels: Ids
-    probabilities: Floats
-
-    def only(self, is_chosen: Booleans) -> "Answers":
-        examples = list(compress(self.examples, is_chosen))
-        return Answers(examples, self.labels[is_chosen], self.probabilities[is_chosen])
-
-
-class Meter:
-    """Adds up answers, and gives the figures that `classifier eval` prints."""
-
-    def __init__(self, names: list[str]) -> None:
-        """`names` are the model's labels."""
-        self._names = names
-        self._true = Counter[str]()
-        self._predicted = Counter[str]()
-        self._right = Counter[str]()
-        self._confusions = Counter[tuple[str, str]]()
-        # For each bin of probabilities: their sum, less the number of right answers.
-        self._gaps = np.zeros(_CALIBRATION_BINS)
-
-    @property
-    def num_examples(self) -> int:
-        return self._predicted.total()
-
-    def add(self, answers: Answers) -> None:
-        predicted = [self._names[number] for number in answers.labels.tolist()]
-        pairs = list(zip(answers.examples, predicted, strict=True))
-        is_right = np.array([name in example.labels for example, name in pairs], bool)
-        self._true.update(name for example in answers.examples for name in example.labels)
-        self._predicted.update(predicted)
-        self._right.update(compress(predicted, is_right))
-        for example, name in compress(pairs, ~is_right):
-            self._confusions.update((label, name) for label in example.labels)
-        bins = (answers.probabilities * _CALIBRATION_BINS).astype(int)
-        bins = bins.clip(max=_CALIBRATION_BINS - 1)
-        self._gaps += np.bincount(bins, answers.probabilities - is_right, _CALIBRATION_BINS)
-
-    def figures(self) -> dict[str, Any]:
-        """Return the figures. With no examples, the rates are None."""
-        rates: list[float | None] = [None] * len(_RATES)
-        if self.num_examples > 0:
-            totals = self._true + self._predicted
-            f1_scores = [2 * self._right[name] / total for name, total in totals.items()]
-            rates = [
-                self._right.total() / self.num_examples,
-                self._right.total() / self._true.total(),
-                sum(f1_scores) / len(f1_scores),
-                float(abs(self._gaps).sum() / self.num_examples),
-            ]
-        confusions = [
-            {"label": label, "predicted": name, "examples": count}
-            for (label, name), count in self._confusions.most_common(_CONFUSIONS_SHOWN)
-        ]
-        return {
-            "examples": self.num_examples,
-            **dict(zip(_RATES, rates, strict=True)),
-            "confusions": confusions,
-            "unknown_labels": sorted(self._true.keys() - set(self._names)),
-        }
+_MAX_LISTED_LABELS = 5  # in a message
 
 
 def evaluate(
@@ -104,70 +39,69 @@ def evaluate(
     config: Config,
     threads: int,
     leave_out: bool = True,
-) -> dict[str, Any]:
-    """Return what `classifier eval --json` prints.
+) -> Figures:
+    """Return what `classifier eval --json` prints. `config` says how to read the sources.
 
     With `leave_out`, the figures are for the texts that the model was not trained on. If the files
     have no such text, they are the figures that training found on its held-out examples.
     """
-    run = labeller.run
-    trained = TrainedTexts.of_run(run) if run and leave_out else TrainedTexts.none()
-    figures = measure(labeller, sources, config, threads, trained)
+    stored = labeller.run
+    trained = read_trained_texts(stored) if stored and leave_out else TrainedTexts.empty()
+    figures = measure_new_texts(labeller, sources, config, trained, threads)
     name = name_of(sources)
-    num_left_out = figures["left_out"]
-    if run and figures["examples"] == 0:
-        return figures | _held_out_figures(run, name)
+    if stored and figures["examples"] == 0:
+        return figures | _figures_from_training(stored, name)
+
     if trained.hash_limit < 1:
         log.info(f"{labeller.path} does not record all of its texts, so {name} must be new to it.")
-    if num_left_out:
+    if num_left_out := figures["left_out"]:
         log.warning(
             f"left out {num_left_out:,} of the {num_left_out + figures['examples']:,} texts of "
             f"{name}, because the model was trained on them or on near copies."
         )
-    if unknown := figures["unknown_labels"]:
+    if unknown_labels := figures["unknown_labels"]:
         log.warning(
-            f"{labeller.path} lacks {len(unknown):,} of the labels in {name}, which "
-            f"count as missed: {listed(unknown[:5])}."
+            f"{labeller.path} lacks {len(unknown_labels):,} of the labels in {name}, which "
+            f"count as missed: {listed(unknown_labels[:_MAX_LISTED_LABELS])}."
         )
     return figures
 
 
-def measure(
-    labeller: Labeller,
-    sources: Sequence[Source],
-    config: Config,
-    threads: int,
-    trained: TrainedTexts,
-) -> dict[str, Any]:
-    """Return the figures for the texts that are not among the trained ones, and how many are."""
-    batches = filter(None, read_examples(sources, config, labeller.tidies))
+def measure_new_texts(
+    model: Labeller, sources: Sequence[Source], config: Config, trained: TrainedTexts, threads: int
+) -> Figures:
+    """Return the figures for the texts that are not `trained`, and as "left_out" how many are."""
+    batches = (batch for batch in read_examples(sources, config, model.tidies) if batch)
     first_batch = next(batches, None)
     if first_batch is None:
         raise NceLmError(f"{name_of(sources)} is empty: it has no labelled text.")
     finder = CopyFinder(trained, [example.text for example in first_batch])
 
-    def answer(examples: list[Example]) -> tuple[Answers, Ids]:
-        labels, probabilities = labeller.likeliest(texts_of([x.text for x in examples]), 1)
-        agreements = finder.agreements([example.text[:MAX_TEXT_BYTES] for example in examples])
-        return Answers(examples, labels.ravel(), probabilities.ravel()), agreements
+    def predict_and_compare(examples: list[Example]) -> tuple[Predictions, Ids]:
+        texts = [example.text for example in examples]
+        label_ids, probabilities = model.likeliest(texts_of(texts), top=1)
+        agreements = finder.agreements([text[:MAX_TEXT_BYTES] for text in texts])
+        return Predictions(examples, label_ids.ravel(), probabilities.ravel()), agreements
 
-    # What to leave out is known only at the end, so both choices are measured.
-    meters = {limit: Meter(labeller.labels) for limit in (SIMILAR_AGREEMENT, COPY_AGREEMENT)}
-    histogram = histogram_of(np.zeros(0, np.int32))
-    for answers, agreements in threaded_map(answer, chain([first_batch], batches), threads):
-        histogram += histogram_of(agreements)
-        for limit, meter in meters.items():
-            meter.add(answers.only(agreements < limit))
-    meter = meters[agreement_to_leave_out(histogram)]
+    # Which threshold applies is known only at the end, and a pipe cannot be read twice. So there is
+    # a meter for each.
+    meters = {threshold: Meter(model.labels) for threshold in (SIMILAR_AGREEMENT, COPY_AGREEMENT)}
+    histogram = np.zeros(core.SIGNATURE_SIZE + 1, np.int64)
+    all_batches = chain([first_batch], batches)
+    for predictions, agreements in threaded_map(predict_and_compare, all_batches, threads):
+        histogram += agreement_histogram(agreements)
+        for threshold, meter in meters.items():
+            meter.add(predictions.select(agreements < threshold))
+    meter = meters[choose_leave_out_threshold(histogram)]
     return meter.figures() | {"left_out": int(histogram.sum()) - meter.num_examples}
 
 
-def _held_out_figures(run: StoredModel, name: str) -> dict[str, Any]:
-    """Return the figures from training, if it has any, for a file that has no new text."""
-    with run.reading(REPORT):
-        figures: dict[str, Any] | None = run.report["valid"]
+def _figures_from_training(stored: StoredModel, name: str) -> Figures:
+    """Warn that the named file has no new text, and return the run's held-out figures, if any."""
+    with stored.reading(REPORT):
+        figures: Figures | None = stored.report["valid"]
     cause = f"the model was trained on every text of {name}, or on a near copy"
-    remedy = "Give it new texts, or add --no-leave-out to measure the learnt ones."
+    remedy = f"Give it new texts, or add {option('--no-leave-out')} to measure the learnt ones."
     if figures is None:
         log.warning(f"{cause}, so there are no figures. {remedy}")
         return {}

@@ -7,27 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm import core
 from nce_lm.base import units
-from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError
-from nce_lm.classifier.copies import TrainedTexts
+from nce_lm.base.names import option
+from nce_lm.classifier.copies import read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
-from nce_lm.classifier.evaluation import measure
-from nce_lm.classifier.model import (
-    Labeller,
-    core_of,
-    labeller_of,
-    packed,
-    rows_of,
-    texts_of,
-    weights_of,
-)
-from nce_lm.classifier.pruning import with_rows, without_rare_rows
-from nce_lm.classifier.reading import kept_examples
+from nce_lm.classifier.evaluation import measure_new_texts
+from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.kept_examples import read_kept_examples
+from nce_lm.classifier.loading import load_stored
+from nce_lm.classifier.meter import Figures
+from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.pruning import drop_rare_rows, keep_rows, shrink, shrunk_row_bytes
+from nce_lm.classifier.reading import Example
+from nce_lm.classifier.weights import Weights, read_weights
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.config.loading import dump_settings
-from nce_lm.config.schema import ClassifierConfig, Config
+from nce_lm.config.schema import Config
 from nce_lm.io.files import Source
 from nce_lm.storage.exported import ExportedFile
 from nce_lm.storage.exporting import (
@@ -40,10 +36,8 @@ from nce_lm.storage.layout import CONFIG, FEATURES, LABELS, REPORT
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
 
-_SLACK_BYTES = 400  # for the offsets and the checksum
-_MIN_ROWS = 100
-_BLOCK_ROWS = 1 << 14
-_MAX_COMPARED_SCORES = 1 << 22
+_SLACK_BYTES = 400  # for the offsets and the checksum, which the estimate of a file's size lacks
+_MIN_ROWS = 100  # A size that has room for fewer is refused.
 
 
 def export(
@@ -55,134 +49,125 @@ def export(
     keep_rare: bool,
     overwrite: bool,
 ) -> dict[str, Any]:
-    """Write the file, and return what `export --json` prints."""
-    run = labeller.run
-    if not run:
+    """Write the exported file, and return what `export --json` prints.
+
+    `max_size` is in bytes. Unless `keep_rare`, the file has no feature that only one text has.
+
+    What the export costs is measured on `valid`, which `config` says how to read. If that has no
+    new text, the figures are those from training. Failing those too, the result gives the fraction
+    of the run's kept examples whose label has changed.
+    """
+    stored = labeller.run
+    if not stored:
         raise ConfigError(
             f"{labeller.path} is fastText's. It is one file already, and every -m takes it."
         )
-    with model_target(run, out, valid, overwrite).writing() as draft:
-        features = run.config.classifier
-        examples = kept_examples(run)
-        typical = TypicalTexts.of(examples, labeller.labels) if examples else None
-        weights = weights_of(run)
-        num_rows = len(weights["buckets"])
-        weights["counts"] = np.broadcast_to(weights["counts"], num_rows)
+    with model_target(stored, out, valid, overwrite).writing() as draft:
+        examples = read_kept_examples(stored)
+        typical = TypicalTexts.from_examples(examples, labeller.labels) if examples else None
+        all_weights = read_weights(stored)
+        weights = all_weights if keep_rare else drop_rare_rows(all_weights, typical)
+        _refuse_if_empty(weights, stored)
 
-        if not keep_rare:
-            weights = without_rare_rows(weights, features, typical)
-        if len(weights["buckets"]) == 0:
-            raise ConfigError(
-                f"all that {run.path} knows may come from single texts, which the file would give "
-                "away. Train on more, or add --keep-rare."
-            )
-        files = _text_files(run)
-        is_cut = max_size is not None and _size_of_file(files, weights) > max_size
-        if max_size is not None and is_cut:
-            weights = _cut_to_size(weights, files, max_size, features, typical)
-        write_tensors(draft, _as_file(files, weights))
+        text_files = _text_files(stored)
+        is_shrunk = False
+        if max_size is not None and _file_size(text_files, weights) > max_size:
+            weights = shrink(weights, _rows_that_fit(text_files, weights, max_size), typical)
+            is_shrunk = True
+        write_tensors(draft, _file_contents(text_files, weights))
 
-        exported = replace(labeller_of(ExportedFile(draft)), path=out)
-        facts: dict[str, Any] = {
+        exported = replace(load_stored(ExportedFile(draft)), path=out)
+        before, after = _figures_on_valid(labeller, exported, valid, config)
+        if not before and not is_shrunk:
+            before, after = _figures_from_training(stored, keep_rare)
+        labels_changed = None
+        if examples and not before:
+            labels_changed = _fraction_relabelled(labeller, exported, examples)
+        return {
             "path": str(out),
             "bytes": draft.stat().st_size,
-            "features": len(weights["buckets"]),
-            "features_before": num_rows,
-            "before": None,
-            "after": None,
-            "labels_changed": None,
+            "features": weights.num_rows,
+            "features_before": all_weights.num_rows,
+            "before": before,
+            "after": after,
+            "labels_changed": labels_changed,
         }
-        if valid:
-            trained = TrainedTexts.of_run(run)
-            facts["before"] = measure(labeller, valid, config, 1, trained)
-            facts["after"] = measure(exported, valid, config, 1, trained)
-        if not (facts["before"] and facts["before"]["examples"]):
-            facts |= _held_out_figures(run, keep_rare, is_cut)
-        if examples and not facts["before"]:
-            texts = texts_of([example.text for example in examples])
-            is_changed = labeller.likeliest(texts, 1)[0] != exported.likeliest(texts, 1)[0]
-            facts["labels_changed"] = float(is_changed.mean())
-    return facts
 
 
-def _held_out_figures(run: StoredModel, keep_rare: bool, is_cut: bool) -> dict[str, Any]:
-    """Return the figures before and after the export, if training has measured them."""
-    with run.reading(REPORT):
-        before = run.report["valid"]
-        after = before if keep_rare else run.report.get("valid_exported")
-    if is_cut or not after:
-        return {"before": None, "after": None}
-    return {"before": before, "after": after}
+def _refuse_if_empty(weights: Weights, stored: StoredModel) -> None:
+    if weights.num_rows == 0:
+        raise ConfigError(
+            f"all that {stored.path} knows may come from single texts, which the file would give "
+            f"away. Train on more, or add {option('--keep-rare')}."
+        )
 
 
-def _text_files(run: StoredModel) -> Arrays:
-    """Return the run's settings, labels and records, without any path or held-out figure."""
-    records = manifest_and_report(
-        run,
-        {"valid": None, "valid_exported": None, "run": None},
-        {"sources": None, "init_from": None},
+def _text_files(stored: StoredModel) -> Arrays:
+    """Return the export's text files, compressed. They have no path and no held-out figure."""
+    texts = {CONFIG: dump_settings(stored.config, CLASSIFIER), LABELS: stored.read_text(LABELS)}
+    texts |= manifest_and_report(
+        stored,
+        report_changes={"valid": None, "valid_exported": None, "run": None},
+        manifest_changes={"sources": None, "init_from": None},
     )
-    texts = {CONFIG: dump_settings(run.config, CLASSIFIER), LABELS: run.read_text(LABELS)}
-    return compress_texts(texts | records)
+    return compress_texts(texts)
 
 
-def _as_file(files: Arrays, weights: Arrays) -> Tensors:
+def _file_contents(text_files: Arrays, weights: Weights) -> Tensors:
     """Return the contents of the file. Of the features' counts it has only the lowest."""
-    counts = weights["counts"]
-    lowest_count = np.array(counts.min() if len(counts) else 1, counts.dtype)
-    return assemble_export(files, {FEATURES: weights | {"counts": lowest_count}})
+    lowest_count = weights.counts.min() if weights.num_rows else 1
+    arrays = weights.as_arrays() | {"counts": np.array(lowest_count, weights.counts.dtype)}
+    return assemble_export(text_files, {FEATURES: arrays})
 
 
-def _size_of_file(files: Arrays, weights: Arrays) -> int:
-    return estimate_file_size(_as_file(files, weights)) + _SLACK_BYTES
+def _file_size(text_files: Arrays, weights: Weights) -> int:
+    return estimate_file_size(_file_contents(text_files, weights)) + _SLACK_BYTES
 
 
-def _cut_to_size(
-    weights: Arrays,
-    files: Arrays,
-    max_size: int,
-    features: ClassifierConfig,
-    typical: TypicalTexts | None,
-) -> Arrays:
-    """Return the model with the rows that are worth most, at 4 bits.
-
-    More rows are worth more than more bits. A row's worth is how far it moves how many texts.
-    """
-    counts = weights["counts"]
-    fixed_bytes = _size_of_file(files, with_rows(weights, np.arange(0), features, None))
-    row_bytes = weights["vectors"].shape[1] // 2 + 8  # with its bucket and its scale
-    min_size = fixed_bytes + min(_MIN_ROWS, len(counts)) * row_bytes
+def _rows_that_fit(text_files: Arrays, weights: Weights, max_size: int) -> int:
+    """Return how many shrunk rows a file of that size has room for, or raise ConfigError."""
+    without_rows = keep_rows(weights, np.arange(0), typical=None)
+    fixed_bytes = _file_size(text_files, without_rows)
+    row_bytes = shrunk_row_bytes(weights.dim)
+    min_size = fixed_bytes + min(_MIN_ROWS, weights.num_rows) * row_bytes
     if max_size < min_size:
         raise ConfigError(
-            "--max-size is too small for this classifier. Give at least "
+            f"{option('--max-size')} is too small for this classifier. Give at least "
             f"{units.size_at_least(min_size)}."
         )
-    square_norms = []
-    for start in range(0, len(counts), _BLOCK_ROWS):
-        block = rows_of(weights, slice(start, start + _BLOCK_ROWS))
-        square_norms.append(np.vecdot(block, block))
-    worth = np.concatenate(square_norms) * counts**1.5
-    rows = np.sort(np.argsort(-worth, kind="stable")[: (max_size - fixed_bytes) // row_bytes])
-    cut = with_rows(weights, rows, features, typical) | packed(rows_of(weights, rows), 4)
-
-    # Fewer rows add up to less, which would lower every probability. Least squares makes up for it.
-    if typical:
-        before = _scores_without_biases(weights, features, typical)
-        after = _scores_without_biases(cut, features, typical)
-        cut["scales"] = cut["scales"] * ((before @ after + 1e-9) / (after @ after + 1e-9))
-    return cut
+    return (max_size - fixed_bytes) // row_bytes
 
 
-def _scores_without_biases(
-    weights: Arrays, features: ClassifierConfig, typical: TypicalTexts
-) -> Floats:
-    """Return the scores of the typical texts for the first labels, as many as fit in memory."""
-    num_labels = min(len(weights["biases"]), max(_MAX_COMPARED_SCORES // len(typical.labels), 1))
-    plain = weights | {
-        "vectors": weights["vectors"][:num_labels],
-        "biases": np.zeros(num_labels, np.float32),
-        "calibration": np.array([1, 0], np.float32),
-        "full_coverage": np.zeros(0, np.float32),
-        "counts_symbols": np.zeros(0, np.uint8),
-    }
-    return core.Predictor(core_of(plain, features)).scores(typical.texts)[0]
+def _figures_on_valid(
+    original: Labeller, exported: Labeller, valid: Sequence[Source], config: Config
+) -> tuple[Figures, Figures] | tuple[None, None]:
+    """Return both models' figures on the texts of `valid` that are new, if it has any."""
+    if not valid:
+        return None, None
+    assert original.run is not None
+    trained = read_trained_texts(original.run)
+    before = measure_new_texts(original, valid, config, trained, threads=1)
+    after = measure_new_texts(exported, valid, config, trained, threads=1)
+    if before["examples"] == 0:
+        return None, None
+    return before, after
+
+
+def _figures_from_training(
+    stored: StoredModel, keep_rare: bool
+) -> tuple[Figures, Figures] | tuple[None, None]:
+    """Return the held-out figures before and after an export, if training has measured them."""
+    with stored.reading(REPORT):
+        before = stored.report["valid"]
+        after = before if keep_rare else stored.report.get("valid_exported")
+    if not after:
+        return None, None
+    return before, after
+
+
+def _fraction_relabelled(original: Labeller, exported: Labeller, examples: list[Example]) -> float:
+    """Return the fraction of the examples for which the two models' likeliest labels differ."""
+    texts = texts_of([example.text for example in examples])
+    labels_before, _ = original.likeliest(texts, top=1)
+    labels_after, _ = exported.likeliest(texts, top=1)
+    return float((labels_before != labels_after).mean())

@@ -1,89 +1,92 @@
-"""fastText's supervised models, `.bin` and `.ftz`, with any loss."""
+"""Loads fastText's supervised models, `.bin` and `.ftz`, with any loss.
 
+`storage/fasttext_file.py` describes the file, and reads its header. Two tables follow the header.
+The input table has a row for each word and each bucket, and the output table one for each label.
+In a `.ftz` file, the input table is quantised, and the output table may be.
+"""
+
+import math
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids
 from nce_lm.base.errors import NceLmError
-from nce_lm.classifier.model import FASTTEXT_SIGMOIDS, FASTTEXT_TREE, PREFIX, SOFTMAX, Labeller
+from nce_lm.base.names import command
+from nce_lm.classifier.model import LABEL_PREFIX, Labeller, OutputKind
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.files import Source, mapped
-from nce_lm.storage.fasttext_file import DAMAGE, Header, read_header
+from nce_lm.io.files import find_sources, mapped, unpack
+from nce_lm.storage.exported import is_exported
+from nce_lm.storage.fasttext_file import DAMAGE, MAGIC, Header, read_header
 
-# For the losses hs, ns, softmax and ova.
-_OUTPUTS = {1: FASTTEXT_TREE, 2: FASTTEXT_SIGMOIDS, 3: SOFTMAX, 4: FASTTEXT_SIGMOIDS}
-_CENTROIDS = 256
+# The keys are fastText's codes for its losses.
+_OUTPUT_KINDS = {
+    1: OutputKind.FASTTEXT_TREE,  # hs, the hierarchical softmax
+    2: OutputKind.FASTTEXT_SIGMOIDS,  # ns, negative sampling
+    3: OutputKind.SOFTMAX,
+    4: OutputKind.FASTTEXT_SIGMOIDS,  # ova, one versus all
+}
+_NUM_CENTROIDS = 256  # for each part of a quantised row, since a code is one byte
+_FLOAT_BITS = 32
 
 
-def read_labeller(path: Path, source: Source, blocks: Iterator[bytes]) -> Labeller:
+def load_if_fasttext(path: Path) -> Labeller | None:
+    """Load a fastText classifier, which may be compressed. Return None for any other format."""
+    if not path.is_file() or is_exported(path):
+        return None
+    (source,) = find_sources([path])
+    first_bytes, blocks = unpack(source, source.blocks())
+    if not first_bytes.startswith(MAGIC):
+        return None
+
     data = mapped(source, blocks)
     try:
-        if not (header := read_header(data)).is_supervised:
+        header = read_header(data)
+        if not header.is_supervised:
             raise NceLmError(
-                f"{path} holds fastText's word vectors, and no labels. `nce-lm vectors` reads it."
+                f"{path} holds fastText's word vectors, and no labels. {command('vectors')} reads "
+                "it."
             )
-        model = _classifier(header, _Tables(data, header.end))
+        core_model = _build_core_model(header, _TableReader(data, header.end))
     except (*DAMAGE, LookupError) as error:
         raise NceLmError(
             f"cannot read the fastText model {path}: {error}. Download it again."
         ) from None
-    labels = [
-        x.decode(errors="replace").removeprefix(PREFIX) for x in header.entries[header.words :]
-    ]
-    return Labeller(path, labels, model, [path], file_stamp(path))
+    label_entries = header.entries[header.words :]
+    labels = [entry.decode(errors="replace").removeprefix(LABEL_PREFIX) for entry in label_entries]
+    return Labeller(path, labels, core_model, files=[path], identity=file_stamp(path))
 
 
-@np.errstate(all="ignore")  # the core reports numbers that are not finite
-def _classifier(header: Header, tables: "_Tables") -> core.Classifier:
-    """Return the core's model, which reads the input table where it lies in the file."""
-    (is_quantised,) = tables.fields("<?")
-    inputs = tables.quantised() if is_quantised else tables.plain()
-    (is_output_quantised,) = tables.fields("<?")
-    if is_quantised and is_output_quantised:
-        outputs = tables.quantised().decompressed()
-    else:
-        outputs = tables.plain().copy()
+@np.errstate(all="ignore")  # The core reports any numbers that are not finite.
+def _build_core_model(header: Header, reader: "_TableReader") -> core.Classifier:
+    """Return the core's model. Unless it was pruned, it reads the input table from the file."""
+    input_table, output_table = reader.read_both_tables()
     label_counts = header.counts[header.words :]
-    if (inputs.shape[1], *outputs.shape) != (header.dim, len(label_counts), header.dim):
+    if input_table.shape[1] != header.dim or output_table.shape != (len(label_counts), header.dim):
         raise ValueError("its sizes do not agree")
 
-    kept_buckets: Any = ()
+    kept_buckets = None
     if header.pruned is not None:
-        # The core wants the rows in the order of their buckets.
-        kept_buckets, bucket_rows = header.pruned[header.pruned[:, 0].argsort()].T.copy()
-        inputs = inputs[np.append(np.arange(header.words), header.words + bucket_rows)]
-    if isinstance(inputs, _QuantisedTable):
-        table: object = inputs.in_core()
-    else:
-        table = [(len(inputs), 32, inputs.view(np.uint8), (), ())]
+        # The core wants the buckets' rows in the order of their buckets, after those of the words.
+        by_bucket = header.pruned[header.pruned[:, 0].argsort()]
+        kept_buckets, bucket_rows = by_bucket.T.copy()
+        input_table = input_table[np.append(np.arange(header.words), header.words + bucket_rows)]
 
-    ngram_lengths = header.buckets.lengths or [0]
-    dictionary = core.Dictionary(
-        alphabet=None,
-        fasttext_words=b"\n".join([*header.entries[: header.words], b""]),
-        kept_buckets=kept_buckets,
-        keeps_all=header.pruned is None,
-        num_buckets=header.buckets.size,
-        min_ngram=ngram_lengths[0],
-        max_ngram=ngram_lengths[-1],
-        word_ngrams=max(header.word_ngrams, 1),
-        reference_length=0,
-    )
-    output = _OUTPUTS[header.loss]
+    dictionary = _build_dictionary(header, kept_buckets)
+    output_kind = _OUTPUT_KINDS[header.loss]
     return core.Classifier(
         dictionary=dictionary,
-        table=table,
+        table=_core_table(input_table),
         dim=header.dim,
-        vectors=outputs,
+        vectors=output_table,
         biases=np.zeros(len(label_counts), np.float32),
-        output=output,
-        children=_huffman_tree(label_counts) if output == FASTTEXT_TREE else (),
+        output=output_kind,
+        children=_huffman_tree(label_counts) if output_kind == OutputKind.FASTTEXT_TREE else (),
+        # fastText does not calibrate its probabilities, and trusts every text.
         competition=0.0,
         knots=(),
         knot_logits=(),
@@ -92,79 +95,137 @@ def _classifier(header: Header, tables: "_Tables") -> core.Classifier:
     )
 
 
-def _huffman_tree(counts: list[int]) -> Ids:
-    """The two children of each inner node, for falling counts. On a tie, an inner node is first."""
-    children, totals, leaf, inner = list[int](), [*counts], len(counts) - 1, len(counts)
-    while len(children) < 2 * len(counts) - 2:
-        if leaf >= 0 and (inner == len(totals) or totals[leaf] < totals[inner]):
-            children.append((leaf := leaf - 1) + 1)
-        else:
-            children.append((inner := inner + 1) - 1)
-        if len(children) % 2 == 0:
-            totals.append(totals[children[-2]] + totals[children[-1]])
+def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictionary:
+    """Return the core's map from texts to rows, which reads a text as fastText does."""
+    ngram_lengths = header.buckets.lengths or [0]
+    return core.Dictionary(
+        alphabet=None,
+        fasttext_words=b"\n".join([*header.entries[: header.words], b""]),
+        kept_buckets=() if kept_buckets is None else kept_buckets,
+        keeps_all=kept_buckets is None,
+        num_buckets=header.buckets.size,
+        min_ngram=ngram_lengths[0],
+        max_ngram=ngram_lengths[-1],
+        word_ngrams=max(header.word_ngrams, 1),
+        reference_length=0,
+    )
+
+
+def _core_table(table: "Floats | _QuantisedTable") -> object:
+    if isinstance(table, _QuantisedTable):
+        return table.for_core()
+    # This is a single tier of plain floats, which need no scales and no mean.
+    return [(len(table), _FLOAT_BITS, table.view(np.uint8), (), ())]
+
+
+def _huffman_tree(label_counts: list[int]) -> Ids:
+    """Return the tree of fastText's hierarchical softmax, as the two children of each inner node.
+
+    The leaves are the labels, whose counts are in falling order. The inner nodes are numbered after
+    them, and each joins the two rarest nodes that have no parent yet. The inner nodes' counts rise,
+    so the rarest node is either the last such leaf or the first such inner node. On a tie, fastText
+    takes the inner node.
+    """
+    num_labels = len(label_counts)
+    node_counts = list(label_counts)
+    next_leaf = num_labels - 1
+    next_inner = num_labels
+    children = []
+    for _ in range(num_labels - 1):
+        for _ in range(2):
+            has_leaf = next_leaf >= 0
+            has_inner = next_inner < len(node_counts)
+            if has_leaf and (not has_inner or node_counts[next_leaf] < node_counts[next_inner]):
+                children.append(next_leaf)
+                next_leaf -= 1
+            else:
+                children.append(next_inner)
+                next_inner += 1
+        left, right = children[-2:]
+        node_counts.append(node_counts[left] + node_counts[right])
     return np.array(children, np.int32)
 
 
 @dataclass(frozen=True)
 class _QuantisedTable:
-    """A table under product quantisation. `core/product_table.h` explains its parts."""
+    """A table under product quantisation. `core/tables/product_table.h` explains its parts."""
 
     dim: int
     part_width: int
     codes: Array
     centroids: Floats
-    norm_codes: Array
+    norm_codes: Array  # This and `norms` are empty unless the rows' norms are quantised apart.
     norms: Floats
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.dim
 
-    def __getitem__(self, rows: Array) -> "_QuantisedTable":
+    def __getitem__(self, rows: Array) -> Self:
         norm_codes = self.norm_codes[rows] if len(self.norms) else self.norm_codes
         return replace(self, codes=self.codes[rows], norm_codes=norm_codes)
 
-    def in_core(self) -> core.ProductTable:
+    def for_core(self) -> core.ProductTable:
         return core.ProductTable(
             self.dim, self.part_width, self.codes, self.centroids, self.norm_codes, self.norms
         )
 
-    def decompressed(self) -> Floats:
-        return self.in_core().decompress().reshape(self.shape)
+    def as_floats(self) -> Floats:
+        return self.for_core().decompress().reshape(self.shape)
 
 
-class _Tables:
-    """Reads on from a place in the file."""
+class _Codebook(NamedTuple):
+    """The centroids of a product quantiser, which cuts a row into parts of equal width."""
 
-    def __init__(self, data: Any, at: int) -> None:
-        self._data, self._at = data, at
+    dim: int
+    part_width: int
+    centroids: Floats
 
-    def fields(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(layout, self._array("u1", struct.calcsize(layout)).tobytes())
 
-    def plain(self) -> Floats:
-        return self._array("<f4", *self.fields("<2q"))
+class _TableReader:
+    """Reads a file's tables in order, without copying the large arrays."""
 
-    def quantised(self) -> _QuantisedTable:
-        has_norms, num_rows, _, num_codes = self.fields("<?2qi")
-        codes = self._array("u1", num_rows, num_codes // max(num_rows, 1))
-        dim, part_width, centroids = self._codebook()
+    def __init__(self, data: Any, offset: int) -> None:
+        self._data = data
+        self._offset = offset
+
+    def read_both_tables(self) -> tuple[Floats | _QuantisedTable, Floats]:
+        """Return the input table as it is stored, and the output table as floats."""
+        (is_quantised,) = self._read_fields("<?")
+        input_table = self._read_quantised() if is_quantised else self._read_plain()
+        (is_output_quantised,) = self._read_fields("<?")
+        if is_quantised and is_output_quantised:
+            return input_table, self._read_quantised().as_floats()
+        return input_table, self._read_plain().copy()
+
+    def _read_plain(self) -> Floats:
+        num_rows, dim = self._read_fields("<2q")
+        return self._read_array("<f4", num_rows, dim)
+
+    def _read_quantised(self) -> _QuantisedTable:
+        has_norms, num_rows, _dim, num_codes = self._read_fields("<?2qi")
+        codes = self._read_array("u1", num_rows, num_codes // max(num_rows, 1))
+        dim, part_width, centroids = self._read_codebook()
         norm_codes = np.zeros(0, np.uint8)
         norms = np.zeros(0, np.float32)
         if has_norms:
-            norm_codes = self._array("u1", num_rows)
-            _, _, norms = self._codebook()
+            norm_codes = self._read_array("u1", num_rows)
+            norms = self._read_codebook().centroids
         return _QuantisedTable(dim, part_width, codes, centroids, norm_codes, norms)
 
-    def _codebook(self) -> tuple[int, int, Floats]:
-        """Return the width of a row, that of its parts, and the centroids of all the parts."""
-        dim, _, part_width, _ = self.fields("<4i")
-        # They may lie at any address in the file, and the copy is aligned.
-        return dim, part_width, self._array("<f4", _CENTROIDS * dim).copy()
+    def _read_codebook(self) -> _Codebook:
+        dim, _num_parts, part_width, _last_part_width = self._read_fields("<4i")
+        # The centroids may lie at any address in the file, and their copy is aligned.
+        centroids = self._read_array("<f4", _NUM_CENTROIDS * dim).copy()
+        return _Codebook(dim, part_width, centroids)
 
-    def _array(self, kind: str, *shape: int) -> Array:
-        size = np.dtype(kind).itemsize * shape[0] * (*shape, 1)[1]
-        if min(shape) < 0 or self._at + size > len(self._data):
+    def _read_fields(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self._read_array("u1", struct.calcsize(layout)).tobytes())
+
+    def _read_array(self, dtype: str, *shape: int) -> Array:
+        num_bytes = np.dtype(dtype).itemsize * math.prod(shape)
+        if min(shape) < 0 or self._offset + num_bytes > len(self._data):
             raise ValueError("it is cut short")
-        self._at += size
-        return np.frombuffer(self._data, np.uint8, size, self._at - size).view(kind).reshape(shape)
+        array = np.frombuffer(self._data, np.uint8, num_bytes, self._offset)
+        self._offset += num_bytes
+        return array.view(dtype).reshape(shape)

@@ -1,31 +1,41 @@
-"""Which classifier a command means."""
+"""Loads a classifier from a run folder, an exported file, or one of fastText's files."""
 
+import json
 from pathlib import Path
 
-from nce_lm.classifier.fasttext import read_labeller
-from nce_lm.classifier.model import Labeller, labeller_of
+from nce_lm.classifier.fasttext import load_if_fasttext
+from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.weights import read_weights
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.io.files import find_sources, unpack
-from nce_lm.storage.exported import is_exported
-from nce_lm.storage.fasttext_file import MAGIC
 from nce_lm.storage.finding import find_stored
+from nce_lm.storage.layout import FEATURES, LABELS
+from nce_lm.storage.stored_model import StoredModel
 
 
 def find_labeller(path: Path | None) -> Labeller:
-    """A run, an exported file or fastText's; by default, the latest run."""
-    return _of_fasttext(path) or labeller_of(find_stored(path, CLASSIFIER))
+    """Load the classifier at a path or, with no path, the one that finished training last."""
+    if path is not None and (model := load_if_fasttext(path)):
+        return model
+    return load_stored(find_stored(path, CLASSIFIER))
 
 
 def labeller_at(path: Path | None) -> Labeller | None:
-    """None if that is anything else."""
-    if (theirs := _of_fasttext(path)) or not path:
-        return theirs
-    return labeller_of(run) if (run := find_stored(path)).kind is CLASSIFIER else None
-
-
-def _of_fasttext(path: Path | None) -> Labeller | None:
-    if not (path and path.is_file()) or is_exported(path):
+    """Load the classifier at a path. Return None for another kind of model, or for no path."""
+    if path is None:
         return None
-    (source,) = find_sources([path])
-    head, blocks = unpack(source, source.blocks())
-    return read_labeller(path, source, blocks) if head.startswith(MAGIC) else None
+    if model := load_if_fasttext(path):
+        return model
+    stored = find_stored(path)
+    return load_stored(stored) if stored.kind is CLASSIFIER else None
+
+
+def load_stored(stored: StoredModel) -> Labeller:
+    """Load the classifier in a run folder or an exported file."""
+    with stored.reading(LABELS):
+        labels = [str(name) for name in json.loads(stored.read_text(LABELS))]
+    weights = read_weights(stored)
+    with stored.reading(FEATURES):
+        if len(weights.biases) != len(labels):
+            raise ValueError(f"it does not match {LABELS}")
+        core_model = weights.build_core_model()
+        return Labeller(stored.path, labels, core_model, stored.files(), stored.identity, stored)

@@ -1,133 +1,183 @@
-"""Texts with their labels, from fastText's lines or from records."""
+"""Reads texts with their labels, from fastText's lines or from records.
 
-import ast
+In a line, each word that begins with `__label__` is a label, and the rest is the text. A record has
+its text in one field and its labels in another.
+"""
+
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import date
-from numbers import Number
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nce_lm.base.errors import ConfigError, NceLmError
-from nce_lm.classifier.model import PREFIX
+from nce_lm.base.names import option
+from nce_lm.classifier.label_names import names_of as names_of  # TEMPORARY: the `as` only
+from nce_lm.classifier.model import LABEL_PREFIX
 from nce_lm.config.schema import Config
 from nce_lm.io.batches import Batch, Columns, Rows
-from nce_lm.io.cleaning import clean_line
 from nce_lm.io.delimited import column_of
 from nce_lm.io.fields import listed, names_in, path_to, value_in
 from nce_lm.io.files import Source
 from nce_lm.io.raw_chunks import Damage
 from nce_lm.io.records import read_records
-from nce_lm.storage.layout import EXAMPLES
-from nce_lm.storage.stored_model import StoredModel
 
-_LABEL = re.compile(rb"__label__(?<!\S__label__)(\S+)")
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")  # numpy's have no commas
+# A word that begins with the prefix. The look-behind checks that it is the start of a word. It
+# comes second, so that the pattern starts with a literal, which is quick to search for.
+_LABEL_WORD = re.compile(rb"__label__(?<!\S__label__)(\S+)")
+_REPLACEMENT_CHARACTER = "\ufffd"  # Decoding puts it in the place of bytes that are not valid.
 
 
 class Example(NamedTuple):
-    text: bytes
-    labels: list[str]  # at least one, and none twice
+    """A text and its true labels."""
+
+    text: bytes  # UTF-8
+    labels: list[str]  # At least one, and none twice.
 
 
 def read_examples(
-    sources: Sequence[Source], config: Config, tidies: bool = True
+    sources: Sequence[Source], config: Config, should_clean: bool = True
 ) -> Iterator[list[Example]]:
-    """A batch at a time. Blank lines are passed over."""
-    field, damage = config.classifier.label, Damage()
-    if (field is None) != (config.input.field is None):
-        raise ConfigError("records need both --field, for the text, and --label, for its labels.")
-    if field is not None and field == config.input.field:
+    """Yield the examples a batch at a time. Blank lines are skipped, so a batch may be empty.
+
+    Unless `should_clean`, the texts are left as they are written, and are not normalised.
+    """
+    _check_field_settings(config)
+    parser = _ExampleParser(config.input.errors)
+    label_field = config.classifier.label
+    batches = read_records(
+        sources, config.input, is_whole=True, tidies=should_clean, label="Reading"
+    )
+    for batch, clean_texts in batches:
+        texts = batch.contents() if clean_texts is None else clean_texts
+        if label_field:
+            yield parser.parse_records(batch, texts, label_field)
+        else:
+            yield parser.parse_lines(batch, texts)
+    parser.error_counts.warn(sources)
+
+
+def _check_field_settings(config: Config) -> None:
+    text_field = config.input.field
+    label_field = config.classifier.label
+    if text_field is None and label_field is None:
+        return
+    if text_field is None or label_field is None:
         raise ConfigError(
-            "--field and --label are the same. Name the text's field, and the labels'."
+            f"records need both {option('--field')}, for the text, and {option('--label')}, for "
+            "its labels."
         )
-    for batch, texts in read_records(sources, config.input, None, True, tidies, "Reading"):
-        examples, values = [], _values_of(batch, field) if field else None
-        for at, text in enumerate(batch.contents() if texts is None else texts):
+    if text_field == label_field:
+        raise ConfigError(
+            f"{option('--field')} and {option('--label')} are the same. Name the text's field, and "
+            "the labels'."
+        )
+
+
+class _ExampleParser:
+    """Makes examples of a batch's texts. A text is None if its record could not be read."""
+
+    def __init__(self, on_errors: str) -> None:
+        """`on_errors` is the setting input.errors."""
+        self._on_errors = on_errors
+        self.error_counts = Damage()
+
+    def parse_lines(self, batch: Batch, lines: Sequence[bytes | None]) -> list[Example]:
+        """Return the examples in lines that have their labels among their words."""
+        examples = []
+        for index, line in enumerate(lines):
+            if line is None:
+                continue
+            parts = _LABEL_WORD.split(line)  # Pieces of text alternate with the labels' names.
+            text = b"".join(parts[::2]).strip()
+            labels = list(dict.fromkeys(map(bytes.decode, parts[1::2])))
+            if labels:
+                examples.append(Example(text, labels))
+            elif text and self._on_errors == "skip":
+                self.error_counts.skipped_lines += 1
+            elif text:
+                advice = (
+                    f"Begin it with {LABEL_PREFIX}NAME, or read records with {option('--field')} "
+                    f"and {option('--label')}"
+                )
+                raise _no_label_error(batch, index, advice)
+        return examples
+
+    def parse_records(
+        self, batch: Batch, texts: Sequence[bytes | None], label_field: str
+    ) -> list[Example]:
+        """Return the examples in records, whose texts have been extracted already."""
+        records = _records_as_mappings(batch, label_field)
+        examples = []
+        for index, text in enumerate(texts):
             if text is None:
                 continue
-            if values is None:
-                parts = _LABEL.split(text)
-                text, labels = (
-                    b"".join(parts[::2]),
-                    [*dict.fromkeys(map(bytes.decode, parts[1::2]))],
-                )
-            else:
-                labels = names_of(value_in(values[at], field or ""))
-            if values and "\ufffd" in "".join(labels) and config.input.errors == "strict":
+            text = text.strip()
+            labels = names_of(value_in(records[index], label_field))
+            if self._on_errors == "strict" and _REPLACEMENT_CHARACTER in "".join(labels):
                 raise NceLmError(
-                    f"{batch.source.name}, line {batch.numbers[at]} has a label that is not UTF-8. "
-                    "Name the file's encoding with --encoding, such as cp1252."
+                    f"{_place(batch, index)} has a label that is not UTF-8. Name the file's "
+                    f"encoding with {option('--encoding')}, such as cp1252."
                 )
             if labels:
-                examples.append(Example(text.strip(), labels))
-            elif text.strip() and config.input.errors == "skip":
-                damage.skipped_lines += 1
-            elif text.strip():
-                cure = f"Begin it with {PREFIX}NAME, or read records with --field and --label"
-                if values:
-                    cure = f"Give it one in {field!r}"
-                if values and not path_to(values[at], field or ""):
-                    cure += f". Its fields are: {listed(names_in(values[at]))}"
-                raise NceLmError(
-                    f"{batch.source.name}, line {batch.numbers[at]} has no label. {cure}. "
-                    "--errors skip skips such lines."
-                )
-        yield examples
-    damage.warn(sources)
+                examples.append(Example(text, labels))
+            elif text and self._on_errors == "skip":
+                self.error_counts.skipped_lines += 1
+            elif text:
+                advice = f"Give it one in {label_field!r}"
+                if not path_to(records[index], label_field):
+                    advice += f". Its fields are: {listed(names_in(records[index]))}"
+                raise _no_label_error(batch, index, advice)
+        return examples
 
 
-def kept_examples(run: StoredModel) -> list[Example]:
-    """A few of each label, without which further training would forget it. An export has none."""
-    with run.reading(EXAMPLES):
-        lines = run.read_text(EXAMPLES).split("\n")[:-1] if run.has(EXAMPLES) else []
-        return [Example(text.encode(), labels) for text, labels in map(json.loads, lines)]
+def _no_label_error(batch: Batch, index: int, advice: str) -> NceLmError:
+    return NceLmError(
+        f"{_place(batch, index)} has no label. {advice}. {option('--errors', 'skip')} skips such "
+        "lines."
+    )
 
 
-def names_of(value: Any) -> list[str]:
-    """Of a label, a number, or a list of those, even as a table's cell spells it."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    value = value.decode(errors="replace") if isinstance(value, bytes) else value
-    if isinstance(value, str):
-        value = clean_line(value).encode(errors="replace").decode()
-        if value.startswith(PREFIX):
-            return names_of(value.split(PREFIX))
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if value[:1] + value[-1:] == "[]":
-                return names_of([*map(ast.literal_eval, _ITEM.findall(value[1:-1]))])
-        return [re.sub(r"^(-?\d+)\.0$", r"\1", value)] if value else []
-    if isinstance(value, list | tuple | set | frozenset):
-        ordered = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return [*dict.fromkeys(name for each in ordered for name in names_of(each))]
-    if isinstance(value, float) and value % 1 > 0 and float(np.float32(value)) == value:
-        return [str(float(str(np.float32(value))))]  # without the figures that widening added
-    return names_of(str(value)) if isinstance(value, Number | date) and value == value else []
+def _place(batch: Batch, index: int) -> str:
+    return f"{batch.source.name}, line {batch.numbers[index]}"
 
 
-def _values_of(batch: Batch, field: str) -> list[Any]:
-    """Each record as a mapping. In a table that has the field, it is the only key."""
+def _records_as_mappings(batch: Batch, field: str) -> list[Any]:
+    """Return a mapping for each record, in which that field can be looked up.
+
+    Of a table, only the field's column is decoded. If the table has no such column, the mappings
+    have all the columns' names and no values, so that a message can list them.
+    """
     if isinstance(batch, Columns):
-        rows, names = batch.table.rows, batch.table.schema.names
-        wanted = [x for x in names if f"{field}.".startswith(f"{x}.")]
-        if not wanted:
-            return [dict.fromkeys(names)] * len(rows)
-        decoded = batch.table.layout.to_utf8
-        return [
-            {key: decoded(x) if isinstance(x, bytes) else x for key, x in row.items()}
-            for row in rows.select(wanted).to_pylist()
-        ]
+        return _parquet_rows_as_mappings(batch, field)
     if isinstance(batch, Rows):
-        if (column := column_of(field, batch.header.names, batch.source.name)) is None:
-            return [dict.fromkeys(batch.header.names)] * len(batch.cells)
-        return [{field: b"".join(row[column:][:1])} for row in batch.cells]
-    return [*map(_parsed, batch.contents())]
+        return _csv_rows_as_mappings(batch, field)
+    return [_parse_json(record) for record in batch.contents()]
 
 
-def _parsed(record: bytes) -> Any:
-    """Reading its text has dealt with any damage."""
+def _parquet_rows_as_mappings(batch: Columns, field: str) -> list[Any]:
+    rows = batch.table.rows
+    names = batch.table.schema.names
+    # A field such as meta.tags may lie inside the column meta.
+    wanted_names = [name for name in names if field == name or field.startswith(f"{name}.")]
+    if not wanted_names:
+        return [dict.fromkeys(names)] * len(rows)
+    to_utf8 = batch.table.layout.to_utf8
+    return [
+        {name: to_utf8(value) if isinstance(value, bytes) else value for name, value in row.items()}
+        for row in rows.select(wanted_names).to_pylist()
+    ]
+
+
+def _csv_rows_as_mappings(batch: Rows, field: str) -> list[Any]:
+    column = column_of(field, batch.header.names, batch.source.name)
+    if column is None:
+        return [dict.fromkeys(batch.header.names)] * len(batch.cells)
+    return [{field: row[column] if column < len(row) else b""} for row in batch.cells]
+
+
+def _parse_json(record: bytes) -> Any:
+    """Parse a record leniently. Any damage was reported or skipped when its text was extracted."""
     with suppress(ValueError, RecursionError):
         return json.loads(record.decode("utf-8-sig", "replace"), strict=False)
     return {}

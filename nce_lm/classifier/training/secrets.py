@@ -1,0 +1,88 @@
+"""Keeps a classifier from learning a secret that one text has.
+
+An export drops every feature that only one text has. That is not enough for a password, because its
+character n-grams also come in other texts by chance, and together they would remember it. So the
+strings that may be secrets are marked before training, by the rule in
+`core/classifier/secret_finder.h`. A marked string teaches only the features that many such strings
+share. That still lets a model learn what they have in common, such as the prefix of a product code.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nce_lm import core
+from nce_lm.base.arrays import Array, Integers
+from nce_lm.base.progress import task
+from nce_lm.base.workers import threaded_map
+from nce_lm.classifier.features import alphabet
+from nce_lm.classifier.training.disk_arrays import disk_arrays
+from nce_lm.classifier.training.examples import Examples
+
+# A marked string may teach a feature that the marked strings share more often than random ones
+# would. That takes this fraction of the texts that have such a string, within these limits. They
+# were chosen on passwords, keys and card numbers that were planted in four labelled sets.
+_FRACTION_BEYOND_CHANCE = 0.2
+_MIN_BEYOND_CHANCE = 15
+_MAX_BEYOND_CHANCE = 300
+# If the marked strings are this fraction of the bytes, they may be what decides the label, as codes
+# do. Then half a label's worth of texts with the feature are enough, and at least this many.
+_FRACTION_IN_CODES = 0.25
+_MIN_AMONG_CODES = 5
+
+# This byte, which UTF-8 never has, stands on both sides of a marked string with a space on each of
+# its own sides. See `core/classifier/terms.h`.
+_MARK = 0xFF
+_OVERHEAD_BYTES = 3  # From one mark to the next come the first mark and two spaces, and the string.
+
+
+class MarkedTexts(NamedTuple):
+    """The examples' texts with their possible secrets marked. Those of --valid are empty."""
+
+    texts: core.Texts
+    # A feature may learn from the marked strings if those of this many texts have it.
+    min_shared: int
+
+
+def mark_nothing(examples: Examples) -> MarkedTexts:
+    """Return the texts as they are, for a user who wants every string to be learnt."""
+    return MarkedTexts(examples.texts, min_shared=1)
+
+
+def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
+    """Return a copy of the training texts, in a temporary file, with possible secrets marked."""
+    finder = core.SecretFinder(alphabet())
+
+    def mark_block(block: slice) -> tuple[Array, Integers]:
+        return finder.mark(examples.texts, block.start, block.stop)
+
+    num_texts_with_secrets = 0
+    secret_bytes = 0
+    # The first pass finds the strings that only one group has, and the second marks them.
+    with task("Finding secrets", 2 * examples.num_training) as update, disk_arrays() as new_array:
+        for block in examples.training_blocks():
+            finder.count(examples.texts, block.start, examples.group_hashes[block])
+            update(block.stop)
+
+        text_bytes = new_array(np.uint8)
+        offsets = new_array(np.int64)
+        offsets.extend([0])
+        for marked, text_ends in threaded_map(mark_block, examples.training_blocks(), threads):
+            offsets.extend(len(text_bytes) + text_ends)
+            text_bytes.extend(marked)
+            marks = np.flatnonzero(marked == _MARK)
+            num_texts_with_secrets += len(np.unique(text_ends.searchsorted(marks, "right")))
+            secret_bytes += int((marks[1::2] - marks[::2] - _OVERHEAD_BYTES).sum())
+            update(examples.num_training + len(offsets) - 1)
+        offsets.extend(np.full(len(examples) - examples.num_training, len(text_bytes)))
+        texts = core.Texts(text_bytes.mapped(), offsets.mapped())
+    return MarkedTexts(texts, _choose_min_shared(examples, num_texts_with_secrets, secret_bytes))
+
+
+def _choose_min_shared(examples: Examples, num_texts_with_secrets: int, secret_bytes: int) -> int:
+    are_codes = secret_bytes >= _FRACTION_IN_CODES * examples.training_bytes
+    if are_codes:
+        half_a_label = examples.num_training // examples.num_labels // 2
+        return min(max(half_a_label, _MIN_AMONG_CODES), _MIN_BEYOND_CHANCE)
+    beyond_chance = int(_FRACTION_BEYOND_CHANCE * num_texts_with_secrets)
+    return min(max(beyond_chance, _MIN_BEYOND_CHANCE), _MAX_BEYOND_CHANCE)
