@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nce_lm.config.keys import checked
 from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS, Kind
 from nce_lm.io.files import PathLike, Source, find_sources
-from nce_lm.training.job import Job, read_choices
+from nce_lm.training.request import Job, read_choices
 
 if TYPE_CHECKING:
     from nce_lm.classifier.reading import Example

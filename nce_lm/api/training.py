@@ -28,7 +28,7 @@ from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, WORD_VECTORS
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import PathLike
 from nce_lm.storage.finding import find_language_model, find_stored
-from nce_lm.training.job import Job
+from nce_lm.training.request import Job
 from nce_lm.vectors.python_api import Vectors
 
 
