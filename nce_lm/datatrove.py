@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from nce_lm.api import Classifier, Model, load, load_classifier
-from nce_lm.api.scores import Measure, refuse_unknown_measure
 from nce_lm.base.errors import ConfigError, needing_extra
 from nce_lm.io.files import PathLike
-from nce_lm.lm.scoring.filter_measures import within
+from nce_lm.lm.scoring.filter_measures import refuse_unknown_measure, within
 
 with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document
@@ -22,7 +21,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
 
     Args:
         model: a run folder or an exported file, at a path that every worker can read.
-        by: "perplexity" or "bits-per-byte".
+        by: a measure of `nce-lm filter --by`, such as "bits-per-byte", but not "junk".
         label: for a classifier, ours or fastText's. The figure is then that label's probability.
         min, max: the bounds, ends included. With neither, it only adds the figures.
         key: of the figures in each document's metadata. None adds nothing.
@@ -36,7 +35,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         self,
         model: PathLike | Model | Classifier,
         *,
-        by: Measure = "perplexity",
+        by: str = "perplexity",
         label: str | None = None,
         min: float = -math.inf,
         max: float = math.inf,

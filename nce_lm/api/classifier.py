@@ -19,7 +19,8 @@ from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
 from nce_lm.base.workers import threaded_map
 from nce_lm.classifier.evaluation import evaluate
-from nce_lm.classifier.model import Labeller, texts_of
+from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.model import Labeller
 from nce_lm.config.keys import updated
 from nce_lm.config.schema import Config
 from nce_lm.config.values import size_limit

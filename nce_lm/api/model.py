@@ -16,7 +16,7 @@ from nce_lm.api.exporting import ExportRequest, export_language_model
 from nce_lm.api.loading import load_as_guest, open_for_command
 from nce_lm.api.pickling import load_again, pickle_as_path
 from nce_lm.api.process import default_torch_modes, entry_point
-from nce_lm.api.scores import Errors, Measure, Score, judge_texts, make_score, score_texts
+from nce_lm.api.scores import Errors, Score, judge_texts, make_score, score_texts
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
@@ -177,7 +177,7 @@ class Model:
         self,
         texts: Iterable[str],
         *,
-        by: Measure = "perplexity",
+        by: str = "perplexity",
         context: Context = "line",
         errors: Errors = "strict",
     ) -> list[float]:
@@ -295,7 +295,7 @@ class Model:
             return export_language_model(self._engine, request)
 
     def _judged(
-        self, texts: Iterable[str], by: Measure, context: Context, errors: Errors
+        self, texts: Iterable[str], by: str, context: Context, errors: Errors
     ) -> list[tuple[Score, float]]:
         """Return each text's score, with the figure that `judge` gives for it."""
         scorer = self._scorer(leave_out=None, context=context)

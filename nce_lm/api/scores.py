@@ -20,13 +20,12 @@ from nce_lm.base.properties import cached_property
 from nce_lm.base.workers import batched_by_size
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.records import BATCH_BYTES
-from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of
+from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of, refuse_unknown_measure
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.lm.scoring.scorer import Scorer, Scores, tokens_of
 from nce_lm.text.tokenizers import Tokenizer
 
 Errors = Literal["strict", "skip"]
-Measure = Literal["perplexity", "bits-per-byte"]
 
 _Item = TypeVar("_Item")
 
@@ -112,7 +111,7 @@ def score_texts(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterato
 
 
 def judge_texts(
-    scorer: Scorer, texts: Iterable[str], by: Measure, errors: Errors
+    scorer: Scorer, texts: Iterable[str], by: str, errors: Errors
 ) -> Iterator[tuple[Score, float]]:
     """Yield each text's score, with the figure that a filter ranks it by."""
     refuse_unknown_measure(by)
@@ -121,10 +120,6 @@ def judge_texts(
         guard.check(scores, "the text")
         figures = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
         yield from zip(_split_batch(scores), figures.tolist(), strict=True)
-
-
-def refuse_unknown_measure(by: str) -> None:
-    refuse_unknown_choice(by, get_args(Measure), "by")
 
 
 def _score_batches(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iterator[Scores]:

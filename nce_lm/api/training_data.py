@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from nce_lm.api.classifier import clean_texts, encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.workers import batched_by_size
-from nce_lm.classifier.reading import Example, names_of
+from nce_lm.classifier.label_names import names_of
+from nce_lm.classifier.reading import Example
 from nce_lm.io.cleaning import encode_string
 from nce_lm.io.files import PathLike, Source
 

@@ -8,13 +8,12 @@ from typing import IO
 
 from nce_lm.base.errors import NceLmError, cannot_write
 from nce_lm.base.strings import printable
+from nce_lm.pipelines.output.escaping import STEERING_CHARACTERS
 
 _STANDARD_OUTPUT = "standard output"
-# In UTF-8, the control characters other than a tab or a line's end.
+# In UTF-8, any character that steers a terminal. A carriage return does unless it ends a line.
 _CONTROL_CODE = re.compile(
-    rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]"
-    # Bidirectional embeddings, overrides and isolates would reorder the figures beside a word.
-    rb"|\xe2\x80[\xaa-\xae]|\xe2\x81[\xa6-\xa9]"
+    b"|".join([rb"\r(?!\n)", *(character.encode() for character in STEERING_CHARACTERS)])
 )
 
 

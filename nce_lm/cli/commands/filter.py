@@ -17,6 +17,7 @@ from nce_lm.cli.output import print_text, write_to
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
 from nce_lm.io.outputs import Target
+from nce_lm.lm.scoring.filter_measures import DEFAULT_MEASURE
 from nce_lm.pipelines.measures import MEASURES
 from nce_lm.pipelines.output.writers import Write
 
@@ -122,7 +123,7 @@ def filter(
     }
     classifier = streams.find_classifier(call, model, label, language_model_options)
     scoring = streams.scoring_options(call, log_z, leave_out)
-    measure = PROBABILITY if classifier else by or MEASURES[0]
+    measure = PROBABILITY if classifier else by or DEFAULT_MEASURE
     bounds = {"--min": low, "--min-perplexity": min_perplexity, "--max-perplexity": max_perplexity}
     bounds |= {"--max": high, "--max-difference": max_difference}
     criteria = Criteria.from_options(measure, against is not None, bounds, keep, buckets)
@@ -177,8 +178,12 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
     kept_folders = [out]
     if criteria.buckets:
         kept_folders = [out / str(number) for number in range(1, criteria.buckets + 1)]
-    # These two go into the shards' receipts, so their keys and values must stay as they are.
-    scoring = {"--by": criteria.by, "--lines": request.by_line or None}
+    # These two go into the shards' receipts, so their keys, order and values must stay as they are.
+    scoring = {
+        "--by": criteria.by,
+        "--label": request.model.label,
+        "--lines": request.by_line or None,
+    }
     choices = {
         "--keep": str(criteria.share),
         "--buckets": criteria.buckets,
