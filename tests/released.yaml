@@ -1,4 +1,5 @@
-# What programs may rely on. A release adds to this file, and nothing ever leaves it.
+# What programs may rely on. A release adds to this file. A name leaves it only if the changelog
+# gives its upgrade step.
 commands:
   nce-lm: --version --install-completion --show-completion
   nce-lm train: --plain
@@ -17,9 +18,9 @@ commands:
     --threads --json --quiet -q
   nce-lm score: --plain --label
     --model -m --format --name --against --leave-out --log-z --encoding --errors --field
-    --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --json --quiet -q
+    --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --quiet -q
   nce-lm filter: --plain --label
-    --model -m --keep --max-perplexity --min-perplexity --against --max-difference
+    --model -m --keep --against
     --context --no-memory --by --lines --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --no-leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
     --quiet -q

@@ -43,7 +43,9 @@ def run_score(run, text, *options):
 def test_invisible_characters_change_no_score(tokenizer, sample_run):
     run = sample_run() if tokenizer == "whitespace" else sample_run("--tokenizer", tokenizer)
     model = nce_lm.load(run)
-    assert len({run_score(run, text, "--json").out for text in (PLAIN, WITH_INVISIBLES)}) == 1
+    assert (
+        len({run_score(run, text, "--format=jsonl").out for text in (PLAIN, WITH_INVISIBLES)}) == 1
+    )
     assert model.evaluate(write(f"{WITH_INVISIBLES}\n\u200e\n")) == model.evaluate(write(PLAIN))
     for _ in range(3):  # The third call takes the fast path.
         assert asdict(model.score(WITH_INVISIBLES)) == asdict(model.score(PLAIN))
@@ -189,7 +191,7 @@ def test_every_output_is_compressed_as_its_name_says_or_refused(sample_run):
 def test_records_with_no_text_or_with_odd_values_elsewhere(sample_run):
     records = ['{"id": 1}', f'{{"text": "the", "a": "\\ud800", "b": {"9" * 5000}}}', '{"text": ""}']
     options = "--field", "text", "--errors", "skip"
-    outcome = run_score(sample_run(), "\n".join(records), *options, "--json")
+    outcome = run_score(sample_run(), "\n".join(records), *options, "--format=jsonl")
     assert "skipped 1 " in outcome.err and '"tokens": 2' in outcome.out.splitlines()[1]
     run_cli("score", "-m", sample_run(), "lines.txt", *options, "--out", "out").succeeded()
     assert Path("out/lines.txt").read_text().startswith('{"id": 1, "nce_lm": null}\n')

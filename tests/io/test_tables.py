@@ -190,7 +190,7 @@ def test_rows_pass_as_they_were_under_one_header(encoding, delimiter, trained):
     scored = run_cli("score", *options, "--format", "records").succeeded().data.decode(encoding)
     rows = list(csv.DictReader(io.StringIO(scored, newline=""), delimiter=delimiter))
     assert [list(row.values())[:3] for row in rows] == [*ROWS[1:], ROWS[1]]
-    objects = map(json.loads, run_cli("score", *options, "--json").out.splitlines())
+    objects = map(json.loads, run_cli("score", *options, "--format=jsonl").out.splitlines())
     for row, record in zip(rows, objects, strict=True):
         assert {key: float(row[f"nce_lm_{key}"]) for key in record["nce_lm"]} == record["nce_lm"]
 
@@ -225,7 +225,7 @@ def test_skipped_records_stay_with_no_score(trained):
         "b.csv": b"id,text\n1,\xff\n",
         "c.parquet": parquet({"text": [b"\xff", b"w1"]}),
     }
-    options = "--field", "text", "--errors", "skip", "--json", "--out", "out"
+    options = "--field", "text", "--errors", "skip", "--format=jsonl", "--out", "out"
     paths = [write(content, name) for name, content in files.items()]
     outcome = run_cli("score", "-m", trained, *paths, *options)
     assert "a.jsonl: skipped 3" in outcome.succeeded().err

@@ -184,7 +184,7 @@ def test_leaving_out_finds_junk_in_the_models_own_corpus():
         corpus,
         "--leave-out",
         "--no-oov-penalty",
-        "--max-perplexity",
+        "--max",
         np.median(left),
     )
     assert kept.out.splitlines() == [

@@ -106,7 +106,8 @@ def test_a_page_that_repeats_one_phrase_is_filtered_out_first(sample_run):
     lines = [json.dumps({"text": page}) + "\n" for page in pages]
     options = "-m", sample_run(), write("".join(lines)), "--field", "text", *STREAM
     answers = [
-        json.loads(x)["nce_lm"] for x in run_cli("score", *options, "--json").out.splitlines()
+        json.loads(x)["nce_lm"]
+        for x in run_cli("score", *options, "--format=jsonl").out.splitlines()
     ]
     assert [answer["repetition"] > 0.4 for answer in answers] == [True, False, False]
     scores = nce_lm.load(sample_run()).score(pages, context="stream")

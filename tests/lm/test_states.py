@@ -151,7 +151,9 @@ def test_the_command_scores_fragments(trained):
     options = "score", "-m", trained, text, "--no-bos", "--no-eos"
     expected = [sum(walked(model, x, False)[:-1]) / math.log(10) for x in ("w1 w2 oops", "", "w3")]
     assert np.array(run_cli(*options).out.split(), float) == pytest.approx(expected, abs=1e-5)
-    assert '"perplexity": 1.0, "tokens": 0' in run_cli(*options, "--json").out.splitlines()[1]
+    assert (
+        '"perplexity": 1.0, "tokens": 0' in run_cli(*options, "--format=jsonl").out.splitlines()[1]
+    )
     assert "Tokens:\t4" in run_cli(*options, "--format", "kenlm").out
     assert "</s>" not in run_cli(*options, "--format", "surprisal").succeeded().out
     run_cli(*options, "--leave-out").refused(2, "whole lines")

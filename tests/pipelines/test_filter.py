@@ -27,7 +27,7 @@ def limit(trained):
     return 2 * good.perplexity
 
 
-@pytest.mark.parametrize("criterion", ["--max-perplexity", "--keep"])
+@pytest.mark.parametrize("criterion", ["--max", "--keep"])
 @pytest.mark.parametrize(
     ("encoding", "end", "options"),
     [
@@ -60,9 +60,9 @@ def test_records_are_judged_by_their_field(trained, limit):
     good = f'{{"a": "{BAD}",  "t": "{GOOD}\\n{GOOD}"}}\n'
     bad = f'{{"t": "{BAD}"}}\n'
     command = ["filter", "-m", trained, write(good + bad + "oops\n"), "--field", "t"]
-    assert run_cli(*command, "--errors=skip", "--max-perplexity", limit).out == good
-    assert run_cli(*command, "--errors=skip", "--min-perplexity", limit).out == bad
-    stopped = run_cli(*command, "--min-perplexity", 1)
+    assert run_cli(*command, "--errors=skip", "--max", limit).out == good
+    assert run_cli(*command, "--errors=skip", "--min", limit).out == bad
+    stopped = run_cli(*command, "--min", 1)
     assert stopped.status == 1
     assert stopped.out == good + bad
 
@@ -110,7 +110,7 @@ def test_keep_is_exact_among_equal_lines(percentage, count, trained):
 
 
 def test_keeping_nothing_reports_no_cutoff(trained):
-    outcome = run_cli("filter", "-m", trained, write("w1\n"), "--keep", "5%", "--min-perplexity", 1)
+    outcome = run_cli("filter", "-m", trained, write("w1\n"), "--keep", "5%", "--min", 1)
     assert outcome.err.endswith("(0.0%)\n")
 
 
@@ -148,14 +148,11 @@ def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatc
         ("", 2, "which lines"),
         ("--keep 30", 2, "% sign"),
         ("--keep 130%", 2, "to 100%"),
-        ("--max-perplexity nan", 2, "finite"),
-        ("--min-perplexity 9 --max-perplexity 3", 2, "no line could pass"),
-        ("--by junk --max-perplexity 9", 2, "--max or --min"),
+        ("--max nan", 2, "finite"),
+        ("--min 9 --max 3", 2, "no line could pass"),
         ("--by junk --against x --max 9", 2, "one model"),
         ("--buckets 3", 2, "--out"),
         ("--buckets 1 --out o", 2, "from 2"),
-        ("--max-difference 0", 2, "--against"),
-        ("--against x --max-perplexity 9", 2, "--max-difference"),
         ("--keep 5% --rejected ./corpus.txt", 2, "both an input and --rejected"),
         ("--keep 5% --rejected -", 2, "needs a file"),
         ("--keep 5% --rejected no/folder", 1, "cannot write to no/folder"),
@@ -174,7 +171,7 @@ def test_bits_per_byte_is_what_eval_gives(sample_run):
 
     command = ["score", "-m", run, path, "--log-z", "exact"]
     assert float(run_cli(*command, "--format", "bits-per-byte").out) == expected
-    assert run_cli(*command, "--json").json()["bits_per_byte"] == expected
+    assert run_cli(*command, "--format=jsonl").json()["bits_per_byte"] == expected
     score = nce_lm.load(run).score(path.read_text(), log_z="exact")
     assert pickle.loads(pickle.dumps(score)).bits_per_byte == expected
 
@@ -214,7 +211,7 @@ def test_blank_records_rank_last(trained):
     # If they are kept, the cut-off is still an ordinary number.
     for preview in ([], ["--preview"]):
         outcome = run_cli(*command, "--keep", "100%", "--max", 1e30, *preview)
-        assert re.search(r"3 of 3 lines.* --max-perplexity [\d.]+\n", outcome.out + outcome.err)
+        assert re.search(r"3 of 3 lines.* --max [\d.]+\n", outcome.out + outcome.err)
 
 
 def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):

@@ -30,7 +30,7 @@ def score_numbers(run, content, *options):
 
 
 def score_json(run, content, *options):
-    return [json.loads(line) for line in score_lines(run, content, "--json", *options)]
+    return [json.loads(line) for line in score_lines(run, content, "--format=jsonl", *options)]
 
 
 # Formats.
@@ -155,7 +155,9 @@ def test_kenlms_order_stops_at_the_networks_reach(sample_run):
 
 def test_a_record_gets_the_sum_of_its_lines_and_is_otherwise_unchanged(trained):
     record = r'{"id":1.10, "text": "w1 w2 w3\n\nw2", "é": "\u00e9", "perplexity": 1e400 }'
-    output = score_lines(trained, f'{record}\r\n\n{{"text": ""}}', "--field", "text", "--json")
+    output = score_lines(
+        trained, f'{record}\r\n\n{{"text": ""}}', "--field", "text", "--format=jsonl"
+    )
     assert output[0].startswith(record[:-1] + ', "nce_lm": {')
     scores = [json.loads(line)["nce_lm"] for line in output]
     assert [score["tokens"] for score in scores] == [6, 1, 1]
@@ -166,9 +168,9 @@ def test_a_record_gets_the_sum_of_its_lines_and_is_otherwise_unchanged(trained):
 
 def test_a_record_that_has_the_key_already_needs_another_name(trained):
     record = r'{"id":1.10, "text": "w1 w2 w3\n\nw2", "é": "\u00e9", "perplexity": 1e400 }'
-    (scored_record,) = score_lines(trained, record, "--field", "text", "--json")
+    (scored_record,) = score_lines(trained, record, "--field", "text", "--format=jsonl")
     path = write('{"text": "w1"}\n' + scored_record)
-    command = ["score", "-m", trained, path, "--field", "text", "--json"]
+    command = ["score", "-m", trained, path, "--field", "text", "--format=jsonl"]
     outcome = run_cli(*command)
     assert outcome.status == 1
     assert outcome.out.count("\n") == 1
@@ -369,7 +371,6 @@ def test_warnings_come_only_with_cause(trained, sample_run):
     [
         ("--format arpa", "Choose from"),
         ("--log-z exakt", "Did you mean 'exact'"),
-        ("--json --format kenlm", "only one"),
         ("--name x", "--field"),
         ("--against RUN --format surprisal", "whole lines"),
         ("--against RUN", "two runs"),

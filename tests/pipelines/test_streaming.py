@@ -28,9 +28,7 @@ def becomes_readable(file, seconds):
     return bool(readable)
 
 
-@pytest.mark.parametrize(
-    "command", ["score", "filter --max-perplexity 1e9", "rescore --format kaldi"]
-)
+@pytest.mark.parametrize("command", ["score", "filter --max 1e9", "rescore --format kaldi"])
 def test_a_program_that_waits_gets_its_answer_and_a_closed_pipe_ends_quietly(command, trained):
     with start(*command.split(), "-m", trained) as child:
         for _ in range(3):

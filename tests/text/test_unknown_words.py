@@ -139,9 +139,9 @@ def test_stored_models_charge_too(name):
 
 
 def test_a_perplexity_stays_a_number(sample_run):
-    options = "-m", sample_run(), write(JUNK[-1]), "--json"
-    for command in ("score", "eval"):
-        assert run_cli(command, *options).json()["perplexity"] == pytest.approx(1e300)
+    options = "-m", sample_run(), write(JUNK[-1])
+    for command, as_json in (("score", "--format=jsonl"), ("eval", "--json")):
+        assert run_cli(command, *options, as_json).json()["perplexity"] == pytest.approx(1e300)
 
 
 def test_marks_that_a_normaliser_merges_are_not_lost_text():

@@ -56,7 +56,7 @@ class _Request:
 @command(
     f"--context --no-memory {READING} {SCORING}",
     streams_results=True,
-    folded="--max-perplexity --min-perplexity --max-difference --leave-out --buckets --against",
+    folded="--leave-out --buckets --against",
 )
 def filter(
     call: Call,
@@ -86,16 +86,7 @@ def filter(
             metavar="PATH", parser=options.path, help="For what is dropped. A folder with --out."
         ),
     ] = None,
-    max_perplexity: Annotated[
-        float | None, Option(metavar="X", help="--max, for perplexity.")
-    ] = None,
-    min_perplexity: Annotated[
-        float | None, Option(metavar="X", help="--min, for perplexity.")
-    ] = None,
     against: options.Against = None,
-    max_difference: Annotated[
-        float | None, Option(metavar="X", help="With --against: 0 keeps what --model likes better.")
-    ] = None,
     leave_out: Annotated[
         bool | None,
         Option(
@@ -124,9 +115,7 @@ def filter(
     classifier = streams.find_classifier(call, model, label, language_model_options)
     scoring = streams.scoring_options(call, log_z, leave_out)
     measure = PROBABILITY if classifier else by or DEFAULT_MEASURE
-    bounds = {"--min": low, "--min-perplexity": min_perplexity, "--max-perplexity": max_perplexity}
-    bounds |= {"--max": high, "--max-difference": max_difference}
-    criteria = Criteria.from_options(measure, against is not None, bounds, keep, buckets)
+    criteria = Criteria.from_options(measure, against is not None, (low, high), keep, buckets)
     request = _Request(
         call,
         inputs=text or [],

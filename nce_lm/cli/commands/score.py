@@ -64,17 +64,12 @@ def score(
     against: options.Against = None,
     leave_out: options.LeaveOut = False,
     log_z: options.LogZ = None,
-    json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Score each line.
 
     \b
       nce-lm score -m runs/news --format perplexity lines.txt
     """
-    if json:
-        if format not in (None, "jsonl"):
-            raise ConfigError(f"--json means --format jsonl, not {format}. Give only one.")
-        format = "jsonl"
     language_model_options = {
         "--against": against,
         "--by": by,

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -34,17 +33,17 @@ class Criteria:
         cls,
         by: str,
         has_against: bool,
-        bounds: Mapping[str, float | None],
+        bounds: tuple[float | None, float | None],
         keep: str | None,
         buckets: int | None,
     ) -> "Criteria":
         """Return the criteria for the user's options, or raise ConfigError if those are wrong.
 
-        `bounds` has the options that set a bound, by their flags, such as "--max-perplexity", with
-        None for any that was not given. `keep` is a percentage as the user typed it.
+        `bounds` is `--min` and `--max`, with None for one that was not given.
+        `keep` is a percentage as the user typed it.
         """
         refuse_if_incomparable(by, has_against)
-        low, high = _tightest_bounds(bounds, by, has_against)
+        low, high = _checked_bounds(*bounds, by)
         if buckets is not None and not 2 <= buckets <= _MAX_BUCKETS:
             raise ConfigError(f"--buckets must be from 2 to {_MAX_BUCKETS}.")
         if by == PROBABILITY:
@@ -78,12 +77,7 @@ class Criteria:
         has_bound = self.low > -math.inf or self.high < math.inf
         if has_bound or self.needs_ranking:
             return
-        if self.by == PERPLEXITY:
-            flag = f"--max-{self.value_name}"
-        elif self.is_negated:
-            flag = "--min"
-        else:
-            flag = "--max"
+        flag = "--min" if self.is_negated else "--max"
         raise ConfigError(
             f"say which lines to keep, with --keep 30% or {flag} X. --preview helps to choose."
         )
@@ -106,48 +100,19 @@ class Criteria:
         ]
 
 
-def _tightest_bounds(
-    bounds: Mapping[str, float | None], by: str, has_against: bool
-) -> tuple[float, float]:
-    """Return the highest of the lower bounds, and the lowest of the upper ones."""
-    low = -math.inf
-    high = math.inf
-    for flag, bound in bounds.items():
-        if bound is None:
-            continue
-        _refuse_unsuitable_flag(flag, by, has_against)
-        _refuse_impossible_bound(flag, bound, by)
-        if flag.startswith("--min"):
-            low = max(low, bound)
-        else:
-            high = min(high, bound)
+def _checked_bounds(low: float | None, high: float | None, by: str) -> tuple[float, float]:
+    """Return the lower and the upper bound. One that was not given is infinite."""
+    for flag, bound in (("--min", low), ("--max", high)):
+        if bound is not None:
+            _refuse_impossible_bound(flag, bound, by)
+    low = -math.inf if low is None else low
+    high = math.inf if high is None else high
     if low > high:
         raise ConfigError("the lower bound is above the upper one, so no line could pass.")
     return low, high
 
 
-def _refuse_unsuitable_flag(flag: str, by: str, has_against: bool) -> None:
-    """Raise ConfigError if the flag names a figure that the records are not ranked by."""
-    if flag == "--max-difference" and not has_against:
-        raise ConfigError("--max-difference compares two models. Name the other with --against.")
-    if not flag.endswith("perplexity"):
-        return
-    if has_against:
-        advice = "with --against, give --keep or --max-difference"
-    elif by == PROBABILITY:
-        advice = "with --label, give --keep, --max or --min"
-    elif by != PERPLEXITY:
-        advice = f"with --by {by}, give --keep, --max or --min"
-    else:
-        return
-    raise ConfigError(
-        f"{advice}. For bounds on the perplexity too, pipe the lines through a second filter."
-    )
-
-
 def _refuse_impossible_bound(flag: str, bound: float, by: str) -> None:
-    if flag.endswith("perplexity") and not 0 <= bound < math.inf:
-        raise ConfigError("a bound on the perplexity must be a finite number, 0 or more.")
     if by == PROBABILITY and not 0 <= bound <= 1:
         raise ConfigError(f"{flag} bounds a probability, so it must be from 0 to 1.")
     if not math.isfinite(bound):

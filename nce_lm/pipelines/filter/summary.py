@@ -47,8 +47,4 @@ def _cutoff_clause(criteria: Criteria, cutoff: float) -> str:
 def _bounds_by_flag(criteria: Criteria, high: float) -> dict[str, float]:
     if criteria.is_negated:
         return {"--min": -high, "--max": -criteria.low}
-    if criteria.by != PERPLEXITY:
-        return {"--min": criteria.low, "--max": high}
-    if criteria.has_against:
-        return {"--min": criteria.low, "--max-difference": high}
-    return {"--min-perplexity": criteria.low, "--max-perplexity": high}
+    return {"--min": criteria.low, "--max": high}
