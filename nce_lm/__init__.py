@@ -48,7 +48,7 @@ _MODULES = {
     "Model": "nce_lm.api.model",
     "NceOutput": "nce_lm.nce.layer",
     "Score": "nce_lm.api.scores",
-    "Vectors": "nce_lm.vectors.public",
+    "Vectors": "nce_lm.vectors.python_api",
     "load": "nce_lm.api.model",
     "load_classifier": "nce_lm.api.classifier",
     "load_vectors": "nce_lm.api.vectors",

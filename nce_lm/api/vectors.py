@@ -12,18 +12,15 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import python_names
 from nce_lm.config.keys import updated
 from nce_lm.config.schema import Config, InputConfig
-from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import PathLike
-from nce_lm.io.snapshots import unchanged
-from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_stored
 from nce_lm.text.word_lists import read_entries
-from nce_lm.vectors import sets, space, writers
-from nce_lm.vectors.loading import open_vectors, vectors_of
+from nce_lm.vectors import evaluation, export, queries
+from nce_lm.vectors.loading import open_vectors
 from nce_lm.vectors.python_api import Vectors
 from nce_lm.vectors.word_vectors import WordVectors
 
-FORMATS = writers.LAYOUTS
+FORMATS = export.LAYOUTS
 
 
 class Selection(NamedTuple):
@@ -60,38 +57,31 @@ def load_vectors(
 
 def load_with_identity(path: Path, reading: InputConfig) -> tuple[Vectors, Hashable]:
     """Return the vectors at that path, and a value that tells them from any that replace them."""
-    identity: Hashable
-    if path.is_dir() or is_exported(path):
-        stored = find_stored(path)
-        word_vectors = vectors_of(stored)
-        identity = stored.identity
-    else:
-        with unchanged(path, path):
-            word_vectors = open_vectors(path, reading)
-            identity = tuple(file_stamp(path))
+    word_vectors = open_vectors(path, reading)
+    identity = word_vectors.identity
     pickled = pickle_as_path(load_with_identity, path, reading, identity)
     return Vectors(path, word_vectors, pickled), identity
 
 
 def export_to_file(selection: Selection, format: str | None, out: Path, overwrite: bool) -> None:
     """Write the vectors in that format or, by default, in the one that `out`'s name suggests."""
-    format = writers.layout_for(out, format)
+    format = export.layout_for(out, format)
     word_vectors, inputs = _open_selection(selection)
-    writers.save(word_vectors, format, out, inputs, overwrite)
+    export.save(word_vectors, format, out, inputs, overwrite)
 
 
 def export_as_blocks(selection: Selection, format: str | None) -> Iterator[bytes]:
     """Return the blocks of an export, for standard output."""
-    format = writers.layout_for(None, format)
+    format = export.layout_for(None, format)
     word_vectors, _ = _open_selection(selection)
-    return writers.encoded(word_vectors, format)
+    return export.encoded(word_vectors, format)
 
 
 def evaluate_on_sets(
     path: Path | None, reading: InputConfig, set_files: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Return the results for each set of analogies or word pairs, as soon as they are known."""
-    return sets.measure(partial(open_vectors, path, reading), set_files)
+    return evaluation.measure(partial(open_vectors, path, reading), set_files)
 
 
 def answer_queries(
@@ -103,10 +93,10 @@ def answer_queries(
     """
     word_vectors = open_vectors(path, reading)
     answers = []
-    for query in space.parse_queries(words, word_vectors):
-        text = space.describe_query(query)
+    for query in queries.parse_queries(words, word_vectors):
+        text = queries.describe_query(query)
         try:
-            answers.append(Answer(text, space.nearest(word_vectors, query, count)))
+            answers.append(Answer(text, queries.nearest(word_vectors, query, count)))
         except NceLmError as error:
             answers.append(Answer(text, [], str(error)))
     return answers
@@ -120,7 +110,7 @@ def _open_selection(selection: Selection) -> tuple[WordVectors, list[Path]]:
     word_vectors = open_vectors(path, selection.reading)
     if not (word_list and entries):
         return word_vectors, [path]
-    return writers.only(word_vectors, entries, word_list), [path, Path(word_list)]
+    return export.only(word_vectors, entries, word_list), [path, Path(word_list)]
 
 
 def _or_latest(path: Path | None) -> Path:
