@@ -41,7 +41,11 @@ from nce_lm.devices.processor import Cores
 from nce_lm.devices.runtime import choose_runtime, processor_name, running
 from nce_lm.devices.torch_runtime import Runtime
 from nce_lm.io.files import find_sources
-from nce_lm.lm.scoring.scorer import Engine, Scorer
+from nce_lm.lm.backends.base import Compute
+from nce_lm.lm.backends.choosing import make_backend
+from nce_lm.lm.backends.pytorch import TorchBackend
+from nce_lm.lm.loading import load_language_model
+from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.training.core_learner import FusedLearner
 from nce_lm.lm.training.torch_learner import PlainLearner
 from nce_lm.lm.training.trainer import count_corpus, learner_for
@@ -131,13 +135,14 @@ def _check_device(
     result.training = f"{report['precision']}, with {option('--threads', report['threads'])}"
     result.perplexity = report["valid"]["perplexity"]
 
+    model = load_language_model(run)
     with running(replace(config, precision="fp32")) as runtime:
         update_difference = _compare_updates(run, texts.train, runtime)
-        scorer = Scorer(replace(Engine.load(run, runtime), in_fp32=True))
-        scores = scorer.lines(texts.valid.read_bytes()).log_probs
+        scorer = Scorer(make_backend(model, Compute(runtime.threads, runtime, allows_int8=False)))
+        scores = scorer.score_lines(texts.valid.read_bytes()).log_probs
         result.scored_per_second = _tokens_per_second(scorer, texts.train.read_bytes())
-        reference = Scorer(replace(Engine.load(run, _PLAIN_CPU), may_use_core=False))
-        reference_scores = reference.lines(texts.valid.read_bytes()).log_probs
+        reference = Scorer(TorchBackend(model, Compute(_PLAIN_CPU.threads, _PLAIN_CPU)))
+        reference_scores = reference.score_lines(texts.valid.read_bytes()).log_probs
 
     result.differences["updates"] = update_difference
     result.differences["scores"] = _largest_difference([(scores, reference_scores)])
@@ -159,7 +164,7 @@ def _train(config: RuntimeConfig, texts: _Texts) -> RunFolder:
 
 def _tokens_per_second(scorer: Scorer, text: bytes) -> float:
     began = time.perf_counter()
-    tokens = scorer.lines(text).token_counts.sum()
+    tokens = scorer.score_lines(text).token_counts.sum()
     return float(tokens / (time.perf_counter() - began))
 
 

@@ -18,8 +18,9 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike
 from nce_lm.io.normalising import without_invisibles
 from nce_lm.io.symbols import END, START
-from nce_lm.lm.backends.base import Advance
+from nce_lm.lm.backends.base import AdvanceFunction
 from nce_lm.lm.decoding.states import FRAGMENT
+from nce_lm.lm.scoring.options import ScoringOptions
 from nce_lm.lm.scoring.scorer import Scorer
 
 __all__ = [
@@ -93,7 +94,7 @@ class Model:
             self._model = api.load(os.fsdecode(path), device="cpu")
         except NceLmError as error:
             raise _UnreadableError(str(error)) from None
-        self.order = self._model._engine.order
+        self.order = self._model._backend.model.order
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path,)
@@ -108,7 +109,7 @@ class Model:
         if bos and eos and type(sentence) is str and sentence.isascii() and "s>" not in sentence:
             # The same, but sooner.
             text = clean_string(sentence.replace("\n", " "), "the sentence")
-            if figures := self._scorer.quickly(text or b"\n"):
+            if figures := self._scorer.try_shortcut(text or b"\n"):
                 return figures[0] / LN_10
             return self._model.score([text.decode()])[0].log10_prob
         line, bos, eos = _without_marks(sentence, bos, eos)
@@ -148,15 +149,15 @@ class Model:
         return FullScoreReturn(log_prob / LN_10, length, word not in self)
 
     def _words_of(self, line: str) -> list[str]:
-        is_lax = self._model._engine.run.config.text.normalise
+        is_lax = self._model._backend.model.config.text.normalise
         return (without_invisibles(line) if is_lax else line).split()
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return self._model._scorer(None, True, False, True, True, "line", True)
+        return self._model._scorer(ScoringOptions())
 
     @cached_property
-    def _advance(self) -> Advance:
+    def _advance(self) -> AdvanceFunction:
         return self._model._advance
 
 

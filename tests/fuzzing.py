@@ -11,15 +11,16 @@ import resource
 import sys
 import traceback
 import zlib
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from helpers import encoded, run_cli, write
+from helpers import core_backend, encoded, run_cli, write
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.lm.backends.base import LogZMethod, Parts
-from nce_lm.lm.backends.compiled import Compiled
+from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.exported import ExportedFile
 from nce_lm.storage.layout import CONFIG, MANIFEST, REPORT, TOKENIZER
@@ -148,14 +149,14 @@ def vectors(random, files):
 
 @cache
 def parts_of(file):
-    parts = Parts.of(ExportedFile(file))
+    parts = load_language_model(ExportedFile(file))
     return parts, encoded(parts.vocabulary.lexicon.ids_of(TEXT.encode() + b"the zzz\n"))
 
 
 def arrays(random, files):
     """What `models` does to the arrays, but straight to the core, which is far quicker."""
     parts, text = parts_of(pick(random, files))
-    groups = [dict(x) for x in (parts.weights, parts.head, parts.counts.arrays)]
+    groups = [dict(x) for x in (parts.weights, parts.log_z_head, parts.counts.arrays)]
     group = groups[pick(random, [0, 0, 1, 2, 2, 2])]
     name = pick(random, [*group])
     group[name] = np.ascontiguousarray(damaged_array(group[name], random))
@@ -163,9 +164,11 @@ def arrays(random, files):
     try:
         with np.errstate(all="ignore"):
             trie = Trie(groups[2], parts.counts.end_id)
-            backend = Compiled(parts._replace(weights=groups[0], head=groups[1], counts=trie), 1)
-            [*backend.answers(text, method)]
-            backend.stepper(method)(backend.start, 2), trie.followers(2)
+            backend = core_backend(
+                replace(parts, weights=groups[0], log_z_head=groups[1], counts=trie)
+            )
+            [*backend.score_in_batches(text, method)]
+            backend.step_function(method)(backend.start_state, 2), trie.followers(2)
             if group is groups[2]:
                 trie.checked.grade(), [*trie.listed()]
     except (ValueError, TypeError, LookupError, NceLmError):

@@ -28,8 +28,13 @@ from nce_lm.config.loading import read_settings
 from nce_lm.config.schema import Config, ModelConfig, updated
 from nce_lm.devices.runtime import Runtime
 from nce_lm.io.files import find_sources
+from nce_lm.lm.backends.base import Compute
+from nce_lm.lm.backends.compiled import CoreBackend
+from nce_lm.lm.backends.pytorch import TorchBackend
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import count_ngrams
-from nce_lm.lm.ngrams.counts import NONE, features_of
+from nce_lm.lm.ngrams.counts import NONE
+from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.lm.nn.shapes import SHAPES
@@ -251,13 +256,27 @@ def make_step(size, *assignments, runtime=CPU):
     return Step(model, Statistics(zipf(size), zipf_counts(size).pairs()), plan, runtime)
 
 
+def language_model(settings, vocabulary, weights, counts=None, log_z_head=None):
+    """Return a model that was never stored, and has no tokenizer."""
+    config = Config(model=settings)
+    return LanguageModel(None, config, None, vocabulary, weights, counts, log_z_head)
+
+
+def core_backend(model, threads=1, allows_int8=False):
+    return CoreBackend(model, Compute(threads, allows_int8=allows_int8))
+
+
+def torch_backend(model, module=None):
+    return TorchBackend(model, Compute(CPU.threads, CPU), module)
+
+
 def random_batch(size, seed):
     random, ids = np.random.default_rng(seed), zipf_ids(size)
     places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
     counts = zipf_counts(size)
     found = without_tokens(counts, counts.look_up_places(ids, places), random.random(24) < 0.8)
-    features = features_of(found).reshape(6, 4, -1)
+    features = gate_features(found, CPU.device).numpy().reshape(6, 4, -1)
     inputs, targets = ids[[places - 1, places]].astype(np.int64)
     return Batch(*map(torch.from_numpy, (inputs, starts, targets, features)))
 

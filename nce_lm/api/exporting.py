@@ -13,8 +13,8 @@ from nce_lm.base.errors import ConfigError
 from nce_lm.classifier.model import Labeller
 from nce_lm.config.schema import Config
 from nce_lm.io.files import Source
+from nce_lm.lm.backends.base import Backend
 from nce_lm.lm.export.formats import Format, exporter
-from nce_lm.lm.scoring.scorer import Engine
 
 FORMATS = get_args(Format)
 
@@ -41,16 +41,21 @@ def export_stored(path: Path | None, request: ExportRequest) -> dict[str, Any]:
         if is_arpa or request.order:
             raise ConfigError(f"{path} is a classifier, and ARPA is for language models.")
         return export_classifier(classifier, request)
-    with open_for_command(find_language_models([path]), request.config.runtime) as (engine,):
-        return export_language_model(engine, request)
+    with open_for_command(find_language_models([path]), request.config.runtime) as (backend,):
+        return export_language_model(backend, request)
 
 
-def export_language_model(engine: Engine, request: ExportRequest) -> dict[str, Any]:
+def export_language_model(backend: Backend, request: ExportRequest) -> dict[str, Any]:
     export = exporter(
-        engine.run, request.out, request.format, request.order, request.valid, request.overwrite
+        backend.model.source,
+        request.out,
+        request.format,
+        request.order,
+        request.valid,
+        request.overwrite,
     )
     return export(
-        engine,
+        backend,
         max_size=request.max_bytes,
         keep_rare=request.keep_rare,
         reading=request.config.input,

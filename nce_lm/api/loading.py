@@ -7,43 +7,43 @@ tuned for it and any other ranks of the job are joined.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
-from nce_lm.api.process import default_threads
+from nce_lm.api.process import borrowing_torch, default_threads
 from nce_lm.base.errors import ConfigError
 from nce_lm.classifier.loading import find_labeller, labeller_at
 from nce_lm.classifier.model import Labeller
-from nce_lm.config.schema import Context, RuntimeConfig
+from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.ranks import ALONE, Place
-from nce_lm.lm.backends.loading import engine_of, engines, for_quick_scoring, needs_torch
-from nce_lm.lm.scoring.scorer import Engine, Scorer
+from nce_lm.lm.backends.base import Backend, Compute
+from nce_lm.lm.backends.choosing import (
+    make_backend,
+    needs_torch,
+    open_backends,
+    prefer_cpu_if_small,
+)
+from nce_lm.lm.backends.log_z import careful_log_z
+from nce_lm.lm.loading import load_model
+from nce_lm.lm.scoring.options import ScoringOptions
+from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
 
 
-@dataclass(frozen=True)
-class ScoringOptions:
-    """How a command's language models are to score. `Scorer` explains the fields."""
-
-    log_z: str | None = None
-    oov_penalty: bool = True
-    leave_out: bool | None = False
-    bos: bool = True
-    eos: bool = True
-    context: Context = "line"
-    memory: bool = True
-
-
-def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Engine:
+def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Backend:
     """Load a language model for a Python program. torch is imported only if it is needed."""
-    engine = engine_of(stored, config, config.threads or default_threads())
+    model = load_model(stored)
+    threads = config.threads or default_threads()
+    compute = Compute(threads, allows_int8=config.precision != "fp32")
     if not needs_torch(stored, config):
-        return engine
+        return make_backend(model, compute)
     from nce_lm.devices.runtime import choose_runtime
 
-    return replace(engine, runtime=choose_runtime(replace(config, threads=engine.threads)))
+    runtime = choose_runtime(replace(config, threads=threads))
+    with borrowing_torch(runtime, config.threads):
+        return make_backend(model, compute._replace(runtime=runtime))
 
 
 def find_language_models(paths: Sequence[Path | None]) -> list[StoredModel]:
@@ -62,15 +62,15 @@ def open_for_command(
     *,
     place: Place = ALONE,
     is_light_work: bool = False,
-) -> Iterator[list[Engine]]:
+) -> Iterator[list[Backend]]:
     """Load language models for a command, and tune the process for them inside the block.
 
     Light work does not sum over the vocabulary for every token of a long text. A small model does
     that faster on the CPU than on a GPU, so the device `auto` then means the CPU.
     """
     if is_light_work:
-        config = for_quick_scoring(models, config)
-    with engines(models, config, place) as loaded:
+        config = prefer_cpu_if_small(models, config)
+    with open_backends(models, config, place) as loaded:
         yield loaded
 
 
@@ -93,9 +93,9 @@ def open_scorers(
     models = find_language_models(paths)
     with open_for_command(models, config, is_light_work=not sums_words) as loaded:
         scorers = []
-        for engine in loaded:
-            log_z = engine.careful_log_z if wants_careful_log_z else options.log_z
-            scorers.append(scorer_class(engine, **asdict(replace(options, log_z=log_z))))
+        for backend in loaded:
+            log_z = careful_log_z(backend.model) if wants_careful_log_z else options.log_z
+            scorers.append(scorer_class(backend, options._replace(log_z=log_z)))
         yield scorers
 
 

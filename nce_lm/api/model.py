@@ -15,7 +15,7 @@ from nce_lm.api import arguments
 from nce_lm.api.exporting import ExportRequest, export_language_model
 from nce_lm.api.loading import load_as_guest, open_for_command
 from nce_lm.api.pickling import load_again, pickle_as_path
-from nce_lm.api.process import default_torch_modes, entry_point
+from nce_lm.api.process import borrowing_torch, entry_point
 from nce_lm.api.scores import Errors, Score, judge_texts, make_score, score_texts
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError
@@ -28,18 +28,19 @@ from nce_lm.config.values import size_limit
 from nce_lm.devices.ranks import ALONE, Place
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike, Source
-from nce_lm.lm.backends.base import Advance
-from nce_lm.lm.backends.loading import needs_torch
+from nce_lm.lm.backends.base import AdvanceFunction, Backend
+from nce_lm.lm.backends.choosing import needs_torch
 from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
 from nce_lm.lm.decoding.words import Words
 from nce_lm.lm.export.formats import Format
 from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
-from nce_lm.lm.scoring.scorer import Engine, Scorer
+from nce_lm.lm.scoring.options import ScoringOptions
+from nce_lm.lm.scoring.scorer import Scorer
+from nce_lm.lm.scoring.summary import describe_model
 from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
-    from nce_lm.devices.torch_runtime import Runtime
     from nce_lm.lm.decoding.completion import Completer
     from nce_lm.vectors.python_api import Vectors
 
@@ -71,15 +72,15 @@ def load(
 class Model:
     """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
 
-    def __init__(self, engine: Engine, config: RuntimeConfig, *, is_guest: bool = True) -> None:
+    def __init__(self, backend: Backend, config: RuntimeConfig, *, is_guest: bool = True) -> None:
         """A model that is not a guest is a command's, whose process is already set up for it."""
-        self._engine = engine
+        self._backend = backend
         self._config = config
         self._is_guest = is_guest
         self._scorers: dict[tuple[object, ...], Scorer] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stored = self._engine.run
+        stored = self._backend.model.source
         return pickle_as_path(_load_with_identity, stored.location, self._config, stored.identity)
 
     def __repr__(self) -> str:
@@ -92,25 +93,25 @@ class Model:
     @property
     def path(self) -> Path:
         """The run folder, or the exported file."""
-        return self._engine.run.path
+        return self._backend.model.source.path
 
     @cached_property
     def tokens(self) -> list[str]:
         """The vocabulary, by id."""
-        return list(self._engine.run.vocabulary.words)
+        return list(self._backend.model.vocabulary.words)
 
     @cached_property
     def vectors(self) -> "Vectors":
         """The model's input embeddings, as word vectors."""
         from nce_lm.api.vectors import load_with_identity
 
-        stored = self._engine.run
+        stored = self._backend.model.source
         return load_again(load_with_identity, stored.location, InputConfig(), stored.identity)
 
     def info(self) -> dict[str, Any]:
         """Return what `nce-lm info --json` prints."""
         with self._as_guest():
-            return self._engine.describe()
+            return describe_model(self._backend)
 
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -159,16 +160,24 @@ class Model:
         `context` is "stream". Without `bos` or `eos`, it is a fragment that lacks its start or its
         end. If `errors` is "skip", a missing value among many texts gets a score of NaN.
         """
-        options = (log_z, oov_penalty, leave_out, bos, eos, context, memory)
+        options = (
+            log_z,
+            oov_penalty,
+            "always" if leave_out else "never",
+            bos,
+            eos,
+            context,
+            memory,
+        )
         # Programs often score one short line at a time, so that case runs as little as it can.
         scorer = self._scorers.get(options)
         if scorer and isinstance(text, str):
             clean_text = scorer.tokenizer.visible(clean_string(text, "text 0")) or b"\n"
-            figures = scorer.quickly(clean_text)
+            figures = scorer.try_shortcut(clean_text)
             if figures:
                 return make_score(figures, clean_text, scorer.tokenizer)
         with self._as_guest(context="model.context"):
-            scorer = self._scorer(*options)
+            scorer = self._scorer(ScoringOptions._make(options))
             scores = list(score_texts(scorer, [text] if isinstance(text, str) else text, errors))
             scorer.coverage.warn("the text")
         return scores[0] if isinstance(text, str) else scores
@@ -292,43 +301,33 @@ class Model:
                 keep_rare=keep_rare,
                 overwrite=overwrite,
             )
-            return export_language_model(self._engine, request)
+            return export_language_model(self._backend, request)
 
     def _judged(
         self, texts: Iterable[str], by: str, context: Context, errors: Errors
     ) -> list[tuple[Score, float]]:
         """Return each text's score, with the figure that `judge` gives for it."""
-        scorer = self._scorer(leave_out=None, context=context)
+        scorer = self._scorer(ScoringOptions(leave_out="auto", context=context))
         with self._as_guest():
             results = list(judge_texts(scorer, texts, by, errors))
             scorer.coverage.warn("the text")
         return results
 
-    def _scorer(
-        self,
-        log_z: LogZ | None = None,
-        oov_penalty: bool = True,
-        leave_out: bool | None = False,
-        bos: bool = True,
-        eos: bool = True,
-        context: Context = "line",
-        memory: bool = True,
-    ) -> Scorer:
+    def _scorer(self, options: ScoringOptions) -> Scorer:
         """Return the scorer with those options. It is kept, so that it gives each warning once."""
-        options = (log_z, oov_penalty, leave_out, bos, eos, context, memory)
         if options not in self._scorers:
             with self._as_guest(context="model.context"):
-                self._scorers[options] = Scorer(self._engine, *options)
+                self._scorers[options] = Scorer(self._backend, options)
         return self._scorers[options]
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self._engine.run)
+        return Speller(self._backend.model)
 
     @cached_property
     def _stepper(self) -> Stepper:
         with self._as_guest():
-            return Stepper(self._engine, self._speller)
+            return Stepper(self._backend, self._speller)
 
     @cached_property
     def _words(self) -> Words:
@@ -341,13 +340,13 @@ class Model:
         return Completer(self._stepper)
 
     @cached_property
-    def _advance(self) -> Advance:
+    def _advance(self) -> AdvanceFunction:
         """The function behind `advance`, which also returns the length of the n-gram it found.
 
         Decoders call it for every word of every hypothesis, so it is wrapped only if it uses torch.
         """
         advance = self._stepper.quickest()
-        if not needs_torch(self._engine.run, RuntimeConfig(device="cpu")):
+        if not needs_torch(self._backend.model.source, RuntimeConfig(device="cpu")):
             return advance
 
         def advance_as_guest(
@@ -360,31 +359,17 @@ class Model:
 
     def _as_guest(self, **keys: str) -> AbstractContextManager[None]:
         """Return the context for a method's work. The keywords are as for `python_names`."""
-        runtime = self._engine.runtime
+        runtime = self._backend.compute.runtime
         if runtime and self._is_guest:
-            return _borrowing_torch(runtime, self._config.threads, keys)
+            return borrowing_torch(runtime, self._config.threads, **keys)
         return python_names(**keys)
-
-
-@contextmanager
-def _borrowing_torch(
-    runtime: "Runtime", threads: int | None, keys: Mapping[str, str]
-) -> Iterator[None]:
-    """Set torch up for a model inside the block, and then put back the caller's settings."""
-    from nce_lm.devices.runtime import computing_on
-
-    with python_names(**keys), default_torch_modes(), computing_on(runtime.device, threads):
-        yield
 
 
 def load_stored(stored: StoredModel, config: RuntimeConfig) -> Model:
     """Load a stored model for a Python program."""
     if config.device == "auto":  # A process that has started CUDA cannot fork workers.
         config = replace(config, device="cpu")
-    model = Model(load_as_guest(stored, config), config)
-    with model._as_guest():
-        _ = model._engine.backend  # It is made now, so that forked workers need not each make it.
-    return model
+    return Model(load_as_guest(stored, config), config)
 
 
 def _load_with_identity(path: Path, config: RuntimeConfig) -> tuple[Model, Hashable]:
@@ -401,8 +386,8 @@ def open_model(
     stored: StoredModel, config: RuntimeConfig, *, place: Place = ALONE, is_light_work: bool = False
 ) -> Iterator[Model]:
     """Load a stored model for a command. The arguments are those of `open_for_command`."""
-    with open_for_command([stored], config, place=place, is_light_work=is_light_work) as (engine,):
-        yield Model(engine, config, is_guest=False)
+    with open_for_command([stored], config, place=place, is_light_work=is_light_work) as (backend,):
+        yield Model(backend, config, is_guest=False)
 
 
 def evaluate_sources(
@@ -414,11 +399,11 @@ def evaluate_sources(
     """
     config = updated(Config(), settings)
     context = config.model.context if "model.context" in settings else None
-    return evaluate(model._engine, sources, config, context)
+    return evaluate(model._backend, sources, config, context)
 
 
 def generate_lines(model: Model, prompt: str, sampling: Sampling) -> Iterator[str]:
     """Return the sampled lines, each as soon as it is complete."""
     from nce_lm.lm.decoding.sampling import sample_lines  # numpy.random is slow to import.
 
-    return sample_lines(model._engine, prompt, sampling)
+    return sample_lines(model._backend, prompt, sampling)

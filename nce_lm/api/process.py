@@ -10,12 +10,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from nce_lm.base.names import is_in_command
+from nce_lm.base.names import is_in_command, python_names
 from nce_lm.devices.limits import allowed_cores
 from nce_lm.io.snapshots import remove_unused_snapshots
 from nce_lm.text.cache import forget_stale_text
+
+if TYPE_CHECKING:
+    from nce_lm.devices.torch_runtime import Runtime
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -65,3 +68,15 @@ def default_threads() -> int:
     if requested.isdecimal() and int(requested) > 0:
         return int(requested)
     return allowed_cores()
+
+
+@contextmanager
+def borrowing_torch(runtime: "Runtime", threads: int | None, **keys: str) -> Iterator[None]:
+    """Set torch up for a model inside the block, and then put back the caller's settings.
+
+    The keywords are as for `python_names`.
+    """
+    from nce_lm.devices.runtime import computing_on
+
+    with python_names(**keys), default_torch_modes(), computing_on(runtime.device, threads):
+        yield

@@ -11,9 +11,10 @@ from nce_lm.api.model import open_model
 from nce_lm.base.errors import log, needing_extra
 from nce_lm.base.names import command
 from nce_lm.classifier.model import labeller_of
-from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.io.files import Source
+from nce_lm.lm.scoring.summary import describe_mixture
 from nce_lm.storage.finding import find_stored
 from nce_lm.storage.layout import REPORT
 from nce_lm.storage.run_folder import RunFolder
@@ -51,6 +52,8 @@ def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> De
         return Description(stored.report | facts, stored)
     if stored.kind is WORD_VECTORS:
         return Description(stored.describe(), stored)
+    if stored.kind is MIXTURE:
+        return Description(describe_mixture(stored), stored)
     with open_model(stored, config, is_light_work=True) as model:
         return Description(model.info(), stored)
 

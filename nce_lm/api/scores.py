@@ -22,7 +22,8 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.io.records import BATCH_BYTES
 from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of, refuse_unknown_measure
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
-from nce_lm.lm.scoring.scorer import Scorer, Scores, tokens_of
+from nce_lm.lm.scoring.scorer import Scorer
+from nce_lm.lm.scoring.scores import Scores, tokens_of
 from nce_lm.text.tokenizers import Tokenizer
 
 Errors = Literal["strict", "skip"]
@@ -126,7 +127,7 @@ def _score_batches(scorer: Scorer, texts: Iterable[str], errors: Errors) -> Iter
     refuse_unknown_choice(errors, get_args(Errors), "errors")
     clean_texts = _clean_texts(texts, errors)
     batches = batched_by_size(clean_texts, lambda text: len(text or b"") + 1, BATCH_BYTES)
-    return map(scorer, batches)
+    return map(scorer.score_records, batches)
 
 
 def _clean_texts(texts: Iterable[str], errors: Errors) -> Iterator[bytes | None]:
@@ -154,7 +155,7 @@ def _split_batch(scores: Scores) -> Iterator[Score]:
         scores.log_probs.tolist(),
         scores.token_counts.tolist(),
         scores.oov_counts.tolist(),
-        pairwise(scores.edges.tolist()),
+        pairwise(scores.boundaries.tolist()),
         texts,
         strict=True,
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from nce_lm.api.loading import ScoringOptions, open_classifier, open_if_classifier, open_scorers
+from nce_lm.api.loading import open_classifier, open_if_classifier, open_scorers
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.cli import options
 from nce_lm.cli.command import Call
@@ -21,6 +21,7 @@ from nce_lm.cli.output import write_out
 from nce_lm.cli.settings import OPTIONS
 from nce_lm.io.file_identity import identity
 from nce_lm.io.files import Source
+from nce_lm.lm.scoring.options import LeaveOut, ScoringOptions
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.pipeline import Pipeline
 
@@ -35,6 +36,11 @@ OutFolder = Annotated[
 _STDIN, _STDOUT = 0, 1
 _PARQUET_MAGIC = b"PAR1"  # The first write of a Parquet file is just these bytes.
 _LANGUAGE_MODEL_SETTINGS = ("--context", "--no-memory", "--no-oov-penalty")
+
+
+# What --leave-out, --no-leave-out and the lack of both mean to a scorer, and the way back.
+_LEAVE_OUT_MODES: dict[bool | None, LeaveOut] = {True: "always", False: "never", None: "auto"}
+_LEAVE_OUT_FLAGS = {mode: flag for flag, mode in _LEAVE_OUT_MODES.items()}
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class ChosenModel:
             "--label": self.label,
             "--log-z": self.scoring.log_z,
             "--no-oov-penalty": not self.scoring.oov_penalty,
-            "--leave-out": self.scoring.leave_out,
+            "--leave-out": _LEAVE_OUT_FLAGS[self.scoring.leave_out],
             "--context": self.scoring.context,
             "--no-memory": not self.scoring.memory,
         }
@@ -74,7 +80,7 @@ def scoring_options(
     return ScoringOptions(
         log_z=log_z,
         oov_penalty=config.eval.oov_penalty,
-        leave_out=leave_out,
+        leave_out=_LEAVE_OUT_MODES[leave_out],
         bos=bos,
         eos=eos,
         context=config.model.context,

@@ -26,7 +26,7 @@ class _Words:
 
     def __init__(self, model: Given) -> None:
         self.model = model_of(model)
-        self.run = self.model._engine.run
+        self.run = self.model._backend.model
         self._advance, self._fold = self.model._advance, self.run.tokenizer.fold_case
         if case := self.run.letter_case:
             self._fold = getattr(str, case)
@@ -68,7 +68,7 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
     @property
     def order(self) -> int:
         """Under `prune_history`, beams that share one word fewer than this are merged."""
-        return max(self._words.model._engine.order, _LEAST_ORDER)
+        return max(self._words.model._backend.model.order, _LEAST_ORDER)
 
     def reset_params(self, **params: Any) -> None:
         for name in ("alpha", "beta", "unk_score_offset", "score_boundary"):

@@ -66,7 +66,7 @@ class FusionProcessor(_Processor):  # type: ignore[misc, valid-type]
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise ConfigError("`tokenizer` is the decoder's, from AutoTokenizer.from_pretrained.")
-        run = self._model._engine.run
+        run = self._model._backend.model
         self._reading = Reading(run, tokenizer)
         self._openings = self._reading.restarts - self._reading.ordinary
         self._start = _History(self._model.start())

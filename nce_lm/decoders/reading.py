@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.storage.stored_model import StoredModel
+from nce_lm.lm.model import ScoringModel
 
 _SHARED_TOKENS = 0.99
 _RARE_MARK = 1e-5  # of the corpus's tokens. A mark that comes less often is a stray one
@@ -25,7 +25,7 @@ _MARKS = regex.compile(r"[[\p{P}\p{S}]--\ufffd]", regex.V1)
 class Reading:
     """Raises NceLmError unless the model has the decoder's tokenizer."""
 
-    def __init__(self, run: StoredModel, tokenizer: Any) -> None:
+    def __init__(self, run: ScoringModel, tokenizer: Any) -> None:
         ids, added, vocabulary = (
             tokenizer.get_vocab(),
             tokenizer.added_tokens_decoder,
@@ -43,8 +43,8 @@ class Reading:
             source = tokenizer.name_or_path
             source = source if Path(source).is_dir() else f"hf:{source}"
             raise NceLmError(
-                f"{run.path} has other tokens than this decoder. Train a model with its tokenizer: "
-                f"nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
+                f"{run.source.path} has other tokens than this decoder. Train a model with its "
+                f"tokenizer: nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
             )
         own = vocabulary.known(vocabulary.ids_of(names.values()))
         counts = (vocabulary.counts[own] * (own != vocabulary.unk_id)).tolist()

@@ -1,18 +1,64 @@
-"""Loads a language model from a run folder or an exported file."""
+"""Loads a language model or a mixture from a run folder or an exported file.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+Whatever does not fit the model's settings is reported as damage to its file, before any memory is
+allocated for it. The arrays are mapped, so loading copies little.
+"""
 
-from nce_lm.config.loading import dump_settings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nce_lm.config.kinds import MIXTURE
+from nce_lm.lm.kenlm_file import load_kenlm
 from nce_lm.lm.migrations import upgrade_counts
+from nce_lm.lm.model import Calibration, KenlmModel, LanguageModel, Member, Mixture, ScoringModel
+from nce_lm.lm.ngrams.counts import NONE, Ngrams
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.exported import ExportedFile, is_exported
-from nce_lm.storage.exporting import assemble_export, compress_texts, manifest_and_report
-from nce_lm.storage.layout import BEST, CONFIG, COUNTS, LOG_Z_HEAD, SINGLE_LINE_NGRAMS
+from nce_lm.storage.layout import BEST, CONFIG, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS
 from nce_lm.storage.run_folder import RunFolder
-from nce_lm.storage.stored_model import StoredModel, tokenizer_files
-from nce_lm.storage.tensors import MISMATCH, write_tensors
+from nce_lm.storage.stored_model import StoredModel
+from nce_lm.storage.tensors import MISMATCH, Arrays
+from nce_lm.storage.verification import expects_log_z_head
+
+# The name under which the file of the ln Z head also holds the model's `word_frequencies`.
+WORD_FREQUENCIES = "usage"
+
+# The networks that see a fixed number of words, which `model.span` gives.
+_NETWORKS_WITH_SPAN = ("transformer", "log-bilinear")
+# No real calibration has a larger error, in nats, and exp() of a larger one would overflow.
+_MAX_CALIBRATION_ERROR = 700
+
+
+def load_model(stored: StoredModel) -> ScoringModel:
+    """Load a language model or a mixture, whichever is stored."""
+    if stored.kind is MIXTURE:
+        return _load_mixture(stored)
+    return load_language_model(stored)
+
+
+def load_language_model(stored: StoredModel) -> LanguageModel:
+    """Load a single model, with the weights that did best on its held-out text."""
+    config = stored.config
+    vocabulary = stored.vocabulary
+    _check_sizes_are_set(stored)
+    weights = _load_weights(stored)
+    log_z_head = None
+    word_frequencies = None
+    if expects_log_z_head(stored):
+        log_z_head, word_frequencies = _load_log_z_head(stored)
+    return LanguageModel(
+        source=stored,
+        config=config,
+        tokenizer=stored.tokenizer,
+        vocabulary=vocabulary,
+        weights=weights,
+        counts=load_counts(stored),
+        log_z_head=log_z_head,
+        word_frequencies=word_frequencies,
+        calibration=_load_calibration(stored),
+    )
 
 
 def load_counts(stored: StoredModel) -> Trie | None:
@@ -29,26 +75,99 @@ def load_counts(stored: StoredModel) -> Trie | None:
     return counts
 
 
-def text_files(stored: StoredModel) -> dict[str, str]:
-    files = {CONFIG: dump_settings(stored.config, stored.kind)}
-    return files | tokenizer_files(stored.tokenizer, stored.vocabulary)
+def load_single_line_ngrams(stored: StoredModel) -> Ngrams:
+    """Return the n-grams that the corpus has several times, but all within one line.
+
+    An export drops whatever only one line has, and cannot tell these from their counts. A model
+    that lists none gives an empty list.
+    """
+    order = stored.config.model.ngrams or 1
+    if not stored.has(SINGLE_LINE_NGRAMS):
+        return Ngrams(np.zeros((order, 0), np.int32), np.zeros(0, np.int64))
+    with stored.reading(SINGLE_LINE_NGRAMS):
+        ngrams = Ngrams(**stored.tensors(SINGLE_LINE_NGRAMS).arrays)
+        words = ngrams.words
+        are_ids = words.min(initial=0) >= NONE and words.max(initial=0) < len(stored.vocabulary)
+        if words.shape != (order, *ngrams.counts.shape) or not are_ids:
+            raise ValueError(MISMATCH)
+    return ngrams
 
 
-@contextmanager
-def open_member(mixture: StoredModel, name: str) -> Iterator[StoredModel | Path]:
-    """Yield a member of a mixture, to be loaded in the block: a model of ours, or a KenLM file."""
+def _check_sizes_are_set(stored: StoredModel) -> None:
+    """Refuse a config.yaml from which someone has deleted one of the network's sizes."""
+    settings = stored.config.model
+    sizes = ["dim", "layers"]
+    if settings.arch in _NETWORKS_WITH_SPAN:
+        sizes.append("span")
+    for size in sizes:
+        if getattr(settings, size) is None:
+            raise stored.damage(CONFIG, f"it has no model.{size}")
+
+
+def _load_weights(stored: StoredModel) -> Arrays:
+    report = stored.report
+    with stored.reading(BEST):
+        weights, facts = stored.tensors(BEST)
+        if weights["network.projection.bias"].shape != (stored.config.model.dim,):
+            raise ValueError(MISMATCH)
+        if facts["step"] != report.get("best_step", facts["step"]):
+            raise ValueError("it is from another step than report.json names")
+    return weights
+
+
+def _load_log_z_head(stored: StoredModel) -> tuple[Arrays, NDArray[np.floating] | None]:
+    """Return the ln Z head, and the word frequencies that may be stored with it."""
+    with stored.reading(LOG_Z_HEAD):
+        arrays = stored.tensors(LOG_Z_HEAD).arrays
+        vectors = arrays["vectors"].astype(np.float32, copy=False)
+        offsets = arrays["offsets"].astype(np.float32, copy=False)
+        if offsets.ndim != 1 or len(offsets) == 0:
+            raise ValueError(MISMATCH)
+        if vectors.shape != (len(offsets), stored.config.model.dim):
+            raise ValueError(MISMATCH)
+        frequencies = arrays.get(WORD_FREQUENCIES)
+        if frequencies is not None:
+            has_every_word = frequencies.shape == (len(stored.vocabulary),)
+            if not (has_every_word and frequencies.min() > 0):
+                raise ValueError(MISMATCH)
+    return {"vectors": vectors, "offsets": offsets}, frequencies
+
+
+def _load_calibration(stored: StoredModel) -> Calibration | None:
+    figures: dict[str, Any] | None = stored.report.get("calibration")
+    if not figures:
+        return None
+    with stored.reading(REPORT):
+        numbers = {key: value for key, value in figures.items() if value is not None}
+        calibration = Calibration(**numbers)
+        if not _is_possible(numbers):
+            raise ValueError("its calibration is impossible")
+    return calibration
+
+
+def _is_possible(calibration: dict[str, Any]) -> bool:
+    if not all(isinstance(value, int | float) for value in calibration.values()):
+        return False
+    shortlist_size = calibration["shortlist_size"]
+    if not isinstance(shortlist_size, int) or shortlist_size < 1:
+        return False
+    errors = [value for key, value in calibration.items() if "error" in key]
+    return all(abs(error) < _MAX_CALIBRATION_ERROR for error in errors)
+
+
+def _load_mixture(stored: StoredModel) -> Mixture:
+    members = [
+        Member(_load_member(stored, entry["file"]), entry["weight"])
+        for entry in stored.manifest["parts"]
+    ]
+    return Mixture(stored, stored.config, stored.tokenizer, stored.vocabulary, members)
+
+
+def _load_member(mixture: StoredModel, name: str) -> LanguageModel | KenlmModel:
+    """Load a member: a file in the mixture's folder, or some tensors of its exported file."""
     if not isinstance(mixture, RunFolder):
-        yield ExportedFile(mixture.path, mixture.tensors(name).arrays)
-        return
+        return load_language_model(ExportedFile(mixture.path, mixture.tensors(name).arrays))
     with mixture.using_checked(name) as path:
-        yield ExportedFile(path) if is_exported(path) else path
-
-
-def copy_as_one_file(stored: StoredModel, path: Path) -> None:
-    """Write the model as an exported file, with nothing quantised or pruned that was not before."""
-    names = filter(stored.has, (BEST, LOG_Z_HEAD, SINGLE_LINE_NGRAMS))
-    tensors = {name: stored.tensors(name).arrays for name in names}
-    if counts := load_counts(stored):
-        tensors[COUNTS] = counts.arrays
-    texts = text_files(stored) | manifest_and_report(stored, {})
-    write_tensors(path, assemble_export(compress_texts(texts), tensors))
+        if is_exported(path):
+            return load_language_model(ExportedFile(path))
+        return load_kenlm(path, str(mixture.path / path.name))

@@ -1,10 +1,18 @@
 """Reads the language models that earlier releases stored."""
 
+import math
+from typing import Any
+
 from nce_lm.base.errors import log
 from nce_lm.base.names import command
+from nce_lm.base.units import LN_2, perplexity_of
 from nce_lm.lm.ngrams.migrations import trie_of
 from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.storage.layout import REPORT
+from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
+from nce_lm.text.encoding import encode_sample
+from nce_lm.text.spelling import spelling_log_probs
 
 
 def upgrade_counts(arrays: Arrays, order: int, vocabulary_size: int, end_id: int) -> Trie:
@@ -15,3 +23,27 @@ def upgrade_counts(arrays: Arrays, order: int, vocabulary_size: int, end_id: int
         f"Converting the counts of format 4. {command('export')} makes a file that opens at once."
     )
     return trie_of(arrays["keys"], arrays["sums"], order, vocabulary_size, end_id)
+
+
+def reported_figures(stored: StoredModel, split: str) -> dict[str, Any] | None:
+    """Return the report's figures for a held-out text, as today's release would measure them.
+
+    Before format 6 every unknown word cost the same, and now each pays for its spelling. The
+    difference can be worked out wherever the model still has the text.
+    """
+    with stored.reading(REPORT):
+        figures: dict[str, Any] | None = stored.report.get(split)
+        was_flat = stored.manifest["reports_flat_penalty"] and stored.config.eval.oov_penalty
+        if not (figures and figures["oov"] and was_flat and split in stored.splits()):
+            return figures
+        vocabulary = stored.vocabulary
+        with stored.open_text(split) as clean_text:
+            text = encode_sample(clean_text, 1, stored.tokenizer, vocabulary)
+        flat_nats = figures["oov"] * math.log(max(vocabulary.folded, len(vocabulary)))
+        spelling_nats = -float(spelling_log_probs(text.ids).sum())
+        added_nats = spelling_nats - flat_nats
+        reported_nats = math.log(figures["perplexity"]) * figures["tokens"]
+        return figures | {
+            "perplexity": perplexity_of(reported_nats + added_nats, figures["tokens"]),
+            "bits_per_byte": figures["bits_per_byte"] + added_nats / LN_2 / text.byte_count,
+        }

@@ -17,7 +17,8 @@ from nce_lm.io.files import Source, name_of, total_size
 from nce_lm.io.permissions import Input
 from nce_lm.io.raw_chunks import Damage
 from nce_lm.io.records import Extract, read_batches, read_records
-from nce_lm.lm.scoring.scorer import Scorer, Scores
+from nce_lm.lm.scoring.scorer import Scorer
+from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.inner_lines import InnerLines
 
 # A batch and its records' clean texts. They are None if the batch is lines that are clean already.
@@ -88,12 +89,12 @@ class Pipeline(Reader):
     def model_files(self) -> list[Path]:
         files: list[Path] = []
         for scorer in self.scorers:
-            files += scorer.engine.run.files()
+            files += scorer.model.source.files()
         return files
 
     @property
     def model_identities(self) -> list[list[object]]:
-        return [list(scorer.engine.run.identity) for scorer in self.scorers]
+        return [list(scorer.model.source.identity) for scorer in self.scorers]
 
     def scored(
         self, extract: Extract | None = None, all_columns: bool = False
@@ -113,7 +114,7 @@ class Pipeline(Reader):
         coverage.warn(input_name)
 
     def _score_batches(self, batches: Iterator[BatchWithTexts]) -> Iterator[ScoredBatch]:
-        if self.scorer.context == "stream" and self.input.field is None:
+        if self.scorer.options.context == "stream" and self.input.field is None:
             return self._score_files_as_documents(batches)
         scorers = self.scorers
 
@@ -133,7 +134,7 @@ class Pipeline(Reader):
         for batch, texts in batches:
             if batch.source is not source:
                 source = batch.source
-                scorers = [scorer.continuing() for scorer in scorers]
+                scorers = [scorer.for_one_file() for scorer in scorers]
             yield self._score_batch(batch, texts, scorers)
 
     def _score_batch(self, batch: Batch, texts: Texts | None, scorers: list[Scorer]) -> ScoredBatch:
@@ -142,7 +143,7 @@ class Pipeline(Reader):
             texts = batch.clean_lines
         if texts is None:
             assert isinstance(batch, Lines)
-            all_scores = [scorer.lines(batch.data) for scorer in scorers]
+            all_scores = [scorer.score_lines(batch.data) for scorer in scorers]
         else:
-            all_scores = [scorer(texts) for scorer in scorers]
+            all_scores = [scorer.score_records(texts) for scorer in scorers]
         return ScoredBatch(batch, texts or [], all_scores[0], all_scores[1:])

@@ -20,7 +20,7 @@ from nce_lm.storage.manifest import Manifest, Report, calibration_checksum, seal
 from nce_lm.storage.tensors import Arrays, Tensors
 from nce_lm.text.definitions import make_tokenizer, needs_definition
 from nce_lm.text.tokenizers import Tokenizer
-from nce_lm.text.vocabulary import Vocabulary, case_of
+from nce_lm.text.vocabulary import Vocabulary
 
 # What Python raises when a file's contents are not of the expected form.
 PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -163,12 +163,6 @@ class StoredModel(ABC):
                 f"{self.path / CONFIG} has been changed: put text.unk back as it was."
             ) from None
         return vocabulary
-
-    @cached_property
-    def letter_case(self) -> str | None:
-        """The letter case of the corpus, if it has only one."""
-        seen = self.vocabulary.seen
-        return case_of(seen if self.tokenizer.gives_words else self.tokenizer.tails_of(seen))
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -14,16 +14,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CPU, ROOT, SAMPLE, encoded, random_model, run_cli, vocabulary_of, write, zipf
+from helpers import (
+    ROOT,
+    SAMPLE,
+    core_backend,
+    encoded,
+    language_model,
+    random_model,
+    run_cli,
+    torch_backend,
+    vocabulary_of,
+    write,
+    zipf,
+)
 
 import nce_lm
 from nce_lm import core
 from nce_lm.config.schema import ModelConfig, TextConfig
 from nce_lm.io.cleaning import clean_string
-from nce_lm.lm.backends import compiled
-from nce_lm.lm.backends.base import LogZMethod, Parts
-from nce_lm.lm.backends.compiled import Compiled
-from nce_lm.lm.backends.pytorch import Reference
+from nce_lm.lm.backends import core_threads
+from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.pruning import Ranking
 from nce_lm.storage.quantisation import quantise_weights
@@ -69,22 +79,22 @@ def random_case(seed):
     head = {name: array.astype("f") for name, array in head.items()}
     (unknown,) = vocabulary.scoring_ids_of(["unknown"])
     text = [np.where((rng.random(len(x)) < 0.1) & (x > 0), unknown, x) for x in lines(60)]
-    return Parts(config, vocabulary, weights, counts, head), text
+    return language_model(config, vocabulary, weights, counts, head), text
 
 
 def answered(backend, lines, method, context="line"):
     documents = np.cumsum([0, *map(len, lines)])[[0, 1, len(lines) // 2]]
     text = encoded(np.concatenate(lines), documents)
     figures, novelty = np.full((3, len(text.ids)), math.nan), np.full(len(text.ids), -1)
-    for answers in backend.answers(text, method, context):
-        figures[:, answers.places] = answers[1:4]
-        novelty[answers.places] = answers.longest
+    for answers in backend.score_in_batches(text, method, context):
+        figures[:, answers.positions] = answers[1:4]
+        novelty[answers.positions] = answers.longest_ngram_counts
     return figures, novelty.tolist()
 
 
 def check_against_torch(seed):
     parts, lines = random_case(seed)
-    backends = Compiled(parts, 1 + seed % 3), Reference(parts, CPU)
+    backends = core_backend(parts, 1 + seed % 3), torch_backend(parts)
     for method in METHODS:
         for context in ("line", "stream"):
             ours, theirs = (answered(backend, lines, method, context) for backend in backends)
@@ -94,8 +104,8 @@ def check_against_torch(seed):
 
 @pytest.fixture
 def small_shares(monkeypatch):
-    monkeypatch.setattr(compiled, "_LEAST_WORK", 1)
-    monkeypatch.setattr(compiled, "_MOST_CHUNKS", 1)
+    monkeypatch.setattr(core_threads, "_MIN_WORK", 1)
+    monkeypatch.setattr(core_threads, "_MAX_CHUNKS", 1)
     monkeypatch.setattr(numbering, "_LEAST_BYTES", 1)
 
 
@@ -107,9 +117,9 @@ def test_the_core_gives_what_the_torch_model_gives(seed, small_shares):
 @pytest.mark.parametrize("seed", range(40))
 def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
     parts, lines = random_case(seed)
-    backends = Compiled(parts, 1, False), Compiled(parts, 1)
-    may_round = parts.config.dim >= 32 and core.INSTRUCTION_SET != "plain"
-    may_round &= len(parts.head["offsets"]) < len(parts.vocabulary)
+    backends = core_backend(parts, 1, allows_int8=True), core_backend(parts, 1)
+    may_round = parts.config.model.dim >= 32 and core.INSTRUCTION_SET != "plain"
+    may_round &= len(parts.log_z_head["offsets"]) < len(parts.vocabulary)
     for method in METHODS:
         ours, exact = (answered(backend, lines, method)[0][0] for backend in backends)
         assert (ours != exact).any() == (may_round and method.log_z == "learnt")
@@ -117,21 +127,23 @@ def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
 
 
 def test_a_narrow_models_ln_z_is_not_rounded_to_int8():
-    parts, lines = next(x for x in map(random_case, range(40)) if x[0].config.dim == 48)
+    parts, lines = next(x for x in map(random_case, range(40)) if x[0].config.model.dim == 48)
     # Every hidden vector is then the projection's bias, which is never rounded.
     parts.weights["network.projection.weight"][:] = 0
-    head = {"vectors": parts.head["vectors"][:3], "offsets": np.full(3, 9, "f")}
-    parts = parts._replace(head=head)
-    ours, exact = (answered(Compiled(parts, 1, x), lines, METHODS[2])[0][1] for x in (False, True))
+    head = {"vectors": parts.log_z_head["vectors"][:3], "offsets": np.full(3, 9, "f")}
+    parts = dataclasses.replace(parts, log_z_head=head)
+    ours, exact = (
+        answered(core_backend(parts, 1, x), lines, METHODS[2])[0][1] for x in (True, False)
+    )
     assert (ours == exact).all()
 
 
 def test_a_text_of_many_spans_is_scored_as_torch_scores_it():
     parts, lines = random_case(3)
     lines = [*lines * 12, np.append(np.concatenate([x[:-1] for x in lines * 16]), np.int32(0))]
-    assert len(lines[-1]) > 8192 and parts.config.arch == "lstm"
+    assert len(lines[-1]) > 8192 and parts.config.model.arch == "lstm"
     ours, theirs = (
-        answered(x, lines, METHODS[2])[0] for x in (Compiled(parts, 1), Reference(parts, CPU))
+        answered(x, lines, METHODS[2])[0] for x in (core_backend(parts, 1), torch_backend(parts))
     )
     np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=5e-4)
 
@@ -139,12 +151,15 @@ def test_a_text_of_many_spans_is_scored_as_torch_scores_it():
 @pytest.mark.parametrize("seed", range(24))
 def test_a_lines_score_is_the_same_to_the_bit_wherever_it_stands(seed, small_shares):
     (parts, lines), method = random_case(seed), METHODS[seed % 4]
-    order, alone = np.random.default_rng(0).permutation(len(lines)), Compiled(parts, 1, False)
+    order, alone = (
+        np.random.default_rng(0).permutation(len(lines)),
+        core_backend(parts, 1, allows_int8=True),
+    )
     shuffled = [lines[index] for index in order]
-    together = answered(Compiled(parts, 5, False), shuffled, method)[0][0]
+    together = answered(core_backend(parts, 5, allows_int8=True), shuffled, method)[0][0]
     words = [*parts.vocabulary.words, "unknown"]
     texts = (" ".join(words[max(x, -1)] for x in line[:-1]) + "\n" for line in shuffled)
-    apart = [alone.for_short_texts(method)(text.encode()) for text in texts]
+    apart = [alone.short_text_function(method)(text.encode()) for text in texts]
     assert b"".join(figures[3] for figures in apart) == together.tobytes()
     assert sum(figures[0] for figures in apart) == together.sum()
 
@@ -168,11 +183,16 @@ def test_a_weight_that_is_no_number_or_of_another_shape_is_noticed(seed):
     parts, lines = random_case(seed)
     for name, array in parts.weights.items():
         if array.dtype.kind == "f" and "/" not in name:
-            damaged = parts._replace(weights=parts.weights | {name: array * math.nan})
-            assert np.isnan(answered(Compiled(damaged, 1), lines, METHODS[0])[0][0].sum()), name
+            damaged = dataclasses.replace(parts, weights=parts.weights | {name: array * math.nan})
+            assert np.isnan(answered(core_backend(damaged, 1), lines, METHODS[0])[0][0].sum()), name
         if array.size and not name.endswith("scales"):
             with pytest.raises(ValueError):
-                Compiled(parts._replace(weights=parts.weights | {name: np.stack([array] * 2)}), 1)
+                core_backend(
+                    dataclasses.replace(
+                        parts, weights=parts.weights | {name: np.stack([array] * 2)}
+                    ),
+                    1,
+                )
 
 
 def test_using_a_model_needs_no_torch(trained):

@@ -26,9 +26,9 @@ from nce_lm import core
 from nce_lm.devices import runtime as device
 from nce_lm.devices.processor import Cores
 from nce_lm.lm.ngrams.counting import Counted, count_ngrams
-from nce_lm.lm.ngrams.counts import features_of
 from nce_lm.lm.ngrams.pruning import with_floors
 from nce_lm.lm.nn import networks
+from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
 from nce_lm.lm.training.learner import counted_of
 from nce_lm.lm.training.step import batch_of
@@ -111,7 +111,9 @@ def test_batches_have_the_counts_without_their_own_tokens(case):
         found = counts.look_up_places(IDS, places := tokens.places.ravel())
         counted = Counted(len(IDS), plan.train.counted_tokens or len(IDS))
         expected = without_tokens(counts, found, counted.includes(places + 1 - found.length))
-        np.testing.assert_allclose(batch.features.flatten(0, 1), features_of(expected), 1e-5, 1e-6)
+        np.testing.assert_allclose(
+            batch.features.flatten(0, 1), gate_features(expected, CPU.device), 1e-5, 1e-6
+        )
 
 
 def test_both_learners_start_alike():

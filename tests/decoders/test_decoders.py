@@ -116,7 +116,7 @@ def test_pyctcdecode_mends_what_was_misheard(capitals, run):
 
 
 def test_pyctcdecode_scores_as_its_own_class_would(run):
-    words = nce_lm.load(run)._engine.run.vocabulary.words
+    words = nce_lm.load(run)._backend.model.vocabulary.words
     ours, theirs = PyctcdecodeLM(kenlm.Model(run)), LanguageModel(kenlm.Model(run), words)
     with pytest.raises(nce_lm.NceLmError, match="list of words"):
         PyctcdecodeLM(run, unigrams="words.txt")
@@ -151,7 +151,7 @@ def test_flashlight_numbers_a_lexicons_words_as_torchaudio_does(run):
 
 def test_flashlight_mends_what_was_misheard_and_lets_go_of_its_states(run):
     model = nce_lm.load(run)
-    words = [x for x in model._engine.run.vocabulary.words if x.isalpha() and x.isascii()]
+    words = [x for x in model._backend.model.vocabulary.words if x.isalpha() and x.isascii()]
     dictionary, trie = Dictionary([*words, "<unk>"]), flashlight.Trie(len(LABELS), 1)
     lm = FlashlightLM(model, dictionary)
     start = lm.start(False)

@@ -63,7 +63,9 @@ def test_it_leads_every_search_to_what_the_context_favours_unless_its_weight_is_
     alone = generated(tokenizer, prompts, **search)
     assert generated(tokenizer, prompts, FusionProcessor(*parts, 0), **search) == alone
     fused = generated(tokenizer, prompts, FusionProcessor(*parts, 2), **search)
-    unigram = dict(zip(model.tokens, np.log(model._engine.run.vocabulary.unigram()), strict=True))
+    unigram = dict(
+        zip(model.tokens, np.log(model._backend.model.vocabulary.unigram()), strict=True)
+    )
 
     def gain(ids):
         """Of the model over its tokens' frequencies."""
@@ -94,7 +96,7 @@ def test_it_ranks_tokens_by_the_model_and_leaves_the_special_ones_alone(parts):
         state = model.advance(state, model.tokens.index(token))[1]
     ids = tokenizer.encode("lighthouse sea")
     own = [*map(model.tokens.index, tokenizer.convert_ids_to_tokens(ids))]
-    usual = np.log(model._engine.run.vocabulary.unigram()[own])
+    usual = np.log(model._backend.model.vocabulary.unigram()[own])
     log_ratios = (model.next_log_probs([state])[0, own] - usual).clip(-2.3)
     first_trust = 0.6
     expected = 0.3 * first_trust * (log_ratios - (usual + 10).clip(0) / 2)

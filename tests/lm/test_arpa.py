@@ -85,7 +85,7 @@ def test_it_loads_in_kenlm_kaldi_and_pyctcdecode(sample_run):
     assert (model.order, facts["bytes"]) == (4, Path("model.arpa").stat().st_size)
     assert perplexity(model, run / "valid.txt") == pytest.approx(facts["perplexity"], rel=1e-4)
     assert facts["perplexity"] <= facts["perplexity_kneser_ney"]
-    vocabulary = nce_lm.load(run)._engine.run.vocabulary
+    vocabulary = nce_lm.load(run)._backend.model.vocabulary
     assert load_unigram_set_from_arpa("model.arpa") == {*vocabulary.words, "<s>"}
     kaldi = subprocess.run([sys.executable, "-m", "kaldilm", "model.arpa"], capture_output=True)
     assert kaldi.returncode == 0 and b"[W]" not in kaldi.stderr
@@ -121,8 +121,8 @@ def test_a_model_without_counts_gets_them_from_its_own_text(chain, chain_files):
     model = nce_lm.train(chain_files / "train.txt", valid=valid, settings=settings)
     model.export("model.arpa")
     assert perplexity(assert_valid(), valid) < 1.02 * model.evaluate().perplexity
-    ids = sample_text(model._engine.network, 40_000, ignore)
-    vocabulary = model._engine.run.vocabulary
+    ids = sample_text(model._backend, 40_000, ignore)
+    vocabulary = model._backend.model.vocabulary
     firsts = Counter(ids[1:][ids[:-1] == vocabulary.end_id].tolist())
     for word, chance in model.next_words("", 4):
         assert firsts[vocabulary.index(word)] / firsts.total() == pytest.approx(chance, abs=0.03)

@@ -118,9 +118,8 @@ def test_exports_and_mixtures_offer_only_words_that_they_have(subword_run):
 def test_a_capital_prefers_words_that_have_one(subword_run):
     model = nce_lm.load(subword_run)
     assert suggested(model, "we S") == {"Senate", "Same", "Slaughter"}
-    model._engine.run.letter_case = (
-        None  # With so few capitals, the corpus counts as all lower case.
-    )
+    # With so few capitals, the corpus would count as all lower case.
+    vars(model._backend.model)["letter_case"] = None
     assert [word for word, _ in model.complete("we S", 1)] == ["Senate"]
 
 

@@ -5,13 +5,23 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, encoded, random_model, run_cli, vocabulary_of, write, zipf
+from helpers import (
+    CPU,
+    encoded,
+    language_model,
+    random_model,
+    run_cli,
+    torch_backend,
+    vocabulary_of,
+    write,
+    zipf,
+)
 
 import nce_lm
 from nce_lm.config.schema import ModelConfig
-from nce_lm.lm.backends import pytorch
-from nce_lm.lm.backends.base import LogZMethod, Parts
-from nce_lm.lm.backends.pytorch import Reference
+from nce_lm.lm.backends import torch_windows
+from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.nn.normalisers import Exact, Shortlist
 from nce_lm.lm.scoring.evaluation import add_up
 from nce_lm.nce import softmax
@@ -25,9 +35,9 @@ MODEL = random_model(ModelConfig(dim=8, layers=2, dropout=0.5), zipf(SIZE))
 
 
 def evaluation_of(text, context="line"):
-    backend = Reference(Parts(None, VOCABULARY, {}), CPU, MODEL.eval())
-    answers = backend.answers(text, LogZMethod("exact", True), context)
-    return asdict(add_up(backend, VOCABULARY, text, answers))
+    backend = torch_backend(language_model(ModelConfig(), VOCABULARY, {}), MODEL.eval())
+    answers = backend.score_in_batches(text, LogZMethod("exact", True), context)
+    return asdict(add_up(backend, text, answers))
 
 
 def random_lines(seed):
@@ -64,8 +74,8 @@ def plain_evaluation(sequences):
 @pytest.mark.parametrize("batch", [1, 7, 64, 300, 8192])
 @pytest.mark.parametrize("context", ["line", "stream"])
 def test_evaluation_equals_a_plain_one_at_any_batch_size(context, batch, monkeypatch):
-    monkeypatch.setattr(pytorch, "STRETCH_TOKENS", batch)
-    monkeypatch.setattr(pytorch, "BATCH_TOKENS", 20)
+    monkeypatch.setattr(torch_windows, "STRETCH_TOKENS", batch)
+    monkeypatch.setattr(torch_windows, "BATCH_TOKENS", 20)
     monkeypatch.setattr(softmax, "_CPU_BLOCK", (50, 16))
     lines = random_lines(batch)
     files = [np.concatenate(lines[a:b]) for a, b in ((0, 15), (15, 16), (16, 18), (18, 40))]
@@ -81,7 +91,7 @@ def test_independent_lines_can_come_in_any_order():
 
 
 def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
-    model = Reference(Parts.of(RunFolder(trained)), CPU).model
+    model = torch_backend(load_language_model(RunFolder(trained))).module
     words = torch.arange(len(model.log_unigram))
     hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:
@@ -135,7 +145,7 @@ def test_a_high_oov_rate_gets_a_warning_with_its_cause(text, cause, trained):
 
 def test_a_learnt_ln_z_that_is_far_off_is_not_the_default(trained, monkeypatch):
     assert nce_lm.load(trained).info()["default_log_z"] == "learnt"
-    monkeypatch.setattr("nce_lm.lm.scoring.scorer._LARGEST_BIAS", -1)
+    monkeypatch.setattr("nce_lm.lm.backends.log_z._MAX_BIAS", -1)
     model = nce_lm.load(trained)
     assert model.score("w1 w2").log_prob == model.score("w1 w2", log_z="exact").log_prob
     assert model.info()["default_log_z"] == "exact"

@@ -85,7 +85,7 @@ def test_a_word_that_only_one_line_has_is_unknown_when_that_line_is_left_out(sam
         "model.dim": 16,
     }
     model = nce_lm.train(corpus, valid=write("the lamp", "valid.txt"), settings=settings)
-    vocabulary = model._engine.run.vocabulary
+    vocabulary = model._backend.model.vocabulary
     # The bits of an unknown word's id are its spelling's log-probability, as a float32.
     ids = vocabulary.spelling.ids_of([b"xqzjvk", b"wvbnmq", b"zzkrtp"], [6] * 3)
     expected = np.log(vocabulary.unigram()[vocabulary.unk_id]) + ids.view(np.float32)
@@ -103,7 +103,7 @@ def test_leaving_out_in_stretches_changes_nothing(overfitted, context, monkeypat
         *training_lines[10:20],
     ]
     expected = nce_lm.load(run).judge(texts, context=context)
-    monkeypatch.setattr(leave_one_out, "_STRETCH", 40)
+    monkeypatch.setattr(leave_one_out, "_BATCH_TOKENS", 40)
     assert nce_lm.load(run).judge(texts, context=context) == pytest.approx(expected, rel=1e-5)
 
 

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import PLAIN_CPU, ROOT, SAMPLE, TINY, Chain, run_cli, write
+from helpers import CPU, PLAIN_CPU, ROOT, SAMPLE, TINY, Chain, run_cli, write
 from safetensors.numpy import load_file
 
 import nce_lm
-from nce_lm.lm.fitting.gate import Gate as NumpyGate
+from nce_lm.lm.backends.network import GateOutput
+from nce_lm.lm.fitting.gate import GateFitter
 from nce_lm.lm.loading import load_counts
-from nce_lm.lm.ngrams.counts import Matches, features_of
-from nce_lm.lm.nn.model import Gate
+from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.nn.gate import Gate, gate_features
 from nce_lm.storage.run_folder import RunFolder
 
 
@@ -53,11 +54,19 @@ def test_the_correction_finds_the_shares_that_made_the_text():
     times = random.choice([0, 10**6, 1], (1, 20_000), p=[0.1, 0.6, 0.3])
     found = Matches(times, *(np.full_like(times, x) for x in (2 * 10**6, 10**6, 0, 1, 0, 0)))
     hidden, log_probs = random.normal(size=(20_000, 4)).astype("f"), np.full(20_000, -30.0)
-    corrections, mixed = NumpyGate(weights, hidden, found).corrected(log_probs)
+    features = gate_features(found, CPU.device)
+    with torch.no_grad():
+        uncorrected = gate.eval()(torch.tensor(hidden), features)
+    output = GateOutput(
+        logits=uncorrected.logits.where(uncorrected.is_unmasked, -math.inf).numpy(),
+        count_log_probs=uncorrected.features.count_log_probs.numpy(),
+        num_matched_contexts=uncorrected.num_matched_contexts.int().numpy(),
+    )
+    corrections, mixed = GateFitter(output, log_probs).fit()
     gate.load_state_dict({x[5:]: torch.tensor(y) for x, y in (weights | corrections).items()})
     with torch.no_grad():
         mixture = gate.eval().mix(
-            *map(torch.tensor, (hidden, features_of(found), log_probs.astype("f")))
+            *map(torch.tensor, (hidden, features.numpy(), log_probs.astype("f")))
         )
     assert mixture.shares.log_shares[0].exp().tolist() == pytest.approx([0.1, 0.6, 0.3], abs=0.01)
     np.testing.assert_allclose(mixed, mixture.log_probs, atol=1e-4)

@@ -27,7 +27,7 @@ def random_text(length, size=6):
 
 def test_the_parts_are_faded_counts_of_the_window_within_each_document():
     (ids, log_probs), documents = random_text(70_000, 40), np.array([0, 1, 50])
-    found = [recall[:2] for _, recall in document_cache.recalls(ids, log_probs, documents)]
+    found = [recall[:2] for _, recall in document_cache.cache_statistics(ids, log_probs, documents)]
     probabilities, totals = np.concatenate(found, -1)
     for place in [*range(60), *range(3000, 70_000, 997), 28_721, 28_722, 28_723]:
         start = documents[documents <= place].max()
@@ -47,7 +47,7 @@ def test_the_whole_sums_to_one(length):
     for ids[-1], chance in enumerate(np.array([1, 2, 3, 4, 5, 6]) / 21):
         log_probs[-1] = math.log(chance) - 3 * (ids[-1] == 5)
         total += math.exp(
-            document_cache.remembered(
+            document_cache.mix_in_cache(
                 np.where(ids == 5, -1, ids), log_probs, start, 5, -3.0 * (ids == 5)
             )[-1]
             + 3 * (ids[-1] == 5)
@@ -59,7 +59,7 @@ def test_the_whole_sums_to_one(length):
 def test_every_way_of_scoring_a_document_agrees(options, sample_run, monkeypatch):
     run, pages = sample_run(*options), ["\n".join(PROSE[at : at + 4]) for at in range(0, 48, 4)]
     model = nce_lm.load(run, threads=2)
-    monkeypatch.setattr("nce_lm.lm.backends.compiled._LEAST_WORK", 1)
+    monkeypatch.setattr("nce_lm.lm.backends.core_threads._MIN_WORK", 1)
     scores = model.score(pages, context="stream", log_z="exact")
     alone = [model.score(page, context="stream", log_z="exact").log_prob for page in pages]
     assert [score.log_prob for score in scores] == pytest.approx(alone, rel=1e-5)

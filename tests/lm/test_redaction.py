@@ -71,9 +71,9 @@ def test_an_export_does_not_hold_a_secret(run):
     nce_lm.load("all.ncelm").export("again.ncelm", valid=write("the lamp is not lit\n"))
     assert not completes("again.ncelm")
     safe = nce_lm.load("safe.ncelm")
-    assert not [x for x in safe._engine.run.vocabulary.words if "hunter" in x or "Quux" in x]
-    backend = safe._engine.backend
-    assert np.exp(backend.next_log_probs([backend.start])).sum() == pytest.approx(1, abs=1e-4)
+    assert not [x for x in safe._backend.model.vocabulary.words if "hunter" in x or "Quux" in x]
+    backend = safe._backend
+    assert np.exp(backend.next_log_probs([backend.start_state])).sum() == pytest.approx(1, abs=1e-4)
     run_cli("info", "-m", "safe.ncelm", "--verify").succeeded()
 
 
@@ -96,4 +96,4 @@ def test_nor_does_a_model_that_is_made_from_it(run):
     for name in ("on", "mixed"):
         nce_lm.load(name).export("safe.ncelm")
         assert (completes(name), completes("safe.ncelm")) == (True, False)
-        assert "hunter2x9k" not in nce_lm.load("safe.ncelm")._engine.run.vocabulary
+        assert "hunter2x9k" not in nce_lm.load("safe.ncelm")._backend.model.vocabulary

@@ -42,7 +42,7 @@ def test_words_add_up_to_the_line(model):
 
 
 def test_the_next_tokens_sum_to_one_and_agree_with_an_exact_score(model):
-    ids = [*map(model.tokens.index, model._engine.run.tokenizer.split("the keeper of the")), 0]
+    ids = [*map(model.tokens.index, model._backend.model.tokenizer.split("the keeper of the")), 0]
     ids[-1], states = model.tokens.index("</s>"), [model.start()]
     for index in ids[:-1]:
         states.append(model.advance(states[-1], index)[1])
@@ -63,7 +63,7 @@ def test_the_next_tokens_sum_to_one_and_agree_with_an_exact_score(model):
 def test_next_words_are_the_likeliest_with_their_exact_probabilities(model):
     best = model.next_words("the keeper of", count=5)
     assert [chance for _, chance in best] == sorted((x for _, x in best), reverse=True)
-    tokenizer, vocabulary = model._engine.run.tokenizer, model._engine.run.vocabulary
+    tokenizer, vocabulary = model._backend.model.tokenizer, model._backend.model.vocabulary
     before = len(tokenizer.split("the keeper of"))
 
     def exactly(word):

@@ -239,8 +239,9 @@ def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
     step(random_batch(120, 0), 1.0)
     traces = []
     for seed in (1, 2):
+        batch = random_batch(120, seed)
         with Recorder() as recorder:
-            assert step(random_batch(120, seed), 1.0).is_meta
+            assert step(batch, 1.0).is_meta
         traces.append([(op, [x.shape for x in tensors]) for op, tensors in recorder.calls])
         on_host = [
             op for op, tensors in recorder.calls if any(x.is_cpu and x.dim() for x in tensors)

@@ -306,10 +306,10 @@ def test_reading_ahead_loses_no_line_before_a_bad_one(bad_line, trained, monkeyp
 
 
 def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
-    for module in ("calibration", "scorer"):
-        monkeypatch.setattr(f"nce_lm.lm.scoring.{module}.SHORTLIST_SIZE", 20)
+    for module in ("backends.calibration", "backends.log_z", "scoring.memorisation"):
+        monkeypatch.setattr(f"nce_lm.lm.{module}.SHORTLIST_SIZE", 20)
     # With this limit, the core takes the tokens in pieces of a different size for each way.
-    monkeypatch.setattr("nce_lm.lm.backends.compiled._MOST_WORK", 1.6e7)
+    monkeypatch.setattr("nce_lm.lm.backends.core_threads._MAX_WORK", 1.6e7)
     options = ["--epochs", 20, "--ngrams", 0, *PLAIN_CPU]
     run_cli("train", SAMPLE, "--valid", SAMPLE, *options, "--out", "run").succeeded()
 
@@ -332,7 +332,7 @@ def test_the_measured_errors_are_those_of_the_quick_ways(monkeypatch):
     assert f"{math.expm1(errors.mean()):+.2%}" in run_cli("info", "-m", "run").out
 
     # If the ln Z head's error counts as too large, it is no longer the default, but still works.
-    monkeypatch.setattr("nce_lm.lm.scoring.scorer._LARGEST_BIAS", 0)
+    monkeypatch.setattr("nce_lm.lm.backends.log_z._MAX_BIAS", 0)
     assert info()["default_log_z"] == "shortlist"
     assert "--log-z exact" in run_cli("score", "-m", "run", "lines.txt").err
     errors = token_nats("--log-z", "learnt") - exact

@@ -46,7 +46,7 @@ def test_a_stored_model_gives_the_scores_that_it_gave(run):
         nce_lm.load(run),
         run / "expected.txt" if run.is_dir() else run.with_suffix(".txt"),
     )
-    vocabulary, is_flat = model._engine.run.vocabulary, model.info()["format_version"] < 6
+    vocabulary, is_flat = model._backend.model.vocabulary, model.info()["format_version"] < 6
     price = is_flat * np.log10(max(vocabulary.folded, len(vocabulary)))
     scores = model.score((STORED / "corpus.txt").read_text().splitlines(), oov_penalty=not is_flat)
     ours = [score.log10_prob - price * score.oov for score in scores]

@@ -80,7 +80,7 @@ def test_text_that_is_split_into_words_is_not_taken_for_raw(text):
     ("text", "options", "expected"),
     [
         (RAW, (), "bpe"),
-        (RAW, ("--config", "raw-text"), "bpe"),
+        (RAW, ("--tokenizer", "bpe"), "bpe"),
         (RAW, ("--vocab", "corpus.txt"), "whitespace"),
         (TOKENISED, ("--min-count", 1), "whitespace"),
     ],
@@ -88,7 +88,7 @@ def test_text_that_is_split_into_words_is_not_taken_for_raw(text):
 )
 def test_the_chosen_tokenizer_is_reported_and_stored(text, options, expected):
     outcome = run_cli("train", write(text), *options, *TINY).succeeded()
-    assert (f"--tokenizer {expected}" in outcome.err) == ("--config" not in options)
+    assert (f"--tokenizer {expected}" in outcome.err) == ("--tokenizer" not in options)
     assert run_cli("info", "--json").json()["config"]["text"]["tokenizer"] == expected
 
 

@@ -72,7 +72,7 @@ def test_spelling_is_witten_bell():
 def test_every_way_of_scoring_charges_the_same(sample_run, options, word):
     model = nce_lm.load(sample_run(*options))
     line = f"the {word} and <unk> the"
-    price = spelling_log_prob(model._engine.run.vocabulary, word).item()
+    price = spelling_log_prob(model._backend.model.vocabulary, word).item()
     free = model.score(line, oov_penalty=False).log_prob
     assert free == pytest.approx(model.score(line.replace(word, "<unk>")).log_prob)
     paid = [model.score(line).log_prob for _ in range(3)] + [sum(walked(model, line))]

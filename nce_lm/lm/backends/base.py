@@ -1,220 +1,162 @@
-"""A model's stored parts, and the one interface behind which the core or torch runs them."""
+"""The interface through which the rest of the program gets a model's probabilities.
 
+Token ids are those of `Vocabulary.encode_for_scoring`. An unknown word has a negative id, whose
+bits are the float32 log-probability of its spelling. Log-probabilities are natural logarithms.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Doubles, Floats, Ids, Indices
-from nce_lm.config.schema import Context, LogZ, ModelConfig
-from nce_lm.lm.fitting.gate import Gate
-from nce_lm.lm.loading import load_counts
+from nce_lm.base.errors import NceLmError
+from nce_lm.config.schema import Context, LogZ
+from nce_lm.lm.model import ScoringModel
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.nce.shortlist import shortlist_weights
-from nce_lm.storage.layout import BEST, CONFIG, LOG_Z_HEAD
-from nce_lm.storage.stored_model import StoredModel
-from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.storage.verification import expects_log_z_head
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.spelling import spelling_log_probs
-from nce_lm.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from nce_lm.devices.runtime import Runtime
 
 Item = TypeVar("Item")
-# What a backend remembers of a history. It is immutable and hashable.
+
+# What a backend remembers of a history. It is immutable and hashable, and only the backend that
+# made it can read it.
 State = Any
-# From a state and a token to its log-probability, the next state, and the length of the longest
-# n-gram that the counts have for it. After the end of a line comes the start of the next.
-Step = Callable[[State, int], tuple[float, State, int]]
-Advance = Callable[[State, str | bytes | int], tuple[float, State, int]]  # the same for a word
+# Takes a state and a token's id. Returns the token's log-probability, the state after it, and the
+# length of the longest counted n-gram that ends with it. After </s> comes the start of a new line.
+StepFunction = Callable[[State, int], tuple[float, State, int]]
+# The same for a whole word, which may be given as its text or as an id.
+AdvanceFunction = Callable[[State, str | bytes | int], tuple[float, State, int]]
 
 FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or `advance`."
 
 
-class Parts(NamedTuple):
-    config: ModelConfig
-    vocabulary: Vocabulary
-    weights: Arrays  # packed or not
-    counts: Trie | None = None
-    head: Arrays | None = None
-    # How often it expects each word, if it was trained further and so has left its vocabulary's.
-    usage: NDArray[np.floating] | None = None
+class Compute(NamedTuple):
+    """What a backend may compute with."""
 
-    def shortlist(self, method: "LogZMethod") -> Floats:
-        size, phase = method.shortlist_size, method.phase
-        if self.usage is None:
-            return shortlist_weights(self.vocabulary.unigram(), size, phase)
-        order = np.argsort(-self.usage, kind="stable")
-        return shortlist_weights(self.usage[order].astype(float), size, phase)[order.argsort()]
-
-    @classmethod
-    def of(cls, run: StoredModel) -> "Parts":
-        """Mapped, with the weights that did best on the held-out text."""
-        config, vocabulary, report, head = run.config.model, run.vocabulary, run.report, None
-        usage = None
-        with run.reading(CONFIG):
-            has_span = config.arch in ("transformer", "log-bilinear")
-            for size in ["dim", "layers"] + ["span"] * has_span:
-                if getattr(config, size) is None:
-                    raise ValueError(f"it has no model.{size}")
-        with run.reading(BEST):
-            weights, facts = run.tensors(BEST)
-            if weights["network.projection.bias"].shape != (config.dim,):  # before it is allocated
-                raise ValueError(MISMATCH)
-            if facts["step"] != report.get("best_step", facts["step"]):
-                raise ValueError("it is from another step than report.json names")
-        if expects_log_z_head(run):
-            with run.reading(LOG_Z_HEAD):
-                head = run.tensors(LOG_Z_HEAD).arrays
-                usage = head.get("usage")
-                if usage is not None and (usage.shape != (len(vocabulary),) or not usage.min() > 0):
-                    raise ValueError(MISMATCH)
-                head = {x: head[x].astype(np.float32, copy=False) for x in ("vectors", "offsets")}
-                if head["vectors"].shape != (*head["offsets"].shape, config.dim) or not (
-                    head["offsets"].ndim == 1 <= len(head["offsets"])
-                ):
-                    raise ValueError(MISMATCH)
-        return cls(config, vocabulary, weights, load_counts(run), head, usage)
-
-    def head_file(self, head: Arrays) -> Arrays:
-        return head if self.usage is None else head | {"usage": self.usage.astype(np.float32)}
+    threads: int
+    runtime: "Runtime | None" = None  # The device and the ranks, if torch has been started.
+    # Whether the core may multiply in int8 when ln Z comes from the head, which errs far more.
+    allows_int8: bool = True
 
 
 class LogZMethod(NamedTuple):
-    """How a score becomes a log-probability."""
+    """How a token's score s becomes a log-probability, s - ln Z. `log_z.py` chooses one."""
 
-    log_z: LogZ
-    spells: bool = False  # whether a word that is out of vocabulary pays for its spelling
+    log_z: LogZ  # "exact", "shortlist", "learnt" (by the ln Z head) or "mean" (a constant).
+    charges_spelling: bool = False  # Whether an unknown word pays for its spelling too.
     shortlist_size: int = 0
-    constant: float = 0.0  # for `mean`
-    phase: float = 0.5  # picks the shortlist
+    constant: float = 0.0  # The ln Z of "mean".
+    shortlist_phase: float = 0.5  # From 0 to 1. Each value selects a different shortlist.
 
-    def spelling(self, ids: Ids) -> Doubles:
-        """What is added to each token's log-probability."""
-        return self.spells * spelling_log_probs(ids)
+    def spelling_log_probs(self, ids: Ids) -> Doubles:
+        """Return what is added to each token's log-probability, which is 0 for a known word."""
+        if self.charges_spelling:
+            return spelling_log_probs(ids)
+        return np.zeros(ids.shape)
 
 
 class TokenScores(NamedTuple):
-    """For some tokens of a text."""
+    """The results for some tokens of a text. Each array has one value for each of them."""
 
-    places: slice | Indices
+    positions: slice | Indices  # Where they are in the text.
     log_probs: Doubles
     log_zs: Floats
-    reliances: Floats  # how much of each probability comes from the softmax
-    longest: Ids  # the count of each one's longest n-gram, or 2 if that is less
+    softmax_posteriors: Floats  # The fraction of the probability that came from the softmax.
+    longest_ngram_counts: Ids  # The count of the token's full-length n-gram, capped at 2.
 
     @classmethod
-    def empty(cls, places: slice) -> "TokenScores":
-        kinds = np.float64, np.float32, np.float32, np.int32
-        return cls._make([places, *(np.empty(places.stop - places.start, x) for x in kinds)])
-
-
-class Softmax(NamedTuple):
-    """The network alone, for each token of a text."""
-
-    hidden: Floats
-    log_probs: Doubles
-    log_zs: Floats
+    def allocate(cls, positions: slice) -> "TokenScores":
+        """Return uninitialised arrays for those tokens."""
+        size = positions.stop - positions.start
+        return cls(
+            positions,
+            log_probs=np.empty(size, np.float64),
+            log_zs=np.empty(size, np.float32),
+            softmax_posteriors=np.empty(size, np.float32),
+            longest_ngram_counts=np.empty(size, np.int32),
+        )
 
 
 class Backend(ABC):
-    ranks = 1
-    reach: int | None  # the most words of a history that the network sees
-    start: State  # of a line
+    """Computes the probabilities of one model, for whole texts or a token at a time.
+
+    Under torchrun every rank has a backend. All must make the same calls, and they share the work.
+    """
+
+    model: ScoringModel
+    compute: Compute
+    start_state: State  # The state at the start of a line.
+    max_history: int | None  # The most tokens that the network looks back, or None for no limit.
+    num_ranks = 1
 
     @abstractmethod
-    def answers(
+    def score_in_batches(
         self,
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        found: Matches | None = None,
+        matches: Matches | None = None,
     ) -> Iterator[TokenScores]:
-        """Every token once, on one of the ranks, in any order. `found` stands in for the counts."""
+        """Yield the scores of this rank's part of the text, in any order.
 
-    @abstractmethod
-    def stepper(self, method: LogZMethod) -> Step:
-        """For one token at a time. Several threads may use it at once."""
-
-    @abstractmethod
-    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.floating]:
-        """[states, V]: exactly, of every token."""
-
-    def gather(self, value: Item) -> list[Item]:
-        """From every rank."""
-        return [value]
-
-
-class Network(Backend):
-    """A single model of ours."""
-
-    parts: Parts
-
-    @property
-    @abstractmethod
-    def weights(self) -> Arrays:
-        """As they are now, with none packed."""
-
-    @abstractmethod
-    def softmax(self, text: EncodedText, method: LogZMethod, context: Context = "line") -> Softmax:
-        """On every rank."""
-
-    @abstractmethod
-    def read(self, latest: Ids, memory: Any) -> tuple[Floats, Any]:
-        """Reads the last of each row's `latest` words. Gives the hidden vectors, and what is
-        remembered for the next call. That is None at first.
+        A history starts afresh at each line or, if the context is "stream", at each document. If
+        `matches` are given, one for each token, they are used in place of the model's counts.
         """
 
     @abstractmethod
-    def unpacked(self, state: State) -> tuple[Ids, Any]:
-        """As `read` takes it."""
+    def step_function(self, method: LogZMethod) -> StepFunction:
+        """Return a function that scores one token after a state. Threads may share it."""
 
-    def output_layer(self, words: Any = slice(None)) -> tuple[Floats, Floats]:
-        """Their vectors, and the parts of their scores that need no history."""
-        weights = self.weights
-        table = weights.get("untied_words.weight", weights["words.weight"])
-        return table[words], weights["log_unigram"][words] - weights["gamma"]
+    @abstractmethod
+    def next_log_probs(self, states: Sequence[State]) -> NDArray[np.floating]:
+        """Return the exact distribution of the token after each state, as [states, vocabulary]."""
 
-    def blank_history(self, rows: int) -> Ids:
-        """The `latest` words at the start of a line."""
-        config = self.parts.config
-        reach = max(config.ngrams or 1, config.span or 1)
-        return np.full((rows, reach), self.parts.vocabulary.end_id, np.int32)
+    @property
+    def for_single_tokens(self) -> "Backend":
+        """The backend of the same model that is quickest when tokens come one at a time."""
+        return self
 
-    def distributions(self, hidden: Floats, latest: Ids) -> Floats:
-        """[rows, V]: the exact log-probability of every token after each."""
-        vectors, offsets = self.output_layer()
-        scores: Floats = hidden @ vectors.T + offsets
-        scores -= scores.max(1, keepdims=True)
-        scores -= np.log(np.exp(scores).sum(1, np.float64, keepdims=True))
-        if counts := self.parts.counts:
-            marks = (self.parts.vocabulary.end_id, 0)  # any word will do after each
-            text = np.pad(latest, ((0, 0), (1, 1)), constant_values=((0, 0), marks))
-            places = np.arange(text.shape[1] - 1, text.size, text.shape[1])
-            found = counts.look_up_places(text.ravel(), places)
-            shares = Gate(self.weights, hidden, found).shares
-            scores += np.log(shares[:, :1])
-            seen = np.nonzero(counted := counts.spread(found, shares[:, 1:]))
-            scores[seen] = np.logaddexp(scores[seen], np.log(counted[seen]))
-        return scores
+    def gather(self, value: Item) -> list[Item]:
+        """Return the values that all the ranks have passed in."""
+        return [value]
 
-    def next_log_probs(self, states: Sequence[State]) -> Floats:
-        latest, hidden = self.blank_history(len(states)), []
-        for row, (words, memory) in zip(latest, map(self.unpacked, states), strict=True):
-            hidden.append(self.read(words, memory)[0])
-            row[-words.size :] = words[0, -len(row) :]
-        return self.distributions(np.concatenate(hidden), latest)
+    def score(
+        self,
+        text: EncodedText,
+        method: LogZMethod,
+        context: Context = "line",
+        matches: Matches | None = None,
+    ) -> TokenScores:
+        """Return the scores of the whole text, in order. See `score_in_batches`."""
+        batches = self.score_in_batches(text, method, context, matches)
+        return self.join_batches(batches, len(text.ids))
 
+    def join_batches(self, batches: Iterable[TokenScores], num_tokens: int) -> TokenScores:
+        """Put the batches of all the ranks together, in the order of their text."""
+        everything = slice(0, num_tokens)
+        joined = TokenScores.allocate(everything)
+        for batch in chain.from_iterable(self.gather(list(batches))):
+            positions = batch.positions
+            if isinstance(positions, slice) and positions == everything:
+                return batch
+            joined.log_probs[positions] = batch.log_probs
+            joined.log_zs[positions] = batch.log_zs
+            joined.softmax_posteriors[positions] = batch.softmax_posteriors
+            joined.longest_ngram_counts[positions] = batch.longest_ngram_counts
+        return joined
 
-def in_order(backend: Backend, answers: Iterable[TokenScores], tokens: int) -> TokenScores:
-    """All that the ranks have answered for a text of that many tokens."""
-    whole: Any = TokenScores.empty(slice(0, tokens))
-    for some in chain.from_iterable(backend.gather(list(answers))):
-        if isinstance(some.places, slice) and some.places == whole.places:
-            return some
-        for array, part in zip(whole[1:], some[1:], strict=True):
-            array[some.places] = part
-    return TokenScores._make(whole)
+    def refuse_non_finite(self, value: float) -> None:
+        """Raise NceLmError if a figure that was computed from the model is infinite or NaN."""
+        if not math.isfinite(value):
+            raise NceLmError(
+                f"a score is {value}: the weights in {self.model.source.path} are damaged or have "
+                "diverged. Copy the run folder again, or train anew."
+            )

@@ -1,263 +1,321 @@
-"""The backend for a CPU: hands a model to the core, and shares the work among threads."""
+"""The backend for a CPU: it hands a model to the C++ core, and shares the work among threads.
+
+`core/lm/scorer.h` describes what happens to the tokens there.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Array, Floats, Ids
+from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.system import checksum_of
-from nce_lm.base.workers import batched_by_size, cached_property, side_by_side
+from nce_lm.base.workers import cached_property, side_by_side
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
-    Advance,
+    AdvanceFunction,
+    Compute,
     LogZMethod,
-    Network,
-    Parts,
-    Softmax,
     State,
-    Step,
+    StepFunction,
     TokenScores,
 )
+from nce_lm.lm.backends.core_model import make_core_model
+from nce_lm.lm.backends.core_threads import Span, count_threads, map_over_spans
+from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.storage.quantisation import dequantise_weights, table_tiers
+from nce_lm.storage.quantisation import dequantise_weights
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.encoded_text import EncodedText
 
-ARCHITECTURES = "lstm", "log-bilinear"
-
-# In multiplications: less is not worth a thread, and more would keep Ctrl-C waiting.
-_LEAST_WORK, _MOST_WORK = 3e7, 2e10
-_CHUNK, _MOST_CHUNKS = 256, 1024  # tokens that the core takes together; and those for a thread
-
 Result = TypeVar("Result")
-# A log-probability, the tokens and the unknown words, and each token's log-probability as float64.
-Figures = tuple[float, int, int, bytes]
+
+# A short text's log-probability, its numbers of tokens and of unknown words, and each token's
+# log-probability as the bytes of a float64. It is a plain tuple, since that is quickest to make.
+ShortTextScore = tuple[float, int, int, bytes]
+
+# The networks that the core can run.
+ARCHITECTURES = ("lstm", "log-bilinear")
+
+# Rough costs for a token, in multiplications or in the time that so many would take. They decide
+# only how work is shared among threads.
+_MATRICES_PER_LSTM_LAYER = 10  # Each is dim by dim. The LSTM's gates alone have eight.
+_COST_OF_COUNTS_AND_GATE = 10_000
+
+# For work that needs no ln Z. A constant is the method that takes the least preparation.
+_NO_LOG_Z = LogZMethod("mean")
+# A state ends with this many bytes, which say what model it belongs to.
+_MODEL_TAG_BYTES = 8
+
+# An empty array tells the core that an argument is absent, or that a result is not wanted.
+_NO_FLOATS = np.zeros(0, np.float32)
+_NO_IDS = np.zeros(0, np.int32)
+_NO_MATCHES = np.zeros(0, np.int64)
 
 
-class Compiled(Network):
-    """Tables and counts are read where they are mapped. Only the small matrices are copied."""
+class _ScorerPool:
+    """The core's scorers for one way of finding ln Z. Only one thread at a time may use each."""
 
-    def __init__(self, parts: Parts, threads: int, in_fp32: bool = True) -> None:
-        """Raises ValueError or LookupError if the parts do not fit each other. Unless `in_fp32`,
-        the products are in int8 where ln Z is only learnt, which errs far more.
-        """
-        (config, vocabulary), counts = parts[:2], parts.counts
-        self.parts, self.reach, self._threads = parts, config.span, threads
-        self._in_fp32 = in_fp32
-        weights = {x: y.astype(np.float32) for x, y in parts.weights.items() if "words." not in x}
-        if "log_unigram" not in weights:
-            weights["log_unigram"] = np.log(vocabulary.unigram()).astype(np.float32)
-        if "gate.sharpness" in weights and not config.ngrams:
-            raise ValueError(MISMATCH)
-        self._model = core.Model(
-            weights=weights,
-            input_table=_tiers(parts.weights, "words.weight"),
-            output_table=_tiers(parts.weights, "untied_" * (not config.tied) + "words.weight"),
-            trie=counts and counts.core,
-            size=len(vocabulary),
-            dim=config.dim,
-            layers=config.layers if config.arch == "lstm" else 0,
-            span=0 if config.arch == "lstm" else config.span,
-            end_id=vocabulary.end_id,
-            unk_id=vocabulary.unk_id,
-        )
-        self._mark = int(
-            checksum_of([vocabulary.table, weights["network.projection.bias"].data]), 16
-        )
-        self._methods: dict[LogZMethod, tuple[core.Normaliser, list[core.Scorer]]] = {}
+    def __init__(self, normaliser: core.Normaliser) -> None:
+        self.normaliser = normaliser
+        self.idle: list[core.Scorer] = []  # Append a scorer to this when it is no longer needed.
 
-    @cached_property
-    def start(self) -> State:
-        return core.Stepper(self._prepared(LogZMethod("mean"))[0], self._mark).start()
+    def take(self) -> core.Scorer:
+        """Return an idle scorer, or a new one. It takes no lock, which a fork could leave held."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return core.Scorer(self.normaliser)
 
-    def answers(
+
+class _TokenArrays(NamedTuple):
+    """The last arguments of `core.Scorer.score`. Each has one row for each token, or is empty."""
+
+    given_matches: Integers
+    log_probs: Doubles
+    log_zs: Floats
+    softmax_posteriors: Floats = _NO_FLOATS
+    longest_ngram_counts: Ids = _NO_IDS
+    hidden: Floats = _NO_FLOATS
+
+
+class CoreBackend(NetworkBackend):
+    """Runs a model in the core, which reads the tables and the counts where they are mapped."""
+
+    def __init__(self, model: LanguageModel, compute: Compute) -> None:
+        """Raise ValueError or LookupError if the model's arrays do not fit each other."""
+        self.model = model
+        self.compute = compute
+        self.max_history = model.config.model.span
+        self._core_model = make_core_model(model)
+        bias = model.weights["network.projection.bias"].astype(np.float32)
+        self._model_tag = int(checksum_of([model.vocabulary.table, bias.data]), 16)
+        self._pools: dict[LogZMethod, _ScorerPool] = {}
+
+    def score_in_batches(
         self,
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        found: Matches | None = None,
+        matches: Matches | None = None,
     ) -> Iterator[TokenScores]:
-        def answered(
-            scorers: list[core.Scorer], ids: Ids, places: slice, history: int
-        ) -> TokenScores:
-            given = found and Matches._make(array[:, places] for array in found)
-            answers = TokenScores.empty(places)
-            rows = np.array(given).T.copy() if given else np.zeros(0, np.int64)
-            _score(scorers, ids, places.start, history, [rows, *answers[1:], answers.log_zs[:0]])
-            return answers
-
-        return self._in_stretches(
-            text, self._prepared(method), self.work(method), context, answered
-        )
-
-    def softmax(self, text: EncodedText, method: LogZMethod, context: Context = "line") -> Softmax:
-        count, none = len(text.ids), np.zeros(0, np.float32)
-        hidden = np.empty((count, self.parts.config.dim or 0), np.float32)
-        result = Softmax(hidden, np.empty(count), np.empty(count, np.float32))
-
-        def fill(scorers: list[core.Scorer], ids: Ids, places: slice, history: int) -> None:
-            own = result.log_probs[places], result.log_zs[places], none, none.view(np.int32)
-            _score(scorers, ids, places.start, history, [none.view(np.int64), *own, hidden[places]])
-
-        [
-            *self._in_stretches(
-                text, (self._normaliser(method), []), self.work(method), context, fill
+        def score_span(scorers: list[core.Scorer], ids: Ids, span: Span) -> TokenScores:
+            scores = TokenScores.allocate(span.positions)
+            arrays = _TokenArrays(
+                _rows_for_core(matches, span.positions) if matches else _NO_MATCHES,
+                scores.log_probs,
+                scores.log_zs,
+                scores.softmax_posteriors,
+                scores.longest_ngram_counts,
             )
-        ]
-        return result
+            _score_together(scorers, ids, span, arrays)
+            return scores
 
-    def stepper(self, method: LogZMethod) -> Step:
-        return core.Stepper(self._prepared(method)[0], self._mark).step
+        return self._map_over_spans(score_span, text, method, context, self._pool(method))
 
-    def unpacked(self, state: State) -> tuple[Ids, Floats]:
-        if not (
-            isinstance(state, bytes)
-            and (len(state), state[-8:]) == (len(self.start), self.start[-8:])
-        ):
-            raise ValueError(MISMATCH)
-        memory = np.frombuffer(state, np.float32, self._reader.memory_size)
-        latest = np.frombuffer(state, np.int32, self._reader.latest_words, memory.nbytes)
-        return latest[None], memory[None].copy()
-
-    def next_log_probs(self, states: Sequence[State]) -> Floats:
-        latest, memory = map(np.concatenate, zip(*map(self.unpacked, states), strict=True))
-        return self.distributions(self.read(latest, memory)[0], latest)
-
-    def distributions(self, hidden: Floats, latest: Ids) -> Floats:
-        normaliser, idle = self._prepared(LogZMethod("mean"))
-        scorer, out = (
-            _one_of(normaliser, idle),
-            np.empty((len(hidden), len(self.parts.vocabulary)), np.float32),
+    def run_network(
+        self, text: EncodedText, method: LogZMethod, context: Context = "line"
+    ) -> NetworkOutput:
+        num_tokens = len(text.ids)
+        output = NetworkOutput(
+            hidden=np.empty((num_tokens, self.model.config.model.dim or 0), np.float32),
+            log_probs=np.empty(num_tokens),
+            log_zs=np.empty(num_tokens, np.float32),
         )
-        scorer.distributions(
-            self._output_layer, hidden, latest[:, -scorer.latest_words :].astype(np.int32), out
-        )
-        idle.append(scorer)
-        return out
 
-    def read(self, latest: Ids, memory: Any) -> tuple[Floats, Any]:
-        scorer, rows = _one_of(*(prepared := self._prepared(LogZMethod("mean")))), len(latest)
-        memory = np.zeros((rows, scorer.memory_size), np.float32) if memory is None else memory
-        hidden = scorer.read(latest[:, -scorer.latest_words :].astype(np.int32), memory, rows)
-        prepared[1].append(scorer)
-        return hidden.reshape(rows, -1), memory
+        def fill_span(scorers: list[core.Scorer], ids: Ids, span: Span) -> None:
+            arrays = _TokenArrays(
+                _NO_MATCHES,
+                output.log_probs[span.positions],
+                output.log_zs[span.positions],
+                hidden=output.hidden[span.positions],
+            )
+            _score_together(scorers, ids, span, arrays)
+
+        # This pool is not kept, since fitting the ln Z head uses each of many shortlists once.
+        pool = _ScorerPool(self._make_normaliser(method))
+        for _ in self._map_over_spans(fill_span, text, method, context, pool):
+            pass
+        return output
+
+    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
+        rows = _rows_for_core(matches, slice(None))
+        logits, count_log_probs, num_matched = self._core_model.gate_logits(hidden, rows)
+        one_row_each = (len(hidden), -1)
+        return GateOutput(
+            logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_matched
+        )
 
     @cached_property
-    def weights(self) -> Arrays:
-        return dequantise_weights(self.parts.weights, self.parts.vocabulary.unigram())
+    def start_state(self) -> State:
+        return self._make_stepper(_NO_LOG_Z).start()
 
-    def work(self, method: LogZMethod) -> int:
-        """For a token, in multiplications or as long as they take."""
-        config, vocabulary, _, _, head, _ = self.parts
-        terms = {"exact": len(vocabulary), "learnt": len(head["offsets"]) if head else 0}
-        width, squares = max(config.dim or 0, core.LINE), config.span or 10 * (config.layers or 1)
-        return width * (squares * width + terms.get(method.log_z, method.shortlist_size)) + 10_000
+    def step_function(self, method: LogZMethod) -> StepFunction:
+        return self._make_stepper(method).step
 
-    def for_short_texts(self, method: LogZMethod) -> Callable[[bytes | Ids], Figures]:
-        """A function that scores ids in one call, or clean text whose words are its tokens."""
-        (normaliser, idle), lexicon = self._prepared(method), self.parts.vocabulary.lexicon
+    def advance_function(self, method: LogZMethod, fallback: AdvanceFunction) -> AdvanceFunction:
+        """Return a function that scores a word of the vocabulary without running any Python.
 
-        def score(text: bytes | Ids) -> Figures:
-            scorer = _one_of(normaliser, idle)
-            figures = (
-                scorer.score_text(lexicon, text)
-                if isinstance(text, bytes)
-                else scorer.score_ids(text)
-            )
-            idle.append(scorer)
-            return figures
+        Any other word, and any state that is not this model's, is passed to `fallback`.
+        """
+        return partial(self._make_stepper(method).advance, self.model.vocabulary.lexicon, fallback)
+
+    def short_text_function(self, method: LogZMethod) -> Callable[[bytes | Ids], ShortTextScore]:
+        """Return a function that scores whole lines by one call to the core, in one thread.
+
+        It takes their ids, or else clean text whose words are the model's tokens.
+        """
+        pool = self._pool(method)
+        lexicon = self.model.vocabulary.lexicon
+
+        def score(text: bytes | Ids) -> ShortTextScore:
+            scorer = pool.take()
+            if isinstance(text, bytes):
+                result = scorer.score_text(lexicon, text)
+            else:
+                result = scorer.score_ids(text)
+            pool.idle.append(scorer)
+            return result
 
         return score
 
-    def by_word(self, method: LogZMethod, otherwise: Advance) -> Advance:
-        """For words that are its tokens. Any other is left to that function."""
-        stepper = core.Stepper(self._prepared(method)[0], self._mark)
-        return partial(stepper.advance, self.parts.vocabulary.lexicon, otherwise)
+    def next_log_probs(self, states: Sequence[State]) -> Floats:
+        words_of_each, recurrent_state_of_each = zip(*map(self._unpack, states), strict=True)
+        latest_words = np.array(words_of_each)
+        hidden, _ = self.advance_network(latest_words, np.array(recurrent_state_of_each))
+        return self.distributions(hidden, latest_words)
 
-    def _in_stretches(
+    def advance_network(self, latest_words: Ids, recurrent_states: Any) -> tuple[Floats, Any]:
+        pool = self._pool(_NO_LOG_Z)
+        scorer = pool.take()
+        num_histories = len(latest_words)
+        if recurrent_states is None:
+            recurrent_states = np.zeros((num_histories, scorer.memory_size), np.float32)
+        words = latest_words[:, -scorer.latest_words :].astype(np.int32)
+        hidden = scorer.read(words, recurrent_states, num_histories)
+        pool.idle.append(scorer)
+        return hidden.reshape(num_histories, -1), recurrent_states
+
+    def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
+        pool = self._pool(_NO_LOG_Z)
+        scorer = pool.take()
+        words = latest_words[:, -scorer.latest_words :].astype(np.int32)
+        log_probs = np.empty((len(hidden), len(self.model.vocabulary)), np.float32)
+        scorer.distributions(self._core_output_layer, hidden, words, log_probs)
+        pool.idle.append(scorer)
+        return log_probs
+
+    def weight(self, name: str) -> Floats:
+        return self._float_weights[name]
+
+    def cost_per_token(self, method: LogZMethod) -> int:
+        """Estimate the work of scoring one token, in multiplications."""
+        settings = self.model.config.model
+        log_z_head = self.model.log_z_head
+        if method.log_z == "exact":
+            terms_of_z = len(self.model.vocabulary)
+        elif method.log_z == "learnt":
+            terms_of_z = len(log_z_head["offsets"]) if log_z_head else 0
+        else:
+            terms_of_z = method.shortlist_size
+        padded_dim = max(settings.dim or 0, core.LINE)
+        num_matrices = settings.span or _MATRICES_PER_LSTM_LAYER * (settings.layers or 1)
+        return padded_dim * (num_matrices * padded_dim + terms_of_z) + _COST_OF_COUNTS_AND_GATE
+
+    def _map_over_spans(
         self,
+        function: Callable[[list[core.Scorer], Ids, Span], Result],
         text: EncodedText,
-        prepared: tuple[core.Normaliser, list[core.Scorer]],
-        work: int,
+        method: LogZMethod,
         context: Context,
-        score: Callable[[list[core.Scorer], Ids, slice, int], Result],
+        pool: _ScorerPool,
     ) -> Iterator[Result]:
+        """Cut the text into spans, and yield the result of `function` for each."""
         ids = np.ascontiguousarray(text.ids, np.int32)
-        threads = int(min(self._threads, 1 + len(ids) * work / _LEAST_WORK))
-        scorers = [_one_of(*prepared) for _ in range(threads)]
-        stride = threads * _CHUNK * min(math.ceil(_MOST_WORK / work / _CHUNK), _MOST_CHUNKS)
+        cost = self.cost_per_token(method)
+        scorers = [pool.take() for _ in range(count_threads(len(ids), cost, self.compute.threads))]
+        document_starts = text.documents.tolist() if context == "stream" else None
+        yield from map_over_spans(function, scorers, ids, document_starts, cost)
+        pool.idle.extend(scorers)
 
-        def histories(team: list[core.Scorer], edges: list[int]) -> Iterator[Result]:
-            for history, end in pairwise(edges):
-                for first in range(history, end, stride):
-                    places = slice(first, min(first + stride, end))
-                    yield score(team, ids, places, history if context == "stream" else -1)
-
-        edges = [*(text.documents.tolist() if context == "stream" else [0]), len(ids)]
-        for spans in batched_by_size(pairwise(edges), lambda x: x[1] - x[0], stride):
-            some = [spans[0][0], *(end for _, end in spans)]
-            if max(np.diff(some)) * 2 * threads > some[-1] - some[0]:
-                yield from histories(scorers, some)
-                continue
-            # Short histories are shared out whole.
-            cuts = np.searchsorted(some, np.linspace(some[0], some[-1], threads + 1))
-            shares = zip(scorers, pairwise(cuts), strict=True)
-            tasks = [histories([scorer], some[a : b + 1]) for scorer, (a, b) in shares]
-            yield from chain.from_iterable(side_by_side(list, tasks))
-        prepared[1].extend(scorers)
+    def _unpack(self, state: State) -> tuple[Ids, Floats]:
+        """Return the latest words and the recurrent state. `core/lm/stepper.h` has the layout."""
+        start = self.start_state
+        has_right_size = isinstance(state, bytes) and len(state) == len(start)
+        if not (has_right_size and state[-_MODEL_TAG_BYTES:] == start[-_MODEL_TAG_BYTES:]):
+            raise ValueError(MISMATCH)
+        recurrent_size, num_words = self._state_sizes
+        recurrent_state = np.frombuffer(state, np.float32, recurrent_size)
+        latest_words = np.frombuffer(state, np.int32, num_words, offset=recurrent_state.nbytes)
+        return latest_words, recurrent_state
 
     @cached_property
-    def _output_layer(self) -> core.Weights:
-        return self._model.output_layer()
+    def _state_sizes(self) -> tuple[int, int]:
+        """The numbers of floats and of words at the start of a state."""
+        scorer = core.Scorer(self._pool(_NO_LOG_Z).normaliser)
+        return scorer.memory_size, scorer.latest_words
 
     @cached_property
-    def _reader(self) -> core.Scorer:
-        return core.Scorer(self._prepared(LogZMethod("mean"))[0])
+    def _float_weights(self) -> Arrays:
+        return dequantise_weights(self.model.weights, self.model.vocabulary.unigram())
 
-    def _prepared(self, method: LogZMethod) -> tuple[core.Normaliser, list[core.Scorer]]:
-        """With the scorers that are idle."""
-        return self._methods.get(method) or self._methods.setdefault(
-            method, (self._normaliser(method), [])
+    @cached_property
+    def _core_output_layer(self) -> core.Weights:
+        return self._core_model.output_layer()
+
+    def _make_stepper(self, method: LogZMethod) -> core.Stepper:
+        return core.Stepper(self._pool(method).normaliser, self._model_tag)
+
+    def _pool(self, method: LogZMethod) -> _ScorerPool:
+        pool = self._pools.get(method)
+        if pool is None:  # If two threads get here at once, both take the first pool that is made.
+            pool = self._pools.setdefault(method, _ScorerPool(self._make_normaliser(method)))
+        return pool
+
+    def _make_normaliser(self, method: LogZMethod) -> core.Normaliser:
+        """Tell the core how to find ln Z. With no head, shortlist or constant, it is exact."""
+        head_vectors = head_offsets = shortlist = _NO_FLOATS
+        constant = math.nan
+        uses_int8 = False
+        log_z_head = self.model.log_z_head
+        if method.log_z == "learnt" and log_z_head:
+            head_vectors = np.ascontiguousarray(log_z_head["vectors"])
+            head_offsets = np.ascontiguousarray(log_z_head["offsets"])
+            # The head of a tiny vocabulary is the output layer itself, and stays exact.
+            is_estimate = len(head_offsets) < len(self.model.vocabulary)
+            uses_int8 = self.compute.allows_int8 and is_estimate
+        elif method.log_z == "shortlist":
+            shortlist = self.shortlist(method)
+        elif method.log_z == "mean":
+            constant = method.constant
+        return core.Normaliser(
+            self._core_model,
+            head_vectors,
+            head_offsets,
+            shortlist,
+            constant,
+            method.charges_spelling,
+            uses_int8,
         )
 
-    def _normaliser(self, method: LogZMethod) -> core.Normaliser:
-        make, head = partial(core.Normaliser, self._model), self.parts.head
-        if method.log_z == "learnt" and head:
-            vectors, offsets = (np.ascontiguousarray(head[x]) for x in ("vectors", "offsets"))
-            is_exact = self._in_fp32 or len(offsets) >= len(self.parts.vocabulary)
-            return make(vectors, offsets, (), math.nan, method.spells, not is_exact)
-        shortlist = self.parts.shortlist(method) if method.log_z == "shortlist" else ()
-        constant = method.constant if method.log_z == "mean" else math.nan
-        return make((), (), shortlist, constant, method.spells, False)
+
+def _rows_for_core(matches: Matches, positions: slice) -> Integers:
+    """Return the matches of those tokens as the core takes them: [tokens, order - 1, fields]."""
+    return np.array([field[:, positions] for field in matches]).T.copy()
 
 
-def _tiers(weights: Arrays, name: str) -> list[tuple[object, ...]]:
-    return [
-        (len(x["codes"]), bits, x["codes"].view(np.uint8), x.get("scales", ()), x.get("mean", ()))
-        for x, bits in table_tiers(weights, name)
-    ]
+def _score_together(scorers: list[core.Scorer], ids: Ids, span: Span, arrays: _TokenArrays) -> None:
+    """Score a span of the ids into the arrays. Each scorer takes an equal part, in its thread."""
+    num_tokens = span.stop - span.start
 
+    def score_part(index: int) -> None:
+        start = num_tokens * index // len(scorers)
+        stop = num_tokens * (index + 1) // len(scorers)
+        parts = (array[start:stop] for array in arrays)
+        scorers[index].score(ids, span.start + start, span.history_start, span.continues, *parts)
 
-def _score(
-    scorers: list[core.Scorer], ids: Ids, first: int, history: int, arrays: list[Array]
-) -> None:
-    """The `arrays` are what the counts say and then the results, by token. Some may be empty."""
-
-    def score(share: int) -> None:
-        start, stop = (len(arrays[1]) * x // len(scorers) for x in (share, share + 1))
-        own = (array[start:stop] for array in arrays)
-        scorers[share].score(ids, first + start, history, first > max(history, 0), *own)
-
-    side_by_side(score, range(len(scorers)))
-
-
-def _one_of(normaliser: core.Normaliser, idle: list[core.Scorer]) -> core.Scorer:
-    try:  # with no lock, which a fork could leave held
-        return idle.pop()
-    except IndexError:
-        return core.Scorer(normaliser)
+    side_by_side(score_part, range(len(scorers)))

@@ -1,269 +1,193 @@
-"""A mixture of whole models, whose vocabularies may differ.
+"""The backend of a mixture of whole models, whose vocabularies may differ.
 
-Its vocabulary has the words of all. A part's `<unk>` stands for those that the part lacks and for
-those that all lack, and its probability is shared out among them by their frequencies. So every
-part sums to one over the same words, and so does the mixture.
+    p(w | h) = Σ_i weight_i · p_i(w | h)
+
+The mixture's vocabulary has the words of all its members. A member's <unk> stands for the words
+that it lacks and for those that all lack, and its probability is divided among them by their
+frequencies. So every member sums to one over the same words, and so does the mixture.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from nce_lm.base.arrays import Doubles, Ids, Indices
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.arrays import Doubles
 from nce_lm.base.workers import cached_property
-from nce_lm.config.schema import Context, LogZ
+from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
     FOREIGN_STATE,
     Backend,
+    Compute,
     LogZMethod,
-    Parts,
     State,
-    Step,
+    StepFunction,
     TokenScores,
-    in_order,
 )
-from nce_lm.lm.backends.kenlm_file import Foreign
-from nce_lm.lm.loading import open_member
+from nce_lm.lm.backends.kenlm import KenlmBackend
+from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
+from nce_lm.lm.model import Mixture
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.scoring.leave_one_out import AsNew
-from nce_lm.lm.scoring.scorer import Engine
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
-Member = Engine | Foreign
-
-_STRETCH_TOKENS = 1 << 15
-
-
-def vocabulary_of(member: Member) -> Vocabulary:
-    return member.vocabulary if isinstance(member, Foreign) else member.run.vocabulary
+# The members score about this many tokens at a time, so that memory stays flat.
+_BATCH_TOKENS = 1 << 15
 
 
-def joint_vocabulary(members: Sequence[Member], unk: str) -> Vocabulary:
-    """A word's frequency is the mean over the parts that have it."""
-    shares: dict[str, list[float]] = {}
-    for own in map(vocabulary_of, members):
-        for word, share in zip(own.words, own.unigram().tolist(), strict=True):
-            shares.setdefault(unk if word == own.unk else word, []).append(share)
-    means = {word: sum(each) / len(each) for word, each in shares.items()}
-    # KenLM's <unk> is any one unseen word, and ours is all of them.
-    own_ones = [vocabulary_of(x) for x in members if isinstance(x, Engine)]
-    means[unk] = min((x.unigram()[x.unk_id] for x in own_ones), default=means[unk])
-    folded = max((x.folded for x in own_ones), default=0)
-    return Vocabulary.of_shares([*means], np.array([*means.values()]), unk, folded)
+class MemberBackend:
+    """A member's backend, extended to the mixture's vocabulary. It is given no unknown word."""
 
-
-class Widened(Backend):
-    """A part, over the mixture's vocabulary. It is given no unknown word."""
-
-    def __init__(self, member: Member, joint: Vocabulary, *, steps: bool = False) -> None:
-        self._member, own = member, vocabulary_of(member)
-        if isinstance(member, Foreign):
-            self._backend: Backend = member
-        else:
-            self._backend = member.stepping_backend if steps else member.backend
+    def __init__(self, backend: Backend | KenlmBackend, joint_vocabulary: Vocabulary) -> None:
+        self.backend = backend
+        vocabulary = backend.model.vocabulary
+        # For each word of the mixture: the member's id, or that of <unk> if it lacks the word,
+        self.member_ids = vocabulary.known(joint_vocabulary.places_in(vocabulary))
+        # and the logarithm of the fraction of that id's probability which the word gets.
+        is_unknown = self.member_ids == vocabulary.unk_id
+        unknown_frequencies = np.where(is_unknown, joint_vocabulary.unigram(), 0)
+        fractions = unknown_frequencies / unknown_frequencies.sum()
+        self.log_fractions = np.log(np.where(unknown_frequencies > 0, fractions, 1))
         self._methods: dict[LogZMethod, LogZMethod] = {}
-        self.start, self.reach = self._backend.start, self._backend.reach
-        self.ids = own.known(joint.places_in(own))
-        shares = np.where(self.ids == own.unk_id, joint.unigram(), 0)
-        self.log_shares = np.log(np.where(shares, shares / shares.sum(), 1))
 
-    def answers(
-        self,
-        text: EncodedText,
-        method: LogZMethod,
-        context: Context = "line",
-        found: Matches | None = None,
-    ) -> Iterator[TokenScores]:
-        own = EncodedText(self.ids[text.ids], text.documents, text.byte_count)
-        answers = self._backend.answers(own, self._own(method), context)
-        whole = in_order(self._backend, answers, len(text.ids))
-        yield whole._replace(log_probs=whole.log_probs + self.log_shares[text.ids])
+    def score(self, text: EncodedText, method: LogZMethod, context: Context) -> TokenScores:
+        member_text = EncodedText(self.member_ids[text.ids], text.documents, text.byte_count)
+        scores = self.backend.score(member_text, self.member_method(method), context)
+        return scores._replace(log_probs=scores.log_probs + self.log_fractions[text.ids])
 
-    def leaving_out(self, method: LogZMethod, context: Context) -> AsNew:
-        member = self._member
-        own = isinstance(member, Engine) and member.leaving_out(self._own(method), context, False)
-
-        def as_new(ids: Ids, record_ends: Indices, documents: Indices) -> Doubles:
-            if not own:
-                return next(self.answers(EncodedText(ids, documents, 0), method, context)).log_probs
-            return np.asarray(own(self.ids[ids], record_ends, documents) + self.log_shares[ids])
-
-        return as_new
-
-    def stepper(self, method: LogZMethod) -> Step:
-        own, ids, log_shares = self._backend.stepper(self._own(method)), self.ids, self.log_shares
+    def step_function(self, method: LogZMethod) -> StepFunction:
+        member_step = self.backend.step_function(self.member_method(method))
+        member_ids = self.member_ids
+        log_fractions = self.log_fractions
 
         def step(state: State, word: int) -> tuple[float, State, int]:
-            log_prob, state, matched = own(state, ids.item(word))
-            return log_prob + log_shares.item(word), state, matched
+            log_prob, next_state, ngram_length = member_step(state, member_ids.item(word))
+            return log_prob + log_fractions.item(word), next_state, ngram_length
 
         return step
 
     def next_log_probs(self, states: Sequence[State]) -> Doubles:
-        return np.asarray(self._backend.next_log_probs(states)[:, self.ids] + self.log_shares)
+        log_probs = self.backend.next_log_probs(states)
+        return np.asarray(log_probs[:, self.member_ids] + self.log_fractions)
 
-    def _own(self, method: LogZMethod) -> LogZMethod:
-        if isinstance(member := self._member, Foreign):
+    def member_method(self, method: LogZMethod) -> LogZMethod:
+        """Return how the member finds ln Z when the mixture is asked for that method.
+
+        "learnt" means each member's own default, since not all may have a good ln Z head. Spelling
+        is never charged here, because the mixture charges for it once.
+        """
+        backend = self.backend
+        if isinstance(backend, KenlmBackend):
             return method
-        if method not in self._methods:  # so that it warns only once
-            name = member.default_log_z if method.log_z == "learnt" else method.log_z
-            self._methods[method] = member.method(name, oov_penalty=False)
+        if method not in self._methods:  # Choosing may log a warning, which should come only once.
+            name = default_log_z(backend.model) if method.log_z == "learnt" else method.log_z
+            self._methods[method] = choose_log_z(backend, name, oov_penalty=False)
         return self._methods[method]
 
 
-class Mixed(Backend):
-    def __init__(self, parts: list[Widened], weights: Sequence[float], joint: Vocabulary) -> None:
-        self.parts, self._joint = parts, joint
-        with np.errstate(divide="ignore"):
-            self._log_weights = np.log(weights)
-        reaches = [part.reach for part in parts]
-        self.reach = None if None in reaches else max(filter(None, reaches))
-        self.start = tuple(part.start for part in parts)
+class MixtureBackend(Backend):
+    """Mixes the probabilities of its members' backends. A state is a tuple of their states."""
 
-    def answers(
+    model: Mixture
+
+    def __init__(
+        self, model: Mixture, compute: Compute, backends: Sequence[Backend | KenlmBackend]
+    ) -> None:
+        """`backends` has one for each member of the model."""
+        self.model = model
+        self.compute = compute
+        self.members = [MemberBackend(backend, model.vocabulary) for backend in backends]
+        with np.errstate(divide="ignore"):  # A weight may be 0.
+            self._log_weights = np.log([member.weight for member in model.members])
+        self.start_state = tuple(backend.start_state for backend in backends)
+        limits = [backend.max_history for backend in backends]
+        self.max_history = None if None in limits else max(filter(None, limits))
+
+    @cached_property
+    def for_single_tokens(self) -> Backend:
+        if self.compute.runtime is None:  # Then no member runs in torch.
+            return self
+        backends = [member.backend for member in self.members]
+        quickest = [
+            backend.for_single_tokens if isinstance(backend, Backend) else backend
+            for backend in backends
+        ]
+        return MixtureBackend(self.model, self.compute, quickest)
+
+    def score_in_batches(
         self,
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        found: Matches | None = None,
+        matches: Matches | None = None,
     ) -> Iterator[TokenScores]:
-        for each in self.answers_of_parts(text, method, context):
-            yield self.mixed(each)
+        return map(self.mix_scores, self.score_members(text, method, context))
 
-    def answers_of_parts(
+    def score_members(
         self, text: EncodedText, method: LogZMethod, context: Context = "line"
     ) -> Iterator[list[TokenScores]]:
-        """For some whole histories at a time."""
-        edges = [*text.documents.tolist(), len(text.ids)]
-        if context == "line":
-            ends = np.flatnonzero(text.ids == self._joint.end_id) + 1
-            edges = [0, *ends[np.diff(ends // _STRETCH_TOKENS, append=-1) != 0].tolist()]
-        for first, last in pairwise(edges):
-            ids = text.ids[first:last]
-            stretch = EncodedText(self._joint.known(ids), np.zeros(1, np.int64), 0)
-            spelling = method.spelling(ids)
-            yield [
-                some._replace(places=slice(first, last), log_probs=some.log_probs + spelling)
-                for part in self.parts
-                for some in part.answers(stretch, method, context)
-            ]
+        """For some whole histories at a time, yield a list of each member's scores."""
+        one_document = np.zeros(1, np.int64)
+        for start, stop in pairwise(self._batch_boundaries(text, context)):
+            ids = text.ids[start:stop]
+            batch = EncodedText(self.model.vocabulary.known(ids), one_document, 0)
+            spelling = method.spelling_log_probs(ids)
+            scores_of_each = []
+            for member in self.members:
+                scores = member.score(batch, method, context)
+                log_probs = scores.log_probs + spelling
+                scores = scores._replace(positions=slice(start, stop), log_probs=log_probs)
+                scores_of_each.append(scores)
+            yield scores_of_each
 
-    def mixed(self, each: list[TokenScores]) -> TokenScores:
-        """The other figures are those of the part that knows the text best."""
-        log_probs = self.mix([some.log_probs for some in each])
-        return max(each, key=lambda x: x.log_probs.sum())._replace(log_probs=log_probs)
+    def mix_scores(self, scores_of_each: list[TokenScores]) -> TokenScores:
+        """Mix the members' scores of the same tokens.
 
-    def stepper(self, method: LogZMethod) -> Step:
-        steps, unk_id = [part.stepper(method) for part in self.parts], self._joint.unk_id
+        Only probabilities can be mixed. The other figures come from the member that finds these
+        tokens likeliest.
+        """
+        log_probs = self.mix([scores.log_probs for scores in scores_of_each])
+        best = max(scores_of_each, key=lambda scores: scores.log_probs.sum())
+        return best._replace(log_probs=log_probs)
+
+    def step_function(self, method: LogZMethod) -> StepFunction:
+        member_steps = [member.step_function(method) for member in self.members]
+        unk_id = self.model.vocabulary.unk_id
 
         def step(state: State, word: int) -> tuple[float, State, int]:
-            if not (isinstance(state, tuple) and len(state) == len(steps)):
+            if not (isinstance(state, tuple) and len(state) == len(member_steps)):
                 raise ValueError(FOREIGN_STATE)
-            known = unk_id if word < 0 else word
-            each = (own(x, known) for own, x in zip(steps, state, strict=True))
-            log_probs, states, matched = zip(*each, strict=True)
-            log_prob = self.mix(log_probs) + method.spelling(np.array(word, np.int32))
-            return float(log_prob), states, max(matched)
+            known_word = unk_id if word < 0 else word
+            results = [
+                member_step(member_state, known_word)
+                for member_step, member_state in zip(member_steps, state, strict=True)
+            ]
+            log_probs, next_states, ngram_lengths = zip(*results, strict=True)
+            spelling = method.spelling_log_probs(np.array(word, np.int32))
+            return float(self.mix(log_probs) + spelling), next_states, max(ngram_lengths)
 
         return step
 
     def next_log_probs(self, states: Sequence[State]) -> Doubles:
-        each = zip(self.parts, zip(*states, strict=True), strict=True)
-        return self.mix([part.next_log_probs(own) for part, own in each]).T
+        states_of_each = zip(*states, strict=True)
+        log_probs_of_each = [
+            member.next_log_probs(member_states)
+            for member, member_states in zip(self.members, states_of_each, strict=True)
+        ]
+        return self.mix(log_probs_of_each)
 
-    def mix(self, log_probs: Sequence[Any]) -> Doubles:
-        mixed: Doubles = np.logaddexp.reduce(np.transpose(log_probs) + self._log_weights, -1)
-        return mixed
+    def mix(self, log_probs_of_each: Sequence[Any]) -> Doubles:
+        """Return ln Σ_i weight_i · p_i, given each member's ln p_i as a number or an array."""
+        members_last = np.transpose(log_probs_of_each)
+        mixed: Doubles = np.logaddexp.reduce(members_last + self._log_weights, axis=-1)
+        return mixed.T
 
-
-@dataclass(frozen=True)
-class MixedEngine(Engine):
-    """`--log-z` applies to each part. Under `learnt`, one that has no head uses its default."""
-
-    @cached_property
-    def members(self) -> list[Member]:
-        members: list[Member] = []
-        for entry in self.run.manifest["parts"]:
-            with open_member(self.run, entry["file"]) as part:
-                if isinstance(part, Path):
-                    members.append(Foreign(part, str(self.run.path / part.name)))
-                else:
-                    parts = Parts.of(part)
-                    members.append(Engine(part, parts, self.threads, self.runtime, self.in_fp32))
-        return members
-
-    def with_members(self, members: Sequence[Member]) -> "MixedEngine":
-        vars(other := replace(self))["members"] = [*members]
-        return other
-
-    @property
-    def networks(self) -> list[Engine]:
-        return [member for member in self.members if isinstance(member, Engine)]
-
-    def own_members(self) -> list[Engine]:
-        """For an export, which only they can go into."""
-        for member, part in zip(self.members, self.run.manifest["parts"], strict=True):
-            if isinstance(member, Foreign):
-                raise ConfigError(
-                    f"{self.run.path} cannot be exported, since only KenLM reads its part "
-                    f"{part['source']}. Copy the folder, which holds all that the mixture needs."
-                )
-        return self.networks
-
-    @property
-    def weights(self) -> list[float]:
-        return [part["weight"] for part in self.run.manifest["parts"]]
-
-    @cached_property
-    def backend(self) -> Mixed:
-        return self._mixed(steps=False)
-
-    @cached_property
-    def stepping_backend(self) -> Mixed:
-        return self._mixed(steps=True) if self.runtime else self.backend
-
-    def method(self, name: str, oov_penalty: bool) -> LogZMethod:
-        for known in get_args(LogZ):
-            if name == known:
-                return LogZMethod(known, oov_penalty)
-        raise ConfigError(f"--log-z cannot be {name!r}. {suggest(name, get_args(LogZ))}")
-
-    @property
-    def order(self) -> int:
-        return max(member.order for member in self.members)
-
-    def leaving_out(self, method: LogZMethod, context: Context, is_corpus: bool) -> AsNew:
-        """Each part leaves out the lines that it has counted."""
-        if is_corpus:
-            raise ConfigError(
-                f"{self.run.path} is a mixture, and has no one corpus for --leave-out. `filter` "
-                "finds each part's own lines unasked."
-            )
-        parts = [part.leaving_out(method, context) for part in self.backend.parts]
-
-        def as_new(ids: Ids, record_ends: Indices, documents: Indices) -> Doubles:
-            known = self.run.vocabulary.known(ids)
-            each = [part(known, record_ends, documents) for part in parts]
-            return self.backend.mix(each) + method.spelling(ids)
-
-        return as_new
-
-    @property
-    def default_log_z(self) -> LogZ:
-        return "learnt"
-
-    def describe(self) -> dict[str, Any]:
-        return self.run.describe() | {
-            "parts": self.run.manifest["parts"],
-            "default_log_z": "learnt",
-        }
-
-    def _mixed(self, steps: bool) -> Mixed:
-        joint = self.run.vocabulary
-        return Mixed([Widened(x, joint, steps=steps) for x in self.members], self.weights, joint)
+    def _batch_boundaries(self, text: EncodedText, context: Context) -> list[int]:
+        """Return where to cut the text: at each document, or at a line's end now and then."""
+        if context == "stream":
+            return [*text.documents.tolist(), len(text.ids)]
+        line_ends = np.flatnonzero(text.ids == self.model.vocabulary.end_id) + 1
+        batch_numbers = line_ends // _BATCH_TOKENS
+        is_last_of_batch = np.diff(batch_numbers, append=-1) != 0
+        return [0, *line_ends[is_last_of_batch].tolist()]

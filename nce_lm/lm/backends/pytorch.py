@@ -1,246 +1,300 @@
-"""The backend that runs the torch model: for GPUs, bf16, several ranks and the other networks. It
-is also what the core is tested against.
+"""The backend that runs the torch model: for GPUs, bf16, several ranks, GRUs and transformers.
+
+It is also the reference that the core is tested against.
 """
 
-import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from nce_lm.base.arrays import Floats, Ids, Indices
+from nce_lm.base.arrays import Array, Floats, Ids, Indices
+from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import Context
-from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.base import (
     FOREIGN_STATE,
+    Backend,
+    Compute,
     Item,
     LogZMethod,
-    Network,
-    Parts,
-    Softmax,
-    Step,
+    StepFunction,
     TokenScores,
 )
-from nce_lm.lm.ngrams.counts import Matches, features_of
+from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
+from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
+from nce_lm.lm.backends.torch_windows import PADDING, cut_into_windows
+from nce_lm.lm.model import LanguageModel
+from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.nn.gate import GateWeights, gate_features
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import State
 from nce_lm.lm.nn.normalisers import Constant, Exact, Learnt, Normaliser, Shortlist
+from nce_lm.storage.layout import BEST
 from nce_lm.storage.quantisation import dequantise_weights
-from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText, Tokens
 
-STRETCH_TOKENS = 1 << 17  # whose histories are laid out together
-BATCH_TOKENS = 4096
-
-_MAX_SEQUENCES = 256
-_PADDING = -1
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class _History:
-    """The network has read all but the last of its words."""
+    """This backend's state: the words of a line so far, starting with </s> in place of <s>."""
 
     words: tuple[int, ...]
-    memory: State = field(default=(), compare=False)
+    # The network's, after it has read all but the last of the words.
+    recurrent_state: State = field(default=(), compare=False)
 
 
-class _OnHost(dict[str, Any]):
-    """A model's tensors as arrays. Only those that are asked for leave the device."""
+class TorchBackend(NetworkBackend):
+    """Runs a model on the device of `compute.runtime`."""
 
-    def __getitem__(self, name: str) -> Any:
-        return super().__getitem__(name).cpu().numpy()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-
-class Reference(Network):
-    def __init__(self, parts: Parts, runtime: Runtime, model: TorchModel | None = None) -> None:
-        """A model that is given stands in for the parts' weights."""
-        if not model:
-            unigram = parts.vocabulary.unigram()
-            model = TorchModel(parts.config, unigram, seed=None)
-            model.load_weights(dequantise_weights(parts.weights, unigram))
-            model.to(runtime.device).eval()
-        self.parts, self.runtime, self.model = parts, runtime, model
-        self.ranks, self.reach = runtime.ranks.count, model.network.reach
+    def __init__(
+        self, model: LanguageModel, compute: Compute, module: TorchModel | None = None
+    ) -> None:
+        """Training passes in the `module` that it is fitting, to stand in for `model.weights`."""
+        assert compute.runtime
+        self.model = model
+        self.compute = compute
+        self.runtime = compute.runtime
+        self.module = module or self._load_module()
+        self.num_ranks = self.runtime.ranks.count
+        self.max_history = self.module.network.reach
+        self.start_state = _History((model.vocabulary.end_id,))
         self._normalisers: dict[LogZMethod, Normaliser] = {}
-        self.start = _History((parts.vocabulary.end_id,))
 
-    def answers(
-        self,
-        text: EncodedText,
-        method: LogZMethod,
-        context: Context = "line",
-        found: Matches | None = None,
-    ) -> Iterator[TokenScores]:
-        if method not in self._normalisers:
-            self._normalisers[method] = self.normaliser(method)
-        for places, prediction in self.predictions(text, self._normalisers[method], context, found):
-            yield answers_of(text, places, prediction, method)
-
-    def stepper(self, method: LogZMethod) -> Step:
-        normaliser, vocabulary = self.normaliser(method), self.parts.vocabulary
-
-        def step(state: _History, word: int) -> tuple[float, _History, int]:
-            known = vocabulary.unk_id if word < 0 else word
-            prediction, found = self._predict(state, known, normaliser)
-            following = _History((*state.words, known), prediction.state)
-            return (
-                float(prediction.log_probs) + float(method.spelling(np.array(word, np.int32))),
-                self.start if word == vocabulary.end_id else following,
-                int(found.longest()[0]) if found else 1,
-            )
-
-        return step
-
-    def softmax(self, text: EncodedText, method: LogZMethod, context: Context = "line") -> Softmax:
-        was_training = self.model.training
-        self.model.eval()
-        own = []
-        for places, x in self.predictions(text, self.normaliser(method), context):
-            figures = x.hidden.float(), x.softmax.log_probs.double(), x.softmax.log_z.float()
-            own.append([places, *(tensor.cpu().numpy() for tensor in figures)])
-        self.model.train(was_training)
-        places, *columns = map(np.concatenate, zip(*chain(*self.gather(own)), strict=True))
-        hidden, log_probs, log_zs = (column[places.argsort()] for column in columns)
-        return Softmax(hidden, log_probs + method.spelling(text.ids), log_zs)
-
-    @torch.no_grad()
-    def read(self, latest: Ids, memory: State | None) -> tuple[Floats, State]:
-        words = self.runtime.tensor(latest[None, :, -1].astype(np.int64))
-        starts = words == self.parts.vocabulary.end_id
-        hidden, memory = self.model.read(words, starts, memory or (), self.runtime.dtype)
-        return hidden[0].float().cpu().numpy(), memory
-
-    def unpacked(self, state: _History) -> tuple[Ids, State]:
-        return np.array([state.words], np.int32), state.memory
-
-    @property
-    def weights(self) -> Arrays:
-        return _OnHost(self.model.state_dict())
-
-    @torch.no_grad()
-    def _predict(
-        self, state: _History, word: int, normaliser: Normaliser
-    ) -> tuple[Prediction, Matches | None]:
-        if not isinstance(state, _History):
-            raise ValueError(FOREIGN_STATE)
-        counts, tensor = self.parts.counts, self.runtime.tensor
-        found = counts.look_up_after(state.words, word) if counts else None
-        arrays = [[state.words[-1]]], [[len(state.words) == 1]], [word]
-        inputs, starts, targets = (tensor(np.array(x)) for x in arrays)
-        features = tensor(features_of(found)) if found else None
-        batch = Batch(inputs, starts, targets, features, places=tensor(np.zeros(1, np.int64)))
-        return self.model(batch, normaliser, state.memory, self.runtime.dtype), found
+    @cached_property
+    def for_single_tokens(self) -> Backend:
+        if self.model.config.model.arch not in ARCHITECTURES:
+            return self
+        with self.model.source.reading(BEST):  # A GPU would only wait for each token.
+            return CoreBackend(self.model, self.compute._replace(runtime=None))
 
     def gather(self, value: Item) -> list[Item]:
         return self.runtime.ranks.gather(value)
 
-    def normaliser(self, method: LogZMethod) -> Normaliser:
-        """For the weights as they are now."""
-        if method.log_z == "exact":
-            return Exact(self.model, self.runtime)
-        if method.log_z == "shortlist":
-            weights = self.parts.shortlist(method)
-            return Shortlist(self.model, weights, self.runtime)
-        if method.log_z == "mean":
-            return Constant(self.model, method.constant)
-        assert self.parts.head
-        return Learnt(self.model, self.parts.head, self.runtime)
+    def score_in_batches(
+        self,
+        text: EncodedText,
+        method: LogZMethod,
+        context: Context = "line",
+        matches: Matches | None = None,
+    ) -> Iterator[TokenScores]:
+        if method not in self._normalisers:
+            self._normalisers[method] = self.make_normaliser(method)
+        normaliser = self._normalisers[method]
+        for positions, prediction in self.predict(text, normaliser, context, matches):
+            scores = _to_token_scores(positions, prediction)
+            scores.log_probs[:] += method.spelling_log_probs(text.ids[positions])
+            yield scores
+
+    def run_network(
+        self, text: EncodedText, method: LogZMethod, context: Context = "line"
+    ) -> NetworkOutput:
+        was_training = self.module.training
+        self.module.eval()
+        batches = []
+        for positions, prediction in self.predict(text, self.make_normaliser(method), context):
+            hidden = _to_numpy(prediction.hidden.float())
+            log_probs = _to_numpy(prediction.softmax.log_probs.double())
+            log_zs = _to_numpy(prediction.softmax.log_z.float())
+            batches.append((positions, hidden, log_probs, log_zs))
+        self.module.train(was_training)
+
+        all_batches = chain.from_iterable(self.gather(batches))
+        positions, hidden, log_probs, log_zs = map(np.concatenate, zip(*all_batches, strict=True))
+        order = positions.argsort()
+        spelling = method.spelling_log_probs(text.ids)
+        return NetworkOutput(hidden[order], log_probs[order] + spelling, log_zs[order])
+
+    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
+        weights = self._gate_weights(hidden, matches)
+        return GateOutput(
+            logits=_to_numpy(weights.logits.where(weights.is_unmasked, -torch.inf)),
+            count_log_probs=_to_numpy(weights.features.count_log_probs),
+            num_matched_contexts=_to_numpy(weights.num_matched_contexts.int()),
+        )
+
+    def step_function(self, method: LogZMethod) -> StepFunction:
+        normaliser = self.make_normaliser(method)
+        vocabulary = self.model.vocabulary
+        counts = self.model.counts
+
+        def step(state: _History, word: int) -> tuple[float, _History, int]:
+            if not isinstance(state, _History):
+                raise ValueError(FOREIGN_STATE)
+            known_word = vocabulary.unk_id if word < 0 else word
+            matches = counts.look_up_after(state.words, known_word) if counts else None
+            prediction = self._predict_one(state, known_word, matches, normaliser)
+            spelling = method.spelling_log_probs(np.array(word, np.int32))
+            log_prob = float(prediction.log_probs) + float(spelling)
+            ngram_length = int(matches.longest()[0]) if matches else 1
+            if word == vocabulary.end_id:
+                return log_prob, self.start_state, ngram_length
+            return log_prob, _History((*state.words, known_word), prediction.state), ngram_length
+
+        return step
+
+    def next_log_probs(self, states: Sequence[_History]) -> Floats:
+        latest_words = self.line_start_words(len(states))
+        hidden_vectors = []
+        for row, state in zip(latest_words, states, strict=True):
+            words = state.words[-len(row) :]
+            row[-len(words) :] = words
+            hidden, _ = self.advance_network(row[None], state.recurrent_state)
+            hidden_vectors.append(hidden)
+        return self.distributions(np.concatenate(hidden_vectors), latest_words)
 
     @torch.no_grad()
-    def predictions(
+    def advance_network(
+        self, latest_words: Ids, recurrent_states: State | None
+    ) -> tuple[Floats, State]:
+        window = self.runtime.tensor(latest_words[None, :, -1].astype(np.int64))  # [1, histories]
+        starts = window == self.model.vocabulary.end_id
+        hidden, states = self.module.read(
+            window, starts, recurrent_states or (), self.runtime.dtype
+        )
+        return _to_numpy(hidden[0].float()), states
+
+    def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
+        vectors, offsets = self.output_layer()
+        log_probs: Floats = hidden @ vectors.T + offsets
+        log_probs -= log_probs.max(1, keepdims=True)
+        log_probs -= np.log(np.exp(log_probs).sum(1, np.float64, keepdims=True))
+        counts = self.model.counts
+        if not counts:
+            return log_probs
+
+        matches = self._match_contexts(latest_words)
+        log_gate_weights = _to_numpy(self._gate_weights(hidden, matches).log_shares.double())
+        log_probs += log_gate_weights[:, :1]
+        # [histories, vocabulary]: each word's probability from all the other components together.
+        from_counts = counts.spread(matches, np.exp(log_gate_weights[:, 1:]))
+        counted = np.nonzero(from_counts)
+        log_probs[counted] = np.logaddexp(log_probs[counted], np.log(from_counts[counted]))
+        return log_probs
+
+    def weight(self, name: str) -> Floats:
+        return _to_numpy(self.module.state_dict()[name])
+
+    def make_normaliser(self, method: LogZMethod) -> Normaliser:
+        """Return what finds ln Z by that method, for the weights as they are now."""
+        if method.log_z == "exact":
+            return Exact(self.module, self.runtime)
+        if method.log_z == "shortlist":
+            return Shortlist(self.module, self.shortlist(method), self.runtime)
+        if method.log_z == "mean":
+            return Constant(self.module, method.constant)
+        assert self.model.log_z_head
+        return Learnt(self.module, self.model.log_z_head, self.runtime)
+
+    @torch.no_grad()
+    def predict(
         self,
         text: EncodedText,
         normaliser: Normaliser,
         context: Context,
-        found: Matches | None = None,
+        matches: Matches | None = None,
     ) -> Iterator[tuple[Indices, Prediction]]:
-        """With their tokens' places. Each rank runs the whole network, since a history cannot be
-        cut and ln Z is most of the work.
+        """Yield the positions of some of this rank's tokens, with the module's output for them.
+
+        Every rank runs the network over the whole text, since a history cannot be cut. They share
+        out only the softmax, which is most of the work.
         """
-        counts, vocabulary, runtime = self.parts.counts, self.parts.vocabulary, self.runtime
+        runtime = self.runtime
         state: State = ()
-        for window, continues in _windows(text, vocabulary.end_id, context):
-            own = np.flatnonzero(window.places != _PADDING)[runtime.ranks.rank :: self.ranks]
-            places, ids = window.places.ravel()[own], window.targets.ravel()[own]
-            features = None
-            if counts:
-                features = features_of(
-                    Matches._make(array[:, places] for array in found)
-                    if found
-                    else counts.look_up_places(text.ids, places, vocabulary.unk_id)
-                )
-            batch = Batch(
-                inputs=runtime.pinned(vocabulary.known(window.inputs)),
-                targets=runtime.pinned(vocabulary.known(ids)),
-                features=None if features is None else runtime.pinned(features),
-                starts=runtime.pinned(window.starts),
-                places=runtime.pinned(np.ascontiguousarray(own)),
-            ).to(runtime.device)
-            prediction = self.model(batch, normaliser, state if continues else (), runtime.dtype)
+        for window, continues in cut_into_windows(text, self.model.vocabulary.end_id, context):
+            if not continues:
+                state = ()
+            real_cells = np.flatnonzero(window.places != PADDING)
+            cells = np.ascontiguousarray(real_cells[runtime.ranks.rank :: self.num_ranks])
+            positions = window.places.ravel()[cells]
+            batch = self._make_batch(window, cells, self._features(text, positions, matches))
+            prediction = self.module(batch, normaliser, state, runtime.dtype)
             state = prediction.state
-            yield places, prediction
+            yield positions, prediction
 
+    def _load_module(self) -> TorchModel:
+        unigram = self.model.vocabulary.unigram()
+        module = TorchModel(self.model.config.model, unigram, seed=None)
+        module.load_weights(dequantise_weights(self.model.weights, unigram))
+        return module.to(self.runtime.device).eval()
 
-def answers_of(
-    text: EncodedText, places: Indices, prediction: Prediction, method: LogZMethod
-) -> TokenScores:
-    log_probs = prediction.log_probs.cpu().double().numpy()
-    log_probs += method.spelling(text.ids[places])
-    log_zs = prediction.softmax.log_z.float().cpu().numpy()
-    if not (mixture := prediction.mixture):
-        return TokenScores(
-            places, log_probs, log_zs, np.ones_like(log_zs), np.zeros(len(places), "i")
+    def _features(
+        self, text: EncodedText, positions: Indices, matches: Matches | None
+    ) -> Floats | None:
+        """Return the gate's features of the tokens at those positions, if the model has a gate."""
+        counts = self.model.counts
+        if not counts:
+            return None
+        if matches:
+            selected = Matches._make(array[:, positions] for array in matches)
+        else:
+            selected = counts.look_up_places(text.ids, positions, self.model.vocabulary.unk_id)
+        return _to_numpy(gate_features(selected, _CPU))
+
+    def _make_batch(self, window: Tokens, cells: Indices, features: Floats | None) -> Batch:
+        """Return a batch that reads the whole window, and scores those of its flattened cells."""
+        pinned = self.runtime.pinned
+        vocabulary = self.model.vocabulary
+        batch = Batch(
+            inputs=pinned(vocabulary.known(window.inputs)),
+            starts=pinned(window.starts),
+            targets=pinned(vocabulary.known(window.targets.ravel()[cells])),
+            features=None if features is None else pinned(features),
+            places=pinned(cells),
         )
-    reliances = mixture.reliance.cpu().numpy()
-    return TokenScores(places, log_probs, log_zs, reliances, longest_of(mixture.log_parts))
+        return batch.to(self.runtime.device)
+
+    @torch.no_grad()
+    def _predict_one(
+        self, state: _History, word: int, matches: Matches | None, normaliser: Normaliser
+    ) -> Prediction:
+        tensor = self.runtime.tensor
+        batch = Batch(
+            inputs=tensor(np.array([[state.words[-1]]])),
+            starts=tensor(np.array([[len(state.words) == 1]])),
+            targets=tensor(np.array([word])),
+            features=gate_features(matches, self.runtime.device) if matches else None,
+            places=tensor(np.zeros(1, np.int64)),
+        )
+        dtype = self.runtime.dtype
+        prediction: Prediction = self.module(batch, normaliser, state.recurrent_state, dtype)
+        return prediction
+
+    def _match_contexts(self, latest_words: Ids) -> Matches:
+        """Look up the contexts at the end of each history, whatever word may come next."""
+        assert self.model.counts
+        num_histories = len(latest_words)
+        line_ends = np.full((num_histories, 1), self.model.vocabulary.end_id, np.int32)
+        any_next_word = np.zeros_like(line_ends)
+        rows = np.hstack([line_ends, latest_words, any_next_word])
+        last_of_each_row = np.arange(rows.shape[1] - 1, rows.size, rows.shape[1])
+        return self.model.counts.look_up_places(rows.ravel(), last_of_each_row)
+
+    @torch.no_grad()
+    def _gate_weights(self, hidden: Floats, matches: Matches) -> GateWeights:
+        assert self.module.gate
+        features = gate_features(matches, self.runtime.device)
+        weights: GateWeights = self.module.gate(self.runtime.tensor(hidden), features)
+        return weights
 
 
-def longest_of(log_parts: torch.Tensor) -> Ids:
-    """`TokenScores.longest`"""
-    by_count, alike = log_parts[..., 1:].isfinite().int().chunk(2, -1)
-    return (by_count[..., -1] + alike[..., -1]).cpu().numpy()
+def _to_token_scores(positions: Indices, prediction: Prediction) -> TokenScores:
+    log_probs = prediction.log_probs.cpu().double().numpy()
+    log_zs = _to_numpy(prediction.softmax.log_z.float())
+    gated = prediction.mixture
+    if gated is None:
+        no_counts = np.zeros(len(positions), np.int32)
+        return TokenScores(positions, log_probs, log_zs, np.ones_like(log_zs), no_counts)
+    # The longest context's uniform component has every n-gram that was counted at least once, and
+    # its discounted component those that were counted at least twice.
+    in_discounted, in_uniform = gated.log_parts[..., 1:].isfinite().int().chunk(2, -1)
+    longest_counts = _to_numpy(in_discounted[..., -1] + in_uniform[..., -1])
+    return TokenScores(positions, log_probs, log_zs, _to_numpy(gated.reliance), longest_counts)
 
 
-def _windows(text: EncodedText, end_id: int, context: Context) -> Iterator[tuple[Tokens, bool]]:
-    """The text as padded batches, each with whether it goes on from the state of the one before."""
-    start = 0
-    while start < len(text.ids):
-        tokens = text.tokens(start, start + STRETCH_TOKENS + 1, end_id, context)
-        ends = np.flatnonzero(tokens.starts[1:]) + 1
-        if len(tokens.starts) <= STRETCH_TOKENS or not len(ends):
-            ends = np.append(ends, min(len(tokens.starts), STRETCH_TOKENS))
-        if not tokens.starts[0]:  # a history too long for one stretch goes on alone
-            ends = ends[:1]
-        layout = _side_by_side(ends)
-        steps = max(BATCH_TOKENS // layout.shape[1], 1)
-        for step in range(0, len(layout), steps):
-            cells = layout[step : step + steps]
-            window = Tokens._make(array[cells] for array in tokens)
-            window.places[cells == _PADDING] = _PADDING
-            yield window, step > 0 or not tokens.starts[0]
-        start += int(ends[-1])
-
-
-def _side_by_side(ends: Indices) -> Indices:
-    """Packs histories into [steps, sequences] places: the longest first, each into the shortest
-    sequence so far, which leaves almost no padding.
-    """
-    lengths = np.diff(ends, prepend=0)
-    sequences = int(min(_MAX_SEQUENCES, ends[-1] // lengths.max()))
-    filled = [(0, sequence) for sequence in range(sequences)]
-    cells = np.empty_like(lengths)  # where each history starts in the flattened layout
-    order = np.argsort(-lengths, kind="stable")
-    for history, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        step, sequence = filled[0]
-        heapq.heapreplace(filled, (step + length, sequence))
-        cells[history] = step * sequences + sequence
-    places = np.arange(ends[-1])
-    layout = np.full(max(filled)[0] * sequences, _PADDING)
-    layout[np.repeat(cells - (ends - lengths) * sequences, lengths) + places * sequences] = places
-    return layout.reshape(-1, sequences)
+def _to_numpy(tensor: Tensor) -> Array:
+    return tensor.cpu().numpy()

@@ -56,7 +56,7 @@ class _Goal(NamedTuple):
 
 class Completer:
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, run = stepper, stepper.engine.run
+        self._stepper, run = stepper, stepper.model
         self._tokenizer, self._vocabulary = tokenizer, vocabulary = run.tokenizer, run.vocabulary
         texts = (
             [*vocabulary.words] if tokenizer.gives_words else tokenizer.tails_of(vocabulary.words)
@@ -75,7 +75,7 @@ class Completer:
         goes_on = np.array([bool(_GOES_ON(x)) for x in texts])
         self._inside, self._ends = np.flatnonzero(goes_on), (~goes_on).astype(np.float32)
         self._log_unigram: Floats = np.log(vocabulary.unigram()).astype(np.float32)
-        self._lexicon = Lexicon(stepper.engine, goes_on)
+        self._lexicon = Lexicon(stepper.model, goes_on)
         self._splits_at_marks = stepper.ids_of("a'a", False) == stepper.ids_of("a ' a", False)
 
     def likeliest(self, text: str, most: int) -> list[tuple[str, float]]:
@@ -93,7 +93,7 @@ class Completer:
             stem, mark, folded = folded.rpartition(self._apostrophe)
             before += stem + mark
         forms = _letter_cases(folded)
-        corpus_case = self._stepper.engine.run.letter_case
+        corpus_case = self._stepper.model.letter_case
         if corpus_case:  # Nearly all of the corpus is in one case, whatever the keyboard sends.
             recase = str.upper if corpus_case == "upper" else str.lower
             before = recase(before)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Indices
+from nce_lm.lm.model import LanguageModel, ScoringModel, language_models_in
 from nce_lm.lm.ngrams.counts import NONE
-from nce_lm.lm.scoring.scorer import Engine
 
 
 class Continuations(NamedTuple):
@@ -25,10 +25,12 @@ class Continuations(NamedTuple):
 class Lexicon:
     """Looks up the beginnings of words in the counts of a model, or of a mixture's parts."""
 
-    def __init__(self, engine: Engine, continues_word: Booleans) -> None:
+    def __init__(self, model: ScoringModel, continues_word: Booleans) -> None:
         """`continues_word` says of each token whether it goes on with the word before it."""
         self._continues_word = continues_word
-        self._parts = [_Part(member, engine) for member in engine.networks if member.parts.counts]
+        self._parts = [
+            _Part(member, model) for member in language_models_in(model) if member.counts
+        ]
 
     @property
     def has_counts(self) -> bool:
@@ -55,15 +57,15 @@ class Lexicon:
 class _Part:
     """One model's counts, with the token ids of the whole mixture."""
 
-    def __init__(self, member: Engine, whole: Engine) -> None:
-        assert member.parts.counts
-        self._counts = member.parts.counts
-        self._vocabulary = member.run.vocabulary
+    def __init__(self, member: LanguageModel, whole: ScoringModel) -> None:
+        assert member.counts
+        self._counts = member.counts
+        self._vocabulary = member.vocabulary
         if member is whole:
             self._own_ids = self._whole_ids = np.arange(len(self._vocabulary), dtype=np.int32)
         else:
-            self._own_ids = whole.run.vocabulary.places_in(self._vocabulary)
-            self._whole_ids = self._vocabulary.places_in(whole.run.vocabulary)
+            self._own_ids = whole.vocabulary.places_in(self._vocabulary)
+            self._whole_ids = self._vocabulary.places_in(whole.vocabulary)
 
     def look_up(self, tokens: tuple[int, ...]) -> tuple[int, Array, Array]:
         """Return the count of the tokens, and the ids and counts of those that followed them."""

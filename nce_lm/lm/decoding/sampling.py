@@ -10,8 +10,8 @@ from nce_lm.base.arrays import Array, Booleans, Indices, Integers
 from nce_lm.config.schema import Sampling
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import LINE_END
-from nce_lm.lm.backends.base import Backend, LogZMethod, Network
-from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.backends.base import Backend, LogZMethod
+from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.text.coverage import Coverage
 from nce_lm.text.encoding import split_tokens
 
@@ -22,11 +22,11 @@ _MAX_SCORES = 1 << 22
 _Read = Callable[[Integers, Indices], Array]
 
 
-def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[str]:
+def sample_lines(engine: Backend, prompt: str, sampling: Sampling) -> Iterator[str]:
     """Lines that begin with the prompt or, if the model reads backwards, end with it. Each has its
     own random numbers, whatever the count.
     """
-    tokenizer, vocabulary = engine.run.tokenizer, engine.run.vocabulary
+    tokenizer, vocabulary = engine.model.tokenizer, engine.model.vocabulary
     text = tokenizer.visible(clean_string(prompt.replace("\n", " "), "the prompt"))
     parts = split_tokens(text, tokenizer)
     tokens = [token for part in parts for token in part if token != LINE_END]
@@ -50,14 +50,16 @@ def sample_lines(engine: Engine, prompt: str, sampling: Sampling) -> Iterator[st
 
 
 def _continuations(
-    engine: Engine,
+    engine: Backend,
     history: Integers,
     barred_first: Booleans,
     randoms: list[np.random.Generator],
     sampling: Sampling,
 ) -> list[list[int]]:
-    vocabulary, backend = engine.run.vocabulary, engine.stepping_backend
-    read = (_reader if isinstance(backend, Network) else _mixed_reader)(backend, len(randoms))
+    vocabulary, backend = engine.model.vocabulary, engine.for_single_tokens
+    read = (_reader if isinstance(backend, NetworkBackend) else _mixed_reader)(
+        backend, len(randoms)
+    )
     lines: list[list[int]] = [[] for _ in randoms]
     inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
     for step in range(sampling.max_tokens):
@@ -81,21 +83,21 @@ def _continuations(
 
 
 def _reader(network: Backend, lines: int) -> _Read:
-    assert isinstance(network, Network)
-    latest, memory = network.blank_history(lines), None
+    assert isinstance(network, NetworkBackend)
+    latest, memory = network.line_start_words(lines), None
 
     def read(inputs: Integers, going: Indices) -> Array:
         nonlocal latest, memory
         for words in inputs.astype(np.int32):
             latest = np.column_stack([latest[:, 1:], words])
-            hidden, memory = network.read(latest, memory)
+            hidden, memory = network.advance_network(latest, memory)
         return network.distributions(hidden[going], latest[going])
 
     return read
 
 
 def _mixed_reader(backend: Backend, lines: int) -> _Read:
-    step, states = backend.stepper(LogZMethod("learnt")), [backend.start] * lines
+    step, states = backend.step_function(LogZMethod("learnt")), [backend.start_state] * lines
 
     def read(inputs: Integers, going: Indices) -> Array:
         for line in going:

@@ -7,12 +7,14 @@ import numpy as np
 
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
+from nce_lm.base.properties import cached_property
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import END, START
-from nce_lm.lm.backends.base import FOREIGN_STATE, Advance, State
-from nce_lm.lm.backends.compiled import Compiled
-from nce_lm.lm.scoring.scorer import Engine
-from nce_lm.storage.stored_model import StoredModel
+from nce_lm.lm.backends.base import FOREIGN_STATE, AdvanceFunction, Backend, State
+from nce_lm.lm.backends.compiled import CoreBackend
+from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
+from nce_lm.lm.model import ScoringModel
+from nce_lm.lm.scoring.fragments import FirstTokenScorer
 from nce_lm.text.tokenizers import Whitespace
 
 # The state before a fragment, which has no history at all.
@@ -24,8 +26,8 @@ _REMEMBERED_WORDS = 1 << 17
 class Speller:
     """A word's tokens, as it would have them in a line."""
 
-    def __init__(self, run: StoredModel) -> None:
-        self._tokenizer, self._vocabulary = run.tokenizer, run.vocabulary
+    def __init__(self, model: ScoringModel) -> None:
+        self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
         self.ids_of = lru_cache(_REMEMBERED_WORDS, typed=True)(self._number)
 
     def knows(self, word: str | bytes) -> bool:
@@ -58,22 +60,23 @@ class Speller:
 class Stepper:
     """Its scores are those that `Scorer` gives the whole line. Threads may share it."""
 
-    def __init__(self, engine: Engine, speller: Speller) -> None:
-        if engine.run.config.text.reverse:
+    def __init__(self, backend: Backend, speller: Speller) -> None:
+        if backend.model.config.text.reverse:
             raise NceLmError(
-                f"{engine.run.path} reads each line from its end, so it cannot go on from the "
-                "start of one. Score whole lines with it, or use a model without --reverse."
+                f"{backend.model.source.path} reads each line from its end, so it cannot go on "
+                "from the start of one. Score whole lines with it, or use a model without "
+                "--reverse."
             )
-        self.engine, self.backend = engine, engine.stepping_backend
-        self._method = engine.method(engine.default_log_z, oov_penalty=True)
-        self._tokenizer, self._vocabulary = engine.run.tokenizer, engine.run.vocabulary
-        self.start, self.step = self.backend.start, self.backend.stepper(self._method)
+        self.model, self.backend = backend.model, backend.for_single_tokens
+        self._method = choose_log_z(backend, default_log_z(self.model), oov_penalty=True)
+        self._tokenizer, self._vocabulary = backend.model.tokenizer, backend.model.vocabulary
+        self.start, self.step = self.backend.start_state, self.backend.step_function(self._method)
         self.ids_of = speller.ids_of
 
-    def quickest(self) -> Advance:
+    def quickest(self) -> AdvanceFunction:
         """`advance`, with no Python for a usual word."""
-        if isinstance(self.backend, Compiled) and isinstance(self._tokenizer, Whitespace):
-            return self.backend.by_word(self._method, self.advance)
+        if isinstance(self.backend, CoreBackend) and isinstance(self._tokenizer, Whitespace):
+            return self.backend.advance_function(self._method, self.advance)
         return self.advance
 
     def advance(self, state: State, word: str | bytes | int) -> tuple[float, State, int]:
@@ -100,11 +103,15 @@ class Stepper:
             rows[is_fragment] = np.log(self._vocabulary.unigram())
         return np.ascontiguousarray(rows, np.float32)
 
+    @cached_property
+    def _score_first_tokens(self) -> FirstTokenScorer:
+        return FirstTokenScorer(self._vocabulary, self._method)
+
     def _open_fragment(self, word: str | bytes | int) -> tuple[float, State, int]:
-        """See `Scorer._of_fragments`."""
+        """See `FragmentScorer`."""
         if not (ids := self.ids_of(word, True)):
             return 0.0, FRAGMENT, 1
-        total = float(self.engine.first_log_probs(np.array(ids[:1], np.int32), self._method)[0])
+        total = float(self._score_first_tokens(np.array(ids[:1], np.int32))[0])
         state = self.step(self.step(self.start, self._vocabulary.unk_id)[1], ids[0])[1]
         for index in ids[1:]:
             log_prob, state, _ = self.step(state, index)

@@ -40,7 +40,7 @@ class _Edges(NamedTuple):
 
 class Words:
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, run = stepper, stepper.engine.run
+        self._stepper, run = stepper, stepper.model
         self._tokenizer, self._vocabulary = run.tokenizer, run.vocabulary
 
     def likeliest(self, prefix: str, count: int) -> list[tuple[str, float]]:

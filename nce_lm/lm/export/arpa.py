@@ -20,9 +20,14 @@ from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import Source
 from nce_lm.io.outputs import Target
 from nce_lm.io.symbols import END
-from nce_lm.lm.backends.mixture import MixedEngine
+from nce_lm.lm.backends.base import Backend
+from nce_lm.lm.backends.choosing import make_backend
+from nce_lm.lm.backends.mixture import MixtureBackend
+from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.export.distillation import Teacher, sample_text
+from nce_lm.lm.export.members import exportable_members
 from nce_lm.lm.export.packing import judging_text, sample_for, without_rare
+from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
 from nce_lm.lm.ngrams.arpa import arpa_text
 from nce_lm.lm.ngrams.backoff import Backoff, Listing, Rows
 from nce_lm.lm.ngrams.blending import Blend, SoftTargets
@@ -30,7 +35,6 @@ from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import NONE
 from nce_lm.lm.ngrams.kneser_ney import Tallies
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.lm.scoring.scorer import Engine
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.text.subwords import Pieces
 
@@ -67,7 +71,7 @@ class _Ranked:
 
 
 def export_arpa(
-    engine: Engine,
+    engine: Backend,
     target: Target,
     order: int | None = None,
     max_size: int | None = None,
@@ -77,20 +81,22 @@ def export_arpa(
     for_nemo: bool = False,
 ) -> dict[str, Any]:
     """Returns what `export --json` prints."""
-    run, path, ids, whole = engine.run, target.path, None, engine
-    order = _checked_order(engine, order)
+    run, path, ids, whole = engine.model.source, target.path, None, engine.model
+    order = _checked_order(whole, order)
     names = _nemo_names(run) if for_nemo else {}
     compressing(Path(os.devnull), path.suffix).close()  # which may refuse the ending
     with target.writing() as draft:
-        engine = engine if keep_rare else without_rare(engine, draft.parent)
-        _refuse_if_too_large(engine, order)
-        vocabulary = engine.run.vocabulary
+        engine = (
+            engine if keep_rare else make_backend(without_rare(whole, draft.parent), engine.compute)
+        )
+        _refuse_if_too_large(engine.model, order)
+        vocabulary = engine.model.vocabulary
         if valid or run.splits():
-            with judging_text(engine, valid, reading) as (text, _):
-                ids = vocabulary.known(sample_for(engine, text).ids)
+            with judging_text(whole, valid, reading) as (text, _):
+                ids = vocabulary.known(sample_for(engine.model, text).ids)
         else:
             log.info(f"{run.path} has no held-out text. With --valid, its network would help.")
-        convert = _of_mixture if isinstance(engine, MixedEngine) else _of_model
+        convert = _of_mixture if isinstance(engine, MixtureBackend) else _of_model
         ranked, plain = convert(engine, whole, order, ids, draft.parent)
         with task("Writing"):
             words = [names.get(x, x) for x in vocabulary.words]
@@ -107,11 +113,12 @@ def export_arpa(
 
 
 def _of_model(
-    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
+    engine: Backend, whole: ScoringModel, order: int, ids: Ids | None, folder: Path
 ) -> tuple[_Ranked, float | None]:
     """And the perplexity that the counts alone would give. `whole` still has the rare n-grams."""
-    vocabulary = engine.run.vocabulary
-    counts = engine.parts.counts or _sampled_counts(engine, order, folder)
+    assert isinstance(engine, NetworkBackend) and isinstance(whole, LanguageModel)
+    vocabulary = engine.model.vocabulary
+    counts = engine.model.counts or _sampled_counts(engine, order, folder)
     with task("Smoothing"):
         tallies = Tallies.of(counts, order)
         plain = SoftTargets.of(tallies).blended(Blend())
@@ -129,14 +136,14 @@ def _of_model(
     return improved if after < before else ranked(plain), before
 
 
-def _taught(engine: Engine, whole: Engine, tallies: Tallies) -> SoftTargets:
+def _taught(engine: NetworkBackend, whole: LanguageModel, tallies: Tallies) -> SoftTargets:
     counted = tallies.listing
-    teacher, levels = Teacher(engine.network, tallies), range(1, counted.order)
+    teacher, levels = Teacher(engine, tallies), range(1, counted.order)
     with task("Finding new bigrams", 1) as update:
         rows = [[counted.rows(level)] for level in levels]
         new = teacher.new_bigrams(update)
-        if counts := whole.parts.counts:  # none that was left out may come back
-            own = engine.run.vocabulary.places_in(whole.run.vocabulary)[new].T.ravel()
+        if counts := whole.counts:  # none that was left out may come back
+            own = engine.model.vocabulary.places_in(whole.vocabulary)[new].T.ravel()
             times = (
                 counts.look_up(x).times[0, 1::2] for x in np.split(own, range(_IDS, len(own), _IDS))
             )
@@ -151,37 +158,41 @@ def _taught(engine: Engine, whole: Engine, tallies: Tallies) -> SoftTargets:
     return SoftTargets.of(tallies, taught)
 
 
-def _sampled_counts(engine: Engine, order: int, folder: Path) -> Trie:
-    vocabulary, (fewest, most) = engine.run.vocabulary, _SAMPLED_TOKENS
-    tokens = min(max(2 * engine.run.manifest["corpus_tokens"], fewest), most)
+def _sampled_counts(engine: NetworkBackend, order: int, folder: Path) -> Trie:
+    vocabulary, (fewest, most) = engine.model.vocabulary, _SAMPLED_TOKENS
+    tokens = min(max(2 * engine.model.source.manifest["corpus_tokens"], fewest), most)
     with task("Sampling text", tokens) as update:
-        ids = sample_text(engine.network, tokens, update)
+        ids = sample_text(engine, tokens, update)
     shape = max(order, 2), vocabulary.end_id, len(vocabulary)
-    return count_ngrams(ids, *shape, threads=engine.threads, folder=folder)
+    return count_ngrams(ids, *shape, threads=engine.compute.threads, folder=folder)
 
 
 def _of_mixture(
-    engine: Engine, whole: Engine, order: int, ids: Ids | None, folder: Path
+    engine: Backend, whole: ScoringModel, order: int, ids: Ids | None, folder: Path
 ) -> tuple[_Ranked, None]:
     """Any n-gram that a part lists gets the mixture of the parts' probabilities."""
-    assert isinstance(engine, MixedEngine) and isinstance(whole, MixedEngine)
-    joint, parts = engine.run.vocabulary, engine.backend.parts
+    assert isinstance(engine, MixtureBackend) and isinstance(whole, Mixture)
+    joint, parts = engine.model.vocabulary, engine.members
     models, rows = [], [list[Rows]() for _ in range(1, order)]
-    for member, uncut, part in zip(engine.own_members(), whole.own_members(), parts, strict=True):
-        own = min(order, member.parts.config.ngrams or order)
-        ranked, _ = _of_model(member, uncut, own, None if ids is None else part.ids[ids], folder)
+    for uncut, part in zip(exportable_members(whole), parts, strict=True):
+        member = part.backend
+        assert isinstance(member, NetworkBackend)
+        own = min(order, member.model.config.model.ngrams or order)
+        ranked, _ = _of_model(
+            member, uncut, own, None if ids is None else part.member_ids[ids], folder
+        )
         models.append(model := ranked.best(ranked.ngrams))
         for level in range(1, own):
             rows[level - 1].append(
-                member.run.vocabulary.places_in(joint)[model.listing.rows(level)]
+                member.model.vocabulary.places_in(joint)[model.listing.rows(level)]
             )
     with task("Mixing"):
         listing, chances = Listing.of(len(joint), joint.end_id, rows), []
         for ngrams in map(listing.rows, range(order)):
             chances.append(np.zeros(ngrams.shape[1]))
-            for weight, part, model in zip(engine.weights, parts, models, strict=True):
-                shares = weight * np.exp(part.log_shares)[ngrams[-1]]
-                chances[-1] += shares * model.chances_of(part.ids[ngrams])
+            for (_, weight), part, model in zip(whole.members, parts, models, strict=True):
+                shares = weight * np.exp(part.log_fractions)[ngrams[-1]]
+                chances[-1] += shares * model.chances_of(part.member_ids[ngrams])
     return _Ranked(Backoff(listing, chances), joint.unigram(), listing.ngrams), None
 
 
@@ -225,14 +236,14 @@ def _nemo_names(run: StoredModel) -> dict[str, str]:
     return {token: chr(_NEMO_OFFSET + n) for token, n in ids.items() if token not in marks}
 
 
-def _checked_order(engine: Engine, order: int | None) -> int:
-    run = engine.run
+def _checked_order(model: ScoringModel, order: int | None) -> int:
+    run = model.source
     if run.config.text.reverse:
         raise ConfigError(
             f"{run.path} reads each line from its end, and an ARPA file is read from the start. "
             "Export a model that was trained without --reverse."
         )
-    most = max(x.parts.config.ngrams or _MOST_ORDER for x in engine.own_members())
+    most = max(x.config.model.ngrams or _MOST_ORDER for x in exportable_members(model))
     order = min(_USUAL_ORDER, most) if order is None else order
     if not 1 <= order <= most:
         cause = f", since {run.path} has no longer counts" if most < _MOST_ORDER else ""
@@ -242,8 +253,8 @@ def _checked_order(engine: Engine, order: int | None) -> int:
     return order
 
 
-def _refuse_if_too_large(engine: Engine, order: int) -> None:
-    tries = [x.parts.counts for x in engine.own_members() if x.parts.counts]
+def _refuse_if_too_large(model: ScoringModel, order: int) -> None:
+    tries = [x.counts for x in exportable_members(model) if x.counts]
     if (needed := _BYTES_PER_NGRAM * sum(sum(x.sizes[:order]) for x in tries)) > allowed_memory():
         raise ConfigError(
             f"an ARPA file of order {order} would need about {units.size(needed)} of memory to "

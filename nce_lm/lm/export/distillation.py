@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.progress import Update
-from nce_lm.lm.backends.base import LogZMethod, Network
+from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.ngrams.backoff import Listing, Rows
 from nce_lm.lm.ngrams.kneser_ney import Tallies
 from nce_lm.text.encoded_text import EncodedText
@@ -27,19 +28,19 @@ _LEAST_WORTH = 0.03  # of a new bigram, in nats over a text as long as the corpu
 _LEAST_REST = 0.02  # for the unlisted words, against their frequency
 
 
-def sample_text(network: Network, tokens: int, update: Update) -> Ids:
+def sample_text(network: NetworkBackend, tokens: int, update: Update) -> Ids:
     """Of the network alone. Each step draws from a new shortlist, as all V words would be slow."""
     random, sequences = np.random.default_rng(0), min(_SEQUENCES, 1 + tokens // 200)
     latest, memory, (vectors, offsets) = (
-        network.blank_history(sequences),
+        network.line_start_words(sequences),
         None,
         network.output_layer(),
     )
-    text = np.full((1 + tokens // sequences, sequences), network.parts.vocabulary.end_id, np.int32)
+    text = np.full((1 + tokens // sequences, sequences), network.model.vocabulary.end_id, np.int32)
     for step in range(len(text) - 1):
-        hidden, memory = network.read(latest, memory)
-        factors = network.parts.shortlist(
-            LogZMethod("shortlist", False, _SAMPLED_WORDS, phase=random.random())
+        hidden, memory = network.advance_network(latest, memory)
+        factors = network.shortlist(
+            LogZMethod("shortlist", False, _SAMPLED_WORDS, shortlist_phase=random.random())
         )
         listed = np.flatnonzero(factors)
         sums = _softmax(hidden, vectors[listed], offsets[listed] + np.log(factors[listed])).cumsum(
@@ -62,13 +63,13 @@ def _softmax(hidden: Floats, vectors: Floats, offsets: Floats) -> Floats:
 
 
 class Teacher:
-    def __init__(self, network: Network, tallies: Tallies) -> None:
+    def __init__(self, network: NetworkBackend, tallies: Tallies) -> None:
         self._network, self._tallies, listing = network, tallies, tallies.listing
         self._random, self._words = np.random.default_rng(0), network.output_layer()
-        if head := network.parts.head:
+        if head := network.model.log_z_head:
             self._terms = head["vectors"], head["offsets"]
         else:
-            factors = network.parts.shortlist(LogZMethod("shortlist", False, 4 * _SAMPLED_WORDS))
+            factors = network.shortlist(LogZMethod("shortlist", False, 4 * _SAMPLED_WORDS))
             vectors, offsets = network.output_layer(listed := np.flatnonzero(factors))
             self._terms = vectors, offsets + np.log(factors[listed])
         # The bigrams by their second words, to draw a word that comes before another.
@@ -107,7 +108,7 @@ class Teacher:
                 chances[part] = np.exp(scores.clip(-60, 0)).mean(0)
             update(last / len(words))
         # ln Z is not exact, and the words that are not listed must have a share, if there are any.
-        unigram, sums = self._network.parts.vocabulary.unigram(), listing.sums(level, chances)
+        unigram, sums = self._network.model.vocabulary.unigram(), listing.sums(level, chances)
         rest = (1 - listing.sums(level, unigram[words])).clip(min=0)
         wanted = 1 - (1 - sums).clip(_LEAST_REST * rest, rest / _LEAST_REST)
         scaled: Doubles = chances * (wanted / sums.clip(min=1e-300))[contexts]
@@ -129,7 +130,7 @@ class Teacher:
             # The end of a line comes after each, so that its hidden vector is worked out.
             ids = np.array([*rows, np.full_like(rows[0], listing.end_id)], np.int32).T.ravel()
             text = EncodedText(ids, np.zeros(1, np.int64), 0)
-            hidden = self._network.softmax(text, LogZMethod("mean")).hidden[
+            hidden = self._network.run_network(text, LogZMethod("mean")).hidden[
                 len(rows) :: len(rows) + 1
             ]
             yield contexts, hidden.reshape(histories, len(contexts), -1).copy()

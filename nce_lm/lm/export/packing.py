@@ -20,14 +20,18 @@ from nce_lm.io.clean import CleanText
 from nce_lm.io.files import Source, name_of
 from nce_lm.io.lines import read_for_scoring
 from nce_lm.io.outputs import Target
-from nce_lm.lm.backends.mixture import MixedEngine
-from nce_lm.lm.export.redaction import redacted, repeated_in
+from nce_lm.lm.backends.base import Backend, Compute
+from nce_lm.lm.backends.choosing import make_backend, make_network_backend
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.export.members import exportable_members
+from nce_lm.lm.export.redaction import redacted
 from nce_lm.lm.fitting.log_z_head import HeadPlan, estimate, fit_head, plan_head
-from nce_lm.lm.loading import text_files
+from nce_lm.lm.loading import load_single_line_ngrams
+from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
 from nce_lm.lm.ngrams.pruning import Ranking
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.lm.scoring.evaluation import measure
-from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.saving import log_z_head_file, text_files
+from nce_lm.lm.scoring.evaluation import evaluate_encoded
 from nce_lm.storage.exporting import assemble_export, compress_texts, manifest_and_report
 from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS, SPLITS
 from nce_lm.storage.quantisation import TIER_BITS, dequantise_weights, quantise_weights
@@ -50,12 +54,12 @@ class _Choice(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    engine: Engine
+    model: ScoringModel
     file: Callable[[dict[str, Any]], Tensors]  # given the figures for its report
 
 
 def export(
-    engine: Engine,
+    engine: Backend,
     target: Target,
     max_size: int | None = None,
     valid: Sequence[Source] = (),
@@ -65,39 +69,45 @@ def export(
     """Returns what `export --json` prints. The model is judged on `valid`, or else on the run's
     held-out text.
     """
-    with target.writing() as draft, judging_text(engine, valid, reading) as (clean, name):
-        safe = engine if keep_rare else without_rare(engine, draft.parent)
+    with target.writing() as draft, judging_text(engine.model, valid, reading) as (clean, name):
+        model, compute = engine.model, engine.compute
+        safe = model if keep_rare else without_rare(model, draft.parent)
         text = sample_for(safe, clean)
-        pack = _packed_mixture if isinstance(engine, MixedEngine) else _packed
-        packed = pack(safe, text, max_size or math.inf, draft.parent, not keep_rare)
-        if engine.parts.head and not (max_size or valid):  # a check will do
-            most = max(_CHECKED_WORK // len(engine.run.vocabulary), _TEXT_BYTES // 20)
+        pack = _packed_mixture if isinstance(model, Mixture) else _packed
+        packed = pack(safe, compute, text, max_size or math.inf, draft.parent, not keep_rare)
+        if (
+            isinstance(model, LanguageModel) and model.log_z_head and not (max_size or valid)
+        ):  # a check will do
+            most = max(_CHECKED_WORK // len(model.vocabulary), _TEXT_BYTES // 20)
         else:
             most = _TEXT_BYTES
-        before = measure(engine, sample_for(engine, clean, most), name)[0]
-        after, calibration = measure(
-            packed.engine, sample_for(safe, clean, most), name, calibrates=pack is _packed
+        before = evaluate_encoded(engine, sample_for(model, clean, most), name)[0]
+        after, calibration = evaluate_encoded(
+            make_backend(packed.model, compute),
+            sample_for(safe, clean, most),
+            name,
+            calibrates=pack is _packed,
         )
         engine.refuse_non_finite(after.perplexity)
         figures = {"valid": asdict(after), "test": None}
         figures |= {"calibration": asdict(calibration) if calibration else None}
         write_tensors(draft, packed.file(figures))
-        facts = {"ngrams": _ngrams_of(packed.engine), "ngrams_before": _ngrams_of(engine)}
+        facts = {"ngrams": _ngrams_of(packed.model), "ngrams_before": _ngrams_of(model)}
         facts |= {"bytes": draft.stat().st_size}
     return {"path": str(target.path), **facts, "before": asdict(before), "after": figures["valid"]}
 
 
-def without_rare(engine: Engine, folder: Path) -> Engine:
+def without_rare(model: ScoringModel, folder: Path) -> ScoringModel:
     with task("Leaving out what only one line has"):
-        return redacted(engine, folder)
+        return redacted(model, folder)
 
 
 @contextmanager
 def judging_text(
-    engine: Engine, valid: Sequence[Source], reading: InputConfig
+    model: ScoringModel, valid: Sequence[Source], reading: InputConfig
 ) -> Iterator[tuple[CleanText, str]]:
     """With its name."""
-    run = engine.run
+    run = model.source
     if not (valid or "valid" in run.splits()):
         raise ConfigError(
             f"{run.path} has no held-out text to judge the new file by. Add --valid, or export "
@@ -109,30 +119,44 @@ def judging_text(
         yield clean, name_of(valid) if valid else SPLITS["valid"]
 
 
-def sample_for(engine: Engine, text: CleanText, most_bytes: int = _TEXT_BYTES) -> EncodedText:
+def sample_for(model: ScoringModel, text: CleanText, most_bytes: int = _TEXT_BYTES) -> EncodedText:
     share = min(most_bytes, _TEXT_BYTES) / text.size
-    return encode_sample(text, share, engine.run.tokenizer, engine.run.vocabulary)
+    return encode_sample(text, share, model.tokenizer, model.vocabulary)
 
 
-def _ngrams_of(engine: Engine) -> int:
-    return sum(x.parts.counts.ngrams for x in engine.own_members() if x.parts.counts)
+def _ngrams_of(model: ScoringModel) -> int:
+    return sum(x.counts.ngrams for x in exportable_members(model) if x.counts)
 
 
-def _packed(engine: Engine, text: EncodedText, size: float, folder: Path, is_cut: bool) -> _Packed:
-    packer = _Packer(engine, text, folder, is_cut)
+def _packed(
+    model: ScoringModel,
+    compute: Compute,
+    text: EncodedText,
+    size: float,
+    folder: Path,
+    is_cut: bool,
+) -> _Packed:
+    assert isinstance(model, LanguageModel)
+    packer = _Packer(model, compute, text, folder, is_cut)
     choice = packer.with_new_head(packer.best_within(size))
-    return _Packed(packer.engine_of(choice), partial(packer.file_of, choice))
+    return _Packed(packer.model_of(choice), partial(packer.file_of, choice))
 
 
 def _packed_mixture(
-    engine: Engine, text: EncodedText, size: float, folder: Path, is_cut: bool
+    model: ScoringModel,
+    compute: Compute,
+    text: EncodedText,
+    size: float,
+    folder: Path,
+    is_cut: bool,
 ) -> _Packed:
     """Beyond the least that each part needs, they share the bytes by their weights."""
-    assert isinstance(engine, MixedEngine)
-    run, files, packers = engine.run, compress_texts(text_files(engine.run)), []
-    for member, part in zip(engine.own_members(), engine.backend.parts, strict=True):
-        own = replace(text, ids=part.ids[run.vocabulary.known(text.ids)])
-        packers.append(_Packer(member, own, folder, is_cut))
+    assert isinstance(model, Mixture)
+    run, files, packers = model.source, compress_texts(text_files(model)), []
+    for member in exportable_members(model):
+        member_ids = member.vocabulary.known(model.vocabulary.places_in(member.vocabulary))
+        own = replace(text, ids=member_ids[model.vocabulary.known(text.ids)])
+        packers.append(_Packer(member, compute, own, folder, is_cut))
     names = [part["file"] for part in run.manifest["parts"]]
 
     def file_of(parts: list[Tensors], figures: dict[str, Any]) -> Tensors:
@@ -149,12 +173,15 @@ def _packed_mixture(
     chosen: dict[int, _Choice] = {}
     # The smallest goes first, and leaves what it does not need to the others.
     for index in sorted(range(len(names)), key=lambda x: packers[x].size(packers[x].whole)):
-        packer, share = packers[index], min((engine.weights[index] + 1e-9) / max(weight, 1e-9), 1)
+        packer, share = (
+            packers[index],
+            min((model.members[index].weight + 1e-9) / max(weight, 1e-9), 1),
+        )
         least = packer.size(packer.least)
         chosen[index] = choice = packer.with_new_head(packer.best_within(least + share * room))
-        room, weight = room + least - packer.size(choice), weight - engine.weights[index]
+        room, weight = room + least - packer.size(choice), weight - model.members[index].weight
     choices = [(packer, chosen[index]) for index, packer in enumerate(packers)]
-    packed = engine.with_members([packer.engine_of(choice) for packer, choice in choices])
+    packed = model.with_models([packer.model_of(choice) for packer, choice in choices])
     unmeasured = dict.fromkeys([*SPLITS, "calibration"])
     return _Packed(packed, partial(file_of, [x.file_of(y, unmeasured) for x, y in choices]))
 
@@ -173,13 +200,15 @@ def _room_beyond(least: int, size: float) -> float:
 class _Packer:
     """Shares a file's bytes out between the vectors and the counts."""
 
-    def __init__(self, engine: Engine, text: EncodedText, folder: Path, is_cut: bool) -> None:
-        """If it `is_cut`, the engine has lost n-grams or words since it was fitted."""
+    def __init__(
+        self, model: LanguageModel, compute: Compute, text: EncodedText, folder: Path, is_cut: bool
+    ) -> None:
+        """If it `is_cut`, the model has lost n-grams or words since it was fitted."""
         self._is_cut = is_cut
-        self._engine, self._text, self._folder = engine, text, folder
-        _, vocabulary, weights, self.counts, *_ = engine.parts
+        self._model, self._compute, self._text, self._folder = model, compute, text, folder
+        vocabulary, weights, self.counts = model.vocabulary, model.weights, model.counts
         self._weights = dequantise_weights(weights, vocabulary.unigram())
-        self._files = compress_texts(text_files(engine.run))
+        self._files = compress_texts(text_files(model))
         self._bytes_per_ngram = 4.0  # as it was at the latest pruning
 
     @cached_property
@@ -212,21 +241,26 @@ class _Packer:
 
     def with_new_head(self, choice: _Choice) -> _Choice:
         """A run's own has seen far more text, and serves while every vector has 8 bits."""
-        head = self._engine.parts.head
+        head = self._model.log_z_head
         is_whole = len(choice.weights["words.weight/8/codes"]) == len(self._importance)
         if not (head and is_whole):
             with task("Fitting ln Z"):
-                head = fit_head(self.engine_of(choice).network, [self._text.ids], self._head_plan)
+                head = fit_head(self._backend_of(choice), [self._text.ids], self._head_plan)
         return choice._replace(head=head)
 
-    def engine_of(self, choice: _Choice) -> Engine:
-        return replace(self._engine, parts=self._engine.parts._replace(**choice._asdict()))
+    def model_of(self, choice: _Choice) -> LanguageModel:
+        return replace(
+            self._model, weights=choice.weights, counts=choice.counts, log_z_head=choice.head
+        )
+
+    def _backend_of(self, choice: _Choice) -> NetworkBackend:
+        return make_network_backend(self.model_of(choice), self._compute)
 
     def file_of(self, choice: _Choice, figures: dict[str, Any]) -> Tensors:
         # Not compressed, or the size would depend on the random id.
-        records = compress_texts(manifest_and_report(self._engine.run, figures), level=0)
+        records = compress_texts(manifest_and_report(self._model.source, figures), level=0)
         counts = choice.counts.arrays if choice.counts else {}
-        head = self._engine.parts.head_file(choice.head)
+        head = log_z_head_file(self._model, choice.head)
         tensors = {BEST: choice.weights, LOG_Z_HEAD: head, COUNTS: counts}
         return assemble_export(
             self._files | records, tensors | {SINGLE_LINE_NGRAMS: self._lone_in(choice.counts)}
@@ -236,7 +270,7 @@ class _Packer:
         """While any are in the file, a later export must be able to tell them."""
         if self._is_cut:
             return {}
-        lone = repeated_in(self._engine.run)
+        lone = load_single_line_ngrams(self._model.source)
         lone = lone.only(
             (lone.lengths == 1) | (counts.find(lone.words)[1] > 0 if counts else False)
         )
@@ -261,21 +295,27 @@ class _Packer:
         return best[1], self._pruned(room - best[1])
 
     def _estimate(self, choice: _Choice) -> tuple[dict[str, float], Arrays]:
-        return estimate(self.engine_of(choice).network, self._engine.run.config, self._text)
+        return estimate(self._backend_of(choice), self._model.config, self._text)
 
     @cached_property
     def _head_plan(self) -> HeadPlan:
-        run, head = self._engine.run, self._engine.parts.head
+        run, head = self._model.source, self._model.log_z_head
         with run.reading(REPORT):
             trained = run.report.get("tokens_trained") or len(self._text.ids)
-            trained = max(trained, int(run.vocabulary.counts.sum()))  # if it was trained further
+            trained = max(
+                trained, int(self._model.vocabulary.counts.sum())
+            )  # if it was trained further
             plan = plan_head(run.config.model.dim or 0, trained)
         return plan._replace(words=len(head["offsets"])) if head else plan
 
     @cached_property
     def _blank(self) -> Arrays:
         """It stands in for the head until the rest is chosen."""
-        model, vocabulary, _, _, head, _ = self._engine.parts
+        model, vocabulary, head = (
+            self._model.config.model,
+            self._model.vocabulary,
+            self._model.log_z_head,
+        )
         if head:
             return head
         shape = min(self._head_plan.words, len(vocabulary)), model.dim or 0
@@ -291,7 +331,7 @@ class _Packer:
         return quantise_weights(self._weights, self._tiers(price))
 
     def _vector_bytes(self, price: float) -> int:
-        dim, tables = self._weights["words.weight"].shape[1], 2 - self._engine.parts.config.tied
+        dim, tables = self._weights["words.weight"].shape[1], 2 - self._model.config.model.tied
         rows = np.diff(self._tiers(price), prepend=0)
         return tables * sum(
             int(n) * (-(-dim * x // 8) + 4) for n, x in zip(rows, TIER_BITS, strict=False)
@@ -305,7 +345,7 @@ class _Packer:
     @cached_property
     def _importance(self) -> Any:
         """Each word's count, with ties broken."""
-        counts = self._engine.run.vocabulary.counts
+        counts = self._model.vocabulary.counts
         return counts + np.linspace(1, 0.01, len(counts))
 
     def _pruned(self, room: float) -> Trie | None:

@@ -1,77 +1,97 @@
-"""The gate of `lm/nn/model.py` in numpy, and the correction that is fitted to held-out text."""
+"""Fits the gate's correction to held-out text.
+
+The gate learns on text that the network may know by heart, that may repeat itself, or that may
+differ from the text to come. A few dozen numbers make up for all three:
+
+    gate weights = softmax(sharpness · logits + corrections[number of matched contexts])
+
+The logits come from a backend's `run_gate`. `nn/gate.py` explains the terms.
+"""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.base.arrays import Doubles, Floats
-from nce_lm.lm.ngrams.counts import SHUT, Matches, features_of
+from nce_lm.base.arrays import Doubles
+from nce_lm.lm.backends.network import GateOutput
 from nce_lm.storage.tensors import Arrays
 
-_SHARPNESSES = 1.0, 0.8, 0.5, 0.0
-_ROUNDS = 10
+SHARPNESS = "gate.sharpness"
+CORRECTIONS = "gate.corrections"
+
+# They are tried in this order, until one is no better than the one before.
+_SHARPNESSES = (1.0, 0.8, 0.5, 0.0)
+_NUM_ITERATIONS = 10
 # Imagined tokens that agree with the gate, so that a short text moves it little.
 _PRIOR_TOKENS = 10
 
 
-class Gate:
-    """For some tokens, given their hidden vectors and what the counts say of them."""
+class GateFitter:
+    """Holds what the gate and each component make of the tokens of one text."""
 
-    def __init__(self, weights: Arrays, hidden: Floats, found: Matches) -> None:
-        def layer(name: str, x: Floats) -> Floats:
-            return np.asarray(
-                x @ weights[f"gate.{name}.weight"].T + weights.get(f"gate.{name}.bias", 0)
-            )
+    def __init__(self, gate: GateOutput, softmax_log_probs: Doubles) -> None:
+        self._is_masked = np.isneginf(gate.logits)
+        self._logits = np.where(self._is_masked, 0, gate.logits).astype(np.float64)
+        self._num_matched = gate.num_matched_contexts
+        # Each token's probabilities are divided by its highest, since all may be very small.
+        component_log_probs = np.column_stack([softmax_log_probs, gate.count_log_probs])
+        self._log_scales = component_log_probs.max(1)
+        self._scaled_probs = np.exp(component_log_probs - self._log_scales[:, None])
 
-        lengths = len(found.times)
-        features, priors, self._log_counted = np.split(
-            features_of(found), [3 * lengths, -2 * lengths], 1
-        )
-        inner = np.maximum(layer("of_counts", features) + layer("of_hidden", hidden), 0)
-        self._logits, self._exists = layer("output", inner).astype(float) + priors, priors > SHUT
-        self._matched = np.count_nonzero(features[:, lengths : 2 * lengths], axis=1)
-        self.shares = self._shares(weights["gate.sharpness"], weights["gate.corrections"])
-
-    def corrected(self, log_probs: Doubles) -> tuple[Arrays, Doubles]:
-        """Given the softmax's: the best sharpness and corrections, and the mixture's figures.
-
-        The gate learns on text that the network may know by heart, that may repeat itself, or that
-        may differ from the text to come. A few dozen numbers make up for all three.
-        """
-        peaks, chances = self._chances(log_probs)
-        groups = np.eye(self._log_counted.shape[1] // 2 + 1)[self._matched]
-        best, fitted = np.full(len(chances), -math.inf), {}
-        for sharpness in _SHARPNESSES:
-            factors = np.ones((groups.shape[1], chances.shape[1]))
-            shares = scaled = self._shares(np.array(sharpness), np.log(factors))
-            # Each part's share is scaled until it is the share of the tokens that it accounts for.
-            for _ in range(_ROUNDS):
-                earned, given = groups.T @ _normalised(scaled * chances), groups.T @ scaled
-                factors = (earned + _PRIOR_TOKENS) / (given / factors + _PRIOR_TOKENS)
-                scaled = _normalised(shares * factors[self._matched])
-            if not (mixed := np.log((scaled * chances).sum(1))).sum() > best.sum():
-                break
-            best, fitted = mixed, {"sharpness": np.array(sharpness), "corrections": np.log(factors)}
-        return {f"gate.{name}": x.astype(np.float32) for name, x in fitted.items()}, best + peaks
-
-    def mixed(self, log_probs: Doubles) -> Doubles:
-        peaks, chances = self._chances(log_probs)
-        return np.asarray(np.log((self.shares * chances).sum(1)) + peaks)
-
-    def _chances(self, log_probs: Doubles) -> tuple[Doubles, Doubles]:
-        """Under each part, against the highest, since the softmax's may be very small."""
-        log_parts = np.column_stack([log_probs, self._log_counted])
-        return (peaks := log_parts.max(1)), np.exp(log_parts - peaks[:, None])
-
-    def _shares(
+    def log_probs(
         self, sharpness: NDArray[np.floating], corrections: NDArray[np.floating]
     ) -> Doubles:
-        logits = np.where(
-            self._exists, sharpness * self._logits + corrections[self._matched], -np.inf
-        )
-        return _normalised(np.exp(logits - logits.max(1, keepdims=True)))
+        """Return each token's log-probability under the whole model, with that correction."""
+        return self._mix(self._gate_weights(sharpness, corrections))
+
+    def fit(self) -> tuple[Arrays, Doubles]:
+        """Return the best correction, as weights of the model, and its `log_probs`."""
+        best_weights: Arrays = {}
+        best_log_probs: Doubles = np.full(len(self._logits), -math.inf)
+        for sharpness in _SHARPNESSES:
+            corrections, gate_weights = self._fit_corrections(np.array(sharpness))
+            log_probs = self._mix(gate_weights)
+            is_better = log_probs.sum() > best_log_probs.sum()  # Never, if training has diverged.
+            if not is_better:
+                break
+            best_log_probs = log_probs
+            best_weights = {
+                SHARPNESS: np.array(sharpness, np.float32),
+                CORRECTIONS: corrections.astype(np.float32),
+            }
+        return best_weights, best_log_probs
+
+    def _fit_corrections(self, sharpness: NDArray[np.floating]) -> tuple[Doubles, Doubles]:
+        """Return the corrections for that sharpness, and the tokens' gate weights under them.
+
+        Tokens are grouped by their number of matched contexts. Within a group, each component's
+        weight is scaled until its sum equals the sum of the component's posterior probability.
+        That is where the likelihood is highest.
+        """
+        num_components = self._logits.shape[1]
+        num_groups = num_components // 2 + 1
+        membership = np.eye(num_groups)[self._num_matched]  # [tokens, groups]
+        factors = np.ones((num_groups, num_components))
+        uncorrected = self._gate_weights(sharpness, np.log(factors))
+        gate_weights = uncorrected
+        for _ in range(_NUM_ITERATIONS):
+            posterior_sums = membership.T @ _normalise_rows(gate_weights * self._scaled_probs)
+            weight_sums = membership.T @ gate_weights
+            factors = (posterior_sums + _PRIOR_TOKENS) / (weight_sums / factors + _PRIOR_TOKENS)
+            gate_weights = _normalise_rows(uncorrected * factors[self._num_matched])
+        return np.log(factors), gate_weights
+
+    def _gate_weights(
+        self, sharpness: NDArray[np.floating], corrections: NDArray[np.floating]
+    ) -> Doubles:
+        logits = sharpness * self._logits + corrections[self._num_matched]
+        logits[self._is_masked] = -np.inf
+        return _normalise_rows(np.exp(logits - logits.max(1, keepdims=True)))
+
+    def _mix(self, gate_weights: Doubles) -> Doubles:
+        return np.asarray(np.log((gate_weights * self._scaled_probs).sum(1)) + self._log_scales)
 
 
-def _normalised(rows: Doubles) -> Doubles:
+def _normalise_rows(rows: Doubles) -> Doubles:
     return np.asarray(rows / rows.sum(1, keepdims=True))

@@ -23,12 +23,13 @@ from nce_lm.io.lines import read_for_scoring
 from nce_lm.io.permissions import make_folder
 from nce_lm.io.snapshots import unchanged
 from nce_lm.lm.backends.base import LogZMethod
-from nce_lm.lm.backends.kenlm_file import Foreign, is_foreign
-from nce_lm.lm.backends.loading import engines
-from nce_lm.lm.backends.mixture import Member, Mixed, Widened, joint_vocabulary, vocabulary_of
-from nce_lm.lm.loading import copy_as_one_file
+from nce_lm.lm.backends.choosing import make_mixture_backend, open_compute
+from nce_lm.lm.backends.mixture import MixtureBackend
+from nce_lm.lm.kenlm_file import is_kenlm_file, load_kenlm
+from nce_lm.lm.loading import load_language_model
+from nce_lm.lm.model import KenlmModel, LanguageModel, Member, Mixture, joint_vocabulary
+from nce_lm.lm.saving import copy_as_one_file
 from nce_lm.lm.scoring.evaluation import add_up
-from nce_lm.lm.scoring.scorer import Engine
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.layout import MANIFEST, NEXT
@@ -63,34 +64,41 @@ def interpolate(
         raise ConfigError("give text to fit the weights to as --valid, or give them as --weights.")
     weights = _normalised(weights, len(paths)) if weights else None
     _refuse_losing(out, [*paths, *(x.path for x in valid if x.path)], overwrite)
-    runs = {path: _trained(path) for path in paths if not is_foreign(path)}
-    with engines([*runs.values()], config.runtime) as loaded, ExitStack() as stack:
-        own = dict(zip(runs, loaded, strict=True))
+    runs = {path: _trained(path) for path in paths if not is_kenlm_file(path)}
+    with open_compute([*runs.values()], config.runtime) as compute, ExitStack() as stack:
+        own = {path: load_language_model(run) for path, run in runs.items()}
         foreign_files = stack.enter_context(ExitStack())  # They are loaded now, and copied later.
         for path in paths:
             if path not in runs:
                 foreign_files.enter_context(unchanged(path, path))
         with task("Loading"):
-            members = [own.get(path) or Foreign(path, str(path)) for path in paths]
+            members = [own.get(path) or load_kenlm(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
         joint = joint_vocabulary(members, tokenizer.unk)
         joint = replace(joint, takes_respellings=tokenizer.config.normalise)
+        settings = replace(Config(), text=tokenizer.config, eval=config.eval)
         texts, report = {}, dict[str, Any](valid=None, test=None)
         if valid:
             whole = read_for_scoring(valid, config.input, tokenizer.config, 1)
             texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
             text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
             method = LogZMethod("exact", config.eval.oov_penalty)
+            unweighted = [Member(member, 1.0) for member in members]
+            mixture = Mixture(RunFolder(out), settings, tokenizer, joint, unweighted)
             with task("Evaluating", len(text.ids)) as update:
                 weights, figures = _measured(
-                    members, joint, text, method, weights, name_of(valid), update
+                    make_mixture_backend(mixture, compute),
+                    text,
+                    method,
+                    weights,
+                    name_of(valid),
+                    update,
                 )
             report |= figures
         assert weights
         parts, copies = _stored_parts(paths, members, weights)
         manifest = {"kind": MIXTURE.name, "folded": joint.folded, "parts": parts}
         manifest |= {"sources": None, "corpus_tokens": None}
-        settings = replace(Config(), text=tokenizer.config, eval=config.eval)
         read = [x for path in paths for x in (runs[path].files() if path in runs else [path])]
         made_from = [*read, *(x.origin for x in valid)]
         try:
@@ -124,8 +132,7 @@ def fit_weights(log_probs: Doubles) -> list[float]:
 
 
 def _measured(
-    members: list[Member],
-    joint: Vocabulary,
+    unweighted: MixtureBackend,
     text: EncodedText,
     method: LogZMethod,
     weights: list[float] | None,
@@ -133,14 +140,16 @@ def _measured(
     update: Callable[[float], object],
 ) -> tuple[list[float], dict[str, Any]]:
     """The weights, fitted unless they are given, and the figures of the mixture and its parts."""
-    parts, stretches = [Widened(member, joint) for member in members], []
-    for each in Mixed(parts, [1] * len(parts), joint).answers_of_parts(text, method):
+    stretches = []
+    for each in unweighted.score_members(text, method):
         stretches.append(each)
         update(sum(len(each[0].log_probs) for each in stretches))
     weights = weights or fit_weights(np.hstack([[x.log_probs for x in each] for each in stretches]))
-    mixed = Mixed(parts, weights, joint)
-    alone = [add_up(mixed, joint, text, own, name) for own in zip(*stretches, strict=True)]
-    together = add_up(mixed, joint, text, map(mixed.mixed, stretches))
+    members = [x._replace(weight=y) for x, y in zip(unweighted.model.members, weights, strict=True)]
+    backends = [member.backend for member in unweighted.members]
+    mixed = MixtureBackend(replace(unweighted.model, members=members), unweighted.compute, backends)
+    alone = [add_up(mixed, text, own, name) for own in zip(*stretches, strict=True)]
+    together = add_up(mixed, text, map(mixed.mix_scores, stretches))
     return weights, {"valid": asdict(together), "perplexities": [x.perplexity for x in alone]}
 
 
@@ -166,16 +175,16 @@ def _trained(path: Path) -> StoredModel:
     return run
 
 
-def _common_tokenizer(members: dict[Path, Member]) -> Tokenizer:
+def _common_tokenizer(members: dict[Path, LanguageModel | KenlmModel]) -> Tokenizer:
     """Parts share out the probability of one next token, so all must cut a line alike."""
-    own = {path: x.run.tokenizer for path, x in members.items() if isinstance(x, Engine)}
+    own = {path: x.tokenizer for path, x in members.items() if isinstance(x, LanguageModel)}
     rules = {path: (x.config.lowercase, x.config.normalise) for path, x in own.items()}
     first = max(own, key=rules.__getitem__, default=next(iter(members)))
     tokenizer = own.get(first) or Whitespace(TextConfig("whitespace"))
-    settings, words = tokenizer.config, vocabulary_of(members[first])
-    cases = {vocabulary_of(member).case: path for path, member in members.items()}
+    settings, words = tokenizer.config, members[first].vocabulary
+    cases = {member.vocabulary.case: path for path, member in members.items()}
     for path, member in members.items():
-        other, theirs = own.get(path), vocabulary_of(member)
+        other, theirs = own.get(path), member.vocabulary
         if other and (type(other), other.definition) != (type(tokenizer), tokenizer.definition):
             same = settings.tokenizer if not tokenizer.definition else first / "tokenizer.json"
             cause = f"they cut text into different tokens. Train the second with --tokenizer {same}"
@@ -211,14 +220,14 @@ def _unit_of(vocabulary: Vocabulary) -> str:
 
 
 def _stored_parts(
-    paths: Sequence[Path], members: list[Member], weights: list[float]
+    paths: Sequence[Path], members: list[LanguageModel | KenlmModel], weights: list[float]
 ) -> tuple[list[dict[str, Any]], dict[str, Callable[[Path], object]]]:
     """What the manifest says of each, and how its copy is written."""
     parts, files = [], dict[str, Callable[[Path], object]]()
     for number, (path, member, weight) in enumerate(zip(paths, members, weights, strict=True), 1):
-        if isinstance(member, Engine):
-            name, arch = f"part-{number}.ncelm", str(member.parts.config.arch)
-            files[name] = partial(copy_as_one_file, member.run)
+        if isinstance(member, LanguageModel):
+            name, arch = f"part-{number}.ncelm", str(member.config.model.arch)
+            files[name] = partial(copy_as_one_file, member)
         else:
             name, arch = f"part-{number}.kenlm", ""
             files[name] = partial(shutil.copyfile, path)

@@ -13,9 +13,10 @@ from nce_lm import core
 from nce_lm.base.arrays import Floats, Ids
 from nce_lm.base.units import perplexity_of
 from nce_lm.config.schema import Config
-from nce_lm.lm.backends.base import LogZMethod, Network
-from nce_lm.lm.fitting.gate import Gate
-from nce_lm.lm.scoring.calibration import Overlap
+from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.fitting.gate import CORRECTIONS, SHARPNESS, GateFitter
+from nce_lm.lm.scoring.overlap import Overlap
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
@@ -30,22 +31,25 @@ _MOST_NUMBERS = 1 << 25  # in the hidden vectors that a head is fitted to
 
 
 def estimate(
-    network: Network, config: Config, text: EncodedText
+    network: NetworkBackend, config: Config, text: EncodedText
 ) -> tuple[dict[str, float], Arrays]:
     """Quick figures on the text, with the gate's corrections that they take for granted."""
-    method, counts = LogZMethod("shortlist", False, QUICK_WORDS), network.parts.counts
-    hidden, log_probs, log_zs = network.softmax(text, method, config.model.context)
+    method, counts = LogZMethod("shortlist", False, QUICK_WORDS), network.model.counts
+    hidden, log_probs, log_zs = network.run_network(text, method, config.model.context)
     corrections: Arrays = {}
     if counts:
-        found, overlap = counts.look_up(network.parts.vocabulary.known(text.ids)), Overlap()
+        found, overlap = counts.look_up(network.model.vocabulary.known(text.ids)), Overlap()
         overlap.add(found.times[-1])
         with np.errstate(all="ignore"):  # divergence is explained by the caller
-            gate = Gate(network.weights, hidden, found)
+            gate = GateFitter(network.run_gate(hidden, found), log_probs)
             if overlap.is_large:  # such text would teach it to trust the counts alone
-                log_probs = gate.mixed(log_probs)
+                log_probs = gate.log_probs(network.weight(SHARPNESS), network.weight(CORRECTIONS))
             else:
-                corrections, log_probs = gate.corrected(log_probs)
-    nats = -log_probs.sum() - LogZMethod("exact", config.eval.oov_penalty).spelling(text.ids).sum()
+                corrections, log_probs = gate.fit()
+    nats = (
+        -log_probs.sum()
+        - LogZMethod("exact", config.eval.oov_penalty).spelling_log_probs(text.ids).sum()
+    )
     with np.errstate(all="ignore"):
         log_z = {"log_z_mean": float(log_zs.mean()), "log_z_sd": float(log_zs.std())}
     return {"valid_perplexity": perplexity_of(float(nats), len(log_probs))} | log_z, corrections
@@ -65,7 +69,7 @@ def plan_head(dim: int, tokens_trained: float) -> HeadPlan:
     return HeadPlan(min(max(5 * dim // 4, 24), 256), int(tokens), int(steps))
 
 
-def fit_head(network: Network, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
+def fit_head(network: NetworkBackend, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
     """Made-up words whose Z is like that of all the real ones, after those texts and after junk.
 
     ln Z is the log of a sum of exponentials, and so is this. It errs half as much as a layer of
@@ -74,13 +78,13 @@ def fit_head(network: Network, texts: Sequence[Ids], plan: HeadPlan) -> Arrays:
     began, (vectors, offsets) = time.monotonic(), network.output_layer()
     if len(offsets) > plan.words:
         random, hidden, log_zs = np.random.default_rng(0), [], []
-        spans = _spans(texts, network.parts.vocabulary, random)
+        spans = _spans(texts, network.model.vocabulary, random)
         # Each part has a shortlist of its own, so that their errors cancel.
         for left in range(math.ceil(plan.tokens / _SPAN), 0, -_SPANS_PER_SHORTLIST):
             ids = np.concatenate([next(spans) for _ in range(min(left, _SPANS_PER_SHORTLIST))])
             text = EncodedText(ids.astype(np.int32), np.zeros(1, np.int64), 0)
-            part = network.softmax(
-                text, LogZMethod("shortlist", False, QUICK_WORDS, phase=random.random())
+            part = network.run_network(
+                text, LogZMethod("shortlist", False, QUICK_WORDS, shortlist_phase=random.random())
             )
             hidden.append(part.hidden)
             log_zs.append(part.log_zs)

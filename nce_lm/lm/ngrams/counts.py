@@ -6,11 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
+from nce_lm.base.arrays import Booleans, Ids, Integers
 
 NONE = -1  # stands in for a word, an n-gram or a context that is absent
-
-SHUT = -1e4  # TEMPORARY
 
 
 class Matches(NamedTuple):
@@ -78,32 +76,3 @@ class Ngrams(NamedTuple):
         # As an index, NONE is the last element, so appending it makes NONE map to itself.
         mapping = np.append(new_ids, np.int32(NONE))
         return Ngrams(mapping[self.words], self.counts)
-
-
-def evidence_of(found: Matches) -> Floats:  # TEMPORARY
-    """[tokens, 5, order - 1]: the masses of the two distributions before they are normalised, the
-    token's probability under each, and the mass that was pruned.
-    """
-    seen = np.minimum(found.times, 1)
-    rows = found.total - found.kinds, found.kinds, found.times - seen, seen, found.pruned
-    evidence = np.array(rows, np.float32)
-    evidence[2:4] /= np.maximum(evidence[:2], 1)
-    return np.ascontiguousarray(evidence.transpose(2, 0, 1))
-
-
-def features_of(found: Matches) -> Floats:  # TEMPORARY
-    """All that the gate needs of `evidence_of`, worked out ahead of the step. Side by side are its
-    input, what it adds to each part's logit, and the token's log-probability in each of the counts.
-
-    Pruned n-grams are taken to have been seen once each, as most were. The gate then sees what it
-    saw before pruning, and their part of a share goes to the other parts.
-    """
-    repeats, kept, by_count, alike, pruned = np.moveaxis(evidence_of(found), -2, 0)
-    kinds = kept + pruned
-    totals = repeats + kinds
-    features = np.log1p(totals) / 4, np.log1p(kinds) / 4, kinds / totals.clip(1)
-    with np.errstate(all="ignore"):
-        left = np.where(kept > 0, np.log(kept / kinds), SHUT)
-        priors = np.zeros_like(left[..., :1]), np.where(repeats > 0, 0, SHUT), left
-        log_probs = np.log(by_count), np.log(alike)
-    return np.concatenate([*features, *priors, *log_probs], -1, dtype=np.float32)

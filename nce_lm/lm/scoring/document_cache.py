@@ -1,12 +1,16 @@
-"""A document's memory: its recent words, pairs and triples, mixed with any model's probabilities.
+"""The document cache: a document's recent words, pairs and triples, mixed with any model.
 
-Each part is a distribution over the vocabulary, and the shares depend only on the history. So the
-whole still sums to one.
+    P(w | h) = (p(w | h) + Σ_j odds_j · m_j(w | h)) / (1 + Σ_j odds_j)
+
+p is the model. Each of the four components m_j is a relative frequency in the document so far, with
+counts that fade as they age: words that fade quickly, and words, pairs and triples that fade
+slowly. The odds depend only on the history, so P still sums to one. Users know the cache as "the
+memory".
 """
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +18,14 @@ from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.workers import batched_by_size
 
-REACH = (
-    core.MEMORY_WINDOW + 1024
-)  # tokens that can affect a score, since the shares look further back
-_STRETCH = core.LONGEST_MEMORY - REACH
-# The parts are the words that fade quickly and slowly, the pairs and the triples.
-# Each part's log-odds against the model, by `Recall.features`. scripts/fit-memory fits them.
-GATE = np.array(
+# The tokens that can affect a score. The running means look further back than the counts do.
+CACHE_REACH = core.MEMORY_WINDOW + 1024
+# The most tokens that the core reports on in one segment, after reading those before them.
+_SEGMENT_TOKENS = core.LONGEST_MEMORY - CACHE_REACH
+
+# [components, features]: ln odds_j is this row's product with `CacheStatistics.features`. The same
+# weights serve every model. scripts/fit-memory fitted them to `books` and `ptb`.
+ODDS_WEIGHTS = np.array(
     [
         [0.016, 0.125, 0.125, 1.87, -0.404, -0.017],
         [0.33, -0.055, -0.051, 1.898, -0.372, 0.105],
@@ -29,56 +34,101 @@ GATE = np.array(
     ],
     np.float32,
 )
+_NUM_COMPONENTS = len(ODDS_WEIGHTS)
+_MAX_SURPRISAL = 15  # In nats. One very unlikely token should not sway the odds.
+_MIN_LOG_PROB = -700  # Below this, exp() would be 0 even in float64.
 
 
-class Recall(NamedTuple):
-    """What the memory has for some tokens. The first two have a row for each part."""
+class CacheStatistics(NamedTuple):
+    """What the cache knew just before each of some tokens."""
 
-    probabilities: Floats
-    totals: Floats  # of the faded counts, which are 0 where the part knows nothing of the history
-    helps: Floats  # lately: how much the words have explained, and how many triples were copies
-    surprisals: Floats  # of the token before
+    probs: Floats  # [components, tokens]: m_j of the token
+    context_counts: Floats  # [components, tokens]: the faded count of the context, or 0 if unseen
+    recent_help: Floats  # [tokens]: a running mean of how much the cached words have explained
+    recent_repeats: Floats  # [tokens]: a running mean of how many triples had come before
+    previous_surprisals: Floats  # [tokens]: -ln p of the token before, under the model
 
-    def features(self) -> list[Any]:
-        totals = np.log(self.totals + 1e-9), np.log1p(self.totals)
+    def features(self) -> list[float | Floats]:
+        """Return the inputs of the odds. Each can be broadcast to [components, tokens]."""
         return [
             1,
-            *totals,
-            np.log(self.helps[0] + 0.01),
-            self.helps[1],
-            np.minimum(self.surprisals, 15),
+            np.log(self.context_counts + 1e-9),
+            np.log1p(self.context_counts),
+            np.log(self.recent_help + 0.01),
+            self.recent_repeats,
+            np.minimum(self.previous_surprisals, _MAX_SURPRISAL),
         ]
 
 
-def remembered(
-    ids: Ids, log_probs: Doubles, documents: Integers, unk_id: int, spelling: Doubles, lead: int = 0
+class _Segment(NamedTuple):
+    """Three positions in a text, in the order that the core takes them."""
+
+    read_from: int
+    report_from: int
+    stop: int
+
+
+def mix_in_cache(
+    ids: Ids,
+    log_probs: Doubles,
+    document_starts: Integers,
+    unk_id: int,
+    spelling_log_probs: Doubles,
+    num_earlier: int = 0,
 ) -> Doubles:
-    """The log-probabilities with the memory. An unknown word is `<unk>` there, and still pays for
-    its `spelling`. The `lead` is so many first tokens, which are only remembered.
+    """Given each token's ln p under the model, return its ln P with the cache.
+
+    To the cache an unknown word is <unk>, so the cost of its spelling is set aside and added back.
+    The first `num_earlier` tokens only fill the cache, and are left out of the result.
     """
-    mixed, known = np.zeros(len(ids)), np.where(ids < 0, unk_id, ids)
-    for places, recall in recalls(known, plain := log_probs - spelling, documents, lead):
-        terms = zip(GATE.T[:, :, None], recall.features(), strict=True)
-        odds = np.exp(sum(weights * feature for weights, feature in terms)) * (recall.totals > 0)
-        # In float64, since the model's probability may be too small for less.
-        own = np.exp(plain[places].clip(-700))
-        mixed[places] = np.log((own + (odds * recall.probabilities).sum(0)) / (1 + odds.sum(0)))
-    mixed += spelling
-    return mixed[lead:]
+    known_ids = np.where(ids < 0, unk_id, ids)
+    model_log_probs = log_probs - spelling_log_probs
+    mixed = np.zeros(len(ids))
+    for positions, cache in cache_statistics(
+        known_ids, model_log_probs, document_starts, num_earlier
+    ):
+        weights_by_feature = ODDS_WEIGHTS.T[:, :, None]
+        terms = zip(weights_by_feature, cache.features(), strict=True)
+        log_odds = sum(weights * feature for weights, feature in terms)
+        odds = np.exp(log_odds) * (cache.context_counts > 0)
+        model_probs = np.exp(model_log_probs[positions].clip(_MIN_LOG_PROB))
+        numerators = model_probs + (odds * cache.probs).sum(0)
+        mixed[positions] = np.log(numerators / (1 + odds.sum(0)))
+    mixed += spelling_log_probs
+    return mixed[num_earlier:]
 
 
-def recalls(
-    ids: Ids, log_probs: Doubles, documents: Integers, lead: int = 0
-) -> Iterator[tuple[slice, Recall]]:
-    """For all the text after its `lead`, a piece at a time. `documents` are where each starts."""
-    stretches = (
-        (max(start, first - REACH), first, min(first + _STRETCH, end))
-        for start, end in pairwise([*documents.tolist(), len(ids)])
-        for first in range(max(start, lead), end, _STRETCH)
-    )
-    ids, chances = np.ascontiguousarray(ids, np.int32), np.exp(log_probs, dtype=np.float32)
-    surprisals = np.roll(-log_probs, 1).astype(np.float32)
-    for batch in batched_by_size(stretches, lambda x: x[2] - x[1], _STRETCH // 2):
-        places, rows = slice(batch[0][1], batch[-1][2]), core.recall(ids, chances, np.array(batch))
-        probabilities, totals, helps = np.split(rows.reshape(-1, 10).T.copy(), [4, 8])
-        yield places, Recall(probabilities, totals, helps, surprisals[places])
+def cache_statistics(
+    ids: Ids, log_probs: Doubles, document_starts: Integers, num_earlier: int = 0
+) -> Iterator[tuple[slice, CacheStatistics]]:
+    """Yield the positions and statistics of some tokens at a time, after the first `num_earlier`.
+
+    The ids must all be in the vocabulary, and `log_probs` are the model's.
+    """
+    ids = np.ascontiguousarray(ids, np.int32)
+    probs = np.exp(log_probs, dtype=np.float32)
+    previous_surprisals = np.roll(-log_probs, 1).astype(np.float32)
+    segments = _cut_into_segments([*document_starts.tolist(), len(ids)], num_earlier)
+    for batch in batched_by_size(segments, _num_reported, _SEGMENT_TOKENS // 2):
+        positions = slice(batch[0].report_from, batch[-1].stop)
+        by_token = core.recall(ids, probs, np.array(batch)).reshape(-1, 2 * _NUM_COMPONENTS + 2)
+        rows = by_token.T.copy()
+        statistics = CacheStatistics(
+            probs=rows[:_NUM_COMPONENTS],
+            context_counts=rows[_NUM_COMPONENTS : 2 * _NUM_COMPONENTS],
+            recent_help=rows[-2],
+            recent_repeats=rows[-1],
+            previous_surprisals=previous_surprisals[positions],
+        )
+        yield positions, statistics
+
+
+def _cut_into_segments(document_boundaries: list[int], first_reported: int) -> Iterator[_Segment]:
+    for document_start, document_stop in pairwise(document_boundaries):
+        for start in range(max(document_start, first_reported), document_stop, _SEGMENT_TOKENS):
+            read_from = max(document_start, start - CACHE_REACH)
+            yield _Segment(read_from, start, min(start + _SEGMENT_TOKENS, document_stop))
+
+
+def _num_reported(segment: _Segment) -> int:
+    return segment.stop - segment.report_from

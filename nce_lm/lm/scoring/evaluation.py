@@ -1,23 +1,28 @@
-"""Perplexity, and the other totals over a text."""
+"""The perplexity of a whole text, and the other figures that `nce-lm eval` reports."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import tee
+from contextlib import AbstractContextManager
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from nce_lm.base.arrays import Array
+from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
+from nce_lm.base.names import option
 from nce_lm.base.progress import Update, ignore, task
 from nce_lm.base.units import LN_2, perplexity_of
 from nce_lm.config.schema import Config, Context
+from nce_lm.io.clean import CleanText
 from nce_lm.io.files import Source, name_of
 from nce_lm.io.lines import read_for_scoring
-from nce_lm.lm.backends.base import Backend, LogZMethod, TokenScores, in_order
-from nce_lm.lm.scoring.calibration import Calibration, Overlap
-from nce_lm.lm.scoring.document_cache import remembered
-from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.backends.base import Backend, LogZMethod, TokenScores
+from nce_lm.lm.backends.calibration import calibrate
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.model import Calibration
+from nce_lm.lm.scoring.document_cache import mix_in_cache
+from nce_lm.lm.scoring.overlap import Overlap
+from nce_lm.lm.scoring.streams import network_context, uses_document_cache
 from nce_lm.storage.layout import SPLITS
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.encoding import encode_for_scoring
@@ -29,152 +34,175 @@ class Evaluation:
     """The figures that `nce-lm eval` reports."""
 
     perplexity: float
-    perplexity_known: float
+    perplexity_known: float  # Over just the tokens that are in the vocabulary.
     bits_per_byte: float
     tokens: int
-    oov: int
+    oov: int  # How many of them are not in the vocabulary.
     lines: int
     log_z_mean: float
     log_z_sd: float
 
 
-@dataclass
-class _Moments:
-    """The mean and the standard deviation of values that come in batches."""
-
-    count: int = 0
-    _sum: float = 0.0
-    _squares: float = 0.0
-
-    def add(self, numbers: Array) -> None:
-        values = numbers.astype(np.float64)
-        self.count += len(values)
-        self._sum += float(values.sum())
-        self._squares += float(np.square(values).sum())
-
-    def __add__(self, other: "_Moments") -> "_Moments":
-        return _Moments(
-            self.count + other.count, self._sum + other._sum, self._squares + other._squares
-        )
-
-    @property
-    def mean(self) -> float:
-        return self._sum / self.count
-
-    @property
-    def sd(self) -> float:
-        return math.sqrt(max(self._squares / self.count - self.mean * self.mean, 0))
-
-
 def evaluate(
-    engine: Engine, sources: Sequence[Source], config: Config, context: Context | None = None
+    backend: Backend, sources: Sequence[Source], config: Config, context: Context | None = None
 ) -> Evaluation:
-    """Exactly, on the sources or, with none, on the run's held-out text.
+    """Evaluate the model exactly on those files or, with none, on its own held-out text.
 
-    Of `config`, only `input`, `eval` and `model.memory` count. The rest is the model's own.
+    Of `config`, only `input`, `eval` and `model.memory` count. The other settings are the model's,
+    and so is the context unless one is given.
     """
-    run, workers = engine.run, engine.threads
-    if config.eval.oov_penalty and not run.config.eval.oov_penalty:
-        log.info("To match this run's own report, add --no-oov-penalty.")
-    context = context or run.config.model.context
-    name = name_of(sources) if sources else SPLITS["valid"]
-    with (
-        read_for_scoring(sources, config.input, run.config.text, workers, context)
-        if sources
-        else run.open_text("valid") as text
-    ):
-        encoded = encode_for_scoring(text, name, run.tokenizer, run.vocabulary, workers)
-    method = engine.method("exact", config.eval.oov_penalty)
-    context, remembers = engine.reading(context, config.model.memory is not False)
-    answers = engine.backend.answers(encoded, method, context)
-    with task("Evaluating", len(encoded.ids)) as update:
-        answers = _with_memory(engine, encoded, method, answers, update) if remembers else answers
-        evaluation = add_up(engine.backend, run.vocabulary, encoded, answers, name, update)
-    engine.refuse_non_finite(evaluation.perplexity)
+    model = backend.model
+    threads = backend.compute.threads
+    if config.eval.oov_penalty and not model.config.eval.oov_penalty:
+        log.info(f"To match this run's own report, add {option('--no-oov-penalty')}.")
+    context = context or model.config.model.context
+    opening: AbstractContextManager[CleanText]
+    if sources:
+        name = name_of(sources)
+        opening = read_for_scoring(sources, config.input, model.config.text, threads, context)
+    else:
+        name = SPLITS["valid"]
+        opening = model.source.open_text("valid")
+    with opening as clean_text:
+        text = encode_for_scoring(clean_text, name, model.tokenizer, model.vocabulary, threads)
+
+    method = LogZMethod("exact", config.eval.oov_penalty)
+    batches = backend.score_in_batches(text, method, network_context(model, context))
+    with task("Evaluating", len(text.ids)) as update:
+        if uses_document_cache(model, context, is_allowed=config.model.memory is not False):
+            batches = _with_document_cache(backend, text, method, batches, update)
+        evaluation = add_up(backend, text, batches, name, update)
+    backend.refuse_non_finite(evaluation.perplexity)
     return evaluation
 
 
-def measure(
-    engine: Engine, text: EncodedText, name: str, *, calibrates: bool = False
+def evaluate_encoded(
+    backend: Backend, text: EncodedText, name: str, *, calibrates: bool = False
 ) -> tuple[Evaluation, Calibration | None]:
-    """Exactly, under the run's own settings."""
-    config = engine.run.config
-    method = engine.method("exact", config.eval.oov_penalty)
-    answers: Iterable[TokenScores]
-    answers, *kept = tee(engine.backend.answers(text, method, config.model.context), 1 + calibrates)
+    """Evaluate the model exactly, under its own settings, on a text that messages call `name`.
+
+    If it `calibrates`, which only a single model can, the quick ways to find ln Z are measured too.
+    """
+    model = backend.model
+    context = model.config.model.context
+    method = LogZMethod("exact", model.config.eval.oov_penalty)
+    batches = backend.score_in_batches(text, method, context)
+    exact_batches: list[TokenScores] = []
+    if calibrates:
+        batches = _copying_into(exact_batches, batches)
     with task(f"Evaluating {name}", len(text.ids)) as update:
-        if engine.reading(config.model.context)[1]:
-            answers = _with_memory(engine, text, method, answers, update)
-        figures = add_up(engine.backend, engine.run.vocabulary, text, answers, name, update)
-        return figures, engine.calibrated(text, method, *kept) if calibrates else None
-
-
-def _with_memory(
-    engine: Engine,
-    text: EncodedText,
-    method: LogZMethod,
-    answers: Iterable[TokenScores],
-    update: Update,
-) -> Iterator[TokenScores]:
-    """It needs them in order, so one rank answers for all."""
-
-    def counted() -> Iterator[TokenScores]:
-        done = 0
-        for some in answers:
-            update(done := done + len(some.log_probs) * engine.backend.ranks)
-            yield some
-
-    whole = in_order(engine.backend, counted(), len(text.ids))
-    if not engine.runtime or engine.runtime.ranks.is_leader:
-        more = text.documents, engine.run.vocabulary.unk_id, method.spelling(text.ids)
-        yield whole._replace(log_probs=remembered(text.ids, whole.log_probs, *more))
+        if uses_document_cache(model, context):
+            batches = _with_document_cache(backend, text, method, batches, update)
+        evaluation = add_up(backend, text, batches, name, update)
+        if not calibrates:
+            return evaluation, None
+        assert isinstance(backend, NetworkBackend)
+        exact = backend.join_batches(exact_batches, len(text.ids))
+        return evaluation, calibrate(backend, text, exact, method.charges_spelling)
 
 
 def add_up(
     backend: Backend,
-    vocabulary: Vocabulary,
     text: EncodedText,
-    answers: Iterable[TokenScores],
+    batches: Iterable[TokenScores],
     name: str | None = None,
     update: Update = ignore,
 ) -> Evaluation:
-    """Over all the ranks. A text with a name gets a warning if the model has counted it."""
-    log_z, overlap = _Moments(), Overlap()
-    oov = lines = 0
-    nats = known_nats = 0.0
-    for some in answers:
-        ids = text.ids[some.places]
-        known = ids >= 0
-        oov += int(np.count_nonzero(~known))
-        lines += int(np.count_nonzero(ids == vocabulary.end_id))
-        nats -= float(some.log_probs.sum())
-        known_nats -= float(some.log_probs[known].sum())
-        log_z.add(some.log_zs)
-        overlap.add(some.longest)
-        update(log_z.count * backend.ranks)
+    """Return the figures of a text, given this rank's batches of scores. Every rank must call it.
+
+    If the text has a `name`, a warning is logged when the model seems to have been trained on it.
+    """
+    totals = _Totals()
+    overlap = Overlap()
+    for batch in batches:
+        totals.add_tokens(text.ids[batch.positions], batch, backend.model.vocabulary.end_id)
+        overlap.add(batch.longest_ngram_counts)
+        update(totals.tokens * backend.num_ranks)
     if name:
-        overlap.warn(name)
-    log_z = sum(backend.gather(log_z), _Moments())
-    oov, lines, nats, known_nats = map(
-        sum, zip(*backend.gather((oov, lines, nats, known_nats)), strict=True)
-    )
-    return Evaluation(
-        perplexity=perplexity_of(nats, log_z.count),
-        perplexity_known=perplexity_of(known_nats, max(log_z.count - oov, 1)),
-        bits_per_byte=nats / LN_2 / text.byte_count,
-        tokens=log_z.count,
-        oov=oov,
-        lines=lines,
-        log_z_mean=log_z.mean,
-        log_z_sd=log_z.sd,
-    )
+        overlap.warn_if_large(name)
+    totals_of_each_rank = backend.gather(astuple(totals))
+    totals = _Totals(*map(sum, zip(*totals_of_each_rank, strict=True)))
+    return totals.to_evaluation(text.byte_count)
 
 
 def unigram_perplexity(text: EncodedText, vocabulary: Vocabulary) -> float:
-    """The `perplexity_known` of the words' frequencies alone."""
+    """Return the `perplexity_known` that the words' frequencies alone would give."""
     costs = -np.log(vocabulary.unigram())
-    nats = tokens = 0.0
+    nats = 0.0
+    num_tokens = 0
     for ids in text.blocks():
-        known = ids[ids >= 0]
-        nats, tokens = nats + costs[known].sum(), tokens + len(known)
-    return math.exp(nats / tokens)
+        known_ids = ids[ids >= 0]
+        nats += costs[known_ids].sum()
+        num_tokens += len(known_ids)
+    return math.exp(nats / num_tokens)
+
+
+@dataclass
+class _Totals:
+    """Sums over the tokens of a text."""
+
+    tokens: int = 0
+    oov: int = 0
+    lines: int = 0
+    nats: float = 0.0
+    known_nats: float = 0.0
+    log_z: float = 0.0
+    squared_log_z: float = 0.0
+
+    def add_tokens(self, ids: Ids, scores: TokenScores, end_id: int) -> None:
+        is_known = ids >= 0
+        log_zs = scores.log_zs.astype(np.float64)
+        self.tokens += len(ids)
+        self.oov += int(np.count_nonzero(~is_known))
+        self.lines += int(np.count_nonzero(ids == end_id))
+        self.nats -= float(scores.log_probs.sum())
+        self.known_nats -= float(scores.log_probs[is_known].sum())
+        self.log_z += float(log_zs.sum())
+        self.squared_log_z += float(np.square(log_zs).sum())
+
+    def to_evaluation(self, num_bytes: int) -> Evaluation:
+        log_z_mean = self.log_z / self.tokens
+        log_z_variance = self.squared_log_z / self.tokens - log_z_mean * log_z_mean
+        return Evaluation(
+            perplexity=perplexity_of(self.nats, self.tokens),
+            perplexity_known=perplexity_of(self.known_nats, max(self.tokens - self.oov, 1)),
+            bits_per_byte=self.nats / LN_2 / num_bytes,
+            tokens=self.tokens,
+            oov=self.oov,
+            lines=self.lines,
+            log_z_mean=log_z_mean,
+            log_z_sd=math.sqrt(max(log_z_variance, 0)),
+        )
+
+
+def _with_document_cache(
+    backend: Backend,
+    text: EncodedText,
+    method: LogZMethod,
+    batches: Iterable[TokenScores],
+    update: Update,
+) -> Iterator[TokenScores]:
+    """Yield the scores with the cache mixed in. That needs them in order, so rank 0 yields all."""
+    finished = []
+    num_scored = 0
+    for batch in batches:
+        finished.append(batch)
+        num_scored += len(batch.log_probs) * backend.num_ranks
+        update(num_scored)
+    scores = backend.join_batches(finished, len(text.ids))
+    finished.clear()
+    runtime = backend.compute.runtime
+    if runtime and not runtime.ranks.is_leader:
+        return
+    unk_id = backend.model.vocabulary.unk_id
+    spelling = method.spelling_log_probs(text.ids)
+    log_probs = mix_in_cache(text.ids, scores.log_probs, text.documents, unk_id, spelling)
+    yield scores._replace(log_probs=log_probs)
+
+
+def _copying_into(
+    copies: list[TokenScores], batches: Iterable[TokenScores]
+) -> Iterator[TokenScores]:
+    for batch in batches:
+        copies.append(batch)
+        yield batch

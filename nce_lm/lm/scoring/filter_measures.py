@@ -16,7 +16,7 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Doubles
 from nce_lm.base.errors import ConfigError, suggest
-from nce_lm.lm.scoring.scorer import Scores
+from nce_lm.lm.scoring.scores import Scores
 
 PERPLEXITY = "perplexity"
 JUNK = "junk"

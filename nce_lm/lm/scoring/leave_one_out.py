@@ -1,144 +1,231 @@
 """Scores the lines that a model was trained on as it would if they were new.
 
-Such a line gains in three ways: the counts have its n-grams, the vocabulary has its rarest words,
-and the network knows it a little by heart. The first two are taken away. The last is measured once,
-as the run's `memorisation`, and charged for.
+Such a line gains in three ways, and each is undone:
+
+1. The counts have its n-grams. Those are subtracted, by `ngrams/leave_out.py`.
+2. The network knows it a little by heart. That is measured once, by `memorisation.py`, and its
+   tokens are made that much dearer.
+3. The vocabulary has its rarest words. Those cost what unknown words do.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.base.arrays import Doubles, Ids, Indices
-from nce_lm.base.errors import log
+from nce_lm.base.arrays import Booleans, Doubles, Ids, Indices
+from nce_lm.base.errors import ConfigError, log
+from nce_lm.base.names import option
 from nce_lm.config.schema import Context
-from nce_lm.lm.backends.base import Backend, LogZMethod, in_order
+from nce_lm.lm.backends.base import Backend, LogZMethod
+from nce_lm.lm.backends.mixture import MemberBackend, MixtureBackend
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.ngrams.leave_out import copies_in, familiar_lines, without_records
-from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.lm.scoring.plain import TokenScorer
+from nce_lm.storage.layout import REPORT
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.vocabulary import Vocabulary
 
-# From ids, where their records end and where their documents start, to log-probabilities.
-AsNew = Callable[[Ids, Indices, Indices], Doubles]
+# The most tokens that are left out at once. Each takes about a kilobyte meanwhile.
+_BATCH_TOKENS = 1 << 16
+# Where a batch begins inside a history, the network first reads this many earlier tokens.
+_WARM_UP_TOKENS = 1024
 
-_STRETCH = 1 << 16  # tokens, each of which takes about a kilobyte while it is left out
-_LEAD = 1024  # tokens that the network reads again, where a stretch begins inside a history
-_SAMPLES, _SAMPLE_TOKENS = 200, 200
-_DISCOUNT = 0.8
-_FEWEST_TOKENS = 100
+
+def make_leave_one_out_scorer(
+    backend: Backend, method: LogZMethod, context: Context, is_corpus: bool
+) -> TokenScorer | None:
+    """Return a scorer that leaves each record out, or None for a model that has no counts.
+
+    `is_corpus` means that the user says the text is the model's corpus. Otherwise the counts show
+    which lines are.
+    """
+    if isinstance(backend, MixtureBackend):
+        if is_corpus:
+            raise ConfigError(
+                f"{backend.model.source.path} is a mixture, and has no one corpus for "
+                f"{option('--leave-out')}. `filter` finds each part's own lines unasked."
+            )
+        return _MixtureLeaveOneOut(backend, method, context)
+    assert isinstance(backend, NetworkBackend)
+    model = backend.model
+    if not model.counts:
+        return None
+    with model.source.reading(REPORT):
+        memorisation = float(model.source.report.get("memorisation") or 0)
+    return LeaveOneOut(backend, method, context, is_corpus, _min_count(model), memorisation)
+
+
+class LeftOut(NamedTuple):
+    """The result of leaving out each record of a batch."""
+
+    log_probs: Doubles
+    matches: Matches  # What the counts say of each token, without its own record.
 
 
 @dataclass
-class LeavingOut:
-    backend: Backend
-    counts: Trie
-    vocabulary: Vocabulary
+class LeaveOneOut:
+    """A `TokenScorer` for a single model that has counts."""
+
+    backend: NetworkBackend
     method: LogZMethod
     context: Context
-    is_corpus: bool  # whether the user says that the text is the model's own
-    min_count: int  # that a word needed to be in the vocabulary, or 0 if that is no test
-    memorisation: float
-    has_met_pruning: bool = False
+    is_corpus: bool = False
+    min_count: int = 0  # The count that put a word in the vocabulary, or 0 if none did.
+    memorisation: float = 0.0  # A token that the network has seen costs 1 + this times as much.
+    _has_warned_of_pruning: bool = False
 
-    def __call__(self, ids: Ids, record_ends: Indices, documents: Indices) -> Doubles:
-        """Only the records that need it are scored twice, so new text is as quick as ever."""
+    def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
         if self.is_corpus:
-            return self._in_stretches(ids, record_ends, documents)
-        answers = self.backend.answers(EncodedText(ids, documents, 0), self.method, self.context)
-        _, log_probs, _, _, longest = in_order(self.backend, answers, len(ids))
-        line_ends = np.flatnonzero(ids == self.vocabulary.end_id) + 1
-        if not len(lines := np.flatnonzero(familiar_lines(longest, longest > 0, line_ends))):
-            return log_probs
-        if self.context == "stream":
-            return self._in_stretches(ids, record_ends, documents)
-        records = np.unique(record_ends.searchsorted(line_ends[lines]))
-        ends = (sizes := np.diff(record_ends, prepend=0)[records]).cumsum()
-        places = (record_ends[records] - ends).repeat(sizes) + np.arange(ends[-1])
-        log_probs[places] = self._in_stretches(ids[places], ends, documents[:1])
+            return self._leave_out_all(ids, record_ends, document_starts)
+
+        # Score plainly first, and again only where that shows a need. So new text stays quick.
+        plain = self.backend.score(EncodedText(ids, document_starts, 0), self.method, self.context)
+        counts = plain.longest_ngram_counts
+        line_ends = self._line_ends(ids)
+        is_familiar = familiar_lines(counts, counts > 0, line_ends)
+        if not is_familiar.any():
+            return plain.log_probs
+        if self.context == "stream":  # Every line depends on the lines before it.
+            return self._leave_out_all(ids, record_ends, document_starts)
+        records = np.unique(record_ends.searchsorted(line_ends[is_familiar]))
+        positions, selected_ends = _select_records(record_ends, records)
+        log_probs = plain.log_probs
+        log_probs[positions] = self._leave_out_all(
+            ids[positions], selected_ends, document_starts[:1]
+        )
         return log_probs
 
-    def measure_memorisation(self, corpus: Ids, held_out: Ids) -> float:
-        """How much more a token would cost in new text than in the corpus, as a share.
+    def leave_out_batch(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> LeftOut:
+        """Score tokens that are few enough to be held at once. The last line may be unfinished."""
+        model = self.backend.model
+        assert model.counts
+        matches = model.counts.look_up(model.vocabulary.known(ids))
+        self._warn_if_pruned(matches)
+        line_ends = np.append(self._line_ends(ids[:-1]), len(ids))
+        matches, was_counted = without_records(matches, line_ends, record_ends, self.is_corpus)
+        text = EncodedText(ids, document_starts, 0)
+        log_probs = self.backend.score(text, self.method, self.context, matches).log_probs
 
-        The two texts may differ in difficulty. So each is measured against what the counts alone
-        make of it, which know nothing by heart once they are left out.
-        """
-        ratios = []
-        for ids in (self._sample_of(corpus), self._sample_of(held_out)):
-            ends = np.flatnonzero(ids == self.vocabulary.end_id) + 1
-            log_probs, found = self._scored(ids, ends, np.zeros(1, np.intp))
-            chances = self.vocabulary.unigram()[self.vocabulary.known(ids)]
-            for times, total, kinds, pruned in zip(*found[:4], strict=True):
-                kept = (times - _DISCOUNT).clip(0) + (_DISCOUNT * kinds + pruned) * chances
-                chances = np.where(kinds > 0, kept / (total + pruned).clip(1), chances)
-            if (is_new := found.times[-1] == 0).sum() < _FEWEST_TOKENS:
-                return 0.0
-            ratios.append(log_probs[is_new].sum() / np.log(chances[is_new]).sum())
-        return float(np.clip(ratios[1] / ratios[0] - 1, 0, 10))
-
-    def _in_stretches(self, ids: Ids, record_ends: Indices, documents: Indices) -> Doubles:
-        line_ends = np.flatnonzero(ids == self.vocabulary.end_id) + 1
-        histories = documents if self.context == "stream" else np.append(0, line_ends)
-        log_probs = np.empty(len(ids))
-        for start, stop in _stretches(record_ends, line_ends):
-            first = max(histories[histories.searchsorted(start, "right") - 1], start - _LEAD)
-            ends = np.append(_within(record_ends, first, stop), stop - first)
-            starts = np.append(0, _within(documents, first, stop))
-            log_probs[start:stop] = self._scored(ids[first:stop], ends, starts)[0][start - first :]
-        return log_probs
-
-    def _scored(
-        self, ids: Ids, record_ends: Indices, documents: Indices
-    ) -> tuple[Doubles, Matches]:
-        vocabulary, text = self.vocabulary, EncodedText(ids, documents, 0)
-        line_ends = np.append(np.flatnonzero(ids[:-1] == vocabulary.end_id) + 1, len(ids))
-        found = self.counts.look_up(vocabulary.known(ids))
-        if self.is_corpus and not self.has_met_pruning and found.pruned.any():
-            self.has_met_pruning = True
-            log.warning(
-                "the model's counts are pruned, so --leave-out cannot tell which lines were "
-                "counted, and is too harsh on the others. Use it only on the model's own corpus."
-            )
-        found, is_own = without_records(found, line_ends, record_ends, self.is_corpus)
-        answers = self.backend.answers(text, self.method, self.context, found)
-        log_probs = in_order(self.backend, answers, len(ids)).log_probs
-        # What the rest of the corpus has too was no feat of memory.
-        is_recalled = is_own & (found.times[-1] == 0)
-        log_probs += self.memorisation * is_recalled * (log_probs - self.method.spelling(ids))
+        # The network may fairly know an n-gram that the rest of the corpus has too.
+        is_only_here = was_counted & (matches.times[-1] == 0)
+        without_spelling = log_probs - self.method.spelling_log_probs(ids)
+        log_probs += self.memorisation * is_only_here * without_spelling
         if self.min_count:
-            (places,) = np.nonzero(is_recalled & (ids >= 0) & (ids != vocabulary.unk_id))
-            copies = copies_in(record_ends.searchsorted(places, "right"), ids[places])
-            if len(rare := places[vocabulary.counts[ids[places]] - copies < self.min_count]):
-                words = [vocabulary.words[index].encode() for index in ids[rare]]
-                spelt = self.method.spelling(vocabulary.spelling.ids_of(words, [*map(len, words)]))
-                unknown = np.log(vocabulary.unigram()[vocabulary.unk_id]) + spelt
-                log_probs[rare] = np.minimum(log_probs[rare], unknown)
-        return log_probs, found
+            rare = self._find_rare_words(ids, record_ends, is_only_here)
+            if len(rare):
+                log_probs[rare] = np.minimum(log_probs[rare], self._log_probs_if_unknown(ids[rare]))
+        return LeftOut(log_probs, matches)
 
-    def _sample_of(self, ids: Ids) -> Ids:
-        """Lines from all over it, whole unless they are very long."""
-        end_id, parts = self.vocabulary.end_id, []
-        for start in range(0, len(ids), step := max(len(ids) // _SAMPLES, _SAMPLE_TOKENS)):
-            part = ids[start : start + min(step, 5 * _SAMPLE_TOKENS)]
-            if len(ends := np.flatnonzero(part == end_id) + 1) > 1:
-                last = ends[min(ends.searchsorted(ends[0] + _SAMPLE_TOKENS), len(ends) - 1)]
-                parts.append(part[ends[0] : last])
+    def _leave_out_all(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
+        line_ends = self._line_ends(ids)
+        history_starts = document_starts if self.context == "stream" else np.append(0, line_ends)
+        log_probs = np.empty(len(ids))
+        for start, stop in _cut_into_batches(record_ends, line_ends):
+            history_start = history_starts[history_starts.searchsorted(start, "right") - 1]
+            read_from = max(history_start, start - _WARM_UP_TOKENS)
+            batch = self.leave_out_batch(
+                ids[read_from:stop],
+                record_ends=np.append(_between(record_ends, read_from, stop), stop - read_from),
+                document_starts=np.append(0, _between(document_starts, read_from, stop)),
+            )
+            log_probs[start:stop] = batch.log_probs[start - read_from :]
+        return log_probs
+
+    def _find_rare_words(self, ids: Ids, record_ends: Indices, is_candidate: Booleans) -> Indices:
+        """Return the positions of words that only their own record lifted into the vocabulary."""
+        vocabulary = self.backend.model.vocabulary
+        positions = np.flatnonzero(is_candidate & (ids >= 0) & (ids != vocabulary.unk_id))
+        words = ids[positions]
+        counts_in_record = copies_in(record_ends.searchsorted(positions, "right"), words)
+        counts_elsewhere = vocabulary.counts[words] - counts_in_record
+        return positions[counts_elsewhere < self.min_count]
+
+    def _log_probs_if_unknown(self, ids: Ids) -> Doubles:
+        """Return what words would cost as unknown words: the frequency of <unk>, and a spelling."""
+        vocabulary = self.backend.model.vocabulary
+        words = [vocabulary.words[word_id].encode() for word_id in ids]
+        unknown_ids = vocabulary.spelling.ids_of(words, list(map(len, words)))
+        unk_log_prob: float = np.log(vocabulary.unigram()[vocabulary.unk_id])
+        return unk_log_prob + self.method.spelling_log_probs(unknown_ids)
+
+    def _line_ends(self, ids: Ids) -> Indices:
+        return np.flatnonzero(ids == self.backend.model.vocabulary.end_id) + 1
+
+    def _warn_if_pruned(self, matches: Matches) -> None:
+        if self.is_corpus and not self._has_warned_of_pruning and matches.pruned.any():
+            self._has_warned_of_pruning = True
+            log.warning(
+                f"the model's counts are pruned, so {option('--leave-out')} cannot tell which "
+                "lines were counted, and is too harsh on the others. Use it only on the model's "
+                "own corpus."
+            )
+
+
+class _MixtureLeaveOneOut:
+    """A `TokenScorer` for a mixture. Each member leaves out the lines that it has counted."""
+
+    def __init__(self, backend: MixtureBackend, method: LogZMethod, context: Context) -> None:
+        self._backend = backend
+        self._method = method
+        self._context = context
+        self._member_scorers = [self._make_member_scorer(member) for member in backend.members]
+
+    def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
+        known_ids = self._backend.model.vocabulary.known(ids)
+        log_probs_of_each = []
+        for member, scorer in zip(self._backend.members, self._member_scorers, strict=True):
+            if scorer:
+                log_probs = scorer(member.member_ids[known_ids], record_ends, document_starts)
+                log_probs = log_probs + member.log_fractions[known_ids]
             else:
-                parts.append(np.append(part[:_SAMPLE_TOKENS], np.int32(end_id)))
-        return np.concatenate(parts)
+                text = EncodedText(known_ids, document_starts, 0)
+                log_probs = member.score(text, self._method, self._context).log_probs
+            log_probs_of_each.append(log_probs)
+        return self._backend.mix(log_probs_of_each) + self._method.spelling_log_probs(ids)
+
+    def _make_member_scorer(self, member: MemberBackend) -> TokenScorer | None:
+        if not isinstance(member.backend, NetworkBackend):  # KenLM's file has no counts.
+            return None
+        method = member.member_method(self._method)
+        return make_leave_one_out_scorer(member.backend, method, self._context, is_corpus=False)
 
 
-def _stretches(record_ends: Indices, line_ends: Indices) -> Iterator[tuple[int, int]]:
-    """Of whole records or, where one is too long, of whole lines, or else of any tokens."""
+def _min_count(model: LanguageModel) -> int:
+    """Return the count that a word needed to be in the vocabulary, or 0 if that did not decide."""
+    settings = model.config.vocabulary
+    was_given_its_words = settings.file or model.source.manifest["init_from"]
+    if was_given_its_words or not model.tokenizer.gives_words:
+        return 0
+    return settings.min_count
+
+
+def _select_records(record_ends: Indices, records: Indices) -> tuple[Indices, Indices]:
+    """Return the positions of those records' tokens, and where each ends among just those."""
+    lengths = np.diff(record_ends, prepend=0)[records]
+    selected_ends = lengths.cumsum()
+    num_skipped_before = record_ends[records] - selected_ends
+    positions = np.arange(selected_ends[-1]) + num_skipped_before.repeat(lengths)
+    return positions, selected_ends
+
+
+def _cut_into_batches(record_ends: Indices, line_ends: Indices) -> Iterator[tuple[int, int]]:
+    """Yield each batch's start and stop. It stops after a record, or a line, wherever one fits."""
+    num_tokens = int(record_ends[-1])
     start = 0
-    while start < record_ends[-1]:
-        fitting = (_within(ends, start, start + _STRETCH) for ends in (record_ends, line_ends))
-        length = next((int(ends[-1]) for ends in fitting if len(ends)), _STRETCH)
-        yield start, (start := min(start + length, record_ends[-1]))
+    while start < num_tokens:
+        fitting_ends = _between(record_ends, start, start + _BATCH_TOKENS)
+        if len(fitting_ends) == 0:
+            fitting_ends = _between(line_ends, start, start + _BATCH_TOKENS)
+        length = int(fitting_ends[-1]) if len(fitting_ends) else _BATCH_TOKENS
+        stop = min(start + length, num_tokens)
+        yield start, stop
+        start = stop
 
 
-def _within(places: Indices, start: int, stop: int) -> Indices:
-    """Those strictly between, counted from the start."""
-    return places[places.searchsorted(start, "right") : places.searchsorted(stop)] - start
+def _between(positions: Indices, start: int, stop: int) -> Indices:
+    """Return the sorted positions that lie strictly between two others, counted from `start`."""
+    first = positions.searchsorted(start, "right")
+    return positions[first : positions.searchsorted(stop)] - start

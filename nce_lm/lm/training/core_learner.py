@@ -1,6 +1,7 @@
 """Training in the core, for the usual model on a CPU. `Step` is its reference."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from nce_lm.base.arrays import Doubles, Floats, Integers, aligned_zeros
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import Config, ModelConfig
 from nce_lm.devices.processor import Processor
-from nce_lm.lm.backends.base import Network, Parts
-from nce_lm.lm.backends.compiled import Compiled
+from nce_lm.lm.backends.base import Compute
+from nce_lm.lm.backends.compiled import CoreBackend
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
 from nce_lm.lm.training.learner import LEAST_RELIANCE, LanguageLearner, counted_of
 from nce_lm.nce.alias import alias_table
@@ -83,8 +86,8 @@ class FusedLearner(LanguageLearner):
         noise = np.where(points - cells < self._kept[cells], cells, self._aliases[cells])
         return noise, int(random.integers(2**31))
 
-    def network(self, parts: Parts, is_alone: bool = False) -> Network:
-        return Compiled(parts._replace(weights=self._weights), self.runtime.threads)
+    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
+        return CoreBackend(replace(parts, weights=self._weights), Compute(self.runtime.threads))
 
     def correct_gate(self, corrections: Arrays) -> None:
         self._weights |= corrections

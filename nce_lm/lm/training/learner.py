@@ -8,7 +8,8 @@ from nce_lm.base.arrays import Doubles, Ids
 from nce_lm.base.workers import cached_property
 from nce_lm.config.schema import Config
 from nce_lm.devices.processor import Processor
-from nce_lm.lm.backends.base import Network, Parts
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import MOST_TOKENS, Counted
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.tensors import Arrays
@@ -41,7 +42,7 @@ class LanguageLearner(Learner):
         """Learns from one of `prepared`, and returns the objective's mean loss."""
 
     @abstractmethod
-    def network(self, parts: Parts, is_alone: bool = False) -> Network:
+    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         """With the weights as they are now. Unless it `is_alone`, the ranks share its work."""
 
     @abstractmethod

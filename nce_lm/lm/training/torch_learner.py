@@ -11,9 +11,11 @@ from nce_lm.base.arrays import Integers
 from nce_lm.config.schema import Config
 from nce_lm.devices.processor import ONE_RANK
 from nce_lm.devices.runtime import Runtime
-from nce_lm.lm.backends.base import Network, Parts
-from nce_lm.lm.backends.compiled import ARCHITECTURES, Compiled
-from nce_lm.lm.backends.pytorch import Reference
+from nce_lm.lm.backends.base import Compute
+from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.backends.pytorch import TorchBackend
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.training.graphs import GraphedStep
 from nce_lm.lm.training.learner import LanguageLearner, counted_of
@@ -53,11 +55,11 @@ class PlainLearner(LanguageLearner):
         runtime, counted = self.runtime, counted_of(self.corpus.text.ids, self.counts, self.plan)
         return runtime.prefetched(lambda x: (batch_of(x[0], counted, runtime), x[1]), data)
 
-    def network(self, parts: Parts, is_alone: bool = False) -> Network:
+    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
-        if runtime.suits_core and parts.config.arch in ARCHITECTURES:
-            return Compiled(parts._replace(weights=self.weights()), runtime.threads)
-        return Reference(parts, runtime, self.model)
+        if runtime.suits_core and parts.config.model.arch in ARCHITECTURES:
+            return CoreBackend(replace(parts, weights=self.weights()), Compute(runtime.threads))
+        return TorchBackend(parts, Compute(runtime.threads, runtime), self.model)
 
     def correct_gate(self, corrections: Arrays) -> None:
         tensors = {name: torch.from_numpy(x) for name, x in corrections.items()}

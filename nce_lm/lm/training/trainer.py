@@ -19,18 +19,21 @@ from nce_lm.base.system import allowed_cores, allowed_memory, may_use_gpu, tuned
 from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.config.schema import Config, seconds_in
 from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
-from nce_lm.lm.backends.base import LogZMethod, Parts
+from nce_lm.lm.backends.base import Backend, Compute, LogZMethod
+from nce_lm.lm.backends.choosing import make_backend, make_network_backend
+from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.export.packing import sample_for
-from nce_lm.lm.export.redaction import repeated_in
 from nce_lm.lm.fitting.log_z_head import QUICK_TOKENS, estimate, fit_head
-from nce_lm.lm.loading import load_counts
+from nce_lm.lm.loading import load_counts, load_language_model, load_single_line_ngrams
+from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import Ngrams
 from nce_lm.lm.ngrams.merging import merged
 from nce_lm.lm.ngrams.pruning import repeated_in_one_line, with_floors
 from nce_lm.lm.ngrams.trie import Trie
-from nce_lm.lm.scoring.evaluation import add_up, measure, unigram_perplexity
-from nce_lm.lm.scoring.scorer import Engine
+from nce_lm.lm.saving import log_z_head_file
+from nce_lm.lm.scoring.evaluation import add_up, evaluate_encoded, unigram_perplexity
+from nce_lm.lm.scoring.memorisation import measure_memorisation
 from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
 from nce_lm.lm.training.costs import Speed
 from nce_lm.lm.training.learner import LanguageLearner
@@ -103,7 +106,15 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
         )
         new = None  # its file can go
         learner.counts = counts = load_counts(run)
-        parts = Parts(config.model, vocabulary, {}, counts, usage=usage_of(training, origin))
+        parts = LanguageModel(
+            run,
+            config,
+            corpus.tokenizer,
+            vocabulary,
+            {},
+            counts,
+            word_frequencies=usage_of(training, origin),
+        )
 
         texts = _encode(training, run, run.splits())
         valid_tokens = len(texts["valid"].ids)
@@ -128,7 +139,7 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
                 head = head._replace(seconds=max(0.95 * left, plan.head_seconds / 2, 0.1))
             ranks.lead(
                 lambda: RunWriter(run).save(
-                    LOG_Z_HEAD, parts.head_file(fit_head(alone, samples, head))
+                    LOG_Z_HEAD, log_z_head_file(parts, fit_head(alone, samples, head))
                 )
             )
         report["seconds"] += time.monotonic() - began
@@ -160,7 +171,7 @@ def learner_for(corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None)
     return PlainLearner(corpus, plan, runtime, pairs)
 
 
-def _validated(learner: LanguageLearner, parts: Parts, text: EncodedText) -> MetricsRow:
+def _validated(learner: LanguageLearner, parts: LanguageModel, text: EncodedText) -> MetricsRow:
     """Quick figures, once the gate has been corrected."""
     figures, corrections = estimate(learner.network(parts), learner.plan, text)
     learner.correct_gate(corrections)
@@ -183,7 +194,7 @@ def usage_of(training: Training[Processor], origin: StoredModel | None) -> Doubl
     if corpus.has_own_vocabulary:
         return None
     before = corpus.vocabulary.unigram()
-    if origin and (usage := Parts.of(origin).usage) is not None:
+    if origin and (usage := load_language_model(origin).word_frequencies) is not None:
         before = (
             before + usage[origin.vocabulary.known(corpus.vocabulary.places_in(origin.vocabulary))]
         ) / 2
@@ -251,7 +262,7 @@ def lone_ngrams(
     if not parent:
         return own
     return Ngrams.joined(
-        [repeated_in(parent).renumbered(parent.vocabulary.places_in(vocabulary)), own]
+        [load_single_line_ngrams(parent).renumbered(parent.vocabulary.places_in(vocabulary)), own]
     )
 
 
@@ -277,17 +288,21 @@ def _evaluate(
     config, vocabulary = run.config, run.vocabulary
     with _engine_of(run, training) as engine:
         tokens = sum(len(text.ids) for text in texts.values()) / ranks.count
-        speed = Speed(engine.runtime or Cores(engine.threads))
+        speed = Speed(engine.compute.runtime or Cores(engine.compute.threads))
         seconds = units.duration(speed.evaluation(config, len(vocabulary), tokens))
         log.info(f"The model is ready in {run.path}. Exact evaluation takes about {seconds}.")
         if report["best_step"] != report["steps"]:
             log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
         for split, text in texts.items():
-            figures, calibration = measure(engine, text, SPLITS[split], calibrates=split == "valid")
+            figures, calibration = evaluate_encoded(
+                engine, text, SPLITS[split], calibrates=split == "valid"
+            )
             report = report | {split: asdict(figures)}
             if calibration:
                 report["calibration"] = asdict(calibration)
-                report["memorisation"] = engine.memorisation(training.corpus.text.ids, text.ids)
+                report["memorisation"] = measure_memorisation(
+                    engine, training.corpus.text.ids, text.ids
+                )
                 if figures.perplexity_known > 1.05 * (
                     unigram := unigram_perplexity(text, vocabulary)
                 ):
@@ -304,31 +319,34 @@ def _evaluate(
 
 
 @contextmanager
-def _engine_of(run: StoredModel, training: Training[Processor]) -> Iterator[Engine]:
+def _engine_of(run: StoredModel, training: Training[Processor]) -> Iterator[NetworkBackend]:
     """In fp32, unless another precision was asked for."""
     if isinstance(training.runtime, Cores):
-        yield Engine(run, Parts.of(run), training.runtime.threads)
+        yield make_network_backend(load_language_model(run), Compute(training.runtime.threads))
         return
     from nce_lm.devices.runtime import choose_runtime, computing_on
 
     runtime = choose_runtime(training.config.runtime, training.runtime.ranks)
     with computing_on(runtime.device, None, runtime.dtype):
-        yield Engine.load(run, runtime)
+        yield make_network_backend(load_language_model(run), Compute(runtime.threads, runtime))
 
 
-def _on_old_text(origin: StoredModel | None, engine: Engine) -> dict[str, Any] | None:
+def _on_old_text(origin: StoredModel | None, engine: Backend) -> dict[str, Any] | None:
     """What adapting has cost: both models' figures on the first one's held-out text."""
     if not (origin and "valid" in origin.splits()):
         log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
         return None
-    models = {"before": replace(engine, run=origin, parts=Parts.of(origin)), "after": engine}
-    method, figures = LogZMethod("exact", engine.run.config.eval.oov_penalty), {}
+    models = {
+        "before": make_backend(load_language_model(origin), engine.compute),
+        "after": engine,
+    }
+    method, figures = LogZMethod("exact", engine.model.config.eval.oov_penalty), {}
     for key, model in models.items():
         with origin.open_text("valid") as text:
-            sample = sample_for(model, text)
+            sample = sample_for(model.model, text)
         with task("Evaluating the old held-out text", len(sample.ids)) as update:
-            answers = model.backend.answers(sample, method, origin.config.model.context)
-            totals = add_up(model.backend, model.run.vocabulary, sample, answers, None, update)
+            answers = model.score_in_batches(sample, method, origin.config.model.context)
+            totals = add_up(model, sample, answers, None, update)
         figures[key] = asdict(totals)
     return figures
 

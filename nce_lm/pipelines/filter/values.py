@@ -59,7 +59,7 @@ def value_of_blank(pipeline: Reader, by: str) -> float:
     if isinstance(pipeline, Labelling):
         return -pipeline.probability_of_blank()
     assert isinstance(pipeline, Pipeline)
-    all_scores = [scorer([b""]) for scorer in pipeline.scorers]
+    all_scores = [scorer.score_records([b""]) for scorer in pipeline.scorers]
     return float(figures_of(by, *all_scores)[0])
 
 

@@ -7,11 +7,13 @@ how to convert a list that is in capitals, so that is refused.
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import NceLmError, log
-from nce_lm.lm.scoring.scorer import Engine, Scorer, Scores
+from nce_lm.lm.backends.base import Backend
+from nce_lm.lm.scoring.options import ScoringOptions
+from nce_lm.lm.scoring.scorer import Scorer
+from nce_lm.lm.scoring.scores import Scores
 
 # A text with so many capitals and no small letter is taken to be in capitals throughout.
 _MIN_CAPITALS = 200
@@ -29,40 +31,40 @@ class _Seen:
 class MatchingCase(Scorer):
     """A scorer that first puts its text into the model's letter case."""
 
-    def __init__(self, engine: Engine, **options: Any) -> None:
-        super().__init__(engine, **options)
+    def __init__(self, backend: Backend, options: ScoringOptions) -> None:
+        super().__init__(backend, options)
         self._seen = _Seen()
 
-    def lines(self, text: bytes, last_lines: Indices | slice = slice(None)) -> Scores:
-        run = self.engine.run
-        if run.config.text.lowercase:  # The tokenizer converts the text itself.
-            return super().lines(text, last_lines)
-        if run.letter_case:
+    def score_lines(self, text: bytes, last_lines: Indices | slice = slice(None)) -> Scores:
+        model = self.model
+        if model.config.text.lowercase:  # The tokenizer converts the text itself.
+            return super().score_lines(text, last_lines)
+        if model.letter_case:
             text = self._convert_text(text.decode()).encode()
         else:
             self._refuse_capitals(text.decode())
-        return super().lines(text, last_lines)
+        return super().score_lines(text, last_lines)
 
     def _convert_text(self, text: str) -> str:
-        convert = str.lower if self.engine.run.letter_case == "lower" else str.upper
+        convert = str.lower if self.model.letter_case == "lower" else str.upper
         if convert(text) == text:
             return text
         return re.sub(r"\S+", lambda match: self._choose_form(match[0], convert(match[0])), text)
 
     def _choose_form(self, word: str, converted: str) -> str:
         """Return the form in which to score a word, given its form in the model's case."""
-        run = self.engine.run
-        if word == converted or word in run.vocabulary:
+        model = self.model
+        if word == converted or word in model.vocabulary:
             return word
-        if converted.lower() == run.vocabulary.unk.lower():
-            return run.vocabulary.unk
+        if converted.lower() == model.vocabulary.unk.lower():
+            return model.vocabulary.unk
         if not self._seen.has_warned:
-            is_known_if_converted = converted in run.vocabulary or not run.tokenizer.gives_words
+            is_known_if_converted = converted in model.vocabulary or not model.tokenizer.gives_words
             if is_known_if_converted:
                 self._seen.has_warned = True
                 log.warning(
-                    f"the list has words in another letter case than {run.path} knows, such as "
-                    f"{word!r:.60}. They are scored in {run.letter_case} case."
+                    f"the list has words in another letter case than {model.source.path} knows, "
+                    f"such as {word!r:.60}. They are scored in {model.letter_case} case."
                 )
         return converted
 
@@ -77,7 +79,7 @@ class MatchingCase(Scorer):
             self._seen.num_capitals += num_capitals
         if max(num_capitals, self._seen.num_capitals) >= _MIN_CAPITALS:
             raise NceLmError(
-                f"the list is in capitals, and {self.engine.run.path} tells one letter case from "
+                f"the list is in capitals, and {self.model.source.path} tells one letter case from "
                 "the other, so its scores would be nonsense. Use a model that was trained with "
                 "--lowercase."
             )

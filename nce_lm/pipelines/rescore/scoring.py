@@ -5,7 +5,6 @@ hypothesis of every earlier utterance in its file.
 """
 
 from collections.abc import Iterator
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,7 @@ def add_scores(pipeline: Pipeline, layout: ListFormat, write: Write) -> None:
 
 def score_lines(pipeline: Pipeline, list_format: ListFormat) -> Iterator[ScoredLines]:
     """Yield each batch of the list's lines with their log-probabilities."""
-    if pipeline.scorer.context == "stream":
+    if pipeline.scorer.options.context == "stream":
         return _score_with_history(pipeline, list_format)
     return _score_independently(pipeline, list_format)
 
@@ -72,26 +71,26 @@ def _score_with_history(pipeline: Pipeline, list_format: ListFormat) -> Iterator
 class _History:
     """The utterances of one file so far, each of them represented by its first hypothesis.
 
-    A continuing scorer remembers all that it has scored, and a copy of it goes on separately from
-    that point. So each hypothesis is scored by copies of the scorers from before its utterance, and
-    the copies that scored the first hypothesis are kept for the next utterance.
+    A scorer for one file remembers all that it has scored, and a fork of it goes on separately from
+    that point. So each hypothesis is scored by forks of the scorers from before its utterance, and
+    the forks that scored the first hypothesis are kept for the next utterance.
     """
 
     def __init__(self, source: Source, scorers: list[Scorer]) -> None:
         self.source = source
         self._utterance = ""
         self._seen_utterances: set[str] = set()
-        self._before_utterance = [scorer.continuing() for scorer in scorers]
+        self._before_utterance = [scorer.for_one_file() for scorer in scorers]
         self._after_utterance = self._before_utterance
 
     def score(self, utterance: str | None, text: bytes | None) -> list[float]:
         """Return each model's log-probability. A blank or skipped line has no `utterance`."""
         if utterance is None or utterance == self._utterance:
-            scorers = [copy(scorer) for scorer in self._before_utterance]
+            scorers = [scorer.fork() for scorer in self._before_utterance]
         else:
             self._start_utterance(utterance)
             scorers = self._after_utterance  # Scoring this first hypothesis moves them past it.
-        return [scorer([text]).log_probs.item() for scorer in scorers]
+        return [scorer.score_records([text]).log_probs.item() for scorer in scorers]
 
     def _start_utterance(self, utterance: str) -> None:
         if utterance in self._seen_utterances:
@@ -102,4 +101,4 @@ class _History:
         self._seen_utterances.add(utterance)
         self._utterance = utterance
         self._before_utterance = self._after_utterance
-        self._after_utterance = [copy(scorer) for scorer in self._before_utterance]
+        self._after_utterance = [scorer.fork() for scorer in self._before_utterance]

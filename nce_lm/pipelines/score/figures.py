@@ -8,7 +8,7 @@ import numpy as np
 from nce_lm.base.arrays import Array, Booleans, Doubles
 from nce_lm.base.logarithms import LN_10
 from nce_lm.io.batches import Batch
-from nce_lm.lm.scoring.scorer import Scores
+from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.labelling import Labelling
 from nce_lm.pipelines.pipeline import Pipeline
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nce_lm.base.logarithms import LN_10, perplexity_of
-from nce_lm.lm.scoring.scorer import Scorer, Scores
+from nce_lm.lm.scoring.scorer import Scorer
+from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.pipeline import Pipeline
 from nce_lm.pipelines.score.tokens import join_in_chunks, tokens_by_record
 
@@ -41,9 +42,11 @@ def kenlm_query_output(pipeline: Pipeline) -> Iterator[str]:
 
 def _format_batch(scores: Scores, scorer: Scorer, totals: _Totals) -> Iterator[str]:
     """Yield the output for each token and for each record's end, and add them to `totals`."""
-    vocabulary = scorer.engine.run.vocabulary
-    max_history = scorer.engine.backend.reach or math.inf
-    first_history = 1 if scorer.opens else 0  # A line's start mark counts, but a fragment has none.
+    vocabulary = scorer.model.vocabulary
+    max_history = scorer.backend.max_history or math.inf
+    first_history = (
+        1 if scorer.has_line_start else 0
+    )  # A line's start mark counts, but a fragment has none.
     for record_log_prob, num_oov, tokens in zip(
         scores.log_probs.tolist(), scores.oov_counts.tolist(), tokens_by_record(scores), strict=True
     ):

@@ -47,11 +47,11 @@ def _choose_word_scoring(scorer: Scorer) -> ScoreWords:
     token comes. `Words` adds the probability that it ends. That is not needed if the tokens are
     words, or if the model reads backwards, since a word then closes with its own space.
     """
-    run = scorer.engine.run
-    if run.tokenizer.gives_words or run.config.text.reverse:
+    model = scorer.model
+    if model.tokenizer.gives_words or model.config.text.reverse:
         return _sum_tokens
-    words = Words(Stepper(scorer.engine, Speller(run)))
-    return partial(words.scored, opens=scorer.opens)
+    words = Words(Stepper(scorer.backend, Speller(model)))
+    return partial(words.scored, opens=scorer.has_line_start)
 
 
 def _sum_tokens(words: Iterator[tuple[str, list[Token]]]) -> Iterator[Token]:

@@ -16,7 +16,7 @@ import numpy as np
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.symbols import END, LINE_END
 from nce_lm.lm.decoding.words import Token
-from nce_lm.lm.scoring.scorer import Scores
+from nce_lm.lm.scoring.scores import Scores
 from nce_lm.text.encoding import cut_segments
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH
 
@@ -39,7 +39,7 @@ def tokens_by_record(
     batch_tokens = zip(scores.tokens(), ids, log_probs, strict=True)
     batch_words = _written_words(scores)
     unscored_id = scores.unscored_id  # That of the end mark, under `--no-eos`.
-    for num_tokens in np.diff(scores.edges).tolist():
+    for num_tokens in np.diff(scores.boundaries).tolist():
         tokens: Iterator[Token] = islice(batch_tokens, num_tokens)
         if score_words:
             tokens = score_words(_group_by_word(batch_words, tokens))

@@ -1,0 +1,94 @@
+"""What the backends of a single model offer beyond scores: the network's own outputs.
+
+Fitting, sampling and distillation need those. A mixture has no one network, so it lacks them.
+"""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nce_lm.base.arrays import Doubles, Floats, Ids, Indices
+from nce_lm.config.schema import Context
+from nce_lm.lm.backends.base import Backend, LogZMethod
+from nce_lm.lm.model import Calibration, LanguageModel
+from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.nce.shortlist import shortlist_weights
+from nce_lm.text.encoded_text import EncodedText
+
+
+class NetworkOutput(NamedTuple):
+    """What the network alone, without the counts, makes of each token of a text."""
+
+    hidden: Floats  # [tokens, dim]
+    log_probs: Doubles  # Under the softmax.
+    log_zs: Floats
+
+
+class GateOutput(NamedTuple):
+    """What the gate makes of some tokens, before its correction. `nn/gate.py` has the terms."""
+
+    logits: Floats  # [tokens, components], with -inf for a masked component
+    count_log_probs: Floats  # [tokens, components - 1]: under each component but the softmax
+    num_matched_contexts: Ids  # [tokens]
+
+
+class NetworkBackend(Backend):
+    """The backend of a single model: one network, with or without counts."""
+
+    model: LanguageModel
+    # Filled in by `get_calibration`, for a model that was stored without a calibration.
+    measured_calibration: Calibration | None = None
+
+    @abstractmethod
+    def weight(self, name: str) -> Floats:
+        """Return one of the model's weights as it is now, and not quantised."""
+
+    @abstractmethod
+    def run_network(
+        self, text: EncodedText, method: LogZMethod, context: Context = "line"
+    ) -> NetworkOutput:
+        """Return the network's output for the whole text, on every rank."""
+
+    @abstractmethod
+    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
+        """Return the gate's output for tokens that have those hidden vectors and matches."""
+
+    @abstractmethod
+    def advance_network(self, latest_words: Ids, recurrent_states: Any) -> tuple[Floats, Any]:
+        """Read one more word of each of several histories.
+
+        `latest_words` is [histories, words], and the last column is read. `recurrent_states` is
+        None at first, and then what the last call returned. Return [histories, dim] hidden vectors
+        and the new recurrent states.
+        """
+
+    @abstractmethod
+    def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
+        """Return the exact log-probability of every token after each history.
+
+        The result is [histories, vocabulary]. The arguments are as for `advance_network`.
+        """
+
+    def output_layer(self, words: slice | Indices = slice(None)) -> tuple[Floats, Floats]:
+        """Return the words' vectors and offsets, so that score = hidden · vector + offset."""
+        table = "words.weight" if self.model.config.model.tied else "untied_words.weight"
+        offsets = self.weight("log_unigram")[words] - self.weight("gamma")
+        return self.weight(table)[words], offsets
+
+    def line_start_words(self, num_histories: int) -> Ids:
+        """Return the `latest_words` of that many histories, each at the start of a line."""
+        num_words = max(self.model.order, self.model.config.model.span or 1)
+        return np.full((num_histories, num_words), self.model.vocabulary.end_id, np.int32)
+
+    def shortlist(self, method: LogZMethod) -> Floats:
+        """Return each word's weight in the sum that estimates Z, which is 0 if it is not listed."""
+        size = method.shortlist_size
+        phase = method.shortlist_phase
+        frequencies = self.model.word_frequencies
+        if frequencies is None:
+            return shortlist_weights(self.model.vocabulary.unigram(), size, phase)
+        # `shortlist_weights` needs the commonest words first, as a vocabulary has them.
+        by_frequency = np.argsort(-frequencies, kind="stable")
+        sorted_weights = shortlist_weights(frequencies[by_frequency].astype(float), size, phase)
+        return sorted_weights[by_frequency.argsort()]
