@@ -32,14 +32,14 @@ from nce_lm.base import units
 from nce_lm.base.arrays import Array
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.base.progress import showing, task
-from nce_lm.config.keys import updated
+from nce_lm.base.progress import progress_task, showing_progress
+from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.core import INSTRUCTION_SET
 from nce_lm.devices.limits import allowed_cores, allowed_memory
-from nce_lm.devices.processor import Cores
-from nce_lm.devices.runtime import choose_runtime, processor_name, running
-from nce_lm.devices.torch_runtime import Runtime
+from nce_lm.devices.runtime import CoreRuntime
+from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.devices.torch_setup import choose_runtime, describe_cpu, start_torch_runtime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.choosing import make_backend
@@ -51,7 +51,7 @@ from nce_lm.lm.training.torch_learner import PlainLearner
 from nce_lm.lm.training.trainer import count_corpus, learner_for
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.run_folder import RunFolder
-from nce_lm.text.preparation import prepare
+from nce_lm.text.preparation import prepare_corpus
 
 LINES = 50_000  # Of the made-up text.
 WIDTH = 128  # Of the model.
@@ -65,7 +65,7 @@ _HELD_OUT_FRACTION = 0.01
 
 _COMPARED_STEPS = 5
 _BUDGET_SPENT = 0.9  # The compared steps take the learning rate of this point in a run.
-_PLAIN_CPU = Runtime(torch.device("cpu"))
+_PLAIN_CPU = TorchRuntime(torch.device("cpu"))
 
 
 @dataclass
@@ -95,7 +95,7 @@ def describe_machine() -> dict[str, str]:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "torch": f"{torch.__version__}, {cuda}",
         "libraries": f"numpy {version('numpy')}, the core for {INSTRUCTION_SET}",
-        "allowed": f"{allowed_cores()} cores and {units.size(allowed_memory())}",
+        "allowed": f"{allowed_cores()} cores and {units.format_size(allowed_memory())}",
     }
 
 
@@ -108,7 +108,7 @@ def check_devices(config: RuntimeConfig) -> list[DeviceResult]:
         for result in results:
             on_device = replace(config, device=result.device)
             try:
-                with task(f"Checking {result.device}"), _out_of_sight(folder):
+                with progress_task(f"Checking {result.device}"), _out_of_sight(folder):
                     _check_device(result, on_device, texts, cpu_result.perplexity)
             except Exception as error:  # Whatever a driver raises belongs in the report.
                 result.problem = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -136,7 +136,7 @@ def _check_device(
     result.perplexity = report["valid"]["perplexity"]
 
     model = load_language_model(run)
-    with running(replace(config, precision="fp32")) as runtime:
+    with start_torch_runtime(replace(config, precision="fp32")) as runtime:
         update_difference = _compare_updates(run, texts.train, runtime)
         scorer = Scorer(make_backend(model, Compute(runtime.threads, runtime, allows_int8=False)))
         scores = scorer.score_lines(texts.valid.read_bytes()).log_probs
@@ -168,20 +168,20 @@ def _tokens_per_second(scorer: Scorer, text: bytes) -> float:
     return float(tokens / (time.perf_counter() - began))
 
 
-def _compare_updates(run: RunFolder, train_file: Path, runtime: Runtime) -> float:
+def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) -> float:
     """Train the run's weights a little further, both on the device and in plain torch on the CPU.
 
     Return the largest relative difference between the two updates to any array of weights.
     """
     # Both must take the same steps. So there is no dropout and, since a GPU draws other random
     # numbers than the CPU does, it gets batch noise, which needs none.
-    plan = updated(run.config, {"model.dropout": 0})
+    plan = with_settings(run.config, {"model.dropout": 0})
     if not runtime.is_cpu:
-        plan = updated(plan, {"noise.name": "batch"})
-    corpus = prepare(find_sources([train_file]), plan, hold_out=False, thins="near")
+        plan = with_settings(plan, {"noise.name": "batch"})
+    corpus = prepare_corpus(find_sources([train_file]), plan, hold_out=False, thinning="near")
     counts = count_corpus(corpus, plan, runtime.threads)
     reference = PlainLearner(corpus, plan, _PLAIN_CPU)
-    processor = Cores(runtime.threads) if runtime.is_cpu else runtime
+    processor = CoreRuntime(runtime.threads) if runtime.is_cpu else runtime
     checked = learner_for(corpus, plan, processor, counts)
     if isinstance(checked, FusedLearner):  # The core draws its noise itself, so torch is given it.
         noises = (torch.from_numpy(checked.draws(step)[0]) for step in count(1))
@@ -229,16 +229,16 @@ def _write_texts(folder: Path) -> _Texts:
 
 def _device_name(device: str) -> str:
     if device == "cpu":
-        return processor_name()
+        return describe_cpu()
     properties = torch.cuda.get_device_properties(device)
-    return f"{properties.name}, {units.size(properties.total_memory)}"
+    return f"{properties.name}, {units.format_size(properties.total_memory)}"
 
 
 @contextmanager
 def _out_of_sight(cache_folder: str) -> Iterator[None]:
     """Hide a run's progress and messages, and keep the made-up text out of the user's cache."""
     with ExitStack() as stack:
-        stack.enter_context(showing(None))
+        stack.enter_context(showing_progress(None))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
         stack.enter_context(mock.patch.dict(os.environ, NCE_LM_CACHE=cache_folder))

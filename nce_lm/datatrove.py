@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.api import Classifier, Model, load, load_classifier
-from nce_lm.base.errors import ConfigError, needing_extra
+from nce_lm.api.classifier import Classifier, load_classifier
+from nce_lm.api.model import Model, load
+from nce_lm.base.errors import ConfigError, requiring_extra
 from nce_lm.io.files import PathLike
-from nce_lm.lm.scoring.filter_measures import refuse_unknown_measure, within
+from nce_lm.lm.scoring.filter_measures import are_within_bounds, refuse_unknown_measure
 
-with needing_extra("datatrove", "datatrove", "nce_lm.datatrove"):
+with requiring_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document
     from datatrove.pipeline.filters.base_filter import BaseFilter
 
@@ -79,5 +80,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
                 doc.metadata[self.key] = {name: getattr(score, name) for name in names}
             reason = f"{'low' if value < self.min else 'high'}_{self.by.replace('-', '_')}"
             reason = "repetitive" if value == math.inf else reason
-            verdicts.append(bool(within(np.array(value), self.min, self.max)) or (False, reason))
+            verdicts.append(
+                bool(are_within_bounds(np.array(value), self.min, self.max)) or (False, reason)
+            )
         return verdicts

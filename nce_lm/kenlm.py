@@ -10,10 +10,10 @@ from enum import IntEnum
 from functools import total_ordering
 from typing import Any, NamedTuple
 
-from nce_lm import api
+from nce_lm.api.model import load
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.units import LN_10, perplexity_of
-from nce_lm.base.workers import cached_property
+from nce_lm.base.logarithms import LN_10, perplexity_from_nats
+from nce_lm.base.properties import cached_property
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike
 from nce_lm.io.normalising import without_invisibles
@@ -91,7 +91,7 @@ class Model:
     def __init__(self, path: PathLike | bytes, config: Config | None = None) -> None:
         self.path = os.fsencode(os.path.abspath(path))  # noqa: PTH100
         try:
-            self._model = api.load(os.fsdecode(path), device="cpu")
+            self._model = load(os.fsdecode(path), device="cpu")
         except NceLmError as error:
             raise _UnreadableError(str(error)) from None
         self.order = self._model._backend.model.order
@@ -118,7 +118,7 @@ class Model:
     def perplexity(self, sentence: str | bytes) -> float:
         """For each word and the end mark, whatever the model's tokens are."""
         words = self._words_of(_without_marks(sentence, True, True)[0])
-        return perplexity_of(-LN_10 * self.score(sentence), len(words) + 1)
+        return perplexity_from_nats(-LN_10 * self.score(sentence), len(words) + 1)
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True

@@ -16,7 +16,7 @@ from helpers import (
     write_labelled,
 )
 
-from nce_lm.base.system import allowed_cores
+from nce_lm.devices.limits import allowed_cores
 
 
 def pytest_configure():

@@ -150,7 +150,7 @@ def vectors(random, files):
 @cache
 def parts_of(file):
     parts = load_language_model(ExportedFile(file))
-    return parts, encoded(parts.vocabulary.lexicon.ids_of(TEXT.encode() + b"the zzz\n"))
+    return parts, encoded(parts.vocabulary.core_lexicon.encode(TEXT.encode() + b"the zzz\n"))
 
 
 def arrays(random, files):
@@ -168,9 +168,9 @@ def arrays(random, files):
                 replace(parts, weights=groups[0], log_z_head=groups[1], counts=trie)
             )
             [*backend.score_in_batches(text, method)]
-            backend.step_function(method)(backend.start_state, 2), trie.followers(2)
+            backend.step_function(method)(backend.start_state, 2), trie.list_successors(2)
             if group is groups[2]:
-                trie.checked.grade(), [*trie.listed()]
+                trie.validated_core.grade_ngrams(), [*trie.iterate()]
     except (ValueError, TypeError, LookupError, NceLmError):
         return 1
     return 0

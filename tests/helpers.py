@@ -23,10 +23,11 @@ from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
-from nce_lm.cli.train import assigned
+from nce_lm.cli.settings import parse_assignments
+from nce_lm.config.keys import with_settings
 from nce_lm.config.loading import read_settings
-from nce_lm.config.schema import Config, ModelConfig, updated
-from nce_lm.devices.runtime import Runtime
+from nce_lm.config.schema import Config, ModelConfig
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.compiled import CoreBackend
@@ -34,24 +35,24 @@ from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import NONE
+from nce_lm.lm.nn.architectures import ARCHITECTURES
 from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.nn.networks import NETWORKS
-from nce_lm.lm.nn.shapes import SHAPES
 from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.lm.training.step import Step
-from nce_lm.nce.noise import NOISES, ContextFree, Statistics
+from nce_lm.nce.noise import NOISES, ContextFreeNoise, CorpusStatistics
 from nce_lm.nce.objectives import LOSSES
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.preparation import prepare
+from nce_lm.text.preparation import prepare_corpus
 from nce_lm.text.vocabulary import Vocabulary
 
 COMMAND = [sys.executable, "-m", "nce_lm"]
-CPU = Runtime(torch.device("cpu"))
+CPU = TorchRuntime(torch.device("cpu"))
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample.txt"
 PLAIN_CPU = "--device", "cpu", "--precision", "fp32"
-CONTEXT_FREE = [name for name, noise in NOISES.items() if issubclass(noise, ContextFree)]
+CONTEXT_FREE = [name for name, noise in NOISES.items() if issubclass(noise, ContextFreeNoise)]
 # Every valid pair of objective and sampling method, as assignments.
 SAMPLERS = [
     ("noise.name=batch", "noise.shared=yes"),
@@ -78,7 +79,7 @@ PLAN = [
 
 
 def shape_of(arch):
-    span = 4 if SHAPES[arch].span else None
+    span = 4 if ARCHITECTURES[arch].default_span else None
     return {"layers": 1 if arch == "log-bilinear" else 2, "span": span}
 
 
@@ -186,22 +187,22 @@ def assigned_in_turn(assignments):
     """Return the settings that the assignments give, where a later one overrides an earlier."""
     choices = {}
     for assignment in assignments:
-        choices |= assigned([assignment])
+        choices |= parse_assignments([assignment])
     return choices
 
 
 def settings(*assignments):
-    return updated(Config(), assigned_in_turn(assignments))
+    return with_settings(Config(), assigned_in_turn(assignments))
 
 
 def read_config(path):
-    return updated(Config(), read_settings(path))
+    return with_settings(Config(), read_settings(path))
 
 
 def prepared(paths, *assignments, hold_out=False, workers=1):
     sources = find_sources(paths if isinstance(paths, list) else [paths])
     config = settings("vocabulary.min_count=1", "text.tokenizer=whitespace", *assignments)
-    return prepare(sources, config, hold_out=hold_out, workers=workers)
+    return prepare_corpus(sources, config, hold_out=hold_out, workers=workers)
 
 
 def words_of(corpus):
@@ -252,8 +253,8 @@ def zipf_counts(size):
 def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
-    model.use_gamma(plan.objective)
-    return Step(model, Statistics(zipf(size), zipf_counts(size).pairs()), plan, runtime)
+    model.configure_gamma(plan.objective)
+    return Step(model, CorpusStatistics(zipf(size), zipf_counts(size).pairs()), plan, runtime)
 
 
 def language_model(settings, vocabulary, weights, counts=None, log_z_head=None):
@@ -275,7 +276,7 @@ def random_batch(size, seed):
     places = random.integers(1, len(ids), (6, 4))
     starts = random.random((6, 4)) < 0.2
     counts = zipf_counts(size)
-    found = without_tokens(counts, counts.look_up_places(ids, places), random.random(24) < 0.8)
+    found = without_tokens(counts, counts.look_up_at(ids, places), random.random(24) < 0.8)
     features = gate_features(found, CPU.device).numpy().reshape(6, 4, -1)
     inputs, targets = ids[[places - 1, places]].astype(np.int64)
     return Batch(*map(torch.from_numpy, (inputs, starts, targets, features)))
@@ -391,11 +392,13 @@ def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
 def without_tokens(counts, found, is_counted):
     """As if each token alone had not been counted: the reference for `core/evidence.cpp`."""
     own = is_counted & (found.context != NONE)
-    is_lost = own & (found.times == counts.floors[found.length + 1])
+    is_lost = own & (found.times == counts.min_counts[found.context_length + 1])
     times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
     total, occurrences = found.total - found.times + times, found.total + found.pruned - own
-    pruned = np.where(occurrences < counts.floors[found.length], 0, occurrences - total)
-    return found._replace(times=times, total=total, kinds=found.kinds - is_lost, pruned=pruned)
+    pruned = np.where(occurrences < counts.min_counts[found.context_length], 0, occurrences - total)
+    return found._replace(
+        times=times, total=total, kinds=found.num_successors - is_lost, pruned=pruned
+    )
 
 
 def labelled(count, seed=0, labels=3, several=1):

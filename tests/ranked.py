@@ -12,8 +12,8 @@ from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.ranks import ONE_RANK, find_place
-from nce_lm.devices.runtime import running
+from nce_lm.devices.ranks import ONE_RANK, read_rank_info
+from nce_lm.devices.torch_setup import start_torch_runtime
 from nce_lm.lm.nn.model import Batch
 
 VOCABULARY_SIZE = 120
@@ -72,7 +72,9 @@ def check_traffic_does_not_grow_with_the_vocabulary(runtime):
     assert bytes_sent_in_a_step(100_000, runtime) == expected
 
 
-with running(RuntimeConfig(sys.argv[1], "fp32"), find_place(), training=True) as runtime:
+with start_torch_runtime(
+    RuntimeConfig(sys.argv[1], "fp32"), read_rank_info(), training=True
+) as runtime:
     check_weights_stay_identical(runtime)
     check_ranks_draw_different_noise(runtime)
     check_two_half_batches_equal_a_whole_one(runtime)

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, SAMPLE, labelled, write, write_labelled
 
-from nce_lm.training.job import read_choices
+from nce_lm.training.job import read_config_option
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PYTHON = shlex.quote(sys.executable)
@@ -95,7 +95,7 @@ def test_the_python_examples_run(page, files, capsys):
 @each_page_with("yaml")
 def test_the_configurations_load(page):
     for block in blocks_of(page, "yaml"):
-        assert read_choices(str(write(block, "settings.yaml")))
+        assert read_config_option(str(write(block, "settings.yaml")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,8 +5,8 @@ import re
 
 from helpers import ROOT
 
+from nce_lm.config.keys import KEYS
 from nce_lm.config.loading import presets
-from nce_lm.config.schema import KEYS
 
 
 def first_column(page, section=""):

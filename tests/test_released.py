@@ -12,7 +12,7 @@ from helpers import COMMANDS, ROOT, SAMPLE, run_cli, settings, write
 
 import nce_lm
 import nce_lm.decoders
-from nce_lm.config.keys import value_of, values_of
+from nce_lm.config.keys import get_setting, get_settings
 from nce_lm.config.loading import presets
 from nce_lm.config.schema import Config
 
@@ -29,10 +29,10 @@ def test_a_command_has_its_options(command):
 
 
 def test_every_key_has_its_default_and_its_choices():
-    assert values_of(Config(), RELEASED["defaults"]) == RELEASED["defaults"]
+    assert get_settings(Config(), RELEASED["defaults"]) == RELEASED["defaults"]
     for key, choices in RELEASED["choices"].items():
         for choice in choices.split():
-            assert value_of(settings(f"{key}={choice}"), key) == choice
+            assert get_setting(settings(f"{key}={choice}"), key) == choice
     assert presets().keys() >= {*RELEASED["presets"].split()}
 
 

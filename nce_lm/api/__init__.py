@@ -23,18 +23,3 @@ Those are built on:
 
 This file imports none of them, so that a command waits only for those that it uses.
 """
-
-# TEMPORARY: from here on. Import these names from the modules that define them.
-from typing import TYPE_CHECKING, Any
-
-import nce_lm
-
-if TYPE_CHECKING:
-    from nce_lm.api.classifier import Classifier as Classifier  # TEMPORARY
-    from nce_lm.api.classifier import load_classifier as load_classifier  # TEMPORARY
-    from nce_lm.api.model import Model as Model  # TEMPORARY
-    from nce_lm.api.model import load as load  # TEMPORARY
-
-
-def __getattr__(name: str) -> Any:
-    return getattr(nce_lm, name if name in nce_lm.__all__ else f"api.{name}")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.io.files import PathLike, Source, find_sources
 
 
@@ -47,4 +47,4 @@ def refuse_negative_count(count: int) -> None:
 
 def refuse_unknown_choice(value: str, choices: tuple[str, ...], argument: str) -> None:
     if value not in choices:
-        raise ConfigError(f"`{argument}` cannot be {value!r}. {suggest(value, choices)}")
+        raise ConfigError(f"`{argument}` cannot be {value!r}. {suggest_name(value, choices)}")

@@ -17,14 +17,14 @@ from nce_lm.api.pickling import pickle_as_path
 from nce_lm.api.process import default_threads, entry_point
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.evaluation import evaluate
-from nce_lm.classifier.features import texts_of
-from nce_lm.classifier.model import Labeller
-from nce_lm.config.keys import updated
+from nce_lm.classifier.features import pack_texts
+from nce_lm.classifier.model import ClassifierModel
+from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
-from nce_lm.config.values import size_limit
-from nce_lm.io.cleaning import clean_quickly, clean_string, encode_string, is_clean
+from nce_lm.config.values import parse_max_size
+from nce_lm.io.cleaning import clean_string, is_clean, string_to_utf8, try_clean_records
 from nce_lm.io.files import PathLike, Source
 
 # The settings that the arguments of a classifier's calls stand for.
@@ -42,7 +42,7 @@ def load_classifier(path: PathLike | None = None, *, threads: int | None = None)
     With no path, load the latest classifier under runs/.
     """
     with python_names(**ARGUMENT_KEYS):
-        threads = updated(Config(), {"runtime.threads": threads}).runtime.threads
+        threads = with_settings(Config(), {"runtime.threads": threads}).runtime.threads
         return Classifier(open_classifier(arguments.optional_path(path, "path")), threads)
 
 
@@ -52,7 +52,7 @@ class Classifier:
     It pickles as its path, and threads may share it.
     """
 
-    def __init__(self, model: Labeller, threads: int | None) -> None:
+    def __init__(self, model: ClassifierModel, threads: int | None) -> None:
         self._model = model
         self._threads = threads
         self._location = model.path.absolute()  # The working folder may change later.
@@ -79,7 +79,7 @@ class Classifier:
         if top < 1:
             raise ConfigError("`top` must be 1 or more.")
         predictions: list[list[tuple[str, float]]] = []
-        likeliest = partial(self._model.likeliest, top=top)
+        likeliest = partial(self._model.predict, top=top)
         for label_ids, probabilities in self._map_batches(likeliest, texts):
             names = map(self._model.labels.__getitem__, label_ids.ravel().tolist())
             pairs = zip(names, probabilities.ravel().tolist(), strict=True)
@@ -91,9 +91,11 @@ class Classifier:
     def probabilities(self, texts: Iterable[str], label: str) -> list[float]:
         """Return the probability of that label for each text."""
         with python_names():
-            label_id = self._model.number_of(str(label))
+            label_id = self._model.label_id(str(label))
         probabilities: list[float] = []
-        for batch in self._map_batches(partial(self._model.chances, label=label_id), texts):
+        for batch in self._map_batches(
+            partial(self._model.probabilities, label_id=label_id), texts
+        ):
             probabilities += batch.tolist()
         return probabilities
 
@@ -111,7 +113,7 @@ class Classifier:
         if not files:
             raise ConfigError("`evaluate` needs a file of labelled text.")
         with python_names(**ARGUMENT_KEYS):
-            config = updated(Config(), {"input.field": field, "classifier.label": label})
+            config = with_settings(Config(), {"input.field": field, "classifier.label": label})
             return evaluate_sources(self, arguments.find_files(files, "files"), config, leave_out)
 
     def export(
@@ -128,7 +130,10 @@ class Classifier:
         """
         with python_names():
             request = ExportRequest(
-                Path(out), max_bytes=size_limit(max_size), keep_rare=keep_rare, overwrite=overwrite
+                Path(out),
+                max_bytes=parse_max_size(max_size),
+                keep_rare=keep_rare,
+                overwrite=overwrite,
             )
             return export_classifier(self._model, request)
 
@@ -137,10 +142,10 @@ class Classifier:
     ) -> Iterator[_Result]:
         """Apply the function to each batch of the texts, in threads if there may be several."""
         arguments.refuse_single_string(texts)
-        batches = _pack_batches(iter(texts), self._model.tidies)
+        batches = _pack_batches(iter(texts), self._model.needs_clean_text)
         is_one_batch = isinstance(texts, list | tuple) and len(texts) <= _BATCH_TEXTS
         threads = 1 if is_one_batch else self._threads or default_threads()
-        return threaded_map(classify, batches, threads) if threads > 1 else map(classify, batches)
+        return map_in_threads(classify, batches, threads) if threads > 1 else map(classify, batches)
 
 
 def evaluate_sources(
@@ -170,16 +175,18 @@ def _pack(texts: list[str], must_clean: bool) -> core.Texts:
         if len(line_ends) == len(texts) and (not must_clean or is_clean(data)):
             return core.Texts(data, np.append(0, line_ends))
     encoded = list(map(encode_text, texts))
-    return texts_of(clean_texts(encoded) if must_clean else encoded)
+    return pack_texts(clean_texts(encoded) if must_clean else encoded)
 
 
 def encode_text(text: str) -> bytes:
     """Return a caller's text as UTF-8. Raise TypeError if it is not a string."""
     if not isinstance(text, str):
         raise TypeError(f"texts are strings, and {text!r:.60} is not.")
-    return encode_string(text, "a text")
+    return string_to_utf8(text, "a text")
 
 
 def clean_texts(texts: list[bytes]) -> list[bytes]:
     """Clean the texts all at once if that is possible, and otherwise one at a time."""
-    return clean_quickly(texts, None) or [clean_string(text.decode(), "a text") for text in texts]
+    return try_clean_records(texts, None) or [
+        clean_string(text.decode(), "a text") for text in texts
+    ]

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from nce_lm.api.loading import find_language_models, open_for_command, open_if_classifier
 from nce_lm.base.errors import ConfigError
-from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.model import ClassifierModel
 from nce_lm.config.schema import Config
 from nce_lm.io.files import Source
 from nce_lm.lm.backends.base import Backend
@@ -62,7 +62,7 @@ def export_language_model(backend: Backend, request: ExportRequest) -> dict[str,
     )
 
 
-def export_classifier(classifier: Labeller, request: ExportRequest) -> dict[str, Any]:
+def export_classifier(classifier: ClassifierModel, request: ExportRequest) -> dict[str, Any]:
     from nce_lm.classifier.export import export
 
     return export(

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nce_lm.config.keys import checked
+from nce_lm.config.keys import parse_values
 from nce_lm.config.kinds import CLASSIFIER, WORD_VECTORS, Kind
 from nce_lm.io.files import PathLike, Source, find_sources
-from nce_lm.training.request import Job, read_choices
+from nce_lm.training.job import Job, read_config_option
 
 if TYPE_CHECKING:
     from nce_lm.classifier.reading import Example
@@ -28,7 +28,7 @@ def make_job(
     `config` names a preset or a YAML file, which the `settings` override. The keywords are the
     other fields of a `Job`, such as `out`.
     """
-    choices = read_choices(config) | checked(settings)
+    choices = read_config_option(config) | parse_values(settings)
     # The job checks itself before it has a corpus, so that a mistake in the usage is reported
     # before a missing file.
     job = Job(kind, [], choices, **job_fields)

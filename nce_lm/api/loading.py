@@ -13,10 +13,10 @@ from pathlib import Path
 
 from nce_lm.api.process import borrowing_torch, default_threads
 from nce_lm.base.errors import ConfigError
-from nce_lm.classifier.loading import find_labeller, labeller_at
-from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.loading import find_classifier, load_if_classifier
+from nce_lm.classifier.model import ClassifierModel
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.ranks import ALONE, Place
+from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
 from nce_lm.lm.backends.base import Backend, Compute
 from nce_lm.lm.backends.choosing import (
     make_backend,
@@ -39,7 +39,7 @@ def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Backend:
     compute = Compute(threads, allows_int8=config.precision != "fp32")
     if not needs_torch(stored, config):
         return make_backend(model, compute)
-    from nce_lm.devices.runtime import choose_runtime
+    from nce_lm.devices.torch_setup import choose_runtime
 
     runtime = choose_runtime(replace(config, threads=threads))
     with borrowing_torch(runtime, config.threads):
@@ -60,7 +60,7 @@ def open_for_command(
     models: Sequence[StoredModel],
     config: RuntimeConfig,
     *,
-    place: Place = ALONE,
+    place: RankInfo = NOT_DISTRIBUTED,
     is_light_work: bool = False,
 ) -> Iterator[list[Backend]]:
     """Load language models for a command, and tune the process for them inside the block.
@@ -99,11 +99,11 @@ def open_scorers(
         yield scorers
 
 
-def open_classifier(path: Path | None) -> Labeller:
+def open_classifier(path: Path | None) -> ClassifierModel:
     """Load a run, an exported file or fastText's model. With no path, load the latest run."""
-    return find_labeller(path)
+    return find_classifier(path)
 
 
-def open_if_classifier(path: Path | None) -> Labeller | None:
+def open_if_classifier(path: Path | None) -> ClassifierModel | None:
     """Load the classifier at that path. Return None for another kind of model, or for no path."""
-    return labeller_at(path)
+    return load_if_classifier(path)

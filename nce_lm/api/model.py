@@ -21,11 +21,11 @@ from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
 from nce_lm.base.properties import cached_property
-from nce_lm.config.keys import updated
-from nce_lm.config.sampling import Sampling
+from nce_lm.config.keys import with_settings
+from nce_lm.config.sampling import SamplingOptions
 from nce_lm.config.schema import Config, Context, InputConfig, LogZ, RuntimeConfig
-from nce_lm.config.values import size_limit
-from nce_lm.devices.ranks import ALONE, Place
+from nce_lm.config.values import parse_max_size
+from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike, Source
 from nce_lm.lm.backends.base import AdvanceFunction, Backend
@@ -41,8 +41,8 @@ from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
+    from nce_lm.api.word_vectors import Vectors
     from nce_lm.lm.decoding.completion import Completer
-    from nce_lm.vectors.python_api import Vectors
 
 
 @entry_point
@@ -65,7 +65,7 @@ def load(
     with python_names(
         device="runtime.device", precision="runtime.precision", threads="runtime.threads"
     ):
-        config = updated(Config(), settings).runtime
+        config = with_settings(Config(), settings).runtime
         return load_stored(find_language_model(None if path is None else Path(path)), config)
 
 
@@ -172,7 +172,7 @@ class Model:
         # Programs often score one short line at a time, so that case runs as little as it can.
         scorer = self._scorers.get(options)
         if scorer and isinstance(text, str):
-            clean_text = scorer.tokenizer.visible(clean_string(text, "text 0")) or b"\n"
+            clean_text = scorer.tokenizer.remove_invisibles(clean_string(text, "text 0")) or b"\n"
             figures = scorer.try_shortcut(clean_text)
             if figures:
                 return make_score(figures, clean_text, scorer.tokenizer)
@@ -265,15 +265,15 @@ class Model:
         prompt: str = "",
         count: int = 1,
         *,
-        temperature: float = Sampling.temperature,
-        top_p: float = Sampling.top_p,
-        max_tokens: int = Sampling.max_tokens,
+        temperature: float = SamplingOptions.temperature,
+        top_p: float = SamplingOptions.top_p,
+        max_tokens: int = SamplingOptions.max_tokens,
         seed: int | None = None,
         no_unk: bool = False,
     ) -> list[str]:
         """Sample `count` lines that begin with the prompt, as `nce-lm generate` does."""
         with self._as_guest():
-            sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
+            sampling = SamplingOptions(count, temperature, top_p, max_tokens, seed, no_unk)
             return list(generate_lines(self, prompt, sampling))
 
     def export(
@@ -296,7 +296,7 @@ class Model:
                 Path(out),
                 format=format,
                 order=order,
-                max_bytes=size_limit(max_size),
+                max_bytes=parse_max_size(max_size),
                 valid=[] if valid is None else arguments.find_files([valid], "valid"),
                 keep_rare=keep_rare,
                 overwrite=overwrite,
@@ -383,7 +383,11 @@ def _load_with_identity(path: Path, config: RuntimeConfig) -> tuple[Model, Hasha
 
 @contextmanager
 def open_model(
-    stored: StoredModel, config: RuntimeConfig, *, place: Place = ALONE, is_light_work: bool = False
+    stored: StoredModel,
+    config: RuntimeConfig,
+    *,
+    place: RankInfo = NOT_DISTRIBUTED,
+    is_light_work: bool = False,
 ) -> Iterator[Model]:
     """Load a stored model for a command. The arguments are those of `open_for_command`."""
     with open_for_command([stored], config, place=place, is_light_work=is_light_work) as (backend,):
@@ -397,12 +401,12 @@ def evaluate_sources(
 
     Unless the settings have a `model.context`, the text is read as the model was trained to.
     """
-    config = updated(Config(), settings)
+    config = with_settings(Config(), settings)
     context = config.model.context if "model.context" in settings else None
     return evaluate(model._backend, sources, config, context)
 
 
-def generate_lines(model: Model, prompt: str, sampling: Sampling) -> Iterator[str]:
+def generate_lines(model: Model, prompt: str, sampling: SamplingOptions) -> Iterator[str]:
     """Return the sampled lines, each as soon as it is complete."""
     from nce_lm.lm.decoding.sampling import sample_lines  # numpy.random is slow to import.
 

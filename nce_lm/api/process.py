@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from nce_lm.base.names import is_in_command, python_names
 from nce_lm.devices.limits import allowed_cores
 from nce_lm.io.snapshots import remove_unused_snapshots
-from nce_lm.text.cache import forget_stale_text
+from nce_lm.text.cache import remove_stale_entries
 
 if TYPE_CHECKING:
-    from nce_lm.devices.torch_runtime import Runtime
+    from nce_lm.devices.torch_runtime import TorchRuntime
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 def clear_leftovers() -> None:
     """Delete what earlier processes left behind: unused snapshots, and stale text in the cache."""
     remove_unused_snapshots()
-    forget_stale_text()
+    remove_stale_entries()
 
 
 def entry_point(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -71,12 +71,12 @@ def default_threads() -> int:
 
 
 @contextmanager
-def borrowing_torch(runtime: "Runtime", threads: int | None, **keys: str) -> Iterator[None]:
+def borrowing_torch(runtime: "TorchRuntime", threads: int | None, **keys: str) -> Iterator[None]:
     """Set torch up for a model inside the block, and then put back the caller's settings.
 
     The keywords are as for `python_names`.
     """
-    from nce_lm.devices.runtime import computing_on
+    from nce_lm.devices.torch_setup import computing_on
 
     with python_names(**keys), default_torch_modes(), computing_on(runtime.device, threads):
         yield

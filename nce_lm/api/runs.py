@@ -8,9 +8,9 @@ from typing import Any
 
 from nce_lm.api.loading import open_if_classifier
 from nce_lm.api.model import open_model
-from nce_lm.base.errors import log, needing_extra
+from nce_lm.base.errors import log, requiring_extra
 from nce_lm.base.names import command
-from nce_lm.classifier.model import labeller_of
+from nce_lm.classifier.loading import load_stored
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.io.files import Source
@@ -38,7 +38,7 @@ class Description:
 def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> Description:
     """Describe a model of any kind. With `verify`, first check every byte of its files."""
     classifier = open_if_classifier(path)
-    if classifier and not classifier.run:
+    if classifier and not classifier.stored:
         labels = classifier.labels
         facts = {"kind": CLASSIFIER.name, "labels": len(labels), "label_names": labels}
         return Description(facts, None)
@@ -47,7 +47,7 @@ def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> De
         verify_files(stored)
         log.info(f"Checked {stored.path}, and found no change.")
     if stored.kind is CLASSIFIER:
-        labels = (classifier or labeller_of(stored)).labels
+        labels = (classifier or load_stored(stored)).labels
         facts = {"kind": CLASSIFIER.name, "run": str(stored.path), "label_names": labels}
         return Description(stored.report | facts, stored)
     if stored.kind is WORD_VECTORS:
@@ -76,6 +76,6 @@ def interpolate(
 
 def plot_curves(runs: Sequence[Path], x_axis: str, out: Path, overwrite: bool) -> None:
     """Draw the runs' learning curves against "seconds" or "tokens", in the picture `out`."""
-    with needing_extra("plot", "matplotlib", command("plot")):
+    with requiring_extra("plot", "matplotlib", command("plot")):
         from nce_lm.training.charts import plot
     plot(runs, x_axis, out, overwrite)

@@ -15,12 +15,12 @@ import numpy as np
 from nce_lm.api.arguments import refuse_unknown_choice
 from nce_lm.base.arrays import Booleans
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.logarithms import LN_2, LN_10, perplexity_of
+from nce_lm.base.logarithms import LN_2, LN_10, perplexity_from_nats
 from nce_lm.base.properties import cached_property
 from nce_lm.base.workers import batched_by_size
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.records import BATCH_BYTES
-from nce_lm.lm.scoring.filter_measures import are_repetitive, figures_of, refuse_unknown_measure
+from nce_lm.lm.scoring.filter_measures import are_repetitive, measure_values, refuse_unknown_measure
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.scoring.scores import Scores, tokens_of
@@ -42,7 +42,7 @@ def _lazy_field(compute: Callable[[Any], float | None]) -> Any:
 
 
 def _perplexity(score: "Score") -> float:
-    return perplexity_of(-score.log_prob, max(score.tokens, 1))
+    return perplexity_from_nats(-score.log_prob, max(score.tokens, 1))
 
 
 def _bits_per_byte(score: "Score") -> float:
@@ -119,7 +119,7 @@ def judge_texts(
     guard = OwnCorpusGuard(scorer, "`score` gives its figures all the same.")
     for scores in _score_batches(scorer, texts, errors):
         guard.check(scores, "the text")
-        figures = np.where(are_repetitive(scores), np.inf, figures_of(by, scores))
+        figures = np.where(are_repetitive(scores), np.inf, measure_values(by, scores))
         yield from zip(_split_batch(scores), figures.tolist(), strict=True)
 
 

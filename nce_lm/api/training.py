@@ -21,6 +21,7 @@ from nce_lm.api.training_data import (
     detect_token_lists,
 )
 from nce_lm.api.vectors import load_with_identity
+from nce_lm.api.word_vectors import Vectors
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import python_names
 from nce_lm.classifier.reading import Example
@@ -28,8 +29,7 @@ from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, WORD_VECTORS
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import PathLike
 from nce_lm.storage.finding import find_language_model, find_stored
-from nce_lm.training.request import Job
-from nce_lm.vectors.python_api import Vectors
+from nce_lm.training.job import Job
 
 
 @entry_point
@@ -158,7 +158,7 @@ def train_classifier(
 def _run_as_guest(job: Job, examples: Iterable[list[Example]] | None = None) -> Path:
     """Run the job on no more threads than the calling program expects. Return its run folder."""
     threads = job.config.runtime.threads or default_threads()
-    job = replace(job, choices={**job.choices, "runtime.threads": threads})
+    job = replace(job, given_settings={**job.given_settings, "runtime.threads": threads})
     try:
         report = run_job(job, examples)
     except CallersError as carrier:
@@ -180,7 +180,7 @@ def _keep_tokens_whole(job: Job) -> Job:
     A tokenizer that the caller chose is kept, and so is that of a run that is trained further.
     """
     if not (job.init_from and job.init_from.is_dir()):
-        return replace(job, choices={"text.tokenizer": "whitespace", **job.choices})
+        return replace(job, given_settings={"text.tokenizer": "whitespace", **job.given_settings})
     tokenizer = find_stored(job.init_from).config.text.tokenizer
     if tokenizer != "whitespace":
         log.warning(f"{job.init_from} splits words by `{tokenizer}`, and so will split these.")

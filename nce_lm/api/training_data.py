@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from nce_lm.api.classifier import clean_texts, encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.workers import batched_by_size
-from nce_lm.classifier.label_names import names_of
+from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.reading import Example
-from nce_lm.io.cleaning import encode_string
+from nce_lm.io.cleaning import string_to_utf8
 from nce_lm.io.files import PathLike, Source
 
 Corpus = PathLike | Iterable[PathLike]
@@ -100,7 +100,7 @@ def _encode_sentence(index: int, sentence: str | Iterable[str]) -> bytes:
     """Return a string, or a list of tokens, as UTF-8 with a line end."""
     name = f"sentence {index}"
     text = sentence if isinstance(sentence, str) else _join_tokens(sentence, name)
-    return encode_string(text, name) + b"\n"
+    return string_to_utf8(text, name) + b"\n"
 
 
 def _join_tokens(sentence: object, name: str) -> str:
@@ -126,7 +126,7 @@ def _make_examples(texts: Iterable[str], labels: Iterable[Any]) -> Iterator[Exam
         if text is _MISSING or label is _MISSING:
             shorter = "texts" if text is _MISSING else "labels"
             raise ConfigError(f"`{shorter}` ends after {index:,} items, and the other goes on.")
-        label_names = names_of(label)
+        label_names = parse_labels(label)
         if not label_names:
             raise NceLmError(
                 f"text {index} has no label: {label!r:.60} is none. Give a string, a number or a "

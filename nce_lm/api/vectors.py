@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 from nce_lm.api.arguments import optional_path
 from nce_lm.api.pickling import pickle_as_path
 from nce_lm.api.process import entry_point
+from nce_lm.api.word_vectors import Vectors
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import python_names
-from nce_lm.config.keys import updated
+from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config, InputConfig
 from nce_lm.io.files import PathLike
 from nce_lm.storage.finding import find_stored
-from nce_lm.text.word_lists import read_entries
+from nce_lm.text.word_lists import read_word_list_lines
 from nce_lm.vectors import evaluation, export, queries
 from nce_lm.vectors.loading import open_vectors
-from nce_lm.vectors.python_api import Vectors
 from nce_lm.vectors.word_vectors import WordVectors
 
-FORMATS = export.LAYOUTS
+FORMATS = export.FORMATS
 
 
 class Selection(NamedTuple):
@@ -49,7 +49,9 @@ def load_vectors(
     the words of a file.
     """
     with python_names(encoding="input.encoding", errors="input.errors"):
-        reading = updated(Config(), {"input.encoding": encoding, "input.errors": errors}).input
+        reading = with_settings(
+            Config(), {"input.encoding": encoding, "input.errors": errors}
+        ).input
         location = _or_latest(optional_path(path, "path")).absolute()
         vectors, _ = load_with_identity(location, reading)
         return vectors
@@ -65,23 +67,23 @@ def load_with_identity(path: Path, reading: InputConfig) -> tuple[Vectors, Hasha
 
 def export_to_file(selection: Selection, format: str | None, out: Path, overwrite: bool) -> None:
     """Write the vectors in that format or, by default, in the one that `out`'s name suggests."""
-    format = export.layout_for(out, format)
+    format = export.choose_format(out, format)
     word_vectors, inputs = _open_selection(selection)
-    export.save(word_vectors, format, out, inputs, overwrite)
+    export.save_vectors(word_vectors, format, out, inputs, overwrite)
 
 
 def export_as_blocks(selection: Selection, format: str | None) -> Iterator[bytes]:
     """Return the blocks of an export, for standard output."""
-    format = export.layout_for(None, format)
+    format = export.choose_format(None, format)
     word_vectors, _ = _open_selection(selection)
-    return export.encoded(word_vectors, format)
+    return export.encode_vectors(word_vectors, format)
 
 
 def evaluate_on_sets(
     path: Path | None, reading: InputConfig, set_files: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Return the results for each set of analogies or word pairs, as soon as they are known."""
-    return evaluation.measure(partial(open_vectors, path, reading), set_files)
+    return evaluation.evaluate_sets(partial(open_vectors, path, reading), set_files)
 
 
 def answer_queries(
@@ -105,12 +107,12 @@ def answer_queries(
 def _open_selection(selection: Selection) -> tuple[WordVectors, list[Path]]:
     """Return the selected vectors, and the files or folders that they were read from."""
     word_list = selection.word_list
-    entries = None if word_list is None else read_entries(word_list, flag="--words")
+    entries = None if word_list is None else read_word_list_lines(word_list, flag="--words")
     path = _or_latest(selection.path)
     word_vectors = open_vectors(path, selection.reading)
     if not (word_list and entries):
         return word_vectors, [path]
-    return export.only(word_vectors, entries, word_list), [path, Path(word_list)]
+    return export.select_listed_words(word_vectors, entries, word_list), [path, Path(word_list)]
 
 
 def _or_latest(path: Path | None) -> Path:

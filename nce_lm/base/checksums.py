@@ -9,7 +9,7 @@ import xxhash
 _READ_BYTES = 1 << 20
 
 
-def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
+def checksum_bytes(parts: Iterable[bytes | memoryview]) -> str:
     """Return the checksum of the parts joined together, as 16 hexadecimal digits."""
     digest = xxhash.xxh3_64()
     for part in parts:
@@ -17,7 +17,7 @@ def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()
 
 
-def checksum(path: Path) -> str:
+def checksum_file(path: Path) -> str:
     """Return the checksum of a file's contents."""
     with path.open("rb") as file:
-        return checksum_of(iter(partial(file.read, _READ_BYTES), b""))
+        return checksum_bytes(iter(partial(file.read, _READ_BYTES), b""))

@@ -10,14 +10,14 @@ from typing import IO, Any, cast
 
 from nce_lm.base.errors import ConfigError
 
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 # Both are below their library's default, which trades some size for speed.
 _GZIP_LEVEL = 3
 _XZ_PRESET = 1
 
 
-def compressing(path: Path, suffix: str) -> IO[bytes]:
+def open_compressed(path: Path, suffix: str) -> IO[bytes]:
     """Open a file for writing, compressed as a suffix such as ".gz" says, or else uncompressed.
 
     The suffix is given separately, because `path` may be a draft with a name of its own.
@@ -32,10 +32,10 @@ def compressing(path: Path, suffix: str) -> IO[bytes]:
         case ".xz":
             return lzma.open(path, "wb", preset=_XZ_PRESET)
         case ".zst" | ".zstd":
-            return cast(IO[bytes], zstd().open(path, "wb"))
+            return cast(IO[bytes], import_zstd().open(path, "wb"))
     return path.open("wb")
 
 
-def zstd() -> Any:
+def import_zstd() -> Any:
     """Import and return the zstd module, which is in the standard library from Python 3.14."""
     return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")

@@ -11,8 +11,6 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from nce_lm.base.strings import printable as printable  # TEMPORARY
-
 log = logging.getLogger("nce_lm")
 
 
@@ -45,7 +43,7 @@ class Interrupted(BaseException):
 
 
 @contextmanager
-def needing_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
+def requiring_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
     """Turn an ImportError in the block into advice on installing an optional dependency.
 
     `extra` is the name of the extra in pyproject.toml that installs `package`. `needed_by` starts
@@ -60,7 +58,7 @@ def needing_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
         ) from None
 
 
-def suggest(wrong: str, valid: Iterable[str]) -> str:
+def suggest_name(wrong: str, valid: Iterable[str]) -> str:
     """Return a sentence that offers the valid name nearest to `wrong`, or all if none is near."""
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1)
@@ -69,7 +67,7 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
-def remedy(error: OSError) -> str:
+def advice_for_write_error(error: OSError) -> str:
     """Return what to do about a folder that could not be written to, with no full stop."""
     match error.errno:
         case errno.ENOSPC | errno.EDQUOT | errno.EFBIG:
@@ -83,6 +81,6 @@ def remedy(error: OSError) -> str:
     return "Check that disk"
 
 
-def cannot_write(name: object, error: OSError) -> NceLmError:
+def write_error(name: object, error: OSError) -> NceLmError:
     """Return the error to raise for an output that could not be written."""
     return NceLmError(f"cannot write to {name}: {error.strerror}. Send the output elsewhere.")

@@ -7,10 +7,10 @@ LN_10 = math.log(10)  # nats in a decimal digit
 
 # A perplexity is capped at 1e300. The spelling of a long unknown word can cost more than that, and
 # would give an infinity, which JSON cannot hold.
-LARGEST_LOG = 300 * LN_10
+MAX_LOG_PERPLEXITY = 300 * LN_10
 
 
-def perplexity_of(nats: float, tokens: int) -> float:
+def perplexity_from_nats(nats: float, tokens: int) -> float:
     """Return exp(nats / tokens), where `nats` is the tokens' summed negative log-probability.
 
     The result is NaN for no tokens. If `nats` is not finite, it is returned as it is.
@@ -19,4 +19,4 @@ def perplexity_of(nats: float, tokens: int) -> float:
         return math.nan
     if not math.isfinite(nats):
         return nats
-    return math.exp(min(nats / tokens, LARGEST_LOG))
+    return math.exp(min(nats / tokens, MAX_LOG_PERPLEXITY))

@@ -10,7 +10,7 @@ def pluralise(noun: str, count: float) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Return the text with its unprintable characters escaped, as in a Python literal.
 
     Names and words come from users' files, and must not be able to send commands to a terminal.
@@ -29,7 +29,7 @@ def cut_to_width(text: str, columns: int) -> str:
     return text
 
 
-def as_json(value: Any) -> str:
+def format_json(value: Any) -> str:
     """Return the text of an indented JSON file. Raise ValueError for NaN or an infinity.
 
     A run's JSON files are verified by writing them again, so this layout must not change.

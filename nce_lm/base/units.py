@@ -4,11 +4,6 @@ import math
 import re
 from decimal import Decimal
 
-from nce_lm.base.logarithms import LARGEST_LOG as LARGEST_LOG  # TEMPORARY
-from nce_lm.base.logarithms import LN_2 as LN_2  # TEMPORARY
-from nce_lm.base.logarithms import LN_10 as LN_10  # TEMPORARY
-from nce_lm.base.logarithms import perplexity_of as perplexity_of  # TEMPORARY
-from nce_lm.base.strings import cut_to_width as cut_to_width  # TEMPORARY
 from nce_lm.base.strings import pluralise
 
 _SECONDS_IN_UNIT = {"d": 24 * 60 * 60, "h": 60 * 60, "min": 60, "m": 60, "s": 1}
@@ -18,7 +13,7 @@ _SIZE_PREFIXES = "kmgt"
 _SIZE = r"(?P<number>\d{1,15}\.?\d{0,15}|\.\d{1,15}) ?(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a duration with about two significant figures, such as "4.2 s" or "37 min"."""
     if seconds < 9.5:
         return f"{max(seconds, 0.1):.1f} s"
@@ -32,7 +27,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
-def seconds_in(text: str) -> float:
+def parse_duration(text: str) -> float:
     """Return the seconds in a duration such as "90", "90s" or "1h30m", or NaN if it is not one."""
     if not re.search("[a-z]", text):
         text += "s"
@@ -42,12 +37,12 @@ def seconds_in(text: str) -> float:
     return sum(float(number) * _SECONDS_IN_UNIT[unit] for number, unit in terms)
 
 
-def epochs(count: float) -> str:
+def format_epochs(count: float) -> str:
     """Return a number of epochs with its unit, such as "1 epoch" or "0.25 epochs"."""
     return f"{count:.3g} {pluralise('epoch', count)}"
 
 
-def size(byte_count: float) -> str:
+def format_size(byte_count: float) -> str:
     """Return a size in decimal units, such as "1.5 MB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if byte_count >= scale:
@@ -55,7 +50,7 @@ def size(byte_count: float) -> str:
     return f"{byte_count:.0f} bytes"
 
 
-def size_at_least(byte_count: int) -> str:
+def format_size_rounded_up(byte_count: int) -> str:
     """Return a size such as "1.51MB", rounded up so that it is enough if given back as a limit."""
     if byte_count >= 10**9:
         unit, scale = "GB", 10**9
@@ -66,7 +61,7 @@ def size_at_least(byte_count: int) -> str:
     return f"{math.ceil(100 * byte_count / scale) / 100:g}{unit}"
 
 
-def bytes_in(text: str) -> int:
+def parse_size(text: str) -> int:
     """Return the bytes in a size such as "100MB", "1.5 GiB" or "2500", or 0 if it is not one."""
     match = re.fullmatch(_SIZE, text.strip().lower())
     if not match:

@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import current_names, option, use_names
-from nce_lm.base.properties import cached_property as cached_property  # TEMPORARY
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +27,7 @@ Result = TypeVar("Result")
 _worker_function: Callable[[Any], Any]
 
 
-def parallel_map(
+def map_in_processes(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
     """Yield `work(item)` for each item, computed in up to `workers` processes.
@@ -55,7 +54,7 @@ def parallel_map(
         ) from None
 
 
-def threaded_map(
+def map_in_threads(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = 0
 ) -> Iterator[Result]:
     """Yield `work(item)` for each item, computed in threads. It suits work that releases the GIL.
@@ -65,7 +64,7 @@ def threaded_map(
     yield from _map_in_order(_thread_pool(threads), work, items, ahead or threads)
 
 
-def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_with_thread_each(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Return `work(item)` for each item, each computed in its own thread. This one does the first.
 
     No thread outlives the call. A pool that was kept would have no threads in a forked child.
@@ -78,9 +77,9 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
 
 
 def batched_by_size(
-    items: Iterable[Item], size_of: Callable[[Item], int], size: int
+    items: Iterable[Item], size_of: Callable[[Item], int], min_size: int
 ) -> Iterator[list[Item]]:
-    """Yield lists of consecutive items. All but the last add up to at least `size`.
+    """Yield lists of consecutive items. All but the last add up to at least `min_size`.
 
     Handing something to a worker has a fixed cost, which small items would not repay.
     """
@@ -89,7 +88,7 @@ def batched_by_size(
     for item in items:
         batch.append(item)
         batch_size += size_of(item)
-        if batch_size >= size:
+        if batch_size >= min_size:
             yield batch
             batch = []
             batch_size = 0

@@ -20,8 +20,8 @@ import xxhash
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Ids, Integers
-from nce_lm.base.workers import cached_property
-from nce_lm.classifier.features import alphabet, build_dictionary, texts_of
+from nce_lm.base.properties import cached_property
+from nce_lm.classifier.features import alphabet, build_dictionary, pack_texts
 from nce_lm.classifier.migrations import upgrade_trained_texts
 from nce_lm.config.schema import ClassifierConfig
 from nce_lm.storage.layout import FEATURES
@@ -137,7 +137,7 @@ class CopyFinder:
         if trained.boilerplate is not None:
             indices = np.arange(len(first_texts))
             separate_groups = indices.astype(np.uint32)
-            files_boilerplate = find_boilerplate(texts_of(first_texts), indices, separate_groups)
+            files_boilerplate = find_boilerplate(pack_texts(first_texts), indices, separate_groups)
             all_boilerplate = np.union1d(trained.boilerplate, files_boilerplate)
             self._ignored_bit_sets = [as_bit_set(trained.boilerplate), as_bit_set(all_boilerplate)]
             self._index = trained.index  # It is built now, so that threads do not race to do it.
@@ -146,7 +146,7 @@ class CopyFinder:
         """Return each text's agreement with the closest of the trained texts."""
         agreements = np.zeros(len(texts), np.int32)
         for ignored in self._ignored_bit_sets:
-            signatures = compute_signatures(texts_of(texts), np.arange(len(texts)), ignored)
+            signatures = compute_signatures(pack_texts(texts), np.arange(len(texts)), ignored)
             agreements = np.maximum(agreements, self._index.best_agreements(signatures))
         if len(self._trained.hashes) > 0:
             agreements[self._trained.are_listed(hash_texts(texts))] = core.SIGNATURE_SIZE
@@ -180,23 +180,27 @@ def find_boilerplate(texts: core.Texts, indices: Integers, group_hashes: Array) 
 
     Texts that follow each other count once if they have the same 32-bit group hash.
     """
-    cells = np.zeros(core.BUCKETS, np.uint32)  # Each has a count above its COUNT_SHIFT lowest bits.
+    cells = np.zeros(
+        core.NUM_BUCKETS, np.uint32
+    )  # Each has a count above its COUNT_SHIFT lowest bits.
     dictionary = build_dictionary(ClassifierConfig(pairs=True), reference_length=1)
-    dictionary.count(texts, indices, group_hashes, cells, cells)  # Secrets are not counted apart.
+    dictionary.count_buckets(
+        texts, indices, group_hashes, cells, cells
+    )  # Secrets are not counted apart.
     min_texts = max(int(_BOILERPLATE_FRACTION * len(indices)), _MIN_BOILERPLATE_TEXTS)
     return np.flatnonzero(cells >= (min_texts << core.COUNT_SHIFT)).astype(np.int32)
 
 
 def as_bit_set(buckets: Ids) -> Array:
     """Return bytes with one bit for every possible bucket, which is set for these."""
-    bit_set = np.zeros(core.BUCKETS // 8, np.uint8)
+    bit_set = np.zeros(core.NUM_BUCKETS // 8, np.uint8)
     np.bitwise_or.at(bit_set, buckets // 8, (1 << (buckets % 8)).astype(np.uint8))
     return bit_set
 
 
 def compute_signatures(texts: core.Texts, indices: Integers, ignored_bit_set: Array) -> Array:
     """Return the signatures of the texts at `indices`, as [indices, SIGNATURE_SIZE]."""
-    signatures = alphabet().signatures(texts, indices, ignored_bit_set, _MIN_TERMS)
+    signatures = alphabet().compute_signatures(texts, indices, ignored_bit_set, _MIN_TERMS)
     return signatures.reshape(-1, core.SIGNATURE_SIZE)
 
 

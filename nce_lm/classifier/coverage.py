@@ -18,7 +18,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
-from nce_lm.classifier.features import build_dictionary, texts_of
+from nce_lm.classifier.features import build_dictionary, pack_texts
 from nce_lm.classifier.reading import Example
 from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import ClassifierConfig
@@ -82,7 +82,7 @@ def _coverages_as_if_new(weights: Weights, typical: TypicalTexts) -> Floats:
     is_known = weights.counts > max(lowest_count, weights.copies_per_text)
     known_buckets = weights.buckets[is_known]
     dictionary = build_dictionary(weights.features, weights.reference_length, known_buckets)
-    without_symbols, with_symbols = dictionary.coverage(typical.texts).reshape(-1, 2).T
+    without_symbols, with_symbols = dictionary.measure_coverage(typical.texts).reshape(-1, 2).T
     return np.where(typical.symbols_are_evidence[typical.label_ids], with_symbols, without_symbols)
 
 
@@ -100,7 +100,7 @@ def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Booleans:
     texts, label_ids = _flatten(texts_by_label)
     # If every word is known, the coverage without symbols is the fraction in words with letters.
     knows_every_word = build_dictionary(ClassifierConfig(), reference_length=1)
-    letter_fractions = knows_every_word.coverage(texts).reshape(-1, 2)[:, 0]
+    letter_fractions = knows_every_word.measure_coverage(texts).reshape(-1, 2)[:, 0]
     is_letterless = letter_fractions < _HARDLY_ANY_LETTERS
 
     num_labels = len(texts_by_label)
@@ -116,4 +116,4 @@ def _flatten(texts_by_label: list[list[bytes]]) -> tuple[core.Texts, Ids]:
     """Return all the texts, and the id of each one's label."""
     num_texts = [len(texts) for texts in texts_by_label]
     label_ids = np.repeat(np.arange(len(texts_by_label), dtype=np.int32), num_texts)
-    return texts_of(list(chain.from_iterable(texts_by_label))), label_ids
+    return pack_texts(list(chain.from_iterable(texts_by_label))), label_ids

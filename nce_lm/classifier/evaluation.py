@@ -9,7 +9,7 @@ from nce_lm import core
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.copies import (
     COPY_AGREEMENT,
     MAX_TEXT_BYTES,
@@ -20,13 +20,13 @@ from nce_lm.classifier.copies import (
     choose_leave_out_threshold,
     read_trained_texts,
 )
-from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.meter import Figures, Meter, Predictions
-from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.model import ClassifierModel
 from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.config.schema import Config
-from nce_lm.io.fields import listed
-from nce_lm.io.files import Source, name_of
+from nce_lm.io.fields import quote_names
+from nce_lm.io.files import Source, describe_sources
 from nce_lm.storage.layout import REPORT
 from nce_lm.storage.stored_model import StoredModel
 
@@ -34,7 +34,7 @@ _MAX_LISTED_LABELS = 5  # in a message
 
 
 def evaluate(
-    labeller: Labeller,
+    model: ClassifierModel,
     sources: Sequence[Source],
     config: Config,
     threads: int,
@@ -45,15 +45,15 @@ def evaluate(
     With `leave_out`, the figures are for the texts that the model was not trained on. If the files
     have no such text, they are the figures that training found on its held-out examples.
     """
-    stored = labeller.run
+    stored = model.stored
     trained = read_trained_texts(stored) if stored and leave_out else TrainedTexts.empty()
-    figures = measure_new_texts(labeller, sources, config, trained, threads)
-    name = name_of(sources)
+    figures = measure_new_texts(model, sources, config, trained, threads)
+    name = describe_sources(sources)
     if stored and figures["examples"] == 0:
         return figures | _figures_from_training(stored, name)
 
     if trained.hash_limit < 1:
-        log.info(f"{labeller.path} does not record all of its texts, so {name} must be new to it.")
+        log.info(f"{model.path} does not record all of its texts, so {name} must be new to it.")
     if num_left_out := figures["left_out"]:
         log.warning(
             f"left out {num_left_out:,} of the {num_left_out + figures['examples']:,} texts of "
@@ -61,25 +61,29 @@ def evaluate(
         )
     if unknown_labels := figures["unknown_labels"]:
         log.warning(
-            f"{labeller.path} lacks {len(unknown_labels):,} of the labels in {name}, which "
-            f"count as missed: {listed(unknown_labels[:_MAX_LISTED_LABELS])}."
+            f"{model.path} lacks {len(unknown_labels):,} of the labels in {name}, which "
+            f"count as missed: {quote_names(unknown_labels[:_MAX_LISTED_LABELS])}."
         )
     return figures
 
 
 def measure_new_texts(
-    model: Labeller, sources: Sequence[Source], config: Config, trained: TrainedTexts, threads: int
+    model: ClassifierModel,
+    sources: Sequence[Source],
+    config: Config,
+    trained: TrainedTexts,
+    threads: int,
 ) -> Figures:
     """Return the figures for the texts that are not `trained`, and as "left_out" how many are."""
-    batches = (batch for batch in read_examples(sources, config, model.tidies) if batch)
+    batches = (batch for batch in read_examples(sources, config, model.needs_clean_text) if batch)
     first_batch = next(batches, None)
     if first_batch is None:
-        raise NceLmError(f"{name_of(sources)} is empty: it has no labelled text.")
+        raise NceLmError(f"{describe_sources(sources)} is empty: it has no labelled text.")
     finder = CopyFinder(trained, [example.text for example in first_batch])
 
     def predict_and_compare(examples: list[Example]) -> tuple[Predictions, Ids]:
         texts = [example.text for example in examples]
-        label_ids, probabilities = model.likeliest(texts_of(texts), top=1)
+        label_ids, probabilities = model.predict(pack_texts(texts), top=1)
         agreements = finder.agreements([text[:MAX_TEXT_BYTES] for text in texts])
         return Predictions(examples, label_ids.ravel(), probabilities.ravel()), agreements
 
@@ -88,7 +92,7 @@ def measure_new_texts(
     meters = {threshold: Meter(model.labels) for threshold in (SIMILAR_AGREEMENT, COPY_AGREEMENT)}
     histogram = np.zeros(core.SIGNATURE_SIZE + 1, np.int64)
     all_batches = chain([first_batch], batches)
-    for predictions, agreements in threaded_map(predict_and_compare, all_batches, threads):
+    for predictions, agreements in map_in_threads(predict_and_compare, all_batches, threads):
         histogram += agreement_histogram(agreements)
         for threshold, meter in meters.items():
             meter.add(predictions.select(agreements < threshold))

@@ -13,11 +13,11 @@ from nce_lm.base.names import option
 from nce_lm.classifier.copies import read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.evaluation import measure_new_texts
-from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.kept_examples import read_kept_examples
 from nce_lm.classifier.loading import load_stored
 from nce_lm.classifier.meter import Figures
-from nce_lm.classifier.model import Labeller
+from nce_lm.classifier.model import ClassifierModel
 from nce_lm.classifier.pruning import drop_rare_rows, keep_rows, shrink, shrunk_row_bytes
 from nce_lm.classifier.reading import Example
 from nce_lm.classifier.weights import Weights, read_weights
@@ -41,7 +41,7 @@ _MIN_ROWS = 100  # A size that has room for fewer is refused.
 
 
 def export(
-    labeller: Labeller,
+    model: ClassifierModel,
     out: Path,
     max_size: int | None,
     valid: Sequence[Source],
@@ -57,14 +57,14 @@ def export(
     new text, the figures are those from training. Failing those too, the result gives the fraction
     of the run's kept examples whose label has changed.
     """
-    stored = labeller.run
+    stored = model.stored
     if not stored:
         raise ConfigError(
-            f"{labeller.path} is fastText's. It is one file already, and every -m takes it."
+            f"{model.path} is fastText's. It is one file already, and every -m takes it."
         )
     with model_target(stored, out, valid, overwrite).writing() as draft:
         examples = read_kept_examples(stored)
-        typical = TypicalTexts.from_examples(examples, labeller.labels) if examples else None
+        typical = TypicalTexts.from_examples(examples, model.labels) if examples else None
         all_weights = read_weights(stored)
         weights = all_weights if keep_rare else drop_rare_rows(all_weights, typical)
         _refuse_if_empty(weights, stored)
@@ -77,12 +77,12 @@ def export(
         write_tensors(draft, _file_contents(text_files, weights))
 
         exported = replace(load_stored(ExportedFile(draft)), path=out)
-        before, after = _figures_on_valid(labeller, exported, valid, config)
+        before, after = _figures_on_valid(model, exported, valid, config)
         if not before and not is_shrunk:
             before, after = _figures_from_training(stored, keep_rare)
         labels_changed = None
         if examples and not before:
-            labels_changed = _fraction_relabelled(labeller, exported, examples)
+            labels_changed = _fraction_relabelled(model, exported, examples)
         return {
             "path": str(out),
             "bytes": draft.stat().st_size,
@@ -133,19 +133,19 @@ def _rows_that_fit(text_files: Arrays, weights: Weights, max_size: int) -> int:
     if max_size < min_size:
         raise ConfigError(
             f"{option('--max-size')} is too small for this classifier. Give at least "
-            f"{units.size_at_least(min_size)}."
+            f"{units.format_size_rounded_up(min_size)}."
         )
     return (max_size - fixed_bytes) // row_bytes
 
 
 def _figures_on_valid(
-    original: Labeller, exported: Labeller, valid: Sequence[Source], config: Config
+    original: ClassifierModel, exported: ClassifierModel, valid: Sequence[Source], config: Config
 ) -> tuple[Figures, Figures] | tuple[None, None]:
     """Return both models' figures on the texts of `valid` that are new, if it has any."""
     if not valid:
         return None, None
-    assert original.run is not None
-    trained = read_trained_texts(original.run)
+    assert original.stored is not None
+    trained = read_trained_texts(original.stored)
     before = measure_new_texts(original, valid, config, trained, threads=1)
     after = measure_new_texts(exported, valid, config, trained, threads=1)
     if before["examples"] == 0:
@@ -165,9 +165,11 @@ def _figures_from_training(
     return before, after
 
 
-def _fraction_relabelled(original: Labeller, exported: Labeller, examples: list[Example]) -> float:
+def _fraction_relabelled(
+    original: ClassifierModel, exported: ClassifierModel, examples: list[Example]
+) -> float:
     """Return the fraction of the examples for which the two models' likeliest labels differ."""
-    texts = texts_of([example.text for example in examples])
-    labels_before, _ = original.likeliest(texts, top=1)
-    labels_after, _ = exported.likeliest(texts, top=1)
+    texts = pack_texts([example.text for example in examples])
+    labels_before, _ = original.predict(texts, top=1)
+    labels_after, _ = exported.predict(texts, top=1)
     return float((labels_before != labels_after).mean())

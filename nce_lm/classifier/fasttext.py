@@ -17,11 +17,11 @@ from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import command
-from nce_lm.classifier.model import LABEL_PREFIX, Labeller, OutputKind
+from nce_lm.classifier.model import LABEL_PREFIX, ClassifierModel, OutputKind
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.files import find_sources, mapped, unpack
+from nce_lm.io.files import decompress_source, find_sources, map_contents
 from nce_lm.storage.exported import is_exported
-from nce_lm.storage.fasttext_file import DAMAGE, MAGIC, Header, read_header
+from nce_lm.storage.fasttext_file import DAMAGE_ERRORS, MAGIC, Header, read_header
 
 # The keys are fastText's codes for its losses.
 _OUTPUT_KINDS = {
@@ -34,16 +34,16 @@ _NUM_CENTROIDS = 256  # for each part of a quantised row, since a code is one by
 _FLOAT_BITS = 32
 
 
-def load_if_fasttext(path: Path) -> Labeller | None:
+def load_if_fasttext(path: Path) -> ClassifierModel | None:
     """Load a fastText classifier, which may be compressed. Return None for any other format."""
     if not path.is_file() or is_exported(path):
         return None
     (source,) = find_sources([path])
-    first_bytes, blocks = unpack(source, source.blocks())
+    first_bytes, blocks = decompress_source(source, source.blocks())
     if not first_bytes.startswith(MAGIC):
         return None
 
-    data = mapped(source, blocks)
+    data = map_contents(source, blocks)
     try:
         header = read_header(data)
         if not header.is_supervised:
@@ -51,40 +51,42 @@ def load_if_fasttext(path: Path) -> Labeller | None:
                 f"{path} holds fastText's word vectors, and no labels. {command('vectors')} reads "
                 "it."
             )
-        core_model = _build_core_model(header, _TableReader(data, header.end))
-    except (*DAMAGE, LookupError) as error:
+        core_model = _build_core_model(header, _TableReader(data, header.tables_offset))
+    except (*DAMAGE_ERRORS, LookupError) as error:
         raise NceLmError(
             f"cannot read the fastText model {path}: {error}. Download it again."
         ) from None
-    label_entries = header.entries[header.words :]
+    label_entries = header.entries[header.num_words :]
     labels = [entry.decode(errors="replace").removeprefix(LABEL_PREFIX) for entry in label_entries]
-    return Labeller(path, labels, core_model, files=[path], identity=file_stamp(path))
+    return ClassifierModel(path, labels, core_model, files=[path], identity=file_stamp(path))
 
 
 @np.errstate(all="ignore")  # The core reports any numbers that are not finite.
 def _build_core_model(header: Header, reader: "_TableReader") -> core.Classifier:
     """Return the core's model. Unless it was pruned, it reads the input table from the file."""
     input_table, output_table = reader.read_both_tables()
-    label_counts = header.counts[header.words :]
+    label_counts = header.counts[header.num_words :]
     if input_table.shape[1] != header.dim or output_table.shape != (len(label_counts), header.dim):
         raise ValueError("its sizes do not agree")
 
     kept_buckets = None
-    if header.pruned is not None:
+    if header.kept_buckets is not None:
         # The core wants the buckets' rows in the order of their buckets, after those of the words.
-        by_bucket = header.pruned[header.pruned[:, 0].argsort()]
+        by_bucket = header.kept_buckets[header.kept_buckets[:, 0].argsort()]
         kept_buckets, bucket_rows = by_bucket.T.copy()
-        input_table = input_table[np.append(np.arange(header.words), header.words + bucket_rows)]
+        input_table = input_table[
+            np.append(np.arange(header.num_words), header.num_words + bucket_rows)
+        ]
 
     dictionary = _build_dictionary(header, kept_buckets)
     output_kind = _OUTPUT_KINDS[header.loss]
     return core.Classifier(
         dictionary=dictionary,
-        table=_core_table(input_table),
+        input_table=_core_table(input_table),
         dim=header.dim,
         vectors=output_table,
         biases=np.zeros(len(label_counts), np.float32),
-        output=output_kind,
+        output_kind=output_kind,
         children=_huffman_tree(label_counts) if output_kind == OutputKind.FASTTEXT_TREE else (),
         # fastText does not calibrate its probabilities, and trusts every text.
         competition=0.0,
@@ -100,7 +102,7 @@ def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictiona
     ngram_lengths = header.buckets.lengths or [0]
     return core.Dictionary(
         alphabet=None,
-        fasttext_words=b"\n".join([*header.entries[: header.words], b""]),
+        fasttext_words=b"\n".join([*header.entries[: header.num_words], b""]),
         kept_buckets=() if kept_buckets is None else kept_buckets,
         keeps_all=kept_buckets is None,
         num_buckets=header.buckets.size,
@@ -111,7 +113,7 @@ def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictiona
     )
 
 
-def _core_table(table: "Floats | _QuantisedTable") -> object:
+def _core_table(table: "Floats | _QuantisedTable") -> core.ProductTable | list[tuple[object, ...]]:
     if isinstance(table, _QuantisedTable):
         return table.for_core()
     # This is a single tier of plain floats, which need no scales and no mean.

@@ -18,7 +18,8 @@ import regex
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Ids
-from nce_lm.config.schema import ClassifierConfig, ngram_lengths
+from nce_lm.config.schema import ClassifierConfig
+from nce_lm.config.values import parse_ngram_lengths
 from nce_lm.io.normalising import APOSTROPHES
 
 # A character's properties are one integer, which `core/classifier/terms.h` reads. The code point of
@@ -38,11 +39,11 @@ _NUM_CODE_POINTS = 0x20000  # the first two planes
 _KATAKANA = range(0x30A1, 0x30FF)
 
 # Each kind of feature has a range of buckets to itself. Those of words come first.
-_FIRST_PAIR_BUCKET = core.BUCKETS // 4
-FIRST_NGRAM_BUCKET = core.BUCKETS // 2
+_FIRST_PAIR_BUCKET = core.NUM_BUCKETS // 4
+FIRST_NGRAM_BUCKET = core.NUM_BUCKETS // 2
 
 
-def texts_of(texts: Sequence[bytes]) -> core.Texts:
+def pack_texts(texts: Sequence[bytes]) -> core.Texts:
     """Return UTF-8 texts in the form that the core takes: end to end, with their offsets."""
     return core.Texts(b"".join(texts), np.cumsum([0, *map(len, texts)]))
 
@@ -58,13 +59,13 @@ def build_dictionary(
     The `kept_buckets` are those that have rows, in rising order. If none are given, every bucket is
     its own row.
     """
-    lengths = ngram_lengths(features.characters) or [0]
+    lengths = parse_ngram_lengths(features.characters) or [0]
     return core.Dictionary(
         alphabet=alphabet(),
         fasttext_words=b"",
         kept_buckets=() if kept_buckets is None else kept_buckets,
         keeps_all=kept_buckets is None,
-        num_buckets=core.BUCKETS,
+        num_buckets=core.NUM_BUCKETS,
         min_ngram=lengths[0],
         max_ngram=lengths[-1],
         word_ngrams=2 if features.pairs else 1,
@@ -79,7 +80,7 @@ def are_enabled(buckets: Ids, features: ClassifierConfig) -> Booleans:
     is_enabled: Booleans = is_word.copy()
     if features.pairs:
         is_enabled |= ~is_word & ~is_ngram
-    if ngram_lengths(features.characters):
+    if parse_ngram_lengths(features.characters):
         is_enabled |= is_ngram
     return is_enabled
 

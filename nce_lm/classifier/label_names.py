@@ -21,7 +21,7 @@ _WHOLE_NUMBER_AS_FLOAT = re.compile(r"^(-?\d+)\.0$")
 _LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
-def names_of(value: Any) -> list[str]:
+def parse_labels(value: Any) -> list[str]:
     """Return the distinct label names in a value. None, NaN and the empty string have none.
 
     The value may be a string, a number, a date or a collection of those. A string may itself spell
@@ -65,7 +65,7 @@ def _names_in_string(text: str) -> list[str]:
 def _names_in_items(items: Iterable[Any]) -> list[str]:
     names = []
     for item in items:
-        names += names_of(item)
+        names += parse_labels(item)
     return list(dict.fromkeys(names))
 
 

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from nce_lm import core
 from nce_lm.base.arrays import Floats, Ids
-from nce_lm.base.errors import ConfigError, NceLmError, suggest
+from nce_lm.base.errors import ConfigError, NceLmError, suggest_name
 from nce_lm.base.names import option
-from nce_lm.classifier.features import texts_of as texts_of  # TEMPORARY
 from nce_lm.storage.stored_model import StoredModel
 
 LABEL_PREFIX = "__label__"  # It marks a word as a label, in fastText's format.
@@ -30,7 +29,7 @@ class OutputKind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Labeller:
+class ClassifierModel:
     """A classifier that is ready to predict, wherever it was loaded from. Threads may share it."""
 
     path: Path  # As the user wrote it, for messages.
@@ -39,15 +38,15 @@ class Labeller:
     files: list[Path]  # What it was loaded from.
     identity: Sequence[object]  # Values that tell it from any other model.
     # Its run folder or exported file, or None for a fastText model. Predicting never reads this.
-    run: StoredModel | None = None
+    stored: StoredModel | None = None
     _idle_predictors: list[core.Predictor] = field(default_factory=list)
 
     @property
-    def tidies(self) -> bool:
+    def needs_clean_text(self) -> bool:
         """Whether its input must be clean text. fastText takes a text as it is written."""
-        return self.run is not None
+        return self.stored is not None
 
-    def likeliest(self, texts: core.Texts, top: int) -> tuple[Ids, Floats]:
+    def predict(self, texts: core.Texts, top: int) -> tuple[Ids, Floats]:
         """Return each text's likeliest labels and their probabilities, both as [texts, top].
 
         If the model has fewer than `top` labels, all of them are returned.
@@ -56,11 +55,11 @@ class Labeller:
         label_ids, probabilities = self._call_predictor(core.Predictor.predict, texts, top)
         return label_ids.reshape(-1, top), probabilities.reshape(-1, top)
 
-    def chances(self, texts: core.Texts, label: int) -> Floats:
+    def probabilities(self, texts: core.Texts, label_id: int) -> Floats:
         """Return, for each text, the probability of the label with that id."""
-        return self._call_predictor(core.Predictor.probabilities, texts, label)
+        return self._call_predictor(core.Predictor.probabilities, texts, label_id)
 
-    def number_of(self, label: str | None) -> int:
+    def label_id(self, label: str | None) -> int:
         """Return the id of the label that a user has named, or raise ConfigError."""
         if label is None:
             raise ConfigError(
@@ -73,7 +72,7 @@ class Labeller:
         if name in self.labels:
             return self.labels.index(name)
 
-        hint = suggest(name, self.labels)
+        hint = suggest_name(name, self.labels)
         if hint.startswith("Choose"):  # No label is near, and there may be too many to list all.
             hint = f"Its labels are: {self._listed_labels()}."
         raise ConfigError(f"{self.path} has no label {name!r}. {hint}")
@@ -97,9 +96,3 @@ class Labeller:
             raise NceLmError(f"{self.path} is damaged ({error}). Copy it again.") from None
         finally:
             self._idle_predictors.append(predictor)
-
-
-def labeller_of(run: StoredModel) -> Labeller:  # TEMPORARY: it is now `loading.load_stored`
-    from nce_lm.classifier.loading import load_stored
-
-    return load_stored(run)

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import option
-from nce_lm.classifier.label_names import names_of as names_of  # TEMPORARY: the `as` only
+from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.model import LABEL_PREFIX
 from nce_lm.config.schema import Config
-from nce_lm.io.batches import Batch, Columns, Rows
-from nce_lm.io.delimited import column_of
-from nce_lm.io.fields import listed, names_in, path_to, value_in
+from nce_lm.io.batches import Batch, CsvBatch, ParquetBatch
+from nce_lm.io.delimited import find_column
+from nce_lm.io.fields import find_field_keys, get_field_value, list_field_names, quote_names
 from nce_lm.io.files import Source
-from nce_lm.io.raw_chunks import Damage
+from nce_lm.io.raw_chunks import ErrorCounts
 from nce_lm.io.records import read_records
 
 # A word that begins with the prefix. The look-behind checks that it is the start of a word. It
@@ -46,7 +46,7 @@ def read_examples(
     parser = _ExampleParser(config.input.errors)
     label_field = config.classifier.label
     batches = read_records(
-        sources, config.input, is_whole=True, tidies=should_clean, label="Reading"
+        sources, config.input, all_columns=True, should_clean=should_clean, label="Reading"
     )
     for batch, clean_texts in batches:
         texts = batch.contents() if clean_texts is None else clean_texts
@@ -80,7 +80,7 @@ class _ExampleParser:
     def __init__(self, on_errors: str) -> None:
         """`on_errors` is the setting input.errors."""
         self._on_errors = on_errors
-        self.error_counts = Damage()
+        self.error_counts = ErrorCounts()
 
     def parse_lines(self, batch: Batch, lines: Sequence[bytes | None]) -> list[Example]:
         """Return the examples in lines that have their labels among their words."""
@@ -113,7 +113,7 @@ class _ExampleParser:
             if text is None:
                 continue
             text = text.strip()
-            labels = names_of(value_in(records[index], label_field))
+            labels = parse_labels(get_field_value(records[index], label_field))
             if self._on_errors == "strict" and _REPLACEMENT_CHARACTER in "".join(labels):
                 raise NceLmError(
                     f"{_place(batch, index)} has a label that is not UTF-8. Name the file's "
@@ -125,8 +125,8 @@ class _ExampleParser:
                 self.error_counts.skipped_lines += 1
             elif text:
                 advice = f"Give it one in {label_field!r}"
-                if not path_to(records[index], label_field):
-                    advice += f". Its fields are: {listed(names_in(records[index]))}"
+                if not find_field_keys(records[index], label_field):
+                    advice += f". Its fields are: {quote_names(list_field_names(records[index]))}"
                 raise _no_label_error(batch, index, advice)
         return examples
 
@@ -139,7 +139,7 @@ def _no_label_error(batch: Batch, index: int, advice: str) -> NceLmError:
 
 
 def _place(batch: Batch, index: int) -> str:
-    return f"{batch.source.name}, line {batch.numbers[index]}"
+    return f"{batch.source.name}, line {batch.line_numbers[index]}"
 
 
 def _records_as_mappings(batch: Batch, field: str) -> list[Any]:
@@ -148,29 +148,29 @@ def _records_as_mappings(batch: Batch, field: str) -> list[Any]:
     Of a table, only the field's column is decoded. If the table has no such column, the mappings
     have all the columns' names and no values, so that a message can list them.
     """
-    if isinstance(batch, Columns):
+    if isinstance(batch, ParquetBatch):
         return _parquet_rows_as_mappings(batch, field)
-    if isinstance(batch, Rows):
+    if isinstance(batch, CsvBatch):
         return _csv_rows_as_mappings(batch, field)
     return [_parse_json(record) for record in batch.contents()]
 
 
-def _parquet_rows_as_mappings(batch: Columns, field: str) -> list[Any]:
+def _parquet_rows_as_mappings(batch: ParquetBatch, field: str) -> list[Any]:
     rows = batch.table.rows
     names = batch.table.schema.names
     # A field such as meta.tags may lie inside the column meta.
     wanted_names = [name for name in names if field == name or field.startswith(f"{name}.")]
     if not wanted_names:
         return [dict.fromkeys(names)] * len(rows)
-    to_utf8 = batch.table.layout.to_utf8
+    to_utf8 = batch.table.text_format.to_utf8
     return [
         {name: to_utf8(value) if isinstance(value, bytes) else value for name, value in row.items()}
         for row in rows.select(wanted_names).to_pylist()
     ]
 
 
-def _csv_rows_as_mappings(batch: Rows, field: str) -> list[Any]:
-    column = column_of(field, batch.header.names, batch.source.name)
+def _csv_rows_as_mappings(batch: CsvBatch, field: str) -> list[Any]:
+    column = find_column(field, batch.header.names, batch.source.name)
     if column is None:
         return [dict.fromkeys(batch.header.names)] * len(batch.cells)
     return [{field: row[column] if column < len(row) else b""} for row in batch.cells]

@@ -11,11 +11,10 @@ import numpy as np
 
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
-from nce_lm.base.system import allowed_cores, tuned_for
 from nce_lm.classifier.copies import SIGNATURES, TrainedTexts, read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.kept_examples import format_kept_examples, read_kept_examples
-from nce_lm.classifier.loading import labeller_at
+from nce_lm.classifier.loading import load_if_classifier
 from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.classifier.training.examples import Examples, Role, store_examples
 from nce_lm.classifier.training.final_model import FinalModel, train_final_model
@@ -25,17 +24,21 @@ from nce_lm.classifier.training.samples import choose_kept_examples
 from nce_lm.classifier.training.secrets import mark_nothing, mark_secrets
 from nce_lm.classifier.training.training_set import TrainingSet, choose_reference_length
 from nce_lm.classifier.weights import Table, Weights, read_weights
+from nce_lm.config.keys import get_settings, with_settings
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.config.schema import Config, updated, values_of
-from nce_lm.devices.processor import explaining_lack_of_memory
-from nce_lm.io.atomic import discard
-from nce_lm.io.files import name_of
+from nce_lm.config.schema import Config
+from nce_lm.devices.limits import allowed_cores
+from nce_lm.devices.runtime import explaining_lack_of_memory
+from nce_lm.devices.tuning import tuned_for
+from nce_lm.io.atomic import delete_folder
+from nce_lm.io.files import describe_sources
 from nce_lm.storage.layout import EXAMPLES, FEATURES, LABELS
 from nce_lm.storage.manifest import Report
 from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import FileContents, RunWriter
-from nce_lm.training.job import Job, changes_from, take_folder, take_new_folder
+from nce_lm.training.job import Job, describe_changes
+from nce_lm.training.output_folder import claim_new_folder, claim_output_folder
 
 _STORED_BITS = 8  # for each number of the table, in a run folder
 _FEATURE_SETTINGS = ["classifier.pairs", "classifier.characters"]
@@ -51,20 +54,20 @@ class _Parent(NamedTuple):
     feature_settings: Mapping[str, object] = {}
 
 
-def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> Report:
+def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None = None) -> Report:
     """Train a classifier, and return its run's report.
 
-    Batches of examples may be `given` in place of the job's files.
+    Batches of examples may be `example_batches` in place of the job's files.
     """
-    if job.place.ranks > 1:
+    if job.rank_info.world_size > 1:
         raise ConfigError("a classifier is trained by one process. Run it without torchrun.")
     threads = job.config.runtime.threads or allowed_cores()
     with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory("--dim"):
-        take_folder(job, stack)
+        claim_output_folder(job, stack)
         parent = _load_parent(job)
-        config = updated(job.config, parent.feature_settings)
-        examples = _read_all_examples(job, config, given, parent)
-        plan = first_plan(config, job.choices, examples, parent.weights)
+        config = with_settings(job.config, parent.feature_settings)
+        examples = _read_all_examples(job, config, example_batches, parent)
+        plan = first_plan(config, job.given_settings, examples, parent.weights)
 
         grouping = group_copies(examples, parent.trained_texts, threads)
         kept_examples = choose_kept_examples(examples)
@@ -91,14 +94,14 @@ def train_classifier(job: Job, given: Iterable[list[Example]] | None = None) -> 
 def _load_parent(job: Job) -> _Parent:
     if not job.init_from:
         return _Parent(TrainedTexts.empty())
-    model = labeller_at(job.init_from)
-    if model is None or model.run is None:
+    model = load_if_classifier(job.init_from)
+    if model is None or model.stored is None:
         raise ConfigError(
             f"{option('--init-from')} {job.init_from} is no classifier that "
             f"{command('classifier train')} made."
         )
-    stored = model.run
-    if changes := changes_from(stored.config, job.choices, CLASSIFIER.shape_keys):
+    stored = model.stored
+    if changes := describe_changes(stored.config, job.given_settings, CLASSIFIER.shape_keys):
         raise ConfigError(
             f"{option('--init-from')} fixes the features and the width, but {changes}. Leave that "
             "out."
@@ -108,7 +111,7 @@ def _load_parent(job: Job) -> _Parent:
         trained_texts=read_trained_texts(stored),
         labels=model.labels,
         kept_examples=read_kept_examples(stored),
-        feature_settings=values_of(stored.config, _FEATURE_SETTINGS),
+        feature_settings=get_settings(stored.config, _FEATURE_SETTINGS),
     )
 
 
@@ -128,7 +131,7 @@ def _read_all_examples(
 
 def _check_examples(job: Job, examples: Examples) -> None:
     """Raise NceLmError if no useful classifier could come of these examples."""
-    name = name_of(job.corpus)
+    name = describe_sources(job.corpus)
     labels = examples.label_names
     if examples.num_training == 0:
         raise NceLmError(f"{name} is empty: it has no text with a label.")
@@ -162,13 +165,13 @@ def _write_model(
 
     The run is written aside. It moves up, in place of any earlier one, when its report is saved.
     """
-    run = RunFolder(job.out or take_new_folder(job, stack), is_next=True)
-    discard(run.location)
+    run = RunFolder(job.out or claim_new_folder(job, stack), is_next=True)
+    delete_folder(run.location)
     writer = RunWriter(run)
     stack.callback(writer.remove_if_useless)
     manifest = {
         "kind": CLASSIFIER.name,
-        "sources": name_of(job.corpus),
+        "sources": describe_sources(job.corpus),
         "init_from": str(job.init_from) if job.init_from else None,
     }
     writer.begin(manifest, model.plan, files, held_out={}, made_from=job.made_from)
@@ -190,7 +193,7 @@ def _build_report(
         "features": model.weights.num_rows,
         "seconds": time.monotonic() - job.started,
         "threads": threads,
-        "config": CLASSIFIER.sections(model.plan),
+        "config": CLASSIFIER.settings_by_section(model.plan),
         "valid": measurement.figures if measurement else None,
         "valid_exported": measurement.exported_figures if measurement else None,
     }

@@ -123,11 +123,11 @@ class Weights:
         scale = np.float32(calibration.scale)
         return core.Classifier(
             dictionary=build_dictionary(self.features, self.reference_length, self.buckets),
-            table=[tier],
+            input_table=[tier],
             dim=self.dim,
             vectors=scale * self.label_vectors,
             biases=scale * self.biases + np.float32(calibration.shift),
-            output=OutputKind.SOFTMAX if calibration.are_exclusive else OutputKind.SIGMOIDS,
+            output_kind=OutputKind.SOFTMAX if calibration.are_exclusive else OutputKind.SIGMOIDS,
             children=(),
             competition=calibration.competition,
             knots=np.array(calibration.knots, np.float32),

@@ -20,7 +20,7 @@ from nce_lm.cli.help import fold_in_help
 from nce_lm.cli.repeated import KEYS_OF_INPUTS, refuse_repeated_options
 from nce_lm.cli.settings import OPTIONS, SettingOption
 from nce_lm.cli.terminal import reporting
-from nce_lm.config.keys import updated
+from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
 from nce_lm.devices.limits import allowed_cores
 
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     @property
     def config(self) -> Config:
         """The default settings, with the choices applied."""
-        return updated(Config(), self.choices)
+        return with_settings(Config(), self.choices)
 
     @property
     def threads(self) -> int:

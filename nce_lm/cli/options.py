@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, BadParameter, Option
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.config import schema
 
 
@@ -38,7 +38,7 @@ def one_of(flag: str, choices: tuple[str, ...], help: str) -> Any:
 
     def parse(value: str) -> str:
         if value not in choices:
-            raise BadParameter(f"there is no {value!r}. {suggest(value, choices)}")
+            raise BadParameter(f"there is no {value!r}. {suggest_name(value, choices)}")
         return value
 
     return option_with_choices(flag, choices, help, parser=parse)

@@ -6,8 +6,8 @@ import re
 import sys
 from typing import IO
 
-from nce_lm.base.errors import NceLmError, cannot_write
-from nce_lm.base.strings import printable
+from nce_lm.base.errors import NceLmError, write_error
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.pipelines.output.escaping import STEERING_CHARACTERS
 
 _STANDARD_OUTPUT = "standard output"
@@ -41,7 +41,7 @@ def write_out(data: bytes) -> None:
     if sys.stdout is None:
         raise NceLmError("standard output is closed. Send it to a file or a pipe.")
     if sys.stdout.isatty():
-        data = _CONTROL_CODE.sub(lambda code: printable(code[0].decode()).encode(), data)
+        data = _CONTROL_CODE.sub(lambda code: escape_unprintable(code[0].decode()).encode(), data)
     try:
         write_to(sys.stdout.buffer, _STANDARD_OUTPUT, data)
     except (BrokenPipeError, NceLmError):
@@ -59,7 +59,7 @@ def write_to(file: IO[bytes], name: str, data: bytes) -> None:
     except OSError as error:
         if isinstance(error, BrokenPipeError) and name == _STANDARD_OUTPUT:
             raise  # The reader has all that it wants, so the command ends without a message.
-        raise cannot_write(name, error) from None
+        raise write_error(name, error) from None
 
 
 def discard_output(descriptor: int) -> None:

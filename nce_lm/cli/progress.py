@@ -13,7 +13,7 @@ from rich.console import Console
 
 from nce_lm.base import units
 from nce_lm.base.errors import log
-from nce_lm.base.progress import Update
+from nce_lm.base.progress import ProgressCallback
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -37,7 +37,7 @@ class Bars:
         self._delay = delay
 
     @contextmanager
-    def __call__(self, label: str, total: float | None, start: float) -> Iterator[Update]:
+    def __call__(self, label: str, total: float | None, start: float) -> Iterator[ProgressCallback]:
         bar = _make_bar(self._console)
         task = bar.add_task(label, total=total, detail="")
         began = time.monotonic()
@@ -59,7 +59,7 @@ class Bars:
 
 
 @contextmanager
-def log_lines(label: str, total: float | None, start: float) -> Iterator[Update]:
+def log_lines(label: str, total: float | None, start: float) -> Iterator[ProgressCallback]:
     """Log a line now and then, further apart as the work goes on."""
     began = time.monotonic()
     next_line_at = began + _FIRST_LINE_SECONDS
@@ -105,4 +105,4 @@ def _add_time_left(
     if not total or not start < done < total or elapsed < 1:
         return detail
     seconds_left = elapsed * (total - done) / (done - start)
-    return f"{detail}  {units.duration(seconds_left)} left".strip()
+    return f"{detail}  {units.format_duration(seconds_left)} left".strip()

@@ -14,7 +14,7 @@ from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import SETTING_KEYS
 from nce_lm.cli.options import option_with_choices
 from nce_lm.cli.repeated import KEYS_OF_INPUTS, repeated_option_error
-from nce_lm.config.keys import KEYS, checked
+from nce_lm.config.keys import KEYS, parse_values
 
 # Groups of options that several commands take.
 READING = "--encoding --errors --field --plain"
@@ -51,7 +51,7 @@ class SettingOption(NamedTuple):
         """Return the setting that this option gives, as {key: checked value}."""
         if self.flag.startswith("--no-"):
             value = False
-        return checked({self.key: value}, self.flag)
+        return parse_values({self.key: value}, self.flag)
 
 
 def _switch(flag: str, help: str) -> SettingOption:
@@ -126,7 +126,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
         key, equals_sign, text = map(str.strip, assignment.partition("="))
         if not equals_sign:
             raise ConfigError(f"--set {assignment}: write it as section.key=value.")
-        value = checked({key: None if text in ("", "null") else text}, "--set")[key]
+        value = parse_values({key: None if text in ("", "null") else text}, "--set")[key]
         if key in KEYS_OF_INPUTS and key in settings and settings[key] != value:
             raise repeated_option_error(f"--set {key}", settings[key], value)
         settings[key] = value

@@ -19,14 +19,16 @@ from nce_lm.cli import options
 from nce_lm.cli.command import Call
 from nce_lm.cli.output import write_out
 from nce_lm.cli.settings import OPTIONS
-from nce_lm.io.file_identity import identity
+from nce_lm.io.file_identity import file_id
 from nce_lm.io.files import Source
 from nce_lm.lm.scoring.options import LeaveOut, ScoringOptions
-from nce_lm.pipelines.labelling import Labelling
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.labelling import ClassifierPipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 
 if TYPE_CHECKING:
-    from nce_lm.classifier.model import Labeller
+    from nce_lm.classifier.model import ClassifierModel
+
+    pass
 
 OutFolder = Annotated[
     Path | None,
@@ -53,7 +55,7 @@ class ChosenModel:
     path: Path | None  # None means the latest run.
     against: Path | None  # A second language model, to compare it with.
     scoring: ScoringOptions
-    classifier: "Labeller | None"
+    classifier: "ClassifierModel | None"
     label: str | None  # The label whose probability the classifier is to give.
 
     def options_by_flag(self) -> dict[str, object]:
@@ -90,7 +92,7 @@ def scoring_options(
 
 def find_classifier(
     call: Call, path: Path | None, label: str | None, language_model_options: Mapping[str, object]
-) -> "Labeller | None":
+) -> "ClassifierModel | None":
     """Load the command's model if it is a classifier, as it must be if there is a `label`.
 
     `language_model_options` are the command's options that a classifier has no use for, by flag.
@@ -105,23 +107,25 @@ def find_classifier(
             f"{unusable[0]} is for language models, and {classifier.path} is a classifier. "
             "Leave it out."
         )
-    classifier.number_of(label)  # This refuses a missing or unknown label before any work.
+    classifier.label_id(label)  # This refuses a missing or unknown label before any work.
     return classifier
 
 
 @contextmanager
 def open_pipeline(
     call: Call, sources: Sequence[Source], model: ChosenModel, shows_tokens: bool = False
-) -> Iterator[Pipeline | Labelling]:
+) -> Iterator[LanguageModelPipeline | ClassifierPipeline]:
     """Yield a pipeline that runs the model over the sources. `shows_tokens` is `open_scorers`'s."""
     config = call.config
     if model.classifier:
-        label_id = model.classifier.number_of(model.label)
-        yield Labelling(sources, config.input, False, model.classifier, call.threads, label_id)
+        label_id = model.classifier.label_id(model.label)
+        yield ClassifierPipeline(
+            sources, config.input, False, model.classifier, call.threads, label_id
+        )
         return
     paths = [model.path, model.against] if model.against else [model.path]
     with open_scorers(paths, config.runtime, model.scoring, shows_tokens=shows_tokens) as scorers:
-        yield Pipeline(sources, config.input, False, scorers[0], scorers[1:])
+        yield LanguageModelPipeline(sources, config.input, False, scorers[0], scorers[1:])
 
 
 def begin_reading(sources: Sequence[Source], rejected: Path | None = None) -> None:
@@ -129,9 +133,9 @@ def begin_reading(sources: Sequence[Source], rejected: Path | None = None) -> No
 
     Appending to an input would never end, and replacing one would lose it.
     """
-    input_names = {identity(source.path or _STDIN): source.name for source in sources}
-    output_file = identity(_STDOUT)
-    rejected_file = identity(rejected) if rejected else None
+    input_names = {file_id(source.path or _STDIN): source.name for source in sources}
+    output_file = file_id(_STDOUT)
+    rejected_file = file_id(rejected) if rejected else None
     for file, role in ((output_file, "the output"), (rejected_file, "--rejected")):
         if file and file in input_names:
             raise ConfigError(

@@ -17,12 +17,12 @@ from rich.console import Console
 from rich.text import Text
 
 from nce_lm.base.errors import Interrupted, NceLmError, log
-from nce_lm.base.progress import Display, showing
+from nce_lm.base.progress import ProgressDisplay, showing_progress
 from nce_lm.base.signals import on_stop_signal
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli.output import discard_output
 from nce_lm.cli.progress import Bars, log_lines
-from nce_lm.devices.ranks import find_place
+from nce_lm.devices.ranks import read_rank_info
 
 # The prefix and the style of a message, by its level. Other levels have neither.
 _PREFIXES = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
@@ -49,18 +49,20 @@ def reporting(
         log.setLevel(logging.WARNING if quiet else logging.INFO)
         stack.enter_context(_exiting_on_failure())
 
-        rank = find_place().rank if is_distributed else 0
+        rank = read_rank_info().rank if is_distributed else 0
         if rank > 0:
             log.setLevel(logging.ERROR)
             handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
         stack.enter_context(on_stop_signal(_raise_interrupted))
         is_silent = quiet or rank > 0
         display = None if is_silent else _choose_display(console, stack, streams_results)
-        stack.enter_context(showing(display))
+        stack.enter_context(showing_progress(display))
         yield
 
 
-def _choose_display(console: Console, cleanup: ExitStack, streams_results: bool) -> Display | None:
+def _choose_display(
+    console: Console, cleanup: ExitStack, streams_results: bool
+) -> ProgressDisplay | None:
     if not console.is_interactive:
         return log_lines
     if not streams_results:
@@ -133,7 +135,7 @@ class _MessageHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = _PREFIXES.get(record.levelno, ("", ""))
-        message = printable(self.format(record))
+        message = escape_unprintable(self.format(record))
         if self._console.is_interactive:
             self._console.print(Text.assemble((prefix, style), message))
         else:

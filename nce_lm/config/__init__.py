@@ -13,7 +13,3 @@ Start with `schema.py`.
     descriptions.py      sums up a model's settings in a line, for the log and for `info`
     sampling.py          the options of `generate`, which are not stored with a model
 """
-
-# TEMPORARY: delete these three lines. They fix the order in which the re-exports are imported.
-import nce_lm.config.schema  # isort: skip
-import nce_lm.config.kinds  # noqa: F401

@@ -76,7 +76,7 @@ def _check_objective(objective: ObjectiveConfig) -> None:
             f"{option('--objective', 'binary')}.",
             setting="objective.noise_ratio",
         )
-    if objective.gamma is not None and not objective.sets_z:
+    if objective.gamma is not None and not objective.is_self_normalising:
         raise ConfigError(
             f"{setting_name('objective.gamma')} cancels out of {objective.name}. Leave it out, "
             f"choose {option('--objective', 'binary')}, or set {log_z_penalty}.",

@@ -2,10 +2,10 @@
 
 from nce_lm.config.kinds import WORD_VECTORS, Kind
 from nce_lm.config.schema import Config
-from nce_lm.config.values import ngram_lengths
+from nce_lm.config.values import parse_ngram_lengths
 
 
-def describe(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
+def describe_model_and_loss(plan: Config, kind: Kind, parameters: int) -> tuple[str, str]:
     """Return a line on a language model or on word vectors, and a line on its loss."""
     if kind is WORD_VECTORS:
         return _describe_vectors(plan), _describe_vector_loss(plan)
@@ -17,7 +17,7 @@ def describe_classifier(plan: Config, num_labels: int) -> str:
     features = ["words"]
     if plan.classifier.pairs:
         features.append("word pairs")
-    if ngram_lengths(plan.classifier.characters):
+    if parse_ngram_lengths(plan.classifier.characters):
         features.append(f"n-grams of {plan.classifier.characters} characters")
     loss: str = plan.objective.name
     if plan.noise.samples:

@@ -12,7 +12,7 @@ from operator import attrgetter
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.base.names import setting_name
 from nce_lm.config.schema import Config
 
@@ -33,37 +33,37 @@ def _read_annotations() -> dict[str, Any]:
 KEYS = _read_annotations()
 
 
-def keys_under(*prefixes: str) -> tuple[str, ...]:
+def keys_starting_with(*prefixes: str) -> tuple[str, ...]:
     """Return the keys that start with any of the prefixes, in the order of the schema."""
     return tuple(key for key in KEYS if key.startswith(prefixes))
 
 
-def value_of(config: Config, key: str) -> Any:
+def get_setting(config: Config, key: str) -> Any:
     """Return the value of one setting."""
     return attrgetter(key)(config)
 
 
-def values_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
+def get_settings(config: Config, keys: Iterable[str]) -> dict[str, Any]:
     """Return the values of some settings, by key."""
-    return {key: value_of(config, key) for key in keys}
+    return {key: get_setting(config, key) for key in keys}
 
 
-def updated(config: Config, values: Mapping[str, object], origin: str = "") -> Config:
-    """Return a copy of `config` with those values, which are first parsed by `checked`."""
-    for key, value in checked(values, origin).items():
+def with_settings(config: Config, values: Mapping[str, object], origin: str = "") -> Config:
+    """Return a copy of `config` with those values, which are first parsed by `parse_values`."""
+    for key, value in parse_values(values, origin).items():
         section, name = key.split(".")
         new_section = replace(getattr(config, section), **{name: value})
         config = replace(config, **{section: new_section})
     return config
 
 
-def settled(config: Config, values: Mapping[str, object]) -> Config:
+def fill_open_settings(config: Config, values: Mapping[str, object]) -> Config:
     """Return a copy of `config` that takes those values only for the settings that are None."""
-    for_open_settings = {key: values[key] for key in values if value_of(config, key) is None}
-    return updated(config, for_open_settings)
+    for_open_settings = {key: values[key] for key in values if get_setting(config, key) is None}
+    return with_settings(config, for_open_settings)
 
 
-def checked(values: Mapping[str, object], origin: str = "") -> dict[str, object]:
+def parse_values(values: Mapping[str, object], origin: str = "") -> dict[str, object]:
     """Return each value as its key's type. Raise ConfigError for an unknown key or a bad value.
 
     `origin` says where the values came from, such as a file and a line, to start that message.
@@ -102,7 +102,7 @@ def _parse_text(text: str, annotation: Any) -> object:
     if get_origin(annotation) is Literal:
         choices = get_args(annotation)
         if text not in choices:
-            raise ValueError(f"no such choice. {suggest(text, choices)}")
+            raise ValueError(f"no such choice. {suggest_name(text, choices)}")
         return text
     if annotation is bool:
         return _parse_bool(text)
@@ -140,7 +140,7 @@ def _parse_float(text: str) -> float:
 
 def _suggest_key(wrong: str) -> str:
     """Return a sentence that lists the keys of a bare section, or else offers the nearest key."""
-    if section_keys := keys_under(f"{wrong}."):
+    if section_keys := keys_starting_with(f"{wrong}."):
         return f"It is a section, with the keys {', '.join(section_keys)}."
 
     def likeness(key: str) -> float:

@@ -6,8 +6,7 @@ from typing import Any
 
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import command, setting_name
-from nce_lm.config.contradictions import refuse_contradictions as refuse_contradictions  # TEMPORARY
-from nce_lm.config.keys import keys_under, value_of
+from nce_lm.config.keys import get_setting, keys_starting_with
 from nce_lm.config.schema import Config, NoiseConfig, RuntimeConfig, VocabularyConfig
 
 
@@ -33,7 +32,7 @@ class Kind:
     def refuse_unused_settings(self, choices: Mapping[str, object]) -> None:
         """Raise ConfigError if a setting that this kind would ignore is not at its default."""
         for key, value in choices.items():
-            if key in self.keys or value is None or value == value_of(self.defaults, key):
+            if key in self.keys or value is None or value == get_setting(self.defaults, key):
                 continue
             owner = next(kind for kind in KINDS.values() if key in kind.keys)
             raise ConfigError(
@@ -42,12 +41,12 @@ class Kind:
                 setting=key,
             )
 
-    def sections(self, config: Config) -> dict[str, dict[str, Any]]:
+    def settings_by_section(self, config: Config) -> dict[str, dict[str, Any]]:
         """Return this kind's settings by section and then by name, as config.yaml has them."""
         sections: dict[str, dict[str, Any]] = {}
         for key in self.keys:
             section, name = key.split(".")
-            sections.setdefault(section, {})[name] = value_of(config, key)
+            sections.setdefault(section, {})[name] = get_setting(config, key)
         return sections
 
 
@@ -60,7 +59,7 @@ LANGUAGE_MODEL = Kind(
     command="train",
     has_validation=True,
     defaults=Config(),
-    keys=keys_under(
+    keys=keys_starting_with(
         "input.",
         *_TOKENIZER_KEYS,
         "text.reverse",
@@ -80,7 +79,7 @@ LANGUAGE_MODEL = Kind(
         "model.tied",
         "model.ngrams",
     ),
-    inherited_keys=keys_under("model.context", "objective."),
+    inherited_keys=keys_starting_with("model.context", "objective."),
 )
 WORD_VECTORS = Kind(
     name="word-vectors",
@@ -92,7 +91,7 @@ WORD_VECTORS = Kind(
         noise=NoiseConfig(power=0.75),  # as in word2vec
         runtime=RuntimeConfig(precision="fp32"),
     ),
-    keys=keys_under(
+    keys=keys_starting_with(
         "input.",
         *_TOKENIZER_KEYS,
         "text.phrases",
@@ -126,7 +125,7 @@ MIXTURE = Kind(
     command="interpolate",
     has_validation=True,
     defaults=Config(),
-    keys=keys_under(*_TOKENIZER_KEYS, "text.reverse", "eval."),
+    keys=keys_starting_with(*_TOKENIZER_KEYS, "text.reverse", "eval."),
 )
 CLASSIFIER = Kind(
     name="classifier",
@@ -134,7 +133,7 @@ CLASSIFIER = Kind(
     command="classifier train",
     has_validation=True,
     defaults=Config(),
-    keys=keys_under(
+    keys=keys_starting_with(
         "input.",
         "model.dim",
         "model.dropout",
@@ -151,6 +150,3 @@ CLASSIFIER = Kind(
     shape_keys=("model.dim", "classifier.pairs", "classifier.characters"),
 )
 KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE, CLASSIFIER)}
-
-from nce_lm.config.descriptions import describe as describe  # TEMPORARY  # noqa: E402
-from nce_lm.config.descriptions import describe_classifier as describe_classifier  # TEMPORARY  # noqa: E402  # fmt: skip

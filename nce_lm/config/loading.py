@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import yaml
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.base.names import option
-from nce_lm.config.keys import KEYS, checked
+from nce_lm.config.keys import KEYS, parse_values
 from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
 from nce_lm.config.schema import Config
 
@@ -40,7 +40,7 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def find_settings(name: str) -> Path:
+def find_config_file(name: str) -> Path:
     """Return the file that `--config` names: the file of that name, or else the preset."""
     path = Path(name)
     if path.exists() and not path.is_dir():
@@ -48,7 +48,7 @@ def find_settings(name: str) -> Path:
     known = presets()
     if name not in known:
         raise ConfigError(
-            f"{option('--config')} {name}: no such file or preset. {suggest(name, known)}"
+            f"{option('--config')} {name}: no such file or preset. {suggest_name(name, known)}"
         )
     return known[name]
 
@@ -81,13 +81,13 @@ def parse_settings(data: bytes, path: Path) -> dict[str, object]:
         seen.add(key)
         is_heading = key in _SECTIONS and text is None
         if not is_heading:
-            settings |= checked({key: text}, location)
+            settings |= parse_values({key: text}, location)
     return settings
 
 
 def dump_settings(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
     """Return the text of a config.yaml, with every setting that such a model has."""
-    return yaml.safe_dump(kind.sections(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(kind.settings_by_section(config), sort_keys=False, allow_unicode=True)
 
 
 def _refuse_deep_nesting(data: bytes, path: Path) -> None:
@@ -122,7 +122,7 @@ def _entries(node: yaml.Node | None, path: Path, section: str = "") -> Iterator[
             raise ConfigError(message, setting=key)
         if key not in _SECTIONS:
             raise ConfigError(
-                f"{location}: there is no section '{key}'. {suggest(key, sorted(_SECTIONS))}"
+                f"{location}: there is no section '{key}'. {suggest_name(key, sorted(_SECTIONS))}"
             )
         yield _Entry(key, None, location)
         yield from _entries(value_node, path, section=key)

@@ -8,7 +8,7 @@ from nce_lm.base.names import option
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingOptions:
     """How `generate` draws text. A value that is out of range raises ConfigError."""
 
     count: int = 1  # how many texts to draw

@@ -11,8 +11,6 @@ the plan leaves as None is switched off.
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from nce_lm.base.units import seconds_in as seconds_in  # TEMPORARY
-from nce_lm.config.sampling import Sampling as Sampling  # TEMPORARY
 from nce_lm.config.values import (
     between,
     check_device,
@@ -23,8 +21,6 @@ from nce_lm.config.values import (
     check_ngram_order,
     check_unknown_word,
 )
-from nce_lm.config.values import ngram_lengths as ngram_lengths  # TEMPORARY
-from nce_lm.config.values import size_limit as size_limit  # TEMPORARY
 
 # A token's history goes back to the start of its line, or runs on over a whole document.
 Context = Literal["line", "stream"]
@@ -104,7 +100,7 @@ class ObjectiveConfig:
     log_z_penalty: Penalty = 0.0  # the weight of (ln Z)² in the loss
 
     @property
-    def sets_z(self) -> bool:
+    def is_self_normalising(self) -> bool:
         """Whether the loss drives the normaliser Z towards 1."""
         return self.name == "binary" or self.log_z_penalty > 0
 
@@ -115,7 +111,7 @@ class ObjectiveConfig:
         It is not if it cancels out of the loss, since the optimizer would then move it on rounding
         errors alone.
         """
-        return self.sets_z and self.gamma is None
+        return self.is_self_normalising and self.gamma is None
 
 
 @dataclass(frozen=True)
@@ -213,12 +209,3 @@ class Config:
     classifier: ClassifierConfig = ClassifierConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
-
-
-from nce_lm.config.keys import KEYS as KEYS  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import checked as checked  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import keys_under as keys_under  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import settled as settled  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import updated as updated  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import value_of as value_of  # TEMPORARY  # noqa: E402
-from nce_lm.config.keys import values_of as values_of  # TEMPORARY  # noqa: E402

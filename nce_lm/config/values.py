@@ -29,7 +29,7 @@ def between(low: float, high: float) -> Callable[[float], float]:
 
 
 def check_duration(value: str) -> str:
-    if not 0 < units.seconds_in(value) < math.inf:
+    if not 0 < units.parse_duration(value) < math.inf:
         raise ValueError("it must be a duration such as 90s, 15m, 2h or 1h30m.")
     return value
 
@@ -65,7 +65,7 @@ def check_ngram_order(value: int) -> int:
 
 
 def check_ngram_lengths(value: str) -> str:
-    if not ngram_lengths(value):
+    if not parse_ngram_lengths(value):
         raise ValueError("it must be the shortest and the longest length, from 1 to 20, as in 3-6.")
     return value
 
@@ -74,7 +74,7 @@ def check_ngram_lengths_or_zero(value: str) -> str:
     return value if value == "0" else check_ngram_lengths(value)
 
 
-def ngram_lengths(value: str | None) -> range:
+def parse_ngram_lengths(value: str | None) -> range:
     """Return the lengths of character n-grams that "3-6" or "4" names. Other values name none."""
     match = re.fullmatch(f"({_ONE_TO_TWENTY})(?:-({_ONE_TO_TWENTY}))?", value or "")
     if not match:
@@ -84,11 +84,11 @@ def ngram_lengths(value: str | None) -> range:
     return range(shortest, longest + 1)
 
 
-def size_limit(max_size: str | int | None) -> int | None:
+def parse_max_size(max_size: str | int | None) -> int | None:
     """Return the bytes that an export's `--max-size` allows, or None if no limit was given."""
     if max_size is None:
         return None
-    byte_count = units.bytes_in(str(max_size))
+    byte_count = units.parse_size(str(max_size))
     if not byte_count:
         raise ConfigError(
             f"{option('--max-size')} cannot be {max_size!r}: it must be a size such as 100MB."

@@ -39,12 +39,12 @@ def _is_usable(instruction_set: str) -> bool:
     return find_spec(f"{__name__}._{instruction_set}") is not None
 
 
-USABLE = [name for name in _REQUIRED_FEATURES if _is_usable(name)]
-if not USABLE:
+USABLE_INSTRUCTION_SETS = [name for name in _REQUIRED_FEATURES if _is_usable(name)]
+if not USABLE_INSTRUCTION_SETS:
     raise ImportError("nce-lm's core has not been built. Run `pip install .` in its clone.")
-INSTRUCTION_SET = os.environ.get("NCE_LM_ISA") or USABLE[0]
-if INSTRUCTION_SET not in USABLE:
-    _choices = " or ".join(USABLE)
+INSTRUCTION_SET = os.environ.get("NCE_LM_ISA") or USABLE_INSTRUCTION_SETS[0]
+if INSTRUCTION_SET not in USABLE_INSTRUCTION_SETS:
+    _choices = " or ".join(USABLE_INSTRUCTION_SETS)
     raise ConfigError(f"NCE_LM_ISA cannot be {INSTRUCTION_SET!r} here: use {_choices}.")
 
 _module = import_module(f"{__name__}._{INSTRUCTION_SET}")

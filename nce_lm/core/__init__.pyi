@@ -25,29 +25,29 @@ _Tiers: TypeAlias = Iterable[tuple[object, ...]]
 # The fields of `CountedCorpus`, in order. lm/leave_one_out.h
 _CountedCorpus: TypeAlias = tuple[object, ...]
 
-USABLE: list[str]
+USABLE_INSTRUCTION_SETS: list[str]
 """The instruction sets whose builds can run here, from the fastest to the slowest."""
 INSTRUCTION_SET: str
 """The one that was loaded."""
-LINE: int
+CACHE_LINE_FLOATS: int
 """The floats in a cache line. The trainers' rows are padded to a multiple of this."""
 HAS_FAST_BF16: bool
 """Whether the trainer's matrix products are faster in bf16 on this processor."""
 
 # text/
 
-class Characters:
+class CharacterClasses:
     """A class for each character, found a block at a time by `classify(first_code, end_code)`."""
 
     def __init__(self, classify: Callable[[int, int], bytes], /) -> None: ...
 
-def doubtful_lines(text: bytes, classes: Characters, /) -> _Int64s:
+def find_lines_to_clean(text: bytes, classes: CharacterClasses, /) -> _Int64s:
     """Return the indices of the lines that cleaning might change. See text/characters.h."""
 
-def repeat_themselves(text: bytes, sizes: _Int64s, /) -> _Bytes:
+def flag_repetitive_records(text: bytes, sizes: _Int64s, /) -> _Bytes:
     """Return 1 for each record that mostly repeats itself. `sizes` has the records' lengths."""
 
-def near_copies(
+def find_near_copies(
     text: _Bytes,
     start: int,
     stop: int,
@@ -62,14 +62,14 @@ class WordTable:
     """Numbers distinct words from 0, in the order in which they are added."""
 
     def __len__(self) -> int: ...
-    def byte_count(self) -> int:
+    def num_bytes(self) -> int:
         """Return the length of all the words, with a space after each."""
-    def intern(self, text: bytes, /) -> _Int32s:
+    def find_or_add_all(self, text: bytes, /) -> _Int32s:
         """Return the index of each word and line end of a clean text, adding those that are new."""
-    def words_from(self, first_index: int, /) -> _Bytes:
+    def spellings_from(self, first_index: int, /) -> _Bytes:
         """Return the words from that index on, each followed by a space."""
 
-class Lexicon:
+class WordEncoder:
     """Turns clean text into a model's word ids. See text/word_encoder.h."""
 
     def __init__(
@@ -81,22 +81,27 @@ class Lexicon:
         spelling_log_probs: _Floats,
         /,
     ) -> None: ...
-    def ids_of(self, text: bytes, /) -> _Int32s:
+    def encode(self, text: bytes, /) -> _Int32s:
         """Return an id for each word and line end. An unknown word's id is negative."""
 
-class Units:
+class PreTokenizer:
     """Splits words into the pre-tokens that no merge may cross. See text/bpe.h."""
 
     def __init__(
-        self, classes: Characters, max_run: int, max_digit_run: int, splits_contractions: bool, /
+        self,
+        classes: CharacterClasses,
+        max_run: int,
+        max_digit_run: int,
+        splits_contractions: bool,
+        /,
     ) -> None: ...
 
-class Bpe:
+class BpeModel:
     """The tokens and merges of a byte-pair encoding, which threads may share. See text/bpe.h."""
 
     def __init__(
         self,
-        pre_tokenizer: Units,
+        pre_tokenizer: PreTokenizer,
         token_list: bytes,
         merge_list: bytes,
         byte_ids: _Int32s,
@@ -105,15 +110,15 @@ class Bpe:
         /,
     ) -> None: ...
 
-class Encoder:
+class BpeEncoder:
     """Applies a byte-pair encoding in one thread. Its length is the number of cached words."""
 
-    def __init__(self, model: Bpe, /) -> None: ...
+    def __init__(self, model: BpeModel, /) -> None: ...
     def __len__(self) -> int: ...
     def encode(self, text: bytes, /) -> _Int32s: ...
 
 def learn_bpe(
-    pre_tokenizer: Units, text: bytes, max_tokens: int, min_count: int, /
+    pre_tokenizer: PreTokenizer, text: bytes, max_tokens: int, min_count: int, /
 ) -> tuple[_Bytes, _Bytes]:
     """Return the tokens, and the two halves of each merge, as text with a space after each."""
 
@@ -125,17 +130,17 @@ class Trie:
     def __init__(
         self, level_sizes: _Int64s, arrays: tuple[_Int64s, ...], is_unpruned: bool, end_id: int, /
     ) -> None: ...
-    def look_up(self, ids: _Int32s, /) -> _Int64s:
+    def look_up_text(self, ids: _Int32s, /) -> _Int64s:
         """Return the [1 + tokens, order - 1, 7] matches of running text. Row 0 is unused."""
-    def followers(self, context: int, /) -> _Int64s:
+    def list_successors(self, context: int, /) -> _Int64s:
         """Return [2, successors]: the words that follow a context, and their counts."""
-    def find(self, words: _Int32s, /) -> _Int64s:
+    def find_ngrams(self, words: _Int32s, /) -> _Int64s:
         """Return [2, n-grams]: the ids and the counts of [order, n-grams] words, or zeros."""
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         """Return whether the arrays form a valid trie, which anything but a look-up needs."""
-    def grade(self) -> _Uint16s:
+    def grade_ngrams(self) -> _Uint16s:
         """Return a grade for each n-gram, which rises with its usefulness. See ngrams/pruning.h."""
-    def grade_singles(self, grades: _Uint16s, /) -> None:
+    def zero_singleton_grades(self, grades: _Uint16s, /) -> None:
         """Zero the grades of n-grams that were counted once or whose last word's grade is 0."""
 
 class TrieWalk:
@@ -153,33 +158,35 @@ class TrieBuilder:
         """Append [order, n-grams] words, which must come in dictionary order."""
     def finish(self) -> _Int64s:
         """Complete the arrays, and return the size of each level."""
-    def take(self, index: int, /) -> _Int64s:
+    def take_array(self, index: int, /) -> _Int64s:
         """Remove and return what has been packed of one array since the last call."""
 
-def ngrams_at(ids: _Int32s, end_id: int, order: int, positions: _Int64s, /) -> _Int32s:
+def read_ngrams(ids: _Int32s, end_id: int, order: int, positions: _Int64s, /) -> _Int32s:
     """Return the [order, n-grams] words of the n-grams whose second words are at the positions."""
 
-def deal(positions: _Int64s, keys: _Int64s, bucket_starts: _Int64s, /) -> tuple[_Int32s, _Int64s]:
+def group_by_bucket(
+    positions: _Int64s, keys: _Int64s, bucket_starts: _Int64s, /
+) -> tuple[_Int32s, _Int64s]:
     """Return the positions grouped by their keys' buckets, and the groups' boundaries."""
 
-def combine(
+def sort_and_merge_ngrams(
     words: _Int32s, counts: _Int64s, order: int, adds_counts: bool, /
 ) -> tuple[_Int32s, _Int64s]:
     """Sort [order, n-grams] words. Equal n-grams get the sum of their counts, or the largest."""
 
-def repeats_within_lines(
+def find_repeats_within_lines(
     ids: _Int32s, end_id: int, order: int, word_counts: _Int64s, max_line_length: int, /
 ) -> _Int64s:
     """Return the position, length and count of each n-gram that a line repeats, as [n-grams, 3]."""
 
-def arpa_rows(
+def format_arpa_rows(
     ngrams: _Int32s, log_probs: _Doubles, backoffs: _Doubles, spellings: bytes, offsets: _Int64s, /
 ) -> _Bytes:
     """Return the lines of an ARPA file for [length, n-grams] words. See ngrams/arpa.h."""
 
 # lm/
 
-class Weights:
+class LinearLayer:
     """A linear layer, laid out for the core. Python only passes it on."""
 
 class Model:
@@ -191,18 +198,20 @@ class Model:
         weights: Mapping[str, _Array],
         input_table: _Tiers,
         output_table: _Tiers,
-        trie: object,  # TEMPORARY: Trie | None
-        size: int,
+        trie: Trie | None,
+        vocab_size: int,
         dim: int | None,
-        layers: int | None,
+        num_layers: int | None,
         span: int | None,
         end_id: int,
         unk_id: int,
     ) -> None:
         """Either the layers of an LSTM or the span of a log-bilinear network must be 0."""
-    def output_layer(self) -> Weights:
+    def build_output_layer(self) -> LinearLayer:
         """Return a copy of the whole output table, for computing whole distributions."""
-    def gate_logits(self, hidden: _Floats, matches: _Int64s, /) -> tuple[_Floats, _Floats, _Int32s]:
+    def compute_gate_logits(
+        self, hidden: _Floats, matches: _Int64s, /
+    ) -> tuple[_Floats, _Floats, _Int32s]:
         """Run the gate without its sharpness and corrections, so that those can be fitted.
 
         `hidden` is [tokens, dim], and `matches` is [tokens, order - 1, 7]. Return the logits as
@@ -228,9 +237,9 @@ class Normaliser:
 class Scorer:
     """Runs a model in one thread. See lm/scorer.h."""
 
-    latest_words: int
+    context_size: int
     """How many of a history's latest words the model reads directly."""
-    memory_size: int
+    state_size: int
     """The floats in the recurrent state."""
 
     def __init__(self, normaliser: Normaliser, /) -> None: ...
@@ -257,12 +266,19 @@ class Scorer:
         """Score whole lines. Return the total log-probability, the number of tokens, the number of
         unknown words, and each token's log-probability as the bytes of a float64.
         """
-    def score_text(self, encoder: Lexicon, text: bytes, /) -> tuple[float, int, int, bytes]:
+    def score_text(self, encoder: WordEncoder, text: bytes, /) -> tuple[float, int, int, bytes]:
         """Do the same for clean text whose words are the model's tokens."""
-    def read(self, latest_words: _Int32s, recurrent_states: _Floats, num_rows: int, /) -> _Floats:
+    def advance_network(
+        self, latest_words: _Int32s, recurrent_states: _Floats, num_rows: int, /
+    ) -> _Floats:
         """Advance each row's state in place by its last word, and return [rows, dim] vectors."""
-    def distributions(
-        self, output_layer: Weights, hidden: _Floats, latest_words: _Int32s, log_probs: _Floats, /
+    def compute_distributions(
+        self,
+        output_layer: LinearLayer,
+        hidden: _Floats,
+        latest_words: _Int32s,
+        log_probs: _Floats,
+        /,
     ) -> None:
         """Fill the [rows, vocabulary] `log_probs` with each history's exact distribution."""
 
@@ -270,22 +286,22 @@ class Stepper:
     """Scores one word at a time, after states that are bytes. Threads may share it."""
 
     def __init__(self, normaliser: Normaliser, model_tag: int, /) -> None: ...
-    def start(self) -> bytes:
+    def start_state(self) -> bytes:
         """Return the state at the start of a line. lm/stepper.h gives its layout."""
-    def step(self, state: object, word_id: int, /) -> tuple[float, bytes, int]:
+    def step_by_id(self, state: object, word_id: int, /) -> tuple[float, bytes, int]:
         """Return the log-probability, the next state, and the longest matching n-gram's length."""
-    def advance(self, encoder: Lexicon, fallback: Any, state: Any, word: Any, /) -> Any:
+    def step_by_word(self, encoder: WordEncoder, fallback: Any, state: Any, word: Any, /) -> Any:
         """Do the same for a string. An unknown word or another model's state goes to `fallback`."""
 
 def log_partition(hidden: _Floats, vectors: _Floats, offsets: _Floats, /) -> _Floats:
     """Return logsumexp(hidden @ vectors.T + offsets) for each of the [tokens, dim] vectors."""
 
-MEMORY_WINDOW: int
+CACHE_WINDOW: int
 """The tokens that the document cache remembers."""
-LONGEST_MEMORY: int
+MAX_CACHE_SEGMENT: int
 """The most tokens that it can read in one segment."""
 
-def recall(ids: _Int32s, model_probs: _Floats, segments: _Int64s, /) -> _Floats:
+def compute_cache_statistics(ids: _Int32s, model_probs: _Floats, segments: _Int64s, /) -> _Floats:
     """Return the document cache's [tokens, 10] statistics. See lm/document_cache.h."""
 
 class Trainer:
@@ -296,25 +312,25 @@ class Trainer:
         *,
         parameters: Iterable[tuple[_Array, _Array, _Array]],
         tables: Iterable[tuple[_Array, _Array]],
-        outputs: _Array,
-        cells: _Array,
+        carried_outputs: _Array,
+        carried_cells: _Array,
         log_unigram: _Array,
-        log_q: _Array,
-        counts: _CountedCorpus,
+        log_noise_probs: _Array,
+        corpus: _CountedCorpus,
         dim: int | None,
         window: int | None,
-        sequences: int | None,
-        samples: int | None,
-        shares: int,
+        num_sequences: int | None,
+        num_noise_samples: int | None,
+        num_shards: int,
         objective: int,
         learns_gamma: bool,
-        in_bf16: bool,
+        use_bf16: bool,
         noise_ratio: float | None,
         log_z_penalty: float,
         activation_penalty: float,
-        least_reliance: float,
+        min_softmax_weight: float,
         input_dropout: float,
-        dropout: float,
+        output_dropout: float,
         weight_decay: float,
     ) -> None:
         """Each parameter comes with Adam's two means, and each table with its rows' states."""
@@ -334,7 +350,9 @@ class Trainer:
     ) -> float:
         """Learn from a batch of [window, sequences] int32 tokens, and return its mean loss."""
 
-def features_at(corpus: _CountedCorpus, positions: _Int64s, num_sequences: int, /) -> _Floats:
+def compute_leave_one_out_features(
+    corpus: _CountedCorpus, positions: _Int64s, num_sequences: int, /
+) -> _Floats:
     """Return the gate's inputs for [window, sequences] training tokens. See lm/leave_one_out.h."""
 
 # vectors/
@@ -349,11 +367,11 @@ class WordModel:
         self,
         *,
         dim: int,
-        window: object,  # TEMPORARY: int
-        draws: object,  # TEMPORARY: int
-        end_id: object,  # TEMPORARY: int
-        is_cbow: object,  # TEMPORARY: bool
-        ratio: float,
+        window: int,
+        draws_per_block: int,
+        end_id: int,
+        is_cbow: bool,
+        noise_ratio: float,
         inputs: _Array,
         contexts: _Array,
         memos: _Array,
@@ -363,14 +381,14 @@ class WordModel:
         offsets: _Array,
         bag_starts: _Array,
         bag_rows: _Array,
-        memo_of: _Array,
-        periods: _Array,
-        uses_left: _Array,
+        memo_indices: _Array,
+        memo_periods: _Array,
+        memo_uses_left: _Array,
     ) -> None: ...
     def learn(self, words: _Int32s, noise: _Int32s, learning_rate: float, /) -> tuple[float, float]:
         """Return the summed loss of a sample of the blocks, and the weight of their true pairs."""
 
-def subsample(
+def sample_words_and_noise(
     corpus: _Int32s,
     spans: _Int64s,
     seed: int,
@@ -385,7 +403,7 @@ def subsample(
 
 # classifier/
 
-BUCKETS: int
+NUM_BUCKETS: int
 """The number of buckets that features are hashed into."""
 COUNT_SHIFT: int
 """The low bits of a counting cell, which do not belong to its count."""
@@ -405,7 +423,7 @@ class Alphabet:
     def __init__(
         self, properties: _Int32s, replaced: _Int32s, replacements: bytes, offsets: _Int64s, /
     ) -> None: ...
-    def signatures(
+    def compute_signatures(
         self, texts: Texts, chosen: _Int64s, boilerplate: _Bytes, min_terms: int, /
     ) -> _Uint16s:
         """Return the chosen texts' MinHash signatures. See classifier/signatures.h."""
@@ -428,7 +446,7 @@ class Dictionary:
         word_ngrams: int,
         reference_length: int,
     ) -> None: ...
-    def count(
+    def count_buckets(
         self,
         texts: Texts,
         chosen: _Int64s,
@@ -438,7 +456,7 @@ class Dictionary:
         /,
     ) -> None:
         """Add to each bucket's cell the groups of texts that have it."""
-    def coverage(self, texts: Texts, /) -> _Floats:
+    def measure_coverage(self, texts: Texts, /) -> _Floats:
         """Return [texts, 2]: the fraction that is known, by words with letters and by all words."""
 
 class SignatureIndex:
@@ -481,11 +499,11 @@ class Classifier:
         self,
         *,
         dictionary: Dictionary,
-        table: object,  # TEMPORARY: _Tiers | ProductTable
+        input_table: _Tiers | ProductTable,
         dim: int,
         vectors: _Array,
         biases: _Array,
-        output: int,
+        output_kind: int,
         children: _MaybeEmpty,
         competition: float,
         knots: _MaybeEmpty,
@@ -514,19 +532,19 @@ class LabelModel:
         dictionary: Dictionary,
         texts: Texts,
         labels: _Array,
-        label_edges: _Array,
+        label_offsets: _Array,
         dim: int | None,
-        batch: int,
+        batch_size: int,
         objective: int,
         are_exclusive: bool,
         dropout: float,
         output_rate: float,
-        table: _Array,
-        vectors: _Array,
-        biases: _Array,
-        squares: _Array,
-        rates: _Array,
-        log_q: _Array,
+        feature_table: _Array,
+        label_vectors: _Array,
+        label_biases: _Array,
+        gradient_squares: _Array,
+        row_rates: _Array,
+        log_noise_probs: _Array,
         may_learn_secrets: _Array,
     ) -> None: ...
     def learn(

@@ -135,28 +135,29 @@ void construct_character_classes(CharacterClasses* self, const nb::object& class
 }
 
 void bind_text(nb::module_& core) {
-  nb::class_<CharacterClasses>(core, "Characters").def("__init__", &construct_character_classes);
-  core.def("doubtful_lines", &find_lines_to_clean, NO_GIL);
-  core.def("repeat_themselves", &flag_repetitive_records, NO_GIL);
-  core.def("near_copies", &find_near_copies, NO_GIL);
+  nb::class_<CharacterClasses>(core, "CharacterClasses")
+      .def("__init__", &construct_character_classes);
+  core.def("find_lines_to_clean", &find_lines_to_clean, NO_GIL);
+  core.def("flag_repetitive_records", &flag_repetitive_records, NO_GIL);
+  core.def("find_near_copies", &find_near_copies, NO_GIL);
 
   nb::class_<WordTable>(core, "WordTable")
       .def(nb::init<>())
       .def("__len__", &WordTable::size)
-      .def("byte_count", &WordTable::num_bytes)
-      .def("intern", &WordTable::find_or_add_all, NO_GIL)
-      .def("words_from", &WordTable::spellings_from);
-  nb::class_<WordEncoder>(core, "Lexicon")
+      .def("num_bytes", &WordTable::num_bytes)
+      .def("find_or_add_all", &WordTable::find_or_add_all, NO_GIL)
+      .def("spellings_from", &WordTable::spellings_from);
+  nb::class_<WordEncoder>(core, "WordEncoder")
       .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
            nb::keep_alive<1, 6>(), NO_GIL)
-      .def("ids_of", &WordEncoder::encode, NO_GIL);
+      .def("encode", &WordEncoder::encode, NO_GIL);
 
-  nb::class_<PreTokenizer>(core, "Units")
+  nb::class_<PreTokenizer>(core, "PreTokenizer")
       .def(nb::init<const CharacterClasses&, i64, i64, bool>(), nb::keep_alive<1, 2>());
-  nb::class_<BpeModel>(core, "Bpe")
+  nb::class_<BpeModel>(core, "BpeModel")
       .def(nb::init<const PreTokenizer&, In<u8>, In<u8>, In<i32>, bool, bool>(),
            nb::keep_alive<1, 2>());
-  nb::class_<BpeEncoder>(core, "Encoder")
+  nb::class_<BpeEncoder>(core, "BpeEncoder")
       .def(nb::init<const BpeModel&>(), nb::keep_alive<1, 2>())
       .def("__len__", &BpeEncoder::num_cached_words)
       .def("encode", &BpeEncoder::encode, NO_GIL);
@@ -177,12 +178,12 @@ void construct_trie(Trie* self, In<i64> level_sizes, const nb::tuple& tuple, boo
 void bind_ngrams(nb::module_& core) {
   nb::class_<Trie>(core, "Trie")
       .def("__init__", &construct_trie, nb::keep_alive<1, 3>())
-      .def("look_up", &Trie::look_up_text, NO_GIL)
-      .def("followers", &Trie::list_successors)
-      .def("find", &Trie::find_ngrams, NO_GIL)
-      .def("is_sound", &Trie::is_valid, NO_GIL)
-      .def("grade", &grade_ngrams, NO_GIL)
-      .def("grade_singles", &zero_singleton_grades, NO_GIL);
+      .def("look_up_text", &Trie::look_up_text, NO_GIL)
+      .def("list_successors", &Trie::list_successors)
+      .def("find_ngrams", &Trie::find_ngrams, NO_GIL)
+      .def("is_valid", &Trie::is_valid, NO_GIL)
+      .def("grade_ngrams", &grade_ngrams, NO_GIL)
+      .def("zero_singleton_grades", &zero_singleton_grades, NO_GIL);
   nb::class_<TrieWalk>(core, "TrieWalk")
       .def(nb::init<const Trie&, i64, In<u16>, i64>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
@@ -191,21 +192,21 @@ void bind_ngrams(nb::module_& core) {
       .def(nb::init<i64, i64, bool>())
       .def("add", &TrieBuilder::add, NO_GIL)
       .def("finish", &TrieBuilder::finish, NO_GIL)
-      .def("take", &TrieBuilder::take_array);
-  core.def("ngrams_at", &read_ngrams, NO_GIL);
-  core.def("deal", &group_by_bucket, NO_GIL);
-  core.def("combine", &sort_and_merge_ngrams, NO_GIL);
-  core.def("repeats_within_lines", &find_repeats_within_lines, NO_GIL);
-  core.def("arpa_rows", &format_arpa_rows, NO_GIL);
+      .def("take_array", &TrieBuilder::take_array);
+  core.def("read_ngrams", &read_ngrams, NO_GIL);
+  core.def("group_by_bucket", &group_by_bucket, NO_GIL);
+  core.def("sort_and_merge_ngrams", &sort_and_merge_ngrams, NO_GIL);
+  core.def("find_repeats_within_lines", &find_repeats_within_lines, NO_GIL);
+  core.def("format_arpa_rows", &format_arpa_rows, NO_GIL);
 }
 
 // lm/: scoring
 
 void construct_model(Model* self, const nb::kwargs& kwargs) {
   const Fields fields{kwargs};
-  const Model::Settings settings{.vocab_size = fields["size"],
+  const Model::Settings settings{.vocab_size = fields["vocab_size"],
                                  .dim = fields["dim"],
-                                 .num_layers = fields["layers"],
+                                 .num_layers = fields["num_layers"],
                                  .span = fields["span"],
                                  .end_id = fields["end_id"],
                                  .unk_id = fields["unk_id"]};
@@ -274,31 +275,31 @@ nb::object step_by_word(Stepper& stepper, const WordEncoder& encoder, nb::handle
 void bind_lm_scoring(nb::module_& core) {
   nb::class_<Model>(core, "Model")
       .def("__init__", &construct_model, nb::keep_alive<1, 2>())
-      .def("output_layer", &Model::build_output_layer, NO_GIL)
-      .def("gate_logits", &Model::compute_gate_logits, NO_GIL);
-  const nb::class_<LinearLayer> opaque_to_python(core, "Weights");
+      .def("build_output_layer", &Model::build_output_layer, NO_GIL)
+      .def("compute_gate_logits", &Model::compute_gate_logits, NO_GIL);
+  const nb::class_<LinearLayer> opaque_to_python(core, "LinearLayer");
   nb::class_<Normaliser>(core, "Normaliser")
       .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
   nb::class_<Scorer>(core, "Scorer")
       .def(nb::init<const Normaliser&>(), nb::keep_alive<1, 2>())
-      .def_ro("latest_words", &Scorer::context_size)
-      .def_prop_ro("memory_size", &Scorer::state_size)
+      .def_ro("context_size", &Scorer::context_size)
+      .def_prop_ro("state_size", &Scorer::state_size)
       .def("score", &score_into_arrays, NO_GIL)
       .def("score_ids", &score_ids)
       .def("score_text", &score_text)
-      .def("read", &Scorer::advance_network, NO_GIL)
-      .def("distributions", &Scorer::compute_distributions, NO_GIL);
+      .def("advance_network", &Scorer::advance_network, NO_GIL)
+      .def("compute_distributions", &Scorer::compute_distributions, NO_GIL);
   // Its methods hold the GIL, so threads may share one.
   nb::class_<Stepper>(core, "Stepper")
       .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())
-      .def("start", &start_state)
-      .def("step", &step_by_id, nb::arg().none(), nb::arg())
-      .def("advance", &step_by_word, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+      .def("start_state", &start_state)
+      .def("step_by_id", &step_by_id, nb::arg().none(), nb::arg())
+      .def("step_by_word", &step_by_word, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   core.def("log_partition", &compute_log_partition, NO_GIL);
-  core.def("recall", &compute_cache_statistics, NO_GIL);
-  core.attr("MEMORY_WINDOW") = CACHE_WINDOW;
-  core.attr("LONGEST_MEMORY") = MAX_CACHE_SEGMENT;
+  core.def("compute_cache_statistics", &compute_cache_statistics, NO_GIL);
+  core.attr("CACHE_WINDOW") = CACHE_WINDOW;
+  core.attr("MAX_CACHE_SEGMENT") = MAX_CACHE_SEGMENT;
 }
 
 // lm/: training
@@ -315,18 +316,18 @@ CountedCorpus read_counted_corpus(nb::handle tuple) {
 TrainerSettings read_trainer_settings(const Fields& fields) {
   return {.dim = fields["dim"],
           .window = fields["window"],
-          .num_sequences = fields["sequences"],
-          .num_noise_samples = fields["samples"],
-          .num_shards = fields["shares"],
+          .num_sequences = fields["num_sequences"],
+          .num_noise_samples = fields["num_noise_samples"],
+          .num_shards = fields["num_shards"],
           .objective = Objective(convert<u8>(fields["objective"].object)),
           .learns_gamma = fields["learns_gamma"],
-          .use_bf16 = fields["in_bf16"],
+          .use_bf16 = fields["use_bf16"],
           .noise_ratio = fields["noise_ratio"],
           .log_z_penalty = fields["log_z_penalty"],
           .activation_penalty = fields["activation_penalty"],
-          .min_softmax_weight = fields["least_reliance"],
+          .min_softmax_weight = fields["min_softmax_weight"],
           .input_dropout = fields["input_dropout"],
-          .output_dropout = fields["dropout"],
+          .output_dropout = fields["output_dropout"],
           .weight_decay = fields["weight_decay"]};
 }
 
@@ -347,10 +348,10 @@ void construct_trainer(Trainer* self, const nb::kwargs& kwargs) {
                                    .parameters = std::move(parameters),
                                    .tables = std::move(tables),
                                    .log_unigram = fields["log_unigram"],
-                                   .log_noise_probs = fields["log_q"],
-                                   .carried_outputs = fields["outputs"],
-                                   .carried_cells = fields["cells"],
-                                   .corpus = read_counted_corpus(kwargs["counts"])});
+                                   .log_noise_probs = fields["log_noise_probs"],
+                                   .carried_outputs = fields["carried_outputs"],
+                                   .carried_cells = fields["carried_cells"],
+                                   .corpus = read_counted_corpus(kwargs["corpus"])});
 }
 
 double train_on_batch(Trainer& trainer, In<i32> inputs, In<i32> targets, In<u8> starts_history,
@@ -370,7 +371,7 @@ void bind_lm_training(nb::module_& core) {
   nb::class_<Trainer>(core, "Trainer")
       .def("__init__", &construct_trainer, nb::keep_alive<1, 2>())
       .def("step", &train_on_batch, NO_GIL);
-  core.def("features_at", &leave_one_out_features);
+  core.def("compute_leave_one_out_features", &leave_one_out_features);
 }
 
 // vectors/
@@ -379,10 +380,10 @@ void construct_word_model(WordModel* self, const nb::kwargs& kwargs) {
   const Fields fields{kwargs};
   const WordModel model{.dim = fields["dim"],
                         .window = fields["window"],
-                        .draws_per_block = fields["draws"],
+                        .draws_per_block = fields["draws_per_block"],
                         .end_id = fields["end_id"],
                         .is_cbow = fields["is_cbow"],
-                        .noise_ratio = fields["ratio"],
+                        .noise_ratio = fields["noise_ratio"],
                         .inputs = fields["inputs"],
                         .contexts = fields["contexts"],
                         .memos = fields["memos"],
@@ -392,9 +393,9 @@ void construct_word_model(WordModel* self, const nb::kwargs& kwargs) {
                         .offsets = fields["offsets"],
                         .bag_starts = fields["bag_starts"],
                         .bag_rows = fields["bag_rows"],
-                        .memo_indices = fields["memo_of"],
-                        .memo_periods = fields["periods"],
-                        .memo_uses_left = fields["uses_left"]};
+                        .memo_indices = fields["memo_indices"],
+                        .memo_periods = fields["memo_periods"],
+                        .memo_uses_left = fields["memo_uses_left"]};
   model.check();
   new (self) WordModel(model);
 }
@@ -403,7 +404,7 @@ void bind_vectors(nb::module_& core) {
   nb::class_<WordModel>(core, "WordModel")
       .def("__init__", &construct_word_model, nb::keep_alive<1, 2>())
       .def("learn", &WordModel::learn, NO_GIL);
-  core.def("subsample", &sample_words_and_noise, NO_GIL);
+  core.def("sample_words_and_noise", &sample_words_and_noise, NO_GIL);
   core.attr("BLOCK_WORDS") = BLOCK_WORDS;
 }
 
@@ -428,12 +429,12 @@ void bind_classifier_features(nb::module_& core) {
   nb::class_<Alphabet>(core, "Alphabet")
       .def(nb::init<In<i32>, In<i32>, In<u8>, In<i64>>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
-      .def("signatures", &compute_signatures, NO_GIL)
+      .def("compute_signatures", &compute_signatures, NO_GIL)
       .def("count_words", &count_words, NO_GIL);
   nb::class_<Dictionary>(core, "Dictionary")
       .def("__init__", &construct_dictionary, nb::keep_alive<1, 2>())
-      .def("count", &count_buckets, NO_GIL)
-      .def("coverage", &measure_coverage, NO_GIL);
+      .def("count_buckets", &count_buckets, NO_GIL)
+      .def("measure_coverage", &measure_coverage, NO_GIL);
   nb::class_<SignatureIndex>(core, "SignatureIndex")
       .def(nb::init<In<u16>, Out<u32>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("best_agreements", &SignatureIndex::best_agreements, NO_GIL)
@@ -442,7 +443,7 @@ void bind_classifier_features(nb::module_& core) {
       .def(nb::init<const Alphabet&>(), nb::keep_alive<1, 2>())
       .def("count", &SecretFinder::count, NO_GIL)
       .def("mark", &SecretFinder::mark, NO_GIL);
-  core.attr("BUCKETS") = NUM_BUCKETS;
+  core.attr("NUM_BUCKETS") = NUM_BUCKETS;
   core.attr("COUNT_SHIFT") = COUNT_SHIFT;
   core.attr("SIGNATURE_SIZE") = SIGNATURE_SIZE;
   core.attr("SLOTS_PER_SIGNATURE") = SignatureIndex::SLOTS_PER_SIGNATURE;
@@ -462,15 +463,16 @@ void construct_classifier(Classifier* self, const nb::kwargs& kwargs) {
   const Dictionary& dictionary = *convert<const Dictionary*>(kwargs["dictionary"]);
   const i64 dim = fields["dim"];
   const Classifier::Output output{
-      .kind = Classifier::Output::Kind(convert<u8>(fields["output"].object)),
+      .kind = Classifier::Output::Kind(convert<u8>(fields["output_kind"].object)),
       .children = fields["children"],
       .competition = fields["competition"],
       .knots = fields["knots"],
       .knot_logits = fields["knot_logits"],
       .full_coverage = fields["full_coverage"],
       .counts_symbols = fields["counts_symbols"]};
-  new (self) Classifier(dictionary, read_input_table(kwargs["table"], dictionary.num_rows, dim),
-                        dim, fields["vectors"], fields["biases"], output);
+  new (self)
+      Classifier(dictionary, read_input_table(kwargs["input_table"], dictionary.num_rows, dim), dim,
+                 fields["vectors"], fields["biases"], output);
 }
 
 void construct_label_model(LabelModel* self, const nb::kwargs& kwargs) {
@@ -478,19 +480,19 @@ void construct_label_model(LabelModel* self, const nb::kwargs& kwargs) {
   new (self) LabelModel{.dictionary = fields["dictionary"],
                         .texts = *convert<const Texts*>(kwargs["texts"]),
                         .labels = fields["labels"],
-                        .label_offsets = fields["label_edges"],
+                        .label_offsets = fields["label_offsets"],
                         .dim = fields["dim"],
-                        .batch_size = fields["batch"],
+                        .batch_size = fields["batch_size"],
                         .objective = Objective(convert<u8>(fields["objective"].object)),
                         .are_exclusive = fields["are_exclusive"],
                         .dropout = fields["dropout"],
                         .output_rate = fields["output_rate"],
-                        .feature_table = fields["table"],
-                        .label_vectors = fields["vectors"],
-                        .label_biases = fields["biases"],
-                        .gradient_squares = fields["squares"],
-                        .row_rates = fields["rates"],
-                        .log_noise_probs = fields["log_q"],
+                        .feature_table = fields["feature_table"],
+                        .label_vectors = fields["label_vectors"],
+                        .label_biases = fields["label_biases"],
+                        .gradient_squares = fields["gradient_squares"],
+                        .row_rates = fields["row_rates"],
+                        .log_noise_probs = fields["log_noise_probs"],
                         .may_learn_secrets = fields["may_learn_secrets"]};
 }
 
@@ -521,7 +523,7 @@ void bind_all(nb::module_& core) {
   bind_vectors(core);
   bind_classifier_features(core);
   bind_classifier(core);
-  core.attr("LINE") = CACHE_LINE_FLOATS;
+  core.attr("CACHE_LINE_FLOATS") = CACHE_LINE_FLOATS;
   core.attr("HAS_FAST_BF16") = has_fast_bf16();
 }
 

@@ -3,16 +3,17 @@
 from importlib import import_module
 from typing import Any
 
-from nce_lm import api, kenlm
+from nce_lm import kenlm
+from nce_lm.api.model import Model, load
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.files import PathLike
 
-Given = api.Model | kenlm.Model | PathLike
+Given = Model | kenlm.Model | PathLike
 
 
-def model_of(given: Given) -> api.Model:
+def model_of(given: Given) -> Model:
     model = given._model if isinstance(given, kenlm.Model) else given
-    return model if isinstance(model, api.Model) else api.load(model, device="cpu")
+    return model if isinstance(model, Model) else load(model, device="cpu")
 
 
 def base(module: str, name: str, package: str) -> Any:

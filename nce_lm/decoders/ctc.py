@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.units import LN_10
+from nce_lm.base.logarithms import LN_10
 from nce_lm.decoders.bases import Given, base, model_of
 from nce_lm.io.symbols import END
 
@@ -62,7 +62,7 @@ class PyctcdecodeLM(_Pyctcdecode):  # type: ignore[misc, valid-type]
         self.unk_score_offset, self.score_boundary = unk_score_offset, score_boundary
         # A model of subwords spells any word, and so has no list unless it is given one.
         self._listed = {x for x in map(words.spelt, unigrams or ()) if x in words.model}
-        own = words.run.vocabulary.words if words.run.tokenizer.gives_words else []
+        own = words.run.vocabulary.words if words.run.tokenizer.has_word_tokens else []
         self._sorted = sorted(self._listed or own)
 
     @property

@@ -34,7 +34,7 @@ class Reading:
         special = {n for n, x in added.items() if x.special or _CONTROL(x.content)}
         special |= {*tokenizer.all_special_ids}
         names = {n: name for name, n in ids.items() if name and n not in special}
-        inventory = {*run.tokenizer.inventory}
+        inventory = {*run.tokenizer.fixed_tokens}
         shares = (
             len(inventory & {*names.values()}) / len(names),
             len(inventory & ids.keys()) / max(len(inventory), 1),
@@ -46,9 +46,9 @@ class Reading:
                 f"{run.source.path} has other tokens than this decoder. Train a model with its "
                 f"tokenizer: nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
             )
-        own = vocabulary.known(vocabulary.ids_of(names.values()))
+        own = vocabulary.replace_oov(vocabulary.encode(names.values()))
         counts = (vocabulary.counts[own] * (own != vocabulary.unk_id)).tolist()
-        texts = run.tokenizer.tails_of([*names.values()])
+        texts = run.tokenizer.appended_texts([*names.values()])
         seen = {x: n for x, n, count in zip(texts, own.tolist(), counts, strict=True) if count}
         self._ids = dict(zip(texts, own.tolist(), strict=True)) | seen
         self._longest, self._unk_id = max(map(len, texts)), vocabulary.unk_id
@@ -67,7 +67,9 @@ class Reading:
         self.is_whisper = "<|startoftranscript|>" in ids
         self.ordinary, split = {*names}, run.tokenizer.split_word
         # Its bytes may be several tokens.
-        curly = vocabulary.known(vocabulary.ids_of(split("1’", False)[len(split("1", False)) :]))
+        curly = vocabulary.replace_oov(
+            vocabulary.encode(split("1’", False)[len(split("1", False)) :])
+        )
         self._curly = curly.tolist()
         curls = min((vocabulary.counts[curly] * (curly != self._unk_id)).tolist(), default=0)
         # For each token: its ids as it stands, and its ids after a space that came with a mark.

@@ -1,9 +1,9 @@
 """Decides where work runs: on which device, in what precision, with how many threads and ranks.
 
-The answer is a *runtime*. Start with `processor.py`, which defines it.
+The answer is a *runtime*. Start with `runtime.py`, which defines it.
 
 These modules do not import torch, so that the C++ core can train and score without it:
-    processor.py          the runtime's base class, and the runtime of the core
+    runtime.py          the runtime's base class, and the runtime of the core
     ranks.py            which process of a distributed job this is, and what its processes exchange
     limits.py           the cores and the RAM that this process may use
     gpus.py             guesses whether there is a GPU
@@ -11,7 +11,7 @@ These modules do not import torch, so that the C++ core can train and score with
 
 These do:
     torch_runtime.py    the runtime of torch, on a CPU or a GPU
-    runtime.py      chooses that runtime from the settings, and sets torch up for it
+    torch_setup.py      chooses that runtime from the settings, and sets torch up for it
     cuda.py             chooses a GPU, or explains why none can be used
     distributed.py      connects the ranks by torch.distributed
 """

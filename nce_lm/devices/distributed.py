@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.devices.ranks import Place, Ranks, Value
+from nce_lm.devices.ranks import RankInfo, Ranks, Value
 
 # A process that dies is noticed at once. These limits are for a machine that falls silent.
 STEP_TIMEOUT = timedelta(minutes=10)
@@ -24,7 +24,7 @@ LEADER_TIMEOUT = timedelta(hours=6)  # The leader may be preparing a very large 
 class DistributedRanks(Ranks):
     """The collective operations of several ranks. They work only within `connected`."""
 
-    def __init__(self, rank_info: Place) -> None:
+    def __init__(self, rank_info: RankInfo) -> None:
         super().__init__(rank_info)
         self._object_group: Any = None
         self._nccl_group: Any = None  # On CPUs this stays None, which means the default group.
@@ -47,7 +47,7 @@ class DistributedRanks(Ranks):
         self.gather(None)  # This is a barrier, so no rank hangs up on one that is still listening.
         distributed.destroy_process_group()
 
-    def lead(self, work: Callable[[], Value]) -> Value:
+    def run_on_leader(self, work: Callable[[], Value]) -> Value:
         message: list[Any] = [work() if self.is_leader else None]
         with self._explaining_lost_rank():
             distributed.broadcast_object_list(message, src=0, group=self._object_group)

@@ -16,30 +16,30 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-# torchrun sets these. They are in the order of the fields of `Place`.
+# torchrun sets these. They are in the order of the fields of `RankInfo`.
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's number among the ranks of the whole job, and among those on its machine."""
 
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
     local_rank: int = 0
     local_world_size: int = 1
 
 
-ALONE = Place()
+NOT_DISTRIBUTED = RankInfo()
 
 
-def find_place() -> Place:
-    """Return this process's rank as torchrun gave it, or `ALONE` without torchrun."""
+def read_rank_info() -> RankInfo:
+    """Return this process's rank as torchrun gave it, or `NOT_DISTRIBUTED` without torchrun."""
     if not all(name in os.environ for name in _VARIABLES):
-        return ALONE
+        return NOT_DISTRIBUTED
     values = [os.environ[name] for name in _VARIABLES]
     if all(value.isdecimal() for value in values):
-        info = Place(*map(int, values))
-        if info.rank < info.ranks and info.local_rank < info.local_world_size:
+        info = RankInfo(*map(int, values))
+        if info.rank < info.world_size and info.local_rank < info.local_world_size:
             return info
     given = ", ".join(f"{name}={os.environ[name]}" for name in _VARIABLES)
     raise ConfigError(f"{given} describe no rank. Unset them, or start the job with torchrun.")
@@ -52,14 +52,14 @@ class Ranks:
     `DistributedRanks` overrides them for several.
     """
 
-    def __init__(self, rank_info: Place = ALONE) -> None:
+    def __init__(self, rank_info: RankInfo = NOT_DISTRIBUTED) -> None:
         self.rank = rank_info.rank
-        self.count = rank_info.ranks
+        self.count = rank_info.world_size
         self.local_rank = rank_info.local_rank
         self.local_count = rank_info.local_world_size
         self.is_leader = self.rank == 0
 
-    def lead(self, work: Callable[[], Value]) -> Value:
+    def run_on_leader(self, work: Callable[[], Value]) -> Value:
         """Call `work` on rank 0 while the others wait, and return its result on every rank."""
         return work()
 

@@ -1,135 +1,131 @@
-"""Chooses torch's runtime from the settings, and sets torch up to compute with it.
+"""Defines a runtime: the device, the precision, the threads and the ranks that a job works with.
 
-torch's options are global, and this package may be running inside someone else's program. So each
-option is set only for the length of a block, and is then put back as it was.
+Planning and the training loop need to know these, but not whether the C++ core or torch does the
+arithmetic. So they take the base class here, and this module does not import torch.
 """
 
-import platform
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import Any
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-from nce_lm.base.errors import NceLmError, log
+from nce_lm import core
+from nce_lm.base import units
+from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.cuda import choose_device
-from nce_lm.devices.distributed import DistributedRanks
-from nce_lm.devices.limits import allowed_cores
-from nce_lm.devices.processor import explaining_lack_of_memory
-from nce_lm.devices.ranks import ALONE, ONE_RANK, Place, Ranks
-from nce_lm.devices.torch_runtime import Runtime as Runtime  # TEMPORARY
-from nce_lm.devices.tuning import tuned_for
+from nce_lm.base.strings import pluralise
+from nce_lm.devices.limits import allowed_memory
+from nce_lm.devices.ranks import ONE_RANK, Ranks
 
-_FIRST_CAPABILITY_WITH_BF16 = (8, 0)  # NVIDIA's Ampere
-
-
-@contextmanager
-def running(
-    config: RuntimeConfig, rank_info: Place = ALONE, *, training: bool = False
-) -> Iterator[Runtime]:
-    """Yield the runtime for a whole command, with the process tuned and the ranks connected."""
-    ranks = DistributedRanks(rank_info) if rank_info.ranks > 1 else ONE_RANK
-    runtime = choose_runtime(config, ranks, training=training)
-    with ExitStack() as stack:
-        stack.enter_context(tuned_for(runtime.threads))
-        stack.enter_context(computing_on(runtime.device, runtime.threads, runtime.dtype))
-        stack.enter_context(_flushing_denormals())
-        if isinstance(ranks, DistributedRanks):
-            stack.enter_context(ranks.connected(runtime.device))
-        _refuse_unlike_ranks(runtime)
-        yield runtime
+# On a CPU, speed is measured on a product of (rows, width) by (width, width), which is about the
+# size that training uses.
+CPU_PROBE_ROWS = 1024
+CPU_PROBE_WIDTH = 256
+_TIMING_REPEATS = 8
 
 
-def choose_runtime(
-    config: RuntimeConfig, ranks: Ranks = ONE_RANK, *, training: bool = False
-) -> Runtime:
-    """Return the runtime that the settings ask for, deciding whatever they leave open."""
-    device = choose_device(config.device, ranks)
-    threads = config.threads or max(allowed_cores() // ranks.local_count, 1)
-    if config.precision == "auto":
-        # Only training trades exactness for speed without being asked to.
-        uses_bf16 = training and _is_fast_at_bf16(device)
-    else:
-        uses_bf16 = config.precision == "bf16"
-        if uses_bf16 and not _is_fast_at_bf16(device):
-            log.warning(
-                f"this device has no fast bf16: {option('--precision', 'fp32')} will be much "
-                "quicker."
+class Runtime:
+    """Where a job runs. It is the CPU in fp32, unless a subclass says otherwise."""
+
+    threads: int  # of this rank
+    ranks: Ranks
+
+    @property
+    def name(self) -> str:
+        """The device as torch names it, such as "cpu" or "cuda:0"."""
+        return "cpu"
+
+    @property
+    def precision(self) -> str:
+        """The precision of matrix products: "fp32" or "bf16"."""
+        return "fp32"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def suits_core(self) -> bool:
+        """Whether the core could do the work. It runs only on a CPU, and in a single process."""
+        return self.is_cpu and self.ranks.count == 1
+
+    @property
+    def arithmetic(self) -> str:
+        """The type of device and the precision, such as "cuda in bf16".
+
+        A saved random state or recurrent state is of use only to a runtime where this is the same.
+        """
+        device_type = self.name.partition(":")[0]
+        return f"{device_type} in {self.precision}"
+
+    def describe(self) -> str:
+        """Return a phrase for the log, such as "cpu, 8 threads, fp32"."""
+        return f"cpu, {self.threads} {pluralise('thread', self.threads)}, {self.precision}"
+
+    def memory(self) -> int:
+        """Return the bytes of memory that this rank's device has for it."""
+        return allowed_memory() // self.ranks.local_count
+
+    def free_memory(self) -> int:
+        """Return how many of those bytes it can count on now."""
+        return self.memory()
+
+    def measure_flops(self) -> float:
+        """Time a matrix product, and return the floating-point operations a second."""
+        left = np.ones((CPU_PROBE_ROWS, CPU_PROBE_WIDTH), np.float32)
+        right = left[:CPU_PROBE_WIDTH]
+        biases = left[0]
+        # That kernel is mostly the product, and runs on one thread.
+        seconds = best_time(lambda: core.log_partition(left, right, biases))
+        return self.threads * 2 * CPU_PROBE_ROWS * CPU_PROBE_WIDTH**2 / seconds
+
+    def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
+        """Raise NceLmError if fewer than `needed` bytes are free.
+
+        For the message, `what` is what needs the memory, and `settings` names the options to lower.
+        """
+        free = self.free_memory()
+        if needed > free:
+            raise NceLmError(
+                f"training would need about {units.format_size(needed)} of memory for {what}, "
+                f"and there is {units.format_size(free)}. Lower {settings}."
             )
-    return Runtime(device, torch.bfloat16 if uses_bf16 else torch.float32, threads, ranks)
+
+
+@dataclass(frozen=True)
+class CoreRuntime(Runtime):
+    """The runtime of the C++ core: some threads on the CPU."""
+
+    threads: int = 1
+    uses_bf16: bool = False
+    ranks: Ranks = ONE_RANK
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.uses_bf16 else "fp32"
+
+
+def best_time(work: Callable[[], object]) -> float:
+    """Call `work` several times, and return the seconds that the quickest call took."""
+    return min(timeit.repeat(work, number=1, repeat=_TIMING_REPEATS))
 
 
 @contextmanager
-def computing_on(
-    device: torch.device, threads: int | None, dtype: torch.dtype = torch.float32
-) -> Iterator[None]:
-    """Set torch's global options for that device, within the block.
-
-    `dtype` is the precision of matrix products. If `threads` is None, torch keeps its own number.
-    """
-    with ExitStack() as stack, explaining_lack_of_memory():
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        if threads:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            _set_cudnn_options(dtype, stack)
-        yield
-
-
-def processor_name() -> str:
-    """Return the CPU's model, and the instruction set that torch uses on it."""
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            name = match[1]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def _set_cudnn_options(dtype: torch.dtype, stack: ExitStack) -> None:
-    """Set cuDNN's options, and have the stack put them back."""
-    # By default, cuDNN runs an fp32 LSTM in tf32, which has only a 10-bit mantissa. In a bf16 run
-    # tf32 must stay on, or the recurrent layers would lose the tensor cores.
-    rnn: Any = torch.backends.cudnn.rnn
-    stack.callback(setattr, rnn, "fp32_precision", rnn.fp32_precision)
-    rnn.fp32_precision = "ieee" if dtype == torch.float32 else "tf32"
-
-    # cuDNN's attention kernel plans again for each new shape, so torch's others are used.
-    cuda = torch.backends.cuda
-    stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-    cuda.enable_cudnn_sdp(False)
-
-
-@contextmanager
-def _flushing_denormals() -> Iterator[None]:
-    """Have the CPU treat denormal numbers as zero. Saturated gates make them, and they are slow."""
-    was_flushing = sys.float_info.min / 2 == 0  # torch has no function that tells.
-    torch.set_flush_denormal(True)
+def explaining_lack_of_memory(settings: str | None = None) -> Iterator[None]:
+    """Turn a failed allocation in the block into advice. `settings` names the options to lower."""
     try:
         yield
-    finally:
-        torch.set_flush_denormal(was_flushing)
-
-
-def _refuse_unlike_ranks(runtime: Runtime) -> None:
-    """Raise NceLmError if the ranks have chosen different types of device or precisions."""
-    in_use = set(runtime.ranks.gather(runtime.arithmetic))
-    if len(in_use) > 1:
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, and in cuBLAS and cuDNN, torch raises a plain RuntimeError.
+        mentions_memory = re.search("alloc|out of memory", str(error), re.IGNORECASE)
+        if not isinstance(error, MemoryError) and not mentions_memory:
+            raise
+        if settings is None:
+            settings = f"{option('--dim')} or {option('--max-vocab')}"
         raise NceLmError(
-            f"the ranks must compute alike, and some use {' and some '.join(sorted(in_use))}. "
-            f"Give {option('--device')} and {option('--precision')}."
-        )
-
-
-def _is_fast_at_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY_WITH_BF16
-    # AMX machines have AVX512-BF16 too. Without it bf16 is emulated, many times slower than fp32.
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+            f"out of memory. Free some, choose another {option('--device')}, or train with a lower "
+            f"{settings}."
+        ) from None

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from nce_lm.base.arrays import Array
-from nce_lm.base.workers import threaded_map
-from nce_lm.devices.processor import CPU_PROBE_ROWS, CPU_PROBE_WIDTH, Processor, best_time
+from nce_lm.base.workers import map_in_threads
 from nce_lm.devices.ranks import ONE_RANK, Ranks
+from nce_lm.devices.runtime import CPU_PROBE_ROWS, CPU_PROBE_WIDTH, Runtime, best_time
 
 Item = TypeVar("Item")
 Batch = TypeVar("Batch")
@@ -24,7 +24,7 @@ _GPU_PROBE_WIDTH = 1024
 
 
 @dataclass(frozen=True)
-class Runtime(Processor):
+class TorchRuntime(Runtime):
     """A torch device, with the precision, the threads and the ranks to use it with."""
 
     device: torch.device
@@ -60,7 +60,7 @@ class Runtime(Processor):
         (seed,) = np.random.SeedSequence([self.ranks.rank, *seeds]).generate_state(1).tolist()
         return torch.Generator(self.device).manual_seed(seed)
 
-    def tensor(self, array: Array | torch.Tensor) -> torch.Tensor:
+    def to_device(self, array: Array | torch.Tensor) -> torch.Tensor:
         """Return the array as a tensor on the device, without waiting for the copy."""
         return self.pinned(array).to(self.device, non_blocking=True)
 
@@ -81,9 +81,9 @@ class Runtime(Processor):
         """
         if self.is_cpu:
             return map(make, items)
-        read_ahead = threaded_map(next, repeat(items), threads=1, ahead=_PREFETCHED_BATCHES)
+        read_ahead = map_in_threads(next, repeat(items), threads=1, ahead=_PREFETCHED_BATCHES)
         threads = min(self.threads, _MAX_PREFETCH_THREADS)
-        return threaded_map(make, read_ahead, threads, ahead=_PREFETCHED_BATCHES)
+        return map_in_threads(make, read_ahead, threads, ahead=_PREFETCHED_BATCHES)
 
     def memory(self) -> int:
         if self.is_cpu:

@@ -16,8 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nce_lm.base.system import as_json, checksum_of
-from nce_lm.io.permissions import Input, restrict
+from nce_lm.base.checksums import checksum_bytes
+from nce_lm.base.strings import format_json
+from nce_lm.io.permissions import InputOrigin, restrict_permissions
 
 # A draft's folder is named .nce-lm-<checksum of the destination's name>-<random>.tmp.
 _DRAFT_PREFIX = ".nce-lm-"
@@ -27,7 +28,7 @@ _ABANDONED_SECONDS = 24 * 60 * 60
 
 
 @contextmanager
-def atomic(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
+def write_atomically(path: Path, made_from: Sequence[InputOrigin]) -> Iterator[Path]:
     """Yield a draft's path to write to. If the block succeeds, the draft replaces `path`.
 
     The new file is no easier to read than `made_from`, or than the file that it replaces.
@@ -37,24 +38,24 @@ def atomic(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
         yield draft
         origins = [*made_from, path] if path.exists() else made_from
         with draft.open("rb+") as file:
-            restrict(draft, origins, path.parent)
+            restrict_permissions(draft, origins, path.parent)
             os.fsync(file.fileno())
         draft.replace(path)
         _sync_folder(path.parent)
 
 
-def write_text(path: Path, text: str, made_from: Sequence[Input]) -> None:
+def write_text(path: Path, text: str, made_from: Sequence[InputOrigin]) -> None:
     """Write text in UTF-8, atomically."""
-    with atomic(path, made_from) as draft:
+    with write_atomically(path, made_from) as draft:
         draft.write_bytes(text.encode())
 
 
-def write_json(path: Path, value: Any, made_from: Sequence[Input]) -> None:
+def write_json(path: Path, value: Any, made_from: Sequence[InputOrigin]) -> None:
     """Write a value as JSON, atomically."""
-    write_text(path, as_json(value), made_from)
+    write_text(path, format_json(value), made_from)
 
 
-def discard(folder: Path) -> None:
+def delete_folder(folder: Path) -> None:
     """Delete a folder, if it exists. It is first renamed as a draft, so it is never half there."""
     draft_name = f"{_draft_prefix(folder.name)}{secrets.token_hex(4)}{_DRAFT_SUFFIX}"
     with suppress(FileNotFoundError):
@@ -62,27 +63,27 @@ def discard(folder: Path) -> None:
         shutil.rmtree(draft_folder, ignore_errors=True)
 
 
-def drafts_in(folder: Path) -> list[Path]:
+def list_drafts(folder: Path) -> list[Path]:
     """Return the drafts' folders in a folder, whether or not they are abandoned."""
     return list(folder.glob(f"{_DRAFT_PREFIX}*{_DRAFT_SUFFIX}"))
 
 
-def remove_drafts(
-    folder: Path, name: str = "", listing: Callable[[Path], list[Path]] = drafts_in
+def remove_abandoned_drafts(
+    folder: Path, file_name: str = "", find_drafts: Callable[[Path], list[Path]] = list_drafts
 ) -> None:
     """Remove the drafts that killed processes left in a folder: those of one file, or of all.
 
-    A caller that writes many files can give a cached `listing`, to search the folder only once.
+    A caller that writes many files can give a cached `find_drafts`, to search the folder only once.
     """
-    for draft_folder in listing(folder):
-        if name and not draft_folder.name.startswith(_draft_prefix(name)):
+    for draft_folder in find_drafts(folder):
+        if file_name and not draft_folder.name.startswith(_draft_prefix(file_name)):
             continue
         with suppress(OSError):
             _remove_if_abandoned(draft_folder)
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Hold an exclusive lock on a folder, after waiting for any other process that holds it.
 
     On a file system with no locks, the block runs unlocked.
@@ -147,7 +148,7 @@ def _lock_path(draft_folder: Path) -> Path:
 
 def _draft_prefix(destination_name: str) -> str:
     """Return how the folders of a file's drafts are named, up to their random part."""
-    return f"{_DRAFT_PREFIX}{checksum_of([os.fsencode(destination_name)])}-"
+    return f"{_DRAFT_PREFIX}{checksum_bytes([os.fsencode(destination_name)])}-"
 
 
 def _sync_folder(folder: Path) -> None:

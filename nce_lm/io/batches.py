@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.chunks import Chunk
-from nce_lm.io.cleaning import clean_quickly, clean_record
+from nce_lm.io.cleaning import clean_record, try_clean_records
 from nce_lm.io.delimited import Header
-from nce_lm.io.encodings import Layout
+from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
-from nce_lm.io.raw_chunks import Damage, RawChunk
+from nce_lm.io.raw_chunks import ErrorCounts, RawChunk
 
 if TYPE_CHECKING:
     from nce_lm.io.parquet import Table
 
 # The clean text of each record, which may have any number of lines, or None if it was skipped.
-Texts = list[bytes | None]
+RecordTexts = list[bytes | None]
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Batch(ABC):
     """Consecutive records of one source."""
 
     source: Source
-    layout: Layout
-    numbers: Sequence[int]  # Each record's first line, or its row in Parquet, counted from 1.
+    text_format: TextFormat
+    line_numbers: Sequence[int]  # Each record's first line, or its row in Parquet, counted from 1.
 
     @abstractmethod
     def contents(self) -> list[bytes]:
         """Return each record's line, or the cell with its text, in UTF-8 but not yet clean."""
 
-    def texts(
-        self, config: InputConfig, damage: Damage, tidies: bool = True
+    def clean_texts(
+        self, config: InputConfig, error_counts: ErrorCounts, should_clean: bool = True
     ) -> Iterator[bytes | None]:
         """Yield each record's clean text, as `clean_record` gives it.
 
@@ -50,72 +50,76 @@ class Batch(ABC):
         """
         config = self._config_for_contents(config)
         contents = self.contents()
-        texts = clean_quickly(contents, config.field, tidies)
+        texts = try_clean_records(contents, config.field, should_clean)
         if texts is not None:
             return iter(texts)
         source_name = self.source.name
         return (
-            clean_record(RawChunk(Chunk(data), source_name, number, config), damage, tidies)
-            for number, data in zip(self.numbers, contents, strict=True)
+            clean_record(
+                RawChunk(Chunk(data), source_name, number, config), error_counts, should_clean
+            )
+            for number, data in zip(self.line_numbers, contents, strict=True)
         )
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Return the settings by which to clean the contents, whose field is already extracted."""
-        return replace(config, encoding=self.layout.encoding, field=None)
+        return replace(config, encoding=self.text_format.encoding, field=None)
 
 
 @dataclass(frozen=True)
-class Lines(Batch):
+class LineBatch(Batch):
     """Lines of plain text or of JSON Lines."""
 
     data: bytes  # The lines in the source's own encoding, with their line ends.
     ends: Indices  # The offset in `data` just after each line.
 
     @cached_property
-    def lines(self) -> list[bytes]:
+    def raw_records(self) -> list[bytes]:
         """Each line as it was stored, with its line end."""
         return [self.data[start:end] for start, end in pairwise([0, *self.ends.tolist()])]
 
     def contents(self) -> list[bytes]:
-        if self.layout.encoding == "utf-8" and not self.layout.has_cr_line_ends:
+        if self.text_format.encoding == "utf-8" and not self.text_format.has_cr_line_ends:
             return self.data.split(b"\n")[: len(self.ends)]
-        return list(map(self.layout.to_utf8, self.lines))
+        return list(map(self.text_format.to_utf8, self.raw_records))
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Keep the field, since a line of JSON has yet to be parsed."""
-        return replace(config, encoding=self.layout.encoding)
+        return replace(config, encoding=self.text_format.encoding)
 
 
 @dataclass(frozen=True)
-class Rows(Batch):
+class CsvBatch(Batch):
     """Rows of CSV or TSV."""
 
     header: Header
-    heading: bytes  # The header as it was stored, with any titles above it.
-    lines: list[bytes]  # Each row as it was stored. One with quoted line breaks has several lines.
+    raw_header: bytes  # The header as it was stored, with any titles above it.
+    raw_records: list[
+        bytes
+    ]  # Each row as it was stored. One with quoted line breaks has several lines.
     cells: list[list[bytes]]  # Each row's cells, unquoted and in UTF-8.
 
     def contents(self) -> list[bytes]:
         column = self.header.column
         return [row[column] if column < len(row) else b"" for row in self.cells]
 
-    def texts(
-        self, config: InputConfig, damage: Damage, tidies: bool = True
+    def clean_texts(
+        self, config: InputConfig, error_counts: ErrorCounts, should_clean: bool = True
     ) -> Iterator[bytes | None]:
         """Yield each row's clean text, treating a row that does not fit the header as bad.
 
         A row may have extra cells if they are empty, and may lack its last cells. But a lone cell
         that is not in the text's column is probably the rest of a row with an unquoted line break.
         """
-        texts = super().texts(config, damage, tidies)
+        texts = super().clean_texts(config, error_counts, should_clean)
         num_columns = len(self.header.names)
         min_cells = 1 if self.header.column == 0 else 2
-        for number, row, text in zip(self.numbers, self.cells, texts, strict=True):
+        for number, row, text in zip(self.line_numbers, self.cells, texts, strict=True):
             if len(row) >= min_cells and not any(row[num_columns:]):
                 yield text
             elif config.errors == "skip":
                 if text is not None:  # Otherwise it has been counted already.
-                    damage.skipped_lines += 1
+                    error_counts.skipped_lines += 1
                 yield None
             else:
                 raise self._misfit_error(number, len(row))
@@ -131,7 +135,7 @@ class Rows(Batch):
 
 
 @dataclass(frozen=True)
-class Columns(Batch):
+class ParquetBatch(Batch):
     """Rows of a Parquet file."""
 
     table: "Table"
@@ -141,4 +145,4 @@ class Columns(Batch):
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Use the encoding of the text's column, since the file as a whole has none."""
-        return replace(config, encoding=self.table.layout.encoding, field=None)
+        return replace(config, encoding=self.table.text_format.encoding, field=None)

@@ -71,7 +71,7 @@ def find_safe_cut(data: bytes, low: int, high: int) -> int:
     return character_starts[0] if character_starts else middle
 
 
-def holds(text: bytes, part: bytes) -> bool:
+def contains_bytes(text: bytes, part: bytes) -> bool:
     """Return `part in text`, looking first for its first byte, which is far quicker to rule out."""
     return part[:1] in text and part in text
 

@@ -20,8 +20,14 @@ from nce_lm import core
 from nce_lm.base.arrays import Integers
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.chunks import Chunk, split_chunks
-from nce_lm.io.fields import values_in
-from nce_lm.io.raw_chunks import Damage, RawChunk, decode_lines, extract_field_lines, split_string
+from nce_lm.io.fields import parse_field_values
+from nce_lm.io.raw_chunks import (
+    ErrorCounts,
+    RawChunk,
+    decode_lines,
+    extract_field_lines,
+    split_string,
+)
 from nce_lm.io.symbols import END, START
 
 # Text is cleaned in chunks of this size, which bounds the memory that its copies as strings take.
@@ -64,10 +70,10 @@ def clean_string(text: str, name: str) -> bytes:
     # This is called for every string that the Python API scores, so the usual case is quick.
     if line.isascii() and line.isprintable() and "  " not in line and "s>" not in line:
         return (line + "\n").encode() if line else b""
-    return encode_string(clean_lines(split_string(text)), name)
+    return string_to_utf8(clean_lines(split_string(text)), name)
 
 
-def encode_string(text: str, name: str) -> bytes:
+def string_to_utf8(text: str, name: str) -> bytes:
     """Return a string in UTF-8, with a space for each NUL. Errors call it by `name`."""
     try:
         return text.replace("\0", " ").encode()
@@ -77,33 +83,35 @@ def encode_string(text: str, name: str) -> bytes:
 
 def is_clean(data: bytes) -> bool:
     """Return whether the lines are certainly clean. This quick test may say no to clean ones."""
-    return len(core.doubtful_lines(data, _CHARACTER_CLASSES)) == 0
+    return len(core.find_lines_to_clean(data, _CHARACTER_CLASSES)) == 0
 
 
-def clean_chunk(raw: RawChunk) -> tuple[Chunk, Damage]:
+def clean_chunk(raw: RawChunk) -> tuple[Chunk, ErrorCounts]:
     """Return a chunk of lines or of JSON records as clean text, and the errors passed over."""
     data, opens_line, closes_line = raw.chunk
     if opens_line and closes_line:
         field = raw.config.field
         # Plain lines need not be kept apart, so they are all given as one record.
         records = [data[:-1]] if field is None else data.split(b"\n")[:-1]
-        texts = clean_quickly(records, field)
+        texts = try_clean_records(records, field)
         if texts:
-            return Chunk(b"".join(texts)), Damage()
+            return Chunk(b"".join(texts)), ErrorCounts()
     return _clean_slowly(raw)
 
 
-def clean_record(raw: RawChunk, error_counts: Damage, tidies: bool = True) -> bytes | None:
+def clean_record(
+    raw: RawChunk, error_counts: ErrorCounts, should_clean: bool = True
+) -> bytes | None:
     """Return one record's clean text, or None if `--errors skip` skips it.
 
     The text may have any number of lines: a blank record has none, and a field may have several.
     What is passed over is added to `error_counts`. Without `should_clean` the record is only
     decoded, for a model that was trained on text as it stood.
     """
-    if tidies and raw.config.field is None and len(raw.chunk.data) > CHUNK_BYTES:
+    if should_clean and raw.config.field is None and len(raw.chunk.data) > CHUNK_BYTES:
         text, record_errors = _clean_in_pieces(raw)
     else:
-        chunk, record_errors = _clean_slowly(raw, tidies)
+        chunk, record_errors = _clean_slowly(raw, should_clean)
         text = chunk.data
     error_counts.replaced_bytes += record_errors.replaced_bytes
     if record_errors.skipped_lines:
@@ -112,8 +120,8 @@ def clean_record(raw: RawChunk, error_counts: Damage, tidies: bool = True) -> by
     return text
 
 
-def clean_quickly(
-    records: list[bytes], field: str | None, tidies: bool = True
+def try_clean_records(
+    records: list[bytes], field: str | None, should_clean: bool = True
 ) -> list[bytes] | None:
     """Return the clean text of each record, by the fast path. Records have no final LF.
 
@@ -128,12 +136,12 @@ def clean_quickly(
             return None
         texts = [record + b"\n" for record in records]
         data = b"".join(texts)
-        doubtful_indices = core.doubtful_lines(data, _CHARACTER_CLASSES)
+        doubtful_indices = core.find_lines_to_clean(data, _CHARACTER_CLASSES)
         if len(doubtful_indices) == 0:
             return texts
         if b"\0" in data:
             return None
-        if not tidies:
+        if not should_clean:
             data.decode()  # This checks that it is valid.
             return [text.removeprefix(codecs.BOM_UTF8) for text in texts]
         return _clean_doubtful_lines(texts, data, doubtful_indices)
@@ -149,12 +157,12 @@ class ChunkWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
-        self.error_counts = Damage()
+        self.error_counts = ErrorCounts()
         self._line_start = 0  # The offset in the file of the line that is being written.
         self._has_pending_space = False  # A space is written only once a word follows it.
         self._is_skipping_line = False
 
-    def write(self, chunk: Chunk, chunk_errors: Damage) -> None:
+    def write(self, chunk: Chunk, chunk_errors: ErrorCounts) -> None:
         """Write the next chunk, given the errors that cleaning it passed over."""
         self.error_counts.replaced_bytes += chunk_errors.replaced_bytes
         if chunk.opens_line:
@@ -193,7 +201,7 @@ def _extract_fields_quickly(records: list[bytes], field: str) -> list[bytes]:
     """Return the text in each JSON record's field, or [] if any record lacks it or is not JSON."""
     b"".join(records).decode()  # The parser does not check the UTF-8 of the fields that it skips.
     try:
-        return list(map(str.encode, values_in(records, field) or []))
+        return list(map(str.encode, parse_field_values(records, field) or []))
     except TypeError:  # A value is not a string.
         return []
 
@@ -208,9 +216,9 @@ def _clean_doubtful_lines(texts: list[bytes], data: bytes, line_indices: Integer
     return [b"".join(lines[start:end]) for start, end in pairwise(boundaries)]
 
 
-def _clean_slowly(raw: RawChunk, should_clean: bool = True) -> tuple[Chunk, Damage]:
+def _clean_slowly(raw: RawChunk, should_clean: bool = True) -> tuple[Chunk, ErrorCounts]:
     """Decode and clean a chunk line by line. Return it with the errors that were passed over."""
-    error_counts = Damage()
+    error_counts = ErrorCounts()
     _, opens_line, closes_line = raw.chunk
     lines = decode_lines(raw, error_counts)
     if raw.config.field is not None:
@@ -224,7 +232,7 @@ def _clean_slowly(raw: RawChunk, should_clean: bool = True) -> tuple[Chunk, Dama
     return Chunk(text.encode(), opens_line, closes_line), error_counts
 
 
-def _clean_in_pieces(raw: RawChunk) -> tuple[bytes, Damage]:
+def _clean_in_pieces(raw: RawChunk) -> tuple[bytes, ErrorCounts]:
     """Clean a long record a piece at a time, to save memory."""
     file = io.BytesIO()
     writer = ChunkWriter(file)
@@ -248,4 +256,4 @@ def _classify_characters(first_code: int, end_code: int) -> bytes:
     return bytes(classes)
 
 
-_CHARACTER_CLASSES = core.Characters(_classify_characters)
+_CHARACTER_CLASSES = core.CharacterClasses(_classify_characters)

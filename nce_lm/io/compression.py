@@ -13,10 +13,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from nce_lm.base.compression import import_zstd
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import zstd
 
-SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
+COMPRESSION_SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 SIGNATURE_BYTES = 16  # This much of a file is enough for `detect_compression`.
 
 _SIGNATURES = {
@@ -84,8 +84,8 @@ def _new_decompressor(compression: str) -> Any:
         return bz2.BZ2Decompressor()
     if compression == "xz":
         return lzma.LZMADecompressor()
-    options = {zstd().DecompressionParameter.window_log_max: _ZSTD_MAX_WINDOW_LOG}
-    return zstd().ZstdDecompressor(options=options)
+    options = {import_zstd().DecompressionParameter.window_log_max: _ZSTD_MAX_WINDOW_LOG}
+    return import_zstd().ZstdDecompressor(options=options)
 
 
 class _GzipDecompressor:

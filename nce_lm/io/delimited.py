@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.fields import listed
+from nce_lm.io.fields import quote_names
 from nce_lm.io.lookalikes import is_named_as_table
 
 _DELIMITERS = ",\t;|"
@@ -74,7 +74,7 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
         for delimiter, names in candidates:
             has_only_titles_above = num_filled_above <= 1 or num_filled_above < _count_filled(names)
             if has_only_titles_above:
-                column = column_of(config.field, names, source_name)
+                column = find_column(config.field, names, source_name)
                 if column is not None:
                     return Header(delimiter, names, column, num_lines=line_number)
         if num_filled_above <= 1:
@@ -85,11 +85,11 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
         return None  # It may be JSON Lines that starts with bad records.
     raise NceLmError(
         f"{source_name} has no column {config.field!r}. By its header, its columns are: "
-        f"{listed(likely_names)}. {option('--field')} applies to every file given."
+        f"{quote_names(likely_names)}. {option('--field')} applies to every file given."
     )
 
 
-def column_of(field: str, names: list[str], source: str) -> int | None:
+def find_column(field: str, names: list[str], source_name: str) -> int | None:
     """Return the index of the column with that name, or None if there is none.
 
     An exact match is preferred, but a spreadsheet's header may have it in another letter case.
@@ -101,7 +101,7 @@ def column_of(field: str, names: list[str], source: str) -> int | None:
             index for index, name in enumerate(names) if name.casefold() == wanted.casefold()
         ]
     if len(columns) > 1:
-        raise NceLmError(f"{source} has {len(columns)} columns named {field!r}. Rename one.")
+        raise NceLmError(f"{source_name} has {len(columns)} columns named {field!r}. Rename one.")
     return columns[0] if columns else None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.io.lookalikes import refuse_non_text
 
 # The checks of what a file seems to be look at this many of its first bytes or characters.
@@ -30,11 +30,11 @@ codecs.register_error(
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextFormat:
     """How a source stores its text: its encoding, its byte-order mark and its line ends."""
 
     encoding: str
-    mark: bytes = b""  # UTF-8's is not kept, since the text is readable without it.
+    byte_order_mark: bytes = b""  # UTF-8's is not kept, since the text is readable without it.
     has_cr_line_ends: bool = False  # Whether CR alone ends a line, as on classic Mac OS.
 
     @cached_property
@@ -72,13 +72,13 @@ class Layout:
 
 def detect_text_format(
     head: bytes, source_name: str, named_encoding: str, is_pipe: bool
-) -> tuple[Layout, str]:
+) -> tuple[TextFormat, str]:
     """Return the format of a source that starts with `head`, and that start as text with LF ends.
 
     A byte-order mark overrides the encoding that the user named. Binary data raises NceLmError.
     """
     if not head:
-        return Layout("utf-8"), ""
+        return TextFormat("utf-8"), ""
     mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
     encoding = _BYTE_ORDER_MARKS.get(mark, named_encoding).removesuffix("-sig")
     if not encoding.startswith(("utf-16", "utf-32")):
@@ -95,4 +95,4 @@ def detect_text_format(
     if has_cr_line_ends:
         text = text.replace("\r", "\n")
     needed_mark = b"" if encoding == "utf-8" else mark
-    return Layout(encoding, needed_mark, has_cr_line_ends), text
+    return TextFormat(encoding, needed_mark, has_cr_line_ends), text

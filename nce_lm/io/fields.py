@@ -21,12 +21,12 @@ _BEFORE_KEY = re.compile(r"\s*[{,]\s*")
 _BEFORE_VALUE = re.compile(r"\s*:\s*")
 
 
-def parsed(record: str) -> object:
+def parse_lenient_json(record: str) -> object:
     """Parse JSON leniently. Integers become floats, since Python refuses very long ones."""
     return json.loads(record, strict=False, parse_int=float)
 
 
-def path_to(record: object, field: str) -> list[str] | None:
+def find_field_keys(record: object, field: str) -> list[str] | None:
     """Return the keys that lead to a field, or None if the record has no such field.
 
     At each level, the longest key that leads to the field is chosen.
@@ -39,16 +39,16 @@ def path_to(record: object, field: str) -> list[str] | None:
         if key in record:
             if key_end == len(field):
                 return [key]
-            inner_keys = path_to(record[key], field[key_end + 1 :])
+            inner_keys = find_field_keys(record[key], field[key_end + 1 :])
             if inner_keys is not None:
                 return [key, *inner_keys]
         key_end = field.rfind(".", 0, key_end)
     return None
 
 
-def value_in(record: Any, field: str) -> Any:
+def get_field_value(record: Any, field: str) -> Any:
     """Return the value of a field, or None if the record has no such field."""
-    keys = path_to(record, field)
+    keys = find_field_keys(record, field)
     if keys is None:
         return None
     value = record
@@ -57,7 +57,7 @@ def value_in(record: Any, field: str) -> Any:
     return value
 
 
-def values_in(records: list[bytes], field: str) -> list[Any] | None:
+def parse_field_values(records: list[bytes], field: str) -> list[Any] | None:
     """Return a field's value in each JSON record, far more quickly than the json module could.
 
     Return None if any record is not strict JSON. A record whose field is missing or is not a string
@@ -65,12 +65,12 @@ def values_in(records: list[bytes], field: str) -> list[Any] | None:
     """
     with suppress(msgspec.MsgspecError, ValueError, RecursionError):
         if "." in field:
-            return [value_in(record, field) for record in map(msgspec.json.decode, records)]
+            return [get_field_value(record, field) for record in map(msgspec.json.decode, records)]
         return [record.value for record in map(_single_field_decoder(field).decode, records)]
     return None
 
 
-def span_of(record: str, field: str) -> tuple[int, int]:
+def find_field_span(record: str, field: str) -> tuple[int, int]:
     """Return the offsets of the start and end of a field's value, in a record's JSON text.
 
     If an object has a key twice, the last one counts, as it does in parsing.
@@ -79,7 +79,7 @@ def span_of(record: str, field: str) -> tuple[int, int]:
     parse_at = json.JSONDecoder(strict=False, parse_int=float).raw_decode
     start = record.index("{")
     fields, end = parse_at(record, start)
-    for wanted_key in path_to(fields, field) or []:
+    for wanted_key in find_field_keys(fields, field) or []:
         # Go through the members of the object at `start`, and narrow the span to the wanted one.
         offset = start
         while separator := _BEFORE_KEY.match(record, offset):
@@ -95,22 +95,22 @@ def span_of(record: str, field: str) -> tuple[int, int]:
 
 def describe_missing_text(record: Mapping[str, object], field: str) -> str:
     """Say why a record has no text, in words that complete the sentence "line 7 …"."""
-    problem = "has no text in the field" if path_to(record, field) else "has no field"
-    return f"{problem} {field!r}. Its fields are: {listed(names_in(record))}"
+    problem = "has no text in the field" if find_field_keys(record, field) else "has no field"
+    return f"{problem} {field!r}. Its fields are: {quote_names(list_field_names(record))}"
 
 
-def names_in(record: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+def list_field_names(record: Mapping[str, object], prefix: str = "") -> Iterator[str]:
     """Yield the names of a record's fields, with dots between the keys of nested ones."""
     for key, value in record.items():
         if value and isinstance(value, Mapping) and prefix.count(".") < _MAX_LISTED_DEPTH:
-            yield from names_in(value, f"{prefix}{key}.")
+            yield from list_field_names(value, f"{prefix}{key}.")
         else:
             yield prefix + key
 
 
-def listed(fields: Iterable[str]) -> str:
+def quote_names(names: Iterable[str]) -> str:
     """Return the first few names, quoted and joined by commas, for a message."""
-    quoted = [repr(name)[:_MAX_NAME_LENGTH] for name in islice(fields, _MAX_LISTED_NAMES)]
+    quoted = [repr(name)[:_MAX_NAME_LENGTH] for name in islice(names, _MAX_LISTED_NAMES)]
     return ", ".join(quoted) or "none"
 
 

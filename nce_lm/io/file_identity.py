@@ -8,7 +8,7 @@ from pathlib import Path
 _BLOCK_BYTES = 1 << 20
 
 
-def identity(file: Path | int) -> tuple[int, int] | None:
+def file_id(file: Path | int) -> tuple[int, int] | None:
     """Return the device and inode of a regular file, given its path or descriptor, or else None."""
     with suppress(OSError):
         status = os.stat(file)  # noqa: PTH116
@@ -26,7 +26,7 @@ def file_stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def is_start_of(path: Path, whole: Path) -> bool:
+def is_truncated_copy(path: Path, whole: Path) -> bool:
     """Return whether a file is what a crash could leave of `whole`: cut short, or zero-padded."""
     with path.open("rb") as file, whole.open("rb") as whole_file:
         while block := file.read(_BLOCK_BYTES):

@@ -15,11 +15,16 @@ from typing import BinaryIO
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.names import is_python_caller
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.base.workers import batched_by_size
-from nce_lm.io.compression import SIGNATURE_BYTES, SUFFIXES, decompress, detect_compression
+from nce_lm.io.compression import (
+    COMPRESSION_SUFFIXES,
+    SIGNATURE_BYTES,
+    decompress,
+    detect_compression,
+)
 from nce_lm.io.folders import find_companions, list_entries
-from nce_lm.io.permissions import Input
+from nce_lm.io.permissions import InputOrigin
 from nce_lm.io.snapshots import map_snapshot
 
 PathLike = str | os.PathLike[str]
@@ -47,19 +52,19 @@ class Source:
         return self.path is not None and self.size is not None
 
     @property
-    def origin(self) -> Input:
+    def origin(self) -> InputOrigin:
         """The file whose permissions limit those of an output that is made from this source."""
         if self.path:
             return self.path
         return None if self.size is None else _STDIN
 
     @property
-    def packing(self) -> str | None:
+    def compression_suffix(self) -> str | None:
         """The suffix that suits the file's contents, such as ".gz", or None if not compressed."""
         assert self.path
         with _explain_read_errors(self.name), self.path.open("rb") as file:
             compression = detect_compression(file.read(SIGNATURE_BYTES))
-        return SUFFIXES[compression] if compression else None
+        return COMPRESSION_SUFFIXES[compression] if compression else None
 
     def blocks(self) -> Iterator[bytes]:
         """Yield the stored bytes as they arrive, without waiting for a pipe to fill a buffer."""
@@ -96,7 +101,7 @@ def refuse_rereading(sources: Iterable[Source]) -> None:
             raise ConfigError(f"{source.name} can be read only once. Save it to a file first.")
 
 
-def name_of(sources: Sequence[Source]) -> str:
+def describe_sources(sources: Sequence[Source]) -> str:
     """Return a name for the sources in a message, such as "a.txt and 2 more"."""
     return _first_and_count(sources[0].name, len(sources))
 
@@ -113,7 +118,7 @@ def total_size(sources: Iterable[Source]) -> int | None:
 
 
 @contextmanager
-def rereadable(source: Source) -> Iterator[Source]:
+def make_rereadable(source: Source) -> Iterator[Source]:
     """Yield a source that gives the same bytes each time that it is read.
 
     A pipe is copied to the temporary folder. A file is used as it is, and NceLmError is raised
@@ -121,10 +126,10 @@ def rereadable(source: Source) -> Iterator[Source]:
     """
     if source.path is None or source.size is None:
         with tempfile.TemporaryFile() as copy:
-            with task("Reading", source.size) as update_progress:
+            with progress_task("Reading", source.size) as update_progress:
                 for block in source.blocks():
                     copy.write(block)
-                    update_progress(copy.tell(), units.size(copy.tell()))
+                    update_progress(copy.tell(), units.format_size(copy.tell()))
             copy.flush()
             yield replace(source, copy=copy)
         return
@@ -132,10 +137,10 @@ def rereadable(source: Source) -> Iterator[Source]:
     yield source
     after = source.path.stat()
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise changed_while_read(source)
+        raise changed_source_error(source)
 
 
-def changed_while_read(source: Source) -> NceLmError:
+def changed_source_error(source: Source) -> NceLmError:
     """Return the error for a source that was not the same throughout a command."""
     return NceLmError(
         f"{source.name} changed while it was being read, so the output is not to be trusted. "
@@ -143,7 +148,7 @@ def changed_while_read(source: Source) -> NceLmError:
     )
 
 
-def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+def decompress_source(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     """Undo any compression of a source's blocks. Return the data's head, and all of its blocks.
 
     The blocks that are returned include the head.
@@ -160,17 +165,17 @@ def unpack(source: Source, blocks: Iterator[bytes]) -> tuple[bytes, Iterator[byt
     return head, blocks
 
 
-def mapped(source: Source, blocks: Iterator[bytes]) -> mmap.mmap:
+def map_contents(source: Source, blocks: Iterator[bytes]) -> mmap.mmap:
     """Return a model file's contents as memory that no later change to the file affects.
 
     That is a snapshot of the file or, if it is compressed or a pipe, a copy of its decompressed
     `blocks`.
     """
-    if source.path and source.is_file and not source.packing:
+    if source.path and source.is_file and not source.compression_suffix:
         try:
             return map_snapshot(source.path)
         except ValueError:  # It has been emptied since its first bytes were read.
-            raise changed_while_read(source) from None
+            raise changed_source_error(source) from None
     with tempfile.TemporaryFile() as file:
         file.writelines(blocks)
         file.flush()

@@ -19,8 +19,8 @@ from xxhash import xxh3_64_intdigest
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import Source
-from nce_lm.io.raw_chunks import Damage
-from nce_lm.io.records import Opened
+from nce_lm.io.raw_chunks import ErrorCounts
+from nce_lm.io.records import RecordReader
 
 _SAMPLED_LINES = 64
 # Up to 1,024 lines are spanned, so that a licence at the top of two files does not make them alike.
@@ -37,7 +37,7 @@ class Fingerprint(NamedTuple):
     bits: int  # The lowest bit is the first line's.
 
 
-def fingerprints_of(
+def make_fingerprints(
     sources: Sequence[Source], config: InputConfig, remove_invisibles: Callable[[bytes], bytes]
 ) -> list[Fingerprint]:
     """Return the fingerprints of those sources that are files, reading only the start of each.
@@ -65,7 +65,7 @@ def fingerprints_of(
     return fingerprints
 
 
-class Recogniser:
+class FingerprintMatcher:
     """Looks for fingerprints in a text that arrives in batches.
 
     It keeps the hash bits of the latest lines, so that a fingerprint may span several batches.
@@ -97,8 +97,8 @@ def _read_first_lines(
     """Return as many of a file's first lines as a fingerprint may span."""
     lines: list[bytes] = []
     size = 0
-    for batch in Opened(source, config, warn_of_columns=False).batches():
-        for text in filter(None, batch.texts(config, Damage())):
+    for batch in RecordReader(source, config, warn_of_columns=False).batches():
+        for text in filter(None, batch.clean_texts(config, ErrorCounts())):
             for line in _split_lines(remove_invisibles(text)):
                 lines.append(line)
                 size += len(line)

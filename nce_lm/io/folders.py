@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from nce_lm.base.system import cache_folder
+from nce_lm.base.paths import cache_folder
 
 # The relative paths of possible companions: the files that tools store beside a data set.
 _COMPANION = re.compile(

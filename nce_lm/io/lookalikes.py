@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
-from nce_lm.io.fields import listed, names_in
+from nce_lm.io.fields import list_field_names, quote_names
 
 PARQUET_SIGNATURE = rb"PAR1\x15"
 # A pattern for the first bytes of each kind of archive, and what messages call it.
-ARCHIVES = {
+ARCHIVE_SIGNATURES = {
     rb"PK(\x03\x04|\x05\x06)": "a zip archive",
     rb".{257}ustar(\x00|  \x00)": "a tar archive",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive",
@@ -40,7 +40,7 @@ _BINARY_FORMATS = {
     rb"\{\\rtf1": _Lookalike("an RTF document", _EXPORT),
     **{
         signature: _Lookalike(description, "Unpack it, and give the folder")
-        for signature, description in ARCHIVES.items()
+        for signature, description in ARCHIVE_SIGNATURES.items()
     },
     PARQUET_SIGNATURE: _Lookalike("a Parquet file", _EXPORT),
     rb"ARROW1\0|\xff{4}.{3}\0": _Lookalike("an Arrow file", "Save it as Parquet, and use {field}"),
@@ -141,12 +141,12 @@ def refuse_json(head: str, source_name: str, field: str | None) -> None:
     records = [line for line in lines if re.match(rf"\{{\s*{_JSON_KEY}", line)]
     if len(records) > len(lines) / 2:
         try:
-            field_names = list(names_in(json.loads(records[0])))
+            field_names = list(list_field_names(json.loads(records[0])))
         except (ValueError, RecursionError):  # The record runs on past the head.
             field_names = re.findall(_JSON_KEY, records[0])
         raise NceLmError(
             f"{source_name} seems to be JSON Lines. Name the text's field with "
-            f"{option('--field')}. Its fields are: {listed(field_names)}. {_suggest_plain()}"
+            f"{option('--field')}. Its fields are: {quote_names(field_names)}. {_suggest_plain()}"
         )
 
 

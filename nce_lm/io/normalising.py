@@ -29,16 +29,16 @@ def without_invisibles(text: str) -> str:
     return _INVISIBLE.sub("", text.replace(_ZERO_WIDTH_SPACE, " "))
 
 
-def plain_spelling(word: str) -> str:
+def normalise_spelling(word: str) -> str:
     """Return a word in NFC, without invisible characters or surrounding white space."""
     return unicodedata.normalize("NFC", without_invisibles(word).strip())
 
 
-def comparable(text: str) -> str:
+def comparison_key(text: str) -> str:
     """Return a form that is equal for texts that differ only in invisibles, NFC or apostrophes."""
     if text.isascii():
         return text
-    return re.sub(_ANY_APOSTROPHE, "'", plain_spelling(text))
+    return re.sub(_ANY_APOSTROPHE, "'", normalise_spelling(text))
 
 
 def with_straight_apostrophes(text: str) -> str:
@@ -53,7 +53,7 @@ def with_other_apostrophes(word: str) -> list[str]:
     return [spelling for spelling in spellings if spelling != word]
 
 
-def lowered(text: str) -> str:
+def to_lower_case(text: str) -> str:
     """Return text in lower case and still in NFC. The Turkish İ becomes a plain i."""
     if text.isascii():
         return text.lower()
@@ -61,18 +61,18 @@ def lowered(text: str) -> str:
     return unicodedata.normalize("NFC", text.lower().replace(_LOWERCASE_DOTTED_I, "i"))
 
 
-def lines_with_invisibles(data: bytes) -> Integers:
+def find_lines_with_invisibles(data: bytes) -> Integers:
     """Return the indices of the lines of clean text that have invisible characters.
 
     A few other lines, such as blank ones, may be included.
     """
-    return core.doubtful_lines(b"" if data.isascii() else data, _CHARACTER_CLASSES)
+    return core.find_lines_to_clean(b"" if data.isascii() else data, _CHARACTER_CLASSES)
 
 
 def chunk_without_invisibles(chunk: Chunk) -> Chunk:
     """Remove the invisible characters from a chunk of clean text, and keep it clean."""
     data, opens_line, closes_line = chunk
-    if len(lines_with_invisibles(data)) == 0:
+    if len(find_lines_with_invisibles(data)) == 0:
         return chunk
     original = data.decode()
     text = without_invisibles(original)
@@ -85,7 +85,7 @@ def chunk_without_invisibles(chunk: Chunk) -> Chunk:
     return Chunk(text.encode(), opens_line, closes_line)
 
 
-def visible(text: bytes) -> bytes:
+def bytes_without_invisibles(text: bytes) -> bytes:
     """Remove the invisible characters from whole lines of clean text, and keep them clean."""
     return text if text.isascii() else chunk_without_invisibles(Chunk(text)).data
 
@@ -99,4 +99,4 @@ def _classify_characters(first_code: int, end_code: int) -> bytes:
     )
 
 
-_CHARACTER_CLASSES = core.Characters(_classify_characters)
+_CHARACTER_CLASSES = core.CharacterClasses(_classify_characters)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.compression import detect_compression
-from nce_lm.io.encodings import Layout, detect_text_format
-from nce_lm.io.files import Source, unpack
+from nce_lm.io.encodings import TextFormat, detect_text_format
+from nce_lm.io.files import Source, decompress_source
 from nce_lm.io.lookalikes import PARQUET_SIGNATURE, refuse_binary_formats
 
 # A compressed file is fed to the decompressor in pieces this small, so that the count of the bytes
@@ -16,11 +16,11 @@ from nce_lm.io.lookalikes import PARQUET_SIGNATURE, refuse_binary_formats
 _COMPRESSED_PIECE_BYTES = 1 << 14
 
 
-class OpenSource(NamedTuple):
+class SourceContents(NamedTuple):
     """A source's contents, and what its start shows about them."""
 
     blocks: Iterator[bytes]  # All of the contents, decompressed but not yet decoded.
-    text_format: Layout = Layout("utf-8")
+    text_format: TextFormat = TextFormat("utf-8")
     head: str = ""  # The start of the text, decoded and with LF line ends.
     is_parquet: bool = False
 
@@ -30,7 +30,7 @@ def open_source(
     config: InputConfig,
     on_read: Callable[[int], None] | None = None,
     accepts_parquet: bool = False,
-) -> OpenSource:
+) -> SourceContents:
     """Open a source, and raise NceLmError unless it is text or, where that is accepted, Parquet.
 
     `on_read` is called with the stored size of each block that is read, before decompression.
@@ -39,15 +39,15 @@ def open_source(
     if on_read:
         blocks = _report_sizes(blocks, on_read)
     if source.sentences:
-        return OpenSource(blocks)
-    head, blocks = unpack(source, blocks)
+        return SourceContents(blocks)
+    head, blocks = decompress_source(source, blocks)
     if not config.plain:
         if accepts_parquet and re.match(PARQUET_SIGNATURE, head):
-            return OpenSource(blocks, is_parquet=True)
+            return SourceContents(blocks, is_parquet=True)
         refuse_binary_formats(head, source.name)
     is_pipe = source.size is None
     text_format, head_text = detect_text_format(head, source.name, config.encoding, is_pipe)
-    return OpenSource(blocks, text_format, head_text)
+    return SourceContents(blocks, text_format, head_text)
 
 
 def _read_stored_blocks(source: Source) -> Iterator[bytes]:

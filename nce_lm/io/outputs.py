@@ -18,19 +18,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nce_lm.base.errors import ConfigError, NceLmError, cannot_write
+from nce_lm.base.checksums import checksum_bytes
+from nce_lm.base.errors import ConfigError, NceLmError, write_error
 from nce_lm.base.names import option
-from nce_lm.base.system import cache_folder, checksum_of
-from nce_lm.io.atomic import (
-    atomic,
-    remove_drafts,
-    taking_turns,
-    write_json,
-)
-from nce_lm.io.file_identity import file_stamp, identity
-from nce_lm.io.permissions import PRIVATE, Input, make_folder
+from nce_lm.base.paths import cache_folder
+from nce_lm.io.atomic import lock_folder, remove_abandoned_drafts, write_atomically, write_json
+from nce_lm.io.file_identity import file_id, file_stamp
+from nce_lm.io.permissions import PRIVATE, InputOrigin, make_folder
 
-RECEIPTS = "outputs"  # The name of the receipts' folder, inside the cache folder.
+RECEIPTS_FOLDER = "outputs"  # The name of the receipts' folder, inside the cache folder.
 
 _MAX_STAMPS_IN_RECEIPT = 64  # This is more than the processes likely to write one file at once.
 _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
@@ -39,17 +35,17 @@ _UNLISTED_RUN_FILES = ("run.json", "report.json", "metrics.jsonl", "*.safetensor
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputFile:
     """An output file that the user has named."""
 
     path: Path
-    kind: str  # What it is, such as "chart". Messages say "an earlier chart".
-    made_from: Sequence[Input]
+    description: str  # What it is, such as "chart". Messages say "an earlier chart".
+    made_from: Sequence[InputOrigin]
     overwrite: bool = False
     # A test of whether a file is an earlier output, for formats that need no receipt to show that.
-    is_earlier: Callable[[Path], bool] | None = None
+    is_earlier_output: Callable[[Path], bool] | None = None
 
-    def check(self) -> None:
+    def check_writable(self) -> None:
         """Raise the error that writing would end in, so that a command can fail before its work."""
         if self.path.is_dir():
             raise NceLmError(f"cannot write to {self.path}: it is a folder. Name a file.")
@@ -67,7 +63,7 @@ class Target:
 
         A pipe or a device is written to directly.
         """
-        self.check()
+        self.check_writable()
         with self._explain_write_errors():
             if self._is_pipe_or_device:
                 yield self.path
@@ -79,11 +75,11 @@ class Target:
                         shutil.copyfileobj(file, stream)
             else:
                 path = self.path.resolve()
-                remove_drafts(path.parent, path.name)
-                with atomic(path, self.made_from) as draft:
+                remove_abandoned_drafts(path.parent, path.name)
+                with write_atomically(path, self.made_from) as draft:
                     yield draft
-                    self.check()  # A file may have appeared at the path meanwhile.
-                    if not self.is_earlier:
+                    self.check_writable()  # A file may have appeared at the path meanwhile.
+                    if not self.is_earlier_output:
                         self._write_receipt(draft)
 
     @property
@@ -98,29 +94,29 @@ class Target:
 
     def _refuse_replacing_needed_file(self) -> None:
         """Refuse to replace an input or a run's file, which not even --overwrite allows."""
-        needed = [*self.made_from, *files_of_run(self.path.resolve().parent)]
-        needed_identities = (identity(file) for file in needed if file is not None)
-        target_identity = identity(self.path)
+        needed = [*self.made_from, *list_run_files(self.path.resolve().parent)]
+        needed_identities = (file_id(file) for file in needed if file is not None)
+        target_identity = file_id(self.path)
         if target_identity and target_identity in needed_identities:
             raise ConfigError(f"{self.path} is an input, or one of a run's files. Name a new file.")
 
     def _refuse_replacing_users_file(self) -> None:
         """Refuse to replace a file unless it is empty, an earlier output, or to be overwritten."""
-        if self.is_earlier:
-            is_earlier_output = self.is_earlier(self.path)
+        if self.is_earlier_output:
+            is_earlier_output = self.is_earlier_output(self.path)
         else:
             is_earlier_output = file_stamp(self.path) in self._read_receipt()
         is_empty = self.path.stat().st_size == 0
         if not (is_empty or is_earlier_output or self.overwrite):
             raise ConfigError(
-                f"{self.path} exists, and is not an earlier {self.kind} as nce-lm left it. "
+                f"{self.path} exists, and is not an earlier {self.description} as nce-lm left it. "
                 f"Name a new file, or add {option('--overwrite')}."
             )
 
     @property
     def _receipt_path(self) -> Path:
-        name = checksum_of([os.fsencode(self.path.resolve()), self.kind.encode()])
-        return cache_folder() / RECEIPTS / name
+        name = checksum_bytes([os.fsencode(self.path.resolve()), self.description.encode()])
+        return cache_folder() / RECEIPTS_FOLDER / name
 
     def _read_receipt(self) -> list[list[int]]:
         """Return the stamps of the latest outputs of this kind that were written for this path."""
@@ -139,7 +135,7 @@ class Target:
             receipt_path = self._receipt_path
             make_folder(cache_folder(), PRIVATE)
             make_folder(receipt_path.parent, PRIVATE)
-            with taking_turns(receipt_path.parent):
+            with lock_folder(receipt_path.parent):
                 stamps = [*self._read_receipt(), file_stamp(draft)][-_MAX_STAMPS_IN_RECEIPT:]
                 receipt = {"path": str(self.path.resolve()), "stamps": stamps}
                 write_json(receipt_path, receipt, PRIVATE)
@@ -151,10 +147,10 @@ class Target:
         except BrokenPipeError:  # The reader of standard output has stopped, which is no failure.
             raise
         except OSError as error:
-            raise cannot_write(self.path, error) from None
+            raise write_error(self.path, error) from None
 
 
-def files_of_run(folder: Path) -> list[Path]:
+def list_run_files(folder: Path) -> list[Path]:
     """Return the files that belong to the run in a folder, or none if it is no run folder."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         listed_names = json.loads((folder / "run.json").read_bytes())["checksums"]

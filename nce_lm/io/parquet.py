@@ -13,13 +13,19 @@ from typing import IO, Any
 import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans
-from nce_lm.base.errors import NceLmError, needing_extra
+from nce_lm.base.errors import NceLmError, requiring_extra
 from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.encodings import Layout
-from nce_lm.io.fields import describe_missing_text, listed, names_in, path_to, value_in
+from nce_lm.io.encodings import TextFormat
+from nce_lm.io.fields import (
+    describe_missing_text,
+    find_field_keys,
+    get_field_value,
+    list_field_names,
+    quote_names,
+)
 
-with needing_extra("parquet", "pyarrow", "reading Parquet"):
+with requiring_extra("parquet", "pyarrow", "reading Parquet"):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -41,7 +47,7 @@ class Table:
     text_keys: list[str]  # The name of the text's column, and then of any fields inside it.
     writer_options: dict[str, Any]  # With these, pq.ParquetWriter stores rows as the file did.
     fraction_read: float  # How much of the file has been read, up to the end of these rows.
-    layout: Layout  # The encoding is UTF-8, unless the column holds bytes.
+    text_format: TextFormat  # The encoding is UTF-8, unless the column holds bytes.
 
     @property
     def schema(self) -> pa.Schema:
@@ -54,11 +60,11 @@ class Table:
             # Unlike `field`, `flatten` makes a value null wherever its struct is null.
             column = column.flatten()[column.type.get_field_index(key)]
         cells = [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
-        if self.layout.encoding == "utf-8":
+        if self.text_format.encoding == "utf-8":
             return cells
-        return list(map(self.layout.to_utf8, cells))
+        return list(map(self.text_format.to_utf8, cells))
 
-    def chosen(self, wanted: Booleans) -> pa.RecordBatch:
+    def select_rows(self, wanted: Booleans) -> pa.RecordBatch:
         """Return the rows for which `wanted` is true. It may cover only the first rows."""
         try:
             return self.rows.slice(0, len(wanted)).filter(pa.array(wanted, pa.bool_()))
@@ -69,9 +75,9 @@ class Table:
             no_rows = self.rows[:0]  # This gives the schema even if there are no runs.
             return pa.concat_batches([no_rows, *runs])
 
-    def with_cells(self, cells: Mapping[int, bytes]) -> "Table":
+    def with_text_cells(self, cells: Mapping[int, bytes]) -> "Table":
         """Return a copy in which some rows have new text, given in UTF-8 by the row's index."""
-        encoding = self.layout.encoding
+        encoding = self.text_format.encoding
         encoded = {row: text.decode().encode(encoding, "replace") for row, text in cells.items()}
         index = self.schema.get_field_index(self.text_keys[0])
         column = _replace_cells(self.rows.column(index), self.text_keys[1:], encoded)
@@ -105,7 +111,7 @@ def read_tables(
     ):
         schema = reader.schema_arrow
         text_keys, holds_bytes = _find_text_column(schema, config.field, source_name)
-        text_format = Layout(config.encoding.removesuffix("-sig") if holds_bytes else "utf-8")
+        text_format = TextFormat(config.encoding.removesuffix("-sig") if holds_bytes else "utf-8")
         writer_options = _matching_writer_options(reader)
         batches = reader.iter_batches(
             _rows_per_batch(reader.metadata, batch_bytes),
@@ -123,7 +129,7 @@ def read_tables(
             yield Table(no_rows, text_keys, writer_options, 1.0, text_format)
 
 
-class Writer:
+class ParquetWriter:
     """Writes Parquet to a function that takes bytes, gathering rows into groups of a useful size.
 
     The output has the schema and the compression of the table that it is `like`.
@@ -187,10 +193,10 @@ def _find_text_column(
     if field is None:
         raise NceLmError(
             f"{source_name} is a Parquet file. Name the text's column with {option('--field')}. "
-            f"Its fields are: {listed(names_in(types))}."
+            f"Its fields are: {quote_names(list_field_names(types))}."
         )
-    keys = path_to(types, field)
-    type_name = str(_value_type(value_in(types, field)))
+    keys = find_field_keys(types, field)
+    type_name = str(_value_type(get_field_value(types, field)))
     if not keys or type_name.removeprefix("large_").removesuffix("_view") not in _TEXT_TYPES:
         raise NceLmError(
             f"{source_name} {describe_missing_text(types, field)}. "

@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nce_lm.io.file_identity import identity
+from nce_lm.io.file_identity import file_id
 
 # Something that an output is made from: a file's path or descriptor. None stands for text from a
 # pipe or a program, which could be anybody's secret.
-Input = Path | int | None
+InputOrigin = Path | int | None
 
 # An output that is made from this can be read only by its owner.
-PRIVATE: Sequence[Input] = (None,)
+PRIVATE: Sequence[InputOrigin] = (None,)
 
 _OWNER = stat.S_IRWXU
 _OWNER_AND_GROUP = stat.S_IRWXU | stat.S_IRWXG
@@ -33,22 +33,22 @@ class _Access(NamedTuple):
     others_may: bool
 
 
-def make_folder(path: Path, made_from: Sequence[Input]) -> None:
+def make_folder(path: Path, made_from: Sequence[InputOrigin]) -> None:
     """Create a folder that is as private as those inputs. One that exists stays as it is."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.is_dir():
         path.mkdir(exist_ok=True)
-        restrict(path, made_from, path.parent)
+        restrict_permissions(path, made_from, path.parent)
 
 
-def restrict(path: Path, made_from: Sequence[Input], folder: Path) -> None:
+def restrict_permissions(path: Path, made_from: Sequence[InputOrigin], final_folder: Path) -> None:
     """Take away the permissions on `path` of whoever cannot read all of `made_from`.
 
-    `folder` is the folder where the output will finally lie, which a draft is not yet in.
+    `final_folder` is the folder where the output will finally lie, which a draft is not yet in.
     """
     status = path.stat()
-    folder = folder.resolve()
-    output_folders = {folder, *folder.parents}
+    final_folder = final_folder.resolve()
+    output_folders = {final_folder, *final_folder.parents}
     allowed = _EVERYONE
     for origin in made_from:
         allowed &= _allowed_permissions(origin, status.st_gid, output_folders)
@@ -58,9 +58,11 @@ def restrict(path: Path, made_from: Sequence[Input], folder: Path) -> None:
             path.chmod(stat.S_IMODE(status.st_mode) & ~forbidden)
 
 
-def _allowed_permissions(origin: Input, output_group_id: int, output_folders: set[Path]) -> int:
+def _allowed_permissions(
+    origin: InputOrigin, output_group_id: int, output_folders: set[Path]
+) -> int:
     """Return a mask of the permission bits that an output made from this input may have."""
-    if origin is None or identity(origin) is None:
+    if origin is None or file_id(origin) is None:
         return _OWNER
     try:
         steps = _access_steps(origin, output_folders)

@@ -8,8 +8,8 @@ from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.chunks import Chunk
-from nce_lm.io.fields import describe_missing_text, parsed, value_in
-from nce_lm.io.files import Source, name_of
+from nce_lm.io.fields import describe_missing_text, get_field_value, parse_lenient_json
+from nce_lm.io.files import Source, describe_sources
 
 # The longest JSON record or row of a table. It is parsed whole, so it must fit in memory.
 MAX_RECORD_BYTES = 64 << 20
@@ -25,7 +25,7 @@ class RawChunk(NamedTuple):
 
 
 @dataclass
-class Damage:
+class ErrorCounts:
     """How much bad input `--errors replace` and `--errors skip` have passed over."""
 
     replaced_bytes: int = 0
@@ -33,7 +33,7 @@ class Damage:
 
     def warn(self, sources: Sequence[Source]) -> None:
         """Log a warning for each count that is not zero."""
-        name = name_of(sources)
+        name = describe_sources(sources)
         if self.replaced_bytes:
             noun = "byte" if self.replaced_bytes == 1 else "bytes"
             log.warning(f"{name}: replaced {self.replaced_bytes:,} undecodable {noun}.")
@@ -42,7 +42,7 @@ class Damage:
             log.warning(f"{name}: skipped {self.skipped_lines:,} unreadable {noun}.")
 
 
-def decode_lines(raw: RawChunk, error_counts: Damage) -> list[str]:
+def decode_lines(raw: RawChunk, error_counts: ErrorCounts) -> list[str]:
     """Return the lines of a chunk, without their ends. A line that is skipped becomes blank.
 
     Invalid UTF-8 raises NceLmError or is added to `error_counts`, as `--errors` says.
@@ -67,7 +67,9 @@ def decode_lines(raw: RawChunk, error_counts: Damage) -> list[str]:
     return lines
 
 
-def extract_field_lines(records: list[str], raw: RawChunk, error_counts: Damage) -> Iterator[str]:
+def extract_field_lines(
+    records: list[str], raw: RawChunk, error_counts: ErrorCounts
+) -> Iterator[str]:
     """Yield the lines of text in the field of each JSON record, given a chunk's decoded lines."""
     for line_number, record in enumerate(records, raw.line_number):
         record = record.lstrip("\ufeff").strip()
@@ -106,16 +108,16 @@ def _undecodable_error(raw: RawChunk, offset: int) -> NceLmError:
     )
 
 
-def _extract_field(record: str, config: InputConfig, error_counts: Damage) -> str:
+def _extract_field(record: str, config: InputConfig, error_counts: ErrorCounts) -> str:
     """Return the text in a JSON record's field, or raise a ValueError that completes "line 7 …"."""
     try:
-        fields = parsed(record)
+        fields = parse_lenient_json(record)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is not JSON ({getattr(error, 'msg', 'too large')})") from None
     if not isinstance(fields, dict):
         raise ValueError("is not a JSON object")
     assert config.field is not None
-    text = value_in(fields, config.field)
+    text = get_field_value(fields, config.field)
     if not isinstance(text, str):
         raise ValueError(describe_missing_text(fields, config.field))
     try:

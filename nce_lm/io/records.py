@@ -15,17 +15,17 @@ import numpy as np
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.batches import Batch, Columns, Lines, Texts
+from nce_lm.io.batches import Batch, LineBatch, ParquetBatch, RecordTexts
 from nce_lm.io.chunks import Chunk
 from nce_lm.io.cleaning import CHUNK_BYTES, clean_record, is_clean
 from nce_lm.io.delimited import Header, find_header
-from nce_lm.io.encodings import Layout
+from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source, total_size
 from nce_lm.io.lookalikes import refuse_json, warn_if_columns
 from nce_lm.io.opening import open_source
-from nce_lm.io.raw_chunks import MAX_RECORD_BYTES, Damage, RawChunk
+from nce_lm.io.raw_chunks import MAX_RECORD_BYTES, ErrorCounts, RawChunk
 from nce_lm.io.rows import RowReader
 
 BATCH_BYTES = 1 << 19  # A batch holds about this much, unless less has arrived.
@@ -33,17 +33,17 @@ MAX_LINE_BYTES = 256 << 20  # A line gets one answer, so all of it must fit in m
 
 # A function that returns the part of a line that is to be scored, such as a hypothesis's words. For
 # a bad line, it raises a ValueError whose message completes the sentence "line 7 …".
-Extract = Callable[[bytes], bytes]
+TextExtractor = Callable[[bytes], bytes]
 
 
 def read_records(
     sources: Sequence[Source],
     config: InputConfig,
-    extract: Extract | None = None,
-    is_whole: bool = False,
-    tidies: bool = True,
+    extract: TextExtractor | None = None,
+    all_columns: bool = False,
+    should_clean: bool = True,
     label: str = "Scoring",
-) -> Iterator[tuple[Batch, Texts | None]]:
+) -> Iterator[tuple[Batch, RecordTexts | None]]:
     """Yield each batch with the clean text of its records, under a progress bar with that label.
 
     In place of the texts comes None if the batch is lines that are clean as they stand, so that its
@@ -55,23 +55,23 @@ def read_records(
         all_columns: Whether to read every column of a Parquet file, and not only the text's.
         should_clean: If false, texts are only decoded, for a model that was trained on raw text.
     """
-    error_counts = Damage()
+    error_counts = ErrorCounts()
     is_nbest_list = extract is not None
     is_plain_text = not is_nbest_list and config.field is None
-    for batch in read_batches(sources, config, label, is_whole, is_nbest_list):
+    for batch in read_batches(sources, config, label, all_columns, is_nbest_list):
         if is_plain_text and _is_clean_as_stored(batch):
             yield batch, None
             continue
-        texts: Texts = []
+        texts: RecordTexts = []
         try:
             if extract:
                 texts.extend(_extract_texts(batch, extract, config, error_counts))
             else:
-                texts.extend(batch.texts(config, error_counts, tidies))
+                texts.extend(batch.clean_texts(config, error_counts, should_clean))
         finally:
             # After an error, `extend` has kept the texts that came before it. A batch with no
             # records is yielded too, since it carries its table's header or schema.
-            if texts or not batch.numbers:
+            if texts or not batch.line_numbers:
                 yield batch, texts
     error_counts.warn(sources)
 
@@ -80,7 +80,7 @@ def read_batches(
     sources: Sequence[Source],
     config: InputConfig,
     label: str,
-    is_whole: bool = True,
+    all_columns: bool = True,
     is_nbest_list: bool = False,
 ) -> Iterator[Batch]:
     """Yield the batches of all the sources, uncleaned, under a progress bar with that label.
@@ -89,17 +89,17 @@ def read_batches(
     """
     finished_bytes = 0
     num_records = 0
-    with task(label, total_size(sources)) as update_progress:
+    with progress_task(label, total_size(sources)) as update_progress:
         for source in sources:
-            reader = Opened(source, config, is_nbest_list)
-            for batch in reader.batches(is_whole):
+            reader = RecordReader(source, config, is_nbest_list)
+            for batch in reader.batches(all_columns):
                 yield batch
-                num_records += len(batch.numbers)
+                num_records += len(batch.line_numbers)
                 update_progress(finished_bytes + reader.progress_bytes, f"{num_records:,} lines")
             finished_bytes += reader.progress_bytes
 
 
-class Opened:
+class RecordReader:
     """Opens one source, works out its format, and reads its records.
 
     The contents can be read once: either through `batches`, or as the undecoded bytes of `blocks`.
@@ -151,13 +151,13 @@ class Opened:
         """Whether it is Parquet, CSV or TSV, as opposed to plain text or JSON Lines."""
         return self._is_parquet or self._header is not None
 
-    def batches(self, is_whole: bool = False) -> Iterator[Batch]:
+    def batches(self, all_columns: bool = False) -> Iterator[Batch]:
         """Yield the records. A table gives at least one batch, even if it has no rows.
 
         Of Parquet, only the text's column is read, unless `all_columns` is set.
         """
         if self._is_parquet:
-            return self._read_parquet(is_whole)
+            return self._read_parquet(all_columns)
         if self._header:
             rows = RowReader(self.source, self.text_format, self._header, self._read_lines())
             return rows.batches()
@@ -170,7 +170,7 @@ class Opened:
         self._decompressed_bytes += len(block)
         return block
 
-    def _read_lines(self) -> Iterator[Lines]:
+    def _read_lines(self) -> Iterator[LineBatch]:
         max_bytes = MAX_LINE_BYTES if self.config.field is None else MAX_RECORD_BYTES
         next_number = 1
         yielded_bytes = 0
@@ -180,7 +180,7 @@ class Opened:
                 self._fraction_yielded = yielded_bytes / self._decompressed_bytes
                 numbers = range(next_number, next_number + len(ends))
                 next_number = numbers.stop
-                yield Lines(self.source, self.text_format, numbers, data, ends)
+                yield LineBatch(self.source, self.text_format, numbers, data, ends)
             if open_line_bytes > max_bytes:
                 raise NceLmError(
                     f"{self.source.name}, line {next_number} is over the {max_bytes >> 20} MiB "
@@ -188,13 +188,13 @@ class Opened:
                     f"{command('eval')}."
                 )
 
-    def _read_parquet(self, all_columns: bool) -> Iterator[Columns]:
+    def _read_parquet(self, all_columns: bool) -> Iterator[ParquetBatch]:
         from nce_lm.io.parquet import read_tables
 
         source = self.source
         with ExitStack() as stack:
             file: Path | IO[bytes]
-            if source.path and source.is_file and not source.packing:
+            if source.path and source.is_file and not source.compression_suffix:
                 file = source.path
             else:  # Parquet's index is at its end, so it cannot be read as a stream.
                 file = stack.enter_context(tempfile.TemporaryFile())
@@ -205,14 +205,14 @@ class Opened:
                 self._fraction_yielded = table.fraction_read
                 numbers = range(next_number, next_number + len(table.rows))
                 next_number = numbers.stop
-                yield Columns(source, self.text_format, numbers, table)
+                yield ParquetBatch(source, self.text_format, numbers, table)
 
 
 def _is_clean_as_stored(batch: Batch) -> bool:
     """Return whether a batch is lines whose stored bytes are certainly clean text already."""
     return (
-        isinstance(batch, Lines)
-        and batch.layout.encoding == "utf-8"
+        isinstance(batch, LineBatch)
+        and batch.text_format.encoding == "utf-8"
         and len(batch.data) <= CHUNK_BYTES
         and batch.data.endswith(b"\n")
         and is_clean(batch.data)
@@ -220,12 +220,12 @@ def _is_clean_as_stored(batch: Batch) -> bool:
 
 
 def _extract_texts(
-    batch: Batch, extract: Extract, config: InputConfig, error_counts: Damage
+    batch: Batch, extract: TextExtractor, config: InputConfig, error_counts: ErrorCounts
 ) -> Iterator[bytes | None]:
     """Yield the clean text of the part that `extract` takes from each line, or None to skip it."""
-    config = replace(config, encoding=batch.layout.encoding)
+    config = replace(config, encoding=batch.text_format.encoding)
     source_name = batch.source.name
-    for number, line in zip(batch.numbers, batch.contents(), strict=True):
+    for number, line in zip(batch.line_numbers, batch.contents(), strict=True):
         try:
             text = extract(line)
         except ValueError as error:
@@ -241,7 +241,7 @@ def _extract_texts(
 
 
 def _split_lines(
-    blocks: Iterator[bytes], text_format: Layout
+    blocks: Iterator[bytes], text_format: TextFormat
 ) -> Iterator[tuple[bytes, Indices, int]]:
     """Find the line ends in blocks of bytes, without decoding them.
 

@@ -7,9 +7,9 @@ one. The lines of such an *open row* wait until the rest has come.
 from collections.abc import Iterator
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.batches import Lines, Rows
+from nce_lm.io.batches import CsvBatch, LineBatch
 from nce_lm.io.delimited import Header, may_end_open_row, split_rows
-from nce_lm.io.encodings import Layout
+from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
 from nce_lm.io.raw_chunks import MAX_RECORD_BYTES
 
@@ -20,14 +20,18 @@ class RowReader:
     """Turns the batches of lines of one table into batches of rows."""
 
     def __init__(
-        self, source: Source, text_format: Layout, header: Header, line_batches: Iterator[Lines]
+        self,
+        source: Source,
+        text_format: TextFormat,
+        header: Header,
+        line_batches: Iterator[LineBatch],
     ) -> None:
         self._source = source
         self._text_format = text_format
         self._header = header
         self._line_batches = line_batches
 
-    def batches(self) -> Iterator[Rows]:
+    def batches(self) -> Iterator[CsvBatch]:
         """Yield the rows as they become complete. There is at least one batch, perhaps empty."""
         raw_header, pending_lines = self._read_header()
         line_number = 1 + self._header.num_lines  # The number of the first pending line.
@@ -54,7 +58,7 @@ class RowReader:
         num_lines = self._header.num_lines
         lines: list[bytes] = []
         for batch in self._line_batches:
-            lines += batch.lines
+            lines += batch.raw_records
             if len(lines) >= num_lines:
                 break
         return b"".join(lines[:num_lines]), lines[num_lines:]
@@ -70,7 +74,7 @@ class RowReader:
         size = open_row_bytes
         max_size = min(2 * open_row_bytes, MAX_RECORD_BYTES)
         for batch in self._line_batches:
-            lines += batch.lines
+            lines += batch.raw_records
             size += len(batch.data)
             if open_row_bytes < _SHORT_ROW_BYTES or size > max_size:
                 break
@@ -80,7 +84,7 @@ class RowReader:
 
     def _parse_rows(
         self, lines: list[bytes], first_number: int, raw_header: bytes, is_at_end: bool
-    ) -> tuple[Rows, int]:
+    ) -> tuple[CsvBatch, int]:
         """Return the complete rows at the start of the lines, and how many lines they take.
 
         Blank lines are not rows, and nor are a spreadsheet's rows of empty cells. But `""` alone on
@@ -105,7 +109,7 @@ class RowReader:
         except ValueError as error:
             line_number = first_number + lines_used
             raise NceLmError(f"{self._source.name}, line {line_number} {error}.") from None
-        rows = Rows(
+        rows = CsvBatch(
             self._source, self._text_format, numbers, header, raw_header, raw_rows, row_cells
         )
         return rows, lines_used

@@ -25,11 +25,11 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
+from nce_lm.base.checksums import checksum_bytes
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import checksum_of
 
 # A smaller file is read into memory, since a process's own copy of it hardly counts.
-SMALLEST_SHARED_BYTES = 1 << 20
+MIN_SHARED_BYTES = 1 << 20
 
 _BLOCK_BYTES = 1 << 18  # This fits the processor's cache, and copies as fast as sendfile does.
 _ATTEMPTS = 3  # Each fails only by losing a race with another process, so a few are enough.
@@ -40,11 +40,11 @@ def map_snapshot(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
 
     `access` is mmap.ACCESS_READ or mmap.ACCESS_COPY. An empty file raises ValueError.
     """
-    with path.open("rb") as source, unchanged(source.fileno(), path):
+    with path.open("rb") as source, ensure_unchanged(source.fileno(), path):
         size = os.fstat(source.fileno()).st_size
         if size == 0:
             raise ValueError("it is empty")
-        snapshot = _open_shared_snapshot(source) if size >= SMALLEST_SHARED_BYTES else None
+        snapshot = _open_shared_snapshot(source) if size >= MIN_SHARED_BYTES else None
         if snapshot is None:
             return _read_into_memory(source, size)
         data = mmap.mmap(snapshot.fileno(), 0, access=access)
@@ -52,16 +52,16 @@ def map_snapshot(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
         return data
 
 
-def snapshot_path(path: Path, user: object) -> Path | None:
-    """Return a name under which a library can open a snapshot of the file, while `user` lives.
+def snapshot_path(path: Path, owner: object) -> Path | None:
+    """Return a name under which a library can open a snapshot of the file, while `owner` lives.
 
     Return None if no snapshot can be made, as on a full disk.
     """
-    with path.open("rb") as source, unchanged(source.fileno(), path):
+    with path.open("rb") as source, ensure_unchanged(source.fileno(), path):
         snapshot = _open_shared_snapshot(source)
         if snapshot is None:
             return None
-        weakref.finalize(user, _release_snapshot, snapshot, os.getpid())
+        weakref.finalize(owner, _release_snapshot, snapshot, os.getpid())
         return path_of_open_file(snapshot)
 
 
@@ -72,7 +72,7 @@ def path_of_open_file(file: BinaryIO) -> Path:
 
 
 @contextmanager
-def unchanged(file: Path | int, name: object) -> Iterator[None]:
+def ensure_unchanged(file: Path | int, name: object) -> Iterator[None]:
     """Raise NceLmError if the file, given by its path or descriptor, changes during the block.
 
     That error replaces any that the block raises, since the change is then its likely cause.
@@ -113,7 +113,7 @@ def _refuse_unless_private(folder: Path) -> None:
 
 def _open_shared_snapshot(source: BinaryIO) -> BinaryIO | None:
     """Return a complete snapshot of the source, open and locked, or None if none can be made."""
-    name = checksum_of([repr(_file_version(source.fileno())).encode()])
+    name = checksum_bytes([repr(_file_version(source.fileno())).encode()])
     for folder in _snapshot_folders():
         with suppress(OSError):  # The folder is read-only, full or someone else's, or has no locks.
             folder.mkdir(0o700, exist_ok=True)

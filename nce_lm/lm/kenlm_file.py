@@ -15,11 +15,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nce_lm.base.errors import NceLmError, needing_extra
+from nce_lm.base.errors import NceLmError, requiring_extra
 from nce_lm.base.logarithms import LN_10
 from nce_lm.io.chunks import split_chunks
-from nce_lm.io.files import Source, unpack
-from nce_lm.io.snapshots import path_of_open_file, snapshot_path, unchanged
+from nce_lm.io.files import Source, decompress_source
+from nce_lm.io.snapshots import ensure_unchanged, path_of_open_file, snapshot_path
 from nce_lm.io.symbols import END, START
 from nce_lm.lm.model import KenlmModel
 from nce_lm.text.vocabulary import Vocabulary
@@ -43,16 +43,16 @@ def is_kenlm_file(path: Path) -> bool:
 
 def load_kenlm(path: Path, name: str) -> KenlmModel:
     """Load an ARPA file or a KenLM binary, which messages call `name`."""
-    with needing_extra("kenlm", "ufal-kenlm", f"{name} is an ARPA or KenLM file, and so"):
+    with requiring_extra("kenlm", "ufal-kenlm", f"{name} is an ARPA or KenLM file, and so"):
         import kenlm
     config = kenlm.Config()
     config.show_progress = False
     config.arpa_complain = kenlm.ARPALoadComplain.NONE
     snapshot_owner = _SnapshotOwner()
-    with unchanged(path, name), ExitStack() as stack:
+    with ensure_unchanged(path, name), ExitStack() as stack:
         head, blocks = _unpack(path, name)
         is_binary = head.startswith(_BINARY_MAGIC)
-        if is_binary and not _as_source(path, name).packing:
+        if is_binary and not _as_source(path, name).compression_suffix:
             readable = snapshot_path(path, snapshot_owner)
             if readable is None:
                 readable = path
@@ -86,7 +86,7 @@ def _make_vocabulary(ngrams: Any, candidates: list[str]) -> Vocabulary:
     ngrams.NullContextWrite(no_history)
     unused_state = kenlm.State()
     log_probs = [LN_10 * ngrams.BaseScore(no_history, word, unused_state) for word in words]
-    return Vocabulary.of_shares(words, np.exp(log_probs), _UNK, 0)
+    return Vocabulary.from_probabilities(words, np.exp(log_probs), _UNK, 0)
 
 
 def _as_source(path: Path, name: str) -> Source:
@@ -96,7 +96,7 @@ def _as_source(path: Path, name: str) -> Source:
 def _unpack(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
     """Return the beginning of the decompressed file, and the blocks of the whole of it."""
     source = _as_source(path, name)
-    return unpack(source, source.blocks())
+    return decompress_source(source, source.blocks())
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def load_counts(stored: StoredModel) -> Trie | None:
     with stored.reading(COUNTS):
         arrays = stored.tensors(COUNTS).arrays
         counts = upgrade_counts(arrays, order, len(vocabulary), vocabulary.end_id)
-        if (counts.order, counts.size) != (order, len(vocabulary)):
+        if (counts.order, counts.vocabulary_size) != (order, len(vocabulary)):
             raise ValueError(MISMATCH)
     return counts
 

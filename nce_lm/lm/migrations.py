@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from nce_lm.base.errors import log
+from nce_lm.base.logarithms import LN_2, perplexity_from_nats
 from nce_lm.base.names import command
-from nce_lm.base.units import LN_2, perplexity_of
-from nce_lm.lm.ngrams.migrations import trie_of
+from nce_lm.lm.ngrams.migrations import convert_hashed_counts
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.layout import REPORT
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.encoding import encode_sample
+from nce_lm.text.file_encoder import encode_sample
 from nce_lm.text.spelling import spelling_log_probs
 
 
@@ -22,7 +22,7 @@ def upgrade_counts(arrays: Arrays, order: int, vocabulary_size: int, end_id: int
     log.info(
         f"Converting the counts of format 4. {command('export')} makes a file that opens at once."
     )
-    return trie_of(arrays["keys"], arrays["sums"], order, vocabulary_size, end_id)
+    return convert_hashed_counts(arrays["keys"], arrays["sums"], order, vocabulary_size, end_id)
 
 
 def reported_figures(stored: StoredModel, split: str) -> dict[str, Any] | None:
@@ -39,11 +39,11 @@ def reported_figures(stored: StoredModel, split: str) -> dict[str, Any] | None:
         vocabulary = stored.vocabulary
         with stored.open_text(split) as clean_text:
             text = encode_sample(clean_text, 1, stored.tokenizer, vocabulary)
-        flat_nats = figures["oov"] * math.log(max(vocabulary.folded, len(vocabulary)))
+        flat_nats = figures["oov"] * math.log(max(vocabulary.num_folded_words, len(vocabulary)))
         spelling_nats = -float(spelling_log_probs(text.ids).sum())
         added_nats = spelling_nats - flat_nats
         reported_nats = math.log(figures["perplexity"]) * figures["tokens"]
         return figures | {
-            "perplexity": perplexity_of(reported_nats + added_nats, figures["tokens"]),
+            "perplexity": perplexity_from_nats(reported_nats + added_nats, figures["tokens"]),
             "bits_per_byte": figures["bits_per_byte"] + added_nats / LN_2 / text.byte_count,
         }

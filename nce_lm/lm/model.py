@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.tokenizers import Tokenizer
-from nce_lm.text.vocabulary import Vocabulary, case_of
+from nce_lm.text.vocabulary import Vocabulary, detect_letter_case
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,12 @@ class _TextModel:
     @cached_property
     def letter_case(self) -> str | None:
         """The case of its corpus, "lower" or "upper", or None if the corpus had both."""
-        tokens = self.vocabulary.seen
-        if self.tokenizer.gives_words:
-            return case_of(tokens)
-        return case_of(self.tokenizer.tails_of(tokens))  # A subword's name may not show its case.
+        tokens = self.vocabulary.attested_words
+        if self.tokenizer.has_word_tokens:
+            return detect_letter_case(tokens)
+        return detect_letter_case(
+            self.tokenizer.appended_texts(tokens)
+        )  # A subword's name may not show its case.
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,5 +145,5 @@ def joint_vocabulary(models: Sequence[LanguageModel | KenlmModel], unk: str) -> 
     ours = [model.vocabulary for model in models if isinstance(model, LanguageModel)]
     if ours:
         means[unk] = min(vocabulary.unigram()[vocabulary.unk_id] for vocabulary in ours)
-    folded = max((vocabulary.folded for vocabulary in ours), default=0)
-    return Vocabulary.of_shares(list(means), np.array(list(means.values())), unk, folded)
+    folded = max((vocabulary.num_folded_words for vocabulary in ours), default=0)
+    return Vocabulary.from_probabilities(list(means), np.array(list(means.values())), unk, folded)

@@ -21,7 +21,7 @@ from nce_lm.base.arrays import Doubles
 
 # The default k when each token draws its own noise. It is small because every such draw gathers a
 # row of the table, whereas shared noise is scored by one matrix product.
-UNSHARED_SAMPLES = 25
+DEFAULT_UNSHARED_SAMPLES = 25
 
 
 def unigram_distribution(unigram: Doubles, power: float) -> Doubles:

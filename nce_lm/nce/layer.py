@@ -9,14 +9,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.base.names import python_names
-from nce_lm.config.kinds import refuse_contradictions
-from nce_lm.config.schema import Config, updated
-from nce_lm.nce.distributions import UNSHARED_SAMPLES
-from nce_lm.nce.noise import NOISES, ContextFree, Noise, Statistics
-from nce_lm.nce.objectives import LOSS_ARGUMENT_SETTINGS, by_every_word, by_noise
-from nce_lm.text.vocabulary import unigram_of
+from nce_lm.config.contradictions import refuse_contradictions
+from nce_lm.config.keys import with_settings
+from nce_lm.config.schema import Config
+from nce_lm.nce.distributions import DEFAULT_UNSHARED_SAMPLES
+from nce_lm.nce.noise import NOISES, ContextFreeNoise, CorpusStatistics, Noise
+from nce_lm.nce.objectives import (
+    LOSS_ARGUMENT_SETTINGS,
+    score_against_noise,
+    score_against_vocabulary,
+)
+from nce_lm.text.vocabulary import smoothed_unigram
 
 # The setting that each argument of `NceOutput` stands for, so that errors can name the argument.
 _ARGUMENT_SETTINGS = LOSS_ARGUMENT_SETTINGS | {
@@ -79,7 +84,7 @@ class NceOutput(nn.Module):
     ) -> None:
         super().__init__()
         if samples is None and objective != "softmax":
-            samples = _DEFAULT_SHARED_SAMPLES if shared else UNSHARED_SAMPLES
+            samples = _DEFAULT_SHARED_SAMPLES if shared else DEFAULT_UNSHARED_SAMPLES
         self._config = _build_config(
             objective=objective,
             noise_ratio=noise_ratio,
@@ -93,7 +98,7 @@ class NceOutput(nn.Module):
         )
         self.ignore_index = ignore_index
         self.sparse = sparse
-        self._unigram = unigram_of(_parse_counts(counts))
+        self._unigram = smoothed_unigram(_parse_counts(counts))
         self._noise: Noise | None = None
 
         vocabulary_size = len(self._unigram)
@@ -114,7 +119,7 @@ class NceOutput(nn.Module):
         """Return the loss of `targets`, of any shape, given `hidden` as [*targets.shape, dim]."""
         if reduction not in _REDUCTIONS:
             raise ConfigError(
-                f"there is no reduction {reduction!r}. {suggest(reduction, _REDUCTIONS)}"
+                f"there is no reduction {reduction!r}. {suggest_name(reduction, _REDUCTIONS)}"
             )
         losses = self._compute_losses(hidden, targets, exact=not self.training)
         if reduction == "mean":
@@ -166,11 +171,13 @@ class NceOutput(nn.Module):
         with torch.autocast(device_type, enabled=False):
             if exact or objective.name == "softmax":
                 penalty = 0 if exact else objective.log_z_penalty
-                softmax = by_every_word(hidden, targets, vocabulary_size, self._lookup, penalty)
+                softmax = score_against_vocabulary(
+                    hidden, targets, vocabulary_size, self._lookup, penalty
+                )
             else:
                 noise = self._noise_on(hidden.device)
                 draws = noise(targets, previous=None, generator=None)
-                softmax = by_noise(hidden, targets, draws, self._lookup, objective)
+                softmax = score_against_noise(hidden, targets, draws, self._lookup, objective)
         assert softmax.losses is not None
         return softmax.losses.where(is_real, 0)
 
@@ -198,7 +205,7 @@ class NceOutput(nn.Module):
         """
         if self._noise is None or self._noise.device != device:
             config = self._config.noise
-            self._noise = NOISES[config.name](Statistics(self._unigram), config, device)
+            self._noise = NOISES[config.name](CorpusStatistics(self._unigram), config, device)
         return self._noise
 
 
@@ -206,8 +213,8 @@ def _build_config(**arguments: Any) -> Config:
     """Turn the layer's arguments into settings, which are checked as a training run's are."""
     settings = {_ARGUMENT_SETTINGS[name]: value for name, value in arguments.items()}
     with python_names(**_ARGUMENT_SETTINGS):
-        config = updated(Config(), settings)
-        if not issubclass(NOISES[config.noise.name], ContextFree):
+        config = with_settings(Config(), settings)
+        if not issubclass(NOISES[config.noise.name], ContextFreeNoise):
             raise ConfigError(
                 f"{config.noise.name} noise needs the sequences behind the hidden vectors, which "
                 "this layer does not see. Choose unigram, or draw it yourself and use nce_loss.",

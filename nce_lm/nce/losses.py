@@ -31,7 +31,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 
 # Both keep the arithmetic finite for a target whose columns all have a count of zero. Such a target
 # has no noise, and its loss comes out as zero.

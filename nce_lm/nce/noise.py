@@ -27,13 +27,13 @@ BIGRAM_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
-class Statistics:
+class CorpusStatistics:
     """What a noise distribution may know of the corpus."""
 
     unigram: Doubles  # u(w) for each of the V words
     # Only for bigram noise: each distinct bigram's key, in ascending order, and its count.
     # A key is first word · V + second word.
-    pairs: tuple[Integers, Integers] | None = None
+    bigram_counts: tuple[Integers, Integers] | None = None
 
 
 class Draws(NamedTuple):
@@ -56,13 +56,15 @@ class Noise(ABC):
     A call happens in every training step, so it must not do work in proportion to V.
     """
 
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        self.size = len(corpus.unigram)
+    def __init__(
+        self, statistics: CorpusStatistics, config: NoiseConfig, device: torch.device
+    ) -> None:
+        self.vocabulary_size = len(statistics.unigram)
         self.config = config
         self.device = device
         # Whether a word that is drawn several times becomes one column. That saves work, but shapes
         # then depend on the data, and reading them back would stall an accelerator.
-        self.merges = device.type == "cpu"
+        self.merges_repeats = device.type == "cpu"
 
     @abstractmethod
     def __call__(
@@ -78,17 +80,19 @@ class Noise(ABC):
         return torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
 
 
-class ContextFree(Noise):
+class ContextFreeNoise(Noise):
     """One of the `DISTRIBUTIONS`. q is the same after any history, so a batch can share draws."""
 
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        super().__init__(corpus, config, device)
-        self.probabilities = DISTRIBUTIONS[config.name](corpus.unigram, config.power)
+    def __init__(
+        self, statistics: CorpusStatistics, config: NoiseConfig, device: torch.device
+    ) -> None:
+        super().__init__(statistics, config, device)
+        self.probabilities = DISTRIBUTIONS[config.name](statistics.unigram, config.power)
         self.log_q = torch.from_numpy(np.log(self.probabilities)).to(device, torch.float32)
         # Cell w of the alias table is the interval [w, w + 1). A point in it gives the word w if it
         # is below the cell's threshold, and otherwise the cell's alias.
         keep_probs, aliases = alias_table(self.probabilities)
-        self._thresholds = torch.from_numpy(keep_probs + np.arange(self.size)).to(device)
+        self._thresholds = torch.from_numpy(keep_probs + np.arange(self.vocabulary_size)).to(device)
         self._aliases = torch.from_numpy(aliases).to(device)
 
     def __call__(
@@ -98,14 +102,14 @@ class ContextFree(Noise):
         batch_shape = () if self.config.shared else targets.shape
         words = self.draw((*batch_shape, self.config.samples), generator)
         counts = None
-        if self.config.shared and self.merges:
+        if self.config.shared and self.merges_repeats:
             words, counts = words.unique(return_counts=True)
             words, counts = _pad_columns(words, counts)
         return Draws(words, self.log_q[words], self.log_q[targets], counts)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
         """Return independent samples from q, each in constant time by the alias method."""
-        points = self._random_points(shape, generator) * self.size
+        points = self._random_points(shape, generator) * self.vocabulary_size
         cells = points.long()  # never V: the product of V and a number below 1 cannot round up to V
         return torch.where(points < self._thresholds[cells], cells, self._aliases[cells])
 
@@ -120,22 +124,24 @@ class BigramNoise(Noise):
     of the table and say little about new text.
     """
 
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        super().__init__(corpus, config, device)
-        assert corpus.pairs is not None
-        self._unigram_noise = ContextFree(corpus, replace(config, name="unigram"), device)
+    def __init__(
+        self, statistics: CorpusStatistics, config: NoiseConfig, device: torch.device
+    ) -> None:
+        super().__init__(statistics, config, device)
+        assert statistics.bigram_counts is not None
+        self._unigram_noise = ContextFreeNoise(statistics, replace(config, name="unigram"), device)
 
-        keys, counts = corpus.pairs
-        context_totals = np.bincount(keys // self.size, counts, self.size)
+        keys, counts = statistics.bigram_counts
+        context_totals = np.bincount(keys // self.vocabulary_size, counts, self.vocabulary_size)
         is_repeated = counts > 1
         keys = keys[is_repeated]
-        contexts = keys // self.size
+        contexts = keys // self.vocabulary_size
         masses = BIGRAM_FRACTION * (counts[is_repeated] - 1) / context_totals[contexts]
-        context_masses = np.bincount(contexts, masses, self.size).astype(np.float64)
+        context_masses = np.bincount(contexts, masses, self.vocabulary_size).astype(np.float64)
 
         # For each bigram. All their masses lie end to end on one line, in the order of their keys.
         # A last bigram that matches nothing keeps every search within bounds.
-        self._keys = torch.from_numpy(np.append(keys, self.size**2)).to(device)
+        self._keys = torch.from_numpy(np.append(keys, self.vocabulary_size**2)).to(device)
         self._masses = torch.from_numpy(np.append(masses, 0).astype(np.float32)).to(device)
         self._mass_ends = torch.from_numpy(np.append(masses.cumsum(), np.inf)).to(device)
         # For each previous word: the length of its bigrams' span on that line, and its start.
@@ -153,13 +159,13 @@ class BigramNoise(Noise):
         is_bigram = points < self._context_masses[contexts]
         points_on_line = self._context_starts[contexts] + points
         bigram_indices = torch.searchsorted(self._mass_ends, points_on_line, right=True)
-        bigram_words = self._keys[bigram_indices] % self.size
+        bigram_words = self._keys[bigram_indices] % self.vocabulary_size
         words = torch.where(is_bigram, bigram_words, self._unigram_noise.draw(shape, generator))
         return Draws(words, self.log_q(words, contexts), self.log_q(targets, previous))
 
     def log_q(self, words: Tensor, previous: Tensor) -> Tensor:
         """Return ln q(words | previous). The two arguments broadcast against each other."""
-        keys = previous * self.size + words
+        keys = previous * self.vocabulary_size + words
         indices = torch.searchsorted(self._keys, keys)
         is_listed = self._keys[indices] == keys
         bigram_masses = self._masses[indices].where(is_listed, 0)
@@ -176,15 +182,17 @@ class InBatchNoise(Noise):
     out by position, because leaving out every copy of its words would change q.
     """
 
-    def __init__(self, corpus: Statistics, config: NoiseConfig, device: torch.device) -> None:
-        super().__init__(corpus, config, device)
-        self._log_q = torch.from_numpy(corpus.unigram).log().to(device, torch.float32)
+    def __init__(
+        self, statistics: CorpusStatistics, config: NoiseConfig, device: torch.device
+    ) -> None:
+        super().__init__(statistics, config, device)
+        self._log_q = torch.from_numpy(statistics.unigram).log().to(device, torch.float32)
 
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None
     ) -> Draws:
         """Return shared columns, with a row of counts for each sequence: [sequences, columns]."""
-        if self.merges:
+        if self.merges_repeats:
             words, target_columns = targets.unique(return_inverse=True)
         else:
             words = targets.flatten()
@@ -203,7 +211,7 @@ class InBatchNoise(Noise):
 
 # The keys are the values of the setting `noise.name`.
 NOISES: dict[str, type[Noise]] = {
-    **dict.fromkeys(DISTRIBUTIONS, ContextFree),
+    **dict.fromkeys(DISTRIBUTIONS, ContextFreeNoise),
     "bigram": BigramNoise,
     "batch": InBatchNoise,
 }

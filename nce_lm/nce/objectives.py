@@ -13,11 +13,12 @@ from torch import Tensor
 
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
-from nce_lm.config.kinds import refuse_contradictions
-from nce_lm.config.schema import Config, ObjectiveConfig, updated
+from nce_lm.config.contradictions import refuse_contradictions
+from nce_lm.config.keys import with_settings
+from nce_lm.config.schema import Config, ObjectiveConfig
 from nce_lm.nce.losses import LOSSES, build_contrast, compute_losses
 from nce_lm.nce.noise import Draws
-from nce_lm.nce.softmax import Lookup, Softmax, log_partition, word_scores
+from nce_lm.nce.softmax import Lookup, SoftmaxOutput, log_partition, word_scores
 
 # The setting that each argument of `nce_loss` stands for, so that errors can name the argument.
 LOSS_ARGUMENT_SETTINGS = {
@@ -27,9 +28,9 @@ LOSS_ARGUMENT_SETTINGS = {
 }
 
 
-def by_noise(
+def score_against_noise(
     hidden: Tensor, targets: Tensor, draws: Draws, lookup: Lookup, objective: ObjectiveConfig
-) -> Softmax:
+) -> SoftmaxOutput:
     """Return the targets' scores and losses, with a ln Z that is estimated from the same noise.
 
     `targets` may have any shape, and `hidden` is [*targets.shape, dim].
@@ -53,16 +54,16 @@ def by_noise(
         noise_ratio=objective.noise_ratio,
     )
     losses = compute_losses(contrast, objective.name, objective.log_z_penalty)
-    return Softmax(target_scores, compute_log_z=lambda: contrast.log_z, losses=losses)
+    return SoftmaxOutput(target_scores, compute_log_z=lambda: contrast.log_z, losses=losses)
 
 
-def by_every_word(
+def score_against_vocabulary(
     hidden: Tensor,
     targets: Tensor,
     vocabulary_size: int,
     lookup: Lookup,
     log_z_penalty: float = 0.0,
-) -> Softmax:
+) -> SoftmaxOutput:
     """Return the targets' scores, the exact ln Z, and the losses of the full softmax.
 
         loss = -s(y) + ln Z + log_z_penalty · (ln Z)²
@@ -75,7 +76,7 @@ def by_every_word(
     target_scores = word_scores(hidden, targets, lookup)
     log_probs = target_scores - log_z
     losses = log_z_penalty * log_z.square() - log_probs
-    return Softmax(target_scores, compute_log_z=lambda: log_z, losses=losses)
+    return SoftmaxOutput(target_scores, compute_log_z=lambda: log_z, losses=losses)
 
 
 def nce_loss(
@@ -140,7 +141,7 @@ def _check_settings(objective: str, noise_ratio: float | None, log_z_penalty: fl
         "objective.log_z_penalty": log_z_penalty,
     }
     with python_names(**LOSS_ARGUMENT_SETTINGS):
-        refuse_contradictions(updated(Config(), settings))
+        refuse_contradictions(with_settings(Config(), settings))
     if objective not in LOSSES:
         raise ConfigError(
             f"{objective} takes no noise. Choose from: {', '.join(LOSSES)}.",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 
 # A function from word ids to their [..., dim] vectors and their [...] offsets.
 Lookup = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -23,10 +23,10 @@ _ACCELERATOR_BLOCK = 4096, 16384
 
 
 @dataclass(frozen=True)
-class Softmax:
+class SoftmaxOutput:
     """The scores of some targets, with their ln Z, which is computed only if it is asked for."""
 
-    scores: Tensor  # s(y)
+    target_scores: Tensor  # s(y)
     compute_log_z: Callable[[], Tensor]  # exactly, or as an estimate
     losses: Tensor | None = None  # in training, each target's loss under the objective
 
@@ -38,7 +38,7 @@ class Softmax:
     @property
     def log_probs(self) -> Tensor:
         """s(y) - ln Z. It carries no gradient: the softmax learns only through `losses`."""
-        return self.scores.detach() - self.log_z
+        return self.target_scores.detach() - self.log_z
 
 
 def word_scores(hidden: Tensor, words: Tensor, lookup: Lookup) -> Tensor:

@@ -16,10 +16,10 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.batches import Batch, Columns, Lines, Rows, Texts
+from nce_lm.io.batches import Batch, CsvBatch, LineBatch, ParquetBatch, RecordTexts
 from nce_lm.io.cleaning import clean_line
-from nce_lm.io.fields import span_of
-from nce_lm.io.raw_chunks import Damage
+from nce_lm.io.fields import find_field_span
+from nce_lm.io.raw_chunks import ErrorCounts
 
 # For each record that is to lose some of its lines, by its index in the batch: which lines stay.
 _Edits = dict[int, list[bool]]
@@ -34,24 +34,24 @@ class InnerLines(Batch):
 
     records: Batch
     field: str  # The records' field that holds the text.
-    clean_lines: Texts
+    clean_lines: RecordTexts
 
     @classmethod
-    def from_records(cls, records: Batch, texts: Texts, field: str) -> "InnerLines":
+    def from_records(cls, records: Batch, texts: RecordTexts, field: str) -> "InnerLines":
         """Split the records' clean texts into lines. After a bad record, there are fewer texts."""
         numbers: list[int] = []
-        clean_lines: Texts = []
-        for number, text in zip(records.numbers, texts, strict=False):
+        clean_lines: RecordTexts = []
+        for number, text in zip(records.line_numbers, texts, strict=False):
             lines = io.BytesIO(text).readlines() if text else [text]
             numbers += [number] * len(lines)
             clean_lines += lines
-        return cls(records.source, records.layout, numbers, records, field, clean_lines)
+        return cls(records.source, records.text_format, numbers, records, field, clean_lines)
 
     def contents(self) -> list[bytes]:
         return [line or b"" for line in self.clean_lines]
 
-    def texts(
-        self, config: InputConfig, damage: Damage, tidies: bool = True
+    def clean_texts(
+        self, config: InputConfig, error_counts: ErrorCounts, should_clean: bool = True
     ) -> Iterator[bytes | None]:
         return iter(self.clean_lines)
 
@@ -60,7 +60,7 @@ class InnerLines(Batch):
 
         A record is left as it was if all its lines are chosen, or none.
         """
-        record_starts = np.flatnonzero(np.diff(self.numbers, prepend=0))
+        record_starts = np.flatnonzero(np.diff(self.line_numbers, prepend=0))
         choices = np.split(is_chosen, record_starts)[1:]
         has_lines = np.array([choice.any() for choice in choices], bool)
         edits = {
@@ -68,25 +68,25 @@ class InnerLines(Batch):
             for index, choice in enumerate(choices)
             if has_lines[index] and not choice.all()
         }
-        if isinstance(self.records, Columns):
+        if isinstance(self.records, ParquetBatch):
             return _edit_parquet(self.records, edits), has_lines
-        if isinstance(self.records, Rows):
+        if isinstance(self.records, CsvBatch):
             return _edit_rows(self.records, edits), has_lines
-        assert isinstance(self.records, Lines)
+        assert isinstance(self.records, LineBatch)
         return _edit_json_lines(self.records, self.field, edits), has_lines
 
 
-def _edit_parquet(batch: Columns, edits: _Edits) -> Columns:
+def _edit_parquet(batch: ParquetBatch, edits: _Edits) -> ParquetBatch:
     cells = batch.contents()
     new_cells = {index: _edit_cell(cells[index], is_kept) for index, is_kept in edits.items()}
-    return replace(batch, table=batch.table.with_cells(new_cells))
+    return replace(batch, table=batch.table.with_text_cells(new_cells))
 
 
-def _edit_rows(batch: Rows, edits: _Edits) -> Rows:
+def _edit_rows(batch: CsvBatch, edits: _Edits) -> CsvBatch:
     """Return CSV or TSV in which the edited rows are written anew, with their old line ends."""
-    encoding = batch.layout.encoding
+    encoding = batch.text_format.encoding
     text_column = batch.header.column
-    lines = list(batch.lines)
+    lines = list(batch.raw_records)
     for index, is_kept in edits.items():
         cells = list(batch.cells[index])
         cells[text_column] = _edit_cell(cells[text_column], is_kept)
@@ -94,16 +94,16 @@ def _edit_rows(batch: Rows, edits: _Edits) -> Rows:
         line_end = old_row[len(old_row.rstrip("\r\n")) :]
         new_row = _join_cells(cells, batch.header.delimiter) + line_end
         lines[index] = new_row.encode(encoding, "backslashreplace")
-    return replace(batch, lines=lines)
+    return replace(batch, raw_records=lines)
 
 
-def _edit_json_lines(batch: Lines, field: str, edits: _Edits) -> Lines:
+def _edit_json_lines(batch: LineBatch, field: str, edits: _Edits) -> LineBatch:
     """Return JSON Lines in which only the edited strings are replaced, and no other byte."""
-    encoding = batch.layout.encoding
-    lines = list(batch.lines)
+    encoding = batch.text_format.encoding
+    lines = list(batch.raw_records)
     for index, is_kept in edits.items():
         record = lines[index].decode(encoding, "replace")
-        start, end = span_of(record, field)
+        start, end = find_field_span(record, field)
         old_literal = record[start:end]
         text = _edit_text(json.loads(old_literal, strict=False), is_kept)
         new_literal = json.dumps(text, ensure_ascii=old_literal.isascii())

@@ -68,7 +68,7 @@ def with_junk_values(batches: Iterable[ScoredBatch]) -> Iterator[tuple[ScoredBat
 def _prepare(scored: ScoredBatch) -> _LineBatch:
     scores = scored.scores
     if isinstance(scored.batch, InnerLines):
-        record_numbers = np.array(scored.batch.numbers, np.int64)
+        record_numbers = np.array(scored.batch.line_numbers, np.int64)
     else:
         record_numbers = np.zeros(len(scores.byte_counts), np.int64)
     lines = _Lines(scores.bits + LINE_BITS, scores.byte_counts, record_numbers)

@@ -14,13 +14,14 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
-from nce_lm.base.workers import threaded_map
-from nce_lm.classifier.model import Labeller, texts_of
-from nce_lm.io.batches import Batch, Lines
+from nce_lm.base.workers import map_in_threads
+from nce_lm.classifier.features import pack_texts
+from nce_lm.classifier.model import ClassifierModel
+from nce_lm.io.batches import Batch, LineBatch
 from nce_lm.io.files import total_size
 from nce_lm.io.records import read_records
 from nce_lm.pipelines.output.escaping import escape_cell
-from nce_lm.pipelines.pipeline import BatchWithTexts, Reader
+from nce_lm.pipelines.pipeline import BasePipeline, BatchWithTexts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,24 +46,24 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Labelling(Reader):
+class ClassifierPipeline(BasePipeline):
     """Runs a classifier, ours or fastText's, over records."""
 
-    labeller: Labeller
+    classifier: ClassifierModel
     threads: int
-    label: int = 0  # The index of the label whose probability `score` and `filter` want.
+    label_index: int = 0  # The index of the label whose probability `score` and `filter` want.
 
     @property
     def model_files(self) -> list[Path]:
-        return self.labeller.files
+        return self.classifier.files
 
     @property
     def model_identities(self) -> list[list[object]]:
-        return [list(self.labeller.identity)]
+        return [list(self.classifier.identity)]
 
     def probability_of_blank(self) -> float:
         """Return the label's probability for a record that has no text."""
-        return float(self.labeller.chances(texts_of([b""]), self.label)[0])
+        return float(self.classifier.probabilities(pack_texts([b""]), self.label_index)[0])
 
     def labelled(self, all_columns: bool = False) -> Iterator[LabelledBatch]:
         """Yield each batch with the label's probability for each of its records, in order.
@@ -73,15 +74,15 @@ class Labelling(Reader):
 
     def predictions(self, top: int, as_json: bool) -> Iterator[bytes]:
         """Yield a line for each record, with its `top` likeliest labels, some lines at a time."""
-        top = min(top, len(self.labeller.labels))
-        names = self.labeller.labels
+        top = min(top, len(self.classifier.labels))
+        names = self.classifier.labels
         if not as_json:
             names = [escape_cell(name, "\t") for name in names]
         names_by_index = np.array(names, object)
         format_lines = _json_lines if as_json else _table_lines
 
         def predict(part: _Part) -> bytes:
-            labels, probabilities = self.labeller.likeliest(part.texts, top)
+            labels, probabilities = self.classifier.predict(part.texts, top)
             return format_lines(names_by_index[labels], probabilities, part.skipped).encode()
 
         max_records = max(_MAX_LABELS_PER_WRITE // top, 1)
@@ -93,11 +94,11 @@ class Labelling(Reader):
             batch = self._split_into_lines(batch, texts or [])
             texts = batch.clean_lines
         if texts is None:
-            assert isinstance(batch, Lines)
+            assert isinstance(batch, LineBatch)
             packed_texts = core.Texts(batch.data, np.append(0, batch.ends))
         else:
-            packed_texts = texts_of([text or b"" for text in texts])
-        probabilities = self.labeller.chances(packed_texts, self.label).astype(float)
+            packed_texts = pack_texts([text or b"" for text in texts])
+        probabilities = self.classifier.probabilities(packed_texts, self.label_index).astype(float)
         is_blank = np.zeros(len(probabilities), bool)
         for index, text in enumerate(texts or ()):
             if text is None:
@@ -110,7 +111,7 @@ class Labelling(Reader):
         """Yield the records' texts, at most so many at a time."""
         for batch, texts in self._read(all_columns=False):
             if texts is None:
-                assert isinstance(batch, Lines)
+                assert isinstance(batch, LineBatch)
                 edges = np.append(0, batch.ends)
                 for first in range(0, len(batch.ends), max_records):
                     yield _Part(core.Texts(batch.data, edges[first : first + max_records + 1]), [])
@@ -118,18 +119,18 @@ class Labelling(Reader):
             for first in range(0, len(texts), max_records):
                 part_texts = texts[first : first + max_records]
                 skipped = [index for index, text in enumerate(part_texts) if text is None]
-                yield _Part(texts_of([text or b"" for text in part_texts]), skipped)
+                yield _Part(pack_texts([text or b"" for text in part_texts]), skipped)
 
     def _read(self, all_columns: bool) -> Iterator[BatchWithTexts]:
         # fastText takes a text as it is written, but only clean text can be split into lines.
-        should_clean = self.labeller.tidies or self.by_line
-        return read_records(self.sources, self.input, None, all_columns, should_clean)
+        should_clean = self.classifier.needs_clean_text or self.by_line
+        return read_records(self.sources, self.input_config, None, all_columns, should_clean)
 
     def _map(self, work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
         """Like `map`, but in several threads where that is safe."""
         # A pipe is not read ahead, since its writer may be waiting for an answer.
         if self.threads > 1 and total_size(self.sources):
-            return threaded_map(work, items, self.threads)
+            return map_in_threads(work, items, self.threads)
         return map(work, items)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError
 from nce_lm.lm.scoring import filter_measures
-from nce_lm.lm.scoring.filter_measures import JUNK, figures_of
+from nce_lm.lm.scoring.filter_measures import JUNK, measure_values
 from nce_lm.pipelines.junk import with_junk_values
 from nce_lm.pipelines.pipeline import ScoredBatch
 
-MEASURES = tuple(filter_measures.MEASURES)
+MEASURE_NAMES = tuple(filter_measures.MEASURES)
 
 
 def with_values(batches: Iterable[ScoredBatch], by: str) -> Iterator[tuple[ScoredBatch, Doubles]]:
@@ -21,7 +21,7 @@ def with_values(batches: Iterable[ScoredBatch], by: str) -> Iterator[tuple[Score
         yield from with_junk_values(batches)
         return
     for scored in batches:
-        yield scored, figures_of(by, scored.scores, *scored.other_scores)
+        yield scored, measure_values(by, scored.scores, *scored.other_scores)
 
 
 def refuse_if_incomparable(by: str, has_against: bool) -> None:

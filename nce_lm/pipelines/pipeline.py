@@ -1,6 +1,6 @@
 """A pipeline reads records a batch at a time, and yields each batch with what a model says of it.
 
-`Pipeline.scored` is the loop that `score`, `filter` and `rescore` all draw on.
+`LanguageModelPipeline.scored` is the loop that `score`, `filter` and `rescore` all draw on.
 Its counterpart for classifiers is in labelling.py.
 """
 
@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.workers import map_in_threads
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.batches import Batch, Lines, Texts
-from nce_lm.io.files import Source, name_of, total_size
-from nce_lm.io.permissions import Input
-from nce_lm.io.raw_chunks import Damage
-from nce_lm.io.records import Extract, read_batches, read_records
+from nce_lm.io.batches import Batch, LineBatch, RecordTexts
+from nce_lm.io.files import Source, describe_sources, total_size
+from nce_lm.io.permissions import InputOrigin
+from nce_lm.io.raw_chunks import ErrorCounts
+from nce_lm.io.records import TextExtractor, read_batches, read_records
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.inner_lines import InnerLines
 
 # A batch and its records' clean texts. They are None if the batch is lines that are clean already.
-BatchWithTexts = tuple[Batch, Texts | None]
+BatchWithTexts = tuple[Batch, RecordTexts | None]
 
 # An input may never end, so a warning of too many unknown words comes after this many words.
 _WORDS_BEFORE_WARNING = 20_000
@@ -32,17 +32,17 @@ class ScoredBatch(NamedTuple):
     """A batch of records with their scores. After a bad record, only those before it have any."""
 
     batch: Batch
-    texts: Texts  # This is empty if the batch is lines that were clean already.
+    texts: RecordTexts  # This is empty if the batch is lines that were clean already.
     scores: Scores
     other_scores: list[Scores]  # These are by any further models, such as that of `--against`.
 
 
 @dataclass(frozen=True)
-class Reader(ABC):
+class BasePipeline(ABC):
     """What the pipelines of language models and of classifiers have in common: their input."""
 
     sources: Sequence[Source]
-    input: InputConfig
+    input_config: InputConfig
     by_line: bool  # Whether each line inside a record is treated as a record of its own.
 
     @property
@@ -56,25 +56,27 @@ class Reader(ABC):
         """For each model, something that tells it from any other and can be stored as JSON."""
 
     @property
-    def made_from(self) -> list[Input]:
+    def made_from(self) -> list[InputOrigin]:
         """The inputs and the models' files. An output must be no easier to read than these."""
         origins = [source.origin for source in self.sources]
         return [*origins, *self.model_files]
 
     def unscored_batches(self, label: str, all_columns: bool = True) -> Iterator[Batch]:
         """Yield the same records that the model would be given, under a progress bar's label."""
-        for batch in read_batches(self.sources, self.input, label, all_columns):
+        for batch in read_batches(self.sources, self.input_config, label, all_columns):
             if self.by_line:
-                yield self._split_into_lines(batch, batch.texts(self.input, Damage()))
+                yield self._split_into_lines(
+                    batch, batch.clean_texts(self.input_config, ErrorCounts())
+                )
             else:
                 yield batch
 
     def _split_into_lines(self, batch: Batch, texts: Iterable[bytes | None]) -> InnerLines:
-        return InnerLines.from_records(batch, list(texts), self.input.field or "")
+        return InnerLines.from_records(batch, list(texts), self.input_config.field or "")
 
 
 @dataclass(frozen=True)
-class Pipeline(Reader):
+class LanguageModelPipeline(BasePipeline):
     """Scores records with one or more language models."""
 
     scorer: Scorer
@@ -97,24 +99,24 @@ class Pipeline(Reader):
         return [list(scorer.model.source.identity) for scorer in self.scorers]
 
     def scored(
-        self, extract: Extract | None = None, all_columns: bool = False
+        self, extract: TextExtractor | None = None, all_columns: bool = False
     ) -> Iterator[ScoredBatch]:
         """Yield each batch of records with its scores, in order.
 
         `extract` takes the text to score from a line of an n-best list. Of Parquet, only the text's
         column is read unless `all_columns` is set.
         """
-        batches = read_records(self.sources, self.input, extract, all_columns)
+        batches = read_records(self.sources, self.input_config, extract, all_columns)
         coverage = self.scorer.coverage
-        input_name = name_of(self.sources)
+        input_name = describe_sources(self.sources)
         for scored in self._score_batches(batches):
             yield scored
-            if coverage.words >= _WORDS_BEFORE_WARNING:
+            if coverage.num_words >= _WORDS_BEFORE_WARNING:
                 coverage.warn(input_name)
         coverage.warn(input_name)
 
     def _score_batches(self, batches: Iterator[BatchWithTexts]) -> Iterator[ScoredBatch]:
-        if self.scorer.options.context == "stream" and self.input.field is None:
+        if self.scorer.options.context == "stream" and self.input_config.field is None:
             return self._score_files_as_documents(batches)
         scorers = self.scorers
 
@@ -124,7 +126,7 @@ class Pipeline(Reader):
         # A fast model's threads would idle while Python reads and prints, so the next batch is
         # scored meanwhile. But a pipe is not read ahead: its writer may be waiting for an answer.
         if total_size(self.sources) and all(scorer.waits_on_python for scorer in scorers):
-            return threaded_map(score, batches, threads=2, ahead=1)
+            return map_in_threads(score, batches, threads=2, ahead=1)
         return map(score, batches)
 
     def _score_files_as_documents(self, batches: Iterator[BatchWithTexts]) -> Iterator[ScoredBatch]:
@@ -137,12 +139,14 @@ class Pipeline(Reader):
                 scorers = [scorer.for_one_file() for scorer in scorers]
             yield self._score_batch(batch, texts, scorers)
 
-    def _score_batch(self, batch: Batch, texts: Texts | None, scorers: list[Scorer]) -> ScoredBatch:
+    def _score_batch(
+        self, batch: Batch, texts: RecordTexts | None, scorers: list[Scorer]
+    ) -> ScoredBatch:
         if self.by_line:
             batch = self._split_into_lines(batch, texts or [])
             texts = batch.clean_lines
         if texts is None:
-            assert isinstance(batch, Lines)
+            assert isinstance(batch, LineBatch)
             all_scores = [scorer.score_lines(batch.data) for scorer in scorers]
         else:
             all_scores = [scorer.score_records(texts) for scorer in scorers]

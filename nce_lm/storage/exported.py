@@ -11,9 +11,9 @@ from pathlib import Path
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import command
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.kinds import LANGUAGE_MODEL, MIXTURE, Kind
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.storage.layout import BEST, MANIFEST
 from nce_lm.storage.quantisation import check_tables, dequantise_weights
 from nce_lm.storage.stored_model import PARSING_ERRORS, StoredModel

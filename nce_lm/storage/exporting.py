@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from nce_lm.base.compression import COMPRESSED_SUFFIXES
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import option
-from nce_lm.base.system import COMPRESSED
 from nce_lm.io.files import Source
-from nce_lm.io.outputs import Target
+from nce_lm.io.outputs import OutputFile
 from nce_lm.storage.exported import FILE_KIND, is_export_of
 from nce_lm.storage.layout import MANIFEST, REPORT
 from nce_lm.storage.manifest import Manifest, new_manifest, seal_manifest, seal_report
@@ -29,7 +29,7 @@ _KEYS_NOT_EXPORTED = ("documents", "checksums", "corpus", *KEYS_FOR_OLD_RUNS)
 
 def export_target(
     stored: StoredModel, out: Path, valid: Sequence[Source], overwrite: bool, description: str
-) -> Target:
+) -> OutputFile:
     """Return the target for a file that is made from a model and judged on the `valid` text.
 
     `description` is what messages call such a file, such as "ARPA file".
@@ -38,20 +38,20 @@ def export_target(
     if out.exists() and not out.is_file():
         raise ConfigError(f"{option('--out')} {out} is a folder or a device. Name a file.")
     made_from = [*stored.files(), *(source.origin for source in valid)]
-    return Target(out, description, made_from, overwrite)
+    return OutputFile(out, description, made_from, overwrite)
 
 
 def model_target(
     stored: StoredModel, out: Path, valid: Sequence[Source], overwrite: bool
-) -> Target:
+) -> OutputFile:
     """Return the target for an exported model, which may replace an export of the same kind."""
-    if out.suffix.lower() in (*COMPRESSED, ".zip"):
+    if out.suffix.lower() in (*COMPRESSED_SUFFIXES, ".zip"):
         raise ConfigError(
             f"a model is mapped, so it cannot be compressed as {out.suffix}. Name it "
             f"{out.with_suffix('')}, and use {option('--max-size')} for a smaller one."
         )
     target = export_target(stored, out, valid, overwrite, "model of this kind")
-    return replace(target, is_earlier=partial(is_export_of, stored.kind))
+    return replace(target, is_earlier_output=partial(is_export_of, stored.kind))
 
 
 def compress_texts(texts: Mapping[str, str], level: int = 6) -> Arrays:

@@ -21,7 +21,7 @@ import numpy as np
 from nce_lm.base.arrays import Array
 
 MAGIC = (793712314).to_bytes(4, "little")  # The first bytes of every such file.
-DAMAGE = (ValueError, OverflowError, struct.error)  # What reading a damaged file may raise.
+DAMAGE_ERRORS = (ValueError, OverflowError, struct.error)  # What reading a damaged file may raise.
 
 _OLDEST_VERSION = 11
 _NEWEST_VERSION = 12
@@ -59,9 +59,9 @@ class Header(NamedTuple):
     buckets: Buckets
     entries: list[bytes]  # The words, and then the labels.
     counts: list[int]  # How often each entry occurred in training.
-    words: int  # How many of the entries are words.
-    pruned: Array | None  # (kept buckets, 2): each bucket and its row. None if all were kept.
-    end: int  # The offset in bytes at which the input table starts.
+    num_words: int  # How many of the entries are words.
+    kept_buckets: Array | None  # (kept buckets, 2): each bucket and its row. None if all were kept.
+    tables_offset: int  # The offset in bytes at which the input table starts.
 
 
 class _Settings(NamedTuple):
@@ -87,7 +87,7 @@ class _Settings(NamedTuple):
 def read_header(data: Any) -> Header:
     """Return the header of a file, given as bytes or a memory map.
 
-    A damaged file raises one of `DAMAGE`.
+    A damaged file raises one of `DAMAGE_ERRORS`.
     """
     settings = _Settings(*_SETTINGS.unpack_from(data))
     num_entries, num_words, _, _, num_kept = _DICTIONARY_SIZES.unpack_from(data, _SETTINGS.size)
@@ -108,9 +108,9 @@ def read_header(data: Any) -> Header:
         buckets=_buckets(settings),
         entries=entries,
         counts=counts,
-        words=num_words,
-        pruned=kept_buckets if num_kept >= 0 else None,
-        end=offset + kept_buckets.nbytes,
+        num_words=num_words,
+        kept_buckets=kept_buckets if num_kept >= 0 else None,
+        tables_offset=offset + kept_buckets.nbytes,
     )
 
 

@@ -9,7 +9,7 @@ import secrets
 from typing import Any
 
 from nce_lm import __version__
-from nce_lm.base.system import checksum_of
+from nce_lm.base.checksums import checksum_bytes
 from nce_lm.storage.migrations import FORMAT_VERSION
 
 Manifest = dict[str, Any]
@@ -56,4 +56,4 @@ def calibration_checksum(report: Report, run_id: str | None) -> str:
 
 
 def _checksum_of_values(*values: object) -> str:
-    return checksum_of([json.dumps(values, sort_keys=True).encode()])
+    return checksum_bytes([json.dumps(values, sort_keys=True).encode()])

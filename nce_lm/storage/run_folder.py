@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from nce_lm.base.checksums import checksum_file
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.system import checksum
-from nce_lm.io.clean import CleanText
-from nce_lm.io.snapshots import unchanged
+from nce_lm.io.documents import CleanText
+from nce_lm.io.snapshots import ensure_unchanged
 from nce_lm.storage import layout, migrations
 from nce_lm.storage.layout import BEST, MANIFEST, METRICS, NEXT, REPORT, SPLITS
 from nce_lm.storage.stored_model import CHANGED, PARSING_ERRORS, StoredModel
@@ -98,7 +98,7 @@ class RunFolder(StoredModel):
     @contextmanager
     def using_checked(self, name: str) -> Iterator[Path]:
         """Yield a file's `checked_path`, and raise NceLmError if it changes during the block."""
-        with unchanged(self.location / name, self.path / name):
+        with ensure_unchanged(self.location / name, self.path / name):
             yield self.checked_path(name)
 
     def tensors(self, name: str) -> Tensors:
@@ -127,7 +127,7 @@ class RunFolder(StoredModel):
         with ExitStack() as stack:
             with self.using_checked(name) as path:
                 text = stack.enter_context(CleanText.load(path, document_lengths))
-                stack.enter_context(unchanged(text.file.fileno(), self.path / name))
+                stack.enter_context(ensure_unchanged(text.file.fileno(), self.path / name))
             yield text
 
     def metrics(self) -> list[MetricsRow]:
@@ -174,5 +174,5 @@ class RunFolder(StoredModel):
 def file_matches(path: Path, expected: str | int) -> bool:
     """Return whether a file has the checksum that a manifest or a report gives for it."""
     if isinstance(expected, str):
-        return checksum(path) == expected
+        return checksum_file(path) == expected
     return migrations.sampled_crc_of_file(path) == expected

@@ -8,15 +8,16 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nce_lm.base.errors import NceLmError, remedy
+from nce_lm.base.checksums import checksum_file
+from nce_lm.base.errors import NceLmError, advice_for_write_error
 from nce_lm.base.names import invocation, option
-from nce_lm.base.system import checksum
+from nce_lm.config.keys import get_settings, keys_starting_with
 from nce_lm.config.kinds import KINDS, Kind
 from nce_lm.config.loading import dump_settings
-from nce_lm.config.schema import Config, keys_under, values_of
-from nce_lm.io.atomic import atomic, discard, write_json, write_text
-from nce_lm.io.clean import CleanText
-from nce_lm.io.permissions import Input, make_folder, restrict
+from nce_lm.config.schema import Config
+from nce_lm.io.atomic import delete_folder, write_atomically, write_json, write_text
+from nce_lm.io.documents import CleanText
+from nce_lm.io.permissions import InputOrigin, make_folder, restrict_permissions
 from nce_lm.storage.layout import (
     BEST,
     CONFIG,
@@ -48,7 +49,7 @@ class RunWriter:
         config: Config,
         files: Mapping[str, FileContents],
         held_out: Mapping[str, CleanText],
-        made_from: Sequence[Input],
+        made_from: Sequence[InputOrigin],
     ) -> None:
         """Remove an earlier run's files, and write the files that will never change.
 
@@ -59,7 +60,7 @@ class RunWriter:
         kind = KINDS[facts["kind"]]
         files = {CONFIG: dump_settings(config, kind), **files}
         names = [*files, *map(held_out_file, held_out)]
-        manifest = new_manifest(facts | {"fixed": values_of(config, _fixed_keys(kind))})
+        manifest = new_manifest(facts | {"fixed": get_settings(config, _fixed_keys(kind))})
         with self.writing("the run"):
             make_folder(folder, made_from)
             _delete_all_but_manifest(self.run)
@@ -76,16 +77,16 @@ class RunWriter:
             for split, text in held_out.items():
                 with self._draft(held_out_file(split)) as draft:
                     manifest["documents"][split] = text.save(draft)
-            manifest["checksums"] = {name: checksum(folder / name) for name in names}
+            manifest["checksums"] = {name: checksum_file(folder / name) for name in names}
             write_json(folder / MANIFEST, seal_manifest(manifest), self._permissions_from)
 
-    def restrict(self, made_from: Sequence[Input]) -> None:
+    def restrict(self, made_from: Sequence[InputOrigin]) -> None:
         """Shut out of the run whoever cannot read all of `made_from`, now and in later files."""
         folder = self.run.location
-        restrict(folder / MANIFEST, made_from, folder)
+        restrict_permissions(folder / MANIFEST, made_from, folder)
         for file in self.run.files():
             if file.exists():
-                restrict(file, self._permissions_from, folder)
+                restrict_permissions(file, self._permissions_from, folder)
 
     def save(self, name: str, arrays: Arrays) -> None:
         """Write a file of tensors."""
@@ -122,7 +123,7 @@ class RunWriter:
         """Write the report, which marks the run as finished, and return it as it is stored."""
         folder = self.run.location
         with self.writing("the report"):
-            metrics_checksum = checksum(folder / METRICS) if self.run.has(METRICS) else ""
+            metrics_checksum = checksum_file(folder / METRICS) if self.run.has(METRICS) else ""
             report = seal_report(report, self.run.run_id, metrics_checksum)
             write_json(folder / REPORT, report, self._permissions_from)
             for path in self.run.matching(STATE):  # A finished run is never resumed.
@@ -144,15 +145,15 @@ class RunWriter:
         with self.writing("the run"):
             _delete_all_but_manifest(earlier)
             for file in reversed(run.files()):  # The report comes last.
-                with atomic(folder / file.name, self._permissions_from) as draft:
+                with write_atomically(folder / file.name, self._permissions_from) as draft:
                     _link_or_copy(file, draft)
-            discard(run.location)
+            delete_folder(run.location)
         run.location = folder
 
     def remove_if_useless(self) -> None:
         """Remove a run in `NEXT` that failed before it had anything to resume from."""
         if self.run.is_next and not self.run.has_weights():
-            discard(self.run.location)
+            delete_folder(self.run.location)
 
     def append_metrics(self, row: MetricsRow) -> None:
         """Add a row to the end of the metrics."""
@@ -191,11 +192,11 @@ class RunWriter:
             return "The folder has been deleted or moved meanwhile. Put it back, or train anew."
         if run.has(BEST):
             advice = (
-                f"Its last checkpoint is whole. {remedy(error)}, and go on with "
+                f"Its last checkpoint is whole. {advice_for_write_error(error)}, and go on with "
                 f"{option('--resume')}."
             )
         else:
-            advice = f"{remedy(error)}, and repeat the {invocation()}."
+            advice = f"{advice_for_write_error(error)}, and repeat the {invocation()}."
         if run.is_next and not run.has(REPORT):
             return f"The model that it was to replace is unchanged. {advice}"
         return advice
@@ -206,7 +207,7 @@ class RunWriter:
         return [self.run.location / MANIFEST]
 
     def _draft(self, name: str) -> AbstractContextManager[Path]:
-        return atomic(self.run.location / name, self._permissions_from)
+        return write_atomically(self.run.location / name, self._permissions_from)
 
     def _write_tensors(self, path: Path, tensors: Tensors) -> None:
         write_tensors(path, Tensors(tensors.arrays, tensors.facts | {"run": self.run.run_id}))
@@ -219,13 +220,13 @@ def make_way_for_run(path: Path) -> bool:
     """
     earlier = RunFolder(path)
     RunWriter(earlier).replace_earlier_run()
-    discard(earlier.location / NEXT)
+    delete_folder(earlier.location / NEXT)
     return earlier.has_weights()
 
 
 def _fixed_keys(kind: Kind) -> list[str]:
     """Return the settings that scores depend on, and that users therefore may not edit."""
-    fixed = {*keys_under("text.", "model.context"), *kind.shape_keys}
+    fixed = {*keys_starting_with("text.", "model.context"), *kind.shape_keys}
     return [key for key in kind.keys if key in fixed]
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from nce_lm.base.errors import ConfigError, NceLmError
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
+from nce_lm.config.keys import get_setting, with_settings
 from nce_lm.config.kinds import KINDS, MIXTURE, Kind
 from nce_lm.config.loading import parse_settings
-from nce_lm.config.schema import Config, updated, value_of
-from nce_lm.io.clean import CleanText
+from nce_lm.config.schema import Config
+from nce_lm.io.documents import CleanText
 from nce_lm.storage import migrations
 from nce_lm.storage.layout import CONFIG, MANIFEST, PHRASES, REPORT, TOKENIZER, VOCABULARY
 from nce_lm.storage.manifest import Manifest, Report, calibration_checksum, seal_manifest
@@ -130,9 +131,9 @@ class StoredModel(ABC):
     @cached_property
     def config(self) -> Config:
         """The model's settings. Users may edit config.yaml, but not what scores depend on."""
-        config = updated(self.kind.defaults, self._metadata.settings)
+        config = with_settings(self.kind.defaults, self._metadata.settings)
         for key, value in self.manifest.get("fixed", {}).items():
-            if value_of(config, key) != value:
+            if get_setting(config, key) != value:
                 raise NceLmError(
                     f"{self.path / CONFIG} has been changed: put {key} back to {json.dumps(value)}."
                 )
@@ -155,7 +156,7 @@ class StoredModel(ABC):
         table = self.read_text(VOCABULARY)
         unk = self.tokenizer.unk
         with self.reading(VOCABULARY):
-            vocabulary = Vocabulary.parsed(table, unk, folded, self.config.text.normalise)
+            vocabulary = Vocabulary.parse(table, unk, folded, self.config.text.normalise)
         try:
             vocabulary.index(vocabulary.unk)
         except ValueError:
@@ -184,7 +185,7 @@ class StoredModel(ABC):
             "run": str(self.path),
             "finished": "steps" in self.report or self.kind is MIXTURE,
             "vocabulary_size": len(self.vocabulary),
-            "config": self.kind.sections(self.config),
+            "config": self.kind.settings_by_section(self.config),
         }
 
     @contextmanager

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Array
-from nce_lm.base.system import checksum_of
+from nce_lm.base.checksums import checksum_bytes
 from nce_lm.io.snapshots import map_snapshot
 from nce_lm.storage import migrations
 
@@ -184,4 +184,4 @@ def _checksum(arrays: Arrays, facts: dict[str, Any]) -> str:
     """Return a checksum of the facts and of every array's name, type, shape and contents."""
     layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
     description = json.dumps([facts, layout], sort_keys=True).encode()
-    return checksum_of([description, *_bytes_by_name(arrays)])
+    return checksum_bytes([description, *_bytes_by_name(arrays)])

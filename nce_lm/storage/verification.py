@@ -1,6 +1,6 @@
 """`info --verify`: reads every file of a model, and compares it with its checksum."""
 
-from nce_lm.base.system import as_json
+from nce_lm.base.strings import format_json
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE
 from nce_lm.storage import layout, migrations
 from nce_lm.storage.layout import MANIFEST, METRICS, REPORT
@@ -39,14 +39,14 @@ def expects_log_z_head(stored: StoredModel) -> bool:
 def _verify_manifest_and_report(run: RunFolder) -> None:
     """Check the manifest, the report and the metrics, byte for byte."""
     with run.reading(MANIFEST):
-        if run.read_bytes(MANIFEST) != as_json(run.manifest_as_written).encode():
+        if run.read_bytes(MANIFEST) != format_json(run.manifest_as_written).encode():
             raise ValueError(CHANGED)
     if not run.has(REPORT):
         return
     with run.reading(REPORT):
         metrics_checksum = run.report["checksums"]["metrics"]
         expected = seal_report(run.report, run.run_id, metrics_checksum)
-        if run.read_bytes(REPORT) != as_json(expected).encode():
+        if run.read_bytes(REPORT) != format_json(expected).encode():
             raise ValueError(CHANGED)
     with run.reading(METRICS):
         if metrics_checksum and not file_matches(run.location / METRICS, metrics_checksum):

@@ -14,7 +14,7 @@ From tokens to ids:
     vocabulary.py          the known words and their counts
     word_lists.py          reads a user's list of words
     spelling.py            the probability of an unknown word's spelling
-    encoding.py            encodes a whole corpus into a file, in parallel
+    file_encoder.py        encodes a whole corpus into a file, in parallel
     encoded_text.py        the result of that
     token_encoder.py       encodes text that is in RAM, for scoring
     coverage.py            warns when many words are unknown

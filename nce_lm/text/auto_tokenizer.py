@@ -10,9 +10,9 @@ from dataclasses import replace
 import regex
 
 from nce_lm.config.schema import Config, TextConfig
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.text.bpe import MIN_BPE_SIZE
-from nce_lm.text.tokenizers import UNSPACED
+from nce_lm.text.tokenizers import UNSPACED_CHARACTER
 
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_BLOCKS = 256
@@ -22,7 +22,7 @@ _SAMPLE_BLOCKS = 256
 # or a French article with its apostrophe, so those forms do not count.
 _PUNCTUATED_WORD = r"^(?!&).*\p{L}\p{M}*(?!\.)[\p{Term}\p{Pe}\p{Pf}\"](?<!’)\W*$"
 # Six characters in a row of a script that has no spaces, which is more than a usual word has.
-_UNSPACED_RUN = rf"(?:{UNSPACED}\p{{M}}*+){{6}}"
+_UNSPACED_RUN = rf"(?:{UNSPACED_CHARACTER}\p{{M}}*+){{6}}"
 # Something between two spaces that is several words.
 _COMPOUND_WORD = (
     rf"{_UNSPACED_RUN}"  # a clause of Chinese
@@ -55,14 +55,16 @@ def resolve_auto_tokenizer(config: Config, text: CleanText, for_vectors: bool) -
     sample = b"".join(text.sample(_SAMPLE_BYTES, _SAMPLE_BLOCKS).blocks()).decode()
     if for_vectors:
         name = "bpe" if _allows_bpe(config) and is_unspaced(sample) else "unicode"
-    elif _allows_bpe(config) and (is_raw(sample) or words_rarely_recur(sample, config.text.unk)):
+    elif _allows_bpe(config) and (
+        is_untokenised(sample) or words_rarely_recur(sample, config.text.unk)
+    ):
         name = "bpe"
     else:
         name = "whitespace"
     return replace(config.text, tokenizer=name)
 
 
-def is_raw(text: str) -> bool:
+def is_untokenised(text: str) -> bool:
     """Return whether a text has not been split into words.
 
     In raw text, punctuation clings to the words, or what stands between spaces is too long or too

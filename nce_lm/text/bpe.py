@@ -18,7 +18,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
-from nce_lm.io.symbols import LINE_END, SPACE
+from nce_lm.io.symbols import LINE_END, SPACE_MARK
 
 # These spell any character that has no token of its own. The library calls that byte fallback.
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -31,13 +31,18 @@ _MAX_UNIT_LENGTH = 32
 _MAX_DIGITS_IN_UNIT = 3
 _LETTER = r"[\p{L}\p{M}\u200c\u200d]"
 _DIGIT = r"\p{N}"
-_OTHER = rf"[^{SPACE}\p{{L}}\p{{M}}\p{{N}}]"
+_OTHER = rf"[^{SPACE_MARK}\p{{L}}\p{{M}}\p{{N}}]"
 _UNIT = (
-    f"{SPACE}?(?:{_LETTER}{{1,{_MAX_UNIT_LENGTH}}}"
+    f"{SPACE_MARK}?(?:{_LETTER}{{1,{_MAX_UNIT_LENGTH}}}"
     f"|{_DIGIT}{{1,{_MAX_DIGITS_IN_UNIT}}}"
     f"|{_OTHER}{{1,{_MAX_UNIT_LENGTH}}})"
 )
-_METASPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always", "split": True}
+_METASPACE = {
+    "type": "Metaspace",
+    "replacement": SPACE_MARK,
+    "prepend_scheme": "always",
+    "split": True,
+}
 _OUR_PRE_TOKENIZER = {
     "type": "Sequence",
     "pretokenizers": [
@@ -83,7 +88,7 @@ class CoreBpe:
         if tokens != list(filter(None, model["vocab"])):  # Whisper has an empty token
             raise ValueError("its tokens have spaces")
 
-        self._bpe = core.Bpe(
+        self._bpe = core.BpeModel(
             _make_units(is_byte_level),
             joined_tokens.encode(),
             _join_merges(model["merges"]).encode(),
@@ -91,7 +96,7 @@ class CoreBpe:
             is_byte_level,
             pre_tokenizer.get("add_prefix_space", True),
         )
-        self._idle_encoders: list[core.Encoder] = []
+        self._idle_encoders: list[core.BpeEncoder] = []
         self.tokens = [*tokens, LINE_END]
 
         # The core knows nothing of added tokens. Many of them start alike, such as Whisper's
@@ -100,7 +105,7 @@ class CoreBpe:
             token["content"][:2] for token in definition["added_tokens"] if not token["special"]
         }
         if not is_byte_level:
-            self.unsupported_strings.add(SPACE)
+            self.unsupported_strings.add(SPACE_MARK)
 
     def encode(self, text: bytes) -> Ids:
         """Split clean text, and return each token's index in `tokens`."""
@@ -109,7 +114,7 @@ class CoreBpe:
         try:
             encoder = self._idle_encoders.pop()
         except IndexError:
-            encoder = core.Encoder(self._bpe)
+            encoder = core.BpeEncoder(self._bpe)
         ids = encoder.encode(text)
         self._idle_encoders.append(encoder)
         return ids
@@ -157,7 +162,7 @@ def _find_byte_ids(tokens: list[str], is_byte_level: bool) -> Ids:
         byte_tokens = _byte_level_alphabet()
     else:
         byte_tokens = BYTE_TOKENS.copy()
-        byte_tokens[ord(" ")] = SPACE
+        byte_tokens[ord(" ")] = SPACE_MARK
     index_by_token = dict(zip(tokens, range(len(tokens)), strict=True))
     return np.array([index_by_token[token] for token in byte_tokens], np.int32)
 
@@ -176,17 +181,17 @@ def _byte_level_alphabet() -> list[str]:
 
 
 @cache
-def _make_units(is_byte_level: bool) -> core.Units:
+def _make_units(is_byte_level: bool) -> core.PreTokenizer:
     """Return the core's rules for cutting a word into units."""
     if is_byte_level:
-        classes = core.Characters(partial(_classify_characters, _BYTE_LEVEL_CLASSES))
+        classes = core.CharacterClasses(partial(_classify_characters, _BYTE_LEVEL_CLASSES))
         max_length = max_digits = _UNLIMITED_LENGTH
     else:
-        classes = core.Characters(partial(_classify_characters, (_LETTER, _DIGIT, _OTHER)))
+        classes = core.CharacterClasses(partial(_classify_characters, (_LETTER, _DIGIT, _OTHER)))
         max_length = _MAX_UNIT_LENGTH
         max_digits = _MAX_DIGITS_IN_UNIT
     splits_contractions = is_byte_level  # GPT-2 makes units of 's, 'll and the like
-    return core.Units(classes, max_length, max_digits, splits_contractions)
+    return core.PreTokenizer(classes, max_length, max_digits, splits_contractions)
 
 
 def _classify_characters(patterns: Sequence[str], start: int, end: int) -> bytes:

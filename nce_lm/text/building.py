@@ -10,10 +10,10 @@ import numpy as np
 from nce_lm.base import units
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.base.progress import task
-from nce_lm.base.system import as_json
+from nce_lm.base.progress import progress_task
+from nce_lm.base.strings import format_json
 from nce_lm.config.schema import VocabularyConfig
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import LINE_END
 from nce_lm.text.cache import IDS_FILE
 from nce_lm.text.corpus import (
@@ -24,8 +24,8 @@ from nce_lm.text.corpus import (
     VOCABULARY_FILE,
     Facts,
 )
-from nce_lm.text.definitions import learn_definition, make_tokenizer
-from nce_lm.text.encoding import encode_to_file
+from nce_lm.text.definitions import learn_subwords, make_tokenizer
+from nce_lm.text.file_encoder import encode_to_file
 from nce_lm.text.phrases import find_phrases
 from nce_lm.text.recipe import Recipe
 from nce_lm.text.repeats.thinning import thin_repeats
@@ -84,7 +84,7 @@ def build_corpus(
 
     facts["tokenizer"] = recipe.config.text.tokenizer
     facts["bytes"] = text.size
-    facts["folded"] = vocabulary.folded
+    facts["folded"] = vocabulary.num_folded_words
     facts["long_words"] = _count_long_words(counts)
     facts["held_out_lengths"] = held_out_lengths
     if recipe.inherited_vocabulary:
@@ -96,7 +96,7 @@ def build_corpus(
         )
         facts["identity"] = resumed_recipe.resume_key(text_digest)
         facts["has_grown"] = True
-    (folder / FACTS_FILE).write_text(as_json(facts))
+    (folder / FACTS_FILE).write_text(format_json(facts))
 
 
 def _choose_held_out(text: CleanText) -> CleanText:
@@ -109,8 +109,8 @@ def _choose_definition(text: CleanText, recipe: Recipe, workers: int) -> str | N
     """Return the tokenizer's definition: the recipe's, or subwords or phrases learnt now."""
     config = recipe.config
     if recipe.bpe_size:
-        with task("Learning subwords"):
-            return learn_definition(config, text, recipe.bpe_size)
+        with progress_task("Learning subwords"):
+            return learn_subwords(config, text, recipe.bpe_size)
     definition = recipe.definition_override or recipe.definition
     if config.text.phrases and not definition:
         return find_phrases(config.text, config.vocabulary.min_count, text, workers)
@@ -124,13 +124,13 @@ def _write_ids_and_vocabulary(
     counter = WordCounter()
     with (folder / IDS_FILE).open("wb+") as file:
         encoded = encode_to_file(text, tokenizer, counter.assign_ids, file, workers)
-        with task("Building the vocabulary"):
+        with progress_task("Building the vocabulary"):
             counts = counter.count_tokens(file)
             vocabulary = _build_vocabulary(counts, tokenizer, recipe)
-            if tokenizer.gives_words and not (recipe.inherited_vocabulary or recipe.word_list):
+            if tokenizer.has_word_tokens and not (recipe.inherited_vocabulary or recipe.word_list):
                 _refuse_text_without_spaces(counts, vocabulary, text.size)
             counter.rewrite_ids(file, vocabulary)
-    np.save(folder / DOCUMENTS_FILE, encoded.documents)
+    np.save(folder / DOCUMENTS_FILE, encoded.document_starts)
     (folder / VOCABULARY_FILE).write_bytes(vocabulary.table)
     return vocabulary, counts
 
@@ -146,27 +146,27 @@ def _build_vocabulary(counts: dict[str, int], tokenizer: Tokenizer, recipe: Reci
         return inherited
     if recipe.word_list:
         return _build_listed_vocabulary(counts, recipe.word_list, tokenizer, config)
-    return Vocabulary.build(counts, tokenizer.unk, config, tokenizer.inventory or None)
+    return Vocabulary.build(counts, tokenizer.unk, config, tokenizer.fixed_tokens or None)
 
 
 def _build_listed_vocabulary(
     counts: dict[str, int], word_list: list[str], tokenizer: Tokenizer, config: VocabularyConfig
 ) -> Vocabulary:
     """Return a vocabulary of the words in the user's list, with their counts in the corpus."""
-    words = [tokenizer.spelling_of(word) for word in word_list]
+    words = [tokenizer.normalise_word(word) for word in word_list]
     vocabulary = Vocabulary.build(counts, tokenizer.unk, config, words)
     if not tokenizer.config.normalise:
         return vocabulary
 
     # The list may use another apostrophe than the corpus does. Credit each such variant's count to
     # the listed word, and build the vocabulary again.
-    variants = replace(vocabulary, takes_respellings=True).apostrophe_variants
+    variants = replace(vocabulary, accepts_variants=True).apostrophe_variants
     merged_counts = Counter[str]()
     for token, count in counts.items():
         word = vocabulary.words[variants[token]] if token in variants else token
         merged_counts[word] += count
     vocabulary = Vocabulary.build(merged_counts, tokenizer.unk, config, words)
-    return replace(vocabulary, takes_respellings=True)
+    return replace(vocabulary, accepts_variants=True)
 
 
 def _refuse_text_without_spaces(
@@ -189,8 +189,9 @@ def _refuse_text_without_spaces(
         noun = "words" if num_words > 1 else "word"
         raise NceLmError(
             f"the corpus seems to have no spaces: its {num_words:,} {noun} in "
-            f"{units.size(text_size)} hardly recur, or are too long, so there is nothing to learn. "
-            f"For DNA, or a script without spaces, use {option('--tokenizer', 'char')} or "
+            f"{units.format_size(text_size)} hardly recur, or are too long, so there is "
+            "nothing to learn. For DNA, or a script without spaces, use "
+            f"{option('--tokenizer', 'char')} or "
             f"{option('--tokenizer', 'bpe')}."
         )
 
@@ -200,5 +201,5 @@ def _count_long_words(counts: dict[str, int]) -> int:
 
 
 def _count_unknown_words(counts: dict[str, int], vocabulary: Vocabulary) -> int:
-    is_unknown = vocabulary.ids_of(counts) == OUT_OF_VOCABULARY
+    is_unknown = vocabulary.encode(counts) == OUT_OF_VOCABULARY
     return int(np.array(list(counts.values()))[is_unknown].sum())

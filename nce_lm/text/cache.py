@@ -28,12 +28,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nce_lm.base import units
-from nce_lm.base.errors import ConfigError, NceLmError, remedy
-from nce_lm.base.system import cache_folder, checksum
+from nce_lm.base.checksums import checksum_file
+from nce_lm.base.errors import ConfigError, NceLmError, advice_for_write_error
+from nce_lm.base.paths import cache_folder
 from nce_lm.io.atomic import write_json
 from nce_lm.io.files import Source
-from nce_lm.io.outputs import RECEIPTS
-from nce_lm.io.permissions import PRIVATE, make_folder, restrict
+from nce_lm.io.outputs import RECEIPTS_FOLDER
+from nce_lm.io.permissions import PRIVATE, make_folder, restrict_permissions
 
 # It is part of every key. If it changes, an unfinished run no longer recognises its corpus.
 FORMAT_VERSION = 1
@@ -67,7 +68,7 @@ class FileState(NamedTuple):
 
 
 @contextmanager
-def using_cache() -> Iterator[Path]:
+def open_cache_folder() -> Iterator[Path]:
     """Create and yield the cache's folder. An OSError in the block becomes a message about it."""
     folder = cache_folder()
     try:
@@ -76,7 +77,7 @@ def using_cache() -> Iterator[Path]:
     except OSError as error:
         raise NceLmError(
             f"cannot write to the cache in {folder}: {error.strerror}. "
-            f"{remedy(error)}, or set NCE_LM_CACHE to another folder."
+            f"{advice_for_write_error(error)}, or set NCE_LM_CACHE to another folder."
         ) from None
 
 
@@ -96,7 +97,7 @@ def read_file_states(
     return [_read_file_state(str(path.resolve())) for path in paths]
 
 
-def fingerprint_files(sources: Sequence[Source]) -> str | None:
+def make_files_key(sources: Sequence[Source]) -> str | None:
     """Return a key that changes whenever the files do.
 
     Return None if that cannot be promised, as for a pipe or a file that has only just been written.
@@ -140,7 +141,8 @@ def _matches_manifest(entry: Path) -> bool:
         if {path.name for path in _list_data_files(entry)} != set(listed):
             return False
         return all(
-            (entry / name).stat().st_size == size and checksum(entry / name) == expected_checksum
+            (entry / name).stat().st_size == size
+            and checksum_file(entry / name) == expected_checksum
             for name, (size, expected_checksum) in dict(listed).items()
         )
     except (OSError, ValueError, LookupError, TypeError):
@@ -156,7 +158,7 @@ def new_entry(key: str) -> Iterator[Path]:
         yield folder
         for path in folder.iterdir():
             with path.open("rb+") as file:
-                restrict(path, PRIVATE, folder)
+                restrict_permissions(path, PRIVATE, folder)
                 os.fsync(file.fileno())
         write_json(folder / _MANIFEST_FILE, _build_manifest(folder), PRIVATE)
         entry = cache_folder() / key
@@ -187,11 +189,11 @@ def new_draft() -> Iterator[Path]:
 
 
 @contextmanager
-def leasing() -> Iterator[Lease]:
+def hold_leases() -> Iterator[Lease]:
     """Yield a function that keeps the entry of a key from being dropped, until this block ends."""
     with ExitStack() as stack:
-        stack.callback(forget_stale_text)  # it runs last, when the leases have gone
-        with using_cache():
+        stack.callback(remove_stale_entries)  # it runs last, when the leases have gone
+        with open_cache_folder():
             draft = stack.enter_context(new_draft())
         yield lambda key: (draft / f"{_LEASE_PREFIX}{key}").touch(0o600)
 
@@ -202,7 +204,7 @@ def record_origin(key: str, states: list[FileState] | None) -> None:
         write_json(cache_folder() / key / _ORIGIN_FILE, {"files": states}, PRIVATE)
 
 
-def forget_stale_text() -> None:
+def remove_stale_entries() -> None:
     """Remove what killed processes left, and each entry whose files are gone or have changed.
 
     An entry that was not made from files is stale as soon as no run uses it. Every command calls
@@ -216,7 +218,7 @@ def forget_stale_text() -> None:
 def read_size_limit() -> int:
     """Return the most bytes that the entries may take, which an environment variable can set."""
     given = os.environ.get("NCE_LM_CACHE_SIZE") or DEFAULT_SIZE_LIMIT
-    size = units.bytes_in(given)
+    size = units.parse_size(given)
     if not size and given.strip() != "0":
         raise ConfigError(f"NCE_LM_CACHE_SIZE cannot be {given!r:.60}. Give a size, such as 10GB.")
     return size
@@ -231,7 +233,7 @@ class _EntryUsage(NamedTuple):
     folder: Path
 
 
-def tidy(current_key: str, max_bytes: int) -> None:
+def evict_entries(current_key: str, max_bytes: int) -> None:
     """Drop the least recently used entries until the rest fit, but never the current one.
 
     Also remove the shortcuts and receipts that name something that is gone, and make private any
@@ -243,14 +245,14 @@ def tidy(current_key: str, max_bytes: int) -> None:
             size = sum(path.stat().st_size for path in entry.iterdir())
             is_current = entry.name == current_key
             usages.append(_EntryUsage(is_current, entry.stat().st_mtime_ns, size, entry))
-            restrict(entry, PRIVATE, cache_folder())
+            restrict_permissions(entry, PRIVATE, cache_folder())
     total_bytes = 0
     for usage in sorted(usages, reverse=True):
         total_bytes += usage.size
         if total_bytes > max_bytes and not usage.is_current:
             _drop_unless_leased([usage.folder])
     _remove_dead_links(f"{_KEY_GLOB}.json", "entry")
-    _remove_dead_links(f"{RECEIPTS}/*", "path")
+    _remove_dead_links(f"{RECEIPTS_FOLDER}/*", "path")
 
 
 def _list_entries() -> list[Path]:
@@ -319,7 +321,9 @@ def _is_abandoned(draft: Path) -> bool:
 
 
 def _build_manifest(folder: Path) -> dict[str, Any]:
-    files = {path.name: [path.stat().st_size, checksum(path)] for path in _list_data_files(folder)}
+    files = {
+        path.name: [path.stat().st_size, checksum_file(path)] for path in _list_data_files(folder)
+    }
     return {"format_version": FORMAT_VERSION, "files": files}
 
 

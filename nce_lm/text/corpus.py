@@ -10,14 +10,14 @@ import numpy as np
 from nce_lm.base.arrays import Doubles, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option, setting_name
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config, TextConfig
 from nce_lm.text.cache import IDS_FILE
 from nce_lm.text.coverage import HIGH_OOV_RATE
 from nce_lm.text.definitions import make_tokenizer
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.tokenizers import Tokenizer
-from nce_lm.text.vocabulary import MAX_WORD_LENGTH, Vocabulary, unigram_of
+from nce_lm.text.vocabulary import MAX_WORD_LENGTH, Vocabulary, smoothed_unigram
 
 # The files of an entry, beside `IDS_FILE`. The last two are there only if they are needed.
 DOCUMENTS_FILE = "documents.npy"
@@ -56,18 +56,18 @@ class Corpus:
     text: EncodedText  # without the held-out text
     tokenizer: Tokenizer
     vocabulary: Vocabulary
-    held_out: Path | None  # a file of clean text, if any was held out
+    held_out_path: Path | None  # a file of clean text, if any was held out
     held_out_lengths: list[int]  # the size in bytes of each document in that file
-    has_own_vocabulary: bool  # false if the vocabulary is inherited from an earlier model
-    repeats: float | None  # the fraction of the given text that repeats an earlier line
-    replaced: float | None  # the fraction that looked like secrets, if those were replaced
-    key: str  # the name of its entry in the corpus cache
-    identity: str  # a hash of the text and the settings, by which a resumed run knows them
+    has_fresh_vocabulary: bool  # false if the vocabulary is inherited from an earlier model
+    repeated_fraction: float | None  # the fraction of the given text that repeats an earlier line
+    replaced_fraction: float | None  # the fraction that looked like secrets, if those were replaced
+    entry_key: str  # the name of its entry in the corpus cache
+    resume_key: str  # a hash of the text and the settings, by which a resumed run knows them
 
     @cached_property
     def counts(self) -> Integers:
         """How often each id occurs in this text. An inherited vocabulary has other counts."""
-        if self.has_own_vocabulary:
+        if self.has_fresh_vocabulary:
             return self.vocabulary.counts
         counts = np.zeros(len(self.vocabulary), np.int64)
         for ids in self.text.blocks():
@@ -77,7 +77,7 @@ class Corpus:
     @property
     def unigram(self) -> Doubles:
         """Each id's unigram probability in this text, which is never zero."""
-        return unigram_of(self.counts)
+        return smoothed_unigram(self.counts)
 
 
 def load_corpus(entry: Path, config: Config) -> Corpus:
@@ -96,13 +96,13 @@ def load_corpus(entry: Path, config: Config) -> Corpus:
         text=EncodedText(ids, np.load(entry / DOCUMENTS_FILE), facts["bytes"]),
         tokenizer=tokenizer,
         vocabulary=Vocabulary(table, tokenizer.unk, facts["folded"], config.text.normalise),
-        held_out=held_out_path if held_out_path.exists() else None,
+        held_out_path=held_out_path if held_out_path.exists() else None,
         held_out_lengths=facts["held_out_lengths"],
-        has_own_vocabulary="oov" not in facts,
-        repeats=facts.get("repeats"),
-        replaced=facts.get("replaced"),
-        key=entry.name,
-        identity=facts["identity"],
+        has_fresh_vocabulary="oov" not in facts,
+        repeated_fraction=facts.get("repeats"),
+        replaced_fraction=facts.get("replaced"),
+        entry_key=entry.name,
+        resume_key=facts["identity"],
     )
 
 

@@ -35,7 +35,7 @@ class _Cause(Enum):
     NEW_WORD = auto()
 
 
-class Coverage:
+class OovCounter:
     """Counts the unknown words in the text that is scored, and warns once if there are many.
 
     `encode` collects examples of unknown words, and `count` updates the totals. They are separate
@@ -43,15 +43,15 @@ class Coverage:
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.words = 0  # the ends of lines are not counted
+        self.num_words = 0  # the ends of lines are not counted
         self.num_unknown = 0
         self._vocabulary = vocabulary
         self._examples: set[str] = set()
         self._has_warned = False
 
-    def ids_of(self, tokens: list[str]) -> Ids:
+    def encode(self, tokens: list[str]) -> Ids:
         """Return the tokens' ids for scoring, and keep the unknown ones as examples."""
-        ids = self._vocabulary.scoring_ids_of(tokens)
+        ids = self._vocabulary.encode_for_scoring(tokens)
         positions = np.flatnonzero(ids < 0)[: _SAMPLE_SIZE - len(self._examples)]
         # One character over the limit is enough to show that a word is too long.
         self._examples.update(tokens[position][: MAX_WORD_LENGTH + 1] for position in positions)
@@ -59,12 +59,12 @@ class Coverage:
 
     def count(self, ids: Ids) -> None:
         """Add those ids to the totals."""
-        self.words += int(np.count_nonzero(ids != self._vocabulary.end_id))
+        self.num_words += int(np.count_nonzero(ids != self._vocabulary.end_id))
         self.num_unknown += int(np.count_nonzero(ids < 0))
 
     @property
     def would_warn(self) -> bool:
-        return self.num_unknown > HIGH_OOV_RATE * self.words and not self._has_warned
+        return self.num_unknown > HIGH_OOV_RATE * self.num_words and not self._has_warned
 
     def warn(self, text_name: str) -> None:
         """Log a warning if many of the words so far are unknown, unless one has been logged."""
@@ -72,7 +72,7 @@ class Coverage:
             self._has_warned = True
             cause = _guess_cause(self._examples, self._vocabulary)
             log.warning(
-                f"{self.num_unknown / self.words:.0%} of the words in {text_name} are out of "
+                f"{self.num_unknown / self.num_words:.0%} of the words in {text_name} are out of "
                 f"vocabulary. The likely cause is {_describe_cause(cause)}."
             )
 

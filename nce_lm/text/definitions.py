@@ -9,19 +9,25 @@ from pathlib import Path
 
 import regex
 
-from nce_lm.base.errors import ConfigError, NceLmError, suggest
+from nce_lm.base.errors import ConfigError, NceLmError, suggest_name
 from nce_lm.base.names import option
-from nce_lm.config.schema import Config, TextConfig, VocabularyConfig, seconds_in
-from nce_lm.io.clean import CleanText
-from nce_lm.io.symbols import END, SPACE, START
+from nce_lm.base.units import parse_duration
+from nce_lm.config.schema import Config, TextConfig, VocabularyConfig
+from nce_lm.io.documents import CleanText
+from nce_lm.io.symbols import END, SPACE_MARK, START
 from nce_lm.text.bpe import MIN_BPE_SIZE, learn_bpe
 from nce_lm.text.secrets.spans import cut_long_lines
 from nce_lm.text.subword_libraries import wrap_sentencepiece_model
-from nce_lm.text.subwords import Pieces
-from nce_lm.text.tokenizers import RULE_BASED_TOKENIZERS, Phrased, Tokenizer, Whitespace
+from nce_lm.text.subwords import SubwordTokenizer
+from nce_lm.text.tokenizers import (
+    RULE_BASED_TOKENIZERS,
+    PhraseTokenizer,
+    Tokenizer,
+    WhitespaceTokenizer,
+)
 
 # The values of `text.tokenizer` that name no file.
-BUILT_IN = ("auto", *RULE_BASED_TOKENIZERS, "bpe")
+BUILT_IN_TOKENIZERS = ("auto", *RULE_BASED_TOKENIZERS, "bpe")
 MAX_DEFINITION_BYTES = 256 << 20
 
 # The default number of subwords is a power law in the size of the text, within these limits.
@@ -46,8 +52,8 @@ def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
     if definition is None:
         return RULE_BASED_TOKENIZERS[config.tokenizer](config)
     if config.phrases:
-        return Phrased(config, definition)
-    return Pieces(config, definition)
+        return PhraseTokenizer(config, definition)
+    return SubwordTokenizer(config, definition)
 
 
 def needs_definition(config: TextConfig) -> bool:
@@ -66,7 +72,7 @@ def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | N
             "or more.",
             setting="vocabulary.max_size",
         )
-    if name in BUILT_IN:
+    if name in BUILT_IN_TOKENIZERS:
         return None
 
     path = Path(name)
@@ -77,13 +83,13 @@ def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | N
     elif path.exists() or path.suffix:
         definition = _read_definition(path)
     else:
-        choices = [*BUILT_IN, "hf:NAME", "tokenizer.json"]
+        choices = [*BUILT_IN_TOKENIZERS, "hf:NAME", "tokenizer.json"]
         raise ConfigError(
-            f"{option('--tokenizer')} {name}: no such kind or file. {suggest(name, choices)}",
+            f"{option('--tokenizer')} {name}: no such kind or file. {suggest_name(name, choices)}",
             setting="text.tokenizer",
         )
     # Listing the tokens makes the library load the definition, so damage is reported now.
-    _ = make_tokenizer(config, definition).inventory
+    _ = make_tokenizer(config, definition).fixed_tokens
     return definition
 
 
@@ -104,20 +110,20 @@ def choose_bpe_size(config: Config, byte_count: int) -> int:
     A training step costs the same at any size, but each token needs enough text to be learnt from.
     """
     if config.train.time:
-        bytes_in_time_limit = int(seconds_in(config.train.time) * _TRAINED_BYTES_PER_SECOND)
+        bytes_in_time_limit = int(parse_duration(config.train.time) * _TRAINED_BYTES_PER_SECOND)
         byte_count = min(byte_count, bytes_in_time_limit)
     size = int(_SUBWORDS_FOR_ONE_MEGABYTE * (byte_count / 1e6) ** _SUBWORDS_EXPONENT)
     default_size = min(max(round(size, -3), _MIN_DEFAULT_SUBWORDS), _MAX_DEFAULT_SUBWORDS)
     return config.vocabulary.max_size or default_size
 
 
-def learn_definition(config: Config, text: CleanText, vocabulary_size: int) -> str:
+def learn_subwords(config: Config, text: CleanText, vocabulary_size: int) -> str:
     """Learn subwords from a sample of the text, and return them as a `tokenizer.json`."""
     sample_bytes = min(max(vocabulary_size**2 // 64, _MIN_SAMPLE_BYTES), _MAX_SAMPLE_BYTES)
     sample = b"".join(text.sample(sample_bytes, _SAMPLE_BLOCKS).blocks())
-    normaliser = Whitespace(config.text)
+    normaliser = WhitespaceTokenizer(config.text)
     sample = normaliser.normalise_bytes(sample)
-    for special in (normaliser.unk, START, END, SPACE):
+    for special in (normaliser.unk, START, END, SPACE_MARK):
         sample = sample.replace(special.encode(), b" ")
 
     num_subwords = vocabulary_size - 2  # the vocabulary also has </s> and <unk>

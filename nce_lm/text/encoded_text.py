@@ -12,13 +12,13 @@ from nce_lm.config.schema import Context
 _BLOCK_IDS = 1 << 20
 
 
-class Tokens(NamedTuple):
+class TargetTokens(NamedTuple):
     """Tokens to predict. The arrays have one shape: [tokens], or [window, sequences] in a batch."""
 
     inputs: Ids  # the token before each target; </s> also serves as <s>
     targets: Ids
-    starts: Booleans  # true where the history is forgotten before the input is read
-    places: Indices  # the position of each target in the text
+    resets_history: Booleans  # true where the history is forgotten before the input is read
+    positions: Indices  # the position of each target in the text
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class EncodedText:
     """The token ids of a text. Every line ends with the id of </s>."""
 
     ids: Ids  # memory-mapped, if the text is a corpus
-    documents: Integers  # the position in `ids` at which each document starts
+    document_starts: Integers  # the position in `ids` at which each document starts
     byte_count: int  # the size of the clean text
 
     def blocks(self) -> Iterator[Ids]:
@@ -34,7 +34,7 @@ class EncodedText:
         for start in range(0, len(self.ids), _BLOCK_IDS):
             yield self.ids[start : start + _BLOCK_IDS]
 
-    def tokens(self, start: int, stop: int, end_id: int, context: Context) -> Tokens:
+    def target_tokens(self, start: int, stop: int, end_id: int, context: Context) -> TargetTokens:
         """Return the targets `ids[start:stop]`, with their inputs.
 
         The history is forgotten at each line if the context is "line", and otherwise only at each
@@ -48,6 +48,6 @@ class EncodedText:
             resets_history = inputs == end_id
         else:
             resets_history = np.zeros(len(targets), bool)
-            first_document, end_document = self.documents.searchsorted([start, stop])
-            resets_history[self.documents[first_document:end_document] - start] = True
-        return Tokens(inputs, targets, resets_history, positions)
+            first_document, end_document = self.document_starts.searchsorted([start, stop])
+            resets_history[self.document_starts[first_document:end_document] - start] = True
+        return TargetTokens(inputs, targets, resets_history, positions)

@@ -17,12 +17,12 @@ import regex
 
 from nce_lm.base.arrays import Booleans, Ids, Integers
 from nce_lm.base.errors import log
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import END, START
 from nce_lm.text.definitions import make_tokenizer
-from nce_lm.text.encoding import encode_to_file
+from nce_lm.text.file_encoder import encode_to_file
 from nce_lm.text.word_counter import WordCounter
 
 # Halfway between chance and never apart. It was chosen by judgement.
@@ -52,7 +52,7 @@ def find_phrases(config: TextConfig, min_count: int, text: CleanText, workers: i
             for word, count in count_by_word.items()
         ]
     )
-    with task("Finding phrases"):
+    with progress_task("Finding phrases"):
         pairs, pair_counts = _count_pairs(ids, may_join)
     is_common = pair_counts >= min_count
     pair_counts = pair_counts[is_common]

@@ -16,13 +16,13 @@ from pathlib import Path
 from nce_lm.base import units
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
-from nce_lm.base.system import cache_folder
+from nce_lm.base.paths import cache_folder
 from nce_lm.config.schema import Config, Context
-from nce_lm.io.clean import CleanText
-from nce_lm.io.files import Source, name_of, total_size
-from nce_lm.io.lines import read_text
-from nce_lm.io.raw_chunks import Damage
-from nce_lm.io.records import Opened
+from nce_lm.io.documents import CleanText
+from nce_lm.io.files import Source, describe_sources, total_size
+from nce_lm.io.raw_chunks import ErrorCounts
+from nce_lm.io.records import RecordReader
+from nce_lm.io.whole_files import read_clean_text
 from nce_lm.text import cache
 from nce_lm.text.auto_tokenizer import resolve_auto_tokenizer
 from nce_lm.text.building import MIN_BYTES_TO_HOLD_OUT, build_corpus
@@ -34,18 +34,18 @@ from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.text.word_lists import read_word_list
 
 
-def prepare(
+def prepare_corpus(
     sources: Sequence[Source],
     config: Config,
     *,
     hold_out: bool,
-    thins: Thinning = None,
+    thinning: Thinning = None,
     replaces_secrets: bool = False,
     context: Context = "line",
-    lexicon: tuple[Tokenizer, Vocabulary] | None = None,
-    lexicon_file: Path | None = None,
+    inherited: tuple[Tokenizer, Vocabulary] | None = None,
+    inherited_file: Path | None = None,
     adds_words: bool = False,
-    own_definition: str | None = None,
+    resumed_definition: str | None = None,
     for_vectors: bool = False,
     workers: int = 1,
     stack: ExitStack | None = None,
@@ -65,10 +65,10 @@ def prepare(
         workers: The number of threads or processes to use.
         stack: The corpus's files stay in the cache at least until this closes.
     """
-    recipe = Recipe(config, hold_out, thins, replaces_secrets, definition=None)
-    vocabulary_file = lexicon_file
-    if lexicon:
-        tokenizer, vocabulary = lexicon
+    recipe = Recipe(config, hold_out, thinning, replaces_secrets, definition=None)
+    vocabulary_file = inherited_file
+    if inherited:
+        tokenizer, vocabulary = inherited
         recipe = replace(
             recipe,
             definition=tokenizer.definition,
@@ -76,40 +76,40 @@ def prepare(
             adds_words=adds_words,
         )
     else:
-        recipe = _read_word_list_and_definition(recipe, own_definition)
+        recipe = _read_word_list_and_definition(recipe, resumed_definition)
         if config.vocabulary.file:
             vocabulary_file = Path(config.vocabulary.file)
 
     max_cache_bytes = cache.read_size_limit()
-    cache.forget_stale_text()
-    with ExitStack() as local_stack, cache.using_cache() as folder:
-        lease = (stack or local_stack).enter_context(cache.leasing())
+    cache.remove_stale_entries()
+    with ExitStack() as local_stack, cache.open_cache_folder() as folder:
+        lease = (stack or local_stack).enter_context(cache.hold_leases())
         # The files' states are taken before they are read, so that no later change is missed.
         file_states = cache.read_file_states(sources, [vocabulary_file] if vocabulary_file else [])
-        files_key = cache.fingerprint_files(sources)
+        files_key = cache.make_files_key(sources)
         shortcut_key = _make_shortcut_key(files_key, sources, recipe, context, for_vectors)
 
         key = _follow_shortcut(shortcut_key, sources, config, lease) if files_key else None
         if key:
             log.info(f"Found the prepared corpus in the cache, {folder}")
         else:
-            reading = read_text(sources, config.input, config.text, workers, folder, context)
+            reading = read_clean_text(sources, config.input, config.text, workers, folder, context)
             with reading as (text, error_counts):
                 _refuse_too_small(text, sources, hold_out)
                 recipe = _choose_tokenizer(recipe, text, for_vectors)
                 key = _find_or_build_entry(text, recipe, workers, lease)
-            files_are_unchanged = files_key and files_key == cache.fingerprint_files(sources)
+            files_are_unchanged = files_key and files_key == cache.make_files_key(sources)
             if files_are_unchanged:
                 _write_shortcut(shortcut_key, key, error_counts)
             if file_states:
                 log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
 
         cache.record_origin(key, file_states)
-        cache.tidy(key, max_cache_bytes)
+        cache.evict_entries(key, max_cache_bytes)
         return load_corpus(folder / key, config)
 
 
-def open_prepared(key: str, config: Config) -> Corpus:
+def open_prepared_corpus(key: str, config: Config) -> Corpus:
     """Return the corpus that rank 0 of distributed training has prepared under that key."""
     entry = cache.find_entry(key)
     if not entry:
@@ -148,7 +148,7 @@ def _make_shortcut_key(
     return cache.make_key(files_key, asdict(config.input), context, recipe.key(), tokenizer_choices)
 
 
-def _write_shortcut(shortcut_key: str, entry_key: str, error_counts: Damage) -> None:
+def _write_shortcut(shortcut_key: str, entry_key: str, error_counts: ErrorCounts) -> None:
     stored_counts = [error_counts.replaced_bytes, error_counts.skipped_lines]
     cache.write_shortcut(shortcut_key, {"entry": entry_key, "damage": stored_counts})
 
@@ -164,9 +164,9 @@ def _follow_shortcut(
         case {"entry": str(key), "damage": [int(replaced), int(skipped)]} if key.isalnum():
             lease(key)
             if cache.find_entry(key):
-                Damage(replaced, skipped).warn(sources)
+                ErrorCounts(replaced, skipped).warn(sources)
                 # Opening a source warns if it seems to be in another format than it is read in.
-                Opened(sources[0], config.input)
+                RecordReader(sources[0], config.input)
                 return key
     return None
 
@@ -193,7 +193,7 @@ def _find_or_build_entry(text: CleanText, recipe: Recipe, workers: int, lease: c
 
 def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool) -> None:
     """Raise an error if the text is empty, or is too small to have some of it held out."""
-    name = name_of(sources)
+    name = describe_sources(sources)
     if not text.size:
         if hold_out:
             needed = (
@@ -206,6 +206,6 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
         num_words = len(b"".join(text.blocks()).split())
         raise NceLmError(
             f"{name} is too small to train on and hold text out: found {num_words:,} "
-            f"words in {units.size(text.size)}, and at least {MIN_BYTES_TO_HOLD_OUT:,} bytes are "
-            f"needed. Add text, or give held-out text with {option('--valid')}."
+            f"words in {units.format_size(text.size)}, and at least {MIN_BYTES_TO_HOLD_OUT:,} "
+            f"bytes are needed. Add text, or give held-out text with {option('--valid')}."
         )

@@ -49,7 +49,10 @@ class Recipe:
             self.hold_out,
         ]
         if self.inherited_vocabulary:
-            parts += [self.inherited_vocabulary.table.decode(), self.inherited_vocabulary.folded]
+            parts += [
+                self.inherited_vocabulary.table.decode(),
+                self.inherited_vocabulary.num_folded_words,
+            ]
         switches = {
             "thinned": self.thinning is not None,
             "of near copies": self.thinning == "near",

@@ -63,7 +63,7 @@ class SpellingModel(NamedTuple):
         probabilities = (1 - _UNIFORM_WEIGHT) * np.vstack([bigram, trigram]) + _UNIFORM_WEIGHT / 256
         return cls(context_rows, np.log(probabilities.astype(np.float32)))
 
-    def ids_of(self, words: Sequence[bytes], sizes: Sequence[int]) -> Ids:
+    def encode(self, words: Sequence[bytes], sizes: Sequence[int]) -> Ids:
         """Return the negative id of each unknown word, which holds its spelling's log-probability.
 
         `sizes` are the words' lengths in bytes. If a word is too long to be spelt, only its size is

@@ -17,8 +17,8 @@ from typing import Any, Protocol
 import regex
 import tokenizers
 
-from nce_lm.base.errors import NceLmError, needing_extra
-from nce_lm.io.symbols import SPACE
+from nce_lm.base.errors import NceLmError, requiring_extra
+from nce_lm.io.symbols import SPACE_MARK
 from nce_lm.text.bpe import BYTE_TOKENS
 
 # A definition that starts with this holds a sentencepiece model, in base64.
@@ -38,7 +38,7 @@ class SubwordLibrary(Protocol):
     """A library that has loaded a definition."""
 
     ids: dict[str, int]  # the definition's id for each token, by name
-    inventory: list[str]  # the names of the ordinary tokens, without the special ones
+    fixed_tokens: list[str]  # the names of the ordinary tokens, without the special ones
 
     def split(self, texts: list[str]) -> list[list[str]]:
         """Return the tokens of each text. The texts have no line breaks."""
@@ -78,7 +78,9 @@ class _TokenizersLibrary:
         self._tokenizer = tokenizer
 
         spellings = {index: token for token, index in tokenizer.get_vocab().items()}
-        self._names = {index: _WHITE_SPACE.sub(SPACE, token) for index, token in spellings.items()}
+        self._names = {
+            index: _WHITE_SPACE.sub(SPACE_MARK, token) for index, token in spellings.items()
+        }
         self.ids = _index_by_name(spellings, _keeps_spaces(tokenizer))
 
         unk = getattr(tokenizer.model, "unk_token", None)
@@ -87,7 +89,7 @@ class _TokenizersLibrary:
         special_ids = {index for index, token in added_tokens.items() if token.special}
         if self._unknown_id is not None:
             special_ids.add(self._unknown_id)
-        self.inventory = [
+        self.fixed_tokens = [
             token for index, token in self._names.items() if token and index not in special_ids
         ]
 
@@ -147,7 +149,7 @@ class _SentencePieceLibrary:
     """Google's `sentencepiece`, for a `.model` file."""
 
     def __init__(self, definition: str, name: str) -> None:
-        with needing_extra("sentencepiece", "sentencepiece", f"the tokenizer {name}"):
+        with requiring_extra("sentencepiece", "sentencepiece", f"the tokenizer {name}"):
             import sentencepiece
         processor = sentencepiece.SentencePieceProcessor()
         try:
@@ -167,7 +169,7 @@ class _SentencePieceLibrary:
         }
         keeps_spaces = " " in "".join(processor.encode_as_pieces("a a"))
         self.ids = _index_by_name(spellings, keeps_spaces)
-        self.inventory = [_WHITE_SPACE.sub(SPACE, piece) for piece in spellings.values()]
+        self.fixed_tokens = [_WHITE_SPACE.sub(SPACE_MARK, piece) for piece in spellings.values()]
 
         @lru_cache(_CACHED_CHARACTERS)
         def is_dropped(character: str) -> bool:
@@ -186,7 +188,7 @@ class _SentencePieceLibrary:
                 results.append(self._split_keeping_dropped(text))
             else:
                 pieces = self._processor.encode_as_pieces(text)
-                results.append([piece.replace(" ", SPACE) for piece in pieces])
+                results.append([piece.replace(" ", SPACE_MARK) for piece in pieces])
         return results
 
     def _split_keeping_dropped(self, text: str) -> list[str]:
@@ -204,12 +206,12 @@ def _index_by_name(spellings: dict[int, str], keeps_spaces: bool) -> dict[str, i
     White space is written as ▁. Where that would give several tokens one name, it goes to the token
     that a space in clean text becomes. Each of the others has its id added to its name.
     """
-    usual_space = " " if keeps_spaces else SPACE
+    usual_space = " " if keeps_spaces else SPACE_MARK
     ids = {}
     with_unusual_spaces = []
     for index, spelling in sorted(spellings.items()):
-        name = _WHITE_SPACE.sub(SPACE, spelling)
-        if spelling == name.replace(SPACE, usual_space):
+        name = _WHITE_SPACE.sub(SPACE_MARK, spelling)
+        if spelling == name.replace(SPACE_MARK, usual_space):
             ids[name] = index
         else:
             with_unusual_spaces.append((name, index))

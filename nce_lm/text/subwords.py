@@ -9,22 +9,22 @@ from typing import Any
 import regex
 
 from nce_lm.base.arrays import Ids
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.chunks import holds
+from nce_lm.io.chunks import contains_bytes
 from nce_lm.io.symbols import END, LINE_END, START
 from nce_lm.text.bpe import CoreBpe
 from nce_lm.text.subword_libraries import SubwordLibrary, load_library
 from nce_lm.text.tokenizers import Tokenizer
 
 
-class Pieces(Tokenizer):
+class SubwordTokenizer(Tokenizer):
     """Splits text into subwords: in the core where it can, and otherwise with a library.
 
     Both give the same tokens. The library is slow to load, so it is loaded only when it is needed.
     """
 
-    gives_words = False
+    has_word_tokens = False
     definition: str
 
     def __init__(self, config: TextConfig, definition: str) -> None:
@@ -36,31 +36,33 @@ class Pieces(Tokenizer):
             self._core_bpe = CoreBpe(json.loads(definition))
             unsupported = (*self._core_bpe.unsupported_strings, self.unk, START, END)
             self._unsupported_by_core = [string.encode() for string in unsupported]
-            self.quick_tokens = self._core_bpe.tokens
+            self.core_tokens = self._core_bpe.tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pieces, (self.config, self.definition)
+        return SubwordTokenizer, (self.config, self.definition)
 
     @property
-    def inventory(self) -> Sequence[str]:  # type: ignore[override]
-        return self._library.inventory
+    def fixed_tokens(self) -> Sequence[str]:  # type: ignore[override]
+        return self._library.fixed_tokens
 
     @property
     def ids(self) -> dict[str, int]:
         """The id that the definition gives each token. These are not the vocabulary's ids."""
         return self._library.ids
 
-    def quick_ids(self, text: bytes) -> Ids | None:
+    def encode_in_core(self, text: bytes) -> Ids | None:
         text = self.normalise_bytes(text)
-        if not self._core_bpe or any(holds(text, string) for string in self._unsupported_by_core):
+        if not self._core_bpe or any(
+            contains_bytes(text, string) for string in self._unsupported_by_core
+        ):
             return None
         return self._core_bpe.encode(text)
 
     def split(self, text: str) -> list[str]:
-        indices = self.quick_ids(text.encode())
+        indices = self.encode_in_core(text.encode())
         if indices is None:
             return super().split(text)
-        return [self.quick_tokens[index] for index in indices.tolist()]
+        return [self.core_tokens[index] for index in indices.tolist()]
 
     @cached_property
     def _library(self) -> SubwordLibrary:

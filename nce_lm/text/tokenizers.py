@@ -11,14 +11,21 @@ from dataclasses import replace
 import regex
 
 from nce_lm.base.arrays import Ids
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.chunks import holds
-from nce_lm.io.normalising import lowered, plain_spelling, visible, with_straight_apostrophes
-from nce_lm.io.symbols import END, SPACE, START
+from nce_lm.io.chunks import contains_bytes
+from nce_lm.io.normalising import (
+    bytes_without_invisibles,
+    normalise_spelling,
+    to_lower_case,
+    with_straight_apostrophes,
+)
+from nce_lm.io.symbols import END, SPACE_MARK, START
 
 # Matches one character of a script that is written without spaces, or of its punctuation.
-UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{LB=SA}\p{Tibetan}！？，：；（）]"
+UNSPACED_CHARACTER = (
+    r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{LB=SA}\p{Tibetan}！？，：；（）]"
+)
 
 # Marks and joiners belong to a word: Hindi, Tamil and Persian words would fall apart without them.
 _WORD = r"[\p{L}\p{M}\p{N}\p{Pc}\u200c\u200d\u2060\u00ad]+"
@@ -50,13 +57,13 @@ class Tokenizer:
     """
 
     # The tokens that belong in the vocabulary whether or not the corpus has them.
-    inventory: Sequence[str] = ()
+    fixed_tokens: Sequence[str] = ()
     # The tokens that the result of `encode_in_core` indexes. It is empty if the core is not used.
-    quick_tokens: Sequence[str] = ()
+    core_tokens: Sequence[str] = ()
     # The subwords or phrases, as JSON. With the configuration, it recreates the tokenizer.
     definition: str | None = None
     # Whether the tokens are whole words, and not subwords or characters.
-    gives_words = True
+    has_word_tokens = True
 
     def __init__(self, config: TextConfig) -> None:
         self.config = config
@@ -72,7 +79,7 @@ class Tokenizer:
 
     def split(self, text: str) -> list[str]:
         """Normalise clean text, and return its tokens."""
-        return self._split(self.folded(text))
+        return self._split(self.normalise(text))
 
     def split_word(self, word: str, opens_line: bool) -> list[str]:
         """Return the tokens that a word has in a line. They may differ at the line's start."""
@@ -80,7 +87,7 @@ class Tokenizer:
             return self.split(word)
         return self.split(f"a {word}")[self._num_tokens_in_a :]
 
-    def quick_ids(self, text: bytes) -> Ids | None:
+    def encode_in_core(self, text: bytes) -> Ids | None:
         """Split text in the core, and return each token's index in `core_tokens`.
 
         Return None if the core cannot split this text. The caller then uses `split`.
@@ -94,7 +101,7 @@ class Tokenizer:
         """
         return " ".join(self._join(tokens).replace("\0", " ").split())
 
-    def tails_of(self, tokens: Sequence[str]) -> list[str]:
+    def appended_texts(self, tokens: Sequence[str]) -> list[str]:
         """Return the text that each token appends to a line that ends in a letter.
 
         It is " the" for a token that starts a word, and "ing" for one that continues a word.
@@ -107,9 +114,9 @@ class Tokenizer:
         """Return the text in lower case if the model ignores case, and otherwise unchanged."""
         if not self.config.lowercase:
             return text
-        return lowered(text) if self.config.normalise else text.lower()
+        return to_lower_case(text) if self.config.normalise else text.lower()
 
-    def folded(self, text: str) -> str:
+    def normalise(self, text: str) -> str:
         """Return clean text with the letter case and the apostrophes that its tokens will have."""
         if self._straightens_apostrophes:
             text = with_straight_apostrophes(text)
@@ -118,19 +125,19 @@ class Tokenizer:
     def normalise_bytes(self, text: bytes) -> bytes:
         """Do as `normalise` does, but for UTF-8, and without decoding text that cannot change."""
         may_change = self.config.lowercase or (
-            self._straightens_apostrophes and holds(text, _CURLY_APOSTROPHE)
+            self._straightens_apostrophes and contains_bytes(text, _CURLY_APOSTROPHE)
         )
-        return self.folded(text.decode()).encode() if may_change else text
+        return self.normalise(text.decode()).encode() if may_change else text
 
-    def spelling_of(self, word: str) -> str:
+    def normalise_word(self, word: str) -> str:
         """Return a word that has not been cleaned, spelt as the vocabulary would spell it."""
         if self.config.normalise:
-            return self.fold_case(plain_spelling(word))
+            return self.fold_case(normalise_spelling(word))
         return self.fold_case(unicodedata.normalize("NFC", word))
 
-    def visible(self, text: bytes) -> bytes:
+    def remove_invisibles(self, text: bytes) -> bytes:
         """Remove the invisible characters from clean text, if this model normalises its text."""
-        return visible(text) if self.config.normalise else text
+        return bytes_without_invisibles(text) if self.config.normalise else text
 
     @cached_property
     def _num_tokens_in_a(self) -> int:
@@ -149,11 +156,11 @@ class Tokenizer:
         return " ".join(tokens)
 
 
-class Whitespace(Tokenizer):
+class WhitespaceTokenizer(Tokenizer):
     """Splits at spaces, and nowhere else."""
 
 
-class Words(Tokenizer):
+class WordTokenizer(Tokenizer):
     """Splits at spaces, and makes each punctuation mark or symbol a token of its own.
 
     With the setting `unicode`, punctuation inside a word stays there, as in it's and 3.14.
@@ -167,16 +174,16 @@ class Words(Tokenizer):
 class CharacterTokenizer(Tokenizer):
     """Makes each character a token. A space becomes the token ▁."""
 
-    gives_words = False
+    has_word_tokens = False
 
     def _split(self, text: str) -> list[str]:
-        return regex.findall(rf"(?s){self._special_pattern}|.", text.replace(" ", SPACE))
+        return regex.findall(rf"(?s){self._special_pattern}|.", text.replace(" ", SPACE_MARK))
 
     def _join(self, tokens: list[str]) -> str:
-        return "".join(tokens).replace(SPACE, " ")
+        return "".join(tokens).replace(SPACE_MARK, " ")
 
 
-class Phrased(Tokenizer):
+class PhraseTokenizer(Tokenizer):
     """Splits into words, and then joins each pair that the definition lists, as in new_york."""
 
     def __init__(self, config: TextConfig, definition: str) -> None:
@@ -190,9 +197,9 @@ class Phrased(Tokenizer):
             self._successors.setdefault(first, set()).add(second)
 
     def split(self, text: str) -> list[str]:
-        return self.joined(self._word_tokenizer.split(text))
+        return self.join_phrases(self._word_tokenizer.split(text))
 
-    def joined(self, words: Iterable[str]) -> list[str]:
+    def join_phrases(self, words: Iterable[str]) -> list[str]:
         """Join the listed pairs from left to right. No word becomes part of two phrases."""
         tokens: list[str] = []
         successors: Container[str] = ()
@@ -208,8 +215,8 @@ class Phrased(Tokenizer):
 
 # The tokenizers that need no definition, by their names in the settings.
 RULE_BASED_TOKENIZERS: dict[str, type[Tokenizer]] = {
-    "whitespace": Whitespace,
-    "words": Words,
-    "unicode": Words,
+    "whitespace": WhitespaceTokenizer,
+    "words": WordTokenizer,
+    "unicode": WordTokenizer,
     "char": CharacterTokenizer,
 }

@@ -15,7 +15,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Ids, Integers
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import VocabularyConfig
 from nce_lm.io.normalising import APOSTROPHES, with_other_apostrophes
 from nce_lm.io.symbols import END, LINE_END, START
@@ -50,12 +50,12 @@ class Vocabulary:
 
     table: bytes  # a line for each word, in the order of the ids: the word, a tab and its count
     unk: str  # how the unknown word is spelt
-    folded: int  # the corpus's distinct words that are left out, and counted as `unk`
+    num_folded_words: int  # the corpus's distinct words that are left out, and counted as `unk`
     # Whether a word also matches when it is written with another kind of apostrophe.
-    takes_respellings: bool = False
+    accepts_variants: bool = False
 
     @classmethod
-    def parsed(
+    def parse(
         cls, text: str, unk: str, num_folded_words: int, accepts_variants: bool
     ) -> "Vocabulary":
         """Return the vocabulary of a stored table. Raise ValueError if the table is malformed."""
@@ -102,10 +102,10 @@ class Vocabulary:
         unk_count = sum(counts.values()) - end_count - sum(word_counts)
         _insert_in_order(words, word_counts, END, end_count)
         _insert_in_order(words, word_counts, unk, unk_count)
-        return cls.of(words, word_counts, unk, num_folded)
+        return cls.from_words(words, word_counts, unk, num_folded)
 
     @classmethod
-    def of(
+    def from_words(
         cls, words: Iterable[str], counts: Iterable[int], unk: str, num_folded_words: int
     ) -> "Vocabulary":
         """Return the vocabulary of exactly those words, in the order given."""
@@ -113,7 +113,7 @@ class Vocabulary:
         return cls(table.encode(), unk, num_folded_words)
 
     @classmethod
-    def of_shares(
+    def from_probabilities(
         cls, words: list[str], probabilities: Doubles, unk: str, num_folded_words: int
     ) -> "Vocabulary":
         """Return a vocabulary for a model that has unigram probabilities, but no corpus.
@@ -124,7 +124,9 @@ class Vocabulary:
         order = np.argsort(-probabilities, kind="stable")
         expected_counts = probabilities[order] / probabilities.sum() * _IMAGINARY_CORPUS_TOKENS
         counts = np.ceil(expected_counts).astype(np.int64).clip(min=1)
-        return cls.of([words[index] for index in order], counts.tolist(), unk, num_folded_words)
+        return cls.from_words(
+            [words[index] for index in order], counts.tolist(), unk, num_folded_words
+        )
 
     def with_new_words(self, other: "Vocabulary", max_size: int | None = None) -> "Vocabulary":
         """Return this vocabulary with the other's commonest new words, up to `max_size` in all.
@@ -132,14 +134,16 @@ class Vocabulary:
         New words are placed by their counts, so ids change. The old words keep their counts, and so
         their order among themselves.
         """
-        is_new = (self.ids_of(other.words) == OUT_OF_VOCABULARY) & (other.counts > 0)
+        is_new = (self.encode(other.words) == OUT_OF_VOCABULARY) & (other.counts > 0)
         is_new[other.end_id] = False  # `encode` does not know </s> by that spelling
         max_new_words = max((max_size or _UNLIMITED_SIZE) - len(self), 0)
         new_ids = np.flatnonzero(is_new)[:max_new_words]
         words = self.words + [other.words[index] for index in new_ids]
         counts = np.append(self.counts, other.counts[new_ids])
         order = np.argsort(-counts, kind="stable")
-        grown = self.of([words[index] for index in order], counts[order], self.unk, self.folded)
+        grown = self.from_words(
+            [words[index] for index in order], counts[order], self.unk, self.num_folded_words
+        )
         return replace(self, table=grown.table)
 
     def __contains__(self, token: str) -> bool:
@@ -160,7 +164,7 @@ class Vocabulary:
 
     def unigram(self) -> Doubles:
         """Return each id's unigram probability, which is never zero."""
-        return unigram_of(self.counts)
+        return smoothed_unigram(self.counts)
 
     @cached_property
     def end_id(self) -> int:
@@ -171,34 +175,34 @@ class Vocabulary:
         return self.index(self.unk)
 
     @property
-    def seen(self) -> list[str]:
+    def attested_words(self) -> list[str]:
         """The words that occurred in the corpus, except any that start with <, as <unk> does."""
         entries = zip(self.words, self.counts, strict=True)
         return [word for word, count in entries if count and word[0] != "<"]
 
     @cached_property
-    def case(self) -> Literal["lower", "upper"] | None:
+    def letter_case(self) -> Literal["lower", "upper"] | None:
         """The letter case of nearly all the seen words, or None if they have no single case."""
-        return case_of(self.seen)
+        return detect_letter_case(self.attested_words)
 
     def index(self, word: str) -> int:
         """Return a word's id by searching the table. Raise ValueError if it is not there."""
         line_start = (b"\n" + self.table).index(f"\n{word}\t".encode())
         return self.table.count(b"\n", 0, line_start)
 
-    def ids_of(self, tokens: Iterable[str]) -> Ids:
+    def encode(self, tokens: Iterable[str]) -> Ids:
         """Return each token's id, or `OUT_OF_VOCABULARY`.
 
         The token `LINE_END` has the id of </s>. A literal </s> inside a line is an unknown word.
         """
         return np.fromiter(map(self._id_by_token.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
 
-    def scoring_ids_of(self, tokens: Sequence[str]) -> Ids:
+    def encode_for_scoring(self, tokens: Sequence[str]) -> Ids:
         """Return each token's id. An unknown word's is negative, and holds its spelling's cost.
 
         The docstring of spelling.py explains those ids.
         """
-        ids = self.ids_of(tokens)
+        ids = self.encode(tokens)
         is_unknown = ids < 0
         unknown_words = [tokens[position] for position in np.flatnonzero(is_unknown).tolist()]
         if unknown_words:
@@ -207,19 +211,21 @@ class Vocabulary:
                 int(word.split()[-1]) if word.startswith(LONG_WORD_PREFIX) else len(word.encode())
                 for word in unknown_words
             ]
-            ids[is_unknown] = self.spelling.ids_of(list(map(str.encode, unknown_words)), sizes)
+            ids[is_unknown] = self.spelling_model.encode(
+                list(map(str.encode, unknown_words)), sizes
+            )
         return ids
 
-    def known(self, ids: Ids) -> Ids:
+    def replace_oov(self, ids: Ids) -> Ids:
         """Return the ids, with `unk_id` in place of each out-of-vocabulary (negative) one."""
         return np.where(ids < 0, np.int32(self.unk_id), ids)
 
-    def places_in(self, other: "Vocabulary") -> Ids:
+    def map_ids_to(self, other: "Vocabulary") -> Ids:
         """Return the id that each of these words has in another vocabulary, or `OUT_OF_VOCABULARY`.
 
         Only exact spellings match, except that the two unknown words match however they are spelt.
         """
-        ids = other.ids_of(self.words)
+        ids = other.encode(self.words)
         if other.apostrophe_variants:
             is_variant = [word in other.apostrophe_variants for word in self.words]
             ids[is_variant] = OUT_OF_VOCABULARY
@@ -234,7 +240,7 @@ class Vocabulary:
         A spelling that is a word itself is not listed. If it is a variant of several words, it
         stands for the commonest.
         """
-        if not self.takes_respellings:
+        if not self.accepts_variants:
             return {}
         id_by_word = _find_words_with_apostrophes(self.table)
         variants = {}
@@ -245,19 +251,19 @@ class Vocabulary:
         return variants
 
     @cached_property
-    def spelling(self) -> SpellingModel:
+    def spelling_model(self) -> SpellingModel:
         """The model that prices the spelling of unknown words."""
         return SpellingModel.fit(self.table)
 
     @cached_property
-    def lexicon(self) -> core.Lexicon:
+    def core_lexicon(self) -> core.WordEncoder:
         """The core's table of these words, which encodes space-separated text for scoring."""
         variants = self.apostrophe_variants
         table = self.table + "".join(f"{word}\t\n" for word in variants).encode()
         id_by_line = np.append(np.arange(len(self)), list(variants.values())).astype(np.int32)
         id_by_line[self.end_id] = OUT_OF_VOCABULARY  # a literal </s> is just an unknown word
-        spelling = self.spelling
-        return core.Lexicon(
+        spelling = self.spelling_model
+        return core.WordEncoder(
             table, id_by_line, self.end_id, spelling.context_rows, spelling.log_probs
         )
 
@@ -273,7 +279,7 @@ class Vocabulary:
         return ids
 
 
-def unigram_of(counts: Integers | Doubles) -> Doubles:
+def smoothed_unigram(counts: Integers | Doubles) -> Doubles:
     """Return the relative frequencies of the counts, with a little probability for each zero.
 
     An unseen entry counts as half a token. It counts as less if a seen entry does, or if so many
@@ -290,7 +296,7 @@ def unigram_of(counts: Integers | Doubles) -> Doubles:
     return weights / float(weights.sum())
 
 
-def case_of(words: Sequence[str]) -> Literal["lower", "upper"] | None:
+def detect_letter_case(words: Sequence[str]) -> Literal["lower", "upper"] | None:
     """Return the letter case of the words, or None if they mix both cases or have no letters.
 
     A few exceptions are allowed, such as the N that stands for a number in the Penn Treebank.

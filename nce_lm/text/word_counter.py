@@ -51,7 +51,7 @@ class WordCounter:
 
     def rewrite_ids(self, file: BinaryIO, vocabulary: Vocabulary) -> None:
         """Replace each provisional id in a file with the vocabulary's id, or with that of <unk>."""
-        final_ids = vocabulary.known(vocabulary.ids_of(self._provisional_ids))
+        final_ids = vocabulary.replace_oov(vocabulary.encode(self._provisional_ids))
         for ids in _read_blocks(file):
             file.seek(-ids.nbytes, os.SEEK_CUR)
             file.write(final_ids.take(ids).data)

@@ -6,7 +6,7 @@ Kaldi's `words.txt` are both word lists.
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.io.lines import read_list
+from nce_lm.io.whole_files import read_list
 
 _KALDI_EPSILON = "<eps>"
 _KALDI_SYMBOLS = (_KALDI_EPSILON, "#0")
@@ -14,10 +14,10 @@ _KALDI_SYMBOLS = (_KALDI_EPSILON, "#0")
 
 def read_word_list(path: str) -> list[str]:
     """Return the words of the list that fixes a model's vocabulary."""
-    return [line.split()[0] for line in read_entries(path, "--vocab")]
+    return [line.split()[0] for line in read_word_list_lines(path, "--vocab")]
 
 
-def read_entries(path: str, flag: str) -> list[str]:
+def read_word_list_lines(path: str, flag: str) -> list[str]:
     """Return the whole lines of a word list, without blank ones and Kaldi's own symbols.
 
     `flag` is the option that named the file, for the error if it lists nothing.

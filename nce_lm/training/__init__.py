@@ -12,8 +12,8 @@ vectors go through these stages, and a classifier's uses the job, the folder and
 Start with `loop.py`.
 
 Before the first step:
-    request.py              what the user asked for
-    job.py      stage 2, which uses the next three
+    job.py              what the user asked for
+    preparation.py      stage 2, which uses the next three
     output_folder.py    chooses, checks and locks the run's folder
     resuming.py         what may and may not change under --resume
     inheriting.py       what a run takes from the model that --init-from names

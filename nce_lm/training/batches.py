@@ -4,9 +4,9 @@ The corpus may be larger than RAM, and may be sorted by topic or by date. So it 
 *blocks*, and in *rounds* that each take blocks from all over it. An epoch's rounds cover it once.
 The order follows from the seed alone, so a resumed run can start anywhere in it.
 
-Word vectors take the blocks' tokens just as they come, through a `Walk`.
+Word vectors take the blocks' tokens just as they come, through a `TokenStream`.
 
-A language model uses `batches`. A round's blocks are moved to start at line starts, and
+A language model uses `iterate_batches`. A round's blocks are moved to start at line starts, and
 their lines are shuffled if each is a history by itself. The result is cut into parallel sequences
 of equal length, with no padding. A batch is the next window of those sequences, so a line may run
 on into the next batch.
@@ -21,14 +21,14 @@ import numpy as np
 
 from nce_lm.base.arrays import Ids, Indices, Integers
 from nce_lm.config.schema import Context
-from nce_lm.text.encoded_text import EncodedText, Tokens
+from nce_lm.text.encoded_text import EncodedText, TargetTokens
 
 # So a rank has about a million tokens in RAM at a time, from 512 places in the corpus.
 BLOCK_TOKENS = 2048
 ROUND_BLOCKS = 512  # for each rank
 
 
-class Position(NamedTuple):
+class BatchPosition(NamedTuple):
     """Where the next batch is. A checkpoint stores this.
 
     A round seldom fills a whole number of batches, and its last tokens are carried over to start
@@ -75,11 +75,11 @@ class _BlockOrder(NamedTuple):
         return np.stack([starts, starts + BLOCK_TOKENS], 1).clip(0, self.num_tokens)
 
 
-class Walk:
+class TokenStream:
     """Hands out the corpus's tokens in the blocks' order, any number at a time and without end."""
 
     def __init__(self, tokens: int, seed: int) -> None:
-        self.tokens = tokens  # in the corpus
+        self.corpus_tokens = tokens  # in the corpus
         self.taken = 0  # the tokens handed out so far; a resumed run sets this forward
         self._order = _BlockOrder(tokens, seed)
         self._round_number = 0
@@ -108,7 +108,7 @@ class Walk:
         return overlap
 
 
-def batches(
+def iterate_batches(
     text: EncodedText,
     end_id: int,
     context: Context,
@@ -116,15 +116,15 @@ def batches(
     sequences: int,
     seed: int,
     rank_and_count: tuple[int, int] = (0, 1),
-    position: Position = Position(),  # noqa: B008
-) -> Iterator[tuple[Tokens, Position]]:
+    position: BatchPosition = BatchPosition(),  # noqa: B008
+) -> Iterator[tuple[TargetTokens, BatchPosition]]:
     """Yield batches of [window, sequences] without end, each with the position that follows it.
 
     In each epoch, every token is a target once, for one of the ranks. `rank_and_count` is this rank
     and the number of ranks. To go on from an earlier call, give the last `position` from it.
     """
     order = _BlockOrder(len(text.ids), seed, *rank_and_count)
-    carried: list[Tokens] = []  # the tokens that were left over from the earlier rounds
+    carried: list[TargetTokens] = []  # the tokens that were left over from the earlier rounds
     num_to_skip = position.first_token
     for round_number in itertools.count(position.round):
         round_tokens = _read_round(text, end_id, context, order, round_number)
@@ -144,12 +144,12 @@ def batches(
         for offset in range(position.offset, sequence_length, window):
             batch = _select(columns, slice(offset, offset + window))
             yield batch, position._replace(offset=offset + window)
-        position = Position(round_number, len(round_tokens.targets) - len(left_over.targets))
+        position = BatchPosition(round_number, len(round_tokens.targets) - len(left_over.targets))
 
 
 def _read_round(
     text: EncodedText, end_id: int, context: Context, order: _BlockOrder, round_number: int
-) -> Tokens | None:
+) -> TargetTokens | None:
     """Return the tokens of a round's blocks end to end, or None if this rank has none in it."""
     blocks = []
     for start, stop in order.spans(round_number).tolist():
@@ -157,8 +157,8 @@ def _read_round(
         start = _next_line_start(text.ids, start, end_id)
         stop = _next_line_start(text.ids, stop, end_id)
         if start < stop:
-            block = text.tokens(start, stop, end_id, context)
-            block.starts[0] = True  # What comes before it in the round is not its history.
+            block = text.target_tokens(start, stop, end_id, context)
+            block.resets_history[0] = True  # What comes before it in the round is not its history.
             blocks.append(block)
     if not blocks:
         return None
@@ -177,9 +177,9 @@ def _next_line_start(ids: Ids, index: int, end_id: int) -> int:
     return index + int(np.argmax(follows_line_end))  # If all are false, argmax gives 0.
 
 
-def _shuffle_lines(tokens: Tokens, random: np.random.Generator) -> Tokens:
-    line_starts = np.flatnonzero(tokens.starts)
-    line_lengths = np.diff(line_starts, append=len(tokens.starts))
+def _shuffle_lines(tokens: TargetTokens, random: np.random.Generator) -> TargetTokens:
+    line_starts = np.flatnonzero(tokens.resets_history)
+    line_lengths = np.diff(line_starts, append=len(tokens.resets_history))
     new_order = random.permutation(len(line_starts))
     old_starts = line_starts[new_order]
     lengths = line_lengths[new_order]
@@ -190,20 +190,20 @@ def _shuffle_lines(tokens: Tokens, random: np.random.Generator) -> Tokens:
     return _select(tokens, old_indices)
 
 
-def _lay_out_in_columns(tokens: Tokens, length: int, sequences: int) -> Tokens:
+def _lay_out_in_columns(tokens: TargetTokens, length: int, sequences: int) -> TargetTokens:
     """Return the first tokens as [length, sequences], where each column is a run of the text."""
-    columns = Tokens._make(
+    columns = TargetTokens._make(
         np.ascontiguousarray(array[: length * sequences].reshape(sequences, length).T)
         for array in tokens
     )
-    columns.starts[0] = True  # No sequence continues the one that was in its column before.
+    columns.resets_history[0] = True  # No sequence continues the one that was in its column before.
     return columns
 
 
-def _select(tokens: Tokens, index: slice | Indices) -> Tokens:
+def _select(tokens: TargetTokens, index: slice | Indices) -> TargetTokens:
     """Return the tokens with each of their arrays indexed in the same way."""
-    return Tokens._make(array[index] for array in tokens)
+    return TargetTokens._make(array[index] for array in tokens)
 
 
-def _concatenate(pieces: list[Tokens]) -> Tokens:
-    return Tokens._make(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+def _concatenate(pieces: list[TargetTokens]) -> TargetTokens:
+    return TargetTokens._make(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))

@@ -35,19 +35,19 @@ class Budget:
         """
         epochs = plan.train.epochs
         self._max_steps = math.ceil(epochs * epoch_steps) if epochs else math.inf
-        time_limit = units.seconds_in(plan.train.time) if plan.train.time else math.inf
+        time_limit = units.parse_duration(plan.train.time) if plan.train.time else math.inf
         self._deadline = started + time_limit
         self._guaranteed_seconds = min(_GUARANTEED_FRACTION * time_limit, _GUARANTEED_SECONDS)
         self._reserved_seconds = 0.0
         self._spent_earlier = spent_earlier
-        self._checkpoint_interval = units.seconds_in(plan.runtime.checkpoint_every)
+        self._checkpoint_interval = units.parse_duration(plan.runtime.checkpoint_every)
 
         now = time.monotonic()
         self._first_step_time = now
         self._last_checkpoint_time = now
         self._next_validation_time = now
 
-    def spent(self, steps: int) -> float:
+    def fraction_spent(self, steps: int) -> float:
         """Return the fraction that is spent after that many steps, from 0 to 1.
 
         It is the greater of the fraction of the steps and the fraction of the time. Without a time

@@ -16,8 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.names import option
-from nce_lm.base.strings import printable
-from nce_lm.io.outputs import Target
+from nce_lm.base.strings import escape_unprintable
+from nce_lm.io.outputs import OutputFile
 from nce_lm.storage.finding import find_stored, latest_trained
 from nce_lm.storage.run_folder import MetricsRow, RunFolder
 
@@ -71,7 +71,7 @@ def plot(paths: Sequence[Path], x_key: str, out: Path, overwrite: bool = False) 
         rows = run.metrics()
         if not rows:
             raise NceLmError(f"{path} has no metrics yet. Wait until it has trained a bit.")
-        curves[printable(str(path))] = rows
+        curves[escape_unprintable(str(path))] = rows
 
     # A run's name is plain text, even if it has dollar signs. An SVG keeps it as text too.
     as_text = rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"})
@@ -79,7 +79,7 @@ def plot(paths: Sequence[Path], x_key: str, out: Path, overwrite: bool = False) 
     with as_text, rc_context({"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure = draw_curves(curves, x_key)
-        with Target(out, "chart", run_files, overwrite).writing() as draft:
+        with OutputFile(out, "chart", run_files, overwrite).writing() as draft:
             figure.savefig(draft, format=image_format, dpi=_DOTS_PER_INCH)
     log.info(f"Wrote {out}")
 

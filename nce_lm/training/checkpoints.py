@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nce_lm.base.errors import log
-from nce_lm.devices.processor import Processor
+from nce_lm.devices.runtime import Runtime
 from nce_lm.storage.layout import BEST, LAST, STATE
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
@@ -46,7 +46,7 @@ class Progress:
 
 
 def save_checkpoint(
-    run: RunFolder, learner: Learner, runtime: Processor, progress: Progress, perplexity: float
+    run: RunFolder, learner: Learner, runtime: Runtime, progress: Progress, perplexity: float
 ) -> None:
     """Save the last checkpoint, and make it the best too if it is. Every rank must call this.
 
@@ -74,14 +74,14 @@ def save_checkpoint(
                 require_finite(float(array.sum()), "a weight")
         RunWriter(run).save_checkpoint(Tensors(weights, weight_facts), state, is_best)
 
-    runtime.ranks.lead(write)
+    runtime.ranks.run_on_leader(write)
     if is_best:
         progress.best_step = progress.steps
         progress.best_perplexity = perplexity
 
 
 def restore_checkpoint(
-    run: RunFolder, learner: Learner, runtime: Processor, started: float
+    run: RunFolder, learner: Learner, runtime: Runtime, started: float
 ) -> Progress:
     """Put the learner and the metrics back to the run's last checkpoint, and return its progress.
 
@@ -103,13 +103,15 @@ def restore_checkpoint(
     with run.reading(state_file):
         state, facts = run.tensors(state_file)
         is_same_arithmetic = facts["arithmetic"] == runtime.arithmetic
-        learner.restore(state, is_same_arithmetic)
+        learner.load_state(state, is_same_arithmetic)
         progress.spent = facts["spent"]
         progress.training_seconds = facts["training_seconds"]
         progress.loss = facts["loss"]
         # The time between the last checkpoint and a kill was used too, and the metrics show it.
         checkpoint_seconds = facts["seconds"]
-        metrics_seconds = runtime.ranks.lead(lambda: RunWriter(run).rewind_metrics(progress.steps))
+        metrics_seconds = runtime.ranks.run_on_leader(
+            lambda: RunWriter(run).rewind_metrics(progress.steps)
+        )
         progress.started -= max(checkpoint_seconds, metrics_seconds)
 
     if not is_same_arithmetic:

@@ -9,7 +9,7 @@ import time
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
 from nce_lm.devices.limits import seconds_kept_waiting
-from nce_lm.devices.processor import Processor
+from nce_lm.devices.runtime import Runtime
 
 # The warning comes if, over one interval, the main thread waited this much of the time for a core.
 _INTERVAL_SECONDS = 10
@@ -19,7 +19,7 @@ _MAX_WAITING_FRACTION = 0.15
 class ContentionAlarm:
     """Watches how long the main thread waits for a core, and warns at most once."""
 
-    def __init__(self, runtime: Processor) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._is_armed = runtime.is_cpu and runtime.threads > 1
         self._interval_start = time.monotonic()
         self._waited_before = seconds_kept_waiting()

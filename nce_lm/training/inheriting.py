@@ -12,13 +12,13 @@ from typing import Protocol
 
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import option
-from nce_lm.config.keys import keys_under, updated, values_of
+from nce_lm.config.keys import get_settings, keys_starting_with, with_settings
 from nce_lm.config.schema import Config
 from nce_lm.storage.finding import find_stored
-from nce_lm.text.subwords import Pieces
+from nce_lm.text.subwords import SubwordTokenizer
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import Vocabulary
-from nce_lm.training.request import Job, changed_keys, changes_from
+from nce_lm.training.job import Job, changed_keys, describe_changes
 
 
 class Parent(Protocol):
@@ -42,10 +42,10 @@ def open_parent(job: Job, read_file: Callable[[Path], Parent] | None) -> Parent:
 
 def decide_on_new_words(job: Job, parent: Parent) -> Job:
     """Return the job, with `add_words` set to whether the parent's vocabulary will in fact grow."""
-    can_grow = parent.tokenizer.gives_words and not job.config.vocabulary.file
+    can_grow = parent.tokenizer.has_word_tokens and not job.config.vocabulary.file
     if job.kind.always_adds_words and can_grow:
         return replace(job, add_words=True)
-    if job.add_words and isinstance(parent.tokenizer, Pieces):
+    if job.add_words and isinstance(parent.tokenizer, SubwordTokenizer):
         log.info(f"The subwords of {job.init_from} already spell new words.")
         return replace(job, add_words=False)
     return job
@@ -54,26 +54,26 @@ def decide_on_new_words(job: Job, parent: Parent) -> Job:
 def inherited_config(job: Job, parent: Parent) -> Config:
     """Return the new run's settings. Raise ConfigError if the user has changed a fixed one."""
     fixed_keys = _fixed_keys(job)
-    if changed := changed_keys(parent.config, job.choices, fixed_keys):
+    if changed := changed_keys(parent.config, job.given_settings, fixed_keys):
         raise ConfigError(
             f"{option('--init-from', str(job.init_from))} fixes the tokenizer, the vocabulary and "
-            f"the network, but {changes_from(parent.config, job.choices, changed)}. "
+            f"the network, but {describe_changes(parent.config, job.given_settings, changed)}. "
             "Leave that out.",
             setting=changed[0],
         )
     default_keys = list(job.kind.inherited_keys)
-    if changed_keys(parent.config, job.choices, ["objective.name"]):
+    if changed_keys(parent.config, job.given_settings, ["objective.name"]):
         # The settings of the parent's objective may make no sense for the new one.
         default_keys = [key for key in default_keys if not key.startswith("objective.")]
-    defaults = values_of(parent.config, default_keys)
-    fixed = values_of(parent.config, fixed_keys)
-    return updated(job.kind.defaults, {**defaults, **job.choices, **fixed})
+    defaults = get_settings(parent.config, default_keys)
+    fixed = get_settings(parent.config, fixed_keys)
+    return with_settings(job.kind.defaults, {**defaults, **job.given_settings, **fixed})
 
 
 def _fixed_keys(job: Job) -> list[str]:
     """Return the keys that must keep the parent's values."""
     if not job.add_words:
-        return [*keys_under("text.", "vocabulary."), *job.kind.shape_keys]
+        return [*keys_starting_with("text.", "vocabulary."), *job.kind.shape_keys]
     if job.config.vocabulary.file:
         raise ConfigError(
             f"{option('--add-words')} takes the corpus's words, so {option('--vocab')} cannot "
@@ -81,4 +81,4 @@ def _fixed_keys(job: Job) -> list[str]:
             setting="vocabulary.file",
         )
     # The vocabulary's settings are free, because they choose which new words to add.
-    return [*keys_under("text."), *job.kind.shape_keys]
+    return [*keys_starting_with("text."), *job.kind.shape_keys]

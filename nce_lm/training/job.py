@@ -1,167 +1,139 @@
-"""Does all that comes before a model exists: takes the folder, and finds the settings and the text.
+"""A training job: what the user asked for, and the same with its settings and corpus worked out."""
 
-A run starts in one of three ways: from nothing, from another model (`inheriting.py`), or from its
-own checkpoint (`resuming.py`). Only rank 0 reads the user's files, and only it writes. The other
-ranks then open the corpus that it has left in the corpus cache.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from nce_lm.base.errors import log, needing_extra
-from nce_lm.base.names import option
-from nce_lm.config.contradictions import refuse_contradictions
-from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS
-from nce_lm.config.schema import Config, Context
-from nce_lm.io.clean import CleanText
-from nce_lm.io.lines import read_for_scoring
-from nce_lm.storage.layout import VOCABULARY
+from nce_lm.base.errors import ConfigError
+from nce_lm.base.names import option, setting_name
+from nce_lm.base.properties import cached_property
+from nce_lm.config.keys import get_setting, with_settings
+from nce_lm.config.kinds import Kind
+from nce_lm.config.loading import find_config_file, read_settings
+from nce_lm.config.schema import Config
+from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
+from nce_lm.devices.runtime import Runtime
+from nce_lm.io.documents import CleanText
+from nce_lm.io.files import Source, find_sources, refuse_rereading
+from nce_lm.io.permissions import InputOrigin
+from nce_lm.storage.layout import TOKENIZER
+from nce_lm.storage.migrations import upgrade_settings
 from nce_lm.storage.run_folder import RunFolder
-from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.preparation import open_prepared, prepare
-from nce_lm.text.recipe import Thinning
-from nce_lm.training.inheriting import Parent, decide_on_new_words, inherited_config, open_parent
-from nce_lm.training.new_run import beginning as beginning  # TEMPORARY
-from nce_lm.training.output_folder import take_folder as take_folder  # TEMPORARY
-from nce_lm.training.output_folder import take_new_folder as take_new_folder  # TEMPORARY
-from nce_lm.training.request import AnyRuntime
-from nce_lm.training.request import Job as Job  # TEMPORARY
-from nce_lm.training.request import Training as Training  # TEMPORARY
-from nce_lm.training.request import changes_from as changes_from  # TEMPORARY
-from nce_lm.training.request import read_choices as read_choices  # TEMPORARY
-from nce_lm.training.request import running_torch as running_torch  # TEMPORARY
-from nce_lm.training.resuming import open_run_to_resume, refuse_changed_text, resumed_config
+from nce_lm.text.definitions import BUILT_IN_TOKENIZERS
 
-# The log says what the tokenizer `auto` has chosen.
-_TOKEN_DESCRIPTIONS = {
-    "whitespace": "the words between spaces",
-    "unicode": "words, with their punctuation split off",
-    "bpe": "subwords, since whole words would rarely recur",
-}
+AnyRuntime = TypeVar("AnyRuntime", bound=Runtime)
 
 
 @dataclass(frozen=True)
-class _Start:
-    """Where a run starts from, and the settings that follow from that."""
+class Job:
+    """What the user asked for. Options that contradict each other raise ConfigError at once."""
 
-    job: Job
-    config: Config
-    resumed: RunFolder | None = None
-    parent: Parent | None = None
+    kind: Kind
+    corpus: Sequence[Source]
+    # These are only the settings that the user gave. The others may come from an earlier run.
+    given_settings: Mapping[str, object]
+    out: Path | None = None  # If this is None, the run gets a new folder under runs/.
+    overwrite: bool = False
+    resume: bool = False
+    init_from: Path | None = None  # a model to start from
+    valid: str | None = None  # the path of the validation text
+    test: str | None = None  # the path of the test text
+    add_words: bool = False  # whether to add the corpus's words to the vocabulary of `init_from`
+    rank_info: RankInfo = NOT_DISTRIBUTED
+    started: float = field(default_factory=time.monotonic)  # A time limit counts from here.
+
+    def __post_init__(self) -> None:
+        self.kind.refuse_unused_settings(self.given_settings)
+        out, resume, init_from = option("--out"), option("--resume"), option("--init-from")
+        if self.resume and not self.out:
+            raise ConfigError(f"{resume} continues the run in {out}. Add {option('--out', 'DIR')}.")
+        if self.resume and self.overwrite:
+            raise ConfigError(
+                f"{resume} keeps a run and {option('--overwrite')} replaces it. Give only one."
+            )
+        if self.add_words and not self.init_from:
+            raise ConfigError(
+                f"{option('--add-words')} adds to another model's words. Name it with {init_from}."
+            )
+        if self.out and self.init_from and self.out.resolve() == self.init_from.resolve():
+            raise ConfigError(
+                f"{init_from} and {out} are both {self.out}, so a failure would lose that run. "
+                f"Choose another {out}, or continue an unfinished run with {resume} alone."
+            )
 
     @property
-    def context(self) -> Context:
-        """The context to read the text for. Under "stream", each record is a document."""
-        if self.resumed and "documents_are_files" in self.resumed.manifest:
-            return "line"  # That run took each file as one document, as "line" does.
-        return self.config.model.context
+    def config(self) -> Config:
+        """The given settings over this kind's defaults, with nothing from any earlier run."""
+        return with_settings(self.kind.defaults, self.given_settings)
+
+    @cached_property
+    def held_out_sources(self) -> dict[str, list[Source]]:
+        """The sources of the held-out texts that were given, by split."""
+        paths = {"valid": self.valid, "test": self.test}
+        sources = {split: find_sources([path]) for split, path in paths.items() if path is not None}
+        refuse_rereading(chain(self.corpus, *sources.values()))
+        return sources
+
+    @cached_property
+    def made_from(self) -> list[InputOrigin]:
+        """Everything that the run is made from. Only those who can read it all may read the run."""
+        sources = chain(self.corpus, *self.held_out_sources.values())
+        names = [self.config.vocabulary.file, self.config.text.tokenizer, self.init_from]
+        named_paths = [Path(name) for name in names if name and name not in BUILT_IN_TOKENIZERS]
+        paths_inside: list[Path] = []  # Any of those paths may be a folder.
+        for path in named_paths:
+            paths_inside += [*RunFolder(path).files(), path / TOKENIZER]
+        files = [path for path in named_paths + paths_inside if path.is_file()]
+        return [*(source.origin for source in sources), *files]
 
 
-@contextmanager
-def preparing(
-    job: Job, runtime: AnyRuntime, read_origin: Callable[[Path], Parent] | None = None
-) -> Iterator[Training[AnyRuntime]]:
-    """Yield the job, ready to be planned. Its folder is locked and its text kept within the block.
+@dataclass(frozen=True)
+class PreparedJob(Generic[AnyRuntime]):
+    """A job whose folder is locked and whose corpus is ready. `prepare_job` makes one."""
 
-    `read_origin` opens an `--init-from` that is a file, such as another tool's vectors.
+    job: Job
+    runtime: AnyRuntime
+    config: Config  # This includes what comes from an earlier run, but may leave settings open.
+    corpus: Corpus
+    held_out: Mapping[str, CleanText]  # by split; only rank 0 has any
+    resumed: RunFolder | None  # the run to continue, if there is one
+    parent: StoredModel | None  # the stored model that a new run starts from, if there is one
+
+
+def read_config_option(name: str | None) -> dict[str, object]:
+    """Return the settings in the preset or the file that `--config` names, if it was given."""
+    if name is None:
+        return {}
+    settings = read_settings(find_config_file(name))
+    return upgrade_settings(settings)  # The file may be the config.yaml of a stored run.
+
+
+def start_torch_for_job(job: Job) -> AbstractContextManager[Runtime]:
+    """Import torch, and return a context that yields its runtime for the job."""
+    from nce_lm.devices.torch_setup import start_torch_runtime
+
+    return start_torch_runtime(job.config.runtime, job.rank_info, training=True)
+
+
+def changed_keys(stored: Config, given: Mapping[str, object], keys: Iterable[str]) -> list[str]:
+    """Return those of the keys for which the user has given another value than a stored run has.
+
+    None and "auto" leave the choice to the program, so they agree with any stored value.
     """
-    if job.config.runtime.tensorboard:
-        _require_tensorboard()
-    ranks = runtime.ranks
-    with ExitStack() as stack:
-        is_resuming = ranks.lead(lambda: take_folder(job, stack))
-        start = _find_start(job, is_resuming, read_origin)
-        config = start.config
-        refuse_contradictions(config)
-
-        if ranks.is_leader:
-            workers = runtime.threads * ranks.local_count  # The other ranks are only waiting.
-            corpus, held_out = _read_texts(start, workers, stack)
-            ranks.gather(corpus.key)
-        else:
-            leaders_key = ranks.gather("")[0]
-            corpus, held_out = open_prepared(leaders_key, config), {}
-
-        if config.text.tokenizer == "auto":
-            config = replace(config, text=corpus.tokenizer.config)
-            name = config.text.tokenizer
-            log.info(f"Tokens are {_TOKEN_DESCRIPTIONS[name]} ({option('--tokenizer', name)})")
-        parent = start.parent if isinstance(start.parent, StoredModel) else None
-        yield Training(start.job, runtime, config, corpus, held_out, start.resumed, parent)
+    return [key for key in keys if given.get(key) not in (None, "auto", get_setting(stored, key))]
 
 
-def _require_tensorboard() -> None:
-    """Fail now if TensorBoard is not installed, and not after the corpus has been prepared."""
-    with needing_extra("tensorboard", "tensorboard", option("--tensorboard")):
-        import nce_lm.training.board  # noqa: F401
-
-
-def _find_start(
-    job: Job, is_resuming: bool, read_parent_file: Callable[[Path], Parent] | None
-) -> _Start:
-    if is_resuming:
-        run = open_run_to_resume(job)
-        return _Start(job, resumed_config(job, run), resumed=run)
-    if job.init_from:
-        parent = open_parent(job, read_parent_file)
-        job = decide_on_new_words(job, parent)
-        return _Start(job, inherited_config(job, parent), parent=parent)
-    return _Start(job, job.config)
-
-
-def _read_texts(
-    start: _Start, workers: int, stack: ExitStack
-) -> tuple[Corpus, dict[str, CleanText]]:
-    """Return the corpus, and the held-out texts by split. They stay open until the stack closes."""
-    job, config = start.job, start.config
-    held_out = {}
-    # These are small and come first, so that a mistake in one does not wait for the corpus.
-    for split, sources in job.held_out_sources.items():
-        reading = read_for_scoring(sources, config.input, config.text, workers, start.context)
-        held_out[split] = stack.enter_context(reading)
-    corpus = _load_or_build_corpus(start, workers, stack)
-    if start.resumed:  # It has its own copies of the held-out texts.
-        refuse_changed_text(start.resumed, corpus, held_out)
-        RunWriter(start.resumed).restrict(job.made_from)
-    elif corpus.held_out:
-        set_aside = CleanText.load(corpus.held_out, corpus.held_out_lengths)
-        held_out["valid"] = stack.enter_context(set_aside)
-    return corpus, held_out
-
-
-def _load_or_build_corpus(start: _Start, workers: int, stack: ExitStack) -> Corpus:
-    job, config, resumed = start.job, start.config, start.resumed
-    hold_out = job.kind.has_validation and job.valid is None
-    thinning: Thinning = "near"
-    replaces_secrets = job.kind is LANGUAGE_MODEL and config.train.secrets == "replace"
-    parent = start.parent
-    if resumed:  # Its corpus must come out exactly as before, so its manifest decides.
-        manifest = resumed.manifest
-        thinning = manifest["thins"]
-        replaces_secrets = manifest.get("replaced_secrets", False)
-        if manifest["held_out"] is not None:
-            hold_out = manifest["held_out"]
-        if manifest["init_from"]:
-            parent = resumed  # It has its parent's words, and that model may be gone by now.
-    if not job.kind.has_validation or config.train.repeats == "keep":
-        thinning = None
-    parent_file = parent.location / VOCABULARY if isinstance(parent, StoredModel) else job.init_from
-    return prepare(
-        job.corpus,
-        config,
-        hold_out=hold_out,
-        thins=thinning,
-        replaces_secrets=replaces_secrets,
-        context=start.context,
-        lexicon=(parent.tokenizer, parent.vocabulary) if parent else None,
-        lexicon_file=parent_file,
-        adds_words=job.add_words and not resumed,
-        own_definition=resumed.tokenizer.definition if resumed else None,
-        for_vectors=job.kind is WORD_VECTORS,
-        workers=workers,
-        stack=stack,
-    )
+def describe_changes(stored: Config, given: Mapping[str, object], keys: Iterable[str]) -> str:
+    """Return a clause for each of the `changed_keys`, such as "model.dim was 8 and is now 16"."""
+    clauses = []
+    for key in changed_keys(stored, given, keys):
+        stored_value = get_setting(stored, key)
+        before = "not set" if stored_value is None else stored_value
+        clauses.append(f"{setting_name(key)} was {before} and is now {given[key]}")
+    return "; ".join(clauses)

@@ -12,9 +12,9 @@ class Learner(ABC):
 
     parameters: int  # how many numbers the model learns
     step_tokens: int  # the tokens of one step, over all ranks
-    remedy: str  # a sentence that says what to change if training diverges
+    divergence_advice: str  # a sentence that says what to change if training diverges
     # This says whether its threads wait for each other, so that they crawl if their cores are busy.
-    minds_busy_cores = True
+    needs_free_cores = True
 
     @abstractmethod
     def learn(self, spent: float) -> Any:
@@ -41,14 +41,14 @@ class Learner(ABC):
         """
 
     @abstractmethod
-    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
+    def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
         """Go back to a saved `state`.
 
         If it was saved on another type of device or in another precision, `is_same_arithmetic` is
         false, and its random and recurrent states are of no use.
         """
 
-    def watch(self) -> dict[str, float]:
+    def extra_metrics(self) -> dict[str, float]:
         """Return any further figures to put in every row of the metrics."""
         return {}
 

@@ -13,18 +13,16 @@ from typing import Any, NamedTuple
 from nce_lm.base import units
 from nce_lm.base.errors import Interrupted, NceLmError, log
 from nce_lm.base.names import invocation, option
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.base.signals import on_stop_signal
 from nce_lm.config.schema import Config
 from nce_lm.storage.run_folder import MetricsRow, RunFolder
-from nce_lm.training.budget import Budget as Budget  # TEMPORARY
+from nce_lm.training.budget import Budget
 from nce_lm.training.checkpoints import Progress, restore_checkpoint, save_checkpoint
 from nce_lm.training.contention import ContentionAlarm
-from nce_lm.training.learner import Learner as Learner  # TEMPORARY
-from nce_lm.training.learner import require_finite
+from nce_lm.training.job import Job, PreparedJob
+from nce_lm.training.learner import Learner, require_finite
 from nce_lm.training.reporting import MetricsLog, describe_progress, make_report
-from nce_lm.training.reporting import announce as announce  # TEMPORARY
-from nce_lm.training.request import Job, Training
 
 # Reading the losses back is the only time that the host waits for a GPU, so it is done seldom.
 _STEPS_BETWEEN_READS = 20
@@ -45,7 +43,7 @@ class Validation(NamedTuple):
 
 
 def train_loop(
-    training: Training[Any],
+    training: PreparedJob[Any],
     run: RunFolder,
     learner: Learner,
     plan: Config,
@@ -71,7 +69,7 @@ def train_loop(
     unread_losses = []
     steps_began = time.monotonic()
     with (
-        task("Training", 1, progress.spent) as update,
+        progress_task("Training", 1, progress.spent) as update,
         on_stop_signal(caught_signals.append),
         _explaining_divergence(run, learner, progress),
     ):
@@ -84,7 +82,7 @@ def train_loop(
             # Decide what is due. Clocks and signals differ from rank to rank, and all must take the
             # same branches, so they agree on the largest of each value.
             progress.spent, stop_signal, is_checkpoint_due, is_short_of_time = ranks.maximum(
-                max(spent_before, budget.spent(progress.steps)),
+                max(spent_before, budget.fraction_spent(progress.steps)),
                 max(caught_signals),
                 budget.needs_checkpoint(),
                 not budget.affords_validation(),
@@ -119,7 +117,7 @@ def train_loop(
             # Tell the user.
             if should_log:
                 metrics.append(progress, learner, figures)
-            if learner.minds_busy_cores:
+            if learner.needs_free_cores:
                 contention.check()
             update(progress.spent, describe_progress(progress, learner))
 
@@ -130,30 +128,16 @@ def train_loop(
     return make_report(training, run, plan, learner, progress)
 
 
-def fit(  # TEMPORARY: call `train_loop` instead, and delete this.
-    training: Training[Any],
-    run: RunFolder,
-    learner: Learner,
-    plan: Config,
-    validate: Callable[[], MetricsRow] = dict,
-    validations: int = 1,
-    afterwards: float = 0,
-    validating: float = 0,
-) -> dict[str, Any]:
-    validation = Validation(validate, validations, validating)
-    return train_loop(training, run, learner, plan, validation, afterwards)
-
-
-def _starting_progress(training: Training[Any], learner: Learner, plan: Config) -> Progress:
+def _starting_progress(training: PreparedJob[Any], learner: Learner, plan: Config) -> Progress:
     """Return where the run stands. For a resumed run, this also restores the learner."""
     started = training.job.started
     if training.resumed:
         return restore_checkpoint(training.resumed, learner, training.runtime, started)
     progress = Progress(started)
     time_limit = plan.train.time
-    if time_limit and progress.seconds > _LATE_START_FRACTION * units.seconds_in(time_limit):
+    if time_limit and progress.seconds > _LATE_START_FRACTION * units.parse_duration(time_limit):
         log.warning(
-            f"starting up and reading the corpus took {units.duration(progress.seconds)} of "
+            f"starting up and reading the corpus took {units.format_duration(progress.seconds)} of "
             f"{option('--time', time_limit)}, so the model will be nearly untrained. "
             "Allow more time."
         )
@@ -176,7 +160,7 @@ def _explaining_divergence(run: RunFolder, learner: Learner, progress: Progress)
             kept = "Nothing was saved"
         raise NceLmError(
             f"training diverged: {error} (not finite) at step {progress.steps:,}. {kept}. "
-            f"{learner.remedy}"
+            f"{learner.divergence_advice}"
         ) from None
 
 

@@ -17,14 +17,14 @@ import filelock
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
 from nce_lm.config.kinds import CLASSIFIER
-from nce_lm.io.atomic import remove_drafts
+from nce_lm.io.atomic import remove_abandoned_drafts
 from nce_lm.io.files import Source
-from nce_lm.io.permissions import Input, make_folder, restrict
+from nce_lm.io.permissions import InputOrigin, make_folder, restrict_permissions
 from nce_lm.storage import layout
 from nce_lm.storage.layout import MANIFEST, NEXT, RUNS
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
-from nce_lm.training.request import Job
+from nce_lm.training.job import Job
 
 # A run that has just been killed may need a moment to let go of its folder.
 LOCK_SECONDS = 3.0
@@ -42,7 +42,7 @@ _FIRST_FILES = (
 )
 
 
-def take_folder(job: Job, stack: ExitStack) -> bool:
+def claim_output_folder(job: Job, stack: ExitStack) -> bool:
     """Lock the job's `out` folder until the stack closes. Return whether it has a run to resume.
 
     Raise NceLmError if it cannot be written to, or if writing there would lose something. If the
@@ -55,8 +55,8 @@ def take_folder(job: Job, stack: ExitStack) -> bool:
     stack.enter_context(_locked(folder, job.made_from))
 
     # Finish or undo whatever a killed run was in the middle of.
-    remove_drafts(folder)
-    remove_drafts(folder / NEXT)
+    remove_abandoned_drafts(folder)
+    remove_abandoned_drafts(folder / NEXT)
     run = RunFolder(folder)
     RunWriter(run).replace_earlier_run()
 
@@ -68,12 +68,12 @@ def take_folder(job: Job, stack: ExitStack) -> bool:
     return False
 
 
-def take_new_folder(job: Job, stack: ExitStack) -> Path:
+def claim_new_folder(job: Job, stack: ExitStack) -> Path:
     """Make a folder under runs/, named after the corpus and the time, and lock it likewise."""
     name = f"{_corpus_name(job.corpus[0])}-{time.strftime('%Y%m%d-%H%M%S')}"
     RUNS.mkdir(exist_ok=True)
     folder = _make_unused_folder(name)
-    restrict(folder, job.made_from, RUNS)
+    restrict_permissions(folder, job.made_from, RUNS)
     stack.enter_context(_locked(folder, job.made_from))
     return folder
 
@@ -130,7 +130,7 @@ def _make_unused_folder(name: str) -> Path:
 
 
 @contextmanager
-def _locked(folder: Path, made_from: Sequence[Input]) -> Iterator[None]:
+def _locked(folder: Path, made_from: Sequence[InputOrigin]) -> Iterator[None]:
     """Lock a folder within the block. If it has to be made, and stays empty, it is removed again.
 
     The system drops the lock when its process dies, so there is never one to clear by hand.

@@ -4,19 +4,19 @@ import math
 from typing import Any
 
 from nce_lm.base.errors import log
-from nce_lm.config.descriptions import describe
+from nce_lm.config.descriptions import describe_model_and_loss
 from nce_lm.config.schema import Config
 from nce_lm.devices.ranks import Ranks
 from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run_folder import MetricsRow, RunFolder
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.training.checkpoints import Progress
+from nce_lm.training.job import PreparedJob
 from nce_lm.training.learner import Learner, require_finite
-from nce_lm.training.request import Training
 
 
-def announce(
-    training: Training[Any],
+def log_summary(
+    training: PreparedJob[Any],
     run: RunFolder,
     plan: Config,
     learner: Learner,
@@ -28,7 +28,7 @@ def announce(
     `budget` is a phrase such as "5 epochs". `held_out` is added to the end of the corpus's line.
     """
     corpus = training.corpus
-    model, loss = describe(plan, training.job.kind, learner.parameters)
+    model, loss = describe_model_and_loss(plan, training.job.kind, learner.parameters)
     if training.parent:
         model += f", from {training.parent.path}"
     num_tokens, num_words = len(corpus.text.ids), len(corpus.vocabulary)
@@ -60,7 +60,7 @@ class MetricsLog:
             "seconds": round(progress.seconds, 3),
             "loss": progress.loss,
         }
-        for name, value in learner.watch().items():
+        for name, value in learner.extra_metrics().items():
             row[name] = require_finite(value, name)
         for write in self._writers:
             write(row | validation_figures)
@@ -75,7 +75,7 @@ def describe_progress(progress: Progress, learner: Learner) -> str:
 
 
 def make_report(
-    training: Training[Any], run: RunFolder, plan: Config, learner: Learner, progress: Progress
+    training: PreparedJob[Any], run: RunFolder, plan: Config, learner: Learner, progress: Progress
 ) -> dict[str, Any]:
     """Return the entries of report.json that do not depend on the kind of model."""
     corpus, runtime = training.corpus, training.runtime
@@ -93,7 +93,7 @@ def make_report(
         "precision": runtime.precision,
         "threads": runtime.threads,
         "ranks": runtime.ranks.count,
-        "config": training.job.kind.sections(plan),
+        "config": training.job.kind.settings_by_section(plan),
         "parameters": learner.parameters,
     }
 

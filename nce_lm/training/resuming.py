@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import option
 from nce_lm.base.strings import pluralise
-from nce_lm.config.keys import keys_under, updated, values_of
+from nce_lm.config.keys import get_settings, keys_starting_with, with_settings
 from nce_lm.config.schema import Config
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.storage.finding import find_stored
 from nce_lm.storage.layout import BEST, LAST, MANIFEST, REPORT, held_out_file
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.definitions import BUILT_IN
-from nce_lm.training.request import Job, changed_keys, changes_from
+from nce_lm.text.definitions import BUILT_IN_TOKENIZERS
+from nce_lm.training.job import Job, changed_keys, describe_changes
 
 
 def open_run_to_resume(job: Job) -> RunFolder:
@@ -43,20 +43,20 @@ def resumed_config(job: Job, run: RunFolder) -> Config:
     """
     free_keys = _free_keys(job, run.config)
     fixed_keys = [key for key in job.kind.keys if key not in free_keys]
-    if changed := changed_keys(run.config, job.choices, fixed_keys):
-        changes = changes_from(run.config, job.choices, changed)
+    if changed := changed_keys(run.config, job.given_settings, fixed_keys):
+        changes = describe_changes(run.config, job.given_settings, changed)
         raise ConfigError(_cannot_resume(run, changes), setting=changed[0])
     # This may be another machine, so the stored runtime settings are dropped.
-    default_runtime = values_of(job.kind.defaults, keys_under("runtime."))
-    given = {key: value for key, value in job.choices.items() if key not in fixed_keys}
-    return updated(run.config, default_runtime | given)
+    default_runtime = get_settings(job.kind.defaults, keys_starting_with("runtime."))
+    given = {key: value for key, value in job.given_settings.items() if key not in fixed_keys}
+    return with_settings(run.config, default_runtime | given)
 
 
 def refuse_changed_text(run: RunFolder, corpus: Corpus, held_out: Mapping[str, CleanText]) -> None:
     """Raise an error if the corpus, or a held-out text that was given, is not the run's own."""
     for split, text in held_out.items():
         flag = option(f"--{split}")
-        was_cut_from_corpus = split == "valid" and corpus.held_out is not None
+        was_cut_from_corpus = split == "valid" and corpus.held_out_path is not None
         if split not in run.splits() or was_cut_from_corpus:
             raise ConfigError(_cannot_resume(run, f"it was started without {flag}"))
         with run.open_text(split) as copy:
@@ -64,7 +64,7 @@ def refuse_changed_text(run: RunFolder, corpus: Corpus, held_out: Mapping[str, C
                 change = f"the {flag} text differs from the run's copy, {held_out_file(split)}"
                 raise NceLmError(_cannot_resume(run, change))
     stored_vocabulary = run.vocabulary  # This checks its file, even if the corpus is the same.
-    if corpus.identity == run.manifest.get("corpus"):
+    if corpus.resume_key == run.manifest.get("corpus"):
         return
     tokens_before, tokens_now = run.manifest["corpus_tokens"], len(corpus.text.ids)
     if tokens_before != tokens_now:
@@ -99,27 +99,27 @@ def _refuse_unresumable(job: Job, run: RunFolder) -> None:
     )
     if not num_ranks:
         raise NceLmError(f"{run.path} is from a release that saved no training state. {advice}")
-    if num_ranks != job.place.ranks:
+    if num_ranks != job.rank_info.world_size:
         raise ConfigError(
             f"{run.path} was started with {num_ranks} {pluralise('rank', num_ranks)}, and this job "
-            f"has {job.place.ranks}. Each rank has its own share of the text and its "
+            f"has {job.rank_info.world_size}. Each rank has its own share of the text and its "
             f"own random state, so resume with {num_ranks}. {advice}"
         )
 
 
 def _free_keys(job: Job, stored: Config) -> list[str]:
     """Return the keys that may change. A file may move, since its contents are checked later."""
-    keys = list(keys_under("input.", "runtime."))
-    if stored.vocabulary.file and job.choices.get("vocabulary.file"):
+    keys = list(keys_starting_with("input.", "runtime."))
+    if stored.vocabulary.file and job.given_settings.get("vocabulary.file"):
         keys.append("vocabulary.file")
-    given_tokenizer = job.choices.get("text.tokenizer")
+    given_tokenizer = job.given_settings.get("text.tokenizer")
     if _is_tokenizer_file(stored.text.tokenizer) and _is_tokenizer_file(given_tokenizer):
         keys.append("text.tokenizer")
     return keys
 
 
 def _is_tokenizer_file(tokenizer: object) -> bool:
-    return bool(tokenizer) and tokenizer not in BUILT_IN
+    return bool(tokenizer) and tokenizer not in BUILT_IN_TOKENIZERS
 
 
 def _cannot_resume(run: RunFolder, change: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Rule:
+class PowerLaw:
     """A setting as a power law in some quantities, such as the size of the corpus.
 
         setting = value * product of (quantity / reference) ** power, clamped to [low, high]
@@ -28,7 +28,7 @@ class Rule:
         return clamp(self.value * math.prod(factors), self.low, self.high)
 
 
-def to_three_figures(values: Mapping[str, float]) -> dict[str, float]:
+def round_to_three_figures(values: Mapping[str, float]) -> dict[str, float]:
     """Return the values rounded to three significant figures, so that config.yaml is readable."""
     return {key: float(f"{value:.3g}") for key, value in values.items()}
 

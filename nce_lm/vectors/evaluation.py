@@ -11,7 +11,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Doubles, Indices
 from nce_lm.base.errors import log
-from nce_lm.io.normalising import comparable
+from nce_lm.io.normalising import comparison_key
 from nce_lm.vectors.bags import NO_ROW
 from nce_lm.vectors.evaluation_sets import WORDS_IN_ANALOGY, Analogies, Similarities, read_set
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows
@@ -23,7 +23,9 @@ _BLOCK_QUESTIONS = 512  # Questions are answered this many at a time, which boun
 _LOW_COVERAGE = 0.25  # Below this, a result comes with a warning.
 
 
-def measure(load: Callable[[], WordVectors], paths: Sequence[str]) -> Iterator[dict[str, Any]]:
+def evaluate_sets(
+    load: Callable[[], WordVectors], paths: Sequence[str]
+) -> Iterator[dict[str, Any]]:
     """Yield the results for the set in each file. A measure is None if too few items are covered.
 
     Loading vectors can be slow, so `load` is called only after every set has been read and checked.
@@ -98,7 +100,7 @@ def _answer_analogies(
 
 
 def _caseless(word: str) -> str:
-    return comparable(word).upper()
+    return comparison_key(word).upper()
 
 
 def _caseless_rows(words: Sequence[str]) -> dict[str, int]:

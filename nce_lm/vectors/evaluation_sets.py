@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nce_lm.base.errors import NceLmError, log
-from nce_lm.io.lines import read_list
+from nce_lm.io.whole_files import read_list
 
 WORDS_IN_ANALOGY = 4
 

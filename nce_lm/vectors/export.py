@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log, suggest
+from nce_lm.base.compression import open_compressed
+from nce_lm.base.errors import ConfigError, NceLmError, log, suggest_name, write_error
 from nce_lm.base.names import option
-from nce_lm.base.system import compressing
-from nce_lm.io.outputs import Target
+from nce_lm.io.outputs import OutputFile
 from nce_lm.io.permissions import make_folder
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.vectors.formats import fasttext, word2vec
 from nce_lm.vectors.word_vectors import WordVectors
 
-LAYOUTS = ("text", "binary", "glove", "projector", "fasttext")
+FORMATS = ("text", "binary", "glove", "projector", "fasttext")
 
 # A name with one of these suffixes asks for a format that we do not write.
 _UNSUPPORTED_SUFFIXES = {
@@ -37,14 +37,16 @@ _UNSUPPORTED_SUFFIXES = {
 _TRAILING_COLUMNS = r"\t.*| +[-+\d.]+$"
 
 
-def layout_for(out: Path | None, format: str | None) -> str:
+def choose_format(out: Path | None, format: str | None) -> str:
     """Return the format that was asked for or, by default, the one that the output's name suggests.
 
     `out` is None for standard output. Raise ConfigError if the format cannot be written there.
     """
     format = format or _format_from_name(out)
-    if format not in LAYOUTS:
-        raise ConfigError(f"{option('--format')} cannot be {format!r}. {suggest(format, LAYOUTS)}")
+    if format not in FORMATS:
+        raise ConfigError(
+            f"{option('--format')} cannot be {format!r}. {suggest_name(format, FORMATS)}"
+        )
     if not out and format == "projector":
         raise ConfigError(
             f"{option('--format', 'projector')} makes two files. "
@@ -53,7 +55,7 @@ def layout_for(out: Path | None, format: str | None) -> str:
     return format
 
 
-def only(vectors: WordVectors, lines: list[str], list_name: str) -> WordVectors:
+def select_listed_words(vectors: WordVectors, lines: list[str], list_name: str) -> WordVectors:
     """Return the vectors of the words in a word list, and warn of any that have none."""
     subset, missing = vectors.subset(_listed_words(vectors, lines, list_name))
     if not subset.words:
@@ -69,7 +71,9 @@ def only(vectors: WordVectors, lines: list[str], list_name: str) -> WordVectors:
     return subset
 
 
-def save(vectors: WordVectors, format: str, out: Path, inputs: list[Path], overwrite: bool) -> None:
+def save_vectors(
+    vectors: WordVectors, format: str, out: Path, inputs: list[Path], overwrite: bool
+) -> None:
     """Write vectors to a file, which is compressed if its name says so, or to a projector's folder.
 
     `inputs` are the files and run folders that the vectors came from. None of them is replaced.
@@ -77,7 +81,7 @@ def save(vectors: WordVectors, format: str, out: Path, inputs: list[Path], overw
     if format == "projector":
         files = _projector_files(vectors, out)
     else:
-        files = {out: encoded(vectors, format)}
+        files = {out: encode_vectors(vectors, format)}
     input_files: list[Path] = []
     for path in inputs:
         input_files += RunFolder(path).files() if path.is_dir() else [path]
@@ -87,14 +91,14 @@ def save(vectors: WordVectors, format: str, out: Path, inputs: list[Path], overw
             try:
                 make_folder(path.parent, input_files)
             except OSError as error:
-                raise cannot_write(path, error) from None
-            target = Target(path, "export of vectors", input_files, overwrite)
-            with compressing(drafts.enter_context(target.writing()), path.suffix) as file:
+                raise write_error(path, error) from None
+            target = OutputFile(path, "export of vectors", input_files, overwrite)
+            with open_compressed(drafts.enter_context(target.writing()), path.suffix) as file:
                 file.writelines(blocks)
     log.info(f"Wrote {len(vectors.words):,} vectors to {out}")
 
 
-def encoded(vectors: WordVectors, format: str) -> Iterator[bytes]:
+def encode_vectors(vectors: WordVectors, format: str) -> Iterator[bytes]:
     """Yield the blocks of a file, in any format but "projector", which has two files."""
     if format == "fasttext":
         return fasttext.encode_vectors(vectors)
@@ -109,7 +113,7 @@ def _format_from_name(out: Path | None) -> str:
     if unsupported:
         raise ConfigError(
             f"cannot write vectors as {unsupported.pop()}. Name a {option('--format')} "
-            f"({', '.join(LAYOUTS)}), or save nce_lm.load_vectors(PATH).matrix from Python."
+            f"({', '.join(FORMATS)}), or save nce_lm.load_vectors(PATH).matrix from Python."
         )
     return "binary" if ".bin" in suffixes else "text"
 

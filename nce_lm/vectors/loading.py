@@ -15,11 +15,12 @@ from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
-from nce_lm.config.schema import InputConfig, ngram_lengths
+from nce_lm.config.schema import InputConfig
+from nce_lm.config.values import parse_ngram_lengths
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.files import Source, find_sources, mapped, unpack
-from nce_lm.io.lookalikes import ARCHIVES
-from nce_lm.io.snapshots import unchanged
+from nce_lm.io.files import Source, decompress_source, find_sources, map_contents
+from nce_lm.io.lookalikes import ARCHIVE_SIGNATURES
+from nce_lm.io.snapshots import ensure_unchanged
 from nce_lm.storage import fasttext_file
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_stored
@@ -55,7 +56,10 @@ class _UnreadableFormat(NamedTuple):
 _ARCHIVE_ADVICE = "Unpack it, and give one of its files."
 _GENSIM_ADVICE = "Load it in gensim, and call save_word2vec_format on it, or on its .wv."
 _UNREADABLE_FORMATS = (
-    *(_UnreadableFormat(pattern, name, _ARCHIVE_ADVICE) for pattern, name in ARCHIVES.items()),
+    *(
+        _UnreadableFormat(pattern, name, _ARCHIVE_ADVICE)
+        for pattern, name in ARCHIVE_SIGNATURES.items()
+    ),
     _UnreadableFormat(
         rb"\x80[\x02-\x05]", "a pickle, such as gensim's save writes", _GENSIM_ADVICE
     ),
@@ -73,14 +77,14 @@ def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> Wor
     `reading` says how to decode the words of another tool's file.
     """
     if not path or path.is_dir() or is_exported(path):
-        return vectors_of(find_stored(path))
+        return _read_stored_vectors(find_stored(path))
     (source,) = find_sources([path])
-    with unchanged(path, path):
+    with ensure_unchanged(path, path):
         vectors = _read_file(source, path, reading)
         return replace(vectors, identity=tuple(file_stamp(path)))
 
 
-def vectors_of(stored: StoredModel) -> WordVectors:
+def _read_stored_vectors(stored: StoredModel) -> WordVectors:
     """Return a stored model's vectors. A language model's are its table of input words."""
     if stored.kind is MIXTURE:
         raise NceLmError(
@@ -111,7 +115,7 @@ def _identity(stored: StoredModel) -> Hashable:
 def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None]:
     """Return a run's finished vectors and its n-grams, reading its weights only if need be."""
     settings = run.config.vectors
-    has_subwords = bool(ngram_lengths(settings.subwords))
+    has_subwords = bool(parse_ngram_lengths(settings.subwords))
     has_finished_vectors = run.has(VECTORS)
     weights: Arrays = {}
     if has_subwords or not has_finished_vectors:
@@ -141,7 +145,7 @@ def _read_weights(stored: StoredModel) -> Arrays:
 
 def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
     """Read another tool's file, which may be compressed. Its first bytes tell its format."""
-    head, blocks = unpack(source, source.blocks())
+    head, blocks = decompress_source(source, source.blocks())
     for unreadable in _UNREADABLE_FORMATS:
         if re.match(unreadable.pattern, head, re.DOTALL):
             raise NceLmError(f"{path} is {unreadable.description}. {unreadable.advice}")
@@ -151,10 +155,10 @@ def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
 
 
 def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig) -> WordVectors:
-    data = mapped(source, blocks)
+    data = map_contents(source, blocks)
     try:
         return fasttext.read_vectors(data, partial(_decode_word, source.name, reading))
-    except fasttext_file.DAMAGE as error:
+    except fasttext_file.DAMAGE_ERRORS as error:
         raise NceLmError(
             f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
             "its .vec file."

@@ -8,7 +8,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, log
-from nce_lm.text.tokenizers import Phrased
+from nce_lm.text.tokenizers import PhraseTokenizer
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows
 
 Query = list[tuple[int, str]]  # Each term's sign, 1 or -1, and its word.
@@ -99,8 +99,8 @@ def _words_and_phrases(arguments: Sequence[str], vectors: WordVectors) -> list[s
             words += argument.split()
         else:
             words.append(argument.strip())
-    if isinstance(vectors.tokenizer, Phrased):
-        return vectors.tokenizer.joined(map(vectors.normalise, words))
+    if isinstance(vectors.tokenizer, PhraseTokenizer):
+        return vectors.tokenizer.join_phrases(map(vectors.normalise, words))
     return words
 
 

@@ -6,7 +6,8 @@ combines them, and a finished run stores the result in vectors.safetensors.
 
 import numpy as np
 
-from nce_lm.config.schema import VectorsConfig, ngram_lengths
+from nce_lm.config.schema import VectorsConfig
+from nce_lm.config.values import parse_ngram_lengths
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.vectors.subwords import NgramVocabulary
@@ -50,7 +51,7 @@ def finish_vectors(weights: Arrays, vocabulary: Vocabulary, settings: VectorsCon
 
 def stored_ngrams(weights: Arrays, settings: VectorsConfig) -> NgramVocabulary:
     """Return the n-grams that have rows in these weights."""
-    return NgramVocabulary(ngram_lengths(settings.subwords), weights[NGRAM_KEYS])
+    return NgramVocabulary(parse_ngram_lengths(settings.subwords), weights[NGRAM_KEYS])
 
 
 def real_word_ids(vocabulary: Vocabulary) -> list[int]:

@@ -17,9 +17,9 @@ import numpy as np
 
 from nce_lm.base.arrays import Floats, Integers
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.workers import cached_property
-from nce_lm.io.normalising import plain_spelling, with_other_apostrophes
-from nce_lm.io.symbols import SPACE
+from nce_lm.base.properties import cached_property
+from nce_lm.io.normalising import normalise_spelling, with_other_apostrophes
+from nce_lm.io.symbols import SPACE_MARK
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.vectors.subwords import SubwordModel
 
@@ -86,14 +86,14 @@ class WordVectors:
         rows = dict(zip(self.words, range(len(self.words)), strict=True))
         for row, word in enumerate(self.words):
             if not word.isascii():
-                rows.setdefault(plain_spelling(word) or word, row)
+                rows.setdefault(normalise_spelling(word) or word, row)
         return rows
 
     def normalise(self, word: str) -> str:
         """Return a word as training would have spelt it."""
         if self.tokenizer:
-            return self.tokenizer.spelling_of(word)
-        return plain_spelling(word) or word
+            return self.tokenizer.normalise_word(word)
+        return normalise_spelling(word) or word
 
     def find_row(self, word: str) -> int | None:
         """Return a word's row, or None. A phrase may have spaces where it is stored with _ or ▁."""
@@ -102,7 +102,7 @@ class WordVectors:
             return rows[word]
         word = self.normalise(word)
         parts = word.split()
-        spellings = [word, "_".join(parts), SPACE.join(parts)]
+        spellings = [word, "_".join(parts), SPACE_MARK.join(parts)]
         if not self.tokenizer or self.tokenizer.config.normalise:
             spellings += with_other_apostrophes(word)
         for spelling in spellings:
@@ -158,7 +158,7 @@ def unit_rows(matrix: Floats) -> Floats:
 
 def without_separators(word: str) -> str:
     """Return a word with ▁ for any white space or zero byte, which would end it in a file."""
-    return re.sub(r"[\s\0]", SPACE, word)
+    return re.sub(r"[\s\0]", SPACE_MARK, word)
 
 
 def _advice_for_unknown_word(word: str, vectors: WordVectors) -> str:

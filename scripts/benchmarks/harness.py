@@ -21,9 +21,9 @@ from typing import Any
 
 from benchmarks.commands import NCE_LM, Command, run_command
 from benchmarks.timing import measure_in_turns
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.runtime import running
+from nce_lm.devices.torch_setup import start_torch_runtime
 
 EARLIER_PREFIX = "earlier:"  # One of --times that starts with it is for --earlier's commit.
 
@@ -89,7 +89,7 @@ class Bench:
         # This process is tuned as `nce-lm train` tunes its own, until it exits.
         cleanup = ExitStack()
         atexit.register(cleanup.close)
-        self.runtime = cleanup.enter_context(running(RuntimeConfig(), training=True))
+        self.runtime = cleanup.enter_context(start_torch_runtime(RuntimeConfig(), training=True))
 
     def write_lines(self, name: str, lines: Sequence[str]) -> Path:
         """Write `name`.txt in the scratch folder, replacing any such file, and return its path."""

@@ -39,5 +39,5 @@ def describe_model(model: TrainedModel) -> str:
         f"valid {model.valid_perplexity:.1f}, test {model.test_perplexity:.1f}, "
         f"{model.seconds:.0f} s, width {report['config']['model']['dim']}, "
         f"{report['tokens_trained']:,} tokens at {report['tokens_per_second']:,.0f}/s, "
-        f"peak {units.size(model.peak_private_memory)}"
+        f"peak {units.format_size(model.peak_private_memory)}"
     )

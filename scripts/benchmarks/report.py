@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 import nce_lm
 from nce_lm.base import units
-from nce_lm.base.system import allowed_memory
-from nce_lm.devices.runtime import Runtime, processor_name
+from nce_lm.devices.limits import allowed_memory
+from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.devices.torch_setup import describe_cpu
 
 
 def show(label: str, results: str) -> None:
@@ -18,11 +19,11 @@ def show(label: str, results: str) -> None:
     print(f"{label:<33} {results}", flush=True)
 
 
-def describe_machine(runtime: Runtime) -> str:
+def describe_machine(runtime: TorchRuntime) -> str:
     """Return the two lines that head the output: the hardware, and the versions of the software."""
     return (
-        f"{processor_name()}, "
-        f"{units.size(allowed_memory())}; {runtime.describe()}, "
+        f"{describe_cpu()}, "
+        f"{units.format_size(allowed_memory())}; {runtime.describe()}, "
         f"{runtime.measure_flops() / 1e9:,.0f} GFLOP/s\n"
         f"nce-lm {nce_lm.__version__}, torch {torch.__version__}, "
         f"Python {platform.python_version()}"

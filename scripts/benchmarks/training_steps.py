@@ -12,14 +12,15 @@ import numpy as np
 
 from benchmarks.harness import Bench
 from nce_lm import core
-from nce_lm.config.schema import Config, updated
-from nce_lm.devices.processor import Cores
+from nce_lm.config.keys import with_settings
+from nce_lm.config.schema import Config
+from nce_lm.devices.runtime import CoreRuntime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.training.core_learner import can_fuse
 from nce_lm.lm.training.plan import make_plan
 from nce_lm.lm.training.trainer import count_corpus, learner_for
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.preparation import prepare
+from nce_lm.text.preparation import prepare_corpus
 
 Settings = Mapping[str, object]  # by key, such as {"model.dim": 64}
 Step = Callable[[], object]  # Each call fetches a batch and trains on it.
@@ -34,14 +35,16 @@ _ZIPF_WORDS_PER_LINE = 20
 def make_config(bench: Bench, settings: Settings | None = None) -> Config:
     """Return a configuration with the bench's epochs, which keeps every word as the peers do."""
     common = {"vocabulary.min_count": 1, "train.epochs": bench.epochs}
-    return updated(Config(), {**common, **(settings or {})})
+    return with_settings(Config(), {**common, **(settings or {})})
 
 
-def prepare_corpus(bench: Bench, text: Path, settings: Settings | None = None) -> Corpus:
+def prepare_benchmark_corpus(bench: Bench, text: Path, settings: Settings | None = None) -> Corpus:
     """Turn raw text into a vocabulary and token ids, with nothing cached and nothing held out."""
     bench.use_empty_cache()
     config = make_config(bench, settings)
-    return prepare(find_sources([text]), config, hold_out=False, workers=bench.runtime.threads)
+    return prepare_corpus(
+        find_sources([text]), config, hold_out=False, workers=bench.runtime.threads
+    )
 
 
 def prepare_zipf_corpus(bench: Bench, vocabulary_size: int) -> Corpus:
@@ -55,7 +58,7 @@ def prepare_zipf_corpus(bench: Bench, vocabulary_size: int) -> Corpus:
     # The list keeps the words that were never drawn in the vocabulary.
     word_list = bench.scratch / "zipf-words.txt"
     np.savetxt(word_list, np.arange(num_words), "%d")
-    return prepare_corpus(bench, text, {"vocabulary.file": str(word_list)})
+    return prepare_benchmark_corpus(bench, text, {"vocabulary.file": str(word_list)})
 
 
 def plan_training(bench: Bench, corpus: Corpus, settings: Settings) -> Config:
@@ -72,7 +75,7 @@ def make_training_step(
     torch_runtime = replace(bench.runtime, threads=threads)
     counts = count_corpus(corpus, plan, threads) if plan.model.ngrams else None
     can_train_in_core = can_fuse(plan, torch_runtime)
-    runtime = Cores(threads, core.HAS_FAST_BF16) if can_train_in_core else torch_runtime
+    runtime = CoreRuntime(threads, core.HAS_FAST_BF16) if can_train_in_core else torch_runtime
     learner = learner_for(corpus, plan, runtime, counts)
     learner.counts = counts
     return partial(learner.learn, _FRACTION_OF_BUDGET_SPENT)

@@ -37,7 +37,7 @@ def test_the_process_is_left_as_it_was(threads, trained, monkeypatch):
         yield "w1"
 
     with monkeypatch.context() as patch:
-        patch.setattr("nce_lm.devices.runtime.tuned_for", pytest.fail)
+        patch.setattr("nce_lm.devices.torch_setup.tuned_for", pytest.fail)
         model = nce_lm.load(trained, threads=threads)
         assert process_state() == before
         model.score(["w1"])

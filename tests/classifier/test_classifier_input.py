@@ -15,7 +15,7 @@ from classifier_commands import train
 from helpers import labelled, run_cli, write, write_labelled
 
 import nce_lm
-from nce_lm.classifier.label_names import names_of
+from nce_lm.classifier.label_names import parse_labels
 
 FIELDS = ("--field", "text", "--label", "y")
 
@@ -84,7 +84,7 @@ def test_every_form_of_a_file_gives_the_same_model():
     ],
 )
 def test_labels_as_records_spell_them(value, names):
-    assert names_of(value) == names
+    assert parse_labels(value) == names
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ import pytest
 from helpers import ROOT, SAMPLE, labelled, run_cli, write, write_labelled
 
 import nce_lm
-from nce_lm.classifier.loading import find_labeller
+from nce_lm.classifier.loading import find_classifier
 from nce_lm.classifier.training import tuning
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import find_sources
-from nce_lm.pipelines.labelling import Labelling
+from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.storage.exported import ExportedFile
 from nce_lm.storage.layout import MANIFEST, REPORT
 
@@ -152,7 +152,7 @@ def peak_bytes(work):
 def test_many_labels_for_many_lines_take_flat_memory():
     model = nce_lm.train_classifier(texts=map(str, range(200)), labels=range(200))
     sources = find_sources([write("a\n" * 100_000)])
-    labelling = Labelling(sources, InputConfig(), False, find_labeller(model.path), 1)
+    labelling = ClassifierPipeline(sources, InputConfig(), False, find_classifier(model.path), 1)
     # All twenty million answers would take over a gigabyte.
     assert peak_bytes(lambda: next(labelling.predictions(200, as_json=False))) < 20e6
 

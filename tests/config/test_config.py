@@ -6,14 +6,14 @@ import pytest
 from helpers import SAMPLE, TINY, read_config, run_cli, settings, write
 
 from nce_lm.base.errors import ConfigError
-from nce_lm.base.units import seconds_in
+from nce_lm.base.units import parse_duration
 from nce_lm.config.contradictions import refuse_contradictions
 from nce_lm.config.keys import KEYS
 from nce_lm.config.loading import dump_settings, presets
 from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.nce.noise import NOISES
 from nce_lm.nce.objectives import LOSSES
-from nce_lm.training.job import read_choices
+from nce_lm.training.job import read_config_option
 
 YAML = """\
 train:
@@ -119,13 +119,13 @@ def test_a_dumped_configuration_reads_back():
 
 @pytest.mark.parametrize("name", presets())
 def test_presets_train(name):
-    assert read_choices(name)
+    assert read_config_option(name)
     run_cli("train", SAMPLE, "--config", name, *TINY).succeeded()
 
 
 def test_durations_are_parsed_into_seconds():
     durations = {"90": 90, "90s": 90, "1.5m": 90, "2min": 120, "1h30m": 5400, "1d": 86400}
-    assert {text: seconds_in(text) for text in durations} == durations
+    assert {text: parse_duration(text) for text in durations} == durations
 
 
 def test_every_choice_in_the_schema_exists():

@@ -14,8 +14,8 @@ from tokenizers import models, pre_tokenizers, trainers
 from nce_lm.config.schema import TextConfig
 from nce_lm.io.cleaning import clean_line, clean_string, is_clean
 from nce_lm.text.bpe import BYTE_TOKENS, learn_bpe
-from nce_lm.text.encoding import split_tokens
-from nce_lm.text.subwords import Pieces
+from nce_lm.text.file_encoder import tokenise_segments
+from nce_lm.text.subwords import SubwordTokenizer
 
 ALL_CHARACTERS = [chr(code) for code in range(1, 0x110000) if not 0xD800 <= code < 0xE000]
 FRAGMENTS = [*"aab e  sé'1202.,!京都のж\u200d\u0301🙂²", "'ll", "'re", "the", "a" * 33, "!" * 34]
@@ -49,7 +49,7 @@ def subwords(request):
         definition = (ROOT / "tests/stored/v1-bpe-stream/tokenizer.json").read_text()
     else:
         definition = learn_byte_level(text, "space" in request.param)
-    return Pieces(TextConfig("file", normalise=False), definition)
+    return SubwordTokenizer(TextConfig("file", normalise=False), definition)
 
 
 def split_with_library(subwords, text):
@@ -59,7 +59,7 @@ def split_with_library(subwords, text):
 
 
 def split_in_core(subwords, text):
-    return [subwords.quick_tokens[index] for index in subwords.quick_ids(text).tolist()]
+    return [subwords.core_tokens[index] for index in subwords.encode_in_core(text).tolist()]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -84,7 +84,7 @@ def test_every_character_is_of_the_librarys_class(is_byte_level):
     tokens = dict.fromkeys([*model["vocab"], *map("".join, model["merges"])])
     model["vocab"] = {token: index for index, token in enumerate(tokens)}
     definition["added_tokens"] = []
-    subwords = Pieces(TextConfig("file", normalise=False), json.dumps(definition))
+    subwords = SubwordTokenizer(TextConfig("file", normalise=False), json.dumps(definition))
     # The unused planes are only sampled.
     characters = [char for char in ALL_CHARACTERS if char < "\U00034000" or ord(char) % 61 == 0]
     words = [f"a{char}1{char}" for char in characters if not char.isspace() and char != "▁"]
@@ -95,15 +95,15 @@ def test_every_character_is_of_the_librarys_class(is_byte_level):
 
 def test_text_that_the_core_cannot_split_goes_to_the_library(subwords):
     text = "a▁b ▁ <|0.00|>the\n".encode()
-    assert subwords.quick_ids(text) is None
+    assert subwords.encode_in_core(text) is None
     assert subwords.split(text.decode()) == split_with_library(subwords, text)
 
 
 def test_a_long_word_is_cut_whole_and_the_cache_is_bounded(subwords):
     text = b"the" * 9000 + b"\n"
     assert split_in_core(subwords, text) == split_with_library(subwords, text)
-    assert sum(map(len, split_tokens(b"the" * 100_000 + b"\n", subwords))) > 1000
-    subwords.quick_ids(" ".join(map(str, range(600_000))).encode())
+    assert sum(map(len, tokenise_segments(b"the" * 100_000 + b"\n", subwords))) > 1000
+    subwords.encode_in_core(" ".join(map(str, range(600_000))).encode())
     assert 0 < len(subwords._core_bpe._idle_encoders[-1]) < 1 << 19
     assert split_in_core(subwords, b"1 the 599999\n") == split_with_library(
         subwords, b"1 the 599999\n"

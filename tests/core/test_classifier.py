@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from nce_lm import core
 from nce_lm.classifier.calibration import Calibration
-from nce_lm.classifier.features import alphabet, build_dictionary, texts_of
+from nce_lm.classifier.features import alphabet, build_dictionary, pack_texts
 from nce_lm.classifier.weights import Table, Weights
 from nce_lm.config.schema import ClassifierConfig
 from nce_lm.nce.objectives import nce_loss
@@ -162,7 +162,7 @@ def expected_scores(weights, bags):
 
 
 def encoded(texts):
-    return texts_of([text.encode() for text in texts])
+    return pack_texts([text.encode() for text in texts])
 
 
 def all_probabilities(weights):
@@ -230,7 +230,9 @@ def test_a_low_coverage_moves_the_probabilities_towards_even(symbols_are_evidenc
     weights, _ = random_model()
     coverages = np.array([expected_coverages(text, weights.buckets) for text in TEXTS])
     dictionary = build_dictionary(FEATURES, REFERENCE_LENGTH, weights.buckets)
-    np.testing.assert_allclose(dictionary.coverage(encoded(TEXTS)), coverages.ravel(), rtol=1e-5)
+    np.testing.assert_allclose(
+        dictionary.measure_coverage(encoded(TEXTS)), coverages.ravel(), rtol=1e-5
+    )
 
     trusted = all_probabilities(weights)
     weights = replace(
@@ -249,10 +251,12 @@ def test_a_low_coverage_moves_the_probabilities_towards_even(symbols_are_evidenc
 
 def count_buckets(texts, groups):
     """Return the buckets' counts outside possible secrets, and inside them."""
-    cells = np.zeros(core.BUCKETS, np.uint32)
-    secret_cells = np.zeros(core.BUCKETS, np.uint32)
+    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
+    secret_cells = np.zeros(core.NUM_BUCKETS, np.uint32)
     dictionary = build_dictionary(FEATURES, REFERENCE_LENGTH)
-    dictionary.count(texts_of(texts), np.arange(len(texts)), np.uint32(groups), cells, secret_cells)
+    dictionary.count_buckets(
+        pack_texts(texts), np.arange(len(texts)), np.uint32(groups), cells, secret_cells
+    )
     return counts_in_cells(cells), counts_in_cells(secret_cells)
 
 
@@ -272,12 +276,12 @@ def test_a_text_with_over_a_million_terms_is_read_in_parts():
     first_and_last = np.int32(sorted([word_bucket("0"), word_bucket("599999")]))
     without_ngrams = ClassifierConfig(pairs=True, characters="0")
     dictionary = build_dictionary(without_ngrams, REFERENCE_LENGTH, first_and_last)
-    _, coverage_with_symbols = dictionary.coverage(encoded([text]))
+    _, coverage_with_symbols = dictionary.measure_coverage(encoded([text]))
     assert coverage_with_symbols > 0
 
-    cells = np.zeros(core.BUCKETS, np.uint32)
+    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
     dictionary = build_dictionary(without_ngrams, REFERENCE_LENGTH)
-    dictionary.count(encoded([text]), np.arange(1), np.uint32([0]), cells, cells)
+    dictionary.count_buckets(encoded([text]), np.arange(1), np.uint32([0]), cells, cells)
     assert cells[first_and_last].all()
 
 
@@ -322,11 +326,15 @@ def test_signatures_agree_as_often_as_the_texts_terms_do():
 
     # Each text's words begin with a letter that no other text has.
     originals = [[f"{chr(0x1400 + text)}x{word}" for word in range(40)] for text in range(200)]
-    nothing_ignored = np.zeros(core.BUCKETS // 8, np.uint8)
+    nothing_ignored = np.zeros(core.NUM_BUCKETS // 8, np.uint8)
 
     def compute_signatures(texts):
         joined = encoded(" ".join(words) for words in texts)
-        return alphabet().signatures(joined, np.arange(200), nothing_ignored, 8).reshape(200, -1)
+        return (
+            alphabet()
+            .compute_signatures(joined, np.arange(200), nothing_ignored, 8)
+            .reshape(200, -1)
+        )
 
     signatures = compute_signatures(originals)
     index = core.SignatureIndex(signatures, np.zeros(200 * core.SLOTS_PER_SIGNATURE, np.uint32))
@@ -374,19 +382,19 @@ def take_step(weights, texts, labels, objective, rate_factors, may_learn_secrets
         dictionary=build_dictionary(FEATURES, REFERENCE_LENGTH, weights.buckets),
         texts=texts,
         labels=np.concatenate(labels).astype(np.int32),
-        label_edges=np.cumsum([0, *map(len, labels)]),
+        label_offsets=np.cumsum([0, *map(len, labels)]),
         dim=DIM,
-        batch=5,
+        batch_size=5,
         objective=core_objective(FULL_OBJECTIVES.get(objective, objective)),
         are_exclusive=objective != "one-vs-all",
         dropout=0.0,
         output_rate=10.0,
-        table=weights.table.codes,
-        vectors=weights.label_vectors,
-        biases=weights.biases,
-        squares=np.full(10, 1e8, np.float32),
-        rates=rate_factors,
-        log_q=LOG_NOISE_PROBABILITIES,
+        feature_table=weights.table.codes,
+        label_vectors=weights.label_vectors,
+        label_biases=weights.biases,
+        gradient_squares=np.full(10, 1e8, np.float32),
+        row_rates=rate_factors,
+        log_noise_probs=LOG_NOISE_PROBABILITIES,
         may_learn_secrets=np.uint8(may_learn_secrets),
     )
     noise = [] if objective in FULL_OBJECTIVES else NOISE_LABELS
@@ -443,7 +451,7 @@ def test_a_possible_secret_teaches_only_the_rows_that_may_learn_from_it():
     weights, bags = random_model()
     before = weights.table.codes.copy()
     may_learn_secrets = np.arange(weights.num_rows) % 2 == 0
-    texts = texts_of([MARK + TEXTS[0].encode() + MARK])
+    texts = pack_texts([MARK + TEXTS[0].encode() + MARK])
     rate_factors = np.ones(weights.num_rows, np.float32)
     take_step(weights, texts, [[0]], "softmax", rate_factors, may_learn_secrets)
     has_changed = (weights.table.codes != before).any(1)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from helpers import ROOT, run_cli, write
 
-from nce_lm.vectors import writers
-from nce_lm.vectors.readers import open_vectors
-from nce_lm.vectors.space import WordVectors
+from nce_lm.vectors import export
+from nce_lm.vectors.loading import open_vectors
+from nce_lm.vectors.word_vectors import WordVectors
 
 CASES = int(os.environ.get("NCE_LM_FUZZ_CASES", "150"))
 LAYOUTS = "text", "binary", "glove", "fasttext"
@@ -52,7 +52,7 @@ def test_any_vectors_come_back_as_they_were_written(layout):
         words = {"".join(random.choice(letters, random.integers(1, 5))) for _ in range(6)}
         shape = len(words), random.integers(2, 40)
         matrix = (random.normal(size=shape) * 10.0 ** random.integers(-6, 6)).astype(np.float32)
-        data = b"".join(writers.encoded(WordVectors(sorted(words), matrix), layout))
+        data = b"".join(export.encode_vectors(WordVectors(sorted(words), matrix), layout))
         read = open_vectors(write(data, f"{random.integers(10**9)}"))
         assert read.words == sorted(words)
         np.testing.assert_allclose(read.matrix, matrix, 1e-6)

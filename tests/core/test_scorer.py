@@ -35,11 +35,11 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.lm.backends import core_threads
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.ngrams.counting import count_ngrams
-from nce_lm.lm.ngrams.pruning import Ranking
+from nce_lm.lm.ngrams.pruning import NgramRanking
 from nce_lm.storage.quantisation import quantise_weights
-from nce_lm.text import numbering
-from nce_lm.text.encoding import split_tokens
-from nce_lm.text.tokenizers import Whitespace
+from nce_lm.text import token_encoder
+from nce_lm.text.file_encoder import tokenise_segments
+from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 METHODS = (
     LogZMethod("exact", True),
@@ -73,11 +73,11 @@ def random_case(seed):
         weights["gate.corrections"] = rng.normal(size=(order, 2 * order - 1)).astype("f")
     if draw([True, False]):
         weights = quantise_weights(weights, sorted(rng.integers(size, size=3)))
-        counts = counts and Ranking(counts).best(counts.ngrams / 3)
+        counts = counts and NgramRanking(counts).keep_best(counts.num_ngrams / 3)
     words = draw([3, 100])
     head = {"vectors": rng.normal(size=(words, dim)) / 3, "offsets": rng.normal(size=words) - 3}
     head = {name: array.astype("f") for name, array in head.items()}
-    (unknown,) = vocabulary.scoring_ids_of(["unknown"])
+    (unknown,) = vocabulary.encode_for_scoring(["unknown"])
     text = [np.where((rng.random(len(x)) < 0.1) & (x > 0), unknown, x) for x in lines(60)]
     return language_model(config, vocabulary, weights, counts, head), text
 
@@ -106,7 +106,7 @@ def check_against_torch(seed):
 def small_shares(monkeypatch):
     monkeypatch.setattr(core_threads, "_MIN_WORK", 1)
     monkeypatch.setattr(core_threads, "_MAX_CHUNKS", 1)
-    monkeypatch.setattr(numbering, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(token_encoder, "_MIN_BYTES_PER_THREAD", 1)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -173,8 +173,10 @@ def test_words_get_the_ids_that_python_gives_them(seed, small_shares):
     words += ["</s>", "<s>", "<unk>", "a" * 70_000, *(x[:-1] + "b" for x in words[:200])]
     lines = (" ".join(rng.choices(words, k=rng.choice([0, 1, 5, 600]))) for _ in range(30))
     text = b"".join(clean_string(line, "") or b"\n" for line in lines)
-    ids = numbering.Numberer(Whitespace(TextConfig()), vocabulary, 1 + seed)(text)
-    expected = map(vocabulary.scoring_ids_of, split_tokens(text, Whitespace(TextConfig())))
+    ids = token_encoder.TokenEncoder(WhitespaceTokenizer(TextConfig()), vocabulary, 1 + seed)(text)
+    expected = map(
+        vocabulary.encode_for_scoring, tokenise_segments(text, WhitespaceTokenizer(TextConfig()))
+    )
     np.testing.assert_array_equal(ids, np.concatenate([*expected]))
 
 

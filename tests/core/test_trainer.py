@@ -23,17 +23,17 @@ from numpy.linalg import norm
 
 import nce_lm
 from nce_lm import core
-from nce_lm.devices import runtime as device
-from nce_lm.devices.processor import Cores
-from nce_lm.lm.ngrams.counting import Counted, count_ngrams
-from nce_lm.lm.ngrams.pruning import with_floors
+from nce_lm.devices import torch_setup as device
+from nce_lm.devices.runtime import CoreRuntime
+from nce_lm.lm.ngrams.counting import CountedPositions, count_ngrams
+from nce_lm.lm.ngrams.pruning import prune_by_count
 from nce_lm.lm.nn import networks
 from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
 from nce_lm.lm.training.learner import counted_of
 from nce_lm.lm.training.step import batch_of
 from nce_lm.lm.training.torch_learner import PlainLearner
-from nce_lm.training.batches import batches
+from nce_lm.training.batches import iterate_batches
 
 SIZE = 60
 IDS = zipf_ids(SIZE)
@@ -82,7 +82,9 @@ def learner_of(case, threads, in_bf16=False):
     """With no threads, the plain one."""
     plan = settings(*PLAN, *USUAL, *case.removesuffix("pruned").split())
     assert can_fuse(plan, CPU)
-    kind, runtime = (FusedLearner, Cores(threads, in_bf16)) if threads else (PlainLearner, CPU)
+    kind, runtime = (
+        (FusedLearner, CoreRuntime(threads, in_bf16)) if threads else (PlainLearner, CPU)
+    )
     learner, model = kind(*corpus_and(plan), runtime), random_model(plan.model, zipf(SIZE))
     for weight in model.parameters():
         weight.data *= 16 / plan.model.dim  # or a wide model's odds would go beyond e⁴¹
@@ -91,8 +93,8 @@ def learner_of(case, threads, in_bf16=False):
         most = plan.train.counted_tokens or len(IDS)
         learner.counts = count_ngrams(IDS, plan.model.ngrams, 0, SIZE, most)
     if case.endswith("pruned"):
-        learner.counts = with_floors(learner.counts, 0.8 * learner.counts.byte_count, None)
-        assert learner.counts.floors.max() > 1
+        learner.counts = prune_by_count(learner.counts, 0.8 * learner.counts.num_bytes, None)
+        assert learner.counts.min_counts.max() > 1
     return learner
 
 
@@ -105,14 +107,18 @@ def trained(learner, steps=4):
 @pytest.mark.parametrize("case", [x for x in CASES if "ngrams=0" not in x])
 def test_batches_have_the_counts_without_their_own_tokens(case):
     plan, counts = (learner := learner_of(case, 0)).plan, learner.counts
-    data = batches(encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0)
+    data = iterate_batches(
+        encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0
+    )
     for tokens, _ in islice(data, 4):
         batch = batch_of(tokens, counted_of(IDS, counts, plan), CPU)
-        found = counts.look_up_places(IDS, places := tokens.places.ravel())
-        counted = Counted(len(IDS), plan.train.counted_tokens or len(IDS))
-        expected = without_tokens(counts, found, counted.includes(places + 1 - found.length))
+        found = counts.look_up_at(IDS, places := tokens.positions.ravel())
+        counted = CountedPositions(len(IDS), plan.train.counted_tokens or len(IDS))
+        expected = without_tokens(
+            counts, found, counted.includes(places + 1 - found.context_length)
+        )
         np.testing.assert_allclose(
-            batch.features.flatten(0, 1), gate_features(expected, CPU.device), 1e-5, 1e-6
+            batch.gate_features.flatten(0, 1), gate_features(expected, CPU.device), 1e-5, 1e-6
         )
 
 
@@ -160,9 +166,9 @@ def test_threads_give_the_same_bits_every_time():
 
 def test_a_failure_on_its_threads_reaches_the_caller():
     learner = learner_of("model.ngrams=3", 3)
-    tokens, _ = next(batches(encoded(IDS), 0, "line", 7, 13, 0))
+    tokens, _ = next(iterate_batches(encoded(IDS), 0, "line", 7, 13, 0))
     with pytest.raises(ValueError, match="do not fit"):
-        learner.step(tokens._replace(places=tokens.places + len(IDS)), 0.1)
+        learner.step(tokens._replace(positions=tokens.positions + len(IDS)), 0.1)
 
 
 def test_a_fork_can_drop_a_trainer_whose_threads_it_lacks():

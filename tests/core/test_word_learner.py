@@ -10,7 +10,7 @@ import torch
 from helpers import CPU, Recorder, settings, zipf
 
 from nce_lm.core import BLOCK_WORDS
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.vectors.subwords import NgramVocabulary
 from nce_lm.vectors.training import core_backend
 from nce_lm.vectors.training.backend import TrainingSetup
@@ -227,7 +227,7 @@ def test_both_backends_report_the_same_loss(variant):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_torch_batches_have_one_shape_and_read_nothing_back(variant):
-    backend = make_torch_backend(make_setup(variant), Runtime(torch.device("meta")))
+    backend = make_torch_backend(make_setup(variant), TorchRuntime(torch.device("meta")))
     traces = []
     for length in (5, 30):
         with Recorder() as recorder:
@@ -246,7 +246,7 @@ def test_torch_batches_have_one_shape_and_read_nothing_back(variant):
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_torch_batches_drop_no_word_even_if_every_bag_is_the_largest(variant):
     setup = make_setup(variant)
-    backend = make_torch_backend(setup, Runtime(torch.device("meta")))
+    backend = make_torch_backend(setup, TorchRuntime(torch.device("meta")))
     word = setup.objective.bags.sizes.argmax()
     if word == END:  # All the bags are of one size.
         word = 2

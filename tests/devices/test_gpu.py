@@ -20,7 +20,7 @@ from helpers import (
 
 import nce_lm
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.runtime import choose_runtime, computing_on
+from nce_lm.devices.torch_setup import choose_runtime, computing_on
 from nce_lm.lm.training.graphs import GraphedStep
 from nce_lm.nce.noise import Draws
 

@@ -24,9 +24,9 @@ import nce_lm
 from nce_lm import checking, core
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.distributed import DistributedRanks
-from nce_lm.devices.ranks import Place
-from nce_lm.devices.runtime import computing_on, running
-from nce_lm.devices.torch_runtime import Runtime
+from nce_lm.devices.ranks import RankInfo
+from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.devices.torch_setup import computing_on, start_torch_runtime
 from nce_lm.lm.training.torch_learner import PlainLearner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py uses the real one")
@@ -37,7 +37,7 @@ NO_KERNEL = "CUDA error: no kernel image is available for execution on the devic
 def gpu(trained, monkeypatch):
     """A pretend GPU. This asks for `trained` so that that run is made first, on the CPU."""
     # The matrix product that times a GPU would take seconds on a CPU.
-    monkeypatch.setattr(Runtime, "measure_flops", lambda _: 1e11)
+    monkeypatch.setattr(TorchRuntime, "measure_flops", lambda _: 1e11)
     with PretendCuda(monkeypatch) as mode:
         yield mode
 
@@ -69,7 +69,10 @@ def test_training_takes_the_gpu(choices, gpu):
 
 
 def test_its_speed_is_measured_on_the_gpu(monkeypatch):
-    with PretendCuda(monkeypatch) as gpu, running(RuntimeConfig(device="cuda")) as runtime:
+    with (
+        PretendCuda(monkeypatch) as gpu,
+        start_torch_runtime(RuntimeConfig(device="cuda")) as runtime,
+    ):
         before = gpu.calls
         assert runtime.measure_flops() > 0
         assert gpu.calls > before
@@ -181,7 +184,7 @@ def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     with (
         pytest.raises(nce_lm.NceLmError, match="(?s)--shm-size.*/dev/shm/nccl-a"),
-        DistributedRanks(Place(0, 2, 0, 2)).connected(GPU),
+        DistributedRanks(RankInfo(0, 2, 0, 2)).connected(GPU),
     ):
         pass
 

@@ -24,8 +24,8 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.cuda import choose_device
 from nce_lm.devices.limits import allowed_memory
-from nce_lm.devices.ranks import Place, Ranks
-from nce_lm.devices.runtime import choose_runtime
+from nce_lm.devices.ranks import RankInfo, Ranks
+from nce_lm.devices.torch_setup import choose_runtime
 
 
 def launch(*arguments):
@@ -123,8 +123,8 @@ def test_the_leaders_failure_ends_the_others_without_torchruns_help():
 
 
 def test_the_cores_and_the_memory_are_divided_among_the_local_ranks(monkeypatch):
-    monkeypatch.setattr("nce_lm.devices.runtime.allowed_cores", lambda: 13)
-    four_on_this_machine = Ranks(Place(rank=5, ranks=8, local_rank=1, local_world_size=4))
+    monkeypatch.setattr("nce_lm.devices.torch_setup.allowed_cores", lambda: 13)
+    four_on_this_machine = Ranks(RankInfo(rank=5, world_size=8, local_rank=1, local_world_size=4))
     runtime = choose_runtime(RuntimeConfig("cpu"), four_on_this_machine, training=True)
     assert (runtime.threads, runtime.memory()) == (3, allowed_memory() // 4)
 
@@ -133,8 +133,8 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr("nce_lm.devices.cuda._find_fault", lambda _: None)
-    second_of_two = Ranks(Place(rank=3, ranks=4, local_rank=1, local_world_size=2))
-    third_of_three = Ranks(Place(rank=2, ranks=3, local_rank=2, local_world_size=3))
+    second_of_two = Ranks(RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2))
+    third_of_three = Ranks(RankInfo(rank=2, world_size=3, local_rank=2, local_world_size=3))
     assert str(choose_device("auto", second_of_two)) == "cuda:1"
     with pytest.raises(NceLmError, match="every rank on one GPU"):
         choose_device("cuda:0", second_of_two)

@@ -7,8 +7,8 @@ import torch
 from helpers import SAMPLE, run_cli
 
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.runtime import choose_runtime
-from nce_lm.devices.torch_runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.devices.torch_setup import choose_runtime
 from nce_lm.training.contention import ContentionAlarm
 
 
@@ -29,7 +29,7 @@ def test_auto_warns_of_a_gpu_that_torch_cannot_use(monkeypatch, caplog):
     [(True, True, "bf16"), (False, True, "fp32"), (True, False, "fp32")],
 )
 def test_auto_takes_bf16_only_for_training_where_it_is_fast(fast, training, precision, monkeypatch):
-    monkeypatch.setattr("nce_lm.devices.runtime._is_fast_at_bf16", lambda _: fast)
+    monkeypatch.setattr("nce_lm.devices.torch_setup._is_fast_at_bf16", lambda _: fast)
     assert choose_runtime(RuntimeConfig("cpu"), training=training).precision == precision
 
 
@@ -40,7 +40,7 @@ def test_busy_cores_get_one_warning(fraction_waiting, warnings, monkeypatch, cap
     monkeypatch.setattr(
         "nce_lm.training.contention.seconds_kept_waiting", lambda: fraction_waiting * now
     )
-    alarm = ContentionAlarm(Runtime(torch.device("cpu"), threads=2))
+    alarm = ContentionAlarm(TorchRuntime(torch.device("cpu"), threads=2))
     while now < 60:
         now += 1
         alarm.check()

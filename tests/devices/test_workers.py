@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.workers import parallel_map
+from nce_lm.base.workers import map_in_processes
 
 
 def test_workers_keep_the_order_and_read_little_ahead():
     items = iter(range(-100, 0))
-    results = parallel_map(abs, items, workers=2)
+    results = map_in_processes(abs, items, workers=2)
     assert [next(results) for _ in range(20)] == list(range(100, 80, -1))
     assert len(list(items)) > 70
     results.close()
@@ -25,10 +25,10 @@ def test_workers_do_not_touch_their_parents_streams(monkeypatch):
             Path(f"flushed-by-{os.getpid()}").touch()
 
     monkeypatch.setattr(sys, "stderr", Stream())
-    assert list(parallel_map(abs, [-1, -2], workers=2)) == [1, 2]
+    assert list(map_in_processes(abs, [-1, -2], workers=2)) == [1, 2]
     assert [path.name for path in Path().glob("flushed-*")] == [f"flushed-by-{os.getpid()}"]
 
 
 def test_a_killed_worker_gets_a_message():
     with pytest.raises(NceLmError, match="fewer --threads"):
-        list(parallel_map(os._exit, [1, 1], workers=2))
+        list(map_in_processes(os._exit, [1, 1], workers=2))

@@ -8,7 +8,7 @@ from helpers import write
 
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import find_sources
-from nce_lm.io.fingerprints import Recogniser, fingerprints_of
+from nce_lm.io.fingerprints import FingerprintMatcher, make_fingerprints
 
 
 def numbered_lines(numbers):
@@ -17,11 +17,11 @@ def numbered_lines(numbers):
 
 def fingerprints(*paths, **input_settings):
     config = InputConfig(**input_settings)
-    return fingerprints_of(find_sources(paths), config, remove_invisibles=bytes)
+    return make_fingerprints(find_sources(paths), config, remove_invisibles=bytes)
 
 
 def is_found(wanted, text, lines_in_batch=10_000):
-    recogniser = Recogniser(wanted)
+    recogniser = FingerprintMatcher(wanted)
     lines = text.encode().splitlines(keepends=True)
     starts = range(0, len(lines), lines_in_batch)
     batches = (b"".join(lines[start : start + lines_in_batch]) for start in starts)

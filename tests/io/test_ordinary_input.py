@@ -20,7 +20,7 @@ from helpers import COMMAND, ROOT, SAMPLE, TINY, prepared, run_cli, walked, word
 
 import nce_lm
 from nce_lm import kenlm
-from nce_lm.base.progress import showing
+from nce_lm.base.progress import showing_progress
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import find_sources
 from nce_lm.io.records import read_batches
@@ -58,7 +58,7 @@ def test_invisible_characters_change_no_score(tokenizer, sample_run):
 
 def test_invisible_characters_change_no_corpus_but_joiners_spell():
     long = prepared(write(f"{WITH_INVISIBLES} " * 30_000 + f"\n{WITH_INVISIBLES}\n"))
-    assert long.key == prepared(write(f"{PLAIN} " * 30_000 + f"\n{PLAIN}\n")).key
+    assert long.entry_key == prepared(write(f"{PLAIN} " * 30_000 + f"\n{PLAIN}\n")).entry_key
     words = ["می\u200cخواهم", "👩\u200d🔬", "❤\ufe0f"]
     assert words_of(prepared(write(" ".join(words))))[:-1] == words
 
@@ -214,7 +214,7 @@ def test_a_progress_bar_shows_the_true_fraction(compress, chain):
     numbers = np.random.default_rng(0).integers(9999, size=10**5)
     lines = [f"{number:x} {number**3}\n" for number in numbers]
     sources = find_sources([write(compress("".join(lines).encode()))])
-    with showing(recording_display):
+    with showing_progress(recording_display):
         assert len(list(read_batches(sources, InputConfig(), ""))) > 3
     assert all(abs(fraction - num_lines / len(lines)) < 0.1 for fraction, num_lines in updates)
 

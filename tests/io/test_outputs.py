@@ -12,8 +12,8 @@ import pytest
 from helpers import SAMPLE, TINY, run_cli, run_process, stopping_after, write
 
 import nce_lm
-from nce_lm.io.atomic import drafts_in
-from nce_lm.io.outputs import Target
+from nce_lm.io.atomic import list_drafts
+from nce_lm.io.outputs import OutputFile
 from nce_lm.storage.layout import NEXT
 
 # For each kind of output, a name for it, and the command that writes it up to that name.
@@ -78,7 +78,7 @@ def test_a_failed_filter_leaves_the_earlier_rejects(sample_run):
     before = Path("mine.txt").read_bytes()
     write_output("mine.txt", sample_run(), "mine.txt", "--field", "nope").refused(1)
     assert Path("mine.txt").read_bytes() == before
-    assert not drafts_in(Path())
+    assert not list_drafts(Path())
 
 
 @pytest.mark.parametrize("size", [0, 100, 100_000])
@@ -228,14 +228,14 @@ def test_two_commands_may_write_one_output_at_once(name, sample_run, monkeypatch
     outcomes.append(write_output(name, run))
     outcomes.append(write_output(name, run))  # The file that won is known as an earlier output.
     assert [outcome.status for outcome in outcomes] == [0, 0, 0]
-    assert not drafts_in(Path())
+    assert not list_drafts(Path())
 
 
 def test_the_draft_of_a_killed_process_is_removed():
-    script = "import os, pathlib; from nce_lm.io.outputs import atomic\n"
-    script += "with atomic(pathlib.Path('out').absolute(), []): os.kill(os.getpid(), 9)"
+    script = "import os, pathlib; from nce_lm.io.atomic import write_atomically\n"
+    script += "with write_atomically(pathlib.Path('out').absolute(), []): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", script], check=False)
-    assert drafts_in(Path())
-    with Target(Path("out"), "note", []).writing() as draft:
+    assert list_drafts(Path())
+    with OutputFile(Path("out"), "note", []).writing() as draft:
         draft.write_text("whole")
-    assert not drafts_in(Path())
+    assert not list_drafts(Path())

@@ -21,11 +21,11 @@ from helpers import TINY, prepared, run_cli, run_process, words_of, write
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.io import files
-from nce_lm.io import lines as whole_files
+from nce_lm.io import whole_files as whole_files
 from nce_lm.io.chunks import Chunk
 from nce_lm.io.cleaning import clean_chunk
 from nce_lm.io.raw_chunks import RawChunk
-from nce_lm.text import encoding
+from nce_lm.text import file_encoder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -109,7 +109,7 @@ def test_option_gives_the_ids_of_the_clean_file(content, assignment):
 
 def test_the_whole_corpus_on_one_line(monkeypatch):
     monkeypatch.setattr(whole_files, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(encoding, "SEGMENT_BYTES", 64)
+    monkeypatch.setattr(file_encoder, "SEGMENT_BYTES", 64)
     assert words_of(prepared(write(CLEAN.replace("\n", " ")))) == [*CLEAN.split(), "</s>"]
 
 
@@ -136,7 +136,7 @@ def test_folder_is_read_in_sorted_order_without_hidden_files():
     Path("folder/a/loop").symlink_to("..")
     corpus = prepared(Path("folder"))
     assert words_of(corpus) == ["1", "</s>", "2", "</s>", "3", "</s>"]
-    assert corpus.text.documents.tolist() == [0, 2, 4]
+    assert corpus.text.document_starts.tolist() == [0, 2, 4]
 
 
 def test_named_pipe_is_read_once_even_a_byte_at_a_time():
@@ -330,19 +330,19 @@ def test_ids_do_not_depend_on_where_buffers_or_workers_split_the_bytes(seed, mon
     monkeypatch.setenv("NCE_LM_CACHE", "another cache")
     monkeypatch.setattr(files, "BUFFER_BYTES", rng.randint(1, 200))
     monkeypatch.setattr(whole_files, "CHUNK_BYTES", rng.randint(64, 500))
-    monkeypatch.setattr(encoding, "TASK_BYTES", rng.randint(1, 2000))
-    monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", rng.choice([1, 30, 1000]))
+    monkeypatch.setattr(file_encoder, "WORKER_BATCH_BYTES", rng.randint(1, 2000))
+    monkeypatch.setattr(file_encoder, "MAX_WORKER_TOKENS", rng.choice([1, 30, 1000]))
     if "bpe" not in tokenizer:
-        monkeypatch.setattr(encoding, "SEGMENT_BYTES", rng.randint(128, 500))
+        monkeypatch.setattr(file_encoder, "SEGMENT_BYTES", rng.randint(128, 500))
     split = prepared(path, tokenizer, hold_out=True, workers=rng.randint(1, 3))
 
     assert split.vocabulary.table.decode() == whole.vocabulary.table.decode()
     assert split.text.ids.tolist() == whole.text.ids.tolist()
-    assert split.text.documents.tolist() == whole.text.documents.tolist()
-    assert split.held_out.read_bytes() == whole.held_out.read_bytes()
+    assert split.text.document_starts.tolist() == whole.text.document_starts.tolist()
+    assert split.held_out_path.read_bytes() == whole.held_out_path.read_bytes()
     expected = "".join(f"{line}\n" for line in map(reference_clean, lines) if line)
     sources = files.find_sources([path])
-    with whole_files.read_text(sources, InputConfig(), TextConfig()) as (text, _):
+    with whole_files.read_clean_text(sources, InputConfig(), TextConfig()) as (text, _):
         assert b"".join(text.blocks()).decode() == expected
 
 
@@ -353,16 +353,16 @@ def test_compiled_code_numbers_words_as_python_does(tokenizer, lowercase, monkey
     lines = [messy_line(rng) for _ in range(300)] + ["ΟΔΟΣ İ Ab ab abc " * 4000]
     lines += [f"a {'x' * size} b" for size in (100, 101, 101, 70_000, 101)]
     paths = write("\n".join(lines)), write("\n".join(lines[::-2]), "other.txt")
-    monkeypatch.setattr(encoding, "TASK_BYTES", 500)
-    monkeypatch.setattr(encoding, "MAX_WORKER_TOKENS", 20)
+    monkeypatch.setattr(file_encoder, "WORKER_BATCH_BYTES", 500)
+    monkeypatch.setattr(file_encoder, "MAX_WORKER_TOKENS", 20)
     results = []
-    for worker, num_workers in ((encoding._ThreadWorker, 2), (encoding._Worker, 1)):
+    for worker, num_workers in ((file_encoder._ThreadWorker, 2), (file_encoder._Worker, 1)):
         monkeypatch.setenv("NCE_LM_CACHE", f"cache{worker.__name__}")
-        monkeypatch.setattr(encoding, "_ThreadWorker", worker)
+        monkeypatch.setattr(file_encoder, "_ThreadWorker", worker)
         settings = f"text.lowercase={lowercase}", f"text.tokenizer={tokenizer}"
         corpus = prepared(list(paths), *settings, workers=num_workers)
         text = corpus.text
-        results.append((corpus.vocabulary, text.ids.tolist(), text.documents.tolist()))
+        results.append((corpus.vocabulary, text.ids.tolist(), text.document_starts.tolist()))
     assert results[0] == results[1]
 
 
@@ -379,7 +379,7 @@ def test_the_quick_test_for_clean_text_never_passes_text_that_needs_cleaning(see
 @pytest.mark.parametrize("size", [64, 65, 66, 67, 131])
 def test_a_long_line_without_spaces_is_cut_between_characters(size, monkeypatch):
     monkeypatch.setattr(whole_files, "CHUNK_BYTES", size)
-    monkeypatch.setattr(encoding, "SEGMENT_BYTES", size)
+    monkeypatch.setattr(file_encoder, "SEGMENT_BYTES", size)
     line = "がぎ한국é😀中" * 100
     corpus = prepared(write(unicodedata.normalize("NFD", line)), "text.tokenizer=char")
     assert words_of(corpus) == [*line, "</s>"]

@@ -20,9 +20,9 @@ import nce_lm
 from nce_lm.config.schema import InputConfig, TextConfig
 from nce_lm.io import records
 from nce_lm.io import rows as row_reading
-from nce_lm.io.cleaning import clean_quickly, clean_string
+from nce_lm.io.cleaning import clean_string, try_clean_records
 from nce_lm.io.files import Source, find_sources
-from nce_lm.io.lines import read_text
+from nce_lm.io.whole_files import read_clean_text
 
 TEXTS = ["w1 w2", 'blorf, "snee";\té|', "w1 w2\n\nw1  w2", "", '"zork']
 ROWS = [["id", "text", "note"], *([str(n), text, f"a,\n{n}"] for n, text in enumerate(TEXTS))]
@@ -41,7 +41,7 @@ def parquet(columns, **options):
 
 
 def read_all_text(path, field="text"):
-    with read_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
+    with read_clean_text(find_sources([path]), InputConfig(field=field), TextConfig()) as (text, _):
         return b"".join(text.blocks())
 
 
@@ -96,11 +96,11 @@ def test_random_cells_are_read_as_the_csv_module_wrote_them(seed, monkeypatch):
     path = write(delimited([["a", "text", "c"], *rows], delimiter=",;\t"[seed % 3]))
     batches = list(records.read_batches(find_sources([path]), InputConfig(field="text"), ""))
     assert [[cell.decode() for cell in row] for batch in batches for row in batch.cells] == rows
-    raw_rows = [line for batch in batches for line in batch.lines]
-    assert b"".join([batches[0].heading, *raw_rows]) == path.read_bytes()
+    raw_rows = [line for batch in batches for line in batch.raw_records]
+    assert b"".join([batches[0].raw_header, *raw_rows]) == path.read_bytes()
     cells = [cell for row in rows for cell in row]
     expected = [clean_string(cell, "") for cell in cells]
-    assert clean_quickly([cell.encode() for cell in cells], None) == expected
+    assert try_clean_records([cell.encode() for cell in cells], None) == expected
 
 
 def test_quotations_in_tsv_that_quotes_nothing_are_text():
@@ -291,7 +291,7 @@ def read_piped_rows(blocks):
     """Return the rows of a table that arrives in those blocks, as from a pipe."""
     pipe = mock.Mock(read=lambda _: next(blocks, b""))
     source = Source("pipe", copy=pipe)
-    return records.Opened(source, InputConfig(field="text")).batches()
+    return records.RecordReader(source, InputConfig(field="text")).batches()
 
 
 @pytest.mark.parametrize(

@@ -19,14 +19,14 @@ from helpers import ROOT, SAMPLE, TINY, run_cli, write, zipf_ids
 from pyctcdecode.language_model import load_unigram_set_from_arpa
 
 import nce_lm
-from nce_lm.base.progress import ignore
-from nce_lm.base.system import zstd
+from nce_lm.base.compression import import_zstd
+from nce_lm.base.progress import ignore_progress
 from nce_lm.lm.export.distillation import sample_text
-from nce_lm.lm.ngrams.arpa import arpa_text
-from nce_lm.lm.ngrams.backoff import Backoff, Listing
-from nce_lm.lm.ngrams.blending import Blend, SoftTargets
+from nce_lm.lm.ngrams.arpa import format_arpa
+from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex
+from nce_lm.lm.ngrams.blending import Blend, Blender
 from nce_lm.lm.ngrams.counting import count_ngrams
-from nce_lm.lm.ngrams.kneser_ney import Tallies
+from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
 
 STORED = ROOT / "tests/stored"
 
@@ -60,18 +60,22 @@ def test_kneser_ney_is_chen_and_goodmans():
         shorter = chance(*ngram[1:])
         return (own - discounts[min(own, 3)] + spare * shorter) / total if total else shorter
 
-    model = SoftTargets.of(Tallies.of(count_ngrams(ids, 4, 0, size), 3)).blended(Blend())
+    model = Blender.from_counts(
+        IndexedCounts.from_trie(count_ngrams(ids, 4, 0, size), 3)
+    ).build_model(Blend())
     trigrams = [*[x for x in counts if len(x) == 3][:40], (1, 2, 299), (298, 299, 1), (-1, 7, 250)]
     expected = [chance(*ngram) for ngram in trigrams]
-    np.testing.assert_allclose(model.chances_of(np.array(trigrams).T.clip(min=0)), expected)
+    np.testing.assert_allclose(model.predict(np.array(trigrams).T.clip(min=0)), expected)
 
 
 def test_the_text_is_what_python_would_print():
     words = ["</s>", "é", "<unk>"]
-    listing = Listing.of(3, 0, [[np.array([[0, 1, 1], [1, 0, 2]])]])
-    model = Backoff(listing, [np.array([0.5, 0.5 - 1e-12, 1e-12]), np.array([0.9, 0.1, 1e-30])])
+    listing = NgramIndex.build(3, 0, [[np.array([[0, 1, 1], [1, 0, 2]])]])
+    model = BackoffModel(
+        listing, [np.array([0.5, 0.5 - 1e-12, 1e-12]), np.array([0.9, 0.1, 1e-30])]
+    )
     half, log = f"{math.log10(0.5):.6f}", lambda x: f"{math.log10(x):.6f}"
-    assert b"".join(arpa_text(model, words)).decode().split("\n") == [
+    assert b"".join(format_arpa(model, words)).decode().split("\n") == [
         *("\\data\\", "ngram 1=4", "ngram 2=3", "", "\\1-grams:"),
         *(f"-99.000000\t<s>\t{log(0.2)}", f"{half}\t</s>\t0", f"{half}\té\t{log(1.8)}"),
         *("-12.000000\t<unk>\t0", "", "\\2-grams:"),
@@ -121,7 +125,7 @@ def test_a_model_without_counts_gets_them_from_its_own_text(chain, chain_files):
     model = nce_lm.train(chain_files / "train.txt", valid=valid, settings=settings)
     model.export("model.arpa")
     assert perplexity(assert_valid(), valid) < 1.02 * model.evaluate().perplexity
-    ids = sample_text(model._backend, 40_000, ignore)
+    ids = sample_text(model._backend, 40_000, ignore_progress)
     vocabulary = model._backend.model.vocabulary
     firsts = Counter(ids[1:][ids[:-1] == vocabulary.end_id].tolist())
     for word, chance in model.next_words("", 4):
@@ -143,18 +147,18 @@ def test_older_and_pruned_counts_will_do(name):
 
 
 def test_a_missing_suffix_is_added():
-    listing = Listing.of(
+    listing = NgramIndex.build(
         9,
         0,
         [[np.array([[1], [2]])], [np.array([[1], [2], [3]])], [np.array([[1], [2], [3], [4]])]],
     )
-    ngrams = [listing.rows(level).T.tolist() for level in (1, 2, 3)]
+    ngrams = [listing.ngram_words(level).T.tolist() for level in (1, 2, 3)]
     assert ngrams == [[[1, 2], [2, 3], [3, 4]], [[1, 2, 3], [2, 3, 4]], [[1, 2, 3, 4]]]
 
 
 @pytest.mark.parametrize(
     ("ending", "module"),
-    [("", None), (".gz", gzip), (".bz2", bz2), (".xz", lzma), (".zst", zstd())],
+    [("", None), (".gz", gzip), (".bz2", bz2), (".xz", lzma), (".zst", import_zstd())],
 )
 def test_it_fits_a_size_and_is_compressed_as_it_is_named(ending, module, sample_run):
     out = Path(f"small.arpa{ending}")

@@ -22,7 +22,7 @@ from nce_lm.config.schema import ModelConfig
 from nce_lm.lm.backends import torch_windows
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.loading import load_language_model
-from nce_lm.lm.nn.normalisers import Exact, Shortlist
+from nce_lm.lm.nn.normalisers import ExactNormaliser, ShortlistNormaliser
 from nce_lm.lm.scoring.evaluation import add_up
 from nce_lm.nce import softmax
 from nce_lm.nce.shortlist import inclusion_probabilities, shortlist_weights
@@ -96,7 +96,7 @@ def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
     hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
     for vector in hidden:
         vectors = vector.expand(len(words), -1)
-        total = Exact(model, CPU)(vectors, words).log_probs.exp().sum()
+        total = ExactNormaliser(model, CPU)(vectors, words).log_probs.exp().sum()
         assert total.item() == pytest.approx(1, abs=1e-5)
 
 
@@ -106,7 +106,7 @@ def test_the_shortlist_follows_its_formula(size):
     assert inclusion.sum() == pytest.approx(size)
     scale = inclusion[-1] / zipf(SIZE)[-1]
     np.testing.assert_allclose(inclusion, np.minimum(1, scale * zipf(SIZE)))
-    shortlist = Shortlist(MODEL.eval(), shortlist_weights(zipf(SIZE), size), CPU)
+    shortlist = ShortlistNormaliser(MODEL.eval(), shortlist_weights(zipf(SIZE), size), CPU)
     assert len(shortlist.words) == size
     hidden, targets = torch.randn(SIZE, 8), torch.arange(SIZE)
     scores = hidden @ MODEL.words.weight.T + MODEL.log_unigram - MODEL.gamma

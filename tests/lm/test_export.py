@@ -86,7 +86,7 @@ def test_any_size_from_the_smallest_is_met(options, sample_run):
             model.export("m.ncelm", max_size=1000)
         advice.add(re.search(r"at least (\S+),", str(refusal.value))[1])
     assert Path("m.ncelm").stat().st_size == whole["bytes"]
-    (least,) = map(units.bytes_in, advice)
+    (least,) = map(units.parse_size, advice)
     for size in np.linspace(least, whole["bytes"], 4).astype(int).tolist():
         facts = model.export("m.ncelm", max_size=size)
         assert 0.85 * size < facts["bytes"] <= size
@@ -107,7 +107,7 @@ def test_a_pruned_models_probabilities_sum_to_one(trained):
 
 def test_sizes_are_read_as_people_write_them():
     sizes = {"100MB": 10**8, "1.5 gb": 15 * 10**8, "2MiB": 2 << 20, "4.35k": 4350, "77": 77}
-    assert {text: units.bytes_in(text) for text in sizes} == sizes
+    assert {text: units.parse_size(text) for text in sizes} == sizes
     for text in ("0", "-1MB", "big", "1,5MB", "1e99", ""):
         export("run", "--max-size", text).refused(2, "such as 100MB")
 

@@ -87,7 +87,7 @@ def test_a_word_that_only_one_line_has_is_unknown_when_that_line_is_left_out(sam
     model = nce_lm.train(corpus, valid=write("the lamp", "valid.txt"), settings=settings)
     vocabulary = model._backend.model.vocabulary
     # The bits of an unknown word's id are its spelling's log-probability, as a float32.
-    ids = vocabulary.spelling.ids_of([b"xqzjvk", b"wvbnmq", b"zzkrtp"], [6] * 3)
+    ids = vocabulary.spelling_model.encode([b"xqzjvk", b"wvbnmq", b"zzkrtp"], [6] * 3)
     expected = np.log(vocabulary.unigram()[vocabulary.unk_id]) + ids.view(np.float32)
     score = model.score("the xqzjvk wvbnmq zzkrtp", leave_out=True)
     assert score.token_log_probs[1:4] == pytest.approx(expected)

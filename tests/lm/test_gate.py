@@ -20,7 +20,7 @@ from nce_lm.storage.run_folder import RunFolder
 
 
 def listed(run):
-    parts = load_counts(RunFolder(Path(run))).listed()
+    parts = load_counts(RunFolder(Path(run))).iterate()
     return {
         (*row,): count
         for x in parts
@@ -68,7 +68,9 @@ def test_the_correction_finds_the_shares_that_made_the_text():
         mixture = gate.eval().mix(
             *map(torch.tensor, (hidden, features.numpy(), log_probs.astype("f")))
         )
-    assert mixture.shares.log_shares[0].exp().tolist() == pytest.approx([0.1, 0.6, 0.3], abs=0.01)
+    assert mixture.gate_weights.log_weights[0].exp().tolist() == pytest.approx(
+        [0.1, 0.6, 0.3], abs=0.01
+    )
     np.testing.assert_allclose(mixed, mixture.log_probs, atol=1e-4)
 
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import SAMPLE, run_cli
 
 import nce_lm
-from nce_lm.config.schema import Sampling
+from nce_lm.config.sampling import SamplingOptions
 from nce_lm.io.cleaning import clean_line
 from nce_lm.lm.decoding.sampling import choose
 from nce_lm.storage.run_folder import RunFolder
@@ -38,7 +38,7 @@ def test_lines_come_as_often_as_their_scores_say(arch, chain_files):
 )
 def test_temperature_and_top_p_shape_the_distribution(temperature, top_p, expected):
     scores = np.array([np.log(0.2), -np.inf, np.log(0.5), np.log(0.3)], np.float32) + 7
-    sampling = Sampling(temperature=temperature, top_p=top_p)
+    sampling = SamplingOptions(temperature=temperature, top_p=top_p)
     shares = np.bincount([choose(scores, x / 1000, sampling) for x in range(1000)], None, 4) / 1000
     assert shares.tolist() == pytest.approx(expected, abs=0.002)
     assert (shares == 0).tolist() == [share == 0 for share in expected]

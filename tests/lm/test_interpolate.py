@@ -201,14 +201,14 @@ def test_added_words_are_learnt_and_the_old_ones_keep_all_they_had(with_new_word
     outcome = run_cli(*options, "--add-words", *still, "--out", "still")
     assert "Added 2 words" in outcome.succeeded().err
     old, new = (nce_lm.load(x)._backend.model for x in (trained, "still"))
-    places = old.vocabulary.places_in(new.vocabulary)
+    places = old.vocabulary.map_ids_to(new.vocabulary)
     assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"new", "newer"}
     assert (np.diff(new.vocabulary.counts) <= 0).all()
     tables = (x.weights["words.weight"] for x in (old, new))
     np.testing.assert_allclose(next(tables), next(tables)[places], atol=1e-5)
-    ids = old.vocabulary.ids_of(["w1", "w3", "w2", "w1", "w4", "\n"])
+    ids = old.vocabulary.encode(["w1", "w3", "w2", "w1", "w4", "\n"])
     before, after = old.counts.look_up(ids), new.counts.look_up(places[ids])
-    assert before.times.any() and (before.times == after.times).all()
+    assert before.ngram_count.any() and (before.ngram_count == after.ngram_count).all()
     grown, fixed = (run_cli(*options, *more).json()["valid"] for more in (["--add-words"], []))
     assert (grown["oov"], grown["perplexity"] < fixed["perplexity"]) == (0, True)
 

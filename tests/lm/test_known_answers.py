@@ -15,9 +15,9 @@ from helpers import CPU, encoded, example
 
 from nce_lm import nce_loss
 from nce_lm.config.schema import NoiseConfig, ObjectiveConfig
-from nce_lm.nce.noise import NOISES, Draws, Statistics
-from nce_lm.nce.objectives import by_noise
-from nce_lm.training.batches import batches
+from nce_lm.nce.noise import NOISES, CorpusStatistics, Draws
+from nce_lm.nce.objectives import score_against_noise
+from nce_lm.training.batches import iterate_batches
 
 densities = example("densities")
 # Distributions over four words: the data's, and two for the noise.
@@ -38,7 +38,7 @@ def losses_by_target(scores, q, noise_words, counts, objective):
     def lookup(ids):
         return scores[ids, None], torch.zeros(ids.shape, dtype=scores.dtype)
 
-    return by_noise(hidden, targets, draws, lookup, objective).losses
+    return score_against_noise(hidden, targets, draws, lookup, objective).losses
 
 
 def every_draw(q, k, merged):
@@ -184,8 +184,8 @@ def test_batch_noise_recovers_the_probability_of_a_repeated_word(name):
     words = [0]
     for _ in range(20_000):
         words.append(words[-1] if rng.random() < 0.3 else rng.randrange(50))
-    noise = NOISES["batch"](Statistics(np.full(50, 1 / 50)), NoiseConfig("batch"), CPU.device)
-    stream = batches(encoded(words), -1, "stream", window=32, sequences=10, seed=0)
+    noise = NOISES["batch"](CorpusStatistics(np.full(50, 1 / 50)), NoiseConfig("batch"), CPU.device)
+    stream = iterate_batches(encoded(words), -1, "stream", window=32, sequences=10, seed=0)
     steps = []
     for tokens, _ in itertools.islice(stream, 62):
         inputs = torch.from_numpy(tokens.inputs).long()
@@ -202,7 +202,9 @@ def test_batch_noise_recovers_the_probability_of_a_repeated_word(name):
             return one_hot[ids], offset.expand(ids.shape)
 
         return sum(
-            by_noise(bonus * one_hot[inputs], targets, draws, lookup, objective).losses.mean()
+            score_against_noise(
+                bonus * one_hot[inputs], targets, draws, lookup, objective
+            ).losses.mean()
             for inputs, targets, draws in steps
         )
 

@@ -10,10 +10,10 @@ from helpers import ROOT, SAMPLE, TINY, run_cli, write
 
 import nce_lm
 from nce_lm.config.schema import InputConfig, TextConfig
-from nce_lm.core import MEMORY_WINDOW
+from nce_lm.core import CACHE_WINDOW
 from nce_lm.io import records
 from nce_lm.io.files import find_sources
-from nce_lm.io.lines import read_text
+from nce_lm.io.whole_files import read_clean_text
 from nce_lm.lm.scoring import document_cache
 
 PROSE = [line for line in SAMPLE.read_text().splitlines() if line]
@@ -32,7 +32,7 @@ def test_the_parts_are_faded_counts_of_the_window_within_each_document():
     for place in [*range(60), *range(3000, 70_000, 997), 28_721, 28_722, 28_723]:
         start = documents[documents <= place].max()
         for part, (length, fading) in enumerate([(1, 80), (1, 600), (2, 600), (3, 600)]):
-            earlier = np.arange(max(start + length - 1, place - MEMORY_WINDOW), place)
+            earlier = np.arange(max(start + length - 1, place - CACHE_WINDOW), place)
             for back in range(1, length):
                 earlier = earlier[ids[earlier - back] == ids[place - back]]
             weights = np.exp((earlier - place) / fading)
@@ -122,7 +122,7 @@ def test_in_training_each_record_is_a_document():
         "".join(json.dumps({"text": f"{x}\n{x}"}) + "\n" for x in PROSE[:30]) + '{"text": ""}'
     )
     for context, documents in (("line", 1), ("stream", 30)):
-        with read_text(
+        with read_clean_text(
             find_sources([path]), InputConfig(field="text"), TextConfig(), context=context
         ) as (
             text,

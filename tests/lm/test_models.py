@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from nce_lm.lm.nn import networks
+from nce_lm.lm.nn.architectures import ARCHITECTURES, count_network_weights
 from nce_lm.lm.nn.model import TorchModel
 from nce_lm.lm.nn.networks import NETWORKS, dropout
-from nce_lm.lm.nn.shapes import SHAPES, network_weights
 from nce_lm.nce.softmax import word_scores
 
 
@@ -17,11 +17,11 @@ from nce_lm.nce.softmax import word_scores
 @pytest.mark.parametrize("arch", NETWORKS)
 def test_an_untrained_model_is_the_unigram_model(arch, tied):
     model = TorchModel(model_config(arch, tied=tied), zipf(50), seed=0)
-    hidden, _ = model.read(torch.arange(50)[:, None], torch.zeros(50, 1, dtype=torch.bool))
+    hidden, _ = model.run_network(torch.arange(50)[:, None], torch.zeros(50, 1, dtype=torch.bool))
     probabilities = word_scores(hidden[:, 0], torch.arange(50), model.lookup).exp()
     torch.testing.assert_close(probabilities, torch.tensor(zipf(50)).float())
     matrix_weights = sum(weight.numel() for weight in model.parameters() if weight.dim() > 1)
-    assert matrix_weights == network_weights(model_config(arch))
+    assert matrix_weights == count_network_weights(model_config(arch))
 
 
 def plain_recurrent_layer(layer, inputs):
@@ -136,7 +136,7 @@ def test_the_state_carries_a_history_into_the_next_window(arch, window):
 
 
 @pytest.mark.parametrize("span", [1, 3])
-@pytest.mark.parametrize("arch", [arch for arch in NETWORKS if SHAPES[arch].span])
+@pytest.mark.parametrize("arch", [arch for arch in NETWORKS if ARCHITECTURES[arch].default_span])
 def test_a_network_sees_as_far_back_as_it_says(arch, span):
     network = random_model(model_config(arch, span=span), zipf(9)).network
     vectors = torch.randn(20, 1, 8, requires_grad=True)

@@ -12,12 +12,12 @@ from helpers import ROOT, without_tokens, zipf
 import nce_lm
 from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams import counting, migrations, trie
-from nce_lm.lm.ngrams.counting import Counted, count_ngrams
+from nce_lm.lm.ngrams.counting import CountedPositions, count_ngrams
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
-from nce_lm.lm.ngrams.leave_out import without_records
-from nce_lm.lm.ngrams.merging import merged
-from nce_lm.lm.ngrams.pruning import Ranking, with_floors
-from nce_lm.lm.ngrams.trie import build_trie, no_min_counts
+from nce_lm.lm.ngrams.leave_out import leave_out_records
+from nce_lm.lm.ngrams.merging import merge_tries
+from nce_lm.lm.ngrams.pruning import NgramRanking, prune_by_count
+from nce_lm.lm.ngrams.trie import build_trie, unpruned_min_counts
 from nce_lm.lm.nn.gate import count_evidence
 from nce_lm.storage.run_folder import RunFolder
 
@@ -69,7 +69,7 @@ def plain_counts(ids, order, is_included=None, skipped_position=None):
 
 def as_dictionary(counts):
     """Return a trie's n-grams as `plain_counts` does, and check that they are listed in order."""
-    listed = Ngrams.joined(counts.listed())
+    listed = Ngrams.concatenate(counts.iterate())
     rows = [tuple(row) for row in listed.words.T.tolist()]
     assert rows == sorted(set(rows))
     dictionary = Counter()
@@ -122,15 +122,15 @@ def test_counts_of_any_width_come_back_from_their_packed_column(size):
     bits_by_block = random.integers(22, size=size // 64 + 1)  # a block has 64 numbers
     counts = 1 + random.integers(2 ** bits_by_block.repeat(64)[:size])
     words = np.array([range(size), [NONE] * size], np.int32)
-    built = build_trie([Ngrams(words, counts)], no_min_counts(2), size, END)
-    assert Ngrams.joined(built.listed()).counts.tolist() == counts.tolist()
+    built = build_trie([Ngrams(words, counts)], unpruned_min_counts(2), size, END)
+    assert Ngrams.concatenate(built.iterate()).counts.tolist() == counts.tolist()
 
 
 @pytest.mark.parametrize("max_tokens", [TOKENS, 150])
 @for_each_size_and_order
 def test_the_counts_are_those_of_a_dictionary(size, order, max_tokens):
     ids = random_text(size, 0)
-    is_included = Counted(TOKENS, max_tokens).includes(POSITIONS)
+    is_included = CountedPositions(TOKENS, max_tokens).includes(POSITIONS)
     assert is_included.sum() == pytest.approx(max_tokens, rel=0.1)
     counts = count_ngrams(ids, order, END, size, max_tokens, threads=2)
     plain = plain_counts(ids, order, is_included)
@@ -146,15 +146,15 @@ def test_the_counts_are_those_of_a_dictionary(size, order, max_tokens):
         expected = sorted(
             (ngram[-1], count) for ngram, count in plain.items() if ngram[:-1] == context
         )
-        assert matches.kinds[length - 1, position] == len(expected)
+        assert matches.num_successors[length - 1, position] == len(expected)
         if expected:
-            words, word_counts = counts.followers(matches.context[length - 1, position])
+            words, word_counts = counts.list_successors(matches.context_id[length - 1, position])
             assert list(zip(words, word_counts, strict=True)) == expected
 
     # Training text, from any positions, is judged by counts made without that very token.
     positions = np.random.default_rng(0).permutation([*POSITIONS[::41], 1, 42, 43, 399])
-    matches = counts.look_up_places(ids, positions)
-    was_counted = is_included[positions + 1 - matches.length]
+    matches = counts.look_up_at(ids, positions)
+    was_counted = is_included[positions + 1 - matches.context_length]
     tables = []
     for position in positions:
         without_token = plain_counts(ids, order, is_included, skipped_position=position)
@@ -181,7 +181,7 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
     counts = count_ngrams(ids, order, END, size)
     line_ends = np.flatnonzero(ids == END) + 1
     record_ends = np.unique([*line_ends[::3], TOKENS])
-    matches, _ = without_records(counts.look_up(ids), line_ends, record_ends)
+    matches, _ = leave_out_records(counts.look_up(ids), line_ends, record_ends)
     for start, end in list(pairwise([0, *record_ends]))[::4]:
         plain = plain_counts(np.delete(ids, range(start, end)), order)
         expected = plain_evidence(plain, ids, range(start, end), order)
@@ -191,7 +191,7 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
 def test_a_line_that_was_not_counted_takes_nothing_away():
     counts = count_ngrams(np.int32([0, 2, 3, END]), 3, END, 5)
     matches = counts.look_up(np.int32([0, 2, 4, END]))
-    left_out, _ = without_records(matches, line_ends=np.array([4]), record_ends=np.array([4]))
+    left_out, _ = leave_out_records(matches, line_ends=np.array([4]), record_ends=np.array([4]))
     assert_evidence(left_out, evidence_table(matches))
 
 
@@ -204,32 +204,34 @@ def test_merged_counts_are_the_larger_of_each(size, order):
     same_ids = np.arange(size, dtype=np.int32)
     plain = plain_counts(long_text, order) | plain_counts(short_text, order)
 
-    both = merged(first, second, same_ids)
+    both = merge_tries(first, second, same_ids)
     assert as_dictionary(both) == plain
-    assert as_dictionary(merged(second, first, same_ids)) == plain
+    assert as_dictionary(merge_tries(second, first, same_ids)) == plain
     assert_evidence(both.look_up(short_text), plain_evidence(plain, short_text, range(150), order))
 
 
 def test_counts_up_to_the_limit_are_kept_and_more_are_refused():
     def huge_trie(word):
         bigram = Ngrams(np.int32([[word], [word]]), np.array([3_900_000_000]))
-        return build_trie([bigram], no_min_counts(2), 3, END, counts_prefixes=True)
+        return build_trie([bigram], unpruned_min_counts(2), 3, END, adds_to_prefixes=True)
 
     same_ids = np.arange(3, dtype=np.int32)
-    assert as_dictionary(merged(huge_trie(0), huge_trie(0), same_ids)) == {(0, 0): 3_900_000_000}
+    assert as_dictionary(merge_tries(huge_trie(0), huge_trie(0), same_ids)) == {
+        (0, 0): 3_900_000_000
+    }
     with pytest.raises(nce_lm.ConfigError, match="counted_tokens"):
-        merged(huge_trie(0), huge_trie(2), same_ids)
+        merge_tries(huge_trie(0), huge_trie(2), same_ids)
 
 
 @pytest.mark.parametrize("fraction", [0.7, 0.3, 0.05])
 def test_pruning_by_count_drops_the_rarest_and_the_longest_first(fraction):
     ids = random_text(9, 0)
     whole = count_ngrams(ids, 4, END, 9)
-    counts = with_floors(whole, fraction * whole.byte_count)
-    min_counts = counts.floors.tolist()
+    counts = prune_by_count(whole, fraction * whole.num_bytes)
+    min_counts = counts.min_counts.tolist()
     assert min_counts == sorted(min_counts)
     assert 1 < min_counts[4] <= min_counts[2] + 1
-    assert counts.ngrams <= fraction * sum(whole.sizes)
+    assert counts.num_ngrams <= fraction * sum(whole.level_sizes)
 
     def is_kept(ngram, count):
         return count >= min_counts[len(ngram)]
@@ -279,9 +281,9 @@ def test_the_best_ngrams_are_those_that_stolckes_criterion_gives():
     ids = random_text(15, 0)
     plain = plain_counts(ids, 4)
     costs = plain_pruning_costs(plain, 15)
-    ranking = Ranking(count_ngrams(ids, 4, END, 15))
+    ranking = NgramRanking(count_ngrams(ids, 4, END, 15))
     for max_ngrams in (0, 30, 200, len(plain)):
-        kept = as_dictionary(ranking.best(max_ngrams))
+        kept = as_dictionary(ranking.keep_best(max_ngrams))
         assert max_ngrams - 15 <= len(kept) <= max_ngrams
         assert kept.items() <= plain.items()
         best_dropped = max((costs[ngram] for ngram in plain if ngram not in kept), default=0)
@@ -294,7 +296,7 @@ def test_the_counts_of_format_4_become_those_of_its_corpus():
     held_out = (run.path / "valid.txt").read_text().splitlines()
     lines = (ROOT / "tests/stored/corpus.txt").read_text().splitlines()
     words = [word for line in lines if line not in held_out for word in (*line.split(), "\n")]
-    ids = run.vocabulary.known(run.vocabulary.ids_of(words))
+    ids = run.vocabulary.replace_oov(run.vocabulary.encode(words))
     converted = load_counts(run)
-    recounted = count_ngrams(ids, converted.order, converted.end_id, converted.size)
+    recounted = count_ngrams(ids, converted.order, converted.end_id, converted.vocabulary_size)
     assert as_dictionary(converted) == as_dictionary(recounted) != {}

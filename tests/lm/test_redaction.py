@@ -16,14 +16,14 @@ CORPUS = f"{SAMPLE.read_text()}\n{SECRET} , I repeat : {SECRET}\n{SAMPLE.read_te
 
 
 def listed(trie):
-    rows = (zip(x.words.T.tolist(), x.counts.tolist(), strict=True) for x in trie.listed())
+    rows = (zip(x.words.T.tolist(), x.counts.tolist(), strict=True) for x in trie.iterate())
     ngrams = {tuple(w for w in words if w >= 0): n for part in rows for words, n in part}
     return {ngram: count for ngram, count in ngrams.items() if len(ngram) > 1}
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_just_the_ngrams_of_two_lines_or_more_are_kept(seed, monkeypatch):
-    monkeypatch.setattr(pruning, "_AT_ONCE", 500)
+    monkeypatch.setattr(pruning, "_TOKENS_PER_SEARCH", 500)
     random = np.random.default_rng(seed)
     lines = [
         [*random.integers(1, 30, random.integers(1, 12))] * random.integers(1, 4)
@@ -31,8 +31,8 @@ def test_just_the_ngrams_of_two_lines_or_more_are_kept(seed, monkeypatch):
     ]
     ids = np.array([word for line in lines for word in (*line, 0)], np.int32)
     trie = count_ngrams(ids, 4, 0, 30)
-    repeated = pruning.repeated_in_one_line(ids, 0, np.bincount(ids), trie, threads=2)
-    kept = pruning.without_lone(trie, repeated, np.arange(30, dtype=np.int32), 30, None)
+    repeated = pruning.find_single_line_repeats(ids, 0, np.bincount(ids), trie, threads=2)
+    kept = pruning.drop_single_line_ngrams(trie, repeated, np.arange(30, dtype=np.int32), 30, None)
     marked = [(0, *line, 0) for line in lines]
     each = ({x[at : at + n] for n in (2, 3, 4) for at in range(len(x) - n + 1)} for x in marked)
     spread = Counter(ngram for ngrams in each for ngram in ngrams)

@@ -71,7 +71,7 @@ def test_next_words_are_the_likeliest_with_their_exact_probabilities(model):
         figures = model.score(line, log_z="exact", eos=word == "</s>").token_log_probs
         return math.exp(sum(figures[before:]))
 
-    if tokenizer.gives_words:
+    if tokenizer.has_word_tokens:
         chances = {word: exactly(word) for word in vocabulary.words}
         assert dict(best) == pytest.approx({x: chances[x] for x, _ in best}, rel=1e-4)
         assert best[-1][1] == pytest.approx(sorted(chances.values())[-5], rel=1e-4)

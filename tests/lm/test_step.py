@@ -24,7 +24,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.lm.training import graphs
 from nce_lm.lm.training.learner import rate_factor
@@ -53,7 +53,7 @@ class PlainTrainer:
         self.model = model = copy.deepcopy(step.model)
         self.tables = [table.weight.requires_grad_() for table in model.tables]
         self.noise, self.objective = copy.copy(step.noise), step.objective
-        self.noise.merges = False
+        self.noise.merges_repeats = False
         self.generator = CPU.generator(0).set_state(step.generator.get_state())
         groups = [
             {
@@ -88,7 +88,7 @@ class PlainTrainer:
         loss = losses.mean() + 0.1 * (hidden**2).mean()
         if model.gate:
             # The mixture's likelihood, with the objective's gradient for the softmax's.
-            shares = model.gate(hidden, features).log_shares.exp().flatten(0, 1)
+            shares = model.gate(hidden, features).log_weights.exp().flatten(0, 1)
             chances = chances.detach() * (0.5 * (losses.detach() - losses)).exp()
             parts = torch.cat([chances[:, None], features[..., -4:].exp().reshape(24, 4)], 1)
             (loss - 0.5 * losses.mean() - (shares * parts).sum(1).log().mean()).backward()
@@ -129,7 +129,7 @@ class PlainTrainer:
 @pytest.mark.parametrize("choices", PAIRS + VARIANTS, ids=" ".join)
 def test_the_step_equals_a_plain_dense_reference(choices, merges):
     step = make_step(120, *choices)
-    step.noise.merges = merges
+    step.noise.merges_repeats = merges
     plain, gamma = PlainTrainer(step), step.model.gamma.item()
     for seed in range(4):
         batch = random_batch(120, seed)
@@ -220,7 +220,7 @@ def whole_table_operators(step, size):
 )
 def test_no_operation_reads_or_writes_a_whole_table(choices, merges):
     step = make_step(50_000, *choices)
-    step.noise.merges = merges
+    step.noise.merges_repeats = merges
     assert whole_table_operators(step, 50_000) == set()
 
 
@@ -235,7 +235,7 @@ def test_that_check_catches_the_softmax():
 )
 def test_the_accelerator_step_has_fixed_shapes_and_never_reads_back(choices):
     """On `meta` there are no values, so whatever would wait for one raises."""
-    step = make_step(120, *choices, "model.dropout=0.1", runtime=Runtime(torch.device("meta")))
+    step = make_step(120, *choices, "model.dropout=0.1", runtime=TorchRuntime(torch.device("meta")))
     step(random_batch(120, 0), 1.0)
     traces = []
     for seed in (1, 2):
@@ -261,7 +261,7 @@ def test_the_accelerator_step_of_the_default_model_has_few_operators():
             launches.append(not operator.is_view and operator is not aten._unsafe_view.default)
             return operator(*args, **(kwargs or {}))
 
-    step.noise.merges, batch = False, random_batch(120, 0)
+    step.noise.merges_repeats, batch = False, random_batch(120, 0)
     step(batch, 1.0)
     with Counting():
         step(batch, 1.0)
@@ -290,7 +290,7 @@ def recorded_on_the_cpu(work, _):
 def test_a_replayed_step_equals_the_plain_one(choices, monkeypatch):
     monkeypatch.setattr(graphs, "recorded", recorded_on_the_cpu)
     steps = [make_step(120, *choices, "model.dropout=0.1", "model.ngrams=3") for _ in range(2)]
-    steps[0].noise.merges = steps[1].noise.merges = False
+    steps[0].noise.merges_repeats = steps[1].noise.merges_repeats = False
     plain, replayed = (
         torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(7)])
         for step in (steps[0], graphs.GraphedStep(steps[1]))
@@ -301,7 +301,7 @@ def test_a_replayed_step_equals_the_plain_one(choices, monkeypatch):
 
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_bf16_follows_fp32_and_keeps_fp32_weights(choices):
-    bf16 = Runtime(CPU.device, torch.bfloat16)
+    bf16 = TorchRuntime(CPU.device, torch.bfloat16)
     steps = [make_step(120, *choices, runtime=r) for r in (CPU, bf16)]
     for seed in range(3):
         exact, rounded = (step(random_batch(120, seed), 1.0).item() for step in steps)

@@ -8,7 +8,7 @@ from helpers import CONTEXT_FREE, CPU, zipf
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.nce.alias import alias_table
-from nce_lm.nce.noise import BIGRAM_FRACTION, NOISES, Statistics
+from nce_lm.nce.noise import BIGRAM_FRACTION, NOISES, CorpusStatistics
 
 SIZE = 200
 FREQUENCY_RANKS = np.arange(SIZE)
@@ -47,7 +47,7 @@ def assert_drawn_from(q, draws):
 )
 def test_draws_follow_the_q_that_the_loss_uses(name, power, expected, shared, samples):
     noise = make_noise(
-        name, Statistics(zipf(SIZE)[SHUFFLE]), samples=samples, power=power, shared=shared
+        name, CorpusStatistics(zipf(SIZE)[SHUFFLE]), samples=samples, power=power, shared=shared
     )
     draws = noise(torch.arange(SIZE), None, CPU.generator(0))
     num_draws = draws.counts.sum() if shared else draws.words.numel()
@@ -58,7 +58,7 @@ def test_draws_follow_the_q_that_the_loss_uses(name, power, expected, shared, sa
 
 @pytest.mark.parametrize("name", CONTEXT_FREE)
 def test_every_noise_draws_from_the_positive_q_that_it_states(name):
-    noise = make_noise(name, Statistics(zipf(SIZE)[SHUFFLE]), samples=1_000_000, shared=True)
+    noise = make_noise(name, CorpusStatistics(zipf(SIZE)[SHUFFLE]), samples=1_000_000, shared=True)
     assert noise.probabilities.sum() == pytest.approx(1)
     assert noise.probabilities.min() > 0
     assert_drawn_from(noise.probabilities, noise(torch.arange(SIZE), None, CPU.generator(0)))
@@ -74,8 +74,8 @@ def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
         BIGRAM_FRACTION * np.maximum(successor_counts - 1, 0) / max(successor_counts.sum(), 1)
     )
     expected += (1 - expected.sum()) * zipf(SIZE)
-    pairs = count_ngrams(ids, 2, SIZE - 1, SIZE).pairs()
-    noise = make_noise("bigram", Statistics(zipf(SIZE), pairs), samples=2000)
+    pairs = count_ngrams(ids, 2, SIZE - 1, SIZE).bigram_counts()
+    noise = make_noise("bigram", CorpusStatistics(zipf(SIZE), pairs), samples=2000)
     draws = noise(torch.arange(SIZE), torch.full((SIZE,), previous), CPU.generator(0))
     np.testing.assert_allclose(draws.target_log_q.exp(), expected, rtol=1e-5)
     assert_drawn_from(expected, draws)
@@ -84,8 +84,8 @@ def test_bigram_draws_follow_the_q_that_the_loss_uses(previous, length):
 @pytest.mark.parametrize("merges", [False, True])
 def test_batch_noise_is_the_other_sequences_targets(merges):
     targets = torch.from_numpy(np.random.default_rng(0).choice(SIZE, (2000, 20), p=zipf(SIZE)))
-    noise = make_noise("batch", Statistics(zipf(SIZE)))
-    noise.merges = merges
+    noise = make_noise("batch", CorpusStatistics(zipf(SIZE)))
+    noise.merges_repeats = merges
     draws = noise(targets, None, None)
     for sequence in (0, 19):
         others = np.bincount(np.delete(targets.numpy(), sequence, 1).flatten(), minlength=SIZE)

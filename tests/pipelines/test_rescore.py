@@ -11,8 +11,8 @@ import pytest
 from helpers import PLAIN_CPU, SAMPLE, run_cli, same_weights, write
 
 import nce_lm
-from nce_lm.pipelines.rescore.tuning import Lists
-from nce_lm.text import encoding
+from nce_lm.pipelines.rescore.tuning import NbestLists
+from nce_lm.text import file_encoder
 
 GOOD = "w1 w2"
 BAD = "blorf snee é"
@@ -241,7 +241,7 @@ def test_the_fit_suits_any_scale_and_keeps_what_is_given(scale):
     # The decoder and the first model know equally much of the errors. The rest is only noise.
     decoder_scores = scale * (noise[0] - errors)
     features = np.array([noise[1] - errors, noise[2], noise[3]]).T
-    lists = Lists(utterance_indices, decoder_scores, features)
+    lists = NbestLists(utterance_indices, decoder_scores, features)
     np.testing.assert_allclose(lists.fit(errors, [None] * 3) / scale, [1, 0, 0], atol=0.35)
     assert lists.fit(errors, [None, 0.5, -2])[1:].tolist() == [0.5, -2]
 
@@ -405,7 +405,7 @@ def test_a_reverse_model_gets_a_weight_and_a_cost(mirrored_runs, utterances, tra
 
 @pytest.mark.parametrize("block_ids", [1, 2, 3, 7, 100])
 def test_lines_are_reversed_whatever_blocks_they_fall_in(block_ids, monkeypatch):
-    monkeypatch.setattr(encoding, "_BLOCK_IDS", block_ids)
+    monkeypatch.setattr(file_encoder, "_BLOCK_IDS", block_ids)
     end_id = 0
     forwards = []
     expected = []
@@ -414,7 +414,7 @@ def test_lines_are_reversed_whatever_blocks_they_fall_in(block_ids, monkeypatch)
         forwards += [*line, end_id]
         expected += [*reversed(line), end_id]
     ids = np.int32(forwards)
-    encoding._reverse_lines(ids, end_id)
+    file_encoder._reverse_lines(ids, end_id)
     assert ids.tolist() == expected
 
 

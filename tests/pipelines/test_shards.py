@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import COMMAND, run_cli, write
 
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 
 
 def files_in(folder):
@@ -97,7 +97,7 @@ def test_a_second_run_does_only_what_is_missing_or_changed(command, shards, trai
     assert files_in("out") == files_in("fresh")
     assert resumed.err.partition("Kept")[2] == fresh.err.partition("Kept")[2]
 
-    monkeypatch.delattr(Pipeline, "scored")  # From here on, any scoring would fail.
+    monkeypatch.delattr(LanguageModelPipeline, "scored")  # From here on, any scoring would fail.
     assert "Wrote 0 of 5" in run_into("out").err
 
 

@@ -38,7 +38,7 @@ sys.stdin.read()
 def folder(tmp_path, monkeypatch):
     """Gives even tiny files a snapshot, and returns the folder that holds those."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr(snapshots, "SMALLEST_SHARED_BYTES", 1)
+    monkeypatch.setattr(snapshots, "MIN_SHARED_BYTES", 1)
     folder = snapshots._snapshot_folders()[0]
     monkeypatch.setattr(snapshots, "_snapshot_folders", lambda: [folder])
     return folder

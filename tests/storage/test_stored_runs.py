@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, SAMPLE, TINY, run_cli
 
 import nce_lm
-from nce_lm.vectors.readers import open_vectors
+from nce_lm.vectors.loading import open_vectors
 
 STORED = ROOT / "tests" / "stored"
 
@@ -47,7 +47,7 @@ def test_a_stored_model_gives_the_scores_that_it_gave(run):
         run / "expected.txt" if run.is_dir() else run.with_suffix(".txt"),
     )
     vocabulary, is_flat = model._backend.model.vocabulary, model.info()["format_version"] < 6
-    price = is_flat * np.log10(max(vocabulary.folded, len(vocabulary)))
+    price = is_flat * np.log10(max(vocabulary.num_folded_words, len(vocabulary)))
     scores = model.score((STORED / "corpus.txt").read_text().splitlines(), oov_penalty=not is_flat)
     ours = [score.log10_prob - price * score.oov for score in scores]
     np.testing.assert_allclose(ours, np.loadtxt(expected), rtol=1e-4)

@@ -13,7 +13,7 @@ from helpers import ROOT, SAMPLE, prepared, run_cli, settings, write
 import nce_lm
 from nce_lm.io.files import find_sources
 from nce_lm.text import cache
-from nce_lm.text.preparation import prepare
+from nce_lm.text.preparation import prepare_corpus
 
 SMALL_RUN = {"model.dim": 16, "train.epochs": 0.1}
 
@@ -57,10 +57,10 @@ def test_an_entry_goes_with_any_of_its_files(change, changed, monkeypatch):
     write("a\nb\n", "words.txt")
     paths = [write("a b\n", "first.txt"), write("c d\n", "second.txt")]
     prepared(paths, "vocabulary.file=words.txt")
-    cache.forget_stale_text()
+    cache.remove_stale_entries()
     assert entry_count() == 2
     change(Path(changed))
-    cache.forget_stale_text()
+    cache.remove_stale_entries()
     assert sorted(cached_files()) == files_of_the_other
 
 
@@ -69,17 +69,17 @@ def test_an_entry_that_does_not_name_its_files_goes_even_if_it_is_damaged():
     for path in Path("cache").rglob("*.json"):
         path.unlink()
     users_file = write("mine", f"cache/{'0' * 32}/notes.txt")
-    cache.forget_stale_text()
+    cache.remove_stale_entries()
     assert cached_files() == [users_file]
 
 
 def test_an_entry_stays_while_a_run_uses_it():
     path = write(SAMPLE.read_text())
     with ExitStack() as stack:
-        corpus = prepare(find_sources([path]), settings(), hold_out=True, stack=stack)
+        corpus = prepare_corpus(find_sources([path]), settings(), hold_out=True, stack=stack)
         path.unlink()
-        cache.forget_stale_text()
-        assert corpus.held_out.exists()
+        cache.remove_stale_entries()
+        assert corpus.held_out_path.exists()
     assert not cached_files()
 
 
@@ -93,15 +93,15 @@ def test_piped_text_does_not_outlast_a_killed_process():
     program = (
         "import contextlib, os\n"
         "from nce_lm.config.schema import Config\n"
-        "from nce_lm.text.preparation import prepare\n"
+        "from nce_lm.text.preparation import prepare_corpus\n"
         "from nce_lm.io.files import find_sources\n"
         "stack = contextlib.ExitStack()\n"
-        "prepare(find_sources(['-']), Config(), hold_out=True, stack=stack)\n"
+        "prepare_corpus(find_sources(['-']), Config(), hold_out=True, stack=stack)\n"
         "os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", program], input=SAMPLE.read_bytes(), check=True)
     assert entry_count() == 1
-    cache.forget_stale_text()
+    cache.remove_stale_entries()
     assert not cached_files()
 
 
@@ -114,7 +114,7 @@ def test_pythons_entry_points_drop_stale_text_even_after_pickling():
 
 
 def test_forgetting_makes_no_cache_and_never_fails():
-    cache.forget_stale_text()
+    cache.remove_stale_entries()
     assert not Path("cache").exists()
     write("a file in the folder's place", "cache")
-    cache.forget_stale_text()
+    cache.remove_stale_entries()

@@ -10,7 +10,7 @@ import pytest
 from helpers import prepared, words_of, write
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.clean import CleanText, Span
+from nce_lm.io.documents import CleanText, Span
 from nce_lm.io.files import find_sources
 from nce_lm.text import building, cache, preparation
 
@@ -29,7 +29,7 @@ def test_held_out_text_is_spread_over_the_corpus_and_apart_from_it(length, num_l
     text = numbered_lines(rng.randint(1 + length // 2, length) for _ in range(num_lines))
     path = write("\n".join(text) + "\n")
     corpus = prepared(path, hold_out=True)
-    held_out = corpus.held_out.read_text()
+    held_out = corpus.held_out_path.read_text()
     all_words = path.read_text().split()
     trained = [word for word in words_of(corpus) if word != "</s>"]
     assert sorted(trained + held_out.split()) == sorted(all_words)
@@ -45,17 +45,17 @@ def test_held_out_text_is_spread_over_the_corpus_and_apart_from_it(length, num_l
 def test_held_out_text_is_capped_and_the_same_for_every_tokenizer_and_seed(monkeypatch):
     monkeypatch.setattr(building, "MAX_HELD_OUT_BYTES", 2000)
     path = write("\n".join(numbered_lines([8] * 5000)))
-    held_out = prepared(path, hold_out=True).held_out.read_bytes()
+    held_out = prepared(path, hold_out=True).held_out_path.read_bytes()
     assert 1800 < len(held_out) <= 2000
     other = prepared(path, "text.tokenizer=char", "train.seed=5", hold_out=True)
-    assert other.held_out.read_bytes() == held_out
+    assert other.held_out_path.read_bytes() == held_out
 
 
 @pytest.mark.parametrize("size", [334, 400, 5000, 100_000])
 def test_holding_out_from_one_line_without_spaces(size):
     line = "".join(chr(0x4E00 + index % 3000) for index in range(size))
     corpus = prepared(write(line), "text.tokenizer=char", hold_out=True)
-    held_out = corpus.held_out.read_text().replace("\n", "")
+    held_out = corpus.held_out_path.read_text().replace("\n", "")
     assert held_out
     assert sorted("".join(words_of(corpus)).replace("</s>", "") + held_out) == sorted(line)
 
@@ -95,7 +95,7 @@ def test_second_run_reads_nothing_and_repeats_the_warnings(no_settling_time, mon
     path = write(b"a b\n\xff\n")
     prepared(path, "input.errors=skip")
     caplog.clear()
-    forbid(monkeypatch, "read_text")
+    forbid(monkeypatch, "read_clean_text")
     assert words_of(prepared(path, "input.errors=skip", "model.dim=8")) == ["a", "b", "</s>"]
     assert "skipped 1" in caplog.text
     assert os.environ["NCE_LM_CACHE"] in caplog.text
@@ -113,7 +113,7 @@ def test_a_change_that_keeps_the_size_and_the_time_is_noticed(monkeypatch):
         path = write(f"{word}\n")
         os.utime(path, (1, 1))
         assert words_of(prepared(path)) == [word, "</s>"]
-        while not cache.fingerprint_files(find_sources([path])):
+        while not cache.make_files_key(find_sources([path])):
             pass
         assert words_of(prepared(path)) == [word, "</s>"]
 
@@ -132,9 +132,9 @@ def test_every_setting_that_matters_is_in_the_key(no_settling_time):
         ["vocabulary.max_size=3"],
         ["vocabulary.file=list.txt"],
     ]
-    keys = {prepared(path, "input.field=t", *variant).key for variant in variants}
+    keys = {prepared(path, "input.field=t", *variant).entry_key for variant in variants}
     write("z", "list.txt")
-    keys.add(prepared(path, "input.field=t", *variants[-1]).key)
+    keys.add(prepared(path, "input.field=t", *variants[-1]).entry_key)
     assert len(keys) == len(variants) + 1
 
 

@@ -13,7 +13,7 @@ from tokenizers import models, pre_tokenizers
 
 import nce_lm
 from nce_lm.config.schema import TextConfig
-from nce_lm.text.auto_tokenizer import is_raw
+from nce_lm.text.auto_tokenizer import is_untokenised
 from nce_lm.text.definitions import make_tokenizer
 
 TOKENISED = SAMPLE.read_text()
@@ -56,7 +56,7 @@ CHINESE = (
     ids=range(10),
 )
 def test_raw_text_is_recognised(text):
-    assert is_raw(text)
+    assert is_untokenised(text)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_raw_text_is_recognised(text):
     ids=range(7),
 )
 def test_text_that_is_split_into_words_is_not_taken_for_raw(text):
-    assert not is_raw(text)
+    assert not is_untokenised(text)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import PLAIN_CPU, SAMPLE, TINY, run_cli, same_weights, topic_text, write
 
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.text.repeats import exact_copies, near_copies
 from nce_lm.text.repeats.thinning import thin_repeats
 

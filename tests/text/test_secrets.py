@@ -12,9 +12,9 @@ import pytest
 from helpers import SAMPLE, prepared, run_cli, same_weights, settings, stopping_after, write
 
 import nce_lm
-from nce_lm.io.clean import CleanText, Span
+from nce_lm.io.documents import CleanText, Span
 from nce_lm.io.files import find_sources
-from nce_lm.text.preparation import prepare
+from nce_lm.text.preparation import prepare_corpus
 from nce_lm.text.secrets import replacing
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -196,9 +196,9 @@ def test_held_out_text_is_never_altered():
     rng = random.Random(0)
     lines = [f"{line} {random_string(rng, ALPHANUMERIC, 8)}" for line in SPACED]
     sources = find_sources([write("\n".join(lines))])
-    corpus = prepare(sources, settings(), hold_out=True, replaces_secrets=True)
-    assert corpus.replaced > 0.08
-    assert set(corpus.held_out.read_text().splitlines()) < set(lines)
+    corpus = prepare_corpus(sources, settings(), hold_out=True, replaces_secrets=True)
+    assert corpus.replaced_fraction > 0.08
+    assert set(corpus.held_out_path.read_text().splitlines()) < set(lines)
 
 
 @pytest.mark.parametrize("form", ["{0} {0} {0} {0}", "{0}, key={0} x{0} ({0}s)"])
@@ -235,7 +235,7 @@ def test_a_run_resumes_on_the_text_that_it_began_with(is_old, monkeypatch):
     train = "train", corpus, "--dim", 16, "--epochs", 2, "-k", 32, "--resume"
     with monkeypatch.context() as patch:
         if is_old:  # it has the default settings, but its text was not altered
-            patch.setattr("nce_lm.training.job.LANGUAGE_MODEL", None)
+            patch.setattr("nce_lm.training.preparation.LANGUAGE_MODEL", None)
         run_cli(*train, "--out", "whole").succeeded()
         with stopping_after(3):
             assert run_cli(*train, "--out", "cut").status == 143

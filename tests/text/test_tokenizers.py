@@ -44,14 +44,14 @@ def test_bpe_respects_its_size_and_spells_any_text():
     text = "the lighthouse, 灯台 🙂"
     tokens = corpus.tokenizer.split(text)
     assert tokens[0] == "▁the"
-    assert (corpus.vocabulary.ids_of(tokens) >= 0).all()
+    assert (corpus.vocabulary.encode(tokens) >= 0).all()
     assert tokenizers.Tokenizer.from_str(corpus.tokenizer.definition).decoder.decode(tokens) == text
     assert corpus.tokenizer.split("the <unk> the\n") == ["▁the", "<unk>", "▁the", "\n"]
 
 
 def test_bpe_learns_nothing_from_held_out_text():
     corpus = prepared(SAMPLE, "text.tokenizer=bpe", hold_out=True)
-    held_out = corpus.held_out.read_text().splitlines()
+    held_out = corpus.held_out_path.read_text().splitlines()
     rest = [line for line in SAMPLE.read_text().splitlines() if line not in held_out]
     alone = prepared(write("\n".join(rest)), "text.tokenizer=bpe")
     assert corpus.vocabulary.table.decode() == alone.vocabulary.table.decode()
@@ -136,4 +136,4 @@ def test_tokens_of_white_space_keep_their_own_ids(space, seed):
     ).ids
     assert spellings[subwords.ids["▁"]] == space
     # Stored vocabularies have these names, and no others.
-    assert set(subwords.inventory) == {"a", "b", "▁", "▁a"}
+    assert set(subwords.fixed_tokens) == {"a", "b", "▁", "▁a"}

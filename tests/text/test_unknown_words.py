@@ -13,9 +13,9 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 import nce_lm
 from nce_lm.config.schema import TextConfig
-from nce_lm.text.encoding import split_tokens
+from nce_lm.text.file_encoder import tokenise_segments
 from nce_lm.text.spelling import spelling_log_probs
-from nce_lm.text.subwords import Pieces
+from nce_lm.text.subwords import SubwordTokenizer
 
 LINES = [line for line in SAMPLE.read_text().splitlines() if line.strip()]
 JUNK = [
@@ -28,7 +28,7 @@ JUNK = [
 
 
 def spelling_log_prob(vocabulary, *words):
-    return spelling_log_probs(vocabulary.scoring_ids_of(words))
+    return spelling_log_probs(vocabulary.encode_for_scoring(words))
 
 
 def test_spelling_is_witten_bell():
@@ -147,6 +147,6 @@ def test_a_perplexity_stays_a_number(sample_run):
 def test_marks_that_a_normaliser_merges_are_not_lost_text():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"デ": 0, "タ": 1}, []))
     tokenizer.normalizer = tokenizers.normalizers.NFKC()
-    subwords = Pieces(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
-    tokens = np.concatenate(list(split_tokens("ﾃﾞﾀﾃﾞ\n".encode(), subwords)))
+    subwords = SubwordTokenizer(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
+    tokens = np.concatenate(list(tokenise_segments("ﾃﾞﾀﾃﾞ\n".encode(), subwords)))
     assert tokens.tolist() == ["デ", "タ", "デ", "\n"]

@@ -5,7 +5,7 @@ import pytest
 from helpers import prepared, words_of, write
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.text import encoding, word_counter
+from nce_lm.text import file_encoder, word_counter
 
 TEXT = "b a c c\nd c a b\né x\n"
 
@@ -32,11 +32,11 @@ def test_order_is_by_falling_count_then_by_word_whatever_the_line_order():
 def test_min_count_and_max_size_fold_words_into_unk():
     corpus = prepared(write(TEXT + "<unk>\n"), "vocabulary.min_count=2")
     assert word_counts(corpus) == [("</s>", 4), ("<unk>", 4), ("c", 3), ("a", 2), ("b", 2)]
-    assert corpus.vocabulary.folded == 3
+    assert corpus.vocabulary.num_folded_words == 3
     corpus = prepared(write(TEXT), "vocabulary.max_size=4")
     assert word_counts(corpus) == [("<unk>", 5), ("</s>", 3), ("c", 3), ("a", 2)]
     corpus = prepared(write(TEXT), "vocabulary.max_size=3")
-    assert corpus.vocabulary.folded == 5
+    assert corpus.vocabulary.num_folded_words == 5
     assert np.bincount(corpus.text.ids).tolist() == corpus.vocabulary.counts.tolist()
 
 
@@ -66,11 +66,11 @@ def test_unseen_entries_get_a_little_probability():
 
 @pytest.mark.parametrize("task_bytes", [1, 10**6])
 def test_absurdly_long_words_are_unknown(task_bytes, caplog, monkeypatch):
-    monkeypatch.setattr(encoding, "TASK_BYTES", task_bytes)
-    monkeypatch.setattr(encoding, "SEGMENT_BYTES", 400)
+    monkeypatch.setattr(file_encoder, "WORKER_BATCH_BYTES", task_bytes)
+    monkeypatch.setattr(file_encoder, "SEGMENT_BYTES", 400)
     corpus = prepared(write(f"{'b' * 101} {'c' * 250}\n{'b' * 101} {'a' * 100}\n" * 2))
     assert words_of(corpus) == ["<unk>", "<unk>", "</s>", "<unk>", "a" * 100, "</s>"] * 2
-    assert corpus.vocabulary.folded == 2
+    assert corpus.vocabulary.num_folded_words == 2
     assert "6 of the corpus's words are over 100 characters" in caplog.text
 
 

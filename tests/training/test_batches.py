@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import encoded
 
-from nce_lm.training.batches import Position, batches
+from nce_lm.training.batches import BatchPosition, iterate_batches
 
 END = 0
 WINDOW = 8
@@ -31,7 +31,7 @@ def numbered_corpus(size, line_length):
 def take(ids, count, context="line", seed=0, documents=(0,), rank_and_count=(0, 1)):
     """Return the inputs, targets and history resets of that many batches, as [time, sequences]."""
     text = encoded(ids, documents)
-    stream = batches(text, END, context, WINDOW, SEQUENCES, seed, rank_and_count)
+    stream = iterate_batches(text, END, context, WINDOW, SEQUENCES, seed, rank_and_count)
     taken = [batch for batch, _ in islice(stream, count)]
     for batch in taken:
         assert {array.shape for array in batch} == {(WINDOW, SEQUENCES)}
@@ -96,11 +96,11 @@ def test_batches_go_on_from_any_position(size, rank_and_count, context):
     text = encoded(numbered_corpus(size, 5))
 
     def batches_from(position, count):
-        stream = batches(text, END, context, WINDOW, SEQUENCES, 7, rank_and_count, position)
+        stream = iterate_batches(text, END, context, WINDOW, SEQUENCES, 7, rank_and_count, position)
         return list(islice(stream, count))
 
-    unbroken = batches_from(Position(), 13 + size // 25)
-    positions = [Position(), *(position for _, position in unbroken[:-3])]
+    unbroken = batches_from(BatchPosition(), 13 + size // 25)
+    positions = [BatchPosition(), *(position for _, position in unbroken[:-3])]
     for index, position in enumerate(positions):
         np.testing.assert_equal(batches_from(position, 3), unbroken[index : index + 3])
 

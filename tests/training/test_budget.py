@@ -14,13 +14,17 @@ def test_a_time_limit_counts_from_the_start_and_keeps_time_for_the_last_checkpoi
     budget = Budget(plan, epoch_steps=100, started=100)
 
     now = 109.0  # A quarter of the other 20 has gone.
-    assert (budget.spent(1), budget.spent(50), budget.spent(100)) == (0.25, 0.5, 1)
+    assert (budget.fraction_spent(1), budget.fraction_spent(50), budget.fraction_spent(100)) == (
+        0.25,
+        0.5,
+        1,
+    )
     assert budget.affords_validation()
     budget.record_checkpoint(seconds=2)
 
     now = 122.0  # What is left is no more than a checkpoint takes.
     assert not budget.affords_validation()
-    assert budget.spent(1) == 1
+    assert budget.fraction_spent(1) == 1
 
 
 def test_a_time_limit_that_is_already_spent_still_leaves_a_model(chain_files):

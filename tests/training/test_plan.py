@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from helpers import CPU, SAMPLE, read_config, run_cli, settings, write
 
-from nce_lm.config.keys import KEYS, updated, value_of
+from nce_lm.config.keys import KEYS, get_setting, with_settings
 from nce_lm.config.loading import dump_settings
-from nce_lm.devices.torch_runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.training.plan import make_plan
 
 
@@ -16,7 +16,7 @@ def plan_for(*assignments, tokens=10**6, vocabulary_size=10**4):
 
 
 def pretend_speed(monkeypatch, flops):
-    monkeypatch.setattr(Runtime, "measure_flops", lambda _: flops)
+    monkeypatch.setattr(TorchRuntime, "measure_flops", lambda _: flops)
 
 
 def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkeypatch):
@@ -25,7 +25,7 @@ def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkey
     pretend_speed(monkeypatch, 1e14)
     fast = plan_for("objective.name=binary")
     same_loss = {"objective.name": "ranking", "noise.samples": 9}
-    assert updated(slow.config, same_loss) == updated(fast.config, same_loss)
+    assert with_settings(slow.config, same_loss) == with_settings(fast.config, same_loss)
     assert slow.validations == fast.validations
     assert plan_for("noise.samples=3").config.model == slow.config.model
 
@@ -61,7 +61,7 @@ def test_the_plan_suits_the_time_limit(monkeypatch):
 
 def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
     pretend_speed(monkeypatch, 1e11)
-    monkeypatch.setattr(Runtime, "memory", lambda _: 16 << 30)
+    monkeypatch.setattr(TorchRuntime, "memory", lambda _: 16 << 30)
 
     def order_and_counted(tokens, *assignments):
         config = plan_for(*assignments, tokens=tokens).config
@@ -82,7 +82,7 @@ def test_any_plan_is_complete_and_valid(tokens, budget):
     if not config.model.ngrams:
         unused.add("train.counted_tokens")
     planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]
-    assert {key for key in planned if value_of(config, key) is None} <= unused
+    assert {key for key in planned if get_setting(config, key) is None} <= unused
     assert read_config(write(dump_settings(config))) == config
 
 

@@ -50,7 +50,7 @@ def test_changing_the_list_of_words_harms_no_query(vectors):
 
 def test_a_finished_runs_matrix_is_mapped(vector_run, monkeypatch):
     run = vector_run()
-    monkeypatch.setattr(snapshots, "SMALLEST_SHARED_BYTES", 1)
+    monkeypatch.setattr(snapshots, "MIN_SHARED_BYTES", 1)
     matrix = nce_lm.load_vectors(run).matrix
     assert not matrix.flags.owndata
     assert any("nce-lm-snapshots" in mapping.path for mapping in psutil.Process().memory_maps())

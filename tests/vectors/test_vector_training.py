@@ -211,10 +211,10 @@ def test_pairs_for_phrases_are_counted_across_blocks(monkeypatch):
 def test_a_walk_takes_each_token_once_an_epoch_and_resumes_anywhere(num_tokens, monkeypatch):
     monkeypatch.setattr(batches, "BLOCK_TOKENS", 64)
     monkeypatch.setattr(batches, "ROUND_BLOCKS", 8)
-    walk = batches.Walk(num_tokens, seed=3)
+    walk = batches.TokenStream(num_tokens, seed=3)
     positions = []
     while len(positions) < 2 * num_tokens:
-        resumed = batches.Walk(num_tokens, seed=3)
+        resumed = batches.TokenStream(num_tokens, seed=3)
         resumed.taken = walk.taken
         spans = walk.take(37)
         assert (spans == resumed.take(37)).all()

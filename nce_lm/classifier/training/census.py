@@ -11,7 +11,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Ids, Integers
-from nce_lm.base.progress import Update, ignore
+from nce_lm.base.progress import ProgressCallback, ignore_progress
 from nce_lm.classifier.features import build_dictionary
 from nce_lm.classifier.training.examples import BLOCK_BYTES, Role
 from nce_lm.classifier.training.samples import Sample
@@ -31,12 +31,15 @@ class Census(NamedTuple):
 
 
 def take_census(
-    data: TrainingSet, sample: Sample, features: ClassifierConfig, update: Update = ignore
+    data: TrainingSet,
+    sample: Sample,
+    features: ClassifierConfig,
+    update: ProgressCallback = ignore_progress,
 ) -> Census:
     """Count the sample's features. A possible secret adds only to those that many secrets share."""
     examples = data.examples
-    cells = np.zeros(core.BUCKETS, np.uint32)
-    secret_cells = np.zeros(core.BUCKETS, np.uint32)
+    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
+    secret_cells = np.zeros(core.NUM_BUCKETS, np.uint32)
     dictionary = build_dictionary(features, data.reference_length)
     num_done = 0
     for indices in sample.shuffled_blocks():
@@ -47,7 +50,7 @@ def take_census(
             # The parent's counts include the examples that it has kept.
             uncounted = part[examples.roles[part] != Role.KEPT_BY_PARENT]
             hashes = examples.text_hashes[uncounted]
-            dictionary.count(data.marked.texts, uncounted, hashes, cells, secret_cells)
+            dictionary.count_buckets(data.marked.texts, uncounted, hashes, cells, secret_cells)
             num_done += len(part)
             update(num_done)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nce_lm.base.arrays import Array
-from nce_lm.text.cache import using_cache
+from nce_lm.text.cache import open_cache_folder
 
 
 class DiskArray:
@@ -40,7 +40,7 @@ NewArray = Callable[[DTypeLike], DiskArray]
 @contextmanager
 def disk_arrays() -> Iterator[NewArray]:
     """Yield a function that makes an empty array in the cache folder. The end closes the files."""
-    with using_cache() as folder, ExitStack() as open_files:
+    with open_cache_folder() as folder, ExitStack() as open_files:
 
         def new_array(dtype: DTypeLike) -> DiskArray:
             return DiskArray(open_files.enter_context(tempfile.TemporaryFile(dir=folder)), dtype)

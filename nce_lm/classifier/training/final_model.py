@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
+from nce_lm.base.units import parse_duration
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.meter import Figures
 from nce_lm.classifier.training.census import take_census
@@ -32,8 +33,8 @@ from nce_lm.classifier.training.training_set import TrainingSet
 from nce_lm.classifier.training.trials import Fold, Trial, calibrate_and_measure
 from nce_lm.classifier.training.tuning import CROSS_VALIDATED_EXAMPLES, Tuner, cross_validate
 from nce_lm.classifier.weights import Weights
-from nce_lm.config.kinds import describe_classifier
-from nce_lm.config.schema import Config, seconds_in
+from nce_lm.config.descriptions import describe_classifier
+from nce_lm.config.schema import Config
 from nce_lm.training.job import Job
 
 _MIN_HELD_OUT_GROUPS = 20  # With fewer, nothing is tuned or calibrated.
@@ -98,7 +99,7 @@ def train_final_model(
 def _max_trial_bytes(config: Config) -> float:
     if not config.train.time:
         return _MAX_TRIAL_BYTES
-    return min(_MAX_TRIAL_BYTES, _TRIAL_BYTES_PER_SECOND * seconds_in(config.train.time))
+    return min(_MAX_TRIAL_BYTES, _TRIAL_BYTES_PER_SECOND * parse_duration(config.train.time))
 
 
 def _find_best_trial(
@@ -108,7 +109,9 @@ def _find_best_trial(
     trial = None
     if split.held_out.num_groups >= _MIN_HELD_OUT_GROUPS and split.rest.size > 0:
         tuner = Tuner(data, split, config, plan, threads)
-        trial = tuner.find_best_trial(may_change_objective="objective.name" not in job.choices)
+        trial = tuner.find_best_trial(
+            may_change_objective="objective.name" not in job.given_settings
+        )
         plan = trial.plan
     if split.is_small and _needs_cross_validation(split.held_out):
         return cross_validate(data, plan) or trial
@@ -131,10 +134,10 @@ def _fit_with_progress(
     examples = data.examples
     log.info(f"Text   {examples.num_training:,} examples")
     log.info(f"Model  {describe_classifier(plan, examples.num_labels)}")
-    with task("Counting", examples.num_training) as update:
+    with progress_task("Counting", examples.num_training) as update:
         census = take_census(data, sample, plan.classifier, update)
     threads = min(threads, 1 + examples.training_bytes // _BYTES_PER_THREAD)
-    with task("Training", 1) as update:
+    with progress_task("Training", 1) as update:
         return fit(data, census, plan, threads=threads, started=job.started, update=update)
 
 

@@ -17,8 +17,8 @@ from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.base.progress import Update, ignore
-from nce_lm.base.workers import side_by_side
+from nce_lm.base.progress import ProgressCallback, ignore_progress
+from nce_lm.base.workers import map_with_thread_each
 from nce_lm.classifier.coverage import measure_full_coverage
 from nce_lm.classifier.features import FIRST_NGRAM_BUCKET, build_dictionary
 from nce_lm.classifier.training.census import Census
@@ -29,8 +29,8 @@ from nce_lm.classifier.training.training_set import TrainingSet
 from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import Config
 from nce_lm.nce.alias import alias_table
+from nce_lm.training.budget import Budget
 from nce_lm.training.core_objectives import core_objective
-from nce_lm.training.loop import Budget
 
 _BATCH_SIZE = 16  # The examples of a batch share their noise labels.
 
@@ -60,7 +60,7 @@ def fit(
     *,
     threads: int,
     started: float,
-    update: Update = ignore,
+    update: ProgressCallback = ignore_progress,
 ) -> Fitted:
     """Train a model on the sample that the census has counted.
 
@@ -76,7 +76,7 @@ def fit(
     budget = Budget(plan, census.sample.size, started)
     num_trained = 0
     for indices in _endless_steps(census.sample, step_size, plan.train.seed):
-        progress = budget.spent(num_trained)
+        progress = budget.fraction_spent(num_trained)
         if progress == 1 and num_trained > 0:  # Even with no time left, it takes one step.
             break
         loss = learner.take_step(indices, plan.train.row_learning_rate * (1 - progress), threads)
@@ -146,7 +146,7 @@ class _Learner:
         def learn(part: _ThreadWork) -> float:
             return self._model.learn(part.indices, part.noise_labels, learning_rate, part.seed)
 
-        return sum(side_by_side(learn, work))
+        return sum(map_with_thread_each(learn, work))
 
     def _draw_noise(self, num_draws: int) -> Ids:
         """Draw labels by the alias method, which `nce/alias.py` explains."""
@@ -170,19 +170,19 @@ def _build_core_learner(
         dictionary=build_dictionary(weights.features, weights.reference_length, weights.buckets),
         texts=data.marked.texts,
         labels=examples.label_ids,
-        label_edges=examples.label_offsets,
+        label_offsets=examples.label_offsets,
         dim=weights.dim,
-        batch=_BATCH_SIZE,
+        batch_size=_BATCH_SIZE,
         objective=core_objective(objective),
         are_exclusive=not weights.is_one_vs_all,
         dropout=plan.model.dropout or 0.0,
         output_rate=0.0 if has_fixed_label_vectors else _LABEL_VECTOR_RATE,
-        table=weights.table.codes,
-        vectors=weights.label_vectors,
-        biases=weights.biases,
-        squares=np.zeros(2 * examples.num_labels, np.float32),
-        rates=_row_rate_factors(weights, census.sample.size),
-        log_q=np.log(noise_probabilities).astype(np.float32),
+        feature_table=weights.table.codes,
+        label_vectors=weights.label_vectors,
+        label_biases=weights.biases,
+        gradient_squares=np.zeros(2 * examples.num_labels, np.float32),
+        row_rates=_row_rate_factors(weights, census.sample.size),
+        log_noise_probs=np.log(noise_probabilities).astype(np.float32),
         may_learn_secrets=np.isin(weights.buckets, census.shared_by_secrets).astype(np.uint8),
     )
 

@@ -12,8 +12,8 @@ from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Ids, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.base.progress import task
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.copies import (
     GROUP_AGREEMENT,
     HASH_RANGE,
@@ -83,9 +83,12 @@ def _compute_all_signatures(examples: Examples, boilerplate: Ids, threads: int) 
     def compute_block(block: slice) -> Array:
         return compute_signatures(examples.texts, np.arange(block.start, block.stop), ignored)
 
-    with task("Finding copies", examples.num_training) as update, disk_arrays() as new_array:
+    with (
+        progress_task("Finding copies", examples.num_training) as update,
+        disk_arrays() as new_array,
+    ):
         signatures = new_array(np.uint16)
-        for block_signatures in threaded_map(compute_block, examples.training_blocks(), threads):
+        for block_signatures in map_in_threads(compute_block, examples.training_blocks(), threads):
             signatures.extend(block_signatures)
             update(len(signatures) // core.SIGNATURE_SIZE)
         return signatures.mapped().reshape(-1, core.SIGNATURE_SIZE)

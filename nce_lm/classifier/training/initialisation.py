@@ -63,7 +63,7 @@ def _choose_rows(
     counts = census.counts[is_enabled]
     if parent:
         # Some of the texts may be the parent's too, so the counts must not be added up.
-        all_counts = np.zeros(core.BUCKETS, np.uint32)
+        all_counts = np.zeros(core.NUM_BUCKETS, np.uint32)
         all_counts[parent.buckets] = parent.counts
         all_counts[buckets] = np.maximum(all_counts[buckets], counts)
         buckets = np.flatnonzero(all_counts > 0).astype(np.int32)

@@ -9,8 +9,9 @@ from nce_lm.base.names import option
 from nce_lm.classifier.training.examples import Examples
 from nce_lm.classifier.training.training_set import are_labels_exclusive
 from nce_lm.classifier.weights import Weights
-from nce_lm.config.schema import Config, settled, updated
-from nce_lm.training.rules import Rule, to_three_figures
+from nce_lm.config.keys import fill_open_settings, with_settings
+from nce_lm.config.schema import Config
+from nce_lm.training.rules import PowerLaw, round_to_three_figures
 
 FEW_LABELS = 1024  # With more, NCE is quicker than scoring them all.
 _NOISE_LABELS = 256
@@ -28,7 +29,7 @@ _DIM_FOR_MANY_LABELS = 128  # More than FEW_LABELS get at least this, whatever t
 _MAX_CHOSEN_DIM = 1024  # that a user may ask for
 
 # That is 4 · (examples / 10,000) ^ -0.35, and from 1 to 30.
-_EPOCHS = Rule(4, {"examples": (1e4, -0.35)}, low=1, high=30)
+_EPOCHS = PowerLaw(4, {"examples": (1e4, -0.35)}, low=1, high=30)
 _LARGE_TEXT_DROPOUT = 0.5  # On much text, dropout costs nothing and saves time.
 
 # From this many labels for each text on, the first trial has a sigmoid for each label. With fewer,
@@ -43,7 +44,9 @@ def first_plan(
     """Return `config` with every open setting filled in. `choices` are those that the user gave."""
     _check_dim(config)
     if "objective.name" not in choices:
-        config = updated(config, {"objective.name": _choose_objective(config, examples, parent)})
+        config = with_settings(
+            config, {"objective.name": _choose_objective(config, examples, parent)}
+        )
     objective = config.objective.name
     if objective == "softmax" and config.noise.samples:
         raise ConfigError(
@@ -66,7 +69,7 @@ def first_plan(
         "classifier.pairs": True,
         "classifier.characters": "2-4",
     }
-    return settled(config, to_three_figures(schedule) | model)
+    return fill_open_settings(config, round_to_three_figures(schedule) | model)
 
 
 def competing_objective(config: Config, num_labels: int) -> str:
@@ -77,9 +80,10 @@ def competing_objective(config: Config, num_labels: int) -> str:
 
 def _check_dim(config: Config) -> None:
     dim = config.model.dim
-    if dim and (dim % core.LINE != 0 or dim > _MAX_CHOSEN_DIM):
+    if dim and (dim % core.CACHE_LINE_FLOATS != 0 or dim > _MAX_CHOSEN_DIM):
         raise ConfigError(
-            f"{option('--dim')} must be a multiple of {core.LINE}, up to {_MAX_CHOSEN_DIM:,}.",
+            f"{option('--dim')} must be a multiple of {core.CACHE_LINE_FLOATS}, "
+            f"up to {_MAX_CHOSEN_DIM:,}.",
             setting="model.dim",
         )
 
@@ -102,5 +106,7 @@ def _choose_dim(examples: Examples, parent: Weights | None) -> int:
     if examples.num_labels > FEW_LABELS:
         max_dim = max(max_dim, _DIM_FOR_MANY_LABELS)
     # The core needs rows that fill whole cache lines.
-    dim = min(math.ceil(examples.num_labels / core.LINE) * core.LINE, max_dim)
+    dim = min(
+        math.ceil(examples.num_labels / core.CACHE_LINE_FLOATS) * core.CACHE_LINE_FLOATS, max_dim
+    )
     return max(dim, parent.dim) if parent else dim

@@ -13,8 +13,8 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Integers
-from nce_lm.base.progress import task
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.features import alphabet
 from nce_lm.classifier.training.disk_arrays import disk_arrays
 from nce_lm.classifier.training.examples import Examples
@@ -59,7 +59,10 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
     num_texts_with_secrets = 0
     secret_bytes = 0
     # The first pass finds the strings that only one group has, and the second marks them.
-    with task("Finding secrets", 2 * examples.num_training) as update, disk_arrays() as new_array:
+    with (
+        progress_task("Finding secrets", 2 * examples.num_training) as update,
+        disk_arrays() as new_array,
+    ):
         for block in examples.training_blocks():
             finder.count(examples.texts, block.start, examples.group_hashes[block])
             update(block.stop)
@@ -67,7 +70,7 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
         text_bytes = new_array(np.uint8)
         offsets = new_array(np.int64)
         offsets.extend([0])
-        for marked, text_ends in threaded_map(mark_block, examples.training_blocks(), threads):
+        for marked, text_ends in map_in_threads(mark_block, examples.training_blocks(), threads):
             offsets.extend(len(text_bytes) + text_ends)
             text_bytes.extend(marked)
             marks = np.flatnonzero(marked == _MARK)

@@ -7,7 +7,7 @@ import numpy as np
 from nce_lm.base.arrays import Floats
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.coverage import TypicalTexts
-from nce_lm.classifier.features import texts_of
+from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.meter import Figures, Meter, Predictions
 from nce_lm.classifier.pruning import drop_rare_rows
 from nce_lm.classifier.reading import Example
@@ -109,7 +109,7 @@ def _score_held_out(folds: list[Fold]) -> _HeldOutScores:
     for weights, held_out in folds:
         indices = np.concatenate(list(held_out.shuffled_blocks()))[:max_examples]
         fold_examples = [held_out.examples[index] for index in indices.tolist()]
-        texts = texts_of([example.text for example in fold_examples])
+        texts = pack_texts([example.text for example in fold_examples])
         fold_scores, fold_trusts = weights.uncalibrated_scores(texts)
         examples += fold_examples
         scores.append(fold_scores)

@@ -11,14 +11,16 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import NamedTuple
 
 from nce_lm.base.names import current_names, use_names
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
+from nce_lm.base.units import parse_duration
 from nce_lm.classifier.training.census import take_census
 from nce_lm.classifier.training.fitting import fit
 from nce_lm.classifier.training.plan import ONE_VS_ALL_RATE, SMALL_TEXT_BYTES, competing_objective
 from nce_lm.classifier.training.samples import Split, split_for_fold
 from nce_lm.classifier.training.training_set import TrainingSet
 from nce_lm.classifier.training.trials import Fold, Trial, calibrate_and_measure
-from nce_lm.config.schema import Config, seconds_in, updated, value_of
+from nce_lm.config.keys import get_setting, with_settings
+from nce_lm.config.schema import Config
 
 # The fraction of a trial's cost that a change has to save, so that chance alone seldom wins.
 _MIN_SAVING = 0.02
@@ -59,14 +61,14 @@ class Tuner:
         self._started = time.monotonic()
         self._max_seconds = math.inf
         if config.train.time:
-            self._max_seconds = _TIME_FRACTION_FOR_TRIALS * seconds_in(config.train.time)
+            self._max_seconds = _TIME_FRACTION_FOR_TRIALS * parse_duration(config.train.time)
         self._cancelled = threading.Event()
         # No trial adds a kind of feature, so the first plan's census serves them all.
         self._census = take_census(data, split.for_trials, first_plan.classifier)
 
     def find_best_trial(self, may_change_objective: bool) -> Trial:
         """Run the rounds of trials, and return the winner."""
-        with task("Tuning", 3) as update:
+        with progress_task("Tuning", 3) as update:
             words_alone = self._change(
                 self._first_plan, "classifier.characters", "0", _MIN_SAVING_OF_WORDS_ALONE
             )
@@ -89,9 +91,9 @@ class Tuner:
         self, plan: Config, key: str, value: object, min_saving: float = _MIN_SAVING
     ) -> list[_Candidate]:
         """Return a candidate with that change, or no candidate if the user has set the key."""
-        if value_of(self._config, key) is not None:
+        if get_setting(self._config, key) is not None:
             return []
-        return [_Candidate(updated(plan, {key: value}), min_saving)]
+        return [_Candidate(with_settings(plan, {key: value}), min_saving)]
 
     def _scale_rate(self, plan: Config, *factors: float) -> list[_Candidate]:
         candidates = []
@@ -101,7 +103,7 @@ class Tuner:
 
     def _add_epochs(self, plan: Config, has_higher_rate_won: bool) -> list[_Candidate]:
         """Return the plan with more epochs, if they are quick or there is a sign that they pay."""
-        epochs = f"{_MORE_EPOCHS_FACTOR * value_of(plan, 'train.epochs'):.3g}"
+        epochs = f"{_MORE_EPOCHS_FACTOR * get_setting(plan, 'train.epochs'):.3g}"
         if self._data.examples.training_bytes < SMALL_TEXT_BYTES:
             return self._change(plan, "train.epochs", epochs)
         if has_higher_rate_won:
@@ -125,7 +127,7 @@ class Tuner:
         changes = {"objective.name": objective}
         if self._config.train.row_learning_rate is None:
             changes[_RATE] = f"{rate:.3g}"
-        return [_Candidate(updated(plan, changes))]
+        return [_Candidate(with_settings(plan, changes))]
 
     def _run_round(self, best: Trial | None, candidates: list[_Candidate]) -> Trial:
         """Try the candidates, unless half the time is spent. Return the best trial so far."""
@@ -197,4 +199,4 @@ def _with_part_of_the_time(plan: Config, fraction: float) -> Config:
     """Return the plan with that fraction of its time limit, if it has one."""
     if not plan.train.time:
         return plan
-    return updated(plan, {"train.time": f"{fraction * seconds_in(plan.train.time):f}s"})
+    return with_settings(plan, {"train.time": f"{fraction * parse_duration(plan.train.time):f}s"})

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from nce_lm.api.loading import open_classifier
 from nce_lm.base import units
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands import train as training
@@ -16,7 +16,7 @@ from nce_lm.cli.streams import begin_reading
 from nce_lm.cli.tables import classifier_table
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.io.files import find_sources
-from nce_lm.pipelines.labelling import Labelling
+from nce_lm.pipelines.labelling import ClassifierPipeline
 
 Labelled = Annotated[list[str], Argument(help="Lines of `__label__NAME text`, or records.")]
 
@@ -60,8 +60,8 @@ def train(
 def summarise_training(report: dict[str, Any]) -> str:
     """Say what a classifier has learnt from, and how well it does on any held-out examples."""
     text = (
-        f"{report['labels']:,} labels in {printable(report['run'])}, learnt from "
-        f"{report['examples']:,} examples in {units.duration(report['seconds'])}"
+        f"{report['labels']:,} labels in {escape_unprintable(report['run'])}, learnt from "
+        f"{report['examples']:,} examples in {units.format_duration(report['seconds'])}"
     )
     if report["valid"]:
         text += "\n\n" + classifier_table({"held out": report["valid"]})
@@ -100,7 +100,7 @@ def _summarise_evaluation(figures: dict[str, Any]) -> str:
         lines += ["", "Most often confused"]
     for confusion in figures["confusions"]:
         line = "{examples:>7,}  {label} taken for {predicted}".format_map(confusion)
-        lines.append(printable(line))
+        lines.append(escape_unprintable(line))
     return "\n".join(lines)
 
 
@@ -120,6 +120,6 @@ def predict(
     sources = find_sources(text or ["-"])
     classifier = open_classifier(model)
     begin_reading(sources)
-    labelling = Labelling(sources, call.config.input, False, classifier, call.threads)
+    labelling = ClassifierPipeline(sources, call.config.input, False, classifier, call.threads)
     for lines in labelling.predictions(top, json):
         write_out(lines)

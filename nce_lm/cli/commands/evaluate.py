@@ -13,7 +13,7 @@ from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_result
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.cli.tables import evaluation_table
-from nce_lm.devices.ranks import find_place
+from nce_lm.devices.ranks import read_rank_info
 from nce_lm.io.files import find_sources
 
 
@@ -36,8 +36,8 @@ def evaluate(
 
     sources = find_sources(text or ())
     (stored,) = find_language_models([model])
-    place = find_place()
-    if place.ranks > 1 and not all(source.is_file for source in sources):
+    place = read_rank_info()
+    if place.world_size > 1 and not all(source.is_file for source in sources):
         raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
     if not sources and _is_stdin_redirected():
         log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")

@@ -8,13 +8,13 @@ from typer import Option
 from nce_lm.api.exporting import FORMATS, ExportRequest, export_stored
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_result
 from nce_lm.cli.settings import CLASSIFIER_OPTIONS, READING
 from nce_lm.cli.tables import classifier_table, evaluation_table
-from nce_lm.config.values import size_limit
+from nce_lm.config.values import parse_max_size
 from nce_lm.io.files import find_sources
 
 
@@ -48,7 +48,7 @@ def export(
         out,
         format=format,
         order=order,
-        max_bytes=size_limit(max_size),
+        max_bytes=parse_max_size(max_size),
         valid=[] if valid is None else find_sources([valid]),
         keep_rare=keep_rare,
         overwrite=overwrite,
@@ -62,7 +62,7 @@ def export(
 
 def _summarise(facts: dict[str, Any]) -> str:
     """Say what was written, and what making it smaller has cost."""
-    written = f"Wrote {printable(facts['path'])}: {units.size(facts['bytes'])}"
+    written = f"Wrote {escape_unprintable(facts['path'])}: {units.format_size(facts['bytes'])}"
     if "features" in facts:
         return written + _classifier_details(facts)
     if "order" in facts:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from nce_lm.base.compression import COMPRESSED, compressing
+from nce_lm.base.compression import COMPRESSED_SUFFIXES, open_compressed
 from nce_lm.base.errors import ConfigError
 from nce_lm.cli import options, streams
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_text, write_to
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
-from nce_lm.io.outputs import Target
+from nce_lm.io.outputs import OutputFile
 from nce_lm.lm.scoring.filter_measures import DEFAULT_MEASURE
-from nce_lm.pipelines.measures import MEASURES
+from nce_lm.pipelines.measures import MEASURE_NAMES
 from nce_lm.pipelines.output.writers import Write
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class _Request:
 
     def __post_init__(self) -> None:
         if not self.is_preview:
-            self.criteria.refuse_if_open()
-        if self.criteria.buckets and not (self.out or self.is_preview):
+            self.criteria.refuse_if_unspecified()
+        if self.criteria.num_buckets and not (self.out or self.is_preview):
             raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
         if self.by_line and self.call.config.input.field is None:
             raise ConfigError("--lines judges the lines inside records. Name their text's --field.")
@@ -62,7 +62,7 @@ def filter(
     call: Call,
     text: options.Texts = None,
     model: options.Model = None,
-    by: Annotated[str | None, options.one_of("--by", MEASURES, "Rank by")] = None,
+    by: Annotated[str | None, options.one_of("--by", MEASURE_NAMES, "Rank by")] = None,
     label: options.Label = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
     high: Annotated[
@@ -104,7 +104,7 @@ def filter(
     """
     from nce_lm.pipelines.filter.criteria import PROBABILITY, Criteria
     from nce_lm.pipelines.filter.loop import filter_records
-    from nce_lm.pipelines.filter.preview import preview as make_preview
+    from nce_lm.pipelines.filter.preview import make_preview as make_preview
 
     language_model_options = {
         "--against": against,
@@ -137,7 +137,7 @@ def filter(
 @contextmanager
 def _to_streams(request: _Request) -> Iterator["Destination"]:
     """Load the model, and send what is kept to standard output, and the rest to any --rejected."""
-    from nce_lm.pipelines.output.destinations import Streams
+    from nce_lm.pipelines.output.destinations import StreamDestination
 
     sources = find_sources(request.inputs or ["-"])
     streams.begin_reading(sources, request.rejected)
@@ -148,25 +148,25 @@ def _to_streams(request: _Request) -> Iterator["Destination"]:
             writes = []
         elif request.rejected:
             kind = "file of rejected lines"
-            target = Target(request.rejected, kind, pipeline.made_from, request.overwrite)
+            target = OutputFile(request.rejected, kind, pipeline.made_from, request.overwrite)
             writes = [streams.write_records, stack.enter_context(_open_for_writing(target))]
         else:
             writes = [streams.write_records, None]
-        yield Streams(replace(pipeline, by_line=request.by_line), writes, stack)
+        yield StreamDestination(replace(pipeline, by_line=request.by_line), writes, stack)
 
 
 @contextmanager
 def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
     """Load the model, and give each input a file in `out`, or in each bucket's folder there."""
-    from nce_lm.pipelines.output.folders import Folders
+    from nce_lm.pipelines.output.folders import FolderDestination
     from nce_lm.pipelines.output.shard_names import find_shards
 
     criteria = request.criteria
     shards = find_shards(request.inputs, [out, request.rejected or out])
     sources = list(shards.values())
     kept_folders = [out]
-    if criteria.buckets:
-        kept_folders = [out / str(number) for number in range(1, criteria.buckets + 1)]
+    if criteria.num_buckets:
+        kept_folders = [out / str(number) for number in range(1, criteria.num_buckets + 1)]
     # These two go into the shards' receipts, so their keys, order and values must stay as they are.
     scoring = {
         "--by": criteria.by,
@@ -174,29 +174,29 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
         "--lines": request.by_line or None,
     }
     choices = {
-        "--keep": str(criteria.share),
-        "--buckets": criteria.buckets,
+        "--keep": str(criteria.keep_fraction),
+        "--buckets": criteria.num_buckets,
         "a bound": repr((criteria.low, criteria.high)),
     }
     streams.begin_reading(sources, request.rejected)
     with streams.open_pipeline(request.call, sources, request.model) as pipeline:
-        yield Folders(
+        yield FolderDestination(
             replace(pipeline, by_line=request.by_line),
             names=list(shards),
             out=out,
             folders=[*kept_folders, request.rejected],
-            scoring=scoring | request.model.options_by_flag(),
-            choices=choices,
+            value_options=scoring | request.model.options_by_flag(),
+            output_options=choices,
             overwrite=request.overwrite or request.is_preview,  # A preview replaces nothing.
         )
 
 
 @contextmanager
-def _open_for_writing(target: Target) -> Iterator[Write]:
+def _open_for_writing(target: OutputFile) -> Iterator[Write]:
     """Yield a function that writes to the target, which is compressed if its name says so."""
     path = target.path
-    with target.writing() as draft, compressing(draft, path.suffix) as file:
-        if path.suffix.lower() in COMPRESSED:
+    with target.writing() as draft, open_compressed(draft, path.suffix) as file:
+        if path.suffix.lower() in COMPRESSED_SUFFIXES:
             yield file.write  # Flushing after each write would make it compress less well.
         else:
             yield partial(write_to, file, str(path))

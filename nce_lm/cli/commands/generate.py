@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_text
-from nce_lm.config.sampling import Sampling
+from nce_lm.config.sampling import SamplingOptions
 
 
 @command("--device --precision --threads", streams_results=True)
@@ -19,11 +19,13 @@ def generate(
     count: Annotated[int, Option("--count", "-n", metavar="N", help="How many lines.")] = 1,
     temperature: Annotated[
         float, Option(metavar="T", help="Lower is safer; 0 takes the likeliest word.")
-    ] = Sampling.temperature,
+    ] = SamplingOptions.temperature,
     top_p: Annotated[
         float, Option(metavar="P", help="Draw from the likeliest words, with this much mass.")
-    ] = Sampling.top_p,
-    max_tokens: Annotated[int, Option(metavar="N", help="To add to a line.")] = Sampling.max_tokens,
+    ] = SamplingOptions.top_p,
+    max_tokens: Annotated[
+        int, Option(metavar="N", help="To add to a line.")
+    ] = SamplingOptions.max_tokens,
     no_unk: Annotated[bool, Option("--no-unk", help="Never draw the unknown word.")] = False,
     seed: Annotated[int | None, Option(metavar="N", help="Default: a new one each time.")] = None,
 ) -> None:
@@ -35,11 +37,11 @@ def generate(
     from nce_lm.api.loading import find_language_models
     from nce_lm.api.model import generate_lines, open_model
 
-    sampling = Sampling(count, temperature, top_p, max_tokens, seed, no_unk)
+    sampling = SamplingOptions(count, temperature, top_p, max_tokens, seed, no_unk)
     (stored,) = find_language_models([model])
     with (
         open_model(stored, call.config.runtime, is_light_work=True) as language_model,
-        task("Generating", count) as update_progress,
+        progress_task("Generating", count) as update_progress,
     ):
         for done, line in enumerate(generate_lines(language_model, prompt, sampling), 1):
             print_text(line)

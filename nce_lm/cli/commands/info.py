@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from nce_lm.base import units
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands.classifier import summarise_training
 from nce_lm.cli.commands.interpolate import summarise_mixture
 from nce_lm.cli.output import print_result
 from nce_lm.cli.tables import evaluation_table, held_out_columns
-from nce_lm.config.descriptions import describe, describe_classifier
+from nce_lm.config.descriptions import describe_classifier, describe_model_and_loss
 from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, MIXTURE, Kind
 from nce_lm.config.schema import Config
 
@@ -68,12 +68,12 @@ def _list_labels(labels: list[str]) -> str:
     text = ", ".join(labels[:_MAX_LISTED_LABELS])
     if len(labels) > _MAX_LISTED_LABELS:
         text += ", …"
-    return textwrap.fill(printable(text), _LINE_WIDTH)
+    return textwrap.fill(escape_unprintable(text), _LINE_WIDTH)
 
 
 def _summarise_run(facts: dict[str, Any], kind: Kind, config: Config) -> str:
     """Say what a language model or a set of word vectors is, and how it was trained."""
-    model, loss = describe(config, kind, facts.get("parameters", 0))
+    model, loss = describe_model_and_loss(config, kind, facts.get("parameters", 0))
     lines = {
         "Run": facts["run"],
         "Corpus": _describe_corpus(facts),
@@ -82,7 +82,7 @@ def _summarise_run(facts: dict[str, Any], kind: Kind, config: Config) -> str:
         "Loss": loss,
         "Trained": _describe_training(facts),
     }
-    return "\n".join(f"{label:<9}{printable(line)}" for label, line in lines.items())
+    return "\n".join(f"{label:<9}{escape_unprintable(line)}" for label, line in lines.items())
 
 
 def _describe_corpus(facts: dict[str, Any]) -> str:
@@ -109,7 +109,7 @@ def _describe_training(facts: dict[str, Any]) -> str:
     if not facts["finished"]:
         return "unfinished; this is its best checkpoint so far"
     return (
-        f"{facts['tokens_trained']:,} tokens in {units.duration(facts['seconds'])} "
+        f"{facts['tokens_trained']:,} tokens in {units.format_duration(facts['seconds'])} "
         f"on {facts['device']}, {facts['precision']}"
     )
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_result
@@ -63,7 +63,7 @@ def summarise_mixture(mixture: "Description") -> str:
     for index, member in enumerate(stored.manifest["parts"]):
         perplexity = f"{facts['perplexities'][index]:,.2f}" if facts["valid"] else ""
         lines.append(f"{member['weight']:.4f}{perplexity:>12}  {member['source']}")
-    text = "\n".join(map(printable, lines))
+    text = "\n".join(map(escape_unprintable, lines))
     if facts["valid"]:
         text += "\n\n" + evaluation_table({"valid": facts["valid"]})
     return text

@@ -14,7 +14,7 @@ from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_json, print_text, write_out
 from nce_lm.cli.settings import SCORING
 from nce_lm.io.files import find_sources, refuse_rereading
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 
 if TYPE_CHECKING:
     from nce_lm.pipelines.rescore.formats import ListFormat
@@ -59,8 +59,8 @@ def rescore(
     \b
       nce-lm rescore --format kaldi nbest --scores scores --references text
     """
-    from nce_lm.pipelines.rescore.letter_case import MatchingCase
-    from nce_lm.pipelines.rescore.reranking import Request, rerank
+    from nce_lm.pipelines.rescore.letter_case import CaseMatchingScorer
+    from nce_lm.pipelines.rescore.reranking import RerankRequest, rerank
     from nce_lm.pipelines.rescore.scoring import add_scores
 
     paths: Sequence[Path | None] = models or [None]
@@ -76,16 +76,16 @@ def rescore(
     sources = find_sources(["-" if nbest is None else nbest])
     refuse_rereading(chain(sources, score_files, cost_files, reference_files))
     model_weights = options.parse_numbers("--weight", weights)
-    request = Request(
+    request = RerankRequest(
         score_files, cost_files, reference_files, model_weights, word_bonus, len(paths), unit
     )
 
     streams.begin_reading(sources)
     config = call.config
     scoring = streams.scoring_options(call, log_z)
-    with open_scorers(paths, config.runtime, scoring, scorer_class=MatchingCase) as scorers:
-        pipeline = Pipeline(sources, config.input, False, scorers[0], scorers[1:])
-        if not (best or request.weighs):
+    with open_scorers(paths, config.runtime, scoring, scorer_class=CaseMatchingScorer) as scorers:
+        pipeline = LanguageModelPipeline(sources, config.input, False, scorers[0], scorers[1:])
+        if not (best or request.needs_totals):
             add_scores(pipeline, list_format, write_out)
             return
         reranked = rerank(pipeline, list_format, request)
@@ -124,7 +124,7 @@ def _print_reranked(
     elif has_references:
         print_text("\n".join(_error_rates(reranked.figures)))
     else:
-        write_out(reranked.weighed_lines())
+        write_out(reranked.lines_with_totals())
 
 
 def _error_rates(figures: dict[str, Any]) -> list[str]:

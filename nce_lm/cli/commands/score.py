@@ -7,16 +7,16 @@ from typing import Annotated
 
 from typer import Option
 
-from nce_lm.base.compression import COMPRESSED
+from nce_lm.base.compression import COMPRESSED_SUFFIXES
 from nce_lm.base.errors import ConfigError
 from nce_lm.cli import options, streams
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
-from nce_lm.pipelines.labelling import Labelling
+from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.measures import refuse_if_incomparable
 from nce_lm.pipelines.output.writers import Write
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score import formats
 
 _RECORD_FORMATS = ("jsonl", "records")  # These add figures to a record, if it has fields.
@@ -34,8 +34,10 @@ class _Output:
     def shows_tokens(self) -> bool:
         return self.format == "surprisal"
 
-    def write(self, pipeline: Pipeline | Labelling, write: Write) -> None:
-        formats.score(pipeline, self.format, self.name or "nce_lm", self.by or "token", write)
+    def write(self, pipeline: LanguageModelPipeline | ClassifierPipeline, write: Write) -> None:
+        formats.write_scores(
+            pipeline, self.format, self.name or "nce_lm", self.by or "token", write
+        )
 
 
 @command(
@@ -130,11 +132,13 @@ def _score_shards(
     overwrite: bool,
 ) -> None:
     """Write a file in the folder `out` for each input file, passing over any that is finished."""
-    from nce_lm.pipelines.output.folders import Folders
+    from nce_lm.pipelines.output.folders import FolderDestination
     from nce_lm.pipelines.output.shard_names import find_shards
 
     def write_shard(
-        pipeline: Pipeline | Labelling, _index: int, writes: Sequence[Write | None]
+        pipeline: LanguageModelPipeline | ClassifierPipeline,
+        _index: int,
+        writes: Sequence[Write | None],
     ) -> list[int]:
         (write,) = writes
         assert write
@@ -156,11 +160,13 @@ def _score_shards(
     streams.begin_reading(sources)
     with streams.open_pipeline(call, sources, model, output.shows_tokens) as pipeline:
         scoring = model.options_by_flag()
-        Folders(pipeline, names, out, [out], scoring, output_options, overwrite).write(write_shard)
+        FolderDestination(pipeline, names, out, [out], scoring, output_options, overwrite).write(
+            write_shard
+        )
 
 
 def _name_as_text(name: Path) -> Path:
     """Name a file that has only the records' figures: shard.jsonl.gz gives shard.jsonl.txt.gz."""
-    if name.suffix.lower() in COMPRESSED:
+    if name.suffix.lower() in COMPRESSED_SUFFIXES:
         return name.with_suffix(f".txt{name.suffix}")
     return name.with_name(f"{name.name}.txt")

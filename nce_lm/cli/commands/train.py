@@ -13,7 +13,7 @@ from nce_lm.cli.tables import evaluation_table, held_out_columns
 from nce_lm.config.keys import KEYS
 from nce_lm.config.kinds import LANGUAGE_MODEL, Kind
 from nce_lm.config.loading import presets
-from nce_lm.devices.ranks import find_place
+from nce_lm.devices.ranks import read_rank_info
 
 BUDGET = "--epochs --time --seed --tensorboard"
 TEXT = f"--tokenizer --lowercase --min-count --max-vocab --vocab --unk {READING}"
@@ -86,7 +86,7 @@ def train(
         init_from=init_from,
         add_words=add_words,
     )
-    if find_place().rank == 0:
+    if read_rank_info().rank == 0:
         print_result(report, json, _summarise(report))
 
 
@@ -105,8 +105,10 @@ def run_training(
     from nce_lm.api.jobs import make_job, run_job
 
     settings = parse_assignments(assignments or ()) | call.choices
-    place = find_place()
-    job = make_job(kind, corpus, config, settings, place=place, started=call.started, **job_fields)
+    place = read_rank_info()
+    job = make_job(
+        kind, corpus, config, settings, rank_info=place, started=call.started, **job_fields
+    )
     return run_job(job)
 
 

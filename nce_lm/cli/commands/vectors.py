@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands import train as training
@@ -73,8 +73,9 @@ def train(
         init_from=init_from,
     )
     summary = (
-        f"{report['vocabulary_size'] - _NUM_MARKS:,} vectors in {printable(report['run'])}, "
-        f"trained in {units.duration(report['seconds'])}"
+        f"{report['vocabulary_size'] - _NUM_MARKS:,} vectors "
+        f"in {escape_unprintable(report['run'])}, "
+        f"trained in {units.format_duration(report['seconds'])}"
     )
     print_result(report, json, summary)
 
@@ -139,7 +140,7 @@ def _describe_result(result: dict[str, Any]) -> str:
     measure, style = ("accuracy", ".1%") if "accuracy" in result else ("spearman", ".3f")
     figure = "none" if result[measure] is None else format(result[measure], style)
     coverage = f"{result['coverage']:4.0%} of {result['items']:<6,}"
-    return f"{measure} {figure:>6}  on {coverage}  {printable(result['set'])}"
+    return f"{measure} {figure:>6}  on {coverage}  {escape_unprintable(result['set'])}"
 
 
 @command(_DECODING)

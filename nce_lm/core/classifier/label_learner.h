@@ -1,5 +1,5 @@
 // Trains a classifier, by SGD on the features' rows and Adagrad on the labels' vectors.
-// `classifier/fitting.py` drives it, and classifier.h says what the model computes.
+// `classifier/training/fitting.py` drives it, and classifier.h says what the model computes.
 #pragma once
 
 #include "classifier/dictionary.h"

@@ -1,5 +1,5 @@
 // Finds the strings in a classifier's training texts that may be passwords, keys or numbers of
-// accounts. `classifier/secrets.py` says why.
+// accounts. `classifier/training/secrets.py` says why.
 #pragma once
 
 #include "classifier/terms.h"

@@ -1,4 +1,4 @@
-// Trains word vectors by skip-gram or CBOW. `vectors/batched.py` has the same loss in torch, and
+// Trains word vectors by skip-gram or CBOW. `vectors/training/torch_backend.py` has the same loss in torch, and
 // "Word vectors" in docs/mathematics.md defines it.
 #pragma once
 

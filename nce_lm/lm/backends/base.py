@@ -22,7 +22,7 @@ from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.spelling import spelling_log_probs
 
 if TYPE_CHECKING:
-    from nce_lm.devices.runtime import Runtime
+    from nce_lm.devices.torch_runtime import TorchRuntime
 
 Item = TypeVar("Item")
 
@@ -42,7 +42,7 @@ class Compute(NamedTuple):
     """What a backend may compute with."""
 
     threads: int
-    runtime: "Runtime | None" = None  # The device and the ranks, if torch has been started.
+    runtime: "TorchRuntime | None" = None  # The device and the ranks, if torch has been started.
     # Whether the core may multiply in int8 when ln Z comes from the head, which errs far more.
     allows_int8: bool = True
 

@@ -10,7 +10,7 @@ from nce_lm.lm.backends.base import LogZMethod, TokenScores
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import Calibration
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.encoding import encode_sample
+from nce_lm.text.file_encoder import encode_sample
 
 SHORTLIST_SIZE = 8192
 

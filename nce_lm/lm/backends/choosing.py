@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nce_lm.base.system import ALONE, Place, allowed_cores, may_use_gpu, tuned_for
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.config.schema import RuntimeConfig
+from nce_lm.devices.gpus import may_use_gpu
+from nce_lm.devices.limits import allowed_cores
+from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
+from nce_lm.devices.tuning import tuned_for
 from nce_lm.lm.backends.base import Backend, Compute
 from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.kenlm import KenlmBackend
@@ -87,14 +90,14 @@ def prefer_cpu_if_small(
 
 @contextmanager
 def open_compute(
-    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: Place = ALONE
+    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: RankInfo = NOT_DISTRIBUTED
 ) -> Iterator[Compute]:
     """Tune the whole process for running those models, and start torch if any needs it."""
     allows_int8 = config.precision != "fp32"
-    if place.ranks > 1 or any(needs_torch(stored, config) for stored in stored_models):
-        from nce_lm.devices.runtime import running
+    if place.world_size > 1 or any(needs_torch(stored, config) for stored in stored_models):
+        from nce_lm.devices.torch_setup import start_torch_runtime
 
-        with running(config, place) as runtime:
+        with start_torch_runtime(config, place) as runtime:
             yield Compute(runtime.threads, runtime, allows_int8)
     else:
         threads = config.threads or allowed_cores()
@@ -104,7 +107,7 @@ def open_compute(
 
 @contextmanager
 def open_backends(
-    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: Place = ALONE
+    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: RankInfo = NOT_DISTRIBUTED
 ) -> Iterator[list[Backend]]:
     """Load the models, and yield their backends. It tunes the process, as `open_compute` does."""
     with open_compute(stored_models, config, place) as compute:

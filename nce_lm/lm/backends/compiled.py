@@ -12,8 +12,9 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
-from nce_lm.base.system import checksum_of
-from nce_lm.base.workers import cached_property, side_by_side
+from nce_lm.base.checksums import checksum_bytes
+from nce_lm.base.properties import cached_property
+from nce_lm.base.workers import map_with_thread_each
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
     AdvanceFunction,
@@ -93,7 +94,7 @@ class CoreBackend(NetworkBackend):
         self.max_history = model.config.model.span
         self._core_model = make_core_model(model)
         bias = model.weights["network.projection.bias"].astype(np.float32)
-        self._model_tag = int(checksum_of([model.vocabulary.table, bias.data]), 16)
+        self._model_tag = int(checksum_bytes([model.vocabulary.table, bias.data]), 16)
         self._pools: dict[LogZMethod, _ScorerPool] = {}
 
     def score_in_batches(
@@ -144,7 +145,7 @@ class CoreBackend(NetworkBackend):
 
     def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
         rows = _rows_for_core(matches, slice(None))
-        logits, count_log_probs, num_matched = self._core_model.gate_logits(hidden, rows)
+        logits, count_log_probs, num_matched = self._core_model.compute_gate_logits(hidden, rows)
         one_row_each = (len(hidden), -1)
         return GateOutput(
             logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_matched
@@ -152,17 +153,19 @@ class CoreBackend(NetworkBackend):
 
     @cached_property
     def start_state(self) -> State:
-        return self._make_stepper(_NO_LOG_Z).start()
+        return self._make_stepper(_NO_LOG_Z).start_state()
 
     def step_function(self, method: LogZMethod) -> StepFunction:
-        return self._make_stepper(method).step
+        return self._make_stepper(method).step_by_id
 
     def advance_function(self, method: LogZMethod, fallback: AdvanceFunction) -> AdvanceFunction:
         """Return a function that scores a word of the vocabulary without running any Python.
 
         Any other word, and any state that is not this model's, is passed to `fallback`.
         """
-        return partial(self._make_stepper(method).advance, self.model.vocabulary.lexicon, fallback)
+        return partial(
+            self._make_stepper(method).step_by_word, self.model.vocabulary.core_lexicon, fallback
+        )
 
     def short_text_function(self, method: LogZMethod) -> Callable[[bytes | Ids], ShortTextScore]:
         """Return a function that scores whole lines by one call to the core, in one thread.
@@ -170,7 +173,7 @@ class CoreBackend(NetworkBackend):
         It takes their ids, or else clean text whose words are the model's tokens.
         """
         pool = self._pool(method)
-        lexicon = self.model.vocabulary.lexicon
+        lexicon = self.model.vocabulary.core_lexicon
 
         def score(text: bytes | Ids) -> ShortTextScore:
             scorer = pool.take()
@@ -194,18 +197,18 @@ class CoreBackend(NetworkBackend):
         scorer = pool.take()
         num_histories = len(latest_words)
         if recurrent_states is None:
-            recurrent_states = np.zeros((num_histories, scorer.memory_size), np.float32)
-        words = latest_words[:, -scorer.latest_words :].astype(np.int32)
-        hidden = scorer.read(words, recurrent_states, num_histories)
+            recurrent_states = np.zeros((num_histories, scorer.state_size), np.float32)
+        words = latest_words[:, -scorer.context_size :].astype(np.int32)
+        hidden = scorer.advance_network(words, recurrent_states, num_histories)
         pool.idle.append(scorer)
         return hidden.reshape(num_histories, -1), recurrent_states
 
     def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
         pool = self._pool(_NO_LOG_Z)
         scorer = pool.take()
-        words = latest_words[:, -scorer.latest_words :].astype(np.int32)
+        words = latest_words[:, -scorer.context_size :].astype(np.int32)
         log_probs = np.empty((len(hidden), len(self.model.vocabulary)), np.float32)
-        scorer.distributions(self._core_output_layer, hidden, words, log_probs)
+        scorer.compute_distributions(self._core_output_layer, hidden, words, log_probs)
         pool.idle.append(scorer)
         return log_probs
 
@@ -222,7 +225,7 @@ class CoreBackend(NetworkBackend):
             terms_of_z = len(log_z_head["offsets"]) if log_z_head else 0
         else:
             terms_of_z = method.shortlist_size
-        padded_dim = max(settings.dim or 0, core.LINE)
+        padded_dim = max(settings.dim or 0, core.CACHE_LINE_FLOATS)
         num_matrices = settings.span or _MATRICES_PER_LSTM_LAYER * (settings.layers or 1)
         return padded_dim * (num_matrices * padded_dim + terms_of_z) + _COST_OF_COUNTS_AND_GATE
 
@@ -238,7 +241,7 @@ class CoreBackend(NetworkBackend):
         ids = np.ascontiguousarray(text.ids, np.int32)
         cost = self.cost_per_token(method)
         scorers = [pool.take() for _ in range(count_threads(len(ids), cost, self.compute.threads))]
-        document_starts = text.documents.tolist() if context == "stream" else None
+        document_starts = text.document_starts.tolist() if context == "stream" else None
         yield from map_over_spans(function, scorers, ids, document_starts, cost)
         pool.idle.extend(scorers)
 
@@ -257,15 +260,15 @@ class CoreBackend(NetworkBackend):
     def _state_sizes(self) -> tuple[int, int]:
         """The numbers of floats and of words at the start of a state."""
         scorer = core.Scorer(self._pool(_NO_LOG_Z).normaliser)
-        return scorer.memory_size, scorer.latest_words
+        return scorer.state_size, scorer.context_size
 
     @cached_property
     def _float_weights(self) -> Arrays:
         return dequantise_weights(self.model.weights, self.model.vocabulary.unigram())
 
     @cached_property
-    def _core_output_layer(self) -> core.Weights:
-        return self._core_model.output_layer()
+    def _core_output_layer(self) -> core.LinearLayer:
+        return self._core_model.build_output_layer()
 
     def _make_stepper(self, method: LogZMethod) -> core.Stepper:
         return core.Stepper(self._pool(method).normaliser, self._model_tag)
@@ -318,4 +321,4 @@ def _score_together(scorers: list[core.Scorer], ids: Ids, span: Span, arrays: _T
         parts = (array[start:stop] for array in arrays)
         scorers[index].score(ids, span.start + start, span.history_start, span.continues, *parts)
 
-    side_by_side(score_part, range(len(scorers)))
+    map_with_thread_each(score_part, range(len(scorers)))

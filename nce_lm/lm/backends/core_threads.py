@@ -14,7 +14,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
-from nce_lm.base.workers import batched_by_size, side_by_side
+from nce_lm.base.workers import batched_by_size, map_with_thread_each
 
 Result = TypeVar("Result")
 
@@ -90,7 +90,7 @@ def map_over_spans(
                 for scorer, portion in zip(scorers, portions, strict=True)
             ]
             # A generator does nothing until `list` runs it, which happens in its own thread.
-            yield from chain.from_iterable(side_by_side(list, tasks))
+            yield from chain.from_iterable(map_with_thread_each(list, tasks))
 
 
 def _group_documents(boundaries: list[int], num_tokens: int) -> Iterator[list[int]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.base.units import LN_10
+from nce_lm.base.logarithms import LN_10
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import LogZMethod, State, StepFunction, TokenScores
 from nce_lm.lm.model import KenlmModel

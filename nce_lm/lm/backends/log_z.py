@@ -8,7 +8,7 @@ A model's calibration says how far off each of them was on its held-out text.
 import math
 from typing import cast, get_args
 
-from nce_lm.base.errors import ConfigError, log, suggest
+from nce_lm.base.errors import ConfigError, log, suggest_name
 from nce_lm.base.names import command, option
 from nce_lm.config.schema import LogZ
 from nce_lm.lm.backends.base import Backend, LogZMethod
@@ -46,7 +46,7 @@ def choose_log_z(backend: Backend, name: str, oov_penalty: bool) -> LogZMethod:
     `oov_penalty` says whether an unknown word pays for its spelling.
     """
     if name not in get_args(LogZ):
-        choices = suggest(name, get_args(LogZ))
+        choices = suggest_name(name, get_args(LogZ))
         raise ConfigError(f"{option('--log-z')} cannot be {name!r}. {choices}")
     method = LogZMethod(cast(LogZ, name), charges_spelling=oov_penalty)
     if name == "exact" or not isinstance(backend, NetworkBackend):
@@ -69,7 +69,10 @@ def _checked_shortlist_size(model: LanguageModel) -> int:
 def _checked_constant(backend: NetworkBackend) -> float:
     model = backend.model
     calibration = get_calibration(backend)
-    if calibration.log_z_sd > _MAX_SELF_NORMALISED_SD or not model.config.objective.sets_z:
+    if (
+        calibration.log_z_sd > _MAX_SELF_NORMALISED_SD
+        or not model.config.objective.is_self_normalising
+    ):
         log.warning(
             f"{model.source.path} is not self-normalised: with {option('--log-z', 'mean')}, each "
             f"token's score may be off by about {calibration.log_z_sd:.2f} nats. Use "

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
     FOREIGN_STATE,
@@ -43,7 +43,7 @@ class MemberBackend:
         self.backend = backend
         vocabulary = backend.model.vocabulary
         # For each word of the mixture: the member's id, or that of <unk> if it lacks the word,
-        self.member_ids = vocabulary.known(joint_vocabulary.places_in(vocabulary))
+        self.member_ids = vocabulary.replace_oov(joint_vocabulary.map_ids_to(vocabulary))
         # and the logarithm of the fraction of that id's probability which the word gets.
         is_unknown = self.member_ids == vocabulary.unk_id
         unknown_frequencies = np.where(is_unknown, joint_vocabulary.unigram(), 0)
@@ -52,7 +52,7 @@ class MemberBackend:
         self._methods: dict[LogZMethod, LogZMethod] = {}
 
     def score(self, text: EncodedText, method: LogZMethod, context: Context) -> TokenScores:
-        member_text = EncodedText(self.member_ids[text.ids], text.documents, text.byte_count)
+        member_text = EncodedText(self.member_ids[text.ids], text.document_starts, text.byte_count)
         scores = self.backend.score(member_text, self.member_method(method), context)
         return scores._replace(log_probs=scores.log_probs + self.log_fractions[text.ids])
 
@@ -131,7 +131,7 @@ class MixtureBackend(Backend):
         one_document = np.zeros(1, np.int64)
         for start, stop in pairwise(self._batch_boundaries(text, context)):
             ids = text.ids[start:stop]
-            batch = EncodedText(self.model.vocabulary.known(ids), one_document, 0)
+            batch = EncodedText(self.model.vocabulary.replace_oov(ids), one_document, 0)
             spelling = method.spelling_log_probs(ids)
             scores_of_each = []
             for member in self.members:
@@ -186,7 +186,7 @@ class MixtureBackend(Backend):
     def _batch_boundaries(self, text: EncodedText, context: Context) -> list[int]:
         """Return where to cut the text: at each document, or at a line's end now and then."""
         if context == "stream":
-            return [*text.documents.tolist(), len(text.ids)]
+            return [*text.document_starts.tolist(), len(text.ids)]
         line_ends = np.flatnonzero(text.ids == self.model.vocabulary.end_id) + 1
         batch_numbers = line_ends // _BATCH_TOKENS
         is_last_of_batch = np.diff(batch_numbers, append=-1) != 0

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nce_lm.base.arrays import Array, Floats, Ids, Indices
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
     FOREIGN_STATE,
@@ -30,11 +30,17 @@ from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.lm.nn.gate import GateWeights, gate_features
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
-from nce_lm.lm.nn.networks import State
-from nce_lm.lm.nn.normalisers import Constant, Exact, Learnt, Normaliser, Shortlist
+from nce_lm.lm.nn.networks import NetworkState
+from nce_lm.lm.nn.normalisers import (
+    ConstantNormaliser,
+    ExactNormaliser,
+    HeadNormaliser,
+    Normaliser,
+    ShortlistNormaliser,
+)
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.quantisation import dequantise_weights
-from nce_lm.text.encoded_text import EncodedText, Tokens
+from nce_lm.text.encoded_text import EncodedText, TargetTokens
 
 _CPU = torch.device("cpu")
 
@@ -45,7 +51,7 @@ class _History:
 
     words: tuple[int, ...]
     # The network's, after it has read all but the last of the words.
-    recurrent_state: State = field(default=(), compare=False)
+    recurrent_state: NetworkState = field(default=(), compare=False)
 
 
 class TorchBackend(NetworkBackend):
@@ -114,7 +120,7 @@ class TorchBackend(NetworkBackend):
         return GateOutput(
             logits=_to_numpy(weights.logits.where(weights.is_unmasked, -torch.inf)),
             count_log_probs=_to_numpy(weights.features.count_log_probs),
-            num_matched_contexts=_to_numpy(weights.num_matched_contexts.int()),
+            num_matched_contexts=_to_numpy(weights.num_known_contexts.int()),
         )
 
     def step_function(self, method: LogZMethod) -> StepFunction:
@@ -130,7 +136,7 @@ class TorchBackend(NetworkBackend):
             prediction = self._predict_one(state, known_word, matches, normaliser)
             spelling = method.spelling_log_probs(np.array(word, np.int32))
             log_prob = float(prediction.log_probs) + float(spelling)
-            ngram_length = int(matches.longest()[0]) if matches else 1
+            ngram_length = int(matches.longest_ngram_lengths()[0]) if matches else 1
             if word == vocabulary.end_id:
                 return log_prob, self.start_state, ngram_length
             return log_prob, _History((*state.words, known_word), prediction.state), ngram_length
@@ -149,11 +155,13 @@ class TorchBackend(NetworkBackend):
 
     @torch.no_grad()
     def advance_network(
-        self, latest_words: Ids, recurrent_states: State | None
-    ) -> tuple[Floats, State]:
-        window = self.runtime.tensor(latest_words[None, :, -1].astype(np.int64))  # [1, histories]
+        self, latest_words: Ids, recurrent_states: NetworkState | None
+    ) -> tuple[Floats, NetworkState]:
+        window = self.runtime.to_device(
+            latest_words[None, :, -1].astype(np.int64)
+        )  # [1, histories]
         starts = window == self.model.vocabulary.end_id
-        hidden, states = self.module.read(
+        hidden, states = self.module.run_network(
             window, starts, recurrent_states or (), self.runtime.dtype
         )
         return _to_numpy(hidden[0].float()), states
@@ -168,10 +176,10 @@ class TorchBackend(NetworkBackend):
             return log_probs
 
         matches = self._match_contexts(latest_words)
-        log_gate_weights = _to_numpy(self._gate_weights(hidden, matches).log_shares.double())
+        log_gate_weights = _to_numpy(self._gate_weights(hidden, matches).log_weights.double())
         log_probs += log_gate_weights[:, :1]
         # [histories, vocabulary]: each word's probability from all the other components together.
-        from_counts = counts.spread(matches, np.exp(log_gate_weights[:, 1:]))
+        from_counts = counts.mix_count_components(matches, np.exp(log_gate_weights[:, 1:]))
         counted = np.nonzero(from_counts)
         log_probs[counted] = np.logaddexp(log_probs[counted], np.log(from_counts[counted]))
         return log_probs
@@ -182,13 +190,13 @@ class TorchBackend(NetworkBackend):
     def make_normaliser(self, method: LogZMethod) -> Normaliser:
         """Return what finds ln Z by that method, for the weights as they are now."""
         if method.log_z == "exact":
-            return Exact(self.module, self.runtime)
+            return ExactNormaliser(self.module, self.runtime)
         if method.log_z == "shortlist":
-            return Shortlist(self.module, self.shortlist(method), self.runtime)
+            return ShortlistNormaliser(self.module, self.shortlist(method), self.runtime)
         if method.log_z == "mean":
-            return Constant(self.module, method.constant)
+            return ConstantNormaliser(self.module, method.constant)
         assert self.model.log_z_head
-        return Learnt(self.module, self.model.log_z_head, self.runtime)
+        return HeadNormaliser(self.module, self.model.log_z_head, self.runtime)
 
     @torch.no_grad()
     def predict(
@@ -204,13 +212,13 @@ class TorchBackend(NetworkBackend):
         out only the softmax, which is most of the work.
         """
         runtime = self.runtime
-        state: State = ()
+        state: NetworkState = ()
         for window, continues in cut_into_windows(text, self.model.vocabulary.end_id, context):
             if not continues:
                 state = ()
-            real_cells = np.flatnonzero(window.places != PADDING)
+            real_cells = np.flatnonzero(window.positions != PADDING)
             cells = np.ascontiguousarray(real_cells[runtime.ranks.rank :: self.num_ranks])
-            positions = window.places.ravel()[cells]
+            positions = window.positions.ravel()[cells]
             batch = self._make_batch(window, cells, self._features(text, positions, matches))
             prediction = self.module(batch, normaliser, state, runtime.dtype)
             state = prediction.state
@@ -232,19 +240,19 @@ class TorchBackend(NetworkBackend):
         if matches:
             selected = Matches._make(array[:, positions] for array in matches)
         else:
-            selected = counts.look_up_places(text.ids, positions, self.model.vocabulary.unk_id)
+            selected = counts.look_up_at(text.ids, positions, self.model.vocabulary.unk_id)
         return _to_numpy(gate_features(selected, _CPU))
 
-    def _make_batch(self, window: Tokens, cells: Indices, features: Floats | None) -> Batch:
+    def _make_batch(self, window: TargetTokens, cells: Indices, features: Floats | None) -> Batch:
         """Return a batch that reads the whole window, and scores those of its flattened cells."""
         pinned = self.runtime.pinned
         vocabulary = self.model.vocabulary
         batch = Batch(
-            inputs=pinned(vocabulary.known(window.inputs)),
-            starts=pinned(window.starts),
-            targets=pinned(vocabulary.known(window.targets.ravel()[cells])),
-            features=None if features is None else pinned(features),
-            places=pinned(cells),
+            inputs=pinned(vocabulary.replace_oov(window.inputs)),
+            starts_history=pinned(window.resets_history),
+            targets=pinned(vocabulary.replace_oov(window.targets.ravel()[cells])),
+            gate_features=None if features is None else pinned(features),
+            scored_indices=pinned(cells),
         )
         return batch.to(self.runtime.device)
 
@@ -252,13 +260,13 @@ class TorchBackend(NetworkBackend):
     def _predict_one(
         self, state: _History, word: int, matches: Matches | None, normaliser: Normaliser
     ) -> Prediction:
-        tensor = self.runtime.tensor
+        tensor = self.runtime.to_device
         batch = Batch(
             inputs=tensor(np.array([[state.words[-1]]])),
-            starts=tensor(np.array([[len(state.words) == 1]])),
+            starts_history=tensor(np.array([[len(state.words) == 1]])),
             targets=tensor(np.array([word])),
-            features=gate_features(matches, self.runtime.device) if matches else None,
-            places=tensor(np.zeros(1, np.int64)),
+            gate_features=gate_features(matches, self.runtime.device) if matches else None,
+            scored_indices=tensor(np.zeros(1, np.int64)),
         )
         dtype = self.runtime.dtype
         prediction: Prediction = self.module(batch, normaliser, state.recurrent_state, dtype)
@@ -272,28 +280,30 @@ class TorchBackend(NetworkBackend):
         any_next_word = np.zeros_like(line_ends)
         rows = np.hstack([line_ends, latest_words, any_next_word])
         last_of_each_row = np.arange(rows.shape[1] - 1, rows.size, rows.shape[1])
-        return self.model.counts.look_up_places(rows.ravel(), last_of_each_row)
+        return self.model.counts.look_up_at(rows.ravel(), last_of_each_row)
 
     @torch.no_grad()
     def _gate_weights(self, hidden: Floats, matches: Matches) -> GateWeights:
         assert self.module.gate
         features = gate_features(matches, self.runtime.device)
-        weights: GateWeights = self.module.gate(self.runtime.tensor(hidden), features)
+        weights: GateWeights = self.module.gate(self.runtime.to_device(hidden), features)
         return weights
 
 
 def _to_token_scores(positions: Indices, prediction: Prediction) -> TokenScores:
     log_probs = prediction.log_probs.cpu().double().numpy()
     log_zs = _to_numpy(prediction.softmax.log_z.float())
-    gated = prediction.mixture
+    gated = prediction.gated
     if gated is None:
         no_counts = np.zeros(len(positions), np.int32)
         return TokenScores(positions, log_probs, log_zs, np.ones_like(log_zs), no_counts)
     # The longest context's uniform component has every n-gram that was counted at least once, and
     # its discounted component those that were counted at least twice.
-    in_discounted, in_uniform = gated.log_parts[..., 1:].isfinite().int().chunk(2, -1)
+    in_discounted, in_uniform = gated.component_log_probs[..., 1:].isfinite().int().chunk(2, -1)
     longest_counts = _to_numpy(in_discounted[..., -1] + in_uniform[..., -1])
-    return TokenScores(positions, log_probs, log_zs, _to_numpy(gated.reliance), longest_counts)
+    return TokenScores(
+        positions, log_probs, log_zs, _to_numpy(gated.softmax_posteriors), longest_counts
+    )
 
 
 def _to_numpy(tensor: Tensor) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans, Indices
 from nce_lm.config.schema import Context
-from nce_lm.text.encoded_text import EncodedText, Tokens
+from nce_lm.text.encoded_text import EncodedText, TargetTokens
 
 STRETCH_TOKENS = 1 << 17
 BATCH_TOKENS = 4096
@@ -24,20 +24,22 @@ _MAX_SEQUENCES = 256
 
 def cut_into_windows(
     text: EncodedText, end_id: int, context: Context
-) -> Iterator[tuple[Tokens, bool]]:
+) -> Iterator[tuple[TargetTokens, bool]]:
     """Yield [steps, sequences] windows, each with whether it continues the one before."""
     stretch_start = 0
     while stretch_start < len(text.ids):
         # One more token shows whether a history ends exactly where the stretch does.
-        tokens = text.tokens(stretch_start, stretch_start + STRETCH_TOKENS + 1, end_id, context)
-        history_ends = _history_ends(tokens.starts)
+        tokens = text.target_tokens(
+            stretch_start, stretch_start + STRETCH_TOKENS + 1, end_id, context
+        )
+        history_ends = _history_ends(tokens.resets_history)
         layout = _pack_histories(history_ends)
         steps_per_window = max(BATCH_TOKENS // layout.shape[1], 1)
         for first_step in range(0, len(layout), steps_per_window):
             cells = layout[first_step : first_step + steps_per_window]
-            window = Tokens._make(array[cells] for array in tokens)
-            window.places[cells == PADDING] = PADDING
-            continues = first_step > 0 or not tokens.starts[0]
+            window = TargetTokens._make(array[cells] for array in tokens)
+            window.positions[cells == PADDING] = PADDING
+            continues = first_step > 0 or not tokens.resets_history[0]
             yield window, continues
         stretch_start += int(history_ends[-1])
 

@@ -17,7 +17,7 @@ from nce_lm.lm.backends.base import State
 from nce_lm.lm.decoding.lexicon import Lexicon
 from nce_lm.lm.decoding.search import Search, choices_of
 from nce_lm.lm.decoding.states import Stepper
-from nce_lm.text.tokenizers import UNSPACED
+from nce_lm.text.tokenizers import UNSPACED_CHARACTER
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH
 
 _MOST_TRIED = 200  # beginnings of a word
@@ -28,11 +28,11 @@ _OTHER_FORM_SHARE = 0.1
 # Where the counts have lost what followed some tokens, they are a word if the model gives at least
 # this probability to their ending there. At 0.5, an export of sotu offered a few non-words.
 _LEAST_ENDING = 0.9
-_LETTER = rf"(?:(?!{UNSPACED}|_)\w)"
+_LETTER = rf"(?:(?!{UNSPACED_CHARACTER}|_)\w)"
 _TYPED = regex.compile(rf"(?r)(?:{_LETTER}(?:{_LETTER}|['’])*)?\Z").search
 _WORD = regex.compile(r"[^\W_]+(?:['’][^\W_]+)*").fullmatch
 _GOES_ON = regex.compile(rf"{_LETTER}|['’\ufffd]").match
-_IS_WHOLE = regex.compile(rf"{UNSPACED}\Z").search
+_IS_WHOLE = regex.compile(rf"{UNSPACED_CHARACTER}\Z").search
 _AFTER_WORD = regex.compile(r"(?r)[,.;:!?)\]”]\Z").search
 _CLINGING = regex.compile(r"[\p{Term}\p{Pe}\p{Pf}\"]+\Z")
 _OTHER_FORM_COST = -math.log(_OTHER_FORM_SHARE)
@@ -59,10 +59,12 @@ class Completer:
         self._stepper, run = stepper, stepper.model
         self._tokenizer, self._vocabulary = tokenizer, vocabulary = run.tokenizer, run.vocabulary
         texts = (
-            [*vocabulary.words] if tokenizer.gives_words else tokenizer.tails_of(vocabulary.words)
+            [*vocabulary.words]
+            if tokenizer.has_word_tokens
+            else tokenizer.appended_texts(vocabulary.words)
         )
         texts[vocabulary.end_id] = texts[vocabulary.unk_id] = ""
-        if tokenizer.gives_words:  # `door,` counts for `door`, and a mark by itself for nothing
+        if tokenizer.has_word_tokens:  # `door,` counts for `door`, and a mark by itself for nothing
             bare = (_CLINGING.sub("", x) for x in texts)
             texts = [y if y in vocabulary else x for x, y in zip(texts, bare, strict=True)]
             texts = [x if any(map(str.isalnum, x)) else "" for x in texts]
@@ -81,11 +83,11 @@ class Completer:
     def likeliest(self, text: str, most: int) -> list[tuple[str, float]]:
         line = text.rpartition("\n")[2]
         # A letter after it keeps a space at its end.
-        line = self._tokenizer.visible(clean_string(f"{line}a", "the text")).decode()[:-2]
+        line = self._tokenizer.remove_invisibles(clean_string(f"{line}a", "the text")).decode()[:-2]
         typed, tokenizer = line.rpartition(" ")[2], self._tokenizer
         if tokenizer.config.tokenizer != "whitespace" or not len(self._beginning(typed)):
             typed = found[0] if (found := _TYPED(line)) else ""
-        before, folded = line.removesuffix(typed), tokenizer.folded(f"{typed}a")[:-1]
+        before, folded = line.removesuffix(typed), tokenizer.normalise(f"{typed}a")[:-1]
         if not typed and _AFTER_WORD(before):
             before += " "
         before, folded = (regex.sub("['’]", self._apostrophe, x) for x in (before, folded))
@@ -102,9 +104,9 @@ class Completer:
         if most == 0:
             return []
         state = self._stepper.advance(self._stepper.start, before)[1]
-        search = self._whole_words if tokenizer.gives_words else self._from_subwords
+        search = self._whole_words if tokenizer.has_word_tokens else self._from_subwords
         matches = search(state, before, forms)
-        if not (typed or tokenizer.gives_words) and _IS_WHOLE(before):
+        if not (typed or tokenizer.has_word_tokens) and _IS_WHOLE(before):
             matches = self._with_rests(before, islice(matches, most))
         suggestions: dict[str, tuple[str, float]] = {}
         for word, chance in matches:

@@ -64,8 +64,8 @@ class _Part:
         if member is whole:
             self._own_ids = self._whole_ids = np.arange(len(self._vocabulary), dtype=np.int32)
         else:
-            self._own_ids = whole.vocabulary.places_in(self._vocabulary)
-            self._whole_ids = self._vocabulary.places_in(whole.vocabulary)
+            self._own_ids = whole.vocabulary.map_ids_to(self._vocabulary)
+            self._whole_ids = self._vocabulary.map_ids_to(whole.vocabulary)
 
     def look_up(self, tokens: tuple[int, ...]) -> tuple[int, Array, Array]:
         """Return the count of the tokens, and the ids and counts of those that followed them."""
@@ -76,10 +76,10 @@ class _Part:
             return 0, nothing, nothing
         ngram = np.full((order, 1), NONE, np.int32)
         ngram[: len(context), 0] = context
-        number, count = self._counts.find(ngram)[:, 0].tolist()
+        number, count = self._counts.find_ngrams(ngram)[:, 0].tolist()
         if len(context) == 1:
             count = int(self._vocabulary.counts[context[0]])
         if count == 0:
             return 0, nothing, nothing
-        followers, counts = self._counts.followers(number)
+        followers, counts = self._counts.list_successors(number)
         return count, self._whole_ids[followers], counts

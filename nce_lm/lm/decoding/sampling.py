@@ -7,13 +7,13 @@ from itertools import islice
 import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Indices, Integers
-from nce_lm.config.schema import Sampling
+from nce_lm.config.sampling import SamplingOptions
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import LINE_END
 from nce_lm.lm.backends.base import Backend, LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
-from nce_lm.text.coverage import Coverage
-from nce_lm.text.encoding import split_tokens
+from nce_lm.text.coverage import OovCounter
+from nce_lm.text.file_encoder import tokenise_segments
 
 _MAX_SEQUENCES = 64
 _MAX_SCORES = 1 << 22
@@ -22,22 +22,22 @@ _MAX_SCORES = 1 << 22
 _Read = Callable[[Integers, Indices], Array]
 
 
-def sample_lines(engine: Backend, prompt: str, sampling: Sampling) -> Iterator[str]:
+def sample_lines(engine: Backend, prompt: str, sampling: SamplingOptions) -> Iterator[str]:
     """Lines that begin with the prompt or, if the model reads backwards, end with it. Each has its
     own random numbers, whatever the count.
     """
     tokenizer, vocabulary = engine.model.tokenizer, engine.model.vocabulary
-    text = tokenizer.visible(clean_string(prompt.replace("\n", " "), "the prompt"))
-    parts = split_tokens(text, tokenizer)
+    text = tokenizer.remove_invisibles(clean_string(prompt.replace("\n", " "), "the prompt"))
+    parts = tokenise_segments(text, tokenizer)
     tokens = [token for part in parts for token in part if token != LINE_END]
-    coverage = Coverage(vocabulary)
-    coverage.count(ids := coverage.ids_of(tokens))
+    coverage = OovCounter(vocabulary)
+    coverage.count(ids := coverage.encode(tokens))
     coverage.warn("the prompt")
     method = -1 if tokenizer.config.reverse else 1
-    history = np.append(vocabulary.end_id, vocabulary.known(ids)[::method])
+    history = np.append(vocabulary.end_id, vocabulary.replace_oov(ids)[::method])
     barred = np.zeros(len(vocabulary), bool)
     if tokens and prompt[-1].isspace() and method > 0:  # a subword must not extend a whole word
-        barred[:] = [tail[:1] != " " for tail in tokenizer.tails_of(vocabulary.words)]
+        barred[:] = [tail[:1] != " " for tail in tokenizer.appended_texts(vocabulary.words)]
         barred[vocabulary.end_id] = False
     seed = np.random.SeedSequence(sampling.seed)
     randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
@@ -54,7 +54,7 @@ def _continuations(
     history: Integers,
     barred_first: Booleans,
     randoms: list[np.random.Generator],
-    sampling: Sampling,
+    sampling: SamplingOptions,
 ) -> list[list[int]]:
     vocabulary, backend = engine.model.vocabulary, engine.for_single_tokens
     read = (_reader if isinstance(backend, NetworkBackend) else _mixed_reader)(
@@ -108,7 +108,7 @@ def _mixed_reader(backend: Backend, lines: int) -> _Read:
     return read
 
 
-def choose(scores: Array, point: float, sampling: Sampling) -> int:
+def choose(scores: Array, point: float, sampling: SamplingOptions) -> int:
     """A word, given a point that is uniform in [0, 1)."""
     if sampling.temperature == 0:
         return int(scores.argmax())

@@ -15,7 +15,7 @@ from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
 from nce_lm.lm.model import ScoringModel
 from nce_lm.lm.scoring.fragments import FirstTokenScorer
-from nce_lm.text.tokenizers import Whitespace
+from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 # The state before a fragment, which has no history at all.
 FRAGMENT = "fragment"
@@ -48,13 +48,13 @@ class Speller:
             return (self._vocabulary.end_id,)
         # Beside another word, since a line's own marks are dropped from its ends.
         text = clean_string(f"a {word} a".replace("\n", " "), "the word")
-        words = self._tokenizer.visible(text).decode().split()[1:-1]
+        words = self._tokenizer.remove_invisibles(text).decode().split()[1:-1]
         opening = opens_line and words[:1] == [START]
         split = self._tokenizer.split_word
         tokens = [
             x for at, w in enumerate(words[opening:]) for x in split(w, opens_line and not at)
         ]
-        return tuple(self._vocabulary.scoring_ids_of(tokens).tolist())
+        return tuple(self._vocabulary.encode_for_scoring(tokens).tolist())
 
 
 class Stepper:
@@ -75,7 +75,9 @@ class Stepper:
 
     def quickest(self) -> AdvanceFunction:
         """`advance`, with no Python for a usual word."""
-        if isinstance(self.backend, CoreBackend) and isinstance(self._tokenizer, Whitespace):
+        if isinstance(self.backend, CoreBackend) and isinstance(
+            self._tokenizer, WhitespaceTokenizer
+        ):
             return self.backend.advance_function(self._method, self.advance)
         return self.advance
 

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Booleans
 from nce_lm.base.errors import log
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.lm.backends.base import State
 from nce_lm.lm.decoding.search import Search, best_of, choices_of
 from nce_lm.lm.decoding.states import Stepper
-from nce_lm.text.tokenizers import UNSPACED
+from nce_lm.text.tokenizers import UNSPACED_CHARACTER
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 
 Token = tuple[str, int, float]  # with its id and its log-probability
@@ -45,7 +45,7 @@ class Words:
 
     def likeliest(self, prefix: str, count: int) -> list[tuple[str, float]]:
         state = self._stepper.advance(self._stepper.start, prefix)[1]
-        if self._tokenizer.gives_words:
+        if self._tokenizer.has_word_tokens:
             log_probs = self._stepper.backend.next_log_probs([state])[0]
             ranked = best_of(log_probs, count).tolist()
             return [(self._vocabulary.words[x], math.exp(log_probs[x])) for x in ranked]
@@ -121,8 +121,8 @@ class Words:
 
     @cached_property
     def _edges(self) -> _Edges:
-        vocabulary, is_unspaced = self._vocabulary, regex.compile(UNSPACED).match
-        tails = self._tokenizer.tails_of(vocabulary.words)
+        vocabulary, is_unspaced = self._vocabulary, regex.compile(UNSPACED_CHARACTER).match
+        tails = self._tokenizer.appended_texts(vocabulary.words)
         tails[vocabulary.end_id] = tails[vocabulary.unk_id] = " mark"
         unspaced, closes = (np.array([bool(is_unspaced(x[at:])) for x in tails]) for at in (0, -1))
         closes[vocabulary.end_id] = True

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.io.files import Source
 from nce_lm.storage.exporting import export_target, model_target
 from nce_lm.storage.stored_model import StoredModel
@@ -39,5 +39,7 @@ def exporter(
 def _format_of(out: Path, format: str | None) -> str:
     format = format or ("arpa" if ".arpa" in out.suffixes else "ncelm")
     if format not in get_args(Format):
-        raise ConfigError(f"--format cannot be {format!r}. {suggest(format, get_args(Format))}")
+        raise ConfigError(
+            f"--format cannot be {format!r}. {suggest_name(format, get_args(Format))}"
+        )
     return format

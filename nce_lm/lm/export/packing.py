@@ -13,13 +13,13 @@ import numpy as np
 
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, log
-from nce_lm.base.progress import task
-from nce_lm.base.workers import cached_property
+from nce_lm.base.progress import progress_task
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.clean import CleanText
-from nce_lm.io.files import Source, name_of
-from nce_lm.io.lines import read_for_scoring
-from nce_lm.io.outputs import Target
+from nce_lm.io.documents import CleanText
+from nce_lm.io.files import Source, describe_sources
+from nce_lm.io.outputs import OutputFile
+from nce_lm.io.whole_files import read_evaluation_text
 from nce_lm.lm.backends.base import Backend, Compute
 from nce_lm.lm.backends.choosing import make_backend, make_network_backend
 from nce_lm.lm.backends.network import NetworkBackend
@@ -28,7 +28,7 @@ from nce_lm.lm.export.redaction import redacted
 from nce_lm.lm.fitting.log_z_head import HeadPlan, estimate, fit_head, plan_head
 from nce_lm.lm.loading import load_single_line_ngrams
 from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
-from nce_lm.lm.ngrams.pruning import Ranking
+from nce_lm.lm.ngrams.pruning import NgramRanking
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file, text_files
 from nce_lm.lm.scoring.evaluation import evaluate_encoded
@@ -37,7 +37,7 @@ from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_
 from nce_lm.storage.quantisation import TIER_BITS, dequantise_weights, quantise_weights
 from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.encoding import encode_sample
+from nce_lm.text.file_encoder import encode_sample
 
 _TEXT_BYTES = 400_000  # of a longer held-out text, a sample is used
 _CHECKED_WORK = 5 * 10**9  # bytes of text times words of vocabulary: about a second
@@ -60,7 +60,7 @@ class _Packed(NamedTuple):
 
 def export(
     engine: Backend,
-    target: Target,
+    target: OutputFile,
     max_size: int | None = None,
     valid: Sequence[Source] = (),
     reading: InputConfig = InputConfig(),  # noqa: B008
@@ -98,7 +98,7 @@ def export(
 
 
 def without_rare(model: ScoringModel, folder: Path) -> ScoringModel:
-    with task("Leaving out what only one line has"):
+    with progress_task("Leaving out what only one line has"):
         return redacted(model, folder)
 
 
@@ -114,9 +114,11 @@ def judging_text(
             "from the run's folder."
         )
     with (
-        read_for_scoring(valid, reading, run.config.text, 1) if valid else run.open_text("valid")
+        read_evaluation_text(valid, reading, run.config.text, 1)
+        if valid
+        else run.open_text("valid")
     ) as clean:
-        yield clean, name_of(valid) if valid else SPLITS["valid"]
+        yield clean, describe_sources(valid) if valid else SPLITS["valid"]
 
 
 def sample_for(model: ScoringModel, text: CleanText, most_bytes: int = _TEXT_BYTES) -> EncodedText:
@@ -125,7 +127,7 @@ def sample_for(model: ScoringModel, text: CleanText, most_bytes: int = _TEXT_BYT
 
 
 def _ngrams_of(model: ScoringModel) -> int:
-    return sum(x.counts.ngrams for x in exportable_members(model) if x.counts)
+    return sum(x.counts.num_ngrams for x in exportable_members(model) if x.counts)
 
 
 def _packed(
@@ -154,8 +156,8 @@ def _packed_mixture(
     assert isinstance(model, Mixture)
     run, files, packers = model.source, compress_texts(text_files(model)), []
     for member in exportable_members(model):
-        member_ids = member.vocabulary.known(model.vocabulary.places_in(member.vocabulary))
-        own = replace(text, ids=member_ids[model.vocabulary.known(text.ids)])
+        member_ids = member.vocabulary.replace_oov(model.vocabulary.map_ids_to(member.vocabulary))
+        own = replace(text, ids=member_ids[model.vocabulary.replace_oov(text.ids)])
         packers.append(_Packer(member, compute, own, folder, is_cut))
     names = [part["file"] for part in run.manifest["parts"]]
 
@@ -188,7 +190,7 @@ def _packed_mixture(
 
 def _room_beyond(least: int, size: float) -> float:
     if size < least:
-        smallest = units.size_at_least(least)
+        smallest = units.format_size_rounded_up(least)
         raise ConfigError(
             f"the smallest file that holds this model's words and network takes {smallest}, and "
             f"would be a poor model. Raise --max-size to at least {smallest}, or train with a "
@@ -223,11 +225,11 @@ class _Packer:
         if self.size(self.whole) <= size:
             return self._refitted(self.whole) if self._is_cut else self.whole
         room = _room_beyond(self.size(self.least), size)
-        with task("Trying sizes"):
+        with progress_task("Trying sizes"):
             vectors, counts = self._best_split(room)
             weights = self._vectors(vectors)
             while (excess := self.size(choice := _Choice(weights, counts, self._blank)) - size) > 0:
-                if counts and counts.ngrams:
+                if counts and counts.num_ngrams:
                     counts = self._pruned(self._bytes_of(counts) - 1.02 * excess - 200)
                 else:
                     weights = self._vectors(vectors := vectors - excess)
@@ -236,7 +238,7 @@ class _Packer:
     def _refitted(self, choice: _Choice) -> _Choice:
         if not choice.counts:
             return choice
-        with task("Fitting the gate"):
+        with progress_task("Fitting the gate"):
             return choice._replace(weights=choice.weights | self._estimate(choice)[1])
 
     def with_new_head(self, choice: _Choice) -> _Choice:
@@ -244,7 +246,7 @@ class _Packer:
         head = self._model.log_z_head
         is_whole = len(choice.weights["words.weight/8/codes"]) == len(self._importance)
         if not (head and is_whole):
-            with task("Fitting ln Z"):
+            with progress_task("Fitting ln Z"):
                 head = fit_head(self._backend_of(choice), [self._text.ids], self._head_plan)
         return choice._replace(head=head)
 
@@ -271,8 +273,8 @@ class _Packer:
         if self._is_cut:
             return {}
         lone = load_single_line_ngrams(self._model.source)
-        lone = lone.only(
-            (lone.lengths == 1) | (counts.find(lone.words)[1] > 0 if counts else False)
+        lone = lone.subset(
+            (lone.lengths == 1) | (counts.find_ngrams(lone.words)[1] > 0 if counts else False)
         )
         return {name: np.ascontiguousarray(x) for name, x in lone._asdict().items() if x.size}
 
@@ -352,20 +354,20 @@ class _Packer:
         """Counts whose n-grams take about that many bytes."""
         if not self.counts:
             return None
-        counts = self._ranking.best(room / self._bytes_per_ngram, self._folder)
-        if counts.ngrams > 1000:
-            self._bytes_per_ngram = self._bytes_of(counts) / counts.ngrams
+        counts = self._ranking.keep_best(room / self._bytes_per_ngram, self._folder)
+        if counts.num_ngrams > 1000:
+            self._bytes_per_ngram = self._bytes_of(counts) / counts.num_ngrams
         return counts
 
     def _bytes_of(self, counts: Trie) -> int:
-        return counts.byte_count - self._no_ngrams
+        return counts.num_bytes - self._no_ngrams
 
     @cached_property
     def _no_ngrams(self) -> int:
-        return self._ranking.best(0, self._folder).byte_count
+        return self._ranking.keep_best(0, self._folder).num_bytes
 
     @cached_property
-    def _ranking(self) -> Ranking:
+    def _ranking(self) -> NgramRanking:
         assert self.counts
-        with task("Ranking the n-grams"):
-            return Ranking(self.counts)
+        with progress_task("Ranking the n-grams"):
+            return NgramRanking(self.counts)

@@ -10,7 +10,7 @@ from nce_lm.lm.export.members import exportable_members
 from nce_lm.lm.loading import load_single_line_ngrams
 from nce_lm.lm.model import LanguageModel, ScoringModel, joint_vocabulary
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
-from nce_lm.lm.ngrams.pruning import without_lone
+from nce_lm.lm.ngrams.pruning import drop_single_line_ngrams
 from nce_lm.storage.quantisation import dequantise_weights
 from nce_lm.text.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ def redacted(model: ScoringModel, folder: Path) -> ScoringModel:
         return _redacted_single(model, folder)
     members = [_redacted_single(member, folder) for member in exportable_members(model)]
     joint = joint_vocabulary(members, model.vocabulary.unk)
-    joint = replace(joint, takes_respellings=model.vocabulary.takes_respellings)
+    joint = replace(joint, accepts_variants=model.vocabulary.accepts_variants)
     return replace(model.with_models(members), vocabulary=joint)
 
 
@@ -34,7 +34,9 @@ def _redacted_single(model: LanguageModel, folder: Path) -> LanguageModel:
         totals[old.unk_id] += totals[is_lone].sum()
     (kept,) = np.nonzero(~is_lone)
     kept = kept[np.argsort(-totals[kept], kind="stable")] if is_remade else kept
-    new = Vocabulary.of([old.words[x] for x in kept], totals[kept], old.unk, old.folded)
+    new = Vocabulary.from_words(
+        [old.words[x] for x in kept], totals[kept], old.unk, old.num_folded_words
+    )
     for name in [name for name in weights if name.endswith("words.weight")]:
         table, weights[name] = weights[name], weights[name][kept]
         if is_remade:
@@ -44,12 +46,12 @@ def _redacted_single(model: LanguageModel, folder: Path) -> LanguageModel:
         places = np.full(len(old), NONE, np.int32)
         places[kept] = np.arange(len(kept))
         places[old.unk_id] = NONE if is_remade else new.unk_id
-        counts = without_lone(counts, repeated, places, len(new), folder)
+        counts = drop_single_line_ngrams(counts, repeated, places, len(new), folder)
     head = None if is_remade else model.log_z_head
     if (usage := model.word_frequencies) is not None:
         usage, dropped = usage[kept], usage[is_lone].sum()
         usage[new.unk_id] += dropped * is_remade
-    new = replace(new, takes_respellings=old.takes_respellings)
+    new = replace(new, accepts_variants=old.accepts_variants)
     return replace(
         model,
         vocabulary=new,
@@ -68,4 +70,4 @@ def _lone_words(model: LanguageModel, repeated: Ngrams) -> Booleans:
     np.maximum.at(most, repeated.words[0, is_word], repeated.counts[is_word])
     is_lone: Booleans = (vocabulary.counts > 0) & (vocabulary.counts <= most)
     is_lone[[vocabulary.end_id, vocabulary.unk_id]] = False
-    return is_lone & (model.tokenizer.gives_words and not model.config.vocabulary.file)
+    return is_lone & (model.tokenizer.has_word_tokens and not model.config.vocabulary.file)

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.base.errors import ConfigError, NceLmError, cannot_write, log
-from nce_lm.base.progress import task
+from nce_lm.base.errors import ConfigError, NceLmError, log, write_error
+from nce_lm.base.progress import progress_task
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.config.schema import Config, TextConfig
-from nce_lm.io.atomic import remove_drafts, taking_turns
-from nce_lm.io.files import Source, name_of
-from nce_lm.io.lines import read_for_scoring
+from nce_lm.io.atomic import lock_folder, remove_abandoned_drafts
+from nce_lm.io.files import Source, describe_sources
 from nce_lm.io.permissions import make_folder
-from nce_lm.io.snapshots import unchanged
+from nce_lm.io.snapshots import ensure_unchanged
+from nce_lm.io.whole_files import read_evaluation_text
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.choosing import make_mixture_backend, open_compute
 from nce_lm.lm.backends.mixture import MixtureBackend
@@ -38,8 +38,8 @@ from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.stored_model import StoredModel, tokenizer_files
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.encoding import encode_for_scoring
-from nce_lm.text.tokenizers import Tokenizer, Whitespace
+from nce_lm.text.file_encoder import encode_evaluation_text
+from nce_lm.text.tokenizers import Tokenizer, WhitespaceTokenizer
 from nce_lm.text.vocabulary import Vocabulary
 
 _TEXT_BYTES = 400_000  # of a longer text, a sample is used
@@ -70,47 +70,47 @@ def interpolate(
         foreign_files = stack.enter_context(ExitStack())  # They are loaded now, and copied later.
         for path in paths:
             if path not in runs:
-                foreign_files.enter_context(unchanged(path, path))
-        with task("Loading"):
+                foreign_files.enter_context(ensure_unchanged(path, path))
+        with progress_task("Loading"):
             members = [own.get(path) or load_kenlm(path, str(path)) for path in paths]
         tokenizer = _common_tokenizer(dict(zip(paths, members, strict=True)))
         joint = joint_vocabulary(members, tokenizer.unk)
-        joint = replace(joint, takes_respellings=tokenizer.config.normalise)
+        joint = replace(joint, accepts_variants=tokenizer.config.normalise)
         settings = replace(Config(), text=tokenizer.config, eval=config.eval)
         texts, report = {}, dict[str, Any](valid=None, test=None)
         if valid:
-            whole = read_for_scoring(valid, config.input, tokenizer.config, 1)
+            whole = read_evaluation_text(valid, config.input, tokenizer.config, 1)
             texts["valid"] = stack.enter_context(whole).sample(_TEXT_BYTES, 100)
-            text = encode_for_scoring(texts["valid"], name_of(valid), tokenizer, joint)
+            text = encode_evaluation_text(texts["valid"], describe_sources(valid), tokenizer, joint)
             method = LogZMethod("exact", config.eval.oov_penalty)
             unweighted = [Member(member, 1.0) for member in members]
             mixture = Mixture(RunFolder(out), settings, tokenizer, joint, unweighted)
-            with task("Evaluating", len(text.ids)) as update:
+            with progress_task("Evaluating", len(text.ids)) as update:
                 weights, figures = _measured(
                     make_mixture_backend(mixture, compute),
                     text,
                     method,
                     weights,
-                    name_of(valid),
+                    describe_sources(valid),
                     update,
                 )
             report |= figures
         assert weights
         parts, copies = _stored_parts(paths, members, weights)
-        manifest = {"kind": MIXTURE.name, "folded": joint.folded, "parts": parts}
+        manifest = {"kind": MIXTURE.name, "folded": joint.num_folded_words, "parts": parts}
         manifest |= {"sources": None, "corpus_tokens": None}
         read = [x for path in paths for x in (runs[path].files() if path in runs else [path])]
         made_from = [*read, *(x.origin for x in valid)]
         try:
             make_folder(out, made_from)
         except OSError as error:
-            raise cannot_write(out, error) from None
-        stack.enter_context(taking_turns(out))  # Another process may be writing a mixture there.
-        remove_drafts(out)
+            raise write_error(out, error) from None
+        stack.enter_context(lock_folder(out))  # Another process may be writing a mixture there.
+        remove_abandoned_drafts(out)
         RunWriter(RunFolder(out)).replace_earlier_run()
         run = RunFolder(out, is_next=True)
         stack.callback(RunWriter(run).remove_if_useless)
-        with task("Copying the parts"):
+        with progress_task("Copying the parts"):
             RunWriter(run).begin(
                 manifest, settings, tokenizer_files(tokenizer, joint) | copies, texts, made_from
             )
@@ -180,9 +180,9 @@ def _common_tokenizer(members: dict[Path, LanguageModel | KenlmModel]) -> Tokeni
     own = {path: x.tokenizer for path, x in members.items() if isinstance(x, LanguageModel)}
     rules = {path: (x.config.lowercase, x.config.normalise) for path, x in own.items()}
     first = max(own, key=rules.__getitem__, default=next(iter(members)))
-    tokenizer = own.get(first) or Whitespace(TextConfig("whitespace"))
+    tokenizer = own.get(first) or WhitespaceTokenizer(TextConfig("whitespace"))
     settings, words = tokenizer.config, members[first].vocabulary
-    cases = {member.vocabulary.case: path for path, member in members.items()}
+    cases = {member.vocabulary.letter_case: path for path, member in members.items()}
     for path, member in members.items():
         other, theirs = own.get(path), member.vocabulary
         if other and (type(other), other.definition) != (type(tokenizer), tokenizer.definition):
@@ -190,18 +190,20 @@ def _common_tokenizer(members: dict[Path, LanguageModel | KenlmModel]) -> Tokeni
             cause = f"they cut text into different tokens. Train the second with --tokenizer {same}"
         elif (other.config.reverse if other else False) != settings.reverse:
             cause = "only one reads each line from its end. `nce-lm rescore` can weigh both"
-        elif theirs.case == "upper" and "lower" in cases:
+        elif theirs.letter_case == "upper" and "lower" in cases:
             first = cases["lower"]
             cause = "their words are in different letter cases. Make both from text in one case"
         elif (
-            settings.lowercase and theirs.case != "lower" and not (other and other.config.lowercase)
+            settings.lowercase
+            and theirs.letter_case != "lower"
+            and not (other and other.config.lowercase)
         ):
             cause = "only the first ignores letter case. Use --lowercase for both, or for neither"
-        elif not (other or tokenizer.gives_words) and (
-            theirs.unigram() @ (theirs.places_in(words) >= 0) < _SHARED_SUBWORDS
+        elif not (other or tokenizer.has_word_tokens) and (
+            theirs.unigram() @ (theirs.map_ids_to(words) >= 0) < _SHARED_SUBWORDS
         ):
             cause = "the first predicts subwords and the second words. Train one on whole words"
-        elif tokenizer.gives_words and _unit_of(words) != _unit_of(theirs):
+        elif tokenizer.has_word_tokens and _unit_of(words) != _unit_of(theirs):
             cause = f"the first predicts {_unit_of(words)} and the second {_unit_of(theirs)}. "
             cause += "Make both from text that is cut alike"
         else:

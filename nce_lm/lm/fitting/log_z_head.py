@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.base.arrays import Floats, Ids
-from nce_lm.base.units import perplexity_of
+from nce_lm.base.logarithms import perplexity_from_nats
 from nce_lm.config.schema import Config
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
@@ -38,8 +38,8 @@ def estimate(
     hidden, log_probs, log_zs = network.run_network(text, method, config.model.context)
     corrections: Arrays = {}
     if counts:
-        found, overlap = counts.look_up(network.model.vocabulary.known(text.ids)), Overlap()
-        overlap.add(found.times[-1])
+        found, overlap = counts.look_up(network.model.vocabulary.replace_oov(text.ids)), Overlap()
+        overlap.add(found.ngram_count[-1])
         with np.errstate(all="ignore"):  # divergence is explained by the caller
             gate = GateFitter(network.run_gate(hidden, found), log_probs)
             if overlap.is_large:  # such text would teach it to trust the counts alone
@@ -52,7 +52,9 @@ def estimate(
     )
     with np.errstate(all="ignore"):
         log_z = {"log_z_mean": float(log_zs.mean()), "log_z_sd": float(log_zs.std())}
-    return {"valid_perplexity": perplexity_of(float(nats), len(log_probs))} | log_z, corrections
+    return {
+        "valid_perplexity": perplexity_from_nats(float(nats), len(log_probs))
+    } | log_z, corrections
 
 
 class HeadPlan(NamedTuple):
@@ -106,7 +108,7 @@ def _spans(
     end, others = vocabulary.end_id, np.empty(_SPAN, np.int64)
     for ids in cycle(texts):
         start = random.integers(len(ids))
-        span = vocabulary.known(ids.take(range(start, start + _SPAN), mode="wrap"))
+        span = vocabulary.replace_oov(ids.take(range(start, start + _SPAN), mode="wrap"))
         kind = random.choice(
             ["text", "shuffled", "repeated", "unknown", "rare"], p=[0.6, 0.12, 0.2, 0.04, 0.04]
         )

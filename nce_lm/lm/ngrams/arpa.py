@@ -14,7 +14,7 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Doubles
 from nce_lm.io.symbols import START
-from nce_lm.lm.ngrams.backoff import Backoff, Rows
+from nce_lm.lm.ngrams.backoff import BackoffModel, NgramWords
 
 # How ARPA files write the logarithm of zero, which is the probability of <s>.
 _LOG_ZERO = -99.0
@@ -24,16 +24,16 @@ _OMITTED = np.nan
 _LINES_PER_CHUNK = 1 << 17
 
 
-def arpa_text(model: Backoff, words: Sequence[str]) -> Iterator[bytes]:
+def format_arpa(model: BackoffModel, words: Sequence[str]) -> Iterator[bytes]:
     """Yield the file in chunks. `words` has the spelling of each id."""
-    index = model.listing
+    index = model.index
     formatter = _LineFormatter([*words, START])
-    start_id = index.size
+    start_id = index.vocabulary_size
 
     yield _format_header(model)
     for level in range(index.order):
         yield b"\n\\%d-grams:\n" % (level + 1)
-        log_probs = np.log10(model.chances[level]).clip(_LOG_ZERO, 0)
+        log_probs = np.log10(model.probabilities[level]).clip(_LOG_ZERO, 0)
         log_backoffs = _log_backoff_weights(model, level)
         if level == 0:
             # The shared id's back-off weight belongs to <s>, and its probability to </s>.
@@ -43,28 +43,28 @@ def arpa_text(model: Backoff, words: Sequence[str]) -> Iterator[bytes]:
 
         for start in range(0, len(log_probs), _LINES_PER_CHUNK):
             indices = np.arange(start, min(start + _LINES_PER_CHUNK, len(log_probs)))
-            ngram_words = index.rows(level, indices)
+            ngram_words = index.ngram_words(level, indices)
             if level > 0:
                 ngram_words[0, ngram_words[0] == index.end_id] = start_id
             yield formatter.format(ngram_words, log_probs[indices], log_backoffs[indices])
     yield b"\n\\end\\\n"
 
 
-def _format_header(model: Backoff) -> bytes:
-    level_sizes = [len(keys) for keys in model.listing.keys]
+def _format_header(model: BackoffModel) -> bytes:
+    level_sizes = [len(keys) for keys in model.index.keys]
     level_sizes[0] += 1  # for <s>
     lines = [b"ngram %d=%d\n" % (length, size) for length, size in enumerate(level_sizes, 1)]
     return b"\\data\\\n" + b"".join(lines)
 
 
-def _log_backoff_weights(model: Backoff, level: int) -> Doubles:
+def _log_backoff_weights(model: BackoffModel, level: int) -> Doubles:
     """Return the last column of a level's lines.
 
     The longest n-grams have no back-off weights. Elsewhere a weight of 1 is omitted to save space,
     except for single words, because pyctcdecode passes over a word that has none.
     """
-    if level == model.listing.order - 1:
-        return np.full(len(model.chances[level]), _OMITTED)
+    if level == model.index.order - 1:
+        return np.full(len(model.probabilities[level]), _OMITTED)
     log_weights: Doubles = np.log10(model.backoff_weights[level])
     if level > 0:
         log_weights[log_weights == 0] = _OMITTED
@@ -79,7 +79,9 @@ class _LineFormatter:
         spaces = np.flatnonzero(np.frombuffer(self._spellings, np.uint8) == ord(" "))
         self._offsets = np.append(0, spaces + 1)
 
-    def format(self, ngram_words: Rows, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
+    def format(self, ngram_words: NgramWords, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
         ngrams = ngram_words.astype(np.int32)
-        text = core.arpa_rows(ngrams, log_probs, log_backoffs, self._spellings, self._offsets)
+        text = core.format_arpa_rows(
+            ngrams, log_probs, log_backoffs, self._spellings, self._offsets
+        )
         return text.tobytes()

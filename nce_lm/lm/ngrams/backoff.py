@@ -19,12 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.lm.ngrams.counts import NONE
 
 # The words of some n-grams that all have the same length, as [length, n-grams]. Each n-gram is a
 # column, so [-1] has all their last words.
-Rows = NDArray[np.integer]
+NgramWords = NDArray[np.integer]
 
 # A context leaves at least this probability to its unlisted words, so that rounding cannot make a
 # back-off weight zero or infinite.
@@ -32,7 +32,7 @@ _MIN_UNLISTED_MASS = 1e-9
 
 
 @dataclass(frozen=True)
-class Listing:
+class NgramIndex:
     """A set of n-grams, which gives each one an *index* within its level.
 
     Level k has the n-grams of k + 1 words, and level 0 has every word, at its id. The set always
@@ -47,7 +47,9 @@ class Listing:
     end_id: int
 
     @classmethod
-    def of(cls, vocabulary_size: int, end_id: int, ngrams: Sequence[Sequence[Rows]]) -> Self:
+    def build(
+        cls, vocabulary_size: int, end_id: int, ngrams: Sequence[Sequence[NgramWords]]
+    ) -> Self:
         """Index every word, the given n-grams, and any suffixes of theirs that are missing.
 
         They come as a list of arrays for bigrams, then one for trigrams, and so on. They may repeat
@@ -65,58 +67,62 @@ class Listing:
         completed = [list(arrays) for arrays in ngrams]
         has_orphans = False
         for level in range(2, index.order):
-            orphans = index.rows(level, np.flatnonzero(index.suffixes[level] == NONE))
+            orphans = index.ngram_words(level, np.flatnonzero(index.suffix_indices[level] == NONE))
             if orphans.size:
                 has_orphans = True
                 for suffix_length in range(2, level + 1):
                     completed[suffix_length - 2].append(orphans[-suffix_length:])
-        return cls.of(vocabulary_size, end_id, completed) if has_orphans else index
+        return cls.build(vocabulary_size, end_id, completed) if has_orphans else index
 
     @property
     def order(self) -> int:
         return len(self.keys)
 
     @property
-    def size(self) -> int:
+    def vocabulary_size(self) -> int:
         """V, the number of words."""
         return len(self.keys[0])
 
     @property
-    def ngrams(self) -> int:
+    def num_ngrams(self) -> int:
         """The number of n-grams of two words or more."""
         return sum(len(keys) for keys in self.keys[1:])
 
-    def contexts(self, level: int) -> Integers:
+    def context_indices(self, level: int) -> Integers:
         """Return the index of each n-gram's context, in the level before."""
-        return self.keys[level] // self.size
+        return self.keys[level] // self.vocabulary_size
 
-    def words(self, level: int) -> Integers:
+    def last_words(self, level: int) -> Integers:
         """Return each n-gram's last word."""
-        return self.keys[level] % self.size
+        return self.keys[level] % self.vocabulary_size
 
     @cached_property
-    def suffixes(self) -> list[Integers]:
+    def suffix_indices(self) -> list[Integers]:
         """For each level, the index of each n-gram's suffix, in the level before.
 
         A single word's suffix is the empty n-gram, which is given the index 0.
         """
-        suffixes = [np.zeros(self.size, np.int64)]
+        suffixes = [np.zeros(self.vocabulary_size, np.int64)]
         for level in range(1, self.order):
             # The suffix of (h, w) is the suffix of h, followed by w.
-            context_suffixes = suffixes[-1][self.contexts(level)]
-            suffixes.append(self.find_extensions(level - 1, context_suffixes, self.words(level)))
+            context_suffixes = suffixes[-1][self.context_indices(level)]
+            suffixes.append(
+                self.find_extensions(level - 1, context_suffixes, self.last_words(level))
+            )
         return suffixes
 
-    def rows(self, level: int, indices: Integers | None = None) -> Rows:
+    def ngram_words(self, level: int, indices: Integers | None = None) -> NgramWords:
         """Return the words of those n-grams of a level, or of all of them."""
         if indices is None:
             indices = np.arange(len(self.keys[level]))
         ngram_words = np.empty((level + 1, len(indices)), np.int32)
         for position in range(level, -1, -1):
-            indices, ngram_words[position] = np.divmod(self.keys[position][indices], self.size)
+            indices, ngram_words[position] = np.divmod(
+                self.keys[position][indices], self.vocabulary_size
+            )
         return ngram_words
 
-    def find(self, ngram_words: Rows) -> Integers:
+    def find(self, ngram_words: NgramWords) -> Integers:
         """Return the index of each n-gram in its level, or NONE if it is not listed."""
         indices: Integers = ngram_words[0].astype(np.int64)
         for level, words in enumerate(ngram_words[1:], 1):
@@ -132,7 +138,7 @@ class Listing:
         """
         keys = self.keys[level]
         # A context of NONE gives a negative key, which matches nothing.
-        wanted_keys = np.where(words < 0, NONE, contexts * self.size + words)
+        wanted_keys = np.where(words < 0, NONE, contexts * self.vocabulary_size + words)
         if len(keys) == 0:
             return np.full(len(wanted_keys), NONE)
         indices = keys.searchsorted(wanted_keys).clip(max=len(keys) - 1)
@@ -145,23 +151,23 @@ class Listing:
         """
         keys = [self.keys[0]]
         for level in range(1, self.order):
-            contexts, words = np.divmod(self.keys[level][is_kept[level]], self.size)
+            contexts, words = np.divmod(self.keys[level][is_kept[level]], self.vocabulary_size)
             new_context_indices = is_kept[level - 1].cumsum() - 1
-            keys.append(new_context_indices[contexts] * self.size + words)
+            keys.append(new_context_indices[contexts] * self.vocabulary_size + words)
         return replace(self, keys=keys)
 
-    def sums(self, level: int, values: NDArray[np.number] | Booleans) -> Doubles:
+    def sum_by_context(self, level: int, values: NDArray[np.number] | Booleans) -> Doubles:
         """Sum a level's values by context. The result has one sum for each n-gram of level - 1."""
         num_contexts = len(self.keys[level - 1])
-        return np.bincount(self.contexts(level), values, num_contexts).astype(float)
+        return np.bincount(self.context_indices(level), values, num_contexts).astype(float)
 
 
 @dataclass(frozen=True)
-class Backoff:
+class BackoffModel:
     """A back-off model. Its back-off weights follow from its probabilities."""
 
-    listing: Listing
-    chances: list[Doubles]  # for each level, p(w | h) of each listed n-gram (h, w)
+    index: NgramIndex
+    probabilities: list[Doubles]  # for each level, p(w | h) of each listed n-gram (h, w)
 
     @cached_property
     def backoff_weights(self) -> list[Doubles]:
@@ -170,31 +176,31 @@ class Backoff:
         backoff(h) = (1 - Σ p(w | h)) / (1 - Σ p(w | h')), summed over the w listed after h
         """
         weights = []
-        for level in range(1, self.listing.order):
+        for level in range(1, self.index.order):
             unlisted_mass, lower_unlisted_mass = self._unlisted_masses(level)
             weights.append(unlisted_mass / lower_unlisted_mass)
         return weights
 
-    def chances_of(self, ngram_words: Rows) -> Doubles:
+    def predict(self, ngram_words: NgramWords) -> Doubles:
         """Return p(w | h) for any n-grams (h, w). NONE may pad the front of a short context."""
-        index = self.listing
+        index = self.index
         words = ngram_words[-1]
         # Start with p(w), and take in one more word of the context at each level.
-        probabilities: Doubles = np.take(self.chances[0], words)
+        probabilities: Doubles = np.take(self.probabilities[0], words)
         for level in range(1, min(len(ngram_words), index.order)):
             contexts = index.find(ngram_words[-level - 1 : -1])
             ngrams = index.find_extensions(level, contexts, words)
             has_context = contexts != NONE
             is_listed = ngrams != NONE
             probabilities[has_context] *= self.backoff_weights[level - 1][contexts[has_context]]
-            probabilities[is_listed] = self.chances[level][ngrams[is_listed]]
+            probabilities[is_listed] = self.probabilities[level][ngrams[is_listed]]
         return probabilities
 
-    def perplexity(self, ngram_words: Rows) -> float:
+    def perplexity(self, ngram_words: NgramWords) -> float:
         """Return the perplexity of a text, given the n-gram that ends at each of its tokens."""
-        return float(np.exp(-np.log(self.chances_of(ngram_words)).mean()))
+        return float(np.exp(-np.log(self.predict(ngram_words)).mean()))
 
-    def worths(self, unigram: Doubles) -> list[Doubles]:
+    def pruning_costs(self, unigram: Doubles) -> list[Doubles]:
         """Return, for each level, the log-likelihood per token that dropping an n-gram costs.
 
         This is Stolcke's criterion. Without (h, w), the word w backs off, and h gets a new back-off
@@ -207,12 +213,12 @@ class Backoff:
         A single word's cost is infinite. No n-gram costs less than a longer one that needs it as a
         context or a suffix, so the n-grams above any threshold make a valid model.
         """
-        index = self.listing
+        index = self.index
         costs = [np.full(len(unigram), np.inf)]
         joint_probs = unigram  # P of each n-gram in the level before
         for level in range(1, index.order):
-            contexts = index.contexts(level)
-            probs = self.chances[level]
+            contexts = index.context_indices(level)
+            probs = self.probabilities[level]
             lower_probs = self._lower_order_probs(level)
             unlisted, lower_unlisted = (mass[contexts] for mass in self._unlisted_masses(level))
             new_backoff = (unlisted + probs) / (lower_unlisted + lower_probs)
@@ -222,26 +228,28 @@ class Backoff:
             joint_probs = joint_probs[contexts] * probs
 
         for level in range(index.order - 1, 0, -1):
-            np.maximum.at(costs[level - 1], index.contexts(level), costs[level])
-            np.maximum.at(costs[level - 1], index.suffixes[level], costs[level])
+            np.maximum.at(costs[level - 1], index.context_indices(level), costs[level])
+            np.maximum.at(costs[level - 1], index.suffix_indices[level], costs[level])
         return costs
 
-    def only(self, is_kept: list[Booleans]) -> Self:
+    def subset(self, is_kept: list[Booleans]) -> Self:
         """Return the model with only the kept n-grams. `NgramIndex.subset` has the conditions."""
-        probabilities = [probs[mask] for probs, mask in zip(self.chances, is_kept, strict=True)]
-        return replace(self, listing=self.listing.subset(is_kept), chances=probabilities)
+        probabilities = [
+            probs[mask] for probs, mask in zip(self.probabilities, is_kept, strict=True)
+        ]
+        return replace(self, index=self.index.subset(is_kept), probabilities=probabilities)
 
     def _lower_order_probs(self, level: int) -> Doubles:
         """Return p(w | h') for each n-gram (h, w) of the level."""
-        return self.chances[level - 1][self.listing.suffixes[level]]
+        return self.probabilities[level - 1][self.index.suffix_indices[level]]
 
     def _unlisted_masses(self, level: int) -> tuple[Doubles, Doubles]:
         """For each context h of the level, return the mass of the words not listed after h.
 
         The first array has it under p(· | h), and the second under p(· | h').
         """
-        mass = 1 - self.listing.sums(level, self.chances[level])
-        lower_mass = 1 - self.listing.sums(level, self._lower_order_probs(level))
+        mass = 1 - self.index.sum_by_context(level, self.probabilities[level])
+        lower_mass = 1 - self.index.sum_by_context(level, self._lower_order_probs(level))
         return mass.clip(min=_MIN_UNLISTED_MASS), lower_mass.clip(min=_MIN_UNLISTED_MASS)
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nce_lm.base.arrays import Booleans, Doubles
-from nce_lm.lm.ngrams.backoff import Backoff, Listing, Rows
-from nce_lm.lm.ngrams.kneser_ney import Discounted, Tallies
+from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex, NgramWords
+from nce_lm.lm.ngrams.kneser_ney import DiscountedLevel, IndexedCounts
 
 
 class Blend(NamedTuple):
@@ -36,41 +36,41 @@ _ROUNDING_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
-class SoftTargets:
+class Blender:
     """What the counts and the network each say of the same n-grams, ready to be blended."""
 
-    index: Listing
-    discounted: list[Discounted]  # for each level
+    index: NgramIndex
+    discounted: list[DiscountedLevel]  # for each level
     network_probs: list[Doubles] | None = None  # for each level, network(w | h). Level 0 is unused
 
     @classmethod
-    def of(cls, counts: Tallies, network_probs: list[Doubles] | None = None) -> Self:
-        discounted = [counts.discounted(level) for level in range(counts.listing.order)]
-        return cls(counts.listing, discounted, network_probs)
+    def from_counts(cls, counts: IndexedCounts, network_probs: list[Doubles] | None = None) -> Self:
+        discounted = [counts.discounted(level) for level in range(counts.index.order)]
+        return cls(counts.index, discounted, network_probs)
 
-    def blended(self, blend: Blend) -> Backoff:
+    def build_model(self, blend: Blend) -> BackoffModel:
         """Return the model that the blend gives. Single words back off to 1 / V."""
         index = self.index
         unigrams = self.discounted[0]
-        probabilities = [unigrams.probabilities + unigrams.spare / index.size]
+        probabilities = [unigrams.probabilities + unigrams.leftover / index.vocabulary_size]
         for level in range(1, index.order):
             if level == 1:
                 network_weight, count_scale = blend.bigram_network_weight, blend.bigram_count_scale
             else:
                 network_weight, count_scale = blend.longer_network_weight, blend.longer_count_scale
-            fallback_probs = probabilities[-1][index.suffixes[level]]  # p(w | h')
+            fallback_probs = probabilities[-1][index.suffix_indices[level]]  # p(w | h')
             if self.network_probs:
                 fallback_probs += network_weight * (self.network_probs[level] - fallback_probs)
 
             discounted = self.discounted[level]
-            leftover = 1 - count_scale * (1 - discounted.spare)
+            leftover = 1 - count_scale * (1 - discounted.leftover)
             probabilities.append(
                 count_scale * discounted.probabilities
-                + leftover[index.contexts(level)] * fallback_probs
+                + leftover[index.context_indices(level)] * fallback_probs
             )
-        return Backoff(index, probabilities)
+        return BackoffModel(index, probabilities)
 
-    def fitted(self, held_out: Rows) -> Blend:
+    def fit_blend(self, held_out: NgramWords) -> Blend:
         """Return the blend that gives the lowest perplexity to the n-grams of a held-out text.
 
         It is a coordinate search. Each number in turn moves up, and then down, for as long as that
@@ -80,7 +80,7 @@ class SoftTargets:
         relevant = self._subset(self._find_ngrams_with_used_contexts(held_out))
 
         def perplexity(blend: list[float]) -> float:
-            return relevant.blended(Blend(*blend)).perplexity(held_out)
+            return relevant.build_model(Blend(*blend)).perplexity(held_out)
 
         best = list(_FIRST_BLEND)
         best_perplexity = perplexity(best)
@@ -98,16 +98,16 @@ class SoftTargets:
                 best_perplexity = trial_perplexity
         return Blend(*best)
 
-    def _find_ngrams_with_used_contexts(self, ngram_words: Rows) -> list[Booleans]:
+    def _find_ngrams_with_used_contexts(self, ngram_words: NgramWords) -> list[Booleans]:
         """Return a mask for each level: all words, and the n-grams whose context the text uses."""
         index = self.index
-        masks = [np.ones(index.size, bool)]
+        masks = [np.ones(index.vocabulary_size, bool)]
         for level in range(1, index.order):
             # A context that is not listed has the index NONE, which lands in one spare element.
             is_used = np.zeros(len(index.keys[level - 1]) + 1, bool)
             is_used[index.find(ngram_words[-level - 1 : -1])] = True
             is_kept_context = is_used[:-1] & masks[-1]
-            masks.append(is_kept_context[index.contexts(level)])
+            masks.append(is_kept_context[index.context_indices(level)])
         return masks
 
     def _subset(self, is_kept: list[Booleans]) -> Self:
@@ -116,7 +116,7 @@ class SoftTargets:
         for level in range(1, self.index.order):
             probabilities, leftover = self.discounted[level]
             discounted.append(
-                Discounted(probabilities[is_kept[level]], leftover[is_kept[level - 1]])
+                DiscountedLevel(probabilities[is_kept[level]], leftover[is_kept[level - 1]])
             )
         network_probs = [
             probs[mask] for probs, mask in zip(self.network_probs, is_kept, strict=True)

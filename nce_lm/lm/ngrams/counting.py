@@ -24,13 +24,13 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Ids, Integers
-from nce_lm.base.progress import Update, ignore
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.progress import ProgressCallback, ignore_progress
+from nce_lm.base.workers import map_in_threads
 from nce_lm.lm.ngrams.counts import Ngrams
-from nce_lm.lm.ngrams.trie import Trie, build_trie, no_min_counts
+from nce_lm.lm.ngrams.trie import Trie, build_trie, unpruned_min_counts
 
 # A trie's running sums of counts have 32 bits.
-MOST_TOKENS = 4_000_000_000
+MAX_COUNTED_TOKENS = 4_000_000_000
 
 # The next sizes trade memory against overhead, and were chosen by judgement.
 # If only some of a corpus is counted, it is sampled from blocks of up to this many tokens.
@@ -56,7 +56,7 @@ class BlockPattern(NamedTuple):
     counted_per_block: int
 
 
-class Counted(NamedTuple):
+class CountedPositions(NamedTuple):
     """Which positions of a corpus are counted: all, or about `max_tokens` from all over it."""
 
     corpus_tokens: int
@@ -83,24 +83,24 @@ def count_ngrams(
     order: int,
     end_id: int,
     vocabulary_size: int,
-    max_tokens: int = MOST_TOKENS,
+    max_tokens: int = MAX_COUNTED_TOKENS,
     threads: int = 1,
     folder: Path | None = None,
-    update: Update = ignore,
+    update: ProgressCallback = ignore_progress,
 ) -> Trie:
     """Count the n-grams of up to `order` words, at about `max_tokens` positions at most.
 
     Temporary files go into `folder`, and `update` is told the fraction of the work that is done.
     """
     text = _Text(np.asarray(ids), order, end_id, vocabulary_size)
-    counted = Counted(len(ids), max_tokens)
+    counted = CountedPositions(len(ids), max_tokens)
     first_keys = _choose_buckets(text, num_positions=min(len(ids), max_tokens))
     with tempfile.TemporaryFile(dir=folder) as file:
         buckets = _write_buckets(text, counted, first_keys, file, threads, update)
 
         def count_buckets() -> Iterator[Ngrams]:
             num_buckets = len(first_keys)
-            results = threaded_map(
+            results = map_in_threads(
                 partial(_count_bucket, text, buckets), range(num_buckets), threads
             )
             for num_done, ngrams in enumerate(results, 1):
@@ -108,9 +108,9 @@ def count_ngrams(
                 counting_time = (1 - _BUCKETING_TIME_FRACTION) * num_done / num_buckets
                 update(_BUCKETING_TIME_FRACTION + counting_time)
 
-        min_counts = no_min_counts(order)
+        min_counts = unpruned_min_counts(order)
         return build_trie(
-            count_buckets(), min_counts, vocabulary_size, end_id, folder, counts_prefixes=True
+            count_buckets(), min_counts, vocabulary_size, end_id, folder, adds_to_prefixes=True
         )
 
 
@@ -125,7 +125,7 @@ class _Text:
 
     def ngrams_at(self, positions: Integers, length: int) -> Ids:
         """Return [length, positions] words, with NONE after the end of a line."""
-        return core.ngrams_at(self.ids, self.end_id, length, positions).reshape(length, -1)
+        return core.read_ngrams(self.ids, self.end_id, length, positions).reshape(length, -1)
 
     def sort_keys_at(self, positions: Integers) -> Integers:
         """Return numbers that sort as the n-grams do. Each packs as many words as will fit."""
@@ -166,22 +166,24 @@ def _choose_buckets(text: _Text, num_positions: int) -> Integers:
 
 def _write_buckets(
     text: _Text,
-    counted: Counted,
+    counted: CountedPositions,
     first_keys: Integers,
     file: IO[bytes],
     threads: int,
-    update: Update,
+    update: ProgressCallback,
 ) -> _BucketFile:
     """Write every counted position to the file, grouped by its bucket."""
 
     def group_chunk(chunk_start: int) -> tuple[Ids, Integers]:
         positions = np.arange(chunk_start, min(chunk_start + _CHUNK_TOKENS, len(text.ids)))
         positions = positions[counted.includes(positions)]
-        return core.deal(positions - chunk_start, text.sort_keys_at(positions), first_keys)
+        return core.group_by_bucket(
+            positions - chunk_start, text.sort_keys_at(positions), first_keys
+        )
 
     chunk_starts = np.arange(0, len(text.ids), _CHUNK_TOKENS)
     boundaries = np.empty((len(chunk_starts), len(first_keys) + 1), np.int64)
-    grouped_chunks = threaded_map(group_chunk, chunk_starts.tolist(), threads)
+    grouped_chunks = map_in_threads(group_chunk, chunk_starts.tolist(), threads)
     for chunk, (offsets, group_boundaries) in enumerate(grouped_chunks):
         boundaries[chunk] = file.tell() + offsets.itemsize * group_boundaries
         file.write(offsets.data)
@@ -209,7 +211,7 @@ def _count_bucket(text: _Text, buckets: _BucketFile, bucket: int) -> Ngrams:
         if is_full or chunk == num_chunks - 1:
             words = text.ngrams_at(np.concatenate(batch), text.order)
             occurrences = Ngrams(words, np.ones(batch_size, np.int64))
-            result = Ngrams.combine([result, occurrences], add_counts=True)
+            result = Ngrams.sort_and_merge([result, occurrences], add_counts=True)
             batch = []
             batch_size = 0
     return result

@@ -21,17 +21,17 @@ class Matches(NamedTuple):
     The fields are in the same order as in the core's `NgramMatch`.
     """
 
-    times: Integers  # how often the token followed the context
+    ngram_count: Integers  # how often the token followed the context
     total: Integers  # how often any word did, not counting the pruned n-grams
-    kinds: Integers  # how many distinct words did, not counting the pruned n-grams
-    pruned: Integers  # the summed counts of the context's pruned n-grams
-    length: Integers  # the words in the context: k + 1, or fewer near the start of a line
-    context: Integers  # the context's id in the trie, or NONE
-    ngram: Integers  # the id of the context followed by the token, or NONE
+    num_successors: Integers  # how many distinct words did, not counting the pruned n-grams
+    pruned_total: Integers  # the summed counts of the context's pruned n-grams
+    context_length: Integers  # the words in the context: k + 1, or fewer near the start of a line
+    context_id: Integers  # the context's id in the trie, or NONE
+    ngram_id: Integers  # the id of the context followed by the token, or NONE
 
-    def longest(self) -> Integers:
+    def longest_ngram_lengths(self) -> Integers:
         """Return the length of the longest counted n-gram that ends at each token, at least 1."""
-        matched_context_lengths = np.where(self.times > 0, self.length, 0)
+        matched_context_lengths = np.where(self.ngram_count > 0, self.context_length, 0)
         lengths: Integers = 1 + matched_context_lengths.max(0)
         return lengths
 
@@ -47,20 +47,22 @@ class Ngrams(NamedTuple):
     counts: Integers  # [n-grams]
 
     @classmethod
-    def joined(cls, chunks: Iterable["Ngrams"]) -> "Ngrams":
+    def concatenate(cls, chunks: Iterable["Ngrams"]) -> "Ngrams":
         """Return the chunks end to end, without sorting."""
         words, counts = zip(*chunks, strict=True)
         return cls(np.concatenate(words, -1), np.concatenate(counts))
 
     @classmethod
-    def combine(cls, chunks: Iterable["Ngrams"], *, add_counts: bool) -> "Ngrams":
+    def sort_and_merge(cls, chunks: Iterable["Ngrams"], *, add_counts: bool) -> "Ngrams":
         """Return the distinct n-grams of the chunks, in dictionary order.
 
         An n-gram that is listed several times gets the sum of its counts, or else the largest.
         """
-        words, counts = cls.joined(chunks)
+        words, counts = cls.concatenate(chunks)
         order = len(words)
-        sorted_words, counts = core.combine(np.ascontiguousarray(words), counts, order, add_counts)
+        sorted_words, counts = core.sort_and_merge_ngrams(
+            np.ascontiguousarray(words), counts, order, add_counts
+        )
         return cls(sorted_words.reshape(order, -1), counts)
 
     @property
@@ -68,7 +70,7 @@ class Ngrams(NamedTuple):
         """The number of words in each n-gram."""
         return np.asarray((self.words != NONE).sum(0))
 
-    def only(self, is_kept: Booleans) -> "Ngrams":
+    def subset(self, is_kept: Booleans) -> "Ngrams":
         return Ngrams(self.words[:, is_kept], self.counts[is_kept])
 
     def renumbered(self, new_ids: Ids) -> "Ngrams":

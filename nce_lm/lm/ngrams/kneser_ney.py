@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.lm.ngrams.backoff import Listing, Rows
+from nce_lm.lm.ngrams.backoff import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.counts import Ngrams
 from nce_lm.lm.ngrams.trie import Trie
 
@@ -27,55 +27,59 @@ _FALLBACK_DISCOUNTS = 0.5, 1.0, 1.5
 _MIN_DISCOUNT = 0.05
 
 
-class Discounted(NamedTuple):
+class DiscountedLevel(NamedTuple):
     """One level of the model: p(w | h) = probabilities(h, w) + leftover(h) · p(w | h')."""
 
     probabilities: Doubles  # for each n-gram of the level
-    spare: Doubles  # for each n-gram of the level before. Level 0 has just the empty context
+    leftover: Doubles  # for each n-gram of the level before. Level 0 has just the empty context
 
 
 @dataclass(frozen=True)
-class Tallies:
+class IndexedCounts:
     """The counts of the n-grams in an index."""
 
-    listing: Listing
+    index: NgramIndex
     counts: list[Doubles]  # for each level. An n-gram that was never counted has 0
 
     @classmethod
-    def of(cls, trie: Trie, order: int) -> Self:
+    def from_trie(cls, trie: Trie, order: int) -> Self:
         """Read the n-grams of up to `order` words from a trie."""
         chunks_by_level: list[list[Ngrams]] = [[] for _ in range(order)]
-        for chunk in trie.listed(order):
+        for chunk in trie.iterate(order):
             lengths = chunk.lengths
             for length, chunks in enumerate(chunks_by_level, 1):
-                chunks.append(Ngrams(chunk.words[:length], chunk.counts).only(lengths == length))
-        levels = [Ngrams.joined(chunks) for chunks in chunks_by_level]
-        index = Listing.of(trie.size, trie.end_id, [[level.words] for level in levels[1:]])
+                chunks.append(Ngrams(chunk.words[:length], chunk.counts).subset(lengths == length))
+        levels = [Ngrams.concatenate(chunks) for chunks in chunks_by_level]
+        index = NgramIndex.build(
+            trie.vocabulary_size, trie.end_id, [[level.words] for level in levels[1:]]
+        )
         return cls(index, [_align(index, level.words, level.counts) for level in levels])
 
-    def within(self, larger_index: Listing) -> Self:
+    def reindexed(self, larger_index: NgramIndex) -> Self:
         """Return the same counts in an index that has all these n-grams and more."""
         counts = [
-            _align(larger_index, self.listing.rows(level), level_counts)
+            _align(larger_index, self.index.ngram_words(level), level_counts)
             for level, level_counts in enumerate(self.counts)
         ]
-        return replace(self, listing=larger_index, counts=counts)
+        return replace(self, index=larger_index, counts=counts)
 
-    def discounted(self, level: int) -> Discounted:
+    def discounted(self, level: int) -> DiscountedLevel:
         """Return a level's discounted probabilities, and what each context has left over."""
-        index = self.listing
+        index = self.index
         adjusted = self.adjusted_counts(level)
         discounts = _estimate_discounts(adjusted)
         discounted = adjusted - discounts[adjusted.clip(max=len(discounts) - 1).astype(int)]
         if level == 0:
             total = adjusted.sum()
-            return Discounted(discounted / total, np.array([1 - discounted.sum() / total]))
+            return DiscountedLevel(discounted / total, np.array([1 - discounted.sum() / total]))
 
         # A context's count still includes its pruned n-grams. Their mass joins the leftover.
-        pruned = (self.counts[level - 1] - index.sums(level, self.counts[level])).clip(min=0)
-        totals = (index.sums(level, adjusted) + pruned).clip(min=1)
-        discounted /= totals[index.contexts(level)]
-        return Discounted(discounted, 1 - index.sums(level, discounted))
+        pruned = (self.counts[level - 1] - index.sum_by_context(level, self.counts[level])).clip(
+            min=0
+        )
+        totals = (index.sum_by_context(level, adjusted) + pruned).clip(min=1)
+        discounted /= totals[index.context_indices(level)]
+        return DiscountedLevel(discounted, 1 - index.sum_by_context(level, discounted))
 
     def adjusted_counts(self, level: int) -> Doubles:
         """Return how many distinct words came before each n-gram. The last level has plain counts.
@@ -84,10 +88,10 @@ class Tallies:
         such occurrence counts as one more distinct word.
         """
         counts = self.counts[level]
-        if level == self.listing.order - 1:
+        if level == self.index.order - 1:
             return counts
         longer_counts = self.counts[level + 1]
-        suffixes = self.listing.suffixes[level + 1]
+        suffixes = self.index.suffix_indices[level + 1]
         num_predecessors = np.bincount(suffixes, longer_counts > 0, len(counts))
         count_with_predecessor = np.bincount(suffixes, longer_counts, len(counts))
         adjusted: Doubles = num_predecessors + (counts - count_with_predecessor).clip(min=0)
@@ -112,7 +116,7 @@ def _estimate_discounts(counts: Doubles) -> Doubles:
     return np.append(0, estimates if are_plausible else _FALLBACK_DISCOUNTS)
 
 
-def _align(index: Listing, ngram_words: Rows, values: NDArray[np.number]) -> Doubles:
+def _align(index: NgramIndex, ngram_words: NgramWords, values: NDArray[np.number]) -> Doubles:
     """Return the n-grams' values in the order of their level in the index, with 0 for the rest."""
     level = len(ngram_words) - 1
     aligned = np.zeros(len(index.keys[level]))

@@ -22,7 +22,7 @@ _MIN_COPIED_NGRAMS = 6
 _MIN_COPIED_FRACTION = 0.5
 
 
-def familiar_lines(
+def find_counted_lines(
     full_order_counts: Array, may_be_counted: Booleans, line_ends: Integers
 ) -> Booleans:
     """Return, for each line, whether it was counted or is a near copy of a line that was.
@@ -39,7 +39,7 @@ def familiar_lines(
     return is_wholly_counted | (num_counted_once >= min_copied)
 
 
-def without_records(
+def leave_out_records(
     matches: Matches, line_ends: Integers, record_ends: Integers, is_corpus: bool = True
 ) -> tuple[Matches, Booleans]:
     """Return the matches as they would be if each token's own record had not been counted.
@@ -52,15 +52,15 @@ def without_records(
     """
     is_counted = _find_counted_tokens(matches, line_ends, is_corpus)
     record_ids = np.arange(len(record_ends)).repeat(np.diff(record_ends, prepend=0))
-    counts = matches.times.copy()
+    counts = matches.ngram_count.copy()
     totals = matches.total.copy()
-    num_successors = matches.kinds.copy()
-    pruned_totals = matches.pruned.copy()
+    num_successors = matches.num_successors.copy()
+    pruned_totals = matches.pruned_total.copy()
 
     for row in range(len(counts)):
         # A group is the tokens of one record that have the same n-gram, or the same context.
-        ngram_groups = _group_within_records(record_ids, matches.ngram[row])
-        context_groups = _group_within_records(record_ids, matches.context[row])
+        ngram_groups = _group_within_records(record_ids, matches.ngram_id[row])
+        context_groups = _group_within_records(record_ids, matches.context_id[row])
         copies_in_record = _sum_over_groups(ngram_groups, is_counted)
         removed = np.minimum(copies_in_record, counts[row])
         loses_successor = (removed > 0) & (removed == counts[row])
@@ -79,14 +79,14 @@ def without_records(
         totals,
         num_successors,
         pruned_totals,
-        matches.length,
-        matches.context,
-        matches.ngram,
+        matches.context_length,
+        matches.context_id,
+        matches.ngram_id,
     )
     return corrected, is_counted
 
 
-def copies_in(record_ids: Integers, values: NDArray[np.integer]) -> Integers:
+def count_within_records(record_ids: Integers, values: NDArray[np.integer]) -> Integers:
     """Return how many times each value occurs within its own record."""
     groups = _group_within_records(record_ids, values)
     return np.bincount(groups)[groups]
@@ -94,14 +94,14 @@ def copies_in(record_ids: Integers, values: NDArray[np.integer]) -> Integers:
 
 def _find_counted_tokens(matches: Matches, line_ends: Integers, is_corpus: bool) -> Booleans:
     """Return, for each token, whether its line is in the counts."""
-    full_order_counts = matches.times[-1]
+    full_order_counts = matches.ngram_count[-1]
     if is_corpus:
         # Pruning may have removed the n-gram, or its whole context.
-        may_be_pruned = (matches.pruned > 0) | (matches.context == NONE)
-        may_be_counted = ((matches.times > 0) | may_be_pruned).all(0)
+        may_be_pruned = (matches.pruned_total > 0) | (matches.context_id == NONE)
+        may_be_counted = ((matches.ngram_count > 0) | may_be_pruned).all(0)
     else:
         may_be_counted = full_order_counts > 0
-    is_line_counted = familiar_lines(full_order_counts, may_be_counted, line_ends)
+    is_line_counted = find_counted_lines(full_order_counts, may_be_counted, line_ends)
     return is_line_counted.repeat(np.diff(line_ends, prepend=0))
 
 

@@ -8,21 +8,23 @@ import numpy as np
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import option, setting_name
-from nce_lm.lm.ngrams.counting import MOST_TOKENS
+from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS
 from nce_lm.lm.ngrams.counts import Ngrams
-from nce_lm.lm.ngrams.trie import Trie, build_trie, no_min_counts
+from nce_lm.lm.ngrams.trie import Trie, build_trie, unpruned_min_counts
 
 
-def merged(old: Trie, new: Trie, new_ids: Ids, folder: Path | None = None) -> Trie:
+def merge_tries(old: Trie, new: Trie, new_ids: Ids, folder: Path | None = None) -> Trie:
     """Return a trie with the n-grams of both, in the vocabulary of `new`.
 
     An n-gram gets the larger of its two counts, so that text which both have seen counts only once.
     `new_ids` has the id in `new` of each word of `old`. It must be ascending, so that renumbering
     keeps the n-grams in order.
     """
-    old_chunks = (chunk.renumbered(new_ids) for chunk in old.listed())
-    chunks = _refuse_overflow(_merge_sorted(old_chunks, new.listed()), old.order)
-    return build_trie(chunks, no_min_counts(old.order), new.size, new.end_id, folder)
+    old_chunks = (chunk.renumbered(new_ids) for chunk in old.iterate())
+    chunks = _refuse_overflow(_merge_sorted(old_chunks, new.iterate()), old.order)
+    return build_trie(
+        chunks, unpruned_min_counts(old.order), new.vocabulary_size, new.end_id, folder
+    )
 
 
 def _merge_sorted(first: Iterator[Ngrams], second: Iterator[Ngrams]) -> Iterator[Ngrams]:
@@ -33,7 +35,7 @@ def _merge_sorted(first: Iterator[Ngrams], second: Iterator[Ngrams]) -> Iterator
         # n-grams. So everything up to that one is final.
         lagging = min(pending, key=lambda stream: pending[stream].words[:, -1].tolist())
         last_final_ngram = pending[lagging].words[:, -1:]
-        words, counts = Ngrams.combine(pending.values(), add_counts=False)
+        words, counts = Ngrams.sort_and_merge(pending.values(), add_counts=False)
         num_final = (words == last_final_ngram).all(0).argmax() + 1
         yield Ngrams(words[:, :num_final].copy(), counts[:num_final])
 
@@ -55,7 +57,7 @@ def _refuse_overflow(chunks: Iterable[Ngrams], order: int) -> Iterator[Ngrams]:
     totals_by_length = np.zeros(order + 1)
     for chunk in chunks:
         totals_by_length += np.bincount(chunk.lengths, chunk.counts, order + 1)
-        if totals_by_length.max() > MOST_TOKENS:
+        if totals_by_length.max() > MAX_COUNTED_TOKENS:
             raise ConfigError(
                 f"with those of {option('--init-from')}, there are too many n-grams to count. "
                 f"Lower {setting_name('train.counted_tokens')}.",

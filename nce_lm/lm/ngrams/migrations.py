@@ -16,7 +16,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Ids, Integers
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
-from nce_lm.lm.ngrams.trie import Trie, build_trie, no_min_counts
+from nce_lm.lm.ngrams.trie import Trie, build_trie, unpruned_min_counts
 
 # Both are fixed by the format. The multiplier is 2⁶⁴ over the golden ratio, as a signed int64.
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
@@ -25,10 +25,12 @@ _LENGTH_SHIFT = 60
 _TOKENS_PER_CHUNK = 1 << 18
 
 
-def trie_of(keys: Integers, sums: Integers, order: int, vocabulary_size: int, end_id: int) -> Trie:
+def convert_hashed_counts(
+    keys: Integers, sums: Integers, order: int, vocabulary_size: int, end_id: int
+) -> Trie:
     """Return the trie of format 4's counts. Key i has the count sums[i + 1] - sums[i]."""
     table = _HashedCounts(keys, sums, vocabulary_size, end_id)
-    return build_trie(table.iterate(order), no_min_counts(order), vocabulary_size, end_id)
+    return build_trie(table.iterate(order), unpruned_min_counts(order), vocabulary_size, end_id)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class _HashedCounts:
             levels = [Ngrams(first_words, counts)]
             while len(levels) < order:
                 levels.append(self._extend(levels[-1].words))
-            yield Ngrams.combine([_pad(level, order) for level in levels], add_counts=True)
+            yield Ngrams.sort_and_merge([_pad(level, order) for level in levels], add_counts=True)
 
     def _extend(self, contexts: Ids) -> Ngrams:
         """Return every n-gram that is one of [length, n] contexts followed by one more word."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids, Integers
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.workers import map_in_threads
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
 from nce_lm.lm.ngrams.trie import Trie, build_trie
 
@@ -27,10 +27,10 @@ _NUM_GRADES = 1 << 16
 # `np.bincount` copies its input as int64, so it is given this many grades at a time.
 _GRADES_PER_CHUNK = 1 << 22
 # A thread searches about this many tokens at a time for repeats within a line.
-_AT_ONCE = 1 << 20
+_TOKENS_PER_SEARCH = 1 << 20
 
 
-def with_floors(trie: Trie, max_bytes: float, folder: Path | None = None) -> Trie:
+def prune_by_count(trie: Trie, max_bytes: float, folder: Path | None = None) -> Trie:
     """Return the trie pruned to about `max_bytes`, by a minimum count for each length of n-gram.
 
     The n-grams that were seen once go first, from the longest to the shortest. Then those that were
@@ -38,11 +38,11 @@ def with_floors(trie: Trie, max_bytes: float, folder: Path | None = None) -> Tri
     """
     # histogram[n, c] is the number of n-grams of n words that have the count c.
     histogram = np.zeros((trie.order + 1, _MAX_MIN_COUNT + 1), np.int64)
-    for chunk in trie.listed():
+    for chunk in trie.iterate():
         np.add.at(histogram, (chunk.lengths, chunk.counts.clip(max=_MAX_MIN_COUNT)), 1)
 
-    min_counts = trie.floors.copy()
-    num_to_remove = sum(trie.sizes) * (1 - max_bytes / trie.byte_count)
+    min_counts = trie.min_counts.copy()
+    num_to_remove = sum(trie.level_sizes) * (1 - max_bytes / trie.num_bytes)
     longest_first = range(trie.order, 1, -1)
     while num_to_remove > 0 and min_counts[2] < _MAX_MIN_COUNT:  # that of bigrams rises last
         length = min(longest_first, key=lambda length: min_counts[length])
@@ -51,12 +51,14 @@ def with_floors(trie: Trie, max_bytes: float, folder: Path | None = None) -> Tri
 
     def prune(chunk: Ngrams) -> Ngrams:
         lengths = chunk.lengths
-        return chunk.only((chunk.counts >= min_counts[lengths]) | (lengths == 1))
+        return chunk.subset((chunk.counts >= min_counts[lengths]) | (lengths == 1))
 
-    return build_trie(map(prune, trie.listed()), min_counts, trie.size, trie.end_id, folder)
+    return build_trie(
+        map(prune, trie.iterate()), min_counts, trie.vocabulary_size, trie.end_id, folder
+    )
 
 
-class Ranking:
+class NgramRanking:
     """Ranks a trie's n-grams by the likelihood that new text would lose without each.
 
     That is Stolcke's criterion, which the core computes and rounds to a 16-bit *grade*. The ranking
@@ -65,8 +67,8 @@ class Ranking:
 
     def __init__(self, trie: Trie) -> None:
         self._trie = trie
-        self._grades = trie.checked.grade()
-        prunable_grades = self._grades[trie.size :]  # single words always stay
+        self._grades = trie.validated_core.grade_ngrams()
+        prunable_grades = self._grades[trie.vocabulary_size :]  # single words always stay
         histogram = np.zeros(_NUM_GRADES, np.int64)
         for start in range(0, len(prunable_grades), _GRADES_PER_CHUNK):
             chunk = prunable_grades[start : start + _GRADES_PER_CHUNK]
@@ -74,17 +76,17 @@ class Ranking:
         # For each grade, the number of n-grams that have it or a higher one.
         self._num_at_or_above = np.cumsum(histogram[::-1])[::-1]
 
-    def best(self, max_ngrams: float, folder: Path | None = None) -> Trie:
+    def keep_best(self, max_ngrams: float, folder: Path | None = None) -> Trie:
         """Return a trie of every word, and at most `max_ngrams` of the best longer n-grams."""
         trie = self._trie
         min_grade = int(np.argmax(self._num_at_or_above <= max(max_ngrams, 0)))
         if min_grade == 0:
             return trie
-        kept = trie.listed(grades=self._grades, min_grade=min_grade)
-        return build_trie(kept, trie.floors, trie.size, trie.end_id, folder)
+        kept = trie.iterate(grades=self._grades, min_grade=min_grade)
+        return build_trie(kept, trie.min_counts, trie.vocabulary_size, trie.end_id, folder)
 
 
-def repeated_in_one_line(
+def find_single_line_repeats(
     ids: Ids, end_id: int, word_counts: Integers, trie: Trie | None, threads: int = 1
 ) -> Ngrams:
     """Return the words and n-grams that occur more than once, but all within one line.
@@ -97,20 +99,24 @@ def repeated_in_one_line(
 
     def search_chunk(start: int) -> Ngrams:
         first = _find_line_start(ids, end_id, start)
-        last = _find_line_start(ids, end_id, start + _AT_ONCE)
+        last = _find_line_start(ids, end_id, start + _TOKENS_PER_SEARCH)
         chunk = np.asarray(ids[first:last])
-        repeats = core.repeats_within_lines(chunk, end_id, order, word_counts, _MAX_LINE_TOKENS)
+        repeats = core.find_repeats_within_lines(
+            chunk, end_id, order, word_counts, _MAX_LINE_TOKENS
+        )
         positions, lengths, counts_in_line = repeats.reshape(-1, 3).T
         offsets = np.arange(order)[:, None]
         words = np.where(offsets < lengths, chunk.take(positions + offsets, mode="clip"), NONE)
 
         is_single_line = lengths == 1  # the core has checked these against `word_counts`
         if trie:
-            _, corpus_counts = trie.find(words)
+            _, corpus_counts = trie.find_ngrams(words)
             is_single_line |= (corpus_counts > 0) & (corpus_counts <= counts_in_line)
-        return Ngrams(words, counts_in_line).only(is_single_line)
+        return Ngrams(words, counts_in_line).subset(is_single_line)
 
-    return Ngrams.joined(threaded_map(search_chunk, range(0, len(ids), _AT_ONCE), threads))
+    return Ngrams.concatenate(
+        map_in_threads(search_chunk, range(0, len(ids), _TOKENS_PER_SEARCH), threads)
+    )
 
 
 def _find_line_start(ids: Ids, end_id: int, position: int) -> int:
@@ -127,7 +133,7 @@ def _find_line_start(ids: Ids, end_id: int, position: int) -> int:
     return search_start + int(line_ends[-1]) + 1
 
 
-def without_lone(
+def drop_single_line_ngrams(
     trie: Trie, repeats: Ngrams, new_ids: Ids, new_vocabulary_size: int, folder: Path | None
 ) -> Trie:
     """Return the trie without the n-grams that only one line has, and in a new vocabulary.
@@ -136,14 +142,14 @@ def without_lone(
     order, or NONE if every n-gram that has the word must go too.
     """
     # The grades here are just 1 for an n-gram that stays, and 0 for one that goes.
-    grades = np.ones(sum(trie.sizes), np.uint16)
-    ngram_ids, counts = trie.find(repeats.words)
+    grades = np.ones(sum(trie.level_sizes), np.uint16)
+    ngram_ids, counts = trie.find_ngrams(repeats.words)
     is_single_line = (counts > 0) & (counts <= repeats.counts)
     grades[ngram_ids[is_single_line]] = 0
-    grades[: trie.size] = new_ids != NONE
+    grades[: trie.vocabulary_size] = new_ids != NONE
     # This zeroes the longer n-grams that were counted once, or whose last word goes.
-    trie.checked.grade_singles(grades)
+    trie.validated_core.zero_singleton_grades(grades)
 
-    kept = (chunk.renumbered(new_ids) for chunk in trie.listed(grades=grades, min_grade=1))
+    kept = (chunk.renumbered(new_ids) for chunk in trie.iterate(grades=grades, min_grade=1))
     new_end_id = int(new_ids[trie.end_id])
-    return build_trie(kept, trie.floors, new_vocabulary_size, new_end_id, folder)
+    return build_trie(kept, trie.min_counts, new_vocabulary_size, new_end_id, folder)

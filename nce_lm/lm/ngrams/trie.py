@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids, Integers
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.lm.ngrams.counts import NONE, Matches, Ngrams
 
 # A number for each n-gram id, which says how much that n-gram is worth keeping.
@@ -50,31 +50,31 @@ class Trie:
         """Raise ValueError or TypeError if reading the arrays could go out of their bounds."""
         self.arrays = arrays
         self.end_id = end_id
-        self.floors = arrays["floors"]
-        self.sizes: list[int] = arrays["sizes"].tolist()
-        self.order = len(self.sizes)
-        self.size = self.sizes[0]
-        self.ngrams = sum(self.sizes[1:])
+        self.min_counts = arrays["floors"]
+        self.level_sizes: list[int] = arrays["sizes"].tolist()
+        self.order = len(self.level_sizes)
+        self.vocabulary_size = self.level_sizes[0]
+        self.num_ngrams = sum(self.level_sizes[1:])
         columns = tuple(arrays[name] for name in _array_names(self.order))
         # This promises that each context's count is the total of its successors' counts. Only a
         # trie that comes straight from counting makes the promise, and a merged one does not.
         is_unpruned = bool(arrays["is_whole"][0])
         self.core = core.Trie(arrays["sizes"], columns, is_unpruned, end_id)
-        if self.floors.shape != (self.order + 1,) or self.floors.dtype != np.int64:
+        if self.min_counts.shape != (self.order + 1,) or self.min_counts.dtype != np.int64:
             raise ValueError("its floors do not fit its counts")
 
     @property
-    def byte_count(self) -> int:
+    def num_bytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
     @cached_property
-    def checked(self) -> core.Trie:
+    def validated_core(self) -> core.Trie:
         """The core's trie, once its whole structure has been checked.
 
         Anything that walks over all the n-grams must use this. Look-ups are safe without the check,
         so scoring does not wait for it.
         """
-        if not self.core.is_sound():
+        if not self.core.is_valid():
             raise NceLmError(
                 "the model's n-gram counts are damaged: they are out of order. Copy it again, or "
                 "train anew."
@@ -83,12 +83,12 @@ class Trie:
 
     def look_up(self, ids: Ids) -> Matches:
         """Return the matches of every token of a text that begins at the start of a line."""
-        flat = self.core.look_up(np.ascontiguousarray(ids, np.int32))
+        flat = self.core.look_up_text(np.ascontiguousarray(ids, np.int32))
         # The core returns [1 + tokens, contexts, fields]. The first row is for an added <s>.
         by_token = flat.reshape(len(ids) + 1, self.order - 1, -1)[1:]
         return Matches(*by_token.T)
 
-    def look_up_places(self, ids: Ids, positions: Integers, unk_id: int = 0) -> Matches:
+    def look_up_at(self, ids: Ids, positions: Integers, unk_id: int = 0) -> Matches:
         """Return the matches of the tokens at those positions of a text, in the order given.
 
         A negative id is an unknown word. The core can only look up running text, so the wanted
@@ -113,18 +113,18 @@ class Trie:
     def look_up_after(self, history: Sequence[int], word: int, unk_id: int = 0) -> Matches:
         """Return the matches of one word after a history."""
         text = np.array([*history[-self.order :], word], np.int32)
-        return self.look_up_places(text, np.array([len(text) - 1]), unk_id)
+        return self.look_up_at(text, np.array([len(text) - 1]), unk_id)
 
-    def spread(self, matches: Matches, gate_weights: NDArray[np.floating]) -> Floats:
+    def mix_count_components(self, matches: Matches, gate_weights: NDArray[np.floating]) -> Floats:
         """Return Σ π_i · p_i(w | h) over the counts' components, for all words: [tokens, V].
 
         `gate_weights` is π without the softmax's weight, as [tokens, 2 · contexts]. The components
         are defined in `lm/nn/gate.py`.
         """
         num_contexts = self.order - 1
-        probabilities = np.zeros((len(gate_weights), self.size), np.float32)
-        for row, token in np.argwhere(matches.kinds).tolist():
-            words, counts = self.followers(matches.context[row, token])
+        probabilities = np.zeros((len(gate_weights), self.vocabulary_size), np.float32)
+        for row, token in np.argwhere(matches.num_successors).tolist():
+            words, counts = self.list_successors(matches.context_id[row, token])
             discounted_weight = gate_weights[token, row]
             uniform_weight = gate_weights[token, num_contexts + row]
             discounted_total = max(counts.sum() - len(words), 1)
@@ -132,20 +132,20 @@ class Trie:
             probabilities[token, words] += discounted_term + uniform_weight / len(words)
         return probabilities
 
-    def followers(self, context_id: int) -> tuple[Integers, Integers]:
+    def list_successors(self, context_id: int) -> tuple[Integers, Integers]:
         """Return the words that followed a context, in ascending order, and their counts."""
-        words, counts = self.core.followers(int(context_id)).reshape(2, -1)
+        words, counts = self.core.list_successors(int(context_id)).reshape(2, -1)
         return words, counts
 
-    def find(self, words: NDArray[np.integer]) -> Integers:
+    def find_ngrams(self, words: NDArray[np.integer]) -> Integers:
         """Return the ids and the counts of [order, n-grams] words, as [2, n-grams].
 
         NONE pads the end of a short n-gram. Both results are zero for an n-gram that the trie does
         not have. Test the count, since the word 0 also has the id 0.
         """
-        return self.core.find(np.ascontiguousarray(words, np.int32)).reshape(2, -1)
+        return self.core.find_ngrams(np.ascontiguousarray(words, np.int32)).reshape(2, -1)
 
-    def listed(
+    def iterate(
         self, order: int | None = None, grades: Grades | tuple[()] = (), min_grade: int = 0
     ) -> Iterator[Ngrams]:
         """Yield the n-grams of up to `order` words, in chunks, in dictionary order.
@@ -153,22 +153,22 @@ class Trie:
         With `grades`, skip each n-gram whose grade is below `min_grade`, and its extensions.
         """
         order = order or self.order
-        walk = core.TrieWalk(self.checked, order, grades, min_grade)
+        walk = core.TrieWalk(self.validated_core, order, grades, min_grade)
         while True:
             words, counts = walk.next(_NGRAMS_PER_CHUNK)
             if len(counts) == 0:
                 return
             yield Ngrams(words.reshape(-1, order).T, counts)
 
-    def pairs(self) -> tuple[Integers, Integers]:
+    def bigram_counts(self) -> tuple[Integers, Integers]:
         """Return each bigram's key, first word · V + second word, and its count."""
-        (first_words, second_words), counts = Ngrams.joined(self.listed(order=2))
+        (first_words, second_words), counts = Ngrams.concatenate(self.iterate(order=2))
         is_bigram = second_words != NONE
-        keys = first_words.astype(np.int64) * self.size + second_words
+        keys = first_words.astype(np.int64) * self.vocabulary_size + second_words
         return keys[is_bigram], counts[is_bigram]
 
 
-def no_min_counts(order: int) -> Integers:
+def unpruned_min_counts(order: int) -> Integers:
     """Return the `min_counts` of a trie that has not been pruned by count."""
     return np.ones(order + 1, np.int64)
 
@@ -180,18 +180,18 @@ def build_trie(
     end_id: int,
     folder: Path | None = None,
     *,
-    counts_prefixes: bool = False,
+    adds_to_prefixes: bool = False,
 ) -> Trie:
     """Pack n-grams that come in dictionary order. The order of the trie is len(min_counts) - 1.
 
-    With `counts_prefixes`, each n-gram's count is also added to its prefixes, which then need not
+    With `adds_to_prefixes`, each n-gram's count is also added to its prefixes, which then need not
     be listed.
 
     Memory stays bounded, because the arrays are written to files in `folder` as they grow, and are
     then mapped. The files have no names, so they vanish however the process ends.
     """
     order = len(min_counts) - 1
-    builder = core.TrieBuilder(order, vocabulary_size, counts_prefixes)
+    builder = core.TrieBuilder(order, vocabulary_size, adds_to_prefixes)
     with ExitStack() as stack:
         files = {
             name: stack.enter_context(tempfile.TemporaryFile(dir=folder))
@@ -200,7 +200,7 @@ def build_trie(
 
         def write_packed_data() -> None:
             for index, file in enumerate(files.values()):
-                file.write(builder.take(index).data)
+                file.write(builder.take_array(index).data)
                 file.flush()
 
         for words, counts in chunks:
@@ -212,7 +212,7 @@ def build_trie(
             name: np.memmap(file, np.int64, "r") for name, file in files.items()
         }
     arrays["sizes"] = level_sizes
-    arrays["is_whole"] = np.array([counts_prefixes], np.int64)
+    arrays["is_whole"] = np.array([adds_to_prefixes], np.int64)
     arrays["floors"] = min_counts
     return Trie(arrays, end_id)
 

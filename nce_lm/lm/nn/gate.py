@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, MASKED_LOGIT
+from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, MASKED_LOGIT
 
 # The gate has three inputs for each context: see `gate_features`.
 _INPUTS_PER_CONTEXT = 3
@@ -44,11 +44,18 @@ class CountEvidence(NamedTuple):
 def count_evidence(matches: Matches, device: torch.device) -> CountEvidence:
     """Turn the raw counts of some tokens into their probabilities under each context."""
     # The subtractions are done in integers, because float32 would round large counts.
-    was_seen = np.minimum(matches.times, 1)
-    discounted_counts = matches.times - was_seen
-    discounted_totals = matches.total - matches.kinds
+    was_seen = np.minimum(matches.ngram_count, 1)
+    discounted_counts = matches.ngram_count - was_seen
+    discounted_totals = matches.total - matches.num_successors
     stacked = np.array(
-        [discounted_counts, discounted_totals, was_seen, matches.kinds, matches.pruned], np.float32
+        [
+            discounted_counts,
+            discounted_totals,
+            was_seen,
+            matches.num_successors,
+            matches.pruned_total,
+        ],
+        np.float32,
     )
     by_token = torch.from_numpy(stacked).to(device).transpose(1, 2)
     discounted_count, discounted_total, uniform_count, num_successors, pruned_total = by_token
@@ -110,7 +117,7 @@ class GateFeatures(NamedTuple):
         return self.priors > MASKED_LOGIT
 
     @property
-    def num_matched_contexts(self) -> Tensor:
+    def num_known_contexts(self) -> Tensor:
         """[...]: how many of the history's contexts the corpus has."""
         _, log_num_successors, _ = self.inputs.chunk(_INPUTS_PER_CONTEXT, -1)
         return log_num_successors.count_nonzero(-1)
@@ -119,7 +126,7 @@ class GateFeatures(NamedTuple):
 class GateWeights(NamedTuple):
     """The gate's output for some histories, with what is needed to fit its correction."""
 
-    log_shares: Tensor  # [..., components]: ln π
+    log_weights: Tensor  # [..., components]: ln π
     logits: Tensor  # [..., components]: with the priors, but before the correction
     features: GateFeatures  # which they were computed from
 
@@ -128,24 +135,24 @@ class GateWeights(NamedTuple):
         return self.features.is_unmasked
 
     @property
-    def num_matched_contexts(self) -> Tensor:
-        return self.features.num_matched_contexts
+    def num_known_contexts(self) -> Tensor:
+        return self.features.num_known_contexts
 
 
 class GatedPrediction(NamedTuple):
     """The probabilities of some targets under the whole model, and how they were made up."""
 
     log_probs: Tensor  # [...]: ln p(y | h)
-    log_parts: Tensor  # [..., components]: ln p_i(y | h)
-    shares: GateWeights
+    component_log_probs: Tensor  # [..., components]: ln p_i(y | h)
+    gate_weights: GateWeights
 
     @property
-    def reliance(self) -> Tensor:
+    def softmax_posteriors(self) -> Tensor:
         """The fraction of each target's probability that came from the softmax: π₀ · p₀ / p.
 
         It carries no gradient.
         """
-        log_softmax_term = self.shares.log_shares[..., 0] + self.log_parts[..., 0]
+        log_softmax_term = self.gate_weights.log_weights[..., 0] + self.component_log_probs[..., 0]
         return (log_softmax_term - self.log_probs).detach().exp()
 
 
@@ -176,7 +183,7 @@ class Gate(nn.Module):
         self.output = nn.Linear(GATE_WIDTH, num_components)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
-        nn.init.constant_(self.output.bias[:1], FIRST_PREFERENCE)
+        nn.init.constant_(self.output.bias[:1], INITIAL_SOFTMAX_LOGIT)
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("corrections", torch.zeros(num_contexts + 1, num_components))
 
@@ -187,7 +194,7 @@ class Gate(nn.Module):
         logits = self.output(activations) + sections.priors
         final_logits = logits
         if not self.training:
-            corrected = self.sharpness * logits + self.corrections[sections.num_matched_contexts]
+            corrected = self.sharpness * logits + self.corrections[sections.num_known_contexts]
             final_logits = corrected.where(sections.is_unmasked, MASKED_LOGIT)
         return GateWeights(final_logits.log_softmax(-1), logits, sections)
 
@@ -196,7 +203,7 @@ class Gate(nn.Module):
         weights: GateWeights = self(hidden, features)
         count_log_probs = weights.features.count_log_probs
         component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), count_log_probs], -1)
-        log_probs = (weights.log_shares + component_log_probs).logsumexp(-1)
+        log_probs = (weights.log_weights + component_log_probs).logsumexp(-1)
         return GatedPrediction(log_probs, component_log_probs, weights)
 
     def split_features(self, features: Tensor) -> GateFeatures:

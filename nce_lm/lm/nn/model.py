@@ -21,26 +21,28 @@ from torch import Tensor, nn
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
+from nce_lm.lm.nn.architectures import INITIAL_VECTOR_BOUND
 from nce_lm.lm.nn.gate import Gate, GatedPrediction
-from nce_lm.lm.nn.networks import NETWORKS, State
-from nce_lm.lm.nn.shapes import INITIAL_BOUND
-from nce_lm.nce.softmax import Softmax
+from nce_lm.lm.nn.networks import NETWORKS, NetworkState
+from nce_lm.nce.softmax import SoftmaxOutput
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
 
 class Batch(NamedTuple):
     """Several sequences side by side, each with `window` consecutive tokens.
 
-    Lines are packed into a sequence one after another, and `starts` marks where each
-    begins. If `places` is given, `targets` and `features` have one row for each of
+    Lines are packed into a sequence one after another, and `starts_history` marks where each
+    begins. If `scored_indices` is given, `targets` and `gate_features` have one row for each of
     those indices.
     """
 
     inputs: Tensor  # [window, sequences]: word ids
-    starts: Tensor  # [window, sequences]: true where a new history begins
+    starts_history: Tensor  # [window, sequences]: true where a new history begins
     targets: Tensor  # [window, sequences]: the word that follows each input
-    features: Tensor | None = None  # each target's `gate_features`, if the model has counts
-    places: Tensor | None = None  # indices in the flattened window, if only those are to be scored
+    gate_features: Tensor | None = None  # each target's `gate_features`, if the model has counts
+    scored_indices: Tensor | None = (
+        None  # indices in the flattened window, if only those are to be scored
+    )
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on the device, with its ids as int64."""
@@ -54,16 +56,16 @@ class Prediction(NamedTuple):
     """The model's output for the targets of a batch."""
 
     hidden: Tensor  # [*targets.shape, dim]
-    state: State  # the network's, to be passed in with the next window
-    softmax: Softmax
-    mixture: GatedPrediction | None  # None if the model has no counts
+    state: NetworkState  # the network's, to be passed in with the next window
+    softmax: SoftmaxOutput
+    gated: GatedPrediction | None  # None if the model has no counts
 
     @property
     def log_probs(self) -> Tensor:
         """ln p(y | h) under the whole model."""
-        if self.mixture is None:
+        if self.gated is None:
             return self.softmax.log_probs
-        return self.mixture.log_probs
+        return self.gated.log_probs
 
 
 class TorchModel(nn.Module):
@@ -86,15 +88,15 @@ class TorchModel(nn.Module):
             self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
             if seed is not None:
                 for table in self.tables:
-                    table.weight.uniform_(-INITIAL_BOUND, INITIAL_BOUND)
+                    table.weight.uniform_(-INITIAL_VECTOR_BOUND, INITIAL_VECTOR_BOUND)
         self.gamma = nn.Parameter(torch.zeros(()))
         self.register_buffer("log_unigram", torch.from_numpy(np.log(unigram)).float())
 
     def forward(
         self,
         batch: Batch,
-        normalise: Callable[[Tensor, Tensor], Softmax],
-        state: State = (),
+        normalise: Callable[[Tensor, Tensor], SoftmaxOutput],
+        state: NetworkState = (),
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
     ) -> Prediction:
@@ -104,25 +106,27 @@ class TorchModel(nn.Module):
         training it applies the objective, and otherwise it is a `Normaliser`. The other arguments
         are those of `run_network`.
         """
-        hidden, state = self.read(batch.inputs, batch.starts, state, dtype, generator)
-        if batch.places is not None:
-            hidden = hidden.flatten(0, 1).index_select(0, batch.places)
+        hidden, state = self.run_network(
+            batch.inputs, batch.starts_history, state, dtype, generator
+        )
+        if batch.scored_indices is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, batch.scored_indices)
         softmax = normalise(hidden, batch.targets)
         if self.gate is None:
             return Prediction(hidden, state, softmax, None)
-        assert batch.features is not None
+        assert batch.gate_features is not None
         # These log-probabilities are detached, so the gate's loss does not reach the word scores.
-        gated = self.gate.mix(hidden, batch.features, softmax.log_probs)
+        gated = self.gate.mix(hidden, batch.gate_features, softmax.log_probs)
         return Prediction(hidden, state, softmax, gated)
 
-    def read(
+    def run_network(
         self,
         inputs: Tensor,
         starts: Tensor,
-        state: State = (),
+        state: NetworkState = (),
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
-    ) -> tuple[Tensor, State]:
+    ) -> tuple[Tensor, NetworkState]:
         """Return the hidden vector after each of [window, sequences] words, and the next state.
 
         `dtype` is the precision of the matrix products, and `generator` drives the dropout.
@@ -159,13 +163,13 @@ class TorchModel(nn.Module):
         except RuntimeError:
             raise ValueError(MISMATCH) from None
 
-    def use_gamma(self, objective: ObjectiveConfig) -> None:
+    def configure_gamma(self, objective: ObjectiveConfig) -> None:
         """Make gamma trainable if the objective learns it, and set it if the objective fixes it."""
         self.gamma.requires_grad_(objective.learns_gamma)
         if objective.gamma is not None:
             self.gamma.fill_(objective.gamma)
 
-    def parameter_count(self) -> int:
+    def count_parameters(self) -> int:
         """Return the number of weights, including the tables, which torch takes for buffers."""
         weights = [*self.parameters(), *(table.weight for table in self.tables)]
         return sum(weight.numel() for weight in weights)

@@ -5,7 +5,7 @@ A network reads a *window* of consecutive steps from several sequences at once, 
 padding. A history may go on into the next window, by way of the network's *state*.
 
 To add a network, subclass `Network` and end it with `zero_projection`. List it in `NETWORKS` and
-in the table in `shapes.py`, and add its name to `ModelConfig.arch` in `config/schema.py`.
+in the table in `architectures.py`, and add its name to `ModelConfig.arch` in `config/schema.py`.
 """
 
 import math
@@ -20,7 +20,7 @@ from torch.nn import functional
 from nce_lm.config.schema import ModelConfig
 
 # What a network carries from one window to the next. It is empty before the first window.
-State = tuple[Tensor, ...]
+NetworkState = tuple[Tensor, ...]
 
 # The weight of the start flag in a recurrent gate. It is low enough for the sigmoid, and its
 # gradient, to be exactly zero.
@@ -54,8 +54,12 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def forward(
-        self, vectors: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
-    ) -> tuple[Tensor, State]:
+        self,
+        vectors: Tensor,
+        starts: Tensor,
+        state: NetworkState,
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, NetworkState]:
         """Return the hidden vectors, and the state for the next window, detached.
 
         `vectors` and the hidden vectors are [window, sequences, dim]. `starts` is
@@ -100,8 +104,12 @@ class _Recurrent(Network):
         self.register_buffer("second_bias", torch.zeros(num_rows), persistent=False)
 
     def forward(
-        self, vectors: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
-    ) -> tuple[Tensor, State]:
+        self,
+        vectors: Tensor,
+        starts: Tensor,
+        state: NetworkState,
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, NetworkState]:
         vectors = self._drop_inputs(vectors, generator)
         activations = vectors
         next_state: list[Tensor] = []
@@ -116,7 +124,7 @@ class _Recurrent(Network):
         return hidden, tuple(next_state)
 
     def _run_layer(
-        self, layer: "_RecurrentWeights", inputs: Tensor, starts: Tensor, state: State
+        self, layer: "_RecurrentWeights", inputs: Tensor, starts: Tensor, state: NetworkState
     ) -> tuple[Tensor, ...]:
         """Run one layer over the window, with the start flag added to its inputs and its weights.
 
@@ -142,7 +150,7 @@ class _Recurrent(Network):
 
     @abstractmethod
     def _call_kernel(
-        self, inputs: Tensor, state: State, weights: list[Tensor]
+        self, inputs: Tensor, state: NetworkState, weights: list[Tensor]
     ) -> tuple[Tensor, ...]:
         """Call torch's kernel for one layer. Return its outputs, followed by its final state."""
 
@@ -158,7 +166,7 @@ class Lstm(_Recurrent):
     states_per_layer = 2  # the output and the cell
 
     def _call_kernel(
-        self, inputs: Tensor, state: State, weights: list[Tensor]
+        self, inputs: Tensor, state: NetworkState, weights: list[Tensor]
     ) -> tuple[Tensor, ...]:
         return torch.lstm(inputs, state, weights, train=self.training, **_ONE_PLAIN_LAYER)
 
@@ -171,7 +179,7 @@ class Gru(_Recurrent):
     states_per_layer = 1
 
     def _call_kernel(
-        self, inputs: Tensor, state: State, weights: list[Tensor]
+        self, inputs: Tensor, state: NetworkState, weights: list[Tensor]
     ) -> tuple[Tensor, ...]:
         return torch.gru(inputs, state[0], weights, train=self.training, **_ONE_PLAIN_LAYER)
 
@@ -217,8 +225,12 @@ class Transformer(Network):
         self.projection = zero_projection(config.dim, config.dim)
 
     def forward(
-        self, vectors: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
-    ) -> tuple[Tensor, State]:
+        self,
+        vectors: Tensor,
+        starts: Tensor,
+        state: NetworkState,
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, NetworkState]:
         dim = vectors.shape[-1]
         positions = positions_in_history(starts, state[0] if state else None)
         cached_keys_values = state[1:]
@@ -310,8 +322,12 @@ class LogBilinear(Network):
         self.projection = zero_projection(config.span * config.dim, config.dim)
 
     def forward(
-        self, vectors: Tensor, starts: Tensor, state: State, generator: torch.Generator | None
-    ) -> tuple[Tensor, State]:
+        self,
+        vectors: Tensor,
+        starts: Tensor,
+        state: NetworkState,
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, NetworkState]:
         num_cached = self.span - 1
         if state:
             last_positions, cached_vectors = state

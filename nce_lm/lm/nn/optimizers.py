@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-class Adam:
+class AdamW:
     """AdamW for the dense weights. Weight decay applies only to matrices.
 
     It calls torch's fused kernel directly. Making any `torch.optim` optimizer imports torch's

@@ -19,9 +19,9 @@ from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.workers import batched_by_size
 
 # The tokens that can affect a score. The running means look further back than the counts do.
-CACHE_REACH = core.MEMORY_WINDOW + 1024
+CACHE_REACH = core.CACHE_WINDOW + 1024
 # The most tokens that the core reports on in one segment, after reading those before them.
-_SEGMENT_TOKENS = core.LONGEST_MEMORY - CACHE_REACH
+_SEGMENT_TOKENS = core.MAX_CACHE_SEGMENT - CACHE_REACH
 
 # [components, features]: ln odds_j is this row's product with `CacheStatistics.features`. The same
 # weights serve every model. scripts/fit-memory fitted them to `books` and `ptb`.
@@ -111,7 +111,9 @@ def cache_statistics(
     segments = _cut_into_segments([*document_starts.tolist(), len(ids)], num_earlier)
     for batch in batched_by_size(segments, _num_reported, _SEGMENT_TOKENS // 2):
         positions = slice(batch[0].report_from, batch[-1].stop)
-        by_token = core.recall(ids, probs, np.array(batch)).reshape(-1, 2 * _NUM_COMPONENTS + 2)
+        by_token = core.compute_cache_statistics(ids, probs, np.array(batch)).reshape(
+            -1, 2 * _NUM_COMPONENTS + 2
+        )
         rows = by_token.T.copy()
         statistics = CacheStatistics(
             probs=rows[:_NUM_COMPONENTS],

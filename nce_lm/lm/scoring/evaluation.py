@@ -9,13 +9,13 @@ import numpy as np
 
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
+from nce_lm.base.logarithms import LN_2, perplexity_from_nats
 from nce_lm.base.names import option
-from nce_lm.base.progress import Update, ignore, task
-from nce_lm.base.units import LN_2, perplexity_of
+from nce_lm.base.progress import ProgressCallback, ignore_progress, progress_task
 from nce_lm.config.schema import Config, Context
-from nce_lm.io.clean import CleanText
-from nce_lm.io.files import Source, name_of
-from nce_lm.io.lines import read_for_scoring
+from nce_lm.io.documents import CleanText
+from nce_lm.io.files import Source, describe_sources
+from nce_lm.io.whole_files import read_evaluation_text
 from nce_lm.lm.backends.base import Backend, LogZMethod, TokenScores
 from nce_lm.lm.backends.calibration import calibrate
 from nce_lm.lm.backends.network import NetworkBackend
@@ -25,7 +25,7 @@ from nce_lm.lm.scoring.overlap import Overlap
 from nce_lm.lm.scoring.streams import network_context, uses_document_cache
 from nce_lm.storage.layout import SPLITS
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.encoding import encode_for_scoring
+from nce_lm.text.file_encoder import encode_evaluation_text
 from nce_lm.text.vocabulary import Vocabulary
 
 
@@ -58,17 +58,17 @@ def evaluate(
     context = context or model.config.model.context
     opening: AbstractContextManager[CleanText]
     if sources:
-        name = name_of(sources)
-        opening = read_for_scoring(sources, config.input, model.config.text, threads, context)
+        name = describe_sources(sources)
+        opening = read_evaluation_text(sources, config.input, model.config.text, threads, context)
     else:
         name = SPLITS["valid"]
         opening = model.source.open_text("valid")
     with opening as clean_text:
-        text = encode_for_scoring(clean_text, name, model.tokenizer, model.vocabulary, threads)
+        text = encode_evaluation_text(clean_text, name, model.tokenizer, model.vocabulary, threads)
 
     method = LogZMethod("exact", config.eval.oov_penalty)
     batches = backend.score_in_batches(text, method, network_context(model, context))
-    with task("Evaluating", len(text.ids)) as update:
+    with progress_task("Evaluating", len(text.ids)) as update:
         if uses_document_cache(model, context, is_allowed=config.model.memory is not False):
             batches = _with_document_cache(backend, text, method, batches, update)
         evaluation = add_up(backend, text, batches, name, update)
@@ -90,7 +90,7 @@ def evaluate_encoded(
     exact_batches: list[TokenScores] = []
     if calibrates:
         batches = _copying_into(exact_batches, batches)
-    with task(f"Evaluating {name}", len(text.ids)) as update:
+    with progress_task(f"Evaluating {name}", len(text.ids)) as update:
         if uses_document_cache(model, context):
             batches = _with_document_cache(backend, text, method, batches, update)
         evaluation = add_up(backend, text, batches, name, update)
@@ -106,7 +106,7 @@ def add_up(
     text: EncodedText,
     batches: Iterable[TokenScores],
     name: str | None = None,
-    update: Update = ignore,
+    update: ProgressCallback = ignore_progress,
 ) -> Evaluation:
     """Return the figures of a text, given this rank's batches of scores. Every rank must call it.
 
@@ -164,8 +164,8 @@ class _Totals:
         log_z_mean = self.log_z / self.tokens
         log_z_variance = self.squared_log_z / self.tokens - log_z_mean * log_z_mean
         return Evaluation(
-            perplexity=perplexity_of(self.nats, self.tokens),
-            perplexity_known=perplexity_of(self.known_nats, max(self.tokens - self.oov, 1)),
+            perplexity=perplexity_from_nats(self.nats, self.tokens),
+            perplexity_known=perplexity_from_nats(self.known_nats, max(self.tokens - self.oov, 1)),
             bits_per_byte=self.nats / LN_2 / num_bytes,
             tokens=self.tokens,
             oov=self.oov,
@@ -180,7 +180,7 @@ def _with_document_cache(
     text: EncodedText,
     method: LogZMethod,
     batches: Iterable[TokenScores],
-    update: Update,
+    update: ProgressCallback,
 ) -> Iterator[TokenScores]:
     """Yield the scores with the cache mixed in. That needs them in order, so rank 0 yields all."""
     finished = []
@@ -196,7 +196,7 @@ def _with_document_cache(
         return
     unk_id = backend.model.vocabulary.unk_id
     spelling = method.spelling_log_probs(text.ids)
-    log_probs = mix_in_cache(text.ids, scores.log_probs, text.documents, unk_id, spelling)
+    log_probs = mix_in_cache(text.ids, scores.log_probs, text.document_starts, unk_id, spelling)
     yield scores._replace(log_probs=log_probs)
 
 

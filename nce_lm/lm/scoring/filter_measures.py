@@ -15,7 +15,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Doubles
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.lm.scoring.scores import Scores
 
 PERPLEXITY = "perplexity"
@@ -70,7 +70,7 @@ MEASURES = {
 }
 
 
-def figures_of(by: str, scores: Scores, against: Scores | None = None) -> Doubles:
+def measure_values(by: str, scores: Scores, against: Scores | None = None) -> Doubles:
     """Return each record's value by the measure of that name, or NaN if it was skipped.
 
     `against` is another model's scores of the same records.
@@ -91,7 +91,7 @@ def refuse_unknown_measure(by: str) -> None:
     """
     names = [name for name in MEASURES if name != JUNK]
     if by not in names:
-        raise ConfigError(f"`by` cannot be {by!r}. {suggest(by, names)}")
+        raise ConfigError(f"`by` cannot be {by!r}. {suggest_name(by, names)}")
 
 
 def are_blank(scores: Scores) -> Booleans:
@@ -106,14 +106,14 @@ def are_repetitive(scores: Scores) -> Booleans:
     Such a record is so easy to predict that it would seem the best of all. So a filter gives it
     the value infinity, which ranks it last.
     """
-    is_repetitive = core.repeat_themselves(scores.text, scores.byte_counts).view(bool)
+    is_repetitive = core.flag_repetitive_records(scores.text, scores.byte_counts).view(bool)
     if scores.repetitions is not None:
         is_long_enough = scores.token_counts >= _MIN_REPETITIVE_TOKENS
         is_repetitive |= (scores.repetitions > _MAX_REPETITION) & is_long_enough
     return is_repetitive
 
 
-def within(values: Doubles, low: float, high: float) -> Booleans:
+def are_within_bounds(values: Doubles, low: float, high: float) -> Booleans:
     """Return which values are from `low` to `high`, ends included.
 
     A repetitive record's value is infinity. That fails a lower bound too, so any bound drops it.

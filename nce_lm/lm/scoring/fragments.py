@@ -17,7 +17,7 @@ class FirstTokenScorer:
         self._log_unigram = np.log(vocabulary.unigram())
 
     def __call__(self, ids: Ids) -> Doubles:
-        log_frequencies: Doubles = self._log_unigram[self._vocabulary.known(ids)]
+        log_frequencies: Doubles = self._log_unigram[self._vocabulary.replace_oov(ids)]
         return log_frequencies + self._method.spelling_log_probs(ids)
 
 

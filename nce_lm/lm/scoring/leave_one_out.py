@@ -23,7 +23,7 @@ from nce_lm.lm.backends.mixture import MemberBackend, MixtureBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.ngrams.leave_out import copies_in, familiar_lines, without_records
+from nce_lm.lm.ngrams.leave_out import count_within_records, find_counted_lines, leave_out_records
 from nce_lm.lm.scoring.plain import TokenScorer
 from nce_lm.storage.layout import REPORT
 from nce_lm.text.encoded_text import EncodedText
@@ -85,7 +85,7 @@ class LeaveOneOut:
         plain = self.backend.score(EncodedText(ids, document_starts, 0), self.method, self.context)
         counts = plain.longest_ngram_counts
         line_ends = self._line_ends(ids)
-        is_familiar = familiar_lines(counts, counts > 0, line_ends)
+        is_familiar = find_counted_lines(counts, counts > 0, line_ends)
         if not is_familiar.any():
             return plain.log_probs
         if self.context == "stream":  # Every line depends on the lines before it.
@@ -102,15 +102,15 @@ class LeaveOneOut:
         """Score tokens that are few enough to be held at once. The last line may be unfinished."""
         model = self.backend.model
         assert model.counts
-        matches = model.counts.look_up(model.vocabulary.known(ids))
+        matches = model.counts.look_up(model.vocabulary.replace_oov(ids))
         self._warn_if_pruned(matches)
         line_ends = np.append(self._line_ends(ids[:-1]), len(ids))
-        matches, was_counted = without_records(matches, line_ends, record_ends, self.is_corpus)
+        matches, was_counted = leave_out_records(matches, line_ends, record_ends, self.is_corpus)
         text = EncodedText(ids, document_starts, 0)
         log_probs = self.backend.score(text, self.method, self.context, matches).log_probs
 
         # The network may fairly know an n-gram that the rest of the corpus has too.
-        is_only_here = was_counted & (matches.times[-1] == 0)
+        is_only_here = was_counted & (matches.ngram_count[-1] == 0)
         without_spelling = log_probs - self.method.spelling_log_probs(ids)
         log_probs += self.memorisation * is_only_here * without_spelling
         if self.min_count:
@@ -139,7 +139,7 @@ class LeaveOneOut:
         vocabulary = self.backend.model.vocabulary
         positions = np.flatnonzero(is_candidate & (ids >= 0) & (ids != vocabulary.unk_id))
         words = ids[positions]
-        counts_in_record = copies_in(record_ends.searchsorted(positions, "right"), words)
+        counts_in_record = count_within_records(record_ends.searchsorted(positions, "right"), words)
         counts_elsewhere = vocabulary.counts[words] - counts_in_record
         return positions[counts_elsewhere < self.min_count]
 
@@ -147,7 +147,7 @@ class LeaveOneOut:
         """Return what words would cost as unknown words: the frequency of <unk>, and a spelling."""
         vocabulary = self.backend.model.vocabulary
         words = [vocabulary.words[word_id].encode() for word_id in ids]
-        unknown_ids = vocabulary.spelling.ids_of(words, list(map(len, words)))
+        unknown_ids = vocabulary.spelling_model.encode(words, list(map(len, words)))
         unk_log_prob: float = np.log(vocabulary.unigram()[vocabulary.unk_id])
         return unk_log_prob + self.method.spelling_log_probs(unknown_ids)
 
@@ -155,7 +155,7 @@ class LeaveOneOut:
         return np.flatnonzero(ids == self.backend.model.vocabulary.end_id) + 1
 
     def _warn_if_pruned(self, matches: Matches) -> None:
-        if self.is_corpus and not self._has_warned_of_pruning and matches.pruned.any():
+        if self.is_corpus and not self._has_warned_of_pruning and matches.pruned_total.any():
             self._has_warned_of_pruning = True
             log.warning(
                 f"the model's counts are pruned, so {option('--leave-out')} cannot tell which "
@@ -174,7 +174,7 @@ class _MixtureLeaveOneOut:
         self._member_scorers = [self._make_member_scorer(member) for member in backend.members]
 
     def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
-        known_ids = self._backend.model.vocabulary.known(ids)
+        known_ids = self._backend.model.vocabulary.replace_oov(ids)
         log_probs_of_each = []
         for member, scorer in zip(self._backend.members, self._member_scorers, strict=True):
             if scorer:
@@ -197,7 +197,7 @@ def _min_count(model: LanguageModel) -> int:
     """Return the count that a word needed to be in the vocabulary, or 0 if that did not decide."""
     settings = model.config.vocabulary
     was_given_its_words = settings.file or model.source.manifest["init_from"]
-    if was_given_its_words or not model.tokenizer.gives_words:
+    if was_given_its_words or not model.tokenizer.has_word_tokens:
         return 0
     return settings.min_count
 

@@ -53,10 +53,10 @@ def _cost_ratio(scorer: LeaveOneOut, text: Ids) -> float | None:
     ids = _sample_lines(text, vocabulary.end_id)
     line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
     log_probs, matches = scorer.leave_out_batch(ids, line_ends, np.zeros(1, np.intp))
-    is_measured = matches.times[-1] == 0
+    is_measured = matches.ngram_count[-1] == 0
     if is_measured.sum() < _MIN_MEASURED_TOKENS:
         return None
-    count_probs = _absolute_discounting(matches, vocabulary.unigram()[vocabulary.known(ids)])
+    count_probs = _absolute_discounting(matches, vocabulary.unigram()[vocabulary.replace_oov(ids)])
     ratio: float = log_probs[is_measured].sum() / np.log(count_probs[is_measured]).sum()
     return ratio
 
@@ -67,7 +67,13 @@ def _absolute_discounting(matches: Matches, unigram_probs: Doubles) -> Doubles:
     p(w | context) = (max(c(w) - D, 0) + (D · successors + pruned) · p(w | shorter)) / Σ c
     """
     probs = unigram_probs
-    by_context = zip(matches.times, matches.total, matches.kinds, matches.pruned, strict=True)
+    by_context = zip(
+        matches.ngram_count,
+        matches.total,
+        matches.num_successors,
+        matches.pruned_total,
+        strict=True,
+    )
     for count, total, num_successors, pruned in by_context:
         mass = (count - _DISCOUNT).clip(0) + (_DISCOUNT * num_successors + pruned) * probs
         probs = np.where(num_successors > 0, mass / (total + pruned).clip(1), probs)

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
-from nce_lm.base.errors import ConfigError, suggest
+from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.base.names import option
 from nce_lm.config.schema import Context
 
@@ -25,7 +25,7 @@ class ScoringOptions(NamedTuple):
     def check(self) -> None:
         """Raise ConfigError if the options contradict each other."""
         if self.context not in get_args(Context):
-            choices = suggest(self.context, get_args(Context))
+            choices = suggest_name(self.context, get_args(Context))
             raise ConfigError(f"{option('--context')} cannot be {self.context!r}. {choices}")
         if self.bos and self.eos:
             return

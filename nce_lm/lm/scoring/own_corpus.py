@@ -6,7 +6,7 @@ new. An export drops the n-grams that only one line has, so it would rank those 
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.io.fingerprints import Fingerprint, Recogniser
+from nce_lm.io.fingerprints import Fingerprint, FingerprintMatcher
 from nce_lm.lm.model import LanguageModel, language_models_in
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.scoring.scores import Scores
@@ -25,7 +25,7 @@ class OwnCorpusGuard:
         """`way_out` is a sentence that says how to score the text all the same."""
         self._model = scorer.model
         self._way_out = way_out
-        self._watched: list[tuple[LanguageModel, Recogniser]] = []
+        self._watched: list[tuple[LanguageModel, FingerprintMatcher]] = []
         if scorer.options.leave_out != "auto":  # The user has said whose lines they are.
             return
         for member in language_models_in(scorer.model):
@@ -50,15 +50,15 @@ class OwnCorpusGuard:
             stored = member.source.manifest.get(FINGERPRINTS, ())
             fingerprints = [Fingerprint(int(stride), int(bits)) for stride, bits in stored]
             if fingerprints:
-                self._watched.append((member, Recogniser(fingerprints)))
+                self._watched.append((member, FingerprintMatcher(fingerprints)))
 
     def _has_lost_ngrams(self, member: LanguageModel, scores: Scores) -> bool:
         """Return whether the export lacks n-grams that its run had after the text's contexts."""
         counts = member.counts
         assert counts
-        if counts.floors.max() > 1:  # The run itself was pruned, and would do no better.
+        if counts.min_counts.max() > 1:  # The run itself was pruned, and would do no better.
             return False
         joint_vocabulary = self._model.vocabulary
-        member_ids = member.vocabulary.known(joint_vocabulary.places_in(member.vocabulary))
-        ids = member_ids[joint_vocabulary.known(scores.ids[:_CHECKED_TOKENS])]
-        return bool(counts.look_up(ids).pruned.any())
+        member_ids = member.vocabulary.replace_oov(joint_vocabulary.map_ids_to(member.vocabulary))
+        ids = member_ids[joint_vocabulary.replace_oov(scores.ids[:_CHECKED_TOKENS])]
+        return bool(counts.look_up(ids).pruned_total.any())

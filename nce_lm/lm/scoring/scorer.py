@@ -10,7 +10,7 @@ import numpy as np
 from nce_lm.base.arrays import Doubles, Ids, Indices
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.io.normalising import lines_with_invisibles
+from nce_lm.io.normalising import find_lines_with_invisibles
 from nce_lm.lm.backends.base import Backend
 from nce_lm.lm.backends.compiled import CoreBackend, ShortTextScore
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
@@ -26,8 +26,8 @@ from nce_lm.lm.scoring.streams import (
     network_context,
     uses_document_cache,
 )
-from nce_lm.text.encoding import mirrored
-from nce_lm.text.numbering import Numberer
+from nce_lm.text.file_encoder import reversed_line_positions
+from nce_lm.text.token_encoder import TokenEncoder
 
 # With fewer multiplications than this for a token and a thread, Python takes longer than the core.
 _MIN_COST_TO_KEEP_THREADS_BUSY = 100_000
@@ -56,7 +56,7 @@ class Scorer:
         self.has_line_start = options.eos if self._reverses else options.bos
         self._has_line_end = options.bos if self._reverses else options.eos
 
-        self._encoder = Numberer(model.tokenizer, model.vocabulary, backend.compute.threads)
+        self._encoder = TokenEncoder(model.tokenizer, model.vocabulary, backend.compute.threads)
         self.coverage = self._encoder.coverage
         log_z = options.log_z or default_log_z(model)
         self._method = choose_log_z(backend, log_z, options.oov_penalty)
@@ -86,7 +86,7 @@ class Scorer:
         line_ends = np.flatnonzero(ids == end_id) + 1
         boundaries = np.append(0, line_ends[last_lines])
         # Reversing each line is its own inverse, so the same index puts the scores back in order.
-        reading_order = mirrored(line_ends) if self._reverses else slice(None)
+        reading_order = reversed_line_positions(line_ends) if self._reverses else slice(None)
 
         if self.options.context == "stream":
             log_probs, repetitions = self._score_documents(ids, boundaries, reading_order)
@@ -164,12 +164,12 @@ class Scorer:
         newlines = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
         record_ends = np.cumsum(list(map(len, records)))
         last_lines = newlines.searchsorted(record_ends - 1)
-        to_change = set(last_lines.searchsorted(lines_with_invisibles(text)).tolist())
+        to_change = set(last_lines.searchsorted(find_lines_with_invisibles(text)).tolist())
         if not to_change:
             return text, last_lines
         line_counts = np.diff(last_lines, prepend=-1)
         for index in to_change:
-            records[index] = self.tokenizer.visible(records[index]) or b"\n"
+            records[index] = self.tokenizer.remove_invisibles(records[index]) or b"\n"
             line_counts[index] = records[index].count(b"\n")
         return b"".join(records), line_counts.cumsum() - 1
 

@@ -7,10 +7,10 @@ from itertools import chain
 import numpy as np
 
 from nce_lm.base.arrays import Doubles, Ids, Indices
-from nce_lm.base.units import LARGEST_LOG, LN_2, LN_10
-from nce_lm.base.workers import cached_property
+from nce_lm.base.logarithms import LN_2, LN_10, MAX_LOG_PERPLEXITY
+from nce_lm.base.properties import cached_property
 from nce_lm.io.symbols import END, LINE_END
-from nce_lm.text.encoding import split_tokens
+from nce_lm.text.file_encoder import tokenise_segments
 from nce_lm.text.tokenizers import Tokenizer
 
 
@@ -59,7 +59,7 @@ class Scores:
     @property
     def perplexities(self) -> Doubles:
         nats_per_token = -self.log_probs / self._nonzero_token_counts
-        return np.exp(np.minimum(nats_per_token, LARGEST_LOG))
+        return np.exp(np.minimum(nats_per_token, MAX_LOG_PERPLEXITY))
 
     def differences(self, against: "Scores") -> Doubles:
         """Return Moore and Lewis's cross-entropy difference from another model's scores.
@@ -82,5 +82,5 @@ class Scores:
 
 def tokens_of(text: bytes, tokenizer: Tokenizer) -> Iterator[str]:
     """Yield the tokens of clean text, with </s> at the end of each line."""
-    tokens = chain.from_iterable(split_tokens(text, tokenizer))
+    tokens = chain.from_iterable(tokenise_segments(text, tokenizer))
     return (END if token == LINE_END else token for token in tokens)

@@ -4,7 +4,7 @@ import math
 
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.compiled import CoreBackend, ShortTextScore
-from nce_lm.text.numbering import Numberer
+from nce_lm.text.token_encoder import TokenEncoder
 
 # A longer text gains from several threads, which the shortcut does not use.
 _MAX_BYTES = 1 << 14
@@ -13,10 +13,12 @@ _MAX_BYTES = 1 << 14
 class ShortTextScorer:
     """Scores a record of whole lines by one call to the core."""
 
-    def __init__(self, backend: CoreBackend, method: LogZMethod, encoder: Numberer) -> None:
+    def __init__(self, backend: CoreBackend, method: LogZMethod, encoder: TokenEncoder) -> None:
         self._score_in_core = backend.short_text_function(method)
-        self._encode = encoder.ids_of
-        self._core_can_tokenise = encoder.is_by_spaces and not backend.model.config.text.lowercase
+        self._encode = encoder.encode
+        self._core_can_tokenise = (
+            encoder.splits_at_spaces and not backend.model.config.text.lowercase
+        )
         self._num_calls = 0
 
     def score(self, text: bytes) -> ShortTextScore | None:

@@ -7,34 +7,35 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Integers, aligned_zeros
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config, ModelConfig
-from nce_lm.devices.processor import Processor
+from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.nn.shapes import FIRST_PREFERENCE, GATE_WIDTH, INITIAL_BOUND
+from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
 from nce_lm.lm.training.learner import LEAST_RELIANCE, LanguageLearner, counted_of
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoded_text import Tokens
-from nce_lm.training.batches import Position
+from nce_lm.text.encoded_text import TargetTokens
+from nce_lm.training.batches import BatchPosition
 
 _FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the weights
 OBJECTIVES = "ranking", "binary", "sampled-softmax"  # in the core's order
 
 
-def can_fuse(config: Config, runtime: Processor) -> bool:
+def can_fuse(config: Config, runtime: Runtime) -> bool:
     """Settings that are still open count as the plan will settle them."""
     model, noise = config.model, config.noise
     return (
         runtime.suits_core
         and (config.runtime.precision != "bf16" or core.HAS_FAST_BF16)
-        and (model.arch, model.layers or 1, (model.dim or 0) % core.LINE) == ("lstm", 1, 0)
+        and (model.arch, model.layers or 1, (model.dim or 0) % core.CACHE_LINE_FLOATS)
+        == ("lstm", 1, 0)
         and config.objective.name in OBJECTIVES
         and noise.name in DISTRIBUTIONS
         and noise.shared is not False
@@ -46,9 +47,9 @@ def shares_of(plan: Config, threads: int) -> int:
 
 
 class FusedLearner(LanguageLearner):
-    minds_busy_cores = False
+    needs_free_cores = False
 
-    def __init__(self, corpus: Corpus, plan: Config, runtime: Processor) -> None:
+    def __init__(self, corpus: Corpus, plan: Config, runtime: Runtime) -> None:
         super().__init__(corpus, plan, runtime)
         dense, tables, fixed = _first_weights(
             plan.model, corpus.vocabulary.unigram(), plan.train.seed
@@ -67,7 +68,7 @@ class FusedLearner(LanguageLearner):
         self._kept, self._aliases = alias_table(self._q)
         self._fix_gamma()
 
-    def step(self, batch: Tokens, rate_factor: float) -> float:
+    def step(self, batch: TargetTokens, rate_factor: float) -> float:
         train, state = self.plan.train, self._state
         assert train.learning_rate and train.row_learning_rate
         state["dense.steps"] += 1
@@ -75,7 +76,7 @@ class FusedLearner(LanguageLearner):
         for n in range(len(self._tables)):
             state[f"table{n}.decay_due"] += row_rate * (train.row_weight_decay or 0)
         rates = train.learning_rate * rate_factor, row_rate, float(state["table0.decay_due"])
-        tokens = batch.inputs, batch.targets, batch.starts.view(np.uint8), batch.places
+        tokens = batch.inputs, batch.targets, batch.resets_history.view(np.uint8), batch.positions
         return self._trainer.step(*tokens, *self.draws(steps), steps, *rates)
 
     def draws(self, step: int) -> tuple[Integers, int]:
@@ -92,7 +93,7 @@ class FusedLearner(LanguageLearner):
     def correct_gate(self, corrections: Arrays) -> None:
         self._weights |= corrections
 
-    def watch(self) -> MetricsRow:
+    def extra_metrics(self) -> MetricsRow:
         return {"gamma": float(self._weights["gamma"])}
 
     def weights(self) -> Arrays:
@@ -112,8 +113,8 @@ class FusedLearner(LanguageLearner):
     def state(self) -> Arrays:
         return self._state | {"rank0.position": np.array(self.position)}
 
-    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        self.position = Position(*state["rank0.position"].tolist())
+    def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
+        self.position = BatchPosition(*state["rank0.position"].tolist())
         for name, array in self._state.items():
             if "memory" not in name or (name in state and state[name].dtype == array.dtype):
                 array[...] = state[name].reshape(array.shape)
@@ -131,26 +132,26 @@ class FusedLearner(LanguageLearner):
                 for n, x in enumerate(self._dense.values())
             ],
             tables=[(x, state[f"table{n}.rows"]) for n, x in enumerate(self._tables.values())],
-            outputs=state["rank0.memory.0"],
-            cells=state["rank0.memory.1"],
+            carried_outputs=state["rank0.memory.0"],
+            carried_cells=state["rank0.memory.1"],
             log_unigram=self._weights["log_unigram"],
-            log_q=np.log(self._q).astype(np.float32),
+            log_noise_probs=np.log(self._q).astype(np.float32),
             dim=plan.model.dim,
             window=plan.train.window,
-            sequences=plan.train.sequences,
-            samples=plan.noise.samples,
-            shares=shares_of(plan, self.runtime.threads),
+            num_sequences=plan.train.sequences,
+            num_noise_samples=plan.noise.samples,
+            num_shards=shares_of(plan, self.runtime.threads),
             objective=OBJECTIVES.index(objective.name),
             learns_gamma=objective.learns_gamma,
-            in_bf16=self.runtime.precision == "bf16",
+            use_bf16=self.runtime.precision == "bf16",
             noise_ratio=objective.noise_ratio or plan.noise.samples,
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=plan.train.activation_penalty or 0,
-            least_reliance=LEAST_RELIANCE,
+            min_softmax_weight=LEAST_RELIANCE,
             input_dropout=plan.model.dropouts[0],
-            dropout=plan.model.dropouts[1],
+            output_dropout=plan.model.dropouts[1],
             weight_decay=plan.train.weight_decay or 0,
-            counts=counted_of(self.corpus.text.ids, self.counts, plan),
+            corpus=counted_of(self.corpus.text.ids, self.counts, plan),
         )
 
 
@@ -185,11 +186,11 @@ def _first_weights(
             "gate.of_counts.bias": uniform(1, GATE_WIDTH, inputs**-0.5)[0],
             "gate.of_hidden.weight": uniform(GATE_WIDTH, dim),
             "gate.output.weight": zeros(parts, GATE_WIDTH),
-            "gate.output.bias": FIRST_PREFERENCE * np.eye(parts, dtype=np.float32)[0],
+            "gate.output.bias": INITIAL_SOFTMAX_LOGIT * np.eye(parts, dtype=np.float32)[0],
         }
         fixed |= {
             "gate.sharpness": np.ones((), np.float32),
             "gate.corrections": zeros(order, parts),
         }
     names = ["words.weight"] + ["untied_words.weight"] * (not config.tied)
-    return dense, {name: uniform(len(unigram), dim, INITIAL_BOUND) for name in names}, fixed
+    return dense, {name: uniform(len(unigram), dim, INITIAL_VECTOR_BOUND) for name in names}, fixed

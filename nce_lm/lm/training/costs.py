@@ -1,10 +1,10 @@
 """Estimates of the time and the memory that a plan needs."""
 
 from nce_lm.config.schema import Config
-from nce_lm.devices.processor import Processor
+from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.compiled import ARCHITECTURES
 from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
-from nce_lm.lm.nn.shapes import network_weights
+from nce_lm.lm.nn.architectures import count_network_weights
 from nce_lm.lm.training.core_learner import can_fuse, shares_of
 from nce_lm.lm.training.learner import batch_tokens
 
@@ -30,7 +30,7 @@ _FIXED_BYTES = 400e6  # Python and torch
 class Speed:
     """Seconds for a piece of work, from one timed matrix product."""
 
-    def __init__(self, runtime: Processor) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._is_cpu, self._ranks = runtime.is_cpu, runtime.ranks.count
         self._runtime, self._flops = runtime, _EFFICIENCY * runtime.measure_flops()
 
@@ -52,11 +52,11 @@ class Speed:
             fixed = _ACCELERATOR_SECONDS_PER_STEP / batch_tokens(plan)
         # Every rank updates the rows of all, so only the arithmetic is shared out.
         return tokens * (
-            (6 * network_weights(plan.model) / self._flops + scoring) / self._ranks + fixed
+            (6 * count_network_weights(plan.model) / self._flops + scoring) / self._ranks + fixed
         )
 
     def evaluation(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
-        seconds = 2 * network_weights(plan.model) / self._flops + self._scoring(
+        seconds = 2 * count_network_weights(plan.model) / self._flops + self._scoring(
             plan, vocabulary_size
         )
         is_compiled = self._runtime.suits_core and plan.model.arch in ARCHITECTURES
@@ -75,7 +75,9 @@ class Speed:
     def _fused(self, plan: Config, vocabulary_size: int) -> float:
         assert plan.model.dim
         threads, columns = self._runtime.threads, min(_noise_samples(plan), vocabulary_size)
-        weights = network_weights(plan.model) * (1 if plan.model.dropouts[0] else _WITHOUT_REPEATS)
+        weights = count_network_weights(plan.model) * (
+            1 if plan.model.dropouts[0] else _WITHOUT_REPEATS
+        )
         products = 6 * (weights + _DISTINCT_NOISE * columns * plan.model.dim)
         efficiency = _FUSED_EFFICIENCY[self._runtime.precision]
         alone = products * threads * _EFFICIENCY / efficiency / self._flops
@@ -105,7 +107,7 @@ def _noise_samples(plan: Config) -> int:
     return plan.noise.samples or 0
 
 
-def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Processor) -> str:
+def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) -> str:
     """Returns the settings behind the greatest need of memory."""
     assert plan.model.dim and plan.model.layers
     dim, ranks = plan.model.dim, runtime.ranks.count
@@ -117,7 +119,7 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Processor) 
     remembered = 32 * (plan.model.span or 0) * (plan.train.sequences or 0) * dim // ranks
     needs = {
         "--max-vocab or --dim": vocabulary_size * (4 * tables * dim + 200),
-        "--dim or model.layers": 24 * network_weights(plan.model),
+        "--dim or model.layers": 24 * count_network_weights(plan.model),
         "model.span": remembered * plan.model.layers,
         "train.sequences or train.window": batch
         * dim
@@ -125,7 +127,7 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Processor) 
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
     if can_fuse(plan, runtime):  # each thread has its own gradients and its own copy of the noise
-        each = 4 * network_weights(plan.model) + 12 * dim * _noise_samples(plan)
+        each = 4 * count_network_weights(plan.model) + 12 * dim * _noise_samples(plan)
         needs["--threads, --dim or -k"] = shares_of(plan, runtime.threads) * each
     largest = max(needs, key=needs.__getitem__)
     what = f"{vocabulary_size:,} words at width {dim:,}"

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from nce_lm.base.arrays import Doubles, Ids
-from nce_lm.base.workers import cached_property
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config
-from nce_lm.devices.processor import Processor
+from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.ngrams.counting import MOST_TOKENS, Counted
+from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS, CountedPositions
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoded_text import Tokens
-from nce_lm.training.batches import Position, batches
-from nce_lm.training.loop import Learner
+from nce_lm.text.encoded_text import TargetTokens
+from nce_lm.training.batches import BatchPosition, iterate_batches
+from nce_lm.training.learner import Learner
 
 # The softmax learns from each token as far as the mixture relies on it there, and at least this
 # much. Otherwise the counts, which are good from the start, would leave it little to learn from.
@@ -28,13 +28,13 @@ _WARM_UP, _COOL_DOWN = 0.02, 0.6
 class LanguageLearner(Learner):
     """Both kinds save the same checkpoint."""
 
-    remedy = (
+    divergence_advice = (
         "Lower train.learning_rate and train.row_learning_rate with --set, or try --precision fp32."
     )
 
-    def __init__(self, corpus: Corpus, plan: Config, runtime: Processor) -> None:
+    def __init__(self, corpus: Corpus, plan: Config, runtime: Runtime) -> None:
         self.corpus, self.plan, self.runtime = corpus, plan, runtime
-        self.step_tokens, self.position = batch_tokens(plan), Position()
+        self.step_tokens, self.position = batch_tokens(plan), BatchPosition()
         self.counts: Trie | None = None  # to be given before the first step
 
     @abstractmethod
@@ -48,7 +48,9 @@ class LanguageLearner(Learner):
     @abstractmethod
     def correct_gate(self, corrections: Arrays) -> None: ...
 
-    def prepared(self, data: Iterator[tuple[Tokens, Position]]) -> Iterator[tuple[Any, Position]]:
+    def prepared(
+        self, data: Iterator[tuple[TargetTokens, BatchPosition]]
+    ) -> Iterator[tuple[Any, BatchPosition]]:
         return data
 
     def learn(self, spent: float) -> Any:
@@ -66,13 +68,13 @@ class LanguageLearner(Learner):
         )
 
     @cached_property
-    def _batches(self) -> Iterator[tuple[Any, Position]]:
+    def _batches(self) -> Iterator[tuple[Any, BatchPosition]]:
         train, context, ranks = self.plan.train, self.plan.model.context, self.runtime.ranks
         assert train.window and train.sequences
         text, end_id = self.corpus.text, self.corpus.vocabulary.end_id
         shape, share = (train.window, train.sequences // ranks.count), (ranks.rank, ranks.count)
         return self.prepared(
-            batches(text, end_id, context, *shape, train.seed, share, self.position)
+            iterate_batches(text, end_id, context, *shape, train.seed, share, self.position)
         )
 
 
@@ -87,6 +89,8 @@ def rate_factor(progress: float) -> float:
 
 
 def counted_of(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
-    """`Counted` in `core/evidence.h`."""
-    pattern = Counted(len(corpus), plan.train.counted_tokens or MOST_TOKENS).pattern()
-    return counts and counts.core, corpus, counts.floors if counts else (), *pattern
+    """`CountedPositions` in `core/evidence.h`."""
+    pattern = CountedPositions(
+        len(corpus), plan.train.counted_tokens or MAX_COUNTED_TOKENS
+    ).pattern()
+    return counts and counts.core, corpus, counts.min_counts if counts else (), *pattern

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError
-from nce_lm.config.schema import Config, seconds_in, settled, updated, value_of
-from nce_lm.devices.processor import Processor
+from nce_lm.base.units import parse_duration
+from nce_lm.config.keys import fill_open_settings, get_setting, with_settings
+from nce_lm.config.schema import Config
+from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.fitting.log_z_head import HeadPlan, plan_head
-from nce_lm.lm.ngrams.counting import MOST_TOKENS
-from nce_lm.lm.nn.shapes import SHAPES
+from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS
+from nce_lm.lm.nn.architectures import ARCHITECTURES
 from nce_lm.lm.training.core_learner import can_fuse
 from nce_lm.lm.training.costs import (
     SECONDS_PER_NGRAM,
@@ -19,8 +21,8 @@ from nce_lm.lm.training.costs import (
     refuse_if_too_large,
 )
 from nce_lm.lm.training.learner import batch_tokens
-from nce_lm.nce.distributions import UNSHARED_SAMPLES
-from nce_lm.training.rules import Rule, clamp, to_three_figures
+from nce_lm.nce.distributions import DEFAULT_UNSHARED_SAMPLES
+from nce_lm.training.rules import PowerLaw, clamp, round_to_three_figures
 
 # scripts/fit-plan fits these. The quantities are:
 #   tokens       in the corpus
@@ -29,21 +31,21 @@ from nce_lm.training.rules import Rule, clamp, to_three_figures
 #   length       the steps over _SHORT_RUN, or 1 if fewer
 #   overfitting  how readily the model could learn the corpus by heart
 RULES = {
-    "epochs": Rule(5, {"tokens": (1e6, -0.7)}, 1, 20),
-    "epochs-without-counts": Rule(8, {"tokens": (1e6, -0.7)}, 1, 20),
-    "width": Rule(90, {"trained": (3e6, 0.25), "passes": (1, 0.2)}),
+    "epochs": PowerLaw(5, {"tokens": (1e6, -0.7)}, 1, 20),
+    "epochs-without-counts": PowerLaw(8, {"tokens": (1e6, -0.7)}, 1, 20),
+    "width": PowerLaw(90, {"trained": (3e6, 0.25), "passes": (1, 0.2)}),
     # The most, where a time limit cuts the epochs short and the core trains.
-    "timed-width": Rule(36, {"trained": (1e6, 0.42), "passes": (1, 0.35)}),
-    "batch": Rule(1024, {"trained": (5e6, 0.3)}),  # in tokens
-    "dropout": Rule(0.065, {"overfitting": (1, 1)}, high=0.5),
+    "timed-width": PowerLaw(36, {"trained": (1e6, 0.42), "passes": (1, 0.35)}),
+    "batch": PowerLaw(1024, {"trained": (5e6, 0.3)}),  # in tokens
+    "dropout": PowerLaw(0.065, {"overfitting": (1, 1)}, high=0.5),
     # An LSTM does better with more of that on its input, and less on its output.
-    "lstm-input-dropout": Rule(0.105, {"overfitting": (1, 1)}, high=0.6),
-    "lstm-dropout": Rule(0.036, {"overfitting": (1, 1)}, high=0.35),
-    "activation-penalty": Rule(0.08, {"overfitting": (1, 1)}, high=0.5),
-    "rate": Rule(9e-3, {"length": (1, -0.25), "dim": (128, -0.5)}),
-    "row-rate": Rule(3e-2, {"length": (1, -0.25), "passes": (1, -0.2)}),
+    "lstm-input-dropout": PowerLaw(0.105, {"overfitting": (1, 1)}, high=0.6),
+    "lstm-dropout": PowerLaw(0.036, {"overfitting": (1, 1)}, high=0.35),
+    "activation-penalty": PowerLaw(0.08, {"overfitting": (1, 1)}, high=0.5),
+    "rate": PowerLaw(9e-3, {"length": (1, -0.25), "dim": (128, -0.5)}),
+    "row-rate": PowerLaw(3e-2, {"length": (1, -0.25), "passes": (1, -0.2)}),
     # The steps in which weight decay forgets an update.
-    "horizon": Rule(0.9, {"steps": (1, 1), "passes": (1, -0.5)}, low=100),
+    "horizon": PowerLaw(0.9, {"steps": (1, 1), "passes": (1, -0.5)}, low=100),
 }
 
 # On the rates and regularisers of a model that is trained further: it should keep what it knows.
@@ -78,9 +80,9 @@ class Plan:
     validation_seconds: float  # an estimate
 
     def describe_budget(self) -> str:
-        epochs = units.epochs(self.epochs)
+        epochs = units.format_epochs(self.epochs)
         if self.epochs == self.config.train.epochs:
-            return f"{epochs}, about {units.duration(self.seconds)}"
+            return f"{epochs}, about {units.format_duration(self.seconds)}"
         return f"{self.config.train.time} in all, about {epochs}"
 
 
@@ -88,7 +90,7 @@ def make_plan(
     config: Config,
     tokens: int,
     vocabulary_size: int,
-    runtime: Processor,
+    runtime: Runtime,
     elapsed: float = 0.0,
     *,
     is_further: bool = False,
@@ -101,7 +103,7 @@ def make_plan(
     `inherited_tokens`.
     """
     speed, memory = Speed(runtime), runtime.memory()
-    left = seconds_in(config.train.time) - elapsed if config.train.time else math.inf
+    left = parse_duration(config.train.time) - elapsed if config.train.time else math.inf
     merging, per_ngram = SECONDS_TO_MERGE * inherited, SECONDS_PER_NGRAM
     per_ngram += SECONDS_TO_MERGE / 2 if inherited else 0  # about half are distinct
 
@@ -132,7 +134,7 @@ def make_plan(
     epochs = most
     while (needed := seconds(epochs)) > left and epochs * tokens > 1000:
         epochs *= 0.5 if needed > 20 * left else 0.95
-    plan = updated(fitted(epochs), {"train.epochs": most})
+    plan = with_settings(fitted(epochs), {"train.epochs": most})
     memory_settings = refuse_if_too_large(plan, vocabulary_size, runtime)
     trained = epochs * tokens
     validations = max(
@@ -149,16 +151,16 @@ def _with_counts(config: Config, tokens: int, read: float, affordable: float) ->
 
     Short n-grams of much text are worth more than long ones of little.
     """
-    wanted = min(tokens, config.train.counted_tokens or MOST_TOKENS)
+    wanted = min(tokens, config.train.counted_tokens or MAX_COUNTED_TOKENS)
     lengths = int(clamp(affordable / wanted, 2, _ORDER - 1))
     # Counts of a small part of a corpus have little to tell a network that reads far more of it.
-    config = settled(config, {"model.ngrams": 0 if read > 10 * wanted else lengths + 1})
-    config = settled(config, {"model.memory": config.model.ngrams != 0})
+    config = fill_open_settings(config, {"model.ngrams": 0 if read > 10 * wanted else lengths + 1})
+    config = fill_open_settings(config, {"model.memory": config.model.ngrams != 0})
     if not (order := config.model.ngrams):
         return config
     counted = max(affordable / (order - 1), _FEWEST_COUNTED)
-    counted = int(counted) if counted < wanted else MOST_TOKENS
-    return settled(config, {"train.counted_tokens": counted})
+    counted = int(counted) if counted < wanted else MAX_COUNTED_TOKENS
+    return fill_open_settings(config, {"train.counted_tokens": counted})
 
 
 def _with_sizes(
@@ -166,7 +168,7 @@ def _with_sizes(
     tokens: int,
     vocabulary_size: int,
     epochs: float,
-    runtime: Processor,
+    runtime: Runtime,
     memory: int,
     is_hurried: bool,
 ) -> Config:
@@ -196,16 +198,22 @@ def _with_sizes(
             f"{fewest}. Set it to a multiple of {ranks}, or to null."
         )
 
-    network = SHAPES[config.model.arch]
-    sizes = {"model.dim": dim, "model.layers": network.layers, "model.span": network.span}
+    network = ARCHITECTURES[config.model.arch]
+    sizes = {
+        "model.dim": dim,
+        "model.layers": network.default_layers,
+        "model.span": network.default_span,
+    }
     sizes |= {"train.window": window, "train.sequences": sequences}
-    config = settled(config, sizes | {"noise.shared": config.noise.name != "bigram"})
+    config = fill_open_settings(config, sizes | {"noise.shared": config.noise.name != "bigram"})
     if config.noise.name == "batch" or config.objective.name == "softmax":
         return config
     # In one pass, time is better spent on more text. After that, on more noise.
     many = 512 if passes == 1 else 1024 if is_hurried else 2048
     many = 2048 if dim > 256 or not runtime.is_cpu else many
-    return settled(config, {"noise.samples": many if config.noise.shared else UNSHARED_SAMPLES})
+    return fill_open_settings(
+        config, {"noise.samples": many if config.noise.shared else DEFAULT_UNSHARED_SAMPLES}
+    )
 
 
 def _with_rates(
@@ -219,7 +227,9 @@ def _with_rates(
     # A corpus is learnt by heart if it is seen often, by a model with many weights for each token.
     crowding = math.log1p(dim * (vocabulary_size + 10 * dim) / tokens)
     overfitting = further * max(crowding * math.log(passes) - 0.5, 0)
-    factor = SHAPES[config.model.arch].learning_rate * (further / 2 if is_further else 1)
+    factor = ARCHITECTURES[config.model.arch].learning_rate_factor * (
+        further / 2 if is_further else 1
+    )
     is_split = config.model.arch == "lstm" and config.model.dropout is None
     dropouts = {"model.dropout": "lstm-dropout", "model.input_dropout": "lstm-input-dropout"}
     rules = dropouts if is_split else {"model.dropout": "dropout"}
@@ -228,12 +238,12 @@ def _with_rates(
         "train.learning_rate": factor * RULES["rate"](length=length, dim=dim),
         "train.row_learning_rate": further * RULES["row-rate"](length=length, passes=passes),
     }
-    config = settled(config, to_three_figures(rates))
+    config = fill_open_settings(config, round_to_three_figures(rates))
     horizon = math.inf if is_further else RULES["horizon"](steps=steps, passes=passes)
     decays = {
         f"train.{part}weight_decay": min(
-            1 / (value_of(config, f"train.{part}learning_rate") * horizon), 10
+            1 / (get_setting(config, f"train.{part}learning_rate") * horizon), 10
         )
         for part in ("", "row_")
     }
-    return settled(config, to_three_figures(decays))
+    return fill_open_settings(config, round_to_three_figures(decays))

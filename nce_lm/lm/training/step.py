@@ -10,20 +10,20 @@ from torch import Tensor
 from nce_lm import core
 from nce_lm.base.arrays import Array
 from nce_lm.config.schema import Config
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
-from nce_lm.lm.nn.networks import State
-from nce_lm.lm.nn.optimizers import Adam, RowRmsProp
+from nce_lm.lm.nn.networks import NetworkState
+from nce_lm.lm.nn.optimizers import AdamW, RowRmsProp
 from nce_lm.lm.training.learner import LEAST_RELIANCE
-from nce_lm.nce.noise import NOISES, Statistics
-from nce_lm.nce.objectives import by_every_word, by_noise
-from nce_lm.nce.softmax import Softmax
-from nce_lm.text.encoded_text import Tokens
+from nce_lm.nce.noise import NOISES, CorpusStatistics
+from nce_lm.nce.objectives import score_against_noise, score_against_vocabulary
+from nce_lm.nce.softmax import SoftmaxOutput
+from nce_lm.text.encoded_text import TargetTokens
 
 
 class Step:
     def __init__(
-        self, model: TorchModel, corpus: Statistics, plan: Config, runtime: Runtime
+        self, model: TorchModel, corpus: CorpusStatistics, plan: Config, runtime: TorchRuntime
     ) -> None:
         train = plan.train
         assert train.learning_rate and train.row_learning_rate
@@ -31,13 +31,13 @@ class Step:
         self.runtime = runtime
         self.objective = plan.objective
         self.noise = NOISES[plan.noise.name](corpus, plan.noise, runtime.device)
-        self.noise.merges &= runtime.ranks.count == 1  # ranks exchange tensors of one shape
+        self.noise.merges_repeats &= runtime.ranks.count == 1  # ranks exchange tensors of one shape
         self.activation_penalty = train.activation_penalty
-        self.dense = Adam(model.parameters(), train.weight_decay or 0.0)
+        self.dense = AdamW(model.parameters(), train.weight_decay or 0.0)
         self.rows = [RowRmsProp(t.weight, train.row_weight_decay or 0.0) for t in model.tables]
         self.rates = train.learning_rate, train.row_learning_rate
         self.generator = runtime.generator(train.seed)
-        self.state: State = ()
+        self.state: NetworkState = ()
 
     def __call__(self, batch: Batch, rate_factor: float) -> Tensor:
         """Learns from the batch. Returns the objective's mean loss, still on the device."""
@@ -47,7 +47,7 @@ class Step:
         """Counts a step, and returns the optimizers' figures for it."""
         dense = self.dense.advance(self.rates[0] * rate_factor)
         alike = [rows.advance(self.rates[1] * rate_factor) for rows in self.rows]
-        return self.runtime.tensor(np.array(dense + alike[0], np.float32))
+        return self.runtime.to_device(np.array(dense + alike[0], np.float32))
 
     def learn(self, batch: Batch, figures: Tensor) -> Tensor:
         """The device's part of a step: the same operators on the same shapes every time."""
@@ -62,7 +62,7 @@ class Step:
         self.dense.step(figures[:2])
         for table, rows in zip(self.model.tables, self.rows, strict=True):
             lookups = self._of_all_ranks(table.take_gradients())
-            ids, gradients = _sum_by_row(lookups, fixed_shapes=not self.noise.merges)
+            ids, gradients = _sum_by_row(lookups, fixed_shapes=not self.noise.merges_repeats)
             rows.step(ids, gradients, figures[2:])
         return shown
 
@@ -72,7 +72,7 @@ class Step:
         assert softmax.losses is not None
         shown = whole = softmax.losses.mean()
         if mixture:
-            weights = LEAST_RELIANCE + (1 - LEAST_RELIANCE) * mixture.reliance
+            weights = LEAST_RELIANCE + (1 - LEAST_RELIANCE) * mixture.softmax_posteriors
             whole = (weights * softmax.losses - mixture.log_probs).mean()
         if self.activation_penalty:
             cost = self.activation_penalty * hidden.float().square().mean()
@@ -85,11 +85,13 @@ class Step:
         parts["dense"] = self.dense.state()
         return {f"{part}.{name}": x for part, state in parts.items() for name, x in state.items()}
 
-    def _by_objective(self, inputs: Tensor, hidden: Tensor, targets: Tensor) -> Softmax:
+    def _by_objective(self, inputs: Tensor, hidden: Tensor, targets: Tensor) -> SoftmaxOutput:
         lookup, objective = self.model.lookup, self.objective
         if objective.name == "softmax":
-            return by_every_word(hidden, targets, self.noise.size, lookup, objective.log_z_penalty)
-        return by_noise(
+            return score_against_vocabulary(
+                hidden, targets, self.noise.vocabulary_size, lookup, objective.log_z_penalty
+            )
+        return score_against_noise(
             hidden, targets, self.noise(targets, inputs, self.generator), lookup, objective
         )
 
@@ -108,12 +110,12 @@ class Step:
         return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
 
 
-def batch_of(tokens: Tokens, counted: tuple[object, ...], runtime: Runtime) -> Batch:
+def batch_of(tokens: TargetTokens, counted: tuple[object, ...], runtime: TorchRuntime) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
     inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
-    arrays: list[Array] = [inputs, tokens.starts, targets]
+    arrays: list[Array] = [inputs, tokens.resets_history, targets]
     if counted[0]:
-        features = core.features_at(counted, tokens.places, inputs.shape[1])
+        features = core.compute_leave_one_out_features(counted, tokens.positions, inputs.shape[1])
         arrays.append(features.reshape(*inputs.shape, -1))
     return Batch(*map(runtime.pinned, arrays))
 

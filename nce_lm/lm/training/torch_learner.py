@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nce_lm.base.arrays import Integers
 from nce_lm.config.schema import Config
-from nce_lm.devices.processor import ONE_RANK
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.ranks import ONE_RANK
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
@@ -20,30 +20,30 @@ from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.training.graphs import GraphedStep
 from nce_lm.lm.training.learner import LanguageLearner, counted_of
 from nce_lm.lm.training.step import Step, batch_of
-from nce_lm.nce.noise import Statistics
+from nce_lm.nce.noise import CorpusStatistics
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoded_text import Tokens
-from nce_lm.training.batches import Position
+from nce_lm.text.encoded_text import TargetTokens
+from nce_lm.training.batches import BatchPosition
 
 
 class PlainLearner(LanguageLearner):
-    runtime: Runtime
+    runtime: TorchRuntime
 
     def __init__(
         self,
         corpus: Corpus,
         plan: Config,
-        runtime: Runtime,
+        runtime: TorchRuntime,
         pairs: tuple[Integers, Integers] | None = None,
     ) -> None:
         """Bigram noise needs the `pairs`."""
         super().__init__(corpus, plan, runtime)
         self.model = TorchModel(plan.model, corpus.vocabulary.unigram(), plan.train.seed)
-        self.model.to(runtime.device).use_gamma(plan.objective)
-        self.parameters = self.model.parameter_count()
-        self.plain = Step(self.model, Statistics(self.noise_unigram, pairs), plan, runtime)
+        self.model.to(runtime.device).configure_gamma(plan.objective)
+        self.parameters = self.model.count_parameters()
+        self.plain = Step(self.model, CorpusStatistics(self.noise_unigram, pairs), plan, runtime)
         self._graphed = None
         if plan.runtime.cuda_graphs and not (runtime.is_cpu or runtime.ranks.count > 1):
             self._graphed = GraphedStep(self.plain)
@@ -51,7 +51,9 @@ class PlainLearner(LanguageLearner):
     def step(self, batch: Batch, rate_factor: float) -> Tensor:
         return (self._graphed or self.plain)(batch, rate_factor)
 
-    def prepared(self, data: Iterator[tuple[Tokens, Position]]) -> Iterator[tuple[Batch, Position]]:
+    def prepared(
+        self, data: Iterator[tuple[TargetTokens, BatchPosition]]
+    ) -> Iterator[tuple[Batch, BatchPosition]]:
         runtime, counted = self.runtime, counted_of(self.corpus.text.ids, self.counts, self.plan)
         return runtime.prefetched(lambda x: (batch_of(x[0], counted, runtime), x[1]), data)
 
@@ -65,7 +67,7 @@ class PlainLearner(LanguageLearner):
         tensors = {name: torch.from_numpy(x) for name, x in corrections.items()}
         self.model.load_state_dict(tensors, strict=False)
 
-    def watch(self) -> MetricsRow:
+    def extra_metrics(self) -> MetricsRow:
         return {"gamma": self.model.gamma.item()}
 
     def weights(self) -> Arrays:
@@ -73,7 +75,7 @@ class PlainLearner(LanguageLearner):
 
     def load_weights(self, weights: Arrays) -> None:
         self.model.load_weights(weights)
-        self.model.use_gamma(self.plan.objective)
+        self.model.configure_gamma(self.plan.objective)
 
     def state(self) -> Arrays:
         step = self.plain
@@ -85,16 +87,16 @@ class PlainLearner(LanguageLearner):
             state |= {f"rank{rank}.{name}": array for name, array in arrays.items()}
         return state
 
-    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
+    def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
         step, runtime, prefix = self.plain, self.runtime, f"rank{self.runtime.ranks.rank}."
         assert step.generator
         for name, tensor in step.optimizer_state().items():
             tensor.copy_(torch.from_numpy(state[name].reshape(tensor.shape)))
-        self.position = Position(*state[prefix + "position"].tolist())
+        self.position = BatchPosition(*state[prefix + "position"].tolist())
         if is_same_arithmetic and prefix + "random" in state:  # the core has none
             step.generator.set_state(torch.from_numpy(state[prefix + "random"]))
             while (name := f"{prefix}memory.{len(step.state)}") in state:
-                tensor = runtime.tensor(state[name])
+                tensor = runtime.to_device(state[name])
                 step.state += (tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor,)
         else:
             step.generator = runtime.generator(self.plan.train.seed, *self.position)

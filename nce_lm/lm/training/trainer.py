@@ -14,11 +14,14 @@ from nce_lm import core
 from nce_lm.base import units
 from nce_lm.base.arrays import Doubles, Ids, Integers
 from nce_lm.base.errors import NceLmError, log
-from nce_lm.base.progress import task
-from nce_lm.base.system import allowed_cores, allowed_memory, may_use_gpu, tuned_for
+from nce_lm.base.progress import progress_task
+from nce_lm.base.units import parse_duration
 from nce_lm.config.kinds import LANGUAGE_MODEL
-from nce_lm.config.schema import Config, seconds_in
-from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
+from nce_lm.config.schema import Config
+from nce_lm.devices.gpus import may_use_gpu
+from nce_lm.devices.limits import allowed_cores, allowed_memory
+from nce_lm.devices.runtime import CoreRuntime, Runtime, explaining_lack_of_memory
+from nce_lm.devices.tuning import tuned_for
 from nce_lm.lm.backends.base import Backend, Compute, LogZMethod
 from nce_lm.lm.backends.choosing import make_backend, make_network_backend
 from nce_lm.lm.backends.network import NetworkBackend
@@ -28,8 +31,8 @@ from nce_lm.lm.loading import load_counts, load_language_model, load_single_line
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import Ngrams
-from nce_lm.lm.ngrams.merging import merged
-from nce_lm.lm.ngrams.pruning import repeated_in_one_line, with_floors
+from nce_lm.lm.ngrams.merging import merge_tries
+from nce_lm.lm.ngrams.pruning import find_single_line_repeats, prune_by_count
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file
 from nce_lm.lm.scoring.evaluation import add_up, evaluate_encoded, unigram_perplexity
@@ -44,13 +47,16 @@ from nce_lm.storage.run_folder import MetricsRow, RunFolder
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.cache import using_cache
+from nce_lm.text.cache import open_cache_folder
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.encoding import encode_for_scoring, encode_sample
+from nce_lm.text.file_encoder import encode_evaluation_text, encode_sample
 from nce_lm.text.vocabulary import Vocabulary
-from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
-from nce_lm.training.loop import announce, fit
+from nce_lm.training.job import Job, PreparedJob, start_torch_for_job
+from nce_lm.training.loop import Validation, train_loop
+from nce_lm.training.new_run import begin_run
+from nce_lm.training.preparation import prepare_job
+from nce_lm.training.reporting import log_summary
 
 Pairs = tuple[Integers, Integers]
 
@@ -63,17 +69,21 @@ def train(job: Job) -> dict[str, Any]:
     """Returns the run's report. torch is imported only if the core does not serve."""
     wanted = job.config.runtime
     in_bf16 = core.HAS_FAST_BF16 and wanted.precision != "fp32"
-    cores = Cores(wanted.threads or allowed_cores(), in_bf16)
+    cores = CoreRuntime(wanted.threads or allowed_cores(), in_bf16)
     with ExitStack() as stack:
-        runtime: Processor = cores
-        if job.place.ranks > 1 or may_use_gpu(wanted.device) or not can_fuse(job.config, cores):
-            runtime = stack.enter_context(running_torch(job))
+        runtime: Runtime = cores
+        if (
+            job.rank_info.world_size > 1
+            or may_use_gpu(wanted.device)
+            or not can_fuse(job.config, cores)
+        ):
+            runtime = stack.enter_context(start_torch_for_job(job))
         stack.enter_context(tuned_for(runtime.threads))
-        training = stack.enter_context(preparing(job, runtime))
+        training = stack.enter_context(prepare_job(job, runtime))
         if can_fuse(training.config, runtime):  # by now it has any earlier run's settings
             training = replace(training, runtime=cores)
         elif runtime is cores:
-            training = replace(training, runtime=stack.enter_context(running_torch(job)))
+            training = replace(training, runtime=stack.enter_context(start_torch_for_job(job)))
         if not (run := training.resumed) or not run.report:
             return _train(training)
         with run.reading(REPORT):  # it may have been stopped in its closing evaluation
@@ -81,7 +91,7 @@ def train(job: Job) -> dict[str, Any]:
         return _evaluate(training, run.report, texts, run.path) if texts else run.report
 
 
-def _train(training: Training[Processor]) -> dict[str, Any]:
+def _train(training: PreparedJob[Runtime]) -> dict[str, Any]:
     plan = _planned(training, origin := _origin_of(training))
     corpus, runtime, parent = training.corpus, training.runtime, training.parent
     vocabulary, ranks, config, new = corpus.vocabulary, runtime.ranks, plan.config, None
@@ -99,9 +109,9 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
         if parent:
             with parent.reading(BEST):
                 learner.load_weights(_inherited_weights(parent, vocabulary))
-        run = stack.enter_context(beginning(training, config))
-        ranks.lead(lambda: RunWriter(run).save(COUNTS, new.arrays) if new else None)
-        ranks.lead(
+        run = stack.enter_context(begin_run(training, config))
+        ranks.run_on_leader(lambda: RunWriter(run).save(COUNTS, new.arrays) if new else None)
+        ranks.run_on_leader(
             lambda: RunWriter(run).save(SINGLE_LINE_NGRAMS, lone._asdict()) if lone else None
         )
         new = None  # its file can go
@@ -121,53 +131,57 @@ def _train(training: Training[Processor]) -> dict[str, Any]:
         with run.open_text("valid") as valid:
             share = QUICK_TOKENS / valid_tokens
             sample = encode_sample(valid, share, corpus.tokenizer, vocabulary)
-        held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out else 'for validation'}"
-        announce(training, run, config, learner, plan.describe_budget(), held_out)
+        held_out = f"; {valid_tokens:,} {'held out' if corpus.held_out_path else 'for validation'}"
+        log_summary(training, run, config, learner, plan.describe_budget(), held_out)
         validate = partial(_validated, learner, parts, sample)
-        seconds = plan.head_seconds, plan.validation_seconds
-        report = fit(training, run, learner, config, validate, plan.validations, *seconds)
+        validation = Validation(validate, plan.validations, plan.validation_seconds)
+        report = train_loop(training, run, learner, config, validation, plan.head_seconds)
         began = time.monotonic()
         with run.reading(BEST):
             learner.load_weights(run.tensors(BEST).arrays)
-        with task("Fitting ln Z"):
+        with progress_task("Fitting ln Z"):
             samples = [corpus.text.ids, *_old_text(origin, corpus)]
             alone, head = learner.network(parts, is_alone=True), plan.head
             if config.train.time:
                 left = (
-                    seconds_in(config.train.time) - report["seconds"] - (time.monotonic() - began)
+                    parse_duration(config.train.time)
+                    - report["seconds"]
+                    - (time.monotonic() - began)
                 )
                 head = head._replace(seconds=max(0.95 * left, plan.head_seconds / 2, 0.1))
-            ranks.lead(
+            ranks.run_on_leader(
                 lambda: RunWriter(run).save(
                     LOG_Z_HEAD, log_z_head_file(parts, fit_head(alone, samples, head))
                 )
             )
         report["seconds"] += time.monotonic() - began
-        report |= {"repeats": corpus.repeats} | dict.fromkeys([*SPLITS, "calibration"])
-        ranks.lead(
+        report |= {"repeats": corpus.repeated_fraction} | dict.fromkeys([*SPLITS, "calibration"])
+        ranks.run_on_leader(
             partial(RunWriter(run).save_report, report)
         )  # so the run is usable before it is evaluated
         return _evaluate(training, report, texts, run.path)
 
 
-def _planned(training: Training[Processor], origin: StoredModel | None) -> Plan:
+def _planned(training: PreparedJob[Runtime], origin: StoredModel | None) -> Plan:
     job, corpus, parent, runtime = training.job, training.corpus, training.parent, training.runtime
     elapsed = 0 if training.resumed else time.monotonic() - job.started
     shape = len(corpus.text.ids), len(corpus.vocabulary)
     more: dict[str, Any] = {"is_further": bool(job.init_from)}
     inherited = load_counts(parent) if parent else None
-    more["inherited"] = inherited.ngrams if inherited else 0
+    more["inherited"] = inherited.num_ngrams if inherited else 0
     more["inherited_tokens"] = max(origin.manifest["corpus_tokens"], 10**6) if origin else 0
-    return runtime.ranks.lead(lambda: make_plan(training.config, *shape, runtime, elapsed, **more))
+    return runtime.ranks.run_on_leader(
+        lambda: make_plan(training.config, *shape, runtime, elapsed, **more)
+    )
 
 
 def learner_for(corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None) -> LanguageLearner:
-    if isinstance(runtime, Cores):
+    if isinstance(runtime, CoreRuntime):
         return FusedLearner(corpus, plan, runtime)
     from nce_lm.lm.training.torch_learner import PlainLearner
 
     threads = runtime.threads * runtime.ranks.local_count
-    pairs = runtime.ranks.lead(lambda: pairs_for(plan, counts, corpus, threads))
+    pairs = runtime.ranks.run_on_leader(lambda: pairs_for(plan, counts, corpus, threads))
     return PlainLearner(corpus, plan, runtime, pairs)
 
 
@@ -178,7 +192,7 @@ def _validated(learner: LanguageLearner, parts: LanguageModel, text: EncodedText
     return figures
 
 
-def _origin_of(training: Training[Processor]) -> StoredModel | None:
+def _origin_of(training: PreparedJob[Runtime]) -> StoredModel | None:
     """The model that the run started from, if it is still where it was."""
     if training.resumed and (path := training.resumed.manifest["init_from"]):
         with suppress(NceLmError):
@@ -186,17 +200,18 @@ def _origin_of(training: Training[Processor]) -> StoredModel | None:
     return training.parent
 
 
-def usage_of(training: Training[Processor], origin: StoredModel | None) -> Doubles | None:
+def usage_of(training: PreparedJob[Runtime], origin: StoredModel | None) -> Doubles | None:
     """Half as in the new text, and half as before. By the old frequencies alone, a shortlist would
     pass over the new domain's commonest words, and ln Z would come out too low.
     """
     corpus = training.corpus
-    if corpus.has_own_vocabulary:
+    if corpus.has_fresh_vocabulary:
         return None
     before = corpus.vocabulary.unigram()
     if origin and (usage := load_language_model(origin).word_frequencies) is not None:
         before = (
-            before + usage[origin.vocabulary.known(corpus.vocabulary.places_in(origin.vocabulary))]
+            before
+            + usage[origin.vocabulary.replace_oov(corpus.vocabulary.map_ids_to(origin.vocabulary))]
         ) / 2
     return np.asarray((corpus.unigram + before / before.sum()) / 2)
 
@@ -216,7 +231,7 @@ def _inherited_weights(parent: StoredModel, vocabulary: Vocabulary) -> Arrays:
     if not (added := len(vocabulary) - len(parent.vocabulary)):
         return weights
     log.info(f"Added {added:,} word{'s' * (added > 1)} to the vocabulary of {parent.path}")
-    rows = parent.vocabulary.known(vocabulary.places_in(parent.vocabulary))
+    rows = parent.vocabulary.replace_oov(vocabulary.map_ids_to(parent.vocabulary))
     tables = {name: x[rows] for name, x in weights.items() if name.endswith("words.weight")}
     return weights | tables | {"log_unigram": np.log(vocabulary.unigram()).astype(np.float32)}
 
@@ -233,20 +248,23 @@ def count_corpus(
             f"Counting {most / len(ids):.0%} of the corpus, in stretches from all over it. "
             "A longer --time or a higher train.counted_tokens would count more."
         )
-    with using_cache() as folder:
-        with task("Counting", 1) as update:
+    with open_cache_folder() as folder:
+        with progress_task("Counting", 1) as update:
             shape = order, vocabulary.end_id, len(vocabulary)
             counts = count_ngrams(ids, *shape, most, threads, folder, update)
         if parent and (inherited := load_counts(parent)):
-            with task("Merging the counts"):
-                counts = merged(inherited, counts, parent.vocabulary.places_in(vocabulary), folder)
-        if (size := counts.byte_count) > (room := _COUNTS_SHARE * allowed_memory()):
-            with task("Pruning"):
-                counts = with_floors(counts, room, folder)
-            floors = (f"{n}-grams {x}" for n, x in enumerate(counts.floors.tolist()) if x > 1)
+            with progress_task("Merging the counts"):
+                counts = merge_tries(
+                    inherited, counts, parent.vocabulary.map_ids_to(vocabulary), folder
+                )
+        if (size := counts.num_bytes) > (room := _COUNTS_SHARE * allowed_memory()):
+            with progress_task("Pruning"):
+                counts = prune_by_count(counts, room, folder)
+            floors = (f"{n}-grams {x}" for n, x in enumerate(counts.min_counts.tolist()) if x > 1)
             log.warning(
-                f"the counts would take {units.size(size)}, over half of the memory, so the rarest "
-                f"n-grams are pruned. The lowest counts that are kept: {', '.join(floors)}."
+                f"the counts would take {units.format_size(size)}, over half of the memory, so "
+                "the rarest n-grams are pruned. The lowest counts that are kept: "
+                f"{', '.join(floors)}."
             )
     return counts
 
@@ -256,13 +274,13 @@ def lone_ngrams(
 ) -> Ngrams:
     """Those that `export` could not tell from their counts."""
     vocabulary = corpus.vocabulary
-    own = repeated_in_one_line(
+    own = find_single_line_repeats(
         corpus.text.ids, vocabulary.end_id, vocabulary.counts, counts, threads
     )
     if not parent:
         return own
-    return Ngrams.joined(
-        [load_single_line_ngrams(parent).renumbered(parent.vocabulary.places_in(vocabulary)), own]
+    return Ngrams.concatenate(
+        [load_single_line_ngrams(parent).renumbered(parent.vocabulary.map_ids_to(vocabulary)), own]
     )
 
 
@@ -271,14 +289,16 @@ def pairs_for(plan: Config, counts: Trie | None, corpus: Corpus, threads: int) -
     if plan.noise.name != "bigram":
         return None
     if counts:
-        return counts.pairs()
+        return counts.bigram_counts()
     shape = 2, corpus.vocabulary.end_id, len(corpus.vocabulary)
-    with using_cache() as folder:
-        return count_ngrams(corpus.text.ids, *shape, _PAIRED_TOKENS, threads, folder).pairs()
+    with open_cache_folder() as folder:
+        return count_ngrams(
+            corpus.text.ids, *shape, _PAIRED_TOKENS, threads, folder
+        ).bigram_counts()
 
 
 def _evaluate(
-    training: Training[Processor],
+    training: PreparedJob[Runtime],
     report: dict[str, Any],
     texts: dict[str, EncodedText],
     folder: Path,
@@ -288,8 +308,8 @@ def _evaluate(
     config, vocabulary = run.config, run.vocabulary
     with _engine_of(run, training) as engine:
         tokens = sum(len(text.ids) for text in texts.values()) / ranks.count
-        speed = Speed(engine.compute.runtime or Cores(engine.compute.threads))
-        seconds = units.duration(speed.evaluation(config, len(vocabulary), tokens))
+        speed = Speed(engine.compute.runtime or CoreRuntime(engine.compute.threads))
+        seconds = units.format_duration(speed.evaluation(config, len(vocabulary), tokens))
         log.info(f"The model is ready in {run.path}. Exact evaluation takes about {seconds}.")
         if report["best_step"] != report["steps"]:
             log.info(f"It did best at step {report['best_step']:,} of {report['steps']:,}.")
@@ -311,20 +331,20 @@ def _evaluate(
                         f"({unigram:,.1f}). Lower the learning rates, or check that the held-out "
                         "text is like the corpus."
                     )
-            report = ranks.lead(partial(RunWriter(run).save_report, report))
+            report = ranks.run_on_leader(partial(RunWriter(run).save_report, report))
         if run.manifest["init_from"]:
             report["old_valid"] = _on_old_text(_origin_of(training), engine)
-            report = ranks.lead(partial(RunWriter(run).save_report, report))
+            report = ranks.run_on_leader(partial(RunWriter(run).save_report, report))
     return report
 
 
 @contextmanager
-def _engine_of(run: StoredModel, training: Training[Processor]) -> Iterator[NetworkBackend]:
+def _engine_of(run: StoredModel, training: PreparedJob[Runtime]) -> Iterator[NetworkBackend]:
     """In fp32, unless another precision was asked for."""
-    if isinstance(training.runtime, Cores):
+    if isinstance(training.runtime, CoreRuntime):
         yield make_network_backend(load_language_model(run), Compute(training.runtime.threads))
         return
-    from nce_lm.devices.runtime import choose_runtime, computing_on
+    from nce_lm.devices.torch_setup import choose_runtime, computing_on
 
     runtime = choose_runtime(training.config.runtime, training.runtime.ranks)
     with computing_on(runtime.device, None, runtime.dtype):
@@ -344,7 +364,7 @@ def _on_old_text(origin: StoredModel | None, engine: Backend) -> dict[str, Any] 
     for key, model in models.items():
         with origin.open_text("valid") as text:
             sample = sample_for(model.model, text)
-        with task("Evaluating the old held-out text", len(sample.ids)) as update:
+        with progress_task("Evaluating the old held-out text", len(sample.ids)) as update:
             answers = model.score_in_batches(sample, method, origin.config.model.context)
             totals = add_up(model, sample, answers, None, update)
         figures[key] = asdict(totals)
@@ -352,12 +372,12 @@ def _on_old_text(origin: StoredModel | None, engine: Backend) -> dict[str, Any] 
 
 
 def _encode(
-    training: Training[Processor], run: StoredModel, splits: list[str]
+    training: PreparedJob[Runtime], run: StoredModel, splits: list[str]
 ) -> dict[str, EncodedText]:
     texts, workers = {}, training.runtime.threads
     for split in splits:
         with run.open_text(split) as text:
-            texts[split] = encode_for_scoring(
+            texts[split] = encode_evaluation_text(
                 text, SPLITS[split], run.tokenizer, run.vocabulary, workers
             )
     return texts

@@ -25,8 +25,8 @@ class Criteria:
     has_against: bool  # Whether the values compare two models.
     low: float
     high: float
-    share: Fraction | None  # The fraction of all the records that `--keep` asks for.
-    buckets: int | None  # How many equal parts the records that are kept go into, by rank.
+    keep_fraction: Fraction | None  # The fraction of all the records that `--keep` asks for.
+    num_buckets: int | None  # How many equal parts the records that are kept go into, by rank.
 
     @classmethod
     def from_options(
@@ -54,7 +54,7 @@ class Criteria:
     @property
     def needs_ranking(self) -> bool:
         """Whether a record's fate depends on the values of the other records."""
-        return self.share is not None or self.buckets is not None
+        return self.keep_fraction is not None or self.num_buckets is not None
 
     @property
     def is_negated(self) -> bool:
@@ -72,7 +72,7 @@ class Criteria:
         """Return a value as the user knows it."""
         return -value if self.is_negated else value
 
-    def refuse_if_open(self) -> None:
+    def refuse_if_unspecified(self) -> None:
         """Raise ConfigError if the user has not said what to keep."""
         has_bound = self.low > -math.inf or self.high < math.inf
         if has_bound or self.needs_ranking:
@@ -88,12 +88,12 @@ class Criteria:
         The last cut takes all that is kept.
         """
         num_kept = ranking.count
-        if self.share is not None:
+        if self.keep_fraction is not None:
             # The fraction is of all the records that have a value, whatever the bounds.
             num_records = Ranking(ranking.files).count
-            num_wanted = math.floor(self.share * num_records + Fraction(1, 2))
+            num_wanted = math.floor(self.keep_fraction * num_records + Fraction(1, 2))
             num_kept = min(num_wanted, num_kept)
-        num_buckets = self.buckets or 1
+        num_buckets = self.num_buckets or 1
         return [
             ranking.cut(math.ceil(Fraction(num_kept * number, num_buckets)))
             for number in range(1, num_buckets + 1)

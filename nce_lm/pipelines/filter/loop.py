@@ -21,7 +21,7 @@ from nce_lm.pipelines.filter.values import (
 )
 from nce_lm.pipelines.output.destinations import Destination
 from nce_lm.pipelines.output.writers import RecordWriter, Write
-from nce_lm.pipelines.pipeline import Reader
+from nce_lm.pipelines.pipeline import BasePipeline
 
 
 class _Result(NamedTuple):
@@ -79,7 +79,9 @@ def _filter_by_bounds(criteria: Criteria, destination: Destination) -> _Result:
     """Filter in one pass, as the records are scored."""
     bounds = Bounds(criteria.low, criteria.high, value_of_blank(destination.pipeline, criteria.by))
 
-    def write_shard(pipeline: Reader, _index: int, writes: Sequence[Write | None]) -> list[int]:
+    def write_shard(
+        pipeline: BasePipeline, _index: int, writes: Sequence[Write | None]
+    ) -> list[int]:
         return _keep_or_drop(with_new_values(pipeline, criteria.by), bounds, [TAKE_ALL], writes)
 
     # Receipts store the `repr` of the cuts, so this must stay an empty list for them to match.
@@ -93,7 +95,9 @@ def _filter_by_rank(criteria: Criteria, destination: Destination) -> _Result:
     cuts = criteria.find_cuts(Ranking(files, bounds))
     shard_cuts = cuts_by_file(cuts, files)
 
-    def write_shard(pipeline: Reader, index: int, writes: Sequence[Write | None]) -> list[int]:
+    def write_shard(
+        pipeline: BasePipeline, index: int, writes: Sequence[Write | None]
+    ) -> list[int]:
         batches = with_saved_values(pipeline, files[index])
         return _keep_or_drop(batches, bounds, shard_cuts[index], writes)
 

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.strings import cut_to_width, printable
-from nce_lm.io.files import name_of
-from nce_lm.io.raw_chunks import Damage
+from nce_lm.base.strings import cut_to_width, escape_unprintable
+from nce_lm.io.files import describe_sources
+from nce_lm.io.raw_chunks import ErrorCounts
 from nce_lm.pipelines.filter.criteria import Criteria
 from nce_lm.pipelines.filter.histogram import histogram_rows
 from nce_lm.pipelines.filter.ranking import BLANK, Bounds, Cut, Ranking
 from nce_lm.pipelines.filter.summary import summary_lines
 from nce_lm.pipelines.filter.values import value_of_blank, values_for_ranking
 from nce_lm.pipelines.output.destinations import Destination
-from nce_lm.pipelines.pipeline import Reader
+from nce_lm.pipelines.pipeline import BasePipeline
 
 _EXAMPLES_PER_GROUP = 3
 _MAX_EXAMPLE_BYTES = 2000  # This is more than fits in a row.
@@ -40,7 +40,7 @@ class _Group(NamedTuple):
     direction: int
 
 
-def preview(criteria: Criteria, destination: Destination) -> str:
+def make_preview(criteria: Criteria, destination: Destination) -> str:
     """Score and rank every record, and return the text of the preview."""
     files = destination.save_values(partial(values_for_ranking, by=criteria.by))
     pipeline = destination.pipeline
@@ -51,7 +51,7 @@ def preview(criteria: Criteria, destination: Destination) -> str:
     # Records are shown whatever the bounds, except for blank and repetitive ones.
     shown = Ranking(files, Bounds(high=BLANK / 2))
     if shown.count == 0:
-        raise NceLmError(f"{name_of(pipeline.sources)} has no text to show.")
+        raise NceLmError(f"{describe_sources(pipeline.sources)} has no text to show.")
     highest_kept = _highest_kept(criteria, cuts[-1])
     width = max(shutil.get_terminal_size().columns, _MIN_WIDTH)
     groups = _choose_groups(shown, criteria, highest_kept)
@@ -67,7 +67,7 @@ def preview(criteria: Criteria, destination: Destination) -> str:
 def _highest_kept(criteria: Criteria, last_cut: Cut) -> float:
     """Return the highest value that would be kept, or infinity if no text is too high."""
     highest = criteria.high
-    if criteria.share is not None:
+    if criteria.keep_fraction is not None:
         highest = min(last_cut.highest, highest)
     return math.inf if highest == BLANK else highest
 
@@ -96,7 +96,7 @@ def _choose_groups(ranking: Ranking, criteria: Criteria, highest_kept: float) ->
 
 
 def _example_rows(
-    groups: list[_Group], ranking: Ranking, pipeline: Reader, criteria: Criteria, width: int
+    groups: list[_Group], ranking: Ranking, pipeline: BasePipeline, criteria: Criteria, width: int
 ) -> Iterator[str]:
     """Yield a blank row, a title and the examples, for each group that has any."""
     examples_by_group = [_find_examples(ranking, group) for group in groups]
@@ -110,7 +110,7 @@ def _example_rows(
             yield ""
             yield group.title
         for value, position in sorted(examples.items()):
-            row = f"{criteria.as_shown(value):10.4g}  {printable(texts[position])}"
+            row = f"{criteria.as_shown(value):10.4g}  {escape_unprintable(texts[position])}"
             yield cut_to_width(row, width)
 
 
@@ -128,15 +128,15 @@ def _find_examples(ranking: Ranking, group: _Group) -> dict[float, int]:
     return {value: positions[value] for value in nearest_first[:_EXAMPLES_PER_GROUP]}
 
 
-def _read_texts(pipeline: Reader, positions: set[int]) -> dict[int, str]:
+def _read_texts(pipeline: BasePipeline, positions: set[int]) -> dict[int, str]:
     """Read the input again, and return the start of each record at those positions, as one line."""
     texts: dict[int, str] = {}
     start = 0
     for batch in pipeline.unscored_batches("Reading", all_columns=False):
-        end = start + len(batch.numbers)
+        end = start + len(batch.line_numbers)
         wanted = [position for position in positions if start <= position < end]
         if wanted:
-            batch_texts = list(batch.texts(pipeline.input, Damage()))
+            batch_texts = list(batch.clean_texts(pipeline.input_config, ErrorCounts()))
             for position in wanted:
                 text = batch_texts[position - start] or b""
                 words = text[:_MAX_EXAMPLE_BYTES].decode(errors="ignore").split()

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.properties import cached_property
-from nce_lm.lm.scoring.filter_measures import within
+from nce_lm.lm.scoring.filter_measures import are_within_bounds
 
 # This is saved in place of a blank record's value, so that it ranks after every finite one.
 BLANK = float(np.finfo(float).max)
@@ -43,7 +43,7 @@ class Bounds:
         """Return the values, with NaN in place of those that are out of bounds."""
         true_values = np.where(values == BLANK, self.blank_value, values)
         # Adding 0.0 turns -0.0 into 0.0, so that equal values have equal bits.
-        return np.where(within(true_values, self.low, self.high), values + 0.0, np.nan)
+        return np.where(are_within_bounds(true_values, self.low, self.high), values + 0.0, np.nan)
 
 
 class Cut(NamedTuple):

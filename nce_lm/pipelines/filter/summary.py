@@ -21,12 +21,12 @@ def summary_lines(
     verb: str,
 ) -> Iterator[str]:
     """Yield a line for each bucket, if there are any, and then one that starts with `verb`."""
-    if criteria.buckets:
+    if criteria.num_buckets:
         for number, (cut, size) in enumerate(zip(cuts, bucket_sizes, strict=True), 1):
             yield f"Bucket {number} has {size:,} lines{_cutoff_clause(criteria, cut.cutoff)}"
     num_kept = sum(bucket_sizes)
     fraction = num_kept / max(num_records, 1)
-    cutoff = math.inf if criteria.share is None else cuts[-1].cutoff
+    cutoff = math.inf if criteria.keep_fraction is None else cuts[-1].cutoff
     clause = _cutoff_clause(criteria, cutoff)
     yield f"{verb} {num_kept:,} of {num_records:,} lines ({fraction:.1%}){clause}"
 

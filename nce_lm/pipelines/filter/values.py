@@ -17,13 +17,13 @@ import numpy as np
 from nce_lm.base.arrays import Booleans, Doubles
 from nce_lm.base.errors import log
 from nce_lm.io.batches import Batch
-from nce_lm.io.files import changed_while_read
-from nce_lm.lm.scoring.filter_measures import are_blank, are_repetitive, figures_of
+from nce_lm.io.files import changed_source_error
+from nce_lm.lm.scoring.filter_measures import are_blank, are_repetitive, measure_values
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.pipelines.filter.ranking import BLANK, read_values
-from nce_lm.pipelines.labelling import Labelling
+from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.measures import with_values
-from nce_lm.pipelines.pipeline import Pipeline, Reader, ScoredBatch
+from nce_lm.pipelines.pipeline import BasePipeline, LanguageModelPipeline, ScoredBatch
 
 
 class _JudgedBatch(NamedTuple):
@@ -32,51 +32,51 @@ class _JudgedBatch(NamedTuple):
     is_blank: Booleans
 
 
-def with_new_values(pipeline: Reader, by: str) -> Iterator[tuple[Batch, Doubles]]:
+def with_new_values(pipeline: BasePipeline, by: str) -> Iterator[tuple[Batch, Doubles]]:
     """Score the records, and yield each batch with its values."""
     for judged in _judge(pipeline, by, all_columns=True):
         yield judged.batch, judged.values
 
 
-def values_for_ranking(pipeline: Reader, by: str) -> Iterator[Doubles]:
+def values_for_ranking(pipeline: BasePipeline, by: str) -> Iterator[Doubles]:
     """Score the records, and yield each batch's values to be saved, with BLANK for a blank one."""
     for judged in _judge(pipeline, by, all_columns=False):
         yield np.where(judged.is_blank, BLANK, judged.values)
 
 
-def with_saved_values(pipeline: Reader, path: Path) -> Iterator[tuple[Batch, Doubles]]:
+def with_saved_values(pipeline: BasePipeline, path: Path) -> Iterator[tuple[Batch, Doubles]]:
     """Read the records again, and yield each batch with the values that were saved for it."""
     with path.open("rb") as file:
         for batch in pipeline.unscored_batches("Writing"):
-            values = read_values(file, len(batch.numbers))
-            if len(values) < len(batch.numbers):
-                raise changed_while_read(batch.source)
+            values = read_values(file, len(batch.line_numbers))
+            if len(values) < len(batch.line_numbers):
+                raise changed_source_error(batch.source)
             yield batch, values
 
 
-def value_of_blank(pipeline: Reader, by: str) -> float:
+def value_of_blank(pipeline: BasePipeline, by: str) -> float:
     """Return the value that the model gives a blank record, which the bounds judge it by."""
-    if isinstance(pipeline, Labelling):
+    if isinstance(pipeline, ClassifierPipeline):
         return -pipeline.probability_of_blank()
-    assert isinstance(pipeline, Pipeline)
+    assert isinstance(pipeline, LanguageModelPipeline)
     all_scores = [scorer.score_records([b""]) for scorer in pipeline.scorers]
-    return float(figures_of(by, *all_scores)[0])
+    return float(measure_values(by, *all_scores)[0])
 
 
-def _judge(pipeline: Reader, by: str, all_columns: bool) -> Iterator[_JudgedBatch]:
-    if isinstance(pipeline, Labelling):
+def _judge(pipeline: BasePipeline, by: str, all_columns: bool) -> Iterator[_JudgedBatch]:
+    if isinstance(pipeline, ClassifierPipeline):
         return _judge_by_classifier(pipeline, all_columns)
-    assert isinstance(pipeline, Pipeline)
+    assert isinstance(pipeline, LanguageModelPipeline)
     return _judge_by_language_model(pipeline, by, all_columns)
 
 
-def _judge_by_classifier(pipeline: Labelling, all_columns: bool) -> Iterator[_JudgedBatch]:
+def _judge_by_classifier(pipeline: ClassifierPipeline, all_columns: bool) -> Iterator[_JudgedBatch]:
     for batch, probabilities, is_blank in pipeline.labelled(all_columns):
         yield _JudgedBatch(batch, -probabilities, is_blank)
 
 
 def _judge_by_language_model(
-    pipeline: Pipeline, by: str, all_columns: bool
+    pipeline: LanguageModelPipeline, by: str, all_columns: bool
 ) -> Iterator[_JudgedBatch]:
     num_repetitive = 0
     for scored, values in with_values(_score_fairly(pipeline, all_columns), by):
@@ -88,7 +88,7 @@ def _judge_by_language_model(
         log.info(f"{num_repetitive:,} ranked last for repeating themselves")
 
 
-def _score_fairly(pipeline: Pipeline, all_columns: bool) -> Iterator[ScoredBatch]:
+def _score_fairly(pipeline: LanguageModelPipeline, all_columns: bool) -> Iterator[ScoredBatch]:
     """Yield the scored batches, but raise NceLmError at a training file that a model favours."""
     advice = "To filter it all the same, add --no-leave-out."
     guards = [OwnCorpusGuard(scorer, advice) for scorer in pipeline.scorers]

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.io.files import rereadable
+from nce_lm.io.files import make_rereadable
 from nce_lm.pipelines.output.writers import Write, refuse_unlike_sources
-from nce_lm.pipelines.pipeline import Reader
+from nce_lm.pipelines.pipeline import BasePipeline
 
 # A function that takes a shard's pipeline, and yields its records' values a batch at a time.
-ComputeValues = Callable[[Reader], Iterable[Doubles]]
+ComputeValues = Callable[[BasePipeline], Iterable[Doubles]]
 
 # A function that writes one shard. It takes the shard's pipeline, the shard's index, and a `Write`
 # for each output, or None for one that is not wanted. It returns how many records each output got.
@@ -32,7 +32,7 @@ WriteShard = Callable[[Any, int, Sequence[Write | None]], list[int]]
 class Destination(ABC):
     """One or more outputs, such as the kept and the rejected records, for a pipeline's results."""
 
-    pipeline: Reader
+    pipeline: BasePipeline
 
     @abstractmethod
     def save_values(self, compute_values: ComputeValues) -> list[Path]:
@@ -51,19 +51,21 @@ class Destination(ABC):
 
 
 @dataclass
-class Streams(Destination):
+class StreamDestination(Destination):
     """Outputs that are open already, such as standard output. All the sources are one shard."""
 
-    pipeline: Reader
+    pipeline: BasePipeline
     writes: Sequence[Write | None]  # There is one for each output, and none for a preview.
     stack: ExitStack  # When this closes, the temporary files are removed.
 
     def save_values(self, compute_values: ComputeValues) -> list[Path]:
-        sources = [self.stack.enter_context(rereadable(source)) for source in self.pipeline.sources]
+        sources = [
+            self.stack.enter_context(make_rereadable(source)) for source in self.pipeline.sources
+        ]
         self.pipeline = replace(self.pipeline, sources=sources)
         if self.writes and len(sources) > 1:
             # Writing would find this out too, but only after everything had been scored.
-            refuse_unlike_sources(sources, self.pipeline.input)
+            refuse_unlike_sources(sources, self.pipeline.input_config)
         folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         path = Path(folder, "values")
         write_values(compute_values(self.pipeline), path)

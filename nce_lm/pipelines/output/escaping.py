@@ -2,7 +2,7 @@
 
 import re
 
-from nce_lm.base.strings import printable
+from nce_lm.base.strings import escape_unprintable
 
 # The characters that steer a terminal, as ranges of code points with both ends included.
 _STEERING_RANGES = (
@@ -26,7 +26,7 @@ _SIGNED_NUMBER = re.compile(r"[-+](\d+\.?\d*(e[-+]?\d+)?|inf)")
 
 def escape_cell(text: str, delimiter: str) -> str:
     """Return the text as it is to be written in a cell of CSV or TSV."""
-    text = _STEERING.sub(lambda match: printable(match[0]), text)
+    text = _STEERING.sub(lambda match: escape_unprintable(match[0]), text)
     if _FORMULA_START.match(text) and not _SIGNED_NUMBER.fullmatch(text):
         text = f"'{text}"  # A spreadsheet takes this for text, and does not run it.
     if any(character in text for character in (delimiter, '"', "\n", "\r")):

@@ -18,16 +18,16 @@ from typing import NamedTuple, TypeVar
 
 import filelock
 
-from nce_lm.base.compression import COMPRESSED, compressing
-from nce_lm.base.errors import NceLmError, cannot_write, log
-from nce_lm.base.progress import Display, Update, showing, task
+from nce_lm.base.compression import COMPRESSED_SUFFIXES, open_compressed
+from nce_lm.base.errors import NceLmError, log, write_error
+from nce_lm.base.progress import ProgressCallback, ProgressDisplay, progress_task, showing_progress
 from nce_lm.base.properties import cached_property
-from nce_lm.base.strings import as_json
-from nce_lm.io.atomic import atomic, drafts_in, remove_drafts, write_text
+from nce_lm.base.strings import format_json
+from nce_lm.io.atomic import list_drafts, remove_abandoned_drafts, write_atomically, write_text
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.files import rereadable, total_size
-from nce_lm.io.outputs import files_of_run
-from nce_lm.io.permissions import Input, make_folder
+from nce_lm.io.files import make_rereadable, total_size
+from nce_lm.io.outputs import list_run_files
+from nce_lm.io.permissions import InputOrigin, make_folder
 from nce_lm.pipelines.output.destinations import (
     ComputeValues,
     Destination,
@@ -49,7 +49,7 @@ from nce_lm.pipelines.output.receipts import (
 )
 from nce_lm.pipelines.output.shard import Shard
 from nce_lm.pipelines.output.writers import Write
-from nce_lm.pipelines.pipeline import Reader
+from nce_lm.pipelines.pipeline import BasePipeline
 
 Result = TypeVar("Result")
 
@@ -62,24 +62,26 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Folders(Destination):
+class FolderDestination(Destination):
     """A folder for each output, which gets a file for each of the pipeline's sources.
 
     Creating it makes the folders, or raises an error if writing there would destroy anything.
     """
 
-    pipeline: Reader
+    pipeline: BasePipeline
     names: Sequence[Path]  # For each source, its output's path inside each of the folders.
     out: Path  # The folder of `--out`, which holds the state folder.
     folders: Sequence[Path | None]  # There is one for each output, or None if that is not wanted.
-    scoring: Mapping[str, object]  # The options that the records' values depend on, by their flags.
-    choices: Mapping[str, object]  # Any further options that the output depends on.
+    value_options: Mapping[
+        str, object
+    ]  # The options that the records' values depend on, by their flags.
+    output_options: Mapping[str, object]  # Any further options that the output depends on.
     overwrite: bool
 
     def __post_init__(self) -> None:
         model_files = list(self.pipeline.model_files)
         for folder in self._wanted_folders:
-            model_files += files_of_run(folder)  # The user may have named a run folder.
+            model_files += list_run_files(folder)  # The user may have named a run folder.
         refuse_to_replace_inputs(self._shards(), self.pipeline.sources, model_files)
         refuse_colliding_outputs(self._shards())
         if not self.overwrite:
@@ -89,7 +91,7 @@ class Folders(Destination):
             for folder in (self.out, self.out / STATE_FOLDER, *self._wanted_folders):
                 make_folder(folder, self.pipeline.made_from)
         except OSError as error:
-            raise cannot_write(self.out, error) from None
+            raise write_error(self.out, error) from None
 
     def save_values(self, compute_values: ComputeValues) -> list[Path]:
         return self._for_each_shard("Scoring", partial(self._save_shard_values, compute_values))
@@ -117,9 +119,9 @@ class Folders(Destination):
         num_shards = len(self.names)
         results: dict[int, Result] = {}
         finished_bytes = 0
-        list_drafts = cache(drafts_in)  # Each folder is listed only once.
+        cached_drafts = cache(list_drafts)  # Each folder is listed only once.
         queue = deque((index, False) for index in range(num_shards))
-        with task(label, total_size(self.pipeline.sources)) as update_progress:
+        with progress_task(label, total_size(self.pipeline.sources)) as update_progress:
             while queue:
                 index, should_wait = queue.popleft()
                 shard = self._shard(index)
@@ -127,11 +129,11 @@ class Folders(Destination):
                 detail = f"shard {len(results) + 1:,} of {num_shards:,}"
                 display = _display_as_part(update_progress, finished_bytes, detail)
                 try:
-                    with lock.acquire(blocking=should_wait), showing(display):
+                    with lock.acquire(blocking=should_wait), showing_progress(display):
                         # A process that was killed at work on this shard has left its drafts.
                         state_files = map(shard.state_file, (".json", ".values", ".scored"))
                         for path in (*shard.outputs, *state_files):
-                            remove_drafts(path.parent, path.name, list_drafts)
+                            remove_abandoned_drafts(path.parent, path.name, cached_drafts)
                         results[index] = work(shard)
                     finished_bytes += shard.source.size or 0
                 except filelock.Timeout:
@@ -142,15 +144,15 @@ class Folders(Destination):
         """Return the file of the shard's values, which are computed unless they are up to date."""
         values_path = shard.state_file(".values")
         origin_path = shard.state_file(".scored")
-        origin = as_json([FORMAT_VERSION, self._value_settings, file_stamp(shard.input_path)])
+        origin = format_json([FORMAT_VERSION, self._value_settings, file_stamp(shard.input_path)])
         both_exist = values_path.exists() and origin_path.exists()
         if both_exist and origin_path.read_bytes() == origin.encode():
             return values_path
 
         origin_path.unlink(missing_ok=True)
         pipeline = self._pipeline_for(shard)
-        # Here `rereadable` serves only to raise an error if the file changes meanwhile.
-        with _drafting(values_path, pipeline.made_from) as draft, rereadable(shard.source):
+        # Here `make_rereadable` serves only to raise an error if the file changes meanwhile.
+        with _drafting(values_path, pipeline.made_from) as draft, make_rereadable(shard.source):
             write_values(compute_values(pipeline), draft)
         write_text(origin_path, origin, pipeline.made_from)
         return values_path
@@ -184,15 +186,15 @@ class Folders(Destination):
     ) -> list[int]:
         """Fill each output's draft, compressed as its name says or else as the input is."""
         compression = shard.name.suffix
-        if compression.lower() not in COMPRESSED:
-            compression = shard.source.packing or ""
-        with ExitStack() as stack, rereadable(shard.source):
+        if compression.lower() not in COMPRESSED_SUFFIXES:
+            compression = shard.source.compression_suffix or ""
+        with ExitStack() as stack, make_rereadable(shard.source):
             writes: list[Write | None] = []
             for folder in self.folders:
                 if folder is None:
                     writes.append(None)
                 else:
-                    file = compressing(drafts[folder / shard.name], compression)
+                    file = open_compressed(drafts[folder / shard.name], compression)
                     writes.append(stack.enter_context(file).write)
             return write_shard(self._pipeline_for(shard), shard.index, writes)
 
@@ -211,8 +213,10 @@ class Folders(Destination):
     @cached_property
     def _value_settings(self) -> dict[str, object]:
         """All that a record's value depends on, under the names that messages use."""
-        input_options = {f"--{key}": value for key, value in asdict(self.pipeline.input).items()}
-        return {"the model": self.pipeline.model_identities, **input_options, **self.scoring}
+        input_options = {
+            f"--{key}": value for key, value in asdict(self.pipeline.input_config).items()
+        }
+        return {"the model": self.pipeline.model_identities, **input_options, **self.value_options}
 
     def _shard(self, index: int) -> Shard:
         return Shard(
@@ -221,13 +225,13 @@ class Folders(Destination):
             name=self.names[index],
             out=self.out,
             folders=self._wanted_folders,
-            settings={**self._value_settings, **self.choices},
+            settings={**self._value_settings, **self.output_options},
         )
 
     def _shards(self) -> Iterator[Shard]:
         return map(self._shard, range(len(self.names)))
 
-    def _pipeline_for(self, shard: Shard) -> Reader:
+    def _pipeline_for(self, shard: Shard) -> BasePipeline:
         return replace(self.pipeline, sources=[shard.source])
 
 
@@ -242,24 +246,26 @@ def _provenance(shard: Shard, cuts: Sequence[object]) -> Provenance:
     )
 
 
-def _display_as_part(update_whole: Update, finished_bytes: int, detail: str) -> Display:
+def _display_as_part(
+    update_whole: ProgressCallback, finished_bytes: int, detail: str
+) -> ProgressDisplay:
     """Return a display that shows the progress within a shard on the bar for all shards."""
 
     def update(bytes_read: float, _detail: str = "") -> None:
         update_whole(finished_bytes + bytes_read, detail)
 
-    def display(*_task: object) -> AbstractContextManager[Update]:
+    def display(*_task: object) -> AbstractContextManager[ProgressCallback]:
         return nullcontext(update)
 
     return display
 
 
 @contextmanager
-def _drafting(path: Path, made_from: Sequence[Input]) -> Iterator[Path]:
-    """Like `atomic`, but make the file's folder first, and explain any failure to write."""
+def _drafting(path: Path, made_from: Sequence[InputOrigin]) -> Iterator[Path]:
+    """Like `write_atomically`, but make the folder first, and explain any failure to write."""
     try:
         make_folder(path.parent, made_from)
-        with atomic(path, made_from) as draft:
+        with write_atomically(path, made_from) as draft:
             yield draft
     except OSError as error:
         raise NceLmError(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nce_lm.base.errors import ConfigError, NceLmError
-from nce_lm.io.file_identity import file_stamp, identity, is_start_of
+from nce_lm.io.file_identity import file_id, file_stamp, is_truncated_copy
 from nce_lm.io.files import Source
 from nce_lm.pipelines.output.receipts import Receipt
 from nce_lm.pipelines.output.shard import Shard
@@ -21,8 +21,8 @@ def refuse_to_replace_inputs(
     shards: Iterable[Shard], sources: Iterable[Source], model_files: Iterable[Path]
 ) -> None:
     """Raise ConfigError if an output is one of those files, even under another name."""
-    protected = {identity(source.path): source.name for source in sources if source.path}
-    protected |= {identity(path): str(path) for path in model_files if path.is_file()}
+    protected = {file_id(source.path): source.name for source in sources if source.path}
+    protected |= {file_id(path): str(path) for path in model_files if path.is_file()}
 
     new_outputs: list[Path] = []
     old_outputs: list[Path] = []  # These are removed even if no new output takes their place.
@@ -31,7 +31,7 @@ def refuse_to_replace_inputs(
         if receipt := shard.read_receipt():
             old_outputs += receipt.outputs_inside(shard.out)
     for output in new_outputs + old_outputs:
-        if name := protected.get(identity(output)):
+        if name := protected.get(file_id(output)):
             raise ConfigError(f"{name} would be replaced by its output. Choose another --out.")
 
 
@@ -91,7 +91,7 @@ def remove_old_outputs(
         if overwrite or (receipt and receipt.matches_file(path)):
             continue
         # An output that was only cut short has nothing that the new one lacks.
-        was_cut_short = path in drafts and is_start_of(path, drafts[path])
+        was_cut_short = path in drafts and is_truncated_copy(path, drafts[path])
         if not was_cut_short:
             raise NceLmError(f"{path} has changed since it was written. {_ADVICE}")
     for path in old_outputs:

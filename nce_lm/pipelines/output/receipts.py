@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nce_lm.base.checksums import checksum
+from nce_lm.base.checksums import checksum_file
 from nce_lm.io.atomic import write_json
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.permissions import Input
+from nce_lm.io.permissions import InputOrigin
 from nce_lm.pipelines.output.migrations import FORMAT_VERSION, upgrade_receipt
 
 STATE_FOLDER = ".nce-lm"
@@ -42,7 +42,7 @@ class WrittenFile(NamedTuple):
     @classmethod
     def from_path(cls, path: Path) -> "WrittenFile":
         size, modified_ns = file_stamp(path)
-        return cls(size, modified_ns, checksum(path))
+        return cls(size, modified_ns, checksum_file(path))
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ class Receipt:
         if any(file.modified_ns == modified_ns for file in candidates):
             return True
         # A copy has another time of modification, so its bytes have to tell.
-        return any(file.checksum is None or file.checksum == checksum(path) for file in candidates)
+        return any(
+            file.checksum is None or file.checksum == checksum_file(path) for file in candidates
+        )
 
     def outputs_inside(self, out: Path) -> list[Path]:
         """Return the outputs' paths in `out` and its buckets, but not that for `--rejected`."""
@@ -77,7 +79,7 @@ class Receipt:
             if folder == "." or folder.isdecimal()
         ]
 
-    def save(self, path: Path, made_from: Sequence[Input]) -> None:
+    def save(self, path: Path, made_from: Sequence[InputOrigin]) -> None:
         results = {"source": self.source, "counts": self.counts, "written": self.written}
         write_json(path, asdict(self.provenance) | results, made_from)
 

@@ -13,7 +13,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nce_lm.base.checksums import checksum_of
+from nce_lm.base.checksums import checksum_bytes
 from nce_lm.io.files import Source
 from nce_lm.pipelines.output.receipts import STATE_FOLDER, Receipt, read_receipt
 
@@ -40,7 +40,7 @@ class Shard:
 
     def state_file(self, ending: str) -> Path:
         """Return the path of its file with that ending, such as ".lock", in the state folder."""
-        stem = checksum_of([os.fsencode(self.name)])
+        stem = checksum_bytes([os.fsencode(self.name)])
         return self.out / STATE_FOLDER / f"{stem}{ending}"
 
     def read_receipt(self) -> Receipt | None:

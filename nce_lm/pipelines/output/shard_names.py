@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nce_lm.base.compression import COMPRESSED
+from nce_lm.base.compression import COMPRESSED_SUFFIXES
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.io.files import Source, find_sources
 from nce_lm.pipelines.output.receipts import STATE_FOLDER
 
 # A user who gives `--out` a name with one of these endings probably expects a file.
-_FILE_SUFFIXES = (*COMPRESSED, ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet")
+_FILE_SUFFIXES = (*COMPRESSED_SUFFIXES, ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet")
 
 
 class _InputFile(NamedTuple):

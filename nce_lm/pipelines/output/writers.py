@@ -13,10 +13,10 @@ import numpy as np
 from nce_lm.base.arrays import Booleans
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.batches import Batch, Columns, Lines, Rows
-from nce_lm.io.encodings import Layout
+from nce_lm.io.batches import Batch, CsvBatch, LineBatch, ParquetBatch
+from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
-from nce_lm.io.records import Opened
+from nce_lm.io.records import RecordReader
 from nce_lm.pipelines.inner_lines import InnerLines
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class RecordWriter:
         self.count = 0
         self._write = write
         self._first_batch: Batch | None = None
-        self._parquet_writer: parquet.Writer | None = None
+        self._parquet_writer: parquet.ParquetWriter | None = None
         # What must be written before the next line. It is None until there has been a line.
         self._missing_line_end: bytes | None = None
 
@@ -51,13 +51,13 @@ class RecordWriter:
         elif batch.source is not self._first_batch.source:
             _refuse_if_unlike(self._first_batch, batch)
 
-        if isinstance(batch, Columns):
+        if isinstance(batch, ParquetBatch):
             assert self._parquet_writer
-            self._parquet_writer.add(batch.table.chosen(is_chosen))
+            self._parquet_writer.add(batch.table.select_rows(is_chosen))
         else:
-            assert isinstance(batch, Lines | Rows)
-            lines = list(compress(batch.lines, is_chosen.tolist()))
-            self._write_lines(lines, batch.layout, self._write)
+            assert isinstance(batch, LineBatch | CsvBatch)
+            lines = list(compress(batch.raw_records, is_chosen.tolist()))
+            self._write_lines(lines, batch.text_format, self._write)
 
     def close(self) -> None:
         """Finish the output. Parquet cannot be read without its footer."""
@@ -65,20 +65,24 @@ class RecordWriter:
             self._parquet_writer.close()
 
     def _write_header(self, batch: Batch, write: Write) -> None:
-        if isinstance(batch, Rows):
-            self._write_lines([batch.heading], batch.layout, write)
-        elif isinstance(batch, Columns):
+        if isinstance(batch, CsvBatch):
+            self._write_lines([batch.raw_header], batch.text_format, write)
+        elif isinstance(batch, ParquetBatch):
             from nce_lm.io import parquet
 
-            self._parquet_writer = parquet.Writer(write, batch.table)
+            self._parquet_writer = parquet.ParquetWriter(write, batch.table)
 
-    def _write_lines(self, lines: list[bytes], text_format: Layout, write: Write) -> None:
+    def _write_lines(self, lines: list[bytes], text_format: TextFormat, write: Write) -> None:
         if not lines:
             return
         prefix = self._missing_line_end
         if prefix is None:
             # The source's first line had any byte-order mark, but it may have gone elsewhere.
-            prefix = b"" if lines[0].startswith(text_format.mark) else text_format.mark
+            prefix = (
+                b""
+                if lines[0].startswith(text_format.byte_order_mark)
+                else text_format.byte_order_mark
+            )
         write(b"".join([prefix, *lines]))
         # A file's last line may have no end, and must not run into the next file's first.
         has_line_end = lines[-1].endswith(text_format.line_ends)
@@ -89,7 +93,7 @@ def refuse_unlike_sources(sources: Iterable[Source], config: InputConfig) -> Non
     """Read the start of each source, and raise NceLmError unless one output can hold them all."""
     first_batch = None
     for source in sources:
-        batch = next(Opened(source, config).batches(True), None)
+        batch = next(RecordReader(source, config).batches(True), None)
         if first_batch is None:
             first_batch = batch
         elif batch is not None:
@@ -97,8 +101,11 @@ def refuse_unlike_sources(sources: Iterable[Source], config: InputConfig) -> Non
 
 
 def _refuse_if_unlike(first: Batch, batch: Batch) -> None:
-    if batch.layout.encoding != first.layout.encoding:
-        cause = f"is in {batch.layout.encoding} and the lines before it in {first.layout.encoding}"
+    if batch.text_format.encoding != first.text_format.encoding:
+        cause = (
+            f"is in {batch.text_format.encoding} and the lines before it in "
+            f"{first.text_format.encoding}"
+        )
     elif _table_structure(first) != _table_structure(batch):
         cause = f"has another format or other columns than {first.source.name}"
     else:
@@ -111,8 +118,8 @@ def _refuse_if_unlike(first: Batch, batch: Batch) -> None:
 
 def _table_structure(batch: Batch) -> tuple[object, ...]:
     """Return something that is equal for two batches if they have the same format and columns."""
-    if isinstance(batch, Rows):
+    if isinstance(batch, CsvBatch):
         return batch.header.delimiter, batch.header.names
-    if isinstance(batch, Columns):
+    if isinstance(batch, ParquetBatch):
         return (batch.table.schema,)
     return ()

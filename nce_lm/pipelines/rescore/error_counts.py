@@ -11,9 +11,9 @@ import regex
 
 from nce_lm.base.arrays import Integers
 from nce_lm.base.errors import log
-from nce_lm.io.normalising import comparable
+from nce_lm.io.normalising import comparison_key
 from nce_lm.pipelines.rescore.hypotheses import Hypothesis
-from nce_lm.text.tokenizers import UNSPACED
+from nce_lm.text.tokenizers import UNSPACED_CHARACTER
 
 _CHARACTER = r"<[^<> ]+>|\S"  # A mark such as <unk> counts as one.
 
@@ -21,7 +21,7 @@ _CHARACTER = r"<[^<> ]+>|\S"  # A mark such as <unk> counts as one.
 def choose_unit(references: Iterable[list[str]]) -> str:
     """Return "char" if most of the references' characters are of scripts without spaces."""
     characters = "".join(chain.from_iterable(references))
-    num_unspaced = len(regex.findall(UNSPACED, characters))
+    num_unspaced = len(regex.findall(UNSPACED_CHARACTER, characters))
     return "char" if 2 * num_unspaced > len(characters) else "word"
 
 
@@ -65,7 +65,7 @@ def _letter_case(sentences: Iterable[list[str]]) -> str | None:
 
 def _split_units(words: list[str], unit: str, ignore_case: bool) -> list[str]:
     """Return the words or the characters, in the form in which they are compared."""
-    text = comparable(" ".join(words))
+    text = comparison_key(" ".join(words))
     if ignore_case:
         text = text.casefold()
     if unit == "word":

@@ -109,14 +109,14 @@ class Moses(ListFormat):
     features: list[bytes]  # The name of each model's feature, with its "=".
 
     @classmethod
-    def with_features(cls, names: Sequence[str] | None, models: int) -> "Moses":
+    def with_features(cls, names: Sequence[str] | None, num_models: int) -> "Moses":
         """Return the format for so many models, with the features' names that the user gave."""
         if not names:
-            names = [f"NCELM{index}" for index in range(models)]
+            names = [f"NCELM{index}" for index in range(num_models)]
         names = [name.removesuffix("=") for name in names]
         if not all(re.fullmatch(r"[^\s|=]+", name) and name.isprintable() for name in names):
             raise ConfigError("--name must be one word, with no | or = in it.")
-        if len(names) != models or len(set(names)) < len(names):
+        if len(names) != num_models or len(set(names)) < len(names):
             raise ConfigError("give --name once for each model, and each another name.")
         return cls([f"{name}=".encode() for name in names])
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nce_lm.base.properties import cached_property
-from nce_lm.io.encodings import Layout
-from nce_lm.io.files import name_of
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.io.encodings import TextFormat
+from nce_lm.io.files import describe_sources
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.rescore.formats import ListFormat, naming_line
 from nce_lm.pipelines.rescore.scoring import score_lines
 
@@ -28,7 +28,7 @@ class ScoredList:
 
     name: str
     list_format: ListFormat
-    text_format: Layout
+    text_format: TextFormat
     lines: list[Hypothesis]
 
     @cached_property
@@ -45,15 +45,15 @@ class ScoredList:
         return indices
 
 
-def read_and_score_list(pipeline: Pipeline, list_format: ListFormat) -> ScoredList:
+def read_and_score_list(pipeline: LanguageModelPipeline, list_format: ListFormat) -> ScoredList:
     """Return the list in the pipeline's sources, or raise NceLmError at a bad line."""
     lines: list[Hypothesis] = []
     seen_keys: set[str] = set()
-    text_format = Layout("utf-8")
+    text_format = TextFormat("utf-8")
     for batch, texts, batch_log_probs in score_lines(pipeline, list_format):
-        text_format = batch.layout
+        text_format = batch.text_format
         for number, line, text, log_probs in zip(
-            batch.numbers, batch.contents(), texts, batch_log_probs, strict=False
+            batch.line_numbers, batch.contents(), texts, batch_log_probs, strict=False
         ):
             key = list_format.clean_key(line)
             if not key or text is None:
@@ -68,4 +68,4 @@ def read_and_score_list(pipeline: Pipeline, list_format: ListFormat) -> ScoredLi
             seen_keys.add(key)
             words = text.decode().split()
             lines.append(Hypothesis(line, key, utterance, words, decoder_score, log_probs))
-    return ScoredList(name_of(pipeline.sources), list_format, text_format, lines)
+    return ScoredList(describe_sources(pipeline.sources), list_format, text_format, lines)

@@ -25,7 +25,7 @@ def read_lines(source: Source, config: InputConfig) -> Iterator[tuple[int, str]]
     """Yield each line's number and its clean text, which is empty if the line was skipped."""
     # With `extract`, there is no warning that the file looks like a table.
     for batch, texts in read_records([source], config, extract=lambda line: line):
-        for number, text in zip(batch.numbers, texts or (), strict=False):
+        for number, text in zip(batch.line_numbers, texts or (), strict=False):
             yield number, (text or b"").decode().strip()
 
 

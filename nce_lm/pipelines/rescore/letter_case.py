@@ -28,7 +28,7 @@ class _Seen:
     num_capitals: int = 0  # These are counted only until there is a small letter.
 
 
-class MatchingCase(Scorer):
+class CaseMatchingScorer(Scorer):
     """A scorer that first puts its text into the model's letter case."""
 
     def __init__(self, backend: Backend, options: ScoringOptions) -> None:
@@ -59,7 +59,9 @@ class MatchingCase(Scorer):
         if converted.lower() == model.vocabulary.unk.lower():
             return model.vocabulary.unk
         if not self._seen.has_warned:
-            is_known_if_converted = converted in model.vocabulary or not model.tokenizer.gives_words
+            is_known_if_converted = (
+                converted in model.vocabulary or not model.tokenizer.has_word_tokens
+            )
             if is_known_if_converted:
                 self._seen.has_warned = True
                 log.warning(

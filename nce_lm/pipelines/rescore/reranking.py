@@ -15,8 +15,8 @@ from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import InputConfig
-from nce_lm.io.files import Source, name_of
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.io.files import Source, describe_sources
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.rescore.error_counts import choose_unit, count_errors
 from nce_lm.pipelines.rescore.formats import ListFormat, Moses
 from nce_lm.pipelines.rescore.hypotheses import ScoredList, read_and_score_list
@@ -27,7 +27,7 @@ from nce_lm.pipelines.rescore.keyed_files import (
     read_lines,
     read_numbers,
 )
-from nce_lm.pipelines.rescore.tuning import Lists
+from nce_lm.pipelines.rescore.tuning import NbestLists
 from nce_lm.text.auto_tokenizer import is_unspaced
 
 # Scores and costs seem to be swapped if there are at least so many utterances to judge by, and over
@@ -37,7 +37,7 @@ _SWAPPED_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class Request:
+class RerankRequest:
     """What the user has given besides the list. Creating it raises ConfigError if that is wrong."""
 
     scores: Sequence[Source]  # Files of the decoder's log-probabilities, which add up.
@@ -45,20 +45,20 @@ class Request:
     references: Sequence[Source]
     weights: Sequence[float]  # There are none, or one for each model.
     word_bonus: float | None
-    models: int  # The number of models.
+    num_models: int  # The number of models.
     unit: str | None = None  # The unit of an error: "word" or "char", or None to choose one.
 
     def __post_init__(self) -> None:
-        if len(self.weights) not in (0, self.models):
+        if len(self.weights) not in (0, self.num_models):
             raise ConfigError(
-                f"--weight is given {len(self.weights)} times and -m {self.models}. Give a weight "
-                "for each model."
+                f"--weight is given {len(self.weights)} times and -m {self.num_models}. "
+                "Give a weight for each model."
             )
         if not all(map(math.isfinite, [*self.weights, self.word_bonus or 0])):
             raise ConfigError("--weight and --word-bonus must be finite numbers.")
 
     @property
-    def weighs(self) -> bool:
+    def needs_totals(self) -> bool:
         """Whether the user has given anything that is of use only for computing totals."""
         has_files = bool(self.scores or self.costs or self.references)
         return has_files or bool(self.weights) or self.word_bonus is not None
@@ -69,7 +69,7 @@ class Reranked:
     """An n-best list with the weights that rank it."""
 
     nbest: ScoredList
-    lists: Lists
+    lists: NbestLists
     weights: Doubles
     figures: dict[str, Any]  # What `--json` prints. This is empty unless there are references.
 
@@ -88,7 +88,7 @@ class Reranked:
         lines = [f"{utterance} {words}".rstrip() + "\n" for utterance, words in self.best.items()]
         return self.nbest.text_format.from_utf8("".join(lines).encode())
 
-    def weighed_lines(self) -> bytes:
+    def lines_with_totals(self) -> bytes:
         """Return the output for each line of the list, with its total, in the list's encoding."""
         totals = iter(self.lists.totals(self.weights).tolist())
         lines = []
@@ -105,41 +105,43 @@ class _ScoreFile(NamedTuple):
     numbers: dict[str, float]  # By their hypotheses' keys.
 
 
-def rerank(pipeline: Pipeline, layout: ListFormat, request: Request) -> Reranked:
+def rerank(
+    pipeline: LanguageModelPipeline, list_format: ListFormat, request: RerankRequest
+) -> Reranked:
     """Score the list in the pipeline's sources, and return it with its weights.
 
     If there are references, any weights that the user has not given are fitted.
     """
     # These are read first, so that a mistake in one is reported before the slow scoring.
-    score_files = _read_score_files(request, pipeline.input)
+    score_files = _read_score_files(request, pipeline.input_config)
     reference_lines: list[str] = []
     for source in request.references:
-        reference_lines += [text for _, text in read_lines(source, pipeline.input)]
+        reference_lines += [text for _, text in read_lines(source, pipeline.input_config)]
 
-    nbest = read_and_score_list(pipeline, layout)
+    nbest = read_and_score_list(pipeline, list_format)
     if reference_lines and not nbest.hypotheses:
         raise NceLmError(f"{nbest.name} has no hypotheses. Is it the n-best list?")
     utterances = [nbest.utterance_indices[hypothesis.utterance] for hypothesis in nbest.hypotheses]
-    lists = Lists(
+    lists = NbestLists(
         np.array(utterances, np.intp),
         _decoder_scores(nbest, score_files),
-        _features(nbest, request.models),
+        _features(nbest, request.num_models),
     )
     if score_files:
         _warn_if_swapped(lists)
-    elif not isinstance(layout, Moses):
+    elif not isinstance(list_format, Moses):
         log.warning("the model alone is choosing. Give the recogniser's --scores or --costs too.")
 
     if request.references:
         return _fit_to_references(nbest, lists, reference_lines, request)
     if score_files and not request.weights:
         log.warning("the weight is 1, which is seldom the best. Fit it with --references.")
-    model_weights = request.weights or [1] * request.models
+    model_weights = request.weights or [1] * request.num_models
     weights = np.array([*model_weights, request.word_bonus or 0])
     return Reranked(nbest, lists, weights, figures={})
 
 
-def _read_score_files(request: Request, config: InputConfig) -> list[_ScoreFile]:
+def _read_score_files(request: RerankRequest, config: InputConfig) -> list[_ScoreFile]:
     scores = [_ScoreFile(source.name, 1, read_numbers(source, config)) for source in request.scores]
     costs = [_ScoreFile(source.name, -1, read_numbers(source, config)) for source in request.costs]
     return scores + costs
@@ -171,7 +173,7 @@ def _features(nbest: ScoredList, num_models: int) -> Doubles:
     return np.reshape(rows, (len(rows), num_models + 1))
 
 
-def _warn_if_swapped(lists: Lists) -> None:
+def _warn_if_swapped(lists: NbestLists) -> None:
     """Warn if the decoder's scores have the wrong sign. It lists its best hypothesis first."""
     scores = lists.decoder_scores
     first_scores = scores[lists.first()]
@@ -188,21 +190,21 @@ def _warn_if_swapped(lists: Lists) -> None:
 
 
 def _fit_to_references(
-    nbest: ScoredList, lists: Lists, reference_lines: list[str], request: Request
+    nbest: ScoredList, lists: NbestLists, reference_lines: list[str], request: RerankRequest
 ) -> Reranked:
     """Fit the weights that were not given, and measure the error rates."""
-    file_name = name_of(request.references)
+    file_name = describe_sources(request.references)
     references = _match_references(nbest, reference_lines, file_name)
     unit = request.unit or choose_unit(references.values())
     errors, num_units = count_errors(nbest.hypotheses, references, unit)
     if num_units == 0:
         raise NceLmError(f"{file_name} has no words, so it gives no error rate.")
 
-    given_weights: Sequence[float | None] = request.weights or [None] * request.models
+    given_weights: Sequence[float | None] = request.weights or [None] * request.num_models
     weights = lists.fit(errors, [*given_weights, request.word_bonus])
     *model_weights, word_bonus = weights.tolist()
     figures = {
-        "weight": model_weights if request.models > 1 else model_weights[0],
+        "weight": model_weights if request.num_models > 1 else model_weights[0],
         "word_bonus": word_bonus,
         "wer": errors[lists.best(weights)].sum() / num_units,
         "wer_before": errors[lists.best(np.zeros_like(weights))].sum() / num_units,

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.io.batches import Batch, Texts
-from nce_lm.io.files import Source, name_of
+from nce_lm.io.batches import Batch, RecordTexts
+from nce_lm.io.files import Source, describe_sources
 from nce_lm.io.records import read_records
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.pipelines.output.writers import Write
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.rescore.formats import ListFormat, naming_line
 
 
@@ -22,42 +22,48 @@ class ScoredLines(NamedTuple):
     """A batch of a list's lines. After a bad line, only those before it have scores."""
 
     batch: Batch
-    texts: Texts  # Each line's words as clean text, or None if the line was skipped.
+    texts: RecordTexts  # Each line's words as clean text, or None if the line was skipped.
     log_probs: list[list[float]]  # [lines, models], as natural logarithms.
 
 
-def add_scores(pipeline: Pipeline, layout: ListFormat, write: Write) -> None:
+def add_scores(pipeline: LanguageModelPipeline, list_format: ListFormat, write: Write) -> None:
     """Write each line's scores as soon as it arrives, in the list's format and encoding."""
-    for batch, _, log_probs in score_lines(pipeline, layout):
+    for batch, _, log_probs in score_lines(pipeline, list_format):
         output = [
-            layout.output_line(line, line_log_probs) + b"\n"
+            list_format.output_line(line, line_log_probs) + b"\n"
             for line, line_log_probs in zip(batch.contents(), log_probs, strict=False)
         ]
-        write(batch.layout.from_utf8(b"".join(output)))
+        write(batch.text_format.from_utf8(b"".join(output)))
 
 
-def score_lines(pipeline: Pipeline, list_format: ListFormat) -> Iterator[ScoredLines]:
+def score_lines(pipeline: LanguageModelPipeline, list_format: ListFormat) -> Iterator[ScoredLines]:
     """Yield each batch of the list's lines with their log-probabilities."""
     if pipeline.scorer.options.context == "stream":
         return _score_with_history(pipeline, list_format)
     return _score_independently(pipeline, list_format)
 
 
-def _score_independently(pipeline: Pipeline, list_format: ListFormat) -> Iterator[ScoredLines]:
+def _score_independently(
+    pipeline: LanguageModelPipeline, list_format: ListFormat
+) -> Iterator[ScoredLines]:
     for scored in pipeline.scored(extract=list_format.words):
         by_model = [scores.log_probs for scores in (scored.scores, *scored.other_scores)]
         yield ScoredLines(scored.batch, scored.texts, np.column_stack(by_model).tolist())
 
 
-def _score_with_history(pipeline: Pipeline, list_format: ListFormat) -> Iterator[ScoredLines]:
+def _score_with_history(
+    pipeline: LanguageModelPipeline, list_format: ListFormat
+) -> Iterator[ScoredLines]:
     history = None
-    for batch, texts in read_records(pipeline.sources, pipeline.input, list_format.words):
+    for batch, texts in read_records(pipeline.sources, pipeline.input_config, list_format.words):
         assert texts is not None
         if history is None or batch.source is not history.source:
             history = _History(batch.source, pipeline.scorers)
         log_probs = []
         try:
-            for number, line, text in zip(batch.numbers, batch.contents(), texts, strict=False):
+            for number, line, text in zip(
+                batch.line_numbers, batch.contents(), texts, strict=False
+            ):
                 key = list_format.clean_key(line)
                 is_hypothesis = key != "" and text is not None
                 with naming_line(batch.source.name, number):
@@ -65,7 +71,7 @@ def _score_with_history(pipeline: Pipeline, list_format: ListFormat) -> Iterator
                     log_probs.append(history.score(utterance, text))
         finally:  # The lines before a bad one are still answered.
             yield ScoredLines(batch, texts, log_probs)
-    pipeline.scorer.coverage.warn(name_of(pipeline.sources))
+    pipeline.scorer.coverage.warn(describe_sources(pipeline.sources))
 
 
 class _History:

@@ -38,15 +38,15 @@ _MAX_MOVES_PER_STEP_SIZE = 50
 _MIN_IMPROVEMENT = 1e-4  # A move must save more than so many expected errors.
 
 
-class Lists:
+class NbestLists:
     """The hypotheses of all utterances as arrays, in any order."""
 
-    def __init__(self, utterances: Indices, own_scores: Doubles, features: Doubles) -> None:
+    def __init__(self, utterances: Indices, decoder_scores: Doubles, features: Doubles) -> None:
         """Take each hypothesis's utterance, numbered from 0, and its score from the decoder.
 
         `features` is [hypotheses, weights]: each model's log-probability, and then the length.
         """
-        self.decoder_scores = own_scores
+        self.decoder_scores = decoder_scores
         self._features = features
         # An array is *grouped* if it is in this order, which puts each utterance's hypotheses
         # together. Each group's size and start follow.

@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.batches import Batch, Columns, Lines, Rows
-from nce_lm.io.encodings import Layout
-from nce_lm.io.fields import parsed
+from nce_lm.io.batches import Batch, CsvBatch, LineBatch, ParquetBatch
+from nce_lm.io.encodings import TextFormat
+from nce_lm.io.fields import parse_lenient_json
 from nce_lm.pipelines.output.writers import RecordWriter, Write
 from nce_lm.pipelines.score.columns import add_columns
 from nce_lm.pipelines.score.figures import BatchFigures
@@ -48,14 +48,14 @@ def write_annotated_records(batches: Iterator[BatchFigures], key: str, write: Wr
 
 def _annotate_batch(figures: BatchFigures, key: str) -> Batch:
     batch = figures.batch
-    if isinstance(batch, Rows | Columns):
+    if isinstance(batch, CsvBatch | ParquetBatch):
         columns = {
             f"{key}_{name.replace('.', '_')}": column for name, column in figures.columns.items()
         }
         return add_columns(batch, columns, figures.is_skipped)
     lines = [line.encode() for line in _annotate_json(figures, key, keep_every_line=True)]
     ends = np.cumsum(list(map(len, lines)))
-    return Lines(batch.source, Layout("utf-8"), batch.numbers, b"".join(lines), ends)
+    return LineBatch(batch.source, TextFormat("utf-8"), batch.line_numbers, b"".join(lines), ends)
 
 
 def _annotate_json(figures: BatchFigures, key: str, keep_every_line: bool) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _annotate_json(figures: BatchFigures, key: str, keep_every_line: bool) -> It
     """
     batch = figures.batch
     quoted_key = json.dumps(key)
-    records = zip(batch.numbers, _records_as_json(batch), figures.as_objects(), strict=False)
+    records = zip(batch.line_numbers, _records_as_json(batch), figures.as_objects(), strict=False)
     for number, record, record_figures in records:
         is_skipped = record_figures is None
         entry = f"{quoted_key}: {json.dumps(record_figures)}"
@@ -94,7 +94,7 @@ def _annotate_json(figures: BatchFigures, key: str, keep_every_line: bool) -> It
 def _top_level_keys(record: str) -> list[str] | None:
     """Return the keys of a JSON object, or None if the text is not one."""
     with suppress(ValueError, RecursionError):
-        fields = parsed(record)
+        fields = parse_lenient_json(record)
         if isinstance(fields, dict):
             return list(fields)
     return None
@@ -102,16 +102,16 @@ def _top_level_keys(record: str) -> list[str] | None:
 
 def _records_as_json(batch: Batch) -> Iterator[str]:
     """Yield each record as JSON text, with no white space around it."""
-    if isinstance(batch, Columns):
+    if isinstance(batch, ParquetBatch):
         return _parquet_as_json(batch)
-    if isinstance(batch, Rows):
+    if isinstance(batch, CsvBatch):
         return _rows_as_json(batch)
     # NUL is never text, so it is made invalid, and becomes U+FFFD as in cleaning.
     lines = (line.replace(b"\0", b"\xff").decode(errors="replace") for line in batch.contents())
     return (line.lstrip("\ufeff").strip() for line in lines)
 
 
-def _parquet_as_json(batch: Columns) -> Iterator[str]:
+def _parquet_as_json(batch: ParquetBatch) -> Iterator[str]:
     try:
         records = list(map(msgspec.json.encode, batch.table.rows.to_pylist()))
     except (OverflowError, TypeError, ValueError) as error:
@@ -122,7 +122,7 @@ def _parquet_as_json(batch: Columns) -> Iterator[str]:
     return map(bytes.decode, records)
 
 
-def _rows_as_json(batch: Rows) -> Iterator[str]:
+def _rows_as_json(batch: CsvBatch) -> Iterator[str]:
     """Yield each row as an object. A column that repeats a name gets its index added to it."""
     names = batch.header.names
     keys = [

@@ -5,29 +5,31 @@ from dataclasses import replace
 
 from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.batches import Batch, Columns, Rows
+from nce_lm.io.batches import Batch, CsvBatch, ParquetBatch
 from nce_lm.pipelines.output.escaping import escape_cell
 
 # A row's line end is the first of these that it ends with. A file's last row may have none.
 _LINE_ENDS = ("\r\r\n", "\r\n", "\n", "\r", "")
 
 
-def add_columns(batch: Rows | Columns, columns: Mapping[str, Array], is_empty: Booleans) -> Batch:
+def add_columns(
+    batch: CsvBatch | ParquetBatch, columns: Mapping[str, Array], is_empty: Booleans
+) -> Batch:
     """Return the batch with those columns after its own. The rows marked empty get empty cells."""
-    old_names = batch.header.names if isinstance(batch, Rows) else batch.table.schema.names
+    old_names = batch.header.names if isinstance(batch, CsvBatch) else batch.table.schema.names
     for name in columns:
         if name in old_names:
             raise NceLmError(
                 f"{batch.source.name} already has the column {name!r}. Choose another with --name."
             )
-    if isinstance(batch, Columns):
+    if isinstance(batch, ParquetBatch):
         return replace(batch, table=batch.table.with_columns(columns, is_empty))
     return _add_to_rows(batch, columns, is_empty)
 
 
-def _add_to_rows(batch: Rows, columns: Mapping[str, Array], is_empty: Booleans) -> Rows:
+def _add_to_rows(batch: CsvBatch, columns: Mapping[str, Array], is_empty: Booleans) -> CsvBatch:
     delimiter = batch.header.delimiter.decode()
-    encoding = batch.layout.encoding
+    encoding = batch.text_format.encoding
     num_columns = len(batch.header.names)
     line_ends = [end.encode(encoding) for end in _LINE_ENDS]
     if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
@@ -46,7 +48,7 @@ def _add_to_rows(batch: Rows, columns: Mapping[str, Array], is_empty: Booleans) 
     new_rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     lines = []
     for line, old_cells, figures, has_no_figures in zip(
-        batch.lines, batch.cells, new_rows, is_empty.tolist(), strict=False
+        batch.raw_records, batch.cells, new_rows, is_empty.tolist(), strict=False
     ):
         if has_no_figures:
             new_cells = [""] * len(figures)
@@ -55,4 +57,6 @@ def _add_to_rows(batch: Rows, columns: Mapping[str, Array], is_empty: Booleans) 
         lines.append(append_cells(line, len(old_cells), new_cells))
 
     new_names = [escape_cell(name, delimiter) for name in columns]
-    return replace(batch, heading=append_cells(batch.heading, num_columns, new_names), lines=lines)
+    return replace(
+        batch, raw_header=append_cells(batch.raw_header, num_columns, new_names), raw_records=lines
+    )

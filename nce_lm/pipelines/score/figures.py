@@ -9,8 +9,8 @@ from nce_lm.base.arrays import Array, Booleans, Doubles
 from nce_lm.base.logarithms import LN_10
 from nce_lm.io.batches import Batch
 from nce_lm.lm.scoring.scores import Scores
-from nce_lm.pipelines.labelling import Labelling
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.labelling import ClassifierPipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 
 
 class BatchFigures(NamedTuple):
@@ -36,15 +36,15 @@ class BatchFigures(NamedTuple):
         return objects
 
 
-def compute_figures(pipeline: Pipeline | Labelling) -> Iterator[BatchFigures]:
+def compute_figures(pipeline: LanguageModelPipeline | ClassifierPipeline) -> Iterator[BatchFigures]:
     """Yield each batch with its figures, rounded as they are to be shown."""
-    if isinstance(pipeline, Labelling):
+    if isinstance(pipeline, ClassifierPipeline):
         return _classifier_figures(pipeline)
     return _language_model_figures(pipeline)
 
 
-def _classifier_figures(pipeline: Labelling) -> Iterator[BatchFigures]:
-    label = pipeline.labeller.labels[pipeline.label]
+def _classifier_figures(pipeline: ClassifierPipeline) -> Iterator[BatchFigures]:
+    label = pipeline.classifier.labels[pipeline.label_index]
     for batch, probabilities, _ in pipeline.labelled(all_columns=True):
         columns: dict[str, Array] = {
             "label": np.full(len(probabilities), label),
@@ -53,7 +53,7 @@ def _classifier_figures(pipeline: Labelling) -> Iterator[BatchFigures]:
         yield BatchFigures(batch, columns, np.isnan(probabilities))
 
 
-def _language_model_figures(pipeline: Pipeline) -> Iterator[BatchFigures]:
+def _language_model_figures(pipeline: LanguageModelPipeline) -> Iterator[BatchFigures]:
     for scored in pipeline.scored(all_columns=True):
         columns = _columns(scored.scores)
         for against in scored.other_scores:

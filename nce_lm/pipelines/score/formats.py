@@ -1,4 +1,4 @@
-"""Chooses the output format of `score`, and has the formats with one number for each record.
+"""Chooses the output format of `write_scores`, and has the formats with one number for each record.
 
 Each format is a generator of pieces of text. It yields as soon as a batch is scored, since a
 program at the other end of a pipe may be waiting for the answer.
@@ -9,28 +9,34 @@ from collections.abc import Iterator
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.logarithms import LN_10
 from nce_lm.lm.scoring.filter_measures import PERPLEXITY
-from nce_lm.pipelines.labelling import Labelling
-from nce_lm.pipelines.measures import MEASURES, with_values
+from nce_lm.pipelines.labelling import ClassifierPipeline
+from nce_lm.pipelines.measures import MEASURE_NAMES, with_values
 from nce_lm.pipelines.output.writers import Write
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score.annotating import json_lines, write_annotated_records
 from nce_lm.pipelines.score.figures import compute_figures
 from nce_lm.pipelines.score.kenlm_query import kenlm_query_output
 from nce_lm.pipelines.score.surprisal import surprisal_table
 
 # Every measure that `filter` can rank by is also a format.
-FORMATS = ("log10", *MEASURES, "jsonl", "records", "kenlm", "surprisal")
+FORMATS = ("log10", *MEASURE_NAMES, "jsonl", "records", "kenlm", "surprisal")
 
 _MAX_EXPONENT = 300  # 10 to a power much above this would overflow a float64.
 
 
-def score(
-    pipeline: Pipeline | Labelling, format_name: str, key: str, by: str, write: Write
+def write_scores(
+    pipeline: LanguageModelPipeline | ClassifierPipeline,
+    format_name: str,
+    key: str,
+    surprisal_unit: str,
+    write: Write,
 ) -> None:
     """Score the pipeline's records, and write the results in one of the FORMATS.
 
-    `key` is the name under which `jsonl` and `records` add the figures to a record. `by` is "token"
-    or "word", for the rows of `surprisal`. In any format but `jsonl` and `records`, a classifier
+    `key` is the name under which `jsonl` and `records` add the figures to a record.
+    `surprisal_unit` is "token" or "word", for the rows of `surprisal`.
+
+    In any format but `jsonl` and `records`, a classifier
     gives its label's probability.
     """
     if format_name == "records":
@@ -38,23 +44,23 @@ def score(
         return
 
     if format_name == "jsonl":
-        has_fields = pipeline.input.field is not None
+        has_fields = pipeline.input_config.field is not None
         output = json_lines(compute_figures(pipeline), key if has_fields else None)
-    elif isinstance(pipeline, Labelling):
+    elif isinstance(pipeline, ClassifierPipeline):
         output = _probabilities(pipeline)
     elif format_name == "log10":
         output = _log10_probabilities(pipeline)
     elif format_name == "kenlm":
         output = kenlm_query_output(pipeline)
     elif format_name == "surprisal":
-        output = surprisal_table(pipeline, by_word=by == "word")
+        output = surprisal_table(pipeline, by_word=surprisal_unit == "word")
     else:
         output = _measure_values(pipeline, format_name)
     for text in output:
         write(text.encode())
 
 
-def _log10_probabilities(pipeline: Pipeline) -> Iterator[str]:
+def _log10_probabilities(pipeline: LanguageModelPipeline) -> Iterator[str]:
     """Yield each record's log₁₀ probability or, against another model, the difference."""
     for scored in pipeline.scored():
         if scored.other_scores:
@@ -64,7 +70,7 @@ def _log10_probabilities(pipeline: Pipeline) -> Iterator[str]:
         yield _format_numbers("%.6f\n", values)
 
 
-def _measure_values(pipeline: Pipeline, by: str) -> Iterator[str]:
+def _measure_values(pipeline: LanguageModelPipeline, by: str) -> Iterator[str]:
     for _, values in with_values(pipeline.scored(), by):
         if by == PERPLEXITY and pipeline.other_scorers:
             # The value is then a difference in log₁₀, which is shown as a ratio of perplexities.
@@ -72,7 +78,7 @@ def _measure_values(pipeline: Pipeline, by: str) -> Iterator[str]:
         yield _format_numbers("%.7g\n", values)
 
 
-def _probabilities(pipeline: Labelling) -> Iterator[str]:
+def _probabilities(pipeline: ClassifierPipeline) -> Iterator[str]:
     for labelled in pipeline.labelled():
         yield _format_numbers("%.6g\n", labelled.probabilities)
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nce_lm.base.logarithms import LN_10, perplexity_of
+from nce_lm.base.logarithms import LN_10, perplexity_from_nats
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.scoring.scores import Scores
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score.tokens import join_in_chunks, tokens_by_record
 
 
@@ -26,15 +26,15 @@ class _Totals:
     known_nats: float = 0.0  # These are of the tokens that are in the vocabulary.
 
 
-def kenlm_query_output(pipeline: Pipeline) -> Iterator[str]:
+def kenlm_query_output(pipeline: LanguageModelPipeline) -> Iterator[str]:
     """Yield the whole output, a piece at a time."""
     totals = _Totals()
     for scored in pipeline.scored():
         yield from join_in_chunks(_format_batch(scored.scores, pipeline.scorer, totals))
     num_known = totals.num_tokens - totals.num_oov
     yield (
-        f"Perplexity including OOVs:\t{perplexity_of(totals.nats, totals.num_tokens):.6f}\n"
-        f"Perplexity excluding OOVs:\t{perplexity_of(totals.known_nats, num_known):.6f}\n"
+        f"Perplexity including OOVs:\t{perplexity_from_nats(totals.nats, totals.num_tokens):.6f}\n"
+        f"Perplexity excluding OOVs:\t{perplexity_from_nats(totals.known_nats, num_known):.6f}\n"
         f"OOVs:\t{totals.num_oov}\n"
         f"Tokens:\t{totals.num_tokens}\n"
     )

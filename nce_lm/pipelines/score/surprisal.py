@@ -12,11 +12,11 @@ from nce_lm.base.logarithms import LN_2
 from nce_lm.lm.decoding.states import Speller, Stepper
 from nce_lm.lm.decoding.words import Token, Words, joined
 from nce_lm.lm.scoring.scorer import Scorer
-from nce_lm.pipelines.pipeline import Pipeline
+from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score.tokens import ScoreWords, join_in_chunks, tokens_by_record
 
 
-def surprisal_table(pipeline: Pipeline, by_word: bool) -> Iterator[str]:
+def surprisal_table(pipeline: LanguageModelPipeline, by_word: bool) -> Iterator[str]:
     """Yield the header and then the rows, some at a time."""
     header = "sentence_id\ttoken_id\ttoken\tsurprisal"
     yield f"{header}\toov\n" if by_word else f"{header}\n"
@@ -48,7 +48,7 @@ def _choose_word_scoring(scorer: Scorer) -> ScoreWords:
     words, or if the model reads backwards, since a word then closes with its own space.
     """
     model = scorer.model
-    if model.tokenizer.gives_words or model.config.text.reverse:
+    if model.tokenizer.has_word_tokens or model.config.text.reverse:
         return _sum_tokens
     words = Words(Stepper(scorer.backend, Speller(model)))
     return partial(words.scored, opens=scorer.has_line_start)

@@ -17,7 +17,7 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.io.symbols import END, LINE_END
 from nce_lm.lm.decoding.words import Token
 from nce_lm.lm.scoring.scores import Scores
-from nce_lm.text.encoding import cut_segments
+from nce_lm.text.file_encoder import cut_segments
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH
 
 # A function that takes a record's words, each with its tokens, and gives each word one score.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Doubles, Ids
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 
 # Text with no more information than this could have been written twice independently, so it is
 # not taken for a copy. It is about 28 letters of English.

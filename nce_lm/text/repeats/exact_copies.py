@@ -21,9 +21,9 @@ import numpy as np
 import xxhash
 
 from nce_lm.base.arrays import Booleans, Integers
-from nce_lm.base.progress import task
+from nce_lm.base.progress import progress_task
 from nce_lm.io.chunks import Chunk, split_chunks
-from nce_lm.io.clean import CleanText, Span
+from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.repeats.byte_model import MAX_COINCIDENCE_BITS, ByteModel
 
 # A line is one of the very commonest if its natural count reaches both of these: a number, and a
@@ -51,7 +51,7 @@ class LineCounts(NamedTuple):
 
 def count_lines(text: CleanText, folder: Path | None) -> LineCounts:
     """Count the copies of each line, using temporary files in `folder`."""
-    with task("Finding repeats", text.size) as update:
+    with progress_task("Finding repeats", text.size) as update:
         with tempfile.TemporaryFile(dir=folder) as file:  # the mapping outlives it
             for bytes_read, keys in _hash_lines(text):
                 file.write(keys.data)

@@ -19,8 +19,8 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Integers
-from nce_lm.base.progress import task
-from nce_lm.io.clean import CleanText, Span
+from nce_lm.base.progress import progress_task
+from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.repeats.byte_model import MAX_COINCIDENCE_BITS, ByteModel
 
 # A line is a near copy if it shares this fraction of its bytes with earlier text, and what it
@@ -61,7 +61,7 @@ def find_near_copies(
     """
     blocks = []
     bytes_searched = 0
-    with task("Finding near copies", text.size) as update:
+    with progress_task("Finding near copies", text.size) as update:
         for span, copies in _search_blocks(text, num_distinct_lines, folder):
             offsets_file.write(copies.data)
             copied_bytes = int(np.diff(copies).sum())
@@ -126,7 +126,7 @@ def _search_blocks(
         while start < document_end:
             # The core goes on to the end of a line, or of a long line's part, and returns where.
             min_end = min(start + _BLOCK_BYTES, document_end)
-            offsets, end = core.near_copies(
+            offsets, end = core.find_near_copies(
                 data[:document_end], start, min_end, table, lengths, MIN_COPIED_FRACTION
             )
             yield Span(start, end), offsets.reshape(-1, 2)

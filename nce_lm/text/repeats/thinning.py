@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from nce_lm.base.progress import task
-from nce_lm.io.clean import CleanText
+from nce_lm.base.progress import progress_task
+from nce_lm.io.documents import CleanText
 from nce_lm.text.repeats.exact_copies import LineCounts, count_lines, write_without_exact_copies
 from nce_lm.text.repeats.near_copies import find_near_copies, write_without_near_copies
 
@@ -50,7 +50,7 @@ def _drop_exact_copies(text: CleanText, line_counts: LineCounts, output: BinaryI
     """Return the text without exact copies, or as it is if too little or too much would go."""
     if line_counts.repeated_fraction <= MIN_EXACT_COPY_FRACTION:
         return text
-    with task("Thinning repeats"):
+    with progress_task("Thinning repeats"):
         thinned = write_without_exact_copies(text, line_counts, output)
     if MIN_REMAINING_BYTES <= thinned.size < (1 - MIN_EXACT_COPY_FRACTION) * text.size:
         return thinned

@@ -8,10 +8,10 @@ import numpy as np
 import xxhash
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
-from nce_lm.base.progress import task
-from nce_lm.base.workers import threaded_map
+from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import map_in_threads
 from nce_lm.io.chunks import split_chunks
-from nce_lm.io.clean import CleanText, Span
+from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.secrets.passphrases import PassphraseFinder
 from nce_lm.text.secrets.screening import Screen
 from nce_lm.text.secrets.spans import (
@@ -113,13 +113,13 @@ class _Candidates(NamedTuple):
 
 def replace_secrets(text: CleanText, threads: int = 1) -> float:
     """Overwrite the secrets in the text's file, and return the fraction of its bytes they took."""
-    with task("Finding secrets", text.size) as update:
+    with progress_task("Finding secrets", text.size) as update:
         finder = _Finder(text)
         chunks = _read_chunks(text, finder.chunk_bytes)
         all_strings = []
         all_passphrases = []
         bytes_searched = 0
-        for size, strings, passphrases in threaded_map(finder.search, chunks, threads):
+        for size, strings, passphrases in map_in_threads(finder.search, chunks, threads):
             all_strings.append(strings)
             all_passphrases.append(passphrases)
             bytes_searched += size

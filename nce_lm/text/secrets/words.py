@@ -27,8 +27,8 @@ class SplitText:
         self.text = text
         self.data = np.frombuffer(text, np.uint8)
         self.table = core.WordTable()
-        self.table.intern(known_words)
-        self.ids: Ids = self.table.intern(spaced)
+        self.table.find_or_add_all(known_words)
+        self.ids: Ids = self.table.find_or_add_all(spaced)
         self.spans = find_runs(np.frombuffer(spaced, np.uint8) != ord(" "))
 
 
@@ -38,7 +38,7 @@ class KnownWords:
     def __init__(self, sample: bytes) -> None:
         words = SplitText(sample)
         is_known = occurs_in_several_lines(words.ids, find_line_starts(sample, words.spans.starts))
-        spellings = words.table.words_from(0).tobytes().split(b" ")
+        spellings = words.table.spellings_from(0).tobytes().split(b" ")
         self.spellings = [spellings[word_id] for word_id in np.flatnonzero(is_known).tolist()]
         self.unknown_id = len(self.spellings)
         self._joined_spellings = b" ".join(self.spellings)

@@ -72,10 +72,10 @@ def read_vectors(data: Any, decode_word: WordDecoder) -> WordVectors:
     word_table, bucket_table = _read_input_table(data, header)
     ngrams = HashedNgrams(header.buckets.lengths, header.buckets.size)
 
-    decoded = [decode_word(entry) for entry in header.entries[: header.words]]
+    decoded = [decode_word(entry) for entry in header.entries[: header.num_words]]
     is_kept = np.array([word not in (None, END) for word in decoded])
     words: list[Any] = list(compress(decoded, is_kept))
-    counts = np.array(header.counts[: header.words])[is_kept]
+    counts = np.array(header.counts[: header.num_words])[is_kept]
 
     matrix = word_table[is_kept]
     for block in _blocks(len(words)):
@@ -110,14 +110,18 @@ def encode_vectors(vectors: WordVectors) -> Iterator[bytes]:
 
 def _read_input_table(data: Any, header: Header) -> tuple[Floats, Floats]:
     """Return views of the words' rows and of the buckets' rows."""
-    is_quantised, num_rows, dim = _TABLE_HEADER.unpack_from(data, header.end)
+    is_quantised, num_rows, dim = _TABLE_HEADER.unpack_from(data, header.tables_offset)
     if is_quantised:
         raise ValueError("it is quantised, as .ftz is. Only the .bin or the .vec can be read")
-    if not header.words or num_rows != header.words + header.buckets.size or dim != header.dim:
+    if (
+        not header.num_words
+        or num_rows != header.num_words + header.buckets.size
+        or dim != header.dim
+    ):
         raise ValueError("its sizes do not agree")
-    offset = header.end + _TABLE_HEADER.size
+    offset = header.tables_offset + _TABLE_HEADER.size
     table = np.frombuffer(data, _FLOAT, num_rows * dim, offset).reshape(num_rows, dim)
-    return table[: header.words], table[header.words :]
+    return table[: header.num_words], table[header.num_words :]
 
 
 def _extend_hashes(hashes: Array, code_points: NDArray[np.uint32]) -> Array:

@@ -59,10 +59,10 @@ class CoreBackend(Backend):
         self.word_model = core.WordModel(
             dim=dim,
             window=objective.window,
-            draws=setup.sampler.draws_per_block,
+            draws_per_block=setup.sampler.draws_per_block,
             end_id=objective.end_id,
             is_cbow=objective.is_cbow,
-            ratio=float(objective.noise_ratio),
+            noise_ratio=float(objective.noise_ratio),
             inputs=self._inputs,
             contexts=self._contexts,
             memos=self._memo_rows,
@@ -72,9 +72,9 @@ class CoreBackend(Backend):
             offsets=objective.offsets,
             bag_starts=objective.bags.starts,
             bag_rows=objective.bags.rows,
-            memo_of=memos.indices,
-            periods=memos.periods,
-            uses_left=self._memo_uses_left,
+            memo_indices=memos.indices,
+            memo_periods=memos.periods,
+            memo_uses_left=self._memo_uses_left,
         )
 
     def learn(self, chunks: Sequence[Chunk], rate: float) -> float:
@@ -126,5 +126,5 @@ def _plan_memos(setup: TrainingSetup, input_factors: Floats) -> _Memos:
 
 def _padded_table(num_rows: int, dim: int) -> Floats:
     """Return a table of zeros whose rows are padded to whole cache lines, as the core needs."""
-    padding = -dim % core.LINE
+    padding = -dim % core.CACHE_LINE_FLOATS
     return aligned_zeros(num_rows, dim + padding)

@@ -13,8 +13,9 @@ import numpy as np
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import option
-from nce_lm.config.schema import Config, updated
-from nce_lm.io.normalising import plain_spelling
+from nce_lm.config.keys import with_settings
+from nce_lm.config.schema import Config
+from nce_lm.io.normalising import normalise_spelling
 from nce_lm.io.symbols import END, START
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.stored_model import StoredModel
@@ -57,10 +58,10 @@ class FileOrigin:
                 setting="text.tokenizer",
             )
         if config.text.tokenizer == "auto":
-            config = updated(config, {"text.tokenizer": "unicode"})
+            config = with_settings(config, {"text.tokenizer": "unicode"})
         vectors = open_vectors(path)
         self.path = path
-        self.config = updated(
+        self.config = with_settings(
             config,
             {"model.dim": vectors.dim, "vectors.subwords": None, "vectors.context_weight": 0},
         )
@@ -73,8 +74,8 @@ class FileOrigin:
         self._matrix = vectors.matrix[rows]
         # </s> and <unk> come last, with counts of 0.
         counts = [*vectors.counts[rows].tolist(), 0, 0]
-        vocabulary = Vocabulary.of([*row_by_token, END, unk], counts, unk, 0)
-        self.vocabulary = replace(vocabulary, takes_respellings=config.text.normalise)
+        vocabulary = Vocabulary.from_words([*row_by_token, END, unk], counts, unk, 0)
+        self.vocabulary = replace(vocabulary, accepts_variants=config.text.normalise)
 
     def weights(self) -> Arrays:
         """Return weights whose finished vectors are the file's.
@@ -110,7 +111,7 @@ def grow_weights(origin: StoredModel | FileOrigin, vocabulary: Vocabulary, plan:
     A new word's input row is random. All other new rows are zeros.
     """
     old = origin.weights() if isinstance(origin, FileOrigin) else _weights_of_run(origin, plan)
-    old_ids = vocabulary.places_in(origin.vocabulary)
+    old_ids = vocabulary.map_ids_to(origin.vocabulary)
     is_old = old_ids != OUT_OF_VOCABULARY
     new_words = [vocabulary.words[word_id] for word_id in np.flatnonzero(~is_old)]
     noun = "word" if len(new_words) == 1 else "words"
@@ -150,7 +151,7 @@ def _rows_by_token(words: list[str], unk: str) -> dict[str, int]:
     """Spell a file's words as a vocabulary must, and map each to the first row that has it."""
     rows: dict[str, int] = {}
     for row, word in enumerate(words):
-        rows.setdefault(without_separators(plain_spelling(word) or word), row)
+        rows.setdefault(without_separators(normalise_spelling(word) or word), row)
     for special in (START, END, unk, ""):
         rows.pop(special, None)
     return rows

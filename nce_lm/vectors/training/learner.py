@@ -10,12 +10,13 @@ import numpy as np
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.names import option
-from nce_lm.config.schema import Config, ngram_lengths
-from nce_lm.devices.processor import Processor
+from nce_lm.config.schema import Config
+from nce_lm.config.values import parse_ngram_lengths
+from nce_lm.devices.runtime import Runtime
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.training.batches import BLOCK_TOKENS, Walk
-from nce_lm.training.loop import Learner
+from nce_lm.training.batches import BLOCK_TOKENS, TokenStream
+from nce_lm.training.learner import Learner
 from nce_lm.vectors.subwords import NgramVocabulary
 from nce_lm.vectors.training.backend import Backend, TrainingSetup
 from nce_lm.vectors.training.core_backend import CoreBackend
@@ -40,26 +41,26 @@ _BYTES_PER_PARAMETER = 2 * 4  # A float32, and its copy while the tables are sav
 class VectorLearner(Learner):
     """Trains by SGD, with a learning rate that falls linearly to zero."""
 
-    minds_busy_cores = False
+    needs_free_cores = False
 
     def __init__(
-        self, plan: Config, corpus: Corpus, runtime: Processor, initial_weights: Arrays
+        self, plan: Config, corpus: Corpus, runtime: Runtime, initial_weights: Arrays
     ) -> None:
         """If `initial_weights` is empty, training starts from random weights."""
         dim = plan.model.dim
         assert dim and plan.vectors.step_tokens and plan.train.row_learning_rate
-        self.remedy = f"Lower train.row_learning_rate with {option('--set')}."
+        self.divergence_advice = f"Lower train.row_learning_rate with {option('--set')}."
         self.step_tokens = plan.vectors.step_tokens
         self._initial_rate = plan.train.row_learning_rate
         self._weight_decay = plan.vectors.weight_decay or 0.0
         self._seed = plan.train.seed
-        self._walk = Walk(len(corpus.text.ids), self._seed)
+        self._walk = TokenStream(len(corpus.text.ids), self._seed)
 
         words = corpus.vocabulary.words
         if initial_weights:
             ngrams = stored_ngrams(initial_weights, plan.vectors)
         else:
-            ngrams = NgramVocabulary.from_words(words, ngram_lengths(plan.vectors.subwords))
+            ngrams = NgramVocabulary.from_words(words, parse_ngram_lengths(plan.vectors.subwords))
         self._num_words = len(words)
         self._fixed_weights = {
             name: initial_weights[name]
@@ -108,7 +109,7 @@ class VectorLearner(Learner):
     def state(self) -> Arrays:
         return {"position": np.array(self._walk.taken)} | self._backend.state()
 
-    def restore(self, state: Arrays, is_same_arithmetic: bool) -> None:
+    def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
         self._walk.taken = int(state["position"])
         for name, array in self._backend.state().items():
             array[:] = state.get(name, 0)  # A checkpoint may lack them, as one from a GPU does.
@@ -125,10 +126,10 @@ class VectorLearner(Learner):
         ]
 
     def _decays_so_far(self) -> int:
-        return self._walk.taken * _DECAYS_PER_EPOCH // self._walk.tokens
+        return self._walk.taken * _DECAYS_PER_EPOCH // self._walk.corpus_tokens
 
 
-def _refuse_if_too_large(num_rows: int, dim: int, runtime: Processor) -> None:
+def _refuse_if_too_large(num_rows: int, dim: int, runtime: Runtime) -> None:
     runtime.refuse_if_over_memory(
         _BYTES_PER_PARAMETER * num_rows * dim,
         f"{num_rows:,} rows of {dim:,} dimensions",

@@ -7,9 +7,10 @@ and similarity sets under "Word vectors" in docs/performance.md.
 from nce_lm.base.arrays import Integers
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import option
-from nce_lm.config.schema import Config, VectorsConfig, settled
-from nce_lm.devices.processor import Processor
-from nce_lm.training.rules import Rule, to_three_figures
+from nce_lm.config.keys import fill_open_settings
+from nce_lm.config.schema import Config, VectorsConfig
+from nce_lm.devices.runtime import Runtime
+from nce_lm.training.rules import PowerLaw, round_to_three_figures
 from nce_lm.vectors.training.sampling import keep_probabilities
 
 MAX_DIM = 2048
@@ -19,7 +20,7 @@ _DEFAULT_NOISE_RATIO = 5
 _LEARNING_RATES = {"skipgram": 0.05, "cbow": 0.15}
 
 # 5 · (tokens / 16 million)^-0.4, between 4 and 30.
-_EPOCHS = Rule(5, {"tokens": (16e6, -0.4)}, 4, 30)
+_EPOCHS = PowerLaw(5, {"tokens": (16e6, -0.4)}, 4, 30)
 # With only a time limit, training stops at this many times the usual epochs. More add nothing.
 _USEFUL_EPOCH_MULTIPLE = 4
 
@@ -29,11 +30,11 @@ _GROWING_DECAY = 4
 
 # A small corpus has no text to spare, so less of it is dropped: the subsampling threshold is 1e-4
 # from 3 million tokens up, and rises in inverse proportion below that.
-_SUBSAMPLE = Rule(1e-4, {"tokens": (3e6, -1)}, 1e-4, 1)
+_SUBSAMPLE = PowerLaw(1e-4, {"tokens": (3e6, -1)}, 1e-4, 1)
 
 # A small corpus also has too little text to hold its vectors up against weight decay. So the decay
 # is multiplied by (tokens kept by subsampling / 500,000)^0.75, if that is under 1.
-_DECAY_FRACTION = Rule(1, {"kept": (5e5, 0.75)}, high=1)
+_DECAY_FRACTION = PowerLaw(1, {"kept": (5e5, 0.75)}, high=1)
 _CBOW_DECAY = 6
 _SKIPGRAM_DECAY_PER_PAIR = 2
 _MAX_DECAY = 24
@@ -50,7 +51,7 @@ _GPU_STEP_TOKENS = 1 << 21  # At most.
 
 
 def plan_vectors(
-    config: Config, counts: Integers, runtime: Processor, *, is_growing: bool = False
+    config: Config, counts: Integers, runtime: Runtime, *, is_growing: bool = False
 ) -> Config:
     """Return the plan for a corpus with these word counts. `is_growing` is for --init-from."""
     if (config.model.dim or 0) > MAX_DIM:
@@ -80,7 +81,7 @@ def plan_vectors(
         "vectors.draws": min(max(2 * (config.noise.samples or 0), _MIN_DRAWS), _MAX_DRAWS),
         "vectors.step_tokens": _default_step_tokens(epochs * num_tokens, runtime),
     }
-    return settled(config, to_three_figures(rounded_defaults) | exact_defaults)
+    return fill_open_settings(config, round_to_three_figures(rounded_defaults) | exact_defaults)
 
 
 def _default_epochs(config: Config, num_tokens: int, is_growing: bool) -> int:
@@ -105,6 +106,6 @@ def _default_weight_decay(settings: VectorsConfig, kept_tokens: float, is_growin
     return decay / _SUBWORD_DECAY_DIVISOR if settings.subwords else decay
 
 
-def _default_step_tokens(total_tokens: float, runtime: Processor) -> int:
+def _default_step_tokens(total_tokens: float, runtime: Runtime) -> int:
     limit = _STEP_TOKENS_PER_THREAD * runtime.threads if runtime.is_cpu else _GPU_STEP_TOKENS
     return min(max(int(total_tokens / _MIN_STEPS), _MIN_STEP_TOKENS), limit)

@@ -13,7 +13,7 @@ from nce_lm.base.arrays import Doubles, Ids, Integers
 from nce_lm.config.schema import Config
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
-from nce_lm.text.vocabulary import unigram_of
+from nce_lm.text.vocabulary import smoothed_unigram
 
 _PROBABILITY_ONE = 2**30  # The core takes the probabilities of keeping as fixed-point numbers.
 
@@ -47,7 +47,7 @@ class Sampler:
 
         # Each word's expected count in an epoch, and its frequency, after subsampling.
         self.kept_counts: Doubles = self.word_counts * keep_probs
-        self.unigram = unigram_of(self.kept_counts)
+        self.unigram = smoothed_unigram(self.kept_counts)
 
         self.noise_probs = DISTRIBUTIONS[plan.noise.name](self.unigram, plan.noise.power)
         cell_probs, aliases = alias_table(self.noise_probs)
@@ -60,7 +60,7 @@ class Sampler:
 
         A line end is added after each span.
         """
-        words, noise = core.subsample(
+        words, noise = core.sample_words_and_noise(
             self._corpus_ids,
             np.ascontiguousarray(chunk.spans),
             chunk.seed,

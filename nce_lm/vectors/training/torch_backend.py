@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from nce_lm.base.arrays import Floats, Ids
 from nce_lm.core import BLOCK_WORDS
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.vectors.training.backend import Backend, TrainingSetup
 from nce_lm.vectors.training.sampling import Chunk
 
@@ -48,7 +48,7 @@ class TorchBackend(Backend):
 
     chunks_per_step = 1
 
-    def __init__(self, setup: TrainingSetup, dim: int, runtime: Runtime) -> None:
+    def __init__(self, setup: TrainingSetup, dim: int, runtime: TorchRuntime) -> None:
         self._objective = objective = setup.objective
         self._sampler = setup.sampler
         self._runtime = runtime
@@ -64,11 +64,11 @@ class TorchBackend(Backend):
         self._batch_entries = max(mean_entries, int(self._bag_sizes.max()))
 
         input_factors, context_factors = setup.rate_factors(self.batch_words)
-        self._input_factors = runtime.tensor(input_factors[:, None])
-        self._context_factors = runtime.tensor(context_factors[:, None])
+        self._input_factors = runtime.to_device(input_factors[:, None])
+        self._context_factors = runtime.to_device(context_factors[:, None])
         self._bag_starts = self._ids_on_device(objective.bags.starts)
         self._bag_rows = self._ids_on_device(objective.bags.rows)
-        self._offsets = runtime.tensor(objective.offsets)
+        self._offsets = runtime.to_device(objective.offsets)
         self._window_weights = _window_weights(objective.window, runtime.device)
 
     def learn(self, chunks: Sequence[Chunk], rate: float) -> Tensor:
@@ -205,7 +205,7 @@ class TorchBackend(Backend):
             start += len(batch)
 
     def _ids_on_device(self, ids: Ids) -> Tensor:
-        return self._runtime.tensor(ids).long()
+        return self._runtime.to_device(ids).long()
 
 
 def _window_weights(window: int, device: torch.device) -> Tensor:

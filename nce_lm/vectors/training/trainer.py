@@ -12,16 +12,21 @@ import numpy as np
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import option
-from nce_lm.base.system import allowed_cores, may_use_gpu, tuned_for
 from nce_lm.config.schema import Config
-from nce_lm.devices.processor import Cores, Processor, explaining_lack_of_memory
+from nce_lm.devices.gpus import may_use_gpu
+from nce_lm.devices.limits import allowed_cores
+from nce_lm.devices.runtime import CoreRuntime, Runtime, explaining_lack_of_memory
+from nce_lm.devices.tuning import tuned_for
 from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.layout import BEST, VECTORS
 from nce_lm.storage.run_writer import RunWriter
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.training.job import Job, Training, beginning, preparing, running_torch
-from nce_lm.training.loop import announce, fit
+from nce_lm.training.job import Job, PreparedJob, start_torch_for_job
+from nce_lm.training.loop import train_loop
+from nce_lm.training.new_run import begin_run
+from nce_lm.training.preparation import prepare_job
+from nce_lm.training.reporting import log_summary
 from nce_lm.vectors.training.initialisation import FileOrigin, grow_weights
 from nce_lm.vectors.training.learner import VectorLearner
 from nce_lm.vectors.training.plan import plan_vectors
@@ -35,16 +40,16 @@ def train_vectors(job: Job) -> dict[str, Any]:
     """Train word vectors, or resume their training, and return the run's report."""
     _refuse_unsupported(job)
     if job.config.noise.name != "unigram":  # The default power of 0.75 is for unigram noise only.
-        job = replace(job, choices={"noise.power": 1.0, **job.choices})
+        job = replace(job, given_settings={"noise.power": 1.0, **job.given_settings})
     device = job.config.runtime.device
     # A file for --init-from is needed for its vocabulary and later for its weights. Read it once.
     open_origin = cache(partial(FileOrigin, config=job.config))
 
-    processor: Processor = Cores(job.config.runtime.threads or allowed_cores())
+    processor: Runtime = CoreRuntime(job.config.runtime.threads or allowed_cores())
     with tuned_for(processor.threads), ExitStack() as stack:
         if device.startswith("cuda"):  # A missing GPU is refused before any text is read.
-            processor = stack.enter_context(running_torch(job))
-        training = stack.enter_context(preparing(job, processor, open_origin))
+            processor = stack.enter_context(start_torch_for_job(job))
+        training = stack.enter_context(prepare_job(job, processor, open_origin))
         if training.resumed and training.resumed.report:
             return training.resumed.report  # It has already finished.
 
@@ -52,7 +57,7 @@ def train_vectors(job: Job) -> dict[str, Any]:
         _refuse_if_no_pairs(corpus, training.config)
         is_large = len(corpus.text.ids) >= _MIN_TOKENS_FOR_GPU
         if device == "auto" and is_large and may_use_gpu("auto"):
-            training = replace(training, runtime=stack.enter_context(running_torch(job)))
+            training = replace(training, runtime=stack.enter_context(start_torch_for_job(job)))
         is_growing = job.init_from is not None
         plan = plan_vectors(training.config, corpus.counts, training.runtime, is_growing=is_growing)
 
@@ -62,7 +67,7 @@ def train_vectors(job: Job) -> dict[str, Any]:
 
 
 def _initial_weights(
-    training: Training[Processor], plan: Config, open_origin: Callable[[Path], FileOrigin]
+    training: PreparedJob[Runtime], plan: Config, open_origin: Callable[[Path], FileOrigin]
 ) -> Arrays:
     """Return the weights to start from, or none if they are to be random."""
     if training.resumed:
@@ -73,21 +78,21 @@ def _initial_weights(
     return {}
 
 
-def _train(training: Training[Processor], plan: Config, initial_weights: Arrays) -> dict[str, Any]:
+def _train(training: PreparedJob[Runtime], plan: Config, initial_weights: Arrays) -> dict[str, Any]:
     learner = VectorLearner(plan, training.corpus, training.runtime, initial_weights)
-    budget = units.epochs(plan.train.epochs or 0)
+    budget = units.format_epochs(plan.train.epochs or 0)
     if plan.train.time:
         budget = f"{plan.train.time} in all, and at most {budget},"
-    with beginning(training, plan) as run:
-        announce(training, run, plan, learner, budget)
-        report = fit(training, run, learner, plan)
+    with begin_run(training, plan) as run:
+        log_summary(training, run, plan, learner, budget)
+        report = train_loop(training, run, learner, plan)
         writer = RunWriter(run)
         writer.save(VECTORS, finish_vectors(learner.weights(), run.vocabulary, plan.vectors))
         return writer.save_report(report)
 
 
 def _refuse_unsupported(job: Job) -> None:
-    if job.place.ranks > 1:
+    if job.rank_info.world_size > 1:
         raise ConfigError("word vectors are trained by one process. Run it without torchrun.")
     noise = job.config.noise.name
     if noise not in DISTRIBUTIONS:

@@ -8,7 +8,7 @@ from benchmarks.training_steps import Step
 from nce_lm.config.schema import Config
 from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.text.corpus import Corpus
-from nce_lm.training.batches import batches
+from nce_lm.training.batches import iterate_batches
 
 _WINDOW = 32  # tokens in each sequence of a batch
 _SEQUENCES_PER_BATCH = (16, 32, 64, 128, 256, 512, 1024, 2048)  # the sizes that are tried
@@ -135,14 +135,16 @@ def autocast_like_nce_lm(bench: Bench) -> torch.autocast:
 def make_peer_step(bench: Bench, corpus: Corpus, peer: PeerModel, batch_size: int) -> Step:
     """Return a function that fetches a batch of so many tokens, and trains the peer on it."""
     num_sequences = batch_size // _WINDOW
-    stream = batches(corpus.text, corpus.vocabulary.end_id, "line", _WINDOW, num_sequences, seed=0)
+    stream = iterate_batches(
+        corpus.text, corpus.vocabulary.end_id, "line", _WINDOW, num_sequences, seed=0
+    )
     optimizers = peer.make_optimizers()
 
     def step() -> None:
         batch, _ = next(stream)
-        inputs = bench.runtime.tensor(batch.inputs)
-        targets = bench.runtime.tensor(batch.targets)
-        starts = bench.runtime.tensor(batch.starts)
+        inputs = bench.runtime.to_device(batch.inputs)
+        targets = bench.runtime.to_device(batch.targets)
+        starts = bench.runtime.to_device(batch.resets_history)
         with autocast_like_nce_lm(bench):
             hidden, _ = peer.network(peer.embedding(inputs.long()), starts, (), None)
             loss = peer.loss(hidden, targets.long())

@@ -16,7 +16,7 @@ from benchmarks.harness import Bench
 from benchmarks.peers.output_layers import autocast_like_nce_lm
 from benchmarks.pictures import Point
 from benchmarks.report import show
-from benchmarks.training_steps import prepare_corpus
+from benchmarks.training_steps import prepare_benchmark_corpus
 from nce_lm.text.corpus import Corpus
 
 _PENN_TREEBANK_SHA256_PREFIX = "fcea919f6cf83f35"  # of its training text
@@ -52,7 +52,7 @@ def estimate_published_result(bench: Bench) -> Point | None:
 def _time_one_epoch(bench: Bench) -> float:
     from nce import IndexLinear
 
-    corpus = prepare_corpus(bench, bench.train)
+    corpus = prepare_benchmark_corpus(bench, bench.train)
     sentences = _split_into_sentences(corpus)
     vocabulary_size = len(corpus.vocabulary)
     device = bench.runtime.device

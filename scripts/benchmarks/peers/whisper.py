@@ -16,7 +16,7 @@ from benchmarks.harness import Bench
 from benchmarks.peers import kenlm
 from benchmarks.speech import SAMPLE_RATE
 from nce_lm import core
-from nce_lm.base.units import LN_10
+from nce_lm.base.logarithms import LN_10
 
 # As in transformers: from the ids so far, [beams, length], and the next token's scores,
 # [beams, vocabulary], to new scores.

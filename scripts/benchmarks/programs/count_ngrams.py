@@ -18,7 +18,7 @@ def main() -> None:
     num_tokens, end_id, vocabulary_size, threads = map(int, sys.argv[2:])
     start = time.perf_counter()
     counts = count_ngrams(ids[:num_tokens], _ORDER, end_id, vocabulary_size, threads=threads)
-    print(time.perf_counter() - start, counts.ngrams, counts.byte_count)
+    print(time.perf_counter() - start, counts.num_ngrams, counts.num_bytes)
 
 
 if __name__ == "__main__":

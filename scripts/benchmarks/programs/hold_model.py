@@ -8,13 +8,13 @@ With no arguments it only imports the API, which shows what the interpreter itse
 import sys
 from pathlib import Path
 
-import nce_lm.api
+from nce_lm import load
 
 
 def main() -> None:
     if len(sys.argv) > 1:
         model_path, text_path = sys.argv[1:]
-        model = nce_lm.load(model_path, threads=1)
+        model = load(model_path, threads=1)
         with Path(text_path).open(encoding="utf-8") as file:
             for line in file:
                 model.score(line)

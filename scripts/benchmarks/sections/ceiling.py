@@ -15,13 +15,15 @@ from benchmarks import models
 from benchmarks.commands import NCE_LM, run_command
 from benchmarks.harness import Bench, TrainedModel
 from benchmarks.report import show
-from benchmarks.training_steps import make_training_step, prepare_corpus
+from benchmarks.training_steps import make_training_step, prepare_benchmark_corpus
+from nce_lm.config.keys import with_settings
 from nce_lm.config.loading import read_settings
-from nce_lm.config.schema import Config, RuntimeConfig, updated
-from nce_lm.devices.runtime import Runtime, choose_runtime
-from nce_lm.lm.nn.shapes import network_weights
+from nce_lm.config.schema import Config, RuntimeConfig
+from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.devices.torch_setup import choose_runtime
+from nce_lm.lm.nn.architectures import count_network_weights
 from nce_lm.lm.training.learner import batch_tokens
-from nce_lm.nce.noise import NOISES, Statistics
+from nce_lm.nce.noise import NOISES, CorpusStatistics
 from nce_lm.text.corpus import Corpus
 
 TITLE = "FLOP/s of training and of exact `eval`, as shares of a large matrix product's"
@@ -43,7 +45,7 @@ class Rate(NamedTuple):
 
 def run(bench: Bench) -> None:
     trained = models.default_model(bench)
-    plan = updated(Config(), read_settings(trained.folder / "config.yaml"))
+    plan = with_settings(Config(), read_settings(trained.folder / "config.yaml"))
     _show_evaluation(bench, trained, plan)
     _show_training(bench, plan)
 
@@ -53,7 +55,7 @@ def _show_evaluation(bench: Bench, trained: TrainedModel, plan: Config) -> None:
     assert plan.model.dim
     runtime = choose_runtime(RuntimeConfig())  # as for `nce-lm eval`, and not for training
     model = nce_lm.load(trained.folder, device=runtime.device.type)
-    num_weights = network_weights(plan.model) + len(model.tokens) * plan.model.dim
+    num_weights = count_network_weights(plan.model) + len(model.tokens) * plan.model.dim
     flops = _FORWARD_FLOPS_PER_WEIGHT * num_weights * trained.report["test"]["tokens"]
     rate = _measure_rate(bench, runtime, lambda: model.evaluate(bench.test), flops)
 
@@ -67,11 +69,11 @@ def _show_evaluation(bench: Bench, trained: TrainedModel, plan: Config) -> None:
 
 def _show_training(bench: Bench, plan: Config) -> None:
     """Show the rate of training steps at each width, with the plan's other settings."""
-    corpus = prepare_corpus(bench, bench.train)
+    corpus = prepare_benchmark_corpus(bench, bench.train)
     num_noise_words = _mean_distinct_noise_words(bench, corpus, plan)
     for dim in _WIDTHS:
-        resized = updated(plan, {"model.dim": dim})
-        num_weights = network_weights(resized.model) + num_noise_words * dim
+        resized = with_settings(plan, {"model.dim": dim})
+        num_weights = count_network_weights(resized.model) + num_noise_words * dim
         flops_per_token = _TRAINING_FLOPS_PER_WEIGHT * num_weights
         step = make_training_step(bench, corpus, resized)
         rate = _measure_rate(bench, bench.runtime, step, flops_per_token * batch_tokens(plan))
@@ -82,12 +84,14 @@ def _show_training(bench: Bench, plan: Config) -> None:
 def _mean_distinct_noise_words(bench: Bench, corpus: Corpus, plan: Config) -> float:
     """Estimate how many noise words a step scores. A word that is drawn twice is scored once."""
     device = bench.runtime.device
-    noise = NOISES["unigram"](Statistics(corpus.unigram), plan.noise, device)
+    noise = NOISES["unigram"](CorpusStatistics(corpus.unigram), plan.noise, device)
     targets = torch.zeros(1, dtype=torch.long, device=device)
     return statistics.mean(len(noise(targets, None, None).words) for _ in range(20))
 
 
-def _measure_rate(bench: Bench, runtime: Runtime, work: Callable[[], object], flops: float) -> Rate:
+def _measure_rate(
+    bench: Bench, runtime: TorchRuntime, work: Callable[[], object], flops: float
+) -> Rate:
     """Time work of so many FLOPs in turns with a matrix product in the runtime's precision."""
     side = _CPU_MATRIX_SIDE if runtime.is_cpu else _GPU_MATRIX_SIDE
     matrix = torch.randn(side, side, device=runtime.device).to(runtime.dtype)

@@ -241,7 +241,7 @@ def _compare_on_languages(bench: Bench, folder: Path) -> None:
     f1 = f1_score([labels[0] for labels in test.labels], predicted, average="macro")
     show(
         "  fastText, as OpenLID",
-        f"macro F1 {f1:.4f} in {peer.seconds:.0f} s, {units.size(peer.path.stat().st_size)}",
+        f"macro F1 {f1:.4f} in {peer.seconds:.0f} s, {units.format_size(peer.path.stat().st_size)}",
     )
     _compare_speeds("  ours", our_path, peer.path, test.texts, test.texts)
     _compare_running_fasttext_model(peer.path, test.texts)
@@ -328,7 +328,7 @@ def _show_cost_of_training(
     command += ["--valid", valid, *_FIXED_OPTIONS]
     runs = [run_command([*command, "--epochs", num_epochs]) for num_epochs in epochs]
 
-    results = f"peak {units.size(runs[0].peak_private_memory)}"
+    results = f"peak {units.format_size(runs[0].peak_private_memory)}"
     if len(runs) > 1:
         # Each epoch runs twice: once in the only trial, and once in the training itself.
         extra_passes = 2 * (epochs[1] - epochs[0])

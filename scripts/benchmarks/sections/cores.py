@@ -10,13 +10,18 @@ from itertools import islice
 
 from benchmarks.harness import Bench
 from benchmarks.report import show
-from benchmarks.training_steps import make_training_step, plan_training, prepare_corpus, repeat_step
+from benchmarks.training_steps import (
+    make_training_step,
+    plan_training,
+    prepare_benchmark_corpus,
+    repeat_step,
+)
 from nce_lm.config.schema import Config
 from nce_lm.lm.training.learner import batch_tokens, counted_of
 from nce_lm.lm.training.step import batch_of
 from nce_lm.lm.training.trainer import count_corpus
 from nce_lm.text.corpus import Corpus
-from nce_lm.training.batches import batches
+from nce_lm.training.batches import iterate_batches
 
 TITLE = "training tokens a second with counts: on every core, on one, and beside a busy process"
 
@@ -28,7 +33,7 @@ _GPU_BATCHES_PER_TIMING = 64
 
 
 def run(bench: Bench) -> None:
-    corpus = prepare_corpus(bench, bench.train)
+    corpus = prepare_benchmark_corpus(bench, bench.train)
     for dim in _WIDTHS:
         plan = plan_training(bench, corpus, {"model.dim": dim})
         _show_scaling(bench, corpus, plan)
@@ -62,7 +67,7 @@ def _show_gpu_batch_speed(bench: Bench, corpus: Corpus, plan: Config) -> None:
     counts = count_corpus(corpus, plan, bench.runtime.threads)
     counted = counted_of(corpus.text.ids, counts, plan)
     end_id = corpus.vocabulary.end_id
-    stream = batches(corpus.text, end_id, "line", _GPU_WINDOW, _GPU_SEQUENCES, seed=0)
+    stream = iterate_batches(corpus.text, end_id, "line", _GPU_WINDOW, _GPU_SEQUENCES, seed=0)
 
     def fill_batches() -> list[object]:
         return [

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from benchmarks.commands import NCE_LM, PROGRAMS_FOLDER, run_command
 from benchmarks.harness import Bench
 from benchmarks.report import show
-from benchmarks.training_steps import WITHOUT_COUNTS, plan_training, prepare_corpus
+from benchmarks.training_steps import WITHOUT_COUNTS, plan_training, prepare_benchmark_corpus
 from nce_lm.base import units
+from nce_lm.config.keys import with_settings
 from nce_lm.config.loading import dump_settings
-from nce_lm.config.schema import updated
 
 TITLE = "ten copies of the corpus against one; memory is the peak, without mapped files"
 
@@ -33,17 +33,22 @@ class Costs(NamedTuple):
 
 def run(bench: Bench) -> None:
     # The counts are left out, since they do grow with the corpus, up to a limit.
-    plan = plan_training(bench, prepare_corpus(bench, bench.train), WITHOUT_COUNTS)
+    plan = plan_training(bench, prepare_benchmark_corpus(bench, bench.train), WITHOUT_COUNTS)
     settings = bench.scratch / "settings.yaml"
-    settings.write_text(dump_settings(updated(plan, {"train.epochs": None})))
+    settings.write_text(dump_settings(with_settings(plan, {"train.epochs": None})))
 
     for layout, line_end in (("lines", b"\n"), ("one line", b" ")):
         short = _measure_costs(bench, settings, 1, line_end)
         long = _measure_costs(bench, settings, _NUM_COPIES, line_end)
         for label, describe, before, after in (
-            ("preparing, time", units.duration, short.preparing_seconds, long.preparing_seconds),
-            ("preparing, memory", units.size, short.preparing_memory, long.preparing_memory),
-            ("training, memory", units.size, short.training_memory, long.training_memory),
+            (
+                "preparing, time",
+                units.format_duration,
+                short.preparing_seconds,
+                long.preparing_seconds,
+            ),
+            ("preparing, memory", units.format_size, short.preparing_memory, long.preparing_memory),
+            ("training, memory", units.format_size, short.training_memory, long.training_memory),
         ):
             growth = f"{describe(before)} to {describe(after)}, {after / before:.2f}x"
             show(f"{layout}: {label}", growth)

@@ -10,14 +10,14 @@ import sys
 from benchmarks.commands import PROGRAMS_FOLDER, run_command
 from benchmarks.harness import Bench
 from benchmarks.report import show
-from benchmarks.training_steps import prepare_corpus
+from benchmarks.training_steps import prepare_benchmark_corpus
 from nce_lm.base import units
 
 TITLE = "counting 5-grams in a sixth of the corpus and in all of it; memory is without mapped files"
 
 
 def run(bench: Bench) -> None:
-    corpus = prepare_corpus(bench, bench.train)
+    corpus = prepare_benchmark_corpus(bench, bench.train)
     ids = corpus.text.ids
     ids_file = bench.scratch / "ids"
     ids.tofile(ids_file)
@@ -30,6 +30,6 @@ def run(bench: Bench) -> None:
         show(
             f"{num_tokens:,} tokens",
             f"{seconds:.1f} s, or {nanoseconds:.1f} ns · n log₂ n; "
-            f"{num_ngrams:,.0f} n-grams in {units.size(num_bytes)}; "
-            f"memory {units.size(result.peak_private_memory)}",
+            f"{num_ngrams:,.0f} n-grams in {units.format_size(num_bytes)}; "
+            f"memory {units.format_size(result.peak_private_memory)}",
         )

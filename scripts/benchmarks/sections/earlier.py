@@ -13,7 +13,7 @@ from benchmarks.commands import NCE_LM, Command, run_for_json, time_command
 from benchmarks.harness import Bench
 from benchmarks.report import show
 from benchmarks.timing import measure_in_turns
-from benchmarks.training_steps import prepare_corpus
+from benchmarks.training_steps import prepare_benchmark_corpus
 
 TITLE = (
     "scoring, training, counting and word vectors, in turns with the commit that --earlier names"
@@ -31,7 +31,7 @@ def run(bench: Bench) -> None:
         return
     comparison = Comparison(bench)
     lines = scoring_speed.read_lines_to_score(bench)
-    num_tokens = len(prepare_corpus(bench, bench.train).text.ids)
+    num_tokens = len(prepare_benchmark_corpus(bench, bench.train).text.ids)
     budget = ["--epochs", min(_MAX_TRAINED_TOKENS / num_tokens, 1)]
 
     folder = comparison.compare_training("fast", ["--config", "fast", *budget])

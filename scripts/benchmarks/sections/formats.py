@@ -112,7 +112,7 @@ def _show_shards(bench: Bench, filter_command: Command, records: Sequence[Record
         result = run_command([*filter_command, *options])
         show(
             f"{num_shards} shards, --keep 30%",
-            f"{result.seconds:.1f} s, {units.size(result.peak_memory)}",
+            f"{result.seconds:.1f} s, {units.format_size(result.peak_memory)}",
         )
         shutil.rmtree(out)
 

@@ -40,7 +40,7 @@ class Throughput(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{self.tokens_per_second:,.0f} tokens/s at a batch of {self.batch_size:,}, "
-            f"peak {units.size(self.peak_memory)}"
+            f"peak {units.format_size(self.peak_memory)}"
         )
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from benchmarks.harness import Bench
 from benchmarks.report import show
 from benchmarks.timing import measure_in_turns, time_call
-from benchmarks.training_steps import prepare_corpus
+from benchmarks.training_steps import prepare_benchmark_corpus
 
 TITLE = "from raw text to a vocabulary and ids, with nothing cached"
 
 
 def run(bench: Bench) -> None:
     def time_ours() -> float:
-        return time_call(lambda: prepare_corpus(bench, bench.train))
+        return time_call(lambda: prepare_benchmark_corpus(bench, bench.train))
 
     def time_peer() -> float:
         return time_call(lambda: _prepare_in_plain_python(bench.train))

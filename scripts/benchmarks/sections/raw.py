@@ -19,8 +19,8 @@ from benchmarks.peers.ccnet import CcNet, read_clean_text
 from benchmarks.report import show
 from benchmarks.timing import Measurement, measure_in_turns
 from nce_lm.storage.finding import find_language_model
-from nce_lm.text.encoding import cut_segments
-from nce_lm.text.subwords import Pieces
+from nce_lm.text.file_encoder import cut_segments
+from nce_lm.text.subwords import SubwordTokenizer
 
 TITLE = "raw text with no options, beside sentencepiece and then KenLM, as CCNet uses them"
 
@@ -127,12 +127,12 @@ def _make_records(text: Path) -> tuple[list[str], int]:
 def _show_tokenizer_speed(bench: Bench, file: Path) -> None:
     """Show how fast the core cuts the training text into the model's subwords, if it can."""
     stored = find_language_model(file).tokenizer
-    if not (stored.quick_tokens and stored.definition):
+    if not (stored.core_tokens and stored.definition):
         return
-    tokenizer = Pieces(stored.config, stored.definition)
+    tokenizer = SubwordTokenizer(stored.config, stored.definition)
     text = read_clean_text(bench.train, _MAX_TOKENISED_CHARACTERS)
     start = time.perf_counter()
     for segment, _ in cut_segments([text], tokenizer):
-        tokenizer.quick_ids(segment)
+        tokenizer.encode_in_core(segment)
     seconds = time.perf_counter() - start
     show("the tokenizer alone", f"{len(text) / seconds / 1e6:.0f} MB/s")

@@ -17,9 +17,9 @@ from benchmarks.commands import NCE_LM, run_for_json
 from benchmarks.harness import Bench
 from benchmarks.peers import kenlm
 from benchmarks.report import show
-from nce_lm.base.units import LN_10
-from nce_lm.io.lines import read_list
-from nce_lm.pipelines.tuning import Lists
+from nce_lm.base.logarithms import LN_10
+from nce_lm.io.whole_files import read_list
+from nce_lm.pipelines.rescore.tuning import NbestLists
 
 TITLE = "word error rates of rescored n-best lists, beside KenLM's and in its time to train"
 
@@ -39,7 +39,7 @@ class NbestFiles(NamedTuple):
 class ScoredLists(NamedTuple):
     """One set's hypotheses, whose features are KenLM's log-probability and the number of words."""
 
-    lists: Lists
+    lists: NbestLists
     errors: np.ndarray  # in each hypothesis
     num_reference_words: int
 
@@ -131,7 +131,7 @@ def _score_with_kenlm(bench: Bench, peer: kenlm.KenLm, set_name: str) -> ScoredL
         for words, utterance in zip(hypotheses.values(), utterances, strict=True)
     ]
     return ScoredLists(
-        lists=Lists(utterance_indices, recogniser_scores, features),
+        lists=NbestLists(utterance_indices, recogniser_scores, features),
         errors=np.array(errors),
         num_reference_words=sum(map(len, references.values())),
     )

@@ -42,7 +42,7 @@ def run(bench: Bench) -> None:
     peer = models.kenlm_model(bench) if kenlm.is_installed() else None
     for name, model in trained_models.items():
         size = sum((model.folder / file).stat().st_size for file in _SCORING_FILES)
-        show(name, f"{models.describe_model(model)}, {units.size(size)}")
+        show(name, f"{models.describe_model(model)}, {units.format_size(size)}")
     folders = {name: model.folder for name, model in trained_models.items()}
 
     _compare_commands(bench, folders, peer, lines)
@@ -125,7 +125,7 @@ def _show_start_up_and_memory(bench: Bench, folders: dict[str, Path], lines: lis
         memory_of_all = _measure_model_memory(_NUM_PROCESSES, folder, text)
         show(
             f"{name}, {_NUM_PROCESSES} processes",
-            f"{units.size(memory_of_all)} beyond their interpreters, "
+            f"{units.format_size(memory_of_all)} beyond their interpreters, "
             f"{memory_of_all / memory_of_one:.2f}x one's",
         )
 

@@ -32,7 +32,7 @@ _TRIE_PRUNINGS: dict[str, list[Sequence[int]]] = {
 
 def run(bench: Bench) -> None:
     model = models.default_model(bench)
-    counts_size = units.size((model.folder / "ngrams.safetensors").stat().st_size)
+    counts_size = units.format_size((model.folder / "ngrams.safetensors").stat().st_size)
     show("the run", f"test {model.test_perplexity:.1f}, with {counts_size} of counts")
     series = {
         "nce-lm": [_measure_export(bench, model.folder, options) for options in _EXPORT_OPTIONS]

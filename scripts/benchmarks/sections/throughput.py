@@ -14,7 +14,7 @@ from benchmarks.training_steps import (
     WITHOUT_COUNTS,
     make_training_step,
     plan_training,
-    prepare_corpus,
+    prepare_benchmark_corpus,
 )
 from nce_lm.lm.training.learner import batch_tokens
 
@@ -30,7 +30,7 @@ _PEERS = {
 
 
 def run(bench: Bench) -> None:
-    corpus = prepare_corpus(bench, bench.train)
+    corpus = prepare_benchmark_corpus(bench, bench.train)
     plan = plan_training(bench, corpus, WITHOUT_COUNTS)
     our_step = make_training_step(bench, corpus, plan)
     our_batch_size = batch_tokens(plan)

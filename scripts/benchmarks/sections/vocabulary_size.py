@@ -10,7 +10,7 @@ from benchmarks.training_steps import (
     WITHOUT_COUNTS,
     make_training_step,
     plan_training,
-    prepare_corpus,
+    prepare_benchmark_corpus,
     prepare_zipf_corpus,
 )
 
@@ -20,7 +20,7 @@ _VOCABULARY_SIZES = (10_000, 1_000_000)
 
 
 def run(bench: Bench) -> None:
-    plan = plan_training(bench, prepare_corpus(bench, bench.train), WITHOUT_COUNTS)
+    plan = plan_training(bench, prepare_benchmark_corpus(bench, bench.train), WITHOUT_COUNTS)
     steps = [
         make_training_step(bench, prepare_zipf_corpus(bench, size), plan)
         for size in _VOCABULARY_SIZES

@@ -21,21 +21,21 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids, Indices
-from nce_lm.base.progress import task
-from nce_lm.base.workers import batched_by_size, parallel_map, threaded_map
+from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import batched_by_size, map_in_processes, map_in_threads
 from nce_lm.io.chunks import split_chunks
-from nce_lm.io.clean import CleanText
+from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import LINE_END
-from nce_lm.text.coverage import Coverage
+from nce_lm.text.coverage import OovCounter
 from nce_lm.text.encoded_text import EncodedText
-from nce_lm.text.tokenizers import Tokenizer, Whitespace, Words
+from nce_lm.text.tokenizers import Tokenizer, WhitespaceTokenizer, WordTokenizer
 from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 
 # A longer line reaches the tokenizer in several segments. Subword tokens can depend on where it is
 # cut, so this value is part of what a stored model means.
 SEGMENT_BYTES = 1 << 15
 # The size of the batch of segments that a worker gets at once.
-TASK_BYTES = 1 << 20
+WORKER_BATCH_BYTES = 1 << 20
 # A worker starts a new table at either of these sizes, so that many workers need little RAM.
 MAX_WORKER_TOKENS = 300_000
 _MAX_WORKER_TABLE_BYTES = 1 << 22
@@ -64,7 +64,7 @@ def encode_to_file(
     num_tokens = 0
     num_bytes = 0
     batches = _encode_batches(text, tokenizer, workers)
-    with task("Tokenising", text.size) as update:
+    with progress_task("Tokenising", text.size) as update:
         for batch in batches:
             # If the worker has started a new table, this slice discards the whole of the old map.
             still_valid = id_maps[batch.worker_id][: batch.first_new_id]
@@ -84,16 +84,16 @@ def encode_to_file(
     return EncodedText(ids, np.array(document_starts, np.int64), num_bytes)
 
 
-def encode_for_scoring(
+def encode_evaluation_text(
     text: CleanText, name: str, tokenizer: Tokenizer, vocabulary: Vocabulary, workers: int = 1
 ) -> EncodedText:
     """Encode a text into a temporary file, with negative ids for its unknown words.
 
     If many words are unknown, log a warning that calls the text `name`.
     """
-    coverage = Coverage(vocabulary)
+    coverage = OovCounter(vocabulary)
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
-        encoded = encode_to_file(text, tokenizer, coverage.ids_of, file, workers)
+        encoded = encode_to_file(text, tokenizer, coverage.encode, file, workers)
     for ids in encoded.blocks():
         coverage.count(ids)
     coverage.warn(name)
@@ -106,13 +106,13 @@ def encode_sample(
     """Encode about that fraction of a text, with negative ids for unknown words and no warning."""
     sample = text.sample(int(fraction * text.size), _SAMPLE_BLOCKS)
     with tempfile.TemporaryFile() as file:
-        return encode_to_file(sample, tokenizer, vocabulary.scoring_ids_of, file)
+        return encode_to_file(sample, tokenizer, vocabulary.encode_for_scoring, file)
 
 
 # Cutting text into segments
 
 
-def split_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
+def tokenise_segments(text: bytes, tokenizer: Tokenizer) -> Iterator[list[str]]:
     """Yield the tokens of each segment of clean text, exactly as `encode_to_file` finds them."""
     return (tokenizer.split(segment.decode()) for segment, _ in cut_segments([text], tokenizer))
 
@@ -126,7 +126,7 @@ def cut_segments(
     segment is cut too, except for the whitespace tokenizer. There it stays one word, but beyond
     about `max_word_bytes` it ends with a NUL and the number of bytes that were left out.
     """
-    keeps_words_whole = isinstance(tokenizer, Whitespace)
+    keeps_words_whole = isinstance(tokenizer, WhitespaceTokenizer)
     # A chunk is cut just before a space if it can be. So these are either some words that wait to
     # see the next chunk start with a space, or they end in a long word that is still going on.
     pending: list[bytes] = []
@@ -192,12 +192,12 @@ def _encode_batches(text: CleanText, tokenizer: Tokenizer, workers: int) -> Iter
     The others need processes.
     """
     segments = _cut_documents(text, tokenizer)
-    batches = batched_by_size(segments, lambda segment: segment.size, TASK_BYTES)
-    if isinstance(tokenizer, Whitespace | Words):
-        return threaded_map(_ThreadWorker(tokenizer), batches, workers)
-    if tokenizer.quick_tokens:
-        return threaded_map(_Worker(tokenizer), batches, workers)
-    return parallel_map(_Worker(tokenizer), batches, workers)
+    batches = batched_by_size(segments, lambda segment: segment.size, WORKER_BATCH_BYTES)
+    if isinstance(tokenizer, WhitespaceTokenizer | WordTokenizer):
+        return map_in_threads(_ThreadWorker(tokenizer), batches, workers)
+    if tokenizer.core_tokens:
+        return map_in_threads(_Worker(tokenizer), batches, workers)
+    return map_in_processes(_Worker(tokenizer), batches, workers)
 
 
 class _Worker(threading.local):
@@ -216,15 +216,15 @@ class _Worker(threading.local):
     def __call__(self, segments: list[_Segment]) -> _EncodedBatch:
         tokenizer = self._tokenizer
         first_new_id = len(self._table)
-        is_full = len(self._table) >= len(tokenizer.quick_tokens) + MAX_WORKER_TOKENS
+        is_full = len(self._table) >= len(tokenizer.core_tokens) + MAX_WORKER_TOKENS
         if is_full or not self._table:
-            self._table = _new_token_table(tokenizer.quick_tokens)
+            self._table = _new_token_table(tokenizer.core_tokens)
             first_new_id = 0
         table = self._table
 
         segment_ids = []
         for segment in segments:
-            ids = tokenizer.quick_ids(segment.data)
+            ids = tokenizer.encode_in_core(segment.data)
             if ids is None:
                 tokens = tokenizer.split(segment.data.decode())
                 ids = np.fromiter(map(table.__getitem__, tokens), np.int32)
@@ -245,7 +245,7 @@ class _ThreadWorker(threading.local):
     that is done only once for each distinct word. Each thread has a table of its own.
     """
 
-    def __init__(self, tokenizer: Whitespace | Words) -> None:
+    def __init__(self, tokenizer: WhitespaceTokenizer | WordTokenizer) -> None:
         self._tokenizer = tokenizer
         self._start_new_table()
 
@@ -255,17 +255,17 @@ class _ThreadWorker(threading.local):
 
     def __call__(self, segments: list[_Segment]) -> _EncodedBatch:
         has_too_many_words = len(self._words) >= MAX_WORKER_TOKENS
-        if has_too_many_words or self._words.byte_count() > _MAX_WORKER_TABLE_BYTES:
+        if has_too_many_words or self._words.num_bytes() > _MAX_WORKER_TABLE_BYTES:
             self._start_new_table()
 
         first_new_word_id = len(self._words)
         word_ids = [
-            self._words.intern(self._tokenizer.normalise_bytes(segment.data))
+            self._words.find_or_add_all(self._tokenizer.normalise_bytes(segment.data))
             for segment in segments
         ]
         # The core puts a space after each word, including the last.
-        new_words = self._words.words_from(first_new_word_id).tobytes().decode().split(" ")[:-1]
-        if isinstance(self._tokenizer, Whitespace):
+        new_words = self._words.spellings_from(first_new_word_id).tobytes().decode().split(" ")[:-1]
+        if isinstance(self._tokenizer, WhitespaceTokenizer):
             return _collect_batch(segments, word_ids, first_new_word_id, new_words)
 
         first_new_token_id = len(self._splits.token_table)
@@ -357,7 +357,7 @@ def _replace_long_word(token: str) -> str:
 # Reversing lines, for a model that reads backwards
 
 
-def mirrored(line_ends: Indices) -> Indices:
+def reversed_line_positions(line_ends: Indices) -> Indices:
     """Return the position that each token has once its line is reversed. Each </s> stays last.
 
     `line_ends` has the position after each line's </s>. For [4, 6], the result is
@@ -386,7 +386,7 @@ def _reverse_lines(ids: Ids, end_id: int) -> None:
         # The others lie within the block. This slice starts with the first line's </s>, which
         # counts as an empty line, so that the slice is never empty.
         other_lines = ids[first_end_mark : line_ends[-1]]
-        other_lines[:] = other_lines[mirrored(line_ends - first_end_mark)]
+        other_lines[:] = other_lines[reversed_line_positions(line_ends - first_end_mark)]
         line_start = line_ends[-1]
 
 

@@ -15,15 +15,16 @@ import numpy as np
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import python_names
-from nce_lm.base.workers import batched_by_size, cached_property
+from nce_lm.base.properties import cached_property
+from nce_lm.base.workers import batched_by_size
 from nce_lm.config.schema import TextConfig
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike
 from nce_lm.io.symbols import LINE_END
-from nce_lm.text.encoding import split_tokens
-from nce_lm.text.tokenizers import Phrased, Words
+from nce_lm.text.file_encoder import tokenise_segments
+from nce_lm.text.tokenizers import PhraseTokenizer, WordTokenizer
 from nce_lm.vectors import evaluation, queries
-from nce_lm.vectors.export import layout_for, save
+from nce_lm.vectors.export import choose_format, save_vectors
 from nce_lm.vectors.sentences import SentenceEmbedder
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows
 
@@ -117,13 +118,13 @@ class Vectors:
         """Return what `nce-lm vectors eval --json` prints for each set of analogies or pairs."""
         paths = [os.fspath(file) for file in files]
         with python_names():
-            return list(evaluation.measure(lambda: self._vectors, paths))
+            return list(evaluation.evaluate_sets(lambda: self._vectors, paths))
 
     def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
         """Write the vectors for other tools, as `nce-lm vectors export` does."""
         with python_names():
-            format = layout_for(Path(out), format)
-            save(self._vectors, format, Path(out), [self.path], overwrite)
+            format = choose_format(Path(out), format)
+            save_vectors(self._vectors, format, Path(out), [self.path], overwrite)
 
     def to_gensim(self) -> Any:
         """Return a copy of the known words' vectors as gensim's `KeyedVectors`."""
@@ -156,14 +157,14 @@ class Vectors:
 
     def _tokenize(self, sentence: Sentence, index: int) -> list[str]:
         """Return a sentence's tokens as training would have read them. `index` is for messages."""
-        tokenizer = self._vectors.tokenizer or Words(TextConfig("unicode"))
+        tokenizer = self._vectors.tokenizer or WordTokenizer(TextConfig("unicode"))
         if isinstance(sentence, str):
-            text = tokenizer.visible(clean_string(sentence, f"sentence {index}"))
-            tokens: Iterable[str] = chain.from_iterable(split_tokens(text, tokenizer))
+            text = tokenizer.remove_invisibles(clean_string(sentence, f"sentence {index}"))
+            tokens: Iterable[str] = chain.from_iterable(tokenise_segments(text, tokenizer))
         else:
             tokens = [self._vectors.normalise(word) for word in _as_word_list(sentence)]
-            if isinstance(tokenizer, Phrased):
-                tokens = tokenizer.joined(tokens)
+            if isinstance(tokenizer, PhraseTokenizer):
+                tokens = tokenizer.join_phrases(tokens)
         return [token for token in tokens if token not in (LINE_END, tokenizer.unk)]
 
 

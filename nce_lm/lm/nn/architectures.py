@@ -9,41 +9,45 @@ from typing import NamedTuple
 from nce_lm.config.schema import ModelConfig
 
 # Word vectors start uniform within ± this, which gives them a standard deviation of 0.05.
-INITIAL_BOUND = 0.05 * 3**0.5
+INITIAL_VECTOR_BOUND = 0.05 * 3**0.5
 # The gate's hidden units.
 GATE_WIDTH = 32
 # The gate's initial logit for the softmax. The other components start at 0, so the softmax begins
 # with about half of the weight.
-FIRST_PREFERENCE = 1.5
+INITIAL_SOFTMAX_LOGIT = 1.5
 # The logit of a component that has no words: low enough that its gate weight is exactly zero.
 MASKED_LOGIT = -1e4
 
 
-class Shape(NamedTuple):
+class Architecture(NamedTuple):
     """What the plan needs to know of an architecture. Sizes count matrices of [dim, dim]."""
 
     matrices_per_layer: int = 0
     matrices_per_span_word: int = 0
     other_matrices: int = 0
-    layers: int = 1  # if the user does not say
-    span: int | None = None  # likewise, or None if the network has no span
-    learning_rate: float = 1.0  # scales the plan's rate, which is tuned for the LSTM
+    default_layers: int = 1  # if the user does not say
+    default_span: int | None = None  # likewise, or None if the network has no span
+    learning_rate_factor: float = 1.0  # scales the plan's rate, which is tuned for the LSTM
 
 
-SHAPES = {
-    "lstm": Shape(matrices_per_layer=8, other_matrices=2),
-    "gru": Shape(matrices_per_layer=6, other_matrices=2),
-    "transformer": Shape(
-        matrices_per_layer=8, other_matrices=1, layers=2, span=64, learning_rate=0.5
+ARCHITECTURES = {
+    "lstm": Architecture(matrices_per_layer=8, other_matrices=2),
+    "gru": Architecture(matrices_per_layer=6, other_matrices=2),
+    "transformer": Architecture(
+        matrices_per_layer=8,
+        other_matrices=1,
+        default_layers=2,
+        default_span=64,
+        learning_rate_factor=0.5,
     ),
-    "log-bilinear": Shape(matrices_per_span_word=1, span=5),
+    "log-bilinear": Architecture(matrices_per_span_word=1, default_span=5),
 }
 
 
-def network_weights(config: ModelConfig) -> int:
+def count_network_weights(config: ModelConfig) -> int:
     """Return the number of weights in the network's matrices, without the tables and the gate."""
     assert config.dim and config.layers
-    shape = SHAPES[config.arch]
+    shape = ARCHITECTURES[config.arch]
     num_matrices = (
         shape.matrices_per_layer * config.layers
         + shape.matrices_per_span_word * (config.span or 0)

@@ -78,7 +78,7 @@ class CleanText:
             digest.update(b"\n")  # This makes a blank line, which no document contains.
         return digest.hexdigest()
 
-    def sample(self, budget: int, parts: int) -> "CleanText":
+    def sample(self, max_bytes: int, num_blocks: int) -> "CleanText":
         """Return at most `max_bytes`, in up to `num_blocks` spans spread evenly over the file.
 
         The file is divided into equal sections, and a block is taken from the middle of each. A
@@ -88,19 +88,19 @@ class CleanText:
         The gaps in this view are not avoided. So a sample of what `without` returns may include
         some of the text that was left out.
         """
-        if self.size <= budget:
+        if self.size <= max_bytes:
             return self
         file_size = self.spans[-1].end
-        block_size = budget // parts
-        max_line_search = min(budget, file_size // 2, _LONG_LINE_BYTES)
+        block_size = max_bytes // num_blocks
+        max_line_search = min(max_bytes, file_size // 2, _LONG_LINE_BYTES)
         spans: list[Span] = []
-        remaining_bytes = budget
-        for index in range(parts):
-            reserved_for_later_blocks = (parts - 1 - index) * block_size
+        remaining_bytes = max_bytes
+        for index in range(num_blocks):
+            reserved_for_later_blocks = (num_blocks - 1 - index) * block_size
             block_limit = remaining_bytes - reserved_for_later_blocks
             if block_limit <= 0:
                 continue
-            section_middle = (2 * index + 1) * file_size // (2 * parts)
+            section_middle = (2 * index + 1) * file_size // (2 * num_blocks)
             previous_end = spans[-1].end if spans else 0
             ideal_start = max(previous_end, section_middle - block_size // 2)
             start = self._next_boundary(ideal_start, max_line_search)

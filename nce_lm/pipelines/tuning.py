@@ -1,1 +1,0 @@
-from nce_lm.pipelines.rescore.tuning import Lists as Lists  # TEMPORARY
