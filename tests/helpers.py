@@ -254,7 +254,9 @@ def make_step(size, *assignments, runtime=CPU):
     plan = settings(*PLAN, *assignments)
     model = random_model(plan.model, zipf(size)).to(runtime.device)
     model.configure_gamma(plan.objective)
-    return Step(model, CorpusStatistics(zipf(size), zipf_counts(size).pairs()), plan, runtime)
+    return Step(
+        model, CorpusStatistics(zipf(size), zipf_counts(size).bigram_counts()), plan, runtime
+    )
 
 
 def language_model(settings, vocabulary, weights, counts=None, log_z_head=None):
@@ -390,14 +392,20 @@ def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
 
 
 def without_tokens(counts, found, is_counted):
-    """As if each token alone had not been counted: the reference for `core/evidence.cpp`."""
-    own = is_counted & (found.context != NONE)
-    is_lost = own & (found.times == counts.min_counts[found.context_length + 1])
-    times = np.where(is_lost, 0, found.times - (own & (found.times > 0)))
-    total, occurrences = found.total - found.times + times, found.total + found.pruned - own
+    """As if each token alone had not been counted: the reference for `core/lm/leave_one_out.cpp`."""
+    own = is_counted & (found.context_id != NONE)
+    is_lost = own & (found.ngram_count == counts.min_counts[found.context_length + 1])
+    times = np.where(is_lost, 0, found.ngram_count - (own & (found.ngram_count > 0)))
+    total, occurrences = (
+        found.total - found.ngram_count + times,
+        found.total + found.pruned_total - own,
+    )
     pruned = np.where(occurrences < counts.min_counts[found.context_length], 0, occurrences - total)
     return found._replace(
-        times=times, total=total, kinds=found.num_successors - is_lost, pruned=pruned
+        ngram_count=times,
+        total=total,
+        num_successors=found.num_successors - is_lost,
+        pruned_total=pruned,
     )
 
 

@@ -28,7 +28,6 @@ from nce_lm.pipelines.pipeline import LanguageModelPipeline
 if TYPE_CHECKING:
     from nce_lm.classifier.model import ClassifierModel
 
-    pass
 
 OutFolder = Annotated[
     Path | None,

@@ -8,7 +8,6 @@ Start with `word_vectors.py`. It has `WordVectors`, the words and the matrix tha
     queries.py          finds the nearest words to a word, or to a sum of words
     sentences.py        embeds sentences
     evaluation.py       measures them on the sets that `evaluation_sets.py` reads
-    word_vectors.py       `nce_lm.Vectors`, which offers all that to a Python program
     training/           trains them by skip-gram or CBOW
     weights.py          names a run's weights, and turns them into finished vectors
     subwords.py         character n-grams, which give any word a vector

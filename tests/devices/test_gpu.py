@@ -43,8 +43,8 @@ class NoiseFromCpu:
     def __init__(self, cpu_noise):
         self.noise = cpu_noise
         self.generator = CPU.generator(1)
-        self.size = cpu_noise.size
-        self.merges = False
+        self.vocabulary_size = cpu_noise.vocabulary_size
+        self.merges_repeats = False
 
     def __call__(self, targets, previous, _generator):
         draws = self.noise(targets.cpu(), previous.cpu(), self.generator)

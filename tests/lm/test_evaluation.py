@@ -52,7 +52,7 @@ def plain_evaluation(sequences):
     for ids in sequences:
         targets = torch.tensor([UNK if word == UNKNOWN else word for word in ids])
         inputs = targets.roll(1)[:, None]
-        hidden = model.read(inputs, torch.arange(len(ids))[:, None] == 0)[0][:, 0]
+        hidden = model.run_network(inputs, torch.arange(len(ids))[:, None] == 0)[0][:, 0]
         scores = (hidden @ model.words.weight.T + model.log_unigram - model.gamma).double()
         costs += (-scores.log_softmax(1)[range(len(ids)), targets]).tolist()
         log_zs += scores.logsumexp(1).tolist()
@@ -93,7 +93,9 @@ def test_independent_lines_can_come_in_any_order():
 def test_exact_probabilities_of_a_trained_model_sum_to_one(trained):
     model = torch_backend(load_language_model(RunFolder(trained))).module
     words = torch.arange(len(model.log_unigram))
-    hidden, _ = model.read(torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool))
+    hidden, _ = model.run_network(
+        torch.randint(len(words), (30, 1)), torch.zeros(30, 1, dtype=torch.bool)
+    )
     for vector in hidden:
         vectors = vector.expand(len(words), -1)
         total = ExactNormaliser(model, CPU)(vectors, words).log_probs.exp().sum()

@@ -60,7 +60,7 @@ def test_the_correction_finds_the_shares_that_made_the_text():
     output = GateOutput(
         logits=uncorrected.logits.where(uncorrected.is_unmasked, -math.inf).numpy(),
         count_log_probs=uncorrected.features.count_log_probs.numpy(),
-        num_matched_contexts=uncorrected.num_matched_contexts.int().numpy(),
+        num_known_contexts=uncorrected.num_known_contexts.int().numpy(),
     )
     corrections, mixed = GateFitter(output, log_probs).fit()
     gate.load_state_dict({x[5:]: torch.tensor(y) for x, y in (weights | corrections).items()})

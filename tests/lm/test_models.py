@@ -129,9 +129,9 @@ def test_the_state_carries_a_history_into_the_next_window(arch, window):
     for window_inputs, window_starts in zip(
         inputs.split(window), starts.split(window), strict=True
     ):
-        hidden, state = model.read(window_inputs, window_starts, state)
+        hidden, state = model.run_network(window_inputs, window_starts, state)
         outputs.append(hidden)
-    all_at_once, _ = model.read(inputs, starts)
+    all_at_once, _ = model.run_network(inputs, starts)
     torch.testing.assert_close(torch.cat(outputs), all_at_once)
 
 

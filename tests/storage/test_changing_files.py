@@ -27,7 +27,7 @@ HOLDER = """
 import sys
 from pathlib import Path
 from nce_lm.io import snapshots
-snapshots.SMALLEST_SHARED_BYTES = 1
+snapshots.MIN_SHARED_BYTES = 1
 data = snapshots.map_snapshot(Path("model"))
 print(flush=True)
 sys.stdin.read()

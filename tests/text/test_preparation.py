@@ -159,7 +159,7 @@ def test_a_failed_preparation_leaves_nothing(monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(building, "as_json", full_disk)
+    monkeypatch.setattr(building, "format_json", full_disk)
     with pytest.raises(NceLmError, match="No space left.*NCE_LM_CACHE"):
         prepared(write("a b\n"))
     assert not list(Path("cache").iterdir())

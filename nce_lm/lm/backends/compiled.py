@@ -145,10 +145,10 @@ class CoreBackend(NetworkBackend):
 
     def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
         rows = _rows_for_core(matches, slice(None))
-        logits, count_log_probs, num_matched = self._core_model.compute_gate_logits(hidden, rows)
+        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(hidden, rows)
         one_row_each = (len(hidden), -1)
         return GateOutput(
-            logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_matched
+            logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_known
         )
 
     @cached_property

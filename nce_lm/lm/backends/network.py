@@ -30,7 +30,7 @@ class GateOutput(NamedTuple):
 
     logits: Floats  # [tokens, components], with -inf for a masked component
     count_log_probs: Floats  # [tokens, components - 1]: under each component but the softmax
-    num_matched_contexts: Ids  # [tokens]
+    num_known_contexts: Ids  # [tokens]
 
 
 class NetworkBackend(Backend):

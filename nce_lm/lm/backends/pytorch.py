@@ -120,7 +120,7 @@ class TorchBackend(NetworkBackend):
         return GateOutput(
             logits=_to_numpy(weights.logits.where(weights.is_unmasked, -torch.inf)),
             count_log_probs=_to_numpy(weights.features.count_log_probs),
-            num_matched_contexts=_to_numpy(weights.num_known_contexts.int()),
+            num_known_contexts=_to_numpy(weights.num_known_contexts.int()),
         )
 
     def step_function(self, method: LogZMethod) -> StepFunction:

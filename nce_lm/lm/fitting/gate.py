@@ -3,7 +3,7 @@
 The gate learns on text that the network may know by heart, that may repeat itself, or that may
 differ from the text to come. A few dozen numbers make up for all three:
 
-    gate weights = softmax(sharpness · logits + corrections[number of matched contexts])
+    gate weights = softmax(sharpness · logits + corrections[number of known contexts])
 
 The logits come from a backend's `run_gate`. `nn/gate.py` explains the terms.
 """
@@ -33,7 +33,7 @@ class GateFitter:
     def __init__(self, gate: GateOutput, softmax_log_probs: Doubles) -> None:
         self._is_masked = np.isneginf(gate.logits)
         self._logits = np.where(self._is_masked, 0, gate.logits).astype(np.float64)
-        self._num_matched = gate.num_matched_contexts
+        self._num_known = gate.num_known_contexts
         # Each token's probabilities are divided by its highest, since all may be very small.
         component_log_probs = np.column_stack([softmax_log_probs, gate.count_log_probs])
         self._log_scales = component_log_probs.max(1)
@@ -65,13 +65,13 @@ class GateFitter:
     def _fit_corrections(self, sharpness: NDArray[np.floating]) -> tuple[Doubles, Doubles]:
         """Return the corrections for that sharpness, and the tokens' gate weights under them.
 
-        Tokens are grouped by their number of matched contexts. Within a group, each component's
+        Tokens are grouped by their number of known contexts. Within a group, each component's
         weight is scaled until its sum equals the sum of the component's posterior probability.
         That is where the likelihood is highest.
         """
         num_components = self._logits.shape[1]
         num_groups = num_components // 2 + 1
-        membership = np.eye(num_groups)[self._num_matched]  # [tokens, groups]
+        membership = np.eye(num_groups)[self._num_known]  # [tokens, groups]
         factors = np.ones((num_groups, num_components))
         uncorrected = self._gate_weights(sharpness, np.log(factors))
         gate_weights = uncorrected
@@ -79,13 +79,13 @@ class GateFitter:
             posterior_sums = membership.T @ _normalise_rows(gate_weights * self._scaled_probs)
             weight_sums = membership.T @ gate_weights
             factors = (posterior_sums + _PRIOR_TOKENS) / (weight_sums / factors + _PRIOR_TOKENS)
-            gate_weights = _normalise_rows(uncorrected * factors[self._num_matched])
+            gate_weights = _normalise_rows(uncorrected * factors[self._num_known])
         return np.log(factors), gate_weights
 
     def _gate_weights(
         self, sharpness: NDArray[np.floating], corrections: NDArray[np.floating]
     ) -> Doubles:
-        logits = sharpness * self._logits + corrections[self._num_matched]
+        logits = sharpness * self._logits + corrections[self._num_known]
         logits[self._is_masked] = -np.inf
         return _normalise_rows(np.exp(logits - logits.max(1, keepdims=True)))
 

@@ -89,7 +89,7 @@ def rate_factor(progress: float) -> float:
 
 
 def counted_of(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
-    """`CountedPositions` in `core/evidence.h`."""
+    """`CountedCorpus` in `core/lm/leave_one_out.h`."""
     pattern = CountedPositions(
         len(corpus), plan.train.counted_tokens or MAX_COUNTED_TOKENS
     ).pattern()
