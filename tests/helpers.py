@@ -392,7 +392,7 @@ def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
 
 
 def without_tokens(counts, found, is_counted):
-    """As if each token alone had not been counted: the reference for `core/lm/leave_one_out.cpp`."""
+    """As if each token had not been counted: the reference for `core/lm/leave_one_out.cpp`."""
     own = is_counted & (found.context_id != NONE)
     is_lost = own & (found.ngram_count == counts.min_counts[found.context_length + 1])
     times = np.where(is_lost, 0, found.ngram_count - (own & (found.ngram_count > 0)))
