@@ -16,7 +16,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from helpers import core_backend, encoded, run_cli, write
+from helpers import run_cli, write
+from model_helpers import core_backend, encoded
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.lm.backends.base import LogZMethod

@@ -1,3 +1,9 @@
+"""What most tests need: ways to run the commands, to make text, and to look at a finished run.
+
+`model_helpers.py` has small models and reference formulas, and `conftest.py` has the fixtures.
+Every test starts in an empty working folder, so a relative path is private to that test.
+"""
+
 import importlib.util
 import itertools
 import json
@@ -9,7 +15,6 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -17,361 +22,118 @@ import numpy as np
 import torch
 import typer
 from safetensors.numpy import load_file
-from torch.nn.functional import logsigmoid
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from nce_lm.cli.app import app
 from nce_lm.cli.settings import parse_assignments
 from nce_lm.config.keys import with_settings
 from nce_lm.config.loading import read_settings
-from nce_lm.config.schema import Config, ModelConfig
+from nce_lm.config.schema import Config
 from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.io.files import find_sources
-from nce_lm.lm.backends.base import Compute
-from nce_lm.lm.backends.compiled import CoreBackend
-from nce_lm.lm.backends.pytorch import TorchBackend
-from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.ngrams.counting import count_ngrams
-from nce_lm.lm.ngrams.counts import NONE
-from nce_lm.lm.nn.architectures import ARCHITECTURES
-from nce_lm.lm.nn.gate import gate_features
-from nce_lm.lm.nn.model import Batch, TorchModel
-from nce_lm.lm.nn.networks import NETWORKS
 from nce_lm.lm.training.learner import LanguageLearner
-from nce_lm.lm.training.step import Step
-from nce_lm.nce.noise import NOISES, ContextFreeNoise, CorpusStatistics
-from nce_lm.nce.objectives import LOSSES
-from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.preparation import prepare_corpus
-from nce_lm.text.vocabulary import Vocabulary
 
-COMMAND = [sys.executable, "-m", "nce_lm"]
-CPU = TorchRuntime(torch.device("cpu"))
 ROOT = Path(__file__).parents[1]
-SAMPLE = ROOT / "data" / "sample.txt"
+SAMPLE = ROOT / "data" / "sample.txt"  # a little real prose
+CPU = TorchRuntime(torch.device("cpu"))
+COMMAND = [sys.executable, "-m", "nce_lm"]
+
+# Groups of options for the training commands.
 PLAIN_CPU = "--device", "cpu", "--precision", "fp32"
-CONTEXT_FREE = [name for name, noise in NOISES.items() if issubclass(noise, ContextFreeNoise)]
-# Every valid pair of objective and sampling method, as assignments.
-SAMPLERS = [
-    ("noise.name=batch", "noise.shared=yes"),
-    ("noise.name=bigram", "noise.shared=no"),
-    *(
-        (f"noise.name={name}", f"noise.shared={shared}")
-        for name in CONTEXT_FREE
-        for shared in ("yes", "no")
-    ),
-]
-NCE_PAIRS = [(f"objective.name={name}", *sampler) for name in LOSSES for sampler in SAMPLERS]
-PAIRS = [*NCE_PAIRS, ("objective.name=softmax", "noise.shared=yes")]
-PLAN = [
-    "model.dim=8",
-    "model.layers=1",
-    "noise.samples=40",
-    "noise.shared=yes",
-    "train.learning_rate=0.01",
-    "train.row_learning_rate=0.03",
-    "train.weight_decay=0.5",
-    "train.row_weight_decay=0.2",
-    "train.activation_penalty=0.1",
-]
-
-
-def shape_of(arch):
-    span = 4 if ARCHITECTURES[arch].default_span else None
-    return {"layers": 1 if arch == "log-bilinear" else 2, "span": span}
-
-
-NETWORK_CHOICES = [
-    *(
-        (f"model.arch={arch}", *(f"model.{key}={x}" for key, x in shape_of(arch).items() if x))
-        for arch in NETWORKS
-        if arch != "lstm"
-    ),
-    ("model.ngrams=3",),
-]
 SMALL_VECTORS = "--dim", 20, "--epochs", 5, "--subsample", 0, "--threads", 1, "--device", "cpu"
-TINY = "--dim", "8", "--epochs", "0.2"
+TINY = "--dim", "8", "--epochs", "0.2"  # for when the model's quality does not matter
 
 
-def commands_under(command, *path):
+# Running the commands.
+
+
+def _walk_commands(command, *path):
     yield path, command
     for name, child in getattr(command, "commands", {}).items():
-        yield from commands_under(child, *path, name)
+        yield from _walk_commands(child, *path, name)
 
 
-COMMANDS = dict(commands_under(typer.main.get_command(app)))
+# Every command and group of commands, by its words, such as ("vectors", "train").
+COMMANDS = dict(_walk_commands(typer.main.get_command(app)))
 
 
 @dataclass
 class Outcome:
-    status: int
-    data: bytes
-    err: str
+    """What a finished command left behind."""
+
+    status: int  # the exit status
+    data: bytes  # standard output
+    err: str  # standard error
 
     @property
     def out(self):
+        """Standard output, as text."""
         return self.data.decode()
 
     def succeeded(self):
+        """Assert that the command succeeded, and return this outcome."""
         assert self.status == 0, self.err
         return self
 
     def json(self):
+        """Assert that the command succeeded, and return its output parsed as JSON."""
         return json.loads(self.succeeded().out)
 
     def refused(self, status, *phrases):
+        """Assert that the command failed cleanly, with no output and each phrase in its message."""
         assert (self.status, self.out) == (status, ""), self.err
         assert "Traceback" not in self.err
         for phrase in phrases:
             assert phrase in self.err
 
 
-def with_defaults(options, defaults):
-    """Return the options, and any `defaults` (names and values in turn) that they lack."""
-    given = {str(option).partition("=")[0] for option in options}
-    pairs = zip(defaults[::2], defaults[1::2], strict=True)
-    return [*options, *(x for name, value in pairs if name not in given for x in (name, value))]
-
-
 def run_cli(*arguments):
+    """Run `nce-lm` inside this process, which is fast and lets a test patch it."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     return Outcome(result.exit_code, result.stdout_bytes, result.stderr)
 
 
 def run_process(*arguments, stdin=b"", env=None):
+    """Run `nce-lm` in a new process, with real pipes."""
     command = [*COMMAND, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=120)
     return Outcome(result.returncode, result.stdout, result.stderr.decode())
 
 
 def on_terminal(*arguments, env=None):
-    """The exit status, and what standard error drew."""
-    ours, theirs = pty.openpty()
+    """Run `nce-lm` with a terminal as standard error. Return its exit status and what it drew."""
+    reading_end, terminal = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "80"} | (env or {})
-    command, screen = [*COMMAND, *arguments], b""
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
-        os.close(theirs)
-        with suppress(OSError):
-            while data := os.read(ours, 4096):
+    command = [*COMMAND, *arguments]
+    screen = b""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal, env=env) as process:
+        os.close(terminal)
+        with suppress(OSError):  # which is how Linux reports that the terminal has closed
+            while data := os.read(reading_end, 4096):
                 screen += data
-    os.close(ours)
+    os.close(reading_end)
     return process.returncode, screen.decode()
 
 
 def torchrun(*arguments):
+    """Return the command line that starts a program as two ranks on this machine."""
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     return [sys.executable, *launcher, "--nproc-per-node=2", *map(str, arguments)]
 
 
-def example(name):
-    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def write(content, name="corpus.txt"):
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def model_config(arch="lstm", **more):
-    return ModelConfig(**{"arch": arch, "dim": 8} | shape_of(arch) | more)
-
-
-def assigned_in_turn(assignments):
-    """Return the settings that the assignments give, where a later one overrides an earlier."""
-    choices = {}
-    for assignment in assignments:
-        choices |= parse_assignments([assignment])
-    return choices
-
-
-def settings(*assignments):
-    return with_settings(Config(), assigned_in_turn(assignments))
-
-
-def read_config(path):
-    return with_settings(Config(), read_settings(path))
-
-
-def prepared(paths, *assignments, hold_out=False, workers=1):
-    sources = find_sources(paths if isinstance(paths, list) else [paths])
-    config = settings("vocabulary.min_count=1", "text.tokenizer=whitespace", *assignments)
-    return prepare_corpus(sources, config, hold_out=hold_out, workers=workers)
-
-
-def words_of(corpus):
-    return [corpus.vocabulary.words[index] for index in corpus.text.ids]
-
-
-def walked(model, line, bos=True):
-    """Each word's log-probability and then the end mark's, a step at a time."""
-    state, log_probs = model.start(bos=bos), []
-    for word in [*line.split(), "</s>"]:
-        log_prob, state = model.advance(state, word)
-        log_probs.append(log_prob)
-    return log_probs
-
-
-def encoded(ids, documents=(0,)):
-    return EncodedText(np.array(ids, np.int32), np.array(documents), byte_count=len(ids))
-
-
-def vocabulary_of(words, counts=None, folded=0):
-    rows = zip(words, np.ones(len(words)) if counts is None else counts, strict=True)
-    return Vocabulary("".join(f"{w}\t{n:.0f}\n" for w, n in rows).encode(), "<unk>", folded)
-
-
-def zipf(size):
-    weights = 1 / np.arange(1, size + 1)
-    return weights / weights.sum()
-
-
-def random_model(config, unigram):
-    """Unlike an untrained model, one whose every weight matters."""
-    model = TorchModel(config, unigram, seed=0)
-    generator = torch.Generator().manual_seed(1)
-    for weight in (*(table.weight for table in model.tables), *model.parameters()):
-        weight.data.normal_(0, 0.4, generator=generator)
-    return model
-
-
-def zipf_ids(size):
-    return np.random.default_rng(0).choice(size, 3000, p=zipf(size)).astype(np.int32)
-
-
-@cache
-def zipf_counts(size):
-    return count_ngrams(zipf_ids(size), 3, 0, size)
-
-
-def make_step(size, *assignments, runtime=CPU):
-    plan = settings(*PLAN, *assignments)
-    model = random_model(plan.model, zipf(size)).to(runtime.device)
-    model.configure_gamma(plan.objective)
-    return Step(
-        model, CorpusStatistics(zipf(size), zipf_counts(size).bigram_counts()), plan, runtime
-    )
-
-
-def language_model(settings, vocabulary, weights, counts=None, log_z_head=None):
-    """Return a model that was never stored, and has no tokenizer."""
-    config = Config(model=settings)
-    return LanguageModel(None, config, None, vocabulary, weights, counts, log_z_head)
-
-
-def core_backend(model, threads=1, allows_int8=False):
-    return CoreBackend(model, Compute(threads, allows_int8=allows_int8))
-
-
-def torch_backend(model, module=None):
-    return TorchBackend(model, Compute(CPU.threads, CPU), module)
-
-
-def random_batch(size, seed):
-    random, ids = np.random.default_rng(seed), zipf_ids(size)
-    places = random.integers(1, len(ids), (6, 4))
-    starts = random.random((6, 4)) < 0.2
-    counts = zipf_counts(size)
-    found = without_tokens(counts, counts.look_up_at(ids, places), random.random(24) < 0.8)
-    features = gate_features(found, CPU.device).numpy().reshape(6, 4, -1)
-    inputs, targets = ids[[places - 1, places]].astype(np.int64)
-    return Batch(*map(torch.from_numpy, (inputs, starts, targets, features)))
-
-
-def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ratio=None):
-    """Straight from the formulas, with a column for every draw."""
-    k = noise.shape[1]
-    y, n = (x - np.log(ratio or k) for x in (target - target_log_q, noise - noise_log_q))
-    log_z = torch.cat([target[:, None], n.where(~hits, -torch.inf)], 1).logsumexp(1)
-    losses = {
-        "binary": -logsigmoid(y) - (ratio or k) * logsigmoid(-n).mean(1),
-        "ranking": -torch.cat([y[:, None], n], 1).log_softmax(1)[:, 0],
-        "sampled-softmax": log_z - target,
-    }
-    return losses[name] + penalty * log_z**2
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.whole = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
-        self.calls.append((operator, tensors))
-        self.whole.append((operator, args, kwargs or {}, result))
-        return result
-
-
-def topic_text(lines=3000, seed=0):
-    """Each line keeps to one of five topics, whose words share a stem, among common words."""
-    random, stems = np.random.default_rng(seed), ["river", "stone", "cloud", "plant", "music"]
-    words = (
-        [
-            f"{stem}{'abcdefghijkl'[word]}" if word < 12 else f"the{word}"
-            for word in random.integers(16, size=10)
-        ]
-        for stem in random.choice(stems, lines)
-    )
-    return "".join(" ".join(line) + "\n" for line in words)
-
-
-class Chain:
-    """A second-order Markov chain, so that a model needs its memory. State 0 ends a line."""
-
-    def __init__(self, size=7, log_linear=False):
-        random = np.random.default_rng(7)
-        self.transitions = random.dirichlet(np.full(size, 0.3), (size, size))
-        if log_linear:  # the two words do not interact, so even log-bilinear can learn it
-            first, second = random.dirichlet(np.ones(size), (2, size))
-            self.transitions = first[:, None] * second * size
-        self.transitions[..., 0] = self.transitions[..., 0] * 0.5 + 0.05
-        self.transitions[0, 0] = [0, *[1] * (size - 1)]  # no blank lines
-        self.transitions /= self.transitions.sum(-1, keepdims=True)
-
-    def text(self, lines, seed):
-        random, cumulative = np.random.default_rng(seed), self.transitions.cumsum(-1)
-        result = []
-        for _ in range(lines):
-            line = [0, 0]
-            while word := int(cumulative[line[-2], line[-1]].searchsorted(random.random())):
-                line.append(word)
-            result.append(" ".join(f"w{word}" for word in line[2:]) + "\n")
-        return "".join(result)
-
-    def perplexity(self, text):
-        """Of the chain itself on that text: its entropy, with that text's sampling error."""
-        costs = []
-        for line in text.splitlines():
-            states = np.array([0, 0, *(int(word[1:]) for word in line.split()), 0])
-            costs += list(-np.log(self.transitions[states[:-2], states[1:-1], states[2:]]))
-        return float(np.exp(np.mean(costs)))
-
-
-def same_weights(first, second, names=("last", "best")):
-    """Bit for bit."""
-    one, other = (
-        [
-            {key: array.tobytes() for key, array in load_file(f"{run}/{name}.safetensors").items()}
-            for name in names
-        ]
-        for run in (first, second)
-    )
-    return one == other
-
-
-def metrics_of(run):
-    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+def with_defaults(options, defaults):
+    """Return the options, and any `defaults` (names and values in turn) that they lack."""
+    given_names = {str(option).partition("=")[0] for option in options}
+    combined = list(options)
+    for name, value in zip(defaults[::2], defaults[1::2], strict=True):
+        if name not in given_names:
+            combined += [name, value]
+    return combined
 
 
 def wait_for(path, process):
+    """Wait until the file exists, and fail if the process ends first."""
     while not Path(path).exists():
         assert process.poll() is None
         time.sleep(0.01)
@@ -379,47 +141,182 @@ def wait_for(path, process):
 
 @contextmanager
 def stopping_after(steps, learner=LanguageLearner, number=signal.SIGTERM):
-    """Sends this process a signal during that step."""
-    real, taken = learner.learn, itertools.count(1)
+    """Send this process the signal `number` during training step `steps`, counting from 1."""
+    real_learn = learner.learn
+    step_numbers = itertools.count(1)
 
     def learn(self, spent):
-        if next(taken) == steps:
+        if next(step_numbers) == steps:
             signal.raise_signal(number)
-        return real(self, spent)
+        return real_learn(self, spent)
 
     with mock.patch.object(learner, "learn", learn):
         yield
 
 
-def without_tokens(counts, found, is_counted):
-    """As if each token had not been counted: the reference for `core/lm/leave_one_out.cpp`."""
-    own = is_counted & (found.context_id != NONE)
-    is_lost = own & (found.ngram_count == counts.min_counts[found.context_length + 1])
-    times = np.where(is_lost, 0, found.ngram_count - (own & (found.ngram_count > 0)))
-    total, occurrences = (
-        found.total - found.ngram_count + times,
-        found.total + found.pruned_total - own,
-    )
-    pruned = np.where(occurrences < counts.min_counts[found.context_length], 0, occurrences - total)
-    return found._replace(
-        ngram_count=times,
-        total=total,
-        num_successors=found.num_successors - is_lost,
-        pruned_total=pruned,
-    )
+def example(name):
+    """Import a script from the examples folder, and return it as a module."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+# Settings and prepared text. An assignment is a setting written as "section.key=value".
+
+
+def settings(*assignments):
+    """Return the default settings with the assignments applied. A later one wins."""
+    choices = {}
+    for assignment in assignments:
+        choices |= parse_assignments([assignment])
+    return with_settings(Config(), choices)
+
+
+def read_config(path):
+    """Return the default settings with those of a YAML file applied."""
+    return with_settings(Config(), read_settings(path))
+
+
+def prepared(paths, *assignments, hold_out=False, workers=1):
+    """Return the corpus of a file or a list of files, by default split at spaces and unpruned."""
+    sources = find_sources(paths if isinstance(paths, list) else [paths])
+    config = settings("vocabulary.min_count=1", "text.tokenizer=whitespace", *assignments)
+    return prepare_corpus(sources, config, hold_out=hold_out, workers=workers)
+
+
+def words_of(corpus):
+    """Return the tokens of a prepared corpus, as strings."""
+    return [corpus.vocabulary.words[word_id] for word_id in corpus.text.ids]
+
+
+# Looking at runs and models.
+
+
+def metrics_of(run):
+    """Return the rows of a run folder's metrics.jsonl."""
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def same_weights(first, second, names=("last", "best")):
+    """Return whether two run folders' checkpoints are the same, bit for bit."""
+
+    def read_checkpoint(run, name):
+        arrays = load_file(f"{run}/{name}.safetensors")
+        return {key: array.tobytes() for key, array in arrays.items()}
+
+    first_checkpoints = [read_checkpoint(first, name) for name in names]
+    second_checkpoints = [read_checkpoint(second, name) for name in names]
+    return first_checkpoints == second_checkpoints
+
+
+def walked(model, line, bos=True):
+    """Return the log-probabilities of a line's words and end mark, by `advance` on each in turn."""
+    state = model.start(bos=bos)
+    log_probs = []
+    for word in [*line.split(), "</s>"]:
+        log_prob, state = model.advance(state, word)
+        log_probs.append(log_prob)
+    return log_probs
+
+
+# Making text.
+
+
+def write(content, name="corpus.txt"):
+    """Write text or bytes to a file, making its folder if necessary, and return its path."""
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+class Chain:
+    """A second-order Markov chain: a source of text whose true perplexity is known.
+
+    Each word depends on the two before it, so a model has to use its history. State 0 ends a line
+    and pads its start. The others are the words "w1", "w2" and so on.
+    """
+
+    def __init__(self, size=7, log_linear=False):
+        rng = np.random.default_rng(7)
+        # transitions[a, b, c] is the probability that c follows a and b.
+        self.transitions = rng.dirichlet(np.full(size, 0.3), (size, size))
+        if log_linear:  # the two words do not interact, so even log-bilinear can learn it
+            first, second = rng.dirichlet(np.ones(size), (2, size))
+            self.transitions = first[:, None] * second * size
+        self.transitions[..., 0] = self.transitions[..., 0] * 0.5 + 0.05  # a line can end anywhere
+        self.transitions[0, 0] = 1  # every word is equally likely to start a line
+        self.transitions[0, 0, 0] = 0  # and no line is blank
+        self.transitions /= self.transitions.sum(-1, keepdims=True)
+
+    def text(self, lines, seed):
+        """Return that many random lines."""
+        rng = np.random.default_rng(seed)
+        cumulative = self.transitions.cumsum(-1)
+        return "".join(self._draw_line(cumulative, rng) for _ in range(lines))
+
+    @staticmethod
+    def _draw_line(cumulative, rng):
+        states = [0, 0]
+        while True:
+            state = int(cumulative[states[-2], states[-1]].searchsorted(rng.random()))
+            if state == 0:
+                return " ".join(f"w{word}" for word in states[2:]) + "\n"
+            states.append(state)
+
+    def perplexity(self, text):
+        """Return the chain's perplexity on a text: e^entropy, with that text's sampling error."""
+        log_probs = []
+        for line in text.splitlines():
+            words = [int(word.removeprefix("w")) for word in line.split()]
+            states = np.array([0, 0, *words, 0])
+            log_probs.extend(np.log(self.transitions[states[:-2], states[1:-1], states[2:]]))
+        return float(np.exp(-np.mean(log_probs)))
+
+
+def topic_text(lines=3000, seed=0):
+    """Return text for word vectors to learn from, in which each line keeps to one of five topics.
+
+    A topic has twelve words that share a stem, such as "rivera" to "riverl". The four words "the12"
+    to "the15" are common to all topics.
+    """
+    rng = np.random.default_rng(seed)
+    common_words = ["the12", "the13", "the14", "the15"]
+    text = []
+    for stem in rng.choice(["river", "stone", "cloud", "plant", "music"], lines):
+        choices = [f"{stem}{letter}" for letter in "abcdefghijkl"] + common_words
+        words = [choices[index] for index in rng.integers(len(choices), size=10)]
+        text.append(" ".join(words) + "\n")
+    return "".join(text)
 
 
 def labelled(count, seed=0, labels=3, several=1):
-    """Pairs of a text and its labels. Each label has words of its own, among shared ones."""
-    random, pairs = np.random.default_rng(seed), []
+    """Return `count` pairs of a text and its labels, for a classifier to learn from.
+
+    The labels are "c0", "c1" and so on, and a text has between one and `several` of them. For each
+    it has two words that only that label uses, shuffled among five that any text can have.
+    """
+    rng = np.random.default_rng(seed)
+    pairs = []
     for _ in range(count):
-        own = random.choice(labels, random.integers(several) + 1, replace=False).tolist()
-        words = [f"{'kmpt'[x % 4]}{x}w{random.integers(6)}" for x in own for _ in range(2)]
-        words += [f"filler{x}" for x in random.integers(30, size=5)]
-        pairs.append((" ".join(random.permutation(words)), [f"c{x}" for x in own]))
+        num_labels = rng.integers(several) + 1
+        label_ids = rng.choice(labels, num_labels, replace=False).tolist()
+        words = []
+        for label_id in label_ids:
+            stem = f"{'kmpt'[label_id % 4]}{label_id}"
+            words += [f"{stem}w{rng.integers(6)}" for _ in range(2)]
+        words += [f"filler{number}" for number in rng.integers(30, size=5)]
+        text = " ".join(rng.permutation(words))
+        pairs.append((text, [f"c{label_id}" for label_id in label_ids]))
     return pairs
 
 
 def write_labelled(pairs, name="labelled.txt"):
-    lines = (" ".join([*(f"__label__{x}" for x in labels), text]) + "\n" for text, labels in pairs)
+    """Write pairs of a text and its labels in fastText's format, and return the file's path."""
+    lines = []
+    for text, labels in pairs:
+        marked_labels = [f"__label__{label}" for label in labels]
+        lines.append(" ".join([*marked_labels, text]) + "\n")
     return write("".join(lines), name)

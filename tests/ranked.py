@@ -8,7 +8,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
+from model_helpers import NCE_PAIRS, NETWORK_CHOICES, make_step, random_batch
 from torch import distributed
 
 from nce_lm.config.schema import RuntimeConfig

@@ -14,17 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import (
-    ROOT,
-    SAMPLE,
+from helpers import ROOT, SAMPLE, run_cli, write
+from model_helpers import (
     core_backend,
     encoded,
     language_model,
     random_model,
-    run_cli,
     torch_backend,
     vocabulary_of,
-    write,
     zipf,
 )
 

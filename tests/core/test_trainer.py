@@ -7,18 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    CPU,
-    PLAN,
-    SAMPLE,
-    encoded,
-    random_model,
-    run_cli,
-    settings,
-    without_tokens,
-    zipf,
-    zipf_ids,
-)
+from helpers import CPU, SAMPLE, run_cli, settings
+from model_helpers import PLAN, encoded, random_model, without_tokens, zipf, zipf_ids
 from numpy.linalg import norm
 
 import nce_lm

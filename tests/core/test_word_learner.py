@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, Recorder, settings, zipf
+from helpers import CPU, settings
+from model_helpers import Recorder, zipf
 
 from nce_lm.core import BLOCK_WORDS
 from nce_lm.devices.torch_runtime import TorchRuntime

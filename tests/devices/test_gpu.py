@@ -4,19 +4,8 @@ import subprocess
 
 import pytest
 import torch
-from helpers import (
-    CPU,
-    NETWORK_CHOICES,
-    PAIRS,
-    ROOT,
-    SAMPLE,
-    make_step,
-    metrics_of,
-    random_batch,
-    run_cli,
-    stopping_after,
-    torchrun,
-)
+from helpers import CPU, ROOT, SAMPLE, metrics_of, run_cli, stopping_after, torchrun
+from model_helpers import NETWORK_CHOICES, PAIRS, make_step, random_batch
 
 import nce_lm
 from nce_lm.config.schema import RuntimeConfig

@@ -6,18 +6,8 @@ import re
 
 import pytest
 import torch
-from helpers import (
-    NETWORK_CHOICES,
-    ROOT,
-    SAMPLE,
-    SAMPLERS,
-    TINY,
-    labelled,
-    run_cli,
-    stopping_after,
-    write,
-    write_labelled,
-)
+from helpers import ROOT, SAMPLE, TINY, labelled, run_cli, stopping_after, write, write_labelled
+from model_helpers import NETWORK_CHOICES, SAMPLERS
 from pretend_cuda import GPU, PretendCuda
 
 import nce_lm

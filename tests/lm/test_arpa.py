@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 import sentencepiece
 from arpa_files import assert_valid, perplexity
-from helpers import ROOT, SAMPLE, TINY, run_cli, write, zipf_ids
+from helpers import ROOT, SAMPLE, TINY, run_cli, write
+from model_helpers import zipf_ids
 from pyctcdecode.language_model import load_unigram_set_from_arpa
 
 import nce_lm

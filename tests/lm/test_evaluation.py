@@ -5,17 +5,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    CPU,
-    encoded,
-    language_model,
-    random_model,
-    run_cli,
-    torch_backend,
-    vocabulary_of,
-    write,
-    zipf,
-)
+from helpers import CPU, run_cli, write
+from model_helpers import encoded, language_model, random_model, torch_backend, vocabulary_of, zipf
 
 import nce_lm
 from nce_lm.config.schema import ModelConfig

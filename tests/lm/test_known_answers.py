@@ -11,7 +11,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, encoded, example
+from helpers import CPU, example
+from model_helpers import encoded
 
 from nce_lm import nce_loss
 from nce_lm.config.schema import NoiseConfig, ObjectiveConfig

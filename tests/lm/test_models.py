@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import CPU, model_config, random_model, zipf
+from helpers import CPU
+from model_helpers import model_config, random_model, zipf
 from torch import nn
 from torch.nn import functional
 

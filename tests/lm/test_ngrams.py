@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, without_tokens, zipf
+from helpers import ROOT
+from model_helpers import without_tokens, zipf
 
 import nce_lm
 from nce_lm.lm.loading import load_counts

@@ -7,8 +7,8 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    CPU,
+from helpers import CPU
+from model_helpers import (
     NCE_PAIRS,
     NETWORK_CHOICES,
     PAIRS,

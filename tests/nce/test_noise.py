@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CONTEXT_FREE, CPU, zipf
+from helpers import CPU
+from model_helpers import CONTEXT_FREE, zipf
 
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.lm.ngrams.counting import count_ngrams

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import plain_loss
+from model_helpers import plain_loss
 
 from nce_lm import ConfigError, nce_loss
 from nce_lm.nce import softmax

@@ -8,7 +8,8 @@ from collections import Counter
 import numpy as np
 import pytest
 import tokenizers
-from helpers import ROOT, SAMPLE, run_cli, vocabulary_of, walked, write
+from helpers import ROOT, SAMPLE, run_cli, walked, write
+from model_helpers import vocabulary_of
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 import nce_lm

@@ -4,7 +4,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import encoded
+from model_helpers import encoded
 
 from nce_lm.training.batches import BatchPosition, iterate_batches
 

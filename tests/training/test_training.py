@@ -8,17 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    PAIRS,
-    PLAIN_CPU,
-    SAMPLE,
-    TINY,
-    Chain,
-    metrics_of,
-    read_config,
-    run_cli,
-    write,
-)
+from helpers import PLAIN_CPU, SAMPLE, TINY, Chain, metrics_of, read_config, run_cli, write
+from model_helpers import PAIRS
 from safetensors.torch import load_file
 
 from nce_lm.config.contradictions import refuse_contradictions
