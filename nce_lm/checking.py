@@ -46,9 +46,9 @@ from nce_lm.lm.backends.choosing import make_backend
 from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.scoring.scorer import Scorer
-from nce_lm.lm.training.core_learner import FusedLearner
-from nce_lm.lm.training.torch_learner import PlainLearner
-from nce_lm.lm.training.trainer import count_corpus, learner_for
+from nce_lm.lm.training.core_learner import CoreLearner
+from nce_lm.lm.training.torch_learner import TorchLearner
+from nce_lm.lm.training.trainer import count_corpus, make_learner
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare_corpus
@@ -180,12 +180,12 @@ def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) ->
         plan = with_settings(plan, {"noise.name": "batch"})
     corpus = prepare_corpus(find_sources([train_file]), plan, hold_out=False, thinning="near")
     counts = count_corpus(corpus, plan, runtime.threads)
-    reference = PlainLearner(corpus, plan, _PLAIN_CPU)
+    reference = TorchLearner(corpus, plan, _PLAIN_CPU)
     processor = CoreRuntime(runtime.threads) if runtime.is_cpu else runtime
-    checked = learner_for(corpus, plan, processor, counts)
-    if isinstance(checked, FusedLearner):  # The core draws its noise itself, so torch is given it.
+    checked = make_learner(corpus, plan, processor, counts)
+    if isinstance(checked, CoreLearner):  # The core draws its noise itself, so torch is given it.
         noises = (torch.from_numpy(checked.draws(step)[0]) for step in count(1))
-        vars(reference.plain.noise)["draw"] = lambda *_: next(noises)
+        vars(reference.torch_step.noise)["draw"] = lambda *_: next(noises)
 
     before = run.tensors(BEST).arrays
     updates = []

@@ -24,7 +24,7 @@ from nce_lm.lm.nn.architectures import ARCHITECTURES
 from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.nn.networks import NETWORKS
-from nce_lm.lm.training.step import Step
+from nce_lm.lm.training.step import TorchStep
 from nce_lm.nce.noise import NOISES, ContextFreeNoise, CorpusStatistics
 from nce_lm.nce.objectives import LOSSES
 from nce_lm.text.encoded_text import EncodedText
@@ -154,7 +154,7 @@ def make_step(size, *assignments, runtime=CPU):
     model = random_model(plan.model, zipf(size)).to(runtime.device)
     model.configure_gamma(plan.objective)
     statistics = CorpusStatistics(zipf(size), zipf_counts(size).bigram_counts())
-    return Step(model, statistics, plan, runtime)
+    return TorchStep(model, statistics, plan, runtime)
 
 
 def language_model(model_settings, vocabulary, weights, counts=None, log_z_head=None):

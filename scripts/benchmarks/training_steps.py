@@ -16,9 +16,9 @@ from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import CoreRuntime
 from nce_lm.io.files import find_sources
-from nce_lm.lm.training.core_learner import can_fuse
+from nce_lm.lm.training.core_learner import can_train_in_core
 from nce_lm.lm.training.plan import make_plan
-from nce_lm.lm.training.trainer import count_corpus, learner_for
+from nce_lm.lm.training.trainer import count_corpus, make_learner
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.preparation import prepare_corpus
 
@@ -74,9 +74,9 @@ def make_training_step(
     threads = threads or bench.runtime.threads
     torch_runtime = replace(bench.runtime, threads=threads)
     counts = count_corpus(corpus, plan, threads) if plan.model.ngrams else None
-    can_train_in_core = can_fuse(plan, torch_runtime)
-    runtime = CoreRuntime(threads, core.HAS_FAST_BF16) if can_train_in_core else torch_runtime
-    learner = learner_for(corpus, plan, runtime, counts)
+    uses_core = can_train_in_core(plan, torch_runtime)
+    runtime = CoreRuntime(threads, core.HAS_FAST_BF16) if uses_core else torch_runtime
+    learner = make_learner(corpus, plan, runtime, counts)
     learner.counts = counts
     return partial(learner.learn, _FRACTION_OF_BUDGET_SPENT)
 

@@ -19,10 +19,10 @@ from nce_lm.lm.ngrams.counting import CountedPositions, count_ngrams
 from nce_lm.lm.ngrams.pruning import prune_by_count
 from nce_lm.lm.nn import networks
 from nce_lm.lm.nn.gate import gate_features
-from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
-from nce_lm.lm.training.learner import counted_of
-from nce_lm.lm.training.step import batch_of
-from nce_lm.lm.training.torch_learner import PlainLearner
+from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
+from nce_lm.lm.training.learner import counted_corpus
+from nce_lm.lm.training.step import make_torch_batch
+from nce_lm.lm.training.torch_learner import TorchLearner
 from nce_lm.training.batches import iterate_batches
 
 SIZE = 60
@@ -50,7 +50,7 @@ def uniforms(first, shape):
 
 def with_the_cores_draws(learner, monkeypatch):
     """Its noise, and its masks, which are hashes."""
-    steps, layers, draws = count(1), count(), FusedLearner(*corpus_and(learner.plan), CPU).draws
+    steps, layers, draws = count(1), count(), CoreLearner(*corpus_and(learner.plan), CPU).draws
 
     def dropout(x, rate, generator):
         if not rate:
@@ -60,7 +60,7 @@ def with_the_cores_draws(learner, monkeypatch):
         return x * torch.from_numpy(masks > rate) / (1 - rate)
 
     monkeypatch.setattr(networks, "dropout", dropout)
-    learner.plain.noise.draw = lambda *_: torch.from_numpy(draws(next(steps))[0])
+    learner.torch_step.noise.draw = lambda *_: torch.from_numpy(draws(next(steps))[0])
 
 
 def corpus_and(plan):
@@ -71,10 +71,8 @@ def corpus_and(plan):
 def learner_of(case, threads, in_bf16=False):
     """With no threads, the plain one."""
     plan = settings(*PLAN, *USUAL, *case.removesuffix("pruned").split())
-    assert can_fuse(plan, CPU)
-    kind, runtime = (
-        (FusedLearner, CoreRuntime(threads, in_bf16)) if threads else (PlainLearner, CPU)
-    )
+    assert can_train_in_core(plan, CPU)
+    kind, runtime = (CoreLearner, CoreRuntime(threads, in_bf16)) if threads else (TorchLearner, CPU)
     learner, model = kind(*corpus_and(plan), runtime), random_model(plan.model, zipf(SIZE))
     for weight in model.parameters():
         weight.data *= 16 / plan.model.dim  # or a wide model's odds would go beyond e⁴¹
@@ -101,7 +99,7 @@ def test_batches_have_the_counts_without_their_own_tokens(case):
         encoded(IDS), 0, plan.model.context, plan.train.window, plan.train.sequences, 0
     )
     for tokens, _ in islice(data, 4):
-        batch = batch_of(tokens, counted_of(IDS, counts, plan), CPU)
+        batch = make_torch_batch(tokens, counted_corpus(IDS, counts, plan), CPU)
         found = counts.look_up_at(IDS, places := tokens.positions.ravel())
         counted = CountedPositions(len(IDS), plan.train.counted_tokens or len(IDS))
         expected = without_tokens(
@@ -114,7 +112,7 @@ def test_batches_have_the_counts_without_their_own_tokens(case):
 
 def test_both_learners_start_alike():
     plan = settings(*PLAN, *USUAL, "model.ngrams=8", "model.tied=no", "model.dim=64")
-    ours, plain = (x(*corpus_and(plan), CPU) for x in (FusedLearner, PlainLearner))
+    ours, plain = (x(*corpus_and(plan), CPU) for x in (CoreLearner, TorchLearner))
     assert ours.parameters == plain.parameters and ours.weights().keys() == plain.weights().keys()
     for name, expected in plain.weights().items():
         assert ours.weights()[name].shape == expected.shape

@@ -17,7 +17,7 @@ from nce_lm.devices.distributed import DistributedRanks
 from nce_lm.devices.ranks import RankInfo
 from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.devices.torch_setup import computing_on, start_torch_runtime
-from nce_lm.lm.training.torch_learner import PlainLearner
+from nce_lm.lm.training.torch_learner import TorchLearner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py uses the real one")
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore."
@@ -180,6 +180,6 @@ def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):
 
 
 def test_a_wide_model_is_trained_by_the_core_in_its_fastest_precision(monkeypatch):
-    monkeypatch.setattr(PlainLearner, "__init__", None)  # so that training by torch would fail
+    monkeypatch.setattr(TorchLearner, "__init__", None)  # so that training by torch would fail
     report = run_cli("train", SAMPLE, "--dim", 512, "--epochs", 0.05, "--json").json()
     assert report["precision"] == ("bf16" if core.HAS_FAST_BF16 else "fp32")

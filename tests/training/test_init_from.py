@@ -62,7 +62,11 @@ def test_a_fixed_gamma_wins_over_the_parents(sample_run):
 
 def test_an_adapted_model_has_a_good_ln_z_and_says_what_it_forgot(monkeypatch):
     """The new text is all of words that were rare in the old, which its shortlist passes over."""
-    for name in ("backends.calibration.SHORTLIST_SIZE", "fitting.log_z_head.QUICK_WORDS"):
+    for name in (
+        "backends.calibration.SHORTLIST_SIZE",
+        "fitting.log_z_head.QUICK_WORDS",
+        "fitting.quick_validation.QUICK_WORDS",
+    ):
         monkeypatch.setattr(f"nce_lm.lm.{name}", 100)
     random = np.random.default_rng(0)
 

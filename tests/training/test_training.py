@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from nce_lm.config.contradictions import refuse_contradictions
 from nce_lm.config.kinds import LANGUAGE_MODEL
-from nce_lm.lm.training.step import Step
+from nce_lm.lm.training.step import TorchStep
 
 # This is for the tests that n-gram counts would pass by themselves, whatever the network learnt.
 NO_COUNTS = "--ngrams", 0
@@ -176,14 +176,14 @@ def test_the_best_checkpoint_is_the_one_that_is_reported_and_used():
 
 
 def test_a_non_finite_loss_stops_the_run_and_is_never_saved(chain_files, monkeypatch):
-    real_step = Step.__call__
+    real_step = TorchStep.__call__
 
     def diverging(step, batch, factor):
         if Path("run/last.safetensors").exists():
             step.model.words.weight[0] = math.nan
         return real_step(step, batch, factor)
 
-    monkeypatch.setattr(Step, "__call__", diverging)
+    monkeypatch.setattr(TorchStep, "__call__", diverging)
     outcome = run_cli("train", chain_files / "train.txt", *TINY, "--out", "run")
     outcome.refused(1, "diverged", "train.learning_rate", "earlier checkpoints")
     for name in ("best", "last"):

@@ -25,7 +25,8 @@ from nce_lm.lm.backends.choosing import make_backend, make_network_backend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.export.members import exportable_members
 from nce_lm.lm.export.redaction import redacted
-from nce_lm.lm.fitting.log_z_head import HeadPlan, estimate, fit_head, plan_head
+from nce_lm.lm.fitting.log_z_head import HeadPlan, fit_head, plan_head
+from nce_lm.lm.fitting.quick_validation import validate_quickly
 from nce_lm.lm.loading import load_single_line_ngrams
 from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
 from nce_lm.lm.ngrams.pruning import NgramRanking
@@ -297,7 +298,7 @@ class _Packer:
         return best[1], self._pruned(room - best[1])
 
     def _estimate(self, choice: _Choice) -> tuple[dict[str, float], Arrays]:
-        return estimate(self._backend_of(choice), self._model.config, self._text)
+        return validate_quickly(self._backend_of(choice), self._model.config, self._text)
 
     @cached_property
     def _head_plan(self) -> HeadPlan:

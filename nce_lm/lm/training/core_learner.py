@@ -1,4 +1,4 @@
-"""Training in the core, for the usual model on a CPU. `Step` is its reference."""
+"""Training in the core, for the usual model on a CPU. `TorchStep` is its reference."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
-from nce_lm.lm.training.learner import LEAST_RELIANCE, LanguageLearner, counted_of
+from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT, LanguageLearner, counted_corpus
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run_folder import MetricsRow
@@ -28,7 +28,7 @@ _FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the
 OBJECTIVES = "ranking", "binary", "sampled-softmax"  # in the core's order
 
 
-def can_fuse(config: Config, runtime: Runtime) -> bool:
+def can_train_in_core(config: Config, runtime: Runtime) -> bool:
     """Settings that are still open count as the plan will settle them."""
     model, noise = config.model, config.noise
     return (
@@ -42,11 +42,11 @@ def can_fuse(config: Config, runtime: Runtime) -> bool:
     )
 
 
-def shares_of(plan: Config, threads: int) -> int:
+def count_shards(plan: Config, threads: int) -> int:
     return max(min(threads, (plan.train.sequences or 0) // _FEWEST_SEQUENCES), 1)
 
 
-class FusedLearner(LanguageLearner):
+class CoreLearner(LanguageLearner):
     needs_free_cores = False
 
     def __init__(self, corpus: Corpus, plan: Config, runtime: Runtime) -> None:
@@ -140,18 +140,18 @@ class FusedLearner(LanguageLearner):
             window=plan.train.window,
             num_sequences=plan.train.sequences,
             num_noise_samples=plan.noise.samples,
-            num_shards=shares_of(plan, self.runtime.threads),
+            num_shards=count_shards(plan, self.runtime.threads),
             objective=OBJECTIVES.index(objective.name),
             learns_gamma=objective.learns_gamma,
             use_bf16=self.runtime.precision == "bf16",
             noise_ratio=objective.noise_ratio or plan.noise.samples,
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=plan.train.activation_penalty or 0,
-            min_softmax_weight=LEAST_RELIANCE,
+            min_softmax_weight=MIN_SOFTMAX_WEIGHT,
             input_dropout=plan.model.dropouts[0],
             output_dropout=plan.model.dropouts[1],
             weight_decay=plan.train.weight_decay or 0,
-            corpus=counted_of(self.corpus.text.ids, self.counts, plan),
+            corpus=counted_corpus(self.corpus.text.ids, self.counts, plan),
         )
 
 

@@ -3,9 +3,10 @@
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.compiled import ARCHITECTURES
-from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, QUICK_TOKENS, QUICK_WORDS, HeadPlan
+from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, HeadPlan
+from nce_lm.lm.fitting.quick_validation import QUICK_TOKENS, QUICK_WORDS
 from nce_lm.lm.nn.architectures import count_network_weights
-from nce_lm.lm.training.core_learner import can_fuse, shares_of
+from nce_lm.lm.training.core_learner import can_train_in_core, count_shards
 from nce_lm.lm.training.learner import batch_tokens
 
 SECONDS_PER_NGRAM = 3e-8  # to count and to store, with their repeats
@@ -35,7 +36,7 @@ class Speed:
         self._runtime, self._flops = runtime, _EFFICIENCY * runtime.measure_flops()
 
     def training(self, plan: Config, vocabulary_size: int, tokens: float) -> float:
-        if can_fuse(plan, self._runtime):
+        if can_train_in_core(plan, self._runtime):
             return tokens * self._fused(plan, vocabulary_size)
         if plan.objective.name == "softmax":  # the backward pass computes the scores again
             scoring = 4 * self._scoring(plan, vocabulary_size)
@@ -82,7 +83,7 @@ class Speed:
         efficiency = _FUSED_EFFICIENCY[self._runtime.precision]
         alone = products * threads * _EFFICIENCY / efficiency / self._flops
         alone += _FUSED_SECONDS_PER_TOKEN + _FUSED_SECONDS_PER_CONTEXT * _contexts(plan)
-        return alone / shares_of(plan, threads) + _FUSED_SECONDS_PER_STEP / batch_tokens(plan)
+        return alone / count_shards(plan, threads) + _FUSED_SECONDS_PER_STEP / batch_tokens(plan)
 
     def _scoring(self, plan: Config, words: float) -> float:
         assert plan.model.dim
@@ -126,9 +127,11 @@ def refuse_if_too_large(plan: Config, vocabulary_size: int, runtime: Runtime) ->
         * (100 * plan.model.layers + 40 * (ranks - 1)),
         "-k or train.sequences": 0 if softmax else per_draw * _noise_samples(plan),
     }
-    if can_fuse(plan, runtime):  # each thread has its own gradients and its own copy of the noise
+    if can_train_in_core(
+        plan, runtime
+    ):  # each thread has its own gradients and its own copy of the noise
         each = 4 * count_network_weights(plan.model) + 12 * dim * _noise_samples(plan)
-        needs["--threads, --dim or -k"] = shares_of(plan, runtime.threads) * each
+        needs["--threads, --dim or -k"] = count_shards(plan, runtime.threads) * each
     largest = max(needs, key=needs.__getitem__)
     what = f"{vocabulary_size:,} words at width {dim:,}"
     runtime.refuse_if_over_memory(_FIXED_BYTES + sum(needs.values()), what, largest)

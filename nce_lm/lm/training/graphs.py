@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nce_lm.lm.nn.model import Batch
-from nce_lm.lm.training.step import Step
+from nce_lm.lm.training.step import TorchStep
 
 _PLAIN_STEPS = 3  # first, so that the libraries have set themselves up and the state has its shape
 
@@ -20,7 +20,7 @@ class GraphedStep:
     _figures: Tensor
     _loss: Tensor
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: TorchStep) -> None:
         self._step, self._steps = step, 0
         self._replay: Callable[[], None] | None = None
 

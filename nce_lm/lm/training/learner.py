@@ -20,7 +20,7 @@ from nce_lm.training.learner import Learner
 
 # The softmax learns from each token as far as the mixture relies on it there, and at least this
 # much. Otherwise the counts, which are good from the start, would leave it little to learn from.
-LEAST_RELIANCE = 0.5
+MIN_SOFTMAX_WEIGHT = 0.5
 # Shares of the budget, over which the rates rise and fall.
 _WARM_UP, _COOL_DOWN = 0.02, 0.6
 
@@ -88,7 +88,7 @@ def rate_factor(progress: float) -> float:
     return max(0.0, min(0.05 + progress / _WARM_UP, 1.0, (1 - progress) / _COOL_DOWN))
 
 
-def counted_of(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
+def counted_corpus(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
     """`CountedCorpus` in `core/lm/leave_one_out.h`."""
     pattern = CountedPositions(
         len(corpus), plan.train.counted_tokens or MAX_COUNTED_TOKENS

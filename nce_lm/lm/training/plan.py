@@ -12,7 +12,7 @@ from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.fitting.log_z_head import HeadPlan, plan_head
 from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS
 from nce_lm.lm.nn.architectures import ARCHITECTURES
-from nce_lm.lm.training.core_learner import can_fuse
+from nce_lm.lm.training.core_learner import can_train_in_core
 from nce_lm.lm.training.costs import (
     SECONDS_PER_NGRAM,
     SECONDS_TO_MERGE,
@@ -116,7 +116,7 @@ def make_plan(
     def fitted(epochs: float) -> Config:
         affordable = _COUNTING_SHARE * (left - merging) / per_ngram
         counted = _with_counts(config, tokens, min(epochs, 1) * tokens, affordable)
-        is_hurried = epochs < most and can_fuse(config, runtime)
+        is_hurried = epochs < most and can_train_in_core(config, runtime)
         sized = _with_sizes(counted, tokens, vocabulary_size, epochs, runtime, memory, is_hurried)
         return _with_rates(sized, tokens, vocabulary_size, epochs, is_further)
 

@@ -14,14 +14,14 @@ from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import NetworkState
 from nce_lm.lm.nn.optimizers import AdamW, RowRmsProp
-from nce_lm.lm.training.learner import LEAST_RELIANCE
+from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT
 from nce_lm.nce.noise import NOISES, CorpusStatistics
 from nce_lm.nce.objectives import score_against_noise, score_against_vocabulary
 from nce_lm.nce.softmax import SoftmaxOutput
 from nce_lm.text.encoded_text import TargetTokens
 
 
-class Step:
+class TorchStep:
     def __init__(
         self, model: TorchModel, corpus: CorpusStatistics, plan: Config, runtime: TorchRuntime
     ) -> None:
@@ -72,7 +72,7 @@ class Step:
         assert softmax.losses is not None
         shown = whole = softmax.losses.mean()
         if mixture:
-            weights = LEAST_RELIANCE + (1 - LEAST_RELIANCE) * mixture.softmax_posteriors
+            weights = MIN_SOFTMAX_WEIGHT + (1 - MIN_SOFTMAX_WEIGHT) * mixture.softmax_posteriors
             whole = (weights * softmax.losses - mixture.log_probs).mean()
         if self.activation_penalty:
             cost = self.activation_penalty * hidden.float().square().mean()
@@ -110,7 +110,9 @@ class Step:
         return list(zip(ranks.gather_tensor(ordered), ranks.gather_tensor(shares), strict=True))
 
 
-def batch_of(tokens: TargetTokens, counted: tuple[object, ...], runtime: TorchRuntime) -> Batch:
+def make_torch_batch(
+    tokens: TargetTokens, counted: tuple[object, ...], runtime: TorchRuntime
+) -> Batch:
     """With what the counts would say of each token if it had not been counted."""
     inputs, targets = tokens.inputs.astype(np.int64), tokens.targets.astype(np.int64)
     arrays: list[Array] = [inputs, tokens.resets_history, targets]

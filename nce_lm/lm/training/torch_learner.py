@@ -18,8 +18,8 @@ from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.training.graphs import GraphedStep
-from nce_lm.lm.training.learner import LanguageLearner, counted_of
-from nce_lm.lm.training.step import Step, batch_of
+from nce_lm.lm.training.learner import LanguageLearner, counted_corpus
+from nce_lm.lm.training.step import TorchStep, make_torch_batch
 from nce_lm.nce.noise import CorpusStatistics
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import Arrays
@@ -28,7 +28,7 @@ from nce_lm.text.encoded_text import TargetTokens
 from nce_lm.training.batches import BatchPosition
 
 
-class PlainLearner(LanguageLearner):
+class TorchLearner(LanguageLearner):
     runtime: TorchRuntime
 
     def __init__(
@@ -43,19 +43,24 @@ class PlainLearner(LanguageLearner):
         self.model = TorchModel(plan.model, corpus.vocabulary.unigram(), plan.train.seed)
         self.model.to(runtime.device).configure_gamma(plan.objective)
         self.parameters = self.model.count_parameters()
-        self.plain = Step(self.model, CorpusStatistics(self.noise_unigram, pairs), plan, runtime)
+        self.torch_step = TorchStep(
+            self.model, CorpusStatistics(self.noise_unigram, pairs), plan, runtime
+        )
         self._graphed = None
         if plan.runtime.cuda_graphs and not (runtime.is_cpu or runtime.ranks.count > 1):
-            self._graphed = GraphedStep(self.plain)
+            self._graphed = GraphedStep(self.torch_step)
 
     def step(self, batch: Batch, rate_factor: float) -> Tensor:
-        return (self._graphed or self.plain)(batch, rate_factor)
+        return (self._graphed or self.torch_step)(batch, rate_factor)
 
     def prepared(
         self, data: Iterator[tuple[TargetTokens, BatchPosition]]
     ) -> Iterator[tuple[Batch, BatchPosition]]:
-        runtime, counted = self.runtime, counted_of(self.corpus.text.ids, self.counts, self.plan)
-        return runtime.prefetched(lambda x: (batch_of(x[0], counted, runtime), x[1]), data)
+        runtime, counted = (
+            self.runtime,
+            counted_corpus(self.corpus.text.ids, self.counts, self.plan),
+        )
+        return runtime.prefetched(lambda x: (make_torch_batch(x[0], counted, runtime), x[1]), data)
 
     def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
@@ -78,7 +83,7 @@ class PlainLearner(LanguageLearner):
         self.model.configure_gamma(self.plan.objective)
 
     def state(self) -> Arrays:
-        step = self.plain
+        step = self.torch_step
         assert step.generator
         own = {"position": np.array(self.position), "random": step.generator.get_state().numpy()}
         own |= _arrays({f"memory.{index}": tensor for index, tensor in enumerate(step.state)})
@@ -88,7 +93,7 @@ class PlainLearner(LanguageLearner):
         return state
 
     def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        step, runtime, prefix = self.plain, self.runtime, f"rank{self.runtime.ranks.rank}."
+        step, runtime, prefix = self.torch_step, self.runtime, f"rank{self.runtime.ranks.rank}."
         assert step.generator
         for name, tensor in step.optimizer_state().items():
             tensor.copy_(torch.from_numpy(state[name].reshape(tensor.shape)))

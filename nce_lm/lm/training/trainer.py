@@ -26,7 +26,8 @@ from nce_lm.lm.backends.base import Backend, Compute, LogZMethod
 from nce_lm.lm.backends.choosing import make_backend, make_network_backend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.export.packing import sample_for
-from nce_lm.lm.fitting.log_z_head import QUICK_TOKENS, estimate, fit_head
+from nce_lm.lm.fitting.log_z_head import fit_head
+from nce_lm.lm.fitting.quick_validation import QUICK_TOKENS, validate_quickly
 from nce_lm.lm.loading import load_counts, load_language_model, load_single_line_ngrams
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counting import count_ngrams
@@ -37,7 +38,7 @@ from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file
 from nce_lm.lm.scoring.evaluation import add_up, evaluate_encoded, unigram_perplexity
 from nce_lm.lm.scoring.memorisation import measure_memorisation
-from nce_lm.lm.training.core_learner import FusedLearner, can_fuse
+from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
 from nce_lm.lm.training.costs import Speed
 from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.lm.training.plan import Plan, make_plan
@@ -75,12 +76,12 @@ def train(job: Job) -> dict[str, Any]:
         if (
             job.rank_info.world_size > 1
             or may_use_gpu(wanted.device)
-            or not can_fuse(job.config, cores)
+            or not can_train_in_core(job.config, cores)
         ):
             runtime = stack.enter_context(start_torch_for_job(job))
         stack.enter_context(tuned_for(runtime.threads))
         training = stack.enter_context(prepare_job(job, runtime))
-        if can_fuse(training.config, runtime):  # by now it has any earlier run's settings
+        if can_train_in_core(training.config, runtime):  # by now it has any earlier run's settings
             training = replace(training, runtime=cores)
         elif runtime is cores:
             training = replace(training, runtime=stack.enter_context(start_torch_for_job(job)))
@@ -105,7 +106,7 @@ def _train(training: PreparedJob[Runtime]) -> dict[str, Any]:
         if config.model.ngrams and is_new:
             counts = new = count_corpus(corpus, config, threads, parent)
         lone = lone_ngrams(corpus, new, threads, parent) if is_new else None
-        learner = learner_for(corpus, config, runtime, counts)
+        learner = make_learner(corpus, config, runtime, counts)
         if parent:
             with parent.reading(BEST):
                 learner.load_weights(_inherited_weights(parent, vocabulary))
@@ -175,19 +176,21 @@ def _planned(training: PreparedJob[Runtime], origin: StoredModel | None) -> Plan
     )
 
 
-def learner_for(corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None) -> LanguageLearner:
+def make_learner(
+    corpus: Corpus, plan: Config, runtime: Any, counts: Trie | None
+) -> LanguageLearner:
     if isinstance(runtime, CoreRuntime):
-        return FusedLearner(corpus, plan, runtime)
-    from nce_lm.lm.training.torch_learner import PlainLearner
+        return CoreLearner(corpus, plan, runtime)
+    from nce_lm.lm.training.torch_learner import TorchLearner
 
     threads = runtime.threads * runtime.ranks.local_count
     pairs = runtime.ranks.run_on_leader(lambda: pairs_for(plan, counts, corpus, threads))
-    return PlainLearner(corpus, plan, runtime, pairs)
+    return TorchLearner(corpus, plan, runtime, pairs)
 
 
 def _validated(learner: LanguageLearner, parts: LanguageModel, text: EncodedText) -> MetricsRow:
     """Quick figures, once the gate has been corrected."""
-    figures, corrections = estimate(learner.network(parts), learner.plan, text)
+    figures, corrections = validate_quickly(learner.network(parts), learner.plan, text)
     learner.correct_gate(corrections)
     return figures
 

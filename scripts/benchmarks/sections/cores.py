@@ -17,8 +17,8 @@ from benchmarks.training_steps import (
     repeat_step,
 )
 from nce_lm.config.schema import Config
-from nce_lm.lm.training.learner import batch_tokens, counted_of
-from nce_lm.lm.training.step import batch_of
+from nce_lm.lm.training.learner import batch_tokens, counted_corpus
+from nce_lm.lm.training.step import make_torch_batch
 from nce_lm.lm.training.trainer import count_corpus
 from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import iterate_batches
@@ -65,13 +65,13 @@ def _show_scaling(bench: Bench, corpus: Corpus, plan: Config) -> None:
 def _show_gpu_batch_speed(bench: Bench, corpus: Corpus, plan: Config) -> None:
     """Show how fast one thread makes large batches, with the n-gram features of each token."""
     counts = count_corpus(corpus, plan, bench.runtime.threads)
-    counted = counted_of(corpus.text.ids, counts, plan)
+    counted = counted_corpus(corpus.text.ids, counts, plan)
     end_id = corpus.vocabulary.end_id
     stream = iterate_batches(corpus.text, end_id, "line", _GPU_WINDOW, _GPU_SEQUENCES, seed=0)
 
     def fill_batches() -> list[object]:
         return [
-            batch_of(tokens, counted, bench.runtime)
+            make_torch_batch(tokens, counted, bench.runtime)
             for tokens, _ in islice(stream, _GPU_BATCHES_PER_TIMING)
         ]
 
