@@ -101,7 +101,9 @@ struct Field {
   template <class T> operator T() const { return convert<T>(object); }
 };
 
-// Keyword arguments by their names, or a tuple's items by their indices.
+// Keyword arguments by their names, or a tuple's items by their indices. It lets a struct be filled
+// without repeating its members' types: `{.dim = fields["dim"]}` converts to the type of `dim`, or
+// throws if it cannot.
 struct Fields {
   nb::handle object;
   template <class Key> Field operator[](Key key) const { return {object[key]}; }

@@ -4,8 +4,9 @@
 blank lines, no byte-order marks, and no `<s>` or `</s>` at the ends of lines.
 
 `clean_line` has the rules. Most input is clean already, so there are two paths, with one result.
-The fast path has the core scan many lines at once, and cleans only those that it finds doubtful. It
-gives up on any bad input. The slow path then goes line by line, and reports or skips what is bad.
+The fast path has the core scan many lines at once for the *doubtful* ones, which cleaning might
+change, and cleans only those. It gives up on any bad input. The slow path then goes line by line,
+and reports or skips what is bad.
 """
 
 import codecs
@@ -33,8 +34,8 @@ from nce_lm.io.symbols import END, START
 # Text is cleaned in chunks of this size, which bounds the memory that its copies as strings take.
 CHUNK_BYTES = 1 << 20
 
-# The classes of characters for `core.doubtful_lines`, which finds the lines that cleaning might
-# change. Besides these, it doubts blank lines, extra spaces, and the "s>" of `<s>` and `</s>`.
+# The classes of characters for `core.find_lines_to_clean`, which finds the doubtful lines. Besides
+# these, it doubts blank lines, extra spaces, and the "s>" of `<s>` and `</s>`.
 NEVER_DOUBTFUL = 0
 DOUBTFUL_IN_PAIRS = 1  # It makes a line doubtful only if it follows another of its class.
 ALWAYS_DOUBTFUL = 2
@@ -123,11 +124,14 @@ def clean_record(
 def try_clean_records(
     records: list[bytes], field: str | None, should_clean: bool = True
 ) -> list[bytes] | None:
-    """Return the clean text of each record, by the fast path. Records have no final LF.
+    """Return the clean text of each record, by the fast path.
+
+    The records are given without a final LF. With a `field`, each is a JSON object that has its
+    text there. Without `should_clean`, the text is only checked to be UTF-8, and loses any
+    byte-order mark at its start.
 
     Return None if there are no records, or if any is very large or has anything wrong with it. The
-    caller must then use `clean_record`. Without `should_clean`, the text is only checked to be
-    UTF-8, and loses any byte-order mark at its start.
+    caller must then take the slow path, as `clean_record` does.
     """
     try:
         if field is not None:
@@ -139,7 +143,7 @@ def try_clean_records(
         doubtful_indices = core.find_lines_to_clean(data, _CHARACTER_CLASSES)
         if len(doubtful_indices) == 0:
             return texts
-        if b"\0" in data:
+        if b"\0" in data:  # NUL is valid UTF-8, but the slow path treats it as a bad byte.
             return None
         if not should_clean:
             data.decode()  # This checks that it is valid.

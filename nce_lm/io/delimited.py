@@ -53,10 +53,13 @@ class Header:
 def find_header(head: str, source_name: str, config: InputConfig) -> Header | None:
     """Return the header in the start of a file, or None if the file should be read as JSON Lines.
 
-    The header is the first line that has `config.field` as a cell, under any delimiter. Titles may
-    stand above it. But if an earlier line has several filled cells, the first such line must have
-    fewer than the header, or else the field's name is taken to be just a value in a row. A table
-    with no such header raises NceLmError.
+    The header is the first line that has `config.field` as a cell, under any delimiter, and has
+    only titles above it. To tell titles from a header, look at the first line above that has
+    several filled cells. If it has as many as this line or more, it was the real header, and the
+    field's name here is just a value in a row.
+
+    If there is no header, raise NceLmError for a file that is named .csv or .tsv. Do so too for any
+    other file that has a line of several cells, unless bad records are to be skipped.
     """
     assert config.field
     lines = head.lstrip("\ufeff").split("\n", _MAX_HEADER_LINES)[:_MAX_HEADER_LINES]
@@ -66,7 +69,8 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
     if not has_table_name and any(line.startswith('{"') for line in lines):
         return None
 
-    # The cells of the first line that has several filled ones or, until then, of the fullest line.
+    # The best guess so far at the table's real header, which the error lists. It is settled by the
+    # first line that has several filled cells.
     likely_names = [""]
     for line_number, line in enumerate(lines, 1):
         num_filled_above = _count_filled(likely_names)
@@ -78,8 +82,8 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
                 if column is not None:
                     return Header(delimiter, names, column, num_lines=line_number)
         if num_filled_above <= 1:
-            _, most_names = candidates[0]
-            likely_names = max(likely_names, most_names, key=_count_filled)
+            _, finest_split = candidates[0]
+            likely_names = max(likely_names, finest_split, key=_count_filled)
 
     if not has_table_name and (len(likely_names) < 2 or config.errors == "skip"):
         return None  # It may be JSON Lines that starts with bad records.
@@ -110,12 +114,11 @@ def split_rows(
 ) -> Iterator[tuple[int, list[bytes]]]:
     """Yield each row of some whole lines, as the number of lines that it takes and its cells.
 
-    If a quote is still open where the data stops, more may be coming, and that row is not yielded.
-    But if the data `is_at_end` of the file, the quote is text in TSV, and raises ValueError in CSV.
-    Ambiguous quotes in TSV raise it too. `num_columns` is 0 if it is unknown.
-
-    This runs for every row, so it is one function.
+    If a quote is still open where the data stops, more may be coming, so that row is not yielded.
+    `is_at_end` says that no more is coming. The open quote is then text in TSV, and raises
+    ValueError in CSV. Ambiguous quotes in TSV raise it too. `num_columns` is 0 if it is unknown.
     """
+    # The loops are not split into helpers, since a call for each row or cell would be slow.
     # In both patterns, group 1 is the cell's text, and group 2 the delimiter or line end after it.
     escaped = re.escape(delimiter)
     quoted_cell = re.compile(_QUOTED_TEXT + rb'"(%b|\r*\n|\r*\Z)' % escaped)

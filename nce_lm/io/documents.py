@@ -81,9 +81,9 @@ class CleanText:
     def sample(self, max_bytes: int, num_blocks: int) -> "CleanText":
         """Return at most `max_bytes`, in up to `num_blocks` spans spread evenly over the file.
 
-        The file is divided into equal sections, and a block is taken from the middle of each. A
-        block is extended to whole lines, unless the lines are very long. A block that so exceeds
-        its part of the size makes the following ones shorter, or empty.
+        The file is divided into `num_blocks` equal sections, and a span is taken from the middle of
+        each. Both its ends move forward to the start of a line or, in a very long line, of a word.
+        If that makes the span too long, the following ones are shortened or skipped to make up.
 
         The gaps in this view are not avoided. So a sample of what `without` returns may include
         some of the text that was left out.
@@ -91,20 +91,21 @@ class CleanText:
         if self.size <= max_bytes:
             return self
         file_size = self.spans[-1].end
-        block_size = max_bytes // num_blocks
+        span_size = max_bytes // num_blocks
+        # A line is cut if it is longer than the sample, or is most of the file, or is very long.
         max_line_search = min(max_bytes, file_size // 2, _LONG_LINE_BYTES)
         spans: list[Span] = []
         remaining_bytes = max_bytes
         for index in range(num_blocks):
-            reserved_for_later_blocks = (num_blocks - 1 - index) * block_size
-            block_limit = remaining_bytes - reserved_for_later_blocks
-            if block_limit <= 0:
+            reserved_for_later_spans = (num_blocks - 1 - index) * span_size
+            wanted_size = remaining_bytes - reserved_for_later_spans
+            if wanted_size <= 0:
                 continue
             section_middle = (2 * index + 1) * file_size // (2 * num_blocks)
             previous_end = spans[-1].end if spans else 0
-            ideal_start = max(previous_end, section_middle - block_size // 2)
+            ideal_start = max(previous_end, section_middle - span_size // 2)
             start = self._next_boundary(ideal_start, max_line_search)
-            end = self._next_boundary(start + block_limit, max_line_search)
+            end = self._next_boundary(start + wanted_size, max_line_search)
             if end - start > remaining_bytes:
                 end = self._shortened_end(start, remaining_bytes, may_cut_line=not spans)
             if start < end:

@@ -91,7 +91,7 @@ def bytes_without_invisibles(text: bytes) -> bytes:
 
 
 def _classify_characters(first_code: int, end_code: int) -> bytes:
-    """Return the class of each code point in a range, for `core.doubtful_lines`."""
+    """Return the class of each code point in a range, for `core.find_lines_to_clean`."""
     characters = map(chr, range(first_code, end_code))
     return bytes(
         ALWAYS_DOUBTFUL if _INVISIBLE.match(character) else NEVER_DOUBTFUL

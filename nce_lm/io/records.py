@@ -48,7 +48,7 @@ def read_records(
 
     In place of the texts comes None if the batch is lines that are clean as they stand, so that its
     `data` can be used with no copy. If a record is bad, its batch is yielded with the texts of the
-    records before it, and the error is raised afterwards.
+    records before it, if there are any, and the error is raised afterwards.
 
     Args:
         extract: For an n-best list, the function that returns the words of a line's hypothesis.

@@ -144,8 +144,15 @@ def build_contrast(
 ) -> Contrast:
     """Turn scores into the logits Δ = s - ln(r · q), in the precision of `target_scores`.
 
-    The arguments have the meanings and shapes of those of `nce_loss`. r is `noise_ratio`, or else
-    the number of draws k, which may differ from target to target if `counts` does.
+    Args:
+        target_scores: [...], s(y).
+        noise_scores: [..., columns], s(n_j).
+        target_log_q: ln q(y), which broadcasts against `target_scores`.
+        noise_log_q: ln q(n_j), which broadcasts against `noise_scores`.
+        counts: how many draws each column stands for, which broadcasts too. None means 1 each.
+            Their sum is the number of draws k, so that may differ from target to target.
+        find_hits: it is passed on to the `Contrast`.
+        noise_ratio: r, or None for r = k.
     """
     dtype = target_scores.dtype
     num_columns = noise_scores.shape[-1]

@@ -81,9 +81,9 @@ def open_cache_folder() -> Iterator[Path]:
         ) from None
 
 
-def make_key(*parts: object) -> str:
+def make_key(*values: object) -> str:
     """Hash values that JSON can hold into 32 hexadecimal digits."""
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, *parts]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, *values]).encode()).hexdigest()[:32]
 
 
 def read_file_states(

@@ -123,12 +123,15 @@ def cut_segments(
     """Yield clean text in segments for the tokenizer, each with the size that it has in the text.
 
     A segment is either whole lines, or a part of one long line. A word that is longer than a
-    segment is cut too, except for the whitespace tokenizer. There it stays one word, but beyond
-    about `max_word_bytes` it ends with a NUL and the number of bytes that were left out.
+    segment is cut too, except for the whitespace tokenizer, where it stays one word.
+
+    To bound the memory, only about the first `max_word_bytes` of such a word are kept. They are
+    followed by a NUL and the number of bytes left out, so that the word's size is still known.
     """
     keeps_words_whole = isinstance(tokenizer, WhitespaceTokenizer)
-    # A chunk is cut just before a space if it can be. So these are either some words that wait to
-    # see the next chunk start with a space, or they end in a long word that is still going on.
+    # A chunk that stops within a line may stop within a word. So it is held here, with any that
+    # follow, until a space or a line end shows where that word ends. Usually that is the first byte
+    # of the next chunk, since `split_chunks` cuts just before a space if it can.
     pending: list[bytes] = []
     pending_size = 0  # their size in the text, including any chunks that were left out
     for data, _, closes_line in split_chunks(blocks, SEGMENT_BYTES):

@@ -83,9 +83,12 @@ def prepare_corpus(
     max_cache_bytes = cache.read_size_limit()
     cache.remove_stale_entries()
     with ExitStack() as local_stack, cache.open_cache_folder() as folder:
+        # `lease(key)` keeps other processes from dropping that entry, until the stack closes.
         lease = (stack or local_stack).enter_context(cache.hold_leases())
-        # The files' states are taken before they are read, so that no later change is missed.
+        # The files' sizes and times are taken before they are read, so that no change is missed.
+        # The entry is kept for as long as `file_states` holds true. Input from a pipe has none.
         file_states = cache.read_file_states(sources, [vocabulary_file] if vocabulary_file else [])
+        # This is None for a pipe or a file that was only just written, and those get no shortcut.
         files_key = cache.make_files_key(sources)
         shortcut_key = _make_shortcut_key(files_key, sources, recipe, context, for_vectors)
 

@@ -43,13 +43,13 @@ class Recipe:
         """
         text = self.config.text
         vocabulary = self.config.vocabulary
-        parts: list[object] = [
+        settings: list[object] = [
             [self.definition or text.tokenizer, text.lowercase, text.unk],
             [vocabulary.min_count, vocabulary.max_size, self.word_list],
             self.hold_out,
         ]
         if self.inherited_vocabulary:
-            parts += [
+            settings += [
                 self.inherited_vocabulary.table.decode(),
                 self.inherited_vocabulary.num_folded_words,
             ]
@@ -62,8 +62,8 @@ class Recipe:
             "grown": self.adds_words,
             "without secrets": self.replaces_secrets,
         }
-        parts += [name for name, is_on in switches.items() if is_on]
-        return cache.make_key(*parts)
+        settings += [name for name, is_on in switches.items() if is_on]
+        return cache.make_key(*settings)
 
     def resume_key(self, text_digest: str) -> str:
         """Return the key by which a resumed run checks that it has the same text and settings."""

@@ -72,9 +72,9 @@ class SubwordTokenizer(Tokenizer):
         """Have the library split the text between the special tokens and the ends of lines."""
         # With a capturing group, the result alternates between plain text and separators. It starts
         # and ends with plain text, which may be empty.
-        parts = regex.split(f" ?({self._special_pattern}|{LINE_END})", text)
-        separators = parts[1::2]
-        tokens, *later_subwords = self._library.split(parts[::2])
+        pieces = regex.split(f" ?({self._special_pattern}|{LINE_END})", text)
+        separators = pieces[1::2]
+        tokens, *later_subwords = self._library.split(pieces[::2])
         for separator, subwords in zip(separators, later_subwords, strict=True):
             tokens.append(separator)
             tokens += subwords

@@ -78,12 +78,16 @@ class Vocabulary:
         It has the commonest words that reach `min_count`, up to `max_size` entries. If there are
         `fixed_words`, it chooses among those instead, however rare they are. All the other tokens
         are counted as `unk`. Words with equal counts are in alphabetical order.
+
+        In `counts`, the end of a line is the token `LINE_END`, which becomes the word `</s>`. A
+        literal `<s>` or `</s>` inside a line is just an unknown word.
         """
         if fixed_words is None:
             candidates = [word for word, count in counts.items() if count >= config.min_count]
         else:
             candidates = list(set(fixed_words))
         special_tokens = {START, END, LINE_END, unk}
+        # A token with a space is the placeholder for a word that is too long: see LONG_WORD_PREFIX.
         candidates = sorted(
             word
             for word in candidates

@@ -22,7 +22,7 @@ struct Classifier {
     // For a tree: the two children of each inner node. The leaves are numbered first.
     In<i32> children;
     // For sigmoids: how far the other labels' scores count against a label, from 0 to 1; and a
-    // piecewise linear map to its logit, which takes each of the rising `knots` to a `knot_logit`.
+    // piecewise linear map to its logit, which takes the rising `knots` to the `knot_logits`.
     float competition;
     In<float> knots;
     In<float> knot_logits;

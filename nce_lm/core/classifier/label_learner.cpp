@@ -151,12 +151,15 @@ class BatchLearner {
 
   // Adds the loss of the text in that row, replaces its scores by their gradients, and starts its
   // row of `d_hidden`. A true label that is not a candidate is updated here, at once.
+  //
+  // There are several `true_labels` only if the labels are not exclusive, and the objective is then
+  // BINARY.
   void differentiate_text(i64 row, In<i32> true_labels) {
     const i64 num_candidates = len(candidates);
     const auto product = [&](i64 label) { return dot(hidden[row], label_vector(label), dim); };
     float* text_scores = scores[row];
     if (!model.are_exclusive) {
-      // A true label that was drawn as noise must not also be answered with a no.
+      // A true label that was also drawn as noise must not count as a negative example.
       for (const i64 label : true_labels) {
         const i64 candidate = find_candidate(label);
         if (candidate < num_candidates) {

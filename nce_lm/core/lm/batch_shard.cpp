@@ -375,7 +375,11 @@ inline void BatchShard::differentiate_token(i64 token, i64 row) {
 }
 
 // Replaces a token's gate logits by the gradients of -ln(the mixture's probability), in which
-// `softmax_prob` counts as a constant. Returns the weight of the token's NCE loss.
+// `softmax_prob` counts as a constant.
+//
+// The softmax learns from its NCE loss instead, and this returns that loss's weight. The exact
+// gradient would weight it by the softmax posterior. The weight has a minimum, since the counts are
+// good from the start, and would otherwise leave the softmax little to learn from.
 //
 // Let each component have odds o, relative to the softmax's, and give the token the probability p.
 // The mixture is then Σ o·p / Σ o, and a logit's gradient is o / Σ o - o·p / Σ o·p.
@@ -386,7 +390,7 @@ inline double BatchShard::differentiate_mixture(i64 token, i64 row, float softma
   const float* probs = gate_inputs.probs[token];
   const float softmax_logit = logits[SOFTMAX_COMPONENT];
   Floats odds_sums{};
-  Floats count_terms{};
+  Floats count_terms{};  // Σ o·p without the softmax, whose entry in `probs` is 0
   for (i64 i = 0; i < CACHE_LINE_FLOATS; i += LANES) {
     const Floats odds = exp(load(logits + i) - softmax_logit) * load(presences + i);
     store(logits + i, odds);

@@ -6,12 +6,14 @@ namespace NCE_ISA {
 namespace {
 
 // Returns the match that the token at `position` would have if that occurrence had not been
-// counted. An n-gram or a context that would then have fallen below its minimum count is treated as
-// pruned.
+// counted. An n-gram or a context that would then have fallen below its minimum count is *lost*, as
+// pruning would have removed it. A lost n-gram's other occurrences move from `total` to `pruned`. A
+// lost context had no successor left anyway, so only its `pruned` needs to be cleared.
 inline NgramMatch leave_out(const CountedCorpus& corpus, const NgramMatch& match, i64 position) {
   bool was_counted = match.context != NONE;
   if (corpus.block_length != 0) {
-    // Counting places an n-gram at its second word. Adding a block keeps that from being negative.
+    // Only part of the corpus was counted: the n-grams whose second words lie near the start of a
+    // block. Adding `block_length` keeps the operand of % from being negative.
     const i64 second_word = position + 1 - match.context_length;
     was_counted &=
         (second_word + corpus.block_length) % corpus.block_length < corpus.counted_per_block;

@@ -154,7 +154,8 @@ struct Network::Schedule {
 
   // Plans as many further steps as fit in a chunk. Returns false if no tokens were left.
   bool plan_next_chunk(const TokenRange& tokens) {
-    // The state with which a slot enters the chunk is kept in row CHUNK_SIZE + slot.
+    // The state with which a slot enters the chunk is kept after the chunk's own rows, in row
+    // CHUNK_SIZE + slot. That is its latest row until it has taken a token.
     std::iota(latest_rows.begin(), latest_rows.begin() + num_slots, CHUNK_SIZE);
     num_steps = 0;
     num_rows = 0;

@@ -61,7 +61,9 @@ LevelEstimates grade_level(const Trie& trie, i64 level, const LevelEstimates& sh
     const double total = max(double(contexts.count(context)), kept_total);
     const double backoff = (total - kept_total + discount * double(end - first)) / total;
 
-    // The n-grams' suffixes are among the successors of the context's suffix, in the same order.
+    // An n-gram's suffix is as long as its context, so both are nodes of `contexts`. The suffixes
+    // are among the successors of the context's suffix, in the same order, so each search starts
+    // where the last one ended. A bigram's suffix is just its word.
     i64 candidate = 0;
     i64 candidates_end = 0;
     if (level > 1 && shorter.suffixes[context] != NO_SUFFIX) {

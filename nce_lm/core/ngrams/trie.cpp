@@ -217,6 +217,10 @@ void Trie::answer_queries(Out<Query> queries) const {
 //
 // A token's context of k + 1 words is the n-gram that the previous token matched after its context
 // of k words. So the levels are looked up in turn, each for all the tokens.
+//
+// A context would reach back beyond the start of its line if the previous token is a line end, or
+// if that token's own context was cut short. Such a match is marked by a `context_length` of 0, and
+// is not searched. The last loop fills it in.
 void Trie::look_up_batch(const i32* ids, i64 num_tokens, NgramMatch* matches,
                          i64 min_context_count) const {
   const i64 row_size = order() - 1;
@@ -238,9 +242,10 @@ void Trie::look_up_batch(const i32* ids, i64 num_tokens, NgramMatch* matches,
         const bool is_too_rare = previous.count < min_context_count;
         match.context_length = passes_line_start ? 0 : level + 1;  // A 0 is replaced below.
         match.context = (passes_line_start | is_too_rare) ? NONE : previous.ngram;
+        // The context's own count, which `read_counts` corrects if some successors were pruned.
         match.total = match.context == NONE ? 0 : previous.count;
       }
-      // The query is always written, and kept only if it has a context.
+      // The query is always written, and kept only if it has a context. That saves a branch.
       queries[num_queries] = {.match = &match, .context_level = &levels[level], .word = ids[token]};
       num_queries += i64{match.context != NONE};
     }

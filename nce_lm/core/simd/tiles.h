@@ -41,8 +41,9 @@ struct Fp32 {
   }
 };
 
-// Computes the tile of ROWS by VECTORS whose corner is at `first_row` and `first_column`. Each loop
-// over the tile is flat, so that it is unrolled in full.
+// Computes the tile of ROWS by VECTORS whose corner is at `first_row` and `first_column`: it starts
+// the sums, adds the products along the depth, and stores the results. One loop over the whole tile
+// takes the place of two nested ones, so that the compiler unrolls it in full.
 template <class Arithmetic, i64 ROWS, i64 VECTORS>
 [[gnu::noinline]] void compute_tile(const Product& product, i64 first_row, i64 first_column) {
   Floats sums[ROWS][VECTORS];

@@ -22,7 +22,9 @@ bool is_printable_ascii(Text line) {
   return is_printable != 0;
 }
 
-// Whether a character has the class 2, or two neighbours both have the class 1.
+// Whether a character is ALWAYS_DOUBTFUL (2), or two neighbours are both DOUBTFUL_IN_PAIRS (1).
+// Those are exactly the cases in which two neighbours' classes add up to more than 1. A byte that
+// is not UTF-8 has the class of NUL.
 bool has_suspect_character(Text line, const CharacterClasses& classes) {
   i64 previous_class = 0;
   i64 offset = 0;

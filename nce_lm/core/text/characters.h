@@ -78,8 +78,11 @@ class CharacterClasses {
 //
 // Those are the lines that are empty, have a space at an end or two in a row, or have "s>", as the
 // markers <s> and </s> do. A line with other bytes than printable ASCII is also judged by
-// `classes`. There, 2 means that cleaning might change a character, and 1 means that it might if
-// the character before it also has a class of 1.
+// `classes`, which `io/cleaning.py` names:
+//
+//   0  NEVER_DOUBTFUL     Cleaning leaves the character alone.
+//   1  DOUBTFUL_IN_PAIRS  Cleaning might change it if the one before it has this class too.
+//   2  ALWAYS_DOUBTFUL    Cleaning might change it.
 vector<i64> find_lines_to_clean(In<u8> text, const CharacterClasses& classes);
 
 }  // namespace NCE_ISA

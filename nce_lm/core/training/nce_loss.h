@@ -20,7 +20,7 @@ enum Objective : u8 { RANKING, BINARY, SAMPLED_SOFTMAX };
 struct Noise {
   const float* counts;         // how often each was drawn, which may be weighted; 0 in the padding
   const float* delta_offsets;  // Δ(w) minus the product of w's vector with the hidden vector
-  i64 size;
+  i64 size;                    // without the padding
 };
 
 struct NceTarget {
@@ -126,12 +126,13 @@ inline NceLoss compute_nce_loss(Objective objective, double log_z_penalty, const
     result.noise_factor = std::exp(max_delta - log_total);
     result.target_gradient = std::exp(target.delta - log_total) - 1;
   } else {
-    // -s(target) + ln Ẑ
+    // -s(target) + ln Ẑ. The first term's gradient is the -1 that `target_gradient` starts with.
     result.loss += log_z - target.score;
     log_z_gradient += 1;
   }
 
-  // Pass the gradient of ln Ẑ on to the scores.
+  // Pass the gradient of ln Ẑ on to the scores. The target also takes the gradient of the draws
+  // that hit it. Those are not in Ẑ, so they use `noise_factor` before ln Ẑ has added to it.
   result.target_gradient += log_z_gradient * result.target_prob + result.noise_factor * hit_term;
   if (log_z_gradient != 0) {
     result.noise_factor += log_z_gradient * std::exp(min(max_delta - log_z, MAX_EXPONENT));

@@ -160,8 +160,14 @@ class BlockLearner {
   }
 
   // Fills `score_updates` with minus the learning rate times the loss's gradient for each score. A
-  // true pair's loss is -ln sigmoid(log-odds), and a noise pair's is -ln sigmoid(-log-odds).
-  // Meanwhile it prefetches the next block's targets.
+  // pair's *score* is hidden vector · target's vector, and odds = exp(score + the target's offset).
+  //
+  //                  loss                 minus its gradient
+  //   a true pair    ln(1 + 1 / odds)     1 / (1 + odds)
+  //   a noise pair   ln(1 + odds)         -odds / (1 + odds)
+  //
+  // The scores are written to `score_updates` first, and replaced there. Meanwhile it prefetches
+  // the next block's targets.
   void compute_score_updates(bool measures_loss) {
     Floats losses{};
     for_each_strip(target_margin, [&](const Strip& strip) {

@@ -1,5 +1,5 @@
-// Trains word vectors by skip-gram or CBOW. `vectors/training/torch_backend.py` has the same loss in torch, and
-// "Word vectors" in docs/mathematics.md defines it.
+// Trains word vectors by skip-gram or CBOW. `vectors/training/torch_backend.py` has the same loss
+// in torch, and "Word vectors" in docs/mathematics.md defines it.
 #pragma once
 
 #include "vectors/sampling.h"

@@ -45,8 +45,9 @@ def leave_out_records(
     """Return the matches as they would be if each token's own record had not been counted.
 
     Only the lines that `find_counted_lines` recognises are subtracted, and the second result says
-    which tokens are in them. `is_corpus` means that the text is known to be the model's corpus. A
-    missing n-gram is then taken to have been counted, if it may have been pruned.
+    which tokens are in them. An n-gram that the trie lacks usually shows that its line was not
+    counted. But `is_corpus` says that the text is known to be the model's corpus, and then pruning
+    is assumed to have removed such an n-gram, wherever that is possible.
 
     The ids of contexts and n-grams stay as they were, even where a count falls to zero.
     """
@@ -62,6 +63,7 @@ def leave_out_records(
         ngram_groups = _group_within_records(record_ids, matches.ngram_id[row])
         context_groups = _group_within_records(record_ids, matches.context_id[row])
         copies_in_record = _sum_over_groups(ngram_groups, is_counted)
+        # A near copy of a counted line may have an n-gram more often than the corpus does.
         removed = np.minimum(copies_in_record, counts[row])
         loses_successor = (removed > 0) & (removed == counts[row])
         was_pruned = is_counted & (counts[row] == 0)

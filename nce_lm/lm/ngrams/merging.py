@@ -18,7 +18,8 @@ def merge_tries(old: Trie, new: Trie, new_ids: Ids, folder: Path | None = None) 
 
     An n-gram gets the larger of its two counts, so that text which both have seen counts only once.
     `new_ids` has the id in `new` of each word of `old`. It must be ascending, so that renumbering
-    keeps the n-grams in order.
+    keeps the n-grams in order. `new` must not have been pruned, so the result has no minimum
+    counts, even if `old` had.
     """
     old_chunks = (chunk.renumbered(new_ids) for chunk in old.iterate())
     chunks = _refuse_overflow(_merge_sorted(old_chunks, new.iterate()), old.order)
@@ -29,7 +30,8 @@ def merge_tries(old: Trie, new: Trie, new_ids: Ids, folder: Path | None = None) 
 
 def _merge_sorted(first: Iterator[Ngrams], second: Iterator[Ngrams]) -> Iterator[Ngrams]:
     """Merge two streams of non-empty chunks, each in dictionary order, into one such stream."""
-    pending = {first: next(first), second: next(second)}  # each unfinished stream's next n-grams
+    # For each stream that has not ended, the n-grams that have been read from it but not yielded.
+    pending = {first: next(first), second: next(second)}
     while pending:
         # Nothing that either stream has yet to give can come before the lower of their last pending
         # n-grams. So everything up to that one is final.
@@ -39,7 +41,8 @@ def _merge_sorted(first: Iterator[Ngrams], second: Iterator[Ngrams]) -> Iterator
         num_final = (words == last_final_ngram).all(0).argmax() + 1
         yield Ngrams(words[:, :num_final].copy(), counts[:num_final])
 
-        # Whatever is left came from the other stream.
+        # The lagging stream's n-grams have all been yielded, so whatever is left is the other's. A
+        # stream with nothing left reads its next chunk.
         remainder = Ngrams(words[:, num_final:], counts[num_final:])
         for stream in list(pending):
             if stream is not lagging and len(remainder.counts):

@@ -138,10 +138,10 @@ class Trie:
         return words, counts
 
     def find_ngrams(self, words: NDArray[np.integer]) -> Integers:
-        """Return the ids and the counts of [order, n-grams] words, as [2, n-grams].
+        """Return the ids and the counts of some n-grams, as [2, n-grams].
 
-        NONE pads the end of a short n-gram. Both results are zero for an n-gram that the trie does
-        not have. Test the count, since the word 0 also has the id 0.
+        `words` is [order, n-grams], with NONE after the end of a short n-gram. Both results are
+        zero for an n-gram that the trie lacks. Test the count, since the word 0 also has the id 0.
         """
         return self.core.find_ngrams(np.ascontiguousarray(words, np.int32)).reshape(2, -1)
 

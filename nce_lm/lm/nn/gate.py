@@ -94,6 +94,7 @@ def gate_features(matches: Matches, device: torch.device) -> Tensor:
     ]
 
     zeros = torch.zeros_like(unpruned_total)
+    # This is NaN for a context with no successors, but is masked there.
     log_kept_fraction = (evidence.num_successors / unpruned_successors).log()
     softmax_prior = zeros[:, :1]
     discounted_priors = zeros.where(evidence.discounted_total > 0, MASKED_LOGIT)

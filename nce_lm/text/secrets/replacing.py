@@ -81,8 +81,8 @@ class _Candidates(NamedTuple):
         )
 
     @classmethod
-    def concatenate(cls, parts: list["_Candidates"]) -> "_Candidates":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def concatenate(cls, batches: list["_Candidates"]) -> "_Candidates":
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
     @property
     def spans(self) -> Spans:
@@ -174,8 +174,10 @@ class _Finder:
 
 
 def _fit_string_finder(sample: bytes, known_words: KnownWords) -> tuple[StringFinder, bytes]:
-    """Return the finder, and the *ordinary text*: the sample less the strings to be replaced.
+    """Return a finder of random strings, and the *ordinary text*: the sample less its secrets.
 
+    The finder needs a model of ordinary spelling, but the sample may have secrets in it. So a first
+    model is fitted to the whole sample and used to find them, and the final model leaves them out.
     A random string that several lines have is no secret, and so stays in the ordinary text.
     """
     model = fit_character_model(sample)
@@ -184,9 +186,11 @@ def _fit_string_finder(sample: bytes, known_words: KnownWords) -> tuple[StringFi
     is_ordinary = ~strings.spans.mask(len(sample))
     ordinary_text = np.frombuffer(sample, np.uint8)[is_ordinary].tobytes()
     if strings.size > MAX_RANDOM_FRACTION * len(sample):
+        # Random strings are what this corpus is about. Keep the model that knows them, and find
+        # only the strings that stand out even so.
         return StringFinder(known_words, model, _OUTLIER_EXTRA_ALLOWANCE), ordinary_text
     if strings.size:
-        # Many secrets of one kind make each other look like ordinary spelling.
+        # If they were left in, many secrets of one kind would make each other look ordinary.
         model = fit_character_model(sample, left_out=strings.spans)
     return StringFinder(known_words, model), ordinary_text
 

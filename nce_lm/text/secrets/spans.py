@@ -66,8 +66,8 @@ class ScoredSpans(NamedTuple):
         return cls(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
 
     @classmethod
-    def concatenate(cls, parts: list["ScoredSpans"]) -> "ScoredSpans":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def concatenate(cls, batches: list["ScoredSpans"]) -> "ScoredSpans":
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 class Excerpt:

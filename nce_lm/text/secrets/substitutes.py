@@ -3,6 +3,9 @@
 The random numbers have a fixed seed, so a corpus is always prepared alike. That is safe because a
 substitute is not a function of its secret's characters: it depends on the secret's length, its
 separators and how many characters of each class it has, and on statistics of the whole corpus.
+
+A *class* is a kind of character, such as digits or capitals: see `characters.py`. An *alphabet* is
+the characters of one class that have the same length in UTF-8.
 """
 
 from collections import defaultdict
@@ -54,25 +57,21 @@ class Substitutes:
                 self._words_by_length[len(word)][word] = known_words.frequencies[word_id]
 
     def replace_strings(self, data: Array, strings: Spans) -> None:
-        """Replace each character with one of the same class, and leave the separators."""
+        """Replace each character but the separators with a random one of as many bytes.
+
+        It is usually from the same alphabet, so abc123 might become zwh336. But in a string like
+        aB3dE5, the order of the classes is part of the secret, and is drawn afresh too.
+        """
         offsets = strings.offsets()
-        old = data[offsets]
-        code_points = characters.decode_code_points(old.tobytes()).copy()
-        string_indices = np.arange(len(strings.starts)).repeat(strings.lengths)
-        string_indices = string_indices[characters.starts_character(old)]
-        (positions,) = np.nonzero(characters.classify(code_points) != SEPARATOR)
-        alphabets = _find_alphabets(code_points[positions])
-        string_indices = string_indices[positions]
+        old_bytes = data[offsets]
+        code_points = characters.decode_code_points(old_bytes.tobytes()).copy()
+        string_by_byte = np.arange(len(strings.starts)).repeat(strings.lengths)
+        string_by_character = string_by_byte[characters.starts_character(old_bytes)]
 
-        # In a string of mixed classes, each character takes the alphabet of one of that string's
-        # characters that has as many bytes.
-        changes = (alphabets[1:] != alphabets[:-1]) & (string_indices[1:] == string_indices[:-1])
-        num_changes = np.bincount(string_indices[1:][changes], minlength=len(strings.starts))
-        is_mixed = (num_changes >= _MIXED_CHANGES)[string_indices]
-        groups = string_indices * _UTF8_LENGTHS + alphabets % _UTF8_LENGTHS
-        alphabets[is_mixed] = self._resample(alphabets[is_mixed], groups[is_mixed])
-
-        code_points[positions] = self._draw_characters(alphabets)
+        is_replaced = characters.classify(code_points) != SEPARATOR
+        alphabets = _find_alphabets(code_points[is_replaced])
+        self._redraw_mixed_alphabets(alphabets, string_by_character[is_replaced])
+        code_points[is_replaced] = self._draw_characters(alphabets)
         data[offsets] = np.frombuffer(characters.join_code_points(code_points).encode(), np.uint8)
 
     def replace_by_column(self, data: Array, strings: Spans, formats: Integers) -> None:
@@ -107,6 +106,21 @@ class Substitutes:
             )
             data[same_length.offsets()] = spellings[drawn].ravel()
         self.replace_strings(data, words.select(~has_substitute))
+
+    def _redraw_mixed_alphabets(self, alphabets: Ids, string_indices: Integers) -> None:
+        """Hide the order of the alphabets, in place, in each string that often changes alphabet.
+
+        Both arrays have an entry for each character. Each character of such a string takes the
+        alphabet of a random one of that string's characters that has as many bytes.
+        """
+        continues_string = string_indices[1:] == string_indices[:-1]
+        is_change = continues_string & (alphabets[1:] != alphabets[:-1])
+        num_strings = string_indices.max(initial=-1) + 1
+        num_changes = np.bincount(string_indices[1:][is_change], minlength=num_strings)
+        is_mixed = num_changes[string_indices] >= _MIXED_CHANGES
+        utf8_lengths = alphabets % _UTF8_LENGTHS
+        groups = string_indices * _UTF8_LENGTHS + utf8_lengths  # one for each string and length
+        alphabets[is_mixed] = self._resample(alphabets[is_mixed], groups[is_mixed])
 
     def _draw_characters(self, alphabets: Ids) -> Ids:
         """Draw one code point from each of those alphabets."""
