@@ -23,7 +23,7 @@ from nce_lm.io.records import BATCH_BYTES
 from nce_lm.lm.scoring.filter_measures import are_repetitive, measure_values, refuse_unknown_measure
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
 from nce_lm.lm.scoring.scorer import Scorer
-from nce_lm.lm.scoring.scores import Scores, tokens_of
+from nce_lm.lm.scoring.scores import Scores, iterate_tokens
 from nce_lm.text.tokenizers import Tokenizer
 
 Errors = Literal["strict", "skip"]
@@ -78,7 +78,7 @@ class Score:
     def words(self) -> list[str]:
         """The tokens as the tokenizer found them, with `</s>` after each line."""
         _, text, tokenizer, is_scored = self._details
-        return _only_scored(tokens_of(text, tokenizer), is_scored)
+        return _only_scored(iterate_tokens(text, tokenizer), is_scored)
 
     @cached_property
     def token_log_probs(self) -> list[float]:

@@ -125,7 +125,7 @@ class LanguageModelPipeline(BasePipeline):
 
         # A fast model's threads would idle while Python reads and prints, so the next batch is
         # scored meanwhile. But a pipe is not read ahead: its writer may be waiting for an answer.
-        if total_size(self.sources) and all(scorer.waits_on_python for scorer in scorers):
+        if total_size(self.sources) and all(scorer.is_limited_by_python for scorer in scorers):
             return map_in_threads(score, batches, threads=2, ahead=1)
         return map(score, batches)
 
@@ -136,7 +136,7 @@ class LanguageModelPipeline(BasePipeline):
         for batch, texts in batches:
             if batch.source is not source:
                 source = batch.source
-                scorers = [scorer.for_one_file() for scorer in scorers]
+                scorers = [scorer.as_one_document() for scorer in scorers]
             yield self._score_batch(batch, texts, scorers)
 
     def _score_batch(

@@ -243,7 +243,7 @@ def test_a_fork_does_not_wait_for_another_threads_work(trained, monkeypatch):
             forked.wait()
         return ["word"]
 
-    monkeypatch.setattr("nce_lm.api.scores.tokens_of", slow_in_a_thread)
+    monkeypatch.setattr("nce_lm.api.scores.iterate_tokens", slow_in_a_thread)
     child = multiprocessing.get_context("fork").Process(target=lambda: model.score("a").words)
     with ThreadPoolExecutor(1) as threads:
         threads.submit(lambda: model.score("a").words)

@@ -14,7 +14,7 @@ from nce_lm.lm.backends import torch_windows
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.nn.normalisers import ExactNormaliser, ShortlistNormaliser
-from nce_lm.lm.scoring.evaluation import add_up
+from nce_lm.lm.scoring.evaluation import evaluate_scores
 from nce_lm.nce import softmax
 from nce_lm.nce.shortlist import inclusion_probabilities, shortlist_weights
 from nce_lm.storage.run_folder import RunFolder
@@ -28,7 +28,7 @@ MODEL = random_model(ModelConfig(dim=8, layers=2, dropout=0.5), zipf(SIZE))
 def evaluation_of(text, context="line"):
     backend = torch_backend(language_model(ModelConfig(), VOCABULARY, {}), MODEL.eval())
     answers = backend.score_in_batches(text, LogZMethod("exact", True), context)
-    return asdict(add_up(backend, text, answers))
+    return asdict(evaluate_scores(backend, text, answers))
 
 
 def random_lines(seed):

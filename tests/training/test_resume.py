@@ -103,7 +103,8 @@ def test_a_finished_run_reports_and_changes_nothing():
 def test_resume_finishes_the_closing_evaluation(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            "nce_lm.lm.scoring.evaluation.add_up", lambda *_: signal.raise_signal(signal.SIGINT)
+            "nce_lm.lm.scoring.evaluation.evaluate_scores",
+            lambda *_: signal.raise_signal(signal.SIGINT),
         )
         train("--test", SAMPLE).refused(130, "SIGINT")
     run_cli("eval", "-m", "run").succeeded()

@@ -29,7 +29,7 @@ from nce_lm.lm.kenlm_file import is_kenlm_file, load_kenlm
 from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.model import KenlmModel, LanguageModel, Member, Mixture, joint_vocabulary
 from nce_lm.lm.saving import copy_as_one_file
-from nce_lm.lm.scoring.evaluation import add_up
+from nce_lm.lm.scoring.evaluation import evaluate_scores
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.layout import MANIFEST, NEXT
@@ -148,8 +148,8 @@ def _measured(
     members = [x._replace(weight=y) for x, y in zip(unweighted.model.members, weights, strict=True)]
     backends = [member.backend for member in unweighted.members]
     mixed = MixtureBackend(replace(unweighted.model, members=members), unweighted.compute, backends)
-    alone = [add_up(mixed, text, own, name) for own in zip(*stretches, strict=True)]
-    together = add_up(mixed, text, map(mixed.mix_scores, stretches))
+    alone = [evaluate_scores(mixed, text, own, name) for own in zip(*stretches, strict=True)]
+    together = evaluate_scores(mixed, text, map(mixed.mix_scores, stretches))
     return weights, {"valid": asdict(together), "perplexities": [x.perplexity for x in alone]}
 
 

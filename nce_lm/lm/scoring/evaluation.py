@@ -71,7 +71,7 @@ def evaluate(
     with progress_task("Evaluating", len(text.ids)) as update:
         if uses_document_cache(model, context, is_allowed=config.model.memory is not False):
             batches = _with_document_cache(backend, text, method, batches, update)
-        evaluation = add_up(backend, text, batches, name, update)
+        evaluation = evaluate_scores(backend, text, batches, name, update)
     backend.refuse_non_finite(evaluation.perplexity)
     return evaluation
 
@@ -93,7 +93,7 @@ def evaluate_encoded(
     with progress_task(f"Evaluating {name}", len(text.ids)) as update:
         if uses_document_cache(model, context):
             batches = _with_document_cache(backend, text, method, batches, update)
-        evaluation = add_up(backend, text, batches, name, update)
+        evaluation = evaluate_scores(backend, text, batches, name, update)
         if not calibrates:
             return evaluation, None
         assert isinstance(backend, NetworkBackend)
@@ -101,7 +101,7 @@ def evaluate_encoded(
         return evaluation, calibrate(backend, text, exact, method.charges_spelling)
 
 
-def add_up(
+def evaluate_scores(
     backend: Backend,
     text: EncodedText,
     batches: Iterable[TokenScores],

@@ -103,7 +103,7 @@ class Scorer:
             text, self.tokenizer, ids, log_probs, boundaries, last_lines, unscored_id=unscored_id
         )
 
-    def for_one_file(self) -> Self:
+    def as_one_document(self) -> Self:
         """Return a copy for which, in a stream, all that it is ever given is one document.
 
         Only one thread may use the copy.
@@ -112,14 +112,14 @@ class Scorer:
         scorer._score_stream = FileStreamScorer(self._make_stream_scorer())
         return scorer
 
-    def fork(self) -> Self:
+    def branch(self) -> Self:
         """Return a copy that goes on from the same point of its document, separately."""
         scorer = copy(self)
         scorer._score_stream = copy(self._score_stream)
         return scorer
 
     @property
-    def waits_on_python(self) -> bool:
+    def is_limited_by_python(self) -> bool:
         """Whether it is so fast that its threads would idle while a batch is read and printed."""
         threads = self.backend.compute.threads
         if threads == 1 or not isinstance(self.backend, CoreBackend):

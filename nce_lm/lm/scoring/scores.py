@@ -73,14 +73,14 @@ class Scores:
 
     def tokens(self) -> Iterator[str]:
         """Yield the text of every token. They are not kept, since they could fill the memory."""
-        return tokens_of(self.text, self.tokenizer)
+        return iterate_tokens(self.text, self.tokenizer)
 
     @property
     def _nonzero_token_counts(self) -> Indices:
         return np.maximum(self.token_counts, 1)  # A blank fragment has no token.
 
 
-def tokens_of(text: bytes, tokenizer: Tokenizer) -> Iterator[str]:
+def iterate_tokens(text: bytes, tokenizer: Tokenizer) -> Iterator[str]:
     """Yield the tokens of clean text, with </s> at the end of each line."""
     tokens = chain.from_iterable(tokenise_segments(text, tokenizer))
     return (END if token == LINE_END else token for token in tokens)

@@ -36,7 +36,7 @@ from nce_lm.lm.ngrams.merging import merge_tries
 from nce_lm.lm.ngrams.pruning import find_single_line_repeats, prune_by_count
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file
-from nce_lm.lm.scoring.evaluation import add_up, evaluate_encoded, unigram_perplexity
+from nce_lm.lm.scoring.evaluation import evaluate_encoded, evaluate_scores, unigram_perplexity
 from nce_lm.lm.scoring.memorisation import measure_memorisation
 from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
 from nce_lm.lm.training.costs import Speed
@@ -369,7 +369,7 @@ def _on_old_text(origin: StoredModel | None, engine: Backend) -> dict[str, Any] 
             sample = sample_for(model.model, text)
         with progress_task("Evaluating the old held-out text", len(sample.ids)) as update:
             answers = model.score_in_batches(sample, method, origin.config.model.context)
-            totals = add_up(model, sample, answers, None, update)
+            totals = evaluate_scores(model, sample, answers, None, update)
         figures[key] = asdict(totals)
     return figures
 

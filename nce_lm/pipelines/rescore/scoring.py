@@ -86,13 +86,13 @@ class _History:
         self.source = source
         self._utterance = ""
         self._seen_utterances: set[str] = set()
-        self._before_utterance = [scorer.for_one_file() for scorer in scorers]
+        self._before_utterance = [scorer.as_one_document() for scorer in scorers]
         self._after_utterance = self._before_utterance
 
     def score(self, utterance: str | None, text: bytes | None) -> list[float]:
         """Return each model's log-probability. A blank or skipped line has no `utterance`."""
         if utterance is None or utterance == self._utterance:
-            scorers = [scorer.fork() for scorer in self._before_utterance]
+            scorers = [scorer.branch() for scorer in self._before_utterance]
         else:
             self._start_utterance(utterance)
             scorers = self._after_utterance  # Scoring this first hypothesis moves them past it.
@@ -107,4 +107,4 @@ class _History:
         self._seen_utterances.add(utterance)
         self._utterance = utterance
         self._before_utterance = self._after_utterance
-        self._after_utterance = [scorer.fork() for scorer in self._before_utterance]
+        self._after_utterance = [scorer.branch() for scorer in self._before_utterance]
