@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from nce_lm.api.model import Model, load
     from nce_lm.api.scores import Score
     from nce_lm.api.training import train, train_classifier, train_vectors
-    from nce_lm.api.vectors import load_vectors
-    from nce_lm.api.word_vectors import Vectors
+    from nce_lm.api.vectors import Vectors, load_vectors
     from nce_lm.lm.scoring.evaluation import Evaluation
     from nce_lm.nce.layer import NceOutput
     from nce_lm.nce.objectives import nce_loss
@@ -48,7 +47,7 @@ _MODULES = {
     "Model": "nce_lm.api.model",
     "NceOutput": "nce_lm.nce.layer",
     "Score": "nce_lm.api.scores",
-    "Vectors": "nce_lm.api.word_vectors",
+    "Vectors": "nce_lm.api.vectors",
     "load": "nce_lm.api.model",
     "load_classifier": "nce_lm.api.classifier",
     "load_vectors": "nce_lm.api.vectors",

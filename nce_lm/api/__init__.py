@@ -7,8 +7,7 @@ module has a further function that both of them use. Those functions are not pub
     training.py       `train`, `train_vectors` and `train_classifier`
     model.py          `load` and `Model`, the language model. Start reading here
     classifier.py     `load_classifier` and `Classifier`
-    vectors.py        `load_vectors`, and what the commands do with vectors
-    word_vectors.py   `Vectors`
+    vectors.py        `load_vectors` and `Vectors`
     exporting.py      writing a language model or a classifier as one file
     runs.py           describing, mixing and plotting stored models
 

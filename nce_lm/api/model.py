@@ -41,7 +41,7 @@ from nce_lm.storage.finding import find_language_model
 from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
-    from nce_lm.api.word_vectors import Vectors
+    from nce_lm.api.vectors import Vectors
     from nce_lm.lm.decoding.completion import Completer
 
 

@@ -20,8 +20,7 @@ from nce_lm.api.training_data import (
     choose_corpus,
     detect_token_lists,
 )
-from nce_lm.api.vectors import load_with_identity
-from nce_lm.api.word_vectors import Vectors
+from nce_lm.api.vectors import Vectors, load_with_identity
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import python_names
 from nce_lm.classifier.reading import Example

@@ -129,9 +129,9 @@ def evaluate(
     \b
       nce-lm vectors eval questions-words.txt wordsim353.tsv
     """
-    from nce_lm.api.vectors import evaluate_on_sets
+    from nce_lm.api.vectors import Selection, evaluate_on_sets
 
-    for result in evaluate_on_sets(model, call.config.input, sets):
+    for result in evaluate_on_sets(Selection(model, call.config.input), sets):
         print_result(result, json, _describe_result(result))
 
 
@@ -157,9 +157,9 @@ def nearest(
       nce-lm vectors nearest paris
       nce-lm vectors nearest king - man + woman
     """
-    from nce_lm.api.vectors import answer_queries
+    from nce_lm.api.vectors import Selection, answer_queries
 
-    answers = answer_queries(model, call.config.input, words, count)
+    answers = answer_queries(Selection(model, call.config.input), words, count)
     for answer in answers:
         if answer.error:
             continue
