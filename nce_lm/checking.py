@@ -108,7 +108,7 @@ def check_devices(config: RuntimeConfig) -> list[DeviceResult]:
         for result in results:
             on_device = replace(config, device=result.device)
             try:
-                with progress_task(f"Checking {result.device}"), _out_of_sight(folder):
+                with progress_task(f"Checking {result.device}"), _quiet_with_private_cache(folder):
                     _check_device(result, on_device, texts, cpu_result.perplexity)
             except Exception as error:  # Whatever a driver raises belongs in the report.
                 result.problem = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -178,12 +178,15 @@ def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) ->
     plan = with_settings(run.config, {"model.dropout": 0})
     if not runtime.is_cpu:
         plan = with_settings(plan, {"noise.name": "batch"})
+    # Training drops near copies of lines too, so this is the corpus that the run had.
     corpus = prepare_corpus(find_sources([train_file]), plan, hold_out=False, thinning="near")
     counts = count_corpus(corpus, plan, runtime.threads)
     reference = TorchLearner(corpus, plan, _PLAIN_CPU)
-    processor = CoreRuntime(runtime.threads) if runtime.is_cpu else runtime
-    checked = make_learner(corpus, plan, processor, counts)
-    if isinstance(checked, CoreLearner):  # The core draws its noise itself, so torch is given it.
+    checked_runtime = CoreRuntime(runtime.threads) if runtime.is_cpu else runtime
+    checked = make_learner(corpus, plan, checked_runtime, counts)
+    if isinstance(checked, CoreLearner):
+        # The core has its own random numbers, so the reference's `draw` is replaced by one that
+        # gives the core's noise words for step 1, 2 and so on.
         noises = (torch.from_numpy(checked.draws(step)[0]) for step in count(1))
         vars(reference.torch_step.noise)["draw"] = lambda *_: next(noises)
 
@@ -235,7 +238,7 @@ def _device_name(device: str) -> str:
 
 
 @contextmanager
-def _out_of_sight(cache_folder: str) -> Iterator[None]:
+def _quiet_with_private_cache(cache_folder: str) -> Iterator[None]:
     """Hide a run's progress and messages, and keep the made-up text out of the user's cache."""
     with ExitStack() as stack:
         stack.enter_context(showing_progress(None))

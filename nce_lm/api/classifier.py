@@ -83,8 +83,10 @@ class Classifier:
         for label_ids, probabilities in self._map_batches(likeliest, texts):
             names = map(self._model.labels.__getitem__, label_ids.ravel().tolist())
             pairs = zip(names, probabilities.ravel().tolist(), strict=True)
-            # Zipping an iterator with itself cuts it into rows, with no Python run for each text.
-            rows = zip(*[pairs] * label_ids.shape[1], strict=True)
+            # Given the same iterator n times, `zip` takes n consecutive items for each row. That is
+            # faster than a loop over the texts.
+            labels_per_text = label_ids.shape[1]
+            rows = zip(*[pairs] * labels_per_text, strict=True)
             predictions += map(list, rows)
         return predictions
 
@@ -93,9 +95,8 @@ class Classifier:
         with python_names():
             label_id = self._model.label_id(str(label))
         probabilities: list[float] = []
-        for batch in self._map_batches(
-            partial(self._model.probabilities, label_id=label_id), texts
-        ):
+        classify = partial(self._model.probabilities, label_id=label_id)
+        for batch in self._map_batches(classify, texts):
             probabilities += batch.tolist()
         return probabilities
 

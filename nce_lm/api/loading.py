@@ -60,7 +60,7 @@ def open_for_command(
     models: Sequence[StoredModel],
     config: RuntimeConfig,
     *,
-    place: RankInfo = NOT_DISTRIBUTED,
+    rank_info: RankInfo = NOT_DISTRIBUTED,
     is_light_work: bool = False,
 ) -> Iterator[list[Backend]]:
     """Load language models for a command, and tune the process for them inside the block.
@@ -70,8 +70,8 @@ def open_for_command(
     """
     if is_light_work:
         config = prefer_cpu_if_small(models, config)
-    with open_backends(models, config, place) as loaded:
-        yield loaded
+    with open_backends(models, config, rank_info) as backends:
+        yield backends
 
 
 @contextmanager
@@ -91,9 +91,9 @@ def open_scorers(
     wants_careful_log_z = shows_tokens and options.log_z is None
     sums_words = wants_careful_log_z or options.log_z in ("exact", "shortlist")
     models = find_language_models(paths)
-    with open_for_command(models, config, is_light_work=not sums_words) as loaded:
+    with open_for_command(models, config, is_light_work=not sums_words) as backends:
         scorers = []
-        for backend in loaded:
+        for backend in backends:
             log_z = careful_log_z(backend.model) if wants_careful_log_z else options.log_z
             scorers.append(scorer_class(backend, options._replace(log_z=log_z)))
         yield scorers

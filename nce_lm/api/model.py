@@ -70,7 +70,7 @@ def load(
 
 
 class Model:
-    """A trained language model, from `train` or `load`. It is mapped, so processes share it."""
+    """A trained language model, from `train` or `load`. Processes share its mapped files."""
 
     def __init__(self, backend: Backend, config: RuntimeConfig, *, is_guest: bool = True) -> None:
         """A model that is not a guest is a command's, whose process is already set up for it."""
@@ -160,26 +160,25 @@ class Model:
         `context` is "stream". Without `bos` or `eos`, it is a fragment that lacks its start or its
         end. If `errors` is "skip", a missing value among many texts gets a score of NaN.
         """
-        options = (
-            log_z,
-            oov_penalty,
-            "always" if leave_out else "never",
-            bos,
-            eos,
-            context,
-            memory,
-        )
-        # Programs often score one short line at a time, so that case runs as little as it can.
+        # These are the fields of `ScoringOptions`, in order. A plain tuple is quicker to make, and
+        # is the same key in `_scorers`.
+        leave_out_mode = "always" if leave_out else "never"
+        options = (log_z, oov_penalty, leave_out_mode, bos, eos, context, memory)
+
+        # Programs often score one short line at a time. Once there is a scorer for the options,
+        # such a line goes straight to the core. The shortcut gives None for a text it cannot score.
         scorer = self._scorers.get(options)
         if scorer and isinstance(text, str):
-            clean_text = scorer.tokenizer.remove_invisibles(clean_string(text, "text 0")) or b"\n"
+            clean_text = scorer.tokenizer.remove_invisibles(clean_string(text, "text 0"))
+            clean_text = clean_text or b"\n"  # An empty text is scored as a blank line.
             figures = scorer.try_shortcut(clean_text)
             if figures:
                 return make_score(figures, clean_text, scorer.tokenizer)
+
         with self._as_guest(context="model.context"):
             scorer = self._scorer(ScoringOptions._make(options))
             scores = list(score_texts(scorer, [text] if isinstance(text, str) else text, errors))
-            scorer.coverage.warn("the text")
+            scorer.coverage.warn("the text")  # It warns once, if too many words were unknown.
         return scores[0] if isinstance(text, str) else scores
 
     def judge(
@@ -346,6 +345,7 @@ class Model:
         Decoders call it for every word of every hypothesis, so it is wrapped only if it uses torch.
         """
         advance = self._stepper.quickest()
+        # With these settings, torch is needed only for an architecture that the core lacks.
         if not needs_torch(self._backend.model.source, RuntimeConfig(device="cpu")):
             return advance
 
@@ -357,12 +357,16 @@ class Model:
 
         return advance_as_guest
 
-    def _as_guest(self, **keys: str) -> AbstractContextManager[None]:
-        """Return the context for a method's work. The keywords are as for `python_names`."""
+    def _as_guest(self, **argument_keys: str) -> AbstractContextManager[None]:
+        """Return the context in which a method works inside the caller's process (process.py).
+
+        In it, messages name Python's arguments, and any change to torch's settings is temporary.
+        Each keyword is an argument that stands for a setting, as in `context="model.context"`.
+        """
         runtime = self._backend.compute.runtime
         if runtime and self._is_guest:
-            return borrowing_torch(runtime, self._config.threads, **keys)
-        return python_names(**keys)
+            return borrowing_torch(runtime, self._config.threads, **argument_keys)
+        return python_names(**argument_keys)
 
 
 def load_stored(stored: StoredModel, config: RuntimeConfig) -> Model:
@@ -386,12 +390,14 @@ def open_model(
     stored: StoredModel,
     config: RuntimeConfig,
     *,
-    place: RankInfo = NOT_DISTRIBUTED,
+    rank_info: RankInfo = NOT_DISTRIBUTED,
     is_light_work: bool = False,
 ) -> Iterator[Model]:
     """Load a stored model for a command. The arguments are those of `open_for_command`."""
-    with open_for_command([stored], config, place=place, is_light_work=is_light_work) as (backend,):
-        yield Model(backend, config, is_guest=False)
+    with open_for_command(
+        [stored], config, rank_info=rank_info, is_light_work=is_light_work
+    ) as backends:
+        yield Model(backends[0], config, is_guest=False)
 
 
 def evaluate_sources(

@@ -68,4 +68,5 @@ class _Unavailable:
     def _fail(self, *_: object) -> NoReturn:
         raise NceLmError(self._reason)
 
+    # Python looks up operators on the class, so `__getattr__` alone would not catch them.
     __getattr__ = __getitem__ = __contains__ = __iter__ = __len__ = __reduce__ = _fail

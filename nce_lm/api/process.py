@@ -71,12 +71,18 @@ def default_threads() -> int:
 
 
 @contextmanager
-def borrowing_torch(runtime: "TorchRuntime", threads: int | None, **keys: str) -> Iterator[None]:
+def borrowing_torch(
+    runtime: "TorchRuntime", threads: int | None, **argument_keys: str
+) -> Iterator[None]:
     """Set torch up for a model inside the block, and then put back the caller's settings.
 
-    The keywords are as for `python_names`.
+    Messages name Python's arguments meanwhile. The keywords are passed to `python_names`.
     """
     from nce_lm.devices.torch_setup import computing_on
 
-    with python_names(**keys), default_torch_modes(), computing_on(runtime.device, threads):
+    with (
+        python_names(**argument_keys),
+        default_torch_modes(),
+        computing_on(runtime.device, threads),
+    ):
         yield

@@ -10,7 +10,7 @@ from nce_lm.api.loading import open_if_classifier
 from nce_lm.api.model import open_model
 from nce_lm.base.errors import log, requiring_extra
 from nce_lm.base.names import command
-from nce_lm.classifier.loading import load_stored
+from nce_lm.classifier.loading import load_stored as load_stored_classifier
 from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.io.files import Source
@@ -47,7 +47,7 @@ def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> De
         verify_files(stored)
         log.info(f"Checked {stored.path}, and found no change.")
     if stored.kind is CLASSIFIER:
-        labels = (classifier or load_stored(stored)).labels
+        labels = (classifier or load_stored_classifier(stored)).labels
         facts = {"kind": CLASSIFIER.name, "run": str(stored.path), "label_names": labels}
         return Description(stored.report | facts, stored)
     if stored.kind is WORD_VECTORS:

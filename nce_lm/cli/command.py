@@ -30,13 +30,13 @@ Command = Callable[..., None]
 class Call(NamedTuple):
     """What every command gets as its first argument."""
 
-    choices: dict[str, object]  # The settings that were given as options, by key.
+    settings: dict[str, object]  # Those that were given as options, by key, such as "model.dim".
     started: float  # When the program started, by `time.monotonic`.
 
     @property
     def config(self) -> Config:
-        """The default settings, with the choices applied."""
-        return with_settings(Config(), self.choices)
+        """The default configuration, with the `settings` applied."""
+        return with_settings(Config(), self.settings)
 
     @property
     def threads(self) -> int:
@@ -56,8 +56,10 @@ def command(
     The function runs under `reporting`, which explains `streams_results` and `is_distributed`.
     `folded` lists options that short help only names, beyond those that it always folds.
     """
-    settings = [table[flag] for flag in flags.split()]
-    overridable = {setting.parameter for setting in settings if setting.key not in KEYS_OF_INPUTS}
+    setting_options = [table[flag] for flag in flags.split()]
+    overridable = {
+        option.parameter for option in setting_options if option.key not in KEYS_OF_INPUTS
+    }
 
     def decorate(function: Command) -> Command:
         @wraps(function)
@@ -68,20 +70,23 @@ def command(
             ):
                 refuse_repeated_options(invocation, overridable)
                 clear_leftovers()
-                choices = _take_choices(settings, arguments)
-                function(Call(choices, invocation.obj or time.monotonic()), **arguments)
+                settings = _take_settings(setting_options, arguments)
+                started = invocation.obj or time.monotonic()  # `app.main` passes it as `obj`.
+                function(Call(settings, started), **arguments)
 
-        run.__dict__["__signature__"] = _signature_for_typer(function, settings)
+        run.__dict__["__signature__"] = _signature_for_typer(function, setting_options)
         fold_in_help(run, folded.split())
         return run
 
     return decorate
 
 
-def _signature_for_typer(function: Command, settings: Sequence[SettingOption]) -> inspect.Signature:
+def _signature_for_typer(
+    function: Command, setting_options: Sequence[SettingOption]
+) -> inspect.Signature:
     """Return the function's signature without its `Call`, and with the decorator's parameters."""
     _, *parameters = inspect.signature(function).parameters.values()
-    annotations = {setting.parameter: setting.annotation() for setting in settings}
+    annotations = {option.parameter: option.annotation() for option in setting_options}
     annotations |= {"quiet": options.Quiet, "invocation": typer.Context}
     keyword_only = inspect.Parameter.KEYWORD_ONLY
     for name, annotation in annotations.items():
@@ -90,13 +95,13 @@ def _signature_for_typer(function: Command, settings: Sequence[SettingOption]) -
     return inspect.Signature(parameters)
 
 
-def _take_choices(
-    settings: Sequence[SettingOption], arguments: dict[str, Any]
+def _take_settings(
+    setting_options: Sequence[SettingOption], arguments: dict[str, Any]
 ) -> dict[str, object]:
-    """Remove the settings' parameters from the arguments, and return those that were given."""
-    choices: dict[str, object] = {}
-    for setting in settings:
-        value = arguments.pop(setting.parameter)
+    """Remove those options' values from the arguments, and return the settings that they give."""
+    settings: dict[str, object] = {}
+    for option in setting_options:
+        value = arguments.pop(option.parameter)
         if value is not None:
-            choices |= setting.parse(value)
-    return choices
+            settings |= option.parse(value)
+    return settings

@@ -41,7 +41,7 @@ _LANGUAGE_MODEL_SETTINGS = ("--context", "--no-memory", "--no-oov-penalty")
 
 # What --leave-out, --no-leave-out and the lack of both mean to a scorer, and the way back.
 _LEAVE_OUT_MODES: dict[bool | None, LeaveOut] = {True: "always", False: "never", None: "auto"}
-_LEAVE_OUT_FLAGS = {mode: flag for flag, mode in _LEAVE_OUT_MODES.items()}
+_LEAVE_OUT_OPTION_VALUES = {mode: value for value, mode in _LEAVE_OUT_MODES.items()}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ChosenModel:
             "--label": self.label,
             "--log-z": self.scoring.log_z,
             "--no-oov-penalty": not self.scoring.oov_penalty,
-            "--leave-out": _LEAVE_OUT_FLAGS[self.scoring.leave_out],
+            "--leave-out": _LEAVE_OUT_OPTION_VALUES[self.scoring.leave_out],
             "--context": self.scoring.context,
             "--no-memory": not self.scoring.memory,
         }
@@ -89,7 +89,7 @@ def scoring_options(
     )
 
 
-def find_classifier(
+def open_chosen_classifier(
     call: Call, path: Path | None, label: str | None, language_model_options: Mapping[str, object]
 ) -> "ClassifierModel | None":
     """Load the command's model if it is a classifier, as it must be if there is a `label`.
@@ -100,7 +100,7 @@ def find_classifier(
     if not classifier:
         return None
     unusable = [flag for flag, value in language_model_options.items() if value]
-    unusable += [flag for flag in _LANGUAGE_MODEL_SETTINGS if OPTIONS[flag].key in call.choices]
+    unusable += [flag for flag in _LANGUAGE_MODEL_SETTINGS if OPTIONS[flag].key in call.settings]
     if unusable:
         raise ConfigError(
             f"{unusable[0]} is for language models, and {classifier.path} is a classifier. "
@@ -114,24 +114,26 @@ def find_classifier(
 def open_pipeline(
     call: Call, sources: Sequence[Source], model: ChosenModel, shows_tokens: bool = False
 ) -> Iterator[LanguageModelPipeline | ClassifierPipeline]:
-    """Yield a pipeline that runs the model over the sources. `shows_tokens` is `open_scorers`'s."""
+    """Yield a pipeline that runs the model over the sources.
+
+    `shows_tokens` says that each token's score is printed, which calls for a more exact ln Z.
+    """
     config = call.config
     if model.classifier:
         label_id = model.classifier.label_id(model.label)
-        yield ClassifierPipeline(
-            sources, config.input, False, model.classifier, call.threads, label_id
-        )
+        yield ClassifierPipeline(sources, config.input, model.classifier, call.threads, label_id)
         return
     paths = [model.path, model.against] if model.against else [model.path]
     with open_scorers(paths, config.runtime, model.scoring, shows_tokens=shows_tokens) as scorers:
-        yield LanguageModelPipeline(sources, config.input, False, scorers[0], scorers[1:])
+        yield LanguageModelPipeline(sources, config.input, scorers[0], scorers[1:])
 
 
-def begin_reading(sources: Sequence[Source], rejected: Path | None = None) -> None:
+def check_before_reading(sources: Sequence[Source], rejected: Path | None = None) -> None:
     """Refuse an output that is also an input, and tell a user at the keyboard that we are waiting.
 
     Appending to an input would never end, and replacing one would lose it.
     """
+    # Only a regular file has an id. That of a pipe or a terminal is None, and matches nothing.
     input_names = {file_id(source.path or _STDIN): source.name for source in sources}
     output_file = file_id(_STDOUT)
     rejected_file = file_id(rejected) if rejected else None

@@ -27,7 +27,7 @@ _Edits = dict[int, list[bool]]
 
 @dataclass(frozen=True)
 class InnerLines(Batch):
-    """The lines inside a batch of records. `numbers` gives each line its record's number.
+    """The lines inside a batch of records. `line_numbers` has the number of each line's record.
 
     A record that has no text, or that was skipped, counts as one line.
     """
@@ -38,7 +38,7 @@ class InnerLines(Batch):
 
     @classmethod
     def from_records(cls, records: Batch, texts: RecordTexts, field: str) -> "InnerLines":
-        """Split the records' clean texts into lines. After a bad record, there are fewer texts."""
+        """Split the records' clean texts into lines. The texts stop at an unreadable record."""
         numbers: list[int] = []
         clean_lines: RecordTexts = []
         for number, text in zip(records.line_numbers, texts, strict=False):
@@ -61,7 +61,7 @@ class InnerLines(Batch):
         A record is left as it was if all its lines are chosen, or none.
         """
         record_starts = np.flatnonzero(np.diff(self.line_numbers, prepend=0))
-        choices = np.split(is_chosen, record_starts)[1:]
+        choices = np.split(is_chosen, record_starts)[1:]  # Nothing comes before the first start.
         has_lines = np.array([choice.any() for choice in choices], bool)
         edits = {
             index: choice.tolist()

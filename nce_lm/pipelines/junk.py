@@ -61,6 +61,7 @@ def with_junk_values(batches: Iterable[ScoredBatch]) -> Iterator[tuple[ScoredBat
         for batch, lines_after in _with_lines_after(map(_prepare, source_batches)):
             window = _concatenate([lines_before, batch.text_lines, *lines_after, _PADDING])
             yield batch.scored, _compute_values(batch, window)
+            # The batch's lines start at _RADIUS, so these are the last _RADIUS up to its end.
             num_text_lines = len(batch.text_lines.bits)
             lines_before = window.select(slice(num_text_lines, num_text_lines + _RADIUS))
 
@@ -89,11 +90,11 @@ def _with_lines_after(batches: Iterable[_LineBatch]) -> Iterator[tuple[_LineBatc
         yield first, [later.text_lines for later in waiting]
 
 
-def _concatenate(parts: Sequence[_Lines]) -> _Lines:
+def _concatenate(groups: Sequence[_Lines]) -> _Lines:
     return _Lines(
-        np.concatenate([part.bits for part in parts]),
-        np.concatenate([part.num_bytes for part in parts]),
-        np.concatenate([part.record_numbers for part in parts]),
+        np.concatenate([group.bits for group in groups]),
+        np.concatenate([group.num_bytes for group in groups]),
+        np.concatenate([group.record_numbers for group in groups]),
     )
 
 

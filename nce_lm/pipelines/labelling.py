@@ -18,7 +18,6 @@ from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.model import ClassifierModel
 from nce_lm.io.batches import Batch, LineBatch
-from nce_lm.io.files import total_size
 from nce_lm.io.records import read_records
 from nce_lm.pipelines.output.escaping import escape_cell
 from nce_lm.pipelines.pipeline import BasePipeline, BatchWithTexts
@@ -38,8 +37,8 @@ class LabelledBatch(NamedTuple):
     is_blank: Booleans
 
 
-class _Part(NamedTuple):
-    """The texts of some consecutive records of a batch."""
+class _PackedRecords(NamedTuple):
+    """The texts of some consecutive records of a batch, in the form that the core takes."""
 
     texts: core.Texts
     skipped: list[int]  # The indices of those that could not be read.
@@ -81,19 +80,19 @@ class ClassifierPipeline(BasePipeline):
         names_by_index = np.array(names, object)
         format_lines = _json_lines if as_json else _table_lines
 
-        def predict(part: _Part) -> bytes:
-            labels, probabilities = self.classifier.predict(part.texts, top)
-            return format_lines(names_by_index[labels], probabilities, part.skipped).encode()
+        def predict(records: _PackedRecords) -> bytes:
+            labels, probabilities = self.classifier.predict(records.texts, top)
+            return format_lines(names_by_index[labels], probabilities, records.skipped).encode()
 
         max_records = max(_MAX_LABELS_PER_WRITE // top, 1)
-        return self._map(predict, self._read_parts(max_records))
+        return self._map(predict, self._read_packed(max_records))
 
     def _label_batch(self, batch_with_texts: BatchWithTexts) -> LabelledBatch:
         batch, texts = batch_with_texts
         if self.by_line:
             batch = self._split_into_lines(batch, texts or [])
             texts = batch.clean_lines
-        if texts is None:
+        if texts is None:  # The lines are clean as they stand, so none is blank or skipped.
             assert isinstance(batch, LineBatch)
             packed_texts = core.Texts(batch.data, np.append(0, batch.ends))
         else:
@@ -107,19 +106,20 @@ class ClassifierPipeline(BasePipeline):
                 is_blank[index] = True
         return LabelledBatch(batch, probabilities, is_blank)
 
-    def _read_parts(self, max_records: int) -> Iterator[_Part]:
+    def _read_packed(self, max_records: int) -> Iterator[_PackedRecords]:
         """Yield the records' texts, at most so many at a time."""
         for batch, texts in self._read(all_columns=False):
             if texts is None:
                 assert isinstance(batch, LineBatch)
-                edges = np.append(0, batch.ends)
+                line_offsets = np.append(0, batch.ends)
                 for first in range(0, len(batch.ends), max_records):
-                    yield _Part(core.Texts(batch.data, edges[first : first + max_records + 1]), [])
+                    offsets = line_offsets[first : first + max_records + 1]
+                    yield _PackedRecords(core.Texts(batch.data, offsets), skipped=[])
                 continue
             for first in range(0, len(texts), max_records):
-                part_texts = texts[first : first + max_records]
-                skipped = [index for index, text in enumerate(part_texts) if text is None]
-                yield _Part(pack_texts([text or b"" for text in part_texts]), skipped)
+                some_texts = texts[first : first + max_records]
+                skipped = [index for index, text in enumerate(some_texts) if text is None]
+                yield _PackedRecords(pack_texts([text or b"" for text in some_texts]), skipped)
 
     def _read(self, all_columns: bool) -> Iterator[BatchWithTexts]:
         # fastText takes a text as it is written, but only clean text can be split into lines.
@@ -128,8 +128,7 @@ class ClassifierPipeline(BasePipeline):
 
     def _map(self, work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
         """Like `map`, but in several threads where that is safe."""
-        # A pipe is not read ahead, since its writer may be waiting for an answer.
-        if self.threads > 1 and total_size(self.sources):
+        if self.threads > 1 and self.may_read_ahead:
             return map_in_threads(work, items, self.threads)
         return map(work, items)
 
@@ -140,7 +139,7 @@ def _table_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> st
     cells = np.stack([labels, probabilities], -1).reshape(num_texts, 2 * top)
     cells[skipped] = ["", np.nan] * top
     row_format = "\t".join(["%s\t%.6g"] * top) + "\n"
-    table_format: str = row_format * num_texts
+    table_format: str = row_format * num_texts  # One `%` is faster than one for each row.
     return table_format % tuple(cells.ravel().tolist())
 
 

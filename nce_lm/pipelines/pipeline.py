@@ -6,7 +6,7 @@ Its counterpart for classifiers is in labelling.py.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,10 @@ _WORDS_BEFORE_WARNING = 20_000
 
 
 class ScoredBatch(NamedTuple):
-    """A batch of records with their scores. After a bad record, only those before it have any."""
+    """A batch of records with their scores.
+
+    If a record cannot be read, the scores stop before it, and asking for the next batch raises.
+    """
 
     batch: Batch
     texts: RecordTexts  # This is empty if the batch is lines that were clean already.
@@ -43,7 +46,8 @@ class BasePipeline(ABC):
 
     sources: Sequence[Source]
     input_config: InputConfig
-    by_line: bool  # Whether each line inside a record is treated as a record of its own.
+    _: KW_ONLY
+    by_line: bool = False  # Whether each line inside a record is treated as a record of its own.
 
     @property
     @abstractmethod
@@ -61,13 +65,20 @@ class BasePipeline(ABC):
         origins = [source.origin for source in self.sources]
         return [*origins, *self.model_files]
 
+    @property
+    def may_read_ahead(self) -> bool:
+        """Whether all the sources have known sizes, as files do.
+
+        A pipe must not be read ahead, since its writer may be waiting for an answer.
+        """
+        return bool(total_size(self.sources))
+
     def unscored_batches(self, label: str, all_columns: bool = True) -> Iterator[Batch]:
         """Yield the same records that the model would be given, under a progress bar's label."""
         for batch in read_batches(self.sources, self.input_config, label, all_columns):
             if self.by_line:
-                yield self._split_into_lines(
-                    batch, batch.clean_texts(self.input_config, ErrorCounts())
-                )
+                texts = batch.clean_texts(self.input_config, ErrorCounts())
+                yield self._split_into_lines(batch, texts)
             else:
                 yield batch
 
@@ -124,8 +135,8 @@ class LanguageModelPipeline(BasePipeline):
             return self._score_batch(*batch_with_texts, scorers)
 
         # A fast model's threads would idle while Python reads and prints, so the next batch is
-        # scored meanwhile. But a pipe is not read ahead: its writer may be waiting for an answer.
-        if total_size(self.sources) and all(scorer.is_limited_by_python for scorer in scorers):
+        # scored meanwhile.
+        if self.may_read_ahead and all(scorer.is_limited_by_python for scorer in scorers):
             return map_in_threads(score, batches, threads=2, ahead=1)
         return map(score, batches)
 

@@ -152,7 +152,7 @@ def peak_bytes(work):
 def test_many_labels_for_many_lines_take_flat_memory():
     model = nce_lm.train_classifier(texts=map(str, range(200)), labels=range(200))
     sources = find_sources([write("a\n" * 100_000)])
-    labelling = ClassifierPipeline(sources, InputConfig(), False, find_classifier(model.path), 1)
+    labelling = ClassifierPipeline(sources, InputConfig(), find_classifier(model.path), 1)
     # All twenty million answers would take over a gigabyte.
     assert peak_bytes(lambda: next(labelling.predictions(200, as_json=False))) < 20e6
 

@@ -24,7 +24,7 @@ def test_selection_in_blocks_equals_a_stable_sort(seed, monkeypatch):
     for count in {0, 1, num_ranked, *random.integers(num_ranked, size=4).tolist()}:
         cut = ranking.Ranking(files).cut(count)
         is_taken = np.concatenate(
-            [cut.for_part(20 * index, 20).takes(part, 0) for index, part in enumerate(parts)]
+            [cut.for_shard(20 * index, 20).takes(part, 0) for index, part in enumerate(parts)]
         )
         assert np.flatnonzero(is_taken).tolist() == sorted(values.argsort(kind="stable")[:count])
         highest_taken = values[is_taken].max(initial=-math.inf)

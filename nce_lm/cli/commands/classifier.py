@@ -12,7 +12,7 @@ from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands import train as training
 from nce_lm.cli.output import print_result, write_out
 from nce_lm.cli.settings import CLASSIFIER_OPTIONS, READING
-from nce_lm.cli.streams import begin_reading
+from nce_lm.cli.streams import check_before_reading
 from nce_lm.cli.tables import classifier_table
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.io.files import find_sources
@@ -119,7 +119,7 @@ def predict(
     """
     sources = find_sources(text or ["-"])
     classifier = open_classifier(model)
-    begin_reading(sources)
-    labelling = ClassifierPipeline(sources, call.config.input, False, classifier, call.threads)
-    for lines in labelling.predictions(top, json):
+    check_before_reading(sources)
+    pipeline = ClassifierPipeline(sources, call.config.input, classifier, call.threads)
+    for lines in pipeline.predictions(top, json):
         write_out(lines)

@@ -36,14 +36,14 @@ def evaluate(
 
     sources = find_sources(text or ())
     (stored,) = find_language_models([model])
-    place = read_rank_info()
-    if place.world_size > 1 and not all(source.is_file for source in sources):
+    rank_info = read_rank_info()
+    if rank_info.world_size > 1 and not all(source.is_file for source in sources):
         raise ConfigError("every rank reads the text, so it cannot be a pipe. Name a file.")
     if not sources and _is_stdin_redirected():
         log.warning("evaluating the held-out text. To read standard input: nce-lm eval -")
-    with open_model(stored, call.config.runtime, place=place) as language_model:
-        figures = asdict(evaluate_sources(language_model, sources, call.choices))
-    if place.rank == 0:
+    with open_model(stored, call.config.runtime, rank_info=rank_info) as language_model:
+        figures = asdict(evaluate_sources(language_model, sources, call.settings))
+    if rank_info.rank == 0:
         heading = "" if sources else "held out"
         print_result(figures, json, evaluation_table({heading: figures}))
 

@@ -104,7 +104,7 @@ def filter(
     """
     from nce_lm.pipelines.filter.criteria import PROBABILITY, Criteria
     from nce_lm.pipelines.filter.loop import filter_records
-    from nce_lm.pipelines.filter.preview import make_preview as make_preview
+    from nce_lm.pipelines.filter.preview import make_preview
 
     language_model_options = {
         "--against": against,
@@ -112,7 +112,7 @@ def filter(
         "--leave-out": leave_out,
         "--log-z": log_z,
     }
-    classifier = streams.find_classifier(call, model, label, language_model_options)
+    classifier = streams.open_chosen_classifier(call, model, label, language_model_options)
     scoring = streams.scoring_options(call, log_z, leave_out)
     measure = PROBABILITY if classifier else by or DEFAULT_MEASURE
     criteria = Criteria.from_options(measure, against is not None, (low, high), keep, buckets)
@@ -140,7 +140,7 @@ def _to_streams(request: _Request) -> Iterator["Destination"]:
     from nce_lm.pipelines.output.destinations import StreamDestination
 
     sources = find_sources(request.inputs or ["-"])
-    streams.begin_reading(sources, request.rejected)
+    streams.check_before_reading(sources, request.rejected)
     with ExitStack() as stack:
         pipeline = stack.enter_context(streams.open_pipeline(request.call, sources, request.model))
         writes: list[Write | None]
@@ -162,31 +162,32 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
     from nce_lm.pipelines.output.shard_names import find_shards
 
     criteria = request.criteria
-    shards = find_shards(request.inputs, [out, request.rejected or out])
-    sources = list(shards.values())
+    sources_by_name = find_shards(request.inputs, [out, request.rejected or out])
+    sources = list(sources_by_name.values())
     kept_folders = [out]
     if criteria.num_buckets:
         kept_folders = [out / str(number) for number in range(1, criteria.num_buckets + 1)]
-    # These two go into the shards' receipts, so their keys, order and values must stay as they are.
-    scoring = {
+    # An output is out of date if its receipt has other options than these. So changing their keys,
+    # order or values would make every stored receipt out of date.
+    value_options = {
         "--by": criteria.by,
         "--label": request.model.label,
         "--lines": request.by_line or None,
     }
-    choices = {
+    output_options = {
         "--keep": str(criteria.keep_fraction),
         "--buckets": criteria.num_buckets,
         "a bound": repr((criteria.low, criteria.high)),
     }
-    streams.begin_reading(sources, request.rejected)
+    streams.check_before_reading(sources, request.rejected)
     with streams.open_pipeline(request.call, sources, request.model) as pipeline:
         yield FolderDestination(
             replace(pipeline, by_line=request.by_line),
-            names=list(shards),
+            names=list(sources_by_name),
             out=out,
             folders=[*kept_folders, request.rejected],
-            value_options=scoring | request.model.options_by_flag(),
-            output_options=choices,
+            value_options=value_options | request.model.options_by_flag(),
+            output_options=output_options,
             overwrite=request.overwrite or request.is_preview,  # A preview replaces nothing.
         )
 

@@ -80,11 +80,11 @@ def rescore(
         score_files, cost_files, reference_files, model_weights, word_bonus, len(paths), unit
     )
 
-    streams.begin_reading(sources)
+    streams.check_before_reading(sources)
     config = call.config
     scoring = streams.scoring_options(call, log_z)
     with open_scorers(paths, config.runtime, scoring, scorer_class=CaseMatchingScorer) as scorers:
-        pipeline = LanguageModelPipeline(sources, config.input, False, scorers[0], scorers[1:])
+        pipeline = LanguageModelPipeline(sources, config.input, scorers[0], scorers[1:])
         if not (best or request.needs_totals):
             add_scores(pipeline, list_format, write_out)
             return

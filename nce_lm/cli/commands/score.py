@@ -80,7 +80,7 @@ def score(
         "--leave-out": leave_out,
         "--log-z": log_z,
     }
-    classifier = streams.find_classifier(call, model, label, language_model_options)
+    classifier = streams.open_chosen_classifier(call, model, label, language_model_options)
     if classifier and format not in (None, *_RECORD_FORMATS):
         raise ConfigError(
             f"--format {format} is for language models. Leave it out, or choose jsonl or records."
@@ -97,7 +97,7 @@ def score(
         _score_shards(call, text or [], chosen, output, out, overwrite)
         return
     sources = find_sources(text or ["-"])
-    streams.begin_reading(sources)
+    streams.check_before_reading(sources)
     with streams.open_pipeline(call, sources, chosen, output.shows_tokens) as pipeline:
         output.write(pipeline, streams.write_records)
 
@@ -145,8 +145,8 @@ def _score_shards(
         output.write(pipeline, write)
         return []  # Only a filter counts its records.
 
-    shards = find_shards(inputs, [out])
-    names = list(shards)
+    sources_by_name = find_shards(inputs, [out])
+    names = list(sources_by_name)
     if call.config.input.field is not None and output.format != "records":
         names = [_name_as_text(name) for name in names]
     output_options = {
@@ -156,13 +156,19 @@ def _score_shards(
         "--no-bos": not model.scoring.bos,
         "--no-eos": not model.scoring.eos,
     }
-    sources = list(shards.values())
-    streams.begin_reading(sources)
+    sources = list(sources_by_name.values())
+    streams.check_before_reading(sources)
     with streams.open_pipeline(call, sources, model, output.shows_tokens) as pipeline:
-        scoring = model.options_by_flag()
-        FolderDestination(pipeline, names, out, [out], scoring, output_options, overwrite).write(
-            write_shard
+        destination = FolderDestination(
+            pipeline,
+            names=names,
+            out=out,
+            folders=[out],
+            value_options=model.options_by_flag(),
+            output_options=output_options,
+            overwrite=overwrite,
         )
+        destination.write(write_shard)
 
 
 def _name_as_text(name: Path) -> Path:

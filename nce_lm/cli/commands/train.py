@@ -104,10 +104,10 @@ def run_training(
     """
     from nce_lm.api.jobs import make_job, run_job
 
-    settings = parse_assignments(assignments or ()) | call.choices
-    place = read_rank_info()
+    settings = parse_assignments(assignments or ()) | call.settings
+    rank_info = read_rank_info()
     job = make_job(
-        kind, corpus, config, settings, rank_info=place, started=call.started, **job_fields
+        kind, corpus, config, settings, rank_info=rank_info, started=call.started, **job_fields
     )
     return run_job(job)
 

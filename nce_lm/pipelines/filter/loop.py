@@ -84,7 +84,8 @@ def _filter_by_bounds(criteria: Criteria, destination: Destination) -> _Result:
     ) -> list[int]:
         return _keep_or_drop(with_new_values(pipeline, criteria.by), bounds, [TAKE_ALL], writes)
 
-    # Receipts store the `repr` of the cuts, so this must stay an empty list for them to match.
+    # Nothing was ranked. Receipts store the `repr` of `cuts`, so the default, (), would not match
+    # the "[]" in those that are already written.
     return _Result(destination.write(write_shard, cuts=[]), [TAKE_ALL])
 
 

@@ -27,6 +27,7 @@ from nce_lm.pipelines.pipeline import BasePipeline
 _EXAMPLES_PER_GROUP = 3
 _MAX_EXAMPLE_BYTES = 2000  # This is more than fits in a row.
 _MIN_WIDTH = 60
+_ABOVE_ANY_TEXT = BLANK / 2  # Only blank and repetitive records have higher values.
 
 _UPWARDS = 1
 _DOWNWARDS = -1
@@ -49,7 +50,7 @@ def make_preview(criteria: Criteria, destination: Destination) -> str:
     cuts = criteria.find_cuts(within_bounds)
 
     # Records are shown whatever the bounds, except for blank and repetitive ones.
-    shown = Ranking(files, Bounds(high=BLANK / 2))
+    shown = Ranking(files, Bounds(high=_ABOVE_ANY_TEXT))
     if shown.count == 0:
         raise NceLmError(f"{describe_sources(pipeline.sources)} has no text to show.")
     highest_kept = _highest_kept(criteria, cuts[-1])

@@ -58,10 +58,10 @@ class Cut(NamedTuple):
         positions = np.arange(start, start + len(values))
         return np.where(positions <= self.last_tie, values <= self.highest, values < self.highest)
 
-    def for_part(self, start: int, count: int) -> "Cut":
-        """Return the same cut for `count` records from `start`, with positions counted from there.
+    def for_shard(self, start: int, count: int) -> "Cut":
+        """Return the same cut for a shard of `count` records, with positions counted from `start`.
 
-        `last_tie` is clipped to the part, so that it does not change with the other parts' sizes.
+        `last_tie` is clipped to the shard, so that it does not change with the others' sizes.
         """
         return self._replace(last_tie=min(max(self.last_tie - start, -1), count - 1))
 
@@ -147,7 +147,7 @@ def cuts_by_file(cuts: Sequence[Cut], files: Sequence[Path]) -> list[list[Cut]]:
     start = 0
     for path in files:
         count = path.stat().st_size // _VALUE_BYTES
-        file_cuts.append([cut.for_part(start, count) for cut in cuts])
+        file_cuts.append([cut.for_shard(start, count) for cut in cuts])
         start += count
     return file_cuts
 

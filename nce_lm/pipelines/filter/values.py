@@ -79,7 +79,7 @@ def _judge_by_language_model(
     pipeline: LanguageModelPipeline, by: str, all_columns: bool
 ) -> Iterator[_JudgedBatch]:
     num_repetitive = 0
-    for scored, values in with_values(_score_fairly(pipeline, all_columns), by):
+    for scored, values in with_values(_score_refusing_training_files(pipeline, all_columns), by):
         is_repetitive = are_repetitive(scored.scores)
         num_repetitive += int(is_repetitive.sum())
         values = np.where(is_repetitive, np.inf, values)
@@ -88,7 +88,9 @@ def _judge_by_language_model(
         log.info(f"{num_repetitive:,} ranked last for repeating themselves")
 
 
-def _score_fairly(pipeline: LanguageModelPipeline, all_columns: bool) -> Iterator[ScoredBatch]:
+def _score_refusing_training_files(
+    pipeline: LanguageModelPipeline, all_columns: bool
+) -> Iterator[ScoredBatch]:
     """Yield the scored batches, but raise NceLmError at a training file that a model favours."""
     advice = "To filter it all the same, add --no-leave-out."
     guards = [OwnCorpusGuard(scorer, advice) for scorer in pipeline.scorers]

@@ -72,9 +72,7 @@ class FolderDestination(Destination):
     names: Sequence[Path]  # For each source, its output's path inside each of the folders.
     out: Path  # The folder of `--out`, which holds the state folder.
     folders: Sequence[Path | None]  # There is one for each output, or None if that is not wanted.
-    value_options: Mapping[
-        str, object
-    ]  # The options that the records' values depend on, by their flags.
+    value_options: Mapping[str, object]  # By flag, the options that records' values depend on.
     output_options: Mapping[str, object]  # Any further options that the output depends on.
     overwrite: bool
 
@@ -127,7 +125,7 @@ class FolderDestination(Destination):
                 shard = self._shard(index)
                 lock = filelock.FileLock(shard.state_file(".lock"))
                 detail = f"shard {len(results) + 1:,} of {num_shards:,}"
-                display = _display_as_part(update_progress, finished_bytes, detail)
+                display = _display_within_total(update_progress, finished_bytes, detail)
                 try:
                     with lock.acquire(blocking=should_wait), showing_progress(display):
                         # A process that was killed at work on this shard has left its drafts.
@@ -143,18 +141,18 @@ class FolderDestination(Destination):
     def _save_shard_values(self, compute_values: ComputeValues, shard: Shard) -> Path:
         """Return the file of the shard's values, which are computed unless they are up to date."""
         values_path = shard.state_file(".values")
-        origin_path = shard.state_file(".scored")
-        origin = format_json([FORMAT_VERSION, self._value_settings, file_stamp(shard.input_path)])
-        both_exist = values_path.exists() and origin_path.exists()
-        if both_exist and origin_path.read_bytes() == origin.encode():
+        recipe_path = shard.state_file(".scored")  # It says what the values were computed from.
+        recipe = format_json([FORMAT_VERSION, self._value_settings, file_stamp(shard.input_path)])
+        both_exist = values_path.exists() and recipe_path.exists()
+        if both_exist and recipe_path.read_bytes() == recipe.encode():
             return values_path
 
-        origin_path.unlink(missing_ok=True)
+        recipe_path.unlink(missing_ok=True)
         pipeline = self._pipeline_for(shard)
         # Here `make_rereadable` serves only to raise an error if the file changes meanwhile.
         with _drafting(values_path, pipeline.made_from) as draft, make_rereadable(shard.source):
             write_values(compute_values(pipeline), draft)
-        write_text(origin_path, origin, pipeline.made_from)
+        write_text(recipe_path, recipe, pipeline.made_from)
         return values_path
 
     def _finish_shard(
@@ -188,6 +186,7 @@ class FolderDestination(Destination):
         compression = shard.name.suffix
         if compression.lower() not in COMPRESSED_SUFFIXES:
             compression = shard.source.compression_suffix or ""
+        # `make_rereadable` raises an error if the input changes meanwhile.
         with ExitStack() as stack, make_rereadable(shard.source):
             writes: list[Write | None] = []
             for folder in self.folders:
@@ -242,11 +241,11 @@ def _provenance(shard: Shard, cuts: Sequence[object]) -> Provenance:
         settings=shard.settings,
         folders=[os.path.relpath(folder, shard.out) for folder in shard.folders],
         input=file_stamp(shard.input_path),
-        decided=repr(cuts[shard.index : shard.index + 1]),
+        decided=repr(cuts[shard.index : shard.index + 1]),  # The slice is empty if unranked.
     )
 
 
-def _display_as_part(
+def _display_within_total(
     update_whole: ProgressCallback, finished_bytes: int, detail: str
 ) -> ProgressDisplay:
     """Return a display that shows the progress within a shard on the bar for all shards."""

@@ -13,7 +13,7 @@ def upgrade_receipt(stored: dict[str, Any], settings: Mapping[str, object]) -> N
     replaced, but they never count as finished.
     """
     if stored["format_version"] < 2:
-        # The default of this option was another, which is not a change that the user made.
+        # Version 1 had another default for this option, which must not count as the user's change.
         stored["settings"]["--leave-out"] = settings.get("--leave-out")
         # Only the outputs' sizes were recorded.
         stored["written"] = [[size, None, None] for size in stored.get("sizes", ())]

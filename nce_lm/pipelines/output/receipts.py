@@ -29,7 +29,7 @@ class Provenance:
     settings: dict[str, Any]  # The model and the options, under the names that messages use.
     folders: list[str]  # The folders that have an output of this shard, relative to `--out`.
     input: list[int]  # The input file's size and time of modification.
-    decided: str  # Where the ranking of all shards cut this one.
+    decided: str  # Where the ranking of all shards cut this one, as the `repr` of its cuts.
 
 
 class WrittenFile(NamedTuple):

@@ -34,8 +34,8 @@ class RecordWriter:
         self._write = write
         self._first_batch: Batch | None = None
         self._parquet_writer: parquet.ParquetWriter | None = None
-        # What must be written before the next line. It is None until there has been a line.
-        self._missing_line_end: bytes | None = None
+        self._has_written_lines = False
+        self._missing_line_end = b""  # The end that the last line lacked, if it lacked one.
 
     def add(self, batch: Batch, is_chosen: Booleans) -> None:
         """Write those of the batch's records that are chosen."""
@@ -75,15 +75,14 @@ class RecordWriter:
     def _write_lines(self, lines: list[bytes], text_format: TextFormat, write: Write) -> None:
         if not lines:
             return
-        prefix = self._missing_line_end
-        if prefix is None:
-            # The source's first line had any byte-order mark, but it may have gone elsewhere.
-            prefix = (
-                b""
-                if lines[0].startswith(text_format.byte_order_mark)
-                else text_format.byte_order_mark
-            )
+        if self._has_written_lines:
+            prefix = self._missing_line_end
+        elif lines[0].startswith(text_format.byte_order_mark):
+            prefix = b""
+        else:  # The mark was on the source's first line, which has not come to this output.
+            prefix = text_format.byte_order_mark
         write(b"".join([prefix, *lines]))
+        self._has_written_lines = True
         # A file's last line may have no end, and must not run into the next file's first.
         has_line_end = lines[-1].endswith(text_format.line_ends)
         self._missing_line_end = b"" if has_line_end else text_format.line_ends[0]
@@ -93,7 +92,7 @@ def refuse_unlike_sources(sources: Iterable[Source], config: InputConfig) -> Non
     """Read the start of each source, and raise NceLmError unless one output can hold them all."""
     first_batch = None
     for source in sources:
-        batch = next(RecordReader(source, config).batches(True), None)
+        batch = next(RecordReader(source, config).batches(all_columns=True), None)
         if first_batch is None:
             first_batch = batch
         elif batch is not None:

@@ -45,7 +45,7 @@ class RerankRequest:
     references: Sequence[Source]
     weights: Sequence[float]  # There are none, or one for each model.
     word_bonus: float | None
-    num_models: int  # The number of models.
+    num_models: int
     unit: str | None = None  # The unit of an error: "word" or "char", or None to choose one.
 
     def __post_init__(self) -> None:

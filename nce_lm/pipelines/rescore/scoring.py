@@ -19,7 +19,7 @@ from nce_lm.pipelines.rescore.formats import ListFormat, naming_line
 
 
 class ScoredLines(NamedTuple):
-    """A batch of a list's lines. After a bad line, only those before it have scores."""
+    """A batch of a list's lines. If one is bad, the scores stop before it."""
 
     batch: Batch
     texts: RecordTexts  # Each line's words as clean text, or None if the line was skipped.
@@ -69,7 +69,7 @@ def _score_with_history(
                 with naming_line(batch.source.name, number):
                     utterance = list_format.utterance(key) if is_hypothesis else None
                     log_probs.append(history.score(utterance, text))
-        finally:  # The lines before a bad one are still answered.
+        finally:  # The lines before a bad one are still yielded, and its error is raised next.
             yield ScoredLines(batch, texts, log_probs)
     pipeline.scorer.coverage.warn(describe_sources(pipeline.sources))
 

@@ -36,8 +36,7 @@ def write_scores(
     `key` is the name under which `jsonl` and `records` add the figures to a record.
     `surprisal_unit` is "token" or "word", for the rows of `surprisal`.
 
-    In any format but `jsonl` and `records`, a classifier
-    gives its label's probability.
+    In any format but `jsonl` and `records`, a classifier gives its label's probability.
     """
     if format_name == "records":
         write_annotated_records(compute_figures(pipeline), key, write)

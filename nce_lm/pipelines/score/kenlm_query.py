@@ -44,20 +44,19 @@ def _format_batch(scores: Scores, scorer: Scorer, totals: _Totals) -> Iterator[s
     """Yield the output for each token and for each record's end, and add them to `totals`."""
     vocabulary = scorer.model.vocabulary
     max_history = scorer.backend.max_history or math.inf
-    first_history = (
-        1 if scorer.has_line_start else 0
-    )  # A line's start mark counts, but a fragment has none.
+    # The start mark is one token of history, but a fragment has none.
+    history_at_line_start = 1 if scorer.has_line_start else 0
     for record_log_prob, num_oov, tokens in zip(
         scores.log_probs.tolist(), scores.oov_counts.tolist(), tokens_by_record(scores), strict=True
     ):
         if not math.isnan(record_log_prob):  # A record that was skipped lists no tokens.
-            history = first_history
+            history = history_at_line_start
             for text, token_id, log_prob in tokens:
                 is_oov = token_id < 0
                 kenlm_id = 0 if is_oov or token_id == vocabulary.unk_id else token_id + 1
                 order = min(history, max_history) + 1
                 yield f"{text}={kenlm_id} {order} {log_prob / LN_10:.6f}\t"
-                history = first_history if token_id == vocabulary.end_id else history + 1
+                history = history_at_line_start if token_id == vocabulary.end_id else history + 1
                 totals.num_tokens += 1
                 totals.nats -= log_prob
                 if not is_oov:

@@ -55,4 +55,5 @@ def _choose_word_scoring(scorer: Scorer) -> ScoreWords:
 
 
 def _sum_tokens(words: Iterator[tuple[str, list[Token]]]) -> Iterator[Token]:
+    """Give each word the sum of its tokens' log-probabilities. It is unknown if any of them is."""
     return starmap(joined, words)

@@ -68,14 +68,19 @@ def _written_words(scores: Scores) -> Iterator[tuple[str, list[str]]]:
 def _group_by_word(
     words: Iterator[tuple[str, list[str]]], tokens: Iterator[Token]
 ) -> Iterator[tuple[str, list[Token]]]:
-    """Yield each word with its scored tokens, taking only as many words as the tokens spell."""
+    """Yield each word of one record with its scored tokens.
+
+    `words` goes on into later records, and has each word's *spelling*: the tokens that it gives by
+    itself. A word takes that many of the `tokens`, which should be the same ones.
+    """
     for first_token in tokens:
         word, spelling = next(words)
         while not spelling:  # The tokenizer drops this word.
             yield word, []
             word, spelling = next(words)
         word_tokens = [first_token, *islice(tokens, len(spelling) - 1)]
-        if len(word) <= MAX_WORD_LENGTH and [text for text, _, _ in word_tokens] != spelling:
+        is_as_spelt = [text for text, _, _ in word_tokens] == spelling
+        if not is_as_spelt and len(word) <= MAX_WORD_LENGTH:  # An overlong word is not checked.
             raise NceLmError(
                 f"the model's tokenizer joins {word!r} to a word beside it, so it has no surprisal "
                 "of its own. Use --by token."

@@ -86,7 +86,8 @@ def _mean_distinct_noise_words(bench: Bench, corpus: Corpus, plan: Config) -> fl
     device = bench.runtime.device
     noise = NOISES["unigram"](CorpusStatistics(corpus.unigram), plan.noise, device)
     targets = torch.zeros(1, dtype=torch.long, device=device)
-    return statistics.mean(len(noise(targets, None, None).words) for _ in range(20))
+    draws = [noise(targets, previous=None, generator=None) for _ in range(20)]
+    return statistics.mean(len(draw.words) for draw in draws)
 
 
 def _measure_rate(

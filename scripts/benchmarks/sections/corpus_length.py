@@ -31,6 +31,14 @@ class Costs(NamedTuple):
     training_memory: int
 
 
+# For each field of `Costs`, its label and how to write it.
+_ROWS = (
+    ("preparing, time", units.format_duration),
+    ("preparing, memory", units.format_size),
+    ("training, memory", units.format_size),
+)
+
+
 def run(bench: Bench) -> None:
     # The counts are left out, since they do grow with the corpus, up to a limit.
     plan = plan_training(bench, prepare_benchmark_corpus(bench, bench.train), WITHOUT_COUNTS)
@@ -40,16 +48,7 @@ def run(bench: Bench) -> None:
     for layout, line_end in (("lines", b"\n"), ("one line", b" ")):
         short = _measure_costs(bench, settings, 1, line_end)
         long = _measure_costs(bench, settings, _NUM_COPIES, line_end)
-        for label, describe, before, after in (
-            (
-                "preparing, time",
-                units.format_duration,
-                short.preparing_seconds,
-                long.preparing_seconds,
-            ),
-            ("preparing, memory", units.format_size, short.preparing_memory, long.preparing_memory),
-            ("training, memory", units.format_size, short.training_memory, long.training_memory),
-        ):
+        for (label, describe), before, after in zip(_ROWS, short, long, strict=True):
             growth = f"{describe(before)} to {describe(after)}, {after / before:.2f}x"
             show(f"{layout}: {label}", growth)
 
