@@ -1,3 +1,8 @@
+"""The fixtures: a private folder for each test, and small corpora and runs that tests share.
+
+A shared corpus or run is made once in a session, so copy it before changing it.
+"""
+
 import logging
 import os
 from functools import cache
@@ -20,21 +25,30 @@ from nce_lm.devices.limits import allowed_cores
 
 
 def pytest_configure():
-    """Gives each parallel worker its own cores, since threads that share them crawl."""
-    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
-        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-        share = cores[int(worker.removeprefix("gw")) % len(cores) :: count]
-        os.sched_setaffinity(0, share[: max(allowed_cores() // count, 1)])
-        torch.set_num_threads(allowed_cores())
+    """Give each parallel worker its own cores, since threads that share them crawl."""
+    worker_name = os.environ.get("PYTEST_XDIST_WORKER")  # "gw0", "gw1" and so on
+    if not worker_name or not hasattr(os, "sched_setaffinity"):
+        return
+    worker_index = int(worker_name.removeprefix("gw"))
+    num_workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    cores = sorted(os.sched_getaffinity(0))
+    worker_cores = cores[worker_index % len(cores) :: num_workers]
+    cores_per_worker = max(allowed_cores() // num_workers, 1)
+    os.sched_setaffinity(0, worker_cores[:cores_per_worker])
+    torch.set_num_threads(allowed_cores())
 
 
 def pytest_make_parametrize_id(val, argname):
-    """Compressed bytes hold the time, and the workers must agree on the tests' names."""
+    """Keep bytes out of the tests' names, which the parallel workers must agree on.
+
+    Compressed bytes hold the time, so they differ from one worker to the next.
+    """
     return argname if isinstance(val, bytes) else None
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """Keep the session's fixtures, which run before `isolated`, out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NCE_LM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -42,7 +56,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working folder, cache and random state."""
+    """Give each test its own working folder, cache and random state."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NCE_LM_CACHE", str(tmp_path / "cache"))
     logging.getLogger("nce_lm").setLevel(logging.INFO)
@@ -51,11 +65,13 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def chain():
+    """The Markov chain that wrote `chain_files`."""
     return Chain()
 
 
 @pytest.fixture(scope="session")
 def chain_files(chain, tmp_path_factory):
+    """A folder with train.txt, valid.txt and small.txt, whose words are w1 to w6."""
     folder = tmp_path_factory.mktemp("chain")
     for seed, (name, lines) in enumerate([("train", 6000), ("valid", 600), ("small", 400)]):
         (folder / f"{name}.txt").write_text(chain.text(lines, seed))
@@ -64,7 +80,7 @@ def chain_files(chain, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(chain_files, tmp_path_factory):
-    """A finished run. Copy it before changing it."""
+    """The run folder of a language model that was trained on `chain_files`."""
     run = tmp_path_factory.mktemp("trained") / "run"
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
     run_cli("train", *files, "--dim", 32, "--epochs", 1, "--out", run, *PLAIN_CPU).succeeded()
@@ -73,7 +89,7 @@ def trained(chain_files, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sample_run(tmp_path_factory):
-    """A function from options to a finished run on real prose, which is trained only once."""
+    """A function from training options to the run folder of a language model of `SAMPLE`."""
 
     @cache
     def train(*options):
@@ -88,6 +104,7 @@ def sample_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def topics(tmp_path_factory):
+    """The path of a file of `topic_text`."""
     path = tmp_path_factory.mktemp("topics") / "topics.txt"
     path.write_text(topic_text())
     return path
@@ -95,14 +112,13 @@ def topics(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vector_run(topics, tmp_path_factory):
-    """The same for word vectors."""
+    """A function from training options to the run folder of word vectors of `topics`."""
 
     @cache
     def train(*options):
         run = tmp_path_factory.mktemp("vectors") / "run"
-        run_cli(
-            "vectors", "train", topics, *with_defaults(options, SMALL_VECTORS), "--out", run
-        ).succeeded()
+        options = with_defaults(options, SMALL_VECTORS)
+        run_cli("vectors", "train", topics, *options, "--out", run).succeeded()
         return run
 
     return train
@@ -110,6 +126,7 @@ def vector_run(topics, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def classifier_run(tmp_path_factory):
+    """The run folder of a classifier that was trained on `labelled` texts."""
     folder = tmp_path_factory.mktemp("classifier")
     text = write_labelled(labelled(600), folder / "train.txt")
     run_cli("classifier", "train", text, "--out", folder / "run").succeeded()

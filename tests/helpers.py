@@ -36,6 +36,7 @@ from nce_lm.text.preparation import prepare_corpus
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample.txt"  # a little real prose
+STORED = ROOT / "tests" / "stored"  # models that each released format wrote
 CPU = TorchRuntime(torch.device("cpu"))
 COMMAND = [sys.executable, "-m", "nce_lm"]
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 import tokenizers
-from helpers import ROOT, SAMPLE
+from helpers import SAMPLE, STORED
 from tokenizers import models, pre_tokenizers, trainers
 
 from nce_lm.config.schema import TextConfig
@@ -42,13 +42,14 @@ def learn_byte_level(text, add_prefix_space):
 
 @pytest.fixture(scope="module", params=["ours", "stored", "bytes", "bytes after a space"])
 def subwords(request):
+    """Each kind of subword tokenizer that the core can run."""
     text = random_text(random.Random(0), 400)
     if request.param == "ours":
         definition = learn_bpe(text, 900, 2)
     elif request.param == "stored":
-        definition = (ROOT / "tests/stored/v1-bpe-stream/tokenizer.json").read_text()
+        definition = (STORED / "v1-bpe-stream/tokenizer.json").read_text()
     else:
-        definition = learn_byte_level(text, "space" in request.param)
+        definition = learn_byte_level(text, add_prefix_space="space" in request.param)
     return SubwordTokenizer(TextConfig("file", normalise=False), definition)
 
 
@@ -65,26 +66,31 @@ def split_in_core(subwords, text):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_core_splits_as_the_library_does_and_alike_from_its_cache(subwords, seed):
     text = random_text(random.Random(seed + 1), 300) + SAMPLE.read_bytes()
-    assert (
-        split_in_core(subwords, text)
-        == split_with_library(subwords, text)
-        == split_in_core(subwords, text)
-    )
+    expected = split_with_library(subwords, text)
+    assert split_in_core(subwords, text) == expected
+    assert split_in_core(subwords, text) == expected  # now from the cache
 
 
 @pytest.mark.parametrize("is_byte_level", [False, True])
 def test_every_character_is_of_the_librarys_class(is_byte_level):
-    """A merge with each first byte shows whether the character is in the unit before it."""
-    definition = json.loads(
-        learn_byte_level(b"a", False) if is_byte_level else learn_bpe(b"a1a1\n", 300, 1)
-    )
+    """Before merging, text is cut into units by character class, and no merge crosses a cut.
+
+    Here "a" and "1" merge with any byte. So a character merges with the "a" before it only if it
+    is classed as a letter, and with the "1" only if it is classed as a digit.
+    """
+    if is_byte_level:
+        definition = json.loads(learn_byte_level(b"a", add_prefix_space=False))
+        byte_tokens = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        definition = json.loads(learn_bpe(b"a1a1\n", 300, 1))
+        byte_tokens = BYTE_TOKENS
     model = definition["model"]
-    byte_tokens = pre_tokenizers.ByteLevel.alphabet() if is_byte_level else BYTE_TOKENS
     model["merges"] = [[before, byte] for before in "a1" for byte in sorted(byte_tokens)]
     tokens = dict.fromkeys([*model["vocab"], *map("".join, model["merges"])])
     model["vocab"] = {token: index for index, token in enumerate(tokens)}
     definition["added_tokens"] = []
     subwords = SubwordTokenizer(TextConfig("file", normalise=False), json.dumps(definition))
+
     # The unused planes are only sampled.
     characters = [char for char in ALL_CHARACTERS if char < "\U00034000" or ord(char) % 61 == 0]
     words = [f"a{char}1{char}" for char in characters if not char.isspace() and char != "▁"]
@@ -99,48 +105,68 @@ def test_text_that_the_core_cannot_split_goes_to_the_library(subwords):
     assert subwords.split(text.decode()) == split_with_library(subwords, text)
 
 
-def test_a_long_word_is_cut_whole_and_the_cache_is_bounded(subwords):
+def test_a_very_long_word_is_cut_into_subwords(subwords):
     text = b"the" * 9000 + b"\n"
     assert split_in_core(subwords, text) == split_with_library(subwords, text)
-    assert sum(map(len, tokenise_segments(b"the" * 100_000 + b"\n", subwords))) > 1000
+    segments = tokenise_segments(b"the" * 100_000 + b"\n", subwords)
+    assert sum(len(tokens) for tokens in segments) > 1000
+
+
+def test_the_cache_of_words_is_bounded(subwords):
     subwords.encode_in_core(" ".join(map(str, range(600_000))).encode())
-    assert 0 < len(subwords._core_bpe._idle_encoders[-1]) < 1 << 19
-    assert split_in_core(subwords, b"1 the 599999\n") == split_with_library(
-        subwords, b"1 the 599999\n"
-    )
+    num_cached = len(subwords._core_bpe._idle_encoders[-1])
+    assert 0 < num_cached < 1 << 19
+    text = b"1 the 599999\n"
+    assert split_in_core(subwords, text) == split_with_library(subwords, text)
+
+
+def count_pairs(words):
+    """Count adjacent symbols. Each word is a line. A pair that only one line has counts once."""
+    counts = Counter()
+    line_counts = Counter()
+    for symbols in words:
+        counts.update(pairwise(symbols))
+        line_counts.update(set(pairwise(symbols)))
+    for pair, num_lines in line_counts.items():
+        if num_lines == 1:
+            counts[pair] = 1
+    return counts
+
+
+def merge_in_place(symbols, pair):
+    for start in range(len(symbols)):
+        if tuple(symbols[start : start + 2]) == pair:
+            symbols[start : start + 2] = ["".join(pair)]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_merge_that_is_learnt_is_of_a_commonest_pair(seed):
-    text = random_text(random.Random(seed), 40, "aaabbcé  ").replace(b"\n", b" \n")
-    words = [["▁", *word] for word in text.decode().split() if len(word) <= 32]
-    text = "\n".join("".join(word[1:]) for word in words).encode()
-    merges = json.loads(learn_bpe(text, 10_000, 3))["model"]["merges"]
-    for merge in [*merges, None]:
-        counts = Counter(pair for word in words for pair in pairwise(word))
-        # Each word is a line, and a pair that only one line has counts once.
-        line_counts = Counter(pair for word in words for pair in set(pairwise(word)))
-        for pair, num_lines in line_counts.items():
-            if num_lines == 1:
-                counts[pair] = 1
-        if merge is None:  # after the last merge, no pair may be common enough
-            assert max(counts.values()) < 3 < len(merges)
-            break
+    min_count = 3
+    drawn_words = random_text(random.Random(seed), 40, "aaabbcé  ").decode().split()
+    short_words = [word for word in drawn_words if len(word) <= 32]
+    definition = learn_bpe("\n".join(short_words).encode(), 10_000, min_count)
+    merges = json.loads(definition)["model"]["merges"]
+    assert len(merges) > 3
+
+    words = [["▁", *word] for word in short_words]
+    for merge in merges:
         pair = tuple(merge.split())
-        assert counts[pair] == max(counts.values()) >= 3
-        for word in words:
-            for start in range(len(word)):
-                if tuple(word[start : start + 2]) == pair:
-                    word[start : start + 2] = ["".join(pair)]
+        counts = count_pairs(words)
+        assert counts[pair] == max(counts.values()) >= min_count
+        for symbols in words:
+            merge_in_place(symbols, pair)
+    assert max(count_pairs(words).values()) < min_count
 
 
 def test_a_line_that_passes_for_clean_is_clean():
+    """`is_clean` is the core's quick test. It may fail a clean line, but must pass no other."""
     rng = random.Random(0)
     marks = [
         char
         for char in ALL_CHARACTERS[:0x20000]
         if unicodedata.combining(char) or unicodedata.decomposition(char)
     ]
+    # A character can compose with a Latin letter, a Hangul consonant or a Hangul syllable.
     lines = [f"{before}{char}" for char in ALL_CHARACTERS[:0x12000] for before in "eᄀ가"]
     lines += ["".join(rng.choices([*marks[:400], *"a <s>/"], k=3)) for _ in range(20_000)]
     lines += ["".join(rng.choices("a  <s>/\t", k=6)) for _ in range(20_000)]

@@ -19,14 +19,16 @@ LAYOUTS = "text", "binary", "glove", "fasttext"
 
 
 def fuzz(kind, *files, cases=CASES):
-    command = [sys.executable, ROOT / "tests/fuzzing.py", kind, 0, cases, *files]
-    result = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    """Run tests/fuzzing.py. Some cases must succeed and some be refused, and none may crash."""
+    first_seed = 0
+    command = [sys.executable, ROOT / "tests/fuzzing.py", kind, str(first_seed), str(cases), *files]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, f"{Path('latest').read_text()}\n{result.stderr[-3000:]}"
     statuses = json.loads(result.stdout)
     assert {0, 1} <= set(statuses) <= {0, 1, 2}, result.stderr
 
 
-def test_hand_made_models(sample_run):
+def test_damaged_models(sample_run):
     run_cli("export", "-m", sample_run(), "--out", "whole.ncelm").succeeded()
     other = sample_run("--arch", "log-bilinear")
     run_cli("export", "-m", other, "--max-size", "25kB", "--out", "pruned.ncelm").succeeded()
@@ -34,11 +36,11 @@ def test_hand_made_models(sample_run):
     fuzz("arrays", "whole.ncelm", "pruned.ncelm", cases=20 * CASES)
 
 
-def test_n_best_lists(sample_run):
+def test_damaged_n_best_lists(sample_run):
     fuzz("lists", sample_run())
 
 
-def test_vector_files(vector_run):
+def test_damaged_vector_files(vector_run):
     run = vector_run("--subwords", "3-5")
     for layout in LAYOUTS:
         run_cli("vectors", "export", "-m", run, "--format", layout, "--out", layout).succeeded()
@@ -47,27 +49,41 @@ def test_vector_files(vector_run):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_vectors_come_back_as_they_were_written(layout):
-    random, letters = np.random.default_rng(0), [*"ab1.-e|#é東🙂"]
+    rng = np.random.default_rng(0)
+    letters = list("ab1.-e|#é東🙂")  # Some of the words will look like numbers.
     for _ in range(40):
-        words = {"".join(random.choice(letters, random.integers(1, 5))) for _ in range(6)}
-        shape = len(words), random.integers(2, 40)
-        matrix = (random.normal(size=shape) * 10.0 ** random.integers(-6, 6)).astype(np.float32)
-        data = b"".join(export.encode_vectors(WordVectors(sorted(words), matrix), layout))
-        read = open_vectors(write(data, f"{random.integers(10**9)}"))
-        assert read.words == sorted(words)
-        np.testing.assert_allclose(read.matrix, matrix, 1e-6)
+        words = sorted({"".join(rng.choice(letters, rng.integers(1, 5))) for _ in range(6)})
+        dim = rng.integers(2, 40)
+        matrix = rng.normal(size=(len(words), dim)) * 10.0 ** rng.integers(-6, 6)
+        matrix = matrix.astype(np.float32)
+        data = b"".join(export.encode_vectors(WordVectors(list(words), matrix), layout))
+        file_name = str(rng.integers(10**9))
+        loaded = open_vectors(write(data, file_name))
+        assert loaded.words == words
+        np.testing.assert_allclose(loaded.matrix, matrix, rtol=1e-6)
 
 
-@pytest.mark.parametrize("layout", ["kaldi", "moses"])
-def test_any_hypothesis_gets_the_score_of_its_words_as_a_line(layout, sample_run):
-    random, words = np.random.default_rng(0), ["the", "lamp", "a|b", "a|||b", "u-1", "-2", "LM0="]
-    words.remove("a|||b" if layout == "kaldi" else "a|b")
-    lines = [" ".join(random.choice(words, random.integers(6))) for _ in range(200)]
-    spelling = "u-{} {}\n" if layout == "kaldi" else "{} ||| {} ||| LM0= -1 ||| -2\n"
-    listed = write("".join(spelling.format(*x) for x in enumerate(lines)), "list")
-    rows = run_cli("rescore", "-m", sample_run(), "--format", layout, listed).out.splitlines()
-    ours = [-float(x.split()[1]) if layout == "kaldi" else float(x.split()[-3]) for x in rows]
-    expected = run_cli(
-        "score", "-m", sample_run(), write("\n".join(lines).lower() + "\n")
-    ).out.split()
-    np.testing.assert_allclose(ours, np.array(expected, float) * np.log(10), atol=1e-4)
+@pytest.mark.parametrize(
+    ("layout", "row_template", "word_with_bars"),
+    [("kaldi", "u-{} {}\n", "a|b"), ("moses", "{} ||| {} ||| LM0= -1 ||| -2\n", "a|||b")],
+    ids=["kaldi", "moses"],
+)
+def test_any_hypothesis_gets_the_score_of_its_words_as_a_line(
+    layout, row_template, word_with_bars, sample_run
+):
+    """Most of the words look like parts of an n-best list's own syntax."""
+    rng = np.random.default_rng(0)
+    words = ["the", "lamp", word_with_bars, "u-1", "-2", "LM0="]
+    lines = [" ".join(rng.choice(words, rng.integers(6))) for _ in range(200)]
+    rows = [row_template.format(number, line) for number, line in enumerate(lines)]
+    n_best = write("".join(rows), "list")
+
+    rescored = run_cli("rescore", "-m", sample_run(), "--format", layout, n_best).out.splitlines()
+    if layout == "kaldi":  # A row is a key and a cost.
+        log_probs = [-float(row.split()[1]) for row in rescored]
+    else:  # A row ends with the new feature, "|||" and the total.
+        log_probs = [float(row.split()[-3]) for row in rescored]
+
+    plain_text = write("\n".join(lines).lower() + "\n")
+    log10_probs = np.array(run_cli("score", "-m", sample_run(), plain_text).out.split(), float)
+    np.testing.assert_allclose(log_probs, log10_probs * np.log(10), atol=1e-4)

@@ -1,20 +1,11 @@
-"""The core against the torch model, and as many threads and processes use it."""
+"""The core's scores of random models, held against those of the torch model."""
 
-import dataclasses
 import math
-import multiprocessing
-import pickle
 import random
-import shutil
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, SAMPLE, run_cli, write
 from model_helpers import (
     core_backend,
     encoded,
@@ -25,12 +16,11 @@ from model_helpers import (
     zipf,
 )
 
-import nce_lm
 from nce_lm import core
 from nce_lm.config.schema import ModelConfig, TextConfig
 from nce_lm.io.cleaning import clean_string
 from nce_lm.lm.backends import core_threads
-from nce_lm.lm.backends.base import LogZMethod
+from nce_lm.lm.backends.base import LogZMethod, TokenScores
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.pruning import NgramRanking
 from nce_lm.storage.quantisation import quantise_weights
@@ -38,269 +28,241 @@ from nce_lm.text import token_encoder
 from nce_lm.text.file_encoder import tokenise_segments
 from nce_lm.text.tokenizers import WhitespaceTokenizer
 
+END = 0
+EXACT = LogZMethod("exact", charges_spelling=True)
+LEARNT = LogZMethod("learnt", charges_spelling=True)
 METHODS = (
-    LogZMethod("exact", True),
-    LogZMethod("shortlist", False, 30),
-    LogZMethod("learnt", True),
+    EXACT,
+    LogZMethod("shortlist", charges_spelling=False, shortlist_size=30),
+    LEARNT,
     LogZMethod("mean", constant=0.7),
 )
-STORED = ROOT / "tests/stored"
+NETWORK_SHAPES = [
+    {"layers": 1},  # The usual shape is listed twice, so that it is drawn more often.
+    {"layers": 1},
+    {"layers": 3},
+    {"arch": "log-bilinear", "layers": 1, "span": 1},
+    {"arch": "log-bilinear", "layers": 1, "span": 6},
+]
+
+
+def random_lines(rng, count, vocabulary_size):
+    """Return lines of word ids, each with its end mark. Some are blank, and a few are long."""
+    lengths = rng.choice([0, 1, 3, 8, 20, 300], count, p=[0.1, 0.2, 0.3, 0.2, 0.18, 0.02])
+    lines = []
+    for length in lengths:
+        words = rng.zipf(1.6, length) % (vocabulary_size - 1) + 1
+        lines.append(np.append(words, END).astype(np.int32))
+    return lines
+
+
+def random_weights(config, vocabulary):
+    module = random_model(config, vocabulary.unigram())
+    weights = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    for name, array in weights.items():
+        if name.startswith("network"):
+            array *= min(1, 3 / config.dim**0.5)  # or a wide network would be chaotic
+    return weights
+
+
+def random_log_z_head(rng, num_vectors, dim):
+    vectors = rng.normal(size=(num_vectors, dim)) / 3
+    offsets = rng.normal(size=num_vectors) - 3
+    return {"vectors": vectors.astype(np.float32), "offsets": offsets.astype(np.float32)}
+
+
+def with_unknown_words(rng, line, vocabulary):
+    """Return the line with about a tenth of its words replaced by the word "unknown"."""
+    (unknown_id,) = vocabulary.encode_for_scoring(["unknown"])
+    is_replaced = (rng.random(len(line)) < 0.1) & (line != END)
+    return np.where(is_replaced, unknown_id, line)
 
 
 def random_case(seed):
-    """A model of any shape, with a text that has unknown words, blank lines and long ones."""
-    rng, draw = np.random.default_rng(seed), random.Random(seed).choice
-    size, dim, order = draw([5, 70, 200]), draw([1, 7, 16, 32, 48, 70]), draw([0, 2, 3, 5, 8])
-    shape = draw([{"layers": 1}, {"layers": 1}, {"layers": 3}, {"span": 1}, {"span": 6}])
-    shape = {"arch": "log-bilinear", "layers": 1} | shape if "span" in shape else shape
-    config = ModelConfig(dim=dim, tied=draw([True, False]), ngrams=order, **shape)
+    """Return a model of any shape that the core supports, and 60 lines for it to score."""
+    rng = np.random.default_rng(seed)
+    choose = random.Random(seed).choice
+    size = choose([5, 70, 200])
+    dim = choose([1, 7, 16, 32, 48, 70])
+    order = choose([0, 2, 3, 5, 8])
+    shape = choose(NETWORK_SHAPES)
+    is_tied = choose([True, False])
+    is_compressed = choose([True, False])  # as an exported file is
+    num_head_vectors = choose([3, 100])
+
+    config = ModelConfig(dim=dim, tied=is_tied, ngrams=order, **shape)
     vocabulary = vocabulary_of(["</s>", "<unk>", *map(str, range(2, size))], 1e4 * zipf(size))
-
-    def lines(count):
-        lengths = rng.choice([0, 1, 3, 8, 20, 300], count, p=[0.1, 0.2, 0.3, 0.2, 0.18, 0.02])
-        return [np.append(rng.zipf(1.6, n) % (size - 1) + 1, 0).astype(np.int32) for n in lengths]
-
-    model = random_model(config, vocabulary.unigram())
-    weights = {name: x.numpy() for name, x in model.state_dict().items()}
-    for name, array in weights.items():  # or a wide network would be chaotic
-        array *= min(1, 3 / dim**0.5) if name.startswith("network") else 1
-    counts = count_ngrams(np.concatenate(lines(300)), order, 0, size) if order else None
-    if counts:
-        weights["gate.sharpness"] = np.array(0.8, "f")
-        weights["gate.corrections"] = rng.normal(size=(order, 2 * order - 1)).astype("f")
-    if draw([True, False]):
-        weights = quantise_weights(weights, sorted(rng.integers(size, size=3)))
-        counts = counts and NgramRanking(counts).keep_best(counts.num_ngrams / 3)
-    words = draw([3, 100])
-    head = {"vectors": rng.normal(size=(words, dim)) / 3, "offsets": rng.normal(size=words) - 3}
-    head = {name: array.astype("f") for name, array in head.items()}
-    (unknown,) = vocabulary.encode_for_scoring(["unknown"])
-    text = [np.where((rng.random(len(x)) < 0.1) & (x > 0), unknown, x) for x in lines(60)]
-    return language_model(config, vocabulary, weights, counts, head), text
+    weights = random_weights(config, vocabulary)
+    counts = None
+    if order:
+        counts = count_ngrams(np.concatenate(random_lines(rng, 300, size)), order, END, size)
+        weights["gate.sharpness"] = np.array(0.8, np.float32)
+        weights["gate.corrections"] = rng.normal(size=(order, 2 * order - 1)).astype(np.float32)
+    if is_compressed:
+        weights = quantise_weights(weights, tier_starts=sorted(rng.integers(size, size=3)))
+        if order:
+            counts = NgramRanking(counts).keep_best(counts.num_ngrams / 3)
+    head = random_log_z_head(rng, num_head_vectors, dim)
+    lines = [with_unknown_words(rng, line, vocabulary) for line in random_lines(rng, 60, size)]
+    return language_model(config, vocabulary, weights, counts, head), lines
 
 
-def answered(backend, lines, method, context="line"):
-    documents = np.cumsum([0, *map(len, lines)])[[0, 1, len(lines) // 2]]
-    text = encoded(np.concatenate(lines), documents)
-    figures, novelty = np.full((3, len(text.ids)), math.nan), np.full(len(text.ids), -1)
-    for answers in backend.score_in_batches(text, method, context):
-        figures[:, answers.positions] = answers[1:4]
-        novelty[answers.positions] = answers.longest_ngram_counts
-    return figures, novelty.tolist()
+def score_lines(backend, lines, method, context="line"):
+    """Score the lines as three documents. A token that the backend misses gets NaN and -1."""
+    line_starts = np.cumsum([0, *map(len, lines)])
+    text = encoded(np.concatenate(lines), documents=line_starts[[0, 1, len(lines) // 2]])
+    num_tokens = len(text.ids)
+    scores = TokenScores(
+        positions=slice(0, num_tokens),
+        log_probs=np.full(num_tokens, math.nan),
+        log_zs=np.full(num_tokens, math.nan),
+        softmax_posteriors=np.full(num_tokens, math.nan),
+        longest_ngram_counts=np.full(num_tokens, -1),
+    )
+    for batch in backend.score_in_batches(text, method, context):
+        scores.log_probs[batch.positions] = batch.log_probs
+        scores.log_zs[batch.positions] = batch.log_zs
+        scores.softmax_posteriors[batch.positions] = batch.softmax_posteriors
+        scores.longest_ngram_counts[batch.positions] = batch.longest_ngram_counts
+    return scores
 
 
-def check_against_torch(seed):
-    parts, lines = random_case(seed)
-    backends = core_backend(parts, 1 + seed % 3), torch_backend(parts)
-    for method in METHODS:
-        for context in ("line", "stream"):
-            ours, theirs = (answered(backend, lines, method, context) for backend in backends)
-            np.testing.assert_allclose(ours[0], theirs[0], rtol=2e-5, atol=2e-4, equal_nan=False)
-            assert ours[1] == theirs[1]
+def assert_scores_close(actual, expected, atol):
+    for field in ("log_probs", "log_zs", "softmax_posteriors"):
+        np.testing.assert_allclose(
+            getattr(actual, field), getattr(expected, field), rtol=2e-5, atol=atol, equal_nan=False
+        )
+    assert actual.longest_ngram_counts.tolist() == expected.longest_ngram_counts.tolist()
 
 
 @pytest.fixture
-def small_shares(monkeypatch):
+def eager_threads(monkeypatch):
+    """Make even a short text be divided among all the threads, in small pieces."""
     monkeypatch.setattr(core_threads, "_MIN_WORK", 1)
     monkeypatch.setattr(core_threads, "_MAX_CHUNKS", 1)
     monkeypatch.setattr(token_encoder, "_MIN_BYTES_PER_THREAD", 1)
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_core_gives_what_the_torch_model_gives(seed, small_shares):
-    check_against_torch(seed)
+def test_the_core_gives_what_the_torch_model_gives(seed, eager_threads):
+    model, lines = random_case(seed)
+    compiled = core_backend(model, threads=1 + seed % 3)
+    reference = torch_backend(model)
+    for method in METHODS:
+        for context in ("line", "stream"):
+            actual = score_lines(compiled, lines, method, context)
+            expected = score_lines(reference, lines, method, context)
+            assert_scores_close(actual, expected, atol=2e-4)
+
+
+def test_a_long_text_with_a_very_long_line_is_scored_as_torch_scores_it():
+    model, lines = random_case(3)
+    without_end_marks = [line[:-1] for line in lines]
+    long_line = np.append(np.concatenate(without_end_marks * 16), np.int32(END))
+    assert len(long_line) > 8192
+    assert model.config.model.arch == "lstm"
+    lines = [*lines * 12, long_line]
+    actual = score_lines(core_backend(model), lines, LEARNT)
+    expected = score_lines(torch_backend(model), lines, LEARNT)
+    assert_scores_close(actual, expected, atol=5e-4)
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_int8_stays_near_fp32_and_only_a_learnt_ln_z_takes_it(seed):
-    parts, lines = random_case(seed)
-    backends = core_backend(parts, 1, allows_int8=True), core_backend(parts, 1)
-    may_round = parts.config.model.dim >= 32 and core.INSTRUCTION_SET != "plain"
-    may_round &= len(parts.log_z_head["offsets"]) < len(parts.vocabulary)
+    model, lines = random_case(seed)
+    int8_backend = core_backend(model, allows_int8=True)
+    fp32_backend = core_backend(model)
+    can_use_int8 = (
+        model.config.model.dim >= 32
+        and core.INSTRUCTION_SET != "plain"
+        and len(model.log_z_head["offsets"]) < len(model.vocabulary)
+    )
     for method in METHODS:
-        ours, exact = (answered(backend, lines, method)[0][0] for backend in backends)
-        assert (ours != exact).any() == (may_round and method.log_z == "learnt")
-        assert abs(ours - exact).mean() < 0.06 and abs((ours - exact).mean()) < 0.03
+        rounded = score_lines(int8_backend, lines, method).log_probs
+        precise = score_lines(fp32_backend, lines, method).log_probs
+        assert (rounded != precise).any() == (can_use_int8 and method is LEARNT)
+        errors = rounded - precise
+        assert abs(errors).mean() < 0.06
+        assert abs(errors.mean()) < 0.03
 
 
 def test_a_narrow_models_ln_z_is_not_rounded_to_int8():
-    parts, lines = next(x for x in map(random_case, range(40)) if x[0].config.model.dim == 48)
+    cases = map(random_case, range(40))
+    model, lines = next((model, lines) for model, lines in cases if model.config.model.dim == 48)
     # Every hidden vector is then the projection's bias, which is never rounded.
-    parts.weights["network.projection.weight"][:] = 0
-    head = {"vectors": parts.log_z_head["vectors"][:3], "offsets": np.full(3, 9, "f")}
-    parts = dataclasses.replace(parts, log_z_head=head)
-    ours, exact = (
-        answered(core_backend(parts, 1, x), lines, METHODS[2])[0][1] for x in (True, False)
-    )
-    assert (ours == exact).all()
+    model.weights["network.projection.weight"][:] = 0
+    head = {"vectors": model.log_z_head["vectors"][:3], "offsets": np.full(3, 9, np.float32)}
+    model = replace(model, log_z_head=head)
+    with_int8 = score_lines(core_backend(model, allows_int8=True), lines, LEARNT)
+    with_fp32 = score_lines(core_backend(model, allows_int8=False), lines, LEARNT)
+    assert (with_int8.log_zs == with_fp32.log_zs).all()
 
 
-def test_a_text_of_many_spans_is_scored_as_torch_scores_it():
-    parts, lines = random_case(3)
-    lines = [*lines * 12, np.append(np.concatenate([x[:-1] for x in lines * 16]), np.int32(0))]
-    assert len(lines[-1]) > 8192 and parts.config.model.arch == "lstm"
-    ours, theirs = (
-        answered(x, lines, METHODS[2])[0] for x in (core_backend(parts, 1), torch_backend(parts))
-    )
-    np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=5e-4)
+def spell_line(line, vocabulary):
+    """Return a line of ids as clean text."""
+    words = [vocabulary.words[word_id] if word_id >= 0 else "unknown" for word_id in line[:-1]]
+    return (" ".join(words) + "\n").encode()
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_lines_score_is_the_same_to_the_bit_wherever_it_stands(seed, small_shares):
-    (parts, lines), method = random_case(seed), METHODS[seed % 4]
-    order, alone = (
-        np.random.default_rng(0).permutation(len(lines)),
-        core_backend(parts, 1, allows_int8=True),
-    )
-    shuffled = [lines[index] for index in order]
-    together = answered(core_backend(parts, 5, allows_int8=True), shuffled, method)[0][0]
-    words = [*parts.vocabulary.words, "unknown"]
-    texts = (" ".join(words[max(x, -1)] for x in line[:-1]) + "\n" for line in shuffled)
-    apart = [alone.short_text_function(method)(text.encode()) for text in texts]
-    assert b"".join(figures[3] for figures in apart) == together.tobytes()
-    assert sum(figures[0] for figures in apart) == together.sum()
+def test_a_lines_score_is_the_same_to_the_bit_wherever_it_stands(seed, eager_threads):
+    model, lines = random_case(seed)
+    method = METHODS[seed % 4]
+    shuffled = [lines[index] for index in np.random.default_rng(0).permutation(len(lines))]
+    threaded_backend = core_backend(model, threads=5, allows_int8=True)
+    together = score_lines(threaded_backend, shuffled, method).log_probs
+
+    score_alone = core_backend(model, allows_int8=True).short_text_function(method)
+    totals = []
+    log_prob_bytes = b""
+    for line in shuffled:
+        total, _, _, line_log_prob_bytes = score_alone(spell_line(line, model.vocabulary))
+        totals.append(total)
+        log_prob_bytes += line_log_prob_bytes
+    assert log_prob_bytes == together.tobytes()
+    assert sum(totals) == together.sum()
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_words_get_the_ids_that_python_gives_them(seed, small_shares):
-    rng, letters = random.Random(seed), ["a", "a", "a", "a", "b", "é", "灯", "\x01", "1", "<"]
-    lengths = [*range(1, 20), 31, 32, 33, 100]
-    words = [*{"".join(rng.choices(letters, k=rng.choice(lengths))): 0 for _ in range(900)}]
+def test_words_get_the_ids_that_python_gives_them(seed, eager_threads):
+    rng = random.Random(seed)
+    letters = ["a", "a", "a", "a", "b", "é", "灯", "\x01", "1", "<"]
+    word_lengths = [*range(1, 20), 31, 32, 33, 100]
+    drawn_words = ["".join(rng.choices(letters, k=rng.choice(word_lengths))) for _ in range(900)]
+    words = list(dict.fromkeys(drawn_words))
     vocabulary = vocabulary_of([*words[:200], "</s>", *words[200:400], "<unk>"])
-    words += ["</s>", "<s>", "<unk>", "a" * 70_000, *(x[:-1] + "b" for x in words[:200])]
-    lines = (" ".join(rng.choices(words, k=rng.choice([0, 1, 5, 600]))) for _ in range(30))
+
+    near_misses = [word[:-1] + "b" for word in words[:200]]
+    words += ["</s>", "<s>", "<unk>", "a" * 70_000, *near_misses]
+    lines = [" ".join(rng.choices(words, k=rng.choice([0, 1, 5, 600]))) for _ in range(30)]
     text = b"".join(clean_string(line, "") or b"\n" for line in lines)
-    ids = token_encoder.TokenEncoder(WhitespaceTokenizer(TextConfig()), vocabulary, 1 + seed)(text)
-    expected = map(
-        vocabulary.encode_for_scoring, tokenise_segments(text, WhitespaceTokenizer(TextConfig()))
-    )
-    np.testing.assert_array_equal(ids, np.concatenate([*expected]))
+
+    tokenizer = WhitespaceTokenizer(TextConfig())
+    threads = 1 + seed
+    ids = token_encoder.TokenEncoder(tokenizer, vocabulary, threads)(text)
+    segments = tokenise_segments(text, tokenizer)
+    expected = np.concatenate([vocabulary.encode_for_scoring(tokens) for tokens in segments])
+    np.testing.assert_array_equal(ids, expected)
+
+
+def with_weight(model, name, array):
+    return replace(model, weights=model.weights | {name: array})
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_a_weight_that_is_no_number_or_of_another_shape_is_noticed(seed):
-    parts, lines = random_case(seed)
-    for name, array in parts.weights.items():
-        if array.dtype.kind == "f" and "/" not in name:
-            damaged = dataclasses.replace(parts, weights=parts.weights | {name: array * math.nan})
-            assert np.isnan(answered(core_backend(damaged, 1), lines, METHODS[0])[0][0].sum()), name
+def test_a_weight_that_is_no_number_reaches_the_score(seed):
+    model, lines = random_case(seed)
+    for name, array in model.weights.items():
+        is_quantised = "/" in name
+        if array.dtype.kind == "f" and not is_quantised:
+            backend = core_backend(with_weight(model, name, array * math.nan))
+            assert np.isnan(score_lines(backend, lines, EXACT).log_probs.sum()), name
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_weight_of_another_shape_is_refused(seed):
+    model, _ = random_case(seed)
+    for name, array in model.weights.items():
         if array.size and not name.endswith("scales"):
             with pytest.raises(ValueError):
-                core_backend(
-                    dataclasses.replace(
-                        parts, weights=parts.weights | {name: np.stack([array] * 2)}
-                    ),
-                    1,
-                )
-
-
-def test_using_a_model_needs_no_torch(trained):
-    nce_lm.load(trained).export("m.ncelm")
-    program = f"""if True:
-        import sys, nce_lm
-        from nce_lm.cli.app import app
-        for path in ({str(trained)!r}, "m.ncelm", {str(STORED / "v4-counts")!r}):
-            model = nce_lm.load(path, device="cpu")
-            model.score("w1"), model.score(["w1"]), model.info(), model.evaluate("text")
-            model.next_words("w1"), model.generate("w1")
-            exports = [f"export --valid text --overwrite --out n.{{x}}" for x in ("ncelm", "arpa")]
-            uses = "score text", "filter text --keep 50%", "eval text", "info", "generate"
-            for command in (*uses, *exports):
-                arguments = [*command.split(), "-m", path, "--device=cpu"]
-                assert not app(arguments, standalone_mode=False), command
-        assert "torch" not in sys.modules
-    """
-    write("w1 w2\n", "text")
-    subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("options", [(), ("--lowercase",), ("--tokenizer=bpe",)])
-def test_a_model_gives_one_answer_in_any_thread_or_process(options, sample_run, monkeypatch):
-    shutil.copytree(sample_run(*options), "run")
-    model, lines = nce_lm.load("run", device="cpu"), SAMPLE.read_text().splitlines(keepends=True)
-    lines += ["", " <s> ÉTÉ\t a\x00b </s>", "two\nlines", "the lamp " * 3000]
-    expected = model.score(lines)
-    assert len(pickle.dumps(model)) < 500
-    monkeypatch.chdir("/")
-    with ThreadPoolExecutor(4) as threads:
-        by_threads = threads.map(model.score, lines * 3)
-        with multiprocessing.get_context("fork").Pool(2) as processes:
-            by_processes = processes.map(model.score, lines)
-    for scores in (by_processes, list(by_threads)[-len(lines) :]):
-        assert [(x, x.words, x.token_log_probs) for x in scores] == [
-            (x, x.words, x.token_log_probs) for x in expected
-        ]
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_fork_does_not_wait_for_another_threads_work(trained, monkeypatch):
-    model, entered, forked = nce_lm.load(trained), threading.Event(), threading.Event()
-
-    def slow_in_a_thread(*_):
-        if threading.current_thread() is not threading.main_thread():
-            entered.set()
-            forked.wait()
-        return ["word"]
-
-    monkeypatch.setattr("nce_lm.api.scores.iterate_tokens", slow_in_a_thread)
-    child = multiprocessing.get_context("fork").Process(target=lambda: model.score("a").words)
-    with ThreadPoolExecutor(1) as threads:
-        threads.submit(lambda: model.score("a").words)
-        entered.wait(30)
-        child.start()
-        forked.set()
-    child.join(30)
-    child.kill()
-    assert child.exitcode == 0
-
-
-def test_a_model_finds_its_files_after_the_program_changes_folder(trained, monkeypatch):
-    shutil.copytree(trained, "run")
-    model, expected = nce_lm.load("run"), nce_lm.load("run").evaluate()
-    Path("elsewhere").mkdir()
-    monkeypatch.chdir("elsewhere")
-    assert model.evaluate() == expected
-    assert model.export("m.ncelm")["before"]["perplexity"] == pytest.approx(expected.perplexity)
-    assert model.path == Path("run")
-
-
-def test_a_folder_that_was_trained_again_is_not_called_damaged(trained, sample_run):
-    model = nce_lm.load(shutil.copytree(trained, "run"))
-    shutil.rmtree("run")
-    shutil.copytree(sample_run(), "run")
-    with pytest.raises(nce_lm.NceLmError, match="has been replaced since the model was loaded"):
-        model.evaluate()
-
-
-def test_a_pickled_model_does_not_turn_into_another(trained):
-    nce_lm.load(trained).export("m.ncelm")
-    pickled = pickle.dumps(nce_lm.load("m.ncelm"))
-    nce_lm.load(trained).export("m.ncelm")
-    with pytest.raises(nce_lm.NceLmError, match="has been replaced"):
-        pickle.loads(pickled)
-
-
-def test_a_score_has_each_tokens_figure(trained):
-    score = nce_lm.load(trained).score("w1 oops\nw2", log_z="exact")
-    rows = run_cli("score", "-m", trained, write("w1 oops\nw2"), "--format=surprisal").out
-    _, _, words, bits = zip(*map(str.split, rows.splitlines()[1:]), strict=True)
-    assert score.words == list(words) == ["w1", "oops", "</s>", "w2", "</s>"]
-    assert score.token_log_probs == pytest.approx(-math.log(2) * np.array(bits, float), abs=1e-5)
-    assert dataclasses.astuple(score)[:3] == (sum(score.token_log_probs), 5, 1)
-
-
-def test_learnt_is_the_default_where_there_is_a_head_but_not_for_surprisal(sample_run):
-    def printed(run, *options):
-        return run_cli("score", "-m", run, SAMPLE, *options).succeeded().out
-
-    run, old = shutil.copytree(sample_run(), Path("run")), STORED / "v4-counts"
-    assert printed(run) == printed(run, "--log-z=learnt") != printed(run, "--log-z=exact")
-    assert printed(run, "--format=surprisal") == printed(run, "--format=surprisal", "--log-z=exact")
-    assert "a line's perplexity is off by" in run_cli("info", "-m", run).out
-    assert printed(old) == printed(old, "--log-z=exact")
-    run_cli("score", "-m", old, SAMPLE, "--log-z=learnt").refused(2, "`nce-lm export` fits one")
-    nce_lm.load(old).export("old.ncelm")
-    assert printed("old.ncelm") == printed("old.ncelm", "--log-z=learnt")
-    (run / "log-z.safetensors").unlink()
-    run_cli("score", "-m", run, SAMPLE).refused(1, "log-z.safetensors is missing")
+                core_backend(with_weight(model, name, np.stack([array] * 2)))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import STORED
 from model_helpers import without_tokens, zipf
 
 import nce_lm
@@ -119,9 +119,9 @@ def assert_evidence(matches, expected):
 
 @pytest.mark.parametrize("size", [2, 63, 64, 65, 1000])
 def test_counts_of_any_width_come_back_from_their_packed_column(size):
-    random = np.random.default_rng(size)
-    bits_by_block = random.integers(22, size=size // 64 + 1)  # a block has 64 numbers
-    counts = 1 + random.integers(2 ** bits_by_block.repeat(64)[:size])
+    rng = np.random.default_rng(size)
+    bits_by_block = rng.integers(22, size=size // 64 + 1)  # a block has 64 numbers
+    counts = 1 + rng.integers(2 ** bits_by_block.repeat(64)[:size])
     words = np.array([range(size), [NONE] * size], np.int32)
     built = build_trie([Ngrams(words, counts)], unpruned_min_counts(2), size, END)
     assert Ngrams.concatenate(built.iterate()).counts.tolist() == counts.tolist()
@@ -293,10 +293,13 @@ def test_the_best_ngrams_are_those_that_stolckes_criterion_gives():
 
 
 def test_the_counts_of_format_4_become_those_of_its_corpus():
-    run = RunFolder(ROOT / "tests/stored/v4-counts")
+    run = RunFolder(STORED / "v4-counts")
     held_out = (run.path / "valid.txt").read_text().splitlines()
-    lines = (ROOT / "tests/stored/corpus.txt").read_text().splitlines()
-    words = [word for line in lines if line not in held_out for word in (*line.split(), "\n")]
+    lines = (STORED / "corpus.txt").read_text().splitlines()
+    words = []
+    for line in lines:
+        if line not in held_out:
+            words += [*line.split(), "\n"]
     ids = run.vocabulary.replace_oov(run.vocabulary.encode(words))
     converted = load_counts(run)
     recounted = count_ngrams(ids, converted.order, converted.end_id, converted.vocabulary_size)

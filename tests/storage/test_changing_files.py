@@ -1,4 +1,8 @@
-"""A model whose file changes while it is in use gives its old answers, or says that it changed."""
+"""A model whose file changes while it is in use gives its old answers, or says that it changed.
+
+A large file is read through a snapshot: a private copy, which processes share and map into memory.
+The first tests here use whole models, and the later ones use the snapshots directly.
+"""
 
 import gc
 import multiprocessing
@@ -9,10 +13,11 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, ROOT, run_cli, write
+from helpers import COMMAND, STORED, run_cli, write
 
 import nce_lm
 from nce_lm.io import snapshots
@@ -20,9 +25,9 @@ from nce_lm.storage.layout import BEST
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.tensors import Tensors, read_tensors, write_tensors
 
-STORED = ROOT / "tests/stored"
 LINE = "the keeper of the lighthouse w1 w2"
 DATA = bytes(range(256)) * 64
+# This program holds a snapshot of the file "model" until its standard input is closed.
 HOLDER = """
 import sys
 from pathlib import Path
@@ -35,13 +40,13 @@ sys.stdin.read()
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    """Gives even tiny files a snapshot, and returns the folder that holds those."""
+def snapshot_folder(tmp_path, monkeypatch):
+    """Give even tiny files a snapshot, and return the folder that holds the snapshots."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(snapshots, "MIN_SHARED_BYTES", 1)
-    folder = snapshots._snapshot_folders()[0]
-    monkeypatch.setattr(snapshots, "_snapshot_folders", lambda: [folder])
-    return folder
+    snapshot_folder = snapshots._snapshot_folders()[0]
+    monkeypatch.setattr(snapshots, "_snapshot_folders", lambda: [snapshot_folder])
+    return snapshot_folder
 
 
 def score(model):
@@ -57,6 +62,7 @@ def look_up(vectors):
 
 
 def copy_of(name):
+    """Put a stored model, or else a mixture of KenLM files, at "live", and return that path."""
     if name == "with-kenlm":
         binary = STORED / "lm.kenlm"
         run_cli("interpolate", binary, binary, "--weights", "1,1", "--out", "live").succeeded()
@@ -95,15 +101,16 @@ def truncate(path):
         ("vectors-v5", nce_lm.load_vectors, look_up),
     ],
 )
-def test_every_kind_of_model_keeps_its_answers(name, load, use, has_room, folder):
+def test_every_kind_of_model_keeps_its_answers(name, load, use, has_room, snapshot_folder):
     live = copy_of(name)
     if not has_room:
-        shutil.rmtree(folder, ignore_errors=True)
-        write("a file is in the way", folder)
+        shutil.rmtree(snapshot_folder, ignore_errors=True)
+        write("a file is in the way", snapshot_folder)
     expected = use(load(live))
     model = load(live)
+    files = list(live.iterdir()) if live.is_dir() else [live]
     for change in (overwrite, truncate):
-        for file in live.iterdir() if live.is_dir() else [live]:
+        for file in files:
             change(file)
         assert use(model) == expected
 
@@ -116,7 +123,8 @@ def test_a_command_on_a_pipe_keeps_its_answers(sample_run):
         print(LINE, file=process.stdin, flush=True)
         first = process.stdout.readline()
         shutil.copyfile("other.ncelm", "live")
-        assert process.communicate(f"{LINE}\n")[0] == first
+        second, _ = process.communicate(f"{LINE}\n")
+        assert second == first
     assert process.returncode == 0
 
 
@@ -125,6 +133,7 @@ def test_what_is_read_later_is_never_from_another_model(sample_run):
     run_cli("export", "-m", sample_run(), "--out", "live").succeeded()
     with pytest.raises(nce_lm.NceLmError, match="has been replaced"):
         _ = model.vectors
+
     model = nce_lm.load(shutil.copytree(sample_run(), "run"))
     overwrite(Path("run/valid.txt"))
     with pytest.raises(nce_lm.NceLmError, match="it has changed"):
@@ -157,52 +166,58 @@ def test_a_pool_passes_the_error_on_and_does_not_hang():
             answer.get(timeout=60)
 
 
-def test_a_file_that_changes_while_it_is_copied_is_refused(folder, monkeypatch):
-    path, copy = write(DATA, "model"), shutil.copyfileobj
+def test_a_file_that_changes_while_it_is_copied_is_refused(snapshot_folder, monkeypatch):
+    path = write(DATA, "model")
+    real_copy = shutil.copyfileobj
 
     def copy_and_change(*arguments):
-        copy(*arguments)
+        real_copy(*arguments)
         path.write_bytes(DATA[::2])
 
     monkeypatch.setattr(shutil, "copyfileobj", copy_and_change)
     with pytest.raises(nce_lm.NceLmError, match="model changed while it was being read"):
         snapshots.map_snapshot(path)
     gc.collect()
-    assert not any(folder.iterdir())
+    assert not any(snapshot_folder.iterdir())
 
 
-def test_processes_share_one_private_snapshot_until_the_last_has_finished(folder):
-    path = write(DATA, "model")
+@contextmanager
+def another_process_with_a_snapshot():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) as process:
-        process.stdout.readline()
-        (snapshot,) = folder.iterdir()
+        process.stdout.readline()  # It prints a line once it has the snapshot.
+        yield process
+
+
+def test_processes_share_one_private_snapshot_until_the_last_has_finished(snapshot_folder):
+    path = write(DATA, "model")
+    with another_process_with_a_snapshot():
+        (snapshot,) = snapshot_folder.iterdir()
         inode = snapshot.stat().st_ino
-        assert (folder.stat().st_mode | snapshot.stat().st_mode) & 0o077 == 0
+        for private_path in (snapshot_folder, snapshot):
+            assert private_path.stat().st_mode & 0o077 == 0  # Nobody but its owner has access.
         data = snapshots.map_snapshot(path)
-    assert [x.stat().st_ino for x in folder.iterdir()] == [inode]
+    assert [file.stat().st_ino for file in snapshot_folder.iterdir()] == [inode]
     assert data[:] == DATA
     del data
-    assert not any(folder.iterdir())
+    assert not any(snapshot_folder.iterdir())
 
 
-def test_the_next_command_deletes_what_a_killed_process_left(folder):
+def test_the_next_command_deletes_what_a_killed_process_left(snapshot_folder):
     write(DATA, "model")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) as process:
-        process.stdout.readline()
+    with another_process_with_a_snapshot() as process:
         process.kill()
-    assert any(folder.iterdir())
+    assert any(snapshot_folder.iterdir())
     run_cli("info", "-m", "missing")
-    assert not any(folder.iterdir())
+    assert not any(snapshot_folder.iterdir())
 
 
-def test_threads_that_load_at_once_make_one_snapshot(folder):
+def test_threads_that_load_at_once_make_one_snapshot(snapshot_folder):
     path = write(DATA * 200, "model")
     with ThreadPoolExecutor(8) as pool:
         copies = list(pool.map(snapshots.map_snapshot, [path] * 8))
     assert all(data[:] == DATA * 200 for data in copies)
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(snapshot_folder.iterdir())) == 1
 
 
 def test_a_snapshot_is_not_reused_after_a_change_that_the_times_do_not_show():
@@ -213,16 +228,16 @@ def test_a_snapshot_is_not_reused_after_a_change_that_the_times_do_not_show():
     assert old[:] == DATA
 
 
-def test_a_full_disk_or_an_open_folder_means_a_copy_in_memory(folder):
+def test_a_full_disk_or_a_folder_that_others_can_read_means_a_copy_in_memory(snapshot_folder):
     path = write(DATA, "model")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard_limit))  # as if the disk were full
     try:
         without_room = snapshots.map_snapshot(path)
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    folder.chmod(0o755)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
+    snapshot_folder.chmod(0o755)
     without_privacy = snapshots.map_snapshot(path)
-    assert not any(folder.iterdir())
+    assert not any(snapshot_folder.iterdir())
     truncate(path)
     assert without_room[:] == without_privacy[:] == DATA

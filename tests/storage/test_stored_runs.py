@@ -6,32 +6,31 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, SAMPLE, TINY, run_cli
+from helpers import SAMPLE, STORED, TINY, run_cli
 
 import nce_lm
 from nce_lm.vectors.loading import open_vectors
 
-STORED = ROOT / "tests" / "stored"
 
-
-def each(*patterns):
+def for_each_stored(*patterns):
+    """Parametrise a test's `run` over the stored models whose names match a pattern."""
     paths = sorted(path for pattern in patterns for path in STORED.glob(pattern))
     return pytest.mark.parametrize("run", paths, ids=lambda path: path.name)
 
 
-@each("v[0-9]*")
+@for_each_stored("v[0-9]*")
 def test_a_stored_run_gives_its_reported_figures(run):
     report = json.loads((run / "report.json").read_text())
-    evaluation, facts = (run_cli(x, "-m", run, "--json").json() for x in ("eval", "info"))
-    assert evaluation == pytest.approx(facts["valid"], rel=1e-4)
-    known = report["valid"]["perplexity_known"]
-    assert evaluation["perplexity_known"] == pytest.approx(known, rel=1e-4)
-    measured = facts["calibration"]
-    assert measured["log_z_sd"] == pytest.approx(report["valid"]["log_z_sd"], rel=1e-3)
+    reported = report["valid"]
+    evaluation = run_cli("eval", "-m", run, "--json").json()
+    info = run_cli("info", "-m", run, "--json").json()
+    assert evaluation == pytest.approx(info["valid"], rel=1e-4)
+    assert evaluation["perplexity_known"] == pytest.approx(reported["perplexity_known"], rel=1e-4)
+    assert info["calibration"]["log_z_sd"] == pytest.approx(reported["log_z_sd"], rel=1e-3)
     assert "the default" in run_cli("info", "-m", run).succeeded().out
 
 
-@each("v[0-9]*")
+@for_each_stored("v[0-9]*")
 def test_a_stored_run_scores_and_generates(run):
     model = nce_lm.load(run)
     score = model.score((run / "valid.txt").read_text(), log_z="exact")
@@ -39,21 +38,22 @@ def test_a_stored_run_scores_and_generates(run):
     assert len(model.generate(count=2, max_tokens=5)) == 2
 
 
-@each("v[4-9]*", "mixture-*", "exported-*.ncelm")
+@for_each_stored("v[4-9]*", "mixture-*", "exported-*.ncelm")
 def test_a_stored_model_gives_the_scores_that_it_gave(run):
-    """Up to format 5, an unknown word paid a flat price."""
-    model, expected = (
-        nce_lm.load(run),
-        run / "expected.txt" if run.is_dir() else run.with_suffix(".txt"),
-    )
-    vocabulary, is_flat = model._backend.model.vocabulary, model.info()["format_version"] < 6
-    price = is_flat * np.log10(max(vocabulary.num_folded_words, len(vocabulary)))
-    scores = model.score((STORED / "corpus.txt").read_text().splitlines(), oov_penalty=not is_flat)
-    ours = [score.log10_prob - price * score.oov for score in scores]
-    np.testing.assert_allclose(ours, np.loadtxt(expected), rtol=1e-4)
+    model = nce_lm.load(run)
+    lines = (STORED / "corpus.txt").read_text().splitlines()
+    if model.info()["format_version"] >= 6:
+        log10_probs = [score.log10_prob for score in model.score(lines, oov_penalty=True)]
+    else:  # When these scores were recorded, an unknown word paid a flat price.
+        vocabulary = model._backend.model.vocabulary
+        price = np.log10(max(vocabulary.num_folded_words, len(vocabulary)))
+        scores = model.score(lines, oov_penalty=False)
+        log10_probs = [score.log10_prob - price * score.oov for score in scores]
+    expected_path = run / "expected.txt" if run.is_dir() else run.with_suffix(".txt")
+    np.testing.assert_allclose(log10_probs, np.loadtxt(expected_path), rtol=1e-4)
 
 
-@each("v[0-9]*")
+@for_each_stored("v[0-9]*")
 def test_a_stored_configuration_still_trains(run):
     stored = json.loads((run / "report.json").read_text())["config"]
     report = run_cli("train", SAMPLE, "--config", run / "config.yaml", *TINY, "--json").json()
@@ -61,19 +61,21 @@ def test_a_stored_configuration_still_trains(run):
     assert report["config"]["model"]["ngrams"] == stored["model"].get("ngrams", 0)
 
 
-@each("vectors-*")
+@for_each_stored("vectors-*")
 def test_stored_vectors_are_the_ones_that_were_exported(run):
     """The last of the words was never seen, so its vector rests on the n-grams' hashes."""
     run_cli("vectors", "export", "-m", run, "--words", run / "words.txt", "--out", "v").succeeded()
-    ours, expected = open_vectors(Path("v")), open_vectors(run / "expected.txt")
-    assert ours.words == expected.words
-    np.testing.assert_allclose(ours.matrix, expected.matrix, atol=1e-6)
+    exported = open_vectors(Path("v"))
+    expected = open_vectors(run / "expected.txt")
+    assert exported.words == expected.words
+    np.testing.assert_allclose(exported.matrix, expected.matrix, atol=1e-6)
 
 
-@each("unfinished-*")
+@for_each_stored("unfinished-*")
 def test_a_stored_checkpoint_resumes(run):
     shutil.copytree(run, "run")
-    command = ["vectors"] * ("vectors" in run.name) + ["train", STORED / "corpus.txt"]
-    outcome = run_cli(*command, "--out", "run", "--resume", "--device", "cpu", "--json")
+    command = ["vectors", "train"] if "vectors" in run.name else ["train"]
+    options = "--out", "run", "--resume", "--device", "cpu", "--json"
+    outcome = run_cli(*command, STORED / "corpus.txt", *options)
     assert outcome.json()["steps"] > 5
     assert "Resuming at step 5" in outcome.err
