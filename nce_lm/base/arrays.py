@@ -1,4 +1,4 @@
-"""Type names for NumPy arrays, by their element type."""
+"""Type names for NumPy arrays, by their element type, and arrays that are aligned in memory."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _FLOAT_BYTES = 4
 
 
 def aligned_zeros(rows: int, columns: int) -> Floats:
-    """Return a matrix of zeros that starts on a cache line, which suits the core's SIMD loads."""
+    """Return a matrix of zeros that starts on a cache line, for the C++ core's SIMD loads."""
     size = rows * columns
     padded = np.zeros(size + _CACHE_LINE_BYTES // _FLOAT_BYTES, np.float32)
     bytes_to_next_line = -padded.ctypes.data % _CACHE_LINE_BYTES

@@ -9,11 +9,11 @@ import xxhash
 _READ_BYTES = 1 << 20
 
 
-def checksum_bytes(parts: Iterable[bytes | memoryview]) -> str:
-    """Return the checksum of the parts joined together, as 16 hexadecimal digits."""
+def checksum_bytes(pieces: Iterable[bytes | memoryview]) -> str:
+    """Return the checksum of the pieces joined together, as 16 hexadecimal digits."""
     digest = xxhash.xxh3_64()
-    for part in parts:
-        digest.update(part)
+    for piece in pieces:
+        digest.update(piece)
     return digest.hexdigest()
 
 

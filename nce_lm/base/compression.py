@@ -20,7 +20,7 @@ _XZ_PRESET = 1
 def open_compressed(path: Path, suffix: str) -> IO[bytes]:
     """Open a file for writing, compressed as a suffix such as ".gz" says, or else uncompressed.
 
-    The suffix is given separately, because `path` may be a draft with a name of its own.
+    The suffix is given separately, because `path` may be a temporary file that is renamed later.
     """
     match suffix.lower():
         case ".zip" | ".7z" | ".lz4":

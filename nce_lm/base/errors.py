@@ -46,8 +46,8 @@ class Interrupted(BaseException):
 def requiring_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
     """Turn an ImportError in the block into advice on installing an optional dependency.
 
-    `extra` is the name of the extra in pyproject.toml that installs `package`. `needed_by` starts
-    the message, as in "reading Parquet needs pyarrow".
+    `extra` is the name of the extra in pyproject.toml that installs `package`. The message starts
+    with `needed_by`, so "reading Parquet" gives "reading Parquet needs pyarrow".
     """
     try:
         yield

@@ -4,8 +4,9 @@ A message that tells the user what to change must name something that the user c
 command line that is `--overwrite`, and in a Python program it is `overwrite=True`. So a message is
 written once, with `option`, `setting_name` and `command` in place of those names.
 
-The way in says who is calling: a command enters `command_line_names`, and a public Python function
-enters `python_names`. A command calls those functions too, so it has the last word.
+Each entry point says who is calling. A command runs inside `command_line_names`, and a public
+Python function inside `python_names`. Where a command calls such a function, the command line's
+spelling is kept.
 """
 
 from collections.abc import Iterator, Mapping
@@ -49,7 +50,7 @@ SETTING_KEYS = {
 }
 
 # What a Python caller writes in place of each option. An option that takes no value is listed
-# with the value that it stands for.
+# with the value that it stands for. An entry here replaces that option's entry in `SETTING_KEYS`.
 PYTHON_NAMES = SETTING_KEYS | {
     "--add-words": "add_words=True",
     "--config": "config",
@@ -106,9 +107,10 @@ def option(flag: str, value: str | int | None = None) -> str:
     arguments = _python_arguments.get()
     if arguments is None or flag not in PYTHON_NAMES:
         return flag if value is None else f"{flag} {value}"
-    name = PYTHON_NAMES[flag]
-    name = arguments.get(name, name)
-    if value is None or str(value).isupper():
+    usual_name = PYTHON_NAMES[flag]
+    name = arguments.get(usual_name, usual_name)  # This call may have an argument for the setting.
+    is_placeholder = str(value).isupper()
+    if value is None or is_placeholder:
         return f"`{name}`"
     if str(value).isdecimal():
         return f"`{name}={value}`"

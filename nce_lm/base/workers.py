@@ -37,13 +37,14 @@ def map_in_processes(
     items = iter(items)
     first_items = list(islice(items, workers))
     all_items = chain(first_items, items)
-    if len(first_items) <= 1:
+    num_processes = len(first_items)
+    if num_processes <= 1:
         yield from map(work, all_items)
         return
     # A fork starts at once, and does not run the caller's script again as a spawn does.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(
-        len(first_items), context, initializer=_start_worker, initargs=(work, current_names())
+        num_processes, context, initializer=_start_worker, initargs=(work, current_names())
     )
     try:
         yield from _map_in_order(pool, _apply_worker_function, all_items, ahead=2 * workers)
@@ -65,9 +66,10 @@ def map_in_threads(
 
 
 def map_with_thread_each(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Return `work(item)` for each item, each computed in its own thread. This one does the first.
+    """Return `work(item)` for each item, all computed at once, with one thread for each.
 
-    No thread outlives the call. A pool that was kept would have no threads in a forked child.
+    The calling thread takes the first item. The other threads end with the call, because a pool
+    that was kept would have no threads in a forked child.
     """
     if len(items) == 1:
         return [work(items[0])]
@@ -77,7 +79,7 @@ def map_with_thread_each(work: Callable[[Item], Result], items: Sequence[Item]) 
 
 
 def batched_by_size(
-    items: Iterable[Item], size_of: Callable[[Item], int], min_size: int
+    items: Iterable[Item], get_size: Callable[[Item], int], min_size: int
 ) -> Iterator[list[Item]]:
     """Yield lists of consecutive items. All but the last add up to at least `min_size`.
 
@@ -87,7 +89,7 @@ def batched_by_size(
     batch_size = 0
     for item in items:
         batch.append(item)
-        batch_size += size_of(item)
+        batch_size += get_size(item)
         if batch_size >= min_size:
             yield batch
             batch = []

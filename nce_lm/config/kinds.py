@@ -14,8 +14,8 @@ from nce_lm.config.schema import Config, NoiseConfig, RuntimeConfig, VocabularyC
 class Kind:
     """What the shared code needs to know of one kind of model."""
 
-    name: str  # as run.json has it
-    label: str  # as a message has it
+    name: str  # in run.json, such as "language-model"
+    label: str  # in messages, such as "a language model"
     command: str  # the command that makes such a model
     has_validation: bool  # whether it is measured on held-out text
     defaults: Config
@@ -26,17 +26,19 @@ class Kind:
     shape_keys: tuple[str, ...] = ()
     # These settings are the parent's unless the user gives others.
     inherited_keys: tuple[str, ...] = ()
-    # This says whether the new corpus's words join the vocabulary even without --add-words.
+    # Whether the new corpus's words join the vocabulary even without --add-words.
     always_adds_words: bool = False
 
-    def refuse_unused_settings(self, choices: Mapping[str, object]) -> None:
-        """Raise ConfigError if a setting that this kind would ignore is not at its default."""
-        for key, value in choices.items():
-            if key in self.keys or value is None or value == get_setting(self.defaults, key):
+    def refuse_unused_settings(self, given: Mapping[str, object]) -> None:
+        """Raise ConfigError if the user has changed a setting that this kind would ignore."""
+        for key, value in given.items():
+            if key in self.keys or value is None:
                 continue
-            owner = next(kind for kind in KINDS.values() if key in kind.keys)
+            if value == get_setting(self.defaults, key):
+                continue
+            other_kind = next(kind for kind in KINDS.values() if key in kind.keys)
             raise ConfigError(
-                f"{setting_name(key)} is a setting of {command(owner.command)}, and "
+                f"{setting_name(key)} is a setting of {command(other_kind.command)}, and "
                 f"{command(self.command)} has no use for it. Leave it out.",
                 setting=key,
             )

@@ -33,10 +33,10 @@ class _Entry(NamedTuple):
 
 def presets() -> dict[str, Path]:
     """Return the files of the presets that come with the package, by name."""
-    package = Path(__file__).parent
-    folder = package / "presets"  # in a wheel
+    this_folder = Path(__file__).parent
+    folder = this_folder / "presets"  # in a wheel
     if not folder.is_dir():
-        folder = package.parents[1] / "configs"  # in a checkout
+        folder = this_folder.parents[1] / "configs"  # in a checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

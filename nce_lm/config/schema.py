@@ -22,9 +22,10 @@ from nce_lm.config.values import (
     check_unknown_word,
 )
 
-# A token's history goes back to the start of its line, or runs on over a whole document.
+# A token's *history* is the tokens before it that the model may use. Under "line" it goes back to
+# the start of the line, and under "stream" to the start of the document.
 Context = Literal["line", "stream"]
-# These are the ways to find ln Z, the log normaliser, when scoring.
+# The ways to find ln Z, the softmax's log normaliser. `lm/backends/log_z.py` explains them.
 LogZ = Literal["exact", "shortlist", "learnt", "mean"]
 
 Duration = Annotated[str, check_duration]
@@ -49,7 +50,7 @@ class TextConfig:
 
     tokenizer: str = "auto"  # a built-in tokenizer's name, a file, or hf:NAME
     lowercase: bool = False
-    normalise: bool = True  # apply `io/normalising.py`
+    normalise: bool = True  # remove invisible differences in spelling: see `io/normalising.py`
     unk: Annotated[str, check_unknown_word] = "<unk>"  # how the text spells the unknown word
     reverse: bool = False  # read each line from its end
     phrases: bool = False  # join collocations, such as new_york
@@ -71,9 +72,10 @@ class ModelConfig:
     arch: Literal["lstm", "gru", "transformer", "log-bilinear"] = "lstm"
     context: Context = "line"
     dim: Annotated[int, between(1, 65536)] | None = None
-    narrow: bool = False  # plan a `dim` that scores fast
+    narrow: bool = False  # if `dim` is open, choose a very small one, which scores fast
     layers: Annotated[int, between(1, 64)] | None = None
-    span: Annotated[int, between(1, 8192)] | None = None  # the tokens that a layer can look back at
+    # How many tokens a layer can look back at, in a transformer or a log-bilinear network.
+    span: Annotated[int, between(1, 8192)] | None = None
     tied: bool = True  # use one table of vectors for the input and the output
     ngrams: Annotated[int, check_ngram_order] | None = None  # the counts' order, or 0 for none
     dropout: DropoutRate | None = None  # on each layer's output
@@ -93,9 +95,9 @@ class ObjectiveConfig:
     """The loss. docs/mathematics.md gives the formulas."""
 
     name: Literal["binary", "ranking", "sampled-softmax", "softmax"] = "ranking"
-    # These are the prior odds of noise against data in binary NCE. None means `noise.samples`.
+    # The prior odds of noise against data in binary NCE. None means `noise.samples`.
     noise_ratio: Annotated[float, between(1e-6, 10**9)] | None = None
-    # This fixes the offset that all scores share. None lets the model learn it.
+    # A fixed value for the offset that all scores share. None lets the model learn it.
     gamma: Annotated[float, between(-50, 50)] | None = None
     log_z_penalty: Penalty = 0.0  # the weight of (ln Z)² in the loss
 
@@ -128,7 +130,8 @@ class NoiseConfig:
 class TrainConfig:
     """The budget, the batches, the optimizer, and what is done to the corpus beforehand.
 
-    A `row_` setting applies to the tables of word vectors, and its namesake to the network.
+    A `row_` setting applies to the tables that have a row for each word. The setting of the same
+    name without `row_` applies to the rest of the network.
     """
 
     epochs: Annotated[float, between(1e-6, 10**6)] | None = None
@@ -143,8 +146,9 @@ class TrainConfig:
     activation_penalty: Penalty | None = None  # the weight of the hidden vectors' mean square
     # At most this many of the corpus's tokens go into the n-gram counts.
     counted_tokens: Annotated[int, between(1, 4_000_000_000)] | None = None
-    repeats: Literal["thin", "keep"] = "thin"  # see `text/repeats`
-    secrets: Literal["replace", "keep"] = "replace"  # see `text/secrets`
+    repeats: Literal["thin", "keep"] = "thin"  # whether to drop copies of lines: `text/repeats`
+    # Whether to overwrite what look like keys and passwords in the corpus. See `text/secrets`.
+    secrets: Literal["replace", "keep"] = "replace"
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ class VectorsConfig:
     weight_decay: Annotated[float, between(0, 1000)] | None = None
     # A word's final vector is its input row, plus this much of its context row.
     context_weight: Annotated[float, between(0, 10)] | None = None
-    # Words learn in small groups, and each group shares this many noise words.
+    # Consecutive words of the text learn in small groups. Each group shares this many noise words.
     draws: Annotated[int, between(1, 4096)] | None = None
     # The learning rate is changed after every so many tokens.
     step_tokens: Annotated[int, between(1, 2**28)] | None = None
@@ -171,7 +175,7 @@ class ClassifierConfig:
 
     label: str | None = None  # the field of a record that holds its labels
     pairs: bool | None = None  # use pairs of adjacent words as features
-    # These are the lengths of the character n-grams to use as features, or "0" for none.
+    # The lengths of the character n-grams to use as features, or "0" for none.
     characters: Annotated[str, check_ngram_lengths_or_zero] | None = None
 
 

@@ -37,8 +37,8 @@ def check_duration(value: str) -> str:
 def check_encoding(value: str) -> str:
     """Return the standard name of a text encoding."""
     try:
-        # Some of Python's codecs, such as hex and idna, cannot read a text file piece by piece.
-        "a".encode(value)
+        "a".encode(value)  # This fails for a codec that is not for text, such as hex.
+        # This fails for one that cannot decode in the way that files are read, such as idna.
         codecs.getincrementaldecoder(value)("surrogateescape").decode(b"")
     except (LookupError, ValueError):
         raise ValueError("it must be a text encoding such as latin-1, cp1252 or gb18030.") from None

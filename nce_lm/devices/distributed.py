@@ -102,7 +102,8 @@ class DistributedRanks(Ranks):
         except torch.OutOfMemoryError:  # This is a RuntimeError too, but it is this rank's failure.
             raise
         except RuntimeError as error:
-            if self._nccl_group is None:  # gloo's threads would abort an interpreter that is ending
+            if self._nccl_group is None:
+                # Stop gloo's threads now, or they would abort the interpreter as it exits.
                 self._object_group = None
                 distributed.destroy_process_group()
             raise NceLmError(

@@ -20,8 +20,10 @@ def allowed_cores(root: Path = _ROOT) -> int:
     else:
         limits = [os.cpu_count() or 1]
     for group in _control_groups(root, "cpu"):
-        version_2 = _read_integers(group, "cpu.max")
-        match version_2 or _read_integers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        quota_and_period = _read_integers(group, "cpu.max")  # version 2
+        if not quota_and_period:  # Version 1 has two files, and a quota of -1 for no limit.
+            quota_and_period = _read_integers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match quota_and_period:
             case [quota, period] if quota > 0:  # The group gets `quota` µs of CPU in each `period`.
                 limits.append(math.ceil(quota / period))
     return min(limits)

@@ -78,20 +78,20 @@ class Runtime:
         left = np.ones((CPU_PROBE_ROWS, CPU_PROBE_WIDTH), np.float32)
         right = left[:CPU_PROBE_WIDTH]
         biases = left[0]
-        # That kernel is mostly the product, and runs on one thread.
+        # The core's `log_partition` is mostly that product. It uses one thread, so scale it up.
         seconds = best_time(lambda: core.log_partition(left, right, biases))
         return self.threads * 2 * CPU_PROBE_ROWS * CPU_PROBE_WIDTH**2 / seconds
 
-    def refuse_if_over_memory(self, needed: float, what: str, settings: str) -> None:
+    def refuse_if_over_memory(self, needed: float, what: str, options_to_lower: str) -> None:
         """Raise NceLmError if fewer than `needed` bytes are free.
 
-        For the message, `what` is what needs the memory, and `settings` names the options to lower.
+        For the message, `what` is what needs the memory. `options_to_lower` is a phrase too.
         """
         free = self.free_memory()
         if needed > free:
             raise NceLmError(
                 f"training would need about {units.format_size(needed)} of memory for {what}, "
-                f"and there is {units.format_size(free)}. Lower {settings}."
+                f"and there is {units.format_size(free)}. Lower {options_to_lower}."
             )
 
 
@@ -114,8 +114,8 @@ def best_time(work: Callable[[], object]) -> float:
 
 
 @contextmanager
-def explaining_lack_of_memory(settings: str | None = None) -> Iterator[None]:
-    """Turn a failed allocation in the block into advice. `settings` names the options to lower."""
+def explaining_lack_of_memory(options_to_lower: str | None = None) -> Iterator[None]:
+    """Turn a failed allocation in the block into advice on which options to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -123,9 +123,9 @@ def explaining_lack_of_memory(settings: str | None = None) -> Iterator[None]:
         mentions_memory = re.search("alloc|out of memory", str(error), re.IGNORECASE)
         if not isinstance(error, MemoryError) and not mentions_memory:
             raise
-        if settings is None:
-            settings = f"{option('--dim')} or {option('--max-vocab')}"
+        if options_to_lower is None:
+            options_to_lower = f"{option('--dim')} or {option('--max-vocab')}"
         raise NceLmError(
             f"out of memory. Free some, choose another {option('--device')}, or train with a lower "
-            f"{settings}."
+            f"{options_to_lower}."
         ) from None

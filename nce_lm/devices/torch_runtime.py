@@ -53,7 +53,7 @@ class TorchRuntime(Runtime):
     def generator(self, *seeds: int) -> torch.Generator | None:
         """Return a random generator on the device, whose draws differ from rank to rank.
 
-        The `meta` device computes only shapes, and has no generator.
+        Return None on torch's `meta` device, which computes only shapes.
         """
         if self.device.type == "meta":
             return None
@@ -81,6 +81,7 @@ class TorchRuntime(Runtime):
         """
         if self.is_cpu:
             return map(make, items)
+        # This calls `next(items)` over and over in one thread, since an iterator cannot be shared.
         read_ahead = map_in_threads(next, repeat(items), threads=1, ahead=_PREFETCHED_BATCHES)
         threads = min(self.threads, _MAX_PREFETCH_THREADS)
         return map_in_threads(make, read_ahead, threads, ahead=_PREFETCHED_BATCHES)

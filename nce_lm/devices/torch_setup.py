@@ -110,7 +110,8 @@ def _set_cudnn_options(dtype: torch.dtype, stack: ExitStack) -> None:
 @contextmanager
 def _flushing_denormals() -> Iterator[None]:
     """Have the CPU treat denormal numbers as zero. Saturated gates make them, and they are slow."""
-    was_flushing = sys.float_info.min / 2 == 0  # torch has no function that tells.
+    # torch cannot report this option, so test it: half of the least normal number is denormal.
+    was_flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
     try:
         yield

@@ -37,7 +37,7 @@ def is_kenlm_file(path: Path) -> bool:
     """Return whether the path is an ARPA file or a KenLM binary, which may be compressed."""
     if not path.is_file():
         return False
-    head, _ = _unpack(path, str(path))
+    head, _ = _decompress(path, str(path))
     return head.startswith(_BINARY_MAGIC) or bool(_DATA_HEADING.search(head))
 
 
@@ -50,13 +50,15 @@ def load_kenlm(path: Path, name: str) -> KenlmModel:
     config.arpa_complain = kenlm.ARPALoadComplain.NONE
     snapshot_owner = _SnapshotOwner()
     with ensure_unchanged(path, name), ExitStack() as stack:
-        head, blocks = _unpack(path, name)
+        head, blocks = _decompress(path, name)
         is_binary = head.startswith(_BINARY_MAGIC)
         if is_binary and not _as_source(path, name).compression_suffix:
+            # KenLM maps its file, which must then never change. So give it a private copy or, if
+            # none can be made, have it read the user's file into memory.
             readable = snapshot_path(path, snapshot_owner)
             if readable is None:
                 readable = path
-                config.load_method = kenlm.LoadMethod.READ  # The file must not be mapped.
+                config.load_method = kenlm.LoadMethod.READ
         else:
             # Most builds of KenLM undo no compression, and it maps even an ARPA file.
             contents = blocks if is_binary else _in_kenlm_layout(head, blocks)
@@ -64,7 +66,7 @@ def load_kenlm(path: Path, name: str) -> KenlmModel:
         try:
             ngrams = kenlm.Model(os.fsencode(readable), config)
         except (OSError, ValueError) as error:
-            cause = _cause_of(error)
+            cause = _extract_cause(error)
             raise NceLmError(
                 f"{name} is damaged or cut short: KenLM cannot read it ({cause:.300})."
             ) from None
@@ -86,14 +88,14 @@ def _make_vocabulary(ngrams: Any, candidates: list[str]) -> Vocabulary:
     ngrams.NullContextWrite(no_history)
     unused_state = kenlm.State()
     log_probs = [LN_10 * ngrams.BaseScore(no_history, word, unused_state) for word in words]
-    return Vocabulary.from_probabilities(words, np.exp(log_probs), _UNK, 0)
+    return Vocabulary.from_probabilities(words, np.exp(log_probs), _UNK, num_folded_words=0)
 
 
 def _as_source(path: Path, name: str) -> Source:
     return Source(name, path, path.stat().st_size)
 
 
-def _unpack(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
+def _decompress(path: Path, name: str) -> tuple[bytes, Iterator[bytes]]:
     """Return the beginning of the decompressed file, and the blocks of the whole of it."""
     source = _as_source(path, name)
     return decompress_source(source, source.blocks())
@@ -115,8 +117,11 @@ def _temporary_copy(contents: Iterator[bytes], name: str) -> Iterator[Path]:
         yield path_of_open_file(copy)
 
 
-def _cause_of(error: Exception) -> str:
-    """Return KenLM's own explanation, without its source location or the path of our copy."""
+def _extract_cause(error: Exception) -> str:
+    """Return KenLM's explanation, without its source location or the path of our copy.
+
+    Its message is like "Cannot read model 'PATH' (FILE:LINE threw SomeException. EXPLANATION)".
+    """
     cause = str(error).partition("' (")[2] or str(error)
     cause = cause.rpartition("'. ")[2].rpartition("Exception. ")[2]
     return re.sub(r" in /.*?(?= but there|$)", "", cause).strip("() \n")
@@ -179,7 +184,7 @@ def _read_words(path: Path, name: str) -> list[str]:
             rows = map(bytes.split, takewhile(lambda line: b"\\2-grams:" not in line, file))
             words = [row[1] for row in rows if len(row) > 1]
     try:
-        # No text has a word with white space in it, which KenLM takes only to be ASCII's.
+        # KenLM lets a word contain non-ASCII white space, but no text here can have such a word.
         return [word for word in map(bytes.decode, words) if word.split() == [word]]
     except UnicodeDecodeError as error:
         raise NceLmError(
@@ -189,11 +194,15 @@ def _read_words(path: Path, name: str) -> list[str]:
 
 
 def _read_words_of_binary(file: BinaryIO, name: str, count: int) -> list[bytes]:
-    """Return the words that end a binary file. A NUL follows each, and <unk> is the first."""
+    """Return the `count` words that end a binary file. A NUL follows each, and <unk> is the first.
+
+    Ever longer tails of the file are searched for an <unk> that has enough words after it.
+    """
     size = file.seek(0, os.SEEK_END)
     tail = b""
     while len(tail) < size:
-        file.seek(max(size - 4 * len(tail) - _FIRST_TAIL_BYTES, 0))
+        tail_size = 4 * len(tail) + _FIRST_TAIL_BYTES
+        file.seek(max(size - tail_size, 0))
         tail = file.read()
         start = len(tail)
         while (start := tail.rfind(b"<unk>\0", 0, start)) >= 0:

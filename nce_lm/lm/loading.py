@@ -158,7 +158,7 @@ def _is_possible(calibration: dict[str, Any]) -> bool:
 def _load_mixture(stored: StoredModel) -> Mixture:
     members = [
         Member(_load_member(stored, entry["file"]), entry["weight"])
-        for entry in stored.manifest["parts"]
+        for entry in stored.manifest["parts"]  # Users know the members as parts.
     ]
     return Mixture(stored, stored.config, stored.tokenizer, stored.vocabulary, members)
 

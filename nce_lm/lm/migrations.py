@@ -14,6 +14,8 @@ from nce_lm.storage.tensors import Arrays
 from nce_lm.text.file_encoder import encode_sample
 from nce_lm.text.spelling import spelling_log_probs
 
+_WHOLE_TEXT = 1  # As the fraction to sample.
+
 
 def upgrade_counts(arrays: Arrays, order: int, vocabulary_size: int, end_id: int) -> Trie:
     """Return the counts in a file's tensors as a trie. Format 4 stored a hash table."""
@@ -33,13 +35,17 @@ def reported_figures(stored: StoredModel, split: str) -> dict[str, Any] | None:
     """
     with stored.reading(REPORT):
         figures: dict[str, Any] | None = stored.report.get(split)
-        was_flat = stored.manifest["reports_flat_penalty"] and stored.config.eval.oov_penalty
-        if not (figures and figures["oov"] and was_flat and split in stored.splits()):
+        had_flat_cost = stored.manifest["reports_flat_penalty"] and stored.config.eval.oov_penalty
+        if not figures or not figures["oov"]:
+            return figures
+        if not had_flat_cost or split not in stored.splits():
             return figures
         vocabulary = stored.vocabulary
         with stored.open_text(split) as clean_text:
-            text = encode_sample(clean_text, 1, stored.tokenizer, vocabulary)
-        flat_nats = figures["oov"] * math.log(max(vocabulary.num_folded_words, len(vocabulary)))
+            text = encode_sample(clean_text, _WHOLE_TEXT, stored.tokenizer, vocabulary)
+        # An unknown word was taken to be one of this many words, all equally likely.
+        num_unknown_words = max(vocabulary.num_folded_words, len(vocabulary))
+        flat_nats = figures["oov"] * math.log(num_unknown_words)
         spelling_nats = -float(spelling_log_probs(text.ids).sum())
         added_nats = spelling_nats - flat_nats
         reported_nats = math.log(figures["perplexity"]) * figures["tokens"]

@@ -55,9 +55,8 @@ class _TextModel:
         tokens = self.vocabulary.attested_words
         if self.tokenizer.has_word_tokens:
             return detect_letter_case(tokens)
-        return detect_letter_case(
-            self.tokenizer.appended_texts(tokens)
-        )  # A subword's name may not show its case.
+        # A subword's name may not show its case, so look at the text that it stands for.
+        return detect_letter_case(self.tokenizer.appended_texts(tokens))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ class LanguageModel(_TextModel):
 
     weights: Arrays  # By their names in torch. An exported file's tables are still quantised.
     counts: Trie | None = None
-    # It estimates ln Z as logsumexp(hidden @ vectors.T + offsets), from those two arrays.
+    # The arrays "vectors" and "offsets". ln Z is about logsumexp(hidden @ vectors.T + offsets).
     log_z_head: Arrays | None = None
     # How often each word is expected, if further training has made the vocabulary's counts stale.
     word_frequencies: NDArray[np.floating] | None = None
@@ -140,10 +139,12 @@ def joint_vocabulary(models: Sequence[LanguageModel | KenlmModel], unk: str) -> 
             frequencies.setdefault(joint_word, []).append(frequency)
     means = {word: sum(values) / len(values) for word, values in frequencies.items()}
 
-    # KenLM's <unk> is any one unseen word, and ours is all of them together. So only ours says how
-    # often a word is unknown, and the mixture knows at least as many words as its best member.
-    ours = [model.vocabulary for model in models if isinstance(model, LanguageModel)]
-    if ours:
-        means[unk] = min(vocabulary.unigram()[vocabulary.unk_id] for vocabulary in ours)
-    folded = max((vocabulary.num_folded_words for vocabulary in ours), default=0)
-    return Vocabulary.from_probabilities(list(means), np.array(list(means.values())), unk, folded)
+    # KenLM's <unk> is any one unseen word, and a `LanguageModel`'s is all of them together. So only
+    # the latter says how often a word is unknown. The lowest of those frequencies is taken, since
+    # the mixture knows every word that any member knows.
+    native = [model.vocabulary for model in models if isinstance(model, LanguageModel)]
+    if native:
+        means[unk] = min(vocabulary.unigram()[vocabulary.unk_id] for vocabulary in native)
+    num_folded = max((vocabulary.num_folded_words for vocabulary in native), default=0)
+    probabilities = np.array(list(means.values()))
+    return Vocabulary.from_probabilities(list(means), probabilities, unk, num_folded)

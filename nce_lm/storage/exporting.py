@@ -30,9 +30,10 @@ _KEYS_NOT_EXPORTED = ("documents", "checksums", "corpus", *KEYS_FOR_OLD_RUNS)
 def export_target(
     stored: StoredModel, out: Path, valid: Sequence[Source], overwrite: bool, description: str
 ) -> OutputFile:
-    """Return the target for a file that is made from a model and judged on the `valid` text.
+    """Return the output file for any export of a model, or refuse an `out` that is no file.
 
-    `description` is what messages call such a file, such as "ARPA file".
+    `valid` is the held-out text that the export is measured on. It counts as an input, as the
+    model's files do. `description` is what messages call such a file, such as "ARPA file".
     """
     stored.refuse_if_replaced()  # An export reads files of the run that scoring has not loaded.
     if out.exists() and not out.is_file():
@@ -44,7 +45,7 @@ def export_target(
 def model_target(
     stored: StoredModel, out: Path, valid: Sequence[Source], overwrite: bool
 ) -> OutputFile:
-    """Return the target for an exported model, which may replace an export of the same kind."""
+    """Return the output file for a .ncelm export, which may replace one of the same kind."""
     if out.suffix.lower() in (*COMPRESSED_SUFFIXES, ".zip"):
         raise ConfigError(
             f"a model is mapped, so it cannot be compressed as {out.suffix}. Name it "

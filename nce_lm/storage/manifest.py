@@ -2,6 +2,7 @@
 
 The manifest has the checksums of the files that never change, and a random id that every other
 file repeats. So a file from another run is noticed, as well as a file that has been damaged.
+To *seal* a manifest or a report is to add a checksum of its contents to it.
 """
 
 import json

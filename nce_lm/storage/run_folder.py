@@ -50,10 +50,10 @@ class RunFolder(StoredModel):
         has finished it is the folder's run, even if its files have yet to be moved up.
         """
         super().__init__(path)
-        # Unlike Path.exists, os.path.exists does not raise an error for a folder that is shut.
+        # Unlike Path.exists, os.path.exists does not raise an error for a folder without access.
         if is_next or os.path.exists(self.location / NEXT / REPORT):  # noqa: PTH110
             self.location /= NEXT
-        self._step_of_weights_read: int | None = None
+        self._step_of_weights_read: int | None = None  # BEST may change while training goes on.
 
     @property
     def is_next(self) -> bool:
@@ -67,6 +67,7 @@ class RunFolder(StoredModel):
 
     @property
     def best_step(self) -> int | None:
+        """The report's best step or, for an unfinished run, that of the weights read first."""
         if self.report:
             return super().best_step
         return self._step_of_weights_read
@@ -154,7 +155,10 @@ class RunFolder(StoredModel):
         return []
 
     def outputs(self) -> list[Path]:
-        """Return the files here that have a name which training writes, whoever made them."""
+        """Return the files here that have one of `_OUTPUT_NAMES`, even if no run made them.
+
+        `files` differs in that it needs a manifest, and adds the files which that lists.
+        """
         return [path for name in _OUTPUT_NAMES for path in self.matching(name)]
 
     def matching(self, name: str) -> list[Path]:

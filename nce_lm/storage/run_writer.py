@@ -1,4 +1,8 @@
-"""Writes a run folder, so that a kill at any moment leaves a whole model in it."""
+"""Writes a run folder, so that a kill at any moment leaves a whole model in it.
+
+Each file is written as a *draft*, under a temporary name, and is then renamed into place. A run
+that is to replace another is written into the subfolder `NEXT`, and moved up once it has finished.
+"""
 
 import json
 import os
@@ -38,7 +42,7 @@ FileContents = str | Callable[[Path], object]
 
 
 class RunWriter:
-    """Writes the files of `run`. Each is written as a draft, and then renamed into place."""
+    """Writes the files of `run`."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -54,7 +58,8 @@ class RunWriter:
         """Remove an earlier run's files, and write the files that will never change.
 
         `facts` go into the manifest, and must include the kind of model. `held_out` has a text
-        for each split. Only those who can read all of `made_from` will be able to read the run.
+        for each split. `made_from` are the run's inputs, such as its corpus, and only users who can
+        read them all will be able to read the run.
         """
         folder = self.run.location
         kind = KINDS[facts["kind"]]
@@ -81,7 +86,7 @@ class RunWriter:
             write_json(folder / MANIFEST, seal_manifest(manifest), self._permissions_from)
 
     def restrict(self, made_from: Sequence[InputOrigin]) -> None:
-        """Shut out of the run whoever cannot read all of `made_from`, now and in later files."""
+        """Let only users who can read all of `made_from` read the run's present and later files."""
         folder = self.run.location
         restrict_permissions(folder / MANIFEST, made_from, folder)
         for file in self.run.files():
@@ -97,7 +102,8 @@ class RunWriter:
         """Write the weights, and the rest of the state that training needs to resume from them.
 
         The state goes first, under its step's number, and the weights name that step. The earlier
-        state is deleted last. So the weights on disk always have their state beside them.
+        state is deleted last. So the weights on disk always have their state beside them. If they
+        are the best so far, they become BEST just before they become LAST.
         """
         state_file = self.run.location / STATE.format(weights.facts["step"])
         with self.writing("a checkpoint"):
@@ -141,7 +147,7 @@ class RunWriter:
             return
         folder = run.location.parent
         earlier = RunFolder(run.path)
-        earlier.location = folder  # Left alone, it would be this finished run too.
+        earlier.location = folder  # `RunFolder` has chosen NEXT, since a finished run is there.
         with self.writing("the run"):
             _delete_all_but_manifest(earlier)
             for file in reversed(run.files()):  # The report comes last.

@@ -110,14 +110,14 @@ class StoredModel(ABC):
 
     @property
     def run_id(self) -> str | None:
-        """The random id that all the model's files share, if its manifest is sealed."""
+        """The random id that all the model's files share, or None in the earliest formats."""
         return self.manifest_as_written.get("id")
 
     @cached_property
     def report(self) -> Report:
         """The report of the training, which is empty until the run has finished.
 
-        It is read apart from the manifest, since word vectors can be used even if it is damaged.
+        It is read only when it is needed, since word vectors can be used even if it is damaged.
         """
         metadata = self._metadata
         with self.reading(REPORT):
@@ -126,7 +126,8 @@ class StoredModel(ABC):
                 stored_checksum = report.get("checksums", {}).get("calibration")
                 if stored_checksum != calibration_checksum(report, self.run_id):
                     raise ValueError(CHANGED)
-            return self._upgrade(metadata._replace(report={**report})).report
+            report = {**report}  # JSON that is not an object raises TypeError, so counts as damage.
+            return self._upgrade(metadata._replace(report=report)).report
 
     @cached_property
     def config(self) -> Config:
@@ -152,13 +153,13 @@ class StoredModel(ABC):
     def vocabulary(self) -> Vocabulary:
         """The model's words, with their counts."""
         with self.reading(MANIFEST):
-            folded = int(self.manifest["folded"])
+            num_folded_words = int(self.manifest["folded"])
         table = self.read_text(VOCABULARY)
         unk = self.tokenizer.unk
         with self.reading(VOCABULARY):
-            vocabulary = Vocabulary.parse(table, unk, folded, self.config.text.normalise)
+            vocabulary = Vocabulary.parse(table, unk, num_folded_words, self.config.text.normalise)
         try:
-            vocabulary.index(vocabulary.unk)
+            vocabulary.index(vocabulary.unk)  # This only checks that the word is there.
         except ValueError:
             raise NceLmError(
                 f"{self.path / CONFIG} has been changed: put text.unk back as it was."
@@ -199,6 +200,7 @@ class StoredModel(ABC):
 
     def is_replaced(self) -> bool:
         """Return whether another run has begun in the same place since the manifest was read."""
+        # Look in the property's cache, since the property itself would read the new manifest.
         manifest_that_was_read = vars(self).get("manifest_as_written")
         if manifest_that_was_read is None:
             return False

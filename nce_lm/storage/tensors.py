@@ -1,7 +1,10 @@
-"""Files of tensors: safetensors, with a format version, other facts and a checksum of them all.
+"""Files of tensors: safetensors, with a checksum.
 
-They are written and read here, because the safetensors library would hold a copy of each tensor in
-memory, and would map a file that may change.
+Besides its arrays, a file has *facts*: small JSON values in its header, such as the format's
+version, the id of its run and the training step.
+
+The files are written and read here, because the safetensors library would hold a copy of each
+tensor in memory, and would map a file that may change.
 """
 
 import json
@@ -33,7 +36,7 @@ class Tensors(NamedTuple):
     """The contents of a file of tensors."""
 
     arrays: Arrays
-    facts: dict[str, Any]  # Any JSON values, which the header stores.
+    facts: dict[str, Any]  # JSON values, which the header stores.
 
 
 class _Header(NamedTuple):

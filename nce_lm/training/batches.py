@@ -57,7 +57,8 @@ class _BlockOrder(NamedTuple):
         """
         num_stretches = ROUND_BLOCKS * self.num_ranks
         max_blocks = self.num_tokens // BLOCK_TOKENS + 2  # There may be a short one at each end.
-        epoch_rounds = math.ceil(max_blocks / num_stretches)  # and also the blocks of a stretch
+        # A stretch has this many blocks, so an epoch has this many rounds.
+        epoch_rounds = math.ceil(max_blocks / num_stretches)
         epoch, round_in_epoch = divmod(round_number, epoch_rounds)
 
         epoch_random = np.random.default_rng([self.seed, epoch])
@@ -70,7 +71,7 @@ class _BlockOrder(NamedTuple):
 
         round_random = np.random.default_rng([self.seed, epoch, round_in_epoch + 1])
         starts = round_random.permutation(starts[starts < self.num_tokens])
-        # The blocks are dealt out from another rank each round, so that any extra ones even out.
+        # Deal the blocks out to the ranks. Each round starts at another, so extra blocks even out.
         starts = starts[(self.rank + round_number) % self.num_ranks :: self.num_ranks]
         return np.stack([starts, starts + BLOCK_TOKENS], 1).clip(0, self.num_tokens)
 
@@ -79,7 +80,7 @@ class TokenStream:
     """Hands out the corpus's tokens in the blocks' order, any number at a time and without end."""
 
     def __init__(self, tokens: int, seed: int) -> None:
-        self.corpus_tokens = tokens  # in the corpus
+        self.corpus_tokens = tokens
         self.taken = 0  # the tokens handed out so far; a resumed run sets this forward
         self._order = _BlockOrder(tokens, seed)
         self._round_number = 0
@@ -90,16 +91,23 @@ class TokenStream:
         """Return the next `count` tokens, as [spans, 2] of starts and ends in the corpus."""
         start, stop = self.taken, self.taken + count
         spans = [self._overlap_with_round(start, stop)]
-        while (round_end := self._taken_before_round + int(np.diff(self._spans).sum())) < stop:
+        while self._taken_after_round() < stop:
+            self._taken_before_round = self._taken_after_round()
             self._round_number += 1
-            self._taken_before_round = round_end
             self._spans = self._order.spans(self._round_number)
             spans.append(self._overlap_with_round(start, stop))
         self.taken = stop
         return np.concatenate(spans)
 
+    def _taken_after_round(self) -> int:
+        """Return how many tokens will have been handed out when this round is used up."""
+        return self._taken_before_round + int(np.diff(self._spans).sum())
+
     def _overlap_with_round(self, start: int, stop: int) -> Integers:
-        """Return the parts of this round's blocks that come from `start` to `stop` in the walk."""
+        """Return the spans of the corpus that this round gives to the stream's tokens in a range.
+
+        `start` and `stop` count tokens in the order in which they are handed out, as `taken` does.
+        """
         lengths = np.diff(self._spans)  # [blocks, 1]
         taken_before_block = self._taken_before_round + lengths.cumsum(0) - lengths
         within_block = (np.array([start, stop]) - taken_before_block).clip(0, lengths)

@@ -15,11 +15,11 @@ from nce_lm.config.schema import Config
 _GUARANTEED_FRACTION = 0.05
 _GUARANTEED_SECONDS = 0.5
 
-# Both of these multiply the time that validating and saving a checkpoint took.
-_RESERVE_FACTOR = (
-    1.5  # Training ends this long before the deadline, to leave time for the last one.
-)
-_GAP_FACTOR = 15  # Under a time limit, there is no further validation for this long.
+# Suppose that validating and saving a checkpoint takes t seconds. Training then ends this many
+# times t before its deadline, to leave time for the last checkpoint.
+_RESERVE_FACTOR = 1.5
+# Under a time limit, validations are at least this many times t apart.
+_GAP_FACTOR = 15
 
 
 class Budget:
@@ -77,7 +77,11 @@ class Budget:
         return self._deadline == math.inf or time.monotonic() >= self._next_validation_time
 
     def _spent_by_clock(self) -> float:
-        """Spread whatever this attempt began with over the time that it has."""
+        """Return the fraction of the budget that is spent, going by the time limit alone.
+
+        It rises evenly from `spent_earlier` at this attempt's first step to 1 when training must
+        end. With no time limit it stays at `spent_earlier`.
+        """
         end = self._deadline - self._reserved_seconds
         available = max(end - self._first_step_time, self._guaranteed_seconds)
         elapsed = time.monotonic() - self._first_step_time

@@ -33,7 +33,11 @@ class Parent(Protocol):
 
 
 def open_parent(job: Job, read_file: Callable[[Path], Parent] | None) -> Parent:
-    """Open the job's parent. If `read_file` is given, it opens any that is not a folder."""
+    """Open the job's parent.
+
+    A kind that can start from other tools' files, as word vectors can, passes `read_file`. That
+    then opens any parent that is not a folder.
+    """
     assert job.init_from
     if read_file and not job.init_from.is_dir():
         return read_file(job.init_from)

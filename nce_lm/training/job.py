@@ -122,7 +122,7 @@ def start_torch_for_job(job: Job) -> AbstractContextManager[Runtime]:
 
 
 def changed_keys(stored: Config, given: Mapping[str, object], keys: Iterable[str]) -> list[str]:
-    """Return those of the keys for which the user has given another value than a stored run has.
+    """Return those of the keys whose `given` value differs from their value in a stored run.
 
     None and "auto" leave the choice to the program, so they agree with any stored value.
     """

@@ -33,34 +33,40 @@ _LATE_START_FRACTION = 0.9
 _NO_SIGNAL = 0
 
 
+def _measure_nothing() -> MetricsRow:
+    return {}
+
+
 class Validation(NamedTuple):
     """How a model is measured on held-out text while it trains. By default, it is not."""
 
     # This returns figures for the metrics. Their "valid_perplexity" picks the best checkpoint.
-    measure: Callable[[], MetricsRow] = dict
+    measure: Callable[[], MetricsRow] = _measure_nothing
     times: int = 1  # how often to measure and to save, at even intervals of the budget
     seconds: float = 0  # an estimate of how long that takes each time
 
 
 def train_loop(
-    training: PreparedJob[Any],
+    prepared: PreparedJob[Any],
     run: RunFolder,
     learner: Learner,
     plan: Config,
     validation: Validation = Validation(),  # noqa: B008
     seconds_afterwards: float = 0,
 ) -> dict[str, Any]:
-    """Train from where the run stands until its budget is spent, and return a first report.
+    """Train from where the run stands until its budget is spent, and return its report.
+
+    The caller adds its kind's entries to the report, and saves it.
 
     Under a time limit, `seconds_afterwards` are left for whatever the caller does next. If a signal
     asks the program to stop, this saves a checkpoint and raises Interrupted.
     """
-    runtime, ranks = training.runtime, training.runtime.ranks
-    progress = _starting_progress(training, learner, plan)
-    epoch_steps = len(training.corpus.text.ids) / learner.step_tokens
+    runtime, ranks = prepared.runtime, prepared.runtime.ranks
+    progress = _starting_progress(prepared, learner, plan)
+    epoch_steps = len(prepared.corpus.text.ids) / learner.step_tokens
     budget = Budget(plan, epoch_steps, progress.started, progress.spent)
     budget.end_earlier(seconds_afterwards)
-    budget.record_checkpoint(validation.seconds)  # The estimate stands in for a first measurement.
+    budget.record_checkpoint(validation.seconds)  # Nothing is saved yet, so this is an estimate.
     metrics = MetricsLog(run, plan, ranks)
     contention = ContentionAlarm(runtime)
 
@@ -124,15 +130,15 @@ def train_loop(
         # A signal may also have come during the last checkpoint.
         (stop_signal,) = ranks.maximum(max(caught_signals))
     if stop_signal:
-        raise Interrupted(int(stop_signal), _how_to_resume(training.job, run))
-    return make_report(training, run, plan, learner, progress)
+        raise Interrupted(int(stop_signal), _how_to_resume(prepared.job, run))
+    return make_report(prepared, run, plan, learner, progress)
 
 
-def _starting_progress(training: PreparedJob[Any], learner: Learner, plan: Config) -> Progress:
+def _starting_progress(prepared: PreparedJob[Any], learner: Learner, plan: Config) -> Progress:
     """Return where the run stands. For a resumed run, this also restores the learner."""
-    started = training.job.started
-    if training.resumed:
-        return restore_checkpoint(training.resumed, learner, training.runtime, started)
+    started = prepared.job.started
+    if prepared.resumed:
+        return restore_checkpoint(prepared.resumed, learner, prepared.runtime, started)
     progress = Progress(started)
     time_limit = plan.train.time
     if time_limit and progress.seconds > _LATE_START_FRACTION * units.parse_duration(time_limit):

@@ -17,16 +17,16 @@ from nce_lm.training.output_folder import claim_new_folder
 
 
 @contextmanager
-def begin_run(training: PreparedJob[Any], plan: Config) -> Iterator[RunFolder]:
+def begin_run(prepared: PreparedJob[Any], plan: Config) -> Iterator[RunFolder]:
     """Yield the run to train into: the resumed one, or else a new one with its first files.
 
     A new run that is to replace another is removed if the block ends before it has a checkpoint.
     """
-    if training.resumed:
-        yield training.resumed
+    if prepared.resumed:
+        yield prepared.resumed
         return
-    job, corpus, ranks = training.job, training.corpus, training.runtime.ranks
-    facts = _manifest_facts(training, plan)
+    job, corpus, ranks = prepared.job, prepared.corpus, prepared.runtime.ranks
+    facts = _manifest_facts(prepared, plan)
     files = tokenizer_files(corpus.tokenizer, corpus.vocabulary)
     with ExitStack() as stack:
         folder = job.out or ranks.run_on_leader(lambda: claim_new_folder(job, stack))
@@ -36,7 +36,7 @@ def begin_run(training: PreparedJob[Any], plan: Config) -> Iterator[RunFolder]:
         if ranks.is_leader:
             stack.callback(writer.remove_if_useless)
         ranks.run_on_leader(
-            lambda: writer.begin(facts, plan, files, training.held_out, job.made_from)
+            lambda: writer.begin(facts, plan, files, prepared.held_out, job.made_from)
         )
         # These would be slow to read back from the files that were just written.
         run.tokenizer = corpus.tokenizer
@@ -44,9 +44,9 @@ def begin_run(training: PreparedJob[Any], plan: Config) -> Iterator[RunFolder]:
         yield run
 
 
-def _manifest_facts(training: PreparedJob[Any], plan: Config) -> dict[str, Any]:
+def _manifest_facts(prepared: PreparedJob[Any], plan: Config) -> dict[str, Any]:
     """Return what run.json records of how the run was started. docs/reference.md lists the keys."""
-    job, corpus, ranks = training.job, training.corpus, training.runtime.ranks
+    job, corpus, ranks = prepared.job, prepared.corpus, prepared.runtime.ranks
     facts = {
         "kind": job.kind.name,
         "folded": corpus.vocabulary.num_folded_words,
@@ -62,6 +62,6 @@ def _manifest_facts(training: PreparedJob[Any], plan: Config) -> dict[str, Any]:
     if job.kind is LANGUAGE_MODEL and ranks.is_leader:
         # With these, `filter` can later tell a file that the model was trained on.
         fingerprints = make_fingerprints(job.corpus, plan.input, corpus.tokenizer.remove_invisibles)
-        inherited = training.parent.manifest.get(FINGERPRINTS, []) if training.parent else []
+        inherited = prepared.parent.manifest.get(FINGERPRINTS, []) if prepared.parent else []
         facts[FINGERPRINTS] = [*inherited, *fingerprints]
     return facts

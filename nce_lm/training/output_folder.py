@@ -69,7 +69,7 @@ def claim_output_folder(job: Job, stack: ExitStack) -> bool:
 
 
 def claim_new_folder(job: Job, stack: ExitStack) -> Path:
-    """Make a folder under runs/, named after the corpus and the time, and lock it likewise."""
+    """Make runs/CORPUS-TIME, and lock it until the stack closes."""
     name = f"{_corpus_name(job.corpus[0])}-{time.strftime('%Y%m%d-%H%M%S')}"
     RUNS.mkdir(exist_ok=True)
     folder = _make_unused_folder(name)

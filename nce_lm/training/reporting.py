@@ -16,7 +16,7 @@ from nce_lm.training.learner import Learner, require_finite
 
 
 def log_summary(
-    training: PreparedJob[Any],
+    prepared: PreparedJob[Any],
     run: RunFolder,
     plan: Config,
     learner: Learner,
@@ -27,15 +27,15 @@ def log_summary(
 
     `budget` is a phrase such as "5 epochs". `held_out` is added to the end of the corpus's line.
     """
-    corpus = training.corpus
-    model, loss = describe_model_and_loss(plan, training.job.kind, learner.parameters)
-    if training.parent:
-        model += f", from {training.parent.path}"
+    corpus = prepared.corpus
+    model, loss = describe_model_and_loss(plan, prepared.job.kind, learner.parameters)
+    if prepared.parent:
+        model += f", from {prepared.parent.path}"
     num_tokens, num_words = len(corpus.text.ids), len(corpus.vocabulary)
     log.info(f"Corpus {num_tokens:,} tokens, a vocabulary of {num_words:,}{held_out}")
     log.info(f"Model  {model}")
     log.info(f"Loss   {loss}")
-    log.info(f"Budget {budget} on {training.runtime.describe()}")
+    log.info(f"Budget {budget} on {prepared.runtime.describe()}")
     log.info(f"Run    {run.path}")
 
 
@@ -75,10 +75,10 @@ def describe_progress(progress: Progress, learner: Learner) -> str:
 
 
 def make_report(
-    training: PreparedJob[Any], run: RunFolder, plan: Config, learner: Learner, progress: Progress
+    prepared: PreparedJob[Any], run: RunFolder, plan: Config, learner: Learner, progress: Progress
 ) -> dict[str, Any]:
     """Return the entries of report.json that do not depend on the kind of model."""
-    corpus, runtime = training.corpus, training.runtime
+    corpus, runtime = prepared.corpus, prepared.runtime
     return {
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
@@ -93,7 +93,7 @@ def make_report(
         "precision": runtime.precision,
         "threads": runtime.threads,
         "ranks": runtime.ranks.count,
-        "config": training.job.kind.settings_by_section(plan),
+        "config": prepared.job.kind.settings_by_section(plan),
         "parameters": learner.parameters,
     }
 

@@ -1,12 +1,20 @@
-"""A backend computes the probabilities of a loaded model, given token ids.
+"""A backend computes the probabilities of a loaded model, given token ids. Start with `base.py`.
 
-base         the interface of all backends; start here
-network      what the backends of a single model have in common
-compiled     the C++ core, which serves wherever it can
-pytorch      torch, for GPUs and the other networks
-mixture      a weighted mean of other backends
-kenlm        an ARPA or KenLM file, as a member of a mixture
-choosing     makes the right backend for a model
-log_z        chooses how a backend finds the softmax's normaliser, ln Z
-calibration  measures how far off the quick ways of finding it are
+Interfaces:
+    base.py             what every backend does
+    network.py          what the backends of a single model do besides
+
+Backends:
+    compiled.py         the C++ core, which serves wherever it can
+    core_model.py       hands it a model
+    core_threads.py     divides a text among its threads
+    pytorch.py          torch, for GPUs and the other networks
+    torch_windows.py    cuts a text into its batches
+    mixture.py          a weighted mean of other backends
+    kenlm.py            an ARPA or KenLM file, as a member of a mixture
+
+Choices:
+    choosing.py         makes the right backend for a model
+    log_z.py            chooses how a backend finds ln Z, the softmax's log normaliser
+    calibration.py      measures how far off the quick ways of finding it are
 """

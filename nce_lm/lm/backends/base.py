@@ -39,11 +39,12 @@ FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or 
 
 
 class Compute(NamedTuple):
-    """What a backend may compute with."""
+    """The resources that a backend may use. With no `runtime`, the backend is the C++ core."""
 
     threads: int
     runtime: "TorchRuntime | None" = None  # The device and the ranks, if torch has been started.
-    # Whether the core may multiply in int8 when ln Z comes from the head, which errs far more.
+    # Whether the core may multiply in int8 when ln Z comes from the ln Z head. The head's error is
+    # far larger than int8's.
     allows_int8: bool = True
 
 
@@ -52,7 +53,7 @@ class LogZMethod(NamedTuple):
 
     log_z: LogZ  # "exact", "shortlist", "learnt" (by the ln Z head) or "mean" (a constant).
     charges_spelling: bool = False  # Whether an unknown word pays for its spelling too.
-    shortlist_size: int = 0
+    shortlist_size: int = 0  # How many words "shortlist" sums over. See `nce/shortlist.py`.
     constant: float = 0.0  # The ln Z of "mean".
     shortlist_phase: float = 0.5  # From 0 to 1. Each value selects a different shortlist.
 
@@ -70,7 +71,9 @@ class TokenScores(NamedTuple):
     log_probs: Doubles
     log_zs: Floats
     softmax_posteriors: Floats  # The fraction of the probability that came from the softmax.
-    longest_ngram_counts: Ids  # The count of the token's full-length n-gram, capped at 2.
+    # How often the corpus has the token's full-length n-gram: 0, 1, or 2 for more than once. That
+    # n-gram has as many words as the model's order, or fewer near the start of a line.
+    longest_ngram_counts: Ids
 
     @classmethod
     def allocate(cls, positions: slice) -> "TokenScores":
@@ -107,8 +110,9 @@ class Backend(ABC):
     ) -> Iterator[TokenScores]:
         """Yield the scores of this rank's part of the text, in any order.
 
-        A history starts afresh at each line or, if the context is "stream", at each document. If
-        `matches` are given, one for each token, they are used in place of the model's counts.
+        A history starts afresh at each line or, if the context is "stream", at each document.
+        `matches` are the counts of each token's n-grams. The model looks them up itself unless they
+        are given, as leave-one-out scoring gives its corrected ones.
         """
 
     @abstractmethod

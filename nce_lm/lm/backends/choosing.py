@@ -33,7 +33,10 @@ def make_backend(model: ScoringModel, compute: Compute) -> Backend:
 
 
 def make_network_backend(model: LanguageModel, compute: Compute) -> NetworkBackend:
-    """Return a backend for a single model. Weights that do not fit are reported as damage."""
+    """Return a backend for a single model. Weights that do not fit are reported as damage.
+
+    If the model `needs_torch`, then `compute` must have a runtime, as `open_compute` ensures.
+    """
     runtime = compute.runtime
     uses_core = runtime is None or (
         model.config.model.arch in ARCHITECTURES
@@ -90,14 +93,16 @@ def prefer_cpu_if_small(
 
 @contextmanager
 def open_compute(
-    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: RankInfo = NOT_DISTRIBUTED
+    stored_models: Sequence[StoredModel],
+    config: RuntimeConfig,
+    rank_info: RankInfo = NOT_DISTRIBUTED,
 ) -> Iterator[Compute]:
     """Tune the whole process for running those models, and start torch if any needs it."""
     allows_int8 = config.precision != "fp32"
-    if place.world_size > 1 or any(needs_torch(stored, config) for stored in stored_models):
+    if rank_info.world_size > 1 or any(needs_torch(stored, config) for stored in stored_models):
         from nce_lm.devices.torch_setup import start_torch_runtime
 
-        with start_torch_runtime(config, place) as runtime:
+        with start_torch_runtime(config, rank_info) as runtime:
             yield Compute(runtime.threads, runtime, allows_int8)
     else:
         threads = config.threads or allowed_cores()
@@ -107,8 +112,10 @@ def open_compute(
 
 @contextmanager
 def open_backends(
-    stored_models: Sequence[StoredModel], config: RuntimeConfig, place: RankInfo = NOT_DISTRIBUTED
+    stored_models: Sequence[StoredModel],
+    config: RuntimeConfig,
+    rank_info: RankInfo = NOT_DISTRIBUTED,
 ) -> Iterator[list[Backend]]:
     """Load the models, and yield their backends. It tunes the process, as `open_compute` does."""
-    with open_compute(stored_models, config, place) as compute:
+    with open_compute(stored_models, config, rank_info) as compute:
         yield [make_backend(load_model(stored), compute) for stored in stored_models]

@@ -17,6 +17,7 @@ from nce_lm.base.properties import cached_property
 from nce_lm.base.workers import map_with_thread_each
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import (
+    FOREIGN_STATE,
     AdvanceFunction,
     Compute,
     LogZMethod,
@@ -30,7 +31,7 @@ from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.storage.quantisation import dequantise_weights
-from nce_lm.storage.tensors import MISMATCH, Arrays
+from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
 
 Result = TypeVar("Result")
@@ -93,6 +94,7 @@ class CoreBackend(NetworkBackend):
         self.compute = compute
         self.max_history = model.config.model.span
         self._core_model = make_core_model(model)
+        # Every state ends with this tag, a hash of the vocabulary and of a few trained weights.
         bias = model.weights["network.projection.bias"].astype(np.float32)
         self._model_tag = int(checksum_bytes([model.vocabulary.table, bias.data]), 16)
         self._pools: dict[LogZMethod, _ScorerPool] = {}
@@ -250,7 +252,7 @@ class CoreBackend(NetworkBackend):
         start = self.start_state
         has_right_size = isinstance(state, bytes) and len(state) == len(start)
         if not (has_right_size and state[-_MODEL_TAG_BYTES:] == start[-_MODEL_TAG_BYTES:]):
-            raise ValueError(MISMATCH)
+            raise ValueError(FOREIGN_STATE)
         recurrent_size, num_words = self._state_sizes
         recurrent_state = np.frombuffer(state, np.float32, recurrent_size)
         latest_words = np.frombuffer(state, np.int32, num_words, offset=recurrent_state.nbytes)
@@ -312,13 +314,13 @@ def _rows_for_core(matches: Matches, positions: slice) -> Integers:
 
 
 def _score_together(scorers: list[core.Scorer], ids: Ids, span: Span, arrays: _TokenArrays) -> None:
-    """Score a span of the ids into the arrays. Each scorer takes an equal part, in its thread."""
+    """Score a span of the ids into the arrays. Each scorer's thread takes an equal part."""
     num_tokens = span.stop - span.start
 
     def score_part(index: int) -> None:
         start = num_tokens * index // len(scorers)
         stop = num_tokens * (index + 1) // len(scorers)
-        parts = (array[start:stop] for array in arrays)
-        scorers[index].score(ids, span.start + start, span.history_start, span.continues, *parts)
+        rows = (array[start:stop] for array in arrays)
+        scorers[index].score(ids, span.start + start, span.history_start, span.continues, *rows)
 
     map_with_thread_each(score_part, range(len(scorers)))

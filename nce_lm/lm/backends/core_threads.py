@@ -43,8 +43,13 @@ class Span(NamedTuple):
 
     @property
     def continues(self) -> bool:
-        """Whether the same scorers have just scored the tokens before it, in the same history."""
-        return self.start > max(self.history_start, 0)
+        """Whether it follows another span of the same document, or of the same text of lines.
+
+        Each scorer then has the recurrent state from the end of its part of that span. To reach
+        its new part, it reads on from there, and never from further back.
+        """
+        first_span_start = 0 if self.history_start == _EACH_LINE else self.history_start
+        return self.start > first_span_start
 
 
 def count_threads(num_tokens: int, cost_per_token: int, max_threads: int) -> int:
@@ -61,8 +66,8 @@ def map_over_spans(
 ) -> Iterator[Result]:
     """Cut the ids into spans, and yield `function(some of the scorers, ids, span)` for each.
 
-    There is a scorer for each thread. Each document is one history or, if `document_starts` is
-    None, each line is.
+    A `core.Scorer` runs the model in one thread, so there is one for each thread. Each document
+    is one history or, if `document_starts` is None, each line is.
     """
     num_threads = len(scorers)
     chunks_per_thread = min(math.ceil(_MAX_WORK / cost_per_token / _CHUNK_TOKENS), _MAX_CHUNKS)

@@ -42,9 +42,9 @@ class MemberBackend:
     def __init__(self, backend: Backend | KenlmBackend, joint_vocabulary: Vocabulary) -> None:
         self.backend = backend
         vocabulary = backend.model.vocabulary
-        # For each word of the mixture: the member's id, or that of <unk> if it lacks the word,
+        # For each word of the mixture: the member's id for it, or for <unk> if it lacks the word.
         self.member_ids = vocabulary.replace_oov(joint_vocabulary.map_ids_to(vocabulary))
-        # and the logarithm of the fraction of that id's probability which the word gets.
+        # Each word gets a fraction of that id's probability, which is 1 if the member has the word.
         is_unknown = self.member_ids == vocabulary.unk_id
         unknown_frequencies = np.where(is_unknown, joint_vocabulary.unigram(), 0)
         fractions = unknown_frequencies / unknown_frequencies.sum()
@@ -189,5 +189,6 @@ class MixtureBackend(Backend):
             return [*text.document_starts.tolist(), len(text.ids)]
         line_ends = np.flatnonzero(text.ids == self.model.vocabulary.end_id) + 1
         batch_numbers = line_ends // _BATCH_TOKENS
+        # No batch has the number -1, so the text's last line also ends a batch.
         is_last_of_batch = np.diff(batch_numbers, append=-1) != 0
         return [0, *line_ends[is_last_of_batch].tolist()]

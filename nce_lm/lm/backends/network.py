@@ -26,11 +26,14 @@ class NetworkOutput(NamedTuple):
 
 
 class GateOutput(NamedTuple):
-    """What the gate makes of some tokens, before its correction. `nn/gate.py` has the terms."""
+    """What the gate makes of some tokens, before the correction that `fitting/gate.py` fits.
+
+    `nn/gate.py` explains the components and their masks.
+    """
 
     logits: Floats  # [tokens, components], with -inf for a masked component
     count_log_probs: Floats  # [tokens, components - 1]: under each component but the softmax
-    num_known_contexts: Ids  # [tokens]
+    num_known_contexts: Ids  # [tokens]: how many of the token's contexts the corpus has
 
 
 class NetworkBackend(Backend):
@@ -71,7 +74,10 @@ class NetworkBackend(Backend):
         """
 
     def output_layer(self, words: slice | Indices = slice(None)) -> tuple[Floats, Floats]:
-        """Return the words' vectors and offsets, so that score = hidden · vector + offset."""
+        """Return the words' vectors and offsets, so that score = hidden · vector + offset.
+
+        `nn/model.py` has the formula that the offsets come from.
+        """
         table = "words.weight" if self.model.config.model.tied else "untied_words.weight"
         offsets = self.weight("log_unigram")[words] - self.weight("gamma")
         return self.weight(table)[words], offsets

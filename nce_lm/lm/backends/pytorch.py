@@ -50,7 +50,7 @@ class _History:
     """This backend's state: the words of a line so far, starting with </s> in place of <s>."""
 
     words: tuple[int, ...]
-    # The network's, after it has read all but the last of the words.
+    # The network's state after it has read all but the last of the words.
     recurrent_state: NetworkState = field(default=(), compare=False)
 
 
@@ -157,12 +157,11 @@ class TorchBackend(NetworkBackend):
     def advance_network(
         self, latest_words: Ids, recurrent_states: NetworkState | None
     ) -> tuple[Floats, NetworkState]:
-        window = self.runtime.to_device(
-            latest_words[None, :, -1].astype(np.int64)
-        )  # [1, histories]
-        starts = window == self.model.vocabulary.end_id
+        last_words = latest_words[None, :, -1].astype(np.int64)  # [1, histories]
+        inputs = self.runtime.to_device(last_words)
+        starts_history = inputs == self.model.vocabulary.end_id
         hidden, states = self.module.run_network(
-            window, starts, recurrent_states or (), self.runtime.dtype
+            inputs, starts_history, recurrent_states or (), self.runtime.dtype
         )
         return _to_numpy(hidden[0].float()), states
 
@@ -260,25 +259,29 @@ class TorchBackend(NetworkBackend):
     def _predict_one(
         self, state: _History, word: int, matches: Matches | None, normaliser: Normaliser
     ) -> Prediction:
-        tensor = self.runtime.to_device
+        to_device = self.runtime.to_device
         batch = Batch(
-            inputs=tensor(np.array([[state.words[-1]]])),
-            starts_history=tensor(np.array([[len(state.words) == 1]])),
-            targets=tensor(np.array([word])),
+            inputs=to_device(np.array([[state.words[-1]]])),
+            starts_history=to_device(np.array([[len(state.words) == 1]])),
+            targets=to_device(np.array([word])),
             gate_features=gate_features(matches, self.runtime.device) if matches else None,
-            scored_indices=tensor(np.zeros(1, np.int64)),
+            scored_indices=to_device(np.zeros(1, np.int64)),
         )
         dtype = self.runtime.dtype
         prediction: Prediction = self.module(batch, normaliser, state.recurrent_state, dtype)
         return prediction
 
     def _match_contexts(self, latest_words: Ids) -> Matches:
-        """Look up the contexts at the end of each history, whatever word may come next."""
+        """Look up the contexts at the end of each history, whatever word may come next.
+
+        The trie looks up tokens in a text. So each history is written as a line, with a dummy word
+        at its end, and that word is looked up. Only what is said of its contexts has any meaning.
+        """
         assert self.model.counts
         num_histories = len(latest_words)
         line_ends = np.full((num_histories, 1), self.model.vocabulary.end_id, np.int32)
-        any_next_word = np.zeros_like(line_ends)
-        rows = np.hstack([line_ends, latest_words, any_next_word])
+        dummy_words = np.zeros_like(line_ends)
+        rows = np.hstack([line_ends, latest_words, dummy_words])
         last_of_each_row = np.arange(rows.shape[1] - 1, rows.size, rows.shape[1])
         return self.model.counts.look_up_at(rows.ravel(), last_of_each_row)
 
@@ -299,7 +302,9 @@ def _to_token_scores(positions: Indices, prediction: Prediction) -> TokenScores:
         return TokenScores(positions, log_probs, log_zs, np.ones_like(log_zs), no_counts)
     # The longest context's uniform component has every n-gram that was counted at least once, and
     # its discounted component those that were counted at least twice.
-    in_discounted, in_uniform = gated.component_log_probs[..., 1:].isfinite().int().chunk(2, -1)
+    count_log_probs = gated.component_log_probs[..., 1:]  # Component 0 is the softmax.
+    has_token = count_log_probs.isfinite().int()
+    in_discounted, in_uniform = has_token.chunk(2, -1)  # Each is [tokens, contexts].
     longest_counts = _to_numpy(in_discounted[..., -1] + in_uniform[..., -1])
     return TokenScores(
         positions, log_probs, log_zs, _to_numpy(gated.softmax_posteriors), longest_counts

@@ -35,6 +35,7 @@ ODDS_WEIGHTS = np.array(
     np.float32,
 )
 _NUM_COMPONENTS = len(ODDS_WEIGHTS)
+_STATISTICS_PER_TOKEN = 2 * _NUM_COMPONENTS + 2  # The first four fields of `CacheStatistics`.
 _MAX_SURPRISAL = 15  # In nats. One very unlikely token should not sway the odds.
 _MIN_LOG_PROB = -700  # Below this, exp() would be 0 even in float64.
 
@@ -61,10 +62,10 @@ class CacheStatistics(NamedTuple):
 
 
 class _Segment(NamedTuple):
-    """Three positions in a text, in the order that the core takes them."""
+    """Part of a document, as three positions in the text, in the order that the core takes them."""
 
-    read_from: int
-    report_from: int
+    read_from: int  # The tokens from here on fill the cache.
+    report_from: int  # The tokens from here on get statistics.
     stop: int
 
 
@@ -90,7 +91,8 @@ def mix_in_cache(
         weights_by_feature = ODDS_WEIGHTS.T[:, :, None]
         terms = zip(weights_by_feature, cache.features(), strict=True)
         log_odds = sum(weights * feature for weights, feature in terms)
-        odds = np.exp(log_odds) * (cache.context_counts > 0)
+        has_seen_context = cache.context_counts > 0
+        odds = np.exp(log_odds) * has_seen_context
         model_probs = np.exp(model_log_probs[positions].clip(_MIN_LOG_PROB))
         numerators = model_probs + (odds * cache.probs).sum(0)
         mixed[positions] = np.log(numerators / (1 + odds.sum(0)))
@@ -107,14 +109,13 @@ def cache_statistics(
     """
     ids = np.ascontiguousarray(ids, np.int32)
     probs = np.exp(log_probs, dtype=np.float32)
+    # A document's first token gets a meaningless value, but its cache is empty and has no weight.
     previous_surprisals = np.roll(-log_probs, 1).astype(np.float32)
     segments = _cut_into_segments([*document_starts.tolist(), len(ids)], num_earlier)
     for batch in batched_by_size(segments, _num_reported, _SEGMENT_TOKENS // 2):
         positions = slice(batch[0].report_from, batch[-1].stop)
-        by_token = core.compute_cache_statistics(ids, probs, np.array(batch)).reshape(
-            -1, 2 * _NUM_COMPONENTS + 2
-        )
-        rows = by_token.T.copy()
+        flat = core.compute_cache_statistics(ids, probs, np.array(batch))
+        rows = flat.reshape(-1, _STATISTICS_PER_TOKEN).T.copy()
         statistics = CacheStatistics(
             probs=rows[:_NUM_COMPONENTS],
             context_counts=rows[_NUM_COMPONENTS : 2 * _NUM_COMPONENTS],

@@ -81,7 +81,7 @@ def evaluate_encoded(
 ) -> tuple[Evaluation, Calibration | None]:
     """Evaluate the model exactly, under its own settings, on a text that messages call `name`.
 
-    If it `calibrates`, which only a single model can, the quick ways to find ln Z are measured too.
+    With `calibrates`, also measure the quick ways to find ln Z. That needs a single model.
     """
     model = backend.model
     context = model.config.model.context
@@ -110,7 +110,8 @@ def evaluate_scores(
 ) -> Evaluation:
     """Return the figures of a text, given this rank's batches of scores. Every rank must call it.
 
-    If the text has a `name`, a warning is logged when the model seems to have been trained on it.
+    If the model seems to have been trained on the text, a warning calls the text `name`. With no
+    name there is no warning.
     """
     totals = _Totals()
     overlap = Overlap()

@@ -36,8 +36,8 @@ class Measure:
     """How to compute the values of a batch of records, as an array of shape [records]."""
 
     compute: Callable[[Scores], Doubles]
-    # This takes its place under `--against`, and is also given the other model's scores. If it is
-    # None, `--against` is refused.
+    # Under `--against` this replaces `compute`, and is also given the other model's scores. If it
+    # is None, `--against` is refused.
     compare: Callable[[Scores, Scores], Doubles] | None = None
 
 

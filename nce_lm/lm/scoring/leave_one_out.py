@@ -4,7 +4,7 @@ Such a line gains in three ways, and each is undone:
 
 1. The counts have its n-grams. Those are subtracted, by `ngrams/leave_out.py`.
 2. The network knows it a little by heart. That is measured once, by `memorisation.py`, and its
-   tokens are made that much dearer.
+   tokens' costs are raised by that much.
 3. The vocabulary has its rarest words. Those cost what unknown words do.
 """
 
@@ -62,7 +62,7 @@ class LeftOut(NamedTuple):
     """The result of leaving out each record of a batch."""
 
     log_probs: Doubles
-    matches: Matches  # What the counts say of each token, without its own record.
+    matches: Matches  # What the counts say of each token, with its record subtracted.
 
 
 @dataclass
@@ -72,7 +72,7 @@ class LeaveOneOut:
     backend: NetworkBackend
     method: LogZMethod
     context: Context
-    is_corpus: bool = False
+    is_corpus: bool = False  # Whether the user has said that the text is the model's corpus.
     min_count: int = 0  # The count that put a word in the vocabulary, or 0 if none did.
     memorisation: float = 0.0  # A token that the network has seen costs 1 + this times as much.
     _has_warned_of_pruning: bool = False
@@ -81,16 +81,17 @@ class LeaveOneOut:
         if self.is_corpus:
             return self._leave_out_all(ids, record_ends, document_starts)
 
-        # Score plainly first, and again only where that shows a need. So new text stays quick.
+        # Score plainly first, which also shows which lines the model has counted. Only the records
+        # that have such a line are scored again, so new text stays quick.
         plain = self.backend.score(EncodedText(ids, document_starts, 0), self.method, self.context)
         counts = plain.longest_ngram_counts
         line_ends = self._line_ends(ids)
-        is_familiar = find_counted_lines(counts, counts > 0, line_ends)
-        if not is_familiar.any():
+        is_line_counted = find_counted_lines(counts, may_be_counted=counts > 0, line_ends=line_ends)
+        if not is_line_counted.any():
             return plain.log_probs
         if self.context == "stream":  # Every line depends on the lines before it.
             return self._leave_out_all(ids, record_ends, document_starts)
-        records = np.unique(record_ends.searchsorted(line_ends[is_familiar]))
+        records = np.unique(record_ends.searchsorted(line_ends[is_line_counted]))
         positions, selected_ends = _select_records(record_ends, records)
         log_probs = plain.log_probs
         log_probs[positions] = self._leave_out_all(
@@ -99,9 +100,14 @@ class LeaveOneOut:
         return log_probs
 
     def leave_out_batch(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> LeftOut:
-        """Score tokens that are few enough to be held at once. The last line may be unfinished."""
+        """Score a batch, leaving each of its records out in turn. The last line may be unfinished.
+
+        The three steps are those at the top of this module.
+        """
         model = self.backend.model
         assert model.counts
+
+        # 1. Score with counts from which each token's record has been subtracted.
         matches = model.counts.look_up(model.vocabulary.replace_oov(ids))
         self._warn_if_pruned(matches)
         line_ends = np.append(self._line_ends(ids[:-1]), len(ids))
@@ -109,10 +115,12 @@ class LeaveOneOut:
         text = EncodedText(ids, document_starts, 0)
         log_probs = self.backend.score(text, self.method, self.context, matches).log_probs
 
-        # The network may fairly know an n-gram that the rest of the corpus has too.
+        # 2. Charge for memorisation, but not for an n-gram that the rest of the corpus has too.
         is_only_here = was_counted & (matches.ngram_count[-1] == 0)
         without_spelling = log_probs - self.method.spelling_log_probs(ids)
         log_probs += self.memorisation * is_only_here * without_spelling
+
+        # 3. Charge for the words that would be unknown without their record.
         if self.min_count:
             rare = self._find_rare_words(ids, record_ends, is_only_here)
             if len(rare):
@@ -135,7 +143,7 @@ class LeaveOneOut:
         return log_probs
 
     def _find_rare_words(self, ids: Ids, record_ends: Indices, is_candidate: Booleans) -> Indices:
-        """Return the positions of words that only their own record lifted into the vocabulary."""
+        """Return the positions of words that are in the vocabulary only thanks to their record."""
         vocabulary = self.backend.model.vocabulary
         positions = np.flatnonzero(is_candidate & (ids >= 0) & (ids != vocabulary.unk_id))
         words = ids[positions]

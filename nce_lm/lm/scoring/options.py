@@ -17,8 +17,8 @@ class ScoringOptions(NamedTuple):
     log_z: str | None = None  # How ln Z is found. None is the model's `default_log_z`.
     oov_penalty: bool = True  # Whether an unknown word pays for its spelling.
     leave_out: LeaveOut = "never"
-    bos: bool = True  # If false, each line is a fragment that lacks its start,
-    eos: bool = True  # or its end.
+    bos: bool = True  # If false, each line is a fragment that lacks its start.
+    eos: bool = True  # If false, each line is a fragment that lacks its end.
     context: Context = "line"  # Under "stream", all the lines of a record are one history.
     memory: bool = True  # Whether a stream uses the document cache, if the model has one.
 

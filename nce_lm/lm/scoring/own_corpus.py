@@ -26,7 +26,7 @@ class OwnCorpusGuard:
         self._model = scorer.model
         self._way_out = way_out
         self._watched: list[tuple[LanguageModel, FingerprintMatcher]] = []
-        if scorer.options.leave_out != "auto":  # The user has said whose lines they are.
+        if scorer.options.leave_out != "auto":  # The user has said whether the text is the corpus.
             return
         for member in language_models_in(scorer.model):
             if isinstance(member.source, ExportedFile) and member.counts:
@@ -34,18 +34,20 @@ class OwnCorpusGuard:
 
     def check(self, scores: Scores, input_name: str) -> None:
         """Raise NceLmError if this batch shows that the input has one of the training files."""
-        for member, recogniser in self._watched:
-            if recogniser.finds_file_in(scores.text) and self._has_lost_ngrams(member, scores):
-                named = self._model.source
-                export = named if isinstance(named, ExportedFile) else member.source
+        for member, matcher in self._watched:
+            if matcher.finds_file_in(scores.text) and self._has_lost_ngrams(member, scores):
+                model_source = self._model.source
+                # A mixture is either one exported file, or a folder with one for each member.
+                export = model_source if isinstance(model_source, ExportedFile) else member.source
                 raise NceLmError(
-                    f"{input_name} has the text of a file that {named.path} was trained on. An "
-                    "export cannot tell its own lines from new ones, and would favour them. Use "
-                    f"the run folder that it was exported from, {export.run_name}, or export "
+                    f"{input_name} has the text of a file that {model_source.path} was trained "
+                    "on. An export cannot tell its own lines from new ones, and would favour them. "
+                    f"Use the run folder that it was exported from, {export.run_name}, or export "
                     f"that with {option('--keep-rare')}. {self._way_out}"
                 )
 
     def _watch(self, member: LanguageModel) -> None:
+        """Start to look for the member's training files, by the fingerprints in its manifest."""
         with member.source.reading(MANIFEST):
             stored = member.source.manifest.get(FINGERPRINTS, ())
             fingerprints = [Fingerprint(int(stride), int(bits)) for stride, bits in stored]
@@ -53,7 +55,7 @@ class OwnCorpusGuard:
                 self._watched.append((member, FingerprintMatcher(fingerprints)))
 
     def _has_lost_ngrams(self, member: LanguageModel, scores: Scores) -> bool:
-        """Return whether the export lacks n-grams that its run had after the text's contexts."""
+        """Return whether exporting dropped any n-gram that shares a context with this text's."""
         counts = member.counts
         assert counts
         if counts.min_counts.max() > 1:  # The run itself was pruned, and would do no better.

@@ -13,9 +13,11 @@ class TokenScorer(Protocol):
     """Gives the log-probability of every token of some whole lines."""
 
     def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
-        """The last two are positions among the `ids`. A record ends just after its last </s>.
+        """Return a log-probability for each of the `ids`.
 
-        The documents matter only under the context "stream", where each is one history.
+        `record_ends` and `document_starts` are positions among the `ids`. A record ends just after
+        its last </s>. The documents matter only under the context "stream", where each is one
+        history.
         """
 
 

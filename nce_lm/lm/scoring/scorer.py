@@ -76,7 +76,8 @@ class Scorer:
         scores = self.score_lines(*self._join_records(records))
         if None in texts:
             is_missing = [text is None for text in texts]
-            scores.token_log_probs[scores.boundaries[:-1][is_missing]] = math.nan
+            record_starts = scores.boundaries[:-1]
+            scores.token_log_probs[record_starts[is_missing]] = math.nan
         return scores
 
     def score_lines(self, text: bytes, last_lines: Indices | slice = _EVERY_LINE) -> Scores:
@@ -104,16 +105,16 @@ class Scorer:
         )
 
     def as_one_document(self) -> Self:
-        """Return a copy for which, in a stream, all that it is ever given is one document.
+        """Return a copy that takes all the records of all its calls to be one document.
 
-        Only one thread may use the copy.
+        That matters only under the context "stream". Only one thread may use the copy.
         """
         scorer = copy(self)
         scorer._score_stream = FileStreamScorer(self._make_stream_scorer())
         return scorer
 
     def branch(self) -> Self:
-        """Return a copy that goes on from the same point of its document, separately."""
+        """Return a copy that has read the same document so far, and goes on independently."""
         scorer = copy(self)
         scorer._score_stream = copy(self._score_stream)
         return scorer
@@ -158,17 +159,19 @@ class Scorer:
     def _join_records(self, records: list[bytes]) -> tuple[bytes, Indices]:
         """Return the records as one text, with the index of each one's last line.
 
-        Characters that the tokenizer ignores are removed first. That may remove a whole line.
+        Invisible characters that the tokenizer ignores are removed first, so that they do not count
+        among a record's bytes. That may remove a whole line.
         """
         text = b"".join(records)
         newlines = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
         record_ends = np.cumsum(list(map(len, records)))
         last_lines = newlines.searchsorted(record_ends - 1)
-        to_change = set(last_lines.searchsorted(find_lines_with_invisibles(text)).tolist())
-        if not to_change:
+        lines_to_change = find_lines_with_invisibles(text)
+        records_to_change = set(last_lines.searchsorted(lines_to_change).tolist())
+        if not records_to_change:
             return text, last_lines
         line_counts = np.diff(last_lines, prepend=-1)
-        for index in to_change:
+        for index in records_to_change:
             records[index] = self.tokenizer.remove_invisibles(records[index]) or b"\n"
             line_counts[index] = records[index].count(b"\n")
         return b"".join(records), line_counts.cumsum() - 1
@@ -176,7 +179,10 @@ class Scorer:
     def _score_documents(
         self, ids: Ids, boundaries: Indices, reading_order: Indices | slice
     ) -> tuple[Doubles, Doubles | None]:
-        """Return the tokens' log-probabilities in a stream, and the records' `repetitions`."""
+        """Return the tokens' log-probabilities in a stream, and the records' `repetitions`.
+
+        Those are the fractions of their costs that the document cache saves, or None without it.
+        """
         scores = self._score_stream(ids[reading_order], boundaries)
         log_probs = scores.log_probs[reading_order]
         without_cache = scores.without_cache[reading_order]
