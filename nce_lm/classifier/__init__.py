@@ -1,4 +1,4 @@
-"""Classifiers of text: nce-lm's own, and those that fastText has trained.
+"""Classifiers of text: those that nce-lm trains, and those that fastText has trained.
 
 The model is like fastText's. A text is a bag of hashed features, its vector is a weighted sum of
 their rows in a table, and a label's score is the product of that with the label's vector. The core
@@ -9,7 +9,7 @@ To follow a prediction, read these in order:
     loading.py        opens a run folder, an exported file, or a fastText file
     model.py          what all three give: a loaded classifier, which predicts
     features.py       how a text becomes features
-    weights.py        the arrays of one of nce-lm's own classifiers
+    weights.py        the arrays of a classifier that nce-lm has trained
     calibration.py    how scores become probabilities
     coverage.py       how much of a text the model must know to be trusted
     fasttext.py       reads fastText's tables

@@ -1,7 +1,7 @@
 """The map from a model's scores to its probabilities.
 
 If a text has exactly one label, the probabilities are softmax(scale · scores). If labels may
-coincide, label k has a probability of its own:
+coincide, label k has a separate probability:
 
     margin[k] = scale · score[k] - competition · ln Σ exp(scale · score[j]), over its *rivals* j ≠ k
     probability[k] = sigmoid(g(margin[k])), where g is piecewise linear and rises
@@ -21,7 +21,7 @@ from nce_lm.storage.tensors import Arrays
 # same.
 _MIN_RIVALS = 1e-5
 _FAR_MARGIN = 1e4  # No margin lies so far beyond the outer knots.
-_MAX_LOGIT = 50  # so that exp does not overflow
+_MAX_LOGIT = 50  # This keeps exp from overflowing.
 
 
 class Calibration(NamedTuple):

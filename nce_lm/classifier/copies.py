@@ -34,17 +34,17 @@ SIGNATURES = "signatures.safetensors"  # The file of a run folder that holds its
 HASH_RANGE = 2**32
 MAX_TEXT_BYTES = 1 << 20  # Training learns only so much of a text, and only so much is compared.
 
-# The agreement from which two texts stay on one side of a split, are similar, are close, and are
-# copies. These were chosen on copies of `mr`, `cooking` and `banking77` with a word changed or a
-# number added. Keeping too many together does little harm.
-GROUP_AGREEMENT = 7
-SIMILAR_AGREEMENT = 9
-_CLOSE_AGREEMENT = 12
-COPY_AGREEMENT = 15
+# Each of these is the lowest agreement that has its effect. They were chosen on copies of the sets
+# `mr`, `cooking` and `banking77` with a word changed or a number added.
+GROUP_AGREEMENT = 7  # The texts stay on one side of a split. Grouping too many does little harm.
+SIMILAR_AGREEMENT = 9  # The text is not measured, if its file has near copies.
+_CLOSE_AGREEMENT = 12  # The text is a sign that its file has near copies.
+COPY_AGREEMENT = 15  # The text is never measured.
 # New text is close to the training text now and then by nature: 5% of the test set of `banking77`
 # is. A higher fraction than this shows that a file has near copies.
 _NATURAL_CLOSE_FRACTION = 0.12
-# A text with fewer terms than this, beside boilerplate, is a copy only of the same words.
+# A text with fewer terms than this, besides boilerplate, could resemble another by chance. So it
+# matches only a text with the same sequence of words.
 _MIN_TERMS = 8
 
 # A term is boilerplate if this fraction of the texts have it, and at least this many. Otherwise a
@@ -61,8 +61,8 @@ class TrainedTexts:
 
     signatures: Array  # [texts, SIGNATURE_SIZE]
     boilerplate: Ids | None  # The buckets that the signatures ignore, if there are any signatures.
-    # The texts' hashes over HASH_RANGE, in rising order. They find every exact copy, which an index
-    # of signatures does not promise.
+    # Each text's hash divided by HASH_RANGE, so in [0, 1), in rising order. They find every exact
+    # copy, which an index of signatures does not promise.
     hashes: Doubles
     # A text whose hash is at least this may have been learnt without being listed. The limit is 1
     # if the list is complete. It is 0 for an export, and for a model that was trained from one.
@@ -101,9 +101,11 @@ class TrainedTexts:
     def index(self) -> core.SignatureIndex:
         """An index of all the signatures, which is built when it is first needed."""
         index = new_index(self.signatures)
+        # `add` skips a signature that agrees so well with an indexed one: here, only an equal one.
+        min_agreement = core.SIGNATURE_SIZE
         for first in range(0, len(self.signatures), _INDEXED_AT_ONCE):
             end = min(first + _INDEXED_AT_ONCE, len(self.signatures))
-            index.add(first, end, core.SIGNATURE_SIZE)  # This skips only exact duplicates.
+            index.add(first, end, min_agreement)
         return index
 
 
@@ -137,8 +139,8 @@ class CopyFinder:
         if trained.boilerplate is not None:
             indices = np.arange(len(first_texts))
             separate_groups = indices.astype(np.uint32)
-            files_boilerplate = find_boilerplate(pack_texts(first_texts), indices, separate_groups)
-            all_boilerplate = np.union1d(trained.boilerplate, files_boilerplate)
+            file_boilerplate = find_boilerplate(pack_texts(first_texts), indices, separate_groups)
+            all_boilerplate = np.union1d(trained.boilerplate, file_boilerplate)
             self._ignored_bit_sets = [as_bit_set(trained.boilerplate), as_bit_set(all_boilerplate)]
             self._index = trained.index  # It is built now, so that threads do not race to do it.
 
@@ -180,13 +182,11 @@ def find_boilerplate(texts: core.Texts, indices: Integers, group_hashes: Array) 
 
     Texts that follow each other count once if they have the same 32-bit group hash.
     """
-    cells = np.zeros(
-        core.NUM_BUCKETS, np.uint32
-    )  # Each has a count above its COUNT_SHIFT lowest bits.
+    # A bucket's cell has its count of texts above the lowest COUNT_SHIFT bits.
+    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
+    secret_cells = cells  # The core can count possible secrets apart, but that is not needed here.
     dictionary = build_dictionary(ClassifierConfig(pairs=True), reference_length=1)
-    dictionary.count_buckets(
-        texts, indices, group_hashes, cells, cells
-    )  # Secrets are not counted apart.
+    dictionary.count_buckets(texts, indices, group_hashes, cells, secret_cells)
     min_texts = max(int(_BOILERPLATE_FRACTION * len(indices)), _MIN_BOILERPLATE_TEXTS)
     return np.flatnonzero(cells >= (min_texts << core.COUNT_SHIFT)).astype(np.int32)
 
@@ -205,6 +205,11 @@ def compute_signatures(texts: core.Texts, indices: Integers, ignored_bit_set: Ar
 
 
 def new_index(signatures: Array) -> core.SignatureIndex:
-    """Return an index that has room for all the signatures, and holds none of them yet."""
+    """Return an index that has room for all the signatures, and holds none of them yet.
+
+    Its `add(first, end, min_agreement)` goes through those rows in order. A row that agrees so well
+    with an indexed row is skipped, and any other is indexed. It returns, for each, the indexed row
+    that stands for it.
+    """
     num_slots = core.SLOTS_PER_SIGNATURE * max(len(signatures), 1)
     return core.SignatureIndex(signatures, np.zeros(num_slots, np.uint32))

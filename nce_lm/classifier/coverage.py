@@ -3,8 +3,10 @@
 A text's *coverage* is the fraction of its characters that lie in words which the model knows. With
 a low coverage the scores come from the labels' frequencies and from stray features, and not from
 the text. What is low depends on the label: a model knows less of a new Finnish sentence than of an
-English one. So each label has a *full coverage*, which nearly all of its new texts reach. If a text
-falls short of that for its likeliest label, the core moves its probabilities towards uniform.
+English one. So each label has a *full coverage*, which nearly all of its new texts reach. A text's
+*trust* is 1 if it reaches that for its likeliest label, and falls linearly to 0 at a third of it.
+
+    probability = trust · calibrated probability + (1 - trust) / number of labels
 
 *Symbols* are words without letters: numbers, punctuation and emoji. They count as unknown, unless
 they are evidence for the label, as they are for the codes of products or the junk of a crawl.
@@ -38,7 +40,7 @@ _ENOUGH_TEXTS = 20
 
 # Symbols are evidence for a label if this fraction of its texts have hardly any letters.
 _MIN_LETTERLESS_FRACTION = 0.02
-_HARDLY_ANY_LETTERS = 0.1  # as a fraction of a text's characters
+_HARDLY_ANY_LETTERS = 0.1  # This is a fraction of a text's characters.
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,15 @@ def measure_full_coverage(weights: Weights, typical: TypicalTexts) -> Floats:
 def _coverages_as_if_new(weights: Weights, typical: TypicalTexts) -> Floats:
     """Return the coverage that each typical text would have if the model had not learnt it.
 
-    The features that might have had no row without that text and its near copies count as unknown.
+    The features that might have had no row without that text count as unknown. They are those with
+    the table's lowest count, since one text fewer would put them below any that has a row, and
+    those so rare that the text and its near copies may be all that have them.
     """
     lowest_count = int(weights.counts.min()) if weights.num_rows else 1
     is_known = weights.counts > max(lowest_count, weights.copies_per_text)
     known_buckets = weights.buckets[is_known]
     dictionary = build_dictionary(weights.features, weights.reference_length, known_buckets)
+    # The core gives two coverages for each text: with its symbols as unknown, and as words.
     without_symbols, with_symbols = dictionary.measure_coverage(typical.texts).reshape(-1, 2).T
     return np.where(typical.symbols_are_evidence[typical.label_ids], with_symbols, without_symbols)
 
@@ -96,7 +101,10 @@ def _quantile_of_each_label(coverages: Floats, label_ids: Ids, num_texts: Intege
 
 
 def _have_letterless_texts(texts_by_label: list[list[bytes]]) -> Booleans:
-    """Return, for each label, whether more than a stray one of its texts have no letters."""
+    """Return, for each label, whether enough of its texts have hardly any letters.
+
+    One such text may be a mistake, so it is enough only for a label that has just one or two texts.
+    """
     texts, label_ids = _flatten(texts_by_label)
     # If every word is known, the coverage without symbols is the fraction in words with letters.
     knows_every_word = build_dictionary(ClassifierConfig(), reference_length=1)

@@ -30,7 +30,7 @@ from nce_lm.io.files import Source, describe_sources
 from nce_lm.storage.layout import REPORT
 from nce_lm.storage.stored_model import StoredModel
 
-_MAX_LISTED_LABELS = 5  # in a message
+_MAX_LISTED_LABELS = 5  # A message lists no more than this.
 
 
 def evaluate(
@@ -74,7 +74,10 @@ def measure_new_texts(
     trained: TrainedTexts,
     threads: int,
 ) -> Figures:
-    """Return the figures for the texts that are not `trained`, and as "left_out" how many are."""
+    """Return the figures for the texts that are not copies or near copies of `trained` texts.
+
+    The key "left_out" has the number of the others.
+    """
     batches = (batch for batch in read_examples(sources, config, model.needs_clean_text) if batch)
     first_batch = next(batches, None)
     if first_batch is None:

@@ -36,7 +36,7 @@ from nce_lm.storage.layout import CONFIG, FEATURES, LABELS, REPORT
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays, Tensors, estimate_file_size, write_tensors
 
-_SLACK_BYTES = 400  # for the offsets and the checksum, which the estimate of a file's size lacks
+_SLACK_BYTES = 400  # The estimate of a file's size lacks its offsets and its checksum.
 _MIN_ROWS = 100  # A size that has room for fewer is refused.
 
 

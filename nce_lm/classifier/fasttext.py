@@ -30,7 +30,7 @@ _OUTPUT_KINDS = {
     3: OutputKind.SOFTMAX,
     4: OutputKind.FASTTEXT_SIGMOIDS,  # ova, one versus all
 }
-_NUM_CENTROIDS = 256  # for each part of a quantised row, since a code is one byte
+_NUM_CENTROIDS = 256  # Each part of a quantised row has so many, since its code is one byte.
 _FLOAT_BITS = 32
 
 
@@ -72,11 +72,11 @@ def _build_core_model(header: Header, reader: "_TableReader") -> core.Classifier
     kept_buckets = None
     if header.kept_buckets is not None:
         # The core wants the buckets' rows in the order of their buckets, after those of the words.
+        # The header has a (bucket, row) pair for each.
         by_bucket = header.kept_buckets[header.kept_buckets[:, 0].argsort()]
         kept_buckets, bucket_rows = by_bucket.T.copy()
-        input_table = input_table[
-            np.append(np.arange(header.num_words), header.num_words + bucket_rows)
-        ]
+        word_rows = np.arange(header.num_words)
+        input_table = input_table[np.append(word_rows, header.num_words + bucket_rows)]
 
     dictionary = _build_dictionary(header, kept_buckets)
     output_kind = _OUTPUT_KINDS[header.loss]
@@ -116,7 +116,8 @@ def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictiona
 def _core_table(table: "Floats | _QuantisedTable") -> core.ProductTable | list[tuple[object, ...]]:
     if isinstance(table, _QuantisedTable):
         return table.for_core()
-    # This is a single tier of plain floats, which need no scales and no mean.
+    # The core takes runs of rows as (rows, bits, bytes, scales, mean row). Plain floats are a
+    # single run, and need neither of the last two.
     return [(len(table), _FLOAT_BITS, table.view(np.uint8), (), ())]
 
 
@@ -150,7 +151,7 @@ def _huffman_tree(label_counts: list[int]) -> Ids:
 
 @dataclass(frozen=True)
 class _QuantisedTable:
-    """A table under product quantisation. `core/tables/product_table.h` explains its parts."""
+    """A table under product quantisation. `core/tables/product_table.h` explains its arrays."""
 
     dim: int
     part_width: int

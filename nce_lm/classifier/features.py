@@ -35,7 +35,7 @@ _KIND_PATTERNS = {
     _IN_WORD: r"[[\p{L}\p{M}\p{N}\u200c\u200d]--[\p{Han}\p{Hiragana}\u02bc]]+",
     _IGNORED: r"[\p{Cf}--[\u200b-\u200d]]+",
 }
-_NUM_CODE_POINTS = 0x20000  # the first two planes
+_NUM_CODE_POINTS = 0x20000  # These are Unicode's first two planes.
 _KATAKANA = range(0x30A1, 0x30FF)
 
 # Each kind of feature has a range of buckets to itself. Those of words come first.

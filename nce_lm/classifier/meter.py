@@ -11,8 +11,8 @@ from nce_lm.classifier.reading import Example
 
 Figures = dict[str, Any]  # The keys are those that `classifier eval --json` prints.
 
-_CALIBRATION_BINS = 15  # of equal width, for the expected calibration error
-_MAX_CONFUSIONS = 10  # that are shown
+_CALIBRATION_BINS = 15  # The expected calibration error is over so many bins of equal width.
+_MAX_CONFUSIONS = 10  # Only the commonest are reported.
 
 
 class Predictions(NamedTuple):

@@ -13,7 +13,8 @@ def upgrade_classifier(arrays: Arrays) -> Arrays:
     """Return a classifier's arrays as today's format has them. Its answers do not change."""
     if "reference_length" not in arrays:
         arrays = _upgrade_format_6(arrays)
-    # Format 6 lacks this, and so may its exports. They trust every text, so they never use it.
+    # A model that began in format 6 may lack this array even if it has been exported since. Such a
+    # model trusts every text, so the value is never used.
     return {"copies_per_text": np.array(1)} | arrays
 
 

@@ -14,7 +14,7 @@ from nce_lm.storage.stored_model import StoredModel
 
 LABEL_PREFIX = "__label__"  # It marks a word as a label, in fastText's format.
 
-_MAX_LISTED_LABELS = 20  # in a message
+_MAX_LISTED_LABELS = 20  # A message lists no more than this.
 
 Result = TypeVar("Result")
 
@@ -73,7 +73,8 @@ class ClassifierModel:
             return self.labels.index(name)
 
         hint = suggest_name(name, self.labels)
-        if hint.startswith("Choose"):  # No label is near, and there may be too many to list all.
+        lists_every_label = hint.startswith("Choose from")  # It does if no label is near.
+        if lists_every_label:  # There may be thousands.
             hint = f"Its labels are: {self._listed_labels()}."
         raise ConfigError(f"{self.path} has no label {name!r}. {hint}")
 

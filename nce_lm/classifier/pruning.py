@@ -17,11 +17,11 @@ _SHRUNK_BITS = 4
 # the row moves how many texts.
 _COUNT_POWER = 1.5
 
-# These bound the memory.
+# These bound the size of the temporary arrays.
 _ROWS_AT_ONCE = 1 << 14
 _MAX_COMPARED_SCORES = 1 << 22
 
-_EPSILON = 1e-9  # so that scores of zero give a factor of one
+_EPSILON = 1e-9  # With this, scores of zero give a factor of one.
 
 
 def keep_rows(weights: Weights, rows: Array, typical: TypicalTexts | None) -> Weights:

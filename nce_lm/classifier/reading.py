@@ -88,9 +88,9 @@ class _ExampleParser:
         for index, line in enumerate(lines):
             if line is None:
                 continue
-            parts = _LABEL_WORD.split(line)  # Pieces of text alternate with the labels' names.
-            text = b"".join(parts[::2]).strip()
-            labels = list(dict.fromkeys(map(bytes.decode, parts[1::2])))
+            pieces = _LABEL_WORD.split(line)  # Stretches of text alternate with the labels' names.
+            text = b"".join(pieces[::2]).strip()
+            labels = list(dict.fromkeys(map(bytes.decode, pieces[1::2])))
             if labels:
                 examples.append(Example(text, labels))
             elif text and self._on_errors == "skip":

@@ -40,7 +40,7 @@ from nce_lm.storage.run_writer import FileContents, RunWriter
 from nce_lm.training.job import Job, describe_changes
 from nce_lm.training.output_folder import claim_new_folder, claim_output_folder
 
-_STORED_BITS = 8  # for each number of the table, in a run folder
+_STORED_BITS = 8  # A run folder has each number of the table at this precision.
 _FEATURE_SETTINGS = ["classifier.pairs", "classifier.characters"]
 
 
@@ -57,7 +57,7 @@ class _Parent(NamedTuple):
 def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None = None) -> Report:
     """Train a classifier, and return its run's report.
 
-    Batches of examples may be `example_batches` in place of the job's files.
+    If there are `example_batches`, it learns from those in place of the job's files.
     """
     if job.rank_info.world_size > 1:
         raise ConfigError("a classifier is trained by one process. Run it without torchrun.")
@@ -116,10 +116,12 @@ def _load_parent(job: Job) -> _Parent:
 
 
 def _read_all_examples(
-    job: Job, config: Config, given: Iterable[list[Example]] | None, parent: _Parent
+    job: Job, config: Config, example_batches: Iterable[list[Example]] | None, parent: _Parent
 ) -> Examples:
+    if example_batches is None:
+        example_batches = read_examples(job.corpus, config)
     batches = {
-        Role.ORDINARY: read_examples(job.corpus, config) if given is None else given,
+        Role.ORDINARY: example_batches,
         Role.KEPT_BY_PARENT: [list(parent.kept_examples)],
     }
     if job.valid:
@@ -163,7 +165,8 @@ def _write_model(
 ) -> RunWriter:
     """Write all of the run but its report.
 
-    The run is written aside. It moves up, in place of any earlier one, when its report is saved.
+    It is written into a subfolder (that is what `is_next` asks for), so any earlier run stays
+    whole. It takes that run's place when its report is saved.
     """
     run = RunFolder(job.out or claim_new_folder(job, stack), is_next=True)
     delete_folder(run.location)

@@ -1,4 +1,4 @@
-"""The weights of one of nce-lm's own classifiers, and how they are stored."""
+"""The weights of a classifier that nce-lm has trained, and how they are stored."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,7 +17,7 @@ from nce_lm.storage.quantisation import dequantise, quantise
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 
-_QUANTISED_AT_ONCE = 1 << 17  # numbers, so that the temporary arrays stay small
+_QUANTISED_AT_ONCE = 1 << 17  # This many numbers keep the temporary arrays small.
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Table:
     def quantised(cls, rows: Floats, bits: int) -> Self:
         """Return a table that holds those [rows, dim] numbers at so many bits each."""
         blocks = np.array_split(rows, 1 + rows.size // _QUANTISED_AT_ONCE)
-        parts = [quantise(block, bits, is_centred=False) for block in blocks]
-        codes = np.concatenate([part["codes"] for part in parts])
-        scales = np.concatenate([part["scales"] for part in parts])
+        quantised = [quantise(block, bits, is_centred=False) for block in blocks]
+        codes = np.concatenate([block["codes"] for block in quantised])
+        scales = np.concatenate([block["scales"] for block in quantised])
         return cls(rows.shape[1], codes, scales)
 
     @property
     def bits(self) -> int:
-        """The size of one number."""
+        """The number of bits that each number takes: 32, 8 or 4."""
         return int(8 * self.codes.itemsize * self.codes.shape[1] // self.dim)
 
     def select(self, rows: Array | slice) -> Self:
@@ -116,6 +116,7 @@ class Weights:
         table = self.table
         row_scales = () if table.scales is None else table.scales
         mean_row = np.zeros(self.dim, np.float32)
+        # The core's table is a list of *tiers*, which are runs of rows with the same precision.
         tier = (len(table.codes), table.bits, table.codes.view(np.uint8), row_scales, mean_row)
 
         # Scaling and shifting the scores is linear, so the labels' weights can absorb it.
@@ -137,7 +138,7 @@ class Weights:
         )
 
     def uncalibrated_scores(self, texts: core.Texts) -> tuple[Floats, Floats]:
-        """Return the [texts, labels] scores, and how far each text is trusted, from 0 to 1."""
+        """Return the [texts, labels] scores, and each text's trust (see `coverage.py`)."""
         uncalibrated = replace(self, calibration=Calibration(self.calibration.are_exclusive))
         scores, trusts = core.Predictor(uncalibrated.build_core_model()).scores(texts)
         return scores.reshape(-1, len(self.biases)), trusts

@@ -93,7 +93,8 @@ def _answer_analogies(
         scores = (matrix[b] - matrix[a] + matrix[c]) @ matrix.T  # (questions, words)
         for given in (a, b, c):
             scores[np.arange(len(given)), given] = -np.inf
-            question_ids, form_ids = np.nonzero(commonest_form[rarer_forms] == given[:, None])
+            is_form_of_given = commonest_form[rarer_forms] == given[:, None]  # (questions, forms)
+            question_ids, form_ids = np.nonzero(is_form_of_given)
             scores[question_ids, rarer_forms[form_ids]] = -np.inf
         answers[block] = commonest_form[scores.argmax(1)]
     return answers
@@ -104,8 +105,11 @@ def _caseless(word: str) -> str:
 
 
 def _caseless_rows(words: Sequence[str]) -> dict[str, int]:
-    """Map each word, in capitals, to the row of its commonest form."""
-    return {_caseless(words[row]): row for row in reversed(range(len(words)))}
+    """Map each word, in capitals, to the row of its commonest form, which is its first."""
+    rows: dict[str, int] = {}
+    for row, word in enumerate(words):
+        rows.setdefault(_caseless(word), row)
+    return rows
 
 
 def _look_up(

@@ -44,6 +44,8 @@ from nce_lm.vectors.word_vectors import WordVectors
 # word2vec cuts a long word at this many bytes or more, even in the middle of a character.
 _CUT_WORD_BYTES = 49
 
+_DEFAULT_INPUT = InputConfig()
+
 
 class _UnreadableFormat(NamedTuple):
     """A kind of file that users mistake for a file of vectors."""
@@ -71,16 +73,16 @@ _UNREADABLE_FORMATS = (
 )
 
 
-def open_vectors(path: Path | None, reading: InputConfig = InputConfig()) -> WordVectors:  # noqa: B008
+def open_vectors(path: Path | None, input_config: InputConfig = _DEFAULT_INPUT) -> WordVectors:
     """Return the vectors in a stored model or in a file or, with no path, those of the latest run.
 
-    `reading` says how to decode the words of another tool's file.
+    `input_config` says how to decode the words of another tool's file.
     """
     if not path or path.is_dir() or is_exported(path):
         return _read_stored_vectors(find_stored(path))
     (source,) = find_sources([path])
     with ensure_unchanged(path, path):
-        vectors = _read_file(source, path, reading)
+        vectors = _read_file(source, path, input_config)
         return replace(vectors, identity=tuple(file_stamp(path)))
 
 
@@ -106,9 +108,10 @@ def _read_stored_vectors(stored: StoredModel) -> WordVectors:
 
 
 def _identity(stored: StoredModel) -> Hashable:
+    """Return the model's identity, or only its run's id if the report that it needs is damaged."""
     try:
         return stored.identity
-    except NceLmError:  # The report is damaged, and the vectors can be used without it.
+    except NceLmError:  # The vectors can be used without the report.
         return stored.run_id
 
 
@@ -139,25 +142,27 @@ def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None
 def _read_weights(stored: StoredModel) -> Arrays:
     weights = stored.best_weights()
     if len(weights[WORD_TABLE]) != len(stored.vocabulary):
-        raise ValueError(MISMATCH)
+        raise ValueError(MISMATCH)  # The caller's `stored.reading` reports it as damage.
     return weights
 
 
-def _read_file(source: Source, path: Path, reading: InputConfig) -> WordVectors:
+def _read_file(source: Source, path: Path, input_config: InputConfig) -> WordVectors:
     """Read another tool's file, which may be compressed. Its first bytes tell its format."""
     head, blocks = decompress_source(source, source.blocks())
     for unreadable in _UNREADABLE_FORMATS:
         if re.match(unreadable.pattern, head, re.DOTALL):
             raise NceLmError(f"{path} is {unreadable.description}. {unreadable.advice}")
     if head.startswith(fasttext_file.MAGIC):
-        return _read_fasttext(source, blocks, reading)
-    return word2vec.read_vectors(blocks, path, partial(_decode_word, str(path), reading))
+        return _read_fasttext(source, blocks, input_config)
+    return word2vec.read_vectors(blocks, path, partial(_decode_word, str(path), input_config))
 
 
-def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig) -> WordVectors:
+def _read_fasttext(
+    source: Source, blocks: Iterator[bytes], input_config: InputConfig
+) -> WordVectors:
     data = map_contents(source, blocks)
     try:
-        return fasttext.read_vectors(data, partial(_decode_word, source.name, reading))
+        return fasttext.read_vectors(data, partial(_decode_word, source.name, input_config))
     except fasttext_file.DAMAGE_ERRORS as error:
         raise NceLmError(
             f"cannot read the fastText model {source.name}: {error}. Download it again, or give "
@@ -165,18 +170,18 @@ def _read_fasttext(source: Source, blocks: Iterator[bytes], reading: InputConfig
         ) from None
 
 
-def _decode_word(file_name: str, reading: InputConfig, word: bytes) -> str | None:
+def _decode_word(file_name: str, input_config: InputConfig, word: bytes) -> str | None:
     """Return the text of a file's word, or None if it is to be skipped."""
     try:
-        return word.decode(reading.encoding)
+        return word.decode(input_config.encoding)
     except UnicodeDecodeError as error:
         was_cut = len(word) >= _CUT_WORD_BYTES and error.end == len(word)
-    if reading.errors == "skip":
+    if input_config.errors == "skip":
         return None
-    if was_cut or reading.errors == "replace":
-        return word.decode(reading.encoding, "replace")
+    if was_cut or input_config.errors == "replace":
+        return word.decode(input_config.encoding, "replace")
     raise NceLmError(
-        f"{file_name} has the word {word!r:.60}, which is not {reading.encoding}. Name the file's "
-        f"encoding with {option('--encoding', 'NAME')} (such as cp1252), or read on with "
+        f"{file_name} has the word {word!r:.60}, which is not {input_config.encoding}. Name the "
+        f"file's encoding with {option('--encoding', 'NAME')} (such as cp1252), or read on with "
         f"{option('--errors', 'skip')}. For {option('--init-from')}, export it so first."
     )

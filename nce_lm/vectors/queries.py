@@ -114,7 +114,7 @@ def _split_off_signs(words: list[str], vectors: WordVectors) -> list[str]:
         has_plus = "+" in word.rstrip("+")
         subtracts_from_earlier = bool(tokens) and word.startswith("-")
         if (has_plus or subtracts_from_earlier) and vectors.find_row(word) is None:
-            tokens += [part for part in re.split("([-+])", word) if part]
+            tokens += [piece for piece in re.split("([-+])", word) if piece]
         else:
             tokens.append(word)
     return tokens

@@ -36,8 +36,9 @@ class SentenceEmbedder:
         # The batch gets a small table, with a row for each of its distinct tokens.
         token_ids = {token: index for index, token in enumerate(dict.fromkeys(tokens))}
         table = self._weighted_vectors(list(token_ids))
-        row_or_none = np.where(table.any(1), np.arange(len(table)), NO_ROW)
-        rows = row_or_none[[token_ids[token] for token in tokens]]
+        has_vector = table.any(1)
+        row_by_token_id = np.where(has_vector, np.arange(len(table)), NO_ROW)
+        rows = row_by_token_id[[token_ids[token] for token in tokens]]
 
         means = Bags.from_pairs(sentence_ids, rows, len(sentences)).means(table)
         means -= np.outer(means @ self._common_direction, self._common_direction)
@@ -47,7 +48,7 @@ class SentenceEmbedder:
         """Return each token's vector times its weight. A guessed vector has the full weight, 1."""
         rows = np.array([self._find_row(token) for token in tokens], np.intp)
         table: Floats = self._vectors.matrix[rows] * self._word_weights[rows, None]
-        is_unseen = rows == NO_ROW
+        is_unseen = rows == NO_ROW  # As an index, that gave them the last word's vector.
         table[is_unseen] = self._vectors.guess_vectors(list(compress(tokens, is_unseen)))
         return table
 

@@ -1,7 +1,8 @@
 """The weights that a run of word vectors stores, and the finished vectors that are made from them.
 
-Training learns three tables, and none of them is the vectors that a user gets. `finish_vectors`
-combines them, and a finished run stores the result in vectors.safetensors.
+Training learns an input table and a context table. The input table is stored as two: the words'
+rows and the n-grams' rows. None of these is the vectors that a user gets. `finish_vectors` combines
+them, and a finished run stores the result in vectors.safetensors.
 """
 
 import numpy as np

@@ -41,7 +41,7 @@ class UnknownWord(NceLmError, KeyError):
     is called only when the message is needed.
     """
 
-    def __init__(self, word: str, advise: Callable[[], str] = str) -> None:
+    def __init__(self, word: str, advise: Callable[[], str] = lambda: "") -> None:
         super().__init__(word)
         self._advise = advise
 
@@ -59,7 +59,7 @@ class WordVectors:
     words: list[str]  # By falling frequency.
     matrix: Floats  # (words, dim)
     known_counts: Integers | None = None  # How often each word occurred. Most files do not say.
-    tokenizer: Tokenizer | None = None  # What read the training text. No file says.
+    tokenizer: Tokenizer | None = None  # What split the training text. A file has none.
     subwords: SubwordModel | None = None
     identity: Hashable = None  # It tells these vectors from any that later replace them on disk.
 
@@ -82,7 +82,7 @@ class WordVectors:
 
     @cached_property
     def row_by_word(self) -> dict[str, int]:
-        """Each word's row, under its stored spelling and under its plain one."""
+        """Each word's row, under its stored spelling, and also as `normalise_spelling` gives it."""
         rows = dict(zip(self.words, range(len(self.words)), strict=True))
         for row, word in enumerate(self.words):
             if not word.isascii():
@@ -96,13 +96,19 @@ class WordVectors:
         return normalise_spelling(word) or word
 
     def find_row(self, word: str) -> int | None:
-        """Return a word's row, or None. A phrase may have spaces where it is stored with _ or ▁."""
+        """Return the row of a word as a user has typed it, or None.
+
+        The word is normalised as the training text was. It is then tried as it stands, with _ or ▁
+        for its spaces, and with other apostrophes, unless training told those apart.
+        """
         rows = self.row_by_word
+        # Another tool's file has no tokenizer. Its words may not be in normal form, and two of them
+        # may have the same one, so there an exact match comes first.
         if word in rows and not self.tokenizer:
             return rows[word]
         word = self.normalise(word)
-        parts = word.split()
-        spellings = [word, "_".join(parts), SPACE_MARK.join(parts)]
+        phrase_words = word.split()
+        spellings = [word, "_".join(phrase_words), SPACE_MARK.join(phrase_words)]
         if not self.tokenizer or self.tokenizer.config.normalise:
             spellings += with_other_apostrophes(word)
         for spelling in spellings:
@@ -176,7 +182,7 @@ def _similar_spellings(word: str, vocabulary: list[str]) -> list[str]:
     frequency_rank = {other: rank for rank, other in enumerate(vocabulary[:_MAX_COMPARED_WORDS], 1)}
 
     def unlikeliness(candidate: str) -> float:
-        """A mistyped word is more often a frequent one."""
+        """Return a cost that is low for a word that is similar and frequent."""
         similarity = difflib.SequenceMatcher(None, word, candidate).ratio()
         return _RARITY_PENALTY * math.log(frequency_rank[candidate]) - similarity
 

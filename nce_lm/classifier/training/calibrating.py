@@ -11,14 +11,15 @@ import numpy as np
 from nce_lm.base.arrays import Booleans, Doubles, Floats, Integers
 from nce_lm.classifier.calibration import Calibration, log_sum_of_rivals, sigmoid, softmax
 
-# For separate probabilities. These were chosen on held-out questions of `cooking`, and on
-# `banking77` with second labels added.
+# These matter only if labels may coincide. They were chosen on held-out questions of `cooking`, and
+# on `banking77` with second labels added.
 _COMPETITIONS = (0.0, 0.25, 0.5, 0.75, 1.0)  # The values that are tried.
 _LOSS_TOLERANCE = 0.02  # A competition is good enough if its loss is within this of the lowest.
-_BEND_QUANTILES = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95)  # Of the margins of the true labels.
-_LEVELLING_QUANTILE = 0.98  # Likewise. Above it, g is nearly level.
-_BEND_PENALTY = 5.0  # On the square of each change of slope, so that little data gives a line.
-_MIN_SLOPE = 0.02  # So that a higher score always gives a higher probability.
+# These are the quantiles of the true labels' margins at which g bends, and at which it levels off.
+_BEND_QUANTILES = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95)
+_LEVELLING_QUANTILE = 0.98
+_BEND_PENALTY = 5.0  # It weighs each squared change of slope, so that little data gives a line.
+_MIN_SLOPE = 0.02  # A higher score must always give a higher probability.
 _BIN_WIDTH = 0.125  # Margins are rounded to this, which makes the fit quick for many labels.
 _MAX_MARGIN = 64
 
@@ -55,7 +56,8 @@ def fit_calibration(
     if are_exclusive:
         return Calibration(are_exclusive, scale)
 
-    # The many unlikely labels decide the loss, but users look at the likeliest.
+    # The many unlikely labels decide the loss, but users look at the likeliest. So among the
+    # competitions with nearly the lowest loss, the one that suits the likeliest label wins.
     candidates = _try_competitions(scores, truths > 0, scale)
     max_loss = (1 + _LOSS_TOLERANCE) * min(candidate.loss for candidate in candidates)
     good_enough = [candidate for candidate in candidates if candidate.loss <= max_loss]

@@ -39,7 +39,7 @@ NewArray = Callable[[DTypeLike], DiskArray]
 
 @contextmanager
 def disk_arrays() -> Iterator[NewArray]:
-    """Yield a function that makes an empty array in the cache folder. The end closes the files."""
+    """Yield a function that makes an empty array in the cache folder. Close the files on exit."""
     with open_cache_folder() as folder, ExitStack() as open_files:
 
         def new_array(dtype: DTypeLike) -> DiskArray:

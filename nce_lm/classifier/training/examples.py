@@ -20,7 +20,9 @@ from nce_lm.classifier.training.disk_arrays import NewArray, disk_arrays
 BLOCK_BYTES = 4 << 20
 BLOCK_EXAMPLES = 1 << 18
 
-_NUM_FIRST_OF_LABEL = 2
+_MAX_EVENLY_SPACED_BYTES = 16 << 20
+
+_NUM_FIRST_OF_LABEL = 2  # See `Role.FIRST_OF_LABEL`.
 # Up to this many labels for each text, on average, second labels pass for mistakes.
 _MAX_EXCLUSIVE_LABELS_PER_TEXT = 1.01
 
@@ -102,20 +104,20 @@ class Examples:
 
     def evenly_spaced(self, max_examples: int) -> Integers:
         """Return the indices of training examples that lie evenly apart, of about 16 MB at most."""
-        num_affordable = 4 * BLOCK_BYTES * self.num_training // self.training_bytes
+        num_affordable = _MAX_EVENLY_SPACED_BYTES * self.num_training // self.training_bytes
         num_chosen = max(min(max_examples, num_affordable, self.num_training), 1)
         return np.arange(num_chosen) * self.num_training // num_chosen
 
 
 def store_examples(
-    batches_by_role: Mapping[Role, Iterable[list[Example]]], parents_labels: Sequence[str]
+    batches_by_role: Mapping[Role, Iterable[list[Example]]], parent_labels: Sequence[str]
 ) -> Examples:
     """Read all the batches into temporary files. Those with the role VALIDATION must come last.
 
     The parent's labels keep their ids, and new labels follow them.
     """
     with disk_arrays() as new_array:
-        writer = _ExampleWriter(new_array, parents_labels)
+        writer = _ExampleWriter(new_array, parent_labels)
         for role, batches in batches_by_role.items():
             for batch in batches:
                 writer.add(batch, role)
@@ -135,7 +137,7 @@ def store_examples(
 class _ExampleWriter:
     """Builds the arrays of `Examples`, and counts the examples that it has to leave out."""
 
-    def __init__(self, new_array: NewArray, parents_labels: Sequence[str]) -> None:
+    def __init__(self, new_array: NewArray, parent_labels: Sequence[str]) -> None:
         self._text_bytes = new_array(np.uint8)
         self._text_offsets = new_array(np.int64)
         self._label_ids = new_array(np.int32)
@@ -146,7 +148,7 @@ class _ExampleWriter:
         self._text_offsets.extend([0])
         self._label_offsets.extend([0])
 
-        self._ids_by_name = {name: index for index, name in enumerate(parents_labels)}
+        self._ids_by_name = {name: index for index, name in enumerate(parent_labels)}
         self._label_counts = Counter[str]()
         self._num_training = 0
         self.num_blank = 0

@@ -39,7 +39,7 @@ from nce_lm.training.job import Job
 
 _MIN_HELD_OUT_GROUPS = 20  # With fewer, nothing is tuned or calibrated.
 
-# The text that one trial learns from: at most, and for each second of the user's time limit.
+# One trial learns from at most this much text, or this much for each second of a time limit.
 _MAX_TRIAL_BYTES = 20e6
 _TRIAL_BYTES_PER_SECOND = 4e5
 
@@ -66,13 +66,17 @@ class FinalModel(NamedTuple):
 def train_final_model(
     job: Job, data: TrainingSet, config: Config, first_plan: Config, threads: int
 ) -> FinalModel:
-    """Tune the settings that `config` leaves open, starting from `first_plan`, and train."""
+    """Tune the settings that `config` leaves open, starting from `first_plan`, and train.
+
+    The module's docstring has the two ways in which the model gets its calibration.
+    """
     examples = data.examples
     split = split_examples(examples, _max_trial_bytes(config))
     trial = _find_best_trial(job, data, split, config, first_plan, threads)
     plan = trial.plan if trial else first_plan
 
-    if trial is None or (split.is_small and split.holds_out_training_examples):
+    needs_every_example = split.is_small and split.holds_out_training_examples
+    if trial is None or needs_every_example:
         measurement = _summarise(trial, data) if trial else None
         del trial  # Its weights take as much memory as the final model's.
         fitted = _fit_with_progress(job, data, training_examples(examples), plan, threads)
@@ -92,6 +96,7 @@ def train_final_model(
     validation = validation_examples(examples)
     if split.holds_out_training_examples and validation.size > 0:
         # These are too few to calibrate the model on, but the user has asked for their figures.
+        # Measuring fits a calibration to them, which those figures use and the model does not.
         measurement = _measure(Fold(weights, validation), plan, data)
     return FinalModel(plan, weights, fitted.num_examples_trained, measurement)
 
@@ -119,7 +124,7 @@ def _find_best_trial(
 
 
 def _needs_cross_validation(held_out: Sample) -> bool:
-    """Return whether one held-out part gives unsteady figures, and more could be held out."""
+    """Return whether too few groups are held out for steady figures, and folds could give more."""
     num_groups = held_out.num_groups
     is_mostly_copies = 2 * num_groups < held_out.size
     enough_groups = CROSS_VALIDATED_EXAMPLES if is_mostly_copies else ENOUGH_HELD_OUT

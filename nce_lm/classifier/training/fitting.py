@@ -37,13 +37,13 @@ _BATCH_SIZE = 16  # The examples of a batch share their noise labels.
 # A step is kept short, since the clock and Ctrl-C are looked at only between steps.
 _STEP_BYTES_PER_THREAD = 1 << 19
 _MAX_STEP_EXAMPLES = 1 << 14
-_MIN_STEPS = 50  # so that the learning rate falls smoothly
+_MIN_STEPS = 50  # The learning rate changes between steps, and should fall smoothly.
 
 # A row's learning rate goes by its inverse document frequency to this power. In tf-idf the power
 # is 2.
 _RARITY_POWER = 3
 _NGRAM_RATE_FACTOR = 0.25  # A character n-gram learns more slowly than a word that is as rare.
-_LABEL_VECTOR_RATE = 0.2  # for Adagrad
+_LABEL_VECTOR_RATE = 0.2  # The labels' vectors learn by Adagrad, at this rate.
 
 
 class Fitted(NamedTuple):
@@ -164,7 +164,8 @@ def _build_core_learner(
     objective = plan.objective.name
     if objective == "softmax":  # Given no noise, the core's sampled softmax scores every label.
         objective = "sampled-softmax"
-    # Separate questions about few labels are best asked along directions that stay apart.
+    # With a sigmoid for each of few labels, it is best if their vectors stay as far apart as they
+    # start, so they are not trained.
     has_fixed_label_vectors = weights.is_one_vs_all and examples.num_labels <= FEW_LABELS
     return core.LabelModel(
         dictionary=build_dictionary(weights.features, weights.reference_length, weights.buckets),
@@ -180,6 +181,7 @@ def _build_core_learner(
         feature_table=weights.table.codes,
         label_vectors=weights.label_vectors,
         label_biases=weights.biases,
+        # Adagrad has two sums for each label: one for its vector, and one for its bias.
         gradient_squares=np.zeros(2 * examples.num_labels, np.float32),
         row_rates=_row_rate_factors(weights, census.sample.size),
         log_noise_probs=np.log(noise_probabilities).astype(np.float32),

@@ -37,7 +37,7 @@ _FEW_GROUPS = 50
 _MIN_TEMPLATE_LINES_AMONG_FEW_GROUPS = 6
 
 _BOILERPLATE_SAMPLE_TEXTS = 10_000
-_COMPARED_AT_ONCE = 1 << 10  # examples of --valid
+_COMPARED_AT_ONCE = 1 << 10  # The examples of --valid are compared in blocks of this size.
 
 
 class Grouping(NamedTuple):
@@ -97,20 +97,20 @@ def _compute_all_signatures(examples: Examples, boilerplate: Ids, threads: int) 
 def _find_leaders(examples: Examples, signatures: Array) -> tuple[Integers, Booleans]:
     """Return the index of each training example's leader, and whether it comes from a template.
 
-    Each line of a template is its own leader.
+    The examples are taken in order. Each joins the closest leader so far, if they agree in at least
+    GROUP_AGREEMENT positions, and otherwise becomes a leader. So a chain of small changes does not
+    link unlike texts. A very large group is taken for a template, and is broken up again.
     """
-    index = new_index(signatures)
+    index = new_index(signatures)  # It will hold only the leaders.
+    blocks = examples.training_blocks()
     leaders = np.concatenate(
-        [
-            index.add(block.start, block.stop, GROUP_AGREEMENT)
-            for block in examples.training_blocks()
-        ]
+        [index.add(block.start, block.stop, GROUP_AGREEMENT) for block in blocks]
     )
     group_sizes = np.bincount(leaders)
     has_few_groups = np.count_nonzero(group_sizes) < _FEW_GROUPS
     min_lines = _MIN_TEMPLATE_LINES_AMONG_FEW_GROUPS if has_few_groups else _MIN_TEMPLATE_LINES
     is_from_template = (group_sizes >= min_lines)[leaders]
-    leaders[is_from_template] = np.flatnonzero(is_from_template)
+    leaders[is_from_template] = np.flatnonzero(is_from_template)  # Each leads itself.
     return leaders, is_from_template
 
 
@@ -137,8 +137,8 @@ def _unify_groups(examples: Examples, leaders: Integers) -> None:
     for block in examples.training_blocks():
         np.maximum.at(roles, leaders[block], np.minimum(roles[block], highest_to_spread))
     for block in examples.training_blocks():
-        leaders_roles = np.minimum(roles[leaders[block]], highest_to_spread)
-        roles[block] = np.maximum(roles[block], leaders_roles)
+        leader_roles = np.minimum(roles[leaders[block]], highest_to_spread)
+        roles[block] = np.maximum(roles[block], leader_roles)
         examples.group_hashes[block] = examples.group_hashes[leaders[block]]
 
 

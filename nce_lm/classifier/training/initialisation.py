@@ -86,6 +86,7 @@ def _spread_vectors(num_labels: int, dim: int, random: np.random.Generator) -> F
         return vectors
     vectors[:] = random.standard_normal((num_labels, dim), np.float32)
     if num_labels <= FEW_LABELS:
+        # There are too many to be orthogonal. Orthonormal columns spread them evenly all the same.
         vectors[:] = np.linalg.qr(vectors).Q
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     return vectors
@@ -93,13 +94,13 @@ def _spread_vectors(num_labels: int, dim: int, random: np.random.Generator) -> F
 
 def _copy_from_parent(parent: Weights, buckets: Ids, table: Floats, label_vectors: Floats) -> None:
     """Copy the parent's rows and label vectors. For a wider model, they are padded with 0."""
-    _, rows, parents_rows = np.intersect1d(
+    _, rows, parent_rows = np.intersect1d(
         buckets, parent.buckets, assume_unique=True, return_indices=True
     )
-    table[rows, : parent.dim] = parent.table.select(parents_rows).as_floats()
-    num_parents_labels = len(parent.label_vectors)
-    label_vectors[:num_parents_labels] = 0
-    label_vectors[:num_parents_labels, : parent.dim] = parent.label_vectors
+    table[rows, : parent.dim] = parent.table.select(parent_rows).as_floats()
+    num_parent_labels = len(parent.label_vectors)
+    label_vectors[:num_parent_labels] = 0
+    label_vectors[:num_parent_labels, : parent.dim] = parent.label_vectors
 
 
 def _initial_calibration(

@@ -26,7 +26,7 @@ _MAX_DIM_FOR_SMALL_TEXT = 256
 _MAX_DIM_FOR_MEDIUM_TEXT = 128
 _MAX_DIM_FOR_LARGE_TEXT = 64
 _DIM_FOR_MANY_LABELS = 128  # More than FEW_LABELS get at least this, whatever the text.
-_MAX_CHOSEN_DIM = 1024  # that a user may ask for
+_MAX_GIVEN_DIM = 1024  # A user may ask for no more.
 
 # That is 4 · (examples / 10,000) ^ -0.35, and from 1 to 30.
 _EPOCHS = PowerLaw(4, {"examples": (1e4, -0.35)}, low=1, high=30)
@@ -39,14 +39,13 @@ ONE_VS_ALL_RATE = 3  # The learning rate for such sigmoids, where that for a sof
 
 
 def first_plan(
-    config: Config, choices: Mapping[str, object], examples: Examples, parent: Weights | None
+    config: Config, given_settings: Mapping[str, object], examples: Examples, parent: Weights | None
 ) -> Config:
-    """Return `config` with every open setting filled in. `choices` are those that the user gave."""
+    """Return `config` with every open setting filled in. The user gave the `given_settings`."""
     _check_dim(config)
-    if "objective.name" not in choices:
-        config = with_settings(
-            config, {"objective.name": _choose_objective(config, examples, parent)}
-        )
+    if "objective.name" not in given_settings:
+        default_objective = _choose_objective(config, examples, parent)
+        config = with_settings(config, {"objective.name": default_objective})
     objective = config.objective.name
     if objective == "softmax" and config.noise.samples:
         raise ConfigError(
@@ -73,17 +72,17 @@ def first_plan(
 
 
 def competing_objective(config: Config, num_labels: int) -> str:
-    """Return the objective in which labels compete: the softmax, or its sampled form."""
+    """Return the objective in which labels compete: the softmax, or NCE's ranking loss."""
     needs_noise = num_labels > FEW_LABELS or config.noise.samples
     return "ranking" if needs_noise else "softmax"
 
 
 def _check_dim(config: Config) -> None:
     dim = config.model.dim
-    if dim and (dim % core.CACHE_LINE_FLOATS != 0 or dim > _MAX_CHOSEN_DIM):
+    if dim and (dim % core.CACHE_LINE_FLOATS != 0 or dim > _MAX_GIVEN_DIM):
         raise ConfigError(
             f"{option('--dim')} must be a multiple of {core.CACHE_LINE_FLOATS}, "
-            f"up to {_MAX_CHOSEN_DIM:,}.",
+            f"up to {_MAX_GIVEN_DIM:,}.",
             setting="model.dim",
         )
 
@@ -106,7 +105,6 @@ def _choose_dim(examples: Examples, parent: Weights | None) -> int:
     if examples.num_labels > FEW_LABELS:
         max_dim = max(max_dim, _DIM_FOR_MANY_LABELS)
     # The core needs rows that fill whole cache lines.
-    dim = min(
-        math.ceil(examples.num_labels / core.CACHE_LINE_FLOATS) * core.CACHE_LINE_FLOATS, max_dim
-    )
+    num_cache_lines = math.ceil(examples.num_labels / core.CACHE_LINE_FLOATS)
+    dim = min(num_cache_lines * core.CACHE_LINE_FLOATS, max_dim)
     return max(dim, parent.dim) if parent else dim

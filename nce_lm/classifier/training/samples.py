@@ -28,7 +28,7 @@ _MAX_KEPT_EXAMPLES = 5000
 _MIN_KEPT_PER_LABEL = 2
 _MAX_KEPT_BYTES = 2000
 
-_GOLDEN_RATIO = 0.618
+_INVERSE_GOLDEN_RATIO = 0.618
 
 
 class Sample(NamedTuple):
@@ -55,12 +55,12 @@ class Sample(NamedTuple):
 
         A permutation of all the examples would take much memory. Instead, step i of a walk visits
         example (origin + i · stride) mod n. The stride is coprime with n, so the walk visits each
-        example once. It is near the golden ratio of n, so any block of steps is spread evenly over
+        example once. It is near n / the golden ratio, so any block of steps is spread evenly over
         the file. Each block is then shuffled.
         """
         random = np.random.default_rng(seed)
         num_examples = len(self.examples)
-        stride = int(_GOLDEN_RATIO * num_examples)
+        stride = int(_INVERSE_GOLDEN_RATIO * num_examples)
         while math.gcd(stride, num_examples) != 1:
             stride += 1
         origin = int(random.integers(num_examples))
@@ -143,7 +143,8 @@ def choose_kept_examples(examples: Examples) -> list[Example]:
         candidates = np.stack([indices, starts, ends], axis=1)[may_be_needed]
         for index, start, end in candidates.tolist():
             label_ids = examples.label_ids[start:end].tolist()
-            if min(map(num_taken.item, label_ids)) < quota:
+            fewest_taken = min(map(num_taken.item, label_ids))  # This is quicker than indexing.
+            if fewest_taken < quota:
                 num_taken[label_ids] += 1
                 text, labels = examples[index]
                 kept.append(Example(text[:_MAX_KEPT_BYTES], labels))

@@ -30,10 +30,9 @@ _MAX_BEYOND_CHANCE = 300
 _FRACTION_IN_CODES = 0.25
 _MIN_AMONG_CODES = 5
 
-# This byte, which UTF-8 never has, stands on both sides of a marked string with a space on each of
-# its own sides. See `core/classifier/terms.h`.
+# The core marks b"hunter2" as b" \xff hunter2 \xff ". UTF-8 never has that byte.
 _MARK = 0xFF
-_OVERHEAD_BYTES = 3  # From one mark to the next come the first mark and two spaces, and the string.
+_OVERHEAD_BYTES = 3  # The distance between a string's two marks is its length plus this.
 
 
 class MarkedTexts(NamedTuple):
@@ -50,7 +49,11 @@ def mark_nothing(examples: Examples) -> MarkedTexts:
 
 
 def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
-    """Return a copy of the training texts, in a temporary file, with possible secrets marked."""
+    """Return a copy of the training texts, in a temporary file, with possible secrets marked.
+
+    It takes two passes. The first finds the strings that only one group has, since no other can be
+    a secret. The second marks those of them that have a digit or look random.
+    """
     finder = core.SecretFinder(alphabet())
 
     def mark_block(block: slice) -> tuple[Array, Integers]:
@@ -58,7 +61,6 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
 
     num_texts_with_secrets = 0
     secret_bytes = 0
-    # The first pass finds the strings that only one group has, and the second marks them.
     with (
         progress_task("Finding secrets", 2 * examples.num_training) as update,
         disk_arrays() as new_array,
@@ -73,16 +75,29 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
         for marked, text_ends in map_in_threads(mark_block, examples.training_blocks(), threads):
             offsets.extend(len(text_bytes) + text_ends)
             text_bytes.extend(marked)
-            marks = np.flatnonzero(marked == _MARK)
-            num_texts_with_secrets += len(np.unique(text_ends.searchsorted(marks, "right")))
-            secret_bytes += int((marks[1::2] - marks[::2] - _OVERHEAD_BYTES).sum())
-            update(examples.num_training + len(offsets) - 1)
+            num_texts, num_bytes = _count_secrets(marked, text_ends)
+            num_texts_with_secrets += num_texts
+            secret_bytes += num_bytes
+            num_marked = len(offsets) - 1
+            update(examples.num_training + num_marked)
+        # Each example of --valid gets an empty text, so that all the indices stay valid.
         offsets.extend(np.full(len(examples) - examples.num_training, len(text_bytes)))
         texts = core.Texts(text_bytes.mapped(), offsets.mapped())
     return MarkedTexts(texts, _choose_min_shared(examples, num_texts_with_secrets, secret_bytes))
 
 
+def _count_secrets(marked: Array, text_ends: Integers) -> tuple[int, int]:
+    """Return how many of a block's texts have a marked string, and those strings' size in bytes."""
+    marks = np.flatnonzero(marked == _MARK)
+    text_ids = text_ends.searchsorted(marks, "right")
+    opening_marks = marks[::2]
+    closing_marks = marks[1::2]
+    lengths = closing_marks - opening_marks - _OVERHEAD_BYTES
+    return len(np.unique(text_ids)), int(lengths.sum())
+
+
 def _choose_min_shared(examples: Examples, num_texts_with_secrets: int, secret_bytes: int) -> int:
+    """Return in how many texts the marked strings must have a feature before they may teach it."""
     are_codes = secret_bytes >= _FRACTION_IN_CODES * examples.training_bytes
     if are_codes:
         half_a_label = examples.num_training // examples.num_labels // 2

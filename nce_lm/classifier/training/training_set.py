@@ -33,8 +33,8 @@ def choose_reference_length(examples: Examples, parent: Weights | None) -> int:
     """Return the number of words above which a text's terms are weighted by their frequency."""
     lengths = alphabet().count_words(examples.texts, examples.evenly_spaced(_LENGTH_SAMPLE_TEXTS))
     usual_length = int(np.quantile(lengths, _LENGTH_QUANTILE))
-    parents_length = parent.reference_length if parent else 0
-    return max(usual_length, _MIN_REFERENCE_LENGTH, parents_length)
+    parent_length = parent.reference_length if parent else 0
+    return max(usual_length, _MIN_REFERENCE_LENGTH, parent_length)
 
 
 def are_labels_exclusive(examples: Examples, parent: Weights | None) -> bool:

@@ -17,7 +17,7 @@ from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import Config
 
 _MAX_SCORES = 1 << 22  # With many labels, only some of the held-out examples are used.
-_MIN_PROBABILITY = 1e-7  # so that no loss is infinite
+_MIN_PROBABILITY = 1e-7  # This keeps every loss finite.
 # These are added to a trial's errors, so that its cost is not zero, and does not swing with each
 # error when there are few.
 _PSEUDO_ERRORS = 10

@@ -30,6 +30,7 @@ _MIN_SAVING_OF_WORDS_ALONE = -2 * _MIN_SAVING
 _MIN_SAVING_OF_SLOW_EPOCHS = 5 * _MIN_SAVING
 _MORE_EPOCHS_FACTOR = 3
 _MAX_PARALLEL_TRIALS = 2  # No round has more candidates.
+_NUM_STAGES = 3  # For the progress bar: n-grams and objective, then rate, then pairs and epochs.
 
 _NUM_FOLDS = 7
 CROSS_VALIDATED_EXAMPLES = 800  # No more folds are trained once so many have been held out.
@@ -68,7 +69,7 @@ class Tuner:
 
     def find_best_trial(self, may_change_objective: bool) -> Trial:
         """Run the rounds of trials, and return the winner."""
-        with progress_task("Tuning", 3) as update:
+        with progress_task("Tuning", _NUM_STAGES) as update:
             words_alone = self._change(
                 self._first_plan, "classifier.characters", "0", _MIN_SAVING_OF_WORDS_ALONE
             )
@@ -90,7 +91,11 @@ class Tuner:
     def _change(
         self, plan: Config, key: str, value: object, min_saving: float = _MIN_SAVING
     ) -> list[_Candidate]:
-        """Return a candidate with that change, or no candidate if the user has set the key."""
+        """Return a candidate with that change, or no candidate if the user has set the key.
+
+        The value may be text, which is parsed as the setting's type. That is how numbers are
+        rounded to three figures here.
+        """
         if get_setting(self._config, key) is not None:
             return []
         return [_Candidate(with_settings(plan, {key: value}), min_saving)]
@@ -130,11 +135,16 @@ class Tuner:
         return [_Candidate(with_settings(plan, changes))]
 
     def _run_round(self, best: Trial | None, candidates: list[_Candidate]) -> Trial:
-        """Try the candidates, unless half the time is spent. Return the best trial so far."""
+        """Try the candidates at once, unless half the time is spent. Return the best trial so far.
+
+        A candidate wins if its cost · (1 + its `min_saving`) is the lowest. In the first round,
+        `best` is None.
+        """
         if best and time.monotonic() - self._started > self._max_seconds / 2:
             return best
         lowest_cost = best.cost if best else math.inf
-        # `threaded_map` would wait for its threads before they could be told to stop.
+        # `map_in_threads` would wait for its threads before they could be told to stop. As in its
+        # pool, the threads must spell options in their messages as this thread does.
         names = current_names()
         with ThreadPoolExecutor(self._threads, initializer=use_names, initargs=(names,)) as pool:
             try:

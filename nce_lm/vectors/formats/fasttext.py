@@ -66,7 +66,7 @@ class HashedNgrams(NgramIndex):
 def read_vectors(data: Any, decode_word: WordDecoder) -> WordVectors:
     """Return the vectors in a file, given as bytes or a memory map. Its buckets are not copied.
 
-    A damaged file raises one of `fasttext_file.DAMAGE`.
+    A damaged file raises one of `fasttext_file.DAMAGE_ERRORS`.
     """
     header = read_header(data)
     word_table, bucket_table = _read_input_table(data, header)
@@ -78,7 +78,7 @@ def read_vectors(data: Any, decode_word: WordDecoder) -> WordVectors:
     counts = np.array(header.counts[: header.num_words])[is_kept]
 
     matrix = word_table[is_kept]
-    for block in _blocks(len(words)):
+    for block in _row_slices(len(words)):
         matrix[block] = ngrams.average_with_ngrams(words[block], matrix[block], bucket_table)
     if not np.isfinite(matrix).all():
         raise ValueError("one of its numbers is not finite")
@@ -95,16 +95,16 @@ def encode_vectors(vectors: WordVectors) -> Iterator[bytes]:
     yield from encode_header(vectors.words, vectors.counts.tolist(), dim, buckets)
 
     yield _TABLE_HEADER.pack(False, num_words + ngrams.num_buckets, dim)
-    for block in _blocks(num_words):
+    for block in _row_slices(num_words):
         # A reader computes vector = (word's row + sum) / (size + 1). Solve that for the row.
         sums, sizes = ngrams.bags(vectors.words[block]).sums_and_sizes(bucket_table)
         word_rows = (sizes + 1) * vectors.matrix[block] - sums
         yield word_rows.astype(_FLOAT).tobytes()
-    for block in _blocks(len(bucket_table)):
+    for block in _row_slices(len(bucket_table)):
         yield bucket_table[block].astype(_FLOAT).tobytes()
 
     yield _TABLE_HEADER.pack(False, num_words, dim)  # The output table is all zeros.
-    for block in _blocks(num_words):
+    for block in _row_slices(num_words):
         yield bytes(_FLOAT.itemsize * vectors.matrix[block].size)
 
 
@@ -130,8 +130,8 @@ def _extend_hashes(hashes: Array, code_points: NDArray[np.uint32]) -> Array:
     encoded = [chr(code_point).encode(errors="replace") for code_point in characters.tolist()]
     # (distinct characters, 4), padded with zeros. Going through int8 extends each byte's sign.
     utf8 = np.array(encoded, "S4").view(np.int8).reshape(-1, 4).astype(np.uint32)
-    for column in utf8.T[utf8.any(0)]:
-        next_bytes = column[character_ids]
+    for byte_position in np.flatnonzero(utf8.any(0)):  # ASCII text needs only the first.
+        next_bytes = utf8[:, byte_position][character_ids]
         hashes = np.where(next_bytes != 0, (hashes ^ next_bytes) * _FNV_PRIME, hashes)
     return hashes
 
@@ -194,5 +194,5 @@ def _without_middle_letter(word: str) -> str:
     return word[:middle] + word[middle + 1 :]
 
 
-def _blocks(num_rows: int) -> list[slice]:
+def _row_slices(num_rows: int) -> list[slice]:
     return [slice(start, start + _BLOCK_ROWS) for start in range(0, num_rows, _BLOCK_ROWS)]

@@ -29,10 +29,8 @@ _HEADER = rb"(\d{1,12})[ \t]+(\d{1,6})[ \t\r]*\n"
 _MAX_HEADER_BYTES = 64
 _LINES_TO_GUESS_DIM = 20
 
-# A line of text: up to four words, or one space, and then at least %d numbers.
-_TEXT_WORD = rb"(\S+( \S+){0,3}?| )"
+_TEXT_WORD = rb"(\S+( \S+){0,3}?| )"  # A phrase of up to four words, or one space.
 _TEXT_NUMBER = rb"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf)"
-_TEXT_LINE = rb"(?i)" + _TEXT_WORD + rb"([ \t]+" + _TEXT_NUMBER + rb"){%d,}\s*"
 # A binary vector will not spell this many numbers by chance.
 _CONVINCING_NUMBERS = 8
 # These say how much of a file to look at, in order to tell text from binary.
@@ -162,7 +160,7 @@ def _guess_dim(sample: bytes) -> int:
     """
     lines = sample.split(b"\n", _LINES_TO_GUESS_DIM)[:_LINES_TO_GUESS_DIM]
     votes = Counter(len(line.split()) - 1 for line in lines if line.strip())
-    return max(sorted(votes), key=votes.__getitem__, default=0)
+    return min(votes, key=lambda dim: (-votes[dim], dim), default=0)
 
 
 def _is_text(sample: bytes, dim: int) -> bool:
@@ -172,9 +170,15 @@ def _is_text(sample: bytes, dim: int) -> bool:
     out many numbers, nor do so on two lines running.
     """
     lines = [line for line in sample.split(b"\n")[:3] if line.strip()]  # One may be blank.
-    if lines and re.fullmatch(_TEXT_LINE % _CONVINCING_NUMBERS, lines[0]):
+    if lines and _is_text_record(lines[0], _CONVINCING_NUMBERS):
         return True
-    return all(re.fullmatch(_TEXT_LINE % min(dim, 2), line) for line in lines[:2])
+    return all(_is_text_record(line, min_numbers=min(dim, 2)) for line in lines[:2])
+
+
+def _is_text_record(line: bytes, min_numbers: int) -> bool:
+    """Return whether a line is a word and then at least that many decimal numbers."""
+    pattern = rb"%b([ \t]+%b){%d,}\s*" % (_TEXT_WORD, _TEXT_NUMBER, min_numbers)
+    return re.fullmatch(pattern, line, re.IGNORECASE) is not None
 
 
 def _text_records(reader: _ByteReader, dim: int) -> Iterator[tuple[bytes, bytes]]:

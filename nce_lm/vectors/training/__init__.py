@@ -8,9 +8,9 @@ Start with `trainer.py`, which runs a job from the user's files to a finished ru
     objective.py        what is minimised
     sampling.py         subsamples the text, and draws noise words
     row_rates.py        gives each row of the tables its own learning rate
-    backend.py          the interface of the two things that can compute a step:
-    core_backend.py         the compiled core, on a CPU
-    torch_backend.py        torch, on a GPU
+    backend.py          the interface of a *backend*, which does the arithmetic of a step
+    core_backend.py     the backend for a CPU, which is the compiled core
+    torch_backend.py    the backend for a GPU, which is torch
 
 There are two tables. The *input table* has a row for each word, and then one for each character
 n-gram. The *context table* has a row for each word, which is used when that word is predicted.

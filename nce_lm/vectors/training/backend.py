@@ -31,7 +31,10 @@ class TrainingSetup:
     def from_plan(
         cls, plan: Config, sampler: Sampler, bags: Bags, evidence: Doubles | None = None
     ) -> "TrainingSetup":
-        """`bags` has each word's input rows. `evidence` is a grown model's `weights.EVIDENCE`."""
+        """Return the setup for a plan. `bags` has each word's rows in the input table.
+
+        Only a run with --init-from has `evidence`. See `EVIDENCE` in `vectors/weights.py`.
+        """
         noise_ratio = plan.noise.samples
         assert noise_ratio
         objective = Objective(
@@ -58,7 +61,7 @@ class TrainingSetup:
         return cls(objective, sampler, input_usage, context_usage)
 
     def rate_factors(self, batch_words: int) -> tuple[Floats, Floats]:
-        """Return the input rows' and the context rows' factors, for batches of this many words."""
+        """Return the input and the context rows' factors on the rate, for batches of this size."""
         batches_per_epoch = self.sampler.kept_counts.sum() / batch_words
         return (
             self.input_usage.rate_factors(batches_per_epoch),

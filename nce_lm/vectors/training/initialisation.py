@@ -46,9 +46,10 @@ _GUESSED_CONTEXT_EVIDENCE = 1e-4
 
 
 class FileOrigin:
-    """Another tool's file of vectors, with what a new run needs from the one that it grows from.
+    """Another tool's file of vectors, made to look like a run, so that a new run can grow from it.
 
-    The file does not say how its text was read, so the new run's settings stand in for those.
+    Like a run, it has a config, a tokenizer, a vocabulary and weights. The file does not say how
+    its text was read, so the new run's settings are used for that.
     """
 
     def __init__(self, path: Path, config: Config) -> None:
@@ -110,29 +111,32 @@ def grow_weights(origin: StoredModel | FileOrigin, vocabulary: Vocabulary, plan:
 
     A new word's input row is random. All other new rows are zeros.
     """
-    old = origin.weights() if isinstance(origin, FileOrigin) else _weights_of_run(origin, plan)
+    if isinstance(origin, FileOrigin):
+        old_weights = origin.weights()
+    else:
+        old_weights = _weights_of_run(origin, plan)
     old_ids = vocabulary.map_ids_to(origin.vocabulary)
     is_old = old_ids != OUT_OF_VOCABULARY
     new_words = [vocabulary.words[word_id] for word_id in np.flatnonzero(~is_old)]
     noun = "word" if len(new_words) == 1 else "words"
     log.info(f"Adding {len(new_words):,} {noun} to {origin.path}")
 
-    dim = old[WORD_TABLE].shape[1]
+    dim = old_weights[WORD_TABLE].shape[1]
     word_table = random_rows(len(vocabulary), dim, plan.train.seed)
-    word_table += old[WORD_TABLE].mean(0)  # The part that all trained words have in common.
-    word_table[is_old] = old[WORD_TABLE][old_ids[is_old]]
+    word_table += old_weights[WORD_TABLE].mean(0)  # The part that all trained words have in common.
+    word_table[is_old] = old_weights[WORD_TABLE][old_ids[is_old]]
     context_table = np.zeros_like(word_table)
-    context_table[is_old] = old[CONTEXT_TABLE][old_ids[is_old]]
+    context_table[is_old] = old_weights[CONTEXT_TABLE][old_ids[is_old]]
 
-    ngram_keys = stored_ngrams(old, plan.vectors).with_words(new_words).keys
+    ngram_keys = stored_ngrams(old_weights, plan.vectors).with_words(new_words).keys
     ngram_table = np.zeros((len(ngram_keys), dim), np.float32)
-    ngram_table[ngram_keys.searchsorted(old[NGRAM_KEYS])] = old[NGRAM_TABLE]
-    return old | {
+    ngram_table[ngram_keys.searchsorted(old_weights[NGRAM_KEYS])] = old_weights[NGRAM_TABLE]
+    return old_weights | {
         WORD_TABLE: word_table,
         CONTEXT_TABLE: context_table,
         NGRAM_TABLE: ngram_table,
         NGRAM_KEYS: ngram_keys,
-        EVIDENCE: np.where(is_old, old[EVIDENCE][:, old_ids], 0.0),
+        EVIDENCE: np.where(is_old, old_weights[EVIDENCE][:, old_ids], 0.0),
     }
 
 

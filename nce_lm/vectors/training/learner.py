@@ -41,7 +41,7 @@ _BYTES_PER_PARAMETER = 2 * 4  # A float32, and its copy while the tables are sav
 class VectorLearner(Learner):
     """Trains by SGD, with a learning rate that falls linearly to zero."""
 
-    needs_free_cores = False
+    needs_free_cores = False  # Its threads wait for each other only at the end of a step.
 
     def __init__(
         self, plan: Config, corpus: Corpus, runtime: Runtime, initial_weights: Arrays
@@ -54,7 +54,7 @@ class VectorLearner(Learner):
         self._initial_rate = plan.train.row_learning_rate
         self._weight_decay = plan.vectors.weight_decay or 0.0
         self._seed = plan.train.seed
-        self._walk = TokenStream(len(corpus.text.ids), self._seed)
+        self._stream = TokenStream(len(corpus.text.ids), self._seed)
 
         words = corpus.vocabulary.words
         if initial_weights:
@@ -82,6 +82,11 @@ class VectorLearner(Learner):
             self._backend.load_tables(inputs, np.zeros((len(words), dim), np.float32))
 
     def learn(self, spent: float) -> Any:
+        """Take one step, when the fraction `spent` of the budget has gone. Return the mean loss.
+
+        Weight decay comes first, if this step's text crosses a point at which it is due. Over an
+        epoch, its amounts add up to weight_decay · rate.
+        """
         rate = self._initial_rate * (1 - spent)
         decays_before = self._decays_so_far()
         chunks = self._take_chunks()
@@ -107,26 +112,27 @@ class VectorLearner(Learner):
         self._backend.load_tables(inputs, weights[CONTEXT_TABLE])
 
     def state(self) -> Arrays:
-        return {"position": np.array(self._walk.taken)} | self._backend.state()
+        return {"position": np.array(self._stream.taken)} | self._backend.state()
 
     def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        self._walk.taken = int(state["position"])
+        self._stream.taken = int(state["position"])
         for name, array in self._backend.state().items():
             array[:] = state.get(name, 0)  # A checkpoint may lack them, as one from a GPU does.
 
     def _take_chunks(self) -> list[Chunk]:
         """Take the next `step_tokens` tokens of the corpus, in nearly equal chunks."""
         # The seeds depend only on the position in the corpus, so no random state needs saving.
-        random = np.random.default_rng([self._seed, self._walk.taken])
+        random = np.random.default_rng([self._seed, self._stream.taken])
         num_chunks = max(min(self._backend.chunks_per_step, self.step_tokens // BLOCK_TOKENS), 1)
         sizes = np.diff(np.linspace(0, self.step_tokens, num_chunks + 1).round()).astype(int)
         return [
-            Chunk(self._walk.take(size), seed=int(random.integers(2**63)))
+            Chunk(self._stream.take(size), seed=int(random.integers(2**63)))
             for size in sizes.tolist()
         ]
 
     def _decays_so_far(self) -> int:
-        return self._walk.taken * _DECAYS_PER_EPOCH // self._walk.corpus_tokens
+        """Return how many times weight decay has come due in the text that has been taken."""
+        return self._stream.taken * _DECAYS_PER_EPOCH // self._stream.corpus_tokens
 
 
 def _refuse_if_too_large(num_rows: int, dim: int, runtime: Runtime) -> None:
@@ -147,6 +153,7 @@ def _make_setup(
 
 
 def _choose_backend(setup: TrainingSetup, dim: int, runtime: Any) -> Backend:
+    """Return the backend for a runtime, which is a `TorchRuntime` unless it is a CPU's."""
     if runtime.is_cpu:
         return CoreBackend(setup, dim, runtime.threads)
     from nce_lm.vectors.training.torch_backend import TorchBackend  # Only a GPU needs torch.

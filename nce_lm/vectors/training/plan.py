@@ -1,7 +1,7 @@
 """Makes the *plan*: the user's settings, with a value chosen for each one that was left open.
 
-The defaults depend on the size of the corpus. They were tuned on every other item of the analogy
-and similarity sets under "Word vectors" in docs/performance.md.
+The defaults depend on the size of the corpus. They were tuned on half of the items (every second
+one) of the analogy and similarity sets under "Word vectors" in docs/performance.md.
 """
 
 from nce_lm.base.arrays import Integers
@@ -20,7 +20,7 @@ _DEFAULT_NOISE_RATIO = 5
 _LEARNING_RATES = {"skipgram": 0.05, "cbow": 0.15}
 
 # 5 · (tokens / 16 million)^-0.4, between 4 and 30.
-_EPOCHS = PowerLaw(5, {"tokens": (16e6, -0.4)}, 4, 30)
+_EPOCHS = PowerLaw(5, {"tokens": (16e6, -0.4)}, low=4, high=30)
 # With only a time limit, training stops at this many times the usual epochs. More add nothing.
 _USEFUL_EPOCH_MULTIPLE = 4
 
@@ -30,7 +30,7 @@ _GROWING_DECAY = 4
 
 # A small corpus has no text to spare, so less of it is dropped: the subsampling threshold is 1e-4
 # from 3 million tokens up, and rises in inverse proportion below that.
-_SUBSAMPLE = PowerLaw(1e-4, {"tokens": (3e6, -1)}, 1e-4, 1)
+_SUBSAMPLE = PowerLaw(1e-4, {"tokens": (3e6, -1)}, low=1e-4, high=1)
 
 # A small corpus also has too little text to hold its vectors up against weight decay. So the decay
 # is multiplied by (tokens kept by subsampling / 500,000)^0.75, if that is under 1.
@@ -46,8 +46,8 @@ _MAX_DRAWS = 512
 
 _MIN_STEPS = 100  # The learning rate changes between steps, and should fall smoothly.
 _MIN_STEP_TOKENS = 64
-_STEP_TOKENS_PER_THREAD = 1 << 18  # At most. They take a fraction of a second.
-_GPU_STEP_TOKENS = 1 << 21  # At most.
+_MAX_STEP_TOKENS_PER_THREAD = 1 << 18  # So many take a fraction of a second.
+_MAX_GPU_STEP_TOKENS = 1 << 21
 
 
 def plan_vectors(
@@ -107,5 +107,8 @@ def _default_weight_decay(settings: VectorsConfig, kept_tokens: float, is_growin
 
 
 def _default_step_tokens(total_tokens: float, runtime: Runtime) -> int:
-    limit = _STEP_TOKENS_PER_THREAD * runtime.threads if runtime.is_cpu else _GPU_STEP_TOKENS
+    if runtime.is_cpu:
+        limit = _MAX_STEP_TOKENS_PER_THREAD * runtime.threads
+    else:
+        limit = _MAX_GPU_STEP_TOKENS
     return min(max(int(total_tokens / _MIN_STEPS), _MIN_STEP_TOKENS), limit)

@@ -32,7 +32,7 @@ class RowUsage:
 
     def rate_factors(self, batches_per_epoch: float) -> Floats:
         """Return each row's factor on the learning rate."""
-        counts = self.counts + 1
+        counts = self.counts + 1  # An unused row must not divide by zero.
         limits = np.minimum(_MAX_FACTOR, _MAX_FACTOR_PER_BATCH * batches_per_epoch / counts)
         factors = np.minimum((_PIVOT_COUNT / counts) ** _RATE_POWER, limits)
         return np.asarray(factors * self.plasticity, np.float32)

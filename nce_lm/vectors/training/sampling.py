@@ -51,7 +51,8 @@ class Sampler:
 
         self.noise_probs = DISTRIBUTIONS[plan.noise.name](self.unigram, plan.noise.power)
         cell_probs, aliases = alias_table(self.noise_probs)
-        # A uniform point in [i, i + 1) gives the word i if it is below the threshold.
+        # The core draws by the alias method (`nce/alias.py`). A uniform point in [i, i + 1) gives
+        # the word i if it is below threshold i, and otherwise that word's alias.
         self._alias_thresholds = cell_probs + np.arange(len(cell_probs))
         self._aliases = aliases.astype(np.int32)
 

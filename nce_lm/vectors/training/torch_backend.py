@@ -73,16 +73,18 @@ class TorchBackend(Backend):
 
     def learn(self, chunks: Sequence[Chunk], rate: float) -> Tensor:
         totals = torch.zeros(2, device=self._runtime.device)
-        blocks = np.arange(self.batch_words // BLOCK_WORDS)
+        blocks_per_batch = self.batch_words // BLOCK_WORDS
         for chunk in chunks:
             words, noise = self._sampler.sample(chunk)
             for index, batch in enumerate(self._batches(words)):
                 # Padding makes more blocks than the sampler drew for, so some noise is used twice.
-                batch_noise = noise.take(index * len(blocks) + blocks, axis=0, mode="wrap")
+                block_ids = index * blocks_per_batch + np.arange(blocks_per_batch)
+                batch_noise = noise.take(block_ids, axis=0, mode="wrap")
                 totals += self.learn_batch(
                     self._ids_on_device(batch), self._ids_on_device(batch_noise), rate
                 )
-        return totals[0] / totals[1].clamp(min=1)
+        loss, pair_weight = totals.unbind()
+        return loss / pair_weight.clamp(min=1)
 
     def decay(self, amount: float) -> None:
         self._inputs.mul_((-amount * self._input_factors).exp_())
@@ -180,7 +182,11 @@ class TorchBackend(Backend):
         return functional.pad(values, padding).unfold(0, 2 * window + 1, 1)
 
     def _gather_bags(self, words: Tensor) -> _BatchBags:
-        """Lay the words' bags end to end. A line end's bag is left out."""
+        """Lay the words' bags end to end. A line end's bag is left out.
+
+        For bags of sizes 2, 1 and 3, the entries' positions are 0, 0, 1, 2, 2, 2, and then padding.
+        Each entry finds its word by a search, so that no shape depends on the words.
+        """
         stored_ends = self._bag_starts[words + 1]
         sizes = stored_ends - self._bag_starts[words]
         batch_ends = (sizes * (words != self._objective.end_id)).cumsum(0)

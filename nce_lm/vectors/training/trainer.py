@@ -39,53 +39,65 @@ _MIN_TOKENS_FOR_GPU = 64_000_000
 def train_vectors(job: Job) -> dict[str, Any]:
     """Train word vectors, or resume their training, and return the run's report."""
     _refuse_unsupported(job)
-    if job.config.noise.name != "unigram":  # The default power of 0.75 is for unigram noise only.
-        job = replace(job, given_settings={"noise.power": 1.0, **job.given_settings})
+    job = _with_default_noise_power(job)
     device = job.config.runtime.device
     # A file for --init-from is needed for its vocabulary and later for its weights. Read it once.
     open_origin = cache(partial(FileOrigin, config=job.config))
 
-    processor: Runtime = CoreRuntime(job.config.runtime.threads or allowed_cores())
-    with tuned_for(processor.threads), ExitStack() as stack:
+    # Training is on the CPU unless the user names a GPU, or the corpus turns out to be large.
+    runtime: Runtime = CoreRuntime(job.config.runtime.threads or allowed_cores())
+    with tuned_for(runtime.threads), ExitStack() as stack:
         if device.startswith("cuda"):  # A missing GPU is refused before any text is read.
-            processor = stack.enter_context(start_torch_for_job(job))
-        training = stack.enter_context(prepare_job(job, processor, open_origin))
-        if training.resumed and training.resumed.report:
-            return training.resumed.report  # It has already finished.
+            runtime = stack.enter_context(start_torch_for_job(job))
+        prepared = stack.enter_context(prepare_job(job, runtime, open_origin))
+        if prepared.resumed and prepared.resumed.report:
+            return prepared.resumed.report  # It has already finished.
 
-        corpus = training.corpus
-        _refuse_if_no_pairs(corpus, training.config)
+        corpus = prepared.corpus
+        _refuse_if_no_pairs(corpus, prepared.config)
         is_large = len(corpus.text.ids) >= _MIN_TOKENS_FOR_GPU
         if device == "auto" and is_large and may_use_gpu("auto"):
-            training = replace(training, runtime=stack.enter_context(start_torch_for_job(job)))
+            prepared = replace(prepared, runtime=stack.enter_context(start_torch_for_job(job)))
         is_growing = job.init_from is not None
-        plan = plan_vectors(training.config, corpus.counts, training.runtime, is_growing=is_growing)
+        plan = plan_vectors(prepared.config, corpus.counts, prepared.runtime, is_growing=is_growing)
 
         memory_options = f"{option('--dim')}, {option('--max-vocab')} or {option('--window')}"
         stack.enter_context(explaining_lack_of_memory(memory_options))
-        return _train(training, plan, _initial_weights(training, plan, open_origin))
+        return _train(prepared, plan, _initial_weights(prepared, plan, open_origin))
+
+
+def _with_default_noise_power(job: Job) -> Job:
+    """Return the job with a noise power of 1, unless its noise is unigram or the user gave one.
+
+    The usual default for word vectors is 0.75, but only unigram noise accepts a power. A job's
+    config is made from its given settings, so that is where the new default goes.
+    """
+    if job.config.noise.name == "unigram":
+        return job
+    return replace(job, given_settings={"noise.power": 1.0, **job.given_settings})
 
 
 def _initial_weights(
-    training: PreparedJob[Runtime], plan: Config, open_origin: Callable[[Path], FileOrigin]
+    prepared: PreparedJob[Runtime], plan: Config, open_origin: Callable[[Path], FileOrigin]
 ) -> Arrays:
     """Return the weights to start from, or none if they are to be random."""
-    if training.resumed:
-        return training.resumed.tensors(BEST).arrays
-    if training.job.init_from:
-        origin = training.parent or open_origin(training.job.init_from)
-        return grow_weights(origin, training.corpus.vocabulary, plan)
+    if prepared.resumed:
+        return prepared.resumed.tensors(BEST).arrays
+    if prepared.job.init_from:
+        # `parent` is None if --init-from names another tool's file, and not a stored model.
+        origin = prepared.parent or open_origin(prepared.job.init_from)
+        return grow_weights(origin, prepared.corpus.vocabulary, plan)
     return {}
 
 
-def _train(training: PreparedJob[Runtime], plan: Config, initial_weights: Arrays) -> dict[str, Any]:
-    learner = VectorLearner(plan, training.corpus, training.runtime, initial_weights)
+def _train(prepared: PreparedJob[Runtime], plan: Config, initial_weights: Arrays) -> dict[str, Any]:
+    learner = VectorLearner(plan, prepared.corpus, prepared.runtime, initial_weights)
     budget = units.format_epochs(plan.train.epochs or 0)
     if plan.train.time:
         budget = f"{plan.train.time} in all, and at most {budget},"
-    with begin_run(training, plan) as run:
-        log_summary(training, run, plan, learner, budget)
-        report = train_loop(training, run, learner, plan)
+    with begin_run(prepared, plan) as run:
+        log_summary(prepared, run, plan, learner, budget)
+        report = train_loop(prepared, run, learner, plan)
         writer = RunWriter(run)
         writer.save(VECTORS, finish_vectors(learner.weights(), run.vocabulary, plan.vectors))
         return writer.save_report(report)
