@@ -71,6 +71,13 @@ def test_small_data_is_calibrated_too(has_valid, num_measured):
     assert evaluate("run", noisy(4000, 1))["calibration_error"] < 0.08
 
 
+def test_the_figures_of_a_small_validation_file_are_those_of_the_stored_model():
+    valid = noisy(60, 2)
+    report = train(write_labelled(noisy(600, 0)), "--valid", write_labelled(valid, "valid.txt"))
+    expected = evaluate("run", valid)["calibration_error"]
+    assert report["valid"]["calibration_error"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_stray_second_label_leaves_the_probabilities_summing_to_one():
     train(write_labelled([*labelled(300), ("mixed", ["c0", "c1"])]))
     assert sum(predict_one("filler1", top=3).values()) == pytest.approx(1, abs=1e-5)

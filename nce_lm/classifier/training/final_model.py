@@ -30,7 +30,12 @@ from nce_lm.classifier.training.samples import (
     validation_examples,
 )
 from nce_lm.classifier.training.training_set import TrainingSet
-from nce_lm.classifier.training.trials import Fold, Trial, calibrate_and_measure
+from nce_lm.classifier.training.trials import (
+    Fold,
+    Trial,
+    calibrate_and_measure,
+    measure_as_calibrated,
+)
 from nce_lm.classifier.training.tuning import CROSS_VALIDATED_EXAMPLES, Tuner, cross_validate
 from nce_lm.classifier.weights import Weights
 from nce_lm.config.descriptions import describe_classifier
@@ -96,8 +101,7 @@ def train_final_model(
     validation = validation_examples(examples)
     if split.holds_out_training_examples and validation.size > 0:
         # These are too few to calibrate the model on, but the user has asked for their figures.
-        # Measuring fits a calibration to them, which those figures use and the model does not.
-        measurement = _measure(Fold(weights, validation), plan, data)
+        measurement = _summarise(measure_as_calibrated(plan, Fold(weights, validation)), data)
     return FinalModel(plan, weights, fitted.num_examples_trained, measurement)
 
 

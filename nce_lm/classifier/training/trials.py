@@ -61,8 +61,19 @@ def calibrate_and_measure(plan: Config, folds: list[Fold]) -> Trial:
     calibration = fit_calibration(
         held_out.scores, held_out.truths, are_exclusive, weights.is_one_vs_all
     )
+    return _measure(plan, folds, held_out, calibration)
+
+
+def measure_as_calibrated(plan: Config, fold: Fold) -> Trial:
+    """Measure a model with the calibration that it already has."""
+    return _measure(plan, [fold], _score_held_out([fold]), fold.weights.calibration)
+
+
+def _measure(
+    plan: Config, folds: list[Fold], held_out: "_HeldOutScores", calibration: Calibration
+) -> Trial:
     probabilities = held_out.probabilities(calibration)
-    loss = held_out.log_loss(probabilities, are_exclusive)
+    loss = held_out.log_loss(probabilities, folds[0].weights.calibration.are_exclusive)
     return Trial(plan, folds, calibration, loss, held_out.figures(probabilities))
 
 
