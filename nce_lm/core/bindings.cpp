@@ -268,7 +268,7 @@ nb::object step_by_word(Stepper& stepper, const WordEncoder& encoder, nb::handle
                         nb::handle state, nb::handle word) {
   Text spelling;
   const i64 id = nb::try_cast(word, spelling) ? encoder.find_id(spelling) : NONE;
-  if (id == NONE || !stepper.is_own_state(read_state(state))) {
+  if (id == NONE || !stepper.is_state_of_this_model(read_state(state))) {
     return fallback(state, word);
   }
   return step_by_id(stepper, state, i32(id));

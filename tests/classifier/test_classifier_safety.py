@@ -198,7 +198,7 @@ def test_ctrl_c_stops_the_trials_that_are_running(monkeypatch):
     """The trials would never end by themselves."""
     fit = tuning.fit
     first_step = threading.Lock()
-    cancelled = []
+    cancelled = threading.Event()
 
     def interrupted_fit(*arguments, update, **options):
         def on_step(*progress):
@@ -209,7 +209,7 @@ def test_ctrl_c_stops_the_trials_that_are_running(monkeypatch):
         try:
             return fit(*arguments, update=on_step, **options)
         except CancelledError:
-            cancelled.append(True)
+            cancelled.set()
             raise
 
     monkeypatch.setattr(tuning, "fit", interrupted_fit)
@@ -220,5 +220,6 @@ def test_ctrl_c_stops_the_trials_that_are_running(monkeypatch):
             nce_lm.train_classifier(write_labelled(labelled(600)), out="run", settings=settings)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert cancelled
+    # A thread that was still being started at Ctrl-C is not waited for, and stops a little later.
+    assert cancelled.wait(timeout=30)
     assert not Path("run").exists()

@@ -25,14 +25,14 @@ class Stepper {
   In<u8> next_state() const { return next; }
 
   // Whether the bytes are a state of this model.
-  bool is_own_state(In<u8> state) const {
+  bool is_state_of_this_model(In<u8> state) const {
     return state.size() == start.size() &&
            std::ranges::equal(state.last(TAG_BYTES), start_state().last(TAG_BYTES));
   }
 
   // Scores a word after `state`, and sets `next_state`. After a line end, that is the start state.
   StepResult step(In<u8> state, i32 id) {
-    require(is_own_state(state));
+    require(is_state_of_this_model(state));
     next.assign(state.begin(), state.end());
     const StepResult result = scorer.step(view_state(next), id);
     if (id == end_id) {

@@ -25,7 +25,7 @@ bool is_printable_ascii(Text line) {
 // Whether a character is ALWAYS_DOUBTFUL (2), or two neighbours are both DOUBTFUL_IN_PAIRS (1).
 // Those are exactly the cases in which two neighbours' classes add up to more than 1. A byte that
 // is not UTF-8 has the class of NUL.
-bool has_suspect_character(Text line, const CharacterClasses& classes) {
+bool has_doubtful_character(Text line, const CharacterClasses& classes) {
   i64 previous_class = 0;
   i64 offset = 0;
   while (offset < len(line)) {
@@ -60,7 +60,7 @@ vector<i64> find_lines_to_clean(In<u8> text, const CharacterClasses& classes) {
     const Text line = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(min(line.size() + 1, rest.size()));
     if (has_odd_spaces_or_marker(line) ||
-        (!is_printable_ascii(line) && has_suspect_character(line, classes))) {
+        (!is_printable_ascii(line) && has_doubtful_character(line, classes))) {
       line_indices.push_back(index);
     }
   }

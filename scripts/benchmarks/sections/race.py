@@ -56,6 +56,9 @@ def _measure_ours(bench: Bench, peers: dict[str, Point]) -> list[Point]:
                 _show_median(models.describe_budget(bench), [models.default_model(bench)])
             )
             continue
+        if limit.endswith("x") and _KENLM not in peers:
+            show(f"--time {limit}", "skipped: it is relative to KenLM, which is not installed")
+            continue
         kenlm_seconds = peers[_KENLM].cost if limit.endswith("x") else 0
         seconds = parse_time_limit(limit, kenlm_seconds)
         options = ("--time", f"{seconds:g}s")
