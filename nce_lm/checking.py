@@ -47,8 +47,9 @@ from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.loading import load_language_model
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.lm.training.core_learner import CoreLearner
+from nce_lm.lm.training.counts import count_corpus
 from nce_lm.lm.training.torch_learner import TorchLearner
-from nce_lm.lm.training.trainer import count_corpus, make_learner
+from nce_lm.lm.training.trainer import make_learner
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare_corpus
@@ -187,7 +188,7 @@ def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) ->
     if isinstance(checked, CoreLearner):
         # The core has its own random numbers, so the reference's `draw` is replaced by one that
         # gives the core's noise words for step 1, 2 and so on.
-        noises = (torch.from_numpy(checked.draws(step)[0]) for step in count(1))
+        noises = (torch.from_numpy(checked.draws(step).noise) for step in count(1))
         vars(reference.torch_step.noise)["draw"] = lambda *_: next(noises)
 
     before = run.tensors(BEST).arrays

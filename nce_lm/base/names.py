@@ -135,6 +135,11 @@ def invocation() -> str:
     return "call" if is_python_caller() else "command"
 
 
+def null() -> str:
+    """Return the value that leaves a setting open, as the caller would write it."""
+    return "None" if is_python_caller() else "null"
+
+
 def is_python_caller() -> bool:
     """Return whether messages are for a Python program, and not for the command line."""
     return _python_arguments.get() is not None

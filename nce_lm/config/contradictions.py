@@ -1,7 +1,7 @@
 """Refuses settings that are valid one by one, but make no sense together."""
 
 from nce_lm.base.errors import ConfigError, log
-from nce_lm.base.names import is_python_caller, option, setting_name
+from nce_lm.base.names import null, option, setting_name
 from nce_lm.config.schema import Config, ModelConfig, NoiseConfig, ObjectiveConfig
 
 # `text.phrases` works with these values of `text.tokenizer`.
@@ -56,13 +56,13 @@ def _check_network(model: ModelConfig) -> None:
     if model.span and model.arch in ("lstm", "gru"):
         raise ConfigError(
             f"{span} limits how far back a network looks, and {model.arch} has no such limit. Set "
-            f"{span} to {_null()}, or choose {option('--arch', 'transformer')} or log-bilinear.",
+            f"{span} to {null()}, or choose {option('--arch', 'transformer')} or log-bilinear.",
             setting="model.span",
         )
     if model.arch == "log-bilinear" and model.layers and model.layers > 1:
         raise ConfigError(
             f"log-bilinear is one linear map, so {setting_name('model.layers')} cannot apply. "
-            f"Set it to {_null()}, and raise {span} or {option('--dim')} instead.",
+            f"Set it to {null()}, and raise {span} or {option('--dim')} instead.",
             setting="model.layers",
         )
 
@@ -126,7 +126,7 @@ def _check_batch_noise(config: Config) -> None:
         raise ConfigError(
             f"batch noise is all the targets of the other sequences, so {option('-k')} cannot "
             f"apply. Leave it out or, over a {option('--config')} file, set "
-            f"{setting_name('noise.samples')} to {_null()}. {sequences} and "
+            f"{setting_name('noise.samples')} to {null()}. {sequences} and "
             f"{setting_name('train.window')} set their number.",
             setting="noise.samples",
         )
@@ -148,9 +148,4 @@ def _warn_of_unused_noise(noise: NoiseConfig) -> None:
 
 def _advice_on_sharing() -> str:
     shared = setting_name("noise.shared")
-    return f"Set {shared} to {_null()}, or choose {option('--noise', 'unigram')}."
-
-
-def _null() -> str:
-    """Return the value that leaves a setting open, as the caller would write it."""
-    return "None" if is_python_caller() else "null"
+    return f"Set {shared} to {null()}, or choose {option('--noise', 'unigram')}."

@@ -17,8 +17,9 @@ from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import CoreRuntime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.training.core_learner import can_train_in_core
+from nce_lm.lm.training.counts import count_corpus
 from nce_lm.lm.training.plan import make_plan
-from nce_lm.lm.training.trainer import count_corpus, make_learner
+from nce_lm.lm.training.trainer import make_learner
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.preparation import prepare_corpus
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import SAMPLE, TINY, on_terminal, run_cli, run_process, write
 
-from nce_lm.lm.training import core_learner
+from nce_lm.lm.training import initialisation
 
 
 def test_train_then_a_bare_eval():
@@ -87,7 +87,7 @@ def test_running_out_of_memory_gets_advice_and_spares_the_earlier_run(trained, m
     shutil.copytree(trained, "run")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "zeros_like", lambda _: torch.empty(2**55))
-        patch.setattr(core_learner, "aligned_zeros", lambda *_: np.empty(2**55))
+        patch.setattr(initialisation, "aligned_zeros", lambda *_: np.empty(2**55))
         for options, setting in ((["--dim", 1000], "lower --dim"), (["-k", 9999], "lower -k")):
             outcome = run_cli("train", SAMPLE, *options, "--out", "run", "--overwrite")
             outcome.refused(1, "out of memory", setting)

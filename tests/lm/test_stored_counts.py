@@ -50,7 +50,7 @@ def test_an_impossible_order_is_refused(order):
 
 
 def test_counts_that_outgrow_the_memory_are_pruned_with_a_notice(trained, chain_files, monkeypatch):
-    monkeypatch.setattr("nce_lm.lm.training.trainer.allowed_memory", lambda: 15_000)
+    monkeypatch.setattr("nce_lm.lm.training.counts.allowed_memory", lambda: 15_000)
     files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
     outcome = run_cli("train", *files, "--dim", 8, "--epochs", 1, "--out", "run", "--json")
     assert "The lowest counts that are kept: 2-grams" in outcome.err

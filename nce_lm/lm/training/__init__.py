@@ -1,1 +1,24 @@
-"""To be described."""
+"""Trains a language model, from the user's files to a run folder and its report.
+
+Start with `trainer.py`, which tells the whole story. The loop that it calls, and the preparation of
+the corpus, are shared with word vectors and live in `nce_lm/training/`.
+
+Before the first step:
+    plan.py            fits the run into its budget, using the next three
+    settings.py        the rules that fill in the settings which the user left open
+    speed.py           estimates how long each stage takes
+    memory.py          estimates the memory that training needs
+    counts.py          counts the corpus's n-grams
+    parent.py          what a run takes from the model that --init-from names
+
+The steps, which either the core or torch takes:
+    learner.py         what the two learners have in common
+    core_learner.py    the core's, for the usual model on a CPU
+    initialisation.py  its first weights
+    torch_learner.py   torch's, for everything else
+    step.py            one step in torch, which is the reference for the core's
+    graphs.py          that step again, replayed as a CUDA graph
+
+After the last step:
+    evaluation.py      the exact figures for the report
+"""

@@ -1,20 +1,26 @@
-"""Training in the core, for the usual model on a CPU. `TorchStep` is its reference."""
+"""Trains the usual model in the core, without torch: a one-layer LSTM under NCE, on a CPU.
+
+The weights and the optimizers' state are numpy arrays, which `core.Trainer` updates in place. This
+module keeps them under the names that torch's learner saves, and draws the noise for each step.
+`step.py` is the reference for what a step computes.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Doubles, Floats, Integers, aligned_zeros
+from nce_lm.base.arrays import Integers
 from nce_lm.base.properties import cached_property
-from nce_lm.config.schema import Config, ModelConfig
+from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
+from nce_lm.lm.training.initialisation import initial_weights
 from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT, LanguageLearner, counted_corpus
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
@@ -23,75 +29,106 @@ from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.corpus import Corpus
 from nce_lm.text.encoded_text import TargetTokens
 from nce_lm.training.batches import BatchPosition
+from nce_lm.training.core_objectives import CORE_OBJECTIVES, core_objective
 
-_FEWEST_SEQUENCES = 4  # in a share. Fewer would spend their time on reading the weights
-OBJECTIVES = "ranking", "binary", "sampled-softmax"  # in the core's order
+# A thread with fewer sequences than this would spend its time on reading the weights.
+_MIN_SEQUENCES_PER_SHARD = 4
+
+# Names in a checkpoint. The last two are the LSTM's recurrent state.
+_POSITION = "rank0.position"
+_LSTM_OUTPUTS = "rank0.memory.0"
+_LSTM_CELLS = "rank0.memory.1"
 
 
 def can_train_in_core(config: Config, runtime: Runtime) -> bool:
-    """Settings that are still open count as the plan will settle them."""
+    """Return whether the core can train this model. For an open setting, the plan will suit it."""
     model, noise = config.model, config.noise
+    has_precision = config.runtime.precision != "bf16" or core.HAS_FAST_BF16
+    is_one_layer_lstm = model.arch == "lstm" and (model.layers or 1) == 1
+    fills_cache_lines = (model.dim or 0) % core.CACHE_LINE_FLOATS == 0
+    has_shared_context_free_noise = noise.name in DISTRIBUTIONS and noise.shared is not False
     return (
         runtime.suits_core
-        and (config.runtime.precision != "bf16" or core.HAS_FAST_BF16)
-        and (model.arch, model.layers or 1, (model.dim or 0) % core.CACHE_LINE_FLOATS)
-        == ("lstm", 1, 0)
-        and config.objective.name in OBJECTIVES
-        and noise.name in DISTRIBUTIONS
-        and noise.shared is not False
+        and has_precision
+        and is_one_layer_lstm
+        and fills_cache_lines
+        and config.objective.name in CORE_OBJECTIVES
+        and has_shared_context_free_noise
     )
 
 
-def count_shards(plan: Config, threads: int) -> int:
-    return max(min(threads, (plan.train.sequences or 0) // _FEWEST_SEQUENCES), 1)
+def count_shards(config: Config, threads: int) -> int:
+    """Return how many parts the core splits a batch's sequences into. Each gets one thread."""
+    max_shards = (config.train.sequences or 0) // _MIN_SEQUENCES_PER_SHARD
+    return max(min(threads, max_shards), 1)
+
+
+class StepDraws(NamedTuple):
+    """All that is random in one step."""
+
+    noise: Integers  # The words that all the batch's tokens are compared with.
+    dropout_seed: int
 
 
 class CoreLearner(LanguageLearner):
+    """The learner for any settings that `can_train_in_core` accepts."""
+
     needs_free_cores = False
 
-    def __init__(self, corpus: Corpus, plan: Config, runtime: Runtime) -> None:
-        super().__init__(corpus, plan, runtime)
-        dense, tables, fixed = _first_weights(
-            plan.model, corpus.vocabulary.unigram(), plan.train.seed
-        )
-        self._weights, self._dense, self._tables = dense | tables | fixed, dense, tables
-        self.parameters = sum(x.size for x in (dense | tables).values())
-        self._state: Arrays = {"dense.steps": np.zeros((), np.int64)}
-        for n, weight in enumerate(dense.values()):
-            self._state |= {f"dense.{x}.{n}": np.zeros_like(weight) for x in ("mean", "square")}
-        for n, table in enumerate(tables.values()):
-            self._state[f"table{n}.rows"] = np.zeros((len(table), 3), np.float32)
-            self._state[f"table{n}.decay_due"] = np.zeros(())
-        shape = 1, plan.train.sequences or 0, plan.model.dim or 0
-        self._state |= {f"rank0.memory.{n}": np.zeros(shape, np.float32) for n in (0, 1)}
-        self._q = DISTRIBUTIONS[plan.noise.name](self.noise_unigram, plan.noise.power)
-        self._kept, self._aliases = alias_table(self._q)
-        self._fix_gamma()
+    def __init__(self, corpus: Corpus, config: Config, runtime: Runtime) -> None:
+        super().__init__(corpus, config, runtime)
+        initial = initial_weights(config.model, corpus.vocabulary.unigram(), config.train.seed)
+        self._dense = list(initial.dense.values())
+        self._tables = list(initial.tables.values())
+        self._weights = initial.dense | initial.tables | initial.fixed  # The same arrays, by name.
+        self._set_fixed_gamma()
+        self.parameters = sum(array.size for array in self._dense + self._tables)
+        self._state = self._initial_state()
+
+        self._noise_probs = DISTRIBUTIONS[config.noise.name](self.noise_unigram, config.noise.power)
+        self._keep_probs, self._aliases = alias_table(self._noise_probs)
 
     def step(self, batch: TargetTokens, rate_factor: float) -> float:
-        train, state = self.plan.train, self._state
+        train, state = self.config.train, self._state
         assert train.learning_rate and train.row_learning_rate
+        dense_rate = train.learning_rate * rate_factor
+        row_rate = train.row_learning_rate * rate_factor
+
+        # This is what `advance` does for torch's optimizers, in `nn/optimizers.py`.
         state["dense.steps"] += 1
-        steps, row_rate = int(state["dense.steps"]), train.row_learning_rate * rate_factor
-        for n in range(len(self._tables)):
-            state[f"table{n}.decay_due"] += row_rate * (train.row_weight_decay or 0)
-        rates = train.learning_rate * rate_factor, row_rate, float(state["table0.decay_due"])
-        tokens = batch.inputs, batch.targets, batch.resets_history.view(np.uint8), batch.positions
-        return self._trainer.step(*tokens, *self.draws(steps), steps, *rates)
+        step_number = int(state["dense.steps"])
+        for index in range(len(self._tables)):
+            state[f"table{index}.decay_due"] += row_rate * (train.row_weight_decay or 0)
 
-    def draws(self, step: int) -> tuple[Integers, int]:
-        """The noise, and dropout's seed. The step's number is the whole random state."""
-        random = np.random.default_rng([self.plan.train.seed, step])
-        points = random.random(self.plan.noise.samples or 0) * len(self._q)
-        cells = points.astype(np.int64)
-        noise = np.where(points - cells < self._kept[cells], cells, self._aliases[cells])
-        return noise, int(random.integers(2**31))
+        noise, dropout_seed = self.draws(step_number)
+        return self._trainer.step(
+            batch.inputs,
+            batch.targets,
+            batch.resets_history.view(np.uint8),
+            batch.positions,
+            noise,
+            dropout_seed,
+            step_number,
+            dense_rate,
+            row_rate,
+            float(state["table0.decay_due"]),
+        )
 
-    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
-        return CoreBackend(replace(parts, weights=self._weights), Compute(self.runtime.threads))
+    def draws(self, step_number: int) -> StepDraws:
+        """Return a step's draws. They depend only on its number, so no random state is saved."""
+        random = np.random.default_rng([self.config.train.seed, step_number])
+        # By the alias method, a point's whole part picks a word, and its fraction may swap that.
+        points = random.random(self.config.noise.samples or 0) * len(self._noise_probs)
+        words = points.astype(np.int64)
+        is_kept = points - words < self._keep_probs[words]
+        noise = np.where(is_kept, words, self._aliases[words])
+        return StepDraws(noise, dropout_seed=int(random.integers(2**31)))
 
-    def correct_gate(self, corrections: Arrays) -> None:
-        self._weights |= corrections
+    def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
+        return CoreBackend(replace(model, weights=self._weights), Compute(self.runtime.threads))
+
+    def correct_gate(self, correction: Arrays) -> None:
+        self._weights |= correction
 
     def extra_metrics(self) -> MetricsRow:
         return {"gamma": float(self._weights["gamma"])}
@@ -100,97 +137,82 @@ class CoreLearner(LanguageLearner):
         return self._weights
 
     def load_weights(self, weights: Arrays) -> None:
-        if {x: y.shape for x, y in weights.items()} != {
-            x: y.shape for x, y in self._weights.items()
-        }:
+        if _shapes(weights) != _shapes(self._weights):
             raise ValueError(MISMATCH)
         for name, array in self._weights.items():
             array[...] = weights[name]
-        self._fix_gamma()
+        self._set_fixed_gamma()
         with suppress(AttributeError):
-            del self._trainer  # which has copies of them
+            del self._trainer  # It has copies of the old weights, so it must be made again.
 
     def state(self) -> Arrays:
-        return self._state | {"rank0.position": np.array(self.position)}
+        return self._state | {_POSITION: np.array(self.position)}
 
     def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        self.position = BatchPosition(*state["rank0.position"].tolist())
+        self.position = BatchPosition(*state[_POSITION].tolist())
         for name, array in self._state.items():
-            if "memory" not in name or (name in state and state[name].dtype == array.dtype):
-                array[...] = state[name].reshape(array.shape)
+            if name in (_LSTM_OUTPUTS, _LSTM_CELLS):
+                # torch may have saved these in bf16, or not at all. They then start from zero.
+                is_usable = name in state and state[name].dtype == array.dtype
+                if not is_usable:
+                    continue
+            array[...] = state[name].reshape(array.shape)
 
-    def _fix_gamma(self) -> None:
-        if (gamma := self.plan.objective.gamma) is not None:
+    def _initial_state(self) -> Arrays:
+        """Return the optimizers' state and the recurrent state, by their names in a checkpoint."""
+        state: Arrays = {"dense.steps": np.zeros((), np.int64)}
+        for index, weight in enumerate(self._dense):
+            state[f"dense.mean.{index}"] = np.zeros_like(weight)
+            state[f"dense.square.{index}"] = np.zeros_like(weight)
+        for index, table in enumerate(self._tables):
+            state[f"table{index}.rows"] = np.zeros((len(table), 3), np.float32)
+            state[f"table{index}.decay_due"] = np.zeros(())
+        shape = (1, self.config.train.sequences or 0, self.config.model.dim or 0)
+        state[_LSTM_OUTPUTS] = np.zeros(shape, np.float32)
+        state[_LSTM_CELLS] = np.zeros(shape, np.float32)
+        return state
+
+    def _set_fixed_gamma(self) -> None:
+        """If the user has given gamma a value, put that in the weights."""
+        gamma = self.config.objective.gamma
+        if gamma is not None:
             self._weights["gamma"][...] = gamma
 
     @cached_property
     def _trainer(self) -> core.Trainer:
-        plan, objective, state = self.plan, self.plan.objective, self._state
+        """The core's trainer. It is made at the first step, when the counts have been set."""
+        config, objective, state = self.config, self.config.objective, self._state
+        input_dropout, output_dropout = config.model.dropouts
+        parameters = [
+            (weight, state[f"dense.mean.{index}"], state[f"dense.square.{index}"])
+            for index, weight in enumerate(self._dense)
+        ]
+        tables = [(table, state[f"table{index}.rows"]) for index, table in enumerate(self._tables)]
         return core.Trainer(
-            parameters=[
-                (x, state[f"dense.mean.{n}"], state[f"dense.square.{n}"])
-                for n, x in enumerate(self._dense.values())
-            ],
-            tables=[(x, state[f"table{n}.rows"]) for n, x in enumerate(self._tables.values())],
-            carried_outputs=state["rank0.memory.0"],
-            carried_cells=state["rank0.memory.1"],
+            parameters=parameters,
+            tables=tables,
+            carried_outputs=state[_LSTM_OUTPUTS],
+            carried_cells=state[_LSTM_CELLS],
             log_unigram=self._weights["log_unigram"],
-            log_noise_probs=np.log(self._q).astype(np.float32),
-            dim=plan.model.dim,
-            window=plan.train.window,
-            num_sequences=plan.train.sequences,
-            num_noise_samples=plan.noise.samples,
-            num_shards=count_shards(plan, self.runtime.threads),
-            objective=OBJECTIVES.index(objective.name),
+            log_noise_probs=np.log(self._noise_probs).astype(np.float32),
+            dim=config.model.dim,
+            window=config.train.window,
+            num_sequences=config.train.sequences,
+            num_noise_samples=config.noise.samples,
+            num_shards=count_shards(config, self.runtime.threads),
+            objective=core_objective(objective.name),
             learns_gamma=objective.learns_gamma,
             use_bf16=self.runtime.precision == "bf16",
-            noise_ratio=objective.noise_ratio or plan.noise.samples,
+            noise_ratio=objective.noise_ratio or config.noise.samples,
             log_z_penalty=objective.log_z_penalty,
-            activation_penalty=plan.train.activation_penalty or 0,
+            activation_penalty=config.train.activation_penalty or 0,
             min_softmax_weight=MIN_SOFTMAX_WEIGHT,
-            input_dropout=plan.model.dropouts[0],
-            output_dropout=plan.model.dropouts[1],
-            weight_decay=plan.train.weight_decay or 0,
-            corpus=counted_corpus(self.corpus.text.ids, self.counts, plan),
+            input_dropout=input_dropout,
+            output_dropout=output_dropout,
+            weight_decay=config.train.weight_decay or 0,
+            corpus=counted_corpus(self.corpus.text.ids, self.counts, config),
         )
 
 
-def _first_weights(
-    config: ModelConfig, unigram: Doubles, seed: int
-) -> tuple[Arrays, Arrays, Arrays]:
-    """As `TorchModel` starts: the dense ones in its order, the tables, and those not learnt."""
-    random, dim, order = np.random.default_rng(seed), config.dim or 0, config.ngrams or 0
-
-    def uniform(rows: int, columns: int, bound: float = 0) -> Floats:
-        numbers = random.random(dtype=np.float32, out=aligned_zeros(rows, columns))
-        numbers -= 0.5
-        numbers *= 2 * (bound or columns**-0.5)
-        return numbers
-
-    def zeros(*shape: int) -> Floats:
-        return np.zeros(shape, np.float32)
-
-    dense = {
-        "gamma": zeros(),
-        "network.layers.0.input_weight": uniform(4 * dim, dim),
-        "network.layers.0.hidden_weight": uniform(4 * dim, dim),
-        "network.layers.0.bias": zeros(4 * dim),
-        "network.projection.weight": zeros(dim, 2 * dim),
-        "network.projection.bias": zeros(dim),
-    }
-    fixed = {"log_unigram": np.log(unigram).astype(np.float32)}
-    if order:
-        inputs, parts = 3 * (order - 1), 2 * order - 1
-        dense |= {
-            "gate.of_counts.weight": uniform(GATE_WIDTH, inputs),
-            "gate.of_counts.bias": uniform(1, GATE_WIDTH, inputs**-0.5)[0],
-            "gate.of_hidden.weight": uniform(GATE_WIDTH, dim),
-            "gate.output.weight": zeros(parts, GATE_WIDTH),
-            "gate.output.bias": INITIAL_SOFTMAX_LOGIT * np.eye(parts, dtype=np.float32)[0],
-        }
-        fixed |= {
-            "gate.sharpness": np.ones((), np.float32),
-            "gate.corrections": zeros(order, parts),
-        }
-    names = ["words.weight"] + ["untied_words.weight"] * (not config.tied)
-    return dense, {name: uniform(len(unigram), dim, INITIAL_VECTOR_BOUND) for name in names}, fixed
+def _shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}

@@ -1,4 +1,8 @@
-"""The step as a CUDA graph, which the host launches with one call, not one for each operator."""
+"""Replays the step as a CUDA graph, which the host launches with one call for all its operators.
+
+A graph reads and writes the addresses that it was recorded with. So each new batch is copied into
+the tensors of the recorded batch, and each new recurrent state into those of the one before.
+"""
 
 from collections.abc import Callable
 
@@ -8,53 +12,65 @@ from torch import Tensor
 from nce_lm.lm.nn.model import Batch
 from nce_lm.lm.training.step import TorchStep
 
-_PLAIN_STEPS = 3  # first, so that the libraries have set themselves up and the state has its shape
+# These ordinary steps come before the recording, so that the libraries have set themselves up and
+# the recurrent state has its shape.
+_WARM_UP_STEPS = 3
 
 
 class GraphedStep:
-    """A graph reads and writes fixed addresses. So each batch is copied to where the recorded one
-    was, and each state to where the one before it was.
-    """
+    """Wraps a `TorchStep`, and is called in the same way."""
 
+    # The graph's inputs and its output. They exist once it has been recorded.
     _batch: Batch
-    _figures: Tensor
+    _step_constants: Tensor
     _loss: Tensor
 
     def __init__(self, step: TorchStep) -> None:
-        self._step, self._steps = step, 0
+        self._step = step
+        self._num_calls = 0
         self._replay: Callable[[], None] | None = None
 
     def __call__(self, batch: Batch, rate_factor: float) -> Tensor:
-        step = self._step
-        self._steps += 1
-        if self._steps <= _PLAIN_STEPS:
-            return step(batch, rate_factor)
-        figures = step.advance(rate_factor)
-        if self._replay:
-            for place, tensor in zip((*self._batch, self._figures), (*batch, figures), strict=True):
-                if place is not None and tensor is not None:
-                    place.copy_(tensor, non_blocking=True)
+        self._num_calls += 1
+        if self._num_calls <= _WARM_UP_STEPS:
+            return self._step(batch, rate_factor)
+        step_constants = self._step.advance(rate_factor)
+        if self._replay is None:
+            self._replay = self._record(batch, step_constants)
         else:
-            self._batch, self._figures = batch.to(step.runtime.device), figures
-            step.state = tuple(tensor.clone() for tensor in step.state)
-            self._replay = recorded(self._learn, step.generator)
+            self._copy_inputs(batch, step_constants)
         self._replay()
-        return self._loss.clone()
+        return self._loss.clone()  # The next replay overwrites the original.
 
-    def _learn(self) -> None:
-        places = self._step.state
-        self._loss = self._step.learn(self._batch, self._figures)
-        for place, tensor in zip(places, self._step.state, strict=True):
-            place.copy_(tensor)
-        self._step.state = places
+    def _record(self, batch: Batch, step_constants: Tensor) -> Callable[[], None]:
+        step = self._step
+        self._batch = batch.to(step.runtime.device)
+        self._step_constants = step_constants
+        step.recurrent_state = tuple(tensor.clone() for tensor in step.recurrent_state)
+        return record_graph(self._learn_in_place, step.generator)
+
+    def _copy_inputs(self, batch: Batch, step_constants: Tensor) -> None:
+        for recorded, new in zip(self._batch, batch, strict=True):
+            if recorded is not None and new is not None:
+                recorded.copy_(new, non_blocking=True)
+        self._step_constants.copy_(step_constants, non_blocking=True)
+
+    def _learn_in_place(self) -> None:
+        """Take a step, and leave the new recurrent state in the tensors that held the old one."""
+        step = self._step
+        recorded_state = step.recurrent_state
+        self._loss = step.learn(self._batch, self._step_constants)
+        for recorded, new in zip(recorded_state, step.recurrent_state, strict=True):
+            recorded.copy_(new)
+        step.recurrent_state = recorded_state
 
 
-def recorded(work: Callable[[], None], generator: torch.Generator | None) -> Callable[[], None]:
-    """Returns what does the work's operators. Recording them does not."""
+def record_graph(work: Callable[[], None], generator: torch.Generator | None) -> Callable[[], None]:
+    """Return a function that runs the operators which `work` launches. Recording runs none."""
     assert generator
     graph = torch.cuda.CUDAGraph()
     graph.register_generator_state(generator)
-    # Another thread goes on pinning batches meanwhile.
+    # Only this thread is recorded, since another goes on pinning batches meanwhile.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         work()
     return graph.replay

@@ -1,10 +1,16 @@
-"""A language model as the loop sees it, whether the core or torch takes its steps."""
+"""A language model as the training loop sees it, whether the core or torch takes its steps.
+
+Both learners read the same batches, follow the same schedule and save the same checkpoints, so
+either can resume a run that the other began.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from nce_lm.base.arrays import Doubles, Ids
+from nce_lm import core
+from nce_lm.base.arrays import Doubles, Ids, Integers
+from nce_lm.base.names import option, setting_name
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
@@ -18,79 +24,134 @@ from nce_lm.text.encoded_text import TargetTokens
 from nce_lm.training.batches import BatchPosition, iterate_batches
 from nce_lm.training.learner import Learner
 
-# The softmax learns from each token as far as the mixture relies on it there, and at least this
-# much. Otherwise the counts, which are good from the start, would leave it little to learn from.
+# With counts, a token's NCE loss has the weight m + (1 - m) · r. Here m is this number, and r is
+# the fraction of the token's probability that came from the softmax. If m were 0, the counts, which
+# are good from the start, would leave the softmax little to learn from.
 MIN_SOFTMAX_WEIGHT = 0.5
-# Shares of the budget, over which the rates rise and fall.
-_WARM_UP, _COOL_DOWN = 0.02, 0.6
+
+# The learning rates rise over the first of these fractions of the budget, and fall over the last.
+_WARM_UP_FRACTION = 0.02
+_COOL_DOWN_FRACTION = 0.6
+_FIRST_RATE_FACTOR = 0.05
 
 
 class LanguageLearner(Learner):
-    """Both kinds save the same checkpoint."""
+    """A language model in training. Its `config` must have no setting left open."""
 
-    divergence_advice = (
-        "Lower train.learning_rate and train.row_learning_rate with --set, or try --precision fp32."
-    )
-
-    def __init__(self, corpus: Corpus, plan: Config, runtime: Runtime) -> None:
-        self.corpus, self.plan, self.runtime = corpus, plan, runtime
-        self.step_tokens, self.position = batch_tokens(plan), BatchPosition()
-        self.counts: Trie | None = None  # to be given before the first step
-
-    @abstractmethod
-    def step(self, batch: Any, rate_factor: float) -> Any:
-        """Learns from one of `prepared`, and returns the objective's mean loss."""
-
-    @abstractmethod
-    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
-        """With the weights as they are now. Unless it `is_alone`, the ranks share its work."""
-
-    @abstractmethod
-    def correct_gate(self, corrections: Arrays) -> None: ...
-
-    def prepared(
-        self, data: Iterator[tuple[TargetTokens, BatchPosition]]
-    ) -> Iterator[tuple[Any, BatchPosition]]:
-        return data
+    def __init__(self, corpus: Corpus, config: Config, runtime: Runtime) -> None:
+        self.corpus = corpus
+        self.config = config
+        self.runtime = runtime
+        self.step_tokens = batch_tokens(config)
+        self.position = BatchPosition()  # Where the next batch starts.
+        self.counts: Trie | None = None  # If the model has any, set this before the first step.
+        self.divergence_advice = (
+            f"Lower {setting_name('train.learning_rate')} and "
+            f"{setting_name('train.row_learning_rate')} with {option('--set')}, or try "
+            f"{option('--precision', 'fp32')}."
+        )
 
     def learn(self, spent: float) -> Any:
         batch, self.position = next(self._batches)
         return self.step(batch, rate_factor(spent))
 
+    @abstractmethod
+    def step(self, batch: Any, rate_factor: float) -> Any:
+        """Learn from a batch that `prepare_batches` made, and return the objective's mean loss.
+
+        Both learning rates are multiplied by `rate_factor`.
+        """
+
+    @abstractmethod
+    def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
+        """Return a backend for the model, with the learner's present weights in place of its own.
+
+        The ranks share the backend's work, unless this rank `is_alone` in using it.
+        """
+
+    @abstractmethod
+    def correct_gate(self, correction: Arrays) -> None:
+        """Replace the weights that hold the gate's correction. See `fitting/gate.py`."""
+
+    def prepare_batches(
+        self, batches: Iterator[tuple[TargetTokens, BatchPosition]]
+    ) -> Iterator[tuple[Any, BatchPosition]]:
+        """Turn batches of tokens into whatever `step` takes. By default it takes them unchanged."""
+        return batches
+
     @property
     def noise_unigram(self) -> Doubles:
-        """With another run's vocabulary, the model expects other frequencies than the text has.
-        Batch noise is the text itself. Any other must also push down the words that it lacks.
+        """The word frequencies that the noise distribution is made from.
+
+        A model that has another run's vocabulary expects other frequencies than the corpus has. The
+        noise must push down the words that the corpus lacks, so it follows the mean of the two.
+        Batch noise cannot, since it is the corpus itself.
         """
-        own = self.corpus.unigram
-        return (
-            own if self.plan.noise.name == "batch" else (self.corpus.vocabulary.unigram() + own) / 2
-        )
+        if self.config.noise.name == "batch":
+            return self.corpus.unigram
+        return (self.corpus.vocabulary.unigram() + self.corpus.unigram) / 2
 
     @cached_property
     def _batches(self) -> Iterator[tuple[Any, BatchPosition]]:
-        train, context, ranks = self.plan.train, self.plan.model.context, self.runtime.ranks
+        """This rank's batches. They start at the first step, once `position` has been restored."""
+        train, ranks = self.config.train, self.runtime.ranks
         assert train.window and train.sequences
-        text, end_id = self.corpus.text, self.corpus.vocabulary.end_id
-        shape, share = (train.window, train.sequences // ranks.count), (ranks.rank, ranks.count)
-        return self.prepared(
-            iterate_batches(text, end_id, context, *shape, train.seed, share, self.position)
+        batches = iterate_batches(
+            self.corpus.text,
+            self.corpus.vocabulary.end_id,
+            self.config.model.context,
+            window=train.window,
+            sequences=train.sequences // ranks.count,
+            seed=train.seed,
+            rank_and_count=(ranks.rank, ranks.count),
+            position=self.position,
         )
+        return self.prepare_batches(batches)
 
 
-def batch_tokens(plan: Config) -> int:
-    assert plan.train.window and plan.train.sequences
-    return plan.train.window * plan.train.sequences
+def rate_factor(spent: float) -> float:
+    """Return the fraction of the peak learning rate, when that fraction of the budget is spent."""
+    warming_up = _FIRST_RATE_FACTOR + spent / _WARM_UP_FRACTION
+    cooling_down = (1 - spent) / _COOL_DOWN_FRACTION
+    return max(0.0, min(warming_up, 1.0, cooling_down))
 
 
-def rate_factor(progress: float) -> float:
-    """The share of the peak rate when `progress` of the budget, from 0 to 1, is spent."""
-    return max(0.0, min(0.05 + progress / _WARM_UP, 1.0, (1 - progress) / _COOL_DOWN))
+def batch_tokens(config: Config) -> int:
+    """Return the number of tokens in one step, over all the ranks."""
+    assert config.train.window and config.train.sequences
+    return config.train.window * config.train.sequences
 
 
-def counted_corpus(corpus: Ids, counts: Trie | None, plan: Config) -> tuple[object, ...]:
-    """`CountedCorpus` in `core/lm/leave_one_out.h`."""
-    pattern = CountedPositions(
-        len(corpus), plan.train.counted_tokens or MAX_COUNTED_TOKENS
-    ).pattern()
-    return counts and counts.core, corpus, counts.min_counts if counts else (), *pattern
+def noise_words_per_token(config: Config) -> int:
+    """Return k, the number of noise words that each target is compared with."""
+    assert config.train.window
+    if config.noise.name == "batch":  # They are the targets of all the other sequences.
+        return batch_tokens(config) - config.train.window
+    return config.noise.samples or 0
+
+
+def is_on_one_gpu(runtime: Runtime) -> bool:
+    """Return whether the whole job runs on a single GPU, as CUDA graphs require."""
+    return not runtime.is_cpu and runtime.ranks.count == 1
+
+
+class CountedCorpus(NamedTuple):
+    """What the core needs in order to leave a token out of the counts, which already include it.
+
+    It reads the fields in this order, into the struct of this name in `core/lm/leave_one_out.h`.
+    """
+
+    trie: core.Trie | None  # None if the model has no counts.
+    ids: Ids
+    min_counts: Integers | tuple[()]
+    block_length: int
+    counted_per_block: int
+
+
+def counted_corpus(ids: Ids, counts: Trie | None, config: Config) -> CountedCorpus:
+    """Return the corpus together with its counts, and with the positions that were counted."""
+    max_tokens = config.train.counted_tokens or MAX_COUNTED_TOKENS
+    pattern = CountedPositions(len(ids), max_tokens).pattern()
+    if not counts:
+        return CountedCorpus(None, ids, (), *pattern)
+    return CountedCorpus(counts.core, ids, counts.min_counts, *pattern)

@@ -1,6 +1,9 @@
-"""Training in torch: any model, on any device, with any number of ranks."""
+"""Trains in torch: any model, on any device, with any number of ranks.
 
-from collections.abc import Iterator
+`step.py` does the arithmetic. This module feeds it batches, and saves and restores its state.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +21,7 @@ from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.training.graphs import GraphedStep
-from nce_lm.lm.training.learner import LanguageLearner, counted_corpus
+from nce_lm.lm.training.learner import LanguageLearner, counted_corpus, is_on_one_gpu
 from nce_lm.lm.training.step import TorchStep, make_torch_batch
 from nce_lm.nce.noise import CorpusStatistics
 from nce_lm.storage.run_folder import MetricsRow
@@ -29,87 +32,104 @@ from nce_lm.training.batches import BatchPosition
 
 
 class TorchLearner(LanguageLearner):
+    """The learner for any settings. Only bigram noise needs `bigram_counts`."""
+
     runtime: TorchRuntime
 
     def __init__(
         self,
         corpus: Corpus,
-        plan: Config,
+        config: Config,
         runtime: TorchRuntime,
-        pairs: tuple[Integers, Integers] | None = None,
+        bigram_counts: tuple[Integers, Integers] | None = None,
     ) -> None:
-        """Bigram noise needs the `pairs`."""
-        super().__init__(corpus, plan, runtime)
-        self.model = TorchModel(plan.model, corpus.vocabulary.unigram(), plan.train.seed)
-        self.model.to(runtime.device).configure_gamma(plan.objective)
-        self.parameters = self.model.count_parameters()
-        self.torch_step = TorchStep(
-            self.model, CorpusStatistics(self.noise_unigram, pairs), plan, runtime
-        )
-        self._graphed = None
-        if plan.runtime.cuda_graphs and not (runtime.is_cpu or runtime.ranks.count > 1):
-            self._graphed = GraphedStep(self.torch_step)
+        super().__init__(corpus, config, runtime)
+        self.module = TorchModel(config.model, corpus.vocabulary.unigram(), config.train.seed)
+        self.module.to(runtime.device)
+        self.module.configure_gamma(config.objective)
+        self.parameters = self.module.count_parameters()
+
+        statistics = CorpusStatistics(self.noise_unigram, bigram_counts)
+        self.torch_step = TorchStep(self.module, statistics, config, runtime)
+        self._take_step: Callable[[Batch, float], Tensor] = self.torch_step
+        if config.runtime.cuda_graphs and is_on_one_gpu(runtime):
+            self._take_step = GraphedStep(self.torch_step)
 
     def step(self, batch: Batch, rate_factor: float) -> Tensor:
-        return (self._graphed or self.torch_step)(batch, rate_factor)
+        return self._take_step(batch, rate_factor)
 
-    def prepared(
-        self, data: Iterator[tuple[TargetTokens, BatchPosition]]
+    def prepare_batches(
+        self, batches: Iterator[tuple[TargetTokens, BatchPosition]]
     ) -> Iterator[tuple[Batch, BatchPosition]]:
-        runtime, counted = (
-            self.runtime,
-            counted_corpus(self.corpus.text.ids, self.counts, self.plan),
-        )
-        return runtime.prefetched(lambda x: (make_torch_batch(x[0], counted, runtime), x[1]), data)
+        runtime = self.runtime  # A closure over `self` would keep the learner alive in a cycle.
+        corpus = counted_corpus(self.corpus.text.ids, self.counts, self.config)
 
-    def network(self, parts: LanguageModel, is_alone: bool = False) -> NetworkBackend:
+        def prepare(item: tuple[TargetTokens, BatchPosition]) -> tuple[Batch, BatchPosition]:
+            tokens, position = item
+            return make_torch_batch(tokens, corpus, runtime), position
+
+        return runtime.prefetched(prepare, batches)
+
+    def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
-        if runtime.suits_core and parts.config.model.arch in ARCHITECTURES:
-            return CoreBackend(replace(parts, weights=self.weights()), Compute(runtime.threads))
-        return TorchBackend(parts, Compute(runtime.threads, runtime), self.model)
+        if runtime.suits_core and model.config.model.arch in ARCHITECTURES:
+            return CoreBackend(replace(model, weights=self.weights()), Compute(runtime.threads))
+        return TorchBackend(model, Compute(runtime.threads, runtime), self.module)
 
-    def correct_gate(self, corrections: Arrays) -> None:
-        tensors = {name: torch.from_numpy(x) for name, x in corrections.items()}
-        self.model.load_state_dict(tensors, strict=False)
+    def correct_gate(self, correction: Arrays) -> None:
+        tensors = {name: torch.from_numpy(array) for name, array in correction.items()}
+        self.module.load_state_dict(tensors, strict=False)
 
     def extra_metrics(self) -> MetricsRow:
-        return {"gamma": self.model.gamma.item()}
+        return {"gamma": self.module.gamma.item()}
 
     def weights(self) -> Arrays:
-        return _arrays(self.model.state_dict())
+        return _to_arrays(self.module.state_dict())
 
     def load_weights(self, weights: Arrays) -> None:
-        self.model.load_weights(weights)
-        self.model.configure_gamma(self.plan.objective)
+        self.module.load_weights(weights)
+        self.module.configure_gamma(self.config.objective)
 
     def state(self) -> Arrays:
         step = self.torch_step
         assert step.generator
-        own = {"position": np.array(self.position), "random": step.generator.get_state().numpy()}
-        own |= _arrays({f"memory.{index}": tensor for index, tensor in enumerate(step.state)})
-        state = _arrays(step.optimizer_state())
-        for rank, arrays in enumerate(self.runtime.ranks.gather(own)):
+        # The optimizers' state is the same on every rank, but each has its own of the following.
+        rank_state = {
+            "position": np.array(self.position),
+            "random": step.generator.get_state().numpy(),
+        }
+        recurrent_state = enumerate(step.recurrent_state)
+        rank_state |= _to_arrays({f"memory.{index}": tensor for index, tensor in recurrent_state})
+
+        state = _to_arrays(step.optimizer_state())
+        for rank, arrays in enumerate(self.runtime.ranks.gather(rank_state)):
             state |= {f"rank{rank}.{name}": array for name, array in arrays.items()}
         return state
 
     def load_state(self, state: Arrays, is_same_arithmetic: bool) -> None:
-        step, runtime, prefix = self.torch_step, self.runtime, f"rank{self.runtime.ranks.rank}."
+        step = self.torch_step
         assert step.generator
         for name, tensor in step.optimizer_state().items():
             tensor.copy_(torch.from_numpy(state[name].reshape(tensor.shape)))
-        self.position = BatchPosition(*state[prefix + "position"].tolist())
-        if is_same_arithmetic and prefix + "random" in state:  # the core has none
-            step.generator.set_state(torch.from_numpy(state[prefix + "random"]))
-            while (name := f"{prefix}memory.{len(step.state)}") in state:
-                tensor = runtime.to_device(state[name])
-                step.state += (tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor,)
-        else:
-            step.generator = runtime.generator(self.plan.train.seed, *self.position)
+        prefix = f"rank{self.runtime.ranks.rank}."
+        self.position = BatchPosition(*state[f"{prefix}position"].tolist())
+
+        was_saved_by_torch = f"{prefix}random" in state  # The core has no random state to save.
+        if not (is_same_arithmetic and was_saved_by_torch):
+            step.generator = self.runtime.generator(self.config.train.seed, *self.position)
+            return
+        step.generator.set_state(torch.from_numpy(state[f"{prefix}random"]))
+        tensors: list[Tensor] = []
+        while (name := f"{prefix}memory.{len(tensors)}") in state:
+            tensor = self.runtime.to_device(state[name])
+            tensors.append(tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor)
+        step.recurrent_state = tuple(tensors)
 
 
-def _arrays(tensors: dict[str, Tensor]) -> Arrays:
-    """numpy has no bf16, so its bits are kept as integers."""
-    return {
-        name: (tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).cpu().numpy()
-        for name, tensor in tensors.items()
-    }
+def _to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    """Return the tensors as numpy arrays. numpy has no bf16, so its bits are kept as int16."""
+    arrays = {}
+    for name, tensor in tensors.items():
+        storable = tensor.view(torch.int16) if tensor.itemsize == 2 else tensor
+        arrays[name] = storable.cpu().numpy()
+    return arrays

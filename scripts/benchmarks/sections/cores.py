@@ -17,9 +17,9 @@ from benchmarks.training_steps import (
     repeat_step,
 )
 from nce_lm.config.schema import Config
+from nce_lm.lm.training.counts import count_corpus
 from nce_lm.lm.training.learner import batch_tokens, counted_corpus
 from nce_lm.lm.training.step import make_torch_batch
-from nce_lm.lm.training.trainer import count_corpus
 from nce_lm.text.corpus import Corpus
 from nce_lm.training.batches import iterate_batches
 

@@ -1,0 +1,73 @@
+"""The weights that the core's learner starts from, made without torch.
+
+They have the same names, shapes and distributions as those of a new `TorchModel`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nce_lm.base.arrays import Doubles, Floats, aligned_zeros
+from nce_lm.config.schema import ModelConfig
+from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
+from nce_lm.storage.tensors import Arrays
+
+
+class InitialWeights(NamedTuple):
+    """A model's weights, grouped by what updates them."""
+
+    dense: Arrays  # AdamW's, in the order of `ParameterId` in `core/lm/training_setup.h`.
+    tables: Arrays  # RMSProp's: the input table, and then the output table unless they are tied.
+    fixed: Arrays  # No step changes these.
+
+
+def initial_weights(config: ModelConfig, unigram: Doubles, seed: int) -> InitialWeights:
+    """Return the weights of an untrained one-layer LSTM, with a gate if the model has counts."""
+    dim = config.dim
+    assert dim
+    random = np.random.default_rng(seed)
+    dense = {
+        "gamma": _zeros(),
+        "network.layers.0.input_weight": _uniform(random, 4 * dim, dim),
+        "network.layers.0.hidden_weight": _uniform(random, 4 * dim, dim),
+        "network.layers.0.bias": _zeros(4 * dim),
+        "network.projection.weight": _zeros(dim, 2 * dim),
+        "network.projection.bias": _zeros(dim),
+    }
+    fixed = {"log_unigram": np.log(unigram).astype(np.float32)}
+
+    if config.ngrams:
+        num_features = 3 * (config.ngrams - 1)
+        num_components = 2 * config.ngrams - 1
+        output_bias = _zeros(num_components)
+        output_bias[0] = INITIAL_SOFTMAX_LOGIT
+        dense |= {
+            "gate.of_counts.weight": _uniform(random, GATE_WIDTH, num_features),
+            "gate.of_counts.bias": _uniform(random, 1, GATE_WIDTH, bound=num_features**-0.5)[0],
+            "gate.of_hidden.weight": _uniform(random, GATE_WIDTH, dim),
+            "gate.output.weight": _zeros(num_components, GATE_WIDTH),
+            "gate.output.bias": output_bias,
+        }
+        fixed["gate.sharpness"] = np.ones((), np.float32)
+        fixed["gate.corrections"] = _zeros(config.ngrams, num_components)
+
+    tables = {"words.weight": _uniform(random, len(unigram), dim, INITIAL_VECTOR_BOUND)}
+    if not config.tied:
+        tables["untied_words.weight"] = _uniform(random, len(unigram), dim, INITIAL_VECTOR_BOUND)
+    return InitialWeights(dense, tables, fixed)
+
+
+def _uniform(
+    random: np.random.Generator, rows: int, columns: int, bound: float | None = None
+) -> Floats:
+    """Return a matrix of numbers within ±bound. As in torch, the default is 1 / √columns."""
+    if bound is None:
+        bound = columns**-0.5
+    matrix = random.random(dtype=np.float32, out=aligned_zeros(rows, columns))
+    matrix -= 0.5
+    matrix *= 2 * bound
+    return matrix
+
+
+def _zeros(*shape: int) -> Floats:
+    return np.zeros(shape, np.float32)

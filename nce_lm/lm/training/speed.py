@@ -1,0 +1,147 @@
+"""Estimates how long each stage of a run will take, so that a plan can meet a time limit.
+
+Each estimate is some arithmetic, at a speed that one timed matrix product gives, plus fixed costs.
+A weight costs 2 operations for each token in a forward pass, and 6 with the backward pass. The
+constants are rough, since the training loop keeps to the time limit by the clock.
+"""
+
+from nce_lm.config.schema import Config
+from nce_lm.devices.runtime import Runtime
+from nce_lm.lm.backends.compiled import ARCHITECTURES
+from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, HeadPlan
+from nce_lm.lm.fitting.quick_validation import QUICK_TOKENS, QUICK_WORDS
+from nce_lm.lm.nn.architectures import count_network_weights
+from nce_lm.lm.training.core_learner import can_train_in_core, count_shards
+from nce_lm.lm.training.learner import batch_tokens, noise_words_per_token
+
+# Counting.
+_SECONDS_PER_NGRAM = 3e-8  # To count and to store one. Each of its repeats costs this again.
+_SECONDS_PER_MERGED_NGRAM = 2e-7  # For each distinct n-gram of either side.
+
+# Training in torch.
+_TORCH_EFFICIENCY = 0.65  # As a fraction of the device's speed at a plain matrix product.
+_CPU_SECONDS_PER_TOKEN = 3e-6  # For look-ups, losses and updates.
+_CPU_SECONDS_PER_STEP = 5e-3  # For Python, and for threads that wait for each other.
+_CPU_SECONDS_PER_CONTEXT = 1.2e-6  # For searching the counts, and for the gate.
+_CPU_SECONDS_PER_SCORE = 5e-10
+_GPU_SECONDS_PER_STEP = 4e-3  # For launching kernels.
+_UNSHARED_NOISE_COST = 50  # One token's own noise word costs as much as this many shared ones.
+_DISTINCT_NOISE_FRACTION = 0.55  # Of the noise words, this many remain once repeats are merged.
+
+# Training in the core. The constants mean the same as torch's.
+_CORE_EFFICIENCY = {"fp32": 1.1, "bf16": 1.6}
+_CORE_SECONDS_PER_TOKEN = 8e-7
+_CORE_SECONDS_PER_CONTEXT = 2e-7
+_CORE_SECONDS_PER_STEP = 4e-4
+# Without dropout on its input, the network reads a recurring word once, and does this much work.
+_WORK_WITHOUT_REPEATS = 0.75
+
+_CORE_EVALUATION_FRACTION = 0.5  # Of the time that torch takes to evaluate.
+_SECONDS_PER_HEAD_STEP = 7e-4
+
+
+class CountingSpeed:
+    """The cost of counting a corpus's n-grams, and of merging them with those of any parent."""
+
+    def __init__(self, inherited_ngrams: int) -> None:
+        self.fixed_seconds = _SECONDS_PER_MERGED_NGRAM * inherited_ngrams
+        self.seconds_per_ngram = _SECONDS_PER_NGRAM
+        if inherited_ngrams:
+            self.seconds_per_ngram += _SECONDS_PER_MERGED_NGRAM / 2  # About half are distinct.
+
+    def seconds(self, config: Config, corpus_tokens: int) -> float:
+        """Return the time to count as much of the corpus as the settings ask for."""
+        counted_tokens = min(config.train.counted_tokens or 0, corpus_tokens)
+        num_ngrams = _contexts_per_token(config) * counted_tokens
+        return self.fixed_seconds + self.seconds_per_ngram * num_ngrams
+
+
+class Speed:
+    """The cost of running a network on one runtime. Making it times a matrix product."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._flops = _TORCH_EFFICIENCY * runtime.measure_flops()
+
+    def training_seconds(self, config: Config, vocabulary_size: int, tokens: float) -> float:
+        """Return the time to train on that many tokens."""
+        if can_train_in_core(config, self._runtime):
+            return tokens * self._core_training_per_token(config, vocabulary_size)
+        return tokens * self._torch_training_per_token(config, vocabulary_size)
+
+    def evaluation_seconds(self, config: Config, num_words: int, tokens: float) -> float:
+        """Return the time to score that many tokens, if each ln Z is a sum over `num_words`."""
+        network = 2 * count_network_weights(config.model) / self._flops
+        output_layer = self._scoring_per_token(config, num_words)
+        seconds = tokens * (network + output_layer + _CPU_SECONDS_PER_TOKEN)
+        if self._runtime.suits_core and config.model.arch in ARCHITECTURES:
+            return seconds * _CORE_EVALUATION_FRACTION
+        return seconds
+
+    def validation_seconds(self, config: Config, vocabulary_size: int) -> float:
+        """Return the time for one quick validation."""
+        return self.evaluation_seconds(config, min(vocabulary_size, QUICK_WORDS), QUICK_TOKENS)
+
+    def head_seconds(self, config: Config, vocabulary_size: int, head: HeadPlan) -> float:
+        """Return the time to fit the ln Z head."""
+        if vocabulary_size <= head.words:  # The vocabulary itself serves as the head.
+            return 0.0
+        examples = self.evaluation_seconds(config, min(vocabulary_size, QUICK_WORDS), head.tokens)
+        step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring_per_token(config, head.words)
+        return examples + head.steps * step
+
+    def _torch_training_per_token(self, config: Config, vocabulary_size: int) -> float:
+        network = 6 * count_network_weights(config.model) / self._flops
+        if config.objective.name == "softmax":  # Its backward pass computes the scores again.
+            output_layer = 4 * self._scoring_per_token(config, vocabulary_size)
+        else:
+            noise_words = self._noise_cost_in_words(config, vocabulary_size)
+            output_layer = 3 * self._scoring_per_token(config, noise_words)
+        if self._runtime.is_cpu:
+            overhead = _CPU_SECONDS_PER_TOKEN + _CPU_SECONDS_PER_STEP / batch_tokens(config)
+            overhead += _CPU_SECONDS_PER_CONTEXT * _contexts_per_token(config)
+        else:
+            overhead = _GPU_SECONDS_PER_STEP / batch_tokens(config)
+        # Every rank updates the rows of all, so only the arithmetic is divided among them.
+        return (network + output_layer) / self._runtime.ranks.count + overhead
+
+    def _noise_cost_in_words(self, config: Config, vocabulary_size: int) -> float:
+        """Return how many words of a plain matrix product cost torch as much as a token's noise."""
+        noise_words = noise_words_per_token(config)
+        if not config.noise.shared:
+            return noise_words * _UNSHARED_NOISE_COST
+        merges_repeats = self._runtime.is_cpu and self._runtime.ranks.count == 1
+        if merges_repeats:
+            return _DISTINCT_NOISE_FRACTION * min(noise_words, vocabulary_size)
+        return noise_words
+
+    def _core_training_per_token(self, config: Config, vocabulary_size: int) -> float:
+        assert config.model.dim
+        network_weights: float = count_network_weights(config.model)
+        input_dropout, _ = config.model.dropouts
+        if not input_dropout:
+            network_weights *= _WORK_WITHOUT_REPEATS
+        noise_words = _DISTINCT_NOISE_FRACTION * min(noise_words_per_token(config), vocabulary_size)
+        operations = 6 * (network_weights + noise_words * config.model.dim)
+
+        threads = self._runtime.threads
+        efficiency = _CORE_EFFICIENCY[self._runtime.precision]
+        # `_flops` is the speed of all the threads together, at torch's efficiency.
+        on_one_thread = operations * threads * _TORCH_EFFICIENCY / efficiency / self._flops
+        contexts = _contexts_per_token(config)
+        on_one_thread += _CORE_SECONDS_PER_TOKEN + _CORE_SECONDS_PER_CONTEXT * contexts
+        in_parallel = on_one_thread / count_shards(config, threads)
+        return in_parallel + _CORE_SECONDS_PER_STEP / batch_tokens(config)
+
+    def _scoring_per_token(self, config: Config, num_words: float) -> float:
+        """Return the time to compute that many words' scores from one hidden vector."""
+        assert config.model.dim
+        per_word = 2 * config.model.dim / self._flops
+        if self._runtime.is_cpu:
+            per_word += _CPU_SECONDS_PER_SCORE
+        return num_words * per_word
+
+
+def _contexts_per_token(config: Config) -> int:
+    """Return how many contexts each token is counted after, and looked up after."""
+    return max((config.model.ngrams or 0) - 1, 0)
