@@ -80,6 +80,31 @@ def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
     return settings
 
 
+# The next four answer what `--resume` asks of an upgraded manifest. `upgrade` does not write their
+# answers into it, because an export would copy them.
+
+
+def has_training_state(manifest: dict[str, Any]) -> bool:
+    """Return whether the run saved what it needs to go on. Formats 1 and 2 did not."""
+    return bool(manifest["ranks"])
+
+
+def was_text_held_out(manifest: dict[str, Any], if_unknown: bool) -> bool:
+    """Return whether the validation text was cut from the corpus. Formats 1 and 2 do not say."""
+    held_out: bool | None = manifest["held_out"]
+    return if_unknown if held_out is None else held_out
+
+
+def were_secrets_replaced(manifest: dict[str, Any]) -> bool:
+    """Return whether the corpus's secrets were replaced. A release that does not say never did."""
+    return bool(manifest.get("replaced_secrets", False))
+
+
+def were_documents_whole_files(manifest: dict[str, Any]) -> bool:
+    """Return whether the run took even a file of records as one document, as formats 1 to 4 did."""
+    return "documents_are_files" in manifest
+
+
 def refuse_newer_format(version: int, path: Path) -> None:
     """Raise NceLmError if a file was written by a later release than this one."""
     if version > FORMAT_VERSION:

@@ -17,6 +17,7 @@ from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS
 from nce_lm.config.schema import Config, Context
 from nce_lm.io.documents import CleanText
 from nce_lm.io.whole_files import read_evaluation_text
+from nce_lm.storage import migrations
 from nce_lm.storage.layout import VOCABULARY
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
@@ -53,7 +54,7 @@ class _Start:
     @property
     def context(self) -> Context:
         """The context to read the text for. Under "stream", each record is a document."""
-        if self.resumed and "documents_are_files" in self.resumed.manifest:
+        if self.resumed and migrations.were_documents_whole_files(self.resumed.manifest):
             return "line"  # That run took each file as one document, as "line" does.
         return self.config.model.context
 
@@ -139,9 +140,8 @@ def _load_or_build_corpus(start: _Start, workers: int, stack: ExitStack) -> Corp
     if resumed:  # Its corpus must come out exactly as before, so its manifest decides.
         manifest = resumed.manifest
         thinning = manifest["thins"]
-        replaces_secrets = manifest.get("replaced_secrets", False)
-        if manifest["held_out"] is not None:
-            hold_out = manifest["held_out"]
+        replaces_secrets = migrations.were_secrets_replaced(manifest)
+        hold_out = migrations.was_text_held_out(manifest, if_unknown=hold_out)
         if manifest["init_from"]:
             parent = resumed  # It has its parent's words, and that model may be gone by now.
     if not job.kind.has_validation or config.train.repeats == "keep":

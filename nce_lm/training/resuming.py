@@ -13,6 +13,7 @@ from nce_lm.base.strings import pluralise
 from nce_lm.config.keys import get_settings, keys_starting_with, with_settings
 from nce_lm.config.schema import Config
 from nce_lm.io.documents import CleanText
+from nce_lm.storage import migrations
 from nce_lm.storage.finding import find_stored
 from nce_lm.storage.layout import BEST, LAST, MANIFEST, REPORT, held_out_file
 from nce_lm.storage.run_folder import RunFolder
@@ -97,7 +98,7 @@ def _refuse_unresumable(job: Job, run: RunFolder) -> None:
         f"To train its model further, give {option('--init-from', str(run.path))} and a new "
         f"{option('--out')}."
     )
-    if not num_ranks:
+    if not migrations.has_training_state(run.manifest):
         raise NceLmError(f"{run.path} is from a release that saved no training state. {advice}")
     if num_ranks != job.rank_info.world_size:
         raise ConfigError(
