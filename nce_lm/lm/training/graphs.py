@@ -70,7 +70,7 @@ def record_graph(work: Callable[[], None], generator: torch.Generator | None) ->
     assert generator
     graph = torch.cuda.CUDAGraph()
     graph.register_generator_state(generator)
-    # Only this thread is recorded, since another goes on pinning batches meanwhile.
+    # Another thread goes on pinning batches meanwhile, which the default mode would forbid.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         work()
     return graph.replay
