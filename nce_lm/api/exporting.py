@@ -10,11 +10,13 @@ from typing import Any, get_args
 
 from nce_lm.api.loading import find_language_models, open_for_command, open_if_classifier
 from nce_lm.base.errors import ConfigError
+from nce_lm.base.names import option
 from nce_lm.classifier.model import ClassifierModel
 from nce_lm.config.schema import Config
 from nce_lm.io.files import Source
 from nce_lm.lm.backends.base import Backend
-from nce_lm.lm.export.formats import Format, exporter
+from nce_lm.lm.export.options import ExportOptions, Format, choose_format
+from nce_lm.storage.exporting import export_target, model_target
 
 FORMATS = get_args(Format)
 
@@ -46,23 +48,36 @@ def export_stored(path: Path | None, request: ExportRequest) -> dict[str, Any]:
 
 
 def export_language_model(backend: Backend, request: ExportRequest) -> dict[str, Any]:
-    export = exporter(
-        backend.model.source,
-        request.out,
-        request.format,
-        request.order,
-        request.valid,
-        request.overwrite,
-    )
-    return export(
-        backend,
-        max_size=request.max_bytes,
+    """Export a language model or a mixture, as a `.ncelm` file or as an ARPA file."""
+    stored = backend.model.source
+    file_format = choose_format(request.out, request.format)
+    options = ExportOptions(
+        max_bytes=request.max_bytes,
         keep_rare=request.keep_rare,
-        reading=request.config.input,
+        valid=request.valid,
+        input_config=request.config.input,
+    )
+    if file_format == "ncelm":
+        if request.order is not None:
+            raise ConfigError(
+                f"{option('--order')} is that of an ARPA file. Add {option('--format', 'arpa')}."
+            )
+        from nce_lm.lm.export.ncelm.exporting import export_ncelm
+
+        target = model_target(stored, request.out, request.valid, request.overwrite)
+        return export_ncelm(backend, target, options)
+
+    from nce_lm.lm.export.arpa.exporting import export_arpa
+
+    target = export_target(stored, request.out, request.valid, request.overwrite, "ARPA file")
+    for_nemo = file_format == "nemo"
+    return export_arpa(
+        backend.model, backend.compute, target, options, order=request.order, for_nemo=for_nemo
     )
 
 
 def export_classifier(classifier: ClassifierModel, request: ExportRequest) -> dict[str, Any]:
+    """Export a classifier as a `.ncelm` file."""
     from nce_lm.classifier.export import export
 
     return export(

@@ -32,7 +32,7 @@ from nce_lm.lm.backends.base import AdvanceFunction, Backend
 from nce_lm.lm.backends.choosing import needs_torch
 from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
 from nce_lm.lm.decoding.words import Words
-from nce_lm.lm.export.formats import Format
+from nce_lm.lm.export.options import Format
 from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
 from nce_lm.lm.scoring.options import ScoringOptions
 from nce_lm.lm.scoring.scorer import Scorer

@@ -68,9 +68,11 @@ def interpolate(
     overwrite: bool,
 ) -> Description:
     """Store a mixture of the models in `out`. With no weights, fit them to the `valid` text."""
-    from nce_lm.lm.fitting import interpolation
+    from nce_lm.lm.mixing import interpolation
 
-    report = interpolation.interpolate(members, out, valid, weights, config, overwrite)
+    report = interpolation.interpolate(
+        members, out, valid=valid, weights=weights, config=config, overwrite=overwrite
+    )
     return Description(report, RunFolder(out))
 
 

@@ -18,7 +18,8 @@ To follow the scoring of a line, read `model.py`, `loading.py`, `scoring/scorer.
     backends/        what computes a model's probabilities: the core, or torch
     scoring/         the scores of whole records, and perplexity
     decoding/        one token at a time: states, sampling and completion
-    fitting/         what is fitted after training: the gate's correction, the ln Z head, a mixture
+    fitting/         what is fitted after training: the gate's correction and the ln Z head
+    mixing/          from several models to a stored mixture
     export/          one small file, or an ARPA file
     training/        from a corpus to a run folder
 """

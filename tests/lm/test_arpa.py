@@ -22,7 +22,7 @@ from pyctcdecode.language_model import load_unigram_set_from_arpa
 import nce_lm
 from nce_lm.base.compression import import_zstd
 from nce_lm.base.progress import ignore_progress
-from nce_lm.lm.export.distillation import sample_text
+from nce_lm.lm.export.arpa.sampling import sample_text
 from nce_lm.lm.ngrams.arpa import format_arpa
 from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex
 from nce_lm.lm.ngrams.blending import Blend, Blender

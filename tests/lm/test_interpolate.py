@@ -15,7 +15,7 @@ from arpa_files import assert_valid, perplexity
 from helpers import ROOT, SAMPLE, TINY, run_cli, same_weights, stopping_after, walked, write
 
 import nce_lm
-from nce_lm.lm.fitting.interpolation import fit_weights
+from nce_lm.lm.mixing.weights import fit_weights
 
 STORED = ROOT / "tests/stored"
 LINES = ["the keeper w1 of w2 w3", "w1 w2 w4", "the oops <unk> sea", ""]

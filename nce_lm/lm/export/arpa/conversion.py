@@ -1,0 +1,210 @@
+"""Turns a language model, or a mixture, into a back-off n-gram model.
+
+For a single model:
+
+1. Its counts are smoothed by Kneser-Ney. A model without counts gets them from text that it writes.
+2. The network adds some bigrams, and gives its own probability for every listed n-gram.
+3. The two kinds of probability are blended, in the proportions that suit the held-out text.
+4. The blend is pruned back to the first model's number of n-grams, and is used if it is better.
+
+Without held-out text there is only the first step. A mixture's members are converted one by one.
+Then every n-gram that any of them lists gets the weighted mean of their probabilities.
+
+Throughout, `original` is the model as it was before redaction, and `held_out` has token ids with
+<unk> in place of each unknown word.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nce_lm.base.arrays import Booleans, Doubles, Ids
+from nce_lm.base.progress import progress_task
+from nce_lm.lm.backends.base import Compute
+from nce_lm.lm.backends.choosing import make_network_backend
+from nce_lm.lm.backends.mixture import MemberBackend
+from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.export.arpa.ranking import RankedModel
+from nce_lm.lm.export.arpa.sampling import count_sampled_text
+from nce_lm.lm.export.arpa.teacher import Teacher
+from nce_lm.lm.export.members import exportable_members
+from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
+from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex, NgramWords
+from nce_lm.lm.ngrams.blending import Blend, Blender
+from nce_lm.lm.ngrams.counts import NONE
+from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
+from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.text.vocabulary import Vocabulary
+
+# A blend has only four numbers, so it is fitted to just the start of the held-out text.
+_TOKENS_TO_FIT_BLEND = 20_000
+# To bound the memory, this many ids are looked up at a time. It is even, so no bigram is cut.
+_IDS_PER_LOOK_UP = 1 << 16
+
+
+class Conversion(NamedTuple):
+    """The result of converting a model."""
+
+    ranked: RankedModel
+    # On the held-out text, without the network. It is None for a mixture, or with no such text.
+    kneser_ney_perplexity: float | None
+
+
+class _ConvertedMember(NamedTuple):
+    """A mixture's member as a back-off model, which still uses the member's own ids."""
+
+    model: BackoffModel
+    weight: float
+    joint_ids: Ids  # The mixture's id for each of the member's words.
+    # For each of the mixture's words. `MemberBackend` explains how <unk> is divided among them.
+    member_ids: Ids
+    log_fractions: Doubles
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Converts models, with those means of computing and that folder for temporary files."""
+
+    compute: Compute
+    scratch_folder: Path
+
+    def convert(
+        self, model: ScoringModel, original: ScoringModel, order: int, held_out: Ids | None
+    ) -> Conversion:
+        """Return a back-off model of that order which imitates the model or mixture."""
+        originals = exportable_members(original)
+        if isinstance(model, Mixture):
+            return Conversion(self._convert_mixture(model, originals, order, held_out), None)
+        network = make_network_backend(model, self.compute)
+        return self._convert_single_model(network, originals[0], order, held_out)
+
+    def _convert_single_model(
+        self, network: NetworkBackend, original: LanguageModel, order: int, held_out: Ids | None
+    ) -> Conversion:
+        vocabulary = network.model.vocabulary
+        trie = network.model.counts or count_sampled_text(network, order, self.scratch_folder)
+        with progress_task("Smoothing"):
+            counts = IndexedCounts.from_trie(trie, order)
+            kneser_ney = Blender.from_counts(counts).build_model(Blend())
+        num_ngrams = kneser_ney.index.num_ngrams
+        plain = RankedModel(kneser_ney, vocabulary.unigram(), num_ngrams)
+        if held_out is None:
+            return Conversion(plain, None)
+        held_out_ngrams = text_ngrams(held_out, order, vocabulary.end_id)
+        plain_perplexity = kneser_ney.perplexity(held_out_ngrams)
+        if num_ngrams == 0:
+            return Conversion(plain, plain_perplexity)
+
+        blender = _consult_network(network, original, counts)
+        with progress_task("Blending"):
+            blend = blender.fit_blend(held_out_ngrams[:, :_TOKENS_TO_FIT_BLEND])
+            blended = RankedModel(blender.build_model(blend), plain.unigram, num_ngrams)
+            blended_perplexity = blended.keep_best(num_ngrams).perplexity(held_out_ngrams)
+        best = blended if blended_perplexity < plain_perplexity else plain
+        return Conversion(best, plain_perplexity)
+
+    def _convert_mixture(
+        self, mixture: Mixture, originals: list[LanguageModel], order: int, held_out: Ids | None
+    ) -> RankedModel:
+        joint = mixture.vocabulary
+        weights = [member.weight for member in mixture.members]
+        members = []
+        for model, original, weight in zip(
+            exportable_members(mixture), originals, weights, strict=True
+        ):
+            network = make_network_backend(model, self.compute)
+            extended = MemberBackend(network, joint)
+            member_order = min(order, model.config.model.ngrams or order)
+            member_held_out = None if held_out is None else extended.member_ids[held_out]
+            ranked, _ = self._convert_single_model(network, original, member_order, member_held_out)
+            converted = _ConvertedMember(
+                model=ranked.keep_best(ranked.max_ngrams),
+                weight=weight,
+                joint_ids=model.vocabulary.map_ids_to(joint),
+                member_ids=extended.member_ids,
+                log_fractions=extended.log_fractions,
+            )
+            members.append(converted)
+        with progress_task("Mixing"):
+            mixed = _mix(members, joint, order)
+        return RankedModel(mixed, joint.unigram(), mixed.index.num_ngrams)
+
+
+def text_ngrams(ids: Ids, order: int, end_id: int) -> NgramWords:
+    """Return the n-gram that ends at each token of a text, as [order, tokens].
+
+    No n-gram reaches back beyond the <s> of its line. One that would is padded with NONE.
+    """
+    padded = np.pad(ids, (order - 1, 0), constant_values=end_id)
+    ngrams = np.array([padded[position : position + len(ids)] for position in range(order)])
+    # In the last row, `end_id` is the predicted </s>. In any other row it is <s>.
+    for position in reversed(range(order - 2)):
+        next_words = ngrams[position + 1]
+        ngrams[position, (next_words == end_id) | (next_words == NONE)] = NONE
+    return ngrams
+
+
+def _consult_network(
+    network: NetworkBackend, original: LanguageModel, counts: IndexedCounts
+) -> Blender:
+    """Add the network's bigrams to the counts, and get its probability for every n-gram."""
+    teacher = Teacher(network, counts)
+    with progress_task("Finding new bigrams", 1) as update:
+        bigrams = teacher.propose_bigrams(update)
+        if original.counts:  # No bigram that redaction has dropped may come back.
+            original_ids = network.model.vocabulary.map_ids_to(original.vocabulary)
+            bigrams = bigrams[:, _are_uncounted(original_ids[bigrams], original.counts)]
+        counts = _add_bigrams(counts, bigrams)
+
+    index = counts.index
+    network_probs = [np.zeros(index.vocabulary_size)]  # Those of single words are not used.
+    for level in range(1, index.order):
+        with progress_task(f"Asking the network about {level + 1}-grams", 1) as update:
+            network_probs.append(teacher.ngram_probs(index, level, update))
+        network.refuse_non_finite(float(network_probs[-1].sum()))
+    return Blender.from_counts(counts, network_probs)
+
+
+def _are_uncounted(bigrams: NgramWords, counts: Trie) -> Booleans:
+    """Return whether the trie lacks each bigram."""
+    # Laid end to end, the bigrams are a text in which every second token ends one of them.
+    ids = bigrams.T.ravel().astype(np.int32, copy=False)
+    chunks = np.split(ids, range(_IDS_PER_LOOK_UP, len(ids), _IDS_PER_LOOK_UP))
+    bigram_counts = [counts.look_up(chunk).ngram_count[0, 1::2] for chunk in chunks]
+    return np.asarray(np.concatenate(bigram_counts) == 0)
+
+
+def _add_bigrams(counts: IndexedCounts, bigrams: NgramWords) -> IndexedCounts:
+    """Return the counts with those bigrams listed too. One that is new has a count of 0."""
+    index = counts.index
+    ngrams_by_level = [[index.ngram_words(level)] for level in range(1, index.order)]
+    ngrams_by_level[0].append(bigrams)
+    return counts.reindexed(NgramIndex.build(index.vocabulary_size, index.end_id, ngrams_by_level))
+
+
+def _mix(members: Sequence[_ConvertedMember], joint: Vocabulary, order: int) -> BackoffModel:
+    """Return a model that lists the n-grams of all the members, with their mean probabilities."""
+    index = _index_ngrams_of_all(members, joint, order)
+    probabilities = []
+    for level in range(order):
+        ngrams = index.ngram_words(level)
+        mixed = np.zeros(ngrams.shape[1])
+        for member in members:
+            factors = member.weight * np.exp(member.log_fractions)[ngrams[-1]]
+            mixed += factors * member.model.predict(member.member_ids[ngrams])
+        probabilities.append(mixed)
+    return BackoffModel(index, probabilities)
+
+
+def _index_ngrams_of_all(
+    members: Sequence[_ConvertedMember], joint: Vocabulary, order: int
+) -> NgramIndex:
+    ngrams_by_level: list[list[NgramWords]] = [[] for _ in range(1, order)]  # Bigrams come first.
+    for member in members:
+        index = member.model.index
+        for level in range(1, index.order):
+            ngrams_by_level[level - 1].append(member.joint_ids[index.ngram_words(level)])
+    return NgramIndex.build(len(joint), joint.end_id, ngrams_by_level)
