@@ -1,4 +1,4 @@
-"""ARPA files, as KenLM reads them."""
+"""Checks the ARPA files that tests write, both as text and as KenLM reads them."""
 
 import random
 from pathlib import Path
@@ -6,32 +6,68 @@ from pathlib import Path
 import kenlm
 import pytest
 
+NUM_CHECKED_CONTEXTS = 40
 
-def assert_valid(path="model.arpa"):
-    """Returns KenLM's reading of it."""
-    header, *sections, end = Path(path).read_text().split("\n\n")
-    levels = [[row.split("\t") for row in x.split("\n")[1:]] for x in sections]
-    assert header.split("\n")[1:] == [f"ngram {n}={len(x)}" for n, x in enumerate(levels, 1)]
-    assert end == "\\end\\\n"
-    ngrams = {tuple(row[1].split(" ")): float(row[0]) for level in levels for row in level}
-    assert len(ngrams) == sum(map(len, levels))
-    assert ngrams["<s>",] == -99 and max(ngrams.values()) <= 0 and ("<unk>",) in ngrams
-    assert all(x[1:] in ngrams and x[:-1] in ngrams for x in ngrams if len(x) > 1)
-    assert all(len(row) == 2 for row in levels[-1])
-    model, words = kenlm.Model(path), [x[0] for x in ngrams if len(x) == 1 and x != ("<s>",)]
-    contexts = [x for x in ngrams if x[-1] != "</s>"]
-    for context in [(), ("<s>",), *random.Random(0).sample(contexts, min(len(contexts), 40))]:
-        state, out = kenlm.State(), kenlm.State()
-        (model.BeginSentenceWrite if context[:1] == ("<s>",) else model.NullContextWrite)(state)
-        for word in context[context[:1] == ("<s>",) :]:
-            model.BaseScore(state, word, out)
-            state, out = out, state
-        assert sum(10 ** model.BaseScore(state, x, out) for x in words) == pytest.approx(
-            1, abs=1e-4
-        )
+
+def load_valid_arpa(path="model.arpa"):
+    """Assert that the file is a well-formed, normalised model, and return it as KenLM loads it."""
+    log10_probs = _read_ngrams(path)
+    assert log10_probs[("<s>",)] == -99
+    assert max(log10_probs.values()) <= 0
+    assert ("<unk>",) in log10_probs
+    for ngram in log10_probs:
+        if len(ngram) > 1:
+            assert ngram[1:] in log10_probs
+            assert ngram[:-1] in log10_probs
+
+    model = kenlm.Model(path)
+    words = [ngram[0] for ngram in log10_probs if len(ngram) == 1 and ngram != ("<s>",)]
+    contexts = [ngram for ngram in log10_probs if ngram[-1] != "</s>"]
+    some_contexts = random.Random(0).sample(contexts, min(len(contexts), NUM_CHECKED_CONTEXTS))
+    for context in [(), ("<s>",), *some_contexts]:
+        state = _state_after(model, context)
+        unused_state = kenlm.State()
+        total = sum(10 ** model.BaseScore(state, word, unused_state) for word in words)
+        assert total == pytest.approx(1, abs=1e-4)
     return model
 
 
-def perplexity(model, text):
-    lines = Path(text).read_text().splitlines()
-    return 10 ** (-sum(map(model.score, lines)) / sum(len(x.split()) + 1 for x in lines))
+def kenlm_perplexity(model, text_path):
+    """Return a KenLM model's perplexity on a file, counting each line's </s> as a token."""
+    lines = Path(text_path).read_text().splitlines()
+    num_tokens = sum(len(line.split()) + 1 for line in lines)
+    return 10 ** (-sum(map(model.score, lines)) / num_tokens)
+
+
+def _read_ngrams(path):
+    """Check the file's layout, and return each n-gram's log10 probability."""
+    header, *sections, end = Path(path).read_text().split("\n\n")
+    assert end == "\\end\\\n"
+    levels = []
+    for section in sections:
+        _heading, *lines = section.split("\n")
+        levels.append([line.split("\t") for line in lines])
+    sizes = [f"ngram {length}={len(rows)}" for length, rows in enumerate(levels, 1)]
+    assert header.split("\n")[1:] == sizes
+    assert all(len(row) == 2 for row in levels[-1])  # The longest n-grams have no back-off weight.
+
+    log10_probs = {}
+    for rows in levels:
+        for log10_prob, words, *_backoff in rows:
+            log10_probs[tuple(words.split(" "))] = float(log10_prob)
+    assert len(log10_probs) == sum(map(len, levels))  # None is listed twice.
+    return log10_probs
+
+
+def _state_after(model, context):
+    state = kenlm.State()
+    if context[:1] == ("<s>",):
+        model.BeginSentenceWrite(state)
+        context = context[1:]
+    else:
+        model.NullContextWrite(state)
+    for word in context:
+        next_state = kenlm.State()
+        model.BaseScore(state, word, next_state)
+        state = next_state
+    return state

@@ -1,0 +1,114 @@
+"""The parts that an ARPA file is made with, against plain versions in Python."""
+
+import math
+from collections import Counter
+
+import numpy as np
+from model_helpers import zipf_ids
+
+from nce_lm.lm.ngrams.arpa import format_arpa
+from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex
+from nce_lm.lm.ngrams.blending import Blend, Blender
+from nce_lm.lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
+
+END_ID = 0
+START = -1  # The plain model gives <s> an id of its own. In ours it is END_ID too.
+
+
+class PlainKneserNey:
+    """Interpolated modified Kneser-Ney for trigrams, straight from Chen and Goodman's formulas."""
+
+    def __init__(self, ids, vocabulary_size):
+        self.vocabulary_size = vocabulary_size
+        counts = Counter()
+        for line in np.split(ids, np.flatnonzero(ids == END_ID)[:-1] + 1):
+            words = (START, *line.tolist())
+            for length in (1, 2, 3):
+                for start in range(len(words) - length + 1):
+                    counts[words[start : start + length]] += 1
+        del counts[(START,)]
+
+        num_predecessors = Counter(ngram[1:] for ngram in counts)
+        self.adjusted_counts = {}
+        for ngram, count in counts.items():
+            keeps_count = len(ngram) == 3 or ngram[0] == START
+            self.adjusted_counts[ngram] = count if keeps_count else num_predecessors[ngram]
+
+    def discounts(self, length):
+        """Return the discounts of the counts 0, 1, 2 and more, for n-grams of that length."""
+        n = Counter(count for ngram, count in self.adjusted_counts.items() if len(ngram) == length)
+        y = n[1] / (n[1] + 2 * n[2])
+        return [0, *(k - (k + 1) * y * n[k + 1] / n[k] for k in (1, 2, 3))]
+
+    def probability(self, ngram):
+        """Return the probability of the n-gram's last word after its other words."""
+        if not ngram:
+            return 1 / self.vocabulary_size
+        lower_order = self.probability(ngram[1:])
+        successors = {
+            other[-1]: count
+            for other, count in self.adjusted_counts.items()
+            if other[:-1] == ngram[:-1]
+        }
+        total = sum(successors.values())
+        if total == 0:
+            return lower_order
+        discounts = self.discounts(len(ngram))
+        leftover = sum(discounts[min(count, 3)] for count in successors.values())
+        count = successors.get(ngram[-1], 0)
+        return (count - discounts[min(count, 3)] + leftover * lower_order) / total
+
+
+def test_kneser_ney_is_chen_and_goodmans():
+    vocabulary_size = 300
+    ids = np.append(zipf_ids(vocabulary_size), np.int32(END_ID))
+    trie = count_ngrams(ids, 4, END_ID, vocabulary_size)
+    model = Blender.from_counts(IndexedCounts.from_trie(trie, 3)).build_model(Blend())
+
+    plain = PlainKneserNey(ids, vocabulary_size)
+    seen = [ngram for ngram in plain.adjusted_counts if len(ngram) == 3][:40]
+    unseen = [(1, 2, 299), (298, 299, 1), (START, 7, 250)]
+    expected = [plain.probability(trigram) for trigram in seen + unseen]
+    trigrams = np.array(seen + unseen).T
+    trigrams[trigrams == START] = END_ID
+    np.testing.assert_allclose(model.predict(trigrams), expected)
+
+
+def test_the_text_is_what_python_would_print():
+    def log10(probability):
+        return f"{math.log10(probability):.6f}"
+
+    words = ["</s>", "é", "<unk>"]
+    bigrams = np.array([[0, 1], [1, 0], [1, 2]]).T
+    index = NgramIndex.build(len(words), END_ID, [[bigrams]])
+    unigram_probs = np.array([0.5, 0.5 - 1e-12, 1e-12])
+    bigram_probs = np.array([0.9, 0.1, 1e-30])
+    text = b"".join(format_arpa(BackoffModel(index, [unigram_probs, bigram_probs]), words))
+    assert text.decode().split("\n") == [
+        "\\data\\",
+        "ngram 1=4",
+        "ngram 2=3",
+        "",
+        "\\1-grams:",
+        f"-99.000000\t<s>\t{log10(0.2)}",
+        f"{log10(0.5)}\t</s>\t0",
+        f"{log10(0.5)}\té\t{log10(1.8)}",
+        "-12.000000\t<unk>\t0",
+        "",
+        "\\2-grams:",
+        f"{log10(0.9)}\t<s> é",
+        "-1.000000\té </s>",
+        "-30.000000\té <unk>",
+        "",
+        "\\end\\",
+        "",
+    ]
+
+
+def test_a_missing_suffix_is_added():
+    ngrams = [[1, 2], [1, 2, 3], [1, 2, 3, 4]]
+    index = NgramIndex.build(9, END_ID, [[np.array([ngram]).T] for ngram in ngrams])
+    assert index.ngram_words(1).T.tolist() == [[1, 2], [2, 3], [3, 4]]
+    assert index.ngram_words(2).T.tolist() == [[1, 2, 3], [2, 3, 4]]
+    assert index.ngram_words(3).T.tolist() == [[1, 2, 3, 4]]
