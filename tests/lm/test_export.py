@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import re
 import shutil
 import signal
@@ -11,12 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SAMPLE, STORED, run_cli, write
+from helpers import SAMPLE, STORED, run_cli, run_process, write
 from safetensors.numpy import load_file
 
 import nce_lm
 from nce_lm.base import units
 from nce_lm.storage.quantisation import dequantise_weights, quantise_weights
+from nce_lm.storage.tensors import read_tensors
 
 EXPORT = "m.ncelm"
 
@@ -115,6 +117,16 @@ def test_any_size_from_the_smallest_is_met(options, sample_run):
         assert 0.85 * max_bytes < facts["bytes"] <= max_bytes
     # The last of those sizes is that of the whole export.
     assert facts["after"]["perplexity"] < 1.05 * whole["after"]["perplexity"]
+
+
+def test_every_process_lays_a_file_out_alike(trained):
+    """Otherwise the smallest size that one process names could be refused by the next."""
+    orders = []
+    for hash_seed in ("1", "2"):
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        run_process("export", "-m", trained, "--out", EXPORT, env=env).succeeded()
+        orders.append(list(read_tensors(Path(EXPORT)).arrays))
+    assert orders[0] == orders[1]
 
 
 def size_that_needs_pruning(run):

@@ -49,7 +49,9 @@ class VectorQuantiser:
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        self._weights = dequantise_weights(model.weights, model.vocabulary.unigram())
+        weights = dequantise_weights(model.weights, model.vocabulary.unigram())
+        # Their order changes the length of the file's header, so it must be the same every time.
+        self._weights = {name: weights[name] for name in sorted(weights)}
         self._dim = self._weights["words.weight"].shape[1]
         self._num_tables = 1 if model.config.model.tied else 2
         # Ties are broken, so that a tier can end among the many words that have the same count.
