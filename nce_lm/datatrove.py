@@ -1,7 +1,10 @@
-"""A filter for datatrove's pipelines."""
+"""A step for datatrove's pipelines that filters documents as `nce-lm filter` does.
+
+Like the package's other adapters, it uses a private part of `nce_lm.Model`. See
+`nce_lm/decoders/__init__.py`.
+"""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,18 +19,26 @@ with requiring_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document
     from datatrove.pipeline.filters.base_filter import BaseFilter
 
+# What datatrove expects for a document: True to keep it, or False with the reason for dropping it.
+Verdict = bool | tuple[bool, str]
+
+# The attributes of a `Score` that go into a document's metadata.
+_METADATA_FIELDS = ("log10_prob", "perplexity", "tokens", "oov", "bits_per_byte")
+
 
 class NceLmFilter(BaseFilter):  # type: ignore[misc]
     """Keeps the documents that `nce-lm filter --by BY --min MIN --max MAX` would keep.
 
     Args:
-        model: a run folder or an exported file, at a path that every worker can read.
-        by: a measure of `nce-lm filter --by`, such as "bits-per-byte", but not "junk".
-        label: for a classifier, ours or fastText's. The figure is then that label's probability.
-        min, max: the bounds, ends included. With neither, it only adds the figures.
-        key: of the figures in each document's metadata. None adds nothing.
-        threads: of each worker.
-        exclusion_writer, batch_size: as for datatrove's own filters.
+        model: A run folder or an exported file, at a path that every worker can read. It may also
+            be a model or a classifier that is already loaded.
+        by: A measure of `nce-lm filter --by`, such as "bits-per-byte", but not "junk".
+        label: Give this if the model is a classifier, ours or fastText's. Documents are then judged
+            by that label's probability.
+        min, max: The bounds, which are inclusive. With neither, the step only adds metadata.
+        key: The key under which a document's figures are added to its metadata. None adds nothing.
+        threads: The number of threads that each worker uses.
+        exclusion_writer, batch_size: These are as for datatrove's own filters.
     """
 
     name = "nce-lm"
@@ -49,38 +60,71 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         refuse_unknown_measure(by)
         if not min <= max:
             raise ConfigError("`min` is above `max`, so no document could pass.")
-        # Opened now, so that a wrong path fails before any job is queued. It pickles as its path.
-        if not isinstance(model, Model | Classifier):
-            opening = partial(load, device="cpu") if label is None else load_classifier
-            model = opening(model, threads=threads)
-        if isinstance(model, Classifier) == (label is None):
-            raise ConfigError("a classifier needs a `label`, and a language model takes none.")
-        if isinstance(model, Classifier):
-            model.probabilities([], str(label))
-        self._model, self.label = model, label
-        self.model, self.by, self.min, self.max, self.key = str(self._model.path), by, min, max, key
+        # It is loaded now, so that a mistake fails before any job is queued. A model is pickled as
+        # its path, so sending this step to the workers costs little.
+        self._model = _load_and_check(model, label, threads)
+        self.label = label
+        self.model = str(self._model.path)
+        self.by = by
+        self.min = min
+        self.max = max
+        self.key = key
 
-    def filter(self, doc: Document) -> bool | tuple[bool, str]:
+    def filter(self, doc: Document) -> Verdict:
+        """Return the verdict on one document, and add its figures to its metadata."""
         return self.filter_batch([doc])[0]
 
-    def filter_batch(self, batch: list[Document]) -> list[bool | tuple[bool, str]]:
-        verdicts: list[bool | tuple[bool, str]] = []
+    def filter_batch(self, batch: list[Document]) -> list[Verdict]:
+        """Return the verdict on each document, and add its figures to its metadata."""
         if isinstance(self._model, Classifier):
-            chances = self._model.probabilities([x.text for x in batch], str(self.label))
-            for doc, chance in zip(batch, chances, strict=True):
-                if self.key:
-                    doc.metadata[self.key] = {"label": self.label, "probability": chance}
-                reason = f"{'low' if chance < self.min else 'high'}_probability"
-                verdicts.append(self.min <= chance <= self.max or (False, reason))
-            return verdicts
-        judged = self._model._judged([x.text for x in batch], self.by, "line", "strict")
-        for doc, (score, value) in zip(batch, judged, strict=True):
+            return self._filter_by_label(self._model, batch)
+        return self._filter_by_measure(self._model, batch)
+
+    def _filter_by_label(self, classifier: Classifier, batch: list[Document]) -> list[Verdict]:
+        probabilities = classifier.probabilities([doc.text for doc in batch], str(self.label))
+        verdicts: list[Verdict] = []
+        for doc, probability in zip(batch, probabilities, strict=True):
             if self.key:
-                names = "log10_prob", "perplexity", "tokens", "oov", "bits_per_byte"
-                doc.metadata[self.key] = {name: getattr(score, name) for name in names}
-            reason = f"{'low' if value < self.min else 'high'}_{self.by.replace('-', '_')}"
-            reason = "repetitive" if value == math.inf else reason
-            verdicts.append(
-                bool(are_within_bounds(np.array(value), self.min, self.max)) or (False, reason)
-            )
+                doc.metadata[self.key] = {"label": self.label, "probability": probability}
+            if self.min <= probability <= self.max:
+                verdicts.append(True)
+            elif probability < self.min:
+                verdicts.append((False, "low_probability"))
+            else:
+                verdicts.append((False, "high_probability"))
         return verdicts
+
+    def _filter_by_measure(self, model: Model, batch: list[Document]) -> list[Verdict]:
+        texts = [doc.text for doc in batch]
+        results = model._judged(texts, self.by, context="line", errors="strict")
+        measure = self.by.replace("-", "_")
+        verdicts: list[Verdict] = []
+        for doc, (score, value) in zip(batch, results, strict=True):
+            if self.key:
+                doc.metadata[self.key] = {name: getattr(score, name) for name in _METADATA_FIELDS}
+            if are_within_bounds(np.array(value), self.min, self.max):
+                verdicts.append(True)
+            elif value == math.inf:  # That is the value of a text that only repeats itself.
+                verdicts.append((False, "repetitive"))
+            elif value < self.min:
+                verdicts.append((False, f"low_{measure}"))
+            else:
+                verdicts.append((False, f"high_{measure}"))
+        return verdicts
+
+
+def _load_and_check(
+    model: PathLike | Model | Classifier, label: str | None, threads: int
+) -> Model | Classifier:
+    """Load the model if it is a path, and raise an error unless the label suits it."""
+    if not isinstance(model, Model | Classifier):
+        if label is None:
+            model = load(model, device="cpu", threads=threads)
+        else:
+            model = load_classifier(model, threads=threads)
+    has_label = label is not None
+    if isinstance(model, Classifier) != has_label:
+        raise ConfigError("a classifier needs a `label`, and a language model takes none.")
+    if isinstance(model, Classifier):
+        model.probabilities([], str(label))  # This refuses a label that the classifier lacks.
+    return model

@@ -1,6 +1,8 @@
-"""The `kenlm` module's names, so that a script needs to change only its import and its model.
+"""A stand-in for the `kenlm` module, so that a script needs to change only its import and model.
 
-Scores are log₁₀, as there.
+The names, the arguments and the log₁₀ scores are all as in that module. Decoders call `BaseScore`
+for every word of every hypothesis, so this module goes straight to the private parts of
+`nce_lm.Model`, as the package's other adapters do (see `nce_lm/decoders/__init__.py`).
 """
 
 import os
@@ -19,7 +21,7 @@ from nce_lm.io.files import PathLike
 from nce_lm.io.normalising import without_invisibles
 from nce_lm.io.symbols import END, START
 from nce_lm.lm.backends.base import AdvanceFunction
-from nce_lm.lm.decoding.states import FRAGMENT
+from nce_lm.lm.decoding.states import FRAGMENT_START
 from nce_lm.lm.scoring.options import ScoringOptions
 from nce_lm.lm.scoring.scorer import Scorer
 
@@ -33,15 +35,28 @@ __all__ = [
     "State",
 ]
 
-LoadMethod = IntEnum(
-    "LoadMethod", "LAZY POPULATE_OR_LAZY POPULATE_OR_READ READ PARALLEL_READ", start=0
-)
-ARPALoadComplain = IntEnum("ARPALoadComplain", "ALL EXPENSIVE NONE", start=0)
+
+class LoadMethod(IntEnum):
+    """The values of `Config.load_method`."""
+
+    LAZY = 0
+    POPULATE_OR_LAZY = 1
+    POPULATE_OR_READ = 2
+    READ = 3
+    PARALLEL_READ = 4
+
+
+class ARPALoadComplain(IntEnum):
+    """The values of `Config.arpa_complain`."""
+
+    ALL = 0
+    EXPENSIVE = 1
+    NONE = 2
 
 
 @dataclass
 class Config:
-    """It has no effect: a model is always mapped, and in silence."""
+    """KenLM's options for loading. They have no effect: a model is always mapped, in silence."""
 
     load_method: int = LoadMethod.POPULATE_OR_READ
     show_progress: bool = True
@@ -49,32 +64,38 @@ class Config:
 
 
 class FullScoreReturn(NamedTuple):
-    log_prob: float
-    ngram_length: int
-    oov: bool
+    """The result of `Model.BaseFullScore`."""
+
+    log_prob: float  # In log₁₀.
+    ngram_length: int  # Of the longest counted n-gram that ends with the word.
+    oov: bool  # Whether the word is out of the vocabulary.
 
 
 @total_ordering
 class State:
-    """What a model remembers of the words so far. A new one is the null context."""
+    """What a model remembers of the words so far. A new one is the null context, with no history.
 
-    __slots__ = ("_own",)
+    KenLM's calls write into a state, so this is a mutable holder for one of our immutable states.
+    """
+
+    __slots__ = ("_value",)
 
     def __init__(self) -> None:
-        self._own: Hashable = FRAGMENT
+        self._value: Hashable = FRAGMENT_START
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, State) and self._own == other._own
+        return isinstance(other, State) and self._value == other._value
 
     def __lt__(self, other: "State") -> bool:
-        """In an order with no meaning, so that a heap can break its ties."""
+        """Compare in an order that has no meaning, so that a heap can break its ties."""
         return hash(self) < hash(other)
 
     def __hash__(self) -> int:
-        return hash(self._own)
+        return hash(self._value)
 
     def __copy__(self) -> "State":
-        (copy := State())._own = self._own
+        copy = State()
+        copy._value = self._value
         return copy
 
     def __deepcopy__(self, memo: object = None) -> "State":
@@ -82,11 +103,15 @@ class State:
 
 
 class _UnreadableError(NceLmError, OSError):
-    """The `kenlm` module raises an OSError."""
+    """A model cannot be loaded. Scripts that were written for KenLM catch an OSError."""
 
 
 class Model:
-    """A run's folder, an exported file or a mixture."""
+    """A language model from a run folder or an exported file, with the calls of `kenlm.Model`.
+
+    Wherever a call takes them, `bos` and `eos` say whether the sentence has <s> before it and </s>
+    after it.
+    """
 
     def __init__(self, path: PathLike | bytes, config: Config | None = None) -> None:
         self.path = os.fsencode(os.path.abspath(path))  # noqa: PTH100
@@ -103,54 +128,71 @@ class Model:
         return f"<Model from {os.path.basename(self.path)!r}>"  # noqa: PTH119
 
     def __contains__(self, word: str | bytes) -> bool:
+        # KenLM's vocabulary has <s>. Ours does not, since it is never predicted.
         return word in ("<s>", b"<s>") or word in self._model
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+        """Return the sentence's log₁₀ probability."""
+        # The usual sentence is whole, and has no invisible characters and no <s> or </s> to take
+        # off. It gets the same score by a shorter way.
         if bos and eos and type(sentence) is str and sentence.isascii() and "s>" not in sentence:
-            # The same, but sooner.
-            text = clean_string(sentence.replace("\n", " "), "the sentence")
-            if figures := self._scorer.try_shortcut(text or b"\n"):
-                return figures[0] / LN_10
-            return self._model.score([text.decode()])[0].log10_prob
-        line, bos, eos = _without_marks(sentence, bos, eos)
+            clean_text = clean_string(sentence.replace("\n", " "), "the sentence")
+            figures = self._scorer.try_shortcut(clean_text or b"\n")
+            if figures:
+                return figures[0] / LN_10  # The first figure is the natural log-probability.
+            return self._model.score([clean_text.decode()])[0].log10_prob
+        line, bos, eos = _strip_line_marks(sentence, bos, eos)
         return self._model.score(line, bos=bos, eos=eos).log_prob / LN_10
 
     def perplexity(self, sentence: str | bytes) -> float:
-        """For each word and the end mark, whatever the model's tokens are."""
-        words = self._words_of(_without_marks(sentence, True, True)[0])
-        return perplexity_from_nats(-LN_10 * self.score(sentence), len(words) + 1)
+        """Return the perplexity over the sentence's words and </s>, whatever the model's tokens."""
+        line, _, _ = _strip_line_marks(sentence, bos=True, eos=True)
+        num_predictions = len(self._split_words(line)) + 1
+        return perplexity_from_nats(-LN_10 * self.score(sentence), num_predictions)
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
-        """For each word: its score, the length of the n-gram found, and whether it is unknown."""
-        line, bos, eos = _without_marks(sentence, bos, eos)
-        # With a space, a mark inside the line is an unknown word, as it is to `score`.
-        words = [f" {x}" if x == END else x for x in self._words_of(line)]
+        """Yield the fields of a `FullScoreReturn` for each word, and then for </s> if `eos`."""
+        line, bos, eos = _strip_line_marks(sentence, bos, eos)
+        # A </s> inside the line is an unknown word, as it is to `score`. With a space before it,
+        # `advance` does not take it for the end of the line.
+        words = [f" {word}" if word == END else word for word in self._split_words(line)]
+        if eos:
+            words.append(END)
         state = self._model.start(bos=bos)
-        for most, word in enumerate(words + [END] * bool(eos), 1 + bool(bos)):
-            log_prob, state, length = self._advance(state, word)
-            yield log_prob / LN_10, min(length, most), word not in self
+        # KenLM's n-grams are never longer than the words so far, with one <s> before them.
+        for max_ngram_length, word in enumerate(words, start=2 if bos else 1):
+            log_prob, state, ngram_length = self._advance(state, word)
+            yield log_prob / LN_10, min(ngram_length, max_ngram_length), word not in self
 
     def BeginSentenceWrite(self, state: State) -> None:
-        state._own = self._model.start()
+        """Set the state to the start of a sentence."""
+        state._value = self._model.start()
 
     def NullContextWrite(self, state: State) -> None:
-        state._own = FRAGMENT
+        """Set the state to have no history, as at the start of a fragment."""
+        state._value = FRAGMENT_START
 
     def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
-        log_prob, out_state._own, _ = self._advance(in_state._own, word)
+        """Return the word's log₁₀ probability after `in_state`, and set `out_state` to follow it.
+
+        The two states may be the same object.
+        """
+        log_prob, out_state._value, _ = self._advance(in_state._value, word)
         return log_prob / LN_10
 
     def BaseFullScore(
         self, in_state: State, word: str | bytes, out_state: State
     ) -> FullScoreReturn:
-        log_prob, out_state._own, length = self._advance(in_state._own, word)
-        return FullScoreReturn(log_prob / LN_10, length, word not in self)
+        """Do as `BaseScore` does, but return the n-gram's length and the word's status too."""
+        log_prob, out_state._value, ngram_length = self._advance(in_state._value, word)
+        return FullScoreReturn(log_prob / LN_10, ngram_length, word not in self)
 
-    def _words_of(self, line: str) -> list[str]:
-        is_lax = self._model._backend.model.config.text.normalise
-        return (without_invisibles(line) if is_lax else line).split()
+    def _split_words(self, line: str) -> list[str]:
+        if self._model._backend.model.config.text.normalise:
+            line = without_invisibles(line)
+        return line.split()
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -161,14 +203,19 @@ class Model:
         return self._model._advance
 
 
+# The `kenlm` module has both names.
 LanguageModel = Model
 
 
-def _without_marks(sentence: str | bytes, bos: bool, eos: bool) -> tuple[str, bool, bool]:
-    """A mark that is spelt out stands for its argument."""
+def _strip_line_marks(sentence: str | bytes, bos: bool, eos: bool) -> tuple[str, bool, bool]:
+    """Return the sentence as one line without <s> and </s> at its ends, and then `bos` and `eos`.
+
+    A mark that was written out makes its flag true. It counts once, however often it was written.
+    """
     text = sentence.decode(errors="replace") if isinstance(sentence, bytes) else sentence
     line = text.replace("\n", " ").strip()
-    bare = line
-    while bare != (less := bare.removeprefix(START).removesuffix(END).strip()):
-        bare = less
-    return bare, bos or line.startswith(START), eos or line.endswith(END)
+    bos = bos or line.startswith(START)
+    eos = eos or line.endswith(END)
+    while line.startswith(START) or line.endswith(END):
+        line = line.removeprefix(START).removesuffix(END).strip()
+    return line, bos, eos

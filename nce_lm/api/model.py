@@ -30,8 +30,8 @@ from nce_lm.io.cleaning import clean_string
 from nce_lm.io.files import PathLike, Source
 from nce_lm.lm.backends.base import AdvanceFunction, Backend
 from nce_lm.lm.backends.choosing import needs_torch
-from nce_lm.lm.decoding.states import FRAGMENT, Speller, Stepper
-from nce_lm.lm.decoding.words import Words
+from nce_lm.lm.decoding.next_words import NextWordRanker
+from nce_lm.lm.decoding.states import FRAGMENT_START, Stepper, WordSplitter
 from nce_lm.lm.export.options import Format
 from nce_lm.lm.scoring.evaluation import Evaluation, evaluate
 from nce_lm.lm.scoring.options import ScoringOptions
@@ -42,7 +42,7 @@ from nce_lm.storage.stored_model import StoredModel
 
 if TYPE_CHECKING:
     from nce_lm.api.vectors import Vectors
-    from nce_lm.lm.decoding.completion import Completer
+    from nce_lm.lm.decoding.completion.completer import Completer
 
 
 @entry_point
@@ -88,7 +88,7 @@ class Model:
 
     def __contains__(self, word: str | bytes) -> bool:
         """Return whether the model can write the word without `<unk>`."""
-        return self._speller.knows(word)
+        return self._splitter.knows(word)
 
     @property
     def path(self) -> Path:
@@ -199,8 +199,8 @@ class Model:
 
     def start(self, *, bos: bool = True) -> Hashable:
         """Return the state at the start of a line or, without `bos`, of a fragment."""
-        line_start: Hashable = self._stepper.start
-        return line_start if bos else FRAGMENT
+        line_start: Hashable = self._stepper.start_state
+        return line_start if bos else FRAGMENT_START
 
     def advance(self, state: Hashable, word: str | int) -> tuple[float, Hashable]:
         """Return the word's natural log-probability after that state, and the next state.
@@ -233,7 +233,7 @@ class Model:
         arguments.refuse_negative_count(count)
         arguments.refuse_unless_string(prefix, "prefix")
         with self._as_guest():
-            return self._words.likeliest(prefix, count)
+            return self._next_word_ranker.likeliest(prefix, count)
 
     def evaluate(
         self,
@@ -320,21 +320,21 @@ class Model:
         return self._scorers[options]
 
     @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self._backend.model)
+    def _splitter(self) -> WordSplitter:
+        return WordSplitter(self._backend.model)
 
     @cached_property
     def _stepper(self) -> Stepper:
         with self._as_guest():
-            return Stepper(self._backend, self._speller)
+            return Stepper(self._backend, self._splitter)
 
     @cached_property
-    def _words(self) -> Words:
-        return Words(self._stepper)
+    def _next_word_ranker(self) -> NextWordRanker:
+        return NextWordRanker(self._stepper)
 
     @cached_property
     def _completer(self) -> "Completer":
-        from nce_lm.lm.decoding.completion import Completer
+        from nce_lm.lm.decoding.completion.completer import Completer
 
         return Completer(self._stepper)
 
@@ -344,7 +344,7 @@ class Model:
 
         Decoders call it for every word of every hypothesis, so it is wrapped only if it uses torch.
         """
-        advance = self._stepper.quickest()
+        advance = self._stepper.advance_function()
         # With these settings, torch is needed only for an architecture that the core lacks.
         if not needs_torch(self._backend.model.source, RuntimeConfig(device="cpu")):
             return advance

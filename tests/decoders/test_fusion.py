@@ -12,171 +12,263 @@ from helpers import ROOT, SAMPLE, run_cli, write
 import nce_lm
 from nce_lm.decoders import FusionProcessor
 
-SPECIAL = ["<|endoftext|>", "<|startoftranscript|>"]
+END = "<|endoftext|>"
+END_ID = 0
+WHISPER_START = "<|startoftranscript|>"  # A tokenizer that has this is taken for Whisper's.
 SEARCHES = [{}, {"num_beams": 3}, {"do_sample": True, "temperature": 0.5, "top_k": 5}]
 
 
-def tokenizer_of(lines, special=SPECIAL):
-    backend = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
-    backend.train_from_iterator(lines, 500, 1, False, special)
-    backend.add_tokens(["<|0.00|>"])
-    backend = tokenizers.Tokenizer.from_str(backend.to_str())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=special[0])
+def train_tokenizer(lines, special_tokens=(END,)):
+    """Return a decoder's tokenizer. Its first token is `END`, and its last is a timestamp."""
+    bpe = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    bpe.train_from_iterator(
+        lines,
+        vocab_size=500,
+        min_frequency=1,
+        show_progress=False,
+        special_tokens=list(special_tokens),
+    )
+    bpe.add_tokens(["<|0.00|>"])
+    backend = tokenizers.Tokenizer.from_str(bpe.to_str())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END)
 
 
 @pytest.fixture(scope="module")
-def parts(tmp_path_factory):
-    """The decoder's tokenizer has capitals and commas, and the model's corpus has neither."""
-    folder, lines = tmp_path_factory.mktemp("fusion"), SAMPLE.read_text().splitlines()
-    tokenizer = tokenizer_of([*lines, *["The Keeper, The Keeper,"] * 30], SPECIAL[:1])
+def tokenizer():
+    """The decoder's tokenizer, which has capitals and commas."""
+    return train_tokenizer(SAMPLE.read_text().splitlines() + ["The Keeper, The Keeper,"] * 30)
+
+
+@pytest.fixture(scope="module")
+def model(tokenizer, tmp_path_factory):
+    """A model with that tokenizer, whose corpus has no capitals, commas or full stops."""
+    folder = tmp_path_factory.mktemp("fusion")
     tokenizer.save_pretrained(folder / "tokenizer")
     corpus = write(SAMPLE.read_text().replace(" ,", "").replace(" .", ""), folder / "corpus.txt")
-    options = "--tokenizer", folder / "tokenizer", "--dim", 16, "--epochs", 3
+    options = ["--tokenizer", folder / "tokenizer", "--dim", 16, "--epochs", 3]
     run_cli("train", corpus, *options, "--out", folder / "run").succeeded()
-    return nce_lm.load(folder / "run"), tokenizer
+    return nce_lm.load(folder / "run")
 
 
-def generated(tokenizer, prompts, *processors, **search):
+def make_row(tokenizer, text):
+    """Return the ids of a hypothesis that has that text so far."""
+    return [END_ID, *tokenizer.encode(text)]
+
+
+def generate(tokenizer, prompts, *processors, **search):
+    """Return the ids with which a random decoder, always the same one, continues each prompt."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        vocab_size=len(tokenizer) + 3,
+        vocab_size=len(tokenizer) + 3,  # Real decoders pad their vocabularies too.
         n_embd=16,
         n_layer=1,
         n_head=1,
-        bos_token_id=0,
-        eos_token_id=0,
+        bos_token_id=END_ID,
+        eos_token_id=END_ID,
     )
-    decoder, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor(prompts)
+    decoder = transformers.GPT2LMHeadModel(config).eval()
     return decoder.generate(
-        ids, logits_processor=[*processors], max_new_tokens=8, pad_token_id=0, **search
+        torch.tensor(prompts),
+        logits_processor=list(processors),
+        max_new_tokens=8,
+        pad_token_id=END_ID,
+        **search,
     ).tolist()
 
 
-def changes(fusion, tokenizer, *rows, scores=None):
-    scores = torch.zeros(len(rows), len(tokenizer)) if scores is None else scores
+def score_changes(fusion, tokenizer, *rows, scores=None):
+    """Return what the processor adds to the scores, which are all 0 unless they are given."""
+    if scores is None:
+        scores = torch.zeros(len(rows), len(tokenizer))
     return fusion(torch.tensor(rows), scores) - scores
 
 
+def log_frequencies(model):
+    return np.log(model._backend.model.vocabulary.unigram())
+
+
+def to_model_ids(model, tokenizer, decoder_ids):
+    return [model.tokens.index(token) for token in tokenizer.convert_ids_to_tokens(decoder_ids)]
+
+
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
-def test_it_leads_every_search_to_what_the_context_favours_unless_its_weight_is_zero(search, parts):
-    (model, tokenizer), prompts = parts, [[0, *parts[1].encode(x)] for x in ("the", "she")]
-    alone = generated(tokenizer, prompts, **search)
-    assert generated(tokenizer, prompts, FusionProcessor(*parts, 0), **search) == alone
-    fused = generated(tokenizer, prompts, FusionProcessor(*parts, 2), **search)
-    unigram = dict(
-        zip(model.tokens, np.log(model._backend.model.vocabulary.unigram()), strict=True)
-    )
-
-    def gain(ids):
-        """Of the model over its tokens' frequencies."""
-        score = model.score(tokenizer.decode(ids[1:]))
-        return np.mean(np.subtract(score.token_log_probs, [*map(unigram.get, score.words)])[:-1])
-
-    assert all(gain(x) > gain(y) + 0.3 for x, y in zip(fused, alone, strict=True))
+def test_a_weight_of_zero_changes_no_search(search, model, tokenizer):
+    prompts = [make_row(tokenizer, "the"), make_row(tokenizer, "she")]
+    fusion = FusionProcessor(model, tokenizer, weight=0)
+    assert generate(tokenizer, prompts, fusion, **search) == generate(tokenizer, prompts, **search)
 
 
-def test_it_follows_beams_that_are_reordered_and_a_batch_gives_what_each_gives_alone(parts):
-    fusion, tokenizer = FusionProcessor(*parts, 0.5), parts[1]
+@pytest.mark.parametrize("search", SEARCHES, ids=str)
+def test_it_leads_every_search_to_what_the_context_favours(search, model, tokenizer):
+    log_frequency = dict(zip(model.tokens, log_frequencies(model), strict=True))
 
-    def checked(ids, scores):
-        torch.testing.assert_close(
-            fused := fusion(ids, scores), FusionProcessor(*parts, 0.5)(ids, scores)
-        )
+    def mean_log_ratio(row):
+        """Return the mean of ln(the model's probability / the frequency), leaving out </s>."""
+        score = model.score(tokenizer.decode(row[1:]))
+        baseline = [log_frequency[token] for token in score.words]
+        return np.subtract(score.token_log_probs, baseline)[:-1].mean()
+
+    prompts = [make_row(tokenizer, "the"), make_row(tokenizer, "she")]
+    plain_rows = generate(tokenizer, prompts, **search)
+    fused_rows = generate(tokenizer, prompts, FusionProcessor(model, tokenizer, weight=2), **search)
+    for fused_row, plain_row in zip(fused_rows, plain_rows, strict=True):
+        assert mean_log_ratio(fused_row) > mean_log_ratio(plain_row) + 0.3
+
+
+def test_it_follows_reordered_beams_and_a_batch_gives_what_each_prompt_does(model, tokenizer):
+    fusion = FusionProcessor(model, tokenizer, weight=0.5)
+
+    def checked_fusion(input_ids, scores):
+        """Check each step against a new processor, which must read every row from its start."""
+        fused = fusion(input_ids, scores)
+        new_fusion = FusionProcessor(model, tokenizer, weight=0.5)
+        torch.testing.assert_close(fused, new_fusion(input_ids, scores))
         return fused
 
-    prompts = [[0, *tokenizer.encode(x)] for x in ("the", "she")]
-    together = generated(tokenizer, prompts, checked, num_beams=3)
-    assert together == [generated(tokenizer, [x], fusion, num_beams=3)[0] for x in prompts]
+    prompts = [make_row(tokenizer, "the"), make_row(tokenizer, "she")]
+    together = generate(tokenizer, prompts, checked_fusion, num_beams=3)
+    one_by_one = [generate(tokenizer, [prompt], fusion, num_beams=3)[0] for prompt in prompts]
+    assert together == one_by_one
 
 
-def test_it_ranks_tokens_by_the_model_and_leaves_the_special_ones_alone(parts):
-    (model, tokenizer), state = parts, parts[0].start()
-    row = [0, *tokenizer.encode("the keeper of the")]
-    for token in tokenizer.convert_ids_to_tokens(row[1:]):
-        state = model.advance(state, model.tokens.index(token))[1]
-    ids = tokenizer.encode("lighthouse sea")
-    own = [*map(model.tokens.index, tokenizer.convert_ids_to_tokens(ids))]
-    usual = np.log(model._backend.model.vocabulary.unigram()[own])
-    log_ratios = (model.next_log_probs([state])[0, own] - usual).clip(-2.3)
+@pytest.fixture
+def random_scores(tokenizer):
+    """One row of a decoder's scores, by which the text may well end."""
+    scores = torch.randn(1, len(tokenizer))
+    scores[0, END_ID] = 4
+    return scores
+
+
+def test_tokens_gain_as_the_manuals_formula_says(model, tokenizer, random_scores):
+    row = make_row(tokenizer, "the keeper of the")
+    state = model.start()
+    for model_id in to_model_ids(model, tokenizer, row[1:]):
+        _, state = model.advance(state, model_id)
+    candidates = tokenizer.encode("lighthouse sea")
+    model_ids = to_model_ids(model, tokenizer, candidates)
+    log_p = model.next_log_probs([state])[0, model_ids]
+    log_u = log_frequencies(model)[model_ids]
+    weight = 0.3
     first_trust = 0.6
-    expected = 0.3 * first_trust * (log_ratios - (usual + 10).clip(0) / 2)
-    fusion, stamp = FusionProcessor(*parts, 0.3), len(tokenizer) - 1
-    scores = torch.randn(1, len(tokenizer)).index_fill(1, torch.tensor([0]), 4)
-    moved = changes(fusion, tokenizer, row, scores=scores)[0]
-    assert np.diff(moved[ids].numpy()) == pytest.approx(np.diff(expected), abs=1e-4)
-    assert moved[[0, stamp]].tolist() == [0, 0]
-    assert (scores + moved).softmax(1)[0, 0] / scores.softmax(1)[0, 0] == pytest.approx(1, 0.02)
-    stamped = changes(fusion, tokenizer, [*row[:2], stamp, *row[2:]], scores=scores)[0]
-    torch.testing.assert_close(stamped, moved)
-    scores[0, 1:] = -torch.inf  # as when a token is forced
+    gains = weight * first_trust * (np.maximum(log_p - log_u, -2.3) - np.maximum(log_u + 10, 0) / 2)
+
+    fusion = FusionProcessor(model, tokenizer, weight)
+    (changes,) = score_changes(fusion, tokenizer, row, scores=random_scores)
+    # All text is shifted by a constant too, so only the differences can be compared.
+    assert np.diff(changes[candidates].numpy()) == pytest.approx(np.diff(gains), abs=1e-4)
+
+
+def test_it_leaves_special_tokens_alone_and_passes_over_timestamps(model, tokenizer, random_scores):
+    fusion = FusionProcessor(model, tokenizer, weight=0.3)
+    timestamp = len(tokenizer) - 1
+    row = make_row(tokenizer, "the keeper of the")
+    (changes,) = score_changes(fusion, tokenizer, row, scores=random_scores)
+    assert changes[[END_ID, timestamp]].tolist() == [0, 0]
+    end_probability = random_scores.softmax(1)[0, END_ID]
+    fused_end_probability = (random_scores + changes).softmax(1)[0, END_ID]
+    assert fused_end_probability / end_probability == pytest.approx(1, rel=0.02)
+
+    stamped_row = [*row[:2], timestamp, *row[2:]]
+    (stamped_changes,) = score_changes(fusion, tokenizer, stamped_row, scores=random_scores)
+    torch.testing.assert_close(stamped_changes, changes)
+
+
+def test_a_forced_token_stays_forced(model, tokenizer):
+    scores = torch.full((1, len(tokenizer)), -torch.inf)
+    scores[0, END_ID] = 4
+    fusion = FusionProcessor(model, tokenizer, weight=0.3)
+    row = make_row(tokenizer, "the keeper of the")
     assert fusion(torch.tensor([row]), scores).tolist() == scores.tolist()
 
 
-def test_a_corpus_without_capitals_or_commas_does_not_strip_them(parts):
-    fusion, tokenizer = FusionProcessor(*parts, 1), parts[1]
-    plain, marked = (
-        changes(fusion, tokenizer, [0, *tokenizer.encode(x)])[0]
-        for x in ("the keeper", "The Keeper,")
-    )
-    torch.testing.assert_close(plain, marked)
-    (lower, upper, comma), log_z = tokenizer.encode("the The,"), plain.logsumexp(0)
-    assert plain[lower] == plain[upper]
-    assert plain[comma] - log_z == pytest.approx(-np.log(len(tokenizer)), abs=0.02)
+def test_a_corpus_without_capitals_or_commas_does_not_strip_them(model, tokenizer):
+    fusion = FusionProcessor(model, tokenizer, weight=1)
+    (changes,) = score_changes(fusion, tokenizer, make_row(tokenizer, "the keeper"))
+    (changes_with_both,) = score_changes(fusion, tokenizer, make_row(tokenizer, "The Keeper,"))
+    torch.testing.assert_close(changes, changes_with_both)
+
+    lower, capitalised, comma = tokenizer.encode("the The,")
+    assert changes[lower] == changes[capitalised]
+    # The decoder's scores were uniform, and the comma keeps that probability.
+    comma_log_prob = changes[comma] - changes.logsumexp(0)
+    assert comma_log_prob == pytest.approx(-np.log(len(tokenizer)), abs=0.02)
 
 
-def test_a_corpus_without_full_stops_starts_a_line_at_each_sentence(parts):
-    fusion, tokenizer = FusionProcessor(*parts), parts[1]
-    later, first = ([0, *tokenizer.encode(x)] for x in ("of the sea. the", "the"))
-    assert changes(fusion, tokenizer, later).equal(changes(fusion, tokenizer, first))
+def test_a_corpus_without_full_stops_starts_a_line_at_each_sentence(model, tokenizer):
+    fusion = FusionProcessor(model, tokenizer)
+    in_second_sentence = score_changes(fusion, tokenizer, make_row(tokenizer, "of the sea. the"))
+    in_first_sentence = score_changes(fusion, tokenizer, make_row(tokenizer, "the"))
+    assert in_second_sentence.equal(in_first_sentence)
 
 
-def test_it_rewards_nothing_while_the_decoder_repeats_itself(parts):
-    fusion, tokenizer = FusionProcessor(*parts), parts[1]
-    rows = ([0, *tokenizer.encode(x)] for x in ("of the sea of the", "in the sea of the"))
-    assert (changes(fusion, tokenizer, *rows).amax(1) > 0).tolist() == [False, True]
+def test_it_rewards_nothing_while_the_decoder_repeats_itself(model, tokenizer):
+    fusion = FusionProcessor(model, tokenizer)
+    repeating_row = make_row(tokenizer, "of the sea of the")
+    fresh_row = make_row(tokenizer, "in the sea of the")
+    repeating_changes, fresh_changes = score_changes(fusion, tokenizer, repeating_row, fresh_row)
+    assert repeating_changes.max() <= 0
+    assert fresh_changes.max() > 0
 
 
-def test_padding_changes_nothing(parts):
-    fusion, tokenizer = FusionProcessor(*parts), parts[1]
-    assert changes(fusion, tokenizer, [0] * 4).equal(changes(fusion, tokenizer, [0]))
+def test_padding_changes_nothing(model, tokenizer):
+    fusion = FusionProcessor(model, tokenizer)
+    padded = score_changes(fusion, tokenizer, [END_ID] * 4)
+    assert padded.equal(score_changes(fusion, tokenizer, [END_ID]))
 
 
 def test_a_corpus_with_curly_apostrophes_helps_with_straight_ones():
-    lines = [f"we don't know {x} and they can go {x % 7}" for x in range(200)]
-    (tokenizer := tokenizer_of(lines, SPECIAL[:1])).save_pretrained("tokenizer")
+    lines = [f"we don't know {number} and they can go {number % 7}" for number in range(200)]
+    tokenizer = train_tokenizer(lines)
+    tokenizer.save_pretrained("tokenizer")
     corpus = write("\n".join(lines).replace("'", "’"))
     run_cli("train", corpus, "--tokenizer", "tokenizer", "--dim", 16, "--out", "run").succeeded()
-    fusion = pickle.loads(pickle.dumps(FusionProcessor("run", tokenizer, 1)))
-    row = [0, *tokenizer.encode("we don't know")]
-    for at in (-2, -1):
-        (moved,) = changes(fusion, tokenizer, row[:at])
-        assert moved[row[at]] == moved.max() > 1
+    fusion = pickle.loads(pickle.dumps(FusionProcessor("run", tokenizer, weight=1)))
+    row = make_row(tokenizer, "we don't know")
+    for position in (-2, -1):  # Those of "'t" and " know".
+        (changes,) = score_changes(fusion, tokenizer, row[:position])
+        assert changes[row[position]] == changes.max() > 1
 
 
-def test_it_leaves_whisper_alone_with_what_is_probably_silence(parts):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(parts[0].path.with_name("tokenizer"))
-    tokenizer.add_special_tokens({"bos_token": SPECIAL[1]})
-    fusion, start, the = FusionProcessor(parts[0], tokenizer), tokenizer.bos_token_id, 300
-    scores = torch.zeros(2, len(tokenizer))
-    scores[1, the] = 9
-    for rows in ([[start]] * 2, [[start, the]] * 2):
-        assert changes(fusion, tokenizer, *rows, scores=scores).any(1).tolist() == [False, True]
-        scores = scores.flip(0)  # only the first token decides
-    assert changes(fusion, tokenizer, [start], scores=scores[1:]).any()
+def test_it_leaves_whisper_alone_with_what_is_probably_silence(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.path.with_name("tokenizer"))
+    tokenizer.add_special_tokens({"bos_token": WHISPER_START})
+    fusion = FusionProcessor(model, tokenizer)
+    start = tokenizer.bos_token_id
+    some_word = 300
+    guess = torch.zeros(len(tokenizer))
+    certainty = guess.clone()
+    certainty[some_word] = 9
+
+    def are_changed(row, *scores):
+        rows = [row] * len(scores)
+        return score_changes(fusion, tokenizer, *rows, scores=torch.stack(scores)).any(1).tolist()
+
+    assert are_changed([start], guess, certainty) == [False, True]
+    # Only the first token decides.
+    assert are_changed([start, some_word], certainty, guess) == [False, True]
+    # A new search gets a new verdict.
+    assert are_changed([start], certainty) == [True]
 
 
-def test_what_cannot_be_fused_is_refused(parts, sample_run):
-    for model, tokenizer in (sample_run(), parts[1]), (parts[0], tokenizer_of(["quite other"])):
+def test_a_model_with_another_tokenizer_is_refused(model, tokenizer, sample_run):
+    other_tokenizer = train_tokenizer(["quite other"], [END, WHISPER_START])
+    for arguments in [(sample_run(), tokenizer), (model, other_tokenizer)]:
         with pytest.raises(nce_lm.NceLmError, match="nce-lm train CORPUS --tokenizer"):
-            FusionProcessor(model, tokenizer)
+            FusionProcessor(*arguments)
+
+
+def test_a_tokenizers_name_is_refused(model):
     with pytest.raises(nce_lm.ConfigError, match="from_pretrained"):
-        FusionProcessor(parts[0], "openai/whisper-tiny")
-    for weight in (-1, float("nan")):
-        with pytest.raises(nce_lm.ConfigError, match="weight"):
-            FusionProcessor(*parts, weight)
+        FusionProcessor(model, "openai/whisper-tiny")
 
 
-def test_the_manual_does_not_promise_fusion_in_continuous_batching(parts, monkeypatch):
+@pytest.mark.parametrize("weight", [-1, float("nan")])
+def test_an_impossible_weight_is_refused(weight, model, tokenizer):
+    with pytest.raises(nce_lm.ConfigError, match="weight"):
+        FusionProcessor(model, tokenizer, weight)
+
+
+def test_the_manual_does_not_promise_fusion_in_continuous_batching(model, tokenizer, monkeypatch):
     """transformers hands the search over to `generate_batch`, and drops the processors."""
 
     def generate_batch(self, **arguments):
@@ -184,7 +276,8 @@ def test_the_manual_does_not_promise_fusion_in_continuous_batching(parts, monkey
         raise InterruptedError
 
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "generate_batch", generate_batch)
+    fusion = FusionProcessor(model, tokenizer)
     with pytest.raises(InterruptedError):
-        generated(parts[1], [[0]], FusionProcessor(*parts), cache_implementation="paged")
+        generate(tokenizer, [[END_ID]], fusion, cache_implementation="paged")
     manual = " ".join((ROOT / "docs/speech.md").read_text().split())
     assert '`cache_implementation="paged"`) ignores `logits_processor`' in manual

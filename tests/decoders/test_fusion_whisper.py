@@ -16,41 +16,50 @@ from helpers import run_cli, write
 
 import nce_lm
 from nce_lm.decoders import FusionProcessor
-from nce_lm.decoders.loops import Transcript, loop_penalties
 
-FRAMES = 20  # in a segment
-KINDS = SPEECH, SILENCE, LOOPING, RAMBLING, LONG_SPEECH = range(5)
+FRAMES = 20  # In a segment.
+
+# The kinds of sound that a segment may have. `make_script` says what Whisper makes of each.
+KINDS = range(5)
+SPEECH, SILENCE, LOOPING, RAMBLING, LONG_SPEECH = KINDS
+
 MENDED = "our net sales rose"
 MISHEARD = "our net sails rose"
 OPENING = "we are glad to report that in this last quarter all across europe and asia"
-FILLERS = [a + b + c for a in "bdfgk" for b in "aeiou" for c in "lmnprstv"]
-END, START, PREVIOUS, NO_TIMESTAMPS = CONTROLS = [
+FILLERS = ["".join(letters) for letters in product("bdfgk", "aeiou", "lmnprstv")]
+
+END = "<|endoftext|>"
+START = "<|startoftranscript|>"
+PREVIOUS = "<|startofprev|>"
+NO_TIMESTAMPS = "<|notimestamps|>"
+CONTROLS = [END, START, PREVIOUS, NO_TIMESTAMPS]
+TIMESTAMPS = CONTROLS = [
     "<|endoftext|>",
     "<|startoftranscript|>",
     "<|startofprev|>",
     "<|notimestamps|>",
 ]
-TIMESTAMPS = [f"<|{0.02 * n:.2f}|>" for n in range(FRAMES // 2 + 1)]
-SEARCHES = [
-    {},
-    {"num_beams": 4},
-    {"num_beams": 4, "condition_on_prev_tokens": True},
-    # No transcript meets this threshold, so every segment is searched again, by sampling.
-    {"num_beams": 4, "temperature": (0.0, 0.001), "compression_ratio_threshold": 0.0},
-]
+TIMESTAMPS = [f"<|{0.02 * step:.2f}|>" for step in range(FRAMES // 2 + 1)]
+
+GREEDY = {}
+BEAMS = {"num_beams": 4}
+CONDITIONED = {"num_beams": 4, "condition_on_prev_tokens": True}
+# No transcript meets this threshold, so every segment is searched again, by sampling.
+FALLBACK = {"num_beams": 4, "temperature": (0.0, 0.001), "compression_ratio_threshold": 0.0}
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    backend = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
-    backend.train_from_iterator([OPENING, MENDED, MISHEARD, "no", *FILLERS], 900, 1, False)
-    backend.add_special_tokens(CONTROLS)
-    backend.add_tokens(TIMESTAMPS)
-    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    bpe = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    texts = [OPENING, MENDED, MISHEARD, "no", *FILLERS]
+    bpe.train_from_iterator(texts, vocab_size=900, min_frequency=1, show_progress=False)
+    bpe.add_special_tokens(CONTROLS)
+    bpe.add_tokens(TIMESTAMPS)
+    backend = tokenizers.Tokenizer.from_str(bpe.to_str())
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END)
 
 
-def model_of(phrases, tokenizer, folder):
+def train_model(phrases, tokenizer, folder):
     """Train a model on lines that each start with one of the phrases."""
     tokenizer.save_pretrained(folder / "tokenizer")
     choose = random.Random(0).choices
@@ -65,13 +74,13 @@ def model_of(phrases, tokenizer, folder):
 @pytest.fixture(scope="module")
 def model(tokenizer, tmp_path_factory):
     phrases = [MENDED, f"{OPENING} {MENDED}", "sails", "no no no"]
-    return model_of(phrases, tokenizer, tmp_path_factory.mktemp("own"))
+    return train_model(phrases, tokenizer, tmp_path_factory.mktemp("domain"))
 
 
 @pytest.fixture(scope="module")
 def foreign_model(tokenizer, tmp_path_factory):
     """It knows "net sales" as well as the other model does, but not the words of the opening."""
-    return model_of([MENDED, "sails rose"], tokenizer, tmp_path_factory.mktemp("foreign"))
+    return train_model([MENDED, "sails rose"], tokenizer, tmp_path_factory.mktemp("foreign"))
 
 
 @pytest.fixture
@@ -79,21 +88,24 @@ def fusion(model, tokenizer):
     return FusionProcessor(model, tokenizer)
 
 
-def script_of(kind, tokenizer):
-    """Return the logits after each token, for one kind of sound."""
+def make_script(kind, tokenizer):
+    """Return Whisper's logits for one kind of sound, as [last token, next token]."""
     vocabulary = tokenizer.get_vocab()
     logits = torch.full((len(tokenizer), len(tokenizer)), -20.0)
     logits[:, vocabulary[END]] = -10
 
-    def follows(first, second, logit=5.0):
-        ids = [vocabulary[x if x.startswith("<") else f"Ġ{x}"] for x in (first, second)]
-        logits[ids[0], ids[1]] = logit
+    def token_id(word):
+        is_special = word.startswith("<")
+        return vocabulary[word if is_special else f"Ġ{word}"]  # Ġ stands for a space.
 
-    words = f"{OPENING} {MISHEARD}" if kind == LONG_SPEECH else MISHEARD
-    chain = [START, TIMESTAMPS[0], *words.split(), TIMESTAMPS[-1], END]
-    for first, second in pairwise(chain):
+    def follows(first, second, logit=5.0):
+        logits[token_id(first), token_id(second)] = logit
+
+    text = f"{OPENING} {MISHEARD}" if kind == LONG_SPEECH else MISHEARD
+    words = text.split()
+    for first, second in pairwise([START, TIMESTAMPS[0], *words, TIMESTAMPS[-1], END]):
         follows(first, second)
-    follows(NO_TIMESTAMPS, chain[2])
+    follows(NO_TIMESTAMPS, words[0])
     follows("net", "sales", 4.9)
     follows("sales", "rose")
     if kind == SILENCE:  # The first word is a guess, among tokens of which many are suppressed.
@@ -127,17 +139,21 @@ class ScriptedWhisper(transformers.WhisperForConditionalGeneration):
         return outputs
 
 
-def whisper_of(tokenizer, hears=KINDS):
+def make_whisper(tokenizer, hears=KINDS):
     """Build a scripted Whisper. `hears` is what it takes each kind of sound for."""
     end, start, previous, no_timestamps = tokenizer.convert_tokens_to_ids(CONTROLS)
-    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
-    ids["decoder_start_token_id"] = start
+    special_ids = {
+        "bos_token_id": end,
+        "eos_token_id": end,
+        "pad_token_id": end,
+        "decoder_start_token_id": start,
+    }
     sizes = {"d_model": 4, "num_mel_bins": 1, "max_source_positions": FRAMES // 2}
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 1, f"{side}_ffn_dim": 4}
-    config = transformers.WhisperConfig(vocab_size=len(tokenizer), **sizes, **ids)
+    config = transformers.WhisperConfig(vocab_size=len(tokenizer), **sizes, **special_ids)
     whisper = ScriptedWhisper(config).eval()
-    whisper.scripts = torch.stack([script_of(kind, tokenizer) for kind in hears])
+    whisper.scripts = torch.stack([make_script(kind, tokenizer) for kind in hears])
 
     def pass_on_the_kind(encoder, arguments, keywords, outputs):
         outputs.last_hidden_state[:] = keywords["input_features"][:, :, :1]
@@ -146,14 +162,14 @@ def whisper_of(tokenizer, hears=KINDS):
     whisper.generation_config = transformers.GenerationConfig(
         no_timestamps_token_id=no_timestamps,
         prev_sot_token_id=previous,
-        suppress_tokens=list(range(256)),
+        suppress_tokens=list(range(256)),  # The single bytes.
         max_length=100,
-        **ids,
+        **special_ids,
     )
     return whisper
 
 
-def transcripts(tokenizer, recordings, *processors, **search):
+def transcribe(tokenizer, recordings, *processors, **search):
     """Transcribe a batch of recordings, each of which is a list of its segments' kinds."""
     features = torch.zeros(len(recordings), 1, FRAMES * max(map(len, recordings)))
     mask = torch.zeros_like(features[:, 0])
@@ -161,35 +177,38 @@ def transcripts(tokenizer, recordings, *processors, **search):
         features[row, 0, : FRAMES * len(kinds)] = torch.tensor(kinds).repeat_interleave(FRAMES)
         mask[row, : FRAMES * len(kinds)] = 1
     search = {"return_timestamps": True, "logits_processor": list(processors), **search}
-    ids = whisper_of(tokenizer).generate(features, attention_mask=mask, **search)
-    return [
-        tokenizer.decode([token for token in row if token < tokenizer.eos_token_id]).strip()
-        for row in ids.tolist()
-    ]
+    ids = make_whisper(tokenizer).generate(features, attention_mask=mask, **search)
+    transcripts = []
+    for row in ids.tolist():
+        text_tokens = [token for token in row if token < tokenizer.eos_token_id]
+        transcripts.append(tokenizer.decode(text_tokens).strip())
+    return transcripts
 
 
-def expected(kinds):
+def expected_transcript(kinds):
+    """Return a recording's transcript if the model mends its speech, but has no say in silence."""
     return " ".join(MISHEARD if kind == SILENCE else MENDED for kind in kinds)
 
 
-@pytest.mark.parametrize("search", SEARCHES, ids=str)
+@pytest.mark.parametrize("search", [GREEDY, BEAMS, CONDITIONED, FALLBACK], ids=str)
 def test_each_segment_gets_its_own_verdict_on_silence(search, tokenizer, fusion):
     """The recordings start with the same tokens, and the batch shrinks as they end."""
     recordings = [[SILENCE], [SPEECH, SILENCE, SPEECH], [SPEECH, SPEECH], [SILENCE, SPEECH]]
-    assert "sales" not in " ".join(transcripts(tokenizer, recordings, **search))
-    assert transcripts(tokenizer, recordings, fusion, **search) == list(map(expected, recordings))
+    assert "sales" not in " ".join(transcribe(tokenizer, recordings, **search))
+    expected = [expected_transcript(kinds) for kinds in recordings]
+    assert transcribe(tokenizer, recordings, fusion, **search) == expected
 
 
 def test_silence_is_recognised_without_timestamps(tokenizer, fusion):
     recordings = [[SPEECH], [SILENCE]]
     search = {"return_timestamps": False, "num_beams": 2}
-    assert transcripts(tokenizer, recordings, fusion, **search) == [MENDED, MISHEARD]
+    assert transcribe(tokenizer, recordings, fusion, **search) == [MENDED, MISHEARD]
 
 
 @pytest.mark.parametrize("timestamps", [False, True])
 @pytest.mark.parametrize("hears", [(SPEECH, SILENCE), (SILENCE, SPEECH), (LONG_SPEECH,) * 2])
 def test_an_assistant_changes_no_verdict_whatever_it_hears(hears, timestamps, tokenizer, fusion):
-    assistant = whisper_of(tokenizer, hears)
+    assistant = make_whisper(tokenizer, hears)
     assistant.generation_config.num_assistant_tokens = 2
     # Draft by the plain search, as a decoder-only assistant does. Whisper's own `generate` would
     # move the place at which transformers forces the first timestamp.
@@ -197,42 +216,36 @@ def test_an_assistant_changes_no_verdict_whatever_it_hears(hears, timestamps, to
     search = {"assistant_model": assistant, "return_timestamps": timestamps}
     recordings = [[SILENCE, SPEECH, SILENCE]] if timestamps else [[SILENCE], [SPEECH]]
     for kinds in recordings:
-        assert transcripts(tokenizer, [kinds], fusion, **search) == [expected(kinds)]
+        assert transcribe(tokenizer, [kinds], fusion, **search) == [expected_transcript(kinds)]
 
 
 def test_a_verdict_follows_its_recording_when_rows_leave_the_batch(tokenizer, fusion):
     start = tokenizer.convert_tokens_to_ids(NO_TIMESTAMPS)
     we, our, net = tokenizer.encode("we our net")
-    scores = torch.zeros(2, len(tokenizer))
-    scores[1, our] = 20
-    fusion(torch.tensor([[start], [start]]), scores)
-    fusion(torch.tensor([[start, we], [start, our]]), scores)
-    assert not fusion(torch.tensor([[start, our, net]]), scores[:1]).equal(scores[:1])
-    assert fusion(torch.tensor([[start, we, net]]), scores[1:]).equal(scores[1:])
+    guess = torch.zeros(1, len(tokenizer))
+    certainty = guess.clone()
+    certainty[0, our] = 20
+    # The first recording is silence, and the second is speech.
+    both_scores = torch.cat([guess, certainty])
+    fusion(torch.tensor([[start], [start]]), both_scores)
+    fusion(torch.tensor([[start, we], [start, our]]), both_scores)
+    # Each now goes on alone, with the other's scores. Only the speech is changed.
+    assert not fusion(torch.tensor([[start, our, net]]), guess).equal(guess)
+    assert fusion(torch.tensor([[start, we, net]]), certainty).equal(certainty)
 
 
-@pytest.mark.parametrize("search", SEARCHES[:3], ids=str)
+@pytest.mark.parametrize("search", [GREEDY, BEAMS, CONDITIONED], ids=str)
 def test_a_loop_that_the_model_leads_whisper_into_is_ended(search, tokenizer, fusion):
-    (heard,) = transcripts(tokenizer, [[LOOPING, SPEECH]], fusion, **search)
-    assert heard.endswith(MENDED)
-    assert heard.count("no") <= 10
+    (transcript,) = transcribe(tokenizer, [[LOOPING, SPEECH]], fusion, **search)
+    assert transcript.endswith(MENDED)
+    assert transcript.count("no") <= 10
 
 
-@pytest.mark.parametrize("search", SEARCHES[:2], ids=str)
+@pytest.mark.parametrize("search", [GREEDY, BEAMS], ids=str)
 def test_a_loop_that_varies_its_words_is_ended_too(search, tokenizer, fusion):
-    (heard,) = transcripts(tokenizer, [[RAMBLING, SPEECH]], fusion, **search)
-    assert heard.endswith(MENDED)
-    assert len(heard.split()) <= 40
-
-
-def test_a_sentence_may_be_said_twice_and_letters_of_several_tokens_may_recur():
-    letters = random.Random(0).choices(range(2, 22), k=140)
-    spelt_in_bytes = [token for letter in letters for token in (0, 1, letter)]
-    for tokens, length in ((list(range(30)) * 2, 5), (spelt_in_bytes, 1 / 3)):
-        transcript = Transcript()
-        for token in tokens:
-            transcript = transcript.extended(token, length)
-            assert transcript.text_penalty() == 0
+    (transcript,) = transcribe(tokenizer, [[RAMBLING, SPEECH]], fusion, **search)
+    assert transcript.endswith(MENDED)
+    assert len(transcript.split()) <= 40
 
 
 def test_commas_do_not_hide_a_loop(tokenizer, fusion):
@@ -242,37 +255,22 @@ def test_commas_do_not_hide_a_loop(tokenizer, fusion):
     assert fusion(torch.tensor([row]), scores)[0, no] <= -8
 
 
-@pytest.mark.parametrize("period", [1, 2, 3, 7, 40])
-def test_a_loop_of_any_period_costs_more_and_more(period):
-    loop = list(range(period)) * 20
-    free = max(2 * period, period + 4)
-    assert not any(loop_penalties([99, *loop[:length]]) for length in range(free))
-    for extra in range(6):
-        assert loop_penalties([99, *loop[: free + extra]]) == {loop[free + extra]: 2**extra}
-
-
-def test_a_phrase_that_recurs_among_other_words_is_no_loop():
-    phrase = list(range(12))
-    text = [token for other in range(20, 26) for token in [other, *phrase]]
-    assert not any(loop_penalties(text[:length]) for length in range(len(text)))
-
-
-@pytest.mark.parametrize("search", SEARCHES[:2], ids=str)
+@pytest.mark.parametrize("search", [GREEDY, BEAMS], ids=str)
 def test_a_model_that_cannot_predict_a_segment_has_no_say_in_it(
     search, tokenizer, fusion, foreign_model
 ):
     recordings = [[LONG_SPEECH, SPEECH]]
-    (fitting,) = transcripts(tokenizer, recordings, fusion, **search)
-    assert fitting == f"{OPENING} {MENDED} {MENDED}"
-    foreign = FusionProcessor(foreign_model, tokenizer)
-    (unfitting,) = transcripts(tokenizer, recordings, foreign, **search)
-    assert unfitting.startswith(f"{OPENING} {MISHEARD}")
+    (transcript,) = transcribe(tokenizer, recordings, fusion, **search)
+    assert transcript == f"{OPENING} {MENDED} {MENDED}"
+    foreign_fusion = FusionProcessor(foreign_model, tokenizer)
+    (foreign_transcript,) = transcribe(tokenizer, recordings, foreign_fusion, **search)
+    assert foreign_transcript.startswith(f"{OPENING} {MISHEARD}")
 
 
 def test_a_model_of_another_domain_is_switched_off_until_it_fits_again(tokenizer, foreign_model):
-    foreign = FusionProcessor(foreign_model, tokenizer)
-    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MENDED]
-    transcripts(tokenizer, [[LONG_SPEECH]] * 3, foreign)
-    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MISHEARD]
-    transcripts(tokenizer, [[SPEECH]] * 30, foreign)
-    assert transcripts(tokenizer, [[SPEECH]], foreign) == [MENDED]
+    foreign_fusion = FusionProcessor(foreign_model, tokenizer)
+    assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MENDED]
+    transcribe(tokenizer, [[LONG_SPEECH]] * 3, foreign_fusion)
+    assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MISHEARD]
+    transcribe(tokenizer, [[SPEECH]] * 30, foreign_fusion)
+    assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MENDED]

@@ -1,121 +1,169 @@
-"""Samples text from a model's exact probabilities."""
+"""Samples lines of text from a model's exact probabilities.
+
+Lines are sampled in batches, a token at a time. Each line has a random generator of its own, so a
+seed gives the same first lines however many are asked for.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from nce_lm.base.arrays import Array, Booleans, Indices, Integers
+from nce_lm.base.arrays import Array, Booleans, Ids, Indices, Integers
 from nce_lm.config.sampling import SamplingOptions
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import LINE_END
 from nce_lm.lm.backends.base import Backend, LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.model import ScoringModel
 from nce_lm.text.coverage import OovCounter
 from nce_lm.text.file_encoder import tokenise_segments
 
-_MAX_SEQUENCES = 64
-_MAX_SCORES = 1 << 22
-
-# Reads [words, lines] more, and gives every word's log-probability after the lines that go on.
-_Read = Callable[[Integers, Indices], Array]
+_MAX_BATCH_LINES = 64
+# Each line needs a score for every token at each step, so a large vocabulary gets smaller batches.
+_MAX_BATCH_SCORES = 1 << 22
 
 
-def sample_lines(engine: Backend, prompt: str, sampling: SamplingOptions) -> Iterator[str]:
-    """Lines that begin with the prompt or, if the model reads backwards, end with it. Each has its
-    own random numbers, whatever the count.
+def sample_lines(backend: Backend, prompt: str, sampling: SamplingOptions) -> Iterator[str]:
+    """Yield lines that begin with the prompt or, if the model reads backwards, end with it."""
+    model = backend.model
+    vocabulary = model.vocabulary
+    is_reversed = model.tokenizer.config.reverse
+    prompt_tokens, prompt_ids = _encode_prompt(model, prompt)
+    history = np.append(vocabulary.end_id, prompt_ids[::-1] if is_reversed else prompt_ids)
+    is_barred_first = np.zeros(len(vocabulary), bool)
+    if prompt_tokens and prompt[-1].isspace() and not is_reversed:
+        # The space says that the prompt's last word is complete, so no subword may extend it.
+        is_barred_first = _continues_word(model)
+
+    seeds = np.random.SeedSequence(sampling.seed)
+    generators = (np.random.default_rng(seeds.spawn(1)[0]) for _ in range(sampling.count))
+    batch_size = min(max(_MAX_BATCH_SCORES // len(vocabulary), 1), _MAX_BATCH_LINES)
+    while batch := list(islice(generators, batch_size)):
+        for ids in _sample_batch(backend, history, is_barred_first, batch, sampling):
+            tokens = [vocabulary.words[token_id] for token_id in ids]
+            if is_reversed:
+                yield model.tokenizer.join(tokens[::-1] + prompt_tokens)
+            else:
+                yield model.tokenizer.join(prompt_tokens + tokens)
+
+
+def sample_token(log_probs: Array, uniform: float, sampling: SamplingOptions) -> int:
+    """Return the id of a sampled token, given a random number that is uniform in [0, 1).
+
+    `log_probs` has a value for each token, and need not be normalised.
     """
-    tokenizer, vocabulary = engine.model.tokenizer, engine.model.vocabulary
-    text = tokenizer.remove_invisibles(clean_string(prompt.replace("\n", " "), "the prompt"))
-    parts = tokenise_segments(text, tokenizer)
-    tokens = [token for part in parts for token in part if token != LINE_END]
-    coverage = OovCounter(vocabulary)
-    coverage.count(ids := coverage.encode(tokens))
+    if sampling.temperature == 0:
+        return int(log_probs.argmax())
+    with np.errstate(over="ignore"):  # A tiny temperature overflows to -inf, whose weight is 0.
+        weights = np.exp((log_probs.astype(float) - log_probs.max()) / sampling.temperature)
+    # Only top-p needs the likeliest tokens first.
+    ids = np.argsort(-weights, kind="stable") if sampling.top_p < 1 else np.arange(len(weights))
+    cumulative = weights[ids].cumsum()
+    # The nucleus is the fewest tokens that hold top_p of the total weight.
+    nucleus_weight = cumulative[cumulative.searchsorted(sampling.top_p * cumulative[-1])]
+    # 1 - uniform is never 0, so a token with no weight is never chosen.
+    return int(ids[cumulative.searchsorted((1 - uniform) * nucleus_weight)])
+
+
+def _encode_prompt(model: ScoringModel, prompt: str) -> tuple[list[str], Ids]:
+    """Return the prompt's tokens and their ids, with <unk>'s id for an unknown one."""
+    clean_text = clean_string(prompt.replace("\n", " "), "the prompt")
+    clean_text = model.tokenizer.remove_invisibles(clean_text)
+    tokens: list[str] = []
+    for segment in tokenise_segments(clean_text, model.tokenizer):
+        tokens += [token for token in segment if token != LINE_END]
+    coverage = OovCounter(model.vocabulary)
+    ids = coverage.encode(tokens)
+    coverage.count(ids)
     coverage.warn("the prompt")
-    method = -1 if tokenizer.config.reverse else 1
-    history = np.append(vocabulary.end_id, vocabulary.replace_oov(ids)[::method])
-    barred = np.zeros(len(vocabulary), bool)
-    if tokens and prompt[-1].isspace() and method > 0:  # a subword must not extend a whole word
-        barred[:] = [tail[:1] != " " for tail in tokenizer.appended_texts(vocabulary.words)]
-        barred[vocabulary.end_id] = False
-    seed = np.random.SeedSequence(sampling.seed)
-    randoms = (np.random.default_rng(seed.spawn(1)[0]) for _ in range(sampling.count))
-    sequences = min(max(_MAX_SCORES // len(vocabulary), 1), _MAX_SEQUENCES)
-    while batch := list(islice(randoms, sequences)):
-        for line in _continuations(engine, history, barred, batch, sampling):
-            yield tokenizer.join(
-                [*tokens[::method], *(vocabulary.words[x] for x in line)][::method]
-            )
+    return tokens, model.vocabulary.replace_oov(ids)
 
 
-def _continuations(
-    engine: Backend,
+def _continues_word(model: ScoringModel) -> Booleans:
+    """Return, for each token, whether it would be joined to the word before it."""
+    texts = model.tokenizer.appended_texts(model.vocabulary.words)
+    continues_word = np.array([text[:1] != " " for text in texts])
+    continues_word[model.vocabulary.end_id] = False
+    return continues_word
+
+
+def _sample_batch(
+    backend: Backend,
     history: Integers,
-    barred_first: Booleans,
-    randoms: list[np.random.Generator],
+    is_barred_first: Booleans,
+    generators: list[np.random.Generator],
     sampling: SamplingOptions,
 ) -> list[list[int]]:
-    vocabulary, backend = engine.model.vocabulary, engine.for_single_tokens
-    read = (_reader if isinstance(backend, NetworkBackend) else _mixed_reader)(
-        backend, len(randoms)
-    )
-    lines: list[list[int]] = [[] for _ in randoms]
-    inputs, going = history[:, None].repeat(len(lines), 1), np.arange(len(lines))
+    """Return one continuation of the history for each generator, as token ids without </s>.
+
+    `is_barred_first` marks the tokens with which no continuation may begin.
+    """
+    vocabulary = backend.model.vocabulary
+    num_lines = len(generators)
+    predictor = _make_predictor(backend.for_single_tokens, num_lines)
+    is_unk_barred = sampling.no_unk or vocabulary.counts[vocabulary.unk_id] == 0
+    lines: list[list[int]] = [[] for _ in range(num_lines)]
+    unfinished = np.arange(num_lines)
+    inputs = history[:, None].repeat(num_lines, axis=1)
     for step in range(sampling.max_tokens):
-        scores = read(inputs, going)
-        if sampling.no_unk or not vocabulary.counts[vocabulary.unk_id]:
-            scores[:, vocabulary.unk_id] = -math.inf
+        log_probs = predictor.read_and_predict(inputs, unfinished)
+        if is_unk_barred:
+            log_probs[:, vocabulary.unk_id] = -math.inf
         if step == 0:
-            scores[:, barred_first] = -math.inf
-        engine.refuse_non_finite(float(scores.max()))
-        inputs = np.full((1, len(lines)), vocabulary.end_id)
-        inputs[0, going] = [
-            choose(x, randoms[line].random(), sampling)
-            for x, line in zip(scores, going, strict=True)
-        ]
-        going = np.flatnonzero(inputs[0] != vocabulary.end_id)
-        for line in going:
-            lines[line].append(int(inputs[0, line]))
-        if not len(going):
+            log_probs[:, is_barred_first] = -math.inf
+        backend.refuse_non_finite(float(log_probs.max()))
+
+        sampled_ids = np.full(num_lines, vocabulary.end_id)  # A finished line stays at </s>.
+        for line, line_log_probs in zip(unfinished, log_probs, strict=True):
+            sampled_ids[line] = sample_token(line_log_probs, generators[line].random(), sampling)
+        unfinished = np.flatnonzero(sampled_ids != vocabulary.end_id)
+        if len(unfinished) == 0:
             break
+        for line in unfinished:
+            lines[line].append(int(sampled_ids[line]))
+        inputs = sampled_ids[None]
     return lines
 
 
-def _reader(network: Backend, lines: int) -> _Read:
-    assert isinstance(network, NetworkBackend)
-    latest, memory = network.line_start_words(lines), None
+class _NetworkPredictor:
+    """Follows a batch of lines with a single model, whose network reads all of them at once."""
 
-    def read(inputs: Integers, going: Indices) -> Array:
-        nonlocal latest, memory
-        for words in inputs.astype(np.int32):
-            latest = np.column_stack([latest[:, 1:], words])
-            hidden, memory = network.advance_network(latest, memory)
-        return network.distributions(hidden[going], latest[going])
+    def __init__(self, backend: NetworkBackend, num_lines: int) -> None:
+        self._backend = backend
+        self._latest_words = backend.line_start_words(num_lines)
+        self._recurrent_states: Any = None
 
-    return read
-
-
-def _mixed_reader(backend: Backend, lines: int) -> _Read:
-    step, states = backend.step_function(LogZMethod("learnt")), [backend.start_state] * lines
-
-    def read(inputs: Integers, going: Indices) -> Array:
-        for line in going:
-            for word in inputs[:, line].tolist():
-                states[line] = step(states[line], word)[1]
-        return backend.next_log_probs([states[line] for line in going])
-
-    return read
+    def read_and_predict(self, inputs: Integers, unfinished: Indices) -> Array:
+        """Read [tokens, lines] more ids. Return log-probabilities as [unfinished, vocabulary]."""
+        for ids in inputs.astype(np.int32):
+            self._latest_words = np.column_stack([self._latest_words[:, 1:], ids])
+            hidden, self._recurrent_states = self._backend.advance_network(
+                self._latest_words, self._recurrent_states
+            )
+        return self._backend.distributions(hidden[unfinished], self._latest_words[unfinished])
 
 
-def choose(scores: Array, point: float, sampling: SamplingOptions) -> int:
-    """A word, given a point that is uniform in [0, 1)."""
-    if sampling.temperature == 0:
-        return int(scores.argmax())
-    with np.errstate(over="ignore"):
-        weights = np.exp((scores.astype(float) - scores.max()) / sampling.temperature)
-    order = np.argsort(-weights, kind="stable") if sampling.top_p < 1 else np.arange(len(weights))
-    sums = weights[order].cumsum()
-    # The nucleus is the fewest words that hold top_p of the mass.
-    mass = sums[sums.searchsorted(sampling.top_p * sums[-1])]
-    return int(order[sums.searchsorted((1 - point) * mass)])
+class _MixturePredictor:
+    """Does the same with a mixture, which has no one network, by stepping each line's state."""
+
+    def __init__(self, backend: Backend, num_lines: int) -> None:
+        self._backend = backend
+        # The steps' scores are not used, so a quick estimate of ln Z will do.
+        self._step = backend.step_function(LogZMethod("learnt"))
+        self._states = [backend.start_state] * num_lines
+
+    def read_and_predict(self, inputs: Integers, unfinished: Indices) -> Array:
+        states = self._states
+        for line in unfinished:
+            for token_id in inputs[:, line].tolist():
+                states[line] = self._step(states[line], token_id)[1]
+        return self._backend.next_log_probs([states[line] for line in unfinished])
+
+
+def _make_predictor(backend: Backend, num_lines: int) -> _NetworkPredictor | _MixturePredictor:
+    if isinstance(backend, NetworkBackend):
+        return _NetworkPredictor(backend, num_lines)
+    return _MixturePredictor(backend, num_lines)

@@ -1,4 +1,9 @@
-"""A line a word at a time, as a decoder builds it."""
+"""Scores a line one word at a time, as a decoder builds it.
+
+A state stands for a history. It is an immutable value, so a decoder can keep one for each of its
+hypotheses, and advance the same state by many different words. A backend steps by token id. This
+module adds words that are given as text, words of several tokens, and fragments.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,6 +12,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
+from nce_lm.base.names import option
 from nce_lm.base.properties import cached_property
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import END, START
@@ -17,24 +23,37 @@ from nce_lm.lm.model import ScoringModel
 from nce_lm.lm.scoring.fragments import FirstTokenScorer
 from nce_lm.text.tokenizers import WhitespaceTokenizer
 
-# The state before a fragment, which has no history at all.
-FRAGMENT = "fragment"
+TokenIds = tuple[int, ...]
 
-_REMEMBERED_WORDS = 1 << 17
+# The state before a fragment, which has no history at all, not even the start of a line.
+FRAGMENT_START = "fragment"
+
+# A decoder asks for the same words again and again, so the ids of this many are cached.
+_MAX_CACHED_WORDS = 1 << 17
 
 
-class Speller:
-    """A word's tokens, as it would have them in a line."""
+class WordSplitter:
+    """Finds the ids of the tokens that a word has when it stands in a line.
+
+    `token_ids(word, opens_line)` is `_token_ids` with a cache.
+    """
 
     def __init__(self, model: ScoringModel) -> None:
-        self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
-        self.ids_of = lru_cache(_REMEMBERED_WORDS, typed=True)(self._number)
+        self._tokenizer = model.tokenizer
+        self._vocabulary = model.vocabulary
+        self.token_ids = lru_cache(_MAX_CACHED_WORDS, typed=True)(self._token_ids)
 
     def knows(self, word: str | bytes) -> bool:
-        ids = self.ids_of(word, False)
+        """Return whether the word has tokens, and all of them are in the vocabulary."""
+        ids = self.token_ids(word, False)
         return bool(ids) and min(ids) >= 0 and self._vocabulary.unk_id not in ids
 
-    def _number(self, word: str | bytes | int, opens_line: bool) -> tuple[int, ...]:
+    def _token_ids(self, word: str | bytes | int, opens_line: bool) -> TokenIds:
+        """Return the ids of a word's tokens, of which an unknown one is negative.
+
+        `word` may also be several words with spaces between them, or one token's id. `opens_line`
+        says whether it comes first in its line, where some tokenizers split it differently.
+        """
         if isinstance(word, int | np.integer):
             size = len(self._vocabulary)
             if not 0 <= word < size:
@@ -46,76 +65,118 @@ class Speller:
             raise TypeError(f"a word is a string or an id, not a {type(word).__name__}.")
         if word == END:
             return (self._vocabulary.end_id,)
-        # Beside another word, since a line's own marks are dropped from its ends.
-        text = clean_string(f"a {word} a".replace("\n", " "), "the word")
-        words = self._tokenizer.remove_invisibles(text).decode().split()[1:-1]
-        opening = opens_line and words[:1] == [START]
-        split = self._tokenizer.split_word
-        tokens = [
-            x for at, w in enumerate(words[opening:]) for x in split(w, opens_line and not at)
-        ]
+        tokens = self._split(word, opens_line)
         return tuple(self._vocabulary.encode_for_scoring(tokens).tolist())
+
+    def _split(self, text: str, opens_line: bool) -> list[str]:
+        # Cleaning drops <s> and </s> from the ends of a line, but this text may be from the middle
+        # of one. So it is cleaned between two dummy words.
+        padded = clean_string(f"a {text} a".replace("\n", " "), "the word")
+        words = self._tokenizer.remove_invisibles(padded).decode().split()[1:-1]
+        if opens_line and words[:1] == [START]:
+            del words[0]
+        tokens: list[str] = []
+        for position, word in enumerate(words):
+            tokens += self._tokenizer.split_word(word, opens_line and position == 0)
+        return tokens
 
 
 class Stepper:
-    """Its scores are those that `Scorer` gives the whole line. Threads may share it."""
+    """Advances a model's states. A line's steps add up to the score that `Scorer` gives it.
 
-    def __init__(self, backend: Backend, speller: Speller) -> None:
+    Threads may share a stepper.
+
+    Attributes:
+        start_state: The state at the start of a line.
+        step: The backend's `StepFunction`, which advances a state by one token's id.
+        token_ids: The splitter's function of that name.
+    """
+
+    def __init__(self, backend: Backend, splitter: WordSplitter) -> None:
         if backend.model.config.text.reverse:
             raise NceLmError(
                 f"{backend.model.source.path} reads each line from its end, so it cannot go on "
                 "from the start of one. Score whole lines with it, or use a model without "
-                "--reverse."
+                f"{option('--reverse')}."
             )
-        self.model, self.backend = backend.model, backend.for_single_tokens
+        self.model = backend.model
+        self.backend = backend.for_single_tokens
         self._method = choose_log_z(backend, default_log_z(self.model), oov_penalty=True)
-        self._tokenizer, self._vocabulary = backend.model.tokenizer, backend.model.vocabulary
-        self.start, self.step = self.backend.start_state, self.backend.step_function(self._method)
-        self.ids_of = speller.ids_of
-
-    def quickest(self) -> AdvanceFunction:
-        """`advance`, with no Python for a usual word."""
-        if isinstance(self.backend, CoreBackend) and isinstance(
-            self._tokenizer, WhitespaceTokenizer
-        ):
-            return self.backend.advance_function(self._method, self.advance)
-        return self.advance
+        self.start_state = self.backend.start_state
+        self.step = self.backend.step_function(self._method)
+        self.token_ids = splitter.token_ids
 
     def advance(self, state: State, word: str | bytes | int) -> tuple[float, State, int]:
-        """As a backend's `Step`, for all the word's tokens."""
+        """Return a word's natural log-probability, the state after it, and an n-gram's length.
+
+        The n-gram is the longest counted one that ends with the word's last token.
+        """
         try:
-            if type(state) is str and state == FRAGMENT:  # bytes are slow to differ from a string
-                return self._open_fragment(word)
-            total, matched = 0.0, 1
-            for index in self.ids_of(word, state == self.start):
-                log_prob, state, matched = self.step(state, index)
+            # The core's states are bytes, which are slow to compare with a string.
+            if type(state) is str and state == FRAGMENT_START:
+                return self._begin_fragment(word)
+            total = 0.0
+            ngram_length = 1
+            for token_id in self.token_ids(word, state == self.start_state):
+                log_prob, state, ngram_length = self.step(state, token_id)
                 total += log_prob
-            return total, state, matched
+            return total, state, ngram_length
         except ValueError:
             raise NceLmError(FOREIGN_STATE) from None
 
+    def advance_function(self) -> AdvanceFunction:
+        """Return the quickest equivalent of `advance`.
+
+        If words are split only at spaces, the core can look up a known word without any Python.
+        """
+        splits_only_at_spaces = isinstance(self.model.tokenizer, WhitespaceTokenizer)
+        if splits_only_at_spaces and isinstance(self.backend, CoreBackend):
+            return self.backend.advance_function(self._method, fallback=self.advance)
+        return self.advance
+
+    def state_after(self, text: str) -> State:
+        """Return the state after a line has begun with that text."""
+        return self.advance(self.start_state, text)[1]
+
+    def state_after_unk(self) -> State:
+        """Return the state from which a fragment is read: that of a line that began with <unk>."""
+        return self.step(self.start_state, self.model.vocabulary.unk_id)[1]
+
     def next_log_probs(self, states: Sequence[State]) -> Floats:
-        is_fragment = [type(x) is str and x == FRAGMENT for x in states]
-        own = [self.start if x else state for x, state in zip(is_fragment, states, strict=True)]
+        """Return every token's exact natural log-probability after each state: [states, tokens]."""
+        vocabulary = self.model.vocabulary
+        if not states:
+            return np.zeros((0, len(vocabulary)), np.float32)
+        # The backend does not know FRAGMENT_START, so it is given a stand-in for those rows.
+        backend_states = list(states)
+        fragment_rows = []
+        for row, state in enumerate(states):
+            if type(state) is str and state == FRAGMENT_START:
+                backend_states[row] = self.start_state
+                fragment_rows.append(row)
         try:
-            rows = self.backend.next_log_probs(own) if own else np.zeros((0, len(self._vocabulary)))
+            log_probs = self.backend.next_log_probs(backend_states)
         except (ValueError, TypeError, AttributeError):
             raise NceLmError(FOREIGN_STATE) from None
-        if any(is_fragment):
-            rows[is_fragment] = np.log(self._vocabulary.unigram())
-        return np.ascontiguousarray(rows, np.float32)
+        if fragment_rows:
+            log_probs[fragment_rows] = np.log(vocabulary.unigram())
+        return np.ascontiguousarray(log_probs, np.float32)
 
     @cached_property
     def _score_first_tokens(self) -> FirstTokenScorer:
-        return FirstTokenScorer(self._vocabulary, self._method)
+        return FirstTokenScorer(self.model.vocabulary, self._method)
 
-    def _open_fragment(self, word: str | bytes | int) -> tuple[float, State, int]:
-        """See `FragmentScorer`."""
-        if not (ids := self.ids_of(word, True)):
-            return 0.0, FRAGMENT, 1
+    def _begin_fragment(self, word: str | bytes | int) -> tuple[float, State, int]:
+        """Advance by the first word of a fragment, as `FragmentScorer` would score it.
+
+        Its first token is scored by frequency alone, and the model reads that token after <unk>.
+        """
+        ids = self.token_ids(word, True)
+        if not ids:
+            return 0.0, FRAGMENT_START, 1
         total = float(self._score_first_tokens(np.array(ids[:1], np.int32))[0])
-        state = self.step(self.step(self.start, self._vocabulary.unk_id)[1], ids[0])[1]
-        for index in ids[1:]:
-            log_prob, state, _ = self.step(state, index)
+        _, state, _ = self.step(self.state_after_unk(), ids[0])
+        for token_id in ids[1:]:
+            log_prob, state, _ = self.step(state, token_id)
             total += log_prob
         return total, state, 1

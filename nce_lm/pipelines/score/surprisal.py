@@ -5,12 +5,11 @@ has one more column, which says whether the word is out of the vocabulary.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import starmap
 
 from nce_lm.base.logarithms import LN_2
-from nce_lm.lm.decoding.states import Speller, Stepper
-from nce_lm.lm.decoding.words import Token, Words, joined
+from nce_lm.lm.decoding.states import Stepper, WordSplitter
+from nce_lm.lm.decoding.word_scores import Token, WordScorer, merge_tokens
 from nce_lm.lm.scoring.scorer import Scorer
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score.tokens import ScoreWords, join_in_chunks, tokens_by_record
@@ -44,16 +43,16 @@ def _choose_word_scoring(scorer: Scorer) -> ScoreWords:
     """Return how this model's words get their scores from their tokens.
 
     A subword starts with the space before it, so a word is not known to have ended until the next
-    token comes. `Words` adds the probability that it ends. That is not needed if the tokens are
-    words, or if the model reads backwards, since a word then closes with its own space.
+    token comes. `WordScorer` adds the probability that it ends. That is not needed if the tokens
+    are words, or if the model reads backwards, since a word then closes with its own space.
     """
     model = scorer.model
     if model.tokenizer.has_word_tokens or model.config.text.reverse:
         return _sum_tokens
-    words = Words(Stepper(scorer.backend, Speller(model)))
-    return partial(words.scored, opens=scorer.has_line_start)
+    stepper = Stepper(scorer.backend, WordSplitter(model))
+    return WordScorer(stepper, scorer.has_line_start).score_words
 
 
 def _sum_tokens(words: Iterator[tuple[str, list[Token]]]) -> Iterator[Token]:
     """Give each word the sum of its tokens' log-probabilities. It is unknown if any of them is."""
-    return starmap(joined, words)
+    return starmap(merge_tokens, words)

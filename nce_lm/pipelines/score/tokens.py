@@ -15,7 +15,7 @@ import numpy as np
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.symbols import END, LINE_END
-from nce_lm.lm.decoding.words import Token
+from nce_lm.lm.decoding.word_scores import Token
 from nce_lm.lm.scoring.scores import Scores
 from nce_lm.text.file_encoder import cut_segments
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH

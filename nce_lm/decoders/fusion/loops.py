@@ -17,48 +17,55 @@ import numpy as np
 
 # Repeats are looked for among this many tokens, which is all that Whisper writes for a segment.
 _RECENT_TOKENS = 448
+
 # A short phrase may be repeated for this many tokens at no cost, as in "no, no, no, no" or
-# "1,000,000,000". Marks do not count. A longer phrase may be said twice.
+# "1,000,000,000". Punctuation does not count. A longer phrase may be said twice.
 _FREE_TOKENS = 4
+# The penalty on an exact loop stops doubling at 1,024 nats, which no decoder's score outweighs.
+_MAX_DOUBLINGS = 10
+
 # A token is stale if the phrase that it ends has come twice before. Phrases are measured in
 # characters, because some scripts take several tokens for each letter. These constants were
 # tuned on whisper-tiny's loops in garbled speech, and checked on prose in many languages.
 _PHRASE_CHARACTERS = 10
-_FREE_STALENESS = 30
-_RECOVERY = 0.25
-_NATS_PER_CHARACTER = 0.5
+_FREE_STALENESS = 30  # In characters.
+_RECOVERY_PER_CHARACTER = 0.25
+_NATS_PER_STALE_CHARACTER = 0.5
 
 
 class Transcript(NamedTuple):
     """The recent text of one hypothesis, without its timestamps."""
 
     tokens: tuple[int, ...] = ()
-    lengths: tuple[float, ...] = ()  # of each token, in characters
-    phrases: tuple[int, ...] = ()  # a hash of the phrase that each token ends
-    staleness: float = 0.0  # a stale character adds 1, and a new one takes off `_RECOVERY`
-    ends_stale: bool = False
+    lengths: tuple[float, ...] = ()  # Of each token, in characters.
+    phrase_hashes: tuple[int, ...] = ()  # Of the phrase that each token ends.
+    # A stale character adds 1 to this, and any other takes off `_RECOVERY_PER_CHARACTER`.
+    staleness: float = 0.0
+    is_last_token_stale: bool = False
 
     def extended(self, token: int, length: float) -> "Transcript":
         """Return the transcript with one more token, which has that many characters."""
-        tokens = (*self.tokens[1 - _RECENT_TOKENS :], token)
-        lengths = (*self.lengths[1 - _RECENT_TOKENS :], length)
-        size = 1
-        while size < len(tokens) and sum(lengths[-size:]) < _PHRASE_CHARACTERS:
-            size += 1
-        phrase = hash(tokens[-size:])
-        is_stale = self.phrases.count(phrase) >= 2
+        num_kept = _RECENT_TOKENS - 1
+        tokens = (*self.tokens[-num_kept:], token)
+        lengths = (*self.lengths[-num_kept:], length)
+        # The token's phrase is the fewest last tokens that have enough characters.
+        phrase_size = 1
+        while phrase_size < len(tokens) and sum(lengths[-phrase_size:]) < _PHRASE_CHARACTERS:
+            phrase_size += 1
+        phrase_hash = hash(tokens[-phrase_size:])
+        is_stale = self.phrase_hashes.count(phrase_hash) >= 2
         if is_stale:
             staleness = self.staleness + length
         else:
-            staleness = max(self.staleness - _RECOVERY * length, 0)
-        phrases = (*self.phrases[1 - _RECENT_TOKENS :], phrase)
-        return Transcript(tokens, lengths, phrases, staleness, is_stale)
+            staleness = max(self.staleness - _RECOVERY_PER_CHARACTER * length, 0)
+        phrase_hashes = (*self.phrase_hashes[-num_kept:], phrase_hash)
+        return Transcript(tokens, lengths, phrase_hashes, staleness, is_stale)
 
     def text_penalty(self) -> float:
-        """Return the cost of further text, which grows until the decoder stops or moves on."""
-        if not self.ends_stale:
+        """Return the cost in nats of any more text. It grows until the decoder moves on."""
+        if not self.is_last_token_stale:
             return 0.0
-        return _NATS_PER_CHARACTER * max(self.staleness - _FREE_STALENESS, 0)
+        return _NATS_PER_STALE_CHARACTER * max(self.staleness - _FREE_STALENESS, 0)
 
 
 def ends_in_repeated_pair(tokens: Sequence[int]) -> bool:
@@ -73,14 +80,17 @@ def loop_penalties(tokens: Sequence[int]) -> dict[int, float]:
     The penalty is 1 nat for the first token beyond the free repeats, and doubles with each token
     after that.
     """
-    backwards = np.array(tokens[::-1])
-    periods = np.flatnonzero(backwards[1:] == backwards[:1]) + 1
+    latest_first = np.array(tokens[::-1])
+    # A loop's period can only be the distance back to an earlier copy of the last token.
+    periods = np.flatnonzero(latest_first[1:] == latest_first[:1]) + 1
     penalties: dict[int, float] = {}
     for period in periods.tolist():
-        is_copy = backwards[:-period] == backwards[period:]
-        copied = len(is_copy) if is_copy.all() else int(is_copy.argmin())
-        excess = copied - max(period, _FREE_TOKENS)
+        # Count how many of the last tokens each repeat the token that came one period before.
+        is_repeat = latest_first[:-period] == latest_first[period:]
+        num_repeats = len(is_repeat) if is_repeat.all() else int(is_repeat.argmin())
+        excess = num_repeats - max(period, _FREE_TOKENS)
         if excess >= 0:
-            token = tokens[-period]
-            penalties[token] = max(penalties.get(token, 0), 2.0 ** min(excess, 10))
+            next_token = tokens[-period]
+            penalty = 2.0 ** min(excess, _MAX_DOUBLINGS)
+            penalties[next_token] = max(penalties.get(next_token, 0), penalty)
     return penalties

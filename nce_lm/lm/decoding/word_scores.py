@@ -1,0 +1,92 @@
+"""Turns the scores of a text's subwords into the scores of its whole words.
+
+`word_boundaries.py` has the formula.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from nce_lm.lm.backends.base import State
+from nce_lm.lm.decoding.states import Stepper
+from nce_lm.lm.decoding.word_boundaries import WordBoundaries
+from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
+
+# A token's text, its id and its natural log-probability. A whole word takes the same form. It is a
+# plain tuple for speed, since one is made for every token of a text.
+Token = tuple[str, int, float]
+# The stretches of a record between spaces, each with its tokens. Each line's </s> is among them.
+TokenisedWords = Iterable[tuple[str, Sequence[Token]]]
+
+# Each word needs a distribution over the whole vocabulary, so only this many are held at a time.
+_BATCH_WORDS = 64
+
+
+class WordScorer:
+    """Scores whole words. Without `has_line_start`, each line is a fragment."""
+
+    def __init__(self, stepper: Stepper, has_line_start: bool) -> None:
+        self._stepper = stepper
+        self._boundaries = WordBoundaries(stepper.model)
+        self._first_state = stepper.start_state if has_line_start else stepper.state_after_unk()
+
+    def score_words(self, words: TokenisedWords) -> Iterator[Token]:
+        """Yield the words of one record, each with its log-probability as a whole word."""
+        words_with_states = self._read_words(words)
+        previous_end_log_prob = 0.0
+        while batch := list(islice(words_with_states, _BATCH_WORDS)):
+            states = [state for _, state in batch if state is not None]
+            distributions = self._stepper.backend.next_log_probs(states) if states else ()
+            end_log_probs = map(self._boundaries.end_log_prob, distributions)
+            for (word, word_id, log_prob), state in batch:
+                end_log_prob = 0.0 if state is None else next(end_log_probs)
+                yield word, word_id, log_prob + end_log_prob - previous_end_log_prob
+                previous_end_log_prob = end_log_prob
+
+    def _read_words(self, words: TokenisedWords) -> Iterator[tuple[Token, State | None]]:
+        """Yield each word, with the sum of its tokens' scores, and the model's state after it.
+
+        The state is None if the word is certain to have ended. In a script without spaces, one
+        stretch between spaces gives several words.
+        """
+        step = self._stepper.step
+        vocabulary = self._stepper.model.vocabulary
+        boundaries = self._boundaries
+        state = self._first_state
+        state_after_word = None
+        for text, tokens in words:
+            if not tokens:  # The tokenizer dropped it. The same state again makes its score 0.
+                yield merge_tokens(text, tokens), state_after_word
+            ids = [vocabulary.unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
+            word_start = 0
+            for stop, token_id in enumerate(ids, 1):
+                if token_id == vocabulary.end_id:
+                    state = self._first_state
+                else:
+                    state = step(state, token_id)[1]
+                if boundaries.ends_word[token_id]:
+                    state_after_word = None
+                elif stop == len(ids) or self._is_unspaced_boundary(token_id, ids[stop]):
+                    state_after_word = state
+                else:
+                    continue
+                word_tokens = tokens[word_start:stop]
+                word = text if len(word_tokens) == len(tokens) else self._join(word_tokens)
+                yield merge_tokens(word, word_tokens), state_after_word
+                word_start = stop
+
+    def _is_unspaced_boundary(self, token_id: int, next_id: int) -> bool:
+        """Return whether a script without spaces starts a new word between those tokens."""
+        boundaries = self._boundaries
+        return boundaries.starts_unspaced[next_id] and not boundaries.is_space[token_id]
+
+    def _join(self, tokens: Sequence[Token]) -> str:
+        return self._stepper.model.tokenizer.join([text for text, _, _ in tokens])
+
+
+def merge_tokens(word: str, tokens: Sequence[Token]) -> Token:
+    """Return a word as one `Token`, with the sum of its tokens' log-probabilities.
+
+    Its id is the lowest of theirs, so it is negative if any of them is unknown.
+    """
+    lowest_id = min((token_id for _, token_id, _ in tokens), default=OUT_OF_VOCABULARY)
+    return word, lowest_id, sum(log_prob for _, _, log_prob in tokens)
