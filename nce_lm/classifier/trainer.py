@@ -62,7 +62,7 @@ def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None =
     if job.rank_info.world_size > 1:
         raise ConfigError("a classifier is trained by one process. Run it without torchrun.")
     threads = job.config.runtime.threads or allowed_cores()
-    with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory("--dim"):
+    with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory(option("--dim")):
         claim_output_folder(job, stack)
         parent = _load_parent(job)
         config = with_settings(job.config, parent.feature_settings)

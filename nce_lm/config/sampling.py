@@ -19,13 +19,15 @@ class SamplingOptions:
     no_unk: bool = False  # never draw the unknown word
 
     def __post_init__(self) -> None:
-        _require(self.count >= 0, "--count", "0 or more")
-        _require(0 <= self.temperature < math.inf, "--temperature", "a finite number, 0 or more")
-        _require(0 < self.top_p <= 1, "--top-p", "above 0, and at most 1")
-        _require(self.max_tokens >= 1, "--max-tokens", "1 or more")
-        _require(self.seed is None or self.seed >= 0, "--seed", "0 or more")
+        _require(self.count >= 0, option("--count"), "0 or more")
+        _require(
+            0 <= self.temperature < math.inf, option("--temperature"), "a finite number, 0 or more"
+        )
+        _require(0 < self.top_p <= 1, option("--top-p"), "above 0, and at most 1")
+        _require(self.max_tokens >= 1, option("--max-tokens"), "1 or more")
+        _require(self.seed is None or self.seed >= 0, option("--seed"), "0 or more")
 
 
-def _require(is_valid: bool, flag: str, valid_range: str) -> None:
+def _require(is_valid: bool, name: str, valid_range: str) -> None:
     if not is_valid:
-        raise ConfigError(f"{option(flag)} must be {valid_range}.")
+        raise ConfigError(f"{name} must be {valid_range}.")

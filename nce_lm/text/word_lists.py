@@ -14,7 +14,7 @@ _KALDI_SYMBOLS = (_KALDI_EPSILON, "#0")
 
 def read_word_list(path: str) -> list[str]:
     """Return the words of the list that fixes a model's vocabulary."""
-    return [line.split()[0] for line in read_word_list_lines(path, "--vocab")]
+    return [line.split()[0] for line in read_word_list_lines(path, flag="--vocab")]
 
 
 def read_word_list_lines(path: str, flag: str) -> list[str]:

@@ -66,7 +66,8 @@ def select_listed_words(vectors: WordVectors, lines: list[str], list_name: str) 
             "out."
         )
         if not vectors.subwords:
-            warning += " With `vectors train --subwords 3-6`, nearly any word has one."
+            subwords = option("--subwords", "3-6")
+            warning += f" If they are trained with {subwords}, nearly any word has one."
         log.warning(warning)
     return subset
 
@@ -134,7 +135,7 @@ def _listed_words(vectors: WordVectors, lines: list[str], list_name: str) -> lis
         log.warning(
             f"{len(unknown_phrases):,} of the lines of {list_name}, such as "
             f"{unknown_phrases[0]!r:.60}, are no phrase with a vector, so each stands for its "
-            "first word. `vectors train --phrases` learns phrases."
+            f"first word. Training with {option('--phrases')} learns phrases."
         )
     return words
 

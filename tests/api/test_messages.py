@@ -115,6 +115,8 @@ def untranslatable_flags(source):
         is_string = isinstance(node, ast.Constant) and isinstance(node.value, str)
         if not is_string or node in docstrings:
             continue
+        if "nce-lm train CORPUS" in node.value:  # A whole command, to be pasted into a shell.
+            continue
         for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", node.value):
             is_translated = node in given_to_option and flag in PYTHON_NAMES
             if not is_translated and flag not in FOREIGN_FLAGS:
@@ -136,7 +138,6 @@ def test_the_search_for_flags_finds_just_those_that_python_would_see(source, exp
     assert untranslatable_flags(source) == expected
 
 
-@pytest.mark.xfail(reason="TEMPORARY")
 def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
     package = ROOT / "nce_lm"
     flags_by_module = {}
