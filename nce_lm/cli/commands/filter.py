@@ -157,23 +157,32 @@ def _to_streams(request: _Request) -> Iterator["Destination"]:
 
 @contextmanager
 def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
-    """Load the model, and give each input a file in `out`, or in each bucket's folder there."""
+    """Load the model, and give each input a file in `out`, or in each bucket's folder there.
+
+    What is dropped goes to the folder of any --rejected. The command can resume, because each
+    input's files get a *receipt*, which lists the options that they were made with.
+    """
     from nce_lm.pipelines.output.folders import FolderDestination
     from nce_lm.pipelines.output.shard_names import find_shards
 
     criteria = request.criteria
-    sources_by_name = find_shards(request.inputs, [out, request.rejected or out])
+    output_folders = [out, request.rejected] if request.rejected else [out]
+    sources_by_name = find_shards(request.inputs, output_folders)  # It passes over earlier outputs.
     sources = list(sources_by_name.values())
     kept_folders = [out]
     if criteria.num_buckets:
         kept_folders = [out / str(number) for number in range(1, criteria.num_buckets + 1)]
-    # An output is out of date if its receipt has other options than these. So changing their keys,
-    # order or values would make every stored receipt out of date.
+    # Both dictionaries are stored, so a change to their form would make earlier work out of date.
+    # A key completes the message "FILE was made before … changed".
+    # These decide each record's *value*, the figure that it is ranked by. The values are saved, and
+    # are used again for as long as these stay the same.
     value_options = {
         "--by": criteria.by,
-        "--label": request.model.label,
+        "--label": request.model.label,  # The model's options have it too, but the order is stored.
         "--lines": request.by_line or None,
+        **request.model.options_by_flag(),
     }
+    # These decide only where a record with a given value goes.
     output_options = {
         "--keep": str(criteria.keep_fraction),
         "--buckets": criteria.num_buckets,
@@ -186,7 +195,7 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
             names=list(sources_by_name),
             out=out,
             folders=[*kept_folders, request.rejected],
-            value_options=value_options | request.model.options_by_flag(),
+            value_options=value_options,
             output_options=output_options,
             overwrite=request.overwrite or request.is_preview,  # A preview replaces nothing.
         )

@@ -20,6 +20,8 @@ def merge_tries(old: Trie, new: Trie, new_ids: Ids, folder: Path | None = None) 
     `new_ids` has the id in `new` of each word of `old`. It must be ascending, so that renumbering
     keeps the n-grams in order. `new` must not have been pruned, so the result has no minimum
     counts, even if `old` had.
+
+    The result's arrays are mapped from temporary files, which are made in `folder` if it is given.
     """
     old_chunks = (chunk.renumbered(new_ids) for chunk in old.iterate())
     chunks = _refuse_overflow(_merge_sorted(old_chunks, new.iterate()), old.order)

@@ -70,7 +70,7 @@ def _show_evaluation(bench: Bench, trained: TrainedModel, plan: Config) -> None:
 def _show_training(bench: Bench, plan: Config) -> None:
     """Show the rate of training steps at each width, with the plan's other settings."""
     corpus = prepare_benchmark_corpus(bench, bench.train)
-    num_noise_words = _mean_distinct_noise_words(bench, corpus, plan)
+    num_noise_words = _mean_scored_noise_words(bench, corpus, plan)
     for dim in _WIDTHS:
         resized = with_settings(plan, {"model.dim": dim})
         num_weights = count_network_weights(resized.model) + num_noise_words * dim
@@ -81,11 +81,15 @@ def _show_training(bench: Bench, plan: Config) -> None:
         show(f"training, width {dim}", f"{tokens_per_second:,.0f} tokens/s, {rate}")
 
 
-def _mean_distinct_noise_words(bench: Bench, corpus: Corpus, plan: Config) -> float:
-    """Estimate how many noise words a step scores. A word that is drawn twice is scored once."""
+def _mean_scored_noise_words(bench: Bench, corpus: Corpus, plan: Config) -> float:
+    """Estimate how many noise words a step scores, from some draws of torch's unigram noise.
+
+    On a GPU that is every draw. On a CPU a word that is drawn twice is scored once, and the
+    distinct words are padded to a round number. The padding is counted too.
+    """
     device = bench.runtime.device
     noise = NOISES["unigram"](CorpusStatistics(corpus.unigram), plan.noise, device)
-    targets = torch.zeros(1, dtype=torch.long, device=device)
+    targets = torch.zeros(1, dtype=torch.long, device=device)  # The draws do not depend on it.
     draws = [noise(targets, previous=None, generator=None) for _ in range(20)]
     return statistics.mean(len(draw.words) for draw in draws)
 
