@@ -53,11 +53,12 @@ def upgrade(metadata: Metadata, read_vocabulary: Callable[[], str]) -> Metadata:
     manifest = {"sources": None} | metadata.manifest  # Format 1 did not record the sources.
     report = metadata.report
     if version < 6 and "corpus_tokens" not in manifest:
-        word_counts = read_vocabulary().split()[1::2]
+        word_counts = read_vocabulary().split()[1::2]  # Each line has a word and its count.
         manifest["corpus_tokens"] = sum(map(int, word_counts))
     if version < 3:  # There was no training state to resume from.
         manifest = {"held_out": None, "init_from": None, "ranks": None} | manifest
     if version < 4 and report.get("calibration"):
+        # Scoring can use a constant in place of ln Z. These formats have only ln Z's mean for that.
         calibration = report["calibration"]
         calibration = calibration | {"log_z_constant": calibration["log_z_mean"]}
         report = report | {"calibration": calibration}
@@ -86,7 +87,7 @@ def upgrade_settings(settings: dict[str, object]) -> dict[str, object]:
 
 def has_training_state(manifest: dict[str, Any]) -> bool:
     """Return whether the run saved what it needs to go on. Formats 1 and 2 did not."""
-    return bool(manifest["ranks"])
+    return bool(manifest["ranks"])  # `upgrade` sets this to None for those formats.
 
 
 def was_text_held_out(manifest: dict[str, Any], if_unknown: bool) -> bool:
@@ -120,7 +121,7 @@ def has_whole_checksums(version: int) -> bool:
 
 
 def is_sealed(manifest: dict[str, Any]) -> bool:
-    """Return whether a manifest must have an id and a checksum of itself."""
+    """Return whether a manifest is *sealed*: it must have an id and a checksum of itself."""
     return has_whole_checksums(manifest["format_version"]) or "id" in manifest
 
 

@@ -26,11 +26,7 @@ from nce_lm.text.corpus import Corpus
 from nce_lm.text.preparation import open_prepared_corpus, prepare_corpus
 from nce_lm.text.recipe import Thinning
 from nce_lm.training.inheriting import Parent, decide_on_new_words, inherited_config, open_parent
-from nce_lm.training.job import (
-    AnyRuntime,
-    Job,
-    PreparedJob,
-)
+from nce_lm.training.job import AnyRuntime, Job, PreparedJob
 from nce_lm.training.output_folder import claim_output_folder
 from nce_lm.training.resuming import open_run_to_resume, refuse_changed_text, resumed_config
 
@@ -76,6 +72,7 @@ def prepare_job(
         config = start.config
         refuse_contradictions(config)
 
+        # The leader prepares the corpus, and `gather` tells the others its key in the cache.
         if ranks.is_leader:
             workers = runtime.threads * ranks.local_count  # The other ranks are only waiting.
             corpus, held_out = _read_texts(start, workers, stack)
@@ -114,7 +111,10 @@ def _find_start(
 def _read_texts(
     start: _Start, workers: int, stack: ExitStack
 ) -> tuple[Corpus, dict[str, CleanText]]:
-    """Return the corpus, and the held-out texts by split. They stay open until the stack closes."""
+    """Return the corpus, and the held-out texts by split. They stay open until the stack closes.
+
+    For a resumed run, raise an error if they are not the texts that it was started with.
+    """
     job, config = start.job, start.config
     held_out = {}
     # These are small and come first, so that a mistake in one does not wait for the corpus.
@@ -124,6 +124,7 @@ def _read_texts(
     corpus = _load_or_build_corpus(start, workers, stack)
     if start.resumed:  # It has its own copies of the held-out texts.
         refuse_changed_text(start.resumed, corpus, held_out)
+        # The inputs' permissions may have changed. Only those who can read them may read the run.
         RunWriter(start.resumed).restrict(job.made_from)
     elif corpus.held_out_path:
         set_aside = CleanText.load(corpus.held_out_path, corpus.held_out_lengths)
@@ -132,21 +133,25 @@ def _read_texts(
 
 
 def _load_or_build_corpus(start: _Start, workers: int, stack: ExitStack) -> Corpus:
+    """Return the corpus from the corpus cache, building it first if it is not there."""
     job, config, resumed = start.job, start.config, start.resumed
     hold_out = job.kind.has_validation and job.valid is None
-    thinning: Thinning = "near"
+    thinning: Thinning = "near"  # Drop near copies of a line, as well as exact ones.
     replaces_secrets = job.kind is LANGUAGE_MODEL and config.train.secrets == "replace"
     parent = start.parent
     if resumed:  # Its corpus must come out exactly as before, so its manifest decides.
         manifest = resumed.manifest
-        thinning = manifest["thins"]
+        thinning = manifest["thins"]  # Earlier releases dropped only exact copies.
         replaces_secrets = migrations.were_secrets_replaced(manifest)
         hold_out = migrations.was_text_held_out(manifest, if_unknown=hold_out)
         if manifest["init_from"]:
             parent = resumed  # It has its parent's words, and that model may be gone by now.
     if not job.kind.has_validation or config.train.repeats == "keep":
         thinning = None
-    parent_file = parent.location / VOCABULARY if isinstance(parent, StoredModel) else job.init_from
+    # A cached corpus is dropped if the file that it inherited its words from has changed.
+    parent_file = job.init_from
+    if isinstance(parent, StoredModel):
+        parent_file = parent.location / VOCABULARY
     return prepare_corpus(
         job.corpus,
         config,

@@ -28,8 +28,9 @@ def open_run_to_resume(job: Job) -> RunFolder:
     Raise an error if this job cannot continue that run.
     """
     assert job.out
-    run = RunFolder(job.out, is_next=True)
-    if not run.has(BEST, LAST) or run.kind is not job.kind:
+    run = RunFolder(job.out, is_next=True)  # A replacement is written into a subfolder.
+    has_checkpoint = run.has(BEST) or run.has(LAST)
+    if not has_checkpoint or run.kind is not job.kind:
         stored = find_stored(job.out, job.kind, flag="--out")
         assert isinstance(stored, RunFolder)  # It has been locked, so it is a folder.
         run = stored

@@ -25,7 +25,7 @@ def open_judging_text(
 ) -> Iterator[tuple[CleanText, str]]:
     """Yield the `valid` text, or else the model's own held-out text, with its name for messages."""
     if valid:
-        with read_evaluation_text(valid, input_config, stored.config.text, 1) as text:
+        with read_evaluation_text(valid, input_config, stored.config.text) as text:
             yield text, describe_sources(valid)
     elif "valid" in stored.splits():
         with stored.open_text("valid") as text:

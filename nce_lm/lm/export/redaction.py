@@ -85,8 +85,8 @@ def _find_single_line_words(model: LanguageModel, repeats: Ngrams) -> Booleans:
         return np.zeros(len(vocabulary), bool)
     # A word is in only one line if that line accounts for its whole count.
     counts_in_one_line: Integers = np.ones(len(vocabulary), np.int64)
-    words = repeats.subset((repeats.words[1:] == NONE).all(0))
-    np.maximum.at(counts_in_one_line, words.words[0], words.counts)
+    repeated_words = repeats.subset(repeats.lengths == 1)
+    np.maximum.at(counts_in_one_line, repeated_words.words[0], repeated_words.counts)
     is_single_line: Booleans = (vocabulary.counts > 0) & (vocabulary.counts <= counts_in_one_line)
     is_single_line[[vocabulary.end_id, vocabulary.unk_id]] = False
     return is_single_line

@@ -5,7 +5,9 @@ differ from the text to come. A few dozen numbers make up for all three:
 
     gate weights = softmax(sharpness · logits + corrections[number of known contexts])
 
-The logits come from a backend's `run_gate`. `nn/gate.py` explains the terms.
+A model of order N has N - 1 contexts for each token: the last word, the last two, and so on. A
+context is *known* if the counts have it. The components are the softmax and two distributions for
+each context, which `nn/gate.py` defines. The logits come from a backend's `run_gate`.
 """
 
 import math
@@ -70,7 +72,8 @@ class GateFitter:
         That is where the likelihood is highest.
         """
         num_components = self._logits.shape[1]
-        num_groups = num_components // 2 + 1
+        num_contexts = (num_components - 1) // 2
+        num_groups = num_contexts + 1  # From none of the contexts known to all of them.
         membership = np.eye(num_groups)[self._num_known]  # [tokens, groups]
         factors = np.ones((num_groups, num_components))
         uncorrected = self._gate_weights(sharpness, np.log(factors))

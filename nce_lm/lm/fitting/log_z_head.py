@@ -98,9 +98,10 @@ def _collect_examples(
     log_zs = []
     for spans_left in range(math.ceil(num_tokens / _SPAN_TOKENS), 0, -_SPANS_PER_SHORTLIST):
         ids = np.concatenate([next(spans) for _ in range(min(spans_left, _SPANS_PER_SHORTLIST))])
-        text = EncodedText(ids.astype(np.int32), np.zeros(1, np.int64), byte_count=0)
+        one_document = np.zeros(1, np.int64)
+        text = EncodedText(ids.astype(np.int32), document_starts=one_document, byte_count=0)
         # Each group of spans gets its ln Z from another shortlist, so that their errors cancel.
-        phase = random.random()
+        phase = random.random()  # It selects the shortlist.
         method = LogZMethod("shortlist", shortlist_size=QUICK_WORDS, shortlist_phase=phase)
         output = network.run_network(text, method)
         hidden.append(output.hidden)
@@ -169,7 +170,8 @@ def _fit_made_up_words(
     # The made-up words start as real ones, drawn without replacement by their probability at the
     # mean hidden vector. Each starts with something near an equal part of Z.
     scores_at_mean = offsets + vectors @ mean
-    chosen = np.argsort(-scores_at_mean - random.gumbel(size=len(scores_at_mean)))[: plan.words]
+    noisy_scores = scores_at_mean + random.gumbel(size=len(scores_at_mean))
+    chosen = np.argsort(-noisy_scores)[: plan.words]  # This is the Gumbel top-k method.
     equal_score = float(examples.log_zs.mean()) - math.log(plan.words)
     first_offsets = scores_at_mean[chosen].clip(equal_score - 2, equal_score + 1)
     head = np.column_stack([vectors[chosen] @ axes * scales, first_offsets])

@@ -18,6 +18,7 @@ from nce_lm.lm.fitting.gate import CORRECTIONS, SHARPNESS, GateFitter
 from nce_lm.lm.scoring.overlap import Overlap
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.spelling import spelling_log_probs
 
 QUICK_TOKENS = 20_000  # The size of the sample that training validates on.
 QUICK_WORDS = 4096  # The size of the shortlist.
@@ -40,8 +41,9 @@ def validate_quickly(network: NetworkBackend, config: Config, text: EncodedText)
     method = LogZMethod("shortlist", shortlist_size=QUICK_WORDS)
     output = network.run_network(text, method, config.model.context)
     gate_correction, log_probs = _mix_in_counts(network, text, output)
-    spelling = LogZMethod("exact", config.eval.oov_penalty).spelling_log_probs(text.ids)
-    nats = -log_probs.sum() - spelling.sum()
+    nats = -log_probs.sum()
+    if config.eval.oov_penalty:  # An unknown word pays for its spelling, as well as for <unk>.
+        nats -= spelling_log_probs(text.ids).sum()
     with np.errstate(all="ignore"):
         log_z_mean = float(output.log_zs.mean())
         log_z_sd = float(output.log_zs.std())
@@ -61,8 +63,8 @@ def _mix_in_counts(
     if not model.counts:
         return {}, output.log_probs
     matches = model.counts.look_up(model.vocabulary.replace_oov(text.ids))
-    overlap = Overlap()
-    overlap.add(matches.ngram_count[-1])
+    overlap = Overlap()  # Of the text with the corpus.
+    overlap.add(longest_ngram_counts=matches.ngram_count[-1])
     with np.errstate(all="ignore"):
         fitter = GateFitter(network.run_gate(output.hidden, matches), output.log_probs)
         if overlap.is_large:

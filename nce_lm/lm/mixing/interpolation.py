@@ -43,18 +43,18 @@ def interpolate(
     The mixture is evaluated on the `valid` text, if there is one. Without `weights`, they are
     fitted to that text. Of `config`, only `input`, `eval` and `runtime` count.
     """
-    first_weights = _first_weights(len(paths), weights, has_text=bool(valid))
+    initial_weights = _initial_weights(len(paths), weights, has_text=bool(valid))
     refuse_unsafe_target(out, paths, valid, overwrite)
     members = MemberFiles(paths)
     # The new mixture is written beside any earlier one, and replaces it only when it is whole.
     folder = RunFolder(out, is_next=True)
     with open_compute(members.stored_models, config.runtime) as compute, ExitStack() as stack:
         with members.ensuring_unchanged():
-            mixture = _load_as_mixture(members, first_weights, config, folder)
+            mixture = _load_as_mixture(members, initial_weights, config, folder)
             held_out = {}
             figures: dict[str, Any] = {}
             if valid:
-                text = read_evaluation_text(valid, config.input, mixture.config.text, 1)
+                text = read_evaluation_text(valid, config.input, mixture.config.text)
                 sample = stack.enter_context(text).sample(_MAX_SAMPLE_BYTES, _SAMPLE_BLOCKS)
                 held_out["valid"] = sample
                 mixture, figures = fit_and_evaluate(
@@ -66,7 +66,9 @@ def interpolate(
         return finish_mixture(writer, mixture, figures)
 
 
-def _first_weights(num_members: int, given: Sequence[float] | None, has_text: bool) -> list[float]:
+def _initial_weights(
+    num_members: int, given: Sequence[float] | None, has_text: bool
+) -> list[float]:
     """Return the weights that the user gave, or equal ones that are yet to be fitted."""
     if num_members < 2:
         raise ConfigError("a mixture needs two models or more.")

@@ -59,21 +59,26 @@ def _is_vacant(folder: Path) -> bool:
 
 @contextmanager
 def writing_to(folder: RunFolder, made_from: Sequence[InputOrigin]) -> Iterator[RunWriter]:
-    """Make and lock the folder, and yield its writer. If the block fails, its files are removed."""
+    """Make and lock the folder, and yield the writer of the new mixture.
+
+    The new files go into the subfolder `NEXT`, and replace any earlier run only when their report
+    is saved. If the block fails before that, they are removed and the earlier run stays.
+    """
     out = folder.path
     try:
         make_folder(out, made_from)
     except OSError as error:
         raise write_error(out, error) from None
     with lock_folder(out):  # Another process may be writing a mixture there.
-        # Clear up after any earlier attempt that was interrupted.
         remove_abandoned_drafts(out)
+        # An interrupted attempt may have left a finished run in `NEXT`. If so, move that up into
+        # the folder, to free `NEXT`. Otherwise this does nothing.
         RunWriter(RunFolder(out)).replace_earlier_run()
         writer = RunWriter(folder)
         try:
             yield writer
         finally:
-            writer.remove_if_useless()
+            writer.remove_if_useless()  # This does nothing once the report has been saved.
 
 
 def write_mixture_files(

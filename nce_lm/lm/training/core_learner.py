@@ -34,6 +34,9 @@ from nce_lm.training.core_objectives import CORE_OBJECTIVES, core_objective
 # A thread with fewer sequences than this would spend its time on reading the weights.
 _MIN_SEQUENCES_PER_SHARD = 4
 
+# RMSProp keeps a mean square, a bias correction and the weight decay applied so far, for each row.
+_STATE_FLOATS_PER_ROW = 3
+
 # Names in a checkpoint. The last two are the LSTM's recurrent state.
 _POSITION = "rank0.position"
 _LSTM_OUTPUTS = "rank0.memory.0"
@@ -41,15 +44,18 @@ _LSTM_CELLS = "rank0.memory.1"
 
 
 def can_train_in_core(config: Config, runtime: Runtime) -> bool:
-    """Return whether the core can train this model. For an open setting, the plan will suit it."""
+    """Return whether the core can train this model.
+
+    A setting that is still open (None) is no obstacle: the plan will choose what the core accepts.
+    """
     model, noise = config.model, config.noise
-    has_precision = config.runtime.precision != "bf16" or core.HAS_FAST_BF16
+    supports_precision = config.runtime.precision != "bf16" or core.HAS_FAST_BF16
     is_one_layer_lstm = model.arch == "lstm" and (model.layers or 1) == 1
     fills_cache_lines = (model.dim or 0) % core.CACHE_LINE_FLOATS == 0
     has_shared_context_free_noise = noise.name in DISTRIBUTIONS and noise.shared is not False
     return (
         runtime.suits_core
-        and has_precision
+        and supports_precision
         and is_one_layer_lstm
         and fills_cache_lines
         and config.objective.name in CORE_OBJECTIVES
@@ -94,9 +100,11 @@ class CoreLearner(LanguageLearner):
         dense_rate = train.learning_rate * rate_factor
         row_rate = train.row_learning_rate * rate_factor
 
-        # This is what `advance` does for torch's optimizers, in `nn/optimizers.py`.
+        # Count the step, as `advance` does for torch's optimizers in `nn/optimizers.py`.
         state["dense.steps"] += 1
         step_number = int(state["dense.steps"])
+        # A table's weight decay is lazy. "decay_due" is the sum of rate · decay over all the steps,
+        # the same for every table, and a row catches up with it when the row is next updated.
         for index in range(len(self._tables)):
             state[f"table{index}.decay_due"] += row_rate * (train.row_weight_decay or 0)
 
@@ -161,19 +169,20 @@ class CoreLearner(LanguageLearner):
     def _initial_state(self) -> Arrays:
         """Return the optimizers' state and the recurrent state, by their names in a checkpoint."""
         state: Arrays = {"dense.steps": np.zeros((), np.int64)}
-        for index, weight in enumerate(self._dense):
+        for index, weight in enumerate(self._dense):  # AdamW's first and second moments.
             state[f"dense.mean.{index}"] = np.zeros_like(weight)
             state[f"dense.square.{index}"] = np.zeros_like(weight)
         for index, table in enumerate(self._tables):
-            state[f"table{index}.rows"] = np.zeros((len(table), 3), np.float32)
+            state[f"table{index}.rows"] = np.zeros((len(table), _STATE_FLOATS_PER_ROW), np.float32)
             state[f"table{index}.decay_due"] = np.zeros(())
-        shape = (1, self.config.train.sequences or 0, self.config.model.dim or 0)
+        num_layers = 1
+        shape = (num_layers, self.config.train.sequences or 0, self.config.model.dim or 0)
         state[_LSTM_OUTPUTS] = np.zeros(shape, np.float32)
         state[_LSTM_CELLS] = np.zeros(shape, np.float32)
         return state
 
     def _set_fixed_gamma(self) -> None:
-        """If the user has given gamma a value, put that in the weights."""
+        """If the user has given the objective's gamma a value, put that in the weights."""
         gamma = self.config.objective.gamma
         if gamma is not None:
             self._weights["gamma"][...] = gamma

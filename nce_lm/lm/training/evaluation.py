@@ -36,7 +36,7 @@ _MAX_RATIO_TO_UNIGRAM = 1.05
 
 
 def encode_held_out(run: StoredModel, splits: list[str], workers: int) -> dict[str, EncodedText]:
-    """Return the tokens of those of the run's held-out texts, by split."""
+    """Return the tokens of the run's held-out text for each split, such as "valid"."""
     texts = {}
     for split in splits:
         with run.open_text(split) as text:
@@ -103,10 +103,12 @@ def _log_readiness(backend: NetworkBackend, report: Report, tokens_to_evaluate: 
 def _evaluate_split(
     backend: NetworkBackend, split: str, text: EncodedText, corpus: Corpus
 ) -> Report:
-    """Return the report's entries for one held-out text. The validation text gives three."""
-    figures, calibration = evaluate_encoded(
-        backend, text, SPLITS[split], calibrates=split == "valid"
-    )
+    """Return the report's entries for one held-out text.
+
+    Besides its own figures, the validation text gives the "calibration" and the "memorisation".
+    """
+    is_validation = split == "valid"
+    figures, calibration = evaluate_encoded(backend, text, SPLITS[split], calibrates=is_validation)
     entries: Report = {split: asdict(figures)}
     if not calibration:
         return entries

@@ -26,6 +26,7 @@ def initial_weights(config: ModelConfig, unigram: Doubles, seed: int) -> Initial
     dim = config.dim
     assert dim
     random = np.random.default_rng(seed)
+    # The LSTM stacks its four gates. The projection reads the LSTM's input and its output.
     dense = {
         "gamma": _zeros(),
         "network.layers.0.input_weight": _uniform(random, 4 * dim, dim),
@@ -37,8 +38,10 @@ def initial_weights(config: ModelConfig, unigram: Doubles, seed: int) -> Initial
     fixed = {"log_unigram": np.log(unigram).astype(np.float32)}
 
     if config.ngrams:
-        num_features = 3 * (config.ngrams - 1)
-        num_components = 2 * config.ngrams - 1
+        # Each context gives the gate three inputs and two components. See `nn/gate.py`.
+        num_contexts = config.ngrams - 1
+        num_features = 3 * num_contexts
+        num_components = 1 + 2 * num_contexts  # The softmax comes first.
         output_bias = _zeros(num_components)
         output_bias[0] = INITIAL_SOFTMAX_LOGIT
         dense |= {

@@ -29,10 +29,10 @@ from nce_lm.training.learner import Learner
 # are good from the start, would leave the softmax little to learn from.
 MIN_SOFTMAX_WEIGHT = 0.5
 
-# The learning rates rise over the first of these fractions of the budget, and fall over the last.
-_WARM_UP_FRACTION = 0.02
-_COOL_DOWN_FRACTION = 0.6
-_FIRST_RATE_FACTOR = 0.05
+# The learning rates rise linearly, hold, and then fall linearly to zero.
+_WARM_UP_FRACTION = 0.02  # Of the budget.
+_COOL_DOWN_FRACTION = 0.6  # Of the budget.
+_FIRST_RATE_FACTOR = 0.05  # The fraction of the peak rates that the first step has.
 
 
 class LanguageLearner(Learner):
@@ -144,6 +144,7 @@ class CountedCorpus(NamedTuple):
     trie: core.Trie | None  # None if the model has no counts.
     ids: Ids
     min_counts: Integers | tuple[()]
+    # The corpus is cut into blocks, and only so many tokens of each may have been counted.
     block_length: int
     counted_per_block: int
 

@@ -48,8 +48,9 @@ def find_parent(prepared: PreparedJob[Runtime]) -> StoredModel | None:
 
 
 def measure_inheritance(prepared: PreparedJob[Runtime], parent: StoredModel | None) -> Inheritance:
-    """Return what the plan needs to know of the parent."""
-    counts = load_counts(prepared.parent) if prepared.parent else None  # A new run merges them.
+    """Return what the plan needs to know of the parent that `find_parent` gave."""
+    # A resumed run has already merged its parent's counts into its own.
+    counts = load_counts(parent) if parent and not prepared.resumed else None
     return Inheritance(
         trains_further=bool(prepared.job.init_from),
         ngrams=counts.num_ngrams if counts else 0,
@@ -73,16 +74,23 @@ def inherited_weights(parent: StoredModel, vocabulary: Vocabulary) -> Arrays:
 def expected_word_frequencies(corpus: Corpus, parent: StoredModel | None) -> Doubles | None:
     """Return how often the model will meet each word, or None if its vocabulary's counts say so.
 
-    That is the mean of the new corpus's frequencies and the old ones. By the old ones alone, a
-    shortlist would pass over the new domain's commonest words, and ln Z would come out too low.
+    An inherited vocabulary keeps the counts of the corpus that it was first made from. By those
+    alone, a shortlist would pass over the new domain's commonest words, and ln Z would come out too
+    low. So the result is the mean of the new corpus's frequencies and the old ones.
+
+    The old ones are the vocabulary's. If the parent was itself trained further, they miss its
+    corpus, so they are first averaged with what this function returned for the parent.
     """
     if corpus.has_fresh_vocabulary:
         return None
-    old = corpus.vocabulary.unigram()
-    parents_frequencies = load_language_model(parent).word_frequencies if parent else None
-    if parent and parents_frequencies is not None:  # The parent was itself trained further.
-        old = (old + parents_frequencies[_ids_in_parent(corpus.vocabulary, parent)]) / 2
-    return np.asarray((corpus.unigram + old / old.sum()) / 2)
+    old_frequencies = corpus.vocabulary.unigram()
+    if parent:
+        expected_by_parent = load_language_model(parent).word_frequencies
+        if expected_by_parent is not None:
+            parent_ids = _ids_in_parent(corpus.vocabulary, parent)
+            old_frequencies = (old_frequencies + expected_by_parent[parent_ids]) / 2
+    new_frequencies = corpus.unigram
+    return np.asarray((new_frequencies + old_frequencies / old_frequencies.sum()) / 2)
 
 
 def sample_held_out_text(parent: StoredModel, model: ScoringModel) -> EncodedText:

@@ -170,7 +170,10 @@ class _Planner:
 
 
 def _count_validations(trained_tokens: float) -> int:
-    """Return from 4 to 200. They are 500,000 tokens apart up to 20, and 20 million beyond that."""
+    """Return how many times to validate, from 4 to 200.
+
+    A short run validates every 500,000 tokens, at most 20 times. A long one does every 20 million.
+    """
     in_short_run = clamp(trained_tokens / 500_000, 4, 20)
     in_long_run = min(trained_tokens / 20_000_000, 200)
     return round(max(in_short_run, in_long_run))

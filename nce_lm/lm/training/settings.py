@@ -18,7 +18,8 @@ from nce_lm.lm.training.learner import batch_tokens
 from nce_lm.nce.distributions import DEFAULT_UNSHARED_SAMPLES
 from nce_lm.training.rules import PowerLaw, clamp, round_to_three_figures
 
-# scripts/fit-plan fits these. They depend on the following quantities:
+# PowerLaw(value, {quantity: (reference, power)}, low, high) gives value · (quantity / reference) **
+# power, clamped to [low, high]. scripts/fit-plan fits these. The quantities are:
 #   tokens       the size of the corpus
 #   trained      the number of tokens to be trained on
 #   passes       the epochs, or 1 if they are fewer
@@ -47,16 +48,15 @@ RULES = {
 _SHORT_RUN_STEPS = 2000
 # More epochs than this only learn a corpus by heart, however much time there is.
 _MAX_USEFUL_EPOCHS = 40
-# A model that is trained further should keep what it knows. So its learning rates and its
-# regularisers are multiplied by the first of these, and its epochs are divided by the second.
-_FURTHER_TRAINING_FACTOR = 0.3
+# A model that is trained further should keep what it knows, so it is trained gently and briefly.
+_FURTHER_TRAINING_FACTOR = 0.3  # For its learning rates and its regularisers.
 _FURTHER_EPOCHS_DIVISOR = 8
 
 _MIN_ORDER = 3
 _MAX_ORDER = 5
 _MIN_COUNTED_TOKENS = 1_000_000
 
-# Below the first, a step in torch is mostly fixed costs, so a narrower model saves little time.
+# Below a width of 64, a step in torch is mostly fixed costs, so a narrower model saves little time.
 _CPU_WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _HURRIED_WIDTHS = (16, 32, 48, *_CPU_WIDTHS)
 _GPU_WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, 2048)  # These are whole tensor-core tiles.
@@ -108,10 +108,11 @@ def choose_max_epochs(config: Config, corpus_tokens: int, trains_further: bool) 
 
 
 def fill_counts(config: Config, workload: Workload, affordable_ngrams: float) -> Config:
-    """Choose the n-gram order, and how much of the corpus to count, and whether to use a cache.
+    """Choose the n-gram order, how much of the corpus to count, and whether to use the cache.
 
-    Counting to order n costs n - 1 n-grams for each token. If time is short, the order is lowered
-    first, since short n-grams of much text are worth more than long ones of little.
+    There is time to count `affordable_ngrams`, and order n costs n - 1 of them for each token. If
+    time is short, the order is lowered first, since short n-grams of much text are worth more than
+    long ones of little. The document cache, "model.memory", is on for a model that has counts.
     """
     tokens = workload.corpus_tokens
     wanted_tokens = min(tokens, config.train.counted_tokens or MAX_COUNTED_TOKENS)
@@ -162,7 +163,7 @@ def _choose_width(config: Config, workload: Workload, runtime: Runtime, memory: 
     if not runtime.is_cpu:  # A narrow step would spend all its time on launching kernels.
         ideal *= 2.5
         widths = _GPU_WIDTHS
-    if config.model.narrow:
+    if config.model.narrow:  # The user wants a very small width, which scores fast.
         is_long = workload.corpus_tokens > _LONG_CORPUS_TOKENS
         widths = (32,) if is_long and workload.vocabulary_size > _LARGE_VOCABULARY else (16,)
 

@@ -7,7 +7,7 @@ constants are rough, since the training loop keeps to the time limit by the cloc
 
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
-from nce_lm.lm.backends.compiled import ARCHITECTURES
+from nce_lm.lm.backends import compiled
 from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, HeadPlan
 from nce_lm.lm.fitting.quick_validation import QUICK_TOKENS, QUICK_WORDS
 from nce_lm.lm.nn.architectures import count_network_weights
@@ -26,7 +26,7 @@ _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # For searching the counts, and for the gate.
 _CPU_SECONDS_PER_SCORE = 5e-10
 _GPU_SECONDS_PER_STEP = 4e-3  # For launching kernels.
 _UNSHARED_NOISE_COST = 50  # One token's own noise word costs as much as this many shared ones.
-_DISTINCT_NOISE_FRACTION = 0.55  # Of the noise words, this many remain once repeats are merged.
+_DISTINCT_NOISE_FRACTION = 0.55  # Of the noise words, once their repeats are merged.
 
 # Training in the core. The constants mean the same as torch's.
 _CORE_EFFICIENCY = {"fp32": 1.1, "bf16": 1.6}
@@ -74,7 +74,7 @@ class Speed:
         network = 2 * count_network_weights(config.model) / self._flops
         output_layer = self._scoring_per_token(config, num_words)
         seconds = tokens * (network + output_layer + _CPU_SECONDS_PER_TOKEN)
-        if self._runtime.suits_core and config.model.arch in ARCHITECTURES:
+        if self._runtime.suits_core and config.model.arch in compiled.ARCHITECTURES:
             return seconds * _CORE_EVALUATION_FRACTION
         return seconds
 
@@ -87,12 +87,14 @@ class Speed:
         if vocabulary_size <= head.words:  # The vocabulary itself serves as the head.
             return 0.0
         examples = self.evaluation_seconds(config, min(vocabulary_size, QUICK_WORDS), head.tokens)
+        # A step has two matrix products, one for the scores and one for the gradient.
         step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring_per_token(config, head.words)
         return examples + head.steps * step
 
     def _torch_training_per_token(self, config: Config, vocabulary_size: int) -> float:
         network = 6 * count_network_weights(config.model) / self._flops
-        if config.objective.name == "softmax":  # Its backward pass computes the scores again.
+        # A backward pass costs twice the forward one. The softmax's also computes the scores again.
+        if config.objective.name == "softmax":
             output_layer = 4 * self._scoring_per_token(config, vocabulary_size)
         else:
             noise_words = self._noise_cost_in_words(config, vocabulary_size)

@@ -175,7 +175,8 @@ def _sum_by_id(lookups: Sequence[RowGradients], *, keeps_repeats: bool) -> RowGr
     """Return the ids of all the look-ups, each with the sum of all its gradients.
 
     If it `keeps_repeats`, every copy of an id stays, and each has the whole sum. That keeps the
-    shapes fixed, whereas the number of distinct ids is known only on the device.
+    shapes fixed, whereas the number of distinct ids is known only on the device. The optimizer
+    then writes the same new row once for each copy, which does no harm.
     """
     ids = torch.cat([lookup_ids for lookup_ids, _ in lookups])
     if keeps_repeats:

@@ -14,8 +14,9 @@ from nce_lm.base.arrays import Integers
 from nce_lm.config.schema import Config
 from nce_lm.devices.ranks import ONE_RANK
 from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.lm.backends import compiled
 from nce_lm.lm.backends.base import Compute
-from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
+from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
@@ -72,7 +73,7 @@ class TorchLearner(LanguageLearner):
 
     def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
-        if runtime.suits_core and model.config.model.arch in ARCHITECTURES:
+        if runtime.suits_core and model.config.model.arch in compiled.ARCHITECTURES:
             return CoreBackend(replace(model, weights=self.weights()), Compute(runtime.threads))
         return TorchBackend(model, Compute(runtime.threads, runtime), self.module)
 
@@ -116,13 +117,15 @@ class TorchLearner(LanguageLearner):
 
         was_saved_by_torch = f"{prefix}random" in state  # The core has no random state to save.
         if not (is_same_arithmetic and was_saved_by_torch):
+            # After another device, precision or learner, start new random and recurrent states.
             step.generator = self.runtime.generator(self.config.train.seed, *self.position)
             return
         step.generator.set_state(torch.from_numpy(state[f"{prefix}random"]))
         tensors: list[Tensor] = []
         while (name := f"{prefix}memory.{len(tensors)}") in state:
             tensor = self.runtime.to_device(state[name])
-            tensors.append(tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor)
+            is_bf16 = tensor.itemsize == 2  # `_to_arrays` has kept its bits as int16.
+            tensors.append(tensor.view(torch.bfloat16) if is_bf16 else tensor)
         step.recurrent_state = tuple(tensors)
 
 

@@ -7,7 +7,7 @@
 5. Fit the ln Z head to the best checkpoint. From here on, the model can be used.
 6. Evaluate it exactly on the held-out texts.
 
-Under torchrun every rank runs all of this, but only the leader plans, counts and writes.
+Under torchrun every rank runs all of this, but only the leader, rank 0, plans, counts and writes.
 """
 
 import time
@@ -93,8 +93,8 @@ def train(job: Job) -> Report:
         _fit_log_z_head(run, learner, model, parent, plan.head_for_time_left(seconds_spent))
         report["seconds"] += time.monotonic() - began
 
-        # The report is saved with its figures missing, so the run can be used during evaluation.
         report["repeats"] = corpus.repeated_fraction
+        # The report is saved with its figures missing, so the run can be used during evaluation.
         report |= dict.fromkeys([*SPLITS, "calibration"])
         prepared.runtime.ranks.run_on_leader(partial(RunWriter(run).save_report, report))
         return evaluate_run(prepared, run.path, report, held_out)
@@ -144,7 +144,7 @@ def _begin(
 ) -> tuple[RunFolder, LanguageLearner]:
     """Return the run's folder, with its counts in it, and a learner that is ready to step.
 
-    What needs the most memory comes first, so that a failure leaves an earlier run as it was.
+    The folder is begun last, so that running out of memory leaves any earlier run in it as it was.
     """
     corpus, parent, ranks = prepared.corpus, prepared.parent, prepared.runtime.ranks
     counts = None

@@ -59,8 +59,8 @@ class _ConvertedMember(NamedTuple):
     model: BackoffModel
     weight: float
     joint_ids: Ids  # The mixture's id for each of the member's words.
-    # For each of the mixture's words. `MemberBackend` explains how <unk> is divided among them.
-    member_ids: Ids
+    member_ids: Ids  # The member's id for each of the mixture's words, or <unk> if it lacks one.
+    # The words that it lacks divide its <unk> among them. This is the log of each word's fraction.
     log_fractions: Doubles
 
 
@@ -88,7 +88,8 @@ class Converter:
         trie = network.model.counts or count_sampled_text(network, order, self.scratch_folder)
         with progress_task("Smoothing"):
             counts = IndexedCounts.from_trie(trie, order)
-            kneser_ney = Blender.from_counts(counts).build_model(Blend())
+            without_network = Blend()
+            kneser_ney = Blender.from_counts(counts).build_model(without_network)
         num_ngrams = kneser_ney.index.num_ngrams
         plain = RankedModel(kneser_ney, vocabulary.unigram(), num_ngrams)
         if held_out is None:
@@ -173,6 +174,7 @@ def _are_uncounted(bigrams: NgramWords, counts: Trie) -> Booleans:
     # Laid end to end, the bigrams are a text in which every second token ends one of them.
     ids = bigrams.T.ravel().astype(np.int32, copy=False)
     chunks = np.split(ids, range(_IDS_PER_LOOK_UP, len(ids), _IDS_PER_LOOK_UP))
+    # Row 0 of `ngram_count` says how often each token followed the one before it.
     bigram_counts = [counts.look_up(chunk).ngram_count[0, 1::2] for chunk in chunks]
     return np.asarray(np.concatenate(bigram_counts) == 0)
 

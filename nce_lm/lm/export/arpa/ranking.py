@@ -34,4 +34,6 @@ class RankedModel:
 
     @cached_property
     def _descending_costs(self) -> Doubles:
-        return -np.sort(-np.concatenate([np.zeros(0), *self._pruning_costs[1:]]))
+        """The costs of all the n-grams of two words or more. A model of order 1 has none."""
+        costs = np.concatenate([np.zeros(0), *self._pruning_costs[1:]])
+        return -np.sort(-costs)

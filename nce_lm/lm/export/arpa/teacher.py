@@ -52,6 +52,7 @@ class Teacher:
     def __init__(self, network: NetworkBackend, counts: IndexedCounts) -> None:
         self._network = network
         self._counts = counts
+        self._word_counts = counts.counts[0]
         self._vectors, self._offsets = network.output_layer()
         self._log_z_vectors, self._log_z_offsets = _log_z_terms(network)
         self._predecessors = _PredecessorSampler(counts)
@@ -73,11 +74,13 @@ class Teacher:
         unigrams = counts.discounted(0)
         unigram_probs = unigrams.probabilities + unigrams.leftover / vocabulary_size
         unigram_probs = unigram_probs[proposed].astype(np.float32)
-        backoff_counts = (counts.counts[0] * counts.discounted(1).leftover).astype(np.float32)
+        backoff_counts = (self._word_counts * counts.discounted(1).leftover).astype(np.float32)
 
         bigrams = [np.zeros((2, 0), np.int64)]
-        for contexts, hidden in self._run_contexts(counts.index, 1, _CONTEXTS_PER_PROPOSAL_BATCH):
-            probs = np.mean([softmax(vector, vectors, offsets) for vector in hidden], axis=0)
+        batches = self._run_contexts(counts.index, level=1, batch_size=_CONTEXTS_PER_PROPOSAL_BATCH)
+        for contexts, hidden in batches:
+            # This is the mean over the histories, as [contexts, proposed words].
+            probs = np.mean([softmax(matrix, vectors, offsets) for matrix in hidden], axis=0)
             probs += 1e-30  # So that the logarithm is finite.
             nats_saved = np.log(probs / unigram_probs) * probs * backoff_counts[contexts, None]
             rows, words = np.nonzero(nats_saved > _MIN_NATS_SAVED)
@@ -86,7 +89,7 @@ class Teacher:
         return np.hstack(bigrams)
 
     def ngram_probs(self, index: NgramIndex, level: int, update: ProgressCallback) -> Doubles:
-        """Return network(w | h) for each n-gram (h, w) in that level of the index."""
+        """Return network(w | h) for each of the index's n-grams (h, w) of `level` + 1 words."""
         ngram_contexts = index.context_indices(level)  # They are in ascending order.
         words = index.last_words(level)
         probs = np.zeros(len(words))
@@ -94,6 +97,7 @@ class Teacher:
             num_histories = len(hidden)
             log_zs = core.log_partition(hidden, self._log_z_vectors, self._log_z_offsets)
             log_zs = log_zs.reshape(num_histories, len(contexts))
+            # The n-grams of this batch's contexts are consecutive.
             first, end = ngram_contexts.searchsorted([contexts[0], contexts[-1] + 1])
             batch_size = _SCORES_PER_BATCH // num_histories
             for start in range(first, end, batch_size):
@@ -127,7 +131,7 @@ class Teacher:
             contexts = used_contexts[start : start + batch_size]
             if level == 1:
                 # The lead-ins of a common word are more varied, and its bigrams matter more.
-                highest_count = self._counts.counts[0][contexts].max()
+                highest_count = self._word_counts[contexts].max()
                 num_histories = int(
                     np.clip(math.sqrt(highest_count), 1, _MAX_HISTORIES_OF_ONE_WORD)
                 )

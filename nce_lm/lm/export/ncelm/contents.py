@@ -27,7 +27,7 @@ class PackedModel(Generic[Model]):
     def file_contents(self, report_changes: dict[str, Any]) -> Tensors:
         """Return the whole file. Its report is the original model's, with those changes."""
         texts = manifest_and_report(self.model.source, report_changes)
-        # If these were really compressed, the file's size would depend on their random id.
+        # If these were compressed, the file's size would depend on the manifest's random id.
         uncompressed = compress_texts(texts, level=0)
         return assemble_export(self.compressed_texts | uncompressed, self.tensor_files)
 

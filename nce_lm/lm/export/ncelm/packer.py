@@ -97,7 +97,10 @@ class Packer:
         return replace(self._model, weights=weights, counts=counts, log_z_head=head)
 
     def _single_line_ngrams_file(self, counts: Trie | None) -> Arrays:
-        """List the single-line n-grams in the file, so that a later export can drop them."""
+        """Return the list of the single-line n-grams that remain, for a later export to drop.
+
+        If there are none, the result has no arrays, and the list is left out of the file.
+        """
         if self._context.is_redacted:
             return {}
         ngrams = load_single_line_ngrams(self._model.source)
@@ -151,8 +154,8 @@ class Packer:
             if excess <= 0:
                 return candidate
             if self._pruner and counts and counts.num_ngrams:
-                ngram_bytes = self._pruner.ngram_bytes(counts) - _EXCESS_FACTOR * excess
-                counts = self._pruner.prune(ngram_bytes - _EXCESS_MARGIN_BYTES)
+                target_bytes = self._pruner.ngram_bytes(counts) - _EXCESS_FACTOR * excess
+                counts = self._pruner.prune(target_bytes - _EXCESS_MARGIN_BYTES)
             else:
                 vector_bytes -= excess
                 weights = self._quantiser.quantise(vector_bytes)
@@ -164,7 +167,7 @@ class Packer:
         return validate_quickly(backend, candidate.config, self._text)
 
     def _refit_gate(self, candidate: LanguageModel) -> LanguageModel:
-        """Return the candidate with a gate's correction that suits the counts that it has left."""
+        """Return the candidate with the gate's correction fitted to its remaining counts."""
         if not candidate.counts:
             return candidate
         with progress_task("Fitting the gate"):

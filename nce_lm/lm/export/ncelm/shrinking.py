@@ -4,7 +4,7 @@ Both count their bytes from the smallest that they can be: vectors of 0 bits, an
 words only. So a budget of 0 is always met.
 """
 
-from bisect import bisect
+from bisect import bisect_left
 from pathlib import Path
 
 import numpy as np
@@ -66,10 +66,12 @@ class VectorQuantiser:
     def quantise(self, max_bytes: float) -> Arrays:
         """Return all the model's weights as a file stores them, with the best tables that fit."""
         prices = np.append(0, np.geomspace(_LOWEST_PRICE, self._word_counts[0], _NUM_PRICES))
-        # Find the lowest price that fits, or else the last. `bisect` needs keys that rise.
-        index = bisect(
-            prices, -max_bytes - 0.5, key=lambda price: -self._bytes_at(price), hi=len(prices) - 1
-        )
+
+        def fits(price: float) -> bool:
+            return self._bytes_at(price) < max_bytes + 0.5  # To the nearest byte.
+
+        # Find the lowest price that fits, or else the last.
+        index = bisect_left(prices, True, key=fits, hi=len(prices) - 1)
         return quantise_weights(self._weights, self._tier_ends(prices[index]))
 
     def _tier_ends(self, price: float) -> list[int]:
@@ -81,6 +83,7 @@ class VectorQuantiser:
     def _bytes_at(self, price: float) -> int:
         tier_sizes = np.diff(self._tier_ends(price), prepend=0).tolist()
         table_bytes = 0
+        # The last tier has 0 bits, so its rows take no room.
         for num_rows, bits in zip(tier_sizes, TIER_BITS[:-1], strict=True):
             table_bytes += num_rows * (bytes_per_row(self._dim, bits) + _BYTES_PER_SCALE)
         return self._num_tables * table_bytes
