@@ -95,16 +95,22 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
         return verdicts
 
     def _filter_by_measure(self, model: Model, batch: list[Document]) -> list[Verdict]:
+        """Judge each document by its value of the measure `by`, with each line scored afresh.
+
+        A document that only repeats itself has the value infinity, whatever the measure. Either
+        bound drops it, even a lower one.
+        """
         texts = [doc.text for doc in batch]
-        results = model._judged(texts, self.by, context="line", errors="strict")
+        # This is `Model.judge`, but it also gives each text's `Score`, for the metadata.
+        scores_and_values = model._judged(texts, self.by, context="line", errors="strict")
         measure = self.by.replace("-", "_")
         verdicts: list[Verdict] = []
-        for doc, (score, value) in zip(batch, results, strict=True):
+        for doc, (score, value) in zip(batch, scores_and_values, strict=True):
             if self.key:
                 doc.metadata[self.key] = {name: getattr(score, name) for name in _METADATA_FIELDS}
             if are_within_bounds(np.array(value), self.min, self.max):
                 verdicts.append(True)
-            elif value == math.inf:  # That is the value of a text that only repeats itself.
+            elif value == math.inf:
                 verdicts.append((False, "repetitive"))
             elif value < self.min:
                 verdicts.append((False, f"low_{measure}"))

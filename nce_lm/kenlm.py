@@ -56,7 +56,7 @@ class ARPALoadComplain(IntEnum):
 
 @dataclass
 class Config:
-    """KenLM's options for loading. They have no effect: a model is always mapped, in silence."""
+    """KenLM's options for loading. They have no effect: a model is always mapped into memory."""
 
     load_method: int = LoadMethod.POPULATE_OR_READ
     show_progress: bool = True
@@ -133,13 +133,17 @@ class Model:
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
         """Return the sentence's log₁₀ probability."""
-        # The usual sentence is whole, and has no invisible characters and no <s> or </s> to take
-        # off. It gets the same score by a shorter way.
+        # The usual sentence gets the same score by a quicker way, since it needs no preparation:
+        # ASCII has no invisible characters to remove, and without "s>" there is no <s> or </s>.
         if bos and eos and type(sentence) is str and sentence.isascii() and "s>" not in sentence:
             clean_text = clean_string(sentence.replace("\n", " "), "the sentence")
+            # The shortcut scores one short line in a single call to the C++ core. It gives None
+            # for a text or a model that it cannot score. An empty sentence is a blank line.
             figures = self._scorer.try_shortcut(clean_text or b"\n")
-            if figures:
-                return figures[0] / LN_10  # The first figure is the natural log-probability.
+            if figures is not None:
+                log_prob, _num_tokens, _num_oov, _token_log_probs = figures
+                return log_prob / LN_10
+            # It is passed in a list, since `score` would try the shortcut again for a string.
             return self._model.score([clean_text.decode()])[0].log10_prob
         line, bos, eos = _strip_line_marks(sentence, bos, eos)
         return self._model.score(line, bos=bos, eos=eos).log_prob / LN_10

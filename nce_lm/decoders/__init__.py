@@ -8,8 +8,13 @@
 Each class needs only its own library, which is imported when the class is first asked for.
 
 These adapters, `nce_lm/kenlm.py` and `nce_lm/datatrove.py` use private attributes of
-`nce_lm.Model`: `_backend`, `_advance`, `_scorer` and `_judged`. Those are private to the package,
-and not to the class. They give what the public calls leave out, and save a call for every word.
+`nce_lm.Model`. Those are private to the package, and not to the class. They give what the public
+calls leave out, and save a call for every word.
+
+    _backend.model  the model's data: its tokenizer, vocabulary, order and configuration
+    _advance        `Model.advance`, which also returns the length of the n-gram that matched
+    _scorer         the `Scorer` for some options, which scores whole lines
+    _judged         `Model.judge`, which also returns each text's `Score`
 """
 
 from importlib import import_module

@@ -1,6 +1,8 @@
 """Stand-ins for the KenLM classes of two libraries that decode CTC recognisers by beam search.
 
-pyctcdecode_lm  for pyctcdecode
-flashlight_lm   for flashlight-text, and so for torchaudio
-letter_case     what both share: a model that reads the decoder's words in its own letter case
+The first two modules are independent of each other, and both use the third.
+
+    pyctcdecode_lm  for pyctcdecode
+    flashlight_lm   for flashlight-text, and so for torchaudio
+    letter_case     a model that reads the decoder's words in its corpus's letter case
 """

@@ -19,20 +19,22 @@ class CaseMatchingModel:
 
     Attributes:
         model: The `nce_lm.Model` itself.
-        data: Its tokenizer, vocabulary and order.
+        model_data: Its tokenizer, vocabulary and order.
         match_case: Returns a decoder's word as the model is to read it.
     """
 
     def __init__(self, model: ModelOrPath) -> None:
         self.model = as_model(model)
-        self.data = self.model._backend.model
+        self.model_data = self.model._backend.model
         self.match_case = lru_cache(_MAX_CACHED_WORDS)(self._match_case)
         self._advance = self.model._advance
-        self._change_case: Callable[[str], str] = self.data.tokenizer.fold_case
-        if self.data.letter_case == "upper":
+        self._change_case: Callable[[str], str]
+        if self.model_data.letter_case == "upper":
             self._change_case = str.upper
-        elif self.data.letter_case == "lower":
+        elif self.model_data.letter_case == "lower":
             self._change_case = str.lower
+        else:  # This changes nothing, unless the tokenizer puts all text into lower case.
+            self._change_case = self.model_data.tokenizer.fold_case
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CaseMatchingModel, (self.model,)
@@ -42,6 +44,6 @@ class CaseMatchingModel:
         return self._advance(state, self.match_case(word))[:2]
 
     def _match_case(self, word: str) -> str:
-        if word == END or word in self.data.vocabulary:
+        if word == END or word in self.model_data.vocabulary:
             return word
         return self._change_case(word)

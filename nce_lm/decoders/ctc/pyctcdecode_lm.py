@@ -53,15 +53,18 @@ class PyctcdecodeLM(_AbstractLanguageModel):  # type: ignore[misc, valid-type]
         self._unigrams = {word for word in map(lm.match_case, unigrams or ()) if word in lm.model}
         if self._unigrams:
             self._sorted_words = sorted(self._unigrams)
-        elif lm.data.tokenizer.has_word_tokens:
-            self._sorted_words = sorted(lm.data.vocabulary.words)
+        elif lm.model_data.tokenizer.has_word_tokens:
+            self._sorted_words = sorted(lm.model_data.vocabulary.words)
         else:
             self._sorted_words = []  # Subwords can spell any word, so there is no list to check.
 
     @property
     def order(self) -> int:
-        """With `prune_history`, the decoder merges beams whose last `order - 1` words agree."""
-        return max(self._lm.data.order, _MIN_ORDER)
+        """The n-gram order that the decoder is to assume.
+
+        With `prune_history`, it merges beams whose last `order - 1` words agree.
+        """
+        return max(self._lm.model_data.order, _MIN_ORDER)
 
     def reset_params(self, **params: Any) -> None:
         """Change any of the constructor's four scoring arguments. None leaves one as it is."""
@@ -95,7 +98,7 @@ class PyctcdecodeLM(_AbstractLanguageModel):  # type: ignore[misc, valid-type]
         bonus = 0.0
         if word:
             bonus = self.beta
-            known_words = self._unigrams or self._lm.model
+            known_words = self._unigrams or self._lm.model  # `word in model` works as for a set.
             if self._lm.match_case(word) not in known_words:
                 log_prob += self.unk_score_offset * LN_10
         if is_last_word and self.score_boundary:

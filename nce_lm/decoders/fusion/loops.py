@@ -78,16 +78,19 @@ def loop_penalties(tokens: Sequence[int]) -> dict[int, float]:
     """Return the tokens that would prolong an exact loop at the end, with a penalty for each.
 
     The penalty is 1 nat for the first token beyond the free repeats, and doubles with each token
-    after that.
+    after that. So for A B A B A B, the token A costs 1 nat, and B would then cost 2.
     """
+    if not tokens:
+        return {}
     latest_first = np.array(tokens[::-1])
     # A loop's period can only be the distance back to an earlier copy of the last token.
-    periods = np.flatnonzero(latest_first[1:] == latest_first[:1]) + 1
+    periods = np.flatnonzero(latest_first[1:] == tokens[-1]) + 1
     penalties: dict[int, float] = {}
     for period in periods.tolist():
         # Count how many of the last tokens each repeat the token that came one period before.
         is_repeat = latest_first[:-period] == latest_first[period:]
-        num_repeats = len(is_repeat) if is_repeat.all() else int(is_repeat.argmin())
+        first_mismatch = int(is_repeat.argmin())
+        num_repeats = len(is_repeat) if is_repeat.all() else first_mismatch
         excess = num_repeats - max(period, _FREE_TOKENS)
         if excess >= 0:
             next_token = tokens[-period]

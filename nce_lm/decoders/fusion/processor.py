@@ -5,8 +5,9 @@ corpus is u, gains
 
     weight * trust * (max(ln(p / u), -2.3) - max(ln u + 10, 0) / 2)
 
-The gains are then shifted so that they favour neither short texts nor long ones, and repeats are
-penalised. A value that is typed `Any` here is a torch tensor, unless it is the tokenizer.
+The ratio p / u is what the context says about the token, since the decoder already knows how common
+it is. The gains are then shifted so that they favour neither short texts nor long ones, and repeats
+are penalised. A value that is typed `Any` here is a torch tensor, unless it is the tokenizer.
 """
 
 import math
@@ -25,12 +26,12 @@ from nce_lm.decoders.fusion.trust import LongTermFit, sounds_silent
 from nce_lm.decoders.loading import ModelOrPath, as_model
 from nce_lm.decoders.optional import optional_base_class
 
-# A decoder knows how common its tokens are, so only what the context adds to that counts. When it
-# is unsure it reaches for common tokens, so those above this log-frequency pay half the excess too.
+# An unsure decoder tends to choose common tokens. So a token whose natural log-frequency is above
+# this value is penalised by half of the difference.
 # Tuned with whisper-tiny on LibriSpeech.
 _COMMON_LOG_FREQUENCY = -10.0
-# A model is often wrong to rule a token out, above all in another domain, so the context takes no
-# more than this from any. Tuned with whisper-tiny on LibriSpeech and 100 clips of Earnings-22.
+# A model is often wrong to rule a token out, above all in another domain, so ln(p / u) counts as
+# no lower than this. Tuned with whisper-tiny on LibriSpeech and 100 clips of Earnings-22.
 _MIN_LOG_RATIO = -2.3
 # The special tokens' probability may move by this fraction of the likeliest token's.
 _SPECIAL_TOKEN_LEEWAY = 0.01
@@ -138,7 +139,10 @@ class FusionProcessor(_LogitsProcessor):  # type: ignore[misc, valid-type]
     def _measure_fit(
         self, step: Step, decoder_probs: Any, model_log_probs: Floats, columns: _Columns
     ) -> None:
-        """Test the model wherever a segment's best beam is sure of its next token."""
+        """Test the model wherever a segment's best beam is sure of its next token.
+
+        The model's log-probability for that token joins `step.evidence` and the long-term fit.
+        """
         for segment, row in step.best_rows().items():
             likeliest = decoder_probs[row].max(0)
             token = likeliest.indices.item()
@@ -233,6 +237,8 @@ def _remove_length_bias(gains: Any, decoder_probs: Any, columns: _Columns) -> An
 
     special_total = (decoder_probs * columns.is_special).sum(-1, keepdim=True)
     leeway = _SPECIAL_TOKEN_LEEWAY * decoder_probs.amax(-1, keepdim=True)
+    # Adding s to all text scales the special tokens' odds by exp(-s), so their probability moves by
+    # at most about special_total * (exp(|s|) - 1). This is the |s| at which that equals the leeway.
     max_shift = (leeway / special_total).log1p().nan_to_num(nan=0)
     text_shift = mean_gain.clamp(-max_shift, max_shift)
 

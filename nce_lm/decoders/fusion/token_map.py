@@ -3,6 +3,9 @@
 The two have the same tokenizer, but the model's corpus may be written differently: in one letter
 case, with curly apostrophes, or without commas. So each of the decoder's tokens is first rewritten
 as the corpus would have it. It may then be one of the model's tokens, several, or none.
+
+A token's name is its entry in the tokenizer's vocabulary, such as "Ġthe", and its text is what it
+stands for, such as " the".
 """
 
 from collections import Counter
@@ -90,7 +93,10 @@ class TokenMap:
             self._add_text_token(token, style)
 
     def _add_text_token(self, token: _TextToken, style: "_CorpusStyle") -> None:
-        """Record what the model does when it meets the token. It passes over any that is left."""
+        """Record what the model does when it meets the token.
+
+        A token that fits none of these cases, such as a comma that the corpus lacks, is skipped.
+        """
         rewritten = style.rewrite(token.text)
         if "\n" in token.text:
             self.line_breaks.add(token.decoder_id)
@@ -179,7 +185,7 @@ def _other_tokenizer_error(model: ScoringModel, tokenizer: Any) -> NceLmError:
     source = tokenizer.name_or_path
     if not Path(source).is_dir():
         source = f"hf:{source}"
-    # This is a whole command to paste into a shell, so it is not respelt for a Python caller.
+    # This is a whole command to paste into a shell, so it keeps that form in Python too.
     return NceLmError(
         f"{model.source.path} has other tokens than this decoder. Train a model with its "
         f"tokenizer: nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
@@ -190,7 +196,8 @@ def _describe_text_tokens(model: ScoringModel, text_names: Mapping[int, str]) ->
     names = list(text_names.values())
     model_ids, counts = _look_up(model, names)
     texts = model.tokenizer.appended_texts(names)
-    return list(map(_TextToken, text_names, model_ids, texts, counts))
+    rows = zip(text_names.keys(), model_ids, texts, counts, strict=True)
+    return [_TextToken(*row) for row in rows]
 
 
 def _look_up(model: ScoringModel, names: list[str]) -> tuple[list[int], list[int]]:

@@ -61,7 +61,8 @@ class SearchTracker:
             step = self._first_step(rows, hashes, scores)
             self._prompt_length = len(rows[0])
             depth = 0
-        self._steps[depth:] = [step]
+        del self._steps[depth:]  # The search has gone back on any steps from here on.
+        self._steps.append(step)
         return step
 
     def _first_step(self, rows: list[list[int]], hashes: list[int], scores: Any) -> Step:

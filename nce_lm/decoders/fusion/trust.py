@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 _SILENT_ENTROPY = 3.8
 _SILENT_ENTROPY_AFTER_TIMESTAMP = 4.6
 _MIN_UNSUPPRESSED_IN_SPEECH = 0.85
-# Probabilities add up to no more than this, with rounding. A higher total shows that they are not.
+# Probabilities add up to no more than this, with rounding. A higher total must come from logits.
 _MAX_TOTAL_PROBABILITY = 1.01
 
 # The fit was -4.2 to -4.7 for models of the right domain, and -5.5 to -6.7 for others. The

@@ -66,7 +66,8 @@ class _SubwordSearch:
             first_ids = np.arange(len(log_probs))
             start_cost = 0.0
         else:
-            # The previous word has paid for ending, so the cost starts below zero by that much.
+            # A word's probability is divided by P(end | history). So every cost includes the
+            # logarithm of that, which is negative.
             first_ids = np.flatnonzero(self._boundaries.starts_word)
             start_cost = self._boundaries.end_log_prob(log_probs)
         extensions = cheapest_first(start_cost, log_probs, first_ids)

@@ -32,7 +32,9 @@ def sample_lines(backend: Backend, prompt: str, sampling: SamplingOptions) -> It
     vocabulary = model.vocabulary
     is_reversed = model.tokenizer.config.reverse
     prompt_tokens, prompt_ids = _encode_prompt(model, prompt)
-    history = np.append(vocabulary.end_id, prompt_ids[::-1] if is_reversed else prompt_ids)
+    if is_reversed:
+        prompt_ids = prompt_ids[::-1]
+    history = np.append(vocabulary.end_id, prompt_ids)  # </s> also stands for the start of a line.
     is_barred_first = np.zeros(len(vocabulary), bool)
     if prompt_tokens and prompt[-1].isspace() and not is_reversed:
         # The space says that the prompt's last word is complete, so no subword may extend it.
@@ -107,7 +109,7 @@ def _sample_batch(
     is_unk_barred = sampling.no_unk or vocabulary.counts[vocabulary.unk_id] == 0
     lines: list[list[int]] = [[] for _ in range(num_lines)]
     unfinished = np.arange(num_lines)
-    inputs = history[:, None].repeat(num_lines, axis=1)
+    inputs = history[:, None].repeat(num_lines, axis=1)  # [tokens, lines]
     for step in range(sampling.max_tokens):
         log_probs = predictor.read_and_predict(inputs, unfinished)
         if is_unk_barred:
@@ -133,6 +135,7 @@ class _NetworkPredictor:
 
     def __init__(self, backend: NetworkBackend, num_lines: int) -> None:
         self._backend = backend
+        # The ids of each line's last few tokens, as [lines, tokens], with the newest on the right.
         self._latest_words = backend.line_start_words(num_lines)
         self._recurrent_states: Any = None
 

@@ -76,7 +76,7 @@ class BestFirstSearch:
         The search gives up if it would need `patience` steps to get from one word to the next.
         """
         seen_words = {""}  # The empty word is never yielded.
-        steps = 1
+        steps = 1  # Since the last word, including the step that is about to be taken.
         while self._queue and steps < patience:
             cost, _, entry = heapq.heappop(self._queue)
             if isinstance(entry, str):
@@ -85,6 +85,7 @@ class BestFirstSearch:
                 seen_words.add(entry)
                 steps = 1
             else:
+                # Its next cheapest sibling takes its place in the queue.
                 self.add_extensions(entry.visit, entry.state, entry.ids[:-1], entry.siblings)
                 entry.visit(cost, entry.state, entry.ids)
                 steps += 1

@@ -2,7 +2,8 @@
 
 A state stands for a history. It is an immutable value, so a decoder can keep one for each of its
 hypotheses, and advance the same state by many different words. A backend steps by token id. This
-module adds words that are given as text, words of several tokens, and fragments.
+module adds words that are given as text, words of several tokens, and fragments. A fragment is text
+from the middle of a line, so its first token has no history, not even the start of a line.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 TokenIds = tuple[int, ...]
 
-# The state before a fragment, which has no history at all, not even the start of a line.
+# The state before a fragment. The backends do not know it, so `Stepper` deals with it first.
 FRAGMENT_START = "fragment"
 
 # A decoder asks for the same words again and again, so the ids of this many are cached.
@@ -41,6 +42,7 @@ class WordSplitter:
     def __init__(self, model: ScoringModel) -> None:
         self._tokenizer = model.tokenizer
         self._vocabulary = model.vocabulary
+        # With `typed`, the invalid word 1.0 is not mistaken for the cached id 1.
         self.token_ids = lru_cache(_MAX_CACHED_WORDS, typed=True)(self._token_ids)
 
     def knows(self, word: str | bytes) -> bool:
@@ -89,7 +91,7 @@ class Stepper:
     Attributes:
         start_state: The state at the start of a line.
         step: The backend's `StepFunction`, which advances a state by one token's id.
-        token_ids: The splitter's function of that name.
+        token_ids: `WordSplitter.token_ids`, which gives the ids of a word's tokens.
     """
 
     def __init__(self, backend: Backend, splitter: WordSplitter) -> None:
@@ -100,10 +102,11 @@ class Stepper:
                 f"{option('--reverse')}."
             )
         self.model = backend.model
-        self.backend = backend.for_single_tokens
-        self._method = choose_log_z(backend, default_log_z(self.model), oov_penalty=True)
+        self.backend = backend.for_single_tokens  # On the CPU, since a GPU is slower at this.
+        # ln Z is found, and an unknown word pays for its spelling, as by default in `Scorer`.
+        self._log_z_method = choose_log_z(backend, default_log_z(self.model), oov_penalty=True)
         self.start_state = self.backend.start_state
-        self.step = self.backend.step_function(self._method)
+        self.step = self.backend.step_function(self._log_z_method)
         self.token_ids = splitter.token_ids
 
     def advance(self, state: State, word: str | bytes | int) -> tuple[float, State, int]:
@@ -131,7 +134,7 @@ class Stepper:
         """
         splits_only_at_spaces = isinstance(self.model.tokenizer, WhitespaceTokenizer)
         if splits_only_at_spaces and isinstance(self.backend, CoreBackend):
-            return self.backend.advance_function(self._method, fallback=self.advance)
+            return self.backend.advance_function(self._log_z_method, fallback=self.advance)
         return self.advance
 
     def state_after(self, text: str) -> State:
@@ -164,12 +167,13 @@ class Stepper:
 
     @cached_property
     def _score_first_tokens(self) -> FirstTokenScorer:
-        return FirstTokenScorer(self.model.vocabulary, self._method)
+        return FirstTokenScorer(self.model.vocabulary, self._log_z_method)
 
     def _begin_fragment(self, word: str | bytes | int) -> tuple[float, State, int]:
         """Advance by the first word of a fragment, as `FragmentScorer` would score it.
 
         Its first token is scored by frequency alone, and the model reads that token after <unk>.
+        The n-gram's length is given as 1, however many tokens the word has.
         """
         ids = self.token_ids(word, True)
         if not ids:

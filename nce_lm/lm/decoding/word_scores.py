@@ -14,7 +14,7 @@ from nce_lm.text.vocabulary import OUT_OF_VOCABULARY
 # A token's text, its id and its natural log-probability. A whole word takes the same form. It is a
 # plain tuple for speed, since one is made for every token of a text.
 Token = tuple[str, int, float]
-# The stretches of a record between spaces, each with its tokens. Each line's </s> is among them.
+# The stretches of a text between spaces, each with its tokens. Each line's </s> is among them.
 TokenisedWords = Iterable[tuple[str, Sequence[Token]]]
 
 # Each word needs a distribution over the whole vocabulary, so only this many are held at a time.
@@ -22,7 +22,7 @@ _BATCH_WORDS = 64
 
 
 class WordScorer:
-    """Scores whole words. Without `has_line_start`, each line is a fragment."""
+    """Scores whole words. Without `has_line_start`, each line is a fragment (see `states`)."""
 
     def __init__(self, stepper: Stepper, has_line_start: bool) -> None:
         self._stepper = stepper
@@ -30,7 +30,7 @@ class WordScorer:
         self._first_state = stepper.start_state if has_line_start else stepper.state_after_unk()
 
     def score_words(self, words: TokenisedWords) -> Iterator[Token]:
-        """Yield the words of one record, each with its log-probability as a whole word."""
+        """Yield the words of one text, each with its log-probability as a whole word."""
         words_with_states = self._read_words(words)
         previous_end_log_prob = 0.0
         while batch := list(islice(words_with_states, _BATCH_WORDS)):
@@ -54,25 +54,27 @@ class WordScorer:
         state = self._first_state
         state_after_word = None
         for text, tokens in words:
-            if not tokens:  # The tokenizer dropped it. The same state again makes its score 0.
+            if not tokens:
+                # The tokenizer dropped it. With the previous word's state, the two P(end) terms
+                # cancel, and its score is 0.
                 yield merge_tokens(text, tokens), state_after_word
             ids = [vocabulary.unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
             word_start = 0
-            for stop, token_id in enumerate(ids, 1):
+            for word_stop, token_id in enumerate(ids, start=1):  # The index after this token.
                 if token_id == vocabulary.end_id:
                     state = self._first_state
                 else:
                     state = step(state, token_id)[1]
                 if boundaries.ends_word[token_id]:
                     state_after_word = None
-                elif stop == len(ids) or self._is_unspaced_boundary(token_id, ids[stop]):
+                elif word_stop == len(ids) or self._is_unspaced_boundary(token_id, ids[word_stop]):
                     state_after_word = state
                 else:
-                    continue
-                word_tokens = tokens[word_start:stop]
+                    continue  # The word goes on.
+                word_tokens = tokens[word_start:word_stop]
                 word = text if len(word_tokens) == len(tokens) else self._join(word_tokens)
                 yield merge_tokens(word, word_tokens), state_after_word
-                word_start = stop
+                word_start = word_stop
 
     def _is_unspaced_boundary(self, token_id: int, next_id: int) -> bool:
         """Return whether a script without spaces starts a new word between those tokens."""

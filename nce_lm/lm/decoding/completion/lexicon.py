@@ -1,8 +1,8 @@
 """Which sequences of subwords spell real words, according to a model's n-gram counts.
 
 A network gives some probability to any sequence of subwords, such as `Legis` + `land`. The counts
-know which sequences the corpus had. An export's counts lack whatever only one line had, so its
-lexicon lacks those words too.
+know which sequences the corpus had. An exported file's counts lack whatever only one line had, so
+its lexicon lacks those words too.
 """
 
 from typing import NamedTuple
@@ -94,16 +94,26 @@ class _MemberCounts:
             self._to_mixture_ids = member.vocabulary.map_ids_to(mixture.vocabulary)
 
     def look_up(self, ids: TokenIds) -> _Successors:
+        """Return what followed the last `order - 1` of those tokens in this member's corpus.
+
+        Both the ids that it takes and those that it returns are the mixture's.
+        """
         max_context_length = self._trie.order - 1
         context = self._to_member_ids[list(ids[-max_context_length:])]
         if context.min() < 0:  # The member lacks one of the tokens.
             return _UNSEEN
-        padded_context = np.full((self._trie.order, 1), NONE, np.int32)
-        padded_context[: len(context), 0] = context
-        context_id, context_count = self._trie.find_ngrams(padded_context)[:, 0].tolist()
-        if len(context) == 1:
-            context_count = int(self._vocabulary.counts[context[0]])
+        context_id, context_count = self._find_ngram(context)
         if context_count == 0:
             return _UNSEEN
         next_ids, counts = self._trie.list_successors(context_id)
         return _Successors(context_count, self._to_mixture_ids[next_ids], int(counts.sum()))
+
+    def _find_ngram(self, member_ids: Array) -> tuple[int, int]:
+        """Return an n-gram's id in the trie, and its count, which is 0 if the trie lacks it."""
+        # The trie looks up a batch, with an n-gram in each column and NONE after a short one's end.
+        batch = np.full((self._trie.order, 1), NONE, np.int32)
+        batch[: len(member_ids), 0] = member_ids
+        ngram_ids, counts = self._trie.find_ngrams(batch)
+        if len(member_ids) == 1:  # A single token's count is taken from the vocabulary.
+            return int(ngram_ids[0]), int(self._vocabulary.counts[member_ids[0]])
+        return int(ngram_ids[0]), int(counts[0])

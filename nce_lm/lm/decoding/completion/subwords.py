@@ -27,12 +27,13 @@ from nce_lm.lm.decoding.completion.lexicon import Continuations, Lexicon
 from nce_lm.lm.decoding.completion.token_texts import TokenTexts
 from nce_lm.lm.decoding.search import BestFirstSearch, cheapest_first
 from nce_lm.lm.decoding.states import Stepper, TokenIds
-from nce_lm.text.vocabulary import MAX_WORD_LENGTH
+from nce_lm.text.vocabulary import MAX_WORD_LENGTH, OUT_OF_VOCABULARY
 
 # The search gives up after this many prefixes without a word, since a keyboard cannot wait long.
 _PATIENCE = 200
-# Where the counts have lost what followed some tokens, they are a word if the model gives at least
-# this probability to their ending there. At 0.5, an export of sotu offered a few non-words.
+# If pruning has removed most of what followed a prefix, the counts cannot say whether it is a word.
+# It is then taken for one if the model gives at least this probability to its ending there. At 0.5,
+# an exported model of the State of the Union addresses offered a few non-words.
 _MIN_END_PROBABILITY = 0.9
 
 
@@ -75,7 +76,7 @@ class SubwordCompleter:
         for target, form_cost in self._targets(context, forms):
             if target.text:
                 first_ids = self._tokens_towards(target, (), "")
-            else:
+            else:  # There is nothing to agree with, so any token that has a text may come.
                 first_ids = self._tokens.starting_with("")
             first_log_probs = first_token_log_probs(log_probs, self._tokens.log_unigram, form_cost)
             visit = partial(self._visit, search, target)
@@ -103,7 +104,7 @@ class SubwordCompleter:
             return context.endswith(" ")
         # Some tokenizers put a space before the first word of a line. A dummy word shows which.
         first_id = self._stepper.token_ids("a", True)[0]
-        return self._tokens.texts[max(first_id, 0)].startswith(" ")
+        return self._tokens.texts[_known_or_commonest(first_id)].startswith(" ")
 
     def _visit(
         self, search: BestFirstSearch, target: _Target, cost: float, state: State, ids: TokenIds
@@ -124,16 +125,16 @@ class SubwordCompleter:
                 search.add_word(cost, word)
             return
 
-        continuations = None
+        continuations = None  # It stays so if there are no counts, or the prefix is only a space.
         if word and self._lexicon.has_counts:
             continuations = self._lexicon.continuations(self._token_before(target, text) + ids)
-            if continuations is None:
+            if continuations is None:  # The corpus never had this prefix.
                 return
         state = self._stepper.step(state, ids[-1])[1]
         log_probs = self._stepper.next_log_probs([state])[0]
         if len(decoded) < len(target.text):
             next_ids = self._tokens_towards(target, ids, decoded)
-        elif continuations:
+        elif continuations is not None:
             next_ids = continuations.token_ids
         else:
             next_ids = self._continuation_ids
@@ -170,15 +171,16 @@ class SubwordCompleter:
         """
         tokens = self._tokens
         rest = target.text[len(decoded) :]
-        part_ids = [tokens.ids_by_text.get(rest[:length], -1) for length in range(1, len(rest))]
+        beginnings = [rest[:length] for length in range(1, len(rest))]
+        candidate_ids = [tokens.ids_by_text.get(text, OUT_OF_VOCABULARY) for text in beginnings]
         # A token that is part of a character cannot be found by its text, so the tokenizer's own
         # next token for what was typed is tried too.
         typed_ids = self._tokenise(target, target.form)
         if len(typed_ids) > len(ids) and typed_ids[: len(ids)] == ids:
-            part_ids.append(typed_ids[len(ids)])
+            candidate_ids.append(typed_ids[len(ids)])
         shorter_ids = {
             token_id
-            for token_id in part_ids
+            for token_id in candidate_ids
             if token_id >= 0 and not tokens.texts[token_id].startswith(rest)
         }
         return np.append(tokens.starting_with(rest), np.array(sorted(shorter_ids), np.intp))
@@ -198,7 +200,15 @@ class SubwordCompleter:
         attached_ids = self._stepper.token_ids(target.attached, target.opens_line)
         if not attached_ids:
             return (self._stepper.model.vocabulary.end_id,)  # It stands for the start of a line.
-        return (max(attached_ids[-1], 0),)
+        return (_known_or_commonest(attached_ids[-1]),)
+
+
+def _known_or_commonest(token_id: int) -> int:
+    """Return the id, or 0 if it is an unknown token's, which is negative and cannot be looked up.
+
+    Token 0 is the corpus's commonest, and is only a stand-in. It need not be <unk> or </s>.
+    """
+    return max(token_id, 0)
 
 
 def _can_end(continuations: Continuations | None, end_probability: float) -> bool:

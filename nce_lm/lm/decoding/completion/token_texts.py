@@ -13,6 +13,7 @@ from nce_lm.lm.decoding.completion.characters import (
 from nce_lm.lm.decoding.states import TokenIds
 from nce_lm.lm.model import ScoringModel
 
+_FIRST_CHARACTER = "\0"
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -43,7 +44,8 @@ class TokenTexts:
 
     def starting_with(self, prefix: str) -> Indices:
         """Return the ids of the tokens whose texts begin with the prefix, and are not empty."""
-        start = bisect_left(self._sorted_texts, prefix or "\0")
+        # The empty texts sort before every character, so this passes over them.
+        start = bisect_left(self._sorted_texts, prefix or _FIRST_CHARACTER)
         stop = bisect_left(self._sorted_texts, prefix + _LAST_CHARACTER)
         return self._sorted_ids[start:stop]
 
