@@ -46,8 +46,8 @@ class ExportedFile(StoredModel):
     def run_name(self) -> str:
         return str(self.report.get("run", self.path))
 
-    def has(self, *names: str) -> bool:
-        return any(key.partition("/")[0] in names for key in self._arrays)
+    def has(self, name: str) -> bool:
+        return any(key.partition("/")[0] == name for key in self._arrays)
 
     def read_bytes(self, name: str) -> bytes:
         return _decompress(self._arrays[name].data, name)

@@ -31,7 +31,7 @@ def find_stored(
             f"{stored.path} holds {kind.label}, not {kinds[0].label}. "
             f"Give {option(flag)} a folder that {command(kinds[0].command)} made."
         )
-    if needs_weights and not stored.has(BEST, LAST, REPORT):
+    if needs_weights and not any(stored.has(name) for name in (BEST, LAST, REPORT)):
         raise NceLmError(f"{stored.path} has no checkpoint yet. Wait for one, or train again.")
     if not path:
         log.info(f"Using the latest run, {stored.path}")

@@ -72,12 +72,12 @@ class RunFolder(StoredModel):
             return super().best_step
         return self._step_of_weights_read
 
-    def has(self, *names: str) -> bool:
-        return any((self.location / name).exists() for name in names)
+    def has(self, name: str) -> bool:
+        return (self.location / name).exists()
 
     def has_weights(self) -> bool:
         """Return whether the run has saved a checkpoint or has finished."""
-        return self.has(BEST, layout.LAST, REPORT)
+        return any(self.has(name) for name in (BEST, layout.LAST, REPORT))
 
     def read_bytes(self, name: str) -> bytes:
         return (self.location / name).read_bytes()

@@ -134,10 +134,10 @@ class RunWriter:
             write_json(folder / REPORT, report, self._permissions_from)
             for path in self.run.matching(STATE):  # A finished run is never resumed.
                 path.unlink()
-        self.replace_earlier_run()
+        self.move_into_place_if_finished()
         return report
 
-    def replace_earlier_run(self) -> None:
+    def move_into_place_if_finished(self) -> None:
         """If the run has finished in `NEXT`, put its files in the place of the earlier run's.
 
         It stays whole in `NEXT` until that is done, so this can be interrupted and repeated.
@@ -225,7 +225,7 @@ def make_way_for_run(path: Path) -> bool:
     It must if the folder holds a model, which has to stay usable until the new run has finished.
     """
     earlier = RunFolder(path)
-    RunWriter(earlier).replace_earlier_run()
+    RunWriter(earlier).move_into_place_if_finished()
     delete_folder(earlier.location / NEXT)
     return earlier.has_weights()
 

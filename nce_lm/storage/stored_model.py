@@ -42,8 +42,8 @@ class StoredModel(ABC):
         self.location = path.absolute()  # For reading, since the working folder may change.
 
     @abstractmethod
-    def has(self, *names: str) -> bool:
-        """Return whether the model has any of those files."""
+    def has(self, name: str) -> bool:
+        """Return whether the model has that file."""
 
     @abstractmethod
     def read_text(self, name: str) -> str:

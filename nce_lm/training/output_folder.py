@@ -58,7 +58,7 @@ def claim_output_folder(job: Job, stack: ExitStack) -> bool:
     remove_abandoned_drafts(folder)
     remove_abandoned_drafts(folder / NEXT)
     run = RunFolder(folder)
-    RunWriter(run).replace_earlier_run()
+    RunWriter(run).move_into_place_if_finished()
 
     has_next_run = (folder / NEXT / MANIFEST).exists()
     newest_run = RunFolder(folder, is_next=True) if has_next_run else run

@@ -11,7 +11,7 @@ from nce_lm.devices.limits import allowed_cores
 from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
 from nce_lm.devices.tuning import tuned_for
 from nce_lm.lm.backends.base import Backend, Compute
-from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
+from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.kenlm import KenlmBackend
 from nce_lm.lm.backends.mixture import MixtureBackend
 from nce_lm.lm.backends.network import NetworkBackend
@@ -39,7 +39,7 @@ def make_network_backend(model: LanguageModel, compute: Compute) -> NetworkBacke
     """
     runtime = compute.runtime
     uses_core = runtime is None or (
-        model.config.model.arch in ARCHITECTURES
+        model.config.model.arch in CORE_ARCHITECTURES
         and runtime.suits_core
         and runtime.precision == "fp32"
     )
@@ -70,7 +70,7 @@ def needs_torch(stored: StoredModel, config: RuntimeConfig) -> bool:
         architectures = {member["arch"] for member in stored.manifest["parts"]} - {None}
     else:
         architectures = {stored.config.model.arch}
-    if not architectures.issubset(ARCHITECTURES):
+    if not architectures.issubset(CORE_ARCHITECTURES):
         return True
     return config.precision == "bf16" or may_use_gpu(config.device)
 

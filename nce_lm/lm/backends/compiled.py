@@ -41,7 +41,7 @@ Result = TypeVar("Result")
 ShortTextScore = tuple[float, int, int, bytes]
 
 # The networks that the core can run.
-ARCHITECTURES = ("lstm", "log-bilinear")
+CORE_ARCHITECTURES = ("lstm", "log-bilinear")
 
 # Rough costs for a token, in multiplications or in the time that so many would take. They decide
 # only how work is shared among threads.

@@ -23,7 +23,7 @@ from nce_lm.lm.backends.base import (
     StepFunction,
     TokenScores,
 )
-from nce_lm.lm.backends.compiled import ARCHITECTURES, CoreBackend
+from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
 from nce_lm.lm.backends.torch_windows import PADDING, cut_into_windows
 from nce_lm.lm.model import LanguageModel
@@ -73,7 +73,7 @@ class TorchBackend(NetworkBackend):
 
     @cached_property
     def for_single_tokens(self) -> Backend:
-        if self.model.config.model.arch not in ARCHITECTURES:
+        if self.model.config.model.arch not in CORE_ARCHITECTURES:
             return self
         with self.model.source.reading(BEST):  # A GPU would only wait for each token.
             return CoreBackend(self.model, self.compute._replace(runtime=None))

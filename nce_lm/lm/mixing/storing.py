@@ -73,7 +73,7 @@ def writing_to(folder: RunFolder, made_from: Sequence[InputOrigin]) -> Iterator[
         remove_abandoned_drafts(out)
         # An interrupted attempt may have left a finished run in `NEXT`. If so, move that up into
         # the folder, to free `NEXT`. Otherwise this does nothing.
-        RunWriter(RunFolder(out)).replace_earlier_run()
+        RunWriter(RunFolder(out)).move_into_place_if_finished()
         writer = RunWriter(folder)
         try:
             yield writer

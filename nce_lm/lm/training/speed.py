@@ -7,7 +7,7 @@ constants are rough, since the training loop keeps to the time limit by the cloc
 
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
-from nce_lm.lm.backends import compiled
+from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES
 from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, HeadPlan
 from nce_lm.lm.fitting.quick_validation import QUICK_TOKENS, QUICK_WORDS
 from nce_lm.lm.nn.architectures import count_network_weights
@@ -74,7 +74,7 @@ class Speed:
         network = 2 * count_network_weights(config.model) / self._flops
         output_layer = self._scoring_per_token(config, num_words)
         seconds = tokens * (network + output_layer + _CPU_SECONDS_PER_TOKEN)
-        if self._runtime.suits_core and config.model.arch in compiled.ARCHITECTURES:
+        if self._runtime.suits_core and config.model.arch in CORE_ARCHITECTURES:
             return seconds * _CORE_EVALUATION_FRACTION
         return seconds
 

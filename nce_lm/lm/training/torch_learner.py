@@ -14,9 +14,8 @@ from nce_lm.base.arrays import Integers
 from nce_lm.config.schema import Config
 from nce_lm.devices.ranks import ONE_RANK
 from nce_lm.devices.torch_runtime import TorchRuntime
-from nce_lm.lm.backends import compiled
 from nce_lm.lm.backends.base import Compute
-from nce_lm.lm.backends.compiled import CoreBackend
+from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
@@ -73,7 +72,7 @@ class TorchLearner(LanguageLearner):
 
     def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         runtime = replace(self.runtime, ranks=ONE_RANK) if is_alone else self.runtime
-        if runtime.suits_core and model.config.model.arch in compiled.ARCHITECTURES:
+        if runtime.suits_core and model.config.model.arch in CORE_ARCHITECTURES:
             return CoreBackend(replace(model, weights=self.weights()), Compute(runtime.threads))
         return TorchBackend(model, Compute(runtime.threads, runtime), self.module)
 
