@@ -200,6 +200,10 @@ def without_tokens(counts, matches, is_counted):
 
     This is the reference for `core/lm/leave_one_out.cpp`. A token for which `is_counted` is false
     was never in the counts, so nothing is subtracted for it.
+
+    Each field of `matches` is [order - 1, tokens], with a row for each length of context. `total`
+    sums the counts of a context's kept n-grams, and `pruned_total` those of its pruned ones.
+    `min_counts` is indexed by an n-gram's length.
     """
     is_removed = is_counted & (matches.context_id != NONE)
     removed_count = is_removed.astype(int)

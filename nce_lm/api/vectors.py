@@ -145,7 +145,12 @@ class Vectors:
             return list(evaluate_on_sets(self, paths))
 
     def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
-        """Write the vectors for other tools, as `nce-lm vectors export` does."""
+        """Write the vectors for other tools, as `nce-lm vectors export` does.
+
+        `format` is "text", "binary", "glove", "fasttext" or "projector", for which `out` is a
+        folder. An earlier export is replaced if it is untouched, and any other file only with
+        `overwrite`. The files that the vectors were loaded from are never replaced.
+        """
         with python_names():
             export_to_file(self, format, Path(out), overwrite)
 

@@ -61,8 +61,9 @@ def _is_vacant(folder: Path) -> bool:
 def writing_to(folder: RunFolder, made_from: Sequence[InputOrigin]) -> Iterator[RunWriter]:
     """Make and lock the folder, and yield the writer of the new mixture.
 
-    The new files go into the subfolder `NEXT`, and replace any earlier run only when their report
-    is saved. If the block fails before that, they are removed and the earlier run stays.
+    `folder` must have been opened with `is_next=True`, so that the new files go into the subfolder
+    `NEXT`. They replace any earlier run only when their report is saved. If the block fails before
+    that, they are removed and the earlier run stays.
     """
     out = folder.path
     try:
