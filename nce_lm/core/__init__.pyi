@@ -122,6 +122,29 @@ def learn_bpe(
 ) -> tuple[_Bytes, _Bytes]:
     """Return the tokens, and the two halves of each merge, as text with a space after each."""
 
+class QueryFormatter:
+    """Formats tokens as KenLM's `query` does, and sums them. See text/query_formatter.h."""
+
+    num_tokens: int
+    num_oov: int
+    nats: float
+    known_nats: float
+
+    def __init__(self, *, end_id: int, unk_id: int, first_order: int, max_order: int) -> None: ...
+    def format(
+        self,
+        spellings: bytes,
+        starts: _Int64s,
+        ends: _Int64s,
+        ids: _Int32s,
+        log_probs: _Doubles,
+        record_ends: _Int64s,
+        record_log_probs: _Doubles,
+        lists_line_ends: bool,
+        /,
+    ) -> _Bytes:
+        """Return the output for the next tokens, and for the records that end among them."""
+
 # ngrams/
 
 class Trie:

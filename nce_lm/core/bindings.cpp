@@ -26,6 +26,7 @@
 #include "ngrams/trie_builder.h"
 #include "text/bpe_learner.h"
 #include "text/near_copies.h"
+#include "text/query_formatter.h"
 #include "text/repetition.h"
 #include "text/word_encoder.h"
 #include "vectors/word_learner.h"
@@ -164,6 +165,24 @@ void bind_text(nb::module_& core) {
       .def("__len__", &BpeEncoder::num_cached_words)
       .def("encode", &BpeEncoder::encode, NO_GIL);
   core.def("learn_bpe", &learn_bpe, NO_GIL);
+}
+
+void construct_query_formatter(QueryFormatter* self, const nb::kwargs& kwargs) {
+  const Fields fields{kwargs};
+  new (self) QueryFormatter({.end_id = fields["end_id"],
+                             .unk_id = fields["unk_id"],
+                             .first_order = fields["first_order"],
+                             .max_order = fields["max_order"]});
+}
+
+void bind_text_formatting(nb::module_& core) {
+  nb::class_<QueryFormatter>(core, "QueryFormatter")
+      .def("__init__", &construct_query_formatter)
+      .def("format", &QueryFormatter::format, NO_GIL)
+      .def_ro("num_tokens", &QueryFormatter::num_tokens)
+      .def_ro("num_oov", &QueryFormatter::num_oov)
+      .def_ro("nats", &QueryFormatter::nats)
+      .def_ro("known_nats", &QueryFormatter::known_nats);
 }
 
 // ngrams/
@@ -519,6 +538,7 @@ void bind_all(nb::module_& core) {
   // Python does not free every object at exit, and nanobind would report those as leaks.
   nb::set_leak_warnings(false);
   bind_text(core);
+  bind_text_formatting(core);
   bind_ngrams(core);
   bind_lm_scoring(core);
   bind_lm_training(core);
