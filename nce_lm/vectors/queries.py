@@ -36,15 +36,19 @@ def nearest(
 def parse_queries(arguments: Sequence[str], vectors: WordVectors) -> list[Query]:
     """Return the queries in a command's arguments.
 
-    Words that no sign joins are separate queries. A sign at the very start is taken for a word.
+    Words that no sign joins are separate queries. A sign at the very start is itself taken for a
+    word, unless a word follows it.
     """
-    tokens = iter(_split_off_signs(_words_and_phrases(arguments, vectors), vectors))
+    tokens = _split_off_signs(_words_and_phrases(arguments, vectors), vectors)
     queries: list[Query] = []
-    for token in tokens:
+    if len(tokens) > 1 and tokens[0] in _SIGNS and tokens[1] not in _SIGNS:
+        queries.append([])  # The first sign adds its term to this.
+    unread_tokens = iter(tokens)
+    for token in unread_tokens:
         if token not in _SIGNS or not queries:
             queries.append([(1, token)])
             continue
-        word = next(tokens, None)
+        word = next(unread_tokens, None)
         if not word:
             raise ConfigError(f"{token} needs a word after it, as in: king - man + woman")
         queries[-1].append((_SIGNS[token], word))
@@ -112,9 +116,9 @@ def _split_off_signs(words: list[str], vectors: WordVectors) -> list[str]:
             word = unicodedata.normalize("NFC", word)
         # Hyphens with no plus are more likely part of a word, and so are the last pluses of "c++".
         has_plus = "+" in word.rstrip("+")
-        subtracts_from_earlier = bool(tokens) and word.startswith("-")
-        if (has_plus or subtracts_from_earlier) and vectors.find_row(word) is None:
-            tokens += [piece for piece in re.split("([-+])", word) if piece]
+        is_subtracted = re.match("[-−][^-−]", word) is not None
+        if (has_plus or is_subtracted) and vectors.find_row(word) is None:
+            tokens += [piece for piece in re.split("([-−+])", word) if piece]
         else:
             tokens.append(word)
     return tokens

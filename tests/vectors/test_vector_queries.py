@@ -1,5 +1,6 @@
 """`vectors nearest`: its sums, and its unknown words."""
 
+import pytest
 from helpers import write
 from vector_helpers import SUBWORDS, nearest, run_vectors, topics_of
 
@@ -15,6 +16,25 @@ def test_subtracted_words_are_told_from_short_options():
     model = write("king 1 1\nman 1 0\nnun 0 1\nqueen -1 1\n", "v")
     assert nearest(model, "king", "-man", "-nun") == nearest(model, "king - man - nun")
     assert "queen" in run_vectors("nearest", "king", "-mv", "-n3").out
+
+
+@pytest.mark.parametrize(
+    "spelling", ["-man+woman", "-man +woman", "- man + woman", "−man+woman", "+woman -man"]
+)
+def test_a_sum_may_start_with_a_sign(spelling):
+    model = write("man 1 0\nwoman 0 1\nqueen -1 1\nking 1 1\n- 1 -1\n", "v")
+    expected = nearest(model, "woman - man")
+    assert next(iter(expected)) == "queen"
+    assert nearest(model, spelling) == expected
+    assert nearest(model, *spelling.split()) == expected
+
+
+def test_a_minus_at_the_start_negates_a_word_unless_it_is_part_of_a_known_one():
+    model = write("man 1 0\nwoman -1 0\n-ish 0 1\nish 1 1\n- 0 2\n", "v")
+    assert nearest(model, "-man", "-n1") == {"woman": 1}
+    assert nearest(model, "-ish", "-n1") == {"-": 1}
+    assert nearest(model, "-", "-n1") == {"-ish": 1}
+    assert list(nearest(model, "- + man", "-n1")) == ["ish"]
 
 
 def test_a_sum_cannot_end_in_a_sign(vector_run):
