@@ -1,13 +1,9 @@
 """`load_classifier` and `Classifier`: a trained classifier, ours or fastText's."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
-
-import numpy as np
 
 from nce_lm import core
 from nce_lm.api import arguments
@@ -56,6 +52,7 @@ class Classifier:
         self._model = model
         self._threads = threads
         self._location = model.path.absolute()  # The working folder may change later.
+        self._label_ids: dict[str, int] = {}  # by the names that callers have given
 
     def __reduce__(self) -> tuple[Any, ...]:
         identity = tuple(self._model.identity)
@@ -78,27 +75,14 @@ class Classifier:
         """Return each text's `top` likeliest labels, with their probabilities."""
         if top < 1:
             raise ConfigError("`top` must be 1 or more.")
-        predictions: list[list[tuple[str, float]]] = []
-        likeliest = partial(self._model.predict, top=top)
-        for label_ids, probabilities in self._map_batches(likeliest, texts):
-            names = map(self._model.labels.__getitem__, label_ids.ravel().tolist())
-            pairs = zip(names, probabilities.ravel().tolist(), strict=True)
-            # Given the same iterator n times, `zip` takes n consecutive items for each row. That is
-            # faster than a loop over the texts.
-            labels_per_text = label_ids.shape[1]
-            rows = zip(*[pairs] * labels_per_text, strict=True)
-            predictions += map(list, rows)
-        return predictions
+        return self._classify(lambda batch: self._model.predict_names(batch, top), texts)
 
     def probabilities(self, texts: Iterable[str], label: str) -> list[float]:
         """Return the probability of that label for each text."""
-        with python_names():
-            label_id = self._model.label_id(str(label))
-        probabilities: list[float] = []
-        classify = partial(self._model.probabilities, label_id=label_id)
-        for batch in self._map_batches(classify, texts):
-            probabilities += batch.tolist()
-        return probabilities
+        label_id = self._label_id(str(label))
+        return self._classify(
+            lambda batch: self._model.probabilities(batch, label_id).tolist(), texts
+        )
 
     def evaluate(
         self,
@@ -138,15 +122,29 @@ class Classifier:
             )
             return export_classifier(self._model, request)
 
-    def _map_batches(
-        self, classify: Callable[[core.Texts], _Result], texts: Iterable[str]
-    ) -> Iterator[_Result]:
-        """Apply the function to each batch of the texts, in threads if there may be several."""
+    def _label_id(self, label: str) -> int:
+        """Return a label's id. It is kept, since finding it takes longer than a prediction."""
+        if label not in self._label_ids:
+            with python_names():
+                self._label_ids[label] = self._model.label_id(label)
+        return self._label_ids[label]
+
+    def _classify(
+        self, classify_batch: Callable[[core.Texts], list[_Result]], texts: Iterable[str]
+    ) -> list[_Result]:
+        """Return the function's result for each text. Several batches are shared among threads."""
         arguments.refuse_single_string(texts)
-        batches = _pack_batches(iter(texts), self._model.needs_clean_text)
-        is_one_batch = isinstance(texts, list | tuple) and len(texts) <= _BATCH_TEXTS
-        threads = 1 if is_one_batch else self._threads or default_threads()
-        return map_in_threads(classify, batches, threads) if threads > 1 else map(classify, batches)
+        must_clean = self._model.needs_clean_text
+        unread_texts = iter(texts)
+        first_texts = list(islice(unread_texts, _BATCH_TEXTS + 1))
+        if len(first_texts) <= _BATCH_TEXTS:
+            return classify_batch(_pack(first_texts, must_clean))
+
+        batches = _pack_batches(chain(first_texts, unread_texts), must_clean)
+        threads = self._threads or default_threads()
+        if threads == 1:
+            return list(chain.from_iterable(map(classify_batch, batches)))
+        return list(chain.from_iterable(map_in_threads(classify_batch, batches, threads)))
 
 
 def evaluate_sources(
@@ -170,11 +168,14 @@ def _pack_batches(texts: Iterator[str], must_clean: bool) -> Iterator[core.Texts
 def _pack(texts: list[str], must_clean: bool) -> core.Texts:
     """Return the texts as the core takes them: their bytes end to end, with their offsets."""
     # Nearly always each text is one clean line, and then they can all be encoded at once.
-    with suppress(TypeError, UnicodeError):
+    try:
         data = "\n".join([*texts, ""]).encode()
-        line_ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-        if len(line_ends) == len(texts) and (not must_clean or is_clean(data)):
-            return core.Texts(data, np.append(0, line_ends))
+    except (TypeError, UnicodeError):
+        pass  # `encode_text` says which text is wrong.
+    else:
+        lines = core.Lines(data)
+        if len(lines) == len(texts) and (not must_clean or is_clean(data)):
+            return lines
     encoded = list(map(encode_text, texts))
     return pack_texts(clean_texts(encoded) if must_clean else encoded)
 

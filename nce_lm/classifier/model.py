@@ -55,6 +55,11 @@ class ClassifierModel:
         label_ids, probabilities = self._call_predictor(core.Predictor.predict, texts, top)
         return label_ids.reshape(-1, top), probabilities.reshape(-1, top)
 
+    def predict_names(self, texts: core.Texts, top: int) -> list[list[tuple[str, float]]]:
+        """Do as `predict` does, but return a list of (name, probability) for each text."""
+        top = min(top, len(self.labels))
+        return self._call_predictor(core.Predictor.predict_names, texts, top, self.labels)
+
     def probabilities(self, texts: core.Texts, label_id: int) -> Floats:
         """Return, for each text, the probability of the label with that id."""
         return self._call_predictor(core.Predictor.probabilities, texts, label_id)

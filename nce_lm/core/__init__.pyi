@@ -440,6 +440,12 @@ class Texts:
 
     def __init__(self, data: bytes | _Bytes, offsets: _Int64s, /) -> None: ...
 
+class Lines(Texts):
+    """The lines of a text, each with its line feed. Whatever follows the last one is left out."""
+
+    def __init__(self, data: bytes, /) -> None: ...
+    def __len__(self) -> int: ...
+
 class Alphabet:
     """What the classifier knows about characters. See classifier/terms.h."""
 
@@ -541,6 +547,10 @@ class Predictor:
     def __init__(self, classifier: Classifier, /) -> None: ...
     def predict(self, texts: Texts, top: int, /) -> tuple[_Int32s, _Floats]:
         """Return the likeliest labels and their probabilities, both as [texts, top]."""
+    def predict_names(
+        self, texts: Texts, top: int, names: list[str], /
+    ) -> list[list[tuple[str, float]]]:
+        """Return each text's likeliest labels, by name, each with its probability."""
     def probabilities(self, texts: Texts, label: int, /) -> _Floats:
         """Return one label's probability for each text."""
     def scores(self, texts: Texts, /) -> tuple[_Floats, _Floats]:

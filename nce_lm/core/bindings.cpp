@@ -447,6 +447,9 @@ void construct_dictionary(Dictionary* self, const nb::kwargs& kwargs) {
 void bind_classifier_features(nb::module_& core) {
   nb::class_<Texts>(core, "Texts")
       .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<Lines, Texts>(core, "Lines")
+      .def(nb::init<In<u8>>(), nb::keep_alive<1, 2>())
+      .def("__len__", &Lines::size);
   nb::class_<Alphabet>(core, "Alphabet")
       .def(nb::init<In<i32>, In<i32>, In<u8>, In<i64>>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
@@ -496,6 +499,25 @@ void construct_classifier(Classifier* self, const nb::kwargs& kwargs) {
                  fields["vectors"], fields["biases"], output);
 }
 
+// Returns a list of (name, probability) for each text. Making those here saves a short text more
+// time than its prediction takes.
+nb::list predict_names(Predictor& predictor, const Texts& texts, i64 top, const nb::list& names) {
+  const auto [labels, probabilities] = [&] {
+    const nb::gil_scoped_release released;
+    return predictor.predict(texts, top);
+  }();
+  nb::list predictions;
+  for (i64 first = 0; first < len(labels); first += top) {
+    nb::list pairs;
+    for (i64 index = first; index < first + top; ++index) {
+      require(labels[index] < i64(names.size()));
+      pairs.append(nb::make_tuple(names[labels[index]], probabilities[index]));
+    }
+    predictions.append(pairs);
+  }
+  return predictions;
+}
+
 void construct_label_model(LabelModel* self, const nb::kwargs& kwargs) {
   const Fields fields{kwargs};
   new (self) LabelModel{.dictionary = fields["dictionary"],
@@ -527,6 +549,7 @@ void bind_classifier(nb::module_& core) {
   nb::class_<Predictor>(core, "Predictor")
       .def(nb::init<const Classifier&>(), nb::keep_alive<1, 2>())
       .def("predict", &Predictor::predict, NO_GIL)
+      .def("predict_names", &predict_names)
       .def("probabilities", &Predictor::probabilities, NO_GIL)
       .def("scores", &Predictor::scores, NO_GIL);
   nb::class_<LabelModel>(core, "LabelModel")

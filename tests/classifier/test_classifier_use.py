@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,18 @@ from nce_lm.datatrove import NceLmFilter
 STORED = ROOT / "tests/stored"
 # The first has the words of the label c0, and the second those of c1. The fourth is mostly c0.
 TEXTS = ["k0w1 k0w2", "m1w1 m1w2", "", "k0w1 m1w1 k0w3", "filler3"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("count", [0, 1, 256, 257, 600])
+def test_a_text_gets_the_same_answers_alone_and_among_others(classifier_run, threads, count):
+    model = nce_lm.load_classifier(classifier_run, threads=threads)
+    texts = list(islice(cycle([*TEXTS, "k0w1\nm1w1", " k0w1  k0w2\r\n"]), count))
+    for text, answers in zip(texts, model.predict(iter(texts), 2), strict=True):
+        (answers_alone,) = model.predict([text], 2)
+        assert dict(answers) == pytest.approx(dict(answers_alone))
+    alone = [model.probabilities([text], "c0")[0] for text in texts]
+    assert model.probabilities(iter(texts), "c0") == pytest.approx(alone)
 
 
 def test_predict_gives_a_line_for_each_line(classifier_run):

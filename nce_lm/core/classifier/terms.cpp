@@ -152,6 +152,15 @@ bool TermCounter::count_part() {
   return true;
 }
 
+Lines::Lines(In<u8> text) : Texts{.bytes = text, .offsets = {}}, boundaries{0} {
+  size_t line_feed = as_text(text).find('\n');
+  while (line_feed != Text::npos) {
+    boundaries.push_back(i64(line_feed + 1));
+    line_feed = as_text(text).find('\n', line_feed + 1);
+  }
+  offsets = boundaries;
+}
+
 vector<i64> count_words(const Alphabet& alphabet, const Texts& texts, In<i64> chosen) {
   vector<i64> counts;
   for (const i64 index : chosen) {

@@ -193,6 +193,17 @@ struct Texts {
   }
 };
 
+// The lines of a text, each with its line feed. Whatever follows the last line feed is left out.
+class Lines : public Texts {
+ public:
+  explicit Lines(In<u8> text);
+  Lines(const Lines&) = delete;
+  Lines& operator=(const Lines&) = delete;
+
+ private:
+  vector<i64> boundaries;  // which `offsets` refers to
+};
+
 // Returns the number of words in each of the chosen texts.
 vector<i64> count_words(const Alphabet& alphabet, const Texts& texts, In<i64> chosen);
 
