@@ -207,6 +207,17 @@ def format_arpa_rows(
 ) -> _Bytes:
     """Return the lines of an ARPA file for [length, n-grams] words. See ngrams/arpa.h."""
 
+def mean_word_probs(
+    hidden: _Floats,
+    log_zs: _Floats,
+    starts: _Int64s,
+    words: _Int32s,
+    vectors: _Floats,
+    offsets: _Floats,
+    /,
+) -> _Floats:
+    """Return each word's mean probability over its context's histories. See ngrams/word_probs.h."""
+
 # lm/
 
 class LinearLayer:

@@ -24,6 +24,7 @@
 #include "ngrams/counting.h"
 #include "ngrams/pruning.h"
 #include "ngrams/trie_builder.h"
+#include "ngrams/word_probs.h"
 #include "text/bpe_learner.h"
 #include "text/near_copies.h"
 #include "text/query_formatter.h"
@@ -219,6 +220,7 @@ void bind_ngrams(nb::module_& core) {
   core.def("sort_and_merge_ngrams", &sort_and_merge_ngrams, NO_GIL);
   core.def("find_repeats_within_lines", &find_repeats_within_lines, NO_GIL);
   core.def("format_arpa_rows", &format_arpa_rows, NO_GIL);
+  core.def("mean_word_probs", &compute_mean_word_probs, NO_GIL);
 }
 
 // lm/: scoring

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import kenlm
@@ -81,6 +82,22 @@ def test_the_network_improves_on_the_counts_with_no_more_ngrams():
     improved_perplexity = kenlm_perplexity(load_valid_arpa("improved.arpa"), test)
     plain_perplexity = kenlm_perplexity(load_valid_arpa("plain.arpa"), test)
     assert improved_perplexity < 0.97 * plain_perplexity
+
+
+def test_the_network_adds_bigrams_but_none_that_only_one_line_has():
+    generator = random.Random(0)
+    valid = write("\n".join(lines_of_word_classes(150, generator)), "valid")
+    corpus = lines_of_word_classes(700, generator)
+    settings = {"model.dim": 16, "train.epochs": 8}
+    nce_lm.train(sentences=corpus, valid=valid, settings=settings).export("model.arpa")
+
+    num_lines = Counter(
+        bigram for line in corpus for bigram in set(pairwise(["<s>", *line.split(), "</s>"]))
+    )
+    listed = re.findall(r"\t(\S+) (\S+)[\t\n]", Path("model.arpa").read_text())
+    listed_line_counts = {num_lines[bigram] for bigram in listed}
+    assert 0 in listed_line_counts
+    assert 1 not in listed_line_counts
 
 
 def test_a_model_without_counts_gets_them_from_its_own_text(chain_files):

@@ -2,15 +2,23 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
+import pytest
 from model_helpers import zipf_ids
 
+from nce_lm.lm.export.arpa.conversion import text_ngrams
+from nce_lm.lm.export.arpa.teacher import _PredecessorSampler
 from nce_lm.lm.ngrams.arpa import format_arpa
-from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex
+from nce_lm.lm.ngrams.backoff import BackoffModel
+from nce_lm.lm.ngrams.blend_fitting import BlendedText
 from nce_lm.lm.ngrams.blending import Blend, Blender
 from nce_lm.lm.ngrams.counting import count_ngrams
+from nce_lm.lm.ngrams.counts import NONE, Ngrams
+from nce_lm.lm.ngrams.indexing import NgramIndex
 from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
+from nce_lm.lm.ngrams.trie import build_trie, unpruned_min_counts
 
 END_ID = 0
 START = -1  # The plain model gives <s> an id of its own. In ours it is END_ID too.
@@ -112,3 +120,54 @@ def test_a_missing_suffix_is_added():
     assert index.ngram_words(1).T.tolist() == [[1, 2], [2, 3], [3, 4]]
     assert index.ngram_words(2).T.tolist() == [[1, 2, 3], [2, 3, 4]]
     assert index.ngram_words(3).T.tolist() == [[1, 2, 3, 4]]
+
+
+def test_a_suffix_that_was_pruned_has_a_count_of_zero():
+    ngrams = [[0, NONE, NONE], [1, NONE, NONE], [1, 2, NONE], [1, 2, 0], [2, NONE, NONE]]
+    chunk = Ngrams(np.array(ngrams, np.int32).T, np.array([9, 8, 7, 6, 5]))
+    counts = IndexedCounts.from_trie(build_trie([chunk], unpruned_min_counts(3), 3, END_ID), 3)
+    assert counts.index.ngram_words(1).T.tolist() == [[1, 2], [2, 0]]
+    assert [level.tolist() for level in counts.counts] == [[9, 8, 5], [7, 0], [6]]
+
+
+def zipf_blender(order, vocabulary_size=300):
+    """Return a blender of the first half of a text, and the n-grams of the second half."""
+    corpus, held_out = np.array_split(zipf_ids(vocabulary_size), 2)
+    trie = count_ngrams(np.append(corpus, np.int32(END_ID)), order, END_ID, vocabulary_size)
+    blender = Blender.from_counts(IndexedCounts.from_trie(trie, order))
+    return blender, text_ngrams(held_out, order, END_ID)
+
+
+@pytest.mark.parametrize("order", [2, 3, 4])
+def test_bigrams_without_counts_are_listed_and_change_no_probability(order):
+    blender, held_out = zipf_blender(order)
+    larger = blender.with_bigrams(held_out[-2:])
+    assert larger.index.num_ngrams > blender.index.num_ngrams
+    assert NONE not in larger.index.find(held_out[-2:])
+    expected = blender.build_model(Blend()).predict(held_out)
+    np.testing.assert_allclose(larger.build_model(Blend()).predict(held_out), expected)
+
+
+@pytest.mark.parametrize("order", [2, 3, 4])
+def test_a_blend_is_judged_as_if_its_model_had_been_built(order):
+    blender, held_out = zipf_blender(order)
+    random = np.random.default_rng(0)
+    plain_probs = blender.build_model(Blend()).probabilities
+    network_probs = [probs * random.random(len(probs)) for probs in plain_probs]
+    blender = replace(blender, network_probs=network_probs)
+    blend = Blend(0.7, 0.3, 0.9, 0.6)
+    expected = blender.build_model(blend).perplexity(held_out)
+    assert BlendedText(blender, held_out).perplexity(blend) == pytest.approx(expected)
+
+
+def test_lead_ins_are_drawn_as_often_as_the_corpus_has_them():
+    vocabulary_size = 300
+    ids = np.append(zipf_ids(vocabulary_size), np.int32(END_ID))
+    counts = IndexedCounts.from_trie(count_ngrams(ids, 2, END_ID, vocabulary_size), 2)
+    words = ids[ids != END_ID].repeat(20)
+    drawn = _PredecessorSampler(counts).draw(words)
+    assert NONE not in counts.index.find(np.array([drawn, words]))
+    true_predecessors = np.roll(ids, 1)[ids != END_ID]
+    frequencies = np.bincount(drawn, minlength=vocabulary_size) / len(drawn)
+    expected = np.bincount(true_predecessors, minlength=vocabulary_size) / len(true_predecessors)
+    np.testing.assert_allclose(frequencies, expected, atol=0.01)

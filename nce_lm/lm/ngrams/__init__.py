@@ -12,10 +12,12 @@ Every language model with counts uses these files. Start with the first two.
 
 Only the export of an ARPA file uses these.
 
-    backoff.py     a back-off model in memory
-    kneser_ney.py  discounts the counts
-    blending.py    turns them into a back-off model, with the network's help
-    arpa.py        writes that model as text
+    indexing.py       numbers a set of n-grams in memory
+    backoff.py        a back-off model over such a set
+    kneser_ney.py     discounts the counts
+    blending.py       turns them into a back-off model, with the network's help
+    blend_fitting.py  finds how much of that help suits the held-out text
+    arpa.py           writes the model as text
 
 Throughout, *level* k holds the n-grams of k + 1 words. An n-gram's *context* is all but its last
 word, its *suffix* is all but its first, and a context's *successors* are the words that follow it.

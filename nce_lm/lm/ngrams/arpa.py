@@ -14,7 +14,8 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Doubles
 from nce_lm.io.symbols import START
-from nce_lm.lm.ngrams.backoff import BackoffModel, NgramWords
+from nce_lm.lm.ngrams.backoff import BackoffModel
+from nce_lm.lm.ngrams.indexing import NgramWords
 
 # How ARPA files write the logarithm of zero, which is the probability of <s>.
 _LOG_ZERO = -99.0
@@ -51,7 +52,7 @@ def format_arpa(model: BackoffModel, words: Sequence[str]) -> Iterator[bytes]:
 
 
 def _format_header(model: BackoffModel) -> bytes:
-    level_sizes = [len(keys) for keys in model.index.keys]
+    level_sizes = model.index.level_sizes
     level_sizes[0] += 1  # for <s>
     lines = [b"ngram %d=%d\n" % (length, size) for length, size in enumerate(level_sizes, 1)]
     return b"\\data\\\n" + b"".join(lines)

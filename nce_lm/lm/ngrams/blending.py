@@ -5,18 +5,26 @@ For each listed n-gram (h, w), with h' for h without its first word:
     p(w | h) = a · discounted(h, w) + leftover(h) · (m · network(w | h) + (1 - m) · p(w | h'))
 
 leftover(h) is whatever the first term leaves of h's probability. With a = 1 and m = 0 this is plain
-interpolated Kneser-Ney. Better values of a and m are fitted to held-out text.
+interpolated Kneser-Ney. Better values of a and m are fitted by `blend_fitting.py`.
 """
 
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from nce_lm.base.arrays import Booleans, Doubles
-from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex, NgramWords
+from nce_lm.base.arrays import Doubles, Integers
+from nce_lm.lm.ngrams.backoff import BackoffModel
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.kneser_ney import DiscountedLevel, IndexedCounts
+
+
+class LevelTerms(NamedTuple):
+    """The terms of the formula above that no blend changes, for some n-grams (h, w) of a level."""
+
+    discounted: Doubles
+    network: Doubles | None  # None if the network has not been asked
+    leftover: Doubles  # of h, when a is 1
 
 
 class Blend(NamedTuple):
@@ -27,12 +35,17 @@ class Blend(NamedTuple):
     bigram_count_scale: float = 1  # a for bigrams
     longer_count_scale: float = 1  # a for longer n-grams
 
-
-# Where the search for the best blend starts, and its steps. They were chosen by judgement.
-_FIRST_BLEND = Blend(0.6, 0.4, 0.8, 0.8)
-_SEARCH_STEPS = 0.2, 0.1
-# A step that rounding takes this little beyond 0 or 1 is still tried, at that limit.
-_ROUNDING_MARGIN = 0.01
+    def apply(self, level: int, terms: LevelTerms, lower_probs: Doubles) -> Doubles:
+        """Return p(w | h) by the formula above. `lower_probs` has p(w | h')."""
+        if level == 1:
+            network_weight, count_scale = self.bigram_network_weight, self.bigram_count_scale
+        else:
+            network_weight, count_scale = self.longer_network_weight, self.longer_count_scale
+        fallback_probs = lower_probs
+        if terms.network is not None:
+            fallback_probs = network_weight * terms.network + (1 - network_weight) * lower_probs
+        leftover = 1 - count_scale * (1 - terms.leftover)
+        return count_scale * terms.discounted + leftover * fallback_probs
 
 
 @dataclass(frozen=True)
@@ -44,82 +57,46 @@ class Blender:
     network_probs: list[Doubles] | None = None  # for each level, network(w | h). Level 0 is unused
 
     @classmethod
-    def from_counts(cls, counts: IndexedCounts, network_probs: list[Doubles] | None = None) -> Self:
+    def from_counts(cls, counts: IndexedCounts) -> Self:
         discounted = [counts.discounted(level) for level in range(counts.index.order)]
-        return cls(counts.index, discounted, network_probs)
+        return cls(counts.index, discounted)
+
+    def with_bigrams(self, bigrams: NgramWords) -> Self:
+        """Return the blender with those bigrams listed too, as if they had a count of 0."""
+        assert self.network_probs is None
+        index, is_old = self.index.with_bigrams(bigrams)
+        discounted = self.discounted.copy()
+        probabilities = np.zeros(len(is_old))
+        probabilities[is_old] = discounted[1].probabilities
+        discounted[1] = discounted[1]._replace(probabilities=probabilities)
+        if index.order > 2:
+            leftover = np.ones(len(is_old))  # As a context, a new bigram has no successors.
+            leftover[is_old] = discounted[2].leftover
+            discounted[2] = discounted[2]._replace(leftover=leftover)
+        return replace(self, index=index, discounted=discounted)
+
+    def unigram_probs(self) -> Doubles:
+        """Return p(w), which no blend changes. Single words back off to 1 / V."""
+        unigrams = self.discounted[0]
+        return unigrams.probabilities + unigrams.leftover / self.index.vocabulary_size
+
+    def terms(self, level: int, ngrams: Integers | slice) -> LevelTerms:
+        """Return the terms of those n-grams of a level."""
+        discounted = self.discounted[level]
+        return LevelTerms(
+            discounted=discounted.probabilities[ngrams],
+            network=self.network_probs[level][ngrams] if self.network_probs else None,
+            leftover=discounted.leftover[self.index.context_indices[level][ngrams]],
+        )
 
     def build_model(self, blend: Blend) -> BackoffModel:
-        """Return the model that the blend gives. Single words back off to 1 / V."""
+        """Return the model that the blend gives."""
         index = self.index
-        unigrams = self.discounted[0]
-        probabilities = [unigrams.probabilities + unigrams.leftover / index.vocabulary_size]
+        probabilities = [self.unigram_probs()]
         for level in range(1, index.order):
-            if level == 1:
-                network_weight, count_scale = blend.bigram_network_weight, blend.bigram_count_scale
-            else:
-                network_weight, count_scale = blend.longer_network_weight, blend.longer_count_scale
-            fallback_probs = probabilities[-1][index.suffix_indices[level]]  # p(w | h')
-            if self.network_probs:
-                fallback_probs += network_weight * (self.network_probs[level] - fallback_probs)
-
-            discounted = self.discounted[level]
-            leftover = 1 - count_scale * (1 - discounted.leftover)
-            probabilities.append(
-                count_scale * discounted.probabilities
-                + leftover[index.context_indices(level)] * fallback_probs
-            )
+            probs = np.empty(index.level_sizes[level])
+            for ngrams in index.blocks(level):
+                lower_probs = probabilities[-1][index.suffix_indices[level][ngrams]]
+                probs[ngrams] = blend.apply(level, self.terms(level, ngrams), lower_probs)
+            probabilities.append(probs)
         return BackoffModel(index, probabilities)
-
-    def fit_blend(self, held_out: NgramWords) -> Blend:
-        """Return the blend that gives the lowest perplexity to the n-grams of a held-out text.
-
-        It is a coordinate search. Each number in turn moves up, and then down, for as long as that
-        helps. Then the same is done with a smaller step.
-        """
-        # Every trial builds a model, so first drop the contexts that the text does not use.
-        relevant = self._subset(self._find_ngrams_with_used_contexts(held_out))
-
-        def perplexity(blend: list[float]) -> float:
-            return relevant.build_model(Blend(*blend)).perplexity(held_out)
-
-        best = list(_FIRST_BLEND)
-        best_perplexity = perplexity(best)
-        for step, coordinate, direction in product(_SEARCH_STEPS, range(len(best)), (1, -1)):
-            while True:
-                value = best[coordinate] + direction * step
-                if not -_ROUNDING_MARGIN < value < 1 + _ROUNDING_MARGIN:
-                    break
-                trial = best.copy()
-                trial[coordinate] = min(max(value, 0.0), 1.0)
-                trial_perplexity = perplexity(trial)
-                if not trial_perplexity < best_perplexity:  # which also stops at NaN
-                    break
-                best = trial
-                best_perplexity = trial_perplexity
-        return Blend(*best)
-
-    def _find_ngrams_with_used_contexts(self, ngram_words: NgramWords) -> list[Booleans]:
-        """Return a mask for each level: all words, and the n-grams whose context the text uses."""
-        index = self.index
-        masks = [np.ones(index.vocabulary_size, bool)]
-        for level in range(1, index.order):
-            # A context that is not listed has the index NONE, which lands in one spare element.
-            is_used = np.zeros(len(index.keys[level - 1]) + 1, bool)
-            is_used[index.find(ngram_words[-level - 1 : -1])] = True
-            is_kept_context = is_used[:-1] & masks[-1]
-            masks.append(is_kept_context[index.context_indices(level)])
-        return masks
-
-    def _subset(self, is_kept: list[Booleans]) -> Self:
-        assert self.network_probs
-        discounted = [self.discounted[0]]
-        for level in range(1, self.index.order):
-            probabilities, leftover = self.discounted[level]
-            discounted.append(
-                DiscountedLevel(probabilities[is_kept[level]], leftover[is_kept[level - 1]])
-            )
-        network_probs = [
-            probs[mask] for probs, mask in zip(self.network_probs, is_kept, strict=True)
-        ]
-        index = self.index.subset(is_kept)
-        return replace(self, index=index, discounted=discounted, network_probs=network_probs)

@@ -9,15 +9,15 @@ the level, and on whether a is 1, 2 or more.
 This file computes the first term and leftover(h). `blending.py` puts them together.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.lm.ngrams.backoff import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.counts import Ngrams
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.trie import Trie
 
 # The discounts of counts of 1, 2 and more, where they cannot be estimated. KenLM has the same.
@@ -44,24 +44,25 @@ class IndexedCounts:
     @classmethod
     def from_trie(cls, trie: Trie, order: int) -> Self:
         """Read the n-grams of up to `order` words from a trie."""
-        chunks_by_level: list[list[Ngrams]] = [[] for _ in range(order)]
-        for chunk in trie.iterate(order):
-            lengths = chunk.lengths
-            for length, chunks in enumerate(chunks_by_level, 1):
-                chunks.append(Ngrams(chunk.words[:length], chunk.counts).subset(lengths == length))
-        levels = [Ngrams.concatenate(chunks) for chunks in chunks_by_level]
-        index = NgramIndex.build(
-            trie.vocabulary_size, trie.end_id, [[level.words] for level in levels[1:]]
-        )
-        return cls(index, [_align(index, level.words, level.counts) for level in levels])
+        ngrams = Ngrams.concatenate(trie.iterate(order))
+        lengths = ngrams.lengths
+        index = NgramIndex.of_words(trie.vocabulary_size, trie.end_id)
+        counts = [ngrams.counts[lengths == 1].astype(float)]
+        for level in range(1, order):
+            positions = np.flatnonzero(lengths == level + 1)
+            # In dictionary order, an n-gram's context is the latest n-gram of the level before.
+            contexts = np.cumsum(lengths == level)[positions] - 1
+            index = index.with_level(contexts, ngrams.words[level][positions])
+            counts.append(ngrams.counts[positions].astype(float))
 
-    def reindexed(self, larger_index: NgramIndex) -> Self:
-        """Return the same counts in an index that has all these n-grams and more."""
-        counts = [
-            _align(larger_index, self.index.ngram_words(level), level_counts)
-            for level, level_counts in enumerate(self.counts)
-        ]
-        return replace(self, index=larger_index, counts=counts)
+        # Pruning may have kept an n-gram and dropped its suffix.
+        complete = index.with_all_suffixes()
+        if complete is not index:
+            counts = [
+                _align(complete, index.ngram_words(level), level_counts)
+                for level, level_counts in enumerate(counts)
+            ]
+        return cls(complete, counts)
 
     def discounted(self, level: int) -> DiscountedLevel:
         """Return a level's discounted probabilities, and what each context has left over."""
@@ -78,7 +79,7 @@ class IndexedCounts:
             min=0
         )
         totals = (index.sum_by_context(level, adjusted) + pruned).clip(min=1)
-        discounted /= totals[index.context_indices(level)]
+        discounted /= totals[index.context_indices[level]]
         return DiscountedLevel(discounted, 1 - index.sum_by_context(level, discounted))
 
     def adjusted_counts(self, level: int) -> Doubles:
@@ -119,6 +120,6 @@ def _estimate_discounts(counts: Doubles) -> Doubles:
 def _align(index: NgramIndex, ngram_words: NgramWords, values: NDArray[np.number]) -> Doubles:
     """Return the n-grams' values in the order of their level in the index, with 0 for the rest."""
     level = len(ngram_words) - 1
-    aligned = np.zeros(len(index.keys[level]))
+    aligned = np.zeros(index.level_sizes[level])
     aligned[index.find(ngram_words)] = values
     return aligned

@@ -15,7 +15,7 @@ Throughout, `original` is the model as it was before redaction, and `held_out` h
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,17 +32,23 @@ from nce_lm.lm.export.arpa.sampling import count_sampled_text
 from nce_lm.lm.export.arpa.teacher import Teacher
 from nce_lm.lm.export.members import exportable_members
 from nce_lm.lm.model import LanguageModel, Mixture, ScoringModel
-from nce_lm.lm.ngrams.backoff import BackoffModel, NgramIndex, NgramWords
+from nce_lm.lm.ngrams.backoff import BackoffModel
+from nce_lm.lm.ngrams.blend_fitting import fit_blend
 from nce_lm.lm.ngrams.blending import Blend, Blender
 from nce_lm.lm.ngrams.counts import NONE
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.text.vocabulary import Vocabulary
 
 # A blend has only four numbers, so it is fitted to just the start of the held-out text.
 _TOKENS_TO_FIT_BLEND = 20_000
-# To bound the memory, this many ids are looked up at a time. It is even, so no bigram is cut.
-_IDS_PER_LOOK_UP = 1 << 16
+
+# A new bigram must promise to save this many nats. After redaction the bar is higher: the network's
+# best guesses were mostly seen once and may not come back, so the rest keep less of their promise.
+# Both were tuned on the Penn Treebank, and the second also on the benchmark's `sotu` and `mix`.
+_MIN_NATS_SAVED = 0.04
+_MIN_NATS_SAVED_AFTER_REDACTION = 1.0
 
 
 class Conversion(NamedTuple):
@@ -89,7 +95,8 @@ class Converter:
         with progress_task("Smoothing"):
             counts = IndexedCounts.from_trie(trie, order)
             without_network = Blend()
-            kneser_ney = Blender.from_counts(counts).build_model(without_network)
+            blender = Blender.from_counts(counts)
+            kneser_ney = blender.build_model(without_network)
         num_ngrams = kneser_ney.index.num_ngrams
         plain = RankedModel(kneser_ney, vocabulary.unigram(), num_ngrams)
         if held_out is None:
@@ -99,11 +106,11 @@ class Converter:
         if num_ngrams == 0:
             return Conversion(plain, plain_perplexity)
 
-        blender = _consult_network(network, original, counts)
+        blender = _consult_network(network, original, counts, blender)
         with progress_task("Blending"):
-            blend = blender.fit_blend(held_out_ngrams[:, :_TOKENS_TO_FIT_BLEND])
+            blend = fit_blend(blender, held_out_ngrams[:, :_TOKENS_TO_FIT_BLEND])
             blended = RankedModel(blender.build_model(blend), plain.unigram, num_ngrams)
-            blended_perplexity = blended.keep_best(num_ngrams).perplexity(held_out_ngrams)
+            blended_perplexity = blended.largest.perplexity(held_out_ngrams)
         best = blended if blended_perplexity < plain_perplexity else plain
         return Conversion(best, plain_perplexity)
 
@@ -122,7 +129,7 @@ class Converter:
             member_held_out = None if held_out is None else extended.member_ids[held_out]
             ranked, _ = self._convert_single_model(network, original, member_order, member_held_out)
             converted = _ConvertedMember(
-                model=ranked.keep_best(ranked.max_ngrams),
+                model=ranked.largest,
                 weight=weight,
                 joint_ids=model.vocabulary.map_ids_to(joint),
                 member_ids=extended.member_ids,
@@ -149,42 +156,36 @@ def text_ngrams(ids: Ids, order: int, end_id: int) -> NgramWords:
 
 
 def _consult_network(
-    network: NetworkBackend, original: LanguageModel, counts: IndexedCounts
+    network: NetworkBackend, original: LanguageModel, counts: IndexedCounts, blender: Blender
 ) -> Blender:
     """Add the network's bigrams to the counts, and get its probability for every n-gram."""
-    teacher = Teacher(network, counts)
+    # Redaction may have dropped the ln Z head, but that still suits the words that are left.
+    teacher = Teacher(network, counts, original.log_z_head)
+    min_nats_saved = _MIN_NATS_SAVED
+    if original.counts and original.counts.level_sizes[1] > counts.index.level_sizes[1]:
+        min_nats_saved = _MIN_NATS_SAVED_AFTER_REDACTION
     with progress_task("Finding new bigrams", 1) as update:
-        bigrams = teacher.propose_bigrams(update)
+        bigrams = teacher.propose_bigrams(blender, min_nats_saved, update)
         if original.counts:  # No bigram that redaction has dropped may come back.
             original_ids = network.model.vocabulary.map_ids_to(original.vocabulary)
             bigrams = bigrams[:, _are_uncounted(original_ids[bigrams], original.counts)]
-        counts = _add_bigrams(counts, bigrams)
+        blender = blender.with_bigrams(bigrams)
 
-    index = counts.index
+    index = blender.index
     network_probs = [np.zeros(index.vocabulary_size)]  # Those of single words are not used.
     for level in range(1, index.order):
         with progress_task(f"Asking the network about {level + 1}-grams", 1) as update:
             network_probs.append(teacher.ngram_probs(index, level, update))
         network.refuse_non_finite(float(network_probs[-1].sum()))
-    return Blender.from_counts(counts, network_probs)
+    return replace(blender, network_probs=network_probs)
 
 
 def _are_uncounted(bigrams: NgramWords, counts: Trie) -> Booleans:
     """Return whether the trie lacks each bigram."""
-    # Laid end to end, the bigrams are a text in which every second token ends one of them.
-    ids = bigrams.T.ravel().astype(np.int32, copy=False)
-    chunks = np.split(ids, range(_IDS_PER_LOOK_UP, len(ids), _IDS_PER_LOOK_UP))
-    # Row 0 of `ngram_count` says how often each token followed the one before it.
-    bigram_counts = [counts.look_up(chunk).ngram_count[0, 1::2] for chunk in chunks]
-    return np.asarray(np.concatenate(bigram_counts) == 0)
-
-
-def _add_bigrams(counts: IndexedCounts, bigrams: NgramWords) -> IndexedCounts:
-    """Return the counts with those bigrams listed too. One that is new has a count of 0."""
-    index = counts.index
-    ngrams_by_level = [[index.ngram_words(level)] for level in range(1, index.order)]
-    ngrams_by_level[0].append(bigrams)
-    return counts.reindexed(NgramIndex.build(index.vocabulary_size, index.end_id, ngrams_by_level))
+    words = np.full((counts.order, bigrams.shape[1]), NONE, np.int32)
+    words[:2] = bigrams
+    _, bigram_counts = counts.find_ngrams(words)
+    return np.asarray(bigram_counts == 0)
 
 
 def _mix(members: Sequence[_ConvertedMember], joint: Vocabulary, order: int) -> BackoffModel:

@@ -69,7 +69,7 @@ def _read_held_out_ids(model: ScoringModel, options: ExportOptions) -> Ids | Non
 def _describe_file(
     path: Path, written: BackoffModel, order: int, held_out: Ids | None
 ) -> dict[str, Any]:
-    ngrams_by_order = [len(keys) for keys in written.index.keys]
+    ngrams_by_order = written.index.level_sizes
     ngrams_by_order[0] += 1  # The file lists both <s> and </s>, which here have one id.
     perplexity = None
     if held_out is not None:

@@ -21,19 +21,27 @@ class RankedModel:
     # The most n-grams that a file should have. The model has more if the network has added bigrams.
     max_ngrams: int
 
+    @cached_property
+    def largest(self) -> BackoffModel:
+        """The model with at most `max_ngrams` n-grams."""
+        return self._cut(self.max_ngrams)
+
     def keep_best(self, num_ngrams: float) -> BackoffModel:
-        """Return the model with at most that many n-grams."""
-        if num_ngrams >= self.model.index.num_ngrams:
+        """Return the model with at most that many n-grams, and at most `max_ngrams`."""
+        if num_ngrams >= self.max_ngrams:
+            return self.largest
+        return self._cut(max(int(num_ngrams), 0))
+
+    def _cut(self, num_ngrams: int) -> BackoffModel:
+        num_dropped = self.model.index.num_ngrams - num_ngrams
+        if num_dropped <= 0:
             return self.model
-        highest_dropped_cost = self._descending_costs[max(int(num_ngrams), 0)]
-        return self.model.subset([costs > highest_dropped_cost for costs in self._pruning_costs])
+        all_costs = np.concatenate(self._pruning_costs[1:])
+        all_costs.partition(num_dropped - 1)
+        highest_dropped_cost = all_costs[num_dropped - 1]
+        kept = [np.flatnonzero(costs > highest_dropped_cost) for costs in self._pruning_costs]
+        return self.model.subset(kept)
 
     @cached_property
     def _pruning_costs(self) -> list[Doubles]:
         return self.model.pruning_costs(self.unigram)
-
-    @cached_property
-    def _descending_costs(self) -> Doubles:
-        """The costs of all the n-grams of two words or more. A model of order 1 has none."""
-        costs = np.concatenate([np.zeros(0), *self._pruning_costs[1:]])
-        return -np.sort(-costs)

@@ -9,6 +9,7 @@ before it. The network's probabilities are averaged over several such histories 
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,10 @@ from nce_lm.base.arrays import Doubles, Floats, Integers
 from nce_lm.base.progress import ProgressCallback
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
-from nce_lm.lm.export.arpa.sampling import softmax
-from nce_lm.lm.ngrams.backoff import NgramIndex, NgramWords
+from nce_lm.lm.ngrams.blending import Blender
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
+from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
 
 # A context of one word gets up to this many histories, each with this many words of lead-in. A
@@ -30,105 +32,107 @@ _LEAD_IN_OF_ONE_WORD = 2
 
 # For a model without an ln Z head, ln Z is estimated from a shortlist of this many words.
 _SHORTLIST_SIZE = 8192
-# A log-probability is raised to at least this, so that its float32 probability is never 0.
-_MIN_LOG_PROB = -60
 # The words that are not listed after a context keep between 1 / 50 and 50 times their frequency.
 _MIN_UNLISTED_RATIO = 0.02
 
 # A new bigram must end with one of this many commonest words.
-_NUM_PROPOSED_WORDS = 16384
-# It must also promise to save this many nats, in a text as long as the corpus.
-_MIN_NATS_SAVED = 0.03
+_MAX_PROPOSED_WORDS = 16384
+# The search for new bigrams assumes that p / unigram(w) · ln(p / unigram(w)) is at most this. On
+# the Penn Treebank, 100 took three times the work and gave the same perplexity.
+_MAX_GAIN = 20
 
-# These sizes of batches bound the memory. The random lead-ins depend on the first two.
+# These sizes of batches bound the memory. The random lead-ins depend on them.
 _CONTEXTS_PER_BATCH = 2048
-_CONTEXTS_PER_PROPOSAL_BATCH = 128  # Each history has a probability for every proposed word.
-_SCORES_PER_BATCH = 1 << 13
+_CONTEXTS_PER_PROPOSAL_BATCH = 128  # Each context has a probability for every proposed word.
+
+
+class _Histories(NamedTuple):
+    """What the network makes of the made-up histories of some contexts."""
+
+    contexts: Integers  # their indices, in ascending order
+    hidden: Floats  # [contexts, histories, dim]
+    log_zs: Floats  # [contexts, histories]
 
 
 class Teacher:
     """A network, with the counts that its lead-ins are drawn from."""
 
-    def __init__(self, network: NetworkBackend, counts: IndexedCounts) -> None:
+    def __init__(
+        self, network: NetworkBackend, counts: IndexedCounts, log_z_head: Arrays | None
+    ) -> None:
         self._network = network
-        self._counts = counts
         self._word_counts = counts.counts[0]
         self._vectors, self._offsets = network.output_layer()
-        self._log_z_vectors, self._log_z_offsets = _log_z_terms(network)
+        self._log_z_vectors, self._log_z_offsets = _log_z_terms(network, log_z_head)
         self._predecessors = _PredecessorSampler(counts)
 
-    def propose_bigrams(self, update: ProgressCallback) -> NgramWords:
+    def propose_bigrams(
+        self, blender: Blender, min_nats_saved: float, update: ProgressCallback
+    ) -> NgramWords:
         """Return the bigrams that the network expects far more often than backing off would.
 
         Some of them may be listed already. With p for network(w | h), listing (h, w) saves about
 
             count(h) · leftover(h) · p · ln(p / unigram(w))  nats
 
-        where the first two factors are how often a word after h is predicted by backing off.
+        in a text as long as the corpus. The first two factors are how often a word after h is
+        predicted by backing off. The rarer that is, the commoner w must be to save enough, so most
+        contexts are tried with only a few words. Here p is the geometric mean over the histories,
+        which needs only their mean hidden vector.
         """
-        counts = self._counts
-        vocabulary_size = counts.index.vocabulary_size
-        proposed = slice(_NUM_PROPOSED_WORDS)
-        vectors = self._vectors[proposed]
-        offsets = self._offsets[proposed]
-        unigrams = counts.discounted(0)
-        unigram_probs = unigrams.probabilities + unigrams.leftover / vocabulary_size
-        unigram_probs = unigram_probs[proposed].astype(np.float32)
-        backoff_counts = (self._word_counts * counts.discounted(1).leftover).astype(np.float32)
+        index = blender.index
+        unigram_probs = blender.unigram_probs().astype(np.float32)
+        words = np.argsort(-unigram_probs, kind="stable")[:_MAX_PROPOSED_WORDS]
+        unigram_probs = unigram_probs[words]
+        vectors = self._vectors[words]
+        offsets = self._offsets[words] - np.log(unigram_probs)
+        backoff_counts = (self._word_counts * blender.discounted[1].leftover).astype(np.float32)
+
+        # The word w is tried after the contexts that back off more often than this.
+        min_backoff_counts = min_nats_saved / (_MAX_GAIN * unigram_probs)
+        all_contexts = index.used_contexts(1)
+        all_contexts = all_contexts[backoff_counts[all_contexts] > min_backoff_counts[0]]
 
         bigrams = [np.zeros((2, 0), np.int64)]
-        batches = self._run_contexts(counts.index, level=1, batch_size=_CONTEXTS_PER_PROPOSAL_BATCH)
-        for contexts, hidden in batches:
-            # This is the mean over the histories, as [contexts, proposed words].
-            probs = np.mean([softmax(matrix, vectors, offsets) for matrix in hidden], axis=0)
-            probs += 1e-30  # So that the logarithm is finite.
-            nats_saved = np.log(probs / unigram_probs) * probs * backoff_counts[contexts, None]
-            rows, words = np.nonzero(nats_saved > _MIN_NATS_SAVED)
-            bigrams.append(np.array([contexts[rows], words]))
-            update(contexts[-1] / vocabulary_size)
+        batches = self._run_contexts(index, 1, all_contexts, _CONTEXTS_PER_PROPOSAL_BATCH)
+        for contexts, hidden, log_zs in batches:
+            tried = slice(min_backoff_counts.searchsorted(backoff_counts[contexts].mean()))
+            # This is ln(p / unigram(w)), as [contexts, tried words].
+            log_ratios = hidden.mean(1) @ vectors[tried].T
+            log_ratios += offsets[tried]
+            log_ratios -= log_zs.mean(1, keepdims=True)
+            with np.errstate(over="ignore"):
+                nats_saved = np.exp(log_ratios) * log_ratios
+            nats_saved *= unigram_probs[tried]
+            nats_saved *= backoff_counts[contexts, None]
+            rows, columns = np.nonzero(nats_saved > min_nats_saved)
+            bigrams.append(np.array([contexts[rows], words[columns]]))
+            update(contexts[-1] / index.vocabulary_size)
         return np.hstack(bigrams)
 
     def ngram_probs(self, index: NgramIndex, level: int, update: ProgressCallback) -> Doubles:
         """Return network(w | h) for each of the index's n-grams (h, w) of `level` + 1 words."""
-        ngram_contexts = index.context_indices(level)  # They are in ascending order.
-        words = index.last_words(level)
+        ngram_contexts = index.context_indices[level]  # They are in ascending order.
+        words = index.last_words[level]
         probs = np.zeros(len(words))
-        for contexts, hidden in self._run_contexts(index, level, _CONTEXTS_PER_BATCH):
-            num_histories = len(hidden)
-            log_zs = core.log_partition(hidden, self._log_z_vectors, self._log_z_offsets)
-            log_zs = log_zs.reshape(num_histories, len(contexts))
+        batches = self._run_contexts(index, level, index.used_contexts(level), _CONTEXTS_PER_BATCH)
+        for contexts, hidden, log_zs in batches:
             # The n-grams of this batch's contexts are consecutive.
             first, end = ngram_contexts.searchsorted([contexts[0], contexts[-1] + 1])
-            batch_size = _SCORES_PER_BATCH // num_histories
-            for start in range(first, end, batch_size):
-                ngrams = slice(start, min(start + batch_size, end))
-                columns = contexts.searchsorted(ngram_contexts[ngrams])
-                probs[ngrams] = self._mean_probs(
-                    words[ngrams], hidden[:, columns], log_zs[:, columns]
-                )
+            starts = np.append(ngram_contexts[first:end].searchsorted(contexts), end - first)
+            probs[first:end] = core.mean_word_probs(
+                hidden, log_zs, starts, words[first:end], self._vectors, self._offsets
+            )
             update(end / len(words))
-        return _leave_mass_unlisted(probs, index, level, self._network.model.vocabulary.unigram())
-
-    def _mean_probs(self, words: Integers, hidden: Floats, log_zs: Floats) -> Floats:
-        """Return each word's mean probability after its histories.
-
-        `hidden` is [histories, words, dim], and `log_zs` is [histories, words].
-        """
-        log_probs = np.einsum("hwd,wd->hw", hidden, self._vectors[words])
-        log_probs += self._offsets[words] - log_zs
-        return np.asarray(np.exp(log_probs.clip(_MIN_LOG_PROB, 0)).mean(0))
+        _leave_mass_unlisted(probs, index, level, self._network.model.vocabulary.unigram())
+        return probs
 
     def _run_contexts(
-        self, index: NgramIndex, level: int, batch_size: int
-    ) -> Iterator[tuple[Integers, Floats]]:
-        """Run the network on made-up histories for all the contexts of a level's n-grams.
-
-        Yield batches of the contexts' indices, in ascending order, each with their hidden vectors
-        as [histories, contexts, dim].
-        """
-        used_contexts = np.flatnonzero(np.bincount(index.context_indices(level)))
-        for start in range(0, len(used_contexts), batch_size):
-            contexts = used_contexts[start : start + batch_size]
+        self, index: NgramIndex, level: int, all_contexts: Integers, batch_size: int
+    ) -> Iterator[_Histories]:
+        """Run the network on made-up histories for those contexts of a level's n-grams."""
+        for start in range(0, len(all_contexts), batch_size):
+            contexts = all_contexts[start : start + batch_size]
             if level == 1:
                 # The lead-ins of a common word are more varied, and its bigrams matter more.
                 highest_count = self._word_counts[contexts].max()
@@ -139,57 +143,60 @@ class Teacher:
             else:
                 num_histories = 1
                 lead_in_length = 1
-            histories = np.tile(index.ngram_words(level - 1, contexts), num_histories)
+            histories = index.ngram_words(level - 1, contexts).repeat(num_histories, axis=1)
             for _ in range(lead_in_length):
                 histories = np.vstack([self._predecessors.draw(histories[0]), histories])
             hidden = self._hidden_after(histories)
-            yield contexts, hidden.reshape(num_histories, len(contexts), -1).copy()
+            log_zs = core.log_partition(hidden, self._log_z_vectors, self._log_z_offsets)
+            shape = len(contexts), num_histories
+            yield _Histories(contexts, hidden.reshape(*shape, -1), log_zs.reshape(shape))
 
     def _hidden_after(self, histories: NgramWords) -> Floats:
         """Return the hidden vector after each of [length, histories] words, as [histories, dim]."""
         # Each history becomes a line. The vector that predicts its </s> has read all of it.
         length, num_histories = histories.shape
-        line_ends = np.full(num_histories, self._counts.index.end_id)
+        line_ends = np.full(num_histories, self._network.model.vocabulary.end_id)
         ids = np.vstack([histories, line_ends], dtype=np.int32).T.ravel()
         text = EncodedText(ids, document_starts=np.zeros(1, np.int64), byte_count=0)
         # No probability is wanted here, and a constant ln Z costs nothing.
         hidden = self._network.run_network(text, LogZMethod("mean")).hidden
-        return hidden[length :: length + 1]
+        return hidden[length :: length + 1].copy()
 
 
 class _PredecessorSampler:
     """Draws the word before a given one, in proportion to the counts of the bigrams.
 
-    The bigrams are sorted by their second words, and their counts are laid end to end. The bigrams
-    that end with a word then fill one interval, and a random point in it picks one of them.
+    Each word has a *pool* to draw from evenly, with as many places as the word has predecessors.
+    The places are filled by a systematic sample: the counts of the bigrams that end with the word
+    are laid end to end, that interval is cut into equal parts, and a point in each picks a bigram.
     """
 
     def __init__(self, counts: IndexedCounts) -> None:
         index = counts.index
         self._end_id = index.end_id
         self._random = np.random.default_rng(0)
-        second_words = index.last_words(1)
+        second_words = index.last_words[1]
+        self._pool_sizes = np.bincount(second_words, minlength=index.vocabulary_size)
+        self._pool_starts = self._pool_sizes.cumsum() - self._pool_sizes
+        totals = np.bincount(second_words, counts.counts[1], index.vocabulary_size)
+        self._has_predecessor = totals > 0
+        self._has_predecessor[self._end_id] = False
+
+        part_lengths = (totals / self._pool_sizes.clip(min=1)).repeat(self._pool_sizes)
+        points = part_lengths.cumsum() - part_lengths * self._random.random(len(part_lengths))
         by_second_word = second_words.argsort(kind="stable")
-        self._first_words = index.context_indices(1)[by_second_word]
-        self._cumulative_counts = counts.counts[1][by_second_word].cumsum()
-        # The interval of the word w runs from boundaries[w] to boundaries[w + 1].
-        starts = second_words[by_second_word].searchsorted(np.arange(index.vocabulary_size + 1))
-        self._boundaries = np.append(0, self._cumulative_counts)[starts]
+        picked = counts.counts[1][by_second_word].cumsum().searchsorted(points)
+        self._pools = index.context_indices[1][by_second_word.take(picked, mode="clip")]
 
     def draw(self, words: NDArray[np.integer]) -> NDArray[np.integer]:
         """Return a predecessor for each word. That is <s> for <s>, and for a word that has none."""
-        low = self._boundaries[words]
-        high = self._boundaries[words + 1]
-        points = low + self._random.random(len(words)) * (high - low)
-        bigrams = self._cumulative_counts.searchsorted(points, "right")
-        drawn = self._first_words.take(bigrams, mode="clip")
-        has_predecessor = (words != self._end_id) & (low < high)
-        return np.where(has_predecessor, drawn, self._end_id)
+        places = (self._random.random(len(words)) * self._pool_sizes[words]).astype(int)
+        drawn = self._pools.take(self._pool_starts[words] + places, mode="clip")
+        return np.where(self._has_predecessor[words], drawn, self._end_id)
 
 
-def _log_z_terms(network: NetworkBackend) -> tuple[Floats, Floats]:
+def _log_z_terms(network: NetworkBackend, head: Arrays | None) -> tuple[Floats, Floats]:
     """Return vectors and offsets for which ln Z ≈ logsumexp(hidden @ vectors.T + offsets)."""
-    head = network.model.log_z_head
     if head:
         return head["vectors"], head["offsets"]
     shortlist_weights = network.shortlist(LogZMethod("shortlist", shortlist_size=_SHORTLIST_SIZE))
@@ -198,20 +205,17 @@ def _log_z_terms(network: NetworkBackend) -> tuple[Floats, Floats]:
     return vectors, offsets + np.log(shortlist_weights[listed])
 
 
-def _leave_mass_unlisted(
-    probs: Doubles, index: NgramIndex, level: int, unigram: Doubles
-) -> Doubles:
-    """Scale each context's probabilities, so that they leave a plausible mass to the other words.
+def _leave_mass_unlisted(probs: Doubles, index: NgramIndex, level: int, unigram: Doubles) -> None:
+    """Scale each context's probabilities in place, to leave a plausible mass to the other words.
 
     ln Z was only estimated, so the listed words could otherwise sum to more than 1. If every word
     is listed, they are made to sum to exactly 1.
     """
     listed_mass = index.sum_by_context(level, probs)
-    listed_frequency = index.sum_by_context(level, unigram[index.last_words(level)])
+    listed_frequency = index.sum_by_context(level, unigram[index.last_words[level]])
     unlisted_frequency = (1 - listed_frequency).clip(min=0)
     unlisted_mass = (1 - listed_mass).clip(
         _MIN_UNLISTED_RATIO * unlisted_frequency, unlisted_frequency / _MIN_UNLISTED_RATIO
     )
     factors = (1 - unlisted_mass) / listed_mass.clip(min=1e-300)
-    scaled: Doubles = probs * factors[index.context_indices(level)]
-    return scaled
+    probs *= factors[index.context_indices[level]]
