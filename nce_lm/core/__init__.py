@@ -5,7 +5,7 @@ Each folder includes only from those above it here, and every file includes `com
     simd/        vectors of floats, matrices, and their products in fp32, bf16 and int8
     tables/      stored tables of vectors, which may be quantised
     training/    the NCE losses, the optimizers, and a pool of threads
-    text/        UTF-8, word tables, byte-pair encoding, finding repeats, and formatting scores
+    text/        cleaning UTF-8, word tables, byte-pair encoding, repeats, and formatting scores
     ngrams/      counting n-grams, the trie that stores them, pruning, and ARPA
     lm/          the language model. Start with `scorer.h` or `trainer.h`
     vectors/     training word vectors. Start with `word_learner.cpp`

@@ -42,7 +42,30 @@ class CharacterClasses:
     def __init__(self, classify: Callable[[int, int], bytes], /) -> None: ...
 
 def find_lines_to_clean(text: bytes, classes: CharacterClasses, /) -> _Int64s:
-    """Return the indices of the lines that cleaning might change. See text/characters.h."""
+    """Return the indices of the lines that cleaning might change. See text/cleaning.h."""
+
+def tidy_white_space(
+    text: bytes, record_ends: _Int64s, classes: CharacterClasses, /
+) -> tuple[_Bytes, _Int64s, _Int64s]:
+    """Return the text with clean white space, its records' ends, and its doubtful lines."""
+
+def expand_unicode_escapes(json: bytes, /) -> _Bytes:
+    """Return JSON with UTF-8 in place of the escapes of characters beyond ASCII."""
+
+def unquote_json_strings(literals: bytes, /) -> tuple[_Bytes, _Int64s]:
+    """Return what some joined literals stand for, each with an LF, and where each one ends."""
+
+def find_line_ends(text: bytes | _Bytes, /) -> _Int64s:
+    """Return the offset just after each LF."""
+
+def find_line_ends_in_ids(ids: NDArray[np.int32], end_id: int, /) -> _Int64s:
+    """Return the position just after each `end_id`."""
+
+def is_utf8(text: bytes, /) -> bool:
+    """Return whether the text is valid UTF-8."""
+
+def format_numbers(numbers: NDArray[np.float64], notation: str, precision: int, /) -> _Bytes:
+    """Return a line for each number, as `%` prints it with the notation "f" or "g"."""
 
 def flag_repetitive_records(text: bytes, sizes: _Int64s, /) -> _Bytes:
     """Return 1 for each record that mostly repeats itself. `sizes` has the records' lengths."""

@@ -26,7 +26,11 @@
 #include "ngrams/trie_builder.h"
 #include "ngrams/word_probs.h"
 #include "text/bpe_learner.h"
+#include "text/cleaning.h"
+#include "text/json_escapes.h"
+#include "text/line_ends.h"
 #include "text/near_copies.h"
+#include "text/numbers.h"
 #include "text/query_formatter.h"
 #include "text/repetition.h"
 #include "text/word_encoder.h"
@@ -142,6 +146,13 @@ void bind_text(nb::module_& core) {
   nb::class_<CharacterClasses>(core, "CharacterClasses")
       .def("__init__", &construct_character_classes);
   core.def("find_lines_to_clean", &find_lines_to_clean, NO_GIL);
+  core.def("tidy_white_space", &tidy_white_space, NO_GIL);
+  core.def("expand_unicode_escapes", &expand_unicode_escapes, NO_GIL);
+  core.def("unquote_json_strings", &unquote_json_strings, NO_GIL);
+  core.def("find_line_ends", &find_line_ends, NO_GIL);
+  core.def("find_line_ends_in_ids", &find_line_ends_in_ids, NO_GIL);
+  core.def("is_utf8", &is_utf8, NO_GIL);
+  core.def("format_numbers", &format_numbers, NO_GIL);
   core.def("flag_repetitive_records", &flag_repetitive_records, NO_GIL);
   core.def("find_near_copies", &find_near_copies, NO_GIL);
 

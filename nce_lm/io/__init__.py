@@ -12,6 +12,7 @@ Both take the input through these steps:
     opening.py      detects the encoding (encodings.py), and refuses non-text (lookalikes.py)
     batches.py      holds records: lines, CSV or TSV (delimited.py, rows.py), Parquet (parquet.py)
     raw_chunks.py   decodes the bytes, and takes the text from a JSON record's field (fields.py)
+    json_lines.py   is the fast way to take those texts, which it packs end to end (packed.py)
     cleaning.py     defines clean text, and produces it; normalising.py has the optional rules
 
 Clean text is stored by documents.py, and cut into pieces by chunks.py. symbols.py has its special

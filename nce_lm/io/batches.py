@@ -5,9 +5,8 @@ keeps its records exactly as they were stored, so that a filter can write them o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from nce_lm.base.arrays import Indices
@@ -16,17 +15,18 @@ from nce_lm.base.names import option
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.chunks import Chunk
-from nce_lm.io.cleaning import clean_record, try_clean_records
+from nce_lm.io.cleaning import clean_record, try_clean_packed
 from nce_lm.io.delimited import Header
 from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import ErrorCounts, RawChunk
 
 if TYPE_CHECKING:
     from nce_lm.io.parquet import Table
 
 # The clean text of each record, which may have any number of lines, or None if it was skipped.
-RecordTexts = list[bytes | None]
+RecordTexts = Sequence[bytes | None]
 
 
 @dataclass(frozen=True)
@@ -43,23 +43,27 @@ class Batch(ABC):
 
     def clean_texts(
         self, config: InputConfig, error_counts: ErrorCounts, should_clean: bool = True
-    ) -> Iterator[bytes | None]:
-        """Yield each record's clean text, as `clean_record` gives it.
+    ) -> Iterable[bytes | None]:
+        """Return each record's clean text, as `clean_record` gives it.
 
-        A bad record raises NceLmError only when it is reached, so those before it can be answered.
+        If all goes well, they are `PackedTexts`. Otherwise they are cleaned one at a time. A bad
+        record then raises NceLmError only when it is reached, so those before it can be answered.
         """
         config = self._config_for_contents(config)
-        contents = self.contents()
-        texts = try_clean_records(contents, config.field, should_clean)
+        texts = try_clean_packed(self._packed_contents(), config.field, should_clean)
         if texts is not None:
-            return iter(texts)
+            return texts
         source_name = self.source.name
         return (
             clean_record(
                 RawChunk(Chunk(data), source_name, number, config), error_counts, should_clean
             )
-            for number, data in zip(self.line_numbers, contents, strict=True)
+            for number, data in zip(self.line_numbers, self.contents(), strict=True)
         )
+
+    def _packed_contents(self) -> PackedTexts:
+        """Return the `contents`, each followed by an LF."""
+        return PackedTexts.from_unended(self.contents())
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Return the settings by which to clean the contents, whose field is already extracted."""
@@ -76,12 +80,21 @@ class LineBatch(Batch):
     @cached_property
     def raw_records(self) -> list[bytes]:
         """Each line as it was stored, with its line end."""
-        return [self.data[start:end] for start, end in pairwise([0, *self.ends.tolist()])]
+        return list(PackedTexts(self.data, self.ends))
 
     def contents(self) -> list[bytes]:
-        if self.text_format.encoding == "utf-8" and not self.text_format.has_cr_line_ends:
+        if self._is_utf8_with_lf:
             return self.data.split(b"\n")[: len(self.ends)]
         return list(map(self.text_format.to_utf8, self.raw_records))
+
+    @property
+    def _is_utf8_with_lf(self) -> bool:
+        return self.text_format.encoding == "utf-8" and not self.text_format.has_cr_line_ends
+
+    def _packed_contents(self) -> PackedTexts:
+        if self._is_utf8_with_lf and self.data.endswith(b"\n"):
+            return PackedTexts(self.data, self.ends)
+        return super()._packed_contents()
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Keep the field, since a line of JSON has yet to be parsed."""

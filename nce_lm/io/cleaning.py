@@ -4,24 +4,21 @@
 blank lines, no byte-order marks, and no `<s>` or `</s>` at the ends of lines.
 
 `clean_line` has the rules. Most input is clean already, so there are two paths, with one result.
-The fast path has the core scan many lines at once for the *doubtful* ones, which cleaning might
-change, and cleans only those. It gives up on any bad input. The slow path then goes line by line,
-and reports or skips what is bad.
+On the fast path, the core tidies the white space of many lines at once, and lists those that are
+still *doubtful*, which cleaning might change further. Only those go through `clean_line`. That path
+gives up on any bad input. The slow path then goes line by line, and reports or skips what is bad.
 """
 
 import codecs
 import io
 import unicodedata
-from itertools import accumulate, pairwise
 from typing import BinaryIO
 
-import regex
-
 from nce_lm import core
-from nce_lm.base.arrays import Integers
+from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.chunks import Chunk, split_chunks
-from nce_lm.io.fields import parse_field_values
+from nce_lm.io.chunks import Chunk, contains_bytes, split_chunks
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import (
     ErrorCounts,
     RawChunk,
@@ -39,6 +36,9 @@ CHUNK_BYTES = 1 << 20
 NEVER_DOUBTFUL = 0
 DOUBTFUL_IN_PAIRS = 1  # It makes a line doubtful only if it follows another of its class.
 ALWAYS_DOUBTFUL = 2
+WHITE_SPACE = 3  # Cleaning turns it into a space, so it is always doubtful too.
+
+_FIRST_CODE_THAT_NFC_AFFECTS = 0x300
 
 
 def clean_line(line: str, opens_line: bool = True, closes_line: bool = True) -> str:
@@ -91,12 +91,9 @@ def clean_chunk(raw: RawChunk) -> tuple[Chunk, ErrorCounts]:
     """Return a chunk of lines or of JSON records as clean text, and the errors passed over."""
     data, opens_line, closes_line = raw.chunk
     if opens_line and closes_line:
-        field = raw.config.field
-        # Plain lines need not be kept apart, so they are all given as one record.
-        records = [data[:-1]] if field is None else data.split(b"\n")[:-1]
-        texts = try_clean_records(records, field)
+        texts = try_clean_packed(PackedTexts.from_lines(data), raw.config.field)
         if texts:
-            return Chunk(b"".join(texts)), ErrorCounts()
+            return Chunk(texts.data), ErrorCounts()
     return _clean_slowly(raw)
 
 
@@ -121,36 +118,43 @@ def clean_record(
     return text
 
 
-def try_clean_records(
-    records: list[bytes], field: str | None, should_clean: bool = True
-) -> list[bytes] | None:
+def try_clean_packed(
+    records: PackedTexts, field: str | None, should_clean: bool = True
+) -> PackedTexts | None:
     """Return the clean text of each record, by the fast path.
 
-    The records are given without a final LF. With a `field`, each is a JSON object that has its
-    text there. Without `should_clean`, the text is only checked to be UTF-8, and loses any
-    byte-order mark at its start.
+    Each record ends with an LF. With a `field`, it is a line with a JSON object that has its text
+    there. Without `should_clean`, the text is only checked to be UTF-8, and loses any byte-order
+    mark at its start.
 
     Return None if there are no records, or if any is very large or has anything wrong with it. The
     caller must then take the slow path, as `clean_record` does.
     """
+    texts: PackedTexts | None = records
+    if records and field is not None:
+        from nce_lm.io.json_lines import try_extract_texts
+
+        texts = try_extract_texts(records, field)
+    if not texts or texts.sizes.max() > 2 * CHUNK_BYTES:
+        return None
+    if b"\0" in texts.data:  # NUL is valid UTF-8, but the slow path treats it as a bad byte.
+        return None
+    if not should_clean:
+        return _without_byte_order_marks(texts) if core.is_utf8(texts.data) else None
+    data, ends, doubtful_lines = core.tidy_white_space(texts.data, texts.ends, _CHARACTER_CLASSES)
+    texts = PackedTexts(data.tobytes(), ends, may_have_invisibles=False)
+    if len(doubtful_lines) == 0:
+        return texts
     try:
-        if field is not None:
-            records = _extract_fields_quickly(records, field)
-        if not records or max(map(len, records)) > 2 * CHUNK_BYTES:
-            return None
-        texts = [record + b"\n" for record in records]
-        data = b"".join(texts)
-        doubtful_indices = core.find_lines_to_clean(data, _CHARACTER_CLASSES)
-        if len(doubtful_indices) == 0:
-            return texts
-        if b"\0" in data:  # NUL is valid UTF-8, but the slow path treats it as a bad byte.
-            return None
-        if not should_clean:
-            data.decode()  # This checks that it is valid.
-            return [text.removeprefix(codecs.BOM_UTF8) for text in texts]
-        return _clean_doubtful_lines(texts, data, doubtful_indices)
+        return _clean_doubtful_lines(texts, doubtful_lines)
     except UnicodeError:
         return None
+
+
+def try_clean_records(records: list[bytes], field: str | None) -> list[bytes] | None:
+    """Do as `try_clean_packed` does, for a list of records that are given without a final LF."""
+    cleaned = try_clean_packed(PackedTexts.from_unended(records), field)
+    return None if cleaned is None else list(cleaned)
 
 
 class ChunkWriter:
@@ -201,23 +205,24 @@ class ChunkWriter:
         return self.file.tell() > self._line_start
 
 
-def _extract_fields_quickly(records: list[bytes], field: str) -> list[bytes]:
-    """Return the text in each JSON record's field, or [] if any record lacks it or is not JSON."""
-    b"".join(records).decode()  # The parser does not check the UTF-8 of the fields that it skips.
-    try:
-        return list(map(str.encode, parse_field_values(records, field) or []))
-    except TypeError:  # A value is not a string.
-        return []
+def _without_byte_order_marks(texts: PackedTexts) -> PackedTexts:
+    if not contains_bytes(texts.data, codecs.BOM_UTF8):
+        return texts
+    return PackedTexts.from_texts([text.removeprefix(codecs.BOM_UTF8) for text in texts])
 
 
-def _clean_doubtful_lines(texts: list[bytes], data: bytes, line_indices: Integers) -> list[bytes]:
-    """Return the texts with some lines cleaned, given by index in `data`, the joined texts."""
-    lines = io.BytesIO(data).readlines()
-    for index in line_indices.tolist():
-        line = clean_line(lines[index][:-1].decode())
-        lines[index] = f"{line}\n".encode() if line else b""
-    boundaries = accumulate((text.count(b"\n") for text in texts), initial=0)
-    return [b"".join(lines[start:end]) for start, end in pairwise(boundaries)]
+def _clean_doubtful_lines(texts: PackedTexts, line_indices: Indices) -> PackedTexts:
+    """Return the texts with some lines cleaned, given by their indices among all the lines."""
+    lines = PackedTexts.from_lines(texts.data)
+    new_lines = []
+    may_have_invisibles = False
+    for old_line in lines.select(line_indices):
+        line = clean_line(old_line[:-1].decode())
+        new_lines.append(f"{line}\n".encode() if line else b"")
+        may_have_invisibles |= not (line.isascii() or line.isprintable())
+    cleaned = lines.replace(line_indices, new_lines)
+    next_lines = lines.offsets.searchsorted(texts.ends)  # The first line after each text.
+    return PackedTexts(cleaned.data, cleaned.offsets[next_lines], may_have_invisibles)
 
 
 def _clean_slowly(raw: RawChunk, should_clean: bool = True) -> tuple[Chunk, ErrorCounts]:
@@ -248,10 +253,17 @@ def _clean_in_pieces(raw: RawChunk) -> tuple[bytes, ErrorCounts]:
 
 def _classify_characters(first_code: int, end_code: int) -> bytes:
     """Return the class of each code point in a range. The core asks as it meets new characters."""
-    may_change_in_nfc = regex.compile(r"[\p{NFC_QC=M}\p{NFC_QC=N}]").match
+    characters = "".join(map(chr, range(first_code, end_code)))
+    affected_by_nfc = set()
+    if end_code > _FIRST_CODE_THAT_NFC_AFFECTS:
+        import regex  # It is slow to import, and Latin text does not need it.
+
+        affected_by_nfc = set(regex.findall(r"[\p{NFC_QC=M}\p{NFC_QC=N}]", characters))
     classes = bytearray()
-    for character in map(chr, range(first_code, end_code)):
-        if may_change_in_nfc(character) or not character.isprintable():
+    for character in characters:
+        if character.isspace() and character != " ":
+            classes.append(WHITE_SPACE)
+        elif character in affected_by_nfc or not character.isprintable():
             classes.append(ALWAYS_DOUBTFUL)
         elif unicodedata.combining(character):  # NFC may reorder two combining marks.
             classes.append(DOUBTFUL_IN_PAIRS)

@@ -6,12 +6,8 @@ In the field `a.b`, b is a key inside a, unless the record has a key that is spe
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import cache
 from itertools import islice
 from typing import Any
-
-import msgspec
 
 # A message lists this many names at most, and cuts each to this length, so that it stays readable.
 _MAX_LISTED_NAMES = 30
@@ -57,19 +53,6 @@ def get_field_value(record: Any, field: str) -> Any:
     return value
 
 
-def parse_field_values(records: list[bytes], field: str) -> list[Any] | None:
-    """Return a field's value in each JSON record, far more quickly than the json module could.
-
-    Return None if any record is not strict JSON. A record whose field is missing or is not a string
-    gives either that result or a value that is not a string.
-    """
-    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-        if "." in field:
-            return [get_field_value(record, field) for record in map(msgspec.json.decode, records)]
-        return [record.value for record in map(_single_field_decoder(field).decode, records)]
-    return None
-
-
 def find_field_span(record: str, field: str) -> tuple[int, int]:
     """Return the offsets of the start and end of a field's value, in a record's JSON text.
 
@@ -112,10 +95,3 @@ def quote_names(names: Iterable[str]) -> str:
     """Return the first few names, quoted and joined by commas, for a message."""
     quoted = [repr(name)[:_MAX_NAME_LENGTH] for name in islice(names, _MAX_LISTED_NAMES)]
     return ", ".join(quoted) or "none"
-
-
-@cache
-def _single_field_decoder(field: str) -> msgspec.json.Decoder[Any]:
-    """Return a decoder that gives a record's field as `.value`, and skips its other fields."""
-    record_type = msgspec.defstruct("Record", [("value", str)], rename={"value": field}, gc=False)
-    return msgspec.json.Decoder(record_type)

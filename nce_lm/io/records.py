@@ -4,7 +4,7 @@ Nothing waits for a batch to fill, so a program that sends one line down a pipe 
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import IO
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
@@ -19,12 +20,13 @@ from nce_lm.base.progress import progress_task
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.batches import Batch, LineBatch, ParquetBatch, RecordTexts
 from nce_lm.io.chunks import Chunk
-from nce_lm.io.cleaning import CHUNK_BYTES, clean_record, is_clean
+from nce_lm.io.cleaning import clean_record
 from nce_lm.io.delimited import Header, find_header
 from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source, total_size
 from nce_lm.io.lookalikes import refuse_json, warn_if_columns
 from nce_lm.io.opening import open_source
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import MAX_RECORD_BYTES, ErrorCounts, RawChunk
 from nce_lm.io.rows import RowReader
 
@@ -59,20 +61,16 @@ def read_records(
     is_nbest_list = extract is not None
     is_plain_text = not is_nbest_list and config.field is None
     for batch in read_batches(sources, config, label, all_columns, is_nbest_list):
-        if is_plain_text and _is_clean_as_stored(batch):
-            yield batch, None
+        if extract:
+            yield from _collect(batch, _extract_texts(batch, extract, config, error_counts))
             continue
-        texts: RecordTexts = []
-        try:
-            if extract:
-                texts.extend(_extract_texts(batch, extract, config, error_counts))
-            else:
-                texts.extend(batch.clean_texts(config, error_counts, should_clean))
-        finally:
-            # After an error, `extend` has kept the texts that came before it. A batch with no
-            # records is yielded too, since it carries its table's header or schema.
-            if texts or not batch.line_numbers:
-                yield batch, texts
+        texts = batch.clean_texts(config, error_counts, should_clean)
+        if not isinstance(texts, PackedTexts):
+            yield from _collect(batch, texts)
+        elif is_plain_text and _is_clean_as_stored(batch, texts):
+            yield batch, None
+        else:
+            yield batch, texts
     error_counts.warn(sources)
 
 
@@ -208,14 +206,22 @@ class RecordReader:
                 yield ParquetBatch(source, self.text_format, numbers, table)
 
 
-def _is_clean_as_stored(batch: Batch) -> bool:
-    """Return whether a batch is lines whose stored bytes are certainly clean text already."""
+def _collect(batch: Batch, texts: Iterable[bytes | None]) -> Iterator[tuple[Batch, RecordTexts]]:
+    """Yield the batch with its texts. If one raises an error, yield the earlier ones first."""
+    collected: list[bytes | None] = []
+    try:
+        collected.extend(texts)
+    finally:
+        # After an error, `extend` has kept the texts that came before it. A batch with no records
+        # is yielded too, since it carries its table's header or schema.
+        if collected or not batch.line_numbers:
+            yield batch, collected
+
+
+def _is_clean_as_stored(batch: Batch, texts: PackedTexts) -> bool:
+    """Return whether a batch is lines whose stored bytes are their clean text already."""
     return (
-        isinstance(batch, LineBatch)
-        and batch.text_format.encoding == "utf-8"
-        and len(batch.data) <= CHUNK_BYTES
-        and batch.data.endswith(b"\n")
-        and is_clean(batch.data)
+        isinstance(batch, LineBatch) and not texts.may_have_invisibles and batch.data == texts.data
     )
 
 
@@ -248,22 +254,29 @@ def _split_lines(
     For every BATCH_BYTES or less that arrive, yield the lines that are now complete (perhaps none),
     the offset just after each of them, and the length of the unfinished line that follows.
     """
-    # The search is by whole code units, since in UTF-16 the byte 0x0A may be half of a letter.
     unit_bytes = len(text_format.line_ends[0])
-    unit_type = np.dtype(f"u{unit_bytes}")
-    line_end_units = np.frombuffer(b"".join(text_format.line_ends), unit_type)  # LF, or CR and LF.
     pending = bytearray()
     for block in blocks:
         for start in range(0, len(block), BATCH_BYTES):
             search_start = len(pending) // unit_bytes * unit_bytes
-            pending += block[start : start + BATCH_BYTES]
-            search_end = len(pending) // unit_bytes * unit_bytes
-            units = np.frombuffer(pending[search_start:search_end], unit_type)
-            is_line_end = (units == line_end_units[0]) | (units == line_end_units[-1])
-            ends = search_start + unit_bytes * (np.flatnonzero(is_line_end) + 1)
+            pending += memoryview(block)[start : start + BATCH_BYTES]
+            ends = search_start + _find_line_ends(memoryview(pending)[search_start:], text_format)
             complete_bytes = ends[-1] if len(ends) else 0
-            data = bytes(pending[:complete_bytes])
+            data = bytes(memoryview(pending)[:complete_bytes])
             del pending[:complete_bytes]
             yield data, ends, len(pending)
     if pending:  # The last line has no line end.
         yield bytes(pending), np.array([len(pending)]), 0
+
+
+def _find_line_ends(data: memoryview, text_format: TextFormat) -> Indices:
+    """Return the offset just after each line end, in data that starts at a code unit."""
+    if text_format.line_ends == (b"\n",):
+        return core.find_line_ends(np.frombuffer(data, np.uint8))
+    # The search is by whole code units, since in UTF-16 the byte 0x0A may be half of a letter.
+    unit_bytes = len(text_format.line_ends[0])
+    unit_type = np.dtype(f"u{unit_bytes}")
+    units = np.frombuffer(data, unit_type, count=len(data) // unit_bytes)
+    line_end_units = np.frombuffer(b"".join(text_format.line_ends), unit_type)  # LF, or CR and LF.
+    is_line_end = (units == line_end_units[0]) | (units == line_end_units[-1])
+    return unit_bytes * (np.flatnonzero(is_line_end) + 1)

@@ -40,7 +40,7 @@ class InnerLines(Batch):
     def from_records(cls, records: Batch, texts: RecordTexts, field: str) -> "InnerLines":
         """Split the records' clean texts into lines. The texts stop at an unreadable record."""
         numbers: list[int] = []
-        clean_lines: RecordTexts = []
+        clean_lines: list[bytes | None] = []
         for number, text in zip(records.line_numbers, texts, strict=False):
             lines = io.BytesIO(text).readlines() if text else [text]
             numbers += [number] * len(lines)

@@ -17,7 +17,8 @@ from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
 from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.model import ClassifierModel
-from nce_lm.io.batches import Batch, LineBatch
+from nce_lm.io.batches import Batch, LineBatch, RecordTexts
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.records import read_records
 from nce_lm.pipelines.output.escaping import escape_cell
 from nce_lm.pipelines.pipeline import BasePipeline, BatchWithTexts
@@ -92,34 +93,25 @@ class ClassifierPipeline(BasePipeline):
         if self.by_line:
             batch = self._split_into_lines(batch, texts or [])
             texts = batch.clean_lines
-        if texts is None:  # The lines are clean as they stand, so none is blank or skipped.
-            assert isinstance(batch, LineBatch)
-            packed_texts = core.Texts(batch.data, np.append(0, batch.ends))
-        else:
-            packed_texts = pack_texts([text or b"" for text in texts])
-        probabilities = self.classifier.probabilities(packed_texts, self.label_index).astype(float)
-        is_blank = np.zeros(len(probabilities), bool)
-        for index, text in enumerate(texts or ()):
-            if text is None:
-                probabilities[index] = np.nan
-            elif not text or text.isspace():
-                is_blank[index] = True
+        packed, skipped = _pack(batch, texts)
+        core_texts = core.Texts(packed.data, packed.offsets)
+        probabilities = self.classifier.probabilities(core_texts, self.label_index).astype(float)
+        probabilities[skipped] = np.nan
+        is_blank = _are_blank(packed)
+        is_blank[skipped] = False
         return LabelledBatch(batch, probabilities, is_blank)
 
     def _read_packed(self, max_records: int) -> Iterator[_PackedRecords]:
         """Yield the records' texts, at most so many at a time."""
         for batch, texts in self._read(all_columns=False):
-            if texts is None:
-                assert isinstance(batch, LineBatch)
-                line_offsets = np.append(0, batch.ends)
-                for first in range(0, len(batch.ends), max_records):
-                    offsets = line_offsets[first : first + max_records + 1]
-                    yield _PackedRecords(core.Texts(batch.data, offsets), skipped=[])
-                continue
-            for first in range(0, len(texts), max_records):
-                some_texts = texts[first : first + max_records]
-                skipped = [index for index, text in enumerate(some_texts) if text is None]
-                yield _PackedRecords(pack_texts([text or b"" for text in some_texts]), skipped)
+            packed, skipped = _pack(batch, texts)
+            offsets = packed.offsets
+            for first in range(0, len(packed), max_records):
+                end = first + max_records
+                yield _PackedRecords(
+                    core.Texts(packed.data, offsets[first : end + 1]),
+                    [index - first for index in skipped if first <= index < end],
+                )
 
     def _read(self, all_columns: bool) -> Iterator[BatchWithTexts]:
         # fastText takes a text as it is written, but only clean text can be split into lines.
@@ -131,6 +123,27 @@ class ClassifierPipeline(BasePipeline):
         if self.threads > 1 and self.may_read_ahead:
             return map_in_threads(work, items, self.threads)
         return map(work, items)
+
+
+def _pack(batch: Batch, texts: RecordTexts | None) -> tuple[PackedTexts, list[int]]:
+    """Return a batch's texts, and the indices of the skipped records, whose texts are empty."""
+    if texts is None:  # The lines are clean as they stand.
+        assert isinstance(batch, LineBatch)
+        return PackedTexts(batch.data, batch.ends), []
+    if isinstance(texts, PackedTexts):
+        return texts, []
+    skipped = [index for index, text in enumerate(texts) if text is None]
+    return PackedTexts.from_texts([text or b"" for text in texts]), skipped
+
+
+def _are_blank(texts: PackedTexts) -> Booleans:
+    """Return which texts have nothing but white space."""
+    is_blank: Booleans = texts.sizes == 0
+    nonempty = np.flatnonzero(~is_blank)
+    first_bytes = np.frombuffer(texts.data, np.uint8)[texts.offsets[nonempty]]
+    candidates = nonempty[first_bytes <= ord(" ")]
+    is_blank[candidates] = list(map(bytes.isspace, texts.select(candidates)))
+    return is_blank
 
 
 def _table_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> str:

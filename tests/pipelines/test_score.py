@@ -243,8 +243,7 @@ def test_forms_of_the_same_text_get_the_same_scores(content, trained, monkeypatc
 def test_a_very_long_line_is_cleaned_in_pieces_and_has_a_limit(trained, monkeypatch):
     text = "w1\n<s>  " + "w1  w2\tw3 " * 100 + "</s>\nw2\n"
     expected = score_lines(trained, text)
-    for module in (records, cleaning):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(cleaning, "CHUNK_BYTES", 64)
     assert score_lines(trained, text) == expected
 
     monkeypatch.setattr(records, "BATCH_BYTES", 64)

@@ -3,44 +3,35 @@
 namespace NCE_ISA {
 namespace {
 
-// The next two loops accumulate in bytes and never stop early, so that they are vectorised.
-
-bool has_odd_spaces_or_marker(Text line) {
-  auto is_odd = u8(line.empty() || line.front() == ' ' || line.back() == ' ');
-  for (i64 i = 1; i < len(line); ++i) {
-    is_odd |= u8((line[i] == ' ') & (line[i - 1] == ' '));
-    is_odd |= u8((line[i] == '>') & (line[i - 1] == 's'));
-  }
-  return is_odd != 0;
+// Returns 1 if UTF-8 does not allow a byte after the three that come before it, and otherwise 0.
+[[gnu::always_inline]] inline u8 is_misplaced(u8 third_before, u8 second_before, u8 before,
+                                              u8 byte) {
+  const bool must_continue = (before >= 0xC0) | (second_before >= 0xE0) | (third_before >= 0xF0);
+  const bool continues = (byte & 0xC0) == 0x80;
+  const bool is_overlong = ((byte & 0xFE) == 0xC0) | ((before == 0xE0) & (byte < 0xA0)) |
+                           ((before == 0xF0) & (byte < 0x90));
+  const bool is_surrogate = (before == 0xED) & (byte >= 0xA0);
+  const bool is_too_large = (byte >= 0xF5) | ((before == 0xF4) & (byte >= 0x90));
+  return u8((must_continue != continues) | is_overlong | is_surrogate | is_too_large);
 }
 
-bool is_printable_ascii(Text line) {
-  u8 is_printable = 1;
-  for (const char byte : line) {
-    is_printable &= u8(int8_t(byte) >= ' ');  // Bytes beyond ASCII are negative.
-  }
-  return is_printable != 0;
-}
-
-// Whether a character is ALWAYS_DOUBTFUL (2), or two neighbours are both DOUBTFUL_IN_PAIRS (1).
-// Those are exactly the cases in which two neighbours' classes add up to more than 1. A byte that
-// is not UTF-8 has the class of NUL.
-bool has_doubtful_character(Text line, const CharacterClasses& classes) {
-  i64 previous_class = 0;
-  i64 offset = 0;
-  while (offset < len(line)) {
-    const DecodedCharacter character = decode_first(line.substr(offset));
-    const i64 current_class = classes[character.code];
-    if (current_class + previous_class > 1) {
-      return true;
-    }
-    previous_class = current_class;
-    offset += character.size;
-  }
-  return false;
+// The same for the byte at an offset, where the text is taken to have NULs beyond its ends.
+u8 is_misplaced_at(In<u8> text, i64 offset) {
+  const auto at = [text](i64 i) { return 0 <= i && i < len(text) ? text[i] : u8{0}; };
+  return is_misplaced(at(offset - 3), at(offset - 2), at(offset - 1), at(offset));
 }
 
 }  // namespace
+
+bool is_utf8(In<u8> text) {
+  // The loop accumulates in a byte and never stops early, so that it is vectorised.
+  u8 has_error = is_misplaced_at(text, 0) | is_misplaced_at(text, 1) | is_misplaced_at(text, 2);
+  for (i64 i = 3; i < len(text); ++i) {
+    has_error |= is_misplaced(text[i - 3], text[i - 2], text[i - 1], text[i]);
+  }
+  has_error |= is_misplaced_at(text, len(text));  // The last character may be cut short.
+  return has_error == 0;
+}
 
 // Fills in the entries of the block that holds `code`, and returns that code's entry.
 u8 CharacterClasses::load_block(i64 code) const {
@@ -51,20 +42,6 @@ u8 CharacterClasses::load_block(i64 code) const {
     (*entries)[first_code + i] = block.at(i) | IS_LOADED;
   }
   return (*entries)[code];
-}
-
-vector<i64> find_lines_to_clean(In<u8> text, const CharacterClasses& classes) {
-  vector<i64> line_indices;
-  Text rest = as_text(text);
-  for (i64 index = 0; !rest.empty(); ++index) {
-    const Text line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(min(line.size() + 1, rest.size()));
-    if (has_odd_spaces_or_marker(line) ||
-        (!is_printable_ascii(line) && has_doubtful_character(line, classes))) {
-      line_indices.push_back(index);
-    }
-  }
-  return line_indices;
 }
 
 }  // namespace NCE_ISA

@@ -28,27 +28,41 @@ struct DecodedCharacter {
   i64 size;  // in bytes
 };
 
+// Whether a byte of UTF-8 is inside a character, and not the first of one.
+inline bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
+
 // Decodes the first character of a text. If that is not valid UTF-8, it returns a one-byte NUL.
-inline DecodedCharacter decode_first(Text text) {
-  // A code below the entry for its size is an overlong encoding. The size of 1 is a stray
-  // continuation byte, which can never reach its entry.
-  static constexpr std::array<i64, 5> MIN_CODES{0, 0x80, 0x80, 0x800, 0x10000};
-  const i64 size = std::countl_one(u8(text[0]));  // It is 0 for ASCII.
-  if (size > min<i64>(len(text), 4)) {
-    return {0, 1};
+[[gnu::always_inline]] inline DecodedCharacter decode_first(Text text) {
+  // Each size has a branch of its own. The processor predicts those, and so need not wait
+  // for one character's size before it starts on the next.
+  const u8 lead = text[0];
+  if (lead < 0x80) {
+    return {lead, 1};
   }
-  i64 code = text[0] & (0x7F >> size);
-  i64 tag_errors = 0;  // It stays below 0x40 while every later byte starts with the bits 10.
-  for (i64 i = 1; i < size; ++i) {
-    code = (code << 6) | (text[i] & 0x3F);
-    tag_errors |= u8(text[i]) ^ 0x80;
+  if (0xC2 <= lead && lead < 0xE0 && len(text) >= 2 && is_continuation_byte(text[1])) {
+    return {(lead & 0x1F) << 6 | (text[1] & 0x3F), 2};
   }
-  const bool is_surrogate = (code >> 11) == (0xD800 >> 11);
-  if (tag_errors >= 0x40 || code < MIN_CODES[size] || code >= NUM_CODE_POINTS || is_surrogate) {
-    return {0, 1};
+  if (lead >> 4 == 0xE && len(text) >= 3 && is_continuation_byte(text[1]) &&
+      is_continuation_byte(text[2])) {
+    const i64 code = (lead & 0x0F) << 12 | (text[1] & 0x3F) << 6 | (text[2] & 0x3F);
+    const bool is_surrogate = (code >> 11) == (0xD800 >> 11);
+    if (code >= 0x800 && !is_surrogate) {
+      return {code, 3};
+    }
   }
-  return {code, max<i64>(size, 1)};
+  if (lead >> 3 == 0x1E && len(text) >= 4 && is_continuation_byte(text[1]) &&
+      is_continuation_byte(text[2]) && is_continuation_byte(text[3])) {
+    const i64 code =
+        (lead & 0x07) << 18 | (text[1] & 0x3F) << 12 | (text[2] & 0x3F) << 6 | (text[3] & 0x3F);
+    if (0x10000 <= code && code < NUM_CODE_POINTS) {
+      return {code, 4};
+    }
+  }
+  return {0, 1};
 }
+
+// Returns whether all of a text is valid UTF-8.
+bool is_utf8(In<u8> text);
 
 // A table with a seven-bit class for each character, whose meaning is up to its user.
 //
@@ -73,16 +87,5 @@ class CharacterClasses {
   Classify classify;
   std::unique_ptr<Entries> entries = std::make_unique<Entries>();
 };
-
-// Returns the indices of the lines that cleaning might change, so that Python can skip the others.
-//
-// Those are the lines that are empty, have a space at an end or two in a row, or have "s>", as the
-// markers <s> and </s> do. A line with other bytes than printable ASCII is also judged by
-// `classes`, which `io/cleaning.py` names:
-//
-//   0  NEVER_DOUBTFUL     Cleaning leaves the character alone.
-//   1  DOUBTFUL_IN_PAIRS  Cleaning might change it if the one before it has this class too.
-//   2  ALWAYS_DOUBTFUL    Cleaning might change it.
-vector<i64> find_lines_to_clean(In<u8> text, const CharacterClasses& classes);
 
 }  // namespace NCE_ISA

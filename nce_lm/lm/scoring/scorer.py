@@ -7,10 +7,12 @@ from typing import Self
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Doubles, Ids, Indices
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
 from nce_lm.io.normalising import find_lines_with_invisibles
+from nce_lm.io.packed import PackedTexts
 from nce_lm.lm.backends.base import Backend
 from nce_lm.lm.backends.compiled import CoreBackend, ShortTextScore
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
@@ -72,19 +74,21 @@ class Scorer:
         """
         if not texts:
             return self._no_scores()
-        records = [text or b"\n" for text in texts]
-        scores = self.score_lines(*self._join_records(records))
+        if isinstance(texts, PackedTexts):
+            return self._score_packed(texts)
+        scores = self._score_packed(PackedTexts.from_texts([text or b"\n" for text in texts]))
         if None in texts:
             is_missing = [text is None for text in texts]
             record_starts = scores.boundaries[:-1]
             scores.token_log_probs[record_starts[is_missing]] = math.nan
+            scores.log_probs[is_missing] = math.nan  # These totals may have been cached already.
         return scores
 
     def score_lines(self, text: bytes, last_lines: Indices | slice = _EVERY_LINE) -> Scores:
         """Score clean text. Each line is a record, unless `last_lines` says where records end."""
         end_id = self.model.vocabulary.end_id
         ids = self._encoder(text)
-        line_ends = np.flatnonzero(ids == end_id) + 1
+        line_ends = core.find_line_ends_in_ids(ids, end_id)
         boundaries = np.append(0, line_ends[last_lines])
         # Reversing each line is its own inverse, so the same index puts the scores back in order.
         reading_order = reversed_line_positions(line_ends) if self._reverses else slice(None)
@@ -95,14 +99,15 @@ class Scorer:
 
         log_probs = self._score_tokens(ids[reading_order], boundaries[1:], _ONE_DOCUMENT)
         log_probs = log_probs[reading_order]
-        self.backend.refuse_non_finite(float(log_probs.sum()))
         unscored_id = None
         if not self._has_line_end:
             log_probs[line_ends - 1] = 0
             unscored_id = end_id
-        return Scores(
+        scores = Scores(
             text, self.tokenizer, ids, log_probs, boundaries, last_lines, unscored_id=unscored_id
         )
+        self.backend.refuse_non_finite(float(scores.log_probs.sum()))
+        return scores
 
     def as_one_document(self) -> Self:
         """Return a copy that takes all the records of all its calls to be one document.
@@ -156,25 +161,27 @@ class Scorer:
                 f"{option('--context', 'line')}."
             )
 
-    def _join_records(self, records: list[bytes]) -> tuple[bytes, Indices]:
-        """Return the records as one text, with the index of each one's last line.
+    def _score_packed(self, records: PackedTexts) -> Scores:
+        if records.may_have_invisibles:
+            records = self._without_invisibles(records)
+        empty_records = np.flatnonzero(records.sizes == 0)
+        if len(empty_records):
+            records = records.replace(empty_records, [b"\n"] * len(empty_records))
+        last_lines = core.find_line_ends(records.data).searchsorted(records.ends)
+        return self.score_lines(records.data, last_lines)
 
-        Invisible characters that the tokenizer ignores are removed first, so that they do not count
-        among a record's bytes. That may remove a whole line.
+    def _without_invisibles(self, records: PackedTexts) -> PackedTexts:
+        """Remove the invisible characters that the tokenizer ignores, which may remove whole lines.
+
+        That keeps them from counting among a record's bytes.
         """
-        text = b"".join(records)
-        newlines = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-        record_ends = np.cumsum(list(map(len, records)))
-        last_lines = newlines.searchsorted(record_ends - 1)
-        lines_to_change = find_lines_with_invisibles(text)
-        records_to_change = set(last_lines.searchsorted(lines_to_change).tolist())
-        if not records_to_change:
-            return text, last_lines
-        line_counts = np.diff(last_lines, prepend=-1)
-        for index in records_to_change:
-            records[index] = self.tokenizer.remove_invisibles(records[index]) or b"\n"
-            line_counts[index] = records[index].count(b"\n")
-        return b"".join(records), line_counts.cumsum() - 1
+        lines = find_lines_with_invisibles(records.data)
+        if len(lines) == 0:
+            return records
+        line_ends = core.find_line_ends(records.data)[lines]
+        indices = np.unique(records.ends.searchsorted(line_ends))
+        new_texts = [self.tokenizer.remove_invisibles(text) for text in records.select(indices)]
+        return records.replace(indices, new_texts)
 
     def _score_documents(
         self, ids: Ids, boundaries: Indices, reading_order: Indices | slice

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Doubles, Ids, Indices
 from nce_lm.base.logarithms import LN_2, LN_10, MAX_LOG_PERPLEXITY
 from nce_lm.base.properties import cached_property
@@ -49,8 +50,7 @@ class Scores:
     @cached_property
     def byte_counts(self) -> Indices:
         """The bytes of clean text, counting one for each line's end."""
-        line_ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n")) + 1
-        return np.diff(line_ends[self.last_lines], prepend=0)
+        return np.diff(core.find_line_ends(self.text)[self.last_lines], prepend=0)
 
     @property
     def bits(self) -> Doubles:

@@ -6,6 +6,7 @@ program at the other end of a pipe may be waiting for the answer.
 
 from collections.abc import Iterator
 
+from nce_lm import core
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.logarithms import LN_10
 from nce_lm.lm.scoring.filter_measures import PERPLEXITY
@@ -66,7 +67,7 @@ def _log10_probabilities(pipeline: LanguageModelPipeline) -> Iterator[str]:
             values = scored.scores.differences(*scored.other_scores)
         else:
             values = scored.scores.log_probs / LN_10
-        yield _format_numbers("%.6f\n", values)
+        yield _format_numbers(values, "f", 6)
 
 
 def _measure_values(pipeline: LanguageModelPipeline, by: str) -> Iterator[str]:
@@ -74,15 +75,14 @@ def _measure_values(pipeline: LanguageModelPipeline, by: str) -> Iterator[str]:
         if by == PERPLEXITY and pipeline.other_scorers:
             # The value is then a difference in log₁₀, which is shown as a ratio of perplexities.
             values = 10 ** values.clip(max=_MAX_EXPONENT)
-        yield _format_numbers("%.7g\n", values)
+        yield _format_numbers(values, "g", 7)
 
 
 def _probabilities(pipeline: ClassifierPipeline) -> Iterator[str]:
     for labelled in pipeline.labelled():
-        yield _format_numbers("%.6g\n", labelled.probabilities)
+        yield _format_numbers(labelled.probabilities, "g", 6)
 
 
-def _format_numbers(line_format: str, values: Doubles) -> str:
-    """Return a line for each value. One `%` for the whole batch is faster than one for each."""
-    batch_format = line_format * len(values)
-    return batch_format % tuple(values.tolist())
+def _format_numbers(values: Doubles, notation: str, precision: int) -> str:
+    """Return a line for each value, as `%` prints it with the notation "f" or "g"."""
+    return core.format_numbers(values, notation, precision).tobytes().decode()
