@@ -230,6 +230,16 @@ def format_arpa_rows(
 ) -> _Bytes:
     """Return the lines of an ARPA file for [length, n-grams] words. See ngrams/arpa.h."""
 
+def find_extensions(
+    level_contexts: _Int32s,
+    level_words: _Int32s,
+    num_contexts: int,
+    contexts: _Int32s,
+    words: _Int32s,
+    /,
+) -> _Int32s:
+    """Return the index in a level of each context and word, or -1. See ngrams/indexing.h."""
+
 def mean_word_probs(
     hidden: _Floats,
     log_zs: _Floats,

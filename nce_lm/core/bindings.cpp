@@ -22,6 +22,7 @@
 #include "lm/trainer.h"
 #include "ngrams/arpa.h"
 #include "ngrams/counting.h"
+#include "ngrams/indexing.h"
 #include "ngrams/pruning.h"
 #include "ngrams/trie_builder.h"
 #include "ngrams/word_probs.h"
@@ -231,6 +232,7 @@ void bind_ngrams(nb::module_& core) {
   core.def("sort_and_merge_ngrams", &sort_and_merge_ngrams, NO_GIL);
   core.def("find_repeats_within_lines", &find_repeats_within_lines, NO_GIL);
   core.def("format_arpa_rows", &format_arpa_rows, NO_GIL);
+  core.def("find_extensions", &find_extensions, NO_GIL);
   core.def("mean_word_probs", &compute_mean_word_probs, NO_GIL);
 }
 

@@ -21,6 +21,7 @@ from pyctcdecode.language_model import load_unigram_set_from_arpa
 import nce_lm
 from nce_lm.base.compression import import_zstd
 from nce_lm.base.progress import ignore_progress
+from nce_lm.lm.export.arpa import limits
 from nce_lm.lm.export.arpa.sampling import sample_text
 
 
@@ -168,6 +169,15 @@ def test_what_cannot_be_done_is_refused(options, reason, trained):
     corpus = write("precious\n", "corpus.txt")
     run_cli("export", "-m", trained, *options.split()).refused(2, reason)
     assert corpus.read_text() == "precious\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "reason"),
+    [("_MEMORY_BYTES_PER_NGRAM", 1 << 40, "more than there is"), ("_MAX_NGRAMS", 10, "at most 10")],
+)
+def test_too_many_ngrams_are_refused(limit, value, reason, trained, monkeypatch):
+    monkeypatch.setattr(limits, limit, value)
+    run_cli("export", "-m", trained, "--out", "model.arpa").refused(2, reason)
 
 
 def test_the_unknown_word_keeps_the_models_spelling():

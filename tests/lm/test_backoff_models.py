@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from model_helpers import zipf_ids
 
 from nce_lm.lm.export.arpa.conversion import text_ngrams
 from nce_lm.lm.export.arpa.teacher import _PredecessorSampler
+from nce_lm.lm.ngrams import trie as trie_module
 from nce_lm.lm.ngrams.arpa import format_arpa
 from nce_lm.lm.ngrams.backoff import BackoffModel
 from nce_lm.lm.ngrams.blend_fitting import BlendedText
@@ -68,7 +70,8 @@ class PlainKneserNey:
         return (count - discounts[min(count, 3)] + leftover * lower_order) / total
 
 
-def test_kneser_ney_is_chen_and_goodmans():
+def test_kneser_ney_is_chen_and_goodmans(monkeypatch):
+    monkeypatch.setattr(trie_module, "_NGRAMS_PER_CHUNK", 50)
     vocabulary_size = 300
     ids = np.append(zipf_ids(vocabulary_size), np.int32(END_ID))
     trie = count_ngrams(ids, 4, END_ID, vocabulary_size)
@@ -112,6 +115,26 @@ def test_the_text_is_what_python_would_print():
         "\\end\\",
         "",
     ]
+
+
+def test_words_of_any_length_are_spelt_in_full():
+    words = ["</s>", *("x" * length for length in range(40, 0, -1))]
+    model = BackoffModel(NgramIndex.of_words(len(words), END_ID), [np.full(len(words), 0.1)])
+    lines = b"".join(format_arpa(model, words)).decode().splitlines()
+    assert lines[5:-2] == [f"-1.000000\t{word}" for word in words]
+
+
+def test_ngrams_are_found_as_in_a_dictionary():
+    vocabulary_size = 40
+    bigrams = np.random.default_rng(0).geometric(0.15, (2, 2000)).clip(max=vocabulary_size) - 1
+    index = NgramIndex.build(vocabulary_size, END_ID, [[bigrams]])
+    listed = sorted(set(zip(*bigrams.tolist(), strict=True)))
+    indices = {bigram: position for position, bigram in enumerate(listed)}
+    wanted = list(product(range(NONE, vocabulary_size), repeat=2))
+    expected = [indices.get(bigram, NONE) for bigram in wanted]
+    assert index.find(np.array(wanted).T).tolist() == expected
+    with pytest.raises(ValueError, match="out of range"):
+        index.find(np.array([[vocabulary_size], [0]]))
 
 
 def test_a_missing_suffix_is_added():

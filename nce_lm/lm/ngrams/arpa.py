@@ -21,8 +21,6 @@ from nce_lm.lm.ngrams.indexing import NgramWords
 _LOG_ZERO = -99.0
 # The core writes no back-off weight where it is given this.
 _OMITTED = np.nan
-# How many lines are formatted at a time, which bounds the memory.
-_LINES_PER_CHUNK = 1 << 17
 
 
 def format_arpa(model: BackoffModel, words: Sequence[str]) -> Iterator[bytes]:
@@ -30,24 +28,26 @@ def format_arpa(model: BackoffModel, words: Sequence[str]) -> Iterator[bytes]:
     index = model.index
     formatter = _LineFormatter([*words, START])
     start_id = index.vocabulary_size
+    end_id = index.end_id
 
     yield _format_header(model)
     for level in range(index.order):
         yield b"\n\\%d-grams:\n" % (level + 1)
-        log_probs = np.log10(model.probabilities[level]).clip(_LOG_ZERO, 0)
-        log_backoffs = _log_backoff_weights(model, level)
         if level == 0:
-            # The shared id's back-off weight belongs to <s>, and its probability to </s>.
-            start_backoff = log_backoffs[[index.end_id]]
+            start_backoff = _log_backoff_weights(model, level, slice(end_id, end_id + 1))
             yield formatter.format(np.array([[start_id]]), np.array([_LOG_ZERO]), start_backoff)
-            log_backoffs[index.end_id] *= 0  # multiplied, so that an omitted weight stays omitted
 
-        for start in range(0, len(log_probs), _LINES_PER_CHUNK):
-            indices = np.arange(start, min(start + _LINES_PER_CHUNK, len(log_probs)))
-            ngram_words = index.ngram_words(level, indices)
-            if level > 0:
-                ngram_words[0, ngram_words[0] == index.end_id] = start_id
-            yield formatter.format(ngram_words, log_probs[indices], log_backoffs[indices])
+        for ngrams in index.blocks(level):
+            ngram_words = index.ngram_words(level, ngrams)
+            log_probs = np.log10(model.probabilities[level][ngrams]).clip(_LOG_ZERO, 0)
+            log_backoffs = _log_backoff_weights(model, level, ngrams)
+            has_shared_id = ngram_words[0] == end_id
+            if level == 0:
+                # The shared id's back-off weight belongs to <s>, and its probability to </s>.
+                log_backoffs[has_shared_id] *= 0  # so that an omitted weight stays omitted
+            else:
+                ngram_words[0, has_shared_id] = start_id
+            yield formatter.format(ngram_words, log_probs, log_backoffs)
     yield b"\n\\end\\\n"
 
 
@@ -58,15 +58,15 @@ def _format_header(model: BackoffModel) -> bytes:
     return b"\\data\\\n" + b"".join(lines)
 
 
-def _log_backoff_weights(model: BackoffModel, level: int) -> Doubles:
-    """Return the last column of a level's lines.
+def _log_backoff_weights(model: BackoffModel, level: int, ngrams: slice) -> Doubles:
+    """Return the last column of the lines for those n-grams of a level.
 
     The longest n-grams have no back-off weights. Elsewhere a weight of 1 is omitted to save space,
     except for single words, because pyctcdecode passes over a word that has none.
     """
     if level == model.index.order - 1:
-        return np.full(len(model.probabilities[level]), _OMITTED)
-    log_weights: Doubles = np.log10(model.backoff_weights[level])
+        return np.full(ngrams.stop - ngrams.start, _OMITTED)
+    log_weights: Doubles = np.log10(model.backoff_weights[level][ngrams])
     if level > 0:
         log_weights[log_weights == 0] = _OMITTED
     return log_weights
@@ -81,7 +81,7 @@ class _LineFormatter:
         self._offsets = np.append(0, spaces + 1)
 
     def format(self, ngram_words: NgramWords, log_probs: Doubles, log_backoffs: Doubles) -> bytes:
-        ngrams = ngram_words.astype(np.int32)
+        ngrams = ngram_words.astype(np.int32, copy=False)
         text = core.format_arpa_rows(
             ngrams, log_probs, log_backoffs, self._spellings, self._offsets
         )

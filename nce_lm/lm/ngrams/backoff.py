@@ -14,10 +14,10 @@ from typing import Self
 
 import numpy as np
 
-from nce_lm.base.arrays import Doubles, Integers
+from nce_lm.base.arrays import Doubles
 from nce_lm.base.properties import cached_property
 from nce_lm.lm.ngrams.counts import NONE
-from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramIndices, NgramWords
 
 # A context leaves at least this probability to its unlisted words, so that rounding cannot make a
 # back-off weight zero or infinite.
@@ -91,14 +91,15 @@ class BackoffModel:
                 divergence += unlisted * np.log(unlisted / (lower_unlisted * new_backoff))
                 level_costs[ngrams] = joint_probs[contexts] * divergence
             costs.append(level_costs)
-            joint_probs = joint_probs[index.context_indices[level]] * self.probabilities[level]
+            if level + 1 < index.order:
+                joint_probs = joint_probs[index.context_indices[level]] * self.probabilities[level]
 
         for level in range(index.order - 1, 0, -1):
             np.maximum.at(costs[level - 1], index.context_indices[level], costs[level])
             np.maximum.at(costs[level - 1], index.suffix_indices[level], costs[level])
         return costs
 
-    def subset(self, kept: Sequence[Integers]) -> Self:
+    def subset(self, kept: Sequence[NgramIndices]) -> Self:
         """Return the model with only the kept n-grams. `NgramIndex.subset` has the conditions."""
         probabilities = [
             probs[indices] for probs, indices in zip(self.probabilities, kept, strict=True)
@@ -121,4 +122,5 @@ class BackoffModel:
 
 def unlisted_mass(listed_mass: Doubles) -> Doubles:
     """Return the probability that is left to the unlisted words of each context."""
-    return (1 - listed_mass).clip(min=_MIN_UNLISTED_MASS)
+    mass = 1 - listed_mass
+    return mass.clip(min=_MIN_UNLISTED_MASS, out=mass)

@@ -15,7 +15,7 @@ from nce_lm.base.arrays import Doubles, Integers
 from nce_lm.lm.ngrams.backoff import unlisted_mass
 from nce_lm.lm.ngrams.blending import Blend, Blender, LevelTerms
 from nce_lm.lm.ngrams.counts import NONE
-from nce_lm.lm.ngrams.indexing import NgramWords
+from nce_lm.lm.ngrams.indexing import NgramIndices, NgramWords, Values, where_true
 
 # Where the search for the best blend starts, and its steps. They were chosen by judgement.
 _FIRST_BLEND = Blend(0.6, 0.4, 0.8, 0.8)
@@ -103,17 +103,19 @@ def _backoff_weights(blend: Blend, sums: _SuccessorSums) -> Doubles:
     return unlisted_mass(listed_masses[-1]) / unlisted_mass(listed_masses[-2])
 
 
-def _sum_over_successors(blender: Blender, level: int, contexts: Integers) -> _SuccessorSums:
+def _sum_over_successors(blender: Blender, level: int, contexts: NgramIndices) -> _SuccessorSums:
     """Sum the terms of the n-grams in `level` that have those contexts, and of their suffixes."""
     assert blender.network_probs
     index = blender.index
     is_wanted = np.zeros(index.level_sizes[level - 1], bool)
     is_wanted[contexts] = True
-    ngrams = np.flatnonzero(is_wanted[index.context_indices[level]])
-    ngram_contexts = index.context_indices[level][ngrams]
+    ngrams = where_true(is_wanted[index.context_indices[level]])
+    # The sums are made for the distinct contexts, and then copied to each place that has one.
+    distinct_contexts, places = np.unique(contexts, return_inverse=True)
+    groups = distinct_contexts.searchsorted(index.context_indices[level][ngrams])
 
-    def sum_by_context(values: Doubles) -> Doubles:
-        return np.bincount(ngram_contexts, values, len(is_wanted))[contexts].astype(float)
+    def sum_by_context(values: Values) -> Doubles:
+        return np.bincount(groups, values, len(distinct_contexts))[places].astype(float)
 
     terms: list[LevelTerms] = []
     suffix_contexts = contexts

@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from nce_lm.base.arrays import Doubles, Integers
+from nce_lm.base.arrays import Doubles, Floats
 from nce_lm.lm.ngrams.backoff import BackoffModel
-from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramIndices, NgramWords
 from nce_lm.lm.ngrams.kneser_ney import DiscountedLevel, IndexedCounts
 
 
@@ -54,7 +54,7 @@ class Blender:
 
     index: NgramIndex
     discounted: list[DiscountedLevel]  # for each level
-    network_probs: list[Doubles] | None = None  # for each level, network(w | h). Level 0 is unused
+    network_probs: list[Floats] | None = None  # for each level, network(w | h). Level 0 is unused
 
     @classmethod
     def from_counts(cls, counts: IndexedCounts) -> Self:
@@ -80,12 +80,13 @@ class Blender:
         unigrams = self.discounted[0]
         return unigrams.probabilities + unigrams.leftover / self.index.vocabulary_size
 
-    def terms(self, level: int, ngrams: Integers | slice) -> LevelTerms:
+    def terms(self, level: int, ngrams: NgramIndices | slice) -> LevelTerms:
         """Return the terms of those n-grams of a level."""
         discounted = self.discounted[level]
+        network_probs = self.network_probs
         return LevelTerms(
             discounted=discounted.probabilities[ngrams],
-            network=self.network_probs[level][ngrams] if self.network_probs else None,
+            network=network_probs[level][ngrams].astype(float) if network_probs else None,
             leftover=discounted.leftover[self.index.context_indices[level][ngrams]],
         )
 

@@ -14,12 +14,17 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.base.arrays import Booleans, Doubles, Ids, Integers
 from nce_lm.lm.ngrams.counts import NONE
 
 # The words of some n-grams that all have the same length, as [length, n-grams]. Each n-gram is a
 # column, so [-1] has all their last words.
 NgramWords = NDArray[np.integer]
+# The indices of some n-grams within their level. They have 32 bits to save memory.
+NgramIndices = NDArray[np.int32]
+# A number for each n-gram of a level.
+Values = NDArray[np.number] | Booleans
 
 # Several arrays of this many doubles fit in a level 2 cache.
 _NGRAMS_PER_BLOCK = 1 << 13
@@ -37,15 +42,15 @@ class NgramIndex:
     n-gram, which is given the index 0.
     """
 
-    context_indices: list[Integers]  # in the level before. They are in ascending order
+    context_indices: list[NgramIndices]  # in the level before. They are in ascending order
     last_words: list[Ids]
-    suffix_indices: list[Integers]  # in the level before, or NONE for a suffix that is missing
+    suffix_indices: list[NgramIndices]  # in the level before, or NONE for a suffix that is missing
     end_id: int
 
     @classmethod
     def of_words(cls, vocabulary_size: int, end_id: int) -> Self:
         """Return an index that has only level 0."""
-        empty_ngrams = np.zeros(vocabulary_size, np.int64)
+        empty_ngrams = np.zeros(vocabulary_size, np.int32)
         words = np.arange(vocabulary_size, dtype=np.int32)
         return cls([empty_ngrams], [words], [empty_ngrams], end_id)
 
@@ -61,8 +66,7 @@ class NgramIndex:
         index = cls.of_words(vocabulary_size, end_id)
         for arrays in ngrams:
             keys = [index._key(index.find(words[:-1]), words[-1]) for words in arrays]
-            contexts, words = np.divmod(_sorted_distinct(np.concatenate(keys)), vocabulary_size)
-            index = index.with_level(contexts, words.astype(np.int32))
+            index = index.with_level(*index._split_keys(_sorted_distinct(np.concatenate(keys))))
         return index.with_all_suffixes()
 
     @property
@@ -84,9 +88,11 @@ class NgramIndex:
         """The number of n-grams of two words or more."""
         return sum(self.level_sizes[1:])
 
-    def used_contexts(self, level: int) -> Integers:
+    def used_contexts(self, level: int) -> NgramIndices:
         """Return the indices in the level before of the contexts that have any successors."""
-        return np.flatnonzero(np.bincount(self.context_indices[level]))
+        is_used = np.zeros(self.level_sizes[level - 1], bool)
+        is_used[self.context_indices[level]] = True
+        return where_true(is_used)
 
     def blocks(self, level: int) -> Iterator[slice]:
         """Cut a level into blocks, so that the temporary arrays of a formula stay small."""
@@ -94,51 +100,48 @@ class NgramIndex:
         for start in range(0, size, _NGRAMS_PER_BLOCK):
             yield slice(start, min(start + _NGRAMS_PER_BLOCK, size))
 
-    def ngram_words(self, level: int, indices: Integers | None = None) -> NgramWords:
+    def ngram_words(self, level: int, indices: NgramIndices | slice = slice(None)) -> NgramWords:
         """Return the words of those n-grams of a level, or of all of them."""
-        if indices is None:
-            indices = np.arange(self.level_sizes[level])
-        ngram_words = np.empty((level + 1, len(indices)), np.int32)
-        for position in range(level, 0, -1):
-            ngram_words[position] = self.last_words[position][indices]
+        rows = []
+        for position in range(level, -1, -1):
+            rows.append(self.last_words[position][indices])
             indices = self.context_indices[position][indices]
-        ngram_words[0] = indices
-        return ngram_words
+        return np.array(rows[::-1])
 
-    def find(self, ngram_words: NgramWords) -> Integers:
+    def find(self, ngram_words: NgramWords) -> NgramIndices:
         """Return the index of each n-gram in its level, or NONE if it is not listed."""
-        indices: Integers = ngram_words[0].astype(np.int64)
+        indices: NgramIndices = ngram_words[0].astype(np.int32)
         for level, words in enumerate(ngram_words[1:], 1):
             indices = self.find_extensions(level, indices, words)
         return indices
 
     def find_extensions(
-        self, level: int, contexts: Integers, words: NDArray[np.integer]
-    ) -> Integers:
+        self, level: int, contexts: NgramIndices, words: NDArray[np.integer]
+    ) -> NgramIndices:
         """Return the index in `level` of each context followed by its word, or NONE.
 
         The contexts are indices in the level before. A context or a word may itself be NONE.
         """
-        keys = self._key(self.context_indices[level], self.last_words[level])
-        # A context of NONE gives a negative key, which matches nothing.
-        wanted_keys = np.where(words < 0, NONE, self._key(contexts, words))
-        if len(keys) == 0:
-            return np.full(len(wanted_keys), NONE)
-        # In ascending order, each search reads much the same memory as the one before it.
-        ascending = wanted_keys.argsort()
-        indices = np.empty_like(ascending)
-        indices[ascending] = keys.searchsorted(wanted_keys[ascending])
-        return np.where(keys.take(indices, mode="clip") == wanted_keys, indices, NONE)
+        return core.find_extensions(
+            self.context_indices[level],
+            self.last_words[level],
+            self.level_sizes[level - 1],
+            contexts,
+            np.ascontiguousarray(words, np.int32),
+        )
 
-    def sum_by_context(self, level: int, values: NDArray[np.number] | Booleans) -> Doubles:
+    def sum_by_context(self, level: int, values: Values) -> Doubles:
         """Sum a level's values by context. The result has one sum for each n-gram of level - 1."""
-        sums = np.bincount(self.context_indices[level], values, self.level_sizes[level - 1])
-        return sums.astype(float, copy=False)
+        return self._sum_by(self.context_indices[level], level, values)
 
-    def with_level(self, contexts: Integers, words: Ids) -> Self:
+    def sum_by_suffix(self, level: int, values: Values) -> Doubles:
+        """Sum a level's values by suffix. The result has one sum for each n-gram of level - 1."""
+        return self._sum_by(self.suffix_indices[level], level, values)
+
+    def with_level(self, contexts: NgramIndices, words: Ids) -> Self:
         """Return the index with one more level, whose n-grams are given in dictionary order."""
         if self.order == 1:
-            suffixes = words.astype(np.int64)
+            suffixes = words
         else:
             # The suffix of (h, w) is the suffix of h, followed by w.
             context_suffixes = self.suffix_indices[-1][contexts]
@@ -154,7 +157,7 @@ class NgramIndex:
         """Return the index with the suffixes that it lacks. If there are none, return it itself."""
         # An orphan is an n-gram whose suffix is missing.
         orphans_by_level = [
-            self.ngram_words(level, np.flatnonzero(self.suffix_indices[level] == NONE))
+            self.ngram_words(level, where_true(self.suffix_indices[level] == NONE))
             for level in range(2, self.order)
         ]
         if not any(orphans.size for orphans in orphans_by_level):
@@ -168,23 +171,23 @@ class NgramIndex:
     def with_bigrams(self, bigrams: NgramWords) -> tuple[Self, Booleans]:
         """Return the index with those bigrams too, and whether each of its bigrams is old."""
         old_keys = self._key(self.context_indices[1], self.last_words[1])
-        added_keys = self._key(bigrams[0].astype(np.int64), bigrams[1])
+        added_keys = self._key(bigrams[0], bigrams[1])
         keys = _sorted_distinct(np.concatenate([old_keys, added_keys]))
-        new_indices = keys.searchsorted(old_keys)
+        new_indices = keys.searchsorted(old_keys).astype(np.int32)
         is_old = np.zeros(len(keys), bool)
         is_old[new_indices] = True
 
         contexts = self.context_indices.copy()
         words = self.last_words.copy()
         suffixes = self.suffix_indices.copy()
-        contexts[1], suffixes[1] = np.divmod(keys, self.vocabulary_size)
-        words[1] = suffixes[1].astype(np.int32)
+        contexts[1], words[1] = self._split_keys(keys)
+        suffixes[1] = words[1]
         if self.order > 2:
             contexts[2] = new_indices[contexts[2]]
             suffixes[2] = new_indices[suffixes[2]]
         return type(self)(contexts, words, suffixes, self.end_id), is_old
 
-    def subset(self, kept: Sequence[Integers]) -> Self:
+    def subset(self, kept: Sequence[NgramIndices]) -> Self:
         """Return an index of the kept n-grams, given their indices in each level, ascending.
 
         Every single word must be kept, and so must each kept n-gram's context and suffix.
@@ -193,18 +196,36 @@ class NgramIndex:
         words = self.last_words[:1]
         suffixes = self.suffix_indices[:1]
         for level in range(1, self.order):
-            new_indices = np.full(self.level_sizes[level - 1], NONE)
-            new_indices[kept[level - 1]] = np.arange(len(kept[level - 1]))
+            new_indices = np.full(self.level_sizes[level - 1], NONE, np.int32)
+            new_indices[kept[level - 1]] = np.arange(len(kept[level - 1]), dtype=np.int32)
             contexts.append(new_indices[self.context_indices[level][kept[level]]])
             words.append(self.last_words[level][kept[level]])
             suffixes.append(new_indices[self.suffix_indices[level][kept[level]]])
         return type(self)(contexts, words, suffixes, self.end_id)
 
-    def _key(self, contexts: Integers, words: NDArray[np.integer]) -> Integers:
+    def _sum_by(self, groups: NgramIndices, level: int, values: Values) -> Doubles:
+        sums = np.zeros(self.level_sizes[level - 1])
+        for ngrams in self.blocks(level):
+            # This is fast only if the types are the same.
+            np.add.at(sums, groups[ngrams], values[ngrams].astype(float, copy=False))
+        return sums
+
+    def _key(self, contexts: NDArray[np.integer], words: NDArray[np.integer]) -> Integers:
         """Return a number for each n-gram, which ascends as a level's n-grams do."""
-        keys: Integers = contexts * self.vocabulary_size
+        keys: Integers = contexts.astype(np.int64)
+        keys *= self.vocabulary_size
         keys += words
         return keys
+
+    def _split_keys(self, keys: Integers) -> tuple[NgramIndices, Ids]:
+        """Return the contexts and the words that have those keys."""
+        contexts, words = np.divmod(keys, self.vocabulary_size)
+        return contexts.astype(np.int32), words.astype(np.int32)
+
+
+def where_true(mask: Booleans) -> NgramIndices:
+    """Return the indices of the n-grams that a mask over their level selects."""
+    return np.flatnonzero(mask).astype(np.int32)
 
 
 def _sorted_distinct(keys: Integers) -> Integers:

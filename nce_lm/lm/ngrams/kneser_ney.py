@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Doubles
-from nce_lm.lm.ngrams.counts import Ngrams
 from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
 from nce_lm.lm.ngrams.trie import Trie
 
@@ -44,16 +43,29 @@ class IndexedCounts:
     @classmethod
     def from_trie(cls, trie: Trie, order: int) -> Self:
         """Read the n-grams of up to `order` words from a trie."""
-        ngrams = Ngrams.concatenate(trie.iterate(order))
-        lengths = ngrams.lengths
-        index = NgramIndex.of_words(trie.vocabulary_size, trie.end_id)
-        counts = [ngrams.counts[lengths == 1].astype(float)]
-        for level in range(1, order):
-            positions = np.flatnonzero(lengths == level + 1)
+        sizes = trie.level_sizes[:order]
+        contexts = [np.empty(size, np.int32) for size in sizes]
+        words = [np.empty(size, np.int32) for size in sizes]
+        counts = [np.empty(size) for size in sizes]
+        num_read = [0] * order
+        for chunk in trie.iterate(order):
+            levels = chunk.lengths - 1
             # In dictionary order, an n-gram's context is the latest n-gram of the level before.
-            contexts = np.cumsum(lengths == level)[positions] - 1
-            index = index.with_level(contexts, ngrams.words[level][positions])
-            counts.append(ngrams.counts[positions].astype(float))
+            # This has the index of that one at each position in the chunk.
+            latest_indices = np.zeros(len(levels), np.int64)
+            for level in range(order):
+                is_in_level = levels == level
+                positions = np.flatnonzero(is_in_level)
+                indices = slice(num_read[level], num_read[level] + len(positions))
+                contexts[level][indices] = latest_indices[positions]
+                words[level][indices] = chunk.words[level][positions]
+                counts[level][indices] = chunk.counts[positions]
+                latest_indices = is_in_level.cumsum() + (num_read[level] - 1)
+                num_read[level] = indices.stop
+
+        index = NgramIndex.of_words(trie.vocabulary_size, trie.end_id)
+        for level in range(1, order):
+            index = index.with_level(contexts[level], words[level])
 
         # Pruning may have kept an n-gram and dropped its suffix.
         complete = index.with_all_suffixes()
@@ -69,7 +81,7 @@ class IndexedCounts:
         index = self.index
         adjusted = self.adjusted_counts(level)
         discounts = _estimate_discounts(adjusted)
-        discounted = adjusted - discounts[adjusted.clip(max=len(discounts) - 1).astype(int)]
+        discounted = adjusted - discounts[_clip_counts(adjusted, len(discounts) - 1)]
         if level == 0:
             total = adjusted.sum()
             return DiscountedLevel(discounted / total, np.array([1 - discounted.sum() / total]))
@@ -92,9 +104,8 @@ class IndexedCounts:
         if level == self.index.order - 1:
             return counts
         longer_counts = self.counts[level + 1]
-        suffixes = self.index.suffix_indices[level + 1]
-        num_predecessors = np.bincount(suffixes, longer_counts > 0, len(counts))
-        count_with_predecessor = np.bincount(suffixes, longer_counts, len(counts))
+        num_predecessors = self.index.sum_by_suffix(level + 1, longer_counts > 0)
+        count_with_predecessor = self.index.sum_by_suffix(level + 1, longer_counts)
         adjusted: Doubles = num_predecessors + (counts - count_with_predecessor).clip(min=0)
         return adjusted
 
@@ -109,12 +120,16 @@ def _estimate_discounts(counts: Doubles) -> Doubles:
     A corpus that is too small or too odd for that gets `_FALLBACK_DISCOUNTS`.
     """
     # Only n_1 to n_4 are needed, so all higher counts share one bin.
-    n = np.bincount(counts.clip(max=5).astype(int), minlength=6).astype(float)
+    n = np.bincount(_clip_counts(counts, 5), minlength=6).astype(float)
     k = np.arange(1, 4)
     with np.errstate(all="ignore"):
         estimates = k - (k + 1) * n[1] / (n[1] + 2 * n[2]) * n[k + 1] / n[k]
     are_plausible = ((estimates >= _MIN_DISCOUNT) & (estimates < k)).all()
     return np.append(0, estimates if are_plausible else _FALLBACK_DISCOUNTS)
+
+
+def _clip_counts(counts: Doubles, highest: int) -> NDArray[np.uint8]:
+    return counts.clip(max=highest).astype(np.uint8)
 
 
 def _align(index: NgramIndex, ngram_words: NgramWords, values: NDArray[np.number]) -> Doubles:

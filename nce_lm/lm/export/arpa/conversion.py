@@ -92,27 +92,20 @@ class Converter:
     ) -> Conversion:
         vocabulary = network.model.vocabulary
         trie = network.model.counts or count_sampled_text(network, order, self.scratch_folder)
-        with progress_task("Smoothing"):
-            counts = IndexedCounts.from_trie(trie, order)
-            without_network = Blend()
-            blender = Blender.from_counts(counts)
-            kneser_ney = blender.build_model(without_network)
-        num_ngrams = kneser_ney.index.num_ngrams
-        plain = RankedModel(kneser_ney, vocabulary.unigram(), num_ngrams)
         if held_out is None:
-            return Conversion(plain, None)
+            return Conversion(_plain_kneser_ney(trie, order, vocabulary), None)
         held_out_ngrams = text_ngrams(held_out, order, vocabulary.end_id)
-        plain_perplexity = kneser_ney.perplexity(held_out_ngrams)
-        if num_ngrams == 0:
-            return Conversion(plain, plain_perplexity)
+        if sum(trie.level_sizes[1:order]) == 0:
+            plain = _plain_kneser_ney(trie, order, vocabulary)
+            return Conversion(plain, plain.model.perplexity(held_out_ngrams))
 
-        blender = _consult_network(network, original, counts, blender)
-        with progress_task("Blending"):
-            blend = fit_blend(blender, held_out_ngrams[:, :_TOKENS_TO_FIT_BLEND])
-            blended = RankedModel(blender.build_model(blend), plain.unigram, num_ngrams)
+        blended, plain_perplexity = _blend(network, original, trie, held_out_ngrams)
+        with progress_task("Pruning"):
             blended_perplexity = blended.largest.perplexity(held_out_ngrams)
-        best = blended if blended_perplexity < plain_perplexity else plain
-        return Conversion(best, plain_perplexity)
+        if blended_perplexity < plain_perplexity:
+            return Conversion(blended, plain_perplexity)
+        del blended  # The plain model is made again, so that the two never share the memory.
+        return Conversion(_plain_kneser_ney(trie, order, vocabulary), plain_perplexity)
 
     def _convert_mixture(
         self, mixture: Mixture, originals: list[LanguageModel], order: int, held_out: Ids | None
@@ -155,29 +148,53 @@ def text_ngrams(ids: Ids, order: int, end_id: int) -> NgramWords:
     return ngrams
 
 
-def _consult_network(
-    network: NetworkBackend, original: LanguageModel, counts: IndexedCounts, blender: Blender
-) -> Blender:
-    """Add the network's bigrams to the counts, and get its probability for every n-gram."""
-    # Redaction may have dropped the ln Z head, but that still suits the words that are left.
-    teacher = Teacher(network, counts, original.log_z_head)
+def _plain_kneser_ney(trie: Trie, order: int, vocabulary: Vocabulary) -> RankedModel:
+    with progress_task("Smoothing"):
+        model = Blender.from_counts(IndexedCounts.from_trie(trie, order)).build_model(Blend())
+    return RankedModel(model, vocabulary.unigram(), model.index.num_ngrams)
+
+
+def _blend(
+    network: NetworkBackend, original: LanguageModel, trie: Trie, held_out_ngrams: NgramWords
+) -> tuple[RankedModel, float]:
+    """Return the counts blended with the network, and the perplexity that they have without it."""
+    vocabulary = network.model.vocabulary
+    with progress_task("Smoothing"):
+        counts = IndexedCounts.from_trie(trie, order=len(held_out_ngrams))
+        blender = Blender.from_counts(counts)
+        # Redaction may have dropped the ln Z head, but that still suits the words that are left.
+        teacher = Teacher(network, counts, original.log_z_head)
+        del counts  # to save memory
+        plain_perplexity = blender.build_model(Blend()).perplexity(held_out_ngrams)
+    num_ngrams = blender.index.num_ngrams
+
+    blender = blender.with_bigrams(_find_new_bigrams(teacher, blender, vocabulary, original))
+    network_probs = [np.zeros(len(vocabulary), np.float32)]  # Those of single words are not used.
+    for level in range(1, blender.index.order):
+        with progress_task(f"Asking the network about {level + 1}-grams", 1) as update:
+            network_probs.append(teacher.ngram_probs(blender.index, level, update))
+        network.refuse_non_finite(float(network_probs[-1].sum()))
+    blender = replace(blender, network_probs=network_probs)
+
+    with progress_task("Blending"):
+        blend = fit_blend(blender, held_out_ngrams[:, :_TOKENS_TO_FIT_BLEND])
+        model = blender.build_model(blend)
+    return RankedModel(model, vocabulary.unigram(), num_ngrams), plain_perplexity
+
+
+def _find_new_bigrams(
+    teacher: Teacher, blender: Blender, vocabulary: Vocabulary, original: LanguageModel
+) -> NgramWords:
+    """Return the bigrams that the network would add. None that redaction dropped may come back."""
     min_nats_saved = _MIN_NATS_SAVED
-    if original.counts and original.counts.level_sizes[1] > counts.index.level_sizes[1]:
+    if original.counts and original.counts.level_sizes[1] > blender.index.level_sizes[1]:
         min_nats_saved = _MIN_NATS_SAVED_AFTER_REDACTION
     with progress_task("Finding new bigrams", 1) as update:
         bigrams = teacher.propose_bigrams(blender, min_nats_saved, update)
-        if original.counts:  # No bigram that redaction has dropped may come back.
-            original_ids = network.model.vocabulary.map_ids_to(original.vocabulary)
+        if original.counts:
+            original_ids = vocabulary.map_ids_to(original.vocabulary)
             bigrams = bigrams[:, _are_uncounted(original_ids[bigrams], original.counts)]
-        blender = blender.with_bigrams(bigrams)
-
-    index = blender.index
-    network_probs = [np.zeros(index.vocabulary_size)]  # Those of single words are not used.
-    for level in range(1, index.order):
-        with progress_task(f"Asking the network about {level + 1}-grams", 1) as update:
-            network_probs.append(teacher.ngram_probs(index, level, update))
-        network.refuse_non_finite(float(network_probs[-1].sum()))
-    return replace(blender, network_probs=network_probs)
+    return bigrams
 
 
 def _are_uncounted(bigrams: NgramWords, counts: Trie) -> Booleans:

@@ -12,7 +12,9 @@ _DEFAULT_ORDER = 3
 _MAX_ORDER = 8
 _KENLM_ORDERS = range(2, 7)
 # Roughly what the conversion takes at its peak.
-_MEMORY_BYTES_PER_NGRAM = 200
+_MEMORY_BYTES_PER_NGRAM = 100
+# An index has 32 bits. This leaves room for the n-grams that the conversion adds.
+_MAX_NGRAMS = 1 << 30
 
 
 def refuse_reversed_model(model: ScoringModel) -> None:
@@ -37,15 +39,23 @@ def choose_order(model: ScoringModel, requested: int | None) -> int:
 
 
 def refuse_if_too_large(model: ScoringModel, order: int) -> None:
-    """Raise ConfigError if converting the n-grams up to that order would run out of memory."""
+    """Raise ConfigError if converting the n-grams up to that order would need too much memory."""
     num_ngrams = 0
     for member in exportable_members(model):
         if member.counts:
             num_ngrams += sum(member.counts.level_sizes[:order])
     needed_bytes = _MEMORY_BYTES_PER_NGRAM * num_ngrams
+    advice = (
+        f"Lower {option('--order')}, or first export with a {option('--max-size')} and convert "
+        "that file."
+    )
     if needed_bytes > allowed_memory():
         raise ConfigError(
             f"an ARPA file of order {order} would need about {units.format_size(needed_bytes)} of "
-            f"memory to make, which is more than there is. Lower {option('--order')}, or first "
-            f"export with a {option('--max-size')} and convert that file."
+            f"memory to make, which is more than there is. {advice}"
+        )
+    if num_ngrams > _MAX_NGRAMS:
+        raise ConfigError(
+            f"an ARPA file of order {order} would have {num_ngrams:,} n-grams, and can have at "
+            f"most {_MAX_NGRAMS:,}. {advice}"
         )

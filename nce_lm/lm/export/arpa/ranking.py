@@ -7,6 +7,7 @@ import numpy as np
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.properties import cached_property
 from nce_lm.lm.ngrams.backoff import BackoffModel
+from nce_lm.lm.ngrams.indexing import where_true
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,14 @@ class RankedModel:
         num_dropped = self.model.index.num_ngrams - num_ngrams
         if num_dropped <= 0:
             return self.model
-        all_costs = np.concatenate(self._pruning_costs[1:])
-        all_costs.partition(num_dropped - 1)
-        highest_dropped_cost = all_costs[num_dropped - 1]
-        kept = [np.flatnonzero(costs > highest_dropped_cost) for costs in self._pruning_costs]
+        highest_dropped_cost = self._nth_lowest_cost(num_dropped - 1)
+        kept = [where_true(costs > highest_dropped_cost) for costs in self._pruning_costs]
         return self.model.subset(kept)
+
+    def _nth_lowest_cost(self, rank: int) -> float:
+        costs = np.concatenate(self._pruning_costs[1:])
+        costs.partition(rank)
+        return float(costs[rank])
 
     @cached_property
     def _pruning_costs(self) -> list[Doubles]:

@@ -20,7 +20,7 @@ from nce_lm.base.progress import ProgressCallback
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.ngrams.blending import Blender
-from nce_lm.lm.ngrams.indexing import NgramIndex, NgramWords
+from nce_lm.lm.ngrams.indexing import NgramIndex, NgramIndices, NgramWords
 from nce_lm.lm.ngrams.kneser_ney import IndexedCounts
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
@@ -49,7 +49,7 @@ _CONTEXTS_PER_PROPOSAL_BATCH = 128  # Each context has a probability for every p
 class _Histories(NamedTuple):
     """What the network makes of the made-up histories of some contexts."""
 
-    contexts: Integers  # their indices, in ascending order
+    contexts: NgramIndices  # their indices, in ascending order
     hidden: Floats  # [contexts, histories, dim]
     log_zs: Floats  # [contexts, histories]
 
@@ -105,30 +105,35 @@ class Teacher:
                 nats_saved = np.exp(log_ratios) * log_ratios
             nats_saved *= unigram_probs[tried]
             nats_saved *= backoff_counts[contexts, None]
-            rows, columns = np.nonzero(nats_saved > min_nats_saved)
+            # This is several times as fast as `np.nonzero` on the matrix.
+            chosen = np.flatnonzero(nats_saved > min_nats_saved)
+            rows, columns = np.unravel_index(chosen, nats_saved.shape)
             bigrams.append(np.array([contexts[rows], words[columns]]))
             update(contexts[-1] / index.vocabulary_size)
         return np.hstack(bigrams)
 
-    def ngram_probs(self, index: NgramIndex, level: int, update: ProgressCallback) -> Doubles:
+    def ngram_probs(self, index: NgramIndex, level: int, update: ProgressCallback) -> Floats:
         """Return network(w | h) for each of the index's n-grams (h, w) of `level` + 1 words."""
         ngram_contexts = index.context_indices[level]  # They are in ascending order.
         words = index.last_words[level]
-        probs = np.zeros(len(words))
+        probs = np.zeros(len(words), np.float32)
+        unigram = self._network.model.vocabulary.unigram()
         batches = self._run_contexts(index, level, index.used_contexts(level), _CONTEXTS_PER_BATCH)
         for contexts, hidden, log_zs in batches:
             # The n-grams of this batch's contexts are consecutive.
-            first, end = ngram_contexts.searchsorted([contexts[0], contexts[-1] + 1])
-            starts = np.append(ngram_contexts[first:end].searchsorted(contexts), end - first)
-            probs[first:end] = core.mean_word_probs(
-                hidden, log_zs, starts, words[first:end], self._vectors, self._offsets
+            first = ngram_contexts.searchsorted(contexts[0])
+            end = ngram_contexts.searchsorted(contexts[-1], "right")
+            ngrams = slice(first, end)
+            starts = np.append(ngram_contexts[ngrams].searchsorted(contexts), end - first)
+            mean_probs = core.mean_word_probs(
+                hidden, log_zs, starts, words[ngrams], self._vectors, self._offsets
             )
+            probs[ngrams] = _leave_mass_unlisted(mean_probs, unigram[words[ngrams]], starts)
             update(end / len(words))
-        _leave_mass_unlisted(probs, index, level, self._network.model.vocabulary.unigram())
         return probs
 
     def _run_contexts(
-        self, index: NgramIndex, level: int, all_contexts: Integers, batch_size: int
+        self, index: NgramIndex, level: int, all_contexts: NgramIndices, batch_size: int
     ) -> Iterator[_Histories]:
         """Run the network on made-up histories for those contexts of a level's n-grams."""
         for start in range(0, len(all_contexts), batch_size):
@@ -205,17 +210,18 @@ def _log_z_terms(network: NetworkBackend, head: Arrays | None) -> tuple[Floats, 
     return vectors, offsets + np.log(shortlist_weights[listed])
 
 
-def _leave_mass_unlisted(probs: Doubles, index: NgramIndex, level: int, unigram: Doubles) -> None:
-    """Scale each context's probabilities in place, to leave a plausible mass to the other words.
+def _leave_mass_unlisted(probs: Floats, frequencies: Doubles, starts: Integers) -> Doubles:
+    """Scale each context's probabilities, so that they leave a plausible mass to the other words.
 
     ln Z was only estimated, so the listed words could otherwise sum to more than 1. If every word
-    is listed, they are made to sum to exactly 1.
+    is listed, they are made to sum to exactly 1. `frequencies` has that of each n-gram's last word,
+    and `starts` has the boundaries of the contexts' n-grams.
     """
-    listed_mass = index.sum_by_context(level, probs)
-    listed_frequency = index.sum_by_context(level, unigram[index.last_words[level]])
-    unlisted_frequency = (1 - listed_frequency).clip(min=0)
+    listed_mass = np.add.reduceat(probs, starts[:-1], dtype=float)
+    unlisted_frequency = (1 - np.add.reduceat(frequencies, starts[:-1])).clip(min=0)
     unlisted_mass = (1 - listed_mass).clip(
         _MIN_UNLISTED_RATIO * unlisted_frequency, unlisted_frequency / _MIN_UNLISTED_RATIO
     )
-    factors = (1 - unlisted_mass) / listed_mass.clip(min=1e-300)
-    probs *= factors[index.context_indices[level]]
+    factors = (1 - unlisted_mass) / listed_mass
+    scaled: Doubles = probs * factors.repeat(np.diff(starts))
+    return scaled
