@@ -127,23 +127,33 @@ class BpeModel:
         pre_tokenizer: PreTokenizer,
         token_list: bytes,
         merge_list: bytes,
-        byte_ids: _Int32s,
+        byte_token_list: bytes,
         is_byte_level: bool,
         adds_prefix_space: bool,
         /,
     ) -> None: ...
 
 class BpeEncoder:
-    """Applies a byte-pair encoding in one thread. Its length is the number of cached words."""
+    """Applies a byte-pair encoding in one thread. Its length is the number of cached pieces."""
 
     def __init__(self, model: BpeModel, /) -> None: ...
     def __len__(self) -> int: ...
-    def encode(self, text: bytes, /) -> _Int32s: ...
+    def encode(self, text: bytes, id_map: _MaybeEmpty, /) -> _Int32s:
+        """Return the id of each token and line end, or else its entry in `id_map`."""
 
 def learn_bpe(
     pre_tokenizer: PreTokenizer, text: bytes, max_tokens: int, min_count: int, /
 ) -> tuple[_Bytes, _Bytes]:
     """Return the tokens, and the two halves of each merge, as text with a space after each."""
+
+def join_json_strings(json: bytes, other_bytes: bytes, /) -> tuple[_Bytes, int]:
+    """Return all the strings of some JSON as one, and their number. See text/token_lists.h."""
+
+def contains(text: bytes, part: bytes, /) -> bool:
+    """Return `part in text`, many times as fast if the text is long and the part is short."""
+
+def straighten_apostrophes(text: bytes, classes: CharacterClasses, /) -> _Bytes:
+    """Straighten each curly apostrophe that is inside a word. See text/searching.h."""
 
 class QueryFormatter:
     """Formats tokens as KenLM's `query` does, and sums them. See text/query_formatter.h."""

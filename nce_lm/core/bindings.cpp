@@ -34,6 +34,8 @@
 #include "text/numbers.h"
 #include "text/query_formatter.h"
 #include "text/repetition.h"
+#include "text/searching.h"
+#include "text/token_lists.h"
 #include "text/word_encoder.h"
 #include "vectors/word_learner.h"
 
@@ -171,13 +173,16 @@ void bind_text(nb::module_& core) {
   nb::class_<PreTokenizer>(core, "PreTokenizer")
       .def(nb::init<const CharacterClasses&, i64, i64, bool>(), nb::keep_alive<1, 2>());
   nb::class_<BpeModel>(core, "BpeModel")
-      .def(nb::init<const PreTokenizer&, In<u8>, In<u8>, In<i32>, bool, bool>(),
+      .def(nb::init<const PreTokenizer&, In<u8>, In<u8>, In<u8>, bool, bool>(),
            nb::keep_alive<1, 2>());
   nb::class_<BpeEncoder>(core, "BpeEncoder")
       .def(nb::init<const BpeModel&>(), nb::keep_alive<1, 2>())
-      .def("__len__", &BpeEncoder::num_cached_words)
+      .def("__len__", &BpeEncoder::num_cached_pieces)
       .def("encode", &BpeEncoder::encode, NO_GIL);
   core.def("learn_bpe", &learn_bpe, NO_GIL);
+  core.def("join_json_strings", &join_json_strings, NO_GIL);
+  core.def("contains", &contains);
+  core.def("straighten_apostrophes", &straighten_apostrophes, NO_GIL);
 }
 
 void construct_query_formatter(QueryFormatter* self, const nb::kwargs& kwargs) {

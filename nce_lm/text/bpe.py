@@ -10,9 +10,9 @@ of other characters. The library calls that step pre-tokenization.
 import json
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 from tokenizers import Regex, pre_tokenizers
 
@@ -55,67 +55,91 @@ _OUR_PRE_TOKENIZER = {
 _BYTE_LEVEL_CLASSES = (r"\p{L}", r"\p{N}", r"[^\p{L}\p{N}]")
 _UNLIMITED_LENGTH = 2**62
 
-# The core does not implement these options of a BPE model.
-_UNSUPPORTED_OPTIONS = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+# What a definition's vocabulary and its merges may have outside their strings.
+_VOCABULARY_SYNTAX = b"{}:,0123456789 \t\r\n"
+_MERGES_SYNTAX = b"[], \t\r\n"
+
+
+class _Model(msgspec.Struct):
+    """The fields of a definition's model that matter here. The two long ones are left as JSON."""
+
+    vocab: msgspec.Raw
+    merges: msgspec.Raw  # Each is either "a b" or ["a", "b"].
+    byte_fallback: Any = False
+    # The core does not implement these three.
+    continuing_subword_prefix: Any = None
+    end_of_word_suffix: Any = None
+    ignore_merges: Any = False
+
+
+class _Definition(msgspec.Struct):
+    """The fields of a `tokenizer.json` that matter here."""
+
+    model: _Model
+    normalizer: Any
+    pre_tokenizer: dict[str, Any]
+    added_tokens: list[dict[str, Any]]
 
 
 class CoreBpe:
-    """Splits text in the core, by a parsed `tokenizer.json`. Threads may share one instance.
+    """Splits text in the core, by a `tokenizer.json`. Threads may share one instance.
 
-    `tokens` lists the definition's tokens, and then `LINE_END`. Text that contains one of the
-    `unsupported_strings` must be split by the library instead.
+    `token_list` has the definition's tokens and then `LINE_END`, in UTF-8 with spaces between them.
+    Text that contains one of the `unsupported_strings` must be split by the library instead.
     """
 
-    def __init__(self, definition: dict[str, Any]) -> None:
+    def __init__(self, definition_json: str) -> None:
         """Raise ValueError if the core cannot apply the definition.
 
-        A malformed definition may also raise LookupError, TypeError or AttributeError.
+        A malformed definition may also raise LookupError, TypeError or RecursionError.
         """
-        model = definition["model"]
-        pre_tokenizer = definition["pre_tokenizer"]
+        definition = msgspec.json.decode(definition_json, type=_Definition)
+        model = definition.model
+        pre_tokenizer = definition.pre_tokenizer
         is_byte_level = pre_tokenizer["type"] == "ByteLevel" and pre_tokenizer.get(
             "use_regex", True
         )
-        is_ours = pre_tokenizer == _OUR_PRE_TOKENIZER and model["byte_fallback"]
+        is_ours = pre_tokenizer == _OUR_PRE_TOKENIZER and model.byte_fallback
         if not (is_byte_level or is_ours):
             raise ValueError("it splits in another way")
-        if definition["normalizer"] or any(map(model.get, _UNSUPPORTED_OPTIONS)):
+        has_affixes = model.continuing_subword_prefix or model.end_of_word_suffix
+        if definition.normalizer or has_affixes or model.ignore_merges:
             raise ValueError("it changes the text")
 
-        # The core takes the tokens as one string, with spaces between them.
-        joined_tokens = " ".join(model["vocab"])
-        tokens = joined_tokens.split()
-        if tokens != list(filter(None, model["vocab"])):  # Whisper has an empty token
+        # Whisper has an empty token, which leaves only a space in the list, and so gets no index.
+        token_list, num_tokens = _join_strings(model.vocab, _VOCABULARY_SYNTAX)
+        if token_list.count(b" ") != num_tokens - 1 or b"\n" in token_list:
             raise ValueError("its tokens have spaces")
+        merge_list, _ = _join_strings(model.merges, _MERGES_SYNTAX)
 
         self._bpe = core.BpeModel(
             _make_units(is_byte_level),
-            joined_tokens.encode(),
-            _join_merges(model["merges"]).encode(),
-            _find_byte_ids(tokens, is_byte_level),
+            token_list,
+            merge_list,
+            " ".join(_list_byte_tokens(is_byte_level)).encode(),
             is_byte_level,
             pre_tokenizer.get("add_prefix_space", True),
         )
         self._idle_encoders: list[core.BpeEncoder] = []
-        self.tokens = [*tokens, LINE_END]
+        self.token_list = b" ".join([token_list, LINE_END.encode()])
 
         # The core knows nothing of added tokens. Many of them start alike, such as Whisper's
         # timestamps, so the text is searched only for their first two characters.
         self.unsupported_strings = {
-            token["content"][:2] for token in definition["added_tokens"] if not token["special"]
+            token["content"][:2] for token in definition.added_tokens if not token["special"]
         }
         if not is_byte_level:
             self.unsupported_strings.add(SPACE_MARK)
 
-    def encode(self, text: bytes) -> Ids:
-        """Split clean text, and return each token's index in `tokens`."""
+    def encode(self, text: bytes, id_map: Ids | None = None) -> Ids:
+        """Split clean text. Return each token's index in `token_list`, or its entry in `id_map`."""
         # An encoder caches recent words, so it serves one thread at a time. The pool has no lock,
-        # because a fork could leave a lock held.
+        # because a fork could leave a lock held. An encoder that raises an error is not put back.
         try:
             encoder = self._idle_encoders.pop()
         except IndexError:
             encoder = core.BpeEncoder(self._bpe)
-        ids = encoder.encode(text)
+        ids = encoder.encode(text, () if id_map is None else id_map)
         self._idle_encoders.append(encoder)
         return ids
 
@@ -146,25 +170,22 @@ def learn_bpe(text: bytes, size: int, min_count: int) -> str:
     return json.dumps(definition, ensure_ascii=False)
 
 
-def _join_merges(merges: list[Any]) -> str:
-    """Return both halves of every merge, with spaces between them.
+def _join_strings(part: msgspec.Raw, syntax: bytes) -> tuple[bytes, int]:
+    """Return the strings in a part of a definition, with spaces between them, and their number.
 
-    A `tokenizer.json` writes a merge either as "a b" or as ["a", "b"].
+    Raise ValueError if the part has any other bytes between its strings than those of `syntax`.
     """
-    if merges and isinstance(merges[0], str):
-        return " ".join(merges)
-    return " ".join(chain.from_iterable(merges))
+    literal, num_strings = core.join_json_strings(bytes(part), syntax)
+    return msgspec.json.decode(literal.data, type=str).encode(), num_strings
 
 
-def _find_byte_ids(tokens: list[str], is_byte_level: bool) -> Ids:
-    """Return, for each of the 256 bytes, the index of the token that stands for it."""
+def _list_byte_tokens(is_byte_level: bool) -> list[str]:
+    """Return the token that stands for each of the 256 bytes."""
     if is_byte_level:
-        byte_tokens = _byte_level_alphabet()
-    else:
-        byte_tokens = BYTE_TOKENS.copy()
-        byte_tokens[ord(" ")] = SPACE_MARK
-    index_by_token = dict(zip(tokens, range(len(tokens)), strict=True))
-    return np.array([index_by_token[token] for token in byte_tokens], np.int32)
+        return _byte_level_alphabet()
+    byte_tokens = BYTE_TOKENS.copy()
+    byte_tokens[ord(" ")] = SPACE_MARK
+    return byte_tokens
 
 
 def _byte_level_alphabet() -> list[str]:
@@ -202,7 +223,12 @@ def _classify_characters(patterns: Sequence[str], start: int, end: int) -> bytes
     characters = "".join(map(chr, range(start, end)))
     class_bits = np.zeros(end - start, np.uint8)
     for bit, pattern in enumerate(patterns):
-        matcher = pre_tokenizers.Split(Regex(f"{pattern}+"), "removed", invert=True)
-        for _, (match_start, match_end) in matcher.pre_tokenize_str(characters):
+        for _, (match_start, match_end) in _compile_matcher(pattern).pre_tokenize_str(characters):
             class_bits[match_start:match_end] |= 1 << bit
     return class_bits.tobytes()
+
+
+@cache
+def _compile_matcher(pattern: str) -> pre_tokenizers.Split:
+    """Return a splitter that keeps only the runs of characters that match the pattern."""
+    return pre_tokenizers.Split(Regex(f"{pattern}+"), "removed", invert=True)

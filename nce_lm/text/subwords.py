@@ -1,6 +1,5 @@
 """The tokenizer for subwords, as a `tokenizer.json` or a sentencepiece model defines them."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -8,10 +7,10 @@ from typing import Any
 
 import regex
 
+from nce_lm import core
 from nce_lm.base.arrays import Ids
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.chunks import contains_bytes
 from nce_lm.io.symbols import END, LINE_END, START
 from nce_lm.text.bpe import CoreBpe
 from nce_lm.text.subword_libraries import SubwordLibrary, load_library
@@ -33,10 +32,10 @@ class SubwordTokenizer(Tokenizer):
         self._core_bpe = None
         # Whatever the core refuses is left to the library, which also reports any damage.
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            self._core_bpe = CoreBpe(json.loads(definition))
+            self._core_bpe = CoreBpe(definition)
             unsupported = (*self._core_bpe.unsupported_strings, self.unk, START, END)
             self._unsupported_by_core = [string.encode() for string in unsupported]
-            self.core_tokens = self._core_bpe.tokens
+            self.core_token_list = self._core_bpe.token_list
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SubwordTokenizer, (self.config, self.definition)
@@ -50,13 +49,13 @@ class SubwordTokenizer(Tokenizer):
         """The id that the definition gives each token. These are not the vocabulary's ids."""
         return self._library.ids
 
-    def encode_in_core(self, text: bytes) -> Ids | None:
+    def encode_in_core(self, text: bytes, id_map: Ids | None = None) -> Ids | None:
         text = self.normalise_bytes(text)
         if not self._core_bpe or any(
-            contains_bytes(text, string) for string in self._unsupported_by_core
+            core.contains(text, string) for string in self._unsupported_by_core
         ):
             return None
-        return self._core_bpe.encode(text)
+        return self._core_bpe.encode(text, id_map)
 
     def split(self, text: str) -> list[str]:
         indices = self.encode_in_core(text.encode())

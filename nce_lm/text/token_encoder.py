@@ -27,20 +27,19 @@ class TokenEncoder:
         self.coverage = OovCounter(vocabulary)
         self.splits_at_spaces = isinstance(tokenizer, WhitespaceTokenizer)
         # Only the core runs outside the interpreter's lock, so nothing else gains from threads.
-        splits_in_core = self.splits_at_spaces or tokenizer.core_tokens
+        splits_in_core = self.splits_at_spaces or tokenizer.core_token_list
         self._threads = threads if splits_in_core else 1
-        if tokenizer.core_tokens:
-            core_tokens = " ".join(tokenizer.core_tokens).encode()
-            self._core_token_ids = vocabulary.core_lexicon.encode(core_tokens)
+        self._core_token_ids = None
+        if tokenizer.core_token_list:
+            self._core_token_ids = vocabulary.core_lexicon.encode(tokenizer.core_token_list)
 
     def __call__(self, text: bytes) -> Ids:
         """Encode whole lines on several threads, and count their unknown words in `coverage`."""
         num_chunks = min(self._threads, 1 + len(text) // _MIN_BYTES_PER_THREAD)
-        boundaries = {0, len(text)}
-        for index in range(1, num_chunks):
-            boundaries.add(text.find(b"\n", len(text) * index // num_chunks) + 1)
-        chunks = [text[start:end] for start, end in pairwise(sorted(boundaries))]
-        ids = np.concatenate(map_with_thread_each(self.encode, chunks))
+        if num_chunks == 1:
+            ids = self.encode(text)
+        else:
+            ids = np.concatenate(map_with_thread_each(self.encode, _cut_evenly(text, num_chunks)))
 
         self.coverage.count(ids)
         if self.coverage.would_warn:
@@ -57,7 +56,15 @@ class TokenEncoder:
         if len(text) > SEGMENT_BYTES:  # it must be cut where the training text would have been
             segments = cut_segments([text], tokenizer)
             return np.concatenate([self.encode(segment) for segment, _ in segments])
-        core_indices = tokenizer.encode_in_core(text)
-        if core_indices is None:
+        ids = tokenizer.encode_in_core(text, self._core_token_ids)
+        if ids is None:
             return self._vocabulary.encode_for_scoring(tokenizer.split(text.decode()))
-        return self._core_token_ids.take(core_indices)
+        return ids
+
+
+def _cut_evenly(text: bytes, num_chunks: int) -> list[bytes]:
+    """Cut a text into at most that many chunks of whole lines, which are of about one size."""
+    boundaries = {0, len(text)}
+    for index in range(1, num_chunks):
+        boundaries.add(text.find(b"\n", len(text) * index // num_chunks) + 1)
+    return [text[start:end] for start, end in pairwise(sorted(boundaries))]

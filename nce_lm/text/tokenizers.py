@@ -7,13 +7,14 @@ import json
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import regex
 
+from nce_lm import core
 from nce_lm.base.arrays import Ids
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import TextConfig
-from nce_lm.io.chunks import contains_bytes
 from nce_lm.io.normalising import (
     bytes_without_invisibles,
     normalise_spelling,
@@ -58,8 +59,8 @@ class Tokenizer:
 
     # The tokens that belong in the vocabulary whether or not the corpus has them.
     fixed_tokens: Sequence[str] = ()
-    # The tokens that the result of `encode_in_core` indexes. It is empty if the core is not used.
-    core_tokens: Sequence[str] = ()
+    # The `core_tokens` in UTF-8, with spaces between them. It is empty if the core is not used.
+    core_token_list = b""
     # The subwords or phrases, as JSON. With the configuration, it recreates the tokenizer.
     definition: str | None = None
     # Whether the tokens are whole words, and not subwords or characters.
@@ -87,9 +88,15 @@ class Tokenizer:
             return self.split(word)
         return self.split(f"a {word}")[self._num_tokens_in_a :]
 
-    def encode_in_core(self, text: bytes) -> Ids | None:
+    @cached_property
+    def core_tokens(self) -> Sequence[str]:
+        """The tokens that the result of `encode_in_core` indexes."""
+        return list(filter(None, self.core_token_list.decode().split(" ")))
+
+    def encode_in_core(self, text: bytes, id_map: Ids | None = None) -> Ids | None:
         """Split text in the core, and return each token's index in `core_tokens`.
 
+        Given an `id_map`, with an id for each of those tokens, return the tokens' ids instead.
         Return None if the core cannot split this text. The caller then uses `split`.
         """
         return None
@@ -123,11 +130,10 @@ class Tokenizer:
         return self.fold_case(text)
 
     def normalise_bytes(self, text: bytes) -> bytes:
-        """Do as `normalise` does, but for UTF-8, and without decoding text that cannot change."""
-        may_change = self.config.lowercase or (
-            self._straightens_apostrophes and contains_bytes(text, _CURLY_APOSTROPHE)
-        )
-        return self.normalise(text.decode()).encode() if may_change else text
+        """Do as `normalise` does, but for UTF-8, which is decoded only to change its case."""
+        if self._straightens_apostrophes and core.contains(text, _CURLY_APOSTROPHE):
+            text = core.straighten_apostrophes(text, _make_word_classes()).tobytes()
+        return self.fold_case(text.decode()).encode() if self.config.lowercase else text
 
     def normalise_word(self, word: str) -> str:
         """Return a word that has not been cleaned, spelt as the vocabulary would spell it."""
@@ -211,6 +217,16 @@ class PhraseTokenizer(Tokenizer):
                 tokens.append(word)
                 successors = self._successors.get(word, ())
         return tokens
+
+
+@cache
+def _make_word_classes() -> core.CharacterClasses:
+    r"""Return a table whose class is 1 for a character that `re` matches with \w, and else 0."""
+
+    def classify(start: int, end: int) -> bytes:
+        return bytes(char.isalnum() or char == "_" for char in map(chr, range(start, end)))
+
+    return core.CharacterClasses(classify)
 
 
 # The tokenizers that need no definition, by their names in the settings.

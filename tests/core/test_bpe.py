@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import tokenizers
 from helpers import SAMPLE, STORED
@@ -112,10 +113,61 @@ def test_a_very_long_word_is_cut_into_subwords(subwords):
     assert sum(len(tokens) for tokens in segments) > 1000
 
 
+def test_words_of_every_length_are_split_alike_when_they_come_again(subwords):
+    """The lengths cross the limits of a cache entry, of a scan for the next merge, and of a key."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("aabethsé", k=length)) for length in range(1, 300)]
+    text = f"{' '.join(words)}\n{chr(10).join(words)}\n".encode()
+    expected = split_with_library(subwords, text)
+    assert split_in_core(subwords, text) == expected
+    assert split_in_core(subwords, text) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_merges_may_be_in_any_order_and_may_be_listed_twice(subwords, seed):
+    rng = random.Random(seed)
+    definition = json.loads(subwords.definition)
+    merges = definition["model"]["merges"]
+    merges += rng.sample(merges, len(merges) // 4)
+    rng.shuffle(merges)
+    shuffled = SubwordTokenizer(subwords.config, json.dumps(definition, indent=seed or None))
+    text = random_text(rng, 200) + b"ab" * 400 + b"the" * 400 + b"\n"
+    assert split_in_core(shuffled, text) == split_with_library(shuffled, text)
+
+
+def test_the_core_maps_the_indices_to_ids(subwords):
+    text = random_text(random.Random(0), 20)
+    id_map = np.arange(len(subwords.core_tokens), dtype=np.int32) * 3 - 100
+    expected = id_map[subwords.encode_in_core(text)]
+    assert subwords.encode_in_core(text, id_map).tolist() == expected.tolist()
+    with pytest.raises(ValueError, match="do not fit"):
+        subwords.encode_in_core(text, id_map[1:])
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "merges"),
+    [
+        ({"a b": 900}, []),
+        ({"a\nb": 900}, []),
+        ({"\ud800": 900}, []),
+        ({}, ["a"]),
+        ({}, ["a unknown"]),
+        ({}, ["a <0x00>"]),
+        ({}, [7]),
+    ],
+)
+def test_a_definition_with_odd_tokens_is_left_to_the_library(vocabulary, merges):
+    definition = json.loads(learn_bpe(b"ab ab\nab\n", 300, 1))
+    definition["model"]["vocab"].update(vocabulary)
+    definition["model"]["merges"] += merges
+    subwords = SubwordTokenizer(TextConfig("file"), json.dumps(definition))
+    assert subwords.encode_in_core(b"ab\n") is None
+
+
 def test_the_cache_of_words_is_bounded(subwords):
     subwords.encode_in_core(" ".join(map(str, range(600_000))).encode())
     num_cached = len(subwords._core_bpe._idle_encoders[-1])
-    assert 0 < num_cached < 1 << 19
+    assert 0 < num_cached <= 1 << 18
     text = b"1 the 599999\n"
     assert split_in_core(subwords, text) == split_with_library(subwords, text)
 

@@ -17,20 +17,32 @@ WordEncoder::WordEncoder(In<u8> vocabulary, In<i32> ids, i64 end_id, In<i32> spe
     : spelling_rows(spelling_rows), spelling_log_probs(spelling_log_probs) {
   require(len(spelling_rows) == NUM_BYTE_VALUES * NUM_BYTE_VALUES);
   require_within(spelling_rows, 0, len(spelling_log_probs) / NUM_BYTE_VALUES);
+  words.reserve(len(ids) + 1);
   words.add_new("\n");
   ids_by_index.push_back(i32(end_id));
-  Text rest = as_text(vocabulary);
-  for (const i32 id : ids) {
-    const size_t tab = rest.find('\t');
-    const size_t line_end = rest.find('\n');
-    require(tab < line_end && line_end != Text::npos);
-    const Text word = rest.substr(0, tab);
-    // A word that is listed twice keeps its first id.
-    if (id != NONE && words.find(word) == NONE) {
-      words.add_new(word);
-      ids_by_index.push_back(id);
+  vector<u8> padded(vocabulary.size() + HashedWord::MIN_READABLE_BYTES);
+  std::ranges::copy(vocabulary, padded.begin());
+  In<u8> rest = In<u8>(padded).first(vocabulary.size());
+
+  // The words are added in batches, so that the waits for their slots overlap.
+  std::array<HashedWord, 64> batch;
+  for (i64 first = 0; first < len(ids); first += len(batch)) {
+    const i64 batch_size = min(len(batch), len(ids) - first);
+    for (i64 i = 0; i < batch_size; ++i) {
+      const size_t tab = as_text(rest).find('\t');
+      const size_t line_end = as_text(rest).find('\n');
+      require(tab < line_end && line_end != Text::npos);
+      batch[i] = HashedWord(rest.first(tab));
+      words.prefetch_slot(batch[i]);
+      rest = rest.subspan(line_end + 1);
     }
-    rest.remove_prefix(line_end + 1);
+    for (i64 i = 0; i < batch_size; ++i) {
+      // A word that is listed twice keeps its first id.
+      if (ids[first + i] != NONE && words.find(batch[i]) == NONE) {
+        words.add_new(batch[i]);
+        ids_by_index.push_back(ids[first + i]);
+      }
+    }
   }
 }
 
@@ -55,19 +67,17 @@ vector<i32> WordEncoder::encode(In<u8> text) const {
   vector<i32> ids;
   ids.reserve(len(text) / 4 + 8);  // enough for ordinary prose
   words.for_each_batch(text, [&](In<HashedWord> batch) {
-    for (const HashedWord& word : batch) {
-      const i64 index = words.find(word);
-      ids.push_back(index == NONE ? encode_unknown(word) : ids_by_index[index]);
+    ids.resize(ids.size() + batch.size());
+    const Out<i32> batch_ids = Out<i32>(ids).last(batch.size());
+    for (i64 i = 0; i < len(batch); ++i) {
+      const i64 index = words.find(batch[i]);
+      batch_ids[i] = index == NONE ? encode_unknown(batch[i]) : ids_by_index[index];
     }
   });
   return ids;
 }
 
 i64 WordEncoder::find_id(Text word) const {
-  // The table separates its words by spaces, so a text with one could match two neighbours.
-  if (word.find(' ') != Text::npos) {
-    return NONE;
-  }
   const i64 index = words.find(word);
   return index == NONE || index == LINE_END_INDEX ? NONE : ids_by_index[index];
 }

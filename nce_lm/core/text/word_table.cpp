@@ -1,57 +1,67 @@
 #include "text/word_table.h"
 
+#include "text/pieces.h"
+
 namespace NCE_ISA {
 namespace {
 
-// Takes eight bytes, and returns the highest bit of each that is a space or a line feed.
-u64 flag_separators(u64 bytes) {
-  constexpr u64 EVERY_BYTE = 0x0101010101010101;
-  constexpr u64 LOW_BITS = 0x7F * EVERY_BYTE;
-  constexpr u64 HIGH_BITS = 0x80 * EVERY_BYTE;
-  // Adding 0x7F to a byte's low bits carries into its highest bit unless they are all zero.
-  const auto flag_nonzero = [](u64 value) { return ((value & LOW_BITS) + LOW_BITS) | value; };
-  const u64 not_spaces = flag_nonzero(bytes ^ (' ' * EVERY_BYTE));
-  const u64 not_line_feeds = flag_nonzero(bytes ^ ('\n' * EVERY_BYTE));
-  return ~(not_spaces & not_line_feeds) & HIGH_BITS;
+// Hashes a word that may have nothing readable after it. A short one is copied to `buffer`.
+HashedWord hash_unpadded(Text word, std::array<u8, HashedWord::MIN_READABLE_BYTES>& buffer) {
+  if (word.size() >= buffer.size()) {
+    return HashedWord({reinterpret_cast<const u8*>(word.data()), word.size()});
+  }
+  buffer = {};
+  std::ranges::copy(word, buffer.begin());
+  return HashedWord({buffer.data(), word.size()});
 }
 
 }  // namespace
 
 i64 WordTable::find(Text word) const {
-  // A short word is copied to a buffer from which eight bytes can be read.
-  std::array<u8, 8> buffer{};
-  const u8* start = reinterpret_cast<const u8*>(word.data());
-  if (word.size() < buffer.size()) {
-    std::ranges::copy(word, buffer.begin());
-    start = buffer.data();
-  }
-  return find(HashedWord{start, len(word), hash_word(start, len(word))});
+  std::array<u8, HashedWord::MIN_READABLE_BYTES> buffer;
+  return find(hash_unpadded(word, buffer));
 }
 
-inline void WordTable::assign_slot(i64 index) {
-  u64 probe = hash_word(&spellings[offsets[index]], word_size(index));
-  while (slots[probe & slot_mask()].index_plus_one != 0) {
+inline void WordTable::assign_slot(const HashedWord& word, i64 index) {
+  u64 probe = word.hash;
+  while (slots[probe & slot_mask].index_plus_one != 0) {
     ++probe;
   }
-  slots[probe & slot_mask()] = {u32(offsets[index]), u32(index + 1)};
+  slots[probe & slot_mask] = {word.key_head, word.key_tail, u32(index + 1)};
+}
+
+void WordTable::reserve(i64 num_words) {
+  if (2 * num_words <= len(slots)) {
+    return;
+  }
+  slots = HugePageVector<Slot>(std::bit_ceil(u64(2 * num_words)));
+  slot_mask = slots.size() - 1;
+  offsets.reserve(slots.size() / 2 + 1);
+  // The earliest words tend to be the commonest, so they get the slots that are tried first.
+  for (i64 index = 0; index < size(); ++index) {
+    assign_slot(HashedWord({&spellings[offsets[index]], (*this)[index].size()}), index);
+  }
+}
+
+i64 WordTable::add_new(const HashedWord& word) {
+  const i64 index = size();
+  const i64 end = num_bytes() + word.size + 1;
+  require(end <= UINT32_MAX, "its words take over 4 GB");
+  reserve(index + 1);
+  if (end + HashedWord::MIN_READABLE_BYTES > len(spellings)) {
+    constexpr i64 SPARE_BYTES = 1 << 12;  // so that it is seldom resized
+    spellings.resize(end + SPARE_BYTES);
+  }
+  std::memcpy(&spellings[num_bytes()], word.start, word.size);
+  spellings[end - 1] = ' ';
+  offsets.push_back(u32(end));
+  assign_slot(word, index);
+  return index;
 }
 
 i64 WordTable::add_new(Text word) {
-  require(num_bytes() + len(word) < UINT32_MAX, "its words take over 4 GB");
-  const u8* start = reinterpret_cast<const u8*>(word.data());
-  spellings.insert(spellings.end() - SPARE_BYTES, start, start + word.size());
-  spellings.insert(spellings.end() - SPARE_BYTES, ' ');
-  offsets.push_back(len(spellings) - SPARE_BYTES);
-  const i64 new_index = size() - 1;
-  if (2 * size() > len(slots)) {
-    slots.assign(2 * slots.size(), {});
-    // The earliest words tend to be the commonest, so they get the slots that are tried first.
-    for (i64 index = 0; index < new_index; ++index) {
-      assign_slot(index);
-    }
-  }
-  assign_slot(new_index);
-  return new_index;
+  std::array<u8, HashedWord::MIN_READABLE_BYTES> buffer;
+  return add_new(hash_unpadded(word, buffer));
 }
 
 i64 WordTable::find_or_add(Text word) {
@@ -61,45 +71,27 @@ i64 WordTable::find_or_add(Text word) {
 
 void WordTable::for_each_batch(In<u8> text,
                                const std::function<void(In<HashedWord>)>& visit) const {
-  constexpr i64 BATCH_SIZE = 256;
-  constexpr i64 MAX_OVERSHOOT = 16;  // Each of the last eight bytes can write two entries.
-
-  // The copy has a NUL before the text, and after it a space and enough NULs for every read.
-  // The `max` only tells GCC that the size cannot wrap around, or it would warn.
-  vector<u8> buffer(1 + max<i64>(len(text), 0) + 2 * SPARE_BYTES);
-  u8* bytes = &buffer[1];
-  std::ranges::copy(text, bytes);
-  bytes[len(text)] = ' ';
-
-  std::array<HashedWord, BATCH_SIZE + MAX_OVERSHOOT> words;
-  i64 offset = 0;
-  i64 word_start = 0;
-  while (offset <= len(text)) {
+  // Each piece is a separator and the word after it, if there is one.
+  const auto flag_starts = [](Bytes /*previous*/, Bytes current) {
+    return flag_separators(current);
+  };
+  for_each_batch_of_pieces(" ", text, flag_starts, [&](Pieces pieces) {
+    std::array<HashedWord, 2 * MAX_BATCH_PIECES> words;
     i64 num_words = 0;
-    for (; offset <= len(text) && num_words < BATCH_SIZE; offset += 8) {
-      // Each pass takes the lowest flag, and then clears it.
-      for (u64 flags = flag_separators(load_u64(&bytes[offset])); flags != 0; flags &= flags - 1) {
-        const i64 separator = offset + std::countr_zero(flags) / 8;
-        // The word before the separator, and the separator itself, are always written. Each is kept
-        // only if it is a word, which saves two branches.
-        words[num_words] = {&bytes[word_start], separator - word_start, 0};
-        num_words += i64{separator > word_start};
-        words[num_words] = {&bytes[separator], 1, 0};
-        num_words += i64{bytes[separator] == '\n'};
-        word_start = separator + 1;
+    for (i64 i = 0; i < pieces.size(); ++i) {
+      const In<u8> piece = pieces[i];
+      if (piece[0] == '\n') [[unlikely]] {
+        words[num_words] = HashedWord(piece.first(1));
+        ++num_words;
+      }
+      if (len(piece) > 1) [[likely]] {
+        words[num_words] = HashedWord(piece.subspan(1));
+        prefetch_slot(words[num_words]);
+        ++num_words;
       }
     }
-
-    const Out<HashedWord> batch(words.data(), num_words);
-    for (HashedWord& word : batch) {
-      word.hash = hash_word(word.start, word.size);
-      prefetch(&slots[word.hash & slot_mask()]);
-    }
-    for (const HashedWord& word : batch) {
-      prefetch(&spellings[slots[word.hash & slot_mask()].offset]);
-    }
-    visit(batch);
-  }
+    visit({words.data(), size_t(num_words)});
+  });
 }
 
 vector<i32> WordTable::find_or_add_all(In<u8> text) {
@@ -107,14 +99,14 @@ vector<i32> WordTable::find_or_add_all(In<u8> text) {
   for_each_batch(text, [&](In<HashedWord> words) {
     for (const HashedWord& word : words) {
       const i64 index = find(word);
-      indices.push_back(i32(index == NONE ? add_new(word.text()) : index));
+      indices.push_back(i32(index == NONE ? add_new(word) : index));
     }
   });
   return indices;
 }
 
 vector<u8> WordTable::spellings_from(i64 first_index) const {
-  return {spellings.begin() + offsets.at(first_index), spellings.end() - SPARE_BYTES};
+  return {spellings.begin() + offsets.at(first_index), spellings.begin() + num_bytes()};
 }
 
 }  // namespace NCE_ISA
