@@ -49,7 +49,8 @@ def with_straight_apostrophes(text: str) -> str:
 
 def with_other_apostrophes(word: str) -> list[str]:
     """Return the word as spelt with each of the other apostrophes, or [] if it has none."""
-    spellings = (re.sub(_ANY_APOSTROPHE, apostrophe, word) for apostrophe in APOSTROPHES)
+    straight = word.replace("’", "'").replace("ʼ", "'")  # This is far quicker than a pattern.
+    spellings = [straight.replace("'", apostrophe) for apostrophe in APOSTROPHES]
     return [spelling for spelling in spellings if spelling != word]
 
 

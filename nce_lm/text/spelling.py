@@ -48,20 +48,27 @@ class SpellingModel(NamedTuple):
         contexts, next_bytes = _byte_trigrams([line.partition(b"\t")[0] for line in last_lines])
 
         context_counts = np.bincount(contexts, minlength=_NUM_BYTE_PAIRS)
-        num_common = min(_MAX_TWO_BYTE_CONTEXTS, int(np.count_nonzero(context_counts)))
-        common_contexts = np.argsort(-context_counts, kind="stable")[:num_common]
+        seen_contexts = np.flatnonzero(context_counts)
+        commonest_first = np.argsort(-context_counts[seen_contexts], kind="stable")
+        common_contexts = seen_contexts[commonest_first[:_MAX_TWO_BYTE_CONTEXTS]]
         context_rows = np.arange(_NUM_BYTE_PAIRS, dtype=np.int32) & 255
-        context_rows[common_contexts] = 256 + np.arange(num_common)
+        context_rows[common_contexts] = 256 + np.arange(len(common_contexts))
 
         uniform = np.full((1, 256), 1 / 256)
         unigram = _witten_bell(np.zeros_like(contexts), next_bytes, uniform)
         bigram = _witten_bell(contexts & 255, next_bytes, unigram.repeat(256, axis=0))
-        # The rare contexts are counted in the first 256 rows, which are then discarded.
-        backoff = np.vstack([bigram, bigram[common_contexts & 255]])
-        trigram = _witten_bell(context_rows[contexts], next_bytes, backoff)[256:]
+        rows = context_rows[contexts]
+        is_common = rows >= 256
+        backoff = bigram[common_contexts & 255]
+        trigram = _witten_bell(rows[is_common] - 256, next_bytes[is_common], backoff)
 
-        probabilities = (1 - _UNIFORM_WEIGHT) * np.vstack([bigram, trigram]) + _UNIFORM_WEIGHT / 256
-        return cls(context_rows, np.log(probabilities.astype(np.float32)))
+        # These steps work in place, since a new table takes longer to allocate than to compute.
+        log_probs = np.empty((len(bigram) + len(trigram), 256), np.float32)
+        for probabilities, out in ((bigram, log_probs[:256]), (trigram, log_probs[256:])):
+            probabilities *= 1 - _UNIFORM_WEIGHT
+            probabilities += _UNIFORM_WEIGHT / 256
+            out[:] = probabilities
+        return cls(context_rows, np.log(log_probs, out=log_probs))
 
     def encode(self, words: Sequence[bytes], sizes: Sequence[int]) -> Ids:
         """Return the negative id of each unknown word, which holds its spelling's log-probability.
@@ -101,9 +108,14 @@ def _witten_bell(rows: Ids, next_bytes: Ids, backoff: Doubles) -> Doubles:
     """Return the smoothed distribution of the next byte for each row: [rows, 256].
 
     Byte `next_bytes[i]` was seen in the context of row `rows[i]`. `backoff` is each row's
-    distribution by the order below. It weighs as much as the row has distinct successors.
+    distribution by the order below. It weighs as much as the row has distinct successors. Its
+    memory is reused for the result.
     """
     counts = np.bincount((rows << 8) | next_bytes, minlength=backoff.size).reshape(backoff.shape)
     totals = counts.sum(axis=1, keepdims=True)
     num_successors = np.count_nonzero(counts, axis=1, keepdims=True).clip(min=1)
-    return np.asarray((counts + num_successors * backoff) / (totals + num_successors))
+    probabilities = backoff
+    probabilities *= num_successors
+    probabilities += counts
+    probabilities /= totals + num_successors
+    return probabilities

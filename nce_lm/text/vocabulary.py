@@ -154,7 +154,7 @@ class Vocabulary:
         return token in self._id_by_token
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._line_ends)
 
     @cached_property
     def words(self) -> list[str]:
@@ -164,7 +164,7 @@ class Vocabulary:
     @cached_property
     def counts(self) -> Integers:
         """How often each id occurred in the corpus."""
-        return np.array(self.table.split()[1::2], np.int64)
+        return _parse_counts(self.table, self._line_ends)
 
     def unigram(self) -> Doubles:
         """Return each id's unigram probability, which is never zero."""
@@ -191,8 +191,11 @@ class Vocabulary:
 
     def index(self, word: str) -> int:
         """Return a word's id by searching the table. Raise ValueError if it is not there."""
-        line_start = (b"\n" + self.table).index(f"\n{word}\t".encode())
-        return self.table.count(b"\n", 0, line_start)
+        entry = f"{word}\t".encode()
+        if self.table.startswith(entry):
+            return 0
+        line_start = self.table.index(b"\n" + entry) + 1
+        return int(self._line_ends.searchsorted(line_start)) + 1
 
     def encode(self, tokens: Iterable[str]) -> Ids:
         """Return each token's id, or `OUT_OF_VOCABULARY`.
@@ -246,7 +249,7 @@ class Vocabulary:
         """
         if not self.accepts_variants:
             return {}
-        id_by_word = _find_words_with_apostrophes(self.table)
+        id_by_word = _find_words_with_apostrophes(self.table, self._line_ends)
         variants = {}
         for word, word_id in reversed(id_by_word.items()):  # the commonest overwrites the others
             for variant in with_other_apostrophes(word):
@@ -272,8 +275,9 @@ class Vocabulary:
         )
 
     @cached_property
-    def _size(self) -> int:
-        return self.table.count(b"\n")
+    def _line_ends(self) -> Integers:
+        """The offset in the table just after each id's line."""
+        return core.find_line_ends(self.table)
 
     @cached_property
     def _id_by_token(self) -> dict[str, int]:
@@ -322,7 +326,27 @@ def _insert_in_order(words: list[str], counts: list[int], word: str, count: int)
     counts.insert(position, count)
 
 
-def _find_words_with_apostrophes(table: bytes) -> dict[str, int]:
+def _parse_counts(table: bytes, line_ends: Integers) -> Integers:
+    """Return the count on each line of a vocabulary's table.
+
+    It reads all the counts together, from their last digits to their first, because splitting the
+    whole table would delay every command.
+    """
+    data = np.frombuffer(table, np.uint8)
+    counts = np.zeros(len(line_ends), np.int64)
+    unfinished_ids = np.arange(len(line_ends))
+    offsets = line_ends - 2
+    place_value = 1
+    while len(unfinished_ids):
+        counts[unfinished_ids] += (data[offsets] - ord("0")).astype(np.int64) * place_value
+        has_more_digits = data[offsets - 1] != ord("\t")
+        unfinished_ids = unfinished_ids[has_more_digits]
+        offsets = offsets[has_more_digits] - 1
+        place_value *= 10
+    return counts
+
+
+def _find_words_with_apostrophes(table: bytes, line_ends: Integers) -> dict[str, int]:
     """Return the id of each word of a vocabulary's table that has an apostrophe, in order of id.
 
     It searches the bytes, because splitting the whole table would delay every command.
@@ -332,13 +356,9 @@ def _find_words_with_apostrophes(table: bytes) -> dict[str, int]:
         for apostrophe in APOSTROPHES
         for match in re.finditer(apostrophe.encode(), table)
     )
-    id_by_word = {}
-    word_id = 0
-    previous_line_start = 0
-    for offset in offsets:
-        line_start = table.rfind(b"\n", 0, offset) + 1
-        word_id += table.count(b"\n", previous_line_start, line_start)
-        word = table[line_start : table.index(b"\t", offset)].decode()
-        id_by_word[word] = word_id
-        previous_line_start = line_start
-    return id_by_word
+    word_ids = line_ends.searchsorted(offsets, side="right")
+    line_starts = np.append(0, line_ends)[word_ids]
+    return {
+        table[start : table.index(b"\t", start)].decode(): word_id
+        for word_id, start in zip(word_ids.tolist(), line_starts.tolist(), strict=True)
+    }
