@@ -24,7 +24,7 @@ import typer
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
-from nce_lm.cli.app import app
+from nce_lm.cli.app import make_app
 from nce_lm.cli.settings import parse_assignments
 from nce_lm.config.keys import with_settings
 from nce_lm.config.loading import read_settings
@@ -55,8 +55,9 @@ def _walk_commands(command, *path):
         yield from _walk_commands(child, *path, name)
 
 
+APP = make_app()
 # Every command and group of commands, by its words, such as ("vectors", "train").
-COMMANDS = dict(_walk_commands(typer.main.get_command(app)))
+COMMANDS = dict(_walk_commands(typer.main.get_command(APP)))
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Outcome:
 
 def run_cli(*arguments):
     """Run `nce-lm` inside this process, which is fast and lets a test patch it."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(APP, list(map(str, arguments)), catch_exceptions=False)
     return Outcome(result.exit_code, result.stdout_bytes, result.stderr)
 
 

@@ -4,7 +4,6 @@ An error is written for the user, who sees no traceback: it gives the cause, and
 `names.py` spells the options that it mentions.
 """
 
-import difflib
 import errno
 import logging
 import signal
@@ -60,6 +59,8 @@ def requiring_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
 
 def suggest_name(wrong: str, valid: Iterable[str]) -> str:
     """Return a sentence that offers the valid name nearest to `wrong`, or all if none is near."""
+    import difflib  # Only an error needs it, so start-up does not wait for it.
+
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     if nearest:

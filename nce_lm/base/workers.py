@@ -4,15 +4,13 @@ Results come in the items' order. Unlike `Executor.map`, the lazy functions here
 items ahead, so the items may be a stream that does not fit in RAM.
 """
 
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -41,6 +39,10 @@ def map_in_processes(
     if num_processes <= 1:
         yield from map(work, all_items)
         return
+    # These are slow to import, and scoring never needs them.
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
     # A fork starts at once, and does not run the caller's script again as a spawn does.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(
@@ -144,6 +146,8 @@ def _start_worker(work: Callable[[Any], Any], names: Mapping[str, str] | None) -
 
 def _exit_with_parent() -> None:
     """Wait for the parent process to die and then end this one, so a kill leaves no orphans."""
+    import multiprocessing
+
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

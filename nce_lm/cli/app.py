@@ -2,74 +2,98 @@
 
 import atexit
 import gc
+import sys
 import time
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from nce_lm import __version__
-from nce_lm.cli.commands import classifier, vectors
-from nce_lm.cli.commands.check import check
-from nce_lm.cli.commands.evaluate import evaluate
-from nce_lm.cli.commands.export import export
-from nce_lm.cli.commands.filter import filter
-from nce_lm.cli.commands.generate import generate
-from nce_lm.cli.commands.info import info
-from nce_lm.cli.commands.interpolate import interpolate
-from nce_lm.cli.commands.plot import plot
-from nce_lm.cli.commands.rescore import rescore
-from nce_lm.cli.commands.score import score
-from nce_lm.cli.commands.train import train
+from nce_lm.cli.conversion import QuickGroup
 from nce_lm.cli.help import ShortGroupHelp, ShortHelp
 
 # Python collects young objects whenever there are this many more of them. Its default is 700.
-_COLLECTION_THRESHOLD = 50_000
+_COLLECTION_THRESHOLD = 100_000
 
-app = typer.Typer(
-    cls=ShortGroupHelp,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command("train", cls=ShortHelp)(train)
-app.command("eval", cls=ShortHelp)(evaluate)
-app.command("score", cls=ShortHelp)(score)
-app.command("filter", cls=ShortHelp)(filter)
-app.command("rescore", cls=ShortHelp)(rescore)
-app.command("generate", cls=ShortHelp)(generate)
-app.command("export", cls=ShortHelp)(export)
-app.command("interpolate", cls=ShortHelp)(interpolate)
-app.command("info", cls=ShortHelp)(info)
-app.command("plot", cls=ShortHelp)(plot)
-app.command("check", cls=ShortHelp)(check)
+# For each command, the name of its module in commands/, which is also that of its function.
+_COMMAND_MODULES = {
+    "train": "train",
+    "eval": "evaluate",
+    "score": "score",
+    "filter": "filter",
+    "rescore": "rescore",
+    "generate": "generate",
+    "export": "export",
+    "interpolate": "interpolate",
+    "info": "info",
+    "plot": "plot",
+    "check": "check",
+}
 
-_vectors = typer.Typer(
-    no_args_is_help=True,
-    help="""Train, export, measure and query word vectors.
 
-    \b
-      nce-lm vectors train corpus.txt && nce-lm vectors nearest king
-    """,
-)
-_vectors.command("train", cls=ShortHelp)(vectors.train)
-_vectors.command("export", cls=ShortHelp)(vectors.export)
-_vectors.command("eval", cls=ShortHelp)(vectors.evaluate)
-_vectors.command("nearest", cls=vectors.SignedWords)(vectors.nearest)
-app.add_typer(_vectors, name="vectors")
+def make_app(first_argument: str | None = None) -> typer.Typer:
+    """Return the program. If the first argument names a command, it has only that one.
 
-_classifier = typer.Typer(
-    no_args_is_help=True,
-    help="""Train, measure and run classifiers, and fastText's.
+    That saves importing the other commands, and building their options.
+    """
+    app = typer.Typer(
+        cls=ShortGroupHelp,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    groups = {"vectors": _make_vectors_group, "classifier": _make_classifier_group}
+    names = [*_COMMAND_MODULES, *groups]
+    if first_argument in names:
+        names = [first_argument]
+    for name in names:
+        if name in groups:
+            app.add_typer(groups[name](), name=name)
+        else:
+            module_name = _COMMAND_MODULES[name]
+            module = import_module(f"nce_lm.cli.commands.{module_name}")
+            app.command(name, cls=ShortHelp)(getattr(module, module_name))
+    return app
 
-    \b
-      nce-lm classifier train labelled.txt && nce-lm classifier predict lines.txt
-    """,
-)
-_classifier.command("train", cls=ShortHelp)(classifier.train)
-_classifier.command("eval", cls=ShortHelp)(classifier.evaluate)
-_classifier.command("predict", cls=ShortHelp)(classifier.predict)
-app.add_typer(_classifier, name="classifier")
+
+def _make_vectors_group() -> typer.Typer:
+    from nce_lm.cli.commands import vectors
+
+    group = typer.Typer(
+        cls=QuickGroup,
+        no_args_is_help=True,
+        help="""Train, export, measure and query word vectors.
+
+        \b
+          nce-lm vectors train corpus.txt && nce-lm vectors nearest king
+        """,
+    )
+    group.command("train", cls=ShortHelp)(vectors.train)
+    group.command("export", cls=ShortHelp)(vectors.export)
+    group.command("eval", cls=ShortHelp)(vectors.evaluate)
+    group.command("nearest", cls=vectors.SignedWords)(vectors.nearest)
+    return group
+
+
+def _make_classifier_group() -> typer.Typer:
+    from nce_lm.cli.commands import classifier
+
+    group = typer.Typer(
+        cls=QuickGroup,
+        no_args_is_help=True,
+        help="""Train, measure and run classifiers, and fastText's.
+
+        \b
+          nce-lm classifier train labelled.txt && nce-lm classifier predict lines.txt
+        """,
+    )
+    group.command("train", cls=ShortHelp)(classifier.train)
+    group.command("eval", cls=ShortHelp)(classifier.evaluate)
+    group.command("predict", cls=ShortHelp)(classifier.predict)
+    return group
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -78,7 +102,6 @@ def _print_version(is_wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
@@ -100,4 +123,5 @@ def main() -> None:
     # --time includes Python's own start-up. That was all computation, so it took the processor
     # time that has been used so far.
     started = time.monotonic() - time.process_time()
+    app = make_app(sys.argv[1] if len(sys.argv) > 1 else None)
     app(prog_name="nce-lm", obj=started)

@@ -9,7 +9,8 @@ from textwrap import wrap
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+
+from nce_lm.cli.conversion import QuickCommand, QuickGroup
 
 _HELP_ALL = "--help-all"
 _COMMAND_LINE = "command line"  # The key under which a context keeps its unparsed arguments.
@@ -33,7 +34,7 @@ def command_line_of(context: typer.Context) -> list[str]:
     return list(context.meta[_COMMAND_LINE])
 
 
-class ShortHelp(TyperCommand):
+class ShortHelp(QuickCommand):
     """A command whose help folds some of its options."""
 
     def get_help_option_names(self, ctx: Any) -> list[str]:
@@ -70,7 +71,7 @@ class ShortHelp(TyperCommand):
         return set(vars(self.callback)["folded_flags"])
 
 
-class ShortGroupHelp(TyperGroup):
+class ShortGroupHelp(QuickGroup):
     """A group whose help lists its commands, and gives only the names of its options."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

@@ -1,22 +1,24 @@
 """Shows the progress of a task: as a bar on a terminal, or as lines in a log.
 
-Each of the two is a `Display`, as `nce_lm/base/progress.py` defines it. It takes the task's label,
-its total amount of work if that is known, and the amount that was done before it began.
+It is a display, as `nce_lm/base/progress.py` defines those. It takes the task's label, its total
+amount of work if that is known, and the amount that was done before it began.
 """
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
-
-from rich.console import Console
+from typing import TYPE_CHECKING, NamedTuple
 
 from nce_lm.base import units
 from nce_lm.base.errors import log
-from nce_lm.base.progress import ProgressCallback
+from nce_lm.base.progress import ProgressCallback, ignore_progress
 
 if TYPE_CHECKING:
+    from rich.console import Console
     from rich.progress import Progress
+
+_STREAMING_DELAY = 2  # A command that streams its results shows nothing for this many seconds.
 
 # A log gets its first line after a few seconds. Each later one waits for a fifth of the time that
 # the task has taken so far, within these bounds, so that a long task does not flood the log.
@@ -25,60 +27,86 @@ _MIN_LINE_SECONDS = 10
 _MAX_LINE_SECONDS = 600
 
 
-class Bars:
-    """Draws a bar for each task, once the task has lasted for `delay` seconds.
+class _Task(NamedTuple):
+    label: str
+    total: float | None
+    start: float  # How much was done before it began.
+    began: float  # When that was, by `time.monotonic`.
 
+
+class Display:
+    """Shows each task as a bar if the console is interactive, and otherwise as lines in the log.
+
+    If the command `streams_results`, a task is not shown at first, and no bar is drawn over the
+    results. `get_console` is called only when there is something to show, since it may be slow.
     Closing `cleanup` removes any bar that is still there.
     """
 
-    def __init__(self, console: Console, cleanup: ExitStack, delay: float) -> None:
-        self._console = console
+    def __init__(
+        self, get_console: Callable[[], "Console"], cleanup: ExitStack, streams_results: bool
+    ) -> None:
+        self._get_console = get_console
         self._cleanup = cleanup
-        self._delay = delay
+        self._streams_results = streams_results
 
     @contextmanager
     def __call__(self, label: str, total: float | None, start: float) -> Iterator[ProgressCallback]:
-        bar = _make_bar(self._console)
-        task = bar.add_task(label, total=total, detail="")
-        began = time.monotonic()
+        task = _Task(label, total, start, began=time.monotonic())
+        delay = _STREAMING_DELAY if self._streams_results else 0
+        show: ProgressCallback | None = None
+        with ExitStack() as stack:
 
-        def update(done: float, detail: str = "") -> None:
-            elapsed = time.monotonic() - began
-            detail = _add_time_left(detail, start, done, total, elapsed)
-            bar.update(task, completed=done, detail=detail)
-            if elapsed >= self._delay:
-                bar.start()
+            def update(done: float, detail: str = "") -> None:
+                nonlocal show
+                if show is None and time.monotonic() - task.began >= delay:
+                    show = self._begin_to_show(task, stack)
+                if show:
+                    show(done, detail)
 
-        # A task in a generator that was abandoned never reaches the `finally` below.
-        self._cleanup.callback(bar.live.stop)
-        try:
             update(start)
             yield update
-        finally:
-            bar.live.stop()
+
+    def _begin_to_show(self, task: _Task, until_task_ends: ExitStack) -> ProgressCallback:
+        console = self._get_console()
+        if not console.is_interactive:
+            return _show_as_log_lines(task)
+        if self._streams_results and sys.stdout.isatty():
+            return ignore_progress
+        bar = _make_bar(console)
+        until_task_ends.callback(bar.live.stop)
+        # A task in a generator that was abandoned never ends.
+        self._cleanup.callback(bar.live.stop)
+        return _show_as_bar(task, bar)
 
 
-@contextmanager
-def log_lines(label: str, total: float | None, start: float) -> Iterator[ProgressCallback]:
-    """Log a line now and then, further apart as the work goes on."""
-    began = time.monotonic()
-    next_line_at = began + _FIRST_LINE_SECONDS
+def _show_as_bar(task: _Task, bar: "Progress") -> ProgressCallback:
+    task_id = bar.add_task(task.label, total=task.total, detail="")
 
-    def update(done: float, detail: str = "") -> None:
+    def show(done: float, detail: str) -> None:
+        bar.update(task_id, completed=done, detail=_add_time_left(detail, task, done))
+        bar.start()
+
+    return show
+
+
+def _show_as_log_lines(task: _Task) -> ProgressCallback:
+    """Return a function that logs a line now and then, further apart as the work goes on."""
+    next_line_at = task.began + _FIRST_LINE_SECONDS
+
+    def show(done: float, detail: str) -> None:
         nonlocal next_line_at
         now = time.monotonic()
         if now < next_line_at:
             return
-        elapsed = now - began
+        elapsed = now - task.began
         next_line_at = now + min(max(_MIN_LINE_SECONDS, elapsed / 5), _MAX_LINE_SECONDS)
-        percentage = f" {done / total:4.0%}" if total else ""
-        detail = _add_time_left(detail, start, done, total, elapsed)
-        log.info(f"{label}{percentage}  {detail}".strip())
+        percentage = f" {done / task.total:4.0%}" if task.total else ""
+        log.info(f"{task.label}{percentage}  {_add_time_left(detail, task, done)}".strip())
 
-    yield update
+    return show
 
 
-def _make_bar(console: Console) -> "Progress":
+def _make_bar(console: "Console") -> "Progress":
     # These are slow to import, and a command in a shell pipeline never needs them.
     from rich import progress
     from rich.table import Column
@@ -98,11 +126,10 @@ def _make_bar(console: Console) -> "Progress":
     )
 
 
-def _add_time_left(
-    detail: str, start: float, done: float, total: float | None, elapsed: float
-) -> str:
+def _add_time_left(detail: str, task: _Task, done: float) -> str:
     """Return the detail with an estimate of the time left, once there is enough to go on."""
-    if not total or not start < done < total or elapsed < 1:
+    elapsed = time.monotonic() - task.began
+    if not task.total or not task.start < done < task.total or elapsed < 1:
         return detail
-    seconds_left = elapsed * (total - done) / (done - start)
+    seconds_left = elapsed * (task.total - done) / (done - task.start)
     return f"{detail}  {units.format_duration(seconds_left)} left".strip()

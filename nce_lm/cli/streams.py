@@ -19,11 +19,13 @@ from nce_lm.cli import options
 from nce_lm.cli.command import Call
 from nce_lm.cli.output import write_out
 from nce_lm.cli.settings import OPTIONS
+from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.io.file_identity import file_id
 from nce_lm.io.files import Source
 from nce_lm.lm.scoring.options import LeaveOut, ScoringOptions
 from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
+from nce_lm.storage.exported import is_export_of
 
 if TYPE_CHECKING:
     from nce_lm.classifier.model import ClassifierModel
@@ -96,6 +98,8 @@ def open_chosen_classifier(
 
     `language_model_options` are the command's options that a classifier has no use for, by flag.
     """
+    if label is None and path and is_export_of(LANGUAGE_MODEL, path):
+        return None  # To open it would check every byte, which loading it will do anyway.
     classifier = open_if_classifier(path) if label is None else open_classifier(path)
     if not classifier:
         return None

@@ -10,25 +10,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from nce_lm.base.errors import Interrupted, NceLmError, log
-from nce_lm.base.progress import ProgressDisplay, showing_progress
+from nce_lm.base.progress import showing_progress
+from nce_lm.base.properties import cached_property
 from nce_lm.base.signals import on_stop_signal
 from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli.output import discard_output
-from nce_lm.cli.progress import Bars, log_lines
+from nce_lm.cli.progress import Display
 from nce_lm.devices.ranks import read_rank_info
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 # The prefix and the style of a message, by its level. Other levels have neither.
 _PREFIXES = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
 
 _NOT_IN_LIGHT_INSTALL = ("torch", "huggingface_hub")
-_STREAMING_BAR_DELAY = 2  # A command that streams its results gets a bar after this many seconds.
 
 
 @contextmanager
@@ -40,9 +41,7 @@ def reporting(
     If it `streams_results`, no bar is drawn over them. If it `is_distributed` and runs under
     torchrun, rank 0 speaks for all, and the other ranks show only their failures.
     """
-    stderr = cast(TextIO, _LenientStream(sys.stderr))
-    console = Console(file=stderr, markup=False, emoji=False, highlight=False)
-    handler = _MessageHandler(console)
+    handler = _MessageHandler(cast(TextIO, _LenientStream(sys.stderr)))
     with ExitStack() as stack:
         log.addHandler(handler)
         stack.callback(log.removeHandler, handler)
@@ -55,21 +54,9 @@ def reporting(
             handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
         stack.enter_context(on_stop_signal(_raise_interrupted))
         is_silent = quiet or rank > 0
-        display = None if is_silent else _choose_display(console, stack, streams_results)
+        display = None if is_silent else Display(lambda: handler.console, stack, streams_results)
         stack.enter_context(showing_progress(display))
         yield
-
-
-def _choose_display(
-    console: Console, cleanup: ExitStack, streams_results: bool
-) -> ProgressDisplay | None:
-    if not console.is_interactive:
-        return log_lines
-    if not streams_results:
-        return Bars(console, cleanup, delay=0)
-    if sys.stdout.isatty():
-        return None
-    return Bars(console, cleanup, delay=_STREAMING_BAR_DELAY)
 
 
 @contextmanager
@@ -129,14 +116,23 @@ class _LenientStream:
 class _MessageHandler(logging.Handler):
     """Prints log messages: in colour and above any bar on a terminal, and plainly elsewhere."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        self._console = console
+        self._stream = stream
+
+    @cached_property
+    def console(self) -> "Console":
+        """It is made on demand, since rich is slow to import, and many commands say nothing."""
+        from rich.console import Console
+
+        return Console(file=self._stream, markup=False, emoji=False, highlight=False)
 
     def emit(self, record: logging.LogRecord) -> None:
+        from rich.text import Text
+
         prefix, style = _PREFIXES.get(record.levelno, ("", ""))
         message = escape_unprintable(self.format(record))
-        if self._console.is_interactive:
-            self._console.print(Text.assemble((prefix, style), message))
+        if self.console.is_interactive:
+            self.console.print(Text.assemble((prefix, style), message))
         else:
-            self._console.file.write(f"{prefix}{message}\n")
+            self._stream.write(f"{prefix}{message}\n")

@@ -4,7 +4,6 @@ A value may be text, as a file or an option gives it, or a Python object. Both a
 text, so a setting means the same wherever it comes from.
 """
 
-import difflib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -153,4 +152,6 @@ def _suggest_key(wrong: str) -> str:
 
 
 def _similarity(first: str, second: str) -> float:
+    import difflib  # Only an error needs it, so start-up does not wait for it.
+
     return difflib.SequenceMatcher(None, first, second).ratio()

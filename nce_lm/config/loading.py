@@ -68,8 +68,7 @@ def read_settings(path: Path) -> dict[str, object]:
 def parse_settings(data: bytes, path: Path) -> dict[str, object]:
     """Return the checked values of the settings in some YAML, by key. `path` is for messages."""
     try:
-        _refuse_deep_nesting(data, path)
-        root = yaml.compose(data, yaml.SafeLoader)
+        root = _DepthLimitedLoader(data, path).get_single_node()
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise ConfigError(f"{path} is not valid YAML in UTF-8: {problem}") from None
@@ -90,17 +89,26 @@ def dump_settings(config: Config, kind: Kind = LANGUAGE_MODEL) -> str:
     return yaml.safe_dump(kind.settings_by_section(config), sort_keys=False, allow_unicode=True)
 
 
-def _refuse_deep_nesting(data: bytes, path: Path) -> None:
-    depth = 0
-    for event in yaml.parse(data, yaml.SafeLoader):
+class _DepthLimitedLoader(yaml.SafeLoader):
+    """Raises ConfigError at a collection that is nested too deep. `path` is for that message."""
+
+    def __init__(self, data: bytes, path: Path) -> None:
+        super().__init__(data)
+        self._path = path
+        self._depth = 0
+
+    def get_event(self) -> yaml.Event:
+        event: yaml.Event = super().get_event()  # type: ignore[no-untyped-call]
         if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
+            self._depth += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
-        if depth > _MAX_DEPTH:
+            self._depth -= 1
+        if self._depth > _MAX_DEPTH:
             raise ConfigError(
-                f"{path} is nested more than {_MAX_DEPTH} deep. It needs only sections and keys."
+                f"{self._path} is nested more than {_MAX_DEPTH} deep. It needs only sections and "
+                "keys."
             )
+        return event
 
 
 def _entries(node: yaml.Node | None, path: Path, section: str = "") -> Iterator[_Entry]:

@@ -8,20 +8,21 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
 from nce_lm.base.workers import map_in_threads
-from nce_lm.classifier.features import pack_texts
-from nce_lm.classifier.model import ClassifierModel
 from nce_lm.io.batches import Batch, LineBatch, RecordTexts
 from nce_lm.io.packed import PackedTexts
 from nce_lm.io.records import read_records
 from nce_lm.pipelines.output.escaping import escape_cell
 from nce_lm.pipelines.pipeline import BasePipeline, BatchWithTexts
+
+if TYPE_CHECKING:
+    from nce_lm.classifier.model import ClassifierModel
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -49,7 +50,7 @@ class _PackedRecords(NamedTuple):
 class ClassifierPipeline(BasePipeline):
     """Runs a classifier, ours or fastText's, over records."""
 
-    classifier: ClassifierModel
+    classifier: "ClassifierModel"
     threads: int
     label_index: int = 0  # The index of the label whose probability `score` and `filter` want.
 
@@ -63,7 +64,8 @@ class ClassifierPipeline(BasePipeline):
 
     def probability_of_blank(self) -> float:
         """Return the label's probability for a record that has no text."""
-        return float(self.classifier.probabilities(pack_texts([b""]), self.label_index)[0])
+        blank_text = core.Texts(b"", np.zeros(2, np.int64))
+        return float(self.classifier.probabilities(blank_text, self.label_index)[0])
 
     def labelled(self, all_columns: bool = False) -> Iterator[LabelledBatch]:
         """Yield each batch with the label's probability for each of its records, in order.

@@ -12,8 +12,9 @@ PROGRAM = """
 import sys
 
 import nce_lm
-from nce_lm.cli.app import app
+from nce_lm.cli.app import make_app
 
+app = make_app()
 COMMANDS = [
     "score text",
     "filter text --keep 50%",

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, COMMANDS, on_terminal, run_cli
+from helpers import COMMAND, COMMANDS, STORED, on_terminal, run_cli, write
 
 from nce_lm.api import vectors
 from nce_lm.cli.commands.vectors import EXPORT_FORMATS
@@ -63,6 +63,15 @@ def test_start_up_does_not_wait_for_what_only_some_commands_need():
     imports = subprocess.run(command, capture_output=True, text=True).stderr.split()
     assert "nce_lm.api.loading" in imports
     assert not {"nce_lm.api.model", "nce_lm.training", "nce_lm.vectors"} & set(imports)
+
+
+@pytest.mark.parametrize("options", [[], ["--threads", "1", "--format", "perplexity", "--plain"]])
+def test_score_does_not_wait_for_what_it_does_not_use(options):
+    arguments = ["score", "-m", STORED / "v6-counts", *options, write("the lamp\n")]
+    command = [sys.executable, "-X", "importtime", "-m", "nce_lm", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    unused = {"rich", "pydantic", "msgspec", "multiprocessing", "nce_lm.cli.tables"}
+    assert not unused & set(imports)
 
 
 def test_vectors_export_offers_every_format():

@@ -14,10 +14,6 @@ from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.measures import MEASURE_NAMES, with_values
 from nce_lm.pipelines.output.writers import Write
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
-from nce_lm.pipelines.score.annotating import json_lines, write_annotated_records
-from nce_lm.pipelines.score.figures import compute_figures
-from nce_lm.pipelines.score.kenlm_query import kenlm_query_output
-from nce_lm.pipelines.score.surprisal import surprisal_table
 
 # Every measure that `filter` can rank by is also a format.
 FORMATS = ("log10", *MEASURE_NAMES, "jsonl", "records", "kenlm", "surprisal")
@@ -39,11 +35,14 @@ def write_scores(
 
     In any format but `jsonl` and `records`, a classifier gives its label's probability.
     """
-    if format_name == "records":
-        write_annotated_records(compute_figures(pipeline), key, write)
-        return
+    # Each format's module is imported only if it is needed, which shortens start-up.
+    if format_name in ("jsonl", "records"):
+        from nce_lm.pipelines.score.annotating import json_lines, write_annotated_records
+        from nce_lm.pipelines.score.figures import compute_figures
 
-    if format_name == "jsonl":
+        if format_name == "records":
+            write_annotated_records(compute_figures(pipeline), key, write)
+            return
         has_fields = pipeline.input_config.field is not None
         output = json_lines(compute_figures(pipeline), key if has_fields else None)
     elif isinstance(pipeline, ClassifierPipeline):
@@ -51,8 +50,12 @@ def write_scores(
     elif format_name == "log10":
         output = _log10_probabilities(pipeline)
     elif format_name == "kenlm":
+        from nce_lm.pipelines.score.kenlm_query import kenlm_query_output
+
         output = kenlm_query_output(pipeline)
     elif format_name == "surprisal":
+        from nce_lm.pipelines.score.surprisal import surprisal_table
+
         output = surprisal_table(pipeline, by_word=surprisal_unit == "word")
     else:
         output = _measure_values(pipeline, format_name)
