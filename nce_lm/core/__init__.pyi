@@ -449,6 +449,7 @@ class WordModel:
         end_id: int,
         is_cbow: bool,
         noise_ratio: float,
+        max_step: float,
         inputs: _Array,
         contexts: _Array,
         memos: _Array,

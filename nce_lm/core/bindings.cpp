@@ -425,6 +425,7 @@ void construct_word_model(WordModel* self, const nb::kwargs& kwargs) {
                         .end_id = fields["end_id"],
                         .is_cbow = fields["is_cbow"],
                         .noise_ratio = fields["noise_ratio"],
+                        .max_step = fields["max_step"],
                         .inputs = fields["inputs"],
                         .contexts = fields["contexts"],
                         .memos = fields["memos"],

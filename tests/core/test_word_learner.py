@@ -1,6 +1,8 @@
 """The two backends that train word vectors, against a plain reference and against each other."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -109,17 +111,37 @@ class Reference:
 
     def __init__(self, setup, backend, batch_words=BLOCK_WORDS):
         self.objective = setup.objective
+        self.max_step = setup.max_step
         self.input_factors, self.context_factors = setup.rate_factors(batch_words)
         self.inputs, self.contexts = copy_tables(backend)
 
     def learn(self, words, noise, rate):
         """Return the two tables after learning from the words."""
         for block, noise_words in enumerate(noise):
-            self.old_inputs = self.inputs.copy()
-            self.old_contexts = self.contexts.copy()
+            # Each word of the text and each noise word sums its updates, which are then clipped.
+            self.input_updates = defaultdict(float)  # by position
+            self.target_updates = defaultdict(float)  # by position
+            self.noise_updates = defaultdict(float)  # by draw
             for position in range(block * BLOCK_WORDS, min((block + 1) * BLOCK_WORDS, len(words))):
                 self.learn_position(words, position, noise_words, rate)
+            for position, update in self.input_updates.items():
+                self.move(self.inputs, self.input_factors, self.bag(words[position]), update)
+            for position, update in self.target_updates.items():
+                self.move(self.contexts, self.context_factors, [words[position]], update)
+            for draw, update in self.noise_updates.items():
+                self.move(self.contexts, self.context_factors, [noise_words[draw]], update)
         return self.inputs, self.contexts
+
+    def bag(self, word):
+        starts, rows = self.objective.bags
+        return rows[starts[word] : starts[word + 1]]
+
+    def move(self, table, factors, rows, update):
+        step = factors[rows].mean() * np.linalg.norm(update)
+        if step > self.max_step:
+            update = update * self.max_step / step
+        for row in rows:
+            table[row] += factors[row] * update
 
     def learn_position(self, words, position, noise_words, rate):
         neighbours = neighbour_weights(words, position, self.objective.window)
@@ -130,27 +152,26 @@ class Reference:
             sources, targets = neighbours, {position: 1}
         else:
             sources, targets = {position: 1}, neighbours
-        starts, rows = self.objective.bags
-        bags = [rows[starts[words[source]] : starts[words[source] + 1]] for source in sources]
-        input_vectors = [self.old_inputs[bag].mean(0) for bag in bags]
+        input_vectors = [self.inputs[self.bag(words[source])].mean(0) for source in sources]
         hidden = np.average(input_vectors, axis=0, weights=list(sources.values()))
 
         hidden_update = np.zeros_like(hidden)
         noise_weight = sum(targets.values()) * self.objective.noise_ratio / len(noise_words)
-        for word in noise_words:
-            hidden_update += self.learn_pair(hidden, word, 0, rate * noise_weight)
+        for draw, word in enumerate(noise_words):
+            error = rate * noise_weight * (0 - self.probability(hidden, word))
+            self.noise_updates[draw] += error * hidden
+            hidden_update += error * self.contexts[word]
         for target, weight in targets.items():
-            hidden_update += self.learn_pair(hidden, words[target], 1, rate * weight)
-        for bag, weight in zip(bags, sources.values(), strict=True):
-            for row in bag:
-                self.inputs[row] += self.input_factors[row] * weight * hidden_update
+            error = rate * weight * (1 - self.probability(hidden, words[target]))
+            self.target_updates[target] += error * hidden
+            hidden_update += error * self.contexts[words[target]]
+        for source, weight in sources.items():
+            self.input_updates[source] += weight * hidden_update
 
-    def learn_pair(self, hidden, word, label, rate):
-        """Update the word's context row, and return the update for the hidden vector."""
-        score = hidden @ self.old_contexts[word] + self.objective.offsets[word]
-        error = rate * (label - 1 / (1 + np.exp(-score)))
-        self.contexts[word] += self.context_factors[word] * error * hidden
-        return error * self.old_contexts[word]
+    def probability(self, hidden, word):
+        """Return the model's probability that the word is a true target, and not noise."""
+        score = hidden @ self.contexts[word] + self.objective.offsets[word]
+        return 1 / (1 + np.exp(-score))
 
 
 def assert_nearly_same_update(backend, expected_tables, old_tables):
@@ -211,6 +232,29 @@ def test_at_a_small_rate_a_torch_batch_follows_the_references_gradient(variant):
     backend.learn_batch(as_tensor(words), as_tensor(noise), 3e-4)
 
     assert_nearly_same_update(backend, expected_tables, old_tables)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_both_backends_clip_long_steps(variant):
+    unclipped = make_setup(variant)
+    setup = replace(unclipped, max_step=0.01)
+    in_core = make_core_backend(setup)
+    in_torch = make_torch_backend(setup)
+    words, noise = padded_batch(setup, in_torch)
+    words[BLOCK_WORDS:] = END
+    old_tables = copy_tables(in_core)
+    for_core = Reference(setup, in_core).learn(words, noise, 0.1)
+    for_torch = Reference(setup, in_torch, in_torch.batch_words).learn(words, noise, 0.1)
+    without_clipping = Reference(unclipped, in_core).learn(words, noise, 0.1)
+    for clipped_table, unclipped_table in zip(for_core, without_clipping, strict=True):
+        assert np.abs(clipped_table - unclipped_table).max() > setup.max_step
+
+    in_core.word_model.learn(words, noise, 0.1)
+    in_core.word_model.learn(np.tile(words, 40), np.tile(noise, (40, 1)), 0)  # for the memos
+    in_torch.learn_batch(as_tensor(words), as_tensor(noise), 0.1)
+
+    assert_nearly_same_update(in_core, for_core, old_tables)
+    assert_nearly_same_update(in_torch, for_torch, old_tables)
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -322,5 +322,18 @@ def test_the_defaults_do_not_collapse_on_a_small_corpus(options):
     assert 0.3 < np.linalg.norm(matrix, axis=1).mean() < 10
 
 
+@pytest.mark.parametrize("arch", ["skipgram", "cbow"])
+@pytest.mark.parametrize(
+    "options", ["", "--window 20", "-k 20", "--objective negative", "--subwords 3-6"]
+)
+def test_a_small_corpus_that_repeats_itself_does_not_diverge(arch, options):
+    corpus = write("".join(SAMPLE.read_text().splitlines(keepends=True)[:10]) * 10)
+    command = ("train", corpus, "--arch", arch, "--threads", 1, *options.split())
+    run_vectors(*command, "--out", "run").succeeded()
+    losses = losses_of("run")
+    assert np.mean(losses[-20:]) < losses[0]
+    assert np.linalg.norm(open_vectors(Path("run")).matrix, axis=1).max() < 100
+
+
 def test_a_time_limit_that_is_already_spent_gets_a_warning(topics):
     assert "Allow more time" in train(topics, "--time", "0.0001s").succeeded().err

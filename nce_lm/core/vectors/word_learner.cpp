@@ -12,6 +12,8 @@
 // which the products skip by taking a *strip* of a few rows at a time.
 #include "vectors/word_learner.h"
 
+#include <cmath>
+
 #include "simd/matmul.h"
 
 namespace NCE_ISA {
@@ -254,6 +256,7 @@ class BlockLearner {
     for (i64 row = 0; row < num_targets; ++row) {
       const i64 word = target_word(row);
       if (word != model.end_id || row >= num_true_targets) {
+        clip_update(target_updates[row], model.context_rates[word]);
         add(context_row(word), target_updates[row], width, model.context_rates[word]);
       }
     }
@@ -262,12 +265,32 @@ class BlockLearner {
       const i64 word = words[row - input_margin];
       const i64 memo = model.memo_indices[word];
       if (memo != NONE) {
+        clip_update(input_updates[row], model.memo_rates[memo]);
         add(memo_mean(memo), input_updates[row], width, model.memo_rates[memo]);
         add(memo_pending(memo), input_updates[row], width);
       } else if (word != model.end_id) {
+        clip_update(input_updates[row], mean_input_rate(word));
         update_bag(word, input_updates[row]);
       }
     }
+  }
+
+  // Shortens an update if, with that factor on the rate, it would move a vector by over `max_step`.
+  void clip_update(float* update, float rate_factor) const {
+    const float squared_step = rate_factor * rate_factor * dot(update, update, width);
+    if (squared_step > model.max_step * model.max_step) {
+      rescale(update, width, model.max_step / std::sqrt(squared_step));
+    }
+  }
+
+  // Returns the factor on the rate of a word's input vector, which is the mean over its bag.
+  float mean_input_rate(i64 word) const {
+    const In<i32> rows = bag(word);
+    float total = 0;
+    for (const i64 row : rows) {
+      total += model.input_rates[row];
+    }
+    return total / float(len(rows));
   }
 
   // Writes a word's input vector to `to`. A memo that is due is first synchronised with its bag.

@@ -21,6 +21,7 @@ struct WordModel {
   i64 end_id;
   bool is_cbow;
   float noise_ratio;  // the number of noise words that each true pair is weighed against
+  float max_step;     // the furthest that one update may move a word's vector
 
   Out<float> inputs;    // [input rows, dim]
   Out<float> contexts;  // [words, dim]

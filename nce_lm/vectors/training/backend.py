@@ -4,6 +4,7 @@ A backend holds the two tables and takes steps of SGD on them. Both backends fol
 `TrainingSetup`, and differ in how many words they learn from at once.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,14 @@ from nce_lm.vectors.training.objective import Objective, score_offsets
 from nce_lm.vectors.training.row_rates import RowUsage, plasticity
 from nce_lm.vectors.training.sampling import Chunk, Sampler
 
+# A block's updates are all computed before any is applied. In a small corpus, where words repeat
+# and weight decay is weak, one can overshoot, and then each makes the next one larger. So an update
+# is clipped to move a word's vector by at most this norm, which is about half that of a trained
+# one. That keeps corpora of 30 to 3,000 lines stable, and costs nothing in quality on `mix`.
+_MAX_STEP = 1.0
+# Above this learning rate, clipping would turn a mistake that is reported into useless vectors.
+_MAX_CLIPPED_RATE = 1.0
+
 
 @dataclass(frozen=True)
 class TrainingSetup:
@@ -26,6 +35,7 @@ class TrainingSetup:
     sampler: Sampler
     input_usage: RowUsage
     context_usage: RowUsage
+    max_step: float  # The furthest that one update may move a word's vector.
 
     @classmethod
     def from_plan(
@@ -36,7 +46,8 @@ class TrainingSetup:
         Only a run with --init-from has `evidence`. See `EVIDENCE` in `vectors/weights.py`.
         """
         noise_ratio = plan.noise.samples
-        assert noise_ratio
+        rate = plan.train.row_learning_rate
+        assert noise_ratio and rate
         objective = Objective(
             is_cbow=plan.vectors.arch == "cbow",
             window=plan.vectors.window,
@@ -58,7 +69,8 @@ class TrainingSetup:
             context_plasticity = plasticity(sampler.word_counts, context_evidence, epochs)
         input_usage = RowUsage(bags.row_counts(sampler.kept_counts), input_plasticity)
         context_usage = RowUsage(sampler.kept_counts, context_plasticity)
-        return cls(objective, sampler, input_usage, context_usage)
+        max_step = _MAX_STEP if rate <= _MAX_CLIPPED_RATE else math.inf
+        return cls(objective, sampler, input_usage, context_usage, max_step)
 
     def rate_factors(self, batch_words: int) -> tuple[Floats, Floats]:
         """Return the input and the context rows' factors on the rate, for batches of this size."""

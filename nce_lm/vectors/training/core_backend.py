@@ -63,6 +63,7 @@ class CoreBackend(Backend):
             end_id=objective.end_id,
             is_cbow=objective.is_cbow,
             noise_ratio=float(objective.noise_ratio),
+            max_step=setup.max_step,
             inputs=self._inputs,
             contexts=self._contexts,
             memos=self._memo_rows,

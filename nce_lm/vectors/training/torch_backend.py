@@ -51,6 +51,7 @@ class TorchBackend(Backend):
     def __init__(self, setup: TrainingSetup, dim: int, runtime: TorchRuntime) -> None:
         self._objective = objective = setup.objective
         self._sampler = setup.sampler
+        self._max_step = setup.max_step
         self._runtime = runtime
         self._inputs = torch.zeros(len(setup.input_usage.counts), dim, device=runtime.device)
         self._contexts = torch.zeros(len(setup.context_usage.counts), dim, device=runtime.device)
@@ -112,13 +113,23 @@ class TorchBackend(Backend):
         loss, pair_weight = self._loss(words, noise, input_vectors, target_vectors)
         input_grads, target_grads = torch.autograd.grad(loss, [input_vectors, target_vectors])
 
-        # As in fastText, each row of a bag gets the whole gradient of the bag's mean.
         entry_factors = self._input_factors[bags.rows] * bags.is_real
+        factor_sums = entry_factors.new_zeros(len(words), 1)
+        factor_sums.index_add_(0, bags.positions, entry_factors)
+        input_grads = self._clip(input_grads, rate * factor_sums / bags.sizes)
+        target_factors = self._context_factors[targets]
+        target_grads = self._clip(target_grads, rate * target_factors)
+
+        # As in fastText, each row of a bag gets the whole gradient of the bag's mean.
         input_updates = input_grads[bags.positions].mul_(entry_factors)
         self._inputs.index_add_(0, bags.rows, input_updates, alpha=-rate)
-        context_updates = target_grads * self._context_factors[targets]
-        self._contexts.index_add_(0, targets, context_updates, alpha=-rate)
+        self._contexts.index_add_(0, targets, target_grads * target_factors, alpha=-rate)
         return torch.stack([loss.detach(), pair_weight])
+
+    def _clip(self, gradients: Tensor, rates: Tensor) -> Tensor:
+        """Shorten each gradient that, at its rate, would move a vector by over `max_step`."""
+        steps = rates * gradients.norm(dim=1, keepdim=True)
+        return gradients.div((steps / self._max_step).clamp_(min=1))
 
     def _loss(
         self, words: Tensor, noise: Tensor, input_vectors: Tensor, target_vectors: Tensor
