@@ -7,24 +7,80 @@ later process can tell an abandoned draft from one that is still being written, 
 
 import fcntl
 import os
-import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nce_lm.base.checksums import checksum_bytes
 from nce_lm.base.strings import format_json
-from nce_lm.io.permissions import InputOrigin, restrict_permissions
+from nce_lm.base.workers import map_with_thread_each
+from nce_lm.io.permissions import InputOrigin, PermissionLimiter
 
-# A draft's folder is named .nce-lm-<checksum of the destination's name>-<random>.tmp.
+# A draft's folder is named .nce-lm-<checksum of its first destination's name>-<random>.tmp.
 _DRAFT_PREFIX = ".nce-lm-"
 _DRAFT_SUFFIX = ".tmp"
 # On a file system with no locks, a draft that has not been written for a day counts as abandoned.
 _ABANDONED_SECONDS = 24 * 60 * 60
+# So many files are synced at once, since the system merges their waits. It was tuned on ext4.
+_SYNC_THREADS = 8
+
+
+class DraftGroup:
+    """Drafts that share their hidden folders, and that wait for the disk together.
+
+    Each goes through `add`, `finish` and `publish`. The end of a `with` block deletes the others.
+    """
+
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()
+        self._drafts: dict[Path, Path] = {}  # By their destinations.
+        # These two have an entry for each folder that has a destination.
+        self._draft_folders: dict[Path, Path] = {}
+        self._limiters: dict[Path, PermissionLimiter] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def num_folders(self) -> int:
+        return len(self._draft_folders)
+
+    def has_folder(self, folder: Path) -> bool:
+        """Return whether a draft has been added for any file in that folder."""
+        return folder in self._draft_folders
+
+    def add(self, path: Path) -> Path:
+        """Return the path of a draft to write, which is to replace `path`."""
+        folder = path.parent
+        if not self.has_folder(folder):
+            self._draft_folders[folder] = self._cleanup.enter_context(_draft_folder(path))
+            self._limiters[folder] = PermissionLimiter(folder)
+        draft = self._draft_folders[folder] / path.name
+        self._drafts[path] = draft
+        return draft
+
+    def finish(self, path: Path, made_from: Sequence[InputOrigin]) -> None:
+        """Make a written draft no easier to read than `made_from`, or than what it will replace."""
+        origins = [*made_from, path] if path.exists() else made_from
+        self._limiters[path.parent].restrict(self._drafts[path], origins)
+
+    def publish(self, *stages: Sequence[Path]) -> None:
+        """Replace those paths with their drafts. Each stage is on disk before the next appears."""
+        drafts = [self._drafts[path] for stage in stages for path in stage]
+        num_threads = min(len(drafts), _SYNC_THREADS)
+        map_with_thread_each(_sync_files, [drafts[i::num_threads] for i in range(num_threads)])
+        for stage in stages:
+            for path in stage:
+                self._drafts[path].replace(path)
+            for folder in {path.parent for path in stage}:
+                _sync_folder(folder)
 
 
 @contextmanager
@@ -33,15 +89,10 @@ def write_atomically(path: Path, made_from: Sequence[InputOrigin]) -> Iterator[P
 
     The new file is no easier to read than `made_from`, or than the file that it replaces.
     """
-    with _draft_folder(path) as folder:
-        draft = folder / path.name
-        yield draft
-        origins = [*made_from, path] if path.exists() else made_from
-        with draft.open("rb+") as file:
-            restrict_permissions(draft, origins, path.parent)
-            os.fsync(file.fileno())
-        draft.replace(path)
-        _sync_folder(path.parent)
+    with DraftGroup() as drafts:
+        yield drafts.add(path)
+        drafts.finish(path, made_from)
+        drafts.publish([path])
 
 
 def write_text(path: Path, text: str, made_from: Sequence[InputOrigin]) -> None:
@@ -57,7 +108,7 @@ def write_json(path: Path, value: Any, made_from: Sequence[InputOrigin]) -> None
 
 def delete_folder(folder: Path) -> None:
     """Delete a folder, if it exists. It is first renamed as a draft, so it is never half there."""
-    draft_name = f"{_draft_prefix(folder.name)}{secrets.token_hex(4)}{_DRAFT_SUFFIX}"
+    draft_name = f"{_draft_prefix(folder.name)}{os.urandom(4).hex()}{_DRAFT_SUFFIX}"
     with suppress(FileNotFoundError):
         draft_folder = folder.rename(folder.with_name(draft_name))
         shutil.rmtree(draft_folder, ignore_errors=True)
@@ -68,30 +119,41 @@ def list_drafts(folder: Path) -> list[Path]:
     return list(folder.glob(f"{_DRAFT_PREFIX}*{_DRAFT_SUFFIX}"))
 
 
-def remove_abandoned_drafts(
-    folder: Path, file_name: str = "", find_drafts: Callable[[Path], list[Path]] = list_drafts
-) -> None:
-    """Remove the drafts that killed processes left in a folder: those of one file, or of all.
-
-    A caller that writes many files can give a cached `find_drafts`, to search the folder only once.
-    """
-    for draft_folder in find_drafts(folder):
+def remove_abandoned_drafts(folder: Path, file_name: str = "") -> None:
+    """Remove the drafts that killed processes left in a folder: those of one file, or of all."""
+    for draft_folder in list_drafts(folder):
         if file_name and not draft_folder.name.startswith(_draft_prefix(file_name)):
             continue
         with suppress(OSError):
             _remove_if_abandoned(draft_folder)
 
 
-@contextmanager
-def lock_folder(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> AbstractContextManager[None]:
     """Hold an exclusive lock on a folder, after waiting for any other process that holds it.
 
     On a file system with no locks, the block runs unlocked.
     """
-    descriptor = os.open(folder, os.O_RDONLY)
+    return _hold_lock(folder, os.O_RDONLY, should_wait=True)
+
+
+def lock_file(path: Path, should_wait: bool) -> AbstractContextManager[None]:
+    """Do as `lock_folder` does for a file, which is created if need be.
+
+    If another process has the lock, and this one is not to wait, raise BlockingIOError.
+    """
+    return _hold_lock(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, should_wait)
+
+
+@contextmanager
+def _hold_lock(path: Path, open_flags: int, should_wait: bool) -> Iterator[None]:
+    descriptor = os.open(path, open_flags, 0o666)
     try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if should_wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:  # The file system has no locks.
+            pass
         yield
     finally:
         with suppress(OSError):  # Closing is not enough if a forked child has the descriptor too.
@@ -149,6 +211,12 @@ def _lock_path(draft_folder: Path) -> Path:
 def _draft_prefix(destination_name: str) -> str:
     """Return how the folders of a file's drafts are named, up to their random part."""
     return f"{_DRAFT_PREFIX}{checksum_bytes([os.fsencode(destination_name)])}-"
+
+
+def _sync_files(paths: Sequence[Path]) -> None:
+    for path in paths:
+        with path.open("rb+", buffering=0) as file:
+            os.fsync(file.fileno())
 
 
 def _sync_folder(folder: Path) -> None:

@@ -46,27 +46,70 @@ def restrict_permissions(path: Path, made_from: Sequence[InputOrigin], final_fol
 
     `final_folder` is the folder where the output will finally lie, which a draft is not yet in.
     """
-    status = path.stat()
-    final_folder = final_folder.resolve()
-    output_folders = {final_folder, *final_folder.parents}
-    allowed = _EVERYONE
-    for origin in made_from:
-        allowed &= _allowed_permissions(origin, status.st_gid, output_folders)
-    forbidden = _EVERYONE & ~allowed
-    if status.st_mode & forbidden:
-        with suppress(PermissionError):  # Some file systems have no permissions.
-            path.chmod(stat.S_IMODE(status.st_mode) & ~forbidden)
+    PermissionLimiter(final_folder).restrict(path, made_from)
 
 
-def _allowed_permissions(
-    origin: InputOrigin, output_group_id: int, output_folders: set[Path]
-) -> int:
-    """Return a mask of the permission bits that an output made from this input may have."""
-    if origin is None or file_id(origin) is None:
-        return _OWNER
-    try:
-        steps = _access_steps(origin, output_folders)
-    except OSError:
+class PermissionLimiter:
+    """Does as `restrict_permissions` does, for any number of outputs in one folder.
+
+    It looks at each input and each folder only once, so it must not be kept for long.
+    """
+
+    def __init__(self, final_folder: Path) -> None:
+        self._final_folder = final_folder
+        self._steps_by_origin: dict[InputOrigin, list[_Access] | None] = {}
+        self._steps_by_folder: dict[Path, list[_Access]] = {}
+
+    def restrict(self, path: Path, made_from: Sequence[InputOrigin]) -> None:
+        status = path.stat()
+        allowed = _EVERYONE
+        for origin in made_from:
+            if origin not in self._steps_by_origin:
+                self._steps_by_origin[origin] = self._find_steps(origin)
+            allowed &= _allowed_permissions(self._steps_by_origin[origin], status.st_gid)
+        forbidden = _EVERYONE & ~allowed
+        if status.st_mode & forbidden:
+            with suppress(PermissionError):  # Some file systems have no permissions.
+                path.chmod(stat.S_IMODE(status.st_mode) & ~forbidden)
+
+    def _find_steps(self, origin: InputOrigin) -> list[_Access] | None:
+        """Return who may take each step to an input: reading it, and entering each folder above it.
+
+        Return None if that cannot be known.
+        """
+        if origin is None or file_id(origin) is None:
+            return None
+        try:
+            steps = [_check_access(origin, stat.S_IRGRP, stat.S_IROTH)]
+            if isinstance(origin, Path):
+                real_file = origin.resolve() if origin.is_symlink() else origin
+                steps += self._find_steps_into(real_file.parent)
+        except OSError:
+            return None
+        return steps
+
+    def _find_steps_into(self, folder: Path) -> list[_Access]:
+        """Return who may enter the folder, and each one above it.
+
+        The folders that are also above the output are left out, since they protect both alike.
+        """
+        if folder not in self._steps_by_folder:
+            on_the_way = _with_parents(folder) - _with_parents(self._final_folder)
+            self._steps_by_folder[folder] = [
+                _check_access(step, stat.S_IXGRP, stat.S_IXOTH) for step in on_the_way
+            ]
+        return self._steps_by_folder[folder]
+
+
+def _with_parents(folder: Path) -> set[Path]:
+    """Return the real paths of a folder and of all those above it."""
+    real_folder = folder.resolve()
+    return {real_folder, *real_folder.parents}
+
+
+def _allowed_permissions(steps: list[_Access] | None, output_group_id: int) -> int:
+    """Return a mask of the permission bits that an output may have, given the steps to an input."""
+    if steps is None:
         return _OWNER
     if all(step.group_may and step.others_may for step in steps):
         return _EVERYONE
@@ -76,18 +119,6 @@ def _allowed_permissions(
     ):
         return _OWNER_AND_GROUP
     return _OWNER
-
-
-def _access_steps(origin: Path | int, output_folders: set[Path]) -> list[_Access]:
-    """Return who may take each step to an input: reading it, and entering each folder above it.
-
-    The folders that are also above the output are left out, since they protect both alike.
-    """
-    steps = [_check_access(origin, stat.S_IRGRP, stat.S_IROTH)]
-    if isinstance(origin, Path):
-        for folder in set(origin.resolve().parents) - output_folders:
-            steps.append(_check_access(folder, stat.S_IXGRP, stat.S_IXOTH))
-    return steps
 
 
 def _check_access(file: Path | int, group_bit: int, others_bit: int) -> _Access:

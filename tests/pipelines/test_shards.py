@@ -4,9 +4,11 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import shutil
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import COMMAND, run_cli, write
 
+from nce_lm.pipelines.output import commits
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
 
 
@@ -174,6 +177,53 @@ def test_a_bad_shard_leaves_no_output(shards, trained):
     assert sorted(files_in("out")) == ["0.txt", "1.txt"]
     again = run_cli("score", "-m", trained, shards, "--out", "out", "--errors", "skip")
     assert "Wrote 2 of 4" in again.succeeded().err
+
+
+@pytest.mark.parametrize("max_shards", [1, 3])
+def test_files_reach_the_disk_in_the_order_that_a_power_cut_needs(
+    max_shards, shards, trained, monkeypatch
+):
+    synced_inodes = set()
+    unsynced_renames = []
+    num_files_by_ending = Counter()
+    real_fsync = os.fsync
+    real_replace = os.replace
+
+    def fsync(descriptor):
+        real_fsync(descriptor)
+        inode = os.fstat(descriptor).st_ino
+        synced_inodes.add(inode)
+        for path in [path for path in unsynced_renames if path.parent.stat().st_ino == inode]:
+            unsynced_renames.remove(path)
+            num_files_by_ending[path.suffix] += 1
+
+    def replace(draft, path):
+        synced_inodes.remove(Path(draft).stat().st_ino)
+        needed_ending = {".txt": ".json", ".scored": ".values"}.get(path.suffix)
+        if needed_ending:
+            num_so_far = num_files_by_ending[path.suffix] + len(unsynced_renames)
+            assert num_files_by_ending[needed_ending] > num_so_far
+        real_replace(draft, path)
+        unsynced_renames.append(path)
+
+    monkeypatch.setattr(commits, "_MAX_SHARDS", max_shards)
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "replace", replace)
+    run_filter(trained, shards, "--out", "out").succeeded()
+    assert num_files_by_ending == dict.fromkeys([".values", ".scored", ".json", ".txt"], 4)
+
+
+def test_each_output_is_as_private_as_its_own_input(shards, trained):
+    Path("in/1.txt").chmod(0o600)
+    write("w1\n", "closed/secret.txt")
+    Path("closed").chmod(0o700)
+    Path("in/link.txt").symlink_to("../closed/secret.txt")
+    shutil.copytree(trained, "model")
+    for path in (Path("model"), *Path("model").iterdir()):
+        path.chmod(0o755)
+    run_cli("score", "-m", "model", shards, "--out", "out").succeeded()
+    private = {path.name for path in Path("out").glob("*.txt") if not path.stat().st_mode & 0o004}
+    assert private == {"1.txt", "link.txt"}
 
 
 def kill_after_files(arguments, pattern, count):

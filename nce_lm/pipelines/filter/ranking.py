@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.properties import cached_property
+from nce_lm.base.workers import batched_by_size
 from nce_lm.lm.scoring.filter_measures import are_within_bounds
 
 # This is saved in place of a blank record's value, so that it ranks after every finite one.
 BLANK = float(np.finfo(float).max)
 
 _VALUE_BYTES = 8
-_BLOCK_VALUES = 1 << 18  # So many values are in memory at a time.
+_BLOCK_VALUES = 1 << 18  # About so many values are in memory at a time.
 _DIGIT_BITS = 16  # Each pass of the selection settles so many of a value's 64 bits.
 _RADIX = 1 << _DIGIT_BITS
 _SIGN_BIT = 1 << 63
@@ -85,11 +86,11 @@ class Ranking:
     def blocks(self) -> Iterator[tuple[int, Doubles]]:
         """Yield each block of values after the position of its first. An unranked one is NaN."""
         start = 0
-        for path in self.files:
-            with path.open("rb") as file:
-                while len(block := read_values(file, _BLOCK_VALUES)):
-                    yield start, self.bounds.mask(block)
-                    start += len(block)
+        # A pass has a fixed cost for each block, so the values of small files are joined.
+        for parts in batched_by_size(self._read_files(), len, _BLOCK_VALUES):
+            block = np.concatenate(parts)
+            yield start, self.bounds.mask(block)
+            start += len(block)
 
     def value_at(self, rank: int) -> float:
         """Return the value that has that rank."""
@@ -114,6 +115,12 @@ class Ranking:
         # BLANK is only a marker, and no number to show.
         highest_shown = highest_of_text if highest == BLANK else highest
         return Cut(highest, last_tie, _short_number_between(highest_shown, next_value))
+
+    def _read_files(self) -> Iterator[Doubles]:
+        for path in self.files:
+            with path.open("rb") as file:
+                while len(values := read_values(file, _BLOCK_VALUES)):
+                    yield values
 
     def _select(self, rank: int) -> tuple[float, int]:
         """Return the value that has that rank, and how many equal values rank before it.

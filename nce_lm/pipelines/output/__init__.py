@@ -8,6 +8,7 @@ With `--out DIR`, each input file is a *shard*, and gets an output file of its o
 
     shard_names.py   finds the shards, and names their outputs
     folders.py       is the destination that writes them, and can resume after a kill
+    commits.py       holds their locks, and puts the files of small ones in place together
     shard.py         has the paths of one shard's files
     overwriting.py   decides which existing files may be replaced
     receipts.py      records how each output was made; migrations.py reads older receipts

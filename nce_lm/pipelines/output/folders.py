@@ -1,7 +1,7 @@
 """`--out DIR`: writes a file for each shard, so that repeating a killed command finishes it.
 
 An output file appears whole or not at all, and only after its receipt (receipts.py). A shard whose
-receipt still holds is passed over.
+receipt still holds is passed over. Small shards are committed in groups (commits.py).
 
 Several processes may work on one folder at once. Each shard has a lock, so they divide the shards
 between them.
@@ -9,25 +9,24 @@ between them.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import filelock
-
 from nce_lm.base.compression import COMPRESSED_SUFFIXES, open_compressed
-from nce_lm.base.errors import NceLmError, log, write_error
+from nce_lm.base.errors import log, write_error
 from nce_lm.base.progress import ProgressCallback, ProgressDisplay, progress_task, showing_progress
 from nce_lm.base.properties import cached_property
 from nce_lm.base.strings import format_json
-from nce_lm.io.atomic import list_drafts, remove_abandoned_drafts, write_atomically, write_text
+from nce_lm.io.atomic import remove_abandoned_drafts
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import make_rereadable, total_size
 from nce_lm.io.outputs import list_run_files
 from nce_lm.io.permissions import InputOrigin, make_folder
+from nce_lm.pipelines.output.commits import CommitGroup
 from nce_lm.pipelines.output.destinations import (
     ComputeValues,
     Destination,
@@ -77,17 +76,18 @@ class FolderDestination(Destination):
     overwrite: bool
 
     def __post_init__(self) -> None:
-        model_files = list(self.pipeline.model_files)
+        model_files = list(self._model_files)
         for folder in self._wanted_folders:
             model_files += list_run_files(folder)  # The user may have named a run folder.
-        refuse_to_replace_inputs(self._shards(), self.pipeline.sources, model_files)
-        refuse_colliding_outputs(self._shards())
+        refuse_to_replace_inputs(self._shards, self.pipeline.sources, model_files)
+        refuse_colliding_outputs(self._shards)
         if not self.overwrite:
-            for shard in self._shards():
+            for shard in self._shards:
                 refuse_foreign_outputs(shard)
         try:
+            made_from = self.pipeline.made_from
             for folder in (self.out, self.out / STATE_FOLDER, *self._wanted_folders):
-                make_folder(folder, self.pipeline.made_from)
+                make_folder(folder, made_from)
         except OSError as error:
             raise write_error(self.out, error) from None
 
@@ -109,36 +109,48 @@ class FolderDestination(Destination):
             self._warn_of_other_shards()
         return [outcome.counts for outcome in outcomes]
 
-    def _for_each_shard(self, label: str, work: Callable[[Shard], Result]) -> list[Result]:
+    def _for_each_shard(
+        self, label: str, work: Callable[[Shard, CommitGroup], Result]
+    ) -> list[Result]:
         """Call `work` for each shard while holding its lock, and return the results in order.
 
         A shard that another process has locked is left until last, and then waited for.
         """
-        num_shards = len(self.names)
+        num_shards = len(self._shards)
         results: dict[int, Result] = {}
         finished_bytes = 0
-        cached_drafts = cache(list_drafts)  # Each folder is listed only once.
-        queue = deque((index, False) for index in range(num_shards))
-        with progress_task(label, total_size(self.pipeline.sources)) as update_progress:
+        queue = deque((shard, False) for shard in self._shards)
+        group = CommitGroup()
+        with ExitStack() as stack:
+            # A process that was killed has left its drafts, and one may be killed meanwhile.
+            self._remove_abandoned_drafts()
+            stack.callback(self._remove_abandoned_drafts)
+            total_bytes = total_size(self.pipeline.sources)
+            update_progress = stack.enter_context(progress_task(label, total_bytes))
+            stack.callback(group.commit)  # The shards that come before a bad one are kept.
             while queue:
-                index, should_wait = queue.popleft()
-                shard = self._shard(index)
-                lock = filelock.FileLock(shard.state_file(".lock"))
+                shard, should_wait = queue.popleft()
+                if not group.has_room_for(shard):
+                    group.commit()
+                if not group.try_to_lock(shard, should_wait):
+                    queue.append((shard, True))
+                    continue
                 detail = f"shard {len(results) + 1:,} of {num_shards:,}"
                 display = _display_within_total(update_progress, finished_bytes, detail)
-                try:
-                    with lock.acquire(blocking=should_wait), showing_progress(display):
-                        # A process that was killed at work on this shard has left its drafts.
-                        state_files = map(shard.state_file, (".json", ".values", ".scored"))
-                        for path in (*shard.outputs, *state_files):
-                            remove_abandoned_drafts(path.parent, path.name, cached_drafts)
-                        results[index] = work(shard)
-                    finished_bytes += shard.source.size or 0
-                except filelock.Timeout:
-                    queue.append((index, True))
+                with showing_progress(display):
+                    results[shard.index] = work(shard, group)
+                finished_bytes += shard.source.size or 0
         return [results[index] for index in range(num_shards)]
 
-    def _save_shard_values(self, compute_values: ComputeValues, shard: Shard) -> Path:
+    def _remove_abandoned_drafts(self) -> None:
+        remove_abandoned_drafts(self.out / STATE_FOLDER)
+        for subfolder in {name.parent for name in self.names}:
+            for folder in self._wanted_folders:
+                remove_abandoned_drafts(folder / subfolder)
+
+    def _save_shard_values(
+        self, compute_values: ComputeValues, shard: Shard, group: CommitGroup
+    ) -> Path:
         """Return the file of the shard's values, which are computed unless they are up to date."""
         values_path = shard.state_file(".values")
         recipe_path = shard.state_file(".scored")  # It says what the values were computed from.
@@ -148,15 +160,15 @@ class FolderDestination(Destination):
             return values_path
 
         recipe_path.unlink(missing_ok=True)
-        pipeline = self._pipeline_for(shard)
-        # Here `make_rereadable` serves only to raise an error if the file changes meanwhile.
-        with _drafting(values_path, pipeline.made_from) as draft, make_rereadable(shard.source):
-            write_values(compute_values(pipeline), draft)
-        write_text(recipe_path, recipe, pipeline.made_from)
+        with group.drafting([values_path], [recipe_path], self._origins_of(shard)) as drafts:
+            # Here `make_rereadable` serves only to raise an error if the file changes meanwhile.
+            with make_rereadable(shard.source):
+                write_values(compute_values(self._pipeline_for(shard)), drafts[values_path])
+            drafts[recipe_path].write_bytes(recipe.encode())
         return values_path
 
     def _finish_shard(
-        self, write_shard: WriteShard, cuts: Sequence[object], shard: Shard
+        self, write_shard: WriteShard, cuts: Sequence[object], shard: Shard, group: CommitGroup
     ) -> _Outcome:
         """Write the shard's outputs and its receipt, unless they are up to date."""
         provenance = _provenance(shard, cuts)
@@ -166,17 +178,13 @@ class FolderDestination(Destination):
         if not self.overwrite:
             refuse_foreign_outputs(shard)
 
-        made_from = self._pipeline_for(shard).made_from
-        with ExitStack() as stack:  # The drafts become the outputs when this closes.
-            drafts = {
-                output: stack.enter_context(_drafting(output, made_from))
-                for output in shard.outputs
-            }
+        receipt_path = shard.state_file(".json")
+        with group.drafting([receipt_path], shard.outputs, self._origins_of(shard)) as drafts:
             counts = self._write_drafts(write_shard, shard, drafts)
             remove_old_outputs(shard, old_receipt, drafts, self.overwrite)
-            written = [WrittenFile.from_path(draft) for draft in drafts.values()]
-            receipt = Receipt(provenance, str(shard.input_path.resolve()), counts, written)
-            receipt.save(shard.state_file(".json"), made_from)
+            written = [WrittenFile.from_path(drafts[output]) for output in shard.outputs]
+            receipt = Receipt(provenance, shard.real_input_path, counts, written)
+            drafts[receipt_path].write_bytes(receipt.to_json())
         return _Outcome(counts, was_finished_before=False)
 
     def _write_drafts(
@@ -217,18 +225,23 @@ class FolderDestination(Destination):
         }
         return {"the model": self.pipeline.model_identities, **input_options, **self.value_options}
 
-    def _shard(self, index: int) -> Shard:
-        return Shard(
-            index=index,
-            source=self.pipeline.sources[index],
-            name=self.names[index],
-            out=self.out,
-            folders=self._wanted_folders,
-            settings={**self._value_settings, **self.output_options},
-        )
+    @cached_property
+    def _model_files(self) -> list[Path]:
+        return self.pipeline.model_files
 
-    def _shards(self) -> Iterator[Shard]:
-        return map(self._shard, range(len(self.names)))
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        folders = self._wanted_folders
+        settings = {**self._value_settings, **self.output_options}
+        sources_and_names = zip(self.pipeline.sources, self.names, strict=True)
+        return [
+            Shard(index, source, name, self.out, folders, settings)
+            for index, (source, name) in enumerate(sources_and_names)
+        ]
+
+    def _origins_of(self, shard: Shard) -> list[InputOrigin]:
+        """Return what the shard's files must be no easier to read than."""
+        return [shard.source.origin, *self._model_files]
 
     def _pipeline_for(self, shard: Shard) -> BasePipeline:
         return replace(self.pipeline, sources=[shard.source])
@@ -257,17 +270,3 @@ def _display_within_total(
         return nullcontext(update)
 
     return display
-
-
-@contextmanager
-def _drafting(path: Path, made_from: Sequence[InputOrigin]) -> Iterator[Path]:
-    """Like `write_atomically`, but make the folder first, and explain any failure to write."""
-    try:
-        make_folder(path.parent, made_from)
-        with write_atomically(path, made_from) as draft:
-            yield draft
-    except OSError as error:
-        raise NceLmError(
-            f"cannot write to {path}: {error.strerror}. The shards that were finished are whole. "
-            "Put that right, and repeat the command."
-        ) from None

@@ -37,9 +37,9 @@ def refuse_to_replace_inputs(
 
 def refuse_colliding_outputs(shards: Iterable[Shard]) -> None:
     """Raise ConfigError if two outputs would be the same file."""
-    real_paths: list[Path] = []
+    real_paths: list[str] = []
     for shard in shards:
-        real_paths += [output.resolve() for output in shard.outputs]
+        real_paths += map(os.path.realpath, shard.outputs)
     if len(set(real_paths)) < len(real_paths):
         raise ConfigError("--out and --rejected would write to the same files. Name two folders.")
 
@@ -69,7 +69,7 @@ def _refuse_other_provenance(shard: Shard, receipt: Receipt) -> None:
         if value != receipt.provenance.settings.get(name):
             raise NceLmError(f"{old_outputs[0]} was made before {name} changed. {_ADVICE}")
     # An input that was edited still has its path, and one that was moved still has its stamp.
-    has_same_path = receipt.source == str(shard.input_path.resolve())
+    has_same_path = receipt.source == shard.real_input_path
     has_same_stamp = receipt.provenance.input == file_stamp(shard.input_path)
     if not (has_same_path or has_same_stamp):
         raise NceLmError(f"{old_outputs[0]} was made from {receipt.source}. {_ADVICE}")

@@ -7,14 +7,12 @@ folder `DIR/.nce-lm`.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nce_lm.base.checksums import checksum_file
-from nce_lm.io.atomic import write_json
 from nce_lm.io.file_identity import file_stamp
-from nce_lm.io.permissions import InputOrigin
 from nce_lm.pipelines.output.migrations import FORMAT_VERSION, upgrade_receipt
 
 STATE_FOLDER = ".nce-lm"
@@ -79,9 +77,10 @@ class Receipt:
             if folder == "." or folder.isdecimal()
         ]
 
-    def save(self, path: Path, made_from: Sequence[InputOrigin]) -> None:
+    def to_json(self) -> bytes:
+        """Return the contents of its file."""
         results = {"source": self.source, "counts": self.counts, "written": self.written}
-        write_json(path, asdict(self.provenance) | results, made_from)
+        return json.dumps(vars(self.provenance) | results, allow_nan=False).encode() + b"\n"
 
 
 def read_receipt(path: Path, name: Path, settings: Mapping[str, object]) -> Receipt | None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nce_lm.base.checksums import checksum_bytes
+from nce_lm.base.properties import cached_property
 from nce_lm.io.files import Source
 from nce_lm.pipelines.output.receipts import STATE_FOLDER, Receipt, read_receipt
 
@@ -35,14 +36,22 @@ class Shard:
         return self.source.path
 
     @property
+    def real_input_path(self) -> str:
+        """The input's absolute path, with no symbolic links."""
+        return os.path.realpath(self.input_path)
+
+    @cached_property
     def outputs(self) -> list[Path]:
         return [folder / self.name for folder in self.folders]
 
     def state_file(self, ending: str) -> Path:
         """Return the path of its file with that ending, such as ".lock", in the state folder."""
-        stem = checksum_bytes([os.fsencode(self.name)])
-        return self.out / STATE_FOLDER / f"{stem}{ending}"
+        return Path(self._state_file_stem + ending)
 
     def read_receipt(self) -> Receipt | None:
         """Return the receipt for the outputs that were last written, if there is one."""
         return read_receipt(self.state_file(".json"), self.name, self.settings)
+
+    @cached_property
+    def _state_file_stem(self) -> str:
+        return str(self.out / STATE_FOLDER / checksum_bytes([os.fsencode(self.name)]))
