@@ -2,7 +2,7 @@
 
 Each folder includes only from those above it here, and every file includes `common.h`.
 
-    simd/        vectors of floats, matrices, and their products in fp32, bf16 and int8
+    simd/        vectors of floats and bytes, matrices, and their products in fp32, bf16 and int8
     tables/      stored tables of vectors, which may be quantised
     training/    the NCE losses, the optimizers, and a pool of threads
     text/        cleaning UTF-8, word tables, byte-pair encoding, repeats, and formatting scores

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
@@ -176,7 +176,8 @@ def _join_strings(part: msgspec.Raw, syntax: bytes) -> tuple[bytes, int]:
     Raise ValueError if the part has any other bytes between its strings than those of `syntax`.
     """
     literal, num_strings = core.join_json_strings(bytes(part), syntax)
-    return msgspec.json.decode(literal.data, type=str).encode(), num_strings
+    line, _ = core.unquote_json_strings(literal.tobytes())
+    return line[:-1].tobytes(), num_strings
 
 
 def _list_byte_tokens(is_byte_level: bool) -> list[str]:
@@ -218,17 +219,23 @@ def _make_units(is_byte_level: bool) -> core.PreTokenizer:
 def _classify_characters(patterns: Sequence[str], start: int, end: int) -> bytes:
     """Return a byte for each code point in a range, whose bit i is set if pattern i matches it.
 
-    The `tokenizers` library does the matching, since its version of Unicode is not Python's.
+    The first pattern is that of letters. The `tokenizers` library does the matching, since its
+    version of Unicode is not Python's.
     """
-    characters = "".join(map(chr, range(start, end)))
-    class_bits = np.zeros(end - start, np.uint8)
+    characters = np.arange(start, end, dtype="<u4").tobytes().decode("utf-32-le")
+    if not _compile_remover(patterns[0]).normalize_str(characters):
+        # Chinese alone has dozens of ranges with nothing but letters, which have no other class.
+        return b"\1" * len(characters)
+    class_bits = np.zeros(len(characters), np.uint8)
     for bit, pattern in enumerate(patterns):
-        for _, (match_start, match_end) in _compile_matcher(pattern).pre_tokenize_str(characters):
-            class_bits[match_start:match_end] |= 1 << bit
+        unmatched = _compile_remover(pattern).normalize_str(characters)
+        matches = np.ones(len(characters), np.uint8)
+        matches[np.frombuffer(unmatched.encode("utf-32-le"), "<u4") - start] = 0
+        class_bits |= matches << bit
     return class_bits.tobytes()
 
 
 @cache
-def _compile_matcher(pattern: str) -> pre_tokenizers.Split:
-    """Return a splitter that keeps only the runs of characters that match the pattern."""
-    return pre_tokenizers.Split(Regex(f"{pattern}+"), "removed", invert=True)
+def _compile_remover(pattern: str) -> normalizers.Replace:
+    """Return a normaliser that removes the characters that match the pattern."""
+    return normalizers.Replace(Regex(f"{pattern}+"), "")

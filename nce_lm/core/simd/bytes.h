@@ -11,8 +11,8 @@
 
 namespace NCE_ISA {
 
-constexpr i64 BYTE_LANES = 4 * NCE_LANES;  // bytes in a vector
-constexpr i64 BLOCK_BYTES = 64;            // as many as a mask has bits
+constexpr i64 BYTE_LANES = 4 * i64{NCE_LANES};  // bytes in a vector
+constexpr i64 BLOCK_BYTES = 64;                 // as many as a mask has bits
 
 using Bytes = u8 __attribute__((vector_size(BYTE_LANES)));
 // The result of comparing `Bytes`. A lane is all ones where the comparison holds, and otherwise 0.

@@ -3,19 +3,19 @@
 namespace NCE_ISA {
 namespace {
 
-// The misses are merged once this many ids or symbols are waiting. It was tuned on English.
+// The misses are merged once this many ids or symbols are waiting. On English, more gains nothing.
 constexpr i64 MAX_WAITING_IDS = 4096;
 
 // A piece starts at a separator, and where ASCII has something else after a letter. A pre-token
 // always starts there too. So "word," is two pieces, which keeps the cache several times smaller.
-ByteFlags flag_piece_starts(Bytes previous, Bytes current) {
+constexpr auto flag_piece_starts = [](Bytes previous, Bytes current) {
   const auto flag_letters = [](Bytes bytes) {
     constexpr u8 LOWER_CASE_BIT = 0x20;
     return (bytes | LOWER_CASE_BIT) - 'a' <= 'z' - 'a';
   };
   const ByteFlags ends_letters = flag_letters(previous) & ~flag_letters(current) & (current < 0x80);
   return flag_separators(current) | ends_letters;
-}
+};
 
 // Returns a list of words without its first space, its third, and so on.
 vector<u8> join_pairs(In<u8> list) {
@@ -62,7 +62,8 @@ BpeModel::BpeModel(const PreTokenizer& pre_tokenizer, In<u8> token_list, In<u8> 
   }
 
   const vector<i32> merge_halves = find_tokens(merge_list);
-  require(len(merge_halves) == (merge_list.empty() ? 0 : std::ranges::count(merge_list, ' ') + 1));
+  const bool has_single_spaces = len(merge_halves) == std::ranges::count(merge_list, ' ') + 1;
+  require(has_single_spaces || merge_list.empty(), "a merge has an empty token");
   merges = MergeTable(merge_halves, find_tokens(join_pairs(merge_list)));
 }
 
@@ -71,10 +72,7 @@ vector<i32> BpeEncoder::encode(In<u8> text, In<i32> id_map) {
   vector<i32> ids;
   ids.reserve(len(text) / 3 + 8);  // enough for ordinary prose
   const Text prefix = model.adds_prefix_space ? " " : "";
-  const auto flag_starts = [](Bytes previous, Bytes current) {
-    return flag_piece_starts(previous, current);
-  };
-  for_each_batch_of_pieces(prefix, text, flag_starts, [&](Pieces pieces) {
+  for_each_batch_of_pieces(prefix, text, flag_piece_starts, [&](Pieces pieces) {
     look_up_pieces(pieces);
     if (num_found_ids + merger.size() >= MAX_WAITING_IDS) {
       append_waiting_ids(ids);

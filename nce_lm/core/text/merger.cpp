@@ -12,7 +12,7 @@ constexpr i32 PLACE_BITS = 8;
 constexpr i32 MAX_SCANNED_PAIRS = 1 << PLACE_BITS;
 // Keys are scanned this many at a time, which covers nearly any pre-token of our own tokenizers.
 constexpr i32 SCAN_WIDTH = 32;
-// So many symbols are merged at once, which fit in the L1 cache. It was tuned on Japanese.
+// So many symbols are merged at once, which about fill the L1 cache.
 constexpr i64 SYMBOLS_AT_ONCE = 2048;
 
 // Row n has the numbers from 0 to n - 1, and then INT32_MAX, which hides another pre-token's keys.
@@ -49,11 +49,11 @@ void Merger::grow(i64 capacity) {
 
 void Merger::finish_pre_token(const i32* end) {
   const i64 end_position = end - tokens.data();
-  const Task task{.start = i32(num_symbols), .num_pairs = i32(end_position - num_symbols - 1)};
-  if (task.num_pairs > MAX_SCANNED_PAIRS) {
-    long_tasks.push_back(task);
-  } else if (task.num_pairs > 0) {
-    tasks.push_back(task);
+  const i64 num_pairs = end_position - num_symbols - 1;
+  if (num_pairs > 0) {
+    Task& task = (num_pairs <= MAX_SCANNED_PAIRS ? tasks : long_tasks).emplace_back();
+    task.start = i32(num_symbols);
+    task.num_pairs = i32(num_pairs);
   }
   tokens[end_position] = MergeTable::NO_TOKEN;
   num_symbols = end_position + 1;

@@ -39,7 +39,7 @@ struct PreTokenizer {
     const i64 max_characters = run_bit == DIGIT_BIT ? max_digit_run : max_run;
     Text rest = text;
     for (i64 length = 1;; ++length) {
-      visit(character.code, Text(rest.data(), character.size));
+      visit(character.code, rest.substr(0, character.size));
       rest.remove_prefix(character.size);
       if (rest.empty() || length >= max_characters) {
         break;

@@ -6,7 +6,6 @@ namespace NCE_ISA {
 namespace {
 
 constexpr i64 NUM_BYTE_VALUES = 256;
-constexpr i64 LINE_END_INDEX = 0;  // in the word table
 // A longer word is like no other, so every byte of it is taken to be equally likely.
 constexpr i64 MAX_SPELT_BYTES = 100;
 
@@ -17,33 +16,47 @@ WordEncoder::WordEncoder(In<u8> vocabulary, In<i32> ids, i64 end_id, In<i32> spe
     : spelling_rows(spelling_rows), spelling_log_probs(spelling_log_probs) {
   require(len(spelling_rows) == NUM_BYTE_VALUES * NUM_BYTE_VALUES);
   require_within(spelling_rows, 0, len(spelling_log_probs) / NUM_BYTE_VALUES);
-  words.reserve(len(ids) + 1);
-  words.add_new("\n");
-  ids_by_index.push_back(i32(end_id));
+  require(0 <= end_id && end_id < len(ids) && ids[end_id] == NONE);
+  words.reserve(len(ids));
   vector<u8> padded(vocabulary.size() + HashedWord::MIN_READABLE_BYTES);
   std::ranges::copy(vocabulary, padded.begin());
   In<u8> rest = In<u8>(padded).first(vocabulary.size());
 
   // The words are added in batches, so that the waits for their slots overlap.
   std::array<HashedWord, 64> batch;
-  for (i64 first = 0; first < len(ids); first += len(batch)) {
-    const i64 batch_size = min(len(batch), len(ids) - first);
+  for (i64 first_line = 0; first_line < len(ids); first_line += len(batch)) {
+    const i64 batch_size = min(len(batch), len(ids) - first_line);
     for (i64 i = 0; i < batch_size; ++i) {
       const size_t tab = as_text(rest).find('\t');
       const size_t line_end = as_text(rest).find('\n');
       require(tab < line_end && line_end != Text::npos);
-      batch[i] = HashedWord(rest.first(tab));
+      const bool is_end = first_line + i == end_id;
+      batch[i] = HashedWord(is_end ? rest.subspan(line_end, 1) : rest.first(tab));
       words.prefetch_slot(batch[i]);
       rest = rest.subspan(line_end + 1);
     }
     for (i64 i = 0; i < batch_size; ++i) {
-      // A word that is listed twice keeps its first id.
-      if (ids[first + i] != NONE && words.find(batch[i]) == NONE) {
-        words.add_new(batch[i]);
-        ids_by_index.push_back(ids[first + i]);
-      }
+      const i64 line = first_line + i;
+      add_word(batch[i], line == end_id ? i32(end_id) : ids[line]);
     }
   }
+}
+
+inline void WordEncoder::add_word(const HashedWord& word, i32 id) {
+  // A word that is listed twice keeps its first id.
+  if (id == NONE || words.find(word) != NONE) {
+    return;
+  }
+  const i64 index = words.add_new(word);
+  if (id == index && later_ids.empty()) {
+    ++num_in_order;
+  } else {
+    later_ids.push_back(id);
+  }
+}
+
+inline i32 WordEncoder::id_at(i64 index) const {
+  return index < num_in_order ? i32(index) : later_ids[index - num_in_order];
 }
 
 // The spelling model sees two line feeds before a word, and predicts one after it.
@@ -71,7 +84,7 @@ vector<i32> WordEncoder::encode(In<u8> text) const {
     const Out<i32> batch_ids = Out<i32>(ids).last(batch.size());
     for (i64 i = 0; i < len(batch); ++i) {
       const i64 index = words.find(batch[i]);
-      batch_ids[i] = index == NONE ? encode_unknown(batch[i]) : ids_by_index[index];
+      batch_ids[i] = index == NONE ? encode_unknown(batch[i]) : id_at(index);
     }
   });
   return ids;
@@ -79,7 +92,7 @@ vector<i32> WordEncoder::encode(In<u8> text) const {
 
 i64 WordEncoder::find_id(Text word) const {
   const i64 index = words.find(word);
-  return index == NONE || index == LINE_END_INDEX ? NONE : ids_by_index[index];
+  return index == NONE || word == "\n" ? NONE : id_at(index);
 }
 
 }  // namespace NCE_ISA

@@ -86,7 +86,8 @@ class WordTable {
   vector<u8> spellings;    // each word and a space, and then at least MIN_READABLE_BYTES to spare
 };
 
-inline HashedWord::HashedWord(In<u8> word) : start(word.data()), size(len(word)) {
+[[gnu::always_inline]] inline HashedWord::HashedWord(In<u8> word)
+    : start(word.data()), size(len(word)) {
   const i64 key_size = min(size, KEY_BYTES + 1);
   key_head = load_u64(start) & mask_of_prefix(key_size, 0);
   const u64 bytes_4_to_11 = load_u64(start + 4) & mask_of_prefix(key_size, 4);
@@ -101,7 +102,7 @@ inline HashedWord::HashedWord(In<u8> word) : start(word.data()), size(len(word))
   hash = u32(mix_hash(state) >> 32);
 }
 
-inline i64 WordTable::find(const HashedWord& word) const {
+[[gnu::always_inline]] inline i64 WordTable::find(const HashedWord& word) const {
   for (u64 probe = word.hash;; ++probe) {
     const Slot& slot = slots[probe & slot_mask];
     const i64 index = i64{slot.index_plus_one} - 1;

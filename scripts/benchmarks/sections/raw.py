@@ -7,6 +7,7 @@ exported, and timed as they score JSON Lines on one core. --peers adds other siz
 
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.commands import NCE_LM, join_words, run_for_json, time_command
 from benchmarks.harness import EARLIER_PREFIX, Bench, parse_time_limit
-from benchmarks.peers import ccnet
+from benchmarks.peers import ccnet, gigatoken
 from benchmarks.peers.ccnet import CcNet, read_clean_text
 from benchmarks.report import show
 from benchmarks.timing import Measurement, measure_in_turns
@@ -125,14 +126,29 @@ def _make_records(text: Path) -> tuple[list[str], int]:
 
 
 def _show_tokenizer_speed(bench: Bench, file: Path) -> None:
-    """Show how fast the core cuts the training text into the model's subwords, if it can."""
+    """Show how fast the core and gigatoken cut text into the model's subwords, on one core.
+
+    Each round makes a new tokenizer, so none has any of the text in its cache when it starts.
+    """
     stored = find_language_model(file).tokenizer
-    if not (stored.core_tokens and stored.definition):
+    definition = stored.definition
+    if not (stored.core_token_list and definition):
         return
-    tokenizer = SubwordTokenizer(stored.config, stored.definition)
-    text = read_clean_text(bench.train, _MAX_TOKENISED_CHARACTERS)
-    start = time.perf_counter()
-    for segment, _ in cut_segments([text], tokenizer):
-        tokenizer.encode_in_core(segment)
-    seconds = time.perf_counter() - start
-    show("the tokenizer alone", f"{len(text) / seconds / 1e6:.0f} MB/s")
+    text = read_clean_text(bench.unseen_text or bench.train, _MAX_TOKENISED_CHARACTERS)
+    segments = [segment for segment, _ in cut_segments([text], stored)]
+
+    def measure_speed(load_encoder: Callable[[str], Callable[[bytes], object]]) -> float:
+        encode = load_encoder(definition)
+        start = time.perf_counter()
+        for segment in segments:
+            encode(segment)
+        return len(text) / (time.perf_counter() - start) / 1e6
+
+    def load_ours(definition: str) -> Callable[[bytes], object]:
+        return SubwordTokenizer(stored.config, definition).encode_in_core
+
+    speeds: dict[str, Measurement] = {"the tokenizer alone": partial(measure_speed, load_ours)}
+    if gigatoken.is_installed():
+        speeds["gigatoken, with the same subwords"] = partial(measure_speed, gigatoken.load_encoder)
+    for label, speed in zip(speeds, measure_in_turns(list(speeds.values()), 3), strict=True):
+        show(label, f"{speed:.0f} MB/s")
