@@ -8,7 +8,7 @@ Each folder includes only from those above it here, and every file includes `com
     text/        cleaning UTF-8, word tables, byte-pair encoding, repeats, and formatting scores
     ngrams/      counting n-grams, the trie that stores them, pruning, and ARPA
     lm/          the language model. Start with `scorer.h` or `trainer.h`
-    vectors/     training word vectors. Start with `word_learner.cpp`
+    vectors/     training and reading word vectors. Start with `word_learner.cpp`
     classifier/  the classifier. Start with `classifier.h` or `label_learner.h`
 
 The last three do not include each other. The core is built once for each instruction set. This

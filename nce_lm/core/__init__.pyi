@@ -479,6 +479,20 @@ def sample_words_and_noise(
 ) -> tuple[_Int32s, _Int32s]:
     """Return the words that subsampling keeps, and their noise. See vectors/sampling.h."""
 
+def hash_ngrams(
+    text: bytes, word_lengths: _Int64s, min_length: int, max_length: int, as_fasttext: bool, /
+) -> tuple[_Int64s, NDArray[np.uint64]]:
+    """Return each character n-gram's word and hash. See vectors/subwords.h."""
+
+def add_bags(sums: _Floats, table: _Bytes, dim: int, starts: _Int32s, rows: _Int32s, /) -> None:
+    """Add each bag of the table's rows to a row of `sums`. See vectors/bags.h."""
+
+def parse_usual_numbers(text: bytes, /) -> _Floats:
+    """Return the decimal numbers in a text, or none if any is unusual. See vectors/parsing.h."""
+
+def are_finite_floats(data: bytes, /) -> bool:
+    """Return whether those bytes, as float32s, have no infinity and no NaN."""
+
 # classifier/
 
 NUM_BUCKETS: int

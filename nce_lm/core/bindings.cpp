@@ -37,6 +37,9 @@
 #include "text/searching.h"
 #include "text/token_lists.h"
 #include "text/word_encoder.h"
+#include "vectors/bags.h"
+#include "vectors/parsing.h"
+#include "vectors/subwords.h"
 #include "vectors/word_learner.h"
 
 namespace nb = nanobind;
@@ -447,6 +450,10 @@ void bind_vectors(nb::module_& core) {
       .def("__init__", &construct_word_model, nb::keep_alive<1, 2>())
       .def("learn", &WordModel::learn, NO_GIL);
   core.def("sample_words_and_noise", &sample_words_and_noise, NO_GIL);
+  core.def("hash_ngrams", &hash_ngrams, NO_GIL);
+  core.def("add_bags", &add_bags, NO_GIL);
+  core.def("parse_usual_numbers", &parse_usual_numbers);
+  core.def("are_finite_floats", &are_finite_floats);
   core.attr("BLOCK_WORDS") = BLOCK_WORDS;
 }
 

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids, Indices
 
 NO_ROW = -1  # In place of a row number, for an n-gram or a word that the table lacks.
-
-_BLOCK_BAGS = 1024  # Bags are summed this many at a time, which bounds the temporary arrays.
 
 
 class Bags(NamedTuple):
@@ -27,33 +26,34 @@ class Bags(NamedTuple):
         has_row = rows != NO_ROW
         bag_ids = bag_ids[has_row]
         rows = rows[has_row]
-        starts = np.append(0, np.bincount(bag_ids, minlength=num_bags).cumsum())
+        starts = np.zeros(num_bags + 1, np.int32)
+        starts[1:] = np.bincount(bag_ids, minlength=num_bags).cumsum()
         rows_by_bag = rows[bag_ids.argsort(kind="stable")]
-        return cls(starts.astype(np.int32), rows_by_bag.astype(np.int32))
+        return cls(starts, rows_by_bag.astype(np.int32))
 
     @property
     def sizes(self) -> Ids:
         """The number of rows in each bag."""
-        return np.diff(self.starts)
+        return self.starts[1:] - self.starts[:-1]
 
     def row_counts(self, bag_counts: Array) -> Array:
         """Return how often each row is used, given how often each bag is."""
         return np.bincount(self.rows, np.repeat(bag_counts, self.sizes))
 
+    def sums(self, table: Floats) -> Floats:
+        """Return the sum of each bag's rows, as (bags, dim)."""
+        dim = table.shape[1]
+        sums = np.zeros((len(self.starts) - 1, dim), np.float32)
+        table_bytes = np.ascontiguousarray(table, np.float32).view(np.uint8)
+        core.add_bags(sums, table_bytes, dim, self.starts, self.rows)
+        return sums
+
     def means(self, table: Floats) -> Floats:
         """Return the mean of each bag's rows, as (bags, dim). An empty bag gets zeros."""
-        sizes = self.sizes
-        sums = np.zeros((len(sizes), table.shape[1]), np.float32)
-        for first in range(0, len(sizes), _BLOCK_BAGS):
-            bag_ids = first + np.flatnonzero(sizes[first : first + _BLOCK_BAGS])
-            # Add every bag's first row, then the second row of those that have one, and so on.
-            for position in range(sizes[bag_ids].max(initial=0)):
-                bag_ids = bag_ids[sizes[bag_ids] > position]
-                sums[bag_ids] += table[self.rows[self.starts[bag_ids] + position]]
-        sums /= np.maximum(sizes, 1)[:, None]
+        sums, sizes = self.sums_and_sizes(table)
+        sums /= np.maximum(sizes, 1)
         return sums
 
     def sums_and_sizes(self, table: Floats) -> tuple[Floats, Floats]:
         """Return the sum of each bag's rows, as (bags, dim), and their number, as (bags, 1)."""
-        sizes = self.sizes.astype(np.float32)[:, None]
-        return self.means(table) * sizes, sizes
+        return self.sums(table), self.sizes.astype(np.float32)[:, None]

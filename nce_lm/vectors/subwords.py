@@ -6,37 +6,18 @@ is the mean of a row for the word itself and its n-grams' rows. An unseen word h
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Indices
 from nce_lm.vectors.bags import NO_ROW, Bags
 
 MAX_NGRAMS = 2_000_000  # As many as fastText has buckets by default.
-BRACKETS_PER_WORD = 2
-
-# The constants of 64-bit FNV-1a, which is applied to code points. Stored models depend on them.
-_FNV_BASIS = np.uint64(0xCBF29CE484222325)
-_FNV_PRIME = np.uint64(0x100000001B3)
-
-
-class NgramHash(NamedTuple):
-    """A hash function that takes in one character at a time, for many strings at once."""
-
-    initial: np.unsignedinteger[Any]  # The hash of the empty string.
-    # Given some strings' hashes and one more code point for each, it returns the new hashes.
-    extend: Callable[[Array, NDArray[np.uint32]], Array]
-
-
-def _extend_keys(keys: Array, code_points: NDArray[np.uint32]) -> Array:
-    return np.asarray((keys ^ code_points) * _FNV_PRIME)
-
-
-_KEY_HASH = NgramHash(_FNV_BASIS, _extend_keys)
+_BRACKETS_PER_WORD = 2
 
 
 class NgramIndex(ABC):
@@ -78,7 +59,7 @@ class NgramVocabulary(NgramIndex):
     @classmethod
     def from_words(cls, words: Sequence[str], lengths: range) -> "NgramVocabulary":
         """Return the words' n-grams or, of over `MAX_NGRAMS`, those that the most words have."""
-        _, all_keys = hash_ngrams(words, lengths, _KEY_HASH)
+        _, all_keys = hash_ngrams(words, lengths)
         keys, counts = np.unique(all_keys, return_counts=True)
         if len(keys) > MAX_NGRAMS:
             commonest = np.argsort(-counts, kind="stable")[:MAX_NGRAMS]
@@ -91,12 +72,14 @@ class NgramVocabulary(NgramIndex):
         return NgramVocabulary(self.lengths, np.union1d(self.keys, new_keys))
 
     def look_up(self, words: Sequence[str]) -> tuple[Indices, Indices]:
-        word_ids, keys = hash_ngrams(words, self.lengths, _KEY_HASH)
+        word_ids, keys = hash_ngrams(words, self.lengths)
+        if not len(self.keys):
+            return word_ids, np.full(len(keys), NO_ROW)
         order = keys.argsort()  # Searching in sorted order stays in the processor's cache.
         rows = np.empty(len(keys), np.intp)
         rows[order] = self.keys.searchsorted(keys[order])
-        padded_keys = np.append(self.keys, np.uint64(0))  # A search may end past the last key.
-        return word_ids, np.where(padded_keys[rows] == keys, rows, NO_ROW)
+        found_keys = self.keys.take(rows, mode="clip")  # A search may end past the last key.
+        return word_ids, np.where(found_keys == keys, rows, NO_ROW)
 
     def input_bags(self, words: Sequence[str]) -> Bags:
         """Return each word's rows in training's input table, which has the words' rows first.
@@ -129,29 +112,15 @@ class SubwordModel:
 
 
 def hash_ngrams(
-    words: Sequence[str], lengths: range, hash_function: NgramHash
-) -> tuple[Indices, Array]:
+    words: Sequence[str], lengths: range, *, as_fasttext: bool = False
+) -> tuple[Indices, NDArray[np.uint64]]:
     """Return, for every n-gram of every "<word>", its word's index and its hash.
 
-    The n-grams are ordered by their length, then by their word, then by their position.
+    The n-grams are ordered by their word, then by their length, then by their position. The hashes
+    are our keys or, with `as_fasttext`, fastText's.
     """
     if not lengths:
         words = []
-    text = "".join(f"<{word}>" for word in words)
-    code_points = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
-    word_at = np.repeat(np.arange(len(words)), [len(word) + BRACKETS_PER_WORD for word in words])
-
-    # After the pass for a length, hashes[i] is the hash of text[i : i + length].
-    hashes = np.full(len(text), hash_function.initial)
-    ngram_words = [word_at[:0]]  # The empty arrays give the results their types.
-    ngram_hashes = [hashes[:0]]
-    for length in range(1, lengths.stop):
-        last_code_points = code_points[length - 1 :]
-        num_spans = len(last_code_points)
-        hashes = hash_function.extend(hashes[:num_spans], last_code_points)
-        if length in lengths:
-            first_words = word_at[:num_spans]
-            is_within_word = first_words == word_at[length - 1 :]
-            ngram_words.append(first_words[is_within_word])
-            ngram_hashes.append(hashes[is_within_word])
-    return np.concatenate(ngram_words), np.concatenate(ngram_hashes)
+    text = "".join(f"<{word}>" for word in words).encode(errors="replace")
+    word_lengths = np.array([len(word) + _BRACKETS_PER_WORD for word in words], np.int64)
+    return core.hash_ngrams(text, word_lengths, lengths.start, lengths.stop - 1, as_fasttext)

@@ -107,8 +107,10 @@ class WordVectors:
         if word in rows and not self.tokenizer:
             return rows[word]
         word = self.normalise(word)
+        if word in rows:
+            return rows[word]
         phrase_words = word.split()
-        spellings = [word, "_".join(phrase_words), SPACE_MARK.join(phrase_words)]
+        spellings = ["_".join(phrase_words), SPACE_MARK.join(phrase_words)]
         if not self.tokenizer or self.tokenizer.config.normalise:
             spellings += with_other_apostrophes(word)
         for spelling in spellings:

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "text/fnv.h"
+
 namespace NCE_ISA {
 namespace {
 
@@ -13,15 +15,11 @@ constexpr i64 BATCH_BYTES = 1024;
 constexpr float FEATURES_PER_NGRAM = 0.125F;
 
 constexpr Text FASTTEXT_END = "</s>";
-constexpr u32 FNV_BASIS = 2166136261;
-constexpr u32 FNV_PRIME = 16777619;
 constexpr u64 FASTTEXT_NGRAM_MULTIPLIER = 116049371;  // for hashing n-grams of words
 
 constexpr i64 MAX_NGRAM_LENGTH = 100;  // It only bounds what a stored model may ask for.
 constexpr i64 SEEN_TERM_BITS = 13;     // of an index into `seen_terms`
 
-// fastText's version of FNV-1a, which takes bytes as signed.
-u32 extend_fnv(u32 hash, char byte) { return (hash ^ u32(int8_t(byte))) * FNV_PRIME; }
 bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
 
 }  // namespace

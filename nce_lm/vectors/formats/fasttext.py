@@ -13,30 +13,19 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Array, Floats, Indices
 from nce_lm.base.errors import log
 from nce_lm.io.symbols import END
 from nce_lm.storage.fasttext_file import Buckets, Header, encode_header, read_header
-from nce_lm.vectors.bags import NO_ROW
+from nce_lm.vectors.bags import NO_ROW, Bags
 from nce_lm.vectors.formats import WordDecoder
-from nce_lm.vectors.subwords import (
-    BRACKETS_PER_WORD,
-    NgramHash,
-    NgramIndex,
-    SubwordModel,
-    hash_ngrams,
-)
+from nce_lm.vectors.subwords import NgramIndex, SubwordModel, hash_ngrams
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows, without_separators
 
 _TABLE_HEADER = struct.Struct("<?2q")  # Whether a table is quantised, its rows and its columns.
 _FLOAT = np.dtype("<f4")
 _BLOCK_ROWS = 1 << 14  # Tables are converted this many rows at a time, which bounds the memory.
-
-# The constants of 32-bit FNV-1a.
-_FNV_BASIS = np.uint32(2166136261)
-_FNV_PRIME = np.uint32(16777619)
 
 # An export has this many buckets for each n-gram, so that few collide, up to fastText's default.
 _BUCKETS_PER_NGRAM = 10
@@ -52,14 +41,14 @@ class HashedNgrams(NgramIndex):
     num_buckets: int
 
     def look_up(self, words: Sequence[str]) -> tuple[Indices, Array]:
-        word_ids, hashes = hash_ngrams(words, self.lengths, NgramHash(_FNV_BASIS, _extend_hashes))
+        word_ids, hashes = hash_ngrams(words, self.lengths, as_fasttext=True)
         rows = hashes.astype(np.int64) % max(self.num_buckets, 1)
         if 1 in self.lengths and words:
-            # fastText gives no bucket to a bracket alone. The 1-grams come first, word by word.
-            word_ends = np.cumsum([len(word) + BRACKETS_PER_WORD for word in words])
-            word_starts = np.append(0, word_ends[:-1])
-            rows[word_starts] = NO_ROW
-            rows[word_ends - 1] = NO_ROW
+            # fastText gives no bucket to a bracket alone. Each word's 1-grams come first.
+            word_lengths = np.fromiter(map(len, words), np.intp)
+            opening_brackets = word_ids.searchsorted(np.arange(len(words)))
+            rows[opening_brackets] = NO_ROW
+            rows[opening_brackets + word_lengths + 1] = NO_ROW
         return word_ids, rows
 
 
@@ -124,18 +113,6 @@ def _read_input_table(data: Any, header: Header) -> tuple[Floats, Floats]:
     return table[: header.num_words], table[header.num_words :]
 
 
-def _extend_hashes(hashes: Array, code_points: NDArray[np.uint32]) -> Array:
-    """Feed one character to each FNV-1a hash, as UTF-8 bytes. fastText takes those as signed."""
-    characters, character_ids = np.unique(code_points, return_inverse=True)
-    encoded = [chr(code_point).encode(errors="replace") for code_point in characters.tolist()]
-    # (distinct characters, 4), padded with zeros. Going through int8 extends each byte's sign.
-    utf8 = np.array(encoded, "S4").view(np.int8).reshape(-1, 4).astype(np.uint32)
-    for byte_position in np.flatnonzero(utf8.any(0)):  # ASCII text needs only the first.
-        next_bytes = utf8[:, byte_position][character_ids]
-        hashes = np.where(next_bytes != 0, (hashes ^ next_bytes) * _FNV_PRIME, hashes)
-    return hashes
-
-
 def _buckets_for_export(vectors: WordVectors) -> tuple[HashedNgrams, Floats]:
     """Return how the file will hash n-grams, and its (buckets, dim) table."""
     subwords = vectors.subwords
@@ -166,9 +143,8 @@ def _fill_buckets(subwords: SubwordModel, hashed: HashedNgrams, words: list[str]
 
     # The file has no place for a centre or a scale, so they are applied to the rows.
     weighted_rows = (subwords.table[rows] - subwords.centre) * subwords.scale * weights[:, None]
-    table = np.zeros((hashed.num_buckets, subwords.table.shape[1]), np.float32)
-    np.add.at(table, buckets, weighted_rows)
-    return table
+    bags = Bags.from_pairs(buckets, np.arange(len(buckets)), hashed.num_buckets)
+    return bags.sums(weighted_rows)
 
 
 def _log_effect_of_collisions(

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.vectors.formats import WordDecoder
@@ -60,7 +61,7 @@ def read_vectors(blocks: Iterator[bytes], path: Path, decode_word: WordDecoder) 
     num_records = 0
     try:
         for word_bytes, vector_bytes in read_records(reader, layout.dim):
-            if not np.isfinite(np.frombuffer(vector_bytes, _FLOAT)).all():
+            if not core.are_finite_floats(vector_bytes):
                 raise ValueError("one of its numbers is not finite")
             num_records += 1
             word = decode_word(word_bytes)
@@ -99,8 +100,10 @@ def in_blocks(vectors: WordVectors) -> Iterator[tuple[list[bytes], Floats]]:
 
 def rows_as_text(matrix: Floats, separator: bytes) -> list[bytes]:
     """Return each row as decimal numbers of seven significant digits."""
-    template = separator.join([b"%.7g"] * matrix.shape[1])
-    return [template % tuple(row) for row in matrix.tolist()]
+    text = core.format_numbers(matrix.astype(np.float64, order="C"), "g", 7)
+    number_ends = np.flatnonzero(text == ord("\n")).reshape(matrix.shape)
+    text[number_ends[:, :-1]] = ord(separator)
+    return text.tobytes().splitlines()
 
 
 class _ByteReader:
@@ -186,19 +189,29 @@ def _text_records(reader: _ByteReader, dim: int) -> Iterator[tuple[bytes, bytes]
     while line := reader.take_through(b"\n"):
         if line.isspace():
             continue
-        # Some of GloVe's words have spaces in them, so the numbers are counted from the right.
-        word, *numbers = line.rsplit(None, max(dim, 1))
-        if len(numbers) == dim - 1 and line[:1].isspace():  # The word is itself a space.
-            word = line[:1]
-            numbers = line.split()
-        try:
-            with np.errstate(over="ignore"):  # The caller reports the infinity.
-                vector = np.array(numbers, _FLOAT)
-        except ValueError:
-            raise _malformed_line_error(dim) from None
-        if not numbers or len(numbers) != dim:
-            raise _malformed_line_error(dim)
+        word, _, numbers = line.partition(b" ")
+        vector = core.parse_usual_numbers(numbers)
+        is_usual = 0 < len(vector) == dim and word.split() == [word]
+        if not is_usual:
+            word, vector = _parse_any_line(line, dim)
         yield word, vector.tobytes()
+
+
+def _parse_any_line(line: bytes, dim: int) -> tuple[bytes, Floats]:
+    """Return a line's word and its vector, or raise ValueError."""
+    # Some of GloVe's words have spaces in them, so the numbers are counted from the right.
+    word, *numbers = line.rsplit(None, max(dim, 1))
+    if len(numbers) == dim - 1 and line[:1].isspace():  # The word is itself a space.
+        word = line[:1]
+        numbers = line.split()
+    try:
+        with np.errstate(over="ignore"):  # The caller reports the infinity.
+            vector = np.array(numbers, _FLOAT)
+    except ValueError:
+        raise _malformed_line_error(dim) from None
+    if not numbers or len(numbers) != dim:
+        raise _malformed_line_error(dim)
+    return word, vector
 
 
 def _malformed_line_error(dim: int) -> ValueError:
