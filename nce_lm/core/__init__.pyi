@@ -61,6 +61,11 @@ def find_line_ends(text: bytes | _Bytes, /) -> _Int64s:
 def find_line_ends_in_ids(ids: NDArray[np.int32], end_id: int, /) -> _Int64s:
     """Return the position just after each `end_id`."""
 
+def read_regular_rows(
+    lines: bytes, delimiter: int, column: int, num_columns: int, /
+) -> tuple[_Bytes, _Int64s]:
+    """Return one column of CSV or TSV, with an LF after each cell, and where each one ends."""
+
 def is_utf8(text: bytes, /) -> bool:
     """Return whether the text is valid UTF-8."""
 

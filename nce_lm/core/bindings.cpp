@@ -33,6 +33,7 @@
 #include "text/near_copies.h"
 #include "text/numbers.h"
 #include "text/query_formatter.h"
+#include "text/regular_rows.h"
 #include "text/repetition.h"
 #include "text/searching.h"
 #include "text/token_lists.h"
@@ -157,6 +158,7 @@ void bind_text(nb::module_& core) {
   core.def("unquote_json_strings", &unquote_json_strings, NO_GIL);
   core.def("find_line_ends", &find_line_ends, NO_GIL);
   core.def("find_line_ends_in_ids", &find_line_ends_in_ids, NO_GIL);
+  core.def("read_regular_rows", &read_regular_rows, NO_GIL);
   core.def("is_utf8", &is_utf8, NO_GIL);
   core.def("format_numbers", &format_numbers, NO_GIL);
   core.def("flag_repetitive_records", &flag_repetitive_records, NO_GIL);

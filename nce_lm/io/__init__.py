@@ -13,6 +13,7 @@ Both take the input through these steps:
     batches.py      holds records: lines, CSV or TSV (delimited.py, rows.py), Parquet (parquet.py)
     raw_chunks.py   decodes the bytes, and takes the text from a JSON record's field (fields.py)
     json_lines.py   is the fast way to take those texts, which it packs end to end (packed.py)
+    regular_rows.py is the same for the usual rows of CSV or TSV
     cleaning.py     defines clean text, and produces it; normalising.py has the optional rules
 
 Clean text is stored by documents.py, and cut into pieces by chunks.py. symbols.py has its special

@@ -21,6 +21,7 @@ from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
 from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import ErrorCounts, RawChunk
+from nce_lm.io.regular_rows import RegularRows
 
 if TYPE_CHECKING:
     from nce_lm.io.parquet import Table
@@ -88,11 +89,16 @@ class LineBatch(Batch):
         return list(map(self.text_format.to_utf8, self.raw_records))
 
     @property
+    def is_whole_lines_of_utf8(self) -> bool:
+        """Whether it is stored as UTF-8, which may yet be invalid, with an LF after every line."""
+        return self._is_utf8_with_lf and self.data.endswith(b"\n")
+
+    @property
     def _is_utf8_with_lf(self) -> bool:
         return self.text_format.encoding == "utf-8" and not self.text_format.has_cr_line_ends
 
     def _packed_contents(self) -> PackedTexts:
-        if self._is_utf8_with_lf and self.data.endswith(b"\n"):
+        if self.is_whole_lines_of_utf8:
             return PackedTexts(self.data, self.ends)
         return super()._packed_contents()
 
@@ -107,24 +113,38 @@ class CsvBatch(Batch):
 
     header: Header
     raw_header: bytes  # The header as it was stored, with any titles above it.
-    raw_records: list[
-        bytes
-    ]  # Each row as it was stored. One with quoted line breaks has several lines.
-    cells: list[list[bytes]]  # Each row's cells, unquoted and in UTF-8.
+    # Each row as it was stored. One with quoted line breaks has several lines.
+    raw_records: list[bytes]
+    cells: Sequence[list[bytes]]  # Each row's cells, unquoted and in UTF-8.
 
     def contents(self) -> list[bytes]:
+        if isinstance(self.cells, RegularRows):
+            return self.cells.texts.data.split(b"\n")[:-1]
         column = self.header.column
         return [row[column] if column < len(row) else b"" for row in self.cells]
 
     def clean_texts(
         self, config: InputConfig, error_counts: ErrorCounts, should_clean: bool = True
+    ) -> Iterable[bytes | None]:
+        """Return each row's clean text, treating a row that does not fit the header as bad."""
+        texts = super().clean_texts(config, error_counts, should_clean)
+        if isinstance(self.cells, RegularRows):
+            return texts
+        return self._without_misfits(texts, config, error_counts)
+
+    def _packed_contents(self) -> PackedTexts:
+        if isinstance(self.cells, RegularRows):
+            return self.cells.texts
+        return super()._packed_contents()
+
+    def _without_misfits(
+        self, texts: Iterable[bytes | None], config: InputConfig, error_counts: ErrorCounts
     ) -> Iterator[bytes | None]:
-        """Yield each row's clean text, treating a row that does not fit the header as bad.
+        """Yield the rows' texts, but skip or refuse each row that does not fit the header.
 
         A row may have extra cells if they are empty, and may lack its last cells. But a lone cell
         that is not in the text's column is probably the rest of a row with an unquoted line break.
         """
-        texts = super().clean_texts(config, error_counts, should_clean)
         num_columns = len(self.header.names)
         min_cells = 1 if self.header.column == 0 else 2
         for number, row, text in zip(self.line_numbers, self.cells, texts, strict=True):
@@ -155,6 +175,11 @@ class ParquetBatch(Batch):
 
     def contents(self) -> list[bytes]:
         return self.table.text_cells()
+
+    def _packed_contents(self) -> PackedTexts:
+        if self.table.text_format.encoding == "utf-8":
+            return self.table.pack_text_cells()
+        return super()._packed_contents()
 
     def _config_for_contents(self, config: InputConfig) -> InputConfig:
         """Use the encoding of the text's column, since the file as a whole has none."""

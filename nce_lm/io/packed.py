@@ -1,7 +1,7 @@
 """Holds many texts in one block of bytes, so that Python need not handle them one by one."""
 
+import io
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Self, overload
 
 import numpy as np
@@ -44,14 +44,15 @@ class PackedTexts(Sequence[bytes]):
 
     @property
     def sizes(self) -> Indices:
-        return np.diff(self.offsets)
+        sizes = self.ends.copy()
+        sizes[1:] -= self.ends[:-1]
+        return sizes
 
     def __len__(self) -> int:
         return len(self.ends)
 
     def __iter__(self) -> Iterator[bytes]:
-        data = self.data
-        return (data[start:end] for start, end in pairwise([0, *self.ends.tolist()]))
+        return map(io.BytesIO(self.data).read, self.sizes.tolist())
 
     @overload
     def __getitem__(self, index: int) -> bytes: ...

@@ -24,9 +24,11 @@ from nce_lm.io.fields import (
     list_field_names,
     quote_names,
 )
+from nce_lm.io.packed import PackedTexts
 
 with requiring_extra("parquet", "pyarrow", "reading Parquet"):
     import pyarrow as pa
+    import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
 _BUFFER_BYTES = 1 << 20
@@ -55,14 +57,18 @@ class Table:
 
     def text_cells(self) -> list[bytes]:
         """Return each row's text in UTF-8. A null is blank, as an empty cell is."""
-        column = self.rows.column(self.text_keys[0])
-        for key in self.text_keys[1:]:
-            # Unlike `field`, `flatten` makes a value null wherever its struct is null.
-            column = column.flatten()[column.type.get_field_index(key)]
-        cells = [cell or b"" for cell in column.cast(pa.large_binary()).to_pylist()]
+        cells: list[bytes] = self._text_column().to_pylist()
         if self.text_format.encoding == "utf-8":
             return cells
         return list(map(self.text_format.to_utf8, cells))
+
+    def pack_text_cells(self) -> PackedTexts:
+        """Return each row's text as it is stored, followed by an LF."""
+        empty, line_end = pa.array([b"", b"\n"], pa.large_binary())
+        lines = pc.binary_join_element_wise(self._text_column(), empty, line_end)
+        _, offsets, data = lines.buffers()
+        ends = np.frombuffer(offsets, np.int64)[1 : len(lines) + 1]
+        return PackedTexts(data[: ends[-1]].to_pybytes() if len(lines) else b"", ends)
 
     def select_rows(self, wanted: Booleans) -> pa.RecordBatch:
         """Return the rows for which `wanted` is true. It may cover only the first rows."""
@@ -89,6 +95,14 @@ class Table:
         for name, values in columns.items():
             rows = rows.append_column(name, pa.array(values, mask=empty))
         return replace(self, rows=rows)
+
+    def _text_column(self) -> pa.Array:
+        """Return the text's column as bytes, with no nulls."""
+        column = self.rows.column(self.text_keys[0])
+        for key in self.text_keys[1:]:
+            # Unlike `field`, `flatten` makes a value null wherever its struct is null.
+            column = column.flatten()[column.type.get_field_index(key)]
+        return column.cast(pa.large_binary()).fill_null(b"")
 
 
 def read_tables(

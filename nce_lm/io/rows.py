@@ -12,6 +12,7 @@ from nce_lm.io.delimited import Header, may_end_open_row, split_rows
 from nce_lm.io.encodings import TextFormat
 from nce_lm.io.files import Source
 from nce_lm.io.raw_chunks import MAX_RECORD_BYTES
+from nce_lm.io.regular_rows import RegularRows
 
 _SHORT_ROW_BYTES = 1 << 16  # An open row that is shorter than this costs little to split again.
 
@@ -91,10 +92,23 @@ class RowReader:
         a line is one, since that is how a table of one column spells an empty cell.
         """
         header = self._header
+        data = self._to_utf8(b"".join(lines))
+        if regular_rows := RegularRows.try_to_read(data, len(lines), header):
+            line_numbers = range(first_number, first_number + len(lines))
+            rows = CsvBatch(
+                self._source,
+                self._text_format,
+                line_numbers,
+                header,
+                raw_header,
+                lines,
+                regular_rows,
+            )
+            return rows, len(lines)
+
         numbers: list[int] = []
         raw_rows: list[bytes] = []
         row_cells: list[list[bytes]] = []
-        data = self._to_utf8(b"".join(lines))
         lines_used = 0
         try:
             for num_lines, cells in split_rows(

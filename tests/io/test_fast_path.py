@@ -11,9 +11,12 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.chunks import Chunk
 from nce_lm.io.cleaning import clean_record, try_clean_packed
+from nce_lm.io.delimited import Header, split_rows
 from nce_lm.io.normalising import without_invisibles
 from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import ErrorCounts, RawChunk
+from nce_lm.io.regular_rows import RegularRows
+from nce_lm.pipelines.score.figures import BatchFigures
 
 PIECES = [
     *'aé語😀 \t\r\f\b\x1c\x85\xa0\u3000\u2000\ufeff\xad\u200b\u0301\u0323\x7f/"\\',
@@ -138,3 +141,58 @@ def test_numbers_are_printed_as_python_prints_them(notation, precision):
     numbers = np.concatenate([special, ties, ordinary])
     expected = "".join(f"{number:.{precision}{notation}}\n" for number in numbers.tolist())
     assert core.format_numbers(numbers, notation, precision).tobytes().decode() == expected
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"a": {"b": {"c": "nested"}, "x": 1}},
+        {"a": {"b": {"c": "nested"}}, "a.b.c": "flat"},
+        {"a": {"b": {"c": "nested"}}, "a.b": {"c": "half flat"}},
+        {"a": {"b": {"c": "nested"}, "b.c": "half flat"}},
+        {"a": {"b": {"c": "nested"}}, "a.b": 1},
+        {"a": {"b": {"c": "nested"}}, "a.b.c": None},
+        {"a": {"b": "too shallow"}},
+        {"": {"a": "empty key"}, ".a": "dotted"},
+        {"": {"a": "empty key"}},
+    ],
+)
+@pytest.mark.parametrize("field", ["a.b.c", ".a"])
+def test_a_dotted_field_means_the_same_on_both_paths(record, field):
+    records = [json.dumps(record).encode()]
+    assert clean_quickly(records, field) == clean_slowly(records, field)
+
+
+@pytest.mark.parametrize("delimiter", [b",", b"\t", b"|"])
+@pytest.mark.parametrize("num_columns", [1, 3])
+def test_regular_rows_are_split_as_any_rows_are(delimiter, num_columns):
+    rng = random.Random(0)
+    pieces = [b"a", b"b", b"c", b" ", b'"', b'""', b"\r", b"\t", b",", b"\n", b"\0"]
+    num_regular = 0
+    for _ in range(20_000):
+        cells = [b"".join(rng.choices(pieces, k=rng.randrange(3))) for _ in range(num_columns)]
+        cells = [rng.choice([b"%b", b'"%b"']) % cell for cell in cells]
+        data = delimiter.join(cells) + rng.choice([b"\n", b"\r\n"])
+        header = Header(delimiter, ["name"] * num_columns, rng.randrange(num_columns), 1)
+        rows = RegularRows.try_to_read(data, data.count(b"\n"), header)
+        if rows:
+            expected = list(split_rows(data, delimiter, num_columns, is_at_end=False))
+            assert [(1, cells) for cells in rows] == expected
+            assert list(rows.texts) == [cells[header.column] + b"\n" for _, cells in expected]
+            assert all(len(cells) == num_columns and b"".join(cells).strip() for cells in rows)
+            num_regular += 1
+    assert num_regular > 1000
+
+
+def test_figures_are_written_as_the_json_module_writes_them():
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, 1e-4, 9.9e-5, 1e15, 1e16, 1e300, np.inf, -np.inf, np.nan, 5.0]
+    numbers = np.append(special, rng.normal(size=5000) * 10.0 ** rng.integers(-9, 20, 5000))
+    counts = np.arange(len(numbers))
+    columns = {"a": numbers, "b.c": counts, "b.d": np.full(len(numbers), 'é, "%s"')}
+    expected = [
+        json.dumps({"a": number, "b": {"c": count, "d": 'é, "%s"'}}).encode()
+        for number, count in zip(numbers.tolist(), counts.tolist(), strict=True)
+    ]
+    expected[20] = b"null"
+    assert BatchFigures(None, columns, counts == 20).as_json() == expected

@@ -20,10 +20,10 @@ constexpr u8 IS_BEYOND_ASCII_BIT = 0x80;
 constexpr i64 BLOCK_SIZE = 16;
 using ByteBlock = u8 __attribute__((vector_size(BLOCK_SIZE)));
 
-// Returns the bits of a byte, given the one before it. `Bytes` is a u8 or a ByteBlock.
-template <class Bytes> [[gnu::always_inline]] inline Bytes survey(Bytes before, Bytes byte) {
+// Returns the bits of a byte, given the one before it. `T` is a u8 or a ByteBlock.
+template <class T> [[gnu::always_inline]] inline T survey(T before, T byte) {
   const auto is_doubtful =
-      Bytes((byte < ' ') | ((before == ' ') & (byte == ' ')) | ((before == 's') & (byte == '>')));
+      T((byte < ' ') | ((before == ' ') & (byte == ' ')) | ((before == 's') & (byte == '>')));
   return (is_doubtful & IS_DOUBTFUL_BIT) | (byte & IS_BEYOND_ASCII_BIT);
 }
 

@@ -6,36 +6,42 @@ since parsing the record and writing it again would change its numbers and its e
 """
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
 import msgspec
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.errors import NceLmError
 from nce_lm.io.batches import Batch, CsvBatch, LineBatch, ParquetBatch
 from nce_lm.io.encodings import TextFormat
 from nce_lm.io.fields import parse_lenient_json
+from nce_lm.io.json_lines import are_lines_in_braces
+from nce_lm.io.packed import PackedTexts
 from nce_lm.pipelines.output.writers import RecordWriter, Write
 from nce_lm.pipelines.score.columns import add_columns
 from nce_lm.pipelines.score.figures import BatchFigures
 
+_ESCAPE_OF_ASCII = re.compile(rb"\\u00[0-7]")
 
-def json_lines(batches: Iterator[BatchFigures], key: str | None) -> Iterator[str]:
+
+def json_lines(batches: Iterator[BatchFigures], key: str | None) -> Iterator[bytes]:
     """Yield each batch's records with their figures under `key`, or without it the figures alone.
 
     A record that was skipped becomes `null`.
     """
     for figures in batches:
-        lines: list[str] = []
+        lines: list[bytes] = []
         try:
             if key is None:
-                lines.extend(json.dumps(entry) + "\n" for entry in figures.as_objects())
+                lines = [entry + b"\n" for entry in figures.as_json()]
             else:
                 lines.extend(_annotate_json(figures, key, keep_every_line=False))
         finally:
             # After an error, `extend` has kept the lines before it, and they are still written.
-            yield "".join(lines)
+            yield b"".join(lines)
 
 
 def write_annotated_records(batches: Iterator[BatchFigures], key: str, write: Write) -> None:
@@ -53,23 +59,49 @@ def _annotate_batch(figures: BatchFigures, key: str) -> Batch:
             f"{key}_{name.replace('.', '_')}": column for name, column in figures.columns.items()
         }
         return add_columns(batch, columns, figures.is_skipped)
-    lines = [line.encode() for line in _annotate_json(figures, key, keep_every_line=True)]
-    ends = np.cumsum(list(map(len, lines)))
-    return LineBatch(batch.source, TextFormat("utf-8"), batch.line_numbers, b"".join(lines), ends)
+    lines = PackedTexts.from_texts(list(_annotate_json(figures, key, keep_every_line=True)))
+    return LineBatch(batch.source, TextFormat("utf-8"), batch.line_numbers, lines.data, lines.ends)
 
 
-def _annotate_json(figures: BatchFigures, key: str, keep_every_line: bool) -> Iterator[str]:
-    """Yield each record as a line of JSON with its figures added. Raise NceLmError if it has `key`.
+def _annotate_json(figures: BatchFigures, key: str, keep_every_line: bool) -> Iterable[bytes]:
+    """Return each record as a line of JSON with its figures. Raise NceLmError if it has `key`.
 
     With `keep_every_line`, a blank line stays blank, and a skipped record stays, with null for its
     figures if it is an object. Otherwise the first becomes an object, and the second `null`.
     """
     batch = figures.batch
+    if not (isinstance(batch, LineBatch) and _are_ordinary(batch, key)) or figures.is_skipped.any():
+        return map(str.encode, _annotate_with_care(figures, key, keep_every_line))
+    before_figures = f", {json.dumps(key)}: ".encode()
+    return [
+        b"".join((record.rstrip()[:-1], before_figures, record_figures, b"}\n"))
+        for record, record_figures in zip(batch.raw_records, figures.as_json(), strict=False)
+    ]
+
+
+def _are_ordinary(batch: LineBatch, key: str) -> bool:
+    """Return whether the batch is JSON Lines that need no mending, and cannot have the key."""
+    if not batch.is_whole_lines_of_utf8:
+        return False
+    data = batch.data
+    if not key.isascii() or key.encode() in data or _has_escape_of_ascii(data):
+        return False
+    is_valid = core.is_utf8(data) and b"\0" not in data
+    return is_valid and are_lines_in_braces(PackedTexts(data, batch.ends))
+
+
+def _has_escape_of_ascii(data: bytes) -> bool:
+    return b"\\" in data and _ESCAPE_OF_ASCII.search(data) is not None
+
+
+def _annotate_with_care(figures: BatchFigures, key: str, keep_every_line: bool) -> Iterator[str]:
+    """Do as `_annotate_json` does, for records of any kind, and one at a time."""
+    batch = figures.batch
     quoted_key = json.dumps(key)
-    records = zip(batch.line_numbers, _records_as_json(batch), figures.as_objects(), strict=False)
+    records = zip(batch.line_numbers, _records_as_json(batch), figures.as_json(), strict=False)
     for number, record, record_figures in records:
-        is_skipped = record_figures is None
-        entry = f"{quoted_key}: {json.dumps(record_figures)}"
+        is_skipped = record_figures == b"null"
+        entry = f"{quoted_key}: {record_figures.decode()}"
         if is_skipped and not keep_every_line:
             yield "null\n"
         elif not record:

@@ -1,16 +1,23 @@
 """The *figures* that the formats `jsonl` and `records` give for each record, such as its tokens."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles
 from nce_lm.base.logarithms import LN_10
 from nce_lm.io.batches import Batch
 from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
+
+# Python writes the numbers between these with no exponent.
+_MIN_PLAIN_NUMBER = 1e-4
+_MAX_PLAIN_NUMBER = 1e16
 
 
 class BatchFigures(NamedTuple):
@@ -21,18 +28,18 @@ class BatchFigures(NamedTuple):
     columns: dict[str, Array]
     is_skipped: Booleans
 
-    def as_objects(self) -> list[dict[str, Any] | None]:
-        """Return each record's figures as a dictionary for JSON, or None if it was skipped."""
-        objects: list[Any] = [{} for _ in range(len(self.is_skipped))]
-        for name, column in self.columns.items():
+    def as_json(self) -> list[bytes]:
+        """Return each record's figures as `json.dumps` writes them, or null if it was skipped."""
+        layout: dict[str, Any] = {}
+        for name in self.columns:  # The keys inside one parent are next to each other.
             parent_key, _, key = name.rpartition(".")
-            parents = objects
-            if parent_key:
-                parents = [figures.setdefault(parent_key, {}) for figures in objects]
-            for parent, value in zip(parents, column.tolist(), strict=True):
-                parent[key] = value
+            parent = layout.setdefault(parent_key, {}) if parent_key else layout
+            parent[key] = None
+        template = json.dumps(layout).replace("null", "%b").encode()
+        rows = zip(*map(_values_as_json, self.columns.values()), strict=True)
+        objects = [template % row for row in rows]
         for index in np.flatnonzero(self.is_skipped).tolist():
-            objects[index] = None
+            objects[index] = b"null"
         return objects
 
 
@@ -76,5 +83,20 @@ def _columns(scores: Scores) -> dict[str, Array]:
 
 
 def _round_to_digits(values: Doubles, significant_digits: int) -> Doubles:
-    number_format = f"%.{significant_digits}g"
-    return np.array([float(number_format % value) for value in values.tolist()])
+    lines = core.format_numbers(values, "g", significant_digits).tobytes().split()
+    return np.fromiter(map(float, lines), np.float64, len(lines))
+
+
+def _values_as_json(column: Array) -> list[bytes]:
+    """Return each value as `json.dumps` writes it."""
+    values = column.tolist()
+    if column.dtype.kind == "U" or not values:
+        written = {value: json.dumps(value).encode() for value in set(values)}
+        return [written[value] for value in values]
+    # msgspec is far quicker, and differs only for what has an exponent or is not finite.
+    texts = msgspec.json.encode(values)[1:-1].split(b",")
+    sizes = np.abs(column)
+    is_ordinary = (sizes == 0) | ((sizes >= _MIN_PLAIN_NUMBER) & (sizes < _MAX_PLAIN_NUMBER))
+    for index in np.flatnonzero(~is_ordinary).tolist():
+        texts[index] = json.dumps(values[index]).encode()
+    return texts

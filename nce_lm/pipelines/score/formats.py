@@ -37,15 +37,9 @@ def write_scores(
     """
     # Each format's module is imported only if it is needed, which shortens start-up.
     if format_name in ("jsonl", "records"):
-        from nce_lm.pipelines.score.annotating import json_lines, write_annotated_records
-        from nce_lm.pipelines.score.figures import compute_figures
-
-        if format_name == "records":
-            write_annotated_records(compute_figures(pipeline), key, write)
-            return
-        has_fields = pipeline.input_config.field is not None
-        output = json_lines(compute_figures(pipeline), key if has_fields else None)
-    elif isinstance(pipeline, ClassifierPipeline):
+        _write_figures(pipeline, format_name, key, write)
+        return
+    if isinstance(pipeline, ClassifierPipeline):
         output = _probabilities(pipeline)
     elif format_name == "log10":
         output = _log10_probabilities(pipeline)
@@ -61,6 +55,20 @@ def write_scores(
         output = _measure_values(pipeline, format_name)
     for text in output:
         write(text.encode())
+
+
+def _write_figures(
+    pipeline: LanguageModelPipeline | ClassifierPipeline, format_name: str, key: str, write: Write
+) -> None:
+    from nce_lm.pipelines.score.annotating import json_lines, write_annotated_records
+    from nce_lm.pipelines.score.figures import compute_figures
+
+    if format_name == "records":
+        write_annotated_records(compute_figures(pipeline), key, write)
+        return
+    has_fields = pipeline.input_config.field is not None
+    for lines in json_lines(compute_figures(pipeline), key if has_fields else None):
+        write(lines)
 
 
 def _log10_probabilities(pipeline: LanguageModelPipeline) -> Iterator[str]:
