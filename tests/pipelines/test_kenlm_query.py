@@ -9,7 +9,7 @@ from helpers import SAMPLE, run_cli, write
 
 from nce_lm import core
 from nce_lm.base.logarithms import LN_10, perplexity_from_nats
-from nce_lm.pipelines.score import formats
+from nce_lm.pipelines.score import kenlm_query
 from nce_lm.pipelines.score.tokens import tokens_by_record
 
 KNOWN_TEXT = SAMPLE.read_text() + "The long line, " * 5000 + "\n\n\nlast\n"
@@ -47,7 +47,7 @@ def plain_output(pipeline):
 def assert_output_is_plain(monkeypatch, run, text, *options):
     command = ["score", "-m", run, write(text, "input.txt"), "--format", "kenlm", *options]
     output = run_cli(*command).succeeded().out
-    monkeypatch.setattr(formats, "kenlm_query_output", plain_output)
+    monkeypatch.setattr(kenlm_query, "kenlm_query_output", plain_output)
     assert output.split("\t") == run_cli(*command).succeeded().out.split("\t")
 
 
