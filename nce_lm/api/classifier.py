@@ -27,6 +27,7 @@ from nce_lm.io.files import PathLike, Source
 ARGUMENT_KEYS = {"field": "input.field", "label": "classifier.label", "threads": "runtime.threads"}
 
 _BATCH_TEXTS = 256  # A thread classifies this many at a time.
+_MIN_CLEANED_AT_ONCE = 8  # Fewer texts, of a dozen words each, are cleaned faster one at a time.
 
 _Result = TypeVar("_Result")
 
@@ -188,7 +189,6 @@ def encode_text(text: str) -> bytes:
 
 
 def clean_texts(texts: list[bytes]) -> list[bytes]:
-    """Clean the texts all at once if that is possible, and otherwise one at a time."""
-    return try_clean_records(texts, None) or [
-        clean_string(text.decode(), "a text") for text in texts
-    ]
+    """Clean the texts all at once if they are many and that is possible, or else one at a time."""
+    cleaned = try_clean_records(texts, None) if len(texts) >= _MIN_CLEANED_AT_ONCE else None
+    return cleaned or [clean_string(text.decode(), "a text") for text in texts]

@@ -12,6 +12,7 @@ with what Unicode says of each character. Stored models depend on every detail o
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import regex
@@ -45,7 +46,8 @@ FIRST_NGRAM_BUCKET = core.NUM_BUCKETS // 2
 
 def pack_texts(texts: Sequence[bytes]) -> core.Texts:
     """Return UTF-8 texts in the form that the core takes: end to end, with their offsets."""
-    return core.Texts(b"".join(texts), np.cumsum([0, *map(len, texts)]))
+    offsets = np.fromiter(accumulate(map(len, texts), initial=0), np.int64)
+    return core.Texts(b"".join(texts), offsets)
 
 
 def build_dictionary(
