@@ -132,11 +132,13 @@ def test_the_check_of_utf_8_agrees_with_python():
         assert core.is_utf8(data) == (data.decode(errors="ignore").encode() == data)
 
 
-@pytest.mark.parametrize(("notation", "precision"), [("f", 6), ("g", 6), ("g", 7)])
+@pytest.mark.parametrize(
+    ("notation", "precision"), [("f", 0), ("f", 1), ("f", 6), ("g", 6), ("g", 7)]
+)
 def test_numbers_are_printed_as_python_prints_them(notation, precision):
     rng = np.random.default_rng(0)
     special = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e308, 5e-324, 999999.95, -1e-9]
-    ties = np.arange(1000) / 128
+    ties = np.append(np.arange(1000) / 128, (np.arange(999_000, 1_001_000) + 0.5) / 1e6)
     ordinary = rng.normal(size=10_000) * 10.0 ** rng.integers(-9, 15, 10_000)
     numbers = np.concatenate([special, ties, ordinary])
     expected = "".join(f"{number:.{precision}{notation}}\n" for number in numbers.tolist())

@@ -127,7 +127,7 @@ Text write_single_spaced(char* const start, Text line, const CharacterClasses& c
     line.remove_prefix(character.size);
     // Inside a run of ASCII, the blocks that have nothing doubtful are copied whole.
     while (character.size == 1 && len(line) >= BLOCK_SIZE &&
-           combine_bits(survey_block(line.data())) == 0) {
+           combine_bits(survey_block(&line.front())) == 0) {
       std::memcpy(out, line.data(), BLOCK_SIZE);
       out += BLOCK_SIZE;
       line.remove_prefix(BLOCK_SIZE);

@@ -86,9 +86,9 @@ u8* move_prefix(u8* out, Text& text, size_t size) {
   return out + size;
 }
 
-// Returns the first place from `start` on that has the byte, or else the text's end.
-const char* find_from(const char* start, Text text, char byte) {
-  return text.data() + min(text.find(byte, start - text.data()), text.size());
+// Returns the first place in the text that has the byte, or else the text's end.
+const char* find_or_end(Text text, char byte) {
+  return text.data() + min(text.find(byte), text.size());
 }
 
 }  // namespace
@@ -118,11 +118,10 @@ std::tuple<vector<u8>, vector<i64>> unquote_json_strings(In<u8> literals) {
   vector<u8> contents(literals.size());
   vector<i64> ends;
   u8* out = contents.data();
-  const Text text = as_text(literals);
-  Text rest = text;
+  Text rest = as_text(literals);
   // Each of these is searched for again only when it has been passed, so no byte is read twice.
-  const char* next_quote = text.data();
-  const char* next_backslash = find_from(text.data(), text, '\\');
+  const char* next_quote = rest.data();
+  const char* next_backslash = find_or_end(rest, '\\');
   bool is_inside_string = false;
   while (!rest.empty()) {
     if (!is_inside_string) {
@@ -131,7 +130,7 @@ std::tuple<vector<u8>, vector<i64>> unquote_json_strings(In<u8> literals) {
       is_inside_string = true;
     }
     if (next_quote < rest.data()) {
-      next_quote = find_from(rest.data(), text, '"');
+      next_quote = find_or_end(rest, '"');
     }
     out = move_prefix(out, rest, min(next_quote, next_backslash) - rest.data());
     if (next_quote < next_backslash) {
@@ -144,7 +143,7 @@ std::tuple<vector<u8>, vector<i64>> unquote_json_strings(In<u8> literals) {
       require(character.code >= 0, "a string has a bad escape, or no end");
       out = write_character(out, character.code);
       rest.remove_prefix(character.size);
-      next_backslash = find_from(rest.data(), text, '\\');
+      next_backslash = find_or_end(rest, '\\');
     }
   }
   require(!is_inside_string, "a string has no end");

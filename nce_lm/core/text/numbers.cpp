@@ -11,22 +11,54 @@ constexpr i64 MAX_PRECISION = 17;
 // The largest double has 309 digits. This leaves room for a sign, a point and the decimals too.
 constexpr i64 MAX_NUMBER_BYTES = 311 + MAX_PRECISION;
 
+// Writes a number with `precision` significant digits, and returns the end of what it wrote.
+char* write_general(char* out, double number, int precision) {
+  char* const limit = out + MAX_NUMBER_BYTES;
+  return std::to_chars(out, limit, number, std::chars_format::general, precision).ptr;
+}
+
+// Writes a number with `precision` digits after its point, and returns the end of what it wrote.
+//
+// Nearly every number can be scaled to an integer, which is far quicker to print. `scale` is 10 to
+// the power of `precision`.
+char* write_fixed(char* out, double number, int precision, double scale) {
+  // Up to these, the product below is precise enough to tell which way it must be rounded.
+  constexpr double MAX_SCALED = 1e11;
+  constexpr double MAX_ROUNDING = 0.4999;
+  const double scaled = std::abs(number) * scale;
+  const double rounded = std::rint(scaled);
+  const bool can_scale = precision > 0 && scale <= rounded && scaled < MAX_SCALED &&
+                         std::abs(scaled - rounded) < MAX_ROUNDING;
+  char* const limit = out + MAX_NUMBER_BYTES;
+  if (!can_scale) {
+    return std::to_chars(out, limit, number, std::chars_format::fixed, precision).ptr;
+  }
+  if (number < 0) {
+    *out++ = '-';
+  }
+  char* const point = std::to_chars(out, limit, u64(rounded)).ptr - precision;
+  std::memmove(point + 1, point, MAX_PRECISION);  // A copy of a fixed size needs no call.
+  *point = '.';
+  return point + 1 + precision;
+}
+
 }  // namespace
 
 vector<u8> format_numbers(In<double> numbers, char notation, i64 precision) {
   require(notation == 'f' || notation == 'g', "the notation must be f or g");
   require(0 <= precision && precision <= MAX_PRECISION, "the precision is out of range");
-  const auto format = notation == 'f' ? std::chars_format::fixed : std::chars_format::general;
+  const double scale = std::pow(10.0, precision);
   vector<u8> text;
-  std::array<char, MAX_NUMBER_BYTES> digits{};
+  std::array<u8, MAX_NUMBER_BYTES + 1> line{};
+  char* const first = reinterpret_cast<char*>(line.data());
   for (double number : numbers) {
     if (std::isnan(number)) {
       number = std::fabs(number);  // Python never prints "-nan".
     }
-    char* const first = digits.data();
-    char* const end = std::to_chars(first, first + len(digits), number, format, int(precision)).ptr;
-    text.insert(text.end(), first, end);
-    text.push_back('\n');
+    char* const end = notation == 'f' ? write_fixed(first, number, int(precision), scale)
+                                      : write_general(first, number, int(precision));
+    *end = '\n';
+    text.insert(text.end(), line.data(), line.data() + (end + 1 - first));
   }
   return text;
 }
