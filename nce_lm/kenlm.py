@@ -119,7 +119,12 @@ class Model:
             self._model = load(os.fsdecode(path), device="cpu")
         except NceLmError as error:
             raise _UnreadableError(str(error)) from None
-        self.order = self._model._backend.model.order
+        model_data = self._model._backend.model
+        self.order = model_data.order
+        # The core has a `BaseScore` that runs no Python. It stands in, unless a subclass has one.
+        can_step = not model_data.config.text.reverse
+        if can_step and type(self).BaseScore is Model.BaseScore and self._model._core_stepper:
+            self.BaseScore = self._model._core_stepper.base_score  # type: ignore[method-assign]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path,)

@@ -123,7 +123,7 @@ def random_batch(size, seed):
 
     counts = zipf_counts(size)
     matches = without_tokens(counts, counts.look_up_at(ids, positions), is_counted)
-    features = gate_features(matches, CPU.device).numpy().reshape(*shape, -1)
+    features = gate_features(matches.token_counts(), CPU.device).numpy().reshape(*shape, -1)
     inputs = ids[positions - 1].astype(np.int64)
     targets = ids[positions].astype(np.int64)
     return Batch(*map(torch.from_numpy, (inputs, starts_history, targets, features)))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from nce_lm import core
 from nce_lm.api import arguments
 from nce_lm.api.exporting import ExportRequest, export_language_model
 from nce_lm.api.loading import load_as_guest, open_for_command
@@ -339,12 +340,18 @@ class Model:
         return Completer(self._stepper)
 
     @cached_property
+    def _core_stepper(self) -> core.WordStepper | None:
+        return self._stepper.make_core_stepper()
+
+    @cached_property
     def _advance(self) -> AdvanceFunction:
         """The function behind `advance`, which also returns the length of the n-gram it found.
 
         Decoders call it for every word of every hypothesis, so it is wrapped only if it uses torch.
         """
-        advance = self._stepper.advance_function()
+        if self._core_stepper:
+            return self._core_stepper.advance
+        advance = self._stepper.advance
         # With these settings, torch is needed only for an architecture that the core lacks.
         if not needs_torch(self._backend.model.source, RuntimeConfig(device="cpu")):
             return advance

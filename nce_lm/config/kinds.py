@@ -80,6 +80,7 @@ LANGUAGE_MODEL = Kind(
         "model.span",
         "model.tied",
         "model.ngrams",
+        "model.gate_dim",
     ),
     inherited_keys=keys_starting_with("model.context", "objective."),
 )

@@ -78,6 +78,7 @@ class ModelConfig:
     span: Annotated[int, between(1, 8192)] | None = None
     tied: bool = True  # use one table of vectors for the input and the output
     ngrams: Annotated[int, check_ngram_order] | None = None  # the counts' order, or 0 for none
+    gate_dim: Annotated[int, between(1, 1024)] | None = None  # the hidden units of the gate
     dropout: DropoutRate | None = None  # on each layer's output
     input_dropout: DropoutRate | None = None  # on the input vectors
     memory: bool | None = None  # score streams with the document cache

@@ -6,7 +6,7 @@ Each folder includes only from those above it here, and every file includes `com
     tables/      stored tables of vectors, which may be quantised
     training/    the NCE losses, the optimizers, and a pool of threads
     text/        cleaning UTF-8, word tables, byte-pair encoding, repeats, and formatting scores
-    ngrams/      counting n-grams, the trie that stores them, pruning, and ARPA
+    ngrams/      counting n-grams, the trie that stores them, its hash index, pruning, and ARPA
     lm/          the language model. Start with `scorer.h` or `trainer.h`
     vectors/     training and reading word vectors. Start with `word_learner.cpp`
     classifier/  the classifier. Start with `classifier.h` or `label_learner.h`

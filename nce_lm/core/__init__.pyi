@@ -204,6 +204,39 @@ class Trie:
     def zero_singleton_grades(self, grades: _Uint16s, /) -> None:
         """Zero the grades of n-grams that were counted once or whose last word's grade is 0."""
 
+class HashIndex:
+    """A read-only view of the stored index of a trie. See ngrams/hash_index.h."""
+
+    def __init__(
+        self, trie: Trie, buckets: tuple[_Bytes, ...], summaries: tuple[_Floats, ...], /
+    ) -> None: ...
+
+class HashIndexBuilder:
+    """Makes the arrays of a `HashIndex`. See ngrams/hash_index_builder.h."""
+
+    def __init__(self, trie: Trie, buckets: tuple[_Bytes, ...], /) -> None: ...
+    @staticmethod
+    def count_bucket_bytes(num_ngrams: int, /) -> int:
+        """Return the size of the array of buckets for a level that has so many n-grams."""
+    def build(self) -> bool:
+        """Fill the buckets, which must be zeros. Return whether the trie could be indexed."""
+    def summaries(self, level: int, /) -> _Floats:
+        """Return a level's distinct summaries, as [summaries, 4]."""
+
+def leave_out_records(
+    trie: Trie,
+    index: HashIndex | None,
+    words: _Int32s,
+    record_ends: _Int64s,
+    is_corpus: bool,
+    first_record: int,
+    end_record: int,
+    counts: _Floats,
+    is_counted: _Bytes,
+    /,
+) -> None:
+    """Fill the last two arrays for the tokens of some records. See ngrams/leave_out.h."""
+
 class TrieWalk:
     """Lists a trie's n-grams in dictionary order, skipping any whose grade is too low."""
 
@@ -274,6 +307,11 @@ class LinearLayer:
 class Model:
     """A trained language model, which threads may share. See lm/model.h."""
 
+    context_size: int
+    """How many of a history's latest words the model reads directly."""
+    state_size: int
+    """The floats in the recurrent state."""
+
     def __init__(
         self,
         *,
@@ -283,6 +321,7 @@ class Model:
         trie: Trie | None,
         vocab_size: int,
         dim: int | None,
+        gate_dim: int,
         num_layers: int | None,
         span: int | None,
         end_id: int,
@@ -292,11 +331,11 @@ class Model:
     def build_output_layer(self) -> LinearLayer:
         """Return a copy of the whole output table, for computing whole distributions."""
     def compute_gate_logits(
-        self, hidden: _Floats, matches: _Int64s, /
+        self, hidden: _Floats, counts: _Floats, /
     ) -> tuple[_Floats, _Floats, _Int32s]:
         """Run the gate without its sharpness and corrections, so that those can be fitted.
 
-        `hidden` is [tokens, dim], and `matches` is [tokens, order - 1, 7]. Return the logits as
+        `hidden` is [tokens, dim], and `counts` is [4, order - 1, tokens]. Return the logits as
         [tokens, components], with -inf for a masked component; each token's log-probability under
         the components after the softmax; and how many of each token's contexts the counts know.
         """
@@ -317,21 +356,16 @@ class Normaliser:
     ) -> None: ...
 
 class Scorer:
-    """Runs a model in one thread. See lm/scorer.h."""
+    """Scores running text in one thread. See lm/scorer.h."""
 
-    context_size: int
-    """How many of a history's latest words the model reads directly."""
-    state_size: int
-    """The floats in the recurrent state."""
-
-    def __init__(self, normaliser: Normaliser, /) -> None: ...
+    def __init__(self, normaliser: Normaliser, index: HashIndex | None, /) -> None: ...
     def score(
         self,
         ids: _Int32s,
         first: int,
         history_start: int,
         continues: bool,
-        given_matches: _MaybeEmpty,
+        given_counts: _MaybeEmpty,
         log_probs: _Array,
         log_zs: _MaybeEmpty,
         softmax_posteriors: _MaybeEmpty,
@@ -350,30 +384,57 @@ class Scorer:
         """
     def score_text(self, encoder: WordEncoder, text: bytes, /) -> tuple[float, int, int, bytes]:
         """Do the same for clean text whose words are the model's tokens."""
-    def advance_network(
+
+class NetworkStepper:
+    """Runs the network alone, a word at a time, in one thread. See lm/predictor.h."""
+
+    def __init__(self, model: Model, /) -> None: ...
+    def advance(
         self, latest_words: _Int32s, recurrent_states: _Floats, num_rows: int, /
     ) -> _Floats:
         """Advance each row's state in place by its last word, and return [rows, dim] vectors."""
+
+class WordSet:
+    """A set of words whose total probability is wanted often, by one thread at a time."""
+
+    def __init__(self, is_member: _Bytes, /) -> None: ...
+
+class NextWordPredictor:
+    """Predicts the word after each of several histories, in one thread. See lm/predictor.h."""
+
+    def __init__(self, model: Model, output_layer: LinearLayer, /) -> None: ...
     def compute_distributions(
-        self,
-        output_layer: LinearLayer,
-        hidden: _Floats,
-        latest_words: _Int32s,
-        log_probs: _Floats,
-        /,
+        self, hidden: _Floats, latest_words: _Int32s, log_probs: _Floats, /
     ) -> None:
         """Fill the [rows, vocabulary] `log_probs` with each history's exact distribution."""
+    def compute_set_log_probs(
+        self, hidden: _Floats, latest_words: _Int32s, words: WordSet, /
+    ) -> _Doubles:
+        """Return, for each history, ln of the probability that the next word is in the set."""
+    def sample(self, hidden: _Floats, latest_words: _Int32s, uniforms: _Doubles, /) -> _Int32s:
+        """Draw a word after each history, or -1 if its scores are not finite."""
 
 class Stepper:
     """Scores one word at a time, after states that are bytes. Threads may share it."""
 
-    def __init__(self, normaliser: Normaliser, model_tag: int, /) -> None: ...
+    def __init__(
+        self, normaliser: Normaliser, index: HashIndex | None, model_tag: int, /
+    ) -> None: ...
     def start_state(self) -> bytes:
         """Return the state at the start of a line. lm/stepper.h gives its layout."""
     def step_by_id(self, state: object, word_id: int, /) -> tuple[float, bytes, int]:
         """Return the log-probability, the next state, and the longest matching n-gram's length."""
-    def step_by_word(self, encoder: WordEncoder, fallback: Any, state: Any, word: Any, /) -> Any:
-        """Do the same for a string. An unknown word or another model's state goes to `fallback`."""
+
+class WordStepper:
+    """Steps by whole words, with as little Python as it can. See bindings.cpp."""
+
+    def __init__(
+        self, stepper: Stepper, encoder: WordEncoder | None, token_ids: Any, fallback: Any, /
+    ) -> None: ...
+    def advance(self, state: object, word: object, /) -> tuple[float, Any, int]:
+        """Return the log-probability, the next state, and the longest matching n-gram's length."""
+    def base_score(self, in_state: Any, word: str | bytes, out_state: Any) -> float:
+        """Do what `BaseScore` does in nce_lm/kenlm.py."""
 
 def log_partition(hidden: _Floats, vectors: _Floats, offsets: _Floats, /) -> _Floats:
     """Return logsumexp(hidden @ vectors.T + offsets) for each of the [tokens, dim] vectors."""
@@ -402,6 +463,7 @@ class Trainer:
         dim: int | None,
         window: int | None,
         num_sequences: int | None,
+        gate_dim: int,
         num_noise_samples: int | None,
         num_shards: int,
         objective: int,

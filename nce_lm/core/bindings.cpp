@@ -11,6 +11,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include <numbers>
 #include <numeric>
 
 #include "classifier/classifier.h"
@@ -18,11 +19,15 @@
 #include "classifier/secret_finder.h"
 #include "classifier/signatures.h"
 #include "lm/document_cache.h"
+#include "lm/predictor.h"
+#include "lm/scorer.h"
 #include "lm/stepper.h"
 #include "lm/trainer.h"
 #include "ngrams/arpa.h"
 #include "ngrams/counting.h"
+#include "ngrams/hash_index_builder.h"
 #include "ngrams/indexing.h"
+#include "ngrams/leave_out.h"
 #include "ngrams/pruning.h"
 #include "ngrams/trie_builder.h"
 #include "ngrams/word_probs.h"
@@ -210,13 +215,47 @@ void bind_text_formatting(nb::module_& core) {
 
 // ngrams/
 
-void construct_trie(Trie* self, In<i64> level_sizes, const nb::tuple& tuple, bool is_unpruned,
-                    i64 end_id) {
-  vector<In<i64>> arrays;
+template <class Span> vector<Span> read_arrays(const nb::tuple& tuple) {
+  vector<Span> arrays;
   for (const nb::handle array : tuple) {
-    arrays.push_back(convert<In<i64>>(array));
+    arrays.push_back(convert<Span>(array));
   }
-  new (self) Trie(level_sizes, arrays, is_unpruned, end_id);
+  return arrays;
+}
+
+void construct_trie(Trie* self, In<i64> level_sizes, const nb::tuple& arrays, bool is_unpruned,
+                    i64 end_id) {
+  new (self) Trie(level_sizes, read_arrays<In<i64>>(arrays), is_unpruned, end_id);
+}
+
+void construct_hash_index(HashIndex* self, const Trie& trie, const nb::tuple& buckets,
+                          const nb::tuple& summaries) {
+  new (self) HashIndex(trie, read_arrays<In<u8>>(buckets), read_arrays<In<float>>(summaries));
+}
+
+void construct_hash_index_builder(HashIndexBuilder* self, const Trie& trie,
+                                  const nb::tuple& buckets) {
+  new (self) HashIndexBuilder(trie, read_arrays<Out<u8>>(buckets));
+}
+
+void leave_out_some_records(const Trie& trie, const HashIndex* index, In<i32> words,
+                            In<i64> record_ends, bool is_corpus, i64 first_record, i64 end_record,
+                            Out<float> counts, Out<u8> is_counted) {
+  leave_out_records(trie, index, {words, record_ends, is_corpus}, first_record, end_record, counts,
+                    is_counted);
+}
+
+void bind_hash_index(nb::module_& core) {
+  nb::class_<HashIndex>(core, "HashIndex")
+      .def("__init__", &construct_hash_index, nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+  nb::class_<HashIndexBuilder>(core, "HashIndexBuilder")
+      .def("__init__", &construct_hash_index_builder, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def_static("count_bucket_bytes", &HashTable::count_bucket_bytes)
+      .def("build", &HashIndexBuilder::build, NO_GIL)
+      .def("summaries", &HashIndexBuilder::summaries);
+  core.def("leave_out_records", &leave_out_some_records, nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), NO_GIL);
 }
 
 void bind_ngrams(nb::module_& core) {
@@ -252,6 +291,7 @@ void construct_model(Model* self, const nb::kwargs& kwargs) {
   const Fields fields{kwargs};
   const Model::Settings settings{.vocab_size = fields["vocab_size"],
                                  .dim = fields["dim"],
+                                 .gate_dim = fields["gate_dim"],
                                  .num_layers = fields["num_layers"],
                                  .span = fields["span"],
                                  .end_id = fields["end_id"],
@@ -268,10 +308,10 @@ void construct_model(Model* self, const nb::kwargs& kwargs) {
 }
 
 void score_into_arrays(Scorer& scorer, In<i32> ids, i64 first, i64 history_start, bool continues,
-                       In<i64> given_matches, Out<double> log_probs, Out<float> log_zs,
+                       In<float> given_counts, Out<double> log_probs, Out<float> log_zs,
                        Out<float> softmax_posteriors, Out<i32> longest_ngram_counts,
                        Out<float> hidden) {
-  scorer.score(ids, first, history_start, continues, given_matches,
+  scorer.score(ids, first, history_start, continues, given_counts,
                {log_probs, log_zs, softmax_posteriors, longest_ngram_counts, hidden});
 }
 
@@ -293,9 +333,38 @@ nb::tuple score_text(Scorer& scorer, const WordEncoder& encoder, In<u8> text) {
   return score_ids(scorer, encoder.encode(text));
 }
 
+void bind_lm_scoring(nb::module_& core) {
+  nb::class_<Model>(core, "Model")
+      .def("__init__", &construct_model, nb::keep_alive<1, 2>())
+      .def_prop_ro("context_size", &Model::context_size)
+      .def_prop_ro("state_size", [](const Model& model) { return model.network.state_size(); })
+      .def("build_output_layer", &Model::build_output_layer, NO_GIL)
+      .def("compute_gate_logits", &Model::compute_gate_logits, NO_GIL);
+  const nb::class_<LinearLayer> opaque_to_python(core, "LinearLayer");
+  nb::class_<Normaliser>(core, "Normaliser")
+      .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
+  nb::class_<Scorer>(core, "Scorer")
+      .def(nb::init<const Normaliser&, const HashIndex*>(), nb::arg(), nb::arg().none(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("score", &score_into_arrays, NO_GIL)
+      .def("score_ids", &score_ids)
+      .def("score_text", &score_text);
+  core.def("log_partition", &compute_log_partition, NO_GIL);
+  core.def("compute_cache_statistics", &compute_cache_statistics, NO_GIL);
+  core.attr("CACHE_WINDOW") = CACHE_WINDOW;
+  core.attr("MAX_CACHE_SEGMENT") = MAX_CACHE_SEGMENT;
+}
+
+// lm/: decoding
+
 // Returns the bytes of a decoder's state. Any other object gives no bytes, which `Stepper` refuses.
 In<u8> read_state(nb::handle state) {
-  return PyBytes_Check(state.ptr()) ? convert<In<u8>>(state) : In<u8>();
+  if (!PyBytes_Check(state.ptr())) {
+    return {};
+  }
+  return {reinterpret_cast<const u8*>(PyBytes_AS_STRING(state.ptr())),
+          size_t(PyBytes_GET_SIZE(state.ptr()))};
 }
 
 nb::bytes start_state(const Stepper& stepper) { return to_bytes(stepper.start_state()); }
@@ -306,46 +375,108 @@ nb::object step_by_id(Stepper& stepper, nb::handle state, i32 id) {
   return nb::make_tuple(result.log_prob, to_bytes(stepper.next_state()), result.ngram_length);
 }
 
-// The same for a word as a string. Decoders call it for every word of every hypothesis, so only an
-// unknown word, or a state that is not this model's, goes back to Python's `fallback(state, word)`.
-nb::object step_by_word(Stepper& stepper, const WordEncoder& encoder, nb::handle fallback,
-                        nb::handle state, nb::handle word) {
-  Text spelling;
-  const i64 id = nb::try_cast(word, spelling) ? encoder.find_id(spelling) : NONE;
-  if (id == NONE || !stepper.is_state_of_this_model(read_state(state))) {
-    return fallback(state, word);
+// Steps by words that are Python's objects. Decoders call it for every word of every hypothesis, so
+// it runs Python only to find the ids of a word that `encoder` lacks, and for unusual arguments.
+class WordStepper {
+ public:
+  // `encoder` may be null. `token_ids(word, opens_line)` returns a tuple of ids, and
+  // `fallback(state, word)` does all that `advance` does.
+  WordStepper(Stepper& stepper, const WordEncoder* encoder, nb::object token_ids,
+              nb::object fallback)
+      : stepper(stepper),
+        encoder(encoder),
+        token_ids(std::move(token_ids)),
+        fallback(std::move(fallback)) {}
+
+  // Returns the word's log-probability, the next state, and the length of its last n-gram.
+  nb::object advance(nb::handle state, nb::handle word) {
+    StepResult result{};
+    if (!try_step(read_state(state), word, result)) {
+      return fallback(state, word);
+    }
+    return nb::make_tuple(result.log_prob, to_bytes(stepper.next_state()), result.ngram_length);
   }
-  return step_by_id(stepper, state, i32(id));
+
+  // This is `BaseScore` of nce_lm/kenlm.py, whose states are the `_value` of their holders.
+  double base_score(nb::handle in_holder, nb::handle word, nb::handle out_holder) {
+    const nb::object state = nb::getattr(in_holder, value_name);
+    StepResult result{};
+    if (try_step(read_state(state), word, result)) {
+      nb::setattr(out_holder, value_name, to_bytes(stepper.next_state()));
+      return result.log_prob / std::numbers::ln10;
+    }
+    const nb::object results = fallback(state, word);
+    nb::setattr(out_holder, value_name, results[1]);
+    return nb::cast<double>(results[0]) / std::numbers::ln10;
+  }
+
+ private:
+  bool try_step(In<u8> state, nb::handle word, StepResult& result) {
+    if (!stepper.is_state_of_this_model(state)) {
+      return false;
+    }
+    Text spelling;
+    const i64 id =
+        encoder != nullptr && nb::try_cast(word, spelling) ? encoder->find_id(spelling) : NONE;
+    if (id != NONE) {
+      result = stepper.step(state, i32(id));
+      return true;
+    }
+    const bool opens_line = std::ranges::equal(state, stepper.start_state());
+    const auto ids = nb::cast<nb::tuple>(token_ids(word, opens_line));
+    for (const nb::handle token_id : ids) {
+      const StepResult step = stepper.step(state, nb::cast<i32>(token_id));
+      result = {result.log_prob + step.log_prob, step.ngram_length};
+      state = stepper.next_state();
+    }
+    return ids.size() > 0;
+  }
+
+  Stepper& stepper;
+  const WordEncoder* encoder;
+  nb::object token_ids;
+  nb::object fallback;
+  nb::object value_name = nb::steal(PyUnicode_InternFromString("_value"));
+};
+
+void compute_distributions(NextWordPredictor& predictor, In<float> hidden, In<i32> latest_words,
+                           Out<float> log_probs) {
+  predictor.compute_distributions({hidden, latest_words}, log_probs);
 }
 
-void bind_lm_scoring(nb::module_& core) {
-  nb::class_<Model>(core, "Model")
-      .def("__init__", &construct_model, nb::keep_alive<1, 2>())
-      .def("build_output_layer", &Model::build_output_layer, NO_GIL)
-      .def("compute_gate_logits", &Model::compute_gate_logits, NO_GIL);
-  const nb::class_<LinearLayer> opaque_to_python(core, "LinearLayer");
-  nb::class_<Normaliser>(core, "Normaliser")
-      .def(nb::init<const Model&, In<float>, In<float>, In<float>, float, bool, bool>(),
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
-  nb::class_<Scorer>(core, "Scorer")
-      .def(nb::init<const Normaliser&>(), nb::keep_alive<1, 2>())
-      .def_ro("context_size", &Scorer::context_size)
-      .def_prop_ro("state_size", &Scorer::state_size)
-      .def("score", &score_into_arrays, NO_GIL)
-      .def("score_ids", &score_ids)
-      .def("score_text", &score_text)
-      .def("advance_network", &Scorer::advance_network, NO_GIL)
-      .def("compute_distributions", &Scorer::compute_distributions, NO_GIL);
+vector<double> compute_set_log_probs(NextWordPredictor& predictor, In<float> hidden,
+                                     In<i32> latest_words, WordSet& set) {
+  return predictor.compute_set_log_probs({hidden, latest_words}, set);
+}
+
+vector<i32> sample_next_words(NextWordPredictor& predictor, In<float> hidden, In<i32> latest_words,
+                              In<double> uniforms) {
+  return predictor.sample({hidden, latest_words}, uniforms);
+}
+
+void bind_lm_decoding(nb::module_& core) {
   // Its methods hold the GIL, so threads may share one.
   nb::class_<Stepper>(core, "Stepper")
-      .def(nb::init<const Normaliser&, u64>(), nb::keep_alive<1, 2>())
+      .def(nb::init<const Normaliser&, const HashIndex*, u64>(), nb::arg(), nb::arg().none(),
+           nb::arg(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("start_state", &start_state)
-      .def("step_by_id", &step_by_id, nb::arg().none(), nb::arg())
-      .def("step_by_word", &step_by_word, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
-  core.def("log_partition", &compute_log_partition, NO_GIL);
-  core.def("compute_cache_statistics", &compute_cache_statistics, NO_GIL);
-  core.attr("CACHE_WINDOW") = CACHE_WINDOW;
-  core.attr("MAX_CACHE_SEGMENT") = MAX_CACHE_SEGMENT;
+      .def("step_by_id", &step_by_id, nb::arg().none(), nb::arg());
+  nb::class_<WordStepper>(core, "WordStepper")
+      .def(nb::init<Stepper&, const WordEncoder*, nb::object, nb::object>(), nb::arg(),
+           nb::arg().none(), nb::arg(), nb::arg(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("advance", &WordStepper::advance, nb::arg().none(), nb::arg().none())
+      .def("base_score", &WordStepper::base_score, nb::arg("in_state"), nb::arg("word"),
+           nb::arg("out_state"));
+  nb::class_<NetworkStepper>(core, "NetworkStepper")
+      .def(nb::init<const Model&>(), nb::keep_alive<1, 2>())
+      .def("advance", &NetworkStepper::advance, NO_GIL);
+  nb::class_<WordSet>(core, "WordSet").def(nb::init<In<u8>>());
+  nb::class_<NextWordPredictor>(core, "NextWordPredictor")
+      .def(nb::init<const Model&, const LinearLayer&>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def("compute_distributions", &compute_distributions, NO_GIL)
+      .def("compute_set_log_probs", &compute_set_log_probs, NO_GIL)
+      .def("sample", &sample_next_words, NO_GIL);
 }
 
 // lm/: training
@@ -361,6 +492,7 @@ CountedCorpus read_counted_corpus(nb::handle tuple) {
 
 TrainerSettings read_trainer_settings(const Fields& fields) {
   return {.dim = fields["dim"],
+          .gate_dim = fields["gate_dim"],
           .window = fields["window"],
           .num_sequences = fields["num_sequences"],
           .num_noise_samples = fields["num_noise_samples"],
@@ -593,7 +725,9 @@ void bind_all(nb::module_& core) {
   bind_text(core);
   bind_text_formatting(core);
   bind_ngrams(core);
+  bind_hash_index(core);
   bind_lm_scoring(core);
+  bind_lm_decoding(core);
   bind_lm_training(core);
   bind_vectors(core);
   bind_classifier_features(core);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -52,6 +53,27 @@ constexpr i64 round_up(i64 count, i64 unit) { return ceil_div(count, unit) * uni
 // Returns all ones if the condition holds, and otherwise zero. `value & mask_if(condition)` selects
 // without a branch, for conditions that the processor could not predict.
 constexpr i64 mask_if(bool condition) { return -i64(condition); }
+
+// Calls `is_wanted(i)` for each i below `count`, writes those that are to `indices`, and returns
+// their number. It is for tests that the processor could not predict, and does not branch on them.
+//
+// The results are first gathered as bits, so that no store's address has to wait for a test.
+template <class Test> i64 select_indices(i64 count, Test is_wanted, i32* indices) {
+  constexpr i64 BLOCK_SIZE = 64;
+  i64 num_selected = 0;
+  for (i64 first = 0; first < count; first += BLOCK_SIZE) {
+    const i64 size = min(count - first, BLOCK_SIZE);
+    u64 bits = 0;
+    for (i64 i = 0; i < size; ++i) {
+      bits |= u64{is_wanted(first + i)} << i;
+    }
+    // Each pass takes the lowest bit, and then clears it.
+    for (; bits != 0; bits &= bits - 1) {
+      indices[num_selected++] = i32(first + std::countr_zero(bits));
+    }
+  }
+  return num_selected;
+}
 
 // Throws unless the condition holds. Python sees a ValueError with the message.
 inline void require(bool condition, const char* message = "its arrays do not fit each other") {

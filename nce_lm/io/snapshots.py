@@ -31,7 +31,10 @@ from nce_lm.base.errors import NceLmError
 # A smaller file is read into memory, since a process's own copy of it hardly counts.
 MIN_SHARED_BYTES = 1 << 20
 
-_BLOCK_BYTES = 1 << 18  # This fits the processor's cache, and copies as fast as sendfile does.
+_BLOCK_BYTES = 1 << 18  # Two of these fit the processor's cache, to be compared.
+# Linux keeps a file in huge pages if it is written in blocks of their size. Look-ups at random
+# places then need far fewer translations of addresses.
+_HUGE_PAGE_BYTES = 1 << 21
 _ATTEMPTS = 3  # Each fails only by losing a race with another process, so a few are enough.
 
 
@@ -160,7 +163,7 @@ def _create_snapshot(path: Path, source: BinaryIO) -> BinaryIO | None:
             Path(draft).unlink(missing_ok=True)
         try:
             source.seek(0)
-            shutil.copyfileobj(source, snapshot, _BLOCK_BYTES)
+            shutil.copyfileobj(source, snapshot, _HUGE_PAGE_BYTES)
             snapshot.flush()
         except BaseException:
             path.unlink(missing_ok=True)

@@ -9,14 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.config.kinds import MIXTURE
 from nce_lm.lm.kenlm_file import load_kenlm
 from nce_lm.lm.migrations import upgrade_counts
 from nce_lm.lm.model import Calibration, KenlmModel, LanguageModel, Member, Mixture, ScoringModel
 from nce_lm.lm.ngrams.counts import NONE, Ngrams
+from nce_lm.lm.ngrams.hash_index import LazyIndex, open_index
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.exported import ExportedFile, is_exported
-from nce_lm.storage.layout import BEST, CONFIG, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS
+from nce_lm.storage.layout import (
+    BEST,
+    CONFIG,
+    COUNTS,
+    LOG_Z_HEAD,
+    NGRAM_INDEX,
+    REPORT,
+    SINGLE_LINE_NGRAMS,
+)
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH, Arrays
@@ -27,6 +37,9 @@ WORD_FREQUENCIES = "usage"
 
 # The networks that see a fixed number of words, which `model.span` gives.
 _NETWORKS_WITH_SPAN = ("transformer", "log-bilinear")
+# Loading the index of 30 n-grams takes about as long as it saves for one token, on Zen 5. It is
+# loaded at a tenth of that point, since a text that is not tiny is usually long.
+_TOKENS_BEFORE_INDEX_PER_NGRAM = 1 / 300
 # No real calibration has a larger error, in nats, and exp() of a larger one would overflow.
 _MAX_CALIBRATION_ERROR = 700
 
@@ -72,7 +85,20 @@ def load_counts(stored: StoredModel) -> Trie | None:
         counts = upgrade_counts(arrays, order, len(vocabulary), vocabulary.end_id)
         if (counts.order, counts.vocabulary_size) != (order, len(vocabulary)):
             raise ValueError(MISMATCH)
+    if stored.has(NGRAM_INDEX):
+        counts.index = _load_index_lazily(stored, counts.core, counts.num_ngrams)
     return counts
+
+
+def _load_index_lazily(stored: StoredModel, trie: core.Trie, num_ngrams: int) -> LazyIndex:
+    def load() -> core.HashIndex:
+        with stored.reading(NGRAM_INDEX):
+            arrays = stored.tensors(NGRAM_INDEX).arrays
+            return open_index(arrays, trie, stored.config.model.ngrams or 0)
+
+    if isinstance(stored, ExportedFile):  # All of that file has been read already.
+        return LazyIndex(load)
+    return LazyIndex(load, after_tokens=num_ngrams * _TOKENS_BEFORE_INDEX_PER_NGRAM)
 
 
 def load_single_line_ngrams(stored: StoredModel) -> Ngrams:

@@ -26,6 +26,7 @@ REPORT = "report.json"  # A run has finished if, and only if, it has a report.
 
 # These belong to one kind of model.
 COUNTS = "ngrams.safetensors"
+NGRAM_INDEX = "ngram-index.safetensors"  # It only saves time, so a model may lack it.
 SINGLE_LINE_NGRAMS = "lone-ngrams.safetensors"  # N-grams that recur, but only within one line.
 LOG_Z_HEAD = "log-z.safetensors"  # It predicts ln Z for the best weights.
 VECTORS = "vectors.safetensors"  # The finished word vectors.

@@ -28,7 +28,12 @@ _KEYS_OF_STORED_CONFIG = {
 }
 # How releases behaved before they had each setting.
 _OLD_TEXT_SETTINGS: dict[str, object] = {"text.normalise": False}
-_OLD_MODEL_SETTINGS = {"model.ngrams": 0, "train.repeats": "keep", "model.memory": False}
+_OLD_MODEL_SETTINGS = {
+    "model.ngrams": 0,
+    "model.gate_dim": 32,
+    "train.repeats": "keep",
+    "model.memory": False,
+}
 
 # Before format 5, a checksum covered blocks of this size, and at most this many of them.
 _SAMPLED_BLOCK_BYTES = 1 << 20

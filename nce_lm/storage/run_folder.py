@@ -32,6 +32,7 @@ _OUTPUT_NAMES = (
     BEST,
     layout.STATE,
     layout.COUNTS,
+    layout.NGRAM_INDEX,
     layout.SINGLE_LINE_NGRAMS,
     METRICS,
     layout.EVENTS,

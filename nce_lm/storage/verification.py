@@ -65,7 +65,7 @@ def _tensor_files(run: RunFolder) -> set[str]:
         names.add(layout.COUNTS)
     if expects_log_z_head(run):
         names.add(layout.LOG_Z_HEAD)
-    for optional in (layout.VECTORS, layout.SINGLE_LINE_NGRAMS):
+    for optional in (layout.VECTORS, layout.NGRAM_INDEX, layout.SINGLE_LINE_NGRAMS):
         if run.has(optional):
             names.add(optional)
     return names

@@ -142,7 +142,9 @@ def test_a_batchs_gate_features_leave_each_token_out_of_the_counts(case):
         # An n-gram is counted if the position of its second word is.
         second_word_positions = positions + 1 - matches.context_length
         is_counted = counted_positions.includes(second_word_positions)
-        expected = gate_features(without_tokens(counts, matches, is_counted), CPU.device)
+        expected = gate_features(
+            without_tokens(counts, matches, is_counted).token_counts(), CPU.device
+        )
         features = batch.gate_features.flatten(0, 1)
         np.testing.assert_allclose(features, expected, rtol=1e-5, atol=1e-6)
 

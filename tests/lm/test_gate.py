@@ -52,7 +52,9 @@ def test_the_correction_finds_the_gate_weights_that_made_the_text():
     num_tokens = 20_000
     rng = np.random.default_rng(0)
     gate = Gate(4, 2).eval()
-    features = gate_features(matches_from_components(true_weights, num_tokens, rng), CPU.device)
+    features = gate_features(
+        matches_from_components(true_weights, num_tokens, rng).token_counts(), CPU.device
+    )
     hidden = torch.tensor(rng.normal(size=(num_tokens, 4)).astype(np.float32))
     softmax_log_probs = np.full(num_tokens, -30.0)
 

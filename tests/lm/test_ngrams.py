@@ -14,7 +14,7 @@ import nce_lm
 from nce_lm.lm.loading import load_counts
 from nce_lm.lm.ngrams import counting, migrations, trie
 from nce_lm.lm.ngrams.counting import CountedPositions, count_ngrams
-from nce_lm.lm.ngrams.counts import NONE, Ngrams
+from nce_lm.lm.ngrams.counts import NONE, Ngrams, TokenCounts
 from nce_lm.lm.ngrams.leave_out import leave_out_records
 from nce_lm.lm.ngrams.merging import merge_tries
 from nce_lm.lm.ngrams.pruning import NgramRanking, prune_by_count
@@ -83,7 +83,8 @@ def as_dictionary(counts):
 
 def evidence_table(matches):
     """Return the fields of `CountEvidence` as [tokens, 5, contexts]."""
-    return torch.stack(count_evidence(matches, torch.device("cpu")), 1).numpy()
+    counts = matches if isinstance(matches, TokenCounts) else matches.token_counts()
+    return torch.stack(count_evidence(counts, torch.device("cpu")), 1).numpy()
 
 
 def plain_evidence(counts, ids, positions, order, is_kept=lambda ngram, count: True):
@@ -182,7 +183,7 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
     counts = count_ngrams(ids, order, END, size)
     line_ends = np.flatnonzero(ids == END) + 1
     record_ends = np.unique([*line_ends[::3], TOKENS])
-    matches, _ = leave_out_records(counts.look_up(ids), line_ends, record_ends)
+    matches, _ = leave_out_records(counts, ids, record_ends)
     for start, end in list(pairwise([0, *record_ends]))[::4]:
         plain = plain_counts(np.delete(ids, range(start, end)), order)
         expected = plain_evidence(plain, ids, range(start, end), order)
@@ -191,9 +192,9 @@ def test_a_record_is_left_out_as_if_it_had_never_been_counted(size, order):
 
 def test_a_line_that_was_not_counted_takes_nothing_away():
     counts = count_ngrams(np.int32([0, 2, 3, END]), 3, END, 5)
-    matches = counts.look_up(np.int32([0, 2, 4, END]))
-    left_out, _ = leave_out_records(matches, line_ends=np.array([4]), record_ends=np.array([4]))
-    assert_evidence(left_out, evidence_table(matches))
+    ids = np.int32([0, 2, 4, END])
+    left_out, _ = leave_out_records(counts, ids, record_ends=np.array([4]))
+    assert_evidence(left_out, evidence_table(counts.look_up(ids)))
 
 
 @for_each_size_and_order

@@ -100,8 +100,8 @@ BatchShard::BatchShard(const TrainingSetup& setup, i64 shard_index)
       dropped_outputs(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       hidden(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       d_hidden(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
-      gate_inner(OUTPUT_BLOCK_SIZE, GATE_WIDTH),
-      d_gate_inner(OUTPUT_BLOCK_SIZE, GATE_WIDTH),
+      gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
+      d_gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
       gate_logits(OUTPUT_BLOCK_SIZE, CACHE_LINE_FLOATS),
       noise_scores(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, settings.num_noise_samples)) {
   for (const DenseParameter& parameter : setup.parameters) {
@@ -330,7 +330,7 @@ void BatchShard::forward_gate(i64 first_token, i64 count) {
   const View features = gate_inputs.features.from(first_token);
   linear(GATE_FROM_COUNTS).forward(gate_inner, bias(GATE_INNER_BIAS), features, count);
   linear(GATE_FROM_HIDDEN).forward(gate_inner, gate_inner, hidden, count);
-  apply_relu(gate_inner.data, count * GATE_WIDTH);
+  apply_relu(gate_inner.data, count * gate_inner.row_stride);
   linear(GATE_OUTPUT).forward(gate_logits, bias(GATE_OUTPUT_BIAS), gate_inner, count);
 }
 
@@ -419,7 +419,7 @@ void BatchShard::backward_gate(i64 first_token, i64 count) {
   add_bias_gradient(GATE_OUTPUT_BIAS, d_logits, count);
   linear(GATE_OUTPUT).backward(d_gate_inner, {}, d_logits, count);
   // The ReLU passes a gradient only where its output was positive.
-  for (i64 i = 0; i < count * GATE_WIDTH; i += LANES) {
+  for (i64 i = 0; i < count * gate_inner.row_stride; i += LANES) {
     float* d_inner = d_gate_inner.data + i;
     store(d_inner, if_positive(load(gate_inner.data + i), load(d_inner)));
   }

@@ -15,11 +15,10 @@
 #pragma once
 
 #include "lm/network.h"
-#include "ngrams/trie.h"
+#include "ngrams/token_counts.h"
 
 namespace NCE_ISA {
 
-constexpr i64 GATE_WIDTH = 32;        // ReLU units
 constexpr float MASKED_LOGIT = -1e4;  // for a component that has no words
 constexpr i64 SOFTMAX_COMPONENT = 0;
 
@@ -40,7 +39,7 @@ struct GateLayout {
   i64 num_levels;
 };
 
-// Turns some tokens' n-gram matches into all that the gate needs from the counts.
+// Turns some tokens' counts into the gate's inputs.
 //
 // Its matrices have a column for each token, so that each lane of a vector is a token. Their rows
 // are padded with zeros to whole blocks for `transpose`.
@@ -48,15 +47,10 @@ class GateInputs {
  public:
   GateInputs(GateLayout layout, i64 max_tokens);
 
-  void set_match(i64 token, i64 level, const NgramMatch& match) {
-    counts[level][token] = float(match.count);
-    repeats[level][token] = float(match.total - match.num_successors);
-    kept_successors[level][token] = float(match.num_successors);
-    pruned[level][token] = float(match.pruned);
-  }
-
-  // Fills the three matrices below, once every match of the first `num_tokens` has been set.
-  void compute(i64 num_tokens);
+  // Fills `features` and `presences`, which depend only on the tokens' contexts.
+  void describe_contexts(const TokenCounts& counts, i64 num_tokens);
+  // Fills `probs`.
+  void compute_probs(const TokenCounts& counts, i64 num_tokens);
 
   GateLayout layout;
   Matrix features;  // [features, tokens]
@@ -65,20 +59,14 @@ class GateInputs {
   Matrix presences;
   // [components, tokens]: the token's probability under each component, but 0 for the softmax.
   Matrix probs;
-
- private:
-  // These are [levels, tokens].
-  Matrix counts;
-  Matrix repeats;  // the sum of count - 1 over the context's successors
-  Matrix kept_successors;
-  Matrix pruned;
 };
 
 // A trained gate's stored weights, in torch's layout.
 struct GateParameters {
   GateParameters() = default;
-  GateParameters(const WeightReader& read_weight, GateLayout layout, i64 dim);
+  GateParameters(const WeightReader& read_weight, GateLayout layout, i64 dim, i64 gate_dim);
 
+  i64 gate_dim = 0;  // ReLU units
   In<float> from_hidden;
   In<float> from_counts;
   In<float> inner_biases;
@@ -95,9 +83,11 @@ class Gate {
  public:
   // One thread's buffers, for up to CHUNK_SIZE tokens.
   struct Workspace {
-    explicit Workspace(GateLayout layout);
+    explicit Workspace(const Gate& gate);
 
     GateInputs inputs;
+    // Each token's number of contexts that had successors before pruning.
+    AlignedFloats num_known_contexts;
     // These two are [components, tokens]. A component's whole logit is their sum.
     Matrix learnt_logits;
     Matrix priors;  // sharpness · ln(presence), or MASKED_LOGIT
@@ -109,19 +99,29 @@ class Gate {
   Gate() = default;
   Gate(const GateParameters& parameters, GateLayout layout, i64 dim);
 
-  // Fills the workspace, given `hidden`, which is [num_tokens, dim], and `matches`, which is
-  // [num_tokens, levels].
-  void compute_logits(View hidden, const NgramMatch* matches, i64 num_tokens, bool use_int8,
+  // Fills the workspace, given `hidden`, which is [num_tokens, dim].
+  void compute_logits(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
                       Workspace& workspace) const;
 
-  // After `compute_logits`, replaces each token's log-probability under the softmax by that under
-  // the mixture, and writes the fraction of it that came from the softmax. Both rows are padded.
-  static void mix(const Workspace& workspace, i64 num_tokens, float* log_probs,
-                  float* softmax_posteriors);
+  // Does all the work that depends only on the tokens' histories, and writes `mixture_weights`,
+  // which is [components, tokens]. Each component's row has its gate weight in the form that is
+  // quickest to use:
+  // - for the softmax, its logarithm;
+  // - for a discounted component, the probability that it gives to each repeat of a successor;
+  // - for a uniform component, the probability that it gives to each successor.
+  void compute_weights(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
+                       Workspace& workspace, View mixture_weights) const;
+
+  // Replaces each token's log-probability under the softmax by that under the mixture, and writes
+  // the fraction of it that came from the softmax. `ngram_counts` is [levels, tokens].
+  void mix(View mixture_weights, View ngram_counts, i64 num_tokens, float* log_probs,
+           float* softmax_posteriors) const;
 
  private:
-  void compute_priors(i64 num_tokens, Workspace& workspace) const;
+  void compute_priors(const TokenCounts& counts, i64 num_tokens, Workspace& workspace) const;
 
+  GateLayout layout{0};
+  i64 gate_dim = 0;
   LinearLayer from_hidden;  // It has the inner biases.
   LinearLayer from_counts;
   LinearLayer output;     // with the sharpness folded in
@@ -129,13 +129,17 @@ class Gate {
   float sharpness = 1;
 };
 
-// Returns how many of a token's contexts had successors before pruning.
-inline i64 count_known_contexts(const NgramMatch* row, i64 num_levels) {
-  i64 num_known = 0;
-  for (i64 level = 0; level < num_levels; ++level) {
-    num_known += i64{row[level].num_successors + row[level].pruned > 0};
-  }
-  return num_known;
+struct MixtureProb {
+  Floats log_prob;
+  Floats softmax_posterior;
+};
+
+// Adds the two terms of a word's probability. The softmax's is a logarithm, since it may be too
+// small for a float, and it stays one if the counts have nothing to add.
+inline MixtureProb add_terms(Floats log_softmax_term, Floats count_term) {
+  const Floats softmax_term = exp(log_softmax_term);
+  const Floats prob = softmax_term + count_term;
+  return {if_positive(count_term, log(prob), log_softmax_term), softmax_term / prob};
 }
 
 }  // namespace NCE_ISA

@@ -53,6 +53,7 @@ LeaveOneOutInputs::LeaveOneOutInputs(const CountedCorpus& corpus, i64 window, i6
       window(window),
       num_sequences(num_sequences),
       matches((1 + CHUNK_SIZE) * corpus.gate_layout().num_levels),
+      counts(corpus.gate_layout().num_levels, window * num_sequences),
       inputs(corpus.gate_layout(), window * num_sequences) {}
 
 // Lays the sequences end to end in `text`, after a line end, so that the trie can look them up as
@@ -110,14 +111,15 @@ void LeaveOneOutInputs::compute(const i64* positions, i64 step_stride) {
       }
       for (i64 level = 0; level < num_levels; ++level) {
         const NgramMatch& match = rows[i * num_levels + level];
-        inputs.set_match(origin.token, level, leave_out(corpus, match, origin.position));
+        counts.set_match(level, origin.token, leave_out(corpus, match, origin.position));
       }
     }
     std::copy_n(rows + (chunk_size - 1) * num_levels, num_levels, matches.begin());
   }
 
   const i64 num_tokens = window * num_sequences;
-  inputs.compute(num_tokens);
+  inputs.describe_contexts(counts, num_tokens);
+  inputs.compute_probs(counts, num_tokens);
   transpose(features, inputs.features, layout.num_features(), num_tokens);
   transpose(presences, inputs.presences, layout.num_components(), num_tokens);
   transpose(probs, inputs.probs, layout.num_components(), num_tokens);

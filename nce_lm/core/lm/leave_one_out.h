@@ -50,6 +50,7 @@ class LeaveOneOutInputs {
   vector<i32> text;
   vector<Origin> origins;
   vector<NgramMatch> matches;
+  TokenCountBuffer counts;
   GateInputs inputs;
 };
 

@@ -19,9 +19,25 @@ Model::Model(const Settings& settings, const WeightReader& read_weight, Embeddin
   require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < vocab_size);
   if (trie != nullptr) {
     require(trie->vocab_size() == vocab_size && trie->end_id == end_id);
-    gate_parameters = GateParameters(read_weight, gate_layout, network.dim);
+    gate_parameters = GateParameters(read_weight, gate_layout, network.dim, settings.gate_dim);
     gate = Gate(gate_parameters, gate_layout, network.dim);
   }
+}
+
+// It is never inlined, so that single words and running text are rounded in the same way.
+[[gnu::noinline]] void Model::score_words(In<i32> words, View hidden, View vectors,
+                                          float* scores) const {
+  output_table.read_rows(words, vectors);
+  with_known_width(network.padded_dim, [&](auto width) {
+    const auto products = [&](i64 token) {
+      Floats sums{score_offset(words[token])};  // in the first lane only
+      for (i64 i = 0; i < width; i += LANES) {
+        sums += load(hidden[token] + i) * load(vectors[token] + i);
+      }
+      return sums;
+    };
+    reduce_each(len(words), products, SUM, scores);
+  });
 }
 
 LinearLayer Model::build_output_layer() const {
@@ -41,18 +57,19 @@ LinearLayer Model::build_output_layer() const {
 }
 
 std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits(
-    In<float> hidden, In<i64> matches) const {
+    In<float> hidden, In<float> counts) const {
   const i64 dim = network.dim;
   const i64 num_tokens = len(hidden) / dim;
   const i64 num_levels = gate_layout.num_levels;
   require(trie != nullptr && len(hidden) == num_tokens * dim);
-  require(len(matches) == num_tokens * num_levels * MATCH_FIELDS);
+  const TokenCounts all_counts = view_token_counts(counts, num_levels, num_tokens);
 
   GateParameters uncorrected = gate_parameters;
   uncorrected.sharpness = 1;
   uncorrected.corrections = {};
   const Gate uncorrected_gate(uncorrected, gate_layout, dim);
-  Gate::Workspace workspace(gate_layout);
+  Gate::Workspace workspace(uncorrected_gate);
+  const TokenCountBuffer chunk_counts(num_levels, CHUNK_SIZE);
 
   vector<float> logits;
   vector<float> count_log_probs;
@@ -60,8 +77,9 @@ std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits
   for (i64 first = 0; first < num_tokens; first += CHUNK_SIZE) {
     const i64 chunk_size = min(num_tokens - first, CHUNK_SIZE);
     const View chunk_hidden{const_cast<float*>(&hidden[first * dim]), dim};
-    const auto* rows = reinterpret_cast<const NgramMatch*>(matches.data()) + first * num_levels;
-    uncorrected_gate.compute_logits(chunk_hidden, rows, chunk_size, false, workspace);
+    chunk_counts.copy_from(all_counts.from(first), chunk_size);
+    uncorrected_gate.compute_logits(chunk_hidden, chunk_counts, chunk_size, false, workspace);
+    workspace.inputs.compute_probs(chunk_counts, chunk_size);
     for (i64 token = 0; token < chunk_size; ++token) {
       for (i64 component = 0; component < gate_layout.num_components(); ++component) {
         const float prior = workspace.priors[component][token];
@@ -71,8 +89,7 @@ std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits
           count_log_probs.push_back(std::log(workspace.inputs.probs[component][token]));
         }
       }
-      num_known_contexts.push_back(
-          i32(count_known_contexts(rows + token * num_levels, num_levels)));
+      num_known_contexts.push_back(i32(workspace.num_known_contexts[token]));
     }
   }
   return {std::move(logits), std::move(count_log_probs), std::move(num_known_contexts)};

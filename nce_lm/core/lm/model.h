@@ -13,6 +13,7 @@ struct Model {
   struct Settings {
     i64 vocab_size;
     i64 dim;
+    i64 gate_dim;
     i64 num_layers;  // of an LSTM, or else 0
     i64 span;        // of a log-bilinear network, or else 0
     i64 end_id;
@@ -25,16 +26,31 @@ struct Model {
 
   float score_offset(i64 word) const { return log_unigram[word] - gamma; }
 
+  // Returns how many of a history's latest words the counts or the network read directly.
+  i64 context_size() const { return std::max({gate_layout.num_levels, network.span, i64{1}}); }
+
+  // Starts to load what `score_words` will read.
+  void prefetch_outputs(In<i32> words) const {
+    output_table.prefetch_rows(words);
+    for (const i32 word : words) {
+      prefetch(&log_unigram[word]);
+    }
+  }
+
+  // Writes each word's score, given its row of `hidden`, to `scores`, which must be padded.
+  // `vectors` is a workspace of [words, dim].
+  void score_words(In<i32> words, View hidden, View vectors, float* scores) const;
+
   // Returns a layer that turns a hidden vector into every word's score. It copies the whole table.
   LinearLayer build_output_layer() const;
 
   // Runs the gate without its sharpness and corrections, so that those can be fitted. `hidden` is
-  // [tokens, dim], and `matches` is [tokens, order - 1, MATCH_FIELDS]. It returns:
+  // [tokens, dim], and `counts` has their `TokenCounts`. It returns:
   // - the logits, as [tokens, components], with -inf for a masked component;
   // - each token's log-probability under each count component, as [tokens, components - 1];
   // - the number of each token's contexts that the counts know, which picks its corrections.
   std::tuple<vector<float>, vector<float>, vector<i32>> compute_gate_logits(In<float> hidden,
-                                                                            In<i64> matches) const;
+                                                                            In<float> counts) const;
 
   i64 vocab_size;
   i64 end_id;

@@ -16,34 +16,39 @@ constexpr i64 MAX_NETWORK_SIZE = 1 << 20;  // a bound on dim and span, so that n
 constexpr i64 MAX_FREQUENT_WORDS = 4096;
 constexpr i64 MAX_FREQUENT_WORD_BYTES = 8 << 20;
 
-// Computes one token's cells from its two sets of terms, each of NUM_LSTM_GATES blocks of `width`.
+// The next three functions take one step of one line. Each has a loop over the lines to itself,
+// since the processor overlaps short chains of dependent instructions better than one long chain.
+
+// Adds the two sets of terms, each of NUM_LSTM_GATES blocks of `width`, and takes their powers.
 //
-// The weights were scaled so that exp of a gate's summed terms is e^-x for a sigmoid, which is then
-// 1 / (1 + e^-x), and e^-2x for the tanh, which is then (1 - e^-2x) / (1 + e^-2x). That lets two
-// gates share one division. The output gate's e^-x is left in the first block of `hidden_terms`.
-inline void compute_cells(const float* input_terms, float* hidden_terms,
-                          const float* previous_cells, float* cells, i64 width) {
-  for (i64 i = 0; i < width; i += LANES) {
-    const auto exp_of_gate = [&](LstmGate gate) {
-      return exp(load(hidden_terms + gate * width + i) + load(input_terms + gate * width + i));
-    };
-    const Floats exp_input = exp_of_gate(INPUT_GATE);
-    const Floats exp_forget = exp_of_gate(FORGET_GATE);
-    const Floats exp_candidate = exp_of_gate(CANDIDATE);
-    const Floats exp_output = exp_of_gate(OUTPUT_GATE);
-    const Floats remembered = load(previous_cells + i) / (1 + exp_forget);
-    const Floats written = (1 - exp_candidate) / ((1 + exp_input) * (1 + exp_candidate));
-    store(cells + i, remembered + written);
-    store(hidden_terms + i, exp_output);
+// The weights were scaled so that 2 to the power of a gate's terms is e^-x for a sigmoid, which is
+// then 1 / (1 + e^-x), and e^-2x for the tanh, which is then (1 - e^-2x) / (1 + e^-2x). That lets
+// two gates share one division.
+inline void exponentiate_terms(const float* input_terms, float* hidden_terms, i64 width) {
+  for (i64 i = 0; i < NUM_LSTM_GATES * width; i += LANES) {
+    store(hidden_terms + i, exp2(load(hidden_terms + i) + load(input_terms + i)));
   }
 }
 
-// outputs = sigmoid(output gate) · tanh(cells), given the e^-x that `compute_cells` left.
-inline void compute_outputs(const float* exp_output_gate, const float* cells, float* outputs,
-                            i64 width) {
+// cells = sigmoid(forget gate) · previous cells + sigmoid(input gate) · tanh(candidate)
+inline void compute_cells(const float* powers, const float* previous_cells, float* cells,
+                          i64 width) {
   for (i64 i = 0; i < width; i += LANES) {
-    const Floats exp_cell = exp(-2 * load(cells + i));
-    store(outputs + i, (1 - exp_cell) / ((1 + load(exp_output_gate + i)) * (1 + exp_cell)));
+    const Floats exp_input = load(powers + INPUT_GATE * width + i);
+    const Floats exp_forget = load(powers + FORGET_GATE * width + i);
+    const Floats exp_candidate = load(powers + CANDIDATE * width + i);
+    const Floats remembered = load(previous_cells + i) / (1 + exp_forget);
+    const Floats written = (1 - exp_candidate) / ((1 + exp_input) * (1 + exp_candidate));
+    store(cells + i, remembered + written);
+  }
+}
+
+// outputs = sigmoid(output gate) · tanh(cells)
+inline void compute_outputs(const float* powers, const float* cells, float* outputs, i64 width) {
+  for (i64 i = 0; i < width; i += LANES) {
+    const Floats exp_output = load(powers + OUTPUT_GATE * width + i);
+    const Floats exp_cell = exp2(-2 * LOG2_E * load(cells + i));
+    store(outputs + i, (1 - exp_cell) / ((1 + exp_output) * (1 + exp_cell)));
   }
 }
 
@@ -93,7 +98,7 @@ Network::Network(const WeightReader& read_weight, EmbeddingTable input_table, i6
   }
 }
 
-// Pads each gate's block of outputs, and scales the weights as `compute_cells` needs.
+// Pads each gate's block of outputs, and scales the weights as `exponentiate_terms` needs.
 Network::LstmLayer Network::load_lstm_layer(const WeightReader& read_weight, i64 layer) const {
   const std::string name = "network.layers." + std::to_string(layer);
   const i64 num_units = NUM_LSTM_GATES * dim;
@@ -106,7 +111,7 @@ Network::LstmLayer Network::load_lstm_layer(const WeightReader& read_weight, i64
   for (i64 unit = 0; unit < num_units; ++unit) {
     const i64 gate = unit / dim;
     const i64 output = gate * padded_dim + unit % dim;
-    const float scale = gate == CANDIDATE ? -2 : -1;
+    const float scale = gate == CANDIDATE ? -2 * LOG2_E : -LOG2_E;
     loaded.from_hidden.bias(output) = scale * biases[unit];
     for (i64 input = 0; input < dim; ++input) {
       loaded.from_input.weight(input, output) = scale * input_weights[unit * dim + input];
@@ -131,6 +136,7 @@ void Network::precompute_frequent_words(i64 vocab_size) {
 
 Network::Workspace::Workspace(const Network& network, bool use_int8)
     : use_int8(use_int8),
+      rows_of_terms(CHUNK_SIZE),
       slot_states(MAX_SLOTS, max(network.state_size(), CACHE_LINE_FLOATS)),
       inputs(CHUNK_SIZE, network.padded_dim),
       input_terms(CHUNK_SIZE, NUM_WORD_BLOCKS * network.padded_dim),
@@ -219,7 +225,7 @@ void Network::compute_hidden(const TokenRange& tokens, Workspace& workspace) con
   // a history, which resets whatever state its slot had.
   Schedule schedule(tokens);
   while (schedule.plan_next_chunk(tokens)) {
-    run_lstm(tokens, schedule, workspace);
+    with_known_width(padded_dim, [&](auto width) { run_lstm(tokens, schedule, width, workspace); });
   }
   copy(workspace.recurrent_state(), workspace.slot_states[schedule.slot_of_last_line],
        state_size());
@@ -228,37 +234,39 @@ void Network::compute_hidden(const TokenRange& tokens, Workspace& workspace) con
 // Points each row of `input_terms` at the first layer's terms for the word before that row's token.
 inline void Network::compute_word_terms(const TokenRange& tokens, const Schedule& schedule,
                                         const float** input_terms, Workspace& workspace) const {
-  std::array<i32, CHUNK_SIZE> rare_words;
-  i64 num_rare = 0;
-  for (i64 row = 0; row < schedule.num_rows; ++row) {
-    const i32 word = tokens.words[schedule.token_of_row[row] - 1];
-    const bool is_rare = word >= num_frequent_words;
-    input_terms[row] = is_rare ? workspace.input_terms[num_rare] : frequent_word_terms[word];
-    // The word is always written, and kept only if it is rare. That saves a branch.
-    rare_words[num_rare] = word;
-    num_rare += i64{is_rare};
-  }
+  const i32* previous_words = tokens.words - 1;
+  const View frequent_terms = frequent_word_terms;
+  const i64 first_rare_word = num_frequent_words;
+  const auto is_rare = [&](i64 row) {
+    const i32 word = previous_words[schedule.token_of_row[row]];
+    input_terms[row] = frequent_terms[min<i64>(word, first_rare_word)];  // replaced if it is rare
+    return word >= first_rare_word;
+  };
+  std::array<i32, CHUNK_SIZE> rare_rows;
+  const i64 num_rare = select_indices(schedule.num_rows, is_rare, rare_rows.data());
   if (num_rare == 0) {
     return;
   }
+  std::array<i32, CHUNK_SIZE> rare_words;
   for (i64 i = 0; i < num_rare; ++i) {
-    input_table.prefetch_row(rare_words[i]);
+    rare_words[i] = previous_words[schedule.token_of_row[rare_rows[i]]];
+    input_terms[rare_rows[i]] = workspace.input_terms[i];
   }
-  for (i64 i = 0; i < num_rare; ++i) {
-    input_table.read_row(rare_words[i], workspace.inputs[i]);
-  }
+  const In<i32> rare(rare_words.data(), num_rare);
+  input_table.prefetch_rows(rare);
+  input_table.read_rows(rare, workspace.inputs);
   layers[0].from_input.apply(workspace.input_terms, workspace.inputs, num_rare, workspace.use_int8);
 }
 
 // Computes the hidden vectors of the schedule's current chunk, one layer at a time.
-void Network::run_lstm(const TokenRange& tokens, const Schedule& schedule,
-                       Workspace& workspace) const {
+template <class Width> void Network::run_lstm(const TokenRange& tokens, const Schedule& schedule,
+                                              Width width, Workspace& workspace) const {
   const i64 num_rows = schedule.num_rows;
-  std::array<const float*, CHUNK_SIZE> input_terms{};
+  vector<const float*>& input_terms = workspace.rows_of_terms;
   compute_word_terms(tokens, schedule, input_terms.data(), workspace);
-  run_lstm_layer(0, tokens, schedule, input_terms.data(), workspace);
+  run_lstm_layer(0, tokens, schedule, input_terms.data(), width, workspace);
   for (i64 row = 0; row < num_rows; ++row) {
-    copy(workspace.projected[row], input_terms[row] + WORD_PROJECTION * padded_dim, padded_dim);
+    copy(workspace.projected[row], input_terms[row] + WORD_PROJECTION * width, width);
   }
 
   // Each later layer reads the sum of the outputs of all the layers below it.
@@ -272,23 +280,24 @@ void Network::run_lstm(const TokenRange& tokens, const Schedule& schedule,
     for (i64 layer = 1; layer < num_layers; ++layer) {
       layers[layer].from_input.apply(workspace.input_terms, top_output, num_rows,
                                      workspace.use_int8);
-      run_lstm_layer(layer, tokens, schedule, input_terms.data(), workspace);
+      run_lstm_layer(layer, tokens, schedule, input_terms.data(), width, workspace);
       add(top_output.data, workspace.outputs.data, num_rows * padded_dim);
     }
   }
 
   projections[0].accumulate(workspace.projected, top_output, num_rows, workspace.use_int8);
   for (i64 row = 0; row < num_rows; ++row) {
-    copy(workspace.hidden[schedule.token_of_row[row]], workspace.projected[row], padded_dim);
+    copy(workspace.hidden[schedule.token_of_row[row]], workspace.projected[row], width);
   }
 }
 
 // Runs one layer through the chunk's steps, given each row's `input_terms`. It fills the
 // workspace's `outputs` and `cells`, and advances that layer's part of each slot's state.
-void Network::run_lstm_layer(i64 layer, const TokenRange& tokens, const Schedule& schedule,
-                             const float* const* input_terms, Workspace& workspace) const {
+template <class Width> void Network::run_lstm_layer(i64 layer, const TokenRange& tokens,
+                                                    const Schedule& schedule,
+                                                    const float* const* input_terms, Width width,
+                                                    Workspace& workspace) const {
   // These are local copies, which the compiler can keep in registers.
-  const i64 width = padded_dim;
   const View outputs = workspace.outputs;
   const View cells = workspace.cells;
   const View hidden_terms = workspace.hidden_terms;
@@ -309,11 +318,13 @@ void Network::run_lstm_layer(i64 layer, const TokenRange& tokens, const Schedule
     }
     layers[layer].from_hidden.apply(hidden_terms, workspace.inputs, num_lines, workspace.use_int8);
     for (i64 line = 0; line < num_lines; ++line) {
+      exponentiate_terms(input_terms[first_row + line], hidden_terms[line], width);
+    }
+    for (i64 line = 0; line < num_lines; ++line) {
       const i64 row = first_row + line;
       const float* previous_cells = cells[schedule.previous_rows[row]];
-      compute_cells(input_terms[row], hidden_terms[line], previous_cells, cells[row], width);
+      compute_cells(hidden_terms[line], previous_cells, cells[row], width);
     }
-    // This is a separate loop, since one long chain of dependent instructions would be slower.
     for (i64 line = 0; line < num_lines; ++line) {
       const i64 row = first_row + line;
       compute_outputs(hidden_terms[line], cells[row], outputs[row], width);

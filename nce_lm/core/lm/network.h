@@ -53,7 +53,8 @@ class Network {
     friend class Network;
     bool use_int8;
     i64 hidden_capacity = 0;
-    Matrix slot_states;  // the recurrent state of each line that is under way
+    vector<const float*> rows_of_terms;  // where each token of a chunk has its input terms
+    Matrix slot_states;                  // the recurrent state of each line that is under way
     // These have a row for each token of a chunk.
     Matrix inputs;          // the left operand of the next matrix product
     Matrix input_terms;     // a layer's input times its input weights
@@ -69,6 +70,13 @@ class Network {
   // and leaves there the state that predicted the last token. So it has read only the words before
   // that token, and the next call starts by reading it.
   void compute_hidden(const TokenRange& tokens, Workspace& workspace) const;
+
+  // Does the same for one token, with a recurrent state of the caller's.
+  void advance(const TokenRange& token, float* recurrent_state, Workspace& workspace) const {
+    copy(workspace.recurrent_state(), recurrent_state, state_size());
+    compute_hidden(token, workspace);
+    copy(recurrent_state, workspace.recurrent_state(), state_size());
+  }
 
   i64 state_size() const { return 2 * num_layers * padded_dim; }
 
@@ -87,11 +95,13 @@ class Network {
   LstmLayer load_lstm_layer(const WeightReader& read_weight, i64 layer) const;
   void precompute_frequent_words(i64 vocab_size);
 
-  void run_lstm(const TokenRange& tokens, const Schedule& schedule, Workspace& workspace) const;
+  template <class Width> void run_lstm(const TokenRange& tokens, const Schedule& schedule,
+                                       Width width, Workspace& workspace) const;
   void compute_word_terms(const TokenRange& tokens, const Schedule& schedule,
                           const float** input_terms, Workspace& workspace) const;
+  template <class Width>
   void run_lstm_layer(i64 layer, const TokenRange& tokens, const Schedule& schedule,
-                      const float* const* input_terms, Workspace& workspace) const;
+                      const float* const* input_terms, Width width, Workspace& workspace) const;
   void run_log_bilinear(const TokenRange& chunk, View hidden, Workspace& workspace) const;
 
   EmbeddingTable input_table;

@@ -16,15 +16,14 @@ void log_sum_exp_outputs(const LinearLayer& layer, i64 num_outputs, View hidden,
                          bool use_int8, View scores, float* log_sums) {
   layer.apply(scores, hidden, num_tokens, use_int8);
   alignas(CACHE_LINE_BYTES) std::array<float, SCORE_BLOCK> maxima;
-  // These two give harmless values to the padding.
-  fill(maxima.data(), num_tokens);
-  fill(log_sums, num_tokens, 1);
-  for (i64 token = 0; token < num_tokens; ++token) {
-    maxima[token] = max_score(scores[token], num_outputs);
-  }
-  for (i64 token = 0; token < num_tokens; ++token) {
-    log_sums[token] = sum_exp(scores[token], num_outputs, maxima[token]);
-  }
+  with_known_width(round_up(num_outputs, LANES), [&](auto width) {
+    const auto lane_maxima = [&](i64 token) { return max_score_by_lane(scores[token], width); };
+    reduce_each(num_tokens, lane_maxima, MAXIMUM, maxima.data());
+    const auto lane_sums = [&](i64 token) {
+      return sum_exp_by_lane(scores[token], width, maxima[token]);
+    };
+    reduce_each(num_tokens, lane_sums, SUM, log_sums);
+  });
   for (i64 i = 0; i < num_tokens; i += LANES) {
     store(log_sums + i, load(&maxima[i]) + log(load(log_sums + i)));
   }
@@ -68,52 +67,62 @@ Normaliser::Normaliser(const Model& model, In<float> head_vectors, In<float> hea
   }
 }
 
+// It is never inlined, so that single words and running text are rounded in the same way.
+[[gnu::noinline]] void Normaliser::normalise(In<i32> words, float* scores, float* log_zs) const {
+  for (i64 i = 0; i < len(words); i += LANES) {
+    const Floats score = load(scores + i);
+    Floats log_z = load(log_zs + i);
+    if (method == WORD_SUM && !shortlist_weights.empty()) {
+      // The sum has the word with its weight, which may be 0. Replace that by a weight of 1.
+      Floats weights{};
+      for (i64 lane = 0; lane < min(len(words) - i, LANES); ++lane) {
+        weights[lane] = shortlist_weights[words[i + lane]];
+      }
+      const Floats log_scale = maximum(log_z, score);
+      const Floats own_term = exp(score - log_scale);
+      const Floats other_terms = maximum(exp(log_z - log_scale) - weights * own_term, 0);
+      log_z = log_scale + log(own_term + other_terms);
+    } else if (method != CONSTANT) {
+      log_z = maximum(log_z, score);  // Like the true Z, it is at least the word's own term.
+    }
+    store(log_zs + i, log_z);
+    store(scores + i, score - log_z);
+  }
+}
+
 LogZEstimator::LogZEstimator(const Normaliser& normaliser)
     : normaliser(normaliser),
       scores(SCORE_BLOCK, max(normaliser.head_size, SCORE_BLOCK)),
       word_vectors(SCORE_BLOCK, normaliser.model.network.dim + 1),
       hidden_columns(Matrix::with_odd_stride(normaliser.model.network.padded_dim + 1, CHUNK_SIZE)),
       max_scores(CHUNK_SIZE),
-      scaled_sums(CHUNK_SIZE),
-      target_weights(CHUNK_SIZE) {}
+      scaled_sums(CHUNK_SIZE) {}
 
-void LogZEstimator::estimate(const TokenRange& chunk, View hidden, const float* target_scores,
-                             float* log_zs) {
+void LogZEstimator::estimate(View hidden, i64 num_tokens, float* log_zs) {
   switch (normaliser.method) {
     case Normaliser::HEAD:
-      estimate_by_head(chunk.size, hidden, target_scores, log_zs);
+      for (i64 first = 0; first < num_tokens; first += SCORE_BLOCK) {
+        log_sum_exp_outputs(normaliser.head, normaliser.head_size, hidden.from(first),
+                            min(num_tokens - first, SCORE_BLOCK), normaliser.use_int8, scores,
+                            log_zs + first);
+      }
       break;
     case Normaliser::CONSTANT:
-      fill(log_zs, chunk.size, normaliser.constant_log_z);
+      fill(log_zs, num_tokens, normaliser.constant_log_z);
       break;
     case Normaliser::WORD_SUM:
-      estimate_by_word_sum(chunk, hidden, target_scores, log_zs);
+      estimate_by_word_sum(hidden, num_tokens, log_zs);
       break;
   }
 }
 
-inline void LogZEstimator::estimate_by_head(i64 num_tokens, View hidden, const float* target_scores,
-                                            float* log_zs) {
-  for (i64 first = 0; first < num_tokens; first += SCORE_BLOCK) {
-    log_sum_exp_outputs(normaliser.head, normaliser.head_size, hidden.from(first),
-                        min(num_tokens - first, SCORE_BLOCK), normaliser.use_int8, scores,
-                        log_zs + first);
-  }
-  // Like the true Z, the estimate must be at least the target's own term.
-  for (i64 i = 0; i < num_tokens; i += LANES) {
-    store(log_zs + i, maximum(load(log_zs + i), load(target_scores + i)));
-  }
-}
-
-// Computes Z = exp(the target's score) + Σ weight(w) · exp(w's score) over the other words w.
-void LogZEstimator::estimate_by_word_sum(const TokenRange& chunk, View hidden,
-                                         const float* target_scores, float* log_zs) {
-  const i64 num_tokens = chunk.size;
+// Computes ln Σ weight(w) · exp(w's score) over the words w.
+void LogZEstimator::estimate_by_word_sum(View hidden, i64 num_tokens, float* log_zs) {
   const i64 dim = normaliser.model.network.dim;
   transpose(hidden_columns, hidden, num_tokens, dim);
   fill(hidden_columns[dim], num_tokens, 1);
   fill(scaled_sums.data(), num_tokens);
-  copy(max_scores.data(), target_scores, num_tokens);
+  fill(max_scores.data(), num_tokens, NEGLIGIBLE_SCORE);
 
   // The rare words, which have the highest ids, are added first, or rounding would lose them.
   const i64 num_words = len(normaliser.summed_words);
@@ -121,17 +130,8 @@ void LogZEstimator::estimate_by_word_sum(const TokenRange& chunk, View hidden,
     const i64 first_word = block * SCORE_BLOCK;
     add_block_of_words(first_word, min(num_words - first_word, SCORE_BLOCK), num_tokens);
   }
-
-  // The sum has the target with its weight, which may be 0. Replace that by a weight of 1.
-  const In<float> weights = normaliser.shortlist_weights;
-  for (i64 token = 0; token < num_tokens; ++token) {
-    target_weights[token] = weights.empty() ? 1 : weights[chunk.words[token]];
-  }
   for (i64 i = 0; i < num_tokens; i += LANES) {
-    const Floats log_scale = load(&max_scores[i]);
-    const Floats target = exp(load(target_scores + i) - log_scale);
-    const Floats others = maximum(load(&scaled_sums[i]) - load(&target_weights[i]) * target, 0);
-    store(log_zs + i, log_scale + log(target + others));
+    store(log_zs + i, load(&max_scores[i]) + log(load(&scaled_sums[i])));
   }
 }
 

@@ -21,6 +21,23 @@ struct Normaliser {
              In<float> shortlist_weights, float constant_log_z, bool charges_spelling,
              bool use_int8);
 
+  // Turns the words' scores into log-probabilities under the softmax, in place. `log_zs` come from
+  // a `LogZEstimator`, and are first corrected for the words' own terms. Both rows are padded.
+  void normalise(In<i32> words, float* scores, float* log_zs) const;
+
+  // Writes the tokens' final log-probabilities. An id below 0 is an unknown word: the model has
+  // scored <unk>, and the id's bits are the float32 log-probability of the word's spelling.
+  void finish_log_probs(In<i32> ids, const float* log_probs, double* finished) const {
+    // Adding and subtracting this rounds to a multiple of 2⁻³², so that log-probabilities add up
+    // to the same total in any order.
+    constexpr double OFFSET = 0x1.8p20;
+    const i32 spelling_mask = charges_spelling ? ~0 : 0;
+    for (i64 i = 0; i < len(ids); ++i) {
+      const auto spelling = std::bit_cast<float>(min(ids[i], 0) & spelling_mask);
+      finished[i] = double{log_probs[i]} + spelling + OFFSET - OFFSET;
+    }
+  }
+
   const Model& model;
   Method method;
   bool charges_spelling;  // whether an unknown word pays for its spelling as well as for <unk>
@@ -36,19 +53,16 @@ struct Normaliser {
   vector<float> summed_offsets;  // for each of those, its score offset plus ln of its weight
 };
 
-// Applies a `Normaliser` in one thread.
+// Finds ln Z from hidden vectors alone, in one thread.
 class LogZEstimator {
  public:
   explicit LogZEstimator(const Normaliser& normaliser);
 
-  // Writes ln Z for each token of a chunk. `hidden` is [tokens, dim], and `target_scores` has the
-  // score of each token's own word. That row and `log_zs` are padded.
-  void estimate(const TokenRange& chunk, View hidden, const float* target_scores, float* log_zs);
+  // `hidden` is [num_tokens, dim], for at most CHUNK_SIZE tokens, and `log_zs` is padded.
+  void estimate(View hidden, i64 num_tokens, float* log_zs);
 
  private:
-  void estimate_by_head(i64 num_tokens, View hidden, const float* target_scores, float* log_zs);
-  void estimate_by_word_sum(const TokenRange& chunk, View hidden, const float* target_scores,
-                            float* log_zs);
+  void estimate_by_word_sum(View hidden, i64 num_tokens, float* log_zs);
   void add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens);
 
   const Normaliser& normaliser;
@@ -59,7 +73,6 @@ class LogZEstimator {
   Matrix hidden_columns;  // [dim + 1, tokens]: each token's hidden vector, and then a 1
   AlignedFloats max_scores;
   AlignedFloats scaled_sums;
-  AlignedFloats target_weights;
 };
 
 // Returns ln Σ exp(hidden[t] · vectors[w] + offsets[w]) over w, for each t. `hidden` is

@@ -1,23 +1,33 @@
 // Scores one word at a time for a decoder, which keeps each hypothesis's state as plain bytes.
 #pragma once
 
-#include "lm/scorer.h"
+#include <memory>
+#include <optional>
+
+#include "lm/normaliser.h"
+#include "lm/token_buffer.h"
+#include "ngrams/count_reader.h"
 
 namespace NCE_ISA {
 
-// A state's bytes are the fields of a `DecoderState`, and then an eight-byte tag that identifies
-// the model. Python can hash and compare them, and equal states give equal scores.
+struct StepResult {
+  double log_prob;
+  i64 ngram_length;  // of the longest counted n-gram that ends with the word, and at least 1
+};
+
+// A state's bytes are, in this order:
+// - the LSTM's recurrent state, before it has read the last word;
+// - the `Model::context_size` latest words, oldest first;
+// - an eight-byte tag that identifies the model.
+// Python can hash and compare them, and equal states give equal scores.
+//
+// A decoder tries many words after one state, and most of the work depends only on the state: the
+// network, ln Z and the gate. That work is kept for the latest few hundred states. Each further
+// word then costs one dot product and its look-ups.
 class Stepper {
  public:
-  Stepper(const Normaliser& normaliser, u64 model_tag)
-      : scorer(normaliser),
-        end_id(normaliser.model.end_id),
-        num_saved_matches(max<i64>(normaliser.model.gate_layout.num_levels - 1, 0)) {
-    start.resize(scorer.state_size() * sizeof(float) + scorer.context_size * sizeof(i32) +
-                 num_saved_matches * sizeof(SavedMatch) + TAG_BYTES);
-    std::ranges::fill(view_state(start).latest_words, i32(end_id));
-    std::memcpy(&start[start.size() - TAG_BYTES], &model_tag, TAG_BYTES);
-  }
+  // `index` may be null.
+  Stepper(const Normaliser& normaliser, const HashIndex* index, u64 model_tag);
 
   // Returns the state at the start of a line.
   In<u8> start_state() const { return start; }
@@ -26,38 +36,48 @@ class Stepper {
 
   // Whether the bytes are a state of this model.
   bool is_state_of_this_model(In<u8> state) const {
-    return state.size() == start.size() &&
-           std::ranges::equal(state.last(TAG_BYTES), start_state().last(TAG_BYTES));
+    return state.size() == start.size() && load_u64(state.last(TAG_BYTES).data()) == model_tag;
   }
 
   // Scores a word after `state`, and sets `next_state`. After a line end, that is the start state.
-  StepResult step(In<u8> state, i32 id) {
-    require(is_state_of_this_model(state));
-    next.assign(state.begin(), state.end());
-    const StepResult result = scorer.step(view_state(next), id);
-    if (id == end_id) {
-      next = start;
-    }
-    return result;
-  }
+  StepResult step(In<u8> state, i32 id);
 
  private:
   static constexpr size_t TAG_BYTES = sizeof(u64);
 
-  DecoderState view_state(vector<u8>& bytes) const {
-    auto* recurrent_state = reinterpret_cast<float*>(bytes.data());
-    auto* latest_words = reinterpret_cast<i32*>(recurrent_state + scorer.state_size());
-    auto* matches = reinterpret_cast<SavedMatch*>(latest_words + scorer.context_size);
-    return {.recurrent_state = Out<float>(recurrent_state, scorer.state_size()),
-            .latest_words = Out<i32>(latest_words, scorer.context_size),
-            .matches = Out<SavedMatch>(matches, num_saved_matches)};
-  }
+  // The work that depends only on a state.
+  struct History {
+    explicit History(const Model& model);
 
-  Scorer scorer;
-  i64 end_id;
-  i64 num_saved_matches;
+    vector<u8> state;       // or empty, while the rest is not valid
+    vector<u8> next_state;  // but for its last word
+    Matrix hidden;
+    float log_z = 0;
+    Matrix mixture_weights;
+    CountReader::Contexts contexts{};
+  };
+
+  const History& find_history(In<u8> state);
+  void compute_history(In<u8> state, History& history);
+  Out<i32> latest_words_of(vector<u8>& state) const;
+  i64 longest_ngram_length(const History& history) const;
+
+  const Normaliser& normaliser;
+  const Model& model;
+  u64 model_tag;
   vector<u8> start;
   vector<u8> next;
+
+  vector<std::unique_ptr<History>> histories;  // A state's hash says which of them it may use.
+  const History* latest_history = nullptr;
+
+  TokenBuffer tokens;
+  Network::Workspace network_workspace;
+  std::optional<CountReader> count_reader;  // if the model has counts
+  LogZEstimator log_z_estimator;
+  Gate::Workspace gate_workspace;
+  TokenCountBuffer counts;
+  Matrix output_vector;
 };
 
 }  // namespace NCE_ISA

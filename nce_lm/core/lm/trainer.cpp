@@ -60,10 +60,10 @@ void Trainer::set_parameter_shapes() {
   set_shape(PROJECTION_BIAS, 1, dim);
   if (has_gate) {
     const GateLayout layout = setup.corpus.gate_layout();
-    set_shape(GATE_FROM_COUNTS, GATE_WIDTH, layout.num_features());
-    set_shape(GATE_INNER_BIAS, 1, GATE_WIDTH);
-    set_shape(GATE_FROM_HIDDEN, GATE_WIDTH, dim);
-    set_shape(GATE_OUTPUT, layout.num_components(), GATE_WIDTH);
+    set_shape(GATE_FROM_COUNTS, setup.settings.gate_dim, layout.num_features());
+    set_shape(GATE_INNER_BIAS, 1, setup.settings.gate_dim);
+    set_shape(GATE_FROM_HIDDEN, setup.settings.gate_dim, dim);
+    set_shape(GATE_OUTPUT, layout.num_components(), setup.settings.gate_dim);
     set_shape(GATE_OUTPUT_BIAS, 1, layout.num_components());
   }
 }

@@ -25,6 +25,7 @@ enum ParameterId : u8 {
 
 struct TrainerSettings {
   i64 dim;
+  i64 gate_dim;
   i64 window;  // time steps in a batch
   i64 num_sequences;
   i64 num_noise_samples;

@@ -282,18 +282,40 @@ vector<i64> Trie::look_up_text(In<i32> ids) const {
   return fields;
 }
 
-void Trie::prefetch_search(i64 level, i64 node, i64 word) const {
-  constexpr i64 NUM_INTERVALS = 4;  // It prefetches evenly spaced points of the range.
-  const PackedColumn& starts = levels[level].successor_starts;
-  const TrieLevel& successors = levels[level + 1];
-  const i64 first = min(starts[node], successors.size);
-  const i64 last = std::clamp(min(starts[node + 1] - 1, first + word), first, successors.size);
-  for (i64 point = 0; point <= NUM_INTERVALS; ++point) {
-    const i64 probe = first + (last - first) * point / NUM_INTERVALS;
-    prefetch_packed(successors.words, successors.word_bits, probe);
+Trie::SuccessorRange Trie::find_successors(i64 context) const {
+  require(context >= 0 && context < levels.back().first_id);
+  i64 level = 0;
+  while (context >= levels[level + 1].first_id) {
+    ++level;
   }
-  successors.count_sums.prefetch_header(last);
-  successors.successor_starts.prefetch_header(last);
+  const TrieLevel& parents = levels[level];
+  const TrieLevel& children = levels[level + 1];
+  const i64 parent = context - parents.first_id;
+  const i64 first = min(parents.successor_starts[parent], children.size);
+  return {children, first, std::clamp(parents.successor_starts[parent + 1], first, children.size)};
+}
+
+i32 Trie::successor_at(const NgramMatch& match, double position) const {
+  const auto [level, first, end] = find_successors(match.context);
+  const auto offset = i64(std::clamp(position, 0.0, double(max<i64>(end - first - 1, 0))));
+  return i32(min(level.word(first + offset), vocab_size() - 1));
+}
+
+i32 Trie::successor_at_repeat(const NgramMatch& match, double position) const {
+  const SuccessorRange range = find_successors(match.context);
+  const PackedColumn& repeat_sums = range.level.count_sums;
+  // A binary search for the last node whose repeats start at or before the position.
+  i64 low = range.first;
+  i64 high = range.end;
+  while (high - low > 1) {
+    const i64 middle = (low + high) / 2;
+    if (double(repeat_sums[middle] - repeat_sums[range.first]) <= position) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return successor_at(match, double(low - range.first));
 }
 
 vector<i64> Trie::list_successors(i64 context) const {

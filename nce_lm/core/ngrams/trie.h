@@ -107,8 +107,11 @@ class Trie {
   // Returns [1 + tokens, order - 1] matches for a text that starts a line. The first row is unused.
   vector<i64> look_up_text(In<i32> ids) const;
 
-  // Prefetches what a search for `word` among the successors of a node will read first.
-  void prefetch_search(i64 level, i64 node, i64 word) const;
+  // These two serve to draw a word that follows a match's context, which must have successors.
+  // Its successors are laid end to end, and they return the word at that position. In the first
+  // each has a length of 1, and in the second of its count - 1.
+  i32 successor_at(const NgramMatch& match, double position) const;
+  i32 successor_at_repeat(const NgramMatch& match, double position) const;
 
   // Calls `visit(word, count)` for each successor of the context with that n-gram id.
   template <class Visit> void for_each_successor(i64 context, Visit visit) const;
@@ -133,6 +136,13 @@ class Trie {
 
  private:
   struct Query;
+  // The nodes of a context's successors.
+  struct SuccessorRange {
+    const TrieLevel& level;
+    i64 first;
+    i64 end;
+  };
+  SuccessorRange find_successors(i64 context) const;
   void look_up_batch(const i32* ids, i64 num_tokens, NgramMatch* matches,
                      i64 min_context_count) const;
   void answer_queries(Out<Query> queries) const;
@@ -143,16 +153,8 @@ class Trie {
 };
 
 template <class Visit> void Trie::for_each_successor(i64 context, Visit visit) const {
-  require(context >= 0 && context < levels.back().first_id);
-  i64 level = 0;
-  while (context >= levels[level + 1].first_id) {
-    ++level;
-  }
-  const TrieLevel& parents = levels[level];
-  const TrieLevel children = levels[level + 1];  // a copy, which `visit` cannot change
-  const i64 parent = context - parents.first_id;
-  const i64 first = min(parents.successor_starts[parent], children.size);
-  const i64 end = std::clamp(parents.successor_starts[parent + 1], first, children.size);
+  const auto [level, first, end] = find_successors(context);
+  const TrieLevel children = level;  // a copy, which `visit` cannot change
   const i64 max_word = vocab_size() - 1;
   i64 sum_before = children.count_sums[first];
   for (i64 node = first; node < end; ++node) {

@@ -75,11 +75,65 @@ template <i64 HALF = LANES / 2, class Combine> float reduce(Floats x, Combine co
     return reduce<HALF / 2>(combine(x, swapped), combine);
   }
 }
-inline float reduce_sum(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return a + b; });
+constexpr auto SUM = [](Floats a, Floats b) { return a + b; };
+constexpr auto MAXIMUM = [](Floats a, Floats b) { return maximum(a, b); };
+inline float reduce_sum(Floats x) { return reduce(x, SUM); }
+inline float reduce_max(Floats x) { return reduce(x, MAXIMUM); }
+
+// One round of `reduce` for two vectors at once. The lanes in which the bit HALF is clear get the
+// results for `first`, and the other lanes get those for `second`.
+template <i64 HALF, class Combine, size_t... LANE>
+Floats fold_pair(Floats first, Floats second, Combine combine,
+                 std::index_sequence<LANE...> /*all_lanes*/) {
+  const Floats lower =
+      __builtin_shufflevector(first, second, ((LANE & HALF) != 0 ? LANES + LANE - HALF : LANE)...);
+  const Floats upper =
+      __builtin_shufflevector(first, second, ((LANE & HALF) != 0 ? LANES + LANE : LANE + HALF)...);
+  return combine(lower, upper);
 }
-inline float reduce_max(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return maximum(a, b); });
+
+// With a HALF of 1, lane i of the result is `reduce(make_vector(first + i), combine)`.
+template <i64 HALF, class Make, class Combine>
+[[gnu::always_inline]] inline Floats reduce_block(i64 first, Make make_vector, Combine combine) {
+  if constexpr (HALF == LANES) {
+    return make_vector(first);
+  } else {
+    return fold_pair<HALF>(reduce_block<2 * HALF>(first, make_vector, combine),
+                           reduce_block<2 * HALF>(first + HALF, make_vector, combine), combine,
+                           std::make_index_sequence<LANES>{});
+  }
+}
+
+// Sets results[i] to `reduce(make_vector(i), combine)` for each i below `count`, and fills their
+// padding. The vectors share their shuffles, so it is several times as fast as separate calls.
+template <class Make, class Combine>
+void reduce_each(i64 count, Make make_vector, Combine combine, float* results) {
+  i64 first = 0;
+  for (; first + LANES <= count; first += LANES) {
+    store(results + first, reduce_block<1>(first, make_vector, combine));
+  }
+  if (first < count) {
+    store(results + first, broadcast(reduce(make_vector(first), combine)));
+    for (i64 i = first + 1; i < count; ++i) {
+      results[i] = reduce(make_vector(i), combine);
+    }
+  }
+}
+
+template <i64 WIDTH> struct KnownWidth {
+  constexpr operator i64() const { return WIDTH; }
+};
+
+// Calls `kernel(width)`. The widths of narrow models are passed as constants, so that the compiler
+// unrolls the loops over their rows, which would otherwise cost as much as the arithmetic.
+template <class Kernel> void with_known_width(i64 width, Kernel kernel) {
+  if (width == CACHE_LINE_FLOATS) {
+    kernel(KnownWidth<CACHE_LINE_FLOATS>{});
+  } else if (width == 2 * CACHE_LINE_FLOATS) {
+    kernel(KnownWidth<2 * CACHE_LINE_FLOATS>{});
+  } else {
+    kernel(width);
+  }
 }
 
 // Evaluates a polynomial by Horner's rule. The coefficients start with that of the highest power.
@@ -91,20 +145,24 @@ template <class... Rest> Floats polynomial(Floats x, float leading, Rest... coef
 
 constexpr i32 MANTISSA_BITS = 23;  // of a float
 
-// Returns e^x, as 2^n · 2^f for an integer n and |f| <= ½. The result is clamped to 2^±60, which is
-// about e^±41, so that a product of two results is neither infinite nor denormal.
-inline Floats exp(Floats x) {
-  constexpr float LOG2_E = 1.44269504F;
+constexpr float LOG2_E = 1.44269504F;
+
+// Returns 2^x, as 2^n · 2^f for an integer n and |f| <= ½. The result is clamped to 2^±60, so that
+// a product of two results is neither infinite nor denormal.
+inline Floats exp2(Floats x) {
   constexpr float MAX_EXPONENT = 60;
   constexpr float EXPONENT_BIAS = 127;
   constexpr float OFFSET = ROUNDING_OFFSET + EXPONENT_BIAS;
-  const Floats exponent = minimum(maximum(x * LOG2_E, -MAX_EXPONENT), MAX_EXPONENT);
+  const Floats exponent = minimum(maximum(x, -MAX_EXPONENT), MAX_EXPONENT);
   const Floats rounded = exponent + OFFSET;  // Its lowest bits are the exponent field of 2^n.
   const Floats fraction = exponent - (rounded - OFFSET);
   const Floats two_to_fraction = polynomial(fraction, 0.00133852642F, 0.00966646966F, 0.0555037363F,
                                             0.240223478F, 0.693147182F, 1.0F);
   return two_to_fraction * std::bit_cast<Floats>(std::bit_cast<Uints>(rounded) << MANTISSA_BITS);
 }
+
+// Returns e^x, clamped to about e^±41.
+inline Floats exp(Floats x) { return exp2(x * LOG2_E); }
 
 // Returns ln x for a positive x, as n · ln 2 + ln m, where x = 2^n · m and √½ <= m < √2.
 inline Floats log(Floats x) {
@@ -166,22 +224,30 @@ inline float dot(const float* left, const float* right, i64 count) {
   return reduce_sum(sums);
 }
 
-// Returns the highest score. The padding must hold NEGLIGIBLE_SCORE.
-inline float max_score(const float* scores, i64 count) {
+// The functions below work on rows of scores, whose padding must hold NEGLIGIBLE_SCORE.
+
+// Returns the highest score of each lane.
+inline Floats max_score_by_lane(const float* scores, i64 count) {
   Floats maxima = load(scores);
   for (i64 i = LANES; i < count; i += LANES) {
     maxima = maximum(maxima, load(scores + i));
   }
-  return reduce_max(maxima);
+  return maxima;
+}
+inline float max_score(const float* scores, i64 count) {
+  return reduce_max(max_score_by_lane(scores, count));
 }
 
-// Returns Σ exp(score - shift). The padding must hold NEGLIGIBLE_SCORE.
-inline float sum_exp(const float* scores, i64 count, float shift) {
+// Returns Σ exp(score - shift) for each lane.
+inline Floats sum_exp_by_lane(const float* scores, i64 count, float shift) {
   Floats sums{};
   for (i64 i = 0; i < count; i += LANES) {
     sums += exp(load(scores + i) - shift);
   }
-  return reduce_sum(sums);
+  return sums;
+}
+inline float sum_exp(const float* scores, i64 count, float shift) {
+  return reduce_sum(sum_exp_by_lane(scores, count, shift));
 }
 
 inline void prefetch_row(const float* row, i64 count) {

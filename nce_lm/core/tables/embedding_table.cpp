@@ -5,6 +5,8 @@
 namespace NCE_ISA {
 namespace {
 
+constexpr float MIDDLE_CODE = 127.5F;  // of 8 bits
+
 // Reads LANES bytes, one into each lane.
 inline Ints load_bytes(const u8* bytes) {
   Ints lanes{};
@@ -16,8 +18,7 @@ inline Ints load_bytes(const u8* bytes) {
 
 }  // namespace
 
-EmbeddingTable::EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim)
-    : tiers(tiers), dim(dim) {
+EmbeddingTable::EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim) : dim(dim) {
   i64 remaining_rows = num_rows;
   for (const Tier& tier : tiers) {
     const bool has_scales = tier.bits == 8 || tier.bits == 4 || tier.bits == 2;
@@ -27,6 +28,9 @@ EmbeddingTable::EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim)
     require(tier.bits == 32 || len(tier.mean) == dim);
     require(!has_scales || len(tier.scales) == tier.num_rows);
     remaining_rows -= tier.num_rows;
+    if (tier.num_rows > 0) {
+      this->tiers.push_back(tier);
+    }
   }
   require(remaining_rows == 0);
 }
@@ -40,14 +44,27 @@ inline EmbeddingTable::Location EmbeddingTable::locate(i64 row) const {
   return {*tier, row};
 }
 
-void EmbeddingTable::prefetch_row(i64 row) const {
-  const auto [tier, index] = locate(row);
+inline void EmbeddingTable::prefetch_in_tier(const Tier& tier, i64 index) const {
   const i64 num_bytes = bytes_per_row(tier);
   for (i64 offset = 0; offset < num_bytes; offset += CACHE_LINE_BYTES) {
     prefetch(&tier.codes[index * num_bytes + offset]);
   }
-  if (index < len(tier.scales)) {
-    prefetch(&tier.scales[index]);
+  if (!tier.scales.empty()) {
+    prefetch(tier.scales.data() + index);
+  }
+}
+
+void EmbeddingTable::prefetch_rows(In<i32> rows) const {
+  if (tiers.size() == 1) {
+    const Tier only_tier = tiers[0];  // a copy, which the compiler can keep in registers
+    for (const i32 row : rows) {
+      prefetch_in_tier(only_tier, row);
+    }
+    return;
+  }
+  for (const i32 row : rows) {
+    const auto [tier, index] = locate(row);
+    prefetch_in_tier(tier, index);
   }
 }
 
@@ -107,10 +124,36 @@ inline void EmbeddingTable::decode_row(i64 row, float weight, float* __restrict 
 
 void EmbeddingTable::read_row(i64 row, float* to) const { decode_row<false>(row, 1, to); }
 
+// A run's tables and those of a plain export have a single tier, and get a loop of their own.
+void EmbeddingTable::read_rows(In<i32> rows, View to) const {
+  const bool is_simple = tiers.size() == 1 && dim % LANES == 0;
+  if (!is_simple || tiers[0].bits < 8) {
+    for (i64 i = 0; i < len(rows); ++i) {
+      read_row(rows[i], to[i]);
+    }
+    return;
+  }
+  const Tier tier = tiers[0];
+  with_known_width(dim, [&](auto width) {
+    for (i64 i = 0; i < len(rows); ++i) {
+      const i64 row = rows[i];
+      for (i64 column = 0; column < width; column += LANES) {
+        Floats values;
+        if (tier.bits == 32) {
+          std::memcpy(&values, &tier.codes[(row * width + column) * sizeof(float)], sizeof values);
+        } else {
+          const Floats codes = to_floats(load_bytes(&tier.codes[row * width + column]));
+          values = load(&tier.mean[column]) + tier.scales[row] * (codes - MIDDLE_CODE);
+        }
+        store(to[i] + column, values);
+      }
+    }
+  });
+}
+
 // The fast path of `add_rows`, for a single tier of 8 bits. It goes over all the rows for one cache
 // line of the sum at a time, which keeps that part of the sum in registers.
 void EmbeddingTable::add_8_bit_rows(In<WeightedRow> rows, float* to) const {
-  constexpr float MIDDLE_CODE = 127.5F;
   constexpr i64 NUM_VECTORS = CACHE_LINE_FLOATS / LANES;
   const Tier& tier = tiers[0];
   for (i64 first = 0; first < dim; first += CACHE_LINE_FLOATS) {
@@ -133,7 +176,8 @@ void EmbeddingTable::add_8_bit_rows(In<WeightedRow> rows, float* to) const {
 
 void EmbeddingTable::add_rows(In<WeightedRow> rows, float* to) const {
   for (const auto [row, weight] : rows) {
-    prefetch_row(row);
+    const auto [tier, index] = locate(row);
+    prefetch_in_tier(tier, index);
   }
   if (tiers.size() == 1 && tiers[0].bits == 8 && dim % CACHE_LINE_FLOATS == 0) {
     add_8_bit_rows(rows, to);

@@ -1,7 +1,7 @@
 // A stored table of vectors, which may be quantised. It is read where it is mapped, with no copy.
 #pragma once
 
-#include "simd/floats.h"
+#include "simd/matrix.h"
 
 namespace NCE_ISA {
 
@@ -27,9 +27,11 @@ class EmbeddingTable {
 
   // Writes a row's `dim` floats to `to`, and leaves any padding after them as it is.
   void read_row(i64 row, float* to) const;
+  // Does the same for several rows, which go to consecutive rows of `to`.
+  void read_rows(In<i32> rows, View to) const;
   // Adds the weighted sum of some rows to the `dim` floats at `to`.
   void add_rows(In<WeightedRow> rows, float* to) const;
-  void prefetch_row(i64 row) const;
+  void prefetch_rows(In<i32> rows) const;
 
  private:
   struct Location {
@@ -37,6 +39,7 @@ class EmbeddingTable {
     i64 index;  // of the row within the tier
   };
   Location locate(i64 row) const;
+  void prefetch_in_tier(const Tier& tier, i64 index) const;
   i64 bytes_per_row(const Tier& tier) const { return ceil_div(dim * tier.bits, 8); }
   template <bool ACCUMULATES> void decode_row(i64 row, float weight, float* to) const;
   void add_8_bit_rows(In<WeightedRow> rows, float* to) const;

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from nce_lm.base.arrays import Doubles, Floats, Ids, Indices
+from nce_lm.base.arrays import Booleans, Doubles, Floats, Ids, Indices
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import Context, LogZ
 from nce_lm.lm.model import ScoringModel
-from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.counts import TokenCounts
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.spelling import spelling_log_probs
 
@@ -34,6 +34,8 @@ State = Any
 StepFunction = Callable[[State, int], tuple[float, State, int]]
 # The same for a whole word, which may be given as its text or as an id.
 AdvanceFunction = Callable[[State, str | bytes | int], tuple[float, State, int]]
+# Takes some states. Returns, for each, ln of the probability that the next token is in some set.
+SetFunction = Callable[[Sequence[State]], Doubles]
 
 FOREIGN_STATE = "that is not a state of this model. Get one from its `start` or `advance`."
 
@@ -106,13 +108,13 @@ class Backend(ABC):
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> Iterator[TokenScores]:
         """Yield the scores of this rank's part of the text, in any order.
 
         A history starts afresh at each line or, if the context is "stream", at each document.
-        `matches` are the counts of each token's n-grams. The model looks them up itself unless they
-        are given, as leave-one-out scoring gives its corrected ones.
+        The model looks up the counts of each token's n-grams itself, unless there are
+        `given_counts`, as leave-one-out scoring gives its corrected ones.
         """
 
     @abstractmethod
@@ -122,6 +124,16 @@ class Backend(ABC):
     @abstractmethod
     def next_log_probs(self, states: Sequence[State]) -> NDArray[np.floating]:
         """Return the exact distribution of the token after each state, as [states, vocabulary]."""
+
+    def next_set_function(self, is_member: Booleans) -> SetFunction:
+        """Return a function that sums `next_log_probs` over the set of tokens that are marked."""
+
+        def set_log_probs(states: Sequence[State]) -> Doubles:
+            probs = np.exp(self.next_log_probs(states)[:, is_member], dtype=np.float64)
+            log_probs: Doubles = np.log(probs.sum(axis=1))
+            return log_probs
+
+        return set_log_probs
 
     @property
     def for_single_tokens(self) -> "Backend":
@@ -137,10 +149,10 @@ class Backend(ABC):
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> TokenScores:
         """Return the scores of the whole text, in order. See `score_in_batches`."""
-        batches = self.score_in_batches(text, method, context, matches)
+        batches = self.score_in_batches(text, method, context, given_counts)
         return self.join_batches(batches, len(text.ids))
 
     def join_batches(self, batches: Iterable[TokenScores], num_tokens: int) -> TokenScores:

@@ -5,13 +5,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
+from nce_lm.base.arrays import Booleans, Doubles, Floats, Ids
 from nce_lm.base.checksums import checksum_bytes
 from nce_lm.base.properties import cached_property
 from nce_lm.base.workers import map_with_thread_each
@@ -21,6 +22,7 @@ from nce_lm.lm.backends.base import (
     AdvanceFunction,
     Compute,
     LogZMethod,
+    SetFunction,
     State,
     StepFunction,
     TokenScores,
@@ -29,12 +31,15 @@ from nce_lm.lm.backends.core_model import make_core_model
 from nce_lm.lm.backends.core_threads import Span, count_threads, map_over_spans
 from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.counts import Matches, TokenCounts
+from nce_lm.lm.ngrams.hash_index import LazyIndex
 from nce_lm.storage.quantisation import dequantise_weights
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 Result = TypeVar("Result")
+Worker = TypeVar("Worker")
 
 # A short text's log-probability, its numbers of tokens and of unknown words, and each token's
 # log-probability as the bytes of a float64. It is a plain tuple, since that is quickest to make.
@@ -56,28 +61,33 @@ _MODEL_TAG_BYTES = 8
 # An empty array tells the core that an argument is absent, or that a result is not wanted.
 _NO_FLOATS = np.zeros(0, np.float32)
 _NO_IDS = np.zeros(0, np.int32)
-_NO_MATCHES = np.zeros(0, np.int64)
 
 
-class _ScorerPool:
-    """The core's scorers for one way of finding ln Z. Only one thread at a time may use each."""
+class _Pool(Generic[Worker]):
+    """Objects of the core that have buffers, so that only one thread at a time may use each."""
 
-    def __init__(self, normaliser: core.Normaliser) -> None:
-        self.normaliser = normaliser
-        self.idle: list[core.Scorer] = []  # Append a scorer to this when it is no longer needed.
+    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+        self._make_worker = make_worker
+        self.idle: list[Worker] = []  # Append a worker to this when it is no longer needed.
 
-    def take(self) -> core.Scorer:
-        """Return an idle scorer, or a new one. It takes no lock, which a fork could leave held."""
+    def take(self) -> Worker:
+        """Return an idle worker, or a new one. It takes no lock, which a fork could leave held."""
         try:
             return self.idle.pop()
         except IndexError:
-            return core.Scorer(self.normaliser)
+            return self._make_worker()
+
+    @contextmanager
+    def borrowing(self) -> Iterator[Worker]:
+        """Yield a worker, and take it back afterwards."""
+        worker = self.take()
+        yield worker
+        self.idle.append(worker)
 
 
 class _TokenArrays(NamedTuple):
     """The last arguments of `core.Scorer.score`. Each has one row for each token, or is empty."""
 
-    given_matches: Integers
     log_probs: Doubles
     log_zs: Floats
     softmax_posteriors: Floats = _NO_FLOATS
@@ -97,28 +107,32 @@ class CoreBackend(NetworkBackend):
         # Every state ends with this tag, a hash of the vocabulary and of a few trained weights.
         bias = model.weights["network.projection.bias"].astype(np.float32)
         self._model_tag = int(checksum_bytes([model.vocabulary.table, bias.data]), 16)
-        self._pools: dict[LogZMethod, _ScorerPool] = {}
+        self._index = model.counts.index if model.counts else LazyIndex()
+        self._normalisers: dict[LogZMethod, core.Normaliser] = {}
+        self._scorer_pools: dict[tuple[LogZMethod, core.HashIndex | None], _Pool[core.Scorer]] = {}
+        self._network_steppers = _Pool(partial(core.NetworkStepper, self._core_model))
 
     def score_in_batches(
         self,
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> Iterator[TokenScores]:
         def score_span(scorers: list[core.Scorer], ids: Ids, span: Span) -> TokenScores:
             scores = TokenScores.allocate(span.positions)
             arrays = _TokenArrays(
-                _rows_for_core(matches, span.positions) if matches else _NO_MATCHES,
                 scores.log_probs,
                 scores.log_zs,
                 scores.softmax_posteriors,
                 scores.longest_ngram_counts,
             )
-            _score_together(scorers, ids, span, arrays)
+            counts = given_counts.array if given_counts else _NO_FLOATS
+            _score_together(scorers, ids, span, counts, arrays)
             return scores
 
-        return self._map_over_spans(score_span, text, method, context, self._pool(method))
+        pool = self._scorers(method, self._index.for_scoring(len(text.ids)))
+        return self._map_over_spans(score_span, text, method, context, pool)
 
     def run_network(
         self, text: EncodedText, method: LogZMethod, context: Context = "line"
@@ -132,22 +146,21 @@ class CoreBackend(NetworkBackend):
 
         def fill_span(scorers: list[core.Scorer], ids: Ids, span: Span) -> None:
             arrays = _TokenArrays(
-                _NO_MATCHES,
                 output.log_probs[span.positions],
                 output.log_zs[span.positions],
                 hidden=output.hidden[span.positions],
             )
-            _score_together(scorers, ids, span, arrays)
+            _score_together(scorers, ids, span, _NO_FLOATS, arrays)
 
         # This pool is not kept, since fitting the ln Z head uses each of many shortlists once.
-        pool = _ScorerPool(self._make_normaliser(method))
+        pool = _Pool(partial(core.Scorer, self._make_normaliser(method), None))
         for _ in self._map_over_spans(fill_span, text, method, context, pool):
             pass
         return output
 
     def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
-        rows = _rows_for_core(matches, slice(None))
-        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(hidden, rows)
+        counts = matches.token_counts().array
+        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(hidden, counts)
         one_row_each = (len(hidden), -1)
         return GateOutput(
             logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_known
@@ -155,64 +168,84 @@ class CoreBackend(NetworkBackend):
 
     @cached_property
     def start_state(self) -> State:
-        return self._make_stepper(_NO_LOG_Z).start_state()
+        return core.Stepper(self._normaliser(_NO_LOG_Z), None, self._model_tag).start_state()
 
     def step_function(self, method: LogZMethod) -> StepFunction:
         return self._make_stepper(method).step_by_id
 
-    def advance_function(self, method: LogZMethod, fallback: AdvanceFunction) -> AdvanceFunction:
-        """Return a function that scores a word of the vocabulary without running any Python.
+    def make_word_stepper(
+        self,
+        method: LogZMethod,
+        token_ids: Callable[[Any, bool], tuple[int, ...]],
+        fallback: AdvanceFunction,
+    ) -> core.WordStepper:
+        """Return the core's way of stepping by whole words. `decoding/states.py` has the functions.
 
-        Any other word, and any state that is not this model's, is passed to `fallback`.
+        If words are split only at spaces, it looks up a known word without running any Python.
         """
-        return partial(
-            self._make_stepper(method).step_by_word, self.model.vocabulary.core_lexicon, fallback
-        )
+        splits_only_at_spaces = isinstance(self.model.tokenizer, WhitespaceTokenizer)
+        lexicon = self.model.vocabulary.core_lexicon if splits_only_at_spaces else None
+        return core.WordStepper(self._make_stepper(method), lexicon, token_ids, fallback)
 
     def short_text_function(self, method: LogZMethod) -> Callable[[bytes | Ids], ShortTextScore]:
         """Return a function that scores whole lines by one call to the core, in one thread.
 
         It takes their ids, or else clean text whose words are the model's tokens.
         """
-        pool = self._pool(method)
         lexicon = self.model.vocabulary.core_lexicon
+        find_index = self._index.for_scoring
+        index = find_index(0)
+        pool = self._scorers(method, index)
 
         def score(text: bytes | Ids) -> ShortTextScore:
+            nonlocal index, pool
             scorer = pool.take()
             if isinstance(text, bytes):
                 result = scorer.score_text(lexicon, text)
             else:
                 result = scorer.score_ids(text)
             pool.idle.append(scorer)
+            if index is None and (index := find_index(result[1])):
+                pool = self._scorers(method, index)
             return result
 
         return score
 
     def next_log_probs(self, states: Sequence[State]) -> Floats:
-        words_of_each, recurrent_state_of_each = zip(*map(self._unpack, states), strict=True)
-        latest_words = np.array(words_of_each)
-        hidden, _ = self.advance_network(latest_words, np.array(recurrent_state_of_each))
-        return self.distributions(hidden, latest_words)
+        return self.distributions(*self._read_states(states))
+
+    def next_set_function(self, is_member: Booleans) -> SetFunction:
+        word_sets = _Pool(partial(core.WordSet, is_member.astype(np.uint8)))
+
+        def set_log_probs(states: Sequence[State]) -> Doubles:
+            hidden, latest_words = self._read_states(states)
+            with self._predictors.borrowing() as predictor, word_sets.borrowing() as word_set:
+                return predictor.compute_set_log_probs(hidden, latest_words, word_set)
+
+        return set_log_probs
 
     def advance_network(self, latest_words: Ids, recurrent_states: Any) -> tuple[Floats, Any]:
-        pool = self._pool(_NO_LOG_Z)
-        scorer = pool.take()
         num_histories = len(latest_words)
         if recurrent_states is None:
-            recurrent_states = np.zeros((num_histories, scorer.state_size), np.float32)
-        words = latest_words[:, -scorer.context_size :].astype(np.int32)
-        hidden = scorer.advance_network(words, recurrent_states, num_histories)
-        pool.idle.append(scorer)
+            recurrent_states = np.zeros((num_histories, self._core_model.state_size), np.float32)
+        with self._network_steppers.borrowing() as stepper:
+            hidden = stepper.advance(self._context(latest_words), recurrent_states, num_histories)
         return hidden.reshape(num_histories, -1), recurrent_states
 
     def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
-        pool = self._pool(_NO_LOG_Z)
-        scorer = pool.take()
-        words = latest_words[:, -scorer.context_size :].astype(np.int32)
         log_probs = np.empty((len(hidden), len(self.model.vocabulary)), np.float32)
-        scorer.compute_distributions(self._core_output_layer, hidden, words, log_probs)
-        pool.idle.append(scorer)
+        with self._predictors.borrowing() as predictor:
+            predictor.compute_distributions(hidden, self._context(latest_words), log_probs)
         return log_probs
+
+    def sample_next_words(self, hidden: Floats, latest_words: Ids, uniforms: Doubles) -> Ids:
+        """Draw a word from each of the `distributions`, without computing them in full.
+
+        Each history has a number that is uniform in [0, 1). A word of -1 means that the model's
+        scores are not finite.
+        """
+        with self._predictors.borrowing() as predictor:
+            return predictor.sample(hidden, self._context(latest_words), uniforms)
 
     def weight(self, name: str) -> Floats:
         return self._float_weights[name]
@@ -237,7 +270,7 @@ class CoreBackend(NetworkBackend):
         text: EncodedText,
         method: LogZMethod,
         context: Context,
-        pool: _ScorerPool,
+        pool: _Pool[core.Scorer],
     ) -> Iterator[Result]:
         """Cut the text into spans, and yield the result of `function` for each."""
         ids = np.ascontiguousarray(text.ids, np.int32)
@@ -247,39 +280,47 @@ class CoreBackend(NetworkBackend):
         yield from map_over_spans(function, scorers, ids, document_starts, cost)
         pool.idle.extend(scorers)
 
-    def _unpack(self, state: State) -> tuple[Ids, Floats]:
-        """Return the latest words and the recurrent state. `core/lm/stepper.h` has the layout."""
-        start = self.start_state
-        has_right_size = isinstance(state, bytes) and len(state) == len(start)
-        if not (has_right_size and state[-_MODEL_TAG_BYTES:] == start[-_MODEL_TAG_BYTES:]):
-            raise ValueError(FOREIGN_STATE)
-        recurrent_size, num_words = self._state_sizes
-        recurrent_state = np.frombuffer(state, np.float32, recurrent_size)
-        latest_words = np.frombuffer(state, np.int32, num_words, offset=recurrent_state.nbytes)
-        return latest_words, recurrent_state
+    def _context(self, latest_words: Ids) -> Ids:
+        """Return as many of each history's latest words as the core reads."""
+        return latest_words[:, -self._core_model.context_size :].astype(np.int32)
 
-    @cached_property
-    def _state_sizes(self) -> tuple[int, int]:
-        """The numbers of floats and of words at the start of a state."""
-        scorer = core.Scorer(self._pool(_NO_LOG_Z).normaliser)
-        return scorer.state_size, scorer.context_size
+    def _read_states(self, states: Sequence[State]) -> tuple[Floats, Ids]:
+        """Return each state's hidden vector and latest words. See `core/lm/stepper.h`."""
+        start = self.start_state
+        for state in states:
+            has_right_size = isinstance(state, bytes) and len(state) == len(start)
+            if not (has_right_size and state[-_MODEL_TAG_BYTES:] == start[-_MODEL_TAG_BYTES:]):
+                raise ValueError(FOREIGN_STATE)
+        fields = np.frombuffer(b"".join(states), np.int32).reshape(len(states), -1)
+        state_size = self._core_model.state_size
+        recurrent_states = fields[:, :state_size].copy().view(np.float32)
+        latest_words = fields[:, state_size : state_size + self._core_model.context_size].copy()
+        hidden, _ = self.advance_network(latest_words, recurrent_states)
+        return hidden, latest_words
 
     @cached_property
     def _float_weights(self) -> Arrays:
         return dequantise_weights(self.model.weights, self.model.vocabulary.unigram())
 
     @cached_property
-    def _core_output_layer(self) -> core.LinearLayer:
-        return self._core_model.build_output_layer()
+    def _predictors(self) -> _Pool[core.NextWordPredictor]:
+        output_layer = self._core_model.build_output_layer()
+        return _Pool(partial(core.NextWordPredictor, self._core_model, output_layer))
 
     def _make_stepper(self, method: LogZMethod) -> core.Stepper:
-        return core.Stepper(self._pool(method).normaliser, self._model_tag)
+        index = self._index.for_scoring(math.inf)  # A decoder may go on for any length of time.
+        return core.Stepper(self._normaliser(method), index, self._model_tag)
 
-    def _pool(self, method: LogZMethod) -> _ScorerPool:
-        pool = self._pools.get(method)
-        if pool is None:  # If two threads get here at once, both take the first pool that is made.
-            pool = self._pools.setdefault(method, _ScorerPool(self._make_normaliser(method)))
-        return pool
+    def _scorers(self, method: LogZMethod, index: core.HashIndex | None) -> _Pool[core.Scorer]:
+        if (method, index) not in self._scorer_pools:
+            pool = _Pool(partial(core.Scorer, self._normaliser(method), index))
+            self._scorer_pools[method, index] = pool
+        return self._scorer_pools[method, index]
+
+    def _normaliser(self, method: LogZMethod) -> core.Normaliser:
+        if method not in self._normalisers:
+            self._normalisers[method] = self._make_normaliser(method)
+        return self._normalisers[method]
 
     def _make_normaliser(self, method: LogZMethod) -> core.Normaliser:
         """Tell the core how to find ln Z. With no head, shortlist or constant, it is exact."""
@@ -308,12 +349,9 @@ class CoreBackend(NetworkBackend):
         )
 
 
-def _rows_for_core(matches: Matches, positions: slice) -> Integers:
-    """Return the matches of those tokens as the core takes them: [tokens, order - 1, fields]."""
-    return np.array([field[:, positions] for field in matches]).T.copy()
-
-
-def _score_together(scorers: list[core.Scorer], ids: Ids, span: Span, arrays: _TokenArrays) -> None:
+def _score_together(
+    scorers: list[core.Scorer], ids: Ids, span: Span, given_counts: Floats, arrays: _TokenArrays
+) -> None:
     """Score a span of the ids into the arrays. Each scorer's thread takes an equal part."""
     num_tokens = span.stop - span.start
 
@@ -321,6 +359,8 @@ def _score_together(scorers: list[core.Scorer], ids: Ids, span: Span, arrays: _T
         start = num_tokens * index // len(scorers)
         stop = num_tokens * (index + 1) // len(scorers)
         rows = (array[start:stop] for array in arrays)
-        scorers[index].score(ids, span.start + start, span.history_start, span.continues, *rows)
+        scorers[index].score(
+            ids, span.start + start, span.history_start, span.continues, given_counts, *rows
+        )
 
     map_with_thread_each(score_part, range(len(scorers)))

@@ -4,6 +4,7 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.lm.model import LanguageModel
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM
 from nce_lm.storage.quantisation import is_word_table, table_tiers
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
@@ -33,6 +34,7 @@ def make_core_model(model: LanguageModel) -> core.Model:
         trie=model.counts.core if model.counts else None,
         vocab_size=len(vocabulary),
         dim=settings.dim,
+        gate_dim=settings.gate_dim or DEFAULT_GATE_DIM,
         num_layers=settings.layers if is_lstm else 0,
         span=0 if is_lstm else settings.span,
         end_id=vocabulary.end_id,

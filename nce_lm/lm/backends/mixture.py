@@ -28,7 +28,7 @@ from nce_lm.lm.backends.base import (
 from nce_lm.lm.backends.kenlm import KenlmBackend
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
 from nce_lm.lm.model import Mixture
-from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.counts import TokenCounts
 from nce_lm.text.encoded_text import EncodedText
 from nce_lm.text.vocabulary import Vocabulary
 
@@ -120,7 +120,7 @@ class MixtureBackend(Backend):
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> Iterator[TokenScores]:
         return map(self.mix_scores, self.score_members(text, method, context))
 

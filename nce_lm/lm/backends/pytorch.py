@@ -27,7 +27,7 @@ from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES, CoreBackend
 from nce_lm.lm.backends.network import GateOutput, NetworkBackend, NetworkOutput
 from nce_lm.lm.backends.torch_windows import PADDING, cut_into_windows
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.counts import Matches, TokenCounts
 from nce_lm.lm.nn.gate import GateWeights, gate_features
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import NetworkState
@@ -86,12 +86,12 @@ class TorchBackend(NetworkBackend):
         text: EncodedText,
         method: LogZMethod,
         context: Context = "line",
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> Iterator[TokenScores]:
         if method not in self._normalisers:
             self._normalisers[method] = self.make_normaliser(method)
         normaliser = self._normalisers[method]
-        for positions, prediction in self.predict(text, normaliser, context, matches):
+        for positions, prediction in self.predict(text, normaliser, context, given_counts):
             scores = _to_token_scores(positions, prediction)
             scores.log_probs[:] += method.spelling_log_probs(text.ids[positions])
             yield scores
@@ -203,7 +203,7 @@ class TorchBackend(NetworkBackend):
         text: EncodedText,
         normaliser: Normaliser,
         context: Context,
-        matches: Matches | None = None,
+        given_counts: TokenCounts | None = None,
     ) -> Iterator[tuple[Indices, Prediction]]:
         """Yield the positions of some of this rank's tokens, with the module's output for them.
 
@@ -218,7 +218,7 @@ class TorchBackend(NetworkBackend):
             real_cells = np.flatnonzero(window.positions != PADDING)
             cells = np.ascontiguousarray(real_cells[runtime.ranks.rank :: self.num_ranks])
             positions = window.positions.ravel()[cells]
-            batch = self._make_batch(window, cells, self._features(text, positions, matches))
+            batch = self._make_batch(window, cells, self._features(text, positions, given_counts))
             prediction = self.module(batch, normaliser, state, runtime.dtype)
             state = prediction.state
             yield positions, prediction
@@ -230,16 +230,17 @@ class TorchBackend(NetworkBackend):
         return module.to(self.runtime.device).eval()
 
     def _features(
-        self, text: EncodedText, positions: Indices, matches: Matches | None
+        self, text: EncodedText, positions: Indices, given_counts: TokenCounts | None
     ) -> Floats | None:
         """Return the gate's features of the tokens at those positions, if the model has a gate."""
         counts = self.model.counts
         if not counts:
             return None
-        if matches:
-            selected = Matches._make(array[:, positions] for array in matches)
+        if given_counts:
+            selected = given_counts.at(positions)
         else:
-            selected = counts.look_up_at(text.ids, positions, self.model.vocabulary.unk_id)
+            unk_id = self.model.vocabulary.unk_id
+            selected = counts.look_up_at(text.ids, positions, unk_id).token_counts()
         return _to_numpy(gate_features(selected, _CPU))
 
     def _make_batch(self, window: TargetTokens, cells: Indices, features: Floats | None) -> Batch:
@@ -260,11 +261,12 @@ class TorchBackend(NetworkBackend):
         self, state: _History, word: int, matches: Matches | None, normaliser: Normaliser
     ) -> Prediction:
         to_device = self.runtime.to_device
+        features = gate_features(matches.token_counts(), self.runtime.device) if matches else None
         batch = Batch(
             inputs=to_device(np.array([[state.words[-1]]])),
             starts_history=to_device(np.array([[len(state.words) == 1]])),
             targets=to_device(np.array([word])),
-            gate_features=gate_features(matches, self.runtime.device) if matches else None,
+            gate_features=features,
             scored_indices=to_device(np.zeros(1, np.int64)),
         )
         dtype = self.runtime.dtype
@@ -288,7 +290,7 @@ class TorchBackend(NetworkBackend):
     @torch.no_grad()
     def _gate_weights(self, hidden: Floats, matches: Matches) -> GateWeights:
         assert self.module.gate
-        features = gate_features(matches, self.runtime.device)
+        features = gate_features(matches.token_counts(), self.runtime.device)
         weights: GateWeights = self.module.gate(self.runtime.to_device(hidden), features)
         return weights
 

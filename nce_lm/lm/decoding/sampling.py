@@ -7,7 +7,6 @@ seed gives the same first lines however many are asked for.
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from nce_lm.base.arrays import Array, Booleans, Ids, Indices, Integers
 from nce_lm.config.sampling import SamplingOptions
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import LINE_END
-from nce_lm.lm.backends.base import Backend, LogZMethod
-from nce_lm.lm.backends.network import NetworkBackend
+from nce_lm.lm.backends.base import Backend
+from nce_lm.lm.decoding.predictors import NOT_DRAWN, Predictor, make_predictor
 from nce_lm.lm.model import ScoringModel
 from nce_lm.text.coverage import OovCounter
 from nce_lm.text.file_encoder import tokenise_segments
@@ -105,68 +104,53 @@ def _sample_batch(
     """
     vocabulary = backend.model.vocabulary
     num_lines = len(generators)
-    predictor = _make_predictor(backend.for_single_tokens, num_lines)
-    is_unk_barred = sampling.no_unk or vocabulary.counts[vocabulary.unk_id] == 0
+    predictor = make_predictor(backend.for_single_tokens, num_lines)
+    is_barred_later = np.zeros(len(vocabulary), bool)
+    is_barred_later[vocabulary.unk_id] = sampling.no_unk or not vocabulary.counts[vocabulary.unk_id]
+    is_barred = is_barred_first | is_barred_later
     lines: list[list[int]] = [[] for _ in range(num_lines)]
     unfinished = np.arange(num_lines)
     inputs = history[:, None].repeat(num_lines, axis=1)  # [tokens, lines]
-    for step in range(sampling.max_tokens):
-        log_probs = predictor.read_and_predict(inputs, unfinished)
-        if is_unk_barred:
-            log_probs[:, vocabulary.unk_id] = -math.inf
-        if step == 0:
-            log_probs[:, is_barred_first] = -math.inf
-        backend.refuse_non_finite(float(log_probs.max()))
-
+    for _ in range(sampling.max_tokens):
+        predictor.read(inputs, unfinished)
         sampled_ids = np.full(num_lines, vocabulary.end_id)  # A finished line stays at </s>.
-        for line, line_log_probs in zip(unfinished, log_probs, strict=True):
-            sampled_ids[line] = sample_token(line_log_probs, generators[line].random(), sampling)
+        sampled_ids[unfinished] = _sample_next(
+            predictor, unfinished, generators, is_barred, sampling
+        )
+        is_barred = is_barred_later
         unfinished = np.flatnonzero(sampled_ids != vocabulary.end_id)
         if len(unfinished) == 0:
             break
-        for line in unfinished:
-            lines[line].append(int(sampled_ids[line]))
+        for line, token_id in zip(
+            unfinished.tolist(), sampled_ids[unfinished].tolist(), strict=True
+        ):
+            lines[line].append(token_id)
         inputs = sampled_ids[None]
     return lines
 
 
-class _NetworkPredictor:
-    """Follows a batch of lines with a single model, whose network reads all of them at once."""
+def _sample_next(
+    predictor: Predictor,
+    lines: Indices,
+    generators: list[np.random.Generator],
+    is_barred: Booleans,
+    sampling: SamplingOptions,
+) -> Ids:
+    """Return the next token of each of those lines, which is never one that `is_barred` marks.
 
-    def __init__(self, backend: NetworkBackend, num_lines: int) -> None:
-        self._backend = backend
-        # The ids of each line's last few tokens, as [lines, tokens], with the newest on the right.
-        self._latest_words = backend.line_start_words(num_lines)
-        self._recurrent_states: Any = None
-
-    def read_and_predict(self, inputs: Integers, unfinished: Indices) -> Array:
-        """Read [tokens, lines] more ids. Return log-probabilities as [unfinished, vocabulary]."""
-        for ids in inputs.astype(np.int32):
-            self._latest_words = np.column_stack([self._latest_words[:, 1:], ids])
-            hidden, self._recurrent_states = self._backend.advance_network(
-                self._latest_words, self._recurrent_states
-            )
-        return self._backend.distributions(hidden[unfinished], self._latest_words[unfinished])
-
-
-class _MixturePredictor:
-    """Does the same with a mixture, which has no one network, by stepping each line's state."""
-
-    def __init__(self, backend: Backend, num_lines: int) -> None:
-        self._backend = backend
-        # The steps' scores are not used, so a quick estimate of ln Z will do.
-        self._step = backend.step_function(LogZMethod("learnt"))
-        self._states = [backend.start_state] * num_lines
-
-    def read_and_predict(self, inputs: Integers, unfinished: Indices) -> Array:
-        states = self._states
-        for line in unfinished:
-            for token_id in inputs[:, line].tolist():
-                states[line] = self._step(states[line], token_id)[1]
-        return self._backend.next_log_probs([states[line] for line in unfinished])
-
-
-def _make_predictor(backend: Backend, num_lines: int) -> _NetworkPredictor | _MixturePredictor:
-    if isinstance(backend, NetworkBackend):
-        return _NetworkPredictor(backend, num_lines)
-    return _MixturePredictor(backend, num_lines)
+    The core can draw from the model's own distribution without computing all of it. If it draws a
+    barred token, that line draws again from the other tokens, which leaves their odds as they were.
+    """
+    ids = np.full(len(lines), NOT_DRAWN, np.int32)
+    if sampling.temperature == 1 and sampling.top_p == 1:
+        uniforms = np.array([generators[line].random() for line in lines.tolist()])
+        ids = predictor.draw_quickly(lines, uniforms)
+    remaining = np.flatnonzero((ids == NOT_DRAWN) | is_barred[ids])
+    if len(remaining) == 0:
+        return ids
+    log_probs = predictor.distributions(lines[remaining])
+    log_probs[:, np.flatnonzero(is_barred)] = -math.inf
+    predictor.backend.refuse_non_finite(float(log_probs.max()))
+    for index, line_log_probs in zip(remaining, log_probs, strict=True):
+        ids[index] = sample_token(line_log_probs, generators[lines[index]].random(), sampling)
+    return ids

@@ -11,18 +11,18 @@ from functools import lru_cache
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
 from nce_lm.base.properties import cached_property
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import END, START
-from nce_lm.lm.backends.base import FOREIGN_STATE, AdvanceFunction, Backend, State
+from nce_lm.lm.backends.base import FOREIGN_STATE, Backend, State
 from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
 from nce_lm.lm.model import ScoringModel
 from nce_lm.lm.scoring.fragments import FirstTokenScorer
-from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 TokenIds = tuple[int, ...]
 
@@ -127,15 +127,11 @@ class Stepper:
         except ValueError:
             raise NceLmError(FOREIGN_STATE) from None
 
-    def advance_function(self) -> AdvanceFunction:
-        """Return the quickest equivalent of `advance`.
-
-        If words are split only at spaces, the core can look up a known word without any Python.
-        """
-        splits_only_at_spaces = isinstance(self.model.tokenizer, WhitespaceTokenizer)
-        if splits_only_at_spaces and isinstance(self.backend, CoreBackend):
-            return self.backend.advance_function(self._log_z_method, fallback=self.advance)
-        return self.advance
+    def make_core_stepper(self) -> core.WordStepper | None:
+        """Return a quicker equivalent of `advance`, or None if the core does not run the model."""
+        if not isinstance(self.backend, CoreBackend):
+            return None
+        return self.backend.make_word_stepper(self._log_z_method, self.token_ids, self.advance)
 
     def state_after(self, text: str) -> State:
         """Return the state after a line has begun with that text."""

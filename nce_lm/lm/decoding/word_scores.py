@@ -27,6 +27,8 @@ class WordScorer:
     def __init__(self, stepper: Stepper, has_line_start: bool) -> None:
         self._stepper = stepper
         self._boundaries = WordBoundaries(stepper.model)
+        # A word has ended if the next token starts one.
+        self._end_log_probs = stepper.backend.next_set_function(self._boundaries.starts_word)
         self._first_state = stepper.start_state if has_line_start else stepper.state_after_unk()
 
     def score_words(self, words: TokenisedWords) -> Iterator[Token]:
@@ -35,8 +37,7 @@ class WordScorer:
         previous_end_log_prob = 0.0
         while batch := list(islice(words_with_states, _BATCH_WORDS)):
             states = [state for _, state in batch if state is not None]
-            distributions = self._stepper.backend.next_log_probs(states) if states else ()
-            end_log_probs = map(self._boundaries.end_log_prob, distributions)
+            end_log_probs = iter(self._end_log_probs(states).tolist() if states else ())
             for (word, word_id, log_prob), state in batch:
                 end_log_prob = 0.0 if state is None else next(end_log_probs)
                 yield word, word_id, log_prob + end_log_prob - previous_end_log_prob

@@ -4,6 +4,7 @@ Every language model with counts uses these files. Start with the first two.
 
     counts.py      `Matches`, the result of a look-up, and `Ngrams`, a list of n-grams
     trie.py        `Trie`, which stores the counts
+    hash_index.py  a copy of them that is larger, and quicker to search
     counting.py    counts a corpus
     merging.py     merges the counts of two corpora
     pruning.py     removes n-grams, to save space or to hide rare text

@@ -1,4 +1,4 @@
-"""The two shapes that n-gram counts come in: the result of a look-up, and a sorted list."""
+"""The shapes that n-gram counts come in: the results of look-ups, and a sorted list."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,9 +6,30 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Booleans, Ids, Integers
+from nce_lm.base.arrays import Booleans, Floats, Ids, Indices, Integers
 
 NONE = -1  # stands in for a word, an n-gram or a context that is absent
+
+
+class TokenCounts:
+    """All that the gate needs to know of some tokens' counts, as the core's `TokenCounts` has it.
+
+    `array` is [4, order - 1, tokens], and the other attributes are its four parts. They mean what
+    the fields of `Matches` do, except that `repeats` is `total - num_successors`.
+    """
+
+    def __init__(self, array: Floats) -> None:
+        self.array = array
+        self.ngram_count, self.repeats, self.num_successors, self.pruned_total = array
+
+    @classmethod
+    def allocate(cls, num_contexts: int, num_tokens: int) -> "TokenCounts":
+        """Return uninitialised counts."""
+        return cls(np.empty((4, num_contexts, num_tokens), np.float32))
+
+    def at(self, positions: Indices) -> "TokenCounts":
+        """Return the counts of the tokens at those positions."""
+        return TokenCounts(self.array.take(positions, axis=2))
 
 
 class Matches(NamedTuple):
@@ -28,6 +49,13 @@ class Matches(NamedTuple):
     context_length: Integers  # the words in the context: k + 1, or fewer near the start of a line
     context_id: Integers  # the context's id in the trie, or NONE
     ngram_id: Integers  # the id of the context followed by the token, or NONE
+
+    def token_counts(self) -> TokenCounts:
+        """Return the part of the matches that the gate needs."""
+        # This subtraction is done in integers, because float32 would round large counts.
+        repeats = self.total - self.num_successors
+        parts = [self.ngram_count, repeats, self.num_successors, self.pruned_total]
+        return TokenCounts(np.array(parts, np.float32))
 
     def longest_ngram_lengths(self) -> Integers:
         """Return the length of the longest counted n-gram that ends at each token, at least 1."""

@@ -18,6 +18,7 @@ from nce_lm.base.arrays import Array, Floats, Ids, Integers
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.properties import cached_property
 from nce_lm.lm.ngrams.counts import NONE, Matches, Ngrams
+from nce_lm.lm.ngrams.hash_index import LazyIndex
 
 # A number for each n-gram id, which says how much that n-gram is worth keeping.
 Grades = NDArray[np.uint16]
@@ -44,6 +45,7 @@ class Trie:
         num_ngrams: the number of n-grams of two words or more.
         min_counts: [order + 1], by an n-gram's length. Any with a lower count have been pruned.
         core: the core's view of the arrays.
+        index: a quicker way to look up n-grams, if one was stored with them.
     """
 
     def __init__(self, arrays: dict[str, Array], end_id: int) -> None:
@@ -60,6 +62,7 @@ class Trie:
         # trie that comes straight from counting makes the promise, and a merged one does not.
         is_unpruned = bool(arrays["is_whole"][0])
         self.core = core.Trie(arrays["sizes"], columns, is_unpruned, end_id)
+        self.index = LazyIndex()
         if self.min_counts.shape != (self.order + 1,) or self.min_counts.dtype != np.int64:
             raise ValueError("its floors do not fit its counts")
 

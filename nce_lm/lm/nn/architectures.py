@@ -11,7 +11,7 @@ from nce_lm.config.schema import ModelConfig
 # Word vectors start uniform within ± this, which gives them a standard deviation of 0.05.
 INITIAL_VECTOR_BOUND = 0.05 * 3**0.5
 # The gate's hidden units.
-GATE_WIDTH = 32
+DEFAULT_GATE_DIM = 32
 # The gate's initial logit for the softmax. The other components start at 0, so the softmax begins
 # with about half of the weight.
 INITIAL_SOFTMAX_LOGIT = 1.5

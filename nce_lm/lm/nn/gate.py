@@ -18,12 +18,11 @@ This is the reference. The C++ core has the only other copy of the gate and of i
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, MASKED_LOGIT
+from nce_lm.lm.ngrams.counts import TokenCounts
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_SOFTMAX_LOGIT, MASKED_LOGIT
 
 # The gate has three inputs for each context: see `gate_features`.
 _INPUTS_PER_CONTEXT = 3
@@ -41,24 +40,12 @@ class CountEvidence(NamedTuple):
     pruned_total: Tensor  # the summed counts of the successors that pruning removed
 
 
-def count_evidence(matches: Matches, device: torch.device) -> CountEvidence:
+def count_evidence(counts: TokenCounts, device: torch.device) -> CountEvidence:
     """Turn the raw counts of some tokens into their probabilities under each context."""
-    # The subtractions are done in integers, because float32 would round large counts.
-    was_seen = np.minimum(matches.ngram_count, 1)
-    discounted_counts = matches.ngram_count - was_seen
-    discounted_totals = matches.total - matches.num_successors
-    stacked = np.array(
-        [
-            discounted_counts,
-            discounted_totals,
-            was_seen,
-            matches.num_successors,
-            matches.pruned_total,
-        ],
-        np.float32,
-    )
-    by_token = torch.from_numpy(stacked).to(device).transpose(1, 2)
-    discounted_count, discounted_total, uniform_count, num_successors, pruned_total = by_token
+    by_token = torch.from_numpy(counts.array).to(device).transpose(1, 2)
+    ngram_count, discounted_total, num_successors, pruned_total = by_token
+    uniform_count = ngram_count.clamp(max=1)
+    discounted_count = ngram_count - uniform_count
     return CountEvidence(
         discounted_total=discounted_total,
         num_successors=num_successors,
@@ -68,7 +55,7 @@ def count_evidence(matches: Matches, device: torch.device) -> CountEvidence:
     )
 
 
-def gate_features(matches: Matches, device: torch.device) -> Tensor:
+def gate_features(counts: TokenCounts, device: torch.device) -> Tensor:
     """Return all that the gate needs from the counts, as float32 [tokens, 7 · contexts + 1].
 
     None of it depends on the model's weights, so it can be computed ahead of a training step. A
@@ -84,7 +71,7 @@ def gate_features(matches: Matches, device: torch.device) -> Tensor:
     prior is the logarithm of the fraction of its words that remain, which passes the weight of the
     missing words to the other components.
     """
-    evidence = count_evidence(matches, device)
+    evidence = count_evidence(counts, device)
     unpruned_successors = evidence.num_successors + evidence.pruned_total
     unpruned_total = evidence.discounted_total + unpruned_successors
     inputs = [
@@ -174,14 +161,14 @@ class Gate(nn.Module):
     sharpness: Tensor  # a scalar
     corrections: Tensor  # [contexts + 1, components]
 
-    def __init__(self, dim: int, order: int) -> None:
+    def __init__(self, dim: int, order: int, gate_dim: int = DEFAULT_GATE_DIM) -> None:
         super().__init__()
         num_contexts = order - 1
         num_components = 2 * num_contexts + 1
         # These attributes' names are the names of the weights in stored models.
-        self.of_counts = nn.Linear(_INPUTS_PER_CONTEXT * num_contexts, GATE_WIDTH)
-        self.of_hidden = nn.Linear(dim, GATE_WIDTH, bias=False)
-        self.output = nn.Linear(GATE_WIDTH, num_components)
+        self.of_counts = nn.Linear(_INPUTS_PER_CONTEXT * num_contexts, gate_dim)
+        self.of_hidden = nn.Linear(dim, gate_dim, bias=False)
+        self.output = nn.Linear(gate_dim, num_components)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
         nn.init.constant_(self.output.bias[:1], INITIAL_SOFTMAX_LOGIT)

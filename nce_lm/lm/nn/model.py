@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
-from nce_lm.lm.nn.architectures import INITIAL_VECTOR_BOUND
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_VECTOR_BOUND
 from nce_lm.lm.nn.gate import Gate, GatedPrediction
 from nce_lm.lm.nn.networks import NETWORKS, NetworkState
 from nce_lm.nce.softmax import SoftmaxOutput
@@ -85,7 +85,8 @@ class TorchModel(nn.Module):
             self.words = SparseEmbedding(len(unigram), config.dim)
             self.untied_words = None if config.tied else SparseEmbedding(len(unigram), config.dim)
             self.network = NETWORKS[config.arch](config)
-            self.gate = Gate(config.dim, config.ngrams) if config.ngrams else None
+            gate_dim = config.gate_dim or DEFAULT_GATE_DIM
+            self.gate = Gate(config.dim, config.ngrams, gate_dim) if config.ngrams else None
             if seed is not None:
                 for table in self.tables:
                     table.weight.uniform_(-INITIAL_VECTOR_BOUND, INITIAL_VECTOR_BOUND)

@@ -22,13 +22,13 @@ from nce_lm.lm.backends.base import Backend, LogZMethod
 from nce_lm.lm.backends.mixture import MemberBackend, MixtureBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
-from nce_lm.lm.ngrams.counts import Matches
-from nce_lm.lm.ngrams.leave_out import count_within_records, find_counted_lines, leave_out_records
+from nce_lm.lm.ngrams.counts import TokenCounts
+from nce_lm.lm.ngrams.leave_out import leave_out_records
 from nce_lm.lm.scoring.plain import TokenScorer
 from nce_lm.storage.layout import REPORT
 from nce_lm.text.encoded_text import EncodedText
 
-# The most tokens that are left out at once. Each takes about a kilobyte meanwhile.
+# The most tokens that are left out at once. Each takes some 100 bytes meanwhile.
 _BATCH_TOKENS = 1 << 16
 # Where a batch begins inside a history, the network first reads this many earlier tokens.
 _WARM_UP_TOKENS = 1024
@@ -62,7 +62,7 @@ class LeftOut(NamedTuple):
     """The result of leaving out each record of a batch."""
 
     log_probs: Doubles
-    matches: Matches  # What the counts say of each token, with its record subtracted.
+    counts: TokenCounts  # What the counts say of each token, with its record subtracted.
 
 
 @dataclass
@@ -78,45 +78,27 @@ class LeaveOneOut:
     _has_warned_of_pruning: bool = False
 
     def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
-        if self.is_corpus:
-            return self._leave_out_all(ids, record_ends, document_starts)
-
-        # Score plainly first, which also shows which lines the model has counted. Only the records
-        # that have such a line are scored again, so new text stays quick.
-        plain = self.backend.score(EncodedText(ids, document_starts, 0), self.method, self.context)
-        counts = plain.longest_ngram_counts
-        line_ends = self._line_ends(ids)
-        is_line_counted = find_counted_lines(counts, may_be_counted=counts > 0, line_ends=line_ends)
-        if not is_line_counted.any():
-            return plain.log_probs
-        if self.context == "stream":  # Every line depends on the lines before it.
-            return self._leave_out_all(ids, record_ends, document_starts)
-        records = np.unique(record_ends.searchsorted(line_ends[is_line_counted]))
-        positions, selected_ends = _select_records(record_ends, records)
-        log_probs = plain.log_probs
-        log_probs[positions] = self._leave_out_all(
-            ids[positions], selected_ends, document_starts[:1]
-        )
-        return log_probs
+        if self.context == "stream" and not self.is_corpus and self._is_new(ids, record_ends):
+            # In batches, the network would read only the end of a long history.
+            text = EncodedText(ids, document_starts, 0)
+            return self.backend.score(text, self.method, self.context).log_probs
+        return self._leave_out_all(ids, record_ends, document_starts)
 
     def leave_out_batch(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> LeftOut:
         """Score a batch, leaving each of its records out in turn. The last line may be unfinished.
 
         The three steps are those at the top of this module.
         """
-        model = self.backend.model
-        assert model.counts
-
         # 1. Score with counts from which each token's record has been subtracted.
-        matches = model.counts.look_up(model.vocabulary.replace_oov(ids))
-        self._warn_if_pruned(matches)
-        line_ends = np.append(self._line_ends(ids[:-1]), len(ids))
-        matches, was_counted = leave_out_records(matches, line_ends, record_ends, self.is_corpus)
+        counts, was_counted = self._subtract_records(ids, record_ends)
+        self._warn_if_pruned(counts)
         text = EncodedText(ids, document_starts, 0)
-        log_probs = self.backend.score(text, self.method, self.context, matches).log_probs
+        log_probs = self.backend.score(text, self.method, self.context, counts).log_probs
+        if not was_counted.any():
+            return LeftOut(log_probs, counts)
 
         # 2. Charge for memorisation, but not for an n-gram that the rest of the corpus has too.
-        is_only_here = was_counted & (matches.ngram_count[-1] == 0)
+        is_only_here = was_counted & (counts.ngram_count[-1] == 0)
         without_spelling = log_probs - self.method.spelling_log_probs(ids)
         log_probs += self.memorisation * is_only_here * without_spelling
 
@@ -125,7 +107,22 @@ class LeaveOneOut:
             rare = self._find_rare_words(ids, record_ends, is_only_here)
             if len(rare):
                 log_probs[rare] = np.minimum(log_probs[rare], self._log_probs_if_unknown(ids[rare]))
-        return LeftOut(log_probs, matches)
+        return LeftOut(log_probs, counts)
+
+    def _subtract_records(self, ids: Ids, record_ends: Indices) -> tuple[TokenCounts, Booleans]:
+        model = self.backend.model
+        assert model.counts
+        known_ids = model.vocabulary.replace_oov(ids)
+        threads = self.backend.compute.threads
+        return leave_out_records(model.counts, known_ids, record_ends, self.is_corpus, threads)
+
+    def _is_new(self, ids: Ids, record_ends: Indices) -> bool:
+        """Return whether the model has counted none of the text's lines."""
+        for start, stop in _cut_into_batches(record_ends, self._line_ends(ids)):
+            _, was_counted = self._subtract_records(ids[start:stop], np.array([stop - start]))
+            if was_counted.any():
+                return False
+        return True
 
     def _leave_out_all(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
         line_ends = self._line_ends(ids)
@@ -147,8 +144,13 @@ class LeaveOneOut:
         vocabulary = self.backend.model.vocabulary
         positions = np.flatnonzero(is_candidate & (ids >= 0) & (ids != vocabulary.unk_id))
         words = ids[positions]
-        counts_in_record = count_within_records(record_ends.searchsorted(positions, "right"), words)
-        counts_elsewhere = vocabulary.counts[words] - counts_in_record
+        # Only the few words that would be unknown without the whole batch need a closer look.
+        may_be_rare = vocabulary.counts[words] - np.bincount(words)[words] < self.min_count
+        positions = positions[may_be_rare]
+        words = words[may_be_rare]
+        keys = record_ends.searchsorted(positions, "right") * len(vocabulary) + words
+        _, key_numbers, key_counts = np.unique(keys, return_inverse=True, return_counts=True)
+        counts_elsewhere = vocabulary.counts[words] - key_counts[key_numbers]
         return positions[counts_elsewhere < self.min_count]
 
     def _log_probs_if_unknown(self, ids: Ids) -> Doubles:
@@ -162,8 +164,8 @@ class LeaveOneOut:
     def _line_ends(self, ids: Ids) -> Indices:
         return np.flatnonzero(ids == self.backend.model.vocabulary.end_id) + 1
 
-    def _warn_if_pruned(self, matches: Matches) -> None:
-        if self.is_corpus and not self._has_warned_of_pruning and matches.pruned_total.any():
+    def _warn_if_pruned(self, counts: TokenCounts) -> None:
+        if self.is_corpus and not self._has_warned_of_pruning and counts.pruned_total.any():
             self._has_warned_of_pruning = True
             log.warning(
                 f"the model's counts are pruned, so {option('--leave-out')} cannot tell which "
@@ -208,15 +210,6 @@ def _min_count(model: LanguageModel) -> int:
     if was_given_its_words or not model.tokenizer.has_word_tokens:
         return 0
     return settings.min_count
-
-
-def _select_records(record_ends: Indices, records: Indices) -> tuple[Indices, Indices]:
-    """Return the positions of those records' tokens, and where each ends among just those."""
-    lengths = np.diff(record_ends, prepend=0)[records]
-    selected_ends = lengths.cumsum()
-    num_skipped_before = record_ends[records] - selected_ends
-    positions = np.arange(selected_ends[-1]) + num_skipped_before.repeat(lengths)
-    return positions, selected_ends
 
 
 def _cut_into_batches(record_ends: Indices, line_ends: Indices) -> Iterator[tuple[int, int]]:

@@ -17,7 +17,7 @@ from nce_lm.base.arrays import Doubles, Ids
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.calibration import SHORTLIST_SIZE
 from nce_lm.lm.backends.network import NetworkBackend
-from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.ngrams.counts import TokenCounts
 from nce_lm.lm.scoring.leave_one_out import LeaveOneOut
 
 # Each text is measured on about this many samples, each of about this many tokens.
@@ -52,31 +52,25 @@ def _cost_ratio(scorer: LeaveOneOut, text: Ids) -> float | None:
     vocabulary = scorer.backend.model.vocabulary
     ids = _sample_lines(text, vocabulary.end_id)
     line_ends = np.flatnonzero(ids == vocabulary.end_id) + 1
-    log_probs, matches = scorer.leave_out_batch(ids, line_ends, np.zeros(1, np.intp))
-    is_measured = matches.ngram_count[-1] == 0
+    log_probs, counts = scorer.leave_out_batch(ids, line_ends, np.zeros(1, np.intp))
+    is_measured = counts.ngram_count[-1] == 0
     if is_measured.sum() < _MIN_MEASURED_TOKENS:
         return None
-    count_probs = _absolute_discounting(matches, vocabulary.unigram()[vocabulary.replace_oov(ids)])
+    count_probs = _absolute_discounting(counts, vocabulary.unigram()[vocabulary.replace_oov(ids)])
     ratio: float = log_probs[is_measured].sum() / np.log(count_probs[is_measured]).sum()
     return ratio
 
 
-def _absolute_discounting(matches: Matches, unigram_probs: Doubles) -> Doubles:
+def _absolute_discounting(counts: TokenCounts, unigram_probs: Doubles) -> Doubles:
     """Return each token's probability under the counts alone, from the shortest context up.
 
     p(w | context) = (max(c(w) - D, 0) + (D · successors + pruned) · p(w | shorter)) / Σ c
     """
     probs = unigram_probs
-    by_context = zip(
-        matches.ngram_count,
-        matches.total,
-        matches.num_successors,
-        matches.pruned_total,
-        strict=True,
-    )
-    for count, total, num_successors, pruned in by_context:
+    for count, repeats, num_successors, pruned in counts.array.swapaxes(0, 1).astype(float):
         mass = (count - _DISCOUNT).clip(0) + (_DISCOUNT * num_successors + pruned) * probs
-        probs = np.where(num_successors > 0, mass / (total + pruned).clip(1), probs)
+        total = repeats + num_successors + pruned
+        probs = np.where(num_successors > 0, mass / total.clip(1), probs)
     return probs
 
 

@@ -20,6 +20,7 @@ from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM
 from nce_lm.lm.training.initialisation import initial_weights
 from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT, LanguageLearner, counted_corpus
 from nce_lm.nce.alias import alias_table
@@ -207,6 +208,7 @@ class CoreLearner(LanguageLearner):
             dim=config.model.dim,
             window=config.train.window,
             num_sequences=config.train.sequences,
+            gate_dim=config.model.gate_dim or DEFAULT_GATE_DIM,
             num_noise_samples=config.noise.samples,
             num_shards=count_shards(config, self.runtime.threads),
             objective=core_objective(objective.name),

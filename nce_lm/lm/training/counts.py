@@ -12,14 +12,17 @@ from nce_lm.devices.limits import allowed_memory
 from nce_lm.lm.loading import load_counts, load_single_line_ngrams
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.lm.ngrams.counts import Ngrams
+from nce_lm.lm.ngrams.hash_index import MIN_INDEXED_NGRAMS, build_index, count_index_bytes
 from nce_lm.lm.ngrams.merging import merge_tries
 from nce_lm.lm.ngrams.pruning import find_single_line_repeats, prune_by_count
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.stored_model import StoredModel
+from nce_lm.storage.tensors import Arrays
 from nce_lm.text.cache import open_cache_folder
 from nce_lm.text.corpus import Corpus
 
 _MAX_MEMORY_FRACTION = 0.5  # Counts that would take more of the memory are pruned.
+_MAX_INDEX_MEMORY_FRACTION = 0.25  # An index that would take more is not made.
 # NCE is correct with any noise that is positive everywhere, so a part of a long corpus will do.
 _MAX_TOKENS_FOR_NOISE = 1 << 24
 
@@ -63,6 +66,19 @@ def _prune_if_too_large(counts: Trie, folder: Path | None) -> Trie:
         f"the rarest n-grams are pruned. The lowest counts that are kept: {', '.join(thresholds)}."
     )
     return pruned
+
+
+def index_counts(counts: Trie, config: Config) -> Arrays:
+    """Return the index of the counts, or no arrays for a run that is to have none.
+
+    Only a narrow model has one, since a wider one spends most of its time in the network.
+    """
+    if not config.model.narrow or counts.num_ngrams < MIN_INDEXED_NGRAMS:
+        return {}
+    if count_index_bytes(counts.level_sizes) > _MAX_INDEX_MEMORY_FRACTION * allowed_memory():
+        return {}
+    with progress_task("Indexing the counts"):
+        return build_index(counts.core, counts.level_sizes)
 
 
 def find_single_line_ngrams(

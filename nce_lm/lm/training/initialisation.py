@@ -9,7 +9,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Doubles, Floats, aligned_zeros
 from nce_lm.config.schema import ModelConfig
-from nce_lm.lm.nn.architectures import GATE_WIDTH, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
 from nce_lm.storage.tensors import Arrays
 
 
@@ -39,16 +39,17 @@ def initial_weights(config: ModelConfig, unigram: Doubles, seed: int) -> Initial
 
     if config.ngrams:
         # Each context gives the gate three inputs and two components. See `nn/gate.py`.
+        gate_dim = config.gate_dim or DEFAULT_GATE_DIM
         num_contexts = config.ngrams - 1
         num_features = 3 * num_contexts
         num_components = 1 + 2 * num_contexts  # The softmax comes first.
         output_bias = _zeros(num_components)
         output_bias[0] = INITIAL_SOFTMAX_LOGIT
         dense |= {
-            "gate.of_counts.weight": _uniform(random, GATE_WIDTH, num_features),
-            "gate.of_counts.bias": _uniform(random, 1, GATE_WIDTH, bound=num_features**-0.5)[0],
-            "gate.of_hidden.weight": _uniform(random, GATE_WIDTH, dim),
-            "gate.output.weight": _zeros(num_components, GATE_WIDTH),
+            "gate.of_counts.weight": _uniform(random, gate_dim, num_features),
+            "gate.of_counts.bias": _uniform(random, 1, gate_dim, bound=num_features**-0.5)[0],
+            "gate.of_hidden.weight": _uniform(random, gate_dim, dim),
+            "gate.output.weight": _zeros(num_components, gate_dim),
             "gate.output.bias": output_bias,
         }
         fixed["gate.sharpness"] = np.ones((), np.float32)

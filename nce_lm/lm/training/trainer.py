@@ -31,7 +31,12 @@ from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file
 from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
-from nce_lm.lm.training.counts import bigrams_for_noise, count_corpus, find_single_line_ngrams
+from nce_lm.lm.training.counts import (
+    bigrams_for_noise,
+    count_corpus,
+    find_single_line_ngrams,
+    index_counts,
+)
 from nce_lm.lm.training.evaluation import encode_held_out, evaluate_run, finish_evaluation
 from nce_lm.lm.training.learner import LanguageLearner, is_on_one_gpu
 from nce_lm.lm.training.parent import (
@@ -42,7 +47,7 @@ from nce_lm.lm.training.parent import (
     sample_held_out_text,
 )
 from nce_lm.lm.training.plan import Plan, make_plan
-from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, SINGLE_LINE_NGRAMS, SPLITS
+from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, NGRAM_INDEX, SINGLE_LINE_NGRAMS, SPLITS
 from nce_lm.storage.manifest import Report
 from nce_lm.storage.run_folder import MetricsRow, RunFolder
 from nce_lm.storage.run_writer import RunWriter
@@ -156,6 +161,8 @@ def _begin(
         if config.model.ngrams:
             counts = count_corpus(corpus, config, threads, parent)
             new_files[COUNTS] = counts.arrays
+            if index := index_counts(counts, config):
+                new_files[NGRAM_INDEX] = index
         single_line_ngrams = find_single_line_ngrams(corpus, counts, threads, parent)
         new_files[SINGLE_LINE_NGRAMS] = single_line_ngrams._asdict()
 

@@ -1,14 +1,16 @@
 """Scoring a word at a time, as a speech decoder does, against KenLM's Python module.
 
-The first row is the speed of `BaseScore`. With --audio, pyctcdecode then decodes wav2vec2's output
-with each model, and the rows give word error rates: with pyctcdecode's default weights, and with
-weights that are tuned by two-fold cross-validation.
+The first rows give the speed of `BaseScore`, with one candidate after each state and with ten. The
+other candidates are drawn from the running text. With --audio, pyctcdecode then decodes wav2vec2's
+output with each model, and the rows give word error rates: with pyctcdecode's default weights, and
+with weights that are tuned by two-fold cross-validation.
 """
 
 import importlib
+import random
 import statistics
 import time
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ _RECOGNISER = "facebook/wav2vec2-base-960h"
 _ALPHAS_AND_BETAS = list(product((0.5, 0.3, 0.8), (1.5, 0.0)))
 _MAX_ROUNDS = 15
 _LINES_PER_ROUND = 2000
+_CANDIDATES_PER_STATE = (1, 10)
 _PEER_NAME = "KenLM 5-gram"
 
 
@@ -62,32 +65,50 @@ def _compare_base_score(bench: Bench, our_folder: Path, peer_binary: Path) -> No
         while binary.read(1 << 24):
             pass
 
-    our_speeds = []
-    peer_speeds = []
     with (bench.unseen_text or bench.test).open(encoding="utf-8") as file:
-        for _ in range(_MAX_ROUNDS):
-            lines = list(islice(file, _LINES_PER_ROUND))
-            if not lines:
-                break
-            our_speeds.append(_measure_base_score(nce_lm.kenlm, our_model, lines))
-            peer_speeds.append(_measure_base_score(peer_module, peer_model, lines))
-    ours = statistics.median(our_speeds)
-    theirs = statistics.median(peer_speeds)
-    show("BaseScore, fast", f"{ours:,.0f} calls/s, {ours / theirs:.2f}x KenLM's {theirs:,.0f}")
+        sentences = [line.split() for line in islice(file, _MAX_ROUNDS * _LINES_PER_ROUND)]
+    running_words = list(chain.from_iterable(sentences))
+    generator = random.Random(0)
+    for num_candidates in _CANDIDATES_PER_STATE:
+        our_speeds = []
+        peer_speeds = []
+        for first in range(0, len(sentences), _LINES_PER_ROUND):
+            lines = [
+                [
+                    [*generator.choices(running_words, k=num_candidates - 1), word]
+                    for word in [*sentence, "</s>"]
+                ]
+                for sentence in sentences[first : first + _LINES_PER_ROUND]
+            ]
+            # The first to go brings the words into the cache, so the order is drawn at random.
+            turns = [(our_speeds, nce_lm.kenlm, our_model), (peer_speeds, peer_module, peer_model)]
+            generator.shuffle(turns)
+            for speeds, module, model in turns:
+                speeds.append(_measure_base_score(module, model, lines))
+        ours = statistics.median(our_speeds)
+        theirs = statistics.median(peer_speeds)
+        show(
+            f"BaseScore, fast, {num_candidates} for each state",
+            f"{ours:,.0f} calls/s, {ours / theirs:.2f}x KenLM's {theirs:,.0f}",
+        )
 
 
-def _measure_base_score(module: Any, model: Any, lines: list[str]) -> float:
-    """Return the calls a second of a model from `kenlm`, or from a module with its interface."""
-    sentences = [[*line.split(), "</s>"] for line in lines]
+def _measure_base_score(module: Any, model: Any, lines: list[list[list[str]]]) -> float:
+    """Return the calls a second of a model from `kenlm`, or from a module with its interface.
+
+    Each line has a list of candidates for each of its words. The last is the word that follows.
+    """
     state = module.State()
     next_state = module.State()
     start = time.perf_counter()
-    for words in sentences:
+    for line in lines:
         model.BeginSentenceWrite(state)
-        for word in words:
-            model.BaseScore(state, word, next_state)
+        for candidates in line:
+            for word in candidates:
+                model.BaseScore(state, word, next_state)
             state, next_state = next_state, state
-    return sum(map(len, sentences)) / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    return sum(len(candidates) for line in lines for candidates in line) / seconds
 
 
 @torch.no_grad()

@@ -22,10 +22,11 @@ from nce_lm.lm.fitting.log_z_head import HeadPlan, fit_head, plan_head
 from nce_lm.lm.fitting.quick_validation import QuickValidation, validate_quickly
 from nce_lm.lm.loading import load_single_line_ngrams
 from nce_lm.lm.model import LanguageModel
+from nce_lm.lm.ngrams.hash_index import MIN_INDEXED_NGRAMS, build_index, count_index_bytes
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.lm.saving import log_z_head_file, text_files
 from nce_lm.storage.exporting import compress_texts
-from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, REPORT, SINGLE_LINE_NGRAMS
+from nce_lm.storage.layout import BEST, COUNTS, LOG_Z_HEAD, NGRAM_INDEX, REPORT, SINGLE_LINE_NGRAMS
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
 
@@ -64,7 +65,7 @@ class Packer:
             candidate = self._refit_gate(self.largest)
         else:
             candidate = self.largest
-        return self.as_packed(self._ensure_log_z_head(candidate))
+        return _with_index(self.as_packed(self._ensure_log_z_head(candidate)), max_bytes)
 
     @cached_property
     def largest(self) -> LanguageModel:
@@ -209,3 +210,16 @@ class Packer:
             "vectors": np.zeros((num_vectors, dim), np.float32),
             "offsets": np.zeros(num_vectors, np.float32),
         }
+
+
+def _with_index(packed: PackedModel[LanguageModel], max_bytes: float) -> PackedModel[LanguageModel]:
+    """Add the index of a narrow model's n-grams, if the file has room that nothing else needs."""
+    counts = packed.model.counts
+    if not counts or not packed.model.config.model.narrow or counts.num_ngrams < MIN_INDEXED_NGRAMS:
+        return packed
+    if packed.estimate_size() + count_index_bytes(counts.level_sizes) > max_bytes:
+        return packed
+    with progress_task("Indexing the counts"):
+        index = build_index(counts.validated_core, counts.level_sizes)
+    indexed = replace(packed, tensor_files=packed.tensor_files | {NGRAM_INDEX: index})
+    return indexed if indexed.estimate_size() <= max_bytes else packed
