@@ -17,7 +17,7 @@ ODD_TEXT = f"Zwölf € <unk> x=1 <s> </s> ▁ a\ndon't don’t donʼt\n\n{'z' *
 
 
 def plain_output(pipeline):
-    """Yield what `kenlm_query_output` should, a token at a time."""
+    """Yield the text that `kenlm_query_output` should, a token at a time."""
     scorer = pipeline.scorer
     vocabulary = scorer.model.vocabulary
     costs = []
@@ -44,10 +44,14 @@ def plain_output(pipeline):
     yield f"OOVs:\t{len(costs) - len(known_costs)}\nTokens:\t{len(costs)}\n"
 
 
+def plain_bytes(pipeline):
+    return map(str.encode, plain_output(pipeline))
+
+
 def assert_output_is_plain(monkeypatch, run, text, *options):
     command = ["score", "-m", run, write(text, "input.txt"), "--format", "kenlm", *options]
     output = run_cli(*command).succeeded().out
-    monkeypatch.setattr(kenlm_query, "kenlm_query_output", plain_output)
+    monkeypatch.setattr(kenlm_query, "kenlm_query_output", plain_bytes)
     assert output.split("\t") == run_cli(*command).succeeded().out.split("\t")
 
 

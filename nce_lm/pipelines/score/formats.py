@@ -46,7 +46,10 @@ def write_scores(
     elif format_name == "kenlm":
         from nce_lm.pipelines.score.kenlm_query import kenlm_query_output
 
-        output = kenlm_query_output(pipeline)
+        # This is bytes already. Decoding and encoding it would take longer than making it.
+        for data in kenlm_query_output(pipeline):
+            write(data)
+        return
     elif format_name == "surprisal":
         from nce_lm.pipelines.score.surprisal import surprisal_table
 

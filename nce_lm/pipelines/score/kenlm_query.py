@@ -17,8 +17,8 @@ from nce_lm.pipelines.score.spellings import Speller
 _UNLIMITED_HISTORY = 2**62
 
 
-def kenlm_query_output(pipeline: LanguageModelPipeline) -> Iterator[str]:
-    """Yield the whole output, a piece at a time."""
+def kenlm_query_output(pipeline: LanguageModelPipeline) -> Iterator[bytes]:
+    """Yield the whole output as UTF-8, a piece at a time."""
     model = pipeline.scorer.model
     speller = Speller(model.tokenizer, model.vocabulary)
     formatter = _make_formatter(pipeline.scorer)
@@ -31,7 +31,7 @@ def kenlm_query_output(pipeline: LanguageModelPipeline) -> Iterator[str]:
         f"Perplexity excluding OOVs:\t{perplexity_from_nats(formatter.known_nats, num_known):.6f}\n"
         f"OOVs:\t{formatter.num_oov}\n"
         f"Tokens:\t{formatter.num_tokens}\n"
-    )
+    ).encode()
 
 
 def _make_formatter(scorer: Scorer) -> core.QueryFormatter:
@@ -49,7 +49,7 @@ def _make_formatter(scorer: Scorer) -> core.QueryFormatter:
 
 def _format_batch(
     scores: Scores, speller: Speller, formatter: core.QueryFormatter
-) -> Iterator[str]:
+) -> Iterator[bytes]:
     """Yield the output for each token and for each record's end."""
     record_ends = scores.boundaries[1:]
     start = 0
@@ -65,5 +65,5 @@ def _format_batch(
             scores.log_probs[first_record:end_record],
             scores.unscored_id is None,
         )
-        yield str(text.data, "utf-8")
+        yield text.tobytes()
         start = end
