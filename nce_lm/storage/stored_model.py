@@ -19,7 +19,7 @@ from nce_lm.storage import migrations
 from nce_lm.storage.layout import CONFIG, MANIFEST, PHRASES, REPORT, TOKENIZER, VOCABULARY
 from nce_lm.storage.manifest import Manifest, Report, calibration_checksum, seal_manifest
 from nce_lm.storage.tensors import Arrays, Tensors
-from nce_lm.text.definitions import make_tokenizer, needs_definition
+from nce_lm.text.factory import make_tokenizer, needs_definition
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import Vocabulary
 

@@ -6,7 +6,8 @@ which goes from a user's files to a corpus that is ready to train on.
 From text to tokens:
     tokenizers.py          the base class, and the tokenizers that follow a rule
     subwords.py            the subword tokenizer, over `bpe.py` and `subword_libraries.py`
-    definitions.py         makes the tokenizer that the settings name
+    factory.py             makes the tokenizer that the settings name
+    definitions.py         reads, downloads or learns its definition
     auto_tokenizer.py      chooses one by looking at the text
     phrases.py             finds collocations, such as new_york
 

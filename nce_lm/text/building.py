@@ -24,7 +24,8 @@ from nce_lm.text.corpus import (
     VOCABULARY_FILE,
     Facts,
 )
-from nce_lm.text.definitions import learn_subwords, make_tokenizer
+from nce_lm.text.definitions import learn_subwords
+from nce_lm.text.factory import make_tokenizer
 from nce_lm.text.file_encoder import encode_to_file
 from nce_lm.text.phrases import find_phrases
 from nce_lm.text.recipe import Recipe

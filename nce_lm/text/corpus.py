@@ -14,8 +14,8 @@ from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config, TextConfig
 from nce_lm.text.cache import IDS_FILE
 from nce_lm.text.coverage import HIGH_OOV_RATE
-from nce_lm.text.definitions import make_tokenizer
 from nce_lm.text.encoded_text import EncodedText
+from nce_lm.text.factory import make_tokenizer
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import MAX_WORD_LENGTH, Vocabulary, smoothed_unigram
 

@@ -1,10 +1,9 @@
-"""Makes the tokenizer that the settings name, and reads, downloads or learns its definition.
+"""Reads, downloads or learns the definition of the tokenizer that the settings name.
 
 A *definition* is the JSON that a tokenizer needs beside its settings: a `tokenizer.json`, a wrapped
 sentencepiece model, or a list of phrases. It is stored with the model.
 """
 
-from functools import lru_cache
 from pathlib import Path
 
 import regex
@@ -16,13 +15,11 @@ from nce_lm.config.schema import Config, TextConfig, VocabularyConfig
 from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import END, SPACE_MARK, START
 from nce_lm.text.bpe import MIN_BPE_SIZE, learn_bpe
+from nce_lm.text.factory import make_tokenizer
 from nce_lm.text.secrets.spans import cut_long_lines
 from nce_lm.text.subword_libraries import wrap_sentencepiece_model
-from nce_lm.text.subwords import SubwordTokenizer
 from nce_lm.text.tokenizers import (
     RULE_BASED_TOKENIZERS,
-    PhraseTokenizer,
-    Tokenizer,
     WhitespaceTokenizer,
 )
 
@@ -44,20 +41,6 @@ _MAX_SAMPLE_BYTES = 32 << 20
 _SAMPLE_BLOCKS = 1024
 
 _MAX_QUOTED_ERROR_LENGTH = 600
-
-
-@lru_cache(maxsize=1)  # a large definition is slow to load
-def make_tokenizer(config: TextConfig, definition: str | None) -> Tokenizer:
-    """Return the tokenizer for those settings, in which `auto` must have been resolved."""
-    if definition is None:
-        return RULE_BASED_TOKENIZERS[config.tokenizer](config)
-    if config.phrases:
-        return PhraseTokenizer(config, definition)
-    return SubwordTokenizer(config, definition)
-
-
-def needs_definition(config: TextConfig) -> bool:
-    return config.phrases or config.tokenizer not in RULE_BASED_TOKENIZERS
 
 
 def find_definition(config: TextConfig, vocabulary: VocabularyConfig) -> str | None:

@@ -21,7 +21,7 @@ from nce_lm.base.progress import progress_task
 from nce_lm.config.schema import TextConfig
 from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import END, START
-from nce_lm.text.definitions import make_tokenizer
+from nce_lm.text.factory import make_tokenizer
 from nce_lm.text.file_encoder import encode_to_file
 from nce_lm.text.word_counter import WordCounter
 

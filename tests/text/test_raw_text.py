@@ -14,7 +14,7 @@ from tokenizers import models, pre_tokenizers
 import nce_lm
 from nce_lm.config.schema import TextConfig
 from nce_lm.text.auto_tokenizer import is_untokenised
-from nce_lm.text.definitions import make_tokenizer
+from nce_lm.text.factory import make_tokenizer
 
 TOKENISED = SAMPLE.read_text()
 RAW = "".join(

@@ -11,7 +11,7 @@ from helpers import SAMPLE, TINY, prepared, run_cli, words_of, write
 from tokenizers import models, pre_tokenizers, processors
 
 from nce_lm.config.schema import TextConfig
-from nce_lm.text.definitions import make_tokenizer
+from nce_lm.text.factory import make_tokenizer
 
 
 def split(name, text, **options):

@@ -20,7 +20,8 @@ from nce_lm.io.symbols import END, START
 from nce_lm.storage.layout import BEST
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
-from nce_lm.text.definitions import find_definition, make_tokenizer
+from nce_lm.text.definitions import find_definition
+from nce_lm.text.factory import make_tokenizer
 from nce_lm.text.vocabulary import OUT_OF_VOCABULARY, Vocabulary
 from nce_lm.vectors.loading import open_vectors
 from nce_lm.vectors.weights import (
