@@ -3,6 +3,8 @@
 A language model is loaded in one of two ways. A Python call loads it as a guest, and changes
 nothing in the process. A command opens it for the length of a `with` block, in which the process is
 tuned for it and any other ranks of the job are joined.
+
+The classifier's modules are imported only where one is loaded, so that they delay no other model.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,11 +12,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nce_lm.api.process import borrowing_torch, default_threads
 from nce_lm.base.errors import ConfigError
-from nce_lm.classifier.loading import find_classifier, load_if_classifier
-from nce_lm.classifier.model import ClassifierModel
+from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.devices.ranks import NOT_DISTRIBUTED, RankInfo
 from nce_lm.lm.backends.base import Backend, Compute
@@ -28,8 +30,11 @@ from nce_lm.lm.backends.log_z import careful_log_z
 from nce_lm.lm.loading import load_model
 from nce_lm.lm.scoring.options import ScoringOptions
 from nce_lm.lm.scoring.scorer import Scorer
-from nce_lm.storage.finding import find_language_model
+from nce_lm.storage.finding import find_language_model, find_stored
 from nce_lm.storage.stored_model import StoredModel
+
+if TYPE_CHECKING:
+    from nce_lm.classifier.model import ClassifierModel
 
 
 def load_as_guest(stored: StoredModel, config: RuntimeConfig) -> Backend:
@@ -99,11 +104,17 @@ def open_scorers(
         yield scorers
 
 
-def open_classifier(path: Path | None) -> ClassifierModel:
+def open_classifier(path: Path | None) -> "ClassifierModel":
     """Load a run, an exported file or fastText's model. With no path, load the latest run."""
+    from nce_lm.classifier.loading import find_classifier
+
     return find_classifier(path)
 
 
-def open_if_classifier(path: Path | None) -> ClassifierModel | None:
+def open_if_classifier(path: Path | None) -> "ClassifierModel | None":
     """Load the classifier at that path. Return None for another kind of model, or for no path."""
+    if path is None or (path.is_dir() and find_stored(path).kind is not CLASSIFIER):
+        return None
+    from nce_lm.classifier.loading import load_if_classifier
+
     return load_if_classifier(path)

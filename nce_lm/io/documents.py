@@ -3,7 +3,6 @@
 Tokenizers and held-out text both start from this form. cleaning.py defines clean text.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -71,6 +70,8 @@ class CleanText:
 
     def digest(self) -> str:
         """Return a SHA-256 of the text and of its division into documents."""
+        import hashlib  # It is slow to import, and scoring does not need it.
+
         digest = hashlib.sha256()
         for document in self.documents():
             for block in document:

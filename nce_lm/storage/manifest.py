@@ -6,7 +6,7 @@ To *seal* a manifest or a report is to add a checksum of its contents to it.
 """
 
 import json
-import secrets
+import os
 from typing import Any
 
 from nce_lm import __version__
@@ -25,7 +25,7 @@ def new_manifest(facts: dict[str, Any]) -> Manifest:
     header = {
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
-        "id": secrets.token_hex(8),
+        "id": os.urandom(8).hex(),
     }
     return header | {key: value for key, value in facts.items() if key not in header}
 

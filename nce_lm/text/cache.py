@@ -16,10 +16,8 @@ an entry lasts only while its origin is unchanged, or while a run has a lease on
 """
 
 import fcntl
-import hashlib
 import json
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -83,6 +81,8 @@ def open_cache_folder() -> Iterator[Path]:
 
 def make_key(*values: object) -> str:
     """Hash values that JSON can hold into 32 hexadecimal digits."""
+    import hashlib  # It is slow to import, and scoring does not need it.
+
     return hashlib.sha256(json.dumps([FORMAT_VERSION, *values]).encode()).hexdigest()[:32]
 
 
@@ -346,7 +346,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _new_draft_path() -> Path:
-    return cache_folder() / f"draft-{secrets.token_hex(8)}"
+    return cache_folder() / f"draft-{os.urandom(8).hex()}"
 
 
 def _lock_path(draft: Path) -> Path:

@@ -3,7 +3,6 @@
 from enum import Enum, auto
 
 import numpy as np
-import regex
 
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
@@ -88,6 +87,8 @@ def _guess_cause(unknown_words: set[str], vocabulary: Vocabulary) -> _Cause:
 
 
 def _diagnose_word(word: str, known_in_lower_case: set[str]) -> _Cause:
+    import regex  # It is slow to import, and only a warning needs it.
+
     if word.startswith(LONG_WORD_PREFIX) or len(word) > MAX_WORD_LENGTH:
         return _Cause.TOO_LONG
     if word in (START, END):

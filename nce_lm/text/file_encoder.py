@@ -6,7 +6,6 @@ string would be slow, so each worker numbers the tokens in a table of its own. I
 array for each worker that maps its local ids to the ids that are written.
 """
 
-import hashlib
 import itertools
 import re
 import sys
@@ -351,6 +350,8 @@ def _replace_long_word(token: str) -> str:
     """
     if len(token) <= MAX_WORD_LENGTH:
         return token
+    import hashlib  # It is slow to import, and few texts have such a word.
+
     kept, _, num_left_out = token.encode().partition(b"\0")  # as `cut_segments` shortens a word
     digest = hashlib.blake2b(kept, digest_size=8).hexdigest()
     size = len(kept) + int(num_left_out or 0)

@@ -41,6 +41,12 @@ class SpellingModel(NamedTuple):
     log_probs: Floats  # [rows, 256]: of the next byte
 
     @classmethod
+    def uniform(cls) -> "SpellingModel":
+        """Return the model under which all bytes are equally likely."""
+        log_probs = np.full((1, 256), UNIFORM_BYTE_LOG_PROB, np.float32)
+        return cls(np.zeros(_NUM_BYTE_PAIRS, np.int32), log_probs)
+
+    @classmethod
     def fit(cls, vocabulary_table: bytes) -> "SpellingModel":
         """Fit the model to a vocabulary's rarest words, which are the most like unknown ones."""
         lines = vocabulary_table.rsplit(b"\n", _MAX_TRAINING_WORDS + 1)

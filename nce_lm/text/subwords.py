@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
-
-import regex
+from typing import TYPE_CHECKING, Any
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
@@ -13,8 +11,10 @@ from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import TextConfig
 from nce_lm.io.symbols import END, LINE_END, START
 from nce_lm.text.bpe import CoreBpe
-from nce_lm.text.subword_libraries import SubwordLibrary, load_library
 from nce_lm.text.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from nce_lm.text.subword_libraries import SubwordLibrary
 
 
 class SubwordTokenizer(Tokenizer):
@@ -64,11 +64,15 @@ class SubwordTokenizer(Tokenizer):
         return [self.core_tokens[index] for index in indices.tolist()]
 
     @cached_property
-    def _library(self) -> SubwordLibrary:
+    def _library(self) -> "SubwordLibrary":
+        from nce_lm.text.subword_libraries import load_library  # It is slow to import, too.
+
         return load_library(self.definition, self.config.tokenizer)
 
     def _split(self, text: str) -> list[str]:
         """Have the library split the text between the special tokens and the ends of lines."""
+        import regex  # It is slow to import, and text that the core splits does not need it.
+
         # With a capturing group, the result alternates between plain text and separators. It starts
         # and ends with plain text, which may be empty.
         pieces = regex.split(f" ?({self._special_pattern}|{LINE_END})", text)

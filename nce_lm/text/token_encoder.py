@@ -31,7 +31,7 @@ class TokenEncoder:
         self._threads = threads if splits_in_core else 1
         self._core_token_ids = None
         if tokenizer.core_token_list:
-            self._core_token_ids = vocabulary.core_lexicon.encode(tokenizer.core_token_list)
+            self._core_token_ids = vocabulary.encode_subword_list(tokenizer.core_token_list)
 
     def __call__(self, text: bytes) -> Ids:
         """Encode whole lines on several threads, and count their unknown words in `coverage`."""

@@ -4,12 +4,11 @@ Their input is clean text, as `io/cleaning.py` defines it. For subwords, see `su
 """
 
 import json
+import re
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-
-import regex
 
 from nce_lm import core
 from nce_lm.base.arrays import Ids
@@ -72,7 +71,7 @@ class Tokenizer:
             config.normalise and config.tokenizer in _SPLITTING_AT_APOSTROPHES
         )
         self.unk = self.fold_case(config.unk)
-        unk_pattern = regex.escape(self.unk)
+        unk_pattern = re.escape(self.unk)
         if self.unk.isalnum():  # `--unk UNK` must not cut SUNK in two
             unk_pattern = rf"(?<!\w){unk_pattern}(?!\w)"
         # Matches the special tokens, which are never split.
@@ -174,7 +173,7 @@ class WordTokenizer(Tokenizer):
 
     def _split(self, text: str) -> list[str]:
         word = _UNICODE_WORD if self.config.tokenizer == "unicode" else _WORD
-        return regex.findall(rf"{self._special_pattern}|{word}|{_SYMBOL}|\n", text)
+        return _find_tokens(rf"{self._special_pattern}|{word}|{_SYMBOL}|\n", text)
 
 
 class CharacterTokenizer(Tokenizer):
@@ -183,7 +182,7 @@ class CharacterTokenizer(Tokenizer):
     has_word_tokens = False
 
     def _split(self, text: str) -> list[str]:
-        return regex.findall(rf"(?s){self._special_pattern}|.", text.replace(" ", SPACE_MARK))
+        return _find_tokens(rf"(?s){self._special_pattern}|.", text.replace(" ", SPACE_MARK))
 
     def _join(self, tokens: list[str]) -> str:
         return "".join(tokens).replace(SPACE_MARK, " ")
@@ -217,6 +216,12 @@ class PhraseTokenizer(Tokenizer):
                 tokens.append(word)
                 successors = self._successors.get(word, ())
         return tokens
+
+
+def _find_tokens(pattern: str, text: str) -> list[str]:
+    import regex  # It is slow to import, and text that is split at spaces does not need it.
+
+    return regex.findall(pattern, text)
 
 
 @cache

@@ -223,6 +223,15 @@ class Vocabulary:
             )
         return ids
 
+    def encode_subword_list(self, subwords: bytes) -> Ids:
+        """Return what `core_lexicon.encode` would, for a tokenizer's list of all its subwords.
+
+        The vocabulary usually has them all. Then the spelling model need not be fitted.
+        """
+        ids = self._make_lexicon({}, SpellingModel.uniform()).encode(subwords)
+        has_unknown = (ids < 0).any()
+        return self.core_lexicon.encode(subwords) if has_unknown else ids
+
     def replace_oov(self, ids: Ids) -> Ids:
         """Return the ids, with `unk_id` in place of each out-of-vocabulary (negative) one."""
         return np.where(ids < 0, np.int32(self.unk_id), ids)
@@ -250,12 +259,18 @@ class Vocabulary:
         if not self.accepts_variants:
             return {}
         id_by_word = _find_words_with_apostrophes(self.table, self._line_ends)
-        variants = {}
-        for word, word_id in reversed(id_by_word.items()):  # the commonest overwrites the others
-            for variant in with_other_apostrophes(word):
-                if variant not in id_by_word:
-                    variants[variant] = word_id
-        return variants
+        # The words are respelt all at once, as one text. The commonest overwrites the others.
+        rarest_first = " ".join(reversed(id_by_word))
+        id_by_spelling: dict[str, int] = {}
+        for respelt in with_other_apostrophes(rarest_first):
+            id_by_spelling.update(
+                zip(respelt.split(" "), reversed(id_by_word.values()), strict=True)
+            )
+        return {
+            spelling: word_id
+            for spelling, word_id in id_by_spelling.items()
+            if spelling not in id_by_word
+        }
 
     @cached_property
     def spelling_model(self) -> SpellingModel:
@@ -265,11 +280,12 @@ class Vocabulary:
     @cached_property
     def core_lexicon(self) -> core.WordEncoder:
         """The core's table of these words, which encodes space-separated text for scoring."""
-        variants = self.apostrophe_variants
+        return self._make_lexicon(self.apostrophe_variants, self.spelling_model)
+
+    def _make_lexicon(self, variants: dict[str, int], spelling: SpellingModel) -> core.WordEncoder:
         table = self.table + "".join(f"{word}\t\n" for word in variants).encode()
         id_by_line = np.append(np.arange(len(self)), list(variants.values())).astype(np.int32)
         id_by_line[self.end_id] = OUT_OF_VOCABULARY  # a literal </s> is just an unknown word
-        spelling = self.spelling_model
         return core.WordEncoder(
             table, id_by_line, self.end_id, spelling.context_rows, spelling.log_probs
         )

@@ -71,6 +71,7 @@ def test_score_does_not_wait_for_what_it_does_not_use(options):
     command = [sys.executable, "-X", "importtime", "-m", "nce_lm", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     unused = {"rich", "pydantic", "msgspec", "multiprocessing", "nce_lm.cli.tables"}
+    unused |= {"regex", "tokenizers", "hashlib", "nce_lm.classifier"}
     assert not unused & set(imports)
 
 

@@ -192,7 +192,7 @@ class CoreBackend(NetworkBackend):
 
         It takes their ids, or else clean text whose words are the model's tokens.
         """
-        lexicon = self.model.vocabulary.core_lexicon
+        vocabulary = self.model.vocabulary  # Its lexicon is built only if a text needs it.
         find_index = self._index.for_scoring
         index = find_index(0)
         pool = self._scorers(method, index)
@@ -201,7 +201,7 @@ class CoreBackend(NetworkBackend):
             nonlocal index, pool
             scorer = pool.take()
             if isinstance(text, bytes):
-                result = scorer.score_text(lexicon, text)
+                result = scorer.score_text(vocabulary.core_lexicon, text)
             else:
                 result = scorer.score_ids(text)
             pool.idle.append(scorer)
