@@ -71,11 +71,6 @@ def find_safe_cut(data: bytes, low: int, high: int) -> int:
     return character_starts[0] if character_starts else middle
 
 
-def contains_bytes(text: bytes, part: bytes) -> bool:
-    """Return `part in text`, looking first for its first byte, which is far quicker to rule out."""
-    return part[:1] in text and part in text
-
-
 def _is_continuation_byte(byte: int) -> bool:
     """Return whether a byte of UTF-8 is inside a character, and not the first of one."""
     return byte & 0xC0 == 0x80

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from nce_lm import core
 from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import NceLmError
-from nce_lm.io.chunks import Chunk, contains_bytes, split_chunks
+from nce_lm.io.chunks import Chunk, split_chunks
 from nce_lm.io.packed import PackedTexts
 from nce_lm.io.raw_chunks import (
     ErrorCounts,
@@ -206,7 +206,7 @@ class ChunkWriter:
 
 
 def _without_byte_order_marks(texts: PackedTexts) -> PackedTexts:
-    if not contains_bytes(texts.data, codecs.BOM_UTF8):
+    if not core.contains(texts.data, codecs.BOM_UTF8):
         return texts
     return PackedTexts.from_texts([text.removeprefix(codecs.BOM_UTF8) for text in texts])
 

@@ -18,25 +18,18 @@ char* write_general(char* out, double number, int precision) {
 }
 
 // Writes a number with `precision` digits after its point, and returns the end of what it wrote.
-//
-// Nearly every number can be scaled to an integer, which is far quicker to print. `scale` is 10 to
-// the power of `precision`.
+// `scale` is 10 to the power of `precision`.
 char* write_fixed(char* out, double number, int precision, double scale) {
-  // Up to these, the product below is precise enough to tell which way it must be rounded.
-  constexpr double MAX_SCALED = 1e11;
-  constexpr double MAX_ROUNDING = 0.4999;
-  const double scaled = std::abs(number) * scale;
-  const double rounded = std::rint(scaled);
-  const bool can_scale = precision > 0 && scale <= rounded && scaled < MAX_SCALED &&
-                         std::abs(scaled - rounded) < MAX_ROUNDING;
+  const std::optional<u64> scaled = round_scaled(number, scale);
   char* const limit = out + MAX_NUMBER_BYTES;
-  if (!can_scale) {
+  // The point can be inserted only if there are digits on both sides of it.
+  if (!scaled || precision == 0 || double(*scaled) < scale) {
     return std::to_chars(out, limit, number, std::chars_format::fixed, precision).ptr;
   }
   if (number < 0) {
     *out++ = '-';
   }
-  char* const point = std::to_chars(out, limit, u64(rounded)).ptr - precision;
+  char* const point = std::to_chars(out, limit, *scaled).ptr - precision;
   std::memmove(point + 1, point, MAX_PRECISION);  // A copy of a fixed size needs no call.
   *point = '.';
   return point + 1 + precision;

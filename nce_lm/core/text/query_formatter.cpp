@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "text/characters.h"
+#include "text/numbers.h"
 
 namespace NCE_ISA {
 namespace {
@@ -65,29 +66,25 @@ char* write_integer(char* out, u64 number) {
 // Writes a natural logarithm in base 10, exactly as Python's format ".6f" would.
 char* write_log10(char* out, double natural_log) {
   constexpr u64 ONE = 1'000'000;
-  // Up to these, the product below is precise enough to tell which way it must be rounded.
-  constexpr double MAX_MILLIONTHS = 1e11;
-  constexpr double MAX_ROUNDING = 0.4999;
   const double number = natural_log / std::numbers::ln10;
   if (std::isnan(number)) {
     return write_literal(out, "nan");
   }
-  const double millionths = std::abs(number) * ONE;
-  const double rounded = std::rint(millionths);
-  if (millionths > MAX_MILLIONTHS || std::abs(millionths - rounded) > MAX_ROUNDING) {
+  const std::optional<u64> millionths = round_scaled(number, ONE);
+  if (!millionths) {
     return out + std::snprintf(out, MAX_DECIMAL_BYTES, "%.6f", number);
   }
   if (std::signbit(number)) {
     *out++ = '-';
   }
-  const u64 whole_part = u64(rounded) / ONE;
+  const u64 whole_part = *millionths / ONE;
   if (whole_part < 10) {  // as it is for nearly every token
     *out++ = char('0' + whole_part);
   } else {
     out = write_integer(out, whole_part);
   }
   *out++ = '.';
-  return write_last_digits(out, split_into_digits(u64(rounded) % ONE), 6);
+  return write_last_digits(out, split_into_digits(*millionths % ONE), 6);
 }
 
 }  // namespace
