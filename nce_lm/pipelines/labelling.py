@@ -78,14 +78,15 @@ class ClassifierPipeline(BasePipeline):
         """Yield a line for each record, with its `top` likeliest labels, some lines at a time."""
         top = min(top, len(self.classifier.labels))
         names = self.classifier.labels
-        if not as_json:
-            names = [escape_cell(name, "\t") for name in names]
-        names_by_index = np.array(names, object)
+        if as_json:
+            names_by_index = np.array([json.dumps(name).encode() for name in names], object)
+        else:
+            names_by_index = np.array([escape_cell(name, "\t") for name in names], object)
         format_lines = _json_lines if as_json else _table_lines
 
         def predict(records: _PackedRecords) -> bytes:
             labels, probabilities = self.classifier.predict(records.texts, top)
-            return format_lines(names_by_index[labels], probabilities, records.skipped).encode()
+            return format_lines(names_by_index[labels], probabilities, records.skipped)
 
         max_records = max(_MAX_LABELS_PER_WRITE // top, 1)
         return self._map(predict, self._read_packed(max_records))
@@ -148,22 +149,31 @@ def _are_blank(texts: PackedTexts) -> Booleans:
     return is_blank
 
 
-def _table_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> str:
+def _table_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> bytes:
     """Return a row of labels and probabilities for each text. Both arrays are [texts, top]."""
     num_texts, top = labels.shape
     cells = np.stack([labels, probabilities], -1).reshape(num_texts, 2 * top)
     cells[skipped] = ["", np.nan] * top
     row_format = "\t".join(["%s\t%.6g"] * top) + "\n"
     table_format: str = row_format * num_texts  # One `%` is faster than one for each row.
-    return table_format % tuple(cells.ravel().tolist())
+    table = table_format % tuple(cells.ravel().tolist())
+    return table.encode()
 
 
-def _json_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> str:
-    """Return an object for each text, or null if it was skipped. Both arrays are [texts, top]."""
-    lines = []
-    for names, values in zip(labels.tolist(), probabilities.tolist(), strict=True):
-        rounded = [float(f"{value:.6g}") for value in values]
-        lines.append(json.dumps({"labels": names, "probabilities": rounded}) + "\n")
+def _json_lines(labels: Array, probabilities: Floats, skipped: list[int]) -> bytes:
+    """Return an object for each text, or null if it was skipped. Both arrays are [texts, top].
+
+    The labels are already written as JSON.
+    """
+    # It imports msgspec, which is slow, and which no other output of this module needs.
+    from nce_lm.pipelines.output.json_values import round_to_digits, values_as_json
+
+    num_texts, top = labels.shape
+    rounded = round_to_digits(probabilities.ravel().astype(np.float64), 6)
+    numbers = np.array(values_as_json(rounded), object).reshape(num_texts, top)
+    cells = np.delete(np.hstack([labels, numbers]), skipped, axis=0)
+    places = b", ".join([b"%b"] * top)
+    row_formats = [b'{"labels": [%b], "probabilities": [%b]}\n' % (places, places)] * num_texts
     for index in skipped:
-        lines[index] = "null\n"
-    return "".join(lines)
+        row_formats[index] = b"null\n"
+    return b"".join(row_formats) % tuple(cells.ravel().tolist())

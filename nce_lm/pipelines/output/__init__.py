@@ -2,6 +2,7 @@
 
     writers.py       writes records in the format that they were read in
     escaping.py      keeps users' text from steering a terminal or a spreadsheet
+    json_values.py   writes columns of numbers and names as JSON
     destinations.py  defines a destination, and has the plain kind, streams
 
 With `--out DIR`, each input file is a *shard*, and gets an output file of its own:

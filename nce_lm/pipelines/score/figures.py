@@ -4,20 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from nce_lm import core
-from nce_lm.base.arrays import Array, Booleans, Doubles
+from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.logarithms import LN_10
 from nce_lm.io.batches import Batch
 from nce_lm.lm.scoring.scores import Scores
 from nce_lm.pipelines.labelling import ClassifierPipeline
+from nce_lm.pipelines.output.json_values import round_to_digits, values_as_json
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
-
-# Python writes the numbers between these with no exponent.
-_MIN_PLAIN_NUMBER = 1e-4
-_MAX_PLAIN_NUMBER = 1e16
 
 
 class BatchFigures(NamedTuple):
@@ -36,7 +31,7 @@ class BatchFigures(NamedTuple):
             parent = layout.setdefault(parent_key, {}) if parent_key else layout
             parent[key] = None
         template = json.dumps(layout).replace("null", "%b").encode()
-        rows = zip(*map(_values_as_json, self.columns.values()), strict=True)
+        rows = zip(*map(values_as_json, self.columns.values()), strict=True)
         objects = [template % row for row in rows]
         for index in np.flatnonzero(self.is_skipped).tolist():
             objects[index] = b"null"
@@ -55,7 +50,7 @@ def _classifier_figures(pipeline: ClassifierPipeline) -> Iterator[BatchFigures]:
     for batch, probabilities, _ in pipeline.labelled(all_columns=True):
         columns: dict[str, Array] = {
             "label": np.full(len(probabilities), label),
-            "probability": _round_to_digits(probabilities, 6),
+            "probability": round_to_digits(probabilities, 6),
         }
         yield BatchFigures(batch, columns, np.isnan(probabilities))
 
@@ -72,7 +67,7 @@ def _language_model_figures(pipeline: LanguageModelPipeline) -> Iterator[BatchFi
 def _columns(scores: Scores) -> dict[str, Array]:
     columns: dict[str, Array] = {
         "log10_prob": (scores.log_probs / LN_10).round(6),
-        "perplexity": _round_to_digits(scores.perplexities, 7),
+        "perplexity": round_to_digits(scores.perplexities, 7),
         "tokens": scores.token_counts,
         "oov": scores.oov_counts,
         "bits_per_byte": (scores.bits / scores.byte_counts).round(6),
@@ -80,23 +75,3 @@ def _columns(scores: Scores) -> dict[str, Array]:
     if scores.repetitions is not None:
         columns["repetition"] = scores.repetitions.round(6)
     return columns
-
-
-def _round_to_digits(values: Doubles, significant_digits: int) -> Doubles:
-    lines = core.format_numbers(values, "g", significant_digits).tobytes().split()
-    return np.fromiter(map(float, lines), np.float64, len(lines))
-
-
-def _values_as_json(column: Array) -> list[bytes]:
-    """Return each value as `json.dumps` writes it."""
-    values = column.tolist()
-    if column.dtype.kind == "U" or not values:
-        written = {value: json.dumps(value).encode() for value in set(values)}
-        return [written[value] for value in values]
-    # msgspec is far quicker, and differs only for what has an exponent or is not finite.
-    texts = msgspec.json.encode(values)[1:-1].split(b",")
-    sizes = np.abs(column)
-    is_ordinary = (sizes == 0) | ((sizes >= _MIN_PLAIN_NUMBER) & (sizes < _MAX_PLAIN_NUMBER))
-    for index in np.flatnonzero(~is_ordinary).tolist():
-        texts[index] = json.dumps(values[index]).encode()
-    return texts
