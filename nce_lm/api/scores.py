@@ -4,10 +4,9 @@ The scorer works on batches of clean bytes, and answers with arrays. This module
 the strings, and cuts the arrays into a `Score` for each.
 """
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import chain, compress, pairwise
+from itertools import chain, compress, pairwise, repeat
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 import numpy as np
@@ -19,6 +18,7 @@ from nce_lm.base.logarithms import LN_2, LN_10, perplexity_from_nats
 from nce_lm.base.properties import cached_property
 from nce_lm.base.workers import batched_by_size
 from nce_lm.io.cleaning import clean_string
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.records import BATCH_BYTES
 from nce_lm.lm.scoring.filter_measures import are_repetitive, measure_values, refuse_unknown_measure
 from nce_lm.lm.scoring.own_corpus import OwnCorpusGuard
@@ -147,24 +147,26 @@ def _clean_texts(texts: Iterable[str], errors: Errors) -> Iterator[bytes | None]
         yield clean_text
 
 
-def _split_batch(scores: Scores) -> Iterator[Score]:
-    """Yield a `Score` for each record of a batch."""
-    packed_log_probs = scores.token_log_probs.tobytes()
-    texts = map(io.BytesIO(scores.text).read, scores.byte_counts.tolist())  # As they were scored.
-    records = zip(
+def _split_batch(scores: Scores) -> list[Score]:
+    """Return a `Score` for each record of a batch."""
+    packed_log_probs = PackedTexts(
+        scores.token_log_probs.tobytes(), _FLOAT64_BYTES * scores.boundaries[1:]
+    )
+    figures = zip(
         scores.log_probs.tolist(),
         scores.token_counts.tolist(),
         scores.oov_counts.tolist(),
-        pairwise(scores.boundaries.tolist()),
-        texts,
+        packed_log_probs,
         strict=True,
     )
-    for index, (log_prob, tokens, oov, (start, end), text) in enumerate(records):
-        is_scored = None
-        if scores.unscored_id is not None:
-            is_scored = scores.ids[start:end] != scores.unscored_id
-        packed = packed_log_probs[_FLOAT64_BYTES * start : _FLOAT64_BYTES * end]
-        score = make_score((log_prob, tokens, oov, packed), text, scores.tokenizer, is_scored)
-        if scores.repetitions is not None:
-            vars(score)["repetition"] = scores.repetitions.item(index)
-        yield score
+    texts = PackedTexts(scores.text, scores.byte_counts.cumsum())  # As they were scored.
+    are_scored: Iterable[Booleans | None] = repeat(None)
+    if scores.unscored_id is not None:
+        spans = pairwise(scores.boundaries.tolist())
+        are_scored = (scores.ids[start:end] != scores.unscored_id for start, end in spans)
+
+    results = list(map(make_score, figures, texts, repeat(scores.tokenizer), are_scored))
+    if scores.repetitions is not None:
+        for score, repetition in zip(results, scores.repetitions.tolist(), strict=True):
+            vars(score)["repetition"] = repetition
+    return results

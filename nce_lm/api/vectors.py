@@ -34,7 +34,7 @@ from nce_lm.text.word_lists import read_word_list_lines
 from nce_lm.vectors import evaluation, export, queries
 from nce_lm.vectors.loading import open_vectors
 from nce_lm.vectors.sentences import SentenceEmbedder
-from nce_lm.vectors.word_vectors import WordVectors, unit_rows
+from nce_lm.vectors.word_vectors import WordVectors, cosine
 
 FORMATS = export.FORMATS
 
@@ -93,9 +93,10 @@ class Vectors:
 
     def __getitem__(self, words: str | Iterable[str]) -> Floats:
         """Return a word's vector, or a row for each of several. An unknown word raises KeyError."""
+        if isinstance(words, str):
+            return np.array(self._vectors.vector(words), np.float32)
         rows = [self._vectors.vector(word) for word in _as_word_list(words)]
-        matrix = np.array(rows, np.float32).reshape(-1, self._vectors.dim)
-        return matrix[0] if isinstance(words, str) else matrix
+        return np.array(rows, np.float32).reshape(-1, self._vectors.dim)
 
     @cached_property
     def words(self) -> list[str]:
@@ -121,8 +122,8 @@ class Vectors:
 
     def similarity(self, first: str, second: str) -> float:
         """Return the cosine between two words' vectors."""
-        first_vector, second_vector = unit_rows(self[first, second])
-        return float(np.dot(first_vector, second_vector))
+        first_word, second_word = _as_word_list([first, second])
+        return cosine(self._vectors.vector(first_word), self._vectors.vector(second_word))
 
     def embed(self, sentences: str | Iterable[Sentence]) -> Floats:
         """Return a row for each sentence, which is a string or a list of words.

@@ -31,6 +31,8 @@ def without_invisibles(text: str) -> str:
 
 def normalise_spelling(word: str) -> str:
     """Return a word in NFC, without invisible characters or surrounding white space."""
+    if word.isascii():
+        return word.strip()
     return unicodedata.normalize("NFC", without_invisibles(word).strip())
 
 

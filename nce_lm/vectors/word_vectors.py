@@ -164,6 +164,14 @@ def unit_rows(matrix: Floats) -> Floats:
     return matrix / row_norms(matrix)[:, None]
 
 
+def cosine(first: Floats, second: Floats) -> float:
+    """Return the cosine between two vectors, or 0 if either is all zeros."""
+    pair = np.array([first, second], np.float64)  # The squares of float32s cannot overflow in it.
+    (first_square, product), (_, second_square) = pair.dot(pair.T).tolist()
+    norms = math.sqrt(first_square * second_square)
+    return float(product / norms) if norms else 0.0
+
+
 def without_separators(word: str) -> str:
     """Return a word with ▁ for any white space or zero byte, which would end it in a file."""
     return re.sub(r"[\s\0]", SPACE_MARK, word)
