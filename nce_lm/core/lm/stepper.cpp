@@ -119,7 +119,7 @@ void Stepper::compute_history(In<u8> state, History& history) {
   model.network.advance(token, recurrent_state, network_workspace);
   copy(history.hidden[0], network_workspace.hidden[0], model.network.padded_dim);
 
-  PaddedFloat log_z;
+  PaddedFloat log_z{};
   log_z_estimator.estimate(history.hidden, 1, log_z.data());
   history.log_z = log_z[0];
   if (count_reader) {

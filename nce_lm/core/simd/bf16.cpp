@@ -33,8 +33,8 @@ Cpuid read_cpuid(u32 leaf, u32 subleaf) {
 
 // The arithmetic for tiles.h.
 struct Bf16 : Fp32 {
-  static Floats multiply_add(Floats sums, float left, Floats right) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(broadcast_cell(left)), "v"(right));
+  static Floats multiply_add(Floats sums, const float* left, const float* right) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(broadcast_cell(*left)), "v"(load(right)));
     return sums;
   }
 };

@@ -56,6 +56,8 @@ class RightOperand {
 // of which is contiguous in memory.
 class LinearLayer {
  public:
+  static constexpr i64 PANEL_WIDTH = 64;
+
   LinearLayer() = default;
   // It starts as zeros.
   LinearLayer(i64 num_inputs, i64 num_outputs)
@@ -84,8 +86,6 @@ class LinearLayer {
   }
 
  private:
-  static constexpr i64 PANEL_WIDTH = 64;
-
   void apply_with_addend(View y, View addend, View x, i64 num_rows, bool use_int8) const {
     if (use_int8 && int8_panels.data != nullptr) {
       apply_in_int8(y, addend, x, num_rows);

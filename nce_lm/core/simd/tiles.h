@@ -34,7 +34,7 @@ struct Fp32 {
     return product.addend.data != nullptr ? load(product.addend[row] + column) : Floats{};
   }
   // Adds the products of one cell of the left operand with a vector of cells of the right.
-  static Floats multiply_add(Floats sums, float left, Floats right) { return sums + left * right; }
+  static Floats multiply_add(Floats sums, const float* left, const float* right) { return sums + *left * load(right); }
   // Turns the finished sums into the result.
   static Floats finish(const Product& /*product*/, Floats sums, i64 /*row*/, i64 /*column*/) {
     return sums;
@@ -66,8 +66,8 @@ template <class Arithmetic, i64 ROWS, i64 VECTORS>
       const i64 row = i / VECTORS;
       const i64 vec = i % VECTORS;
       sums[row][vec] = Arithmetic::multiply_add(
-          sums[row][vec], left[k * left_column_stride + row * left_row_stride],
-          load(right + k * right_row_stride + vec * LANES));
+          sums[row][vec], left + k * left_column_stride + row * left_row_stride,
+          right + k * right_row_stride + vec * LANES);
     }
   }
 

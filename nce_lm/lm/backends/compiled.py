@@ -286,10 +286,10 @@ class CoreBackend(NetworkBackend):
 
     def _read_states(self, states: Sequence[State]) -> tuple[Floats, Ids]:
         """Return each state's hidden vector and latest words. See `core/lm/stepper.h`."""
-        start = self.start_state
+        size = len(self.start_state)
+        tag = self.start_state[-_MODEL_TAG_BYTES:]
         for state in states:
-            has_right_size = isinstance(state, bytes) and len(state) == len(start)
-            if not (has_right_size and state[-_MODEL_TAG_BYTES:] == start[-_MODEL_TAG_BYTES:]):
+            if not (isinstance(state, bytes) and len(state) == size and state.endswith(tag)):
                 raise ValueError(FOREIGN_STATE)
         fields = np.frombuffer(b"".join(states), np.int32).reshape(len(states), -1)
         state_size = self._core_model.state_size

@@ -18,7 +18,7 @@ Token = tuple[str, int, float]
 TokenisedWords = Iterable[tuple[str, Sequence[Token]]]
 
 # Each word needs a distribution over the whole vocabulary, so only this many are held at a time.
-_BATCH_WORDS = 64
+_BATCH_WORDS = 96
 
 
 class WordScorer:
@@ -29,6 +29,9 @@ class WordScorer:
         self._boundaries = WordBoundaries(stepper.model)
         # A word has ended if the next token starts one.
         self._end_log_probs = stepper.backend.next_set_function(self._boundaries.starts_word)
+        # Single items of a list are quicker to read than those of an array.
+        self._ends_word: list[bool] = self._boundaries.ends_word.tolist()
+        self._starts_unspaced: list[bool] = self._boundaries.starts_unspaced.tolist()
         self._first_state = stepper.start_state if has_line_start else stepper.state_after_unk()
 
     def score_words(self, words: TokenisedWords) -> Iterator[Token]:
@@ -50,8 +53,8 @@ class WordScorer:
         stretch between spaces gives several words.
         """
         step = self._stepper.step
-        vocabulary = self._stepper.model.vocabulary
-        boundaries = self._boundaries
+        unk_id = self._stepper.model.vocabulary.unk_id
+        end_id = self._stepper.model.vocabulary.end_id
         state = self._first_state
         state_after_word = None
         for text, tokens in words:
@@ -59,14 +62,14 @@ class WordScorer:
                 # The tokenizer dropped it. With the previous word's state, the two P(end) terms
                 # cancel, and its score is 0.
                 yield merge_tokens(text, tokens), state_after_word
-            ids = [vocabulary.unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
+            ids = [unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
             word_start = 0
             for word_stop, token_id in enumerate(ids, start=1):  # The index after this token.
-                if token_id == vocabulary.end_id:
+                if token_id == end_id:
                     state = self._first_state
                 else:
                     state = step(state, token_id)[1]
-                if boundaries.ends_word[token_id]:
+                if self._ends_word[token_id]:
                     state_after_word = None
                 elif word_stop == len(ids) or self._is_unspaced_boundary(token_id, ids[word_stop]):
                     state_after_word = state
@@ -79,8 +82,7 @@ class WordScorer:
 
     def _is_unspaced_boundary(self, token_id: int, next_id: int) -> bool:
         """Return whether a script without spaces starts a new word between those tokens."""
-        boundaries = self._boundaries
-        return boundaries.starts_unspaced[next_id] and not boundaries.is_space[token_id]
+        return self._starts_unspaced[next_id] and not self._boundaries.is_space[token_id]
 
     def _join(self, tokens: Sequence[Token]) -> str:
         return self._stepper.model.tokenizer.join([text for text, _, _ in tokens])
@@ -91,5 +93,8 @@ def merge_tokens(word: str, tokens: Sequence[Token]) -> Token:
 
     Its id is the lowest of theirs, so it is negative if any of them is unknown.
     """
+    if len(tokens) == 1:  # Most words are one token.
+        _, token_id, log_prob = tokens[0]
+        return word, token_id, log_prob
     lowest_id = min((token_id for _, token_id, _ in tokens), default=OUT_OF_VOCABULARY)
     return word, lowest_id, sum(log_prob for _, _, log_prob in tokens)

@@ -71,7 +71,8 @@ def _prune_if_too_large(counts: Trie, folder: Path | None) -> Trie:
 def index_counts(counts: Trie, config: Config) -> Arrays:
     """Return the index of the counts, or no arrays for a run that is to have none.
 
-    Only a narrow model has one, since a wider one spends most of its time in the network.
+    Any export gets one, but only a narrow model's run does. A wider one spends most of its time in
+    the network, so it gains too little for the time that this takes from training.
     """
     if not config.model.narrow or counts.num_ngrams < MIN_INDEXED_NGRAMS:
         return {}

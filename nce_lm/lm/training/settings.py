@@ -62,6 +62,10 @@ _NARROW_GATE_DIM = 16
 _CPU_WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _HURRIED_WIDTHS = (16, 32, 48, *_CPU_WIDTHS)
 _GPU_WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, 2048)  # These are whole tensor-core tiles.
+# Near the best width, quality changes little, but the time to score grows with its square. So above
+# this width, a hurried run is made narrower than is best by this factor. It was chosen on `prose`.
+_MIN_TRADED_WIDTH = 128
+_TRADED_WIDTH_FACTOR = 0.5
 # With more tokens and more words than these, a width of 16 can hold too little.
 _LONG_CORPUS_TOKENS = 50_000_000
 _LARGE_VOCABULARY = 100_000
@@ -162,6 +166,8 @@ def _choose_width(config: Config, workload: Workload, runtime: Runtime, memory: 
     widths: tuple[int, ...] = _CPU_WIDTHS
     if workload.is_hurried:
         ideal = min(ideal, RULES["timed-width"](**quantities))
+        if ideal > _MIN_TRADED_WIDTH:
+            ideal = max(_TRADED_WIDTH_FACTOR * ideal, _MIN_TRADED_WIDTH)
         widths = _HURRIED_WIDTHS
     if not runtime.is_cpu:  # A narrow step would spend all its time on launching kernels.
         ideal *= 2.5

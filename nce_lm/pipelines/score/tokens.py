@@ -78,6 +78,9 @@ def _group_by_word(
         while not spelling:  # The tokenizer drops this word.
             yield word, []
             word, spelling = next(words)
+        if len(spelling) == 1 and spelling[0] == first_token[0]:  # Most words are one token.
+            yield word, [first_token]
+            continue
         word_tokens = [first_token, *islice(tokens, len(spelling) - 1)]
         is_as_spelt = [text for text, _, _ in word_tokens] == spelling
         if not is_as_spelt and len(word) <= MAX_WORD_LENGTH:  # An overlong word is not checked.

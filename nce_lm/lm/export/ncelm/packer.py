@@ -213,9 +213,9 @@ class Packer:
 
 
 def _with_index(packed: PackedModel[LanguageModel], max_bytes: float) -> PackedModel[LanguageModel]:
-    """Add the index of a narrow model's n-grams, if the file has room that nothing else needs."""
+    """Add the index of the model's n-grams, if the file has room that nothing else needs."""
     counts = packed.model.counts
-    if not counts or not packed.model.config.model.narrow or counts.num_ngrams < MIN_INDEXED_NGRAMS:
+    if not counts or counts.num_ngrams < MIN_INDEXED_NGRAMS:
         return packed
     if packed.estimate_size() + count_index_bytes(counts.level_sizes) > max_bytes:
         return packed
