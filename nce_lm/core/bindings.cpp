@@ -390,46 +390,60 @@ class WordStepper {
 
   // Returns the word's log-probability, the next state, and the length of its last n-gram.
   nb::object advance(nb::handle state, nb::handle word) {
-    StepResult result{};
-    if (!try_step(read_state(state), word, result)) {
+    const std::optional<double> earlier_log_prob = start_word(state, word, find_id(word));
+    if (!earlier_log_prob) {
       return fallback(state, word);
     }
-    return nb::make_tuple(result.log_prob, to_bytes(stepper.next_state()), result.ngram_length);
+    const nb::bytes next_state = to_bytes(stepper.next_state());
+    const StepResult last = stepper.finish_step();
+    return nb::make_tuple(*earlier_log_prob + last.log_prob, next_state, last.ngram_length);
   }
 
   // This is `BaseScore` of nce_lm/kenlm.py, whose states are the `_value` of their holders.
   double base_score(nb::handle in_holder, nb::handle word, nb::handle out_holder) {
+    const i64 id = find_id(word);  // It comes first, since it often has to wait for memory.
     const nb::object state = nb::getattr(in_holder, value_name);
-    StepResult result{};
-    if (try_step(read_state(state), word, result)) {
-      nb::setattr(out_holder, value_name, to_bytes(stepper.next_state()));
-      return result.log_prob / std::numbers::ln10;
+    const std::optional<double> earlier_log_prob = start_word(state, word, id);
+    if (!earlier_log_prob) {
+      const nb::object results = fallback(state, word);
+      nb::setattr(out_holder, value_name, results[1]);
+      return nb::cast<double>(results[0]) / std::numbers::ln10;
     }
-    const nb::object results = fallback(state, word);
-    nb::setattr(out_holder, value_name, results[1]);
-    return nb::cast<double>(results[0]) / std::numbers::ln10;
+    const nb::bytes next_state = to_bytes(stepper.next_state());
+    const double log_prob = *earlier_log_prob + stepper.finish_step().log_prob;
+    nb::setattr(out_holder, value_name, next_state);
+    return log_prob / std::numbers::ln10;
   }
 
  private:
-  bool try_step(In<u8> state, nb::handle word, StepResult& result) {
-    if (!stepper.is_state_of_this_model(state)) {
-      return false;
-    }
+  i64 find_id(nb::handle word) const {
     Text spelling;
-    const i64 id =
-        encoder != nullptr && nb::try_cast(word, spelling) ? encoder->find_id(spelling) : NONE;
+    return encoder != nullptr && nb::try_cast(word, spelling) ? encoder->find_id(spelling) : NONE;
+  }
+
+  // Scores all but the last of the word's tokens, and starts the step for that one. Returns the
+  // total of the others, or nothing if `fallback` must do the work. `id` is from `find_id`.
+  std::optional<double> start_word(nb::handle state_object, nb::handle word, i64 id) {
+    In<u8> state = read_state(state_object);
+    if (!stepper.is_state_of_this_model(state)) {
+      return {};
+    }
     if (id != NONE) {
-      result = stepper.step(state, i32(id));
-      return true;
+      stepper.start_step(state, i32(id));
+      return 0;
     }
     const bool opens_line = std::ranges::equal(state, stepper.start_state());
     const auto ids = nb::cast<nb::tuple>(token_ids(word, opens_line));
-    for (const nb::handle token_id : ids) {
-      const StepResult step = stepper.step(state, nb::cast<i32>(token_id));
-      result = {result.log_prob + step.log_prob, step.ngram_length};
+    if (ids.empty()) {
+      return {};
+    }
+    double total = 0;
+    for (size_t i = 0; i + 1 < ids.size(); ++i) {
+      total += stepper.step(state, nb::cast<i32>(ids[i])).log_prob;
       state = stepper.next_state();
     }
-    return ids.size() > 0;
+    stepper.start_step(state, nb::cast<i32>(ids[ids.size() - 1]));
+    return total;
   }
 
   Stepper& stepper;

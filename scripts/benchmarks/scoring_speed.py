@@ -2,17 +2,29 @@
 
 from itertools import cycle
 
-from benchmarks.commands import Command, time_command
+from benchmarks.commands import NCE_LM, Command, time_command
 from benchmarks.harness import Bench
 from benchmarks.timing import Measurement
+from nce_lm import core
 
 NUM_ROUNDS = 5  # of turns, when scorers are compared
 
-_NUM_WORDS = 5_000_000
+_NUM_WORDS = 15_000_000
+
+
+def choose_builds() -> dict[str, Command]:
+    """Return the command `nce-lm` for each build of the core to measure, by a suffix for labels.
+
+    Many users' processors have only AVX2, so one with AVX-512 measures that build too.
+    """
+    builds: dict[str, Command] = {"": NCE_LM}
+    if core.INSTRUCTION_SET == "avx512":
+        builds[", AVX2"] = ["env", "NCE_LM_ISA=avx2", *NCE_LM]
+    return builds
 
 
 def read_lines_to_score(bench: Bench) -> list[str]:
-    """Return 5 million words of --unseen, or of the test text, as lines.
+    """Return 15 million words of --unseen, or of the test text, as lines.
 
     A shorter text is repeated, which lets the processor's caches flatter every scorer. A literal
     <unk> is renamed, as it is in KenLM's training text.

@@ -49,11 +49,12 @@ inline Out<i32> Stepper::latest_words_of(vector<u8>& state) const {
   return {reinterpret_cast<i32*>(words), size_t(model.context_size())};
 }
 
-StepResult Stepper::step(In<u8> state, i32 id) {
+void Stepper::start_step(In<u8> state, i32 id) {
   require(is_state_of_this_model(state) && id < model.vocab_size);
   const i32 word = id < 0 ? i32(model.unk_id) : id;
-  const In<i32> words(&word, 1);
-  model.prefetch_outputs(words);
+  latest_id = id;
+  latest_word = word;
+  model.prefetch_outputs({&word, 1});
   const History& history = find_history(state);
   if (count_reader) {
     count_reader->prefetch_word(history.contexts, word);
@@ -65,7 +66,11 @@ StepResult Stepper::step(In<u8> state, i32 id) {
     next = history.next_state;
     latest_words_of(next).back() = word;
   }
+}
 
+StepResult Stepper::finish_step() {
+  const History& history = *latest_history;
+  const In<i32> words(&latest_word, 1);
   PaddedFloat log_prob;
   PaddedFloat log_z;
   fill(log_z.data(), 1, history.log_z);
@@ -73,13 +78,13 @@ StepResult Stepper::step(In<u8> state, i32 id) {
   normaliser.normalise(words, log_prob.data(), log_z.data());
   StepResult result{.ngram_length = 1};
   if (count_reader) {
-    count_reader->count_word(history.contexts, word, counts.ngram_counts);
+    count_reader->count_word(history.contexts, latest_word, counts.ngram_counts);
     PaddedFloat posterior;
     model.gate.mix(history.mixture_weights, counts.ngram_counts, 1, log_prob.data(),
                    posterior.data());
     result.ngram_length = longest_ngram_length(history);
   }
-  normaliser.finish_log_probs({&id, 1}, log_prob.data(), &result.log_prob);
+  normaliser.finish_log_probs({&latest_id, 1}, log_prob.data(), &result.log_prob);
   return result;
 }
 

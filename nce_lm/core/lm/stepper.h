@@ -40,7 +40,15 @@ class Stepper {
   }
 
   // Scores a word after `state`, and sets `next_state`. After a line end, that is the start state.
-  StepResult step(In<u8> state, i32 id);
+  StepResult step(In<u8> state, i32 id) {
+    start_step(state, id);
+    return finish_step();
+  }
+
+  // These are the halves of `step`. The first sets `next_state`, and starts the loads from memory
+  // that the second waits for. Whatever a caller does between them therefore takes no extra time.
+  void start_step(In<u8> state, i32 id);
+  StepResult finish_step();
 
  private:
   static constexpr size_t TAG_BYTES = sizeof(u64);
@@ -69,7 +77,10 @@ class Stepper {
   vector<u8> next;
 
   vector<std::unique_ptr<History>> histories;  // A state's hash says which of them it may use.
+  // These are of the latest step.
   const History* latest_history = nullptr;
+  i32 latest_id = 0;
+  i32 latest_word = 0;  // the same, but <unk> for an unknown word
 
   TokenBuffer tokens;
   Network::Workspace network_workspace;

@@ -99,7 +99,9 @@ struct GroupedInt8 : Int8 {
       asm("" : "+v"(group_sums));
     }
     // Multiplying by ones widens them.
-    asm("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sums), "+&v"(group_sums) : "v"(Shorts{} + 1));
+    asm("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(sums), "+&v"(group_sums)
+        : "v"(Shorts{} + 1));
 #endif
     return sums;
   }
@@ -110,7 +112,8 @@ i64 count_cells(i64 num_inputs) {
   return round_up(ceil_div(num_inputs, BYTES_PER_CELL), GroupedInt8::CELLS_PER_STEP);
 }
 
-// Returns the largest factor by which one output's weights can be scaled to codes, or NaN if one is.
+// Returns the largest factor by which one output's weights can be scaled to codes, or NaN if one
+// is.
 //
 // In `GroupedInt8`, an int16 sums the same half of each cell of a step, and an input's code is up
 // to 255. So the positive codes of those eight weights must add up to at most 128, and so must the
@@ -133,7 +136,8 @@ float find_weight_factor(In<float> weights, bool is_grouped) {
       positive_sums[half] += max(weights[input], 0.0F);
       negative_sums[half] += max(-weights[input], 0.0F);
     }
-    magnitude = std::max({magnitude, positive_sums[0], positive_sums[1], negative_sums[0], negative_sums[1]});
+    magnitude = std::max(
+        {magnitude, positive_sums[0], positive_sums[1], negative_sums[0], negative_sums[1]});
   }
   return MAX_GROUP_SUM / magnitude;
 }
@@ -203,8 +207,7 @@ void LinearLayer::quantise() {
     const float factor = find_weight_factor(weights, is_grouped);
     i32 sum_of_codes = 0;
     for (i64 input = 0; input < num_inputs; ++input) {
-      const auto code =
-          int8_t(std::bit_cast<i32>(weights[input] * factor + ROUNDING_OFFSET));
+      const auto code = int8_t(std::bit_cast<i32>(weights[input] * factor + ROUNDING_OFFSET));
       auto* cell = reinterpret_cast<int8_t*>(column[input / BYTES_PER_CELL]);
       cell[input % BYTES_PER_CELL] = code;
       sum_of_codes += code;
@@ -221,11 +224,11 @@ void LinearLayer::apply_in_int8(View y, View addend, View x, i64 num_rows) const
   const View quantised = quantise_inputs(x, num_rows, num_inputs);
   for (i64 first = 0; first < num_outputs; first += PANEL_WIDTH) {
     Product product{.out = y.from(0, first),
-                          .addend = addend.from(0, first),
-                          .left = quantised,
-                          .right = int8_panels.from(first / PANEL_WIDTH * panel_rows),
-                          .depth = num_cells,
-                          .width = min(PANEL_WIDTH, num_outputs - first)};
+                    .addend = addend.from(0, first),
+                    .left = quantised,
+                    .right = int8_panels.from(first / PANEL_WIDTH * panel_rows),
+                    .depth = num_cells,
+                    .width = min(PANEL_WIDTH, num_outputs - first)};
     if (is_grouped) {
       // A step needs four registers for each row, so a tile is one row across the whole panel.
       product.left.column_stride *= GroupedInt8::CELLS_PER_STEP;

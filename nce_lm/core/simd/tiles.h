@@ -34,7 +34,9 @@ struct Fp32 {
     return product.addend.data != nullptr ? load(product.addend[row] + column) : Floats{};
   }
   // Adds the products of one cell of the left operand with a vector of cells of the right.
-  static Floats multiply_add(Floats sums, const float* left, const float* right) { return sums + *left * load(right); }
+  static Floats multiply_add(Floats sums, const float* left, const float* right) {
+    return sums + *left * load(right);
+  }
   // Turns the finished sums into the result.
   static Floats finish(const Product& /*product*/, Floats sums, i64 /*row*/, i64 /*column*/) {
     return sums;

@@ -21,12 +21,14 @@ class CaseMatchingModel:
         model: The `nce_lm.Model` itself.
         model_data: Its tokenizer, vocabulary and order.
         match_case: Returns a decoder's word as the model is to read it.
+        knows: Returns whether the model can write a decoder's word without <unk>.
     """
 
     def __init__(self, model: ModelOrPath) -> None:
         self.model = as_model(model)
         self.model_data = self.model._backend.model
         self.match_case = lru_cache(_MAX_CACHED_WORDS)(self._match_case)
+        self.knows = lru_cache(_MAX_CACHED_WORDS)(self._knows)
         self._advance = self.model._advance
         self._change_case: Callable[[str], str]
         if self.model_data.letter_case == "upper":
@@ -42,6 +44,9 @@ class CaseMatchingModel:
     def advance(self, state: Hashable, word: str) -> tuple[float, Hashable]:
         """Return the natural log-probability of a decoder's word, and the state after it."""
         return self._advance(state, self.match_case(word))[:2]
+
+    def _knows(self, word: str) -> bool:
+        return self.match_case(word) in self.model
 
     def _match_case(self, word: str) -> str:
         if word == END or word in self.model_data.vocabulary:

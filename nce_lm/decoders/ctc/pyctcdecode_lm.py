@@ -72,6 +72,11 @@ class PyctcdecodeLM(_AbstractLanguageModel):  # type: ignore[misc, valid-type]
             if params.get(name) is not None:
                 setattr(self, name, params[name])
 
+    def _is_known(self, word: str) -> bool:
+        if self._unigrams:
+            return self._lm.match_case(word) in self._unigrams
+        return self._lm.knows(word)
+
     def get_start_state(self) -> Hashable:
         """Return the state at the start of an utterance."""
         return self._lm.model.start(bos=self.score_boundary)
@@ -98,8 +103,7 @@ class PyctcdecodeLM(_AbstractLanguageModel):  # type: ignore[misc, valid-type]
         bonus = 0.0
         if word:
             bonus = self.beta
-            known_words = self._unigrams or self._lm.model  # `word in model` works as for a set.
-            if self._lm.match_case(word) not in known_words:
+            if not self._is_known(word):
                 log_prob += self.unk_score_offset * LN_10
         if is_last_word and self.score_boundary:
             log_prob += self._lm.advance(state, END)[0]

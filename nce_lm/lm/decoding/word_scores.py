@@ -65,10 +65,9 @@ class WordScorer:
             ids = [unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
             word_start = 0
             for word_stop, token_id in enumerate(ids, start=1):  # The index after this token.
+                state = step(state, token_id)[1]
                 if token_id == end_id:
                     state = self._first_state
-                else:
-                    state = step(state, token_id)[1]
                 if self._ends_word[token_id]:
                     state_after_word = None
                 elif word_stop == len(ids) or self._is_unspaced_boundary(token_id, ids[word_stop]):

@@ -13,11 +13,12 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.commands import NCE_LM, join_words, run_for_json, time_command
+from benchmarks.commands import NCE_LM, Command, join_words, run_for_json, time_command
 from benchmarks.harness import EARLIER_PREFIX, Bench, parse_time_limit
 from benchmarks.peers import ccnet, gigatoken
 from benchmarks.peers.ccnet import CcNet, read_clean_text
 from benchmarks.report import show
+from benchmarks.scoring_speed import choose_builds
 from benchmarks.timing import Measurement, measure_in_turns
 from nce_lm.storage.finding import find_language_model
 from nce_lm.text.file_encoder import cut_segments
@@ -27,6 +28,7 @@ TITLE = "raw text with no options, beside sentencepiece and then KenLM, as CCNet
 
 _DEFAULT_TIME_LIMITS = ("1x", "0.2x")
 _SCORED_BYTES = 12_000_000
+_OUR_REPEATS = 3  # in each round, since `fast` is done in about the time of its start-up
 _MAX_TOKENISED_CHARACTERS = 100_000_000
 
 
@@ -98,15 +100,18 @@ def _compare_scoring_speeds(bench: Bench, peer: CcNet, exported_files: dict[str,
     all_records = bench.write_lines("records", records)
     one_record = bench.write_lines("one", records[:1])
 
-    def time_ours(file: Path) -> float:
-        command = [*NCE_LM, "score", "-m", file, "--field", "text", "--threads", 1]
-        return time_command(command, all_records) - time_command(command, one_record)
+    def time_ours(program: Command, file: Path) -> float:
+        command = [*program, "score", "-m", file, "--field", "text", "--threads", 1]
+        both = [partial(time_command, command, records) for records in (all_records, one_record)]
+        with_all, with_one = measure_in_turns(both, _OUR_REPEATS)
+        return with_all - with_one
 
     timings: dict[str, Measurement] = {}
     for name, loop in ccnet.SCORING_LOOPS.items():
         timings[f"the peer, {name}"] = partial(peer.seconds_to_score, all_records, loop)
     for name, file in exported_files.items():
-        timings[name] = partial(time_ours, file)
+        for suffix, program in choose_builds().items():
+            timings[name + suffix] = partial(time_ours, program, file)
     all_seconds = measure_in_turns(list(timings.values()), num_rounds=3)
     peer_seconds = all_seconds[0]
     for label, seconds in zip(timings, all_seconds, strict=True):

@@ -1,6 +1,6 @@
 """The speed, the start-up time and the memory of scoring, against KenLM.
 
-The `fast` and the default model score 5 million words, from text to printed scores, in turns with
+The `fast` and the default model score 15 million words, from text to printed scores, in turns with
 KenLM's `query`. Then `fast` scores a line at a time from Python, in turns with the kenlm module.
 The last rows give the time of a command on one line, and the memory of eight processes that have
 loaded the same model.
@@ -20,18 +20,24 @@ import psutil
 
 import nce_lm.kenlm
 from benchmarks import models
-from benchmarks.commands import NCE_LM, PROGRAMS_FOLDER, time_command
+from benchmarks.commands import NCE_LM, PROGRAMS_FOLDER, Command, time_command
 from benchmarks.harness import Bench
 from benchmarks.peers import kenlm
 from benchmarks.report import show
-from benchmarks.scoring_speed import NUM_ROUNDS, make_speed_measurement, read_lines_to_score
+from benchmarks.scoring_speed import (
+    NUM_ROUNDS,
+    choose_builds,
+    make_speed_measurement,
+    read_lines_to_score,
+)
 from benchmarks.timing import Measurement, measure_in_turns
 from nce_lm.base import units
 
 TITLE = "tokens a second from text to printed scores, without start-up; and start-up and memory"
 
-_SCORING_FILES = ("best.safetensors", "ngrams.safetensors")  # whose sizes make up a model's
+_SCORING_FILES = ("best.safetensors", "ngram*.safetensors")  # whose sizes make up a model's
 _LINES_PER_ROUND = 5000  # from Python
+_MAX_ROUNDS = 50
 _NUM_PROCESSES = 8
 _LINES_PER_PROCESS = 20_000  # Scoring them brings the model's pages into memory.
 
@@ -41,7 +47,8 @@ def run(bench: Bench) -> None:
     trained_models = models.fast_and_default_models(bench)
     peer = models.kenlm_model(bench) if kenlm.is_installed() else None
     for name, model in trained_models.items():
-        size = sum((model.folder / file).stat().st_size for file in _SCORING_FILES)
+        files = [file for pattern in _SCORING_FILES for file in model.folder.glob(pattern)]
+        size = sum(file.stat().st_size for file in files)
         show(name, f"{models.describe_model(model)}, {units.format_size(size)}")
     folders = {name: model.folder for name, model in trained_models.items()}
 
@@ -58,23 +65,26 @@ def _compare_commands(
 ) -> None:
     """Show the tokens a second of `query`, and of `nce-lm score` with several options."""
 
-    def ours(name: str, *options: object, shorten_by: int = 1) -> Measurement:
+    def ours(
+        name: str, *options: object, shorten_by: int = 1, program: Command = NCE_LM
+    ) -> Measurement:
         """Measure a model with those options. Slower ones get a text so many times shorter."""
-        command = [*NCE_LM, "score", "-m", folders[name], *options]
+        command = [*program, "score", "-m", folders[name], *options]
         return make_speed_measurement(bench, command, lines[: len(lines) // shorten_by])
 
     threads = bench.runtime.threads
     measurements = {}
     if peer:
         measurements["KenLM's query"] = make_speed_measurement(bench, peer.scoring_command, lines)
+    for suffix, program in choose_builds().items():
+        measurements[f"fast, 1 thread{suffix}"] = ours("fast", "--threads", 1, program=program)
     measurements |= {
-        "fast, 1 thread": ours("fast", "--threads", 1),
         f"fast, {threads} threads": ours("fast"),
-        "default, 1 thread": ours("default", "--threads", 1, shorten_by=3),
-        "  in fp32": ours("default", "--threads", 1, "--precision", "fp32", shorten_by=5),
-        f"default, {threads} threads": ours("default"),
-        "  --log-z shortlist": ours("default", "--log-z", "shortlist", shorten_by=25),
-        "  --log-z exact": ours("default", "--log-z", "exact", shorten_by=400),
+        "default, 1 thread": ours("default", "--threads", 1, shorten_by=9),
+        "  in fp32": ours("default", "--threads", 1, "--precision", "fp32", shorten_by=15),
+        f"default, {threads} threads": ours("default", shorten_by=5),
+        "  --log-z shortlist": ours("default", "--log-z", "shortlist", shorten_by=75),
+        "  --log-z exact": ours("default", "--log-z", "exact", shorten_by=1200),
     }
     speeds = measure_in_turns(list(measurements.values()), NUM_ROUNDS)
     for label, speed in zip(measurements, speeds, strict=True):
@@ -84,7 +94,7 @@ def _compare_commands(
 
 def _compare_python_modules(our_folder: Path, peer_binary: Path, lines: list[str]) -> None:
     """Show the lines a second of `Model.score`. Each round has new lines, the same for both."""
-    round_starts = range(0, len(lines), _LINES_PER_ROUND)
+    round_starts = range(0, len(lines), _LINES_PER_ROUND)[:_MAX_ROUNDS]
 
     def make_measurement(model: Any) -> Measurement:
         starts = cycle(round_starts)
