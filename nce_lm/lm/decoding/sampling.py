@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from nce_lm.base.arrays import Array, Booleans, Ids, Indices, Integers
+from nce_lm.base.arrays import Array, Booleans, Floats, Ids, Indices, Integers
 from nce_lm.config.sampling import SamplingOptions
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.symbols import LINE_END
@@ -23,6 +23,7 @@ from nce_lm.text.file_encoder import tokenise_segments
 _MAX_BATCH_LINES = 64
 # Each line needs a score for every token at each step, so a large vocabulary gets smaller batches.
 _MAX_BATCH_SCORES = 1 << 22
+_SAMPLING_BLOCK = 256  # tokens, which is about the square root of a vocabulary
 
 
 def sample_lines(backend: Backend, prompt: str, sampling: SamplingOptions) -> Iterator[str]:
@@ -59,14 +60,40 @@ def sample_token(log_probs: Array, uniform: float, sampling: SamplingOptions) ->
     if sampling.temperature == 0:
         return int(log_probs.argmax())
     with np.errstate(over="ignore"):  # A tiny temperature overflows to -inf, whose weight is 0.
-        weights = np.exp((log_probs.astype(float) - log_probs.max()) / sampling.temperature)
-    # Only top-p needs the likeliest tokens first.
-    ids = np.argsort(-weights, kind="stable") if sampling.top_p < 1 else np.arange(len(weights))
-    cumulative = weights[ids].cumsum()
-    # The nucleus is the fewest tokens that hold top_p of the total weight.
-    nucleus_weight = cumulative[cumulative.searchsorted(sampling.top_p * cumulative[-1])]
-    # 1 - uniform is never 0, so a token with no weight is never chosen.
-    return int(ids[cumulative.searchsorted((1 - uniform) * nucleus_weight)])
+        exponents = np.divide(log_probs - log_probs.max(), sampling.temperature, dtype=np.float64)
+        weights = np.exp(exponents.astype(np.float32))
+    if sampling.top_p < 1:
+        return _sample_nucleus(weights, uniform, sampling.top_p)
+    # A running sum over all the tokens would be slow, so a block of them is chosen first.
+    block_starts = np.arange(0, len(weights), _SAMPLING_BLOCK)
+    block, uniform_in_block = _choose(np.add.reduceat(weights, block_starts), uniform)
+    start = block * _SAMPLING_BLOCK
+    index, _ = _choose(weights[start : start + _SAMPLING_BLOCK], uniform_in_block)
+    return start + index
+
+
+def _sample_nucleus(weights: Floats, uniform: float, top_p: float) -> int:
+    """Draw from the nucleus, which is the fewest tokens that hold `top_p` of the total weight."""
+    total = weights.sum(dtype=np.float64)
+    # Tokens under this weight cannot together make up the rest, so they need not be sorted.
+    ids = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    ids = ids[np.argsort(-weights[ids], kind="stable")]
+    last = weights[ids].cumsum(dtype=np.float64).searchsorted(top_p * total)
+    index, _ = _choose(weights[ids[: last + 1]], uniform)
+    return int(ids[index])
+
+
+def _choose(weights: Floats, uniform: float) -> tuple[int, float]:
+    """Return an index drawn in proportion to the weights, and what is left of the randomness.
+
+    That is another number in [0, 1), which says where within the index's weight the draw fell.
+    """
+    cumulative = weights.cumsum(dtype=np.float64)
+    # 1 - uniform is never 0, so an index with no weight is never chosen.
+    position = (1 - uniform) * cumulative[-1]
+    index = int(cumulative.searchsorted(position))
+    remainder = (cumulative[index] - position) / weights[index]
+    return index, min(remainder, math.nextafter(1, 0))
 
 
 def _encode_prompt(model: ScoringModel, prompt: str) -> tuple[list[str], Ids]:
