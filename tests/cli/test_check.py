@@ -26,7 +26,7 @@ def test_a_sound_machine_passes_and_is_described():
 
 
 def test_a_device_that_computes_wrongly_is_reported(monkeypatch):
-    monkeypatch.setattr(core_learner, "MIN_SOFTMAX_WEIGHT", -1.0)
+    monkeypatch.setattr(core_learner, "min_softmax_weight", lambda config: -1.0)
     outcome = run_cli("check", "--device", "cpu", "--precision", "fp32")
     assert outcome.status == 1
     assert "check failed on cpu" in outcome.err

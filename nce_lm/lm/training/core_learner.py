@@ -22,7 +22,7 @@ from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM
 from nce_lm.lm.training.initialisation import initial_weights
-from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT, LanguageLearner, counted_corpus
+from nce_lm.lm.training.learner import LanguageLearner, counted_corpus, min_softmax_weight
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run_folder import MetricsRow
@@ -217,7 +217,7 @@ class CoreLearner(LanguageLearner):
             noise_ratio=objective.noise_ratio or config.noise.samples,
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=config.train.activation_penalty or 0,
-            min_softmax_weight=MIN_SOFTMAX_WEIGHT,
+            min_softmax_weight=min_softmax_weight(config),
             input_dropout=input_dropout,
             output_dropout=output_dropout,
             weight_decay=config.train.weight_decay or 0,

@@ -27,7 +27,10 @@ from nce_lm.training.learner import Learner
 # With counts, a token's NCE loss has the weight m + (1 - m) · r. Here m is this number, and r is
 # the fraction of the token's probability that came from the softmax. If m were 0, the counts, which
 # are good from the start, would leave the softmax little to learn from.
-MIN_SOFTMAX_WEIGHT = 0.5
+_MIN_SOFTMAX_WEIGHT = 0.5
+# A narrow network cannot learn everything, so it does better to leave more to the counts. This was
+# chosen on `prose`, `sotu`, `japanese` and `ptb`. A lower one helps only the largest of those.
+_NARROW_MIN_SOFTMAX_WEIGHT = 0.1
 
 # The learning rates rise linearly, hold, and then fall linearly to zero.
 _WARM_UP_FRACTION = 0.02  # Of the budget.
@@ -114,6 +117,11 @@ def rate_factor(spent: float) -> float:
     warming_up = _FIRST_RATE_FACTOR + spent / _WARM_UP_FRACTION
     cooling_down = (1 - spent) / _COOL_DOWN_FRACTION
     return max(0.0, min(warming_up, 1.0, cooling_down))
+
+
+def min_softmax_weight(config: Config) -> float:
+    """Return the least weight that a token's NCE loss can have, in a model with counts."""
+    return _NARROW_MIN_SOFTMAX_WEIGHT if config.model.narrow else _MIN_SOFTMAX_WEIGHT
 
 
 def batch_tokens(config: Config) -> int:

@@ -56,14 +56,15 @@ _MIN_ORDER = 3
 _MAX_ORDER = 5
 _MIN_COUNTED_TOKENS = 1_000_000
 
-# This costs `fast` 0.5% in perplexity on `sotu`, and saves a tenth of its time.
+# This saves a tenth of `fast`'s time, and costs 0.5% in perplexity on `sotu` and none on `prose`.
 _NARROW_GATE_DIM = 16
 # Below a width of 64, a step in torch is mostly fixed costs, so a narrower model saves little time.
 _CPU_WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _HURRIED_WIDTHS = (16, 32, 48, *_CPU_WIDTHS)
 _GPU_WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, 2048)  # These are whole tensor-core tiles.
 # Near the best width, quality changes little, but the time to score grows with its square. So above
-# this width, a hurried run is made narrower than is best by this factor. It was chosen on `prose`.
+# this width, a hurried run is made narrower than is best by this factor. On `prose` that costs
+# under 1% in bits per byte, and lets a processor with only AVX2 score faster than KenLM.
 _MIN_TRADED_WIDTH = 128
 _TRADED_WIDTH_FACTOR = 0.5
 # With more tokens and more words than these, a width of 16 can hold too little.

@@ -22,7 +22,7 @@ from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.nn.model import Batch, Prediction, TorchModel
 from nce_lm.lm.nn.networks import NetworkState
 from nce_lm.lm.nn.optimizers import AdamW, RowRmsProp
-from nce_lm.lm.training.learner import MIN_SOFTMAX_WEIGHT, CountedCorpus
+from nce_lm.lm.training.learner import CountedCorpus, min_softmax_weight
 from nce_lm.nce.noise import NOISES, CorpusStatistics
 from nce_lm.nce.objectives import score_against_noise, score_against_vocabulary
 from nce_lm.nce.softmax import SoftmaxOutput
@@ -46,6 +46,7 @@ class TorchStep:
         self.runtime = runtime
         self.objective = config.objective
         self.activation_penalty = train.activation_penalty
+        self.min_softmax_weight = min_softmax_weight(config)
         self.noise = NOISES[config.noise.name](corpus, config.noise, runtime.device)
         if runtime.ranks.count > 1:  # The ranks must exchange tensors of one shape.
             self.noise.merges_repeats = False
@@ -119,7 +120,7 @@ class TorchStep:
             reported = mean(objective's loss)
             training = mean(weight · objective's loss - ln p(target))
 
-        The gate learns from the second term, and the softmax from the first. MIN_SOFTMAX_WEIGHT
+        The gate learns from the second term, and the softmax from the first. `learner.py`
         explains the weight. Both losses also have the activation penalty added.
         """
         token_losses = prediction.softmax.losses
@@ -128,7 +129,8 @@ class TorchStep:
         training = reported
         gated = prediction.gated
         if gated:
-            weights = MIN_SOFTMAX_WEIGHT + (1 - MIN_SOFTMAX_WEIGHT) * gated.softmax_posteriors
+            min_weight = self.min_softmax_weight
+            weights = min_weight + (1 - min_weight) * gated.softmax_posteriors
             training = (weights * token_losses - gated.log_probs).mean()
         if self.activation_penalty:
             penalty = self.activation_penalty * prediction.hidden.float().square().mean()
