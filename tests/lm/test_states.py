@@ -12,7 +12,12 @@ from helpers import ROOT, SAMPLE, run_cli, walked, write
 
 import nce_lm
 
-LINES = [*SAMPLE.read_text().splitlines()[:3], "The zwölf <unk> lamp's € <s> lit", "the", ""]
+LINES = [
+    *SAMPLE.read_text().splitlines()[:3],
+    "The zwölf <unk> lamp's € <s> lit Zq-7 o'zz",
+    "the",
+    "",
+]
 TRAINING_OPTIONS = [
     (),
     ("--arch=gru",),

@@ -6,6 +6,7 @@ module adds words that are given as text, words of several tokens, and fragments
 from the middle of a line, so its first token has no history, not even the start of a line.
 """
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.log_z import choose_log_z, default_log_z
 from nce_lm.lm.model import ScoringModel
 from nce_lm.lm.scoring.fragments import FirstTokenScorer
+from nce_lm.text.tokenizers import WhitespaceTokenizer
 
 TokenIds = tuple[int, ...]
 
@@ -31,6 +33,8 @@ FRAGMENT_START = "fragment"
 
 # A decoder asks for the same words again and again, so the ids of this many are cached.
 _MAX_CACHED_WORDS = 1 << 17
+# A decoder also tries many misspelt words. One of this form needs no cleaning, which is slow.
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9'-]{1,40}")
 
 
 class WordSplitter:
@@ -67,6 +71,9 @@ class WordSplitter:
             raise TypeError(f"a word is a string or an id, not a {type(word).__name__}.")
         if word == END:
             return (self._vocabulary.end_id,)
+        if isinstance(self._tokenizer, WhitespaceTokenizer) and _PLAIN_WORD.fullmatch(word):
+            line = self._tokenizer.normalise_bytes(f"{word}\n".encode())
+            return (self._vocabulary.core_lexicon.encode(line).item(0),)
         tokens = self._split(word, opens_line)
         return tuple(self._vocabulary.encode_for_scoring(tokens).tolist())
 
