@@ -53,11 +53,8 @@ void Scorer::score(In<i32> ids, i64 first, i64 history_start, bool continues,
       const View hidden = network_workspace.hidden.from(chunk_start);
       // The look-ups come before the softmax, to give these prefetches time.
       model.prefetch_outputs(words);
-      if (uses_counts && given_counts.empty()) {
-        count_reader->read(chunk.words, chunk.size, counts);
-      } else if (uses_counts) {
-        const TokenCounts all_counts = view_token_counts(given_counts, counts.num_levels, len(ids));
-        counts.copy_from(all_counts.from(first + offset), chunk.size);
+      if (uses_counts) {
+        find_counts(chunk, given_counts, len(ids), first + offset);
       }
       compute_softmax(words, hidden);
       if (uses_counts) {
@@ -89,6 +86,17 @@ void Scorer::catch_up(In<i32> ids, i64 first, i64 history_start, bool continues)
   for (; start < first; start += MAX_RANGE_SIZE) {
     const i64 count = min(first - start, MAX_RANGE_SIZE);
     model.network.compute_hidden(tokens.load(ids, start, count, history_start), network_workspace);
+  }
+}
+
+// Fills `counts` for a chunk that starts at `position`, in a text of `text_size` tokens.
+inline void Scorer::find_counts(const TokenRange& chunk, In<float> given_counts, i64 text_size,
+                                i64 position) {
+  if (!given_counts.empty()) {
+    const TokenCounts text_counts = view_token_counts(given_counts, counts.num_levels, text_size);
+    counts.copy_from(text_counts.from(position), chunk.size);
+  } else if (count_reader) {
+    count_reader->read(chunk.words, chunk.size, counts);
   }
 }
 

@@ -45,6 +45,7 @@ class Scorer {
 
  private:
   void catch_up(In<i32> ids, i64 first, i64 history_start, bool continues);
+  void find_counts(const TokenRange& chunk, In<float> given_counts, i64 text_size, i64 position);
   void compute_softmax(In<i32> words, View hidden);
   void write_results(In<i32> chunk_ids, View hidden, const TokenResults& results, i64 offset) const;
 
