@@ -58,7 +58,8 @@ class LogZEstimator {
  public:
   explicit LogZEstimator(const Normaliser& normaliser);
 
-  // `hidden` is [num_tokens, dim], for at most CHUNK_SIZE tokens, and `log_zs` is padded.
+  // `hidden` is [num_tokens, dim], for at most CHUNK_SIZE tokens. It must have space for a whole
+  // number of TRANSPOSE_BLOCK rows, and `log_zs` must be padded.
   void estimate(View hidden, i64 num_tokens, float* log_zs);
 
  private:

@@ -125,7 +125,7 @@ void Stepper::compute_history(In<u8> state, History& history) {
   copy(history.hidden[0], network_workspace.hidden[0], model.network.padded_dim);
 
   PaddedFloat log_z{};
-  log_z_estimator.estimate(history.hidden, 1, log_z.data());
+  log_z_estimator.estimate(network_workspace.hidden, 1, log_z.data());
   history.log_z = log_z[0];
   if (count_reader) {
     count_reader->find_contexts(token.words, history.contexts, counts);
