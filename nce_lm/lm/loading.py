@@ -37,8 +37,9 @@ WORD_FREQUENCIES = "usage"
 
 # The networks that see a fixed number of words, which `model.span` gives.
 _NETWORKS_WITH_SPAN = ("transformer", "log-bilinear")
-# Loading the index of 30 n-grams takes about as long as it saves for one token, on Zen 5. It is
-# loaded at a tenth of that point, since a text that is not tiny is usually long.
+# A run's index is loaded once this many tokens have been scored for each of its n-grams. On Zen 5,
+# loading it pays off at about one token for 30 n-grams. It is loaded ten times sooner than that,
+# because a text that has come so far is usually long.
 _TOKENS_BEFORE_INDEX_PER_NGRAM = 1 / 300
 # No real calibration has a larger error, in nats, and exp() of a larger one would overflow.
 _MAX_CALIBRATION_ERROR = 700

@@ -179,9 +179,11 @@ class CoreBackend(NetworkBackend):
         token_ids: Callable[[Any, bool], tuple[int, ...]],
         fallback: AdvanceFunction,
     ) -> core.WordStepper:
-        """Return the core's way of stepping by whole words. `decoding/states.py` has the functions.
+        """Return an object of the core that scores a whole word after a state.
 
         If words are split only at spaces, it looks up a known word without running any Python.
+        Otherwise `token_ids(word, opens_line)` gives it the word's ids. A word without tokens, or
+        a state that is not this model's, is passed to `fallback`.
         """
         splits_only_at_spaces = isinstance(self.model.tokenizer, WhitespaceTokenizer)
         lexicon = self.model.vocabulary.core_lexicon if splits_only_at_spaces else None
@@ -205,8 +207,11 @@ class CoreBackend(NetworkBackend):
             else:
                 result = scorer.score_ids(text)
             pool.idle.append(scorer)
-            if index is None and (index := find_index(result[1])):
-                pool = self._scorers(method, index)
+            if index is None:  # It is loaded once these short texts have added up to enough.
+                _, num_tokens, _, _ = result
+                index = find_index(num_tokens)
+                if index is not None:
+                    pool = self._scorers(method, index)
             return result
 
         return score
@@ -229,13 +234,15 @@ class CoreBackend(NetworkBackend):
         if recurrent_states is None:
             recurrent_states = np.zeros((num_histories, self._core_model.state_size), np.float32)
         with self._network_steppers.borrowing() as stepper:
-            hidden = stepper.advance(self._context(latest_words), recurrent_states, num_histories)
+            hidden = stepper.advance(
+                self._words_for_core(latest_words), recurrent_states, num_histories
+            )
         return hidden.reshape(num_histories, -1), recurrent_states
 
     def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
         log_probs = np.empty((len(hidden), len(self.model.vocabulary)), np.float32)
         with self._predictors.borrowing() as predictor:
-            predictor.compute_distributions(hidden, self._context(latest_words), log_probs)
+            predictor.compute_distributions(hidden, self._words_for_core(latest_words), log_probs)
         return log_probs
 
     def sample_next_words(self, hidden: Floats, latest_words: Ids, uniforms: Doubles) -> Ids:
@@ -245,7 +252,7 @@ class CoreBackend(NetworkBackend):
         scores are not finite.
         """
         with self._predictors.borrowing() as predictor:
-            return predictor.sample(hidden, self._context(latest_words), uniforms)
+            return predictor.sample(hidden, self._words_for_core(latest_words), uniforms)
 
     def weight(self, name: str) -> Floats:
         return self._float_weights[name]
@@ -280,7 +287,7 @@ class CoreBackend(NetworkBackend):
         yield from map_over_spans(function, scorers, ids, document_starts, cost)
         pool.idle.extend(scorers)
 
-    def _context(self, latest_words: Ids) -> Ids:
+    def _words_for_core(self, latest_words: Ids) -> Ids:
         """Return as many of each history's latest words as the core reads."""
         return latest_words[:, -self._core_model.context_size :].astype(np.int32)
 

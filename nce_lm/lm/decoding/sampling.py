@@ -132,8 +132,9 @@ def _sample_batch(
     vocabulary = backend.model.vocabulary
     num_lines = len(generators)
     predictor = make_predictor(backend.for_single_tokens, num_lines)
+    is_unk_barred = sampling.no_unk or vocabulary.counts[vocabulary.unk_id] == 0
     is_barred_later = np.zeros(len(vocabulary), bool)
-    is_barred_later[vocabulary.unk_id] = sampling.no_unk or not vocabulary.counts[vocabulary.unk_id]
+    is_barred_later[vocabulary.unk_id] = is_unk_barred
     is_barred = is_barred_first | is_barred_later
     lines: list[list[int]] = [[] for _ in range(num_lines)]
     unfinished = np.arange(num_lines)
@@ -148,10 +149,8 @@ def _sample_batch(
         unfinished = np.flatnonzero(sampled_ids != vocabulary.end_id)
         if len(unfinished) == 0:
             break
-        for line, token_id in zip(
-            unfinished.tolist(), sampled_ids[unfinished].tolist(), strict=True
-        ):
-            lines[line].append(token_id)
+        for line in unfinished.tolist():
+            lines[line].append(int(sampled_ids[line]))
         inputs = sampled_ids[None]
     return lines
 

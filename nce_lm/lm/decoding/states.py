@@ -33,7 +33,8 @@ FRAGMENT_START = "fragment"
 
 # A decoder asks for the same words again and again, so the ids of this many are cached.
 _MAX_CACHED_WORDS = 1 << 17
-# A decoder also tries many misspelt words. One of this form needs no cleaning, which is slow.
+# A decoder also tries many misspelt words, and cleaning each is slow. A word of this form is
+# already clean, so it skips that step.
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9'-]{1,40}")
 
 

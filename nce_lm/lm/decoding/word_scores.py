@@ -17,7 +17,7 @@ Token = tuple[str, int, float]
 # The stretches of a text between spaces, each with its tokens. Each line's </s> is among them.
 TokenisedWords = Iterable[tuple[str, Sequence[Token]]]
 
-# Each word needs a distribution over the whole vocabulary, so only this many are held at a time.
+# Each word needs a sum over the whole vocabulary, and this many go to the backend together.
 _BATCH_WORDS = 96
 
 
@@ -65,9 +65,8 @@ class WordScorer:
             ids = [unk_id if token_id < 0 else token_id for _, token_id, _ in tokens]
             word_start = 0
             for word_stop, token_id in enumerate(ids, start=1):  # The index after this token.
-                state = step(state, token_id)[1]
-                if token_id == end_id:
-                    state = self._first_state
+                is_line_end = token_id == end_id
+                state = self._first_state if is_line_end else step(state, token_id)[1]
                 if self._ends_word[token_id]:
                     state_after_word = None
                 elif word_stop == len(ids) or self._is_unspaced_boundary(token_id, ids[word_stop]):

@@ -79,7 +79,8 @@ class LeaveOneOut:
 
     def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
         if self.context == "stream" and not self.is_corpus and self._is_new(ids, record_ends):
-            # In batches, the network would read only the end of a long history.
+            # There is nothing to leave out, so the text is scored whole. In batches, the network
+            # would read only the last `_WARM_UP_TOKENS` of a long history.
             text = EncodedText(ids, document_starts, 0)
             return self.backend.score(text, self.method, self.context).log_probs
         return self._leave_out_all(ids, record_ends, document_starts)
