@@ -34,7 +34,8 @@ def sample_lines(backend: Backend, prompt: str, sampling: SamplingOptions) -> It
     prompt_tokens, prompt_ids = _encode_prompt(model, prompt)
     if is_reversed:
         prompt_ids = prompt_ids[::-1]
-    history = np.append(vocabulary.end_id, prompt_ids)  # </s> also stands for the start of a line.
+    # </s> also stands for the start of a line.
+    history = np.concatenate([[vocabulary.end_id], prompt_ids])
     is_barred_first = np.zeros(len(vocabulary), bool)
     if prompt_tokens and prompt[-1].isspace() and not is_reversed:
         # The space says that the prompt's last word is complete, so no subword may extend it.

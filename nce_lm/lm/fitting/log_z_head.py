@@ -127,7 +127,7 @@ def _draw_spans(
         span = vocabulary.replace_oov(ids.take(range(start, start + _SPAN_TOKENS), mode="wrap"))
         kind = random.choice(list(_SPAN_KINDS), p=list(_SPAN_KINDS.values()))
         tokens = span if kind == "text" else _make_junk(span, kind, vocabulary, random)
-        yield np.append(tokens[: _SPAN_TOKENS - 1], vocabulary.end_id)
+        yield np.concatenate([tokens[: _SPAN_TOKENS - 1], [vocabulary.end_id]])
 
 
 def _make_junk(
