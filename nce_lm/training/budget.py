@@ -18,8 +18,9 @@ _GUARANTEED_SECONDS = 0.5
 # Suppose that validating and saving a checkpoint takes t seconds. Training then ends this many
 # times t before its deadline, to leave time for the last checkpoint.
 _RESERVE_FACTOR = 1.5
-# Under a time limit, validations are at least this many times t apart.
-_GAP_FACTOR = 15
+# Where the clock may decide, validations are at least this many times t apart. They then take
+# under 5% of a run.
+_GAP_FACTOR = 20
 
 
 class Budget:
@@ -70,11 +71,8 @@ class Budget:
         return time.monotonic() - self._last_checkpoint_time >= self._checkpoint_interval
 
     def affords_validation(self) -> bool:
-        """Return whether there is time to validate now.
-
-        A time limit is meant for training, so a large model is validated less often under one.
-        """
-        return self._deadline == math.inf or time.monotonic() >= self._next_validation_time
+        """Return whether enough training has been done since the last checkpoint to justify one."""
+        return time.monotonic() >= self._next_validation_time
 
     def _spent_by_clock(self) -> float:
         """Return the fraction of the budget that is spent, going by the time limit alone.

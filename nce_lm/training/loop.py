@@ -69,6 +69,9 @@ def train_loop(
     budget.record_checkpoint(validation.seconds)  # Nothing is saved yet, so this is an estimate.
     metrics = MetricsLog(run, plan, ranks)
     contention = ContentionAlarm(runtime)
+    # Validations choose the model that a run ends with. On a CPU and without a time limit, a run
+    # can be repeated exactly, so the clock must not have a say in them.
+    may_skip_validations = bool(plan.train.time) or not runtime.is_cpu
 
     caught_signals = [_NO_SIGNAL]  # by this rank
     stop_signal: float = _NO_SIGNAL  # as all ranks have agreed
@@ -91,7 +94,7 @@ def train_loop(
                 max(spent_before, budget.fraction_spent(progress.steps)),
                 max(caught_signals),
                 budget.needs_checkpoint(),
-                not budget.affords_validation(),
+                may_skip_validations and not budget.affords_validation(),
             )
             is_last_step = progress.spent == 1
             is_validation_due = _passes_mark(spent_before, progress.spent, validation.times)

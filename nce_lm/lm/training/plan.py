@@ -24,12 +24,13 @@ from nce_lm.lm.training.settings import (
     fill_sizes,
 )
 from nce_lm.lm.training.speed import CountingSpeed, Speed
-from nce_lm.training.rules import clamp
 
 _MAX_COUNTING_FRACTION = 0.7  # Of a time limit.
 _MIN_TRAINED_TOKENS = 1000  # However short the time is, the epochs are not cut once under this.
 # For each second of a time limit, this many of a parent's tokens may count in sizing the ln Z head.
 _INHERITED_TOKENS_PER_SECOND = 200_000
+# One thread of a CPU takes about 20 times as long to train on this many tokens as to save a word.
+_TOKENS_PER_SAVED_WORD = 2
 
 
 class Inheritance(NamedTuple):
@@ -122,7 +123,7 @@ class _Planner:
             config=config,
             epochs=epochs,
             seconds=self._seconds_for(epochs),
-            validations=_count_validations(epochs * self._tokens),
+            validations=self._count_validations(epochs),
             validation_seconds=self._speed.validation_seconds(config, self._vocabulary_size),
             head=head,
             head_seconds=self._speed.head_seconds(config, self._vocabulary_size, head),
@@ -168,12 +169,18 @@ class _Planner:
         inherited_tokens = min(self._inheritance.tokens, affordable_tokens)
         return plan_head(config.model.dim or 0, epochs * self._tokens + inherited_tokens)
 
+    def _count_validations(self, epochs: float) -> int:
+        """Return how many times to validate and to save, from 4 to 200.
 
-def _count_validations(trained_tokens: float) -> int:
-    """Return how many times to validate, from 4 to 200.
-
-    A short run validates every 500,000 tokens, at most 20 times. A long one does every 20 million.
-    """
-    in_short_run = clamp(trained_tokens / 500_000, 4, 20)
-    in_long_run = min(trained_tokens / 20_000_000, 200)
-    return round(max(in_short_run, in_long_run))
+        A short run does so every 500,000 tokens, at most 20 times. A long one does every 20
+        million. A large vocabulary lowers the number, so that saving takes only about 5% of the
+        time. On a GPU, the training loop sees to that by the clock.
+        """
+        trained_tokens = epochs * self._tokens
+        in_short_run = min(trained_tokens / 500_000, 20)
+        in_long_run = min(trained_tokens / 20_000_000, 200)
+        validations = max(in_short_run, in_long_run)
+        if self._runtime.is_cpu:
+            tokens_per_save = _TOKENS_PER_SAVED_WORD * self._vocabulary_size * self._runtime.threads
+            validations = min(validations, trained_tokens / tokens_per_save)
+        return max(round(validations), 4)
