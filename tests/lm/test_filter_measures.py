@@ -107,6 +107,14 @@ def test_leaving_out_in_stretches_changes_nothing(overfitted, context, monkeypat
     assert nce_lm.load(run).judge(texts, context=context) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_new_line_that_is_longer_than_a_batch_is_judged_as_it_is_scored(overfitted, monkeypatch):
+    monkeypatch.setattr(leave_one_out, "_BATCH_TOKENS", 40)
+    monkeypatch.setattr(leave_one_out, "_WARM_UP_TOKENS", 1)
+    model = nce_lm.load(overfitted.run)
+    line = " ".join(overfitted.new_lines[:30])
+    assert model.judge([line]) == pytest.approx([model.score(line).perplexity], rel=1e-6)
+
+
 @pytest.mark.parametrize("context", ["line", "stream"])
 @pytest.mark.parametrize("by", ["perplexity", "bits-per-byte", "junk"])
 def test_text_that_only_repeats_itself_comes_last(sample_run, by, context):

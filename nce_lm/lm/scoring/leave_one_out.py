@@ -78,7 +78,7 @@ class LeaveOneOut:
     _has_warned_of_pruning: bool = False
 
     def __call__(self, ids: Ids, record_ends: Indices, document_starts: Indices) -> Doubles:
-        if self.context == "stream" and not self.is_corpus and self._is_new(ids, record_ends):
+        if self._may_cut_history(ids) and not self.is_corpus and self._is_new(ids, record_ends):
             # There is nothing to leave out, so the text is scored whole. In batches, the network
             # would read only the last `_WARM_UP_TOKENS` of a long history.
             text = EncodedText(ids, document_starts, 0)
@@ -116,6 +116,13 @@ class LeaveOneOut:
         known_ids = model.vocabulary.replace_oov(ids)
         threads = self.backend.compute.threads
         return leave_out_records(model.counts, known_ids, record_ends, self.is_corpus, threads)
+
+    def _may_cut_history(self, ids: Ids) -> bool:
+        """Return whether a batch of this text could begin in the middle of a history."""
+        if self.context == "stream":
+            return True
+        line_lengths = np.diff(self._line_ends(ids), prepend=0)
+        return bool(line_lengths.max(initial=0) > _BATCH_TOKENS)
 
     def _is_new(self, ids: Ids, record_ends: Indices) -> bool:
         """Return whether the model has counted none of the text's lines."""
