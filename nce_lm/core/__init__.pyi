@@ -397,7 +397,7 @@ class NetworkStepper:
 class WordSet:
     """A set of words whose total probability is wanted often, by one thread at a time."""
 
-    def __init__(self, is_member: _Bytes, /) -> None: ...
+    def __init__(self, model: Model, is_member: _Bytes, /) -> None: ...
 
 class NextWordPredictor:
     """Predicts the word after each of several histories, in one thread. See lm/predictor.h."""

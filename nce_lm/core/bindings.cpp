@@ -484,7 +484,8 @@ void bind_lm_decoding(nb::module_& core) {
   nb::class_<NetworkStepper>(core, "NetworkStepper")
       .def(nb::init<const Model&>(), nb::keep_alive<1, 2>())
       .def("advance", &NetworkStepper::advance, NO_GIL);
-  nb::class_<WordSet>(core, "WordSet").def(nb::init<In<u8>>());
+  nb::class_<WordSet>(core, "WordSet")
+      .def(nb::init<const Model&, In<u8>>(), nb::keep_alive<1, 2>());
   nb::class_<NextWordPredictor>(core, "NextWordPredictor")
       .def(nb::init<const Model&, const LinearLayer&>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())

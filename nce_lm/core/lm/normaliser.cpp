@@ -135,17 +135,33 @@ void LogZEstimator::estimate_by_word_sum(View hidden, i64 num_tokens, float* log
   }
 }
 
-// Adds some of `summed_words` to each token's running sum. Here each lane is a token.
-void LogZEstimator::add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens) {
+void LogZEstimator::keep_all_word_vectors() {
+  const i64 num_words = len(normaliser.summed_words);
+  word_vectors = Matrix(num_words, normaliser.model.network.dim + 1);
+  read_word_vectors(0, num_words);
+  has_all_word_vectors = true;
+}
+
+// Fills the first rows of `word_vectors` from some of `summed_words`.
+void LogZEstimator::read_word_vectors(i64 first_word, i64 num_words) {
   const Model& model = normaliser.model;
   const i64 dim = model.network.dim;
   for (i64 row = 0; row < num_words; ++row) {
     model.output_table.read_row(normaliser.summed_words[first_word + row], word_vectors[row]);
     word_vectors[row][dim] = normaliser.summed_offsets[first_word + row];
   }
+}
+
+// Adds some of `summed_words` to each token's running sum. Here each lane is a token.
+void LogZEstimator::add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens) {
+  const i64 dim = normaliser.model.network.dim;
+  if (!has_all_word_vectors) {
+    read_word_vectors(first_word, num_words);
+  }
+  const View vectors = word_vectors.from(has_all_word_vectors ? first_word : 0);
   for (i64 first_token = 0; first_token < num_tokens; first_token += SCORE_BLOCK) {
     const i64 block_tokens = min(num_tokens - first_token, SCORE_BLOCK);
-    matmul(scores, {}, word_vectors, hidden_columns.from(0, first_token), num_words, dim + 1,
+    matmul(scores, {}, vectors, hidden_columns.from(0, first_token), num_words, dim + 1,
            block_tokens);
     for (i64 i = 0; i < block_tokens; i += LANES) {
       float* maxima = &max_scores[first_token + i];

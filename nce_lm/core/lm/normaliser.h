@@ -62,7 +62,12 @@ class LogZEstimator {
   // number of TRANSPOSE_BLOCK rows, and `log_zs` must be padded.
   void estimate(View hidden, i64 num_tokens, float* log_zs);
 
+  // Keeps a decoded copy of the vectors of all the words that WORD_SUM adds up. That is worth its
+  // memory if each estimate is for only a few dozen tokens.
+  void keep_all_word_vectors();
+
  private:
+  void read_word_vectors(i64 first_word, i64 num_words);
   void estimate_by_word_sum(View hidden, i64 num_tokens, float* log_zs);
   void add_block_of_words(i64 first_word, i64 num_words, i64 num_tokens);
 
@@ -70,8 +75,9 @@ class LogZEstimator {
   Matrix scores;  // a block of tokens by the head's rows, or a block of words by a block of tokens
 
   // The workspace of WORD_SUM. Its sum for a token is scaled_sums[token] · exp max_scores[token].
-  Matrix word_vectors;    // [words, dim + 1]: each word's vector, and then its offset
-  Matrix hidden_columns;  // [dim + 1, tokens]: each token's hidden vector, and then a 1
+  Matrix word_vectors;                // [words, dim + 1]: each word's vector, and then its offset
+  bool has_all_word_vectors = false;  // and not just those of one block
+  Matrix hidden_columns;              // [dim + 1, tokens]: each token's hidden vector, and then a 1
   AlignedFloats max_scores;
   AlignedFloats scaled_sums;
 };

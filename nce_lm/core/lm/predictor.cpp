@@ -50,23 +50,13 @@ i32 sample_softmax(const float* scores, i64 vocab_size, double uniform) {
   return i32(first + locate_position(In<float>(weights.data(), size), position));
 }
 
-// Returns the fraction of the softmax of the scores that the set's words have.
-double softmax_share(const float* scores, const WordSet& set) {
-  const float top_score = max_score(scores, set.vocab_size);
-  double total = 0;
-  double total_in_set = 0;
-  for (i64 first = 0; first < set.vocab_size; first += SUM_BLOCK) {
-    Floats sums{};
-    Floats sums_in_set{};
-    for (i64 i = first; i < min(first + SUM_BLOCK, set.vocab_size); i += LANES) {
-      const Floats weights = exp(load(scores + i) - top_score);
-      sums += weights;
-      sums_in_set += weights * load(&set.indicators[i]);
-    }
-    total += reduce_sum(sums);
-    total_in_set += reduce_sum(sums_in_set);
+// Returns 1 for each word whose flag is as wanted, and 0 for the others.
+vector<float> make_indicators(In<u8> flags, bool wanted) {
+  vector<float> indicators(flags.size());
+  for (i64 word = 0; word < len(flags); ++word) {
+    indicators[word] = float((flags[word] != 0) == wanted);
   }
-  return total_in_set / total;
+  return indicators;
 }
 
 vector<i64> all_rows(i64 count) {
@@ -77,8 +67,37 @@ vector<i64> all_rows(i64 count) {
 
 }  // namespace
 
-WordSet::WordSet(In<u8> is_member) : vocab_size(len(is_member)), indicators(padded(vocab_size)) {
-  std::ranges::transform(is_member, indicators.begin(), [](u8 flag) { return float(flag != 0); });
+WordSet::PartialSum::PartialSum(const Model& model, In<u8> is_member, bool is_of_members)
+    : indicators(make_indicators(is_member, is_of_members)),
+      normaliser(model, {}, {}, indicators, NAN, false, false),  // They serve as a shortlist.
+      estimator(normaliser),
+      log_sums(CHUNK_SIZE) {
+  estimator.keep_all_word_vectors();
+}
+
+WordSet::WordSet(const Model& model, In<u8> is_member)
+    : dim(model.network.dim),
+      members(model, is_member, true),
+      others(model, is_member, false),
+      chunk_hidden(CHUNK_SIZE, dim) {
+  require(len(is_member) == model.vocab_size);
+}
+
+vector<double> WordSet::compute_softmax_probs(In<float> hidden) {
+  vector<double> probs(len(hidden) / dim);
+  for (i64 first = 0; first < len(probs); first += CHUNK_SIZE) {
+    const i64 chunk_size = min(len(probs) - first, CHUNK_SIZE);
+    for (i64 i = 0; i < chunk_size; ++i) {
+      std::copy_n(&hidden[(first + i) * dim], dim, chunk_hidden[i]);
+    }
+    members.estimator.estimate(chunk_hidden, chunk_size, members.log_sums.data());
+    others.estimator.estimate(chunk_hidden, chunk_size, others.log_sums.data());
+    for (i64 i = 0; i < chunk_size; ++i) {
+      const double log_odds_against = double{others.log_sums[i]} - members.log_sums[i];
+      probs[first + i] = 1 / (1 + std::exp(log_odds_against));
+    }
+  }
+  return probs;
 }
 
 WordSet::Successors WordSet::sum_successors(const Trie& trie, const NgramMatch& match) {
@@ -88,8 +107,8 @@ WordSet::Successors WordSet::sum_successors(const Trie& trie, const NgramMatch& 
   }
   Successors sums;
   trie.for_each_successor(match.context, [&](i64 word, i64 count) {
-    sums.num_words += indicators[word];
-    sums.repeats += indicators[word] * double(count - 1);
+    sums.num_words += members.indicators[word];
+    sums.repeats += members.indicators[word] * double(count - 1);
   });
   if (is_large) {
     large_contexts[match.context] = sums;
@@ -190,11 +209,12 @@ void NextWordPredictor::compute_distributions(const Histories& histories, Out<fl
 }
 
 vector<double> NextWordPredictor::compute_set_log_probs(const Histories& histories, WordSet& set) {
-  require(set.vocab_size == model.vocab_size);
+  require(&set.model() == &model);
   vector<double> log_probs(count_histories(histories));
-  for_each_softmax(histories, all_rows(len(log_probs)), [&](i64 row, const float* scores) {
+  const vector<double> softmax_probs = set.compute_softmax_probs(histories.hidden);
+  for (i64 row = 0; row < len(log_probs); ++row) {
     const NgramMatch* matches = weigh_components(histories, row);
-    double prob = std::exp(double{log_softmax_weight()}) * softmax_share(scores, set);
+    double prob = std::exp(double{log_softmax_weight()}) * softmax_probs[row];
     for (i64 level = 0; level < counts.num_levels; ++level) {
       if (matches[level].num_successors > 0) {
         const WordSet::Successors sums = set.sum_successors(*model.trie, matches[level]);
@@ -202,7 +222,7 @@ vector<double> NextWordPredictor::compute_set_log_probs(const Histories& histori
       }
     }
     log_probs[row] = std::log(prob);
-  });
+  }
   return log_probs;
 }
 

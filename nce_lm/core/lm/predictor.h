@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "lm/normaliser.h"
 #include "lm/token_buffer.h"
 #include "ngrams/count_reader.h"
 
@@ -25,14 +26,32 @@ class WordSet {
     double repeats = 0;  // of count - 1
   };
 
-  explicit WordSet(In<u8> is_member);
+  WordSet(const Model& model, In<u8> is_member);
+  WordSet(const WordSet&) = delete;  // Its parts refer to each other.
+
+  const Model& model() const { return members.normaliser.model; }
+
+  // Returns, for each of the [histories, dim] hidden vectors, the probability that the softmax
+  // gives to the set.
+  vector<double> compute_softmax_probs(In<float> hidden);
 
   Successors sum_successors(const Trie& trie, const NgramMatch& match);
 
-  i64 vocab_size;
-  AlignedFloats indicators;  // for each word, 1 if it is in the set and otherwise 0
-
  private:
+  // Finds ln Σ exp(score) over either the set's words or all the others.
+  struct PartialSum {
+    PartialSum(const Model& model, In<u8> is_member, bool is_of_members);
+
+    vector<float> indicators;  // for each word, 1 if it is summed and otherwise 0
+    Normaliser normaliser;
+    LogZEstimator estimator;
+    AlignedFloats log_sums;  // for a chunk of histories
+  };
+
+  i64 dim;
+  PartialSum members;
+  PartialSum others;
+  Matrix chunk_hidden;
   std::unordered_map<i64, Successors> large_contexts;  // by their n-gram ids
 };
 

@@ -220,7 +220,7 @@ class CoreBackend(NetworkBackend):
         return self.distributions(*self._read_states(states))
 
     def next_set_function(self, is_member: Booleans) -> SetFunction:
-        word_sets = _Pool(partial(core.WordSet, is_member.astype(np.uint8)))
+        word_sets = _Pool(partial(core.WordSet, self._core_model, is_member.astype(np.uint8)))
 
         def set_log_probs(states: Sequence[State]) -> Doubles:
             hidden, latest_words = self._read_states(states)

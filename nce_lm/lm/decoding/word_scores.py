@@ -18,7 +18,7 @@ Token = tuple[str, int, float]
 TokenisedWords = Iterable[tuple[str, Sequence[Token]]]
 
 # Each word needs a sum over the whole vocabulary, and this many go to the backend together.
-_BATCH_WORDS = 96
+_BATCH_WORDS = 128
 
 
 class WordScorer:
@@ -58,6 +58,13 @@ class WordScorer:
         state = self._first_state
         state_after_word = None
         for text, tokens in words:
+            if len(tokens) == 1:  # Most words are one token, and take this quicker way.
+                _, token_id, log_prob = tokens[0]
+                if token_id >= 0 and not self._ends_word[token_id]:
+                    state = step(state, token_id)[1]
+                    state_after_word = state
+                    yield (text, token_id, log_prob), state
+                    continue
             if not tokens:
                 # The tokenizer dropped it. With the previous word's state, the two P(end) terms
                 # cancel, and its score is 0.
