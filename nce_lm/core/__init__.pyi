@@ -75,16 +75,17 @@ def format_numbers(numbers: NDArray[np.float64], notation: str, precision: int, 
 def flag_repetitive_records(text: bytes, sizes: _Int64s, /) -> _Bytes:
     """Return 1 for each record that mostly repeats itself. `sizes` has the records' lengths."""
 
-def find_near_copies(
-    text: _Bytes,
-    start: int,
-    stop: int,
-    slots: NDArray[np.uint64],
-    sizes: _Int64s,
-    min_copied_fraction: float,
-    /,
-) -> tuple[_Int64s, int]:
-    """Return the near copies' [lines, 2] offsets, and where to go on. See text/near_copies.h."""
+def find_block_end(text: _Bytes, start: int, stop: int, /) -> int:
+    """Return where a block for `NearCopySearch` can end, at or soon after `stop`."""
+
+class NearCopySearch:
+    """The search for near copies among one block's lines. See text/near_copies.h."""
+
+    def __init__(self, text: _Bytes, start: int, end: int, sizes: _Int64s, /) -> None: ...
+    def record_anchors(self, slots: NDArray[np.uint64], /) -> None:
+        """Look the block's anchors up in the table, and add them. Blocks must come in order."""
+    def find_copies(self, min_copied_fraction: float, /) -> _Int64s:
+        """Return the near copies' start and end offsets, as [lines, 2]."""
 
 class WordTable:
     """Numbers distinct words from 0, in the order in which they are added."""
@@ -257,6 +258,11 @@ class TrieBuilder:
 
 def read_ngrams(ids: _Int32s, end_id: int, order: int, positions: _Int64s, /) -> _Int32s:
     """Return the [order, n-grams] words of the n-grams whose second words are at the positions."""
+
+def read_sort_keys(
+    ids: _Int32s, end_id: int, num_words: int, bits_per_word: int, positions: _Int64s, /
+) -> _Int64s:
+    """Return numbers that sort as the first words of the n-grams at those positions do."""
 
 def group_by_bucket(
     positions: _Int64s, keys: _Int64s, bucket_starts: _Int64s, /

@@ -167,7 +167,11 @@ void bind_text(nb::module_& core) {
   core.def("is_utf8", &is_utf8, NO_GIL);
   core.def("format_numbers", &format_numbers, NO_GIL);
   core.def("flag_repetitive_records", &flag_repetitive_records, NO_GIL);
-  core.def("find_near_copies", &find_near_copies, NO_GIL);
+  core.def("find_block_end", &find_block_end, NO_GIL);
+  nb::class_<NearCopySearch>(core, "NearCopySearch")
+      .def(nb::init<In<u8>, i64, i64, In<i64>>(), nb::keep_alive<1, 2>(), NO_GIL)
+      .def("record_anchors", &NearCopySearch::record_anchors, NO_GIL)
+      .def("find_copies", &NearCopySearch::find_copies, NO_GIL);
 
   nb::class_<WordTable>(core, "WordTable")
       .def(nb::init<>())
@@ -277,6 +281,7 @@ void bind_ngrams(nb::module_& core) {
       .def("finish", &TrieBuilder::finish, NO_GIL)
       .def("take_array", &TrieBuilder::take_array);
   core.def("read_ngrams", &read_ngrams, NO_GIL);
+  core.def("read_sort_keys", &read_sort_keys, NO_GIL);
   core.def("group_by_bucket", &group_by_bucket, NO_GIL);
   core.def("sort_and_merge_ngrams", &sort_and_merge_ngrams, NO_GIL);
   core.def("find_repeats_within_lines", &find_repeats_within_lines, NO_GIL);

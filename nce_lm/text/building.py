@@ -62,7 +62,8 @@ def build_corpus(
     facts: Facts = {"identity": recipe.resume_key(text_digest)}
     with ExitStack() as stack:
         if recipe.thinning:
-            thinning = thin_repeats(text, folder, drops_near_copies=recipe.thinning == "near")
+            drops_near_copies = recipe.thinning == "near"
+            thinning = thin_repeats(text, folder, drops_near_copies, threads=workers)
             thinned_text, repeated_fraction = stack.enter_context(thinning)
             facts["repeats"] = repeated_fraction
             facts["dropped"] = 1 - thinned_text.size / text.size

@@ -19,7 +19,7 @@ def thin(*documents):
     texts = ["".join(f"{line}\n" for line in lines).encode() for lines in documents]
     with (
         CleanText.load(write(b"".join(texts)), map(len, texts)) as text,
-        thin_repeats(text) as (kept, fraction),
+        thin_repeats(text, threads=2) as (kept, fraction),
     ):
         return [b"".join(blocks).decode().splitlines() for blocks in kept.documents()], fraction
 

@@ -72,29 +72,49 @@ vector<i32> find_buckets(In<i64> keys, In<i64> bucket_starts) {
   return buckets;
 }
 
+// Calls `visit(row, word)` for each word of the n-gram whose second word is at `position`.
+template <class Visit>
+void for_each_word(In<i32> ids, i64 end_id, i64 order, i64 position, Visit visit) {
+  visit(0, position > 0 ? ids[position - 1] : i32(end_id));
+  i32 ended_mask = 0;  // Once the n-gram has ended it is all ones, which turns a word into NONE.
+  for (i64 row = 1; row < order; ++row) {
+    const i64 next_position = position + row;  // after this row's word
+    const i32 word = ids[min(next_position, len(ids)) - 1];
+    visit(row, word | ended_mask);
+    ended_mask |= i32(mask_if((word == end_id) | (next_position >= len(ids))));
+  }
+}
+
 }  // namespace
 
 vector<i32> read_ngrams(In<i32> ids, i64 end_id, i64 order, In<i64> positions) {
-  constexpr i64 PREFETCH_DISTANCE = 16;
+  constexpr i64 PREFETCH_DISTANCE = 32;
   require_within(positions, 0, len(ids));
   const i64 num_ngrams = len(positions);
   vector<i32> words(order * num_ngrams);
   for (i64 index = 0; index < num_ngrams; ++index) {
     const i64 upcoming = positions[min(index + PREFETCH_DISTANCE, num_ngrams - 1)];
     prefetch(&ids[max<i64>(upcoming - 1, 0)]);
-    prefetch(&ids[min(upcoming + order, len(ids)) - 1]);
-
-    const i64 position = positions[index];
-    words[index] = position > 0 ? ids[position - 1] : i32(end_id);
-    i32 ended_mask = 0;  // Once the n-gram has ended it is all ones, which turns a word into NONE.
-    for (i64 row = 1; row < order; ++row) {
-      const i64 next_position = position + row;  // after this row's word
-      const i32 word = ids[min(next_position, len(ids)) - 1];
-      words[row * num_ngrams + index] = word | ended_mask;
-      ended_mask |= i32(mask_if((word == end_id) | (next_position >= len(ids))));
-    }
+    prefetch(&ids[std::clamp<i64>(upcoming + order - 2, 0, len(ids) - 1)]);
+    for_each_word(ids, end_id, order, positions[index],
+                  [&](i64 row, i32 word) { words[row * num_ngrams + index] = word; });
   }
   return words;
+}
+
+vector<i64> read_sort_keys(In<i32> ids, i64 end_id, i64 num_words, i64 bits_per_word,
+                           In<i64> positions) {
+  require(num_words > 0 && bits_per_word > 0 && num_words * bits_per_word < 64);
+  require_within(positions, 0, len(ids));
+  vector<i64> keys(positions.size());
+  for (i64 index = 0; index < len(positions); ++index) {
+    u64 key = 0;
+    // Adding 1 makes NONE into 0, which sorts first.
+    for_each_word(ids, end_id, num_words, positions[index],
+                  [&](i64 /*row*/, i32 word) { key = (key << bits_per_word) | (u32(word) + 1); });
+    keys[index] = i64(key);
+  }
+  return keys;
 }
 
 std::tuple<vector<i32>, vector<i64>> group_by_bucket(In<i64> positions, In<i64> keys,

@@ -16,6 +16,11 @@ namespace NCE_ISA {
 // may be the line end before the line, and an n-gram stops after the line end that closes it.
 vector<i32> read_ngrams(In<i32> ids, i64 end_id, i64 order, In<i64> positions);
 
+// Returns a number for each of the same n-grams, which sorts as its first `num_words` words do.
+// Those words must fit in 63 bits.
+vector<i64> read_sort_keys(In<i32> ids, i64 end_id, i64 num_words, i64 bits_per_word,
+                           In<i64> positions);
+
 // Groups the positions by bucket, keeping their order within each. `keys` has a key for each
 // position, and `bucket_starts` has the lowest key of each bucket, rising. A key below them
 // all goes to the first. Returns the grouped positions, and the buckets' n + 1 boundaries.

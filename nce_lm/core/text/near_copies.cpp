@@ -8,8 +8,7 @@ namespace {
 
 constexpr i64 PIECE_BITS = 8;
 constexpr i64 PIECE_SIZE = 1 << PIECE_BITS;  // in bytes
-constexpr i64 ANCHORS_PER_PIECE = 4;
-constexpr i64 PIECES_PER_BATCH = 64;  // whose buckets are prefetched together
+constexpr i64 PREFETCHED_PIECES = 16;
 // A piece is compared with this many extra bytes on each side, since edits shift the text.
 constexpr i64 ALIGNMENT_SLACK = 32;
 constexpr i64 MAX_LINE_SIZE = 1 << 14;  // A longer line is judged as several.
@@ -71,145 +70,131 @@ i64 count_shared_bytes(In<u8> source, In<u8> piece, i64 shingle_size) {
   return num_shared + max<i64>(covered_until - num_shingles, 0);
 }
 
-struct Line {
-  i64 start;
-  i64 end;  // after its line feed
-  i64 copied_bytes = 0;
-  bool is_exact_copy = false;
+u64* bucket_for(Out<u64> slots, u64 anchor) {
+  const u64 num_buckets = slots.size() / BUCKET_SIZE;
+  const u64 bucket = (u64{u32(anchor >> PIECE_BITS)} * num_buckets) >> 32;
+  return &slots[bucket * BUCKET_SIZE];
+}
 
-  i64 size() const { return end - start; }
-};
-
-struct Piece {
-  i64 line_index;
-  i64 start;
-  i64 end;
-  std::array<u64, ANCHORS_PER_PIECE> anchors;
-};
-
-struct NearCopyFinder {
-  In<u8> text;
-  Out<u64> slots;
-  i64 anchor_size;
-  i64 shingle_size;
-  i64 min_copied_bytes;
-
-  In<u8> bytes(i64 start, i64 end) const { return text.subspan(start, end - start); }
-
-  u64* bucket_for(u64 anchor) const {
-    const u64 num_buckets = slots.size() / BUCKET_SIZE;
-    const u64 bucket = (u64{u32(anchor >> PIECE_BITS)} * num_buckets) >> 32;
-    return &slots[bucket * BUCKET_SIZE];
-  }
-
-  // Cuts a line into equal pieces, appends them to `pieces`, and prefetches their anchors' buckets.
-  void add_pieces(const Line& line, i64 line_index, vector<Piece>& pieces) const {
-    const i64 size = line.size() - 1;
-    if (size < min_copied_bytes) {
-      return;
-    }
-    const i64 num_pieces = size / PIECE_SIZE + 1;
-    for (i64 index = 0; index < num_pieces; ++index) {
-      Piece piece{.line_index = line_index,
-                  .start = line.start + size * index / num_pieces,
-                  .end = line.start + size * (index + 1) / num_pieces,
-                  .anchors = {}};
-      // The shingles fall into four groups by their hashes, and each group's lowest is an anchor.
-      piece.anchors.fill(NO_ANCHOR);
-      for_each_shingle(bytes(piece.start, piece.end), anchor_size, [&](i64 offset, u64 hash) {
-        u64& anchor = piece.anchors[(hash >> 40) % ANCHORS_PER_PIECE];
-        anchor = min<u64>(anchor, (hash & ~u64{PIECE_SIZE - 1}) | offset);
-      });
-      for (const u64 anchor : piece.anchors) {
-        prefetch(bucket_for(anchor));
-      }
-      pieces.push_back(piece);
-    }
-  }
-
-  // Records where an anchor is. Returns how many bytes back it last occurred, or 0 if it is new.
-  i64 record_anchor(u64 anchor, const Piece& piece) const {
-    const i64 offset = piece.start + i64(anchor % PIECE_SIZE);
-    const u64 fingerprint = ((anchor >> PIECE_BITS) * HASH_MULTIPLIER) & ~OFFSET_MASK;
-    const auto is_same_anchor = [&](u64 entry) { return (entry & ~OFFSET_MASK) == fingerprint; };
-    // If no earlier slot is empty or has this anchor, the bucket's last slot is overwritten.
-    u64* bucket = bucket_for(anchor);
-    u64* slot = std::find_if(bucket, bucket + BUCKET_SIZE - 1,
-                             [&](u64 entry) { return entry == 0 || is_same_anchor(entry); });
-    const u64 old_entry = std::exchange(*slot, fingerprint | offset);
-    return old_entry != 0 && is_same_anchor(old_entry) ? offset - i64(old_entry & OFFSET_MASK) : 0;
-  }
-
-  // Whether a whole line with the same bytes starts `distance` bytes earlier.
-  bool is_exact_copy(const Line& line, i64 distance) const {
-    const i64 source = line.start - distance;
-    const bool starts_line = source == 0 || (source > 0 && text[source - 1] == '\n');
-    return starts_line && text[line.end - 1] == '\n' &&
-           std::memcmp(&text[source], &text[line.start], line.size()) == 0;
-  }
-
-  // Compares a piece with each source that its anchors suggest, and credits its line with the best.
-  void compare_piece(const Piece& piece, Line& line) const {
-    i64 max_shared = 0;
-    i64 last_distance = 0;
-    for (const u64 anchor : piece.anchors) {
-      const i64 distance = anchor == NO_ANCHOR ? 0 : record_anchor(anchor, piece);
-      // A match within half the line's length is the line repeating itself, and not a copy.
-      const bool is_new_or_too_close = distance <= line.size() / 2;
-      const bool was_just_compared = std::abs(distance - last_distance) <= ALIGNMENT_SLACK;
-      if (is_new_or_too_close || was_just_compared) {
-        continue;
-      }
-      last_distance = distance;
-      // The source may not overlap the line itself.
-      const i64 source_start = max<i64>(piece.start - distance - ALIGNMENT_SLACK, 0);
-      const i64 source_end = min(piece.end - distance + ALIGNMENT_SLACK, line.start);
-      const In<u8> source = bytes(source_start, max(source_end, source_start));
-      const i64 shared = count_shared_bytes(source, bytes(piece.start, piece.end), shingle_size);
-      max_shared = max(max_shared, shared);
-      line.is_exact_copy |= is_exact_copy(line, distance);
-    }
-    line.copied_bytes += max_shared;
-  }
-};
+// Records where an anchor is. Returns how many bytes back it last occurred, or 0 if it is new.
+inline i64 record_anchor(Out<u64> slots, u64 anchor, i64 piece_start) {
+  const i64 offset = piece_start + i64(anchor % PIECE_SIZE);
+  const u64 fingerprint = ((anchor >> PIECE_BITS) * HASH_MULTIPLIER) & ~OFFSET_MASK;
+  const auto is_same_anchor = [&](u64 entry) { return (entry & ~OFFSET_MASK) == fingerprint; };
+  // If no earlier slot is empty or has this anchor, the bucket's last slot is overwritten.
+  u64* bucket = bucket_for(slots, anchor);
+  u64* slot = std::find_if(bucket, bucket + BUCKET_SIZE - 1,
+                           [&](u64 entry) { return entry == 0 || is_same_anchor(entry); });
+  const u64 old_entry = std::exchange(*slot, fingerprint | offset);
+  return old_entry != 0 && is_same_anchor(old_entry) ? offset - i64(old_entry & OFFSET_MASK) : 0;
+}
 
 }  // namespace
 
-std::tuple<vector<i64>, i64> find_near_copies(In<u8> text, i64 start, i64 stop, Out<u64> slots,
-                                              In<i64> sizes, double min_copied_fraction) {
-  require(start >= 0 && stop <= len(text) && len(slots) >= BUCKET_SIZE && len(sizes) == 3);
+i64 find_block_end(In<u8> text, i64 start, i64 stop) {
+  require(start >= 0 && stop <= len(text));
+  i64 end = start;
+  while (end < stop) {
+    end = find_line_end(text, end) + 1;
+  }
+  return end;
+}
+
+NearCopySearch::NearCopySearch(In<u8> text, i64 start, i64 end, In<i64> sizes) : text(text) {
+  require(start >= 0 && end <= len(text) && len(sizes) == 3);
   require_within(sizes, 1, PIECE_SIZE);
-  const NearCopyFinder finder{.text = text,
-                              .slots = slots,
-                              .anchor_size = sizes[0],
-                              .shingle_size = sizes[1],
-                              .min_copied_bytes = sizes[2]};
-  vector<i64> near_copies;
-  vector<Line> lines;
-  vector<Piece> pieces;
-  i64 offset = start;
-  while (offset < stop) {
-    lines.clear();
-    pieces.clear();
-    while (offset < stop && len(pieces) < PIECES_PER_BATCH) {
-      const Line line{.start = offset, .end = find_line_end(text, offset) + 1};
-      finder.add_pieces(line, len(lines), pieces);
+  anchor_size = sizes[0];
+  shingle_size = sizes[1];
+  min_copied_bytes = sizes[2];
+  for (i64 offset = start; offset < end;) {
+    const Line line{.start = offset, .end = find_line_end(text, offset) + 1};
+    if (line.size() > min_copied_bytes) {
+      add_pieces(line);
       lines.push_back(line);
-      offset = line.end;
     }
-    for (const Piece& piece : pieces) {
-      finder.compare_piece(piece, lines[piece.line_index]);
-    }
-    for (const Line& line : lines) {
-      const bool shares_enough =
-          line.copied_bytes >= finder.min_copied_bytes &&
-          double(line.copied_bytes) >= min_copied_fraction * double(line.size() - 1);
-      if (shares_enough && !line.is_exact_copy) {
-        near_copies.insert(near_copies.end(), {line.start, line.end});
+    offset = line.end;
+  }
+}
+
+// Cuts a line into equal pieces, and appends them. The line itself is to be appended next.
+inline void NearCopySearch::add_pieces(const Line& line) {
+  const i64 size = line.size() - 1;
+  const i64 num_pieces = size / PIECE_SIZE + 1;
+  for (i64 index = 0; index < num_pieces; ++index) {
+    Piece piece{.line_index = len(lines),
+                .start = line.start + size * index / num_pieces,
+                .end = line.start + size * (index + 1) / num_pieces,
+                .anchors = {},
+                .distances = {}};
+    // The shingles fall into four groups by their hashes, and each group's lowest is an anchor.
+    piece.anchors.fill(NO_ANCHOR);
+    for_each_shingle(bytes(piece.start, piece.end), anchor_size, [&](i64 offset, u64 hash) {
+      u64& anchor = piece.anchors[(hash >> 40) % ANCHORS_PER_PIECE];
+      anchor = min<u64>(anchor, (hash & ~u64{PIECE_SIZE - 1}) | offset);
+    });
+    pieces.push_back(piece);
+  }
+}
+
+void NearCopySearch::record_anchors(Out<u64> slots) {
+  require(len(slots) >= BUCKET_SIZE);
+  for (i64 index = 0; index < len(pieces); ++index) {
+    const Piece& upcoming = pieces[min(index + PREFETCHED_PIECES, len(pieces) - 1)];
+    Piece& piece = pieces[index];
+    for (i64 group = 0; group < ANCHORS_PER_PIECE; ++group) {
+      prefetch(bucket_for(slots, upcoming.anchors[group]));
+      if (piece.anchors[group] != NO_ANCHOR) {
+        piece.distances[group] = record_anchor(slots, piece.anchors[group], piece.start);
       }
     }
   }
-  return {std::move(near_copies), offset};
+}
+
+vector<i64> NearCopySearch::find_copies(double min_copied_fraction) {
+  for (const Piece& piece : pieces) {
+    compare_piece(piece, lines[piece.line_index]);
+  }
+  vector<i64> near_copies;
+  for (const Line& line : lines) {
+    const bool shares_enough =
+        line.copied_bytes >= min_copied_bytes &&
+        double(line.copied_bytes) >= min_copied_fraction * double(line.size() - 1);
+    if (shares_enough && !line.is_exact_copy) {
+      near_copies.insert(near_copies.end(), {line.start, line.end});
+    }
+  }
+  return near_copies;
+}
+
+// Whether a whole line with the same bytes starts `distance` bytes earlier.
+inline bool NearCopySearch::is_exact_copy(const Line& line, i64 distance) const {
+  const i64 source = line.start - distance;
+  const bool starts_line = source == 0 || (source > 0 && text[source - 1] == '\n');
+  return starts_line && text[line.end - 1] == '\n' &&
+         std::memcmp(&text[source], &text[line.start], line.size()) == 0;
+}
+
+// Compares a piece with each source that its anchors suggest, and credits its line with the best.
+inline void NearCopySearch::compare_piece(const Piece& piece, Line& line) const {
+  i64 max_shared = 0;
+  i64 last_distance = 0;
+  for (const i64 distance : piece.distances) {
+    // A match within half the line's length is the line repeating itself, and not a copy.
+    const bool is_new_or_too_close = distance <= line.size() / 2;
+    const bool was_just_compared = std::abs(distance - last_distance) <= ALIGNMENT_SLACK;
+    if (is_new_or_too_close || was_just_compared) {
+      continue;
+    }
+    last_distance = distance;
+    // The source may not overlap the line itself.
+    const i64 source_start = max<i64>(piece.start - distance - ALIGNMENT_SLACK, 0);
+    const i64 source_end = min(piece.end - distance + ALIGNMENT_SLACK, line.start);
+    const In<u8> source = bytes(source_start, max(source_end, source_start));
+    const i64 shared = count_shared_bytes(source, bytes(piece.start, piece.end), shingle_size);
+    max_shared = max(max_shared, shared);
+    line.is_exact_copy |= is_exact_copy(line, distance);
+  }
+  line.copied_bytes += max_shared;
 }
 
 }  // namespace NCE_ISA

@@ -131,10 +131,7 @@ class _Text:
         """Return numbers that sort as the n-grams do. Each packs as many words as will fit."""
         bits_per_word = self.vocabulary_size.bit_length()
         num_words = min(self.order, _KEY_BITS // bits_per_word)
-        keys = np.zeros(len(positions), np.int64)
-        for words in self.ngrams_at(positions, num_words):
-            keys = (keys << bits_per_word) | (words + 1)  # so NONE is 0, and sorts first
-        return keys
+        return core.read_sort_keys(self.ids, self.end_id, num_words, bits_per_word, positions)
 
 
 class _BucketFile(NamedTuple):
@@ -176,7 +173,8 @@ def _write_buckets(
 
     def group_chunk(chunk_start: int) -> tuple[Ids, Integers]:
         positions = np.arange(chunk_start, min(chunk_start + _CHUNK_TOKENS, len(text.ids)))
-        positions = positions[counted.includes(positions)]
+        if counted.max_tokens < counted.corpus_tokens:
+            positions = positions[counted.includes(positions)]
         return core.group_by_bucket(
             positions - chunk_start, text.sort_keys_at(positions), first_keys
         )

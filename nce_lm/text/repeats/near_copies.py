@@ -10,16 +10,18 @@ A very long line is judged in parts, so it can lose some of its text and keep th
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nce_lm import core
-from nce_lm.base.arrays import Integers
+from nce_lm.base.arrays import Array, Integers
 from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import batched_by_size, map_in_threads
 from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.repeats.byte_model import MAX_COINCIDENCE_BITS, ByteModel
 
@@ -37,22 +39,32 @@ _MIN_BITS_PER_BYTE = 0.5
 _SLOTS_PER_LINE = 8
 _BYTES_PER_EXTRA_SLOT = 32
 _MAX_SLOTS = 1 << 27
+# A larger table is a mapped file, since RAM may not hold it. A file's pages are slower to fill.
+_MAX_SLOTS_IN_RAM = 1 << 24
 
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 20
 _OFFSET_PAIR_BYTES = 16  # a copy's start and end, as two int64s
 _LINE_BREAK = ord("\n")
 
 
 class SearchedBlock(NamedTuple):
-    """A few megabytes of one document, and how many near copies were found there."""
+    """About a megabyte of one document, and how many near copies were found there."""
 
     span: Span  # in the text's file
     num_copies: int
     copied_bytes: int
 
 
+# Some blocks that go to a thread together, each with its search.
+_Searches = list[tuple[Span, core.NearCopySearch]]
+
+
 def find_near_copies(
-    text: CleanText, num_distinct_lines: int, offsets_file: BinaryIO, folder: Path | None
+    text: CleanText,
+    num_distinct_lines: int,
+    offsets_file: BinaryIO,
+    folder: Path | None,
+    threads: int,
 ) -> list[SearchedBlock]:
     """Search the whole text, and return its blocks in order.
 
@@ -62,11 +74,11 @@ def find_near_copies(
     blocks = []
     bytes_searched = 0
     with progress_task("Finding near copies", text.size) as update:
-        for span, copies in _search_blocks(text, num_distinct_lines, folder):
+        for span, copies in _search_blocks(text, num_distinct_lines, folder, threads):
             offsets_file.write(copies.data)
             copied_bytes = int(np.diff(copies).sum())
             blocks.append(SearchedBlock(span, len(copies), copied_bytes))
-            bytes_searched += span.end - span.start
+            bytes_searched += _size_of(span)
             update(bytes_searched)
     return blocks
 
@@ -107,7 +119,7 @@ def write_without_near_copies(
 
 
 def _search_blocks(
-    text: CleanText, num_distinct_lines: int, folder: Path | None
+    text: CleanText, num_distinct_lines: int, folder: Path | None, threads: int
 ) -> Iterator[tuple[Span, Integers]]:
     """Yield each block of each document, with the start and end of its near copies: [copies, 2]."""
     # The core takes three lengths in bytes: the two kinds of shingle, and the least that a line
@@ -119,15 +131,48 @@ def _search_blocks(
     text.file.flush()
     data = np.asarray(np.memmap(text.file, np.uint8, "r"))
     num_slots = _SLOTS_PER_LINE * num_distinct_lines + text.size // _BYTES_PER_EXTRA_SLOT
-    with tempfile.TemporaryFile(dir=folder) as file:  # mapped, as RAM may not hold the table
-        table = np.memmap(file, np.uint64, "w+", shape=min(num_slots, _MAX_SLOTS))
+    table = _make_table(min(num_slots, _MAX_SLOTS), folder)
 
-    for start, document_end in text.spans:
+    def find_anchors(blocks: list[Span]) -> _Searches:
+        # The text ends with the block, so that a line cannot run on into the next document.
+        return [
+            (block, core.NearCopySearch(data[: block.end], *block, lengths)) for block in blocks
+        ]
+
+    def record_anchors(searches: _Searches) -> _Searches:
+        for _, search in searches:
+            search.record_anchors(table)
+        return searches
+
+    def compare(searches: _Searches) -> list[tuple[Span, Integers]]:
+        return [
+            (block, search.find_copies(MIN_COPIED_FRACTION).reshape(-1, 2))
+            for block, search in searches
+        ]
+
+    groups = batched_by_size(_cut_into_blocks(data, text.spans), _size_of, _BLOCK_BYTES // 2)
+    with_anchors = map_in_threads(find_anchors, groups, threads)
+    recorded = map(record_anchors, with_anchors)  # Only this stage must take the blocks in order.
+    for results in map_in_threads(compare, recorded, threads):
+        yield from results
+
+
+def _make_table(num_slots: int, folder: Path | None) -> NDArray[np.uint64]:
+    if num_slots <= _MAX_SLOTS_IN_RAM:
+        return np.zeros(num_slots, np.uint64)
+    with tempfile.TemporaryFile(dir=folder) as file:  # The mapping outlives it.
+        return np.memmap(file, np.uint64, "w+", shape=num_slots)
+
+
+def _cut_into_blocks(data: Array, documents: Iterable[Span]) -> Iterator[Span]:
+    """Yield the blocks of each document. A block ends with a line, or with a long line's part."""
+    for start, document_end in documents:
         while start < document_end:
-            # The core goes on to the end of a line, or of a long line's part, and returns where.
             min_end = min(start + _BLOCK_BYTES, document_end)
-            offsets, end = core.find_near_copies(
-                data[:document_end], start, min_end, table, lengths, MIN_COPIED_FRACTION
-            )
-            yield Span(start, end), offsets.reshape(-1, 2)
+            end = core.find_block_end(data[:document_end], start, min_end)
+            yield Span(start, end)
             start = end
+
+
+def _size_of(span: Span) -> int:
+    return span.end - span.start

@@ -24,7 +24,7 @@ MIN_REMAINING_BYTES = 1000
 
 @contextmanager
 def thin_repeats(
-    text: CleanText, folder: Path | None = None, drops_near_copies: bool = True
+    text: CleanText, folder: Path | None = None, drops_near_copies: bool = True, threads: int = 1
 ) -> Iterator[tuple[CleanText, float]]:
     """Yield the text without its copies, and the fraction of its bytes that repeat an earlier line.
 
@@ -41,7 +41,7 @@ def thin_repeats(
         text = _drop_exact_copies(text, line_counts, exact_output)
         if drops_near_copies:
             size_before = text.size
-            text = _drop_near_copies(text, line_counts.num_distinct, near_output, folder)
+            text = _drop_near_copies(text, line_counts.num_distinct, near_output, folder, threads)
             repeated_fraction += (size_before - text.size) / original_size
         yield text, round(min(repeated_fraction, 1), 4)
 
@@ -58,11 +58,11 @@ def _drop_exact_copies(text: CleanText, line_counts: LineCounts, output: BinaryI
 
 
 def _drop_near_copies(
-    text: CleanText, num_distinct_lines: int, output: BinaryIO, folder: Path | None
+    text: CleanText, num_distinct_lines: int, output: BinaryIO, folder: Path | None, threads: int
 ) -> CleanText:
     """Return the text without near copies, or as it is if too little or too much would go."""
     with tempfile.TemporaryFile(dir=folder) as offsets_file:
-        blocks = find_near_copies(text, num_distinct_lines, offsets_file, folder)
+        blocks = find_near_copies(text, num_distinct_lines, offsets_file, folder, threads)
         remaining_bytes = text.size - sum(block.copied_bytes for block in blocks)
         min_bytes = max(MIN_REMAINING_BYTES, MIN_ORIGINAL_FRACTION * text.size)
         if min_bytes <= remaining_bytes < (1 - MIN_NEAR_COPY_FRACTION) * text.size:
