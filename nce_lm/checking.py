@@ -1,11 +1,12 @@
 """The work of `nce-lm check`, which tests that this machine's devices compute correctly.
 
-Each device trains a small model on made-up text, and scores with it. Three of its results are
-compared with a reference:
+Each device trains a small model on made-up text, and scores with it. These results are compared
+with a reference:
 
-    updates     how a few more training steps change the weights, against plain torch on the CPU
-    scores      the lines' log-probabilities, against plain torch on the CPU
-    perplexity  that of a GPU's model, against that of the model that the CPU trained
+    updates       how a few more training steps change the weights, against plain torch on the CPU
+    bf16 updates  the same for steps in bf16, if that is the precision that the device trains in
+    scores        the lines' log-probabilities, against plain torch on the CPU
+    perplexity    that of a GPU's model, against that of the model that the CPU trained
 """
 
 import logging
@@ -37,7 +38,7 @@ from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.core import INSTRUCTION_SET
 from nce_lm.devices.limits import allowed_cores, allowed_memory
-from nce_lm.devices.runtime import CoreRuntime
+from nce_lm.devices.runtime import CoreRuntime, Runtime
 from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.devices.torch_setup import choose_runtime, describe_cpu, start_torch_runtime
 from nce_lm.io.files import find_sources
@@ -55,9 +56,11 @@ from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare_corpus
 
 LINES = 50_000  # Of the made-up text.
-WIDTH = 128  # Of the model.
+# The model's width on each type of device. Up to 128, cuDNN would use a kernel for small models.
+WIDTHS = {"cpu": 128, "cuda": 512}
 # How far each result may be from the reference's, as ‖result - reference‖ / ‖reference‖.
-TOLERANCES = {"updates": 0.02, "perplexity": 0.05, "scores": 1e-3}
+# The optimizers give a tiny gradient as large a step as any, so bf16 moves the updates by about 8%.
+TOLERANCES = {"updates": 0.02, "bf16 updates": 0.3, "perplexity": 0.05, "scores": 1e-3}
 
 _VOCABULARY_SIZE = 10_000
 _WORD_CLASSES = 50
@@ -91,6 +94,8 @@ class _Texts(NamedTuple):
 def describe_machine() -> dict[str, str]:
     """Return the versions and the limits that a bug report needs."""
     cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    if torch.cuda.is_available():
+        cuda += f", with cuDNN {torch.backends.cudnn.version()}"
     return {
         "nce-lm": __version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
@@ -136,16 +141,19 @@ def _check_device(
     result.training = f"{report['precision']}, with {option('--threads', report['threads'])}"
     result.perplexity = report["valid"]["perplexity"]
 
+    if report["precision"] == "bf16":
+        with start_torch_runtime(replace(config, precision="bf16")) as runtime:
+            result.differences["bf16 updates"] = _compare_updates(run, texts.train, runtime)
+
     model = load_language_model(run)
     with start_torch_runtime(replace(config, precision="fp32")) as runtime:
-        update_difference = _compare_updates(run, texts.train, runtime)
+        result.differences["updates"] = _compare_updates(run, texts.train, runtime)
         scorer = Scorer(make_backend(model, Compute(runtime.threads, runtime, allows_int8=False)))
         scores = scorer.score_lines(texts.valid.read_bytes()).log_probs
         result.scored_per_second = _tokens_per_second(scorer, texts.train.read_bytes())
         reference = Scorer(TorchBackend(model, Compute(_PLAIN_CPU.threads, _PLAIN_CPU)))
         reference_scores = reference.score_lines(texts.valid.read_bytes()).log_probs
 
-    result.differences["updates"] = update_difference
     result.differences["scores"] = _largest_difference([(scores, reference_scores)])
     if cpu_perplexity:
         difference = abs(report["valid"]["perplexity"] - cpu_perplexity) / cpu_perplexity
@@ -158,7 +166,8 @@ def _check_device(
 
 def _train(config: RuntimeConfig, texts: _Texts) -> RunFolder:
     settings = {f"runtime.{name}": value for name, value in vars(config).items()}
-    settings |= {"model.dim": WIDTH, "train.epochs": 1, "train.sequences": 32, "noise.samples": 512}
+    width = WIDTHS[torch.device(config.device).type]
+    settings |= {"model.dim": width, "train.epochs": 1, "train.sequences": 32, "noise.samples": 512}
     out = texts.train.parent / config.device
     return RunFolder(train(texts.train, valid=texts.valid, out=out, settings=settings).path)
 
@@ -183,7 +192,9 @@ def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) ->
     corpus = prepare_corpus(find_sources([train_file]), plan, hold_out=False, thinning="near")
     counts = count_corpus(corpus, plan, runtime.threads)
     reference = TorchLearner(corpus, plan, _PLAIN_CPU)
-    checked_runtime = CoreRuntime(runtime.threads) if runtime.is_cpu else runtime
+    checked_runtime: Runtime = runtime
+    if runtime.is_cpu:
+        checked_runtime = CoreRuntime(runtime.threads, uses_bf16=runtime.precision == "bf16")
     checked = make_learner(corpus, plan, checked_runtime, counts)
     if isinstance(checked, CoreLearner):
         # The core has its own random numbers, so the reference's `draw` is replaced by one that

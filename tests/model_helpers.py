@@ -11,7 +11,7 @@ import torch
 from helpers import CPU, settings
 from torch.nn.functional import logsigmoid
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nce_lm.config.schema import Config, ModelConfig
 from nce_lm.lm.backends.base import Compute
@@ -244,3 +244,32 @@ class Recorder(TorchDispatchMode):
         self.calls.append((operator, tensors))
         self.whole.append((operator, args, kwargs, result))
         return result
+
+
+def record_graph_on_cpu(work, _generator):
+    """Imitate a CUDA graph: numbers and addresses stay as recorded, and `work` never runs again."""
+    with Recorder() as recorder:
+        work()
+    is_first_replay = True
+
+    def replay():
+        nonlocal is_first_replay
+        if is_first_replay:  # Unlike CUDA's, this recording has already run the operators.
+            is_first_replay = False
+            return
+        for operator, args, kwargs, recorded_result in recorder.whole:
+            if not operator.is_view:
+                run_into(recorded_result, operator, args, kwargs)
+
+    return replay
+
+
+def run_into(recorded_result, operator, args, kwargs):
+    """Run the operator again, and leave its result in the tensors that it was recorded with."""
+    detached_args = tree_map_only(torch.Tensor, lambda tensor: tensor.data, args)
+    # The LSTM's kernel returns the workspace for its backward pass only if gradients are enabled.
+    with torch.set_grad_enabled(operator is torch.ops.aten.mkldnn_rnn_layer.default):
+        result = operator(*detached_args, **kwargs)
+    for recorded, new in zip(tree_leaves(recorded_result), tree_leaves(result), strict=True):
+        if recorded is not None and recorded.data_ptr() != new.data_ptr():
+            recorded.data.copy_(new)

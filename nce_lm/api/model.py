@@ -4,7 +4,6 @@ A method checks its arguments, enters `_as_guest`, and hands the work to `nce_lm
 at the end of the file are what the commands need beyond the documented calls.
 """
 
-import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -384,9 +383,11 @@ def load_stored(stored: StoredModel, config: RuntimeConfig) -> Model:
 
 
 def _load_with_identity(path: Path, config: RuntimeConfig) -> tuple[Model, Hashable]:
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda._is_in_bad_fork():  # A forked child cannot use its parent's CUDA.
-        config = replace(config, device="cpu")
+    if config.device.startswith("cuda"):
+        from nce_lm.devices.cuda import is_cuda_lost_by_fork
+
+        if is_cuda_lost_by_fork():
+            config = replace(config, device="cpu")
     stored = find_language_model(path)
     model = load_stored(stored, config)
     return model, stored.identity

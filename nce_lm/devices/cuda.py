@@ -37,6 +37,15 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
     return _CPU
 
 
+def is_cuda_lost_by_fork() -> bool:
+    """Return whether CUDA cannot be used, since this process was forked from one that uses it."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # The second is from a build without CUDA.
+        return "forked" in str(error)
+    return False
+
+
 def _choose_gpu_index(name: str, ranks: Ranks, num_gpus: int) -> int:
     """Return the N of "cuda:N", or else the rank's number on its machine."""
     given_index = name.partition(":")[2]

@@ -18,9 +18,10 @@ Batch = TypeVar("Batch")
 
 # These sizes for a GPU are reasoned, and have not been tuned on one.
 _PREFETCHED_BATCHES = 32
-_MAX_PREFETCH_THREADS = 4
 _GPU_PROBE_ROWS = 8192
 _GPU_PROBE_WIDTH = 1024
+
+_THREADS_BESIDE_PREFETCHING = 2  # One reads the items, and one gives the GPU its work.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class TorchRuntime(Runtime):
             return map(make, items)
         # This calls `next(items)` over and over in one thread, since an iterator cannot be shared.
         read_ahead = map_in_threads(next, repeat(items), threads=1, ahead=_PREFETCHED_BATCHES)
-        threads = min(self.threads, _MAX_PREFETCH_THREADS)
+        threads = max(self.threads - _THREADS_BESIDE_PREFETCHING, 1)
         return map_in_threads(make, read_ahead, threads, ahead=_PREFETCHED_BATCHES)
 
     def memory(self) -> int:

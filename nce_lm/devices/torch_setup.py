@@ -133,4 +133,5 @@ def _is_fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY_WITH_BF16
     # AMX machines have AVX512-BF16 too. Without it bf16 is emulated, many times slower than fp32.
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    has_instructions = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return has_instructions and torch.backends.mkldnn.is_available()

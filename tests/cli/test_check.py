@@ -13,7 +13,7 @@ from nce_lm.lm.training import core_learner
 @pytest.fixture(autouse=True)
 def small_check(monkeypatch):
     monkeypatch.setattr(checking, "LINES", 1000)
-    monkeypatch.setattr(checking, "WIDTH", 16)
+    monkeypatch.setitem(checking.WIDTHS, "cpu", 16)
 
 
 def test_a_sound_machine_passes_and_is_described():
@@ -22,7 +22,8 @@ def test_a_sound_machine_passes_and_is_described():
     assert report["passed"]
     assert torch.__version__ in report["machine"]["torch"]
     assert min(cpu["trained_per_second"], cpu["scored_per_second"]) > 0
-    assert 0 < max(cpu["differences"].values()) < 1e-3
+    assert 0 < max(cpu["differences"]["updates"], cpu["differences"]["scores"]) < 1e-3
+    assert ("bf16 updates" in cpu["differences"]) == cpu["training"].startswith("bf16")
 
 
 def test_a_device_that_computes_wrongly_is_reported(monkeypatch):

@@ -1,5 +1,6 @@
 """Compares a real GPU with the CPU. Without one, these tests are skipped."""
 
+import multiprocessing
 import subprocess
 
 import pytest
@@ -70,14 +71,20 @@ def test_the_step_never_waits_for_the_device(choices):
 @pytest.mark.parametrize("choices", PAIRS + NETWORK_CHOICES, ids=" ".join)
 def test_a_cuda_graph_of_the_step_equals_the_step(choices):
     def new_step():
-        return make_step(120, *choices, "model.ngrams=3", runtime=cuda_runtime("fp32"))
+        settings = *choices, "model.ngrams=3", "model.dropout=0.1"
+        return make_step(120, *settings, runtime=cuda_runtime("fp32"))
 
     def losses(step):
         return torch.stack([step(random_batch(120, seed), 1 / (1 + seed)) for seed in range(8)])
 
-    plain = losses(new_step())
-    replayed = losses(GraphedStep(new_step()))
-    torch.testing.assert_close(replayed, plain, rtol=1e-3, atol=1e-3)
+    plain_step = new_step()
+    graphed_step = new_step()
+    callers_random_state = torch.cuda.get_rng_state()
+    replayed = losses(GraphedStep(graphed_step))
+    torch.testing.assert_close(replayed, losses(plain_step), rtol=1e-3, atol=1e-3)
+    # A checkpoint saves the step's random state, so the replays must have advanced it.
+    assert graphed_step.generator.get_state().equal(plain_step.generator.get_state())
+    assert torch.cuda.get_rng_state().equal(callers_random_state)
 
 
 @pytest.mark.parametrize("arch", ["lstm", "gru", "transformer", "log-bilinear"])
@@ -106,6 +113,14 @@ def test_a_run_resumes_on_the_gpu_and_moves_between_devices():
         with stopping_after(3):
             run_cli(*command, "--device", device).refused(143)
     assert run_cli(*command, "--device", "cuda").json()["device"] == "cuda:0"
+
+
+def test_a_forked_worker_scores_on_the_cpu(trained):
+    model = nce_lm.load(trained, device="cuda", precision="fp32")
+    expected = model.score("w1 w2")
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        (score,) = pool.map(model.score, ["w1 w2"])
+    assert score.log_prob == pytest.approx(expected.log_prob, rel=1e-4)
 
 
 def test_running_out_of_memory_names_the_setting():

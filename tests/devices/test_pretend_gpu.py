@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,7 @@ def test_a_classifier_is_trained_on_a_machine_with_a_gpu(gpu):
 
 def test_check_tries_the_cpu_and_the_gpu(gpu, monkeypatch):
     monkeypatch.setattr(checking, "LINES", 600)
+    monkeypatch.setitem(checking.WIDTHS, "cuda", checking.WIDTHS["cpu"])
     monkeypatch.setitem(checking.TOLERANCES, "perplexity", 0.3)  # after so few steps
     results = run_cli("check", "--json").json()["devices"]
     assert [result["device"] for result in results] == ["cpu", "cuda:0"]
@@ -144,8 +146,8 @@ def test_auto_scores_in_the_core_unless_there_is_much_arithmetic(gpu, trained):
 def test_a_worker_that_cannot_start_cuda_scores_on_the_cpu(gpu, trained, monkeypatch):
     model = nce_lm.load(trained, device="cuda", precision="fp32")
     expected = model.score("w1 w2")
-    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     gpu.fault = "Cannot re-initialize CUDA in forked subprocess"
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(gpu.fault)))
     score = pickle.loads(pickle.dumps(model)).score("w1 w2")
     assert score.log_prob == pytest.approx(expected.log_prob, rel=1e-4)
 

@@ -22,11 +22,11 @@ from model_helpers import (
     plain_loss,
     random_batch,
     random_model,
+    record_graph_on_cpu,
     zipf,
 )
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.lm.nn.networks import NETWORKS
@@ -382,36 +382,7 @@ def test_the_gpu_step_of_the_default_model_has_few_operators():
     step(batch, 1.0)
     with LaunchCounter() as counter:
         step(batch, 1.0)
-    assert 100 < counter.num_launches <= 135
-
-
-def record_graph_on_cpu(work, _generator):
-    """Imitate a CUDA graph: numbers and addresses stay as recorded, and `work` never runs again."""
-    with Recorder() as recorder:
-        work()
-    is_first_replay = True
-
-    def replay():
-        nonlocal is_first_replay
-        if is_first_replay:  # Unlike CUDA's, this recording has already run the operators.
-            is_first_replay = False
-            return
-        for operator, args, kwargs, recorded_result in recorder.whole:
-            if not operator.is_view:
-                run_into(recorded_result, operator, args, kwargs)
-
-    return replay
-
-
-def run_into(recorded_result, operator, args, kwargs):
-    """Run the operator again, and leave its result in the tensors that it was recorded with."""
-    detached_args = tree_map_only(torch.Tensor, lambda tensor: tensor.data, args)
-    # The LSTM's kernel returns the workspace for its backward pass only if gradients are enabled.
-    with torch.set_grad_enabled(operator is aten.mkldnn_rnn_layer.default):
-        result = operator(*detached_args, **kwargs)
-    for recorded, new in zip(tree_leaves(recorded_result), tree_leaves(result), strict=True):
-        if recorded is not None and recorded.data_ptr() != new.data_ptr():
-            recorded.data.copy_(new)
+    assert 100 < counter.num_launches <= 140
 
 
 @pytest.mark.parametrize("choices", [*NETWORK_CHOICES, *PAIRS], ids=" ".join)

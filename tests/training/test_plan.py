@@ -59,6 +59,13 @@ def test_the_plan_suits_the_time_limit(monkeypatch):
     assert 30 < short.seconds <= 60
 
 
+def test_a_large_vocabulary_is_saved_less_often(monkeypatch):
+    pretend_speed(monkeypatch, 1e11)
+    few_words = plan_for("train.epochs=1", tokens=10**7, vocabulary_size=10**4)
+    many_words = plan_for("train.epochs=1", tokens=10**7, vocabulary_size=10**6)
+    assert (few_words.validations, many_words.validations) == (20, 5)
+
+
 def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
     pretend_speed(monkeypatch, 1e11)
     monkeypatch.setattr(TorchRuntime, "memory", lambda _: 16 << 30)

@@ -11,12 +11,13 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 
 class AdamW:
     """AdamW for the dense weights. Weight decay applies only to matrices.
 
-    It calls torch's fused kernel directly. Making any `torch.optim` optimizer imports torch's
+    It calls the functional form of torch's AdamW. Making a `torch.optim.AdamW` would import torch's
     compiler, which takes longer than preparing a small corpus.
     """
 
@@ -39,14 +40,15 @@ class AdamW:
         return state
 
     def advance(self, learning_rate: float) -> list[float]:
-        """Count a step, and return its constants: the learning rate and the step's number."""
+        """Count a step, and return its constants: the learning rate, and the steps before it."""
+        earlier_steps = int(self.num_steps)
         self.num_steps += 1
-        return [learning_rate, int(self.num_steps)]
+        return [learning_rate, earlier_steps]
 
     @torch.no_grad()
     def step(self, step_constants: Tensor) -> None:
         """Update each weight that has a gradient, and clear the gradient."""
-        learning_rate, step_number = step_constants
+        learning_rate, earlier_steps = step_constants
         # One call of the kernel takes many tensors, but only one weight decay.
         indices_by_decay = defaultdict(list)
         for index, weight in enumerate(self.weights):
@@ -56,13 +58,16 @@ class AdamW:
 
         for decay, indices in indices_by_decay.items():
             weights = [self.weights[index] for index in indices]
-            torch._fused_adamw_(
+            # torch adds 1 to each weight's count of steps, so each needs a copy of its own.
+            step_counts = earlier_steps.expand(len(weights)).clone().unbind()
+            adamw(
                 weights,
                 grads=[weight.grad for weight in weights if weight.grad is not None],
                 exp_avgs=[self.first_moments[index] for index in indices],
                 exp_avg_sqs=[self.second_moments[index] for index in indices],
                 max_exp_avg_sqs=[],
-                state_steps=[step_number] * len(weights),
+                state_steps=list(step_counts),
+                fused=True,
                 lr=learning_rate,
                 beta1=self.beta1,
                 beta2=self.beta2,

@@ -4,7 +4,8 @@ A graph reads and writes the addresses that it was recorded with. So each new ba
 the tensors of the recorded batch, and each new recurrent state into those of the one before.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -69,8 +70,26 @@ def record_graph(work: Callable[[], None], generator: torch.Generator | None) ->
     """Return a function that runs the operators which `work` launches. Recording runs none."""
     assert generator
     graph = torch.cuda.CUDAGraph()
-    graph.register_generator_state(generator)
     # Another thread goes on pinning batches meanwhile, which the default mode would forbid.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        _as_default_generator(generator),
+        torch.cuda.graph(graph, capture_error_mode="thread_local"),
+    ):
         work()
     return graph.replay
+
+
+@contextmanager
+def _as_default_generator(generator: torch.Generator) -> Iterator[None]:
+    """Within the block, have the current GPU's default generator share that generator's state.
+
+    Each replay must draw new random numbers. In every release of torch, a graph arranges that for
+    the state that the default generator has while the graph is recorded.
+    """
+    default = torch.cuda.default_generators[torch.cuda.current_device()]
+    default_state = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator.graphsafe_get_state())
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(default_state)
