@@ -79,15 +79,18 @@ def random_case(seed):
     is_tied = choose([True, False])
     is_compressed = choose([True, False])  # as an exported file is
     num_head_vectors = choose([3, 100])
+    has_cache = choose([True, True, False])
 
-    config = ModelConfig(dim=dim, tied=is_tied, ngrams=order, **shape)
+    config = ModelConfig(dim=dim, tied=is_tied, ngrams=order, cache=has_cache, **shape)
     vocabulary = vocabulary_of(["</s>", "<unk>", *map(str, range(2, size))], 1e4 * zipf(size))
     weights = random_weights(config, vocabulary)
     counts = None
     if order:
         counts = count_ngrams(np.concatenate(random_lines(rng, 300, size)), order, END, size)
         weights["gate.sharpness"] = np.array(0.8, np.float32)
-        weights["gate.corrections"] = rng.normal(size=(order, 2 * order - 1)).astype(np.float32)
+        weights["gate.corrections"] = rng.normal(size=weights["gate.corrections"].shape).astype(
+            np.float32
+        )
     if is_compressed:
         weights = quantise_weights(weights, tier_starts=sorted(rng.integers(size, size=3)))
         if order:

@@ -163,7 +163,7 @@ class Model:
         # These are the fields of `ScoringOptions`, in order. A plain tuple is quicker to make, and
         # is the same key in `_scorers`.
         leave_out_mode = "always" if leave_out else "never"
-        options = (log_z, oov_penalty, leave_out_mode, bos, eos, context, memory)
+        options = (log_z, oov_penalty, leave_out_mode, bos, eos, context, memory, False)
 
         # Programs often score one short line at a time. Once there is a scorer for the options,
         # such a line goes straight to the core. The shortcut gives None for a text it cannot score.
@@ -306,7 +306,7 @@ class Model:
         self, texts: Iterable[str], by: str, context: Context, errors: Errors
     ) -> list[tuple[Score, float]]:
         """Return each text's score, with the figure that `judge` gives for it."""
-        scorer = self._scorer(ScoringOptions(leave_out="auto", context=context))
+        scorer = self._scorer(ScoringOptions(leave_out="auto", context=context, is_for_filter=True))
         with self._as_guest():
             results = list(judge_texts(scorer, texts, by, errors))
             scorer.coverage.warn("the text")
@@ -318,6 +318,11 @@ class Model:
             with self._as_guest(context="model.context"):
                 self._scorers[options] = Scorer(self._backend, options)
         return self._scorers[options]
+
+    @cached_property
+    def _without_cache(self) -> "Model":
+        """The same model, with a history cache that always stays empty."""
+        return Model(self._backend.without_cache, self._config, is_guest=self._is_guest)
 
     @cached_property
     def _splitter(self) -> WordSplitter:

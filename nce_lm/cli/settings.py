@@ -86,7 +86,7 @@ OPTIONS = _by_flag(
     _choice("--context", "What a history spans"),
     _value("--dim", "N", "The network's width."),
     _value("--ngrams", "N", "Order of the counts; 0 for none."),
-    _switch("--no-memory", "With --context stream: no memory of its words."),
+    _switch("--no-memory", "Do not favour words that the text has just used."),
     _choice("--objective", "The loss"),
     _choice("--noise", "The noise"),
     _value("--noise-samples", "K", "How many noise words."),

@@ -81,6 +81,7 @@ LANGUAGE_MODEL = Kind(
         "model.tied",
         "model.ngrams",
         "model.gate_dim",
+        "model.cache",
     ),
     inherited_keys=keys_starting_with("model.context", "objective."),
 )

@@ -79,9 +79,15 @@ class ModelConfig:
     tied: bool = True  # use one table of vectors for the input and the output
     ngrams: Annotated[int, check_ngram_order] | None = None  # the counts' order, or 0 for none
     gate_dim: Annotated[int, between(1, 1024)] | None = None  # the hidden units of the gate
+    cache: bool | None = None  # the gate also mixes in the history's own words
     dropout: DropoutRate | None = None  # on each layer's output
     input_dropout: DropoutRate | None = None  # on the input vectors
     memory: bool | None = None  # score streams with the document cache
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether the model has a history cache. That is a part of the gate, so it needs counts."""
+        return bool(self.cache and self.ngrams)
 
     @property
     def dropouts(self) -> tuple[float, float]:

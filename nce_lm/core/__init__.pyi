@@ -332,19 +332,41 @@ class Model:
         span: int | None,
         end_id: int,
         unk_id: int,
+        has_cache: bool,
+        fills_cache: bool,
     ) -> None:
         """Either the layers of an LSTM or the span of a log-bilinear network must be 0."""
     def build_output_layer(self) -> LinearLayer:
         """Return a copy of the whole output table, for computing whole distributions."""
     def compute_gate_logits(
-        self, hidden: _Floats, counts: _Floats, /
+        self, hidden: _Floats, counts: _Floats, cache: _Floats, /
     ) -> tuple[_Floats, _Floats, _Int32s]:
         """Run the gate without its sharpness and corrections, so that those can be fitted.
 
-        `hidden` is [tokens, dim], and `counts` is [4, order - 1, tokens]. Return the logits as
-        [tokens, components], with -inf for a masked component; each token's log-probability under
-        the components after the softmax; and how many of each token's contexts the counts know.
+        `hidden` is [tokens, dim], and `counts` is [4, order - 1, tokens]. `cache` is from
+        `HistoryCache.compute_evidence`, or is empty if the gate has no cache.
+
+        Return the logits as [tokens, components], with -inf for a masked component; each token's
+        log-probability under the components after the softmax; and how many of each token's
+        contexts the counts know.
         """
+
+HISTORY_CACHE_SIZE: int
+"""The latest tokens of a history that the gate's cache holds."""
+
+class HistoryCache:
+    """Predicts a history's own words again. Threads may share it. See lm/history_cache.h."""
+
+    def __init__(self, log_unigram: _Floats, end_id: int, unk_id: int, is_filled: bool, /) -> None:
+        """If it is not filled, it stays as empty as at the start of a line."""
+    def compute_evidence(
+        self, ids: _Int32s, document_starts: _Int64s, positions: _Int64s, /
+    ) -> _Floats:
+        """Return [5, positions]. With no `document_starts`, each line is a history."""
+    def compute_distribution(
+        self, latest_words: _Int32s, word_weight: float, phrase_weight: float, /
+    ) -> _Floats:
+        """Return each word's probability under a mixture of the two components."""
 
 class Normaliser:
     """A model together with a way of finding ln Z. See lm/normaliser.h."""

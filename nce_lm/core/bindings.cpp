@@ -300,7 +300,9 @@ void construct_model(Model* self, const nb::kwargs& kwargs) {
                                  .num_layers = fields["num_layers"],
                                  .span = fields["span"],
                                  .end_id = fields["end_id"],
-                                 .unk_id = fields["unk_id"]};
+                                 .unk_id = fields["unk_id"],
+                                 .has_cache = fields["has_cache"],
+                                 .fills_cache = fields["fills_cache"]};
   const nb::object weights = kwargs["weights"];
   const WeightReader read_weight = [&](const std::string& name, i64 size) {
     const auto numbers = convert<In<float>>(weights[name.c_str()]);
@@ -338,6 +340,12 @@ nb::tuple score_text(Scorer& scorer, const WordEncoder& encoder, In<u8> text) {
   return score_ids(scorer, encoder.encode(text));
 }
 
+void construct_cache_settings(CacheSettings* self, In<float> log_unigram, i32 end_id, i32 unk_id,
+                              bool is_filled) {
+  require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < len(log_unigram));
+  new (self) CacheSettings{log_unigram, end_id, unk_id, is_filled ? HISTORY_CACHE_SIZE : 0};
+}
+
 void bind_lm_scoring(nb::module_& core) {
   nb::class_<Model>(core, "Model")
       .def("__init__", &construct_model, nb::keep_alive<1, 2>())
@@ -355,6 +363,11 @@ void bind_lm_scoring(nb::module_& core) {
       .def("score", &score_into_arrays, NO_GIL)
       .def("score_ids", &score_ids)
       .def("score_text", &score_text);
+  nb::class_<CacheSettings>(core, "HistoryCache")
+      .def("__init__", &construct_cache_settings, nb::keep_alive<1, 2>())
+      .def("compute_evidence", &compute_cache_evidence, NO_GIL)
+      .def("compute_distribution", &compute_cache_distribution, NO_GIL);
+  core.attr("HISTORY_CACHE_SIZE") = HISTORY_CACHE_SIZE;
   core.def("log_partition", &compute_log_partition, NO_GIL);
   core.def("compute_cache_statistics", &compute_cache_statistics, NO_GIL);
   core.attr("CACHE_WINDOW") = CACHE_WINDOW;
@@ -507,7 +520,9 @@ CountedCorpus read_counted_corpus(nb::handle tuple) {
           .ids = items[1],
           .min_counts = items[2],
           .block_length = items[3],
-          .counted_per_block = items[4]};
+          .counted_per_block = items[4],
+          .log_unigram = items[5],
+          .document_starts = items[6]};
 }
 
 TrainerSettings read_trainer_settings(const Fields& fields) {

@@ -15,6 +15,7 @@ calls leave out, and save a call for every word.
     _advance        `Model.advance`, which also returns the length of the n-gram that matched
     _scorer         the `Scorer` for some options, which scores whole lines
     _judged         `Model.judge`, which also returns each text's `Score`
+    _without_cache  the same model, which gives a text no credit for repeating its own words
 """
 
 from importlib import import_module

@@ -31,6 +31,7 @@ _OLD_TEXT_SETTINGS: dict[str, object] = {"text.normalise": False}
 _OLD_MODEL_SETTINGS = {
     "model.ngrams": 0,
     "model.gate_dim": 32,
+    "model.cache": False,
     "train.repeats": "keep",
     "model.memory": False,
 }

@@ -1,6 +1,7 @@
 """The core's training step for a language model, checked against the reference step in torch."""
 
 import multiprocessing
+from functools import partial
 from itertools import count, islice
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 from helpers import CPU, SAMPLE, run_cli, settings
 from model_helpers import PLAN, encoded, random_model, without_tokens, zipf, zipf_ids
 from numpy.linalg import norm
+from plain_cache import history_of, plain_evidence
 
 import nce_lm
 from nce_lm import core
@@ -20,7 +22,6 @@ from nce_lm.lm.ngrams.pruning import prune_by_count
 from nce_lm.lm.nn import networks
 from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
-from nce_lm.lm.training.learner import counted_corpus
 from nce_lm.lm.training.step import make_torch_batch
 from nce_lm.lm.training.torch_learner import TorchLearner
 from nce_lm.training.batches import iterate_batches
@@ -44,6 +45,8 @@ WITH_DROPOUT = (
 CASES = [
     "model.ngrams=0",
     "model.ngrams=5 model.context=stream model.dim=80 train.window=24",
+    "model.ngrams=3 model.context=stream model.cache=yes model.dim=32",
+    "model.ngrams=8 model.cache=yes model.tied=no model.dropout=0.2",
     "model.ngrams=8 model.tied=no noise.name=uniform noise.samples=1",
     WITH_DROPOUT,
     "model.ngrams=0 model.dropout=0.1 model.input_dropout=0.5",
@@ -135,22 +138,27 @@ def test_a_batchs_gate_features_leave_each_token_out_of_the_counts(case):
     config, counts = learner.config, learner.counts
     counted_positions = CountedPositions(len(IDS), config.train.counted_tokens or len(IDS))
     for tokens, _ in islice(batches_for(config), 4):
-        batch = make_torch_batch(tokens, counted_corpus(IDS, counts, config), CPU)
+        batch = make_torch_batch(tokens, learner.counted_corpus, CPU)
 
         positions = tokens.positions.ravel()
         matches = counts.look_up_at(IDS, positions)
         # An n-gram is counted if the position of its second word is.
         second_word_positions = positions + 1 - matches.context_length
         is_counted = counted_positions.includes(second_word_positions)
-        expected = gate_features(
-            without_tokens(counts, matches, is_counted).token_counts(), CPU.device
-        )
+        cache = None
+        if config.model.cache:
+            histories = [history_of(IDS, position, config.model.context) for position in positions]
+            rows = map(partial(plain_evidence, UNIGRAM), histories, IDS[positions])
+            cache = np.array(list(rows), np.float32).T
+            cache[:, positions % 16 == 0] = 0  # These tokens see an empty cache.
+        left_out = without_tokens(counts, matches, is_counted)
+        expected = gate_features(left_out.token_counts(), CPU.device, cache)
         features = batch.gate_features.flatten(0, 1)
         np.testing.assert_allclose(features, expected, rtol=1e-5, atol=1e-6)
 
 
 def test_both_learners_start_with_weights_of_the_same_shapes_and_ranges():
-    config = config_for("model.ngrams=8 model.tied=no model.dim=64")
+    config = config_for("model.ngrams=8 model.tied=no model.dim=64 model.cache=yes")
     in_core = CoreLearner(CORPUS, config, CPU)
     in_torch = TorchLearner(CORPUS, config, CPU)
     assert in_core.parameters == in_torch.parameters

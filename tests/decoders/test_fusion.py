@@ -104,7 +104,7 @@ def test_it_leads_every_search_to_what_the_context_favours(search, model, tokeni
 
     def mean_log_ratio(row):
         """Return the mean of ln(the model's probability / the frequency), leaving out </s>."""
-        score = model.score(tokenizer.decode(row[1:]))
+        score = model.score(tokenizer.decode(row[1:]), memory=False)
         baseline = [log_frequency[token] for token in score.words]
         return np.subtract(score.token_log_probs, baseline)[:-1].mean()
 
@@ -140,13 +140,15 @@ def random_scores(tokenizer):
 
 
 def test_tokens_gain_as_the_manuals_formula_says(model, tokenizer, random_scores):
+    """They gain nothing from the model's memory, although "the" comes again."""
     row = make_row(tokenizer, "the keeper of the")
-    state = model.start()
+    without_memory = model._without_cache
+    state = without_memory.start()
     for model_id in to_model_ids(model, tokenizer, row[1:]):
-        _, state = model.advance(state, model_id)
+        _, state = without_memory.advance(state, model_id)
     candidates = tokenizer.encode("lighthouse sea")
     model_ids = to_model_ids(model, tokenizer, candidates)
-    log_p = model.next_log_probs([state])[0, model_ids]
+    log_p = without_memory.next_log_probs([state])[0, model_ids]
     log_u = log_frequencies(model)[model_ids]
     weight = 0.3
     first_trust = 0.6

@@ -272,5 +272,6 @@ def test_a_model_of_another_domain_is_switched_off_until_it_fits_again(tokenizer
     assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MENDED]
     transcribe(tokenizer, [[LONG_SPEECH]] * 3, foreign_fusion)
     assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MISHEARD]
-    transcribe(tokenizer, [[SPEECH]] * 30, foreign_fusion)
+    for _ in range(10):
+        transcribe(tokenizer, [[SPEECH]], foreign_fusion)
     assert transcribe(tokenizer, [[SPEECH]], foreign_fusion) == [MENDED]

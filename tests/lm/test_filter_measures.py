@@ -70,9 +70,9 @@ def test_training_lines_gain_nothing_in_a_mixture(overfitted, sample_run):
 def test_python_judges_as_leaving_out_does_and_new_lines_as_usual(overfitted):
     model = nce_lm.load(overfitted.run)
     all_lines = overfitted.training_lines + overfitted.new_lines
-    left_out = [score.perplexity for score in model.score(all_lines, leave_out=True)]
+    left_out = [score.perplexity for score in model.score(all_lines, leave_out=True, memory=False)]
     assert model.judge(all_lines) == pytest.approx(left_out, rel=1e-12)
-    usual = [score.perplexity for score in model.score(overfitted.new_lines)]
+    usual = [score.perplexity for score in model.score(overfitted.new_lines, memory=False)]
     assert model.judge(overfitted.new_lines) == pytest.approx(usual)
 
 
@@ -112,7 +112,8 @@ def test_a_new_line_that_is_longer_than_a_batch_is_judged_as_it_is_scored(overfi
     monkeypatch.setattr(leave_one_out, "_WARM_UP_TOKENS", 1)
     model = nce_lm.load(overfitted.run)
     line = " ".join(overfitted.new_lines[:30])
-    assert model.judge([line]) == pytest.approx([model.score(line).perplexity], rel=1e-6)
+    expected = model.score(line, memory=False).perplexity
+    assert model.judge([line]) == pytest.approx([expected], rel=1e-6)
 
 
 @pytest.mark.parametrize("context", ["line", "stream"])

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from nce_lm.lm.backends.network import GateOutput
 from nce_lm.lm.fitting.gate import GateFitter
 from nce_lm.lm.ngrams.counts import Matches
+from nce_lm.lm.nn.architectures import GateShape
 from nce_lm.lm.nn.gate import Gate, gate_features
 
 
@@ -51,7 +52,7 @@ def test_the_correction_finds_the_gate_weights_that_made_the_text():
     true_weights = [0.1, 0.6, 0.3]
     num_tokens = 20_000
     rng = np.random.default_rng(0)
-    gate = Gate(4, 2).eval()
+    gate = Gate(4, GateShape(num_contexts=1, has_cache=False)).eval()
     features = gate_features(
         matches_from_components(true_weights, num_tokens, rng).token_counts(), CPU.device
     )
@@ -64,7 +65,7 @@ def test_the_correction_finds_the_gate_weights_that_made_the_text():
         count_log_probs=uncorrected.features.count_log_probs.numpy(),
         num_known_contexts=uncorrected.num_known_contexts.int().numpy(),
     )
-    corrections, fitted_log_probs = GateFitter(output, softmax_log_probs).fit()
+    corrections, fitted_log_probs = GateFitter(output, softmax_log_probs, order=2).fit()
 
     state = gate.state_dict()
     for name, array in corrections.items():

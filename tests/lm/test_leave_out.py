@@ -31,7 +31,7 @@ def test_leaving_out_finds_junk_in_the_models_own_corpus():
     run_cli("train", corpus, *options).succeeded()
 
     # Left out, a line's perplexity rises, and that of a junk line is above most of the others'.
-    inputs = "-m", "run", corpus, "--no-oov-penalty"
+    inputs = "-m", "run", corpus, "--no-oov-penalty", "--no-memory"
     plain_outcome = run_cli("score", *inputs, "--format=perplexity").succeeded()
     left_out_outcome = run_cli("score", *inputs, "--format=perplexity", "--leave-out").succeeded()
     assert "--leave-out" in plain_outcome.err
@@ -44,7 +44,7 @@ def test_leaving_out_finds_junk_in_the_models_own_corpus():
 
     # Python gives the same figures. A line that was never counted has nothing to leave out.
     model = nce_lm.load("run")
-    scores = model.score(junk, leave_out=True, oov_penalty=False)
+    scores = model.score(junk, leave_out=True, oov_penalty=False, memory=False)
     assert [score.perplexity for score in scores] == pytest.approx(junk_perplexities, rel=1e-4)
     assert model.score("lamp the of", leave_out=True) == model.score("lamp the of")
 

@@ -117,7 +117,7 @@ def test_the_cache_makes_a_phrase_cheaper_when_it_comes_again(sample_run):
     log_probs = np.array(model.score(text, context="stream").token_log_probs)
     first_time, second_time = np.split(log_probs, 2)
     assert second_time[-4:].sum() > first_time[-4:].sum() + 5
-    assert model.score(text, context="stream", memory=False) == model.score(text)
+    assert model.score(text, context="stream", memory=False) == model.score(text, memory=False)
 
 
 def test_only_new_models_with_counts_have_a_cache(sample_run):

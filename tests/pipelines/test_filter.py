@@ -177,7 +177,7 @@ def test_bits_per_byte_is_what_eval_gives(sample_run):
 
 
 def junk_by_formula(model, lines):
-    bits = [40 - score.log_prob / math.log(2) for score in model.score(lines)]
+    bits = [40 - score.log_prob / math.log(2) for score in model.score(lines, memory=False)]
     num_bytes = [len(line) + 1 for line in lines]
     values = []
     for index in range(len(lines)):

@@ -103,7 +103,7 @@ def test_a_copied_text_keeps_its_files_apart():
         assert run_cli("eval", *text, "--json").json() == pytest.approx(report["valid"], rel=1e-5)
     # Each file is one line, so a stream that keeps them apart scores as lines do.
     as_stream = run_cli("eval", "--no-memory", "--json").json()
-    as_lines = run_cli("eval", "--context=line", "--json").json()
+    as_lines = run_cli("eval", "--context=line", "--no-memory", "--json").json()
     assert as_stream == pytest.approx(as_lines, rel=1e-5)
 
 
@@ -146,7 +146,7 @@ def test_the_run_folder_holds_what_it_promises(trained):
     word_vectors = 8 * 32
     network = 10 * 32**2 + 5 * 32
     gamma = 1
-    gate = (12 + 32 + 1) * 32 + 33 * 9
+    gate = (15 + 32 + 1) * 32 + 33 * 11
     assert report["parameters"] == word_vectors + network + gamma + gate
     assert json.loads((trained / "run.json").read_text())["format_version"] == 7
     assert not list(trained.glob(".*"))

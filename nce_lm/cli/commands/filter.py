@@ -113,7 +113,7 @@ def filter(
         "--log-z": log_z,
     }
     classifier = streams.open_chosen_classifier(call, model, label, language_model_options)
-    scoring = streams.scoring_options(call, log_z, leave_out)
+    scoring = streams.scoring_options(call, log_z, leave_out)._replace(is_for_filter=True)
     measure = PROBABILITY if classifier else by or DEFAULT_MEASURE
     criteria = Criteria.from_options(measure, against is not None, (low, high), keep, buckets)
     request = _Request(

@@ -13,6 +13,7 @@ from nce_lm.cli import options, streams
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
+from nce_lm.lm.scoring.filter_measures import JUNK
 from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.measures import refuse_if_incomparable
 from nce_lm.pipelines.output.writers import Write
@@ -86,6 +87,7 @@ def score(
             f"--format {format} is for language models. Leave it out, or choose jsonl or records."
         )
     scoring = streams.scoring_options(call, log_z, leave_out, bos=not no_bos, eos=not no_eos)
+    scoring = scoring._replace(is_for_filter=format == JUNK)  # Only a filter has a use for that.
     chosen = streams.ChosenModel(model, against, scoring, classifier, label)
 
     has_fields = call.config.input.field is not None

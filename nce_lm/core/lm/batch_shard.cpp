@@ -102,7 +102,7 @@ BatchShard::BatchShard(const TrainingSetup& setup, i64 shard_index)
       d_hidden(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
       d_gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
-      gate_logits(OUTPUT_BLOCK_SIZE, CACHE_LINE_FLOATS),
+      gate_logits(OUTPUT_BLOCK_SIZE, setup.corpus.gate_layout().num_components()),
       noise_scores(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, settings.num_noise_samples)) {
   for (const DenseParameter& parameter : setup.parameters) {
     const i64 num_rows = round_up(parameter.num_rows, TRANSPOSE_BLOCK);
@@ -384,14 +384,14 @@ inline void BatchShard::differentiate_token(i64 token, i64 row) {
 // Let each component have odds o, relative to the softmax's, and give the token the probability p.
 // The mixture is then Σ o·p / Σ o, and a logit's gradient is o / Σ o - o·p / Σ o·p.
 inline double BatchShard::differentiate_mixture(i64 token, i64 row, float softmax_prob) {
-  static_assert(2 * MAX_ORDER - 1 <= CACHE_LINE_FLOATS, "The components must fit in a cache line.");
+  const i64 padded_components = gate_logits.row_stride;  // The padding has a presence of 0.
   float* logits = gate_logits[row];
   const float* presences = gate_inputs.presences[token];
   const float* probs = gate_inputs.probs[token];
   const float softmax_logit = logits[SOFTMAX_COMPONENT];
   Floats odds_sums{};
   Floats count_terms{};  // Σ o·p without the softmax, whose entry in `probs` is 0
-  for (i64 i = 0; i < CACHE_LINE_FLOATS; i += LANES) {
+  for (i64 i = 0; i < padded_components; i += LANES) {
     const Floats odds = exp(load(logits + i) - softmax_logit) * load(presences + i);
     store(logits + i, odds);
     odds_sums += odds;
@@ -401,7 +401,7 @@ inline double BatchShard::differentiate_mixture(i64 token, i64 row, float softma
   const float total_terms = reduce_sum(count_terms) + softmax_prob;
 
   const float token_weight = 1 / float(settings.window * settings.num_sequences);
-  for (i64 i = 0; i < CACHE_LINE_FLOATS; i += LANES) {
+  for (i64 i = 0; i < padded_components; i += LANES) {
     const Floats odds = load(logits + i);
     store(logits + i, odds * (1 / total_odds - load(probs + i) / total_terms) * token_weight);
   }

@@ -1,5 +1,5 @@
 // The counts behind the document cache: a model of a document's recent words, pairs and triples.
-// `lm/scoring/document_cache.py` mixes it in, and "The memory" in docs/mathematics.md defines it.
+// `lm/scoring/document_cache.py` mixes it in, and docs/mathematics.md defines it.
 #pragma once
 
 #include "common.h"

@@ -5,6 +5,9 @@ namespace {
 
 // It brings the logarithms of counts to a range that suits a network's inputs.
 constexpr float LOG_COUNT_SCALE = 0.25F;
+// These do the same for the cache, where a vote is less than 1 and a match is short.
+constexpr float VOTE_SCALE = 4;
+constexpr float LOG_LENGTH_SCALE = 0.5F;
 
 Matrix make_column_per_token(i64 num_rows, i64 max_tokens) {
   return Matrix::with_odd_stride(round_up(num_rows, TRANSPOSE_BLOCK), max_tokens);
@@ -22,7 +25,8 @@ GateInputs::GateInputs(GateLayout layout, i64 max_tokens)
 
 // Each pruned occurrence is taken to be a successor that was seen once, as most were. So the
 // features are nearly what they were before pruning.
-void GateInputs::describe_contexts(const TokenCounts& counts, i64 num_tokens) {
+void GateInputs::describe_contexts(const GateEvidence& evidence, i64 num_tokens) {
+  const TokenCounts& counts = evidence.counts;
   for (i64 level = 0; level < layout.num_levels; ++level) {
     const i64 discounted = layout.discounted_component(level);
     const i64 uniform = layout.uniform_component(level);
@@ -43,9 +47,32 @@ void GateInputs::describe_contexts(const TokenCounts& counts, i64 num_tokens) {
       store(presences[uniform] + i, num_kept / maximum(num_successors, 1));
     }
   }
+  if (layout.has_cache) {
+    describe_cache(evidence.cache, num_tokens);
+  }
 }
 
-void GateInputs::compute_probs(const TokenCounts& counts, i64 num_tokens) {
+inline void GateInputs::describe_cache(CacheEvidence cache, i64 num_tokens) {
+  for (i64 i = 0; i < num_tokens; i += LANES) {
+    const Floats word_votes = load(cache.word_votes() + i);
+    const Floats phrase_votes = load(cache.phrase_votes() + i);
+    store(features[layout.word_votes_feature()] + i,
+          LOG_COUNT_SCALE * log(1 + VOTE_SCALE * word_votes));
+    store(features[layout.phrase_votes_feature()] + i,
+          LOG_COUNT_SCALE * log(1 + VOTE_SCALE * phrase_votes));
+    store(features[layout.longest_match_feature()] + i,
+          LOG_LENGTH_SCALE * log(1 + load(cache.longest_match() + i)));
+    store(presences[layout.cached_word_component()] + i, if_positive(word_votes, broadcast(1)));
+    store(presences[layout.cached_phrase_component()] + i, if_positive(phrase_votes, broadcast(1)));
+  }
+}
+
+void GateInputs::compute_probs(const GateEvidence& evidence, i64 num_tokens) {
+  const TokenCounts& counts = evidence.counts;
+  if (layout.has_cache) {
+    copy(probs[layout.cached_word_component()], evidence.cache.word_probs(), num_tokens);
+    copy(probs[layout.cached_phrase_component()], evidence.cache.phrase_probs(), num_tokens);
+  }
   for (i64 level = 0; level < layout.num_levels; ++level) {
     for (i64 i = 0; i < num_tokens; i += LANES) {
       const Floats count = load(counts.ngram_counts[level] + i);
@@ -100,8 +127,8 @@ Gate::Gate(const GateParameters& parameters, GateLayout layout, i64 dim)
   }
 }
 
-// Fills the workspace's `priors` and `num_known_contexts`. The softmax's prior is always 0, and a
-// discounted component's is 0 unless it is masked.
+// Fills the workspace's `priors` and `num_known_contexts`. The softmax's prior is always 0. That of
+// a discounted component, or of one of the cache's, is 0 unless it is masked.
 inline void Gate::compute_priors(const TokenCounts& counts, i64 num_tokens,
                                  Workspace& workspace) const {
   const View presences = workspace.inputs.presences;
@@ -122,12 +149,17 @@ inline void Gate::compute_priors(const TokenCounts& counts, i64 num_tokens,
       store(num_known + i, load(num_known + i) + if_positive(num_successors, broadcast(1)));
     }
   }
+  for (i64 cached = layout.cached_word_component(); cached < layout.num_components(); ++cached) {
+    for (i64 i = 0; i < num_tokens; i += LANES) {
+      store(priors[cached] + i, if_positive(load(presences[cached] + i), Floats{}, masked));
+    }
+  }
 }
 
-void Gate::compute_logits(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
+void Gate::compute_logits(View hidden, const GateEvidence& evidence, i64 num_tokens, bool use_int8,
                           Workspace& workspace) const {
-  workspace.inputs.describe_contexts(counts, num_tokens);
-  compute_priors(counts, num_tokens, workspace);
+  workspace.inputs.describe_contexts(evidence, num_tokens);
+  compute_priors(evidence.counts, num_tokens, workspace);
   for (i64 token = 0; token < num_tokens; ++token) {
     const auto num_known = i64(workspace.num_known_contexts[token]);
     copy(workspace.token_logits[token], output_addends[num_known], layout.num_components());
@@ -139,9 +171,10 @@ void Gate::compute_logits(View hidden, const TokenCounts& counts, i64 num_tokens
   transpose(workspace.learnt_logits, workspace.token_logits, num_tokens, layout.num_components());
 }
 
-void Gate::compute_weights(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
+void Gate::compute_weights(View hidden, const GateEvidence& evidence, i64 num_tokens, bool use_int8,
                            Workspace& workspace, View mixture_weights) const {
-  compute_logits(hidden, counts, num_tokens, use_int8, workspace);
+  compute_logits(hidden, evidence, num_tokens, use_int8, workspace);
+  const TokenCounts& counts = evidence.counts;
   const i64 num_components = layout.num_components();
   for (i64 i = 0; i < num_tokens; i += LANES) {
     const auto logit = [&](i64 component) {
@@ -151,7 +184,7 @@ void Gate::compute_weights(View hidden, const TokenCounts& counts, i64 num_token
     for (i64 component = 1; component < num_components; ++component) {
       max_logit = maximum(logit(component), max_logit);
     }
-    std::array<Floats, 2 * MAX_ORDER> odds;
+    std::array<Floats, 2 * MAX_ORDER + 1> odds;
     Floats total_odds{};
     for (i64 component = 0; component < num_components; ++component) {
       odds[component] = exp(logit(component) - max_logit);
@@ -168,19 +201,28 @@ void Gate::compute_weights(View hidden, const TokenCounts& counts, i64 num_token
       store(mixture_weights[discounted] + i, odds[discounted] / (total_odds * num_repeats));
       store(mixture_weights[uniform] + i, odds[uniform] / (total_odds * num_successors));
     }
+    for (i64 cached = layout.cached_word_component(); cached < num_components; ++cached) {
+      store(mixture_weights[cached] + i, odds[cached] / total_odds);
+    }
   }
 }
 
 // It is never inlined, so that single words and running text are rounded in the same way.
-[[gnu::noinline]] void Gate::mix(View mixture_weights, View ngram_counts, i64 num_tokens,
+[[gnu::noinline]] void Gate::mix(View mixture_weights, const GateEvidence& evidence, i64 num_tokens,
                                  float* log_probs, float* softmax_posteriors) const {
   for (i64 i = 0; i < num_tokens; i += LANES) {
     Floats count_term{};
     for (i64 level = 0; level < layout.num_levels; ++level) {
-      const Floats count = load(ngram_counts[level] + i);
+      const Floats count = load(evidence.counts.ngram_counts[level] + i);
       const Floats per_repeat = load(mixture_weights[layout.discounted_component(level)] + i);
       const Floats per_successor = load(mixture_weights[layout.uniform_component(level)] + i);
       count_term += if_positive(count, (count - 1) * per_repeat + per_successor);
+    }
+    if (layout.has_cache) {
+      const Floats word_weight = load(mixture_weights[layout.cached_word_component()] + i);
+      const Floats phrase_weight = load(mixture_weights[layout.cached_phrase_component()] + i);
+      count_term += word_weight * load(evidence.cache.word_probs() + i);
+      count_term += phrase_weight * load(evidence.cache.phrase_probs() + i);
     }
     const Floats log_softmax_term =
         load(mixture_weights[SOFTMAX_COMPONENT] + i) + load(log_probs + i);

@@ -3,7 +3,8 @@
 //
 // Each length of context gives two *components* of the mixture. The *discounted* one is in
 // proportion to each successor's count minus one, and the *uniform* one is even over the
-// successors. The gate weights are a softmax over the components' logits:
+// successors. A model may have two more components, from the history's own words
+// (history_cache.h). The gate weights are a softmax over the components' logits:
 //
 //   logits = output(relu(from_counts(features) + from_hidden(hidden vector))) + ln(presence)
 //
@@ -14,6 +15,7 @@
 // separately, since the trainer's weights change and the scorer's are constant and may be in int8.
 #pragma once
 
+#include "lm/history_cache.h"
 #include "lm/network.h"
 #include "ngrams/token_counts.h"
 
@@ -25,21 +27,37 @@ constexpr i64 SOFTMAX_COMPONENT = 0;
 // The order of the gate's features and components. `level` is a context's length minus one.
 struct GateLayout {
   // A model without counts has an order of 0.
-  explicit GateLayout(i64 order) : num_levels(max<i64>(order - 1, 0)) {}
+  GateLayout(i64 order, bool has_cache)
+      : num_levels(max<i64>(order - 1, 0)), has_cache(has_cache && order > 0) {}
 
-  i64 num_features() const { return 3 * num_levels; }
+  i64 num_features() const { return 3 * num_levels + (has_cache ? 3 : 0); }
   i64 total_feature(i64 level) const { return level; }
   i64 successors_feature(i64 level) const { return num_levels + level; }
   i64 diversity_feature(i64 level) const { return 2 * num_levels + level; }
+  i64 word_votes_feature() const { return 3 * num_levels; }
+  i64 phrase_votes_feature() const { return 3 * num_levels + 1; }
+  i64 longest_match_feature() const { return 3 * num_levels + 2; }
 
-  i64 num_components() const { return 1 + 2 * num_levels; }
+  i64 num_components() const { return 1 + 2 * num_levels + (has_cache ? 2 : 0); }
   i64 discounted_component(i64 level) const { return 1 + level; }
   i64 uniform_component(i64 level) const { return 1 + num_levels + level; }
+  i64 cached_word_component() const { return 1 + 2 * num_levels; }
+  i64 cached_phrase_component() const { return 2 + 2 * num_levels; }
 
   i64 num_levels;
+  bool has_cache;
 };
 
-// Turns some tokens' counts into the gate's inputs.
+// All that the gate reads of some tokens, apart from their hidden vectors.
+struct GateEvidence {
+  GateEvidence(GateLayout layout, i64 max_tokens)
+      : counts(layout.num_levels, max_tokens), cache(max_tokens) {}
+
+  TokenCountBuffer counts;
+  CacheEvidenceBuffer cache;  // It is read only if the gate has a cache.
+};
+
+// Turns some tokens' evidence into the gate's inputs.
 //
 // Its matrices have a column for each token, so that each lane of a vector is a token. Their rows
 // are padded with zeros to whole blocks for `transpose`.
@@ -48,9 +66,9 @@ class GateInputs {
   GateInputs(GateLayout layout, i64 max_tokens);
 
   // Fills `features` and `presences`, which depend only on the tokens' contexts.
-  void describe_contexts(const TokenCounts& counts, i64 num_tokens);
+  void describe_contexts(const GateEvidence& evidence, i64 num_tokens);
   // Fills `probs`.
-  void compute_probs(const TokenCounts& counts, i64 num_tokens);
+  void compute_probs(const GateEvidence& evidence, i64 num_tokens);
 
   GateLayout layout;
   Matrix features;  // [features, tokens]
@@ -59,6 +77,9 @@ class GateInputs {
   Matrix presences;
   // [components, tokens]: the token's probability under each component, but 0 for the softmax.
   Matrix probs;
+
+ private:
+  void describe_cache(CacheEvidence cache, i64 num_tokens);
 };
 
 // A trained gate's stored weights, in torch's layout.
@@ -100,7 +121,7 @@ class Gate {
   Gate(const GateParameters& parameters, GateLayout layout, i64 dim);
 
   // Fills the workspace, given `hidden`, which is [num_tokens, dim].
-  void compute_logits(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
+  void compute_logits(View hidden, const GateEvidence& evidence, i64 num_tokens, bool use_int8,
                       Workspace& workspace) const;
 
   // Does all the work that depends only on the tokens' histories, and writes `mixture_weights`,
@@ -108,19 +129,21 @@ class Gate {
   // quickest to use:
   // - for the softmax, its logarithm;
   // - for a discounted component, the probability that it gives to each repeat of a successor;
-  // - for a uniform component, the probability that it gives to each successor.
-  void compute_weights(View hidden, const TokenCounts& counts, i64 num_tokens, bool use_int8,
+  // - for a uniform component, the probability that it gives to each successor;
+  // - for a component of the cache, the weight itself.
+  void compute_weights(View hidden, const GateEvidence& evidence, i64 num_tokens, bool use_int8,
                        Workspace& workspace, View mixture_weights) const;
 
   // Replaces each token's log-probability under the softmax by that under the mixture, and writes
-  // the fraction of it that came from the softmax. `ngram_counts` is [levels, tokens].
-  void mix(View mixture_weights, View ngram_counts, i64 num_tokens, float* log_probs,
+  // the fraction of it that came from the softmax. Of the evidence, it reads only what depends on
+  // the tokens themselves.
+  void mix(View mixture_weights, const GateEvidence& evidence, i64 num_tokens, float* log_probs,
            float* softmax_posteriors) const;
 
  private:
   void compute_priors(const TokenCounts& counts, i64 num_tokens, Workspace& workspace) const;
 
-  GateLayout layout{0};
+  GateLayout layout{0, false};
   i64 gate_dim = 0;
   LinearLayer from_hidden;  // It has the inner biases.
   LinearLayer from_counts;

@@ -5,6 +5,10 @@
 namespace NCE_ISA {
 namespace {
 
+// One training token in this many sees an empty history cache. So the gate also learns to do
+// without that cache, as it must in a filter.
+constexpr i64 EMPTY_CACHE_PERIOD = 16;
+
 // Returns the match that the token at `position` would have if that occurrence had not been
 // counted. An n-gram or a context that would then have fallen below its minimum count is *lost*, as
 // pruning would have removed it. A lost n-gram's other occurrences move from `total` to `pruned`. A
@@ -31,6 +35,15 @@ inline NgramMatch leave_out(const CountedCorpus& corpus, const NgramMatch& match
   return without;
 }
 
+CacheSettings make_cache_settings(const CountedCorpus& corpus) {
+  const auto end_id = i32(corpus.trie != nullptr ? corpus.trie->end_id : 0);
+  // A corpus has no unknown words, so the id of <unk> is never needed.
+  return {.log_unigram = corpus.log_unigram,
+          .end_id = end_id,
+          .unk_id = end_id,
+          .capacity = HISTORY_CACHE_SIZE};
+}
+
 Matrix make_row_per_token(i64 num_tokens, i64 num_columns) {
   return {round_up(num_tokens, TRANSPOSE_BLOCK), num_columns};
 }
@@ -53,7 +66,8 @@ LeaveOneOutInputs::LeaveOneOutInputs(const CountedCorpus& corpus, i64 window, i6
       window(window),
       num_sequences(num_sequences),
       matches((1 + CHUNK_SIZE) * corpus.gate_layout().num_levels),
-      counts(corpus.gate_layout().num_levels, window * num_sequences),
+      cache(make_cache_settings(corpus)),
+      evidence(corpus.gate_layout(), window * num_sequences),
       inputs(corpus.gate_layout(), window * num_sequences) {}
 
 // Lays the sequences end to end in `text`, after a line end, so that the trie can look them up as
@@ -89,6 +103,28 @@ void LeaveOneOutInputs::assemble_text(const i64* positions, i64 step_stride) {
   require_within(In<i32>(text), 0, corpus.trie->vocab_size());
 }
 
+// Fills the cache's evidence, for each run of a sequence's tokens that are neighbours in the
+// corpus.
+void LeaveOneOutInputs::search_histories(const i64* positions, i64 step_stride) {
+  for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
+    const auto position_at = [&](i64 step) { return positions[step * step_stride + sequence]; };
+    for (i64 step = 0; step < window;) {
+      i64 length = 1;
+      while (step + length < window && position_at(step + length) == position_at(step) + length) {
+        ++length;
+      }
+      cache.describe_text(corpus.ids, corpus.document_starts, position_at(step), length,
+                          evidence.cache.from(step * num_sequences + sequence), num_sequences);
+      step += length;
+    }
+    for (i64 step = 0; step < window; ++step) {
+      if (position_at(step) % EMPTY_CACHE_PERIOD == 0) {
+        evidence.cache.clear_column(step * num_sequences + sequence);
+      }
+    }
+  }
+}
+
 void LeaveOneOutInputs::compute(const i64* positions, i64 step_stride) {
   const Trie& trie = *corpus.trie;
   const GateLayout layout = inputs.layout;
@@ -111,15 +147,19 @@ void LeaveOneOutInputs::compute(const i64* positions, i64 step_stride) {
       }
       for (i64 level = 0; level < num_levels; ++level) {
         const NgramMatch& match = rows[i * num_levels + level];
-        counts.set_match(level, origin.token, leave_out(corpus, match, origin.position));
+        evidence.counts.set_match(level, origin.token, leave_out(corpus, match, origin.position));
       }
     }
     std::copy_n(rows + (chunk_size - 1) * num_levels, num_levels, matches.begin());
   }
 
+  if (layout.has_cache) {
+    search_histories(positions, step_stride);
+  }
+
   const i64 num_tokens = window * num_sequences;
-  inputs.describe_contexts(counts, num_tokens);
-  inputs.compute_probs(counts, num_tokens);
+  inputs.describe_contexts(evidence, num_tokens);
+  inputs.compute_probs(evidence, num_tokens);
   transpose(features, inputs.features, layout.num_features(), num_tokens);
   transpose(presences, inputs.presences, layout.num_components(), num_tokens);
   transpose(probs, inputs.probs, layout.num_components(), num_tokens);

@@ -17,8 +17,13 @@ struct CountedCorpus {
   // `block_length`. A length of 0 means that all of it was counted.
   i64 block_length;
   i64 counted_per_block;
+  // The rest is for the history cache. A model without one has no `log_unigram`.
+  In<float> log_unigram;
+  In<i64> document_starts;  // or none, if each line is a history
 
-  GateLayout gate_layout() const { return GateLayout(trie != nullptr ? trie->order() : 0); }
+  GateLayout gate_layout() const {
+    return {trie != nullptr ? trie->order() : 0, !log_unigram.empty()};
+  }
 };
 
 // Computes the gate's inputs for a batch of [window, num_sequences] tokens, in one thread.
@@ -43,6 +48,7 @@ class LeaveOneOutInputs {
     i64 position;  // in the corpus
   };
   void assemble_text(const i64* positions, i64 step_stride);
+  void search_histories(const i64* positions, i64 step_stride);
 
   CountedCorpus corpus;
   i64 window;
@@ -50,7 +56,8 @@ class LeaveOneOutInputs {
   vector<i32> text;
   vector<Origin> origins;
   vector<NgramMatch> matches;
-  TokenCountBuffer counts;
+  HistoryCache cache;
+  GateEvidence evidence;
   GateInputs inputs;
 };
 

@@ -15,7 +15,12 @@ Model::Model(const Settings& settings, const WeightReader& read_weight, Embeddin
       log_unigram(read_weight("log_unigram", vocab_size)),
       gamma(read_weight("gamma", 1)[0]),
       trie(trie),
-      gate_layout(trie != nullptr ? trie->order() : 0) {
+      gate_layout(trie != nullptr ? trie->order() : 0, settings.has_cache),
+      cache_settings{
+          .log_unigram = log_unigram,
+          .end_id = i32(end_id),
+          .unk_id = i32(unk_id),
+          .capacity = gate_layout.has_cache && settings.fills_cache ? HISTORY_CACHE_SIZE : 0} {
   require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < vocab_size);
   if (trie != nullptr) {
     require(trie->vocab_size() == vocab_size && trie->end_id == end_id);
@@ -57,19 +62,21 @@ LinearLayer Model::build_output_layer() const {
 }
 
 std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits(
-    In<float> hidden, In<float> counts) const {
+    In<float> hidden, In<float> counts, In<float> cache) const {
   const i64 dim = network.dim;
   const i64 num_tokens = len(hidden) / dim;
   const i64 num_levels = gate_layout.num_levels;
   require(trie != nullptr && len(hidden) == num_tokens * dim);
   const TokenCounts all_counts = view_token_counts(counts, num_levels, num_tokens);
+  const i64 num_cache_rows = gate_layout.has_cache ? CacheEvidence::NUM_ROWS : 0;
+  require(len(cache) == num_cache_rows * num_tokens);
 
   GateParameters uncorrected = gate_parameters;
   uncorrected.sharpness = 1;
   uncorrected.corrections = {};
   const Gate uncorrected_gate(uncorrected, gate_layout, dim);
   Gate::Workspace workspace(uncorrected_gate);
-  const TokenCountBuffer chunk_counts(num_levels, CHUNK_SIZE);
+  const GateEvidence evidence(gate_layout, CHUNK_SIZE);
 
   vector<float> logits;
   vector<float> count_log_probs;
@@ -77,9 +84,12 @@ std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits
   for (i64 first = 0; first < num_tokens; first += CHUNK_SIZE) {
     const i64 chunk_size = min(num_tokens - first, CHUNK_SIZE);
     const View chunk_hidden{const_cast<float*>(&hidden[first * dim]), dim};
-    chunk_counts.copy_from(all_counts.from(first), chunk_size);
-    uncorrected_gate.compute_logits(chunk_hidden, chunk_counts, chunk_size, false, workspace);
-    workspace.inputs.compute_probs(chunk_counts, chunk_size);
+    evidence.counts.copy_from(all_counts.from(first), chunk_size);
+    for (i64 row = 0; row < num_cache_rows; ++row) {
+      std::copy_n(&cache[row * num_tokens + first], chunk_size, evidence.cache.rows[row]);
+    }
+    uncorrected_gate.compute_logits(chunk_hidden, evidence, chunk_size, false, workspace);
+    workspace.inputs.compute_probs(evidence, chunk_size);
     for (i64 token = 0; token < chunk_size; ++token) {
       for (i64 component = 0; component < gate_layout.num_components(); ++component) {
         const float prior = workspace.priors[component][token];

@@ -18,6 +18,8 @@ struct Model {
     i64 span;        // of a log-bilinear network, or else 0
     i64 end_id;
     i64 unk_id;
+    bool has_cache;    // whether the gate has the history cache's components
+    bool fills_cache;  // If not, that cache stays empty.
   };
 
   // `trie` is null for a model without counts.
@@ -45,12 +47,14 @@ struct Model {
   LinearLayer build_output_layer() const;
 
   // Runs the gate without its sharpness and corrections, so that those can be fitted. `hidden` is
-  // [tokens, dim], and `counts` has their `TokenCounts`. It returns:
+  // [tokens, dim], `counts` has their `TokenCounts`, and `cache` their `CacheEvidence` if the gate
+  // has a cache. It returns:
   // - the logits, as [tokens, components], with -inf for a masked component;
-  // - each token's log-probability under each count component, as [tokens, components - 1];
+  // - each token's log-probability under each later component, as [tokens, components - 1];
   // - the number of each token's contexts that the counts know, which picks its corrections.
   std::tuple<vector<float>, vector<float>, vector<i32>> compute_gate_logits(In<float> hidden,
-                                                                            In<float> counts) const;
+                                                                            In<float> counts,
+                                                                            In<float> cache) const;
 
   i64 vocab_size;
   i64 end_id;
@@ -61,6 +65,7 @@ struct Model {
   float gamma;  // a constant that NCE learns, so that ln Z is near 0
   const Trie* trie;
   GateLayout gate_layout;
+  CacheSettings cache_settings;
   GateParameters gate_parameters;
   Gate gate;
 };

@@ -121,7 +121,8 @@ NextWordPredictor::NextWordPredictor(const Model& model, const LinearLayer& outp
       output_layer(output_layer),
       tokens(model, 1),
       gate_workspace(model.gate),
-      counts(model.gate_layout.num_levels, 1),
+      cache(model.cache_settings),
+      evidence(model.gate_layout, 1),
       mixture_weights(model.gate_layout.num_components(), 1),
       batch_hidden(BATCH_ROWS + 1, model.network.dim),
       batch_scores(Matrix::with_odd_stride(BATCH_ROWS, model.vocab_size)),
@@ -133,7 +134,8 @@ NextWordPredictor::NextWordPredictor(const Model& model, const LinearLayer& outp
 
 i64 NextWordPredictor::count_histories(const Histories& histories) const {
   const i64 count = len(histories.hidden) / model.network.dim;
-  require(len(histories.latest_words) == count * model.context_size());
+  require(len(histories.latest_words) >= count * model.context_size());
+  require(count == 0 || len(histories.latest_words) % count == 0);
   return count;
 }
 
@@ -159,16 +161,17 @@ const NgramMatch* NextWordPredictor::weigh_components(const Histories& histories
   if (!count_reader) {
     return nullptr;
   }
-  const i64 context_size = model.context_size();
-  const TokenRange token =
-      tokens.load_next(histories.latest_words.subspan(row * context_size, context_size));
+  const i64 num_words = len(histories.latest_words) / count_histories(histories);
+  const In<i32> latest_words = histories.latest_words.subspan(row * num_words, num_words);
+  cache.read_history(latest_words, evidence.cache);
+  const TokenRange token = tokens.load_next(latest_words);
   const NgramMatch* matches = count_reader->match_in_trie(token.words, 1);
-  for (i64 level = 0; level < counts.num_levels; ++level) {
-    counts.set_match(level, 0, matches[level]);
+  for (i64 level = 0; level < model.gate_layout.num_levels; ++level) {
+    evidence.counts.set_match(level, 0, matches[level]);
   }
   const View hidden = batch_hidden.from(BATCH_ROWS);
   std::copy_n(&histories.hidden[row * model.network.dim], model.network.dim, hidden[0]);
-  model.gate.compute_weights(hidden, counts, 1, false, gate_workspace, mixture_weights);
+  model.gate.compute_weights(hidden, evidence, 1, false, gate_workspace, mixture_weights);
   return matches;
 }
 
@@ -180,13 +183,22 @@ inline float NextWordPredictor::prob_per_successor(i64 level) const {
   return mixture_weights[model.gate_layout.uniform_component(level)][0];
 }
 
+// Calls `visit(word, prob)` for each part of the probability that the history cache gives out.
+template <class Visit> void NextWordPredictor::for_each_cached_vote(Visit visit) const {
+  const GateLayout layout = model.gate_layout;
+  if (layout.has_cache) {
+    cache.for_each_vote(mixture_weights[layout.cached_word_component()][0],
+                        mixture_weights[layout.cached_phrase_component()][0], visit);
+  }
+}
+
 void NextWordPredictor::compute_distributions(const Histories& histories, Out<float> log_probs) {
   const i64 vocab_size = model.vocab_size;
   const i64 num_rows = count_histories(histories);
   require(len(log_probs) == num_rows * vocab_size);
   for_each_softmax(histories, all_rows(num_rows), [&](i64 row, float* scores) {
     const NgramMatch* matches = weigh_components(histories, row);
-    for (i64 level = 0; level < counts.num_levels; ++level) {
+    for (i64 level = 0; level < model.gate_layout.num_levels; ++level) {
       if (matches[level].num_successors > 0) {
         const float per_repeat = prob_per_repeat(level);
         const float per_successor = prob_per_successor(level);
@@ -195,6 +207,7 @@ void NextWordPredictor::compute_distributions(const Histories& histories, Out<fl
         });
       }
     }
+    for_each_cached_vote([&](i32 word, float prob) { count_probs[word] += prob; });
 
     const float top_score = max_score(scores, vocab_size);
     const vector<double> block_sums = sum_exp_blocks(scores, vocab_size, top_score);
@@ -215,23 +228,24 @@ vector<double> NextWordPredictor::compute_set_log_probs(const Histories& histori
   for (i64 row = 0; row < len(log_probs); ++row) {
     const NgramMatch* matches = weigh_components(histories, row);
     double prob = std::exp(double{log_softmax_weight()}) * softmax_probs[row];
-    for (i64 level = 0; level < counts.num_levels; ++level) {
+    for (i64 level = 0; level < model.gate_layout.num_levels; ++level) {
       if (matches[level].num_successors > 0) {
         const WordSet::Successors sums = set.sum_successors(*model.trie, matches[level]);
         prob += prob_per_repeat(level) * sums.repeats + prob_per_successor(level) * sums.num_words;
       }
     }
+    for_each_cached_vote([&](i32 word, float vote) { prob += set.contains(word) ? vote : 0; });
     log_probs[row] = std::log(prob);
   }
   return log_probs;
 }
 
 // The components lie end to end from 0 to 1, with the softmax last. If `uniform` falls in one of
-// the counts', this returns the word there. Otherwise it returns NONE, and rescales `uniform` to
+// the others, this returns the word there. Otherwise it returns NONE, and rescales `uniform` to
 // say where it falls within the softmax.
 i32 NextWordPredictor::sample_counts(const NgramMatch* matches, double& uniform) const {
   double start = 0;
-  for (i64 level = 0; level < counts.num_levels; ++level) {
+  for (i64 level = 0; level < model.gate_layout.num_levels; ++level) {
     const NgramMatch& match = matches[level];
     const double per_repeat = prob_per_repeat(level);
     const double discounted_weight = per_repeat * double(match.total - match.num_successors);
@@ -245,6 +259,16 @@ i32 NextWordPredictor::sample_counts(const NgramMatch* matches, double& uniform)
       return model.trie->successor_at(match, (uniform - start) / per_successor);
     }
     start += uniform_weight;
+  }
+  i32 cached_word = NONE;
+  for_each_cached_vote([&](i32 word, float prob) {
+    if (start <= uniform) {
+      cached_word = word;
+    }
+    start += prob;
+  });
+  if (uniform < start) {
+    return cached_word;
   }
   uniform = (uniform - start) / (1 - start);
   return NONE;

@@ -12,8 +12,10 @@ namespace NCE_ISA {
 
 // Some histories, as the network has read them.
 struct Histories {
-  In<float> hidden;      // [histories, dim]
-  In<i32> latest_words;  // [histories, Model::context_size]
+  In<float> hidden;  // [histories, dim]
+  // [histories, words], with at least `Model::context_size` words, and all that the cache is to
+  // hold. A history with fewer has line ends before it.
+  In<i32> latest_words;
 };
 
 // A set of words, such as those that start with a space, whose total probability is wanted often.
@@ -34,6 +36,8 @@ class WordSet {
   // Returns, for each of the [histories, dim] hidden vectors, the probability that the softmax
   // gives to the set.
   vector<double> compute_softmax_probs(In<float> hidden);
+
+  bool contains(i32 word) const { return members.indicators[word] != 0; }
 
   Successors sum_successors(const Trie& trie, const NgramMatch& match);
 
@@ -82,6 +86,7 @@ class NextWordPredictor {
   float log_softmax_weight() const { return mixture_weights[SOFTMAX_COMPONENT][0]; }
   float prob_per_repeat(i64 level) const;
   float prob_per_successor(i64 level) const;
+  template <class Visit> void for_each_cached_vote(Visit visit) const;
   i32 sample_counts(const NgramMatch* matches, double& uniform) const;
 
   const Model& model;
@@ -89,7 +94,8 @@ class NextWordPredictor {
   TokenBuffer tokens;
   std::optional<CountReader> count_reader;  // if the model has counts
   Gate::Workspace gate_workspace;
-  TokenCountBuffer counts;
+  HistoryCache cache;
+  GateEvidence evidence;
   Matrix mixture_weights;  // of the history in hand
   Matrix batch_hidden;
   Matrix batch_scores;

@@ -15,9 +15,10 @@ Scorer::Scorer(const Normaliser& normaliser, const HashIndex* index)
       model(normaliser.model),
       tokens(model, MAX_RANGE_SIZE),
       network_workspace(model.network, normaliser.use_int8),
+      cache(model.cache_settings),
       log_z_estimator(normaliser),
       gate_workspace(model.gate),
-      counts(model.gate_layout.num_levels, CHUNK_SIZE),
+      evidence(model.gate_layout, CHUNK_SIZE),
       output_vectors(CHUNK_SIZE, model.network.dim),
       mixture_weights(Matrix::with_odd_stride(model.gate_layout.num_components(), CHUNK_SIZE)),
       chunk_log_probs(CHUNK_SIZE),
@@ -55,12 +56,13 @@ void Scorer::score(In<i32> ids, i64 first, i64 history_start, bool continues,
       model.prefetch_outputs(words);
       if (uses_counts) {
         find_counts(chunk, given_counts, len(ids), first + offset);
+        search_history(ids, first + offset, chunk.size, history_start);
       }
       compute_softmax(words, hidden);
       if (uses_counts) {
-        model.gate.compute_weights(hidden, counts, chunk.size, normaliser.use_int8, gate_workspace,
-                                   mixture_weights);
-        model.gate.mix(mixture_weights, counts.ngram_counts, chunk.size, chunk_log_probs.data(),
+        model.gate.compute_weights(hidden, evidence, chunk.size, normaliser.use_int8,
+                                   gate_workspace, mixture_weights);
+        model.gate.mix(mixture_weights, evidence, chunk.size, chunk_log_probs.data(),
                        chunk_posteriors.data());
       }
       write_results(ids.subspan(first + offset, chunk.size), hidden, results, offset);
@@ -89,14 +91,25 @@ void Scorer::catch_up(In<i32> ids, i64 first, i64 history_start, bool continues)
   }
 }
 
-// Fills `counts` for a chunk that starts at `position`, in a text of `text_size` tokens.
+// Fills the evidence's counts for a chunk that starts at `position`, in a text of `text_size`
+// tokens.
 inline void Scorer::find_counts(const TokenRange& chunk, In<float> given_counts, i64 text_size,
                                 i64 position) {
+  const TokenCounts& counts = evidence.counts;
   if (!given_counts.empty()) {
     const TokenCounts text_counts = view_token_counts(given_counts, counts.num_levels, text_size);
     counts.copy_from(text_counts.from(position), chunk.size);
   } else if (count_reader) {
     count_reader->read(chunk.words, chunk.size, counts);
+  }
+}
+
+// Fills the evidence of the cache, for a chunk that starts at `position`. If the cache is to stay
+// empty, the evidence keeps its zeros.
+inline void Scorer::search_history(In<i32> ids, i64 position, i64 count, i64 history_start) {
+  if (model.cache_settings.capacity > 0) {
+    const In<i64> document_starts(&history_start, history_start == NONE ? 0 : 1);
+    cache.describe_text(ids, document_starts, position, count, evidence.cache);
   }
 }
 
@@ -122,7 +135,7 @@ inline void Scorer::write_results(In<i32> chunk_ids, View hidden, const TokenRes
   if (!results.longest_ngram_counts.empty()) {
     i32* reported_counts = &results.longest_ngram_counts[offset];
     if (count_reader) {
-      const float* longest = counts.ngram_counts[counts.num_levels - 1];
+      const float* longest = evidence.counts.ngram_counts[evidence.counts.num_levels - 1];
       std::transform(longest, longest + num_tokens, reported_counts, [](float count) {
         return i32(count < MAX_REPORTED_COUNT ? count : MAX_REPORTED_COUNT);
       });

@@ -2,9 +2,10 @@
 //
 // Each chunk of tokens passes through four stages:
 // 1. the network computes a hidden vector from each token's history (network.h);
-// 2. the counts of the token's n-grams are looked up (ngrams/count_reader.h);
+// 2. the counts of the token's n-grams are looked up (ngrams/count_reader.h), and the history's
+//    own words are searched (history_cache.h);
 // 3. the softmax scores the token, and subtracts ln Z (normaliser.h);
-// 4. the gate mixes the softmax's probability with those from the counts (gate.h).
+// 4. the gate mixes the softmax's probability with those from stage 2 (gate.h).
 // stepper.h takes single words through the same stages, so they add up to exactly a line's score.
 #pragma once
 
@@ -46,6 +47,7 @@ class Scorer {
  private:
   void catch_up(In<i32> ids, i64 first, i64 history_start, bool continues);
   void find_counts(const TokenRange& chunk, In<float> given_counts, i64 text_size, i64 position);
+  void search_history(In<i32> ids, i64 position, i64 count, i64 history_start);
   void compute_softmax(In<i32> words, View hidden);
   void write_results(In<i32> chunk_ids, View hidden, const TokenResults& results, i64 offset) const;
 
@@ -56,11 +58,12 @@ class Scorer {
   TokenBuffer tokens;
   Network::Workspace network_workspace;
   std::optional<CountReader> count_reader;  // if the model has counts
+  HistoryCache cache;
   LogZEstimator log_z_estimator;
   Gate::Workspace gate_workspace;
 
   // These are for the chunk in hand.
-  TokenCountBuffer counts;
+  GateEvidence evidence;
   Matrix output_vectors;
   Matrix mixture_weights;
   AlignedFloats chunk_log_probs;

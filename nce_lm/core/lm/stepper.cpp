@@ -9,11 +9,11 @@ constexpr i64 HISTORY_BITS = 9;
 // One number, with the padding that a function on rows needs.
 using PaddedFloat = std::array<float, LANES>;
 
-// Hashes the end of a state's recurrent part, and its words. That tells most states apart.
+// Hashes the start of a state's recurrent part, and its last words. That tells most states apart.
 u64 hash_state(In<u8> state) {
-  constexpr i64 MAX_HASHED_BYTES = 48;
-  u64 hash = 0;
-  for (i64 i = max<i64>(len(state) - MAX_HASHED_BYTES, 0); i + 8 <= len(state); i += 8) {
+  constexpr i64 MAX_BYTES_AT_END = 40;
+  u64 hash = load_u64(state.data()) * HASH_MULTIPLIER;
+  for (i64 i = max<i64>(len(state) - MAX_BYTES_AT_END, 0); i + 8 <= len(state); i += 8) {
     hash = (hash ^ load_u64(&state[i])) * HASH_MULTIPLIER;
   }
   return hash;
@@ -22,7 +22,9 @@ u64 hash_state(In<u8> state) {
 }  // namespace
 
 Stepper::History::History(const Model& model)
-    : hidden(1, model.network.dim), mixture_weights(model.gate_layout.num_components(), 1) {}
+    : hidden(1, model.network.dim),
+      mixture_weights(model.gate_layout.num_components(), 1),
+      cache(model.cache_settings) {}
 
 Stepper::Stepper(const Normaliser& normaliser, const HashIndex* index, u64 model_tag)
     : normaliser(normaliser),
@@ -30,12 +32,15 @@ Stepper::Stepper(const Normaliser& normaliser, const HashIndex* index, u64 model
       model_tag(model_tag),
       start(model.network.state_size() * sizeof(float) + model.context_size() * sizeof(i32) +
             TAG_BYTES),
+      max_state_bytes(len(start) +
+                      max<i64>(model.cache_settings.capacity - model.context_size(), 0) *
+                          i64{sizeof(i32)}),
       histories(1 << HISTORY_BITS),
       tokens(model, 1),
       network_workspace(model.network, normaliser.use_int8),
       log_z_estimator(normaliser),
       gate_workspace(model.gate),
-      counts(model.gate_layout.num_levels, 1),
+      evidence(model.gate_layout, 1),
       output_vector(1, model.network.dim) {
   std::ranges::fill(latest_words_of(start), i32(model.end_id));
   std::memcpy(&start[start.size() - TAG_BYTES], &model_tag, TAG_BYTES);
@@ -45,8 +50,19 @@ Stepper::Stepper(const Normaliser& normaliser, const HashIndex* index, u64 model
 }
 
 inline Out<i32> Stepper::latest_words_of(vector<u8>& state) const {
-  u8* words = &state[model.network.state_size() * sizeof(float)];
-  return {reinterpret_cast<i32*>(words), size_t(model.context_size())};
+  const size_t recurrent_bytes = model.network.state_size() * sizeof(float);
+  const size_t num_words = (state.size() - recurrent_bytes - TAG_BYTES) / sizeof(i32);
+  return {reinterpret_cast<i32*>(&state[recurrent_bytes]), num_words};
+}
+
+// Frees the place of a state's last word. The state grows if the cache needs its oldest word.
+inline void Stepper::make_room_for_word(vector<u8>& state) const {
+  const Out<i32> words = latest_words_of(state);
+  if (words.front() != model.end_id && len(state) < max_state_bytes) {
+    state.insert(state.end() - TAG_BYTES, sizeof(i32), 0);
+  } else {
+    std::shift_left(words.begin(), words.end(), 1);
+  }
 }
 
 void Stepper::start_step(In<u8> state, i32 id) {
@@ -78,10 +94,12 @@ StepResult Stepper::finish_step() {
   normaliser.normalise(words, log_prob.data(), log_z.data());
   StepResult result{.ngram_length = 1};
   if (count_reader) {
-    count_reader->count_word(history.contexts, latest_word, counts.ngram_counts);
+    count_reader->count_word(history.contexts, latest_word, evidence.counts.ngram_counts);
+    if (model.gate_layout.has_cache) {
+      history.cache.describe_word(latest_word, evidence.cache);
+    }
     PaddedFloat posterior;
-    model.gate.mix(history.mixture_weights, counts.ngram_counts, 1, log_prob.data(),
-                   posterior.data());
+    model.gate.mix(history.mixture_weights, evidence, 1, log_prob.data(), posterior.data());
     result.ngram_length = longest_ngram_length(history);
   }
   normaliser.finish_log_probs({&latest_id, 1}, log_prob.data(), &result.log_prob);
@@ -89,6 +107,7 @@ StepResult Stepper::finish_step() {
 }
 
 inline i64 Stepper::longest_ngram_length(const History& history) const {
+  const TokenCounts& counts = evidence.counts;
   i64 length = 1;
   for (i64 level = 0; level < counts.num_levels; ++level) {
     const i64 found_mask = mask_if(counts.ngram_counts[level][0] > 0);
@@ -118,7 +137,10 @@ void Stepper::compute_history(In<u8> state, History& history) {
   const Out<i32> latest_words = latest_words_of(history.next_state);
   require_within(In<i32>(latest_words), 0, model.vocab_size);
   const TokenRange token = tokens.load_next(latest_words);
-  std::shift_left(latest_words.begin(), latest_words.end(), 1);
+  if (model.gate_layout.has_cache) {
+    history.cache.read_history(latest_words, evidence.cache);
+  }
+  make_room_for_word(history.next_state);
 
   auto* recurrent_state = reinterpret_cast<float*>(history.next_state.data());
   model.network.advance(token, recurrent_state, network_workspace);
@@ -128,8 +150,8 @@ void Stepper::compute_history(In<u8> state, History& history) {
   log_z_estimator.estimate(network_workspace.hidden, 1, log_z.data());
   history.log_z = log_z[0];
   if (count_reader) {
-    count_reader->find_contexts(token.words, history.contexts, counts);
-    model.gate.compute_weights(history.hidden, counts, 1, normaliser.use_int8, gate_workspace,
+    count_reader->find_contexts(token.words, history.contexts, evidence.counts);
+    model.gate.compute_weights(history.hidden, evidence, 1, normaliser.use_int8, gate_workspace,
                                history.mixture_weights);
   }
   history.state.assign(state.begin(), state.end());

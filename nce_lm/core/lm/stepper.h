@@ -17,7 +17,7 @@ struct StepResult {
 
 // A state's bytes are, in this order:
 // - the LSTM's recurrent state, before it has read the last word;
-// - the `Model::context_size` latest words, oldest first;
+// - the `Model::context_size` latest words, oldest first, or as many more as the cache holds;
 // - an eight-byte tag that identifies the model.
 // Python can hash and compare them, and equal states give equal scores.
 //
@@ -36,7 +36,9 @@ class Stepper {
 
   // Whether the bytes are a state of this model.
   bool is_state_of_this_model(In<u8> state) const {
-    return state.size() == start.size() && load_u64(state.last(TAG_BYTES).data()) == model_tag;
+    const bool has_valid_size = len(state) >= len(start) && len(state) <= max_state_bytes &&
+                                state.size() % sizeof(i32) == 0;
+    return has_valid_size && load_u64(state.last(TAG_BYTES).data()) == model_tag;
   }
 
   // Scores a word after `state`, and sets `next_state`. After a line end, that is the start state.
@@ -63,10 +65,12 @@ class Stepper {
     float log_z = 0;
     Matrix mixture_weights;
     CountReader::Contexts contexts{};
+    HistoryCache cache;
   };
 
   const History& find_history(In<u8> state);
   void compute_history(In<u8> state, History& history);
+  void make_room_for_word(vector<u8>& state) const;
   Out<i32> latest_words_of(vector<u8>& state) const;
   i64 longest_ngram_length(const History& history) const;
 
@@ -75,6 +79,7 @@ class Stepper {
   u64 model_tag;
   vector<u8> start;
   vector<u8> next;
+  i64 max_state_bytes;
 
   vector<std::unique_ptr<History>> histories;  // A state's hash says which of them it may use.
   // These are of the latest step.
@@ -87,7 +92,7 @@ class Stepper {
   std::optional<CountReader> count_reader;  // if the model has counts
   LogZEstimator log_z_estimator;
   Gate::Workspace gate_workspace;
-  TokenCountBuffer counts;
+  GateEvidence evidence;
   Matrix output_vector;
 };
 

@@ -41,8 +41,9 @@ class TokenBuffer {
     return {&words[num_earlier], &starts_history[num_earlier], count};
   }
 
-  // Loads a stand-in for whichever token follows a history's `Model::context_size` latest words.
-  // It serves for all the work that depends only on the history.
+  // Loads a stand-in for whichever token follows a history's latest words, of which there
+  // are at least `Model::context_size`. It serves for all the work that depends only on the
+  // history.
   TokenRange load_next(In<i32> latest_words) {
     TokenRange token = load(latest_words, len(latest_words), 0, NONE);
     words[num_earlier] = 0;

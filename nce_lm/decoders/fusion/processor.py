@@ -76,7 +76,8 @@ class FusionProcessor(_LogitsProcessor):  # type: ignore[misc, valid-type]
     def __init__(self, model: ModelOrPath, tokenizer: Any, weight: float = 0.15) -> None:
         super().__init__()
         self.weight = weight
-        self._model = as_model(model)
+        # The history cache favours words that have just been said, so it would start loops.
+        self._model = as_model(model)._without_cache
         self._refuse_bad_weight()
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         if not hasattr(tokenizer, "added_tokens_decoder"):

@@ -140,6 +140,14 @@ class Backend(ABC):
         """The backend of the same model that is quickest when tokens come one at a time."""
         return self
 
+    @property
+    @abstractmethod
+    def without_cache(self) -> "Backend":
+        """The backend of the same model in which the history cache always stays empty.
+
+        It gives a text no credit for repeating its own words.
+        """
+
     def gather(self, value: Item) -> list[Item]:
         """Return the values that all the ranks have passed in."""
         return [value]

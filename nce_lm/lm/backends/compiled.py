@@ -57,6 +57,7 @@ _COST_OF_COUNTS_AND_GATE = 10_000
 _NO_LOG_Z = LogZMethod("mean")
 # A state ends with this many bytes, which say what model it belongs to.
 _MODEL_TAG_BYTES = 8
+_FIELD_BYTES = 4  # The rest of a state is floats and ids, which both have this size.
 
 # An empty array tells the core that an argument is absent, or that a result is not wanted.
 _NO_FLOATS = np.zeros(0, np.float32)
@@ -98,12 +99,13 @@ class _TokenArrays(NamedTuple):
 class CoreBackend(NetworkBackend):
     """Runs a model in the core, which reads the tables and the counts where they are mapped."""
 
-    def __init__(self, model: LanguageModel, compute: Compute) -> None:
+    def __init__(self, model: LanguageModel, compute: Compute, fills_cache: bool = True) -> None:
         """Raise ValueError or LookupError if the model's arrays do not fit each other."""
         self.model = model
         self.compute = compute
-        self.max_history = model.config.model.span
-        self._core_model = make_core_model(model)
+        self.fills_cache = fills_cache and model.config.model.has_cache
+        self.max_history = None if self.fills_cache else model.config.model.span
+        self._core_model = make_core_model(model, self.fills_cache)
         # Every state ends with this tag, a hash of the vocabulary and of a few trained weights.
         bias = model.weights["network.projection.bias"].astype(np.float32)
         self._model_tag = int(checksum_bytes([model.vocabulary.table, bias.data]), 16)
@@ -111,6 +113,12 @@ class CoreBackend(NetworkBackend):
         self._normalisers: dict[LogZMethod, core.Normaliser] = {}
         self._scorer_pools: dict[tuple[LogZMethod, core.HashIndex | None], _Pool[core.Scorer]] = {}
         self._network_steppers = _Pool(partial(core.NetworkStepper, self._core_model))
+
+    @cached_property
+    def without_cache(self) -> "CoreBackend":
+        if not self.fills_cache:
+            return self
+        return CoreBackend(self.model, self.compute, fills_cache=False)
 
     def score_in_batches(
         self,
@@ -158,9 +166,11 @@ class CoreBackend(NetworkBackend):
             pass
         return output
 
-    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
+    def run_gate(self, hidden: Floats, matches: Matches, cache: Floats | None) -> GateOutput:
         counts = matches.token_counts().array
-        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(hidden, counts)
+        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(
+            hidden, counts, _NO_FLOATS if cache is None else cache
+        )
         one_row_each = (len(hidden), -1)
         return GateOutput(
             logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_known
@@ -233,16 +243,17 @@ class CoreBackend(NetworkBackend):
         num_histories = len(latest_words)
         if recurrent_states is None:
             recurrent_states = np.zeros((num_histories, self._core_model.state_size), np.float32)
+        context_words = latest_words[:, -self._core_model.context_size :].astype(np.int32)
         with self._network_steppers.borrowing() as stepper:
-            hidden = stepper.advance(
-                self._words_for_core(latest_words), recurrent_states, num_histories
-            )
+            hidden = stepper.advance(context_words, recurrent_states, num_histories)
         return hidden.reshape(num_histories, -1), recurrent_states
 
     def distributions(self, hidden: Floats, latest_words: Ids) -> Floats:
         log_probs = np.empty((len(hidden), len(self.model.vocabulary)), np.float32)
         with self._predictors.borrowing() as predictor:
-            predictor.compute_distributions(hidden, self._words_for_core(latest_words), log_probs)
+            predictor.compute_distributions(
+                hidden, np.ascontiguousarray(latest_words, np.int32), log_probs
+            )
         return log_probs
 
     def sample_next_words(self, hidden: Floats, latest_words: Ids, uniforms: Doubles) -> Ids:
@@ -252,7 +263,7 @@ class CoreBackend(NetworkBackend):
         scores are not finite.
         """
         with self._predictors.borrowing() as predictor:
-            return predictor.sample(hidden, self._words_for_core(latest_words), uniforms)
+            return predictor.sample(hidden, np.ascontiguousarray(latest_words, np.int32), uniforms)
 
     def weight(self, name: str) -> Floats:
         return self._float_weights[name]
@@ -287,21 +298,25 @@ class CoreBackend(NetworkBackend):
         yield from map_over_spans(function, scorers, ids, document_starts, cost)
         pool.idle.extend(scorers)
 
-    def _words_for_core(self, latest_words: Ids) -> Ids:
-        """Return as many of each history's latest words as the core reads."""
-        return latest_words[:, -self._core_model.context_size :].astype(np.int32)
-
     def _read_states(self, states: Sequence[State]) -> tuple[Floats, Ids]:
         """Return each state's hidden vector and latest words. See `core/lm/stepper.h`."""
-        size = len(self.start_state)
+        min_size = len(self.start_state)
         tag = self.start_state[-_MODEL_TAG_BYTES:]
         for state in states:
-            if not (isinstance(state, bytes) and len(state) == size and state.endswith(tag)):
+            if not (isinstance(state, bytes) and len(state) >= min_size and state.endswith(tag)):
                 raise ValueError(FOREIGN_STATE)
-        fields = np.frombuffer(b"".join(states), np.int32).reshape(len(states), -1)
-        state_size = self._core_model.state_size
-        recurrent_states = fields[:, :state_size].copy().view(np.float32)
-        latest_words = fields[:, state_size : state_size + self._core_model.context_size].copy()
+        recurrent_bytes = _FIELD_BYTES * self._core_model.state_size
+        recurrent_parts = bytearray().join([state[:recurrent_bytes] for state in states])
+        recurrent_states = np.frombuffer(recurrent_parts, np.float32).reshape(len(states), -1)
+
+        # A state that has fewer words than another gets line ends before them.
+        max_size = max(map(len, states))
+        line_ends = np.int32(self.model.vocabulary.end_id).tobytes() * (max_size // _FIELD_BYTES)
+        word_parts = [
+            line_ends[: max_size - len(state)] + state[recurrent_bytes:-_MODEL_TAG_BYTES]
+            for state in states
+        ]
+        latest_words = np.frombuffer(b"".join(word_parts), np.int32).reshape(len(states), -1)
         hidden, _ = self.advance_network(latest_words, recurrent_states)
         return hidden, latest_words
 

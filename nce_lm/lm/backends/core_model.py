@@ -9,7 +9,7 @@ from nce_lm.storage.quantisation import is_word_table, table_tiers
 from nce_lm.storage.tensors import MISMATCH, Arrays
 
 
-def make_core_model(model: LanguageModel) -> core.Model:
+def make_core_model(model: LanguageModel, fills_cache: bool) -> core.Model:
     """Return the core's view of the model. Only the small matrices are copied.
 
     Raise ValueError or LookupError if an array is missing or has the wrong shape.
@@ -39,6 +39,8 @@ def make_core_model(model: LanguageModel) -> core.Model:
         span=0 if is_lstm else settings.span,
         end_id=vocabulary.end_id,
         unk_id=vocabulary.unk_id,
+        has_cache=settings.has_cache,
+        fills_cache=fills_cache,
     )
 
 

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nce_lm import core
 from nce_lm.base.arrays import Doubles, Floats, Ids, Indices
+from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Context
 from nce_lm.lm.backends.base import Backend, LogZMethod
 from nce_lm.lm.model import Calibration, LanguageModel
 from nce_lm.lm.ngrams.counts import Matches
 from nce_lm.nce.shortlist import shortlist_weights
 from nce_lm.text.encoded_text import EncodedText
+
+_CACHE_EVIDENCE_ROWS = 5
 
 
 class NetworkOutput(NamedTuple):
@@ -40,6 +44,7 @@ class NetworkBackend(Backend):
     """The backend of a single model: one network, with or without counts."""
 
     model: LanguageModel
+    fills_cache: bool  # It is false if the model has no history cache, or that is to stay empty.
     # Filled in by `get_calibration`, for a model that was stored without a calibration.
     measured_calibration: Calibration | None = None
 
@@ -54,8 +59,8 @@ class NetworkBackend(Backend):
         """Return the network's output for the whole text, on every rank."""
 
     @abstractmethod
-    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
-        """Return the gate's output for tokens that have those hidden vectors and matches."""
+    def run_gate(self, hidden: Floats, matches: Matches, cache: Floats | None) -> GateOutput:
+        """Return the gate's output, from some tokens' vectors, matches and `cache_evidence`."""
 
     @abstractmethod
     def advance_network(self, latest_words: Ids, recurrent_states: Any) -> tuple[Floats, Any]:
@@ -73,6 +78,24 @@ class NetworkBackend(Backend):
         The result is [histories, vocabulary]. The arguments are as for `advance_network`.
         """
 
+    def cache_evidence(
+        self, text: EncodedText, context: Context, positions: Indices | None = None
+    ) -> Floats | None:
+        """Return what the history cache says of a text's tokens, or None if the model has none.
+
+        The result is [5, tokens], for the tokens at those positions or else for all.
+        """
+        if not self.model.config.model.has_cache:
+            return None
+        if positions is None:
+            positions = np.arange(len(text.ids))
+        document_starts = text.document_starts if context == "stream" else np.zeros(0, np.int64)
+        order = positions.argsort()  # The core reads neighbouring tokens together.
+        rows = self._history_cache.compute_evidence(text.ids, document_starts, positions[order])
+        evidence = np.empty((_CACHE_EVIDENCE_ROWS, len(positions)), np.float32)
+        evidence[:, order] = rows.reshape(evidence.shape)
+        return evidence
+
     def output_layer(self, words: slice | Indices = slice(None)) -> tuple[Floats, Floats]:
         """Return the words' vectors and offsets, so that score = hidden · vector + offset.
 
@@ -84,7 +107,8 @@ class NetworkBackend(Backend):
 
     def line_start_words(self, num_histories: int) -> Ids:
         """Return the `latest_words` of that many histories, each at the start of a line."""
-        num_words = max(self.model.order, self.model.config.model.span or 1)
+        cached_words = core.HISTORY_CACHE_SIZE if self.fills_cache else 0
+        num_words = max(self.model.order, self.model.config.model.span or 1, cached_words)
         return np.full((num_histories, num_words), self.model.vocabulary.end_id, np.int32)
 
     def shortlist(self, method: LogZMethod) -> Floats:
@@ -98,3 +122,11 @@ class NetworkBackend(Backend):
         by_frequency = np.argsort(-frequencies, kind="stable")
         sorted_weights = shortlist_weights(frequencies[by_frequency].astype(float), size, phase)
         return sorted_weights[by_frequency.argsort()]
+
+    @cached_property
+    def _history_cache(self) -> core.HistoryCache:
+        vocabulary = self.model.vocabulary
+        log_unigram = np.log(vocabulary.unigram()).astype(np.float32)
+        return core.HistoryCache(
+            log_unigram, vocabulary.end_id, vocabulary.unk_id, self.fills_cache
+        )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Ids, Indices
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Context
@@ -58,7 +59,11 @@ class TorchBackend(NetworkBackend):
     """Runs a model on the device of `compute.runtime`."""
 
     def __init__(
-        self, model: LanguageModel, compute: Compute, module: TorchModel | None = None
+        self,
+        model: LanguageModel,
+        compute: Compute,
+        module: TorchModel | None = None,
+        fills_cache: bool = True,
     ) -> None:
         """Training passes in the `module` that it is fitting, to stand in for `model.weights`."""
         assert compute.runtime
@@ -67,7 +72,8 @@ class TorchBackend(NetworkBackend):
         self.runtime = compute.runtime
         self.module = module or self._load_module()
         self.num_ranks = self.runtime.ranks.count
-        self.max_history = self.module.network.reach
+        self.fills_cache = fills_cache and model.config.model.has_cache
+        self.max_history = None if self.fills_cache else self.module.network.reach
         self.start_state = _History((model.vocabulary.end_id,))
         self._normalisers: dict[LogZMethod, Normaliser] = {}
 
@@ -76,7 +82,13 @@ class TorchBackend(NetworkBackend):
         if self.model.config.model.arch not in CORE_ARCHITECTURES:
             return self
         with self.model.source.reading(BEST):  # A GPU would only wait for each token.
-            return CoreBackend(self.model, self.compute._replace(runtime=None))
+            return CoreBackend(self.model, self.compute._replace(runtime=None), self.fills_cache)
+
+    @cached_property
+    def without_cache(self) -> "TorchBackend":
+        if not self.fills_cache:
+            return self
+        return TorchBackend(self.model, self.compute, self.module, fills_cache=False)
 
     def gather(self, value: Item) -> list[Item]:
         return self.runtime.ranks.gather(value)
@@ -115,8 +127,8 @@ class TorchBackend(NetworkBackend):
         spelling = method.spelling_log_probs(text.ids)
         return NetworkOutput(hidden[order], log_probs[order] + spelling, log_zs[order])
 
-    def run_gate(self, hidden: Floats, matches: Matches) -> GateOutput:
-        weights = self._gate_weights(hidden, matches)
+    def run_gate(self, hidden: Floats, matches: Matches, cache: Floats | None) -> GateOutput:
+        weights = self._gate_weights(hidden, matches, cache)
         return GateOutput(
             logits=_to_numpy(weights.logits.where(weights.is_unmasked, -torch.inf)),
             count_log_probs=_to_numpy(weights.features.count_log_probs),
@@ -175,10 +187,19 @@ class TorchBackend(NetworkBackend):
             return log_probs
 
         matches = self._match_contexts(latest_words)
-        log_gate_weights = _to_numpy(self._gate_weights(hidden, matches).log_weights.double())
+        cache = self._cache_evidence_after(latest_words, np.zeros(len(latest_words), np.int32))
+        log_gate_weights = _to_numpy(
+            self._gate_weights(hidden, matches, cache).log_weights.double()
+        )
         log_probs += log_gate_weights[:, :1]
         # [histories, vocabulary]: each word's probability from all the other components together.
-        from_counts = counts.mix_count_components(matches, np.exp(log_gate_weights[:, 1:]))
+        count_weights, cache_weights = np.hsplit(
+            np.exp(log_gate_weights[:, 1:]), [2 * (self.model.order - 1)]
+        )
+        from_counts = counts.mix_count_components(matches, count_weights)
+        if cache is not None:
+            for row, words, weights in zip(from_counts, latest_words, cache_weights, strict=True):
+                row += self._history_cache.compute_distribution(words, *weights)
         counted = np.nonzero(from_counts)
         log_probs[counted] = np.logaddexp(log_probs[counted], np.log(from_counts[counted]))
         return log_probs
@@ -218,7 +239,9 @@ class TorchBackend(NetworkBackend):
             real_cells = np.flatnonzero(window.positions != PADDING)
             cells = np.ascontiguousarray(real_cells[runtime.ranks.rank :: self.num_ranks])
             positions = window.positions.ravel()[cells]
-            batch = self._make_batch(window, cells, self._features(text, positions, given_counts))
+            batch = self._make_batch(
+                window, cells, self._features(text, positions, context, given_counts)
+            )
             prediction = self.module(batch, normaliser, state, runtime.dtype)
             state = prediction.state
             yield positions, prediction
@@ -230,7 +253,11 @@ class TorchBackend(NetworkBackend):
         return module.to(self.runtime.device).eval()
 
     def _features(
-        self, text: EncodedText, positions: Indices, given_counts: TokenCounts | None
+        self,
+        text: EncodedText,
+        positions: Indices,
+        context: Context,
+        given_counts: TokenCounts | None,
     ) -> Floats | None:
         """Return the gate's features of the tokens at those positions, if the model has a gate."""
         counts = self.model.counts
@@ -241,7 +268,9 @@ class TorchBackend(NetworkBackend):
         else:
             unk_id = self.model.vocabulary.unk_id
             selected = counts.look_up_at(text.ids, positions, unk_id).token_counts()
-        return _to_numpy(gate_features(selected, _CPU))
+        return _to_numpy(
+            gate_features(selected, _CPU, self.cache_evidence(text, context, positions))
+        )
 
     def _make_batch(self, window: TargetTokens, cells: Indices, features: Floats | None) -> Batch:
         """Return a batch that reads the whole window, and scores those of its flattened cells."""
@@ -261,7 +290,11 @@ class TorchBackend(NetworkBackend):
         self, state: _History, word: int, matches: Matches | None, normaliser: Normaliser
     ) -> Prediction:
         to_device = self.runtime.to_device
-        features = gate_features(matches.token_counts(), self.runtime.device) if matches else None
+        features = None
+        if matches:
+            latest_words = np.array([state.words[-core.HISTORY_CACHE_SIZE :]], np.int32)
+            cache = self._cache_evidence_after(latest_words, np.array([word], np.int32))
+            features = gate_features(matches.token_counts(), self.runtime.device, cache)
         batch = Batch(
             inputs=to_device(np.array([[state.words[-1]]])),
             starts_history=to_device(np.array([[len(state.words) == 1]])),
@@ -276,21 +309,29 @@ class TorchBackend(NetworkBackend):
     def _match_contexts(self, latest_words: Ids) -> Matches:
         """Look up the contexts at the end of each history, whatever word may come next.
 
-        The trie looks up tokens in a text. So each history is written as a line, with a dummy word
-        at its end, and that word is looked up. Only what is said of its contexts has any meaning.
+        A dummy word is looked up after each. Only what is said of its contexts has any meaning.
         """
         assert self.model.counts
-        num_histories = len(latest_words)
-        line_ends = np.full((num_histories, 1), self.model.vocabulary.end_id, np.int32)
-        dummy_words = np.zeros_like(line_ends)
-        rows = np.hstack([line_ends, latest_words, dummy_words])
+        dummy_words = np.zeros(len(latest_words), np.int32)
+        text, positions = self._write_as_lines(latest_words, dummy_words)
+        return self.model.counts.look_up_at(text.ids, positions)
+
+    def _cache_evidence_after(self, latest_words: Ids, next_words: Ids) -> Floats | None:
+        """Return the `cache_evidence` of a word after each history."""
+        text, positions = self._write_as_lines(latest_words, next_words)
+        return self.cache_evidence(text, "line", positions)
+
+    def _write_as_lines(self, latest_words: Ids, next_words: Ids) -> tuple[EncodedText, Indices]:
+        """Return a text with a line for each history and its next word, and those words' places."""
+        line_ends = np.full(len(latest_words), self.model.vocabulary.end_id, np.int32)
+        rows = np.column_stack([line_ends, latest_words, next_words])
         last_of_each_row = np.arange(rows.shape[1] - 1, rows.size, rows.shape[1])
-        return self.model.counts.look_up_at(rows.ravel(), last_of_each_row)
+        return EncodedText(rows.ravel(), np.zeros(1, np.int64), byte_count=0), last_of_each_row
 
     @torch.no_grad()
-    def _gate_weights(self, hidden: Floats, matches: Matches) -> GateWeights:
+    def _gate_weights(self, hidden: Floats, matches: Matches, cache: Floats | None) -> GateWeights:
         assert self.module.gate
-        features = gate_features(matches.token_counts(), self.runtime.device)
+        features = gate_features(matches.token_counts(), self.runtime.device, cache)
         weights: GateWeights = self.module.gate(self.runtime.to_device(hidden), features)
         return weights
 
@@ -304,7 +345,8 @@ def _to_token_scores(positions: Indices, prediction: Prediction) -> TokenScores:
         return TokenScores(positions, log_probs, log_zs, np.ones_like(log_zs), no_counts)
     # The longest context's uniform component has every n-gram that was counted at least once, and
     # its discounted component those that were counted at least twice.
-    count_log_probs = gated.component_log_probs[..., 1:]  # Component 0 is the softmax.
+    features = gated.gate_weights.features
+    count_log_probs = features.count_log_probs[..., : 2 * features.num_contexts]
     has_token = count_log_probs.isfinite().int()
     in_discounted, in_uniform = has_token.chunk(2, -1)  # Each is [tokens, contexts].
     longest_counts = _to_numpy(in_discounted[..., -1] + in_uniform[..., -1])

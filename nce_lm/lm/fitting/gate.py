@@ -7,7 +7,8 @@ differ from the text to come. A few dozen numbers make up for all three:
 
 A model of order N has N - 1 contexts for each token: the last word, the last two, and so on. A
 context is *known* if the counts have it. The components are the softmax and two distributions for
-each context, which `nn/gate.py` defines. The logits come from a backend's `run_gate`.
+each context and for any cache, which `nn/gate.py` defines. The logits come from a backend's
+`run_gate`.
 """
 
 import math
@@ -32,7 +33,8 @@ _PRIOR_TOKENS = 10
 class GateFitter:
     """Holds what the gate and each component make of the tokens of one text."""
 
-    def __init__(self, gate: GateOutput, softmax_log_probs: Doubles) -> None:
+    def __init__(self, gate: GateOutput, softmax_log_probs: Doubles, order: int) -> None:
+        self._num_groups = order  # From none of the contexts known to all of them.
         self._is_masked = np.isneginf(gate.logits)
         self._logits = np.where(self._is_masked, 0, gate.logits).astype(np.float64)
         self._num_known = gate.num_known_contexts
@@ -72,10 +74,8 @@ class GateFitter:
         That is where the likelihood is highest.
         """
         num_components = self._logits.shape[1]
-        num_contexts = (num_components - 1) // 2
-        num_groups = num_contexts + 1  # From none of the contexts known to all of them.
-        membership = np.eye(num_groups)[self._num_known]  # [tokens, groups]
-        factors = np.ones((num_groups, num_components))
+        membership = np.eye(self._num_groups)[self._num_known]  # [tokens, groups]
+        factors = np.ones((self._num_groups, num_components))
         uncorrected = self._gate_weights(sharpness, np.log(factors))
         gate_weights = uncorrected
         for _ in range(_NUM_ITERATIONS):

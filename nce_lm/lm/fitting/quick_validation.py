@@ -11,7 +11,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.logarithms import perplexity_from_nats
-from nce_lm.config.schema import Config
+from nce_lm.config.schema import Config, Context
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend, NetworkOutput
 from nce_lm.lm.fitting.gate import CORRECTIONS, SHARPNESS, GateFitter
@@ -40,7 +40,7 @@ def validate_quickly(network: NetworkBackend, config: Config, text: EncodedText)
     """
     method = LogZMethod("shortlist", shortlist_size=QUICK_WORDS)
     output = network.run_network(text, method, config.model.context)
-    gate_correction, log_probs = _mix_in_counts(network, text, output)
+    gate_correction, log_probs = _mix_in_counts(network, text, output, config.model.context)
     nats = -log_probs.sum()
     if config.eval.oov_penalty:  # An unknown word pays for its spelling, as well as for <unk>.
         nats -= spelling_log_probs(text.ids).sum()
@@ -56,7 +56,7 @@ def validate_quickly(network: NetworkBackend, config: Config, text: EncodedText)
 
 
 def _mix_in_counts(
-    network: NetworkBackend, text: EncodedText, output: NetworkOutput
+    network: NetworkBackend, text: EncodedText, output: NetworkOutput, context: Context
 ) -> tuple[Arrays, Doubles]:
     """Return the gate's new correction, and each token's log-probability under the whole model."""
     model = network.model
@@ -66,7 +66,8 @@ def _mix_in_counts(
     overlap = Overlap()  # Of the text with the corpus.
     overlap.add(longest_ngram_counts=matches.ngram_count[-1])
     with np.errstate(all="ignore"):
-        fitter = GateFitter(network.run_gate(output.hidden, matches), output.log_probs)
+        gate = network.run_gate(output.hidden, matches, network.cache_evidence(text, context))
+        fitter = GateFitter(gate, output.log_probs, model.order)
         if overlap.is_large:
             # Text that is also in the corpus would teach the gate to trust the counts alone.
             return {}, fitter.log_probs(network.weight(SHARPNESS), network.weight(CORRECTIONS))

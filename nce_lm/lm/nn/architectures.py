@@ -6,6 +6,9 @@ and the *plan* (`lm/training/plan.py`), which chooses the settings that a user l
 
 from typing import NamedTuple
 
+import numpy as np
+
+from nce_lm.base.arrays import Floats
 from nce_lm.config.schema import ModelConfig
 
 # Word vectors start uniform within ± this, which gives them a standard deviation of 0.05.
@@ -17,6 +20,9 @@ DEFAULT_GATE_DIM = 32
 INITIAL_SOFTMAX_LOGIT = 1.5
 # The logit of a component that has no words: low enough that its gate weight is exactly zero.
 MASKED_LOGIT = -1e4
+
+# In tokens. It did better than 8 and than 200 on `japanese`.
+_LONGEST_INITIAL_MEMORY = 30
 
 
 class Architecture(NamedTuple):
@@ -42,6 +48,45 @@ ARCHITECTURES = {
     ),
     "log-bilinear": Architecture(matrices_per_span_word=1, default_span=5),
 }
+
+
+def initial_lstm_bias(dim: int) -> Floats:
+    """Return the [4 · dim] biases with which an LSTM's cells start as moving averages.
+
+    With biases of zero, every cell would forget half of its value at each step, and a short run
+    hardly learns to keep more. So the forget gates get biases from 0 to ln T, and the input gates
+    their negatives, as in Tallec and Ollivier's chrono initialisation. The cells then remember for
+    between 2 and about T steps.
+
+    Moving averages beside the LSTM gain twice as much, but they make repeated words cheap, which
+    misleads a filter.
+    """
+    forget = np.linspace(0, np.log(_LONGEST_INITIAL_MEMORY), dim)
+    candidate_and_output = np.zeros(2 * dim)
+    return np.concatenate([-forget, forget, candidate_and_output]).astype(np.float32)
+
+
+class GateShape(NamedTuple):
+    """The sizes of a gate's inputs and outputs. `gate.py` says what they are."""
+
+    num_contexts: int
+    has_cache: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "GateShape":
+        """Return the shape for a model that has counts."""
+        assert config.ngrams
+        return cls(config.ngrams - 1, config.has_cache)
+
+    @property
+    def num_inputs(self) -> int:
+        """Each context gives three, and so does the cache."""
+        return 3 * self.num_contexts + (3 if self.has_cache else 0)
+
+    @property
+    def num_components(self) -> int:
+        """The softmax is the first. Each context gives two more, and then the cache does."""
+        return 1 + 2 * self.num_contexts + (2 if self.has_cache else 0)
 
 
 def count_network_weights(config: ModelConfig) -> int:

@@ -10,6 +10,9 @@ after a context, the 2N - 1 components are, in this order:
     for each context, "discounted": in proportion to max(c(w) - 1, 0)  N - 1 components
     for each context, "uniform": even over the words with c(w) > 0     N - 1 components
 
+A model with a *history cache* has two more, which predict the history's own words and phrases
+again. `core/lm/history_cache.h` computes those.
+
 Any absolute discount is a blend of a context's two components, so the gate in effect learns to
 smooth the counts. A component that has no words is *masked*: its gate weight is zero.
 
@@ -21,13 +24,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nce_lm.base.arrays import Floats
 from nce_lm.lm.ngrams.counts import TokenCounts
-from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_SOFTMAX_LOGIT, MASKED_LOGIT
+from nce_lm.lm.nn.architectures import (
+    DEFAULT_GATE_DIM,
+    INITIAL_SOFTMAX_LOGIT,
+    MASKED_LOGIT,
+    GateShape,
+)
 
-# The gate has three inputs for each context: see `gate_features`.
-_INPUTS_PER_CONTEXT = 3
 # The logarithms of counts are divided by this, which brings them near 1, like the other inputs.
 _LOG_COUNT_SCALE = 4
+# These do the same for the cache, where a vote is less than 1 and a match is short.
+_VOTE_SCALE = 4
+_LOG_LENGTH_SCALE = 2
 
 
 class CountEvidence(NamedTuple):
@@ -55,8 +65,8 @@ def count_evidence(counts: TokenCounts, device: torch.device) -> CountEvidence:
     )
 
 
-def gate_features(counts: TokenCounts, device: torch.device) -> Tensor:
-    """Return all that the gate needs from the counts, as float32 [tokens, 7 · contexts + 1].
+def gate_features(counts: TokenCounts, device: torch.device, cache: Floats | None = None) -> Tensor:
+    """Return all that the gate needs from the counts and any cache, as float32 [tokens, features].
 
     None of it depends on the model's weights, so it can be computed ahead of a training step. A
     row has three sections, which `Gate.split_features` takes apart:
@@ -65,6 +75,9 @@ def gate_features(counts: TokenCounts, device: torch.device) -> Tensor:
                           and num_successors / total
         2 · contexts + 1  a prior that is added to each component's logit, or MASKED_LOGIT
         2 · contexts      the token's log-probability under each component but the softmax
+
+    `cache` is the [5, tokens] evidence of `core.HistoryCache`. It adds three inputs to the end of
+    the first section, and two components to the end of each other.
 
     Pruned n-grams are taken to have been seen once each, as most were. The gate's inputs are then
     nearly what they were before pruning. Such n-grams belong only to the uniform component, so its
@@ -89,15 +102,24 @@ def gate_features(counts: TokenCounts, device: torch.device) -> Tensor:
     priors = [softmax_prior, discounted_priors, uniform_priors]
 
     log_probs = [evidence.discounted_prob.log(), evidence.uniform_prob.log()]
+
+    if cache is not None:
+        by_token = torch.from_numpy(cache).to(device).T
+        total_votes, longest_match, cache_probs = by_token.split([2, 1, 2], -1)
+        inputs.append((_VOTE_SCALE * total_votes).log1p() / _LOG_COUNT_SCALE)
+        inputs.append(longest_match.log1p() / _LOG_LENGTH_SCALE)
+        priors.append(torch.zeros_like(total_votes).where(total_votes > 0, MASKED_LOGIT))
+        log_probs.append(cache_probs.log())
     return torch.cat([*inputs, *priors, *log_probs], -1).contiguous()
 
 
 class GateFeatures(NamedTuple):
     """The three sections of `gate_features`."""
 
-    inputs: Tensor  # [..., 3 · contexts]
+    inputs: Tensor  # [..., inputs]
     priors: Tensor  # [..., components]
     count_log_probs: Tensor  # [..., components - 1]
+    num_contexts: int
 
     @property
     def is_unmasked(self) -> Tensor:
@@ -107,7 +129,7 @@ class GateFeatures(NamedTuple):
     @property
     def num_known_contexts(self) -> Tensor:
         """[...]: how many of the history's contexts the corpus has."""
-        _, log_num_successors, _ = self.inputs.chunk(_INPUTS_PER_CONTEXT, -1)
+        log_num_successors = self.inputs[..., self.num_contexts : 2 * self.num_contexts]
         return log_num_successors.count_nonzero(-1)
 
 
@@ -161,19 +183,19 @@ class Gate(nn.Module):
     sharpness: Tensor  # a scalar
     corrections: Tensor  # [contexts + 1, components]
 
-    def __init__(self, dim: int, order: int, gate_dim: int = DEFAULT_GATE_DIM) -> None:
+    def __init__(self, dim: int, shape: GateShape, gate_dim: int = DEFAULT_GATE_DIM) -> None:
         super().__init__()
-        num_contexts = order - 1
-        num_components = 2 * num_contexts + 1
+        self.shape = shape
+        num_components = shape.num_components
         # These attributes' names are the names of the weights in stored models.
-        self.of_counts = nn.Linear(_INPUTS_PER_CONTEXT * num_contexts, gate_dim)
+        self.of_counts = nn.Linear(shape.num_inputs, gate_dim)
         self.of_hidden = nn.Linear(dim, gate_dim, bias=False)
         self.output = nn.Linear(gate_dim, num_components)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
         nn.init.constant_(self.output.bias[:1], INITIAL_SOFTMAX_LOGIT)
         self.register_buffer("sharpness", torch.ones(()))
-        self.register_buffer("corrections", torch.zeros(num_contexts + 1, num_components))
+        self.register_buffer("corrections", torch.zeros(shape.num_contexts + 1, num_components))
 
     def forward(self, hidden: Tensor, features: Tensor) -> GateWeights:
         """Return the gate weights, given [..., dim] hidden vectors and their `gate_features`."""
@@ -196,6 +218,7 @@ class Gate(nn.Module):
 
     def split_features(self, features: Tensor) -> GateFeatures:
         """Return views of the three sections of `gate_features`."""
-        num_components = self.output.out_features
-        widths = [self.of_counts.in_features, num_components, num_components - 1]
-        return GateFeatures(*features.split(widths, -1))
+        shape = self.shape
+        widths = [shape.num_inputs, shape.num_components, shape.num_components - 1]
+        inputs, priors, count_log_probs = features.split(widths, -1)
+        return GateFeatures(inputs, priors, count_log_probs, shape.num_contexts)

@@ -7,8 +7,8 @@
 
 u is the unigram distribution. An untrained network gives hidden = 0, so the softmax p₀ starts as
 the unigram model, with Z = 1. gamma is one number, with which the `binary` objective can bring Z
-to 1. The other components p_i come from the counts, and the weights π from the gate. In a model
-without counts, p is p₀.
+to 1. The other components p_i come from the counts and from the history's own words, and the
+weights π from the gate. In a model without counts, p is p₀.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.config.schema import ModelConfig, ObjectiveConfig
-from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_VECTOR_BOUND
+from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_VECTOR_BOUND, GateShape
 from nce_lm.lm.nn.gate import Gate, GatedPrediction
 from nce_lm.lm.nn.networks import NETWORKS, NetworkState
 from nce_lm.nce.softmax import SoftmaxOutput
@@ -86,7 +86,7 @@ class TorchModel(nn.Module):
             self.untied_words = None if config.tied else SparseEmbedding(len(unigram), config.dim)
             self.network = NETWORKS[config.arch](config)
             gate_dim = config.gate_dim or DEFAULT_GATE_DIM
-            self.gate = Gate(config.dim, config.ngrams, gate_dim) if config.ngrams else None
+            self.gate = Gate(config.dim, GateShape.of(config), gate_dim) if config.ngrams else None
             if seed is not None:
                 for table in self.tables:
                     table.weight.uniform_(-INITIAL_VECTOR_BOUND, INITIAL_VECTOR_BOUND)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nce_lm.config.schema import ModelConfig
+from nce_lm.lm.nn.architectures import initial_lstm_bias
 
 # What a network carries from one window to the next. It is empty before the first window.
 NetworkState = tuple[Tensor, ...]
@@ -164,6 +165,12 @@ class Lstm(_Recurrent):
     num_gates = 4  # input, forget, cell and output
     num_closed_gates = 4
     states_per_layer = 2  # the output and the cell
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        assert config.dim
+        for layer in self.layers:
+            layer.bias.data = torch.from_numpy(initial_lstm_bias(config.dim))
 
     def _call_kernel(
         self, inputs: Tensor, state: NetworkState, weights: list[Tensor]

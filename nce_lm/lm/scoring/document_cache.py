@@ -4,8 +4,8 @@
 
 p is the model. Each of the four components m_j is a relative frequency in the document so far, with
 counts that fade as they age: words that fade quickly, and words, pairs and triples that fade
-slowly. The odds depend only on the history, so P still sums to one. Users know the cache as "the
-memory".
+slowly. The odds depend only on the history, so P still sums to one. To users it is one part of "the
+memory". The other part is the history cache, inside the gate.
 """
 
 from collections.abc import Iterator

@@ -51,6 +51,9 @@ def evaluate(
     Of `config`, only `input`, `eval` and `model.memory` count. The other settings are the model's,
     and so is the context unless one is given.
     """
+    uses_memory = config.model.memory is not False
+    if not uses_memory:
+        backend = backend.without_cache
     model = backend.model
     threads = backend.compute.threads
     if config.eval.oov_penalty and not model.config.eval.oov_penalty:
@@ -69,7 +72,7 @@ def evaluate(
     method = LogZMethod("exact", config.eval.oov_penalty)
     batches = backend.score_in_batches(text, method, network_context(model, context))
     with progress_task("Evaluating", len(text.ids)) as update:
-        if uses_document_cache(model, context, is_allowed=config.model.memory is not False):
+        if uses_document_cache(model, context, is_allowed=uses_memory):
             batches = _with_document_cache(backend, text, method, batches, update)
         evaluation = evaluate_scores(backend, text, batches, name, update)
     backend.refuse_non_finite(evaluation.perplexity)

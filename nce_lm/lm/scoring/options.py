@@ -20,7 +20,10 @@ class ScoringOptions(NamedTuple):
     bos: bool = True  # If false, each line is a fragment that lacks its start.
     eos: bool = True  # If false, each line is a fragment that lacks its end.
     context: Context = "line"  # Under "stream", all the lines of a record are one history.
-    memory: bool = True  # Whether a stream uses the document cache, if the model has one.
+    memory: bool = True  # Whether the history cache, and in a stream the document cache, are used.
+    # Whether the scores are for a filter. It does without the history cache, which would make a
+    # line seem better for repeating its own words.
+    is_for_filter: bool = False
 
     def check(self) -> None:
         """Raise ConfigError if the options contradict each other."""

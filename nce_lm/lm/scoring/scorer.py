@@ -47,6 +47,8 @@ class Scorer:
 
     def __init__(self, backend: Backend, options: ScoringOptions = _DEFAULT_OPTIONS) -> None:
         options.check()
+        if options.is_for_filter or not options.memory:
+            backend = backend.without_cache
         model = backend.model
         self.backend = backend
         self.model = model

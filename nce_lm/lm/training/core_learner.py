@@ -22,7 +22,7 @@ from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM
 from nce_lm.lm.training.initialisation import initial_weights
-from nce_lm.lm.training.learner import LanguageLearner, counted_corpus, min_softmax_weight
+from nce_lm.lm.training.learner import LanguageLearner, min_softmax_weight
 from nce_lm.nce.alias import alias_table
 from nce_lm.nce.distributions import DISTRIBUTIONS
 from nce_lm.storage.run_folder import MetricsRow
@@ -221,7 +221,7 @@ class CoreLearner(LanguageLearner):
             input_dropout=input_dropout,
             output_dropout=output_dropout,
             weight_decay=config.train.weight_decay or 0,
-            corpus=counted_corpus(self.corpus.text.ids, self.counts, config),
+            corpus=self.counted_corpus,
         )
 
 

@@ -9,7 +9,13 @@ import numpy as np
 
 from nce_lm.base.arrays import Doubles, Floats, aligned_zeros
 from nce_lm.config.schema import ModelConfig
-from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM, INITIAL_SOFTMAX_LOGIT, INITIAL_VECTOR_BOUND
+from nce_lm.lm.nn.architectures import (
+    DEFAULT_GATE_DIM,
+    INITIAL_SOFTMAX_LOGIT,
+    INITIAL_VECTOR_BOUND,
+    GateShape,
+    initial_lstm_bias,
+)
 from nce_lm.storage.tensors import Arrays
 
 
@@ -31,18 +37,17 @@ def initial_weights(config: ModelConfig, unigram: Doubles, seed: int) -> Initial
         "gamma": _zeros(),
         "network.layers.0.input_weight": _uniform(random, 4 * dim, dim),
         "network.layers.0.hidden_weight": _uniform(random, 4 * dim, dim),
-        "network.layers.0.bias": _zeros(4 * dim),
+        "network.layers.0.bias": initial_lstm_bias(dim),
         "network.projection.weight": _zeros(dim, 2 * dim),
         "network.projection.bias": _zeros(dim),
     }
     fixed = {"log_unigram": np.log(unigram).astype(np.float32)}
 
     if config.ngrams:
-        # Each context gives the gate three inputs and two components. See `nn/gate.py`.
         gate_dim = config.gate_dim or DEFAULT_GATE_DIM
-        num_contexts = config.ngrams - 1
-        num_features = 3 * num_contexts
-        num_components = 1 + 2 * num_contexts  # The softmax comes first.
+        shape = GateShape.of(config)
+        num_features = shape.num_inputs
+        num_components = shape.num_components
         output_bias = _zeros(num_components)
         output_bias[0] = INITIAL_SOFTMAX_LOGIT
         dense |= {

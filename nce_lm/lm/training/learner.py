@@ -8,8 +8,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nce_lm import core
-from nce_lm.base.arrays import Doubles, Ids, Integers
+from nce_lm.base.arrays import Doubles, Floats, Ids, Integers
 from nce_lm.base.names import option, setting_name
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config
@@ -20,7 +22,7 @@ from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS, CountedPositions
 from nce_lm.lm.ngrams.trie import Trie
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.corpus import Corpus
-from nce_lm.text.encoded_text import TargetTokens
+from nce_lm.text.encoded_text import EncodedText, TargetTokens
 from nce_lm.training.batches import BatchPosition, iterate_batches
 from nce_lm.training.learner import Learner
 
@@ -94,6 +96,12 @@ class LanguageLearner(Learner):
             return self.corpus.unigram
         return (self.corpus.vocabulary.unigram() + self.corpus.unigram) / 2
 
+    @property
+    def counted_corpus(self) -> "CountedCorpus":
+        """The corpus as the core reads it. Ask for it only once `counts` has been set."""
+        unigram = self.corpus.vocabulary.unigram()
+        return counted_corpus(self.corpus.text, unigram, self.counts, self.config)
+
     @cached_property
     def _batches(self) -> Iterator[tuple[Any, BatchPosition]]:
         """This rank's batches. They start at the first step, once `position` has been restored."""
@@ -155,12 +163,23 @@ class CountedCorpus(NamedTuple):
     # The corpus is cut into blocks, and only so many tokens of each may have been counted.
     block_length: int
     counted_per_block: int
+    # The rest is for the history cache. A model without one has no `log_unigram`.
+    log_unigram: Floats | tuple[()] = ()
+    document_starts: Integers | tuple[()] = ()  # There are none if each line is a history.
 
 
-def counted_corpus(ids: Ids, counts: Trie | None, config: Config) -> CountedCorpus:
+def counted_corpus(
+    text: EncodedText, unigram: Doubles, counts: Trie | None, config: Config
+) -> CountedCorpus:
     """Return the corpus together with its counts, and with the positions that were counted."""
+    ids = text.ids
     max_tokens = config.train.counted_tokens or MAX_COUNTED_TOKENS
     pattern = CountedPositions(len(ids), max_tokens).pattern()
     if not counts:
         return CountedCorpus(None, ids, (), *pattern)
-    return CountedCorpus(counts.core, ids, counts.min_counts, *pattern)
+    corpus = CountedCorpus(counts.core, ids, counts.min_counts, *pattern)
+    if config.model.has_cache:
+        corpus = corpus._replace(log_unigram=np.log(unigram).astype(np.float32))
+    if config.model.context == "stream":
+        corpus = corpus._replace(document_starts=text.document_starts)
+    return corpus

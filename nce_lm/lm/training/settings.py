@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import null, setting_name
 from nce_lm.config.keys import fill_open_settings
-from nce_lm.config.schema import Config
+from nce_lm.config.schema import Config, ModelConfig
 from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS
 from nce_lm.lm.nn.architectures import ARCHITECTURES, DEFAULT_GATE_DIM
@@ -129,12 +129,22 @@ def fill_counts(config: Config, workload: Workload, affordable_ngrams: float) ->
         order = 0  # The counts would have little to tell a network that reads far more text.
     config = fill_open_settings(config, {"model.ngrams": order})
     config = fill_open_settings(config, {"model.memory": config.model.ngrams != 0})
+    config = fill_open_settings(config, {"model.cache": _wants_history_cache(config.model)})
     if not config.model.ngrams:
         return config
 
     affordable_tokens = max(affordable_ngrams / (config.model.ngrams - 1), _MIN_COUNTED_TOKENS)
     max_tokens = int(affordable_tokens) if affordable_tokens < wanted_tokens else MAX_COUNTED_TOKENS
     return fill_open_settings(config, {"train.counted_tokens": max_tokens})
+
+
+def _wants_history_cache(model: ModelConfig) -> bool:
+    """Return whether the gate gets a history cache, if the user has not said.
+
+    It would take much of a narrow model's time. A log-bilinear network is chosen for its short
+    history, which lets a decoder merge hypotheses.
+    """
+    return bool(model.ngrams and model.memory) and not model.narrow and model.arch != "log-bilinear"
 
 
 def fill_sizes(config: Config, workload: Workload, runtime: Runtime, memory: int) -> Config:

@@ -21,7 +21,7 @@ from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.model import Batch, TorchModel
 from nce_lm.lm.training.graphs import GraphedStep
-from nce_lm.lm.training.learner import LanguageLearner, counted_corpus, is_on_one_gpu
+from nce_lm.lm.training.learner import LanguageLearner, is_on_one_gpu
 from nce_lm.lm.training.step import TorchStep, make_torch_batch
 from nce_lm.nce.noise import CorpusStatistics
 from nce_lm.storage.run_folder import MetricsRow
@@ -62,7 +62,7 @@ class TorchLearner(LanguageLearner):
         self, batches: Iterator[tuple[TargetTokens, BatchPosition]]
     ) -> Iterator[tuple[Batch, BatchPosition]]:
         runtime = self.runtime  # A closure over `self` would keep the learner alive in a cycle.
-        corpus = counted_corpus(self.corpus.text.ids, self.counts, self.config)
+        corpus = self.counted_corpus
 
         def prepare(item: tuple[TargetTokens, BatchPosition]) -> tuple[Batch, BatchPosition]:
             tokens, position = item

@@ -65,7 +65,7 @@ def _show_scaling(bench: Bench, corpus: Corpus, plan: Config) -> None:
 def _show_gpu_batch_speed(bench: Bench, corpus: Corpus, plan: Config) -> None:
     """Show how fast one thread makes large batches, with the n-gram features of each token."""
     counts = count_corpus(corpus, plan, bench.runtime.threads)
-    counted = counted_corpus(corpus.text.ids, counts, plan)
+    counted = counted_corpus(corpus.text, corpus.vocabulary.unigram(), counts, plan)
     end_id = corpus.vocabulary.end_id
     stream = iterate_batches(corpus.text, end_id, "line", _GPU_WINDOW, _GPU_SEQUENCES, seed=0)
 
