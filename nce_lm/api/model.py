@@ -319,10 +319,10 @@ class Model:
                 self._scorers[options] = Scorer(self._backend, options)
         return self._scorers[options]
 
-    @cached_property
-    def _without_cache(self) -> "Model":
+    @property
+    def _without_history_cache(self) -> "Model":
         """The same model, with a history cache that always stays empty."""
-        return Model(self._backend.without_cache, self._config, is_guest=self._is_guest)
+        return _ModelWithoutHistoryCache(self)
 
     @cached_property
     def _splitter(self) -> WordSplitter:
@@ -378,6 +378,18 @@ class Model:
         if runtime and self._is_guest:
             return borrowing_torch(runtime, self._config.threads, **argument_keys)
         return python_names(**argument_keys)
+
+
+class _ModelWithoutHistoryCache(Model):
+    """See `Model._without_history_cache`. It is a class of its own so that a pickle says so."""
+
+    def __init__(self, original: Model) -> None:
+        backend = original._backend.without_history_cache
+        super().__init__(backend, original._config, is_guest=original._is_guest)
+        self._original = original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModelWithoutHistoryCache, (self._original,)
 
 
 def load_stored(stored: StoredModel, config: RuntimeConfig) -> Model:

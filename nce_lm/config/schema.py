@@ -82,12 +82,17 @@ class ModelConfig:
     cache: bool | None = None  # the gate also mixes in the history's own words
     dropout: DropoutRate | None = None  # on each layer's output
     input_dropout: DropoutRate | None = None  # on the input vectors
-    memory: bool | None = None  # score streams with the document cache
+    memory: bool | None = None  # score with any history cache, and streams with the document cache
 
     @property
     def has_cache(self) -> bool:
         """Whether the model has a history cache. That is a part of the gate, so it needs counts."""
         return bool(self.cache and self.ngrams)
+
+    @property
+    def uses_cache(self) -> bool:
+        """Whether that cache is used. A model may have inherited one, and have no memory."""
+        return self.has_cache and self.memory is not False
 
     @property
     def dropouts(self) -> tuple[float, float]:

@@ -11,11 +11,11 @@ These adapters, `nce_lm/kenlm.py` and `nce_lm/datatrove.py` use private attribut
 `nce_lm.Model`. Those are private to the package, and not to the class. They give what the public
 calls leave out, and save a call for every word.
 
-    _backend.model  the model's data: its tokenizer, vocabulary, order and configuration
-    _advance        `Model.advance`, which also returns the length of the n-gram that matched
-    _scorer         the `Scorer` for some options, which scores whole lines
-    _judged         `Model.judge`, which also returns each text's `Score`
-    _without_cache  the same model, which gives a text no credit for repeating its own words
+    _backend.model          the model's data: its tokenizer, vocabulary, order and configuration
+    _advance                `Model.advance`, which also returns the length of the matching n-gram
+    _scorer                 the `Scorer` for some options, which scores whole lines
+    _judged                 `Model.judge`, which also returns each text's `Score`
+    _without_history_cache  the same model, which gives a text no credit for repeating its words
 """
 
 from importlib import import_module

@@ -88,7 +88,7 @@ def test_steps_add_up_to_a_line_that_is_longer_than_the_cache(is_filled):
         words = np.concatenate([line[:-1] for line in lines * 4])[: core.HISTORY_CACHE_SIZE + 90]
         line = np.append(words, np.int32(END_ID))
         assert len(line) > core.HISTORY_CACHE_SIZE + 90
-        backend = core_backend(model) if is_filled else core_backend(model).without_cache
+        backend = core_backend(model) if is_filled else core_backend(model).without_history_cache
         step = backend.step_function(EXACT)
         states = [backend.start_state]
         log_probs = []
@@ -110,7 +110,7 @@ def test_steps_add_up_to_a_line_that_is_longer_than_the_cache(is_filled):
 def test_the_core_and_torch_leave_the_cache_empty_alike():
     for model, lines in cases_with_cache(4):
         filled = score_lines(core_backend(model), lines, EXACT).log_probs
-        in_core = score_lines(core_backend(model).without_cache, lines, EXACT).log_probs
-        in_torch = score_lines(torch_backend(model).without_cache, lines, EXACT).log_probs
+        in_core = score_lines(core_backend(model).without_history_cache, lines, EXACT).log_probs
+        in_torch = score_lines(torch_backend(model).without_history_cache, lines, EXACT).log_probs
         np.testing.assert_allclose(in_core, in_torch, atol=2e-4, rtol=2e-5)
         assert abs(in_core - filled).max() > 0.01

@@ -142,7 +142,7 @@ def random_scores(tokenizer):
 def test_tokens_gain_as_the_manuals_formula_says(model, tokenizer, random_scores):
     """They gain nothing from the model's memory, although "the" comes again."""
     row = make_row(tokenizer, "the keeper of the")
-    without_memory = model._without_cache
+    without_memory = model._without_history_cache
     state = without_memory.start()
     for model_id in to_model_ids(model, tokenizer, row[1:]):
         _, state = without_memory.advance(state, model_id)

@@ -1,5 +1,7 @@
 """A model adapts to the line that it is reading, and that does not fool `filter`."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import PLAIN_CPU, run_cli, write
@@ -69,6 +71,19 @@ def test_an_export_and_a_mixture_keep_the_cache_and_can_leave_it_out(run):
         for path in ("model.ncelm", "mixed"):
             score = nce_lm.load(path).score(NEW_LINES[0], memory=memory)
             assert score.log_prob == pytest.approx(expected, rel=0.02)
+
+
+def test_fusions_model_has_no_cache_even_after_pickling(run):
+    model = nce_lm.load(run)
+    copy = pickle.loads(pickle.dumps(model._without_history_cache))
+    assert copy.score(NEW_LINES[0]) == model.score(NEW_LINES[0], memory=False)
+
+
+def test_a_model_that_inherits_a_cache_can_be_trained_to_have_no_memory(run):
+    corpus = write("\n".join(NEW_LINES))
+    run_cli("train", corpus, "--init-from", run, "--no-memory", "--out", "child").succeeded()
+    child = nce_lm.load("child")
+    assert child.score(NEW_LINES[0]) == child.score(NEW_LINES[0], memory=False)
 
 
 def test_generated_lines_keep_to_their_name(run):

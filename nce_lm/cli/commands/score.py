@@ -87,7 +87,8 @@ def score(
             f"--format {format} is for language models. Leave it out, or choose jsonl or records."
         )
     scoring = streams.scoring_options(call, log_z, leave_out, bos=not no_bos, eos=not no_eos)
-    scoring = scoring._replace(is_for_filter=format == JUNK)  # Only a filter has a use for that.
+    # Of the formats, only `junk` has no other use than filtering, so it is computed as in `filter`.
+    scoring = scoring._replace(is_for_filter=format == JUNK)
     chosen = streams.ChosenModel(model, against, scoring, classifier, label)
 
     has_fields = call.config.input.field is not None

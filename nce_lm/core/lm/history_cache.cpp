@@ -8,10 +8,10 @@
 namespace NCE_ISA {
 namespace {
 
-// Stored models depend on the next three constants. They were chosen on `japanese`, `prose` and
-// `ptb`, where values from half to twice as large do nearly as well.
+// Stored models depend on these constants, on those in the header, and on the formulas for the
+// votes. They were chosen on `japanese`, `prose` and `ptb`, where nearby values do nearly as well.
 
-// A token this far back has half the vote of the newest.
+// A token this far back has a recency of one half.
 constexpr float HALF_VOTE_DISTANCE = 40;
 // A word of this frequency has half the vote of a very rare one.
 constexpr float HALF_VOTE_FREQUENCY = 5e-4F;
@@ -168,7 +168,8 @@ inline void HistoryCache::add_matches(i64 first_index, Ints follows_last_word) {
     if (max_length <= 0) {  // The word before this token is not in the history.
       return;
     }
-    const i64 length = min(count_agreeing_words(&words[index], &words[history_end]), max_length);
+    const i64 length =
+        min(count_agreeing_words(&words[index], words.data() + history_end), max_length);
     const float vote = recency(history_end - index) * float(length * length * length);
     matches[num_matches++] = {words[index], vote};
     phrase_votes += vote;

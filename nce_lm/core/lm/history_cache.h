@@ -2,7 +2,8 @@
 // "The history cache" in docs/mathematics.md defines it.
 //
 // Each of the history's latest tokens votes for itself as the next word, and an older token has a
-// weaker vote. The two components weigh the votes in different ways:
+// weaker vote. In a stream, the line ends vote too. The two components weigh the votes in different
+// ways:
 // - in the *word* component, a token's vote is stronger the rarer its word is;
 // - in the *phrase* component, a token votes only if it is a *match*: if the words before it are
 //   those that the history now ends with. The more of them agree, the stronger is its vote.

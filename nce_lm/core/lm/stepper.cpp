@@ -55,7 +55,7 @@ inline Out<i32> Stepper::latest_words_of(vector<u8>& state) const {
   return {reinterpret_cast<i32*>(&state[recurrent_bytes]), num_words};
 }
 
-// Frees the place of a state's last word. The state grows if the cache needs its oldest word.
+// Makes a place for the next word, by dropping the oldest, or by growing if the cache needs that.
 inline void Stepper::make_room_for_word(vector<u8>& state) const {
   const Out<i32> words = latest_words_of(state);
   if (words.front() != model.end_id && len(state) < max_state_bytes) {

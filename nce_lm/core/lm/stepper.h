@@ -17,7 +17,8 @@ struct StepResult {
 
 // A state's bytes are, in this order:
 // - the LSTM's recurrent state, before it has read the last word;
-// - the `Model::context_size` latest words, oldest first, or as many more as the cache holds;
+// - the line's latest words, oldest first: as many as the history cache holds, but at least
+//   `Model::context_size`, with line ends before them if there are fewer;
 // - an eight-byte tag that identifies the model.
 // Python can hash and compare them, and equal states give equal scores.
 //

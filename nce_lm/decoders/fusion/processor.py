@@ -77,7 +77,7 @@ class FusionProcessor(_LogitsProcessor):  # type: ignore[misc, valid-type]
         super().__init__()
         self.weight = weight
         # The history cache favours words that have just been said, so it would start loops.
-        self._model = as_model(model)._without_cache
+        self._model = as_model(model)._without_history_cache
         self._refuse_bad_weight()
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         if not hasattr(tokenizer, "added_tokens_decoder"):

@@ -142,7 +142,7 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def without_cache(self) -> "Backend":
+    def without_history_cache(self) -> "Backend":
         """The backend of the same model in which the history cache always stays empty.
 
         It gives a text no credit for repeating its own words.

@@ -103,7 +103,7 @@ class CoreBackend(NetworkBackend):
         """Raise ValueError or LookupError if the model's arrays do not fit each other."""
         self.model = model
         self.compute = compute
-        self.fills_cache = fills_cache and model.config.model.has_cache
+        self.fills_cache = fills_cache and model.config.model.uses_cache
         self.max_history = None if self.fills_cache else model.config.model.span
         self._core_model = make_core_model(model, self.fills_cache)
         # Every state ends with this tag, a hash of the vocabulary and of a few trained weights.
@@ -115,7 +115,7 @@ class CoreBackend(NetworkBackend):
         self._network_steppers = _Pool(partial(core.NetworkStepper, self._core_model))
 
     @cached_property
-    def without_cache(self) -> "CoreBackend":
+    def without_history_cache(self) -> "CoreBackend":
         if not self.fills_cache:
             return self
         return CoreBackend(self.model, self.compute, fills_cache=False)

@@ -116,9 +116,11 @@ class MixtureBackend(Backend):
         return MixtureBackend(self.model, self.compute, quickest)
 
     @cached_property
-    def without_cache(self) -> Backend:
+    def without_history_cache(self) -> Backend:
         backends = [
-            member.backend.without_cache if isinstance(member.backend, Backend) else member.backend
+            member.backend.without_history_cache
+            if isinstance(member.backend, Backend)
+            else member.backend
             for member in self.members
         ]
         return MixtureBackend(self.model, self.compute, backends)

@@ -48,6 +48,11 @@ class NetworkBackend(Backend):
     # Filled in by `get_calibration`, for a model that was stored without a calibration.
     measured_calibration: Calibration | None = None
 
+    @property
+    @abstractmethod
+    def without_history_cache(self) -> "NetworkBackend":
+        """See `Backend`. That of a single model is a single model's too."""
+
     @abstractmethod
     def weight(self, name: str) -> Floats:
         """Return one of the model's weights as it is now, and not quantised."""

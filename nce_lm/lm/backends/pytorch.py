@@ -72,7 +72,7 @@ class TorchBackend(NetworkBackend):
         self.runtime = compute.runtime
         self.module = module or self._load_module()
         self.num_ranks = self.runtime.ranks.count
-        self.fills_cache = fills_cache and model.config.model.has_cache
+        self.fills_cache = fills_cache and model.config.model.uses_cache
         self.max_history = None if self.fills_cache else self.module.network.reach
         self.start_state = _History((model.vocabulary.end_id,))
         self._normalisers: dict[LogZMethod, Normaliser] = {}
@@ -85,7 +85,7 @@ class TorchBackend(NetworkBackend):
             return CoreBackend(self.model, self.compute._replace(runtime=None), self.fills_cache)
 
     @cached_property
-    def without_cache(self) -> "TorchBackend":
+    def without_history_cache(self) -> "TorchBackend":
         if not self.fills_cache:
             return self
         return TorchBackend(self.model, self.compute, self.module, fills_cache=False)

@@ -58,8 +58,8 @@ def initial_lstm_bias(dim: int) -> Floats:
     their negatives, as in Tallec and Ollivier's chrono initialisation. The cells then remember for
     between 2 and about T steps.
 
-    Moving averages beside the LSTM gain twice as much, but they make repeated words cheap, which
-    misleads a filter.
+    The alternative, of adding moving averages of the inputs to the hidden vector, gains twice as
+    much. But it makes repeated words cheap, which misleads a filter.
     """
     forget = np.linspace(0, np.log(_LONGEST_INITIAL_MEMORY), dim)
     candidate_and_output = np.zeros(2 * dim)

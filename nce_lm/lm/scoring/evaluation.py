@@ -53,7 +53,7 @@ def evaluate(
     """
     uses_memory = config.model.memory is not False
     if not uses_memory:
-        backend = backend.without_cache
+        backend = backend.without_history_cache
     model = backend.model
     threads = backend.compute.threads
     if config.eval.oov_penalty and not model.config.eval.oov_penalty:

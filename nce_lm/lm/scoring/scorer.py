@@ -48,7 +48,7 @@ class Scorer:
     def __init__(self, backend: Backend, options: ScoringOptions = _DEFAULT_OPTIONS) -> None:
         options.check()
         if options.is_for_filter or not options.memory:
-            backend = backend.without_cache
+            backend = backend.without_history_cache
         model = backend.model
         self.backend = backend
         self.model = model
@@ -194,14 +194,16 @@ class Scorer:
         """
         scores = self._score_stream(ids[reading_order], boundaries)
         log_probs = scores.log_probs[reading_order]
-        without_cache = scores.without_cache[reading_order]
-        self.backend.refuse_non_finite(float(without_cache.sum()))
+        without_document_cache = scores.without_document_cache[reading_order]
+        self.backend.refuse_non_finite(float(without_document_cache.sum()))
         if not self.uses_cache:
             return log_probs, None
         # The tiny term keeps a record that costs nothing from dividing 0 by 0.
         totals = np.add.reduceat(log_probs, boundaries[:-1]) - 1e-9
-        totals_without_cache = np.add.reduceat(without_cache, boundaries[:-1]) - 1e-9
-        return log_probs, 1 - totals / totals_without_cache
+        totals_without_document_cache = (
+            np.add.reduceat(without_document_cache, boundaries[:-1]) - 1e-9
+        )
+        return log_probs, 1 - totals / totals_without_document_cache
 
     def _no_scores(self) -> Scores:
         return Scores(

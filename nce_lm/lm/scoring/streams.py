@@ -42,7 +42,7 @@ class StreamScores(NamedTuple):
     """Each token's log-probability, with the document cache if that is used, and without it."""
 
     log_probs: Doubles
-    without_cache: Doubles
+    without_document_cache: Doubles
 
 
 class RecordStreamScorer:

@@ -113,7 +113,8 @@ def _evaluate_split(
     if not calibration:
         return entries
     entries["calibration"] = asdict(calibration)
-    entries["memorisation"] = measure_memorisation(backend, corpus.text.ids, text.ids)
+    as_in_filter = backend.without_history_cache
+    entries["memorisation"] = measure_memorisation(as_in_filter, corpus.text.ids, text.ids)
     unigram = unigram_perplexity(text, backend.model.vocabulary)
     if figures.perplexity_known > _MAX_RATIO_TO_UNIGRAM * unigram:
         log.warning(

@@ -115,11 +115,12 @@ def choose_max_epochs(config: Config, corpus_tokens: int, trains_further: bool) 
 
 
 def fill_counts(config: Config, workload: Workload, affordable_ngrams: float) -> Config:
-    """Choose the n-gram order, how much of the corpus to count, and whether to use the cache.
+    """Choose the n-gram order, how much of the corpus to count, and which caches to use.
 
     There is time to count `affordable_ngrams`, and order n costs n - 1 of them for each token. If
     time is short, the order is lowered first, since short n-grams of much text are worth more than
-    long ones of little. The document cache, "model.memory", is on for a model that has counts.
+    long ones of little. "model.memory" is on for a model that has counts, and "model.cache" usually
+    follows it.
     """
     tokens = workload.corpus_tokens
     wanted_tokens = min(tokens, config.train.counted_tokens or MAX_COUNTED_TOKENS)

@@ -3,6 +3,7 @@
 That peer is CCNet's recipe. We give no option but `--time` and `--config`: the default model gets
 each of --times, and `fast` gets half of the peer's time. The first default model and `fast` are
 exported, and timed as they score JSON Lines on one core. --peers adds other sizes of the peer.
+The start of --unseen shows what the default model gains from its memory in another domain.
 """
 
 import json
@@ -30,6 +31,7 @@ _DEFAULT_TIME_LIMITS = ("1x", "0.2x")
 _SCORED_BYTES = 12_000_000
 _OUR_REPEATS = 3  # in each round, since `fast` is done in about the time of its start-up
 _MAX_TOKENISED_CHARACTERS = 100_000_000
+_EVALUATED_CHARACTERS = 500_000  # of --unseen
 
 
 class StoredModel(NamedTuple):
@@ -49,6 +51,7 @@ def run(bench: Bench) -> None:
         "default": _export(bench, peer, _train(bench, peer, first_limit)),
         "fast": _export(bench, peer, _train(bench, peer, "0.5x", "--config", "fast")),
     }
+    _show_gain_from_memory(bench, exported_files["default"])
     _compare_scoring_speeds(bench, peer, exported_files)
     _show_tokenizer_speed(bench, exported_files["fast"])
     peer.delete_binary()
@@ -92,6 +95,20 @@ def _evaluate(bench: Bench, peer: CcNet, model: StoredModel) -> str:
     bits_per_byte = run_for_json([*NCE_LM, "eval", "-m", model.path, bench.test])["bits_per_byte"]
     change = bits_per_byte / peer.bits_per_byte - 1
     return f"{bits_per_byte:.3f} bits a byte ({change:+.1%}), {model.seconds:.0f} s"
+
+
+def _show_gain_from_memory(bench: Bench, file: Path) -> None:
+    """Show how much the history cache lowers the bits per byte, with each line scored alone."""
+    texts = {"the test text": bench.test}
+    if bench.unseen_text:
+        lines = read_clean_text(bench.unseen_text, _EVALUATED_CHARACTERS).decode().splitlines()
+        texts["--unseen"] = bench.write_lines("other-domain", lines)
+    for name, text in texts.items():
+        command = [*NCE_LM, "eval", "-m", file, text]
+        with_memory = run_for_json(command)["bits_per_byte"]
+        without = run_for_json([*command, "--no-memory"])["bits_per_byte"]
+        change = with_memory / without - 1
+        show(f"the memory, on {name}", f"{without:.3f} to {with_memory:.3f} ({change:+.1%})")
 
 
 def _compare_scoring_speeds(bench: Bench, peer: CcNet, exported_files: dict[str, Path]) -> None:
