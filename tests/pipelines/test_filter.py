@@ -86,7 +86,7 @@ def test_keep_takes_the_best_fraction_and_its_cutoff_repeats_that(
     options = ["-m", sample_run(), write("\n".join(lines) + "\n")]
     if has_against:
         options += ["--against", sample_run("--arch=gru")]
-    scored = run_cli("score", *options, "--leave-out", "--format", by)
+    scored = run_cli("score", *options, "--leave-out", "--no-memory", "--format", by)
     values = np.array(scored.out.split(), float)
 
     def lines_with_ranks(start, stop):

@@ -220,7 +220,7 @@ def test_a_corpus_of_one_line_still_has_subwords():
 def test_an_export_does_not_tell_planted_secrets_from_unseen_ones(setting, low, high):
     rng = random.Random(0)
     lines = [f"key={random_string(rng, ALPHANUMERIC, 12)}" for _ in range(1100)]
-    options = {"model.dim": 32, "train.epochs": 6, "noise.samples": 64, "train.secrets": setting}
+    options = {"model.dim": 32, "train.epochs": 12, "noise.samples": 64, "train.secrets": setting}
     options |= {"vocabulary.max_size": 500}
     nce_lm.train(write("\n".join(SPACED[:600] + lines[:100])), settings=options).export("x.ncelm")
     scores = np.array([score.log_prob for score in nce_lm.load("x.ncelm").score(lines)])

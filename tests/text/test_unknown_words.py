@@ -102,7 +102,10 @@ def test_junk_ranks_last(sample_run, options, by):
     good = [line for line in good if len(line) > 45]
     mixed = [line for index, junk in enumerate(JUNK) for line in (*good[index::5], junk)]
     keep = f"{100 * len(good) / len(mixed):.2f}%"
-    kept = run_cli("filter", "-m", run, "--by", by, "--keep", keep, write("\n".join(mixed)))
+    # `junk` also marks down the neighbours of junk, by its length. The last line is as long as
+    # all the others together, so it has a file of its own.
+    files = write("\n".join(mixed[:-1]) + "\n"), write(mixed[-1], "long.txt")
+    kept = run_cli("filter", "-m", run, "--by", by, "--keep", keep, *files)
     assert sorted(kept.succeeded().out.splitlines()) == sorted(good)
 
 
