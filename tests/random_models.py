@@ -88,9 +88,8 @@ def random_case(seed):
     if order:
         counts = count_ngrams(np.concatenate(random_lines(rng, 300, size)), order, END, size)
         weights["gate.sharpness"] = np.array(0.8, np.float32)
-        weights["gate.corrections"] = rng.normal(size=weights["gate.corrections"].shape).astype(
-            np.float32
-        )
+        corrections = rng.normal(size=weights["gate.corrections"].shape)
+        weights["gate.corrections"] = corrections.astype(np.float32)
     if is_compressed:
         weights = quantise_weights(weights, tier_starts=sorted(rng.integers(size, size=3)))
         if order:

@@ -163,7 +163,8 @@ class Model:
         # These are the fields of `ScoringOptions`, in order. A plain tuple is quicker to make, and
         # is the same key in `_scorers`.
         leave_out_mode = "always" if leave_out else "never"
-        options = (log_z, oov_penalty, leave_out_mode, bos, eos, context, memory, False)
+        is_for_filter = False
+        options = (log_z, oov_penalty, leave_out_mode, bos, eos, context, memory, is_for_filter)
 
         # Programs often score one short line at a time. Once there is a scorer for the options,
         # such a line goes straight to the core. The shortcut gives None for a text it cannot score.
@@ -381,7 +382,10 @@ class Model:
 
 
 class _ModelWithoutHistoryCache(Model):
-    """See `Model._without_history_cache`. It is a class of its own so that a pickle says so."""
+    """A model whose history cache always stays empty.
+
+    A plain `Model` is unpickled by loading its file again, which would turn the cache back on.
+    """
 
     def __init__(self, original: Model) -> None:
         backend = original._backend.without_history_cache

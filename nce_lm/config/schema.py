@@ -91,7 +91,10 @@ class ModelConfig:
 
     @property
     def uses_cache(self) -> bool:
-        """Whether that cache is used. A model may have inherited one, and have no memory."""
+        """Whether scoring uses the history cache.
+
+        A model can get a cache from `--init-from`, and yet be trained with `--no-memory`.
+        """
         return self.has_cache and self.memory is not False
 
     @property

@@ -87,7 +87,7 @@ def score(
             f"--format {format} is for language models. Leave it out, or choose jsonl or records."
         )
     scoring = streams.scoring_options(call, log_z, leave_out, bos=not no_bos, eos=not no_eos)
-    # Of the formats, only `junk` has no other use than filtering, so it is computed as in `filter`.
+    # `junk` is only ever used to filter, so it must give the same figures as `filter` does.
     scoring = scoring._replace(is_for_filter=format == JUNK)
     chosen = streams.ChosenModel(model, against, scoring, classifier, label)
 

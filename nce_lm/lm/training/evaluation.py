@@ -113,8 +113,9 @@ def _evaluate_split(
     if not calibration:
         return entries
     entries["calibration"] = asdict(calibration)
-    as_in_filter = backend.without_history_cache
-    entries["memorisation"] = measure_memorisation(as_in_filter, corpus.text.ids, text.ids)
+    # This figure is for `filter`, which scores without the history cache.
+    filter_backend = backend.without_history_cache
+    entries["memorisation"] = measure_memorisation(filter_backend, corpus.text.ids, text.ids)
     unigram = unigram_perplexity(text, backend.model.vocabulary)
     if figures.perplexity_known > _MAX_RATIO_TO_UNIGRAM * unigram:
         log.warning(

@@ -29,7 +29,8 @@ _MAX_COUNTING_FRACTION = 0.7  # Of a time limit.
 _MIN_TRAINED_TOKENS = 1000  # However short the time is, the epochs are not cut once under this.
 # For each second of a time limit, this many of a parent's tokens may count in sizing the ln Z head.
 _INHERITED_TOKENS_PER_SECOND = 200_000
-# One thread of a CPU takes about 20 times as long to train on this many tokens as to save a word.
+# Between two saves, each CPU thread trains on at least this many tokens for each word of the
+# vocabulary. That takes about 20 times as long as the save.
 _TOKENS_PER_SAVED_WORD = 2
 
 
