@@ -108,6 +108,7 @@ WORD_VECTORS = Kind(
         "train.time",
         "train.seed",
         "train.row_learning_rate",
+        "train.prepared_bytes",
         "vectors.",
         "runtime.device",
         "runtime.threads",

@@ -159,6 +159,8 @@ class TrainConfig:
     weight_decay: Penalty | None = None
     row_weight_decay: Penalty | None = None
     activation_penalty: Penalty | None = None  # the weight of the hidden vectors' mean square
+    # At most about this much of the corpus is used at all. A short `time` sets it.
+    prepared_bytes: Annotated[int, between(1000, 2**62)] | None = None
     # At most this many of the corpus's tokens go into the n-gram counts.
     counted_tokens: Annotated[int, between(1, 4_000_000_000)] | None = None
     repeats: Literal["thin", "keep"] = "thin"  # whether to drop copies of lines: `text/repeats`

@@ -61,6 +61,9 @@ def find_line_ends(text: bytes | _Bytes, /) -> _Int64s:
 def find_line_ends_in_ids(ids: NDArray[np.int32], end_id: int, /) -> _Int64s:
     """Return the position just after each `end_id`."""
 
+def hash_lines(text: bytes, line_ends: _Int64s, /) -> NDArray[np.uint64]:
+    """Return a hash of each line, given the offset just after each."""
+
 def read_regular_rows(
     lines: bytes, delimiter: int, column: int, num_columns: int, /
 ) -> tuple[_Bytes, _Int64s]:
@@ -87,6 +90,13 @@ class NearCopySearch:
     def find_copies(self, min_copied_fraction: float, /) -> _Int64s:
         """Return the near copies' start and end offsets, as [lines, 2]."""
 
+class WordScreen:
+    """Picks the words that are spelt unlike those of a sample. See text/word_screen.h."""
+
+    def __init__(self, sample: bytes, /) -> None: ...
+    def find_odd_words(self, text: bytes, /) -> _Int64s:
+        """Return the start and the end of each run of such words, as [runs, 2]."""
+
 class WordTable:
     """Numbers distinct words from 0, in the order in which they are added."""
 
@@ -95,6 +105,10 @@ class WordTable:
         """Return the length of all the words, with a space after each."""
     def find_or_add_all(self, text: bytes, /) -> _Int32s:
         """Return the index of each word and line end of a clean text, adding those that are new."""
+    def look_up_each(self, words: list[str], adds_new_words: bool, /) -> _Int32s:
+        """Return each word's index. A new word is either added, or gets -1."""
+    def words(self) -> list[str]:
+        """Return the word that has each index."""
     def spellings_from(self, first_index: int, /) -> _Bytes:
         """Return the words from that index on, each followed by a space."""
 
@@ -245,14 +259,16 @@ class TrieWalk:
     def next(self, max_ngrams: int, /) -> tuple[_Int32s, _Int64s]:
         """Return the next [n-grams, order] words and their counts, which are empty at the end."""
 
-class TrieBuilder:
-    """Packs n-grams into the arrays of a trie. See ngrams/trie_builder.h."""
+class LevelPacker:
+    """Packs n-grams into the arrays of one level of a trie. See ngrams/level_packer.h."""
 
-    def __init__(self, order: int, vocab_size: int, adds_to_prefixes: bool, /) -> None: ...
+    def __init__(
+        self, level: int, order: int, vocab_size: int, adds_to_prefixes: bool, /
+    ) -> None: ...
     def add(self, words: _Int32s, counts: _Int64s, /) -> None:
         """Append [order, n-grams] words, which must come in dictionary order."""
-    def finish(self) -> _Int64s:
-        """Complete the arrays, and return the size of each level."""
+    def finish(self) -> int:
+        """Complete the arrays, and return the number of nodes."""
     def take_array(self, index: int, /) -> _Int64s:
         """Remove and return what has been packed of one array since the last call."""
 

@@ -28,13 +28,14 @@
 #include "ngrams/hash_index_builder.h"
 #include "ngrams/indexing.h"
 #include "ngrams/leave_out.h"
+#include "ngrams/level_packer.h"
 #include "ngrams/pruning.h"
-#include "ngrams/trie_builder.h"
 #include "ngrams/word_probs.h"
 #include "text/bpe_learner.h"
 #include "text/cleaning.h"
 #include "text/json_escapes.h"
 #include "text/line_ends.h"
+#include "text/line_hashes.h"
 #include "text/near_copies.h"
 #include "text/numbers.h"
 #include "text/query_formatter.h"
@@ -43,6 +44,7 @@
 #include "text/searching.h"
 #include "text/token_lists.h"
 #include "text/word_encoder.h"
+#include "text/word_screen.h"
 #include "vectors/bags.h"
 #include "vectors/parsing.h"
 #include "vectors/subwords.h"
@@ -154,6 +156,23 @@ void construct_character_classes(CharacterClasses* self, const nb::object& class
   });
 }
 
+vector<i32> look_up_strings(WordTable& table, const nb::list& strings, bool adds_new_words) {
+  vector<Text> words;
+  words.reserve(strings.size());
+  for (const nb::handle string : strings) {
+    words.push_back(convert<Text>(string));
+  }
+  return table.look_up_each(words, adds_new_words);
+}
+
+nb::list list_words(const WordTable& table) {
+  nb::list words;
+  for (i64 index = 0; index < table.size(); ++index) {
+    words.append(table[index]);
+  }
+  return words;
+}
+
 void bind_text(nb::module_& core) {
   nb::class_<CharacterClasses>(core, "CharacterClasses")
       .def("__init__", &construct_character_classes);
@@ -163,6 +182,7 @@ void bind_text(nb::module_& core) {
   core.def("unquote_json_strings", &unquote_json_strings, NO_GIL);
   core.def("find_line_ends", &find_line_ends, NO_GIL);
   core.def("find_line_ends_in_ids", &find_line_ends_in_ids, NO_GIL);
+  core.def("hash_lines", &hash_lines, NO_GIL);
   core.def("read_regular_rows", &read_regular_rows, NO_GIL);
   core.def("is_utf8", &is_utf8, NO_GIL);
   core.def("format_numbers", &format_numbers, NO_GIL);
@@ -172,12 +192,17 @@ void bind_text(nb::module_& core) {
       .def(nb::init<In<u8>, i64, i64, In<i64>>(), nb::keep_alive<1, 2>(), NO_GIL)
       .def("record_anchors", &NearCopySearch::record_anchors, NO_GIL)
       .def("find_copies", &NearCopySearch::find_copies, NO_GIL);
+  nb::class_<WordScreen>(core, "WordScreen")
+      .def(nb::init<In<u8>>(), NO_GIL)
+      .def("find_odd_words", &WordScreen::find_odd_words, NO_GIL);
 
   nb::class_<WordTable>(core, "WordTable")
       .def(nb::init<>())
       .def("__len__", &WordTable::size)
       .def("num_bytes", &WordTable::num_bytes)
       .def("find_or_add_all", &WordTable::find_or_add_all, NO_GIL)
+      .def("look_up_each", &look_up_strings)
+      .def("words", &list_words)
       .def("spellings_from", &WordTable::spellings_from);
   nb::class_<WordEncoder>(core, "WordEncoder")
       .def(nb::init<In<u8>, In<i32>, i64, In<i32>, In<float>>(), nb::keep_alive<1, 5>(),
@@ -275,11 +300,11 @@ void bind_ngrams(nb::module_& core) {
       .def(nb::init<const Trie&, i64, In<u16>, i64>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
       .def("next", &TrieWalk::next, NO_GIL);
-  nb::class_<TrieBuilder>(core, "TrieBuilder")
-      .def(nb::init<i64, i64, bool>())
-      .def("add", &TrieBuilder::add, NO_GIL)
-      .def("finish", &TrieBuilder::finish, NO_GIL)
-      .def("take_array", &TrieBuilder::take_array);
+  nb::class_<LevelPacker>(core, "LevelPacker")
+      .def(nb::init<i64, i64, i64, bool>())
+      .def("add", &LevelPacker::add, NO_GIL)
+      .def("finish", &LevelPacker::finish, NO_GIL)
+      .def("take_array", &LevelPacker::take_array);
   core.def("read_ngrams", &read_ngrams, NO_GIL);
   core.def("read_sort_keys", &read_sort_keys, NO_GIL);
   core.def("group_by_bucket", &group_by_bucket, NO_GIL);

@@ -123,7 +123,7 @@ def _write_ids_and_vocabulary(
     text: CleanText, tokenizer: Tokenizer, recipe: Recipe, folder: Path, workers: int
 ) -> tuple[Vocabulary, dict[str, int]]:
     """Encode the text into the folder. Return its vocabulary, and the count of every token."""
-    counter = WordCounter()
+    counter = WordCounter(workers)
     with (folder / IDS_FILE).open("wb+") as file:
         encoded = encode_to_file(text, tokenizer, counter.assign_ids, file, workers)
         with progress_task("Building the vocabulary"):
@@ -199,7 +199,7 @@ def _refuse_text_without_spaces(
 
 
 def _count_long_words(counts: dict[str, int]) -> int:
-    return sum(count for token, count in counts.items() if token.startswith(LONG_WORD_PREFIX))
+    return sum(counts[token] for token in counts if token.startswith(LONG_WORD_PREFIX))
 
 
 def _count_unknown_words(counts: dict[str, int], vocabulary: Vocabulary) -> int:

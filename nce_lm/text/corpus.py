@@ -63,6 +63,7 @@ class Corpus:
     replaced_fraction: float | None  # the fraction that looked like secrets, if those were replaced
     entry_key: str  # the name of its entry in the corpus cache
     resume_key: str  # a hash of the text and the settings, by which a resumed run knows them
+    max_bytes: int | None = None  # the size that the given text was cut down to, if it was
 
     @cached_property
     def counts(self) -> Integers:

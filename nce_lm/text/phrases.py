@@ -37,7 +37,7 @@ _BLOCK_IDS = 1 << 23
 def find_phrases(config: TextConfig, min_count: int, text: CleanText, workers: int) -> str:
     """Return the definition of a `PhraseTokenizer`: the text's phrases, commonest first."""
     tokenizer = make_tokenizer(replace(config, phrases=False), None)
-    counter = WordCounter()
+    counter = WordCounter(workers)
     with tempfile.TemporaryFile() as file:
         ids = encode_to_file(text, tokenizer, counter.assign_ids, file, workers).ids
         count_by_word = counter.count_tokens(file)

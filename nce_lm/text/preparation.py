@@ -8,14 +8,15 @@ There are three ways to the corpus, from the quickest to the slowest:
 3. There is no such entry, so `building.py` builds it.
 """
 
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from nce_lm.base import units
 from nce_lm.base.errors import NceLmError, log
-from nce_lm.base.names import option
+from nce_lm.base.names import option, setting_name
 from nce_lm.base.paths import cache_folder
 from nce_lm.config.schema import Config, Context
 from nce_lm.io.documents import CleanText
@@ -29,6 +30,7 @@ from nce_lm.text.building import MIN_BYTES_TO_HOLD_OUT, build_corpus
 from nce_lm.text.corpus import Corpus, load_corpus
 from nce_lm.text.definitions import add_whisper_prefix_space, choose_bpe_size, find_definition
 from nce_lm.text.recipe import Recipe, Thinning
+from nce_lm.text.shortening import choose_prepared_bytes, shorten
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.text.vocabulary import Vocabulary
 from nce_lm.text.word_lists import read_word_list
@@ -47,6 +49,7 @@ def prepare_corpus(
     adds_words: bool = False,
     resumed_definition: str | None = None,
     for_vectors: bool = False,
+    deadline: float | None = None,
     workers: int = 1,
     stack: ExitStack | None = None,
 ) -> Corpus:
@@ -62,6 +65,8 @@ def prepare_corpus(
         adds_words: Whether this text's new words are added to the inherited vocabulary.
         resumed_definition: A resumed run's subwords or phrases, which are then not learnt again.
         for_vectors: Whether the tokenizer `auto` should suit word vectors.
+        deadline: When the run must end, by `time.monotonic`. If that is too soon for the whole
+            text, only a part is prepared. A given "train.prepared_bytes" decides that instead.
         workers: The number of threads or processes to use.
         stack: The corpus's files stay in the cache at least until this closes.
     """
@@ -92,24 +97,30 @@ def prepare_corpus(
         files_key = cache.make_files_key(sources)
         shortcut_key = _make_shortcut_key(files_key, sources, recipe, context, for_vectors)
 
-        key = _follow_shortcut(shortcut_key, sources, config, lease) if files_key else None
+        max_bytes = config.train.prepared_bytes
+        key = None
+        if files_key and not max_bytes:  # A shortcut leads only to the whole text.
+            key = _follow_shortcut(shortcut_key, sources, config, lease)
         if key:
             log.info(f"Found the prepared corpus in the cache, {folder}")
         else:
             reading = read_clean_text(sources, config.input, config.text, workers, folder, context)
             with reading as (text, error_counts):
                 _refuse_too_small(text, sources, hold_out)
-                recipe = _choose_tokenizer(recipe, text, for_vectors)
-                key = _find_or_build_entry(text, recipe, workers, lease)
+                if deadline and not max_bytes:
+                    max_bytes = choose_prepared_bytes(text, deadline - time.monotonic(), workers)
+                with _cut_down(text, max_bytes, folder) as used_text:
+                    recipe = _choose_tokenizer(recipe, used_text, for_vectors)
+                    key = _find_or_build_entry(used_text, recipe, workers, lease)
             files_are_unchanged = files_key and files_key == cache.make_files_key(sources)
-            if files_are_unchanged:
+            if files_are_unchanged and not max_bytes:
                 _write_shortcut(shortcut_key, key, error_counts)
             if file_states:
                 log.info(f"Cached the prepared corpus in {folder} (safe to delete)")
 
         cache.record_origin(key, file_states)
         cache.evict_entries(key, max_cache_bytes)
-        return load_corpus(folder / key, config)
+        return replace(load_corpus(folder / key, config), max_bytes=max_bytes)
 
 
 def open_prepared_corpus(key: str, config: Config) -> Corpus:
@@ -172,6 +183,20 @@ def _follow_shortcut(
                 RecordReader(sources[0], config.input)
                 return key
     return None
+
+
+def _cut_down(
+    text: CleanText, max_bytes: int | None, folder: Path | None
+) -> AbstractContextManager[CleanText]:
+    """Return a context that yields the text, or a part of it if it is over that size."""
+    if max_bytes is None or text.size <= max_bytes:
+        return nullcontext(text)
+    log.warning(
+        f"only {units.format_size(max_bytes)} of the corpus's {units.format_size(text.size)} are "
+        f"used, in stretches from all over it. A longer {option('--time')} or a higher "
+        f"{setting_name('train.prepared_bytes')} would use more."
+    )
+    return shorten(text, max_bytes, folder)
 
 
 def _choose_tokenizer(recipe: Recipe, text: CleanText, for_vectors: bool) -> Recipe:

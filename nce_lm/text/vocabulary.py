@@ -6,6 +6,7 @@ word. `</s>` and the unknown word are always among them, at the positions that t
 
 import re
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -83,25 +84,27 @@ class Vocabulary:
         literal `<s>` or `</s>` inside a line is just an unknown word.
         """
         if fixed_words is None:
-            candidates = [word for word, count in counts.items() if count >= config.min_count]
+            candidates, min_count = counts, config.min_count
         else:
-            candidates = list(set(fixed_words))
+            candidates, min_count = {word: counts.get(word, 0) for word in fixed_words}, 0
         special_tokens = {START, END, LINE_END, unk}
-        # A token with a space is the placeholder for a word that is too long: see LONG_WORD_PREFIX.
-        candidates = sorted(
-            word
-            for word in candidates
-            if len(word) <= MAX_WORD_LENGTH and " " not in word and word not in special_tokens
-        )
+        words_by_count = defaultdict(list)
+        for word, count in candidates.items():
+            # A token with a space stands for a word that is too long: see LONG_WORD_PREFIX.
+            is_too_long = len(word) > MAX_WORD_LENGTH or " " in word
+            if count >= min_count and not is_too_long and word not in special_tokens:
+                words_by_count[count].append(word)
 
-        candidate_counts = np.array([counts.get(word, 0) for word in candidates], np.int64)
+        words: list[str] = []
+        word_counts: list[int] = []
         max_words = (config.max_size or _UNLIMITED_SIZE) - 2  # </s> and `unk` take two entries
-        kept = np.argsort(-candidate_counts, kind="stable")[:max_words]
-        words = [candidates[index] for index in kept.tolist()]
-        word_counts = candidate_counts[kept].tolist()
+        for count in sorted(words_by_count, reverse=True):
+            kept = sorted(words_by_count[count])[: max_words - len(words)]
+            words += kept
+            word_counts += [count] * len(kept)
 
         num_distinct = len(counts) - len(counts.keys() & {LINE_END, unk})
-        num_folded = num_distinct - int(np.count_nonzero(word_counts))
+        num_folded = num_distinct - (len(words) - word_counts.count(0))
         end_count = counts.get(LINE_END, 0)
         unk_count = sum(counts.values()) - end_count - sum(word_counts)
         _insert_in_order(words, word_counts, END, end_count)
@@ -113,7 +116,7 @@ class Vocabulary:
         cls, words: Iterable[str], counts: Iterable[int], unk: str, num_folded_words: int
     ) -> "Vocabulary":
         """Return the vocabulary of exactly those words, in the order given."""
-        table = "".join(map("{}\t{}\n".format, words, counts))
+        table = "".join([f"{word}\t{count}\n" for word, count in zip(words, counts, strict=True)])
         return cls(table.encode(), unk, num_folded_words)
 
     @classmethod
@@ -203,6 +206,12 @@ class Vocabulary:
         The token `LINE_END` has the id of </s>. A literal </s> inside a line is an unknown word.
         """
         return np.fromiter(map(self._id_by_token.get, tokens, repeat(OUT_OF_VOCABULARY)), np.int32)
+
+    def list_tokens(self) -> tuple[list[str], list[int]]:
+        """Return every token that `encode` knows, and the id of each."""
+        tokens = [*self.words, *self.apostrophe_variants]
+        tokens[self.end_id] = LINE_END
+        return tokens, [*range(len(self)), *self.apostrophe_variants.values()]
 
     def encode_for_scoring(self, tokens: Sequence[str]) -> Ids:
         """Return each token's id. An unknown word's is negative, and holds its spelling's cost.
@@ -297,10 +306,8 @@ class Vocabulary:
 
     @cached_property
     def _id_by_token(self) -> dict[str, int]:
-        ids = dict(zip(self.words, range(len(self)), strict=True))
-        ids[LINE_END] = ids.pop(END)
-        ids.update(self.apostrophe_variants)
-        return ids
+        tokens, ids = self.list_tokens()
+        return dict(zip(tokens, ids, strict=True))
 
 
 def smoothed_unigram(counts: Integers | Doubles) -> Doubles:

@@ -10,9 +10,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nce_lm.base import units
 from nce_lm.base.errors import log, requiring_extra
 from nce_lm.base.names import option
 from nce_lm.config.contradictions import refuse_contradictions
+from nce_lm.config.keys import with_settings
 from nce_lm.config.kinds import LANGUAGE_MODEL, WORD_VECTORS
 from nce_lm.config.schema import Config, Context
 from nce_lm.io.documents import CleanText
@@ -77,6 +79,7 @@ def prepare_job(
             workers = runtime.threads * ranks.local_count  # The other ranks are only waiting.
             corpus, held_out = _read_texts(start, workers, stack)
             ranks.gather(corpus.entry_key)
+            config = with_settings(config, {"train.prepared_bytes": corpus.max_bytes})
         else:
             leaders_key = ranks.gather("")[0]
             corpus, held_out = open_prepared_corpus(leaders_key, config), {}
@@ -148,6 +151,9 @@ def _load_or_build_corpus(start: _Start, workers: int, stack: ExitStack) -> Corp
             parent = resumed  # It has its parent's words, and that model may be gone by now.
     if not job.kind.has_validation or config.train.repeats == "keep":
         thinning = None
+    deadline = None
+    if config.train.time and not resumed:
+        deadline = job.started + units.parse_duration(config.train.time)
     # A cached corpus is dropped if the file that it inherited its words from has changed.
     parent_file = job.init_from
     if isinstance(parent, StoredModel):
@@ -164,6 +170,7 @@ def _load_or_build_corpus(start: _Start, workers: int, stack: ExitStack) -> Corp
         adds_words=job.add_words and not resumed,
         resumed_definition=resumed.tokenizer.definition if resumed else None,
         for_vectors=job.kind is WORD_VECTORS,
+        deadline=deadline,
         workers=workers,
         stack=stack,
     )

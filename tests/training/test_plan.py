@@ -77,15 +77,15 @@ def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
     assert order_and_counted(10**5) == order_and_counted(10**9) == (5, 4 * 10**9)
     assert order_and_counted(10**11) == (0, None)
     assert order_and_counted(10**11, "model.ngrams=4") == (4, 4 * 10**9)
-    assert order_and_counted(10**8, "train.time=15s") == (4, 4 * 10**9)
-    assert order_and_counted(10**9, "train.time=60s") == (3, pytest.approx(7 * 10**8))
+    assert order_and_counted(10**8, "train.time=20s") == (4, 4 * 10**9)
+    assert order_and_counted(10**9, "train.time=60s") == (3, pytest.approx(5.1 * 10**8))
 
 
 @pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])
 @pytest.mark.parametrize("budget", ["train.seed=0", "train.epochs=1e-6", "train.time=30d"])
 def test_any_plan_is_complete_and_valid(tokens, budget):
     config = plan_for(budget, tokens=tokens).config
-    unused = {"train.time", "model.span"}
+    unused = {"train.time", "train.prepared_bytes", "model.span"}
     if not config.model.ngrams:
         unused.add("train.counted_tokens")
     planned = [key for key in KEYS if key.startswith(("model", "noise", "train"))]

@@ -105,6 +105,17 @@ vector<i32> WordTable::find_or_add_all(In<u8> text) {
   return indices;
 }
 
+vector<i32> WordTable::look_up_each(In<Text> words, bool adds_new_words) {
+  constexpr i64 PREFETCH_DISTANCE = 16;
+  vector<i32> indices(words.size());
+  std::array<u8, HashedWord::MIN_READABLE_BYTES> buffer;
+  for (i64 i = 0; i < len(words); ++i) {
+    prefetch_slot(hash_unpadded(words[min(i + PREFETCH_DISTANCE, len(words) - 1)], buffer));
+    indices[i] = i32(adds_new_words ? find_or_add(words[i]) : find(words[i]));
+  }
+  return indices;
+}
+
 vector<u8> WordTable::spellings_from(i64 first_index) const {
   return {spellings.begin() + offsets.at(first_index), spellings.begin() + num_bytes()};
 }

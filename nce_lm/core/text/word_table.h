@@ -62,6 +62,9 @@ class WordTable {
 
   // Returns the index of each word of a clean text, and adds those that are new.
   vector<i32> find_or_add_all(In<u8> text);
+  // Returns the index of each word, which may have any bytes. A new word is added if it
+  // `adds_new_words`, and otherwise gets NONE.
+  vector<i32> look_up_each(In<Text> words, bool adds_new_words);
   // Returns the words from that index on, each followed by a space.
   vector<u8> spellings_from(i64 first_index) const;
 

@@ -1,8 +1,8 @@
 """Counts the n-grams of a corpus of any length, on every core and in bounded memory.
 
 It is an external bucket sort. Each position in the text has one n-gram, which is as long as the
-order and the end of its line allow. Shorter n-grams are prefixes of those, and the trie's builder
-adds them up.
+order and the end of its line allow. Shorter n-grams are prefixes of those, and are added up as
+the trie is packed.
 
 1. A sample of the n-grams divides dictionary order into *buckets* of about equal size.
 2. One pass over the text writes each position to a temporary file, grouped by its bucket.
@@ -110,7 +110,13 @@ def count_ngrams(
 
         min_counts = unpruned_min_counts(order)
         return build_trie(
-            count_buckets(), min_counts, vocabulary_size, end_id, folder, adds_to_prefixes=True
+            count_buckets(),
+            min_counts,
+            vocabulary_size,
+            end_id,
+            folder,
+            adds_to_prefixes=True,
+            threads=threads,
         )
 
 

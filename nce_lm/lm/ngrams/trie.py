@@ -7,8 +7,10 @@ when the levels are laid end to end, so a word's id is the same as in the vocabu
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -184,40 +186,59 @@ def build_trie(
     folder: Path | None = None,
     *,
     adds_to_prefixes: bool = False,
+    threads: int = 1,
 ) -> Trie:
     """Pack n-grams that come in dictionary order. The order of the trie is len(min_counts) - 1.
 
     With `adds_to_prefixes`, each n-gram's count is also added to its prefixes, which then need not
-    be listed.
+    be listed. Each level can use one of the threads.
 
     Memory stays bounded, because the arrays are written to files in `folder` as they grow, and are
     then mapped. The files have no names, so they vanish however the process ends.
     """
     order = len(min_counts) - 1
-    builder = core.TrieBuilder(order, vocabulary_size, adds_to_prefixes)
     with ExitStack() as stack:
-        files = {
-            name: stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            for name in _array_names(order)
-        }
+        writers = []
+        for level in range(order):
+            packer = core.LevelPacker(level, order, vocabulary_size, adds_to_prefixes)
+            files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in _LEVEL_ARRAYS]
+            writers.append(_LevelWriter(packer, files))
 
-        def write_packed_data() -> None:
-            for index, file in enumerate(files.values()):
-                file.write(builder.take_array(index).data)
-                file.flush()
-
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
         for words, counts in chunks:
-            builder.add(np.ascontiguousarray(words), np.ascontiguousarray(counts))
-            write_packed_data()
-        level_sizes = builder.finish()
-        write_packed_data()
-        arrays: dict[str, Array] = {
-            name: np.memmap(file, np.int64, "r") for name, file in files.items()
-        }
-    arrays["sizes"] = level_sizes
+            chunk = Ngrams(np.ascontiguousarray(words), np.ascontiguousarray(counts))
+            for task in [pool.submit(writer.add, chunk) for writer in writers]:
+                task.result()
+
+        level_sizes = [writer.finish() for writer in writers]
+        mapped = [np.memmap(file, np.int64, "r") for writer in writers for file in writer.files]
+    arrays: dict[str, Array] = dict(zip(_array_names(order), mapped, strict=True))
+    arrays["sizes"] = np.array(level_sizes, np.int64)
     arrays["is_whole"] = np.array([adds_to_prefixes], np.int64)
     arrays["floors"] = min_counts
     return Trie(arrays, end_id)
+
+
+class _LevelWriter(NamedTuple):
+    """Packs one level of a trie into a file for each of `_LEVEL_ARRAYS`."""
+
+    packer: core.LevelPacker
+    files: Sequence[IO[bytes]]
+
+    def add(self, chunk: Ngrams) -> None:
+        self.packer.add(chunk.words, chunk.counts)
+        self._write_packed_data()
+
+    def finish(self) -> int:
+        """Complete the files, and return the number of the level's nodes."""
+        num_nodes = self.packer.finish()
+        self._write_packed_data()
+        return num_nodes
+
+    def _write_packed_data(self) -> None:
+        for index, file in enumerate(self.files):
+            file.write(self.packer.take_array(index).data)
+            file.flush()
 
 
 def _array_names(order: int) -> list[str]:

@@ -25,7 +25,8 @@ from nce_lm.lm.training.settings import (
 )
 from nce_lm.lm.training.speed import CountingSpeed, Speed
 
-_MAX_COUNTING_FRACTION = 0.7  # Of a time limit.
+# Of the time left. In a very short run the counts are worth more than the training.
+_MAX_COUNTING_FRACTION = 0.85
 _MIN_TRAINED_TOKENS = 1000  # However short the time is, the epochs are not cut once under this.
 # For each second of a time limit, this many of a parent's tokens may count in sizing the ln Z head.
 _INHERITED_TOKENS_PER_SECOND = 200_000
@@ -111,7 +112,7 @@ class _Planner:
         self._inheritance = inheritance
         self._speed = Speed(runtime)
         self._memory = runtime.memory()
-        self._counting_speed = CountingSpeed(inheritance.ngrams)
+        self._counting_speed = CountingSpeed(inheritance.ngrams, runtime.threads)
         self._max_epochs = choose_max_epochs(config, tokens, inheritance.trains_further)
 
     def plan(self) -> Plan:

@@ -15,7 +15,9 @@ from nce_lm.lm.training.core_learner import can_train_in_core, count_shards
 from nce_lm.lm.training.learner import batch_tokens, noise_words_per_token
 
 # Counting.
-_SECONDS_PER_NGRAM = 3e-8  # To count and to store one. Each of its repeats costs this again.
+# The time to count and to store an n-gram. Each of its repeats costs this again.
+_SERIAL_SECONDS_PER_NGRAM = 1e-8
+_PARALLEL_SECONDS_PER_NGRAM = 4e-8
 _SECONDS_PER_MERGED_NGRAM = 2e-7  # For each distinct n-gram of either side.
 
 # Training in torch.
@@ -43,9 +45,9 @@ _SECONDS_PER_HEAD_STEP = 7e-4
 class CountingSpeed:
     """The cost of counting a corpus's n-grams, and of merging them with those of any parent."""
 
-    def __init__(self, inherited_ngrams: int) -> None:
+    def __init__(self, inherited_ngrams: int, threads: int) -> None:
         self.fixed_seconds = _SECONDS_PER_MERGED_NGRAM * inherited_ngrams
-        self.seconds_per_ngram = _SECONDS_PER_NGRAM
+        self.seconds_per_ngram = _SERIAL_SECONDS_PER_NGRAM + _PARALLEL_SECONDS_PER_NGRAM / threads
         if inherited_ngrams:
             self.seconds_per_ngram += _SECONDS_PER_MERGED_NGRAM / 2  # About half are distinct.
 

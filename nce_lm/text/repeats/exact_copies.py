@@ -13,15 +13,18 @@ low bits. The keys are in mapped files, since RAM may not hold them all.
 
 import tempfile
 from collections.abc import Iterator
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
+from nce_lm import core
 from nce_lm.base.arrays import Booleans, Integers
 from nce_lm.base.progress import progress_task
+from nce_lm.base.workers import batched_by_size, map_in_threads
 from nce_lm.io.chunks import Chunk, split_chunks
 from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.repeats.byte_model import MAX_COINCIDENCE_BITS, ByteModel
@@ -49,11 +52,11 @@ class LineCounts(NamedTuple):
     repeated_fraction: float  # the fraction of the bytes that are in a line that has come before
 
 
-def count_lines(text: CleanText, folder: Path | None) -> LineCounts:
+def count_lines(text: CleanText, folder: Path | None, threads: int = 1) -> LineCounts:
     """Count the copies of each line, using temporary files in `folder`."""
     with progress_task("Finding repeats", text.size) as update:
         with tempfile.TemporaryFile(dir=folder) as file:  # the mapping outlives it
-            for bytes_read, keys in _hash_lines(text):
+            for bytes_read, keys in _iterate_line_keys(text, threads):
                 file.write(keys.data)
                 update(bytes_read)
             file.flush()
@@ -136,23 +139,30 @@ def _split_lines(document: Iterator[bytes]) -> Iterator[tuple[Chunk, list[bytes]
         yield chunk, lines
 
 
-def _hash_lines(text: CleanText) -> Iterator[tuple[int, Integers]]:
+def _iterate_line_keys(text: CleanText, threads: int) -> Iterator[tuple[int, Integers]]:
     """For each chunk in which lines end, yield the bytes read so far and those lines' keys."""
+    chunks = (chunk for blocks in text.documents() for chunk in split_chunks(blocks, _CHUNK_BYTES))
+    groups = batched_by_size(chunks, lambda chunk: len(chunk.data), _CHUNK_BYTES // 2)
+    hashed_groups = map_in_threads(lambda group: list(map(_hash_chunk, group)), groups, threads)
+
     bytes_read = 0
-    unfinished_hash = 0  # of the earlier chunks of a long line; it seeds the hash of the next
-    for document in text.documents():
-        for chunk, lines in _split_lines(document):
-            bytes_read += len(chunk.data)
-            hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64, len(lines))
-            lengths = np.fromiter(map(len, lines), np.int64, len(lines)) + 1
-            if not chunk.opens_line:
-                hashes[0] = xxhash.xxh3_64_intdigest(lines[0], unfinished_hash)
-                lengths[0] = _MAX_LENGTH
-            if chunk.closes_line:
-                keys = (hashes.view(np.int64) << _LENGTH_BITS) | lengths.clip(max=_MAX_LENGTH)
-                yield bytes_read, keys
-            else:
-                unfinished_hash = int(hashes[0])
+    unfinished_hash = 0  # of the earlier chunks of a long line
+    for chunk, hashes, lengths in chain.from_iterable(hashed_groups):
+        bytes_read += len(chunk.data)
+        if not chunk.opens_line:
+            hashes[0] = xxhash.xxh3_64_intdigest(hashes[0].tobytes(), seed=unfinished_hash)
+            lengths[0] = _MAX_LENGTH
+        if chunk.closes_line:
+            keys = (hashes.view(np.int64) << _LENGTH_BITS) | lengths.clip(max=_MAX_LENGTH)
+            yield bytes_read, keys
+        else:
+            unfinished_hash = int(hashes[0])
+
+
+def _hash_chunk(chunk: Chunk) -> tuple[Chunk, NDArray[np.uint64], Integers]:
+    """Return the chunk, and its lines' hashes and lengths. A part of a long line is one item."""
+    ends = core.find_line_ends(chunk.data) if chunk.closes_line else np.array([len(chunk.data)])
+    return chunk, core.hash_lines(chunk.data, ends), np.diff(ends, prepend=0)
 
 
 def _count_keys(line_keys: Integers, folder: Path | None) -> LineCounts:

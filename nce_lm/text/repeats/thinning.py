@@ -36,7 +36,7 @@ def thin_repeats(
         tempfile.TemporaryFile(dir=folder) as exact_output,
         tempfile.TemporaryFile(dir=folder) as near_output,
     ):
-        line_counts = count_lines(text, folder)
+        line_counts = count_lines(text, folder, threads)
         repeated_fraction = line_counts.repeated_fraction
         text = _drop_exact_copies(text, line_counts, exact_output)
         if drops_near_copies:

@@ -8,7 +8,6 @@ Start with `replacing.py`, which goes through a corpus. It uses:
 
     strings.py       finds random strings, by the model of spelling in `characters.py`
     passphrases.py   finds runs of random words
-    screening.py     narrows the search in a large corpus
     substitutes.py   makes up the replacements
     words.py         splits text into words, and knows which of them several lines have
     spans.py         arrays of ranges in a text, which all of those work with

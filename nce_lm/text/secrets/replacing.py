@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from nce_lm import core
 from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.base.progress import progress_task
 from nce_lm.base.workers import map_in_threads
 from nce_lm.io.chunks import split_chunks
 from nce_lm.io.documents import CleanText, Span
 from nce_lm.text.secrets.passphrases import PassphraseFinder
-from nce_lm.text.secrets.screening import Screen
 from nce_lm.text.secrets.spans import (
+    Excerpt,
     ScoredSpans,
     Spans,
     cut_long_lines,
@@ -41,7 +42,8 @@ _OUTLIER_EXTRA_ALLOWANCE = 2.5
 COMMON_FORMAT_STRINGS = 500
 
 # Looking at every word would double the time to prepare a corpus. So a larger one than this is not
-# searched for passphrases, and is screened before it is searched for strings.
+# searched for passphrases, and only the words that `core.WordScreen` picks are searched for
+# strings.
 LARGE_CORPUS_BYTES = 32_000_000
 
 # Screening works on bytes, so it is used only if the text is mostly ASCII.
@@ -49,7 +51,7 @@ _SCREENED_MIN_ASCII_FRACTION = 0.9
 _SAMPLE_BYTES = 2 << 20
 _SAMPLE_BLOCKS = 256
 _CHUNK_BYTES = 1 << 19
-_SCREENED_CHUNK_BYTES = 1 << 21
+_SCREENED_CHUNK_BYTES = 1 << 22
 _SPANS_AT_ONCE = 1 << 16
 _DIGITS = string.digits.encode()
 _LETTERS_AND_DIGITS = string.ascii_letters.encode() + _DIGITS
@@ -149,7 +151,7 @@ class _Finder:
                 self.known_words, self.known_words.split(sample)
             )
         elif np.mean(np.frombuffer(sample, np.uint8) < 0x80) > _SCREENED_MIN_ASCII_FRACTION:
-            self._screen = Screen(self.ordinary_text)
+            self._screen = core.WordScreen(self.ordinary_text)
             self.chunk_bytes = _SCREENED_CHUNK_BYTES
 
     def search(self, chunk: tuple[int, bytes]) -> tuple[int, _Candidates, _Candidates]:
@@ -157,7 +159,8 @@ class _Finder:
         offset, data = chunk
         passphrases = ScoredSpans.empty()
         if self._screen:
-            excerpt = self._screen.select_odd_words(data)
+            odd_words = Spans(*self._screen.find_odd_words(data).reshape(-1, 2).T)
+            excerpt = Excerpt(np.frombuffer(data, np.uint8), odd_words)
             strings = excerpt.map_to_whole_text(
                 self._string_finder.find(self.known_words.split(excerpt.text))
             )
