@@ -90,8 +90,8 @@ class ModelConfig:
         return bool(self.cache and self.ngrams)
 
     @property
-    def uses_cache(self) -> bool:
-        """Whether scoring uses the history cache.
+    def fills_cache(self) -> bool:
+        """Whether scoring puts words into the history cache. If not, that stays empty.
 
         A model can get a cache from `--init-from`, and yet be trained with `--no-memory`.
         """

@@ -373,7 +373,9 @@ HISTORY_CACHE_SIZE: int
 class HistoryCache:
     """Predicts a history's own words again. Threads may share it. See lm/history_cache.h."""
 
-    def __init__(self, log_unigram: _Floats, end_id: int, unk_id: int, is_filled: bool, /) -> None:
+    def __init__(
+        self, log_unigram: _Floats, end_id: int, unk_id: int, fills_cache: bool, /
+    ) -> None:
         """If it is not filled, it stays as empty as at the start of a line."""
     def compute_evidence(
         self, ids: _Int32s, document_starts: _Int64s, positions: _Int64s, /

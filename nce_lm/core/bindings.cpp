@@ -366,9 +366,9 @@ nb::tuple score_text(Scorer& scorer, const WordEncoder& encoder, In<u8> text) {
 }
 
 void construct_cache_settings(CacheSettings* self, In<float> log_unigram, i32 end_id, i32 unk_id,
-                              bool is_filled) {
+                              bool fills_cache) {
   require(min(end_id, unk_id) >= 0 && max(end_id, unk_id) < len(log_unigram));
-  new (self) CacheSettings{log_unigram, end_id, unk_id, is_filled ? HISTORY_CACHE_SIZE : 0};
+  new (self) CacheSettings{log_unigram, end_id, unk_id, fills_cache ? HISTORY_CACHE_SIZE : 0};
 }
 
 void bind_lm_scoring(nb::module_& core) {

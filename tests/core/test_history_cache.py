@@ -14,8 +14,8 @@ UNIGRAM = zipf(SIZE) ** 3 / (zipf(SIZE) ** 3).sum()  # Its frequencies span the 
 LINES = np.zeros(0, np.int64)  # With no starts of documents, each line is a history.
 
 
-def make_cache(is_filled=True):
-    return core.HistoryCache(np.log(UNIGRAM).astype(np.float32), END_ID, UNK_ID, is_filled)
+def make_cache(fills_cache=True):
+    return core.HistoryCache(np.log(UNIGRAM).astype(np.float32), END_ID, UNK_ID, fills_cache)
 
 
 def repetitive_text(seed):
@@ -68,7 +68,7 @@ def test_a_distribution_has_the_votes_of_both_components():
     np.testing.assert_allclose(
         make_cache().compute_distribution(ids, 0.3, 0.7), expected, rtol=1e-4
     )
-    assert not make_cache(is_filled=False).compute_distribution(ids, 0.3, 0.7).any()
+    assert not make_cache(fills_cache=False).compute_distribution(ids, 0.3, 0.7).any()
 
 
 @pytest.mark.parametrize(("ids", "position"), [([2, SIZE], 1), ([2, 3], 2), ([2, 3], -1)])
@@ -82,13 +82,13 @@ def cases_with_cache(count):
     return [next(case for case in cases if case[0].config.model.has_cache) for _ in range(count)]
 
 
-@pytest.mark.parametrize("is_filled", [True, False])
-def test_steps_add_up_to_a_line_that_is_longer_than_the_cache(is_filled):
+@pytest.mark.parametrize("fills_cache", [True, False])
+def test_steps_add_up_to_a_line_that_is_longer_than_the_cache(fills_cache):
     for model, lines in cases_with_cache(4):
         words = np.concatenate([line[:-1] for line in lines * 4])[: core.HISTORY_CACHE_SIZE + 90]
         line = np.append(words, np.int32(END_ID))
         assert len(line) > core.HISTORY_CACHE_SIZE + 90
-        backend = core_backend(model) if is_filled else core_backend(model).without_history_cache
+        backend = core_backend(model) if fills_cache else core_backend(model).without_history_cache
         step = backend.step_function(EXACT)
         states = [backend.start_state]
         log_probs = []

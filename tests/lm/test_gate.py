@@ -62,10 +62,10 @@ def test_the_correction_finds_the_gate_weights_that_made_the_text():
     uncorrected = gate(hidden, features)
     output = GateOutput(
         logits=uncorrected.logits.where(uncorrected.is_unmasked, -math.inf).numpy(),
-        count_log_probs=uncorrected.features.count_log_probs.numpy(),
+        observed_log_probs=uncorrected.features.observed_log_probs.numpy(),
         num_known_contexts=uncorrected.num_known_contexts.int().numpy(),
     )
-    corrections, fitted_log_probs = GateFitter(output, softmax_log_probs, order=2).fit()
+    corrections, fitted_log_probs = GateFitter(output, softmax_log_probs, gate.shape).fit()
 
     state = gate.state_dict()
     for name, array in corrections.items():

@@ -157,8 +157,8 @@ class NaiveStep:
         moved = 1 - self.MIN_SOFTMAX_WEIGHT
         softmax_probs = softmax_probs.detach() * (moved * (losses.detach() - losses)).exp()
         # With trigrams, the last four features are the log-probabilities under the counts.
-        count_probs = batch.gate_features[..., -4:].exp().flatten(0, 1)
-        component_probs = torch.cat([softmax_probs[:, None], count_probs], 1)
+        observed_probs = batch.gate_features[..., -4:].exp().flatten(0, 1)
+        component_probs = torch.cat([softmax_probs[:, None], observed_probs], 1)
         gate_weights = self.model.gate(hidden, batch.gate_features).log_weights.exp().flatten(0, 1)
         log_likelihood = (gate_weights * component_probs).sum(1).log().mean()
         return -moved * losses.mean() - log_likelihood

@@ -390,15 +390,15 @@ inline double BatchShard::differentiate_mixture(i64 token, i64 row, float softma
   const float* probs = gate_inputs.probs[token];
   const float softmax_logit = logits[SOFTMAX_COMPONENT];
   Floats odds_sums{};
-  Floats count_terms{};  // Σ o·p without the softmax, whose entry in `probs` is 0
+  Floats observed_terms{};  // Σ o·p without the softmax, whose entry in `probs` is 0
   for (i64 i = 0; i < padded_components; i += LANES) {
     const Floats odds = exp(load(logits + i) - softmax_logit) * load(presences + i);
     store(logits + i, odds);
     odds_sums += odds;
-    count_terms += odds * load(probs + i);
+    observed_terms += odds * load(probs + i);
   }
   const float total_odds = reduce_sum(odds_sums);
-  const float total_terms = reduce_sum(count_terms) + softmax_prob;
+  const float total_terms = reduce_sum(observed_terms) + softmax_prob;
 
   const float token_weight = 1 / float(settings.window * settings.num_sequences);
   for (i64 i = 0; i < padded_components; i += LANES) {

@@ -211,22 +211,22 @@ void Gate::compute_weights(View hidden, const GateEvidence& evidence, i64 num_to
 [[gnu::noinline]] void Gate::mix(View mixture_weights, const GateEvidence& evidence, i64 num_tokens,
                                  float* log_probs, float* softmax_posteriors) const {
   for (i64 i = 0; i < num_tokens; i += LANES) {
-    Floats count_term{};
+    Floats observed_term{};
     for (i64 level = 0; level < layout.num_levels; ++level) {
       const Floats count = load(evidence.counts.ngram_counts[level] + i);
       const Floats per_repeat = load(mixture_weights[layout.discounted_component(level)] + i);
       const Floats per_successor = load(mixture_weights[layout.uniform_component(level)] + i);
-      count_term += if_positive(count, (count - 1) * per_repeat + per_successor);
+      observed_term += if_positive(count, (count - 1) * per_repeat + per_successor);
     }
     if (layout.has_cache) {
       const Floats word_weight = load(mixture_weights[layout.cached_word_component()] + i);
       const Floats phrase_weight = load(mixture_weights[layout.cached_phrase_component()] + i);
-      count_term += word_weight * load(evidence.cache.word_probs() + i);
-      count_term += phrase_weight * load(evidence.cache.phrase_probs() + i);
+      observed_term += word_weight * load(evidence.cache.word_probs() + i);
+      observed_term += phrase_weight * load(evidence.cache.phrase_probs() + i);
     }
     const Floats log_softmax_term =
         load(mixture_weights[SOFTMAX_COMPONENT] + i) + load(log_probs + i);
-    const MixtureProb mixture = add_terms(log_softmax_term, count_term);
+    const MixtureProb mixture = add_terms(log_softmax_term, observed_term);
     store(log_probs + i, mixture.log_prob);
     store(softmax_posteriors + i, mixture.softmax_posterior);
   }

@@ -4,7 +4,8 @@
 // Each length of context gives two *components* of the mixture. The *discounted* one is in
 // proportion to each successor's count minus one, and the *uniform* one is even over the
 // successors. A model may have two more components, from the history's own words
-// (history_cache.h). The gate weights are a softmax over the components' logits:
+// (history_cache.h). All but the softmax are *observed* components, since they have only words that
+// were seen. The gate weights are a softmax over the components' logits:
 //
 //   logits = output(relu(from_counts(features) + from_hidden(hidden vector))) + ln(presence)
 //
@@ -158,11 +159,11 @@ struct MixtureProb {
 };
 
 // Adds the two terms of a word's probability. The softmax's is a logarithm, since it may be too
-// small for a float, and it stays one if the counts have nothing to add.
-inline MixtureProb add_terms(Floats log_softmax_term, Floats count_term) {
+// small for a float, and it stays one if the observed components have nothing to add.
+inline MixtureProb add_terms(Floats log_softmax_term, Floats observed_term) {
   const Floats softmax_term = exp(log_softmax_term);
-  const Floats prob = softmax_term + count_term;
-  return {if_positive(count_term, log(prob), log_softmax_term), softmax_term / prob};
+  const Floats prob = softmax_term + observed_term;
+  return {if_positive(observed_term, log(prob), log_softmax_term), softmax_term / prob};
 }
 
 }  // namespace NCE_ISA

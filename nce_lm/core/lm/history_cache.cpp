@@ -194,19 +194,10 @@ void HistoryCache::describe_word(i32 word, CacheEvidence evidence) const {
 
 vector<float> compute_cache_evidence(const CacheSettings& settings, In<i32> ids,
                                      In<i64> document_starts, In<i64> positions) {
-  constexpr i64 MAX_RUN_LENGTH = 4096;  // It bounds the words that are loaded at once.
   vector<float> rows(CacheEvidence::NUM_ROWS * positions.size());
-  const CacheEvidence evidence{{rows.data(), len(positions)}};
-  HistoryCache cache(settings);
-  for (i64 token = 0; token < len(positions);) {
-    const i64 max_length = min(len(positions) - token, MAX_RUN_LENGTH);
-    i64 length = 1;
-    while (length < max_length && positions[token + length] == positions[token] + length) {
-      ++length;
-    }
-    cache.describe_text(ids, document_starts, positions[token], length, evidence.from(token));
-    token += length;
-  }
+  const auto position_at = [&](i64 token) { return positions[token]; };
+  HistoryCache(settings).describe_positions(ids, document_starts, len(positions), position_at,
+                                            {{rows.data(), len(positions)}});
   return rows;
 }
 

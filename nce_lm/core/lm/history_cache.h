@@ -80,6 +80,24 @@ class HistoryCache {
   void describe_text(In<i32> ids, In<i64> document_starts, i64 first, i64 count,
                      CacheEvidence evidence, i64 column_step = 1);
 
+  // Does the same for `count` tokens anywhere in the text, of which the ith is at `position_at(i)`.
+  // It is quickest where they follow one another.
+  template <class PositionAt> void describe_positions(In<i32> ids, In<i64> document_starts,
+                                                      i64 count, PositionAt position_at,
+                                                      CacheEvidence evidence, i64 column_step = 1) {
+    constexpr i64 MAX_RUN_LENGTH = 4096;  // It bounds the words that are loaded at once.
+    for (i64 token = 0; token < count;) {
+      const i64 max_length = min(count - token, MAX_RUN_LENGTH);
+      i64 length = 1;
+      while (length < max_length && position_at(token + length) == position_at(token) + length) {
+        ++length;
+      }
+      describe_text(ids, document_starts, position_at(token), length,
+                    evidence.from(token * column_step), column_step);
+      token += length;
+    }
+  }
+
   // Takes as its history the words that follow the last line end among these, and describes that
   // history in the first column of the evidence. The next two functions are about that history.
   void read_history(In<i32> latest_words, CacheEvidence evidence);

@@ -108,15 +108,8 @@ void LeaveOneOutInputs::assemble_text(const i64* positions, i64 step_stride) {
 void LeaveOneOutInputs::search_histories(const i64* positions, i64 step_stride) {
   for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
     const auto position_at = [&](i64 step) { return positions[step * step_stride + sequence]; };
-    for (i64 step = 0; step < window;) {
-      i64 length = 1;
-      while (step + length < window && position_at(step + length) == position_at(step) + length) {
-        ++length;
-      }
-      cache.describe_text(corpus.ids, corpus.document_starts, position_at(step), length,
-                          evidence.cache.from(step * num_sequences + sequence), num_sequences);
-      step += length;
-    }
+    cache.describe_positions(corpus.ids, corpus.document_starts, window, position_at,
+                             evidence.cache.from(sequence), num_sequences);
     for (i64 step = 0; step < window; ++step) {
       if (position_at(step) % EMPTY_CACHE_PERIOD == 0) {
         evidence.cache.clear_column(step * num_sequences + sequence);

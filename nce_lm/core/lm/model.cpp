@@ -79,7 +79,7 @@ std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits
   const GateEvidence evidence(gate_layout, CHUNK_SIZE);
 
   vector<float> logits;
-  vector<float> count_log_probs;
+  vector<float> observed_log_probs;
   vector<i32> num_known_contexts;
   for (i64 first = 0; first < num_tokens; first += CHUNK_SIZE) {
     const i64 chunk_size = min(num_tokens - first, CHUNK_SIZE);
@@ -96,13 +96,13 @@ std::tuple<vector<float>, vector<float>, vector<i32>> Model::compute_gate_logits
         const float logit = workspace.learnt_logits[component][token] + prior;
         logits.push_back(prior > MASKED_LOGIT ? logit : -INFINITY);
         if (component != SOFTMAX_COMPONENT) {
-          count_log_probs.push_back(std::log(workspace.inputs.probs[component][token]));
+          observed_log_probs.push_back(std::log(workspace.inputs.probs[component][token]));
         }
       }
       num_known_contexts.push_back(i32(workspace.num_known_contexts[token]));
     }
   }
-  return {std::move(logits), std::move(count_log_probs), std::move(num_known_contexts)};
+  return {std::move(logits), std::move(observed_log_probs), std::move(num_known_contexts)};
 }
 
 }  // namespace NCE_ISA

@@ -126,7 +126,7 @@ NextWordPredictor::NextWordPredictor(const Model& model, const LinearLayer& outp
       mixture_weights(model.gate_layout.num_components(), 1),
       batch_hidden(BATCH_ROWS + 1, model.network.dim),
       batch_scores(Matrix::with_odd_stride(BATCH_ROWS, model.vocab_size)),
-      count_probs(padded(model.vocab_size)) {
+      observed_probs(padded(model.vocab_size)) {
   if (model.trie != nullptr) {
     count_reader.emplace(*model.trie, nullptr);  // Only the trie can list successors.
   }
@@ -203,19 +203,19 @@ void NextWordPredictor::compute_distributions(const Histories& histories, Out<fl
         const float per_repeat = prob_per_repeat(level);
         const float per_successor = prob_per_successor(level);
         model.trie->for_each_successor(matches[level].context, [&](i64 word, i64 count) {
-          count_probs[word] += per_repeat * float(count - 1) + per_successor;
+          observed_probs[word] += per_repeat * float(count - 1) + per_successor;
         });
       }
     }
-    for_each_cached_vote([&](i32 word, float prob) { count_probs[word] += prob; });
+    for_each_cached_vote([&](i32 word, float prob) { observed_probs[word] += prob; });
 
     const float top_score = max_score(scores, vocab_size);
     const vector<double> block_sums = sum_exp_blocks(scores, vocab_size, top_score);
     const double log_z = top_score + std::log(std::reduce(block_sums.begin(), block_sums.end()));
     const auto shift = float(log_softmax_weight() - log_z);
     for (i64 i = 0; i < vocab_size; i += LANES) {
-      store(scores + i, add_terms(load(scores + i) + shift, load(&count_probs[i])).log_prob);
-      store(&count_probs[i], Floats{});
+      store(scores + i, add_terms(load(scores + i) + shift, load(&observed_probs[i])).log_prob);
+      store(&observed_probs[i], Floats{});
     }
     std::copy_n(scores, vocab_size, &log_probs[row * vocab_size]);
   });
@@ -243,7 +243,7 @@ vector<double> NextWordPredictor::compute_set_log_probs(const Histories& histori
 // The components lie end to end from 0 to 1, with the softmax last. If `uniform` falls in one of
 // the others, this returns the word there. Otherwise it returns NONE, and rescales `uniform` to
 // say where it falls within the softmax.
-i32 NextWordPredictor::sample_counts(const NgramMatch* matches, double& uniform) const {
+i32 NextWordPredictor::sample_observed(const NgramMatch* matches, double& uniform) const {
   double start = 0;
   for (i64 level = 0; level < model.gate_layout.num_levels; ++level) {
     const NgramMatch& match = matches[level];
@@ -281,7 +281,7 @@ vector<i32> NextWordPredictor::sample(const Histories& histories, In<double> uni
   vector<i32> words(uniforms.size());
   vector<i64> softmax_rows;
   for (i64 row = 0; row < len(words); ++row) {
-    words[row] = sample_counts(weigh_components(histories, row), positions[row]);
+    words[row] = sample_observed(weigh_components(histories, row), positions[row]);
     if (words[row] == NONE) {
       softmax_rows.push_back(row);
     }

@@ -87,7 +87,7 @@ class NextWordPredictor {
   float prob_per_repeat(i64 level) const;
   float prob_per_successor(i64 level) const;
   template <class Visit> void for_each_cached_vote(Visit visit) const;
-  i32 sample_counts(const NgramMatch* matches, double& uniform) const;
+  i32 sample_observed(const NgramMatch* matches, double& uniform) const;
 
   const Model& model;
   const LinearLayer& output_layer;
@@ -99,7 +99,7 @@ class NextWordPredictor {
   Matrix mixture_weights;  // of the history in hand
   Matrix batch_hidden;
   Matrix batch_scores;
-  AlignedFloats count_probs;  // for each word. It is all zeros between histories.
+  AlignedFloats observed_probs;  // for each word. It is all zeros between histories.
 };
 
 // Runs the network alone, a word at a time, in one thread.

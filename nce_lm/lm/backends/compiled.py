@@ -103,7 +103,7 @@ class CoreBackend(NetworkBackend):
         """Raise ValueError or LookupError if the model's arrays do not fit each other."""
         self.model = model
         self.compute = compute
-        self.fills_cache = fills_cache and model.config.model.uses_cache
+        self.fills_cache = fills_cache and model.config.model.fills_cache
         self.max_history = None if self.fills_cache else model.config.model.span
         self._core_model = make_core_model(model, self.fills_cache)
         # Every state ends with this tag, a hash of the vocabulary and of a few trained weights.
@@ -168,12 +168,12 @@ class CoreBackend(NetworkBackend):
 
     def run_gate(self, hidden: Floats, matches: Matches, cache: Floats | None) -> GateOutput:
         counts = matches.token_counts().array
-        logits, count_log_probs, num_known = self._core_model.compute_gate_logits(
+        logits, observed_log_probs, num_known = self._core_model.compute_gate_logits(
             hidden, counts, _NO_FLOATS if cache is None else cache
         )
         one_row_each = (len(hidden), -1)
         return GateOutput(
-            logits.reshape(one_row_each), count_log_probs.reshape(one_row_each), num_known
+            logits.reshape(one_row_each), observed_log_probs.reshape(one_row_each), num_known
         )
 
     @cached_property

@@ -36,7 +36,7 @@ class GateOutput(NamedTuple):
     """
 
     logits: Floats  # [tokens, components], with -inf for a masked component
-    count_log_probs: Floats  # [tokens, components - 1]: under each component but the softmax
+    observed_log_probs: Floats  # [tokens, components - 1]: under each component but the softmax
     num_known_contexts: Ids  # [tokens]: how many of the token's contexts the corpus has
 
 
@@ -51,7 +51,7 @@ class NetworkBackend(Backend):
     @property
     @abstractmethod
     def without_history_cache(self) -> "NetworkBackend":
-        """See `Backend`. That of a single model is a single model's too."""
+        """The backend of the same network, in which the history cache always stays empty."""
 
     @abstractmethod
     def weight(self, name: str) -> Floats:

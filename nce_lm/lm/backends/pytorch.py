@@ -72,7 +72,7 @@ class TorchBackend(NetworkBackend):
         self.runtime = compute.runtime
         self.module = module or self._load_module()
         self.num_ranks = self.runtime.ranks.count
-        self.fills_cache = fills_cache and model.config.model.uses_cache
+        self.fills_cache = fills_cache and model.config.model.fills_cache
         self.max_history = None if self.fills_cache else self.module.network.reach
         self.start_state = _History((model.vocabulary.end_id,))
         self._normalisers: dict[LogZMethod, Normaliser] = {}
@@ -131,7 +131,7 @@ class TorchBackend(NetworkBackend):
         weights = self._gate_weights(hidden, matches, cache)
         return GateOutput(
             logits=_to_numpy(weights.logits.where(weights.is_unmasked, -torch.inf)),
-            count_log_probs=_to_numpy(weights.features.count_log_probs),
+            observed_log_probs=_to_numpy(weights.features.observed_log_probs),
             num_known_contexts=_to_numpy(weights.num_known_contexts.int()),
         )
 
@@ -346,8 +346,8 @@ def _to_token_scores(positions: Indices, prediction: Prediction) -> TokenScores:
     # The longest context's uniform component has every n-gram that was counted at least once, and
     # its discounted component those that were counted at least twice.
     features = gated.gate_weights.features
-    count_log_probs = features.count_log_probs[..., : 2 * features.num_contexts]
-    has_token = count_log_probs.isfinite().int()
+    observed_log_probs = features.observed_log_probs[..., : 2 * features.num_contexts]
+    has_token = observed_log_probs.isfinite().int()
     in_discounted, in_uniform = has_token.chunk(2, -1)  # Each is [tokens, contexts].
     longest_counts = _to_numpy(in_discounted[..., -1] + in_uniform[..., -1])
     return TokenScores(

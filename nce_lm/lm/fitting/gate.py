@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from nce_lm.base.arrays import Doubles
 from nce_lm.lm.backends.network import GateOutput
+from nce_lm.lm.nn.architectures import GateShape
 from nce_lm.storage.tensors import Arrays
 
 SHARPNESS = "gate.sharpness"
@@ -33,13 +34,13 @@ _PRIOR_TOKENS = 10
 class GateFitter:
     """Holds what the gate and each component make of the tokens of one text."""
 
-    def __init__(self, gate: GateOutput, softmax_log_probs: Doubles, order: int) -> None:
-        self._num_groups = order  # From none of the contexts known to all of them.
+    def __init__(self, gate: GateOutput, softmax_log_probs: Doubles, shape: GateShape) -> None:
+        self._num_groups = shape.num_contexts + 1  # From none of the contexts known to all of them.
         self._is_masked = np.isneginf(gate.logits)
         self._logits = np.where(self._is_masked, 0, gate.logits).astype(np.float64)
         self._num_known = gate.num_known_contexts
         # Each token's probabilities are divided by its highest, since all may be very small.
-        component_log_probs = np.column_stack([softmax_log_probs, gate.count_log_probs])
+        component_log_probs = np.column_stack([softmax_log_probs, gate.observed_log_probs])
         self._log_scales = component_log_probs.max(1)
         self._scaled_probs = np.exp(component_log_probs - self._log_scales[:, None])
 

@@ -15,6 +15,7 @@ from nce_lm.config.schema import Config, Context
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend, NetworkOutput
 from nce_lm.lm.fitting.gate import CORRECTIONS, SHARPNESS, GateFitter
+from nce_lm.lm.nn.architectures import GateShape
 from nce_lm.lm.scoring.overlap import Overlap
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.encoded_text import EncodedText
@@ -67,7 +68,7 @@ def _mix_in_counts(
     overlap.add(longest_ngram_counts=matches.ngram_count[-1])
     with np.errstate(all="ignore"):
         gate = network.run_gate(output.hidden, matches, network.cache_evidence(text, context))
-        fitter = GateFitter(gate, output.log_probs, model.order)
+        fitter = GateFitter(gate, output.log_probs, GateShape.of(model.config.model))
         if overlap.is_large:
             # Text that is also in the corpus would teach the gate to trust the counts alone.
             return {}, fitter.log_probs(network.weight(SHARPNESS), network.weight(CORRECTIONS))

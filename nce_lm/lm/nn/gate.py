@@ -11,7 +11,8 @@ after a context, the 2N - 1 components are, in this order:
     for each context, "uniform": even over the words with c(w) > 0     N - 1 components
 
 A model with a *history cache* has two more, which predict the history's own words and phrases
-again. `core/lm/history_cache.h` computes those.
+again. `core/lm/history_cache.h` computes those. All the components but the softmax are called
+*observed*, since they have only words that were seen, in the corpus or in the history.
 
 Any absolute discount is a blend of a context's two components, so the gate in effect learns to
 smooth the counts. A component that has no words is *masked*: its gate weight is zero.
@@ -118,7 +119,7 @@ class GateFeatures(NamedTuple):
 
     inputs: Tensor  # [..., inputs]
     priors: Tensor  # [..., components]
-    count_log_probs: Tensor  # [..., components - 1]
+    observed_log_probs: Tensor  # [..., components - 1]
     num_contexts: int
 
     @property
@@ -211,8 +212,8 @@ class Gate(nn.Module):
     def mix(self, hidden: Tensor, features: Tensor, softmax_log_probs: Tensor) -> GatedPrediction:
         """Return ln Σ_i π_i · p_i(y) for each target y, given its ln p₀(y) under the softmax."""
         weights: GateWeights = self(hidden, features)
-        count_log_probs = weights.features.count_log_probs
-        component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), count_log_probs], -1)
+        observed_log_probs = weights.features.observed_log_probs
+        component_log_probs = torch.cat([softmax_log_probs.unsqueeze(-1), observed_log_probs], -1)
         log_probs = (weights.log_weights + component_log_probs).logsumexp(-1)
         return GatedPrediction(log_probs, component_log_probs, weights)
 
@@ -220,5 +221,5 @@ class Gate(nn.Module):
         """Return views of the three sections of `gate_features`."""
         shape = self.shape
         widths = [shape.num_inputs, shape.num_components, shape.num_components - 1]
-        inputs, priors, count_log_probs = features.split(widths, -1)
-        return GateFeatures(inputs, priors, count_log_probs, shape.num_contexts)
+        inputs, priors, observed_log_probs = features.split(widths, -1)
+        return GateFeatures(inputs, priors, observed_log_probs, shape.num_contexts)

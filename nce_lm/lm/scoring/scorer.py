@@ -54,7 +54,7 @@ class Scorer:
         self.model = model
         self.options = options
         self.tokenizer = model.tokenizer
-        self.uses_cache = uses_document_cache(model, options.context, options.memory)
+        self.uses_document_cache = uses_document_cache(model, options.context, options.memory)
         # Whether a line has its start and its end, in the direction that the model reads.
         self._reverses = model.config.text.reverse
         self.has_line_start = options.eos if self._reverses else options.bos
@@ -145,7 +145,9 @@ class Scorer:
         return make_leave_one_out_scorer(self.backend, self._method, context, is_corpus) or plain
 
     def _make_stream_scorer(self) -> RecordStreamScorer:
-        return RecordStreamScorer(self._score_tokens, self.model, self._method, self.uses_cache)
+        return RecordStreamScorer(
+            self._score_tokens, self.model, self._method, self.uses_document_cache
+        )
 
     def _make_shortcut(self) -> Callable[[bytes], ShortTextScore | None]:
         is_plain = isinstance(self._score_tokens, PlainScorer) and self.options.context == "line"
@@ -196,7 +198,7 @@ class Scorer:
         log_probs = scores.log_probs[reading_order]
         without_document_cache = scores.without_document_cache[reading_order]
         self.backend.refuse_non_finite(float(without_document_cache.sum()))
-        if not self.uses_cache:
+        if not self.uses_document_cache:
             return log_probs, None
         # The tiny term keeps a record that costs nothing from dividing 0 by 0.
         totals = np.add.reduceat(log_probs, boundaries[:-1]) - 1e-9
@@ -213,5 +215,5 @@ class Scorer:
             token_log_probs=np.zeros(0),
             boundaries=np.zeros(1, np.intp),
             last_lines=np.zeros(0, np.intp),
-            repetitions=np.zeros(0) if self.uses_cache else None,
+            repetitions=np.zeros(0) if self.uses_document_cache else None,
         )

@@ -49,12 +49,16 @@ class RecordStreamScorer:
     """Scores each record as a document of its own. Threads may share it."""
 
     def __init__(
-        self, score_tokens: TokenScorer, model: ScoringModel, method: LogZMethod, uses_cache: bool
+        self,
+        score_tokens: TokenScorer,
+        model: ScoringModel,
+        method: LogZMethod,
+        uses_document_cache: bool,
     ) -> None:
         self.score_tokens = score_tokens
         self.model = model
         self.method = method
-        self.uses_cache = uses_cache
+        self.uses_document_cache = uses_document_cache
 
     def __call__(self, ids: Ids, record_boundaries: Indices) -> StreamScores:
         document_starts = record_boundaries[:-1]
@@ -65,7 +69,7 @@ class RecordStreamScorer:
         self, ids: Ids, log_probs: Doubles, document_starts: Indices, num_earlier: int = 0
     ) -> Doubles:
         """Return the final log-probabilities of all but the first `num_earlier` tokens."""
-        if not self.uses_cache:
+        if not self.uses_document_cache:
             return log_probs[num_earlier:]
         unk_id = self.model.vocabulary.unk_id
         spelling = self.method.spelling_log_probs(ids)

@@ -52,13 +52,13 @@ def can_train_in_core(config: Config, runtime: Runtime) -> bool:
     model, noise = config.model, config.noise
     supports_precision = config.runtime.precision != "bf16" or core.HAS_FAST_BF16
     is_one_layer_lstm = model.arch == "lstm" and (model.layers or 1) == 1
-    fills_cache_lines = (model.dim or 0) % core.CACHE_LINE_FLOATS == 0
+    is_whole_cache_lines = (model.dim or 0) % core.CACHE_LINE_FLOATS == 0
     has_shared_context_free_noise = noise.name in DISTRIBUTIONS and noise.shared is not False
     return (
         runtime.suits_core
         and supports_precision
         and is_one_layer_lstm
-        and fills_cache_lines
+        and is_whole_cache_lines
         and config.objective.name in CORE_OBJECTIVES
         and has_shared_context_free_noise
     )
