@@ -8,6 +8,7 @@ module has a further function that both of them use. Those functions are not pub
     model.py          `load` and `Model`, the language model. Start reading here
     classifier.py     `load_classifier` and `Classifier`
     vectors.py        `load_vectors` and `Vectors`
+    embedding.py      embedding and searching the records of files
     exporting.py      writing a language model or a classifier as one file
     runs.py           describing, mixing and plotting stored models
 
@@ -17,6 +18,7 @@ Those are built on:
     loading.py        from a path to a model that is ready to compute
     scores.py         `Score`, and scoring Python's strings
     training_data.py  training on Python's strings in place of files
+    strings.py        encoding and cleaning Python's strings
     arguments.py      checks of Python's arguments
     pickling.py       a model pickles as its path
     process.py        leaving the caller's process as it was found

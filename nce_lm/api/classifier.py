@@ -11,6 +11,7 @@ from nce_lm.api.exporting import ExportRequest, export_classifier
 from nce_lm.api.loading import open_classifier
 from nce_lm.api.pickling import pickle_as_path
 from nce_lm.api.process import default_threads, entry_point
+from nce_lm.api.strings import clean_texts, encode_text
 from nce_lm.base.errors import ConfigError
 from nce_lm.base.names import python_names
 from nce_lm.base.workers import map_in_threads
@@ -20,14 +21,13 @@ from nce_lm.classifier.model import ClassifierModel
 from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
 from nce_lm.config.values import parse_max_size
-from nce_lm.io.cleaning import clean_string, is_clean, string_to_utf8, try_clean_records
+from nce_lm.io.cleaning import is_clean
 from nce_lm.io.files import PathLike, Source
 
 # The settings that the arguments of a classifier's calls stand for.
 ARGUMENT_KEYS = {"field": "input.field", "label": "classifier.label", "threads": "runtime.threads"}
 
 _BATCH_TEXTS = 256  # A thread classifies this many at a time.
-_MIN_CLEANED_AT_ONCE = 8  # Fewer texts, of a dozen words each, are cleaned faster one at a time.
 
 _Result = TypeVar("_Result")
 
@@ -179,16 +179,3 @@ def _pack(texts: list[str], must_clean: bool) -> core.Texts:
             return lines
     encoded = list(map(encode_text, texts))
     return pack_texts(clean_texts(encoded) if must_clean else encoded)
-
-
-def encode_text(text: str) -> bytes:
-    """Return a caller's text as UTF-8. Raise TypeError if it is not a string."""
-    if not isinstance(text, str):
-        raise TypeError(f"texts are strings, and {text!r:.60} is not.")
-    return string_to_utf8(text, "a text")
-
-
-def clean_texts(texts: list[bytes]) -> list[bytes]:
-    """Clean the texts all at once if they are many and that is possible, or else one at a time."""
-    cleaned = try_clean_records(texts, None) if len(texts) >= _MIN_CLEANED_AT_ONCE else None
-    return cleaned or [clean_string(text.decode(), "a text") for text in texts]

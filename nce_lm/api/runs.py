@@ -11,7 +11,7 @@ from nce_lm.api.model import open_model
 from nce_lm.base.errors import log, requiring_extra
 from nce_lm.base.names import command
 from nce_lm.classifier.loading import load_stored as load_stored_classifier
-from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, TEXT_EMBEDDINGS, WORD_VECTORS
 from nce_lm.config.schema import Config, RuntimeConfig
 from nce_lm.io.files import Source
 from nce_lm.lm.scoring.summary import describe_mixture
@@ -49,6 +49,9 @@ def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> De
     if stored.kind is CLASSIFIER:
         labels = (classifier or load_stored_classifier(stored)).labels
         facts = {"kind": CLASSIFIER.name, "run": str(stored.path), "label_names": labels}
+        return Description(stored.report | facts, stored)
+    if stored.kind is TEXT_EMBEDDINGS:
+        facts = {"kind": stored.kind.name, "run": str(stored.path), "finished": bool(stored.report)}
         return Description(stored.report | facts, stored)
     if stored.kind is WORD_VECTORS:
         return Description(stored.describe(), stored)

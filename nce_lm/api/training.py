@@ -75,6 +75,9 @@ def train_vectors(
     corpus: PathLike | Iterable[PathLike] | None = None,
     *,
     sentences: Iterable[str | Iterable[str]] | None = None,
+    teacher: PathLike | None = None,
+    field: str | None = None,
+    paired_with: str | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     resume: bool = False,
@@ -82,25 +85,34 @@ def train_vectors(
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Vectors:
-    """Train word vectors, as `nce-lm vectors train` does. The arguments are those of `train`.
+    """Train word vectors or text embeddings, as `nce-lm vectors train` does.
 
-    If the `sentences` are lists, their words stay as they are.
+    Text embeddings imitate a `teacher`, which is a sentence-transformers model, or learn to match
+    each record's `field` with the one that it is `paired_with`. The other arguments are those of
+    `train`. If the `sentences` of word vectors are lists, their words stay as they are.
     """
     if isinstance(init_from, Vectors):
         init_from = init_from.path
-    with python_names():
+    arguments = {
+        "embeddings.teacher": optional_file_name(teacher, "teacher"),
+        "input.field": field,
+        "embeddings.paired_with": paired_with,
+    }
+    settings = dict(settings or {})
+    settings |= {key: value for key, value in arguments.items() if value is not None}
+    with python_names(field="input.field"), default_torch_modes():
         sentences, are_token_lists = detect_token_lists(sentences)
         job = make_job(
             WORD_VECTORS,
             choose_corpus(corpus, sentences),
             optional_file_name(config, "config"),
-            settings or {},
+            settings,
             out=_optional_folder(out, "out"),
             overwrite=overwrite,
             resume=resume,
             init_from=_optional_folder(init_from, "init_from"),
         )
-        if are_token_lists:
+        if are_token_lists and job.kind is WORD_VECTORS:
             job = _keep_tokens_whole(job)
         folder = _run_as_guest(job)
         vectors, _ = load_with_identity(folder.absolute(), InputConfig())
@@ -118,7 +130,7 @@ def train_classifier(
     valid: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
-    init_from: PathLike | Classifier | None = None,
+    init_from: PathLike | Classifier | Vectors | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> Classifier:
@@ -126,9 +138,10 @@ def train_classifier(
 
     Give either the files of a `corpus`, or `texts` with a label or a list of `labels` for each.
     If the files hold records, `field` names the text's field and `label` names the labels'.
+    `init_from` is a classifier to train further, or vectors whose knowledge of words it is to use.
     """
     _refuse_unclear_examples(corpus, texts, labels)
-    if isinstance(init_from, Classifier):
+    if isinstance(init_from, Classifier | Vectors):
         init_from = init_from.path
     settings = dict(settings or {})
     if field is not None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, starmap, zip_longest
 from typing import Any, TypeVar
 
-from nce_lm.api.classifier import clean_texts, encode_text
+from nce_lm.api.strings import clean_texts, encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.workers import batched_by_size
 from nce_lm.classifier.label_names import parse_labels

@@ -8,7 +8,6 @@ of loaded `Vectors`, so that a mistake in its other arguments is reported before
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,24 +15,22 @@ import numpy as np
 
 from nce_lm.api.arguments import optional_path
 from nce_lm.api.pickling import pickle_as_path
-from nce_lm.api.process import entry_point
+from nce_lm.api.process import default_threads, entry_point
+from nce_lm.api.strings import pack_clean_texts
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import python_names
 from nce_lm.base.properties import cached_property
-from nce_lm.base.workers import batched_by_size
+from nce_lm.base.workers import map_in_threads
 from nce_lm.config.keys import with_settings
-from nce_lm.config.schema import Config, InputConfig, TextConfig
-from nce_lm.io.cleaning import clean_string
+from nce_lm.config.schema import Config, InputConfig
+from nce_lm.embedding.table import Embedder
 from nce_lm.io.files import PathLike
-from nce_lm.io.symbols import LINE_END
 from nce_lm.storage.finding import find_stored
-from nce_lm.text.file_encoder import tokenise_segments
-from nce_lm.text.tokenizers import PhraseTokenizer, WordTokenizer
 from nce_lm.text.word_lists import read_word_list_lines
 from nce_lm.vectors import evaluation, export, queries
 from nce_lm.vectors.loading import open_vectors
-from nce_lm.vectors.sentences import SentenceEmbedder
+from nce_lm.vectors.word_embedder import WordEmbedder
 from nce_lm.vectors.word_vectors import WordVectors, cosine
 
 FORMATS = export.FORMATS
@@ -41,14 +38,16 @@ FORMATS = export.FORMATS
 Sentence = str | Iterable[str]  # A text, or its words.
 Terms = str | Floats | Iterable[str | Floats]  # Words or vectors, or just one.
 
-_BATCH_TOKENS = 1 << 18  # Sentences are embedded in batches of this size, which bounds the memory.
+# Texts are embedded in batches, whose bytes and tokens stay in the processor's cache.
+_BATCH_CHARACTERS = 1 << 17
+_MAX_BATCH_TEXTS = 4096
 
 
 @entry_point
 def load_vectors(
     path: PathLike | None = None, *, encoding: str = "utf-8", errors: str = "strict"
 ) -> "Vectors":
-    """Load the vectors of a run, an exported model, or word2vec's, GloVe's or fastText's file.
+    """Load the vectors of a run, an exported model, or another tool's file or folder.
 
     With no path, load those of the latest run under runs/. `encoding` and `errors` say how to read
     the words of a file.
@@ -63,7 +62,7 @@ def load_vectors(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Vectors:
-    """Word vectors, from `train_vectors`, `load_vectors` or `Model.vectors`.
+    """Word vectors or text embeddings, from `train_vectors`, `load_vectors` or `Model.vectors`.
 
     They are pickled as their path, so they are cheap to send to another process.
     """
@@ -126,18 +125,25 @@ class Vectors:
         return cosine(self._vectors.vector(first_word), self._vectors.vector(second_word))
 
     def embed(self, sentences: str | Iterable[Sentence]) -> Floats:
-        """Return a row for each sentence, which is a string or a list of words.
+        """Return a vector of length 1 for each text, which is a string or a list of words.
 
-        One string alone gets one vector. Rare words weigh more, and a sentence with no known word
-        gets zeros.
+        One string alone gets one vector. A text with no known word gets zeros.
         """
         if isinstance(sentences, str):
             return np.asarray(self.embed([sentences])[0])
-        tokenized = (self._tokenize(sentence, index) for index, sentence in enumerate(sentences))
-        batches = batched_by_size(tokenized, len, _BATCH_TOKENS)
-        embedded = [self._sentence_embedder.embed(batch) for batch in batches]
-        no_rows = self.matrix[:0]  # It gives the result its shape if there are no sentences.
-        return np.concatenate([no_rows, *embedded])
+        texts: list[Any] = list(sentences)
+        result = np.empty((len(texts), self._vectors.dim), np.float32)
+
+        def embed_batch(batch: slice) -> None:
+            self._embed_batch(texts[batch], result[batch])
+
+        batches = _cut_into_batches(texts)
+        threads = default_threads() if len(batches) > 1 else 1
+        if threads == 1:
+            list(map(embed_batch, batches))
+        else:
+            list(map_in_threads(embed_batch, batches, threads))
+        return result
 
     def evaluate(self, *files: PathLike) -> list[dict[str, Any]]:
         """Return what `nce-lm vectors eval --json` prints for each set of analogies or pairs."""
@@ -148,9 +154,10 @@ class Vectors:
     def export(self, out: PathLike, *, format: str | None = None, overwrite: bool = False) -> None:
         """Write the vectors for other tools, as `nce-lm vectors export` does.
 
-        `format` is "text", "binary", "glove", "fasttext" or "projector", for which `out` is a
-        folder. An earlier export is replaced if it is untouched, and any other file only with
-        `overwrite`. The files that the vectors were loaded from are never replaced.
+        `format` is "text", "binary", "glove" or "fasttext"; or "projector", "model2vec" or
+        "sentence-transformers", for which `out` is a folder. An earlier export is replaced if it is
+        untouched, and any other file only with `overwrite`. The files that the vectors were loaded
+        from are never replaced.
         """
         with python_names():
             export_to_file(self, format, Path(out), overwrite)
@@ -167,8 +174,23 @@ class Vectors:
         return keyed_vectors
 
     @cached_property
-    def _sentence_embedder(self) -> SentenceEmbedder:
-        return SentenceEmbedder(self._vectors)
+    def _embedder(self) -> Embedder:
+        return self._vectors.embeddings or WordEmbedder(self._vectors)
+
+    def _embed_batch(self, texts: list[Any], out: Floats) -> None:
+        embedder = self._embedder
+        word_lists = {}
+        if set(map(type, texts)) != {str}:
+            word_lists = {
+                index: _as_word_list(text)
+                for index, text in enumerate(texts)
+                if not isinstance(text, str)
+            }
+        for index, words in word_lists.items():
+            texts[index] = " ".join(words)
+        embedder.embed(pack_clean_texts(texts), out)
+        if word_lists and isinstance(embedder, WordEmbedder):  # It must not split them any further.
+            out[list(word_lists)] = embedder.embed_word_lists(word_lists.values())
 
     def _as_term_list(self, terms: Any) -> list[Any]:
         """Return the words and vectors in an argument, however they are nested, and check them."""
@@ -184,17 +206,13 @@ class Vectors:
             flattened += self._as_term_list(term)
         return flattened
 
-    def _tokenize(self, sentence: Sentence, index: int) -> list[str]:
-        """Return a sentence's tokens as training would have read them. `index` is for messages."""
-        tokenizer = self._vectors.tokenizer or WordTokenizer(TextConfig("unicode"))
-        if isinstance(sentence, str):
-            text = tokenizer.remove_invisibles(clean_string(sentence, f"sentence {index}"))
-            tokens: Iterable[str] = chain.from_iterable(tokenise_segments(text, tokenizer))
-        else:
-            tokens = [self._vectors.normalise(word) for word in _as_word_list(sentence)]
-            if isinstance(tokenizer, PhraseTokenizer):
-                tokens = tokenizer.join_phrases(tokens)
-        return [token for token in tokens if token not in (LINE_END, tokenizer.unk)]
+
+def _cut_into_batches(texts: list[Any]) -> list[slice]:
+    """Return slices that each have about `_BATCH_CHARACTERS`, going by a sample of the texts."""
+    sample = [text for text in texts[:: 1 + len(texts) // 100] if isinstance(text, str)]
+    mean_length = sum(map(len, sample)) // max(len(sample), 1)
+    size = min(1 + _BATCH_CHARACTERS // (1 + mean_length), _MAX_BATCH_TEXTS)
+    return [slice(first, first + size) for first in range(0, len(texts), size)]
 
 
 def load_with_identity(path: Path, reading: InputConfig) -> tuple[Vectors, Hashable]:

@@ -10,6 +10,7 @@ To follow a prediction, read these in order:
     model.py          what all three give: a loaded classifier, which predicts
     features.py       how a text becomes features
     weights.py        the arrays of a classifier that nce-lm has trained
+    embedding_head.py the part that reads text embeddings, if it was trained with some
     calibration.py    how scores become probabilities
     coverage.py       how much of a text the model must know to be trusted
     fasttext.py       reads fastText's tables

@@ -95,7 +95,7 @@ def export(
 
 
 def _refuse_if_empty(weights: Weights, stored: StoredModel) -> None:
-    if weights.num_rows == 0:
+    if weights.num_rows == 0 and not weights.head:
         raise ConfigError(
             f"all that {stored.path} knows may come from single texts, which the file would give "
             f"away. Train on more, or add {option('--keep-rare')}."

@@ -34,8 +34,11 @@ _NUM_CENTROIDS = 256  # Each part of a quantised row has so many, since its code
 _FLOAT_BITS = 32
 
 
-def load_if_fasttext(path: Path) -> ClassifierModel | None:
-    """Load a fastText classifier, which may be compressed. Return None for any other format."""
+def load_if_fasttext(path: Path, allows_vectors: bool = False) -> ClassifierModel | None:
+    """Load a fastText classifier, which may be compressed. Return None for any other format.
+
+    fastText's word vectors are an error, unless it `allows_vectors`. They then give None too.
+    """
     if not path.is_file() or is_exported(path):
         return None
     (source,) = find_sources([path])
@@ -46,6 +49,8 @@ def load_if_fasttext(path: Path) -> ClassifierModel | None:
     data = map_contents(source, blocks)
     try:
         header = read_header(data)
+        if not header.is_supervised and allows_vectors:
+            return None
         if not header.is_supervised:
             raise NceLmError(
                 f"{path} holds fastText's word vectors, and no labels. {command('vectors')} reads "
@@ -84,6 +89,7 @@ def _build_core_model(header: Header, reader: "_TableReader") -> core.Classifier
         dictionary=dictionary,
         input_table=_core_table(input_table),
         dim=header.dim,
+        embedding_dim=0,
         vectors=output_table,
         biases=np.zeros(len(label_counts), np.float32),
         output_kind=output_kind,

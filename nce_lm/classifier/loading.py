@@ -39,5 +39,11 @@ def load_stored(stored: StoredModel) -> ClassifierModel:
             raise ValueError(f"it does not match {LABELS}")
         core_model = weights.build_core_model()
         return ClassifierModel(
-            stored.path, labels, core_model, stored.files(), stored.identity, stored
+            stored.path,
+            labels,
+            core_model,
+            stored.files(),
+            stored.identity,
+            stored,
+            weights.embeddings,
         )

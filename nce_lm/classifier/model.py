@@ -10,6 +10,8 @@ from nce_lm import core
 from nce_lm.base.arrays import Floats, Ids
 from nce_lm.base.errors import ConfigError, NceLmError, suggest_name
 from nce_lm.base.names import option
+from nce_lm.classifier.embedding_head import embed_texts
+from nce_lm.embedding.table import TextEmbeddings
 from nce_lm.storage.stored_model import StoredModel
 
 LABEL_PREFIX = "__label__"  # It marks a word as a label, in fastText's format.
@@ -39,6 +41,7 @@ class ClassifierModel:
     identity: Sequence[object]  # Values that tell it from any other model.
     # Its run folder or exported file, or None for a fastText model. Predicting never reads this.
     stored: StoredModel | None = None
+    embeddings: TextEmbeddings | None = None  # If it has an `EmbeddingHead`, they are its input.
     _idle_predictors: list[core.Predictor] = field(default_factory=list)
 
     @property
@@ -89,7 +92,9 @@ class ClassifierModel:
             names.append("…")
         return ", ".join(names)
 
-    def _call_predictor(self, method: Callable[..., Result], *arguments: object) -> Result:
+    def _call_predictor(
+        self, method: Callable[..., Result], texts: core.Texts, *arguments: object
+    ) -> Result:
         """Call that method of a `core.Predictor` that no other thread is using."""
         # A list's `pop` and `append` are atomic. A lock could be left held by a fork.
         try:
@@ -97,7 +102,7 @@ class ClassifierModel:
         except IndexError:
             predictor = core.Predictor(self.core_model)
         try:
-            return method(predictor, *arguments)
+            return method(predictor, texts, embed_texts(self.embeddings, texts), *arguments)
         except ValueError as error:
             raise NceLmError(f"{self.path} is damaged ({error}). Copy it again.") from None
         finally:

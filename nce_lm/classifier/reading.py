@@ -4,21 +4,19 @@ In a line, each word that begins with `__label__` is a label, and the rest is th
 its text in one field and its labels in another.
 """
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import option
 from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.model import LABEL_PREFIX
 from nce_lm.config.schema import Config
-from nce_lm.io.batches import Batch, CsvBatch, ParquetBatch
-from nce_lm.io.delimited import find_column
+from nce_lm.io.batches import Batch
 from nce_lm.io.fields import find_field_keys, get_field_value, list_field_names, quote_names
 from nce_lm.io.files import Source
+from nce_lm.io.other_fields import records_as_mappings
 from nce_lm.io.raw_chunks import ErrorCounts
 from nce_lm.io.records import read_records
 
@@ -107,7 +105,7 @@ class _ExampleParser:
         self, batch: Batch, texts: Sequence[bytes | None], label_field: str
     ) -> list[Example]:
         """Return the examples in records, whose texts have been extracted already."""
-        records = _records_as_mappings(batch, label_field)
+        records = records_as_mappings(batch, label_field)
         examples = []
         for index, text in enumerate(texts):
             if text is None:
@@ -140,44 +138,3 @@ def _no_label_error(batch: Batch, index: int, advice: str) -> NceLmError:
 
 def _place(batch: Batch, index: int) -> str:
     return f"{batch.source.name}, line {batch.line_numbers[index]}"
-
-
-def _records_as_mappings(batch: Batch, field: str) -> list[Any]:
-    """Return a mapping for each record, in which that field can be looked up.
-
-    Of a table, only the field's column is decoded. If the table has no such column, the mappings
-    have all the columns' names and no values, so that a message can list them.
-    """
-    if isinstance(batch, ParquetBatch):
-        return _parquet_rows_as_mappings(batch, field)
-    if isinstance(batch, CsvBatch):
-        return _csv_rows_as_mappings(batch, field)
-    return [_parse_json(record) for record in batch.contents()]
-
-
-def _parquet_rows_as_mappings(batch: ParquetBatch, field: str) -> list[Any]:
-    rows = batch.table.rows
-    names = batch.table.schema.names
-    # A field such as meta.tags may lie inside the column meta.
-    wanted_names = [name for name in names if field == name or field.startswith(f"{name}.")]
-    if not wanted_names:
-        return [dict.fromkeys(names)] * len(rows)
-    to_utf8 = batch.table.text_format.to_utf8
-    return [
-        {name: to_utf8(value) if isinstance(value, bytes) else value for name, value in row.items()}
-        for row in rows.select(wanted_names).to_pylist()
-    ]
-
-
-def _csv_rows_as_mappings(batch: CsvBatch, field: str) -> list[Any]:
-    column = find_column(field, batch.header.names, batch.source.name)
-    if column is None:
-        return [dict.fromkeys(batch.header.names)] * len(batch.cells)
-    return [{field: row[column] if column < len(row) else b""} for row in batch.cells]
-
-
-def _parse_json(record: bytes) -> Any:
-    """Parse a record leniently. Any damage was reported or skipped when its text was extracted."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(record.decode("utf-8-sig", "replace"), strict=False)
-    return {}

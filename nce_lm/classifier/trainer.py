@@ -2,9 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
 from nce_lm.classifier.copies import SIGNATURES, TrainedTexts, read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
+from nce_lm.classifier.fasttext import load_if_fasttext
 from nce_lm.classifier.kept_examples import format_kept_examples, read_kept_examples
-from nce_lm.classifier.loading import load_if_classifier
+from nce_lm.classifier.loading import find_classifier
 from nce_lm.classifier.reading import Example, read_examples
 from nce_lm.classifier.training.examples import Examples, Role, store_examples
 from nce_lm.classifier.training.final_model import FinalModel, train_final_model
@@ -30,9 +32,12 @@ from nce_lm.config.schema import Config
 from nce_lm.devices.limits import allowed_cores
 from nce_lm.devices.runtime import explaining_lack_of_memory
 from nce_lm.devices.tuning import tuned_for
+from nce_lm.embedding.table import TextEmbeddings
 from nce_lm.io.atomic import delete_folder
 from nce_lm.io.files import describe_sources
-from nce_lm.storage.layout import EXAMPLES, FEATURES, LABELS
+from nce_lm.storage.exported import is_exported
+from nce_lm.storage.finding import find_stored
+from nce_lm.storage.layout import EXAMPLES, FEATURES, LABELS, MANIFEST
 from nce_lm.storage.manifest import Report
 from nce_lm.storage.migrations import FORMAT_VERSION
 from nce_lm.storage.run_folder import RunFolder
@@ -52,19 +57,25 @@ class _Parent(NamedTuple):
     labels: Sequence[str] = ()
     kept_examples: Sequence[Example] = ()
     feature_settings: Mapping[str, object] = {}
+    embeddings: TextEmbeddings | None = None
 
 
-def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None = None) -> Report:
+def train_classifier(
+    job: Job,
+    example_batches: Iterable[list[Example]] | None,
+    open_embeddings: Callable[[Path], TextEmbeddings],
+) -> Report:
     """Train a classifier, and return its run's report.
 
     If there are `example_batches`, it learns from those in place of the job's files.
+    `open_embeddings` opens an --init-from that is no classifier.
     """
     if job.rank_info.world_size > 1:
         raise ConfigError("a classifier is trained by one process. Run it without torchrun.")
     threads = job.config.runtime.threads or allowed_cores()
     with ExitStack() as stack, tuned_for(threads), explaining_lack_of_memory(option("--dim")):
         claim_output_folder(job, stack)
-        parent = _load_parent(job)
+        parent = _load_parent(job, open_embeddings)
         config = with_settings(job.config, parent.feature_settings)
         examples = _read_all_examples(job, config, example_batches, parent)
         plan = first_plan(config, job.given_settings, examples, parent.weights)
@@ -79,6 +90,7 @@ def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None =
             reference_length=choose_reference_length(examples, parent.weights),
             copies_per_text=grouping.copies_per_text,
             parent=parent.weights,
+            embeddings=parent.embeddings,
         )
         model = train_final_model(job, data, config, plan, threads)
 
@@ -91,11 +103,13 @@ def train_classifier(job: Job, example_batches: Iterable[list[Example]] | None =
         return writer.save_report(_build_report(job, writer.run, examples, model, threads))
 
 
-def _load_parent(job: Job) -> _Parent:
+def _load_parent(job: Job, open_embeddings: Callable[[Path], TextEmbeddings]) -> _Parent:
     if not job.init_from:
         return _Parent(TrainedTexts.empty())
-    model = load_if_classifier(job.init_from)
-    if model is None or model.stored is None:
+    if not _is_classifier(job.init_from):
+        return _Parent(TrainedTexts.empty(), embeddings=open_embeddings(job.init_from))
+    model = find_classifier(job.init_from)
+    if model.stored is None:
         raise ConfigError(
             f"{option('--init-from')} {job.init_from} is no classifier that "
             f"{command('classifier train')} made."
@@ -112,7 +126,15 @@ def _load_parent(job: Job) -> _Parent:
         labels=model.labels,
         kept_examples=read_kept_examples(stored),
         feature_settings=get_settings(stored.config, _FEATURE_SETTINGS),
+        embeddings=model.embeddings,
     )
+
+
+def _is_classifier(path: Path) -> bool:
+    """Return whether a path holds a classifier, ours or fastText's, as opposed to vectors."""
+    if is_exported(path) or RunFolder(path).has(MANIFEST):
+        return find_stored(path, flag="--init-from").kind is CLASSIFIER
+    return load_if_fasttext(path, allows_vectors=True) is not None
 
 
 def _read_all_examples(
@@ -194,6 +216,7 @@ def _build_report(
         "examples_trained": model.num_examples_trained,
         "labels": examples.num_labels,
         "features": model.weights.num_rows,
+        "uses_embeddings": model.weights.head is not None,
         "seconds": time.monotonic() - job.started,
         "threads": threads,
         "config": CLASSIFIER.settings_by_section(model.plan),

@@ -8,10 +8,12 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Floats, Ids
 from nce_lm.classifier.calibration import Calibration
+from nce_lm.classifier.embedding_head import EmbeddingHead, embed_texts
 from nce_lm.classifier.features import build_dictionary
 from nce_lm.classifier.migrations import upgrade_classifier
 from nce_lm.classifier.model import OutputKind
 from nce_lm.config.schema import ClassifierConfig
+from nce_lm.embedding.table import TextEmbeddings
 from nce_lm.storage.layout import FEATURES
 from nce_lm.storage.quantisation import dequantise, quantise
 from nce_lm.storage.stored_model import StoredModel
@@ -83,6 +85,12 @@ class Weights:
     symbols_are_evidence: Booleans  # [labels]
     copies_per_text: int  # How many near copies a training text usually had, counting itself.
 
+    head: EmbeddingHead | None = None
+
+    @property
+    def embeddings(self) -> TextEmbeddings | None:
+        return self.head.embeddings if self.head else None
+
     @property
     def dim(self) -> int:
         """The width of a row, and of a label's vector."""
@@ -109,7 +117,7 @@ class Weights:
         }
         if self.table.scales is not None:
             arrays["scales"] = self.table.scales
-        return arrays
+        return arrays | (self.head.as_arrays() if self.head else {})
 
     def build_core_model(self) -> core.Classifier:
         """Return the core's form of the model, which shares the table's memory."""
@@ -119,6 +127,12 @@ class Weights:
         # The core's table is a list of *tiers*, which are runs of rows with the same precision.
         tier = (len(table.codes), table.bits, table.codes.view(np.uint8), row_scales, mean_row)
 
+        vectors, biases = self.label_vectors, self.biases
+        if self.head:
+            own_weight = np.float32(self.head.own_weight)
+            vectors = np.hstack([own_weight * vectors, self.head.vectors])
+            biases = own_weight * biases + self.head.biases
+
         # Scaling and shifting the scores is linear, so the labels' weights can absorb it.
         calibration = self.calibration
         scale = np.float32(calibration.scale)
@@ -126,8 +140,9 @@ class Weights:
             dictionary=build_dictionary(self.features, self.reference_length, self.buckets),
             input_table=[tier],
             dim=self.dim,
-            vectors=scale * self.label_vectors,
-            biases=scale * self.biases + np.float32(calibration.shift),
+            embedding_dim=self.embeddings.dim if self.embeddings else 0,
+            vectors=scale * vectors,
+            biases=scale * biases + np.float32(calibration.shift),
             output_kind=OutputKind.SOFTMAX if calibration.are_exclusive else OutputKind.SIGMOIDS,
             children=(),
             competition=calibration.competition,
@@ -140,7 +155,8 @@ class Weights:
     def uncalibrated_scores(self, texts: core.Texts) -> tuple[Floats, Floats]:
         """Return the [texts, labels] scores, and each text's trust (see `coverage.py`)."""
         uncalibrated = replace(self, calibration=Calibration(self.calibration.are_exclusive))
-        scores, trusts = core.Predictor(uncalibrated.build_core_model()).scores(texts)
+        predictor = core.Predictor(uncalibrated.build_core_model())
+        scores, trusts = predictor.scores(texts, embed_texts(self.embeddings, texts))
         return scores.reshape(-1, len(self.biases)), trusts
 
 
@@ -162,4 +178,5 @@ def read_weights(stored: StoredModel) -> Weights:
             full_coverage=arrays["full_coverage"],
             symbols_are_evidence=arrays["counts_symbols"].astype(bool),
             copies_per_text=int(arrays["copies_per_text"]),
+            head=EmbeddingHead.from_arrays(arrays),
         )

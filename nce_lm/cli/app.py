@@ -65,13 +65,15 @@ def _make_vectors_group() -> typer.Typer:
     group = typer.Typer(
         cls=QuickGroup,
         no_args_is_help=True,
-        help="""Train, export, measure and query word vectors.
+        help="""Train and use word vectors and text embeddings.
 
         \b
           nce-lm vectors train corpus.txt && nce-lm vectors nearest king
         """,
     )
     group.command("train", cls=ShortHelp)(vectors.train)
+    group.command("embed", cls=ShortHelp)(vectors.embed)
+    group.command("search", cls=ShortHelp)(vectors.search)
     group.command("export", cls=ShortHelp)(vectors.export)
     group.command("eval", cls=ShortHelp)(vectors.evaluate)
     group.command("nearest", cls=vectors.SignedWords)(vectors.nearest)

@@ -9,7 +9,13 @@ from nce_lm.cli.help import command_line_of
 
 # A setting may be given again to override it, as wrappers do. These are the exceptions: they name
 # something to read, so whoever gives two expects both to be used.
-KEYS_OF_INPUTS = {"input.field", "classifier.label", "vocabulary.file"}
+KEYS_OF_INPUTS = {
+    "input.field",
+    "classifier.label",
+    "vocabulary.file",
+    "embeddings.teacher",
+    "embeddings.paired_with",
+}
 
 
 def refuse_repeated_options(context: typer.Context, overridable: set[str]) -> None:

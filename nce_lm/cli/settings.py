@@ -103,10 +103,12 @@ OPTIONS = _by_flag(
 VECTOR_OPTIONS = OPTIONS | _by_flag(
     _value("--min-count", "N", "Rarer words are left out. Default: 5."),
     _choice("--arch", "The model", key="vectors.arch"),
-    _value("--dim", "N", "Default: 100."),
+    _value("--dim", "N", "Default: 100, or 256 for texts."),
     _choice("--objective", "The loss", key="vectors.objective"),
     _value("--noise", "NAME", "Any that needs no history. Default: unigram."),
     _value("--noise-samples", "K", "For each pair. Default: 5."),
+    _value("--teacher", "MODEL", "Embed texts as it does: hf:NAME, or a folder."),
+    _value("--paired-with", "NAME", "With --field: learn to match that field's text."),
     _switch("--phrases", "Join collocations, such as new_york."),
     _value("--window", "N", "Words on each side. Default: 5."),
     _value("--subsample", "T", "Thin out words above this frequency; 0 for none."),

@@ -12,6 +12,14 @@ def describe_model_and_loss(plan: Config, kind: Kind, parameters: int) -> tuple[
     return _describe_language_model(plan, parameters), _describe_language_model_loss(plan)
 
 
+def describe_embeddings(plan: Config, num_tokens: int) -> str:
+    """Return a line on the table of some text embeddings, and on what it learns from."""
+    source = (
+        plan.embeddings.teacher or f"pairs of {plan.input.field} and {plan.embeddings.paired_with}"
+    )
+    return f"{num_tokens:,} tokens, {plan.model.dim} dimensions, from {source}"
+
+
 def describe_classifier(plan: Config, num_labels: int) -> str:
     """Return a line on a classifier's features and its loss."""
     features = ["words"]

@@ -124,6 +124,28 @@ WORD_VECTORS = Kind(
     ),
     always_adds_words=True,
 )
+TEXT_EMBEDDINGS = Kind(
+    name="text-embeddings",
+    label="text embeddings",
+    command="vectors train --teacher",
+    has_validation=True,
+    defaults=Config(),
+    keys=keys_starting_with(
+        "input.",
+        "model.dim",
+        "train.epochs",
+        "train.time",
+        "train.seed",
+        "train.row_learning_rate",
+        "train.secrets",
+        "embeddings.",
+        "runtime.device",
+        "runtime.precision",
+        "runtime.threads",
+        "runtime.checkpoint_every",
+    ),
+    shape_keys=("model.dim",),
+)
 MIXTURE = Kind(
     name="mixture",
     label="a mixture",
@@ -154,4 +176,6 @@ CLASSIFIER = Kind(
     ),
     shape_keys=("model.dim", "classifier.pairs", "classifier.characters"),
 )
-KINDS = {kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, MIXTURE, CLASSIFIER)}
+KINDS = {
+    kind.name: kind for kind in (LANGUAGE_MODEL, WORD_VECTORS, TEXT_EMBEDDINGS, MIXTURE, CLASSIFIER)
+}

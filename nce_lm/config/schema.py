@@ -187,6 +187,14 @@ class VectorsConfig:
 
 
 @dataclass(frozen=True)
+class EmbeddingsConfig:
+    """What text embeddings learn from. With neither, `vectors train` learns word vectors."""
+
+    teacher: str | None = None  # a sentence-transformers model: hf:NAME, or a folder
+    paired_with: str | None = None  # the field of a record that holds its text's partner
+
+
+@dataclass(frozen=True)
 class ClassifierConfig:
     """The settings that only a classifier has."""
 
@@ -227,6 +235,7 @@ class Config:
     noise: NoiseConfig = NoiseConfig()
     train: TrainConfig = TrainConfig()
     vectors: VectorsConfig = VectorsConfig()
+    embeddings: EmbeddingsConfig = EmbeddingsConfig()
     classifier: ClassifierConfig = ClassifierConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()

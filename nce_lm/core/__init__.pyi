@@ -61,6 +61,9 @@ def find_line_ends(text: bytes | _Bytes, /) -> _Int64s:
 def find_line_ends_in_ids(ids: NDArray[np.int32], end_id: int, /) -> _Int64s:
     """Return the position just after each `end_id`."""
 
+def join_lines(strings: list[str], /) -> tuple[bytes, _Int64s] | None:
+    """Return the strings as lines with their ends, or None unless each is valid and one line."""
+
 def hash_lines(text: bytes, line_ends: _Int64s, /) -> NDArray[np.uint64]:
     """Return a hash of each line, given the offset just after each."""
 
@@ -597,8 +600,44 @@ def hash_ngrams(
 ) -> tuple[_Int64s, NDArray[np.uint64]]:
     """Return each character n-gram's word and hash. See vectors/subwords.h."""
 
-def add_bags(sums: _Floats, table: _Bytes, dim: int, starts: _Int32s, rows: _Int32s, /) -> None:
-    """Add each bag of the table's rows to a row of `sums`. See vectors/bags.h."""
+class EmbeddingTable:
+    """A table of vectors, which may be quantised. See tables/embedding_table.h."""
+
+    def __init__(self, tiers: _Tiers, num_rows: int, dim: int, /) -> None: ...
+    def sum_bags(self, starts: _Int32s, rows: _Int32s, normalises: bool, sums: _Floats, /) -> None:
+        """Write the sum of each bag of rows to a row of `sums`. See embedding/bags.h."""
+
+def update_rows(
+    table: _Floats,
+    gradient_squares: _Floats,
+    starts: _Int32s,
+    rows: _Int32s,
+    gradients: _Floats,
+    rate: float,
+    /,
+) -> None:
+    """Take an Adagrad step on the rows of some bags. See embedding/bags.h."""
+
+def rank_within_batch(scores: _Floats, size: int, /) -> float:
+    """Replace square scores by their gradients, and return the loss. See embedding/batch_loss.h."""
+
+class SubwordModel:
+    """The vocabulary of WordPiece or of a unigram model. See embedding/subword_model.h."""
+
+    def __init__(self, tokens: list[str], log_probs: _MaybeEmpty, unk_id: int, /) -> None: ...
+
+class BagEncoder:
+    """Turns texts into bags of token ids, in one thread. See embedding/bag_encoder.h."""
+
+    def __init__(
+        self,
+        model: SubwordModel | None,
+        normalise_character: Callable[[int], str | None],
+        encode_word: Callable[[str], list[int]],
+        /,
+    ) -> None: ...
+    def encode(self, texts: bytes, text_ends: _Int64s, /) -> tuple[_Int32s, _Int32s]:
+        """Return the `starts` and the `rows` of a bag for each clean text."""
 
 def parse_usual_numbers(text: bytes, /) -> _Floats:
     """Return the decimal numbers in a text, or none if any is unusual. See vectors/parsing.h."""
@@ -621,12 +660,14 @@ class Texts:
     """Texts that lie end to end, with their n + 1 boundaries."""
 
     def __init__(self, data: bytes | _Bytes, offsets: _Int64s, /) -> None: ...
+    def __len__(self) -> int: ...
+    def copy_range(self, first: int, end: int, /) -> tuple[bytes, _Int64s]:
+        """Return those texts, each ended by an LF unless it is empty, and the offset after each."""
 
 class Lines(Texts):
     """The lines of a text, each with its line feed. Whatever follows the last one is left out."""
 
     def __init__(self, data: bytes, /) -> None: ...
-    def __len__(self) -> int: ...
 
 class Alphabet:
     """What the classifier knows about characters. See classifier/terms.h."""
@@ -712,6 +753,7 @@ class Classifier:
         dictionary: Dictionary,
         input_table: _Tiers | ProductTable,
         dim: int,
+        embedding_dim: int,
         vectors: _Array,
         biases: _Array,
         output_kind: int,
@@ -727,15 +769,17 @@ class Predictor:
     """Runs a classifier in one thread."""
 
     def __init__(self, classifier: Classifier, /) -> None: ...
-    def predict(self, texts: Texts, top: int, /) -> tuple[_Int32s, _Floats]:
+    def predict(
+        self, texts: Texts, embeddings: _MaybeEmpty, top: int, /
+    ) -> tuple[_Int32s, _Floats]:
         """Return the likeliest labels and their probabilities, both as [texts, top]."""
     def predict_names(
-        self, texts: Texts, top: int, names: list[str], /
+        self, texts: Texts, embeddings: _MaybeEmpty, top: int, names: list[str], /
     ) -> list[list[tuple[str, float]]]:
         """Return each text's likeliest labels, by name, each with its probability."""
-    def probabilities(self, texts: Texts, label: int, /) -> _Floats:
+    def probabilities(self, texts: Texts, embeddings: _MaybeEmpty, label: int, /) -> _Floats:
         """Return one label's probability for each text."""
-    def scores(self, texts: Texts, /) -> tuple[_Floats, _Floats]:
+    def scores(self, texts: Texts, embeddings: _MaybeEmpty, /) -> tuple[_Floats, _Floats]:
         """Return the [texts, labels] scores, and how far each text is trusted, from 0 to 1."""
 
 class LabelModel:

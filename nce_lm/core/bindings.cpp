@@ -18,6 +18,9 @@
 #include "classifier/label_learner.h"
 #include "classifier/secret_finder.h"
 #include "classifier/signatures.h"
+#include "embedding/bag_encoder.h"
+#include "embedding/bags.h"
+#include "embedding/batch_loss.h"
 #include "lm/document_cache.h"
 #include "lm/predictor.h"
 #include "lm/scorer.h"
@@ -45,7 +48,6 @@
 #include "text/token_lists.h"
 #include "text/word_encoder.h"
 #include "text/word_screen.h"
-#include "vectors/bags.h"
 #include "vectors/parsing.h"
 #include "vectors/subwords.h"
 #include "vectors/word_learner.h"
@@ -143,6 +145,16 @@ EmbeddingTable read_table(nb::handle tuples, i64 num_rows, i64 dim) {
   return {tiers, num_rows, dim};
 }
 
+// The result is valid for as long as the strings are.
+vector<Text> read_strings(const nb::list& strings) {
+  vector<Text> texts;
+  texts.reserve(strings.size());
+  for (const nb::handle string : strings) {
+    texts.push_back(convert<Text>(string));
+  }
+  return texts;
+}
+
 nb::bytes to_bytes(In<u8> bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 // text/
@@ -157,12 +169,48 @@ void construct_character_classes(CharacterClasses* self, const nb::object& class
 }
 
 vector<i32> look_up_strings(WordTable& table, const nb::list& strings, bool adds_new_words) {
-  vector<Text> words;
-  words.reserve(strings.size());
-  for (const nb::handle string : strings) {
-    words.push_back(convert<Text>(string));
+  return table.look_up_each(read_strings(strings), adds_new_words);
+}
+
+// Returns the strings as lines of UTF-8 with their ends, or None unless each is a string of one
+// line. Python would first join them in a wider encoding, if even one had a character beyond ASCII.
+nb::object join_lines(const nb::list& strings) {
+  vector<Text> lines(strings.size());
+  vector<i64> ends(strings.size());
+  vector<nb::object> encoded;  // Asking a string for its UTF-8 would leave a copy inside it.
+  i64 size = 0;
+  for (i64 index = 0; index < len(lines); ++index) {
+    const nb::object string = strings[index];
+    if (!PyUnicode_Check(string.ptr())) {
+      return nb::none();
+    }
+    if (PyUnicode_IS_ASCII(string.ptr())) {
+      lines[index] = convert<Text>(string);
+    } else {
+      encoded.push_back(nb::steal(PyUnicode_AsUTF8String(string.ptr())));
+      if (!encoded.back().is_valid()) {
+        PyErr_Clear();
+        return nb::none();
+      }
+      lines[index] = as_text(convert<In<u8>>(encoded.back()));
+    }
+    if (lines[index].find('\n') != Text::npos) {
+      return nb::none();
+    }
+    size += len(lines[index]) + 1;
+    ends[index] = size;
   }
-  return table.look_up_each(words, adds_new_words);
+  const nb::object data = nb::steal(PyBytes_FromStringAndSize(nullptr, size));
+  if (!data.is_valid()) {
+    throw nb::python_error();
+  }
+  char* to = PyBytes_AS_STRING(data.ptr());
+  for (const Text line : lines) {
+    std::memcpy(to, line.data(), line.size());
+    to[line.size()] = '\n';
+    to += line.size() + 1;
+  }
+  return nb::make_tuple(data, std::move(ends));
 }
 
 nb::list list_words(const WordTable& table) {
@@ -182,6 +230,7 @@ void bind_text(nb::module_& core) {
   core.def("unquote_json_strings", &unquote_json_strings, NO_GIL);
   core.def("find_line_ends", &find_line_ends, NO_GIL);
   core.def("find_line_ends_in_ids", &find_line_ends_in_ids, NO_GIL);
+  core.def("join_lines", &join_lines);
   core.def("hash_lines", &hash_lines, NO_GIL);
   core.def("read_regular_rows", &read_regular_rows, NO_GIL);
   core.def("is_utf8", &is_utf8, NO_GIL);
@@ -645,10 +694,66 @@ void bind_vectors(nb::module_& core) {
       .def("learn", &WordModel::learn, NO_GIL);
   core.def("sample_words_and_noise", &sample_words_and_noise, NO_GIL);
   core.def("hash_ngrams", &hash_ngrams, NO_GIL);
-  core.def("add_bags", &add_bags, NO_GIL);
   core.def("parse_usual_numbers", &parse_usual_numbers);
   core.def("are_finite_floats", &are_finite_floats);
   core.attr("BLOCK_WORDS") = BLOCK_WORDS;
+}
+
+// embedding/
+
+void construct_embedding_table(EmbeddingTable* self, const nb::list& tiers, i64 num_rows, i64 dim) {
+  new (self) EmbeddingTable(read_table(tiers, num_rows, dim));
+}
+
+void sum_bagged_rows(const EmbeddingTable& table, In<i32> starts, In<i32> rows, bool normalises,
+                     Out<float> sums) {
+  sum_bags(table, Bags(starts, rows, table.num_rows()), normalises, sums);
+}
+
+void update_rows(Out<float> table, Out<float> gradient_squares, In<i32> starts, In<i32> rows,
+                 In<float> gradients, float rate) {
+  const Bags bags(starts, rows, len(gradient_squares));
+  update_bagged_rows(table, gradient_squares, bags, gradients, rate);
+}
+
+void construct_subword_model(SubwordModel* self, const nb::list& tokens, In<double> log_probs,
+                             i32 unk_id) {
+  new (self) SubwordModel(read_strings(tokens), log_probs, unk_id);
+}
+
+void construct_bag_encoder(BagEncoder* self, const SubwordModel* model,
+                           const nb::object& normalise_character, const nb::object& encode_word) {
+  const auto normalise = [normalise_character](i64 code) -> std::optional<std::string> {
+    const nb::gil_scoped_acquire gil;
+    const nb::object form = normalise_character(code);
+    if (form.is_none()) {
+      return std::nullopt;
+    }
+    return std::string(convert<Text>(form));
+  };
+  const auto encode = [encode_word](Text word) {
+    const nb::gil_scoped_acquire gil;
+    vector<i32> ids;
+    for (const nb::handle id : encode_word(word)) {
+      ids.push_back(convert<i32>(id));
+    }
+    require_within(In<i32>(ids), 0, INT32_MAX);
+    return ids;
+  };
+  new (self) BagEncoder(model, normalise, encode);
+}
+
+void bind_embedding(nb::module_& core) {
+  nb::class_<EmbeddingTable>(core, "EmbeddingTable")
+      .def("__init__", &construct_embedding_table, nb::keep_alive<1, 2>())
+      .def("sum_bags", &sum_bagged_rows, NO_GIL);
+  core.def("update_rows", &update_rows, NO_GIL);
+  core.def("rank_within_batch", &rank_within_batch, NO_GIL);
+  nb::class_<SubwordModel>(core, "SubwordModel").def("__init__", &construct_subword_model);
+  nb::class_<BagEncoder>(core, "BagEncoder")
+      .def("__init__", &construct_bag_encoder, nb::arg().none(), nb::arg(), nb::arg(),
+           nb::keep_alive<1, 2>())
+      .def("encode", &BagEncoder::encode, NO_GIL);
 }
 
 // classifier/: features
@@ -666,12 +771,26 @@ void construct_dictionary(Dictionary* self, const nb::kwargs& kwargs) {
                  fields["fasttext_words"], fields["kept_buckets"], fields["keeps_all"], settings);
 }
 
+// Returns the bytes of the texts from `first` up to `end`, and the offset just after each in those.
+std::tuple<nb::bytes, vector<i64>> copy_texts(const Texts& texts, i64 first, i64 end) {
+  std::string data;
+  vector<i64> ends;
+  for (i64 index = first; index < end; ++index) {
+    data += texts[index];
+    if (!data.empty() && data.back() != '\n') {
+      data += '\n';
+    }
+    ends.push_back(len(data));
+  }
+  return {nb::bytes(data.data(), data.size()), std::move(ends)};
+}
+
 void bind_classifier_features(nb::module_& core) {
   nb::class_<Texts>(core, "Texts")
-      .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
-  nb::class_<Lines, Texts>(core, "Lines")
-      .def(nb::init<In<u8>>(), nb::keep_alive<1, 2>())
-      .def("__len__", &Lines::size);
+      .def(nb::init<In<u8>, In<i64>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("__len__", &Texts::size)
+      .def("copy_range", &copy_texts);
+  nb::class_<Lines, Texts>(core, "Lines").def(nb::init<In<u8>>(), nb::keep_alive<1, 2>());
   nb::class_<Alphabet>(core, "Alphabet")
       .def(nb::init<In<i32>, In<i32>, In<u8>, In<i64>>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
@@ -718,15 +837,16 @@ void construct_classifier(Classifier* self, const nb::kwargs& kwargs) {
       .counts_symbols = fields["counts_symbols"]};
   new (self)
       Classifier(dictionary, read_input_table(kwargs["input_table"], dictionary.num_rows, dim), dim,
-                 fields["vectors"], fields["biases"], output);
+                 fields["embedding_dim"], fields["vectors"], fields["biases"], output);
 }
 
 // Returns a list of (name, probability) for each text. Making those here saves a short text more
 // time than its prediction takes.
-nb::list predict_names(Predictor& predictor, const Texts& texts, i64 top, const nb::list& names) {
+nb::list predict_names(Predictor& predictor, const Texts& texts, In<float> embeddings, i64 top,
+                       const nb::list& names) {
   const auto [labels, probabilities] = [&] {
     const nb::gil_scoped_release released;
-    return predictor.predict(texts, top);
+    return predictor.predict(texts, embeddings, top);
   }();
   nb::list predictions;
   for (i64 first = 0; first < len(labels); first += top) {
@@ -789,6 +909,7 @@ void bind_all(nb::module_& core) {
   bind_lm_scoring(core);
   bind_lm_decoding(core);
   bind_lm_training(core);
+  bind_embedding(core);
   bind_vectors(core);
   bind_classifier_features(core);
   bind_classifier(core);

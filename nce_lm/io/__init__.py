@@ -14,6 +14,7 @@ Both take the input through these steps:
     raw_chunks.py   decodes the bytes, and takes the text from a JSON record's field (fields.py)
     json_lines.py   is the fast way to take those texts, which it packs end to end (packed.py)
     regular_rows.py is the same for the usual rows of CSV or TSV
+    other_fields.py reads a second field of each record, such as its labels
     cleaning.py     defines clean text, and produces it; normalising.py has the optional rules
 
 Clean text is stored by documents.py, and cut into pieces by chunks.py. symbols.py has its special

@@ -72,6 +72,11 @@ class PackedTexts(Sequence[bytes]):
         ends = self.ends[indices].tolist()
         return [data[start:end] for start, end in zip(starts, ends, strict=True)]
 
+    def subrange(self, first: int, end: int) -> "PackedTexts":
+        """Return the texts from index `first` up to `end`, of which there is at least one."""
+        start = self.ends[first - 1] if first > 0 else 0
+        return PackedTexts(self.data[start : self.ends[end - 1]], self.ends[first:end] - start)
+
     def replace(self, indices: Indices, new_texts: Sequence[bytes]) -> "PackedTexts":
         """Return a copy that has the new texts at those indices, which must be in order."""
         view = memoryview(self.data)

@@ -74,6 +74,17 @@ def read_records(
     error_counts.warn(sources)
 
 
+def pack_record_texts(batch: Batch, texts: RecordTexts | None) -> tuple[PackedTexts, list[int]]:
+    """Return a batch's texts, and the indices of the skipped records, whose texts are empty."""
+    if texts is None:  # The lines are clean as they stand.
+        assert isinstance(batch, LineBatch)
+        return PackedTexts(batch.data, batch.ends), []
+    if isinstance(texts, PackedTexts):
+        return texts, []
+    skipped = [index for index, text in enumerate(texts) if text is None]
+    return PackedTexts.from_texts([text or b"" for text in texts]), skipped
+
+
 def read_batches(
     sources: Sequence[Source],
     config: InputConfig,

@@ -4,7 +4,9 @@
     filter/         `nce-lm filter` passes on the records that a model likes
     rescore/        `nce-lm rescore` scores and reranks the n-best lists of a decoder
 
-They get their records from a *pipeline*, which is some sources together with a loaded model:
+`vectors embed` and `vectors search` are in `embedding.py` and `searching.py`.
+
+The first three get their records from a *pipeline*, which is some sources with a loaded model:
 
     pipeline.py     yields batches of records with a language model's scores. Start here
     labelling.py    does the same with a classifier, and has `nce-lm classifier predict`

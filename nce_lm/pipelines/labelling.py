@@ -15,9 +15,9 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Floats
 from nce_lm.base.workers import map_in_threads
-from nce_lm.io.batches import Batch, LineBatch, RecordTexts
+from nce_lm.io.batches import Batch
 from nce_lm.io.packed import PackedTexts
-from nce_lm.io.records import read_records
+from nce_lm.io.records import pack_record_texts, read_records
 from nce_lm.pipelines.output.escaping import escape_cell
 from nce_lm.pipelines.pipeline import BasePipeline, BatchWithTexts
 
@@ -96,7 +96,7 @@ class ClassifierPipeline(BasePipeline):
         if self.by_line:
             batch = self._split_into_lines(batch, texts or [])
             texts = batch.clean_lines
-        packed, skipped = _pack(batch, texts)
+        packed, skipped = pack_record_texts(batch, texts)
         core_texts = core.Texts(packed.data, packed.offsets)
         probabilities = self.classifier.probabilities(core_texts, self.label_index).astype(float)
         probabilities[skipped] = np.nan
@@ -107,7 +107,7 @@ class ClassifierPipeline(BasePipeline):
     def _read_packed(self, max_records: int) -> Iterator[_PackedRecords]:
         """Yield the records' texts, at most so many at a time."""
         for batch, texts in self._read(all_columns=False):
-            packed, skipped = _pack(batch, texts)
+            packed, skipped = pack_record_texts(batch, texts)
             offsets = packed.offsets
             for first in range(0, len(packed), max_records):
                 end = first + max_records
@@ -126,17 +126,6 @@ class ClassifierPipeline(BasePipeline):
         if self.threads > 1 and self.may_read_ahead:
             return map_in_threads(work, items, self.threads)
         return map(work, items)
-
-
-def _pack(batch: Batch, texts: RecordTexts | None) -> tuple[PackedTexts, list[int]]:
-    """Return a batch's texts, and the indices of the skipped records, whose texts are empty."""
-    if texts is None:  # The lines are clean as they stand.
-        assert isinstance(batch, LineBatch)
-        return PackedTexts(batch.data, batch.ends), []
-    if isinstance(texts, PackedTexts):
-        return texts, []
-    skipped = [index for index, text in enumerate(texts) if text is None]
-    return PackedTexts.from_texts([text or b"" for text in texts]), skipped
 
 
 def _are_blank(texts: PackedTexts) -> Booleans:

@@ -29,7 +29,7 @@ COUNTS = "ngrams.safetensors"
 NGRAM_INDEX = "ngram-index.safetensors"  # It only saves time, so a model may lack it.
 SINGLE_LINE_NGRAMS = "lone-ngrams.safetensors"  # N-grams that recur, but only within one line.
 LOG_Z_HEAD = "log-z.safetensors"  # It predicts ln Z for the best weights.
-VECTORS = "vectors.safetensors"  # The finished word vectors.
+VECTORS = "vectors.safetensors"  # The finished word vectors, or the table of text embeddings.
 FEATURES = "classifier.safetensors"  # A classifier's weights.
 
 # The held-out texts that a run can keep a copy of, each with the name that messages give it.

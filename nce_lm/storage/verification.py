@@ -1,7 +1,7 @@
 """`info --verify`: reads every file of a model, and compares it with its checksum."""
 
 from nce_lm.base.strings import format_json
-from nce_lm.config.kinds import CLASSIFIER, MIXTURE
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, TEXT_EMBEDDINGS
 from nce_lm.storage import layout, migrations
 from nce_lm.storage.layout import MANIFEST, METRICS, REPORT
 from nce_lm.storage.manifest import seal_report
@@ -60,6 +60,8 @@ def _tensor_files(run: RunFolder) -> set[str]:
         return names
     if run.kind is CLASSIFIER:
         return names | {layout.FEATURES}
+    if run.kind is TEXT_EMBEDDINGS:
+        return names | {layout.VECTORS if run.report else layout.BEST}
     names |= {layout.BEST, layout.LAST}
     if run.config.model.ngrams:
         names.add(layout.COUNTS)

@@ -85,10 +85,15 @@ class Job:
         """Everything that the run is made from. Only those who can read it all may read the run."""
         sources = chain(self.corpus, *self.held_out_sources.values())
         names = [self.config.vocabulary.file, self.config.text.tokenizer, self.init_from]
+        names.append(self.config.embeddings.teacher)
         named_paths = [Path(name) for name in names if name and name not in BUILT_IN_TOKENIZERS]
         paths_inside: list[Path] = []  # Any of those paths may be a folder.
         for path in named_paths:
-            paths_inside += [*RunFolder(path).files(), path / TOKENIZER]
+            paths_inside += [
+                *RunFolder(path).files(),
+                path / TOKENIZER,
+                *path.glob("*.safetensors"),
+            ]
         files = [path for path in named_paths + paths_inside if path.is_file()]
         return [*(source.origin for source in sources), *files]
 

@@ -133,7 +133,7 @@ def train_loop(
         # A signal may also have come during the last checkpoint.
         (stop_signal,) = ranks.maximum(max(caught_signals))
     if stop_signal:
-        raise Interrupted(int(stop_signal), _how_to_resume(prepared.job, run))
+        raise Interrupted(int(stop_signal), how_to_resume(prepared.job, run))
     return make_report(prepared, run, plan, learner, progress)
 
 
@@ -173,7 +173,8 @@ def _explaining_divergence(run: RunFolder, learner: Learner, progress: Progress)
         ) from None
 
 
-def _how_to_resume(job: Job, run: RunFolder) -> str:
+def how_to_resume(job: Job, run: RunFolder) -> str:
+    """Return the advice for a run that a signal has stopped."""
     options = option("--resume")
     if not job.out:
         options += f" {option('--out', str(run.path))}"

@@ -11,9 +11,12 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Doubles, Indices
 from nce_lm.base.errors import log
+from nce_lm.embedding.bags import NO_ROW
+from nce_lm.io.cleaning import clean_string
 from nce_lm.io.normalising import comparison_key
-from nce_lm.vectors.bags import NO_ROW
+from nce_lm.io.packed import PackedTexts
 from nce_lm.vectors.evaluation_sets import WORDS_IN_ANALOGY, Analogies, Similarities, read_set
+from nce_lm.vectors.word_embedder import WordEmbedder
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows
 
 # An analogy is answered from among this many of the commonest words, as in word2vec's evaluation.
@@ -35,6 +38,8 @@ def evaluate_sets(
     for path, evaluation_set in zip(paths, evaluation_sets, strict=True):
         if isinstance(evaluation_set, Analogies):
             results = _evaluate_analogies(vectors, evaluation_set)
+        elif evaluation_set.are_sentences or vectors.embeddings:
+            results = _evaluate_text_pairs(vectors, evaluation_set)
         else:
             results = _evaluate_similarities(vectors, evaluation_set)
         if results["coverage"] < _LOW_COVERAGE:
@@ -54,6 +59,18 @@ def _evaluate_similarities(vectors: WordVectors, similarities: Similarities) -> 
     cosines = (first_vectors * second_vectors).sum(1)
     scores = np.array(similarities.scores)[is_covered]
     return {"spearman": _spearman(cosines, scores), **_coverage(is_covered)}
+
+
+def _evaluate_text_pairs(vectors: WordVectors, similarities: Similarities) -> dict[str, Any]:
+    """Do the same for the pairs' embeddings. No pair is skipped: an unknown text's cosine is 0."""
+    embedder = vectors.embeddings or WordEmbedder(vectors)
+    first_vectors, second_vectors = (
+        embedder.embed(PackedTexts.from_texts([clean_string(text, "a pair") for text in texts]))
+        for texts in zip(*similarities.pairs, strict=True)
+    )
+    cosines = np.vecdot(first_vectors, second_vectors)
+    is_covered = np.asarray(first_vectors.any(1) & second_vectors.any(1))
+    return {"spearman": _spearman(cosines, np.array(similarities.scores)), **_coverage(is_covered)}
 
 
 def _evaluate_analogies(vectors: WordVectors, analogies: Analogies) -> dict[str, Any]:

@@ -10,14 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import regex
+
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.io.whole_files import read_list
+from nce_lm.text.tokenizers import UNSPACED_CHARACTER
 
 WORDS_IN_ANALOGY = 4
 
 _SEPARATORS = ("\t", ",", ";", None)  # In the order that they are tried. None is any white space.
 # Only a spreadsheet's columns are quoted. Elsewhere, a quotation mark may be a word.
 _SPREADSHEET_SEPARATORS = (",", ";")
+_MAX_UNSPACED_WORD_LENGTH = 8  # In characters, in a script such as Japanese.
 _DECIMAL_NUMBER = r"\s\d+\.\d+(\s|$)"
 
 
@@ -31,10 +35,17 @@ class Analogies:
 
 @dataclass(frozen=True)
 class Similarities:
-    """Pairs of words, each with a score for how similar they are."""
+    """Pairs of words or of sentences, each with a score for how similar they are."""
 
     pairs: list[tuple[str, ...]] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+
+    @property
+    def are_sentences(self) -> bool:
+        """Whether most of the texts have several words, or are too long to be one."""
+        texts = [text for pair in self.pairs for text in pair]
+        num_sentences = sum(" " in text or _is_unspaced_sentence(text) for text in texts)
+        return 2 * num_sentences > len(texts)
 
 
 class _ScoredPair(NamedTuple):
@@ -52,12 +63,18 @@ def read_set(path: str) -> Analogies | Similarities:
     return _parse_analogies(lines, path)
 
 
+def _is_unspaced_sentence(text: str) -> bool:
+    return len(text) > _MAX_UNSPACED_WORD_LENGTH and bool(regex.search(UNSPACED_CHARACTER, text))
+
+
 def _numbered_lines(path: str) -> list[tuple[int, str]]:
     """Return each line with its number, except for comments and a spreadsheet's empty rows."""
     lines = []
     for number, line in enumerate(read_list(path, "an evaluation set"), 1):
         line = line.strip()
-        if line.strip(",;") and not line.startswith("#"):
+        # A sentence may start with a hashtag.
+        is_comment = line.startswith("#") and not ("\t" in line and _parse_pair(line))
+        if line.strip(",;") and not is_comment:
             lines.append((number, line))
     return lines
 
@@ -95,7 +112,7 @@ def _parse_similarities(lines: list[tuple[int, str]], path: str) -> Similarities
         else:
             raise NceLmError(
                 f"{path}, line {number} is {line!r:.60}. It should be two words and a score, "
-                "separated by tabs, commas or spaces."
+                "separated by tabs, commas or spaces; or two sentences and a score, between tabs."
             )
     return similarities
 

@@ -10,11 +10,13 @@ from nce_lm.base.errors import ConfigError, NceLmError, log, suggest_name, write
 from nce_lm.base.names import option
 from nce_lm.io.outputs import OutputFile
 from nce_lm.io.permissions import make_folder
-from nce_lm.storage.run_folder import RunFolder
-from nce_lm.vectors.formats import fasttext, word2vec
+from nce_lm.vectors.as_embeddings import as_text_embeddings
+from nce_lm.vectors.formats import fasttext, static_models, word2vec
+from nce_lm.vectors.loading import list_files
 from nce_lm.vectors.word_vectors import WordVectors
 
-FORMATS = ("text", "binary", "glove", "projector", "fasttext")
+FORMATS = ("text", "binary", "glove", "projector", "fasttext", *static_models.FORMATS)
+_FOLDER_FORMATS = ("projector", *static_models.FORMATS)
 
 # A name with one of these suffixes asks for a format that we do not write.
 _UNSUPPORTED_SUFFIXES = {
@@ -47,9 +49,9 @@ def choose_format(out: Path | None, format: str | None) -> str:
         raise ConfigError(
             f"{option('--format')} cannot be {format!r}. {suggest_name(format, FORMATS)}"
         )
-    if not out and format == "projector":
+    if not out and format in _FOLDER_FORMATS:
         raise ConfigError(
-            f"{option('--format', 'projector')} makes two files. "
+            f"{option('--format', format)} makes several files. "
             f"Name a folder with {option('--out')}."
         )
     return format
@@ -75,17 +77,20 @@ def select_listed_words(vectors: WordVectors, lines: list[str], list_name: str) 
 def save_vectors(
     vectors: WordVectors, format: str, out: Path, inputs: list[Path], overwrite: bool
 ) -> None:
-    """Write vectors to a file, which is compressed if its name says so, or to a projector's folder.
+    """Write vectors to a file, which is compressed if its name says so, or to a folder.
 
     `inputs` are the files and run folders that the vectors came from. None of them is replaced.
     """
     if format == "projector":
         files = _projector_files(vectors, out)
+    elif format in static_models.FORMATS:
+        contents = static_models.encode_files(as_text_embeddings(vectors), format)
+        files = {out / name: iter([data]) for name, data in contents.items()}
     else:
         files = {out: encode_vectors(vectors, format)}
     input_files: list[Path] = []
     for path in inputs:
-        input_files += RunFolder(path).files() if path.is_dir() else [path]
+        input_files += list_files(path)
 
     with ExitStack() as drafts:  # No file is put in place until all have been written.
         for path, blocks in files.items():
@@ -100,7 +105,7 @@ def save_vectors(
 
 
 def encode_vectors(vectors: WordVectors, format: str) -> Iterator[bytes]:
-    """Yield the blocks of a file, in any format but "projector", which has two files."""
+    """Yield the blocks of a file, in any format that has just one."""
     if format == "fasttext":
         return fasttext.encode_vectors(vectors)
     return word2vec.encode_vectors(vectors, format)

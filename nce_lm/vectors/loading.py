@@ -1,7 +1,8 @@
 """Opens word vectors, wherever they are kept.
 
 They may be in a stored model of ours, either of word vectors or of a language model, or in a file
-of word2vec's, GloVe's or fastText's. `open_vectors` returns the same `WordVectors` for all of them.
+of word2vec's, GloVe's or fastText's. They may also be the tokens' rows of text embeddings, ours or
+model2vec's. `open_vectors` returns the same `WordVectors` for all of them.
 """
 
 import re
@@ -11,34 +12,39 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
-from nce_lm.config.kinds import CLASSIFIER, MIXTURE, WORD_VECTORS
+from nce_lm.config.kinds import CLASSIFIER, MIXTURE, TEXT_EMBEDDINGS, WORD_VECTORS
 from nce_lm.config.schema import InputConfig
 from nce_lm.config.values import parse_ngram_lengths
+from nce_lm.embedding.encoders import SubwordEncoder
+from nce_lm.embedding.table import Embedder, TextEmbeddings
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import Source, decompress_source, find_sources, map_contents
 from nce_lm.io.lookalikes import ARCHIVE_SIGNATURES
 from nce_lm.io.snapshots import ensure_unchanged
+from nce_lm.io.symbols import SPACE_MARK
 from nce_lm.storage import fasttext_file
 from nce_lm.storage.exported import is_exported
 from nce_lm.storage.finding import find_stored
-from nce_lm.storage.layout import BEST, VECTORS
+from nce_lm.storage.layout import BEST, MANIFEST, REPORT, TOKENIZER, VECTORS
+from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import MISMATCH, Arrays
-from nce_lm.vectors.formats import fasttext, word2vec
+from nce_lm.vectors.formats import fasttext, static_models, word2vec
 from nce_lm.vectors.subwords import SubwordModel
 from nce_lm.vectors.weights import (
     CENTRE,
     MATRIX,
     NGRAM_TABLE,
     SCALE,
+    TEXT_MATRIX,
     WORD_TABLE,
     finish_vectors,
     real_word_ids,
     stored_ngrams,
 )
+from nce_lm.vectors.word_embedder import WordEmbedder
 from nce_lm.vectors.word_vectors import WordVectors
 
 # word2vec cuts a long word at this many bytes or more, even in the middle of a character.
@@ -78,12 +84,77 @@ def open_vectors(path: Path | None, input_config: InputConfig = _DEFAULT_INPUT) 
 
     `input_config` says how to decode the words of another tool's file.
     """
-    if not path or path.is_dir() or is_exported(path):
+    path = path or find_stored(None).path
+    opened = _open_if_embeddings(path)
+    if opened:
+        return _tokens_as_words(opened)
+    if path.is_dir() or is_exported(path):
         return _read_stored_vectors(find_stored(path))
     (source,) = find_sources([path])
     with ensure_unchanged(path, path):
         vectors = _read_file(source, path, input_config)
         return replace(vectors, identity=tuple(file_stamp(path)))
+
+
+def open_embedder(path: Path | None) -> tuple[Embedder, list[Path]]:
+    """Return what embeds texts for the vectors at a path, and the files that it comes from."""
+    path = path or find_stored(None, WORD_VECTORS, TEXT_EMBEDDINGS).path
+    opened = _open_if_embeddings(path)
+    embedder = opened.embeddings if opened else WordEmbedder(open_vectors(path))
+    return embedder, list_files(path)
+
+
+def list_files(path: Path) -> list[Path]:
+    """Return the files that hold the vectors at a path."""
+    if not path.is_dir():
+        return [path]
+    return RunFolder(path).files() or static_models.find_files(path)
+
+
+class _OpenedEmbeddings(NamedTuple):
+    embeddings: TextEmbeddings
+    identity: Hashable
+
+
+def _open_if_embeddings(path: Path) -> _OpenedEmbeddings | None:
+    """Open a run of text embeddings or a folder of model2vec's. Return None for anything else."""
+    if not path.is_dir():
+        return None
+    files = static_models.find_files(path)
+    if files and not (path / MANIFEST).exists():
+        with ensure_unchanged(files[0], files[0]):
+            return _OpenedEmbeddings(static_models.read_folder(path), tuple(file_stamp(files[0])))
+    run = find_stored(path)
+    if run.kind is not TEXT_EMBEDDINGS:
+        return None
+    if not run.has(REPORT):
+        raise NceLmError(
+            f"{run.path} has not finished, so it has no table yet. Wait for it, or go on with "
+            f"{option('--resume')}."
+        )
+    with run.reading(TOKENIZER):
+        encoder = SubwordEncoder(run.read_text(TOKENIZER))
+    with run.reading(VECTORS):
+        return _OpenedEmbeddings(
+            TextEmbeddings(encoder, run.tensors(VECTORS).arrays), _identity(run)
+        )
+
+
+def _tokens_as_words(opened: _OpenedEmbeddings) -> WordVectors:
+    """Return the tokens' rows as word vectors, so that they too can be queried and exported."""
+    embeddings = opened.embeddings
+    tokens = embeddings.encoder.tokens
+    # A unigram model marks the start of a word. Its other tokens get WordPiece's mark instead.
+    has_start_marks = any(token[1:] and token.startswith(SPACE_MARK) for token in tokens)
+    row_by_word: dict[str, int] = {}
+    for row, token in enumerate(tokens):
+        word = token
+        if has_start_marks:
+            word = token[1:] if token.startswith(SPACE_MARK) else f"##{token}"
+        if word and token and row != embeddings.encoder.unk_id:
+            row_by_word.setdefault(word, row)
+    matrix = embeddings.rows()[list(row_by_word.values())]
+    return WordVectors(list(row_by_word), matrix, identity=opened.identity, embeddings=embeddings)
 
 
 def _read_stored_vectors(stored: StoredModel) -> WordVectors:
@@ -98,13 +169,21 @@ def _read_stored_vectors(stored: StoredModel) -> WordVectors:
     word_ids = real_word_ids(vocabulary)
     with stored.reading(BEST):
         if stored.kind is WORD_VECTORS:
-            matrix, subwords = _read_trained_vectors(stored)
+            finished, subwords = _read_trained_vectors(stored)
         else:
-            matrix = _read_weights(stored)[WORD_TABLE][word_ids]
+            finished = {MATRIX: _read_weights(stored)[WORD_TABLE][word_ids]}
             subwords = None
     words = [vocabulary.words[word_id] for word_id in word_ids]
     counts = vocabulary.counts[word_ids]
-    return WordVectors(words, matrix, counts, stored.tokenizer, subwords, _identity(stored))
+    return WordVectors(
+        words,
+        finished[MATRIX],
+        counts,
+        stored.tokenizer,
+        subwords,
+        _identity(stored),
+        text_matrix=finished.get(TEXT_MATRIX),
+    )
 
 
 def _identity(stored: StoredModel) -> Hashable:
@@ -115,7 +194,7 @@ def _identity(stored: StoredModel) -> Hashable:
         return stored.run_id
 
 
-def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None]:
+def _read_trained_vectors(run: StoredModel) -> tuple[Arrays, SubwordModel | None]:
     """Return a run's finished vectors and its n-grams, reading its weights only if need be."""
     settings = run.config.vectors
     has_subwords = bool(parse_ngram_lengths(settings.subwords))
@@ -129,14 +208,14 @@ def _read_trained_vectors(run: StoredModel) -> tuple[Floats, SubwordModel | None
     else:
         finished = finish_vectors(weights, run.vocabulary, settings)
     if not has_subwords:
-        return finished[MATRIX], None
+        return finished, None
     subwords = SubwordModel(
         ngrams=stored_ngrams(weights, settings),
         table=weights[NGRAM_TABLE],
         centre=finished[CENTRE],
         scale=float(weights.get(SCALE, 1)),
     )
-    return finished[MATRIX], subwords
+    return finished, subwords
 
 
 def _read_weights(stored: StoredModel) -> Arrays:

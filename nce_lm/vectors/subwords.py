@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nce_lm import core
 from nce_lm.base.arrays import Array, Floats, Indices
-from nce_lm.vectors.bags import NO_ROW, Bags
+from nce_lm.embedding.bags import NO_ROW, Bags
 
 MAX_NGRAMS = 2_000_000  # As many as fastText has buckets by default.
 _BRACKETS_PER_WORD = 2

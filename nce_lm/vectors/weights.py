@@ -28,6 +28,7 @@ SCALE = "scale"  # A scalar. Only vectors that began in another tool's file have
 EVIDENCE = "evidence"
 
 MATRIX = "matrix"  # (real words, dim): the finished vectors.
+TEXT_MATRIX = "text_matrix"  # Likewise: what each word adds to a text. Earlier formats lack it.
 
 
 def finish_vectors(weights: Arrays, vocabulary: Vocabulary, settings: VectorsConfig) -> Arrays:

@@ -18,7 +18,10 @@ import numpy as np
 from nce_lm.base.arrays import Floats, Integers
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.properties import cached_property
+from nce_lm.embedding.table import TextEmbeddings
+from nce_lm.io.cleaning import clean_string
 from nce_lm.io.normalising import normalise_spelling, with_other_apostrophes
+from nce_lm.io.packed import PackedTexts
 from nce_lm.io.symbols import SPACE_MARK
 from nce_lm.text.tokenizers import Tokenizer
 from nce_lm.vectors.subwords import SubwordModel
@@ -62,6 +65,10 @@ class WordVectors:
     tokenizer: Tokenizer | None = None  # What split the training text. A file has none.
     subwords: SubwordModel | None = None
     identity: Hashable = None  # It tells these vectors from any that later replace them on disk.
+    # For embedding texts, a run of word vectors has a second matrix. Text embeddings have a table
+    # and a tokenizer of their own, and their tokens stand for the words.
+    text_matrix: Floats | None = None
+    embeddings: TextEmbeddings | None = None
 
     @property
     def dim(self) -> int:
@@ -129,7 +136,11 @@ class WordVectors:
         raise UnknownWord(word, partial(_advice_for_unknown_word, word, self))
 
     def guess_vectors(self, words: list[str]) -> Floats:
-        """Return (words, dim) vectors from the words' n-grams, with zeros where there are none."""
+        """Return (words, dim) vectors from the words' parts, with zeros where none is known."""
+        if self.embeddings:
+            return self.embeddings.embed(
+                PackedTexts.from_texts([clean_string(word, "a word") for word in words])
+            )
         if self.subwords:
             return self.subwords.guess_vectors(["_".join(word.split()) for word in words])
         return np.zeros((len(words), self.dim), np.float32)

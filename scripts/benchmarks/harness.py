@@ -75,7 +75,8 @@ class Bench:
     web_lines_folder: Path | None = None  # --labelled
     blimp_folder: Path | None = None  # --blimp
     ccnet_variants: Sequence[str] = ()  # --peers: each is "vocabulary size,n-gram order"
-    classifier_sets: Sequence[Path] = ()  # --sets: folders of labelled text
+    classifier_sets: Sequence[Path] = ()  # --sets: folders of labelled text, or of other tasks
+    teacher: str = ""  # --teacher
     lid_model: Path | None = None  # --lid: fastText's model for language identification
     autotune_seconds: int = 300  # --tuning
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nce_lm import core
-from nce_lm.vectors.bags import Bags
+from nce_lm.embedding.bags import Bags
 from nce_lm.vectors.formats.word2vec import rows_as_text
 from nce_lm.vectors.subwords import hash_ngrams
 

@@ -15,6 +15,7 @@ That last step trains many models. It uses:
     fitting.py          trains one model, by SGD in the core
     trials.py           measures a model on the held-out examples
     calibrating.py      fits the map from its scores to probabilities
+    head_fitting.py     adds any text embeddings to it, by the search in `lbfgs.py`
 
 A *plan* is a configuration with every setting filled in. A *parent* is the model that --init-from
 names. A *group* is a text together with its copies and near copies. `training_set.py` holds what

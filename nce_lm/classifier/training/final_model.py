@@ -20,6 +20,7 @@ from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.meter import Figures
 from nce_lm.classifier.training.census import take_census
 from nce_lm.classifier.training.fitting import Fitted, fit
+from nce_lm.classifier.training.head_fitting import Blend, add_head, blend_trial
 from nce_lm.classifier.training.samples import (
     ENOUGH_HELD_OUT,
     Sample,
@@ -79,15 +80,21 @@ def train_final_model(
     split = split_examples(examples, _max_trial_bytes(config))
     trial = _find_best_trial(job, data, split, config, first_plan, threads)
     plan = trial.plan if trial else first_plan
+    blend = Blend()
+    if trial and data.embeddings:
+        with progress_task("Weighing the embeddings"):
+            trial, blend = blend_trial(trial, data)
+        if blend.head_weight == 0:
+            log.info("The embeddings do not help on the held-out examples, so they are not used.")
 
     needs_every_example = split.is_small and split.holds_out_training_examples
     if trial is None or needs_every_example:
         measurement = _summarise(trial, data) if trial else None
         del trial  # Its weights take as much memory as the final model's.
-        fitted = _fit_with_progress(job, data, training_examples(examples), plan, threads)
+        fitted = _fit_with_progress(job, data, training_examples(examples), plan, blend, threads)
     else:
         del trial
-        fitted = _fit_with_progress(job, data, split.rest, plan, threads)
+        fitted = _fit_with_progress(job, data, split.rest, plan, blend, threads)
         measurement = _measure(Fold(fitted.weights, split.held_out), plan, data)
 
     weights = fitted.weights
@@ -138,7 +145,7 @@ def _needs_cross_validation(held_out: Sample) -> bool:
 
 
 def _fit_with_progress(
-    job: Job, data: TrainingSet, sample: Sample, plan: Config, threads: int
+    job: Job, data: TrainingSet, sample: Sample, plan: Config, blend: Blend, threads: int
 ) -> Fitted:
     examples = data.examples
     log.info(f"Text   {examples.num_training:,} examples")
@@ -147,7 +154,8 @@ def _fit_with_progress(
         census = take_census(data, sample, plan.classifier, update)
     threads = min(threads, 1 + examples.training_bytes // _BYTES_PER_THREAD)
     with progress_task("Training", 1) as update:
-        return fit(data, census, plan, threads=threads, started=job.started, update=update)
+        fitted = fit(data, census, plan, threads=threads, started=job.started, update=update)
+    return fitted._replace(weights=add_head(fitted.weights, data, sample, blend))
 
 
 def _measure(fold: Fold, plan: Config, data: TrainingSet) -> Measurement:

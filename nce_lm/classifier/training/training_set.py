@@ -9,6 +9,7 @@ from nce_lm.classifier.features import alphabet
 from nce_lm.classifier.training.examples import Examples
 from nce_lm.classifier.training.secrets import MarkedTexts
 from nce_lm.classifier.weights import Weights
+from nce_lm.embedding.table import TextEmbeddings
 
 # The reference length is this quantile of the training texts' lengths. On validation text, a lower
 # one suits the identification of languages, and a higher one suits `20news`.
@@ -27,6 +28,7 @@ class TrainingSet:
     reference_length: int
     copies_per_text: int  # How many near copies a text usually has, counting itself.
     parent: Weights | None
+    embeddings: TextEmbeddings | None = None  # For the model to use beside its own features.
 
 
 def choose_reference_length(examples: Examples, parent: Weights | None) -> int:

@@ -49,13 +49,13 @@ class Trial(NamedTuple):
     def figures_if_exported(self, typical: TypicalTexts) -> Figures:
         """Return the figures that its models would have after an export with no options."""
         folds = [Fold(drop_rare_rows(fold.weights, typical), fold.held_out) for fold in self.folds]
-        held_out = _score_held_out(folds)
+        held_out = score_held_out(folds)
         return held_out.figures(held_out.probabilities(self.calibration))
 
 
 def calibrate_and_measure(plan: Config, folds: list[Fold]) -> Trial:
     """Fit one calibration to all the folds, and measure them with it."""
-    held_out = _score_held_out(folds)
+    held_out = score_held_out(folds)
     weights = folds[0].weights
     are_exclusive = weights.calibration.are_exclusive
     calibration = fit_calibration(
@@ -66,18 +66,18 @@ def calibrate_and_measure(plan: Config, folds: list[Fold]) -> Trial:
 
 def measure_as_calibrated(plan: Config, fold: Fold) -> Trial:
     """Measure a model with the calibration that it already has."""
-    return _measure(plan, [fold], _score_held_out([fold]), fold.weights.calibration)
+    return _measure(plan, [fold], score_held_out([fold]), fold.weights.calibration)
 
 
 def _measure(
-    plan: Config, folds: list[Fold], held_out: "_HeldOutScores", calibration: Calibration
+    plan: Config, folds: list[Fold], held_out: "HeldOutScores", calibration: Calibration
 ) -> Trial:
     probabilities = held_out.probabilities(calibration)
     loss = held_out.log_loss(probabilities, folds[0].weights.calibration.are_exclusive)
     return Trial(plan, folds, calibration, loss, held_out.figures(probabilities))
 
 
-class _HeldOutScores(NamedTuple):
+class HeldOutScores(NamedTuple):
     """What models say of their held-out examples, before any calibration."""
 
     label_names: list[str]
@@ -111,7 +111,8 @@ class _HeldOutScores(NamedTuple):
         return float(total) / len(self.examples)
 
 
-def _score_held_out(folds: list[Fold]) -> _HeldOutScores:
+def score_held_out(folds: list[Fold]) -> HeldOutScores:
+    """Return what each fold's model says of its own held-out examples."""
     label_names = folds[0].held_out.examples.label_names
     max_examples = max(_MAX_SCORES // len(label_names), ENOUGH_HELD_OUT)
     examples = []
@@ -126,7 +127,7 @@ def _score_held_out(folds: list[Fold]) -> _HeldOutScores:
         scores.append(fold_scores)
         trusts.append(fold_trusts)
     truths = _truth_matrix(examples, label_names)
-    return _HeldOutScores(label_names, examples, truths, np.vstack(scores), np.concatenate(trusts))
+    return HeldOutScores(label_names, examples, truths, np.vstack(scores), np.concatenate(trusts))
 
 
 def _truth_matrix(examples: list[Example], label_names: list[str]) -> Floats:

@@ -12,10 +12,15 @@ from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands.classifier import summarise_training
 from nce_lm.cli.commands.interpolate import summarise_mixture
+from nce_lm.cli.commands.vectors import summarise_embeddings
 from nce_lm.cli.output import print_result
 from nce_lm.cli.tables import evaluation_table, held_out_columns
-from nce_lm.config.descriptions import describe_classifier, describe_model_and_loss
-from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, MIXTURE, Kind
+from nce_lm.config.descriptions import (
+    describe_classifier,
+    describe_embeddings,
+    describe_model_and_loss,
+)
+from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, MIXTURE, TEXT_EMBEDDINGS, Kind
 from nce_lm.config.schema import Config
 
 if TYPE_CHECKING:
@@ -55,6 +60,11 @@ def _paragraphs(description: "Description") -> list[str]:
             labels = facts["label_names"]
             model = describe_classifier(stored.config, len(labels))
             return [model, _list_labels(labels), summarise_training(facts)]
+        if stored.kind is TEXT_EMBEDDINGS:
+            if not facts["finished"]:
+                return [f"{escape_unprintable(facts['run'])} has unfinished text embeddings."]
+            model = describe_embeddings(stored.config, facts["vocabulary_size"])
+            return [escape_unprintable(model), summarise_embeddings(facts)]
         paragraphs = [_summarise_run(facts, stored.kind, stored.config)]
         evaluations = held_out_columns(facts)
         if evaluations:

@@ -1,10 +1,10 @@
-"""`nce-lm vectors train`, `export`, `eval` and `nearest`."""
+"""`nce-lm vectors train`, `embed`, `search`, `export`, `eval` and `nearest`."""
 
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -16,11 +16,23 @@ from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands import train as training
 from nce_lm.cli.help import ShortHelp
 from nce_lm.cli.output import print_result, write_out
-from nce_lm.cli.settings import VECTOR_OPTIONS
-from nce_lm.config.kinds import WORD_VECTORS
+from nce_lm.cli.settings import READING, VECTOR_OPTIONS
+from nce_lm.config.kinds import TEXT_EMBEDDINGS, WORD_VECTORS
+from nce_lm.io.files import find_sources
+
+if TYPE_CHECKING:
+    from nce_lm.pipelines.searching import Match
 
 # This repeats the API's list, since importing that would slow the start of every other command.
-EXPORT_FORMATS = ("text", "binary", "glove", "projector", "fasttext")
+EXPORT_FORMATS = (
+    "text",
+    "binary",
+    "glove",
+    "projector",
+    "fasttext",
+    "model2vec",
+    "sentence-transformers",
+)
 
 _DECODING = "--encoding --errors"  # For the words in another tool's file.
 _BINARY_FORMATS = ("binary", "fasttext")
@@ -33,17 +45,19 @@ Vectors = Annotated[
         "-m",
         metavar="DIR|FILE",
         parser=options.path,
-        help="A run, or a file of vectors. Default: the latest run.",
+        help="A run, or another tool's. Default: the latest run.",
     ),
 ]
+Count = Annotated[int, Option("--count", "-n", metavar="N", min=1, help="Default: 10.")]
 
 
 @command(
-    f"{training.BUDGET} {training.MODEL} --window --subsample --subwords --phrases "
+    f"--teacher --paired-with {training.BUDGET} {training.MODEL} "
+    f"--window --subsample --subwords --phrases "
     f"{training.TEXT} --device --threads",
     VECTOR_OPTIONS,
     is_distributed=True,
-    folded="--window",
+    folded="--window --arch --phrases",
 )
 def train(
     call: Call,
@@ -56,7 +70,7 @@ def train(
     assignments: training.Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train word vectors.
+    """Train word vectors, or text embeddings from a teacher or from pairs.
 
     \b
       nce-lm vectors train corpus.txt --lowercase --subwords 3-6
@@ -72,12 +86,112 @@ def train(
         resume=resume,
         init_from=init_from,
     )
+    if report.get("kind") == TEXT_EMBEDDINGS.name:
+        print_result(report, json, summarise_embeddings(report))
+        return
     summary = (
         f"{report['vocabulary_size'] - _NUM_MARKS:,} vectors "
         f"in {escape_unprintable(report['run'])}, "
         f"trained in {units.format_duration(report['seconds'])}"
     )
     print_result(report, json, summary)
+
+
+def summarise_embeddings(report: dict[str, Any]) -> str:
+    """Say what text embeddings have learnt from, and how well they do on any held-out records."""
+    has_teacher = bool(report["config"]["embeddings"]["teacher"])
+    text = (
+        f"Text embeddings in {escape_unprintable(report['run'])}, learnt from "
+        f"{report['records_trained']:,} {'texts' if has_teacher else 'pairs'} "
+        f"in {units.format_duration(report['seconds'])}"
+    )
+    if not report["valid"]:
+        return text
+    if has_teacher:
+        figures = (
+            "On {records:,} held-out texts, their cosines have a correlation of {agreement:.3f} "
+            "with the teacher's."
+        )
+    else:
+        figures = (
+            "Of {records:,} held-out texts, {precision_at_1:.1%} are nearest to their own partner. "
+            "Before training, {precision_at_1_before:.1%} were."
+        )
+    return f"{text}\n{figures.format_map(report['valid'])}"
+
+
+@command(f"{READING} --threads", streams_results=True)
+def embed(
+    call: Call,
+    text: options.Texts = None,
+    model: Vectors = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", parser=options.path, help="A name in .npy gets a float32 matrix."),
+    ] = None,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Print a vector of length 1 for each line or record.
+
+    \b
+      nce-lm vectors embed -m runs/tickets tickets.txt --out tickets.npy
+    """
+    from nce_lm.api.embedding import Records, embed_as_lines, embed_to_file
+    from nce_lm.cli.streams import check_before_reading
+
+    records = Records(find_sources(text or ["-"]), call.config.input, call.threads)
+    check_before_reading(records.sources)
+    if out and out != Path("-"):
+        embed_to_file(model, records, out, json, overwrite)
+        return
+    for lines in embed_as_lines(model, records, json):
+        write_out(lines)
+
+
+@command(f"{READING} --threads")
+def search(
+    call: Call,
+    texts: Annotated[str, Option("--in", metavar="FILE", help="The lines or records to search.")],
+    queries: Annotated[
+        list[str] | None, Argument(help="Default: the lines of standard input.")
+    ] = None,
+    model: Vectors = None,
+    count: Count = 10,
+    json: options.Json = False,
+) -> None:
+    """Show the lines or records that are most like each query.
+
+    \b
+      nce-lm vectors search -m runs/tickets --in tickets.txt "my card has not arrived"
+    """
+    from nce_lm.api import embedding
+
+    if texts == "-" and not queries:
+        raise ConfigError("--in - reads standard input, so give the queries as arguments.")
+    records = embedding.Records(find_sources([texts]), call.config.input, call.threads)
+    is_one_query = len(queries or ()) == 1
+    unanswered: list[str] = []
+    for results in embedding.search(model, records, queries or None, count):
+        for query, matches in results:
+            lines = [_describe_match(match, len(records.sources) > 1) for match in matches]
+            if not is_one_query:
+                lines = [escape_unprintable(query), *lines, ""]
+            if matches or not is_one_query:
+                nearest = [match._asdict() for match in matches]
+                print_result({"query": query, "nearest": nearest}, json, "\n".join(lines))
+            if not matches:
+                unanswered = unanswered or [query]
+    if unanswered:
+        raise NceLmError(
+            f"nothing is like the query {unanswered[0]!r:.60}: it is blank, or the model knows "
+            "none of its words."
+        )
+
+
+def _describe_match(match: "Match", shows_file: bool) -> str:
+    place = f"{match.file}:{match.line}" if shows_file else str(match.line)
+    return f"{match.cosine:.3f}\t{escape_unprintable(place)}\t{escape_unprintable(match.text)}"
 
 
 @command(_DECODING, streams_results=True)
@@ -90,7 +204,7 @@ def export(
         Option(
             metavar="FILE",
             parser=options.path,
-            help="Default: standard output. A folder for projector.",
+            help="Default: standard output. Some formats need a folder.",
         ),
     ] = None,
     words: Annotated[
@@ -120,7 +234,7 @@ def export(
 @command(_DECODING)
 def evaluate(
     call: Call,
-    sets: Annotated[list[str], Argument(help="Files of analogies, or of word pairs with scores.")],
+    sets: Annotated[list[str], Argument(help="Files of analogies, or of pairs with scores.")],
     model: Vectors = None,
     json: options.Json = False,
 ) -> None:
@@ -148,7 +262,7 @@ def nearest(
     call: Call,
     words: Annotated[list[str], Argument(help="Words, or sums of words.")],
     model: Vectors = None,
-    count: Annotated[int, Option("--count", "-n", metavar="N", min=1, help="Default: 10.")] = 10,
+    count: Count = 10,
     json: options.Json = False,
 ) -> None:
     """Show the nearest words, by cosine.

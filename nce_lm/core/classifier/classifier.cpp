@@ -39,13 +39,15 @@ Floats stepped_sigmoid(Floats x) {
 }  // namespace
 
 Classifier::Classifier(const Dictionary& dictionary, InputTable input_table, i64 dim,
-                       In<float> vectors, In<float> biases, const Output& output)
+                       i64 embedding_dim, In<float> vectors, In<float> biases, const Output& output)
     : dictionary(dictionary),
       table(std::move(input_table)),
       dim(dim),
+      embedding_dim(embedding_dim),
       num_labels(len(biases)),
       output(output) {
-  require(dim > 0 && num_labels > 0 && len(vectors) == num_labels * dim);
+  require(dim > 0 && embedding_dim >= 0 && num_labels > 0);
+  require(len(vectors) == num_labels * (dim + embedding_dim));
   if (const auto* product = std::get_if<ProductTable>(&table)) {
     require(product->dim == dim && product->num_rows == dictionary.num_rows);
   }
@@ -60,7 +62,7 @@ Classifier::Classifier(const Dictionary& dictionary, InputTable input_table, i64
   }
   require(output.full_coverage.empty() || len(output.full_coverage) == num_labels);
   require(len(output.counts_symbols) == len(output.full_coverage));
-  label_layer = build_softmax_layer(vectors, biases, dim);
+  label_layer = build_softmax_layer(vectors, biases, dim + embedding_dim);
 }
 
 Predictor::Predictor(const Classifier& model)
@@ -164,17 +166,22 @@ float Predictor::probability(float score, const TextSummary& summary) const {
 }
 
 // Calls `visit(scores, summary)` for each text in turn.
-template <class Visit> void Predictor::for_each_text(const Texts& texts, Visit visit) {
+template <class Visit>
+void Predictor::for_each_text(const Texts& texts, In<float> embeddings, Visit visit) {
+  const i64 embedding_dim = model.embedding_dim;
+  require(len(embeddings) == texts.size() * embedding_dim);
   // With very many labels the batch is smaller, to bound the memory that its scores take.
   const i64 max_batch = model.num_labels > (1 << 14) ? 12 : 48;
   const i64 batch_size = std::clamp<i64>(texts.size(), 1, max_batch);
-  const Matrix hidden(batch_size, model.dim);
+  const Matrix hidden(batch_size, model.dim + embedding_dim);
   const Matrix scores(batch_size, model.num_labels);
   vector<Coverage> coverages(batch_size);
   for (i64 first = 0; first < texts.size(); first += batch_size) {
     const i64 count = min(texts.size() - first, batch_size);
     for (i64 row = 0; row < count; ++row) {
       coverages[row] = embed(texts[first + row], hidden[row]);
+      std::ranges::copy(embeddings.subspan((first + row) * embedding_dim, embedding_dim),
+                        hidden[row] + model.dim);
     }
     model.label_layer.apply(scores, hidden, count);
     for (i64 row = 0; row < count; ++row) {
@@ -218,11 +225,12 @@ void Predictor::find_best(const float* scores, i64 top) {
   std::ranges::sort_heap(best, is_higher);
 }
 
-std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, i64 top) {
+std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, In<float> embeddings,
+                                                          i64 top) {
   require(top > 0 && top <= model.num_labels);
   vector<i32> labels;
   vector<float> result;
-  for_each_text(texts, [&](const float* scores, const TextSummary& summary) {
+  for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
     find_best(scores, top);
     for (const auto& [score, label] : best) {
       labels.push_back(label);
@@ -232,19 +240,20 @@ std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, i6
   return {std::move(labels), std::move(result)};
 }
 
-vector<float> Predictor::probabilities(const Texts& texts, i64 label) {
+vector<float> Predictor::probabilities(const Texts& texts, In<float> embeddings, i64 label) {
   require(label >= 0 && label < model.num_labels);
   vector<float> result;
-  for_each_text(texts, [&](const float* scores, const TextSummary& summary) {
+  for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
     result.push_back(probability(scores[label], summary));
   });
   return result;
 }
 
-std::tuple<vector<float>, vector<float>> Predictor::scores(const Texts& texts) {
+std::tuple<vector<float>, vector<float>> Predictor::scores(const Texts& texts,
+                                                           In<float> embeddings) {
   vector<float> result;
   vector<float> trusts;
-  for_each_text(texts, [&](const float* scores, const TextSummary& summary) {
+  for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
     result.insert(result.end(), scores, scores + model.num_labels);
     trusts.push_back(summary.trust);
   });

@@ -34,29 +34,31 @@ struct Classifier {
     In<u8> counts_symbols;
   };
 
-  // `vectors` is [labels, dim].
-  Classifier(const Dictionary& dictionary, InputTable table, i64 dim, In<float> vectors,
-             In<float> biases, const Output& output);
+  // `vectors` is [labels, dim + embedding_dim]. Their later columns are for each text's embedding,
+  // which the caller computes. Most models use none, and have an `embedding_dim` of 0.
+  Classifier(const Dictionary& dictionary, InputTable table, i64 dim, i64 embedding_dim,
+             In<float> vectors, In<float> biases, const Output& output);
 
   const Dictionary& dictionary;
   InputTable table;
   i64 dim;
+  i64 embedding_dim;
   i64 num_labels;
   LinearLayer label_layer;
   Output output;
 };
 
-// Runs a classifier in one thread.
+// Runs a classifier in one thread. In each call, `embeddings` is [texts, embedding_dim].
 class Predictor {
  public:
   explicit Predictor(const Classifier& model);
 
   // Returns the likeliest labels of each text and their probabilities, both as [texts, top].
-  std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, i64 top);
+  std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, In<float> embeddings, i64 top);
   // Returns the probability of one label for each text.
-  vector<float> probabilities(const Texts& texts, i64 label);
+  vector<float> probabilities(const Texts& texts, In<float> embeddings, i64 label);
   // Returns the scores as [texts, labels], and how far each text is trusted, from 0 to 1.
-  std::tuple<vector<float>, vector<float>> scores(const Texts& texts);
+  std::tuple<vector<float>, vector<float>> scores(const Texts& texts, In<float> embeddings);
 
  private:
   // What a probability depends on, beside the label's own score.
@@ -70,7 +72,7 @@ class Predictor {
     Dictionary::WordFacts facts{};
   };
 
-  template <class Visit> void for_each_text(const Texts& texts, Visit visit);
+  template <class Visit> void for_each_text(const Texts& texts, In<float> embeddings, Visit visit);
   Coverage embed(Text text, float* hidden);
   void add_rows(In<WeightedRow> rows, float* to) const;
   void apply_fasttext_output(float* scores);

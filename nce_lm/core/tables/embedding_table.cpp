@@ -18,7 +18,8 @@ inline Ints load_bytes(const u8* bytes) {
 
 }  // namespace
 
-EmbeddingTable::EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim) : dim(dim) {
+EmbeddingTable::EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim)
+    : row_count(num_rows), row_size(dim) {
   i64 remaining_rows = num_rows;
   for (const Tier& tier : tiers) {
     const bool has_scales = tier.bits == 8 || tier.bits == 4 || tier.bits == 2;
@@ -75,7 +76,7 @@ inline void EmbeddingTable::decode_row(i64 row, float weight, float* __restrict 
   const auto [tier, index] = locate(row);
   const i64 num_bytes = bytes_per_row(tier);
   const i64 bits = tier.bits;
-  const i64 num_elements = dim;
+  const i64 num_elements = row_size;
   const u8* codes = tier.codes.data() + index * num_bytes;
   const auto put_vector = [&](i64 i, Floats values) {
     store(to + i, ACCUMULATES ? load(to + i) + values * weight : values);
@@ -126,7 +127,7 @@ void EmbeddingTable::read_row(i64 row, float* to) const { decode_row<false>(row,
 
 // A run's tables and those of a plain export have a single tier, and get a loop of their own.
 void EmbeddingTable::read_rows(In<i32> rows, View to) const {
-  const bool is_simple = tiers.size() == 1 && dim % LANES == 0;
+  const bool is_simple = tiers.size() == 1 && row_size % LANES == 0;
   if (!is_simple || tiers[0].bits < 8) {
     for (i64 i = 0; i < len(rows); ++i) {
       read_row(rows[i], to[i]);
@@ -134,7 +135,7 @@ void EmbeddingTable::read_rows(In<i32> rows, View to) const {
     return;
   }
   const Tier tier = tiers[0];
-  with_known_width(dim, [&](auto width) {
+  with_known_width(row_size, [&](auto width) {
     for (i64 i = 0; i < len(rows); ++i) {
       const i64 row = rows[i];
       for (i64 column = 0; column < width; column += LANES) {
@@ -151,26 +152,29 @@ void EmbeddingTable::read_rows(In<i32> rows, View to) const {
   });
 }
 
-// The fast path of `add_rows`, for a single tier of 8 bits. It goes over all the rows for one cache
-// line of the sum at a time, which keeps that part of the sum in registers.
-void EmbeddingTable::add_8_bit_rows(In<WeightedRow> rows, float* to) const {
-  constexpr i64 NUM_VECTORS = CACHE_LINE_FLOATS / LANES;
+// The fast path of `add_rows`, for a single tier of 8 bits. It goes over all the rows for a few
+// vectors of the sum, which keeps that part of the sum in registers.
+template <i64 NUM_VECTORS>
+void EmbeddingTable::add_8_bit_columns(In<WeightedRow> rows, i64 first_column, float* to) const {
   const Tier& tier = tiers[0];
-  for (i64 first = 0; first < dim; first += CACHE_LINE_FLOATS) {
-    std::array<Floats, NUM_VECTORS> sums{};
-    float total_weight = 0;
-    for (const auto [row, weight] : rows) {
-      const u8* codes = tier.codes.data() + row * dim + first;
-      const float factor = weight * tier.scales[row];
-      total_weight += weight;
-      for (i64 vec = 0; vec < NUM_VECTORS; ++vec) {
-        sums[vec] += factor * (to_floats(load_bytes(codes + vec * LANES)) - MIDDLE_CODE);
-      }
-    }
+  std::array<Floats, NUM_VECTORS> sums{};
+  float total_weight = 0;
+  float total_factor = 0;
+  for (const auto [row, weight] : rows) {
+    const u8* codes = tier.codes.data() + row * row_size + first_column;
+    const float factor = weight * tier.scales[row];
+    total_weight += weight;
+    total_factor += factor;
+#pragma GCC unroll 16
     for (i64 vec = 0; vec < NUM_VECTORS; ++vec) {
-      const i64 i = first + vec * LANES;
-      store(to + i, load(to + i) + sums[vec] + total_weight * load(&tier.mean[i]));
+      sums[vec] += factor * to_floats(load_bytes(codes + vec * LANES));
     }
+  }
+#pragma GCC unroll 16
+  for (i64 vec = 0; vec < NUM_VECTORS; ++vec) {
+    const i64 i = first_column + vec * LANES;
+    const Floats centred = sums[vec] - total_factor * MIDDLE_CODE;
+    store(to + i, load(to + i) + centred + total_weight * load(&tier.mean[i]));
   }
 }
 
@@ -179,8 +183,19 @@ void EmbeddingTable::add_rows(In<WeightedRow> rows, float* to) const {
     const auto [tier, index] = locate(row);
     prefetch_in_tier(tier, index);
   }
-  if (tiers.size() == 1 && tiers[0].bits == 8 && dim % CACHE_LINE_FLOATS == 0) {
-    add_8_bit_rows(rows, to);
+  add_loaded_rows(rows, to);
+}
+
+void EmbeddingTable::add_loaded_rows(In<WeightedRow> rows, float* to) const {
+  if (tiers.size() == 1 && tiers[0].bits == 8 && row_size % CACHE_LINE_FLOATS == 0) {
+    constexpr i64 MAX_VECTORS = NCE_REGISTERS / 2;
+    i64 column = 0;
+    for (; column + MAX_VECTORS * LANES <= row_size; column += MAX_VECTORS * LANES) {
+      add_8_bit_columns<MAX_VECTORS>(rows, column, to);
+    }
+    for (; column < row_size; column += CACHE_LINE_FLOATS) {
+      add_8_bit_columns<CACHE_LINE_FLOATS / LANES>(rows, column, to);
+    }
     return;
   }
   for (const auto [row, weight] : rows) {

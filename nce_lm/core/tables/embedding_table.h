@@ -25,12 +25,17 @@ class EmbeddingTable {
 
   EmbeddingTable(const vector<Tier>& tiers, i64 num_rows, i64 dim);
 
+  i64 num_rows() const { return row_count; }
+  i64 dim() const { return row_size; }
+
   // Writes a row's `dim` floats to `to`, and leaves any padding after them as it is.
   void read_row(i64 row, float* to) const;
   // Does the same for several rows, which go to consecutive rows of `to`.
   void read_rows(In<i32> rows, View to) const;
   // Adds the weighted sum of some rows to the `dim` floats at `to`.
   void add_rows(In<WeightedRow> rows, float* to) const;
+  // Does the same without prefetching, for a caller that has seen to that.
+  void add_loaded_rows(In<WeightedRow> rows, float* to) const;
   void prefetch_rows(In<i32> rows) const;
 
  private:
@@ -40,12 +45,14 @@ class EmbeddingTable {
   };
   Location locate(i64 row) const;
   void prefetch_in_tier(const Tier& tier, i64 index) const;
-  i64 bytes_per_row(const Tier& tier) const { return ceil_div(dim * tier.bits, 8); }
+  i64 bytes_per_row(const Tier& tier) const { return ceil_div(row_size * tier.bits, 8); }
   template <bool ACCUMULATES> void decode_row(i64 row, float weight, float* to) const;
-  void add_8_bit_rows(In<WeightedRow> rows, float* to) const;
+  template <i64 NUM_VECTORS>
+  void add_8_bit_columns(In<WeightedRow> rows, i64 first_column, float* to) const;
 
   vector<Tier> tiers;
-  i64 dim;
+  i64 row_count;
+  i64 row_size;
 };
 
 }  // namespace NCE_ISA

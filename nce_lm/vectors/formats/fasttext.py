@@ -16,9 +16,9 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Floats, Indices
 from nce_lm.base.errors import log
+from nce_lm.embedding.bags import NO_ROW, Bags
 from nce_lm.io.symbols import END
 from nce_lm.storage.fasttext_file import Buckets, Header, encode_header, read_header
-from nce_lm.vectors.bags import NO_ROW, Bags
 from nce_lm.vectors.formats import WordDecoder
 from nce_lm.vectors.subwords import NgramIndex, SubwordModel, hash_ngrams
 from nce_lm.vectors.word_vectors import WordVectors, unit_rows, without_separators

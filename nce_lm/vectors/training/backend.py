@@ -12,8 +12,8 @@ from typing import Any
 
 from nce_lm.base.arrays import Doubles, Floats
 from nce_lm.config.schema import Config
+from nce_lm.embedding.bags import Bags
 from nce_lm.storage.tensors import Arrays
-from nce_lm.vectors.bags import Bags
 from nce_lm.vectors.training.objective import Objective, score_offsets
 from nce_lm.vectors.training.row_rates import RowUsage, plasticity
 from nce_lm.vectors.training.sampling import Chunk, Sampler

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nce_lm.base.arrays import Doubles, Floats
-from nce_lm.vectors.bags import Bags
+from nce_lm.embedding.bags import Bags
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs a job that trains word vectors: from the user's files to a run folder and its report."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,10 +28,11 @@ from nce_lm.training.loop import train_loop
 from nce_lm.training.new_run import begin_run
 from nce_lm.training.preparation import prepare_job
 from nce_lm.training.reporting import log_summary
+from nce_lm.vectors.text_training import word_runs
 from nce_lm.vectors.training.initialisation import FileOrigin, grow_weights
 from nce_lm.vectors.training.learner import VectorLearner
 from nce_lm.vectors.training.plan import plan_vectors
-from nce_lm.vectors.weights import finish_vectors
+from nce_lm.vectors.weights import MATRIX, TEXT_MATRIX, finish_vectors
 
 # With less text, batches must be too small to keep a GPU busy, so `--device auto` takes the CPU.
 _MIN_TOKENS_FOR_GPU = 64_000_000
@@ -97,9 +99,15 @@ def _train(prepared: PreparedJob[Runtime], plan: Config, initial_weights: Arrays
         budget = f"{plan.train.time} in all, and at most {budget},"
     with begin_run(prepared, plan) as run:
         log_summary(prepared, run, plan, learner, budget)
-        report = train_loop(prepared, run, learner, plan)
+        seconds_afterwards = word_runs.estimate_seconds(plan, prepared.corpus)
+        report = train_loop(prepared, run, learner, plan, seconds_afterwards=seconds_afterwards)
+
+        began = time.monotonic()
+        finished = finish_vectors(learner.weights(), run.vocabulary, plan.vectors)
+        finished[TEXT_MATRIX] = word_runs.train_text_matrix(plan, prepared.corpus, finished[MATRIX])
+        report["seconds"] += time.monotonic() - began
         writer = RunWriter(run)
-        writer.save(VECTORS, finish_vectors(learner.weights(), run.vocabulary, plan.vectors))
+        writer.save(VECTORS, finished)
         return writer.save_report(report)
 
 

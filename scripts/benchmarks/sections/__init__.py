@@ -14,6 +14,7 @@ from benchmarks.sections import (
     defaults,
     documents,
     earlier,
+    embeddings,
     errors,
     formats,
     fusion,
@@ -73,6 +74,7 @@ SECTIONS = {
     "defaults": defaults,
     "cbow": cbow,
     "subwords": subwords,
+    "embeddings": embeddings,
     "classifiers": classifiers,
     "gpu": gpu,
 }
@@ -99,4 +101,4 @@ DEFAULT_SECTIONS = [
     "junk",
 ]
 
-SECTIONS_WITHOUT_CORPUS = {"gpu", "classifiers"}
+SECTIONS_WITHOUT_CORPUS = {"gpu", "classifiers", "embeddings"}
