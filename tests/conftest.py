@@ -9,6 +9,7 @@ from functools import cache
 
 import pytest
 import torch
+from embedding_helpers import make_teacher, topic_lines
 from helpers import (
     PLAIN_CPU,
     SAMPLE,
@@ -18,6 +19,7 @@ from helpers import (
     run_cli,
     topic_text,
     with_defaults,
+    write,
     write_labelled,
 )
 
@@ -130,4 +132,20 @@ def classifier_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     text = write_labelled(labelled(600), folder / "train.txt")
     run_cli("classifier", "train", text, "--out", folder / "run").succeeded()
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """The folder of a tiny sentence-transformers model."""
+    return make_teacher(tmp_path_factory.mktemp("teacher"))
+
+
+@pytest.fixture(scope="session")
+def taught_run(teacher, tmp_path_factory):
+    """The run folder of text embeddings that `teacher` has taught, on `topic_lines`."""
+    folder = tmp_path_factory.mktemp("taught")
+    corpus = write("\n".join(topic_lines(1500)), folder / "corpus.txt")
+    options = "--teacher", teacher, "--device", "cpu", "--out", folder / "run"
+    run_cli("vectors", "train", corpus, *options).succeeded()
     return folder / "run"

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from embedding_helpers import question_answer_pairs, write_pairs
 from helpers import ROOT, SAMPLE, labelled, write, write_labelled
 
 from nce_lm.training.job import read_config_option
@@ -26,13 +27,14 @@ SECTION_TESTED_ELSEWHERE = re.compile(r"#+ (Recipe:|Without torch|Slurm).*?(?=\n
 LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 
 PYTHON = shlex.quote(sys.executable)
+REAL_TEACHER = "hf:sentence-transformers/all-MiniLM-L6-v2"  # A tiny one stands in for it.
 SHORT_TRAINING = "--dim 20 --epochs 0.3"
 # The shell scripts that take the place of the programs that the docs run, by path. Most call the
 # real program, with options that make it quick.
 STAND_INS = {
     "bin/nce-lm": f"""
         case "$*" in
-            classifier* | *--init-from*--epochs*) ;;
+            classifier* | *--init-from*--epochs* | *--teacher*) ;;
             *--init-from*) more="--epochs 0.3" ;;
             *train*) more="{SHORT_TRAINING}" ;;
         esac
@@ -67,7 +69,7 @@ STAND_INS = {
 
 
 def code_blocks(page, language):
-    text = SECTION_TESTED_ELSEWHERE.sub("", page.read_text())
+    text = SECTION_TESTED_ELSEWHERE.sub("", page.read_text()).replace(REAL_TEACHER, "teacher")
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
@@ -77,10 +79,10 @@ def for_each_page_with(language):
 
 
 @pytest.fixture
-def example_files():
+def example_files(teacher):
     """Write a small version of each input file that the examples name."""
     text = SAMPLE.read_text() + "the king , the senate , the man and the woman\n" * 6
-    for name in ("corpus", "dev", "test", "legal"):
+    for name in ("corpus", "dev", "test", "legal", "tickets"):
         write(text, f"{name}.txt")
     for corpus in ("ptb", "mix", "books", "sotu", "prose", "japanese"):
         for split in ("train", "valid", "test"):
@@ -91,6 +93,8 @@ def example_files():
     write("man\twoman\t8\nking\tthe\t1\nman\tking\t5\n", "wordsim353.tsv")
     write_labelled(labelled(60), "labelled.txt")
     write_labelled(labelled(60, labels=4), "more.txt")
+    write_pairs(question_answer_pairs(50), "faq.jsonl")
+    Path("teacher").symlink_to(teacher)
 
 
 @for_each_page_with("sh")

@@ -169,7 +169,7 @@ def all_probabilities(weights):
     """Return the core's [texts, labels] probabilities for TEXTS."""
     predictor = core.Predictor(weights.build_core_model())
     labels = range(len(weights.biases))
-    return np.transpose([predictor.probabilities(encoded(TEXTS), label) for label in labels])
+    return np.transpose([predictor.probabilities(encoded(TEXTS), (), label) for label in labels])
 
 
 @pytest.mark.parametrize("bits", [32, 8, 4])
@@ -204,13 +204,13 @@ def test_the_core_calibrates_as_training_does_and_ranks_the_labels(calibration):
     np.testing.assert_allclose(all_probabilities(weights), expected, rtol=1e-3, atol=1e-9)
 
     predictor = core.Predictor(weights.build_core_model())
-    labels, probabilities = predictor.predict(encoded(TEXTS), 3)
+    labels, probabilities = predictor.predict(encoded(TEXTS), (), 3)
     labels = labels.reshape(len(TEXTS), 3)
     probabilities = probabilities.reshape(len(TEXTS), 3)
     assert labels.tolist() == np.argsort(-scores)[:, :3].tolist()
     np.testing.assert_allclose(probabilities, np.take_along_axis(expected, labels, 1), rtol=1e-3)
     # By now it has the words in its cache, which must not change a bit of any result.
-    _, again = predictor.predict(encoded(TEXTS[::-1] * 30), 3)
+    _, again = predictor.predict(encoded(TEXTS[::-1] * 30), (), 3)
     assert again.tobytes() == np.tile(probabilities[::-1], (30, 1)).tobytes()
 
 

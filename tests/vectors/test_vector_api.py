@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -73,7 +74,8 @@ def test_a_language_model_has_vectors(trained):
     assert (nce_lm.load(trained).vectors.matrix == open_vectors(trained).matrix).all()
 
 
-def test_sentences_are_embedded_by_smooth_inverse_frequency(vectors):
+def test_vectors_with_no_matrix_for_texts_embed_by_smooth_inverse_frequency(vectors):
+    vectors = replace(vectors, _vectors=replace(vectors._vectors, text_matrix=None))
     fields = (vectors.path / "vocabulary.tsv").read_text().split()
     count_by_word = dict(zip(fields[::2], map(int, fields[1::2]), strict=True))
     counts = np.array([count_by_word[word] for word in vectors])
@@ -85,7 +87,7 @@ def test_sentences_are_embedded_by_smooth_inverse_frequency(vectors):
 
     embedded = vectors.embed(["the12 rivera,\nnile rivera", "nile", ""])
 
-    np.testing.assert_allclose(embedded[0], expected, atol=1e-5)
+    np.testing.assert_allclose(embedded[0], expected / np.linalg.norm(expected), atol=1e-5)
     assert not embedded[1:].any()
 
 

@@ -24,14 +24,20 @@ from nce_lm.io.packed import PackedTexts
 
 _PENALTY = 0.02  # Times half of the vectors' squared norm, against the sum of the texts' losses.
 _MAX_ITERATIONS = 60
+_BIAS_INPUT = 0.25  # Of about the size of the largest inputs, which suits the search.
 # These bound the examples that the head is fitted to, for the sake of memory and time.
 _MAX_EXAMPLES = 30_000
 _MAX_SCORES = 1 << 23
 _MIN_EXAMPLES = 1000
 # It pulls the two weights towards their defaults, as firmly as a few held-out examples would.
 _WEIGHT_PRIOR = 4.0
+_MIN_SAVING = 0.02  # A head that saves less of the loss knows nothing of the labels.
 # As `secrets.py` has marked them.
 _MARKED_SECRET = re.compile(rb"\xff[^\xff]*\xff")
+
+
+# It returns the summed log loss of some [texts, labels] scores, and its gradient.
+_ScoreLoss = Callable[[Floats], tuple[float, Floats]]
 
 
 class Blend(NamedTuple):
@@ -67,10 +73,12 @@ def blend_trial(trial: Trial, data: TrainingSet) -> tuple[Trial, Blend]:
     own = score_held_out(trial.folds)
     by_heads = score_held_out(blend_folds(Blend(own_weight=0, head_weight=1)))
     is_one_vs_all = trial.folds[0].weights.is_one_vs_all
-    blend = _fit_blend(np.stack([own.scores, by_heads.scores]), own.truths, is_one_vs_all)
-    blended = calibrate_and_measure(trial.plan, blend_folds(blend))
-    if blended.cost < trial.cost:
-        return blended, blend
+    score_loss = _make_score_loss(own.truths, is_one_vs_all)
+    if _is_informative(by_heads.scores, score_loss):
+        blend = _fit_blend(np.stack([own.scores, by_heads.scores]), score_loss)
+        blended = calibrate_and_measure(trial.plan, blend_folds(blend))
+        if blended.cost < trial.cost:
+            return blended, blend
     return trial, Blend(own_weight=1, head_weight=0)
 
 
@@ -100,9 +108,9 @@ def _fit_head(data: TrainingSet, sample: Sample, is_one_vs_all: bool) -> Embeddi
         first, end = examples.label_offsets[index : index + 2]
         truths[row, examples.label_ids[first:end]] = 1
 
-    # The search is much quicker with centred inputs. The biases then make up for the shift.
+    # The search is much quicker with centred inputs. The last column stands for the biases.
     mean = inputs.mean(0)
-    inputs = np.column_stack([inputs - mean, np.full(len(inputs), 0.25, np.float32)])
+    inputs = np.column_stack([inputs - mean, np.full(len(inputs), _BIAS_INPUT, np.float32)])
     score_loss = _make_score_loss(truths, is_one_vs_all)
 
     def loss_and_gradient(parameters: Array) -> tuple[float, Array]:
@@ -113,12 +121,18 @@ def _fit_head(data: TrainingSet, sample: Sample, is_one_vs_all: bool) -> Embeddi
     start = np.zeros((num_labels, inputs.shape[1]), np.float32)
     parameters = minimise(loss_and_gradient, start, _MAX_ITERATIONS)
     vectors = np.ascontiguousarray(parameters[:, :-1])
-    return EmbeddingHead(embeddings, vectors, 0.25 * parameters[:, -1] - vectors @ mean)
+    return EmbeddingHead(embeddings, vectors, _BIAS_INPUT * parameters[:, -1] - vectors @ mean)
 
 
-def _fit_blend(scores: Floats, truths: Floats, is_one_vs_all: bool) -> Blend:
+def _is_informative(scores: Floats, score_loss: _ScoreLoss) -> bool:
+    """Return whether the scores, at some scale, do clearly better than their mean would."""
+    mean = scores.mean(0)
+    losses = [score_loss(mean + factor * (scores - mean))[0] for factor in (0, 0.25, 1)]
+    return min(losses) < (1 - _MIN_SAVING) * losses[0]
+
+
+def _fit_blend(scores: Floats, score_loss: _ScoreLoss) -> Blend:
     """Return the blend with the lowest loss, given [2, texts, labels] scores."""
-    score_loss = _make_score_loss(truths, is_one_vs_all)
     default = np.array(Blend(), np.float32)
 
     def loss_and_gradient(factors: Array) -> tuple[float, Array]:
@@ -130,10 +144,7 @@ def _fit_blend(scores: Floats, truths: Floats, is_one_vs_all: bool) -> Blend:
     return Blend(*minimise(loss_and_gradient, default, _MAX_ITERATIONS).clip(min=0).tolist())
 
 
-def _make_score_loss(
-    truths: Floats, is_one_vs_all: bool
-) -> Callable[[Floats], tuple[float, Floats]]:
-    """Return a function from [texts, labels] scores to their summed log loss and its gradient."""
+def _make_score_loss(truths: Floats, is_one_vs_all: bool) -> _ScoreLoss:
     targets = truths / truths.sum(1, keepdims=True)
 
     def by_softmax(scores: Floats) -> tuple[float, Floats]:

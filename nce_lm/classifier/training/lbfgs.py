@@ -11,7 +11,7 @@ from nce_lm.base.arrays import Array
 _REMEMBERED_STEPS = 8
 _MIN_DECREASE = 1e-4  # A step must gain this fraction of what the gradient promises.
 _MAX_HALVINGS = 20
-_TOLERANCE = 1e-5  # It stops at a step that lowers the loss by less than this fraction.
+_TOLERANCE = 1e-6  # It stops at a step that lowers the loss by less than this fraction.
 
 
 class _Step(NamedTuple):

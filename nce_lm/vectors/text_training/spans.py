@@ -20,12 +20,10 @@ RATE = 1.0
 INERTIA = 10.0
 _QUERY_TOKENS = 24  # or half of a shorter text
 _DOCUMENT_TOKENS = 96
-# A long text's document has this fraction of its query's tokens, so that they must be matched by
-# their topic too. A short text's has them all, since its few other tokens say little about them.
+# A document has only this fraction of its query's tokens, so they must be matched by topic too.
 _SHARED_FRACTION = 0.5
 _RARITY_POWER = 1.25  # A row's length starts as its inverse document frequency, to this power.
 
-MIN_TEXT_TOKENS = 4
 _NGRAM_LENGTHS = range(4, 6)
 _RANDOM_ROWS = 1 << 14
 _TOKENS_AT_ONCE = 1 << 16
@@ -74,6 +72,6 @@ def learn_spans(
     query_draws, sharing_draws, document_draws = random.random((3, len(batch.rows)), np.float32)
 
     is_in_query = query_draws * text_sizes < np.minimum(_QUERY_TOKENS, text_sizes / 2)
-    is_shared = (sharing_draws < _SHARED_FRACTION) | (text_sizes <= 2 * _QUERY_TOKENS)
+    is_shared = sharing_draws < _SHARED_FRACTION
     is_in_document = (document_draws * text_sizes < _DOCUMENT_TOKENS) & (is_shared | ~is_in_query)
     return learner.learn_pairs(batch.keeping(is_in_query), batch.keeping(is_in_document), rate)

@@ -20,16 +20,20 @@ from nce_lm.vectors.weights import real_word_ids
 _STRETCH_TOKENS = 1 << 13
 _MAX_STRETCHES = 256
 _MAX_LINE_TOKENS = 512
+# Spans are taken only from lines of this many tokens. Those of shorter lines say little about their
+# words' topics, and would undo what the word vectors know.
+_MIN_LINE_TOKENS = 40
+_MIN_LONG_LINES = 100
 
-_TOKENS_PER_STEP = 400  # There is a step for each so many tokens of the corpus.
+_TOKENS_PER_STEP = 400  # There is a step for each so many tokens of long lines.
 _MAX_STEPS = 600
 _SECONDS_PER_STEP = 3e-3
 _MAX_TIME_FRACTION = 0.1
 
 
 def estimate_seconds(plan: Config, corpus: Corpus) -> float:
-    """Return about how long `train_text_matrix` will take."""
-    return _SECONDS_PER_STEP * _count_steps(plan, corpus)
+    """Return about how long `train_text_matrix` will take, if the corpus has long lines."""
+    return _SECONDS_PER_STEP * _count_steps(plan, len(corpus.text.ids))
 
 
 def train_text_matrix(plan: Config, corpus: Corpus, word_matrix: Floats) -> Floats:
@@ -46,12 +50,12 @@ def train_text_matrix(plan: Config, corpus: Corpus, word_matrix: Floats) -> Floa
         random=random,
         meanings=word_matrix,
     )
-    long_lines = lines.select(np.flatnonzero(lines.sizes >= spans.MIN_TEXT_TOKENS))
-    if len(long_lines.sizes) < 2:
+    long_lines = lines.select(np.flatnonzero(lines.sizes >= _MIN_LINE_TOKENS))
+    if len(long_lines.sizes) < _MIN_LONG_LINES:
         return table
 
     learner = TableLearner(table, np.ones(len(table), bool), spans.INERTIA)
-    num_steps = _count_steps(plan, corpus)
+    num_steps = _count_steps(plan, len(long_lines.rows))
     with progress_task("Learning to embed texts", num_steps) as update:
         for step in range(num_steps):
             spans.learn_spans(learner, long_lines, spans.RATE * (1 - step / num_steps), random)
@@ -59,8 +63,8 @@ def train_text_matrix(plan: Config, corpus: Corpus, word_matrix: Floats) -> Floa
     return learner.table
 
 
-def _count_steps(plan: Config, corpus: Corpus) -> int:
-    num_steps = min(len(corpus.text.ids) // _TOKENS_PER_STEP, _MAX_STEPS)
+def _count_steps(plan: Config, num_tokens: int) -> int:
+    num_steps = min(num_tokens // _TOKENS_PER_STEP, _MAX_STEPS)
     if plan.train.time:
         seconds = _MAX_TIME_FRACTION * parse_duration(plan.train.time)
         return min(num_steps, int(seconds / _SECONDS_PER_STEP))
