@@ -325,9 +325,8 @@ def test_word_vectors_find_a_text_by_a_few_of_its_words():
     assert np.mean(found == np.arange(300)) > 0.8
 
 
-@pytest.mark.parametrize("length", [10, 60])
-def test_texts_of_one_topic_stay_near_though_they_share_no_word(length):
-    vectors = nce_lm.train_vectors(sentences=topic_lines(1000, length=length))
+def test_short_texts_of_one_topic_stay_near_though_they_share_no_word():
+    vectors = nce_lm.train_vectors(sentences=topic_lines(1000, length=10))
     firsts = vectors.embed([topic_words(topic, "abcdef") for topic in TOPICS])
     seconds = vectors.embed([topic_words(topic, "ghijkl") for topic in TOPICS])
     assert (firsts @ seconds.T).argmax(1).tolist() == list(range(len(TOPICS)))

@@ -77,8 +77,8 @@ def test_the_counts_suit_the_corpus_and_the_budget(monkeypatch):
     assert order_and_counted(10**5) == order_and_counted(10**9) == (5, 4 * 10**9)
     assert order_and_counted(10**11) == (0, None)
     assert order_and_counted(10**11, "model.ngrams=4") == (4, 4 * 10**9)
-    assert order_and_counted(10**8, "train.time=20s") == (4, 4 * 10**9)
-    assert order_and_counted(10**9, "train.time=60s") == (3, pytest.approx(5.1 * 10**8))
+    assert order_and_counted(10**8, "train.time=12s") == (4, 4 * 10**9)
+    assert order_and_counted(10**9, "train.time=60s") == (4, pytest.approx(0.85 * 60 / 9e-8))
 
 
 @pytest.mark.parametrize("tokens", [2, 500, 10**5, 10**8, 10**12])

@@ -161,7 +161,7 @@ class _Planner:
         )
         counting = self._counting_speed
         counting_seconds = _MAX_COUNTING_FRACTION * (self._seconds_left - counting.fixed_seconds)
-        config = fill_counts(self._given, workload, counting_seconds / counting.seconds_per_ngram)
+        config = fill_counts(self._given, workload, counting_seconds / counting.seconds_per_work)
         config = fill_sizes(config, workload, self._runtime, self._memory)
         return fill_rates(config, workload)
 

@@ -1,7 +1,9 @@
 """The rules that fill in the settings which the user left open. `plan.py` applies them.
 
 A setting that the user gave is never changed. The rules were tuned on a CPU, on English corpora of
-0.1 to 16 million words. The sizes for a GPU were reasoned, and have not been tuned.
+0.1 to 16 million words, and checked on subwords of raw English and Japanese. There, no other rate,
+batch, window, noise or number of subwords gained over 0.3% in bits per byte. The sizes for a GPU
+were reasoned, and have not been tuned.
 """
 
 import math
@@ -15,6 +17,7 @@ from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.ngrams.counting import MAX_COUNTED_TOKENS
 from nce_lm.lm.nn.architectures import ARCHITECTURES, DEFAULT_GATE_DIM
 from nce_lm.lm.training.learner import batch_tokens
+from nce_lm.lm.training.speed import counting_work
 from nce_lm.nce.distributions import DEFAULT_UNSHARED_SAMPLES
 from nce_lm.training.rules import PowerLaw, clamp, round_to_three_figures
 
@@ -24,7 +27,7 @@ from nce_lm.training.rules import PowerLaw, clamp, round_to_three_figures
 #   trained      the number of tokens to be trained on
 #   passes       the epochs, or 1 if they are fewer
 #   steps        the number of steps
-#   length       the steps divided by _SHORT_RUN_STEPS, or 1 if that is less
+#   length       the steps divided by _SHORT_RUN_STEPS, but see _MIN_LENGTH_OF_ONE_PASS
 #   dim          the network's width
 #   overfitting  how readily the model could learn the corpus by heart
 RULES = {
@@ -46,13 +49,15 @@ RULES = {
 }
 
 _SHORT_RUN_STEPS = 2000
+# A run of fewer steps gains up to 2% from still higher rates, unless it sees its text again.
+_MIN_LENGTH_OF_ONE_PASS = 0.15
 # More epochs than this only learn a corpus by heart, however much time there is.
 _MAX_USEFUL_EPOCHS = 40
 # A model that is trained further should keep what it knows, so it is trained gently and briefly.
 _FURTHER_TRAINING_FACTOR = 0.3  # For its learning rates and its regularisers.
 _FURTHER_EPOCHS_DIVISOR = 8
 
-_MIN_ORDER = 3
+_MIN_ORDER = 4  # Order 3 takes only a sixth less time to count, and has up to 10% more perplexity.
 _MAX_ORDER = 5
 _MIN_COUNTED_TOKENS = 1_000_000
 
@@ -114,17 +119,17 @@ def choose_max_epochs(config: Config, corpus_tokens: int, trains_further: bool) 
     return epochs
 
 
-def fill_counts(config: Config, workload: Workload, affordable_ngrams: float) -> Config:
+def fill_counts(config: Config, workload: Workload, affordable_work: float) -> Config:
     """Choose the n-gram order, how much of the corpus to count, and which caches to use.
 
-    There is time to count `affordable_ngrams`, and order n costs n - 1 of them for each token. If
-    time is short, the order is lowered first, since short n-grams of much text are worth more than
-    long ones of little. "model.memory" is on for a model that has counts, and "model.cache" usually
-    follows it.
+    There is time for `affordable_work`, in the units of `counting_work`. If time is short, the
+    order is lowered first, since short n-grams of much text are worth more than long ones of less.
+    "model.memory" is on for a model that has counts, and "model.cache" usually follows it.
     """
     tokens = workload.corpus_tokens
     wanted_tokens = min(tokens, config.train.counted_tokens or MAX_COUNTED_TOKENS)
-    order = 1 + int(clamp(affordable_ngrams / wanted_tokens, _MIN_ORDER - 1, _MAX_ORDER - 1))
+    has_time = counting_work(_MAX_ORDER) * wanted_tokens <= affordable_work
+    order = _MAX_ORDER if has_time else _MIN_ORDER
     tokens_read = min(workload.epochs, 1) * tokens
     if tokens_read > 10 * wanted_tokens:
         order = 0  # The counts would have little to tell a network that reads far more text.
@@ -134,7 +139,9 @@ def fill_counts(config: Config, workload: Workload, affordable_ngrams: float) ->
     if not config.model.ngrams:
         return config
 
-    affordable_tokens = max(affordable_ngrams / (config.model.ngrams - 1), _MIN_COUNTED_TOKENS)
+    affordable_tokens = max(
+        affordable_work / counting_work(config.model.ngrams), _MIN_COUNTED_TOKENS
+    )
     max_tokens = int(affordable_tokens) if affordable_tokens < wanted_tokens else MAX_COUNTED_TOKENS
     return fill_open_settings(config, {"train.counted_tokens": max_tokens})
 
@@ -269,7 +276,8 @@ def _learning_rates(config: Config, workload: Workload, steps: float) -> dict[st
     if workload.trains_further:
         dense_factor *= _FURTHER_TRAINING_FACTOR / 2
         row_factor = _FURTHER_TRAINING_FACTOR
-    length = max(steps / _SHORT_RUN_STEPS, 1)
+    min_length = _MIN_LENGTH_OF_ONE_PASS if workload.passes == 1 else 1
+    length = max(steps / _SHORT_RUN_STEPS, min_length)
     dense_rate = dense_factor * RULES["rate"](length=length, dim=config.model.dim)
     row_rate = row_factor * RULES["row-rate"](length=length, passes=workload.passes)
     return {"train.learning_rate": dense_rate, "train.row_learning_rate": row_rate}

@@ -15,9 +15,8 @@ from nce_lm.lm.training.core_learner import can_train_in_core, count_shards
 from nce_lm.lm.training.learner import batch_tokens, noise_words_per_token
 
 # Counting.
-# The time to count and to store an n-gram. Each of its repeats costs this again.
-_SERIAL_SECONDS_PER_NGRAM = 1e-8
-_PARALLEL_SECONDS_PER_NGRAM = 4e-8
+_SERIAL_SECONDS_PER_WORK = 7e-9  # For each unit of `counting_work`.
+_PARALLEL_SECONDS_PER_WORK = 8e-9
 _SECONDS_PER_MERGED_NGRAM = 2e-7  # For each distinct n-gram of either side.
 
 # Training in torch.
@@ -42,20 +41,26 @@ _CORE_EVALUATION_FRACTION = 0.5  # Of the time that torch takes to evaluate.
 _SECONDS_PER_HEAD_STEP = 7e-4
 
 
+def counting_work(order: int) -> int:
+    """Return the work of counting one token. It is a unit for each context, and three more."""
+    return order + 2 if order else 0
+
+
 class CountingSpeed:
     """The cost of counting a corpus's n-grams, and of merging them with those of any parent."""
 
     def __init__(self, inherited_ngrams: int, threads: int) -> None:
         self.fixed_seconds = _SECONDS_PER_MERGED_NGRAM * inherited_ngrams
-        self.seconds_per_ngram = _SERIAL_SECONDS_PER_NGRAM + _PARALLEL_SECONDS_PER_NGRAM / threads
+        self.seconds_per_work = _SERIAL_SECONDS_PER_WORK + _PARALLEL_SECONDS_PER_WORK / threads
         if inherited_ngrams:
-            self.seconds_per_ngram += _SECONDS_PER_MERGED_NGRAM / 2  # About half are distinct.
+            # A token has about one distinct n-gram for every three units of its work.
+            self.seconds_per_work += _SECONDS_PER_MERGED_NGRAM / 3
 
     def seconds(self, config: Config, corpus_tokens: int) -> float:
         """Return the time to count as much of the corpus as the settings ask for."""
         counted_tokens = min(config.train.counted_tokens or 0, corpus_tokens)
-        num_ngrams = _contexts_per_token(config) * counted_tokens
-        return self.fixed_seconds + self.seconds_per_ngram * num_ngrams
+        work = counting_work(config.model.ngrams or 0) * counted_tokens
+        return self.fixed_seconds + self.seconds_per_work * work
 
 
 class Speed:
