@@ -89,7 +89,7 @@ PYTHON_NAMES = SETTING_KEYS | {
     "--words": "words",
 }
 
-_PYTHON_FUNCTIONS = {
+PYTHON_FUNCTIONS = {
     "train": "train",
     "vectors train": "train_vectors",
     "vectors train --teacher": "train_vectors(teacher=…)",
@@ -130,8 +130,8 @@ def setting_name(key: str) -> str:
 
 def command(name: str, placeholder: str = "") -> str:
     """Return a command, such as "vectors train", or the Python function that does the same."""
-    if is_python_caller() and name in _PYTHON_FUNCTIONS:
-        return f"`{_PYTHON_FUNCTIONS[name]}`"
+    if is_python_caller() and name in PYTHON_FUNCTIONS:
+        return f"`{PYTHON_FUNCTIONS[name]}`"
     return f"`nce-lm {name} {placeholder}`" if placeholder else f"`nce-lm {name}`"
 
 

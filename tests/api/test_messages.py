@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, SAMPLE, run_cli, write
 
 import nce_lm
-from nce_lm.base.names import PYTHON_NAMES, command_line_names
+from nce_lm.base.names import PYTHON_FUNCTIONS, PYTHON_NAMES, command_line_names
 
 # Messages may name these options of torchrun and docker, which are the same for every caller.
 FOREIGN_FLAGS = {"--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--ipc", "--shm-size"}
@@ -114,6 +114,8 @@ def untranslatable_flags(source):
     for node in nodes:
         is_string = isinstance(node, ast.Constant) and isinstance(node.value, str)
         if not is_string or node in docstrings:
+            continue
+        if node.value in PYTHON_FUNCTIONS:  # `command` spells it for the caller.
             continue
         if "nce-lm train CORPUS" in node.value:  # A whole command, to be pasted into a shell.
             continue

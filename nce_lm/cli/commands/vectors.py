@@ -48,7 +48,7 @@ Vectors = Annotated[
         help="A run, or another tool's. Default: the latest run.",
     ),
 ]
-Count = Annotated[int, Option("--count", "-n", metavar="N", min=1, help="Default: 10.")]
+Count = Annotated[int, Option("--count", "-n", metavar="N", min=1, help="How many to show.")]
 
 
 @command(
@@ -57,7 +57,7 @@ Count = Annotated[int, Option("--count", "-n", metavar="N", min=1, help="Default
     f"{training.TEXT} --device --threads",
     VECTOR_OPTIONS,
     is_distributed=True,
-    folded="--window --arch --phrases",
+    folded="--window --arch --phrases --epochs",
 )
 def train(
     call: Call,
@@ -163,7 +163,7 @@ def search(
     """Show the lines or records that are most like each query.
 
     \b
-      nce-lm vectors search -m runs/tickets --in tickets.txt "my card has not arrived"
+      nce-lm vectors search -m runs/tickets --in tickets.txt "card not here"
     """
     from nce_lm.api import embedding
 

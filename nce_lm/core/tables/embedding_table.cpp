@@ -159,22 +159,19 @@ void EmbeddingTable::add_8_bit_columns(In<WeightedRow> rows, i64 first_column, f
   const Tier& tier = tiers[0];
   std::array<Floats, NUM_VECTORS> sums{};
   float total_weight = 0;
-  float total_factor = 0;
   for (const auto [row, weight] : rows) {
     const u8* codes = tier.codes.data() + row * row_size + first_column;
     const float factor = weight * tier.scales[row];
     total_weight += weight;
-    total_factor += factor;
 #pragma GCC unroll 16
     for (i64 vec = 0; vec < NUM_VECTORS; ++vec) {
-      sums[vec] += factor * to_floats(load_bytes(codes + vec * LANES));
+      sums[vec] += factor * (to_floats(load_bytes(codes + vec * LANES)) - MIDDLE_CODE);
     }
   }
 #pragma GCC unroll 16
   for (i64 vec = 0; vec < NUM_VECTORS; ++vec) {
     const i64 i = first_column + vec * LANES;
-    const Floats centred = sums[vec] - total_factor * MIDDLE_CODE;
-    store(to + i, load(to + i) + centred + total_weight * load(&tier.mean[i]));
+    store(to + i, load(to + i) + sums[vec] + total_weight * load(&tier.mean[i]));
   }
 }
 

@@ -14,14 +14,14 @@ vectors that are unlike any of the examples.
 import math
 import time
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nce_lm import core
-from nce_lm.base.arrays import Floats, Ids
+from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
 from nce_lm.lm.backends.base import LogZMethod
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.fitting.quick_validation import QUICK_WORDS
@@ -57,6 +57,7 @@ class HeadPlan(NamedTuple):
 class _Examples(NamedTuple):
     hidden: Floats  # [examples, dim]
     log_zs: Floats  # [examples]
+    is_ordinary: Booleans  # [examples]: whether it is from text, and not from junk
 
 
 def plan_head(dim: int, tokens_trained: float) -> HeadPlan:
@@ -100,8 +101,11 @@ def _collect_examples(
     spans = _draw_spans(texts, network.model.vocabulary, random)
     hidden = []
     log_zs = []
+    is_ordinary = []
     for spans_left in range(math.ceil(num_tokens / _SPAN_TOKENS), 0, -_SPANS_PER_SHORTLIST):
-        ids = np.concatenate([next(spans) for _ in range(min(spans_left, _SPANS_PER_SHORTLIST))])
+        group = list(islice(spans, min(spans_left, _SPANS_PER_SHORTLIST)))
+        ids = np.concatenate([span for span, _kind in group])
+        is_ordinary += [np.full(len(span), kind == "text") for span, kind in group]
         one_document = np.zeros(1, np.int64)
         text = EncodedText(ids.astype(np.int32), document_starts=one_document, byte_count=0)
         # Each group of spans gets its ln Z from another shortlist, so that their errors cancel.
@@ -112,13 +116,13 @@ def _collect_examples(
         log_zs.append(output.log_zs)
         if time.monotonic() > deadline:
             break
-    return _Examples(np.concatenate(hidden), np.concatenate(log_zs))
+    return _Examples(np.concatenate(hidden), np.concatenate(log_zs), np.concatenate(is_ordinary))
 
 
 def _draw_spans(
     texts: Sequence[Ids], vocabulary: Vocabulary, random: np.random.Generator
-) -> Iterator[NDArray[np.integer]]:
-    """Yield random spans of each text in turn, without end. Each finishes with </s>.
+) -> Iterator[tuple[NDArray[np.integer], str]]:
+    """Yield random spans of each text in turn, with their kinds. Each finishes with </s>.
 
     Some are made into the kinds of junk that a filter meets, where ln Z must be right too.
     """
@@ -127,7 +131,7 @@ def _draw_spans(
         span = vocabulary.replace_oov(ids.take(range(start, start + _SPAN_TOKENS), mode="wrap"))
         kind = random.choice(list(_SPAN_KINDS), p=list(_SPAN_KINDS.values()))
         tokens = span if kind == "text" else _make_junk(span, kind, vocabulary, random)
-        yield np.concatenate([tokens[: _SPAN_TOKENS - 1], [vocabulary.end_id]])
+        yield np.concatenate([tokens[: _SPAN_TOKENS - 1], [vocabulary.end_id]]), kind
 
 
 def _make_junk(
@@ -179,9 +183,12 @@ def _fit_made_up_words(
     equal_score = float(examples.log_zs.mean()) - math.log(plan.words)
     first_offsets = scores_at_mean[chosen].clip(equal_score - 2, equal_score + 1)
     head = np.column_stack([vectors[chosen] @ axes * scales, first_offsets])
-    head[:, -1] -= _mean_error(head, examples)
+    head[:, -1] -= _mean_error(head, examples, np.arange(len(examples.log_zs)))
 
     _train_by_adam(head, examples, plan, began, random)
+    # Errors on junk may have been traded for a bias on ordinary text, which would shift perplexity.
+    if examples.is_ordinary.any():
+        head[:, -1] -= _mean_error(head, examples, np.flatnonzero(examples.is_ordinary))
 
     # Undo the whitening, so that the head reads the network's hidden vectors as they are.
     head_vectors = head[:, :-1] @ (axes / scales).T
@@ -201,12 +208,11 @@ def _whiten(hidden: Floats) -> tuple[Floats, Floats, Floats]:
     return mean, axes, scales
 
 
-def _mean_error(head: Floats, examples: _Examples) -> float:
-    """Return how far the head is above ln Z on average, over evenly spaced examples."""
-    stride = 1 + len(examples.hidden) // _LEVELLING_EXAMPLES
-    hidden = examples.hidden[::stride].copy()
-    estimates = core.log_partition(hidden, head[:, :-1].copy(), head[:, -1].copy())
-    return float((estimates - examples.log_zs[::stride]).mean())
+def _mean_error(head: Floats, examples: _Examples, rows: Integers) -> float:
+    """Return how far the head is above ln Z on average, over those rows or an even part of them."""
+    rows = rows[:: 1 + len(rows) // _LEVELLING_EXAMPLES]
+    estimates = core.log_partition(examples.hidden[rows], head[:, :-1].copy(), head[:, -1].copy())
+    return float((estimates - examples.log_zs[rows]).mean())
 
 
 def _train_by_adam(
