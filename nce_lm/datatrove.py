@@ -1,15 +1,18 @@
-"""A step for datatrove's pipelines that filters documents as `nce-lm filter` does.
+"""Steps for datatrove's pipelines: one that filters as `nce-lm filter` does, and two of its own.
 
 Like the package's other adapters, it uses a private part of `nce_lm.Model`. See
 `nce_lm/decoders/__init__.py`.
 """
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from nce_lm.api.classifier import Classifier, load_classifier
+from nce_lm import fasttext
+from nce_lm.api.arguments import optional_model
+from nce_lm.api.classifier import Classifier
+from nce_lm.api.loading import open_classifier, open_if_classifier
 from nce_lm.api.model import Model, load
 from nce_lm.base.errors import ConfigError, requiring_extra
 from nce_lm.io.files import PathLike
@@ -17,6 +20,8 @@ from nce_lm.lm.scoring.filter_measures import are_within_bounds, refuse_unknown_
 
 with requiring_extra("datatrove", "datatrove", "nce_lm.datatrove"):
     from datatrove.data import Document
+    from datatrove.io import cached_asset_path_or_download
+    from datatrove.pipeline import filters
     from datatrove.pipeline.filters.base_filter import BaseFilter
 
 # What datatrove expects for a document: True to keep it, or False with the reason for dropping it.
@@ -34,7 +39,7 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
             be a model or a classifier that is already loaded.
         by: A measure of `nce-lm filter --by`, such as "bits-per-byte", but not "junk".
         label: Give this if the model is a classifier, ours or fastText's. Documents are then judged
-            by that label's probability.
+            by that label's probability. A scorer needs none, and judges them by their score.
         min, max: The bounds, which are inclusive. With neither, the step only adds metadata.
         key: The key under which a document's figures are added to its metadata. None adds nothing.
         threads: The number of threads that each worker uses.
@@ -77,21 +82,27 @@ class NceLmFilter(BaseFilter):  # type: ignore[misc]
     def filter_batch(self, batch: list[Document]) -> list[Verdict]:
         """Return the verdict on each document, and add its figures to its metadata."""
         if isinstance(self._model, Classifier):
-            return self._filter_by_label(self._model, batch)
+            return self._filter_by_classifier(self._model, batch)
         return self._filter_by_measure(self._model, batch)
 
-    def _filter_by_label(self, classifier: Classifier, batch: list[Document]) -> list[Verdict]:
-        probabilities = classifier.probabilities([doc.text for doc in batch], str(self.label))
+    def _filter_by_classifier(self, classifier: Classifier, batch: list[Document]) -> list[Verdict]:
+        texts = [doc.text for doc in batch]
+        if classifier.is_scorer:
+            name, metadata = "score", {}
+            figures = classifier.scores(texts).tolist()
+        else:
+            name, metadata = "probability", {"label": self.label}
+            figures = classifier.probabilities(texts, str(self.label))
         verdicts: list[Verdict] = []
-        for doc, probability in zip(batch, probabilities, strict=True):
+        for doc, figure in zip(batch, figures, strict=True):
             if self.key:
-                doc.metadata[self.key] = {"label": self.label, "probability": probability}
-            if self.min <= probability <= self.max:
+                doc.metadata[self.key] = metadata | {name: figure}
+            if self.min <= figure <= self.max:
                 verdicts.append(True)
-            elif probability < self.min:
-                verdicts.append((False, "low_probability"))
+            elif figure < self.min:
+                verdicts.append((False, f"low_{name}"))
             else:
-                verdicts.append((False, "high_probability"))
+                verdicts.append((False, f"high_{name}"))
         return verdicts
 
     def _filter_by_measure(self, model: Model, batch: list[Document]) -> list[Verdict]:
@@ -124,13 +135,65 @@ def _load_and_check(
 ) -> Model | Classifier:
     """Load the model if it is a path, and raise an error unless the label suits it."""
     if not isinstance(model, Model | Classifier):
-        if label is None:
-            model = load(model, device="cpu", threads=threads)
+        path = optional_model(model, "model")
+        classifier = open_if_classifier(path) if label is None else open_classifier(path)
+        if classifier:
+            model = Classifier(classifier, threads)
         else:
-            model = load_classifier(model, threads=threads)
-    has_label = label is not None
-    if isinstance(model, Classifier) != has_label:
-        raise ConfigError("a classifier needs a `label`, and a language model takes none.")
-    if isinstance(model, Classifier):
+            model = load(path, device="cpu", threads=threads)
+    needs_label = isinstance(model, Classifier) and not model.is_scorer
+    if needs_label != (label is not None):
+        raise ConfigError("a classifier needs a `label`. A language model or a scorer takes none.")
+    if isinstance(model, Classifier) and needs_label:
         model.probabilities([], str(label))  # This refuses a label that the classifier lacks.
     return model
+
+
+class _WithoutFastText:
+    """Lets one of datatrove's steps be made although the fastText package is not installed."""
+
+    def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
+        return object.__new__(cls)  # datatrove's own would look for that package.
+
+
+class FastTextClassifierFilter(_WithoutFastText, filters.FastTextClassifierFilter):  # type: ignore[misc]
+    """datatrove's filter of the same name, with nce-lm in the place of fastText."""
+
+    model_url: str
+    _model: Any
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            model = _load_as_fasttext(self.model_url, namespace="filters", subfolder="fasttext")
+            for label, _ in self.keep_labels or self.remove_labels or ():
+                if f"__label__{label}" not in model.labels:
+                    raise ConfigError(f"{self.model_url} has no label {label!r}.")
+            self._model = model
+        return self._model
+
+
+class LanguageFilter(_WithoutFastText, filters.LanguageFilter):  # type: ignore[misc]
+    """datatrove's filter of the same name, with nce-lm in the place of fastText.
+
+    It also takes a `model_url`, to use another model than the one that datatrove downloads.
+    """
+
+    def __init__(self, *arguments: Any, model_url: str | None = None, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.model_url = model_url
+
+    def filter(self, doc: Document) -> Verdict:
+        identifier = self.model
+        if identifier._model is None:
+            url = self.model_url or identifier.MODEL_URL
+            identifier._model = _load_as_fasttext(url, "lid", identifier.MODEL_SUBFOLDER)
+        verdict: Verdict = super().filter(doc)
+        return verdict
+
+
+def _load_as_fasttext(url: str, namespace: str, subfolder: str) -> Any:
+    """Load a model. datatrove fetches one with an address, into the cache that its filters use."""
+    if "://" in str(url):
+        url = cached_asset_path_or_download(url, namespace=namespace, subfolder=subfolder)
+    return fasttext.load_model(url)

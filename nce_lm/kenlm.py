@@ -114,11 +114,11 @@ class Model:
     """
 
     def __init__(self, path: PathLike | bytes, config: Config | None = None) -> None:
-        self.path = os.fsencode(os.path.abspath(path))  # noqa: PTH100
         try:
             self._model = load(os.fsdecode(path), device="cpu")
         except NceLmError as error:
             raise _UnreadableError(str(error)) from None
+        self.path = os.fsencode(os.path.abspath(self._model.path))  # noqa: PTH100
         model_data = self._model._backend.model
         self.order = model_data.order
         # The core has a `BaseScore` that runs no Python. It stands in, unless a subclass has one.

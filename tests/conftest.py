@@ -16,11 +16,13 @@ from helpers import (
     SMALL_VECTORS,
     Chain,
     labelled,
+    rated,
     run_cli,
     topic_text,
     with_defaults,
     write,
     write_labelled,
+    write_rated,
 )
 
 from nce_lm.devices.limits import allowed_cores
@@ -132,6 +134,16 @@ def classifier_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     text = write_labelled(labelled(600), folder / "train.txt")
     run_cli("classifier", "train", text, "--out", folder / "run").succeeded()
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def scorer_run(tmp_path_factory):
+    """The run folder of a scorer that was trained on `rated` texts."""
+    folder = tmp_path_factory.mktemp("scorer")
+    file = write_rated(rated(600), folder / "rated.jsonl")
+    options = "--field", "text", "--score", "score", "--out", folder / "run"
+    run_cli("classifier", "train", file, *options).succeeded()
     return folder / "run"
 
 

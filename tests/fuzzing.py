@@ -217,7 +217,21 @@ def make_vectors_case(rng, files):
     return Case(file.name, [command])
 
 
-CASE_MAKERS = {"models": make_model_case, "lists": make_n_best_case, "vectors": make_vectors_case}
+def make_classifier_case(rng, files):
+    """Damage an exported classifier or scorer, as `make_model_case` does."""
+    name = make_model_case(rng, files).damaged_name
+    text = write(TEXT)
+    predict = ["classifier", "predict", text, *pick(rng, [[], ["--explain"], ["--json"]])]
+    others = ["info", "--card"], ["export", "--out", "small.ncelm", "--max-size", "20kB"]
+    return Case(name, [[*predict, "-m", "model"], [*pick(rng, others), "-m", "model"]])
+
+
+CASE_MAKERS = {
+    "classifiers": make_classifier_case,
+    "models": make_model_case,
+    "lists": make_n_best_case,
+    "vectors": make_vectors_case,
+}
 
 
 def run_commands(case, seed):

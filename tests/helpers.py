@@ -315,6 +315,27 @@ def labelled(count, seed=0, labels=3, several=1):
     return pairs
 
 
+def rated(count, seed=0):
+    """Return `count` pairs of a text and a score from 0 to 5, for a scorer to learn from.
+
+    A text has three words such as "grade4", among five others. Its score is near their mean.
+    """
+    rng = np.random.default_rng(seed)
+    pairs = []
+    for _ in range(count):
+        grades = rng.choice(6, 3, replace=False)
+        words = [f"grade{grade}" for grade in grades]
+        words += [f"filler{number}" for number in rng.integers(30, size=5)]
+        score = round(float(grades.mean() + rng.normal(0, 0.1)), 2)
+        pairs.append((" ".join(rng.permutation(words)), score))
+    return pairs
+
+
+def write_rated(pairs, name="rated.jsonl"):
+    """Write pairs of a text and its score as records, and return the file's path."""
+    return write("".join(json.dumps({"text": t, "score": s}) + "\n" for t, s in pairs), name)
+
+
 def write_labelled(pairs, name="labelled.txt"):
     """Write pairs of a text and its labels in fastText's format, and return the file's path."""
     lines = []

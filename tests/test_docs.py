@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from embedding_helpers import question_answer_pairs, write_pairs
-from helpers import ROOT, SAMPLE, labelled, write, write_labelled
+from helpers import ROOT, SAMPLE, labelled, rated, write, write_labelled
 
 from nce_lm.training.job import read_config_option
 
@@ -93,6 +93,8 @@ def example_files(teacher):
     write("man\twoman\t8\nking\tthe\t1\nman\tking\t5\n", "wordsim353.tsv")
     write_labelled(labelled(60), "labelled.txt")
     write_labelled(labelled(60, labels=4), "more.txt")
+    ratings = [json.dumps({"text": text, "rating": score}) + "\n" for text, score in rated(60)]
+    write("".join(ratings), "rated.jsonl")
     write_pairs(question_answer_pairs(50), "faq.jsonl")
     Path("teacher").symlink_to(teacher)
 

@@ -124,12 +124,19 @@ def test_cleaning_a_mixed_crawl(follow):
     write_labelled(examples, "languages.txt")
     english_page = "\n".join(["Home", "| Log in |", *english[:7], "© 2011"])
     foreign_page = "\n".join(foreign[:7])
-    records = [json.dumps({"text": page}) + "\n" for page in (english_page, foreign_page)]
+    spam = [f"{line} Buy now , and win a prize !" for line in english]
+    ratings = [(line, 5) for line in english[7:]] + [(line, 0) for line in spam[7:]]
+    lines = [json.dumps({"text": text, "rating": rating}) + "\n" for text, rating in ratings]
+    write("".join(lines), "rated.jsonl")
+    pages = english_page, foreign_page, "\n".join(spam[:7])
+    records = [json.dumps({"text": page}) + "\n" for page in pages]
     write("".join(records), "crawl/0.jsonl")
 
     follow("from a mixed crawl to clean text")
     clean_pages = [json.loads(line)["text"] for line in read_lines("clean/0.jsonl")]
     assert clean_pages == ["\n".join(english[:7])]
+    reasons = [json.loads(line)["nce_lm_rejected"]["by"] for line in read_lines("dropped/0.jsonl")]
+    assert reasons == ["eng_Latn>=0.8", "score>=2.5"]
 
 
 class PretendWhisper:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nce_lm.base.errors import ConfigError, suggest_name
 from nce_lm.io.files import PathLike, Source, find_sources
+from nce_lm.storage.locating import locate_model
 
 
 def file_name(value: object, argument: str) -> str:
@@ -20,8 +21,9 @@ def optional_file_name(value: object, argument: str) -> str | None:
     return None if value is None else file_name(value, argument)
 
 
-def optional_path(value: object, argument: str) -> Path | None:
-    return None if value is None else Path(file_name(value, argument))
+def optional_model(value: object, argument: str) -> Path | None:
+    """Return where the model is that the caller has named, which may have to be downloaded."""
+    return None if value is None else locate_model(Path(file_name(value, argument)))
 
 
 def find_files(files: Iterable[PathLike], argument: str) -> list[Source]:

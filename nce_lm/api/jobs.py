@@ -12,6 +12,7 @@ from nce_lm.config.keys import parse_values
 from nce_lm.config.kinds import CLASSIFIER, TEXT_EMBEDDINGS, WORD_VECTORS, Kind
 from nce_lm.io.files import PathLike, Source, find_sources
 from nce_lm.storage.layout import MANIFEST
+from nce_lm.storage.locating import locate_model
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.training.job import Job, read_config_option
 
@@ -32,6 +33,8 @@ def make_job(
     `config` names a preset or a YAML file, which the `settings` override. The keywords are the
     other fields of a `Job`, such as `out`.
     """
+    if job_fields.get("init_from"):
+        job_fields["init_from"] = locate_model(job_fields["init_from"])
     choices = read_config_option(config) | parse_values(settings)
     if kind is WORD_VECTORS and _asks_for_embeddings(choices, job_fields):
         kind = TEXT_EMBEDDINGS

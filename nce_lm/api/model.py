@@ -66,7 +66,7 @@ def load(
         device="runtime.device", precision="runtime.precision", threads="runtime.threads"
     ):
         config = with_settings(Config(), settings).runtime
-        return load_stored(find_language_model(None if path is None else Path(path)), config)
+        return load_stored(find_language_model(arguments.optional_model(path, "path")), config)
 
 
 class Model:

@@ -47,7 +47,8 @@ def describe_model(path: Path | None, config: RuntimeConfig, verify: bool) -> De
         verify_files(stored)
         log.info(f"Checked {stored.path}, and found no change.")
     if stored.kind is CLASSIFIER:
-        labels = (classifier or load_stored_classifier(stored)).labels
+        classifier = classifier or load_stored_classifier(stored)
+        labels = [] if classifier.is_scorer else classifier.labels
         facts = {"kind": CLASSIFIER.name, "run": str(stored.path), "label_names": labels}
         return Description(stored.report | facts, stored)
     if stored.kind is TEXT_EMBEDDINGS:

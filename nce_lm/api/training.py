@@ -17,6 +17,7 @@ from nce_lm.api.process import default_threads, default_torch_modes, entry_point
 from nce_lm.api.training_data import (
     CallersError,
     batch_examples,
+    batch_scores,
     choose_corpus,
     detect_token_lists,
 )
@@ -125,8 +126,10 @@ def train_classifier(
     *,
     texts: Iterable[str] | None = None,
     labels: Iterable[Any] | None = None,
+    scores: Iterable[Any] | None = None,
     field: str | None = None,
     label: str | None = None,
+    score: str | None = None,
     valid: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -138,9 +141,10 @@ def train_classifier(
 
     Give either the files of a `corpus`, or `texts` with a label or a list of `labels` for each.
     If the files hold records, `field` names the text's field and `label` names the labels'.
+    To learn a number, give `scores` in place of `labels`, or `score` in place of `label`.
     `init_from` is a classifier to train further, or vectors whose knowledge of words it is to use.
     """
-    _refuse_unclear_examples(corpus, texts, labels)
+    _refuse_unclear_examples(corpus, texts, labels, scores)
     if isinstance(init_from, Classifier | Vectors):
         init_from = init_from.path
     settings = dict(settings or {})
@@ -148,9 +152,13 @@ def train_classifier(
         settings["input.field"] = field
     if label is not None:
         settings["classifier.label"] = label
+    if score is not None or scores is not None:
+        settings["classifier.score"] = score or "score"
     examples, sentences = None, None
-    if texts is not None and labels is not None:
-        examples = batch_examples(texts, labels)
+    if texts is not None:
+        examples = (
+            batch_examples(texts, labels) if labels is not None else batch_scores(texts, scores)
+        )
         sentences = ()  # The job still needs a source, which gives the run its name.
     with python_names(**ARGUMENT_KEYS):
         job = make_job(
@@ -199,10 +207,16 @@ def _keep_tokens_whole(job: Job) -> Job:
     return job
 
 
-def _refuse_unclear_examples(corpus: object, texts: object, labels: object) -> None:
-    has_only_corpus = corpus is not None and texts is None and labels is None
-    has_only_texts = corpus is None and texts is not None and labels is not None
+def _refuse_unclear_examples(corpus: object, texts: object, labels: object, scores: object) -> None:
+    num_answers = (labels is not None) + (scores is not None)
+    has_only_corpus = corpus is not None and texts is None and num_answers == 0
+    has_only_texts = corpus is None and texts is not None and num_answers == 1
     if not (has_only_corpus or has_only_texts):
-        raise ConfigError("give either `corpus`, which names files, or both `texts` and `labels`.")
-    if isinstance(texts, str) or isinstance(labels, str):
-        raise TypeError("`texts` and `labels` have an item for each example, and are not strings.")
+        raise ConfigError(
+            "give either `corpus`, which names files, or both `texts` and `labels`. A scorer takes "
+            "`scores` in place of `labels`."
+        )
+    if any(isinstance(items, str) for items in (texts, labels, scores)):
+        raise TypeError(
+            "`texts`, `labels` and `scores` have an item for each example, and are not strings."
+        )

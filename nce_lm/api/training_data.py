@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, starmap, zip_longest
 from typing import Any, TypeVar
 
-from nce_lm.api.strings import clean_texts, encode_text
+from nce_lm.api.strings import encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.workers import batched_by_size
 from nce_lm.classifier.label_names import parse_labels
-from nce_lm.classifier.reading import Example
-from nce_lm.io.cleaning import string_to_utf8
+from nce_lm.classifier.numbers import ScoreParser
+from nce_lm.classifier.reading import Example, warn_of_missing_values
+from nce_lm.io.cleaning import clean_texts, string_to_utf8
 from nce_lm.io.files import PathLike, Source
 
 Corpus = PathLike | Iterable[PathLike]
@@ -64,8 +65,17 @@ def detect_token_lists(sentences: Sentences | None) -> tuple[Sentences | None, b
 
 def batch_examples(texts: Iterable[str], labels: Iterable[Any]) -> Iterator[list[Example]]:
     """Return batches of a classifier's examples, given a label or a list of them for each text."""
-    examples = _carrying_errors(_make_examples(texts, labels))
-    return batched_by_size(examples, lambda example: len(example.text) + 1, _EXAMPLE_BATCH_BYTES)
+    return _batch(_make_examples(texts, labels))
+
+
+def batch_scores(texts: Iterable[str], scores: Any) -> Iterator[list[Example]]:
+    """Return batches of a scorer's examples. A text whose score is None or NaN is left out."""
+    return _batch(_make_scored_examples(texts, scores))
+
+
+def _batch(examples: Iterator[Example]) -> Iterator[list[Example]]:
+    carried = _carrying_errors(examples)
+    return batched_by_size(carried, lambda example: len(example.text) + 1, _EXAMPLE_BATCH_BYTES)
 
 
 def _is_string_or_path(value: object) -> bool:
@@ -122,15 +132,39 @@ def _join_tokens(sentence: object, name: str) -> str:
 
 
 def _make_examples(texts: Iterable[str], labels: Iterable[Any]) -> Iterator[Example]:
-    for index, (text, label) in enumerate(zip_longest(texts, labels, fillvalue=_MISSING)):
-        if text is _MISSING or label is _MISSING:
-            shorter = "texts" if text is _MISSING else "labels"
-            raise ConfigError(f"`{shorter}` ends after {index:,} items, and the other goes on.")
+    for index, (text, label) in enumerate(_pair_with_clean_texts(texts, labels, "labels")):
         label_names = parse_labels(label)
-        if not label_names:
+        if label_names is None:
             raise NceLmError(
                 f"text {index} has no label: {label!r:.60} is none. Give a string, a number or a "
                 "list."
             )
+        yield Example(text, label_names)
+
+
+def _make_scored_examples(texts: Iterable[str], scores: Iterable[Any]) -> Iterator[Example]:
+    parser = ScoreParser()
+    num_missing = 0
+    for index, (text, value) in enumerate(_pair_with_clean_texts(texts, scores, "scores")):
+        try:
+            score = parser.parse(value)
+        except ValueError as error:
+            raise NceLmError(f"text {index} {error}.") from None
+        if score is None:
+            num_missing += 1
+        else:
+            yield Example(text, [], score)
+    parser.refuse_if_ambiguous("`scores`")
+    if num_missing:
+        warn_of_missing_values(num_missing, "no score")
+
+
+def _pair_with_clean_texts(
+    texts: Iterable[str], answers: Iterable[Any], argument: str
+) -> Iterator[tuple[bytes, Any]]:
+    for index, (text, answer) in enumerate(zip_longest(texts, answers, fillvalue=_MISSING)):
+        if text is _MISSING or answer is _MISSING:
+            shorter = "texts" if text is _MISSING else argument
+            raise ConfigError(f"`{shorter}` ends after {index:,} items, and the other goes on.")
         (clean_text,) = clean_texts([encode_text(text)])
-        yield Example(clean_text.strip(), label_names)
+        yield clean_text.strip(), answer

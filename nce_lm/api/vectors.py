@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nce_lm.api.arguments import optional_path
+from nce_lm.api.arguments import optional_model
 from nce_lm.api.pickling import pickle_as_path
 from nce_lm.api.process import default_threads, entry_point
 from nce_lm.api.strings import pack_clean_texts
@@ -55,7 +55,7 @@ def load_vectors(
     with python_names(encoding="input.encoding", errors="input.errors"):
         settings = {"input.encoding": encoding, "input.errors": errors}
         reading = with_settings(Config(), settings).input
-        location = _path_or_latest_run(optional_path(path, "path")).absolute()
+        location = _path_or_latest_run(optional_model(path, "path")).absolute()
         vectors, _ = load_with_identity(location, reading)
         return vectors
 

@@ -9,6 +9,7 @@ Talking to the user:
 
 Numbers:
     arrays.py         type names for NumPy arrays
+    correlation.py    Spearman's rank correlation
     logarithms.py     converts nats to bits, to base 10 and to a perplexity
 
 Processes and threads:

@@ -12,6 +12,7 @@ To follow a prediction, read these in order:
     weights.py        the arrays of a classifier that nce-lm has trained
     embedding_head.py the part that reads text embeddings, if it was trained with some
     calibration.py    how scores become probabilities
+    score_scale.py    how a scorer's labels become a number
     coverage.py       how much of a text the model must know to be trusted
     fasttext.py       reads fastText's tables
     migrations.py     reads the formats of earlier releases
@@ -20,8 +21,10 @@ Training starts in `trainer.py`, and `training/` has its steps. The other comman
 
     evaluation.py     `classifier eval`. `meter.py` computes its figures, and `copies.py` recognises
                       the texts that the model was trained on
+    explaining.py     `predict --explain`
     export.py         `export`. `pruning.py` chooses the rows that the file keeps
 
-Labelled text is read by `reading.py` and `label_names.py`. `kept_examples.py` stores a sample of it
-in the run folder.
+Labelled text is read by `reading.py`. It finds labels in a line by `label_words.py`, and in a field
+by `label_names.py`. `label_sets.py` tells which names are the same label, and `numbers.py` reads
+scores. `kept_examples.py` stores a sample of the text in the run folder.
 """

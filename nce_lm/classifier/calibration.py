@@ -37,6 +37,9 @@ class Calibration(NamedTuple):
 
     shift: float = 0.0  # Added to the scaled scores. It is stored, but fitting leaves it at 0.
 
+    # Only a scorer has this: the factor on how far its score is from the mean.
+    score_slope: float = 1.0
+
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         """Return the calibration among a stored model's arrays."""
@@ -48,6 +51,7 @@ class Calibration(NamedTuple):
             knots=tuple(arrays["knots"].tolist()),
             knot_logits=tuple(arrays["knot_logits"].tolist()),
             shift=shift,
+            score_slope=float(arrays.get("score_slope", 1)),
         )
 
     def as_arrays(self) -> Arrays:
@@ -57,6 +61,7 @@ class Calibration(NamedTuple):
             "calibration": np.array([self.scale, self.shift], np.float32),
             "competition": np.array(self.competition, np.float32),
             "knots": np.array(self.knots, np.float32),
+            "score_slope": np.array(self.score_slope, np.float32),
             "knot_logits": np.array(self.knot_logits, np.float32),
         }
 

@@ -55,6 +55,8 @@ class TypicalTexts:
     def from_examples(cls, examples: list[Example], label_names: list[str]) -> Self:
         """Take the sample from examples that are in a random order."""
         texts_by_label: dict[str, list[bytes]] = {name: [] for name in label_names}
+        if examples[0].score is not None:  # A scorer's labels are no kinds of text.
+            examples = [Example(text, label_names) for text, *_ in examples[:_MAX_TEXTS_PER_LABEL]]
         for example in examples:
             for name in example.labels:
                 texts_by_label[name].append(example.text[:_MAX_TEXT_BYTES])

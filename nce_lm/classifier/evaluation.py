@@ -21,9 +21,9 @@ from nce_lm.classifier.copies import (
     read_trained_texts,
 )
 from nce_lm.classifier.features import pack_texts
-from nce_lm.classifier.meter import Figures, Meter, Predictions
+from nce_lm.classifier.meter import Figures, Meter, Predictions, ScoreMeter
 from nce_lm.classifier.model import ClassifierModel
-from nce_lm.classifier.reading import Example, read_examples
+from nce_lm.classifier.reading import Example, read_examples_for
 from nce_lm.config.schema import Config
 from nce_lm.io.fields import quote_names
 from nce_lm.io.files import Source, describe_sources
@@ -59,7 +59,7 @@ def evaluate(
             f"left out {num_left_out:,} of the {num_left_out + figures['examples']:,} texts of "
             f"{name}, because the model was trained on them or on near copies."
         )
-    if unknown_labels := figures["unknown_labels"]:
+    if unknown_labels := figures.get("unknown_labels"):
         log.warning(
             f"{model.path} lacks {len(unknown_labels):,} of the labels in {name}, which "
             f"count as missed: {quote_names(unknown_labels[:_MAX_LISTED_LABELS])}."
@@ -78,7 +78,7 @@ def measure_new_texts(
 
     The key "left_out" has the number of the others.
     """
-    batches = (batch for batch in read_examples(sources, config, model.needs_clean_text) if batch)
+    batches = (batch for batch in read_examples_for(model, sources, config) if batch)
     first_batch = next(batches, None)
     if first_batch is None:
         raise NceLmError(f"{describe_sources(sources)} is empty: it has no labelled text.")
@@ -86,13 +86,16 @@ def measure_new_texts(
 
     def predict_and_compare(examples: list[Example]) -> tuple[Predictions, Ids]:
         texts = [example.text for example in examples]
-        label_ids, probabilities = model.predict(pack_texts(texts), top=1)
+        predictions = _predict(model, examples)
         agreements = finder.agreements([text[:MAX_TEXT_BYTES] for text in texts])
-        return Predictions(examples, label_ids.ravel(), probabilities.ravel()), agreements
+        return predictions, agreements
 
     # Which threshold applies is known only at the end, and a pipe cannot be read twice. So there is
     # a meter for each.
-    meters = {threshold: Meter(model.labels) for threshold in (SIMILAR_AGREEMENT, COPY_AGREEMENT)}
+    meters = {
+        threshold: ScoreMeter() if model.is_scorer else Meter(model.labels)
+        for threshold in (SIMILAR_AGREEMENT, COPY_AGREEMENT)
+    }
     histogram = np.zeros(core.SIGNATURE_SIZE + 1, np.int64)
     all_batches = chain([first_batch], batches)
     for predictions, agreements in map_in_threads(predict_and_compare, all_batches, threads):
@@ -101,6 +104,14 @@ def measure_new_texts(
             meter.add(predictions.select(agreements < threshold))
     meter = meters[choose_leave_out_threshold(histogram)]
     return meter.figures() | {"left_out": int(histogram.sum()) - meter.num_examples}
+
+
+def _predict(model: ClassifierModel, examples: list[Example]) -> Predictions:
+    texts = pack_texts([example.text for example in examples])
+    if model.is_scorer:
+        return Predictions(examples, np.zeros(len(examples), np.int32), model.scores(texts))
+    label_ids, probabilities = model.predict(texts, top=1)
+    return Predictions(examples, label_ids.ravel(), probabilities.ravel())
 
 
 def _figures_from_training(stored: StoredModel, name: str) -> Figures:

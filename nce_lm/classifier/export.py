@@ -81,7 +81,10 @@ def export(
         if not before and not is_shrunk:
             before, after = _figures_from_training(stored, keep_rare)
         labels_changed = None
-        if examples and not before:
+        score_change = None
+        if examples and not before and model.is_scorer:
+            score_change = _mean_score_change(model, exported, examples)
+        elif examples and not before:
             labels_changed = _fraction_relabelled(model, exported, examples)
         return {
             "path": str(out),
@@ -91,6 +94,7 @@ def export(
             "before": before,
             "after": after,
             "labels_changed": labels_changed,
+            "score_change": score_change,
         }
 
 
@@ -163,6 +167,13 @@ def _figures_from_training(
     if not after:
         return None, None
     return before, after
+
+
+def _mean_score_change(
+    original: ClassifierModel, exported: ClassifierModel, examples: list[Example]
+) -> float:
+    texts = pack_texts([example.text for example in examples])
+    return float(np.abs(original.scores(texts) - exported.scores(texts)).mean())
 
 
 def _fraction_relabelled(

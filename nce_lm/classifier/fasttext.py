@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Array, Floats, Ids
+from nce_lm.base.arrays import Array, Floats, Ids, aligned_zeros
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import command
-from nce_lm.classifier.model import LABEL_PREFIX, ClassifierModel, OutputKind
+from nce_lm.classifier.model import ClassifierModel, OutputKind
+from nce_lm.config.schema import LABEL_PREFIX
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import decompress_source, find_sources, map_contents
 from nce_lm.storage.exported import is_exported
@@ -32,6 +33,8 @@ _OUTPUT_KINDS = {
 }
 _NUM_CENTROIDS = 256  # Each part of a quantised row has so many, since its code is one byte.
 _FLOAT_BITS = 32
+# A quantised table of up to 4 MB, as that of lid.176.ftz is, is quicker to read as floats.
+_MAX_DECOMPRESSED_NUMBERS = 1 << 20
 
 
 def load_if_fasttext(path: Path, allows_vectors: bool = False) -> ClassifierModel | None:
@@ -61,9 +64,17 @@ def load_if_fasttext(path: Path, allows_vectors: bool = False) -> ClassifierMode
         raise NceLmError(
             f"cannot read the fastText model {path}: {error}. Download it again."
         ) from None
-    label_entries = header.entries[header.num_words :]
-    labels = [entry.decode(errors="replace").removeprefix(LABEL_PREFIX) for entry in label_entries]
-    return ClassifierModel(path, labels, core_model, files=[path], identity=file_stamp(path))
+    label_words = [entry.decode(errors="replace") for entry in header.entries[header.num_words :]]
+    return ClassifierModel(
+        path,
+        labels=[word.removeprefix(LABEL_PREFIX) for word in label_words],
+        core_model=core_model,
+        files=[path],
+        identity=file_stamp(path),
+        label_words=label_words,
+        output_kind=_OUTPUT_KINDS[header.loss],
+        contents=data,
+    )
 
 
 @np.errstate(all="ignore")  # The core reports any numbers that are not finite.
@@ -109,6 +120,7 @@ def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictiona
     return core.Dictionary(
         alphabet=None,
         fasttext_words=b"\n".join([*header.entries[: header.num_words], b""]),
+        fasttext_labels=b"\n".join([*header.entries[header.num_words :], b""]),
         kept_buckets=() if kept_buckets is None else kept_buckets,
         keeps_all=kept_buckets is None,
         num_buckets=header.buckets.size,
@@ -121,7 +133,11 @@ def _build_dictionary(header: Header, kept_buckets: Ids | None) -> core.Dictiona
 
 def _core_table(table: "Floats | _QuantisedTable") -> core.ProductTable | list[tuple[object, ...]]:
     if isinstance(table, _QuantisedTable):
-        return table.for_core()
+        if math.prod(table.shape) > _MAX_DECOMPRESSED_NUMBERS:
+            return table.for_core()
+        floats = aligned_zeros(*table.shape)
+        floats[:] = table.as_floats()
+        table = floats
     # The core takes runs of rows as (rows, bits, bytes, scales, mean row). Plain floats are a
     # single run, and need neither of the last two.
     return [(len(table), _FLOAT_BITS, table.view(np.uint8), (), ())]

@@ -65,6 +65,7 @@ def build_dictionary(
     return core.Dictionary(
         alphabet=alphabet(),
         fasttext_words=b"",
+        fasttext_labels=b"",
         kept_buckets=() if kept_buckets is None else kept_buckets,
         keeps_all=kept_buckets is None,
         num_buckets=core.NUM_BUCKETS,

@@ -1,5 +1,7 @@
 """The few examples of each label that a run folder keeps, as lines of JSON: [text, labels].
 
+A scorer's are [text, [], score].
+
 Further training learns from them again, so that it does not forget the labels that its new text
 lacks. An export measures coverage on them, but has none of them itself.
 """
@@ -17,7 +19,8 @@ def format_kept_examples(examples: Iterable[Example]) -> str:
     lines = []
     for example in examples:
         text = example.text.decode(errors="ignore")  # It may have been cut inside a character.
-        lines.append(json.dumps([text, example.labels], ensure_ascii=False) + "\n")
+        fields = [text, example.labels] if example.score is None else [text, [], example.score]
+        lines.append(json.dumps(fields, ensure_ascii=False) + "\n")
     return "".join(lines)
 
 
@@ -27,4 +30,4 @@ def read_kept_examples(stored: StoredModel) -> list[Example]:
         if not stored.has(EXAMPLES):
             return []
         lines = stored.read_text(EXAMPLES).split("\n")[:-1]
-        return [Example(text.encode(), labels) for text, labels in map(json.loads, lines)]
+        return [Example(text.encode(), *answer) for text, *answer in map(json.loads, lines)]

@@ -1,4 +1,7 @@
-"""Turns whatever a record or a Python caller gives as a text's labels into a list of names."""
+"""Turns whatever a record or a Python caller gives as a text's labels into a list of names.
+
+Some questions can be settled only by looking at all the labels. Those are in `label_sets.py`.
+"""
 
 import ast
 import re
@@ -10,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.classifier.model import LABEL_PREFIX
+from nce_lm.config.schema import LABEL_PREFIX
 from nce_lm.io.cleaning import clean_line
 
 # An item of a list that was printed into a table's cell: a quoted string, or a bare word. Python
@@ -21,11 +24,12 @@ _WHOLE_NUMBER_AS_FLOAT = re.compile(r"^(-?\d+)\.0$")
 _LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
-def parse_labels(value: Any) -> list[str]:
-    """Return the distinct label names in a value. None, NaN and the empty string have none.
+def parse_labels(value: Any) -> list[str] | None:
+    """Return the distinct label names in a value, or None for None, NaN and the empty string.
 
     The value may be a string, a number, a date or a collection of those. A string may itself spell
-    several labels, as "['a', 'b']" and "__label__a __label__b" do.
+    several labels, as "['a', 'b']", "[a, b]" and "__label__a __label__b" do. An empty collection
+    says that the text has none of the labels, and gives an empty list.
     """
     if hasattr(value, "tolist"):  # It is an array, or one of numpy's numbers.
         value = value.tolist()
@@ -44,28 +48,45 @@ def parse_labels(value: Any) -> list[str]:
         return [str(float(shortest_spelling))]
     if isinstance(value, Number | date):
         is_nan = value != value
-        return [] if is_nan else _names_in_string(str(value))
-    return []
+        return None if is_nan else _names_in_string(str(value))
+    return None
 
 
-def _names_in_string(text: str) -> list[str]:
+def _names_in_string(text: str) -> list[str] | None:
     # Encoding replaces any lone surrogate, which could not be stored.
     text = clean_line(text).encode(errors="replace").decode()
     if not text:
-        return []
+        return None
     if text.startswith(LABEL_PREFIX):
-        return _names_in_items(text.split(LABEL_PREFIX))
-    if text.startswith("[") and text.endswith("]"):
-        with suppress(*_LITERAL_ERRORS):  # Then the brackets are part of one name.
-            items = [ast.literal_eval(item) for item in _LIST_ITEM.findall(text[1:-1])]
+        return _names_in_items([name.rstrip(",;| ") for name in text.split(LABEL_PREFIX)])
+    brackets = text[0] + text[-1]
+    is_tuple = brackets == "()" and (text == "()" or text[1] in "'\"")
+    if brackets in ("[]", "{}") or is_tuple:
+        items = _split_printed_list(text[1:-1])
+        if items is not None:
             return _names_in_items(items)
     return [_WHOLE_NUMBER_AS_FLOAT.sub(r"\1", text)]
 
 
-def _names_in_items(items: Iterable[Any]) -> list[str]:
+def _split_printed_list(text: str) -> list[Any] | None:
+    """Return the items between a list's brackets. Spark and SQL print strings without quotes.
+
+    One such string gives None, since `[other]` may be a name. `label_sets.py` settles that.
+    """
+    with suppress(*_LITERAL_ERRORS):
+        return [ast.literal_eval(item) for item in _LIST_ITEM.findall(text)]
+    return [item.strip(' "') for item in text.split(",")] if "," in text else None
+
+
+def _names_in_items(items: Iterable[Any]) -> list[str] | None:
+    """Return the items' names. If there are items and none of them has a name, return None."""
     names = []
+    has_items = False
     for item in items:
-        names += parse_labels(item)
+        has_items = True
+        names += parse_labels(item) or []
+    if has_items and not names:
+        return None
     return list(dict.fromkeys(names))
 
 

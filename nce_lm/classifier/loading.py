@@ -44,6 +44,9 @@ def load_stored(stored: StoredModel) -> ClassifierModel:
             core_model,
             stored.files(),
             stored.identity,
-            stored,
-            weights.embeddings,
+            label_words=[stored.config.classifier.label_prefix + label for label in labels],
+            output_kind=weights.output_kind,
+            stored=stored,
+            embeddings=weights.embeddings,
+            scoring=(weights.scale, weights.calibration) if weights.scale else None,
         )

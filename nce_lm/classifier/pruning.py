@@ -95,6 +95,7 @@ def _scores_without_biases(weights: Weights, typical: TypicalTexts) -> Floats:
         full_coverage=np.zeros(0, np.float32),
         symbols_are_evidence=np.zeros(0, bool),
         head=None,
+        scale=None,
     )
     scores, _ = without_biases.uncalibrated_scores(typical.texts)
     return scores.ravel()

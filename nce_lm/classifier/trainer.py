@@ -17,13 +17,15 @@ from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.fasttext import load_if_fasttext
 from nce_lm.classifier.kept_examples import format_kept_examples, read_kept_examples
 from nce_lm.classifier.loading import find_classifier
-from nce_lm.classifier.reading import Example, read_examples
-from nce_lm.classifier.training.examples import Examples, Role, store_examples
+from nce_lm.classifier.numbers import refuse_ratings_as_labels
+from nce_lm.classifier.reading import Example, read_examples, without_missing_numbers
+from nce_lm.classifier.training.examples import Examples, Role
 from nce_lm.classifier.training.final_model import FinalModel, train_final_model
 from nce_lm.classifier.training.grouping import group_copies
 from nce_lm.classifier.training.plan import first_plan
 from nce_lm.classifier.training.samples import choose_kept_examples
 from nce_lm.classifier.training.secrets import mark_nothing, mark_secrets
+from nce_lm.classifier.training.storing import store_examples
 from nce_lm.classifier.training.training_set import TrainingSet, choose_reference_length
 from nce_lm.classifier.weights import Table, Weights, read_weights
 from nce_lm.config.keys import get_settings, with_settings
@@ -115,6 +117,10 @@ def _load_parent(job: Job, open_embeddings: Callable[[Path], TextEmbeddings]) ->
             f"{command('classifier train')} made."
         )
     stored = model.stored
+    if model.is_scorer != (job.config.classifier.score is not None):
+        advice = f"Add {option('--score')}" if model.is_scorer else f"Leave out {option('--score')}"
+        learnt = "a score" if model.is_scorer else "labels"
+        raise ConfigError(f"{option('--init-from')} {job.init_from} has learnt {learnt}. {advice}.")
     if changes := describe_changes(stored.config, job.given_settings, CLASSIFIER.shape_keys):
         raise ConfigError(
             f"{option('--init-from')} fixes the features and the width, but {changes}. Leave that "
@@ -140,15 +146,20 @@ def _is_classifier(path: Path) -> bool:
 def _read_all_examples(
     job: Job, config: Config, example_batches: Iterable[list[Example]] | None, parent: _Parent
 ) -> Examples:
+    def read_validation(labels: list[str]) -> Iterable[list[Example]]:
+        if not job.valid:
+            return ()
+        batches = read_examples(job.held_out_sources["valid"], config, labels)
+        return without_missing_numbers(batches, labels)
+
     if example_batches is None:
-        example_batches = read_examples(job.corpus, config)
+        example_batches = read_examples(job.corpus, config, parent.labels)
     batches = {
-        Role.ORDINARY: example_batches,
+        Role.ORDINARY: without_missing_numbers(example_batches, parent.labels),
         Role.KEPT_BY_PARENT: [list(parent.kept_examples)],
     }
-    if job.valid:
-        batches[Role.VALIDATION] = read_examples(job.held_out_sources["valid"], config)
-    examples = store_examples(batches, parent.labels)
+    parent_scale = parent.weights.scale if parent.weights else None
+    examples = store_examples(batches, read_validation, parent.labels, parent_scale)
     _check_examples(job, examples)
     return examples
 
@@ -156,10 +167,28 @@ def _read_all_examples(
 def _check_examples(job: Job, examples: Examples) -> None:
     """Raise NceLmError if no useful classifier could come of these examples."""
     name = describe_sources(job.corpus)
-    labels = examples.label_names
     if examples.num_training == 0:
-        raise NceLmError(f"{name} is empty: it has no text with a label.")
-    if len(labels) < 2:
+        answer = "label" if job.config.classifier.score is None else "score"
+        raise NceLmError(f"{name} is empty: it has no text with a {answer}.")
+    if job.valid and len(examples) == examples.num_training:
+        raise NceLmError(f"{job.valid} is empty: it has no text with one of the labels.")
+    if not examples.scale:
+        _check_labels(job, examples)
+    elif examples.num_labels == 0:
+        raise NceLmError(
+            f"every text of {name} has the score {examples.scale.lowest:g}, so there is nothing to "
+            "learn. Add texts with other scores."
+        )
+
+
+def _check_labels(job: Job, examples: Examples) -> None:
+    name = describe_sources(job.corpus)
+    labels = examples.label_names
+    if not labels:
+        raise NceLmError(f"no text of {name} has a label: all their lists are empty.")
+    if not job.init_from and not examples.have_several_labels:
+        refuse_ratings_as_labels(labels, examples.num_training, name)
+    if len(labels) < 2 and not examples.may_lack_labels:
         raise NceLmError(
             f"every text of {name} has the label {labels[0]!r}, and a classifier needs at least "
             f"two. Add examples of another. To find text like this, {command('train')} a language "
@@ -171,8 +200,6 @@ def _check_examples(job: Job, examples: Examples) -> None:
             f"the labels of {name} look like rows of flags, such as [0, 1, 0]. Give each text the "
             "names of its labels instead."
         )
-    if job.valid and len(examples) == examples.num_training:
-        raise NceLmError(f"{job.valid} is empty: it has no text with one of the labels.")
     missing = [labels[label_id] for label_id in np.flatnonzero(examples.label_counts == 0)]
     if missing:
         raise NceLmError(
@@ -215,6 +242,7 @@ def _build_report(
         "examples": examples.num_training,
         "examples_trained": model.num_examples_trained,
         "labels": examples.num_labels,
+        "score_range": examples.score_range,
         "features": model.weights.num_rows,
         "uses_embeddings": model.weights.head is not None,
         "seconds": time.monotonic() - job.started,

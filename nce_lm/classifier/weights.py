@@ -12,6 +12,7 @@ from nce_lm.classifier.embedding_head import EmbeddingHead, embed_texts
 from nce_lm.classifier.features import build_dictionary
 from nce_lm.classifier.migrations import upgrade_classifier
 from nce_lm.classifier.model import OutputKind
+from nce_lm.classifier.score_scale import ScoreScale
 from nce_lm.config.schema import ClassifierConfig
 from nce_lm.embedding.table import TextEmbeddings
 from nce_lm.storage.layout import FEATURES
@@ -86,6 +87,7 @@ class Weights:
     copies_per_text: int  # How many near copies a training text usually had, counting itself.
 
     head: EmbeddingHead | None = None
+    scale: ScoreScale | None = None  # If it is a scorer.
 
     @property
     def embeddings(self) -> TextEmbeddings | None:
@@ -95,6 +97,10 @@ class Weights:
     def dim(self) -> int:
         """The width of a row, and of a label's vector."""
         return self.table.dim
+
+    @property
+    def output_kind(self) -> OutputKind:
+        return OutputKind.SOFTMAX if self.calibration.are_exclusive else OutputKind.SIGMOIDS
 
     @property
     def num_rows(self) -> int:
@@ -117,7 +123,10 @@ class Weights:
         }
         if self.table.scales is not None:
             arrays["scales"] = self.table.scales
-        return arrays | (self.head.as_arrays() if self.head else {})
+        for part in (self.head, self.scale):
+            if part:
+                arrays |= part.as_arrays()
+        return arrays
 
     def build_core_model(self) -> core.Classifier:
         """Return the core's form of the model, which shares the table's memory."""
@@ -143,7 +152,7 @@ class Weights:
             embedding_dim=self.embeddings.dim if self.embeddings else 0,
             vectors=scale * vectors,
             biases=scale * biases + np.float32(calibration.shift),
-            output_kind=OutputKind.SOFTMAX if calibration.are_exclusive else OutputKind.SIGMOIDS,
+            output_kind=self.output_kind,
             children=(),
             competition=calibration.competition,
             knots=np.array(calibration.knots, np.float32),
@@ -179,4 +188,5 @@ def read_weights(stored: StoredModel) -> Weights:
             symbols_are_evidence=arrays["counts_symbols"].astype(bool),
             copies_per_text=int(arrays["copies_per_text"]),
             head=EmbeddingHead.from_arrays(arrays),
+            scale=ScoreScale.from_arrays(arrays),
         )

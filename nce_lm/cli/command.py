@@ -9,6 +9,7 @@ import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import typer
@@ -23,8 +24,11 @@ from nce_lm.cli.terminal import reporting
 from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
 from nce_lm.devices.limits import allowed_cores
+from nce_lm.storage.locating import locate_model
 
 Command = Callable[..., None]
+
+_MODEL_PARAMETERS = ("model", "models", "against")  # Every command calls its models so.
 
 
 class Call(NamedTuple):
@@ -71,6 +75,7 @@ def command(
                 refuse_repeated_options(invocation, overridable)
                 clear_leftovers()
                 settings = _take_settings(setting_options, arguments)
+                _locate_models(arguments)
                 started = invocation.obj or time.monotonic()  # `app.main` passes it as `obj`.
                 function(Call(settings, started), **arguments)
 
@@ -93,6 +98,16 @@ def _signature_for_typer(
         parameter = inspect.Parameter(name, keyword_only, default=None, annotation=annotation)
         parameters.append(parameter)
     return inspect.Signature(parameters)
+
+
+def _locate_models(arguments: dict[str, Any]) -> None:
+    """Replace each model's name by its local path, which may mean downloading it."""
+    for name in _MODEL_PARAMETERS:
+        value = arguments.get(name)
+        if isinstance(value, Path):
+            arguments[name] = locate_model(value)
+        elif value:
+            arguments[name] = list(map(locate_model, value))
 
 
 def _take_settings(

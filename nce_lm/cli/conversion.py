@@ -59,7 +59,10 @@ def _find_converter(parameter: Any, annotation: object) -> Converter | None:
     if declaration.parser is None:
         return _CONVERTERS.get(value_type)
     takes_one_value = parameter.nargs == 1 and not parameter.multiple
-    return declaration.parser if takes_one_value else None
+    if takes_one_value:
+        parser: Converter = declaration.parser
+        return parser
+    return lambda values: list(map(declaration.parser, values))
 
 
 def _process_value(parameter: Any, convert: Converter | None, context: Any, value: Any) -> object:

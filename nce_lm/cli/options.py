@@ -65,12 +65,19 @@ Model = Annotated[
         help="A run or a file. Default: the latest run.",
     ),
 ]
+Models = Annotated[
+    list[Path] | None,
+    Option(
+        "--model",
+        "-m",
+        metavar="PATH",
+        parser=path,
+        help="One or more. Default: the latest run.",
+    ),
+]
 Against = Annotated[
     Path | None,
     Option(metavar="PATH", parser=path, help="Use the cross-entropy difference from this model."),
-]
-Label = Annotated[
-    str | None, Option(metavar="NAME", help="Use a classifier's probability of this.")
 ]
 Texts = Annotated[list[str] | None, Argument(help="Files or folders. Default: standard input.")]
 LogZ = Annotated[

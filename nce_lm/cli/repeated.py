@@ -12,6 +12,7 @@ from nce_lm.cli.help import command_line_of
 KEYS_OF_INPUTS = {
     "input.field",
     "classifier.label",
+    "classifier.score",
     "vocabulary.file",
     "embeddings.teacher",
     "embeddings.paired_with",
@@ -47,5 +48,5 @@ def repeated_option_error(name: str, first: object, second: object) -> ConfigErr
     """Return the error for an option that was given both of those values."""
     message = f"{name} takes one value, but was given both {first} and {second}. Give only one."
     if name == "--model":
-        message += " To use several models, run the command once for each."
+        message += " Only `filter`, `score` and `rescore` take several models."
     return ConfigError(message)

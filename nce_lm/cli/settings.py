@@ -116,6 +116,7 @@ VECTOR_OPTIONS = OPTIONS | _by_flag(
 )
 CLASSIFIER_OPTIONS = OPTIONS | _by_flag(
     _value("--label", "NAME", "With --field: the field of the labels."),
+    _value("--score", "NAME", "With --field: the field of a number to learn."),
     _value("--dim", "N", "Of a feature's vector."),
     _value("--noise-samples", "K", "How many noise labels."),
 )

@@ -1,15 +1,15 @@
 """What the commands that read a stream of records share: `score`, `filter` and `rescore`.
 
 Each gets its models from the API, and hands them to `nce_lm.pipelines` in a *pipeline*, which is
-the sources together with a loaded model. The model of `score` and `filter` may be a classifier.
+the sources together with a loaded model. `score` and `filter` also take classifiers.
 """
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
@@ -23,6 +23,7 @@ from nce_lm.config.kinds import LANGUAGE_MODEL
 from nce_lm.io.file_identity import file_id
 from nce_lm.io.files import Source
 from nce_lm.lm.scoring.options import LeaveOut, ScoringOptions
+from nce_lm.pipelines.chain import ModelChain, ModelPipeline
 from nce_lm.pipelines.labelling import ClassifierPipeline
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.storage.exported import is_export_of
@@ -46,23 +47,38 @@ _LEAVE_OUT_MODES: dict[bool | None, LeaveOut] = {True: "always", False: "never",
 _LEAVE_OUT_OPTION_VALUES = {mode: value for value, mode in _LEAVE_OUT_MODES.items()}
 
 
-@dataclass(frozen=True)
-class ChosenModel:
-    """The model that `score` or `filter` is to use, and how.
-
-    It is either a `classifier`, which is already loaded, or the language model at `path`.
-    """
+class ChosenModel(NamedTuple):
+    """Either a `classifier`, which is already loaded, or the language model at `path`."""
 
     path: Path | None  # None means the latest run.
-    against: Path | None  # A second language model, to compare it with.
-    scoring: ScoringOptions
     classifier: "ClassifierModel | None"
-    label: str | None  # The label whose probability the classifier is to give.
+    label: str | None = None  # The label whose probability the classifier is to give.
+
+    @property
+    def needs_label(self) -> bool:
+        return self.classifier is not None and not self.classifier.is_scorer
+
+
+@dataclass(frozen=True)
+class ChosenModels:
+    """The models that `score` or `filter` is to use, and how."""
+
+    members: Sequence[ChosenModel]
+    against: Path | None  # A second language model, to compare the only member with.
+    scoring: ScoringOptions
+
+    def __post_init__(self) -> None:
+        if self.against and len(self.members) > 1:
+            raise ConfigError("--against compares one model with another. Give only one --model.")
+        for member in self.members:
+            if member.classifier:
+                member.classifier.label_id(member.label)  # This refuses a label that does not suit.
 
     def options_by_flag(self) -> dict[str, object]:
         """Return the options that the records' figures depend on, for the receipts of `--out`."""
+        labels = [member.label for member in self.members]
         return {
-            "--label": self.label,
+            "--label": labels[0] if len(labels) == 1 else labels,
             "--log-z": self.scoring.log_z,
             "--no-oov-penalty": not self.scoring.oov_penalty,
             "--leave-out": _LEAVE_OUT_OPTION_VALUES[self.scoring.leave_out],
@@ -91,45 +107,53 @@ def scoring_options(
     )
 
 
-def open_chosen_classifier(
-    call: Call, path: Path | None, label: str | None, language_model_options: Mapping[str, object]
-) -> "ClassifierModel | None":
-    """Load the command's model if it is a classifier, as it must be if there is a `label`.
+def choose_model(path: Path | None, has_label: bool) -> ChosenModel:
+    """Load a model if it is a classifier, as it must be if the user has named a label for it."""
+    if has_label:
+        return ChosenModel(path, open_classifier(path))
+    if path and is_export_of(LANGUAGE_MODEL, path):
+        return ChosenModel(path, None)  # To open it would check every byte, as loading it will.
+    return ChosenModel(path, open_if_classifier(path))
 
-    `language_model_options` are the command's options that a classifier has no use for, by flag.
-    """
-    if label is None and path and is_export_of(LANGUAGE_MODEL, path):
-        return None  # To open it would check every byte, which loading it will do anyway.
-    classifier = open_if_classifier(path) if label is None else open_classifier(path)
-    if not classifier:
-        return None
+
+def refuse_unused_options(
+    call: Call, models: Sequence[ChosenModel], language_model_options: Mapping[str, object]
+) -> None:
+    """Raise ConfigError if one of those options, by flag, is given without any language model."""
+    if not all(model.classifier for model in models):
+        return
     unusable = [flag for flag, value in language_model_options.items() if value]
     unusable += [flag for flag in _LANGUAGE_MODEL_SETTINGS if OPTIONS[flag].key in call.settings]
-    if unusable:
+    if unusable and models[0].classifier:
         raise ConfigError(
-            f"{unusable[0]} is for language models, and {classifier.path} is a classifier. "
-            "Leave it out."
+            f"{unusable[0]} is for language models, and {models[0].classifier.path} is a "
+            "classifier. Leave it out."
         )
-    classifier.label_id(label)  # This refuses a missing or unknown label before any work.
-    return classifier
 
 
 @contextmanager
-def open_pipeline(
-    call: Call, sources: Sequence[Source], model: ChosenModel, shows_tokens: bool = False
-) -> Iterator[LanguageModelPipeline | ClassifierPipeline]:
-    """Yield a pipeline that runs the model over the sources.
+def open_chain(
+    call: Call, sources: Sequence[Source], models: ChosenModels, shows_tokens: bool = False
+) -> Iterator[ModelChain]:
+    """Yield a chain that runs the models over the sources.
 
     `shows_tokens` says that each token's score is printed, which calls for a more exact ln Z.
     """
     config = call.config
-    if model.classifier:
-        label_id = model.classifier.label_id(model.label)
-        yield ClassifierPipeline(sources, config.input, model.classifier, call.threads, label_id)
-        return
-    paths = [model.path, model.against] if model.against else [model.path]
-    with open_scorers(paths, config.runtime, model.scoring, shows_tokens=shows_tokens) as scorers:
-        yield LanguageModelPipeline(sources, config.input, scorers[0], scorers[1:])
+    with ExitStack() as stack:
+        members: list[ModelPipeline] = []
+        for path, classifier, label in models.members:
+            if classifier:
+                label_id = classifier.label_id(label)
+                members.append(
+                    ClassifierPipeline(sources, config.input, classifier, call.threads, label_id)
+                )
+                continue
+            paths = [path, models.against] if models.against else [path]
+            opening = open_scorers(paths, config.runtime, models.scoring, shows_tokens=shows_tokens)
+            scorer, *others = stack.enter_context(opening)
+            members.append(LanguageModelPipeline(sources, config.input, scorer, others))
+        yield ModelChain(sources, config.input, members)
 
 
 def check_before_reading(sources: Sequence[Source], rejected: Path | None = None) -> None:

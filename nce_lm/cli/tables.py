@@ -31,6 +31,11 @@ _CLASSIFIER_ROWS = (
     _Row("macro_f1", "macro F1", ".4f"),
     _Row("calibration_error", "calibration error", ".4f"),
 )
+_SCORER_ROWS = (
+    _Row("examples", "examples", ","),
+    _Row("spearman", "Spearman correlation", ".4f"),
+    _Row("mean_absolute_error", "mean absolute error", ",.4g"),
+)
 
 
 def evaluation_table(columns: Columns) -> str:
@@ -39,8 +44,9 @@ def evaluation_table(columns: Columns) -> str:
 
 
 def classifier_table(columns: Columns) -> str:
-    """Return a table of a classifier's evaluations."""
-    return _table(_CLASSIFIER_ROWS, columns)
+    """Return a table of a classifier's or a scorer's evaluations."""
+    is_scorer = all("spearman" in figures for figures in columns.values())
+    return _table(_SCORER_ROWS if is_scorer else _CLASSIFIER_ROWS, columns)
 
 
 def held_out_columns(report: Mapping[str, Any]) -> Columns:
@@ -57,6 +63,7 @@ def _table(rows: Sequence[_Row], columns: Columns) -> str:
 
     lines = [line("", list(columns))] if any(columns) else []
     for row in rows:
-        cells = [format(figures[row.key], row.format) for figures in columns.values()]
+        values = [figures[row.key] for figures in columns.values()]
+        cells = ["-" if value is None else format(value, row.format) for value in values]
         lines.append(line(row.label, cells))
     return "\n".join(lines)

@@ -1,5 +1,7 @@
 """Sums up a model's settings in a line, for the training log and for `info`."""
 
+from collections.abc import Sequence
+
 from nce_lm.config.kinds import WORD_VECTORS, Kind
 from nce_lm.config.schema import Config
 from nce_lm.config.values import parse_ngram_lengths
@@ -20,8 +22,8 @@ def describe_embeddings(plan: Config, num_tokens: int) -> str:
     return f"{num_tokens:,} tokens, {plan.model.dim} dimensions, from {source}"
 
 
-def describe_classifier(plan: Config, num_labels: int) -> str:
-    """Return a line on a classifier's features and its loss."""
+def describe_classifier(plan: Config, num_labels: int, score_range: Sequence[float] | None) -> str:
+    """Return a line on a classifier's features and its loss. Only a scorer has a range."""
     features = ["words"]
     if plan.classifier.pairs:
         features.append("word pairs")
@@ -30,7 +32,15 @@ def describe_classifier(plan: Config, num_labels: int) -> str:
     loss: str = plan.objective.name
     if plan.noise.samples:
         loss += f" with {plan.noise.samples:,} noise labels"
-    return f"{num_labels:,} labels, from {', '.join(features)}; width {plan.model.dim}, {loss}"
+    answers = describe_answers(num_labels, score_range)
+    return f"{answers}, from {', '.join(features)}; width {plan.model.dim}, {loss}"
+
+
+def describe_answers(num_labels: int, score_range: Sequence[float] | None) -> str:
+    """Return what a classifier predicts, such as "77 labels" or "scores from 0 to 5"."""
+    if score_range:
+        return f"scores from {score_range[0]:g} to {score_range[1]:g}"
+    return f"{num_labels:,} labels"
 
 
 def _describe_language_model(plan: Config, parameters: int) -> str:

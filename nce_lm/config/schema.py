@@ -16,6 +16,7 @@ from nce_lm.config.values import (
     check_device,
     check_duration,
     check_encoding,
+    check_label_prefix,
     check_ngram_lengths,
     check_ngram_lengths_or_zero,
     check_ngram_order,
@@ -27,6 +28,8 @@ from nce_lm.config.values import (
 Context = Literal["line", "stream"]
 # The ways to find ln Z, the softmax's log normaliser. `lm/backends/log_z.py` explains them.
 LogZ = Literal["exact", "shortlist", "learnt", "mean"]
+
+LABEL_PREFIX = "__label__"  # It marks a word as a label, in fastText's format.
 
 Duration = Annotated[str, check_duration]
 LearningRate = Annotated[float, between(1e-9, 1e9)]
@@ -199,6 +202,8 @@ class ClassifierConfig:
     """The settings that only a classifier has."""
 
     label: str | None = None  # the field of a record that holds its labels
+    score: str | None = None  # or the field that holds a number to learn
+    label_prefix: Annotated[str, check_label_prefix] = LABEL_PREFIX  # what marks a label in a line
     pairs: bool | None = None  # use pairs of adjacent words as features
     # The lengths of the character n-grams to use as features, or "0" for none.
     characters: Annotated[str, check_ngram_lengths_or_zero] | None = None

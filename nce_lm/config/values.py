@@ -58,6 +58,12 @@ def check_unknown_word(value: str) -> str:
     return value
 
 
+def check_label_prefix(value: str) -> str:
+    if value.split() != [value]:
+        raise ValueError("it must be one word, such as __label__.")
+    return value
+
+
 def check_ngram_order(value: int) -> int:
     if value != 0 and not 2 <= value <= 8:
         raise ValueError("it must be from 2 to 8, or 0 for no counts.")

@@ -690,6 +690,7 @@ class Dictionary:
         *,
         alphabet: Alphabet | None,
         fasttext_words: bytes,
+        fasttext_labels: bytes,
         kept_buckets: _MaybeEmpty,
         keeps_all: bool,
         num_buckets: int,
@@ -746,6 +747,8 @@ class ProductTable:
 
 class Classifier:
     """A trained classifier, which threads may share. See classifier/classifier.h."""
+
+    dim: int
 
     def __init__(
         self,

@@ -766,9 +766,9 @@ void construct_dictionary(Dictionary* self, const nb::kwargs& kwargs) {
                                       .word_ngrams = fields["word_ngrams"],
                                       .reference_length = fields["reference_length"]};
   const nb::object alphabet = kwargs["alphabet"];
-  new (self)
-      Dictionary(alphabet.is_none() ? nullptr : convert<const Alphabet*>(alphabet),
-                 fields["fasttext_words"], fields["kept_buckets"], fields["keeps_all"], settings);
+  new (self) Dictionary(alphabet.is_none() ? nullptr : convert<const Alphabet*>(alphabet),
+                        fields["fasttext_words"], fields["fasttext_labels"], fields["kept_buckets"],
+                        fields["keeps_all"], settings);
 }
 
 // Returns the bytes of the texts from `first` up to `end`, and the offset just after each in those.
@@ -816,7 +816,7 @@ void bind_classifier_features(nb::module_& core) {
 
 // classifier/: prediction and training
 
-Classifier::InputTable read_input_table(nb::handle table, i64 num_rows, i64 dim) {
+InputTable read_input_table(nb::handle table, i64 num_rows, i64 dim) {
   if (nb::isinstance<ProductTable>(table)) {
     return *convert<const ProductTable*>(table);
   }
@@ -840,6 +840,22 @@ void construct_classifier(Classifier* self, const nb::kwargs& kwargs) {
                  fields["embedding_dim"], fields["vectors"], fields["biases"], output);
 }
 
+// Stops Python's collector of cycles for as long as it lives. The thread must hold the GIL.
+class PausedGarbageCollector {
+ public:
+  PausedGarbageCollector() = default;
+  PausedGarbageCollector(const PausedGarbageCollector&) = delete;
+  PausedGarbageCollector& operator=(const PausedGarbageCollector&) = delete;
+  ~PausedGarbageCollector() {
+    if (was_enabled) {
+      PyGC_Enable();
+    }
+  }
+
+ private:
+  bool was_enabled = PyGC_Disable() != 0;
+};
+
 // Returns a list of (name, probability) for each text. Making those here saves a short text more
 // time than its prediction takes.
 nb::list predict_names(Predictor& predictor, const Texts& texts, In<float> embeddings, i64 top,
@@ -848,6 +864,8 @@ nb::list predict_names(Predictor& predictor, const Texts& texts, In<float> embed
     const nb::gil_scoped_release released;
     return predictor.predict(texts, embeddings, top);
   }();
+  // These objects hold no cycles, and looking for some took a fifth of the time.
+  const PausedGarbageCollector paused;
   nb::list predictions;
   for (i64 first = 0; first < len(labels); first += top) {
     nb::list pairs;
@@ -887,7 +905,8 @@ void bind_classifier(nb::module_& core) {
            nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def("decompress", &ProductTable::decompress, NO_GIL);
   nb::class_<Classifier>(core, "Classifier")
-      .def("__init__", &construct_classifier, nb::keep_alive<1, 2>());
+      .def("__init__", &construct_classifier, nb::keep_alive<1, 2>())
+      .def_ro("dim", &Classifier::dim);
   nb::class_<Predictor>(core, "Predictor")
       .def(nb::init<const Classifier&>(), nb::keep_alive<1, 2>())
       .def("predict", &Predictor::predict, NO_GIL)

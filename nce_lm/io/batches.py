@@ -38,6 +38,11 @@ class Batch(ABC):
     text_format: TextFormat
     line_numbers: Sequence[int]  # Each record's first line, or its row in Parquet, counted from 1.
 
+    @property
+    def has_inner_lines(self) -> bool:
+        """Whether its records are really the lines inside other records, as `--lines` has them."""
+        return False
+
     @abstractmethod
     def contents(self) -> list[bytes]:
         """Return each record's line, or the cell with its text, in UTF-8 but not yet clean."""

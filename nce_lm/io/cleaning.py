@@ -39,6 +39,7 @@ ALWAYS_DOUBTFUL = 2
 WHITE_SPACE = 3  # Cleaning turns it into a space, so it is always doubtful too.
 
 _FIRST_CODE_THAT_NFC_AFFECTS = 0x300
+_MIN_CLEANED_AT_ONCE = 8  # Fewer texts, of a dozen words each, are cleaned faster one at a time.
 
 
 def clean_line(line: str, opens_line: bool = True, closes_line: bool = True) -> str:
@@ -155,6 +156,12 @@ def try_clean_records(records: list[bytes], field: str | None) -> list[bytes] | 
     """Do as `try_clean_packed` does, for a list of records that are given without a final LF."""
     cleaned = try_clean_packed(PackedTexts.from_unended(records), field)
     return None if cleaned is None else list(cleaned)
+
+
+def clean_texts(texts: list[bytes]) -> list[bytes]:
+    """Clean texts of valid UTF-8: all at once if they are many, and that is possible."""
+    cleaned = try_clean_records(texts, None) if len(texts) >= _MIN_CLEANED_AT_ONCE else None
+    return cleaned or [clean_string(text.decode(), "a text") for text in texts]
 
 
 class ChunkWriter:

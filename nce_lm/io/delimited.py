@@ -11,6 +11,7 @@ The two are told apart by whether the lines in between are whole rows as they st
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from nce_lm.base.errors import NceLmError
 from nce_lm.base.names import option
@@ -28,6 +29,9 @@ _MIN_AMBIGUOUS_LINES = 3  # That is a first line and two indented ones. See `_re
 _QUOTED_TEXT = rb'"((?:[^"]++|"")*+)'
 _UNCLOSED_QUOTE = re.compile(_QUOTED_TEXT + rb"\Z")
 _INDENTATION = re.compile(rb"\n\t+")
+_COLUMN_NUMBER = re.compile(r"[1-9][0-9]{0,5}")
+# A first row with one of these in the text's column is a header, even if columns go by number.
+_USUAL_TEXT_NAMES = {"text", "sentence", "content", "body", "message", "review", "comment", "tweet"}
 
 # These messages complete the sentence "line 7 …".
 _NEVER_CLOSED = (
@@ -47,7 +51,7 @@ class Header:
     delimiter: bytes
     names: list[str]  # The names of the columns.
     column: int  # The index of the column that `--field` names.
-    num_lines: int  # How many lines the header takes, with any titles above it.
+    num_lines: int  # How many lines the header takes, with any titles above it. It may be 0.
 
 
 def find_header(head: str, source_name: str, config: InputConfig) -> Header | None:
@@ -57,6 +61,8 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
     only titles above it. To tell titles from a header, look at the first line above that has
     several filled cells. If it has as many as this line or more, it was the real header, and the
     field's name here is just a value in a row.
+
+    A field that is a number may instead be a column's position, in a table that has no header.
 
     If there is no header, raise NceLmError for a file that is named .csv or .tsv. Do so too for any
     other file that has a line of several cells, unless bad records are to be skipped.
@@ -68,6 +74,9 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
     has_table_name = is_named_as_table(source_name)
     if not has_table_name and any(line.startswith('{"') for line in lines):
         return None
+
+    if header := _number_columns(head.lstrip("\ufeff"), config.field):
+        return header
 
     # The best guess so far at the table's real header, which the error lists. It is settled by the
     # first line that has several filled cells.
@@ -89,8 +98,45 @@ def find_header(head: str, source_name: str, config: InputConfig) -> Header | No
         return None  # It may be JSON Lines that starts with bad records.
     raise NceLmError(
         f"{source_name} has no column {config.field!r}. By its header, its columns are: "
-        f"{quote_names(likely_names)}. {option('--field')} applies to every file given."
+        f"{quote_names(likely_names)}. {option('--field')} applies to every file given. If the "
+        f"table has no header, give the column's number, as in {option('--field', 2)}."
     )
+
+
+def _number_columns(head: str, field: str) -> Header | None:
+    """If the field is the position of a column, return a header that names the columns from "1".
+
+    Otherwise the number is a name, as in `id,2019,2020`, or in the `0,1,2` that pandas writes.
+    """
+    if not _COLUMN_NUMBER.fullmatch(field):
+        return None
+    delimiter, first_row = _guess_delimiter(head.encode())
+    cells = [cell.decode(errors="replace").strip() for cell in first_row]
+    filled_cells = cells if cells[0] else cells[1:]  # pandas leaves the index's name empty.
+    is_header_of_pandas = filled_cells == list(map(str, range(len(filled_cells))))
+    column = int(field) - 1
+    if column >= len(cells) or (is_header_of_pandas and field in cells):
+        return None
+    names = [str(number) for number in range(1, len(cells) + 1)]
+    has_header = cells[column].lower() in _USUAL_TEXT_NAMES
+    return Header(delimiter, names, column, num_lines=int(has_header))
+
+
+def _guess_delimiter(head: bytes) -> tuple[bytes, list[bytes]]:
+    """Return the delimiter that splits the first rows most evenly, and the first row's cells."""
+    candidates = []
+    for delimiter in (character.encode() for character in _DELIMITERS):
+        rows = split_rows(head, delimiter, num_columns=0, is_at_end=False)
+        first_rows = [cells for _, cells in islice(rows, _MAX_HEADER_LINES) if any(cells)] or [
+            [b""]
+        ]
+        num_columns = len(first_rows[0])
+        num_alike = sum(len(cells) == num_columns for cells in first_rows)
+        # Text seldom has tabs, so a tie goes to them.
+        rank = (num_columns > 1, num_alike, delimiter == b"\t", num_columns)
+        candidates.append((rank, delimiter, first_rows[0]))
+    _, delimiter, first_row = max(candidates)
+    return delimiter, first_row
 
 
 def find_column(field: str, names: list[str], source_name: str) -> int | None:

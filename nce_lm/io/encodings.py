@@ -90,9 +90,17 @@ def detect_text_format(
         )
     text = head.decode(encoding, "replace")
     # The head of a pipe is only what has arrived so far, which is too little to judge by.
-    has_cr_line_ends = not is_pipe and "\r" in text and "\n" not in text
+    has_cr_line_ends = not is_pipe and _ends_lines_with_cr(text)
     text = text[:_INSPECTED_LENGTH]
     if has_cr_line_ends:
         text = text.replace("\r", "\n")
     needed_mark = b"" if encoding == "utf-8" else mark
     return TextFormat(encoding, needed_mark, has_cr_line_ends), text
+
+
+def _ends_lines_with_cr(text: str) -> bool:
+    """Return whether a text has CR, and no LF but in quotes, where a table's cells may hold it."""
+    if "\r" not in text:
+        return False
+    unquoted = "".join(text.split('"')[::2])
+    return "\n" not in text or ("\r" in unquoted and "\n" not in unquoted)

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from nce_lm import core
-from nce_lm.io.fields import get_field_value
+from nce_lm.io.fields import get_field_text
 from nce_lm.io.packed import PackedTexts
 
 _PARSING_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
@@ -38,11 +38,11 @@ def try_extract_texts(records: PackedTexts, field: str) -> PackedTexts | None:
 
 
 def _extract_by_dotted_keys(records: PackedTexts, field: str) -> PackedTexts:
-    """Parse each record in full, since a dot in the field may be part of one of its keys."""
+    """Parse each record in full, since a dot may be part of a key, or may lead into a list."""
     texts = []
     for record in map(msgspec.json.decode, records):
-        text = get_field_value(record, field)
-        if not isinstance(text, str):
+        text = get_field_text(record, field) if isinstance(record, dict) else None
+        if text is None:
             raise ValueError("a record has no text")
         texts.append(text.encode() + b"\n")
     return PackedTexts.from_texts(texts)

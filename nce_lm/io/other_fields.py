@@ -21,6 +21,11 @@ def records_as_mappings(batch: Batch, field: str) -> list[Any]:
     return [_parse_json(record) for record in batch.contents()]
 
 
+def class_names(batch: Batch, field: str) -> list[str] | None:
+    """Return the names that a field's numbers stand for, if the file has them."""
+    return batch.table.class_names(field) if isinstance(batch, ParquetBatch) else None
+
+
 def _parquet_rows_as_mappings(batch: ParquetBatch, field: str) -> list[Any]:
     rows = batch.table.rows
     names = batch.table.schema.names

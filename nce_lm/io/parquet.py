@@ -4,8 +4,9 @@ pyarrow is an optional extra, so this module is imported only once a Parquet fil
 """
 
 import io
+import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,7 @@ from nce_lm.io.fields import (
     describe_missing_text,
     find_field_keys,
     get_field_value,
+    join_texts,
     list_field_names,
     quote_names,
 )
@@ -54,6 +56,25 @@ class Table:
     @property
     def schema(self) -> pa.Schema:
         return self.rows.schema
+
+    @property
+    def has_text_in_lists(self) -> bool:
+        """Whether a row's text is made of several, as that of a chat is made of its messages."""
+        types: Any = _nested_types(self.schema)
+        for key in self.text_keys:
+            if isinstance(types, list):
+                return True
+            types = types[key]
+        return False
+
+    def class_names(self, column: str) -> list[str] | None:
+        """Return the names that a column's numbers stand for, if Hugging Face has stored any."""
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            feature = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"][column]
+            if isinstance(feature, list):  # Each row has a list of classes, in one of two forms.
+                feature = feature[0]
+            return [str(name) for name in feature.get("feature", feature)["names"]]
+        return None
 
     def text_cells(self) -> list[bytes]:
         """Return each row's text in UTF-8. A null is blank, as an empty cell is."""
@@ -89,6 +110,14 @@ class Table:
         column = _replace_cells(self.rows.column(index), self.text_keys[1:], encoded)
         return replace(self, rows=self.rows.set_column(index, self.schema.field(index), column))
 
+    def with_edited_lists(self, edit: Callable[[int, Any, list[str]], Any]) -> "Table":
+        """Return a copy in which the text's column has `edit(row, value, keys to its texts)`."""
+        index = self.schema.get_field_index(self.text_keys[0])
+        field = self.schema.field(index)
+        old_values = self.rows.column(index).to_pylist()
+        values = [edit(row, value, self.text_keys[1:]) for row, value in enumerate(old_values)]
+        return replace(self, rows=self.rows.set_column(index, field, pa.array(values, field.type)))
+
     def with_columns(self, columns: Mapping[str, Array], empty: Booleans) -> "Table":
         """Return the first `len(empty)` rows with new columns, which are null where `empty` is."""
         rows = self.rows.slice(0, len(empty))
@@ -99,6 +128,9 @@ class Table:
     def _text_column(self) -> pa.Array:
         """Return the text's column as bytes, with no nulls."""
         column = self.rows.column(self.text_keys[0])
+        if self.has_text_in_lists:
+            texts = [join_texts(value, self.text_keys[1:]) or "" for value in column.to_pylist()]
+            return pa.array(texts, pa.large_binary())
         for key in self.text_keys[1:]:
             # Unlike `field`, `flatten` makes a value null wherever its struct is null.
             column = column.flatten()[column.type.get_field_index(key)]
@@ -210,7 +242,13 @@ def _find_text_column(
             f"Its fields are: {quote_names(list_field_names(types))}."
         )
     keys = find_field_keys(types, field)
-    type_name = str(_value_type(get_field_value(types, field)))
+    text_type = get_field_value(types, field)
+    is_in_list = isinstance(text_type, list) and len(keys or ()) > 1
+    while is_in_list and isinstance(text_type, list | dict):
+        text_type = text_type[0] if isinstance(text_type, list) else text_type.get("text")
+    type_name = str(_value_type(text_type))
+    if is_in_list and "binary" in type_name:  # Only strings are joined.
+        keys = None
     if not keys or type_name.removeprefix("large_").removesuffix("_view") not in _TEXT_TYPES:
         raise NceLmError(
             f"{source_name} {describe_missing_text(types, field)}. "
@@ -223,10 +261,17 @@ def _find_text_column(
 
 def _nested_types(fields: pa.Schema | pa.StructType) -> dict[str, Any]:
     """Return each field's type by its name, with a struct as a nested dict, like a JSON record."""
-    return {
-        field.name: _nested_types(field.type) if pa.types.is_struct(field.type) else field.type
-        for field in fields
-    }
+    return {field.name: _nested_type(field.type) for field in fields}
+
+
+def _nested_type(column_type: Any) -> Any:
+    """Return a struct's type as a dict, and that of a list of structs as a list with one dict."""
+    if pa.types.is_struct(column_type):
+        return _nested_types(column_type)
+    is_list = pa.types.is_list(column_type) or pa.types.is_large_list(column_type)
+    if is_list and pa.types.is_struct(column_type.value_type):
+        return [_nested_types(column_type.value_type)]
+    return column_type
 
 
 def _value_type(column_type: Any) -> Any:

@@ -8,7 +8,7 @@ from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.chunks import Chunk
-from nce_lm.io.fields import describe_missing_text, get_field_value, parse_lenient_json
+from nce_lm.io.fields import describe_missing_text, get_field_text, parse_lenient_json
 from nce_lm.io.files import Source, describe_sources
 
 # The longest JSON record or row of a table. It is parsed whole, so it must fit in memory.
@@ -117,8 +117,8 @@ def _extract_field(record: str, config: InputConfig, error_counts: ErrorCounts) 
     if not isinstance(fields, dict):
         raise ValueError("is not a JSON object")
     assert config.field is not None
-    text = get_field_value(fields, config.field)
-    if not isinstance(text, str):
+    text = get_field_text(fields, config.field)
+    if text is None:
         raise ValueError(describe_missing_text(fields, config.field))
     try:
         text.encode()

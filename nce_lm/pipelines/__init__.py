@@ -9,7 +9,8 @@
 The first three get their records from a *pipeline*, which is some sources with a loaded model:
 
     pipeline.py     yields batches of records with a language model's scores. Start here
-    labelling.py    does the same with a classifier, and has `nce-lm classifier predict`
+    labelling.py    does the same with a classifier. `predictions.py` formats `classifier predict`
+    chain.py        runs several models over the same records
     inner_lines.py  treats the lines inside each record as records, for `filter --lines`
 
 `score` and `filter` also share these:

@@ -10,15 +10,16 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 
-from nce_lm.base.arrays import Booleans
+from nce_lm.base.arrays import Array, Booleans
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.batches import Batch, CsvBatch, LineBatch, ParquetBatch, RecordTexts
 from nce_lm.io.cleaning import clean_line
-from nce_lm.io.fields import find_field_span
+from nce_lm.io.fields import edit_texts, find_field_span
 from nce_lm.io.raw_chunks import ErrorCounts
 
 # For each record that is to lose some of its lines, by its index in the batch: which lines stay.
@@ -47,6 +48,10 @@ class InnerLines(Batch):
             clean_lines += lines
         return cls(records.source, records.text_format, numbers, records, field, clean_lines)
 
+    @property
+    def has_inner_lines(self) -> bool:
+        return True
+
     def contents(self) -> list[bytes]:
         return [line or b"" for line in self.clean_lines]
 
@@ -55,13 +60,17 @@ class InnerLines(Batch):
     ) -> Iterator[bytes | None]:
         return iter(self.clean_lines)
 
+    def split_by_record(self, entries: Array) -> list[Array]:
+        """Return an array for each record, given one with an entry for each line."""
+        record_starts = np.flatnonzero(np.diff(self.line_numbers, prepend=0))
+        return np.split(entries, record_starts)[1:]  # Nothing comes before the first start.
+
     def rebuild_records(self, is_chosen: Booleans) -> tuple[Batch, Booleans]:
         """Return the records with only the chosen lines, and which of the records have any.
 
         A record is left as it was if all its lines are chosen, or none.
         """
-        record_starts = np.flatnonzero(np.diff(self.line_numbers, prepend=0))
-        choices = np.split(is_chosen, record_starts)[1:]  # Nothing comes before the first start.
+        choices = self.split_by_record(is_chosen)
         has_lines = np.array([choice.any() for choice in choices], bool)
         edits = {
             index: choice.tolist()
@@ -77,6 +86,11 @@ class InnerLines(Batch):
 
 
 def _edit_parquet(batch: ParquetBatch, edits: _Edits) -> ParquetBatch:
+    def edit_row(row: int, value: Any, keys: list[str]) -> Any:
+        return _edit_value(value, keys, edits[row]) if row in edits else value
+
+    if batch.table.has_text_in_lists:
+        return replace(batch, table=batch.table.with_edited_lists(edit_row))
     cells = batch.contents()
     new_cells = {index: _edit_cell(cells[index], is_kept) for index, is_kept in edits.items()}
     return replace(batch, table=batch.table.with_text_cells(new_cells))
@@ -98,18 +112,36 @@ def _edit_rows(batch: CsvBatch, edits: _Edits) -> CsvBatch:
 
 
 def _edit_json_lines(batch: LineBatch, field: str, edits: _Edits) -> LineBatch:
-    """Return JSON Lines in which only the edited strings are replaced, and no other byte."""
+    """Return JSON Lines in which only the edited fields are replaced, and no other byte."""
     encoding = batch.text_format.encoding
     lines = list(batch.raw_records)
     for index, is_kept in edits.items():
         record = lines[index].decode(encoding, "replace")
-        start, end = find_field_span(record, field)
+        start, end, keys = find_field_span(record, field)
         old_literal = record[start:end]
-        text = _edit_text(json.loads(old_literal, strict=False), is_kept)
-        new_literal = json.dumps(text, ensure_ascii=old_literal.isascii())
+        value = _edit_value(json.loads(old_literal, strict=False), keys, is_kept)
+        new_literal = json.dumps(value, ensure_ascii=old_literal.isascii())
         record = record[:start] + new_literal + record[end:]
         lines[index] = record.encode(encoding, "backslashreplace")
     return replace(batch, data=b"".join(lines), ends=np.cumsum(list(map(len, lines))))
+
+
+def _edit_value(value: Any, keys: list[str], is_kept: list[bool]) -> Any:
+    """Return a text, or a list of messages, with only some lines. An emptied message is removed."""
+    choices = iter(is_kept)
+
+    def edit(text: str) -> str | None:
+        num_lines = sum(map(_is_line, text.split("\n")))
+        own_choices = list(islice(choices, num_lines))
+        if all(own_choices):
+            return text
+        return _edit_text(text, own_choices) if any(own_choices) else None
+
+    return edit_texts(value, keys, edit)
+
+
+def _is_line(text: str) -> bool:
+    return bool(clean_line(text.replace("\0", " ")))
 
 
 def _edit_cell(cell: bytes, is_kept: list[bool]) -> bytes:
@@ -127,7 +159,7 @@ def _edit_text(text: str, is_kept: list[bool]) -> str:
     lines: list[str] = []
     gaps = [""]  # gaps[i] comes before lines[i], and the last gap ends the text.
     for piece in re.split(r"(\r?\n)", text):
-        if clean_line(piece.replace("\0", " ")):
+        if _is_line(piece):
             lines.append(piece)
             gaps.append("")
         else:

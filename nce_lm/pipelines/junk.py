@@ -20,7 +20,6 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans, Doubles, Integers
 from nce_lm.lm.scoring.filter_measures import LINE_BITS, are_repetitive
-from nce_lm.pipelines.inner_lines import InnerLines
 from nce_lm.pipelines.pipeline import ScoredBatch
 
 # These three were chosen on English web lines that people had labelled.
@@ -28,6 +27,8 @@ _RADIUS = 4  # A line has this many neighbours on each side.
 _NEARBY_WEIGHT = 0.7
 # The floor b / (n + 12) is there so that good neighbours cannot vouch for gibberish.
 _FLOOR_EXTRA_BYTES = 12
+# A line waits no longer than this for its neighbours, which bounds the memory.
+_MAX_WAITING_BATCHES = 64
 
 
 class _Lines(NamedTuple):
@@ -68,7 +69,7 @@ def with_junk_values(batches: Iterable[ScoredBatch]) -> Iterator[tuple[ScoredBat
 
 def _prepare(scored: ScoredBatch) -> _LineBatch:
     scores = scored.scores
-    if isinstance(scored.batch, InnerLines):
+    if scored.batch.has_inner_lines:
         record_numbers = np.array(scored.batch.line_numbers, np.int64)
     else:
         record_numbers = np.zeros(len(scores.byte_counts), np.int64)
@@ -82,12 +83,16 @@ def _with_lines_after(batches: Iterable[_LineBatch]) -> Iterator[tuple[_LineBatc
     waiting: deque[_LineBatch] = deque()
     for batch in batches:
         waiting.append(batch)
-        while sum(len(later.text_lines.bits) for later in islice(waiting, 1, None)) >= _RADIUS:
+        while len(waiting) > _MAX_WAITING_BATCHES or _count_later_lines(waiting) >= _RADIUS:
             first = waiting.popleft()
             yield first, [later.text_lines for later in waiting]
     while waiting:
         first = waiting.popleft()
         yield first, [later.text_lines for later in waiting]
+
+
+def _count_later_lines(waiting: deque[_LineBatch]) -> int:
+    return sum(len(later.text_lines.bits) for later in islice(waiting, 1, None))
 
 
 def _concatenate(groups: Sequence[_Lines]) -> _Lines:

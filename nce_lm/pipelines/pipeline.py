@@ -48,6 +48,8 @@ class BasePipeline(ABC):
     input_config: InputConfig
     _: KW_ONLY
     by_line: bool = False  # Whether each line inside a record is treated as a record of its own.
+    # If this is set, it has the sources' records, which a `ModelChain` has read already.
+    feed: Iterator[BatchWithTexts] | None = None
 
     @property
     @abstractmethod
@@ -58,6 +60,16 @@ class BasePipeline(ABC):
     @abstractmethod
     def model_identities(self) -> list[list[object]]:
         """For each model, something that tells it from any other and can be stored as JSON."""
+
+    @property
+    def needs_clean_text(self) -> bool:
+        """Whether its models must be given clean text, as opposed to text as it is written."""
+        return True
+
+    @property
+    def reads_clean_text(self) -> bool:
+        """Whether `read` cleans the texts. Only clean text can be split into lines."""
+        return self.needs_clean_text or self.by_line
 
     @property
     def made_from(self) -> list[InputOrigin]:
@@ -72,6 +84,22 @@ class BasePipeline(ABC):
         A pipe must not be read ahead, since its writer may be waiting for an answer.
         """
         return bool(total_size(self.sources))
+
+    def read(
+        self, all_columns: bool, extract: TextExtractor | None = None
+    ) -> Iterator[BatchWithTexts]:
+        """Yield the records for the models, with their texts. `read_records` has the arguments."""
+        if self.feed is not None:
+            yield from self.feed
+            return
+        for batch, texts in read_records(
+            self.sources, self.input_config, extract, all_columns, self.reads_clean_text
+        ):
+            if self.by_line:
+                lines = self._split_into_lines(batch, texts or [])
+                yield lines, lines.clean_lines
+            else:
+                yield batch, texts
 
     def unscored_batches(self, label: str, all_columns: bool = True) -> Iterator[Batch]:
         """Yield the same records that the model would be given, under a progress bar's label."""
@@ -117,7 +145,7 @@ class LanguageModelPipeline(BasePipeline):
         `extract` takes the text to score from a line of an n-best list. Of Parquet, only the text's
         column is read unless `all_columns` is set.
         """
-        batches = read_records(self.sources, self.input_config, extract, all_columns)
+        batches = self.read(all_columns, extract)
         coverage = self.scorer.coverage
         input_name = describe_sources(self.sources)
         for scored in self._score_batches(batches):
@@ -153,9 +181,6 @@ class LanguageModelPipeline(BasePipeline):
     def _score_batch(
         self, batch: Batch, texts: RecordTexts | None, scorers: list[Scorer]
     ) -> ScoredBatch:
-        if self.by_line:
-            batch = self._split_into_lines(batch, texts or [])
-            texts = batch.clean_lines
         if texts is None:
             assert isinstance(batch, LineBatch)
             all_scores = [scorer.score_lines(batch.data) for scorer in scorers]

@@ -7,6 +7,7 @@ Reading:
     stored_model.py     the interface, and the parsing of the files that every model has
     run_folder.py       a run folder
     exported.py         an exported file
+    locating.py      finds a model that is on the Hub, or alone in a folder
     finding.py          opens whichever a user has named, or else the latest run
     verification.py     compares every file with its checksum, for `info --verify`
 

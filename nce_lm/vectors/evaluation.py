@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nce_lm.base.arrays import Array, Booleans, Doubles, Indices
+from nce_lm.base.arrays import Booleans, Indices
+from nce_lm.base.correlation import spearman
 from nce_lm.base.errors import log
 from nce_lm.embedding.bags import NO_ROW
 from nce_lm.io.cleaning import clean_string
@@ -58,7 +59,7 @@ def _evaluate_similarities(vectors: WordVectors, similarities: Similarities) -> 
     second_vectors = unit_rows(vectors.matrix[rows[:, 1]])
     cosines = (first_vectors * second_vectors).sum(1)
     scores = np.array(similarities.scores)[is_covered]
-    return {"spearman": _spearman(cosines, scores), **_coverage(is_covered)}
+    return {"spearman": spearman(cosines, scores), **_coverage(is_covered)}
 
 
 def _evaluate_text_pairs(vectors: WordVectors, similarities: Similarities) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def _evaluate_text_pairs(vectors: WordVectors, similarities: Similarities) -> di
     )
     cosines = np.vecdot(first_vectors, second_vectors)
     is_covered = np.asarray(first_vectors.any(1) & second_vectors.any(1))
-    return {"spearman": _spearman(cosines, np.array(similarities.scores)), **_coverage(is_covered)}
+    return {"spearman": spearman(cosines, np.array(similarities.scores)), **_coverage(is_covered)}
 
 
 def _evaluate_analogies(vectors: WordVectors, analogies: Analogies) -> dict[str, Any]:
@@ -151,16 +152,3 @@ def _coverage(is_covered: Booleans) -> dict[str, float]:
     num_items = len(is_covered)
     num_covered = int(is_covered.sum())
     return {"coverage": num_covered / max(num_items, 1), "covered": num_covered, "items": num_items}
-
-
-def _spearman(first: Array, second: Array) -> float | None:
-    """Return Spearman's rank correlation, or None if either series is constant."""
-    if len(np.unique(first)) < 2 or len(np.unique(second)) < 2:
-        return None
-    return float(np.corrcoef(_sorted_positions(first), _sorted_positions(second))[0, 1])
-
-
-def _sorted_positions(values: Array) -> Doubles:
-    """Return where each value falls in sorted order. Equal values get the middle of their span."""
-    ordered = np.sort(values)
-    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2

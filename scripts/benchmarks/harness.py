@@ -78,6 +78,7 @@ class Bench:
     classifier_sets: Sequence[Path] = ()  # --sets: folders of labelled text, or of other tasks
     teacher: str = ""  # --teacher
     lid_model: Path | None = None  # --lid: fastText's model for language identification
+    turbo_folder: Path | None = None  # --turbo: where fasttext-turbo is installed
     autotune_seconds: int = 300  # --tuning
 
     def __post_init__(self) -> None:

@@ -80,7 +80,9 @@ def test_every_form_of_a_file_gives_the_same_model():
         ([20240101.1, 20240101.2, 0.123456789], ["20240101.1", "20240101.2", "0.123456789"]),
         (date(2020, 1, 2), ["2020-01-02"]),
         (["a", "a", None], ["a"]),
-        (float("nan"), []),
+        (float("nan"), None),
+        ("[]", []),
+        ("[baking, bread]", ["baking", "bread"]),
     ],
 )
 def test_labels_as_records_spell_them(value, names):

@@ -5,13 +5,18 @@ from helpers import COMMANDS, SAMPLE, run_cli
 
 from nce_lm.cli.settings import CLASSIFIER_OPTIONS, OPTIONS, VECTOR_OPTIONS
 
-OVERRIDABLE = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {"--field", "--label", "--vocab"}
+OVERRIDABLE = {*OPTIONS, *VECTOR_OPTIONS, *CLASSIFIER_OPTIONS} - {
+    "--field",
+    "--label",
+    "--score",
+    "--vocab",
+}
 LEAF_COMMANDS = [words for words, command in COMMANDS.items() if not hasattr(command, "commands")]
 
 
 def test_two_models_are_a_usage_error(classifier_run, trained):
     by_label = "-m", classifier_run, "--label", "c0", "--min", 0.8
-    run_cli("filter", SAMPLE, *by_label, "-m", trained).refused(2, "--model takes one value")
+    run_cli("filter", SAMPLE, *by_label, "-m", trained).refused(2, "each needs its own --where")
     outcome = run_cli("eval", "-m", trained, f"--model={classifier_run}")
     outcome.refused(2, str(trained), str(classifier_run))
 

@@ -36,6 +36,12 @@ def test_damaged_models(sample_run):
     fuzz("arrays", "whole.ncelm", "pruned.ncelm", cases=20 * CASES)
 
 
+def test_damaged_classifiers(classifier_run, scorer_run):
+    run_cli("export", "-m", classifier_run, "--out", "classifier.ncelm").succeeded()
+    run_cli("export", "-m", scorer_run, "--out", "scorer.ncelm").succeeded()
+    fuzz("classifiers", "classifier.ncelm", "scorer.ncelm")
+
+
 def test_damaged_n_best_lists(sample_run):
     fuzz("lists", sample_run())
 

@@ -1,6 +1,7 @@
 """The steps of training a classifier. `classifier/trainer.py` calls them, in this order:
 
-    examples.py         puts the labelled text into temporary files (`disk_arrays.py`)
+    storing.py          puts the labelled text into temporary files (`disk_arrays.py`), as the
+                        `Examples` of `examples.py`
     plan.py             fills in the settings that the user has left open, by rule
     grouping.py         finds near copies, so that they stay on one side of any split
     secrets.py          marks the strings that may be passwords, so that they are not learnt

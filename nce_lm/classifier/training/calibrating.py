@@ -10,6 +10,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans, Doubles, Floats, Integers
 from nce_lm.classifier.calibration import Calibration, log_sum_of_rivals, sigmoid, softmax
+from nce_lm.classifier.score_scale import ScoreScale
 
 # These matter only if labels may coincide. They were chosen on held-out questions of `cooking`, and
 # on `banking77` with second labels added.
@@ -22,6 +23,9 @@ _BEND_PENALTY = 5.0  # It weighs each squared change of slope, so that little da
 _MIN_SLOPE = 0.02  # A higher score must always give a higher probability.
 _BIN_WIDTH = 0.125  # Margins are rounded to this, which makes the fit quick for many labels.
 _MAX_MARGIN = 64
+
+_SCORE_SLOPES = np.geomspace(0.1, 4, 100)  # The slopes that are tried for a scorer.
+_SLOPE_PRIOR_EXAMPLES = 10  # A slope of 1 has as much weight as so many examples.
 
 # Newton's method stops after so many steps, or at a step that is smaller than its tolerance.
 _MAX_NEWTON_STEPS = 20
@@ -52,8 +56,8 @@ def fit_calibration(
     """
     scale = 1.0
     if not is_one_vs_all:
-        scale = _fit_scale(scores, targets=truths / truths.sum(1, keepdims=True))
-    if are_exclusive:
+        scale = _fit_scale(scores, targets=truths / np.maximum(truths.sum(1, keepdims=True), 1))
+    if are_exclusive or not truths.any():
         return Calibration(are_exclusive, scale)
 
     # The many unlikely labels decide the loss, but users look at the likeliest. So among the
@@ -62,6 +66,23 @@ def fit_calibration(
     max_loss = (1 + _LOSS_TOLERANCE) * min(candidate.loss for candidate in candidates)
     good_enough = [candidate for candidate in candidates if candidate.loss <= max_loss]
     return min(good_enough, key=lambda candidate: candidate.best_label_loss).calibration
+
+
+def fit_score_calibration(
+    scale: ScoreScale, logits: Floats, trusts: Floats, true_scores: Doubles
+) -> Calibration:
+    """Return the calibration that gives a scorer the lowest mean absolute error.
+
+    Training stops early, which leaves the scores too near the mean. So the slope is usually over 1.
+    """
+    expected_scores = scale.expected_scores(logits)
+    errors = [
+        np.abs(scale.calibrate(expected_scores, trusts, slope) - true_scores).mean()
+        for slope in _SCORE_SLOPES
+    ]
+    best_slope = _SCORE_SLOPES[np.argmin(errors)]
+    weight = len(true_scores) / (len(true_scores) + _SLOPE_PRIOR_EXAMPLES)
+    return Calibration(are_exclusive=False, score_slope=float(best_slope**weight))
 
 
 def _fit_scale(scores: Floats, targets: Floats) -> float:

@@ -149,7 +149,7 @@ def _fit_with_progress(
 ) -> Fitted:
     examples = data.examples
     log.info(f"Text   {examples.num_training:,} examples")
-    log.info(f"Model  {describe_classifier(plan, examples.num_labels)}")
+    log.info(f"Model  {describe_classifier(plan, examples.num_labels, examples.score_range)}")
     with progress_task("Counting", examples.num_training) as update:
         census = take_census(data, sample, plan.classifier, update)
     threads = min(threads, 1 + examples.training_bytes // _BYTES_PER_THREAD)

@@ -95,9 +95,7 @@ def _fit_head(data: TrainingSet, sample: Sample, is_one_vs_all: bool) -> Embeddi
     assert embeddings
     num_labels = examples.num_labels
     max_examples = min(max(_MAX_SCORES // num_labels, _MIN_EXAMPLES), _MAX_EXAMPLES)
-    indices: list[int] = []
-    for block in sample.shuffled_blocks():
-        indices += block[: max_examples - len(indices)].tolist()
+    indices = sample.first_shuffled(max_examples)
 
     inputs = np.empty((len(indices), embeddings.dim), np.float32)
     truths = np.zeros((len(indices), num_labels), np.float32)
@@ -145,7 +143,7 @@ def _fit_blend(scores: Floats, score_loss: _ScoreLoss) -> Blend:
 
 
 def _make_score_loss(truths: Floats, is_one_vs_all: bool) -> _ScoreLoss:
-    targets = truths / truths.sum(1, keepdims=True)
+    targets = truths / np.maximum(truths.sum(1, keepdims=True), 1)
 
     def by_softmax(scores: Floats) -> tuple[float, Floats]:
         probabilities = softmax(scores)

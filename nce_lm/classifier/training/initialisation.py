@@ -37,6 +37,7 @@ def initial_weights(
     label_frequencies = (examples.label_counts + 0.5) / (examples.num_training + 1)
     are_exclusive = are_labels_exclusive(examples, parent)
     is_one_vs_all = not are_exclusive and plan.objective.name == "binary"
+    odds = label_frequencies / (1 - label_frequencies) if is_one_vs_all else label_frequencies
     return Weights(
         features=plan.classifier,
         reference_length=data.reference_length,
@@ -44,12 +45,13 @@ def initial_weights(
         counts=counts,
         table=Table(dim, table),
         label_vectors=label_vectors,
-        biases=np.log(label_frequencies).astype(np.float32),
+        biases=np.log(odds).astype(np.float32),
         is_one_vs_all=is_one_vs_all,
         calibration=_initial_calibration(are_exclusive, is_one_vs_all, parent),
         full_coverage=np.zeros(0, np.float32),
         symbols_are_evidence=data.typical.symbols_are_evidence,
         copies_per_text=data.copies_per_text,
+        scale=examples.scale,
     )
 
 

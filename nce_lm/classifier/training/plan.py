@@ -36,6 +36,9 @@ _LARGE_TEXT_DROPOUT = 0.5  # On much text, dropout costs nothing and saves time.
 # the softmax ranks better, as on `banking77` with second labels added.
 _ONE_VS_ALL_LABELS_PER_TEXT = 1.25
 ONE_VS_ALL_RATE = 3  # The learning rate for such sigmoids, where that for a softmax is 1.
+# Ratings are noisy, so a scorer of sentences must learn slowly. One of documents has many more
+# features to share each step. This was chosen by cross-validation on `emobank` and `quality`.
+_SCORER_RATE = PowerLaw(1, {"text_bytes": (100, 0.5)}, low=1, high=9)
 
 
 def first_plan(
@@ -47,6 +50,12 @@ def first_plan(
         default_objective = _choose_objective(config, examples, parent)
         config = with_settings(config, {"objective.name": default_objective})
     objective = config.objective.name
+    if examples.may_lack_labels and objective != "binary":
+        cause = "a scorer" if examples.scale else "a text with none of the labels"
+        raise ConfigError(
+            f"{cause} needs {option('--objective', 'binary')}, which is then the default.",
+            setting="objective.name",
+        )
     if objective == "softmax" and config.noise.samples:
         raise ConfigError(
             f"softmax meets every label and draws no noise. Leave out {option('-k')}.",
@@ -61,12 +70,15 @@ def first_plan(
         "train.epochs": _EPOCHS(examples=examples.num_training),
         "train.row_learning_rate": ONE_VS_ALL_RATE if is_one_vs_all else 1,
     }
+    if examples.scale:
+        text_bytes = examples.training_bytes / examples.num_training
+        schedule["train.row_learning_rate"] = _SCORER_RATE(text_bytes=text_bytes)
     model = {
         "model.dim": _choose_dim(examples, parent),
         "model.dropout": _LARGE_TEXT_DROPOUT if is_large else 0.0,
         "noise.samples": None if scores_every_label else _NOISE_LABELS,
         "classifier.pairs": True,
-        "classifier.characters": "2-4",
+        "classifier.characters": "3-6" if examples.scale else "2-4",
     }
     return fill_open_settings(config, round_to_three_figures(schedule) | model)
 
@@ -90,7 +102,7 @@ def _check_dim(config: Config) -> None:
 def _choose_objective(config: Config, examples: Examples, parent: Weights | None) -> str:
     num_labels_given = examples.label_counts.sum()
     often_have_several = num_labels_given >= _ONE_VS_ALL_LABELS_PER_TEXT * examples.num_training
-    if often_have_several or (parent and parent.is_one_vs_all):
+    if often_have_several or examples.may_lack_labels or (parent and parent.is_one_vs_all):
         return "binary"
     return competing_objective(config, examples.num_labels)
 

@@ -50,6 +50,13 @@ class Sample(NamedTuple):
         # The examples of --valid are not compared with each other, so each is a group.
         return len(np.unique(group_hashes[~is_validation])) + int(is_validation.sum())
 
+    def first_shuffled(self, max_examples: int) -> list[int]:
+        """Return the indices of up to so many of its examples, chosen at random."""
+        indices: list[int] = []
+        for block in self.shuffled_blocks():
+            indices += block[: max_examples - len(indices)].tolist()
+        return indices
+
     def shuffled_blocks(self, seed: int = 0) -> Iterator[Integers]:
         """Yield the indices of its examples in a random order, a block at a time.
 
@@ -130,22 +137,33 @@ def split_for_fold(examples: Examples, fold: int, num_folds: int) -> tuple[Sampl
 
 
 def choose_kept_examples(examples: Examples) -> list[Example]:
-    """Return a random sample with about as many examples of each label. Long texts are cut."""
+    """Return a random sample, in which long texts are cut. A classifier's is balanced by label."""
+    if examples.scale:
+        indices = training_examples(examples).first_shuffled(_MAX_KEPT_EXAMPLES)
+    else:
+        indices = _choose_from_each_label(examples)
+    chosen = map(examples.__getitem__, indices)
+    return [example._replace(text=example.text[:_MAX_KEPT_BYTES]) for example in chosen]
+
+
+def _choose_from_each_label(examples: Examples) -> list[int]:
     quota = max(_MAX_KEPT_EXAMPLES // examples.num_labels, _MIN_KEPT_PER_LABEL)
-    num_taken = np.zeros(examples.num_labels, np.int64)
-    kept = []
+    no_label = examples.num_labels  # The texts with none of the labels have a quota too.
+    num_taken = np.zeros(examples.num_labels + 1, np.int64)
+    chosen = []
     for indices in training_examples(examples).shuffled_blocks():
         starts = examples.label_offsets[indices]
         ends = examples.label_offsets[indices + 1]
         # The loop below is slow, so it skips the examples whose only label had its quota already.
-        is_first_label_needed = num_taken[examples.label_ids[starts]] < quota
-        may_be_needed = is_first_label_needed | (ends - starts > 1)
+        first_labels = np.where(
+            ends > starts, examples.label_ids.take(starts, mode="clip"), no_label
+        )
+        may_be_needed = (num_taken[first_labels] < quota) | (ends - starts > 1)
         candidates = np.stack([indices, starts, ends], axis=1)[may_be_needed]
         for index, start, end in candidates.tolist():
-            label_ids = examples.label_ids[start:end].tolist()
+            label_ids = examples.label_ids[start:end].tolist() or [no_label]
             fewest_taken = min(map(num_taken.item, label_ids))  # This is quicker than indexing.
             if fewest_taken < quota:
                 num_taken[label_ids] += 1
-                text, labels = examples[index]
-                kept.append(Example(text[:_MAX_KEPT_BYTES], labels))
-    return kept
+                chosen.append(index)
+    return chosen

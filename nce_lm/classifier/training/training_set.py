@@ -43,4 +43,4 @@ def are_labels_exclusive(examples: Examples, parent: Weights | None) -> bool:
     """Return whether texts have just one label each, both here and for the parent."""
     if parent and not parent.calibration.are_exclusive:
         return False
-    return not examples.have_several_labels
+    return not (examples.have_several_labels or examples.may_lack_labels)

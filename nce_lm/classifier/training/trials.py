@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm.base.arrays import Floats
+from nce_lm.base.arrays import Doubles, Floats
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.features import pack_texts
-from nce_lm.classifier.meter import Figures, Meter, Predictions
+from nce_lm.classifier.meter import Figures, Meter, Predictions, score_figures
 from nce_lm.classifier.pruning import drop_rare_rows
 from nce_lm.classifier.reading import Example
-from nce_lm.classifier.training.calibrating import fit_calibration
+from nce_lm.classifier.training.calibrating import fit_calibration, fit_score_calibration
 from nce_lm.classifier.training.samples import ENOUGH_HELD_OUT, Sample
 from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import Config
@@ -36,31 +36,39 @@ class Trial(NamedTuple):
     plan: Config
     folds: list[Fold]
     calibration: Calibration
-    loss: float  # The mean log loss.
+    loss: float  # The mean log loss or, for a scorer, the mean squared error.
     figures: Figures
 
     @property
     def cost(self) -> float:
-        """What tuning lowers: the loss, which is steady, times the error rate, which users see."""
+        """What tuning lowers: the loss, which is steady, times the error rate, which users see.
+
+        For a scorer, the error rate is 1 less Spearman's correlation.
+        """
         figures = self.figures
-        error_rate = 1 - figures["precision_at_1"] + _PSEUDO_ERRORS / figures["examples"]
+        quality = figures.get("precision_at_1") or figures.get("spearman") or 0
+        error_rate = 1 - quality + _PSEUDO_ERRORS / figures["examples"]
         return self.loss * float(error_rate)
 
     def figures_if_exported(self, typical: TypicalTexts) -> Figures:
         """Return the figures that its models would have after an export with no options."""
         folds = [Fold(drop_rare_rows(fold.weights, typical), fold.held_out) for fold in self.folds]
-        held_out = score_held_out(folds)
-        return held_out.figures(held_out.probabilities(self.calibration))
+        return _measure(self.plan, folds, score_held_out(folds), self.calibration).figures
 
 
 def calibrate_and_measure(plan: Config, folds: list[Fold]) -> Trial:
     """Fit one calibration to all the folds, and measure them with it."""
     held_out = score_held_out(folds)
     weights = folds[0].weights
-    are_exclusive = weights.calibration.are_exclusive
-    calibration = fit_calibration(
-        held_out.scores, held_out.truths, are_exclusive, weights.is_one_vs_all
-    )
+    if scale := weights.scale:
+        calibration = fit_score_calibration(
+            scale, held_out.scores, held_out.trusts, held_out.true_scores
+        )
+    else:
+        are_exclusive = weights.calibration.are_exclusive
+        calibration = fit_calibration(
+            held_out.scores, held_out.truths, are_exclusive, weights.is_one_vs_all
+        )
     return _measure(plan, folds, held_out, calibration)
 
 
@@ -72,6 +80,11 @@ def measure_as_calibrated(plan: Config, fold: Fold) -> Trial:
 def _measure(
     plan: Config, folds: list[Fold], held_out: "HeldOutScores", calibration: Calibration
 ) -> Trial:
+    if scale := folds[0].weights.scale:
+        predicted = scale.predict(held_out.scores, held_out.trusts, calibration)
+        errors = (predicted - held_out.true_scores) / (scale.highest - scale.lowest)
+        figures = score_figures(predicted, held_out.true_scores)
+        return Trial(plan, folds, calibration, float(np.mean(np.square(errors))), figures)
     probabilities = held_out.probabilities(calibration)
     loss = held_out.log_loss(probabilities, folds[0].weights.calibration.are_exclusive)
     return Trial(plan, folds, calibration, loss, held_out.figures(probabilities))
@@ -86,11 +99,16 @@ class HeldOutScores(NamedTuple):
     scores: Floats  # [examples, labels]
     trusts: Floats  # [examples]: how far each text's coverage lets it be trusted, from 0 to 1
 
+    @property
+    def true_scores(self) -> Doubles:
+        """For a scorer, each example's rating."""
+        return np.array([example.score for example in self.examples])
+
     def probabilities(self, calibration: Calibration) -> Floats:
         """Return the [examples, labels] probabilities that the core would give."""
         trusts = self.trusts[:, None]
         probabilities = trusts * calibration.probabilities(self.scores)
-        probabilities += (1 - trusts) / len(self.label_names)
+        probabilities += (1 - trusts) / max(len(self.label_names), 2)
         return probabilities
 
     def figures(self, probabilities: Floats) -> Figures:
@@ -104,7 +122,7 @@ class HeldOutScores(NamedTuple):
         """Return the mean over the examples of the cross-entropy, in nats."""
         probabilities = probabilities.clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
         if are_exclusive:
-            targets = self.truths / self.truths.sum(1, keepdims=True)
+            targets = self.truths / np.maximum(self.truths.sum(1, keepdims=True), 1)
             total = -np.vdot(targets, np.log(probabilities))
         else:
             total = -np.log(np.where(self.truths > 0, probabilities, 1 - probabilities)).sum()
@@ -119,8 +137,9 @@ def score_held_out(folds: list[Fold]) -> HeldOutScores:
     scores = []
     trusts = []
     for weights, held_out in folds:
-        indices = np.concatenate(list(held_out.shuffled_blocks()))[:max_examples]
-        fold_examples = [held_out.examples[index] for index in indices.tolist()]
+        fold_examples = [
+            held_out.examples[index] for index in held_out.first_shuffled(max_examples)
+        ]
         texts = pack_texts([example.text for example in fold_examples])
         fold_scores, fold_trusts = weights.uncalibrated_scores(texts)
         examples += fold_examples

@@ -84,7 +84,9 @@ class Tuner:
                 best = self._run_round(best, self._scale_rate(best.plan, 1 / 3, 1 / 10))
             update(2)
 
-            without_pairs = self._change(best.plan, "classifier.pairs", False)
+            # A scorer is meant for whole crawls, and pairs take half of its time.
+            min_saving = _MIN_SAVING_OF_WORDS_ALONE if self._data.examples.scale else _MIN_SAVING
+            without_pairs = self._change(best.plan, "classifier.pairs", False, min_saving)
             more_epochs = self._add_epochs(best.plan, _learning_rate(best.plan) > first_rate)
             return self._run_round(best, without_pairs + more_epochs)
 
@@ -121,7 +123,7 @@ class Tuner:
         That is tried only for texts with several labels, and only for a model with no parent.
         """
         examples = self._data.examples
-        if self._data.parent or not examples.have_several_labels:
+        if self._data.parent or examples.may_lack_labels or not examples.have_several_labels:
             return []
         if plan.objective.name == "binary":
             objective = competing_objective(self._config, examples.num_labels)

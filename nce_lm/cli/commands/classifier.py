@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from nce_lm.api.loading import open_classifier
 from nce_lm.base import units
+from nce_lm.base.errors import ConfigError
 from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
@@ -14,6 +15,7 @@ from nce_lm.cli.output import print_result, write_out
 from nce_lm.cli.settings import CLASSIFIER_OPTIONS, READING
 from nce_lm.cli.streams import check_before_reading
 from nce_lm.cli.tables import classifier_table
+from nce_lm.config.descriptions import describe_answers
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.io.files import find_sources
 from nce_lm.pipelines.labelling import ClassifierPipeline
@@ -22,7 +24,7 @@ Labelled = Annotated[list[str], Argument(help="Lines of `__label__NAME text`, or
 
 
 @command(
-    f"--label --epochs --time --seed --dim --objective --noise-samples {READING} --threads",
+    f"--label --score --epochs --time --seed --dim --objective --noise-samples {READING} --threads",
     CLASSIFIER_OPTIONS,
 )
 def train(
@@ -38,7 +40,7 @@ def train(
     assignments: training.Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train a classifier. It tunes itself.
+    """Train a classifier, or a scorer of ratings. It tunes itself.
 
     \b
       nce-lm classifier train reviews.csv --field text --label stars
@@ -59,8 +61,9 @@ def train(
 
 def summarise_training(report: dict[str, Any]) -> str:
     """Say what a classifier has learnt from, and how well it does on any held-out examples."""
+    answers = describe_answers(report["labels"], report.get("score_range"))
     text = (
-        f"{report['labels']:,} labels in {escape_unprintable(report['run'])}, learnt from "
+        f"{answers.capitalize()} in {escape_unprintable(report['run'])}, learnt from "
         f"{report['examples']:,} examples in {units.format_duration(report['seconds'])}"
     )
     if report["valid"]:
@@ -68,7 +71,7 @@ def summarise_training(report: dict[str, Any]) -> str:
     return text
 
 
-@command(f"--label {READING} --threads", CLASSIFIER_OPTIONS)
+@command(f"--label --score {READING} --threads", CLASSIFIER_OPTIONS)
 def evaluate(
     call: Call,
     text: Labelled,
@@ -96,9 +99,10 @@ def _summarise_evaluation(figures: dict[str, Any]) -> str:
         lines = [classifier_table({"": figures})]
     else:
         lines = ["There is no new text to measure."]
-    if figures["confusions"]:
+    confusions = figures.get("confusions", [])
+    if confusions:
         lines += ["", "Most often confused"]
-    for confusion in figures["confusions"]:
+    for confusion in confusions:
         line = "{examples:>7,}  {label} taken for {predicted}".format_map(confusion)
         lines.append(escape_unprintable(line))
     return "\n".join(lines)
@@ -110,16 +114,21 @@ def predict(
     text: options.Texts = None,
     model: options.Model = None,
     top: Annotated[int, Option(metavar="N", min=1, help="How many labels. Default: 1.")] = 1,
+    explain: Annotated[
+        bool, Option("--explain", help="Also print the words that decided it.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
-    """Print each line's label and its probability.
+    """Print each line's label and its probability, or its score.
 
     \b
       echo bonjour à tous | nce-lm classifier predict -m lid.176.ftz --top 2
     """
     sources = find_sources(text or ["-"])
     classifier = open_classifier(model)
+    if classifier.is_scorer and top > 1:
+        raise ConfigError(f"{classifier.path} is a scorer, which has no labels. Leave out --top.")
     check_before_reading(sources)
     pipeline = ClassifierPipeline(sources, call.config.input, classifier, call.threads)
-    for lines in pipeline.predictions(top, json):
+    for lines in pipeline.predictions(top, json, explain):
         write_out(lines)

@@ -18,7 +18,9 @@ from nce_lm.config.values import parse_max_size
 from nce_lm.io.files import find_sources
 
 
-@command(f"--label {READING} --device --threads", CLASSIFIER_OPTIONS, folded="--label")
+@command(
+    f"--label --score {READING} --device --threads", CLASSIFIER_OPTIONS, folded="--label --score"
+)
 def export(
     call: Call,
     out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
@@ -91,6 +93,11 @@ def _classifier_details(facts: dict[str, Any]) -> str:
         paragraphs.append(
             f"It changes the label of {facts['labels_changed']:.1%} of the examples that the run "
             "has kept. Add --valid to measure it on new text."
+        )
+    elif facts["score_change"] is not None:
+        paragraphs.append(
+            "It moves the scores of the examples that the run has kept by "
+            f"{facts['score_change']:.3g} on average. Add --valid to measure it on new text."
         )
     elif facts["features"] < facts["features_before"]:
         paragraphs.append(

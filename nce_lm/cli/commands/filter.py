@@ -17,12 +17,12 @@ from nce_lm.cli.output import print_text, write_to
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
 from nce_lm.io.outputs import OutputFile
-from nce_lm.lm.scoring.filter_measures import DEFAULT_MEASURE
 from nce_lm.pipelines.measures import MEASURE_NAMES
 from nce_lm.pipelines.output.writers import Write
 
 if TYPE_CHECKING:
     from nce_lm.pipelines.filter.criteria import Criteria
+    from nce_lm.pipelines.filter.reasons import Reasons
     from nce_lm.pipelines.output.destinations import Destination
 
 
@@ -32,8 +32,9 @@ class _Request:
 
     call: Call
     inputs: list[str]
-    model: streams.ChosenModel
-    criteria: "Criteria"
+    models: streams.ChosenModels
+    criteria: list["Criteria"]  # For each model.
+    reason_key: str | None  # The key under which a rejected record gets its reason.
     by_line: bool
     is_preview: bool
     out: Path | None
@@ -42,8 +43,8 @@ class _Request:
 
     def __post_init__(self) -> None:
         if not self.is_preview:
-            self.criteria.refuse_if_unspecified()
-        if self.criteria.num_buckets and not (self.out or self.is_preview):
+            self.criteria[-1].refuse_if_unspecified()
+        if self.criteria[-1].num_buckets and not (self.out or self.is_preview):
             raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
         if self.by_line and self.call.config.input.field is None:
             raise ConfigError("--lines judges the lines inside records. Name their text's --field.")
@@ -51,19 +52,40 @@ class _Request:
             raise ConfigError(
                 "--rejected needs a file: standard output has the lines that are kept."
             )
+        has_fields = self.call.config.input.field is not None
+        if self.reason_key is not None and not (self.reason_key and self.reasons and has_fields):
+            raise ConfigError(
+                "--name is the key that says why a record was dropped. It needs --field, "
+                "--rejected and several conditions, and cannot be empty."
+            )
+
+    @property
+    def reasons(self) -> "Reasons | None":
+        """How to mark the rejected records. With only one condition, they stay as they are."""
+        if not self.rejected or len(self.criteria) == 1:
+            return None
+        from nce_lm.pipelines.filter.reasons import DEFAULT_KEY, Reasons
+
+        key = None if self.call.config.input.field is None else self.reason_key or DEFAULT_KEY
+        return Reasons([criteria.description for criteria in self.criteria], key)
 
 
 @command(
     f"--context --no-memory {READING} {SCORING}",
     streams_results=True,
-    folded="--leave-out --buckets --against",
+    folded="--leave-out --buckets --against --name --lines",
 )
 def filter(
     call: Call,
     text: options.Texts = None,
-    model: options.Model = None,
+    models: options.Models = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="CONDITION", help="For each model, as in 'en>=0.8'.")
+    ] = None,
     by: Annotated[str | None, options.one_of("--by", MEASURE_NAMES, "Rank by")] = None,
-    label: options.Label = None,
+    label: Annotated[
+        str | None, Option(metavar="NAME", help="Use a classifier's probability of this.")
+    ] = None,
     keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
     high: Annotated[
         float | None, Option("--max", metavar="X", help="Drop lines above this.")
@@ -86,6 +108,9 @@ def filter(
             metavar="PATH", parser=options.path, help="For what is dropped. A folder with --out."
         ),
     ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="KEY", help="For the reason in a rejected record.")
+    ] = None,
     against: options.Against = None,
     leave_out: Annotated[
         bool | None,
@@ -102,7 +127,7 @@ def filter(
     \b
       nce-lm filter --field text --keep 30% shards/ --out clean/
     """
-    from nce_lm.pipelines.filter.criteria import PROBABILITY, Criteria
+    from nce_lm.cli.conditions import RankingOptions, choose_models_and_criteria
     from nce_lm.pipelines.filter.loop import filter_records
     from nce_lm.pipelines.filter.preview import make_preview
 
@@ -112,15 +137,16 @@ def filter(
         "--leave-out": leave_out,
         "--log-z": log_z,
     }
-    classifier = streams.open_chosen_classifier(call, model, label, language_model_options)
+    ranking = RankingOptions(by, label, (low, high), keep, buckets, against is not None)
+    members, criteria = choose_models_and_criteria(models or [None], where or [], ranking)
+    streams.refuse_unused_options(call, members, language_model_options)
     scoring = streams.scoring_options(call, log_z, leave_out)._replace(is_for_filter=True)
-    measure = PROBABILITY if classifier else by or DEFAULT_MEASURE
-    criteria = Criteria.from_options(measure, against is not None, (low, high), keep, buckets)
     request = _Request(
         call,
         inputs=text or [],
-        model=streams.ChosenModel(model, against, scoring, classifier, label),
+        models=streams.ChosenModels(members, against, scoring),
         criteria=criteria,
+        reason_key=name,
         by_line=lines,
         is_preview=preview,
         out=out,
@@ -131,7 +157,7 @@ def filter(
         if preview:
             print_text(make_preview(criteria, destination))
         else:
-            filter_records(criteria, destination)
+            filter_records(criteria, destination, request.reasons)
 
 
 @contextmanager
@@ -142,7 +168,7 @@ def _to_streams(request: _Request) -> Iterator["Destination"]:
     sources = find_sources(request.inputs or ["-"])
     streams.check_before_reading(sources, request.rejected)
     with ExitStack() as stack:
-        pipeline = stack.enter_context(streams.open_pipeline(request.call, sources, request.model))
+        pipeline = stack.enter_context(streams.open_chain(request.call, sources, request.models))
         writes: list[Write | None]
         if request.is_preview:
             writes = []
@@ -165,7 +191,7 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
     from nce_lm.pipelines.output.folders import FolderDestination
     from nce_lm.pipelines.output.shard_names import find_shards
 
-    criteria = request.criteria
+    *earlier_criteria, criteria = request.criteria
     output_folders = [out, request.rejected] if request.rejected else [out]
     sources_by_name = find_shards(request.inputs, output_folders)  # It passes over earlier outputs.
     sources = list(sources_by_name.values())
@@ -178,9 +204,9 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
     # are used again for as long as these stay the same.
     value_options = {
         "--by": criteria.by,
-        "--label": request.model.label,  # The model's options have it too, but the order is stored.
+        "--label": None,  # The models' options give its value, but its place here is stored.
         "--lines": request.by_line or None,
-        **request.model.options_by_flag(),
+        **request.models.options_by_flag(),
     }
     # These decide only where a record with a given value goes.
     output_options = {
@@ -188,8 +214,11 @@ def _to_folders(request: _Request, out: Path) -> Iterator["Destination"]:
         "--buckets": criteria.num_buckets,
         "a bound": repr((criteria.low, criteria.high)),
     }
+    if earlier_criteria:  # They decide which records get values from the later models.
+        value_options["--where"] = [earlier.condition for earlier in earlier_criteria]
+        output_options["--name"] = request.reason_key
     streams.check_before_reading(sources, request.rejected)
-    with streams.open_pipeline(request.call, sources, request.model) as pipeline:
+    with streams.open_chain(request.call, sources, request.models) as pipeline:
         yield FolderDestination(
             replace(pipeline, by_line=request.by_line),
             names=list(sources_by_name),

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from nce_lm.base import units
+from nce_lm.base.errors import ConfigError
 from nce_lm.base.strings import escape_unprintable
 from nce_lm.cli import options
+from nce_lm.cli.cards import make_card
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.commands.classifier import summarise_training
 from nce_lm.cli.commands.interpolate import summarise_mixture
@@ -36,6 +38,7 @@ def info(
     call: Call,
     model: options.Model = None,
     verify: Annotated[bool, Option("--verify", help="Check every byte of it.")] = False,
+    card: Annotated[bool, Option("--card", help="Print a model card, in Markdown.")] = False,
     json: options.Json = False,
 ) -> None:
     """Show what a model is and how well it does.
@@ -45,8 +48,11 @@ def info(
     """
     from nce_lm.api.runs import describe_model
 
+    if card and json:
+        raise ConfigError("--card prints Markdown, and --json prints JSON. Give only one.")
     description = describe_model(model, call.config.runtime, verify)
-    print_result(description.facts, json, "\n\n".join(_paragraphs(description)))
+    text = make_card(description) if card else "\n\n".join(_paragraphs(description))
+    print_result(description.facts, json, text)
 
 
 def _paragraphs(description: "Description") -> list[str]:
@@ -58,8 +64,8 @@ def _paragraphs(description: "Description") -> list[str]:
             return [summarise_mixture(description)]
         if stored.kind is CLASSIFIER:
             labels = facts["label_names"]
-            model = describe_classifier(stored.config, len(labels))
-            return [model, _list_labels(labels), summarise_training(facts)]
+            model = describe_classifier(stored.config, len(labels), facts.get("score_range"))
+            return list(filter(None, [model, _list_labels(labels), summarise_training(facts)]))
         if stored.kind is TEXT_EMBEDDINGS:
             if not facts["finished"]:
                 return [f"{escape_unprintable(facts['run'])} has unfinished text embeddings."]

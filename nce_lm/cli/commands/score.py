@@ -14,10 +14,9 @@ from nce_lm.cli.command import Call, command
 from nce_lm.cli.settings import READING, SCORING
 from nce_lm.io.files import find_sources
 from nce_lm.lm.scoring.filter_measures import JUNK
-from nce_lm.pipelines.labelling import ClassifierPipeline
+from nce_lm.pipelines.chain import ModelChain
 from nce_lm.pipelines.measures import refuse_if_incomparable
 from nce_lm.pipelines.output.writers import Write
-from nce_lm.pipelines.pipeline import LanguageModelPipeline
 from nce_lm.pipelines.score import formats
 
 _RECORD_FORMATS = ("jsonl", "records")  # These add figures to a record, if it has fields.
@@ -35,7 +34,8 @@ class _Output:
     def shows_tokens(self) -> bool:
         return self.format == "surprisal"
 
-    def write(self, pipeline: LanguageModelPipeline | ClassifierPipeline, write: Write) -> None:
+    def write(self, chain: ModelChain, write: Write) -> None:
+        pipeline = chain.simplified()
         formats.write_scores(
             pipeline, self.format, self.name or "nce_lm", self.by or "token", write
         )
@@ -49,13 +49,16 @@ class _Output:
 def score(
     call: Call,
     text: options.Texts = None,
-    model: options.Model = None,
+    models: options.Models = None,
     format: Annotated[
         str | None, options.one_of("--format", formats.FORMATS, "The first is the default")
     ] = None,
     out: streams.OutFolder = None,
     overwrite: options.Overwrite = False,
-    label: options.Label = None,
+    labels: Annotated[
+        list[str] | None,
+        Option("--label", metavar="NAME", help="For each classifier: print its probability."),
+    ] = None,
     name: Annotated[
         str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
     ] = None,
@@ -81,15 +84,14 @@ def score(
         "--leave-out": leave_out,
         "--log-z": log_z,
     }
-    classifier = streams.open_chosen_classifier(call, model, label, language_model_options)
-    if classifier and format not in (None, *_RECORD_FORMATS):
-        raise ConfigError(
-            f"--format {format} is for language models. Leave it out, or choose jsonl or records."
-        )
+    paths: Sequence[Path | None] = models or [None]
+    members = _choose_models(list(dict.fromkeys(paths)), labels or [])
+    streams.refuse_unused_options(call, members, language_model_options)
+    _refuse_unsuitable_format(format, members)
     scoring = streams.scoring_options(call, log_z, leave_out, bos=not no_bos, eos=not no_eos)
     # `junk` is only ever used to filter, so it must give the same figures as `filter` does.
     scoring = scoring._replace(is_for_filter=format == JUNK)
-    chosen = streams.ChosenModel(model, against, scoring, classifier, label)
+    chosen = streams.ChosenModels(members, against, scoring)
 
     has_fields = call.config.input.field is not None
     if out and has_fields and format in (None, "jsonl"):
@@ -101,8 +103,37 @@ def score(
         return
     sources = find_sources(text or ["-"])
     streams.check_before_reading(sources)
-    with streams.open_pipeline(call, sources, chosen, output.shows_tokens) as pipeline:
-        output.write(pipeline, streams.write_records)
+    with streams.open_chain(call, sources, chosen, output.shows_tokens) as chain:
+        output.write(chain, streams.write_records)
+
+
+def _choose_models(paths: list[Path | None], labels: list[str]) -> list[streams.ChosenModel]:
+    """Give the labels to the classifiers, in order. A lone classifier takes them all."""
+    if len(paths) == 1:
+        model = streams.choose_model(paths[0], has_label=bool(labels))
+        return [model._replace(label=label) for label in dict.fromkeys(labels)] or [model]
+    unused_labels = list(labels)
+    models = []
+    for path in paths:
+        model = streams.choose_model(path, has_label=False)
+        if model.needs_label and unused_labels:
+            model = model._replace(label=unused_labels.pop(0))
+        models.append(model)
+    if unused_labels:
+        raise ConfigError(
+            f"no classifier is left for --label {unused_labels[0]}. Give one label for each "
+            "classifier, in their order, and none for a scorer or a language model."
+        )
+    return models
+
+
+def _refuse_unsuitable_format(format: str | None, models: Sequence[streams.ChosenModel]) -> None:
+    if all(model.classifier for model in models) and format not in (None, *_RECORD_FORMATS):
+        raise ConfigError(
+            f"--format {format} is for language models. Leave it out, or choose jsonl or records."
+        )
+    if len(models) > 1 and format in ("kenlm", "surprisal"):
+        raise ConfigError(f"--format {format} lists one model's tokens. Give only one --model.")
 
 
 def _refuse_unsuitable_output(output: _Output, has_fields: bool, has_against: bool) -> None:
@@ -129,7 +160,7 @@ def _refuse_unsuitable_output(output: _Output, has_fields: bool, has_against: bo
 def _score_shards(
     call: Call,
     inputs: list[str],
-    model: streams.ChosenModel,
+    model: streams.ChosenModels,
     output: _Output,
     out: Path,
     overwrite: bool,
@@ -138,14 +169,10 @@ def _score_shards(
     from nce_lm.pipelines.output.folders import FolderDestination
     from nce_lm.pipelines.output.shard_names import find_shards
 
-    def write_shard(
-        pipeline: LanguageModelPipeline | ClassifierPipeline,
-        _index: int,
-        writes: Sequence[Write | None],
-    ) -> list[int]:
+    def write_shard(chain: ModelChain, _index: int, writes: Sequence[Write | None]) -> list[int]:
         (write,) = writes
         assert write
-        output.write(pipeline, write)
+        output.write(chain, write)
         return []  # Only a filter counts its records.
 
     sources_by_name = find_shards(inputs, [out])
@@ -161,9 +188,9 @@ def _score_shards(
     }
     sources = list(sources_by_name.values())
     streams.check_before_reading(sources)
-    with streams.open_pipeline(call, sources, model, output.shows_tokens) as pipeline:
+    with streams.open_chain(call, sources, model, output.shows_tokens) as chain:
         destination = FolderDestination(
-            pipeline,
+            chain,
             names=names,
             out=out,
             folders=[out],

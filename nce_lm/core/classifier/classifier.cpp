@@ -7,9 +7,6 @@ namespace {
 
 using Output = Classifier::Output;
 
-// Bounds on the cache of words: the floats in all its sums, and its entries.
-constexpr i64 MAX_CACHED_NUMBERS = 1 << 21;
-constexpr i64 MAX_CACHED_WORDS = 1 << 16;
 // A text is not trusted at all with this fraction of its label's full coverage, or less.
 constexpr float NO_TRUST = 1.0F / 3;
 // The other labels' total is found by subtraction, so it is not exact below this fraction of the
@@ -17,6 +14,9 @@ constexpr float NO_TRUST = 1.0F / 3;
 constexpr float MIN_RIVALS = 1e-5F;
 constexpr float FASTTEXT_EPSILON = 1e-5F;  // fastText adds it to a probability before a logarithm.
 constexpr const char* NOT_FINITE = "its weights are not finite";
+constexpr auto IS_HIGHER = [](const auto& one, const auto& other) {
+  return one.first > other.first;
+};
 
 // The piecewise linear function through these points. It goes on straight beyond the outer ones.
 float interpolate(float x, In<float> xs, In<float> ys) {
@@ -65,61 +65,70 @@ Classifier::Classifier(const Dictionary& dictionary, InputTable input_table, i64
   label_layer = build_softmax_layer(vectors, biases, dim + embedding_dim);
 }
 
-Predictor::Predictor(const Classifier& model)
-    : model(model),
-      cached_words(std::bit_floor(
-          u64(std::clamp<i64>(MAX_CACHED_NUMBERS / model.dim, 1, MAX_CACHED_WORDS)))),
-      cached_sums(len(cached_words), model.dim) {}
-
-void Predictor::add_rows(In<WeightedRow> rows, float* to) const {
-  std::visit([&](const auto& table) { table.add_rows(rows, to); }, model.table);
-}
-
 // Writes the text's vector to `hidden`, and returns how much of the text the model knows.
 Coverage Predictor::embed(Text text, float* hidden) {
-  const i64 dim = model.dim;
-  const auto slot_for = [&](u64 hash) { return i64(hash >> 32) & (len(cached_words) - 1); };
-  Coverage coverage;
-  float word_features = 0;
-  fill(hidden, dim);
+  WordCache::Totals totals;
+  fill(hidden, model.dim);
   reader.begin(text);
   while (reader.next_batch()) {
-    for (const auto& word : reader.words) {
-      prefetch(&cached_words[slot_for(word.hash)]);
-      prefetch_row(cached_sums[slot_for(word.hash)], min(dim, 2 * CACHE_LINE_FLOATS));
-    }
-    add_rows(reader.rows, hidden);
-    for (const auto& word : reader.words) {
-      CachedWord& cached = cached_words[slot_for(word.hash)];
-      float* cached_sum = cached_sums[slot_for(word.hash)];
-      if (cached.hash != word.hash) {
-        word_rows.clear();
-        cached = {word.hash,
-                  model.dictionary.append_word_rows(word.hash, word.spelling, 1, word_rows)};
-        fill(cached_sum, dim);
-        add_rows(word_rows, cached_sum);
-      }
-      add(hidden, cached_sum, dim, word.weight);
-      word_features += word.weight * cached.facts.num_features;
-      coverage.add(cached.facts, word.weight);
-    }
+    word_cache.prefetch_words(reader.words);
+    std::visit(
+        [&](const auto& table) {
+          table.prefetch_weighted_rows(reader.rows);
+          word_cache.add_words(reader.words, hidden, totals);
+          table.add_loaded_rows(reader.rows, hidden);
+        },
+        model.table);
   }
-  const float scale = reader.scale(word_features);
-  rescale(hidden, dim, scale);
-  return coverage;
+  rescale(hidden, model.dim, reader.scale(totals.num_features));
+  return totals.coverage;
 }
 
-// Replaces the scores of fastText's sigmoids or tree by its probabilities, with its roundings.
-void Predictor::apply_fasttext_output(float* scores) {
+// Applies fastText's sigmoid, with its roundings, to the scores of its labels or its tree's nodes.
+void Predictor::apply_fasttext_sigmoids(float* scores) const {
   const i64 num_labels = model.num_labels;
   const bool is_tree = model.output.kind == Output::FASTTEXT_TREE;
   for (i64 i = 0; i < num_labels; i += LANES) {
     store(scores + i, is_tree ? sigmoid(load(scores + i)) : stepped_sigmoid(load(scores + i)));
   }
-  if (!is_tree) {
+}
+
+// Fills `best` as `find_best` does, given the probability of turning right at each inner node of
+// fastText's tree. A branch is left out if it is less likely than all the labels found so far.
+void Predictor::search_tree(const float* turns, i64 top) {
+  const i64 num_labels = model.num_labels;
+  const In<i32> children = model.output.children;
+  best.clear();
+  unvisited.assign(1, {1.0F, i32(2 * num_labels - 2)});
+  while (!unvisited.empty()) {
+    auto [reached, node] = unvisited.back();
+    unvisited.pop_back();
+    const float lowest_kept = len(best) == top ? best[0].first : -1;
+    while (node >= num_labels && reached >= lowest_kept) {
+      const i64 inner = node - num_labels;
+      const bool is_right_likelier = turns[inner] > 0.5F;
+      const float likelier = max(turns[inner], 1 - turns[inner]);
+      const float other = min(turns[inner], 1 - turns[inner]);
+      unvisited.emplace_back(reached * (other + FASTTEXT_EPSILON),
+                             children[2 * inner + i64{!is_right_likelier}]);
+      reached *= likelier + FASTTEXT_EPSILON;
+      node = children[2 * inner + i64{is_right_likelier}];
+    }
+    require(!std::isnan(reached), NOT_FINITE);
+    if (reached >= lowest_kept) {
+      offer(reached, node, top);
+    }
+  }
+  std::ranges::sort_heap(best, IS_HIGHER);
+}
+
+// Replaces those probabilities of turning by the labels' probabilities. Going down from the root,
+// each inner node divides its probability between its two children.
+void Predictor::descend_any_tree(float* scores) {
+  if (model.output.kind != Output::FASTTEXT_TREE) {
     return;
   }
-  // Going down from the root, each inner node divides its probability between its two children.
+  const i64 num_labels = model.num_labels;
   const In<i32> children = model.output.children;
   tree_nodes.assign(2 * num_labels - 1, 1);
   for (i64 node = num_labels - 2; node >= 0; --node) {
@@ -160,7 +169,7 @@ float Predictor::probability(float score, const TextSummary& summary) const {
     const float margin = score - output.competition * (summary.peak + std::log(rivals));
     result = 1 / (1 + std::exp(-interpolate(margin, output.knots, output.knot_logits)));
   }
-  result = summary.trust * result + (1 - summary.trust) / float(model.num_labels);
+  result = summary.trust * result + (1 - summary.trust) / float(max<i64>(model.num_labels, 2));
   require(result >= 0, NOT_FINITE);
   return result;
 }
@@ -188,10 +197,20 @@ void Predictor::for_each_text(const Texts& texts, In<float> embeddings, Visit vi
       if (model.output.kind == Output::SOFTMAX || model.output.kind == Output::SIGMOIDS) {
         visit(scores[row], summarise(scores[row], coverages[row]));
       } else {
-        apply_fasttext_output(scores[row]);
+        apply_fasttext_sigmoids(scores[row]);
         visit(scores[row], TextSummary{});
       }
     }
+  }
+}
+
+// Adds a label to the heap `best`, and then removes the lowest if it has more than `top`.
+void Predictor::offer(float score, i64 label, i64 top) {
+  best.emplace_back(score, label);
+  std::ranges::push_heap(best, IS_HIGHER);
+  if (len(best) > top) {
+    std::ranges::pop_heap(best, IS_HIGHER);
+    best.pop_back();
   }
 }
 
@@ -199,7 +218,6 @@ void Predictor::for_each_text(const Texts& texts, In<float> embeddings, Visit vi
 // with the lowest of them on top, and a whole vector of scores is skipped if none of them reaches
 // that.
 void Predictor::find_best(const float* scores, i64 top) {
-  const auto is_higher = [](const auto& one, const auto& other) { return one.first > other.first; };
   float lowest_kept = -INFINITY;
   best.clear();
   for (i64 first = 0; first < model.num_labels; first += LANES) {
@@ -211,18 +229,13 @@ void Predictor::find_best(const float* scores, i64 top) {
         continue;
       }
       require(!std::isnan(scores[label]), NOT_FINITE);
-      best.emplace_back(scores[label], label);
-      std::ranges::push_heap(best, is_higher);
-      if (len(best) > top) {
-        std::ranges::pop_heap(best, is_higher);
-        best.pop_back();
-      }
+      offer(scores[label], label, top);
       if (len(best) == top) {
         lowest_kept = best[0].first;
       }
     }
   }
-  std::ranges::sort_heap(best, is_higher);
+  std::ranges::sort_heap(best, IS_HIGHER);
 }
 
 std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, In<float> embeddings,
@@ -231,7 +244,11 @@ std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, In
   vector<i32> labels;
   vector<float> result;
   for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
-    find_best(scores, top);
+    if (model.output.kind == Output::FASTTEXT_TREE) {
+      search_tree(scores, top);
+    } else {
+      find_best(scores, top);
+    }
     for (const auto& [score, label] : best) {
       labels.push_back(label);
       result.push_back(probability(score, summary));
@@ -243,7 +260,8 @@ std::tuple<vector<i32>, vector<float>> Predictor::predict(const Texts& texts, In
 vector<float> Predictor::probabilities(const Texts& texts, In<float> embeddings, i64 label) {
   require(label >= 0 && label < model.num_labels);
   vector<float> result;
-  for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
+  for_each_text(texts, embeddings, [&](float* scores, const TextSummary& summary) {
+    descend_any_tree(scores);
     result.push_back(probability(scores[label], summary));
   });
   return result;
@@ -253,7 +271,8 @@ std::tuple<vector<float>, vector<float>> Predictor::scores(const Texts& texts,
                                                            In<float> embeddings) {
   vector<float> result;
   vector<float> trusts;
-  for_each_text(texts, embeddings, [&](const float* scores, const TextSummary& summary) {
+  for_each_text(texts, embeddings, [&](float* scores, const TextSummary& summary) {
+    descend_any_tree(scores);
     result.insert(result.end(), scores, scores + model.num_labels);
     trusts.push_back(summary.trust);
   });

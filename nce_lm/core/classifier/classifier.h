@@ -2,19 +2,13 @@
 // the product of that with the label's vector, plus its bias.
 #pragma once
 
-#include <variant>
-
-#include "classifier/dictionary.h"
+#include "classifier/word_cache.h"
 #include "simd/matmul.h"
-#include "tables/embedding_table.h"
-#include "tables/product_table.h"
 
 namespace NCE_ISA {
 
 // A trained model, ours or fastText's. It is only read, so threads share it.
 struct Classifier {
-  using InputTable = std::variant<EmbeddingTable, ProductTable>;
-
   // How scores become probabilities. `docs/mathematics.md` has the formulas of the first two kinds.
   struct Output {
     enum Kind : u8 { SOFTMAX, SIGMOIDS, FASTTEXT_SIGMOIDS, FASTTEXT_TREE };
@@ -51,7 +45,7 @@ struct Classifier {
 // Runs a classifier in one thread. In each call, `embeddings` is [texts, embedding_dim].
 class Predictor {
  public:
-  explicit Predictor(const Classifier& model);
+  explicit Predictor(const Classifier& model) : model(model) {}
 
   // Returns the likeliest labels of each text and their probabilities, both as [texts, top].
   std::tuple<vector<i32>, vector<float>> predict(const Texts& texts, In<float> embeddings, i64 top);
@@ -67,28 +61,23 @@ class Predictor {
     float total = 0;  // the sum of exp(score - peak) over the labels
     float trust = 1;
   };
-  struct CachedWord {
-    u64 hash = 0;
-    Dictionary::WordFacts facts{};
-  };
 
   template <class Visit> void for_each_text(const Texts& texts, In<float> embeddings, Visit visit);
   Coverage embed(Text text, float* hidden);
-  void add_rows(In<WeightedRow> rows, float* to) const;
-  void apply_fasttext_output(float* scores);
+  void apply_fasttext_sigmoids(float* scores) const;
+  void search_tree(const float* turns, i64 top);
+  void descend_any_tree(float* scores);
   TextSummary summarise(const float* scores, const Coverage& coverage) const;
   float probability(float score, const TextSummary& summary) const;
+  void offer(float score, i64 label, i64 top);
   void find_best(const float* scores, i64 top);
 
   const Classifier& model;
   FeatureReader reader{model.dictionary};
-  // A direct-mapped cache of the latest words, with the sum of each one's rows. It changes no
-  // result.
-  vector<CachedWord> cached_words;
-  Matrix cached_sums;
-  vector<WeightedRow> word_rows;
+  WordCache word_cache{model.dictionary, model.table, model.dim};
   vector<float> tree_nodes;
-  vector<std::pair<float, i32>> best;  // scores with their labels
+  vector<std::pair<float, i32>> unvisited;  // a tree's nodes, each after its probability
+  vector<std::pair<float, i32>> best;       // scores with their labels
 };
 
 }  // namespace NCE_ISA

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "simd/bytes.h"
 #include "text/fnv.h"
 
 namespace NCE_ISA {
@@ -10,22 +11,51 @@ namespace {
 // The size of a `FeatureReader`'s batch: in terms for the current format, or else in bytes of text.
 constexpr i64 BATCH_TERMS = 256;
 constexpr i64 BATCH_BYTES = 1024;
+static_assert(BATCH_BYTES <= FeatureReader::MAX_BATCH_WORDS);
 // In a text's number of features, which sets its scale, a character n-gram counts as this much. Its
 // row still has the whole weight of its word.
 constexpr float FEATURES_PER_NGRAM = 0.125F;
 
-constexpr Text FASTTEXT_END = "</s>";
 constexpr u64 FASTTEXT_NGRAM_MULTIPLIER = 116049371;  // for hashing n-grams of words
 
 constexpr i64 MAX_NGRAM_LENGTH = 100;  // It only bounds what a stored model may ask for.
 constexpr i64 SEEN_TERM_BITS = 13;     // of an index into `seen_terms`
 
-bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
+// Returns a mask of the bytes of a block for which `is_blank` holds.
+u64 find_blanks(const char* block) {
+  return test_block(reinterpret_cast<const u8*>(block), [](const u8* from) {
+    const Bytes bytes = load_bytes(from);
+    return (bytes == ' ') | (bytes - '\t' <= '\r' - '\t') | (bytes == 0);
+  });
+}
+
+// Returns a hash by which to cache a word. The 24 bytes from its start must be readable.
+u64 hash_padded_word(Text word) {
+  const auto piece = [&](i64 offset) {
+    return load_u64(word.data() + offset) & mask_of_prefix(min<i64>(len(word), 24), offset);
+  };
+  u64 hash = mix_hash(mix_hash(mix_hash(piece(0)) + piece(8)) + piece(16));
+  for (i64 offset = 24; offset < len(word); offset += 8) {
+    hash = mix_hash(hash + load_u64(word.data() + min(offset, len(word) - 8)));
+  }
+  return mix_hash(hash + word.size());
+}
+
+// Calls `visit` for each entry of a list that has LF after each.
+template <class Visit> void for_each_entry(In<u8> list, Visit visit) {
+  Text rest = as_text(list);
+  while (!rest.empty()) {
+    const size_t end = min(rest.find('\n'), rest.size() - 1);
+    require(end > 0, "a word is empty");
+    visit(rest.substr(0, end));
+    rest.remove_prefix(end + 1);
+  }
+}
 
 }  // namespace
 
-Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> kept_buckets,
-                       bool keeps_all, const Settings& given)
+Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<u8> listed_labels,
+                       In<i32> kept_buckets, bool keeps_all, const Settings& given)
     : alphabet(alphabet), settings(given) {
   const i64 num_buckets = settings.num_buckets;
   if (num_buckets == 0) {
@@ -37,14 +67,15 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
   require(settings.word_ngrams > 0 && settings.word_ngrams <= MAX_NGRAM_LENGTH);
   require(settings.reference_length >= 0);
 
-  Text rest = as_text(listed_words);
-  while (!rest.empty()) {
-    const size_t end = min(rest.find('\n'), rest.size() - 1);
+  for_each_entry(listed_words, [&](Text word) {
     const i64 number = fasttext_words.size();
-    require(end > 0 && fasttext_words.find_or_add(rest.substr(0, end)) == number,
-            "a word is empty or comes twice");
-    rest.remove_prefix(end + 1);
-  }
+    require(fasttext_words.find_or_add(word) == number, "a word comes twice");
+  });
+  for_each_entry(listed_labels, [&](Text label) {
+    if (!label.starts_with(LABEL_PREFIX)) {
+      unprefixed_labels.find_or_add(label);
+    }
+  });
   const i64 num_words = fasttext_words.size();
   require(num_words + num_buckets <= INT32_MAX);
   num_rows = num_words + (keeps_all ? num_buckets : len(kept_buckets));
@@ -65,31 +96,46 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
   }
 }
 
-// This and the next function run for every word, so they are flattened to inline `resize`.
-[[gnu::flatten]] void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first) const {
-  const Out<WeightedRow> entries = Out<WeightedRow>(buckets).subspan(first);
-  if (bucket_bitmaps.empty()) {
-    for (WeightedRow& entry : entries) {
-      entry.row += i32(fasttext_words.size());
-    }
-    return;
-  }
+void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first,
+                                 Out<i64> boundaries) const {
+  constexpr i64 BLOCK_SIZE = 64;
   const u64* bitmaps = bucket_bitmaps.data();
-  for (const WeightedRow entry : entries) {
-    prefetch(&bitmaps[entry.row >> 5]);
+  const bool keeps_all = bucket_bitmaps.empty();
+  const auto num_words = i32(fasttext_words.size());
+  WeightedRow* entries = buckets.data();
+  const i64 end = len(buckets);
+  for (i64 index = first; index < end && !keeps_all; ++index) {
+    prefetch(&bitmaps[entries[index].row >> 5]);
   }
-  // A bucket's row is its bitmap's first row plus the number of bits that are set below its bit.
-  i64 num_kept = 0;
-  for (const WeightedRow entry : entries) {
-    const u64 bitmap = bitmaps[entry.row >> 5];
-    const u64 bit = u64{1} << (entry.row & 31);
-    // The entry is always written, and kept only if it has a row. That saves a branch.
-    entries[num_kept] = {i32(bitmap >> 32) + std::popcount(bitmap & (bit - 1)), entry.weight};
-    num_kept += i64{(bitmap & bit) != 0};
+
+  // No processor could predict which entries stay. So a block's are first gathered as bits.
+  i64 num_kept = first;
+  auto boundary = boundaries.begin();
+  for (i64 block = first; block < end; block += BLOCK_SIZE) {
+    u64 kept = 0;
+    for (i64 index = min(block + BLOCK_SIZE, end) - 1; index >= block; --index) {
+      const auto [bucket, weight] = entries[index];
+      const u64 has_row = keeps_all ? 1 : bitmaps[bucket >> 5] >> (bucket & 31);
+      kept = 2 * kept + (has_row & u64{std::bit_cast<u32>(weight) != 0});
+    }
+    for (; boundary != boundaries.end() && *boundary <= block + BLOCK_SIZE; ++boundary) {
+      *boundary = num_kept + std::popcount(kept << (block + BLOCK_SIZE - *boundary));
+    }
+    for (; kept != 0; kept &= kept - 1) {
+      const auto [bucket, weight] = entries[block + std::countr_zero(kept)];
+      i32 row = num_words + bucket;
+      if (!keeps_all) {
+        // It is its bitmap's first row, plus the number of bits that are set below its own.
+        const u64 bitmap = bitmaps[bucket >> 5];
+        row = i32(bitmap >> 32) + std::popcount(bitmap & ((u64{1} << (bucket & 31)) - 1));
+      }
+      entries[num_kept++] = {row, weight};
+    }
   }
-  buckets.resize(first + num_kept);
+  buckets.resize(num_kept);
 }
 
+// It runs for every word, so it is flattened to inline `resize`.
 [[gnu::flatten]] Dictionary::WordFacts Dictionary::append_buckets(u64 hash, Text spelling,
                                                                   float weight,
                                                                   vector<WeightedRow>& to) const {
@@ -140,59 +186,11 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<i32> ke
 
 // A word that has a row is known in full. Any other is known by the square of the fraction of its
 // n-grams that have rows, because even gibberish has the short ones.
-Dictionary::WordFacts Dictionary::append_word_rows(u64 hash, Text spelling, float weight,
-                                                   vector<WeightedRow>& rows) const {
-  if (alphabet == nullptr) {
-    return append_fasttext_word_rows(spelling, weight, rows);
-  }
-  const i64 first = len(rows);
-  WordFacts facts = append_buckets(hash, spelling, weight, rows);
-  const i64 num_buckets = len(rows) - first;
-  const i32 whole_word_bucket = word_bucket(hash);
-  const bool has_whole_word_row =
-      bucket_bitmaps.empty() ||
-      ((bucket_bitmaps[whole_word_bucket / 32] >> (whole_word_bucket % 32)) & 1) != 0;
-  replace_by_rows(rows, first);
-  const float known_fraction = float(len(rows) - first) / float(num_buckets);
-  facts.known_characters =
-      facts.num_characters * (has_whole_word_row ? 1 : known_fraction * known_fraction);
-  return facts;
-}
-
-// fastText hashes each character n-gram of the word with < and > around it.
-Dictionary::WordFacts Dictionary::append_fasttext_word_rows(Text word, float weight,
-                                                            vector<WeightedRow>& rows) const {
-  const i64 first_row = len(rows);
-  if (settings.max_ngram > 0 && word != FASTTEXT_END) {
-    const std::string spelling = '<' + std::string(word) + '>';
-    const char* start = spelling.data();
-    const char* end = start + spelling.size();
-    for (const char* first = start; first < end; ++first) {
-      if (continues_character(*first)) {
-        continue;
-      }
-      u32 hash = FNV_BASIS;
-      const char* next = first;
-      for (i64 size = 1; size <= settings.max_ngram && next < end; ++size) {
-        do {
-          hash = extend_fnv(hash, *next++);
-        } while (continues_character(*next));
-        const bool is_only_a_bracket = size == 1 && (first == start || next == end);
-        if (size >= settings.min_ngram && !is_only_a_bracket) {
-          rows.push_back({i32(hash % u32(settings.num_buckets)), weight});
-        }
-      }
-    }
-  }
-  replace_by_rows(rows, first_row);
-  const i64 whole_word_row = fasttext_words.find(word);
-  if (whole_word_row != NONE) {
-    rows.push_back({i32(whole_word_row), weight});
-  }
-  return {.num_features = float(len(rows) - first_row),
-          .num_characters = 0,
-          .known_characters = 0,
-          .has_letters = false};
+void Dictionary::measure_known_part(u64 hash, i64 num_buckets, i64 num_found,
+                                    WordFacts& facts) const {
+  const float fraction = float(num_found) / float(num_buckets);
+  const float known_part = max(float(has_row(word_bucket(hash))), fraction * fraction);
+  facts.known_characters = facts.num_characters * known_part;
 }
 
 FeatureReader::FeatureReader(const Dictionary& dictionary) : dictionary(dictionary) {
@@ -216,6 +214,11 @@ void FeatureReader::begin(Text new_text) {
     return;
   }
   text = new_text;
+  if (dictionary.alphabet == nullptr) {
+    // In fastText the end of a text is the word </s>.
+    padded_text.assign(new_text).append(1, ' ').append(FASTTEXT_END).append(2 * BLOCK_BYTES, ' ');
+    text = padded_text;
+  }
   offset = 0;
   num_words = 0;
   previous_hash = 1;
@@ -266,25 +269,36 @@ bool FeatureReader::next_by_proportions() {
   unread_terms = unread_terms.subspan(batch.size());
 
   const float weight_of_one = float(dictionary.settings.reference_length) / float(terms.num_words);
-  words.resize(batch.size());
+  const float fraction_of_text = terms.fraction_of_text;
+  const bool takes_secrets = is_secret;
+  float total_weight = 0;
+  // Every term gets an entry in `rows`, but one with no weight is removed again.
   rows.resize(batch.size());
-  i64 words_found = 0;
-  i64 rows_found = 0;
-  for (const Term& term : batch) {
-    if (!term.is_public && !is_secret) {
+  std::array<float, BATCH_TERMS> weights;
+  for (i64 index = 0; index < len(batch); ++index) {
+    const Term& term = batch[index];
+    weights[index] = fraction_of_text * min(float(term.count) * weight_of_one, 1.0F);
+    if (!term.is_public && !takes_secrets) [[unlikely]] {
       secret_terms.push_back(term);
-      continue;
+      weights[index] = 0;
     }
-    const float weight = terms.fraction_of_text * min(float(term.count) * weight_of_one, 1.0F);
-    num_features += weight;
-    // The term is written to both lists and kept in one, which saves a branch.
-    words[words_found] = {term.hash, term.spelling, weight};
-    rows[rows_found] = {term.bucket(), weight};
-    words_found += i64{term.kind == Term::WORD};
-    rows_found += i64{term.kind != Term::WORD};
+    total_weight += weights[index];
+    const u32 weight_bits = std::bit_cast<u32>(weights[index]) & mask_if(term.kind != Term::WORD);
+    rows[index] = {term.bucket(), std::bit_cast<float>(weight_bits)};
   }
-  words.resize(words_found);
-  rows.resize(rows_found);
+  num_features += total_weight;
+
+  const auto is_word = [&](i64 index) -> bool {
+    return (batch[index].kind == Term::WORD) & (weights[index] > 0);
+  };
+  std::array<i32, BATCH_TERMS> word_indices;
+  words.resize(select_indices(len(batch), is_word, word_indices.data()));
+  for (i64 i = 0; i < len(words); ++i) {
+    const Term& term = batch[word_indices[i]];
+    words[i].hash = term.hash;
+    words[i].spelling = term.spelling;
+    words[i].weight = weights[word_indices[i]];
+  }
   dictionary.replace_by_rows(rows);
   return true;
 }
@@ -330,48 +344,29 @@ bool FeatureReader::next_as_format_6() {
   return true;
 }
 
-// In fastText the end of a text is the word </s>, and that word ends a text.
-bool FeatureReader::next_as_fasttext() {
-  if (offset > len(text)) {
+// The first </s> ends the text. The offset is then moved to its very end.
+[[gnu::flatten]] bool FeatureReader::next_as_fasttext() {
+  const i64 stop = min(offset + BATCH_BYTES, len(text));
+  if (offset >= stop) {
     return false;
   }
-  const Dictionary::Settings& settings = dictionary.settings;
-  const i64 stop = offset + BATCH_BYTES;
-  while (offset < stop && offset <= len(text)) {
-    while (offset < len(text) && is_blank(text[offset])) {
-      ++offset;
+  while (offset < stop) {
+    // The offset is at a blank or at the start of a word. Each end of a word is a bit of `ends`.
+    const u64 blanks = find_blanks(&text[offset]);
+    u64 starts = ~blanks & (blanks << 1 | 1);
+    u64 ends = blanks & ~blanks << 1;
+    const i64 block = offset;
+    for (; ends != 0 && offset < len(text); starts &= starts - 1, ends &= ends - 1) {
+      const i64 start = block + std::countr_zero(starts);
+      add_fasttext_word({&text[start], size_t(block + std::countr_zero(ends) - start)});
     }
-    const i64 start = offset;
-    while (offset < len(text) && !is_blank(text[offset])) {
-      ++offset;
+    if (offset == len(text)) {
+      break;
     }
-    const Text word = offset > start ? text.substr(start, offset - start) : FASTTEXT_END;
-    if (word == FASTTEXT_END) {
-      offset = len(text) + 1;
-    }
-    if (word.starts_with(LABEL_PREFIX)) {
-      continue;
-    }
-
-    u64 hash = 1;
-    u32 fnv_hash = FNV_BASIS;
-    for (const char byte : word) {
-      hash = extend_hash(hash, u8(byte));
-      fnv_hash = extend_fnv(fnv_hash, byte);
-    }
-    words.push_back({hash, word, 1});
-    if (settings.word_ngrams < 2) {
-      continue;
-    }
-
-    const auto widened = u64(i64(i32(fnv_hash)));  // fastText keeps it signed.
-    for (u64& ngram : open_ngrams) {
-      ngram = ngram * FASTTEXT_NGRAM_MULTIPLIER + widened;
-      rows.push_back({i32(ngram % settings.num_buckets), 1});
-    }
-    open_ngrams.push_back(widened);
-    if (len(open_ngrams) == settings.word_ngrams) {
-      open_ngrams.erase(open_ngrams.begin());
+    offset = block + std::countr_zero(starts);  // That of an unfinished word, or of the next block.
+    if (offset == block) {                      // One word fills the whole block.
+      offset = std::find_if(&text[block], text.data() + len(text), is_blank) - text.data();
+      add_fasttext_word({&text[block], size_t(offset - block)});
     }
   }
   dictionary.replace_by_rows(rows);
@@ -379,7 +374,39 @@ bool FeatureReader::next_as_fasttext() {
   return true;
 }
 
+void FeatureReader::add_fasttext_word(Text word) {
+  if (word == FASTTEXT_END) [[unlikely]] {
+    offset = len(text);
+  }
+  if (dictionary.is_fasttext_label(word)) {
+    return;
+  }
+  WeightedWord& added = words.emplace_back();
+  added.hash = hash_padded_word(word);
+  added.spelling = word;
+  added.weight = 1;
+  const Dictionary::Settings& settings = dictionary.settings;
+  if (settings.word_ngrams < 2) {
+    return;
+  }
+
+  u32 fnv_hash = FNV_BASIS;
+  for (const char byte : word) {
+    fnv_hash = extend_fnv(fnv_hash, byte);
+  }
+  const auto widened = u64(i64(i32(fnv_hash)));  // fastText keeps it signed.
+  for (u64& ngram : open_ngrams) {
+    ngram = ngram * FASTTEXT_NGRAM_MULTIPLIER + widened;
+    rows.push_back({i32(ngram % settings.num_buckets), 1});
+  }
+  open_ngrams.push_back(widened);
+  if (len(open_ngrams) == settings.word_ngrams) {
+    open_ngrams.erase(open_ngrams.begin());
+  }
+}
+
 vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts) {
+  require(dictionary.alphabet != nullptr);
   FeatureReader reader(dictionary);
   vector<WeightedRow> rows;
   vector<float> result;
@@ -389,7 +416,11 @@ vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts)
     while (reader.next_batch()) {
       for (const auto& [hash, spelling, weight] : reader.words) {
         rows.clear();
-        coverage.add(dictionary.append_word_rows(hash, spelling, 1, rows), weight);
+        Dictionary::WordFacts facts = dictionary.append_buckets(hash, spelling, 1, rows);
+        const i64 num_buckets = len(rows);
+        dictionary.replace_by_rows(rows);
+        dictionary.measure_known_part(hash, num_buckets, len(rows), facts);
+        coverage.add(facts, weight);
       }
     }
     result.push_back(coverage.by_words_with_letters());

@@ -8,6 +8,8 @@
 
 namespace NCE_ISA {
 
+constexpr Text FASTTEXT_END = "</s>";
+
 // Knows which features have rows. It is only read, so threads share it.
 class Dictionary {
  public:
@@ -22,39 +24,50 @@ class Dictionary {
   };
 
   // With an `alphabet`, texts are read as `classifier/features.py` says. Without one they are read
-  // as fastText does, and `fasttext_words` has its vocabulary with LF after each word. The
+  // as fastText does, and `fasttext_words` and `fasttext_labels` have LF after each entry. The
   // `kept_buckets` rise, and their rows follow those of the vocabulary. If the dictionary
   // `keeps_all` buckets, that list is ignored.
-  Dictionary(const Alphabet* alphabet, In<u8> fasttext_words, In<i32> kept_buckets, bool keeps_all,
-             const Settings& settings);
+  Dictionary(const Alphabet* alphabet, In<u8> fasttext_words, In<u8> fasttext_labels,
+             In<i32> kept_buckets, bool keeps_all, const Settings& settings);
 
-  // Replaces each bucket from `first` on by its row, or removes it if it has none.
-  void replace_by_rows(vector<WeightedRow>& buckets, i64 first = 0) const;
+  bool has_row(i32 bucket) const {
+    return bucket_bitmaps.empty() || ((bucket_bitmaps[bucket >> 5] >> (bucket & 31)) & 1) != 0;
+  }
+  // Replaces each bucket from `first` on by its row, or removes it if it has no row or no weight.
+  // Any `boundaries` are rising offsets after `first`, which are moved with the entries.
+  void replace_by_rows(vector<WeightedRow>& buckets, i64 first = 0, Out<i64> boundaries = {}) const;
 
   // What is learnt about a word by *spelling it out*, which is listing its character n-grams.
   struct WordFacts {
-    float num_features;  // what its n-grams add to the total in `FeatureReader::scale`
-    float num_characters;
-    float known_characters;  // how much of the word the model knows, in characters
-    bool has_letters;
+    float num_features = 0;  // what its n-grams add to the total in `FeatureReader::scale`
+    float num_characters = 0;
+    float known_characters = 0;  // how much of the word the model knows, in characters
+    bool has_letters = false;
   };
-  // Appends the rows of the word and of its character n-grams, each with that weight.
-  WordFacts append_word_rows(u64 hash, Text spelling, float weight,
-                             vector<WeightedRow>& rows) const;
-  // The same, but it appends their buckets and looks nothing up. This is not for fastText.
+  // Appends the buckets of the word and of its character n-grams, each with that weight. It looks
+  // nothing up, and so leaves `known_characters` at 0. This is not for fastText.
   WordFacts append_buckets(u64 hash, Text spelling, float weight, vector<WeightedRow>& to) const;
+  // Sets `known_characters`, given how many of the word's buckets have rows.
+  void measure_known_part(u64 hash, i64 num_buckets, i64 num_found, WordFacts& facts) const;
+
+  // Whether fastText takes the word for a label, and so for no part of the text.
+  bool is_fasttext_label(Text word) const {
+    if (word.starts_with(LABEL_PREFIX)) {
+      return fasttext_words.find(word) == NONE;
+    }
+    return unprefixed_labels.size() > 0 && unprefixed_labels.find(word) != NONE;
+  }
 
   const Alphabet* alphabet;
   Settings settings;
   i64 num_rows;
+  WordTable fasttext_words;  // Their rows come first.
 
  private:
-  WordFacts append_fasttext_word_rows(Text word, float weight, vector<WeightedRow>& rows) const;
-
-  WordTable fasttext_words;
+  WordTable unprefixed_labels;  // those of a model that was trained with another prefix
   // Each entry covers 32 buckets. Its low half has a bit for each that has a row, and its high half
   // is the row of the first of those. The vector is empty if all the buckets are kept.
-  vector<u64> bucket_bitmaps;
+  HugePageVector<u64> bucket_bitmaps;
 };
 
 // Reads one text at a time, in batches of a few hundred features. It belongs to one thread.
@@ -65,6 +78,8 @@ class FeatureReader {
     Text spelling;
     float weight;
   };
+
+  static constexpr i64 MAX_BATCH_WORDS = 1024;
 
   explicit FeatureReader(const Dictionary& dictionary);
   void begin(Text new_text);
@@ -100,6 +115,7 @@ class FeatureReader {
   bool next_by_proportions();
   bool next_as_format_6();
   bool next_as_fasttext();
+  void add_fasttext_word(Text word);
 
   const Dictionary& dictionary;
   float num_features = 0;  // weighted, and without those that spelling adds
@@ -116,6 +132,7 @@ class FeatureReader {
   u64 previous_hash = 0;
   vector<u32> seen_terms;  // parts of their hashes, mixed with `text_salt`
   u32 text_salt = 0;
+  std::string padded_text;  // for fastText: the text, </s>, and then spaces
   vector<u64> open_ngrams;  // the hashes of the word n-grams that the next word continues
 };
 

@@ -140,7 +140,8 @@ class BatchLearner {
   In<i32> choose_true_labels(i64 text_index) {
     const i64 first = model.label_offsets[text_index];
     const i64 end = model.label_offsets[text_index + 1];
-    require(0 <= first && first < end && end <= len(model.labels));
+    require(0 <= first && first <= end && end <= len(model.labels));
+    require(first < end || !model.are_exclusive);
     In<i32> labels = model.labels.subspan(first, end - first);
     if (model.are_exclusive) {
       labels = labels.subspan(next_random() % labels.size(), 1);
@@ -152,8 +153,8 @@ class BatchLearner {
   // Adds the loss of the text in that row, replaces its scores by their gradients, and starts its
   // row of `d_hidden`. A true label that is not a candidate is updated here, at once.
   //
-  // There are several `true_labels` only if the labels are not exclusive, and the objective is then
-  // BINARY.
+  // There are several `true_labels`, or none, only if the labels are not exclusive, and the
+  // objective is then BINARY.
   void differentiate_text(i64 row, In<i32> true_labels) {
     const i64 num_candidates = len(candidates);
     const auto product = [&](i64 label) { return dot(hidden[row], label_vector(label), dim); };
@@ -169,11 +170,15 @@ class BatchLearner {
     }
 
     // The first true label is the target of the NCE loss, which covers all the noise.
-    const i64 first_label = true_labels[0];
-    const float first_product = product(first_label);
-    const NceTarget target{.score = first_product + model.label_biases[first_label],
-                           .delta = first_product + delta_offset(first_label),
-                           .noise_index = find_candidate(first_label)};
+    // Without one, a target that is certain stands in, and adds nothing to the loss.
+    const i64 first_label = true_labels.empty() ? NONE : true_labels[0];
+    NceTarget target{.score = -MASKED_SCORE, .delta = -MASKED_SCORE, .noise_index = num_candidates};
+    if (first_label != NONE) {
+      const float first_product = product(first_label);
+      target = {.score = first_product + model.label_biases[first_label],
+                .delta = first_product + delta_offset(first_label),
+                .noise_index = find_candidate(first_label)};
+    }
     const Noise noise{draw_counts.data(), delta_offsets.data(), num_candidates};
     const NceLoss nce = compute_nce_loss(model.objective, 0, noise, text_scores, target);
     loss += nce.loss;

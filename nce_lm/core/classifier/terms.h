@@ -64,7 +64,7 @@ class Alphabet {
   // the nth is `replacements[offsets[n]:offsets[n + 1]]`.
   Alphabet(In<i32> properties, In<i32> replaced, In<u8> replacements, In<i64> offsets);
 
-  Character character_at(Text text, i64 offset) const {
+  [[gnu::always_inline]] Character character_at(Text text, i64 offset) const {
     if (u8(text[offset]) < 128) {
       return {text[offset], 1, properties[text[offset]]};
     }
@@ -106,6 +106,12 @@ class Alphabet {
   }
   u64 hash = 0;
   u64 cased_hash = 0;
+  // Most words start with ASCII letters, which need fewer tests.
+  const i64 ascii_end = min(len(text), start + MAX_WORD_BYTES);
+  for (; offset < ascii_end && u8((text[offset] | 0x20) - 'a') < 26; ++offset) {
+    hash = extend_hash(hash, text[offset] | 0x20);
+    cased_hash = extend_hash(cased_hash, text[offset]);
+  }
   while (offset < len(text)) {
     const Character character = character_at(text, offset);
     const Kind kind = character.kind();
@@ -141,7 +147,7 @@ struct Term {
   Kind kind;
   bool is_public;  // whether it came anywhere outside a possible secret
 
-  i32 bucket() const { return kind == PAIR ? pair_bucket(hash) : word_bucket(hash); }
+  i32 bucket() const { return word_bucket(hash) + (pair_bucket(0) & i32(mask_if(kind == PAIR))); }
 };
 
 // Counts the distinct terms of one text at a time. It belongs to one thread.

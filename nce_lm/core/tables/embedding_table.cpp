@@ -175,15 +175,37 @@ void EmbeddingTable::add_8_bit_columns(In<WeightedRow> rows, i64 first_column, f
   }
 }
 
-void EmbeddingTable::add_rows(In<WeightedRow> rows, float* to) const {
+// The fast path for a single tier of floats, as fastText's models have.
+void EmbeddingTable::add_float_rows(In<WeightedRow> rows, float* to) const {
+  const u8* bytes = tiers[0].codes.data();
+  for (i64 column = 0; column < row_size; column += LANES) {
+    Floats sum = load(to + column);
+    for (const auto [row, weight] : rows) {
+      Floats numbers;  // In a file of fastText's they may lie at any address.
+      std::memcpy(&numbers, bytes + (row * row_size + column) * sizeof(float), sizeof numbers);
+      sum += weight * numbers;
+    }
+    store(to + column, sum);
+  }
+}
+
+void EmbeddingTable::prefetch_weighted_rows(In<WeightedRow> rows) const {
   for (const auto [row, weight] : rows) {
     const auto [tier, index] = locate(row);
     prefetch_in_tier(tier, index);
   }
+}
+
+void EmbeddingTable::add_rows(In<WeightedRow> rows, float* to) const {
+  prefetch_weighted_rows(rows);
   add_loaded_rows(rows, to);
 }
 
 void EmbeddingTable::add_loaded_rows(In<WeightedRow> rows, float* to) const {
+  if (tiers.size() == 1 && tiers[0].bits == 32 && row_size % LANES == 0) {
+    add_float_rows(rows, to);
+    return;
+  }
   if (tiers.size() == 1 && tiers[0].bits == 8 && row_size % CACHE_LINE_FLOATS == 0) {
     constexpr i64 MAX_VECTORS = NCE_REGISTERS / 2;
     i64 column = 0;

@@ -37,6 +37,7 @@ class EmbeddingTable {
   // Does the same without prefetching, for a caller that has seen to that.
   void add_loaded_rows(In<WeightedRow> rows, float* to) const;
   void prefetch_rows(In<i32> rows) const;
+  void prefetch_weighted_rows(In<WeightedRow> rows) const;
 
  private:
   struct Location {
@@ -49,6 +50,7 @@ class EmbeddingTable {
   template <bool ACCUMULATES> void decode_row(i64 row, float weight, float* to) const;
   template <i64 NUM_VECTORS>
   void add_8_bit_columns(In<WeightedRow> rows, i64 first_column, float* to) const;
+  void add_float_rows(In<WeightedRow> rows, float* to) const;
 
   vector<Tier> tiers;
   i64 row_count;

@@ -52,12 +52,15 @@ vector<float> ProductTable::decompress() const {
   return table;
 }
 
-void ProductTable::add_rows(In<WeightedRow> rows, float* to) const {
+void ProductTable::prefetch_weighted_rows(In<WeightedRow> rows) const {
   for (const WeightedRow row : rows) {
     for (i64 part = 0; part < num_parts; part += CACHE_LINE_BYTES) {
       prefetch(&codes[row.row * num_parts + part]);
     }
   }
+}
+
+void ProductTable::add_loaded_rows(In<WeightedRow> rows, float* to) const {
   for (const WeightedRow row : rows) {
     if (part_width == USUAL_WIDTH) {
       add_row<USUAL_WIDTH>(row, to);

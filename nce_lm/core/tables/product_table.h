@@ -15,7 +15,8 @@ class ProductTable {
                In<float> norms);
 
   // Adds the weighted rows to the `dim` numbers at `to`.
-  void add_rows(In<WeightedRow> rows, float* to) const;
+  void add_loaded_rows(In<WeightedRow> rows, float* to) const;
+  void prefetch_weighted_rows(In<WeightedRow> rows) const;
   vector<float> decompress() const;  // [rows, dim]
 
   i64 dim;

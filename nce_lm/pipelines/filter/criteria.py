@@ -2,31 +2,33 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from nce_lm.base.errors import ConfigError
 from nce_lm.lm.scoring.filter_measures import PERPLEXITY
-from nce_lm.pipelines.filter.ranking import Cut, Ranking
+from nce_lm.pipelines.filter.ranking import Bounds, Cut, Ranking
 from nce_lm.pipelines.measures import refuse_if_incomparable
 
-# This stands in for a measure's name when the model is a classifier. A record's value is then its
-# label's probability, negated, so that lower is still better.
+# These stand in for a measure's name when the model is a classifier or a scorer. A record's value
+# is then negated, so that lower is still better.
 PROBABILITY = "probability"
+SCORE = "score"
 
 _MAX_BUCKETS = 100
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """A record is kept if its value is from `low` to `high`, and it ranks well enough."""
+    """What one model asks of a record: a value within the bounds, and a good enough rank."""
 
-    by: str  # The name of a measure, or PROBABILITY.
+    by: str  # The name of a measure, or PROBABILITY or SCORE.
     has_against: bool  # Whether the values compare two models.
     low: float
     high: float
     keep_fraction: Fraction | None  # The fraction of all the records that `--keep` asks for.
     num_buckets: int | None  # How many equal parts the records that are kept go into, by rank.
+    condition: str | None = None  # The `--where` that gave its bound, if one did.
 
     @classmethod
     def from_options(
@@ -36,6 +38,7 @@ class Criteria:
         bounds: tuple[float | None, float | None],
         keep: str | None,
         buckets: int | None,
+        condition: str | None = None,
     ) -> "Criteria":
         """Return the criteria for the user's options, or raise ConfigError if those are wrong.
 
@@ -43,13 +46,13 @@ class Criteria:
         `keep` is a percentage as the user typed it.
         """
         refuse_if_incomparable(by, has_against)
-        low, high = _checked_bounds(*bounds, by)
+        low, high = _checked_bounds(*bounds, by, condition)
         if buckets is not None and not 2 <= buckets <= _MAX_BUCKETS:
             raise ConfigError(f"--buckets must be from 2 to {_MAX_BUCKETS}.")
-        if by == PROBABILITY:
+        if by in (PROBABILITY, SCORE):
             low, high = -high, -low
         fraction = None if keep is None else _parse_percentage(keep)
-        return cls(by, has_against, low, high, fraction, buckets)
+        return cls(by, has_against, low, high, fraction, buckets, condition)
 
     @property
     def needs_ranking(self) -> bool:
@@ -59,7 +62,7 @@ class Criteria:
     @property
     def is_negated(self) -> bool:
         """Whether the values are the negatives of the figures that the user knows."""
-        return self.by == PROBABILITY
+        return self.by in (PROBABILITY, SCORE)
 
     @property
     def value_name(self) -> str:
@@ -67,6 +70,23 @@ class Criteria:
         if self.by == PERPLEXITY and self.has_against:
             return "difference"
         return self.by
+
+    @property
+    def description(self) -> str:
+        """What the summary and the rejected records call these criteria."""
+        phrases = [self.condition] if self.condition else self._describe_bounds()
+        if self.keep_fraction is not None:
+            phrases.append(f"the best {float(100 * self.keep_fraction):g}% by {self.value_name}")
+        return " and ".join(phrases) or self.value_name
+
+    def _describe_bounds(self) -> list[str]:
+        low, high = sorted(map(self.as_shown, (self.low, self.high)))
+        bounds = {">=": low, "<=": high}
+        return [
+            f"{self.value_name}{relation}{bound:g}"
+            for relation, bound in bounds.items()
+            if math.isfinite(bound)
+        ]
 
     def as_shown(self, value: float) -> float:
         """Return a value as the user knows it."""
@@ -90,7 +110,7 @@ class Criteria:
         num_kept = ranking.count
         if self.keep_fraction is not None:
             # The fraction is of all the records that have a value, whatever the bounds.
-            num_records = Ranking(ranking.files).count
+            num_records = replace(ranking, bounds=Bounds()).count
             num_wanted = math.floor(self.keep_fraction * num_records + Fraction(1, 2))
             num_kept = min(num_wanted, num_kept)
         num_buckets = self.num_buckets or 1
@@ -100,11 +120,13 @@ class Criteria:
         ]
 
 
-def _checked_bounds(low: float | None, high: float | None, by: str) -> tuple[float, float]:
+def _checked_bounds(
+    low: float | None, high: float | None, by: str, condition: str | None
+) -> tuple[float, float]:
     """Return the lower and the upper bound. One that was not given is infinite."""
     for flag, bound in (("--min", low), ("--max", high)):
         if bound is not None:
-            _refuse_impossible_bound(flag, bound, by)
+            _refuse_impossible_bound(f"--where {condition}" if condition else flag, bound, by)
     low = -math.inf if low is None else low
     high = math.inf if high is None else high
     if low > high:

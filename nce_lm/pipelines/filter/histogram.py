@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nce_lm.base.arrays import Doubles, Integers
-from nce_lm.pipelines.filter.criteria import Criteria
+from nce_lm.pipelines.filter.criteria import PROBABILITY, SCORE, Criteria
 from nce_lm.pipelines.filter.ranking import Ranking
 
 _NUM_BINS = 12
@@ -41,13 +41,15 @@ def histogram_rows(
 
 def _regular_edges(ranking: Ranking, criteria: Criteria) -> Doubles:
     """Return the edges between the bins, evenly spaced on a linear or a logarithmic scale."""
-    if criteria.is_negated:  # A probability has ten bins, each of width 0.1.
+    if criteria.by == PROBABILITY:  # A probability has ten bins, each of width 0.1.
         return np.linspace(-1, 0, 11)[1:-1]
 
     num_in_tail = int(_TAIL_FRACTION * ranking.count)
     lowest = ranking.value_at(num_in_tail)
     median = ranking.value_at(ranking.count // 2)
     highest = ranking.value_at(ranking.count - 1 - num_in_tail)
+    if criteria.by == SCORE:
+        return np.linspace(lowest, highest, _NUM_BINS + 1)[1:-1]
     if criteria.has_against or lowest <= 0:
         top = min(highest, median + _MAX_SKEW * (median - lowest))
         return np.linspace(lowest, top, _NUM_BINS + 1)[1:-1]

@@ -1,7 +1,8 @@
 """`filter --preview` filters nothing, but shows what would happen, to help in choosing a cut-off.
 
 It shows a histogram of the values, a few records from each end of the ranking and from each side
-of every bound, and the summary that the filter would give.
+of every bound, and the summary that the filter would give. With several models, each has its own
+histogram and examples, of the records that reach it.
 """
 
 import math
@@ -16,11 +17,13 @@ from nce_lm.base.errors import NceLmError
 from nce_lm.base.strings import cut_to_width, escape_unprintable
 from nce_lm.io.files import describe_sources
 from nce_lm.io.raw_chunks import ErrorCounts
+from nce_lm.pipelines.chain import ModelChain
 from nce_lm.pipelines.filter.criteria import Criteria
 from nce_lm.pipelines.filter.histogram import histogram_rows
-from nce_lm.pipelines.filter.ranking import BLANK, Bounds, Cut, Ranking
+from nce_lm.pipelines.filter.ranking import BLANK, Bounds, Column, Cut, Ranking, read_files
+from nce_lm.pipelines.filter.rules import Rules
 from nce_lm.pipelines.filter.summary import summary_lines
-from nce_lm.pipelines.filter.values import value_of_blank, values_for_ranking
+from nce_lm.pipelines.filter.values import find_bounds, values_for_ranking
 from nce_lm.pipelines.output.destinations import Destination
 from nce_lm.pipelines.pipeline import BasePipeline
 
@@ -41,28 +44,45 @@ class _Group(NamedTuple):
     direction: int
 
 
-def make_preview(criteria: Criteria, destination: Destination) -> str:
+def make_preview(criteria: Sequence[Criteria], destination: Destination) -> str:
     """Score and rank every record, and return the text of the preview."""
-    files = destination.save_values(partial(values_for_ranking, by=criteria.by))
-    pipeline = destination.pipeline
-    bounds = Bounds(criteria.low, criteria.high, value_of_blank(pipeline, criteria.by))
-    within_bounds = Ranking(files, bounds)
-    cuts = criteria.find_cuts(within_bounds)
+    files = destination.save_values(partial(values_for_ranking, criteria=criteria))
+    chain = destination.pipeline
+    assert isinstance(chain, ModelChain)
+    bounds = find_bounds(chain, criteria)
+    columns = [Column(number, len(criteria)) for number in range(len(criteria))]
+    cuts = criteria[-1].find_cuts(Ranking(files, bounds[-1], columns[-1]))
 
-    # Records are shown whatever the bounds, except for blank and repetitive ones.
-    shown = Ranking(files, Bounds(high=_ABOVE_ANY_TEXT))
-    if shown.count == 0:
-        raise NceLmError(f"{describe_sources(pipeline.sources)} has no text to show.")
-    highest_kept = _highest_kept(criteria, cuts[-1])
+    rows = []
+    for wanted, column in zip(criteria, columns, strict=True):
+        # Records are shown whatever the bounds, except for blank and repetitive ones.
+        shown = Ranking(files, Bounds(high=_ABOVE_ANY_TEXT), column)
+        if shown.count == 0 and column.number == 0:
+            raise NceLmError(f"{describe_sources(chain.sources)} has no text to show.")
+        if shown.count == 0:
+            break
+        if len(criteria) > 1:
+            rows.append(f"Condition {column.number + 1}: {escape_unprintable(wanted.description)}")
+        rows += _rows_for_model(shown, wanted, _highest_kept(wanted, cuts[-1]), chain)
+
+    rules = Rules(bounds, cuts)
+    tally = rules.empty_tally()
+    for values in read_files(files, len(criteria)):
+        tally.add(rules.decide(values, position=tally.num_records))
+    rows += summary_lines(criteria, cuts, tally, is_preview=True)
+    return "\n".join(rows)
+
+
+def _rows_for_model(
+    shown: Ranking, criteria: Criteria, highest_kept: float, chain: ModelChain
+) -> list[str]:
     width = max(shutil.get_terminal_size().columns, _MIN_WIDTH)
     groups = _choose_groups(shown, criteria, highest_kept)
-    rows = [
+    return [
         *histogram_rows(shown, criteria, highest_kept, width),
-        *_example_rows(groups, shown, pipeline, criteria, width),
+        *_example_rows(groups, shown, chain, criteria, width),
         "",
-        *_summary_rows(criteria, within_bounds, cuts),
     ]
-    return "\n".join(rows)
 
 
 def _highest_kept(criteria: Criteria, last_cut: Cut) -> float:
@@ -144,13 +164,3 @@ def _read_texts(pipeline: BasePipeline, positions: set[int]) -> dict[int, str]:
                 texts[position] = " ".join(words)
         start = end
     return texts
-
-
-def _summary_rows(criteria: Criteria, ranking: Ranking, cuts: Sequence[Cut]) -> Iterator[str]:
-    num_taken = np.zeros(len(cuts), np.int64)
-    num_records = 0
-    for start, block in ranking.blocks():
-        num_taken += [cut.takes(block, start).sum() for cut in cuts]
-        num_records += len(block)
-    bucket_sizes = np.diff(num_taken, prepend=0).tolist()
-    return summary_lines(criteria, cuts, bucket_sizes, num_records, "Would keep")

@@ -1,7 +1,8 @@
 """Ranks the values of any number of records in a fixed amount of memory.
 
-The values lie in files of float64, one for each shard, and are never sorted. To keep the best k
-records, it is enough to find the k-th lowest value, which takes a few passes over the files.
+The values lie in files of float64, one for each shard, with a row for each record and a column for
+each model. They are never sorted. To keep the best k records, it is enough to find the k-th lowest
+value, which takes a few passes over the files.
 
 A record's *position* is its index in the input, and its *rank* is its index in sorted order. Both
 count from 0. Of records with equal values, the one that comes first has the lower rank.
@@ -71,12 +72,20 @@ TAKE_ALL = Cut(highest=math.inf, last_tie=sys.maxsize, cutoff=math.inf)
 _TAKE_NONE = Cut(highest=-math.inf, last_tie=-1, cutoff=-math.inf)
 
 
+class Column(NamedTuple):
+    """Which of the files' columns holds one model's values."""
+
+    number: int = 0
+    num_columns: int = 1
+
+
 @dataclass(frozen=True)
 class Ranking:
-    """The order of those values in the files that are within the bounds."""
+    """The order of those values in a column of the files that are within the bounds."""
 
     files: Sequence[Path]
     bounds: Bounds = field(default_factory=Bounds)
+    column: Column = field(default_factory=Column)
 
     @cached_property
     def count(self) -> int:
@@ -87,8 +96,9 @@ class Ranking:
         """Yield each block of values after the position of its first. An unranked one is NaN."""
         start = 0
         # A pass has a fixed cost for each block, so the values of small files are joined.
-        for parts in batched_by_size(self._read_files(), len, _BLOCK_VALUES):
-            block = np.concatenate(parts)
+        number, num_columns = self.column
+        for parts in batched_by_size(read_files(self.files, num_columns), len, _BLOCK_VALUES):
+            block = np.concatenate([part[:, number] for part in parts])
             yield start, self.bounds.mask(block)
             start += len(block)
 
@@ -116,12 +126,6 @@ class Ranking:
         highest_shown = highest_of_text if highest == BLANK else highest
         return Cut(highest, last_tie, _short_number_between(highest_shown, next_value))
 
-    def _read_files(self) -> Iterator[Doubles]:
-        for path in self.files:
-            with path.open("rb") as file:
-                while len(values := read_values(file, _BLOCK_VALUES)):
-                    yield values
-
     def _select(self, rank: int) -> tuple[float, int]:
         """Return the value that has that rank, and how many equal values rank before it.
 
@@ -143,17 +147,26 @@ class Ranking:
         return _value_with_key(prefix), rank
 
 
-def read_values(file: BinaryIO, count: int) -> Doubles:
-    """Return the next `count` values in a file, or fewer at its end."""
-    return np.frombuffer(file.read(_VALUE_BYTES * count), np.float64)
+def read_values(file: BinaryIO, num_rows: int, num_columns: int) -> Doubles:
+    """Return the next rows of a file of values, or fewer at its end."""
+    data = file.read(_VALUE_BYTES * num_rows * num_columns)
+    return np.frombuffer(data, np.float64).reshape(-1, num_columns)
 
 
-def cuts_by_file(cuts: Sequence[Cut], files: Sequence[Path]) -> list[list[Cut]]:
+def read_files(files: Sequence[Path], num_columns: int) -> Iterator[Doubles]:
+    """Yield all the rows of some files of values, a block at a time."""
+    for path in files:
+        with path.open("rb") as file:
+            while len(values := read_values(file, _BLOCK_VALUES, num_columns)):
+                yield values
+
+
+def cuts_by_file(cuts: Sequence[Cut], files: Sequence[Path], num_columns: int) -> list[list[Cut]]:
     """Return the cuts for each file of values, with positions counted from that file's start."""
     file_cuts = []
     start = 0
     for path in files:
-        count = path.stat().st_size // _VALUE_BYTES
+        count = path.stat().st_size // (_VALUE_BYTES * num_columns)
         file_cuts.append([cut.for_shard(start, count) for cut in cuts])
         start += count
     return file_cuts

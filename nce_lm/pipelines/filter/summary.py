@@ -8,27 +8,38 @@ The options at the end would keep the same records again, and can be used to jud
 import math
 from collections.abc import Iterator, Sequence
 
+from nce_lm.base.strings import escape_unprintable
 from nce_lm.lm.scoring.filter_measures import PERPLEXITY
-from nce_lm.pipelines.filter.criteria import PROBABILITY, Criteria
+from nce_lm.pipelines.filter.criteria import Criteria
 from nce_lm.pipelines.filter.ranking import Cut
+from nce_lm.pipelines.filter.rules import Tally
 
 
 def summary_lines(
-    criteria: Criteria,
-    cuts: Sequence[Cut],
-    bucket_sizes: Sequence[int],
-    num_records: int,
-    verb: str,
+    criteria: Sequence[Criteria], cuts: Sequence[Cut], tally: Tally, is_preview: bool
 ) -> Iterator[str]:
-    """Yield a line for each bucket, if there are any, and then one that starts with `verb`."""
-    if criteria.num_buckets:
-        for number, (cut, size) in enumerate(zip(cuts, bucket_sizes, strict=True), 1):
-            yield f"Bucket {number} has {size:,} lines{_cutoff_clause(criteria, cut.cutoff)}"
-    num_kept = sum(bucket_sizes)
-    fraction = num_kept / max(num_records, 1)
-    cutoff = math.inf if criteria.keep_fraction is None else cuts[-1].cutoff
-    clause = _cutoff_clause(criteria, cutoff)
-    yield f"{verb} {num_kept:,} of {num_records:,} lines ({fraction:.1%}){clause}"
+    """Yield a line for each model if there are several, one for each bucket, and one for all."""
+    dropped, kept = ("Would drop", "Would keep") if is_preview else ("Dropped", "Kept")
+    if len(criteria) > 1:
+        num_left = tally.num_records
+        for wanted, num_dropped in zip(criteria, tally.dropped.tolist(), strict=True):
+            description = escape_unprintable(wanted.description)
+            yield f"{dropped} {num_dropped:,} of {num_left:,} lines by {description}"
+            num_left -= num_dropped
+
+    last = criteria[-1]
+    if last.num_buckets:
+        for number, (cut, size) in enumerate(zip(cuts, tally.bucket_sizes, strict=True), 1):
+            yield f"Bucket {number} has {size:,} lines{_cutoff_clause(last, cut.cutoff)}"
+    num_kept = int(tally.bucket_sizes.sum())
+    fraction = num_kept / max(tally.num_records, 1)
+    if last.keep_fraction is not None:
+        clause = _cutoff_clause(last, cuts[-1].cutoff)
+    elif last.condition is None and len(criteria) == 1:
+        clause = _cutoff_clause(last, math.inf)
+    else:
+        clause = ""
+    yield f"{kept} {num_kept:,} of {tally.num_records:,} lines ({fraction:.1%}){clause}"
 
 
 def _cutoff_clause(criteria: Criteria, cutoff: float) -> str:
@@ -39,7 +50,7 @@ def _cutoff_clause(criteria: Criteria, cutoff: float) -> str:
     options = [f"{flag} {bound!r}" for flag, bound in bounds.items() if math.isfinite(bound)]
     if not options:
         return ""
-    if criteria.by not in (PERPLEXITY, PROBABILITY):
+    if criteria.by != PERPLEXITY and not criteria.is_negated:
         options.insert(0, f"--by {criteria.by}")
     return f", with the cut-off {' '.join(options)}"
 

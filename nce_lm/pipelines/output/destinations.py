@@ -22,10 +22,10 @@ from nce_lm.pipelines.output.writers import Write, refuse_unlike_sources
 from nce_lm.pipelines.pipeline import BasePipeline
 
 # A function that takes a shard's pipeline, and yields its records' values a batch at a time.
-ComputeValues = Callable[[BasePipeline], Iterable[Doubles]]
+ComputeValues = Callable[[Any], Iterable[Doubles]]
 
 # A function that writes one shard. It takes the shard's pipeline, the shard's index, and a `Write`
-# for each output, or None for one that is not wanted. It returns how many records each output got.
+# for each output, or None for one that is not wanted. It returns the counts for its receipt.
 WriteShard = Callable[[Any, int, Sequence[Write | None]], list[int]]
 
 
@@ -36,14 +36,14 @@ class Destination(ABC):
 
     @abstractmethod
     def save_values(self, compute_values: ComputeValues) -> list[Path]:
-        """Return a file for each shard, with a float64 value for each of its records.
+        """Return a file for each shard, with the float64 values of its records.
 
         The shards can be read again afterwards, even if they came from a pipe.
         """
 
     @abstractmethod
     def write(self, write_shard: WriteShard, cuts: Sequence[object] = ()) -> list[list[int]]:
-        """Write every shard, and return for each how many records each output got.
+        """Write every shard, and return the counts of each.
 
         If the shards were ranked together, `cuts` has an entry for each, which says where the
         ranking cut it. A shard's earlier output is out of date if that entry has changed.

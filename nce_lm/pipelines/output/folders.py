@@ -56,7 +56,7 @@ Result = TypeVar("Result")
 class _Outcome(NamedTuple):
     """The result of writing one shard."""
 
-    counts: list[int]  # How many records each output got.
+    counts: list[int]  # As its receipt has them.
     was_finished_before: bool
 
 

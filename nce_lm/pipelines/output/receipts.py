@@ -49,7 +49,7 @@ class Receipt:
 
     provenance: Provenance
     source: str  # The input file's absolute path. Moving the file does not undo the work.
-    counts: list[int]  # How many records each output got.
+    counts: list[int]  # A filter's `Tally` of where the records went.
     written: list[WrittenFile]
 
     def still_holds(self, provenance: Provenance, outputs: Sequence[Path]) -> bool:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from nce_lm.base.arrays import Booleans
 from nce_lm.base.errors import NceLmError
 from nce_lm.config.schema import InputConfig
@@ -27,10 +25,9 @@ Write = Callable[[bytes], object]
 
 
 class RecordWriter:
-    """Writes records to one output, and counts them. If `write` is None, it only counts them."""
+    """Writes records to one output. If `write` is None, it does nothing."""
 
     def __init__(self, write: Write | None) -> None:
-        self.count = 0
         self._write = write
         self._first_batch: Batch | None = None
         self._parquet_writer: parquet.ParquetWriter | None = None
@@ -39,7 +36,6 @@ class RecordWriter:
 
     def add(self, batch: Batch, is_chosen: Booleans) -> None:
         """Write those of the batch's records that are chosen."""
-        self.count += int(np.count_nonzero(is_chosen))
         if self._write is None:
             return
         if isinstance(batch, InnerLines):
@@ -65,7 +61,7 @@ class RecordWriter:
             self._parquet_writer.close()
 
     def _write_header(self, batch: Batch, write: Write) -> None:
-        if isinstance(batch, CsvBatch):
+        if isinstance(batch, CsvBatch) and batch.raw_header:
             self._write_lines([batch.raw_header], batch.text_format, write)
         elif isinstance(batch, ParquetBatch):
             from nce_lm.io import parquet

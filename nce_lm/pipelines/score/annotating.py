@@ -49,10 +49,11 @@ def write_annotated_records(batches: Iterator[BatchFigures], key: str, write: Wr
     with closing(RecordWriter(write)) as writer:
         for figures in batches:
             every_record = np.ones(len(figures.is_skipped), bool)
-            writer.add(_annotate_batch(figures, key), every_record)
+            writer.add(annotate_batch(figures, key), every_record)
 
 
-def _annotate_batch(figures: BatchFigures, key: str) -> Batch:
+def annotate_batch(figures: BatchFigures, key: str) -> Batch:
+    """Return the records in their own format, with their figures added under the name `key`."""
     batch = figures.batch
     if isinstance(batch, CsvBatch | ParquetBatch):
         columns = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from nce_lm.base.arrays import Array, Booleans
 from nce_lm.base.errors import NceLmError
@@ -27,18 +28,27 @@ def add_columns(
     return _add_to_rows(batch, columns, is_empty)
 
 
+def split_line_end(line: bytes, encoding: str) -> tuple[bytes, bytes]:
+    """Return a stored line or row without its line end, and that line end."""
+    line_end = next(end for end in _encode_line_ends(encoding) if line.endswith(end))
+    return line.removesuffix(line_end), line_end
+
+
+@cache
+def _encode_line_ends(encoding: str) -> list[bytes]:
+    return [end.encode(encoding) for end in _LINE_ENDS]
+
+
 def _add_to_rows(batch: CsvBatch, columns: Mapping[str, Array], is_empty: Booleans) -> CsvBatch:
     delimiter = batch.header.delimiter.decode()
     encoding = batch.text_format.encoding
     num_columns = len(batch.header.names)
-    line_ends = [end.encode(encoding) for end in _LINE_ENDS]
     if any(name.encode(encoding, "replace").decode(encoding) != name for name in columns):
         raise NceLmError(f"--name cannot be written in {encoding}. Choose another.")
 
     def append_cells(row: bytes, num_cells: int, new_cells: list[str]) -> bytes:
         """Return a stored row with the new cells before its line end, and under their names."""
-        line_end = next(end for end in line_ends if row.endswith(end))
-        row = row.removesuffix(line_end)
+        row, line_end = split_line_end(row, encoding)
         if num_cells > num_columns:  # The row has empty cells beyond the header's.
             row = row.removesuffix((delimiter * (num_cells - num_columns)).encode(encoding))
         missing_cells = [""] * max(num_columns - num_cells, 0)
@@ -56,6 +66,8 @@ def _add_to_rows(batch: CsvBatch, columns: Mapping[str, Array], is_empty: Boolea
             new_cells = [escape_cell(str(figure), delimiter) for figure in figures]
         lines.append(append_cells(line, len(old_cells), new_cells))
 
+    if not batch.raw_header:  # The table has none.
+        return replace(batch, raw_records=lines)
     new_names = [escape_cell(name, delimiter) for name in columns]
     return replace(
         batch, raw_header=append_cells(batch.raw_header, num_columns, new_names), raw_records=lines

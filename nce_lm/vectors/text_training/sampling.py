@@ -18,7 +18,13 @@ from nce_lm.config.schema import Config
 from nce_lm.io.batches import Batch
 from nce_lm.io.cleaning import clean_string
 from nce_lm.io.documents import CleanText, Span
-from nce_lm.io.fields import find_field_keys, get_field_value, list_field_names, quote_names
+from nce_lm.io.fields import (
+    find_field_keys,
+    get_field_text,
+    get_field_value,
+    list_field_names,
+    quote_names,
+)
 from nce_lm.io.files import Source
 from nce_lm.io.other_fields import records_as_mappings
 from nce_lm.io.packed import PackedTexts
@@ -125,7 +131,7 @@ def _read_partners(
     records = records_as_mappings(batch, field)
     for number, text, record in zip(batch.line_numbers, texts, records, strict=False):
         place = f"{batch.source.name}, line {number}"
-        value = get_field_value(record, field)
+        value = get_field_text(record, field) or get_field_value(record, field)
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         is_blank_line = not text and not record

@@ -10,6 +10,7 @@ from benchmarks.sections import (
     cores,
     corpus_length,
     counting,
+    curation,
     decoding,
     defaults,
     documents,
@@ -76,6 +77,7 @@ SECTIONS = {
     "subwords": subwords,
     "embeddings": embeddings,
     "classifiers": classifiers,
+    "curation": curation,
     "gpu": gpu,
 }
 
@@ -101,4 +103,4 @@ DEFAULT_SECTIONS = [
     "junk",
 ]
 
-SECTIONS_WITHOUT_CORPUS = {"gpu", "classifiers", "embeddings"}
+SECTIONS_WITHOUT_CORPUS = {"gpu", "classifiers", "curation", "embeddings"}
