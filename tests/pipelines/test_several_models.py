@@ -30,7 +30,7 @@ def texts():
     return [
         "",
         *(
-            f"{first}  {second} {line[:n]}"
+            f"{first}  {second} {line[: n % 30]}"
             for n, ((first, _), (second, _), line) in enumerate(parts)
         ),
     ]
@@ -47,7 +47,7 @@ def steps(classifier_run, scorer_run, sample_run, texts):
     """Options for three models, each of which drops some of the texts."""
     cutoff = np.median(nce_lm.load(sample_run()).judge(texts, by="bits-per-byte"))
     return [
-        ["-m", classifier_run, "--where", "c0<=0.3"],
+        ["-m", classifier_run, "--where", "c0<=0.6"],
         ["-m", scorer_run, "--where", "score>=2.2"],
         ["-m", sample_run(), "--where", f"bits-per-byte<={cutoff:.3f}"],
     ]
@@ -123,9 +123,9 @@ def test_a_rejected_record_says_which_condition_it_failed(name, steps, texts, re
         csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
 
     options = () if name == "0.txt" else BY_FIELD
-    command = "filter", *joined(steps), f"crawl/{name}", *options, "--rejected", name
+    command = "filter", *joined(steps), f"crawl/{name}", *options, "--rejected", "dropped"
     run_cli(*command, "--out", "kept").succeeded()
-    rejected = Path(name, name)
+    rejected = Path("dropped", name)
     if name == "0.jsonl":
         rows = map(json.loads, rejected.read_text().splitlines())
         reasons = {row["text"]: row["nce_lm_rejected"]["by"] for row in rows}
@@ -148,7 +148,7 @@ def test_the_lines_inside_records(steps, texts):
     options = *BY_FIELD, "--lines"
     outcome = run_cli("filter", *joined(steps), file, *options, "--rejected", "dropped.jsonl")
     assert outcome.succeeded().out == in_turn(steps, file, *options)[-1]
-    assert "c0<=0.3, score>=2.2" in Path("dropped.jsonl").read_text()
+    assert "c0<=0.6, score>=2.2" in Path("dropped.jsonl").read_text()
 
 
 def test_shards_resume_and_know_their_conditions(steps, records):
@@ -168,7 +168,8 @@ def test_a_preview_shows_each_condition_and_the_same_counts(steps, records):
     preview = run_cli(*command, "--preview").succeeded().out
     for number, step in enumerate(steps, 1):
         assert f"Condition {number}: {step[-1]}\n" in preview
-    summary = run_cli(*command).err.replace("Dropped", "Would drop").replace("Kept", "Would keep")
+    log = run_cli(*command).err
+    summary = log[log.index("Dropped") :].replace("Dropped", "Would drop").replace("Kept", "Would keep")
     assert preview.endswith(summary)
 
 

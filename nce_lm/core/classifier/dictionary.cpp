@@ -99,13 +99,11 @@ Dictionary::Dictionary(const Alphabet* alphabet, In<u8> listed_words, In<u8> lis
 void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first,
                                  Out<i64> boundaries) const {
   constexpr i64 BLOCK_SIZE = 64;
-  const u64* bitmaps = bucket_bitmaps.data();
-  const bool keeps_all = bucket_bitmaps.empty();
-  const auto num_words = i32(fasttext_words.size());
+  const BucketRows bucket_rows = get_bucket_rows();
   WeightedRow* entries = buckets.data();
   const i64 end = len(buckets);
-  for (i64 index = first; index < end && !keeps_all; ++index) {
-    prefetch(&bitmaps[entries[index].row >> 5]);
+  for (i64 index = first; index < end; ++index) {
+    bucket_rows.prefetch_bucket(entries[index].row);
   }
 
   // No processor could predict which entries stay. So a block's are first gathered as bits.
@@ -115,21 +113,14 @@ void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first,
     u64 kept = 0;
     for (i64 index = min(block + BLOCK_SIZE, end) - 1; index >= block; --index) {
       const auto [bucket, weight] = entries[index];
-      const u64 has_row = keeps_all ? 1 : bitmaps[bucket >> 5] >> (bucket & 31);
-      kept = 2 * kept + (has_row & u64{std::bit_cast<u32>(weight) != 0});
+      kept = 2 * kept + (u64{bucket_rows.has_row(bucket)} & u64{std::bit_cast<u32>(weight) != 0});
     }
     for (; boundary != boundaries.end() && *boundary <= block + BLOCK_SIZE; ++boundary) {
       *boundary = num_kept + std::popcount(kept << (block + BLOCK_SIZE - *boundary));
     }
     for (; kept != 0; kept &= kept - 1) {
       const auto [bucket, weight] = entries[block + std::countr_zero(kept)];
-      i32 row = num_words + bucket;
-      if (!keeps_all) {
-        // It is its bitmap's first row, plus the number of bits that are set below its own.
-        const u64 bitmap = bitmaps[bucket >> 5];
-        row = i32(bitmap >> 32) + std::popcount(bitmap & ((u64{1} << (bucket & 31)) - 1));
-      }
-      entries[num_kept++] = {row, weight};
+      entries[num_kept++] = {bucket_rows.get_row(bucket), weight};
     }
   }
   buckets.resize(num_kept);
@@ -189,7 +180,8 @@ void Dictionary::replace_by_rows(vector<WeightedRow>& buckets, i64 first,
 void Dictionary::measure_known_part(u64 hash, i64 num_buckets, i64 num_found,
                                     WordFacts& facts) const {
   const float fraction = float(num_found) / float(num_buckets);
-  const float known_part = max(float(has_row(word_bucket(hash))), fraction * fraction);
+  const float known_part =
+      max(float(get_bucket_rows().has_row(word_bucket(hash))), fraction * fraction);
   facts.known_characters = facts.num_characters * known_part;
 }
 

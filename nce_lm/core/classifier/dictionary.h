@@ -10,6 +10,35 @@ namespace NCE_ISA {
 
 constexpr Text FASTTEXT_END = "</s>";
 
+// Finds a bucket's row. Loops keep a copy of this, which the compiler can hold in registers.
+struct BucketRows {
+  // Each entry covers 32 buckets. Its low half has a bit for each that has a row, and its high half
+  // is the row of the first of those. It is null if every bucket has a row.
+  const u64* bitmaps;
+  u32 num_buckets;
+  i32 first_row;
+
+  // `bucket` may also be `num_buckets`, which has none.
+  bool has_row(u32 bucket) const {
+    if (bitmaps == nullptr) {
+      return bucket < num_buckets;
+    }
+    return ((u32(bitmaps[bucket >> 5]) >> (bucket & 31)) & 1) != 0;
+  }
+  i32 get_row(u32 bucket) const {
+    if (bitmaps == nullptr) {
+      return first_row + i32(bucket);
+    }
+    const u64 bitmap = bitmaps[bucket >> 5];
+    return i32(bitmap >> 32) + std::popcount(bitmap & ((u64{1} << (bucket & 31)) - 1));
+  }
+  void prefetch_bucket(u32 bucket) const {
+    if (bitmaps != nullptr) {
+      prefetch(&bitmaps[bucket >> 5]);
+    }
+  }
+};
+
 // Knows which features have rows. It is only read, so threads share it.
 class Dictionary {
  public:
@@ -30,8 +59,9 @@ class Dictionary {
   Dictionary(const Alphabet* alphabet, In<u8> fasttext_words, In<u8> fasttext_labels,
              In<i32> kept_buckets, bool keeps_all, const Settings& settings);
 
-  bool has_row(i32 bucket) const {
-    return bucket_bitmaps.empty() || ((bucket_bitmaps[bucket >> 5] >> (bucket & 31)) & 1) != 0;
+  BucketRows get_bucket_rows() const {
+    const u64* bitmaps = bucket_bitmaps.empty() ? nullptr : bucket_bitmaps.data();
+    return {bitmaps, u32(settings.num_buckets), i32(fasttext_words.size())};
   }
   // Replaces each bucket from `first` on by its row, or removes it if it has no row or no weight.
   // Any `boundaries` are rising offsets after `first`, which are moved with the entries.
@@ -64,10 +94,8 @@ class Dictionary {
   WordTable fasttext_words;  // Their rows come first.
 
  private:
-  WordTable unprefixed_labels;  // those of a model that was trained with another prefix
-  // Each entry covers 32 buckets. Its low half has a bit for each that has a row, and its high half
-  // is the row of the first of those. The vector is empty if all the buckets are kept.
-  HugePageVector<u64> bucket_bitmaps;
+  WordTable unprefixed_labels;         // those of a model that was trained with another prefix
+  HugePageVector<u64> bucket_bitmaps;  // as `BucketRows` has them
 };
 
 // Reads one text at a time, in batches of a few hundred features. It belongs to one thread.

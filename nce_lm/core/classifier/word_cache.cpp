@@ -20,9 +20,7 @@ WordCache::WordCache(const Dictionary& dictionary, const InputTable& table, i64 
       sums{sum_storage.data(), padded(dim)},
       word_entries(FeatureReader::MAX_BATCH_WORDS),
       new_words(FeatureReader::MAX_BATCH_WORDS),
-      row_offsets(FeatureReader::MAX_BATCH_WORDS + 1),
-      fasttext_ngrams(dictionary.settings.min_ngram, dictionary.settings.max_ngram,
-                      dictionary.settings.num_buckets) {}
+      row_offsets(FeatureReader::MAX_BATCH_WORDS + 1) {}
 
 void WordCache::prefetch_words(In<Word> words) const {
   for (const Word& word : words) {
@@ -36,11 +34,10 @@ void WordCache::add_words(In<Word> words, float* to, Totals& totals) {
   require(len(words) <= FeatureReader::MAX_BATCH_WORDS);
   find_entries(words);
   if (dictionary.alphabet == nullptr) {
-    list_fasttext_rows_of_new_words(words);
+    spell_new_words_as_fasttext(words);
   } else {
-    list_rows_of_new_words(words);
+    spell_new_words(words);
   }
-  sum_new_words();
 
   const In<WeightedRow> found = In<WeightedRow>(word_entries).first(words.size());
   for (i64 column = 0; column < dim; column += LANES) {
@@ -74,7 +71,23 @@ void WordCache::find_entries(In<Word> words) {
   }
 }
 
-void WordCache::list_rows_of_new_words(In<Word> words) {
+template <class GetRows> void WordCache::sum_new_words(GetRows get_rows) {
+  std::visit(
+      [&](const auto& input_table) {
+        for (i64 i = 0; i < num_new; ++i) {
+          input_table.prefetch_weighted_rows(get_rows(i));
+        }
+        for (i64 i = 0; i < num_new; ++i) {
+          float* sum = sums[num_slots + i];
+          fill(sum, dim);
+          input_table.add_loaded_rows(get_rows(i), sum);
+        }
+      },
+      table);
+}
+
+// This and the next function fill in the new words' entries and sums.
+void WordCache::spell_new_words(In<Word> words) {
   rows.clear();
   for (i64 i = 0; i < num_new; ++i) {
     const Word& word = words[new_words[i]];
@@ -88,60 +101,24 @@ void WordCache::list_rows_of_new_words(In<Word> words) {
     dictionary.measure_known_part(entry.hash, bucket_offsets[i + 1] - bucket_offsets[i],
                                   row_offsets[i + 1] - row_offsets[i], entry.facts);
   }
+  sum_new_words([&](i64 i) {
+    return In<WeightedRow>(rows).subspan(row_offsets[i], row_offsets[i + 1] - row_offsets[i]);
+  });
 }
 
-// A word's own row, if it has one, is not listed with the others, but in `whole_word_rows`.
-void WordCache::list_fasttext_rows_of_new_words(In<Word> words) {
-  const bool has_ngrams =
-      dictionary.settings.max_ngram >= max<i64>(dictionary.settings.min_ngram, 1);
-  const Out<i64> ends = Out<i64>(row_offsets).subspan(1, num_new);
-  hashed_words.resize(num_new);
-  fasttext_ngrams.clear();
+void WordCache::spell_new_words_as_fasttext(In<Word> words) {
+  if (num_new == 0) {
+    return;
+  }
+  fasttext_speller.clear();
   for (i64 i = 0; i < num_new; ++i) {
-    // A `FeatureReader` has left room after the word.
-    const Text word = words[new_words[i]].spelling;
-    hashed_words[i] = HashedWord({reinterpret_cast<const u8*>(word.data()), word.size()});
-    dictionary.fasttext_words.prefetch_slot(hashed_words[i]);
-    if (has_ngrams) {
-      fasttext_ngrams.add_word(word);
-    }
+    fasttext_speller.add_word(words[new_words[i]].spelling);
   }
-  if (has_ngrams) {
-    fasttext_ngrams.list_buckets(rows, ends);
-    // The end of a text has no n-grams, and is always the last word.
-    if (num_new > 0 && hashed_words.back().text() == FASTTEXT_END) {
-      std::fill(rows.begin() + row_offsets[num_new - 1], rows.end(), WeightedRow{});
-    }
-    dictionary.replace_by_rows(rows, 0, ends);
-  }
-  whole_word_rows.resize(num_new);
+  fasttext_speller.find_rows();
   for (i64 i = 0; i < num_new; ++i) {
-    const i64 row = dictionary.fasttext_words.find(hashed_words[i]);
-    whole_word_rows[i] = i32(row);
-    const i64 num_rows = row_offsets[i + 1] - row_offsets[i] + i64{row != NONE};
-    entries[num_slots + i].facts = {.num_features = float(num_rows)};
+    entries[num_slots + i].facts.num_features = float(len(fasttext_speller.get_rows(i)));
   }
-}
-
-void WordCache::sum_new_words() {
-  std::visit(
-      [&](const auto& input_table) {
-        const In<WeightedRow> all_rows = rows;
-        input_table.prefetch_weighted_rows(all_rows);
-        for (i64 i = 0; i < num_new; ++i) {
-          float* sum = sums[num_slots + i];
-          fill(sum, dim);
-          const i64 num_rows = row_offsets[i + 1] - row_offsets[i];
-          input_table.add_loaded_rows(all_rows.subspan(row_offsets[i], num_rows), sum);
-        }
-        for (i64 i = 0; i < len(whole_word_rows); ++i) {
-          if (whole_word_rows[i] != NONE) {
-            const WeightedRow row{whole_word_rows[i], 1};
-            input_table.add_loaded_rows({&row, 1}, sums[num_slots + i]);
-          }
-        }
-      },
-      table);
+  sum_new_words([&](i64 i) { return fasttext_speller.get_rows(i); });
 }
 
 void WordCache::keep_new_words() {

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "classifier/dictionary.h"
-#include "classifier/fasttext_ngrams.h"
+#include "classifier/fasttext_speller.h"
 #include "simd/matrix.h"
 #include "tables/embedding_table.h"
 #include "tables/product_table.h"
@@ -44,9 +44,9 @@ class WordCache {
 
   i64 find_slot(u64 hash) const { return i64(hash >> 32) & (num_slots - 1); }
   void find_entries(In<Word> words);
-  void list_rows_of_new_words(In<Word> words);
-  void list_fasttext_rows_of_new_words(In<Word> words);
-  void sum_new_words();
+  void spell_new_words(In<Word> words);
+  void spell_new_words_as_fasttext(In<Word> words);
+  template <class GetRows> void sum_new_words(GetRows get_rows);
   void keep_new_words();
 
   const Dictionary& dictionary;
@@ -65,11 +65,7 @@ class WordCache {
   vector<WeightedRow> rows;
   vector<i64> row_offsets;
   vector<i64> bucket_offsets;  // The same, before the buckets without rows were removed.
-
-  // Only for fastText's models.
-  FastTextNgrams fasttext_ngrams;
-  vector<HashedWord> hashed_words;
-  vector<i32> whole_word_rows;
+  FastTextSpeller fasttext_speller{dictionary};
 };
 
 }  // namespace NCE_ISA
