@@ -169,7 +169,9 @@ def test_a_preview_shows_each_condition_and_the_same_counts(steps, records):
     for number, step in enumerate(steps, 1):
         assert f"Condition {number}: {step[-1]}\n" in preview
     log = run_cli(*command).err
-    summary = log[log.index("Dropped") :].replace("Dropped", "Would drop").replace("Kept", "Would keep")
+    summary = (
+        log[log.index("Dropped") :].replace("Dropped", "Would drop").replace("Kept", "Would keep")
+    )
     assert preview.endswith(summary)
 
 

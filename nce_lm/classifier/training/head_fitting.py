@@ -23,6 +23,7 @@ from nce_lm.classifier.weights import Weights
 from nce_lm.io.packed import PackedTexts
 
 _PENALTY = 0.02  # Times half of the vectors' squared norm, against the sum of the texts' losses.
+_SCORER_PENALTY = 1.0  # Ratings are far noisier than labels.
 _MAX_ITERATIONS = 60
 _BIAS_INPUT = 0.25  # Of about the size of the largest inputs, which suits the search.
 # These bound the examples that the head is fitted to, for the sake of memory and time.
@@ -31,6 +32,10 @@ _MAX_SCORES = 1 << 23
 _MIN_EXAMPLES = 1000
 # It pulls the two weights towards their defaults, as firmly as a few held-out examples would.
 _WEIGHT_PRIOR = 4.0
+# Embeddings fit their own training texts best, so those texts flatter the head even if they are
+# held out here. On new sentences of `emobank`, the plain mean of the two parts did better than the
+# fitted weights. So a scorer takes only this much of those, and the rest of that mean.
+_FITTED_SHARE = 0.3
 _MIN_SAVING = 0.02  # A head that saves less of the loss knows nothing of the labels.
 # As `secrets.py` has marked them.
 _MARKED_SECRET = re.compile(rb"\xff[^\xff]*\xff")
@@ -76,6 +81,8 @@ def blend_trial(trial: Trial, data: TrainingSet) -> tuple[Trial, Blend]:
     score_loss = _make_score_loss(own.truths, is_one_vs_all)
     if _is_informative(by_heads.scores, score_loss):
         blend = _fit_blend(np.stack([own.scores, by_heads.scores]), score_loss)
+        if data.examples.scale:
+            blend = Blend(*(_FITTED_SHARE * weight + (1 - _FITTED_SHARE) / 2 for weight in blend))
         blended = calibrate_and_measure(trial.plan, blend_folds(blend))
         if blended.cost < trial.cost:
             return blended, blend
@@ -110,11 +117,12 @@ def _fit_head(data: TrainingSet, sample: Sample, is_one_vs_all: bool) -> Embeddi
     mean = inputs.mean(0)
     inputs = np.column_stack([inputs - mean, np.full(len(inputs), _BIAS_INPUT, np.float32)])
     score_loss = _make_score_loss(truths, is_one_vs_all)
+    strength = _SCORER_PENALTY if examples.scale else _PENALTY
 
     def loss_and_gradient(parameters: Array) -> tuple[float, Array]:
         loss, score_gradients = score_loss(inputs @ parameters.T)
-        penalty = _PENALTY * float(np.vdot(parameters, parameters)) / 2
-        return loss + penalty, score_gradients.T @ inputs + _PENALTY * parameters
+        penalty = strength * float(np.vdot(parameters, parameters)) / 2
+        return loss + penalty, score_gradients.T @ inputs + strength * parameters
 
     start = np.zeros((num_labels, inputs.shape[1]), np.float32)
     parameters = minimise(loss_and_gradient, start, _MAX_ITERATIONS)

@@ -26,6 +26,10 @@ from nce_lm.config.schema import Config
 _MIN_SAVING = 0.02
 # Words alone are far quicker than words with n-grams, so they win even if they are a little worse.
 _MIN_SAVING_OF_WORDS_ALONE = -2 * _MIN_SAVING
+# A scorer of documents is meant for whole crawls, which words alone read twice as fast. Its few
+# held-out documents also favour more features by chance, by up to a tenth of the cost.
+_MIN_SAVING_FOR_CRAWLS = -0.12
+_DOCUMENT_BYTES = 1000  # Texts of this mean size are documents.
 # More epochs take long on a text that is not small, so there they must pay well.
 _MIN_SAVING_OF_SLOW_EPOCHS = 5 * _MIN_SAVING
 _MORE_EPOCHS_FACTOR = 3
@@ -69,9 +73,10 @@ class Tuner:
 
     def find_best_trial(self, may_change_objective: bool) -> Trial:
         """Run the rounds of trials, and return the winner."""
+        examples = self._data.examples
         with progress_task("Tuning", _NUM_STAGES) as update:
             words_alone = self._change(
-                self._first_plan, "classifier.characters", "0", _MIN_SAVING_OF_WORDS_ALONE
+                self._first_plan, "classifier.characters", "0", self._min_saving_of_fewer_features()
             )
             best = self._run_round(None, [_Candidate(self._first_plan, 0.0), *words_alone])
             if may_change_objective:
@@ -84,11 +89,16 @@ class Tuner:
                 best = self._run_round(best, self._scale_rate(best.plan, 1 / 3, 1 / 10))
             update(2)
 
-            # A scorer is meant for whole crawls, and pairs take half of its time.
-            min_saving = _MIN_SAVING_OF_WORDS_ALONE if self._data.examples.scale else _MIN_SAVING
+            min_saving = self._min_saving_of_fewer_features() if examples.scale else _MIN_SAVING
             without_pairs = self._change(best.plan, "classifier.pairs", False, min_saving)
             more_epochs = self._add_epochs(best.plan, _learning_rate(best.plan) > first_rate)
             return self._run_round(best, without_pairs + more_epochs)
+
+    def _min_saving_of_fewer_features(self) -> float:
+        examples = self._data.examples
+        if examples.scale and examples.training_bytes > _DOCUMENT_BYTES * examples.num_training:
+            return _MIN_SAVING_FOR_CRAWLS
+        return _MIN_SAVING_OF_WORDS_ALONE
 
     def _change(
         self, plan: Config, key: str, value: object, min_saving: float = _MIN_SAVING

@@ -9,6 +9,14 @@ constexpr Text WORD_START_MARK = "▁";
 constexpr i64 MAX_WORD_PIECE_CHARACTERS = 100;  // A longer word is unknown.
 constexpr double UNKNOWN_PENALTY = 10;          // below the least likely token
 
+constexpr i64 PREFETCHED_PREFIXES = 8;
+
+// Returns the two texts joined in `buffer`, with as many bytes after them as a `HashedWord` reads.
+Text join_padded(Text first, Text second, std::string& buffer) {
+  buffer.assign(first).append(second).append(HashedWord::MIN_READABLE_BYTES, ' ');
+  return Text(buffer).substr(0, first.size() + second.size());
+}
+
 i64 end_of_character(Text text, i64 start) {
   i64 end = start + 1;
   while (end < len(text) && is_continuation_byte(text[end])) {
@@ -43,12 +51,18 @@ SubwordModel::SubwordModel(In<Text> tokens, In<double> token_log_probs, i32 unk_
 }
 
 // Calls `visit(size, id)` for each token of over `min_size` bytes that the text starts with, from
-// the shortest to the longest.
+// the shortest to the longest. The text must come from `join_padded`.
 template <class Visit>
 void SubwordModel::for_each_token_at(Text text, i64 min_size, Visit visit) const {
+  const auto hash_prefix = [&](i64 size) {
+    return HashedWord({reinterpret_cast<const u8*>(text.data()), size_t(size)});
+  };
+  for (i64 size = min_size + 1; size <= min(len(text), min_size + PREFETCHED_PREFIXES); ++size) {
+    prefixes.prefetch_slot(hash_prefix(size));
+  }
   for (i64 size = min_size; size < len(text);) {
     size = end_of_character(text, size);
-    const i64 prefix = prefixes.find(text.substr(0, size));
+    const i64 prefix = prefixes.find(hash_prefix(size));
     if (prefix == NONE) {
       return;
     }
@@ -80,10 +94,9 @@ void SubwordModel::append_word_pieces(Text word, std::string& spelling, vector<i
   }
   const i64 num_earlier_ids = len(ids);
   for (Text mark; !word.empty(); mark = CONTINUATION_MARK) {
-    spelling.assign(mark).append(word);
     i64 longest_size = 0;
     i32 longest_id = NONE;
-    for_each_token_at(spelling, len(mark), [&](i64 size, i32 id) {
+    for_each_token_at(join_padded(mark, word, spelling), len(mark), [&](i64 size, i32 id) {
       longest_size = size;
       longest_id = id;
     });
@@ -100,7 +113,7 @@ void SubwordModel::append_word_pieces(Text word, std::string& spelling, vector<i
 // Finds the subwords with the highest total log-probability. Unknown characters in a row give one
 // unknown token.
 void SubwordModel::append_likeliest(Text word, Workspace& workspace, vector<i32>& ids) const {
-  const Text text = workspace.spelling.assign(WORD_START_MARK).append(word);
+  const Text text = join_padded(WORD_START_MARK, word, workspace.spelling);
   vector<Path>& paths = workspace.paths;
   paths.assign(text.size() + 1, {.log_prob = 0, .last_start = NONE, .last_id = NONE});
   for (i64 start = 0; start < len(text);) {

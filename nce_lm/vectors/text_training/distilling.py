@@ -27,7 +27,8 @@ _VOCABULARY_TIME_FRACTION = 0.35
 _BATCHES_PER_THREAD = 12
 
 # These were tuned on held-out texts of `banking77` and `stsb`, and half of the queries of
-# `cranfield`.
+# `cranfield`. Having the teacher also read parts of the texts, or texts with some tokens swapped,
+# doubled the time and gained under 0.005 on the first two.
 _REMOVED_MEAN = 0.8  # The teacher's vectors lose this much of their mean, which says nothing.
 _SMOOTHING = 1e-3  # A token of this frequency starts with half the length of a rare one.
 _MAP_PRIOR = 30.0  # The linear map stays near the identity, as if so many texts had said so.

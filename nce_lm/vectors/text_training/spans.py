@@ -23,6 +23,7 @@ _DOCUMENT_TOKENS = 96
 # A document has only this fraction of its query's tokens, so they must be matched by topic too.
 _SHARED_FRACTION = 0.5
 _RARITY_POWER = 1.25  # A row's length starts as its inverse document frequency, to this power.
+_MEANING_WEIGHT = 0.5  # Against the direction that comes from a token's spelling.
 
 _NGRAM_LENGTHS = range(4, 6)
 _RANDOM_ROWS = 1 << 14
@@ -40,7 +41,7 @@ def initial_table(
     """Return a row for each token, which is longer the rarer the token is.
 
     Its direction is the sum of random ones for its character n-grams, so that tokens which are
-    spelt alike start near each other. Any `meanings`, such as word vectors, weigh as much again.
+    spelt alike start near each other. Any `meanings`, such as word vectors, are added to that.
     """
     random_rows = random.standard_normal((_RANDOM_ROWS, dim), np.float32)
     table = np.empty((len(spellings), dim), np.float32)
@@ -48,7 +49,7 @@ def initial_table(
         block = slice(first, first + _TOKENS_AT_ONCE)
         table[block] = unit_rows(_hash_spellings(spellings[block]).sums(random_rows))
         if meanings is not None:
-            table[block] = unit_rows(table[block] + unit_rows(meanings[block]))
+            table[block] = unit_rows(table[block] + _MEANING_WEIGHT * unit_rows(meanings[block]))
     inverse_frequencies = np.log((2 + num_texts) / (1 + num_texts_with_row))
     table *= (inverse_frequencies**_RARITY_POWER)[:, None]
     table /= row_norms(table).mean()
