@@ -73,7 +73,7 @@ def _describe(description: "Description") -> list[str]:
         return [f"It is a table of tokens, with {stored.config.model.dim} dimensions."]
     if stored.kind is CLASSIFIER:
         model = describe_classifier(stored.config, facts["labels"], facts.get("score_range"))
-        return [f"The model has {model}. It was trained on {facts['examples']:,} examples."]
+        return [f"- Model: {model}\n- Trained on: {facts['examples']:,} examples"]
     model, loss = describe_model_and_loss(stored.config, stored.kind, facts.get("parameters", 0))
     lines = [
         f"- Model: {model}",
