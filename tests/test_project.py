@@ -73,7 +73,7 @@ def test_slow_and_optional_libraries_stay_where_they_belong(part):
             assert "torch" not in libraries, path
         if part != "cli":
             assert not libraries & {"typer", "rich"}, path
-        if path.stem not in ("charts", "board"):
+        if path.stem not in ("charts", "chart_scales", "board"):
             assert not libraries & {"matplotlib", "tensorboard"}, path
 
 

@@ -11,6 +11,7 @@ module has a further function that both of them use. Those functions are not pub
     embedding.py      embedding and searching the records of files
     exporting.py      writing a language model or a classifier as one file
     runs.py           describing, mixing and plotting stored models
+    comparing.py      the settings and the figures of several runs, side by side
 
 Those are built on:
 

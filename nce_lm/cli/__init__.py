@@ -12,6 +12,8 @@
     progress.py    progress bars, or progress as lines in a log
     output.py      results, on standard output
     tables.py      tables of figures
+    comparison.py  the table and the notes of `compare`
+    grid.py        fits a table with a row for each run to the terminal
     cards.py       the model card of `info --card`
     conditions.py  which model each of a filter's conditions belongs to
     streams.py     what the commands that read a stream of records share

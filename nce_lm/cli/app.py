@@ -27,6 +27,7 @@ _COMMAND_MODULES = {
     "export": "export",
     "interpolate": "interpolate",
     "info": "info",
+    "compare": "compare",
     "plot": "plot",
     "check": "check",
 }

@@ -33,4 +33,6 @@ What the user sees:
     reporting.py        the opening summary, the metrics, the progress line and the report
     board.py            the metrics again, for TensorBoard
     charts.py           draws the metrics, for `nce-lm plot`
+    chart_scales.py     chooses the charts' axes, so that no one run hides the others
+    comparison/         how several runs differ, and which of their figures can be compared
 """

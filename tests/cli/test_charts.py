@@ -1,15 +1,17 @@
 """Learning curves and TensorBoard's events show what metrics.jsonl holds."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import SAMPLE, SMALL_VECTORS, metrics_of, run_cli, stopping_after, write
+from helpers import SAMPLE, SMALL_VECTORS, STORED, metrics_of, run_cli, stopping_after, write
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nce_lm.storage.run_folder import RunFolder
 from nce_lm.training.charts import draw_curves
 
 
@@ -17,15 +19,70 @@ def texts_in(svg):
     return [element.text for element in ElementTree.parse(svg).findall(".//{*}text")]
 
 
+def panels_of(*runs, title="", against="seconds"):
+    figure = draw_curves([RunFolder(Path(run)) for run in runs], against)
+    return [axes for axes in figure.axes if axes.get_title().startswith(title)]
+
+
+def labels_in(panels):
+    return [[line.get_label() for line in axes.lines] for axes in panels]
+
+
+def scaled_copy(run, name, **factors):
+    """Copy a run, and multiply some of its metrics."""
+    shutil.copytree(run, name)
+    lines = []
+    for row in metrics_of(run):
+        lines.append(json.dumps({key: row[key] * factors.get(key, 1) for key in row}) + "\n")
+    write("".join(lines), f"{name}/metrics.jsonl")
+    return name
+
+
 @pytest.mark.parametrize("against", ["seconds", "tokens"])
 def test_the_curves_are_the_metrics(against, trained, vector_run):
-    runs = {"model": metrics_of(trained), "vectors": metrics_of(vector_run())}
-    panels = draw_curves(runs, against).axes
-    for axes, key in zip(panels, ("valid_perplexity", "loss", "log_z_mean"), strict=True):
-        for line, rows in zip(axes.lines, runs.values(), strict=True):
-            points = [[row[against], row[key]] for row in rows if key in row]
-            assert line.get_xydata().tolist() == points
-    assert len(draw_curves({"vectors": runs["vectors"]}, against).axes) == 1
+    panels = panels_of(trained, vector_run(), against=against)
+    expected = [(trained, key) for key in ("valid_perplexity", "log_z_mean", "loss")]
+    for axes, (run, key) in zip(panels, [*expected, (vector_run(), "loss")], strict=True):
+        (line,) = axes.lines
+        points = [[row[against], row[key]] for row in metrics_of(run) if key in row]
+        assert line.get_xydata().tolist() == points
+    assert len(panels_of(vector_run())) == 1
+
+
+def test_only_losses_that_can_be_compared_share_an_axis(sample_run):
+    runs = sample_run(), sample_run("--noise", "uniform"), sample_run("--seed", 1)
+    unigram, uniform = "noise=unigram, seed=0", "noise=uniform, seed=0"
+    other_seed = "noise=unigram, seed=1"
+    assert labels_in(panels_of(*runs, title="Held-out")) == [[unigram, uniform, other_seed]]
+    losses = panels_of(*runs, title="Training loss")
+    assert labels_in(losses) == [[unigram, other_seed], [uniform]]
+    assert losses[1].get_title() == "Training loss\nnoise=uniform"
+
+
+def test_perplexities_of_different_tokens_get_separate_panels():
+    panels = panels_of(STORED / "v1-words", STORED / "v1-bpe-stream", title="Held-out")
+    assert len(panels) == 2
+    assert "tokenizer" in panels[0].get_title()
+
+
+def test_a_run_that_is_far_worse_or_slower_does_not_hide_the_others(trained):
+    diverged = scaled_copy(trained, "diverged", valid_perplexity=1e200, log_z_mean=1e6)
+    slow = scaled_copy(trained, "slow", seconds=100)
+    (alone,) = panels_of(trained, title="Held-out")
+    perplexity, log_z, _ = panels_of(trained, diverged, slow)
+    assert perplexity.get_ylim() == alone.get_ylim()
+    assert [note.get_text().partition(":")[0] for note in perplexity.texts] == ["↑ diverged"]
+    assert (alone.get_xscale(), perplexity.get_xscale()) == ("linear", "log")
+    assert log_z.get_yscale() == "symlog"
+    run_cli("plot", trained, diverged, slow, "--out", "x.svg").succeeded()
+    assert not [text for text in texts_in("x.svg") if "mathdefault" in (text or "")]
+
+
+def test_every_stored_format_is_drawn():
+    runs = sorted(metrics.parent for metrics in STORED.glob("*/metrics.jsonl"))
+    run_cli("plot", *runs, "--out", "x.svg").succeeded()
+    assert "Held-out perplexity (estimated)" in texts_in("x.svg")
+    run_cli("plot", STORED / "classifier-v6").refused(1, "no metrics", "nce-lm compare")
 
 
 def test_a_bare_plot_draws_the_latest_run_though_it_is_unfinished(trained):

@@ -2,9 +2,10 @@
 
 import math
 import textwrap
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from nce_lm.base import units
 from nce_lm.base.errors import ConfigError
@@ -24,6 +25,7 @@ from nce_lm.config.descriptions import (
 )
 from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, MIXTURE, TEXT_EMBEDDINGS, Kind
 from nce_lm.config.schema import Config
+from nce_lm.storage.locating import locate_model
 
 if TYPE_CHECKING:
     from nce_lm.api.runs import Description
@@ -36,6 +38,10 @@ _MIN_SHOWN_REPEATS = 0.005  # A smaller fraction of repeated text would be shown
 @command("--device --threads")
 def info(
     call: Call,
+    run: Annotated[
+        Path | None,
+        Argument(parser=options.path, help="The model, in place of -m."),
+    ] = None,
     model: options.Model = None,
     verify: Annotated[bool, Option("--verify", help="Check every byte of it.")] = False,
     card: Annotated[bool, Option("--card", help="Print a model card, in Markdown.")] = False,
@@ -44,12 +50,16 @@ def info(
     """Show what a model is and how well it does.
 
     \b
-      nce-lm info -m runs/news
+      nce-lm info runs/news
     """
     from nce_lm.api.runs import describe_model
 
     if card and json:
         raise ConfigError("--card prints Markdown, and --json prints JSON. Give only one.")
+    if run and model:
+        raise ConfigError("the model is named both as an argument and by -m. Give only one.")
+    if run:
+        model = locate_model(run)
     description = describe_model(model, call.config.runtime, verify)
     text = make_card(description) if card else "\n\n".join(_paragraphs(description))
     print_result(description.facts, json, text)

@@ -12,9 +12,9 @@ from nce_lm.cli.command import Call, command
 @command()
 def plot(
     call: Call,
-    runs: Annotated[
+    run: Annotated[
         list[Path] | None,
-        Argument(metavar="[RUN]...", parser=options.path, help="Default: the latest run."),
+        Argument(parser=options.path, help="Default: the latest run."),
     ] = None,
     out: Annotated[
         Path, Option(metavar="FILE", parser=options.path, help="A .png or an .svg.")
@@ -26,9 +26,12 @@ def plot(
 ) -> None:
     """Draw learning curves, even of a run in progress.
 
+    Curves are labelled by the settings that differ. Losses or perplexities that cannot be compared
+    get separate panels.
+
     \b
-      nce-lm plot runs/small runs/large --x tokens --out curves.svg
+      nce-lm plot runs/unigram runs/uniform --x tokens --out curves.svg
     """
     from nce_lm.api.runs import plot_curves
 
-    plot_curves(runs or (), x_axis or "seconds", out, overwrite)
+    plot_curves(run or (), x_axis or "seconds", out, overwrite)
