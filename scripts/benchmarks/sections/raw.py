@@ -4,16 +4,18 @@ That peer is CCNet's recipe. We give no option but `--time` and `--config`: the 
 each of --times, and `fast` gets half of the peer's time. The first default model and `fast` are
 exported, and timed as they score JSON Lines on one core. --peers adds other sizes of the peer.
 The start of --unseen shows what the default model gains from its memory in another domain.
+The two exports and the peer are also drawn, as quality against speed.
 """
 
 import json
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import pictures
 from benchmarks.commands import NCE_LM, Command, join_words, run_for_json, time_command
 from benchmarks.harness import EARLIER_PREFIX, Bench, parse_time_limit
 from benchmarks.peers import ccnet, gigatoken
@@ -29,7 +31,9 @@ TITLE = "raw text with no options, beside sentencepiece and then KenLM, as CCNet
 
 _DEFAULT_TIME_LIMITS = ("1x", "0.2x")
 _SCORED_BYTES = 12_000_000
-_OUR_REPEATS = 3  # in each round, since `fast` is done in about the time of its start-up
+# By model: its timings in each round. `fast` is done in about the time of its start-up.
+_OUR_REPEATS = {"default": 1, "fast": 3}
+_NAMES_IN_PICTURE = {"default": "nce-lm", "fast": "nce-lm --config fast"}
 _MAX_TOKENISED_CHARACTERS = 100_000_000
 _EVALUATED_CHARACTERS = 500_000  # of --unseen
 
@@ -47,13 +51,14 @@ def run(bench: Bench) -> None:
     show("the peer", peer.describe())
 
     first_limit, *other_limits = bench.time_limits or _DEFAULT_TIME_LIMITS
-    exported_files = {
+    exports = {
         "default": _export(bench, peer, _train(bench, peer, first_limit)),
         "fast": _export(bench, peer, _train(bench, peer, "0.5x", "--config", "fast")),
     }
-    _show_gain_from_memory(bench, exported_files["default"])
-    _compare_scoring_speeds(bench, peer, exported_files)
-    _show_tokenizer_speed(bench, exported_files["fast"])
+    _show_gain_from_memory(bench, exports["default"].path)
+    speeds = _compare_scoring_speeds(bench, peer, exports)
+    _draw(bench, peer, exports, speeds)
+    _show_tokenizer_speed(bench, exports["fast"].path)
     peer.delete_binary()
     for limit in other_limits:
         _train(bench, peer, limit)
@@ -81,18 +86,23 @@ def _train(bench: Bench, peer: CcNet, limit: str, *options: str) -> StoredModel:
     return model
 
 
-def _export(bench: Bench, peer: CcNet, trained: StoredModel) -> Path:
-    """Export a run, show the result with the time of both steps, and return the file."""
+def _export(bench: Bench, peer: CcNet, trained: StoredModel) -> StoredModel:
+    """Export a run, and show the result with the time of both steps."""
     file = trained.path.with_suffix(".ncelm")
     export_seconds = time_command([*NCE_LM, "export", "-m", trained.path, "--out", file])
     exported = StoredModel(file, trained.seconds + export_seconds)
     show("  exported", f"{_evaluate(bench, peer, exported)}, {file.stat().st_size / 1e6:,.0f} MB")
-    return file
+    return exported
+
+
+@cache
+def _measure_bits_per_byte(model: Path, text: Path, *options: str) -> float:
+    return run_for_json([*NCE_LM, "eval", "-m", model, text, *options])["bits_per_byte"]
 
 
 def _evaluate(bench: Bench, peer: CcNet, model: StoredModel) -> str:
     """Describe a model's bits per byte on the test text, relative to the peer's, and its time."""
-    bits_per_byte = run_for_json([*NCE_LM, "eval", "-m", model.path, bench.test])["bits_per_byte"]
+    bits_per_byte = _measure_bits_per_byte(model.path, bench.test)
     change = bits_per_byte / peer.bits_per_byte - 1
     return f"{bits_per_byte:.3f} bits a byte ({change:+.1%}), {model.seconds:.0f} s"
 
@@ -104,35 +114,77 @@ def _show_gain_from_memory(bench: Bench, file: Path) -> None:
         lines = read_clean_text(bench.unseen_text, _EVALUATED_CHARACTERS).decode().splitlines()
         texts["--unseen"] = bench.write_lines("other-domain", lines)
     for name, text in texts.items():
-        command = [*NCE_LM, "eval", "-m", file, text]
-        with_memory = run_for_json(command)["bits_per_byte"]
-        without = run_for_json([*command, "--no-memory"])["bits_per_byte"]
+        with_memory = _measure_bits_per_byte(file, text)
+        without = _measure_bits_per_byte(file, text, "--no-memory")
         change = with_memory / without - 1
         show(f"the memory, on {name}", f"{without:.3f} to {with_memory:.3f} ({change:+.1%})")
 
 
-def _compare_scoring_speeds(bench: Bench, peer: CcNet, exported_files: dict[str, Path]) -> None:
-    """Show the speeds on one core, from JSON Lines to printed scores, without start-up."""
+def _compare_scoring_speeds(
+    bench: Bench, peer: CcNet, exports: dict[str, StoredModel]
+) -> dict[str, float]:
+    """Show the MB a second on one core, from JSON Lines to printed scores, without start-up.
+
+    Return them by the labels of their rows.
+    """
     records, num_bytes = _make_records(bench.unseen_text or bench.test)
     all_records = bench.write_lines("records", records)
     one_record = bench.write_lines("one", records[:1])
 
-    def time_ours(program: Command, file: Path) -> float:
+    def time_ours(program: Command, name: str) -> float:
+        file = exports[name].path
         command = [*program, "score", "-m", file, "--field", "text", "--threads", 1]
         both = [partial(time_command, command, records) for records in (all_records, one_record)]
-        with_all, with_one = measure_in_turns(both, _OUR_REPEATS)
+        with_all, with_one = measure_in_turns(both, _OUR_REPEATS[name])
         return with_all - with_one
 
     timings: dict[str, Measurement] = {}
     for name, loop in ccnet.SCORING_LOOPS.items():
-        timings[f"the peer, {name}"] = partial(peer.seconds_to_score, all_records, loop)
-    for name, file in exported_files.items():
+        timings[_label_peer(name)] = partial(peer.seconds_to_score, all_records, loop)
+    for name in exports:
         for suffix, program in choose_builds().items():
-            timings[name + suffix] = partial(time_ours, program, file)
+            timings[name + suffix] = partial(time_ours, program, name)
     all_seconds = measure_in_turns(list(timings.values()), num_rounds=3)
     peer_seconds = all_seconds[0]
+    speeds = {}
     for label, seconds in zip(timings, all_seconds, strict=True):
-        show(label, f"{num_bytes / seconds / 1e6:.1f} MB/s, {peer_seconds / seconds:.1f}x")
+        speeds[label] = num_bytes / seconds / 1e6
+        show(label, f"{speeds[label]:.1f} MB/s, {peer_seconds / seconds:.1f}x")
+    return speeds
+
+
+def _label_peer(loop_name: str) -> str:
+    return f"the peer, {loop_name}"
+
+
+def _draw(
+    bench: Bench, peer: CcNet, exports: dict[str, StoredModel], speeds: dict[str, float]
+) -> None:
+    """Draw the exports beside the peer, which is given the speed of its faster loop."""
+
+    def describe(file: Path, seconds: float) -> str:
+        return f"{file.stat().st_size / 1e6:,.0f} MB, made in {seconds:.0f} s"
+
+    models = [
+        pictures.ScoringModel(
+            name="sentencepiece + KenLM",
+            details=describe(peer.model.binary, peer.seconds),
+            bits_per_byte=peer.bits_per_byte,
+            megabytes_per_second=max(speeds[_label_peer(name)] for name in ccnet.SCORING_LOOPS),
+            is_peer=True,
+        )
+    ]
+    for name, export in exports.items():
+        models.append(
+            pictures.ScoringModel(
+                name=_NAMES_IN_PICTURE[name],
+                details=describe(export.path, export.seconds),
+                bits_per_byte=_measure_bits_per_byte(export.path, bench.test),
+                megabytes_per_second=speeds[name],
+                is_peer=False,
+            )
+        )
+    pictures.plot_quality_against_speed("raw", bench, models)
 
 
 def _make_records(text: Path) -> tuple[list[str], int]:
