@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NoReturn
 
 import psutil
 
 Command = Sequence[object]
 
 NCE_LM: Command = (sys.executable, "-m", "nce_lm")
+REPOSITORY = Path(__file__).parents[2]
 PROGRAMS_FOLDER = Path(__file__).parent / "programs"
 
 _NO_INPUT = Path(os.devnull)
@@ -55,8 +56,7 @@ def run_command(command: Command, stdin: Path = _NO_INPUT) -> CommandResult:
                 process.wait(_SECONDS_BETWEEN_MEMORY_SAMPLES)
         seconds = time.perf_counter() - start
         if process.returncode:
-            errors.seek(0)
-            sys.exit(f"{join_words(*command)} failed:\n{errors.read()}")
+            _exit_with_errors(command, errors)
         output.seek(0)
         return CommandResult(output.read(), seconds, peak_memory, peak_private_memory)
 
@@ -67,21 +67,33 @@ def run_for_json(command: Command) -> dict[str, Any]:
 
 
 def time_command(command: Command, stdin: Path = _NO_INPUT) -> float:
-    """Return the seconds that a command takes.
+    """Return the seconds that a command takes. If it fails, exit with its error output.
 
     This is more precise than `run_command`, which takes processor time from the command in order
     to watch its memory.
     """
-    with stdin.open("rb") as source, tempfile.TemporaryFile() as output:
+    with (
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile("w+") as errors,
+        stdin.open("rb") as source,
+    ):
         start = time.perf_counter()
         arguments = list(map(str, command))
-        subprocess.run(arguments, stdin=source, stdout=output, stderr=output, check=True)
-        return time.perf_counter() - start
+        process = subprocess.run(arguments, stdin=source, stdout=output, stderr=errors)
+        seconds = time.perf_counter() - start
+        if process.returncode:
+            _exit_with_errors(command, errors)
+        return seconds
 
 
 def join_words(*words: object) -> str:
     """Write a command or its options as they would be typed, for a label or a message."""
     return " ".join(map(str, words))
+
+
+def _exit_with_errors(command: Command, errors: IO[str]) -> NoReturn:
+    errors.seek(0)
+    sys.exit(f"{join_words(*command)} failed:\n{errors.read()}")
 
 
 def _sample_memory(process: psutil.Process) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import NCE_LM, Command, run_command
+from benchmarks.commands import NCE_LM, REPOSITORY, Command, run_command
 from benchmarks.timing import measure_in_turns
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import RuntimeConfig
@@ -27,8 +27,8 @@ from nce_lm.devices.torch_setup import start_torch_runtime
 
 EARLIER_PREFIX = "earlier:"  # One of --times that starts with it is for --earlier's commit.
 
-_REPOSITORY = Path(__file__).parents[2]
 _DEFAULT_TRAINING_SECONDS = "15"
+_MAX_BRIEF_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Bench:
     lid_model: Path | None = None  # --lid: fastText's model for language identification
     turbo_folder: Path | None = None  # --turbo: where fasttext-turbo is installed
     autotune_seconds: int = 300  # --tuning
+    is_brief: bool = False  # --brief: fewer rounds, and none of a section's slowest rows
 
     def __post_init__(self) -> None:
         self.train = self.corpus / "train.txt"
@@ -134,9 +135,7 @@ class Bench:
         Use that commit only through its command line, since its modules may be anywhere.
         """
         assert self.earlier_commit
-        archive = subprocess.check_output(
-            ["git", "-C", _REPOSITORY, "archive", self.earlier_commit]
-        )
+        archive = subprocess.check_output(["git", "-C", REPOSITORY, "archive", self.earlier_commit])
         source = self.scratch / "earlier"
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(source, filter="data")
@@ -150,6 +149,10 @@ class Bench:
         subprocess.run([python, "-m", "pip", "install", "--quiet", source], check=True)
         # Without -P, Python would import the package in the current folder instead.
         return [python, "-P", "-m", "nce_lm"]
+
+    def limit_rounds(self, num_rounds: int) -> int:
+        """Return how many rounds to time: that many, or fewer under --brief."""
+        return min(num_rounds, _MAX_BRIEF_ROUNDS) if self.is_brief else num_rounds
 
     def seconds_per_call(self, call: Callable[[], object]) -> float:
         """Return the median time of a call, which is repeated for about `seconds_per_timing`."""

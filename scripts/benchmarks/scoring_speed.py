@@ -10,6 +10,7 @@ from nce_lm import core
 NUM_ROUNDS = 5  # of turns, when scorers are compared
 
 _NUM_WORDS = 15_000_000
+_NUM_BRIEF_WORDS = 6_000_000
 
 
 def choose_builds() -> dict[str, Command]:
@@ -24,18 +25,19 @@ def choose_builds() -> dict[str, Command]:
 
 
 def read_lines_to_score(bench: Bench) -> list[str]:
-    """Return 15 million words of --unseen, or of the test text, as lines.
+    """Return 15 million words of --unseen, or of the test text, as lines. --brief takes 6 million.
 
     A shorter text is repeated, which lets the processor's caches flatter every scorer. A literal
     <unk> is renamed, as it is in KenLM's training text.
     """
+    max_words = _NUM_BRIEF_WORDS if bench.is_brief else _NUM_WORDS
     lines = []
     num_words = 0
     with (bench.unseen_text or bench.test).open(encoding="utf-8") as file:
         for line in cycle(filter(str.strip, file)):
             lines.append(line.strip().replace("<unk>", "<rare>"))
             num_words += len(line.split())
-            if num_words >= _NUM_WORDS:
+            if num_words >= max_words:
                 break
     return lines
 

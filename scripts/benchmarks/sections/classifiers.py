@@ -5,7 +5,8 @@
 - For a set in a folder called `languages`: macro F1, against fastText with OpenLID's settings.
   Also how fast and how faithfully we run fastText's own models.
 - With --labelled: the AUC of finding junk among web lines, against two settings of fastText.
-- On made-up text: time and memory, as the labels and the examples grow. This has no peer.
+- On made-up text: time and memory, as the labels and the examples grow. This has no peer,
+  and --brief leaves it out.
 """
 
 import importlib.util
@@ -80,7 +81,8 @@ def run(bench: Bench) -> None:
     if bench.web_lines_folder:
         for folder in find_language_folders(bench.web_lines_folder):
             _compare_on_web_lines(bench, folder)
-    _show_scaling(bench)
+    if not bench.is_brief:
+        _show_scaling(bench)
 
 
 def _train_ours(bench: Bench, folder: Path) -> Path:

@@ -4,6 +4,7 @@ Each folder of --sets has train.jsonl and test.jsonl, whose records have a "text
 else train.txt and test.txt in fastText's format, of which only the speed is measured. With --lid,
 that model is timed on the lines of --unseen, and is the filter's first condition. To time
 fasttext-turbo too, install it with `pip install --target FOLDER`, and give that folder to --turbo.
+--brief leaves out the filter, and the scorer that starts from text embeddings.
 """
 
 import gzip
@@ -51,7 +52,7 @@ def run(bench: Bench) -> None:
         print(bench.lid_model.name)
         lines = bench.unseen_text.read_text("utf-8").split("\n")[:-1]
         _compare_speeds(bench, bench.lid_model, bench.lid_model, lines)
-    if bench.lid_model and documents:
+    if bench.lid_model and documents and not bench.is_brief:
         print("three conditions")
         _compare_passes(bench, bench.lid_model, *documents)
 
@@ -90,7 +91,7 @@ def _compare_scorers(bench: Bench, folder: Path) -> tuple[Path, list[str]]:
     peer_path = _train_fasttext_on_scores(bench, texts, scores)
     show_correlation("fastText's expected class", _expected_classes(peer_path, test_texts))
     ours = train_and_show("nce-lm")
-    if is_short and importlib.util.find_spec("sentence_transformers"):
+    if is_short and not bench.is_brief and importlib.util.find_spec("sentence_transformers"):
         taught = bench.make_folder()
         corpus = folder / "train.jsonl", "--field", "text"
         run_command(
@@ -151,7 +152,7 @@ def _compare_speeds(bench: Bench, ours: Path, peer: Path, texts: list[str]) -> N
     if bench.turbo_folder and ours == peer:
         peers["fasttext-turbo"] = partial(peers["fastText"], f"PYTHONPATH={bench.turbo_folder}")
     measurements = [partial(measure_speed, "nce-lm", ours), *peers.values()]
-    our_speed, *speeds = measure_in_turns(measurements, _NUM_ROUNDS)
+    our_speed, *speeds = measure_in_turns(measurements, bench.limit_rounds(_NUM_ROUNDS))
     ratios = [
         f"{our_speed / speed:.1f}x {name}'s {speed:.1f}"
         for name, speed in zip(peers, speeds, strict=True)

@@ -7,7 +7,8 @@ Each folder of --sets is one task, of a kind that its files show:
     documents.jsonl, queries.jsonl     "id", "title" and "text"; "text" and the "relevant" ids
 
 Our tables learn from a task's own training texts, without their labels or scores, and without any
-text that is also in its test set. The speeds are measured on --unseen.
+text that is also in its test set. The speeds are measured on --unseen. --brief does not
+time the teacher's own reading.
 """
 
 import importlib.util
@@ -32,6 +33,8 @@ from benchmarks.timing import measure_in_turns
 
 TITLE = "text embeddings, beside tf-idf, model2vec and their teacher"
 
+# model2vec needs skeletoken to distil.
+_NEEDED_MODULES = ("model2vec", "skeletoken", "sentence_transformers", "sklearn")
 _EXAMPLES_PER_LABEL = 5
 _NUM_SAMPLES = 3
 _RANKS = 10  # of nDCG
@@ -56,8 +59,11 @@ class Peers:
 
 
 def run(bench: Bench) -> None:
-    if not all(map(importlib.util.find_spec, ("model2vec", "sentence_transformers", "sklearn"))):
-        show("embeddings", "skipped: it needs model2vec, sentence-transformers and scikit-learn")
+    if not all(map(importlib.util.find_spec, _NEEDED_MODULES)):
+        show(
+            "embeddings",
+            "skipped: it needs model2vec[distill], sentence-transformers and scikit-learn",
+        )
         return
     peers = Peers(bench)
     taught = None
@@ -95,11 +101,11 @@ def _compare_on_labels(bench: Bench, peers: Peers, folder: Path) -> Path:
     test_labels, test_texts = _split_labels((folder / "test.txt").read_text("utf-8").splitlines())
     corpus_file, corpus = _write_corpus(bench, train_texts, test_texts)
     taught, seconds = _train(bench, corpus_file, "--teacher", bench.teacher)
-    teachers_seconds = peers.teacher.seconds_to_read(corpus)
-    show(
-        "  --teacher",
-        f"{seconds:.0f} s; {seconds / teachers_seconds:.2f} times the teacher's own reading",
-    )
+    timing = f"{seconds:.0f} s"
+    if not bench.is_brief:
+        ratio = seconds / peers.teacher.seconds_to_read(corpus)
+        timing += f"; {ratio:.2f} times the teacher's own reading"
+    show("  --teacher", timing)
 
     samples = [_sample_examples(lines, seed) for seed in range(_NUM_SAMPLES)]
     ours = {"our table": nce_lm.load_vectors(taught).embed}
@@ -216,7 +222,7 @@ def _compare_speeds(bench: Bench, ours: Path, model2vec_folder: Path) -> None:
             partial(measure_speed, "nce-lm", ours),
             partial(measure_speed, "model2vec", model2vec_folder),
         ]
-        our_speed, peers_speed = measure_in_turns(both, num_rounds=5)
+        our_speed, peers_speed = measure_in_turns(both, bench.limit_rounds(5))
         show(
             f"  {label}",
             f"{our_speed:.0f} MB/s; model2vec {peers_speed:.0f}; {our_speed / peers_speed:.1f}x",

@@ -2,6 +2,7 @@
 
 A model is trained under each of --times, and timed from raw text to the saved model. Short runs
 are repeated with each seed, and their medians are taken. The results are also plotted.
+--brief leaves out Pytorch-NCE.
 """
 
 import statistics
@@ -21,10 +22,9 @@ _KENLM = "KenLM 5-gram"
 
 
 def run(bench: Bench) -> None:
-    results = {
-        _KENLM: _measure_kenlm(bench),
-        "Pytorch-NCE": pytorch_nce.estimate_published_result(bench),
-    }
+    results = {_KENLM: _measure_kenlm(bench)}
+    if not bench.is_brief:
+        results["Pytorch-NCE"] = pytorch_nce.estimate_published_result(bench)
     peers = {name: point for name, point in results.items() if point}
     our_points = _measure_ours(bench, peers)
     for name, peer in peers.items():

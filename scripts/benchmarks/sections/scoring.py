@@ -3,7 +3,7 @@
 The `fast` and the default model score 15 million words, from text to printed scores, in turns with
 KenLM's `query`. Then `fast` scores a line at a time from Python, in turns with the kenlm module.
 The last rows give the time of a command on one line, and the memory of eight processes that have
-loaded the same model.
+loaded the same model. --brief scores 6 million words, and leaves out those last rows.
 """
 
 import importlib.util
@@ -46,6 +46,8 @@ def run(bench: Bench) -> None:
     lines = read_lines_to_score(bench)
     trained_models = models.fast_and_default_models(bench)
     peer = models.kenlm_model(bench) if kenlm.is_installed() else None
+    if peer:
+        show("KenLM 5-gram", f"test {peer.perplexity(bench.test):.1f}")
     for name, model in trained_models.items():
         files = [file for pattern in _SCORING_FILES for file in model.folder.glob(pattern)]
         size = sum(file.stat().st_size for file in files)
@@ -57,7 +59,8 @@ def run(bench: Bench) -> None:
         _compare_python_modules(folders["fast"], peer.binary, lines)
     else:
         show("KenLM", "skipped: it needs its programs on PATH, and the kenlm module")
-    _show_start_up_and_memory(bench, folders, lines)
+    if not bench.is_brief:
+        _show_start_up_and_memory(bench, folders, lines)
 
 
 def _compare_commands(
@@ -86,7 +89,7 @@ def _compare_commands(
         "  --log-z shortlist": ours("default", "--log-z", "shortlist", shorten_by=75),
         "  --log-z exact": ours("default", "--log-z", "exact", shorten_by=1200),
     }
-    speeds = measure_in_turns(list(measurements.values()), NUM_ROUNDS)
+    speeds = measure_in_turns(list(measurements.values()), bench.limit_rounds(NUM_ROUNDS))
     for label, speed in zip(measurements, speeds, strict=True):
         ratio = f", {speed / speeds[0]:.3g}x query" if peer else ""
         show(label, f"{speed:,.0f} tokens/s{ratio}")

@@ -2,6 +2,7 @@
 
 The default model is exported with several limits. KenLM's 5-gram is built as a probing hash table
 and as a quantised trie, which is then pruned in two ways. The results are also plotted.
+--brief builds only the most pruned trie, and gives the size that KenLM works out for a whole one.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ _TRIE_PRUNINGS: dict[str, list[Sequence[int]]] = {
     "KenLM, quantised trie": [()],
     "KenLM, pruned trie": [(0, 0, 1), (0, 1)],
 }
+_BRIEF_TRIE_PRUNINGS: dict[str, list[Sequence[int]]] = {"KenLM, pruned trie": [(0, 1)]}
 
 
 def run(bench: Bench) -> None:
@@ -40,7 +42,10 @@ def run(bench: Bench) -> None:
     if kenlm.is_installed():
         probing = models.kenlm_model(bench)
         series["KenLM, probing"] = [_measure_kenlm(bench, "KenLM, probing", probing)]
-        for name, prunings in _TRIE_PRUNINGS.items():
+        if bench.is_brief:
+            show("  as a quantised trie", f"{probing.quantised_trie_bytes / 1e6:.0f} MB")
+        prunings_by_name = _BRIEF_TRIE_PRUNINGS if bench.is_brief else _TRIE_PRUNINGS
+        for name, prunings in prunings_by_name.items():
             series[name] = []
             for prune in prunings:
                 trie = kenlm.KenLm(bench.train, bench.scratch, prune=prune, quantised_trie=True)
