@@ -37,6 +37,7 @@ from nce_lm.base.progress import progress_task, showing_progress
 from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import RuntimeConfig
 from nce_lm.core import INSTRUCTION_SET
+from nce_lm.devices.cuda import recurrent_dtype
 from nce_lm.devices.limits import allowed_cores, allowed_memory
 from nce_lm.devices.runtime import CoreRuntime, Runtime
 from nce_lm.devices.torch_runtime import TorchRuntime
@@ -56,8 +57,11 @@ from nce_lm.storage.run_folder import RunFolder
 from nce_lm.text.preparation import prepare_corpus
 
 LINES = 50_000  # Of the made-up text.
-# The model's width on each type of device. Up to 128, cuDNN would use a kernel for small models.
+# The model's width on each type of device.
 WIDTHS = {"cpu": 128, "cuda": 512}
+# cuDNN chooses its kernels by the width. So a GPU's updates are also compared at these widths,
+# which a plan chooses for a small corpus and for a billion words.
+OTHER_GPU_WIDTHS = (128, 1024)
 # How far each result may be from the reference's, as ‖result - reference‖ / ‖reference‖.
 # The optimizers give a tiny gradient as large a step as any, so bf16 moves the updates by about 8%.
 TOLERANCES = {"updates": 0.02, "bf16 updates": 0.3, "perplexity": 0.05, "scores": 1e-3}
@@ -135,19 +139,25 @@ def _check_device(
 ) -> None:
     """Fill in the result. `cpu_perplexity` is None unless the CPU has already trained its model."""
     result.name = _device_name(result.device)
-    run = _train(config, texts)
+    device = torch.device(config.device)
+    run = _train(config, texts, WIDTHS[device.type])
     report = run.report
     result.trained_per_second = report["tokens_per_second"]
     result.training = f"{report['precision']}, with {option('--threads', report['threads'])}"
     result.perplexity = report["valid"]["perplexity"]
 
+    runs = [run]
+    if device.type == "cuda":
+        runs += [_train(config, texts, width) for width in OTHER_GPU_WIDTHS]
     if report["precision"] == "bf16":
         with start_torch_runtime(replace(config, precision="bf16")) as runtime:
-            result.differences["bf16 updates"] = _compare_updates(run, texts.train, runtime)
+            result.differences["bf16 updates"] = _compare_all_updates(runs, texts.train, runtime)
+        if recurrent_dtype(device, torch.bfloat16) != torch.bfloat16:
+            result.training += "; the LSTM is in tf32, since bf16 needs cuDNN 9.13"
 
     model = load_language_model(run)
     with start_torch_runtime(replace(config, precision="fp32")) as runtime:
-        result.differences["updates"] = _compare_updates(run, texts.train, runtime)
+        result.differences["updates"] = _compare_all_updates(runs, texts.train, runtime)
         scorer = Scorer(make_backend(model, Compute(runtime.threads, runtime, allows_int8=False)))
         scores = scorer.score_lines(texts.valid.read_bytes()).log_probs
         result.scored_per_second = _tokens_per_second(scorer, texts.train.read_bytes())
@@ -164,11 +174,10 @@ def _check_device(
         result.problem = f"it differs too much from the reference in its {' and '.join(failed)}"
 
 
-def _train(config: RuntimeConfig, texts: _Texts) -> RunFolder:
+def _train(config: RuntimeConfig, texts: _Texts, width: int) -> RunFolder:
     settings = {f"runtime.{name}": value for name, value in vars(config).items()}
-    width = WIDTHS[torch.device(config.device).type]
     settings |= {"model.dim": width, "train.epochs": 1, "train.sequences": 32, "noise.samples": 512}
-    out = texts.train.parent / config.device
+    out = texts.train.parent / f"{config.device}-{width}"
     return RunFolder(train(texts.train, valid=texts.valid, out=out, settings=settings).path)
 
 
@@ -176,6 +185,11 @@ def _tokens_per_second(scorer: Scorer, text: bytes) -> float:
     began = time.perf_counter()
     tokens = scorer.score_lines(text).token_counts.sum()
     return float(tokens / (time.perf_counter() - began))
+
+
+def _compare_all_updates(runs: list[RunFolder], train_file: Path, runtime: TorchRuntime) -> float:
+    """Return the largest of the runs' differences, or NaN if any of them is."""
+    return float(np.max([_compare_updates(run, train_file, runtime) for run in runs]))
 
 
 def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) -> float:
@@ -199,7 +213,8 @@ def _compare_updates(run: RunFolder, train_file: Path, runtime: TorchRuntime) ->
     if isinstance(checked, CoreLearner):
         # The core has its own random numbers, so the reference's `draw` is replaced by one that
         # gives the core's noise words for step 1, 2 and so on.
-        noises = (torch.from_numpy(checked.draws(step).noise) for step in count(1))
+        no_inputs = np.zeros(0, np.int32)  # Shared noise does not depend on them.
+        noises = (torch.from_numpy(checked.draw_noise(step, no_inputs)).long() for step in count(1))
         vars(reference.torch_step.noise)["draw"] = lambda *_: next(noises)
 
     before = run.tensors(BEST).arrays

@@ -191,6 +191,7 @@ def plain_loss(name, penalty, target, noise, target_log_q, noise_log_q, hits, ra
         "binary": -logsigmoid(target_logit) - ratio * logsigmoid(-noise_logits).mean(1),
         "ranking": -all_logits.log_softmax(1)[:, 0],
         "sampled-softmax": log_z - target,
+        "negative": -logsigmoid(target) - logsigmoid(-noise).sum(1),
     }
     return losses[name] + penalty * log_z**2
 

@@ -100,7 +100,7 @@ def shuffled(line):
 
 
 def test_no_recipe_is_left_out():
-    source = Path(__file__).read_text()
+    source = Path(__file__).read_text() + (ROOT / "tests/test_serving.py").read_text()
     assert [title for title in RECIPES if f'"{title}"' not in source] == []
 
 

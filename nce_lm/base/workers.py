@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
 from nce_lm.base.errors import NceLmError
@@ -65,6 +65,12 @@ def map_in_threads(
     `ahead` items are read beyond the one that is waited for: by default, one for each thread.
     """
     yield from _map_in_order(_thread_pool(threads), work, items, ahead or threads)
+
+
+def read_ahead(items: Iterator[Item], ahead: int) -> Iterator[Item]:
+    """Yield the items of an endless iterator, while another thread reads that many more of them."""
+    # This calls `next(items)` over and over in one thread, since an iterator cannot be shared.
+    return map_in_threads(next, repeat(items), threads=1, ahead=ahead)
 
 
 def map_with_thread_each(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -76,7 +76,7 @@ def _check_objective(objective: ObjectiveConfig) -> None:
             f"{option('--objective', 'binary')}.",
             setting="objective.noise_ratio",
         )
-    if objective.gamma is not None and not objective.is_self_normalising:
+    if objective.gamma is not None and not objective.depends_on_gamma:
         raise ConfigError(
             f"{setting_name('objective.gamma')} cancels out of {objective.name}. Leave it out, "
             f"choose {option('--objective', 'binary')}, or set {log_z_penalty}.",
@@ -86,6 +86,13 @@ def _check_objective(objective: ObjectiveConfig) -> None:
         raise ConfigError(
             f"binary drives ln Z to zero by itself, so {log_z_penalty} cannot apply. "
             f"Leave it out, or choose another {option('--objective')}.",
+            setting="objective.log_z_penalty",
+        )
+    if objective.log_z_penalty and objective.name == "negative":
+        raise ConfigError(
+            f"negative learns a ratio to the noise, which has no reason to sum to 1, so "
+            f"{log_z_penalty} cannot apply. Leave it out, or choose another "
+            f"{option('--objective')}.",
             setting="objective.log_z_penalty",
         )
 

@@ -112,7 +112,7 @@ class ModelConfig:
 class ObjectiveConfig:
     """The loss. docs/mathematics.md gives the formulas."""
 
-    name: Literal["binary", "ranking", "sampled-softmax", "softmax"] = "ranking"
+    name: Literal["binary", "ranking", "sampled-softmax", "negative", "softmax"] = "ranking"
     # The prior odds of noise against data in binary NCE. None means `noise.samples`.
     noise_ratio: Annotated[float, between(1e-6, 10**9)] | None = None
     # A fixed value for the offset that all scores share. None lets the model learn it.
@@ -125,13 +125,18 @@ class ObjectiveConfig:
         return self.name == "binary" or self.log_z_penalty > 0
 
     @property
+    def depends_on_gamma(self) -> bool:
+        """Whether the loss changes if a constant is added to every score."""
+        return self.is_self_normalising or self.name == "negative"
+
+    @property
     def learns_gamma(self) -> bool:
         """Whether `gamma` is trained.
 
         It is not if it cancels out of the loss, since the optimizer would then move it on rounding
         errors alone.
         """
-        return self.is_self_normalising and self.gamma is None
+        return self.depends_on_gamma and self.gamma is None
 
 
 @dataclass(frozen=True)

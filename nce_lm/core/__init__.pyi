@@ -507,7 +507,7 @@ class Trainer:
         carried_outputs: _Array,
         carried_cells: _Array,
         log_unigram: _Array,
-        log_noise_probs: _Array,
+        sampler: tuple[_Array | tuple[()], ...],
         corpus: _CountedCorpus,
         dim: int | None,
         window: int | None,
@@ -516,6 +516,7 @@ class Trainer:
         num_noise_samples: int | None,
         num_shards: int,
         objective: int,
+        noise_source: int,
         learns_gamma: bool,
         use_bf16: bool,
         noise_ratio: float | None,
@@ -533,8 +534,7 @@ class Trainer:
         targets: _Array,
         starts_history: _Bytes,
         positions: _Int64s,
-        noise: _Int64s,
-        dropout_seed: int,
+        seed: int,
         step_number: int,
         dense_rate: float,
         row_rate: float,
@@ -542,6 +542,11 @@ class Trainer:
         /,
     ) -> float:
         """Learn from a batch of [window, sequences] int32 tokens, and return its mean loss."""
+
+def draw_noise(
+    sampler: tuple[_Array | tuple[()], ...], seed: int, previous_words: _Array, num_draws: int, /
+) -> _Array:
+    """Return the [previous words, draws] noise words that a step with that seed draws."""
 
 def compute_leave_one_out_features(
     corpus: _CountedCorpus, positions: _Int64s, num_sequences: int, /

@@ -599,6 +599,29 @@ CountedCorpus read_counted_corpus(nb::handle tuple) {
           .document_starts = items[6]};
 }
 
+NoiseSampler read_noise_sampler(nb::handle tuple) {
+  const Fields items{tuple};
+  return {.base_probs = items[0],
+          .keep_probs = items[1],
+          .aliases = items[2],
+          .first_bigrams = items[3],
+          .second_words = items[4],
+          .masses_before = items[5]};
+}
+
+vector<i32> draw_noise(nb::handle tuple, u64 seed, In<i32> previous_words, i64 num_draws) {
+  const NoiseSampler sampler = read_noise_sampler(tuple);
+  sampler.check();
+  require(num_draws > 0);
+  require_within(previous_words, 0, len(sampler.base_probs));
+  vector<i32> words(len(previous_words) * num_draws);
+  for (i64 token = 0; token < len(previous_words); ++token) {
+    const i64 first = token * num_draws;
+    sampler.draw(seed + first, previous_words[token], Out<i32>(words).subspan(first, num_draws));
+  }
+  return words;
+}
+
 TrainerSettings read_trainer_settings(const Fields& fields) {
   return {.dim = fields["dim"],
           .gate_dim = fields["gate_dim"],
@@ -607,6 +630,7 @@ TrainerSettings read_trainer_settings(const Fields& fields) {
           .num_noise_samples = fields["num_noise_samples"],
           .num_shards = fields["num_shards"],
           .objective = Objective(convert<u8>(fields["objective"].object)),
+          .noise_source = NoiseSource(convert<u8>(fields["noise_source"].object)),
           .learns_gamma = fields["learns_gamma"],
           .use_bf16 = fields["use_bf16"],
           .noise_ratio = fields["noise_ratio"],
@@ -635,16 +659,16 @@ void construct_trainer(Trainer* self, const nb::kwargs& kwargs) {
                                    .parameters = std::move(parameters),
                                    .tables = std::move(tables),
                                    .log_unigram = fields["log_unigram"],
-                                   .log_noise_probs = fields["log_noise_probs"],
+                                   .sampler = read_noise_sampler(kwargs["sampler"]),
                                    .carried_outputs = fields["carried_outputs"],
                                    .carried_cells = fields["carried_cells"],
                                    .corpus = read_counted_corpus(kwargs["corpus"])});
 }
 
 double train_on_batch(Trainer& trainer, In<i32> inputs, In<i32> targets, In<u8> starts_history,
-                      In<i64> positions, In<i64> noise, i64 dropout_seed, i64 step_number,
-                      double dense_rate, float row_rate, float total_row_decay) {
-  const Batch batch{inputs, targets, starts_history, positions, noise, dropout_seed};
+                      In<i64> positions, u64 seed, i64 step_number, double dense_rate,
+                      float row_rate, float total_row_decay) {
+  const Batch batch{inputs, targets, starts_history, positions, seed};
   return trainer.step(batch, step_number, dense_rate, row_rate, total_row_decay);
 }
 
@@ -658,6 +682,7 @@ void bind_lm_training(nb::module_& core) {
   nb::class_<Trainer>(core, "Trainer")
       .def("__init__", &construct_trainer, nb::keep_alive<1, 2>())
       .def("step", &train_on_batch, NO_GIL);
+  core.def("draw_noise", &draw_noise);
   core.def("compute_leave_one_out_features", &leave_one_out_features);
 }
 

@@ -1,4 +1,4 @@
-"""Chooses the torch device that `runtime.device` asks for, or explains why it cannot be used."""
+"""Chooses the torch device that `runtime.device` asks for, and says what a GPU can do."""
 
 import torch
 
@@ -8,6 +8,8 @@ from nce_lm.devices.gpus import has_nvidia_gpu
 from nce_lm.devices.ranks import Ranks
 
 _CPU = torch.device("cpu")
+_FIRST_CUDNN_WITH_BF16_RNN = 91300  # version 9.13
+_FIRST_CAPABILITY_WITH_BF16 = (8, 0)  # NVIDIA's Ampere
 
 
 def choose_device(name: str, ranks: Ranks) -> torch.device:
@@ -35,6 +37,24 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
         raise NceLmError(f"{fault} Or use {option('--device', 'cpu')}.")
     log.warning(f"{fault} Running on the CPU.")
     return _CPU
+
+
+def has_fast_bf16(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= _FIRST_CAPABILITY_WITH_BF16
+
+
+def recurrent_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Return the precision for an LSTM or a GRU, in a run whose other products are in `dtype`.
+
+    In a precision that the GPU's library lacks, torch would silently loop over the time steps, with
+    several kernels for each. Only a recent cuDNN has bf16, and AMD's MIOpen has none. Those get
+    fp32, for which a bf16 run lets the tensor cores use tf32.
+    """
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return dtype
+    cudnn_version = torch.backends.cudnn.version() or 0
+    is_recent_cudnn = torch.version.hip is None and cudnn_version >= _FIRST_CUDNN_WITH_BF16_RNN
+    return dtype if is_recent_cudnn and has_fast_bf16(device) else torch.float32
 
 
 def is_cuda_lost_by_fork() -> bool:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
 import torch
 
 from nce_lm.base.arrays import Array
-from nce_lm.base.workers import map_in_threads
+from nce_lm.base.workers import map_in_threads, read_ahead
 from nce_lm.devices.ranks import ONE_RANK, Ranks
 from nce_lm.devices.runtime import CPU_PROBE_ROWS, CPU_PROBE_WIDTH, Runtime, best_time
 
@@ -82,10 +81,9 @@ class TorchRuntime(Runtime):
         """
         if self.is_cpu:
             return map(make, items)
-        # This calls `next(items)` over and over in one thread, since an iterator cannot be shared.
-        read_ahead = map_in_threads(next, repeat(items), threads=1, ahead=_PREFETCHED_BATCHES)
+        items = read_ahead(items, _PREFETCHED_BATCHES)
         threads = max(self.threads - _THREADS_BESIDE_PREFETCHING, 1)
-        return map_in_threads(make, read_ahead, threads, ahead=_PREFETCHED_BATCHES)
+        return map_in_threads(make, items, threads, ahead=_PREFETCHED_BATCHES)
 
     def memory(self) -> int:
         if self.is_cpu:

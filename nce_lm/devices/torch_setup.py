@@ -17,15 +17,13 @@ import torch
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option
 from nce_lm.config.schema import RuntimeConfig
-from nce_lm.devices.cuda import choose_device
+from nce_lm.devices.cuda import choose_device, has_fast_bf16
 from nce_lm.devices.distributed import DistributedRanks
 from nce_lm.devices.limits import allowed_cores
 from nce_lm.devices.ranks import NOT_DISTRIBUTED, ONE_RANK, RankInfo, Ranks
 from nce_lm.devices.runtime import explaining_lack_of_memory
 from nce_lm.devices.torch_runtime import TorchRuntime
 from nce_lm.devices.tuning import tuned_for
-
-_FIRST_CAPABILITY_WITH_BF16 = (8, 0)  # NVIDIA's Ampere
 
 
 @contextmanager
@@ -131,7 +129,7 @@ def _refuse_unlike_ranks(runtime: TorchRuntime) -> None:
 
 def _is_fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY_WITH_BF16
+        return has_fast_bf16(device)
     # AMX machines have AVX512-BF16 too. Without it bf16 is emulated, many times slower than fp32.
     has_instructions = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return has_instructions and torch.backends.mkldnn.is_available()

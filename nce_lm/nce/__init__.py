@@ -5,8 +5,9 @@ from k *noise* words, drawn from a known distribution q. `docs/mathematics.md` h
 
 Read the files in this order:
 
-    losses.py         the formulas of the three sampled losses. To add a loss, start here
+    losses.py         the formulas of the sampled losses. To add a loss, start here
     distributions.py  the noise distributions q. To add one, start here
+    bigrams.py        the one that depends on the previous word
     noise.py          drawing noise for a batch, in torch
     objectives.py     the ways to call a loss, including the public `nce_loss`
     layer.py          the public `NceOutput`, a complete output layer
@@ -17,6 +18,6 @@ Three more support them:
     alias.py          the table that draws a word in O(1)
     shortlist.py      a fixed sample of the vocabulary, which estimates ln Z outside training
 
-`distributions.py`, `alias.py` and `shortlist.py` must not import torch, since the C++ trainers and
-the scorer use them without it.
+`distributions.py`, `bigrams.py`, `alias.py` and `shortlist.py` must not import torch, since the C++
+trainers and the scorer use them without it.
 """

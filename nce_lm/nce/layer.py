@@ -50,7 +50,7 @@ class NceOutput(nn.Module):
     Args:
         dim: the width of the hidden vectors.
         counts: how often each of the V words occurs, in any order. Zeros are allowed.
-        objective: "ranking", "binary", "sampled-softmax" or "softmax".
+        objective: "ranking", "binary", "sampled-softmax", "negative" or "softmax".
         noise: The name of a distribution that needs no history, such as "unigram" or "uniform".
         samples: k. By default 512 if the noise is shared, and 25 if not.
         shared: whether one draw serves the whole batch, or each token has its own.

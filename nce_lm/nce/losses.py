@@ -1,4 +1,4 @@
-"""The three losses that contrast a target word with noise words.
+"""The losses that contrast a target word with noise words.
 
 The notation, for one target:
 
@@ -12,6 +12,7 @@ The losses, where the sums are over the noise words:
     binary           softplus(-Δ(y)) + Σ softplus(Δ(n_j))
     ranking          -Δ(y) + ln(exp Δ(y) + Σ exp Δ(n_j))
     sampled-softmax  -s(y) + ln Ẑ
+    negative         softplus(-s(y)) + Σ softplus(s(n_j))
 
     Ẑ = exp s(y) + Σ exp Δ(n_j), over the n_j ≠ y
 
@@ -32,20 +33,27 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from nce_lm.base.properties import cached_property
+from nce_lm.nce.softmax import log_sum_exp_with_shares
 
 # Both keep the arithmetic finite for a target whose columns all have a count of zero. Such a target
 # has no noise, and its loss comes out as zero.
-_MIN_PEAK_LOGIT = -1e30
+_MIN_LOGIT = -1e30
 _MIN_NUM_DRAWS = 1e-20
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """Some targets beside their noise, in the terms that the losses are written in."""
+    """Some targets beside their noise, in the terms that the losses are written in.
+
+    On a GPU, a loss's time goes to its passes over the large [..., columns] matrix. So the terms of
+    a noise word's logit are kept apart, and each loss adds the small ones together first.
+    """
 
     target_scores: Tensor  # [...]: s(y)
     target_logits: Tensor  # [...]: Δ(y)
-    noise_logits: Tensor  # [..., columns]: Δ(n_j), or -∞ for a column whose weight is zero
+    noise_products: Tensor  # [..., columns]: s(n_j), less `noise_offsets`
+    noise_offsets: Tensor | float
+    noise_corrections: Tensor  # ln(r · q(n_j)), or ∞ for a column whose weight is zero
     column_weights: Tensor | None  # [..., columns], which sum to k or r. None means 1 each
     # Returns where n_j = y, as [..., columns]. It is a function because only Ẑ needs the answer.
     find_hits: Callable[[], Tensor | None]
@@ -54,6 +62,14 @@ class Contrast:
     def log_z(self) -> Tensor:
         """ln Ẑ, in which the target counts exactly once and the noise stands for the others."""
         return self.target_scores + self.cross_entropy(self.target_scores, self.find_hits())
+
+    def noise_scores(self) -> Tensor:
+        """Return s(n_j), as [..., columns]."""
+        return self.noise_products.to(self.target_scores.dtype) + self.noise_offsets
+
+    def noise_logits(self) -> Tensor:
+        """Return Δ(n_j), as [..., columns]."""
+        return self._add_to_products(self.noise_offsets - self.noise_corrections)
 
     def sum_over_noise(self, terms: Tensor) -> Tensor:
         """Return the weighted sum of [..., columns] terms over their columns."""
@@ -70,26 +86,29 @@ class Contrast:
 
             -t + ln(exp t + Σ exp Δ(n_j))  =  softplus(ln Σ exp Δ(n_j) - t)
         """
-        exponentials, peak = self._shifted_exponentials
+        log_sum, shares = self._log_sum_and_shares
         if is_excluded is not None:
-            exponentials = exponentials.masked_fill(is_excluded, 0)
-        noise_sum = self.sum_over_noise(exponentials)
-        tiny = torch.finfo(noise_sum.dtype).tiny  # keeps the gradient finite at a sum of zero
-        log_noise_odds = (noise_sum + tiny).log() + peak - true_logits
-        if is_excluded is not None:
-            # If every column is excluded, `tiny` times a huge peak must not pass for noise.
-            log_noise_odds = log_noise_odds.masked_fill(noise_sum == 0, -torch.inf)
-        return softplus(log_noise_odds)
+            kept_share = torch.where(is_excluded, 0, shares).sum(-1)
+            tiny = torch.finfo(
+                kept_share.dtype
+            ).tiny  # keeps the gradient finite at a share of zero
+            log_sum = log_sum + (kept_share + tiny).log()
+            # If every column is excluded, `tiny` times a huge sum must not pass for noise.
+            log_sum = log_sum.masked_fill(kept_share == 0, -torch.inf)
+        return softplus(log_sum - true_logits)
 
     @cached_property
-    def _shifted_exponentials(self) -> tuple[Tensor, Tensor]:
-        """exp(Δ(n_j) - peak), which cannot overflow, and the peak: each target's largest Δ(n_j).
+    def _log_sum_and_shares(self) -> tuple[Tensor, Tensor]:
+        """ln Σ exp Δ(n_j), and each column's share of that sum. The loss and Ẑ both use them."""
+        addends = self.noise_offsets - self.noise_corrections
+        if self.column_weights is not None:
+            weights = self.column_weights
+            addends = addends + weights.where(weights > 0, 1).log()
+            addends = addends.clamp(min=_MIN_LOGIT)
+        return log_sum_exp_with_shares(self._add_to_products(addends))
 
-        This is faster than `logsumexp`, whose backward pass computes the exponentials again. The
-        loss and Ẑ also share the result.
-        """
-        peak = self.noise_logits.detach().amax(-1).clamp_(min=_MIN_PEAK_LOGIT)
-        return (self.noise_logits - peak.unsqueeze(-1)).exp_(), peak
+    def _add_to_products(self, addends: Tensor) -> Tensor:
+        return (self.noise_products + addends).to(self.target_scores.dtype)
 
 
 def binary_loss(contrast: Contrast) -> Tensor:
@@ -100,7 +119,7 @@ def binary_loss(contrast: Contrast) -> Tensor:
     At the optimum exp s(w) is the true probability, so this drives Z towards 1.
     """
     target_loss = softplus(-contrast.target_logits)
-    return target_loss + contrast.sum_over_noise(softplus(contrast.noise_logits))
+    return target_loss + contrast.sum_over_noise(softplus(contrast.noise_logits()))
 
 
 def ranking_loss(contrast: Contrast) -> Tensor:
@@ -124,18 +143,32 @@ def sampled_softmax_loss(contrast: Contrast) -> Tensor:
     return contrast.cross_entropy(contrast.target_scores, is_excluded=contrast.find_hits())
 
 
+def negative_loss(contrast: Contrast) -> Tensor:
+    """word2vec's negative sampling (Mikolov et al.): `binary` without its correction, ln(k · q).
+
+        softplus(-s(y)) + Σ softplus(s(n_j))
+
+    At the optimum s(w) = ln p(w) - ln(k · q(w)), the log-ratio of the data to the noise. So the
+    softmax of the scores is p / q, normalised, which equals p only if q is uniform.
+    """
+    target_loss = softplus(-contrast.target_scores)
+    return target_loss + contrast.sum_over_noise(softplus(contrast.noise_scores()))
+
+
 # The keys are the values of the setting `objective.name`, apart from "softmax", which has no noise.
 LOSSES: dict[str, Callable[[Contrast], Tensor]] = {
     "binary": binary_loss,
     "ranking": ranking_loss,
     "sampled-softmax": sampled_softmax_loss,
+    "negative": negative_loss,
 }
 
 
 def build_contrast(
     *,
     target_scores: Tensor,
-    noise_scores: Tensor,
+    noise_products: Tensor,
+    noise_offsets: Tensor | float,
     target_log_q: Tensor,
     noise_log_q: Tensor,
     counts: Tensor | None,
@@ -146,20 +179,21 @@ def build_contrast(
 
     Args:
         target_scores: [...], s(y).
-        noise_scores: [..., columns], s(n_j).
+        noise_products: [..., columns].
+        noise_offsets: s(n_j) is the sum of these and `noise_products`.
         target_log_q: ln q(y), which broadcasts against `target_scores`.
-        noise_log_q: ln q(n_j), which broadcasts against `noise_scores`.
+        noise_log_q: ln q(n_j), which broadcasts against `noise_products`.
         counts: how many draws each column stands for, which broadcasts too. None means 1 each.
             Their sum is the number of draws k, so that may differ from target to target.
         find_hits: it is passed on to the `Contrast`.
         noise_ratio: r, or None for r = k.
     """
     dtype = target_scores.dtype
-    num_columns = noise_scores.shape[-1]
+    num_columns = noise_products.shape[-1]
     if counts is None and noise_ratio is None:
         weights = None
-        target_shift = target_log_q + math.log(num_columns)
-        noise_shift = noise_log_q + math.log(num_columns)
+        target_corrections = target_log_q + math.log(num_columns)
+        noise_corrections = noise_log_q + math.log(num_columns)
     else:
         if counts is None:
             weights = target_scores.new_ones(num_columns)
@@ -171,13 +205,15 @@ def build_contrast(
         else:
             weights = weights * (noise_ratio / num_draws)
             ratio = num_draws.new_full((1,), noise_ratio)
-        target_shift = target_log_q + ratio.log().squeeze(-1)
-        # An unused column gets Δ = -∞, so that its score cannot become the peak and swamp the rest.
-        noise_shift = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)
+        target_corrections = target_log_q + ratio.log().squeeze(-1)
+        # An unused column gets Δ = -∞, so that a huge score there cannot swamp the rest.
+        noise_corrections = torch.where(weights > 0, noise_log_q + ratio.log(), torch.inf)
     return Contrast(
         target_scores=target_scores,
-        target_logits=target_scores - target_shift,
-        noise_logits=(noise_scores - noise_shift).to(dtype),
+        target_logits=target_scores - target_corrections,
+        noise_products=noise_products,
+        noise_offsets=noise_offsets,
+        noise_corrections=noise_corrections,
         column_weights=weights,
         find_hits=find_hits,
     )
@@ -185,8 +221,8 @@ def build_contrast(
 
 def compute_losses(contrast: Contrast, objective: str, log_z_penalty: float) -> Tensor:
     """Return each target's loss under the named objective, plus log_z_penalty · (ln Ẑ)²."""
-    logits = contrast.noise_logits
-    device_type = "cpu" if logits.is_meta else logits.device.type  # "meta" has no autocast
+    scores = contrast.target_scores
+    device_type = "cpu" if scores.is_meta else scores.device.type  # "meta" has no autocast
     # Autocast would round the sum over the columns, which is a matrix product.
     with torch.autocast(device_type, enabled=False):
         losses = LOSSES[objective](contrast)

@@ -2,7 +2,8 @@
 
 A distribution that ignores the history is just a function in `distributions.py`, and
 `ContextFreeNoise` draws from it. To add any other kind, subclass `Noise`, list the class in
-`NOISES`, and add its name to `NoiseConfig.name` in `config/schema.py`.
+`NOISES`, and add its name to `NoiseConfig.name` in `config/schema.py`. torch will then train
+with it, and not the core.
 """
 
 from abc import ABC, abstractmethod
@@ -14,16 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nce_lm.base.arrays import Doubles, Integers
+from nce_lm.base.arrays import Doubles
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.nce.alias import alias_table
+from nce_lm.nce.bigrams import BigramCounts, compute_bigram_masses
 from nce_lm.nce.distributions import DISTRIBUTIONS
 
 # Merged noise is padded to a multiple of this, because oneDNN builds a kernel for each shape.
 _COLUMN_MULTIPLE = 16
-# At most this fraction of bigram noise comes from the bigram counts, chosen by judgement. The rest
-# is unigram noise, without which the model could not learn about pairs that it has never seen.
-BIGRAM_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,7 @@ class CorpusStatistics:
     """What a noise distribution may know of the corpus."""
 
     unigram: Doubles  # u(w) for each of the V words
-    # Only for bigram noise: each distinct bigram's key, in ascending order, and its count.
-    # A key is first word · V + second word.
-    bigram_counts: tuple[Integers, Integers] | None = None
+    bigram_counts: BigramCounts | None = None  # only for bigram noise
 
 
 class Draws(NamedTuple):
@@ -115,14 +112,7 @@ class ContextFreeNoise(Noise):
 
 
 class BigramNoise(Noise):
-    """Noise that depends on the previous word v, and so is harder to tell from the data.
-
-        q(w | v) = mass(v, w) + (1 - Σ_x mass(v, x)) · u(w)
-        mass(v, w) = BIGRAM_FRACTION · max(c(v, w) - 1, 0) / c(v)
-
-    c is a count in the corpus. Subtracting 1 drops the bigrams that were seen once, which are most
-    of the table and say little about new text.
-    """
+    """Noise that depends on the previous word. `bigrams.py` defines it."""
 
     def __init__(
         self, statistics: CorpusStatistics, config: NoiseConfig, device: torch.device
@@ -131,22 +121,18 @@ class BigramNoise(Noise):
         assert statistics.bigram_counts is not None
         self._unigram_noise = ContextFreeNoise(statistics, replace(config, name="unigram"), device)
 
-        keys, counts = statistics.bigram_counts
-        context_totals = np.bincount(keys // self.vocabulary_size, counts, self.vocabulary_size)
-        is_repeated = counts > 1
-        keys = keys[is_repeated]
-        contexts = keys // self.vocabulary_size
-        masses = BIGRAM_FRACTION * (counts[is_repeated] - 1) / context_totals[contexts]
-        context_masses = np.bincount(contexts, masses, self.vocabulary_size).astype(np.float64)
-
-        # For each bigram. All their masses lie end to end on one line, in the order of their keys.
-        # A last bigram that matches nothing keeps every search within bounds.
+        keys, masses_before, first_bigrams = compute_bigram_masses(
+            statistics.bigram_counts, self.vocabulary_size
+        )
+        # For each bigram. A last bigram that matches nothing keeps every search within bounds.
+        masses = np.diff(masses_before)
         self._keys = torch.from_numpy(np.append(keys, self.vocabulary_size**2)).to(device)
         self._masses = torch.from_numpy(np.append(masses, 0).astype(np.float32)).to(device)
-        self._mass_ends = torch.from_numpy(np.append(masses.cumsum(), np.inf)).to(device)
-        # For each previous word: the length of its bigrams' span on that line, and its start.
-        self._context_masses = torch.from_numpy(context_masses).to(device)
-        self._context_starts = torch.from_numpy(context_masses.cumsum() - context_masses).to(device)
+        self._mass_ends = torch.from_numpy(np.append(masses_before[1:], np.inf)).to(device)
+        # For each previous word: the length of its bigrams' span on the line, and its start.
+        context_bounds = masses_before[first_bigrams]
+        self._context_masses = torch.from_numpy(np.diff(context_bounds)).to(device)
+        self._context_starts = torch.from_numpy(context_bounds[:-1]).to(device)
 
     def __call__(
         self, targets: Tensor, previous: Tensor | None, generator: torch.Generator | None

@@ -42,13 +42,12 @@ def score_against_noise(
     else:
         noise_products = (hidden.unsqueeze(-2) * noise_vectors).sum(-1)
     target_scores = word_scores(hidden, targets, lookup)
-    # The losses use the noise only through s - ln q = product - (ln q - offset). Moving the offsets
-    # to the side of ln q saves a pass over the large [tokens, columns] matrix of products.
     contrast = build_contrast(
         target_scores=target_scores,
-        noise_scores=noise_products,
+        noise_products=noise_products,
+        noise_offsets=noise_offsets,
         target_log_q=draws.target_log_q,
-        noise_log_q=draws.log_q - noise_offsets,
+        noise_log_q=draws.log_q,
         counts=draws.counts,
         find_hits=lambda: draws.words == targets.unsqueeze(-1),
         noise_ratio=objective.noise_ratio,
@@ -100,14 +99,15 @@ def nce_loss(
             of N targets is [N, 1].
         target_log_q: ln q of the data.
         noise_log_q: ln q of the noise. It broadcasts against `noise_scores`.
-        objective: "binary", "ranking" or "sampled-softmax".
+        objective: "binary", "ranking", "sampled-softmax" or "negative". The last is word2vec's
+            negative sampling, which ignores ln q.
         counts: how many draws each column stands for, if not one. Zero leaves out a column,
             whose score must still be a number.
         hits: where a draw equals its target. It is used only for Ẑ, in "sampled-softmax" and the
             penalty, and discrete data needs it there. NCE itself keeps such draws.
         noise_ratio: for "binary", the noise samples for each target, if not k. Any positive
             number will do: the draws are weighted to stand for that many.
-        log_z_penalty: the loss gains this times (ln Ẑ)². Not for "binary".
+        log_z_penalty: the loss gains this times (ln Ẑ)². Not for "binary" or "negative".
     """
     _check_settings(objective, noise_ratio, log_z_penalty)
     dtype = torch.promote_types(target_scores.dtype, torch.float32)
@@ -116,7 +116,8 @@ def nce_loss(
     _check_shapes(target_scores, noise_scores, target_log_q, noise_log_q, counts, hits)
     contrast = build_contrast(
         target_scores=target_scores.to(dtype),
-        noise_scores=noise_scores,
+        noise_products=noise_scores,
+        noise_offsets=0.0,
         target_log_q=target_log_q,
         noise_log_q=noise_log_q,
         counts=counts,

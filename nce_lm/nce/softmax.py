@@ -47,6 +47,44 @@ def word_scores(hidden: Tensor, words: Tensor, lookup: Lookup) -> Tensor:
     return (hidden * vectors).sum(-1) + offsets
 
 
+def log_sum_exp_with_shares(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the `logsumexp` and the `softmax` of [..., columns] logits, over their columns.
+
+    torch's `logsumexp` makes four passes over the logits, and its backward pass three more. This
+    makes two and one, because the softmax is a single kernel and is also the gradient.
+    """
+    apply: Callable[..., tuple[Tensor, Tensor]] = _LogSumExpWithShares.apply
+    return apply(logits)
+
+
+class _LogSumExpWithShares(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(logits: Tensor) -> tuple[Tensor, Tensor]:
+        shares = logits.softmax(-1)
+        # Any column gives the result as logit - ln share. The largest share cannot underflow.
+        largest_shares, columns = shares.max(-1, keepdim=True)
+        log_sums = logits.gather(-1, columns) - largest_shares.log()
+        return log_sums.squeeze(-1), shares
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
+        _, shares = output
+        ctx.save_for_backward(shares)
+        ctx.set_materialize_grads(False)  # An output that was not used gets None, and not zeros.
+
+    @staticmethod
+    def backward(ctx: Any, log_sums_grad: Tensor | None, shares_grad: Tensor | None) -> Tensor:
+        shares: Tensor = ctx.saved_tensors[0]
+        factors: Tensor | int = 0
+        if log_sums_grad is not None:
+            factors = log_sums_grad.unsqueeze(-1)
+        if shares_grad is not None:
+            factors = factors - (shares_grad * shares).sum(-1, keepdim=True) + shares_grad
+        return shares * factors
+
+
 def log_partition(
     hidden: Tensor, vectors: Tensor, offsets: Tensor, dtype: torch.dtype = torch.float32
 ) -> Tensor:

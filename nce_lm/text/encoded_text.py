@@ -42,7 +42,7 @@ class EncodedText:
         """
         targets = np.asarray(self.ids[start:stop])
         first_input = self.ids[start - 1] if start else end_id
-        inputs = np.insert(targets[:-1], 0, first_input)
+        inputs = np.concatenate([[first_input], targets[:-1]], dtype=targets.dtype)
         positions = np.arange(start, start + len(targets))
         if context == "line":
             resets_history = inputs == end_id

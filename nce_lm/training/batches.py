@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nce_lm.base.arrays import Ids, Indices, Integers
+from nce_lm.base.workers import read_ahead
 from nce_lm.config.schema import Context
 from nce_lm.text.encoded_text import EncodedText, TargetTokens
 
@@ -125,13 +126,37 @@ def iterate_batches(
     seed: int,
     rank_and_count: tuple[int, int] = (0, 1),
     position: BatchPosition = BatchPosition(),  # noqa: B008
+    reads_ahead: bool = False,
 ) -> Iterator[tuple[TargetTokens, BatchPosition]]:
     """Yield batches of [window, sequences] without end, each with the position that follows it.
 
     In each epoch, every token is a target once, for one of the ranks. `rank_and_count` is this rank
     and the number of ranks. To go on from an earlier call, give the last `position` from it.
+
+    If it `reads_ahead`, another thread prepares the next round while this one's batches are used.
+    Otherwise all of a trainer's threads would wait for that.
     """
     order = _BlockOrder(len(text.ids), seed, *rank_and_count)
+    rounds = _lay_out_rounds(text, end_id, context, window, sequences, order, position)
+    if reads_ahead:
+        rounds = read_ahead(rounds, ahead=1)
+    for (inputs, targets, resets_history, positions), start in rounds:
+        for offset in range(start.offset, len(targets), window):
+            rows = slice(offset, offset + window)
+            batch = TargetTokens(inputs[rows], targets[rows], resets_history[rows], positions[rows])
+            yield batch, BatchPosition(start.round, start.first_token, offset + window)
+
+
+def _lay_out_rounds(
+    text: EncodedText,
+    end_id: int,
+    context: Context,
+    window: int,
+    sequences: int,
+    order: _BlockOrder,
+    position: BatchPosition,
+) -> Iterator[tuple[TargetTokens, BatchPosition]]:
+    """Yield each round as [whole windows, sequences], with the position of its first batch."""
     carried: list[TargetTokens] = []  # the tokens that were left over from the earlier rounds
     num_to_skip = position.first_token
     for round_number in itertools.count(position.round):
@@ -148,10 +173,7 @@ def iterate_batches(
         if num_batches == 0:
             continue
 
-        columns = _lay_out_in_columns(tokens, sequence_length, sequences)
-        for offset in range(position.offset, sequence_length, window):
-            batch = _select(columns, slice(offset, offset + window))
-            yield batch, position._replace(offset=offset + window)
+        yield _lay_out_in_columns(tokens, sequence_length, sequences), position
         position = BatchPosition(round_number, len(round_tokens.targets) - len(left_over.targets))
 
 

@@ -1,7 +1,7 @@
 """The sampled losses that the core can train with, and the numbers that it knows them by."""
 
 # In the order of the enum `Objective` in `core/training/nce_loss.h`.
-CORE_OBJECTIVES = ("ranking", "binary", "sampled-softmax")
+CORE_OBJECTIVES = ("ranking", "binary", "sampled-softmax", "negative")
 
 
 def core_objective(name: str) -> int:

@@ -55,7 +55,7 @@ ENTRIES = [
         "--brief --seeds 1 --times 0.1x none",
         {"--unseen": "books-sample.txt"},
     ),
-    Entry("noises", "ptb"),
+    Entry("noises", "mix"),
     Entry("throughput vocabulary-size", "mix", "--seconds 0.5"),
     Entry("raw", "japanese", "--times 1x"),
     Entry("cores", "mix"),

@@ -3,6 +3,7 @@
 The public API trains only whole models, so this module uses the package's internals.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from nce_lm.devices.runtime import CoreRuntime
 from nce_lm.io.files import find_sources
 from nce_lm.lm.training.core_learner import can_train_in_core
 from nce_lm.lm.training.counts import count_corpus
+from nce_lm.lm.training.learner import LanguageLearner, batch_tokens
 from nce_lm.lm.training.plan import make_plan
 from nce_lm.lm.training.trainer import make_learner
 from nce_lm.text.corpus import Corpus
@@ -72,6 +74,17 @@ def make_training_step(
     bench: Bench, corpus: Corpus, plan: Config, threads: int | None = None
 ) -> Step:
     """Return a function that fetches a batch and trains on it, as the trainer does."""
+    return step_of(make_benchmark_learner(bench, corpus, plan, threads))
+
+
+def step_of(learner: LanguageLearner) -> Step:
+    return partial(learner.learn, _FRACTION_OF_BUDGET_SPENT)
+
+
+def make_benchmark_learner(
+    bench: Bench, corpus: Corpus, plan: Config, threads: int | None = None
+) -> LanguageLearner:
+    """Return the learner that the trainer would use, on all the bench's threads by default."""
     threads = threads or bench.runtime.threads
     torch_runtime = replace(bench.runtime, threads=threads)
     counts = count_corpus(corpus, plan, threads) if plan.model.ngrams else None
@@ -79,7 +92,20 @@ def make_training_step(
     runtime = CoreRuntime(threads, core.HAS_FAST_BF16) if uses_core else torch_runtime
     learner = make_learner(corpus, plan, runtime, counts)
     learner.counts = counts
-    return partial(learner.learn, _FRACTION_OF_BUDGET_SPENT)
+    return learner
+
+
+def measure_training_speed(step: Step, plan: Config, seconds: float) -> float:
+    """Train for that long, and return the tokens a second. It is a mean, so stalls count."""
+    step()  # The first step of all also reads the corpus.
+    start = time.perf_counter()
+    num_steps = 0
+    elapsed = 0.0
+    while num_steps == 0 or elapsed < seconds:
+        step()
+        num_steps += 1
+        elapsed = time.perf_counter() - start
+    return num_steps * batch_tokens(plan) / elapsed
 
 
 def repeat_step(step: Step, num_steps: int) -> Step:

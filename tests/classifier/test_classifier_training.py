@@ -101,6 +101,11 @@ def test_every_objective_learns_and_is_normalised(objective):
     assert sum(probability for _, probability in answers) == pytest.approx(1, abs=1e-5)
 
 
+def test_negative_sampling_is_refused():
+    text = write_labelled(labelled(50))
+    run_cli("classifier", "train", text, "--objective", "negative").refused(2, "--objective binary")
+
+
 def test_many_labels_train_by_nce():
     examples = []
     for item in range(FEW_LABELS + 100):

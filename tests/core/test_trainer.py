@@ -22,8 +22,10 @@ from nce_lm.lm.ngrams.pruning import prune_by_count
 from nce_lm.lm.nn import networks
 from nce_lm.lm.nn.gate import gate_features
 from nce_lm.lm.training.core_learner import CoreLearner, can_train_in_core
+from nce_lm.lm.training.core_noise import step_seed
 from nce_lm.lm.training.step import make_torch_batch
 from nce_lm.lm.training.torch_learner import TorchLearner
+from nce_lm.nce.noise import Draws
 from nce_lm.training.batches import iterate_batches
 
 VOCABULARY_SIZE = 60
@@ -36,12 +38,15 @@ CORPUS = SimpleNamespace(
     vocabulary=SimpleNamespace(unigram=lambda: UNIGRAM, end_id=END_ID),
     unigram=UNIGRAM,
 )
+BIGRAMS = count_ngrams(IDS, 2, END_ID, VOCABULARY_SIZE).bigram_counts()
 DEFAULT_SIZES = "model.dim=16", "train.window=7", "train.sequences=13", "noise.samples=40"
 
 # A case is some settings. If it ends with "pruned", the model's counts are pruned too.
 WITH_DROPOUT = (
     "model.ngrams=3 model.dropout=0.3 train.activation_penalty=0.5 train.counted_tokens=2000"
 )
+BIGRAM_NOISE = "noise.name=bigram noise.shared=no"
+BATCH_NOISE = "noise.name=batch noise.samples=null"
 CASES = [
     "model.ngrams=0",
     "model.ngrams=5 model.context=stream model.dim=80 train.window=24",
@@ -54,6 +59,16 @@ CASES = [
     "model.ngrams=0 objective.name=binary objective.gamma=2 model.dim=32",
     "model.ngrams=4 objective.name=sampled-softmax objective.log_z_penalty=0.1 pruned",
     "model.ngrams=3 objective.name=ranking objective.log_z_penalty=0.1 noise.power=0.75",
+    "model.ngrams=0 objective.name=negative",
+    "model.ngrams=0 noise.shared=no noise.samples=25 model.dim=32",
+    "model.ngrams=0 noise.shared=no noise.samples=16 noise.name=uniform model.tied=no",
+    "model.ngrams=3 noise.shared=no noise.samples=1 objective.name=binary objective.noise_ratio=3",
+    f"model.ngrams=0 {BIGRAM_NOISE}",
+    f"model.ngrams=3 {BIGRAM_NOISE} objective.name=negative model.dropout=0.2",
+    f"model.ngrams=0 {BIGRAM_NOISE} objective.name=sampled-softmax objective.log_z_penalty=0.1",
+    f"model.ngrams=0 {BATCH_NOISE}",
+    f"model.ngrams=3 {BATCH_NOISE} objective.name=negative",
+    f"model.ngrams=3 {BATCH_NOISE} objective.name=binary objective.noise_ratio=7 train.sequences=2",
 ]
 CASES_WITH_COUNTS = [case for case in CASES if "ngrams=0" not in case]
 
@@ -65,12 +80,12 @@ def config_for(case):
 
 
 def core_learner(case, threads, uses_bf16=False):
-    learner = CoreLearner(CORPUS, config_for(case), CoreRuntime(threads, uses_bf16))
+    learner = CoreLearner(CORPUS, config_for(case), CoreRuntime(threads, uses_bf16), BIGRAMS)
     return with_weights_and_counts(learner, case)
 
 
 def torch_learner(case):
-    return with_weights_and_counts(TorchLearner(CORPUS, config_for(case), CPU), case)
+    return with_weights_and_counts(TorchLearner(CORPUS, config_for(case), CPU, BIGRAMS), case)
 
 
 def with_weights_and_counts(learner, case):
@@ -109,14 +124,24 @@ def dropout_uniforms(seed, shape):
     return (bits >> 8) / 2**24
 
 
+def log_q(noise, words, previous):
+    """Return ln q of the words, as one of torch's noises has it."""
+    return noise.log_q(words, previous) if noise.config.name == "bigram" else noise.log_q[words]
+
+
 def use_the_cores_draws(learner, monkeypatch):
     """Make torch's learner draw the same noise and the same dropout masks as the core would."""
-    draws = CoreLearner(CORPUS, learner.config, CPU).draws
+    in_core = CoreLearner(CORPUS, learner.config, CPU, BIGRAMS)
+    noise = learner.torch_step.noise
     step_numbers = count(1)
     dropout_calls = count()
 
-    def draw_noise(*_):
-        return torch.from_numpy(draws(next(step_numbers)).noise)
+    def draw_noise(targets, previous, generator):
+        words = in_core.draw_noise(next(step_numbers), previous.int().numpy())
+        words = torch.from_numpy(words).long()
+        return Draws(
+            words, log_q(noise, words, previous[..., None]), log_q(noise, targets, previous)
+        )
 
     def dropout(values, rate, generator):
         if not rate:
@@ -124,11 +149,14 @@ def use_the_cores_draws(learner, monkeypatch):
         # Each step has two masks: one for the LSTM's input, and then one for its output.
         step_index, mask_index = divmod(next(dropout_calls), 2)
         window, sequences, dim = values.shape
-        uniforms = dropout_uniforms(draws(step_index + 1).dropout_seed, (window, sequences, 2, dim))
+        dropout_seed = step_seed(learner.config.train.seed, step_index + 1) >> 32
+        uniforms = dropout_uniforms(dropout_seed, (window, sequences, 2, dim))
         is_kept = torch.from_numpy(uniforms[:, :, mask_index] > rate)
         return values * is_kept / (1 - rate)
 
-    learner.torch_step.noise.draw = draw_noise
+    if learner.config.noise.name != "batch":  # That draws nothing.
+        draw_noise.merges_repeats = True
+        learner.torch_step.noise = draw_noise
     monkeypatch.setattr(networks, "dropout", dropout)
 
 
@@ -171,9 +199,21 @@ def test_both_learners_start_with_weights_of_the_same_shapes_and_ranges():
 
 def test_the_noise_follows_its_distribution():
     learner = core_learner("model.ngrams=0 noise.power=0.5 noise.samples=1000", threads=1)
-    noise = np.concatenate([learner.draws(step).noise for step in range(200)])
+    noise = np.concatenate([learner.draw_noise(step, IDS) for step in range(200)])
     weights = UNIGRAM**0.5
     np.testing.assert_allclose(np.bincount(noise) / len(noise), weights / weights.sum(), rtol=0.08)
+
+
+@pytest.mark.parametrize("previous", [0, 1, 7, VOCABULARY_SIZE - 1])
+def test_each_tokens_bigram_noise_follows_the_q_that_torch_states(previous):
+    case = f"model.ngrams=0 {BIGRAM_NOISE} noise.samples=50"
+    words = core_learner(case, threads=1).draw_noise(1, np.full((100, 40), previous, np.int32))
+    noise = torch_learner(case).torch_step.noise
+    q = noise.log_q(torch.arange(VOCABULARY_SIZE), torch.tensor(previous)).exp().numpy()
+    expected = words.size * q
+    deviations = (np.bincount(words.ravel()) - expected) / expected**0.5
+    assert abs(deviations).max() < 4.5
+    assert len(np.unique(words.reshape(4000, 50), axis=0)) == 4000  # No two tokens share draws.
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -191,7 +231,9 @@ def test_the_core_takes_the_same_steps_as_torch(case, threads, monkeypatch):
 
 
 @pytest.mark.skipif(not core.HAS_FAST_BF16, reason="the processor has no fast bf16")
-@pytest.mark.parametrize("shape", ["dim=48", "dim=80 model.dropout=0.2", "dim=272"])
+@pytest.mark.parametrize(
+    "shape", ["dim=48", "dim=80 model.dropout=0.2", "dim=272", f"dim=48 {BATCH_NOISE}"]
+)
 def test_bf16_gives_the_gradients_of_fp32_up_to_rounding(shape):
     case = f"model.ngrams=3 train.window=23 noise.samples=300 model.{shape}"
     rounded = train_for(core_learner(case, threads=1, uses_bf16=True), steps=1)
@@ -202,9 +244,10 @@ def test_bf16_gives_the_gradients_of_fp32_up_to_rounding(shape):
     assert 1e-4 < max(errors) < 0.03
 
 
-def test_threads_give_the_same_bits_every_time():
-    first = train_for(core_learner(WITH_DROPOUT, threads=3), steps=60)
-    second = train_for(core_learner(WITH_DROPOUT, threads=3), steps=60)
+@pytest.mark.parametrize("noise", ["", BIGRAM_NOISE, BATCH_NOISE])
+def test_threads_give_the_same_bits_every_time(noise):
+    first = train_for(core_learner(f"{WITH_DROPOUT} {noise}", threads=3), steps=60)
+    second = train_for(core_learner(f"{WITH_DROPOUT} {noise}", threads=3), steps=60)
     assert all(np.array_equal(first[name], second[name]) for name in first)
 
 

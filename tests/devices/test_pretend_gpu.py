@@ -127,6 +127,7 @@ def test_a_classifier_is_trained_on_a_machine_with_a_gpu(gpu):
 def test_check_tries_the_cpu_and_the_gpu(gpu, monkeypatch):
     monkeypatch.setattr(checking, "LINES", 600)
     monkeypatch.setitem(checking.WIDTHS, "cuda", checking.WIDTHS["cpu"])
+    monkeypatch.setattr(checking, "OTHER_GPU_WIDTHS", (64,))
     monkeypatch.setitem(checking.TOLERANCES, "perplexity", 0.3)  # after so few steps
     results = run_cli("check", "--json").json()["devices"]
     assert [result["device"] for result in results] == ["cpu", "cuda:0"]
@@ -165,6 +166,29 @@ def test_only_recurrent_layers_change_their_precision(gpu):
     with torch.backends.flags(fp32_precision="tf32"), computing_on(GPU, None):
         assert (cudnn.rnn.fp32_precision, cudnn.conv.fp32_precision) == ("ieee", "tf32")
     assert cudnn.rnn.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    ("cudnn", "hip", "capability", "expected"),
+    [
+        (91300, None, (8, 0), torch.bfloat16),
+        (91002, None, (9, 0), torch.float32),
+        (91300, None, (7, 0), torch.float32),
+        (3004000, "6.4", (9, 4), torch.float32),  # ROCm gives MIOpen's version as cuDNN's.
+    ],
+)
+def test_an_lstm_gets_a_precision_that_the_fused_kernel_has(
+    cudnn, hip, capability, expected, gpu, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    kernel = mock.Mock(wraps=torch.lstm)
+    monkeypatch.setattr(torch, "lstm", kernel)
+    run_cli("train", SAMPLE, *TINY, "--device", "cuda", "--precision", "bf16").succeeded()
+    assert {call.args[0].dtype for call in kernel.call_args_list if call.kwargs["train"]} == {
+        expected
+    }
 
 
 def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):

@@ -85,6 +85,16 @@ def test_binary_finds_the_data_distribution_without_computing_z(q, k, ratio):
     torch.testing.assert_close(best, DATA.log(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize("q", [Q, UNIFORM, DATA])
+def test_negative_sampling_finds_the_log_ratio_of_the_data_to_the_noise(q, k):
+    objective = ObjectiveConfig("negative")
+    best = find_minimum(lambda scores: expected_loss(objective, scores, DATA, q, k), 4)
+    torch.testing.assert_close(best, (DATA / (k * q)).log(), rtol=0, atol=1e-4)
+    finds_the_data = torch.allclose(best.softmax(0), DATA, atol=1e-3)
+    assert finds_the_data == (q is UNIFORM)
+
+
 @pytest.mark.parametrize("merged", [False, True])
 @pytest.mark.parametrize("k", [1, 2])
 def test_ranking_is_consistent_at_any_k_and_sampled_softmax_is_not(k, merged):

@@ -39,7 +39,7 @@ VOCABULARY_SIZE = 120
 LARGE_VOCABULARY_SIZE = 50_000  # Only a table of words is this large.
 WINDOW, SEQUENCES = 6, 4  # The shape of a `random_batch`.
 
-OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
+OBJECTIVES = ["binary", "ranking", "sampled-softmax", "negative", "softmax"]
 # Settings that the PAIRS of objective and noise leave untried.
 VARIANTS = [
     ("model.tied=no",),
@@ -192,7 +192,9 @@ def test_the_step_equals_a_naive_dense_one(choices, merges_repeats):
     torch.testing.assert_close(weights, naive.model.state_dict(), rtol=1e-3, atol=1e-4)
 
     is_gamma_fixed = "objective.gamma=2" in choices
-    loss_depends_on_gamma = any("binary" in choice or "penalty" in choice for choice in choices)
+    loss_depends_on_gamma = any(
+        word in " ".join(choices) for word in ("binary", "negative", "penalty")
+    )
     assert (weights["gamma"] != first_gamma) == (loss_depends_on_gamma and not is_gamma_fixed)
     assert (first_gamma == 2) == is_gamma_fixed
 
@@ -294,7 +296,8 @@ def whole_table_operators(step):
         step(random_batch(LARGE_VOCABULARY_SIZE, seed=0), 1.0)
     operators = set()
     for operator, tensors in recorder.calls:
-        if operator.overloadpacket in (aten.index_select, aten.index):
+        gathers = aten.index_select, aten.index, aten._embedding_bag_forward_only
+        if operator.overloadpacket in gathers:
             tensors = tensors[1:]  # The first is the table.
         elif operator.overloadpacket is aten.index_copy_:
             tensors = tensors[1:-1]  # The table is the result too.

@@ -12,7 +12,7 @@ from nce_lm import ConfigError, NceOutput
 
 COUNTS = torch.tensor([5, 0, 90, 30, 1, 12])
 PADDING = -100
-OBJECTIVES = ["binary", "ranking", "sampled-softmax", "softmax"]
+OBJECTIVES = ["binary", "ranking", "sampled-softmax", "negative", "softmax"]
 
 
 def random_layer(*arguments, **settings):
@@ -69,6 +69,7 @@ def test_padding_changes_neither_the_loss_nor_a_gradient(objective):
         ({"objective": "binary", "noise": "log-uniform", "samples": 60}, torch.optim.Adam, False),
         ({"objective": "binary", "shared": False, "gamma": 2.0}, torch.optim.Adam, True),
         ({"objective": "sampled-softmax", "noise": "uniform"}, torch.optim.Adamax, False),
+        ({"objective": "negative", "noise": "uniform", "samples": 6}, torch.optim.Adam, False),
         ({"sparse": True, "power": 0.5}, torch.optim.Adagrad, False),
         ({"sparse": True, "objective": "binary"}, torch.optim.SparseAdam, False),
     ],

@@ -9,7 +9,8 @@ from model_helpers import CONTEXT_FREE, zipf
 from nce_lm.config.schema import NoiseConfig
 from nce_lm.lm.ngrams.counting import count_ngrams
 from nce_lm.nce.alias import alias_table
-from nce_lm.nce.noise import BIGRAM_FRACTION, NOISES, CorpusStatistics
+from nce_lm.nce.bigrams import BIGRAM_FRACTION
+from nce_lm.nce.noise import NOISES, CorpusStatistics
 
 SIZE = 200
 FREQUENCY_RANKS = np.arange(SIZE)

@@ -65,6 +65,22 @@ def test_a_loss_is_fp32_under_autocast_and_for_bf16_scores(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_has_second_derivatives(name):
+    hits = torch.rand(3, 4) < 0.3
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [3, (3, 4)]]
+    assert torch.autograd.gradgradcheck(
+        lambda *scores: nce_loss(*scores, -1.0, -2.0, name, hits=hits), inputs
+    )
+
+
+def test_negative_sampling_ignores_ln_q():
+    scores = torch.randn(3), torch.randn(3, 4)
+    expected = nce_loss(*scores, 0.0, 0.0, "negative")
+    torch.testing.assert_close(nce_loss(*scores, -torch.inf, torch.randn(4), "negative"), expected)
+
+
+# Without any noise, negative sampling still pays for its target.
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "negative"])
 def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
     target = torch.randn(3)
     noise = torch.randn(3, 4)
@@ -89,6 +105,8 @@ def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
         ([(9,), (9, 5), (9,), (5,)], {"objective": "softmax"}, "takes no noise"),
         ([(9,), (9, 5), (9,), (5,)], {"noise_ratio": 0}, "`noise_ratio` cannot be"),
         ([(9,), (9, 5), (9,), (5,)], {"log_z_penalty": 1}, "by itself"),
+        ([(9,), (9, 5), (9,), (5,)], {"objective": "negative", "log_z_penalty": 1}, "a ratio"),
+        ([(9,), (9, 5), (9,), (5,)], {"objective": "negative", "noise_ratio": 2}, "prior odds"),
     ],
 )
 def test_a_call_that_makes_no_sense_is_refused(shapes, settings, message):

@@ -95,11 +95,13 @@ def test_a_corpus_smaller_than_a_batch_is_repeated():
 def test_batches_go_on_from_any_position(size, rank_and_count, context):
     text = encoded(numbered_corpus(size, 5))
 
-    def batches_from(position, count):
-        stream = iterate_batches(text, END, context, WINDOW, SEQUENCES, 7, rank_and_count, position)
+    def batches_from(position, count, reads_ahead=False):
+        stream = iterate_batches(
+            text, END, context, WINDOW, SEQUENCES, 7, rank_and_count, position, reads_ahead
+        )
         return list(islice(stream, count))
 
-    unbroken = batches_from(BatchPosition(), 13 + size // 25)
+    unbroken = batches_from(BatchPosition(), 13 + size // 25, reads_ahead=True)
     positions = [BatchPosition(), *(position for _, position in unbroken[:-3])]
     for index, position in enumerate(positions):
         np.testing.assert_equal(batches_from(position, 3), unbroken[index : index + 3])

@@ -8,6 +8,7 @@ from helpers import CPU, SAMPLE, read_config, run_cli, settings, write
 from nce_lm.config.keys import KEYS, get_setting, with_settings
 from nce_lm.config.loading import dump_settings
 from nce_lm.devices.torch_runtime import TorchRuntime
+from nce_lm.lm.training import timed_steps
 from nce_lm.lm.training.plan import make_plan
 
 
@@ -28,6 +29,25 @@ def test_without_a_time_limit_no_timing_and_no_objective_affects_the_plan(monkey
     assert with_settings(slow.config, same_loss) == with_settings(fast.config, same_loss)
     assert slow.validations == fast.validations
     assert plan_for("noise.samples=3").config.model == slow.config.model
+
+
+@pytest.mark.parametrize(
+    "choice", ["noise.name=bigram", "model.ngrams=0", "objective.name=softmax"]
+)
+def test_under_a_time_limit_torchs_plan_rests_on_timed_steps(choice, monkeypatch):
+    def plan_with_step_seconds(seconds):
+        def run_once(work):
+            work()
+            return seconds
+
+        monkeypatch.setattr(timed_steps, "best_time", run_once)
+        sizes = "model.arch=gru", "model.dim=8", "train.sequences=4", "train.window=25"
+        return plan_for("train.time=1000s", choice, *sizes, vocabulary_size=100)
+
+    pretend_speed(monkeypatch, 1e11)
+    # A step has 100 tokens, and an epoch a million.
+    assert plan_with_step_seconds(0.01).epochs == pytest.approx(10, rel=0.06)
+    assert plan_with_step_seconds(0.1).epochs == pytest.approx(1, rel=0.06)
 
 
 def test_a_larger_corpus_gets_a_wider_network_with_less_dropout_and_fewer_epochs(monkeypatch):

@@ -50,6 +50,7 @@ def file_names(run):
     [
         "",
         "--context stream --set model.layers=2 --set model.tied=no --objective binary",
+        "--dim 16 --noise bigram",
         "--arch gru --noise bigram --precision bf16",
         "--arch transformer --noise batch --context stream --precision bf16",
         "--arch log-bilinear --objective softmax --tokenizer bpe",

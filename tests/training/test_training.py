@@ -35,10 +35,20 @@ def test_perplexity_approaches_the_entropy_of_a_markov_chain(objective, chain, c
         assert abs(valid["log_z_mean"]) < 0.05
 
 
+@pytest.mark.parametrize("noise", ["uniform", "unigram"])
+def test_negative_sampling_learns_the_chain_only_from_uniform_noise(noise, chain, chain_files):
+    files = chain_files / "train.txt", "--valid", chain_files / "valid.txt"
+    options = "--objective", "negative", "--noise", noise, "-k", 25, "--set", "noise.shared=false"
+    report = run_cli("train", *files, *options, "--dim", 48, "--epochs", 4, *NO_COUNTS, "--json")
+    best_possible = chain.perplexity((chain_files / "valid.txt").read_text())
+    is_close = report.json()["valid"]["perplexity"] < 1.04 * best_possible
+    assert is_close == (noise == "uniform")
+
+
 @pytest.mark.parametrize(
     "choices",
     [
-        *PAIRS,
+        *(pair for pair in PAIRS if "objective.name=negative" not in pair),
         *((f"model.arch={arch}",) for arch in ("gru", "transformer", "log-bilinear")),
         ("model.tied=no",),
         ("objective.name=binary", "objective.noise_ratio=1"),

@@ -50,6 +50,12 @@ def first_plan(
         default_objective = _choose_objective(config, examples, parent)
         config = with_settings(config, {"objective.name": default_objective})
     objective = config.objective.name
+    if objective == "negative":
+        raise ConfigError(
+            "negative sampling does not learn probabilities, which a classifier needs. Choose "
+            f"{option('--objective', 'binary')}, which is the same loss with NCE's correction.",
+            setting="objective.name",
+        )
     if examples.may_lack_labels and objective != "binary":
         cause = "a scorer" if examples.scale else "a text with none of the labels"
         raise ConfigError(

@@ -3,9 +3,6 @@
 namespace NCE_ISA {
 namespace {
 
-// The tokens that go through the output layer and the gate together, forwards and then backwards.
-constexpr i64 OUTPUT_BLOCK_SIZE = 96;
-
 // Returns a pseudo-random number in [0, 1) for each of the LANES integers from `first` on.
 Floats hash_to_uniform(i64 first) {
   Uints bits{};
@@ -17,13 +14,6 @@ Floats hash_to_uniform(i64 first) {
     bits = (bits ^ (bits >> 16)) * factor;
   }
   return to_floats(std::bit_cast<Ints>(bits >> 8)) * 0x1p-24F;
-}
-
-// out += left · right
-inline void add_product(bool use_bf16, View out, View left, View right, i64 num_rows, i64 depth,
-                        i64 width) {
-  const auto product = use_bf16 ? matmul_bf16 : matmul;
-  product(out, out, left, right, num_rows, depth, width);
 }
 
 // Takes an LSTM through one token. On entry `gates` has the terms from the previous output, and on
@@ -74,44 +64,29 @@ BatchShard::BatchShard(const TrainingSetup& setup, i64 shard_index)
     : setup(setup),
       settings(setup.settings),
       dim(settings.dim),
-      first_sequence(settings.num_sequences * shard_index / settings.num_shards),
-      num_sequences(settings.num_sequences * (shard_index + 1) / settings.num_shards -
-                    first_sequence),
-      num_tokens(settings.window * num_sequences),
-      // Two rows for each token of the largest shard, the noise, and some padding.
-      max_rows(2 * (num_tokens + settings.window) + settings.num_noise_samples + CACHE_LINE_FLOATS),
-      used_rows(max_rows),
-      row_gradients(Matrix::with_odd_stride(max_rows, dim)),
-      input_rows(num_tokens),
-      target_rows(num_tokens),
-      row_vectors(Matrix::with_odd_stride(max_rows, dim)),
-      score_offsets(max_rows),
-      delta_offsets(max_rows),
-      noise_weights(max_rows),
-      noise_vectors(settings.num_noise_samples, dim, settings.use_bf16),
-      word_terms(Matrix::with_odd_stride(num_tokens, NUM_WORD_BLOCKS * dim)),
-      d_word_terms(Matrix::with_odd_stride(num_tokens, NUM_WORD_BLOCKS * dim)),
-      lstm_gates(Matrix::with_odd_stride(num_tokens, NUM_LSTM_GATES * dim)),
-      d_outputs(Matrix::with_odd_stride(num_tokens, dim)),
-      outputs(Matrix::with_odd_stride(num_tokens + num_sequences, dim)),
-      cells(Matrix::with_odd_stride(num_tokens + num_sequences, dim)),
-      d_cells(num_sequences, dim),
-      gate_inputs(setup.corpus, settings.window, num_sequences),
+      range(settings, shard_index),
+      // Two rows for each token, the noise, and some padding.
+      rows(setup, 2 * range.num_tokens + max_noise_rows(setup, range) + CACHE_LINE_FLOATS),
+      noise(make_shard_noise(range, rows)),
+      input_rows(range.num_tokens),
+      target_rows(range.num_tokens),
+      word_terms(Matrix::with_odd_stride(range.num_tokens, NUM_WORD_BLOCKS * dim)),
+      d_word_terms(Matrix::with_odd_stride(range.num_tokens, NUM_WORD_BLOCKS * dim)),
+      lstm_gates(Matrix::with_odd_stride(range.num_tokens, NUM_LSTM_GATES * dim)),
+      d_outputs(Matrix::with_odd_stride(range.num_tokens, dim)),
+      outputs(Matrix::with_odd_stride(range.num_tokens + range.num_sequences, dim)),
+      cells(Matrix::with_odd_stride(range.num_tokens + range.num_sequences, dim)),
+      d_cells(range.num_sequences, dim),
+      gate_inputs(setup.corpus, settings.window, range.num_sequences),
       dropped_outputs(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       hidden(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       d_hidden(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, dim)),
       gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
       d_gate_inner(OUTPUT_BLOCK_SIZE, settings.gate_dim),
-      gate_logits(OUTPUT_BLOCK_SIZE, setup.corpus.gate_layout().num_components()),
-      noise_scores(Matrix::with_odd_stride(OUTPUT_BLOCK_SIZE, settings.num_noise_samples)) {
+      gate_logits(OUTPUT_BLOCK_SIZE, setup.corpus.gate_layout().num_components()) {
   for (const DenseParameter& parameter : setup.parameters) {
     const i64 num_rows = round_up(parameter.num_rows, TRANSPOSE_BLOCK);
     dense_gradients.push_back(Matrix::with_odd_stride(num_rows, parameter.num_columns));
-  }
-  for (i64 step = 0; step < settings.window; ++step) {
-    for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
-      batch_indices.push_back(step * settings.num_sequences + first_sequence + sequence);
-    }
   }
 }
 
@@ -122,17 +97,19 @@ double BatchShard::compute_gradients(const Batch& new_batch) {
     gradient.clear();
   }
   if (has_gate()) {
-    gate_inputs.compute(&batch.positions[first_sequence], settings.num_sequences);
+    gate_inputs.compute(&batch.positions[range.first_sequence], settings.num_sequences);
   }
   list_used_rows();
-  gather_rows();
+  rows.gather();
+  noise->prepare(batch);
   forward_inputs();
   forward_lstm();
-  for (i64 first = 0; first < num_tokens; first += OUTPUT_BLOCK_SIZE) {
-    run_output_block(first, min(num_tokens - first, OUTPUT_BLOCK_SIZE));
+  for (i64 first = 0; first < range.num_tokens; first += OUTPUT_BLOCK_SIZE) {
+    run_output_block(first, min(range.num_tokens - first, OUTPUT_BLOCK_SIZE));
   }
   backward_lstm();
   backward_inputs();
+  rows.sort_by_owner();
   return loss;
 }
 
@@ -190,7 +167,8 @@ void BatchShard::apply_dropout(DropoutSite site, View to, View from, i64 first_t
   const float rate = site == AT_INPUT ? settings.input_dropout : settings.output_dropout;
   const float scale = 1 / (1 - rate);
   for (i64 row = 0; row < count; ++row) {
-    const i64 seed = batch.dropout_seed + (2 * batch_indices[first_token + row] + site) * dim;
+    const i64 seed =
+        batch.dropout_seed() + (2 * range.batch_indices[first_token + row] + site) * dim;
     for (i64 i = 0; i < dim; i += LANES) {
       store(to[row] + i,
             if_positive(hash_to_uniform(seed + i) - rate, load(from[row] + i) * scale));
@@ -203,71 +181,46 @@ void BatchShard::apply_dropout(DropoutSite site, View to, View from, i64 first_t
 // An input word that recurs gets one row, and goes through the input weights once, which saves a
 // fifth of the work. But with input dropout every token needs its own row, at the token's index.
 void BatchShard::list_used_rows() {
-  used_rows.clear();
-  for (i64 token = 0; token < num_tokens; ++token) {
-    const RowKey key = RowKey::input(batch.inputs[batch_indices[token]]);
+  rows.list.clear(rows.max_rows);
+  for (i64 token = 0; token < range.num_tokens; ++token) {
+    const RowKey key = RowKey::input(batch.inputs[range.batch_indices[token]]);
     input_rows[token] =
-        settings.input_dropout > 0 ? used_rows.append(key) : used_rows.find_or_append(key);
+        settings.input_dropout > 0 ? rows.list.append(key) : rows.list.find_or_append(key);
   }
-  num_input_rows = used_rows.size();
+  rows.num_inputs = rows.list.size();
 
-  const auto draw_weight = float(settings.noise_ratio / double(settings.num_noise_samples));
-  std::ranges::fill(noise_weights, 0);
-  for (const i64 word : batch.noise) {
-    noise_weights[used_rows.find_or_append(RowKey::output(word)) - num_input_rows] += draw_weight;
+  noise->list_rows(batch);
+  for (i64 token = 0; token < range.num_tokens; ++token) {
+    const RowKey key = RowKey::output(batch.targets[range.batch_indices[token]]);
+    target_rows[token] = rows.list.find_or_append(key);
   }
-  num_noise_rows = used_rows.size() - num_input_rows;
-
-  for (i64 token = 0; token < num_tokens; ++token) {
-    const RowKey key = RowKey::output(batch.targets[batch_indices[token]]);
-    target_rows[token] = used_rows.find_or_append(key);
-  }
-}
-
-// Copies the used rows out of the tables, and prepares the output rows' offsets and gradients.
-void BatchShard::gather_rows() {
-  const i64 num_rows = used_rows.size();
-  for (i64 row = 0; row < num_rows; ++row) {
-    const RowKey upcoming = used_rows[min(row + ROW_PREFETCH_DISTANCE, num_rows - 1)];
-    prefetch_row(setup.vector_for(upcoming), dim);
-    copy(row_vectors[row], setup.vector_for(used_rows[row]), dim);
-  }
-  const float gamma = setup.parameters[GAMMA].weights[0];
-  const auto log_noise_ratio = float(std::log(settings.noise_ratio));
-  for (i64 row = num_input_rows; row < num_rows; ++row) {
-    const i64 word = used_rows[row].word();
-    score_offsets[row] = setup.log_unigram[word] - gamma;
-    delta_offsets[row] = score_offsets[row] - setup.log_noise_probs[word] - log_noise_ratio;
-    fill(row_gradients[row], dim);
-  }
-  noise_vectors.set_rows(row_vectors.from(num_input_rows), 0, num_noise_rows);
 }
 
 // Computes each input row's terms for the LSTM's gates and for the hidden vector.
 void BatchShard::forward_inputs() {
   if (settings.input_dropout > 0) {
-    apply_dropout(AT_INPUT, row_vectors, row_vectors, 0, num_input_rows);
+    apply_dropout(AT_INPUT, rows.vectors, rows.vectors, 0, rows.num_inputs);
   }
   const View projected = word_terms.from(0, WORD_PROJECTION * dim);
-  linear(LSTM_FROM_INPUT).forward(word_terms, bias(LSTM_BIAS), row_vectors, num_input_rows);
-  word_projection().forward(projected, bias(PROJECTION_BIAS), row_vectors, num_input_rows);
-  fill(d_word_terms.data, num_input_rows * d_word_terms.row_stride);
+  linear(LSTM_FROM_INPUT).forward(word_terms, bias(LSTM_BIAS), rows.vectors, rows.num_inputs);
+  word_projection().forward(projected, bias(PROJECTION_BIAS), rows.vectors, rows.num_inputs);
+  fill(d_word_terms.data, rows.num_inputs * d_word_terms.row_stride);
 }
 
 void BatchShard::forward_lstm() {
-  const View carried_outputs{&setup.carried_outputs[first_sequence * dim], dim};
-  const View carried_cells{&setup.carried_cells[first_sequence * dim], dim};
-  for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
+  const View carried_outputs{&setup.carried_outputs[range.first_sequence * dim], dim};
+  const View carried_cells{&setup.carried_cells[range.first_sequence * dim], dim};
+  for (i64 sequence = 0; sequence < range.num_sequences; ++sequence) {
     copy(outputs[sequence], carried_outputs[sequence], dim);
     copy(cells[sequence], carried_cells[sequence], dim);
   }
   const Linear from_hidden = linear(LSTM_FROM_HIDDEN);
   // Each pass is a time step, whose tokens start at `first`.
-  for (i64 first = 0; first < num_tokens; first += num_sequences) {
-    from_hidden.forward(lstm_gates.from(first), {}, outputs.from(first), num_sequences);
-    for (i64 token = first; token < first + num_sequences; ++token) {
-      const i64 next = token + num_sequences;
-      if (batch.starts_history[batch_indices[token]] != 0) {
+  for (i64 first = 0; first < range.num_tokens; first += range.num_sequences) {
+    from_hidden.forward(lstm_gates.from(first), {}, outputs.from(first), range.num_sequences);
+    for (i64 token = first; token < first + range.num_sequences; ++token) {
+      const i64 next = token + range.num_sequences;
+      if (batch.starts_history[range.batch_indices[token]] != 0) {
         // The state is reset. With gates of zero, no gradient passes back through it either.
         fill(lstm_gates[token], NUM_LSTM_GATES * dim);
         fill(outputs[next], dim);
@@ -278,9 +231,9 @@ void BatchShard::forward_lstm() {
       }
     }
   }
-  for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
-    copy(carried_outputs[sequence], outputs[num_tokens + sequence], dim);
-    copy(carried_cells[sequence], cells[num_tokens + sequence], dim);
+  for (i64 sequence = 0; sequence < range.num_sequences; ++sequence) {
+    copy(carried_outputs[sequence], outputs[range.num_tokens + sequence], dim);
+    copy(carried_cells[sequence], cells[range.num_tokens + sequence], dim);
   }
 }
 
@@ -289,7 +242,7 @@ void BatchShard::forward_lstm() {
 // Goes from the LSTM's outputs for `count` tokens to their losses, and back to `d_outputs`. On the
 // way it adds to the gradients of the projection, the gate, and the noise and target rows.
 void BatchShard::run_output_block(i64 first_token, i64 count) {
-  View block_outputs = outputs.from(first_token + num_sequences);
+  View block_outputs = outputs.from(first_token + range.num_sequences);
   if (settings.output_dropout > 0) {
     apply_dropout(AT_OUTPUT, dropped_outputs, block_outputs, first_token, count);
     block_outputs = dropped_outputs;
@@ -298,7 +251,7 @@ void BatchShard::run_output_block(i64 first_token, i64 count) {
     copy(hidden[row], word_terms[input_rows[first_token + row]] + WORD_PROJECTION * dim, dim);
   }
   output_projection().forward(hidden, hidden, block_outputs, count);
-  noise_vectors.multiply_transposed(noise_scores, {}, hidden, count, num_noise_rows, dim);
+  noise->forward(hidden, first_token, count);
   if (has_gate()) {
     forward_gate(first_token, count);
   }
@@ -310,11 +263,7 @@ void BatchShard::run_output_block(i64 first_token, i64 count) {
   if (has_gate()) {
     backward_gate(first_token, count);
   }
-  const View d_noise_scores = noise_scores;
-  const View d_noise_vectors = row_gradients.from(num_input_rows);
-  noise_vectors.multiply(d_hidden, d_hidden, d_noise_scores, count, num_noise_rows, dim);
-  add_product(settings.use_bf16, d_noise_vectors, d_noise_scores.transposed(), hidden,
-              num_noise_rows, count, dim);
+  noise->backward(hidden, d_hidden, first_token, count);
   const View d_block_outputs = d_outputs.from(first_token);
   output_projection().backward(d_block_outputs, {}, d_hidden, count);
   output_projection().add_gradient(block_outputs, d_hidden, count);
@@ -339,14 +288,14 @@ void BatchShard::forward_gate(i64 first_token, i64 count) {
 // target's vector, and starts the token's row of `d_hidden`.
 inline void BatchShard::differentiate_token(i64 token, i64 row) {
   const i64 target_row = target_rows[token];
-  const float product = dot(hidden[row], row_vectors[target_row], dim);
-  const Noise noise{noise_weights.data(), &delta_offsets[num_input_rows], num_noise_rows};
-  const NceTarget target{.score = product + score_offsets[target_row],
-                         .delta = product + delta_offsets[target_row],
-                         .noise_index = target_row - num_input_rows};
-  float* noise_row = noise_scores[row];
+  const float score =
+      dot(hidden[row], rows.vectors[target_row], dim) + rows.score_offsets[target_row];
+  const auto [token_noise, target_correction, target_index] = noise->for_token(token, target_row);
+  const NceTarget target{
+      .score = score, .delta = score - target_correction, .noise_index = target_index};
+  float* noise_row = noise->products[row];
   const NceLoss nce =
-      compute_nce_loss(settings.objective, settings.log_z_penalty, noise, noise_row, target);
+      compute_nce_loss(settings.objective, settings.log_z_penalty, token_noise, noise_row, target);
 
   const auto batch_tokens = double(settings.window * settings.num_sequences);
   const double nce_weight =
@@ -355,16 +304,16 @@ inline void BatchShard::differentiate_token(i64 token, i64 row) {
   const auto d_target_score = float(weight * nce.target_gradient);
   const auto noise_factor = float(weight * nce.noise_factor);
   Floats d_noise_total{};
-  for (i64 i = 0; i < noise.size; i += LANES) {
+  for (i64 i = 0; i < token_noise.size; i += LANES) {
     const Floats d_noise_scores = load(noise_row + i) * noise_factor;
     store(noise_row + i, d_noise_scores);
     d_noise_total += d_noise_scores;
   }
   // Gamma is subtracted from every score.
   dense_gradients[GAMMA][0][0] -= reduce_sum(d_noise_total) + d_target_score;
-  add(row_gradients[target_row], hidden[row], dim, d_target_score);
+  add(rows.gradients[target_row], hidden[row], dim, d_target_score);
   fill(d_hidden[row], dim);
-  add(d_hidden[row], row_vectors[target_row], dim, d_target_score);
+  add(d_hidden[row], rows.vectors[target_row], dim, d_target_score);
   loss += nce.loss / batch_tokens;
 
   const double penalty = settings.activation_penalty / double(dim) / batch_tokens;
@@ -437,33 +386,34 @@ void BatchShard::backward_lstm() {
   const Linear from_hidden = linear(LSTM_FROM_HIDDEN);
   const View d_gates = lstm_gates;
   d_cells.clear();
-  for (i64 first = num_tokens - num_sequences; first >= 0; first -= num_sequences) {
-    for (i64 sequence = 0; sequence < num_sequences; ++sequence) {
+  for (i64 first = range.num_tokens - range.num_sequences; first >= 0;
+       first -= range.num_sequences) {
+    for (i64 sequence = 0; sequence < range.num_sequences; ++sequence) {
       const i64 token = first + sequence;
-      backward_lstm_token(lstm_gates[token], cells[token], cells[token + num_sequences],
+      backward_lstm_token(lstm_gates[token], cells[token], cells[token + range.num_sequences],
                           d_outputs[token], d_cells[sequence], dim);
       add(d_word_terms[input_rows[token]], d_gates[token], NUM_LSTM_GATES * dim);
     }
     if (first > 0) {
-      const View d_previous_outputs = d_outputs.from(first - num_sequences);
+      const View d_previous_outputs = d_outputs.from(first - range.num_sequences);
       from_hidden.backward(d_previous_outputs, d_previous_outputs, d_gates.from(first),
-                           num_sequences);
+                           range.num_sequences);
     }
   }
-  from_hidden.add_gradient(outputs, d_gates, num_tokens);
+  from_hidden.add_gradient(outputs, d_gates, range.num_tokens);
 }
 
 // Goes from `d_word_terms` to the gradients of the input rows and of the weights that read them.
 void BatchShard::backward_inputs() {
   const View d_projected = d_word_terms.from(0, WORD_PROJECTION * dim);
-  linear(LSTM_FROM_INPUT).backward(row_gradients, {}, d_word_terms, num_input_rows);
-  word_projection().backward(row_gradients, row_gradients, d_projected, num_input_rows);
-  linear(LSTM_FROM_INPUT).add_gradient(row_vectors, d_word_terms, num_input_rows);
-  word_projection().add_gradient(row_vectors, d_projected, num_input_rows);
-  add_bias_gradient(LSTM_BIAS, d_word_terms, num_input_rows);
-  add_bias_gradient(PROJECTION_BIAS, d_projected, num_input_rows);
+  linear(LSTM_FROM_INPUT).backward(rows.gradients, {}, d_word_terms, rows.num_inputs);
+  word_projection().backward(rows.gradients, rows.gradients, d_projected, rows.num_inputs);
+  linear(LSTM_FROM_INPUT).add_gradient(rows.vectors, d_word_terms, rows.num_inputs);
+  word_projection().add_gradient(rows.vectors, d_projected, rows.num_inputs);
+  add_bias_gradient(LSTM_BIAS, d_word_terms, rows.num_inputs);
+  add_bias_gradient(PROJECTION_BIAS, d_projected, rows.num_inputs);
   if (settings.input_dropout > 0) {
-    apply_dropout(AT_INPUT, row_gradients, row_gradients, 0, num_input_rows);
+    apply_dropout(AT_INPUT, rows.gradients, rows.gradients, 0, rows.num_inputs);
   }
 }
 

@@ -28,19 +28,30 @@ class Trainer {
               float total_row_decay);
 
  private:
-  // One thread's workspace for summing the gradients of table rows. Each is on its own cache lines.
-  struct alignas(CACHE_LINE_BYTES) RowSums {
+  // Some consecutive rows of a dense parameter, which one thread updates.
+  struct DenseBlock {
+    i64 parameter_id;
+    i64 first_row;
+    i64 num_rows;
+  };
+
+  // What belongs to one thread. Each is on its own cache lines.
+  struct alignas(CACHE_LINE_BYTES) ThreadWork {
+    double loss = 0;  // of its shard
+    vector<DenseBlock> dense_blocks;
+    // The distinct table rows that it updates in this step, and each one's summed gradient.
     RowList rows;
-    vector<float*> gradients;  // for each of those rows
+    vector<float*> row_gradients;
   };
 
   void set_parameter_shapes();
-  void update_dense_parameters(i64 thread, const AdamStep& adam_step);
+  void deal_dense_blocks();
+  void update_dense_block(i64 thread, const DenseBlock& block, const AdamStep& adam_step);
   void update_tables(i64 thread, const RmsPropStep& rms_prop_step);
 
   TrainingSetup setup;
   vector<std::unique_ptr<BatchShard>> shards;
-  vector<RowSums> row_sums;
+  vector<ThreadWork> work;
   std::unique_ptr<ThreadTeam> team;
 };
 

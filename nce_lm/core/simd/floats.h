@@ -216,12 +216,16 @@ inline void apply_relu(float* row, i64 count) {
   }
 }
 
-inline float dot(const float* left, const float* right, i64 count) {
+// Returns each lane's part of the dot product.
+inline Floats dot_by_lane(const float* left, const float* right, i64 count) {
   Floats sums{};
   for (i64 i = 0; i < count; i += LANES) {
     sums += load(left + i) * load(right + i);
   }
-  return reduce_sum(sums);
+  return sums;
+}
+inline float dot(const float* left, const float* right, i64 count) {
+  return reduce_sum(dot_by_lane(left, right, count));
 }
 
 // The functions below work on rows of scores, whose padding must hold NEGLIGIBLE_SCORE.

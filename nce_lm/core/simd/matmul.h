@@ -17,6 +17,13 @@ void matmul(View out, View addend, View left, View right, i64 num_rows, i64 dept
 void matmul_bf16(View out, View addend, View left, View right, i64 num_rows, i64 depth, i64 width);
 bool has_fast_bf16();
 
+// out += left · right, by one of the two products above.
+inline void add_product(bool use_bf16, View out, View left, View right, i64 num_rows, i64 depth,
+                        i64 width) {
+  const auto product = use_bf16 ? matmul_bf16 : matmul;
+  product(out, out, left, right, num_rows, depth, width);
+}
+
 // `transpose` moves square blocks of this size, so both matrices need space for whole blocks.
 constexpr i64 TRANSPOSE_BLOCK = 4;
 

@@ -1,10 +1,10 @@
-// The NCE losses and their gradients, for one example against noise that its batch shares.
+// The NCE losses and their gradients, for one example against its noise.
 //
 // The language model and the classifier both use it, so a "word" here may be a label.
 // docs/mathematics.md defines the losses. With a word's score s(w), and k draws from the noise
 // distribution q, they are written in terms of
 //
-//   Δ(w) = s(w) - ln(k · q(w)), and
+//   Δ(w) = s(w) - ln(k · q(w)), where the logarithm is NCE's *correction* for the noise, and
 //   Ẑ = exp s(target) + Σ exp Δ(n) over the draws n that are not the target, which estimates Z.
 #pragma once
 
@@ -14,13 +14,20 @@
 
 namespace NCE_ISA {
 
-enum Objective : u8 { RANKING, BINARY, SAMPLED_SOFTMAX };
+enum Objective : u8 { RANKING, BINARY, SAMPLED_SOFTMAX, NEGATIVE };
 
-// The distinct words among a batch's noise draws. Both arrays are padded.
+// Returns whether the loss classifies each word by itself. The word's logit is then Δ under BINARY,
+// and s under NEGATIVE.
+constexpr bool is_logistic(Objective objective) {
+  return objective == BINARY || objective == NEGATIVE;
+}
+
+// An example's noise words, among which its target is at most once. The arrays are padded.
 struct Noise {
   const float* counts;         // how often each was drawn, which may be weighted; 0 in the padding
   const float* delta_offsets;  // Δ(w) minus the product of w's vector with the hidden vector
   i64 size;                    // without the padding
+  const float* corrections = nullptr;  // Only NEGATIVE needs them.
 };
 
 struct NceTarget {
@@ -48,12 +55,12 @@ inline double log_add_exp(double first, double second, double factor) {
 struct NoiseSums {
   float max_delta;
   double mass;     // Σ exp(Δ - max_delta)
-  float softplus;  // Σ ln(1 + exp Δ), for BINARY only
+  float softplus;  // Σ ln(1 + exp logit), for a logistic loss only
 };
 
 // Replaces each noise word's product with the hidden vector, in `row`, by its *term*: its gradient,
-// up to a factor that all the noise words share. That is count · sigmoid(Δ) for BINARY, and
-// otherwise count · exp(Δ - max_delta).
+// up to a factor that all the noise words share. That is count · sigmoid(logit) for a logistic
+// loss, and otherwise count · exp(Δ - max_delta).
 inline NoiseSums compute_noise_terms(Objective objective, const Noise& noise, float* row) {
   const Floats negligible = broadcast(NEGLIGIBLE_SCORE);
   Floats maxima = negligible;
@@ -72,11 +79,12 @@ inline NoiseSums compute_noise_terms(Objective objective, const Noise& noise, fl
     const Floats counts = load(noise.counts + i);
     Floats terms = counts * exp(deltas - max_delta);
     masses += terms;
-    if (objective == BINARY) {
-      // Both the softplus and the sigmoid are found from exp(-|Δ|), which cannot overflow.
-      const Floats exp_minus_abs = exp(if_positive(deltas, -deltas, deltas));
-      softpluses += counts * (maximum(deltas, 0) + log(1 + exp_minus_abs));
-      terms = counts * if_positive(deltas, broadcast(1), exp_minus_abs) / (1 + exp_minus_abs);
+    if (is_logistic(objective)) {
+      const Floats logits = objective == NEGATIVE ? deltas + load(noise.corrections + i) : deltas;
+      // Both the softplus and the sigmoid are found from exp(-|logit|), which cannot overflow.
+      const Floats exp_minus_abs = exp(if_positive(logits, -logits, logits));
+      softpluses += counts * (maximum(logits, 0) + log(1 + exp_minus_abs));
+      terms = counts * if_positive(logits, broadcast(1), exp_minus_abs) / (1 + exp_minus_abs);
     }
     store(row + i, terms);
   }
@@ -89,8 +97,8 @@ inline NoiseSums compute_noise_terms(Objective objective, const Noise& noise, fl
 // terms, which `noise_factor` turns into gradients. If the target was also drawn as noise, its term
 // is zero, and `target_gradient` includes the gradient of those draws.
 //
-// Under RANKING and SAMPLED_SOFTMAX, the loss includes log_z_penalty · (ln Ẑ)². Under BINARY, the
-// penalty must be 0.
+// Under RANKING and SAMPLED_SOFTMAX, the loss includes log_z_penalty · (ln Ẑ)². Under the other
+// two, the penalty must be 0.
 inline NceLoss compute_nce_loss(Objective objective, double log_z_penalty, const Noise& noise,
                                 float* row, const NceTarget& target) {
   constexpr double MIN_LOG_PROB = -60;  // It keeps a mixture's probability above zero.
@@ -101,9 +109,9 @@ inline NceLoss compute_nce_loss(Objective objective, double log_z_penalty, const
   // The draws that hit the target count in the NCE losses, but not in Ẑ.
   double hit_term = 0;
   double hit_mass = 0;
-  if (target.noise_index < noise.size) {
+  if (target.noise_index < noise.size && noise.counts[target.noise_index] > 0) {
     hit_term = std::exchange(row[target.noise_index], 0.0F);
-    hit_mass = objective == BINARY
+    hit_mass = is_logistic(objective)
                    ? noise.counts[target.noise_index] * std::exp(target.delta - max_delta)
                    : hit_term;
   }
@@ -114,11 +122,12 @@ inline NceLoss compute_nce_loss(Objective objective, double log_z_penalty, const
                  .target_gradient = -1,
                  .noise_factor = 0};
   double log_z_gradient = 2 * log_z_penalty * log_z;
-  if (objective == BINARY) {
-    // softplus(-Δ(target)) + Σ softplus(Δ(n))
-    result.loss = log_add_exp(0, -target.delta, 1) + sums.softplus;
+  if (is_logistic(objective)) {
+    // softplus(-logit(target)) + Σ softplus(logit(n))
+    const double logit = objective == NEGATIVE ? target.score : target.delta;
+    result.loss = log_add_exp(0, -logit, 1) + sums.softplus;
     result.noise_factor = 1;
-    result.target_gradient = -1 / (1 + std::exp(target.delta));
+    result.target_gradient = -1 / (1 + std::exp(logit));
   } else if (objective == RANKING) {
     // -Δ(target) + ln(exp Δ(target) + Σ exp Δ(n))
     const double log_total = log_add_exp(target.delta, max_delta, sums.mass);

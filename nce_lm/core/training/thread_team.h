@@ -86,9 +86,11 @@ class ThreadTeam {
   void run_unclaimed_tasks(i64 thread_index, i64 round) {
     for (i64 offset = 0; offset < size; ++offset) {
       const i64 index = (thread_index + offset) % size;
-      // Only one thread can move a task on from the last round to this one.
+      // Only one thread can move a task on from the last round to this one. Reading first spares
+      // many threads from taking turns to own the cache line.
+      std::atomic<i64>& claim = claimed_in_round[index];
       i64 last_round = round - 1;
-      if (!claimed_in_round[index].compare_exchange_strong(last_round, round)) {
+      if (claim != last_round || !claim.compare_exchange_strong(last_round, round)) {
         continue;
       }
       try {

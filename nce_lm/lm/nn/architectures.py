@@ -88,6 +88,11 @@ class GateShape(NamedTuple):
         """The softmax is the first. Each context gives two more, and then the cache does."""
         return 1 + 2 * self.num_contexts + (2 if self.has_cache else 0)
 
+    @property
+    def feature_widths(self) -> list[int]:
+        """The widths of the three sections of a token's row of features."""
+        return [self.num_inputs, self.num_components, self.num_components - 1]
+
 
 def count_network_weights(config: ModelConfig) -> int:
     """Return the number of weights in the network's matrices, without the tables and the gate."""

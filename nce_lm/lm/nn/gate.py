@@ -220,6 +220,5 @@ class Gate(nn.Module):
     def split_features(self, features: Tensor) -> GateFeatures:
         """Return views of the three sections of `gate_features`."""
         shape = self.shape
-        widths = [shape.num_inputs, shape.num_components, shape.num_components - 1]
-        inputs, priors, observed_log_probs = features.split(widths, -1)
+        inputs, priors, observed_log_probs = features.split(shape.feature_widths, -1)
         return GateFeatures(inputs, priors, observed_log_probs, shape.num_contexts)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nce_lm.config.schema import ModelConfig
+from nce_lm.devices.cuda import recurrent_dtype
 from nce_lm.lm.nn.architectures import initial_lstm_bias
 
 # What a network carries from one window to the next. It is empty before the first window.
@@ -134,6 +135,7 @@ class _Recurrent(Network):
         device_type = inputs.device.type
         is_autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
         dtype = torch.get_autocast_dtype(device_type) if is_autocast else inputs.dtype
+        dtype = recurrent_dtype(inputs.device, dtype)
         _, num_sequences, dim = inputs.shape
 
         num_flags = 1 if device_type == "cpu" else _GPU_FLAG_COPIES

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 from torch.optim.adamw import adamw
 
 
@@ -135,7 +136,11 @@ class RowRmsProp:
         mean_square.addcmul_(norms, norms, value=(1 - self.beta) / gradients.shape[1])
 
         decay_paid = old_states[:, 2:]
-        rows = self.table.index_select(0, ids).mul_((decay_paid - decay_due).exp_())
+        decay_factors = (decay_paid - decay_due).exp_()
+        # With one id in each bag, this gathers the rows and scales them in a single pass.
+        rows = embedding_bag(
+            ids.unsqueeze(1), self.table, mode="sum", per_sample_weights=decay_factors
+        )
         root_mean_square = (mean_square / correction).sqrt_().add_(self.epsilon)
         rows.addcmul_(gradients, negated_rate / root_mean_square)
         self.table.index_copy_(0, ids, rows)

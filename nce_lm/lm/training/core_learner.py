@@ -1,18 +1,17 @@
 """Trains the usual model in the core, without torch: a one-layer LSTM under NCE, on a CPU.
 
 The weights and the optimizers' state are numpy arrays, which `core.Trainer` updates in place. This
-module keeps them under the names that torch's learner saves, and draws the noise for each step.
-`step.py` is the reference for what a step computes.
+module keeps them under the names that torch's learner saves. `step.py` is the reference for what a
+step computes.
 """
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from nce_lm import core
-from nce_lm.base.arrays import Integers
+from nce_lm.base.arrays import Ids
 from nce_lm.base.properties import cached_property
 from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import Runtime
@@ -21,10 +20,10 @@ from nce_lm.lm.backends.compiled import CoreBackend
 from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.architectures import DEFAULT_GATE_DIM
+from nce_lm.lm.training.core_noise import CORE_NOISES, build_sampler, choose_noise_source, step_seed
 from nce_lm.lm.training.initialisation import initial_weights
-from nce_lm.lm.training.learner import LanguageLearner, min_softmax_weight
-from nce_lm.nce.alias import alias_table
-from nce_lm.nce.distributions import DISTRIBUTIONS
+from nce_lm.lm.training.learner import LanguageLearner, min_softmax_weight, noise_words_per_token
+from nce_lm.nce.bigrams import BigramCounts
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import MISMATCH, Arrays
 from nce_lm.text.corpus import Corpus
@@ -49,18 +48,17 @@ def can_train_in_core(config: Config, runtime: Runtime) -> bool:
 
     A setting that is still open (None) is no obstacle: the plan will choose what the core accepts.
     """
-    model, noise = config.model, config.noise
+    model = config.model
     supports_precision = config.runtime.precision != "bf16" or core.HAS_FAST_BF16
     is_one_layer_lstm = model.arch == "lstm" and (model.layers or 1) == 1
     is_whole_cache_lines = (model.dim or 0) % core.CACHE_LINE_FLOATS == 0
-    has_shared_context_free_noise = noise.name in DISTRIBUTIONS and noise.shared is not False
     return (
         runtime.suits_core
         and supports_precision
         and is_one_layer_lstm
         and is_whole_cache_lines
         and config.objective.name in CORE_OBJECTIVES
-        and has_shared_context_free_noise
+        and config.noise.name in CORE_NOISES
     )
 
 
@@ -70,19 +68,21 @@ def count_shards(config: Config, threads: int) -> int:
     return max(min(threads, max_shards), 1)
 
 
-class StepDraws(NamedTuple):
-    """All that is random in one step."""
-
-    noise: Integers  # The words that all the batch's tokens are compared with.
-    dropout_seed: int
-
-
 class CoreLearner(LanguageLearner):
-    """The learner for any settings that `can_train_in_core` accepts."""
+    """The learner for any settings that `can_train_in_core` accepts.
+
+    Only bigram noise needs `bigram_counts`.
+    """
 
     needs_free_cores = False
 
-    def __init__(self, corpus: Corpus, config: Config, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        config: Config,
+        runtime: Runtime,
+        bigram_counts: BigramCounts | None = None,
+    ) -> None:
         super().__init__(corpus, config, runtime)
         initial = initial_weights(config.model, corpus.vocabulary.unigram(), config.train.seed)
         self._dense = list(initial.dense.values())
@@ -92,8 +92,7 @@ class CoreLearner(LanguageLearner):
         self.parameters = sum(array.size for array in self._dense + self._tables)
         self._state = self._initial_state()
 
-        self._noise_probs = DISTRIBUTIONS[config.noise.name](self.noise_unigram, config.noise.power)
-        self._keep_probs, self._aliases = alias_table(self._noise_probs)
+        self._sampler = build_sampler(config.noise, self.noise_unigram, bigram_counts)
 
     def step(self, batch: TargetTokens, rate_factor: float) -> float:
         train, state = self.config.train, self._state
@@ -102,36 +101,38 @@ class CoreLearner(LanguageLearner):
         row_rate = train.row_learning_rate * rate_factor
 
         # Count the step, as `advance` does for torch's optimizers in `nn/optimizers.py`.
-        state["dense.steps"] += 1
-        step_number = int(state["dense.steps"])
+        step_number = int(state["dense.steps"]) + 1
+        state["dense.steps"].fill(step_number)
         # A table's weight decay is lazy. "decay_due" is the sum of rate · decay over all the steps,
         # the same for every table, and a row catches up with it when the row is next updated.
+        decay_due = float(state["table0.decay_due"]) + row_rate * (train.row_weight_decay or 0)
         for index in range(len(self._tables)):
-            state[f"table{index}.decay_due"] += row_rate * (train.row_weight_decay or 0)
+            state[f"table{index}.decay_due"].fill(decay_due)
 
-        noise, dropout_seed = self.draws(step_number)
         return self._trainer.step(
             batch.inputs,
             batch.targets,
             batch.resets_history.view(np.uint8),
             batch.positions,
-            noise,
-            dropout_seed,
+            step_seed(train.seed, step_number),
             step_number,
             dense_rate,
             row_rate,
-            float(state["table0.decay_due"]),
+            decay_due,
         )
 
-    def draws(self, step_number: int) -> StepDraws:
-        """Return a step's draws. They depend only on its number, so no random state is saved."""
-        random = np.random.default_rng([self.config.train.seed, step_number])
-        # By the alias method, a point's whole part picks a word, and its fraction may swap that.
-        points = random.random(self.config.noise.samples or 0) * len(self._noise_probs)
-        words = points.astype(np.int64)
-        is_kept = points - words < self._keep_probs[words]
-        noise = np.where(is_kept, words, self._aliases[words])
-        return StepDraws(noise, dropout_seed=int(random.integers(2**31)))
+    def draw_noise(self, step_number: int, inputs: Ids) -> Ids:
+        """Return the noise words that a step draws for a batch with those inputs.
+
+        They are [k] if the batch shares them, and otherwise [window, sequences, k]. The core draws
+        them by itself, so this is only for comparing its steps with torch's.
+        """
+        seed = step_seed(self.config.train.seed, step_number)
+        num_draws = noise_words_per_token(self.config)
+        if self.config.noise.shared:
+            return core.draw_noise(self._sampler, seed, np.zeros(1, np.int32), num_draws)
+        words = core.draw_noise(self._sampler, seed, inputs, num_draws)
+        return words.reshape(*inputs.shape, num_draws)
 
     def backend(self, model: LanguageModel, is_alone: bool = False) -> NetworkBackend:
         return CoreBackend(replace(model, weights=self._weights), Compute(self.runtime.threads))
@@ -204,17 +205,18 @@ class CoreLearner(LanguageLearner):
             carried_outputs=state[_LSTM_OUTPUTS],
             carried_cells=state[_LSTM_CELLS],
             log_unigram=self._weights["log_unigram"],
-            log_noise_probs=np.log(self._noise_probs).astype(np.float32),
+            sampler=self._sampler,
             dim=config.model.dim,
             window=config.train.window,
             num_sequences=config.train.sequences,
             gate_dim=config.model.gate_dim or DEFAULT_GATE_DIM,
-            num_noise_samples=config.noise.samples,
+            num_noise_samples=noise_words_per_token(config),
             num_shards=count_shards(config, self.runtime.threads),
             objective=core_objective(objective.name),
+            noise_source=int(choose_noise_source(config.noise)),
             learns_gamma=objective.learns_gamma,
             use_bf16=self.runtime.precision == "bf16",
-            noise_ratio=objective.noise_ratio or config.noise.samples,
+            noise_ratio=objective.noise_ratio or noise_words_per_token(config),
             log_z_penalty=objective.log_z_penalty,
             activation_penalty=config.train.activation_penalty or 0,
             min_softmax_weight=min_softmax_weight(config),

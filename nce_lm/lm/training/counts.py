@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from nce_lm.base import units
-from nce_lm.base.arrays import Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option, setting_name
 from nce_lm.base.progress import progress_task
@@ -16,6 +15,7 @@ from nce_lm.lm.ngrams.hash_index import MIN_INDEXED_NGRAMS, build_index, count_i
 from nce_lm.lm.ngrams.merging import merge_tries
 from nce_lm.lm.ngrams.pruning import find_single_line_repeats, prune_by_count
 from nce_lm.lm.ngrams.trie import Trie
+from nce_lm.nce.bigrams import BigramCounts
 from nce_lm.storage.stored_model import StoredModel
 from nce_lm.storage.tensors import Arrays
 from nce_lm.text.cache import open_cache_folder
@@ -99,9 +99,7 @@ def find_single_line_ngrams(
     return Ngrams.concatenate([inherited, in_corpus])
 
 
-def bigrams_for_noise(
-    corpus: Corpus, counts: Trie | None, threads: int
-) -> tuple[Integers, Integers]:
+def bigrams_for_noise(corpus: Corpus, counts: Trie | None, threads: int) -> BigramCounts:
     """Return each bigram's key and its count, from the model's own counts if it has any."""
     if counts:
         return counts.bigram_counts()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from nce_lm.base import units
 from nce_lm.base.errors import log
+from nce_lm.base.names import option
+from nce_lm.config.schema import Config
 from nce_lm.devices.runtime import CoreRuntime, Runtime
 from nce_lm.lm.backends.base import Compute
 from nce_lm.lm.backends.choosing import make_network_backend
@@ -120,6 +122,15 @@ def _evaluate_split(
     if figures.perplexity_known > _MAX_RATIO_TO_UNIGRAM * unigram:
         log.warning(
             f"on known words the model is worse than their frequencies alone ({unigram:,.1f}). "
-            "Lower the learning rates, or check that the held-out text is like the corpus."
+            + _explain_poor_model(backend.model.config)
         )
     return entries
+
+
+def _explain_poor_model(config: Config) -> str:
+    if config.objective.name == "negative" and config.noise.name != "uniform":
+        return (
+            "Negative sampling learns a word's probability divided by that of the noise. "
+            f"{option('--objective', 'binary')} is the same loss with NCE's correction for that."
+        )
+    return "Lower the learning rates, or check that the held-out text is like the corpus."

@@ -10,12 +10,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from nce_lm.config.schema import Config
 from nce_lm.lm.nn.model import Batch
+from nce_lm.lm.training.learner import is_on_one_gpu
 from nce_lm.lm.training.step import TorchStep
 
 # These ordinary steps come before the recording, so that the libraries have set themselves up and
 # the recurrent state has its shape.
 _WARM_UP_STEPS = 3
+
+
+def make_step_function(step: TorchStep, config: Config) -> Callable[[Batch, float], Tensor]:
+    """Return the step itself or, if the settings ask for graphs and can have them, its graph."""
+    if config.runtime.cuda_graphs and is_on_one_gpu(step.runtime):
+        return GraphedStep(step)
+    return step
 
 
 class GraphedStep:

@@ -34,6 +34,9 @@ _MIN_SOFTMAX_WEIGHT = 0.5
 # chosen on `prose`, `sotu`, `japanese` and `ptb`. A lower one helps only the largest of those.
 _NARROW_MIN_SOFTMAX_WEIGHT = 0.1
 
+# A shorter corpus is read so quickly that a thread for reading it ahead would not repay its cost.
+_MIN_READ_AHEAD_TOKENS = 100_000
+
 # The learning rates rise linearly, hold, and then fall linearly to zero.
 _WARM_UP_FRACTION = 0.02  # Of the budget.
 _COOL_DOWN_FRACTION = 0.6  # Of the budget.
@@ -116,6 +119,8 @@ class LanguageLearner(Learner):
             seed=train.seed,
             rank_and_count=(ranks.rank, ranks.count),
             position=self.position,
+            reads_ahead=self.runtime.threads > 1
+            and len(self.corpus.text.ids) > _MIN_READ_AHEAD_TOKENS,
         )
         return self.prepare_batches(batches)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nce_lm.base import units
 from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
-from nce_lm.devices.runtime import Runtime
+from nce_lm.devices.runtime import Runtime, explaining_lack_of_memory
 from nce_lm.lm.fitting.log_z_head import HeadPlan, plan_head
 from nce_lm.lm.training.core_learner import can_train_in_core
 from nce_lm.lm.training.memory import check_memory
@@ -27,6 +27,7 @@ from nce_lm.lm.training.speed import CountingSpeed, Speed
 
 # Of the time left. In a very short run the counts are worth more than the training.
 _MAX_COUNTING_FRACTION = 0.85
+_MAX_TIMING_FRACTION = 0.03  # Of the time left, for timing torch's steps.
 _MIN_TRAINED_TOKENS = 1000  # However short the time is, the epochs are not cut once under this.
 # For each second of a time limit, this many of a parent's tokens may count in sizing the ln Z head.
 _INHERITED_TOKENS_PER_SECOND = 200_000
@@ -117,6 +118,8 @@ class _Planner:
 
     def plan(self) -> Plan:
         epochs = self._affordable_epochs()
+        if self._seconds_left < math.inf:
+            epochs = self._affordable_epochs_after_timing(self._config_for(epochs))
         # The stored setting is only a cap. If time allows more than was expected, the run uses it.
         config = with_settings(self._config_for(epochs), {"train.epochs": self._max_epochs})
         memory_settings = check_memory(config, self._vocabulary_size, self._runtime)
@@ -141,6 +144,14 @@ class _Planner:
             is_far_too_slow = seconds > 20 * self._seconds_left
             epochs *= 0.5 if is_far_too_slow else 0.95
         return epochs
+
+    def _affordable_epochs_after_timing(self, draft: Config) -> float:
+        """Time some steps with a first draft of the settings, and choose the epochs again."""
+        memory_settings = check_memory(draft, self._vocabulary_size, self._runtime)
+        max_seconds = _MAX_TIMING_FRACTION * self._seconds_left
+        with explaining_lack_of_memory(memory_settings):
+            self._speed.correct_by_timing(draft, self._vocabulary_size, max_seconds)
+        return self._affordable_epochs()
 
     def _seconds_for(self, epochs: float) -> float:
         config = self._config_for(epochs)

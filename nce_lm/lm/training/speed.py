@@ -2,10 +2,15 @@
 
 Each estimate is some arithmetic, at a speed that one timed matrix product gives, plus fixed costs.
 A weight costs 2 operations for each token in a forward pass, and 6 with the backward pass. The
-constants are rough, since the training loop keeps to the time limit by the clock.
+constants are rough, since the training loop keeps to the time limit by the clock. For torch,
+whose devices vary most, a plan also corrects them by timing some steps.
 """
 
+from dataclasses import replace
+
+from nce_lm.config.keys import with_settings
 from nce_lm.config.schema import Config
+from nce_lm.devices.ranks import ONE_RANK
 from nce_lm.devices.runtime import Runtime
 from nce_lm.lm.backends.compiled import CORE_ARCHITECTURES
 from nce_lm.lm.fitting.log_z_head import HEAD_BATCH, HeadPlan
@@ -26,14 +31,23 @@ _CPU_SECONDS_PER_STEP = 5e-3  # For Python, and for threads that wait for each o
 _CPU_SECONDS_PER_CONTEXT = 1.2e-6  # For searching the counts, and for the gate.
 _CPU_SECONDS_PER_SCORE = 5e-10
 _GPU_SECONDS_PER_STEP = 4e-3  # For launching kernels.
+_GPU_BYTES_PER_SECOND = 1e12  # A typical server GPU's memory.
+_GPU_BYTES_PER_SCORE = 46  # All the passes of a step read and write this much for each noise score,
+_GPU_BYTES_PER_ROW_FLOAT = 56  # and this much for each number of a table's row that is updated.
 _UNSHARED_NOISE_COST = 50  # One token's own noise word costs as much as this many shared ones.
 _DISTINCT_NOISE_FRACTION = 0.55  # Of the noise words, once their repeats are merged.
+
+# Timing torch's steps. With NCE a step's time hardly depends on the vocabulary, so a small one
+# stands in for a large one, whose table would take seconds to fill.
+_MAX_TIMED_VOCABULARY = 50_000
+_TIMING_COST_IN_STEPS = 40
 
 # Training in the core. The constants mean the same as torch's.
 _CORE_EFFICIENCY = {"fp32": 1.1, "bf16": 1.6}
 _CORE_SECONDS_PER_TOKEN = 8e-7
 _CORE_SECONDS_PER_CONTEXT = 2e-7
 _CORE_SECONDS_PER_STEP = 4e-4
+_CORE_UNSHARED_NOISE_COST = 10
 # Without dropout on its input, the network reads a recurring word once, and does this much work.
 _WORK_WITHOUT_REPEATS = 0.75
 
@@ -69,12 +83,38 @@ class Speed:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._flops = _TORCH_EFFICIENCY * runtime.measure_flops()
+        self._torch_step_factor = 1.0  # A timed step's seconds, over its estimated seconds.
+
+    def correct_by_timing(self, config: Config, vocabulary_size: int, max_seconds: float) -> None:
+        """Time torch's step with those settings, and scale all later estimates of steps to agree.
+
+        It does nothing if the core will train, or if the timing would take over `max_seconds`.
+        """
+        if can_train_in_core(config, self._runtime):
+            return
+        # Only one rank is timed, on its own part of a batch.
+        num_sequences = (config.train.sequences or 0) // self._runtime.ranks.count
+        config = with_settings(config, {"train.sequences": num_sequences})
+        vocabulary_size = min(vocabulary_size, _MAX_TIMED_VOCABULARY)
+        per_token = self._torch_training_per_token(config, vocabulary_size, num_ranks=1)
+        estimated_seconds = per_token * batch_tokens(config)
+        if _TIMING_COST_IN_STEPS * estimated_seconds > max_seconds:
+            return
+        from nce_lm.devices.torch_runtime import TorchRuntime
+        from nce_lm.lm.training.timed_steps import time_step
+
+        assert isinstance(self._runtime, TorchRuntime)
+        seconds = time_step(config, vocabulary_size, replace(self._runtime, ranks=ONE_RANK))
+        self._torch_step_factor = seconds / estimated_seconds
 
     def training_seconds(self, config: Config, vocabulary_size: int, tokens: float) -> float:
         """Return the time to train on that many tokens."""
         if can_train_in_core(config, self._runtime):
             return tokens * self._core_training_per_token(config, vocabulary_size)
-        return tokens * self._torch_training_per_token(config, vocabulary_size)
+        per_token = self._torch_training_per_token(
+            config, vocabulary_size, self._runtime.ranks.count
+        )
+        return tokens * per_token * self._torch_step_factor
 
     def evaluation_seconds(self, config: Config, num_words: int, tokens: float) -> float:
         """Return the time to score that many tokens, if each ln Z is a sum over `num_words`."""
@@ -98,7 +138,9 @@ class Speed:
         step = _SECONDS_PER_HEAD_STEP + 2 * HEAD_BATCH * self._scoring_per_token(config, head.words)
         return examples + head.steps * step
 
-    def _torch_training_per_token(self, config: Config, vocabulary_size: int) -> float:
+    def _torch_training_per_token(
+        self, config: Config, vocabulary_size: int, num_ranks: int
+    ) -> float:
         network = 6 * count_network_weights(config.model) / self._flops
         # A backward pass costs twice the forward one. The softmax's also computes the scores again.
         if config.objective.name == "softmax":
@@ -111,8 +153,19 @@ class Speed:
             overhead += _CPU_SECONDS_PER_CONTEXT * _contexts_per_token(config)
         else:
             overhead = _GPU_SECONDS_PER_STEP / batch_tokens(config)
+            overhead += self._gpu_memory_seconds_per_token(config, num_ranks)
         # Every rank updates the rows of all, so only the arithmetic is divided among them.
-        return (network + output_layer) / self._runtime.ranks.count + overhead
+        return (network + output_layer) / num_ranks + overhead
+
+    def _gpu_memory_seconds_per_token(self, config: Config, num_ranks: int) -> float:
+        """Return the time of a GPU's passes over the noise scores and over the tables' rows."""
+        assert config.model.dim
+        score_bytes = _GPU_BYTES_PER_SCORE * noise_words_per_token(config) / num_ranks
+        num_rows = 2  # the input and the target
+        if not config.noise.shared:
+            num_rows += noise_words_per_token(config)
+        row_bytes = _GPU_BYTES_PER_ROW_FLOAT * num_rows * config.model.dim
+        return (score_bytes + row_bytes) / _GPU_BYTES_PER_SECOND
 
     def _noise_cost_in_words(self, config: Config, vocabulary_size: int) -> float:
         """Return how many words of a plain matrix product cost torch as much as a token's noise."""
@@ -131,6 +184,8 @@ class Speed:
         if not input_dropout:
             network_weights *= _WORK_WITHOUT_REPEATS
         noise_words = _DISTINCT_NOISE_FRACTION * min(noise_words_per_token(config), vocabulary_size)
+        if not config.noise.shared:
+            noise_words = _CORE_UNSHARED_NOISE_COST * noise_words_per_token(config)
         operations = 6 * (network_weights + noise_words * config.model.dim)
 
         threads = self._runtime.threads

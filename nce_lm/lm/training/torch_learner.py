@@ -3,14 +3,13 @@
 `step.py` does the arithmetic. This module feeds it batches, and saves and restores its state.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nce_lm.base.arrays import Integers
 from nce_lm.config.schema import Config
 from nce_lm.devices.ranks import ONE_RANK
 from nce_lm.devices.torch_runtime import TorchRuntime
@@ -20,9 +19,10 @@ from nce_lm.lm.backends.network import NetworkBackend
 from nce_lm.lm.backends.pytorch import TorchBackend
 from nce_lm.lm.model import LanguageModel
 from nce_lm.lm.nn.model import Batch, TorchModel
-from nce_lm.lm.training.graphs import GraphedStep
-from nce_lm.lm.training.learner import LanguageLearner, is_on_one_gpu
+from nce_lm.lm.training.graphs import make_step_function
+from nce_lm.lm.training.learner import LanguageLearner
 from nce_lm.lm.training.step import TorchStep, make_torch_batch
+from nce_lm.nce.bigrams import BigramCounts
 from nce_lm.nce.noise import CorpusStatistics
 from nce_lm.storage.run_folder import MetricsRow
 from nce_lm.storage.tensors import Arrays
@@ -41,7 +41,7 @@ class TorchLearner(LanguageLearner):
         corpus: Corpus,
         config: Config,
         runtime: TorchRuntime,
-        bigram_counts: tuple[Integers, Integers] | None = None,
+        bigram_counts: BigramCounts | None = None,
     ) -> None:
         super().__init__(corpus, config, runtime)
         self.module = TorchModel(config.model, corpus.vocabulary.unigram(), config.train.seed)
@@ -51,9 +51,7 @@ class TorchLearner(LanguageLearner):
 
         statistics = CorpusStatistics(self.noise_unigram, bigram_counts)
         self.torch_step = TorchStep(self.module, statistics, config, runtime)
-        self._take_step: Callable[[Batch, float], Tensor] = self.torch_step
-        if config.runtime.cuda_graphs and is_on_one_gpu(runtime):
-            self._take_step = GraphedStep(self.torch_step)
+        self._take_step = make_step_function(self.torch_step, config)
 
     def step(self, batch: Batch, rate_factor: float) -> Tensor:
         return self._take_step(batch, rate_factor)

@@ -190,17 +190,17 @@ def make_learner(
 
     The caller must still set the learner's own `counts`.
     """
-    if isinstance(runtime, CoreRuntime):
-        return CoreLearner(corpus, config, runtime)
-    from nce_lm.devices.torch_runtime import TorchRuntime
-    from nce_lm.lm.training.torch_learner import TorchLearner
-
-    assert isinstance(runtime, TorchRuntime)
     bigram_counts = None
     if config.noise.name == "bigram":
         ranks = runtime.ranks
         threads = runtime.threads * ranks.local_count
         bigram_counts = ranks.run_on_leader(lambda: bigrams_for_noise(corpus, counts, threads))
+    if isinstance(runtime, CoreRuntime):
+        return CoreLearner(corpus, config, runtime, bigram_counts)
+    from nce_lm.devices.torch_runtime import TorchRuntime
+    from nce_lm.lm.training.torch_learner import TorchLearner
+
+    assert isinstance(runtime, TorchRuntime)
     return TorchLearner(corpus, config, runtime, bigram_counts)
 
 
