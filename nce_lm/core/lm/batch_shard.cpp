@@ -100,7 +100,7 @@ double BatchShard::compute_gradients(const Batch& new_batch) {
     gate_inputs.compute(&batch.positions[range.first_sequence], settings.num_sequences);
   }
   list_used_rows();
-  rows.gather();
+  rows.prepare_outputs();
   noise->prepare(batch);
   forward_inputs();
   forward_lstm();
@@ -248,6 +248,7 @@ void BatchShard::run_output_block(i64 first_token, i64 count) {
     block_outputs = dropped_outputs;
   }
   for (i64 row = 0; row < count; ++row) {
+    prefetch_row(rows.table_vector(target_rows[first_token + row]), dim);
     copy(hidden[row], word_terms[input_rows[first_token + row]] + WORD_PROJECTION * dim, dim);
   }
   output_projection().forward(hidden, hidden, block_outputs, count);
@@ -288,8 +289,8 @@ void BatchShard::forward_gate(i64 first_token, i64 count) {
 // target's vector, and starts the token's row of `d_hidden`.
 inline void BatchShard::differentiate_token(i64 token, i64 row) {
   const i64 target_row = target_rows[token];
-  const float score =
-      dot(hidden[row], rows.vectors[target_row], dim) + rows.score_offsets[target_row];
+  const float* target_vector = rows.table_vector(target_row);
+  const float score = dot(hidden[row], target_vector, dim) + rows.score_offsets[target_row];
   const auto [token_noise, target_correction, target_index] = noise->for_token(token, target_row);
   const NceTarget target{
       .score = score, .delta = score - target_correction, .noise_index = target_index};
@@ -313,7 +314,7 @@ inline void BatchShard::differentiate_token(i64 token, i64 row) {
   dense_gradients[GAMMA][0][0] -= reduce_sum(d_noise_total) + d_target_score;
   add(rows.gradients[target_row], hidden[row], dim, d_target_score);
   fill(d_hidden[row], dim);
-  add(d_hidden[row], rows.vectors[target_row], dim, d_target_score);
+  add(d_hidden[row], target_vector, dim, d_target_score);
   loss += nce.loss / batch_tokens;
 
   const double penalty = settings.activation_penalty / double(dim) / batch_tokens;

@@ -51,6 +51,7 @@ class SharedNoise final : public ShardNoise {
     for (i64 index = 0; index < num_words; ++index) {
       delta_offsets[index] = rows.score_offsets[rows.num_inputs + index] - corrections[index];
     }
+    rows.gather(rows.num_inputs + num_words);
     vectors.set_rows(rows.vectors.from(rows.num_inputs), 0, num_words);
 
     if (!is_in_batch) {
@@ -157,13 +158,15 @@ class PerTokenNoise final : public ShardNoise {
     }
   }
 
-  void prepare(const Batch& /*batch*/) override {}
+  void prepare(const Batch& /*batch*/) override { rows.gather(rows.num_inputs); }
 
   void forward(View hidden, i64 first_token, i64 count) override {
     for (i64 row = 0; row < count; ++row) {
       const In<i32> noise_rows = noise_rows_of(first_token + row);
+      const In<i32> next_rows = noise_rows_of(min(first_token + row + 1, range.num_tokens - 1));
       const auto multiply = [&](i64 draw) {
-        return dot_by_lane(hidden[row], rows.vectors[noise_rows[draw]], dim);
+        prefetch_row(rows.table_vector(next_rows[draw]), dim);
+        return dot_by_lane(hidden[row], rows.table_vector(noise_rows[draw]), dim);
       };
       reduce_each(num_draws, multiply, SUM, products[row]);
     }
@@ -195,9 +198,11 @@ class PerTokenNoise final : public ShardNoise {
   void backward(View hidden, View d_hidden, i64 first_token, i64 count) override {
     for (i64 row = 0; row < count; ++row) {
       const In<i32> noise_rows = noise_rows_of(first_token + row);
+      const In<i32> next_rows = noise_rows_of(min(first_token + row + 1, range.num_tokens - 1));
       for (i64 draw = 0; draw < num_draws; ++draw) {
+        prefetch_row(rows.gradients[next_rows[draw]], dim);
         const float d_product = products[row][draw];
-        add(d_hidden[row], rows.vectors[noise_rows[draw]], dim, d_product);
+        add(d_hidden[row], rows.table_vector(noise_rows[draw]), dim, d_product);
         add(rows.gradients[noise_rows[draw]], hidden[row], dim, d_product);
       }
     }

@@ -29,7 +29,8 @@ class ShardNoise {
   // Draws the batch's noise, and adds its rows to the used rows. Only input rows are there so far.
   virtual void list_rows(const Batch& batch) = 0;
 
-  // This is called when the targets' rows have been listed too, and all have been gathered.
+  // This is called when the targets' rows have been listed too. It gathers the input rows, and any
+  // others that it needs.
   virtual void prepare(const Batch& batch) = 0;
 
   // Fills `products` for the output block of `count` tokens that have those hidden vectors.

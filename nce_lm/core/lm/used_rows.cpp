@@ -19,18 +19,21 @@ UsedRows::UsedRows(const TrainingSetup& setup, i64 max_rows)
       score_offsets(max_rows),
       gradients_by_owner(setup.settings.num_shards) {}
 
-void UsedRows::gather() {
+void UsedRows::gather(i64 count) {
   const i64 dim = setup.settings.dim;
-  const i64 num_rows = list.size();
+  for (i64 row = 0; row < count; ++row) {
+    prefetch_row(table_vector(min(row + ROW_PREFETCH_DISTANCE, count - 1)), dim);
+    copy(vectors[row], table_vector(row), dim);
+  }
+}
+
+void UsedRows::prepare_outputs() {
   const float gamma = setup.parameters[GAMMA].weights[0];
-  for (i64 row = 0; row < num_rows; ++row) {
-    const RowKey upcoming = list[min(row + ROW_PREFETCH_DISTANCE, num_rows - 1)];
-    prefetch_row(setup.vector_for(upcoming), dim);
-    copy(vectors[row], setup.vector_for(list[row]), dim);
-    if (row >= num_inputs) {
-      score_offsets[row] = setup.log_unigram[list[row].word()] - gamma;
-      fill(gradients[row], dim);
-    }
+  for (i64 row = num_inputs; row < list.size(); ++row) {
+    score_offsets[row] = setup.log_unigram[list[row].word()] - gamma;
+  }
+  for (i64 row = num_inputs; row < list.size(); ++row) {
+    fill(gradients[row], setup.settings.dim);
   }
 }
 

@@ -52,12 +52,18 @@ struct RowGradient {
   float* gradient;
 };
 
-// The rows are copied into one matrix, in the order of `list`. The input rows come first.
+// A row is known by its index in `list`, where the input rows come first.
 struct UsedRows {
   UsedRows(const TrainingSetup& setup, i64 max_rows);
 
-  // Copies the listed rows out of the tables, and prepares the output rows' offsets and gradients.
-  void gather();
+  // Returns a row's vector in its table. No table changes until all the gradients are known.
+  const float* table_vector(i64 row) const { return setup.vector_for(list[row]); }
+
+  // Copies the vectors of the first `count` rows to `vectors`, where matrix products can use them.
+  void gather(i64 count);
+
+  // Sets the output rows' offsets, and clears their gradients.
+  void prepare_outputs();
 
   // Sorts the gradients by the thread that will update their rows. A tied table's rows all get
   // input keys here, so that a word's two uses meet.
@@ -67,7 +73,7 @@ struct UsedRows {
   const i64 max_rows;
   RowList list;
   i64 num_inputs = 0;
-  Matrix vectors;               // [rows, dim]
+  Matrix vectors;               // [gathered rows, dim]
   Matrix gradients;             // [rows, dim]
   vector<float> score_offsets;  // an output row's score, minus its product with the hidden vector
   vector<vector<RowGradient>> gradients_by_owner;

@@ -80,6 +80,8 @@ _WINDOW = 32
 _BATCH_TOKENS_PER_THREAD = 256  # A batch has at least this many, if that leaves enough steps.
 _MIN_BATCH_TOKENS = 256
 _MAX_CPU_BATCH_TOKENS = 8192
+# With batch noise, a token's cost grows with the batch. At this size it nears that of other noise.
+_MAX_BATCH_NOISE_TOKENS = 1024
 _MAX_GPU_BATCH_TOKENS = 16384  # For each rank.
 
 _MAX_WEIGHT_DECAY = 10
@@ -206,9 +208,8 @@ def _choose_sequences(config: Config, workload: Workload, runtime: Runtime, wind
     """Return the sequences in a batch, over all ranks. Refuse a number that they cannot share."""
     num_ranks = runtime.ranks.count
     min_per_rank = 2 if config.noise.name == "batch" else 1  # Its noise is the other sequences.
-    per_rank = max(
-        min_per_rank, round(_choose_batch_tokens(workload, runtime) / window / num_ranks)
-    )
+    tokens = _choose_batch_tokens(config, workload, runtime)
+    per_rank = max(min_per_rank, round(tokens / window / num_ranks))
     sequences = config.train.sequences or per_rank * num_ranks
     if sequences % num_ranks != 0 or sequences < min_per_rank * num_ranks:
         raise ConfigError(
@@ -220,11 +221,13 @@ def _choose_sequences(config: Config, workload: Workload, runtime: Runtime, wind
     return sequences
 
 
-def _choose_batch_tokens(workload: Workload, runtime: Runtime) -> int:
+def _choose_batch_tokens(config: Config, workload: Workload, runtime: Runtime) -> int:
     """Return a power of two. A batch grows to keep the device busy, while enough steps remain."""
     by_rule = RULES["batch"](trained=workload.trained_tokens)
     leaving_enough_steps = workload.trained_tokens / _SHORT_RUN_STEPS
     if runtime.is_cpu:
+        if config.noise.name == "batch":
+            by_rule = min(by_rule, _MAX_BATCH_NOISE_TOKENS)
         for_threads = min(_BATCH_TOKENS_PER_THREAD * runtime.threads, leaving_enough_steps)
         tokens = clamp(max(by_rule, for_threads), _MIN_BATCH_TOKENS, _MAX_CPU_BATCH_TOKENS)
     else:
