@@ -26,5 +26,6 @@ Training starts in `trainer.py`, and `training/` has its steps. The other comman
 
 Labelled text is read by `reading.py`. It finds labels in a line by `label_words.py`, and in a field
 by `label_names.py`. `label_sets.py` tells which names are the same label, and `numbers.py` reads
-scores. `kept_examples.py` stores a sample of the text in the run folder.
+scores. The result is the `Example` of `example.py`, or for training `packed_examples.py`.
+`counting.py` counts their features, and `kept_examples.py` stores a sample in the run folder.
 """

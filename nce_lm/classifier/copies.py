@@ -21,6 +21,7 @@ import xxhash
 from nce_lm import core
 from nce_lm.base.arrays import Array, Booleans, Doubles, Ids, Integers
 from nce_lm.base.properties import cached_property
+from nce_lm.classifier.counting import count_buckets
 from nce_lm.classifier.features import alphabet, build_dictionary, pack_texts
 from nce_lm.classifier.migrations import upgrade_trained_texts
 from nce_lm.config.schema import ClassifierConfig
@@ -138,8 +139,8 @@ class CopyFinder:
         self._ignored_bit_sets = []
         if trained.boilerplate is not None:
             indices = np.arange(len(first_texts))
-            separate_groups = indices.astype(np.uint32)
-            file_boilerplate = find_boilerplate(pack_texts(first_texts), indices, separate_groups)
+            sizes = np.array([len(text) for text in first_texts], np.int64)
+            file_boilerplate = find_boilerplate(pack_texts(first_texts), indices, sizes, threads=1)
             all_boilerplate = np.union1d(trained.boilerplate, file_boilerplate)
             self._ignored_bit_sets = [as_bit_set(trained.boilerplate), as_bit_set(all_boilerplate)]
             self._index = trained.index  # It is built now, so that threads do not race to do it.
@@ -177,18 +178,28 @@ def hash_texts(texts: Iterable[bytes]) -> Array:
     return np.array([xxhash.xxh32_intdigest(text) for text in texts], np.uint32)
 
 
-def find_boilerplate(texts: core.Texts, indices: Integers, group_hashes: Array) -> Ids:
+def differs_from_previous(values: Array) -> Booleans:
+    """Return which of the values are not equal to the one just before. The first is not."""
+    differs = np.ones(len(values), bool)
+    differs[1:] = values[1:] != values[:-1]
+    return differs
+
+
+def sorted_distinct(values: Array) -> Array:
+    """Return what `np.unique` would. From NumPy 2.3 on, that is many times slower for hashes."""
+    in_order = np.sort(values)
+    return in_order[differs_from_previous(in_order)]
+
+
+def find_boilerplate(texts: core.Texts, indices: Integers, sizes: Integers, threads: int) -> Ids:
     """Return the buckets of the words and pairs that very many of the texts at `indices` have.
 
-    Texts that follow each other count once if they have the same 32-bit group hash.
+    `sizes` has the number of bytes in each of those texts.
     """
-    # A bucket's cell has its count of texts above the lowest COUNT_SHIFT bits.
-    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
-    secret_cells = cells  # The core can count possible secrets apart, but that is not needed here.
     dictionary = build_dictionary(ClassifierConfig(pairs=True), reference_length=1)
-    dictionary.count_buckets(texts, indices, group_hashes, cells, secret_cells)
+    counts = count_buckets(dictionary, texts, indices, sizes, threads).ordinary
     min_texts = max(int(_BOILERPLATE_FRACTION * len(indices)), _MIN_BOILERPLATE_TEXTS)
-    return np.flatnonzero(cells >= (min_texts << core.COUNT_SHIFT)).astype(np.int32)
+    return np.flatnonzero(counts >= min_texts).astype(np.int32)
 
 
 def as_bit_set(buckets: Ids) -> Array:

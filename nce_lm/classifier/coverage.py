@@ -20,8 +20,8 @@ import numpy as np
 
 from nce_lm import core
 from nce_lm.base.arrays import Booleans, Floats, Ids, Integers
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.features import build_dictionary, pack_texts
-from nce_lm.classifier.reading import Example
 from nce_lm.classifier.weights import Weights
 from nce_lm.config.schema import ClassifierConfig
 

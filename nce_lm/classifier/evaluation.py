@@ -20,10 +20,11 @@ from nce_lm.classifier.copies import (
     choose_leave_out_threshold,
     read_trained_texts,
 )
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.meter import Figures, Meter, Predictions, ScoreMeter
 from nce_lm.classifier.model import ClassifierModel
-from nce_lm.classifier.reading import Example, read_examples_for
+from nce_lm.classifier.reading import read_examples_for
 from nce_lm.config.schema import Config
 from nce_lm.io.fields import quote_names
 from nce_lm.io.files import Source, describe_sources

@@ -13,13 +13,13 @@ from nce_lm.base.names import option
 from nce_lm.classifier.copies import read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
 from nce_lm.classifier.evaluation import measure_new_texts
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.kept_examples import read_kept_examples
 from nce_lm.classifier.loading import load_stored
 from nce_lm.classifier.meter import Figures
 from nce_lm.classifier.model import ClassifierModel
 from nce_lm.classifier.pruning import drop_rare_rows, keep_rows, shrink, shrunk_row_bytes
-from nce_lm.classifier.reading import Example
 from nce_lm.classifier.weights import Weights, read_weights
 from nce_lm.config.kinds import CLASSIFIER
 from nce_lm.config.loading import dump_settings

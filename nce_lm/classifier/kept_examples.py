@@ -9,7 +9,7 @@ lacks. An export measures coverage on them, but has none of them itself.
 import json
 from collections.abc import Iterable
 
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.example import Example
 from nce_lm.storage.layout import EXAMPLES
 from nce_lm.storage.stored_model import StoredModel
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Array, Booleans, Doubles, Ids
 from nce_lm.base.correlation import spearman
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.example import Example
 
 Figures = dict[str, Any]  # The keys are those that `classifier eval --json` prints.
 

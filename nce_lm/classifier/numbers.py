@@ -53,6 +53,12 @@ class ScoreParser:
             raise ValueError(f"has the score {value!r:.60}, which is not a number")
         return _checked(value)
 
+    def add(self, later: "ScoreParser") -> None:
+        """Take note of what another parser has seen in the next part of the files."""
+        self._has_decimal_commas |= later._has_decimal_commas
+        self._has_decimal_points |= later._has_decimal_points
+        self._doubtful_text = later._doubtful_text or self._doubtful_text
+
     def refuse_if_ambiguous(self, name: str) -> None:
         """Raise NceLmError if a comma in the scores may have separated thousands."""
         if self._doubtful_text and (self._has_decimal_points or not self._has_decimal_commas):

@@ -5,33 +5,32 @@ its text in one field, and its labels or its score in another.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.names import option
+from nce_lm.classifier.example import Example as Example
 from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.label_sets import LabelMatcher
 from nce_lm.classifier.label_words import LabelWords
 from nce_lm.classifier.model import ClassifierModel
 from nce_lm.classifier.numbers import ScoreParser, is_number, marks_missing_number
+from nce_lm.classifier.packed_examples import ExampleBatch, PackedExamples, distinct_labels
 from nce_lm.config.schema import Config
+from nce_lm.io.batch_workers import map_batches_in_processes
 from nce_lm.io.batches import Batch
 from nce_lm.io.fields import find_field_keys, get_field_value, list_field_names, quote_names
 from nce_lm.io.files import Source, describe_sources
 from nce_lm.io.other_fields import class_names, records_as_mappings
 from nce_lm.io.raw_chunks import ErrorCounts
-from nce_lm.io.records import read_records
+from nce_lm.io.records import read_batches
 
 _REPLACEMENT_CHARACTER = "\ufffd"  # Decoding puts it in the place of bytes that are not valid.
 _UNLABELLED = "-1"  # As the number of a class, in a data set from Hugging Face.
 
-
-class Example(NamedTuple):
-    """A text, with its true labels or its true score."""
-
-    text: bytes  # UTF-8
-    labels: list[str]  # None comes twice. If there are none, the text is "none of these".
-    score: float | None = None
+_Batch = TypeVar("_Batch", bound=ExampleBatch)
 
 
 def read_examples(
@@ -42,12 +41,22 @@ def read_examples(
     The labels are named as the files have them. `known_labels` are those of a model that is being
     trained further.
     """
-    settings = config.classifier
-    if settings.score is None:
-        label_words = LabelWords.as_people_write(settings.label_prefix, known_labels)
-    else:
-        label_words = LabelWords.as_scores(settings.label_prefix)
-    return _read(sources, _ExampleParser(config, label_words, known_labels), should_clean=True)
+    label_words = _choose_label_words(config, known_labels)
+    return _read(sources, _ExampleParser(config, label_words, known_labels, should_clean=True))
+
+
+def read_packed_examples(
+    sources: Sequence[Source], config: Config, known_labels: Sequence[str], workers: int
+) -> Iterator[PackedExamples]:
+    """Yield the examples that `read_examples` would, packed. So many processes may parse them."""
+    label_words = _choose_label_words(config, known_labels)
+    parser = _ExampleParser(config, label_words, known_labels, should_clean=True)
+    batches = read_batches(sources, config.input, "Reading")
+    total = _Notes()
+    for examples, notes in map_batches_in_processes(partial(_pack, parser), batches, workers):
+        total.add(notes)
+        yield examples
+    total.report(sources, config)
 
 
 def read_examples_for(
@@ -61,32 +70,36 @@ def read_examples_for(
     if model.stored:
         batches = read_examples(sources, config, model.labels)
     else:
-        parser = _ExampleParser(config, LabelWords.as_fasttext(model.label_words), model.labels)
-        batches = _read(sources, parser, should_clean=False)
+        label_words = LabelWords.as_fasttext(model.label_words)
+        parser = _ExampleParser(config, label_words, model.labels, should_clean=False)
+        batches = _read(sources, parser)
     matcher = LabelMatcher(model.labels)
     for batch in without_missing_numbers(batches, model.labels):
         yield [Example(example.text, matcher.match(example.labels)) for example in batch]
 
 
 def without_missing_numbers(
-    batches: Iterable[list[Example]], known_labels: Sequence[str] = ()
-) -> Iterator[list[Example]]:
+    batches: Iterable[_Batch], known_labels: Sequence[str] = ()
+) -> Iterator[_Batch | list[Example]]:
     """Leave out the examples with a label such as `n/a`, if all the other labels are numbers."""
     are_numbers = all(map(is_number, known_labels))  # That is, so far.
     has_number = bool(known_labels)
     doubtful: list[Example] = []
     for batch in batches:
         if are_numbers:
-            names = {name for example in batch for name in example.labels}
+            names = distinct_labels(batch)
             marks = set(filter(marks_missing_number, names))
             are_numbers = all(map(is_number, names - marks))
             has_number |= bool(names - marks)
-        if not are_numbers:
-            yield doubtful + batch
+        if not are_numbers and doubtful:  # They have proved to be ordinary labels.
+            yield doubtful
             doubtful = []
-            continue
-        doubtful += [example for example in batch if marks.intersection(example.labels)]
-        yield [example for example in batch if marks.isdisjoint(example.labels)]
+        if are_numbers and marks:
+            examples = list(batch)
+            doubtful += [example for example in examples if marks.intersection(example.labels)]
+            yield [example for example in examples if marks.isdisjoint(example.labels)]
+        else:
+            yield batch
     if not has_number:
         yield doubtful
     elif doubtful:
@@ -97,15 +110,25 @@ def warn_of_missing_values(count: int, what_they_have: str) -> None:
     log.warning(f"left out {count:,} of the texts, which have {what_they_have}: a missing value.")
 
 
-def _read(
-    sources: Sequence[Source], parser: "_ExampleParser", should_clean: bool
-) -> Iterator[list[Example]]:
-    batches = read_records(
-        sources, parser.config.input, all_columns=True, should_clean=should_clean, label="Reading"
-    )
-    for batch, clean_texts in batches:
-        yield parser.parse(batch, batch.contents() if clean_texts is None else clean_texts)
-    parser.finish(sources)
+def _choose_label_words(config: Config, known_labels: Sequence[str]) -> LabelWords:
+    settings = config.classifier
+    if settings.score is None:
+        return LabelWords.as_people_write(settings.label_prefix, known_labels)
+    return LabelWords.as_scores(settings.label_prefix)
+
+
+def _read(sources: Sequence[Source], parser: "_ExampleParser") -> Iterator[list[Example]]:
+    for batch in read_batches(sources, parser.config.input, "Reading"):
+        yield parser.parse(batch)
+    parser.take_notes().report(sources, parser.config)
+
+
+def _pack(parser: "_ExampleParser", batches: list[Batch]) -> tuple[PackedExamples, "_Notes"]:
+    """Return the examples in some batches, and the notes on them. Workers run it."""
+    examples = []
+    for batch in batches:
+        examples += parser.parse(batch)
+    return PackedExamples.from_examples(examples), parser.take_notes()
 
 
 def _answer_field(config: Config) -> str | None:
@@ -118,18 +141,44 @@ def _answer_field(config: Config) -> str | None:
         )
     if text_field is None and label_field is None:
         return None
-    field = label_field if score_field is None else score_field
-    if text_field is None or field is None:
+    answer_field = label_field if score_field is None else score_field
+    if text_field is None or answer_field is None:
         raise ConfigError(
             f"records need both {option('--field')}, for the text, and {option('--label')}, for "
             f"its labels, or else {option('--score')}, for a number."
         )
-    if text_field == field:
+    if text_field == answer_field:
         other = option("--label") if score_field is None else option("--score")
         raise ConfigError(
             f"{option('--field')} and {other} are the same. Name two different fields."
         )
-    return field
+    return answer_field
+
+
+@dataclass
+class _Notes:
+    """What has been noticed while parsing, and is reported when all has been read."""
+
+    text_errors: ErrorCounts = field(default_factory=ErrorCounts)
+    label_errors: ErrorCounts = field(default_factory=ErrorCounts)
+    num_missing: int = 0
+    score_parser: ScoreParser = field(default_factory=ScoreParser)
+
+    def add(self, later: "_Notes") -> None:
+        """Add the notes on the next part of the input."""
+        self.text_errors.add(later.text_errors)
+        self.label_errors.add(later.label_errors)
+        self.num_missing += later.num_missing
+        self.score_parser.add(later.score_parser)
+
+    def report(self, sources: Sequence[Source], config: Config) -> None:
+        """Warn of what has been left out, and raise NceLmError if the scores are ambiguous."""
+        self.text_errors.warn(sources)
+        self.label_errors.warn(sources)
+        if self.num_missing:
+            what_they_have = "the label -1" if config.classifier.score is None else "no score"
+            warn_of_missing_values(self.num_missing, what_they_have)
+        self.score_parser.refuse_if_ambiguous(describe_sources(sources))
 
 
 class _ExampleParser:
@@ -139,23 +188,28 @@ class _ExampleParser:
     """
 
     def __init__(
-        self, config: Config, label_words: LabelWords, known_labels: Sequence[str]
+        self,
+        config: Config,
+        label_words: LabelWords,
+        known_labels: Sequence[str],
+        should_clean: bool,
     ) -> None:
         self.config = config
         self._field = _answer_field(config)
         self._label_words = label_words
         self._known_labels = set(known_labels)
-        self._scores = None if config.classifier.score is None else ScoreParser()
-        self._error_counts = ErrorCounts()
-        self._num_missing = 0
+        self._should_clean = should_clean
+        self._has_scores = config.classifier.score is not None
+        self._notes = _Notes()
 
-    def parse(self, batch: Batch, texts: Sequence[bytes | None]) -> list[Example]:
-        """Return the examples in a batch. A text is None if its record could not be read."""
+    def parse(self, batch: Batch) -> list[Example]:
+        """Return the examples in a batch."""
+        texts = batch.clean_texts(self.config.input, self._notes.text_errors, self._should_clean)
         records = records_as_mappings(batch, self._field) if self._field else []
         names_by_number = self._names_by_number(batch)
         examples = []
         for index, text in enumerate(texts):
-            if text is None:
+            if text is None:  # The record could not be read.
                 continue
             try:
                 if self._field:
@@ -171,22 +225,18 @@ class _ExampleParser:
                 examples.append(example)
         return examples
 
-    def finish(self, sources: Sequence[Source]) -> None:
-        """Warn of what has been left out, and raise NceLmError if the scores are ambiguous."""
-        self._error_counts.warn(sources)
-        if self._num_missing:
-            warn_of_missing_values(
-                self._num_missing, "no score" if self._scores else "the label -1"
-            )
-        if self._scores:
-            self._scores.refuse_if_ambiguous(describe_sources(sources))
+    def take_notes(self) -> _Notes:
+        """Return the notes on what has been parsed since the last call."""
+        notes = self._notes
+        self._notes = _Notes()
+        return notes
 
     def _skip_or_refuse(self, place: str, error: ValueError) -> None:
         if self.config.input.errors != "skip":
             raise NceLmError(
                 f"{place} {error}. {option('--errors', 'skip')} skips such lines."
             ) from None
-        self._error_counts.skipped_lines += 1
+        self._notes.label_errors.skipped_lines += 1
 
     def _names_by_number(self, batch: Batch) -> dict[str, str] | None:
         """Return the names of the classes, if the file has numbers in their place."""
@@ -200,17 +250,17 @@ class _ExampleParser:
 
     def _parse_line(self, line: bytes) -> Example | None:
         text, labels = self._label_words.split(line)
-        if labels and self._scores:
+        if labels and self._has_scores:
             return self._with_score(text, labels[0] if len(labels) == 1 else labels)
         if labels:
             return Example(text, labels)
         if not text:
             return None
-        other = option("--score") if self._scores else option("--label")
+        other = option("--score") if self._has_scores else option("--label")
         raise ValueError(
             f"has no label. Begin it with {self.config.classifier.label_prefix}"
-            f"{'NUMBER' if self._scores else 'NAME'}, or read records with {option('--field')} and "
-            f"{other}"
+            f"{'NUMBER' if self._has_scores else 'NAME'}, or read records with "
+            f"{option('--field')} and {other}"
         )
 
     def _parse_record(
@@ -223,9 +273,9 @@ class _ExampleParser:
             self._refuse_unless_blank(text, f"Its fields are: {fields}")
             return None
         if names_by_number and str(value) == _UNLABELLED:
-            self._num_missing += 1
+            self._notes.num_missing += 1
             return None
-        if self._scores:
+        if self._has_scores:
             return self._with_score(text, value)
 
         labels = parse_labels(value)
@@ -243,13 +293,12 @@ class _ExampleParser:
 
     def _refuse_unless_blank(self, text: bytes, advice: str) -> None:
         if text:
-            noun = "score" if self._scores else "label"
+            noun = "score" if self._has_scores else "label"
             raise ValueError(f"has no {noun}. Give it one in {self._field!r}. {advice}")
 
     def _with_score(self, text: bytes, value: Any) -> Example | None:
-        assert self._scores
-        score = self._scores.parse(value)
+        score = self._notes.score_parser.parse(value)
         if score is None:
-            self._num_missing += 1
+            self._notes.num_missing += 1
             return None
         return Example(text, [], score)

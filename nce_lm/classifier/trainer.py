@@ -14,11 +14,13 @@ from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
 from nce_lm.classifier.copies import SIGNATURES, TrainedTexts, read_trained_texts
 from nce_lm.classifier.coverage import TypicalTexts
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.fasttext import load_if_fasttext
 from nce_lm.classifier.kept_examples import format_kept_examples, read_kept_examples
 from nce_lm.classifier.loading import find_classifier
 from nce_lm.classifier.numbers import refuse_ratings_as_labels
-from nce_lm.classifier.reading import Example, read_examples, without_missing_numbers
+from nce_lm.classifier.packed_examples import ExampleBatch
+from nce_lm.classifier.reading import read_examples, read_packed_examples, without_missing_numbers
 from nce_lm.classifier.training.examples import Examples, Role
 from nce_lm.classifier.training.final_model import FinalModel, train_final_model
 from nce_lm.classifier.training.grouping import group_copies
@@ -79,7 +81,7 @@ def train_classifier(
         claim_output_folder(job, stack)
         parent = _load_parent(job, open_embeddings)
         config = with_settings(job.config, parent.feature_settings)
-        examples = _read_all_examples(job, config, example_batches, parent)
+        examples = _read_all_examples(job, config, example_batches, parent, threads)
         plan = first_plan(config, job.given_settings, examples, parent.weights)
 
         grouping = group_copies(examples, parent.trained_texts, threads)
@@ -144,7 +146,11 @@ def _is_classifier(path: Path) -> bool:
 
 
 def _read_all_examples(
-    job: Job, config: Config, example_batches: Iterable[list[Example]] | None, parent: _Parent
+    job: Job,
+    config: Config,
+    example_batches: Iterable[ExampleBatch] | None,
+    parent: _Parent,
+    threads: int,
 ) -> Examples:
     def read_validation(labels: list[str]) -> Iterable[list[Example]]:
         if not job.valid:
@@ -153,8 +159,8 @@ def _read_all_examples(
         return without_missing_numbers(batches, labels)
 
     if example_batches is None:
-        example_batches = read_examples(job.corpus, config, parent.labels)
-    batches = {
+        example_batches = read_packed_examples(job.corpus, config, parent.labels, threads)
+    batches: dict[Role, Iterable[ExampleBatch]] = {
         Role.ORDINARY: without_missing_numbers(example_batches, parent.labels),
         Role.KEPT_BY_PARENT: [list(parent.kept_examples)],
     }

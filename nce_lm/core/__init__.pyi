@@ -649,7 +649,6 @@ def are_finite_floats(data: bytes, /) -> bool:
 
 NUM_BUCKETS: int
 """The number of buckets that features are hashed into."""
-COUNT_SHIFT: int
 """The low bits of a counting cell, which do not belong to its count."""
 SIGNATURE_SIZE: int
 """The numbers in a MinHash signature."""
@@ -700,15 +699,9 @@ class Dictionary:
         reference_length: int,
     ) -> None: ...
     def count_buckets(
-        self,
-        texts: Texts,
-        chosen: _Int64s,
-        groups: _Uint32s,
-        cells: _Uint32s,
-        secret_cells: _Uint32s,
-        /,
+        self, texts: Texts, chosen: _Int64s, counts: _Uint32s, secret_counts: _Uint32s, /
     ) -> None:
-        """Add to each bucket's cell the groups of texts that have it."""
+        """Add to each bucket's count the chosen texts that have it. Threads may share counts."""
     def measure_coverage(self, texts: Texts, /) -> _Floats:
         """Return [texts, 2]: the fraction that is known, by words with letters and by all words."""
 
@@ -721,12 +714,17 @@ class SignatureIndex:
     def add(self, first: int, end: int, min_agreement: int, /) -> _Int64s:
         """Index a range of rows, and return for each the row that it copies, or else itself."""
 
+class StringList:
+    """The strings of some texts, for a SecretFinder to count."""
+
 class SecretFinder:
     """Finds strings that may be passwords or keys. See classifier/secret_finder.h."""
 
     def __init__(self, alphabet: Alphabet, /) -> None: ...
-    def count(self, texts: Texts, first: int, groups: _Uint32s, /) -> None:
-        """Note the strings of len(groups) texts. All must be counted before any is marked."""
+    def list_strings(self, texts: Texts, first: int, groups: _Uint32s, /) -> StringList:
+        """Return the strings of len(groups) texts. Threads may call it, even during `count`."""
+    def count(self, strings: StringList, /) -> None:
+        """Note those strings. All the texts' must be counted before any text is marked."""
     def mark(self, texts: Texts, first: int, end: int, /) -> tuple[_Bytes, _Int64s]:
         """Return a range of texts with their possible secrets marked, and where each text ends."""
 

@@ -14,6 +14,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "classifier/bucket_counter.h"
 #include "classifier/classifier.h"
 #include "classifier/label_learner.h"
 #include "classifier/secret_finder.h"
@@ -804,12 +805,13 @@ void bind_classifier_features(nb::module_& core) {
       .def(nb::init<In<u16>, Out<u32>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("best_agreements", &SignatureIndex::best_agreements, NO_GIL)
       .def("add", &SignatureIndex::add, NO_GIL);
+  const nb::class_<SecretFinder::StringList> string_list(core, "StringList");
   nb::class_<SecretFinder>(core, "SecretFinder")
       .def(nb::init<const Alphabet&>(), nb::keep_alive<1, 2>())
+      .def("list_strings", &SecretFinder::list_strings, NO_GIL)
       .def("count", &SecretFinder::count, NO_GIL)
       .def("mark", &SecretFinder::mark, NO_GIL);
   core.attr("NUM_BUCKETS") = NUM_BUCKETS;
-  core.attr("COUNT_SHIFT") = COUNT_SHIFT;
   core.attr("SIGNATURE_SIZE") = SIGNATURE_SIZE;
   core.attr("SLOTS_PER_SIGNATURE") = SignatureIndex::SLOTS_PER_SIGNATURE;
 }

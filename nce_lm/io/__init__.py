@@ -20,6 +20,8 @@ Both take the input through these steps:
 Clean text is stored by documents.py, and cut into pieces by chunks.py. symbols.py has its special
 tokens, and fingerprints.py recognises a training file in it.
 
+batch_workers.py hands batches to worker processes.
+
 A *block* is bytes as they were read, cut anywhere. A *chunk* is whole lines, or a piece of one long
 line. A *batch* is whole records.
 

@@ -43,6 +43,11 @@ class Batch(ABC):
         """Whether its records are really the lines inside other records, as `--lines` has them."""
         return False
 
+    @property
+    def num_bytes(self) -> int:
+        """About how much memory its records take."""
+        return sum(map(len, self.contents()))
+
     @abstractmethod
     def contents(self) -> list[bytes]:
         """Return each record's line, or the cell with its text, in UTF-8 but not yet clean."""
@@ -88,6 +93,10 @@ class LineBatch(Batch):
         """Each line as it was stored, with its line end."""
         return list(PackedTexts(self.data, self.ends))
 
+    @property
+    def num_bytes(self) -> int:
+        return len(self.data)
+
     def contents(self) -> list[bytes]:
         if self._is_utf8_with_lf:
             return self.data.split(b"\n")[: len(self.ends)]
@@ -121,6 +130,10 @@ class CsvBatch(Batch):
     # Each row as it was stored. One with quoted line breaks has several lines.
     raw_records: list[bytes]
     cells: Sequence[list[bytes]]  # Each row's cells, unquoted and in UTF-8.
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(map(len, self.raw_records))
 
     def contents(self) -> list[bytes]:
         if isinstance(self.cells, RegularRows):
@@ -177,6 +190,10 @@ class ParquetBatch(Batch):
     """Rows of a Parquet file."""
 
     table: "Table"
+
+    @property
+    def num_bytes(self) -> int:
+        return int(self.table.rows.get_total_buffer_size())
 
     def contents(self) -> list[bytes]:
         return self.table.text_cells()

@@ -31,6 +31,10 @@ class ErrorCounts:
     replaced_bytes: int = 0
     skipped_lines: int = 0
 
+    def add(self, other: "ErrorCounts") -> None:
+        self.replaced_bytes += other.replaced_bytes
+        self.skipped_lines += other.skipped_lines
+
     def warn(self, sources: Sequence[Source]) -> None:
         """Log a warning for each count that is not zero."""
         name = describe_sources(sources)

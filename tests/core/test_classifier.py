@@ -249,26 +249,29 @@ def test_a_low_coverage_moves_the_probabilities_towards_even(symbols_are_evidenc
     np.testing.assert_allclose(all_probabilities(weights), expected, rtol=1e-4)
 
 
-def count_buckets(texts, groups):
+def count_buckets(texts):
     """Return the buckets' counts outside possible secrets, and inside them."""
-    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
-    secret_cells = np.zeros(core.NUM_BUCKETS, np.uint32)
+    counts = np.zeros(core.NUM_BUCKETS, np.uint32)
+    secret_counts = np.zeros(core.NUM_BUCKETS, np.uint32)
     dictionary = build_dictionary(FEATURES, REFERENCE_LENGTH)
-    dictionary.count_buckets(
-        pack_texts(texts), np.arange(len(texts)), np.uint32(groups), cells, secret_cells
-    )
-    return counts_in_cells(cells), counts_in_cells(secret_cells)
+    dictionary.count_buckets(pack_texts(texts), np.arange(len(texts)), counts, secret_counts)
+    return nonzero_counts(counts), nonzero_counts(secret_counts)
 
 
-def counts_in_cells(cells):
-    counts = cells >> core.COUNT_SHIFT
+def nonzero_counts(counts):
     return {int(bucket): int(counts[bucket]) for bucket in np.flatnonzero(counts)}
 
 
-def test_a_long_text_has_all_its_features_and_a_group_counts_once():
-    text = " ".join(f"w{number}" for number in range(400))
-    counts, _ = count_buckets([text.encode(), text.encode(), b"w7"], groups=[1, 1, 2])
-    assert counts == Counter([*bucket_factors(text), *bucket_factors("w7")])
+def test_a_long_text_has_all_its_features_and_counts_once_for_each():
+    long_text = " ".join(f"w{number}" for number in range(30_000))
+    texts = ["w7", long_text, "w7 w7 w8", long_text]
+    counts, _ = count_buckets([text.encode() for text in texts])
+    assert counts == Counter(bucket for text in texts for bucket in bucket_factors(text))
+
+
+def test_counts_go_beyond_sixteen_bits():
+    counts, _ = count_buckets([b"w7"] * 140_000)
+    assert counts == dict.fromkeys(bucket_factors("w7"), 140_000)
 
 
 def test_a_text_with_over_a_million_terms_is_read_in_parts():
@@ -281,13 +284,13 @@ def test_a_text_with_over_a_million_terms_is_read_in_parts():
 
     cells = np.zeros(core.NUM_BUCKETS, np.uint32)
     dictionary = build_dictionary(without_ngrams, REFERENCE_LENGTH)
-    dictionary.count_buckets(encoded([text]), np.arange(1), np.uint32([0]), cells, cells)
+    dictionary.count_buckets(encoded([text]), np.arange(1), cells, cells)
     assert cells[first_and_last].all()
 
 
 def test_what_only_a_possible_secret_has_is_counted_apart():
     marked_text = b"my key" + MARK + b"key=x9" + MARK + b"is new"
-    public, secret = count_buckets([marked_text], groups=[0])
+    public, secret = count_buckets([marked_text])
     assert public.keys() | secret.keys() == bucket_factors("my key key=x9 is new").keys()
     for word, is_public in {"my": True, "key": True, "=": False, "x9": False}.items():
         assert (word_bucket(word) in public) == is_public
@@ -295,7 +298,8 @@ def test_what_only_a_possible_secret_has_is_counted_apart():
     assert pair_bucket(hash_word("is"), hash_word("new")) in public
 
 
-def test_the_strings_of_one_text_that_look_like_secrets_are_marked():
+@pytest.mark.parametrize("texts_per_list", [1, 5])
+def test_the_strings_of_one_text_that_look_like_secrets_are_marked(texts_per_list):
     ordinary = "the thinking walker talked walking thinker talking walked thinks"
     texts = [
         ordinary,
@@ -306,7 +310,9 @@ def test_the_strings_of_one_text_that_look_like_secrets_are_marked():
     ]
     finder = core.SecretFinder(alphabet())
     groups = np.uint32([1, 2, 3, 4, 4])  # The last two texts count as copies of each other.
-    finder.count(encoded(texts), 0, groups)
+    for first in range(0, len(texts), texts_per_list):
+        listed_groups = groups[first : first + texts_per_list]
+        finder.count(finder.list_strings(encoded(texts), first, listed_groups))
     marked, ends = finder.mark(encoded(texts), 1, 5)
     secrets = [bytes(text).split(MARK)[1::2] for text in np.split(marked, ends[:-1])]
     assert secrets == [

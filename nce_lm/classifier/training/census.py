@@ -1,24 +1,23 @@
 """Counts how many texts have each feature.
 
 The counts decide which features get rows, how fast each row learns, and which rows an export keeps.
-The core counts in an array with a *cell* for every bucket. A cell holds its count above its lowest
-COUNT_SHIFT bits, which the core uses to recognise a copy of the previous text.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from nce_lm import core
 from nce_lm.base.arrays import Array, Ids, Integers
 from nce_lm.base.progress import ProgressCallback, ignore_progress
+from nce_lm.classifier.copies import HASH_RANGE, differs_from_previous
+from nce_lm.classifier.counting import count_buckets
 from nce_lm.classifier.features import build_dictionary
-from nce_lm.classifier.training.examples import BLOCK_BYTES, Role
+from nce_lm.classifier.training.examples import Role
 from nce_lm.classifier.training.samples import Sample
 from nce_lm.classifier.training.training_set import TrainingSet
 from nce_lm.config.schema import ClassifierConfig
 
-_MAX_COUNT = np.iinfo(np.uint32).max >> core.COUNT_SHIFT
+_MAX_COUNT = (1 << 20) - 1  # Features that more texts have all learn at the same rate.
 
 
 class Census(NamedTuple):
@@ -34,35 +33,33 @@ def take_census(
     data: TrainingSet,
     sample: Sample,
     features: ClassifierConfig,
+    threads: int,
     update: ProgressCallback = ignore_progress,
 ) -> Census:
-    """Count the sample's features. A possible secret adds only to those that many secrets share."""
-    examples = data.examples
-    cells = np.zeros(core.NUM_BUCKETS, np.uint32)
-    secret_cells = np.zeros(core.NUM_BUCKETS, np.uint32)
+    """Count the sample's features. A possible secret adds only to those that many secrets share.
+
+    `update` is called with the fraction that is done.
+    """
     dictionary = build_dictionary(features, data.reference_length)
-    num_done = 0
-    for indices in sample.shuffled_blocks():
-        # The core counts copies once if they follow each other.
-        by_hash = indices[np.argsort(examples.text_hashes[indices])]
-        estimated_bytes = len(indices) * examples.training_bytes // examples.num_training
-        for part in np.array_split(by_hash, 1 + estimated_bytes // BLOCK_BYTES):
-            # The parent's counts include the examples that it has kept.
-            uncounted = part[examples.roles[part] != Role.KEPT_BY_PARENT]
-            hashes = examples.text_hashes[uncounted]
-            dictionary.count_buckets(data.marked.texts, uncounted, hashes, cells, secret_cells)
-            num_done += len(part)
-            update(num_done)
-
-    shared_by_secrets = _add_shared_counts(cells, secret_cells, data.marked.min_shared)
-    buckets = np.flatnonzero(cells > 0).astype(np.int32)
-    return Census(sample, buckets, cells[buckets] >> core.COUNT_SHIFT, shared_by_secrets)
+    indices = _choose_texts_to_count(sample)
+    sizes = data.examples.text_sizes(indices)
+    counts, secret_counts = count_buckets(
+        dictionary, data.marked.texts, indices, sizes, threads, update
+    )
+    shared_by_secrets = np.flatnonzero(secret_counts >= data.marked.min_shared)
+    counts[shared_by_secrets] += secret_counts[shared_by_secrets]
+    buckets = np.flatnonzero(counts > 0).astype(np.int32)
+    return Census(sample, buckets, np.minimum(counts[buckets], _MAX_COUNT), shared_by_secrets)
 
 
-def _add_shared_counts(cells: Array, secret_cells: Array, min_shared: int) -> Integers:
-    """Add to `cells` the counts of the buckets that enough secrets share, and return those."""
-    in_secrets = np.flatnonzero(secret_cells > 0)
-    shared = in_secrets[(secret_cells[in_secrets] >> core.COUNT_SHIFT) >= min_shared]
-    totals = (cells[shared] >> core.COUNT_SHIFT) + (secret_cells[shared] >> core.COUNT_SHIFT)
-    cells[shared] = np.minimum(totals, _MAX_COUNT) << core.COUNT_SHIFT
-    return shared
+def _choose_texts_to_count(sample: Sample) -> Integers:
+    """Return the indices of the sample's examples in order, with only one of any exact copies."""
+    examples = sample.examples
+    # The parent's counts include the examples that it has kept.
+    indices = np.flatnonzero(sample.is_member & (examples.roles != Role.KEPT_BY_PARENT))
+    # Among millions of texts, many have the same hash by chance, so their sizes must match too.
+    keys = examples.text_sizes(indices) * HASH_RANGE + examples.text_hashes[indices]
+    order = np.argsort(keys)
+    is_counted = np.empty(len(indices), bool)
+    is_counted[order] = differs_from_previous(keys[order])
+    return indices[is_counted]

@@ -9,12 +9,12 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Array, Doubles, Ids, Integers
 from nce_lm.base.properties import cached_property
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.score_scale import ScoreScale
 
-# Work on all the examples goes a block at a time. The core takes well under a second for so many
-# bytes, so Ctrl-C is prompt.
-BLOCK_BYTES = 4 << 20
+# Work on all the examples goes a block at a time. Blocks are small, so that there are enough for
+# many threads, and so that the results of all the threads fit in little memory.
+_BLOCK_BYTES = 1 << 19
 BLOCK_EXAMPLES = 1 << 18
 
 _MAX_EVENLY_SPACED_BYTES = 16 << 20
@@ -105,11 +105,15 @@ class Examples:
         offsets = self.label_offsets[: self.num_training + 1]
         return bool(self.scale or (offsets[1:] == offsets[:-1]).any())
 
+    def text_sizes(self, indices: Integers) -> Integers:
+        """Return the number of bytes in each of those examples' texts."""
+        return self.text_offsets[indices + 1] - self.text_offsets[indices]
+
     def training_blocks(self) -> Iterator[slice]:
-        """Yield consecutive slices of the training examples, each with a few MB of text at most."""
+        """Yield consecutive slices of the training examples, each with about 0.5 MB of text."""
         start = 0
         while start < self.num_training:
-            stop = int(self.text_offsets.searchsorted(self.text_offsets[start] + BLOCK_BYTES))
+            stop = int(self.text_offsets.searchsorted(self.text_offsets[start] + _BLOCK_BYTES))
             stop = min(stop, start + BLOCK_EXAMPLES, self.num_training)
             yield slice(start, stop)
             start = stop

@@ -130,7 +130,7 @@ def _find_best_trial(
         )
         plan = trial.plan
     if split.is_small and _needs_cross_validation(split.held_out):
-        return cross_validate(data, plan) or trial
+        return cross_validate(data, plan, threads) or trial
     return trial
 
 
@@ -150,8 +150,8 @@ def _fit_with_progress(
     examples = data.examples
     log.info(f"Text   {examples.num_training:,} examples")
     log.info(f"Model  {describe_classifier(plan, examples.num_labels, examples.score_range)}")
-    with progress_task("Counting", examples.num_training) as update:
-        census = take_census(data, sample, plan.classifier, update)
+    with progress_task("Counting", 1) as update:
+        census = take_census(data, sample, plan.classifier, threads, update)
     threads = min(threads, 1 + examples.training_bytes // _BYTES_PER_THREAD)
     with progress_task("Training", 1) as update:
         fitted = fit(data, census, plan, threads=threads, started=job.started, update=update)

@@ -36,7 +36,7 @@ _BATCH_SIZE = 16  # The examples of a batch share their noise labels.
 
 # A step is kept short, since the clock and Ctrl-C are looked at only between steps.
 _STEP_BYTES_PER_THREAD = 1 << 19
-_MAX_STEP_EXAMPLES = 1 << 14
+_MAX_STEP_EXAMPLES_PER_THREAD = 1 << 14
 _MIN_STEPS = 50  # The learning rate changes between steps, and should fall smoothly.
 
 # A row's learning rate goes by its inverse document frequency to this power. In tf-idf the power
@@ -97,7 +97,7 @@ def _choose_step_size(sample: Sample, plan: Config, threads: int) -> int:
     examples = sample.examples
     by_bytes = threads * _STEP_BYTES_PER_THREAD * examples.num_training / examples.training_bytes
     by_steps = plan.train.epochs * sample.size / _MIN_STEPS
-    return math.ceil(min(by_bytes, by_steps, _MAX_STEP_EXAMPLES))
+    return math.ceil(min(by_bytes, by_steps, threads * _MAX_STEP_EXAMPLES_PER_THREAD))
 
 
 def _endless_steps(sample: Sample, step_size: int, seed: int) -> Iterator[Integers]:

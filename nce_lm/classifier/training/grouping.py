@@ -24,8 +24,10 @@ from nce_lm.classifier.copies import (
     as_bit_set,
     choose_leave_out_threshold,
     compute_signatures,
+    differs_from_previous,
     find_boilerplate,
     new_index,
+    sorted_distinct,
 )
 from nce_lm.classifier.training.disk_arrays import disk_arrays
 from nce_lm.classifier.training.examples import Examples, Role
@@ -57,23 +59,25 @@ def group_copies(examples: Examples, parent: TrainedTexts, threads: int) -> Grou
     boilerplate = parent.boilerplate
     if boilerplate is None:
         indices = examples.evenly_spaced(_BOILERPLATE_SAMPLE_TEXTS)
-        boilerplate = find_boilerplate(examples.texts, indices, examples.text_hashes[indices])
+        indices = indices[differs_from_previous(examples.text_hashes[indices])]
+        sizes = examples.text_sizes(indices)
+        boilerplate = find_boilerplate(examples.texts, indices, sizes, threads)
     signatures = _compute_all_signatures(examples, boilerplate, threads)
     leaders, is_from_template = _find_leaders(examples, signatures)
     _mark_seen_by_parent(examples, signatures, parent)
     _unify_groups(examples, leaders)
 
-    text_hashes = examples.text_hashes[: examples.num_training]
+    text_hashes = sorted_distinct(examples.text_hashes[: examples.num_training])
     trained = TrainedTexts(
         signatures=_signatures_to_remember(examples, signatures, is_from_template, parent),
         boilerplate=boilerplate,
-        hashes=np.union1d(parent.hashes, text_hashes / HASH_RANGE),
+        hashes=sorted_distinct(np.concatenate([parent.hashes, text_hashes / HASH_RANGE])),
         hash_limit=parent.hash_limit,
     )
     _drop_learnt_validation_examples(examples, trained)
 
-    num_groups = len(np.unique(examples.group_hashes[: examples.num_training]))
-    return Grouping(trained, copies_per_text=round(len(np.unique(text_hashes)) / num_groups))
+    num_groups = len(sorted_distinct(examples.group_hashes[: examples.num_training]))
+    return Grouping(trained, copies_per_text=round(len(text_hashes) / num_groups))
 
 
 def _compute_all_signatures(examples: Examples, boilerplate: Ids, threads: int) -> Array:

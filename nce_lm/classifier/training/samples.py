@@ -5,14 +5,14 @@ side of a split, wherever they lie in the file.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from nce_lm.base.arrays import Booleans, Integers
 from nce_lm.classifier.copies import HASH_RANGE
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.training.examples import BLOCK_EXAMPLES, Examples, Role
 
 ENOUGH_HELD_OUT = 200  # So many examples are enough to tune and to calibrate on.
@@ -151,7 +151,7 @@ def _choose_from_each_label(examples: Examples) -> list[int]:
     no_label = examples.num_labels  # The texts with none of the labels have a quota too.
     num_taken = np.zeros(examples.num_labels + 1, np.int64)
     chosen = []
-    for indices in training_examples(examples).shuffled_blocks():
+    for indices in _in_small_parts(training_examples(examples).shuffled_blocks()):
         starts = examples.label_offsets[indices]
         ends = examples.label_offsets[indices + 1]
         # The loop below is slow, so it skips the examples whose only label had its quota already.
@@ -167,3 +167,10 @@ def _choose_from_each_label(examples: Examples) -> list[int]:
                 num_taken[label_ids] += 1
                 chosen.append(index)
     return chosen
+
+
+def _in_small_parts(blocks: Iterable[Integers]) -> Iterator[Integers]:
+    """Yield the blocks' indices in parts that have about as many as are kept."""
+    for block in blocks:
+        for start in range(0, len(block), _MAX_KEPT_EXAMPLES):
+            yield block[start : start + _MAX_KEPT_EXAMPLES]

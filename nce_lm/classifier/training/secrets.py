@@ -56,8 +56,12 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
     """
     finder = core.SecretFinder(alphabet())
 
-    def mark_block(block: slice) -> tuple[Array, Integers]:
-        return finder.mark(examples.texts, block.start, block.stop)
+    def list_strings(block: slice) -> tuple[slice, core.StringList]:
+        return block, finder.list_strings(examples.texts, block.start, examples.group_hashes[block])
+
+    def mark_block(block: slice) -> tuple[Array, Integers, tuple[int, int]]:
+        marked, text_ends = finder.mark(examples.texts, block.start, block.stop)
+        return marked, text_ends, _count_secrets(marked, text_ends)
 
     num_texts_with_secrets = 0
     secret_bytes = 0
@@ -65,17 +69,17 @@ def mark_secrets(examples: Examples, threads: int) -> MarkedTexts:
         progress_task("Finding secrets", 2 * examples.num_training) as update,
         disk_arrays() as new_array,
     ):
-        for block in examples.training_blocks():
-            finder.count(examples.texts, block.start, examples.group_hashes[block])
+        for block, strings in map_in_threads(list_strings, examples.training_blocks(), threads):
+            finder.count(strings)
             update(block.stop)
 
         text_bytes = new_array(np.uint8)
         offsets = new_array(np.int64)
         offsets.extend([0])
-        for marked, text_ends in map_in_threads(mark_block, examples.training_blocks(), threads):
+        marked_blocks = map_in_threads(mark_block, examples.training_blocks(), threads)
+        for marked, text_ends, (num_texts, num_bytes) in marked_blocks:
             offsets.extend(len(text_bytes) + text_ends)
             text_bytes.extend(marked)
-            num_texts, num_bytes = _count_secrets(marked, text_ends)
             num_texts_with_secrets += num_texts
             secret_bytes += num_bytes
             num_marked = len(offsets) - 1

@@ -11,15 +11,17 @@ from itertools import chain
 
 import numpy as np
 
-from nce_lm.base.arrays import Integers
+from nce_lm.base.arrays import Array, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
-from nce_lm.classifier.copies import MAX_TEXT_BYTES, hash_texts
+from nce_lm.classifier.copies import MAX_TEXT_BYTES
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.label_sets import LabelMatcher, settle_labels
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.packed_examples import ExampleBatch, PackedExamples
 from nce_lm.classifier.score_scale import ScoreScale
 from nce_lm.classifier.training.disk_arrays import NewArray, disk_arrays
 from nce_lm.classifier.training.examples import Examples, Role
+from nce_lm.io.packed import PackedTexts
 
 _NUM_FIRST_OF_LABEL = 2  # See `Role.FIRST_OF_LABEL`.
 _BLOCK_EXAMPLES = 1 << 15
@@ -30,7 +32,7 @@ _FindLabels = Callable[[slice], tuple[Integers, Integers]]
 
 
 def store_examples(
-    batches_by_role: Mapping[Role, Iterable[list[Example]]],
+    batches_by_role: Mapping[Role, Iterable[ExampleBatch]],
     read_validation: Callable[[list[str]], Iterable[list[Example]]],
     parent_labels: Sequence[str],
     parent_scale: ScoreScale | None,
@@ -68,7 +70,7 @@ class _Lists:
         self.offsets = new_array(np.int64)
         self.offsets.extend([0])
 
-    def extend(self, ids: Sequence[int] | Integers, sizes: Sequence[int] | Integers) -> None:
+    def extend(self, ids: Sequence[int] | Array, sizes: Sequence[int] | Array) -> None:
         self.offsets.extend(len(self.ids) + np.cumsum(sizes, dtype=np.int64))
         self.ids.extend(ids)
 
@@ -97,16 +99,18 @@ class _ExampleWriter:
         self.num_blank = 0
         self.num_with_unknown_labels = 0
 
-    def add_training(self, batch: list[Example], role: Role) -> None:
-        examples = self._without_blanks(batch)
-        self._num_training += len(examples)
-        self._write_texts(examples, role, hash_texts(example.text for example in examples))
-        names = [name for example in examples for name in example.labels]
-        sizes = [len(example.labels) for example in examples]
-        self._name_counts.update(names)
-        self._has_lists |= role == Role.ORDINARY and any(size != 1 for size in sizes)
+    def add_training(self, batch: ExampleBatch, role: Role) -> None:
+        if not isinstance(batch, PackedExamples):
+            batch = PackedExamples.from_examples(batch)
+        self.num_blank += len(batch.blanks)
+        self._num_training += len(batch.texts)
+        self._write_texts(batch, role, batch.text_hashes)
+        name_counts = np.bincount(batch.name_ids).tolist()
+        self._name_counts.update(dict(zip(batch.names, name_counts, strict=True)))
+        self._has_lists |= role == Role.ORDINARY and bool((batch.num_labels != 1).any())
         ids = self._name_ids
-        self._names.extend([ids.setdefault(name, len(ids)) for name in names], sizes)
+        overall_ids = np.array([ids.setdefault(name, len(ids)) for name in batch.names], np.int32)
+        self._names.extend(overall_ids[batch.name_ids], batch.num_labels)
 
     def settle_labels(self, parent_scale: ScoreScale | None) -> None:
         """Decide which labels there are, and write those of the training examples."""
@@ -122,8 +126,10 @@ class _ExampleWriter:
             block = slice(start, min(start + _BLOCK_EXAMPLES, self._num_training))
             owners, label_ids = find_labels(block)
             self._labels.extend(label_ids, np.bincount(owners, minlength=block.stop - start))
-            earlier_counts = self._label_counts[label_ids] + _count_earlier_equals(label_ids)
-            first_examples = start + owners[earlier_counts < _NUM_FIRST_OF_LABEL]
+            may_be_first = self._label_counts[label_ids] < _NUM_FIRST_OF_LABEL
+            rare_ids = label_ids[may_be_first]
+            earlier_counts = self._label_counts[rare_ids] + _count_earlier_equals(rare_ids)
+            first_examples = start + owners[may_be_first][earlier_counts < _NUM_FIRST_OF_LABEL]
             roles[first_examples] = np.maximum(roles[first_examples], Role.FIRST_OF_LABEL)
             self._label_counts += np.bincount(label_ids, minlength=len(self.label_names))
 
@@ -132,7 +138,10 @@ class _ExampleWriter:
         ids_by_name = {name: index for index, name in enumerate(self.label_names)}
         examples = []
         label_lists = []
-        for example in self._without_blanks(batch):
+        for example in batch:
+            if not example.text:
+                self.num_blank += 1
+                continue
             if self._scale and example.score is not None:
                 label_ids = np.flatnonzero(example.score >= self._scale.thresholds).tolist()
             else:
@@ -143,7 +152,8 @@ class _ExampleWriter:
                 continue
             examples.append(example)
             label_lists.append(label_ids)
-        self._write_texts(examples, Role.VALIDATION, np.zeros(len(examples), np.uint32))
+        packed = PackedExamples.from_examples(examples)
+        self._write_texts(packed, Role.VALIDATION, np.zeros(len(examples), np.uint32))
         self._labels.extend(list(chain.from_iterable(label_lists)), list(map(len, label_lists)))
 
     def finish(self) -> Examples:
@@ -162,19 +172,16 @@ class _ExampleWriter:
             scores=self._scores.mapped(),
         )
 
-    def _without_blanks(self, batch: list[Example]) -> list[Example]:
-        examples = [example for example in batch if example.text]
-        self.num_blank += len(batch) - len(examples)
-        return examples
-
-    def _write_texts(self, examples: list[Example], role: Role, hashes: Iterable[int]) -> None:
-        texts = [example.text[:MAX_TEXT_BYTES] for example in examples]
-        self._text_offsets.extend(len(self._text_bytes) + np.cumsum([len(text) for text in texts]))
-        self._text_bytes.extend(np.frombuffer(b"".join(texts), np.uint8))
-        self._roles.extend(np.full(len(examples), role))
+    def _write_texts(self, examples: PackedExamples, role: Role, hashes: Array) -> None:
+        texts = examples.texts
+        if (texts.sizes > MAX_TEXT_BYTES).any():
+            texts = PackedTexts.from_texts([text[:MAX_TEXT_BYTES] for text in texts])
+        self._text_offsets.extend(len(self._text_bytes) + texts.ends)
+        self._text_bytes.extend(np.frombuffer(texts.data, np.uint8))
+        self._roles.extend(np.full(len(texts), role))
         self._text_hashes.extend(hashes)
         self._group_hashes.extend(hashes)  # Until near copies are found, each text is a group.
-        self._scores.extend([example.score for example in examples if example.score is not None])
+        self._scores.extend(examples.scores)
 
     def _labels_by_score(self, scale: ScoreScale) -> _FindLabels:
         scores = self._scores.mapped()
@@ -210,9 +217,12 @@ class _ExampleWriter:
 
 
 def _count_earlier_equals(values: Integers) -> Integers:
-    """Return, for each value, how many times it has come before."""
+    """Return, for each value, how many times it has come before. None may be negative."""
     order = np.argsort(values, kind="stable")
     sorted_values = values[order]
     counts = np.empty(len(values), np.int64)
-    counts[order] = np.arange(len(values)) - sorted_values.searchsorted(sorted_values)
+    places = np.arange(len(values))
+    starts_run = np.diff(sorted_values, prepend=-1) != 0
+    run_starts = np.maximum.accumulate(np.where(starts_run, places, 0))
+    counts[order] = places - run_starts
     return counts

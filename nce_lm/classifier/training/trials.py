@@ -7,10 +7,10 @@ import numpy as np
 from nce_lm.base.arrays import Doubles, Floats
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.coverage import TypicalTexts
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.features import pack_texts
 from nce_lm.classifier.meter import Figures, Meter, Predictions, score_figures
 from nce_lm.classifier.pruning import drop_rare_rows
-from nce_lm.classifier.reading import Example
 from nce_lm.classifier.training.calibrating import fit_calibration, fit_score_calibration
 from nce_lm.classifier.training.samples import ENOUGH_HELD_OUT, Sample
 from nce_lm.classifier.weights import Weights

@@ -69,7 +69,7 @@ class Tuner:
             self._max_seconds = _TIME_FRACTION_FOR_TRIALS * parse_duration(config.train.time)
         self._cancelled = threading.Event()
         # No trial adds a kind of feature, so the first plan's census serves them all.
-        self._census = take_census(data, split.for_trials, first_plan.classifier)
+        self._census = take_census(data, split.for_trials, first_plan.classifier, threads)
 
     def find_best_trial(self, may_change_objective: bool) -> Trial:
         """Run the rounds of trials, and return the winner."""
@@ -191,7 +191,7 @@ class Tuner:
             raise CancelledError
 
 
-def cross_validate(data: TrainingSet, plan: Config) -> Trial | None:
+def cross_validate(data: TrainingSet, plan: Config, threads: int) -> Trial | None:
     """Measure a plan on several folds, or return None if no example can be held out.
 
     Each example that is new to the parent is held out once at most.
@@ -205,7 +205,7 @@ def cross_validate(data: TrainingSet, plan: Config) -> Trial | None:
         rest, held_out = split_for_fold(data.examples, fold, _NUM_FOLDS)
         if held_out.size == 0 or rest.size == 0:
             continue
-        census = take_census(data, rest, plan.classifier)
+        census = take_census(data, rest, plan.classifier, threads)
         fitted = fit(data, census, fold_plan, threads=1, started=time.monotonic())
         folds.append(Fold(fitted.weights, held_out))
         num_held_out += held_out.num_groups

@@ -421,27 +421,4 @@ vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts)
   return result;
 }
 
-void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen, In<u32> groups,
-                   Out<u32> cells, Out<u32> secret_cells) {
-  constexpr u32 TAG_MASK = (1U << COUNT_SHIFT) - 1;
-  constexpr u32 MAX_COUNT = UINT32_MAX >> COUNT_SHIFT;
-  require(dictionary.alphabet != nullptr && len(groups) == len(chosen));
-  require(len(cells) == dictionary.num_rows && len(secret_cells) == dictionary.num_rows);
-  FeatureReader reader(dictionary);
-  for (i64 index = 0; index < len(chosen); ++index) {
-    const u32 group_tag = 1 + groups[index] % TAG_MASK;
-    reader.read_all(texts[chosen[index]], [&](In<WeightedRow> buckets, bool is_secret) {
-      u32* table = is_secret ? secret_cells.data() : cells.data();
-      for (const WeightedRow bucket : buckets) {
-        prefetch(&table[bucket.row]);
-      }
-      for (const WeightedRow bucket : buckets) {
-        const u32 cell = table[bucket.row];
-        const u32 count = (cell >> COUNT_SHIFT) + u32{(cell & TAG_MASK) != group_tag};
-        table[bucket.row] = min(count, MAX_COUNT) << COUNT_SHIFT | group_tag;
-      }
-    });
-  }
-}
-
 }  // namespace NCE_ISA

@@ -186,15 +186,4 @@ class Coverage {
 // Returns [texts, 2]: each text's coverage by words with letters, and by all words.
 vector<float> measure_coverage(const Dictionary& dictionary, const Texts& texts);
 
-constexpr u32 COUNT_SHIFT = 12;
-
-// Counts the texts that have each bucket, for a dictionary that keeps all buckets.
-//
-// A cell has the count above its lowest COUNT_SHIFT bits, and part of the last text's group in
-// those. So texts of one group that follow each other count once. `groups` has a hash for each
-// `chosen` text, which is the same for copies. What comes only inside possible secrets
-// (secret_finder.h) is counted in `secret_cells`.
-void count_buckets(const Dictionary& dictionary, const Texts& texts, In<i64> chosen, In<u32> groups,
-                   Out<u32> cells, Out<u32> secret_cells);
-
 }  // namespace NCE_ISA

@@ -73,7 +73,6 @@ void SecretFinder::find_strings(Text text, vector<String>& strings) const {
     if (string.num_characters < min_characters) {
       continue;
     }
-    prefetch(&slots[string.hash >> (64 - SLOT_BITS)]);
     strings.push_back(string);
   }
 }
@@ -123,7 +122,13 @@ bool SecretFinder::is_spelt_at_random(Text spelling) const {
   return log_ratio <= MIN_GAIN * double(num_characters - MIN_CHARACTERS);
 }
 
-void SecretFinder::count(const Texts& texts, i64 first, In<u32> groups) {
+SecretFinder::StringList SecretFinder::list_strings(const Texts& texts, i64 first,
+                                                    In<u32> groups) const {
+  // The last entry for each value of a hash's highest bits. A string that has been displaced from
+  // here is listed again, which takes `count` a little time but does not change its result.
+  constexpr i64 RECENT_BITS = 16;
+  vector<i64> recent_entries(1 << RECENT_BITS, NONE);
+  StringList list;
   std::string buffer;
   vector<String> strings;
   for (i64 index = 0; index < len(groups); ++index) {
@@ -131,23 +136,47 @@ void SecretFinder::count(const Texts& texts, i64 first, In<u32> groups) {
     const auto owner = u16(1 + groups[index] % UINT16_MAX);
     find_strings(text, strings);
     for (const String& string : strings) {
-      Slot& slot = slots[string.hash >> (64 - SLOT_BITS)];
-      if (slot.fingerprint == 0) {
-        slot = {make_fingerprint(string.hash), owner};
-        for_each_character(text.substr(string.start, string.end - string.start),
-                           [&](const Ngrams& ngrams) {
-                             ++ngram_counts[ngrams.unigram];
-                             ++ngram_counts[ngrams.bigram];
-                             ++ngram_counts[ngrams.trigram];
-                             ++ngram_counts[ngrams.unigram_context];
-                             ++ngram_counts[ngrams.bigram_context];
-                             ++ngram_counts[ngrams.trigram_context];
-                           });
-      } else if (slot.fingerprint == make_fingerprint(string.hash) && slot.owner != owner) {
-        slot.owner = SHARED;
+      i64& recent = recent_entries[string.hash >> (64 - RECENT_BITS)];
+      if (recent == NONE || list.entries[recent].hash != string.hash) {
+        recent = len(list.entries);
+        const Text spelling = text.substr(string.start, string.end - string.start);
+        list.entries.push_back({string.hash, len(list.spellings), i32(len(spelling)), owner});
+        list.spellings += spelling;
+      } else if (list.entries[recent].owner != owner) {
+        list.entries[recent].owner = SHARED;
       }
     }
   }
+  return list;
+}
+
+void SecretFinder::count(const StringList& list) {
+  constexpr i64 PREFETCH_DISTANCE = 16;
+  const i64 num_entries = len(list.entries);
+  for (i64 index = 0; index < num_entries; ++index) {
+    const u64 upcoming_hash = list.entries[min(index + PREFETCH_DISTANCE, num_entries - 1)].hash;
+    prefetch(&slots[upcoming_hash >> (64 - SLOT_BITS)]);
+
+    const StringList::Entry& entry = list.entries[index];
+    Slot& slot = slots[entry.hash >> (64 - SLOT_BITS)];
+    if (slot.fingerprint == 0) {
+      slot = {make_fingerprint(entry.hash), entry.owner};
+      count_ngrams(Text(list.spellings).substr(entry.start, entry.size));
+    } else if (slot.fingerprint == make_fingerprint(entry.hash) && slot.owner != entry.owner) {
+      slot.owner = SHARED;
+    }
+  }
+}
+
+void SecretFinder::count_ngrams(Text spelling) {
+  for_each_character(spelling, [&](const Ngrams& ngrams) {
+    ++ngram_counts[ngrams.unigram];
+    ++ngram_counts[ngrams.bigram];
+    ++ngram_counts[ngrams.trigram];
+    ++ngram_counts[ngrams.unigram_context];
+    ++ngram_counts[ngrams.bigram_context];
+    ++ngram_counts[ngrams.trigram_context];
+  });
 }
 
 bool SecretFinder::is_possible_secret(Text text, const String& string) const {
@@ -174,6 +203,9 @@ std::tuple<vector<u8>, vector<i64>> SecretFinder::mark(const Texts& texts, i64 f
   for (i64 index = first; index < end; ++index) {
     const Text text = alphabet.normalise(texts[index], buffer);
     find_strings(text, strings);
+    for (const String& string : strings) {
+      prefetch(&slots[string.hash >> (64 - SLOT_BITS)]);
+    }
     i64 copied = 0;
     for (const String& string : strings) {
       if (!is_possible_secret(text, string)) {

@@ -13,11 +13,26 @@ namespace NCE_ISA {
 // their characters do.
 class SecretFinder {
  public:
+  // The strings of some texts, in the order in which they first come, and without most repeats.
+  struct StringList {
+    struct Entry {
+      u64 hash;
+      i64 start;  // in `spellings`
+      i32 size;
+      u16 owner;  // as in a `Slot`
+    };
+    vector<Entry> entries;
+    std::string spellings;
+  };
+
   explicit SecretFinder(const Alphabet& alphabet) : alphabet(alphabet) {}
 
-  // Notes the strings of the texts from `first` on. `groups` has a hash for each of those texts,
-  // which is the same for copies. Every text must be counted before any is marked.
-  void count(const Texts& texts, i64 first, In<u32> groups);
+  // Lists the strings of the texts from `first` on. `groups` has a hash for each of those texts,
+  // which is the same for copies. It reads no counts, so threads may call it during `count`.
+  StringList list_strings(const Texts& texts, i64 first, In<u32> groups) const;
+
+  // Notes the strings. Every text's must be counted, by one thread, before any text is marked.
+  void count(const StringList& list);
 
   // Returns the texts from `first` to `end`, in normal form and with SECRET_MARK on both sides of
   // each possible secret; and where each text ends.
@@ -43,6 +58,7 @@ class SecretFinder {
 
   void find_strings(Text text, vector<String>& strings) const;
   template <class Visit> void for_each_character(Text spelling, Visit visit) const;
+  void count_ngrams(Text spelling);
   bool is_spelt_at_random(Text spelling) const;
   bool is_possible_secret(Text text, const String& string) const;
 
