@@ -36,6 +36,7 @@ STAND_INS = {
         case "$*" in
             classifier* | *--init-from*--epochs* | *--teacher*) ;;
             *--init-from*) more="--epochs 0.3" ;;
+            *"--ngrams 0"*) more="--dim 16 --epochs 0.3" ;;  # The core trains that width.
             *train*) more="{SHORT_TRAINING}" ;;
         esac
         case $1 in

@@ -17,7 +17,7 @@ from nce_lm.storage.run_folder import RunFolder
 from nce_lm.training.job import Job, read_config_option
 
 if TYPE_CHECKING:
-    from nce_lm.classifier.reading import Example
+    from nce_lm.classifier.example import Example
     from nce_lm.embedding.table import TextEmbeddings
 
 

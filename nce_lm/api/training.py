@@ -24,7 +24,7 @@ from nce_lm.api.training_data import (
 from nce_lm.api.vectors import Vectors, load_with_identity
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import python_names
-from nce_lm.classifier.reading import Example
+from nce_lm.classifier.example import Example
 from nce_lm.config.kinds import CLASSIFIER, LANGUAGE_MODEL, WORD_VECTORS
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import PathLike

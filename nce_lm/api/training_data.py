@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from nce_lm.api.strings import encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.workers import batched_by_size
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.numbers import ScoreParser
-from nce_lm.classifier.reading import Example, warn_of_missing_values
+from nce_lm.classifier.reading import warn_of_missing_values
 from nce_lm.io.cleaning import clean_texts, string_to_utf8
 from nce_lm.io.files import PathLike, Source
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.names import option
-from nce_lm.classifier.example import Example as Example
+from nce_lm.classifier.example import Example
 from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.label_sets import LabelMatcher
 from nce_lm.classifier.label_words import LabelWords
