@@ -87,7 +87,7 @@ def _make_classifier_group() -> typer.Typer:
     group = typer.Typer(
         cls=QuickGroup,
         no_args_is_help=True,
-        help="""Train, measure and run classifiers, and fastText's.
+        help="""Train and use text classifiers, including fastText models.
 
         \b
           nce-lm classifier train labelled.txt && nce-lm classifier predict lines.txt

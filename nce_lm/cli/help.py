@@ -44,6 +44,20 @@ class ShortHelp(QuickCommand):
         ctx.meta[_COMMAND_LINE] = list(args)
         return super().parse_args(ctx, args)
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Return the end of the usage line, with the arguments spelt as the list below it does."""
+        pieces = ["[OPTIONS]"]
+        for parameter in self.params:
+            if parameter.param_type_name != "argument":
+                continue
+            piece = parameter.opts[0].upper()
+            if not parameter.required:
+                piece = f"[{piece}]"
+            if parameter.nargs != 1:
+                piece += "..."
+            pieces.append(piece)
+        return pieces
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         flags_to_fold = self._flags_to_fold(ctx)
         rows = []

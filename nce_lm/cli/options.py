@@ -62,7 +62,7 @@ Model = Annotated[
         "-m",
         metavar="PATH",
         parser=path,
-        help="A run or a file. Default: the latest run.",
+        help="A run folder or a model file. Default: the latest run.",
     ),
 ]
 Models = Annotated[
@@ -72,19 +72,27 @@ Models = Annotated[
         "-m",
         metavar="PATH",
         parser=path,
-        help="One or more. Default: the latest run.",
+        help="A model; repeat it for several. Default: the latest run.",
     ),
 ]
 Against = Annotated[
     Path | None,
-    Option(metavar="PATH", parser=path, help="Use the cross-entropy difference from this model."),
+    Option(
+        metavar="PATH", parser=path, help="Score by the cross-entropy difference from this model."
+    ),
 ]
 Texts = Annotated[list[str] | None, Argument(help="Files or folders. Default: standard input.")]
 LogZ = Annotated[
     str | None,
-    one_of("--log-z", get_args(schema.LogZ), "How to normalise; by default it suits the model"),
+    one_of(
+        "--log-z", get_args(schema.LogZ), "How to compute ln Z, if not in the model's default way"
+    ),
 ]
-LeaveOut = Annotated[bool, Option("--leave-out", help="Judge the model's own corpus as new text.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is not its own.")]
+LeaveOut = Annotated[
+    bool, Option("--leave-out", help="Score training lines as if they had not been counted.")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an output file that this command did not make.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]

@@ -31,6 +31,7 @@ class SettingOption(NamedTuple):
     help: str
     metavar: str | None = None  # How help shows the value. A switch has none.
     lists_choices: bool = False  # Whether help lists the values that the schema allows.
+    refused_choices: tuple[str, ...] = ()  # Those of them that help omits for this command.
 
     @property
     def parameter(self) -> str:
@@ -40,7 +41,8 @@ class SettingOption(NamedTuple):
     def annotation(self) -> Any:
         """Return the type annotation from which typer makes the option."""
         if self.lists_choices:
-            choices = get_args(KEYS[self.key])
+            allowed = get_args(KEYS[self.key])
+            choices = tuple(choice for choice in allowed if choice not in self.refused_choices)
             return Annotated[str | None, option_with_choices(self.flag, choices, self.help)]
         if self.metavar is None:
             return Annotated[bool | None, Option(self.flag, help=self.help)]
@@ -72,53 +74,58 @@ def _by_flag(*settings: SettingOption) -> dict[str, SettingOption]:
 
 OPTIONS = _by_flag(
     _value("--encoding", "NAME", "The text's encoding, if not UTF-8."),
-    _choice("--errors", "On unreadable lines"),
-    _value("--field", "NAME", "The text's, in JSON Lines, Parquet, CSV or TSV."),
-    _switch("--plain", "Read it as plain text, whatever it looks like."),
-    _value("--tokenizer", "NAME", "auto, whitespace, words, bpe, FILE, hf:NAME."),
+    _choice("--errors", "What to do with unreadable lines"),
+    _value("--field", "NAME", "The text field of JSON Lines, Parquet, CSV or TSV."),
+    _switch("--plain", "Read plain text, even if it looks like JSON or CSV."),
+    _value("--tokenizer", "NAME", "auto, whitespace, unicode, words, char, bpe, FILE, hf:NAME"),
     _switch("--lowercase", "Ignore letter case."),
-    _value("--unk", "TOKEN", "How the text spells <unk>."),
-    _switch("--reverse", "Read each line from its end."),
-    _value("--min-count", "N", "Rarer words are unknown. Default: 2."),
-    _value("--max-vocab", "N", "The largest vocabulary."),
-    _value("--vocab", "FILE", "A fixed list of words."),
-    _choice("--arch", "The network"),
-    _choice("--context", "What a history spans"),
-    _value("--dim", "N", "The network's width."),
-    _value("--ngrams", "N", "Order of the counts; 0 for none."),
+    _value("--unk", "TOKEN", "The token that marks unknown words. Default: <unk>."),
+    _switch("--reverse", "Model each line from right to left."),
+    _value("--min-count", "N", "Words seen fewer times are unknown. Default: 2."),
+    _value("--max-vocab", "N", "The most words that the vocabulary may have."),
+    _value("--vocab", "FILE", "Take the vocabulary from this list of words."),
+    _choice("--arch", "The architecture"),
+    _choice("--context", "Whether context ends with each line or runs on"),
+    _value("--dim", "N", "The width of the network."),
+    _value("--ngrams", "N", "The order of the n-gram counts; 0 for no counts."),
     _switch("--no-memory", "Do not favour words that the text has just used."),
     _choice("--objective", "The loss"),
-    _choice("--noise", "The noise"),
-    _value("--noise-samples", "K", "How many noise words."),
-    _value("--epochs", "N", "Passes; may be a fraction."),
-    _value("--time", "90s", "Wall-clock limit: 90s, 15m, 2h."),
-    _value("--seed", "N", "Default: 0."),
-    _switch("--no-oov-penalty", "Score unseen words as plain <unk>."),
-    _value("--device", "NAME", "auto, cpu, cuda or cuda:N."),
-    _choice("--precision", "Of matrix products"),
-    _value("--threads", "N", "Default: every allowed core."),
+    _choice("--noise", "The noise distribution"),
+    _value("--noise-samples", "K", "The number of noise words to draw."),
+    _value("--epochs", "N", "The number of passes over the text, such as 3 or 0.5."),
+    _value("--time", "90s", "The wall-clock budget, such as 90s, 15m or 2h."),
+    _value("--seed", "N", "The random seed. Default: 0."),
+    _switch("--no-oov-penalty", "Score unknown words as <unk>, with no cost for spelling."),
+    _value("--device", "NAME", "Where to compute: auto, cpu, cuda or cuda:N."),
+    _choice("--precision", "The precision of matrix products"),
+    _value("--threads", "N", "The number of threads. Default: one for each core."),
     _switch("--tensorboard", "Also log for TensorBoard."),
 )
 # Word vectors and classifiers have further options, and give some of the above another meaning.
 VECTOR_OPTIONS = OPTIONS | _by_flag(
-    _value("--min-count", "N", "Rarer words are left out. Default: 5."),
+    _value("--min-count", "N", "Words seen fewer times are left out. Default: 5."),
     _choice("--arch", "The model", key="vectors.arch"),
-    _value("--dim", "N", "Default: 100, or 256 for texts."),
+    _value("--dim", "N", "The vectors' size. Default: 100, or 256 for text embeddings."),
     _choice("--objective", "The loss", key="vectors.objective"),
-    _value("--noise", "NAME", "Any that needs no history. Default: unigram."),
-    _value("--noise-samples", "K", "For each pair. Default: 5."),
-    _value("--teacher", "MODEL", "Embed texts as it does: hf:NAME, or a folder."),
-    _value("--paired-with", "NAME", "With --field: learn to match that field's text."),
+    _value(
+        "--noise",
+        "NAME",
+        "The noise distribution, which cannot depend on context. Default: unigram.",
+    ),
+    _value("--noise-samples", "K", "The number of noise words for each pair. Default: 5."),
+    _value("--teacher", "MODEL", "A sentence transformer to imitate: hf:NAME or a folder."),
+    _value("--paired-with", "NAME", "The field of each pair's second text. It needs --field."),
     _switch("--phrases", "Join collocations, such as new_york."),
-    _value("--window", "N", "Words on each side. Default: 5."),
+    _value("--window", "N", "The number of context words on each side. Default: 5."),
     _value("--subsample", "T", "Thin out words above this frequency; 0 for none."),
-    _value("--subwords", "3-6", "Character n-grams: any word gets a vector."),
+    _value("--subwords", "3-6", "Add character n-grams, so that unseen words get vectors."),
 )
 CLASSIFIER_OPTIONS = OPTIONS | _by_flag(
-    _value("--label", "NAME", "With --field: the field of the labels."),
-    _value("--score", "NAME", "With --field: the field of a number to learn."),
-    _value("--dim", "N", "Of a feature's vector."),
-    _value("--noise-samples", "K", "How many noise labels."),
+    _value("--label", "NAME", "The field that holds the labels. It needs --field."),
+    _value("--score", "NAME", "The field that holds a rating. It needs --field."),
+    _value("--dim", "N", "The size of each feature's vector."),
+    OPTIONS["--objective"]._replace(refused_choices=("negative",)),
+    _value("--noise-samples", "K", "The number of noise labels to draw."),
 )
 
 

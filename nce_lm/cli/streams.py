@@ -34,7 +34,11 @@ if TYPE_CHECKING:
 
 OutFolder = Annotated[
     Path | None,
-    Option(metavar="DIR", parser=options.path, help="A file for each input. It resumes."),
+    Option(
+        metavar="DIR",
+        parser=options.path,
+        help="Write a file here for each input. Rerun to resume.",
+    ),
 ]
 
 _STDIN, _STDOUT = 0, 1

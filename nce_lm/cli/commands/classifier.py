@@ -1,5 +1,6 @@
 """`nce-lm classifier train`, `eval` and `predict`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -31,16 +32,24 @@ def train(
     call: Call,
     text: Labelled,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="Default: held out of the text.")
+        str | None,
+        Option(metavar="FILE", help="Validation examples. Default: some of TEXT is held out."),
     ] = None,
     out: training.Out = None,
     overwrite: training.Overwrite = False,
-    init_from: training.InitFrom = None,
+    init_from: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            parser=options.path,
+            help="A classifier to train further, or embeddings, which help with few examples.",
+        ),
+    ] = None,
     config: training.ConfigFile = None,
     assignments: training.Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train a classifier, or a scorer of ratings. It tunes itself.
+    """Train and tune a classifier, or a scorer that predicts ratings.
 
     \b
       nce-lm classifier train reviews.csv --field text --label stars
@@ -77,7 +86,7 @@ def evaluate(
     text: Labelled,
     model: options.Model = None,
     no_leave_out: Annotated[
-        bool, Option("--no-leave-out", help="Also measure the texts that it was trained on.")
+        bool, Option("--no-leave-out", help="Include texts that the model was trained on.")
     ] = False,
     json: options.Json = False,
 ) -> None:
@@ -113,9 +122,9 @@ def predict(
     call: Call,
     text: options.Texts = None,
     model: options.Model = None,
-    top: Annotated[int, Option(metavar="N", min=1, help="How many labels. Default: 1.")] = 1,
+    top: Annotated[int, Option(metavar="N", min=1, help="How many labels to print.")] = 1,
     explain: Annotated[
-        bool, Option("--explain", help="Also print the words that decided it.")
+        bool, Option("--explain", help="Also print the words that weighed most.")
     ] = False,
     json: options.Json = False,
 ) -> None:

@@ -18,9 +18,14 @@ _MAX_NOTE_WIDTH = 100
 @command()
 def compare(
     call: Call,
-    run: Annotated[list[Path], Argument(parser=options.path, help="Runs or exports, of one kind.")],
+    run: Annotated[
+        list[Path],
+        Argument(
+            parser=options.path, help="Run folders or exported files, all of one kind of model."
+        ),
+    ],
     all_settings: Annotated[
-        bool, Option("--all", help="Also show settings that follow from others.")
+        bool, Option("--all", help="Also show settings that are derived from other settings.")
     ] = False,
     json: options.Json = False,
 ) -> None:

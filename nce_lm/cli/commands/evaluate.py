@@ -21,7 +21,8 @@ from nce_lm.io.files import find_sources
 def evaluate(
     call: Call,
     text: Annotated[
-        list[str] | None, Argument(help="Files, folders or -. Default: the held-out text.")
+        list[str] | None,
+        Argument(help="Files, folders, or - for standard input. Default: the run's held-out text."),
     ] = None,
     model: options.Model = None,
     json: options.Json = False,

@@ -23,20 +23,33 @@ from nce_lm.io.files import find_sources
 )
 def export(
     call: Call,
-    out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
+    out: Annotated[
+        Path,
+        Option(metavar="FILE", parser=options.path, help="The file to write, such as news.ncelm."),
+    ],
     model: options.Model = None,
     format: Annotated[
-        str | None, options.one_of("--format", FORMATS, "By default, as it is named")
+        str | None,
+        options.one_of("--format", FORMATS, "The format, if the file's name does not imply it"),
     ] = None,
-    order: Annotated[int | None, Option(metavar="N", help="Of an ARPA file. Default: 3.")] = None,
+    order: Annotated[
+        int | None, Option(metavar="N", help="The n-gram order of an ARPA file. Default: 3.")
+    ] = None,
     max_size: Annotated[
-        str | None, Option(metavar="100MB", help="Prune and compress it to fit.")
+        str | None, Option(metavar="100MB", help="Prune and compress the model to fit this size.")
     ] = None,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="To judge it by. Default: the held-out text.")
+        str | None,
+        Option(metavar="FILE", help="Text to measure the file on. Default: the held-out text."),
     ] = None,
     keep_rare: Annotated[
-        bool, Option("--keep-rare", help="Also the n-grams of single lines: it gives them away.")
+        bool,
+        Option(
+            "--keep-rare",
+            help="Keep the words and n-grams that only one training line has. "
+            "The model is better, but can "
+            "reveal those lines.",
+        ),
     ] = False,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
@@ -101,6 +114,6 @@ def _classifier_details(facts: dict[str, Any]) -> str:
         )
     elif facts["features"] < facts["features_before"]:
         paragraphs.append(
-            "To see what that costs, add --valid, or export the run and not its export."
+            "To measure what that costs in accuracy, add --valid, or export from the run's folder."
         )
     return "\n\n".join(paragraphs)

@@ -45,9 +45,11 @@ class _Request:
         if not self.is_preview:
             self.criteria[-1].refuse_if_unspecified()
         if self.criteria[-1].num_buckets and not (self.out or self.is_preview):
-            raise ConfigError("--buckets writes a folder for each. Add --out DIR.")
+            raise ConfigError("--buckets writes a folder for each bucket. Add --out DIR.")
         if self.by_line and self.call.config.input.field is None:
-            raise ConfigError("--lines judges the lines inside records. Name their text's --field.")
+            raise ConfigError(
+                "--lines judges the lines inside records. Name the text's field with --field."
+            )
         if self.rejected == Path("-"):
             raise ConfigError(
                 "--rejected needs a file: standard output has the lines that are kept."
@@ -80,22 +82,31 @@ def filter(
     text: options.Texts = None,
     models: options.Models = None,
     where: Annotated[
-        list[str] | None, Option(metavar="CONDITION", help="For each model, as in 'en>=0.8'.")
+        list[str] | None,
+        Option(
+            metavar="CONDITION", help="What to keep, such as 'en>=0.8'. Give one for each model."
+        ),
     ] = None,
-    by: Annotated[str | None, options.one_of("--by", MEASURE_NAMES, "Rank by")] = None,
+    by: Annotated[
+        str | None, options.one_of("--by", MEASURE_NAMES, "The measure to rank by")
+    ] = None,
     label: Annotated[
-        str | None, Option(metavar="NAME", help="Use a classifier's probability of this.")
+        str | None, Option(metavar="NAME", help="Rank by a classifier's probability of this label.")
     ] = None,
-    keep: Annotated[str | None, Option(metavar="30%", help="The best share of the lines.")] = None,
+    keep: Annotated[
+        str | None, Option(metavar="30%", help="Keep this share of the lines, taking the best.")
+    ] = None,
     high: Annotated[
-        float | None, Option("--max", metavar="X", help="Drop lines above this.")
+        float | None, Option("--max", metavar="X", help="Drop lines whose value is above X.")
     ] = None,
     low: Annotated[
-        float | None, Option("--min", metavar="X", help="Drop lines below this.")
+        float | None, Option("--min", metavar="X", help="Drop lines whose value is below X.")
     ] = None,
-    lines: Annotated[bool, Option("--lines", help="Judge the lines inside each record.")] = False,
+    lines: Annotated[
+        bool, Option("--lines", help="Keep or drop each line inside a record's text.")
+    ] = False,
     preview: Annotated[
-        bool, Option("--preview", help="Only show a histogram and a few lines.")
+        bool, Option("--preview", help="Show a histogram and examples, and filter nothing.")
     ] = False,
     out: streams.OutFolder = None,
     overwrite: options.Overwrite = False,
@@ -105,24 +116,29 @@ def filter(
     rejected: Annotated[
         Path | None,
         Option(
-            metavar="PATH", parser=options.path, help="For what is dropped. A folder with --out."
+            metavar="PATH",
+            parser=options.path,
+            help="Write dropped lines to this file (with --out, a folder).",
         ),
     ] = None,
     name: Annotated[
-        str | None, Option("--name", metavar="KEY", help="For the reason in a rejected record.")
+        str | None,
+        Option("--name", metavar="KEY", help="The field that says why a record was dropped."),
     ] = None,
     against: options.Against = None,
     leave_out: Annotated[
         bool | None,
         Option(
             "--leave-out/--no-leave-out",
-            help="Take all lines for the model's own, or none. By default it finds out.",
+            help="Treat every line, or no line, as part of the model's training text. "
+            "By default, such lines "
+            "are detected.",
             show_default=False,
         ),
     ] = None,
     log_z: options.LogZ = None,
 ) -> None:
-    """Pass on the lines that a model likes.
+    """Keep the lines or records that a model scores best.
 
     \b
       nce-lm filter --field text --keep 30% shards/ --out clean/

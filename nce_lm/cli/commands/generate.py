@@ -14,20 +14,33 @@ from nce_lm.config.sampling import SamplingOptions
 @command("--device --precision --threads", streams_results=True)
 def generate(
     call: Call,
-    prompt: Annotated[str, Argument(help="How each line begins.", show_default=False)] = "",
+    prompt: Annotated[
+        str, Argument(help="The text that each line begins with.", show_default=False)
+    ] = "",
     model: options.Model = None,
-    count: Annotated[int, Option("--count", "-n", metavar="N", help="How many lines.")] = 1,
+    count: Annotated[
+        int, Option("--count", "-n", metavar="N", help="How many lines to sample.")
+    ] = 1,
     temperature: Annotated[
-        float, Option(metavar="T", help="Lower is safer; 0 takes the likeliest word.")
+        float,
+        Option(
+            metavar="T",
+            help="Lower values give less varied text; 0 always takes the likeliest word.",
+        ),
     ] = SamplingOptions.temperature,
     top_p: Annotated[
-        float, Option(metavar="P", help="Draw from the likeliest words, with this much mass.")
+        float,
+        Option(
+            metavar="P", help="Draw only from the likeliest words whose probabilities add up to P."
+        ),
     ] = SamplingOptions.top_p,
     max_tokens: Annotated[
-        int, Option(metavar="N", help="To add to a line.")
+        int, Option(metavar="N", help="The most tokens to add to a line.")
     ] = SamplingOptions.max_tokens,
     no_unk: Annotated[bool, Option("--no-unk", help="Never draw the unknown word.")] = False,
-    seed: Annotated[int | None, Option(metavar="N", help="Default: a new one each time.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="The random seed. Default: a new one each time.")
+    ] = None,
 ) -> None:
     """Sample lines of text.
 

@@ -40,10 +40,12 @@ def info(
     call: Call,
     run: Annotated[
         Path | None,
-        Argument(parser=options.path, help="The model, in place of -m."),
+        Argument(parser=options.path, help="The model to describe. This is the same as giving -m."),
     ] = None,
     model: options.Model = None,
-    verify: Annotated[bool, Option("--verify", help="Check every byte of it.")] = False,
+    verify: Annotated[
+        bool, Option("--verify", help="Check all of the model's files against their checksums.")
+    ] = False,
     card: Annotated[bool, Option("--card", help="Print a model card, in Markdown.")] = False,
     json: options.Json = False,
 ) -> None:

@@ -21,19 +21,22 @@ if TYPE_CHECKING:
 def interpolate(
     call: Call,
     models: Annotated[
-        list[Path], Argument(parser=options.path, help="Runs, exported, ARPA or KenLM files.")
+        list[Path],
+        Argument(parser=options.path, help="Run folders, exported files, or ARPA or KenLM files."),
     ],
-    out: Annotated[Path, Option(metavar="DIR", parser=options.path, help="A new folder.")],
+    out: Annotated[
+        Path, Option(metavar="DIR", parser=options.path, help="The folder to write the mixture to.")
+    ],
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="Text of the domain, to fit the weights to.")
+        str | None, Option(metavar="FILE", help="Text from your domain, to fit the weights to.")
     ] = None,
     weights: Annotated[
-        list[str] | None, Option(metavar="0.7,0.3", help="Or give them, one for each model.")
+        list[str] | None, Option(metavar="0.7,0.3", help="Fixed weights, one for each model.")
     ] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Mix models into one, which every -m takes.
+    """Mix language models into one weighted model.
 
     \b
       nce-lm interpolate runs/web runs/legal --valid dev.txt --out runs/mixed

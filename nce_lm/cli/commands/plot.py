@@ -14,13 +14,14 @@ def plot(
     call: Call,
     run: Annotated[
         list[Path] | None,
-        Argument(parser=options.path, help="Default: the latest run."),
+        Argument(parser=options.path, help="Run folders. Default: the latest run."),
     ] = None,
     out: Annotated[
-        Path, Option(metavar="FILE", parser=options.path, help="A .png or an .svg.")
+        Path, Option(metavar="FILE", parser=options.path, help="The .png or .svg file to write.")
     ] = Path("curves.png"),
     x_axis: Annotated[
-        str | None, options.one_of("--x", ("seconds", "tokens"), "The first is the default")
+        str | None,
+        options.one_of("--x", ("seconds", "tokens"), "What the x axis shows, by default the first"),
     ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -26,30 +26,50 @@ if TYPE_CHECKING:
 )
 def rescore(
     call: Call,
-    format: Annotated[str, options.one_of("--format", ("kaldi", "moses"), "They differ in sign")],
+    format: Annotated[
+        str, options.one_of("--format", ("kaldi", "moses"), "The format of the list")
+    ],
     nbest: Annotated[str | None, Argument(help="An n-best list. Default: standard input.")] = None,
     models: Annotated[
         list[Path] | None,
-        Option("--model", "-m", metavar="PATH", parser=options.path, help="Once for each model."),
+        Option(
+            "--model",
+            "-m",
+            metavar="PATH",
+            parser=options.path,
+            help="A model; repeat it for several. Default: the latest run.",
+        ),
     ] = None,
     scores: Annotated[
         list[str] | None,
-        Option(metavar="FILE", help="The recogniser's log-probabilities: 'key value'."),
+        Option(metavar="FILE", help="The recogniser's log-probabilities, as 'key value' lines."),
     ] = None,
     costs: Annotated[
-        list[str] | None, Option(metavar="FILE", help="The same, negated. They add up.")
+        list[str] | None,
+        Option(metavar="FILE", help="Like --scores, but lower is better. All files are summed."),
     ] = None,
     references: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Fit the weights, and print the error rate.")
+        list[str] | None,
+        Option(metavar="FILE", help="Transcripts to fit the weights to and count errors by."),
     ] = None,
     weights: Annotated[
-        list[str] | None, Option("--weight", metavar="W", help="Once for each model.")
+        list[str] | None,
+        Option("--weight", metavar="W", help="A model's weight. Give one for each model."),
     ] = None,
-    word_bonus: Annotated[float | None, Option(metavar="B", help="Added for each word.")] = None,
-    unit: Annotated[str | None, options.one_of("--unit", ("word", "char"), "Of an error")] = None,
-    best: Annotated[bool, Option("--best", help="Print each utterance's best words.")] = False,
+    word_bonus: Annotated[
+        float | None, Option(metavar="B", help="A bonus that is added to the score for each word.")
+    ] = None,
+    unit: Annotated[
+        str | None, options.one_of("--unit", ("word", "char"), "The unit of the error rate")
+    ] = None,
+    best: Annotated[
+        bool, Option("--best", help="Print only the best hypothesis of each utterance.")
+    ] = False,
     names: Annotated[
-        list[str] | None, Option("--name", metavar="NAME", help="Moses's feature. Default: NCELM0.")
+        list[str] | None,
+        Option(
+            "--name", metavar="NAME", help="The feature's name in a Moses list. Default: NCELM0."
+        ),
     ] = None,
     log_z: options.LogZ = None,
     json: options.Json = False,

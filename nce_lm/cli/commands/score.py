@@ -51,27 +51,34 @@ def score(
     text: options.Texts = None,
     models: options.Models = None,
     format: Annotated[
-        str | None, options.one_of("--format", formats.FORMATS, "The first is the default")
+        str | None,
+        options.one_of("--format", formats.FORMATS, "What to print, by default the first"),
     ] = None,
     out: streams.OutFolder = None,
     overwrite: options.Overwrite = False,
     labels: Annotated[
         list[str] | None,
-        Option("--label", metavar="NAME", help="For each classifier: print its probability."),
+        Option("--label", metavar="NAME", help="The label whose probability a classifier prints."),
     ] = None,
     name: Annotated[
-        str | None, Option("--name", metavar="KEY", help="To add to each record. Default: nce_lm.")
+        str | None,
+        Option("--name", metavar="KEY", help="The field to add to each record. Default: nce_lm."),
     ] = None,
     by: Annotated[
-        str | None, options.one_of("--by", ("token", "word"), "A row of surprisal for each")
+        str | None,
+        options.one_of("--by", ("token", "word"), "What each row of --format surprisal is"),
     ] = None,
-    no_bos: Annotated[bool, Option("--no-bos", help="Score a fragment: no start.")] = False,
-    no_eos: Annotated[bool, Option("--no-eos", help="Score a fragment: no end.")] = False,
+    no_bos: Annotated[
+        bool, Option("--no-bos", help="Do not assume that a line starts a sentence.")
+    ] = False,
+    no_eos: Annotated[
+        bool, Option("--no-eos", help="Do not score the end of the sentence.")
+    ] = False,
     against: options.Against = None,
     leave_out: options.LeaveOut = False,
     log_z: options.LogZ = None,
 ) -> None:
-    """Score each line.
+    """Print a model's score for each line or record.
 
     \b
       nce-lm score -m runs/news --format perplexity lines.txt
@@ -145,7 +152,7 @@ def _refuse_unsuitable_output(output: _Output, has_fields: bool, has_against: bo
         )
     if output.format == "records" and not has_fields:
         raise ConfigError(
-            "--format records adds fields to records. Name their text's with --field."
+            "--format records adds fields to records. Name the text's field with --field."
         )
     adds_to_records = has_fields and output.format in _RECORD_FORMATS
     if output.name is not None and not (output.name and adds_to_records):

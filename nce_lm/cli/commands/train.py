@@ -21,17 +21,27 @@ MODEL = "--arch --dim --objective --noise --noise-samples"
 
 Corpus = Annotated[list[str], Argument(help="Files, folders, or - for standard input.")]
 Out = Annotated[
-    Path | None, Option(metavar="DIR", parser=options.path, help="Default: new, under runs/.")
+    Path | None,
+    Option(
+        metavar="DIR", parser=options.path, help="The run folder. Default: a new one under runs/."
+    ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
-Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Continue the run in --out, or start it if there is none.")
+]
 InitFrom = Annotated[
-    Path | None, Option(metavar="PATH", parser=options.path, help="Train that model further.")
+    Path | None,
+    Option(
+        metavar="PATH", parser=options.path, help="Start from this model, and train it further."
+    ),
 ]
 ConfigFile = Annotated[
     str | None,
     Option(
-        metavar="NAME|FILE", help="A preset or a YAML file.", autocompletion=lambda: list(presets())
+        metavar="NAME|FILE",
+        help="Take settings from a preset or a YAML file.",
+        autocompletion=lambda: list(presets()),
     ),
 ]
 Assignments = Annotated[
@@ -39,7 +49,7 @@ Assignments = Annotated[
     Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Such as noise.power=0.75.",
+        help="Give any setting by its key, as in model.dim=128.",
         autocompletion=lambda: list(KEYS),
     ),
 ]
@@ -53,9 +63,12 @@ def train(
     call: Call,
     corpus: Corpus,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="Default: held out of the corpus.")
+        str | None,
+        Option(metavar="FILE", help="Validation text. Default: part of the corpus is held out."),
     ] = None,
-    test: Annotated[str | None, Option(metavar="FILE", help="Also evaluated at the end.")] = None,
+    test: Annotated[
+        str | None, Option(metavar="FILE", help="Test text, which is evaluated once training ends.")
+    ] = None,
     out: Out = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
@@ -67,7 +80,7 @@ def train(
     assignments: Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train a language model. What you leave out is fitted to the budget.
+    """Train a language model. Its default settings adapt to the budget.
 
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news

@@ -45,7 +45,7 @@ Vectors = Annotated[
         "-m",
         metavar="DIR|FILE",
         parser=options.path,
-        help="A run, or another tool's. Default: the latest run.",
+        help="A run, or vectors from another tool. Default: the latest run.",
     ),
 ]
 Count = Annotated[int, Option("--count", "-n", metavar="N", min=1, help="How many to show.")]
@@ -70,7 +70,7 @@ def train(
     assignments: training.Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train word vectors, or text embeddings from a teacher or from pairs.
+    """Train word vectors or text embeddings.
 
     \b
       nce-lm vectors train corpus.txt --lowercase --subwords 3-6
@@ -127,12 +127,16 @@ def embed(
     model: Vectors = None,
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", parser=options.path, help="A name in .npy gets a float32 matrix."),
+        Option(
+            metavar="FILE",
+            parser=options.path,
+            help="The file to write. A .npy file gets a float32 matrix.",
+        ),
     ] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Print a vector of length 1 for each line or record.
+    """Print a unit vector for each line or record.
 
     \b
       nce-lm vectors embed -m runs/tickets tickets.txt --out tickets.npy
@@ -154,7 +158,7 @@ def search(
     call: Call,
     texts: Annotated[str, Option("--in", metavar="FILE", help="The lines or records to search.")],
     queries: Annotated[
-        list[str] | None, Argument(help="Default: the lines of standard input.")
+        list[str] | None, Argument(help="Texts to look for. Default: standard input's lines.")
     ] = None,
     model: Vectors = None,
     count: Count = 10,
@@ -198,23 +202,26 @@ def _describe_match(match: "Match", shows_file: bool) -> str:
 def export(
     call: Call,
     model: Vectors = None,
-    format: Annotated[str | None, options.one_of("--format", EXPORT_FORMATS, "The layout")] = None,
+    format: Annotated[str | None, options.one_of("--format", EXPORT_FORMATS, "The format")] = None,
     out: Annotated[
         Path | None,
         Option(
             metavar="FILE",
             parser=options.path,
-            help="Default: standard output. Some formats need a folder.",
+            help="The file to write, or a folder for a format that has several files. "
+            "Default: standard output.",
         ),
     ] = None,
     words: Annotated[
-        str | None, Option(metavar="FILE", help="Only these, one on each line.")
+        str | None,
+        Option(metavar="FILE", help="Export only the words in this file, one on each line."),
     ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run's vectors for other tools.
 
-    The default format is text, or binary if the name ends in .bin. One in .gz or .xz is compressed.
+    The default format is text, or binary if the name ends in .bin. A name that ends in .gz or .xz
+    gives a compressed file.
 
     \b
       nce-lm vectors export --format binary --out vectors.bin
@@ -260,7 +267,7 @@ def _describe_result(result: dict[str, Any]) -> str:
 @command(_DECODING)
 def nearest(
     call: Call,
-    words: Annotated[list[str], Argument(help="Words, or sums of words.")],
+    words: Annotated[list[str], Argument(help="Words, or sums and differences of words.")],
     model: Vectors = None,
     count: Count = 10,
     json: options.Json = False,
