@@ -1,4 +1,11 @@
 cmake_minimum_required(VERSION 3.20)
+
+# This comes before `project`, which would otherwise fail first on a machine with no compiler.
+if(CMAKE_HOST_WIN32)
+  message(FATAL_ERROR "nce-lm does not run on Windows itself. Install it inside WSL 2, "
+    "the Windows Subsystem for Linux: run `wsl --install` to get that.")
+endif()
+
 project(nce_lm LANGUAGES CXX)
 
 set(NCE_LM_SETS "" CACHE STRING "The instruction sets to build. Default: all of this architecture")
