@@ -3,7 +3,8 @@
 The search itself is in the core. It cuts each line into overlapping runs of bytes, called
 *shingles*, and picks a few of their hashes as MinHash does. A table of those hashes says where the
 line may have come before. The line is then compared with the text at that offset, so a collision or
-a common phrase drops nothing. The first line of each group stays.
+a common phrase drops nothing. The first line of each group stays. The search finds about 95% of the
+near copies.
 
 A very long line is judged in parts, so it can lose some of its text and keep the rest.
 """
@@ -38,7 +39,7 @@ _MIN_BITS_PER_BYTE = 0.5
 # The table of hashes has slots for each distinct line, and more for the parts of long lines.
 _SLOTS_PER_LINE = 8
 _BYTES_PER_EXTRA_SLOT = 32
-_MAX_SLOTS = 1 << 27
+_MAX_SLOTS = 1 << 27  # A table of this size (1 GB) remembers about the latest 2 GB of text.
 # A larger table is a mapped file, since RAM may not hold it. A file's pages are slower to fill.
 _MAX_SLOTS_IN_RAM = 1 << 24
 

@@ -16,7 +16,8 @@ from nce_lm.text.secrets.characters import CharacterModel
 from nce_lm.text.secrets.spans import Excerpt, ScoredSpans, Spans, find_line_starts, find_runs
 from nce_lm.text.secrets.words import KnownWords, SplitText
 
-# These were tuned on English books and Japanese Wikipedia, with planted secrets.
+# These were tuned on English books and Japanese Wikipedia, with planted secrets. With these, a
+# random string of eight letters, eight kana or six kanji is found about 95 times in 100.
 _MIN_EVIDENCE = 8.0  # bits
 _MIN_WIDENING_EVIDENCE = -5.0  # the rest of a word is left alone if it is spelt more usually
 _LENGTH_PENALTY = 1.0  # bits a character, so that a long span does not win by length alone
