@@ -34,7 +34,7 @@ def find_files(files: Iterable[PathLike], argument: str) -> list[Source]:
 def refuse_single_string(texts: Iterable[str]) -> None:
     """Raise TypeError for one string in place of many, since each character would be a text."""
     if isinstance(texts, str):
-        raise TypeError("`texts` is many strings. Put a single one in a list.")
+        raise TypeError("`texts` takes a list of strings. Put a single one in a list.")
 
 
 def refuse_unless_string(value: object, argument: str) -> None:

@@ -60,7 +60,8 @@ def export_language_model(backend: Backend, request: ExportRequest) -> dict[str,
     if file_format == "ncelm":
         if request.order is not None:
             raise ConfigError(
-                f"{option('--order')} is that of an ARPA file. Add {option('--format', 'arpa')}."
+                f"{option('--order')} applies only to an ARPA file. Add "
+                f"{option('--format', 'arpa')}."
             )
         from nce_lm.lm.export.ncelm.exporting import export_ncelm
 

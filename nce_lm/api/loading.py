@@ -56,7 +56,7 @@ def find_language_models(paths: Sequence[Path | None]) -> list[StoredModel]:
     models = [find_language_model(path) for path in paths]
     for first, second in combinations(models, 2):
         if first.path.samefile(second.path):
-            raise ConfigError(f"two of the models are both {second.path}. Name two runs.")
+            raise ConfigError(f"{second.path} is given twice. Name two different models.")
     return models
 
 

@@ -214,7 +214,7 @@ class Model:
     def next_log_probs(self, states: Iterable[Hashable]) -> Floats:
         """Return every token's exact natural log-probability after each state: [states, tokens]."""
         if isinstance(states, str | bytes):
-            raise TypeError("`states` is many states. Put a single one in a list.")
+            raise TypeError("`states` takes a list of states. Put a single one in a list.")
         with self._as_guest():
             return self._stepper.next_log_probs(list(states))
 

@@ -116,7 +116,7 @@ def judge_texts(
 ) -> Iterator[tuple[Score, float]]:
     """Yield each text's score, with the figure that a filter ranks it by."""
     refuse_unknown_measure(by)
-    guard = OwnCorpusGuard(scorer, "`score` gives its figures all the same.")
+    guard = OwnCorpusGuard(scorer, "`score` still gives figures for it.")
     for scores in _score_batches(scorer, texts, errors):
         guard.check(scores, "the text")
         figures = np.where(are_repetitive(scores), np.inf, measure_values(by, scores))

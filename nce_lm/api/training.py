@@ -203,7 +203,10 @@ def _keep_tokens_whole(job: Job) -> Job:
         return replace(job, given_settings={"text.tokenizer": "whitespace", **job.given_settings})
     tokenizer = find_stored(job.init_from).config.text.tokenizer
     if tokenizer != "whitespace":
-        log.warning(f"{job.init_from} splits words by `{tokenizer}`, and so will split these.")
+        log.warning(
+            f"{job.init_from} splits words by `{tokenizer}`, and the new model will split these "
+            "sentences in the same way."
+        )
     return job
 
 

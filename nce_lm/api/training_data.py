@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from nce_lm.api.strings import encode_text
 from nce_lm.base.errors import ConfigError, NceLmError
+from nce_lm.base.strings import format_count
 from nce_lm.base.workers import batched_by_size
 from nce_lm.classifier.label_names import parse_labels
 from nce_lm.classifier.numbers import ScoreParser
@@ -136,8 +137,8 @@ def _make_examples(texts: Iterable[str], labels: Iterable[Any]) -> Iterator[Exam
         label_names = parse_labels(label)
         if label_names is None:
             raise NceLmError(
-                f"text {index} has no label: {label!r:.60} is none. Give a string, a number or a "
-                "list."
+                f"text {index} has no label: {label!r:.60} cannot be one. Give a string, a number "
+                "or a list."
             )
         yield Example(text, label_names)
 
@@ -165,6 +166,9 @@ def _pair_with_clean_texts(
     for index, (text, answer) in enumerate(zip_longest(texts, answers, fillvalue=_MISSING)):
         if text is _MISSING or answer is _MISSING:
             shorter = "texts" if text is _MISSING else argument
-            raise ConfigError(f"`{shorter}` ends after {index:,} items, and the other goes on.")
+            raise ConfigError(
+                f"`{shorter}` ends after {format_count(index, 'item')}, and the other argument has "
+                "more."
+            )
         (clean_text,) = clean_texts([encode_text(text)])
         yield clean_text.strip(), answer

@@ -10,6 +10,11 @@ def pluralise(noun: str, count: float) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
+def format_count(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 line" or "2,500 lines"."""
+    return f"{count:,} {pluralise(noun, count)}"
+
+
 def escape_unprintable(text: str) -> str:
     """Return the text with its unprintable characters escaped, as in a Python literal.
 

@@ -53,7 +53,10 @@ def evaluate(
         return figures | _figures_from_training(stored, name)
 
     if trained.hash_limit < 1:
-        log.info(f"{model.path} does not record all of its texts, so {name} must be new to it.")
+        log.info(
+            f"{model.path} does not record all of its training texts. Make sure that it was not "
+            f"trained on {name}."
+        )
     if num_left_out := figures["left_out"]:
         log.warning(
             f"left out {num_left_out:,} of the {num_left_out + figures['examples']:,} texts of "
@@ -119,7 +122,7 @@ def _figures_from_training(stored: StoredModel, name: str) -> Figures:
     with stored.reading(REPORT):
         figures: Figures | None = stored.report["valid"]
     cause = f"the model was trained on every text of {name}, or on a near copy"
-    remedy = f"Give it new texts, or add {option('--no-leave-out')} to measure the learnt ones."
+    remedy = f"Give it new texts, or add {option('--no-leave-out')} to include its training texts."
     if figures is None:
         log.warning(f"{cause}, so there are no figures. {remedy}")
         return {}

@@ -60,7 +60,7 @@ def export(
     stored = model.stored
     if not stored:
         raise ConfigError(
-            f"{model.path} is fastText's. It is one file already, and every -m takes it."
+            f"{model.path} is a fastText model. It is one file already, and can be used as it is."
         )
     with model_target(stored, out, valid, overwrite).writing() as draft:
         examples = read_kept_examples(stored)
@@ -101,8 +101,8 @@ def export(
 def _refuse_if_empty(weights: Weights, stored: StoredModel) -> None:
     if weights.num_rows == 0 and not weights.head:
         raise ConfigError(
-            f"all that {stored.path} knows may come from single texts, which the file would give "
-            f"away. Train on more, or add {option('--keep-rare')}."
+            f"every feature of {stored.path} may come from a single text, which the file could "
+            f"reveal. Train on more examples, or add {option('--keep-rare')}."
         )
 
 
@@ -135,8 +135,9 @@ def _rows_that_fit(text_files: Arrays, weights: Weights, max_size: int) -> int:
     row_bytes = shrunk_row_bytes(weights.dim)
     min_size = fixed_bytes + min(_MIN_ROWS, weights.num_rows) * row_bytes
     if max_size < min_size:
+        cause = ", whose embeddings cannot be pruned" if weights.head else ""
         raise ConfigError(
-            f"{option('--max-size')} is too small for this classifier. Give at least "
+            f"{option('--max-size')} is too small for this classifier{cause}. Give at least "
             f"{units.format_size_rounded_up(min_size)}."
         )
     return (max_size - fixed_bytes) // row_bytes

@@ -11,7 +11,7 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Array, Doubles, Floats, Ids
 from nce_lm.base.errors import ConfigError, NceLmError, suggest_name
-from nce_lm.base.names import option
+from nce_lm.base.names import command, is_in_command, option
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.embedding_head import embed_texts
 from nce_lm.classifier.label_sets import LabelMatcher
@@ -144,9 +144,12 @@ class ClassifierModel:
         if self.is_scorer:
             return 0
         if label is None:
+            hint = ""
+            if is_in_command():
+                hint = f" To see each line's likeliest label, use {command('classifier predict')}."
             raise ConfigError(
                 f"{self.path} is a classifier. Name one of its labels with {option('--label')}: "
-                f"{self._listed_labels()}."
+                f"{self._listed_labels()}.{hint}"
             )
         name = label.removeprefix(LABEL_PREFIX)
         if known_name := LabelMatcher(self.labels).find(name):

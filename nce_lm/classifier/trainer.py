@@ -113,7 +113,7 @@ def _load_parent(job: Job, open_embeddings: Callable[[Path], TextEmbeddings]) ->
     model = find_classifier(job.init_from)
     if model.stored is None:
         raise ConfigError(
-            f"{option('--init-from')} {job.init_from} is no classifier that "
+            f"{option('--init-from')} {job.init_from} is not a classifier that "
             f"{command('classifier train')} made."
         )
     stored = model.stored
@@ -191,8 +191,8 @@ def _check_labels(job: Job, examples: Examples) -> None:
     if len(labels) < 2 and not examples.may_lack_labels:
         raise NceLmError(
             f"every text of {name} has the label {labels[0]!r}, and a classifier needs at least "
-            f"two. Add examples of another. To find text like this, {command('train')} a language "
-            "model."
+            "two. Add examples of another. To find text like this, use a language model from "
+            f"{command('train')}."
         )
     are_flags = set(labels) in ({"0", "1"}, {"False", "True"})
     if are_flags and examples.have_several_labels:
@@ -205,7 +205,7 @@ def _check_labels(job: Job, examples: Examples) -> None:
         raise NceLmError(
             f"{name} has no example of {len(missing):,} of the labels of {job.init_from}, such as "
             f"{missing[0]!r}, which would be forgotten. Add some, or give {option('--init-from')} "
-            "the run's folder, which keeps a few."
+            "the run's folder, which keeps a few examples of each label."
         )
 
 

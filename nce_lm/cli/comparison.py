@@ -52,7 +52,7 @@ _DIFFERENT_TEXTS = (
 _EXPLANATIONS = {
     comparability.TEXT: _DIFFERENT_TEXTS,
     comparability.TEXT_SIZE: _DIFFERENT_TEXTS,
-    comparability.TOKENS: "The tokenizers differ, and a perplexity is for each token.",
+    comparability.TOKENS: "The tokenizers differ, and perplexity is measured per token.",
     comparability.WORDS: "The vocabularies differ, so the runs do not predict the same words.",
     comparability.CASE: "Only some runs lower-case the text, and so do not pay for letter case.",
     comparability.CONTEXT: "The contexts differ: under stream, a model also sees earlier lines.",

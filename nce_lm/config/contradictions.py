@@ -71,9 +71,8 @@ def _check_objective(objective: ObjectiveConfig) -> None:
     log_z_penalty = setting_name("objective.log_z_penalty")
     if objective.noise_ratio and objective.name != "binary":
         raise ConfigError(
-            f"{setting_name('objective.noise_ratio')} is the prior odds of binary's classifier, "
-            f"and {objective.name} has none. Leave it out, or choose "
-            f"{option('--objective', 'binary')}.",
+            f"{setting_name('objective.noise_ratio')} applies to the objective binary, not to "
+            f"{objective.name}. Leave it out, or choose {option('--objective', 'binary')}.",
             setting="objective.noise_ratio",
         )
     if objective.gamma is not None and not objective.depends_on_gamma:
@@ -84,14 +83,14 @@ def _check_objective(objective: ObjectiveConfig) -> None:
         )
     if objective.log_z_penalty and objective.name == "binary":
         raise ConfigError(
-            f"binary drives ln Z to zero by itself, so {log_z_penalty} cannot apply. "
-            f"Leave it out, or choose another {option('--objective')}.",
+            f"the objective binary drives ln Z to zero by itself, so {log_z_penalty} cannot "
+            f"apply. Leave it out, or choose another {option('--objective')}.",
             setting="objective.log_z_penalty",
         )
     if objective.log_z_penalty and objective.name == "negative":
         raise ConfigError(
-            f"negative learns a ratio to the noise, which has no reason to sum to 1, so "
-            f"{log_z_penalty} cannot apply. Leave it out, or choose another "
+            "the objective negative learns a ratio to the noise, which has no reason to sum to 1, "
+            f"so {log_z_penalty} cannot apply. Leave it out, or choose another "
             f"{option('--objective')}.",
             setting="objective.log_z_penalty",
         )
@@ -132,7 +131,7 @@ def _check_batch_noise(config: Config) -> None:
     if config.noise.samples:
         raise ConfigError(
             f"batch noise is all the targets of the other sequences, so {option('-k')} cannot "
-            f"apply. Leave it out or, over a {option('--config')} file, set "
+            f"apply. Leave it out or, if it comes from a {option('--config')} file, set "
             f"{setting_name('noise.samples')} to {null()}. {sequences} and "
             f"{setting_name('train.window')} set their number.",
             setting="noise.samples",

@@ -42,7 +42,9 @@ def read_rank_info() -> RankInfo:
         if info.rank < info.world_size and info.local_rank < info.local_world_size:
             return info
     given = ", ".join(f"{name}={os.environ[name]}" for name in _VARIABLES)
-    raise ConfigError(f"{given} describe no rank. Unset them, or start the job with torchrun.")
+    raise ConfigError(
+        f"{given} do not describe a valid rank. Unset them, or start the job with torchrun."
+    )
 
 
 class Ranks:

@@ -229,7 +229,7 @@ def _without_companions(sources: list[Source], folder: Path) -> list[Source]:
     companions = find_companions(list(by_relative_path))
     if companions:
         names = _first_and_count(str(companions[0]), len(companions))
-        log.info(f"In {folder}, leaving out {names}, as no part of the data")
+        log.info(f"In {folder}, leaving out {names} (not data)")
     for path in companions:
         del by_relative_path[path]
     return list(by_relative_path.values())

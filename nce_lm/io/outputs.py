@@ -109,8 +109,8 @@ class OutputFile:
         is_empty = self.path.stat().st_size == 0
         if not (is_empty or is_earlier_output or self.overwrite):
             raise ConfigError(
-                f"{self.path} exists, and is not an earlier {self.description} as nce-lm left it. "
-                f"Name a new file, or add {option('--overwrite')}."
+                f"{self.path} exists, and is not an unchanged {self.description} that nce-lm "
+                f"wrote. Name a new file, or add {option('--overwrite')}."
             )
 
     @property

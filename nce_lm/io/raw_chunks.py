@@ -125,7 +125,8 @@ def _extract_field(record: str, config: InputConfig, error_counts: ErrorCounts) 
     except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, such as "\ud83d".
         if config.errors != "replace":
             raise ValueError(
-                f"has half a character, which {option('--errors', 'replace')} can mend"
+                f"has half a character (a lone surrogate), which {option('--errors', 'replace')} "
+                "can mend"
             ) from None
         utf16 = text.encode("utf-16-le", "surrogatepass")
         error_counts.replaced_bytes += len(utf16) - len(text.encode("utf-16-le", "ignore"))

@@ -17,6 +17,7 @@ from nce_lm.base.arrays import Indices
 from nce_lm.base.errors import ConfigError, NceLmError
 from nce_lm.base.names import command, option
 from nce_lm.base.progress import progress_task
+from nce_lm.base.strings import format_count
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.batches import Batch, LineBatch, ParquetBatch, RecordTexts
 from nce_lm.io.chunks import Chunk
@@ -104,7 +105,9 @@ def read_batches(
             for batch in reader.batches(all_columns):
                 yield batch
                 num_records += len(batch.line_numbers)
-                update_progress(finished_bytes + reader.progress_bytes, f"{num_records:,} lines")
+                update_progress(
+                    finished_bytes + reader.progress_bytes, format_count(num_records, "line")
+                )
             finished_bytes += reader.progress_bytes
 
 
@@ -193,7 +196,7 @@ class RecordReader:
             if open_line_bytes > max_bytes:
                 raise NceLmError(
                     f"{self.source.name}, line {next_number} is over the {max_bytes >> 20} MiB "
-                    "limit for a line that gets an answer. Split it, or measure it with "
+                    "limit for a line that gets its own result. Split it, or measure it with "
                     f"{command('eval')}."
                 )
 

@@ -80,8 +80,8 @@ def take_vectors(blocks: Iterator[EmbeddedBlock]) -> Iterator[Floats]:
         yield vectors
     if num_zeros:
         log.warning(
-            f"{num_zeros:,} of the records are blank or have no known word, and their vectors are "
-            f"all zeros. The first is {first_place}."
+            f"wrote zeros for {num_zeros:,} of the records, as for any that is blank or has no "
+            f"known word. The first is {first_place}."
         )
 
 

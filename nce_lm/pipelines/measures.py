@@ -31,4 +31,4 @@ def refuse_if_incomparable(by: str, has_against: bool) -> None:
     """
     measure = filter_measures.MEASURES.get(by)
     if has_against and measure is not None and measure.compare is None:
-        raise ConfigError(f"{by} is measured by one model. With --against, choose bits-per-byte.")
+        raise ConfigError(f"{by} cannot compare two models. With --against, choose bits-per-byte.")

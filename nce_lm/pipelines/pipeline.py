@@ -48,6 +48,12 @@ class BasePipeline(ABC):
     input_config: InputConfig
     _: KW_ONLY
     by_line: bool = False  # Whether each line inside a record is treated as a record of its own.
+
+    @property
+    def unit(self) -> str:
+        """What messages call each thing that gets a result: a "line" or a "record"."""
+        return "line" if self.by_line or self.input_config.field is None else "record"
+
     # If this is set, it has the sources' records, which a `ModelChain` has read already.
     feed: Iterator[BatchWithTexts] | None = None
 

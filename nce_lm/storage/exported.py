@@ -36,10 +36,13 @@ class ExportedFile(StoredModel):
         super().__init__(path)
         if arrays:
             self._arrays = arrays
+        elif path.is_file() and path.stat().st_size == 0:
+            raise NceLmError(f"{path} is empty, so it is not a model. Is it still being copied?")
         elif not is_exported(path):
             raise NceLmError(
                 f"{path} is not a model. Name a run's folder, or a file that {command('export')} "
-                "made. An ARPA or KenLM file serves only as a part for `nce-lm interpolate`."
+                "made. An ARPA or KenLM file can be used only in a mixture, through `nce-lm "
+                "interpolate`."
             )
 
     @property

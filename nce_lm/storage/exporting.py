@@ -48,7 +48,7 @@ def model_target(
     """Return the output file for a .ncelm export, which may replace one of the same kind."""
     if out.suffix.lower() in (*COMPRESSED_SUFFIXES, ".zip"):
         raise ConfigError(
-            f"a model is mapped, so it cannot be compressed as {out.suffix}. Name it "
+            f"a model file is memory-mapped, so it cannot be compressed as {out.suffix}. Name it "
             f"{out.with_suffix('')}, and use {option('--max-size')} for a smaller one."
         )
     target = export_target(stored, out, valid, overwrite, "model of this kind")

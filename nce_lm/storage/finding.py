@@ -56,7 +56,9 @@ def _open(path: Path, flag: str) -> StoredModel:
         return ExportedFile(path)
     run = RunFolder(path)
     if not (run.location / MANIFEST).is_file():
-        problem = "has no run.json, so it is no run" if path.exists() else "does not exist"
+        problem = (
+            "has no run.json, so it is not a run folder" if path.exists() else "does not exist"
+        )
         raise NceLmError(
             f"{path} {problem}. Give {option(flag)} a folder that {command('train')} made."
         )

@@ -11,6 +11,7 @@ from nce_lm.base.arrays import Doubles, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option, setting_name
 from nce_lm.base.properties import cached_property
+from nce_lm.base.strings import format_count
 from nce_lm.config.schema import Config, TextConfig
 from nce_lm.text.cache import IDS_FILE
 from nce_lm.text.coverage import HIGH_OOV_RATE
@@ -87,7 +88,7 @@ def load_corpus(entry: Path, config: Config) -> Corpus:
     The messages are logged here, so that they also appear when the corpus comes from the cache.
     """
     facts: Facts = json.loads((entry / FACTS_FILE).read_bytes())
-    _report_changes(facts)
+    _report_changes(facts, config)
     tokenizer = _load_tokenizer(entry, config.text, facts)
     table = (entry / VOCABULARY_FILE).read_bytes()
     ids = np.memmap(entry / IDS_FILE, np.int32, "r")
@@ -115,29 +116,48 @@ def _load_tokenizer(entry: Path, config: TextConfig, facts: Facts) -> Tokenizer:
     return make_tokenizer(config, definition)
 
 
-def _report_changes(facts: Facts) -> None:
+def _report_changes(facts: Facts, config: Config) -> None:
     """Log the long words that became unknown, the repeats dropped and the secrets replaced."""
     if facts["long_words"]:
+        advice = f" {option('--tokenizer', 'bpe')} or char would split them."
+        is_inherited = "oov" in facts
+        if is_inherited or config.vocabulary.file:  # Another tokenizer would be refused.
+            advice = ""
         log.warning(
-            f"{facts['long_words']:,} of the corpus's words are over {MAX_WORD_LENGTH} characters "
-            "long (URLs, base64, or a script without spaces?) and count as unknown words. "
-            f"{option('--tokenizer', 'bpe')} or char would split them."
+            f"the corpus has {format_count(facts['long_words'], 'word')} of over {MAX_WORD_LENGTH} "
+            "characters (URLs, base64, or a script without spaces?). Such words count as "
+            f"unknown.{advice}"
         )
     if facts.get("dropped"):
         message = (
             f"{facts['repeats']:.0%} of the corpus repeats earlier lines, exactly or nearly. "
-            f"Thinning them out leaves {1 - facts['dropped']:.0%} of the text. To train on all of "
-            f"it, set {setting_name('train.repeats')} to keep."
+            f"{_describe_thinning(facts)} To train on all of it, set "
+            f"{setting_name('train.repeats')} to keep."
         )
         if facts["dropped"] > _SURPRISING_DROPPED_FRACTION:
             log.warning(message)
         else:
             log.info(message)
     if facts.get("replaced"):
+        amount = f"{facts['replaced']:.2%}"
+        if amount == "0.00%":
+            amount = "Under 0.01%"
         log.info(
-            f"{facts['replaced']:.2%} of the corpus looks like secrets that only one line has, and "
-            f"is replaced with made-up text ({setting_name('train.secrets')})"
+            f"{amount} of the corpus looks like secrets that only one line has, and is replaced "
+            f"with made-up text. To train on it unchanged, set {setting_name('train.secrets')} to "
+            "keep."
         )
+
+
+def _describe_thinning(facts: Facts) -> str:
+    """Say how much of the corpus was dropped as repeats, and why that may not be all of them."""
+    dropped = f"{facts['dropped']:.0%}"
+    if dropped == f"{facts['repeats']:.0%}":
+        return "Those repeats are dropped."
+    return (
+        f"Only {dropped} of the corpus is dropped, because lines that recur naturally, such as "
+        "short or very common ones, keep some copies."
+    )
 
 
 def _warn_of_inherited_vocabulary(facts: Facts, num_tokens: int, unk: str) -> None:

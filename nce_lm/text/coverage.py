@@ -6,7 +6,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Ids
 from nce_lm.base.errors import log
-from nce_lm.base.names import option
+from nce_lm.base.names import command, option
 from nce_lm.io.symbols import END, START
 from nce_lm.text.vocabulary import LONG_WORD_PREFIX, MAX_WORD_LENGTH, Vocabulary
 
@@ -32,6 +32,15 @@ class _Cause(Enum):
     LETTER_CASE = auto()
     PUNCTUATION = auto()
     NEW_WORD = auto()
+
+
+_CAUSE_DESCRIPTIONS = {
+    _Cause.NO_SPACES: "a script written without spaces",
+    _Cause.TOO_LONG: "absurdly long words, or a script written without spaces",
+    _Cause.LETTER_CASE: "letter case",
+    _Cause.PUNCTUATION: "punctuation attached to words",
+    _Cause.NEW_WORD: "another language or domain, or a small vocabulary",
+}
 
 
 class OovCounter:
@@ -65,14 +74,18 @@ class OovCounter:
     def would_warn(self) -> bool:
         return self.num_unknown > HIGH_OOV_RATE * self.num_words and not self._has_warned
 
-    def warn(self, text_name: str) -> None:
-        """Log a warning if many of the words so far are unknown, unless one has been logged."""
+    def warn(self, text_name: str, advice: str | None = None) -> None:
+        """Log a warning if many of the words so far are unknown, unless one has been logged.
+
+        `advice` replaces the usual cure, which is to train with other options.
+        """
         if self.would_warn:
             self._has_warned = True
             cause = _guess_cause(self._examples, self._vocabulary)
             log.warning(
                 f"{self.num_unknown / self.num_words:.0%} of the words in {text_name} are out of "
-                f"vocabulary. The likely cause is {_describe_cause(cause)}."
+                f"vocabulary. The likely cause is {_CAUSE_DESCRIPTIONS[cause]}. "
+                f"{advice or _advise(cause)}"
             )
 
 
@@ -103,25 +116,19 @@ def _diagnose_word(word: str, known_in_lower_case: set[str]) -> _Cause:
     return _Cause.NEW_WORD
 
 
-def _describe_cause(cause: _Cause) -> str:
-    """Return the cause and its cure, to follow "The likely cause is"."""
-    no_spaces = (
-        f"a script written without spaces. Train with {option('--tokenizer', 'char')} or bpe"
-    )
+def _advise(cause: _Cause) -> str:
+    """Return the cure for that cause. It names `train`, since any command may be scoring."""
+    train = command("train")
     match cause:
-        case _Cause.NO_SPACES:
-            return no_spaces
-        case _Cause.TOO_LONG:
-            return f"absurdly long words, or {no_spaces}"
+        case _Cause.NO_SPACES | _Cause.TOO_LONG:
+            return f"Give {train} {option('--tokenizer', 'char')} or bpe."
         case _Cause.LETTER_CASE:
-            return f"letter case. Match the model's case, or train with {option('--lowercase')}"
+            return f"Match the model's case, or give {train} {option('--lowercase')}."
         case _Cause.PUNCTUATION:
-            return (
-                "punctuation attached to words. Split it off as in the corpus, or train with "
-                + option("--tokenizer", "words")
-            )
+            tokenizer = option("--tokenizer", "words")
+            return f"Split it off as in the corpus, or give {train} {tokenizer}."
         case _Cause.NEW_WORD:
             return (
-                "another language or domain, or a small vocabulary. Train on more text like this, "
-                f"with a lower {option('--min-count')}, or with {option('--tokenizer', 'bpe')}"
+                f"Give {train} more text like this, a lower {option('--min-count')}, or "
+                f"{option('--tokenizer', 'bpe')}."
             )

@@ -84,18 +84,24 @@ def encode_to_file(
 
 
 def encode_evaluation_text(
-    text: CleanText, name: str, tokenizer: Tokenizer, vocabulary: Vocabulary, workers: int = 1
+    text: CleanText,
+    name: str,
+    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
+    workers: int = 1,
+    oov_advice: str | None = None,
 ) -> EncodedText:
     """Encode a text into a temporary file, with negative ids for its unknown words.
 
-    If many words are unknown, log a warning that calls the text `name`.
+    If many words are unknown, log a warning that calls the text `name`. It ends with
+    `oov_advice`, if that is given.
     """
     coverage = OovCounter(vocabulary)
     with tempfile.TemporaryFile() as file:  # the mapping outlives it
         encoded = encode_to_file(text, tokenizer, coverage.encode, file, workers)
     for ids in encoded.blocks():
         coverage.count(ids)
-    coverage.warn(name)
+    coverage.warn(name, oov_advice)
     return encoded
 
 

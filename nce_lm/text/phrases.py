@@ -18,6 +18,7 @@ import regex
 from nce_lm.base.arrays import Booleans, Ids, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.progress import progress_task
+from nce_lm.base.strings import format_count
 from nce_lm.config.schema import TextConfig
 from nce_lm.io.documents import CleanText
 from nce_lm.io.symbols import END, START
@@ -68,7 +69,7 @@ def find_phrases(config: TextConfig, min_count: int, text: CleanText, workers: i
     phrases = [(first, second) for _, first, second in commonest_first]
 
     example = f", such as {'_'.join(phrases[0])}" if phrases else ""
-    log.info(f"Found {len(phrases):,} phrases{example}")
+    log.info(f"Found {format_count(len(phrases), 'phrase')}{example}")
     return json.dumps({"phrases": phrases}, ensure_ascii=False)
 
 

@@ -18,6 +18,7 @@ from nce_lm.base import units
 from nce_lm.base.errors import NceLmError, log
 from nce_lm.base.names import option, setting_name
 from nce_lm.base.paths import cache_folder
+from nce_lm.base.strings import format_count
 from nce_lm.config.schema import Config, Context
 from nce_lm.io.documents import CleanText
 from nce_lm.io.files import Source, describe_sources, total_size
@@ -233,7 +234,8 @@ def _refuse_too_small(text: CleanText, sources: Sequence[Source], hold_out: bool
     if hold_out and text.size < MIN_BYTES_TO_HOLD_OUT:
         num_words = len(b"".join(text.blocks()).split())
         raise NceLmError(
-            f"{name} is too small to train on and hold text out: found {num_words:,} "
-            f"words in {units.format_size(text.size)}, and at least {MIN_BYTES_TO_HOLD_OUT:,} "
-            f"bytes are needed. Add text, or give held-out text with {option('--valid')}."
+            f"{name} is too small to train on and hold text out: found "
+            f"{format_count(num_words, 'word')} in {units.format_size(text.size)}, and at least "
+            f"{MIN_BYTES_TO_HOLD_OUT:,} bytes are needed. Add text, or give held-out text with "
+            f"{option('--valid')}."
         )

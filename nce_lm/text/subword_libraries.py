@@ -158,7 +158,7 @@ class _SentencePieceLibrary:
             pieces = processor.id_to_piece(list(range(len(processor))))
         except (RuntimeError, ValueError, TypeError):
             raise NceLmError(
-                f"the tokenizer {name} is damaged, or no sentencepiece model."
+                f"the tokenizer {name} is damaged, or is not a sentencepiece model."
             ) from None
         self._processor = processor
 

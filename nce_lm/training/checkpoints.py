@@ -115,6 +115,9 @@ def restore_checkpoint(
         progress.started -= max(checkpoint_seconds, metrics_seconds)
 
     if not is_same_arithmetic:
-        log.info(f"It ran on {facts['arithmetic']} before, so its random draws start anew.")
+        log.info(
+            f"It ran on {facts['arithmetic']} before, so its random numbers will differ from those "
+            "of an uninterrupted run."
+        )
     log.info(f"Resuming at step {progress.steps:,}, with {progress.spent:.0%} done")
     return progress

@@ -8,6 +8,7 @@ from pathlib import Path
 from nce_lm.base.compression import open_compressed
 from nce_lm.base.errors import ConfigError, NceLmError, log, suggest_name, write_error
 from nce_lm.base.names import option
+from nce_lm.base.strings import format_count
 from nce_lm.io.outputs import OutputFile
 from nce_lm.io.permissions import make_folder
 from nce_lm.vectors.as_embeddings import as_text_embeddings
@@ -64,8 +65,7 @@ def select_listed_words(vectors: WordVectors, lines: list[str], list_name: str) 
         raise NceLmError(f"no word of {list_name} has a vector. Check their case and spelling.")
     if missing:
         warning = (
-            f"{len(missing):,} of the words, such as {missing[0]!r}, have no vector and are left "
-            "out."
+            f"left out {len(missing):,} of the words, such as {missing[0]!r}, for lack of a vector."
         )
         if not vectors.subwords:
             subwords = option("--subwords", "3-6")
@@ -101,7 +101,7 @@ def save_vectors(
             target = OutputFile(path, "export of vectors", input_files, overwrite)
             with open_compressed(drafts.enter_context(target.writing()), path.suffix) as file:
                 file.writelines(blocks)
-    log.info(f"Wrote {len(vectors.words):,} vectors to {out}")
+    log.info(f"Wrote {format_count(len(vectors.words), 'vector')} to {out}")
 
 
 def encode_vectors(vectors: WordVectors, format: str) -> Iterator[bytes]:
@@ -139,8 +139,8 @@ def _listed_words(vectors: WordVectors, lines: list[str], list_name: str) -> lis
     if unknown_phrases:
         log.warning(
             f"{len(unknown_phrases):,} of the lines of {list_name}, such as "
-            f"{unknown_phrases[0]!r:.60}, are no phrase with a vector, so each stands for its "
-            f"first word. Training with {option('--phrases')} learns phrases."
+            f"{unknown_phrases[0]!r:.60}, are not phrases that have a vector, so each stands for "
+            f"its first word. Training with {option('--phrases')} learns phrases."
         )
     return words
 

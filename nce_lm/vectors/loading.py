@@ -129,8 +129,8 @@ def _open_if_embeddings(path: Path) -> _OpenedEmbeddings | None:
         return None
     if not run.has(REPORT):
         raise NceLmError(
-            f"{run.path} has not finished, so it has no table yet. Wait for it, or go on with "
-            f"{option('--resume')}."
+            f"{run.path} has not finished, so it has no table yet. Wait for it, or repeat its "
+            f"training with {option('--resume')}."
         )
     with run.reading(TOKENIZER):
         encoder = SubwordEncoder(run.read_text(TOKENIZER))
@@ -161,7 +161,8 @@ def _read_stored_vectors(stored: StoredModel) -> WordVectors:
     """Return a stored model's vectors. A language model's are its table of input words."""
     if stored.kind is MIXTURE:
         raise NceLmError(
-            f"{stored.path} is a mixture, and has no one table. Name one of its parts."
+            f"{stored.path} is a mixture, so it has no single table of vectors. Name one of its "
+            "parts."
         )
     if stored.kind is CLASSIFIER:
         raise NceLmError(f"{stored.path} is a classifier, and has no words. Name another run.")
@@ -262,5 +263,6 @@ def _decode_word(file_name: str, input_config: InputConfig, word: bytes) -> str 
     raise NceLmError(
         f"{file_name} has the word {word!r:.60}, which is not {input_config.encoding}. Name the "
         f"file's encoding with {option('--encoding', 'NAME')} (such as cp1252), or read on with "
-        f"{option('--errors', 'skip')}. For {option('--init-from')}, export it so first."
+        f"{option('--errors', 'skip')}. To train from it, first convert it with `nce-lm vectors "
+        "export`, which takes those options."
     )

@@ -76,7 +76,10 @@ def _sum_terms(
         total += sign * unit_rows(vectors.vector(term)[None])
         row = vectors.find_row(term)
         if row is None:
-            log.info(f"{term!r} is not in the vocabulary, so its vector is from its spelling.")
+            log.info(
+                f"{term!r} is not in the vocabulary, so its vector is built from its character "
+                "n-grams."
+            )
         else:
             rows.append(row)
     return total, rows

@@ -191,7 +191,9 @@ def without_separators(word: str) -> str:
 def _advice_for_unknown_word(word: str, vectors: WordVectors) -> str:
     suggestions = _similar_spellings(word, vectors.words)[:_MAX_SUGGESTIONS]
     if suggestions:
-        return f"Did you mean {' or '.join(map(repr, suggestions))}?"
+        *others, last = map(repr, suggestions)
+        choices = f"{', '.join(others)} or {last}" if others else last
+        return f"Did you mean {choices}?"
     if vectors.subwords:
         return "None of its character n-grams is known either. Train on text that has some."
     return "Vectors trained with subwords, or a lower minimum count, know more words."

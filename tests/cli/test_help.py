@@ -75,6 +75,11 @@ def test_score_does_not_wait_for_what_it_does_not_use(options):
     assert not unused & set(imports)
 
 
+def test_a_classifiers_help_omits_the_objective_that_it_refuses():
+    assert "negative" in run_cli("train", "--help-all").succeeded().out
+    assert "negative" not in run_cli("classifier", "train", "--help-all").succeeded().out
+
+
 def test_vectors_export_offers_every_format():
     assert EXPORT_FORMATS == vectors.FORMATS
 

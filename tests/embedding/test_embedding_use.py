@@ -81,7 +81,7 @@ def test_vectors_are_written_as_a_matrix_or_as_json(run):
 def test_an_empty_or_unknown_text_keeps_its_row_and_gets_zeros(run):
     outcome = run_cli("vectors", "embed", "-m", run, write("rivera\n\n東\nstonea\n")).succeeded()
     assert np.loadtxt(io.StringIO(outcome.out)).any(1).tolist() == [True, False, False, True]
-    assert "2 of the records are blank" in outcome.err
+    assert "wrote zeros for 2 of the records" in outcome.err
     assert "line 2" in outcome.err
 
 

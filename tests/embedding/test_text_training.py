@@ -298,7 +298,9 @@ def test_a_record_that_lacks_its_partner_is_refused_or_skipped(record):
 
 def test_mistakes_with_pairs_are_named():
     corpus = write_pairs([*question_answer_pairs(10), ("a question", " ")])
-    train(corpus, *PAIR_FIELDS).refused(1, "10 distinct pairs", "one text is blank in 1 of")
+    train(corpus, *PAIR_FIELDS).refused(
+        1, "10 distinct pairs", "left out 1 of the pairs, because one text is blank"
+    )
     train(corpus, "--paired-with", "answer").refused(2, "--field")
     train(corpus, "--field", "question", "--paired-with", "reply").refused(
         1, "fields are", "answer"

@@ -218,3 +218,13 @@ def test_nemos_decoders_get_a_character_for_each_id():
 
 def test_nemos_format_needs_the_recognisers_tokenizer(trained):
     run_cli("export", "-m", trained, "--format", "nemo", "--out", "x").refused(2, "tokenizer.model")
+
+
+def test_the_summary_says_when_kneser_ney_is_measured_on_fewer_counts(sample_run):
+    command = "export", "-m", sample_run(), "--format", "arpa", "--out"
+    redacted = run_cli(*command, "redacted.arpa").succeeded().out
+    whole = run_cli(*command, "whole.arpa", "--keep-rare").succeeded().out
+    assert "Kneser-Ney smoothing of the same counts gives" in redacted
+    assert "unpruned" not in redacted
+    assert "--keep-rare" in redacted
+    assert "--keep-rare" not in whole

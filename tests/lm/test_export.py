@@ -171,7 +171,7 @@ def test_an_export_replaces_nothing_that_is_needed(trained):
     valid = write("w1 w2\n")
     for out in (run / "best.safetensors", valid):
         export(run, "--valid", valid, out=out).refused(2, "is an input")
-    export(run, out=valid).refused(2, "not an earlier model")
+    export(run, out=valid).refused(2, "not an unchanged model")
     export(run, out=run).refused(2, "is a folder")
     export(run, out="no/folder").refused(1, "cannot write")
 

@@ -172,7 +172,7 @@ def test_a_mixture_can_be_exported(two_domains, trained):
 
 def test_only_a_mixture_is_replaced(trained):
     shutil.copytree(trained, "mixed")
-    mix("mixed", STORED / "v5-counts", "--weights", "1,0").refused(2, "is no mixture")
+    mix("mixed", STORED / "v5-counts", "--weights", "1,0").refused(2, "is not a mixture")
     assert nce_lm.load("mixed").info()["finished"]
 
 

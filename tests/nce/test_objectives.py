@@ -106,7 +106,11 @@ def test_ln_q_may_be_a_number_or_fp64_and_a_target_may_have_no_noise(name):
         ([(9,), (9, 5), (9,), (5,)], {"noise_ratio": 0}, "`noise_ratio` cannot be"),
         ([(9,), (9, 5), (9,), (5,)], {"log_z_penalty": 1}, "by itself"),
         ([(9,), (9, 5), (9,), (5,)], {"objective": "negative", "log_z_penalty": 1}, "a ratio"),
-        ([(9,), (9, 5), (9,), (5,)], {"objective": "negative", "noise_ratio": 2}, "prior odds"),
+        (
+            [(9,), (9, 5), (9,), (5,)],
+            {"objective": "negative", "noise_ratio": 2},
+            "applies to the objective binary",
+        ),
     ],
 )
 def test_a_call_that_makes_no_sense_is_refused(shapes, settings, message):

@@ -126,7 +126,7 @@ def test_keep_can_read_a_pipe_twice(trained):
 
 def test_a_carriage_return_ends_no_line_in_a_pipe_that_is_read_twice(trained):
     outcome = run_process("filter", "-m", trained, "--keep", "100%", stdin=b"w1\rw2\r")
-    assert "1 of 1 lines" in outcome.err
+    assert "1 of 1 line (" in outcome.err
 
 
 def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatch):
@@ -150,7 +150,7 @@ def test_keep_notices_a_file_that_changes_between_its_passes(trained, monkeypatc
         ("--keep 130%", 2, "to 100%"),
         ("--max nan", 2, "finite"),
         ("--min 9 --max 3", 2, "no line could pass"),
-        ("--by junk --against x --max 9", 2, "one model"),
+        ("--by junk --against x --max 9", 2, "cannot compare two models"),
         ("--buckets 3", 2, "--out"),
         ("--buckets 1 --out o", 2, "from 2"),
         ("--keep 5% --rejected ./corpus.txt", 2, "both an input and --rejected"),
@@ -211,7 +211,7 @@ def test_blank_records_rank_last(trained):
     # If they are kept, the cut-off is still an ordinary number.
     for preview in ([], ["--preview"]):
         outcome = run_cli(*command, "--keep", "100%", "--max", 1e30, *preview)
-        assert re.search(r"3 of 3 lines.* --max [\d.]+\n", outcome.out + outcome.err)
+        assert re.search(r"3 of 3 records.* --max [\d.]+\n", outcome.out + outcome.err)
 
 
 def test_rejected_lines_are_compressed_as_their_files_name_says(trained, limit):

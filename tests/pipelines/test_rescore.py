@@ -303,7 +303,7 @@ def test_mistakes_in_the_options_are_refused(utterances, trained):
 
 
 def test_missing_or_swapped_scores_get_a_warning(utterances, trained):
-    assert "the model alone" in rescore(trained, *LIST_ALONE, "--best").err
+    assert "by the language model alone" in rescore(trained, *LIST_ALONE, "--best").err
     assert "swapped" in rescore(trained, *LIST_ALONE, "--costs", "scores").succeeded().err
 
 

@@ -372,7 +372,7 @@ def test_warnings_come_only_with_cause(trained, sample_run):
         ("--log-z exakt", "Did you mean 'exact'"),
         ("--name x", "--field"),
         ("--against RUN --format surprisal", "whole lines"),
-        ("--against RUN", "two runs"),
+        ("--against RUN", "two different models"),
     ],
 )
 def test_bad_usage_is_refused(options, reason, trained):

@@ -73,9 +73,10 @@ def test_one_pass_writes_what_three_would(order, steps, records):
     outcome = run_cli("filter", *joined(steps), records, *BY_FIELD).succeeded()
     assert outcome.out == outputs[-1] != ""
     sizes = [151, *(output.count("\n") for output in outputs)]
-    for step, before, after in zip(steps, sizes, sizes[1:], strict=False):
+    for number, (step, before, after) in enumerate(zip(steps, sizes, sizes[1:], strict=False), 1):
         assert before > after
-        assert f"Dropped {before - after} of {before} lines by {step[-1]}\n" in outcome.err
+        line = f"Condition {number} ({step[-1]}) dropped {before - after} of {before} records\n"
+        assert line in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -169,9 +170,8 @@ def test_a_preview_shows_each_condition_and_the_same_counts(steps, records):
     for number, step in enumerate(steps, 1):
         assert f"Condition {number}: {step[-1]}\n" in preview
     log = run_cli(*command).err
-    summary = (
-        log[log.index("Dropped") :].replace("Dropped", "Would drop").replace("Kept", "Would keep")
-    )
+    summary = log[log.index("Condition 1") :]
+    summary = summary.replace("dropped", "would drop").replace("Kept", "Would keep")
     assert preview.endswith(summary)
 
 

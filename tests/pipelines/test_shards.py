@@ -121,7 +121,7 @@ def test_an_earlier_bucket_that_is_now_the_input_is_not_removed(shards, trained)
 def test_unsuitable_inputs_and_folders_are_refused(shards, trained):
     inputs = files_in(shards)
     run_filter(trained, shards, "--out", "o", "--rejected", "./o").refused(2, "two folders")
-    run_cli("score", "-m", trained, "/dev/null", "--out", "o").refused(2, "is no file")
+    run_cli("score", "-m", trained, "/dev/null", "--out", "o").refused(2, "is not a file")
     assert files_in(shards) == inputs
     assert files_in("o") == {}
     single_file = write("w1\n", "other/0.txt")

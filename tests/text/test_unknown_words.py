@@ -154,3 +154,26 @@ def test_marks_that_a_normaliser_merges_are_not_lost_text():
     subwords = SubwordTokenizer(TextConfig(tokenizer="tokenizer.json"), tokenizer.to_str())
     tokens = np.concatenate(list(tokenise_segments("ﾃﾞﾀﾃﾞ\n".encode(), subwords)))
     assert tokens.tolist() == ["デ", "タ", "デ", "\n"]
+
+
+def test_a_subword_runs_vocabulary_as_vocab_gets_advice_that_works(sample_run):
+    parent = sample_run("--tokenizer=bpe")
+    train = "train", SAMPLE, "--dim", 16, "--epochs", 0.1
+    warned = run_cli(*train, "--vocab", parent / "vocabulary.tsv", "--out", "words").succeeded()
+    assert f"Give --tokenizer {parent / 'tokenizer.json'} in place of --vocab." in warned.err
+    assert "--tokenizer bpe" not in warned.err
+
+    advised = run_cli(*train, "--tokenizer", parent / "tokenizer.json", "--out", "subwords")
+    assert "out of vocabulary" not in advised.succeeded().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"), [("--vocab", "Add words to the list"), ("--init-from", "With --add-words")]
+)
+def test_a_fixed_vocabulary_gets_no_advice_that_would_be_refused(flag, advice, sample_run):
+    source = sample_run() if flag == "--init-from" else write("the\nof\n", "words.txt")
+    valid = write("qzx wvk jjq\n", "valid.txt")
+    outcome = run_cli("train", SAMPLE, flag, source, "--valid", valid, "--epochs", 0.1).succeeded()
+    assert advice in outcome.err
+    assert "--min-count" not in outcome.err
+    assert "--tokenizer bpe" not in outcome.err

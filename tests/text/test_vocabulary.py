@@ -71,7 +71,7 @@ def test_absurdly_long_words_are_unknown(task_bytes, caplog, monkeypatch):
     corpus = prepared(write(f"{'b' * 101} {'c' * 250}\n{'b' * 101} {'a' * 100}\n" * 2))
     assert words_of(corpus) == ["<unk>", "<unk>", "</s>", "<unk>", "a" * 100, "</s>"] * 2
     assert corpus.vocabulary.num_folded_words == 2
-    assert "6 of the corpus's words are over 100 characters" in caplog.text
+    assert "the corpus has 6 words of over 100 characters" in caplog.text
 
 
 def test_a_word_longer_than_a_segment_is_one_unknown_word():

@@ -75,6 +75,8 @@ def summarise_training(report: dict[str, Any]) -> str:
         f"{answers.capitalize()} in {escape_unprintable(report['run'])}, learnt from "
         f"{report['examples']:,} examples in {units.format_duration(report['seconds'])}"
     )
+    if report.get("uses_embeddings"):
+        text += "\nIt uses the embeddings that it was given, and holds a copy of them."
     if report["valid"]:
         text += "\n\n" + classifier_table({"held out": report["valid"]})
     return text

@@ -17,6 +17,11 @@ from nce_lm.cli.tables import classifier_table, evaluation_table
 from nce_lm.config.values import parse_max_size
 from nce_lm.io.files import find_sources
 
+_REDACTION_NOTE = (
+    "For privacy, the words and n-grams that only one training line has were left out, which\n"
+    "usually raises the perplexity. To keep them, export the run with --keep-rare."
+)
+
 
 @command(
     f"--label --score {READING} --device --threads", CLASSIFIER_OPTIONS, folded="--label --score"
@@ -72,7 +77,10 @@ def export(
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     facts = export_stored(model, request)
-    print_result(facts, json, _summarise(facts))
+    summary = _summarise(facts)
+    if "ngrams" in facts and not keep_rare:
+        summary += f"\n\n{_REDACTION_NOTE}"
+    print_result(facts, json, summary)
 
 
 def _summarise(facts: dict[str, Any]) -> str:
@@ -94,7 +102,9 @@ def _arpa_details(facts: dict[str, Any]) -> str:
     if facts["perplexity"]:
         text += f"\nPerplexity {facts['perplexity']:,.2f}, with unknown words as <unk>"
     if facts["perplexity_kneser_ney"]:
-        text += f"; unpruned Kneser-Ney gives {facts['perplexity_kneser_ney']:,.2f}"
+        text += (
+            f"; Kneser-Ney smoothing of the same counts gives {facts['perplexity_kneser_ney']:,.2f}"
+        )
     return text
 
 

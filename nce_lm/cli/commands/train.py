@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.base.errors import log
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_result
@@ -122,7 +123,11 @@ def run_training(
     job = make_job(
         kind, corpus, config, settings, rank_info=rank_info, started=call.started, **job_fields
     )
-    return run_job(job)
+    is_private = rank_info.rank == 0 and None in job.made_from
+    report = run_job(job)
+    if is_private:
+        log.info("Only you can read the run, as it was made from a pipe. Use chmod to share it.")
+    return report
 
 
 def _summarise(report: dict[str, Any]) -> str:

@@ -81,7 +81,9 @@ class FusionProcessor(_LogitsProcessor):  # type: ignore[misc, valid-type]
         self._refuse_bad_weight()
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         if not hasattr(tokenizer, "added_tokens_decoder"):
-            raise ConfigError("`tokenizer` is the decoder's, from AutoTokenizer.from_pretrained.")
+            raise ConfigError(
+                "`tokenizer` must be the decoder's tokenizer, from AutoTokenizer.from_pretrained."
+            )
         model_data = self._model._backend.model
         self._token_map = TokenMap(model_data, tokenizer)
         reader = HistoryReader(self._model, self._token_map)

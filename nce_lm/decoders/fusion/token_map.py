@@ -187,8 +187,8 @@ def _other_tokenizer_error(model: ScoringModel, tokenizer: Any) -> NceLmError:
         source = f"hf:{source}"
     # This is a whole command to paste into a shell, so it keeps that form in Python too.
     return NceLmError(
-        f"{model.source.path} has other tokens than this decoder. Train a model with its "
-        f"tokenizer: nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
+        f"{model.source.path} does not have the same tokens as this decoder. Train a model with "
+        f"the decoder's tokenizer: nce-lm train CORPUS --tokenizer {source or 'tokenizer.json'}"
     )
 
 

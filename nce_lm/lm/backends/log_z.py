@@ -84,7 +84,7 @@ def _checked_constant(backend: NetworkBackend) -> float:
 def _check_log_z_head(model: LanguageModel) -> None:
     if not model.log_z_head:
         raise ConfigError(
-            f"{model.source.path} has no head for {option('--log-z', 'learnt')}, since it is "
+            f"{model.source.path} has no ln Z head for {option('--log-z', 'learnt')}, since it is "
             f"unfinished or from an earlier release. {command('export')} fits one. Or use "
             f"{option('--log-z', 'shortlist')}."
         )

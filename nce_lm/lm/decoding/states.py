@@ -106,8 +106,8 @@ class Stepper:
         if backend.model.config.text.reverse:
             raise NceLmError(
                 f"{backend.model.source.path} reads each line from its end, so it cannot go on "
-                "from the start of one. Score whole lines with it, or use a model without "
-                f"{option('--reverse')}."
+                "from the start of one. Score whole lines with it, or use a model that was trained "
+                f"without {option('--reverse')}."
             )
         self.model = backend.model
         self.backend = backend.for_single_tokens  # On the CPU, since a GPU is slower at this.

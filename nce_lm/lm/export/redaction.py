@@ -32,7 +32,7 @@ def redact(model: ScoringModel, scratch_folder: Path) -> ScoringModel:
     The gate's correction no longer suits the counts, so the caller should fit it again. If <unk>
     was rebuilt, the result has no ln Z head. The new counts are in a temporary file in the folder.
     """
-    with progress_task("Leaving out what only one line has"):
+    with progress_task("Leaving out n-grams of single lines"):
         if isinstance(model, Mixture):
             return _redact_mixture(model, scratch_folder)
         return _redact_single_model(model, scratch_folder)

@@ -90,14 +90,14 @@ def _compare_words(
     vocabulary = member.vocabulary
     lowercases = member.tokenizer is not None and member.tokenizer.config.lowercase
     if reference.config.lowercase and not lowercases and vocabulary.letter_case != "lower":
-        advice = f"Use {option('--lowercase')} for both, or for neither"
+        advice = f"Train both with {option('--lowercase')}, or neither"
         return f"only the first ignores letter case. {advice}"
 
     if reference.has_word_tokens:
         reference_unit = _guess_unit(reference_vocabulary)
         unit = _guess_unit(vocabulary)
         if unit != reference_unit:
-            advice = "Make both from text that is cut alike"
+            advice = "Make both from text that is tokenised in the same way"
             return f"the first predicts {reference_unit} and the second {unit}. {advice}"
     elif member.tokenizer is None:
         is_shared = vocabulary.map_ids_to(reference_vocabulary) >= 0

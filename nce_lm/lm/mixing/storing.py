@@ -39,7 +39,7 @@ def refuse_unsafe_target(
         return
     flag = option("--out")
     earlier = RunFolder(out)
-    refusal = f"{flag} {out} is there already, and is no mixture. Name a new folder"
+    refusal = f"{flag} {out} already exists, and is not a mixture. Name a new folder"
     if not earlier.has(MANIFEST):
         raise ConfigError(f"{refusal}.")
     if not overwrite and earlier.kind is not MIXTURE:

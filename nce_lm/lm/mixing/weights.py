@@ -11,6 +11,7 @@ from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError, log
 from nce_lm.base.names import option
 from nce_lm.base.progress import ProgressCallback, progress_task
+from nce_lm.base.strings import format_count
 from nce_lm.io.documents import CleanText
 from nce_lm.lm.backends.base import Compute, LogZMethod, TokenScores
 from nce_lm.lm.backends.choosing import make_mixture_backend
@@ -31,13 +32,16 @@ def normalise_weights(weights: Sequence[float], num_members: int) -> list[float]
     """Check the weights that a user gave, and return them scaled to a sum of 1."""
     flag = option("--weights")
     if len(weights) != num_members:
-        raise ConfigError(f"{flag} has {len(weights)} for {num_members} models. Give one for each.")
+        raise ConfigError(
+            f"{flag} has {format_count(len(weights), 'weight')} for {num_members} models. Give one "
+            "for each."
+        )
     total = sum(weights)
     are_valid = min(weights) >= 0 and 0 < total < math.inf  # This is false if any is NaN.
     if not are_valid:
         raise ConfigError(f"{flag} must be finite numbers, 0 or more, and not all 0.")
     if abs(total - 1) > _SUM_TOLERANCE:
-        log.warning(f"the weights add up to {total:g}, so each is divided by that.")
+        log.warning(f"the weights add up to {total:g}, so they are scaled to add up to 1.")
     return [weight / total for weight in weights]
 
 

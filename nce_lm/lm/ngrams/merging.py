@@ -64,8 +64,8 @@ def _refuse_overflow(chunks: Iterable[Ngrams], order: int) -> Iterator[Ngrams]:
         totals_by_length += np.bincount(chunk.lengths, chunk.counts, order + 1)
         if totals_by_length.max() > MAX_COUNTED_TOKENS:
             raise ConfigError(
-                f"with those of {option('--init-from')}, there are too many n-grams to count. "
-                f"Lower {setting_name('train.counted_tokens')}.",
+                f"the corpus and the model of {option('--init-from')} together have too many "
+                f"n-grams to count. Lower {setting_name('train.counted_tokens')}.",
                 setting="train.counted_tokens",
             )
         yield chunk

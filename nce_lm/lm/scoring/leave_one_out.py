@@ -45,8 +45,9 @@ def make_leave_one_out_scorer(
     if isinstance(backend, MixtureBackend):
         if is_corpus:
             raise ConfigError(
-                f"{backend.model.source.path} is a mixture, and has no one corpus for "
-                f"{option('--leave-out')}. `filter` finds each part's own lines unasked."
+                f"{backend.model.source.path} is a mixture, so {option('--leave-out')} has no "
+                "single corpus to leave out. Without it, `nce-lm filter` detects each part's "
+                "training lines."
             )
         return _MixtureLeaveOneOut(backend, method, context)
     assert isinstance(backend, NetworkBackend)
@@ -177,8 +178,8 @@ class LeaveOneOut:
             self._has_warned_of_pruning = True
             log.warning(
                 f"the model's counts are pruned, so {option('--leave-out')} cannot tell which "
-                "lines were counted, and is too harsh on the others. Use it only on the model's "
-                "own corpus."
+                "lines were counted, and scores new lines too low. Use it only on the model's own "
+                "corpus."
             )
 
 

@@ -34,7 +34,8 @@ class ScoringOptions(NamedTuple):
             return
         if self.context == "stream":
             raise ConfigError(
-                f"{option('--context', 'stream')} takes whole lines, with their starts and ends."
+                f"{option('--context', 'stream')} needs whole lines, so it cannot go without their "
+                "starts or ends."
             )
         if self.leave_out != "never":
             raise ConfigError(

@@ -23,7 +23,7 @@ from nce_lm.lm.scoring.evaluation import evaluate_encoded, unigram_perplexity
 from nce_lm.lm.scoring.memorisation import measure_memorisation
 from nce_lm.lm.training.parent import find_parent, measure_forgetting
 from nce_lm.lm.training.speed import Speed
-from nce_lm.storage.layout import REPORT, SPLITS
+from nce_lm.storage.layout import REPORT, SPLITS, TOKENIZER, VOCABULARY
 from nce_lm.storage.manifest import Report
 from nce_lm.storage.run_folder import RunFolder
 from nce_lm.storage.run_writer import RunWriter
@@ -43,9 +43,28 @@ def encode_held_out(run: StoredModel, splits: list[str], workers: int) -> dict[s
     for split in splits:
         with run.open_text(split) as text:
             texts[split] = encode_evaluation_text(
-                text, SPLITS[split], run.tokenizer, run.vocabulary, workers
+                text, SPLITS[split], run.tokenizer, run.vocabulary, workers, _oov_advice(run)
             )
     return texts
+
+
+def _oov_advice(run: StoredModel) -> str | None:
+    """Return what to do about unknown words, if the run cannot change its tokenizer or words."""
+    if run.manifest["init_from"]:
+        return (
+            f"The tokenizer and the vocabulary come from {option('--init-from')}. With "
+            f"{option('--add-words')}, the vocabulary also takes the corpus's words."
+        )
+    word_list = run.config.vocabulary.file
+    if not word_list:
+        return None
+    subword_definition = Path(word_list).with_name(TOKENIZER)
+    if Path(word_list).name == VOCABULARY and subword_definition.is_file():
+        return (
+            f"{word_list} lists subwords, but {option('--vocab')} takes whole words. Give "
+            f"{option('--tokenizer', str(subword_definition))} in place of {option('--vocab')}."
+        )
+    return f"Add words to the list in {option('--vocab')}, or leave that out."
 
 
 def finish_evaluation(prepared: PreparedJob[Runtime], run: RunFolder) -> Report:

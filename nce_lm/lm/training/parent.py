@@ -105,7 +105,10 @@ def measure_forgetting(parent: StoredModel | None, backend: Backend) -> dict[str
     The backend is that of the new model. Return None if the parent or its text is not at hand.
     """
     if not parent or "valid" not in parent.splits():
-        log.info("The old model has no held-out text. To see what was forgotten, `eval` old text.")
+        log.info(
+            "The old model has no held-out text. To see what was forgotten, run `nce-lm eval` on "
+            "text of the old domain."
+        )
         return None
     parents_backend = make_backend(load_language_model(parent), backend.compute)
     method = LogZMethod("exact", backend.model.config.eval.oov_penalty)

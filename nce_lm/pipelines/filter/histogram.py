@@ -23,7 +23,7 @@ _DROPPED_BAR = "░"
 
 
 def histogram_rows(
-    ranking: Ranking, criteria: Criteria, highest_kept: float, width: int
+    ranking: Ranking, criteria: Criteria, highest_kept: float, unit: str, width: int
 ) -> Iterator[str]:
     """Yield a heading and a row for each bin, none of them over `width` characters."""
     edges = _with_edges_at_bounds(_regular_edges(ranking, criteria), criteria.low, highest_kept)
@@ -32,7 +32,7 @@ def histogram_rows(
 
     direction = "from" if criteria.is_negated else "up to"
     title = f"{criteria.value_name} {direction}"
-    yield f"{title:>19} {'lines':>12} {'so far':>7}"
+    yield f"{title:>19} {unit + 's':>12} {'so far':>7}"
     for edge, count, fraction in zip(edges, counts, fractions_so_far, strict=True):
         symbol = _KEPT_BAR if criteria.low <= edge <= highest_kept else _DROPPED_BAR
         bar = symbol * math.ceil((width - _TEXT_WIDTH) * count / counts.max())
@@ -79,5 +79,5 @@ def _count_values(ranking: Ranking, edges: Doubles) -> Integers:
 
 def _edge_label(edge: float, criteria: Criteria) -> str:
     if edge < math.inf:
-        return f"{criteria.as_shown(edge) + 0.0:.4g}"  # Adding 0.0 turns -0.0 into 0.0.
+        return f"{criteria.as_shown(edge):z.4g}"  # The z shows -0 as 0.
     return "less" if criteria.is_negated else "more"

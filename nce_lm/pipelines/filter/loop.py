@@ -47,7 +47,7 @@ def filter_records(
     else:
         counts_by_shard, cuts = _filter_by_bounds(criteria, destination, bounds, reasons)
     tally = Tally.from_list(np.sum(counts_by_shard, axis=0).tolist(), num_buckets=len(cuts))
-    for line in summary_lines(criteria, cuts, tally, is_preview=False):
+    for line in summary_lines(criteria, cuts, tally, destination.pipeline.unit, is_preview=False):
         log.info(line)
 
 

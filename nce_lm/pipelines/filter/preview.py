@@ -69,7 +69,7 @@ def make_preview(criteria: Sequence[Criteria], destination: Destination) -> str:
     tally = rules.empty_tally()
     for values in read_files(files, len(criteria)):
         tally.add(rules.decide(values, position=tally.num_records))
-    rows += summary_lines(criteria, cuts, tally, is_preview=True)
+    rows += summary_lines(criteria, cuts, tally, chain.unit, is_preview=True)
     return "\n".join(rows)
 
 
@@ -79,7 +79,7 @@ def _rows_for_model(
     width = max(shutil.get_terminal_size().columns, _MIN_WIDTH)
     groups = _choose_groups(shown, criteria, highest_kept)
     return [
-        *histogram_rows(shown, criteria, highest_kept, width),
+        *histogram_rows(shown, criteria, highest_kept, chain.unit, width),
         *_example_rows(groups, shown, chain, criteria, width),
         "",
     ]
@@ -131,7 +131,7 @@ def _example_rows(
             yield ""
             yield group.title
         for value, position in sorted(examples.items()):
-            row = f"{criteria.as_shown(value):10.4g}  {escape_unprintable(texts[position])}"
+            row = f"{criteria.as_shown(value):z10.4g}  {escape_unprintable(texts[position])}"
             yield cut_to_width(row, width)
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from nce_lm.base.arrays import Booleans, Doubles
 from nce_lm.base.errors import log
+from nce_lm.base.strings import format_count
 from nce_lm.io.batches import Batch
 from nce_lm.io.files import changed_source_error
 from nce_lm.lm.scoring.filter_measures import (
@@ -115,7 +116,7 @@ def _judge_by_language_model(pipeline: LanguageModelPipeline, by: str) -> Iterat
         values = np.where(is_repetitive, np.inf, values)
         yield _Judgement(values, are_blank(scored.scores))
     if num_repetitive:
-        log.info(f"{num_repetitive:,} ranked last for repeating themselves")
+        log.info(f"Ranked {format_count(num_repetitive, 'repetitive text')} last")
 
 
 def _score_refusing_training_files(pipeline: LanguageModelPipeline) -> Iterator[ScoredBatch]:

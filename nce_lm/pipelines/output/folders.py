@@ -20,7 +20,7 @@ from nce_lm.base.compression import COMPRESSED_SUFFIXES, open_compressed
 from nce_lm.base.errors import log, write_error
 from nce_lm.base.progress import ProgressCallback, ProgressDisplay, progress_task, showing_progress
 from nce_lm.base.properties import cached_property
-from nce_lm.base.strings import format_json
+from nce_lm.base.strings import format_count, format_json
 from nce_lm.io.atomic import remove_abandoned_drafts
 from nce_lm.io.file_identity import file_stamp
 from nce_lm.io.files import make_rereadable, total_size
@@ -101,7 +101,9 @@ class FolderDestination(Destination):
 
         num_shards = len(outcomes)
         num_old = sum(outcome.was_finished_before for outcome in outcomes)
-        message = f"Wrote {num_shards - num_old:,} of {num_shards:,} shards to {self.out}"
+        message = (
+            f"Wrote {num_shards - num_old:,} of {format_count(num_shards, 'shard')} to {self.out}"
+        )
         if num_old:
             message += f"; {num_old:,} had been finished before"
         log.info(message)
@@ -210,7 +212,8 @@ class FolderDestination(Destination):
         num_others = num_receipts - len(self.names)
         if num_others:
             log.warning(
-                f"{self.out} also has the outputs of {num_others:,} other shards, ranked apart."
+                f"{self.out} also has the outputs of {format_count(num_others, 'other shard')}, "
+                "from a separate ranking."
             )
 
     @property

@@ -51,8 +51,8 @@ def _find_input_files(path: str, output_folders: list[Path]) -> Iterator[_InputF
     for source in find_sources([path]):
         if not (source.path and source.is_file):
             raise ConfigError(
-                f"--out writes a file for each input file, and {source.name} is no file. "
-                "Save it to one, or leave out --out."
+                f"--out writes a file for each input file, and {source.name} is not a file. Save "
+                "it to one, or leave out --out."
             )
         name = source.path.relative_to(path) if root.is_dir() else Path(source.path.name)
         is_among_outputs = any(folder in (root / name).parents for folder in nested_output_folders)
@@ -60,7 +60,8 @@ def _find_input_files(path: str, output_folders: list[Path]) -> Iterator[_InputF
             yield _InputFile(source, name, Path(os.path.abspath(source.path)))  # noqa: PTH100
         elif not (output_folders[0] / STATE_FOLDER).is_dir():  # No command has written there yet.
             raise ConfigError(
-                f"{source.name} is an input, and in a folder for outputs. Name another."
+                f"{source.name} is an input, but is inside an output folder. Name another output "
+                "folder."
             )
 
 

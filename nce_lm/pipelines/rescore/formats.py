@@ -117,7 +117,7 @@ class Moses(ListFormat):
         if not all(re.fullmatch(r"[^\s|=]+", name) and name.isprintable() for name in names):
             raise ConfigError("--name must be one word, with no | or = in it.")
         if len(names) != num_models or len(set(names)) < len(names):
-            raise ConfigError("give --name once for each model, and each another name.")
+            raise ConfigError("give --name once for each model, with a different name for each.")
         return cls([f"{name}=".encode() for name in names])
 
     def words(self, line: bytes) -> bytes:

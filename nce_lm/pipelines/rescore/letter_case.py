@@ -81,7 +81,6 @@ class CaseMatchingScorer(Scorer):
             self._seen.num_capitals += num_capitals
         if max(num_capitals, self._seen.num_capitals) >= _MIN_CAPITALS:
             raise NceLmError(
-                f"the list is in capitals, and {self.model.source.path} tells one letter case from "
-                "the other, so its scores would be nonsense. Use a model that was trained with "
-                "--lowercase."
+                f"the list is in capitals, and {self.model.source.path} is case-sensitive, so its "
+                "scores would be nonsense. Use a model that was trained with --lowercase."
             )

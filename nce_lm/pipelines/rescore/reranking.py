@@ -14,6 +14,7 @@ import numpy as np
 from nce_lm.base.arrays import Doubles
 from nce_lm.base.errors import ConfigError, NceLmError, log
 from nce_lm.base.properties import cached_property
+from nce_lm.base.strings import format_count
 from nce_lm.config.schema import InputConfig
 from nce_lm.io.files import Source, describe_sources
 from nce_lm.pipelines.pipeline import LanguageModelPipeline
@@ -51,8 +52,8 @@ class RerankRequest:
     def __post_init__(self) -> None:
         if len(self.weights) not in (0, self.num_models):
             raise ConfigError(
-                f"--weight is given {len(self.weights)} times and -m {self.num_models}. "
-                "Give a weight for each model."
+                f"found {format_count(len(self.weights), 'weight')} in --weight, for "
+                f"{format_count(self.num_models, 'model')}. Give a weight for each model."
             )
         if not all(map(math.isfinite, [*self.weights, self.word_bonus or 0])):
             raise ConfigError("--weight and --word-bonus must be finite numbers.")
@@ -130,7 +131,10 @@ def rerank(
     if score_files:
         _warn_if_swapped(lists)
     elif not isinstance(list_format, Moses):
-        log.warning("the model alone is choosing. Give the recogniser's --scores or --costs too.")
+        log.warning(
+            "the hypotheses are ranked by the language model alone. Give the recogniser's --scores "
+            "or --costs too."
+        )
 
     if request.references:
         return _fit_to_references(nbest, lists, reference_lines, request)

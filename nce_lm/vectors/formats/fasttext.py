@@ -160,8 +160,8 @@ def _log_effect_of_collisions(
     if len(cosines):
         log.info(
             f"Known words keep their vectors. In {len(after.table):,} hashed buckets, an unseen "
-            f"word's has a cosine of {cosines.mean():.3f} with ours on average, and for one word "
-            f"in twenty under {np.quantile(cosines, 0.05):.3f}."
+            f"word's vector changes: its cosine with the original is {cosines.mean():.3f} on "
+            f"average, and for one word in twenty it is under {np.quantile(cosines, 0.05):.3f}."
         )
 
 

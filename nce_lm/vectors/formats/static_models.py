@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from nce_lm.base.errors import NceLmError
-from nce_lm.base.names import option
+from nce_lm.base.names import command, option
 from nce_lm.base.strings import format_json
 from nce_lm.embedding.encoders import SubwordEncoder, without_text_changes
 from nce_lm.embedding.table import TextEmbeddings
@@ -54,7 +54,8 @@ def read_folder(folder: Path) -> TextEmbeddings:
             if not table_names:
                 raise NceLmError(
                     f"{folder} is not a table of vectors, as model2vec's models are. If it is a "
-                    f"transformer, learn a table from it with {option('--teacher', str(folder))}."
+                    f"transformer, learn a table from it with {command('vectors train')} and "
+                    f"{option('--teacher', str(folder))}."
                 )
             rows = file.get_tensor(table_names.pop()).astype(np.float32)
             if "mapping" in names:  # Several tokens share each row.

@@ -19,6 +19,7 @@ import numpy as np
 from nce_lm import core
 from nce_lm.base.arrays import Floats
 from nce_lm.base.errors import NceLmError, log
+from nce_lm.base.strings import format_count
 from nce_lm.vectors.formats import WordDecoder
 from nce_lm.vectors.word_vectors import WordVectors, without_separators
 
@@ -240,7 +241,7 @@ def _check_words(words: list[str], num_records: int, layout: _Layout, path: Path
         )
     num_lost = num_records - len(words)
     if num_lost:
-        log.warning(f"{num_lost:,} words of {path} are repeats or unreadable, and are left out.")
+        log.warning(f"left out {format_count(num_lost, 'repeated or unreadable word')} of {path}.")
     # On a line with too many numbers, the first of them have become part of the word.
     suspects = [word for word in words if re.search(_ENDS_IN_NUMBER, word)]
     if suspects:

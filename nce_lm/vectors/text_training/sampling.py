@@ -98,8 +98,8 @@ def _read_records(sources: Sequence[Source], config: Config) -> Iterator[Record]
     partner_field = config.embeddings.paired_with
     if partner_field and config.input.field in (None, partner_field):
         raise ConfigError(
-            f"{option('--paired-with')} names the field of each pair's second text. Name another, "
-            f"that of its first, with {option('--field')}."
+            f"{option('--paired-with')} names the field of each pair's second text. Name the field "
+            f"of its first text, which must be another, with {option('--field')}."
         )
     error_counts = ErrorCounts()
     num_halves = 0
@@ -117,7 +117,7 @@ def _read_records(sources: Sequence[Source], config: Config) -> Iterator[Record]
                 num_halves += 1
     error_counts.warn(sources)
     if num_halves:
-        log.warning(f"one text is blank in {num_halves:,} of the pairs, which are left out.")
+        log.warning(f"left out {num_halves:,} of the pairs, because one text is blank.")
 
 
 def _read_partners(

@@ -38,8 +38,9 @@ class Teacher:
         backend = getattr(self._model.tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise NceLmError(
-                f"{name} cannot teach: it is no transformer with a tokenizer.json. If it is a "
-                f"table already, as model2vec's models are, give it to {option('--model')}."
+                f"{name} cannot teach: it is not a transformer with a tokenizer.json. If it is a "
+                "table already, as model2vec's models are, it needs no training: `nce-lm vectors "
+                "embed` reads it."
             )
         self.encoder = SubwordEncoder(_plain_definition(backend.to_str()))
         self.threads = runtime.threads if runtime.is_cpu else 1

@@ -269,8 +269,9 @@ class _Session:
         if not task.num_held_out:
             log.warning(
                 f"with {task.num_records:,} texts, the table learns little that is particular to "
-                f"them, and none is held out to measure it. That takes {MIN_RECORDS_TO_HOLD_OUT} "
-                "distinct texts, and the time to read them."
+                "them, and none is held out to measure it. Holding some out needs at least "
+                f"{MIN_RECORDS_TO_HOLD_OUT} distinct texts, and a budget that is long enough to "
+                "read them."
             )
         self._learner = learner
         return learner

@@ -49,7 +49,10 @@ def export_arpa(
             written = ArpaWriter(ranked, words, draft, suffix).write(options.max_bytes)
 
     if not (model.tokenizer.has_word_tokens or for_nemo):
-        log.info("Its words are the model's subwords, so text for it must be cut into those.")
+        log.info(
+            "The file's words are the model's subwords, so any text that it scores must be split "
+            "into the same subwords."
+        )
     facts = _describe_file(target.path, written, order, held_out)
     return facts | {"perplexity_kneser_ney": kneser_ney_perplexity}
 
@@ -59,7 +62,8 @@ def _read_held_out_ids(model: ScoringModel, options: ExportOptions) -> Ids | Non
     stored = model.source
     if not (options.valid or stored.splits()):
         log.info(
-            f"{stored.path} has no held-out text. With {option('--valid')}, its network would help."
+            f"{stored.path} has no held-out text, so the file uses only n-gram counts. Add "
+            f"{option('--valid')} to let the network improve it."
         )
         return None
     with open_judging_text(stored, options.valid, options.input_config) as (text, _):

@@ -17,7 +17,7 @@ def nemo_spellings(model: ScoringModel) -> dict[str, str]:
     # The subwords of "bpe" were learnt in training, so the recogniser does not know their ids.
     if not isinstance(tokenizer, SubwordTokenizer) or model.config.text.tokenizer == "bpe":
         raise ConfigError(
-            f"{path} lacks the recogniser's tokens, which NeMo goes by. Train with "
+            f"{path} was not trained on the recogniser's tokens, which NeMo needs. Train with "
             f"{option('--tokenizer', 'tokenizer.model')}, which is in the .nemo archive."
         )
     token_ids = tokenizer.ids
