@@ -17,26 +17,44 @@ from nce_lm.cli.tables import classifier_table, evaluation_table
 from nce_lm.config.values import parse_max_size
 from nce_lm.io.files import find_sources
 
+_REDACTION_NOTE = (
+    "For privacy, the words and n-grams that only one training line has were left out, which\n"
+    "usually raises the perplexity. To keep them, export the run with --keep-rare."
+)
+
 
 @command(
     f"--label --score {READING} --device --threads", CLASSIFIER_OPTIONS, folded="--label --score"
 )
 def export(
     call: Call,
-    out: Annotated[Path, Option(metavar="FILE", parser=options.path, help="Such as news.ncelm.")],
+    out: Annotated[
+        Path,
+        Option(metavar="FILE", parser=options.path, help="The file to write, such as news.ncelm."),
+    ],
     model: options.Model = None,
     format: Annotated[
-        str | None, options.one_of("--format", FORMATS, "By default, as it is named")
+        str | None,
+        options.one_of("--format", FORMATS, "The format, if the file's name does not imply it"),
     ] = None,
-    order: Annotated[int | None, Option(metavar="N", help="Of an ARPA file. Default: 3.")] = None,
+    order: Annotated[
+        int | None, Option(metavar="N", help="The n-gram order of an ARPA file. Default: 3.")
+    ] = None,
     max_size: Annotated[
-        str | None, Option(metavar="100MB", help="Prune and compress it to fit.")
+        str | None, Option(metavar="100MB", help="Prune and compress the model to fit this size.")
     ] = None,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="To judge it by. Default: the held-out text.")
+        str | None,
+        Option(metavar="FILE", help="Text to measure the file on. Default: the held-out text."),
     ] = None,
     keep_rare: Annotated[
-        bool, Option("--keep-rare", help="Also the n-grams of single lines: it gives them away.")
+        bool,
+        Option(
+            "--keep-rare",
+            help="Keep the words and n-grams that only one training line has. "
+            "The model is better, but can "
+            "reveal those lines.",
+        ),
     ] = False,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
@@ -59,7 +77,10 @@ def export(
     if out == Path("-"):
         raise ConfigError("a model must be a file, so --out cannot be -. Name one.")
     facts = export_stored(model, request)
-    print_result(facts, json, _summarise(facts))
+    summary = _summarise(facts)
+    if "ngrams" in facts and not keep_rare:
+        summary += f"\n\n{_REDACTION_NOTE}"
+    print_result(facts, json, summary)
 
 
 def _summarise(facts: dict[str, Any]) -> str:
@@ -81,7 +102,9 @@ def _arpa_details(facts: dict[str, Any]) -> str:
     if facts["perplexity"]:
         text += f"\nPerplexity {facts['perplexity']:,.2f}, with unknown words as <unk>"
     if facts["perplexity_kneser_ney"]:
-        text += f"; unpruned Kneser-Ney gives {facts['perplexity_kneser_ney']:,.2f}"
+        text += (
+            f"; Kneser-Ney smoothing of the same counts gives {facts['perplexity_kneser_ney']:,.2f}"
+        )
     return text
 
 
@@ -101,6 +124,6 @@ def _classifier_details(facts: dict[str, Any]) -> str:
         )
     elif facts["features"] < facts["features_before"]:
         paragraphs.append(
-            "To see what that costs, add --valid, or export the run and not its export."
+            "To measure what that costs in accuracy, add --valid, or export from the run's folder."
         )
     return "\n\n".join(paragraphs)

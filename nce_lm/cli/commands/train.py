@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nce_lm.base.errors import log
 from nce_lm.cli import options
 from nce_lm.cli.command import Call, command
 from nce_lm.cli.output import print_result
@@ -21,17 +22,27 @@ MODEL = "--arch --dim --objective --noise --noise-samples"
 
 Corpus = Annotated[list[str], Argument(help="Files, folders, or - for standard input.")]
 Out = Annotated[
-    Path | None, Option(metavar="DIR", parser=options.path, help="Default: new, under runs/.")
+    Path | None,
+    Option(
+        metavar="DIR", parser=options.path, help="The run folder. Default: a new one under runs/."
+    ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
-Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Continue the run in --out, or start it if there is none.")
+]
 InitFrom = Annotated[
-    Path | None, Option(metavar="PATH", parser=options.path, help="Train that model further.")
+    Path | None,
+    Option(
+        metavar="PATH", parser=options.path, help="Start from this model, and train it further."
+    ),
 ]
 ConfigFile = Annotated[
     str | None,
     Option(
-        metavar="NAME|FILE", help="A preset or a YAML file.", autocompletion=lambda: list(presets())
+        metavar="NAME|FILE",
+        help="Take settings from a preset or a YAML file.",
+        autocompletion=lambda: list(presets()),
     ),
 ]
 Assignments = Annotated[
@@ -39,7 +50,7 @@ Assignments = Annotated[
     Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Such as noise.power=0.75.",
+        help="Give any setting by its key, as in model.dim=128.",
         autocompletion=lambda: list(KEYS),
     ),
 ]
@@ -53,9 +64,12 @@ def train(
     call: Call,
     corpus: Corpus,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="Default: held out of the corpus.")
+        str | None,
+        Option(metavar="FILE", help="Validation text. Default: part of the corpus is held out."),
     ] = None,
-    test: Annotated[str | None, Option(metavar="FILE", help="Also evaluated at the end.")] = None,
+    test: Annotated[
+        str | None, Option(metavar="FILE", help="Test text, which is evaluated once training ends.")
+    ] = None,
     out: Out = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
@@ -67,7 +81,7 @@ def train(
     assignments: Assignments = None,
     json: options.Json = False,
 ) -> None:
-    """Train a language model. What you leave out is fitted to the budget.
+    """Train a language model. Its default settings adapt to the budget.
 
     \b
       nce-lm train news.txt.gz --valid dev.txt --time 2h --out runs/news
@@ -109,7 +123,11 @@ def run_training(
     job = make_job(
         kind, corpus, config, settings, rank_info=rank_info, started=call.started, **job_fields
     )
-    return run_job(job)
+    is_private = rank_info.rank == 0 and None in job.made_from
+    report = run_job(job)
+    if is_private:
+        log.info("Only you can read the run, as it was made from a pipe. Use chmod to share it.")
+    return report
 
 
 def _summarise(report: dict[str, Any]) -> str:
