@@ -116,7 +116,7 @@ def test_what_is_left_out_is_counted():
     outcome = run_cli("classifier", "train", text, "--errors", "skip", "--json")
     assert outcome.json()["examples"] == 2
     assert "skipped 1" in outcome.err
-    assert "1 of the examples have a label and no text" in outcome.err
+    assert "left out 1 example with a label and no text" in outcome.err
     predictions = nce_lm.load_classifier().predict(["good", "Bad!"])
     assert [label for ((label, _),) in predictions] == ["a", "b"]
 

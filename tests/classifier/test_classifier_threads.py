@@ -105,7 +105,7 @@ def test_what_is_left_out_is_added_up_over_the_workers(tmp_path):
     path = write(faults.join(parts), "data.txt")
     messages = assert_same_runs(tmp_path, path, "--errors", "skip")
     assert messages.count("skipped 4 unreadable lines") == 2
-    assert "4 of the examples have a label and no text" in messages
+    assert "left out 4 examples with a label and no text" in messages
     assert "left out 4 of the texts, which have a label such as 'n/a'" in messages
 
 

@@ -12,13 +12,17 @@ them:
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
 from nce_lm.base.progress import progress_task
+from nce_lm.base.strings import format_count
 from nce_lm.base.units import parse_duration
 from nce_lm.classifier.calibration import Calibration
 from nce_lm.classifier.meter import Figures
 from nce_lm.classifier.training.census import take_census
+from nce_lm.classifier.training.examples import Role
 from nce_lm.classifier.training.fitting import Fitted, fit
 from nce_lm.classifier.training.head_fitting import Blend, add_head, blend_trial
 from nce_lm.classifier.training.samples import (
@@ -101,9 +105,11 @@ def train_final_model(
     if measurement:
         weights = replace(weights, calibration=measurement.calibration)
     else:
+        outputs = "scores" if examples.scale else "probabilities"
         log.warning(
-            "the probabilities are not calibrated, because too few distinct texts are sure to be "
-            f"new. Add more examples, or {option('--valid')}."
+            f"the {outputs} are not calibrated, because too few examples can be held out. Copies "
+            "of a text that the model has learnt do not count. Add more examples, or "
+            f"{option('--valid')}."
         )
     validation = validation_examples(examples)
     if split.holds_out_training_examples and validation.size > 0:
@@ -148,7 +154,9 @@ def _fit_with_progress(
     job: Job, data: TrainingSet, sample: Sample, plan: Config, blend: Blend, threads: int
 ) -> Fitted:
     examples = data.examples
-    log.info(f"Text   {examples.num_training:,} examples")
+    num_kept = int(np.count_nonzero(examples.roles == Role.KEPT_BY_PARENT))
+    also_kept = f", and {num_kept:,} that the earlier model kept" if num_kept else ""
+    log.info(f"Text   {format_count(examples.num_training - num_kept, 'example')}{also_kept}")
     log.info(f"Model  {describe_classifier(plan, examples.num_labels, examples.score_range)}")
     with progress_task("Counting", 1) as update:
         census = take_census(data, sample, plan.classifier, threads, update)

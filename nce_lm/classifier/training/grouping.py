@@ -13,6 +13,7 @@ from nce_lm.base.arrays import Array, Booleans, Ids, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
 from nce_lm.base.progress import progress_task
+from nce_lm.base.strings import format_count
 from nce_lm.base.workers import map_in_threads
 from nce_lm.classifier.copies import (
     GROUP_AGREEMENT,
@@ -177,6 +178,6 @@ def _drop_learnt_validation_examples(examples: Examples, trained: TrainedTexts) 
     examples.roles[examples.num_training :][is_learnt] = Role.UNUSED
     if is_learnt.any():
         log.warning(
-            f"{is_learnt.sum():,} examples of {option('--valid')} are copies or near copies of "
-            "training texts, and are left out."
+            f"left out {format_count(int(is_learnt.sum()), 'example')} of {option('--valid')} that "
+            "the training text has too, exactly or nearly."
         )

@@ -14,6 +14,7 @@ import numpy as np
 from nce_lm.base.arrays import Array, Integers
 from nce_lm.base.errors import log
 from nce_lm.base.names import option
+from nce_lm.base.strings import format_count
 from nce_lm.classifier.copies import MAX_TEXT_BYTES
 from nce_lm.classifier.example import Example
 from nce_lm.classifier.label_sets import LabelMatcher, settle_labels
@@ -52,12 +53,12 @@ def store_examples(
         examples = writer.finish()
     if writer.num_blank:
         log.warning(
-            f"{writer.num_blank:,} of the examples have a label and no text, and are left out."
+            f"left out {format_count(writer.num_blank, 'example')} with a label and no text."
         )
     if writer.num_with_unknown_labels:
         log.warning(
-            f"{writer.num_with_unknown_labels:,} examples of {option('--valid')} have only labels "
-            "that the training text lacks, and are left out."
+            f"left out {format_count(writer.num_with_unknown_labels, 'example')} of "
+            f"{option('--valid')} with only labels that the training text lacks."
         )
     return examples
 

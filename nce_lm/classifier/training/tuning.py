@@ -36,6 +36,7 @@ _MORE_EPOCHS_FACTOR = 3
 _MAX_PARALLEL_TRIALS = 2  # No round has more candidates.
 _NUM_STAGES = 3  # For the progress bar: n-grams and objective, then rate, then pairs and epochs.
 
+# If fewer than ENOUGH_HELD_OUT examples can be held out, this many folds take turns.
 _NUM_FOLDS = 7
 CROSS_VALIDATED_EXAMPLES = 800  # No more folds are trained once so many have been held out.
 
