@@ -6,9 +6,12 @@ An error is written for the user, who sees no traceback: it gives the cause, and
 
 import errno
 import logging
+import shlex
 import signal
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 log = logging.getLogger("nce_lm")
 
@@ -52,9 +55,19 @@ def requiring_extra(extra: str, package: str, needed_by: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise NceLmError(
-            f"{needed_by} needs {package} ({error}). Install it with `pip install {package}`, or "
-            f"with `pip install '.[{extra}]'` in a clone of nce-lm."
+            f"{needed_by} needs {package} ({error}). Install it with `{pip_install()} {package}`, "
+            f"or with `{pip_install()} '.[{extra}]'` in a clone of nce-lm."
         ) from None
+
+
+def pip_install() -> str:
+    """Return the start of a command that installs a package where this program can import it.
+
+    In an environment that has no pip of its own, a plain `pip` would belong to another Python.
+    """
+    if find_spec("pip"):
+        return "pip install"
+    return f"pip --python {shlex.quote(sys.executable)} install"
 
 
 def suggest_name(wrong: str, valid: Iterable[str]) -> str:

@@ -34,6 +34,9 @@ def explain(
     For a classifier they are the words that speak for the label. For a scorer they are those that
     move the score furthest, up or down.
     """
+    with_words, without_words = model.figures(pack_texts([text.encode(), b""]), label_id)
+    if with_words == without_words:  # The model knows too little of the text to go by its words.
+        return []
     pieces = _WORD.split(text)  # Gaps alternate with words.
     places_by_word = defaultdict(list)
     for place in range(1, len(pieces), 2):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import typer
 
-from nce_lm.base.errors import Interrupted, NceLmError, log
+from nce_lm.base.errors import Interrupted, NceLmError, log, pip_install
 from nce_lm.base.progress import showing_progress
 from nce_lm.base.properties import cached_property
 from nce_lm.base.signals import on_stop_signal
@@ -76,7 +76,7 @@ def _exiting_on_failure() -> Iterator[None]:
         name = error.name
         if name not in _NOT_IN_LIGHT_INSTALL:
             raise
-        log.error(f"this needs {name}, which a light install lacks. Run `pip install {name}`.")
+        log.error(f"this needs {name}, which a light install lacks. Run `{pip_install()} {name}`.")
         raise typer.Exit(1) from None
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""

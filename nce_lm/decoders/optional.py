@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from nce_lm.base.errors import NceLmError
+from nce_lm.base.errors import NceLmError, pip_install
 
 
 def optional_base_class(module: str, name: str, package: str) -> Any:
@@ -16,7 +16,7 @@ def optional_base_class(module: str, name: str, package: str) -> Any:
         return getattr(import_module(module), name)
     except ImportError as error:
         message = (
-            f"this decoder needs {package} ({error}). Install it with `pip install {package}`."
+            f"this decoder needs {package} ({error}). Install it with `{pip_install()} {package}`."
         )
 
     class Missing:

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, SAMPLE, run_cli, write
 
 import nce_lm
+from nce_lm.base import errors
 from nce_lm.base.names import PYTHON_FUNCTIONS, PYTHON_NAMES, command_line_names
 
 # Messages may name these options of torchrun and docker, which are the same for every caller.
@@ -150,3 +151,9 @@ def test_every_option_in_a_message_that_python_can_get_has_a_python_name():
         if flags := untranslatable_flags(path.read_text()):
             flags_by_module[str(module)] = flags
     assert flags_by_module == {}
+
+
+def test_advice_to_install_names_this_python_if_it_has_no_pip(monkeypatch):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors.sys, "executable", "/opt/my models/bin/python")
+    assert errors.pip_install() == "pip --python '/opt/my models/bin/python' install"

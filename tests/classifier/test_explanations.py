@@ -35,6 +35,14 @@ def test_deleting_the_named_words_lowers_the_probability_far_more_than_deleting_
     assert abs(other_fall) < 0.05
 
 
+def test_no_word_explains_an_answer_that_no_word_has_changed(classifier_run):
+    model = nce_lm.load_classifier(classifier_run)
+    unknown = "k0zzqzzqj"  # It starts as a known word does.
+    (answers,) = model.predict([unknown], top=2)
+    assert answers[0][1] == answers[1][1]
+    assert model.explain(unknown) == []
+
+
 @pytest.mark.parametrize("name", ["softmax.bin", "hs.ftz", "ova.bin"])
 def test_a_weight_is_the_fall_in_log_odds(name):
     model = nce_lm.load_classifier(STORED / "fasttext" / name)
