@@ -183,12 +183,13 @@ def test_an_lstm_gets_a_precision_that_the_fused_kernel_has(
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    kernel = mock.Mock(wraps=torch.lstm)
+    # The pretend device's autocast casts nothing, so the step cannot go on beyond the kernel.
+    kernel = mock.Mock(side_effect=NotImplementedError)
     monkeypatch.setattr(torch, "lstm", kernel)
-    run_cli("train", SAMPLE, *TINY, "--device", "cuda", "--precision", "bf16").succeeded()
-    assert {call.args[0].dtype for call in kernel.call_args_list if call.kwargs["train"]} == {
-        expected
-    }
+    with pytest.raises(NotImplementedError):
+        run_cli("train", SAMPLE, *TINY, "--device", "cuda", "--precision", "bf16")
+    inputs, state, weights = kernel.call_args.args
+    assert {tensor.dtype for tensor in (inputs, *state, *weights)} == {expected}
 
 
 def test_nccl_fails_at_the_start_and_with_its_whole_error(gpu, monkeypatch):
