@@ -10,7 +10,7 @@ commands:
   nce-lm eval: --plain
     --model -m --no-memory --context --encoding --errors --field --no-oov-penalty --device
     --precision --threads --json --quiet -q
-  nce-lm export: --plain --label
+  nce-lm export: --plain --label --score
     --model -m --out --max-size --valid --encoding --errors --field --device --threads
     --keep-rare --overwrite --format --order --json --quiet -q
   nce-lm interpolate: --plain
@@ -19,7 +19,7 @@ commands:
   nce-lm score: --plain --label
     --model -m --format --name --against --leave-out --log-z --encoding --errors --field
     --context --no-memory --out --overwrite --by --no-bos --no-eos --no-oov-penalty --device --precision --threads --quiet -q
-  nce-lm filter: --plain --label
+  nce-lm filter: --plain --label --where --name
     --model -m --keep --against
     --context --no-memory --by --lines --max --min --preview --out --overwrite --buckets
     --rejected --leave-out --no-leave-out --log-z --encoding --errors --field --no-oov-penalty --device --precision --threads
@@ -29,16 +29,20 @@ commands:
     --scores --costs --references --weight --word-bonus --unit --best --json --precision --threads --quiet -q
   nce-lm generate: --model -m --count -n --temperature --top-p --max-tokens --no-unk --seed --device
     --precision --threads --quiet -q
-  nce-lm info: --model -m --verify --device --threads --json --quiet -q
+  nce-lm info: --model -m --verify --card --device --threads --json --quiet -q
+  nce-lm compare: --all --json --quiet -q
   nce-lm plot: --overwrite --out --x --quiet -q
   nce-lm check: --device --precision --threads --json --quiet -q
   nce-lm classifier: ""
   nce-lm classifier train: --valid --out --overwrite --init-from --config --set --json --label --epochs
     --time --seed --dim --objective --noise-samples -k --encoding --errors --field --plain --threads
+    --score --quiet -q
   nce-lm classifier eval: --model -m --json --label --encoding --errors --field --plain --threads
+    --score --no-leave-out --quiet -q
   nce-lm classifier predict: --model -m --top --json --encoding --errors --field --plain --threads
+    --explain --quiet -q
   nce-lm vectors: ""
-  nce-lm vectors train: --plain
+  nce-lm vectors train: --plain --teacher --paired-with
     --out --overwrite --resume --init-from --epochs --time --arch --dim --window
     --subsample --subwords --phrases --objective --noise --noise-samples -k --tokenizer --lowercase
     --min-count --max-vocab --vocab --unk --config --set --seed --encoding --errors --field --device
@@ -46,6 +50,10 @@ commands:
   nce-lm vectors export: --model -m --format --out --overwrite --words --encoding --errors --quiet -q
   nce-lm vectors eval: --model -m --encoding --errors --json --quiet -q
   nce-lm vectors nearest: --model -m --encoding --errors --count -n --json --quiet -q
+  nce-lm vectors embed: --model -m --out --overwrite --json --encoding --errors --field --plain
+    --threads --quiet -q
+  nce-lm vectors search: --in --model -m --count -n --json --encoding --errors --field --plain
+    --threads --quiet -q
 defaults:
   input.encoding: "utf-8"
   input.errors: "strict"
@@ -68,6 +76,8 @@ defaults:
   model.span: null
   model.tied: true
   model.ngrams: null
+  model.gate_dim: null
+  model.cache: null
   model.dropout: null
   model.input_dropout: null
   model.memory: null
@@ -89,8 +99,10 @@ defaults:
   train.weight_decay: null
   train.row_weight_decay: null
   train.activation_penalty: null
+  train.prepared_bytes: null
   train.counted_tokens: null
   train.repeats: "thin"
+  train.secrets: "replace"
   vectors.arch: "skipgram"
   vectors.objective: "binary"
   vectors.window: 5
@@ -100,7 +112,11 @@ defaults:
   vectors.context_weight: null
   vectors.draws: null
   vectors.step_tokens: null
+  embeddings.teacher: null
+  embeddings.paired_with: null
   classifier.label: null
+  classifier.score: null
+  classifier.label_prefix: "__label__"
   classifier.pairs: null
   classifier.characters: null
   eval.oov_penalty: true
@@ -114,9 +130,10 @@ choices:
   input.errors: strict replace skip
   model.arch: lstm gru transformer log-bilinear
   model.context: line stream
-  objective.name: binary ranking sampled-softmax softmax
+  objective.name: binary ranking negative sampled-softmax softmax
   noise.name: unigram uniform log-uniform bigram batch
   train.repeats: thin keep
+  train.secrets: replace keep
   vectors.arch: skipgram cbow
   vectors.objective: binary negative
   runtime.precision: auto fp32 bf16
@@ -140,6 +157,9 @@ json:
     calibration.log_z_sd calibration.shortlist_size calibration.shortlist_error_mean
     calibration.shortlist_error_sd calibration.log_z_constant parameters kind finished sources
     default_log_z
+  info lm: kind finished sources default_log_z memorisation valid.perplexity
+  compare lm other: run kind finished exported settings valid.perplexity valid.bits_per_byte test
+    seconds tokens_per_second tokens_trained examples_trained records_trained groups config
   score -m lm t.txt: log10_prob perplexity tokens oov
   score -m lm t.jsonl --field text --against other: text nce_lm.log10_prob nce_lm.perplexity
     nce_lm.tokens nce_lm.oov nce_lm.against.log10_prob nce_lm.against.perplexity
@@ -152,22 +172,38 @@ json:
   vectors nearest the -m vv: query nearest.word nearest.cosine
   vectors eval an.txt -m vv: set accuracy coverage covered items sections
   vectors eval si.txt -m vv: set spearman coverage covered items
+  vectors train pairs.jsonl --field question --paired-with answer --out emb: records records_trained
+    valid.precision_at_1 valid.precision_at_1_before
+  vectors search the -m vv --in t.txt: query nearest.cosine nearest.file nearest.line nearest.text
+  classifier train labelled.txt --out labels: valid.examples valid.precision_at_1 valid.recall_at_1
+    valid.macro_f1 valid.calibration_error valid_exported
+  classifier eval labelled.txt -m labels --no-leave-out: examples left_out precision_at_1
+    recall_at_1 macro_f1 calibration_error confusions unknown_labels
+  classifier predict t.txt -m labels --explain: labels probabilities explanation
+  classifier train rated.jsonl --field text --score score --out scorer: valid.examples
+    valid.spearman valid.mean_absolute_error valid_exported
+  classifier eval rated.jsonl --field text --score score -m scorer --no-leave-out: examples left_out
+    spearman mean_absolute_error
+  classifier predict t.txt -m scorer --explain: score explanation
+  score -m lm -m scorer t.jsonl --field text: nce_lm.lm.perplexity nce_lm.scorer.score
 files:
   lm/run.json: format_version kind written_by folded corpus corpus_tokens held_out sources init_from
-    ranks documents checksums
+    ranks documents checksums id repeats replaced_secrets fingerprints fixed checksum
   lm/metrics.jsonl: step tokens seconds loss gamma valid_perplexity log_z_mean log_z_sd
 signatures:
-  train: (corpus, *, valid=None, test=None, out=None, overwrite=False, resume=False, init_from=None,
-    add_words=False, config=None, settings=None)
+  train: (corpus=None, *, sentences=None, valid=None, test=None, out=None, overwrite=False,
+    resume=False, init_from=None, add_words=False, config=None, settings=None)
   load: (path=None, *, device='auto', precision='auto', threads=None)
-  train_vectors: (corpus=None, *, sentences=None, out=None, overwrite=False, resume=False,
-    init_from=None, config=None, settings=None)
-  train_classifier: (corpus=None, *, texts=None, labels=None, field=None, label=None, valid=None,
-    out=None, overwrite=False, init_from=None, config=None, settings=None)
+  train_vectors: (corpus=None, *, sentences=None, teacher=None, field=None, paired_with=None,
+    out=None, overwrite=False, resume=False, init_from=None, config=None, settings=None)
+  train_classifier: (corpus=None, *, texts=None, labels=None, scores=None, field=None, label=None,
+    score=None, valid=None, out=None, overwrite=False, init_from=None, config=None, settings=None)
   load_classifier: (path=None, *, threads=None)
   Classifier.predict: (texts, top=1)
   Classifier.probabilities: (texts, label)
-  Classifier.evaluate: (*files, field=None, label=None)
+  Classifier.evaluate: (*files, field=None, label=None, score=None, leave_out=True)
+  Classifier.scores: (texts)
+  Classifier.explain: (text, label=None, count=5)
   Classifier.export: (out, *, max_size=None, keep_rare=False, overwrite=False)
   load_vectors: (path=None, *, encoding='utf-8', errors='strict')
   decoders.PyctcdecodeLM: (model, alpha=0.5, beta=1.5, unk_score_offset=-10.0, score_boundary=True,
@@ -177,6 +213,11 @@ signatures:
   Model.next_log_probs: (states)
   Model.complete: (text, count=3)
   kenlm.Model: (path, config=None)
+  fasttext.load_model: (path)
+  fasttext.tokenize: (text)
+  fasttext.train_supervised: (input, *, label='__label__', label_prefix=None, thread=None, seed=0,
+    pretrainedVectors='', autotuneValidationFile='', autotuneDuration=None, autotuneModelSize='',
+    **tuned_arguments)
   nce_loss: (target_scores, noise_scores, target_log_q, noise_log_q, objective='binary', *,
     counts=None, hits=None, noise_ratio=None, log_z_penalty=0.0)
   NceOutput: (dim, counts, objective='ranking', noise='unigram', samples=None, *, shared=True,
@@ -192,7 +233,7 @@ signatures:
   Model.export: (out, *, format=None, order=None, max_size=None, valid=None,
     keep_rare=False, overwrite=False)
   Model.judge: (texts, *, by='perplexity', context='line', errors='strict')
-  Model.evaluate: (*files, context=None, settings=None)
+  Model.evaluate: (*files, context=None, memory=True, settings=None)
   Model.generate: (prompt='', count=1, *, temperature=1.0, top_p=1.0, max_tokens=200, seed=None,
     no_unk=False)
   Model.info: ()
@@ -204,10 +245,12 @@ names: __version__ NceLmError ConfigError Model.path Model.tokens Score.log10_pr
   Vectors.nearest Vectors.similarity Vectors.to_gensim Vectors.words kenlm.State kenlm.LanguageModel
   kenlm.Model.score kenlm.Model.perplexity kenlm.Model.full_scores kenlm.Model.BaseScore
   kenlm.Model.BaseFullScore kenlm.Model.BeginSentenceWrite kenlm.Model.NullContextWrite
+  Model.vectors Score.bits_per_byte Score.repetition Classifier.labels Classifier.is_scorer
+  datatrove.NceLmFilter datatrove.LanguageFilter datatrove.FastTextClassifierFilter
 presets: fast ptb quick
 formats:
   score --format: log10 perplexity bits-per-byte junk jsonl kenlm surprisal
   score --log-z: exact shortlist learnt mean
   rescore --format: kaldi moses
   rescore --format kaldi --unit: word char
-  vectors export --format: text binary glove projector fasttext
+  vectors export --format: text binary glove projector fasttext model2vec sentence-transformers

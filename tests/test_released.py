@@ -8,10 +8,24 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import COMMANDS, ROOT, SAMPLE, run_cli, settings, write
+from embedding_helpers import question_answer_pairs, write_pairs
+from helpers import (
+    COMMANDS,
+    ROOT,
+    SAMPLE,
+    labelled,
+    rated,
+    run_cli,
+    settings,
+    write,
+    write_labelled,
+    write_rated,
+)
 
 import nce_lm
+import nce_lm.datatrove
 import nce_lm.decoders
+import nce_lm.fasttext
 from nce_lm.config.keys import get_setting, get_settings
 from nce_lm.config.loading import presets
 from nce_lm.config.schema import Config
@@ -66,6 +80,9 @@ def test_json_has_its_keys():
     write('{"text": "the lamp"}\n', "t.jsonl")
     write("the a the a\n", "an.txt")
     write("the a 1\n", "si.txt")
+    write_pairs(question_answer_pairs(200))
+    write_labelled(labelled(200))
+    write_rated(rated(200))
     for command, keys in RELEASED["json"].items():
         as_json = "--format=jsonl" if command.startswith("score") else "--json"
         assert missing_keys(keys, run_cli(*command.split(), as_json).json()) == [], command

@@ -9,6 +9,8 @@ import pytest
 from helpers import SAMPLE, STORED, TINY, run_cli
 
 import nce_lm
+from nce_lm.lm.loading import load_language_model
+from nce_lm.storage.exported import ExportedFile
 from nce_lm.vectors.loading import open_vectors
 
 
@@ -69,6 +71,26 @@ def test_stored_vectors_are_the_ones_that_were_exported(run):
     expected = open_vectors(run / "expected.txt")
     assert exported.words == expected.words
     np.testing.assert_allclose(exported.matrix, expected.matrix, atol=1e-6)
+
+
+def test_stored_word_vectors_embed_texts_as_they_did():
+    run = STORED / "vectors-v7"
+    lines = (STORED / "corpus.txt").read_text().splitlines()
+    embeddings = nce_lm.load_vectors(run).embed(lines[:3])
+    np.testing.assert_allclose(embeddings, np.loadtxt(run / "embedded.txt"), atol=1e-5)
+
+
+def test_a_stored_classifier_on_embeddings_says_what_it_said():
+    path = STORED / "classifier-v7-embeddings.ncelm"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    probabilities = nce_lm.load_classifier(path).probabilities(expected, "river")
+    assert probabilities == pytest.approx(list(expected.values()), rel=1e-3)
+
+
+def test_a_stored_index_of_ngrams_still_opens():
+    """An index that cannot be read is passed over in silence, so the scores would not tell."""
+    model = load_language_model(ExportedFile(STORED / "exported-v7.ncelm"))
+    assert model.counts.index.for_scoring(num_tokens=1) is not None
 
 
 @for_each_stored("unfinished-*")

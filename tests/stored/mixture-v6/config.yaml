@@ -1,0 +1,8 @@
+text:
+  tokenizer: whitespace
+  lowercase: false
+  normalise: true
+  unk: <unk>
+  reverse: false
+eval:
+  oov_penalty: true
