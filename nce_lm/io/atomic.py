@@ -73,14 +73,38 @@ class DraftGroup:
 
     def publish(self, *stages: Sequence[Path]) -> None:
         """Replace those paths with their drafts. Each stage is on disk before the next appears."""
-        drafts = [self._drafts[path] for stage in stages for path in stage]
+        self._sync_drafts([path for stage in stages for path in stage])
+        for stage in stages:
+            self._replace(stage)
+
+    def publish_as_one(self) -> None:
+        """Publish every draft, as the files of one output whose parts make sense only together.
+
+        Several files cannot be renamed at once. So a kill may leave some of them missing, but it
+        never leaves an old one beside a new one, which a reader could not notice.
+        """
+        paths = list(self._drafts)
+        if not paths:
+            return
+        if len(paths) == 1:
+            self.publish(paths)
+            return
+        self._sync_drafts(paths)
+        with lock_folder(paths[0].parent):  # Another process may be publishing the same output.
+            for path in paths[1:]:
+                path.unlink(missing_ok=True)
+            self._replace(paths)
+
+    def _sync_drafts(self, paths: Sequence[Path]) -> None:
+        drafts = [self._drafts[path] for path in paths]
         num_threads = min(len(drafts), _SYNC_THREADS)
         map_with_thread_each(_sync_files, [drafts[i::num_threads] for i in range(num_threads)])
-        for stage in stages:
-            for path in stage:
-                self._drafts[path].replace(path)
-            for folder in {path.parent for path in stage}:
-                _sync_folder(folder)
+
+    def _replace(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            self._drafts[path].replace(path)
+        for folder in {path.parent for path in paths}:
+            _sync_folder(folder)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from nce_lm.base.checksums import checksum_bytes
 from nce_lm.base.errors import ConfigError, NceLmError, write_error
 from nce_lm.base.names import option
 from nce_lm.base.paths import cache_folder
-from nce_lm.io.atomic import lock_folder, remove_abandoned_drafts, write_atomically, write_json
+from nce_lm.io.atomic import DraftGroup, lock_folder, remove_abandoned_drafts, write_json
 from nce_lm.io.file_identity import file_id, file_stamp
 from nce_lm.io.permissions import PRIVATE, InputOrigin, make_folder
 
@@ -63,6 +63,14 @@ class OutputFile:
 
         A pipe or a device is written to directly.
         """
+        with self._explain_write_errors(), DraftGroup() as drafts:
+            with self.drafting(drafts) as draft:
+                yield draft
+            drafts.publish_as_one()
+
+    @contextmanager
+    def drafting(self, drafts: DraftGroup) -> Iterator[Path]:
+        """Do as `writing` does, but leave the finished draft in the group, to be published."""
         self.check_writable()
         with self._explain_write_errors():
             if self._is_pipe_or_device:
@@ -76,11 +84,12 @@ class OutputFile:
             else:
                 path = self.path.resolve()
                 remove_abandoned_drafts(path.parent, path.name)
-                with write_atomically(path, self.made_from) as draft:
-                    yield draft
-                    self.check_writable()  # A file may have appeared at the path meanwhile.
-                    if not self.is_earlier_output:
-                        self._write_receipt(draft)
+                draft = drafts.add(path)
+                yield draft
+                self.check_writable()  # A file may have appeared at the path meanwhile.
+                if not self.is_earlier_output:
+                    self._write_receipt(draft)
+                drafts.finish(path, self.made_from)
 
     @property
     def _is_pipe_or_device(self) -> bool:

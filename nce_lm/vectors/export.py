@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 from nce_lm.base.compression import open_compressed
 from nce_lm.base.errors import ConfigError, NceLmError, log, suggest_name, write_error
 from nce_lm.base.names import option
+from nce_lm.io.atomic import DraftGroup
 from nce_lm.io.outputs import OutputFile
 from nce_lm.io.permissions import make_folder
 from nce_lm.vectors.as_embeddings import as_text_embeddings
@@ -92,15 +92,19 @@ def save_vectors(
     for path in inputs:
         input_files += list_files(path)
 
-    with ExitStack() as drafts:  # No file is put in place until all have been written.
+    with DraftGroup() as drafts:  # No file is put in place until all have been written.
         for path, blocks in files.items():
             try:
                 make_folder(path.parent, input_files)
             except OSError as error:
                 raise write_error(path, error) from None
             target = OutputFile(path, "export of vectors", input_files, overwrite)
-            with open_compressed(drafts.enter_context(target.writing()), path.suffix) as file:
+            with target.drafting(drafts) as draft, open_compressed(draft, path.suffix) as file:
                 file.writelines(blocks)
+        try:
+            drafts.publish_as_one()
+        except OSError as error:
+            raise write_error(out, error) from None
     log.info(f"Wrote {len(vectors.words):,} vectors to {out}")
 
 
